@@ -1,0 +1,197 @@
+//! What a backend can do, and how strongly it isolates.
+
+use std::collections::BTreeMap;
+use std::{fmt, str::FromStr};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, ErrorKind, Result};
+
+macro_rules! capabilities {
+    ($($(#[$doc:meta])+ $variant:ident = $name:literal,)+) => {
+        /// Something that not every backend can do. Using one that is absent is
+        /// [`Unsupported`](ErrorKind::Unsupported).
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[non_exhaustive]
+        pub enum Capability {
+            $($(#[$doc])+ $variant,)+
+        }
+
+        impl Capability {
+            /// Every capability that this release knows.
+            pub fn all() -> impl Iterator<Item = Self> {
+                [$(Self::$variant),+].into_iter()
+            }
+
+            /// The name used in messages and reports.
+            pub fn name(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $name,)+
+                }
+            }
+        }
+    };
+}
+
+capabilities! {
+    /// Runs the image's own Linux programs.
+    NativePrograms = "native_programs",
+    /// Feeds a command's standard input.
+    Stdin = "stdin",
+    /// Starts a process and gives a handle to signal it, kill its tree and wait for it.
+    Processes = "processes",
+    /// Lists processes, and reads their output again from an offset.
+    Attach = "attach",
+    /// Runs a command on a terminal.
+    Terminal = "terminal",
+    /// Reports file changes as they happen.
+    Watch = "watch",
+    /// Labels, lists and collects sandboxes.
+    Labels = "labels",
+    /// Sets and extends a sandbox's lifetime.
+    Lifetime = "lifetime",
+    /// Keeps a sandbox after its owner ends, and connects to one by id.
+    Detach = "detach",
+    /// Runs the whole sandbox as a chosen user.
+    User = "user",
+    /// Runs single commands and file calls as other users.
+    SeveralUsers = "several_users",
+    /// Lets setuid programs such as `sudo` gain privileges, when the spec asks.
+    PrivilegeEscalation = "privilege_escalation",
+    /// Shows host folders and files in the sandbox.
+    Mounts = "mounts",
+    /// Limits memory.
+    MemoryLimit = "memory_limit",
+    /// Limits CPU time.
+    CpuLimit = "cpu_limit",
+    /// Limits the number of processes and threads.
+    ProcessLimit = "process_limit",
+    /// Limits the bytes written to disk.
+    DiskLimit = "disk_limit",
+}
+
+impl fmt::Display for Capability {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// The capabilities that a backend has on this host.
+#[derive(Debug, Clone, Default)]
+pub struct Capabilities(BTreeMap<Capability, Support>);
+
+#[derive(Debug, Clone)]
+enum Support {
+    Present,
+    Absent { fix: String },
+}
+
+impl Capabilities {
+    /// Adds `capability`.
+    #[must_use]
+    pub fn with(mut self, capability: Capability) -> Self {
+        self.0.insert(capability, Support::Present);
+        self
+    }
+
+    /// Removes `capability`. A refusal will offer `fix`.
+    #[must_use]
+    pub fn without(mut self, capability: Capability, fix: impl Into<String>) -> Self {
+        self.0.insert(capability, Support::Absent { fix: fix.into() });
+        self
+    }
+
+    /// Whether `capability` is present.
+    pub fn supports(&self, capability: Capability) -> bool {
+        matches!(self.0.get(&capability), Some(Support::Present))
+    }
+
+    /// The capabilities that are present.
+    pub fn iter(&self) -> impl Iterator<Item = Capability> + '_ {
+        self.0.keys().copied().filter(|capability| self.supports(*capability))
+    }
+
+    /// How to get an absent capability, where the backend knows a way.
+    pub fn fix_for(&self, capability: Capability) -> Option<&str> {
+        match self.0.get(&capability)? {
+            Support::Absent { fix } => Some(fix),
+            Support::Present => None,
+        }
+    }
+
+    /// Refuses `option`, by name, unless `capability` is present.
+    pub(crate) fn require(&self, capability: Capability, option: &str) -> Result<()> {
+        if self.supports(capability) {
+            return Ok(());
+        }
+        let fix = self.fix_for(capability);
+        let message = format!("{option} needs the capability `{capability}`, which is absent here");
+        Err(Error::new(ErrorKind::Unsupported, message)
+            .with_fix(fix.unwrap_or("leave it out, or pick a backend that `sandkit doctor` lists with it")))
+    }
+}
+
+impl FromIterator<Capability> for Capabilities {
+    fn from_iter<I: IntoIterator<Item = Capability>>(capabilities: I) -> Self {
+        capabilities.into_iter().fold(Self::default(), Self::with)
+    }
+}
+
+/// What stands between the workload and the host, weakest first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+#[non_exhaustive]
+pub enum Isolation {
+    /// An interpreter inside the calling process.
+    InProcess,
+    /// Namespaces on the host's kernel.
+    SharedKernel,
+    /// A kernel that runs as a host process.
+    UserSpaceKernel,
+    /// A virtual machine.
+    VirtualMachine,
+}
+
+impl Isolation {
+    fn name(self) -> &'static str {
+        match self {
+            Self::InProcess => "in-process",
+            Self::SharedKernel => "shared-kernel",
+            Self::UserSpaceKernel => "user-space-kernel",
+            Self::VirtualMachine => "virtual-machine",
+        }
+    }
+}
+
+impl fmt::Display for Isolation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl FromStr for Isolation {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let levels = [Self::InProcess, Self::SharedKernel, Self::UserSpaceKernel, Self::VirtualMachine];
+        let wanted = text.trim().to_lowercase().replace(['_', ' '], "-");
+        levels.into_iter().find(|level| level.name() == wanted).ok_or_else(|| {
+            Error::invalid(format!("`{text}` is not an isolation level"))
+                .with_fix(format!("use one of {}", levels.map(Self::name).join(", ")))
+        })
+    }
+}
+
+impl TryFrom<String> for Isolation {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        text.parse()
+    }
+}
+
+impl From<Isolation> for String {
+    fn from(level: Isolation) -> Self {
+        level.name().to_owned()
+    }
+}

@@ -1,0 +1,286 @@
+//! What to run, and how.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use crate::driver::{ExecMode, ExecRequest, Stdin};
+use crate::shell::MAX_ARGUMENT;
+use crate::{ByteSize, Capability, Error, ErrorKind, GuestPath, Result, Sandbox, Shell};
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
+const DEFAULT_OUTPUT_CAP: ByteSize = ByteSize::mib(8);
+/// Half of what Linux allows by default, which leaves room for the image's variables.
+const MAX_COMMAND: usize = 1 << 20;
+
+/// A program with its arguments, or a shell line.
+///
+/// ```
+/// # use sandkit_core::Command;
+/// # use std::time::Duration;
+/// let tests = Command::new("python3").args(["-m", "unittest"]).timeout(Duration::from_secs(60));
+/// let count = Command::shell("grep -c TEXT | tee count").stdin("some TEXT\n");
+/// ```
+#[derive(Debug, Clone)]
+pub struct Command {
+    pub(crate) program: Program,
+    pub(crate) args: Vec<Vec<u8>>,
+    pub(crate) shell: Option<Shell>,
+    pub(crate) cwd: Option<GuestPath>,
+    pub(crate) env: BTreeMap<String, String>,
+    pub(crate) user: Option<String>,
+    stdin: Stdin,
+    timeout: Timeout,
+    terminal: Option<TerminalSize>,
+    output_cap: Option<ByteSize>,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) enum Program {
+    Named(Vec<u8>),
+    Line(Vec<u8>),
+}
+
+#[derive(Debug, Clone, Copy)]
+enum Timeout {
+    Default,
+    After(Duration),
+    Never,
+}
+
+impl Command {
+    /// Runs `program` with no shell. A name without a slash is looked up in the command's `PATH`.
+    pub fn new(program: impl AsRef<[u8]>) -> Self {
+        Self::of(Program::Named(program.as_ref().to_vec()))
+    }
+
+    /// Runs `line` in the sandbox's shell. Any [`arg`](Self::arg) becomes `$1`, `$2` and so on.
+    pub fn shell(line: impl AsRef<[u8]>) -> Self {
+        Self::of(Program::Line(line.as_ref().to_vec()))
+    }
+
+    fn of(program: Program) -> Self {
+        Self {
+            program,
+            args: Vec::new(),
+            shell: None,
+            cwd: None,
+            env: BTreeMap::new(),
+            user: None,
+            stdin: Stdin::Closed,
+            timeout: Timeout::Default,
+            terminal: None,
+            output_cap: None,
+        }
+    }
+
+    /// Adds an argument.
+    #[must_use]
+    pub fn arg(self, arg: impl AsRef<[u8]>) -> Self {
+        self.args([arg])
+    }
+
+    /// Adds arguments.
+    #[must_use]
+    pub fn args(mut self, args: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Self {
+        self.args.extend(args.into_iter().map(|arg| arg.as_ref().to_vec()));
+        self
+    }
+
+    /// Runs this shell line in `shell` instead of the sandbox's.
+    #[must_use]
+    pub fn with_shell(mut self, shell: Shell) -> Self {
+        self.shell = Some(shell);
+        self
+    }
+
+    /// Runs in `folder`. A relative one starts at the work folder.
+    #[must_use]
+    pub fn cwd(mut self, folder: impl Into<GuestPath>) -> Self {
+        self.cwd = Some(folder.into());
+        self
+    }
+
+    /// Sets a variable, over the sandbox's and the image's.
+    #[must_use]
+    pub fn env(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.env.insert(name.into(), value.into());
+        self
+    }
+
+    /// Runs as another user: a name or a uid, with an optional `:GROUP`.
+    #[must_use]
+    pub fn user(mut self, user: impl Into<String>) -> Self {
+        self.user = Some(user.into());
+        self
+    }
+
+    /// Supplies the whole of standard input, which is otherwise empty.
+    #[must_use]
+    pub fn stdin(mut self, data: impl Into<Bytes>) -> Self {
+        self.stdin = Stdin::Data(data.into());
+        self
+    }
+
+    /// Keeps standard input open for [`Process::write`](crate::Process::write).
+    #[must_use]
+    pub fn open_stdin(mut self) -> Self {
+        self.stdin = Stdin::Open;
+        self
+    }
+
+    /// Kills the command's whole tree after `limit`. The default is 10 minutes, and none for
+    /// [`Sandbox::start`].
+    #[must_use]
+    pub fn timeout(mut self, limit: Duration) -> Self {
+        self.timeout = Timeout::After(limit);
+        self
+    }
+
+    /// Lets the command run as long as its sandbox.
+    #[must_use]
+    pub fn no_timeout(mut self) -> Self {
+        self.timeout = Timeout::Never;
+        self
+    }
+
+    /// Runs on a terminal, where stderr arrives as part of stdout.
+    #[must_use]
+    pub fn terminal(mut self, size: TerminalSize) -> Self {
+        self.terminal = Some(size);
+        self
+    }
+
+    /// Keeps at most `cap` of each stream, half from its head and half from its tail. The default
+    /// is 8 MiB. Only [`Sandbox::exec`] collects output, so the other calls refuse this.
+    #[must_use]
+    pub fn output_cap(mut self, cap: ByteSize) -> Self {
+        self.output_cap = Some(cap);
+        self
+    }
+
+    pub(crate) fn cap(&self) -> ByteSize {
+        self.output_cap.unwrap_or(DEFAULT_OUTPUT_CAP)
+    }
+
+    /// Checks every option against `sandbox`, and resolves the defaults.
+    pub(crate) fn into_request(self, sandbox: &Sandbox, mode: ExecMode) -> Result<ExecRequest> {
+        // No `..`: a new option does not compile until it is handled here.
+        let Self { program, args, shell, cwd, env, user, stdin, timeout, terminal, output_cap } = self;
+        let capabilities = sandbox.capabilities();
+        if terminal.is_some() {
+            capabilities.require(Capability::Terminal, "`terminal`")?;
+        }
+        if !matches!(stdin, Stdin::Closed) {
+            capabilities.require(Capability::Stdin, "`stdin`")?;
+        }
+        let collected = mode == ExecMode::Collect;
+        if collected && matches!(stdin, Stdin::Open) {
+            return Err(Error::invalid("`exec` gives no handle through which to write to `open_stdin`")
+                .with_fix("supply the input with `stdin`, or use `start`"));
+        }
+        if !collected && output_cap.is_some() {
+            return Err(Error::invalid("streamed output has no `output_cap`").with_fix("leave it out, or use `exec`"));
+        }
+        let timeout = match timeout {
+            Timeout::After(limit) if limit.is_zero() => {
+                return Err(Error::invalid("a timeout of zero would let nothing run")
+                    .with_fix("for no limit, say so: `no_timeout`, or `--timeout none`"));
+            }
+            Timeout::After(limit) => Some(limit),
+            Timeout::Default if mode != ExecMode::Start => Some(DEFAULT_TIMEOUT),
+            Timeout::Default | Timeout::Never => None,
+        };
+        let (argv, line) = match (program, shell) {
+            (Program::Named(_), Some(_)) => {
+                return Err(Error::invalid("`with_shell` applies only to `Command::shell`"));
+            }
+            (Program::Named(name), None) => ([vec![name], args].concat(), None),
+            (Program::Line(line), shell) => {
+                let shell = shell.as_ref().unwrap_or(&sandbox.defaults().shell);
+                shell.validate()?;
+                let line = with_parameters(line, &args);
+                (shell.run(&line), Some(line))
+            }
+        };
+        validate_env(&env)?;
+        validate_argv(&argv, &env)?;
+        let mut request = ExecRequest::new(argv, sandbox.resolve(cwd.unwrap_or_else(|| sandbox.workdir().clone()))?);
+        request.shell_line = line;
+        request.env = env;
+        request.user = sandbox.other_user(user)?;
+        request.stdin = stdin;
+        request.timeout = timeout;
+        request.terminal = terminal;
+        request.mode = mode;
+        Ok(request)
+    }
+}
+
+/// `line`, preceded on the same line (so that line numbers hold) by its positional parameters.
+pub(crate) fn with_parameters(line: Vec<u8>, args: &[Vec<u8>]) -> Vec<u8> {
+    if args.is_empty() {
+        return line;
+    }
+    let quoted: Vec<_> = args.iter().map(|arg| crate::shell::quote(arg)).collect();
+    [b"set -- ", quoted.join(&b' ').as_slice(), b"; ", &line].concat()
+}
+
+fn validate_argv(argv: &[Vec<u8>], env: &BTreeMap<String, String>) -> Result<()> {
+    if argv.iter().any(|arg| arg.contains(&0)) {
+        return Err(
+            Error::invalid("a command cannot hold a NUL byte").with_fix("pass binary data through stdin or a file")
+        );
+    }
+    if argv.iter().any(|arg| arg.len() > MAX_ARGUMENT) {
+        return Err(too_long("one argument", "128KiB"));
+    }
+    // Each string also costs the kernel a pointer and a terminator.
+    let lengths = argv.iter().map(Vec::len).chain(env.iter().map(|(name, value)| name.len() + value.len()));
+    if lengths.map(|length| length + 10).sum::<usize>() > MAX_COMMAND {
+        return Err(too_long("the command with its variables", "1MiB"));
+    }
+    Ok(())
+}
+
+pub(crate) fn validate_env(env: &BTreeMap<String, String>) -> Result<()> {
+    for (name, value) in env {
+        if name.is_empty() || name.contains(['=', '\0']) || value.contains('\0') {
+            return Err(Error::invalid(format!("{name:?} is not a valid variable"))
+                .with_fix("a name is not empty and holds no `=`; neither it nor its value holds a NUL byte"));
+        }
+        if name.len() + value.len() >= MAX_ARGUMENT {
+            return Err(too_long(&format!("the variable {name}"), "128KiB"));
+        }
+    }
+    Ok(())
+}
+
+fn too_long(what: &str, limit: &str) -> Error {
+    Error::new(ErrorKind::LimitExceeded, format!("{what} is over the limit of {limit}"))
+        .with_fix("pass large data through stdin or a file")
+}
+
+/// A terminal's size in characters. The default is 80 by 24.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TerminalSize {
+    /// Its width.
+    pub columns: u16,
+    /// Its height.
+    pub rows: u16,
+}
+
+impl TerminalSize {
+    /// `columns` wide and `rows` high.
+    pub fn new(columns: u16, rows: u16) -> Self {
+        Self { columns, rows }
+    }
+}
+
+impl Default for TerminalSize {
+    fn default() -> Self {
+        Self::new(80, 24)
+    }
+}

@@ -1,0 +1,139 @@
+//! The traits for opening a backend and managing its sandboxes.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::{Done, Listing, SandboxDriver, async_trait, unsupported};
+use crate::{Capabilities, Filter, GcReport, Isolation, Result, SandboxId, SandboxInfo, Spec};
+
+/// Opens a backend by name, once it is in a [`Registry`](crate::Registry).
+#[async_trait]
+pub trait BackendFactory: Send + Sync + 'static {
+    /// The backend's name: lower-case letters, digits and `_`.
+    fn name(&self) -> &str;
+
+    /// The keys allowed after `NAME?`. The registry refuses any other.
+    fn settings(&self) -> &[&str] {
+        &[]
+    }
+
+    /// Whether `auto` may pick it: true for a local backend that runs native programs.
+    fn joins_auto(&self) -> bool {
+        false
+    }
+
+    /// Finds the runtime and learns what it can do here. A missing one is
+    /// [`Unavailable`](crate::ErrorKind::Unavailable), with the fix.
+    async fn open(&self, settings: Settings) -> Result<Arc<dyn BackendDriver>>;
+}
+
+/// The `KEY=VALUE` pairs after a backend's name.
+#[derive(Clone, Default)]
+pub struct Settings(pub(crate) BTreeMap<String, String>);
+
+impl Settings {
+    /// The value given for `key`.
+    pub fn get(&self, key: &str) -> Option<&str> {
+        self.0.get(key).map(String::as_str)
+    }
+}
+
+/// Shows only the keys: a value may be a credential.
+impl std::fmt::Debug for Settings {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_set().entries(self.0.keys()).finish()
+    }
+}
+
+/// One kind of sandbox.
+#[async_trait]
+pub trait BackendDriver: Send + Sync + 'static {
+    /// What it is and can do. Cheap, and the same every time.
+    fn describe(&self) -> Description;
+
+    /// Starts a sandbox. If the future is dropped, nothing may be left behind.
+    async fn spawn(&self, request: SpawnRequest) -> Result<Opened>;
+
+    /// For a wrapper, the backend to which the defaults forward.
+    fn inner(&self) -> Option<&dyn BackendDriver> {
+        None
+    }
+
+    /// Proves that the runtime works, more thoroughly than opening it did.
+    async fn probe(&self, request: ProbeRequest) -> Result<Done> {
+        match self.inner() {
+            Some(inner) => inner.probe(request).await,
+            None => Ok(Done::new()),
+        }
+    }
+
+    /// Opens a running sandbox, or fails as [`Gone`](crate::ErrorKind::Gone).
+    async fn connect(&self, request: ConnectRequest) -> Result<Opened> {
+        self.inner().ok_or_else(|| unsupported("connect"))?.connect(request).await
+    }
+
+    /// The running sandboxes. The filter is a hint, since the handle applies it too.
+    async fn list(&self, request: ListRequest) -> Result<Listing<SandboxInfo>> {
+        self.inner().ok_or_else(|| unsupported("list"))?.list(request).await
+    }
+
+    /// Removes what dead owners left.
+    async fn gc(&self, request: GcRequest) -> Result<GcReport> {
+        self.inner().ok_or_else(|| unsupported("gc"))?.gc(request).await
+    }
+}
+
+/// What a backend is, and can do on this host.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Description {
+    /// Its name, which starts each of its ids.
+    pub name: String,
+    /// What stands between its workloads and the host.
+    pub isolation: Isolation,
+    /// What it can do.
+    pub capabilities: Capabilities,
+    /// Facts for people, such as the runtime's version.
+    pub details: BTreeMap<String, String>,
+}
+
+impl Description {
+    /// A description with no details.
+    pub fn new(name: impl Into<String>, isolation: Isolation, capabilities: Capabilities) -> Self {
+        Self { name: name.into(), isolation, capabilities, details: BTreeMap::new() }
+    }
+}
+
+extensible! {
+    /// Asks for a sandbox.
+    SpawnRequest(
+        /// What it should be.
+        spec: Spec,
+    );
+
+    /// Asks for a running sandbox.
+    ConnectRequest(
+        /// Which one.
+        id: SandboxId,
+    );
+
+    /// A sandbox that is ready for calls.
+    Opened(
+        /// Serves its calls.
+        driver: Arc<dyn SandboxDriver>,
+        /// What is in force.
+        info: SandboxInfo,
+    );
+
+    /// Asks for the running sandboxes.
+    ListRequest(
+        /// Which ones.
+        filter: Filter,
+    );
+
+    /// Asks for a sweep.
+    GcRequest();
+
+    /// Asks whether the runtime works.
+    ProbeRequest();
+}

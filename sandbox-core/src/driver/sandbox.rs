@@ -1,0 +1,158 @@
+//! The trait for one running sandbox.
+
+use std::time::{Duration, SystemTime};
+
+use bytes::Bytes;
+
+use super::{
+    AttachRequest, ControlRequest, Done, DownloadRequest, ExecRequest, Execution, Listing, MkdirRequest,
+    ProcessesRequest, ReadDirRequest, ReadRequest, RemoveRequest, RenameRequest, StatRequest, TreeItem, UploadRequest,
+    WaitRequest, WatchRequest, WriteRequest, async_trait, unsupported,
+};
+use crate::files::on_exec;
+use crate::{Change, Entry, Exit, Metadata, ProcessInfo, Result, SandboxInfo};
+
+/// One running sandbox. Dropping the driver that `spawn` made ends it without blocking, unless it
+/// is detached.
+///
+/// The default file calls need a POSIX shell, coreutils or BusyBox in the image, and
+/// [`Capability::Stdin`](crate::Capability::Stdin). They run a command for each
+/// file, so override them where the runtime has a better way.
+#[async_trait]
+pub trait SandboxDriver: Send + Sync + 'static {
+    /// Runs a command.
+    async fn exec(&self, request: ExecRequest) -> Result<Execution>;
+
+    /// Ends the sandbox. One that has ended already is a success.
+    async fn teardown(&self, request: TeardownRequest) -> Result<Done>;
+
+    /// What is in force now.
+    async fn info(&self, request: InfoRequest) -> Result<SandboxInfo>;
+
+    /// For a wrapper, the sandbox to which the defaults forward.
+    fn inner(&self) -> Option<&dyn SandboxDriver> {
+        None
+    }
+
+    /// Moves the end of the lifetime later.
+    async fn extend(&self, request: ExtendRequest) -> Result<Extended> {
+        self.inner().ok_or_else(|| unsupported("extend"))?.extend(request).await
+    }
+
+    /// Feeds, resizes, signals or kills a command.
+    async fn control(&self, request: ControlRequest) -> Result<Done> {
+        self.inner().ok_or_else(|| unsupported("control"))?.control(request).await
+    }
+
+    /// Waits for a command's main process.
+    async fn wait(&self, request: WaitRequest) -> Result<Exit> {
+        self.inner().ok_or_else(|| unsupported("wait"))?.wait(request).await
+    }
+
+    /// Reads a command's log.
+    async fn attach(&self, request: AttachRequest) -> Result<Execution> {
+        self.inner().ok_or_else(|| unsupported("attach"))?.attach(request).await
+    }
+
+    /// Lists commands, oldest first.
+    async fn processes(&self, request: ProcessesRequest) -> Result<Listing<ProcessInfo>> {
+        self.inner().ok_or_else(|| unsupported("processes"))?.processes(request).await
+    }
+
+    /// Reports file changes.
+    async fn watch(&self, request: WatchRequest) -> Result<Listing<Change>> {
+        self.inner().ok_or_else(|| unsupported("watch"))?.watch(request).await
+    }
+
+    /// Reads a file. A missing or forbidden one fails here, not in the stream.
+    async fn read(&self, request: ReadRequest) -> Result<Listing<Bytes>> {
+        match self.inner() {
+            Some(inner) => inner.read(request).await,
+            None => on_exec::read(self, &request.at).await.map(Listing::new),
+        }
+    }
+
+    /// Replaces a file.
+    async fn write(&self, request: WriteRequest) -> Result<Done> {
+        match self.inner() {
+            Some(inner) => inner.write(request).await,
+            None => on_exec::write(self, request).await,
+        }
+    }
+
+    /// Describes a path.
+    async fn stat(&self, request: StatRequest) -> Result<Metadata> {
+        match self.inner() {
+            Some(inner) => inner.stat(request).await,
+            None => on_exec::stat(self, &request.at).await,
+        }
+    }
+
+    /// Lists a folder.
+    async fn read_dir(&self, request: ReadDirRequest) -> Result<Listing<Entry>> {
+        match self.inner() {
+            Some(inner) => inner.read_dir(request).await,
+            None => on_exec::read_dir(self, &request.at).await.map(Listing::of),
+        }
+    }
+
+    /// Makes a folder.
+    async fn mkdir(&self, request: MkdirRequest) -> Result<Done> {
+        match self.inner() {
+            Some(inner) => inner.mkdir(request).await,
+            None => on_exec::mkdir(self, &request.at).await,
+        }
+    }
+
+    /// Moves a path.
+    async fn rename(&self, request: RenameRequest) -> Result<Done> {
+        match self.inner() {
+            Some(inner) => inner.rename(request).await,
+            None => on_exec::rename(self, request).await,
+        }
+    }
+
+    /// Removes a path.
+    async fn remove(&self, request: RemoveRequest) -> Result<Done> {
+        match self.inner() {
+            Some(inner) => inner.remove(request).await,
+            None => on_exec::remove(self, request).await,
+        }
+    }
+
+    /// Merges a tree into a folder.
+    async fn upload(&self, request: UploadRequest) -> Result<Done> {
+        match self.inner() {
+            Some(inner) => inner.upload(request).await,
+            None => on_exec::upload(self, request).await,
+        }
+    }
+
+    /// Streams the tree under a folder.
+    async fn download(&self, request: DownloadRequest) -> Result<Listing<TreeItem>> {
+        match self.inner() {
+            Some(inner) => inner.download(request).await,
+            None => on_exec::download(self, &request.at).await.map(Listing::new),
+        }
+    }
+}
+
+extensible! {
+    /// Asks for the sandbox to end.
+    TeardownRequest();
+
+    /// Asks what is in force.
+    InfoRequest();
+
+    /// Asks for a longer life.
+    ExtendRequest(
+        /// The least time that should remain.
+        remaining: Duration,
+    );
+
+    /// The lifetime after an extension.
+    Extended(
+        /// When it ends.
+        expires_at: SystemTime,
+    );
+}

@@ -1,0 +1,209 @@
+//! The one error type.
+
+use std::{fmt, io};
+
+use crate::GuestPath;
+
+/// The result of any sandkit call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, for a program to act on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An argument or option is malformed, whatever the backend.
+    InvalidInput,
+    /// This backend, on this host, cannot honour the call or one of its options.
+    Unsupported,
+    /// The backend's runtime is missing, stopped, or not allowed to run here.
+    Unavailable,
+    /// The image does not exist.
+    ImageNotFound,
+    /// The image exists but cannot be used: it is cut short, corrupt or of an unknown form.
+    InvalidImage,
+    /// The sandbox has ended, or never existed.
+    Gone,
+    /// The sandbox may be alive but cannot be reached. The call had no effect.
+    Unreachable,
+    /// Contact was lost during the call, which may or may not have taken effect.
+    OutcomeUnknown,
+    /// The other side broke the protocol.
+    Protocol,
+    /// No such file, folder or process.
+    NotFound,
+    /// The path exists already.
+    AlreadyExists,
+    /// The user may not do this.
+    PermissionDenied,
+    /// A folder was needed, and the path is something else.
+    NotAFolder,
+    /// A file was needed, and the path is a folder.
+    IsAFolder,
+    /// The folder still has entries.
+    FolderNotEmpty,
+    /// The file system is mounted read-only.
+    ReadOnly,
+    /// The disk is full.
+    StorageFull,
+    /// The process no longer reads its input.
+    StdinClosed,
+    /// A stated limit on a size or a count was passed.
+    LimitExceeded,
+    /// Anything else. A later release may give the same fault a kind of its own.
+    Other,
+}
+
+impl From<io::ErrorKind> for ErrorKind {
+    fn from(kind: io::ErrorKind) -> Self {
+        use io::ErrorKind as Io;
+        match kind {
+            Io::NotFound => Self::NotFound,
+            Io::AlreadyExists => Self::AlreadyExists,
+            Io::PermissionDenied => Self::PermissionDenied,
+            Io::NotADirectory => Self::NotAFolder,
+            Io::IsADirectory => Self::IsAFolder,
+            Io::DirectoryNotEmpty => Self::FolderNotEmpty,
+            Io::ReadOnlyFilesystem => Self::ReadOnly,
+            Io::StorageFull | Io::QuotaExceeded => Self::StorageFull,
+            Io::InvalidInput | Io::InvalidFilename => Self::InvalidInput,
+            _ => Self::Other,
+        }
+    }
+}
+
+/// A failure of sandkit or of the sandbox. A command that fails is an [`Outcome`](crate::Outcome).
+///
+/// `Display` gives the backend, the operation, the cause and the fix.
+pub struct Error(Box<Details>);
+
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    backend: Option<String>,
+    operation: Option<&'static str>,
+    path: Option<GuestPath>,
+    fix: Option<String>,
+    retry_safe: bool,
+    source: Option<Box<dyn std::error::Error + Send + Sync>>,
+}
+
+impl Error {
+    /// An error whose `message` names the cause. Only `Unreachable` starts as safe to retry.
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Box::new(Details {
+            kind,
+            message: message.into(),
+            backend: None,
+            operation: None,
+            path: None,
+            fix: None,
+            retry_safe: kind == ErrorKind::Unreachable,
+            source: None,
+        }))
+    }
+
+    /// An I/O failure on the host. `action` reads like "cannot read /some/file".
+    pub fn io(action: impl fmt::Display, cause: io::Error) -> Self {
+        Self::new(cause.kind().into(), format!("{action}: {cause}")).with_source(cause)
+    }
+
+    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::InvalidInput, message)
+    }
+
+    /// Says what the user can do about it.
+    #[must_use]
+    pub fn with_fix(mut self, fix: impl Into<String>) -> Self {
+        self.0.fix = Some(fix.into());
+        self
+    }
+
+    /// Names the guest path concerned.
+    #[must_use]
+    pub fn with_path(mut self, path: impl Into<GuestPath>) -> Self {
+        self.0.path = Some(path.into());
+        self
+    }
+
+    /// Keeps the underlying error.
+    #[must_use]
+    pub fn with_source(mut self, source: impl std::error::Error + Send + Sync + 'static) -> Self {
+        self.0.source = Some(Box::new(source));
+        self
+    }
+
+    /// States whether repeating the call is safe and might succeed.
+    #[must_use]
+    pub fn with_retry_safe(mut self, safe: bool) -> Self {
+        self.0.retry_safe = safe;
+        self
+    }
+
+    /// The outermost call is the one that the user made, so it names the operation.
+    pub(crate) fn during(mut self, backend: &str, operation: &'static str) -> Self {
+        self.0.backend.get_or_insert_with(|| backend.to_owned());
+        self.0.operation = Some(operation);
+        self
+    }
+
+    /// What went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The cause, in words.
+    pub fn message(&self) -> &str {
+        &self.0.message
+    }
+
+    /// The backend that failed.
+    pub fn backend(&self) -> Option<&str> {
+        self.0.backend.as_deref()
+    }
+
+    /// The call that failed, such as `spawn` or `read`.
+    pub fn operation(&self) -> Option<&str> {
+        self.0.operation
+    }
+
+    /// The guest path concerned.
+    pub fn path(&self) -> Option<&GuestPath> {
+        self.0.path.as_ref()
+    }
+
+    /// What the user can do about it.
+    pub fn fix(&self) -> Option<&str> {
+        self.0.fix.as_deref()
+    }
+
+    /// Whether repeating the call is safe and might succeed.
+    pub fn is_retry_safe(&self) -> bool {
+        self.0.retry_safe
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let (Some(backend), Some(operation)) = (self.backend(), self.operation()) {
+            write!(f, "{operation} on {backend}: ")?;
+        }
+        if let Some(path) = self.path() {
+            write!(f, "{path}: ")?;
+        }
+        f.write_str(self.message())?;
+        self.fix().map_or(Ok(()), |fix| write!(f, "\n  fix: {fix}"))
+    }
+}
+
+/// Readable, because `main` prints it when it returns an error.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind())
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.0.source.as_deref().map(|source| source as _)
+    }
+}

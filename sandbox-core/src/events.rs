@@ -1,0 +1,121 @@
+//! A command's output as it happens.
+
+use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use futures_util::{Stream, StreamExt, stream};
+
+use crate::driver::ExecRequest;
+use crate::{Error, ErrorKind, Exit, GuestPath, NotStarted, Outcome, Result, Sandbox, Streamed};
+
+/// One step in a command's output.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Event {
+    /// Bytes on standard output, or on the terminal.
+    Stdout(Bytes),
+    /// Bytes on standard error.
+    Stderr(Bytes),
+    /// This many bytes left the process's log before this reader reached them.
+    Skipped(u64),
+    /// The main process ended. Always the last event.
+    Exit(Exit),
+}
+
+/// A stream of [`Event`]s that ends with [`Event::Exit`] or with an error.
+pub struct Events {
+    /// `None` once finished.
+    source: Option<Streamed<Event>>,
+    offset: u64,
+    /// Also keeps the sandbox from being dropped while its output is read.
+    sandbox: Sandbox,
+}
+
+impl Events {
+    pub(crate) fn new(sandbox: Sandbox, source: Streamed<Event>, offset: u64) -> Self {
+        Self { source: Some(source), offset, sandbox }
+    }
+
+    /// The next event, or `None` after the last.
+    pub async fn next(&mut self) -> Option<Result<Event>> {
+        StreamExt::next(self).await
+    }
+
+    /// How many bytes of both streams lie before the next event: where
+    /// [`Process::output_from`](crate::Process::output_from) would resume.
+    pub fn offset(&self) -> u64 {
+        self.offset
+    }
+}
+
+impl Stream for Events {
+    type Item = Result<Event>;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let Some(source) = &mut self.source else { return Poll::Ready(None) };
+        let event = ready!(source.poll_next_unpin(cx)).unwrap_or_else(|| Err(ended_early()));
+        match &event {
+            Ok(Event::Stdout(data) | Event::Stderr(data)) => {
+                self.offset = self.offset.saturating_add(data.len() as u64)
+            }
+            Ok(Event::Skipped(bytes)) => self.offset = self.offset.saturating_add(*bytes),
+            Ok(Event::Exit(_)) | Err(_) => self.source = None,
+        }
+        Poll::Ready(Some(event.map_err(|error| error.during(self.sandbox.id().backend(), "exec"))))
+    }
+}
+
+impl fmt::Debug for Events {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Events").field("offset", &self.offset).finish_non_exhaustive()
+    }
+}
+
+pub(crate) fn ended_early() -> Error {
+    Error::new(ErrorKind::OutcomeUnknown, "the command's output ended before it reported an exit")
+}
+
+/// Words the reason that a command did not start, so that every backend says the same.
+pub(crate) struct StartExplainer {
+    program: GuestPath,
+    is_shell: bool,
+    cwd: GuestPath,
+    user: String,
+}
+
+impl StartExplainer {
+    pub(crate) fn new(request: &ExecRequest) -> Self {
+        Self {
+            program: request.argv.first().map_or(&[][..], Vec::as_slice).into(),
+            is_shell: request.shell_line.is_some(),
+            cwd: request.cwd.clone(),
+            user: request.user.clone().unwrap_or_default(),
+        }
+    }
+
+    /// Puts the reason on stderr, ahead of an exit that says "not started".
+    pub(crate) fn wrap(self, events: Streamed<Event>) -> Streamed<Event> {
+        Box::pin(events.flat_map(move |event| {
+            let explanation = match &event {
+                Ok(Event::Exit(Exit { outcome: Outcome::NotStarted(reason), .. })) => {
+                    Some(Ok(Event::Stderr(format!("sandkit: {}\n", self.explain(*reason)).into())))
+                }
+                _ => None,
+            };
+            stream::iter(explanation.into_iter().chain([event]))
+        }))
+    }
+
+    fn explain(&self, reason: NotStarted) -> String {
+        match reason {
+            NotStarted::NoSuchProgram if self.is_shell => {
+                format!("{}: the image has no shell there; run a program directly, or set the shell", self.program)
+            }
+            NotStarted::NoSuchCwd => format!("{}: {reason}", self.cwd),
+            NotStarted::NoSuchUser => format!("{}: {reason}", self.user),
+            _ => format!("{}: {reason}", self.program),
+        }
+    }
+}

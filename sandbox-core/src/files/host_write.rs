@@ -1,0 +1,289 @@
+//! Writes what a guest sends onto the host. Nothing in it is trusted.
+//!
+//! Every access goes through a `cap_std` folder handle, which no name or link can lead out of.
+
+use std::io::{self, Write};
+use std::path::{Component, Path, PathBuf};
+use std::time::SystemTime;
+
+use bytes::Bytes;
+use cap_std::fs::{Dir, OpenOptions};
+use futures_util::{StreamExt, TryStreamExt};
+use tokio::sync::mpsc;
+
+use crate::driver::TreeItem;
+use crate::{Entry, Error, ErrorKind, FileKind, GuestPath, Metadata, Result, Streamed, Transfer};
+
+/// Replaces the host file `path` with `content`.
+pub(super) async fn file(path: PathBuf, metadata: Metadata, content: Streamed<Bytes>) -> Result<()> {
+    let name = path.file_name().ok_or_else(|| unwritable(&path)(io::ErrorKind::IsADirectory.into()))?.into();
+    let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new(".")).to_owned();
+    let items = content.map_ok(TreeItem::Data).boxed();
+    write_items(folder, items, move |writer| writer.begin_file(name, &metadata)).await.map(drop)
+}
+
+/// Merges `items` into the host folder `root`.
+pub(super) async fn tree(root: PathBuf, items: Streamed<TreeItem>) -> Result<Transfer> {
+    write_items(root, items, |_| Ok(())).await
+}
+
+async fn write_items(
+    root: PathBuf,
+    mut items: Streamed<TreeItem>,
+    first: impl FnOnce(&mut Writer) -> Result<()> + Send + 'static,
+) -> Result<Transfer> {
+    // `None` marks a complete stream. Without it the file in progress is discarded.
+    let (sender, mut receiver) = mpsc::channel::<Option<TreeItem>>(32);
+    let writing = tokio::task::spawn_blocking(move || {
+        let mut writer = Writer::open(root)?;
+        first(&mut writer)?;
+        while let Some(item) = receiver.blocking_recv() {
+            match item {
+                Some(item) => writer.accept(item)?,
+                None => return writer.finish(),
+            }
+        }
+        Err(Error::new(ErrorKind::Other, "the download was cancelled"))
+    });
+    let received = async move {
+        loop {
+            let item = items.try_next().await?;
+            let last = item.is_none();
+            if sender.send(item).await.is_err() || last {
+                return Ok::<_, Error>(());
+            }
+        }
+    };
+    let received = received.await;
+    let written = writing.await.map_err(|cause| Error::io("the download was interrupted", cause.into()))?;
+    received.and(written)
+}
+
+struct Writer {
+    root: Dir,
+    root_path: PathBuf,
+    scratch_name: String,
+    pending: Option<PendingFile>,
+    /// The folders that lead to the last entry. Their modes and times are set on leaving them.
+    open_folders: Vec<(PathBuf, Metadata)>,
+    transfer: Transfer,
+}
+
+struct PendingFile {
+    file: std::fs::File,
+    path: PathBuf,
+    mode: u32,
+    modified: SystemTime,
+}
+
+impl Writer {
+    fn open(root_path: PathBuf) -> Result<Self> {
+        let opened = std::fs::create_dir_all(&root_path)
+            .and_then(|()| Dir::open_ambient_dir(&root_path, cap_std::ambient_authority()));
+        Ok(Self {
+            root: opened.map_err(unwritable(&root_path))?,
+            root_path,
+            scratch_name: format!(".sandkit-{}", crate::id::random_name()?),
+            pending: None,
+            open_folders: Vec::new(),
+            transfer: Transfer::default(),
+        })
+    }
+
+    fn accept(&mut self, item: TreeItem) -> Result<()> {
+        match item {
+            TreeItem::Entry(entry) => self.begin(entry),
+            TreeItem::Data(data) => {
+                let pending = self
+                    .pending
+                    .as_mut()
+                    .ok_or_else(|| Error::new(ErrorKind::Protocol, "the guest sent content for no file"))?;
+                self.transfer.bytes += data.len() as u64;
+                pending.file.write_all(&data).map_err(|cause| unwritable(&self.root_path.join(&pending.path))(cause))
+            }
+        }
+    }
+
+    fn begin(&mut self, entry: Entry) -> Result<()> {
+        self.commit_file()?;
+        let path = relative_path(&entry.path)?;
+        self.leave_folders(&path)?;
+        if !self.transfer.admit(&entry) {
+            return Ok(());
+        }
+        match (entry.metadata.kind, &entry.metadata.link_target) {
+            (FileKind::Folder, _) => {
+                self.make_folder(&path).map_err(self.failed(&path))?;
+                self.open_folders.push((path, entry.metadata));
+                Ok(())
+            }
+            (FileKind::Symlink, Some(target)) => self.make_link(&path, target).map_err(self.failed(&path)),
+            _ => self.begin_file(path, &entry.metadata),
+        }
+    }
+
+    fn make_folder(&self, path: &Path) -> io::Result<()> {
+        match self.root.create_dir(path) {
+            Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => {
+                // An earlier download may have left it read-only.
+                set_mode(&self.open_folder(path)?, 0o700)
+            }
+            made => made,
+        }
+    }
+
+    fn open_folder(&self, path: &Path) -> io::Result<std::fs::File> {
+        Ok(self.root.open(path.join("."))?.into_std())
+    }
+
+    fn make_link(&self, path: &Path, target: &GuestPath) -> io::Result<()> {
+        let scratch = path.with_file_name(&self.scratch_name);
+        #[cfg(unix)]
+        self.root.symlink_contents(host_path(target)?, &scratch)?;
+        #[cfg(not(unix))]
+        self.root.symlink_file(host_path(target)?, &scratch)?;
+        self.move_into_place(&scratch, path)
+    }
+
+    fn begin_file(&mut self, path: PathBuf, metadata: &Metadata) -> Result<()> {
+        let scratch = path.with_file_name(&self.scratch_name);
+        let file = self.root.open_with(scratch, OpenOptions::new().write(true).create_new(true));
+        let file = file.map_err(self.failed(&path))?.into_std();
+        self.pending = Some(PendingFile { file, path, mode: metadata.mode, modified: metadata.modified });
+        Ok(())
+    }
+
+    /// A rename replaces a link or a hard link at the target instead of writing through it.
+    fn commit_file(&mut self) -> Result<()> {
+        let Some(PendingFile { file, path, mode, modified }) = &self.pending else { return Ok(()) };
+        let stamped = set_mode(file, *mode).and_then(|()| file.set_modified(*modified));
+        stamped
+            .and_then(|()| self.move_into_place(&path.with_file_name(&self.scratch_name), path))
+            .map_err(self.failed(path))?;
+        self.pending = None;
+        Ok(())
+    }
+
+    fn move_into_place(&self, scratch: &Path, path: &Path) -> io::Result<()> {
+        self.root.rename(scratch, &self.root, path).inspect_err(|_| drop(self.root.remove_file(scratch)))
+    }
+
+    /// Finishes each open folder that does not hold `next`.
+    fn leave_folders(&mut self, next: &Path) -> Result<()> {
+        let holds_next = |folder: &Path| next != folder && next.starts_with(folder);
+        while let Some((path, metadata)) = self.open_folders.pop_if(|(folder, _)| !holds_next(folder)) {
+            if cfg!(unix) {
+                let stamp = |folder: std::fs::File| {
+                    folder.set_modified(metadata.modified).and_then(|()| set_mode(&folder, metadata.mode))
+                };
+                self.open_folder(&path).and_then(stamp).map_err(self.failed(&path))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn finish(mut self) -> Result<Transfer> {
+        self.commit_file()?;
+        self.leave_folders(Path::new(""))?;
+        Ok(std::mem::take(&mut self.transfer))
+    }
+
+    fn failed<'a>(&'a self, path: &'a Path) -> impl Fn(io::Error) -> Error + 'a {
+        move |cause| unwritable(&self.root_path.join(path))(cause)
+    }
+}
+
+impl Drop for Writer {
+    fn drop(&mut self) {
+        if let Some(pending) = self.pending.take() {
+            self.root.remove_file(pending.path.with_file_name(&self.scratch_name)).ok();
+        }
+    }
+}
+
+fn relative_path(path: &GuestPath) -> Result<PathBuf> {
+    let plain = |host: &PathBuf| {
+        host.components().all(|part| matches!(part, Component::Normal(_))) && host.file_name().is_some()
+    };
+    host_path(path).ok().filter(plain).ok_or_else(|| {
+        Error::new(ErrorKind::Protocol, format!("the guest sent the name {path:?}, which is not inside the folder"))
+    })
+}
+
+#[cfg(unix)]
+fn host_path(path: &GuestPath) -> io::Result<PathBuf> {
+    Ok(<std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(path.as_bytes()).into())
+}
+
+#[cfg(not(unix))]
+fn host_path(path: &GuestPath) -> io::Result<PathBuf> {
+    path.to_str().map(PathBuf::from).ok_or_else(|| io::ErrorKind::InvalidFilename.into())
+}
+
+/// A guest must not leave a setuid program on the host.
+#[cfg(unix)]
+fn set_mode(file: &std::fs::File, mode: u32) -> io::Result<()> {
+    file.set_permissions(std::os::unix::fs::PermissionsExt::from_mode(mode & 0o1777))
+}
+
+#[cfg(not(unix))]
+fn set_mode(_: &std::fs::File, _: u32) -> io::Result<()> {
+    Ok(())
+}
+
+fn unwritable(path: &Path) -> impl Fn(io::Error) -> Error {
+    move |cause| Error::io(format_args!("cannot write {path:?} on the host"), cause)
+}
+
+#[cfg(all(test, unix))]
+mod tests {
+    use futures_util::stream;
+
+    use super::*;
+
+    fn entry(path: &str, kind: FileKind, target: Option<&str>) -> TreeItem {
+        let mut metadata = Metadata::new(kind, 0o4777);
+        metadata.link_target = target.map(Into::into);
+        TreeItem::Entry(Entry::new(path.into(), metadata))
+    }
+
+    #[tokio::test]
+    async fn a_lying_guest_cannot_write_outside_the_target() {
+        let base = tempfile::tempdir().unwrap();
+        let outside = base.path().join("outside");
+        std::fs::create_dir(&outside).unwrap();
+        let absolute = outside.to_str().unwrap();
+        let file = |path: &str| entry(path, FileKind::File, None);
+        let link = |target| entry("link", FileKind::Symlink, Some(target));
+        let before = std::fs::metadata(&outside).unwrap().permissions();
+        for items in [
+            vec![file("../outside/x")],
+            vec![file(&format!("{absolute}/x"))],
+            vec![link(absolute), file("link/x")],
+            vec![link("../outside"), file("link/x")],
+            vec![link("../outside"), entry("link", FileKind::Folder, None)],
+            vec![TreeItem::Data("x".into())],
+        ] {
+            let shown = format!("{items:?}");
+            let written = tree(base.path().join("target"), stream::iter(items).map(Ok).boxed()).await;
+            assert!(written.is_err(), "{shown}");
+            assert_eq!(std::fs::read_dir(&outside).unwrap().count(), 0, "{shown}");
+            assert_eq!(std::fs::metadata(&outside).unwrap().permissions(), before, "{shown}");
+        }
+    }
+
+    #[tokio::test]
+    async fn a_cut_download_keeps_the_old_file_and_leaves_no_scratch() {
+        let target = tempfile::tempdir().unwrap();
+        std::fs::write(target.path().join("a"), "old").unwrap();
+        let items = [
+            Ok(entry("a", FileKind::File, None)),
+            Ok(TreeItem::Data("new".into())),
+            Err(Error::new(ErrorKind::Gone, "cut")),
+        ];
+        let error = tree(target.path().to_owned(), stream::iter(items).boxed()).await.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Gone);
+        assert_eq!(std::fs::read(target.path().join("a")).unwrap(), b"old");
+        assert_eq!(std::fs::read_dir(target.path()).unwrap().count(), 1);
+    }
+}

@@ -1,0 +1,318 @@
+//! A handle on a sandbox's files.
+
+mod entry;
+mod host_read;
+mod host_write;
+pub(crate) mod on_exec;
+
+use std::path::Path;
+
+use bytes::Bytes;
+pub use entry::{Change, ChangeKind, Entry, FileKind, Metadata, Transfer};
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+
+use crate::driver::{
+    DownloadRequest, Location, MkdirRequest, ReadDirRequest, ReadRequest, RemoveRequest, RenameRequest, SandboxDriver,
+    StatRequest, UploadRequest, WatchRequest, WriteRequest,
+};
+use crate::{ByteSize, Capability, Error, ErrorKind, GuestPath, Result, Sandbox, Streamed};
+
+/// The guest decides how large a file or a listing is, so what is held in memory has a limit.
+const MAX_READ: ByteSize = ByteSize::mib(256);
+const MAX_LISTED: usize = 1_000_000;
+
+/// A sandbox's files, which its commands see too. A relative path starts at the work folder.
+///
+/// Calls act as the sandbox's user, or as the one given to [`as_user`](Self::as_user). Errors
+/// carry the path.
+#[derive(Debug, Clone)]
+pub struct Files {
+    sandbox: Sandbox,
+    user: Option<String>,
+}
+
+impl Files {
+    pub(crate) fn new(sandbox: Sandbox) -> Self {
+        Self { sandbox, user: None }
+    }
+
+    /// The same files with the permissions of `user`, who also owns what is made.
+    #[must_use]
+    pub fn as_user(mut self, user: impl Into<String>) -> Self {
+        self.user = Some(user.into());
+        self
+    }
+
+    /// Reads a file of up to 256 MiB. For more, use [`read_stream`](Self::read_stream).
+    pub async fn read(&self, path: impl Into<GuestPath>) -> Result<Vec<u8>> {
+        self.call("read", path.into(), async |at| {
+            let mut chunks = self.driver().read(ReadRequest::new(at)).await?.items;
+            let mut content = Vec::new();
+            while let Some(chunk) = chunks.try_next().await? {
+                if (content.len() + chunk.len()) as u64 > MAX_READ.as_u64() {
+                    return Err(Error::new(
+                        ErrorKind::LimitExceeded,
+                        format!("`read` holds at most {MAX_READ} in memory"),
+                    )
+                    .with_fix("use `read_stream` or `download_file`"));
+                }
+                content.extend_from_slice(&chunk);
+            }
+            Ok(content)
+        })
+        .await
+    }
+
+    /// Reads a file that must be UTF-8.
+    pub async fn read_text(&self, path: impl Into<GuestPath>) -> Result<String> {
+        self.call("read", path.into(), async |at| {
+            String::from_utf8(self.read(at.path).await?)
+                .map_err(|cause| Error::invalid(format!("it is not UTF-8: {cause}")).with_fix("use `read`"))
+        })
+        .await
+    }
+
+    /// Reads a file of any size in bounded memory.
+    pub async fn read_stream(&self, path: impl Into<GuestPath>) -> Result<Streamed<Bytes>> {
+        self.call_stream("read", path.into(), async |at| Ok(self.driver().read(ReadRequest::new(at)).await?.items))
+            .await
+    }
+
+    /// Replaces a file's content at once, making missing parents. An existing file keeps its mode
+    /// and owner; a new one gets mode 644. If the call fails or is dropped, the old content stays.
+    pub async fn write(&self, path: impl Into<GuestPath>, content: impl AsRef<[u8]>) -> Result<()> {
+        self.write_from(path.into(), one_chunk(content.as_ref()), None).await
+    }
+
+    /// Like [`write`](Self::write), and sets the permission bits.
+    pub async fn write_with_mode(
+        &self,
+        path: impl Into<GuestPath>,
+        content: impl AsRef<[u8]>,
+        mode: u32,
+    ) -> Result<()> {
+        self.write_from(path.into(), one_chunk(content.as_ref()), Some(mode)).await
+    }
+
+    /// Like [`write`](Self::write), for content of any size. An error in `content` cancels the write.
+    pub async fn write_stream(
+        &self,
+        path: impl Into<GuestPath>,
+        content: impl Stream<Item = std::io::Result<Bytes>> + Send + 'static,
+    ) -> Result<()> {
+        let content = content.map_err(|cause| Error::io("cannot read the content to write", cause));
+        self.write_from(path.into(), content.boxed(), None).await
+    }
+
+    async fn write_from(&self, path: GuestPath, content: Streamed<Bytes>, mode: Option<u32>) -> Result<()> {
+        self.call("write", path, async |at| {
+            if let Some(mode) = mode.filter(|mode| *mode > 0o7777) {
+                return Err(Error::invalid(format!("{mode:#o} is not a set of permission bits")));
+            }
+            let mut request = WriteRequest::new(at, content);
+            request.mode = mode;
+            self.driver().write(request).await.map(drop)
+        })
+        .await
+    }
+
+    /// Describes a path. A link is described, not followed; end the path with `/.` to follow one
+    /// to a folder.
+    pub async fn stat(&self, path: impl Into<GuestPath>) -> Result<Metadata> {
+        self.call("stat", path.into(), async |at| self.driver().stat(StatRequest::new(at)).await).await
+    }
+
+    /// Whether anything, even a dangling link, is at `path`.
+    pub async fn exists(&self, path: impl Into<GuestPath>) -> Result<bool> {
+        match self.stat(path).await {
+            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotAFolder) => Ok(false),
+            found => found.map(|_| true),
+        }
+    }
+
+    /// A folder's entries, sorted by name. For over a million, use [`list_stream`](Self::list_stream).
+    pub async fn list(&self, path: impl Into<GuestPath>) -> Result<Vec<Entry>> {
+        self.call("list", path.into(), async |at| {
+            let listing = self.driver().read_dir(ReadDirRequest::new(at)).await?;
+            let mut entries: Vec<Entry> = bounded(listing.items).try_collect().await?;
+            entries.sort_unstable_by(|a, b| a.path.cmp(&b.path));
+            Ok(entries)
+        })
+        .await
+    }
+
+    /// A folder's entries in any order, in bounded memory.
+    pub async fn list_stream(&self, path: impl Into<GuestPath>) -> Result<Streamed<Entry>> {
+        self.call_stream("list", path.into(), async |at| {
+            Ok(self.driver().read_dir(ReadDirRequest::new(at)).await?.items)
+        })
+        .await
+    }
+
+    /// Makes a folder and its parents. One that exists is fine.
+    pub async fn mkdir(&self, path: impl Into<GuestPath>) -> Result<()> {
+        self.call("mkdir", path.into(), async |at| self.driver().mkdir(MkdirRequest::new(at)).await.map(drop)).await
+    }
+
+    /// Moves a file or folder, even across file systems. It replaces a file or an empty folder at `to`.
+    pub async fn rename(&self, from: impl Into<GuestPath>, to: impl Into<GuestPath>) -> Result<()> {
+        let to = to.into();
+        self.call("rename", from.into(), async |at| {
+            self.driver().rename(RenameRequest::new(at, self.sandbox.resolve(to)?)).await.map(drop)
+        })
+        .await
+    }
+
+    /// Removes a file, a link or an empty folder.
+    pub async fn remove(&self, path: impl Into<GuestPath>) -> Result<()> {
+        self.remove_with(path.into(), false).await
+    }
+
+    /// Removes a path and all under it, following no link. A missing one is fine.
+    pub async fn remove_all(&self, path: impl Into<GuestPath>) -> Result<()> {
+        match self.remove_with(path.into(), true).await {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            done => done,
+        }
+    }
+
+    async fn remove_with(&self, path: GuestPath, recursive: bool) -> Result<()> {
+        self.call("remove", path, async |at| {
+            let mut request = RemoveRequest::new(at);
+            request.at.path = removable(&request.at.path)?;
+            request.recursive = recursive;
+            self.driver().remove(request).await.map(drop)
+        })
+        .await
+    }
+
+    /// Reports each change under a folder, at any depth, from the moment this returns.
+    pub async fn watch(&self, path: impl Into<GuestPath>) -> Result<Streamed<Change>> {
+        self.call_stream("watch", path.into(), async |at| {
+            self.sandbox.capabilities().require(Capability::Watch, "`watch`")?;
+            Ok(self.driver().watch(WatchRequest::new(at)).await?.items)
+        })
+        .await
+    }
+
+    /// Copies a host file in, with its mode.
+    pub async fn upload_file(&self, host: impl AsRef<Path>, guest: impl Into<GuestPath>) -> Result<()> {
+        let (host, guest) = (host.as_ref().to_owned(), guest.into());
+        self.sandbox
+            .call("upload", async {
+                let (content, mode) = host_read::file(host).await?;
+                self.write_from(guest, content, Some(mode)).await
+            })
+            .await
+    }
+
+    /// Copies a file out, with its mode less setuid and setgid. The host's file is replaced at once.
+    pub async fn download_file(&self, guest: impl Into<GuestPath>, host: impl AsRef<Path>) -> Result<()> {
+        let host = host.as_ref().to_owned();
+        self.call("download", guest.into(), async |at| {
+            let content = self.driver().read(ReadRequest::new(at.clone())).await?.items;
+            host_write::file(host, self.stat_through_links(at.path).await?, content).await
+        })
+        .await
+    }
+
+    async fn stat_through_links(&self, mut path: GuestPath) -> Result<Metadata> {
+        // As many as Linux follows.
+        for _ in 0..40 {
+            let metadata = self.stat(&path).await?;
+            let Some(target) = &metadata.link_target else { return Ok(metadata) };
+            let folder_end = path.as_bytes().iter().rposition(|byte| *byte == b'/').unwrap_or(0);
+            path = GuestPath::from(&path.as_bytes()[..=folder_end]).join(target);
+        }
+        Err(Error::new(ErrorKind::Other, "too many levels of symbolic links"))
+    }
+
+    /// Copies the content of a host folder into `guest`, which is made if missing. Modes, times,
+    /// symbolic links and empty folders are kept, and nothing is deleted.
+    pub async fn upload_dir(&self, host: impl AsRef<Path>, guest: impl Into<GuestPath>) -> Result<Transfer> {
+        let host = host.as_ref().to_owned();
+        let guest = guest.into();
+        self.sandbox
+            .call("upload", async {
+                let (items, summary) = host_read::tree(host).await?;
+                self.call("upload", guest, async |at| self.driver().upload(UploadRequest::new(at, items)).await)
+                    .await?;
+                summary.await
+            })
+            .await
+    }
+
+    /// Copies the content of a guest folder into `host`, as [`upload_dir`](Self::upload_dir) does.
+    ///
+    /// Nothing is written outside `host`, whatever links or names the guest made, and setuid and
+    /// setgid bits are dropped.
+    pub async fn download_dir(&self, guest: impl Into<GuestPath>, host: impl AsRef<Path>) -> Result<Transfer> {
+        let host = host.as_ref().to_owned();
+        self.call("download", guest.into(), async |at| {
+            host_write::tree(host, self.driver().download(DownloadRequest::new(at)).await?.items).await
+        })
+        .await
+    }
+
+    fn driver(&self) -> &dyn SandboxDriver {
+        self.sandbox.driver()
+    }
+
+    async fn call<T>(
+        &self,
+        operation: &'static str,
+        path: GuestPath,
+        work: impl AsyncFnOnce(Location) -> Result<T>,
+    ) -> Result<T> {
+        self.sandbox
+            .call(operation, async {
+                let at = Location::new(self.sandbox.resolve(path)?, self.sandbox.other_user(self.user.clone())?);
+                let path = at.path.clone();
+                work(at).await.map_err(|error| named(error, &path))
+            })
+            .await
+    }
+
+    /// Like `call`, and labels the errors that come later. The stream keeps the sandbox alive.
+    async fn call_stream<T: 'static>(
+        &self,
+        operation: &'static str,
+        path: GuestPath,
+        work: impl AsyncFnOnce(Location) -> Result<Streamed<T>>,
+    ) -> Result<Streamed<T>> {
+        let sandbox = self.sandbox.clone();
+        self.call(operation, path, async |at| {
+            let path = at.path.clone();
+            let items = work(at).await?;
+            Ok(items.map_err(move |error| named(error, &path).during(sandbox.id().backend(), operation)).boxed())
+        })
+        .await
+    }
+}
+
+fn named(error: Error, path: &GuestPath) -> Error {
+    if error.path().is_some() { error } else { error.with_path(path) }
+}
+
+fn one_chunk(content: &[u8]) -> Streamed<Bytes> {
+    stream::iter([Ok(Bytes::copy_from_slice(content))]).boxed()
+}
+
+/// `path` without the trailing `/` or `/.` that would make a removal follow a link.
+fn removable(path: &GuestPath) -> Result<GuestPath> {
+    if path.file_name().is_none() {
+        return Err(Error::invalid("the root, or a path that ends in `..`, cannot be removed"));
+    }
+    Ok(path.components().fold(GuestPath::from("/"), |joined, name| joined.join(name)))
+}
+
+/// Fails once `items` has more than is safe to collect.
+pub(crate) fn bounded<T: Send + 'static>(items: Streamed<T>) -> impl Stream<Item = Result<T>> {
+    items.enumerate().map(|(index, item)| {
+        if index < MAX_LISTED {
+            return item;
+        }
+        Err(Error::new(ErrorKind::LimitExceeded, format!("the listing has over {MAX_LISTED} entries"))
+            .with_fix("stream it"))
+    })
+}

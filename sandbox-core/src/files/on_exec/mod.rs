@@ -1,0 +1,95 @@
+//! File calls made of shell commands, for a backend that has only `exec`.
+
+mod script;
+mod tree;
+
+use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use script::{Records, Script, parse_metadata};
+pub(crate) use tree::{download, upload};
+
+use crate::driver::{Done, Location, RemoveRequest, RenameRequest, SandboxDriver, WriteRequest};
+use crate::{Entry, Metadata, Result, Streamed};
+
+/// How much of a file one command carries.
+const WRITE_STEP: usize = 4 << 20;
+
+pub(crate) async fn read(driver: &(impl SandboxDriver + ?Sized), at: &Location) -> Result<Streamed<Bytes>> {
+    let mut chunks = Script::new(at, r#"readable "$1"; cat -- "$1""#).stream(driver).await?;
+    let first = chunks.try_next().await?;
+    Ok(stream::iter(first.map(Ok)).chain(chunks).boxed())
+}
+
+pub(crate) async fn write(driver: &(impl SandboxDriver + ?Sized), request: WriteRequest) -> Result<Done> {
+    let WriteRequest { at, mut content, mode } = request;
+    // Staged in /tmp, so that a dropped call leaves nothing beside the target.
+    let staged = format!("/tmp/.sandkit-write-{}", crate::id::random_name()?);
+    let mut step = Vec::new();
+    while let Some(chunk) = content.try_next().await? {
+        step.extend_from_slice(&chunk);
+        if step.len() >= WRITE_STEP {
+            Script::new(&at, r#"umask 077; cat >>"$2""#)
+                .arg(&staged)
+                .stdin(std::mem::take(&mut step))
+                .run(driver)
+                .await?;
+        }
+    }
+    let commit = r#"
+        staged=$2; trap 'rm -f "$staged"' EXIT
+        (umask 077; cat >>"$staged")
+        if [ -L "$1" ]; then target=$(readlink -f -- "$1"; echo .); set -- "${target%?.}" "$2" "$3"; fi
+        [ ! -d "$1" ] || fail 'Is a directory'
+        make_parent "$1"
+        if [ -e "$1" ]; then
+            : >>"$1"
+            chmod "${3:-$(stat -c %a -- "$1")}" "$staged"
+            chown "$(stat -c %u:%g -- "$1")" "$staged" 2>/dev/null || :
+        else
+            chmod "${3:-644}" "$staged"
+        fi
+        mv -f -- "$staged" "$1""#;
+    let mode = mode.map(|mode| format!("{mode:o}")).unwrap_or_default();
+    Script::new(&at, commit).arg(&staged).arg(mode).stdin(step).run(driver).await
+}
+
+pub(crate) async fn stat(driver: &(impl SandboxDriver + ?Sized), at: &Location) -> Result<Metadata> {
+    let mut records = Records::new(Script::new(at, r#"describe "$1""#).stream(driver).await?);
+    parse_metadata(&records.field().await?, &records.field().await?)
+}
+
+pub(crate) async fn read_dir(driver: &(impl SandboxDriver + ?Sized), at: &Location) -> Result<Vec<Entry>> {
+    let list = r#"
+        enter "$1"
+        for name in * .[!.]* ..?*; do
+            if present "$name"; then printf '%s\0' "$name"; describe "$name"; fi
+        done"#;
+    let mut records = Records::new(Script::new(at, list).stream(driver).await?);
+    let mut entries = Vec::new();
+    while let Some(entry) = records.entry().await? {
+        entries.push(entry);
+    }
+    Ok(entries)
+}
+
+pub(crate) async fn mkdir(driver: &(impl SandboxDriver + ?Sized), at: &Location) -> Result<Done> {
+    Script::new(at, r#"mkdir -p -- "$1""#).run(driver).await
+}
+
+pub(crate) async fn rename(driver: &(impl SandboxDriver + ?Sized), request: RenameRequest) -> Result<Done> {
+    let rename = r#"
+        stat -- "$1" >/dev/null
+        if folder "$2"; then folder "$1" || fail 'Is a directory'
+        elif folder "$1" && present "$2"; then fail 'Not a directory'; fi
+        [ "$1" = "$2" ] || mv -fT -- "$1" "$2""#;
+    Script::new(&request.at, rename).arg(&request.to).run(driver).await
+}
+
+pub(crate) async fn remove(driver: &(impl SandboxDriver + ?Sized), request: RemoveRequest) -> Result<Done> {
+    let remove = if request.recursive {
+        r#"rm -rf -- "$1""#
+    } else {
+        r#"stat -- "$1" >/dev/null; if folder "$1"; then rmdir -- "$1"; else rm -f -- "$1"; fi"#
+    };
+    Script::new(&request.at, remove).run(driver).await
+}

@@ -1,0 +1,61 @@
+//! Where sandkit keeps things on the host.
+
+use std::path::{Path, PathBuf};
+
+use crate::{Error, ErrorKind, Result};
+
+/// The host folders for state and caches: under `SANDKIT_HOME`, or else the XDG folders.
+#[derive(Debug, Clone)]
+pub struct Home {
+    state: PathBuf,
+    cache: PathBuf,
+}
+
+impl Home {
+    /// Reads the environment. Nothing is created.
+    pub fn from_env() -> Result<Self> {
+        if let Some(home) = variable("SANDKIT_HOME") {
+            return Self::at(home);
+        }
+        let folder = |xdg: &str, usual: &str| {
+            let base = variable(xdg).filter(|path| path.is_absolute());
+            base.or_else(|| Some(std::env::home_dir()?.join(usual))).map(|base| base.join("sandkit")).ok_or_else(|| {
+                Error::new(ErrorKind::Unavailable, "this user has no home folder")
+                    .with_fix("set SANDKIT_HOME to a folder that it can write")
+            })
+        };
+        Ok(Self { state: folder("XDG_STATE_HOME", ".local/state")?, cache: folder("XDG_CACHE_HOME", ".cache")? })
+    }
+
+    /// Keeps everything under `folder`.
+    pub fn at(folder: impl AsRef<Path>) -> Result<Self> {
+        let folder = std::path::absolute(&folder)
+            .map_err(|cause| Error::io(format!("cannot use `{}` as a home", folder.as_ref().display()), cause))?;
+        Ok(Self { state: folder.join("state"), cache: folder.join("cache") })
+    }
+
+    /// Creates, private to this user, and returns the folder `name` for live state. Blocks.
+    pub fn state_folder(&self, name: &str) -> Result<PathBuf> {
+        private_folder(self.state.join(name))
+    }
+
+    /// The same, for what can be made again.
+    pub fn cache_folder(&self, name: &str) -> Result<PathBuf> {
+        private_folder(self.cache.join(name))
+    }
+}
+
+fn variable(name: &str) -> Option<PathBuf> {
+    std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+}
+
+fn private_folder(path: PathBuf) -> Result<PathBuf> {
+    let mut builder = std::fs::DirBuilder::new();
+    #[cfg(unix)]
+    std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
+    builder.recursive(true).create(&path).map_err(|cause| {
+        Error::io(format!("cannot create {}", path.display()), cause)
+            .with_fix("set SANDKIT_HOME to a folder that this user can write")
+    })?;
+    Ok(path)
+}

@@ -1,0 +1,54 @@
+//! What is in force in a sandbox.
+
+use std::collections::BTreeMap;
+use std::time::SystemTime;
+
+use crate::{GuestPath, Limits, SandboxId, Shell, Spec};
+
+/// A sandbox as it really is, with every default resolved.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct SandboxInfo {
+    /// Its id.
+    pub id: SandboxId,
+    /// The image that it runs.
+    pub image: String,
+    /// Who runs commands and file calls, as the spec or the image names them.
+    pub user: String,
+    /// Where commands run and relative paths start.
+    pub workdir: GuestPath,
+    /// The shell for command lines.
+    pub shell: Shell,
+    /// Its labels.
+    pub labels: BTreeMap<String, String>,
+    /// Its limits.
+    pub limits: Limits,
+    /// Whether setuid programs can gain privileges.
+    pub privilege_escalation: bool,
+    /// Whether it outlives its owner.
+    pub detached: bool,
+    /// When it started.
+    pub created_at: SystemTime,
+    /// When its lifetime ends.
+    pub expires_at: SystemTime,
+}
+
+impl SandboxInfo {
+    /// A sandbox that starts now as `spec` asks. The backend then fills in what the image decides.
+    pub fn new(id: SandboxId, spec: &Spec) -> Self {
+        let now = SystemTime::now();
+        Self {
+            id,
+            image: spec.get_image().unwrap_or_default().to_owned(),
+            user: spec.get_user().unwrap_or("root").to_owned(),
+            workdir: spec.get_workdir().cloned().unwrap_or_else(|| "/workspace".into()),
+            shell: spec.get_shell().clone(),
+            labels: spec.get_labels().clone(),
+            limits: spec.get_limits(),
+            privilege_escalation: spec.allows_privilege_escalation(),
+            detached: spec.is_detached(),
+            created_at: now,
+            expires_at: now.checked_add(spec.get_lifetime()).unwrap_or(now),
+        }
+    }
+}

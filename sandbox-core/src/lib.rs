@@ -1,0 +1,47 @@
+//! The sandkit contract: what a sandbox is asked to do, and what comes back.
+//!
+//! Programs use the handles ([`Backend`], [`Sandbox`], [`Files`], [`Process`], [`Session`]),
+//! usually through the `sandkit` crate. Backends implement the traits in [`driver`].
+
+mod backend;
+mod capability;
+mod capture;
+mod command;
+pub mod driver;
+mod error;
+mod events;
+mod files;
+mod home;
+mod id;
+mod info;
+mod outcome;
+mod path;
+mod process;
+mod registry;
+mod sandbox;
+mod session;
+mod shell;
+mod spec;
+mod units;
+
+pub use backend::{Backend, Filter, GcReport};
+pub use bytes::Bytes;
+pub use capability::{Capabilities, Capability, Isolation};
+pub use command::{Command, TerminalSize};
+pub use error::{Error, ErrorKind, Result};
+pub use events::{Event, Events};
+pub use files::{Change, ChangeKind, Entry, FileKind, Files, Metadata, Transfer};
+pub use id::{ProcessId, SandboxId};
+pub use info::SandboxInfo;
+pub use outcome::{Exit, NotStarted, Outcome, Output};
+pub use path::GuestPath;
+pub use process::{Process, ProcessInfo, Signal};
+pub use registry::Registry;
+pub use sandbox::Sandbox;
+pub use session::Session;
+pub use shell::Shell;
+pub use spec::{Limits, Mount, Spec};
+pub use units::{ByteSize, parse_duration};
+
+/// An owned stream of values that ends at its first error.
+pub type Streamed<T> = std::pin::Pin<Box<dyn futures_util::Stream<Item = Result<T>> + Send>>;

@@ -1,0 +1,147 @@
+//! How a command ended, and what it printed.
+
+use std::{borrow::Cow, fmt, time::Duration};
+
+use crate::Signal;
+
+/// How a command ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Outcome {
+    /// It exited with this code.
+    Exited(i32),
+    /// This signal ended it.
+    Signalled(Signal),
+    /// Its timeout passed, and its whole tree was killed.
+    TimedOut,
+    /// The kernel killed it for passing the memory limit. Claimed only on the kernel's evidence.
+    OutOfMemory,
+    /// It never ran. Its stderr has the reason in words.
+    NotStarted(NotStarted),
+}
+
+/// Why a command never ran.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum NotStarted {
+    /// The program, or the interpreter that it names, does not exist.
+    NoSuchProgram,
+    /// The program cannot be executed.
+    NotExecutable,
+    /// The folder to run in does not exist or cannot be entered.
+    NoSuchCwd,
+    /// The image has no such user or group.
+    NoSuchUser,
+    /// The sandbox is at its limit of processes, memory or open files.
+    NoResources,
+}
+
+impl Outcome {
+    /// Whether it exited with code 0.
+    pub fn success(self) -> bool {
+        self == Self::Exited(0)
+    }
+
+    /// The exit code, if it exited.
+    pub fn code(self) -> Option<i32> {
+        match self {
+            Self::Exited(code) => Some(code),
+            _ => None,
+        }
+    }
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Exited(code) => write!(f, "exited with code {code}"),
+            Self::Signalled(signal) => write!(f, "ended by signal {}", signal.number()),
+            Self::TimedOut => f.write_str("timed out"),
+            Self::OutOfMemory => f.write_str("ran out of memory"),
+            Self::NotStarted(reason) => write!(f, "not started: {reason}"),
+        }
+    }
+}
+
+impl fmt::Display for NotStarted {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::NoSuchProgram => "no such program",
+            Self::NotExecutable => "not executable",
+            Self::NoSuchCwd => "no such folder to run in",
+            Self::NoSuchUser => "no such user",
+            Self::NoResources => "the sandbox is at a limit of processes, memory or open files",
+        })
+    }
+}
+
+/// The end of a command.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Exit {
+    /// How it ended.
+    pub outcome: Outcome,
+    /// How long its main process ran.
+    pub duration: Duration,
+}
+
+impl Exit {
+    /// A command that ended with `outcome` after `duration`.
+    pub fn new(outcome: Outcome, duration: Duration) -> Self {
+        Self { outcome, duration }
+    }
+}
+
+/// A finished command with its collected output.
+///
+/// A stream that passed its cap holds its head directly followed by its tail, half the cap each.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Output {
+    /// How it ended.
+    pub outcome: Outcome,
+    /// How long its main process ran.
+    pub duration: Duration,
+    /// Standard output, byte for byte.
+    pub stdout: Vec<u8>,
+    /// Standard error, byte for byte.
+    pub stderr: Vec<u8>,
+    /// Bytes cut from the middle of `stdout`.
+    pub stdout_dropped: u64,
+    /// Bytes cut from the middle of `stderr`.
+    pub stderr_dropped: u64,
+}
+
+impl Output {
+    /// Whether it exited with code 0.
+    pub fn success(&self) -> bool {
+        self.outcome.success()
+    }
+
+    /// Standard output as text, with U+FFFD for bytes that are not UTF-8.
+    pub fn stdout_text(&self) -> Cow<'_, str> {
+        String::from_utf8_lossy(&self.stdout)
+    }
+
+    /// Standard error as text, with U+FFFD for bytes that are not UTF-8.
+    pub fn stderr_text(&self) -> Cow<'_, str> {
+        String::from_utf8_lossy(&self.stderr)
+    }
+
+    /// Bytes cut from both streams.
+    pub fn dropped_bytes(&self) -> u64 {
+        self.stdout_dropped + self.stderr_dropped
+    }
+}
+
+impl fmt::Debug for Output {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Output")
+            .field("outcome", &self.outcome)
+            .field("duration", &self.duration)
+            .field("stdout", &self.stdout_text())
+            .field("stderr", &self.stderr_text())
+            .field("dropped_bytes", &self.dropped_bytes())
+            .finish()
+    }
+}

@@ -1,0 +1,183 @@
+//! A handle on a running command.
+
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+
+use bytes::Bytes;
+use futures_util::{StreamExt, TryFutureExt, TryStreamExt};
+
+use crate::driver::{AttachRequest, Control, ControlRequest, WaitRequest};
+use crate::{Capability, Event, Events, Exit, ProcessId, Result, Sandbox, Streamed, TerminalSize};
+
+/// A command started with [`Sandbox::start`]. Dropping the handle leaves it running.
+///
+/// No output is lost: the command blocks once a megabyte or two is unread. So read its
+/// [`output`](Self::output), [`wait`](Self::wait), or call [`release_output`](Self::release_output).
+#[derive(Clone)]
+pub struct Process {
+    sandbox: Sandbox,
+    id: ProcessId,
+    /// The stream opened with the command, until someone takes it.
+    first_output: Arc<Mutex<Option<Streamed<Event>>>>,
+    /// Known here once any reader saw it, so `wait` still answers after the sandbox forgets.
+    exit: Arc<OnceLock<Exit>>,
+}
+
+impl Process {
+    pub(crate) fn new(sandbox: Sandbox, id: ProcessId, output: Option<Streamed<Event>>) -> Self {
+        let exit = Arc::new(OnceLock::new());
+        let seen = Arc::clone(&exit);
+        let output = output.map(|events| {
+            let noted = events.inspect_ok(move |event| {
+                if let Event::Exit(exit) = event {
+                    seen.get_or_init(|| exit.clone());
+                }
+            });
+            noted.boxed()
+        });
+        Self { sandbox, id, first_output: Arc::new(Mutex::new(output)), exit }
+    }
+
+    /// Its id, by which any client can get a handle with [`Sandbox::process`].
+    pub fn id(&self) -> &ProcessId {
+        &self.id
+    }
+
+    /// Its output from the start. The first call on the handle that started it misses nothing;
+    /// any other is [`output_from(0)`](Self::output_from).
+    pub fn output(&self) -> Events {
+        match self.take_first_output() {
+            Some(events) => Events::new(self.sandbox.clone(), events, 0),
+            None => self.output_from(0),
+        }
+    }
+
+    /// Its output from `offset` in its log, which holds at least the last 512 KiB.
+    ///
+    /// The reader that has been there longest applies back-pressure. Any other that falls behind
+    /// the log gets [`Event::Skipped`].
+    pub fn output_from(&self, offset: u64) -> Events {
+        let (sandbox, request) = (self.sandbox.clone(), AttachRequest::new(self.id.clone(), offset));
+        let attached = async move {
+            sandbox.capabilities().require(Capability::Attach, "reading output again")?;
+            Ok(sandbox.driver().attach(request).await?.events)
+        };
+        Events::new(self.sandbox.clone(), attached.try_flatten_stream().boxed(), offset)
+    }
+
+    /// Lets the command run with nobody reading, as a server should. Its log keeps the recent output.
+    pub fn release_output(&self) {
+        drop(self.take_first_output());
+    }
+
+    fn take_first_output(&self) -> Option<Streamed<Event>> {
+        self.first_output.lock().unwrap_or_else(PoisonError::into_inner).take()
+    }
+
+    /// Waits for the main process to end. Output that nobody has taken is released.
+    pub async fn wait(&self) -> Result<Exit> {
+        self.release_output();
+        if let Some(exit) = self.exit.get() {
+            return Ok(exit.clone());
+        }
+        let exit = self.sandbox.call("wait", async {
+            self.sandbox.capabilities().require(Capability::Processes, "`wait`")?;
+            self.sandbox.driver().wait(WaitRequest::new(self.id.clone())).await
+        });
+        let exit = exit.await?;
+        Ok(self.exit.get_or_init(|| exit).clone())
+    }
+
+    /// Writes to the standard input that [`Command::open_stdin`](crate::Command::open_stdin) kept open.
+    pub async fn write(&self, data: impl Into<Bytes>) -> Result<()> {
+        self.control("write", Capability::Stdin, Control::Write(data.into())).await
+    }
+
+    /// Ends standard input.
+    pub async fn close_stdin(&self) -> Result<()> {
+        self.control("close_stdin", Capability::Stdin, Control::CloseStdin).await
+    }
+
+    /// Resizes its terminal.
+    pub async fn resize(&self, size: TerminalSize) -> Result<()> {
+        self.control("resize", Capability::Terminal, Control::Resize(size)).await
+    }
+
+    /// Signals the main process and the rest of its process group, as a terminal would. Does
+    /// nothing once the main process has ended.
+    pub async fn signal(&self, signal: Signal) -> Result<()> {
+        self.control("signal", Capability::Processes, Control::Signal(signal)).await
+    }
+
+    /// Kills the command's whole tree, with any children that outlived the main process.
+    pub async fn kill(&self) -> Result<()> {
+        self.control("kill", Capability::Processes, Control::Kill).await
+    }
+
+    async fn control(&self, operation: &'static str, needs: Capability, action: Control) -> Result<()> {
+        let done = self.sandbox.call(operation, async {
+            self.sandbox.capabilities().require(needs, &format!("`{operation}`"))?;
+            self.sandbox.driver().control(ControlRequest::new(self.id.clone(), action)).await
+        });
+        done.await.map(drop)
+    }
+}
+
+impl std::fmt::Debug for Process {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Process").field("sandbox", self.sandbox.id()).field("id", &self.id).finish()
+    }
+}
+
+/// A command as [`Sandbox::processes`] lists it.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct ProcessInfo {
+    /// Its id.
+    pub id: ProcessId,
+    /// Its arguments, joined by spaces and cut to 1 KiB, for display.
+    pub command: String,
+    /// Its end, or `None` while it runs.
+    pub exit: Option<Exit>,
+}
+
+impl ProcessInfo {
+    /// A command that has ended with `exit`, or still runs.
+    pub fn new(id: ProcessId, command: impl Into<String>, exit: Option<Exit>) -> Self {
+        Self { id, command: command.into(), exit }
+    }
+}
+
+/// A Linux signal, whatever system the client runs on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Signal(i32);
+
+impl Signal {
+    /// `SIGHUP`.
+    pub const HUP: Self = Self(1);
+    /// `SIGINT`.
+    pub const INT: Self = Self(2);
+    /// `SIGQUIT`.
+    pub const QUIT: Self = Self(3);
+    /// `SIGKILL`.
+    pub const KILL: Self = Self(9);
+    /// `SIGUSR1`.
+    pub const USR1: Self = Self(10);
+    /// `SIGUSR2`.
+    pub const USR2: Self = Self(12);
+    /// `SIGTERM`.
+    pub const TERM: Self = Self(15);
+    /// `SIGCONT`.
+    pub const CONT: Self = Self(18);
+    /// `SIGSTOP`.
+    pub const STOP: Self = Self(19);
+
+    /// The signal that Linux numbers so.
+    pub const fn from_number(number: i32) -> Self {
+        Self(number)
+    }
+
+    /// Its number on Linux.
+    pub const fn number(self) -> i32 {
+        self.0
+    }
+}

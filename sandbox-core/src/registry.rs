@@ -1,0 +1,94 @@
+//! Turns a string into a backend.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use crate::backend::{AUTO, all_refused};
+use crate::driver::{BackendFactory, Settings};
+use crate::{Backend, Error, ErrorKind, Result};
+
+/// The backends that can be opened by name.
+#[derive(Clone, Default)]
+pub struct Registry {
+    factories: Vec<Arc<dyn BackendFactory>>,
+}
+
+impl Registry {
+    /// An empty registry.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a backend. `auto` prefers those registered first.
+    pub fn register(&mut self, factory: impl BackendFactory) -> Result<()> {
+        let name = factory.name();
+        if !crate::id::is_backend_name(name) {
+            return Err(Error::invalid(format!("`{name}` cannot name a backend"))
+                .with_fix("start with a lower-case letter, then use those, digits and `_`"));
+        }
+        if name == AUTO || self.names().any(|known| known == name) {
+            return Err(Error::new(ErrorKind::AlreadyExists, format!("the backend name `{name}` is taken")));
+        }
+        self.factories.push(Arc::new(factory));
+        Ok(())
+    }
+
+    /// The registered names, in order.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.factories.iter().map(|factory| factory.name())
+    }
+
+    /// Opens `NAME` or `NAME?KEY=VALUE&…`, with values encoded as in a URL.
+    ///
+    /// `auto` picks, for each spec, the first local backend that can honour all of it.
+    pub async fn open(&self, backend: &str) -> Result<Backend> {
+        let (name, query) = backend.trim().split_once('?').unwrap_or((backend.trim(), ""));
+        if name == AUTO {
+            parse_settings(name, query, &[])?;
+            return self.open_auto().await;
+        }
+        let factory = self.factories.iter().find(|factory| factory.name() == name).ok_or_else(|| {
+            let known: Vec<_> = [AUTO].into_iter().chain(self.names()).collect();
+            Error::invalid(format!("there is no backend named `{name}`"))
+                .with_fix(format!("use one of {}", known.join(", ")))
+        })?;
+        open_with(&**factory, parse_settings(name, query, factory.settings())?).await
+    }
+
+    async fn open_auto(&self) -> Result<Backend> {
+        let (mut usable, mut refusals) = (Vec::new(), Vec::new());
+        for factory in self.factories.iter().filter(|factory| factory.joins_auto()) {
+            match open_with(&**factory, Settings::default()).await {
+                Ok(backend) => usable.push(backend),
+                Err(error) => refusals.push(error),
+            }
+        }
+        Backend::auto(&usable).ok_or_else(|| all_refused(refusals))
+    }
+}
+
+async fn open_with(factory: &dyn BackendFactory, settings: Settings) -> Result<Backend> {
+    factory.open(settings).await.map(Backend::new).map_err(|error| error.during(factory.name(), "open"))
+}
+
+fn parse_settings(backend: &str, query: &str, known: &[&str]) -> Result<Settings> {
+    let mut settings = BTreeMap::new();
+    for (key, value) in form_urlencoded::parse(query.as_bytes()) {
+        if !known.contains(&&*key) {
+            let fix =
+                if known.is_empty() { "it takes none".to_owned() } else { format!("it takes {}", known.join(", ")) };
+            return Err(Error::invalid(format!("`{backend}` has no setting `{key}`")).with_fix(fix));
+        }
+        if value.is_empty() || settings.insert(key.to_string(), value.into_owned()).is_some() {
+            return Err(Error::invalid(format!("the setting `{key}` needs exactly one value"))
+                .with_fix(format!("write {backend}?{key}=VALUE")));
+        }
+    }
+    Ok(Settings(settings))
+}
+
+impl std::fmt::Debug for Registry {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_list().entries(self.names()).finish()
+    }
+}

@@ -1,0 +1,77 @@
+# shellcheck shell=sh disable=SC1091,SC2154,SC3044
+# Sourced ahead of each line of a session: loads the state kept in the folder $__sandkit, and saves
+# it again on exit.
+
+# A line of a value may pass for a name. That does no harm, since the state restores all it holds.
+__sandkit_exported_names() {
+  export -p | while IFS='=' read -r __sandkit_name _; do
+    case ${__sandkit_name##* } in
+      '' | [0-9]* | *[!A-Za-z0-9_]* | SHELLOPTS | BASHOPTS) ;;
+      *) echo "${__sandkit_name##* }" ;;
+    esac
+  done
+}
+
+__sandkit_dump_bash() {
+  shopt -p | while IFS= read -r __sandkit_name; do
+    case $__sandkit_name in
+      *login_shell | *restricted_shell) ;;
+      *) echo "$__sandkit_name" ;;
+    esac
+  done
+  compgen -v | while IFS= read -r __sandkit_name; do
+    case $__sandkit_name in
+      BASH_ENV) declare -p BASH_ENV ;;
+      __sandkit* | BASH | BASH_* | BASHOPTS | BASHPID | COMP_* | DIRSTACK | EPOCH* | EUID | FUNCNAME | GROUPS) ;;
+      HISTCMD | LINENO | PIPESTATUS | PPID | RANDOM | SECONDS | SHELLOPTS | SRANDOM | UID | _) ;;
+      *) declare -p "$__sandkit_name" ;;
+    esac
+  done
+  compgen -A function | while IFS= read -r __sandkit_name; do
+    case $__sandkit_name in
+      __sandkit*) ;;
+      *) declare -f "$__sandkit_name" ;;
+    esac
+  done
+}
+
+__sandkit_dump() {
+  if [ -n "${BASH_VERSION-}" ]; then
+    __sandkit_dump_bash
+    declare -Fx
+    alias -p
+  else
+    set
+    export -p
+  fi
+  echo "umask $(umask)"
+}
+
+__sandkit_save() {
+  __sandkit_status=$?
+  if [ -z "${__sandkit_text-}" ] && [ -f "$__sandkit/state" ]; then
+    set +o >|"$__sandkit/options"
+    set +aeux
+    # Built first and written at once, so that a kill is unlikely to leave half a state.
+    __sandkit_text=$(__sandkit_dump)
+    printf '%s\n' "$__sandkit_text" >|"$__sandkit/state"
+  fi
+  return "$__sandkit_status"
+}
+
+if [ -n "${BASH_VERSION-}" ]; then shopt -s expand_aliases; fi
+trap '{ __sandkit_save; } 2>/dev/null' EXIT
+if [ -s "$__sandkit/state" ]; then
+  # What the session unset must not come back from the sandbox's own environment.
+  # shellcheck disable=SC2046
+  unset $(__sandkit_exported_names)
+  . "$__sandkit/state"
+  __sandkit_previous=${OLDPWD-}
+  if ! command cd -- "${PWD:-.}" 2>/dev/null; then
+    __sandkit_previous=$PWD
+    command cd .
+    echo "sandkit: the line was not run: $__sandkit_previous is gone, so the session is back in $PWD" >&2
+    exit 1
+  fi
+  OLDPWD=$__sandkit_previous
+fi
