@@ -23,9 +23,10 @@ pub enum ErrorKind {
     InvalidImage,
     /// The sandbox has ended, or never existed.
     Gone,
-    /// The sandbox may be alive but cannot be reached. The call had no effect.
+    /// The sandbox may be alive, but does not answer. [`Error::is_retry_safe`] says whether the
+    /// call is known to have had no effect.
     Unreachable,
-    /// Contact was lost during the call, which may or may not have taken effect.
+    /// The sandbox lives, but the call was cut and may or may not have taken effect.
     OutcomeUnknown,
     /// The other side broke the protocol.
     Protocol,

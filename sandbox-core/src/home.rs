@@ -34,6 +34,11 @@ impl Home {
         Ok(Self { state: folder.join("state"), cache: folder.join("cache") })
     }
 
+    /// The folders that hold everything, which no sandbox should see.
+    pub fn folders(&self) -> [&Path; 2] {
+        [&self.state, &self.cache]
+    }
+
     /// Creates, private to this user, and returns the folder `name` for live state. Blocks.
     pub fn state_folder(&self, name: &str) -> Result<PathBuf> {
         private_folder(self.state.join(name))

@@ -93,6 +93,13 @@ impl<T> std::fmt::Debug for Listing<T> {
     }
 }
 
+/// Runs host file work, or anything else that blocks, off the async threads.
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> crate::Result<T> + Send + 'static) -> crate::Result<T> {
+    tokio::task::spawn_blocking(work)
+        .await
+        .map_err(|cause| Error::io("a background step was interrupted", cause.into()))?
+}
+
 fn unsupported(what: &str) -> Error {
     Error::new(ErrorKind::Unsupported, format!("this backend does not implement `{what}`"))
 }

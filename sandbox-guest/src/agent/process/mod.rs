@@ -1,0 +1,109 @@
+//! The commands of a sandbox.
+//!
+//! Each runs under a *shepherd*: a subreaper forked from the agent, which adopts whatever the
+//! command orphans. The command's tree is then exactly the shepherd's descendants, with no need
+//! for process groups or cgroups.
+
+mod command;
+mod flock;
+mod launch;
+mod log;
+mod oom;
+mod shepherd;
+mod stdio;
+mod supervise;
+
+use std::cell::RefCell;
+use std::io;
+use std::rc::Rc;
+
+use command::Command;
+use flock::Flock;
+pub(super) use oom::OomWatch;
+
+use super::Reply;
+use super::setup::Environment;
+use crate::wire::{Exec, Failure, FailureKind, Message, Sender};
+
+/// How many ended commands stay listed, and how many of those keep their logs.
+const ENDED_KEPT: usize = 64;
+const ENDED_LOGS_KEPT: usize = 16;
+
+pub(super) struct Processes {
+    /// Oldest first.
+    commands: RefCell<Vec<Rc<Command>>>,
+    flock: Rc<Flock>,
+    oom: Rc<OomWatch>,
+}
+
+impl Processes {
+    pub(super) fn start(oom: OomWatch) -> io::Result<Rc<Self>> {
+        let oom = oom.start();
+        Ok(Rc::new(Self { commands: RefCell::default(), flock: Flock::start(Rc::clone(&oom))?, oom }))
+    }
+
+    pub(super) async fn exec(self: &Rc<Self>, exec: Exec, environment: &Environment, sender: &Sender) -> Reply {
+        let command = Command::new(&exec);
+        self.commands.borrow_mut().push(Rc::clone(&command));
+        let output = command.log.follow(0);
+        let mut tie = Tie { processes: self, command: &command, kill: exec.tied };
+        supervise::begin(self, &command, exec, environment);
+        command.started().await;
+        sender.message(&Message::Ready).await?;
+        let exit = output.send_to(sender).await?;
+        tie.kill = false;
+        Ok(exit)
+    }
+
+    pub(super) fn find(&self, id: u64) -> Result<Rc<Command>, Failure> {
+        let found = self.commands.borrow().iter().find(|command| command.id == id).cloned();
+        found.ok_or_else(|| {
+            Failure::new(FailureKind::NotFound, "no such process: it never ran here, or ended and is forgotten")
+        })
+    }
+
+    pub(super) async fn list(&self, sender: &Sender) -> Reply {
+        let commands = self.commands.borrow().clone();
+        for command in commands.iter().filter(|command| !command.tied || command.log.exit().is_none()) {
+            sender
+                .message(&Message::Process { id: command.id, command: command.title.clone(), exit: command.log.exit() })
+                .await?;
+        }
+        Ok(Message::Done)
+    }
+
+    /// Forgets commands that have nothing left running, beyond the few that are kept.
+    fn prune(&self) {
+        let mut commands = self.commands.borrow_mut();
+        let (mut started, mut streamed) = (0, 0);
+        for index in (0..commands.len()).rev() {
+            let command = &commands[index];
+            if !command.is_over() {
+                continue;
+            }
+            let newer = if command.tied { &mut streamed } else { &mut started };
+            *newer += 1;
+            if *newer > ENDED_KEPT {
+                commands.remove(index);
+            } else if command.tied || *newer > ENDED_LOGS_KEPT {
+                command.log.release();
+            }
+        }
+    }
+}
+
+/// Kills a command's tree if its caller leaves before the exit was sent.
+struct Tie<'a> {
+    processes: &'a Processes,
+    command: &'a Command,
+    kill: bool,
+}
+
+impl Drop for Tie<'_> {
+    fn drop(&mut self) {
+        if self.kill {
+            self.command.request_kill();
+        }
+        self.processes.prune();
+    }
+}

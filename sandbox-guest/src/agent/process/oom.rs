@@ -1,0 +1,76 @@
+//! Evidence of out-of-memory kills, and steering them away from the agent.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use crate::os;
+
+const SAMPLE_EVERY: Duration = Duration::from_millis(500);
+/// The kernel counts kills without naming the victim, so only a recent one explains a death.
+const EVIDENCE_LASTS: Duration = Duration::from_secs(5);
+
+pub(in crate::agent) struct OomWatch {
+    counter: Option<File>,
+    /// The agent's `oom_score_adj` and its usual value.
+    score: Option<(File, Vec<u8>)>,
+    counted: Cell<u64>,
+    /// For each kill that explains no death yet, a moment just after it.
+    unclaimed: RefCell<VecDeque<Instant>>,
+}
+
+impl OomWatch {
+    /// Must run before `/proc` is made read-only.
+    pub(in crate::agent) fn new(counter: Option<File>) -> Self {
+        let path = "/proc/self/oom_score_adj";
+        let score = File::options().write(true).open(path).ok().zip(std::fs::read(path).ok());
+        Self {
+            counted: Cell::new(counter.as_ref().and_then(os::oom_kills).unwrap_or(0)),
+            counter,
+            score,
+            unclaimed: RefCell::default(),
+        }
+    }
+
+    pub(super) fn start(self) -> Rc<Self> {
+        let watch = Rc::new(self);
+        let sampler = Rc::clone(&watch);
+        tokio::task::spawn_local(async move {
+            while sampler.counter.is_some() {
+                tokio::time::sleep(SAMPLE_EVERY).await;
+                sampler.sample();
+            }
+        });
+        watch
+    }
+
+    /// Forks with the highest score, so that the kernel picks any command before the agent.
+    pub(super) fn as_first_victim<T>(&self, fork: impl FnOnce() -> T) -> T {
+        let Some((score, usual)) = &self.score else { return fork() };
+        let set = |value: &[u8]| score.write_at(value, 0).ok();
+        set(b"1000");
+        let forked = fork();
+        set(usual);
+        forked
+    }
+
+    /// Notes new kills, and returns a moment after all that are noted.
+    pub(super) fn sample(&self) -> Instant {
+        let now = Instant::now();
+        if let Some(kills) = self.counter.as_ref().and_then(os::oom_kills) {
+            let mut unclaimed = self.unclaimed.borrow_mut();
+            unclaimed.retain(|noted| now.duration_since(*noted) < EVIDENCE_LASTS);
+            unclaimed.extend((self.counted.replace(kills)..kills).map(|_| now));
+        }
+        now
+    }
+
+    /// Takes one recent kill that came after `since`, if there is one.
+    pub(super) fn claim_kill(&self, since: Instant) -> bool {
+        self.sample();
+        self.unclaimed.borrow_mut().pop_back_if(|noted| *noted > since).is_some()
+    }
+}

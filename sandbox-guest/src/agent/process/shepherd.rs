@@ -1,0 +1,88 @@
+//! The shepherd's own process: it starts a command, and reaps until nothing of it is left.
+
+use std::io::{self, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::FromRawFd;
+use std::os::unix::net::UnixStream;
+
+use rustix::io::Errno;
+use rustix::process::{Pid, WaitOptions, getpid, set_child_subreaper, wait};
+use serde::{Deserialize, Serialize};
+
+use super::launch;
+use crate::os::{self, parcel};
+use crate::plan::to_line;
+use crate::wire::Outcome;
+
+/// What a shepherd tells the agent, a line each.
+#[derive(Serialize, Deserialize)]
+pub(super) enum Report {
+    Started(i32),
+    /// The main process ended, or never started.
+    Ended(Outcome),
+    /// No descendant is left.
+    Idle,
+}
+
+/// Takes over a process just forked from the agent.
+pub(super) fn run(agent: &UnixStream) -> ! {
+    let failed = detach(agent).and_then(|agent| serve(&agent)).is_err();
+    // SAFETY: ends the process without running the destructors of the agent's state.
+    unsafe { libc::_exit(failed.into()) }
+}
+
+fn detach(agent: &UnixStream) -> io::Result<UnixStream> {
+    let mut every = MaybeUninit::uninit();
+    // SAFETY: `sigfillset` initialises the set. With every signal blocked, none of the default
+    // actions is taken here, and commands inherit them in place of the agent's handlers.
+    unsafe {
+        libc::sigfillset(every.as_mut_ptr());
+        libc::sigprocmask(libc::SIG_SETMASK, every.as_ptr(), std::ptr::null_mut());
+        for number in 1..=libc::SIGRTMAX() {
+            libc::signal(number, libc::SIG_DFL);
+        }
+    }
+    set_child_subreaper(Some(getpid()))?;
+    rustix::thread::set_name(c"sandkit-reaper")?;
+    rustix::stdio::dup2_stdin(agent)?;
+    rustix::stdio::dup2_stdout(agent)?;
+    // SAFETY: `run` never returns, so the agent's values are never used or dropped, and nothing
+    // else uses descriptor 0.
+    unsafe {
+        os::close_inherited()?;
+        Ok(UnixStream::from_raw_fd(0))
+    }
+}
+
+fn serve(mut agent: &UnixStream) -> io::Result<()> {
+    while let Some(parcel) = parcel::receive(agent)? {
+        let mut unsent = Vec::new();
+        let main = match launch::start(&serde_json::from_slice(&parcel.body)?, parcel.descriptors) {
+            Ok(main) => {
+                agent.write_all(&to_line(&Report::Started(main.as_raw_pid()))?)?;
+                Some(main)
+            }
+            Err(outcome) => {
+                unsent = to_line(&Report::Ended(outcome))?;
+                None
+            }
+        };
+        reap(agent, main, unsent)?;
+    }
+    Ok(())
+}
+
+/// Usually nothing outlives the main process, and both reports then go in one write.
+fn reap(mut agent: &UnixStream, mut main: Option<Pid>, mut unsent: Vec<u8>) -> io::Result<()> {
+    loop {
+        match wait(if unsent.is_empty() { WaitOptions::empty() } else { WaitOptions::NOHANG }) {
+            Ok(Some((pid, status))) if main.take_if(|main| *main == pid).is_some() => {
+                let exited = || Outcome::Exited(status.exit_status().unwrap_or_default());
+                unsent = to_line(&Report::Ended(status.terminating_signal().map_or_else(exited, Outcome::Signalled)))?;
+            }
+            Ok(Some(_)) | Err(Errno::INTR) => {}
+            Ok(None) => agent.write_all(&std::mem::take(&mut unsent))?,
+            Err(_) => return agent.write_all(&[unsent, to_line(&Report::Idle)?].concat()),
+        }
+    }
+}

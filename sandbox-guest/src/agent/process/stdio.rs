@@ -1,0 +1,189 @@
+//! The agent's ends of a command's pipes or terminal.
+
+use std::cell::{Cell, RefCell};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::rc::Rc;
+
+use rustix::fs::{Mode, OFlags};
+use rustix::pipe::{PipeFlags, fcntl_getpipe_size, fcntl_setpipe_size, pipe_with};
+use rustix::pty::{OpenptFlags, openpt, ptsname, unlockpt};
+use rustix::termios::{Winsize, tcsetwinsize};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::sync::Mutex;
+
+use super::log::{Log, Source};
+use crate::agent::users::{Ids, User};
+use crate::wire::{Failure, FailureKind, Item, MAX_DATA, Receiver, WindowSize};
+
+type End = Rc<AsyncFd<OwnedFd>>;
+
+/// What a pipe holds until it is enlarged.
+const SMALL_PIPE: usize = 64 * 1024;
+const END_OF_FILE: u8 = 4;
+
+/// Connects `stdin`. Returns the command's three descriptors, and the outputs to read.
+pub(super) fn connect(
+    stdin: &Stdin,
+    open_stdin: bool,
+    terminal: Option<WindowSize>,
+    user: &User,
+) -> io::Result<([OwnedFd; 3], Vec<Output>)> {
+    // A command must own them to open them again as `/dev/stdout`.
+    let give = |theirs: OwnedFd| {
+        if user.is_other {
+            rustix::fs::fchown(&theirs, Some(Ids::of(&user.account).uid), None)?;
+        }
+        Ok::<_, io::Error>(theirs)
+    };
+    if let Some(size) = terminal {
+        let master = openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)?;
+        unlockpt(&master)?;
+        let flags = OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC;
+        let theirs = give(rustix::fs::open(ptsname(&master, Vec::new())?, flags, Mode::empty())?)?;
+        set_size(&master, size)?;
+        if !open_stdin {
+            rustix::io::write(&master, &[END_OF_FILE])?;
+        }
+        let master = watched(master, Interest::READABLE | Interest::WRITABLE)?;
+        stdin.end.replace(open_stdin.then(|| Rc::clone(&master)));
+        stdin.terminal.replace(Some(Rc::downgrade(&master)));
+        return Ok(([theirs.try_clone()?, theirs.try_clone()?, theirs], vec![Output::new(master, Source::Stdout)]));
+    }
+    let their_stdin = if !open_stdin {
+        rustix::fs::open("/dev/null", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?
+    } else {
+        let (theirs, ours) = pipe_with(PipeFlags::CLOEXEC)?;
+        stdin.end.replace(Some(watched(ours, Interest::WRITABLE)?));
+        give(theirs)?
+    };
+    let ((stdout, their_stdout), (stderr, their_stderr)) =
+        (pipe_with(PipeFlags::CLOEXEC)?, pipe_with(PipeFlags::CLOEXEC)?);
+    let outputs = vec![
+        Output::new(watched(stdout, Interest::READABLE)?, Source::Stdout),
+        Output::new(watched(stderr, Interest::READABLE)?, Source::Stderr),
+    ];
+    Ok(([their_stdin, give(their_stdout)?, give(their_stderr)?], outputs))
+}
+
+fn watched(descriptor: OwnedFd, interest: Interest) -> io::Result<End> {
+    crate::os::watched(descriptor, interest).map(Rc::new)
+}
+
+fn set_size(terminal: impl std::os::fd::AsFd, size: WindowSize) -> io::Result<()> {
+    Ok(tcsetwinsize(terminal, Winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 })?)
+}
+
+#[derive(Default)]
+pub(super) struct Stdin {
+    end: RefCell<Option<End>>,
+    terminal: RefCell<Option<std::rc::Weak<AsyncFd<OwnedFd>>>>,
+    /// Keeps writes, and the close after them, in order.
+    turn: Mutex<()>,
+    mid_line: Cell<bool>,
+}
+
+impl Stdin {
+    /// Writes what arrives on a stream, up to its end, and then perhaps ends the input.
+    pub(super) async fn write_from(&self, receiver: &mut Receiver, close: bool) -> Result<(), Failure> {
+        let _turn = self.turn.lock().await;
+        while let Item::Data(data) = receiver.next().await? {
+            self.write(&data).await.map_err(|_| {
+                Failure::new(
+                    FailureKind::StdinClosed,
+                    "its input is closed: it has ended, closed it, or was not started with `open_stdin`",
+                )
+            })?;
+        }
+        if close {
+            self.close().await;
+        }
+        Ok(())
+    }
+
+    async fn write(&self, mut data: &[u8]) -> io::Result<()> {
+        let end = self.end.borrow().clone().ok_or(io::ErrorKind::BrokenPipe)?;
+        self.mid_line.set(data.last() != Some(&b'\n'));
+        while !data.is_empty() {
+            let mut ready = end.writable().await?;
+            // A terminal that nobody holds would otherwise be "ready" and full for ever.
+            if ready.ready().is_write_closed() {
+                return Err(io::ErrorKind::BrokenPipe.into());
+            }
+            if let Ok(written) = ready.try_io(|end| Ok(rustix::io::write(end, data)?)) {
+                data = &data[written?..];
+            }
+        }
+        Ok(())
+    }
+
+    async fn close(&self) {
+        if self.terminal.borrow().is_some() {
+            // In the middle of a line, the first one only delivers that line.
+            let presses = if self.mid_line.get() { 2 } else { 1 };
+            self.write(&[END_OF_FILE; 2][..presses]).await.ok();
+        }
+        self.disconnect();
+    }
+
+    pub(super) fn disconnect(&self) {
+        self.end.take();
+    }
+
+    pub(super) fn resize(&self, size: WindowSize) -> Result<(), Failure> {
+        let terminal = self.terminal.borrow().clone();
+        let terminal =
+            terminal.ok_or_else(|| Failure::new(FailureKind::InvalidInput, "the command has no terminal"))?;
+        Ok(terminal.upgrade().map_or(Ok(()), |terminal| set_size(terminal, size))?)
+    }
+}
+
+pub(super) struct Output {
+    end: End,
+    source: Source,
+    /// How much to ask for. It grows, with the pipe, for a command that fills it.
+    appetite: Cell<usize>,
+}
+
+impl Output {
+    fn new(end: End, source: Source) -> Self {
+        Self { end, source, appetite: Cell::new(SMALL_PIPE) }
+    }
+
+    /// Moves output to `log` for as long as there is a writer, and then waits for ever.
+    pub(super) async fn pump(&self, log: &Log) -> ! {
+        loop {
+            log.has_room().await;
+            let Ok(mut ready) = self.end.readable().await else { break };
+            if ready.try_io(|_| self.transfer(log)).is_ok_and(|read| !matches!(read, Ok(1..))) {
+                break;
+            }
+            // An endless writer with no reader must not keep the agent from other calls.
+            tokio::task::coop::consume_budget().await;
+        }
+        std::future::pending().await
+    }
+
+    /// Takes what was written before now. A background writer cannot make that endless.
+    pub(super) fn drain(&self, log: &Log) {
+        let mut allowed = fcntl_getpipe_size(&self.end).unwrap_or(MAX_DATA);
+        while allowed > 0 {
+            let Ok(length @ 1..) = self.transfer(log) else { return };
+            allowed = allowed.saturating_sub(length);
+        }
+    }
+
+    fn transfer(&self, log: &Log) -> io::Result<usize> {
+        let mut data = Vec::with_capacity(self.appetite.get());
+        let length = rustix::io::read(&self.end, rustix::buffer::spare_capacity(&mut data))?;
+        if length == SMALL_PIPE && self.appetite.replace(MAX_DATA) == SMALL_PIPE {
+            fcntl_setpipe_size(&self.end, MAX_DATA).ok();
+        }
+        if length > 0 {
+            data.shrink_to_fit();
+            log.push(self.source, data.into());
+        }
+        Ok(length)
+    }
+}

@@ -1,0 +1,85 @@
+//! Makes the sandbox usable, and holds what every command starts with.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::io;
+use std::os::unix::fs::{PermissionsExt, chown};
+use std::path::Path;
+
+use rustix::fs::{Access, access};
+
+use super::users::User;
+use crate::boot::Boot;
+use crate::wire::{Failure, Raw};
+
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+const HOSTS: &str = "127.0.0.1\tlocalhost sandbox\n::1\tlocalhost\n";
+
+pub(super) struct Environment {
+    variables: BTreeMap<String, String>,
+    user: User,
+}
+
+impl Environment {
+    /// Makes `/tmp`, the home and the work folder where the image lacks them.
+    pub(super) fn prepare(boot: Boot) -> Result<Self, Failure> {
+        let mut user = User::find(&boot.user)?;
+        let failed = |what: &'static str, path: &Path| {
+            let path = Raw::os(path);
+            move |cause: io::Error| {
+                let failure = Failure::from(cause);
+                Failure { message: format!("cannot make {what}: {}", failure.message), path: Some(path), ..failure }
+            }
+        };
+        let (tmp, workdir) = (Path::new("/tmp"), boot.workdir.as_path());
+        if !tmp.exists() {
+            let made = fs::create_dir(tmp).and_then(|()| fs::set_permissions(tmp, fs::Permissions::from_mode(0o1777)));
+            made.map_err(failed("the folder for temporary files", tmp))?;
+        }
+        make_for(&user, workdir).map_err(failed("the work folder", workdir))?;
+        let usable = |user: &User| {
+            let home = Path::new(&user.account.home);
+            make_for(user, home).is_ok() && user.at(home, |home| Ok(access(home, Access::WRITE_OK)?)).is_ok()
+        };
+        if !usable(&user) {
+            user.account.home = format!("/home/{}", user.account.uid);
+            let home = Path::new(&user.account.home);
+            make_for(&user, home).map_err(failed("the user's home", home))?;
+        }
+        // Images leave this file to the runtime, and `localhost` should resolve.
+        if fs::metadata("/etc/hosts").map_or(true, |hosts| hosts.is_file() && hosts.len() == 0) {
+            fs::create_dir_all("/etc").and_then(|()| fs::write("/etc/hosts", HOSTS)).ok();
+        }
+        Ok(Self { variables: boot.env, user })
+    }
+
+    pub(super) fn user(&self, wanted: Option<&str>) -> Result<User, Failure> {
+        wanted.map_or_else(|| Ok(self.user.clone()), User::find)
+    }
+
+    /// The call's variables over the sandbox's, over the defaults.
+    pub(super) fn variables(
+        &self,
+        user: &User,
+        terminal: bool,
+        call: BTreeMap<String, String>,
+    ) -> BTreeMap<String, String> {
+        let defaults = [("PATH", DEFAULT_PATH), ("HOME", &user.account.home)]
+            .into_iter()
+            .chain(terminal.then_some(("TERM", "xterm-256color")));
+        defaults
+            .map(|(name, value)| (name.to_owned(), value.to_owned()))
+            .chain(self.variables.clone())
+            .chain(call)
+            .collect()
+    }
+}
+
+/// Makes `folder`, owned by `user`, unless it exists.
+fn make_for(user: &User, folder: &Path) -> io::Result<()> {
+    if folder.is_dir() {
+        return Ok(());
+    }
+    fs::create_dir_all(folder)?;
+    if user.is_other { chown(folder, Some(user.account.uid), Some(user.account.gid)) } else { Ok(()) }
+}

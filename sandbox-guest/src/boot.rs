@@ -1,0 +1,36 @@
+//! What the agent is told before it serves anyone.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::wire::{Key, Raw};
+
+/// The agent's settings.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Boot {
+    /// What every frame must carry.
+    pub key: Key,
+    /// The image's variables, with the sandbox's over them.
+    pub env: BTreeMap<String, String>,
+    /// The work folder, which is made if missing.
+    pub workdir: Raw,
+    /// Who runs commands unless they name another user.
+    pub user: String,
+    /// What the agent gives up, where the runtime does not take it away.
+    pub confinement: Option<Confinement>,
+}
+
+/// Restrictions that the agent puts on itself, and so on every command.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Confinement {
+    /// The sandbox's user is the host's root, who owns `/proc` and the device nodes. Make them
+    /// read-only, which needs `CAP_SYS_ADMIN` and `CAP_SETPCAP` in the sandbox's user namespace.
+    pub shield_host_root: bool,
+    /// The capabilities to keep, as a bit mask.
+    pub capabilities: u64,
+    /// A seccomp program, as `(code, jt, jf, k)` instructions.
+    pub seccomp: Vec<(u16, u8, u8, u32)>,
+}

@@ -1,0 +1,163 @@
+//! The keeper: a host process that makes one sandbox, outlives its clients and removes it.
+//!
+//! It hands each client's connection to the agent instead of relaying it, so it is never in the
+//! path of a call.
+
+mod footprint;
+mod overlay;
+mod runtime;
+
+use std::cell::{Cell, RefCell};
+use std::io::{self, BufRead, Write};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream as StdStream;
+use std::rc::Rc;
+use std::time::{Duration, SystemTime};
+
+use footprint::Footprint;
+pub(crate) use footprint::sweep;
+pub(crate) use overlay::mount_overlay_and_exec;
+use runtime::Runtime;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::{Mutex, Notify};
+
+use crate::os::{self, parcel};
+use crate::plan::{Answer, Call, Ending, Plan, Status, to_line};
+
+pub(crate) fn run() -> io::Result<()> {
+    // The owner reaps this first process at once, and so never has a zombie to mind.
+    if os::fork()?.is_some() {
+        return Ok(());
+    }
+    // SAFETY: nothing has been opened yet. What the owner leaked must not reach the sandbox.
+    unsafe { os::close_inherited() }?;
+    rustix::process::setsid()?;
+    rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
+    rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
+    rustix::thread::set_name(c"sandkit-keeper")?;
+    std::env::set_current_dir("/")?;
+
+    let mut lifeline = StdStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let mut line = Vec::new();
+    io::BufReader::new(&lifeline).read_until(b'\n', &mut line)?;
+    let plan: Plan = serde_json::from_slice(&line)?;
+
+    let watchers = Rc::new(RefCell::new(Vec::new()));
+    let mut footprint = None;
+    let kept = os::block_on(async {
+        let footprint = footprint.insert(Footprint::claim(plan.folder.as_path())?);
+        keep(&plan, footprint, &lifeline, Rc::clone(&watchers)).await
+    });
+    let ending = kept.unwrap_or_else(|cause| Ending::Failed { report: cause.to_string() });
+    let notice = to_line(&Answer::Ended(ending))?;
+    for watcher in watchers.borrow_mut().iter_mut().chain([&mut lifeline]) {
+        watcher.write_all(&notice).ok();
+    }
+    runtime::kill_all();
+    footprint.map_or(Ok(()), Footprint::remove)
+}
+
+struct Keeper {
+    record: RefCell<Option<String>>,
+    expires_at: Cell<SystemTime>,
+    agent: Mutex<UnixStream>,
+    /// Connections that are told the ending, and close when the keeper exits.
+    watchers: Rc<RefCell<Vec<StdStream>>>,
+    teardown: Notify,
+}
+
+async fn keep(
+    plan: &Plan,
+    footprint: &Footprint,
+    lifeline: &StdStream,
+    watchers: Rc<RefCell<Vec<StdStream>>>,
+) -> io::Result<Ending> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    footprint.build(plan)?;
+    let listener = footprint.listen()?;
+    let (runtime, agent) = Runtime::launch(plan).await?;
+    let keeper = Rc::new(Keeper {
+        record: RefCell::default(),
+        expires_at: Cell::new(SystemTime::now() + plan.lifetime),
+        agent: Mutex::new(agent),
+        watchers,
+        teardown: Notify::new(),
+    });
+    lifeline.set_nonblocking(true)?;
+    let lifeline = UnixStream::from_std(lifeline.try_clone()?)?;
+    Ok(tokio::select! {
+        ending = runtime.ended() => ending,
+        () = keeper.owner_gone(lifeline) => Ending::OwnerGone,
+        () = keeper.expired() => Ending::Expired,
+        () = keeper.teardown.notified() => Ending::TornDown,
+        _ = terminate.recv() => Ending::TornDown,
+        ending = Rc::clone(&keeper).accept(listener) => ending,
+    })
+}
+
+impl Keeper {
+    /// Ends when the owner does, and never once the sandbox is detached.
+    async fn owner_gone(&self, lifeline: UnixStream) {
+        let mut lifeline = BufReader::new(lifeline);
+        loop {
+            // The answer may not be deliverable while a last call is still there to read.
+            self.send_status(lifeline.get_mut()).await.ok();
+            let mut line = Vec::new();
+            lifeline.read_until(b'\n', &mut line).await.ok();
+            match serde_json::from_slice(&line) {
+                Ok(Call::Publish(record)) => *self.record.borrow_mut() = Some(record),
+                Ok(Call::Detach) => std::future::pending().await,
+                _ => return,
+            }
+        }
+    }
+
+    async fn expired(&self) {
+        // Short naps, because the timer does not run while the machine is suspended.
+        while let Ok(left) = self.expires_at.get().duration_since(SystemTime::now()) {
+            tokio::time::sleep(left.min(Duration::from_secs(5))).await;
+        }
+    }
+
+    async fn accept(self: Rc<Self>, listener: UnixListener) -> Ending {
+        loop {
+            match listener.accept().await {
+                Ok((client, _)) => drop(tokio::task::spawn_local(Rc::clone(&self).answer(client))),
+                Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+            }
+        }
+    }
+
+    async fn answer(self: Rc<Self>, mut client: UnixStream) -> io::Result<()> {
+        // A byte at a time: what follows the line may belong to the agent.
+        let mut line = Vec::new();
+        while line.last() != Some(&b'\n') && line.len() < 1024 {
+            line.push(client.read_u8().await?);
+        }
+        match serde_json::from_slice(&line)? {
+            Call::Channel => return parcel::send(&mut *self.agent.lock().await, &[], &[client.as_fd()]).await,
+            Call::Status => return self.send_status(&mut client).await,
+            Call::Extend(remaining) => {
+                let wanted = SystemTime::now().checked_add(remaining).ok_or(io::ErrorKind::InvalidInput)?;
+                self.expires_at.set(self.expires_at.get().max(wanted));
+                return self.send_status(&mut client).await;
+            }
+            Call::Watch => self.send_status(&mut client).await?,
+            Call::Teardown => self.teardown.notify_one(),
+            Call::Publish(_) | Call::Detach => return Ok(()),
+        }
+        let mut watchers = self.watchers.borrow_mut();
+        watchers.retain(|watcher| {
+            io::Read::read(&mut &*watcher, &mut [0]).is_err_and(|cause| cause.kind() == io::ErrorKind::WouldBlock)
+        });
+        watchers.push(client.into_std()?);
+        Ok(())
+    }
+
+    async fn send_status(&self, client: &mut UnixStream) -> io::Result<()> {
+        let status = Status { record: self.record.borrow().clone(), expires_at: self.expires_at.get() };
+        client.write_all(&to_line(&Answer::Status(status))?).await
+    }
+}

@@ -1,0 +1,69 @@
+//! Linux helpers that the agent and the keeper share.
+
+pub(crate) mod descendants;
+pub(crate) mod parcel;
+pub(crate) mod removal;
+
+use std::fs::File;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
+
+use rustix::process::Pid;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+/// Runs `work` on this thread alone. With no other thread, forking is sound, changing user is
+/// simple, and a sandbox at its process limit can still be served.
+pub(crate) fn block_on<T>(work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    tokio::task::LocalSet::new().block_on(&runtime, work)
+}
+
+/// Makes `descriptor` non-blocking, and registers it with the runtime.
+pub(crate) fn watched(descriptor: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
+    rustix::io::ioctl_fionbio(&descriptor, true)?;
+    // SAFETY: an `OwnedFd` stays open, and the same, until it is dropped with the `AsyncFd`.
+    Ok(unsafe { AsyncFd::register_with_interest(descriptor, interest) }?)
+}
+
+/// Forks, and returns the child's pid in the parent only.
+pub(crate) fn fork() -> io::Result<Option<Pid>> {
+    // SAFETY: this program never starts a second thread, so the child inherits no held lock.
+    match unsafe { libc::fork() } {
+        -1 => Err(io::Error::last_os_error()),
+        pid => Ok(Pid::from_raw(pid)),
+    }
+}
+
+/// Closes every descriptor from 3 up.
+///
+/// # Safety
+/// No value that owns one of them may be used or dropped afterwards.
+pub(crate) unsafe fn close_inherited() -> io::Result<()> {
+    // SAFETY: the caller has given them up.
+    if unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) } == 0 {
+        return Ok(());
+    }
+    let names = std::fs::read_dir("/proc/self/fd")?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    for descriptor in names.filter(|descriptor| *descriptor > 2).collect::<Vec<i32>>() {
+        // SAFETY: as above. The listing's own descriptor is closed already, which is harmless.
+        unsafe { libc::close(descriptor) };
+    }
+    Ok(())
+}
+
+/// Reads the kill count from a cgroup's `memory.events` (v2) or `memory.oom_control` (v1).
+pub(crate) fn oom_kills(counter: &File) -> Option<u64> {
+    let mut text = [0; 256];
+    let length = counter.read_at(&mut text, 0).ok()?;
+    std::str::from_utf8(&text[..length]).ok()?.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
+}
+
+/// Puts what was being done in front of an error.
+pub(crate) fn context<E: Into<io::Error>>(action: impl std::fmt::Display) -> impl FnOnce(E) -> io::Error {
+    move |cause| {
+        let cause = cause.into();
+        io::Error::new(cause.kind(), format!("{action}: {cause}"))
+    }
+}

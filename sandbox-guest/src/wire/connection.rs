@@ -1,0 +1,288 @@
+//! Runs one channel: the handshake, then reading, writing and checking for life.
+
+use std::collections::HashMap;
+use std::io::IoSlice;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Duration;
+
+use bytes::{Bytes, BytesMut};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::sync::mpsc;
+
+use super::frame::MAX_REQUEST;
+use super::stream::Route;
+use super::{Decoder, Fault, Frame, Key, Kind, MAX_DATA, Receiver, Request, Sender, VERSIONS};
+
+const PING_EVERY: Duration = Duration::from_secs(5);
+const MISSED_PINGS: u32 = 6;
+pub(super) const SILENCE_LIMIT: Duration = PING_EVERY.saturating_mul(MISSED_PINGS);
+
+/// The host's end of a channel. It closes when its clones and streams are all dropped.
+#[derive(Debug, Clone)]
+pub struct Connection(Arc<Shared>);
+
+/// A stream that the host opened.
+#[derive(Debug)]
+pub struct Incoming {
+    /// The request, or why this agent does not understand it.
+    pub request: Result<Request, serde_json::Error>,
+    /// For the reply.
+    pub sender: Sender,
+    /// What follows the request.
+    pub receiver: Receiver,
+}
+
+#[derive(Debug)]
+pub(super) struct Shared {
+    outgoing: mpsc::UnboundedSender<Frame>,
+    state: Mutex<State>,
+    quiet_ticks: AtomicU32,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    routes: HashMap<u32, Route>,
+    last_id: u32,
+    fault: Option<Fault>,
+}
+
+impl Connection {
+    /// Greets an agent. Returns the connection, and a future to spawn that carries its traffic.
+    pub async fn dial<R, W>(reader: R, mut writer: W, key: Key) -> Result<(Self, impl Future<Output = ()>), Fault>
+    where
+        R: AsyncRead + Unpin,
+        W: AsyncWrite + Unpin,
+    {
+        let mut frames = FrameReader::new(reader, Decoder::for_host(key));
+        write_frames(&mut writer, key, &[hello()]).await?;
+        check_hello(&frames.next().await?)?;
+        let (shared, outgoing) = Shared::new();
+        let link = Link(Arc::downgrade(&shared));
+        let traffic = async move {
+            let fault = tokio::select! {
+                Err(fault) = link.read(frames, None::<fn(Incoming)>) => fault,
+                fault = write_queued(writer, key, outgoing) => fault,
+                Err(fault) = link.check_for_life() => fault,
+            };
+            link.fail(fault);
+        };
+        Ok((Self(shared), traffic))
+    }
+
+    /// Serves a host as the agent until the channel ends, handing over each stream in the order
+    /// opened. Sends nothing to a peer that has not shown the key.
+    pub async fn serve<R, W>(reader: R, mut writer: W, key: Key, accept: impl Fn(Incoming)) -> Result<(), Fault>
+    where
+        R: AsyncRead + Unpin,
+        W: AsyncWrite + Unpin,
+    {
+        let mut frames = FrameReader::new(reader, Decoder::for_agent(key));
+        let greeting = frames.next().await?;
+        write_frames(&mut writer, key, &[hello()]).await?;
+        check_hello(&greeting)?;
+        let (shared, outgoing) = Shared::new();
+        let link = Link(Arc::downgrade(&shared));
+        tokio::select! {
+            read = link.read(frames, Some(accept)) => read,
+            fault = write_queued(writer, key, outgoing) => Err(fault),
+        }
+    }
+
+    /// Opens a stream.
+    pub fn open(&self, request: &Request) -> Result<(Sender, Receiver), Fault> {
+        let payload = serde_json::to_vec(request).ok().filter(|payload| payload.len() <= MAX_REQUEST);
+        let payload = payload.ok_or(Fault::TooLarge)?;
+        let mut state = self.0.state();
+        if let Some(fault) = &state.fault {
+            return Err(fault.clone());
+        }
+        // The host's ids are odd, which leaves the even ones for streams that an agent opens.
+        let id = loop {
+            state.last_id = state.last_id.wrapping_add(1) | 1;
+            if !state.routes.contains_key(&state.last_id) {
+                break state.last_id;
+            }
+        };
+        let (route, sender, receiver) = Route::new(id, &self.0);
+        state.routes.insert(id, route);
+        self.0.queue(Frame::new(id, Kind::Open, payload));
+        Ok((sender, receiver))
+    }
+
+    /// Why the connection has ended, if it has.
+    pub fn fault(&self) -> Option<Fault> {
+        self.0.fault()
+    }
+}
+
+impl Shared {
+    fn new() -> (Arc<Self>, mpsc::UnboundedReceiver<Frame>) {
+        // Bounded all the same: data waits for credit before it is queued.
+        let (outgoing, queue) = mpsc::unbounded_channel();
+        (Arc::new(Self { outgoing, state: Mutex::default(), quiet_ticks: AtomicU32::new(0) }), queue)
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn queue(&self, frame: Frame) {
+        self.outgoing.send(frame).ok();
+    }
+
+    pub(super) fn fault(&self) -> Option<Fault> {
+        self.state().fault.clone()
+    }
+
+    pub(super) fn close_stream(&self, id: u32) {
+        if self.state().routes.remove(&id).is_some() {
+            self.queue(Frame::new(id, Kind::Close, Bytes::new()));
+        }
+    }
+}
+
+/// The traffic's hold on the connection. However the traffic stops, every stream then fails.
+struct Link(Weak<Shared>);
+
+impl Link {
+    fn shared(&self) -> Result<Arc<Shared>, Fault> {
+        self.0.upgrade().ok_or(Fault::Disconnected)
+    }
+
+    async fn read(
+        &self,
+        mut frames: FrameReader<impl AsyncRead + Unpin>,
+        accept: Option<impl Fn(Incoming)>,
+    ) -> Result<(), Fault> {
+        loop {
+            let frame = frames.next().await?;
+            let shared = self.shared()?;
+            shared.quiet_ticks.store(0, Ordering::Relaxed);
+            let mut state = shared.state();
+            // A frame for an unknown stream was on its way when we closed that stream.
+            match (frame.kind, state.routes.get(&frame.stream), &accept) {
+                (Kind::Open, None, Some(accept)) => {
+                    let (route, sender, receiver) = Route::new(frame.stream, &shared);
+                    state.routes.insert(frame.stream, route);
+                    drop(state);
+                    accept(Incoming { request: serde_json::from_slice(&frame.payload), sender, receiver });
+                }
+                (Kind::Hello | Kind::Open, ..) => {
+                    return Err(Fault::Breach(format!("it sent an unexpected {:?}", frame.kind)));
+                }
+                (Kind::Ping, _, Some(_)) => shared.queue(frame),
+                (Kind::Ping, ..) | (_, None, _) => {}
+                (Kind::Close, ..) => drop(state.routes.remove(&frame.stream)),
+                (Kind::Credit, Some(route), _) => route.grant(&frame.payload)?,
+                (_, Some(route), _) => route.deliver(frame)?,
+            }
+        }
+    }
+
+    /// Counts ticks rather than time, so that a suspended client does not blame the sandbox.
+    async fn check_for_life(&self) -> Result<(), Fault> {
+        loop {
+            tokio::time::sleep(PING_EVERY).await;
+            let shared = self.shared()?;
+            // An unanswered ping keeps the count going after its caller has given up.
+            if shared.state().routes.is_empty() && shared.quiet_ticks.load(Ordering::Relaxed) == 0 {
+                continue;
+            }
+            if shared.quiet_ticks.fetch_add(1, Ordering::Relaxed) >= MISSED_PINGS {
+                return Err(Fault::Silent);
+            }
+            shared.queue(Frame::new(0, Kind::Ping, Bytes::new()));
+        }
+    }
+
+    fn fail(&self, fault: Fault) {
+        if let Ok(shared) = self.shared() {
+            let mut state = shared.state();
+            state.fault.get_or_insert(fault);
+            state.routes.clear();
+        }
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        self.fail(Fault::Disconnected);
+    }
+}
+
+fn hello() -> Frame {
+    Frame::new(0, Kind::Hello, vec![*VERSIONS.start(), *VERSIONS.end()])
+}
+
+fn check_hello(frame: &Frame) -> Result<(), Fault> {
+    match (frame.kind, &frame.payload[..]) {
+        (Kind::Hello, [lowest, highest, ..]) if lowest <= VERSIONS.end() && highest >= VERSIONS.start() => Ok(()),
+        (Kind::Hello, [lowest, highest, ..]) => Err(Fault::Breach(format!(
+            "it speaks protocol versions {lowest} to {highest}, and this side {} to {}",
+            VERSIONS.start(),
+            VERSIONS.end()
+        ))),
+        _ => Err(Fault::Breach("it did not begin with a greeting".into())),
+    }
+}
+
+struct FrameReader<R> {
+    reader: R,
+    decoder: Decoder,
+    buffer: BytesMut,
+    /// Grows while reads fill it, so that an idle connection stays small.
+    read_size: usize,
+}
+
+impl<R: AsyncRead + Unpin> FrameReader<R> {
+    fn new(reader: R, decoder: Decoder) -> Self {
+        Self { reader, decoder, buffer: BytesMut::new(), read_size: 4096 }
+    }
+
+    async fn next(&mut self) -> Result<Frame, Fault> {
+        loop {
+            if let Some(frame) = self.decoder.decode(&mut self.buffer)? {
+                return Ok(frame);
+            }
+            if self.buffer.capacity() - self.buffer.len() < 1024 {
+                self.buffer.reserve(self.read_size);
+            }
+            match self.reader.read_buf(&mut self.buffer).await {
+                Ok(0) | Err(_) => return Err(Fault::Disconnected),
+                Ok(length) => self.read_size = (length * 2).clamp(4096, MAX_DATA),
+            }
+        }
+    }
+}
+
+async fn write_queued(
+    mut writer: impl AsyncWrite + Unpin,
+    key: Key,
+    mut queue: mpsc::UnboundedReceiver<Frame>,
+) -> Fault {
+    let mut batch = Vec::new();
+    while queue.recv_many(&mut batch, 256).await > 0 {
+        if write_frames(&mut writer, key, &batch).await.is_err() {
+            // The reader will end too, after delivering what the other side sent last.
+            tokio::time::sleep(PING_EVERY).await;
+            break;
+        }
+        batch.clear();
+    }
+    Fault::Disconnected
+}
+
+async fn write_frames(writer: &mut (impl AsyncWrite + Unpin), key: Key, frames: &[Frame]) -> Result<(), Fault> {
+    let headers: Vec<_> = frames.iter().map(|frame| frame.header(key)).collect();
+    let parts = headers.iter().zip(frames).flat_map(|(header, frame)| [&header[..], &frame.payload]);
+    let mut slices: Vec<_> = parts.filter(|part| !part.is_empty()).map(IoSlice::new).collect();
+    let mut unsent = &mut slices[..];
+    while !unsent.is_empty() {
+        match writer.write_vectored(unsent).await {
+            Ok(0) | Err(_) => return Err(Fault::Disconnected),
+            Ok(length) => IoSlice::advance_slices(&mut unsent, length),
+        }
+    }
+    writer.flush().await.map_err(|_| Fault::Disconnected)
+}

@@ -1,0 +1,210 @@
+//! Requests and messages, which travel as JSON.
+//!
+//! Requests refuse unknown fields, so an older agent never ignores a newer option. Every reply
+//! ends with [`Message::Done`], [`Message::Exit`] or [`Message::Failed`], or is a single message.
+
+#![allow(missing_docs, reason = "the fields mirror the documented types of sandkit-core")]
+
+use std::collections::BTreeMap;
+use std::io;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::Raw;
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub enum Request {
+    /// Answered by `Done` if the agent could set the sandbox up.
+    Check,
+    /// Answered by `Ready` once the command has started or failed to, then by its output.
+    Exec(Exec),
+    /// Something about the command with this id.
+    Process { id: u64, call: ProcessCall },
+    /// Answered by a `Process` for each command.
+    Processes,
+    /// Something about a path.
+    File { path: Raw, user: Option<String>, call: FileCall },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Exec {
+    /// Chosen by the host, which so needs no answer before it can name the command.
+    pub id: u64,
+    pub argv: Vec<Raw>,
+    pub cwd: Raw,
+    pub env: BTreeMap<String, String>,
+    pub user: Option<String>,
+    pub open_stdin: bool,
+    pub timeout: Option<Duration>,
+    pub terminal: Option<WindowSize>,
+    /// Whether closing the stream early kills the command's tree.
+    pub tied: bool,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct WindowSize {
+    pub columns: u16,
+    pub rows: u16,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub enum ProcessCall {
+    /// Answered by `Ready`, then by the output.
+    Attach {
+        offset: u64,
+    },
+    Wait,
+    /// Data for stdin follows on the stream. With `close`, stdin ends after it.
+    Write {
+        close: bool,
+    },
+    Resize(WindowSize),
+    Signal(i32),
+    Kill,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub enum FileCall {
+    /// Answered by `Ready`, then by data.
+    Read,
+    /// The data follows on the stream. Nothing changes unless `End` arrives.
+    Write {
+        mode: Option<u32>,
+    },
+    /// Answered by one `Entry`.
+    Stat,
+    /// Answered by `Ready`, then by entries.
+    List,
+    Mkdir,
+    Rename {
+        to: Raw,
+    },
+    Remove {
+        recursive: bool,
+    },
+    /// Answered by `Ready`, then by changes.
+    Watch,
+    /// Entries follow on the stream, each file with its data.
+    Upload,
+    /// Answered by `Ready`, then by entries and data.
+    Download,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Message {
+    Ready,
+    Done,
+    Failed(Failure),
+    Skipped(u64),
+    Exit(Exit),
+    Process { id: u64, command: String, exit: Option<Exit> },
+    Entry(Entry),
+    Change { kind: ChangeKind, path: Raw },
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Exit {
+    pub outcome: Outcome,
+    pub duration: Duration,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Outcome {
+    Exited(i32),
+    Signalled(i32),
+    TimedOut,
+    OutOfMemory,
+    NoSuchProgram,
+    NotExecutable,
+    NoSuchCwd,
+    NoSuchUser,
+    NoResources,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Entry {
+    pub path: Raw,
+    pub kind: EntryKind,
+    pub size: u64,
+    pub mode: u32,
+    pub uid: u32,
+    pub gid: u32,
+    /// Seconds and nanoseconds since 1970.
+    pub modified: (i64, u32),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum EntryKind {
+    File,
+    Folder,
+    Symlink(Raw),
+    Special,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ChangeKind {
+    Created,
+    Modified,
+    Removed,
+    Overflowed,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Failure {
+    pub kind: FailureKind,
+    pub message: String,
+    pub path: Option<Raw>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum FailureKind {
+    InvalidInput,
+    Unsupported,
+    NotFound,
+    AlreadyExists,
+    PermissionDenied,
+    NotAFolder,
+    IsAFolder,
+    FolderNotEmpty,
+    ReadOnly,
+    StorageFull,
+    StdinClosed,
+    Other,
+}
+
+impl Failure {
+    pub fn new(kind: FailureKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into(), path: None }
+    }
+}
+
+impl From<io::Error> for Failure {
+    fn from(cause: io::Error) -> Self {
+        use io::ErrorKind as Io;
+        let kind = match cause.kind() {
+            Io::InvalidInput | Io::InvalidFilename => FailureKind::InvalidInput,
+            Io::NotFound => FailureKind::NotFound,
+            Io::AlreadyExists => FailureKind::AlreadyExists,
+            Io::PermissionDenied => FailureKind::PermissionDenied,
+            Io::NotADirectory => FailureKind::NotAFolder,
+            Io::IsADirectory => FailureKind::IsAFolder,
+            Io::DirectoryNotEmpty => FailureKind::FolderNotEmpty,
+            Io::ReadOnlyFilesystem => FailureKind::ReadOnly,
+            Io::StorageFull | Io::QuotaExceeded => FailureKind::StorageFull,
+            _ => FailureKind::Other,
+        };
+        let message = cause.to_string();
+        Self::new(kind, message.split(" (os error").next().unwrap_or_default())
+    }
+}
+
+impl From<super::Fault> for Failure {
+    fn from(fault: super::Fault) -> Self {
+        Self::new(FailureKind::Other, fault.to_string())
+    }
+}

@@ -1,0 +1,99 @@
+//! One request's stream, with its faults turned into errors.
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use sandkit_core::driver::{Done, Listing, TreeItem};
+use sandkit_core::{Error, Result, Streamed};
+use sandkit_guest::wire::{Fault, Item, Message, Receiver, Sender};
+
+use super::{AgentSandbox, convert};
+
+pub(super) struct Call {
+    sandbox: AgentSandbox,
+    sender: Sender,
+    receiver: Receiver,
+}
+
+impl Call {
+    pub(super) fn new(sandbox: AgentSandbox, sender: Sender, receiver: Receiver) -> Self {
+        Self { sandbox, sender, receiver }
+    }
+
+    async fn next(&mut self) -> Result<Item> {
+        match self.receiver.next().await {
+            Ok(Item::Message(Message::Failed(failure))) => Err(convert::failure(failure)),
+            Ok(item) => Ok(item),
+            Err(fault) => Err(self.sandbox.explain(fault).await),
+        }
+    }
+
+    /// The next message, if `pick` accepts it.
+    pub(super) async fn expect<T>(&mut self, pick: impl FnOnce(Message) -> Option<T>) -> Result<T> {
+        let picked = match self.next().await? {
+            Item::Message(message) => pick(message),
+            _ => None,
+        };
+        match picked {
+            Some(value) => Ok(value),
+            None => Err(self.out_of_place().await),
+        }
+    }
+
+    async fn out_of_place(&self) -> Error {
+        self.sandbox.explain(Fault::Breach("its reply does not fit the call".into())).await
+    }
+
+    pub(super) async fn done(mut self) -> Result<Done> {
+        self.expect(|message| matches!(message, Message::Done).then(Done::new)).await
+    }
+
+    pub(super) async fn ready(mut self) -> Result<Self> {
+        self.expect(|message| matches!(message, Message::Ready).then_some(())).await?;
+        Ok(self)
+    }
+
+    /// The rest of the reply, up to `Done`. `pick` must accept each item; `Ready` is passed over.
+    pub(super) fn listing<T: Send + 'static>(self, pick: fn(Item) -> Option<T>) -> Listing<T> {
+        let items = stream::try_unfold(self, move |mut call| async move {
+            let mut item = call.next().await?;
+            if matches!(item, Item::Message(Message::Ready)) {
+                item = call.next().await?;
+            }
+            if matches!(item, Item::Message(Message::Done)) {
+                return Ok(None);
+            }
+            match pick(item) {
+                Some(value) => Ok(Some((value, call))),
+                None => Err(call.out_of_place().await),
+            }
+        });
+        Listing::new(items.fuse())
+    }
+
+    pub(super) async fn submit_bytes(self, data: bytes::Bytes) -> Result<Done> {
+        self.submit(stream::iter([Ok(TreeItem::Data(data))]).boxed()).await
+    }
+
+    /// Sends `items` and awaits the answer, which comes early if the agent refuses. When `items`
+    /// fails the stream closes with no end mark, and the agent discards the file in progress.
+    pub(super) async fn submit(self, mut items: Streamed<TreeItem>) -> Result<Done> {
+        let sender = self.sender.clone();
+        let sending = async move {
+            while let Some(item) = items.try_next().await? {
+                let sent = match item {
+                    TreeItem::Data(data) => sender.data(data).await,
+                    TreeItem::Entry(entry) => sender.message(&Message::Entry(convert::entry_to_wire(entry))).await,
+                    _ => return Err(convert::unknown("a tree item")),
+                };
+                match sent {
+                    Ok(()) => {}
+                    Err(Fault::TooLarge) => return Err(convert::unknown("a name this long")),
+                    // The answer, or its absence, says why.
+                    Err(_) => return Ok(()),
+                }
+            }
+            sender.end().await.ok();
+            Ok(())
+        };
+        Ok(tokio::try_join!(sending, self.done())?.1)
+    }
+}

@@ -1,0 +1,143 @@
+//! Each call of the contract as a request to the agent.
+
+use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt};
+use sandkit_core::driver::{
+    AttachRequest, Control, ControlRequest, Done, DownloadRequest, ExecMode, ExecRequest, Execution, ExtendRequest,
+    Extended, InfoRequest, Listing, Location, MkdirRequest, ProcessesRequest, ReadDirRequest, ReadRequest,
+    RemoveRequest, RenameRequest, SandboxDriver, StatRequest, Stdin, TeardownRequest, TreeItem, UploadRequest,
+    WaitRequest, WatchRequest, WriteRequest, async_trait,
+};
+use sandkit_core::{Change, Entry, Exit, Metadata, ProcessId, ProcessInfo, Result, SandboxInfo};
+use sandkit_guest::wire::{Exec, FileCall, Item, Message, ProcessCall, Raw, Request};
+
+use super::{AgentSandbox, Call, convert};
+
+impl AgentSandbox {
+    async fn file(&self, at: Location, call: FileCall) -> Result<Call> {
+        self.call(&Request::File { path: convert::raw(&at.path), user: at.user, call }).await
+    }
+
+    async fn process(&self, id: &ProcessId, call: ProcessCall) -> Result<Call> {
+        self.call(&Request::Process { id: convert::process_number(id)?, call }).await
+    }
+}
+
+#[async_trait]
+impl SandboxDriver for AgentSandbox {
+    async fn exec(&self, request: ExecRequest) -> Result<Execution> {
+        let (open_stdin, input) = match request.stdin {
+            Stdin::Closed => (false, None),
+            Stdin::Data(data) => (true, Some(data)),
+            Stdin::Open => (true, None),
+            _ => return Err(convert::unknown("this kind of stdin")),
+        };
+        let id = u64::from_ne_bytes(crate::record::random()?);
+        let started = request.mode == ExecMode::Start;
+        let exec = Exec {
+            id,
+            argv: request.argv.into_iter().map(Raw).collect(),
+            cwd: convert::raw(&request.cwd),
+            env: request.env,
+            user: request.user,
+            open_stdin,
+            timeout: request.timeout,
+            terminal: request.terminal.map(convert::window),
+            tied: !started,
+        };
+        let mut call = self.call(&Request::Exec(exec)).await?;
+        let id = convert::process_id(id);
+        if let Some(input) = input {
+            // A command may end without reading it all, so the answer does not matter.
+            tokio::spawn(self.process(&id, ProcessCall::Write { close: true }).await?.submit_bytes(input));
+        }
+        if started {
+            call = call.ready().await?;
+        }
+        Ok(Execution::new(id, call.listing(convert::event).items))
+    }
+
+    async fn teardown(&self, _: TeardownRequest) -> Result<Done> {
+        self.0.launched.teardown().await.map(|()| Done::new())
+    }
+
+    async fn info(&self, _: InfoRequest) -> Result<SandboxInfo> {
+        self.0.launched.info().await
+    }
+
+    async fn extend(&self, request: ExtendRequest) -> Result<Extended> {
+        self.0.launched.extend(request.remaining).await.map(Extended::new)
+    }
+
+    async fn control(&self, request: ControlRequest) -> Result<Done> {
+        let (call, input) = match request.action {
+            Control::Write(data) => (ProcessCall::Write { close: false }, Some(data)),
+            Control::CloseStdin => (ProcessCall::Write { close: true }, Some(Bytes::new())),
+            Control::Resize(size) => (ProcessCall::Resize(convert::window(size)), None),
+            Control::Signal(signal) => (ProcessCall::Signal(signal.number()), None),
+            Control::Kill => (ProcessCall::Kill, None),
+            _ => return Err(convert::unknown("this action")),
+        };
+        let call = self.process(&request.id, call).await?;
+        match input {
+            Some(data) => call.submit_bytes(data).await,
+            None => call.done().await,
+        }
+    }
+
+    async fn wait(&self, request: WaitRequest) -> Result<Exit> {
+        let mut call = self.process(&request.id, ProcessCall::Wait).await?;
+        call.expect(|message| if let Message::Exit(exit) = message { Some(convert::exit(exit)) } else { None }).await
+    }
+
+    async fn attach(&self, request: AttachRequest) -> Result<Execution> {
+        let call = self.process(&request.id, ProcessCall::Attach { offset: request.offset }).await?;
+        Ok(Execution::new(request.id, call.ready().await?.listing(convert::event).items))
+    }
+
+    async fn processes(&self, _: ProcessesRequest) -> Result<Listing<ProcessInfo>> {
+        Ok(self.call(&Request::Processes).await?.listing(convert::process))
+    }
+
+    async fn watch(&self, request: WatchRequest) -> Result<Listing<Change>> {
+        Ok(self.file(request.at, FileCall::Watch).await?.ready().await?.listing(convert::change))
+    }
+
+    async fn read(&self, request: ReadRequest) -> Result<Listing<Bytes>> {
+        Ok(self.file(request.at, FileCall::Read).await?.ready().await?.listing(convert::data))
+    }
+
+    async fn write(&self, request: WriteRequest) -> Result<Done> {
+        let call = self.file(request.at, FileCall::Write { mode: request.mode }).await?;
+        call.submit(request.content.map_ok(TreeItem::Data).boxed()).await
+    }
+
+    async fn stat(&self, request: StatRequest) -> Result<Metadata> {
+        let mut call = self.file(request.at, FileCall::Stat).await?;
+        Ok(call.expect(|message| convert::entry(Item::Message(message))).await?.metadata)
+    }
+
+    async fn read_dir(&self, request: ReadDirRequest) -> Result<Listing<Entry>> {
+        Ok(self.file(request.at, FileCall::List).await?.ready().await?.listing(convert::entry))
+    }
+
+    async fn mkdir(&self, request: MkdirRequest) -> Result<Done> {
+        self.file(request.at, FileCall::Mkdir).await?.done().await
+    }
+
+    async fn rename(&self, request: RenameRequest) -> Result<Done> {
+        self.file(request.at, FileCall::Rename { to: convert::raw(&request.to) }).await?.done().await
+    }
+
+    async fn remove(&self, request: RemoveRequest) -> Result<Done> {
+        self.file(request.at, FileCall::Remove { recursive: request.recursive }).await?.done().await
+    }
+
+    async fn upload(&self, request: UploadRequest) -> Result<Done> {
+        self.file(request.at, FileCall::Upload).await?.submit(request.items).await
+    }
+
+    async fn download(&self, request: DownloadRequest) -> Result<Listing<TreeItem>> {
+        Ok(self.file(request.at, FileCall::Download).await?.ready().await?.listing(convert::tree_item))
+    }
+}

@@ -1,0 +1,146 @@
+//! The sandbox contract, over an agent's channel.
+
+mod call;
+mod convert;
+mod driver;
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use call::Call;
+use sandkit_core::driver::async_trait;
+use sandkit_core::{Capabilities, Capability, Error, ErrorKind, Result, SandboxInfo};
+use sandkit_guest::wire::{Connection, Fault, Key, Request};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::Mutex;
+
+/// Long enough for a runtime to start on a crowded host.
+const GREETING_LIMIT: Duration = Duration::from_secs(60);
+
+/// What every sandbox with an agent can do.
+pub fn agent_capabilities() -> Capabilities {
+    use Capability::{Attach, Detach, Labels, Lifetime, NativePrograms, Processes, Stdin, Terminal, User, Watch};
+    [NativePrograms, Stdin, Processes, Attach, Terminal, Watch, Labels, Lifetime, Detach, User].into_iter().collect()
+}
+
+/// A byte stream to an agent.
+pub struct Channel {
+    reader: Box<dyn AsyncRead + Send + Unpin>,
+    writer: Box<dyn AsyncWrite + Send + Unpin>,
+}
+
+impl Channel {
+    /// From its two directions.
+    pub fn new(
+        reader: impl AsyncRead + Send + Unpin + 'static,
+        writer: impl AsyncWrite + Send + Unpin + 'static,
+    ) -> Self {
+        Self { reader: Box::new(reader), writer: Box::new(writer) }
+    }
+}
+
+/// A backend's part in one running sandbox. Dropping the one that launched it ends the sandbox,
+/// unless that is detached.
+#[async_trait]
+pub trait Launched: Send + Sync + 'static {
+    /// Opens a new channel to the agent.
+    async fn channel(&self) -> Result<Channel>;
+
+    /// Asked after a channel broke: the error that says how the sandbox ended, unless it lives.
+    async fn ending(&self) -> Option<Error>;
+
+    /// What is in force now.
+    async fn info(&self) -> Result<SandboxInfo>;
+
+    /// Makes at least `remaining` remain, and returns the new end.
+    async fn extend(&self, remaining: Duration) -> Result<SystemTime>;
+
+    /// Ends the sandbox and removes all of it. Idempotent.
+    async fn teardown(&self) -> Result<()>;
+}
+
+/// A [`SandboxDriver`](sandkit_core::driver::SandboxDriver) for any sandbox that runs the agent.
+#[derive(Clone)]
+pub struct AgentSandbox(Arc<Inner>);
+
+struct Inner {
+    launched: Arc<dyn Launched>,
+    key: Key,
+    connection: Mutex<Option<Connection>>,
+}
+
+impl AgentSandbox {
+    /// Connects at the first call, and again after a channel breaks. No call is ever repeated.
+    pub fn new(launched: Arc<dyn Launched>, key: Key) -> Self {
+        Self(Arc::new(Inner { launched, key, connection: Mutex::default() }))
+    }
+
+    /// Waits for the agent, and fails if it could not set the sandbox up.
+    pub async fn check(&self) -> Result<()> {
+        self.call(&Request::Check).await?.done().await.map(drop).map_err(|error| match error.kind() {
+            ErrorKind::ReadOnly | ErrorKind::PermissionDenied | ErrorKind::AlreadyExists | ErrorKind::NotAFolder => {
+                error.with_fix("choose another work folder or user, or mount a writable folder there")
+            }
+            _ => error,
+        })
+    }
+
+    async fn call(&self, request: &Request) -> Result<Call> {
+        let connection = self.connection().await?;
+        match connection.open(request) {
+            Ok((sender, receiver)) => Ok(Call::new(self.clone(), sender, receiver)),
+            Err(fault) => Err(self.explain(fault).await),
+        }
+    }
+
+    async fn connection(&self) -> Result<Connection> {
+        let mut slot = self.0.connection.lock().await;
+        if let Some(live) = slot.as_ref().filter(|connection| connection.fault().is_none()) {
+            return Ok(live.clone());
+        }
+        let Channel { reader, writer } = self.0.launched.channel().await?;
+        let dialled = tokio::time::timeout(GREETING_LIMIT, Connection::dial(reader, writer, self.0.key)).await;
+        match dialled.unwrap_or(Err(Fault::Silent)) {
+            Ok((connection, traffic)) => {
+                tokio::spawn(traffic);
+                Ok(slot.insert(connection).clone())
+            }
+            Err(fault) => Err(match self.explain(fault).await {
+                error if matches!(error.kind(), ErrorKind::OutcomeUnknown | ErrorKind::Unreachable) => {
+                    Error::new(ErrorKind::Unreachable, "the sandbox's agent did not answer a new connection")
+                }
+                error => error,
+            }),
+        }
+    }
+
+    async fn explain(&self, fault: Fault) -> Error {
+        let abandon = "tear this sandbox down and spawn another";
+        match fault {
+            Fault::TooLarge => Error::new(ErrorKind::LimitExceeded, fault.to_string()),
+            Fault::Breach(_) | Fault::StreamClosed => {
+                Error::new(ErrorKind::Protocol, format!("the sandbox broke the protocol: {fault}")).with_fix(abandon)
+            }
+            Fault::Silent => {
+                Error::new(ErrorKind::Unreachable, fault.to_string()).with_retry_safe(false).with_fix(abandon)
+            }
+            Fault::Disconnected => match self.0.launched.ending().await {
+                Some(ending) => ending,
+                None => Error::new(ErrorKind::OutcomeUnknown, fault.to_string())
+                    .with_fix("see whether the call took effect; the next call connects again"),
+            },
+        }
+    }
+}
+
+impl std::fmt::Debug for AgentSandbox {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("AgentSandbox").finish_non_exhaustive()
+    }
+}
+
+impl std::fmt::Debug for Channel {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Channel").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,147 @@
+//! One sandbox that a keeper owns.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use sandkit_core::driver::async_trait;
+use sandkit_core::{Error, ErrorKind, Result, SandboxInfo};
+use sandkit_guest::plan::{Answer, Call, Ending, Status};
+use tokio::sync::Mutex;
+use tokio::time::timeout;
+
+use super::Keepers;
+use super::line::Line;
+use crate::{Channel, Launched, Record};
+
+/// A keeper answers at once unless it is stopped.
+const ANSWER_LIMIT: Duration = Duration::from_secs(30);
+/// How long after a channel breaks its keeper may take to notice.
+const ENDING_LIMIT: Duration = Duration::from_secs(5);
+/// Removing a large tree takes time.
+const TEARDOWN_LIMIT: Duration = Duration::from_secs(600);
+
+pub(super) struct Kept {
+    keepers: Keepers,
+    folder: PathBuf,
+    pub(super) record: Record,
+    pub(super) watch: Mutex<Watch>,
+}
+
+/// The connection on which the keeper announces the end. The owner's is the lifeline.
+pub(super) struct Watch {
+    pub(super) line: Line,
+    ending: Option<Ending>,
+}
+
+impl Watch {
+    /// The next status, or the error that says how the sandbox ended.
+    pub(super) async fn status(&mut self) -> Result<Status> {
+        if self.ending.is_none() {
+            match self.line.receive().await.map_err(unreachable)? {
+                Some(Answer::Status(status)) => return Ok(status),
+                Some(Answer::Ended(ending)) => self.ending = Some(ending),
+                None => {}
+            }
+        }
+        Err(gone(self.ending.as_ref()))
+    }
+}
+
+impl Kept {
+    pub(super) fn new(keepers: Keepers, record: Record, line: Line) -> Self {
+        Self {
+            folder: keepers.folder_of(record.id()),
+            keepers,
+            record,
+            watch: Mutex::new(Watch { line, ending: None }),
+        }
+    }
+
+    async fn ask(&self, call: Call) -> Result<SystemTime> {
+        match ask(&self.folder, &call).await? {
+            Some((_, status)) => Ok(status.expires_at),
+            None => Err(self.ending().await.unwrap_or_else(|| gone(None))),
+        }
+    }
+}
+
+#[async_trait]
+impl Launched for Kept {
+    async fn channel(&self) -> Result<Channel> {
+        match Line::open(&self.folder, &Call::Channel).await.and_then(|line| line.stream()) {
+            Ok(stream) => {
+                let (reader, writer) = stream.into_split();
+                Ok(Channel::new(reader, writer))
+            }
+            Err(cause) if is_absent(&cause) => Err(self.ending().await.unwrap_or_else(|| gone(None))),
+            Err(cause) => Err(unreachable(cause)),
+        }
+    }
+
+    async fn ending(&self) -> Option<Error> {
+        timeout(ENDING_LIMIT, async { self.watch.lock().await.status().await.err() }).await.ok()?
+    }
+
+    async fn info(&self) -> Result<SandboxInfo> {
+        Ok(self.record.info(self.ask(Call::Status).await?))
+    }
+
+    async fn extend(&self, remaining: Duration) -> Result<SystemTime> {
+        self.ask(Call::Extend(remaining)).await
+    }
+
+    async fn teardown(&self) -> Result<()> {
+        let removed = async {
+            match Line::open(&self.folder, &Call::Teardown).await {
+                Ok(mut line) => while line.receive().await.map_err(unreachable)?.is_some() {},
+                Err(cause) if is_absent(&cause) => {}
+                Err(cause) => return Err(unreachable(cause)),
+            }
+            // The keeper may be dead, still removing, or have failed at it.
+            if tokio::fs::try_exists(&self.folder).await.unwrap_or(true) {
+                self.keepers.sweep(["--wait".as_ref(), self.folder.as_path()]).await?;
+            }
+            Ok(())
+        };
+        timeout(TEARDOWN_LIMIT, removed).await.map_err(|elapsed| unreachable(elapsed.into()))?
+    }
+}
+
+/// Makes a call that a status answers. `None` means that there is no such sandbox.
+pub(super) async fn ask(folder: &Path, call: &Call) -> Result<Option<(Line, Status)>> {
+    let answered = async {
+        let mut line = Line::open(folder, call).await?;
+        let Some(Answer::Status(status)) = line.receive().await? else { return Ok(None) };
+        Ok(Some((line, status)))
+    };
+    match timeout(ANSWER_LIMIT, answered).await.unwrap_or_else(|elapsed| Err(io::Error::from(elapsed))) {
+        Err(cause) if is_absent(&cause) => Ok(None),
+        answered => answered.map_err(unreachable),
+    }
+}
+
+fn is_absent(cause: &io::Error) -> bool {
+    use io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, NotADirectory, NotFound};
+    matches!(cause.kind(), NotFound | NotADirectory | ConnectionRefused | ConnectionReset | BrokenPipe)
+}
+
+pub(super) fn unreachable(cause: io::Error) -> Error {
+    Error::new(ErrorKind::Unreachable, format!("cannot reach the sandbox's keeper: {cause}")).with_source(cause)
+}
+
+fn gone(ending: Option<&Ending>) -> Error {
+    let error = |message: &str| Error::new(ErrorKind::Gone, message);
+    match ending {
+        Some(Ending::TornDown) => error("the sandbox was torn down"),
+        Some(Ending::OwnerGone) => error("the sandbox ended with its owner").with_fix("spawn it as `detached`"),
+        Some(Ending::Expired) => {
+            error("the sandbox's lifetime ran out").with_fix("set a longer `lifetime`, or extend it")
+        }
+        Some(Ending::OutOfMemory) => error("the sandbox died at its memory limit").with_fix("raise `memory`"),
+        Some(Ending::Failed { report }) => error(&report.replace(char::is_control, " ")),
+        None => {
+            error("the sandbox has ended, and its keeper did not say why").with_fix("`sandkit gc` removes what it left")
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! Unpacks layers into a folder, without root and without ever writing outside it.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File, Permissions};
+use std::io::{self, Read};
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Component, Path, PathBuf};
+
+use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps, mknodat, utimensat};
+use tar::EntryType;
+
+use crate::layer::Layer;
+use crate::links::{resolve_links, under};
+
+/// Makes `root`. Devices, owners and extended attributes are left out.
+pub(crate) fn unpack(layers: &[Layer], root: &Path) -> io::Result<()> {
+    make_folders(root)?;
+    let mut unpacker = Unpacker { root, folders: BTreeMap::new() };
+    for layer in layers {
+        unpacker.apply(layer.open()?)?;
+    }
+    unpacker.finish()
+}
+
+struct Unpacker<'a> {
+    root: &'a Path,
+    /// Modes and times for the end, since a folder may shut out even its owner.
+    folders: BTreeMap<PathBuf, (u32, u64)>,
+}
+
+impl Unpacker<'_> {
+    fn apply(&mut self, stream: impl Read) -> io::Result<()> {
+        let mut archive = tar::Archive::new(stream);
+        for (index, entry) in archive.entries()?.enumerate() {
+            let mut entry = entry.map_err(|cause| match cause.raw_os_error() {
+                None if index == 0 && cause.kind() == io::ErrorKind::Other => invalid("it is not a tar archive"),
+                _ => cause,
+            })?;
+            let name = entry.path()?.into_owned();
+            self.add(&name, &mut entry)
+                .map_err(|cause| io::Error::new(cause.kind(), format!("{}: {cause}", name.display())))?;
+        }
+        // Reading on checks a compressed stream's checksum. The end mark is two blocks, of which
+        // one is left here unless the archive was cut between entries.
+        if io::copy(&mut archive.into_inner(), &mut io::sink())? == 0 {
+            return Err(invalid("the archive is cut short"));
+        }
+        Ok(())
+    }
+
+    /// Where `name` goes. Links among its parents are followed inside the image; it is not.
+    fn locate(&self, name: &Path) -> io::Result<PathBuf> {
+        if name.components().any(|part| part == Component::ParentDir) {
+            return Err(invalid("a name may not hold `..`"));
+        }
+        let (Some(parent), Some(last)) = (name.parent(), name.file_name()) else { return Ok(self.root.to_owned()) };
+        Ok(under(self.root, &resolve_links(parent, |path| under(self.root, path))?).join(last))
+    }
+
+    fn add(&mut self, name: &Path, entry: &mut tar::Entry<impl Read>) -> io::Result<()> {
+        let (path, kind) = (self.locate(name)?, entry.header().entry_type());
+        let Some(parent) = path.parent().filter(|_| path != self.root && kind != EntryType::XGlobalHeader) else {
+            return Ok(());
+        };
+        let (mode, modified) = (entry.header().mode()? & 0o7777, entry.header().mtime().unwrap_or(0));
+        make_folders(parent)?;
+        if !(kind.is_dir() && path.symlink_metadata().is_ok_and(|found| found.is_dir())) {
+            self.remove(&path)?;
+        }
+        let link =
+            || entry.link_name()?.map(|target| target.into_owned()).ok_or_else(|| invalid("a link has no target"));
+        match kind {
+            EntryType::Directory => {
+                self.folders.insert(path.clone(), (mode, modified));
+                return make_folders(&path);
+            }
+            EntryType::Link => return fs::hard_link(self.locate(&link()?)?, &path),
+            EntryType::Char | EntryType::Block => return Ok(()),
+            EntryType::Symlink => symlink(link()?, &path)?,
+            EntryType::Fifo => mknodat(CWD, &path, FileType::Fifo, Mode::empty(), 0)?,
+            _ => {
+                if io::copy(entry, &mut File::create_new(&path)?)? < entry.size() {
+                    return Err(invalid("the archive is cut short"));
+                }
+            }
+        }
+        stamp(&path, (!kind.is_symlink()).then_some(mode), modified)
+    }
+
+    /// Also forgets the folders removed: a link may take their place, and must not be followed.
+    fn remove(&mut self, path: &Path) -> io::Result<()> {
+        if self.folders.contains_key(path) || path.is_dir() {
+            self.folders.retain(|folder, _| !folder.starts_with(path));
+        }
+        remove_tree(path)
+    }
+
+    fn finish(self) -> io::Result<()> {
+        self.folders.iter().rev().try_for_each(|(folder, (mode, modified))| stamp(folder, Some(*mode), *modified))
+    }
+}
+
+/// With mode 755 whatever the umask, as runtimes make the folders that a layer only implies.
+fn make_folders(path: &Path) -> io::Result<()> {
+    let missing: Vec<_> = path.ancestors().take_while(|folder| folder.symlink_metadata().is_err()).collect();
+    missing.into_iter().rev().try_for_each(|folder| {
+        fs::create_dir(folder)?;
+        fs::set_permissions(folder, Permissions::from_mode(0o755))
+    })
+}
+
+fn stamp(path: &Path, mode: Option<u32>, modified: u64) -> io::Result<()> {
+    let time = Timespec { tv_sec: modified.try_into().unwrap_or(0), tv_nsec: 0 };
+    utimensat(CWD, path, &Timestamps { last_access: time, last_modification: time }, AtFlags::SYMLINK_NOFOLLOW)?;
+    mode.map_or(Ok(()), |mode| fs::set_permissions(path, Permissions::from_mode(mode)))
+}
+
+/// Removes whatever is at `path`, even folders that shut their owner out.
+pub(crate) fn remove_tree(path: &Path) -> io::Result<()> {
+    let Ok(found) = path.symlink_metadata() else { return Ok(()) };
+    if !found.is_dir() {
+        return fs::remove_file(path);
+    }
+    fs::set_permissions(path, Permissions::from_mode(0o700))?;
+    path.read_dir()?.try_for_each(|entry| remove_tree(&entry?.path()))?;
+    fs::remove_dir(path)
+}
+
+fn invalid(reason: &str) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, reason)
+}
