@@ -19,7 +19,7 @@ pub struct Backend(Arc<Inner>);
 
 struct Inner {
     description: Description,
-    /// One driver, or for `auto` the usable local ones in order of preference.
+    /// One driver, or for `auto` the usable local ones in order of preference. Never empty.
     drivers: Vec<Arc<dyn BackendDriver>>,
 }
 
@@ -37,9 +37,9 @@ impl Backend {
         Some(Self(Arc::new(Inner { description: Description::new(AUTO, isolation, capabilities), drivers })))
     }
 
-    /// The driver behind this handle, for a wrapper to forward to. `auto` has none of its own.
-    pub fn driver(&self) -> Option<Arc<dyn BackendDriver>> {
-        self.0.drivers.first().filter(|_| self.name() != AUTO).cloned()
+    /// The driver behind this handle, for a wrapper to forward to. For `auto`, the one it prefers.
+    pub fn driver(&self) -> Arc<dyn BackendDriver> {
+        Arc::clone(&self.0.drivers[0])
     }
 
     /// Its name, as [`Registry::open`](crate::Registry::open) takes it.

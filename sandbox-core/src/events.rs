@@ -43,6 +43,11 @@ impl Events {
         StreamExt::next(self).await
     }
 
+    /// Reads to the exit, keeping at most `cap` of each stream, as [`Sandbox::exec`] does.
+    pub async fn into_output(self, cap: crate::ByteSize) -> Result<crate::Output> {
+        crate::capture::collect(self, cap).await
+    }
+
     /// How many bytes of both streams lie before the next event: where
     /// [`Process::output_from`](crate::Process::output_from) would resume.
     pub fn offset(&self) -> u64 {

@@ -190,7 +190,7 @@ impl Files {
     pub async fn watch(&self, path: impl Into<GuestPath>) -> Result<Streamed<Change>> {
         self.call_stream("watch", path.into(), async |at| {
             self.sandbox.capabilities().require(Capability::Watch, "`watch`")?;
-            Ok(self.driver().watch(WatchRequest::new(at)).await?.items)
+            Ok(self.driver().watch(WatchRequest::new(Location::new(tidy(&at.path), at.user))).await?.items)
         })
         .await
     }
@@ -303,7 +303,12 @@ fn removable(path: &GuestPath) -> Result<GuestPath> {
     if path.file_name().is_none() {
         return Err(Error::invalid("the root, or a path that ends in `..`, cannot be removed"));
     }
-    Ok(path.components().fold(GuestPath::from("/"), |joined, name| joined.join(name)))
+    Ok(tidy(path))
+}
+
+/// An absolute path without `.` and spare slashes.
+fn tidy(path: &GuestPath) -> GuestPath {
+    path.components().fold(GuestPath::from("/"), |joined, name| joined.join(name))
 }
 
 /// Fails once `items` has more than is safe to collect.

@@ -15,7 +15,7 @@ use crate::{Entry, Metadata, Result, Streamed};
 const WRITE_STEP: usize = 4 << 20;
 
 pub(crate) async fn read(driver: &(impl SandboxDriver + ?Sized), at: &Location) -> Result<Streamed<Bytes>> {
-    let mut chunks = Script::new(at, r#"readable "$1"; cat -- "$1""#).stream(driver).await?;
+    let mut chunks = Script::new(at, r#"not_special "$1"; cat -- "$1""#).stream(driver).await?;
     let first = chunks.try_next().await?;
     Ok(stream::iter(first.map(Ok)).chain(chunks).boxed())
 }
@@ -36,19 +36,19 @@ pub(crate) async fn write(driver: &(impl SandboxDriver + ?Sized), request: Write
         }
     }
     let commit = r#"
-        staged=$2; trap 'rm -f "$staged"' EXIT
+        staged=$2; beside=; trap 'rm -f -- "$staged" "$beside"' EXIT
         (umask 077; cat >>"$staged")
         if [ -L "$1" ]; then target=$(readlink -f -- "$1"; echo .); set -- "${target%?.}" "$2" "$3"; fi
         [ ! -d "$1" ] || fail 'Is a directory'
-        make_parent "$1"
-        if [ -e "$1" ]; then
-            : >>"$1"
-            chmod "${3:-$(stat -c %a -- "$1")}" "$staged"
-            chown "$(stat -c %u:%g -- "$1")" "$staged" 2>/dev/null || :
-        else
-            chmod "${3:-644}" "$staged"
+        not_special "$1"; make_parent "$1"; beside=${1%/*}/${staged##*/}.new
+        if [ ! -e "$1" ]; then
+            mv -- "$staged" "$beside"; chmod "${3:-644}" -- "$beside"; mv -f -- "$beside" "$1"; exit
         fi
-        mv -f -- "$staged" "$1""#;
+        tee -a -- "$1" </dev/null
+        # A file with other names, in a folder that is shut, or that is a mount, is written in place.
+        { [ "$(stat -c %h -- "$1")" = 1 ] && cp -- "$staged" "$beside" && chown "$(stat -c %u:%g -- "$1")" -- "$beside" &&
+            chmod "${3:-$(stat -c %a -- "$1")}" -- "$beside" && mv -f -- "$beside" "$1"; } 2>/dev/null ||
+            { cp -- "$staged" "$1"; [ -z "$3" ] || chmod "$3" -- "$1"; }"#;
     let mode = mode.map(|mode| format!("{mode:o}")).unwrap_or_default();
     Script::new(&at, commit).arg(&staged).arg(mode).stdin(step).run(driver).await
 }

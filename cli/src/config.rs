@@ -1,0 +1,77 @@
+//! Builds a spec from a file and flags.
+
+use std::io::Read;
+use std::path::Path;
+
+use sandkit::{Error, ErrorKind, Result, Spec};
+
+use crate::args::SpecArgs;
+
+const MAX_SIZE: u64 = 1 << 20;
+
+pub(crate) fn spec(args: SpecArgs) -> Result<Spec> {
+    // No `..`: a new flag does not compile until it is applied here.
+    let SpecArgs {
+        image,
+        env,
+        workdir,
+        user,
+        memory,
+        cpus,
+        pids,
+        disk,
+        lifetime,
+        label,
+        mount,
+        min_isolation,
+        allow_privilege_escalation,
+        config,
+    } = args;
+    let mut spec = config.as_deref().map(read).transpose()?.unwrap_or_default();
+    spec = image.into_iter().fold(spec, Spec::with_image);
+    spec = workdir.into_iter().fold(spec, Spec::workdir);
+    spec = user.into_iter().fold(spec, Spec::user);
+    spec = memory.into_iter().fold(spec, Spec::memory);
+    spec = cpus.into_iter().fold(spec, Spec::cpus);
+    spec = pids.into_iter().fold(spec, Spec::pids);
+    spec = disk.into_iter().fold(spec, Spec::disk);
+    spec = lifetime.into_iter().fold(spec, Spec::lifetime);
+    spec = min_isolation.into_iter().fold(spec, Spec::min_isolation);
+    spec = mount.into_iter().fold(spec, Spec::mount);
+    spec = env.into_iter().fold(spec, |spec, (name, value)| spec.env(name, value));
+    spec = label.into_iter().fold(spec, |spec, (key, value)| spec.label(key, value));
+    Ok(if allow_privilege_escalation { spec.allow_privilege_escalation() } else { spec })
+}
+
+fn read(path: &Path) -> Result<Spec> {
+    let mut bytes = Vec::new();
+    let opened = std::fs::File::open(path).and_then(|file| file.take(MAX_SIZE + 1).read_to_end(&mut bytes));
+    opened.map_err(|cause| Error::io(format_args!("cannot read {}", path.display()), cause))?;
+    parse(&bytes)
+        .map_err(|reason| Error::new(ErrorKind::InvalidInput, format!("{}: {}", path.display(), reason.trim_end())))
+}
+
+fn parse(bytes: &[u8]) -> Result<Spec, String> {
+    if bytes.len() as u64 > MAX_SIZE {
+        return Err("a spec is at most 1MiB".into());
+    }
+    let text = decode(bytes).ok_or("it is not UTF-8 or UTF-16 text: save it as UTF-8")?;
+    // A TOML document cannot start with a brace.
+    if text.trim_start().starts_with('{') {
+        serde_json::from_str(&text).map_err(|cause| cause.to_string())
+    } else {
+        toml::from_str(&text).map_err(|cause| cause.to_string())
+    }
+}
+
+/// Windows tools add a byte order mark, and PowerShell's `>` writes UTF-16.
+fn decode(bytes: &[u8]) -> Option<String> {
+    let wide = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
+        String::from_utf16(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
+    };
+    match bytes {
+        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
+    }
+}

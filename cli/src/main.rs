@@ -1,0 +1,66 @@
+//! The `sandkit` program: parses arguments, calls the library and prints.
+
+mod args;
+mod config;
+mod conformance;
+mod copy;
+mod doctor;
+mod exec;
+mod lifecycle;
+mod print;
+mod run;
+mod signals;
+mod terminal;
+mod values;
+
+use std::process::ExitCode;
+
+use args::{Action, Cli};
+use clap::{CommandFactory, Parser};
+use sandkit::{Error, Result};
+
+/// sandkit's own failure, as `timeout` and `docker run` number it.
+const OWN_FAILURE: u8 = 125;
+
+fn main() -> ExitCode {
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(complaint) => {
+            complaint.print().ok();
+            // Clap's usual 2 could be taken for the command's own code.
+            return if complaint.use_stderr() { OWN_FAILURE.into() } else { ExitCode::SUCCESS };
+        }
+    };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let code = runtime.map_err(|cause| Error::io("cannot start", cause)).and_then(|runtime| {
+        let code = runtime.block_on(perform(cli));
+        // A read of stdin may never return.
+        runtime.shutdown_background();
+        code
+    });
+    code.unwrap_or_else(|error| {
+        print::note(error);
+        OWN_FAILURE
+    })
+    .into()
+}
+
+async fn perform(Cli { backend, action }: Cli) -> Result<u8> {
+    let backend = lifecycle::Choice::new(backend);
+    match action {
+        Action::Run(args) => run::run(&backend, args).await,
+        Action::Create(args) => signals::unless_interrupted(lifecycle::create(&backend, args)).await,
+        Action::Exec(args) => signals::unless_interrupted(run::exec(&backend, args)).await,
+        Action::Cp(args) => signals::unless_interrupted(copy::cp(&backend, args)).await,
+        Action::Ls(args) => lifecycle::ls(&backend, args).await,
+        Action::Rm { ids } => lifecycle::rm(&backend, &ids).await,
+        Action::Gc(format) => lifecycle::gc(&backend, &format).await,
+        Action::Doctor(format) => doctor::doctor(&backend, &format).await,
+        Action::Conformance(args) => conformance::conformance(&backend, args).await,
+        Action::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "sandkit", &mut script);
+            print::line(String::from_utf8_lossy(script.trim_ascii_end()))
+        }
+    }
+}

@@ -1,0 +1,38 @@
+//! Results go to stdout, and messages to stderr.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+
+use sandkit::{Error, Result};
+
+/// What a shell reports for a program that wrote to a closed pipe.
+pub(crate) const BROKEN_PIPE: u8 = 128 + 13;
+
+/// Prints a result, and gives the exit code.
+pub(crate) fn line(text: impl Display) -> Result<u8> {
+    code_after(writeln!(io::stdout(), "{text}"))
+}
+
+/// A reader that has had enough, such as `head`, is no error.
+pub(crate) fn code_after(written: io::Result<()>) -> Result<u8> {
+    match written {
+        Ok(()) => Ok(0),
+        Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(BROKEN_PIPE),
+        Err(cause) => Err(Error::io("cannot write the output", cause)),
+    }
+}
+
+pub(crate) fn note(text: impl Display) {
+    writeln!(io::stderr(), "sandkit: {text}").ok();
+}
+
+/// Rows with their columns aligned.
+pub(crate) fn table<const N: usize>(rows: &[[String; N]]) -> String {
+    let widths: [usize; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    let lines = rows.iter().map(|row| {
+        let padded: String = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
+        padded.trim_end().to_owned()
+    });
+    lines.collect::<Vec<_>>().join("\n")
+}

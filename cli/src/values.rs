@@ -1,0 +1,52 @@
+//! Parses the values of flags.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use sandkit::{Error, ErrorKind, Mount, Result};
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Timeout {
+    After(Duration),
+    Never,
+}
+
+pub(crate) fn timeout(text: &str) -> Result<Timeout> {
+    if text.eq_ignore_ascii_case("none") {
+        Ok(Timeout::Never)
+    } else {
+        sandkit::parse_duration(text).map(Timeout::After)
+    }
+}
+
+pub(crate) fn pair(text: &str) -> Result<(String, String)> {
+    let (key, value) = text.split_once('=').filter(|(key, _)| !key.is_empty()).ok_or_else(|| malformed("KEY=VALUE"))?;
+    Ok((key.to_owned(), value.to_owned()))
+}
+
+/// The host's side may hold colons, since the user cannot always choose it.
+pub(crate) fn host_and_guest(text: &str) -> Result<(PathBuf, String)> {
+    let (host, guest) = both(text.rsplit_once(':')).ok_or_else(|| malformed("HOST:GUEST"))?;
+    Ok((host.into(), guest.into()))
+}
+
+pub(crate) fn guest_and_host(text: &str) -> Result<(String, PathBuf)> {
+    let (guest, host) = both(text.split_once(':')).ok_or_else(|| malformed("GUEST:HOST"))?;
+    Ok((guest.into(), host.into()))
+}
+
+pub(crate) fn mount(text: &str) -> Result<Mount> {
+    let writable = text.strip_suffix(":rw");
+    let paths = both(writable.or(text.strip_suffix(":ro")).unwrap_or(text).rsplit_once(':'));
+    let (host, guest) =
+        paths.filter(|(_, guest)| guest.starts_with('/')).ok_or_else(|| malformed("HOST:/GUEST or HOST:/GUEST:rw"))?;
+    Ok(if writable.is_some() { Mount::writable(host, guest) } else { Mount::read_only(host, guest) })
+}
+
+fn both<'a>(parts: Option<(&'a str, &'a str)>) -> Option<(&'a str, &'a str)> {
+    parts.filter(|(first, second)| !first.is_empty() && !second.is_empty())
+}
+
+fn malformed(form: &str) -> Error {
+    Error::new(ErrorKind::InvalidInput, format!("write it as {form}"))
+}

@@ -1,0 +1,79 @@
+//! Runs the real program in a home of its own.
+
+#![allow(dead_code, clippy::unwrap_used, reason = "each test uses a part, and a test's helpers may panic")]
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output, Stdio};
+
+pub(crate) struct Machine {
+    folder: tempfile::TempDir,
+    pub(crate) program: PathBuf,
+}
+
+impl Machine {
+    pub(crate) fn new() -> Self {
+        Self { folder: tempfile::tempdir().unwrap(), program: env!("CARGO_BIN_EXE_sandkit").into() }
+    }
+
+    pub(crate) fn path(&self, name: impl AsRef<Path>) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub(crate) fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        std::fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        std::fs::write(self.path(name), content).unwrap();
+    }
+
+    pub(crate) fn read(&self, name: &str) -> String {
+        std::fs::read_to_string(self.path(name)).unwrap()
+    }
+
+    /// `words` are split at spaces. A `script` is added as `-- sh -c SCRIPT`.
+    pub(crate) fn command(&self, words: &str, script: Option<&str>) -> Command {
+        let mut command = Command::new(&self.program);
+        command.args(words.split_whitespace()).args(script.into_iter().flat_map(|script| ["--", "sh", "-c", script]));
+        command
+            .current_dir(self.folder.path())
+            .env("SANDKIT_HOME", self.path("home"))
+            .env("SANDKIT_BACKEND", "bubblewrap");
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command
+    }
+
+    pub(crate) fn feed(&self, words: &str, script: Option<&str>, input: &[u8]) -> Output {
+        let mut child = self.command(words, script).spawn().unwrap();
+        let (mut stdin, input) = (child.stdin.take().unwrap(), input.to_vec());
+        std::thread::spawn(move || stdin.write_all(&input));
+        child.wait_with_output().unwrap()
+    }
+
+    pub(crate) fn run(&self, words: &str, script: Option<&str>) -> Output {
+        self.feed(words, script, b"")
+    }
+
+    /// The stdout of a run that must succeed.
+    pub(crate) fn ok(&self, words: &str, script: Option<&str>) -> String {
+        let output = self.run(words, script);
+        assert!(output.status.success(), "sandkit {words}: {output:?}");
+        String::from_utf8(output.stdout).unwrap()
+    }
+
+    pub(crate) fn sandbox_folders(&self) -> usize {
+        self.path("home/state/bubblewrap").read_dir().unwrap().count()
+    }
+}
+
+/// Ends the detached sandboxes of a test that failed.
+impl Drop for Machine {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let ids = String::from_utf8_lossy(&self.run("ls --quiet", None).stdout).into_owned();
+            self.run(&format!("rm {ids}"), None);
+        }
+    }
+}
+
+pub(crate) fn json(text: impl AsRef<[u8]>) -> serde_json::Value {
+    serde_json::from_slice(text.as_ref()).unwrap()
+}

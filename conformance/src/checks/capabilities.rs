@@ -1,0 +1,66 @@
+//! What is not declared is refused by name.
+
+use std::time::Duration;
+
+use sandkit_core::{ByteSize, Capability, Command, ErrorKind, Filter, Isolation, Mount, TerminalSize};
+
+use crate::context::{Checked, Context, Stop, ensure, fail, refused};
+
+checks! {
+    the_required_ones_are_declared,
+    the_undeclared_ones_are_refused_by_name,
+    too_little_isolation_is_refused,
+}
+
+async fn the_required_ones_are_declared(cx: Context) -> Checked {
+    if cx.suite.required.is_empty() {
+        return Err(Stop::Skipped("this run requires none: see `Suite::require`".into()));
+    }
+    cx.suite
+        .required
+        .iter()
+        .try_for_each(|required| ensure(cx.supports(*required), format!("`{required}` is not declared")))
+}
+
+async fn the_undeclared_ones_are_refused_by_name(cx: Context) -> Checked {
+    let sandbox = cx.sandbox().await?;
+    let spawn = async |spec| cx.spawn(spec).await.map(drop);
+    let (spec, command) = (|| cx.spec(), || Command::shell("true"));
+    for capability in Capability::all().filter(|capability| !cx.supports(*capability)) {
+        let attempt = match capability {
+            // No option asks for it: a program that is not there simply does not start.
+            Capability::NativePrograms => continue,
+            Capability::Stdin => sandbox.exec(command().stdin("x")).await.map(drop),
+            Capability::Processes => sandbox.start(command()).await.map(drop),
+            Capability::Attach => sandbox.processes().await.map(drop),
+            Capability::Terminal => sandbox.exec(command().terminal(TerminalSize::default())).await.map(drop),
+            Capability::Watch => sandbox.files().watch(".").await.map(drop),
+            Capability::Labels => cx.backend().list(Filter::all()).await.map(drop),
+            Capability::Lifetime => spawn(spec().lifetime(Duration::from_secs(60))).await,
+            Capability::Detach => spawn(spec().detached()).await,
+            Capability::User => spawn(spec().user("1234")).await,
+            Capability::SeveralUsers => sandbox.exec(command().user("1234")).await.map(drop),
+            Capability::PrivilegeEscalation => spawn(spec().allow_privilege_escalation()).await,
+            Capability::Mounts => spawn(spec().mount(Mount::read_only(std::env::temp_dir(), "/data"))).await,
+            Capability::MemoryLimit => spawn(spec().memory(ByteSize::mib(128))).await,
+            Capability::CpuLimit => spawn(spec().cpus(1.0)).await,
+            Capability::ProcessLimit => spawn(spec().pids(64)).await,
+            Capability::DiskLimit => spawn(spec().disk(ByteSize::mib(64))).await,
+            _ => return Err(fail(format!("this suite has no check for `{capability}`"))),
+        };
+        let error = refused(attempt, ErrorKind::Unsupported)?;
+        ensure(
+            error.message().contains(capability.name()) && error.fix().is_some(),
+            format!("it does not name `{capability}` and a fix: {error}"),
+        )?;
+    }
+    Ok(())
+}
+
+async fn too_little_isolation_is_refused(cx: Context) -> Checked {
+    cx.spawn(cx.spec().min_isolation(cx.backend().isolation())).await?;
+    if cx.backend().isolation() < Isolation::VirtualMachine {
+        refused(cx.spawn(cx.spec().min_isolation(Isolation::VirtualMachine)).await, ErrorKind::Unsupported)?;
+    }
+    Ok(())
+}

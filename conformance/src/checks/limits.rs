@@ -1,0 +1,96 @@
+//! Limits hold. Each hog is bounded, so a backend that ignores a limit harms nothing.
+
+use std::time::Duration;
+
+use sandkit_core::{ByteSize, Command, ErrorKind, Outcome, Signal};
+
+use crate::context::{Checked, Context, ensure, equal, holds, refused, run, succeeded};
+
+checks! {
+    a_memory_kill_is_told_apart [MemoryLimit],
+    a_memory_hog_does_not_take_the_sandbox_down [MemoryLimit],
+    cpu_time_is_capped [CpuLimit],
+    processes_are_capped [ProcessLimit],
+    a_sandbox_full_of_processes_recovers [ProcessLimit, Processes],
+    disk_use_is_capped [DiskLimit],
+}
+
+const MEMORY: ByteSize = ByteSize::mib(128);
+const HOG: &str = "python3 -c 'b\"x\" * 2**29'";
+
+async fn a_memory_kill_is_told_apart(cx: Context) -> Checked {
+    let sandbox = cx.spawn(cx.spec().memory(MEMORY)).await?;
+    equal(sandbox.info().await?.limits.memory, Some(MEMORY))?;
+    for (line, outcome) in [
+        ("python3 -c 'b\"x\" * 2**25'", Outcome::Exited(0)),
+        (&format!("exec {HOG}"), Outcome::OutOfMemory),
+        (&format!("{HOG}; exit $?"), Outcome::OutOfMemory),
+        // This kill is real, but it must not be blamed for the next two.
+        (&format!("{HOG}; true"), Outcome::Exited(0)),
+        ("exit 137", Outcome::Exited(137)),
+        ("kill -9 $$", Outcome::Signalled(Signal::KILL)),
+    ] {
+        equal((line, sandbox.exec(Command::shell(line)).await?.outcome), (line, outcome))?;
+    }
+    equal(
+        sandbox.exec(Command::shell("sleep 600").timeout(Duration::from_millis(100))).await?.outcome,
+        Outcome::TimedOut,
+    )
+}
+
+async fn a_memory_hog_does_not_take_the_sandbox_down(cx: Context) -> Checked {
+    let sandbox = cx.spawn(cx.spec().memory(MEMORY)).await?;
+    sandbox.files().write("kept", "still here").await?;
+    let bystander = run(&sandbox, "sleep 600 & echo $!").await?;
+    equal(holds(&sandbox, HOG).await?, false)?;
+    equal(sandbox.files().read_text("kept").await?, "still here")?;
+    equal(run(&sandbox, &format!("kill -0 {} && echo ok", bystander.trim())).await?, "ok\n")
+}
+
+/// Compares the time that the kernel charged with the time that passed, which load can only lower.
+async fn cpu_time_is_capped(cx: Context) -> Checked {
+    let spin = "import time
+wall, cpu = time.monotonic(), time.process_time()
+while time.monotonic() - wall < 3: pass
+print((time.process_time() - cpu) / (time.monotonic() - wall))";
+    let sandbox = cx.spawn(cx.spec().cpus(0.1)).await?;
+    let share: f64 = succeeded(sandbox.exec(Command::new("python3").args(["-c", spin])).await?)?.trim().parse()?;
+    ensure(share < 0.13, format!("it used {share:.2} of a core, with a limit of 0.1"))
+}
+
+/// Forks up to 100 sleepers, prints how many, and then sleeps too.
+const CROWD: &str = "import os, time
+count = 0
+try:
+    while count < 100:
+        if os.fork() == 0: time.sleep(600); os._exit(0)
+        count += 1
+except OSError: pass
+print(count, flush=True)";
+
+async fn processes_are_capped(cx: Context) -> Checked {
+    let sandbox = cx.spawn(cx.spec().pids(32)).await?;
+    let count: u32 = succeeded(sandbox.exec(Command::new("python3").args(["-c", CROWD])).await?)?.trim().parse()?;
+    ensure((16..32).contains(&count), format!("it made {count} processes, with a limit of 32"))
+}
+
+async fn a_sandbox_full_of_processes_recovers(cx: Context) -> Checked {
+    let sandbox = cx.spawn(cx.spec().pids(32)).await?;
+    let crowd = sandbox.start(Command::new("python3").args(["-c", &format!("{CROWD}\ntime.sleep(600)")])).await?;
+    crate::context::read_until(&mut crowd.output(), "\n").await?;
+    equal(
+        sandbox.exec(Command::new("true")).await?.outcome,
+        Outcome::NotStarted(sandkit_core::NotStarted::NoResources),
+    )?;
+    sandbox.files().write("served", "even now").await?;
+    crowd.kill().await?;
+    equal(run(&sandbox, "cat served").await?, "even now")
+}
+
+async fn disk_use_is_capped(cx: Context) -> Checked {
+    let sandbox = cx.spawn(cx.spec().disk(ByteSize::mib(64))).await?;
+    equal(holds(&sandbox, "head -c 200000000 /dev/urandom >large").await?, false)?;
+    refused(sandbox.files().write("more", vec![1; 32 << 20]).await, ErrorKind::StorageFull)?;
+    sandbox.files().remove("large").await?;
+    equal(run(&sandbox, "echo ok >small; cat small").await?, "ok\n")
+}

@@ -1,0 +1,114 @@
+//! Handles on started commands.
+
+use sandkit_core::{Command, ErrorKind, Event, NotStarted, Outcome, ProcessId, Signal};
+
+use super::timeouts::{STUBBORN_TREE, expect_tree_dead, tree_is_up};
+use crate::context::{Checked, Context, ensure, equal, fail, holds, read_rest, read_until, refused, run};
+
+checks! {
+    input_and_output_take_turns [Processes, Stdin],
+    a_signal_can_be_caught [Processes],
+    kill_ends_the_whole_tree [Processes],
+    kill_reaches_children_that_outlived_the_command [Processes],
+    a_dropped_handle_leaves_it_running [Processes],
+    waiting_needs_no_reader [Processes],
+    a_failed_start_is_an_outcome [Processes],
+    another_client_lists_and_resumes [Processes, Attach, Detach, Stdin],
+    the_log_is_bounded_and_says_so [Processes, Attach],
+}
+
+async fn input_and_output_take_turns(cx: Context) -> Checked {
+    let process = cx.sandbox().await?.start(Command::shell("cat; exit 3").open_stdin()).await?;
+    let mut output = process.output();
+    for line in ["one\n", "two\n"] {
+        process.write(line).await?;
+        equal(cx.soon("the echo", read_until(&mut output, "\n")).await??, line)?;
+    }
+    process.close_stdin().await?;
+    equal(cx.soon("the exit", process.wait()).await??.outcome, Outcome::Exited(3))?;
+    equal(read_rest(output).await?, (Vec::new(), Outcome::Exited(3)))?;
+    refused(process.write("late").await, ErrorKind::StdinClosed).map(drop)
+}
+
+async fn a_signal_can_be_caught(cx: Context) -> Checked {
+    let sandbox = cx.sandbox().await?;
+    let catcher = sandbox.start(Command::shell("trap 'exit 5' USR1; echo ready; while :; do sleep 0.05; done")).await?;
+    read_until(&mut catcher.output(), "ready\n").await?;
+    catcher.signal(Signal::USR1).await?;
+    equal(cx.soon("the trap", catcher.wait()).await??.outcome, Outcome::Exited(5))?;
+    catcher.signal(Signal::TERM).await?;
+
+    let sleeper = sandbox.start(Command::new("sleep").arg("600")).await?;
+    refused(sleeper.signal(Signal::from_number(999)).await, ErrorKind::InvalidInput)?;
+    sleeper.signal(Signal::TERM).await?;
+    equal(cx.soon("the signal", sleeper.wait()).await??.outcome, Outcome::Signalled(Signal::TERM))
+}
+
+async fn kill_ends_the_whole_tree(cx: Context) -> Checked {
+    let sandbox = cx.sandbox().await?;
+    let process = sandbox.start(Command::shell(STUBBORN_TREE)).await?;
+    cx.until("the tree to start", || tree_is_up(&sandbox)).await?;
+    process.kill().await?;
+    equal(cx.soon("the kill", process.wait()).await??.outcome, Outcome::Signalled(Signal::KILL))?;
+    expect_tree_dead(&cx, &sandbox).await
+}
+
+async fn kill_reaches_children_that_outlived_the_command(cx: Context) -> Checked {
+    let sandbox = cx.sandbox().await?;
+    let process = sandbox.start(Command::shell(r#"sh -c "$1" &"#).arg(STUBBORN_TREE)).await?;
+    equal(process.wait().await?.outcome, Outcome::Exited(0))?;
+    cx.until("the tree to start", || tree_is_up(&sandbox)).await?;
+    process.kill().await?;
+    expect_tree_dead(&cx, &sandbox).await
+}
+
+async fn a_dropped_handle_leaves_it_running(cx: Context) -> Checked {
+    let sandbox = cx.sandbox().await?;
+    sandbox
+        .start(Command::shell("until [ -e go ]; do sleep 0.05; done; head -c 20000000 /dev/zero && touch alive"))
+        .await?;
+    run(&sandbox, "touch go").await?;
+    cx.until("it to finish", || holds(&sandbox, "test -e alive")).await
+}
+
+async fn waiting_needs_no_reader(cx: Context) -> Checked {
+    let process = cx.sandbox().await?.start(Command::shell("head -c 20000000 /dev/zero; exit 4")).await?;
+    equal(cx.soon("the exit", process.wait()).await??.outcome, Outcome::Exited(4))
+}
+
+async fn a_failed_start_is_an_outcome(cx: Context) -> Checked {
+    let process = cx.sandbox().await?.start(Command::new("no-such-tool")).await?;
+    equal(process.wait().await?.outcome, Outcome::NotStarted(NotStarted::NoSuchProgram))
+}
+
+async fn another_client_lists_and_resumes(cx: Context) -> Checked {
+    let first = cx.sandbox().await?;
+    let started = first.start(Command::shell("echo hello; cat").open_stdin()).await?;
+    let mut output = started.output();
+    read_until(&mut output, "hello\n").await?;
+    let offset = output.offset();
+    drop(output);
+
+    let second = cx.backend().connect(first.id()).await?;
+    let listed = second.processes().await?;
+    let [only] = &listed[..] else { return Err(fail(format!("expected one process: {listed:?}"))) };
+    equal((&only.id, only.command.contains("echo hello"), &only.exit), (started.id(), true, &None))?;
+    let process = second.process(only.id.clone());
+    process.write("again\n").await?;
+    process.close_stdin().await?;
+    equal(read_rest(process.output_from(offset)).await?, (b"again\n".to_vec(), Outcome::Exited(0)))?;
+    equal(read_rest(process.output_from(3)).await?.0, b"lo\nagain\n")?;
+    ensure(second.processes().await?.iter().all(|listed| listed.exit.is_some()), "it is still listed as running")?;
+    refused(second.process(ProcessId::new("0")).wait().await, ErrorKind::NotFound).map(drop)
+}
+
+async fn the_log_is_bounded_and_says_so(cx: Context) -> Checked {
+    let process = cx.sandbox().await?.start(Command::shell("head -c 100000000 /dev/zero; printf END")).await?;
+    process.wait().await?;
+    let mut output = process.output_from(0);
+    let Some(Event::Skipped(skipped)) = output.next().await.transpose()? else {
+        return Err(fail("it does not start with a gap"));
+    };
+    let (kept, _) = read_rest(output).await?;
+    equal((skipped + kept.len() as u64, kept.len() >= 512 << 10, kept.ends_with(b"END")), (100_000_003, true, true))
+}

@@ -1,0 +1,105 @@
+//! Ending a command's whole tree, and nothing else.
+
+use std::time::Duration;
+
+use sandkit_core::{Command, Outcome, Sandbox};
+
+use crate::context::{Checked, Context, ensure, equal, holds, run};
+
+checks! {
+    output_so_far_is_kept,
+    the_whole_tree_dies_and_nothing_else [NativePrograms],
+    a_dropped_call_kills_its_tree [NativePrograms],
+    a_dropped_stream_kills_its_tree [NativePrograms],
+    attacking_the_parent_gains_no_time [NativePrograms],
+    writing_input_is_covered [Stdin],
+    a_stalled_reader_gains_no_time [NativePrograms],
+    a_finished_command_leaves_its_children_alone [NativePrograms],
+}
+
+const SHORT: Duration = Duration::from_secs(2);
+
+/// Three processes that each resist in another way, and note their pids in `pids`.
+pub(super) const STUBBORN_TREE: &str = r#"trap '' TERM HUP INT
+    note='echo $$ >>pids; exec sleep 600'
+    setsid sh -c "$note" &
+    (env -i "$(command -v setsid)" /bin/sh -c "PATH='$PATH'; ($note) & echo \$! >>pids" &)
+    eval "$note""#;
+
+pub(super) async fn tree_is_up(sandbox: &Sandbox) -> Checked<bool> {
+    holds(sandbox, "[ $(wc -l <pids) = 4 ]").await
+}
+
+pub(super) async fn expect_tree_dead(cx: &Context, sandbox: &Sandbox) -> Checked {
+    ensure(tree_is_up(sandbox).await?, "the tree never got going")?;
+    cx.until("the whole tree to die", || {
+        holds(sandbox, "for pid in $(cat pids); do [ ! -e /proc/$pid ] || exit 1; done")
+    })
+    .await
+}
+
+async fn output_so_far_is_kept(cx: Context) -> Checked {
+    let command = Command::shell("echo one; echo two >&2; sleep 600").timeout(SHORT);
+    let output = cx.soon("the timeout", cx.sandbox().await?.exec(command)).await??;
+    equal((output.outcome, &*output.stdout_text(), &*output.stderr_text()), (Outcome::TimedOut, "one\n", "two\n"))?;
+    ensure(output.duration >= SHORT, format!("it was ended after only {:?}", output.duration))
+}
+
+async fn the_whole_tree_dies_and_nothing_else(cx: Context) -> Checked {
+    let sandbox = cx.sandbox().await?;
+    let bystander = run(&sandbox, "sleep 600 & echo $!").await?;
+    equal(
+        cx.soon("the timeout", sandbox.exec(Command::shell(STUBBORN_TREE).timeout(SHORT))).await??.outcome,
+        Outcome::TimedOut,
+    )?;
+    expect_tree_dead(&cx, &sandbox).await?;
+    ensure(holds(&sandbox, &format!("kill -0 {bystander}")).await?, "another call's process was killed")
+}
+
+async fn a_dropped_call_kills_its_tree(cx: Context) -> Checked {
+    let sandbox = cx.sandbox().await?;
+    tokio::select! {
+        ended = sandbox.exec(Command::shell(STUBBORN_TREE)) => ensure(false, format!("it ended by itself: {ended:?}"))?,
+        up = cx.until("the tree to start", || tree_is_up(&sandbox)) => up?,
+    }
+    expect_tree_dead(&cx, &sandbox).await
+}
+
+async fn a_dropped_stream_kills_its_tree(cx: Context) -> Checked {
+    let sandbox = cx.sandbox().await?;
+    let (_process, events) = sandbox.stream(Command::shell(STUBBORN_TREE)).await?;
+    cx.until("the tree to start", || tree_is_up(&sandbox)).await?;
+    drop(events);
+    expect_tree_dead(&cx, &sandbox).await
+}
+
+async fn attacking_the_parent_gains_no_time(cx: Context) -> Checked {
+    for signal in ["KILL", "STOP", "TERM"] {
+        let sandbox = cx.sandbox().await?;
+        let attack = format!(
+            "(until [ $(cat pids | wc -l) = 4 ]; do sleep 0.05; done; kill -{signal} $PPID) 2>/dev/null & {STUBBORN_TREE}"
+        );
+        let output = cx.soon("the command to end", sandbox.exec(Command::shell(attack).timeout(SHORT))).await??;
+        ensure(!output.success(), format!("it is reported as a success after SIG{signal}"))?;
+        expect_tree_dead(&cx, &sandbox).await?;
+    }
+    Ok(())
+}
+
+async fn writing_input_is_covered(cx: Context) -> Checked {
+    let command = Command::shell("sleep 600").stdin(vec![0; 16 << 20]).timeout(SHORT);
+    equal(cx.soon("the timeout", cx.sandbox().await?.exec(command)).await??.outcome, Outcome::TimedOut)
+}
+
+async fn a_stalled_reader_gains_no_time(cx: Context) -> Checked {
+    let sandbox = cx.sandbox().await?;
+    let _unread = sandbox.stream(Command::shell("echo $$ >pid; exec yes").timeout(SHORT)).await?;
+    cx.until("the timeout", || holds(&sandbox, "[ -s pid ] && [ ! -e /proc/$(cat pid) ]")).await
+}
+
+async fn a_finished_command_leaves_its_children_alone(cx: Context) -> Checked {
+    let sandbox = cx.sandbox().await?;
+    let output = sandbox.exec(Command::shell("sleep 600 & echo $! >pid").timeout(SHORT)).await?;
+    tokio::time::sleep(SHORT + Duration::from_millis(500)).await;
+    equal((output.outcome, holds(&sandbox, "kill -0 $(cat pid)").await?), (Outcome::Exited(0), true))
+}

@@ -1,0 +1,115 @@
+//! Chooses checks and runs them.
+
+use std::time::Duration;
+
+use futures_util::{StreamExt, stream};
+use sandkit_core::{Backend, Capability, Error, ErrorKind, Result};
+
+use crate::checks::{self, Check};
+use crate::context::{Context, Stop};
+use crate::{CheckResult, Report, Verdict, owner};
+
+/// Checks mostly wait, so a few at once suit even a small machine.
+const AT_ONCE: usize = 3;
+
+/// The checks, applied to one backend.
+#[derive(Debug, Clone)]
+pub struct Suite {
+    pub(crate) backend: Backend,
+    pub(crate) image: Option<String>,
+    pub(crate) patience: Duration,
+    pub(crate) can_rerun: bool,
+    pub(crate) required: Vec<Capability>,
+    filter: String,
+}
+
+impl Suite {
+    /// Every check, on the backend's default image.
+    pub fn new(backend: Backend) -> Self {
+        Self {
+            backend,
+            image: None,
+            patience: Duration::from_secs(30),
+            can_rerun: false,
+            required: Vec::new(),
+            filter: String::new(),
+        }
+    }
+
+    /// Uses this image.
+    #[must_use]
+    pub fn image(mut self, image: impl Into<String>) -> Self {
+        self.image = Some(image.into());
+        self
+    }
+
+    /// Fails unless the backend declares these, so that declaring less is no way to pass.
+    #[must_use]
+    pub fn require(mut self, capabilities: impl IntoIterator<Item = Capability>) -> Self {
+        self.required.extend(capabilities);
+        self
+    }
+
+    /// Runs only the checks whose names hold `text`.
+    #[must_use]
+    pub fn filter(mut self, text: impl Into<String>) -> Self {
+        self.filter = text.into();
+        self
+    }
+
+    /// Sets how long a check waits for something that must happen (30 s by default). A whole
+    /// check may take eight times that.
+    #[must_use]
+    pub fn patience(mut self, patience: Duration) -> Self {
+        self.patience = patience;
+        self
+    }
+
+    /// Promises that this program, started again with the same arguments, reaches [`run`](Self::run)
+    /// on the same suite. The checks on an owner's death use such a copy as the owner, and are
+    /// skipped without this.
+    #[must_use]
+    pub fn rerun_as_owner(mut self) -> Self {
+        self.can_rerun = true;
+        self
+    }
+
+    /// Runs the checks, telling `progress` of each as it ends. A filter that matches none is an error.
+    pub async fn run(&self, mut progress: impl FnMut(&CheckResult)) -> Result<Report> {
+        owner::play_if_asked(self).await;
+        let chosen: Vec<_> = checks::all().into_iter().filter(|check| check.name.contains(&self.filter)).collect();
+        if chosen.is_empty() {
+            let mut groups: Vec<_> =
+                checks::all().into_iter().filter_map(|check| Some(check.name.split_once("::")?.0.to_owned())).collect();
+            groups.dedup();
+            return Err(Error::new(ErrorKind::InvalidInput, format!("no check has `{}` in its name", self.filter))
+                .with_fix(format!("the groups are {}", groups.join(", "))));
+        }
+        let results = stream::iter(chosen).map(|check| self.run_one(check)).buffer_unordered(AT_ONCE);
+        Ok(Report::new(self.backend.name(), results.inspect(|result| progress(result)).collect().await))
+    }
+
+    pub(crate) async fn run_one(&self, check: Check) -> CheckResult {
+        let (result, reason) = match self.attempt(&check).await {
+            Ok(()) => (Verdict::Passed, None),
+            Err(Stop::Failed(reason)) => (Verdict::Failed, Some(reason)),
+            Err(Stop::Skipped(reason)) => (Verdict::Skipped, Some(reason)),
+        };
+        CheckResult { name: check.name, result, reason }
+    }
+
+    async fn attempt(&self, check: &Check) -> Result<(), Stop> {
+        if let Some(absent) = check.needs.iter().find(|needed| !self.backend.capabilities().supports(**needed)) {
+            return Err(Stop::Skipped(format!("the backend does not declare `{absent}` here")));
+        }
+        let context = Context::new(self.clone())?;
+        let limit = self.patience.saturating_mul(8);
+        // A task of its own, so that a panic in a backend fails one check.
+        let outcome = match tokio::spawn(tokio::time::timeout(limit, (check.run)(context.clone()))).await {
+            Ok(Ok(outcome)) => outcome,
+            Ok(Err(_)) => Err(Stop::Failed(format!("it hung for {limit:?}"))),
+            Err(panic) => Err(Stop::Failed(panic.to_string())),
+        };
+        outcome.and(context.clean_up().await)
+    }
+}

@@ -1,0 +1,176 @@
+//! Tests the suite: for each group of checks, a wrapper with one fault must make it fail.
+
+#![allow(clippy::unwrap_used, reason = "a test's helpers may panic")]
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::{StreamExt, TryStreamExt, future};
+use sandkit_conformance::{Report, Suite, Verdict};
+use sandkit_core::driver::*;
+use sandkit_core::{
+    Backend, Capability, Change, ChangeKind, Event, Exit, Mount, Outcome, Registry, Result, SandboxInfo, Spec,
+};
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Fault {
+    None,
+    HidesACapability,
+    LosesTheExitCode,
+    DropsTheTail,
+    IgnoresTheTimeout,
+    IgnoresKill,
+    IgnoresTheTerminal,
+    ForgetsSessionState,
+    IgnoresTheMode,
+    DropsLinks,
+    MissesRemovals,
+    IgnoresTheUser,
+    LeaksHostVariables,
+    MountsWritable,
+    IgnoresLimits,
+    SkipsTeardown,
+}
+
+struct Faulty<T>(T, Fault);
+
+impl Faulty<Arc<dyn BackendDriver>> {
+    /// `spec` without the options that the fault loses. These checks set no others.
+    fn damage(&self, spec: Spec) -> Spec {
+        match self.1 {
+            Fault::IgnoresTheUser | Fault::IgnoresLimits => Spec::new(),
+            Fault::MountsWritable => spec
+                .get_mounts()
+                .iter()
+                .fold(Spec::new(), |spec, mount| spec.mount(Mount::writable(mount.host(), mount.guest()))),
+            Fault::LeaksHostVariables => std::env::vars()
+                .filter(|(name, _)| name.starts_with("CARGO"))
+                .fold(spec, |spec, (name, value)| spec.env(name, value)),
+            _ => spec,
+        }
+    }
+}
+
+#[async_trait]
+impl BackendDriver for Faulty<Arc<dyn BackendDriver>> {
+    fn inner(&self) -> Option<&dyn BackendDriver> {
+        Some(&*self.0)
+    }
+
+    fn describe(&self) -> Description {
+        let mut description = self.0.describe();
+        description.capabilities = match self.1 {
+            Fault::HidesACapability => description.capabilities.without(Capability::Watch, "none"),
+            Fault::IgnoresLimits => {
+                [Capability::MemoryLimit, Capability::CpuLimit, Capability::ProcessLimit, Capability::DiskLimit]
+                    .into_iter()
+                    .fold(description.capabilities, sandkit_core::Capabilities::with)
+            }
+            _ => description.capabilities,
+        };
+        description
+    }
+
+    async fn spawn(&self, request: SpawnRequest) -> Result<Opened> {
+        let limits = request.spec.get_limits();
+        let opened = self.0.spawn(SpawnRequest::new(self.damage(request.spec))).await?;
+        Ok(Opened::new(Arc::new(Faulty((opened.driver, limits), self.1)), opened.info))
+    }
+}
+
+#[async_trait]
+impl SandboxDriver for Faulty<(Arc<dyn SandboxDriver>, sandkit_core::Limits)> {
+    fn inner(&self) -> Option<&dyn SandboxDriver> {
+        Some(&*self.0.0)
+    }
+
+    async fn exec(&self, mut request: ExecRequest) -> Result<Execution> {
+        let fault = self.1;
+        request.timeout.take_if(|_| fault == Fault::IgnoresTheTimeout);
+        request.terminal.take_if(|_| fault == Fault::IgnoresTheTerminal);
+        if fault == Fault::ForgetsSessionState {
+            request.argv[2].splice(..0, *b"for f in /tmp/.sandkit-session-*/state; do : >$f; done; ");
+        }
+        let mut execution = self.0.0.exec(request).await?;
+        let events = execution.events.map_ok(move |event| match (fault, event) {
+            (Fault::DropsTheTail, Event::Stdout(data)) if data.ends_with(b"END") => {
+                Event::Stdout(data.slice(..data.len() - 1))
+            }
+            (Fault::LosesTheExitCode, Event::Exit(exit)) => Event::Exit(Exit::new(Outcome::Exited(0), exit.duration)),
+            (_, event) => event,
+        });
+        execution.events = events.boxed();
+        Ok(execution)
+    }
+
+    async fn teardown(&self, request: TeardownRequest) -> Result<Done> {
+        if self.1 == Fault::SkipsTeardown { Ok(Done::new()) } else { self.0.0.teardown(request).await }
+    }
+
+    /// Claims the limits that were asked for, so that only their enforcement can give the fault away.
+    async fn info(&self, request: InfoRequest) -> Result<SandboxInfo> {
+        let mut info = self.0.0.info(request).await?;
+        info.limits = self.0.1.clone();
+        Ok(info)
+    }
+
+    async fn control(&self, request: ControlRequest) -> Result<Done> {
+        let ignored = self.1 == Fault::IgnoresKill && matches!(request.action, Control::Kill);
+        if ignored { Ok(Done::new()) } else { self.0.0.control(request).await }
+    }
+
+    async fn write(&self, mut request: WriteRequest) -> Result<Done> {
+        request.mode.take_if(|_| self.1 == Fault::IgnoresTheMode);
+        self.0.0.write(request).await
+    }
+
+    async fn upload(&self, mut request: UploadRequest) -> Result<Done> {
+        let fault = self.1;
+        let lost = move |item: &TreeItem| {
+            fault == Fault::DropsLinks && matches!(item, TreeItem::Entry(entry) if entry.metadata.link_target.is_some())
+        };
+        request.items = request.items.try_filter(move |item| future::ready(!lost(item))).boxed();
+        self.0.0.upload(request).await
+    }
+
+    async fn watch(&self, request: WatchRequest) -> Result<Listing<Change>> {
+        let (changes, misses) = (self.0.0.watch(request).await?.items, self.1 == Fault::MissesRemovals);
+        Ok(Listing::new(changes.try_filter(move |change| future::ready(!misses || change.kind != ChangeKind::Removed))))
+    }
+}
+
+async fn run(fault: Fault, check: &str) -> Report {
+    let mut registry = Registry::new();
+    registry.register(sandkit_bubblewrap::Bubblewrap::new()).unwrap();
+    let backend = Backend::new(Arc::new(Faulty(registry.open("bubblewrap").await.unwrap().driver(), fault)));
+    let suite = Suite::new(backend).require([Capability::Watch]).patience(Duration::from_secs(6)).filter(check);
+    suite.run(|_| ()).await.unwrap()
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn each_fault_fails_its_check_and_the_bare_wrapper_does_not() {
+    for (fault, check) in [
+        (Fault::HidesACapability, "capabilities::the_required_ones_are_declared"),
+        (Fault::LosesTheExitCode, "commands::a_failure_is_a_result"),
+        (Fault::IgnoresTheMode, "files::overwriting_keeps_mode_and_links"),
+        (Fault::LeaksHostVariables, "isolation::no_host_variable_is_visible"),
+        (Fault::SkipsTeardown, "lifetime::teardown_is_final"),
+        (Fault::IgnoresLimits, "limits::"),
+        (Fault::MountsWritable, "mounts::a_read_only_mount_cannot_be_changed"),
+        (Fault::DropsTheTail, "output::a_slow_reader_gets_the_end"),
+        (Fault::IgnoresKill, "processes::kill_ends_the_whole_tree"),
+        (Fault::ForgetsSessionState, "sessions::folder_and_variables_are_kept"),
+        (Fault::IgnoresTheTerminal, "terminal::it_is_a_terminal_only_when_asked"),
+        (Fault::IgnoresTheTimeout, "timeouts::the_whole_tree_dies"),
+        (Fault::DropsLinks, "trees::modes_times_links"),
+        (Fault::IgnoresTheUser, "users::written_files_belong_to_the_user"),
+        (Fault::MissesRemovals, "watch::changes_by_commands"),
+    ] {
+        let (sound, faulty) = tokio::join!(run(Fault::None, check), run(fault, check));
+        assert_eq!(sound.failed, 0, "{sound:#?}");
+        assert!(
+            faulty.checks.iter().all(|check| check.result == Verdict::Failed),
+            "{fault:?} went unnoticed: {faulty:#?}"
+        );
+    }
+}
