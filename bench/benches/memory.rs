@@ -56,6 +56,7 @@ async fn measure() {
         assert_eq!(output.stdout.len() as u64 + output.dropped_bytes(), SIZE);
     })
     .await;
+    report("idle again", &sandbox, tokio::time::sleep(std::time::Duration::from_secs(2))).await;
     assert!(std::process::Command::new("cmp").args([original, copy]).status().unwrap().success());
     sandbox.teardown().await.unwrap();
 }

@@ -58,7 +58,8 @@ fn parse(bytes: &[u8]) -> Result<Spec, String> {
     let text = decode(bytes).ok_or("it is not UTF-8 or UTF-16 text: save it as UTF-8")?;
     // A TOML document cannot start with a brace.
     if text.trim_start().starts_with('{') {
-        serde_json::from_str(&text).map_err(|cause| cause.to_string())
+        // The position comes last, and must not trail a line of advice.
+        serde_json::from_str(&text).map_err(|cause| cause.to_string().replace("\n  fix: ", "; "))
     } else {
         toml::from_str(&text).map_err(|cause| cause.to_string())
     }

@@ -2,6 +2,7 @@
 
 mod confine;
 mod files;
+mod memory;
 mod process;
 mod setup;
 mod users;
@@ -37,6 +38,7 @@ pub(crate) fn run() -> io::Result<()> {
             key: boot.key,
             environment: Environment::prepare(boot),
             processes: Processes::start(oom)?,
+            answered: memory::return_after_use(),
         });
         let readiness = os::watched(keeper.try_clone()?.into(), Interest::READABLE)?;
         while let Some(parcel) = readiness.async_io(Interest::READABLE, |_| parcel::receive(&keeper)).await? {
@@ -53,6 +55,7 @@ struct Agent {
     key: Key,
     environment: Result<Environment, Failure>,
     processes: Rc<Processes>,
+    answered: Rc<tokio::sync::Notify>,
 }
 
 impl Agent {
@@ -71,7 +74,7 @@ impl Agent {
             Ok(request) => tokio::select! {
                 biased;
                 reply = self.perform(request, &sender, &mut receiver) => reply,
-                () = sender.closed() => return,
+                () = sender.closed() => return self.answered.notify_one(),
             },
             Err(cause) => Err(Failure::new(
                 FailureKind::Unsupported,
@@ -79,6 +82,7 @@ impl Agent {
             )),
         };
         sender.message(&reply.unwrap_or_else(Message::Failed)).await.ok();
+        self.answered.notify_one();
     }
 
     async fn perform(&self, request: Request, sender: &Sender, receiver: &mut Receiver) -> Reply {
