@@ -39,6 +39,10 @@ impl Bwrap {
         self.version >= (0, 11)
     }
 
+    pub(crate) fn can_size_tmpfs(&self) -> bool {
+        self.version >= (0, 7)
+    }
+
     /// Turns a sandbox that ended while starting into the cause and the narrowest fix.
     pub(crate) fn diagnose(&self, error: Error) -> Error {
         if error.kind() != ErrorKind::Gone || error.fix().is_some() {

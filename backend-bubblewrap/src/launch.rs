@@ -8,8 +8,8 @@ use sandkit_guest::accounts::{self, Account};
 use sandkit_guest::boot::{Boot, Confinement};
 use sandkit_guest::plan::Plan;
 use sandkit_guest::wire::Raw;
-use sandkit_host::{Launch, Record};
-use sandkit_image::{Image, Store};
+use sandkit_host::{Launch, Record, host_mounts, shared_memory};
+use sandkit_image::Root;
 
 use crate::layout::{AGENT, CHANGES, Layout, OVERLAY_WORK, ROOT};
 use crate::{Host, NAME, host_image, seccomp};
@@ -41,33 +41,39 @@ const ISOLATION: [&str; 13] = [
     "ALL",
 ];
 
-/// Blocks, for long the first time that an image is unpacked.
-pub(crate) fn prepare(host: &Host, spec: &Spec) -> Result<Launch> {
+/// `root` is the image, unless that is `host`. Blocks.
+pub(crate) fn prepare(host: &Host, spec: &Spec, root: Option<&Root>) -> Result<Launch> {
     let mut info = SandboxInfo::new(SandboxId::random(NAME)?, spec);
     info.image = spec.get_image().unwrap_or(host_image::NAME).to_owned();
-    let mut layout = match info.image.as_str() {
-        host_image::NAME => host_image::layout(),
-        name => Layout::overlay(Store::new(host.home.clone()).unpacked(&Image::find(name)?)?),
-    };
+    let env = root.map(|root| root.config.clone()).unwrap_or_default().apply(spec, &mut info);
+    let mut layout = root.map_or_else(host_image::layout, |root| Layout::overlay(root.path.clone()));
     layout.check_image()?;
-    layout.mount(spec.get_mounts(), host.home.folders())?;
+    layout.mount(host_mounts(spec, &host.home)?)?;
     let account = find_account(&info.user, &layout)?;
 
+    let is_host_root = rustix::process::getuid().is_root();
+    if is_host_root && account.uid != 0 && !spec.get_mounts().is_empty() {
+        let message =
+            format!("the user `{}` would have root's access to the mounts, since sandkit runs as root", info.user);
+        return Err(Error::new(ErrorKind::Unsupported, message)
+            .with_fix("run sandkit as an ordinary user, set the user to root, or use Docker"));
+    }
+
     let confinement = Confinement {
-        shield_host_root: rustix::process::getuid().is_root(),
+        shield_host_root: is_host_root,
         capabilities: if account.uid == 0 { ROOT_CAPABILITIES.bits() } else { 0 },
         seccomp: seccomp::program().map_err(|cause| {
             Error::new(ErrorKind::Unavailable, format!("no seccomp filter for this machine: {cause}"))
         })?,
     };
     let folder = host.keepers.folder_of(&info.id);
-    let argv = command_line(host, &folder, &layout, &account, &confinement);
+    let argv = command_line(host, spec, &folder, &layout, &account, &confinement);
     let (cgroups, oom_counter) = host.cgroups.plan(&info.id, &info.limits);
-    let (workdir, user) = (Raw(info.workdir.as_bytes().to_vec()), info.user.clone());
     let record = Record::new(info)?;
-    let boot = Boot { key: record.key(), env: spec.get_env().clone(), workdir, user, confinement: Some(confinement) };
+    let boot = Boot { confinement: Some(confinement), ..record.boot(env) };
     let plan = Plan {
         folder: Raw::os(folder),
+        image: layout.lower.map(Raw::os),
         contents: layout.contents,
         cgroups,
         oom_counter,
@@ -86,11 +92,18 @@ fn find_account(user: &str, layout: &Layout) -> Result<Account> {
     };
     found.ok_or_else(|| {
         Error::new(ErrorKind::InvalidInput, format!("the image has no user `{user}`"))
-            .with_fix("name one from its /etc/passwd, or give a uid")
+            .with_fix("name a user from the image's /etc/passwd, or give a uid")
     })
 }
 
-fn command_line(host: &Host, folder: &Path, layout: &Layout, account: &Account, confinement: &Confinement) -> Vec<Raw> {
+fn command_line(
+    host: &Host,
+    spec: &Spec,
+    folder: &Path,
+    layout: &Layout,
+    account: &Account,
+    confinement: &Confinement,
+) -> Vec<Raw> {
     let (bwrap, guest) = (Raw::os(&host.bwrap.path), host.keepers.program());
     let [root, changes, work] = [ROOT, CHANGES, OVERLAY_WORK].map(|name| Raw::os(folder.join(name)));
     let mut argv = Vec::new();
@@ -138,7 +151,7 @@ fn command_line(host: &Host, folder: &Path, layout: &Layout, account: &Account, 
         argv.extend([Raw::os("--cap-add"), Raw::os(format!("CAP_{name}"))]);
     }
     argv.extend(root_arguments);
-    argv.extend(layout.arguments(guest));
-    argv.extend(["--chdir", "/", "--", AGENT, "agent"].map(Raw::os));
+    argv.extend(layout.arguments(guest, host.bwrap.can_size_tmpfs().then(|| shared_memory(spec))));
+    argv.extend(["--chdir", "/", "--", AGENT, "kept"].map(Raw::os));
     argv
 }

@@ -4,9 +4,10 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use sandkit_core::{Error, ErrorKind, Mount, Result};
+use sandkit_core::{Error, ErrorKind, Result};
 use sandkit_guest::plan::Content;
 use sandkit_guest::wire::Raw;
+use sandkit_host::HostMount;
 use sandkit_image::resolve_links;
 
 /// Where the agent appears: on the sandbox's own `/dev`, so that it is no change to the image.
@@ -52,33 +53,26 @@ impl Layout {
         self.binds.push(Bind { host: None, guest, writable: false });
     }
 
-    /// Adds the caller's mounts. What they would show of the `private` folders stays hidden:
-    /// those hold the way into every other sandbox.
-    pub(crate) fn mount(&mut self, mounts: &[Mount], private: [&Path; 2]) -> Result<()> {
-        let mut mounts: Vec<_> = mounts.iter().collect();
-        mounts.sort_by_key(|mount| mount.guest().components().count());
+    pub(crate) fn mount(&mut self, mounts: Vec<HostMount>) -> Result<()> {
+        let first = self.binds.len();
         for mount in mounts {
             let refuse = |reason: &str| {
-                Error::new(ErrorKind::InvalidInput, format!("cannot mount there: {reason}")).with_path(mount.guest())
+                Error::new(ErrorKind::InvalidInput, format!("cannot mount there: {reason}")).with_path(&mount.guest)
             };
-            let host = mount
-                .host()
-                .canonicalize()
-                .map_err(|cause| Error::io(format_args!("cannot mount {}", mount.host().display()), cause))?;
             // bubblewrap would follow the image's links while the host's files are still in reach.
-            let guest = self.resolve(Path::new(OsStr::from_bytes(mount.guest().as_bytes())))?;
+            let guest = self.resolve(Path::new(OsStr::from_bytes(mount.guest.as_bytes())))?;
             if guest.starts_with("/proc") || Path::new(AGENT).starts_with(&guest) {
                 return Err(refuse("the sandbox needs that place itself"));
             }
             if self.covering(&guest).is_some_and(|outer| !outer.writable) && !self.on_host(&guest).exists() {
                 return Err(refuse("it is inside a read-only mount that lacks it").with_fix("mount it somewhere else"));
             }
-            self.binds.push(Bind { host: Some(host.clone()), guest: guest.clone(), writable: mount.is_writable() });
-            for folder in private.iter().filter_map(|folder| folder.canonicalize().ok()) {
-                if let Ok(inside) = folder.strip_prefix(&host) {
-                    self.hide(guest.join(inside));
-                }
+            if self.binds[first..].iter().any(|earlier| earlier.guest.starts_with(&guest)) {
+                return Err(refuse("through a link in the image, it would cover another mount")
+                    .with_fix("name both by their real paths"));
             }
+            self.binds.push(Bind { host: Some(mount.host), guest: guest.clone(), writable: mount.writable });
+            mount.hidden.into_iter().for_each(|inside| self.hide(guest.join(inside)));
         }
         Ok(())
     }
@@ -121,15 +115,20 @@ impl Layout {
     }
 
     /// The arguments that mount all but the root.
-    pub(crate) fn arguments(&self, agent: &Path) -> Vec<Raw> {
+    pub(crate) fn arguments(&self, agent: &Path, shared_memory: Option<u64>) -> Vec<Raw> {
         let mut arguments: Vec<_> = ["--proc", "/proc", "--dev", "/dev", "--ro-bind"].map(Raw::os).into();
         arguments.extend([Raw::os(agent), Raw::os(AGENT)]);
+        arguments.extend(
+            shared_memory
+                .into_iter()
+                .flat_map(|size| ["--size", &size.to_string(), "--tmpfs", "/dev/shm"].map(Raw::os)),
+        );
         for Bind { host, guest, writable } in &self.binds {
             match host {
                 Some(host) => {
                     arguments.extend([Raw::os(if *writable { "--bind" } else { "--ro-bind" }), Raw::os(host)])
                 }
-                None => arguments.push(Raw::os("--tmpfs")),
+                None => arguments.extend([Raw::os("--tmpfs"), Raw::os(guest), Raw::os("--remount-ro")]),
             }
             arguments.push(Raw::os(guest));
         }

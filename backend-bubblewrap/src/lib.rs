@@ -14,11 +14,13 @@ use std::sync::Arc;
 
 use bwrap::Bwrap;
 use sandkit_core::driver::{
-    BackendDriver, BackendFactory, ConnectRequest, Description, Done, GcRequest, Home, ListRequest, Listing, Opened,
-    ProbeRequest, Settings, SpawnRequest, TeardownRequest, async_trait, blocking,
+    BackendDriver, BackendFactory, ConnectRequest, Description, Done, GcRequest, Home, ImagesRequest, ListRequest,
+    Listing, Opened, ProbeRequest, PruneRequest, PullRequest, Settings, SpawnRequest, TeardownRequest, async_trait,
+    blocking,
 };
-use sandkit_core::{Capability, GcReport, Isolation, Result, SandboxInfo, Spec};
+use sandkit_core::{ByteSize, Capability, GcReport, ImageInfo, Isolation, PruneReport, Result, SandboxInfo, Spec};
 use sandkit_host::{Cgroups, Keepers, agent_capabilities};
+use sandkit_image::{Freshness, Store};
 
 const NAME: &str = "bubblewrap";
 
@@ -57,7 +59,13 @@ impl BackendFactory for Bubblewrap {
         blocking(move || {
             let bwrap = Bwrap::find(settings.get("program"))?;
             let home = settings.get("home").map_or_else(Home::from_env, Home::at)?;
-            let host = Host { bwrap, keepers: Keepers::new(&home, NAME)?, cgroups: Cgroups::probe(), home };
+            let host = Host {
+                bwrap,
+                keepers: Keepers::new(&home, NAME)?,
+                cgroups: Cgroups::probe(),
+                store: Store::new(home.clone()),
+                home,
+            };
             Ok(Arc::new(Driver(Arc::new(host))) as _)
         })
         .await
@@ -70,6 +78,7 @@ struct Host {
     home: Home,
     keepers: Keepers,
     cgroups: Cgroups,
+    store: Store,
 }
 
 struct Driver(Arc<Host>);
@@ -88,8 +97,14 @@ impl BackendDriver for Driver {
     }
 
     async fn spawn(&self, request: SpawnRequest) -> Result<Opened> {
+        let SpawnRequest { spec, progress, .. } = request;
+        let root = match spec.get_image().filter(|name| *name != host_image::NAME) {
+            Some(name) => Some(self.0.store.root(name, Freshness::Cached, &progress).await?),
+            None => None,
+        };
         let host = Arc::clone(&self.0);
-        let launch = blocking(move || launch::prepare(&host, &request.spec)).await?;
+        // The image stays locked against pruning until the keeper holds it too.
+        let (launch, _root) = blocking(move || Ok((launch::prepare(&host, &spec, root.as_ref())?, root))).await?;
         self.0.keepers.launch(launch).await.map_err(|error| self.0.bwrap.diagnose(error))
     }
 
@@ -107,5 +122,20 @@ impl BackendDriver for Driver {
 
     async fn gc(&self, _: GcRequest) -> Result<GcReport> {
         self.0.keepers.gc().await
+    }
+
+    async fn pull(&self, request: PullRequest) -> Result<ImageInfo> {
+        if request.image == host_image::NAME {
+            return Ok(ImageInfo::new(request.image, ByteSize::bytes(0)));
+        }
+        Ok(self.0.store.root(&request.image, Freshness::Latest, &request.progress).await?.info)
+    }
+
+    async fn images(&self, _: ImagesRequest) -> Result<Listing<ImageInfo>> {
+        self.0.store.list().await.map(Listing::of)
+    }
+
+    async fn prune(&self, _: PruneRequest) -> Result<PruneReport> {
+        self.0.store.prune().await.map(PruneReport::new)
     }
 }

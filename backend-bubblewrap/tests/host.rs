@@ -133,7 +133,7 @@ async fn a_sandbox_that_dies_at_its_memory_limit_says_so() {
         return assert_eq!(spawned.unwrap_err().kind(), ErrorKind::Unsupported);
     }
     // Files in memory belong to no command, so the kernel has only the agent to kill.
-    let error = spawned.unwrap().files().write("/dev/shm/large", vec![1; 64 << 20]).await.unwrap_err();
+    let error = spawned.unwrap().files().write("/dev/large", vec![1; 64 << 20]).await.unwrap_err();
     assert_eq!((error.kind(), error.message()), (ErrorKind::Gone, "the sandbox died at its memory limit"));
 }
 

@@ -49,6 +49,8 @@ pub(crate) enum Action {
     },
     /// Remove what dead owners left behind
     Gc(Format),
+    /// List, pull and prune images
+    Images(ImagesArgs),
     /// Say which backends work here, what they can do, and how to fix the rest
     Doctor(Format),
     /// Check a backend against the contract
@@ -105,7 +107,7 @@ pub(crate) struct ExecArgs {
 
 #[derive(Debug, Args)]
 pub(crate) struct CommandArgs {
-    /// Kill the command's whole tree after this long, or `none` [default: 10m, or none with -t]
+    /// Kill the command's whole tree after this long, or `none` [default: 10m, or none with -it]
     #[arg(long, value_name = "30s", value_parser = values::timeout)]
     pub(crate) timeout: Option<Timeout>,
     /// The folder to run in; a relative one starts at the work folder
@@ -128,7 +130,7 @@ pub(crate) struct CommandArgs {
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Sandbox")]
 pub(crate) struct SpecArgs {
-    /// `host`, or the path of a root file system (folder or tar)
+    /// A registry reference, `host`, or the path of a root file system, `docker save` archive or OCI layout
     #[arg(long)]
     pub(crate) image: Option<String>,
     /// Set a variable for every command
@@ -190,6 +192,29 @@ pub(crate) struct LsArgs {
     pub(crate) quiet: bool,
     #[command(flatten)]
     pub(crate) format: Format,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct ImagesArgs {
+    #[command(subcommand)]
+    pub(crate) action: Option<ImagesAction>,
+    /// Print JSON
+    #[arg(long, global = true)]
+    pub(crate) json: bool,
+}
+
+#[derive(Debug, Subcommand)]
+pub(crate) enum ImagesAction {
+    /// List the images that are ready (the default)
+    Ls,
+    /// Get images ready, asking the registry again what a tag means
+    Pull {
+        /// References or paths
+        #[arg(required = true, value_name = "IMAGE")]
+        images: Vec<String>,
+    },
+    /// Remove sandkit's copies of images that no sandbox is using, and list them
+    Prune,
 }
 
 #[derive(Debug, Args)]

@@ -9,7 +9,7 @@ use sandkit::{Error, ErrorKind, Files, GuestPath, Result, SandboxId, Transfer};
 
 use crate::args::CpArgs;
 use crate::lifecycle::Choice;
-use crate::{exec, print, terminal};
+use crate::{print, streams};
 
 enum Side {
     Stream,
@@ -35,9 +35,7 @@ pub(crate) async fn cp(backend: &Choice, args: CpArgs) -> Result<u8> {
     match (Side::parse(&args.source), Side::parse(&args.target)) {
         (Side::Host(host), Side::Guest(id, guest)) => upload(&files(id).await?, &host, guest).await?,
         (Side::Guest(id, guest), Side::Host(host)) => download(&files(id).await?, guest, &host).await?,
-        (Side::Stream, Side::Guest(id, guest)) => {
-            files(id).await?.write_stream(guest, terminal::stdin_chunks()).await?
-        }
+        (Side::Stream, Side::Guest(id, guest)) => files(id).await?.write_stream(guest, streams::stdin_chunks()).await?,
         (Side::Guest(id, guest), Side::Stream) => return show(&files(id).await?, guest).await,
         _ => {
             return Err(Error::new(ErrorKind::InvalidInput, "exactly one side must be ID:PATH")
@@ -48,9 +46,9 @@ pub(crate) async fn cp(backend: &Choice, args: CpArgs) -> Result<u8> {
 }
 
 async fn show(files: &Files, guest: GuestPath) -> Result<u8> {
-    let (mut chunks, mut stdout) = (files.read_stream(guest).await?, tokio::io::stdout());
+    let mut chunks = files.read_stream(guest).await?;
     while let Some(chunk) = chunks.try_next().await? {
-        if print::code_after(exec::write_now(&mut stdout, &chunk).await)? != 0 {
+        if print::code_after(streams::write(std::io::stdout(), chunk).await)? != 0 {
             return Ok(print::BROKEN_PIPE);
         }
     }

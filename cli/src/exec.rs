@@ -8,12 +8,11 @@ use sandkit::{
     ByteSize, Command, Error, ErrorKind, Event, Events, NotStarted, Outcome, Output, Process, Result, Sandbox,
 };
 use serde_json::{Value, json};
-use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::args::CommandArgs;
 use crate::values::Timeout;
-use crate::{print, terminal};
+use crate::{print, streams, terminal};
 
 pub(crate) fn command(args: &CommandArgs) -> Command {
     let mut argv = args.argv.iter().map(|arg| arg.as_encoded_bytes());
@@ -23,11 +22,12 @@ pub(crate) fn command(args: &CommandArgs) -> Command {
         command = command.open_stdin();
     }
     if args.tty {
-        command = command.terminal(terminal::size()).no_timeout();
+        command = command.terminal(terminal::size());
     }
     match args.timeout {
         Some(Timeout::After(limit)) => command.timeout(limit),
         Some(Timeout::Never) => command.no_timeout(),
+        None if args.interactive && args.tty => command.no_timeout(),
         None => command,
     }
 }
@@ -41,7 +41,8 @@ pub(crate) async fn execute(sandbox: &Sandbox, command: Command, args: &CommandA
             return relay(events).await;
         }
         let output = events.into_output(ByteSize::mib(8)).await?;
-        Ok((print::line(describe(&output))? == 0).then_some(output.outcome))
+        let written = streams::write(io::stdout(), format!("{}\n", describe(&output)).into()).await;
+        Ok((print::code_after(written)? == 0).then_some(output.outcome))
     };
     let outcome = tokio::select! {
         outcome = output => outcome?,
@@ -58,11 +59,10 @@ pub(crate) async fn execute(sandbox: &Sandbox, command: Command, args: &CommandA
 
 /// Copies output until the exit, or until nobody reads it.
 async fn relay(mut events: Events) -> Result<Option<Outcome>> {
-    let (mut stdout, mut stderr) = (tokio::io::stdout(), tokio::io::stderr());
     while let Some(event) = events.try_next().await? {
         let written = match event {
-            Event::Stdout(data) => write_now(&mut stdout, &data).await,
-            Event::Stderr(data) => write_now(&mut stderr, &data).await,
+            Event::Stdout(data) => streams::write(io::stdout(), data).await,
+            Event::Stderr(data) => streams::write(io::stderr(), data).await,
             Event::Exit(exit) => return Ok(Some(exit.outcome)),
             other => return Err(Error::new(ErrorKind::OutcomeUnknown, format!("the output has a gap: {other:?}"))),
         };
@@ -73,13 +73,8 @@ async fn relay(mut events: Events) -> Result<Option<Outcome>> {
     Ok(None)
 }
 
-pub(crate) async fn write_now(stream: &mut (impl AsyncWrite + Unpin), data: &[u8]) -> io::Result<()> {
-    stream.write_all(data).await?;
-    stream.flush().await
-}
-
 async fn pass_stdin(process: &Process) -> Result<()> {
-    let mut chunks = std::pin::pin!(terminal::stdin_chunks());
+    let mut chunks = std::pin::pin!(streams::stdin_chunks());
     while let Some(chunk) = chunks.try_next().await.map_err(|cause| Error::io("cannot read stdin", cause))? {
         match process.write(chunk).await {
             Err(error) if error.kind() == ErrorKind::StdinClosed => return Ok(()),

@@ -21,7 +21,7 @@ impl Choice {
     }
 
     pub(crate) async fn open(&self) -> Result<Backend> {
-        sandkit::open(self.named().unwrap_or("auto")).await
+        Ok(sandkit::open(self.named().unwrap_or("auto")).await?.on_progress(crate::progress::listener()))
     }
 
     /// A single backend: for `auto`, the one that it prefers.
@@ -32,6 +32,11 @@ impl Choice {
 
     /// An id names its own backend. The choice only lends its settings, when it is that one.
     pub(crate) async fn connect(&self, id: &SandboxId) -> Result<Sandbox> {
+        let registry = sandkit::registry();
+        if self.named().is_some_and(|named| registry.names().all(|known| named.split('?').next() != Some(known))) {
+            // Fails, in the usual words.
+            self.open().await?;
+        }
         let same = self.named().filter(|named| named.split('?').next() == Some(id.backend()));
         sandkit::open(same.unwrap_or(id.backend())).await?.connect(id).await
     }

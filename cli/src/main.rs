@@ -6,10 +6,13 @@ mod conformance;
 mod copy;
 mod doctor;
 mod exec;
+mod images;
 mod lifecycle;
 mod print;
+mod progress;
 mod run;
 mod signals;
+mod streams;
 mod terminal;
 mod values;
 
@@ -34,8 +37,7 @@ fn main() -> ExitCode {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let code = runtime.map_err(|cause| Error::io("cannot start", cause)).and_then(|runtime| {
         let code = runtime.block_on(perform(cli));
-        // A read of stdin may never return.
-        runtime.shutdown_background();
+        signals::shut_down(runtime);
         code
     });
     code.unwrap_or_else(|error| {
@@ -55,6 +57,7 @@ async fn perform(Cli { backend, action }: Cli) -> Result<u8> {
         Action::Ls(args) => lifecycle::ls(&backend, args).await,
         Action::Rm { ids } => lifecycle::rm(&backend, &ids).await,
         Action::Gc(format) => lifecycle::gc(&backend, &format).await,
+        Action::Images(args) => signals::unless_interrupted(images::images(&backend, args)).await,
         Action::Doctor(format) => doctor::doctor(&backend, &format).await,
         Action::Conformance(args) => conformance::conformance(&backend, args).await,
         Action::Completions { shell } => {

@@ -10,6 +10,7 @@ pub(crate) const BROKEN_PIPE: u8 = 128 + 13;
 
 /// Prints a result, and gives the exit code.
 pub(crate) fn line(text: impl Display) -> Result<u8> {
+    crate::progress::clear();
     code_after(writeln!(io::stdout(), "{text}"))
 }
 
@@ -23,7 +24,12 @@ pub(crate) fn code_after(written: io::Result<()>) -> Result<u8> {
 }
 
 pub(crate) fn note(text: impl Display) {
+    crate::progress::clear();
     writeln!(io::stderr(), "sandkit: {text}").ok();
+}
+
+pub(crate) fn megabytes(bytes: u64) -> String {
+    format!("{:.1} MB", bytes as f64 / 1e6)
 }
 
 /// Rows with their columns aligned.

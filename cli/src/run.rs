@@ -1,16 +1,18 @@
 //! `run` and `exec`.
 
-use sandkit::{Result, Sandbox};
+use sandkit::{Error, ErrorKind, Result, Sandbox, Spec};
 
 use crate::args::{ExecArgs, RunArgs};
 use crate::lifecycle::Choice;
+use crate::values::Timeout;
 use crate::{config, copy, exec, signals};
 
 pub(crate) async fn run(backend: &Choice, RunArgs { copy_in, copy_out, command, spec }: RunArgs) -> Result<u8> {
-    let spec = config::spec(spec)?;
+    let spec = outlasting(config::spec(spec)?, command.timeout)?;
     let mut spawned: Option<Sandbox> = None;
     let code = signals::unless_interrupted(async {
         let sandbox = spawned.insert(backend.open().await?.spawn(spec).await?);
+        crate::progress::clear();
         for (host, guest) in copy_in {
             copy::upload(&sandbox.files(), &host, guest.into()).await?;
         }
@@ -30,6 +32,21 @@ pub(crate) async fn run(backend: &Choice, RunArgs { copy_in, copy_out, command, 
         None => Ok(()),
     };
     code.and_then(|code| torn_down.map(|()| code))
+}
+
+/// A sandbox that ended before the timeout would take the command's outcome with it.
+fn outlasting(spec: Spec, timeout: Option<Timeout>) -> Result<Spec> {
+    match timeout {
+        Some(Timeout::After(timeout)) if timeout >= spec.get_lifetime() => {
+            if spec.get_lifetime() != Spec::new().get_lifetime() {
+                return Err(Error::new(ErrorKind::InvalidInput, "the timeout is not shorter than the lifetime")
+                    .with_fix("raise --lifetime"));
+            }
+            let lifetime = timeout.saturating_add(spec.get_lifetime());
+            Ok(spec.lifetime(lifetime))
+        }
+        _ => Ok(spec),
+    }
 }
 
 pub(crate) async fn exec(backend: &Choice, ExecArgs { id, env, user, command: args }: ExecArgs) -> Result<u8> {

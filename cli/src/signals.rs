@@ -1,16 +1,36 @@
 //! Ctrl-C and its relatives.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
 use sandkit::{Error, Result};
 use tokio::signal::unix::{SignalKind, signal};
+
+static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
 /// Runs `work`, or drops it at an interrupt and gives the code for that signal. Dropping a call
 /// kills its command, or cancels its spawn or its write.
 pub(crate) async fn unless_interrupted(work: impl Future<Output = Result<u8>>) -> Result<u8> {
     let listen = |kind| signal(kind).map_err(|cause| Error::io("cannot listen for signals", cause));
     let (mut interrupt, mut terminate) = (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
-    tokio::select! {
-        code = work => code,
-        _ = interrupt.recv() => Ok(128 + 2),
-        _ = terminate.recv() => Ok(128 + 15),
+    let signal = tokio::select! {
+        code = work => return code,
+        _ = interrupt.recv() => 2,
+        _ = terminate.recv() => 15,
+    };
+    INTERRUPTED.store(true, Ordering::Relaxed);
+    Ok(128 + signal)
+}
+
+/// Waits only after an interrupt, when background tasks and threads are undoing the cancelled
+/// call. Otherwise all that can be left is a read of stdin, which may never return.
+pub(crate) fn shut_down(runtime: tokio::runtime::Runtime) {
+    if !INTERRUPTED.load(Ordering::Relaxed) {
+        return runtime.shutdown_background();
     }
+    let (start, tasks) = (Instant::now(), runtime.metrics());
+    while tasks.num_alive_tasks() > 0 && start.elapsed() < Duration::from_secs(10) {
+        runtime.block_on(async { tokio::time::sleep(Duration::from_millis(10)).await });
+    }
+    runtime.shutdown_timeout(Duration::from_millis(500));
 }

@@ -3,116 +3,103 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use futures_util::{StreamExt, TryStreamExt, future, stream};
-use tracing::Instrument;
+use futures_util::{StreamExt, TryFutureExt, TryStreamExt, future, stream};
 
-use crate::driver::{BackendDriver, ConnectRequest, Description, GcRequest, ListRequest, ProbeRequest, SpawnRequest};
+use crate::choice::{Choice, Driver};
+use crate::driver::{
+    BackendDriver, ConnectRequest, Description, GcRequest, ImagesRequest, ListRequest, ProbeRequest, PruneRequest,
+    PullRequest, Reporter, SpawnRequest,
+};
 use crate::{
-    Capabilities, Capability, Error, ErrorKind, Isolation, Result, Sandbox, SandboxId, SandboxInfo, Spec, Streamed,
+    Capabilities, Capability, Error, ImageInfo, Isolation, Progress, PruneReport, Result, Sandbox, SandboxId,
+    SandboxInfo, Spec, Streamed,
 };
 
-pub(crate) const AUTO: &str = "auto";
-
 /// Spawns, finds and collects sandboxes. Clones share the backend.
+///
+/// `auto` describes itself as the backend that it prefers, and turns to the others for a spec that
+/// this one cannot honour.
 #[derive(Clone)]
-pub struct Backend(Arc<Inner>);
-
-struct Inner {
-    description: Description,
-    /// One driver, or for `auto` the usable local ones in order of preference. Never empty.
-    drivers: Vec<Arc<dyn BackendDriver>>,
+pub struct Backend {
+    choice: Arc<Choice>,
+    description: Arc<Description>,
+    progress: Reporter,
 }
 
 impl Backend {
     /// A handle on your own backend.
     pub fn new(driver: Arc<dyn BackendDriver>) -> Self {
-        Self(Arc::new(Inner { description: driver.describe(), drivers: vec![driver] }))
+        Self::of(Choice::only(driver))
     }
 
-    /// Offers whatever any of `backends` can do, and promises only the weakest isolation.
-    pub(crate) fn auto(backends: &[Self]) -> Option<Self> {
-        let isolation = backends.iter().map(Self::isolation).min()?;
-        let capabilities = backends.iter().flat_map(|backend| backend.capabilities().iter()).collect();
-        let drivers = backends.iter().flat_map(|backend| backend.0.drivers.clone()).collect();
-        Some(Self(Arc::new(Inner { description: Description::new(AUTO, isolation, capabilities), drivers })))
+    pub(crate) fn of(choice: Choice) -> Self {
+        Self { description: choice.preferred.describe().into(), choice: choice.into(), progress: Reporter::default() }
     }
 
-    /// The driver behind this handle, for a wrapper to forward to. For `auto`, the one it prefers.
+    /// Has `listener` told of slow steps in `spawn` and `pull`. It must not block.
+    #[must_use]
+    pub fn on_progress(mut self, listener: impl Fn(&Progress) + Send + Sync + 'static) -> Self {
+        self.progress = Reporter::new(listener);
+        self
+    }
+
+    /// The driver behind this handle, for a wrapper to forward to.
     pub fn driver(&self) -> Arc<dyn BackendDriver> {
-        Arc::clone(&self.0.drivers[0])
+        Arc::clone(&self.choice.preferred)
     }
 
     /// Its name, as [`Registry::open`](crate::Registry::open) takes it.
     pub fn name(&self) -> &str {
-        &self.0.description.name
+        &self.description.name
     }
 
     /// What stands between its workloads and the host.
     pub fn isolation(&self) -> Isolation {
-        self.0.description.isolation
+        self.description.isolation
     }
 
     /// What it can do on this host, for this user.
     pub fn capabilities(&self) -> &Capabilities {
-        &self.0.description.capabilities
+        &self.description.capabilities
     }
 
     /// Facts for people, such as the runtime's version.
     pub fn details(&self) -> &BTreeMap<String, String> {
-        &self.0.description.details
+        &self.description.details
     }
 
     /// Proves that the runtime really works on this host, or says why not and how to fix it.
     pub async fn probe(&self) -> Result<()> {
-        self.first_able("probe", |driver| async move { driver.probe(ProbeRequest::new()).await.map(drop) }).await
+        self.choice.first_able("probe", |driver| async move { driver.probe(ProbeRequest::new()).await.map(drop) }).await
     }
 
-    /// Starts a sandbox. An option that cannot be enforced is [`Unsupported`](ErrorKind::Unsupported).
-    /// Dropping the future leaves nothing behind.
+    /// Starts a sandbox, fetching its image first if need be. An option that cannot be enforced is
+    /// [`Unsupported`](crate::ErrorKind::Unsupported). Dropping the future leaves nothing behind.
     pub async fn spawn(&self, spec: Spec) -> Result<Sandbox> {
         spec.validate().map_err(|error| error.during(self.name(), "spawn"))?;
-        self.first_able("spawn", |driver| {
-            let spec = spec.clone();
+        let attempt = |driver: Driver| {
+            let mut request = SpawnRequest::new(spec.clone());
+            request.progress = self.progress.clone();
             async move {
                 let description = driver.describe();
-                spec.check_against(&description)?;
-                Ok(Sandbox::new(driver.spawn(SpawnRequest::new(spec)).await?, description.capabilities))
+                request.spec.check_against(&description)?;
+                Ok(Sandbox::new(driver.spawn(request).await?, description.capabilities))
             }
-        })
-        .await
-    }
-
-    /// Tries each driver until one does more than refuse.
-    async fn first_able<T, F: Future<Output = Result<T>>>(
-        &self,
-        operation: &'static str,
-        attempt: impl Fn(Arc<dyn BackendDriver>) -> F,
-    ) -> Result<T> {
-        let mut refusals = Vec::new();
-        for driver in &self.0.drivers {
-            let name = driver.describe().name;
-            let span = tracing::debug_span!("backend", name, operation);
-            match attempt(Arc::clone(driver)).instrument(span).await.map_err(|error| error.during(&name, operation)) {
-                Err(error) if matches!(error.kind(), ErrorKind::Unsupported | ErrorKind::Unavailable) => {
-                    refusals.push(error)
-                }
-                settled => return settled,
-            }
-        }
-        Err(all_refused(refusals))
+        };
+        self.choice.first_able("spawn", attempt).await
     }
 
     /// A handle on a running sandbox, from any process. It does not keep the sandbox alive.
     pub async fn connect(&self, id: &SandboxId) -> Result<Sandbox> {
         let connected = async {
-            let mut drivers = self.0.drivers.iter().map(|driver| (driver, driver.describe()));
-            let (driver, description) = drivers.find(|(_, found)| found.name == id.backend()).ok_or_else(|| {
+            let driver = self.choice.named(id.backend()).await.ok_or_else(|| {
                 Error::invalid(format!("{id} belongs to another backend")).with_fix(format!("open `{}`", id.backend()))
-            })?;
-            description.capabilities.require(Capability::Detach, "`connect`")?;
-            Ok(Sandbox::new(driver.connect(ConnectRequest::new(id.clone())).await?, description.capabilities))
+            })??;
+            let capabilities = driver.describe().capabilities;
+            capabilities.require(Capability::Detach, "`connect`")?;
+            Ok(Sandbox::new(driver.connect(ConnectRequest::new(id.clone())).await?, capabilities))
         };
-        connected.await.map_err(|error: Error| error.during(self.name(), "connect"))
+        connected.await.map_err(|error: Error| error.during(id.backend(), "connect"))
     }
 
     /// The running sandboxes that match `filter`.
@@ -122,45 +109,73 @@ impl Backend {
 
     /// Like [`list`](Self::list), fetched as the stream is read.
     pub fn list_stream(&self, filter: Filter) -> Streamed<SandboxInfo> {
-        let (name, wanted) = (self.name().to_owned(), filter.clone());
-        stream::iter(self.0.drivers.clone())
-            .then(move |driver| {
+        let (backend, wanted) = (self.clone(), filter.clone());
+        let listings = async move {
+            let list = |driver: Driver| {
                 let request = ListRequest::new(filter.clone());
-                async move {
-                    driver.describe().capabilities.require(Capability::Labels, "`list`")?;
-                    Ok(driver.list(request).await?.items)
-                }
-            })
-            .try_flatten()
-            .try_filter(move |info| future::ready(wanted.matches(info)))
-            .map_err(move |error: Error| error.during(&name, "list"))
-            .boxed()
+                async move { Ok(driver.list(request).await?.items) }
+            };
+            Ok(stream::iter(backend.on_each("list", Capability::Labels, list).await?).flatten())
+        };
+        listings.try_flatten_stream().try_filter(move |info| future::ready(wanted.matches(info))).boxed()
     }
 
     /// Removes what dead owners left behind, and nothing else.
     pub async fn gc(&self) -> Result<GcReport> {
-        let collected = async {
-            let mut report = GcReport::default();
-            for driver in &self.0.drivers {
-                driver.describe().capabilities.require(Capability::Labels, "`gc`")?;
-                report.removed.extend(driver.gc(GcRequest::new()).await?.removed);
-            }
-            Ok(report)
-        };
-        collected.await.map_err(|error: Error| error.during(self.name(), "gc"))
+        let reports = self.on_each("gc", Capability::Labels, |driver| async move { driver.gc(GcRequest::new()).await });
+        Ok(GcReport::new(reports.await?.into_iter().flat_map(|report| report.removed).collect()))
     }
-}
 
-/// One refusal as it is, or several as one error that lists them.
-pub(crate) fn all_refused(refusals: Vec<Error>) -> Error {
-    match <[Error; 1]>::try_from(refusals) {
-        Ok([only]) => only,
-        Err(refusals) => {
-            let unsupported = refusals.iter().any(|error| error.kind() == ErrorKind::Unsupported);
-            let kind = if unsupported { ErrorKind::Unsupported } else { ErrorKind::Unavailable };
-            let reasons: String = refusals.iter().map(|error| format!("\n- {error}")).collect();
-            Error::new(kind, format!("no local backend can do this{reasons}"))
+    /// Gets `image` ready, so that no spawn has to wait for it. Unlike `spawn`, this asks the
+    /// registry again what a tag means.
+    pub async fn pull(&self, image: &str) -> Result<ImageInfo> {
+        let attempt = |driver: Driver| {
+            let mut request = PullRequest::new(image.to_owned());
+            request.progress = self.progress.clone();
+            async move {
+                driver.describe().capabilities.require(Capability::Images, "`pull`")?;
+                driver.pull(request).await
+            }
+        };
+        self.choice.first_able("pull", attempt).await
+    }
+
+    /// The images that are ready.
+    pub async fn images(&self) -> Result<Vec<ImageInfo>> {
+        let list = |driver: Driver| async move {
+            driver.images(ImagesRequest::new()).await?.items.try_collect::<Vec<_>>().await
+        };
+        Ok(self.on_each("images", Capability::Images, list).await?.concat())
+    }
+
+    /// Removes sandkit's own copies of images, except those that a sandbox is using.
+    pub async fn prune_images(&self) -> Result<PruneReport> {
+        let prune = |driver: Driver| async move { driver.prune(PruneRequest::new()).await };
+        let reports = self.on_each("prune_images", Capability::Images, prune).await?;
+        Ok(PruneReport::new(reports.into_iter().flat_map(|report| report.removed).collect()))
+    }
+
+    /// Does `work` on each usable driver that has the capability. The preferred one must.
+    async fn on_each<T, F>(
+        &self,
+        operation: &'static str,
+        needs: Capability,
+        work: impl Fn(Driver) -> F,
+    ) -> Result<Vec<T>>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        self.capabilities()
+            .require(needs, &format!("`{operation}`"))
+            .map_err(|error| error.during(self.name(), operation))?;
+        let mut results = Vec::new();
+        for driver in self.choice.usable().await? {
+            let Description { name, capabilities, .. } = driver.describe();
+            if capabilities.supports(needs) {
+                results.push(work(driver).await.map_err(|error| error.during(&name, operation))?);
+            }
         }
+        Ok(results)
     }
 }
 

@@ -60,6 +60,8 @@ capabilities! {
     PrivilegeEscalation = "privilege_escalation",
     /// Shows host folders and files in the sandbox.
     Mounts = "mounts",
+    /// Pulls, lists and prunes images.
+    Images = "images",
     /// Limits memory.
     MemoryLimit = "memory_limit",
     /// Limits CPU time.

@@ -21,9 +21,11 @@ pub enum ErrorKind {
     ImageNotFound,
     /// The image exists but cannot be used: it is cut short, corrupt or of an unknown form.
     InvalidImage,
+    /// A registry or a service refused the credentials.
+    Unauthorized,
     /// The sandbox has ended, or never existed.
     Gone,
-    /// The sandbox may be alive, but does not answer. [`Error::is_retry_safe`] says whether the
+    /// The sandbox, or a service that the call needs, does not answer. [`Error::is_retry_safe`] says whether the
     /// call is known to have had no effect.
     Unreachable,
     /// The sandbox lives, but the call was cut and may or may not have taken effect.

@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::backend::{AUTO, all_refused};
+use crate::choice::{self, Choice};
 use crate::driver::{BackendFactory, Settings};
 use crate::{Backend, Error, ErrorKind, Result};
+
+const AUTO: &str = "auto";
 
 /// The backends that can be opened by name.
 #[derive(Clone, Default)]
@@ -45,30 +47,16 @@ impl Registry {
         let (name, query) = backend.trim().split_once('?').unwrap_or((backend.trim(), ""));
         if name == AUTO {
             parse_settings(name, query, &[])?;
-            return self.open_auto().await;
+            let local = self.factories.iter().filter(|factory| factory.joins_auto()).cloned().collect();
+            return Choice::among(local).await.map(Backend::of);
         }
         let factory = self.factories.iter().find(|factory| factory.name() == name).ok_or_else(|| {
             let known: Vec<_> = [AUTO].into_iter().chain(self.names()).collect();
             Error::invalid(format!("there is no backend named `{name}`"))
                 .with_fix(format!("use one of {}", known.join(", ")))
         })?;
-        open_with(&**factory, parse_settings(name, query, factory.settings())?).await
+        choice::open(&**factory, parse_settings(name, query, factory.settings())?).await.map(Backend::new)
     }
-
-    async fn open_auto(&self) -> Result<Backend> {
-        let (mut usable, mut refusals) = (Vec::new(), Vec::new());
-        for factory in self.factories.iter().filter(|factory| factory.joins_auto()) {
-            match open_with(&**factory, Settings::default()).await {
-                Ok(backend) => usable.push(backend),
-                Err(error) => refusals.push(error),
-            }
-        }
-        Backend::auto(&usable).ok_or_else(|| all_refused(refusals))
-    }
-}
-
-async fn open_with(factory: &dyn BackendFactory, settings: Settings) -> Result<Backend> {
-    factory.open(settings).await.map(Backend::new).map_err(|error| error.during(factory.name(), "open"))
 }
 
 fn parse_settings(backend: &str, query: &str, known: &[&str]) -> Result<Settings> {

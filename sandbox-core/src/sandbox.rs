@@ -83,6 +83,8 @@ impl Sandbox {
     }
 
     /// Starts `command`, which then runs whatever becomes of the handle or of this client.
+    /// The exception is a client that leaves while [`Command::stdin`] is still being sent: the
+    /// command is killed rather than given half of its input.
     pub async fn start(&self, command: Command) -> Result<Process> {
         self.call("start", async {
             self.capabilities().require(Capability::Processes, "`start`")?;
@@ -169,7 +171,9 @@ impl Sandbox {
 
     /// `user`, unless it is the sandbox's own, which needs no capability.
     pub(crate) fn other_user(&self, user: Option<String>) -> Result<Option<String>> {
-        let other = user.filter(|user| *user != self.0.defaults.user);
+        let is_root = |user: &str| matches!(user, "root" | "0");
+        let own = &self.0.defaults.user;
+        let other = user.filter(|user| user != own && !(is_root(user) && is_root(own)));
         if other.is_some() {
             self.capabilities().require(Capability::SeveralUsers, "`user` on a single call")?;
         }

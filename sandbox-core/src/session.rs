@@ -16,7 +16,8 @@ const STATE_LOST: &str = "sandkit: session state lost";
 ///
 /// Each call is a fresh shell that loads the state the last one saved. So `exit`, `set -e` and
 /// unfinished syntax end only that call, and a timeout kills only that call's tree and leaves
-/// the state as it was before. Traps, open descriptors and job numbers do not carry over.
+/// the state as it was before. Traps, open descriptors and job numbers do not carry over, and
+/// a line saves nothing if it ends in `exec`, or in `exit` after setting its own `EXIT` trap.
 ///
 /// Clones share the state, and their calls run one at a time.
 #[derive(Debug, Clone)]

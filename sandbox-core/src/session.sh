@@ -7,7 +7,7 @@ __sandkit_exported_names() {
   export -p | while IFS='=' read -r __sandkit_name _; do
     case ${__sandkit_name##* } in
       '' | [0-9]* | *[!A-Za-z0-9_]* | SHELLOPTS | BASHOPTS) ;;
-      *) echo "${__sandkit_name##* }" ;;
+      *) command echo "${__sandkit_name##* }" ;;
     esac
   done
 }
@@ -16,7 +16,7 @@ __sandkit_dump_bash() {
   shopt -p | while IFS= read -r __sandkit_name; do
     case $__sandkit_name in
       *login_shell | *restricted_shell) ;;
-      *) echo "$__sandkit_name" ;;
+      *) command echo "$__sandkit_name" ;;
     esac
   done
   compgen -v | while IFS= read -r __sandkit_name; do
@@ -44,7 +44,7 @@ __sandkit_dump() {
     set
     export -p
   fi
-  echo "umask $(umask)"
+  command echo "umask $(command umask)"
 }
 
 __sandkit_save() {
@@ -54,7 +54,7 @@ __sandkit_save() {
     set +aeux
     # Built first and written at once, so that a kill is unlikely to leave half a state.
     __sandkit_text=$(__sandkit_dump)
-    printf '%s\n' "$__sandkit_text" >|"$__sandkit/state"
+    command printf '%s\n' "$__sandkit_text" >|"$__sandkit/state"
   fi
   return "$__sandkit_status"
 }

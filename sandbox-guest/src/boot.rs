@@ -34,3 +34,20 @@ pub struct Confinement {
     /// A seccomp program, as `(code, jt, jf, k)` instructions.
     pub seccomp: Vec<(u16, u8, u8, u32)>,
 }
+
+/// The first line of stdin for an agent that has no keeper.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Resident {
+    /// Its settings.
+    pub boot: Boot,
+    /// How long the sandbox may live.
+    pub lifetime: std::time::Duration,
+    /// Whether the cgroup that it sees counts this sandbox's out-of-memory kills.
+    pub memory_is_limited: bool,
+}
+
+/// The exit code of such an agent when its owner's channel closed.
+pub const OWNER_GONE: i32 = 0;
+/// Its exit code when the lifetime ran out.
+pub const EXPIRED: i32 = 124;

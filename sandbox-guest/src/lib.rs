@@ -25,7 +25,10 @@ pub fn main() -> std::process::ExitCode {
     let role = args.next().unwrap_or_default();
     let args: Vec<_> = args.collect();
     let done = match role.to_str() {
-        Some("agent") => agent::run(),
+        // Every process of the agent shows this word, so it is none that a workload would `pkill`.
+        Some("kept") => agent::kept::run(),
+        Some("resident") => agent::resident::run(),
+        Some("relay") => agent::resident::relay(),
         Some("keeper") => keeper::run(),
         Some("sweep") => keeper::sweep(&args),
         Some("overlay") => keeper::mount_overlay_and_exec(&args),

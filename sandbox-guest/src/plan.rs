@@ -23,6 +23,8 @@ pub struct Plan {
     pub folder: Raw,
     /// What to put in it, in order.
     pub contents: Vec<Content>,
+    /// A cached image to hold a shared lock on, which keeps it from being pruned.
+    pub image: Option<Raw>,
     /// The cgroups for the runtime to run in.
     pub cgroups: Vec<Cgroup>,
     /// The cgroup file that counts out-of-memory kills.
@@ -53,6 +55,8 @@ pub struct Cgroup {
     pub path: Raw,
     /// Files in it and their values, written in order.
     pub settings: Vec<(String, String)>,
+    /// The same, for files that a kernel may lack.
+    pub optional_settings: Vec<(String, String)>,
     /// The file through which a process joins.
     pub join_file: String,
 }

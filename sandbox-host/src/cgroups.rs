@@ -9,6 +9,9 @@ use sandkit_guest::plan::Cgroup;
 use sandkit_guest::wire::Raw;
 
 const CPU_PERIOD_MICROS: f64 = 100_000.0;
+/// A kernel that does not account for swap lacks these.
+const V1_SWAP: &str = "memory.memsw.limit_in_bytes";
+const V2_SWAP: &str = "memory.swap.max";
 const CONTROLLERS: [(&str, Capability); 3] =
     [("memory", Capability::MemoryLimit), ("cpu", Capability::CpuLimit), ("pids", Capability::ProcessLimit)];
 
@@ -16,7 +19,6 @@ const CONTROLLERS: [(&str, Capability); 3] =
 #[derive(Debug, Default)]
 pub struct Cgroups {
     parents: Vec<Parent>,
-    host_swaps: bool,
 }
 
 #[derive(Debug)]
@@ -30,10 +32,7 @@ impl Cgroups {
     /// Looks at this process's cgroups. Changes nothing. Blocks.
     pub fn probe() -> Self {
         let read = |path| fs::read_to_string(path).unwrap_or_default();
-        Self {
-            host_swaps: read("/proc/swaps").lines().count() > 1,
-            ..Self::from_tables(&read("/proc/self/mountinfo"), &read("/proc/self/cgroup"))
-        }
+        Self::from_tables(&read("/proc/self/mountinfo"), &read("/proc/self/cgroup"))
     }
 
     fn from_tables(mounts: &str, memberships: &str) -> Self {
@@ -66,7 +65,7 @@ impl Cgroups {
                 _ => None,
             }
         });
-        Self { parents: parents.collect(), host_swaps: false }
+        Self { parents: parents.collect() }
     }
 
     /// Adds the limits that can be enforced to `capabilities`, and the fix for the others.
@@ -75,7 +74,7 @@ impl Cgroups {
             Some(_) => capabilities.with(capability),
             None => capabilities.without(
                 capability,
-                format!("this user cannot make a cgroup with the {controller} controller: run as root, or under `systemd-run --user --scope`"),
+                format!("this user cannot make a cgroup with the {controller} controller: run as root or under `systemd-run --user --scope`; in a container, move its processes to a child cgroup and write +{controller} to cgroup.subtree_control"),
             ),
         })
     }
@@ -94,14 +93,22 @@ impl Cgroups {
                 oom_counter =
                     Some(Raw::os(path.join(if parent.unified { "memory.events" } else { "memory.oom_control" })));
             }
-            let settings = settings.into_iter().map(|(file, value)| (file.to_owned(), value));
-            match cgroups.iter_mut().find(|cgroup| cgroup.path.as_path() == path) {
-                Some(shared) => shared.settings.extend(settings),
-                None => {
-                    // Moving one thread through `tasks` avoids a global lock that costs milliseconds.
-                    let join_file = if parent.unified { "cgroup.procs" } else { "tasks" }.to_owned();
-                    cgroups.push(Cgroup { path: Raw::os(path), settings: settings.collect(), join_file });
-                }
+            let known = cgroups.iter().position(|cgroup| cgroup.path.as_path() == path);
+            let index = known.unwrap_or_else(|| {
+                // Moving one thread through `tasks` avoids a global lock that costs milliseconds.
+                let join_file = if parent.unified { "cgroup.procs" } else { "tasks" }.to_owned();
+                cgroups.push(Cgroup {
+                    path: Raw::os(path),
+                    settings: Vec::new(),
+                    optional_settings: Vec::new(),
+                    join_file,
+                });
+                cgroups.len() - 1
+            });
+            for (file, value) in settings {
+                let Cgroup { settings, optional_settings, .. } = &mut cgroups[index];
+                if [V1_SWAP, V2_SWAP].contains(&file) { optional_settings } else { settings }
+                    .push((file.to_owned(), value));
             }
         }
         (cgroups, oom_counter)
@@ -111,18 +118,9 @@ impl Cgroups {
         let bytes = || limits.memory.map(|limit| limit.as_u64().to_string());
         let quota = || limits.cpus.map(|cores| format!("{:.0}", cores * CPU_PERIOD_MICROS));
         Some(match (parent.controller, parent.unified) {
-            ("memory", true) => [("memory.max", bytes()?)]
-                .into_iter()
-                .chain(self.host_swaps.then(|| ("memory.swap.max", "0".into())))
-                .collect(),
+            ("memory", true) => vec![("memory.max", bytes()?), (V2_SWAP, "0".into())],
             ("memory", false) => {
-                let with_swap = "memory.memsw.limit_in_bytes";
-                let no_swap = if parent.path.join(with_swap).exists() {
-                    (with_swap, bytes()?)
-                } else {
-                    ("memory.swappiness", "0".into())
-                };
-                vec![("memory.limit_in_bytes", bytes()?), no_swap]
+                vec![("memory.limit_in_bytes", bytes()?), ("memory.swappiness", "0".into()), (V1_SWAP, bytes()?)]
             }
             ("cpu", true) => vec![("cpu.max", format!("{} {CPU_PERIOD_MICROS}", quota()?))],
             ("cpu", false) => {
@@ -179,7 +177,11 @@ mod tests {
         let (planned, _) = cgroups.plan(&"b-1".parse().unwrap(), &limits);
         let lines = planned.iter().flat_map(|cgroup| {
             let path = cgroup.path.as_path().strip_prefix(root).unwrap().display();
-            cgroup.settings.iter().map(move |(file, value)| format!("{path}/{file}={value}"))
+            cgroup
+                .settings
+                .iter()
+                .chain(&cgroup.optional_settings)
+                .map(move |(file, value)| format!("{path}/{file}={value}"))
         });
         lines.collect()
     }
@@ -189,8 +191,8 @@ mod tests {
         let root =
             hierarchy(&[("", "cpu memory pids"), ("a", "cpuset cpu memory pids"), ("a/b", "memory"), ("a/b/own", "")]);
         let mounts = format!("30 1 0:26 / {} rw - cgroup2 cgroup2 rw", root.path().display());
-        let cgroups = Cgroups { host_swaps: true, ..Cgroups::from_tables(&mounts, "0::/a/b/own") };
-        let expected = ["memory.max=67108864", "memory.swap.max=0", "cpu.max=50000 100000", "pids.max=20"];
+        let cgroups = Cgroups::from_tables(&mounts, "0::/a/b/own");
+        let expected = ["memory.max=67108864", "cpu.max=50000 100000", "pids.max=20", "memory.swap.max=0"];
         assert_eq!(planned(&cgroups, root.path()), expected.map(|setting| format!("a/sandkit-b-1/{setting}")));
     }
 

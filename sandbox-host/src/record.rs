@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::time::SystemTime;
 
 use sandkit_core::{Error, ErrorKind, GuestPath, Limits, Result, SandboxId, SandboxInfo, Shell, Spec};
-use sandkit_guest::wire::Key;
+use sandkit_guest::boot::Boot;
+use sandkit_guest::wire::{Key, Raw};
 use serde::{Deserialize, Serialize};
 
 const VERSION: u32 = 1;
@@ -62,6 +63,17 @@ impl Record {
     /// The key that the agent requires.
     pub fn key(&self) -> Key {
         self.key
+    }
+
+    /// The settings for its agent, with these variables.
+    pub fn boot(&self, env: BTreeMap<String, String>) -> Boot {
+        Boot {
+            key: self.key,
+            env,
+            workdir: Raw(self.workdir.as_bytes().to_vec()),
+            user: self.user.clone(),
+            confinement: None,
+        }
     }
 
     /// The sandbox's id.

@@ -58,7 +58,7 @@ impl Launched for Guest {
         Ok(SandboxInfo::new(SandboxId::random("scripted")?, &Spec::new()))
     }
 
-    async fn extend(&self, remaining: Duration) -> Result<SystemTime> {
+    async fn extend(&self, _: &AgentSandbox, remaining: Duration) -> Result<SystemTime> {
         Ok(SystemTime::now() + remaining)
     }
 

@@ -1,14 +1,26 @@
-//! Finds, verifies, unpacks and caches images.
+//! Finds, pulls, verifies, unpacks and caches images.
 //!
 //! This crate is internal to sandkit: any release may change it.
 
-mod cache;
+mod config;
+mod credentials;
+mod digest;
+mod failure;
 mod folder;
-mod image;
 mod layer;
+mod layout;
 mod links;
+mod manifest;
+mod registry;
+mod save;
+mod source;
+mod store;
 mod unpack;
 
-pub use cache::Store;
-pub use image::Image;
+pub use config::Config;
+pub use credentials::Login;
 pub use links::resolve_links;
+pub use manifest::own_architecture;
+pub use registry::{refusal, with_retries};
+pub use source::{Local, Remote, Source};
+pub use store::{Freshness, Root, Store};

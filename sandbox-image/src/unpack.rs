@@ -1,23 +1,37 @@
 //! Unpacks layers into a folder, without root and without ever writing outside it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
+use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps, mknodat, utimensat};
 use tar::EntryType;
 
+use crate::failure::invalid;
 use crate::layer::Layer;
 use crate::links::{resolve_links, under};
 
-/// Makes `root`. Devices, owners and extended attributes are left out.
-pub(crate) fn unpack(layers: &[Layer], root: &Path) -> io::Result<()> {
+/// Marks its folder as hiding all that the layers below put there.
+const OPAQUE: &[u8] = b".wh..wh..opq";
+/// Starts the name of a file that deletes its namesake from the layers below.
+const WHITEOUT: &[u8] = b".wh.";
+
+/// Makes `root`, and returns the bytes of its files. Devices, owners and extended attributes are
+/// left out.
+pub(crate) fn unpack(layers: &[Layer], root: &Path, progress: impl Fn(u64)) -> io::Result<u64> {
     make_folders(root)?;
-    let mut unpacker = Unpacker { root, folders: BTreeMap::new() };
+    let mut unpacker = Unpacker { root, folders: BTreeMap::new(), in_this_layer: HashSet::new(), size: 0 };
     for layer in layers {
-        unpacker.apply(layer.open()?)?;
+        unpacker.in_this_layer.clear();
+        layer.read_entries(io::sink(), |name, entry| {
+            unpacker.add(name, entry)?;
+            progress(unpacker.size);
+            Ok(())
+        })?;
     }
     unpacker.finish()
 }
@@ -26,28 +40,12 @@ struct Unpacker<'a> {
     root: &'a Path,
     /// Modes and times for the end, since a folder may shut out even its owner.
     folders: BTreeMap<PathBuf, (u32, u64)>,
+    /// What a whiteout of the same layer must leave.
+    in_this_layer: HashSet<PathBuf>,
+    size: u64,
 }
 
 impl Unpacker<'_> {
-    fn apply(&mut self, stream: impl Read) -> io::Result<()> {
-        let mut archive = tar::Archive::new(stream);
-        for (index, entry) in archive.entries()?.enumerate() {
-            let mut entry = entry.map_err(|cause| match cause.raw_os_error() {
-                None if index == 0 && cause.kind() == io::ErrorKind::Other => invalid("it is not a tar archive"),
-                _ => cause,
-            })?;
-            let name = entry.path()?.into_owned();
-            self.add(&name, &mut entry)
-                .map_err(|cause| io::Error::new(cause.kind(), format!("{}: {cause}", name.display())))?;
-        }
-        // Reading on checks a compressed stream's checksum. The end mark is two blocks, of which
-        // one is left here unless the archive was cut between entries.
-        if io::copy(&mut archive.into_inner(), &mut io::sink())? == 0 {
-            return Err(invalid("the archive is cut short"));
-        }
-        Ok(())
-    }
-
     /// Where `name` goes. Links among its parents are followed inside the image; it is not.
     fn locate(&self, name: &Path) -> io::Result<PathBuf> {
         if name.components().any(|part| part == Component::ParentDir) {
@@ -63,7 +61,15 @@ impl Unpacker<'_> {
             return Ok(());
         };
         let (mode, modified) = (entry.header().mode()? & 0o7777, entry.header().mtime().unwrap_or(0));
+        let last = path.file_name().unwrap_or_default().as_bytes();
         make_folders(parent)?;
+        self.note_made(parent);
+        match last.strip_prefix(WHITEOUT) {
+            Some(_) if last == OPAQUE => return self.hide_below(parent),
+            Some(b"" | b"." | b"..") => return Err(invalid("a whiteout names nothing")),
+            Some(hidden) => return self.hide(&parent.join(OsStr::from_bytes(hidden))),
+            None => self.note_made(&path),
+        }
         if !(kind.is_dir() && path.symlink_metadata().is_ok_and(|found| found.is_dir())) {
             self.remove(&path)?;
         }
@@ -82,9 +88,30 @@ impl Unpacker<'_> {
                 if io::copy(entry, &mut File::create_new(&path)?)? < entry.size() {
                     return Err(invalid("the archive is cut short"));
                 }
+                self.size += entry.size();
             }
         }
         stamp(&path, (!kind.is_symlink()).then_some(mode), modified)
+    }
+
+    fn note_made(&mut self, path: &Path) {
+        for made in path.ancestors().take_while(|made| *made != self.root) {
+            if !self.in_this_layer.insert(made.to_owned()) {
+                break;
+            }
+        }
+    }
+
+    /// Removes what lower layers have at `path`.
+    fn hide(&mut self, path: &Path) -> io::Result<()> {
+        if !self.in_this_layer.contains(path) {
+            return self.remove(path);
+        }
+        if path.symlink_metadata()?.is_dir() { self.hide_below(path) } else { Ok(()) }
+    }
+
+    fn hide_below(&mut self, folder: &Path) -> io::Result<()> {
+        folder.read_dir()?.try_for_each(|entry| self.hide(&entry?.path()))
     }
 
     /// Also forgets the folders removed: a link may take their place, and must not be followed.
@@ -95,8 +122,9 @@ impl Unpacker<'_> {
         remove_tree(path)
     }
 
-    fn finish(self) -> io::Result<()> {
-        self.folders.iter().rev().try_for_each(|(folder, (mode, modified))| stamp(folder, Some(*mode), *modified))
+    fn finish(self) -> io::Result<u64> {
+        self.folders.iter().rev().try_for_each(|(folder, (mode, modified))| stamp(folder, Some(*mode), *modified))?;
+        Ok(self.size)
     }
 }
 
@@ -124,8 +152,4 @@ pub(crate) fn remove_tree(path: &Path) -> io::Result<()> {
     fs::set_permissions(path, Permissions::from_mode(0o700))?;
     path.read_dir()?.try_for_each(|entry| remove_tree(&entry?.path()))?;
     fs::remove_dir(path)
-}
-
-fn invalid(reason: &str) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, reason)
 }

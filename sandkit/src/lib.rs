@@ -30,6 +30,8 @@ fn built_in() -> Registry {
     let mut registry = Registry::new();
     #[cfg(all(feature = "bubblewrap", target_os = "linux"))]
     registry.register(sandkit_bubblewrap::Bubblewrap::new()).ok();
+    #[cfg(feature = "docker")]
+    registry.register(sandkit_docker::Docker::new()).ok();
     registry
 }
 

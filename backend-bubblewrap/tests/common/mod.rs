@@ -19,7 +19,8 @@ pub(crate) fn provided(variable: &str) -> String {
 /// The whole suite, with the capabilities that this backend must have.
 pub(crate) async fn suite(settings: &str) -> Result<Suite> {
     use Capability::*;
-    let always = [NativePrograms, Stdin, Processes, Attach, Terminal, Watch, Labels, Lifetime, Detach, User, Mounts];
+    let always =
+        [NativePrograms, Stdin, Processes, Attach, Terminal, Watch, Labels, Lifetime, Detach, User, Mounts, Images];
     let as_root = [MemoryLimit, CpuLimit, ProcessLimit].into_iter().filter(|_| rustix::process::getuid().is_root());
     Ok(Suite::new(open(settings).await?).require(always).require(as_root))
 }

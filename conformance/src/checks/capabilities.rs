@@ -42,6 +42,7 @@ async fn the_undeclared_ones_are_refused_by_name(cx: Context) -> Checked {
             Capability::SeveralUsers => sandbox.exec(command().user("1234")).await.map(drop),
             Capability::PrivilegeEscalation => spawn(spec().allow_privilege_escalation()).await,
             Capability::Mounts => spawn(spec().mount(Mount::read_only(std::env::temp_dir(), "/data"))).await,
+            Capability::Images => cx.backend().images().await.map(drop),
             Capability::MemoryLimit => spawn(spec().memory(ByteSize::mib(128))).await,
             Capability::CpuLimit => spawn(spec().cpus(1.0)).await,
             Capability::ProcessLimit => spawn(spec().pids(64)).await,

@@ -43,6 +43,8 @@ async fn a_memory_hog_does_not_take_the_sandbox_down(cx: Context) -> Checked {
     sandbox.files().write("kept", "still here").await?;
     let bystander = run(&sandbox, "sleep 600 & echo $!").await?;
     equal(holds(&sandbox, HOG).await?, false)?;
+    equal(holds(&sandbox, "head -c 200000000 /dev/zero >/dev/shm/large").await?, false)?;
+    run(&sandbox, "rm /dev/shm/large").await?;
     equal(sandbox.files().read_text("kept").await?, "still here")?;
     equal(run(&sandbox, &format!("kill -0 {} && echo ok", bystander.trim())).await?, "ok\n")
 }

@@ -22,6 +22,7 @@ macro_rules! checks {
 mod capabilities;
 mod commands;
 mod files;
+mod images;
 mod isolation;
 mod lifetime;
 mod limits;
@@ -46,6 +47,7 @@ pub(crate) fn all() -> Vec<Check> {
         capabilities::checks,
         commands::checks,
         files::checks,
+        images::checks,
         isolation::checks,
         lifetime::checks,
         limits::checks,

@@ -51,7 +51,8 @@ async fn control_c_interrupts(cx: Context) -> Checked {
 
 async fn input_ends(cx: Context) -> Checked {
     let sandbox = cx.sandbox().await?;
-    equal(succeeded(cx.soon("no input to end", sandbox.exec(on_terminal("wc -c"))).await??)?, "0\r\n")?;
+    equal(succeeded(cx.soon("no input to end", sandbox.exec(on_terminal("cat; wc -c"))).await??)?, "0\r\n")?;
+    succeeded(cx.soon("an interactive shell to end", sandbox.exec(on_terminal("bash --norc"))).await??)?;
     equal(
         succeeded(cx.soon("half a line to end", sandbox.exec(on_terminal("wc -c").stdin("abc"))).await??)?,
         "abc3\r\n",

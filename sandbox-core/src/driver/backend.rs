@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::{Done, Listing, SandboxDriver, async_trait, unsupported};
-use crate::{Capabilities, Filter, GcReport, Isolation, Result, SandboxId, SandboxInfo, Spec};
+use super::{Done, Listing, Reporter, SandboxDriver, async_trait, unsupported};
+use crate::{Capabilities, Filter, GcReport, ImageInfo, Isolation, PruneReport, Result, SandboxId, SandboxInfo, Spec};
 
 /// Opens a backend by name, once it is in a [`Registry`](crate::Registry).
 #[async_trait]
@@ -81,6 +81,21 @@ pub trait BackendDriver: Send + Sync + 'static {
     async fn gc(&self, request: GcRequest) -> Result<GcReport> {
         self.inner().ok_or_else(|| unsupported("gc"))?.gc(request).await
     }
+
+    /// Gets an image ready.
+    async fn pull(&self, request: PullRequest) -> Result<ImageInfo> {
+        self.inner().ok_or_else(|| unsupported("pull"))?.pull(request).await
+    }
+
+    /// The images that are ready.
+    async fn images(&self, request: ImagesRequest) -> Result<Listing<ImageInfo>> {
+        self.inner().ok_or_else(|| unsupported("images"))?.images(request).await
+    }
+
+    /// Removes the copies of images that sandkit made and no sandbox uses.
+    async fn prune(&self, request: PruneRequest) -> Result<PruneReport> {
+        self.inner().ok_or_else(|| unsupported("prune"))?.prune(request).await
+    }
 }
 
 /// What a backend is, and can do on this host.
@@ -109,7 +124,25 @@ extensible! {
     SpawnRequest(
         /// What it should be.
         spec: Spec,
-    );
+    ) {
+        /// Where to report slow steps.
+        progress: Reporter,
+    };
+
+    /// Asks for an image, afresh if a tag names it.
+    PullRequest(
+        /// Its reference or path.
+        image: String,
+    ) {
+        /// Where to report slow steps.
+        progress: Reporter,
+    };
+
+    /// Asks for the images that are ready.
+    ImagesRequest();
+
+    /// Asks for unused images to go.
+    PruneRequest();
 
     /// Asks for a running sandbox.
     ConnectRequest(

@@ -48,8 +48,8 @@ mod sandbox;
 
 pub use async_trait::async_trait;
 pub use backend::{
-    BackendDriver, BackendFactory, ConnectRequest, Description, GcRequest, ListRequest, Opened, ProbeRequest, Settings,
-    SpawnRequest,
+    BackendDriver, BackendFactory, ConnectRequest, Description, GcRequest, ImagesRequest, ListRequest, Opened,
+    ProbeRequest, PruneRequest, PullRequest, Settings, SpawnRequest,
 };
 pub use commands::{
     AttachRequest, Control, ControlRequest, ExecMode, ExecRequest, Execution, ProcessesRequest, Stdin, WaitRequest,
@@ -61,6 +61,7 @@ pub use files::{
 pub use sandbox::{ExtendRequest, Extended, InfoRequest, SandboxDriver, TeardownRequest};
 
 pub use crate::home::Home;
+pub use crate::images::Reporter;
 use crate::{Error, ErrorKind, Streamed};
 
 extensible! {

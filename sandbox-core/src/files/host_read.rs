@@ -98,12 +98,12 @@ fn describe(path: &Path) -> io::Result<Metadata> {
 }
 
 #[cfg(unix)]
-fn mode_of(found: &fs::Metadata) -> u32 {
+pub(super) fn mode_of(found: &fs::Metadata) -> u32 {
     std::os::unix::fs::MetadataExt::mode(found) & 0o7777
 }
 
 #[cfg(not(unix))]
-fn mode_of(found: &fs::Metadata) -> u32 {
+pub(super) fn mode_of(found: &fs::Metadata) -> u32 {
     if found.is_dir() { 0o755 } else { 0o644 }
 }
 

@@ -18,6 +18,11 @@ use crate::{Entry, Error, ErrorKind, FileKind, GuestPath, Metadata, Result, Stre
 pub(super) async fn file(path: PathBuf, metadata: Metadata, content: Streamed<Bytes>) -> Result<()> {
     let name = path.file_name().ok_or_else(|| unwritable(&path)(io::ErrorKind::IsADirectory.into()))?.into();
     let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new(".")).to_owned();
+    // A link may be one that a guest made, and a device such as /dev/null must not be replaced.
+    if tokio::fs::symlink_metadata(&path).await.is_ok_and(|found| !found.is_file() && !found.is_dir()) {
+        return Err(Error::invalid(format!("{path:?} on the host is a link, a device or a pipe"))
+            .with_fix("name a plain file, or read the content as a stream"));
+    }
     let items = content.map_ok(TreeItem::Data).boxed();
     write_items(folder, items, move |writer| writer.begin_file(name, &metadata)).await.map(drop)
 }
@@ -126,7 +131,8 @@ impl Writer {
         match self.root.create_dir(path) {
             Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => {
                 // An earlier download may have left it read-only.
-                set_mode(&self.open_folder(path)?, 0o700)
+                let folder = self.open_folder(path)?;
+                set_mode(&folder, super::host_read::mode_of(&folder.metadata()?) | 0o700)
             }
             made => made,
         }

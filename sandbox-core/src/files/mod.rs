@@ -206,7 +206,8 @@ impl Files {
             .await
     }
 
-    /// Copies a file out, with its mode less setuid and setgid. The host's file is replaced at once.
+    /// Copies a file out, with its mode less setuid and setgid. The host's file is replaced at
+    /// once; a link or a device there is refused.
     pub async fn download_file(&self, guest: impl Into<GuestPath>, host: impl AsRef<Path>) -> Result<()> {
         let host = host.as_ref().to_owned();
         self.call("download", guest.into(), async |at| {

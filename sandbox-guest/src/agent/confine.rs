@@ -5,7 +5,9 @@ use std::os::unix::fs::MetadataExt;
 
 use rustix::fs::{Mode, StatVfsMountFlags, statvfs};
 use rustix::mount::{MountFlags, mount_bind, mount_remount};
-use rustix::process::{DumpableBehavior, getpid, set_child_subreaper, set_dumpable_behavior, umask};
+use rustix::process::{
+    DumpableBehavior, Resource, Rlimit, getpid, getrlimit, set_child_subreaper, set_dumpable_behavior, setrlimit, umask,
+};
 use rustix::thread::{self, CapabilitySet, CapabilitySets, UnshareFlags};
 
 use crate::boot::Confinement;
@@ -19,6 +21,9 @@ pub(super) fn apply(confinement: Option<&Confinement>) -> io::Result<()> {
     set_child_subreaper(Some(getpid()))?;
     umask(Mode::from_raw_mode(0o022));
     std::env::set_current_dir("/")?;
+    // Each running command costs the agent a few descriptors, and a login shell allows only 1024.
+    let most = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: Some(most.unwrap_or(u64::MAX).min(65536)), maximum: most })?;
     if let Some(confinement) = confinement {
         let kept = CapabilitySet::from_bits_retain(confinement.capabilities);
         if confinement.shield_host_root {

@@ -2,70 +2,58 @@
 
 mod confine;
 mod files;
+pub(crate) mod kept;
 mod memory;
 mod process;
+pub(crate) mod resident;
 mod setup;
 mod users;
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::net::UnixStream as StdStream;
 use std::rc::Rc;
 
 use process::{OomWatch, Processes};
+use resident::Lease;
 use setup::Environment;
-use tokio::io::Interest;
-use tokio::net::UnixStream;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::Notify;
 use tokio::task::spawn_local;
 
 use crate::boot::Boot;
-use crate::os::{self, context, parcel};
+use crate::os::context;
 use crate::wire::{Connection, Failure, FailureKind, Incoming, Key, Message, Receiver, Request, Sender};
 
 /// The last message of a reply.
 type Reply = Result<Message, Failure>;
 
-/// Serves the keeper on stdin, which sends the settings and then each client's connection.
-pub(crate) fn run() -> io::Result<()> {
-    let keeper = StdStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let mut greeting = parcel::receive(&keeper)?.ok_or(io::ErrorKind::UnexpectedEof)?;
-    let boot: Boot = serde_json::from_slice(&greeting.body)?;
-    let oom = OomWatch::new(greeting.descriptors.pop().map(File::from));
-    confine::apply(boot.confinement.as_ref()).map_err(context("cannot confine the sandbox"))?;
-    os::block_on(async {
-        let agent = Rc::new(Agent {
-            key: boot.key,
-            environment: Environment::prepare(boot),
-            processes: Processes::start(oom)?,
-            answered: memory::return_after_use(),
-        });
-        let readiness = os::watched(keeper.try_clone()?.into(), Interest::READABLE)?;
-        while let Some(parcel) = readiness.async_io(Interest::READABLE, |_| parcel::receive(&keeper)).await? {
-            for channel in parcel.descriptors {
-                spawn_local(Rc::clone(&agent).serve(channel));
-            }
-        }
-        // Without a keeper nothing enforces the lifetime. The sandbox ends with its first process.
-        std::process::exit(0)
-    })
-}
-
 struct Agent {
     key: Key,
     environment: Result<Environment, Failure>,
     processes: Rc<Processes>,
-    answered: Rc<tokio::sync::Notify>,
+    /// `None` when a keeper decides the sandbox's end.
+    lease: Option<Rc<Lease>>,
+    answered: Rc<Notify>,
 }
 
 impl Agent {
-    async fn serve(self: Rc<Self>, channel: OwnedFd) -> io::Result<()> {
-        let channel = StdStream::from(channel);
-        channel.set_nonblocking(true)?;
-        let mut channel = UnixStream::from_std(channel)?;
-        let (reader, writer) = channel.split();
+    fn start(boot: Boot, oom_counter: Option<File>, lease: Option<Rc<Lease>>) -> io::Result<Rc<Self>> {
+        let oom = OomWatch::new(oom_counter);
+        confine::apply(boot.confinement.as_ref()).map_err(context("cannot confine the sandbox"))?;
+        let (key, processes) = (boot.key, Processes::start(oom)?);
+        Ok(Rc::new(Self {
+            key,
+            environment: Environment::prepare(boot),
+            processes,
+            lease,
+            answered: memory::return_after_use(),
+        }))
+    }
+
+    /// Serves one client until it leaves or breaks the protocol.
+    async fn serve(self: Rc<Self>, reader: impl AsyncRead + Unpin, writer: impl AsyncWrite + Unpin) {
         let accept = |incoming| drop(spawn_local(Rc::clone(&self).answer(incoming)));
-        Connection::serve(reader, writer, self.key, accept).await.map_err(io::Error::other)
+        Connection::serve(reader, writer, self.key, accept).await.ok();
     }
 
     async fn answer(self: Rc<Self>, Incoming { request, sender, mut receiver }: Incoming) {
@@ -87,8 +75,15 @@ impl Agent {
 
     async fn perform(&self, request: Request, sender: &Sender, receiver: &mut Receiver) -> Reply {
         let environment = self.environment.as_ref().map_err(Clone::clone)?;
+        let lease = || {
+            self.lease
+                .as_ref()
+                .ok_or_else(|| Failure::new(FailureKind::Unsupported, "a keeper holds this sandbox's lease"))
+        };
         match request {
             Request::Check => Ok(Message::Done),
+            Request::Extend(remaining) => lease().map(|lease| lease.deadline.extend(remaining)).map(|()| Message::Done),
+            Request::Detach => lease().map(|lease| lease.detached.set(true)).map(|()| Message::Done),
             Request::Exec(exec) => self.processes.exec(exec, environment, sender).await,
             Request::Process { id, call } => self.processes.find(id)?.perform(call, sender, receiver).await,
             Request::Processes => self.processes.list(sender).await,

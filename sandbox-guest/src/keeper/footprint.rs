@@ -72,7 +72,8 @@ impl Footprint {
         for cgroup in &plan.cgroups {
             let path = cgroup.path.as_path();
             fs::create_dir(path).map_err(context(format!("cannot create the cgroup {}", path.display())))?;
-            for (file, value) in &cgroup.settings {
+            let present = cgroup.optional_settings.iter().filter(|(file, _)| path.join(file).exists());
+            for (file, value) in cgroup.settings.iter().chain(present) {
                 fs::write(path.join(file), value).map_err(context(format!("cannot set {file} to {value}")))?;
             }
         }

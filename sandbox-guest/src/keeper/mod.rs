@@ -7,7 +7,7 @@ mod footprint;
 mod overlay;
 mod runtime;
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::io::{self, BufRead, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream as StdStream;
@@ -23,7 +23,7 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Mutex, Notify};
 
-use crate::os::{self, parcel};
+use crate::os::{self, Deadline, parcel};
 use crate::plan::{Answer, Call, Ending, Plan, Status, to_line};
 
 pub(crate) fn run() -> io::Result<()> {
@@ -61,7 +61,7 @@ pub(crate) fn run() -> io::Result<()> {
 
 struct Keeper {
     record: RefCell<Option<String>>,
-    expires_at: Cell<SystemTime>,
+    deadline: Deadline,
     agent: Mutex<UnixStream>,
     /// Connections that are told the ending, and close when the keeper exits.
     watchers: Rc<RefCell<Vec<StdStream>>>,
@@ -75,12 +75,13 @@ async fn keep(
     watchers: Rc<RefCell<Vec<StdStream>>>,
 ) -> io::Result<Ending> {
     let mut terminate = signal(SignalKind::terminate())?;
+    let _image = plan.image.as_ref().map(|image| hold(image.as_path())).transpose()?;
     footprint.build(plan)?;
     let listener = footprint.listen()?;
     let (runtime, agent) = Runtime::launch(plan).await?;
     let keeper = Rc::new(Keeper {
         record: RefCell::default(),
-        expires_at: Cell::new(SystemTime::now() + plan.lifetime),
+        deadline: Deadline::new(SystemTime::now() + plan.lifetime),
         agent: Mutex::new(agent),
         watchers,
         teardown: Notify::new(),
@@ -90,11 +91,16 @@ async fn keep(
     Ok(tokio::select! {
         ending = runtime.ended() => ending,
         () = keeper.owner_gone(lifeline) => Ending::OwnerGone,
-        () = keeper.expired() => Ending::Expired,
+        () = keeper.deadline.passed() => Ending::Expired,
         () = keeper.teardown.notified() => Ending::TornDown,
         _ = terminate.recv() => Ending::TornDown,
         ending = Rc::clone(&keeper).accept(listener) => ending,
     })
+}
+
+fn hold(image: &std::path::Path) -> io::Result<std::fs::File> {
+    let folder = std::fs::File::open(image)?;
+    folder.lock_shared().map(|()| folder)
 }
 
 impl Keeper {
@@ -111,13 +117,6 @@ impl Keeper {
                 Ok(Call::Detach) => std::future::pending().await,
                 _ => return,
             }
-        }
-    }
-
-    async fn expired(&self) {
-        // Short naps, because the timer does not run while the machine is suspended.
-        while let Ok(left) = self.expires_at.get().duration_since(SystemTime::now()) {
-            tokio::time::sleep(left.min(Duration::from_secs(5))).await;
         }
     }
 
@@ -140,8 +139,7 @@ impl Keeper {
             Call::Channel => return parcel::send(&mut *self.agent.lock().await, &[], &[client.as_fd()]).await,
             Call::Status => return self.send_status(&mut client).await,
             Call::Extend(remaining) => {
-                let wanted = SystemTime::now().checked_add(remaining).ok_or(io::ErrorKind::InvalidInput)?;
-                self.expires_at.set(self.expires_at.get().max(wanted));
+                self.deadline.extend(remaining);
                 return self.send_status(&mut client).await;
             }
             Call::Watch => self.send_status(&mut client).await?,
@@ -157,7 +155,7 @@ impl Keeper {
     }
 
     async fn send_status(&self, client: &mut UnixStream) -> io::Result<()> {
-        let status = Status { record: self.record.borrow().clone(), expires_at: self.expires_at.get() };
+        let status = Status { record: self.record.borrow().clone(), expires_at: self.deadline.at() };
         client.write_all(&to_line(&Answer::Status(status))?).await
     }
 }

@@ -1,5 +1,6 @@
 //! Linux helpers that the agent and the keeper share.
 
+mod deadline;
 pub(crate) mod descendants;
 pub(crate) mod parcel;
 pub(crate) mod removal;
@@ -9,6 +10,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 
+pub(crate) use deadline::Deadline;
 use rustix::process::Pid;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;

@@ -18,6 +18,10 @@ use super::Raw;
 pub enum Request {
     /// Answered by `Done` if the agent could set the sandbox up.
     Check,
+    /// For an agent with no keeper: makes at least this much of the lifetime remain.
+    Extend(Duration),
+    /// For an agent with no keeper: outlive the owner's channel.
+    Detach,
     /// Answered by `Ready` once the command has started or failed to, then by its output.
     Exec(Exec),
     /// Something about the command with this id.
@@ -62,6 +66,8 @@ pub enum ProcessCall {
     Write {
         close: bool,
     },
+    /// The whole of stdin follows on the stream. If that is cut, the command is killed.
+    Supply,
     Resize(WindowSize),
     Signal(i32),
     Kill,

@@ -49,7 +49,7 @@ impl SandboxDriver for AgentSandbox {
         let id = convert::process_id(id);
         if let Some(input) = input {
             // A command may end without reading it all, so the answer does not matter.
-            tokio::spawn(self.process(&id, ProcessCall::Write { close: true }).await?.submit_bytes(input));
+            tokio::spawn(self.process(&id, ProcessCall::Supply).await?.submit_bytes(input));
         }
         if started {
             call = call.ready().await?;
@@ -66,7 +66,7 @@ impl SandboxDriver for AgentSandbox {
     }
 
     async fn extend(&self, request: ExtendRequest) -> Result<Extended> {
-        self.0.launched.extend(request.remaining).await.map(Extended::new)
+        self.0.launched.extend(self, request.remaining).await.map(Extended::new)
     }
 
     async fn control(&self, request: ControlRequest) -> Result<Done> {

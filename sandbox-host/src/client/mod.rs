@@ -19,8 +19,12 @@ const GREETING_LIMIT: Duration = Duration::from_secs(60);
 
 /// What every sandbox with an agent can do.
 pub fn agent_capabilities() -> Capabilities {
-    use Capability::{Attach, Detach, Labels, Lifetime, NativePrograms, Processes, Stdin, Terminal, User, Watch};
-    [NativePrograms, Stdin, Processes, Attach, Terminal, Watch, Labels, Lifetime, Detach, User].into_iter().collect()
+    use Capability::{
+        Attach, Detach, Images, Labels, Lifetime, NativePrograms, Processes, Stdin, Terminal, User, Watch,
+    };
+    [NativePrograms, Stdin, Processes, Attach, Terminal, Watch, Labels, Lifetime, Detach, User, Images]
+        .into_iter()
+        .collect()
 }
 
 /// A byte stream to an agent.
@@ -53,7 +57,7 @@ pub trait Launched: Send + Sync + 'static {
     async fn info(&self) -> Result<SandboxInfo>;
 
     /// Makes at least `remaining` remain, and returns the new end.
-    async fn extend(&self, remaining: Duration) -> Result<SystemTime>;
+    async fn extend(&self, agent: &AgentSandbox, remaining: Duration) -> Result<SystemTime>;
 
     /// Ends the sandbox and removes all of it. Idempotent.
     async fn teardown(&self) -> Result<()>;
@@ -81,8 +85,19 @@ impl AgentSandbox {
             ErrorKind::ReadOnly | ErrorKind::PermissionDenied | ErrorKind::AlreadyExists | ErrorKind::NotAFolder => {
                 error.with_fix("choose another work folder or user, or mount a writable folder there")
             }
+            ErrorKind::InvalidInput => error.with_fix("name a user from the image's /etc/passwd, or give a uid"),
             _ => error,
         })
+    }
+
+    /// Has an agent with no keeper live for at least `remaining` more.
+    pub async fn extend_lease(&self, remaining: Duration) -> Result<()> {
+        self.call(&Request::Extend(remaining)).await?.done().await.map(drop)
+    }
+
+    /// Has an agent with no keeper outlive its owner.
+    pub async fn detach(&self) -> Result<()> {
+        self.call(&Request::Detach).await?.done().await.map(drop)
     }
 
     async fn call(&self, request: &Request) -> Result<Call> {

@@ -12,7 +12,7 @@ use tokio::time::timeout;
 
 use super::Keepers;
 use super::line::Line;
-use crate::{Channel, Launched, Record};
+use crate::{AgentSandbox, Channel, Launched, Record, gone};
 
 /// A keeper answers at once unless it is stopped.
 const ANSWER_LIMIT: Duration = Duration::from_secs(30);
@@ -87,7 +87,7 @@ impl Launched for Kept {
         Ok(self.record.info(self.ask(Call::Status).await?))
     }
 
-    async fn extend(&self, remaining: Duration) -> Result<SystemTime> {
+    async fn extend(&self, _: &AgentSandbox, remaining: Duration) -> Result<SystemTime> {
         self.ask(Call::Extend(remaining)).await
     }
 
@@ -128,20 +128,4 @@ fn is_absent(cause: &io::Error) -> bool {
 
 pub(super) fn unreachable(cause: io::Error) -> Error {
     Error::new(ErrorKind::Unreachable, format!("cannot reach the sandbox's keeper: {cause}")).with_source(cause)
-}
-
-fn gone(ending: Option<&Ending>) -> Error {
-    let error = |message: &str| Error::new(ErrorKind::Gone, message);
-    match ending {
-        Some(Ending::TornDown) => error("the sandbox was torn down"),
-        Some(Ending::OwnerGone) => error("the sandbox ended with its owner").with_fix("spawn it as `detached`"),
-        Some(Ending::Expired) => {
-            error("the sandbox's lifetime ran out").with_fix("set a longer `lifetime`, or extend it")
-        }
-        Some(Ending::OutOfMemory) => error("the sandbox died at its memory limit").with_fix("raise `memory`"),
-        Some(Ending::Failed { report }) => error(&report.replace(char::is_control, " ")),
-        None => {
-            error("the sandbox has ended, and its keeper did not say why").with_fix("`sandkit gc` removes what it left")
-        }
-    }
 }

@@ -70,11 +70,7 @@ impl Keepers {
         let Some((line, Some(record), expires_at)) =
             found.map(|(line, status)| (line, status.record, status.expires_at))
         else {
-            return Err(Error::new(
-                ErrorKind::Gone,
-                format!("there is no sandbox {id}: it has ended, or never existed"),
-            )
-            .with_fix("`sandkit ls` lists the running ones"));
+            return Err(crate::no_such_sandbox(id));
         };
         let record = Record::decode(&record)?;
         let (info, key) = (record.info(expires_at), record.key());

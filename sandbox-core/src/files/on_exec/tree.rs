@@ -73,7 +73,9 @@ pub(crate) async fn upload(driver: &(impl SandboxDriver + ?Sized), request: Uplo
                 script(&entry, r#"mkdir -p -- "$1"; chmod u+rwx -- "$1" 2>/dev/null || :"#).run(driver).await?;
                 folders.push(entry);
             }
-            FileKind::Symlink => drop(script(&entry, r#"ln -s -- "$5" "$2"; mv -fT -- "$2" "$1""#).run(driver).await?),
+            FileKind::Symlink => {
+                script(&entry, r#"ln -s -- "$5" "$2"; mv -fT -- "$2" "$1""#).run(driver).await?;
+            }
             _ => file = Some(entry),
         }
     }

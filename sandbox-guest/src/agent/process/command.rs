@@ -47,10 +47,6 @@ impl Command {
         *self.stage.borrow() == Stage::Over
     }
 
-    pub(super) fn request_kill(&self) {
-        self.kill_requested.notify_one();
-    }
-
     pub(super) async fn started(&self) -> Stage {
         self.reached(|stage| stage != Stage::Starting).await
     }
@@ -72,10 +68,16 @@ impl Command {
             }
             ProcessCall::Wait => return Ok(Message::Exit(self.log.exited().await)),
             ProcessCall::Write { close } => self.stdin.write_from(receiver, close).await?,
+            ProcessCall::Supply => {
+                // Half of the input must not pass for all of it, nor be waited for.
+                let mut tie = Tie { command: self, kill: true };
+                let supplied = self.stdin.write_from(receiver, true).await;
+                tie.kill = supplied.is_err_and(|failure| failure.kind != FailureKind::StdinClosed);
+            }
             ProcessCall::Resize(size) => self.stdin.resize(size)?,
             ProcessCall::Signal(number) => self.signal(number).await?,
             ProcessCall::Kill => {
-                self.request_kill();
+                self.kill_requested.notify_one();
                 self.reached(|stage| stage == Stage::Over).await;
             }
         }
@@ -90,6 +92,20 @@ impl Command {
         match kill_process_group(leader, signal) {
             Ok(()) | Err(rustix::io::Errno::SRCH) => Ok(()),
             Err(cause) => Err(std::io::Error::from(cause).into()),
+        }
+    }
+}
+
+/// Kills a command's tree if its caller leaves before the call is through.
+pub(super) struct Tie<'a> {
+    pub(super) command: &'a Command,
+    pub(super) kill: bool,
+}
+
+impl Drop for Tie<'_> {
+    fn drop(&mut self) {
+        if self.kill {
+            self.command.kill_requested.notify_one();
         }
     }
 }

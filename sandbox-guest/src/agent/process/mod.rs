@@ -17,7 +17,7 @@ use std::cell::RefCell;
 use std::io;
 use std::rc::Rc;
 
-use command::Command;
+use command::{Command, Tie};
 use flock::Flock;
 pub(super) use oom::OomWatch;
 
@@ -46,12 +46,13 @@ impl Processes {
         let command = Command::new(&exec);
         self.commands.borrow_mut().push(Rc::clone(&command));
         let output = command.log.follow(0);
-        let mut tie = Tie { processes: self, command: &command, kill: exec.tied };
+        let mut tie = Tie { command: &command, kill: exec.tied };
         supervise::begin(self, &command, exec, environment);
         command.started().await;
         sender.message(&Message::Ready).await?;
         let exit = output.send_to(sender).await?;
         tie.kill = false;
+        self.prune();
         Ok(exit)
     }
 
@@ -89,21 +90,5 @@ impl Processes {
                 command.log.release();
             }
         }
-    }
-}
-
-/// Kills a command's tree if its caller leaves before the exit was sent.
-struct Tie<'a> {
-    processes: &'a Processes,
-    command: &'a Command,
-    kill: bool,
-}
-
-impl Drop for Tie<'_> {
-    fn drop(&mut self) {
-        if self.kill {
-            self.command.request_kill();
-        }
-        self.processes.prune();
     }
 }

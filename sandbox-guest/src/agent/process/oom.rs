@@ -18,8 +18,13 @@ pub(in crate::agent) struct OomWatch {
     /// The agent's `oom_score_adj` and its usual value.
     score: Option<(File, Vec<u8>)>,
     counted: Cell<u64>,
-    /// For each kill that explains no death yet, a moment just after it.
-    unclaimed: RefCell<VecDeque<Instant>>,
+    unclaimed: RefCell<VecDeque<Kill>>,
+}
+
+/// A kill that explains no death yet.
+struct Kill {
+    noted: Instant,
+    expires: Instant,
 }
 
 impl OomWatch {
@@ -62,15 +67,28 @@ impl OomWatch {
         let now = Instant::now();
         if let Some(kills) = self.counter.as_ref().and_then(os::oom_kills) {
             let mut unclaimed = self.unclaimed.borrow_mut();
-            unclaimed.retain(|noted| now.duration_since(*noted) < EVIDENCE_LASTS);
-            unclaimed.extend((self.counted.replace(kills)..kills).map(|_| now));
+            unclaimed.retain(|kill| kill.expires > now);
+            unclaimed.extend(
+                (self.counted.replace(kills)..kills).map(|_| Kill { noted: now, expires: now + EVIDENCE_LASTS }),
+            );
         }
         now
+    }
+
+    /// A command that ran since `since` has ended some other way, so a kill in that time may have
+    /// been of its child. If it was not, the real victim's death is about to be reported.
+    pub(super) fn doubt_kills(&self, since: Instant) {
+        let soon = self.sample() + SAMPLE_EVERY;
+        self.unclaimed
+            .borrow_mut()
+            .iter_mut()
+            .filter(|kill| kill.noted > since)
+            .for_each(|kill| kill.expires = kill.expires.min(soon));
     }
 
     /// Takes one recent kill that came after `since`, if there is one.
     pub(super) fn claim_kill(&self, since: Instant) -> bool {
         self.sample();
-        self.unclaimed.borrow_mut().pop_back_if(|noted| *noted > since).is_some()
+        self.unclaimed.borrow_mut().pop_back_if(|kill| kill.noted > since).is_some()
     }
 }

@@ -43,12 +43,12 @@ pub(super) fn connect(
         let flags = OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC;
         let theirs = give(rustix::fs::open(ptsname(&master, Vec::new())?, flags, Mode::empty())?)?;
         set_size(&master, size)?;
-        if !open_stdin {
-            rustix::io::write(&master, &[END_OF_FILE])?;
-        }
         let master = watched(master, Interest::READABLE | Interest::WRITABLE)?;
         stdin.end.replace(open_stdin.then(|| Rc::clone(&master)));
         stdin.terminal.replace(Some(Rc::downgrade(&master)));
+        if !open_stdin {
+            stdin.close();
+        }
         return Ok(([theirs.try_clone()?, theirs.try_clone()?, theirs], vec![Output::new(master, Source::Stdout)]));
     }
     let their_stdin = if !open_stdin {
@@ -81,7 +81,7 @@ pub(super) struct Stdin {
     terminal: RefCell<Option<std::rc::Weak<AsyncFd<OwnedFd>>>>,
     /// Keeps writes, and the close after them, in order.
     turn: Mutex<()>,
-    mid_line: Cell<bool>,
+    closed: Cell<bool>,
 }
 
 impl Stdin {
@@ -97,14 +97,13 @@ impl Stdin {
             })?;
         }
         if close {
-            self.close().await;
+            self.close();
         }
         Ok(())
     }
 
     async fn write(&self, mut data: &[u8]) -> io::Result<()> {
         let end = self.end.borrow().clone().ok_or(io::ErrorKind::BrokenPipe)?;
-        self.mid_line.set(data.last() != Some(&b'\n'));
         while !data.is_empty() {
             let mut ready = end.writable().await?;
             // A terminal that nobody holds would otherwise be "ready" and full for ever.
@@ -118,13 +117,16 @@ impl Stdin {
         Ok(())
     }
 
-    async fn close(&self) {
-        if self.terminal.borrow().is_some() {
-            // In the middle of a line, the first one only delivers that line.
-            let presses = if self.mid_line.get() { 2 } else { 1 };
-            self.write(&[END_OF_FILE; 2][..presses]).await.ok();
-        }
+    /// A terminal has no lasting end of input: each reader, and each change of mode, uses up one
+    /// press of Ctrl-D. So it is pressed for as long as the terminal lives.
+    fn close(&self) {
         self.disconnect();
+        let Some(terminal) = self.terminal.borrow().clone().filter(|_| !self.closed.replace(true)) else { return };
+        tokio::task::spawn_local(async move {
+            while terminal.upgrade().map(|terminal| rustix::io::write(&terminal, &[END_OF_FILE])).is_some() {
+                tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+            }
+        });
     }
 
     pub(super) fn disconnect(&self) {

@@ -95,6 +95,9 @@ impl Run {
     /// A shell reports its child's kill as 137, so that counts too. Neither does without evidence.
     fn judge(&self, outcome: Outcome) -> Outcome {
         let killed = outcome == KILLED || outcome == Outcome::Exited(128 + libc::SIGKILL);
+        if !killed {
+            self.processes.oom.doubt_kills(self.began);
+        }
         if killed && self.processes.oom.claim_kill(self.began) { Outcome::OutOfMemory } else { outcome }
     }
 

@@ -1,0 +1,214 @@
+//! One sandbox's container.
+
+use std::collections::HashMap;
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use bollard::container::LogOutput;
+use bollard::exec::StartExecResults;
+use bollard::models::ExecConfig;
+use bollard::query_parameters::{EventsOptions, RemoveContainerOptions, RenameContainerOptions};
+use futures_util::{Stream, StreamExt, TryStreamExt, future};
+use sandkit_core::driver::async_trait;
+use sandkit_core::{Error, ErrorKind, Result, SandboxInfo};
+use sandkit_guest::boot::{EXPIRED, OWNER_GONE};
+use sandkit_guest::plan::Ending;
+use sandkit_host::{AgentSandbox, Channel, Launched, Record, gone};
+use tokio::io::{AsyncWrite, BufWriter};
+use tokio::time::{sleep, timeout};
+use tokio_util::io::StreamReader;
+
+use crate::engine::{Engine, QUICK, SLOW};
+use crate::{agent_volume, inventory};
+
+const POLL: Duration = Duration::from_millis(50);
+/// How long after a channel breaks the engine may take to notice the container's end.
+const ENDING_LIMIT: Duration = Duration::from_secs(10);
+
+pub(crate) struct Container {
+    engine: Engine,
+    /// The engine's own id for it.
+    id: String,
+    record: Record,
+    /// The stream attached before the start. Its closing tells the agent that the owner has gone.
+    owners_channel: Mutex<Option<Channel>>,
+    /// The start of what the agent printed on stderr, which explains a failure.
+    complaint: Arc<Mutex<Vec<u8>>>,
+}
+
+impl Container {
+    pub(crate) fn new(engine: Engine, id: String, record: Record) -> Self {
+        Self { engine, id, record, owners_channel: Mutex::default(), complaint: Arc::default() }
+    }
+
+    pub(crate) fn own(&self, output: impl Output, input: Input) {
+        *self.owners_channel.lock().unwrap_or_else(PoisonError::into_inner) = Some(self.channel_of(output, input));
+    }
+
+    fn channel_of(&self, output: impl Output, input: Input) -> Channel {
+        let complaint = Arc::clone(&self.complaint);
+        let stdout = output.map_err(std::io::Error::other).try_filter_map(move |chunk| {
+            future::ok(match chunk {
+                LogOutput::StdOut { message } => Some(message),
+                other => {
+                    let mut complaint = complaint.lock().unwrap_or_else(PoisonError::into_inner);
+                    let room = 2048 - complaint.len();
+                    complaint.extend(other.into_bytes().iter().take(room));
+                    None
+                }
+            })
+        });
+        // Each write crosses three processes, so the frames of a call go as one.
+        Channel::new(StreamReader::new(stdout), BufWriter::with_capacity(16 * 1024, input))
+    }
+
+    /// Its name, while it runs.
+    async fn running_name(&self) -> Result<Option<String>> {
+        let found = self.engine.find(QUICK, self.engine.api.inspect_container(&self.id, None)).await?;
+        Ok(found
+            .filter(|found| found.state.as_ref().is_some_and(|state| state.running == Some(true)))
+            .and_then(|found| found.name))
+    }
+
+    async fn name_and_expiry(&self) -> Result<(String, SystemTime)> {
+        let Some(name) = self.running_name().await? else { return Err(gone(self.cause().await.as_ref())) };
+        let expires_at = inventory::expiry(self.record.id(), &name).ok_or_else(|| {
+            Error::new(ErrorKind::Other, format!("the container was renamed to {name}, which loses its lifetime"))
+        })?;
+        Ok((name.trim_start_matches('/').to_owned(), expires_at))
+    }
+
+    /// The container is removed as it ends, so the cause comes from the engine's recent events.
+    async fn cause(&self) -> Option<Ending> {
+        let filters = HashMap::from([("container".to_owned(), vec![self.id.clone()])]);
+        let mut events = self.engine.api.events(Some(EventsOptions {
+            since: Some("1".into()),
+            filters: Some(filters),
+            ..Default::default()
+        }));
+        let (mut killed, mut out_of_memory) = (false, false);
+        loop {
+            let event = timeout(Duration::from_secs(2), events.next()).await.ok()??.ok()?;
+            match event.action.as_deref() {
+                Some("kill") => killed = true,
+                Some("oom") => out_of_memory = true,
+                Some("die") => {
+                    let code: i32 = event.actor?.attributes?.get("exitCode")?.parse().ok()?;
+                    let said = self.complaint.lock().unwrap_or_else(PoisonError::into_inner);
+                    return Some(match code {
+                        EXPIRED => Ending::Expired,
+                        _ if killed => Ending::TornDown,
+                        OWNER_GONE => Ending::OwnerGone,
+                        137 if out_of_memory => Ending::OutOfMemory,
+                        _ => Ending::Failed {
+                            report: format!(
+                                "the agent ended with code {code} {}",
+                                String::from_utf8_lossy(said.trim_ascii())
+                            ),
+                        },
+                    });
+                }
+                _ => {}
+            }
+        }
+    }
+}
+
+pub(crate) trait Output:
+    Stream<Item = Result<LogOutput, bollard::errors::Error>> + Send + Unpin + 'static
+{
+}
+impl<T: Stream<Item = Result<LogOutput, bollard::errors::Error>> + Send + Unpin + 'static> Output for T {}
+pub(crate) type Input = Pin<Box<dyn AsyncWrite + Send>>;
+
+#[async_trait]
+impl Launched for Container {
+    async fn channel(&self) -> Result<Channel> {
+        if let Some(channel) = self.owners_channel.lock().unwrap_or_else(PoisonError::into_inner).take() {
+            return Ok(channel);
+        }
+        let Engine { api, .. } = &self.engine;
+        let relay = ExecConfig {
+            cmd: Some(vec![agent_volume::PROGRAM.into(), "relay".into()]),
+            attach_stdin: Some(true),
+            attach_stdout: Some(true),
+            attach_stderr: Some(true),
+            ..Default::default()
+        };
+        let started = async { api.start_exec(&api.create_exec(&self.id, relay).await?.id, None).await };
+        match self.engine.call(SLOW, started).await {
+            Ok(StartExecResults::Attached { output, input }) => Ok(self.channel_of(output, input)),
+            Ok(StartExecResults::Detached) => {
+                Err(Error::new(ErrorKind::Protocol, "the engine gave no stream to the relay"))
+            }
+            Err(error) if error.kind() == ErrorKind::Unreachable => Err(error),
+            Err(error) => Err(self.name_and_expiry().await.err().unwrap_or(error)),
+        }
+    }
+
+    async fn ending(&self) -> Option<Error> {
+        let ended = async {
+            loop {
+                match self.running_name().await {
+                    Ok(Some(_)) => sleep(POLL).await,
+                    Ok(None) => return None,
+                    // The call that was cut may have taken effect.
+                    Err(error) => return Some(error.with_retry_safe(false)),
+                }
+            }
+        };
+        match timeout(ENDING_LIMIT, ended).await.ok()? {
+            Some(unreachable) => Some(unreachable),
+            None => Some(gone(self.cause().await.as_ref())),
+        }
+    }
+
+    async fn info(&self) -> Result<SandboxInfo> {
+        Ok(self.record.info(self.name_and_expiry().await?.1))
+    }
+
+    async fn extend(&self, agent: &AgentSandbox, remaining: Duration) -> Result<SystemTime> {
+        let wanted = whole_millis(SystemTime::now() + remaining);
+        agent.extend_lease(remaining).await?;
+        loop {
+            let (name, expires_at) = self.name_and_expiry().await?;
+            if expires_at >= wanted {
+                return Ok(expires_at);
+            }
+            // By its old name, so that this fails if another client got there first.
+            let renamed = RenameContainerOptions { name: inventory::name(self.record.id(), wanted) };
+            if self.engine.find(SLOW, self.engine.api.rename_container(&name, renamed)).await?.is_some() {
+                return Ok(wanted);
+            }
+        }
+    }
+
+    async fn teardown(&self) -> Result<()> {
+        remove(&self.engine, &self.id).await
+    }
+}
+
+/// As a container's name keeps it.
+pub(crate) fn whole_millis(time: SystemTime) -> SystemTime {
+    let since = time.duration_since(UNIX_EPOCH).unwrap_or_default();
+    UNIX_EPOCH + Duration::new(since.as_secs(), since.subsec_millis() * 1_000_000)
+}
+
+/// Removes a container with its anonymous volumes, and returns once it is gone.
+pub(crate) async fn remove(engine: &Engine, id: &str) -> Result<()> {
+    let removed = async {
+        loop {
+            match engine
+                .api
+                .remove_container(id, Some(RemoveContainerOptions { force: true, v: true, link: false }))
+                .await
+            {
+                // The engine is removing it already.
+                Err(bollard::errors::Error::DockerResponseServerError { status_code: 409, .. }) => sleep(POLL).await,
+                settled => return settled,
+            }
+        }
+    };
+    engine.find(SLOW, removed).await.map(drop)
+}

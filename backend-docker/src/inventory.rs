@@ -1,0 +1,115 @@
+//! Finds sandkit's containers among the engine's.
+//!
+//! Labels cannot change, so the end of the lifetime is kept in the container's name.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use bollard::models::{ContainerSummary, ContainerSummaryStateEnum as State};
+use bollard::query_parameters::ListContainersOptions;
+use sandkit_core::driver::Opened;
+use sandkit_core::{Result, SandboxId, SandboxInfo};
+use sandkit_host::{AgentSandbox, Record, no_such_sandbox};
+
+use crate::container::{self, Container};
+use crate::engine::{Engine, SLOW};
+use crate::owner;
+
+const ID: &str = "sandkit.id";
+const OWNER: &str = "sandkit.owner";
+const RECORD: &str = "sandkit.record";
+
+/// Allows for clients whose clocks differ.
+const EXPIRY_GRACE: Duration = Duration::from_secs(120);
+
+pub(crate) fn labels(id: &SandboxId, record: Option<String>) -> HashMap<String, String> {
+    let always = [(ID, id.to_string()), (OWNER, owner::this_process())];
+    always
+        .into_iter()
+        .chain(record.map(|record| (RECORD, record)))
+        .map(|(key, value)| (key.to_owned(), value))
+        .collect()
+}
+
+pub(crate) fn name(id: &SandboxId, expires_at: SystemTime) -> String {
+    format!("sandkit-{}-{}", id.local(), expires_at.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis())
+}
+
+/// The end of the lifetime, if `name` is one that sandkit gave the container of `id`.
+pub(crate) fn expiry(id: &SandboxId, name: &str) -> Option<SystemTime> {
+    let millis = name.trim_start_matches('/').strip_prefix(&format!("sandkit-{}-", id.local()))?.parse().ok()?;
+    UNIX_EPOCH.checked_add(Duration::from_millis(millis))
+}
+
+struct Found {
+    id: SandboxId,
+    container: String,
+    expires_at: SystemTime,
+    created_at: SystemTime,
+    state: State,
+    labels: HashMap<String, String>,
+}
+
+impl Found {
+    /// The name must fit too: a container made from a commit of a sandbox inherits its labels.
+    fn ours(summary: ContainerSummary) -> Option<Self> {
+        let labels = summary.labels?;
+        let id = labels.get(ID)?.parse().ok()?;
+        let expires_at = summary.names?.iter().find_map(|name| expiry(&id, name))?;
+        let created_at = UNIX_EPOCH.checked_add(Duration::from_secs(summary.created?.try_into().ok()?))?;
+        Some(Self { id, container: summary.id?, expires_at, created_at, state: summary.state?, labels })
+    }
+
+    fn record(&self) -> Option<Result<Record>> {
+        self.labels.get(RECORD).filter(|_| self.state == State::RUNNING).map(|record| Record::decode(record))
+    }
+
+    /// A running agent ends by itself, so this is what never started, or failed to go.
+    fn is_abandoned(&self) -> bool {
+        let past = |moment: SystemTime, margin| moment.elapsed().is_ok_and(|since| since > margin);
+        match self.state {
+            State::EXITED | State::DEAD | State::REMOVING => true,
+            State::CREATED => {
+                self.labels.get(OWNER).is_some_and(|owner| owner::is_dead(owner)) || past(self.created_at, 3 * SLOW)
+            }
+            _ => past(self.expires_at, EXPIRY_GRACE),
+        }
+    }
+}
+
+async fn find(engine: &Engine, label: String) -> Result<Vec<Found>> {
+    let options = ListContainersOptions {
+        all: true,
+        filters: Some(HashMap::from([("label".to_owned(), vec![label])])),
+        ..Default::default()
+    };
+    Ok(engine
+        .call(SLOW, engine.api.list_containers(Some(options)))
+        .await?
+        .into_iter()
+        .filter_map(Found::ours)
+        .collect())
+}
+
+pub(crate) async fn connect(engine: &Engine, id: &SandboxId) -> Result<Opened> {
+    let found = find(engine, format!("{ID}={id}")).await?.pop().ok_or_else(|| no_such_sandbox(id))?;
+    let record = found.record().ok_or_else(|| no_such_sandbox(id))??;
+    let (info, key) = (record.info(found.expires_at), record.key());
+    let container = Container::new(engine.clone(), found.container, record);
+    Ok(Opened::new(Arc::new(AgentSandbox::new(Arc::new(container), key)), info))
+}
+
+pub(crate) async fn list(engine: &Engine) -> Result<Vec<SandboxInfo>> {
+    let found = find(engine, ID.to_owned()).await?;
+    found.iter().filter_map(|found| Some(found.record()?.map(|record| record.info(found.expires_at)))).collect()
+}
+
+pub(crate) async fn gc(engine: &Engine) -> Result<Vec<SandboxId>> {
+    let mut removed = Vec::new();
+    for abandoned in find(engine, ID.to_owned()).await?.into_iter().filter(Found::is_abandoned) {
+        container::remove(engine, &abandoned.container).await?;
+        removed.push(abandoned.id);
+    }
+    Ok(removed)
+}

@@ -1,0 +1,128 @@
+//! The Docker backend: a container for each sandbox, of the user's unchanged image.
+//!
+//! Calls travel to a resident agent over one attached stream, not through the engine's exec and
+//! archive calls. Most programs reach it as `sandkit::open("docker")`.
+
+mod agent_volume;
+mod container;
+mod endpoint;
+mod engine;
+mod images;
+mod inventory;
+mod owner;
+mod settings;
+mod spawn;
+
+use std::sync::Arc;
+
+use agent_volume::AgentVolume;
+use engine::Engine;
+use sandkit_core::driver::{
+    BackendDriver, BackendFactory, ConnectRequest, Description, GcRequest, Home, ImagesRequest, ListRequest, Listing,
+    Opened, PruneRequest, PullRequest, Settings, SpawnRequest, async_trait, blocking,
+};
+use sandkit_core::{GcReport, ImageInfo, PruneReport, Result, SandboxInfo};
+use sandkit_image::{Freshness, Store};
+
+const NAME: &str = "docker";
+
+/// Opens the backend named `docker`. It works with Podman's Docker API too.
+///
+/// | Setting | Meaning | Default |
+/// |---|---|---|
+/// | `host` | The engine, as `unix://…` or `tcp://…` | As the docker CLI finds it |
+/// | `context` | A Docker context to take the engine from | The current one |
+/// | `runtime` | The OCI runtime that the engine should use | The engine's default |
+/// | `agent` | A static build of the agent for the engine's architecture | `SANDKIT_AGENT`, or the embedded one |
+/// | `home` | The folder for caches | `SANDKIT_HOME`, or the XDG folders |
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct Docker;
+
+impl Docker {
+    /// The factory, for a [`Registry`](sandkit_core::Registry).
+    pub fn new() -> Self {
+        Self
+    }
+}
+
+#[async_trait]
+impl BackendFactory for Docker {
+    fn name(&self) -> &str {
+        NAME
+    }
+
+    fn settings(&self) -> &[&str] {
+        &["host", "context", "runtime", "agent", "home"]
+    }
+
+    fn joins_auto(&self) -> bool {
+        true
+    }
+
+    async fn open(&self, settings: Settings) -> Result<Arc<dyn BackendDriver>> {
+        let home = settings.get("home").map_or_else(Home::from_env, Home::at)?;
+        let chosen = settings.clone();
+        let engine =
+            Engine::connect(blocking(move || endpoint::find(chosen.get("host"), chosen.get("context"))).await?).await?;
+        let runtime = settings.get("runtime").map(str::to_owned);
+        let description = engine.describe(runtime.as_deref()).await?;
+        let agent = AgentVolume::for_engine(settings.get("agent"), &engine.architecture).await?;
+        Ok(Arc::new(Driver(Arc::new(Host {
+            engine,
+            description,
+            runtime,
+            agent,
+            store: Store::new(home.clone()),
+            home,
+        }))))
+    }
+}
+
+/// An engine, and what this client brings to it.
+struct Host {
+    engine: Engine,
+    description: Description,
+    runtime: Option<String>,
+    agent: AgentVolume,
+    store: Store,
+    home: Home,
+}
+
+struct Driver(Arc<Host>);
+
+#[async_trait]
+impl BackendDriver for Driver {
+    fn describe(&self) -> Description {
+        self.0.description.clone()
+    }
+
+    async fn spawn(&self, request: SpawnRequest) -> Result<Opened> {
+        spawn::spawn(&self.0, request).await
+    }
+
+    async fn connect(&self, request: ConnectRequest) -> Result<Opened> {
+        inventory::connect(&self.0.engine, &request.id).await
+    }
+
+    async fn list(&self, _: ListRequest) -> Result<Listing<SandboxInfo>> {
+        inventory::list(&self.0.engine).await.map(Listing::of)
+    }
+
+    async fn gc(&self, _: GcRequest) -> Result<GcReport> {
+        inventory::gc(&self.0.engine).await.map(GcReport::new)
+    }
+
+    async fn pull(&self, request: PullRequest) -> Result<ImageInfo> {
+        Ok(images::ready(&self.0, Some(&request.image), Freshness::Latest, &request.progress).await?.info)
+    }
+
+    async fn images(&self, _: ImagesRequest) -> Result<Listing<ImageInfo>> {
+        images::list(&self.0.engine).await.map(Listing::of)
+    }
+
+    async fn prune(&self, _: PruneRequest) -> Result<PruneReport> {
+        agent_volume::prune(&self.0).await?;
+        images::prune(&self.0.engine).await.map(PruneReport::new)
+    }
+}

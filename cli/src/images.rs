@@ -1,0 +1,32 @@
+//! `images`.
+
+use sandkit::{ImageInfo, Result};
+use serde_json::{Value, json};
+
+use crate::args::{ImagesAction, ImagesArgs};
+use crate::lifecycle::Choice;
+use crate::print;
+
+pub(crate) async fn images(choice: &Choice, args: ImagesArgs) -> Result<u8> {
+    let backend = choice.open().await?;
+    let mut images = match args.action.unwrap_or(ImagesAction::Ls) {
+        ImagesAction::Ls => backend.images().await?,
+        ImagesAction::Prune => backend.prune_images().await?.removed,
+        ImagesAction::Pull { images } => {
+            let mut pulled = Vec::new();
+            for image in images {
+                pulled.push(backend.pull(&image).await?);
+            }
+            pulled
+        }
+    };
+    images.sort_by(|a, b| a.name.cmp(&b.name));
+    if args.json {
+        return print::line(
+            images.iter().map(|image| json!({ "name": image.name, "size": image.size })).collect::<Value>(),
+        );
+    }
+    let row = |image: &ImageInfo| [image.name.clone(), print::megabytes(image.size.as_u64())];
+    let rows: Vec<_> = [["IMAGE", "SIZE"].map(String::from)].into_iter().chain(images.iter().map(row)).collect();
+    print::line(print::table(&rows))
+}

@@ -1,0 +1,109 @@
+//! The drivers behind one [`Backend`](crate::Backend): a single one, or those that `auto` may pick.
+
+use std::sync::Arc;
+
+use tokio::sync::OnceCell;
+
+use crate::driver::{BackendDriver, BackendFactory, Settings};
+use crate::{Error, ErrorKind, Result};
+
+pub(crate) type Driver = Arc<dyn BackendDriver>;
+
+pub(crate) struct Choice {
+    pub(crate) preferred: Driver,
+    /// Opened only when needed, so that a slow or absent runtime costs the preferred one nothing.
+    others: Vec<(Arc<dyn BackendFactory>, OnceCell<Driver>)>,
+}
+
+impl Choice {
+    pub(crate) fn only(driver: Driver) -> Self {
+        Self { preferred: driver, others: Vec::new() }
+    }
+
+    /// Prefers the first of `factories` that opens.
+    pub(crate) async fn among(factories: Vec<Arc<dyn BackendFactory>>) -> Result<Self> {
+        let mut refusals = Vec::new();
+        for (index, factory) in factories.iter().enumerate() {
+            match open(&**factory, Settings::default()).await {
+                Ok(preferred) => {
+                    let others = factories[index + 1..].iter().map(|other| (Arc::clone(other), OnceCell::new()));
+                    return Ok(Self { preferred, others: others.collect() });
+                }
+                Err(error) => refusals.push(error),
+            }
+        }
+        Err(all_refused(refusals))
+    }
+
+    async fn get(&self, index: usize) -> Option<Result<Driver>> {
+        let Some(index) = index.checked_sub(1) else { return Some(Ok(Arc::clone(&self.preferred))) };
+        let (factory, driver) = self.others.get(index)?;
+        Some(driver.get_or_try_init(|| open(&**factory, Settings::default())).await.cloned())
+    }
+
+    /// The driver of the backend `name`.
+    pub(crate) async fn named(&self, name: &str) -> Option<Result<Driver>> {
+        let other = self.others.iter().position(|(factory, _)| factory.name() == name).map(|index| index + 1);
+        self.get(if self.preferred.describe().name == name { 0 } else { other? }).await
+    }
+
+    /// Every driver whose runtime is there.
+    pub(crate) async fn usable(&self) -> Result<Vec<Driver>> {
+        let mut usable = Vec::new();
+        for index in 0..=self.others.len() {
+            match self.get(index).await.transpose() {
+                Err(error) if error.kind() == ErrorKind::Unavailable => {}
+                opened => usable.extend(opened?),
+            }
+        }
+        Ok(usable)
+    }
+
+    /// Tries each driver until one does more than refuse.
+    pub(crate) async fn first_able<T, F>(&self, operation: &'static str, attempt: impl Fn(Driver) -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        let mut refusals = Vec::new();
+        while let Some(opened) = self.get(refusals.len()).await {
+            let attempted = async {
+                let driver = opened?;
+                let name = driver.describe().name;
+                let span = tracing::debug_span!("backend", name, operation);
+                tracing::Instrument::instrument(attempt(driver), span)
+                    .await
+                    .map_err(|error| error.during(&name, operation))
+            };
+            match attempted.await {
+                // An image may be one that only a later backend's runtime holds.
+                Err(error)
+                    if matches!(
+                        error.kind(),
+                        ErrorKind::Unsupported | ErrorKind::Unavailable | ErrorKind::ImageNotFound
+                    ) =>
+                {
+                    refusals.push(error);
+                }
+                settled => return settled,
+            }
+        }
+        Err(all_refused(refusals))
+    }
+}
+
+pub(crate) async fn open(factory: &dyn BackendFactory, settings: Settings) -> Result<Driver> {
+    factory.open(settings).await.map_err(|error| error.during(factory.name(), "open"))
+}
+
+/// One error that lists every refusal, or the first when all say the same.
+fn all_refused(mut refusals: Vec<Error>) -> Error {
+    refusals.dedup_by(|later, earlier| later.message() == earlier.message());
+    match <[Error; 1]>::try_from(refusals) {
+        Ok([only]) => only,
+        Err(refusals) => {
+            let kind = refusals.iter().map(Error::kind).find(|kind| *kind != ErrorKind::Unavailable);
+            let reasons: String = refusals.iter().map(|error| format!("\n- {error}")).collect();
+            Error::new(kind.unwrap_or(ErrorKind::Unavailable), format!("no local backend can do this{reasons}"))
+        }
+    }
+}

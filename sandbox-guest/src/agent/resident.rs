@@ -1,0 +1,106 @@
+//! The agent with no keeper, as under a container engine: it enforces its own end.
+//!
+//! The owner's channel is stdin and stdout. Any other client has the engine run `relay`, which
+//! joins its own stdin and stdout to the agent's socket.
+
+use std::cell::Cell;
+use std::fs::File;
+use std::io::{self, BufRead};
+use std::os::fd::AsFd;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener as StdListener, UnixStream as StdStream};
+use std::rc::Rc;
+use std::time::{Duration, SystemTime};
+
+use tokio::net::unix::pipe;
+use tokio::net::{UnixListener, UnixStream};
+use tokio::task::spawn_local;
+
+use super::{Agent, confine};
+use crate::boot::{EXPIRED, OWNER_GONE, Resident};
+use crate::os::{self, Deadline};
+
+/// Abstract, so that no workload can delete it and no snapshot holds it.
+const SOCKET: &str = "sandkit-agent";
+/// The sandbox's own cgroup, in v2 and in v1.
+const OOM_COUNTERS: [&str; 2] = ["/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control"];
+
+pub(super) struct Lease {
+    pub(super) deadline: Deadline,
+    pub(super) detached: Cell<bool>,
+}
+
+pub(crate) fn run() -> io::Result<()> {
+    // A byte at a time: the channel follows the line.
+    let mut line = Vec::new();
+    io::BufReader::with_capacity(1, own_copy(io::stdin()).map(File::from)?).read_until(b'\n', &mut line)?;
+    let Resident { boot, lifetime, memory_is_limited } = serde_json::from_slice(&line)?;
+    let counter = OOM_COUNTERS.into_iter().filter(|_| memory_is_limited).find_map(|path| File::open(path).ok());
+    let listener = StdListener::bind_addr(&SocketAddr::from_abstract_name(SOCKET)?)?;
+    listener.set_nonblocking(true)?;
+    os::block_on(async {
+        let lease =
+            Rc::new(Lease { deadline: Deadline::new(SystemTime::now() + lifetime), detached: Cell::new(false) });
+        let agent = Agent::start(boot, counter, Some(Rc::clone(&lease)))?;
+        spawn_local(accept(UnixListener::from_std(listener)?, Rc::clone(&agent)));
+        let (reader, writer) = standard_streams()?;
+        let owner_gone = async {
+            agent.serve(reader, writer).await;
+            if lease.detached.get() {
+                std::future::pending().await
+            }
+        };
+        // The sandbox ends with its first process.
+        std::process::exit(tokio::select! {
+            () = owner_gone => OWNER_GONE,
+            () = lease.deadline.passed() => EXPIRED,
+        })
+    })
+}
+
+async fn accept(listener: UnixListener, agent: Rc<Agent>) {
+    loop {
+        match listener.accept().await {
+            // A relay runs as the agent's own user. It must still show the key.
+            Ok((client, _))
+                if client.peer_cred().is_ok_and(|peer| peer.uid() == rustix::process::geteuid().as_raw()) =>
+            {
+                let (reader, writer) = client.into_split();
+                spawn_local(Rc::clone(&agent).serve(reader, writer));
+            }
+            Ok(_) => {}
+            Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+        }
+    }
+}
+
+pub(crate) fn relay() -> io::Result<()> {
+    confine::hide_from_workload()?;
+    rustix::thread::set_name(c"sandkit-relay")?;
+    let agent = StdStream::connect_addr(&SocketAddr::from_abstract_name(SOCKET)?)?;
+    agent.set_nonblocking(true)?;
+    os::block_on(async {
+        let (from_agent, mut to_agent) = UnixStream::from_std(agent)?.into_split();
+        let (from_client, mut to_client) = standard_streams()?;
+        let size = crate::wire::MAX_DATA;
+        let mut from_agent = tokio::io::BufReader::with_capacity(size, from_agent);
+        let mut from_client = tokio::io::BufReader::with_capacity(size, from_client);
+        tokio::select! {
+            copied = tokio::io::copy_buf(&mut from_agent, &mut to_client) => copied.map(drop),
+            copied = tokio::io::copy_buf(&mut from_client, &mut to_agent) => copied.map(drop),
+        }
+    })
+}
+
+/// Runtimes give pipes or sockets, which read and write alike.
+fn standard_streams() -> io::Result<(pipe::Receiver, pipe::Sender)> {
+    let (input, output) = (own_copy(io::stdin())?, own_copy(io::stdout())?);
+    for stream in [&input, &output] {
+        rustix::io::ioctl_fionbio(stream, true)?;
+    }
+    Ok((pipe::Receiver::from_owned_fd_unchecked(input)?, pipe::Sender::from_owned_fd_unchecked(output)?))
+}
+
+fn own_copy(stream: impl AsFd) -> io::Result<std::os::fd::OwnedFd> {
+    stream.as_fd().try_clone_to_owned()
+}

@@ -1,0 +1,40 @@
+//! A spec's mounts, as every runtime needs them.
+
+use std::path::PathBuf;
+
+use sandkit_core::driver::Home;
+use sandkit_core::{Error, GuestPath, Result, Spec};
+
+/// A mount whose source exists.
+#[derive(Debug)]
+pub struct HostMount {
+    /// The source, absolute and free of links.
+    pub host: PathBuf,
+    /// The target.
+    pub guest: GuestPath,
+    /// Whether the sandbox can change it.
+    pub writable: bool,
+    /// Folders inside it to cover: sandkit's own, which hold the way into other sandboxes.
+    pub hidden: Vec<PathBuf>,
+}
+
+/// The mounts of `spec`, outermost first. Blocks.
+pub fn host_mounts(spec: &Spec, home: &Home) -> Result<Vec<HostMount>> {
+    let resolve = |mount: &sandkit_core::Mount| {
+        let host = mount.host().canonicalize().map_err(|cause| {
+            Error::io(format_args!("cannot mount {}", mount.host().display()), cause)
+                .with_fix("name a file or folder that exists")
+        })?;
+        let inside = |folder: &std::path::Path| Some(folder.canonicalize().ok()?.strip_prefix(&host).ok()?.to_owned());
+        let hidden = home.folders().into_iter().filter_map(inside).collect();
+        Ok(HostMount { guest: mount.guest().clone(), writable: mount.is_writable(), hidden, host })
+    };
+    let mut mounts = spec.get_mounts().iter().map(resolve).collect::<Result<Vec<_>>>()?;
+    mounts.sort_by_key(|mount| mount.guest.components().count());
+    Ok(mounts)
+}
+
+/// The size of `/dev/shm`. Its files count as memory, so a full one must leave room to delete them.
+pub fn shared_memory(spec: &Spec) -> u64 {
+    spec.get_limits().memory.map_or(1 << 30, |limit| limit.as_u64() / 2)
+}
