@@ -17,17 +17,24 @@ as_root() {
   if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
 }
 
+update_package_lists() {
+  as_root apt-get update -qq >&2 </dev/null || say "Some package lists did not update; trying with the rest."
+}
+
+install_packages() {
+  command -v apt-get >/dev/null || die "Install what Debian calls: $*"
+  say "Installing with apt-get: $*"
+  update_package_lists
+  as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "$@" >&2 </dev/null
+}
+
 # Takes PROGRAM_OR_FILE=DEBIAN_PACKAGE pairs.
 need() {
   local pair missing=()
   for pair in "$@"; do
     [ -e "${pair%=*}" ] || command -v "${pair%=*}" >/dev/null || missing+=("${pair#*=}")
   done
-  [ ${#missing[@]} -gt 0 ] || return 0
-  command -v apt-get >/dev/null || die "Install what Debian calls: ${missing[*]}"
-  say "Installing with apt-get: ${missing[*]}"
-  as_root apt-get update -qq >&2 </dev/null || say "Some package lists did not update; trying with the rest."
-  as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "${missing[@]}" >&2 </dev/null
+  [ ${#missing[@]} = 0 ] || install_packages "${missing[@]}"
 }
 
 need_to_build() {

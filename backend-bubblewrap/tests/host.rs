@@ -86,6 +86,19 @@ async fn the_host_image_shows_programs_read_only_and_no_secrets() {
 }
 
 #[tokio::test]
+async fn a_mount_that_would_be_covered_or_overreach_is_refused() {
+    let data = tempfile::tempdir().unwrap();
+    let mount = |guest| Mount::writable(data.path(), guest);
+    let spec = Spec::image(provided("SANDKIT_TEST_IMAGE"));
+    assert_eq!(
+        spawn(spec.clone().mount(mount("/run/x")).mount(mount("/var/run/x"))).await.unwrap_err().kind(),
+        ErrorKind::InvalidInput
+    );
+    let refusal = spawn(spec.user("user").mount(mount("/data"))).await.err().map(|error| error.kind());
+    assert_eq!(refusal, rustix::process::getuid().is_root().then_some(ErrorKind::Unsupported));
+}
+
+#[tokio::test]
 async fn a_mount_does_not_show_sandkits_own_folders() {
     let parent = tempfile::tempdir().unwrap();
     // Also longer than a socket's path may be.

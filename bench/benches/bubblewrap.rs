@@ -2,8 +2,8 @@
 
 #![allow(clippy::unwrap_used, reason = "a benchmark that fails should stop")]
 
-use sandkit::{Command, Sandbox, Spec};
-use sandkit_bench::{Comparisons, timed};
+use sandkit::Spec;
+use sandkit_bench::{Comparisons, TRUE, exec_true, time_to_first_result, timed};
 
 /// The least that runs `true` in the same namespaces.
 const BARE_BWRAP: &str = "--unshare-all --ro-bind /usr /usr --symlink usr/lib /lib --symlink usr/lib64 /lib64 --proc /proc --dev /dev /usr/bin/true";
@@ -20,10 +20,6 @@ fn on_host(program: &str, args: &str) {
     );
 }
 
-async fn exec_true(sandbox: &Sandbox) {
-    assert!(sandbox.exec(Command::new("/usr/bin/true")).await.unwrap().success());
-}
-
 fn main() {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     let backend = runtime.block_on(sandkit::open("bubblewrap")).unwrap();
@@ -34,11 +30,7 @@ fn main() {
     runtime.block_on(files.write("file", content)).unwrap();
 
     let mut comparisons = Comparisons::from_args();
-    comparisons.compare(
-        "exec",
-        || timed(|| runtime.block_on(exec_true(&sandbox))),
-        || timed(|| on_host("/usr/bin/true", "")),
-    );
+    comparisons.compare("exec", || timed(|| runtime.block_on(exec_true(&sandbox))), || timed(|| on_host(TRUE, "")));
     comparisons.compare(
         "write",
         || timed(|| runtime.block_on(files.write("file", content)).unwrap()),
@@ -55,16 +47,7 @@ fn main() {
             println!("{name} is not measured: set SANDKIT_TEST_IMAGE to an image");
             continue;
         };
-        let start = || {
-            let mut started = None;
-            let taken = timed(|| {
-                runtime.block_on(async {
-                    exec_true(started.insert(backend.spawn(Spec::image(&image)).await.unwrap())).await
-                })
-            });
-            runtime.block_on(started.unwrap().teardown()).unwrap();
-            taken
-        };
+        let start = || runtime.block_on(time_to_first_result(&backend, &Spec::image(&image)));
         comparisons.compare(name, start, || timed(|| on_host("/usr/bin/bwrap", BARE_BWRAP)));
     }
     runtime.block_on(sandbox.teardown()).unwrap();

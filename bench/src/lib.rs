@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use criterion::Criterion;
+use sandkit::{Backend, Command, Sandbox, Spec};
 
 /// How long the two sides of one comparison take turns for.
 const INTERLEAVED_FOR: Duration = Duration::from_secs(3);
@@ -13,6 +14,24 @@ pub fn timed<T>(work: impl FnOnce() -> T) -> Duration {
     let start = Instant::now();
     let _result = work();
     start.elapsed()
+}
+
+/// The program that an exec runs.
+pub const TRUE: &str = "/usr/bin/true";
+
+/// Runs it, and panics unless it succeeds.
+pub async fn exec_true(sandbox: &Sandbox) {
+    assert!(sandbox.exec(Command::new(TRUE)).await.expect("the call to work").success());
+}
+
+/// From asking for a sandbox to the result of its first command. The teardown is not counted.
+pub async fn time_to_first_result(backend: &Backend, spec: &Spec) -> Duration {
+    let start = Instant::now();
+    let sandbox = backend.spawn(spec.clone()).await.expect("the spawn to work");
+    exec_true(&sandbox).await;
+    let taken = start.elapsed();
+    sandbox.teardown().await.expect("the teardown to work");
+    taken
 }
 
 /// Runs comparisons under criterion, and prints their ratios at the end.

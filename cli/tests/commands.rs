@@ -139,6 +139,24 @@ fn a_terminal_passes_its_size_and_keys_and_is_restored() {
 }
 
 #[test]
+fn a_copy_out_replaces_no_link_or_device() {
+    let machine = Machine::new();
+    machine.write("real", "old");
+    std::os::unix::fs::symlink("real", machine.path("link")).unwrap();
+    assert_eq!(machine.run("run --copy-out file:link", Some("echo new >file")).status.code(), Some(125));
+    assert!(machine.path("link").is_symlink() && machine.read("real") == "old");
+}
+
+#[test]
+fn a_non_blocking_stdout_loses_nothing() {
+    let (machine, (mut reader, writer)) = (Machine::new(), std::io::pipe().unwrap());
+    rustix::io::ioctl_fionbio(&writer, true).unwrap();
+    let mut child = machine.command("run -- head -c 5000000 /dev/zero", None).stdout(writer).spawn().unwrap();
+    assert_eq!(std::io::copy(&mut reader, &mut std::io::sink()).unwrap(), 5_000_000);
+    assert!(child.wait().unwrap().success());
+}
+
+#[test]
 fn completions_name_the_flags() {
     assert!(Machine::new().ok("completions bash", None).contains("--copy-in"));
 }

@@ -7,7 +7,7 @@ use common::Machine;
 #[test]
 fn help() {
     let machine = Machine::new();
-    let pages = ["", "run", "create", "exec", "cp", "ls", "rm", "gc", "doctor", "conformance", "completions"];
+    let pages = ["", "run", "create", "exec", "cp", "ls", "rm", "gc", "images", "doctor", "conformance", "completions"];
     insta::assert_snapshot!(
         pages
             .map(|page| format!("$ sandkit {page} --help\n{}", machine.ok(&format!("{page} --help"), None)))
@@ -27,6 +27,11 @@ fn errors() {
         "run --backend bubblewrap?program=/no/bwrap -- true",
         "run --image ./nope -- true",
         "run --image text.tar -- true",
+        "run --image Not/An:Image! -- true",
+        "run --backend docker -- true",
+        "run --backend docker?host=unix:///no/socket -- true",
+        "run --backend docker?context=nope -- true",
+        "run --lifetime 1m --timeout 2m -- true",
         "run --colour red -- true",
         "run --memory 12parsecs -- true",
         "run --memory 512 -- true",

@@ -69,7 +69,7 @@ if [ -s "$__sandkit/state" ]; then
   __sandkit_previous=${OLDPWD-}
   if ! command cd -- "${PWD:-.}" 2>/dev/null; then
     __sandkit_previous=$PWD
-    command cd .
+    command cd . || exit
     echo "sandkit: the line was not run: $__sandkit_previous is gone, so the session is back in $PWD" >&2
     exit 1
   fi

@@ -54,11 +54,10 @@ impl Source {
             let is_archive =
                 [".tar", ".tgz", ".gz", ".zst"].iter().any(|ending| name.ends_with(ending)) && !name.contains(':');
             let is_written_as_path = name.starts_with(['.', '/', '~']) || name.ends_with('/');
-            match Reference::try_from(name.as_str()) {
-                Ok(reference) if !(is_archive || is_written_as_path || crate::layout::looks_like_image(path)) => {
-                    Ok(Self::Remote(Remote { name, reference }))
-                }
-                Err(cause) if !(is_archive || is_written_as_path || path.exists()) => {
+            let is_path = is_archive || is_written_as_path || crate::layout::looks_like_image(path);
+            match (!is_path).then(|| Reference::try_from(name.as_str())) {
+                Some(Ok(reference)) => Ok(Self::Remote(Remote { name, reference })),
+                Some(Err(cause)) if !path.exists() => {
                     Err(Error::new(ErrorKind::InvalidInput, format!("`{name}` is not an image's name: {cause}"))
                         .with_fix(FORMS))
                 }

@@ -2,6 +2,8 @@
 
 #![allow(dead_code, clippy::unwrap_used, reason = "each test uses a part, and a test's helpers may panic")]
 
+pub(crate) mod registry;
+
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
@@ -37,6 +39,7 @@ impl Machine {
             .current_dir(self.folder.path())
             .env("SANDKIT_HOME", self.path("home"))
             .env("SANDKIT_BACKEND", "bubblewrap");
+        command.env("DOCKER_CONFIG", self.path("docker"));
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         command
     }
@@ -76,4 +79,13 @@ impl Drop for Machine {
 
 pub(crate) fn json(text: impl AsRef<[u8]>) -> serde_json::Value {
     serde_json::from_slice(text.as_ref()).unwrap()
+}
+
+/// The stdout of a shell line on the host, run in the machine's folder with its Docker login.
+pub(crate) fn host(machine: &Machine, line: &str) -> String {
+    let mut shell = Command::new("sh");
+    shell.args(["-ec", line]).current_dir(machine.path("")).env("DOCKER_CONFIG", machine.path("docker"));
+    let output = shell.env("SANDKIT_HOME", machine.path("home")).env("SANDKIT", &machine.program).output().unwrap();
+    assert!(output.status.success(), "{line}: {output:?}");
+    String::from_utf8(output.stdout).unwrap()
 }

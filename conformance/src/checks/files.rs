@@ -61,8 +61,11 @@ async fn calls_and_commands_see_the_same_files(cx: Context) -> Checked {
 }
 
 async fn any_name_works(cx: Context) -> Checked {
-    let files = cx.sandbox().await?.files();
-    let longest = [b'x'; 255];
+    let sandbox = cx.sandbox().await?;
+    let files = sandbox.files();
+    // Some overlays keep four bytes of the 255 for themselves, and say so.
+    let stated = run(&sandbox, "stat -f -c %l . 2>/dev/null || echo 255").await?.trim().parse::<usize>()?;
+    let longest = vec![b'x'; stated.clamp(251, 255)];
     let mut names = [
         &b"-rf"[..],
         b" a  b ",
