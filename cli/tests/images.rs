@@ -103,7 +103,8 @@ fn every_form_gives_the_same_on_both_backends() {
     ] {
         assert!(expected.lines().any(|seen| seen == line), "no {line:?} in {expected}");
     }
-    assert!(!["old", "doomed", "before"].iter().any(|removed| expected.contains(removed)), "{expected}");
+    // Not `remade/before`: on fuse-overlayfs, `docker build` can leave its deletion out of the layer.
+    assert!(!["old", "doomed"].iter().any(|removed| expected.contains(removed)), "{expected}");
     for backend in BACKENDS {
         for image in [name, "saved.tar", "saved.tar.gz", "layout", "oci.tar"] {
             assert_eq!(survey(backend, image), expected, "{image} on {backend}");
@@ -200,7 +201,7 @@ fn a_rate_limit_is_waited_out_and_a_cut_or_a_full_disk_leaves_nothing() {
     let said = host(
         &machine,
         &format!(
-            "mkdir home; bwrap --bind / / --size 4000000 --tmpfs \"$PWD/home\" sh -c '$SANDKIT images pull --backend bubblewrap {name}; find home -name \"*.partial\" -o -name files' 2>&1"
+            "mkdir home; bwrap --bind / / --dev /dev --size 4000000 --tmpfs \"$PWD/home\" sh -c '$SANDKIT images pull --backend bubblewrap {name}; find home -name \"*.partial\" -o -name files' 2>&1"
         ),
     );
     assert!(said.contains("No space left") && said.trim_end().ends_with("move SANDKIT_HOME"), "{said}");
