@@ -46,7 +46,11 @@ pub(crate) fn container(
         cap_add: Some(CAPABILITIES.into_iter().chain(escalation.then_some("AUDIT_WRITE")).map(String::from).collect()),
         security_opt: Some(vec![format!("no-new-privileges={}", !escalation)]),
         runtime: host.runtime.clone(),
-        shm_size: sandkit_host::shared_memory(spec).try_into().ok(),
+        // The engine's own forbids running programs from it.
+        tmpfs: Some(HashMap::from([(
+            "/dev/shm".into(),
+            format!("exec,mode=1777,size={}", sandkit_host::shared_memory(spec)),
+        )])),
         memory,
         memory_swap: memory,
         cpu_period: cpu_quota.map(|_| CPU_PERIOD_MICROS),
@@ -100,7 +104,7 @@ fn bind(mount: &HostMount, api_version: (usize, usize)) -> Result<Vec<Mount>> {
     };
     let covers = mount.hidden.iter().map(|inside| {
         let target = text(mount.guest.join(inside.as_os_str().as_encoded_bytes()))?;
-        Ok(Mount { typ: Some(MountType::TMPFS), target: Some(target), ..Default::default() })
+        Ok(Mount { typ: Some(MountType::TMPFS), target: Some(target), read_only: Some(true), ..Default::default() })
     });
     [Ok(shown)].into_iter().chain(covers).collect()
 }

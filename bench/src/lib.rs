@@ -6,7 +6,9 @@ use criterion::Criterion;
 use sandkit::{Backend, Command, Sandbox, Spec};
 
 /// How long the two sides of one comparison take turns for.
-const INTERLEAVED_FOR: Duration = Duration::from_secs(3);
+const INTERLEAVED_FOR: Duration = Duration::from_secs(10);
+/// A turn is more than one call, so that neither side mostly pays for the work that the other leaves behind.
+const TURN: Duration = Duration::from_millis(100);
 const LEAST_ROUNDS: usize = 30;
 
 /// How long `work` takes. Its result is dropped afterwards.
@@ -67,11 +69,12 @@ impl Comparisons {
             return;
         }
         let (start, mut our_times, mut baseline_times) = (Instant::now(), Vec::new(), Vec::new());
-        while our_times.len() < LEAST_ROUNDS || start.elapsed() < INTERLEAVED_FOR {
-            our_times.push(ours());
-            baseline_times.push(baseline());
+        while baseline_times.len().min(our_times.len()) < LEAST_ROUNDS || start.elapsed() < INTERLEAVED_FOR {
+            take_turn(&mut ours, &mut our_times);
+            take_turn(&mut baseline, &mut baseline_times);
         }
-        let (rounds, ours, baseline) = (our_times.len(), median(our_times), median(baseline_times));
+        let (rounds, ours, baseline) =
+            (our_times.len().min(baseline_times.len()), median(our_times), median(baseline_times));
         let (cost, speed) = (ours.div_duration_f64(baseline), baseline.div_duration_f64(ours));
         self.lines.push(format!("{name:20} {ours:>10.1?} {baseline:>10.1?} {cost:>10.3} {speed:>10.2} {rounds:>7}"));
     }
@@ -90,6 +93,14 @@ impl Comparisons {
 impl std::fmt::Debug for Comparisons {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_list().entries(&self.lines).finish()
+    }
+}
+
+fn take_turn(once: &mut impl FnMut() -> Duration, times: &mut Vec<Duration>) {
+    let start = Instant::now();
+    times.push(once());
+    while start.elapsed() < TURN {
+        times.push(once());
     }
 }
 

@@ -147,6 +147,16 @@ fn the_main_job_gives_the_same_result_and_sudo_is_opt_in() {
 }
 
 #[test]
+fn auto_finds_an_image_that_only_the_engine_holds() {
+    let machine = Machine::new();
+    let Published { name, registry } = Published::new(&machine);
+    drop(registry);
+    host(&machine, "docker load -q -i saved.tar");
+    assert_eq!(machine.ok(&format!("run --backend auto --image {name} -- tool"), None), "tool\n");
+    forget(&machine, &name);
+}
+
+#[test]
 fn many_processes_pull_once_and_prune_spares_what_runs() {
     let machine = Machine::new();
     let Published { registry, name } = &Published::new(&machine);

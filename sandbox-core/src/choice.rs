@@ -75,15 +75,7 @@ impl Choice {
                     .map_err(|error| error.during(&name, operation))
             };
             match attempted.await {
-                // An image may be one that only a later backend's runtime holds.
-                Err(error)
-                    if matches!(
-                        error.kind(),
-                        ErrorKind::Unsupported | ErrorKind::Unavailable | ErrorKind::ImageNotFound
-                    ) =>
-                {
-                    refusals.push(error);
-                }
+                Err(error) if is_refusal(&error) => refusals.push(error),
                 settled => return settled,
             }
         }
@@ -93,6 +85,12 @@ impl Choice {
 
 pub(crate) async fn open(factory: &dyn BackendFactory, settings: Settings) -> Result<Driver> {
     factory.open(settings).await.map_err(|error| error.during(factory.name(), "open"))
+}
+
+/// Whether nothing was done and another backend may do better: its runtime may hold the image already.
+fn is_refusal(error: &Error) -> bool {
+    use ErrorKind::{ImageNotFound, Unauthorized, Unavailable, Unsupported};
+    matches!(error.kind(), Unsupported | Unavailable | ImageNotFound | Unauthorized) || error.is_retry_safe()
 }
 
 /// One error that lists every refusal, or the first when all say the same.

@@ -273,6 +273,10 @@ impl Spec {
             if mount.guest.file_name().is_none() || mount.guest.components().any(|name| name == b"..") {
                 return refuse("a mount's target cannot be the root or hold `..`");
             }
+            let names: Vec<_> = mount.guest.components().collect();
+            if matches!(names[..], [b"proc" | b"sys", ..] | [b"dev"] | [b"dev", b"shm"]) {
+                return refuse("a mount cannot replace /dev or /dev/shm, or go in /proc or /sys");
+            }
             if self.mounts[..index].iter().any(|other| other.guest.components().eq(mount.guest.components())) {
                 return refuse("two mounts have this target");
             }

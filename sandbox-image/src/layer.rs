@@ -45,6 +45,18 @@ impl Layer {
                 _ => cause,
             })?;
             let name = entry.path()?.into_owned();
+            // Docker reads one form of these and the tar crate the other.
+            let sparse_key = |found: io::Result<tar::PaxExtension>| {
+                found.is_ok_and(|found| found.key_bytes().starts_with(b"GNU.sparse."))
+            };
+            if entry.header().entry_type().is_gnu_sparse()
+                || entry.pax_extensions()?.is_some_and(|mut keys| keys.any(sparse_key))
+            {
+                return Err(invalid(format!(
+                    "{} is stored as a sparse file, which needs a tar made without --sparse",
+                    name.display()
+                )));
+            }
             visit(&name, &mut entry)
                 .map_err(|cause| io::Error::new(cause.kind(), format!("{}: {cause}", name.display())))?;
         }

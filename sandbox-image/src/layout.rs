@@ -30,7 +30,7 @@ pub(crate) fn read(path: &Path, scratch: &Path, architecture: &str) -> io::Resul
     };
     let members = Members(folder);
     // Docker's own list comes first: the index beside it may name platforms that were not saved.
-    match members.json(DOCKER_LIST).ok().and_then(|list| serde_json::from_slice::<Vec<Saved>>(&list).ok()) {
+    match members.docker_list() {
         Some(list) => members.saved(&list, architecture),
         None if folder.join(OCI_MARK).exists() => members.layout(architecture),
         None => Ok(Image { layers: vec![whole], config: Config::default() }),
@@ -39,7 +39,7 @@ pub(crate) fn read(path: &Path, scratch: &Path, architecture: &str) -> io::Resul
 
 /// Whether a folder is plainly an image of some form.
 pub(crate) fn looks_like_image(folder: &Path) -> bool {
-    [OCI_MARK, DOCKER_LIST, "usr", "sbin"].iter().any(|name| folder.join(name).exists())
+    [OCI_MARK, "usr", "sbin"].iter().any(|name| folder.join(name).exists()) || Members(folder).docker_list().is_some()
 }
 
 /// A root file system gives itself away with its first name, so this reads little of one.
@@ -74,6 +74,11 @@ impl Members<'_> {
         let mut json = Vec::new();
         File::open(self.file(name)?)?.take(MAX_JSON).read_to_end(&mut json)?;
         Ok(json)
+    }
+
+    /// Other things are named `manifest.json` too.
+    fn docker_list(&self) -> Option<Vec<Saved>> {
+        serde_json::from_slice::<Vec<Saved>>(&self.json(DOCKER_LIST).ok()?).ok().filter(|list| !list.is_empty())
     }
 
     fn verified_json(&self, digest: &Digest) -> io::Result<Vec<u8>> {

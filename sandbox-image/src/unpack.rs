@@ -56,7 +56,9 @@ impl Unpacker<'_> {
     }
 
     fn add(&mut self, name: &Path, entry: &mut tar::Entry<impl Read>) -> io::Result<()> {
-        let (path, kind) = (self.locate(name)?, entry.header().entry_type());
+        let (path, stated) = (self.locate(name)?, entry.header().entry_type());
+        // Old archives mark a folder only by its slash.
+        let kind = if stated.is_file() && entry.path_bytes().ends_with(b"/") { EntryType::Directory } else { stated };
         let Some(parent) = path.parent().filter(|_| path != self.root && kind != EntryType::XGlobalHeader) else {
             return Ok(());
         };

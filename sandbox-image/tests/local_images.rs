@@ -207,6 +207,20 @@ async fn a_cut_or_changed_image_is_refused_and_leaves_nothing() {
 }
 
 #[tokio::test]
+async fn a_sparse_file_is_refused_not_lost() {
+    let bench = Bench::new();
+    fs::File::create(bench.path("sparse")).unwrap().set_len(1 << 20).unwrap();
+    for format in ["--format=gnu", "--format=posix"] {
+        let made = std::process::Command::new("tar")
+            .args([format, "-Scf", "image.tar", "sparse"])
+            .current_dir(bench.path(""))
+            .status();
+        assert!(made.unwrap().success());
+        assert!(bench.root("image.tar").await.unwrap_err().message().contains("sparse file"), "{format}");
+    }
+}
+
+#[tokio::test]
 async fn prune_spares_what_is_in_use() {
     let bench = Bench::new();
     let used = bench.unpack(&[&["used/"]]).await.unwrap();

@@ -172,6 +172,7 @@ async fn rename_crosses_file_systems(cx: Context) -> Checked {
     let describe = "stat -c '%N %a %Y' tree tree/*; cat tree/file";
     let before = run(&sandbox, describe).await?;
     sandbox.files().rename("tree", "/dev/shm/tree").await?;
+    run(&sandbox, "cp $(command -v env) /dev/shm; /dev/shm/env true").await?;
     equal(run(&sandbox, &format!("ls -A; cd /dev/shm; {describe}")).await?, before)
 }
 

@@ -107,6 +107,12 @@ async fn killing_everything_leaves_it_usable(cx: Context) -> Checked {
     let shared = std::fs::read_link("/proc/self/ns/pid").is_ok_and(|hosts| hosts.as_os_str() == own_namespace.trim());
     ensure(!shared || cx.backend().isolation() > Isolation::SharedKernel, "it shares the host's processes")?;
     run(&sandbox, "sleep 600 &").await?;
+    let other_client = if cx.supports(sandkit_core::Capability::Detach) {
+        cx.backend().connect(sandbox.id()).await?
+    } else {
+        sandbox.clone()
+    };
+    equal(run(&other_client, "trap '' TERM; kill -TERM -1; sleep 0.2; echo survived").await?, "survived\n")?;
     cx.soon("the command to end", sandbox.exec(Command::shell("kill -9 -1"))).await??;
     equal(run(&sandbox, "echo ok").await?, "ok\n")
 }

@@ -76,6 +76,7 @@ async fn accept(listener: UnixListener, agent: Rc<Agent>) {
 
 pub(crate) fn relay() -> io::Result<()> {
     confine::hide_from_workload()?;
+    os::block_signals();
     rustix::thread::set_name(c"sandkit-relay")?;
     let agent = StdStream::connect_addr(&SocketAddr::from_abstract_name(SOCKET)?)?;
     agent.set_nonblocking(true)?;

@@ -38,6 +38,16 @@ pub(crate) fn fork() -> io::Result<Option<Pid>> {
     }
 }
 
+/// Blocks every signal that can be, so that a workload's `kill -TERM -1` does no harm.
+pub(crate) fn block_signals() {
+    let mut every = std::mem::MaybeUninit::uninit();
+    // SAFETY: `sigfillset` initialises the set.
+    unsafe {
+        libc::sigfillset(every.as_mut_ptr());
+        libc::sigprocmask(libc::SIG_SETMASK, every.as_ptr(), std::ptr::null_mut());
+    }
+}
+
 /// Closes every descriptor from 3 up.
 ///
 /// # Safety

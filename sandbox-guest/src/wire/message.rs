@@ -22,7 +22,7 @@ pub enum Request {
     Extend(Duration),
     /// For an agent with no keeper: outlive the owner's channel.
     Detach,
-    /// Answered by `Ready` once the command has started or failed to, then by its output.
+    /// Answered by the command's output. One that is not tied gets `Ready` first, once it has started.
     Exec(Exec),
     /// Something about the command with this id.
     Process { id: u64, call: ProcessCall },

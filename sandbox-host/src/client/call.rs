@@ -51,13 +51,10 @@ impl Call {
         Ok(self)
     }
 
-    /// The rest of the reply, up to `Done`. `pick` must accept each item; `Ready` is passed over.
+    /// The rest of the reply, up to `Done`. `pick` must accept each item.
     pub(super) fn listing<T: Send + 'static>(self, pick: fn(Item) -> Option<T>) -> Listing<T> {
         let items = stream::try_unfold(self, move |mut call| async move {
-            let mut item = call.next().await?;
-            if matches!(item, Item::Message(Message::Ready)) {
-                item = call.next().await?;
-            }
+            let item = call.next().await?;
             if matches!(item, Item::Message(Message::Done)) {
                 return Ok(None);
             }

@@ -13,6 +13,9 @@ use super::staged::{Staged, create_private};
 use crate::agent::users::User;
 use crate::wire::{Failure, Item, MAX_DATA, Receiver};
 
+/// A mode without setuid, setgid and sticky.
+const PLAIN_BITS: u32 = 0o777;
+
 pub(super) async fn replace(
     path: &Path,
     user: &User,
@@ -20,23 +23,26 @@ pub(super) async fn replace(
     receiver: &mut Receiver,
 ) -> Result<(), Failure> {
     let (target, existing) = user.at(path, locate)?;
+    let wanted = mode.or(existing.as_ref().map(|existing| existing.mode() & 0o7777)).unwrap_or(0o644);
     let mut staged = Staged::beside(&target, existing.is_some(), user)?;
-    let (mut content, can_rename) = match (user.at(path, |_| create_like(staged.path(), existing.as_ref())), &existing)
-    {
-        (Ok(content), existing) => (content, existing.as_ref().is_none_or(|existing| existing.nlink() == 1)),
-        // The user may write the file, but not its folder or not as its owner.
-        (Err(_), Some(_)) => {
-            staged = Staged::beside(Path::new("/tmp/any"), true, user)?;
-            (user.at(path, |_| create_private(staged.path()))?, false)
-        }
-        (Err(failure), None) => return Err(failure),
-    };
+    let (mut content, can_rename) =
+        match (user.at(path, |_| create_like(staged.path(), existing.as_ref(), wanted)), &existing) {
+            (Ok(content), existing) => (content, existing.as_ref().is_none_or(|existing| existing.nlink() == 1)),
+            // The user may write the file, but not its folder or not as its owner.
+            (Err(_), Some(_)) => {
+                staged = Staged::beside(Path::new("/tmp/any"), true, user)?;
+                (user.at(path, |_| create_private(staged.path()))?, false)
+            }
+            (Err(failure), None) => return Err(failure),
+        };
     while let Item::Data(data) = receiver.next().await? {
         content.write_all(&data)?;
     }
     if can_rename {
-        let mode = mode.or(existing.as_ref().map(|existing| existing.mode() & 0o7777)).unwrap_or(0o644);
-        user.at(path, |_| content.set_permissions(Permissions::from_mode(mode)))?;
+        // Last, because a write clears setuid.
+        if wanted & !PLAIN_BITS != 0 {
+            user.at(path, |_| content.set_permissions(Permissions::from_mode(wanted)))?;
+        }
         // A file that is itself a mount cannot be renamed over.
         match staged.move_to(&target) {
             Err(_) if existing.is_some() => {}
@@ -50,12 +56,15 @@ pub(super) async fn replace(
 
 /// Follows links to the file to replace, and makes its parents if it is new.
 fn locate(path: &Path) -> io::Result<(PathBuf, Option<Metadata>)> {
-    let mut target = path.to_owned();
-    for _ in 0..40 {
-        let Ok(link) = fs::read_link(&target) else { break };
-        target = target.with_file_name(link);
+    let (mut target, mut found) = (path.to_owned(), path.symlink_metadata());
+    if found.as_ref().is_ok_and(Metadata::is_symlink) {
+        found = path.metadata();
+        for _ in 0..40 {
+            let Ok(link) = fs::read_link(&target) else { break };
+            target = target.with_file_name(link);
+        }
     }
-    match target.metadata() {
+    match found {
         Ok(existing) => {
             require_regular(&existing)?;
             access(&target, Access::WRITE_OK)?;
@@ -70,10 +79,16 @@ fn locate(path: &Path) -> io::Result<(PathBuf, Option<Metadata>)> {
     }
 }
 
-fn create_like(path: &Path, existing: Option<&Metadata>) -> io::Result<File> {
-    let file = create_private(path)?;
-    if let Some(existing) = existing {
+/// Skips each call that would change nothing, since on FUSE every one is a round trip.
+fn create_like(path: &Path, existing: Option<&Metadata>, mode: u32) -> io::Result<File> {
+    let plain = mode & PLAIN_BITS;
+    let file = File::options().read(true).write(true).create_new(true).mode(plain).open(path)?;
+    let made = file.metadata()?;
+    if let Some(existing) = existing.filter(|existing| (existing.uid(), existing.gid()) != (made.uid(), made.gid())) {
         fchown(&file, Some(existing.uid()), Some(existing.gid()))?;
+    }
+    if made.mode() & PLAIN_BITS != plain {
+        file.set_permissions(Permissions::from_mode(plain))?;
     }
     Ok(file)
 }

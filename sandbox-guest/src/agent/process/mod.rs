@@ -46,10 +46,13 @@ impl Processes {
         let command = Command::new(&exec);
         self.commands.borrow_mut().push(Rc::clone(&command));
         let output = command.log.follow(0);
-        let mut tie = Tie { command: &command, kill: exec.tied };
+        let tied = exec.tied;
+        let mut tie = Tie { command: &command, kill: tied };
         supervise::begin(self, &command, exec, environment);
-        command.started().await;
-        sender.message(&Message::Ready).await?;
+        if !tied {
+            command.started().await;
+            sender.message(&Message::Ready).await?;
+        }
         let exit = output.send_to(sender).await?;
         tie.kill = false;
         self.prune();

@@ -30,6 +30,10 @@ struct Kill {
 impl OomWatch {
     /// Must run before `/proc` is made read-only.
     pub(in crate::agent) fn new(counter: Option<File>) -> Self {
+        if counter.is_some() {
+            // Otherwise a sandbox at its limit evicts the agent's own code, and stops answering.
+            rustix::mm::mlockall(rustix::mm::MlockAllFlags::CURRENT).ok();
+        }
         let path = "/proc/self/oom_score_adj";
         let score = File::options().write(true).open(path).ok().zip(std::fs::read(path).ok());
         Self {

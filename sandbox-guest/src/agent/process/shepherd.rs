@@ -1,7 +1,6 @@
 //! The shepherd's own process: it starts a command, and reaps until nothing of it is left.
 
 use std::io::{self, Write};
-use std::mem::MaybeUninit;
 use std::os::fd::FromRawFd;
 use std::os::unix::net::UnixStream;
 
@@ -32,15 +31,10 @@ pub(super) fn run(agent: &UnixStream) -> ! {
 }
 
 fn detach(agent: &UnixStream) -> io::Result<UnixStream> {
-    let mut every = MaybeUninit::uninit();
-    // SAFETY: `sigfillset` initialises the set. With every signal blocked, none of the default
-    // actions is taken here, and commands inherit them in place of the agent's handlers.
-    unsafe {
-        libc::sigfillset(every.as_mut_ptr());
-        libc::sigprocmask(libc::SIG_SETMASK, every.as_ptr(), std::ptr::null_mut());
-        for number in 1..=libc::SIGRTMAX() {
-            libc::signal(number, libc::SIG_DFL);
-        }
+    os::block_signals();
+    for number in 1..=libc::SIGRTMAX() {
+        // SAFETY: installs no handler. Commands inherit the default actions in place of the agent's.
+        unsafe { libc::signal(number, libc::SIG_DFL) };
     }
     set_child_subreaper(Some(getpid()))?;
     rustix::thread::set_name(c"sandkit-reaper")?;
