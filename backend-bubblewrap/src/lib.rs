@@ -63,7 +63,7 @@ impl BackendFactory for Bubblewrap {
                 bwrap,
                 keepers: Keepers::new(&home, NAME)?,
                 cgroups: Cgroups::probe(),
-                store: Store::new(home.clone()),
+                store: Store::new(home.clone(), NAME),
                 home,
             };
             Ok(Arc::new(Driver(Arc::new(host))) as _)
@@ -126,7 +126,7 @@ impl BackendDriver for Driver {
 
     async fn pull(&self, request: PullRequest) -> Result<ImageInfo> {
         if request.image == host_image::NAME {
-            return Ok(ImageInfo::new(request.image, ByteSize::bytes(0)));
+            return Ok(ImageInfo::new(NAME, request.image, ByteSize::bytes(0)));
         }
         Ok(self.0.store.root(&request.image, Freshness::Latest, &request.progress).await?.info)
     }

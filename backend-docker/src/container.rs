@@ -19,7 +19,7 @@ use tokio::io::{AsyncWrite, BufWriter};
 use tokio::time::{sleep, timeout};
 use tokio_util::io::StreamReader;
 
-use crate::engine::{Engine, QUICK, SLOW};
+use crate::engine::{Engine, QUICK, SLOW, with_any_state};
 use crate::{agent_volume, inventory};
 
 const POLL: Duration = Duration::from_millis(50);
@@ -65,7 +65,7 @@ impl Container {
 
     /// Its name, while it runs.
     async fn running_name(&self) -> Result<Option<String>> {
-        let found = self.engine.find(QUICK, self.engine.api.inspect_container(&self.id, None)).await?;
+        let found = self.engine.find(QUICK, with_any_state(self.engine.api.inspect_container(&self.id, None))).await?;
         Ok(found
             .filter(|found| found.state.as_ref().is_some_and(|state| state.running == Some(true)))
             .and_then(|found| found.name))
@@ -93,7 +93,7 @@ impl Container {
             match event.action.as_deref() {
                 Some("kill") => killed = true,
                 Some("oom") => out_of_memory = true,
-                Some("die") => {
+                Some("die" | "died") => {
                     let code: i32 = event.actor?.attributes?.get("exitCode")?.parse().ok()?;
                     let said = self.complaint.lock().unwrap_or_else(PoisonError::into_inner);
                     return Some(match code {

@@ -154,6 +154,24 @@ impl Engine {
     }
 }
 
+/// Reads an answer about containers again if it holds one of Podman's own states, which bollard refuses.
+pub(crate) async fn with_any_state<T: serde::de::DeserializeOwned>(
+    call: impl Future<Output = Result<T, Failure>>,
+) -> Result<T, Failure> {
+    let mut json = match call.await {
+        Err(Failure::JsonDataError { contents, .. }) => contents,
+        settled => return settled,
+    };
+    for (podmans, dockers) in
+        [("configured", "created"), ("initialized", "created"), ("stopped", "exited"), ("unknown", "dead")]
+    {
+        for key in ["State", "Status"] {
+            json = json.replace(&format!(r#""{key}":"{podmans}""#), &format!(r#""{key}":"{dockers}""#));
+        }
+    }
+    Ok(serde_json::from_str(&json)?)
+}
+
 async fn within<T>(address: &str, limit: Duration, call: impl Future<Output = Result<T, Failure>>) -> Result<T> {
     let answer = tokio::time::timeout(limit, call).await.map_err(|_| {
         Error::new(

@@ -59,7 +59,7 @@ async fn inspect(engine: &Engine, tag: &str, shown: &str) -> Result<Option<Ready
     let Some(found) = engine.find(QUICK, engine.api.inspect_image(tag)).await? else { return Ok(None) };
     let config =
         found.config.map(|config| Config { env: config.env, user: config.user, working_dir: config.working_dir });
-    let info = ImageInfo::new(shown, size(found.size.unwrap_or(0)));
+    let info = ImageInfo::new(crate::NAME, shown, size(found.size.unwrap_or(0)));
     Ok(Some(Ready { id: found.id.unwrap_or_else(|| tag.to_owned()), config: config.unwrap_or_default(), info }))
 }
 
@@ -147,7 +147,7 @@ async fn tagged(engine: &Engine) -> Result<Vec<(String, ImageInfo)>> {
     let tags = |image: &ImageSummary| {
         let describe = |tag: &String| {
             let path = image.labels.get(SOURCE_LABEL).filter(|_| is_loaded(tag));
-            (tag.clone(), ImageInfo::new(path.unwrap_or(tag), size(image.size)))
+            (tag.clone(), ImageInfo::new(crate::NAME, path.unwrap_or(tag), size(image.size)))
         };
         image.repo_tags.iter().filter(|tag| !tag.starts_with("<none>")).map(describe).collect::<Vec<_>>()
     };

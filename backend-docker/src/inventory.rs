@@ -13,7 +13,7 @@ use sandkit_core::{Result, SandboxId, SandboxInfo};
 use sandkit_host::{AgentSandbox, Record, no_such_sandbox};
 
 use crate::container::{self, Container};
-use crate::engine::{Engine, SLOW};
+use crate::engine::{Engine, SLOW, with_any_state};
 use crate::owner;
 
 const ID: &str = "sandkit.id";
@@ -85,7 +85,7 @@ async fn find(engine: &Engine, label: String) -> Result<Vec<Found>> {
         ..Default::default()
     };
     Ok(engine
-        .call(SLOW, engine.api.list_containers(Some(options)))
+        .call(SLOW, with_any_state(engine.api.list_containers(Some(options))))
         .await?
         .into_iter()
         .filter_map(Found::ours)

@@ -26,7 +26,7 @@ use sandkit_image::{Freshness, Store};
 
 const NAME: &str = "docker";
 
-/// Opens the backend named `docker`. It works with Podman's Docker API too.
+/// Opens the backend named `docker`.
 ///
 /// | Setting | Meaning | Default |
 /// |---|---|---|
@@ -73,7 +73,7 @@ impl BackendFactory for Docker {
             description,
             runtime,
             agent,
-            store: Store::new(home.clone()),
+            store: Store::new(home.clone(), NAME),
             home,
         }))))
     }

@@ -36,7 +36,8 @@ fn mock(folder: &Path, oldest: &'static str, newest: &'static str) -> (String, A
                     json!({ "status": "done" })
                 }
                 _ if path.contains("/images/") => json!({ "Id": "sha256:1", "Size": 7 }),
-                _ => json!([]),
+                // A state that only Podman has.
+                _ => json!([{ "Id": "1", "State": "stopped" }]),
             };
             paths.lock().unwrap().push(path);
             let body = format!("{body}\n");

@@ -56,6 +56,10 @@ fn parse(bytes: &[u8]) -> Result<Spec, String> {
         return Err("a spec is at most 1MiB".into());
     }
     let text = decode(bytes).ok_or("it is not UTF-8 or UTF-16 text: save it as UTF-8")?;
+    // Probably a failed export, and running without its limits would be worse than stopping.
+    if text.trim().is_empty() {
+        return Err("it is empty".into());
+    }
     // A TOML document cannot start with a brace.
     if text.trim_start().starts_with('{') {
         // The position comes last, and must not trail a line of advice.

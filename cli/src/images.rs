@@ -23,10 +23,14 @@ pub(crate) async fn images(choice: &Choice, args: ImagesArgs) -> Result<u8> {
     images.sort_by(|a, b| a.name.cmp(&b.name));
     if args.json {
         return print::line(
-            images.iter().map(|image| json!({ "name": image.name, "size": image.size })).collect::<Value>(),
+            images
+                .iter()
+                .map(|image| json!({ "backend": image.backend, "name": image.name, "size": image.size }))
+                .collect::<Value>(),
         );
     }
-    let row = |image: &ImageInfo| [image.name.clone(), print::megabytes(image.size.as_u64())];
-    let rows: Vec<_> = [["IMAGE", "SIZE"].map(String::from)].into_iter().chain(images.iter().map(row)).collect();
+    let row = |image: &ImageInfo| [image.name.clone(), image.backend.clone(), print::megabytes(image.size.as_u64())];
+    let rows: Vec<_> =
+        [["IMAGE", "BACKEND", "SIZE"].map(String::from)].into_iter().chain(images.iter().map(row)).collect();
     print::line(print::table(&rows))
 }

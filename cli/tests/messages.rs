@@ -48,6 +48,7 @@ fn errors() {
         "run --copy-out nope:here -- true",
         "run --config unknown.toml -- true",
         "run --config size.json -- true",
+        "run --config /dev/null -- true",
         "run true",
         "exec nonsense -- true",
         "exec bubblewrap-0123456789abcdef -- true",

@@ -9,6 +9,8 @@ use crate::ByteSize;
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ImageInfo {
+    /// The backend that holds it.
+    pub backend: String,
     /// The reference or path that it came from.
     pub name: String,
     /// The size of its files.
@@ -16,9 +18,9 @@ pub struct ImageInfo {
 }
 
 impl ImageInfo {
-    /// The image `name`, of `size`.
-    pub fn new(name: impl Into<String>, size: ByteSize) -> Self {
-        Self { name: name.into(), size }
+    /// The image `name`, of `size`, on `backend`.
+    pub fn new(backend: impl Into<String>, name: impl Into<String>, size: ByteSize) -> Self {
+        Self { backend: backend.into(), name: name.into(), size }
     }
 }
 

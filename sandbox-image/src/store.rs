@@ -59,14 +59,17 @@ impl Description {
         Ok(serde_json::from_slice(&fs::read(entry.join(DESCRIPTION))?)?)
     }
 
-    fn info(&self) -> ImageInfo {
-        ImageInfo::new(&self.name, ByteSize::bytes(self.size))
+    fn info(&self, backend: &str) -> ImageInfo {
+        ImageInfo::new(backend, &self.name, ByteSize::bytes(self.size))
     }
 }
 
 /// The cache in one home.
 #[derive(Debug, Clone)]
-pub struct Store(Home);
+pub struct Store {
+    home: Home,
+    backend: &'static str,
+}
 
 /// The store's folder, with a lock that keeps a prune away.
 struct Opened {
@@ -75,13 +78,13 @@ struct Opened {
 }
 
 impl Store {
-    /// The cache in `home`. Nothing is made yet.
-    pub fn new(home: Home) -> Self {
-        Self(home)
+    /// The cache in `home`, for the use of `backend`. Nothing is made yet.
+    pub fn new(home: Home, backend: &'static str) -> Self {
+        Self { home, backend }
     }
 
     async fn open(&self, lock: fn(&File) -> io::Result<()>) -> Result<Opened> {
-        let home = self.0.clone();
+        let home = self.home.clone();
         blocking(move || {
             let folder = home.cache_folder("images-v1")?;
             let prepare = || {
@@ -112,7 +115,7 @@ impl Store {
             let (description, path) = (Description::read(&entry)?, entry.join(FILES));
             let in_use = File::open(&path)?;
             in_use.lock_shared()?;
-            Ok(Root { path, info: description.info(), config: description.config, _in_use: in_use })
+            Ok(Root { path, info: description.info(self.backend), config: description.config, _in_use: in_use })
         };
         open().map_err(unusable(name))
     }
@@ -148,25 +151,25 @@ impl Store {
 
     /// Waits until no other process on this machine is doing `task`, and holds that turn until dropped.
     pub async fn turn(&self, task: &str) -> Result<File> {
-        let home = self.0.clone();
+        let home = self.home.clone();
         let folder = blocking(move || home.cache_folder("turns")).await?;
         lock_beside(&folder.join(Digest::of(task).hex())).await.map_err(failed_in(&folder))
     }
 
     /// The unpacked images.
     pub async fn list(&self) -> Result<Vec<ImageInfo>> {
-        let store = self.open(File::lock_shared).await?;
+        let (store, backend) = (self.open(File::lock_shared).await?, self.backend);
         blocking(move || {
             let entries = store.entries("roots").map_err(failed_in(&store.folder))?;
-            Ok(entries.iter().filter_map(|entry| Some(Description::read(entry).ok()?.info())).collect())
+            Ok(entries.iter().filter_map(|entry| Some(Description::read(entry).ok()?.info(backend))).collect())
         })
         .await
     }
 
     /// Removes every download, and every image that is not in use.
     pub async fn prune(&self) -> Result<Vec<ImageInfo>> {
-        let store = self.open(File::lock).await?;
-        blocking(move || store.prune().map_err(failed_in(&store.folder))).await
+        let (store, backend) = (self.open(File::lock).await?, self.backend);
+        blocking(move || store.prune(backend).map_err(failed_in(&store.folder))).await
     }
 }
 
@@ -243,13 +246,13 @@ impl Opened {
         .await
     }
 
-    fn prune(&self) -> io::Result<Vec<ImageInfo>> {
+    fn prune(&self, backend: &str) -> io::Result<Vec<ImageInfo>> {
         let mut removed = Vec::new();
         for entry in self.entries("roots")? {
             if File::open(entry.join(FILES)).is_ok_and(|files| files.try_lock().is_err()) {
                 continue;
             }
-            removed.extend(Description::read(&entry).map(|description| description.info()));
+            removed.extend(Description::read(&entry).map(|description| description.info(backend)));
             // Renamed first, so that a removal that is interrupted leaves no half image.
             let doomed = entry.with_extension("partial");
             if entry.is_dir() && entry != doomed {

@@ -53,7 +53,7 @@ impl Bench {
     }
 
     fn store(&self) -> Store {
-        Store::new(Home::at(self.path("home")).unwrap())
+        Store::new(Home::at(self.path("home")).unwrap(), "test")
     }
 
     async fn root(&self, name: &str) -> Result<Root> {
