@@ -26,6 +26,7 @@ enum Fault {
     DropsLinks,
     MissesRemovals,
     IgnoresTheUser,
+    IgnoresTheImage,
     LeaksHostVariables,
     MountsWritable,
     IgnoresLimits,
@@ -38,7 +39,7 @@ impl Faulty<Arc<dyn BackendDriver>> {
     /// `spec` without the options that the fault loses. These checks set no others.
     fn damage(&self, spec: Spec) -> Spec {
         match self.1 {
-            Fault::IgnoresTheUser | Fault::IgnoresLimits => Spec::new(),
+            Fault::IgnoresTheUser | Fault::IgnoresTheImage | Fault::IgnoresLimits => Spec::new(),
             Fault::MountsWritable => spec
                 .get_mounts()
                 .iter()
@@ -153,6 +154,7 @@ async fn each_fault_fails_its_check_and_the_bare_wrapper_does_not() {
         (Fault::HidesACapability, "capabilities::the_required_ones_are_declared"),
         (Fault::LosesTheExitCode, "commands::a_failure_is_a_result"),
         (Fault::IgnoresTheMode, "files::overwriting_keeps_mode_and_links"),
+        (Fault::IgnoresTheImage, "images::a_missing_or_broken_one_is_refused"),
         (Fault::LeaksHostVariables, "isolation::no_host_variable_is_visible"),
         (Fault::SkipsTeardown, "lifetime::teardown_is_final"),
         (Fault::IgnoresLimits, "limits::"),
