@@ -17,15 +17,7 @@ pub(crate) struct Bwrap {
 impl Bwrap {
     pub(crate) fn find(chosen: Option<&str>) -> Result<Self> {
         let unavailable = |message: String| Error::new(ErrorKind::Unavailable, message).with_fix(INSTALL);
-        let on_path = || {
-            let folders = std::env::var_os("PATH").unwrap_or_default();
-            // A relative folder could hold a `bwrap` that a sandbox wrote.
-            let mut candidates = std::env::split_paths(&folders)
-                .filter(|folder| folder.is_absolute())
-                .map(|folder| folder.join("bwrap"));
-            candidates.find(|path| path.is_file())
-        };
-        let path = chosen.and_then(|path| std::path::absolute(path).ok()).or_else(on_path);
+        let path = sandkit_host::find_program(chosen, "bwrap");
         let path =
             path.ok_or_else(|| unavailable("bubblewrap is not installed: there is no `bwrap` on PATH".into()))?;
         let output = Command::new(&path).arg("--version").output();
@@ -44,7 +36,7 @@ impl Bwrap {
     }
 
     /// Turns a sandbox that ended while starting into the cause and the narrowest fix.
-    pub(crate) fn diagnose(&self, error: Error) -> Error {
+    pub(crate) fn explain(&self, error: Error) -> Error {
         if error.kind() != ErrorKind::Gone || error.fix().is_some() {
             return error;
         }

@@ -5,24 +5,15 @@
 #![cfg(target_os = "linux")]
 
 mod bwrap;
-mod host_image;
 mod launch;
-mod layout;
-mod seccomp;
 
 use std::sync::Arc;
 
 use bwrap::Bwrap;
-use sandkit_core::driver::{
-    BackendDriver, BackendFactory, ConnectRequest, Description, Done, GcRequest, Home, ImagesRequest, ListRequest,
-    Listing, Opened, ProbeRequest, PruneRequest, PullRequest, Settings, SpawnRequest, TeardownRequest, async_trait,
-    blocking,
-};
-use sandkit_core::{ByteSize, Capability, GcReport, ImageInfo, Isolation, PruneReport, Result, SandboxInfo, Spec};
-use sandkit_host::{Cgroups, Keepers, agent_capabilities};
-use sandkit_image::{Freshness, Store};
-
-const NAME: &str = "bubblewrap";
+use sandkit_core::driver::{BackendDriver, BackendFactory, Description, Home, Settings, async_trait, blocking};
+use sandkit_core::{Capability, Error, Isolation, Result};
+use sandkit_guest::wire::Raw;
+use sandkit_host::{Cgroups, Launch, LocalBackend, LocalRuntime, Start, agent_capabilities};
 
 /// Opens the backend named `bubblewrap`.
 ///
@@ -44,7 +35,7 @@ impl Bubblewrap {
 #[async_trait]
 impl BackendFactory for Bubblewrap {
     fn name(&self) -> &str {
-        NAME
+        Bwrap::NAME
     }
 
     fn settings(&self) -> &[&str] {
@@ -59,83 +50,39 @@ impl BackendFactory for Bubblewrap {
         blocking(move || {
             let bwrap = Bwrap::find(settings.get("program"))?;
             let home = settings.get("home").map_or_else(Home::from_env, Home::at)?;
-            let host = Host {
-                bwrap,
-                keepers: Keepers::new(&home, NAME)?,
-                cgroups: Cgroups::probe(),
-                store: Store::new(home.clone(), NAME),
-                home,
-            };
-            Ok(Arc::new(Driver(Arc::new(host))) as _)
+            Ok(Arc::new(LocalBackend::new(bwrap, home)?) as _)
         })
         .await
     }
 }
 
-/// What this machine offers.
-struct Host {
-    bwrap: Bwrap,
-    home: Home,
-    keepers: Keepers,
-    cgroups: Cgroups,
-    store: Store,
-}
+impl LocalRuntime for Bwrap {
+    const NAME: &'static str = "bubblewrap";
 
-struct Driver(Arc<Host>);
-
-#[async_trait]
-impl BackendDriver for Driver {
-    fn describe(&self) -> Description {
+    fn describe(&self, cgroups: &Cgroups) -> Description {
         let one_user = "bubblewrap maps a single user: set `user` for the whole sandbox, or use another backend";
         let capabilities = agent_capabilities()
             .with(Capability::Mounts)
             .without(Capability::SeveralUsers, one_user)
             .without(Capability::PrivilegeEscalation, one_user);
-        let mut description = Description::new(NAME, Isolation::SharedKernel, self.0.cgroups.declare(capabilities));
-        description.details.insert("runtime".into(), self.0.bwrap.to_string());
+        let mut description = Description::new(Self::NAME, Isolation::SharedKernel, cgroups.declare(capabilities));
+        description.details.insert("runtime".into(), self.to_string());
         description
     }
 
-    async fn spawn(&self, request: SpawnRequest) -> Result<Opened> {
-        let SpawnRequest { spec, progress, .. } = request;
-        let root = match spec.get_image().filter(|name| *name != host_image::NAME) {
-            Some(name) => Some(self.0.store.root(name, Freshness::Cached, &progress).await?),
-            None => None,
-        };
-        let host = Arc::clone(&self.0);
-        // The image stays locked against pruning until the keeper holds it too.
-        let (launch, _root) = blocking(move || Ok((launch::prepare(&host, &spec, root.as_ref())?, root))).await?;
-        self.0.keepers.launch(launch).await.map_err(|error| self.0.bwrap.diagnose(error))
+    fn has_several_users(&self) -> bool {
+        false
     }
 
-    async fn probe(&self, _: ProbeRequest) -> Result<Done> {
-        self.spawn(SpawnRequest::new(Spec::new())).await?.driver.teardown(TeardownRequest::new()).await
+    fn namespace_lender(&self) -> Vec<Raw> {
+        launch::lender(self, &[])
     }
 
-    async fn connect(&self, request: ConnectRequest) -> Result<Opened> {
-        self.0.keepers.connect(&request.id).await
+    fn plan(&self, start: Start) -> Result<Launch> {
+        launch::plan(self, start)
     }
 
-    async fn list(&self, _: ListRequest) -> Result<Listing<SandboxInfo>> {
-        self.0.keepers.list().await
-    }
-
-    async fn gc(&self, _: GcRequest) -> Result<GcReport> {
-        self.0.keepers.gc().await
-    }
-
-    async fn pull(&self, request: PullRequest) -> Result<ImageInfo> {
-        if request.image == host_image::NAME {
-            return Ok(ImageInfo::new(NAME, request.image, ByteSize::bytes(0)));
-        }
-        Ok(self.0.store.root(&request.image, Freshness::Latest, &request.progress).await?.info)
-    }
-
-    async fn images(&self, _: ImagesRequest) -> Result<Listing<ImageInfo>> {
-        self.0.store.list().await.map(Listing::of)
-    }
-
-    async fn prune(&self, _: PruneRequest) -> Result<PruneReport> {
-        self.0.store.prune().await.map(PruneReport::new)
+    fn diagnose(&self, error: Error) -> Error {
+        self.explain(error)
     }
 }

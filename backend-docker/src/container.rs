@@ -14,22 +14,23 @@ use sandkit_core::driver::async_trait;
 use sandkit_core::{Error, ErrorKind, Result, SandboxInfo};
 use sandkit_guest::boot::{EXPIRED, OWNER_GONE};
 use sandkit_guest::plan::Ending;
-use sandkit_host::{AgentSandbox, Channel, Launched, Record, gone};
+use sandkit_host::{AgentSandbox, Channel, Launched, Record, Saver, gone};
 use tokio::io::{AsyncWrite, BufWriter};
 use tokio::time::{sleep, timeout};
 use tokio_util::io::StreamReader;
 
 use crate::engine::{Engine, QUICK, SLOW, with_any_state};
-use crate::{agent_volume, inventory};
+use crate::inventory::Name;
+use crate::{Host, agent_volume, inventory};
 
 const POLL: Duration = Duration::from_millis(50);
 /// How long after a channel breaks the engine may take to notice the container's end.
 const ENDING_LIMIT: Duration = Duration::from_secs(10);
 
 pub(crate) struct Container {
-    engine: Engine,
+    pub(crate) host: Arc<Host>,
     /// The engine's own id for it.
-    id: String,
+    pub(crate) id: String,
     record: Record,
     /// The stream attached before the start. Its closing tells the agent that the owner has gone.
     owners_channel: Mutex<Option<Channel>>,
@@ -38,8 +39,8 @@ pub(crate) struct Container {
 }
 
 impl Container {
-    pub(crate) fn new(engine: Engine, id: String, record: Record) -> Self {
-        Self { engine, id, record, owners_channel: Mutex::default(), complaint: Arc::default() }
+    pub(crate) fn new(host: Arc<Host>, id: String, record: Record) -> Self {
+        Self { host, id, record, owners_channel: Mutex::default(), complaint: Arc::default() }
     }
 
     pub(crate) fn own(&self, output: impl Output, input: Input) {
@@ -65,24 +66,42 @@ impl Container {
 
     /// Its name, while it runs.
     async fn running_name(&self) -> Result<Option<String>> {
-        let found = self.engine.find(QUICK, with_any_state(self.engine.api.inspect_container(&self.id, None))).await?;
+        let found = self
+            .host
+            .engine
+            .find(QUICK, with_any_state(self.host.engine.api.inspect_container(&self.id, None)))
+            .await?;
         Ok(found
             .filter(|found| found.state.as_ref().is_some_and(|state| state.running == Some(true)))
             .and_then(|found| found.name))
     }
 
-    async fn name_and_expiry(&self) -> Result<(String, SystemTime)> {
+    async fn name(&self) -> Result<(String, Name)> {
         let Some(name) = self.running_name().await? else { return Err(gone(self.cause().await.as_ref())) };
-        let expires_at = inventory::expiry(self.record.id(), &name).ok_or_else(|| {
+        let meaning = Name::parse(self.record.id(), &name).ok_or_else(|| {
             Error::new(ErrorKind::Other, format!("the container was renamed to {name}, which loses its lifetime"))
         })?;
-        Ok((name.trim_start_matches('/').to_owned(), expires_at))
+        Ok((name.trim_start_matches('/').to_owned(), meaning))
+    }
+
+    async fn rename(&self, change: impl Fn(Name) -> Name) -> Result<Name> {
+        let engine = &self.host.engine;
+        loop {
+            let (name, old) = self.name().await?;
+            let new = change(old);
+            // By its old name, so that this fails if another client got there first.
+            let renamed =
+                RenameContainerOptions { name: inventory::name(self.record.id(), new.expires_at, new.paused) };
+            if new == old || engine.find(SLOW, engine.api.rename_container(&name, renamed)).await?.is_some() {
+                return Ok(new);
+            }
+        }
     }
 
     /// The container is removed as it ends, so the cause comes from the engine's recent events.
     async fn cause(&self) -> Option<Ending> {
         let filters = HashMap::from([("container".to_owned(), vec![self.id.clone()])]);
-        let mut events = self.engine.api.events(Some(EventsOptions {
+        let mut events = self.host.engine.api.events(Some(EventsOptions {
             since: Some("1".into()),
             filters: Some(filters),
             ..Default::default()
@@ -128,7 +147,7 @@ impl Launched for Container {
         if let Some(channel) = self.owners_channel.lock().unwrap_or_else(PoisonError::into_inner).take() {
             return Ok(channel);
         }
-        let Engine { api, .. } = &self.engine;
+        let Engine { api, .. } = &self.host.engine;
         let relay = ExecConfig {
             cmd: Some(vec![agent_volume::PROGRAM.into(), "relay".into()]),
             attach_stdin: Some(true),
@@ -137,13 +156,13 @@ impl Launched for Container {
             ..Default::default()
         };
         let started = async { api.start_exec(&api.create_exec(&self.id, relay).await?.id, None).await };
-        match self.engine.call(SLOW, started).await {
+        match self.host.engine.call(SLOW, started).await {
             Ok(StartExecResults::Attached { output, input }) => Ok(self.channel_of(output, input)),
             Ok(StartExecResults::Detached) => {
                 Err(Error::new(ErrorKind::Protocol, "the engine gave no stream to the relay"))
             }
             Err(error) if error.kind() == ErrorKind::Unreachable => Err(error),
-            Err(error) => Err(self.name_and_expiry().await.err().unwrap_or(error)),
+            Err(error) => Err(self.name().await.err().unwrap_or(error)),
         }
     }
 
@@ -165,27 +184,25 @@ impl Launched for Container {
     }
 
     async fn info(&self) -> Result<SandboxInfo> {
-        Ok(self.record.info(self.name_and_expiry().await?.1))
+        self.name().await.map(|(_, name)| self.record.info(name.expires_at, name.paused))
     }
 
     async fn extend(&self, agent: &AgentSandbox, remaining: Duration) -> Result<SystemTime> {
         let wanted = whole_millis(SystemTime::now() + remaining);
         agent.extend_lease(remaining).await?;
-        loop {
-            let (name, expires_at) = self.name_and_expiry().await?;
-            if expires_at >= wanted {
-                return Ok(expires_at);
-            }
-            // By its old name, so that this fails if another client got there first.
-            let renamed = RenameContainerOptions { name: inventory::name(self.record.id(), wanted) };
-            if self.engine.find(SLOW, self.engine.api.rename_container(&name, renamed)).await?.is_some() {
-                return Ok(wanted);
-            }
-        }
+        Ok(self.rename(|name| Name { expires_at: name.expires_at.max(wanted), ..name }).await?.expires_at)
+    }
+
+    async fn mark_paused(&self, paused: bool) -> Result<()> {
+        self.rename(|name| Name { paused, ..name }).await.map(drop)
+    }
+
+    fn saver(&self) -> Option<&dyn Saver> {
+        Some(self)
     }
 
     async fn teardown(&self) -> Result<()> {
-        remove(&self.engine, &self.id).await
+        remove(&self.host.engine, &self.id).await
     }
 }
 

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use bollard::errors::Error as Failure;
+use bollard::models::SystemInfo;
 use bollard::{API_DEFAULT_VERSION, Docker};
 use sandkit_core::driver::Description;
 use sandkit_core::{Capability, Error, ErrorKind, Isolation, Result};
@@ -97,9 +98,8 @@ impl Engine {
         })
     }
 
-    /// Asks the engine what it can enforce: it only warns about a limit that it cannot.
-    pub(crate) async fn describe(&self, runtime: Option<&str>) -> Result<Description> {
-        let info = self.call(QUICK, self.api.info()).await?;
+    /// What the engine says that it can enforce. It only warns about a limit that it cannot.
+    pub(crate) fn describe(&self, info: SystemInfo, runtime: Option<&str>) -> Result<Description> {
         let mut runtimes: Vec<_> = info.runtimes.unwrap_or_default().into_keys().collect();
         if let Some(wanted) = runtime.filter(|wanted| !runtimes.iter().any(|known| known == wanted)) {
             runtimes.sort();
@@ -152,6 +152,12 @@ impl Engine {
             found => found.map(Some),
         }
     }
+}
+
+/// Whether a container's upper folder names all that it wrote. It may not where the kernel redirects folders.
+pub(crate) fn has_plain_overlay(info: &SystemInfo) -> bool {
+    let is_native = info.driver_status.iter().flatten().any(|row| row[..] == ["Native Overlay Diff", "true"]);
+    is_native || info.driver.as_deref() == Some("fuse-overlayfs")
 }
 
 /// Reads an answer about containers again if it holds one of Podman's own states, which bollard refuses.

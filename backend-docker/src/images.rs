@@ -4,12 +4,12 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use bollard::auth::DockerCredentials;
-use bollard::models::ImageSummary;
+use bollard::models::{ImageConfig, ImageSummary};
 use bollard::query_parameters::{CreateImageOptions, ImportImageOptions, ListImagesOptions, RemoveImageOptions};
 use futures_util::TryStreamExt;
-use sandkit_core::driver::Reporter;
+use sandkit_core::driver::{Layer, Reporter};
 use sandkit_core::{ByteSize, Error, ErrorKind, ImageInfo, Result};
-use sandkit_image::{Config, Freshness, Local, Login, Remote, Source, refusal, with_retries};
+use sandkit_image::{Config, Freshness, Local, Login, Remote, Source, refusal, require_base, with_retries};
 use tokio_util::io::ReaderStream;
 
 use crate::Host;
@@ -24,8 +24,27 @@ const SILENCE_LIMIT: Duration = Duration::from_secs(1800);
 pub(crate) struct Ready {
     /// The engine's id, so that a tag that moves meanwhile changes nothing.
     pub(crate) id: String,
+    /// The same on every backend.
+    pub(crate) identity: String,
     pub(crate) config: Config,
+    pub(crate) volumes: Vec<String>,
     pub(crate) info: ImageInfo,
+}
+
+/// The image `name` for a sandbox. Under a layer that names it, that is the image which the name
+/// meant then, if the engine still has it.
+pub(crate) async fn base(host: &Host, name: Option<&str>, layer: Option<&Layer>, progress: &Reporter) -> Result<Ready> {
+    let named = ready(host, name, Freshness::Cached, progress).await;
+    let named = named.and_then(|image| require_base(layer, &image.info.name, &image.identity).map(|()| image));
+    let Some(layer) = layer.filter(|layer| named.is_err() && name == Some(&layer.image)) else { return named };
+    for summary in host.engine.call(SLOW, host.engine.api.list_images(None::<ListImagesOptions>)).await? {
+        if let Some(image) =
+            inspect(&host.engine, &summary.id, &layer.image).await?.filter(|image| image.identity == layer.image_id)
+        {
+            return Ok(image);
+        }
+    }
+    named
 }
 
 pub(crate) async fn ready(host: &Host, name: Option<&str>, freshness: Freshness, progress: &Reporter) -> Result<Ready> {
@@ -57,10 +76,15 @@ pub(crate) async fn ready(host: &Host, name: Option<&str>, freshness: Freshness,
 
 async fn inspect(engine: &Engine, tag: &str, shown: &str) -> Result<Option<Ready>> {
     let Some(found) = engine.find(QUICK, engine.api.inspect_image(tag)).await? else { return Ok(None) };
-    let config =
-        found.config.map(|config| Config { env: config.env, user: config.user, working_dir: config.working_dir });
-    let info = ImageInfo::new(crate::NAME, shown, size(found.size.unwrap_or(0)));
-    Ok(Some(Ready { id: found.id.unwrap_or_else(|| tag.to_owned()), config: config.unwrap_or_default(), info }))
+    let ImageConfig { env, user, working_dir, volumes, .. } = found.config.unwrap_or_default();
+    let (config, layers) = (Config { env, user, working_dir }, found.root_fs.and_then(|root| root.layers));
+    Ok(Some(Ready {
+        id: found.id.unwrap_or_else(|| tag.to_owned()),
+        identity: config.identity(&layers.unwrap_or_default()),
+        config,
+        volumes: volumes.unwrap_or_default(),
+        info: ImageInfo::new(crate::NAME, shown, size(found.size.unwrap_or(0))),
+    }))
 }
 
 async fn pull(engine: &Engine, remote: &Remote, name: &str, progress: &Reporter) -> Result<()> {
@@ -163,10 +187,13 @@ pub(crate) async fn list(engine: &Engine) -> Result<Vec<ImageInfo>> {
     Ok(tagged(engine).await?.into_iter().map(|(_, info)| info).collect())
 }
 
-/// What the engine pulled or built is the user's own, and stays.
-pub(crate) async fn prune(engine: &Engine) -> Result<Vec<ImageInfo>> {
+/// What the engine pulled or built is the user's own, and stays. So do the images whose identity is `needed`.
+pub(crate) async fn prune(engine: &Engine, needed: &[String]) -> Result<Vec<ImageInfo>> {
     let mut removed = Vec::new();
     for (tag, info) in tagged(engine).await?.into_iter().filter(|(tag, _)| is_loaded(tag)) {
+        if inspect(engine, &tag, &tag).await?.is_some_and(|image| needed.contains(&image.identity)) {
+            continue;
+        }
         match engine.find(SLOW, engine.api.remove_image(&tag, None::<RemoveImageOptions>, None)).await {
             // A container uses it.
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {}

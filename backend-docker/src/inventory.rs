@@ -1,6 +1,6 @@
 //! Finds sandkit's containers among the engine's.
 //!
-//! Labels cannot change, so the end of the lifetime is kept in the container's name.
+//! Labels cannot change, so the container's name keeps the end of the lifetime and whether it is paused.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -14,11 +14,12 @@ use sandkit_host::{AgentSandbox, Record, no_such_sandbox};
 
 use crate::container::{self, Container};
 use crate::engine::{Engine, SLOW, with_any_state};
-use crate::owner;
+use crate::{Host, owner};
 
 const ID: &str = "sandkit.id";
 const OWNER: &str = "sandkit.owner";
 const RECORD: &str = "sandkit.record";
+const PAUSED: &str = "-paused";
 
 /// Allows for clients whose clocks differ.
 const EXPIRY_GRACE: Duration = Duration::from_secs(120);
@@ -32,20 +33,34 @@ pub(crate) fn labels(id: &SandboxId, record: Option<String>) -> HashMap<String, 
         .collect()
 }
 
-pub(crate) fn name(id: &SandboxId, expires_at: SystemTime) -> String {
-    format!("sandkit-{}-{}", id.local(), expires_at.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis())
+pub(crate) fn name(id: &SandboxId, expires_at: SystemTime, paused: bool) -> String {
+    let millis = expires_at.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis();
+    format!("sandkit-{}-{millis}{}", id.local(), if paused { PAUSED } else { "" })
 }
 
-/// The end of the lifetime, if `name` is one that sandkit gave the container of `id`.
-pub(crate) fn expiry(id: &SandboxId, name: &str) -> Option<SystemTime> {
-    let millis = name.trim_start_matches('/').strip_prefix(&format!("sandkit-{}-", id.local()))?.parse().ok()?;
-    UNIX_EPOCH.checked_add(Duration::from_millis(millis))
+/// What a container's name says.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Name {
+    pub(crate) expires_at: SystemTime,
+    pub(crate) paused: bool,
+}
+
+impl Name {
+    /// `None` unless `name` is one that sandkit gave the container of `id`.
+    pub(crate) fn parse(id: &SandboxId, name: &str) -> Option<Self> {
+        let rest = name.trim_start_matches('/').strip_prefix(&format!("sandkit-{}-", id.local()))?;
+        let millis = rest.strip_suffix(PAUSED).unwrap_or(rest).parse().ok()?;
+        Some(Self {
+            expires_at: UNIX_EPOCH.checked_add(Duration::from_millis(millis))?,
+            paused: rest.ends_with(PAUSED),
+        })
+    }
 }
 
 struct Found {
     id: SandboxId,
     container: String,
-    expires_at: SystemTime,
+    name: Name,
     created_at: SystemTime,
     state: State,
     labels: HashMap<String, String>,
@@ -56,9 +71,9 @@ impl Found {
     fn ours(summary: ContainerSummary) -> Option<Self> {
         let labels = summary.labels?;
         let id = labels.get(ID)?.parse().ok()?;
-        let expires_at = summary.names?.iter().find_map(|name| expiry(&id, name))?;
+        let name = summary.names?.iter().find_map(|name| Name::parse(&id, name))?;
         let created_at = UNIX_EPOCH.checked_add(Duration::from_secs(summary.created?.try_into().ok()?))?;
-        Some(Self { id, container: summary.id?, expires_at, created_at, state: summary.state?, labels })
+        Some(Self { id, container: summary.id?, name, created_at, state: summary.state?, labels })
     }
 
     fn record(&self) -> Option<Result<Record>> {
@@ -73,7 +88,7 @@ impl Found {
             State::CREATED => {
                 self.labels.get(OWNER).is_some_and(|owner| owner::is_dead(owner)) || past(self.created_at, 3 * SLOW)
             }
-            _ => past(self.expires_at, EXPIRY_GRACE),
+            _ => past(self.name.expires_at, EXPIRY_GRACE),
         }
     }
 }
@@ -92,17 +107,20 @@ async fn find(engine: &Engine, label: String) -> Result<Vec<Found>> {
         .collect())
 }
 
-pub(crate) async fn connect(engine: &Engine, id: &SandboxId) -> Result<Opened> {
-    let found = find(engine, format!("{ID}={id}")).await?.pop().ok_or_else(|| no_such_sandbox(id))?;
+pub(crate) async fn connect(host: &Arc<Host>, id: &SandboxId) -> Result<Opened> {
+    let found = find(&host.engine, format!("{ID}={id}")).await?.pop().ok_or_else(|| no_such_sandbox(id))?;
     let record = found.record().ok_or_else(|| no_such_sandbox(id))??;
-    let (info, key) = (record.info(found.expires_at), record.key());
-    let container = Container::new(engine.clone(), found.container, record);
+    let (info, key) = (record.info(found.name.expires_at, found.name.paused), record.key());
+    let container = Container::new(Arc::clone(host), found.container, record);
     Ok(Opened::new(Arc::new(AgentSandbox::new(Arc::new(container), key)), info))
 }
 
 pub(crate) async fn list(engine: &Engine) -> Result<Vec<SandboxInfo>> {
     let found = find(engine, ID.to_owned()).await?;
-    found.iter().filter_map(|found| Some(found.record()?.map(|record| record.info(found.expires_at)))).collect()
+    found
+        .iter()
+        .filter_map(|found| Some(found.record()?.map(|record| record.info(found.name.expires_at, found.name.paused))))
+        .collect()
 }
 
 pub(crate) async fn gc(engine: &Engine) -> Result<Vec<SandboxId>> {

@@ -10,6 +10,7 @@ mod engine;
 mod images;
 mod inventory;
 mod owner;
+mod saver;
 mod settings;
 mod spawn;
 
@@ -18,10 +19,12 @@ use std::sync::Arc;
 use agent_volume::AgentVolume;
 use engine::Engine;
 use sandkit_core::driver::{
-    BackendDriver, BackendFactory, ConnectRequest, Description, GcRequest, Home, ImagesRequest, ListRequest, Listing,
-    Opened, PruneRequest, PullRequest, Settings, SpawnRequest, async_trait, blocking,
+    BackendDriver, BackendFactory, ConnectRequest, DeleteSnapshotRequest, Description, Done, FindSnapshotRequest,
+    GcRequest, Home, ImagesRequest, ListRequest, Listing, Opened, PruneRequest, PullRequest, Settings,
+    SnapshotsRequest, SpawnRequest, async_trait, blocking,
 };
-use sandkit_core::{GcReport, ImageInfo, PruneReport, Result, SandboxInfo};
+use sandkit_core::{GcReport, ImageInfo, PruneReport, Result, SandboxInfo, SnapshotInfo};
+use sandkit_host::Snapshots;
 use sandkit_image::{Freshness, Store};
 
 const NAME: &str = "docker";
@@ -34,7 +37,7 @@ const NAME: &str = "docker";
 /// | `context` | A Docker context to take the engine from | The current one |
 /// | `runtime` | The OCI runtime that the engine should use | The engine's default |
 /// | `agent` | A static build of the agent for the engine's architecture | `SANDKIT_AGENT`, or the embedded one |
-/// | `home` | The folder for caches | `SANDKIT_HOME`, or the XDG folders |
+/// | `home` | The folder for snapshots and caches | `SANDKIT_HOME`, or the XDG folders |
 #[derive(Debug, Default)]
 #[non_exhaustive]
 pub struct Docker;
@@ -66,13 +69,17 @@ impl BackendFactory for Docker {
         let engine =
             Engine::connect(blocking(move || endpoint::find(chosen.get("host"), chosen.get("context"))).await?).await?;
         let runtime = settings.get("runtime").map(str::to_owned);
-        let description = engine.describe(runtime.as_deref()).await?;
+        let info = engine.call(engine::QUICK, engine.api.info()).await?;
+        let (has_plain_overlay, description) =
+            (engine::has_plain_overlay(&info), engine.describe(info, runtime.as_deref())?);
         let agent = AgentVolume::for_engine(settings.get("agent"), &engine.architecture).await?;
         Ok(Arc::new(Driver(Arc::new(Host {
             engine,
             description,
             runtime,
             agent,
+            has_plain_overlay,
+            snapshots: Snapshots::new(home.clone()),
             store: Store::new(home.clone(), NAME),
             home,
         }))))
@@ -85,6 +92,8 @@ struct Host {
     description: Description,
     runtime: Option<String>,
     agent: AgentVolume,
+    has_plain_overlay: bool,
+    snapshots: Snapshots,
     store: Store,
     home: Home,
 }
@@ -102,7 +111,7 @@ impl BackendDriver for Driver {
     }
 
     async fn connect(&self, request: ConnectRequest) -> Result<Opened> {
-        inventory::connect(&self.0.engine, &request.id).await
+        inventory::connect(&self.0, &request.id).await
     }
 
     async fn list(&self, _: ListRequest) -> Result<Listing<SandboxInfo>> {
@@ -110,6 +119,7 @@ impl BackendDriver for Driver {
     }
 
     async fn gc(&self, _: GcRequest) -> Result<GcReport> {
+        self.0.snapshots.gc().await?;
         inventory::gc(&self.0.engine).await.map(GcReport::new)
     }
 
@@ -123,6 +133,18 @@ impl BackendDriver for Driver {
 
     async fn prune(&self, _: PruneRequest) -> Result<PruneReport> {
         agent_volume::prune(&self.0).await?;
-        images::prune(&self.0.engine).await.map(PruneReport::new)
+        images::prune(&self.0.engine, &self.0.snapshots.images().await?).await.map(PruneReport::new)
+    }
+
+    async fn snapshots(&self, _: SnapshotsRequest) -> Result<Listing<SnapshotInfo>> {
+        self.0.snapshots.list(NAME).await.map(Listing::of)
+    }
+
+    async fn find_snapshot(&self, request: FindSnapshotRequest) -> Result<SnapshotInfo> {
+        self.0.snapshots.find(request.id).await
+    }
+
+    async fn delete_snapshot(&self, request: DeleteSnapshotRequest) -> Result<Done> {
+        self.0.snapshots.delete(request.id).await.map(|()| Done::new())
     }
 }

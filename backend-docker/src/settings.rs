@@ -6,14 +6,10 @@ use bollard::models::{
     ContainerCreateBody, HealthConfig, HostConfig, HostConfigLogConfig, Mount, MountBindOptions, MountType,
 };
 use sandkit_core::{Error, ErrorKind, GuestPath, Result, Spec};
-use sandkit_host::HostMount;
+use sandkit_host::{HostMount, ROOT_CAPABILITIES};
 
 use crate::{Host, agent_volume};
 
-/// What root needs to install packages and to become other users. Of Docker's default set this
-/// leaves out raw sockets, device nodes, chroot and file capabilities.
-const CAPABILITIES: [&str; 8] =
-    ["CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "SETGID", "SETUID", "NET_BIND_SERVICE"];
 const CPU_PERIOD_MICROS: i64 = 100_000;
 /// From this version a read-only mount covers the mounts below it too.
 const RECURSIVE_READ_ONLY: (usize, usize) = (1, 44);
@@ -43,7 +39,9 @@ pub(crate) fn container(
         log_config: Some(HostConfigLogConfig { typ: Some("none".into()), config: None }),
         cap_drop: Some(vec!["ALL".into()]),
         // Without AUDIT_WRITE, sudo complains on every run.
-        cap_add: Some(CAPABILITIES.into_iter().chain(escalation.then_some("AUDIT_WRITE")).map(String::from).collect()),
+        cap_add: Some(
+            ROOT_CAPABILITIES.into_iter().chain(escalation.then_some("AUDIT_WRITE")).map(String::from).collect(),
+        ),
         security_opt: Some(vec![format!("no-new-privileges={}", !escalation)]),
         runtime: host.runtime.clone(),
         // The engine's own forbids running programs from it.
@@ -59,10 +57,15 @@ pub(crate) fn container(
         mounts: Some(all_mounts),
         ..Default::default()
     };
-    Ok(ContainerCreateBody {
+    Ok(ContainerCreateBody { host_config: Some(host_config), ..attached(image, "resident", labels) })
+}
+
+/// A container that runs the guest program in `role`, for as long as one client is attached.
+pub(crate) fn attached(image: &str, role: &str, labels: HashMap<String, String>) -> ContainerCreateBody {
+    ContainerCreateBody {
         image: Some(image.to_owned()),
         entrypoint: Some(vec![agent_volume::PROGRAM.into()]),
-        cmd: Some(vec!["resident".into()]),
+        cmd: Some(vec![role.into()]),
         // The agent applies the image's user and work folder to each command itself.
         user: Some("0:0".into()),
         working_dir: Some("/".into()),
@@ -77,9 +80,8 @@ pub(crate) fn container(
         // The engine closes the agent's stdin when the owner's connection drops.
         stdin_once: Some(true),
         labels: Some(labels),
-        host_config: Some(host_config),
         ..Default::default()
-    })
+    }
 }
 
 fn bind(mount: &HostMount, api_version: (usize, usize)) -> Result<Vec<Mount>> {

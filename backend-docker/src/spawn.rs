@@ -1,126 +1,144 @@
-//! Makes and starts a sandbox's container.
+//! Makes and starts containers.
 
 use std::sync::Arc;
 
+use bollard::container::AttachContainerResults;
 use bollard::models::ContainerCreateBody;
 use bollard::query_parameters::{AttachContainerOptions, CreateContainerOptions};
-use sandkit_core::driver::{Opened, SpawnRequest, blocking};
+use sandkit_core::driver::{Opened, Section, SpawnRequest, blocking};
 use sandkit_core::{Error, ErrorKind, Result, SandboxId, SandboxInfo};
 use sandkit_guest::boot::Resident;
 use sandkit_guest::plan::to_line;
+use sandkit_guest::wire::Raw;
 use sandkit_host::{AgentSandbox, Record, host_mounts};
-use sandkit_image::Freshness;
 use tokio::io::AsyncWriteExt;
 
-use crate::container::{self, Container, whole_millis};
+use crate::container::{self, Container, Input, whole_millis};
 use crate::engine::{Engine, SLOW};
 use crate::{Host, agent_volume, images, inventory, settings};
 
-/// What it takes to start the container, more than once if need be.
-struct Launch {
-    host: Arc<Host>,
-    record: Record,
-    name: String,
-    body: ContainerCreateBody,
-    resident: Resident,
-}
-
 pub(crate) async fn spawn(host: &Arc<Host>, SpawnRequest { spec, progress, .. }: SpawnRequest) -> Result<Opened> {
-    let (mounted, home) = (spec.clone(), host.home.clone());
-    let mounts = blocking(move || host_mounts(&mounted, &home)).await?;
-    let image = images::ready(host, spec.get_image(), Freshness::Cached, &progress).await?;
+    let (mut info, home) = (SandboxInfo::new(SandboxId::random(crate::NAME)?, &spec), host.home.clone());
+    let (mounts, mut info) = blocking(move || Ok((host_mounts(&mut info, &home)?, info))).await?;
+    let restoring = host.snapshots.restoring(&spec).await?;
+    let image =
+        images::base(host, spec.get_image(), restoring.as_ref().map(|restoring| &restoring.layer), &progress).await?;
 
-    let mut info = SandboxInfo::new(SandboxId::random(crate::NAME)?, &spec);
-    info.expires_at = whole_millis(info.expires_at);
+    // The lifetime starts once the image is there.
+    info.created_at = std::time::SystemTime::now();
+    info.expires_at = whole_millis(info.created_at + spec.get_lifetime());
+    (info.image, info.image_id) = (image.info.name, image.identity);
     let env = image.config.apply(&spec, &mut info);
     let record = Record::new(info.clone())?;
-    let launch = Launch {
-        host: Arc::clone(host),
-        name: inventory::name(&info.id, info.expires_at),
-        body: settings::container(
-            host,
-            &spec,
-            &image.id,
-            &mounts,
-            inventory::labels(&info.id, Some(record.encode()?)),
-        )?,
-        resident: Resident {
-            boot: record.boot(env),
-            lifetime: spec.get_lifetime(),
-            memory_is_limited: info.limits.memory.is_some(),
-        },
-        record,
+    let body =
+        settings::container(host, &spec, &image.id, &mounts, inventory::labels(&info.id, Some(record.encode()?)))?;
+    let is_mounted =
+        |volume: &String| mounts.iter().any(|mount| sandkit_core::GuestPath::from(volume).starts_with(&mount.guest));
+    let resident = Resident {
+        boot: record.boot(env),
+        lifetime: spec.get_lifetime(),
+        memory_is_limited: info.limits.memory.is_some(),
+        restore: restoring.as_ref().map(|restoring| restoring.plan(&spec, &info.user, None)),
+        volumes: image.volumes.iter().filter(|volume| !is_mounted(volume)).map(Raw::os).collect(),
     };
-    // The engine finishes a call whose caller has left, so this runs to its end in a task of its
-    // own. If nobody takes the result, dropping it removes the container.
-    let started = tokio::spawn(async move {
-        match launch.attempt().await {
-            Err(error) if error.message().contains(agent_volume::PROGRAM) => {
-                agent_volume::fill(&launch.host, &image.id).await?;
-                launch.attempt().await
-            }
-            settled => settled,
+    let (mut attached, unclaimed) = start(host, inventory::name(&info.id, info.expires_at, false), body).await?;
+    let container = Container::new(Arc::clone(host), unclaimed.id().to_owned(), record.clone());
+    let ready = async {
+        greet(&mut attached.input, &resident, restoring.map(|restoring| restoring.layer.tar)).await?;
+        container.own(attached.output, attached.input);
+        let sandbox = AgentSandbox::new(Arc::new(container), record.key());
+        sandbox.check(0).await?;
+        if record.is_detached() {
+            sandbox.detach().await?;
         }
-    });
-    let (sandbox, unclaimed) =
-        started.await.map_err(|cause| Error::io("the start was interrupted", cause.into()))??;
+        Ok(sandbox)
+    };
+    let (sandbox, unclaimed) = unclaimed.unless_failed(ready.await).await?;
     unclaimed.claim();
     Ok(Opened::new(Arc::new(sandbox), info))
 }
 
-impl Launch {
-    async fn attempt(&self) -> Result<(AgentSandbox, Unclaimed)> {
-        let engine = &self.host.engine;
-        let options = CreateContainerOptions { name: Some(self.name.clone()), ..Default::default() };
-        let created = engine.call(SLOW, engine.api.create_container(Some(options), self.body.clone())).await?;
-        let started = match created
-            .warnings
-            .iter()
-            .find(|warning| warning.contains("discarded") || warning.contains("not support"))
-        {
-            Some(warning) => {
-                Err(Error::new(ErrorKind::Unsupported, format!("the engine would ignore an option: {warning}")))
-            }
-            None => self.start(&created.id).await,
-        };
-        match started {
-            Ok(sandbox) => Ok((sandbox, Unclaimed(Some((engine.clone(), created.id))))),
-            Err(error) => {
-                container::remove(engine, &created.id).await.ok();
-                Err(error)
-            }
-        }
-    }
-
-    async fn start(&self, id: &str) -> Result<AgentSandbox> {
-        let engine = &self.host.engine;
-        let streams =
-            AttachContainerOptions { stream: true, stdin: true, stdout: true, stderr: true, ..Default::default() };
-        let mut attached = engine.call(SLOW, engine.api.attach_container(id, Some(streams))).await?;
-        engine.call(SLOW, engine.api.start_container(id, None)).await?;
-        let line = to_line(&self.resident).map_err(|cause| Error::io("cannot encode the agent's settings", cause))?;
-        // If this fails the agent has ended, and the check says why.
-        tokio::time::timeout(SLOW, async { attached.input.write_all(&line).await.and(attached.input.flush().await) })
-            .await
-            .ok();
-
-        let container = Container::new(engine.clone(), id.to_owned(), self.record.clone());
-        container.own(attached.output, attached.input);
-        let sandbox = AgentSandbox::new(Arc::new(container), self.record.key());
-        sandbox.check().await?;
-        if self.record.is_detached() {
-            sandbox.detach().await?;
-        }
-        Ok(sandbox)
+/// Sends the agent its settings and its layer. If it stops reading it has ended, and a call will say why.
+async fn greet(input: &mut Input, resident: &Resident, mut layer: Option<Section>) -> Result<()> {
+    let mut chunk = to_line(resident).map_err(|cause| Error::io("cannot encode the agent's settings", cause))?;
+    loop {
+        let sent = tokio::time::timeout(SLOW, async { input.write_all(&chunk).await.and(input.flush().await) }).await;
+        let Some(mut rest) = layer.filter(|rest| rest.length > 0 && matches!(sent, Ok(Ok(())))) else { return Ok(()) };
+        (chunk, layer) = blocking(move || {
+            chunk.clear();
+            std::io::copy(&mut std::io::Read::take(&mut rest, 1 << 20), &mut chunk)
+                .map_err(|cause| Error::io("cannot read the layer", cause))?;
+            Ok((chunk, Some(rest)))
+        })
+        .await?;
     }
 }
 
-/// Removes a container, even a detached one, whose spawn was cancelled.
-struct Unclaimed(Option<(Engine, String)>);
+/// Starts a container that runs the guest program, with its streams attached.
+pub(crate) async fn start(
+    host: &Arc<Host>,
+    name: String,
+    body: ContainerCreateBody,
+) -> Result<(AttachContainerResults, Unclaimed)> {
+    let host = Arc::clone(host);
+    // The engine finishes a call whose caller has left, so this runs to its end in a task of its
+    // own. If nobody takes the result, dropping it removes the container.
+    let started = tokio::spawn(async move {
+        match attempt(&host.engine, &name, body.clone()).await {
+            Err(error) if error.message().contains(agent_volume::PROGRAM) => {
+                agent_volume::fill(&host, body.image.as_deref().unwrap_or_default()).await?;
+                attempt(&host.engine, &name, body).await
+            }
+            settled => settled,
+        }
+    });
+    started.await.map_err(|cause| Error::io("the start was interrupted", cause.into()))?
+}
+
+async fn attempt(
+    engine: &Engine,
+    name: &str,
+    body: ContainerCreateBody,
+) -> Result<(AttachContainerResults, Unclaimed)> {
+    let options = CreateContainerOptions { name: Some(name.to_owned()), ..Default::default() };
+    let created = engine.call(SLOW, engine.api.create_container(Some(options), body)).await?;
+    let unclaimed = Unclaimed(Some((engine.clone(), created.id.clone())));
+    let started = async {
+        if let Some(warning) =
+            created.warnings.iter().find(|warning| warning.contains("discarded") || warning.contains("not support"))
+        {
+            return Err(Error::new(ErrorKind::Unsupported, format!("the engine would ignore an option: {warning}")));
+        }
+        let streams =
+            AttachContainerOptions { stream: true, stdin: true, stdout: true, stderr: true, ..Default::default() };
+        let attached = engine.call(SLOW, engine.api.attach_container(&created.id, Some(streams))).await?;
+        engine.call(SLOW, engine.api.start_container(&created.id, None)).await.map(|()| attached)
+    };
+    unclaimed.unless_failed(started.await).await
+}
+
+/// Removes a container, even a detached one, whose start failed or was cancelled.
+pub(crate) struct Unclaimed(Option<(Engine, String)>);
 
 impl Unclaimed {
-    fn claim(mut self) {
+    fn id(&self) -> &str {
+        self.0.as_ref().map_or("", |(_, id)| id)
+    }
+
+    pub(crate) fn claim(mut self) {
         self.0 = None;
+    }
+
+    /// After a failure, returns once the container is gone.
+    async fn unless_failed<T>(self, outcome: Result<T>) -> Result<(T, Self)> {
+        match (outcome, &self.0) {
+            (Err(error), Some((engine, id))) => {
+                container::remove(engine, id).await.ok();
+                self.claim();
+                Err(error)
+            }
+            (outcome, _) => outcome.map(|value| (value, self)),
+        }
     }
 }
 

@@ -4,10 +4,11 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
-use sandkit::{ByteSize, Isolation, Mount, SandboxId};
+use sandkit::{ByteSize, Isolation, Mount, SandboxId, SnapshotId, SnapshotKind};
 
-use crate::values::{self, Timeout};
+use crate::values::{self, Saved, Timeout};
 
 /// Runs untrusted commands in a sandbox
 #[derive(Debug, Parser)]
@@ -25,6 +26,8 @@ pub(crate) struct Cli {
 }
 
 const EXIT_CODES: &str = "Exits with the command's code: 124 on timeout, 125 for sandkit's own failure, 126 and 127 as a shell does, 128+N on signal N.";
+
+const INHERITS: &str = "Whatever no flag sets comes from the source.";
 
 #[derive(Debug, Subcommand)]
 pub(crate) enum Action {
@@ -49,6 +52,30 @@ pub(crate) enum Action {
     },
     /// Remove what dead owners left behind
     Gc(Format),
+    /// Stop a sandbox's processes where they are
+    Pause {
+        /// The sandbox
+        id: SandboxId,
+    },
+    /// Let a paused sandbox go on
+    Resume {
+        /// The sandbox
+        id: SandboxId,
+    },
+    /// Save a sandbox's state, and print the snapshot's id
+    Snapshot(SnapshotArgs),
+    /// List and delete snapshots
+    Snapshots(SnapshotsArgs),
+    /// Start detached copies of a sandbox, and print their ids
+    #[command(after_help = INHERITS)]
+    Fork(ForkArgs),
+    /// Write a sandbox's files to an archive, which `create --from` restores on any backend
+    Export(ExportArgs),
+    /// Copy a sandbox to another backend, and print the new id; the source goes on
+    #[command(after_help = INHERITS)]
+    Migrate(MigrateArgs),
+    /// List the paths that were added (A), changed (C) and deleted (D)
+    Diff(DiffArgs),
     /// List, pull and prune images
     Images(ImagesArgs),
     /// Say which backends work here, what they can do, and how to fix the rest
@@ -70,7 +97,19 @@ pub(crate) struct Format {
 }
 
 #[derive(Debug, Args)]
+pub(crate) struct ListFormat {
+    /// Print only the ids
+    #[arg(short, long, conflicts_with = "json")]
+    pub(crate) quiet: bool,
+    #[command(flatten)]
+    pub(crate) format: Format,
+}
+
+#[derive(Debug, Args)]
 pub(crate) struct RunArgs {
+    /// Start from a snapshot, or from a file that `export` wrote
+    #[arg(long, value_name = "SNAPSHOT_OR_ARCHIVE", value_parser = OsStringValueParser::new().try_map(values::saved))]
+    pub(crate) from: Option<Saved>,
     /// Copy a file or a tree's contents in first
     #[arg(long, value_name = "HOST:GUEST", value_parser = values::host_and_guest)]
     pub(crate) copy_in: Vec<(PathBuf, String)>,
@@ -85,6 +124,9 @@ pub(crate) struct RunArgs {
 
 #[derive(Debug, Args)]
 pub(crate) struct CreateArgs {
+    /// Start from a snapshot, or from a file that `export` wrote
+    #[arg(long, value_name = "SNAPSHOT_OR_ARCHIVE", value_parser = OsStringValueParser::new().try_map(values::saved))]
+    pub(crate) from: Option<Saved>,
     #[command(flatten)]
     pub(crate) format: Format,
     #[command(flatten)]
@@ -169,6 +211,15 @@ pub(crate) struct SpecArgs {
     /// Let setuid programs such as sudo gain privileges
     #[arg(long)]
     pub(crate) allow_privilege_escalation: bool,
+    /// Run this shell line first in each sandbox that is restored or forked, as to reseed a process
+    #[arg(long, value_name = "LINE")]
+    pub(crate) after_restore: Option<String>,
+    /// Give every restored file to the sandbox's user
+    #[arg(long)]
+    pub(crate) flatten_owners: bool,
+    /// Restore the files of a memory snapshot, and not its processes
+    #[arg(long)]
+    pub(crate) files_only: bool,
     /// Read the spec from a TOML or JSON file; flags win over it
     #[arg(long, value_name = "FILE")]
     pub(crate) config: Option<PathBuf>,
@@ -187,9 +238,99 @@ pub(crate) struct LsArgs {
     /// List only sandboxes with this label
     #[arg(long, value_name = "K=V", value_parser = values::pair)]
     pub(crate) label: Vec<(String, String)>,
-    /// Print only the ids
-    #[arg(short, long, conflicts_with = "json")]
-    pub(crate) quiet: bool,
+    #[command(flatten)]
+    pub(crate) listing: ListFormat,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct SnapshotArgs {
+    /// The sandbox
+    pub(crate) id: SandboxId,
+    /// Save every file change, or the running processes too
+    #[arg(long, value_name = "files|memory", default_value_t = SnapshotKind::Files)]
+    pub(crate) kind: SnapshotKind,
+    #[command(flatten)]
+    pub(crate) format: Format,
+}
+
+#[derive(Debug, Args)]
+#[command(args_conflicts_with_subcommands = true)]
+pub(crate) struct SnapshotsArgs {
+    #[command(subcommand)]
+    pub(crate) action: Option<SnapshotsAction>,
+    #[command(flatten)]
+    pub(crate) listing: ListFormat,
+}
+
+#[derive(Debug, Subcommand)]
+pub(crate) enum SnapshotsAction {
+    /// List the snapshots, oldest first (the default)
+    Ls(ListFormat),
+    /// Delete snapshots; sandboxes that started from them go on
+    Rm {
+        /// The snapshots
+        #[arg(required = true, value_name = "ID")]
+        ids: Vec<SnapshotId>,
+    },
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct ForkArgs {
+    /// The sandbox
+    pub(crate) id: SandboxId,
+    /// How many copies
+    #[arg(short = 'n', long, value_name = "N", default_value_t = 1)]
+    pub(crate) count: usize,
+    /// Copy the files, or the running processes too [default: memory where the backend can]
+    #[arg(long, value_name = "files|memory")]
+    pub(crate) kind: Option<SnapshotKind>,
+    #[command(flatten)]
+    pub(crate) format: Format,
+    #[command(flatten)]
+    pub(crate) spec: SpecArgs,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct ExportArgs {
+    /// The sandbox
+    pub(crate) id: SandboxId,
+    /// The archive to write; one that exists is replaced
+    pub(crate) file: PathBuf,
+    #[command(flatten)]
+    pub(crate) folders: Folders,
+    #[command(flatten)]
+    pub(crate) format: Format,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct MigrateArgs {
+    /// The sandbox
+    pub(crate) id: SandboxId,
+    /// The backend to copy it to, with any settings as NAME?KEY=VALUE
+    #[arg(long, value_name = "BACKEND")]
+    pub(crate) to: String,
+    #[command(flatten)]
+    pub(crate) folders: Folders,
+    #[command(flatten)]
+    pub(crate) format: Format,
+    #[command(flatten)]
+    pub(crate) spec: SpecArgs,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct Folders {
+    /// Take only this folder, which then suits any image; may be repeated [default: every change]
+    #[arg(long, value_name = "DIR")]
+    pub(crate) path: Vec<OsString>,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct DiffArgs {
+    /// The sandbox
+    pub(crate) id: SandboxId,
+    /// Compare with this snapshot [default: the image]
+    #[arg(long, value_name = "SNAPSHOT")]
+    pub(crate) since: Option<SnapshotId>,
     #[command(flatten)]
     pub(crate) format: Format,
 }
@@ -213,7 +354,7 @@ pub(crate) enum ImagesAction {
         #[arg(required = true, value_name = "IMAGE")]
         images: Vec<String>,
     },
-    /// Remove sandkit's copies of images that no sandbox is using, and list them
+    /// Remove sandkit's copies of images that no sandbox or snapshot needs, and list them
     Prune,
 }
 

@@ -6,6 +6,7 @@ use std::path::Path;
 use sandkit::{Error, ErrorKind, Result, Spec};
 
 use crate::args::SpecArgs;
+use crate::values::Saved;
 
 const MAX_SIZE: u64 = 1 << 20;
 
@@ -25,6 +26,9 @@ pub(crate) fn spec(args: SpecArgs) -> Result<Spec> {
         mount,
         min_isolation,
         allow_privilege_escalation,
+        after_restore,
+        flatten_owners,
+        files_only,
         config,
     } = args;
     let mut spec = config.as_deref().map(read).transpose()?.unwrap_or_default();
@@ -40,7 +44,21 @@ pub(crate) fn spec(args: SpecArgs) -> Result<Spec> {
     spec = mount.into_iter().fold(spec, Spec::mount);
     spec = env.into_iter().fold(spec, |spec, (name, value)| spec.env(name, value));
     spec = label.into_iter().fold(spec, |spec, (key, value)| spec.label(key, value));
-    Ok(if allow_privilege_escalation { spec.allow_privilege_escalation() } else { spec })
+    spec = after_restore.into_iter().fold(spec, Spec::after_restore);
+    let switches = [
+        (allow_privilege_escalation, Spec::allow_privilege_escalation as fn(Spec) -> Spec),
+        (flatten_owners, Spec::flatten_owners),
+        (files_only, Spec::files_only),
+    ];
+    Ok(switches.into_iter().filter(|(is_on, _)| *is_on).fold(spec, |spec, (_, set)| set(spec)))
+}
+
+pub(crate) fn spec_from(saved: Option<Saved>, args: SpecArgs) -> Result<Spec> {
+    spec(args).map(|spec| match saved {
+        Some(Saved::Snapshot(id)) => spec.with_snapshot(id),
+        Some(Saved::Archive(file)) => spec.with_archive(file),
+        None => spec,
+    })
 }
 
 fn read(path: &Path) -> Result<Spec> {

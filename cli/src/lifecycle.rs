@@ -1,7 +1,9 @@
 //! `create`, `ls`, `rm` and `gc`.
 
-use std::time::{Duration, SystemTime};
+use std::fmt::Display;
+use std::time::SystemTime;
 
+use futures_util::future::{join_all, try_join_all};
 use sandkit::{Backend, ErrorKind, Filter, Result, Sandbox, SandboxId, SandboxInfo};
 use serde_json::{Value, json};
 
@@ -31,28 +33,39 @@ impl Choice {
     }
 
     /// An id names its own backend. The choice only lends its settings, when it is that one.
-    pub(crate) async fn connect(&self, id: &SandboxId) -> Result<Sandbox> {
+    pub(crate) async fn open_for_id(&self, backend: &str) -> Result<Backend> {
         let registry = sandkit::registry();
         if self.named().is_some_and(|named| registry.names().all(|known| named.split('?').next() != Some(known))) {
             // Fails, in the usual words.
             self.open().await?;
         }
-        let same = self.named().filter(|named| named.split('?').next() == Some(id.backend()));
-        sandkit::open(same.unwrap_or(id.backend())).await?.connect(id).await
+        sandkit::open(self.named().filter(|named| named.split('?').next() == Some(backend)).unwrap_or(backend)).await
+    }
+
+    pub(crate) async fn connect(&self, id: &SandboxId) -> Result<Sandbox> {
+        self.open_for_id(id.backend()).await?.connect(id).await
     }
 }
 
 pub(crate) async fn create(backend: &Choice, args: CreateArgs) -> Result<u8> {
-    let spec = config::spec(args.spec)?.detached();
-    let sandbox = backend.open().await?.spawn(spec).await?;
-    let printed = if args.format.json {
-        sandbox.info().await.and_then(|info| print::line(describe(&info)))
+    let spec = config::spec_from(args.from, args.spec)?.detached();
+    announce(&[backend.open().await?.spawn(spec).await?], &args.format, |mut only| only.remove(0)).await
+}
+
+/// Prints new detached sandboxes, and tears them down if that fails, since nobody then knows their ids.
+pub(crate) async fn announce(
+    sandboxes: &[Sandbox],
+    format: &Format,
+    as_json: impl FnOnce(Vec<Value>) -> Value,
+) -> Result<u8> {
+    let printed = if format.json {
+        let infos = try_join_all(sandboxes.iter().map(Sandbox::info)).await;
+        infos.and_then(|infos| print::line(as_json(infos.iter().map(describe).collect())))
     } else {
-        print::line(sandbox.id())
+        print::lines(sandboxes.iter().map(Sandbox::id))
     };
-    // Nobody knows its id.
     if !matches!(printed, Ok(0)) {
-        sandbox.teardown().await?;
+        join_all(sandboxes.iter().map(Sandbox::teardown)).await.into_iter().collect::<Result<()>>()?;
     }
     printed
 }
@@ -61,34 +74,30 @@ pub(crate) async fn ls(backend: &Choice, args: LsArgs) -> Result<u8> {
     let filter = args.label.into_iter().fold(Filter::all(), |filter, (key, value)| filter.label(key, value));
     let mut listed = backend.open().await?.list(filter).await?;
     listed.sort_by_key(|info| info.created_at);
-    if args.format.json {
+    if args.listing.format.json {
         return print::line(listed.iter().map(describe).collect::<Value>());
     }
-    if args.quiet {
-        return listed.iter().try_fold(0, |_, info| print::line(&info.id));
+    if args.listing.quiet {
+        return print::lines(listed.iter().map(|info| &info.id));
     }
-    let mut rows = vec![["ID", "IMAGE", "AGE", "ENDS IN", "LABELS"].map(String::from)];
+    let mut rows = vec![["ID", "STATE", "IMAGE", "AGE", "ENDS IN", "LABELS"].map(String::from)];
     rows.extend(listed.iter().map(|info| {
         let labels: Vec<_> =
             info.labels.iter().map(|(key, value)| format!("{}={}", key.escape_debug(), value.escape_debug())).collect();
         let now = SystemTime::now();
         [
             info.id.to_string(),
+            if info.paused { "paused" } else { "running" }.to_owned(),
             info.image.clone(),
-            span(info.created_at, now),
-            span(now, info.expires_at),
+            print::span(info.created_at, now),
+            print::span(now, info.expires_at),
             labels.join(","),
         ]
     }));
     print::line(print::table(&rows))
 }
 
-fn span(from: SystemTime, to: SystemTime) -> String {
-    humantime::format_duration(Duration::from_secs(to.duration_since(from).unwrap_or_default().as_secs())).to_string()
-}
-
 fn describe(info: &SandboxInfo) -> Value {
-    let time = |time| humantime::format_rfc3339_seconds(time).to_string();
     json!({
         "id": info.id,
         "backend": info.id.backend(),
@@ -98,25 +107,36 @@ fn describe(info: &SandboxInfo) -> Value {
         "labels": info.labels,
         "limits": info.limits,
         "detached": info.detached,
-        "created_at": time(info.created_at),
-        "expires_at": time(info.expires_at),
+    "paused": info.paused,
+        "created_at": print::time(info.created_at),
+        "expires_at": print::time(info.expires_at),
     })
 }
 
 /// Tries every id. One that has ended already is what the user wanted.
 pub(crate) async fn rm(backend: &Choice, ids: &[SandboxId]) -> Result<u8> {
+    let remove = async |id: &SandboxId| backend.connect(id).await?.teardown().await;
+    Ok(remove_each(ids, remove, (ErrorKind::Gone, "is not running")).await)
+}
+
+/// Returns the exit code. An error of the kind `absent` is only noted, in those words.
+pub(crate) async fn remove_each<Id: Display>(
+    ids: &[Id],
+    remove: impl AsyncFn(&Id) -> Result<()>,
+    (absent, words): (ErrorKind, &str),
+) -> u8 {
     let mut code = 0;
     for id in ids {
-        match async { backend.connect(id).await?.teardown().await }.await {
+        match remove(id).await {
             Ok(()) => {}
-            Err(error) if error.kind() == ErrorKind::Gone => print::note(format_args!("{id} is not running")),
+            Err(error) if error.kind() == absent => print::note(format_args!("{id} {words}")),
             Err(error) => {
                 print::note(error);
                 code = crate::OWN_FAILURE;
             }
         }
     }
-    Ok(code)
+    code
 }
 
 pub(crate) async fn gc(backend: &Choice, format: &Format) -> Result<u8> {
@@ -127,5 +147,5 @@ pub(crate) async fn gc(backend: &Choice, format: &Format) -> Result<u8> {
     if removed.is_empty() {
         print::note("there was nothing to remove");
     }
-    removed.iter().try_fold(0, |_, id| print::line(id))
+    print::lines(removed)
 }

@@ -12,6 +12,7 @@ mod print;
 mod progress;
 mod run;
 mod signals;
+mod snapshots;
 mod streams;
 mod terminal;
 mod values;
@@ -57,6 +58,14 @@ async fn perform(Cli { backend, action }: Cli) -> Result<u8> {
         Action::Ls(args) => lifecycle::ls(&backend, args).await,
         Action::Rm { ids } => lifecycle::rm(&backend, &ids).await,
         Action::Gc(format) => lifecycle::gc(&backend, &format).await,
+        Action::Pause { id } => backend.connect(&id).await?.pause().await.map(|()| 0),
+        Action::Resume { id } => backend.connect(&id).await?.resume().await.map(|()| 0),
+        Action::Snapshot(args) => signals::unless_interrupted(snapshots::snapshot(&backend, args)).await,
+        Action::Snapshots(args) => snapshots::snapshots(&backend, args).await,
+        Action::Fork(args) => signals::unless_interrupted(snapshots::fork(&backend, args)).await,
+        Action::Export(args) => signals::unless_interrupted(snapshots::export(&backend, args)).await,
+        Action::Migrate(args) => signals::unless_interrupted(snapshots::migrate(&backend, args)).await,
+        Action::Diff(args) => snapshots::diff(&backend, args).await,
         Action::Images(args) => signals::unless_interrupted(images::images(&backend, args)).await,
         Action::Doctor(format) => doctor::doctor(&backend, &format).await,
         Action::Conformance(args) => conformance::conformance(&backend, args).await,

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::time::{Duration, SystemTime};
 
 use sandkit::{Error, Result};
 
@@ -12,6 +13,12 @@ pub(crate) const BROKEN_PIPE: u8 = 128 + 13;
 pub(crate) fn line(text: impl Display) -> Result<u8> {
     crate::progress::clear();
     code_after(writeln!(io::stdout(), "{text}"))
+}
+
+pub(crate) fn lines(texts: impl IntoIterator<Item = impl Display>) -> Result<u8> {
+    crate::progress::clear();
+    let mut stdout = io::BufWriter::new(io::stdout());
+    code_after(texts.into_iter().try_for_each(|text| writeln!(stdout, "{text}")).and_then(|()| stdout.flush()))
 }
 
 /// A reader that has had enough, such as `head`, is no error.
@@ -30,6 +37,14 @@ pub(crate) fn note(text: impl Display) {
 
 pub(crate) fn megabytes(bytes: u64) -> String {
     format!("{:.1} MB", bytes as f64 / 1e6)
+}
+
+pub(crate) fn span(from: SystemTime, to: SystemTime) -> String {
+    humantime::format_duration(Duration::from_secs(to.duration_since(from).unwrap_or_default().as_secs())).to_string()
+}
+
+pub(crate) fn time(time: SystemTime) -> String {
+    humantime::format_rfc3339_seconds(time).to_string()
 }
 
 /// Rows with their columns aligned.

@@ -7,8 +7,8 @@ use crate::lifecycle::Choice;
 use crate::values::Timeout;
 use crate::{config, copy, exec, signals};
 
-pub(crate) async fn run(backend: &Choice, RunArgs { copy_in, copy_out, command, spec }: RunArgs) -> Result<u8> {
-    let spec = outlasting(config::spec(spec)?, command.timeout)?;
+pub(crate) async fn run(backend: &Choice, RunArgs { from, copy_in, copy_out, command, spec }: RunArgs) -> Result<u8> {
+    let spec = outlasting(config::spec_from(from, spec)?, command.timeout)?;
     let mut spawned: Option<Sandbox> = None;
     let code = signals::unless_interrupted(async {
         let sandbox = spawned.insert(backend.open().await?.spawn(spec).await?);

@@ -1,9 +1,10 @@
 //! Parses the values of flags.
 
-use std::path::PathBuf;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use sandkit::{Error, ErrorKind, Mount, Result};
+use sandkit::{Error, ErrorKind, Mount, Result, SandboxId, SnapshotId};
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Timeout {
@@ -16,6 +17,25 @@ pub(crate) fn timeout(text: &str) -> Result<Timeout> {
         Ok(Timeout::Never)
     } else {
         sandkit::parse_duration(text).map(Timeout::After)
+    }
+}
+
+#[derive(Debug, Clone)]
+pub(crate) enum Saved {
+    Snapshot(SnapshotId),
+    Archive(PathBuf),
+}
+
+/// A file wins over an id, since `my-snap-1` is a likely name for one.
+pub(crate) fn saved(text: OsString) -> Result<Saved> {
+    let id = text.to_str().filter(|text| !Path::new(text).is_file()).unwrap_or_default();
+    match (id.parse(), id.parse::<SandboxId>()) {
+        (Ok(snapshot), _) => Ok(Saved::Snapshot(snapshot)),
+        (_, Ok(sandbox)) if sandkit::registry().names().any(|name| name == sandbox.backend()) => {
+            Err(Error::new(ErrorKind::InvalidInput, "that is a sandbox's id, and no snapshot or file")
+                .with_fix(format!("copy it with `sandkit fork {sandbox}`")))
+        }
+        _ => Ok(Saved::Archive(text.into())),
     }
 }
 

@@ -7,12 +7,12 @@ use futures_util::{StreamExt, TryFutureExt, TryStreamExt, future, stream};
 
 use crate::choice::{Choice, Driver};
 use crate::driver::{
-    BackendDriver, ConnectRequest, Description, GcRequest, ImagesRequest, ListRequest, ProbeRequest, PruneRequest,
-    PullRequest, Reporter, SpawnRequest,
+    BackendDriver, ConnectRequest, DeleteSnapshotRequest, Description, GcRequest, ImagesRequest, ListRequest,
+    ProbeRequest, PruneRequest, PullRequest, Reporter, SnapshotsRequest, SpawnRequest,
 };
 use crate::{
     Capabilities, Capability, Error, ImageInfo, Isolation, Progress, PruneReport, Result, Sandbox, SandboxId,
-    SandboxInfo, Spec, Streamed,
+    SandboxInfo, SnapshotId, SnapshotInfo, Spec, Streamed,
 };
 
 /// Spawns, finds and collects sandboxes. Clones share the backend.
@@ -34,6 +34,15 @@ impl Backend {
 
     pub(crate) fn of(choice: Choice) -> Self {
         Self { description: choice.preferred.describe().into(), choice: choice.into(), progress: Reporter::default() }
+    }
+
+    /// One of this handle's drivers alone.
+    pub(crate) fn with_driver(&self, driver: Driver) -> Self {
+        Self { progress: self.progress.clone(), ..Self::new(driver) }
+    }
+
+    pub(crate) async fn named(&self, name: &str) -> Option<Result<Driver>> {
+        self.choice.named(name).await
     }
 
     /// Has `listener` told of slow steps in `spawn` and `pull`. It must not block.
@@ -73,17 +82,27 @@ impl Backend {
         self.choice.first_able("probe", |driver| async move { driver.probe(ProbeRequest::new()).await.map(drop) }).await
     }
 
-    /// Starts a sandbox, fetching its image first if need be. An option that cannot be enforced is
+    /// Starts a sandbox, fresh or from a saved state, fetching its image first if need be.
+    /// An option that cannot be enforced is
     /// [`Unsupported`](crate::ErrorKind::Unsupported). Dropping the future leaves nothing behind.
-    pub async fn spawn(&self, spec: Spec) -> Result<Sandbox> {
-        spec.validate().map_err(|error| error.during(self.name(), "spawn"))?;
+    pub async fn spawn(&self, mut spec: Spec) -> Result<Sandbox> {
+        let spawned = async {
+            match spec.take_source()? {
+                Some(source) => Box::pin(self.restore(source, spec)).await,
+                None => self.spawn_fresh(spec).await,
+            }
+        };
+        spawned.await.map_err(|error| error.during(self.name(), "spawn"))
+    }
+
+    pub(crate) async fn spawn_fresh(&self, spec: Spec) -> Result<Sandbox> {
+        spec.validate()?;
         let attempt = |driver: Driver| {
             let mut request = SpawnRequest::new(spec.clone());
             request.progress = self.progress.clone();
             async move {
-                let description = driver.describe();
-                request.spec.check_against(&description)?;
-                Ok(Sandbox::new(driver.spawn(request).await?, description.capabilities))
+                request.spec.check_against(&driver.describe())?;
+                Ok(Sandbox::new(driver.spawn(request).await?, self.with_driver(driver)))
             }
         };
         self.choice.first_able("spawn", attempt).await
@@ -92,12 +111,11 @@ impl Backend {
     /// A handle on a running sandbox, from any process. It does not keep the sandbox alive.
     pub async fn connect(&self, id: &SandboxId) -> Result<Sandbox> {
         let connected = async {
-            let driver = self.choice.named(id.backend()).await.ok_or_else(|| {
+            let driver = self.named(id.backend()).await.ok_or_else(|| {
                 Error::invalid(format!("{id} belongs to another backend")).with_fix(format!("open `{}`", id.backend()))
             })??;
-            let capabilities = driver.describe().capabilities;
-            capabilities.require(Capability::Detach, "`connect`")?;
-            Ok(Sandbox::new(driver.connect(ConnectRequest::new(id.clone())).await?, capabilities))
+            driver.describe().capabilities.require(Capability::Detach, "`connect`")?;
+            Ok(Sandbox::new(driver.connect(ConnectRequest::new(id.clone())).await?, self.with_driver(driver)))
         };
         connected.await.map_err(|error: Error| error.during(id.backend(), "connect"))
     }
@@ -126,6 +144,27 @@ impl Backend {
         Ok(GcReport::new(reports.await?.into_iter().flat_map(|report| report.removed).collect()))
     }
 
+    /// The snapshots that this backend has taken, oldest first.
+    pub async fn snapshots(&self) -> Result<Vec<SnapshotInfo>> {
+        let list = |driver: Driver| async move {
+            driver.snapshots(SnapshotsRequest::new()).await?.items.try_collect::<Vec<_>>().await
+        };
+        let mut listed = self.on_each("snapshots", Capability::FilesSnapshot, list).await?.concat();
+        listed.sort_by_key(|snapshot| snapshot.created_at);
+        Ok(listed)
+    }
+
+    /// Deletes a snapshot. Sandboxes that started from it go on. One that does not exist is
+    /// [`NotFound`](crate::ErrorKind::NotFound).
+    pub async fn delete_snapshot(&self, id: &SnapshotId) -> Result<()> {
+        let deleted = async {
+            let driver = self.holder_of(id).await?;
+            driver.describe().capabilities.require(Capability::FilesSnapshot, "`delete_snapshot`")?;
+            driver.delete_snapshot(DeleteSnapshotRequest::new(id.clone())).await.map(drop)
+        };
+        deleted.await.map_err(|error| error.during(id.backend(), "delete_snapshot"))
+    }
+
     /// Gets `image` ready, so that no spawn has to wait for it. Unlike `spawn`, this asks the
     /// registry again what a tag means.
     pub async fn pull(&self, image: &str) -> Result<ImageInfo> {
@@ -148,7 +187,7 @@ impl Backend {
         Ok(self.on_each("images", Capability::Images, list).await?.concat())
     }
 
-    /// Removes sandkit's own copies of images, except those that a sandbox is using.
+    /// Removes sandkit's own copies of images, except those that a sandbox or a snapshot needs.
     pub async fn prune_images(&self) -> Result<PruneReport> {
         let prune = |driver: Driver| async move { driver.prune(PruneRequest::new()).await };
         let reports = self.on_each("prune_images", Capability::Images, prune).await?;

@@ -62,6 +62,16 @@ capabilities! {
     Mounts = "mounts",
     /// Pulls, lists and prunes images.
     Images = "images",
+    /// Saves a sandbox's file changes, starts sandboxes from them, and forks.
+    FilesSnapshot = "files_snapshot",
+    /// Saves running processes too.
+    MemorySnapshot = "memory_snapshot",
+    /// Writes and restores archives of every change. Archives of chosen folders need no capability.
+    LayerArchives = "layer_archives",
+    /// Lists the files that differ from the image or from a snapshot.
+    Diff = "diff",
+    /// Pauses and resumes a sandbox.
+    Pause = "pause",
     /// Limits memory.
     MemoryLimit = "memory_limit",
     /// Limits CPU time.

@@ -21,10 +21,18 @@ pub enum ErrorKind {
     ImageNotFound,
     /// The image exists but cannot be used: it is cut short, corrupt or of an unknown form.
     InvalidImage,
+    /// The saved files were made on another image.
+    ImageMismatch,
+    /// The archive or snapshot is cut short, corrupt, or from a newer sandkit.
+    InvalidArchive,
+    /// The `after_restore` hook failed, and the sandbox was torn down.
+    HookFailed,
     /// A registry or a service refused the credentials.
     Unauthorized,
     /// The sandbox has ended, or never existed.
     Gone,
+    /// The sandbox is paused, and the call had no effect.
+    Paused,
     /// The sandbox, or a service that the call needs, does not answer. [`Error::is_retry_safe`] says whether the
     /// call is known to have had no effect.
     Unreachable,
@@ -32,7 +40,7 @@ pub enum ErrorKind {
     OutcomeUnknown,
     /// The other side broke the protocol.
     Protocol,
-    /// No such file, folder or process.
+    /// No such file, folder, process or snapshot.
     NotFound,
     /// The path exists already.
     AlreadyExists,

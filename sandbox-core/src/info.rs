@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::SystemTime;
 
-use crate::{GuestPath, Limits, SandboxId, Shell, Spec};
+use crate::{GuestPath, Limits, Mount, SandboxId, Shell, Spec};
 
 /// A sandbox as it really is, with every default resolved.
 #[derive(Debug, Clone)]
@@ -11,8 +11,13 @@ use crate::{GuestPath, Limits, SandboxId, Shell, Spec};
 pub struct SandboxInfo {
     /// Its id.
     pub id: SandboxId,
-    /// The image that it runs.
+    /// The image that it runs. A path is absolute.
     pub image: String,
+    /// Tells that image from any other, whatever its name, and is the same on every backend that
+    /// has [`LayerArchives`](crate::Capability::LayerArchives). Otherwise it may be empty.
+    pub image_id: String,
+    /// The spec's variables, without the image's.
+    pub env: BTreeMap<String, String>,
     /// Who runs commands and file calls, as the spec or the image names them.
     pub user: String,
     /// Where commands run and relative paths start.
@@ -21,12 +26,18 @@ pub struct SandboxInfo {
     pub shell: Shell,
     /// Its labels.
     pub labels: BTreeMap<String, String>,
+    /// Its mounts.
+    pub mounts: Vec<Mount>,
+    /// What its clones run first.
+    pub after_restore: Option<String>,
     /// Its limits.
     pub limits: Limits,
     /// Whether setuid programs can gain privileges.
     pub privilege_escalation: bool,
     /// Whether it outlives its owner.
     pub detached: bool,
+    /// Whether it is paused.
+    pub paused: bool,
     /// When it started.
     pub created_at: SystemTime,
     /// When its lifetime ends.
@@ -40,6 +51,11 @@ impl SandboxInfo {
         Self {
             id,
             image: spec.get_image().unwrap_or_default().to_owned(),
+            image_id: String::new(),
+            env: spec.get_env().clone(),
+            mounts: spec.get_mounts().to_vec(),
+            after_restore: spec.get_after_restore().map(str::to_owned),
+            paused: false,
             user: spec.get_user().unwrap_or("root").to_owned(),
             workdir: spec.get_workdir().cloned().unwrap_or_else(|| "/workspace".into()),
             shell: spec.get_shell().clone(),

@@ -3,11 +3,13 @@
 //! Programs use the handles ([`Backend`], [`Sandbox`], [`Files`], [`Process`], [`Session`]),
 //! usually through the `sandkit` crate. Backends implement the traits in [`driver`].
 
+mod archive;
 mod backend;
 mod capability;
 mod capture;
 mod choice;
 mod command;
+mod copies;
 pub mod driver;
 mod error;
 mod events;
@@ -20,16 +22,20 @@ mod outcome;
 mod path;
 mod process;
 mod registry;
+mod restore;
 mod sandbox;
 mod session;
 mod shell;
+mod snapshot;
 mod spec;
 mod units;
 
+pub use archive::ArchiveInfo;
 pub use backend::{Backend, Filter, GcReport};
 pub use bytes::Bytes;
 pub use capability::{Capabilities, Capability, Isolation};
 pub use command::{Command, TerminalSize};
+pub use copies::{Export, Fork, Migrated, Migration};
 pub use error::{Error, ErrorKind, Result};
 pub use events::{Event, Events};
 pub use files::{Change, ChangeKind, Entry, FileKind, Files, Metadata, Transfer};
@@ -43,6 +49,7 @@ pub use registry::Registry;
 pub use sandbox::Sandbox;
 pub use session::Session;
 pub use shell::Shell;
+pub use snapshot::{Difference, DifferenceKind, SnapshotId, SnapshotInfo, SnapshotKind};
 pub use spec::{Limits, Mount, Spec};
 pub use units::{ByteSize, parse_duration};
 

@@ -49,6 +49,18 @@ impl GuestPath {
         self.components().last().filter(|name| *name != b"..").map(Self::from)
     }
 
+    /// Whether it is `folder` or lies under it, going by the names alone.
+    pub fn starts_with(&self, folder: &GuestPath) -> bool {
+        let mut names = self.components();
+        self.is_absolute() == folder.is_absolute() && folder.components().all(|name| names.next() == Some(name))
+    }
+
+    /// The folder and the last name of a tidy, absolute path.
+    pub(crate) fn split_last(&self) -> (Self, Self) {
+        let slash = self.0.iter().rposition(|byte| *byte == b'/').unwrap_or(0);
+        (self.0[..slash.max(1)].into(), self.0[slash + 1..].into())
+    }
+
     pub(crate) fn validate(&self) -> Result<()> {
         if self.0.is_empty() {
             return Err(Error::invalid("the path is empty").with_fix("use `.` for the work folder"));

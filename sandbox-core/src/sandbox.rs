@@ -7,12 +7,12 @@ use futures_util::TryStreamExt;
 use tracing::Instrument;
 
 use crate::driver::{
-    ExecMode, ExecRequest, Execution, ExtendRequest, InfoRequest, Opened, ProcessesRequest, SandboxDriver,
-    TeardownRequest,
+    ExecMode, ExecRequest, Execution, ExtendRequest, InfoRequest, Opened, PauseRequest, ProcessesRequest,
+    ResumeRequest, SandboxDriver, TeardownRequest,
 };
 use crate::events::StartExplainer;
 use crate::{
-    Capabilities, Capability, Command, Error, ErrorKind, Events, Files, GuestPath, Output, Process, ProcessId,
+    Backend, Capabilities, Capability, Command, Error, ErrorKind, Events, Files, GuestPath, Output, Process, ProcessId,
     ProcessInfo, Result, SandboxId, SandboxInfo, Session, Shell, capture,
 };
 
@@ -29,12 +29,12 @@ pub struct Sandbox(Arc<Inner>);
 struct Inner {
     driver: Arc<dyn SandboxDriver>,
     defaults: SandboxInfo,
-    capabilities: Capabilities,
+    backend: Backend,
 }
 
 impl Sandbox {
-    pub(crate) fn new(opened: Opened, capabilities: Capabilities) -> Self {
-        Self(Arc::new(Inner { driver: opened.driver, defaults: opened.info, capabilities }))
+    pub(crate) fn new(opened: Opened, backend: Backend) -> Self {
+        Self(Arc::new(Inner { driver: opened.driver, defaults: opened.info, backend }))
     }
 
     /// Its id, for [`Backend::connect`](crate::Backend::connect).
@@ -49,7 +49,7 @@ impl Sandbox {
 
     /// What its backend can do.
     pub fn capabilities(&self) -> &Capabilities {
-        &self.0.capabilities
+        self.0.backend.capabilities()
     }
 
     /// What is in force now. Fails as [`Gone`](ErrorKind::Gone) once the sandbox has ended.
@@ -145,6 +145,25 @@ impl Sandbox {
         .await
     }
 
+    /// Stops its processes where they are. Calls on its commands and files then fail as
+    /// [`Paused`](ErrorKind::Paused), and those in flight wait. Timeouts and the lifetime keep running.
+    pub async fn pause(&self) -> Result<()> {
+        self.call("pause", async {
+            self.capabilities().require(Capability::Pause, "`pause`")?;
+            self.driver().pause(PauseRequest::new()).await.map(drop)
+        })
+        .await
+    }
+
+    /// Undoes [`pause`](Self::pause), whichever client asked for that. Both are safe to call again.
+    pub async fn resume(&self) -> Result<()> {
+        self.call("resume", async {
+            self.capabilities().require(Capability::Pause, "`resume`")?;
+            self.driver().resume(ResumeRequest::new()).await.map(drop)
+        })
+        .await
+    }
+
     /// Ends every process and removes everything the sandbox had. Safe to call again.
     pub async fn teardown(&self) -> Result<()> {
         self.call("teardown", self.driver().teardown(TeardownRequest::new())).await.map(drop)
@@ -152,6 +171,10 @@ impl Sandbox {
 
     pub(crate) fn driver(&self) -> &dyn SandboxDriver {
         &*self.0.driver
+    }
+
+    pub(crate) fn backend(&self) -> &Backend {
+        &self.0.backend
     }
 
     pub(crate) fn defaults(&self) -> &SandboxInfo {

@@ -40,6 +40,23 @@ pub fn resolve(wanted: &str, passwd: &str, group: &str) -> Option<Account> {
     Some(Account { uid, gid, groups, home })
 }
 
+/// Resolves `wanted` in this process's root. The files are read afresh, since a command may have added the user.
+#[cfg(target_os = "linux")]
+pub(crate) fn find(wanted: &str) -> Result<Account, crate::wire::Failure> {
+    use std::io::Read;
+
+    use crate::wire::{Failure, FailureKind};
+
+    // A workload may have put a pipe or something endless there.
+    let read = |path: &str| {
+        let mut table = Vec::new();
+        crate::agent::open_regular(path.as_ref()).and_then(|file| file.take(4 << 20).read_to_end(&mut table)).ok();
+        String::from_utf8_lossy(&table).into_owned()
+    };
+    resolve(wanted, &read("/etc/passwd"), &read("/etc/group"))
+        .ok_or_else(|| Failure::new(FailureKind::InvalidInput, format!("the image has no user `{wanted}`")))
+}
+
 fn rows(file: &str, columns: usize) -> impl Iterator<Item = Vec<&str>> {
     file.lines().map(|line| line.split(':').collect::<Vec<_>>()).filter(move |row| row.len() >= columns)
 }

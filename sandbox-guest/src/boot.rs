@@ -4,7 +4,15 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::layer::Restore;
 use crate::wire::{Key, Raw};
+
+/// What the agent puts in an `/etc/hosts` that is missing or empty.
+pub const HOSTS: &str = "127.0.0.1\tlocalhost sandbox\n::1\tlocalhost\n";
+/// Start the names of what a file call is still making: as a new path, and in place of an old one.
+pub const SCRATCH_PREFIXES: [&str; 2] = [".sandkit-new-", ".sandkit-put-"];
+/// Keeps gVisor from putting memory in place of an empty `/tmp`. The agent removes it.
+pub const TMP_HOLDER: &str = "/tmp/.sandkit-holder";
 
 /// The agent's settings.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -31,6 +39,10 @@ pub struct Confinement {
     pub shield_host_root: bool,
     /// The capabilities to keep, as a bit mask.
     pub capabilities: u64,
+    /// Whether setuid programs may gain privileges. That needs `CAP_SYS_ADMIN` to set up.
+    pub allow_escalation: bool,
+    /// A limit for a cgroup in the sandbox's own kernel, which needs `CAP_SYS_ADMIN`.
+    pub process_limit: Option<u32>,
     /// A seccomp program, as `(code, jt, jf, k)` instructions.
     pub seccomp: Vec<(u16, u8, u8, u32)>,
 }
@@ -45,6 +57,10 @@ pub struct Resident {
     pub lifetime: std::time::Duration,
     /// Whether the cgroup that it sees counts this sandbox's out-of-memory kills.
     pub memory_is_limited: bool,
+    /// How to apply the layer that follows this line.
+    pub restore: Option<Restore>,
+    /// The mounts that are the sandbox's own, into which that layer may write.
+    pub volumes: Vec<Raw>,
 }
 
 /// The exit code of such an agent when its owner's channel closed.

@@ -8,6 +8,7 @@
 
 pub mod accounts;
 pub mod boot;
+pub mod layer;
 pub mod plan;
 pub mod wire;
 
@@ -27,11 +28,13 @@ pub fn main() -> std::process::ExitCode {
     let done = match role.to_str() {
         // Every process of the agent shows this word, so it is none that a workload would `pkill`.
         Some("kept") => agent::kept::run(),
+        Some("tunnelled") => agent::tunnelled::run(),
         Some("resident") => agent::resident::run(),
         Some("relay") => agent::resident::relay(),
         Some("keeper") => keeper::run(),
         Some("sweep") => keeper::sweep(&args),
-        Some("overlay") => keeper::mount_overlay_and_exec(&args),
+        Some("root") => keeper::prepare_root_and_exec(&args),
+        Some("layer") => layer::run(),
         _ => Err(std::io::Error::other("this program is started by sandkit, not by hand")),
     };
     match done {

@@ -1,7 +1,7 @@
 //! What a client and a keeper say to each other, as lines of JSON.
 //!
-//! The owner starts the keeper with a socket as its stdin, the *lifeline*. It sends a [`Plan`],
-//! then [`Call::Publish`], and perhaps [`Call::Detach`]. When the lifeline closes before that,
+//! The owner starts the keeper with a socket as its stdin, the *lifeline*. It sends a [`Plan`]
+//! as a parcel, with the file of any layer to apply, then [`Call::Publish`], and perhaps [`Call::Detach`]. When the lifeline closes before that,
 //! however the owner ended, the keeper ends the sandbox. Any client can make one [`Call`] on each
 //! connection to the socket in the sandbox's folder.
 
@@ -10,10 +10,13 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 
 use crate::boot::Boot;
-use crate::wire::Raw;
+use crate::layer::Restore;
+use crate::wire::{Failure, Raw};
 
 /// The keeper's socket, in the sandbox's folder.
 pub const SOCKET: &str = "keeper.sock";
+/// Where a runtime saves its memory and restores it from, in the sandbox's folder.
+pub const CHECKPOINT: &str = "checkpoint";
 
 /// Everything that the keeper makes, runs and later removes. Since the keeper makes it all, a
 /// client that stops at any moment leaves nothing.
@@ -29,16 +32,88 @@ pub struct Plan {
     pub cgroups: Vec<Cgroup>,
     /// The cgroup file that counts out-of-memory kills.
     pub oom_counter: Option<Raw>,
-    /// The runtime's command line, which must end by running the agent on the same stdin.
+    /// What takes the place of the kernel's killer.
+    pub brake: Option<Brake>,
+    /// The runtime's command line, which must end by running the agent on the same stdin and stdout.
+    /// Every command runs in the sandbox's folder.
     pub argv: Vec<Raw>,
+    /// How clients reach the agent.
+    pub transport: Transport,
+    /// How the runtime saves its memory, if it can.
+    pub checkpoints: Option<Checkpoints>,
     /// The agent's settings.
     pub boot: Boot,
     /// How long the sandbox may live.
     pub lifetime: Duration,
 }
 
-/// Something to make, at a path relative to the sandbox's folder.
+/// How clients reach the agent.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Transport {
+    /// The keeper passes it their sockets, and is never in the path of a call.
+    Handover,
+    /// The keeper carries them all over its stdin.
+    TunnelOnStdin,
+    /// The same, for a clone of a sandbox that used the other.
+    TunnelOnStdout,
+}
+
+/// The commands around a checkpoint, which ends the runtime.
 #[derive(Debug, Serialize, Deserialize)]
+pub struct Checkpoints {
+    /// Saves the memory in [`CHECKPOINT`].
+    pub save: Vec<Raw>,
+    /// Runs the runtime from there.
+    pub restore: Vec<Raw>,
+    /// Runs it afresh on the same files, when one of those has failed.
+    pub restart: Vec<Raw>,
+    /// What a runtime that has ended leaves in the way of the next, in the sandbox's folder.
+    pub stale: Vec<Raw>,
+}
+
+/// A memory cgroup that stalls what passes its limit, and kills nothing.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Brake {
+    /// Its folder.
+    pub cgroup: Raw,
+    /// Whether it is v2.
+    pub unified: bool,
+    /// Where it stalls.
+    pub limit: u64,
+    /// How much more the keeper may allow, while a hog is killed or memory is saved.
+    pub loan: u64,
+}
+
+/// The first argument of the role `root`, which then runs the rest of its arguments.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Root {
+    /// The folder that will be the sandbox's root.
+    pub target: Raw,
+    /// Whether to make the namespaces for mounting, which the caller otherwise has.
+    pub own_namespaces: bool,
+    /// What to mount on it.
+    pub overlay: Option<Overlay>,
+    /// How to apply the layer that came with the plan.
+    pub restore: Option<Restore>,
+    /// Where the runtime will mount things, free of links. The layer may not redirect them.
+    pub mounted: Vec<Raw>,
+    /// Whether to make [`TMP_HOLDER`](crate::boot::TMP_HOLDER).
+    pub hold_tmp: bool,
+}
+
+/// The folders of an overlay.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Overlay {
+    /// The image.
+    pub lower: Raw,
+    /// What the sandbox writes.
+    pub upper: Raw,
+    /// The kernel's scratch.
+    pub work: Raw,
+}
+
+/// Something to make, at a relative path.
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Content {
     /// A folder.
     Folder(Raw),
@@ -46,6 +121,35 @@ pub enum Content {
     File(Raw, String),
     /// A symbolic link to this target.
     Link(Raw, Raw),
+    /// A hard link to this file, or else a copy of it.
+    Copy(Raw, Raw),
+}
+
+impl Content {
+    /// The same, inside `folder`.
+    #[must_use]
+    pub fn under(mut self, folder: &str) -> Self {
+        let (Self::Folder(name) | Self::File(name, _) | Self::Link(name, _) | Self::Copy(name, _)) = &mut self;
+        name.0 = [folder.as_bytes(), b"/", &name.0].concat();
+        self
+    }
+
+    /// Makes it.
+    #[cfg(target_os = "linux")]
+    pub fn make_in(&self, folder: &std::path::Path) -> std::io::Result<()> {
+        use std::fs;
+        let (Self::Folder(name) | Self::File(name, _) | Self::Link(name, _) | Self::Copy(name, _)) = self;
+        let path = folder.join(name.as_path());
+        match self {
+            Self::Folder(_) => fs::create_dir(&path),
+            Self::File(_, text) => fs::write(&path, text),
+            Self::Link(_, target) => std::os::unix::fs::symlink(target.as_path(), &path),
+            Self::Copy(_, source) => {
+                fs::hard_link(source.as_path(), &path).or_else(|_| fs::copy(source.as_path(), &path).map(drop))
+            }
+        }
+        .map_err(crate::os::context(format!("cannot create {}", path.display())))
+    }
 }
 
 /// A cgroup to make and join.
@@ -72,6 +176,10 @@ pub enum Call {
     Status,
     /// Makes at least this much time remain, and asks for the status.
     Extend(Duration),
+    /// Notes whether the agent has been paused, and asks for the status.
+    MarkPaused(bool),
+    /// Saves the runtime's memory. After [`Answer::Saved`], a byte or a hang-up has it restored.
+    Checkpoint,
     /// Hands this connection to the agent. What follows on it is the agent's protocol.
     Channel,
     /// Asks to be told when the sandbox ends.
@@ -87,6 +195,17 @@ pub enum Answer {
     Status(Status),
     /// The sandbox has ended.
     Ended(Ending),
+    /// Its memory is in [`CHECKPOINT`], with this as the agent's way in, and nothing runs.
+    Saved(Transport),
+    /// It runs again as it did.
+    Restored,
+    /// Saving or restoring failed.
+    Trouble {
+        /// What happened.
+        report: String,
+        /// Whether the runtime had to start afresh, with its files and none of its processes.
+        restarted: bool,
+    },
 }
 
 /// A running sandbox.
@@ -96,6 +215,10 @@ pub struct Status {
     pub record: Option<String>,
     /// When the lifetime ends.
     pub expires_at: SystemTime,
+    /// Whether its workload is paused.
+    pub paused: bool,
+    /// Whether it is stopped for a checkpoint.
+    pub halted: bool,
 }
 
 /// Why a sandbox ended.
@@ -109,6 +232,8 @@ pub enum Ending {
     Expired,
     /// The kernel killed its agent or runtime at the memory limit.
     OutOfMemory,
+    /// The layer could not be applied.
+    Refused(Failure),
     /// The runtime ended by itself, or the plan could not be carried out.
     Failed {
         /// What happened, with the end of the runtime's stderr.
@@ -122,3 +247,21 @@ pub fn to_line(value: &impl Serialize) -> std::io::Result<Vec<u8>> {
     line.push(b'\n');
     Ok(line)
 }
+
+/// The next line of JSON on `stream`, or `None` at its end. Safe to cancel.
+pub async fn read_line<T: serde::de::DeserializeOwned>(
+    stream: &mut (impl tokio::io::AsyncRead + Unpin),
+    unread: &mut Vec<u8>,
+) -> std::io::Result<Option<T>> {
+    loop {
+        if let Some(end) = unread.iter().position(|byte| *byte == b'\n') {
+            return Ok(Some(serde_json::from_slice(unread.drain(..=end).as_slice())?));
+        }
+        if !matches!(tokio::io::AsyncReadExt::read_buf(stream, unread).await, Ok(1..)) {
+            return Ok(None);
+        }
+    }
+}
+
+#[cfg(target_os = "linux")]
+pub use crate::os::parcel::send as send_parcel;

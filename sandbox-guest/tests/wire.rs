@@ -93,7 +93,7 @@ proptest! {
         let sent = frames.len();
         block_on(async {
             let bytes = encode(&[vec![hello()], frames].concat(), KEY);
-            let (connection, traffic) = Connection::dial(&bytes[..], tokio::io::sink(), KEY).await.unwrap();
+            let (connection, traffic) = Connection::dial(&bytes[..], tokio::io::sink(), KEY, || async { false }).await.unwrap();
             let (_sender, mut receiver) = connection.open(&Request::Check).unwrap();
             traffic.await;
             let mut delivered = 0;

@@ -13,6 +13,7 @@ pub fn gone(ending: Option<&Ending>) -> Error {
             error("the sandbox's lifetime ran out").with_fix("set a longer `lifetime`, or extend it")
         }
         Some(Ending::OutOfMemory) => error("the sandbox died at its memory limit").with_fix("raise `memory`"),
+        Some(Ending::Refused(failure)) => crate::client::failure(failure.clone()),
         Some(Ending::Failed { report }) => error(&report.replace(char::is_control, " ")),
         None => error("the sandbox has ended, and the cause is not on record")
             .with_fix("`sandkit gc` removes anything that it left"),

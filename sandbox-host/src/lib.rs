@@ -5,22 +5,28 @@
 //!
 //! This crate is internal to sandkit: any release may change it.
 
-#[cfg(target_os = "linux")]
-mod cgroups;
 mod client;
 mod ending;
 #[cfg(target_os = "linux")]
 mod keeper;
+mod layer_job;
+#[cfg(target_os = "linux")]
+mod local;
 mod mounts;
 mod program;
 mod record;
+mod snapshots;
 
-#[cfg(target_os = "linux")]
-pub use cgroups::Cgroups;
-pub use client::{AgentSandbox, Channel, Launched, agent_capabilities};
+pub use client::{
+    AgentSandbox, Changes, Channel, Checkpoint, Held, Launched, ROOT_CAPABILITIES, Saver, agent_capabilities,
+};
 pub use ending::{gone, no_such_sandbox};
 #[cfg(target_os = "linux")]
-pub use keeper::{Keepers, Launch};
+pub use keeper::Launch;
+pub use layer_job::layer_job_outcome;
+#[cfg(target_os = "linux")]
+pub use local::{AGENT, Bind, Cgroups, Layout, LocalBackend, LocalRuntime, Start, find_program};
 pub use mounts::{HostMount, host_mounts, shared_memory};
 pub use program::GuestProgram;
-pub use record::Record;
+pub use record::{MemoryTerms, Record};
+pub use snapshots::{Restoring, SavedMemory, Snapshots};

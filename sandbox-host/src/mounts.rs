@@ -1,9 +1,9 @@
 //! A spec's mounts, as every runtime needs them.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use sandkit_core::driver::Home;
-use sandkit_core::{Error, GuestPath, Result, Spec};
+use sandkit_core::{Error, GuestPath, Mount, Result, SandboxInfo, Spec};
 
 /// A mount whose source exists.
 #[derive(Debug)]
@@ -18,19 +18,24 @@ pub struct HostMount {
     pub hidden: Vec<PathBuf>,
 }
 
-/// The mounts of `spec`, outermost first. Blocks.
-pub fn host_mounts(spec: &Spec, home: &Home) -> Result<Vec<HostMount>> {
-    let resolve = |mount: &sandkit_core::Mount| {
+pub(crate) fn mount(host: &Path, guest: &GuestPath, writable: bool) -> Mount {
+    if writable { Mount::writable(host, guest) } else { Mount::read_only(host, guest) }
+}
+
+/// The mounts of `info`, outermost first. It gets them in that order too, with their real sources. Blocks.
+pub fn host_mounts(info: &mut SandboxInfo, home: &Home) -> Result<Vec<HostMount>> {
+    let resolve = |mount: &Mount| {
         let host = mount.host().canonicalize().map_err(|cause| {
             Error::io(format_args!("cannot mount {}", mount.host().display()), cause)
                 .with_fix("name a file or folder that exists")
         })?;
-        let inside = |folder: &std::path::Path| Some(folder.canonicalize().ok()?.strip_prefix(&host).ok()?.to_owned());
+        let inside = |folder: &Path| Some(folder.canonicalize().ok()?.strip_prefix(&host).ok()?.to_owned());
         let hidden = home.folders().into_iter().filter_map(inside).collect();
         Ok(HostMount { guest: mount.guest().clone(), writable: mount.is_writable(), hidden, host })
     };
-    let mut mounts = spec.get_mounts().iter().map(resolve).collect::<Result<Vec<_>>>()?;
-    mounts.sort_by_key(|mount| mount.guest.components().count());
+    let mut mounts = info.mounts.iter().map(resolve).collect::<Result<Vec<_>>>()?;
+    mounts.sort_by(|a, b| a.guest.components().cmp(b.guest.components()));
+    info.mounts = mounts.iter().map(|found| mount(&found.host, &found.guest, found.writable)).collect();
     Ok(mounts)
 }
 

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::SystemTime;
 
-use sandkit_core::{Error, ErrorKind, GuestPath, Limits, Result, SandboxId, SandboxInfo, Shell, Spec};
+use sandkit_core::{Error, ErrorKind, GuestPath, Limits, Mount, Result, SandboxId, SandboxInfo, Shell, Spec};
 use sandkit_guest::boot::Boot;
+use sandkit_guest::layer::Disk;
 use sandkit_guest::wire::{Key, Raw};
 use serde::{Deserialize, Serialize};
 
@@ -15,49 +16,104 @@ const VERSION: u32 = 1;
 pub struct Record {
     version: u32,
     key: Key,
+    #[serde(flatten)]
+    facts: Facts,
+    /// Where its files are, if this host holds them.
+    pub disk: Option<Disk>,
+    /// How its memory is saved, if it can be.
+    pub memory: Option<MemoryTerms>,
+}
+
+/// What a runtime needs of a memory snapshot.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct MemoryTerms {
+    /// Names the runtime. No other can restore what it saves.
+    pub runtime: String,
+    /// The agent's program in the sandbox's folder, which is saved too.
+    pub agent: String,
+    /// Whether it can save a deleted file that is still open.
+    pub saves_deleted_files: bool,
+}
+
+/// A sandbox's info as it is stored.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Facts {
     id: SandboxId,
     image: String,
+    image_id: String,
+    env: BTreeMap<String, String>,
     user: String,
     workdir: GuestPath,
     shell: Shell,
     labels: BTreeMap<String, String>,
+    mounts: Vec<StoredMount>,
+    after_restore: Option<String>,
     limits: Limits,
     privilege_escalation: bool,
     detached: bool,
     created_at: SystemTime,
 }
 
+#[derive(Debug, Clone, Serialize, Deserialize)]
+struct StoredMount {
+    host: Raw,
+    guest: GuestPath,
+    writable: bool,
+}
+
+impl Facts {
+    pub(crate) fn of(info: SandboxInfo) -> Self {
+        let store = |mount: &Mount| StoredMount {
+            host: Raw::os(mount.host()),
+            guest: mount.guest().clone(),
+            writable: mount.is_writable(),
+        };
+        Self {
+            id: info.id,
+            image: info.image,
+            image_id: info.image_id,
+            env: info.env,
+            user: info.user,
+            workdir: info.workdir,
+            shell: info.shell,
+            labels: info.labels,
+            mounts: info.mounts.iter().map(store).collect(),
+            after_restore: info.after_restore,
+            limits: info.limits,
+            privilege_escalation: info.privilege_escalation,
+            detached: info.detached,
+            created_at: info.created_at,
+        }
+    }
+
+    pub(crate) fn info(&self, expires_at: SystemTime, paused: bool) -> SandboxInfo {
+        let (mut info, mounts) = (SandboxInfo::new(self.id.clone(), &Spec::new()), &self.mounts);
+        Self {
+            id: _,
+            image: info.image,
+            image_id: info.image_id,
+            env: info.env,
+            user: info.user,
+            workdir: info.workdir,
+            shell: info.shell,
+            labels: info.labels,
+            mounts: _,
+            after_restore: info.after_restore,
+            limits: info.limits,
+            privilege_escalation: info.privilege_escalation,
+            detached: info.detached,
+            created_at: info.created_at,
+        } = self.clone();
+        let load = |mount: &StoredMount| crate::mounts::mount(mount.host.as_path(), &mount.guest, mount.writable);
+        (info.mounts, info.expires_at, info.paused) = (mounts.iter().map(load).collect(), expires_at, paused);
+        info
+    }
+}
+
 impl Record {
     /// Describes a new sandbox, and makes its key.
     pub fn new(info: SandboxInfo) -> Result<Self> {
-        let SandboxInfo {
-            id,
-            image,
-            user,
-            workdir,
-            shell,
-            labels,
-            limits,
-            privilege_escalation,
-            detached,
-            created_at,
-            ..
-        } = info;
-        let key = Key(random()?);
-        Ok(Self {
-            version: VERSION,
-            key,
-            id,
-            image,
-            user,
-            workdir,
-            shell,
-            labels,
-            limits,
-            privilege_escalation,
-            detached,
-            created_at,
-        })
+        Ok(Self { version: VERSION, key: Key(random()?), facts: Facts::of(info), disk: None, memory: None })
     }
 
     /// The key that the agent requires.
@@ -67,42 +123,23 @@ impl Record {
 
     /// The settings for its agent, with these variables.
     pub fn boot(&self, env: BTreeMap<String, String>) -> Boot {
-        Boot {
-            key: self.key,
-            env,
-            workdir: Raw(self.workdir.as_bytes().to_vec()),
-            user: self.user.clone(),
-            confinement: None,
-        }
+        let Facts { workdir, user, .. } = &self.facts;
+        Boot { key: self.key, env, workdir: Raw(workdir.as_bytes().to_vec()), user: user.clone(), confinement: None }
     }
 
     /// The sandbox's id.
     pub fn id(&self) -> &SandboxId {
-        &self.id
+        &self.facts.id
     }
 
     /// Whether the sandbox outlives its owner.
     pub fn is_detached(&self) -> bool {
-        self.detached
+        self.facts.detached
     }
 
-    /// The sandbox, as one that ends at `expires_at`.
-    pub fn info(&self, expires_at: SystemTime) -> SandboxInfo {
-        let mut info = SandboxInfo::new(self.id.clone(), &Spec::new());
-        Self {
-            image: info.image,
-            user: info.user,
-            workdir: info.workdir,
-            shell: info.shell,
-            labels: info.labels,
-            limits: info.limits,
-            privilege_escalation: info.privilege_escalation,
-            detached: info.detached,
-            created_at: info.created_at,
-            ..
-        } = self.clone();
-        info.expires_at = expires_at;
-        info
+    /// The sandbox, with what can change about it.
+    pub fn info(&self, expires_at: SystemTime, paused: bool) -> SandboxInfo {
+        self.facts.info(expires_at, paused)
     }
 
     /// As JSON.

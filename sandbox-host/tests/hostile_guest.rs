@@ -62,6 +62,10 @@ impl Launched for Guest {
         Ok(SystemTime::now() + remaining)
     }
 
+    async fn mark_paused(&self, _: bool) -> Result<()> {
+        Ok(())
+    }
+
     async fn teardown(&self) -> Result<()> {
         Ok(())
     }

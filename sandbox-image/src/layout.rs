@@ -23,7 +23,7 @@ pub(crate) fn read(path: &Path, scratch: &Path, architecture: &str) -> io::Resul
     let folder = if path.is_dir() {
         path
     } else if may_hold_layers(&whole)? {
-        unpack(std::slice::from_ref(&whole), scratch, |_| ())?;
+        unpack(std::slice::from_ref(&whole), scratch, false, |_| ())?;
         scratch
     } else {
         return Ok(Image { layers: vec![whole], config: Config::default() });

@@ -17,7 +17,7 @@ mod source;
 mod store;
 mod unpack;
 
-pub use config::Config;
+pub use config::{Config, require_base};
 pub use credentials::Login;
 pub use links::resolve_links;
 pub use manifest::own_architecture;

@@ -5,6 +5,7 @@
 //!           blobs/HEX     verified downloads
 //!           tags/HEX      the key of the root that a reference last meant
 //!           roots/KEY/    `files`, and `image.json`; a shared lock on `files` means "in use"
+//!           owned/KEY/    the same, where files keep the owners that the image gives them
 //! ```
 
 use std::fs::{self, File};
@@ -12,7 +13,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use sandkit_core::driver::{Home, Reporter, blocking};
+use sandkit_core::driver::{Home, Layer, Reporter, blocking};
 use sandkit_core::{ByteSize, Error, ImageInfo, Result};
 use serde::{Deserialize, Serialize};
 
@@ -21,8 +22,9 @@ use crate::failure::unusable;
 use crate::manifest::{Image, own_architecture};
 use crate::registry::{Pull, with_retries};
 use crate::unpack::{remove_tree, unpack};
-use crate::{Config, Local, Remote, Source, layout};
+use crate::{Config, Local, Remote, Source, layout, require_base};
 
+const ROOTS: [&str; 2] = ["roots", "owned"];
 const FILES: &str = "files";
 const DESCRIPTION: &str = "image.json";
 
@@ -35,11 +37,15 @@ pub enum Freshness {
     Latest,
 }
 
-/// An unpacked image, with every file owned by this user. It is not pruned while this lives.
+/// An unpacked image. It is not pruned while this lives.
 #[derive(Debug)]
 pub struct Root {
     /// Its folder, which must not be changed.
     pub path: PathBuf,
+    /// The reference that was asked for, or its absolute path.
+    pub name: String,
+    /// Its [identity](Config::identity).
+    pub id: String,
     /// How it runs.
     pub config: Config,
     /// Its name and size.
@@ -50,6 +56,7 @@ pub struct Root {
 #[derive(Serialize, Deserialize)]
 struct Description {
     name: String,
+    id: String,
     size: u64,
     config: Config,
 }
@@ -69,30 +76,38 @@ impl Description {
 pub struct Store {
     home: Home,
     backend: &'static str,
+    keep_owners: bool,
 }
 
 /// The store's folder, with a lock that keeps a prune away.
 struct Opened {
     folder: PathBuf,
+    keep_owners: bool,
     _lock: File,
 }
 
 impl Store {
     /// The cache in `home`, for the use of `backend`. Nothing is made yet.
     pub fn new(home: Home, backend: &'static str) -> Self {
-        Self { home, backend }
+        Self { home, backend, keep_owners: false }
+    }
+
+    /// Has files keep the owners that the image gives them, which needs root. Otherwise this user owns them all.
+    #[must_use]
+    pub fn keeping_owners(self, keep_owners: bool) -> Self {
+        Self { keep_owners, ..self }
     }
 
     async fn open(&self, lock: fn(&File) -> io::Result<()>) -> Result<Opened> {
-        let home = self.home.clone();
+        let (home, keep_owners) = (self.home.clone(), self.keep_owners);
         blocking(move || {
             let folder = home.cache_folder("images-v1")?;
             let prepare = || {
-                ["blobs", "tags", "roots"].iter().try_for_each(|part| fs::create_dir_all(folder.join(part)))?;
+                ["blobs", "tags"].iter().chain(&ROOTS).try_for_each(|part| fs::create_dir_all(folder.join(part)))?;
                 let file = File::options().append(true).create(true).open(folder.join("lock"))?;
                 lock(&file).map(|()| file)
             };
-            Ok(Opened { _lock: prepare().map_err(failed_in(&folder))?, folder })
+            Ok(Opened { _lock: prepare().map_err(failed_in(&folder))?, folder, keep_owners })
         })
         .await
     }
@@ -100,22 +115,46 @@ impl Store {
     /// The image `name`, pulled and unpacked if need be.
     pub async fn root(&self, name: &str, freshness: Freshness, progress: &Reporter) -> Result<Root> {
         let (source, store) = (Source::parse(name).await?, self.open(File::lock_shared).await?);
-        let entry = match source {
-            Source::Remote(remote) => store.pulled(&remote, freshness, progress).await?,
+        match source {
+            Source::Remote(remote) => self.hold(&store.pulled(&remote, freshness, progress).await?, name),
             Source::Local(Local { path, key, .. }) => {
                 let shown = path.display().to_string();
-                store
-                    .unpack_once(name, shown, &key, progress, move |scratch| {
-                        layout::read(&path, scratch, own_architecture())
-                    })
-                    .await?
+                let read = move |scratch: &Path| layout::read(&path, scratch, own_architecture());
+                self.hold(&store.unpack_once(name, shown.clone(), &key, progress, read).await?, &shown)
             }
-        };
+        }
+    }
+
+    /// The image `name` for a sandbox. Under a layer that names it, that is the image which the
+    /// name meant then, if the cache still has it.
+    pub async fn base(&self, name: &str, layer: Option<&Layer>, progress: &Reporter) -> Result<Root> {
+        if let Some(id) = layer.filter(|layer| layer.image == name).map(|layer| layer.image_id.clone()) {
+            let store = self.open(File::lock_shared).await?;
+            let is_it = move |entry: &PathBuf| Description::read(entry).is_ok_and(|found| found.id == id);
+            if let (Some(entry), _store) =
+                blocking(move || Ok((store.own_entries()?.into_iter().find(is_it), store))).await?
+            {
+                return self.hold(&entry, name);
+            }
+        }
+        let root = self.root(name, Freshness::Cached, progress).await?;
+        require_base(layer, name, &root.id).map(|()| root)
+    }
+
+    fn hold(&self, entry: &Path, name: &str) -> Result<Root> {
         let open = || {
-            let (description, path) = (Description::read(&entry)?, entry.join(FILES));
+            let (description, path) = (Description::read(entry)?, entry.join(FILES));
             let in_use = File::open(&path)?;
             in_use.lock_shared()?;
-            Ok(Root { path, info: description.info(self.backend), config: description.config, _in_use: in_use })
+            let info = description.info(self.backend);
+            Ok(Root {
+                path,
+                name: name.to_owned(),
+                id: description.id,
+                info,
+                config: description.config,
+                _in_use: in_use,
+            })
         };
         open().map_err(unusable(name))
     }
@@ -160,16 +199,16 @@ impl Store {
     pub async fn list(&self) -> Result<Vec<ImageInfo>> {
         let (store, backend) = (self.open(File::lock_shared).await?, self.backend);
         blocking(move || {
-            let entries = store.entries("roots").map_err(failed_in(&store.folder))?;
+            let entries = store.own_entries()?;
             Ok(entries.iter().filter_map(|entry| Some(Description::read(entry).ok()?.info(backend))).collect())
         })
         .await
     }
 
-    /// Removes every download, and every image that is not in use.
-    pub async fn prune(&self) -> Result<Vec<ImageInfo>> {
+    /// Removes every download, and every image that is not in use and whose identity is not `needed`.
+    pub async fn prune(&self, needed: Vec<String>) -> Result<Vec<ImageInfo>> {
         let (store, backend) = (self.open(File::lock).await?, self.backend);
-        blocking(move || store.prune(backend).map_err(failed_in(&store.folder))).await
+        blocking(move || store.prune(backend, &needed).map_err(failed_in(&store.folder))).await
     }
 }
 
@@ -178,14 +217,22 @@ impl Opened {
         self.folder.join(part).read_dir()?.map(|entry| Ok(entry?.path())).collect()
     }
 
-    fn root_of_tag(&self, tag: &Path) -> Option<PathBuf> {
-        Some(self.folder.join("roots").join(fs::read_to_string(tag).ok()?))
+    fn roots(&self) -> &'static str {
+        ROOTS[usize::from(self.keep_owners)]
+    }
+
+    fn own_entries(&self) -> Result<Vec<PathBuf>> {
+        self.entries(self.roots()).map_err(failed_in(&self.folder))
+    }
+
+    fn root_of_tag(&self, roots: &str, tag: &Path) -> Option<PathBuf> {
+        Some(self.folder.join(roots).join(fs::read_to_string(tag).ok()?))
             .filter(|entry| entry.join(DESCRIPTION).exists())
     }
 
     async fn pulled(&self, remote: &Remote, freshness: Freshness, progress: &Reporter) -> Result<PathBuf> {
         let tag = self.folder.join("tags").join(Digest::of(remote.reference.whole()).hex());
-        let cached = || self.root_of_tag(&tag).filter(|_| freshness == Freshness::Cached);
+        let cached = || self.root_of_tag(self.roots(), &tag).filter(|_| freshness == Freshness::Cached);
         if let Some(entry) = cached() {
             return Ok(entry);
         }
@@ -195,7 +242,7 @@ impl Opened {
         }
         let attempt = || async {
             let (pull, resolved) = Pull::resolve(remote).await?;
-            let entry = self.folder.join("roots").join(resolved.digest.hex());
+            let entry = self.folder.join(self.roots()).join(resolved.digest.hex());
             if entry.exists() {
                 return Ok(entry);
             }
@@ -218,23 +265,29 @@ impl Opened {
         progress: &Reporter,
         read: impl FnOnce(&Path) -> io::Result<Image> + Send + 'static,
     ) -> Result<PathBuf> {
-        let entry = self.folder.join("roots").join(key);
+        let entry = self.folder.join(self.roots()).join(key);
         if entry.exists() {
             return Ok(entry);
         }
         // The work goes on if the caller leaves, so it holds both locks itself.
         let locks =
             (lock_beside(&entry).await.map_err(unusable(name))?, self._lock.try_clone().map_err(unusable(name))?);
-        let (name, progress) = (name.to_owned(), progress.clone());
+        let (name, progress, keep_owners) = (name.to_owned(), progress.clone(), self.keep_owners);
         blocking(move || {
             let _held = locks;
             let make = |scratch: &Path| {
                 let (image, made, step) =
                     (read(&scratch.join("members"))?, scratch.join("entry"), format!("unpacking {name}"));
-                let size = unpack(&image.layers, &made.join(FILES), |done| progress.report(&step, done, None))?;
+                let (size, layers) =
+                    unpack(&image.layers, &made.join(FILES), keep_owners, |done| progress.report(&step, done, None))?;
                 fs::write(
                     made.join(DESCRIPTION),
-                    serde_json::to_vec(&Description { name: shown, size, config: image.config })?,
+                    serde_json::to_vec(&Description {
+                        name: shown,
+                        id: image.config.identity(&layers),
+                        size,
+                        config: image.config,
+                    })?,
                 )?;
                 fs::rename(made, &entry)
             };
@@ -246,10 +299,11 @@ impl Opened {
         .await
     }
 
-    fn prune(&self, backend: &str) -> io::Result<Vec<ImageInfo>> {
+    fn prune(&self, backend: &str, needed: &[String]) -> io::Result<Vec<ImageInfo>> {
         let mut removed = Vec::new();
-        for entry in self.entries("roots")? {
-            if File::open(entry.join(FILES)).is_ok_and(|files| files.try_lock().is_err()) {
+        for entry in self.entries(self.roots())? {
+            let is_needed = Description::read(&entry).is_ok_and(|found| needed.contains(&found.id));
+            if is_needed || File::open(entry.join(FILES)).is_ok_and(|files| files.try_lock().is_err()) {
                 continue;
             }
             removed.extend(Description::read(&entry).map(|description| description.info(backend)));
@@ -261,7 +315,10 @@ impl Opened {
             }
             remove_tree(&doomed).and_then(|()| remove_tree(&entry))?;
         }
-        let stale_tags = self.entries("tags")?.into_iter().filter(|tag| self.root_of_tag(tag).is_none());
+        let stale_tags = self
+            .entries("tags")?
+            .into_iter()
+            .filter(|tag| ROOTS.iter().all(|roots| self.root_of_tag(roots, tag).is_none()));
         stale_tags.chain(self.entries("blobs")?).try_for_each(fs::remove_file)?;
         Ok(removed)
     }

@@ -5,7 +5,7 @@ use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::{PermissionsExt, lchown, symlink};
 use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps, mknodat, utimensat};
@@ -20,24 +20,32 @@ const OPAQUE: &[u8] = b".wh..wh..opq";
 /// Starts the name of a file that deletes its namesake from the layers below.
 const WHITEOUT: &[u8] = b".wh.";
 
-/// Makes `root`, and returns the bytes of its files. Devices, owners and extended attributes are
-/// left out.
-pub(crate) fn unpack(layers: &[Layer], root: &Path, progress: impl Fn(u64)) -> io::Result<u64> {
+/// Makes `root`, and returns the bytes of its files and the digests of its layers. Devices and
+/// extended attributes are left out. Keeping owners needs root.
+pub(crate) fn unpack(
+    layers: &[Layer],
+    root: &Path,
+    keep_owners: bool,
+    progress: impl Fn(u64),
+) -> io::Result<(u64, Vec<String>)> {
     make_folders(root)?;
-    let mut unpacker = Unpacker { root, folders: BTreeMap::new(), in_this_layer: HashSet::new(), size: 0 };
+    let mut unpacker = Unpacker { root, keep_owners, folders: BTreeMap::new(), in_this_layer: HashSet::new(), size: 0 };
+    let mut digests = Vec::new();
     for layer in layers {
         unpacker.in_this_layer.clear();
-        layer.read_entries(io::sink(), |name, entry| {
+        let digest = layer.read_entries(io::sink(), |name, entry| {
             unpacker.add(name, entry)?;
             progress(unpacker.size);
             Ok(())
         })?;
+        digests.push(digest.to_string());
     }
-    unpacker.finish()
+    Ok((unpacker.finish()?, digests))
 }
 
 struct Unpacker<'a> {
     root: &'a Path,
+    keep_owners: bool,
     /// Modes and times for the end, since a folder may shut out even its owner.
     folders: BTreeMap<PathBuf, (u32, u64)>,
     /// What a whiteout of the same layer must leave.
@@ -80,7 +88,7 @@ impl Unpacker<'_> {
         match kind {
             EntryType::Directory => {
                 self.folders.insert(path.clone(), (mode, modified));
-                return make_folders(&path);
+                return make_folders(&path).and_then(|()| self.give(&path, entry.header()));
             }
             EntryType::Link => return fs::hard_link(self.locate(&link()?)?, &path),
             EntryType::Char | EntryType::Block => return Ok(()),
@@ -93,7 +101,16 @@ impl Unpacker<'_> {
                 self.size += entry.size();
             }
         }
+        self.give(&path, entry.header())?;
         stamp(&path, (!kind.is_symlink()).then_some(mode), modified)
+    }
+
+    fn give(&self, path: &Path, header: &tar::Header) -> io::Result<()> {
+        // Some tools leave the field blank for root.
+        let id = |number: io::Result<u64>| {
+            u32::try_from(number.unwrap_or(0)).map_err(|_| invalid("its owner is out of range"))
+        };
+        if self.keep_owners { lchown(path, Some(id(header.uid())?), Some(id(header.gid())?)) } else { Ok(()) }
     }
 
     fn note_made(&mut self, path: &Path) {

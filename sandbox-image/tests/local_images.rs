@@ -226,7 +226,7 @@ async fn prune_spares_what_is_in_use() {
     let used = bench.unpack(&[&["used/"]]).await.unwrap();
     fs::write(bench.path("idle.tar"), layer(&["idle/", "idle/file"])).unwrap();
     let idle = bench.root("idle.tar").await.unwrap().info;
-    assert_eq!(bench.store().prune().await.unwrap(), [idle]);
+    assert_eq!(bench.store().prune(Vec::new()).await.unwrap(), [idle]);
     assert_eq!(
         (bench.store().list().await.unwrap(), names(&used.path), bench.cached_folders()),
         (vec![used.info], "used".into(), 1)

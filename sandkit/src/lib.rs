@@ -32,6 +32,8 @@ fn built_in() -> Registry {
     registry.register(sandkit_bubblewrap::Bubblewrap::new()).ok();
     #[cfg(feature = "docker")]
     registry.register(sandkit_docker::Docker::new()).ok();
+    #[cfg(all(feature = "gvisor", target_os = "linux"))]
+    registry.register(sandkit_gvisor::Gvisor::new()).ok();
     registry
 }
 

@@ -3,8 +3,14 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::{Done, Listing, Reporter, SandboxDriver, async_trait, unsupported};
-use crate::{Capabilities, Filter, GcReport, ImageInfo, Isolation, PruneReport, Result, SandboxId, SandboxInfo, Spec};
+use super::{
+    DeleteSnapshotRequest, Done, FindSnapshotRequest, Listing, Reporter, SandboxDriver, SnapshotsRequest, async_trait,
+    unsupported,
+};
+use crate::{
+    Capabilities, Filter, GcReport, ImageInfo, Isolation, PruneReport, Result, SandboxId, SandboxInfo, SnapshotInfo,
+    Spec,
+};
 
 /// Opens a backend by name, once it is in a [`Registry`](crate::Registry).
 #[async_trait]
@@ -95,6 +101,21 @@ pub trait BackendDriver: Send + Sync + 'static {
     /// Removes the copies of images that sandkit made and no sandbox uses.
     async fn prune(&self, request: PruneRequest) -> Result<PruneReport> {
         self.inner().ok_or_else(|| unsupported("prune"))?.prune(request).await
+    }
+
+    /// The snapshots that this backend took.
+    async fn snapshots(&self, request: SnapshotsRequest) -> Result<Listing<SnapshotInfo>> {
+        self.inner().ok_or_else(|| unsupported("snapshots"))?.snapshots(request).await
+    }
+
+    /// Describes a snapshot that this backend can start from.
+    async fn find_snapshot(&self, request: FindSnapshotRequest) -> Result<SnapshotInfo> {
+        self.inner().ok_or_else(|| unsupported("find_snapshot"))?.find_snapshot(request).await
+    }
+
+    /// Deletes a snapshot, or fails as [`NotFound`](crate::ErrorKind::NotFound).
+    async fn delete_snapshot(&self, request: DeleteSnapshotRequest) -> Result<Done> {
+        self.inner().ok_or_else(|| unsupported("delete_snapshot"))?.delete_snapshot(request).await
     }
 }
 

@@ -96,7 +96,11 @@ extensible! {
         at: Location,
         /// The tree.
         items: Streamed<TreeItem>,
-    );
+    ) {
+        /// Whether each entry gets the owner that it names. Set only with
+        /// [`SeveralUsers`](crate::Capability::SeveralUsers), and as root.
+        keep_owners: bool,
+    };
 
     /// Asks for the tree under a folder.
     DownloadRequest(

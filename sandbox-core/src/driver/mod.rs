@@ -45,6 +45,7 @@ mod backend;
 mod commands;
 mod files;
 mod sandbox;
+mod snapshots;
 
 pub use async_trait::async_trait;
 pub use backend::{
@@ -59,6 +60,10 @@ pub use files::{
     TreeItem, UploadRequest, WatchRequest, WriteRequest,
 };
 pub use sandbox::{ExtendRequest, Extended, InfoRequest, SandboxDriver, TeardownRequest};
+pub use snapshots::{
+    DeleteSnapshotRequest, DiffRequest, FindSnapshotRequest, Layer, LayerItem, LayerRequest, Origin, PauseRequest,
+    ResumeRequest, Section, SnapshotRequest, SnapshotsRequest,
+};
 
 pub use crate::home::Home;
 pub use crate::images::Reporter;
@@ -99,6 +104,12 @@ pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> crate::Result<T>
     tokio::task::spawn_blocking(work)
         .await
         .map_err(|cause| Error::io("a background step was interrupted", cause.into()))?
+}
+
+/// How a backend with one user refuses a restored file that belongs to another. `reason` says to whom.
+pub fn mixed_owners(reason: &str) -> Error {
+    Error::new(ErrorKind::Unsupported, format!("{reason}; keeping owners needs the capability `several_users`"))
+        .with_fix("set `flatten_owners` to give every file to that user")
 }
 
 fn unsupported(what: &str) -> Error {

@@ -5,12 +5,13 @@ use std::time::{Duration, SystemTime};
 use bytes::Bytes;
 
 use super::{
-    AttachRequest, ControlRequest, Done, DownloadRequest, ExecRequest, Execution, Listing, MkdirRequest,
-    ProcessesRequest, ReadDirRequest, ReadRequest, RemoveRequest, RenameRequest, StatRequest, TreeItem, UploadRequest,
-    WaitRequest, WatchRequest, WriteRequest, async_trait, unsupported,
+    AttachRequest, ControlRequest, DiffRequest, Done, DownloadRequest, ExecRequest, Execution, LayerItem, LayerRequest,
+    Listing, MkdirRequest, PauseRequest, ProcessesRequest, ReadDirRequest, ReadRequest, RemoveRequest, RenameRequest,
+    ResumeRequest, SnapshotRequest, StatRequest, TreeItem, UploadRequest, WaitRequest, WatchRequest, WriteRequest,
+    async_trait, unsupported,
 };
 use crate::files::on_exec;
-use crate::{Change, Entry, Exit, Metadata, ProcessInfo, Result, SandboxInfo};
+use crate::{Change, Difference, Entry, Exit, Metadata, ProcessInfo, Result, SandboxInfo, SnapshotInfo};
 
 /// One running sandbox. Dropping the driver that `spawn` made ends it without blocking, unless it
 /// is detached.
@@ -37,6 +38,31 @@ pub trait SandboxDriver: Send + Sync + 'static {
     /// Moves the end of the lifetime later.
     async fn extend(&self, request: ExtendRequest) -> Result<Extended> {
         self.inner().ok_or_else(|| unsupported("extend"))?.extend(request).await
+    }
+
+    /// Stops the workload. Calls on it then fail as [`Paused`](crate::ErrorKind::Paused).
+    async fn pause(&self, request: PauseRequest) -> Result<Done> {
+        self.inner().ok_or_else(|| unsupported("pause"))?.pause(request).await
+    }
+
+    /// Lets the workload go on.
+    async fn resume(&self, request: ResumeRequest) -> Result<Done> {
+        self.inner().ok_or_else(|| unsupported("resume"))?.resume(request).await
+    }
+
+    /// Takes a snapshot. If the future is dropped, none may be left behind.
+    async fn snapshot(&self, request: SnapshotRequest) -> Result<SnapshotInfo> {
+        self.inner().ok_or_else(|| unsupported("snapshot"))?.snapshot(request).await
+    }
+
+    /// Streams the file changes.
+    async fn layer(&self, request: LayerRequest) -> Result<Listing<LayerItem>> {
+        self.inner().ok_or_else(|| unsupported("layer"))?.layer(request).await
+    }
+
+    /// Lists the file changes.
+    async fn diff(&self, request: DiffRequest) -> Result<Listing<Difference>> {
+        self.inner().ok_or_else(|| unsupported("diff"))?.diff(request).await
     }
 
     /// Feeds, resizes, signals or kills a command.

@@ -222,8 +222,7 @@ impl Files {
         for _ in 0..40 {
             let metadata = self.stat(&path).await?;
             let Some(target) = &metadata.link_target else { return Ok(metadata) };
-            let folder_end = path.as_bytes().iter().rposition(|byte| *byte == b'/').unwrap_or(0);
-            path = GuestPath::from(&path.as_bytes()[..=folder_end]).join(target);
+            path = path.split_last().0.join(target);
         }
         Err(Error::new(ErrorKind::Other, "too many levels of symbolic links"))
     }
@@ -308,7 +307,7 @@ fn removable(path: &GuestPath) -> Result<GuestPath> {
 }
 
 /// An absolute path without `.` and spare slashes.
-fn tidy(path: &GuestPath) -> GuestPath {
+pub(crate) fn tidy(path: &GuestPath) -> GuestPath {
     path.components().fold(GuestPath::from("/"), |joined, name| joined.join(name))
 }
 

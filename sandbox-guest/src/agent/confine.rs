@@ -1,10 +1,11 @@
 //! What the agent gives up before it runs anything.
 
-use std::io;
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::{fs, io};
 
 use rustix::fs::{Mode, StatVfsMountFlags, statvfs};
-use rustix::mount::{MountFlags, mount_bind, mount_remount};
+use rustix::mount::{MountFlags, mount, mount_bind, mount_remount};
 use rustix::process::{
     DumpableBehavior, Resource, Rlimit, getpid, getrlimit, set_child_subreaper, set_dumpable_behavior, setrlimit, umask,
 };
@@ -28,16 +29,22 @@ pub(super) fn apply(confinement: Option<&Confinement>) -> io::Result<()> {
         let kept = CapabilitySet::from_bits_retain(confinement.capabilities);
         if confinement.shield_host_root {
             shield_host_root()?;
-            for spare in (thread::capabilities(None)?.permitted - kept).iter() {
-                thread::remove_capability_from_bounding_set(spare)?;
-            }
+        }
+        if let Some(limit) = confinement.process_limit {
+            limit_processes(limit).map_err(context("the process limit"))?;
+        }
+        if !confinement.allow_escalation {
+            thread::set_no_new_privs(true)?;
+        }
+        load_seccomp(&confinement.seccomp).map_err(context("seccomp"))?;
+        let lent = thread::capabilities(None)?.permitted - kept;
+        if lent.contains(CapabilitySet::SETPCAP) {
+            lent.iter().try_for_each(thread::remove_capability_from_bounding_set)?;
         }
         thread::set_capabilities(
             None,
             CapabilitySets { effective: kept, permitted: kept, inheritable: CapabilitySet::empty() },
         )?;
-        thread::set_no_new_privs(true)?;
-        load_seccomp(&confinement.seccomp).map_err(context("seccomp"))?;
     }
     hide_from_workload()
 }
@@ -53,13 +60,27 @@ fn shield_host_root() -> io::Result<()> {
     // SAFETY: only `CLONE_FILES` can make this unsound.
     unsafe { thread::unshare_unsafe(UnshareFlags::NEWNS) }?;
     DEVICES.into_iter().try_for_each(make_read_only)?;
-    for entry in std::fs::read_dir("/proc")? {
+    for entry in fs::read_dir("/proc")? {
         let entry = entry?;
         if entry.file_type()?.is_file() && (entry.metadata()?.mode() & 0o004 == 0 || entry.file_name() == "keys") {
             mount_bind("/dev/null", entry.path()).map_err(context(entry.path().display()))?;
         }
     }
     make_read_only("/proc")
+}
+
+/// Joins a cgroup, and leaves the workload no way to reach it.
+fn limit_processes(limit: u32) -> io::Result<()> {
+    let point = Path::new("/dev/.cgroup");
+    fs::create_dir(point)?;
+    mount("none", point, "cgroup", MountFlags::empty(), c"pids")?;
+    let group = point.join("sandbox");
+    fs::create_dir(&group)?;
+    fs::write(group.join("pids.max"), limit.to_string())?;
+    fs::write(group.join("cgroup.procs"), std::process::id().to_string())?;
+    // Unmounting the hierarchy's last mount would destroy it.
+    mount("none", point, "tmpfs", MountFlags::RDONLY, c"mode=0")?;
+    Ok(())
 }
 
 fn make_read_only(path: &str) -> io::Result<()> {

@@ -16,8 +16,12 @@ pub(crate) fn run() -> io::Result<()> {
     let keeper = StdStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let mut greeting = parcel::receive(&keeper)?.ok_or(io::ErrorKind::UnexpectedEof)?;
     os::block_on(async {
-        let agent =
-            Agent::start(serde_json::from_slice(&greeting.body)?, greeting.descriptors.pop().map(File::from), None)?;
+        let agent = Agent::start(
+            serde_json::from_slice(&greeting.body)?,
+            greeting.descriptors.pop().map(File::from),
+            None,
+            Ok(()),
+        )?;
         let readiness = os::watched(keeper.try_clone()?.into(), Interest::READABLE)?;
         while let Some(parcel) = readiness.async_io(Interest::READABLE, |_| parcel::receive(&keeper)).await? {
             for channel in parcel.descriptors.into_iter().map(StdStream::from) {

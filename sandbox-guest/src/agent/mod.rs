@@ -2,27 +2,36 @@
 
 mod confine;
 mod files;
+mod halt;
 pub(crate) mod kept;
 mod memory;
 mod process;
 pub(crate) mod resident;
+mod saving;
 mod setup;
+pub(crate) mod tunnelled;
 mod users;
 
 use std::fs::File;
 use std::io;
+use std::pin::Pin;
 use std::rc::Rc;
 
+pub(crate) use files::open_regular;
+use halt::Halt;
 use process::{OomWatch, Processes};
 use resident::Lease;
 use setup::Environment;
+pub(crate) use setup::make_tmp;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::Notify;
 use tokio::task::spawn_local;
 
 use crate::boot::Boot;
 use crate::os::context;
-use crate::wire::{Connection, Failure, FailureKind, Incoming, Key, Message, Receiver, Request, Sender};
+use crate::wire::{
+    Connection, Failure, FailureKind, Incoming, Key, MAX_DATA, Message, ProcessCall, Receiver, Request, Sender, splice,
+};
 
 /// The last message of a reply.
 type Reply = Result<Message, Failure>;
@@ -31,23 +40,44 @@ struct Agent {
     key: Key,
     environment: Result<Environment, Failure>,
     processes: Rc<Processes>,
+    halt: Rc<Halt>,
     /// `None` when a keeper decides the sandbox's end.
     lease: Option<Rc<Lease>>,
     answered: Rc<Notify>,
 }
 
 impl Agent {
-    fn start(boot: Boot, oom_counter: Option<File>, lease: Option<Rc<Lease>>) -> io::Result<Rc<Self>> {
+    /// `restored` is how applying the sandbox's layer went.
+    fn start(
+        boot: Boot,
+        oom_counter: Option<File>,
+        lease: Option<Rc<Lease>>,
+        restored: Result<(), Failure>,
+    ) -> io::Result<Rc<Self>> {
         let oom = OomWatch::new(oom_counter);
         confine::apply(boot.confinement.as_ref()).map_err(context("cannot confine the sandbox"))?;
         let (key, processes) = (boot.key, Processes::start(oom)?);
         Ok(Rc::new(Self {
             key,
-            environment: Environment::prepare(boot),
+            environment: restored.and_then(|()| Environment::prepare(boot)),
+            halt: Halt::start(Rc::clone(&processes)),
             processes,
             lease,
             answered: memory::return_after_use(),
         }))
+    }
+
+    /// The agent of a clone, which has this one's processes and its own settings.
+    fn cloned(&self, boot: Boot) -> Rc<Self> {
+        self.halt.resume();
+        Rc::new(Self {
+            key: boot.key,
+            environment: Environment::prepare(boot),
+            processes: Rc::clone(&self.processes),
+            halt: Rc::clone(&self.halt),
+            lease: None,
+            answered: Rc::clone(&self.answered),
+        })
     }
 
     /// Serves one client until it leaves or breaks the protocol.
@@ -73,23 +103,60 @@ impl Agent {
         self.answered.notify_one();
     }
 
-    async fn perform(&self, request: Request, sender: &Sender, receiver: &mut Receiver) -> Reply {
-        let environment = self.environment.as_ref().map_err(Clone::clone)?;
+    async fn perform(self: &Rc<Self>, request: Request, sender: &Sender, receiver: &mut Receiver) -> Reply {
+        // Even an agent that could not set up must get its client the reason.
+        let environment = || self.environment.as_ref().map_err(Clone::clone);
         let lease = || {
             self.lease
                 .as_ref()
                 .ok_or_else(|| Failure::new(FailureKind::Unsupported, "a keeper holds this sandbox's lease"))
         };
-        match request {
-            Request::Check => Ok(Message::Done),
-            Request::Extend(remaining) => lease().map(|lease| lease.deadline.extend(remaining)).map(|()| Message::Done),
-            Request::Detach => lease().map(|lease| lease.detached.set(true)).map(|()| Message::Done),
-            Request::Exec(exec) => self.processes.exec(exec, environment, sender).await,
-            Request::Process { id, call } => self.processes.find(id)?.perform(call, sender, receiver).await,
-            Request::Processes => self.processes.list(sender).await,
-            Request::File { path, user, call } => {
-                files::perform(path.as_path(), &environment.user(user.as_deref())?, call, sender, receiver).await
+        if let Request::Exec(_) | Request::Process { .. } | Request::Processes | Request::File { .. } = request {
+            // A command that was admitted must get its input.
+            if !matches!(request, Request::Process { call: ProcessCall::Supply, .. }) {
+                self.halt.refuse_if_paused()?;
             }
+            self.halt.released().await;
+        }
+        match request {
+            Request::Check => environment().map(drop)?,
+            Request::Extend(remaining) => lease()?.deadline.extend(remaining),
+            Request::Detach => lease()?.detached.set(true),
+            Request::Tunnel => self.serve_through(sender, receiver).await,
+            Request::KillLargest => return self.processes.kill_largest(),
+            Request::Pause => self.halt.pause().await,
+            Request::Resume => self.halt.resume(),
+            Request::Hold { refuse_deleted_files } => {
+                let _hold = self.halt.hold().await;
+                if refuse_deleted_files {
+                    saving::refuse_deleted_files()?;
+                }
+                sender.message(&Message::Held { home: environment()?.home(), mounted: Vec::new() }).await?;
+                receiver.next().await?;
+            }
+            Request::Pack => {
+                let _hold = self.halt.hold().await;
+                return saving::pack(environment()?.home(), sender, receiver).await;
+            }
+            Request::Exec(exec) => return self.processes.exec(exec, environment()?, sender).await,
+            Request::Process { id, call } => return self.processes.find(id)?.perform(call, sender, receiver).await,
+            Request::Processes => return self.processes.list(sender).await,
+            Request::File { path, user, call } => {
+                return files::perform(path.as_path(), &environment()?.user(user.as_deref())?, call, sender, receiver)
+                    .await;
+            }
+        }
+        Ok(Message::Done)
+    }
+
+    /// Serves the client whose connection a keeper carries on this stream.
+    async fn serve_through(self: &Rc<Self>, sender: &Sender, receiver: &mut Receiver) {
+        let (near, far) = tokio::io::duplex(MAX_DATA);
+        let (reader, writer) = tokio::io::split(far);
+        let served: Pin<Box<dyn Future<Output = ()>>> = Box::pin(Rc::clone(self).serve(reader, writer));
+        tokio::select! {
+            () = splice(sender, receiver, near) => {}
+            () = served => {}
         }
     }
 }

@@ -12,13 +12,14 @@ use std::os::unix::net::{SocketAddr, UnixListener as StdListener, UnixStream as 
 use std::rc::Rc;
 use std::time::{Duration, SystemTime};
 
-use tokio::net::unix::pipe;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::task::spawn_local;
 
 use super::{Agent, confine};
 use crate::boot::{EXPIRED, OWNER_GONE, Resident};
+use crate::layer::Restore;
 use crate::os::{self, Deadline};
+use crate::wire::{Failure, Raw};
 
 /// Abstract, so that no workload can delete it and no snapshot holds it.
 const SOCKET: &str = "sandkit-agent";
@@ -33,17 +34,19 @@ pub(super) struct Lease {
 pub(crate) fn run() -> io::Result<()> {
     // A byte at a time: the channel follows the line.
     let mut line = Vec::new();
-    io::BufReader::with_capacity(1, own_copy(io::stdin()).map(File::from)?).read_until(b'\n', &mut line)?;
-    let Resident { boot, lifetime, memory_is_limited } = serde_json::from_slice(&line)?;
+    let stdin = File::from(io::stdin().as_fd().try_clone_to_owned()?);
+    io::BufReader::with_capacity(1, &stdin).read_until(b'\n', &mut line)?;
+    let Resident { boot, lifetime, memory_is_limited, restore, volumes } = serde_json::from_slice(&line)?;
+    let deadline = Deadline::new(SystemTime::now() + lifetime);
+    let restored = restore.map_or(Ok(()), |restore| apply_from(&stdin, &restore, &volumes));
     let counter = OOM_COUNTERS.into_iter().filter(|_| memory_is_limited).find_map(|path| File::open(path).ok());
     let listener = StdListener::bind_addr(&SocketAddr::from_abstract_name(SOCKET)?)?;
     listener.set_nonblocking(true)?;
     os::block_on(async {
-        let lease =
-            Rc::new(Lease { deadline: Deadline::new(SystemTime::now() + lifetime), detached: Cell::new(false) });
-        let agent = Agent::start(boot, counter, Some(Rc::clone(&lease)))?;
+        let lease = Rc::new(Lease { deadline, detached: Cell::new(false) });
+        let agent = Agent::start(boot, counter, Some(Rc::clone(&lease)), restored)?;
         spawn_local(accept(UnixListener::from_std(listener)?, Rc::clone(&agent)));
-        let (reader, writer) = standard_streams()?;
+        let (reader, writer) = os::streams(io::stdin(), io::stdout())?;
         let owner_gone = async {
             agent.serve(reader, writer).await;
             if lease.detached.get() {
@@ -56,6 +59,17 @@ pub(crate) fn run() -> io::Result<()> {
             () = lease.deadline.passed() => EXPIRED,
         })
     })
+}
+
+/// Reads the whole layer even if it fails, since the channel follows.
+fn apply_from(stdin: &File, restore: &Restore, volumes: &[Raw]) -> Result<(), Failure> {
+    let mut layer = io::Read::take(stdin, restore.length);
+    let applied = super::saving::mount_points().map_err(Failure::from).and_then(|mut mounted| {
+        mounted.retain(|point| !volumes.iter().any(|volume| volume.as_path() == point.as_path()));
+        crate::layer::apply(&mut layer, &restore.owners, &mounted)
+    });
+    io::copy(&mut layer, &mut io::sink())?;
+    applied
 }
 
 async fn accept(listener: UnixListener, agent: Rc<Agent>) {
@@ -82,7 +96,7 @@ pub(crate) fn relay() -> io::Result<()> {
     agent.set_nonblocking(true)?;
     os::block_on(async {
         let (from_agent, mut to_agent) = UnixStream::from_std(agent)?.into_split();
-        let (from_client, mut to_client) = standard_streams()?;
+        let (from_client, mut to_client) = os::streams(io::stdin(), io::stdout())?;
         let size = crate::wire::MAX_DATA;
         let mut from_agent = tokio::io::BufReader::with_capacity(size, from_agent);
         let mut from_client = tokio::io::BufReader::with_capacity(size, from_client);
@@ -91,17 +105,4 @@ pub(crate) fn relay() -> io::Result<()> {
             copied = tokio::io::copy_buf(&mut from_client, &mut to_agent) => copied.map(drop),
         }
     })
-}
-
-/// Runtimes give pipes or sockets, which read and write alike.
-fn standard_streams() -> io::Result<(pipe::Receiver, pipe::Sender)> {
-    let (input, output) = (own_copy(io::stdin())?, own_copy(io::stdout())?);
-    for stream in [&input, &output] {
-        rustix::io::ioctl_fionbio(stream, true)?;
-    }
-    Ok((pipe::Receiver::from_owned_fd_unchecked(input)?, pipe::Sender::from_owned_fd_unchecked(output)?))
-}
-
-fn own_copy(stream: impl AsFd) -> io::Result<std::os::fd::OwnedFd> {
-    stream.as_fd().try_clone_to_owned()
 }

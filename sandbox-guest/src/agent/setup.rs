@@ -9,11 +9,10 @@ use std::path::Path;
 use rustix::fs::{Access, access};
 
 use super::users::User;
-use crate::boot::Boot;
+use crate::boot::{Boot, HOSTS};
 use crate::wire::{Failure, Raw};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-const HOSTS: &str = "127.0.0.1\tlocalhost sandbox\n::1\tlocalhost\n";
 
 pub(super) struct Environment {
     variables: BTreeMap<String, String>,
@@ -31,11 +30,8 @@ impl Environment {
                 Failure { message: format!("cannot make {what}: {}", failure.message), path: Some(path), ..failure }
             }
         };
-        let (tmp, workdir) = (Path::new("/tmp"), boot.workdir.as_path());
-        if !tmp.exists() {
-            let made = fs::create_dir(tmp).and_then(|()| fs::set_permissions(tmp, fs::Permissions::from_mode(0o1777)));
-            made.map_err(failed("the folder for temporary files", tmp))?;
-        }
+        let workdir = boot.workdir.as_path();
+        make_tmp().map_err(failed("the folder for temporary files", Path::new("/tmp")))?;
         make_for(&user, workdir).map_err(failed("the work folder", workdir))?;
         let usable = |user: &User| {
             let home = Path::new(&user.account.home);
@@ -51,6 +47,10 @@ impl Environment {
             fs::create_dir_all("/etc").and_then(|()| fs::write("/etc/hosts", HOSTS)).ok();
         }
         Ok(Self { variables: boot.env, user })
+    }
+
+    pub(super) fn home(&self) -> Raw {
+        Raw::os(&self.user.account.home)
     }
 
     pub(super) fn user(&self, wanted: Option<&str>) -> Result<User, Failure> {
@@ -82,4 +82,11 @@ fn make_for(user: &User, folder: &Path) -> io::Result<()> {
     }
     fs::create_dir_all(folder)?;
     if user.is_other { chown(folder, Some(user.account.uid), Some(user.account.gid)) } else { Ok(()) }
+}
+
+pub(crate) fn make_tmp() -> io::Result<()> {
+    if Path::new("/tmp").exists() {
+        return Ok(());
+    }
+    fs::create_dir("/tmp").and_then(|()| fs::set_permissions("/tmp", fs::Permissions::from_mode(0o1777)))
 }

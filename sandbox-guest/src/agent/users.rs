@@ -1,13 +1,13 @@
 //! Acting as a user of the image.
 
-use std::io::{self, Read};
+use std::io;
 use std::path::Path;
 
 use rustix::process::{Gid, Uid, getegid, geteuid, getgroups};
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 
 use crate::accounts::{self, Account};
-use crate::wire::{Failure, FailureKind};
+use crate::wire::Failure;
 
 #[derive(Debug, Clone)]
 pub(super) struct User {
@@ -17,10 +17,8 @@ pub(super) struct User {
 }
 
 impl User {
-    /// Reads the files afresh, since a command may have added the user.
     pub(super) fn find(wanted: &str) -> Result<Self, Failure> {
-        let account = accounts::resolve(wanted, &read_table("/etc/passwd"), &read_table("/etc/group"))
-            .ok_or_else(|| Failure::new(FailureKind::InvalidInput, format!("the image has no user `{wanted}`")))?;
+        let account = accounts::find(wanted)?;
         let is_other = (account.uid, account.gid) != (geteuid().as_raw(), getegid().as_raw());
         Ok(Self { account, is_other })
     }
@@ -59,11 +57,4 @@ impl Ids {
         let groups = account.groups.iter().map(|gid| Gid::from_raw(*gid)).collect();
         Self { uid: Uid::from_raw(account.uid), gid: Gid::from_raw(account.gid), groups }
     }
-}
-
-/// A workload may have put a pipe or something endless there.
-fn read_table(path: &str) -> String {
-    let mut table = Vec::new();
-    super::files::open_regular(Path::new(path)).and_then(|file| file.take(4 << 20).read_to_end(&mut table)).ok();
-    String::from_utf8_lossy(&table).into_owned()
 }

@@ -15,7 +15,7 @@ use tokio::net::UnixListener;
 
 use crate::os::context;
 use crate::os::removal::Removal;
-use crate::plan::{Content, Plan, SOCKET};
+use crate::plan::{Plan, SOCKET};
 use crate::wire::Raw;
 
 /// Lists the sandbox's cgroups, and is written before they are made. The name holds its version.
@@ -55,16 +55,7 @@ impl Footprint {
     }
 
     pub(super) fn build(&self, plan: &Plan) -> io::Result<()> {
-        for content in &plan.contents {
-            let (Content::Folder(name) | Content::File(name, _) | Content::Link(name, _)) = content;
-            let path = self.path.join(name.as_path());
-            match content {
-                Content::Folder(_) => fs::create_dir(&path),
-                Content::File(_, text) => fs::write(&path, text),
-                Content::Link(_, target) => std::os::unix::fs::symlink(target.as_path(), &path),
-            }
-            .map_err(context(format!("cannot create {}", path.display())))?;
-        }
+        plan.contents.iter().try_for_each(|content| content.make_in(&self.path))?;
         if !plan.cgroups.is_empty() {
             let paths: Vec<_> = plan.cgroups.iter().map(|cgroup| &cgroup.path).collect();
             fs::write(self.path.join(CGROUP_LIST), serde_json::to_vec(&paths)?)?;

@@ -1,27 +1,27 @@
 //! The keeper: a host process that makes one sandbox, outlives its clients and removes it.
-//!
-//! It hands each client's connection to the agent instead of relaying it, so it is never in the
-//! path of a call.
 
 mod footprint;
-mod overlay;
+mod link;
+mod memory;
+mod root;
 mod runtime;
+mod supervisor;
 
 use std::cell::RefCell;
-use std::io::{self, BufRead, Write};
-use std::os::fd::AsFd;
+use std::io::{self, Write};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream as StdStream;
 use std::rc::Rc;
 use std::time::{Duration, SystemTime};
 
 use footprint::Footprint;
 pub(crate) use footprint::sweep;
-pub(crate) use overlay::mount_overlay_and_exec;
-use runtime::Runtime;
+pub(crate) use root::prepare_root_and_exec;
+use supervisor::{Supervisor, View};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::{Mutex, Notify};
+use tokio::sync::{Notify, mpsc};
 
 use crate::os::{self, Deadline, parcel};
 use crate::plan::{Answer, Call, Ending, Plan, Status, to_line};
@@ -40,15 +40,14 @@ pub(crate) fn run() -> io::Result<()> {
     std::env::set_current_dir("/")?;
 
     let mut lifeline = StdStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let mut line = Vec::new();
-    io::BufReader::new(&lifeline).read_until(b'\n', &mut line)?;
-    let plan: Plan = serde_json::from_slice(&line)?;
+    let mut parcel = parcel::receive(&lifeline)?.ok_or(io::ErrorKind::UnexpectedEof)?;
+    let plan: Plan = serde_json::from_slice(&parcel.body)?;
 
     let watchers = Rc::new(RefCell::new(Vec::new()));
     let mut footprint = None;
     let kept = os::block_on(async {
         let footprint = footprint.insert(Footprint::claim(plan.folder.as_path())?);
-        keep(&plan, footprint, &lifeline, Rc::clone(&watchers)).await
+        keep(&plan, parcel.descriptors.pop(), footprint, &lifeline, Rc::clone(&watchers)).await
     });
     let ending = kept.unwrap_or_else(|cause| Ending::Failed { report: cause.to_string() });
     let notice = to_line(&Answer::Ended(ending))?;
@@ -62,7 +61,8 @@ pub(crate) fn run() -> io::Result<()> {
 struct Keeper {
     record: RefCell<Option<String>>,
     deadline: Deadline,
-    agent: Mutex<UnixStream>,
+    runtime: Rc<View>,
+    checkpoints: mpsc::UnboundedSender<UnixStream>,
     /// Connections that are told the ending, and close when the keeper exits.
     watchers: Rc<RefCell<Vec<StdStream>>>,
     teardown: Notify,
@@ -70,6 +70,7 @@ struct Keeper {
 
 async fn keep(
     plan: &Plan,
+    layer: Option<OwnedFd>,
     footprint: &Footprint,
     lifeline: &StdStream,
     watchers: Rc<RefCell<Vec<StdStream>>>,
@@ -78,24 +79,26 @@ async fn keep(
     let _image = plan.image.as_ref().map(|image| hold(image.as_path())).transpose()?;
     footprint.build(plan)?;
     let listener = footprint.listen()?;
-    let (runtime, agent) = Runtime::launch(plan).await?;
+    let (supervisor, (checkpoints, requests)) = (Supervisor::start(plan, layer)?, mpsc::unbounded_channel());
     let keeper = Rc::new(Keeper {
         record: RefCell::default(),
         deadline: Deadline::new(SystemTime::now() + plan.lifetime),
-        agent: Mutex::new(agent),
+        runtime: Rc::clone(&supervisor.view),
+        checkpoints,
         watchers,
         teardown: Notify::new(),
     });
     lifeline.set_nonblocking(true)?;
     let lifeline = UnixStream::from_std(lifeline.try_clone()?)?;
     Ok(tokio::select! {
-        ending = runtime.ended() => ending,
-        () = keeper.owner_gone(lifeline) => Ending::OwnerGone,
-        () = keeper.deadline.passed() => Ending::Expired,
-        () = keeper.teardown.notified() => Ending::TornDown,
-        _ = terminate.recv() => Ending::TornDown,
-        ending = Rc::clone(&keeper).accept(listener) => ending,
-    })
+           biased;
+    ending = supervisor.run(requests) => ending?,
+           () = keeper.owner_gone(lifeline) => Ending::OwnerGone,
+           () = keeper.deadline.passed() => Ending::Expired,
+           () = keeper.teardown.notified() => Ending::TornDown,
+           _ = terminate.recv() => Ending::TornDown,
+           ending = Rc::clone(&keeper).accept(listener) => ending,
+       })
 }
 
 fn hold(image: &std::path::Path) -> io::Result<std::fs::File> {
@@ -136,7 +139,15 @@ impl Keeper {
             line.push(client.read_u8().await?);
         }
         match serde_json::from_slice(&line)? {
-            Call::Channel => return parcel::send(&mut *self.agent.lock().await, &[], &[client.as_fd()]).await,
+            Call::Channel => {
+                let link = self.runtime.link.borrow().clone();
+                return link.serve(client).await;
+            }
+            Call::Checkpoint => return self.checkpoints.send(client).map_err(|_| io::ErrorKind::BrokenPipe.into()),
+            Call::MarkPaused(paused) => {
+                self.runtime.paused.set(paused);
+                return self.send_status(&mut client).await;
+            }
             Call::Status => return self.send_status(&mut client).await,
             Call::Extend(remaining) => {
                 self.deadline.extend(remaining);
@@ -155,7 +166,12 @@ impl Keeper {
     }
 
     async fn send_status(&self, client: &mut UnixStream) -> io::Result<()> {
-        let status = Status { record: self.record.borrow().clone(), expires_at: self.deadline.at() };
+        let status = Status {
+            record: self.record.borrow().clone(),
+            expires_at: self.deadline.at(),
+            paused: self.runtime.paused.get(),
+            halted: self.runtime.halted.get(),
+        };
         client.write_all(&to_line(&Answer::Status(status))?).await
     }
 }

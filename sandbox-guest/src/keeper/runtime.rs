@@ -1,83 +1,107 @@
-//! The runtime's process, under the keeper.
+//! A process under the keeper: the runtime, or a command that controls it.
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, Stdio};
-use std::time::Duration;
+use std::process::{Child, Command, ExitStatus, Stdio};
 
 use rustix::process::{WaitOptions, getpid, wait};
 use tokio::io::AsyncReadExt;
-use tokio::net::UnixStream;
 use tokio::net::unix::pipe;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-use crate::os::{self, context, descendants, parcel};
-use crate::plan::{Ending, Plan};
+use crate::os::{context, descendants};
+use crate::plan::Plan;
+use crate::wire::Raw;
 
-/// How much of the end of the runtime's stderr explains a failure.
-const REPORT_SIZE: usize = 2048;
+/// How much of the start and of the end of stderr explains a failure.
+const REPORT_SIZE: usize = 8192;
+/// Where the role `root` finds the layer to apply.
+pub(super) const LAYER_DESCRIPTOR: RawFd = 3;
 
-pub(super) struct Runtime {
+pub(super) struct Running {
     child: Child,
     child_changed: Signal,
-    stderr: pipe::Receiver,
-    oom_counter: Option<File>,
+    stderr: Option<pipe::Receiver>,
+    said: Vec<u8>,
 }
 
-impl Runtime {
-    /// Starts the runtime inside the plan's cgroups, and returns the socket to its agent.
-    pub(super) async fn launch(plan: &Plan) -> io::Result<(Self, UnixStream)> {
-        let (program, args) = plan.argv.split_first().ok_or(io::ErrorKind::InvalidInput)?;
-        let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
-        let (stderr, their_stderr) = io::pipe()?;
-        let child_changed = signal(SignalKind::child())?;
-        let oom_counter = plan.oom_counter.as_ref().map(|path| File::open(path.as_path())).transpose()?;
-
-        let mut command = Command::new(program.as_path());
-        command.args(args.iter().map(|arg| arg.as_path())).env_clear();
-        command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(their_stderr);
+impl Running {
+    /// Starts a runtime inside the plan's cgroups, on this stdin and stdout.
+    pub(super) fn runtime(plan: &Plan, argv: &[Raw], streams: [Stdio; 2], layer: Option<OwnedFd>) -> io::Result<Self> {
+        let (mut command, [stdin, stdout]) = (command(plan, argv)?, streams);
+        command.stdin(stdin).stdout(stdout);
         for cgroup in &plan.cgroups {
             let mut members = File::options().write(true).open(cgroup.path.as_path().join(&cgroup.join_file))?;
             // SAFETY: the closure makes one system call, and this program has a single thread.
             unsafe { command.pre_exec(move || members.write_all(b"0")) };
         }
-        let child = command.spawn().map_err(context(format!("cannot start {}", program.as_path().display())))?;
-        drop(command);
-
-        ours.set_nonblocking(true)?;
-        let mut agent = UnixStream::from_std(ours)?;
-        let counter = oom_counter.as_ref().map(AsFd::as_fd);
-        let boot = serde_json::to_vec(&plan.boot)?;
-        // If this fails the agent never starts, and the runtime's own report says more.
-        tokio::time::timeout(Duration::from_secs(60), parcel::send(&mut agent, &boot, counter.as_slice())).await?.ok();
-        let stderr = pipe::Receiver::from_owned_fd(stderr.into())?;
-        Ok((Self { child, child_changed, stderr, oom_counter }, agent))
+        if let Some(layer) = layer {
+            // Duplicating a descriptor onto itself would leave it marked to close.
+            let layer = rustix::io::fcntl_dupfd_cloexec(layer, LAYER_DESCRIPTOR + 1)?;
+            // SAFETY: as above. What it replaces is the keeper's lifeline, of no use to the child.
+            unsafe {
+                command.pre_exec(move || match libc::dup2(layer.as_raw_fd(), LAYER_DESCRIPTOR) {
+                    -1 => Err(io::Error::last_os_error()),
+                    _ => Ok(()),
+                })
+            };
+        }
+        Self::start(command)
     }
 
-    /// Waits for the runtime to end by itself.
-    pub(super) async fn ended(mut self) -> Ending {
-        let (mut tail, mut stderr_open) = (Vec::new(), true);
+    pub(super) fn control(plan: &Plan, argv: &[Raw]) -> io::Result<Self> {
+        let mut command = command(plan, argv)?;
+        command.stdin(Stdio::null()).stdout(Stdio::null());
+        Self::start(command)
+    }
+
+    fn start(mut command: Command) -> io::Result<Self> {
+        let ((stderr, their_stderr), child_changed) = (io::pipe()?, signal(SignalKind::child())?);
+        let failed = context(format!("cannot start {}", command.get_program().display()));
+        let child = command.stderr(their_stderr).spawn().map_err(failed)?;
+        Ok(Self { child, child_changed, stderr: Some(pipe::Receiver::from_owned_fd(stderr.into())?), said: Vec::new() })
+    }
+
+    /// Waits for it to end, and returns what it said. Safe to cancel.
+    pub(super) async fn ended(&mut self) -> (ExitStatus, String) {
         let status = loop {
-            tokio::select! {
-                read = self.stderr.read_buf(&mut tail), if stderr_open => stderr_open = matches!(read, Ok(1..)),
-                _ = self.child_changed.recv() => if let Ok(Some(status)) = self.child.try_wait() { break status },
+            if let Ok(Some(status)) = self.child.try_wait() {
+                break status;
             }
-            tail.drain(..tail.len().saturating_sub(REPORT_SIZE));
+            let read = async {
+                match &mut self.stderr {
+                    Some(stderr) => stderr.read_buf(&mut self.said).await,
+                    None => std::future::pending().await,
+                }
+            };
+            tokio::select! {
+                read = read => drop(self.stderr.take_if(|_| !matches!(read, Ok(1..)))),
+                _ = self.child_changed.recv() => {}
+            }
+            if self.said.len() > 2 * REPORT_SIZE {
+                self.said.drain(REPORT_SIZE..self.said.len() - REPORT_SIZE);
+            }
         };
         let mut rest = [0; REPORT_SIZE];
-        let length = rustix::io::read(&self.stderr, &mut rest).unwrap_or(0);
-        tail.extend_from_slice(&rest[..length]);
-
-        let killed = status.code().is_none_or(|code| code == 128 + libc::SIGKILL);
-        if killed && self.oom_counter.as_ref().and_then(os::oom_kills).is_some_and(|kills| kills > 0) {
-            return Ending::OutOfMemory;
-        }
-        let said = String::from_utf8_lossy(tail.trim_ascii());
-        let separator = if said.is_empty() { "" } else { ": " };
-        Ending::Failed { report: format!("the runtime ended ({status}){separator}{said}") }
+        let length = self.stderr.as_ref().map_or(0, |stderr| rustix::io::read(stderr, &mut rest).unwrap_or(0));
+        self.said.extend_from_slice(&rest[..length]);
+        (status, String::from_utf8_lossy(self.said.trim_ascii()).into_owned())
     }
+}
+
+/// Words an end for people. Of a Go program's panic, only the first lines say anything.
+pub(super) fn report(what: &str, (status, said): &(ExitStatus, String)) -> String {
+    let cause: String = said.split("\ngoroutine ").next().unwrap_or_default().trim().chars().take(2048).collect();
+    format!("{what} ended ({status}){}{cause}", if cause.is_empty() { "" } else { ": " })
+}
+
+fn command(plan: &Plan, argv: &[Raw]) -> io::Result<Command> {
+    let (program, args) = argv.split_first().ok_or(io::ErrorKind::InvalidInput)?;
+    let mut command = Command::new(program.as_path());
+    command.args(args.iter().map(Raw::as_path)).env_clear().current_dir(plan.folder.as_path());
+    Ok(command)
 }
 
 /// Kills and reaps all that the keeper started, at whatever stage of starting it is.

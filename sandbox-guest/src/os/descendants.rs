@@ -1,7 +1,8 @@
-//! Finds and kills process trees.
+//! Finds, stops and kills process trees.
 
 use std::collections::{HashMap, HashSet};
 use std::fs;
+use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -32,6 +33,75 @@ pub(crate) fn kill(root: Pid, spared: impl Fn(Pid) -> bool) {
     }
 }
 
+/// The processes that were stopped, parents first.
+#[derive(Default)]
+pub(crate) struct Stopped(Vec<Pid>);
+
+impl Stopped {
+    /// A process that is stuck in the kernel stops when it comes out, and does nothing until then.
+    const PATIENCE: Duration = Duration::from_millis(500);
+
+    /// Stops the descendants of `roots`, a generation at a time. So none forks unseen, and no
+    /// shell sees its job stop. One that the workload has stopped is left to the workload.
+    pub(crate) fn stop_below(&mut self, roots: Vec<Pid>) {
+        let (mut known, mut seen): (HashSet<_>, _) = (self.0.iter().copied().collect(), HashSet::new());
+        let mut parents = roots.clone();
+        loop {
+            // The roots are looked at each time, since they adopt the children of one that exits meanwhile.
+            let family = Family::read();
+            let children = parents.iter().chain(&roots).flat_map(|parent| family.children(*parent));
+            let children: Vec<_> = children.filter(|child| seen.insert(*child)).collect();
+            if children.is_empty() {
+                return;
+            }
+            let mut running: Vec<_> =
+                children.iter().copied().filter(|pid| !matches!(state(*pid), Some('T' | 't'))).collect();
+            for pid in &running {
+                kill_process(*pid, Signal::STOP).ok();
+                self.0.extend(known.insert(*pid).then_some(*pid));
+            }
+            let start = Instant::now();
+            while !running.is_empty() && start.elapsed() < Self::PATIENCE {
+                std::thread::sleep(Duration::from_micros(200));
+                running.retain(|pid| !matches!(state(*pid), None | Some('T' | 't' | 'Z' | 'X')));
+            }
+            parents = children;
+        }
+    }
+
+    pub(crate) fn release(&mut self) {
+        while let Some(pid) = self.0.pop() {
+            kill_process(pid, Signal::CONT).ok();
+        }
+    }
+}
+
+/// The descendant of `roots` that has the most memory.
+pub(crate) fn largest_below(roots: Vec<Pid>) -> Option<Pid> {
+    let (family, mut next) = (Family::read(), 0);
+    let mut all: Vec<_> = roots.into_iter().flat_map(|root| family.children(root)).collect();
+    while let Some(parent) = all.get(next).copied().filter(|_| next < 1 << 22) {
+        all.extend(family.children(parent));
+        next += 1;
+    }
+    let pages =
+        |pid: Pid| fs::read_to_string(format!("/proc/{pid}/statm")).ok()?.split(' ').nth(1)?.parse::<u64>().ok();
+    all.into_iter()
+        .filter_map(|pid| Some((pages(pid).filter(|pages| *pages > 0)?, pid)))
+        .max_by_key(|found| found.0)
+        .map(|found| found.1)
+}
+
+/// The fields of `/proc/PID/stat` that follow the command's name, which may hold anything.
+fn status_fields(pid: Pid) -> String {
+    let stat = fs::read(format!("/proc/{pid}/stat")).unwrap_or_default();
+    String::from_utf8_lossy(stat.rsplit(|byte| *byte == b')').next().unwrap_or_default()).into_owned()
+}
+
+fn state(pid: Pid) -> Option<char> {
+    status_fields(pid).trim_start().chars().next()
+}
+
 enum Family {
     /// The kernel lists each thread's children.
     Listed,
@@ -47,10 +117,7 @@ impl Family {
     fn scan() -> Self {
         let mut children: HashMap<Pid, Vec<Pid>> = HashMap::new();
         for pid in numbered("/proc") {
-            // The command's name may hold anything, so fields count from the last parenthesis.
-            let stat = fs::read(format!("/proc/{pid}/stat")).unwrap_or_default();
-            let fields = String::from_utf8_lossy(stat.rsplit(|byte| *byte == b')').next().unwrap_or_default());
-            if let Some(parent) = fields.split_whitespace().nth(1).and_then(parse_pid) {
+            if let Some(parent) = status_fields(pid).split_whitespace().nth(1).and_then(parse_pid) {
                 children.entry(parent).or_default().push(pid);
             }
         }
@@ -68,7 +135,7 @@ impl Family {
     }
 }
 
-fn numbered(folder: &str) -> impl Iterator<Item = Pid> + use<> {
+pub(crate) fn numbered(folder: &str) -> impl Iterator<Item = Pid> + use<> {
     fs::read_dir(folder).into_iter().flatten().filter_map(|entry| parse_pid(entry.ok()?.file_name().to_str()?))
 }
 

@@ -7,13 +7,14 @@ pub(crate) mod removal;
 
 use std::fs::File;
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 
 pub(crate) use deadline::Deadline;
 use rustix::process::Pid;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
+use tokio::net::unix::pipe;
 
 /// Runs `work` on this thread alone. With no other thread, forking is sound, changing user is
 /// simple, and a sandbox at its process limit can still be served.
@@ -40,12 +41,42 @@ pub(crate) fn fork() -> io::Result<Option<Pid>> {
 
 /// Blocks every signal that can be, so that a workload's `kill -TERM -1` does no harm.
 pub(crate) fn block_signals() {
-    let mut every = std::mem::MaybeUninit::uninit();
+    block_signals_except(libc::SIGKILL);
+}
+
+pub(crate) fn block_signals_except(spared: libc::c_int) {
+    let mut blocked = std::mem::MaybeUninit::uninit();
     // SAFETY: `sigfillset` initialises the set.
     unsafe {
-        libc::sigfillset(every.as_mut_ptr());
-        libc::sigprocmask(libc::SIG_SETMASK, every.as_ptr(), std::ptr::null_mut());
+        libc::sigfillset(blocked.as_mut_ptr());
+        libc::sigdelset(blocked.as_mut_ptr(), spared);
+        libc::sigprocmask(libc::SIG_SETMASK, blocked.as_ptr(), std::ptr::null_mut());
     }
+}
+
+/// Copies of two descriptors, as streams. Runtimes give pipes or sockets, which read and write alike.
+pub(crate) fn streams(input: impl AsFd, output: impl AsFd) -> io::Result<(pipe::Receiver, pipe::Sender)> {
+    let (input, output) = (input.as_fd().try_clone_to_owned()?, output.as_fd().try_clone_to_owned()?);
+    for stream in [&input, &output] {
+        rustix::io::ioctl_fionbio(stream, true)?;
+    }
+    Ok((pipe::Receiver::from_owned_fd_unchecked(input)?, pipe::Sender::from_owned_fd_unchecked(output)?))
+}
+
+/// Unless this is root, enters a user namespace in which this user is.
+pub(crate) fn become_root() -> io::Result<()> {
+    let (uid, gid) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+    if uid == 0 {
+        return Ok(());
+    }
+    let enter = || {
+        // SAFETY: only `CLONE_FILES` can make this unsound.
+        unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWUSER) }?;
+        std::fs::write("/proc/self/setgroups", "deny")?;
+        std::fs::write("/proc/self/uid_map", format!("0 {uid} 1"))?;
+        std::fs::write("/proc/self/gid_map", format!("0 {gid} 1"))
+    };
+    enter().map_err(context("cannot make a user namespace"))
 }
 
 /// Closes every descriptor from 3 up.

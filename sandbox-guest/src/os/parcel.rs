@@ -17,11 +17,8 @@ pub(crate) struct Parcel {
     pub(crate) descriptors: Vec<OwnedFd>,
 }
 
-pub(crate) async fn send(
-    socket: &mut tokio::net::UnixStream,
-    body: &[u8],
-    descriptors: &[BorrowedFd<'_>],
-) -> io::Result<()> {
+/// Sends `body`, with `descriptors` attached.
+pub async fn send(socket: &mut tokio::net::UnixStream, body: &[u8], descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
     let bytes = [&u32::try_from(body.len()).map_err(io::Error::other)?.to_be_bytes(), body].concat();
     let attempt = || {
         let mut space = [MaybeUninit::uninit(); CONTROL_SPACE];

@@ -49,10 +49,18 @@ struct State {
 
 impl Connection {
     /// Greets an agent. Returns the connection, and a future to spawn that carries its traffic.
-    pub async fn dial<R, W>(reader: R, mut writer: W, key: Key) -> Result<(Self, impl Future<Output = ()>), Fault>
+    ///
+    /// `is_excused` is asked before a silence counts as a fault.
+    pub async fn dial<R, W, F>(
+        reader: R,
+        mut writer: W,
+        key: Key,
+        is_excused: impl Fn() -> F,
+    ) -> Result<(Self, impl Future<Output = ()>), Fault>
     where
         R: AsyncRead + Unpin,
         W: AsyncWrite + Unpin,
+        F: Future<Output = bool>,
     {
         let mut frames = FrameReader::new(reader, Decoder::for_host(key));
         write_frames(&mut writer, key, &[hello()]).await?;
@@ -63,7 +71,7 @@ impl Connection {
             let fault = tokio::select! {
                 Err(fault) = link.read(frames, None::<fn(Incoming)>) => fault,
                 fault = write_queued(writer, key, outgoing) => fault,
-                Err(fault) = link.check_for_life() => fault,
+                Err(fault) = link.check_for_life(is_excused) => fault,
             };
             link.fail(fault);
         };
@@ -181,7 +189,7 @@ impl Link {
     }
 
     /// Counts ticks rather than time, so that a suspended client does not blame the sandbox.
-    async fn check_for_life(&self) -> Result<(), Fault> {
+    async fn check_for_life<F: Future<Output = bool>>(&self, is_excused: impl Fn() -> F) -> Result<(), Fault> {
         loop {
             tokio::time::sleep(PING_EVERY).await;
             let shared = self.shared()?;
@@ -189,8 +197,11 @@ impl Link {
             if shared.state().routes.is_empty() && shared.quiet_ticks.load(Ordering::Relaxed) == 0 {
                 continue;
             }
-            if shared.quiet_ticks.fetch_add(1, Ordering::Relaxed) >= MISSED_PINGS {
-                return Err(Fault::Silent);
+            match shared.quiet_ticks.fetch_add(1, Ordering::Relaxed) {
+                0 => {}
+                _ if is_excused().await => shared.quiet_ticks.store(1, Ordering::Relaxed),
+                MISSED_PINGS.. => return Err(Fault::Silent),
+                _ => {}
             }
             shared.queue(Frame::new(0, Kind::Ping, Bytes::new()));
         }

@@ -12,6 +12,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::Raw;
+use crate::layer::Candidate;
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -22,14 +23,34 @@ pub enum Request {
     Extend(Duration),
     /// For an agent with no keeper: outlive the owner's channel.
     Detach,
+    /// From a keeper: a client's whole connection follows as this stream's data.
+    Tunnel,
+    /// From a keeper: the sandbox is at its memory limit.
+    KillLargest,
+    /// Stops the workload, and refuses calls on it until `Resume`.
+    Pause,
+    Resume,
+    /// Stops the workload until this stream closes. Answered by `Held`.
+    Hold {
+        refuse_deleted_files: bool,
+    },
+    /// The same, and then candidates follow on the stream, and are answered by a layer as data.
+    Pack,
     /// Answered by the command's output. One that is not tied gets `Ready` first, once it has started.
     Exec(Exec),
     /// Something about the command with this id.
-    Process { id: u64, call: ProcessCall },
+    Process {
+        id: u64,
+        call: ProcessCall,
+    },
     /// Answered by a `Process` for each command.
     Processes,
     /// Something about a path.
-    File { path: Raw, user: Option<String>, call: FileCall },
+    File {
+        path: Raw,
+        user: Option<String>,
+        call: FileCall,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -96,7 +117,9 @@ pub enum FileCall {
     /// Answered by `Ready`, then by changes.
     Watch,
     /// Entries follow on the stream, each file with its data.
-    Upload,
+    Upload {
+        keep_owners: bool,
+    },
     /// Answered by `Ready`, then by entries and data.
     Download,
 }
@@ -108,9 +131,23 @@ pub enum Message {
     Failed(Failure),
     Skipped(u64),
     Exit(Exit),
-    Process { id: u64, command: String, exit: Option<Exit> },
+    Process {
+        id: u64,
+        command: String,
+        exit: Option<Exit>,
+    },
     Entry(Entry),
-    Change { kind: ChangeKind, path: Raw },
+    Change {
+        kind: ChangeKind,
+        path: Raw,
+    },
+    /// The workload is stopped. These are the home that the agent may have made, and the mounts that it sees.
+    Held {
+        home: Raw,
+        mounted: Vec<Raw>,
+    },
+    Candidates(Vec<Candidate>),
+    LeftOut(Raw),
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
@@ -180,6 +217,9 @@ pub enum FailureKind {
     ReadOnly,
     StorageFull,
     StdinClosed,
+    Paused,
+    InvalidLayer,
+    MixedOwners,
     Other,
 }
 

@@ -8,12 +8,14 @@ mod connection;
 mod frame;
 mod message;
 mod raw;
+mod splice;
 mod stream;
 
 pub use connection::{Connection, Incoming};
 pub use frame::{Decoder, Frame, Key, Kind, MAX_DATA};
 pub use message::*;
 pub use raw::Raw;
+pub use splice::splice;
 pub use stream::{Item, Receiver, Sender};
 
 /// The protocol versions that this build speaks. A connection uses the highest that both do.

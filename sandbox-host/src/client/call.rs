@@ -3,7 +3,7 @@
 use futures_util::{StreamExt, TryStreamExt, stream};
 use sandkit_core::driver::{Done, Listing, TreeItem};
 use sandkit_core::{Error, Result, Streamed};
-use sandkit_guest::wire::{Fault, Item, Message, Receiver, Sender};
+use sandkit_guest::wire::{Failure, Fault, Item, Message, Receiver, Sender};
 
 use super::{AgentSandbox, convert};
 
@@ -64,6 +64,16 @@ impl Call {
             }
         });
         Listing::new(items.fuse())
+    }
+
+    /// Sends `messages` and the end mark. If that fails, the reply says why.
+    pub(super) async fn send_all(&self, messages: impl Iterator<Item = Message>) {
+        for message in messages {
+            if self.sender.message(&message).await.is_err() {
+                return self.sender.message(&Message::Failed(Failure::from(Fault::TooLarge))).await.unwrap_or(());
+            }
+        }
+        self.sender.end().await.ok();
     }
 
     pub(super) async fn submit_bytes(self, data: bytes::Bytes) -> Result<Done> {

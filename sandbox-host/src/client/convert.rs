@@ -30,7 +30,8 @@ pub(super) fn process_number(id: &ProcessId) -> Result<u64> {
     u64::from_str_radix(id.as_str(), 16).map_err(|_| Error::new(ErrorKind::NotFound, format!("no such process: {id}")))
 }
 
-pub(super) fn failure(failure: wire::Failure) -> Error {
+pub(crate) fn failure(failure: wire::Failure) -> Error {
+    let message = failure.message.replace(char::is_control, " ");
     let kind = match failure.kind {
         FailureKind::InvalidInput => ErrorKind::InvalidInput,
         FailureKind::Unsupported => ErrorKind::Unsupported,
@@ -43,9 +44,16 @@ pub(super) fn failure(failure: wire::Failure) -> Error {
         FailureKind::ReadOnly => ErrorKind::ReadOnly,
         FailureKind::StorageFull => ErrorKind::StorageFull,
         FailureKind::StdinClosed => ErrorKind::StdinClosed,
+        FailureKind::Paused => ErrorKind::Paused,
+        FailureKind::InvalidLayer => ErrorKind::InvalidArchive,
+        FailureKind::MixedOwners => ErrorKind::Unsupported,
         FailureKind::Other => ErrorKind::Other,
     };
-    let error = Error::new(kind, failure.message.replace(char::is_control, " "));
+    let error = match failure.kind {
+        FailureKind::MixedOwners => sandkit_core::driver::mixed_owners(&message),
+        FailureKind::Paused => Error::new(kind, message).with_fix("resume it"),
+        _ => Error::new(kind, message),
+    };
     match failure.path {
         Some(path) => error.with_path(path.0),
         None => error,

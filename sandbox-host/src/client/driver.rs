@@ -3,12 +3,15 @@
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt};
 use sandkit_core::driver::{
-    AttachRequest, Control, ControlRequest, Done, DownloadRequest, ExecMode, ExecRequest, Execution, ExtendRequest,
-    Extended, InfoRequest, Listing, Location, MkdirRequest, ProcessesRequest, ReadDirRequest, ReadRequest,
-    RemoveRequest, RenameRequest, SandboxDriver, StatRequest, Stdin, TeardownRequest, TreeItem, UploadRequest,
-    WaitRequest, WatchRequest, WriteRequest, async_trait,
+    AttachRequest, Control, ControlRequest, DiffRequest, Done, DownloadRequest, ExecMode, ExecRequest, Execution,
+    ExtendRequest, Extended, InfoRequest, LayerItem, LayerRequest, Listing, Location, MkdirRequest, PauseRequest,
+    ProcessesRequest, ReadDirRequest, ReadRequest, RemoveRequest, RenameRequest, ResumeRequest, SandboxDriver,
+    SnapshotRequest, StatRequest, Stdin, TeardownRequest, TreeItem, UploadRequest, WaitRequest, WatchRequest,
+    WriteRequest, async_trait,
 };
-use sandkit_core::{Change, Entry, Exit, Metadata, ProcessId, ProcessInfo, Result, SandboxInfo};
+use sandkit_core::{
+    Change, Difference, Entry, Exit, Metadata, ProcessId, ProcessInfo, Result, SandboxInfo, SnapshotInfo,
+};
 use sandkit_guest::wire::{Exec, FileCall, Item, Message, ProcessCall, Raw, Request};
 
 use super::{AgentSandbox, Call, convert};
@@ -67,6 +70,28 @@ impl SandboxDriver for AgentSandbox {
 
     async fn extend(&self, request: ExtendRequest) -> Result<Extended> {
         self.0.launched.extend(self, request.remaining).await.map(Extended::new)
+    }
+
+    async fn pause(&self, _: PauseRequest) -> Result<Done> {
+        self.call(&Request::Pause).await?.done().await?;
+        self.0.launched.mark_paused(true).await.map(|()| Done::new())
+    }
+
+    async fn resume(&self, _: ResumeRequest) -> Result<Done> {
+        self.call(&Request::Resume).await?.done().await?;
+        self.0.launched.mark_paused(false).await.map(|()| Done::new())
+    }
+
+    async fn snapshot(&self, request: SnapshotRequest) -> Result<SnapshotInfo> {
+        self.take_snapshot(request).await
+    }
+
+    async fn layer(&self, _: LayerRequest) -> Result<Listing<LayerItem>> {
+        Ok(Listing::new(self.saver()?.changes(self).await?.items))
+    }
+
+    async fn diff(&self, request: DiffRequest) -> Result<Listing<Difference>> {
+        self.differences(request.since).await.map(Listing::of)
     }
 
     async fn control(&self, request: ControlRequest) -> Result<Done> {
@@ -134,7 +159,7 @@ impl SandboxDriver for AgentSandbox {
     }
 
     async fn upload(&self, request: UploadRequest) -> Result<Done> {
-        self.file(request.at, FileCall::Upload).await?.submit(request.items).await
+        self.file(request.at, FileCall::Upload { keep_owners: request.keep_owners }).await?.submit(request.items).await
     }
 
     async fn download(&self, request: DownloadRequest) -> Result<Listing<TreeItem>> {

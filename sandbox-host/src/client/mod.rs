@@ -3,27 +3,42 @@
 mod call;
 mod convert;
 mod driver;
+mod saving;
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use call::Call;
+pub(crate) use convert::failure;
+use futures_util::future::OptionFuture;
 use sandkit_core::driver::async_trait;
 use sandkit_core::{Capabilities, Capability, Error, ErrorKind, Result, SandboxInfo};
 use sandkit_guest::wire::{Connection, Fault, Key, Request};
+pub use saving::{Changes, Checkpoint, Held, Saver};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::Mutex;
 
 /// Long enough for a runtime to start on a crowded host.
 const GREETING_LIMIT: Duration = Duration::from_secs(60);
 
+/// Slower than any disk that a layer is applied to, in bytes a second.
+const SLOWEST_RESTORE: u64 = 1 << 20;
+
+/// What root needs to install packages and to become other users. Of Docker's default set this
+/// leaves out raw sockets, device nodes, chroot and file capabilities.
+pub const ROOT_CAPABILITIES: [&str; 8] =
+    ["CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "SETGID", "SETUID", "NET_BIND_SERVICE"];
+
 /// What every sandbox with an agent can do.
 pub fn agent_capabilities() -> Capabilities {
     use Capability::{
-        Attach, Detach, Images, Labels, Lifetime, NativePrograms, Processes, Stdin, Terminal, User, Watch,
+        Attach, Detach, Diff, FilesSnapshot, Images, Labels, LayerArchives, Lifetime, NativePrograms, Pause, Processes,
+        Stdin, Terminal, User, Watch,
     };
+    let saving = [FilesSnapshot, LayerArchives, Diff, Pause];
     [NativePrograms, Stdin, Processes, Attach, Terminal, Watch, Labels, Lifetime, Detach, User, Images]
         .into_iter()
+        .chain(saving)
         .collect()
 }
 
@@ -61,6 +76,19 @@ pub trait Launched: Send + Sync + 'static {
 
     /// Ends the sandbox and removes all of it. Idempotent.
     async fn teardown(&self) -> Result<()>;
+
+    /// Notes whether the agent has been paused, for `info` and `list`.
+    async fn mark_paused(&self, paused: bool) -> Result<()>;
+
+    /// Whether the agent is stopped on purpose just now, so that its silence is no fault.
+    async fn is_halted(&self) -> bool {
+        false
+    }
+
+    /// The way to its files and memory.
+    fn saver(&self) -> Option<&dyn Saver> {
+        None
+    }
 }
 
 /// A [`SandboxDriver`](sandkit_core::driver::SandboxDriver) for any sandbox that runs the agent.
@@ -79,13 +107,17 @@ impl AgentSandbox {
         Self(Arc::new(Inner { launched, key, connection: Mutex::default() }))
     }
 
-    /// Waits for the agent, and fails if it could not set the sandbox up.
-    pub async fn check(&self) -> Result<()> {
+    /// Waits for the agent, and fails if it could not set the sandbox up. The runtime has
+    /// `restored_bytes` to read first.
+    pub async fn check(&self, restored_bytes: u64) -> Result<()> {
+        self.connection(GREETING_LIMIT + Duration::from_secs(restored_bytes / SLOWEST_RESTORE)).await?;
         self.call(&Request::Check).await?.done().await.map(drop).map_err(|error| match error.kind() {
             ErrorKind::ReadOnly | ErrorKind::PermissionDenied | ErrorKind::AlreadyExists | ErrorKind::NotAFolder => {
                 error.with_fix("choose another work folder or user, or mount a writable folder there")
             }
-            ErrorKind::InvalidInput => error.with_fix("name a user from the image's /etc/passwd, or give a uid"),
+            ErrorKind::InvalidInput if error.path().is_none() => {
+                error.with_fix("name a user from the image's /etc/passwd, or give a uid")
+            }
             _ => error,
         })
     }
@@ -101,21 +133,33 @@ impl AgentSandbox {
     }
 
     async fn call(&self, request: &Request) -> Result<Call> {
-        let connection = self.connection().await?;
+        let connection = self.connection(GREETING_LIMIT).await?;
         match connection.open(request) {
             Ok((sender, receiver)) => Ok(Call::new(self.clone(), sender, receiver)),
             Err(fault) => Err(self.explain(fault).await),
         }
     }
 
-    async fn connection(&self) -> Result<Connection> {
+    async fn connection(&self, patience: Duration) -> Result<Connection> {
         let mut slot = self.0.connection.lock().await;
         if let Some(live) = slot.as_ref().filter(|connection| connection.fault().is_none()) {
             return Ok(live.clone());
         }
         let Channel { reader, writer } = self.0.launched.channel().await?;
-        let dialled = tokio::time::timeout(GREETING_LIMIT, Connection::dial(reader, writer, self.0.key)).await;
-        match dialled.unwrap_or(Err(Fault::Silent)) {
+        // Weak, or the traffic would keep alive a sandbox whose handles are all dropped.
+        let launched = Arc::downgrade(&self.0.launched);
+        let is_halted = move || {
+            let launched = launched.upgrade();
+            async move { OptionFuture::from(launched.as_ref().map(|launched| launched.is_halted())).await == Some(true) }
+        };
+        let mut dial = std::pin::pin!(Connection::dial(reader, writer, self.0.key, is_halted));
+        let dialled = loop {
+            match tokio::time::timeout(patience, &mut dial).await {
+                Err(_) if self.0.launched.is_halted().await => {}
+                dialled => break dialled.unwrap_or(Err(Fault::Silent)),
+            }
+        };
+        match dialled {
             Ok((connection, traffic)) => {
                 tokio::spawn(traffic);
                 Ok(slot.insert(connection).clone())

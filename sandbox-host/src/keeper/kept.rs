@@ -12,7 +12,7 @@ use tokio::time::timeout;
 
 use super::Keepers;
 use super::line::Line;
-use crate::{AgentSandbox, Channel, Launched, Record, gone};
+use crate::{AgentSandbox, Channel, Launched, Record, Saver, gone};
 
 /// A keeper answers at once unless it is stopped.
 const ANSWER_LIMIT: Duration = Duration::from_secs(30);
@@ -22,8 +22,8 @@ const ENDING_LIMIT: Duration = Duration::from_secs(5);
 const TEARDOWN_LIMIT: Duration = Duration::from_secs(600);
 
 pub(super) struct Kept {
-    keepers: Keepers,
-    folder: PathBuf,
+    pub(super) keepers: Keepers,
+    pub(super) folder: PathBuf,
     pub(super) record: Record,
     pub(super) watch: Mutex<Watch>,
 }
@@ -41,7 +41,7 @@ impl Watch {
             match self.line.receive().await.map_err(unreachable)? {
                 Some(Answer::Status(status)) => return Ok(status),
                 Some(Answer::Ended(ending)) => self.ending = Some(ending),
-                None => {}
+                _ => {}
             }
         }
         Err(gone(self.ending.as_ref()))
@@ -58,9 +58,9 @@ impl Kept {
         }
     }
 
-    async fn ask(&self, call: Call) -> Result<SystemTime> {
+    async fn ask(&self, call: Call) -> Result<Status> {
         match ask(&self.folder, &call).await? {
-            Some((_, status)) => Ok(status.expires_at),
+            Some((_, status)) => Ok(status),
             None => Err(self.ending().await.unwrap_or_else(|| gone(None))),
         }
     }
@@ -84,11 +84,23 @@ impl Launched for Kept {
     }
 
     async fn info(&self) -> Result<SandboxInfo> {
-        Ok(self.record.info(self.ask(Call::Status).await?))
+        self.ask(Call::Status).await.map(|status| self.record.info(status.expires_at, status.paused))
     }
 
     async fn extend(&self, _: &AgentSandbox, remaining: Duration) -> Result<SystemTime> {
-        self.ask(Call::Extend(remaining)).await
+        Ok(self.ask(Call::Extend(remaining)).await?.expires_at)
+    }
+
+    async fn mark_paused(&self, paused: bool) -> Result<()> {
+        self.ask(Call::MarkPaused(paused)).await.map(drop)
+    }
+
+    async fn is_halted(&self) -> bool {
+        matches!(ask(&self.folder, &Call::Status).await, Ok(Some((_, Status { halted: true, .. }))))
+    }
+
+    fn saver(&self) -> Option<&dyn Saver> {
+        Some(self)
     }
 
     async fn teardown(&self) -> Result<()> {

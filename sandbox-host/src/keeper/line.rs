@@ -5,9 +5,9 @@ use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream as StdStream;
 use std::path::Path;
 
-use sandkit_guest::plan::{Answer, Call, SOCKET, to_line};
+use sandkit_guest::plan::{Answer, Call, SOCKET, read_line, to_line};
 use serde::Serialize;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 
 /// Belongs to no async runtime between uses, so a sandbox outlives the runtime that spawned it.
@@ -46,14 +46,6 @@ impl Line {
 
     /// The next answer, or `None` once the keeper has exited. Safe to cancel.
     pub(super) async fn receive(&mut self) -> io::Result<Option<Answer>> {
-        let mut stream = self.stream()?;
-        loop {
-            if let Some(end) = self.unread.iter().position(|byte| *byte == b'\n') {
-                return Ok(Some(serde_json::from_slice(self.unread.drain(..=end).as_slice())?));
-            }
-            if !matches!(stream.read_buf(&mut self.unread).await, Ok(1..)) {
-                return Ok(None);
-            }
-        }
+        read_line(&mut self.stream()?, &mut self.unread).await
     }
 }

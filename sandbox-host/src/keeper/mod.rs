@@ -2,8 +2,9 @@
 
 mod kept;
 mod line;
+mod saver;
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::process::{Output, Stdio};
 use std::sync::Arc;
@@ -12,12 +13,13 @@ use std::time::Duration;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use kept::{Kept, ask, unreachable};
 use line::Line;
-use sandkit_core::driver::{Home, Listing, Opened, blocking};
+use sandkit_core::driver::{Home, Listing, Opened, Section, blocking};
 use sandkit_core::{Error, ErrorKind, GcReport, Result, SandboxId, SandboxInfo};
-use sandkit_guest::plan::{Call, Plan};
+use sandkit_guest::plan::{Call, Content, Plan, Status, send_parcel};
+use sandkit_guest::wire::Raw;
 use tokio::process::Command;
 
-use crate::{AgentSandbox, GuestProgram, Launched, Record};
+use crate::{AgentSandbox, GuestProgram, Launched, Record, Snapshots};
 
 /// A sandbox about to be started.
 #[derive(Debug)]
@@ -26,38 +28,44 @@ pub struct Launch {
     pub plan: Plan,
     /// What its clients will be told.
     pub record: Record,
+    /// The layer that the plan applies.
+    pub layer: Option<Section>,
 }
 
 /// The keepers of one backend's sandboxes, each with a folder named by its id.
 #[derive(Debug, Clone)]
-pub struct Keepers {
+pub(crate) struct Keepers {
+    pub(crate) snapshots: Snapshots,
+    /// Runs the rest of a command line as root of a user namespace.
+    lender: Arc<[Raw]>,
     program: Arc<Path>,
     folder: Arc<Path>,
 }
 
 impl Keepers {
     /// Prepares the state folder of `backend`, and the keeper's program. Blocks.
-    pub fn new(home: &Home, backend: &str) -> Result<Self> {
-        Ok(Self { program: GuestProgram::install(home)?.into(), folder: home.state_folder(backend)?.into() })
+    pub(crate) fn new(home: &Home, backend: &str, lender: Vec<Raw>) -> Result<Self> {
+        let (program, folder) = (GuestProgram::install(home)?.into(), home.state_folder(backend)?.into());
+        Ok(Self { snapshots: Snapshots::new(home.clone()), lender: lender.into(), program, folder })
     }
 
     /// The static program, which is also the agent.
-    pub fn program(&self) -> &Path {
+    pub(crate) fn program(&self) -> &Path {
         &self.program
     }
 
     /// The folder that the keeper of `id` makes.
-    pub fn folder_of(&self, id: &SandboxId) -> PathBuf {
+    pub(crate) fn folder_of(&self, id: &SandboxId) -> PathBuf {
         self.folder.join(id.as_str())
     }
 
     /// Starts a sandbox. A runtime that fails is [`Gone`](ErrorKind::Gone), with what it said.
-    pub async fn launch(&self, Launch { plan, record }: Launch) -> Result<Opened> {
+    pub(crate) async fn launch(&self, Launch { plan, record, layer }: Launch) -> Result<Opened> {
         let (lifeline, theirs) = std::os::unix::net::UnixStream::pair().map_err(unreachable)?;
         let kept = Arc::new(Kept::new(self.clone(), record, Line::new(lifeline).map_err(unreachable)?));
         self.run(self.command("keeper").stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null()))
             .await?;
-        let started = start(&kept, &plan).await;
+        let started = start(&kept, &plan, layer).await;
         if started.is_err() {
             kept.teardown().await.ok();
         }
@@ -65,31 +73,29 @@ impl Keepers {
     }
 
     /// Opens a running sandbox.
-    pub async fn connect(&self, id: &SandboxId) -> Result<Opened> {
+    pub(crate) async fn connect(&self, id: &SandboxId) -> Result<Opened> {
         let found = ask(&self.folder_of(id), &Call::Watch).await?;
-        let Some((line, Some(record), expires_at)) =
-            found.map(|(line, status)| (line, status.record, status.expires_at))
-        else {
+        let Some((line, Status { record: Some(record), expires_at, paused, .. })) = found else {
             return Err(crate::no_such_sandbox(id));
         };
         let record = Record::decode(&record)?;
-        let (info, key) = (record.info(expires_at), record.key());
+        let (info, key) = (record.info(expires_at, paused), record.key());
         let sandbox = AgentSandbox::new(Arc::new(Kept::new(self.clone(), record, line)), key);
         Ok(Opened::new(Arc::new(sandbox), info))
     }
 
     /// The sandboxes that have finished starting and have not ended.
-    pub async fn list(&self) -> Result<Listing<SandboxInfo>> {
+    pub(crate) async fn list(&self) -> Result<Listing<SandboxInfo>> {
         let statuses =
             stream::iter(self.folders().await?).map(|folder| async move { ask(&folder, &Call::Status).await });
         Ok(Listing::new(statuses.buffered(16).try_filter_map(|found| async move {
-            let described = found.and_then(|(_, status)| Some((status.record?, status.expires_at)));
-            described.map(|(record, expires_at)| Ok(Record::decode(&record)?.info(expires_at))).transpose()
+            let Some((_, Status { record: Some(record), expires_at, paused, .. })) = found else { return Ok(None) };
+            Ok(Some(Record::decode(&record)?.info(expires_at, paused)))
         })))
     }
 
     /// Removes what dead keepers left.
-    pub async fn gc(&self) -> Result<GcReport> {
+    pub(crate) async fn gc(&self) -> Result<GcReport> {
         let mut removed = Vec::new();
         for folders in self.folders().await?.chunks(256) {
             removed.extend(self.sweep(folders.iter().map(PathBuf::as_path)).await?);
@@ -126,6 +132,16 @@ impl Keepers {
         command
     }
 
+    /// For a role that must read every file of this user's, whatever its mode.
+    fn command_as_root(&self, role: &str) -> Command {
+        let Some((lender, args)) = self.lender.split_first().filter(|_| !rustix::process::geteuid().is_root()) else {
+            return self.command(role);
+        };
+        let mut command = Command::new(lender.as_path());
+        command.args(args.iter().map(Raw::as_path)).arg(&*self.program).arg(role).env_clear();
+        command
+    }
+
     async fn run(&self, command: &mut Command) -> Result<Output> {
         let mut attempts = 0..100;
         let output = loop {
@@ -150,19 +166,25 @@ impl Keepers {
     }
 }
 
-async fn start(kept: &Arc<Kept>, plan: &Plan) -> Result<Opened> {
+async fn start(kept: &Arc<Kept>, plan: &Plan, layer: Option<Section>) -> Result<Opened> {
     // If a send fails the keeper has ended, and the answer says why.
     let mut watch = kept.watch.lock().await;
-    watch.line.send(plan).await.ok();
+    let json = serde_json::to_vec(plan).map_err(|cause| Error::io("cannot encode the sandbox's plan", cause.into()))?;
+    let file = layer.as_ref().map(|layer| layer.file.as_fd());
+    send_parcel(&mut watch.line.stream().map_err(unreachable)?, &json, file.as_slice()).await.ok();
     watch.status().await?;
     drop(watch);
 
     let sandbox = AgentSandbox::new(Arc::clone(kept) as _, kept.record.key());
-    sandbox.check().await?;
+    let copied = plan.contents.iter().filter_map(|content| match content {
+        Content::Copy(_, source) => source.as_path().metadata().ok().map(|found| found.len()),
+        _ => None,
+    });
+    sandbox.check(copied.chain(layer.map(|layer| layer.length)).sum()).await?;
 
     let mut watch = kept.watch.lock().await;
     watch.line.send(&Call::Publish(kept.record.encode()?)).await.ok();
-    let info = kept.record.info(watch.status().await?.expires_at);
+    let info = kept.record.info(watch.status().await?.expires_at, false);
     // Nothing is awaited from here on, so a cancelled spawn never leaves a detached sandbox.
     if kept.record.is_detached() {
         watch.line.send_now(&Call::Detach).map_err(unreachable)?;

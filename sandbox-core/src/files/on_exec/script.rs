@@ -15,6 +15,7 @@ folder() { [ -d "$1" ] && [ ! -L "$1" ]; }
 enter() { stat -L -- "$1/." >/dev/null; [ -r "$1" ] || fail 'Permission denied'; cd -- "$1"; }
 not_special() { [ -f "$1" ] || [ -d "$1" ] || [ ! -e "$1" ] || fail 'Invalid argument'; }
 make_parent() { stat -L -- "${1%/*}/." >/dev/null 2>&1 || mkdir -p -- "${1%/*}/."; }
+give() { [ -z "$1" ] || chown -h "$1" -- "$2"; }
 describe() { stat -c '%f %s %u %g %Y' -- "$1"; printf '\0'; [ ! -L "$1" ] || readlink -n -- "$1"; printf '\0'; }
 "#;
 

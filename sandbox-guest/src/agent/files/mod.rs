@@ -13,6 +13,7 @@ use std::io::{self, Read};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
+pub(super) use staged::scratch_beside;
 use tokio::task::coop::consume_budget;
 
 use super::Reply;
@@ -48,14 +49,14 @@ pub(super) async fn perform(
             )?
         }
         FileCall::Watch => watch::watch(path, user, sender).await?,
-        FileCall::Upload => tree::upload(path, user, receiver).await?,
+        FileCall::Upload { keep_owners } => tree::upload(path, user, keep_owners, receiver).await?,
         FileCall::Download => tree::download(path, user, sender).await?,
     }
     Ok(Message::Done)
 }
 
 /// Opens a file to read. A pipe or a device could block the agent, or never end.
-pub(super) fn open_regular(path: &Path) -> io::Result<File> {
+pub(crate) fn open_regular(path: &Path) -> io::Result<File> {
     require_regular(&path.metadata()?)?;
     let file = File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
     require_regular(&file.metadata()?)?;

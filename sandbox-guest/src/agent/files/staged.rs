@@ -6,12 +6,13 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use crate::agent::users::User;
+use crate::boot::SCRATCH_PREFIXES;
 use crate::os::removal::Removal;
 use crate::wire::Failure;
 
 /// Watches hide both kinds of name, and tell by them whether a move made or changed its target.
-pub(super) const CREATING: &str = ".sandkit-new-";
-pub(super) const REPLACING: &str = ".sandkit-put-";
+pub(super) const CREATING: &str = SCRATCH_PREFIXES[0];
+pub(super) const REPLACING: &str = SCRATCH_PREFIXES[1];
 
 pub(super) struct Staged<'a> {
     user: &'a User,
@@ -20,13 +21,8 @@ pub(super) struct Staged<'a> {
 }
 
 impl<'a> Staged<'a> {
-    /// A free name in the folder of `target`.
     pub(super) fn beside(target: &Path, replacing: bool, user: &'a User) -> io::Result<Self> {
-        let mut random = [0; 8];
-        rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::INSECURE)
-            .or_else(|_| rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty()))?;
-        let prefix = if replacing { REPLACING } else { CREATING };
-        Ok(Self::at(target.with_file_name(format!("{prefix}{:016x}", u64::from_ne_bytes(random))), user))
+        Ok(Self::at(scratch_beside(target, replacing)?, user))
     }
 
     /// Takes charge of something just made at `path`.
@@ -58,4 +54,13 @@ impl Drop for Staged<'_> {
 /// Makes a file that only its owner can use until its mode is set.
 pub(super) fn create_private(path: &Path) -> io::Result<File> {
     File::options().read(true).write(true).create_new(true).mode(0o600).open(path)
+}
+
+/// A free name in the folder of `target`.
+pub(in crate::agent) fn scratch_beside(target: &Path, replacing: bool) -> io::Result<PathBuf> {
+    let mut random = [0; 8];
+    rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::INSECURE)
+        .or_else(|_| rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty()))?;
+    let prefix = if replacing { REPLACING } else { CREATING };
+    Ok(target.with_file_name(format!("{prefix}{:016x}", u64::from_ne_bytes(random))))
 }

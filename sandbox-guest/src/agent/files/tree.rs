@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, Permissions, ReadDir};
 use std::io::{self, Write};
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::{PermissionsExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, futimens, utimensat};
@@ -80,9 +80,14 @@ pub(super) async fn download(root: &Path, user: &User, sender: &Sender) -> Resul
     Ok(())
 }
 
-pub(super) async fn upload(root: &Path, user: &User, receiver: &mut Receiver) -> Result<(), Failure> {
+pub(super) async fn upload(
+    root: &Path,
+    user: &User,
+    keep_owners: bool,
+    receiver: &mut Receiver,
+) -> Result<(), Failure> {
     user.at(root, |root| fs::create_dir_all(root))?;
-    let mut builder = Builder::new(user);
+    let mut builder = Builder { keep_owners, ..Builder::new(user) };
     loop {
         match receiver.next().await? {
             Item::Message(Message::Entry(entry)) => builder.begin(root.join(entry.path.as_path()), entry)?,
@@ -95,6 +100,7 @@ pub(super) async fn upload(root: &Path, user: &User, receiver: &mut Receiver) ->
 /// Makes entries one after another. No file is left half written.
 pub(super) struct Builder<'a> {
     user: &'a User,
+    keep_owners: bool,
     pending: Option<PendingFile<'a>>,
     /// The folders that lead to the last entry. They get their modes and times when left.
     open_folders: Vec<(PathBuf, Entry)>,
@@ -109,21 +115,23 @@ struct PendingFile<'a> {
 
 impl<'a> Builder<'a> {
     pub(super) fn new(user: &'a User) -> Self {
-        Self { user, pending: None, open_folders: Vec::new() }
+        Self { user, keep_owners: false, pending: None, open_folders: Vec::new() }
     }
 
     pub(super) fn begin(&mut self, target: PathBuf, entry: Entry) -> Result<(), Failure> {
         self.settle(&target)?;
-        let user = self.user;
+        let (user, owner) = (self.user, self.keep_owners.then_some((entry.uid, entry.gid)));
+        let give = |path: &Path| owner.map_or(Ok(()), |(uid, gid)| lchown(path, Some(uid), Some(gid)));
         match &entry.kind {
             EntryKind::Folder => {
-                user.at(&target, make_folder)?;
+                user.at(&target, |folder| make_folder(folder).and_then(|()| give(&folder.join("."))))?;
                 self.open_folders.push((target, entry));
             }
             EntryKind::Symlink(link) => {
                 let mut staged = Staged::beside(&target, false, user)?;
                 user.at(&target, |_| {
                     symlink(link.as_path(), staged.path())?;
+                    give(staged.path())?;
                     Ok(utimensat(CWD, staged.path(), &times(&entry), AtFlags::SYMLINK_NOFOLLOW)?)
                 })?;
                 staged.move_to(&target)?;
@@ -137,6 +145,9 @@ impl<'a> Builder<'a> {
                     }
                     created => (created?, Staged::at(target.clone(), user)),
                 };
+                if owner.is_some() {
+                    user.at(&target, |_| give(staged.path()))?;
+                }
                 self.pending = Some(PendingFile { file, staged, target, entry });
             }
             EntryKind::Special => {

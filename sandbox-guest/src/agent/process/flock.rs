@@ -7,7 +7,6 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::rc::Rc;
 
 use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, wait};
-use tokio::io::AsyncReadExt;
 use tokio::net::UnixStream;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Notify;
@@ -69,6 +68,10 @@ impl Flock {
         Ok(Shepherd { pid, socket: UnixStream::from_std(ours)?, unread: Vec::new() })
     }
 
+    pub(super) fn shepherds(&self) -> Vec<Pid> {
+        self.alive.borrow().iter().copied().collect()
+    }
+
     pub(super) fn rest(&self, shepherd: Shepherd) {
         self.idle.replace(Some(shepherd));
     }
@@ -101,12 +104,7 @@ impl Flock {
 impl Shepherd {
     /// Its next report, or `None` if it died. Safe to cancel.
     pub(super) async fn report(&mut self) -> Option<Report> {
-        loop {
-            if let Some(end) = self.unread.iter().position(|byte| *byte == b'\n') {
-                return serde_json::from_slice(self.unread.drain(..=end).as_slice()).ok();
-            }
-            self.socket.read_buf(&mut self.unread).await.ok().filter(|length| *length > 0)?;
-        }
+        crate::plan::read_line(&mut self.socket, &mut self.unread).await.ok()?
     }
 
     pub(super) fn kill_tree(&self) {

@@ -76,6 +76,27 @@ impl Processes {
         Ok(Message::Done)
     }
 
+    pub(super) fn shepherds(&self) -> Vec<rustix::process::Pid> {
+        self.flock.shepherds()
+    }
+
+    /// Waits until no command is between its request and its first process.
+    pub(super) async fn all_started(&self) {
+        let commands = self.commands.borrow().clone();
+        for command in commands {
+            command.started().await;
+        }
+    }
+
+    /// Does what the kernel's killer would, for a runtime whose kernel has none.
+    pub(super) fn kill_largest(&self) -> Reply {
+        let victim = crate::os::descendants::largest_below(self.shepherds());
+        let victim = victim.ok_or_else(|| Failure::new(FailureKind::NotFound, "there is no process to kill"))?;
+        self.oom.note_kill();
+        rustix::process::kill_process(victim, rustix::process::Signal::KILL).ok();
+        Ok(Message::Done)
+    }
+
     /// Forgets commands that have nothing left running, beyond the few that are kept.
     fn prune(&self) {
         let mut commands = self.commands.borrow_mut();

@@ -69,14 +69,20 @@ impl OomWatch {
     /// Notes new kills, and returns a moment after all that are noted.
     pub(super) fn sample(&self) -> Instant {
         let now = Instant::now();
+        self.unclaimed.borrow_mut().retain(|kill| kill.expires > now);
         if let Some(kills) = self.counter.as_ref().and_then(os::oom_kills) {
-            let mut unclaimed = self.unclaimed.borrow_mut();
-            unclaimed.retain(|kill| kill.expires > now);
-            unclaimed.extend(
-                (self.counted.replace(kills)..kills).map(|_| Kill { noted: now, expires: now + EVIDENCE_LASTS }),
-            );
+            (self.counted.replace(kills)..kills).for_each(|_| self.note_kill_at(now));
         }
         now
+    }
+
+    /// For a kill that the agent makes itself.
+    pub(super) fn note_kill(&self) {
+        self.note_kill_at(Instant::now());
+    }
+
+    fn note_kill_at(&self, noted: Instant) {
+        self.unclaimed.borrow_mut().push_back(Kill { noted, expires: noted + EVIDENCE_LASTS });
     }
 
     /// A command that ran since `since` has ended some other way, so a kill in that time may have

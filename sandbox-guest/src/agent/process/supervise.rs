@@ -21,13 +21,13 @@ pub(super) fn begin(processes: &Rc<Processes>, command: &Rc<Command>, exec: Exec
         processes: Rc::clone(processes),
         command: Rc::clone(command),
         began: processes.oom.sample(),
-        outputs: Rc::default(),
+        outputs: Vec::new(),
     };
     let Ok(user) = environment.user(exec.user.as_deref()) else { return run.finish(Outcome::NoSuchUser) };
     let Ok((stdio, outputs)) = stdio::connect(&command.stdin, exec.open_stdin, exec.terminal, &user) else {
         return run.finish(Outcome::NoResources);
     };
-    run.outputs = outputs.into();
+    run.outputs = outputs;
     let job = Job {
         argv: exec.argv,
         env: environment.variables(&user, exec.terminal.is_some(), exec.env),
@@ -53,7 +53,7 @@ struct Run {
     processes: Rc<Processes>,
     command: Rc<Command>,
     began: Instant,
-    outputs: Rc<[Output]>,
+    outputs: Vec<Output>,
 }
 
 impl Run {

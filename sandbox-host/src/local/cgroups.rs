@@ -4,8 +4,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Access, access};
-use sandkit_core::{Capabilities, Capability, Limits, SandboxId};
-use sandkit_guest::plan::Cgroup;
+use sandkit_core::{ByteSize, Capabilities, Capability, Limits, SandboxId};
+use sandkit_guest::plan::{Brake, Cgroup};
 use sandkit_guest::wire::Raw;
 
 const CPU_PERIOD_MICROS: f64 = 100_000.0;
@@ -30,7 +30,7 @@ struct Parent {
 
 impl Cgroups {
     /// Looks at this process's cgroups. Changes nothing. Blocks.
-    pub fn probe() -> Self {
+    pub(super) fn probe() -> Self {
         let read = |path| fs::read_to_string(path).unwrap_or_default();
         Self::from_tables(&read("/proc/self/mountinfo"), &read("/proc/self/cgroup"))
     }
@@ -84,7 +84,7 @@ impl Cgroups {
     }
 
     /// The cgroups that enforce `limits`, and the file that will count out-of-memory kills.
-    pub fn plan(&self, id: &SandboxId, limits: &Limits) -> (Vec<Cgroup>, Option<Raw>) {
+    pub(super) fn plan(&self, id: &SandboxId, limits: &Limits) -> (Vec<Cgroup>, Option<Raw>) {
         let (mut cgroups, mut oom_counter) = (Vec::<Cgroup>::new(), None);
         for parent in &self.parents {
             let Some(settings) = self.settings(parent, limits) else { continue };
@@ -112,6 +112,26 @@ impl Cgroups {
             }
         }
         (cgroups, oom_counter)
+    }
+
+    /// The same for a runtime with a kernel of its own, which limits processes itself. Memory stalls
+    /// at `allowance` over its limit, and is capped at `loan` over that.
+    pub fn plan_with_brake(
+        &self,
+        id: &SandboxId,
+        limits: &Limits,
+        allowance: u64,
+        loan: u64,
+    ) -> (Vec<Cgroup>, Option<Raw>, Option<Brake>) {
+        let (limit, mut capped) = (limits.memory.map(|limit| limit.as_u64().saturating_add(allowance)), limits.clone());
+        (capped.memory, capped.pids) = (limit.map(|limit| ByteSize::bytes(limit.saturating_add(loan))), None);
+        let (mut cgroups, oom_counter) = self.plan(id, &capped);
+        let brake = limit.zip(self.parent("memory")).and_then(|(limit, parent)| {
+            let cgroup = cgroups.iter_mut().find(|cgroup| cgroup.path.as_path().parent() == Some(&parent.path))?;
+            cgroup.settings.extend((!parent.unified).then(|| ("memory.oom_control".into(), "1".into())));
+            Some(Brake { cgroup: cgroup.path.clone(), unified: parent.unified, limit, loan })
+        });
+        (cgroups, oom_counter, brake)
     }
 
     fn settings(&self, parent: &Parent, limits: &Limits) -> Option<Vec<(&'static str, String)>> {
@@ -156,7 +176,7 @@ fn own_cgroup(mounts: &str, memberships: &str, controller: Option<&str>) -> Opti
 
 #[cfg(test)]
 mod tests {
-    use sandkit_core::{ByteSize, Spec};
+    use sandkit_core::Spec;
 
     use super::*;
 

@@ -6,14 +6,14 @@ use std::path::{Path, PathBuf};
 use sandkit_guest::plan::Content;
 use sandkit_guest::wire::Raw;
 
-use crate::layout::{Layout, ROOT};
+use super::Layout;
 
-pub(crate) const NAME: &str = "host";
+pub(super) const NAME: &str = "host";
 
 /// The image's own users. The host's list is its own business.
-pub(crate) const PASSWD: &str =
+pub(super) const PASSWD: &str =
     "root:x:0:0:root:/root:/bin/sh\nuser:x:1000:1000::/home/user:/bin/sh\nnobody:x:65534:65534::/nonexistent:/bin/sh\n";
-pub(crate) const GROUP: &str = "root:x:0:\nuser:x:1000:\nnogroup:x:65534:\n";
+pub(super) const GROUP: &str = "root:x:0:\nuser:x:1000:\nnogroup:x:65534:\n";
 
 const PROGRAMS: [&str; 7] = ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"];
 
@@ -39,10 +39,10 @@ const SETTINGS: [&str; 15] = [
 /// Settings of locally installed programs, which may hold credentials.
 const LOCAL_SETTINGS: &str = "/usr/local/etc";
 
-pub(crate) fn layout() -> Layout {
+pub(super) fn layout() -> Layout {
     let mut layout = Layout::plain();
-    let inside = |path: &Path| Raw::os(Path::new(ROOT).join(path.strip_prefix("/").unwrap_or(path)));
-    layout.contents.extend([
+    let inside = |path: &Path| Raw::os(path.strip_prefix("/").unwrap_or(path));
+    layout.skeleton.extend([
         Content::Folder(inside("/etc".as_ref())),
         Content::File(inside("/etc/passwd".as_ref()), PASSWD.into()),
         Content::File(inside("/etc/group".as_ref()), GROUP.into()),
@@ -54,7 +54,7 @@ pub(crate) fn layout() -> Layout {
             Ok(target)
                 if path.components().count() <= 3 && path.canonicalize().is_ok_and(|real| real.starts_with("/usr")) =>
             {
-                layout.contents.push(Content::Link(inside(&path), Raw::os(target)));
+                layout.skeleton.push(Content::Link(inside(&path), Raw::os(target)));
             }
             _ if path.exists() => layout.show(&path),
             _ => {}

@@ -44,7 +44,8 @@ const FORBIDDEN: [libc::c_long; 30] = [
     libc::SYS_userfaultfd,
 ];
 
-pub(crate) fn program() -> Result<Program, BackendError> {
+/// With `guard_first_process`, no signal may be sent to the agent, which Linux would itself ensure.
+pub(super) fn program(guard_first_process: bool) -> Result<Program, BackendError> {
     let when = |argument, test, value| SeccompCondition::new(argument, Dword, test, value);
     let new_user = u64::from(libc::CLONE_NEWUSER.unsigned_abs());
     let makes_user_namespace = vec![SeccompRule::new(vec![when(0, MaskedEq(new_user), new_user)?])?];
@@ -59,6 +60,13 @@ pub(crate) fn program() -> Result<Program, BackendError> {
     rules.insert(libc::SYS_unshare, makes_user_namespace);
     rules.insert(libc::SYS_ioctl, types_input.into_iter().collect::<Result<_, _>>()?);
     rules.insert(libc::SYS_socket, vec![SeccompRule::new(other_family.into_iter().collect::<Result<_, _>>()?)?]);
+    if guard_first_process {
+        for (call, signal) in
+            [(libc::SYS_kill, 1), (libc::SYS_tkill, 1), (libc::SYS_tgkill, 2), (libc::SYS_rt_sigqueueinfo, 1)]
+        {
+            rules.insert(call, vec![SeccompRule::new(vec![when(0, Eq, 1)?, when(signal, Ne, 0)?])?]);
+        }
+    }
     let refuse = SeccompAction::Errno(libc::EPERM.unsigned_abs());
     let filter = SeccompFilter::new(rules, SeccompAction::Allow, refuse, std::env::consts::ARCH.try_into()?)?;
     let compiled = BpfProgram::try_from(filter)?.into_iter().map(|step| (step.code, step.jt, step.jf, step.k));

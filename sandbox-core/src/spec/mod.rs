@@ -1,13 +1,17 @@
 //! What a sandbox should be.
 
+mod inherit;
+
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 use std::time::Duration;
 
+pub(crate) use inherit::Source;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::command::validate_env;
-use crate::driver::Description;
+use crate::driver::{Description, Origin};
 use crate::units::{deserialize_duration, scalar_text};
 use crate::{ByteSize, Capability, Error, ErrorKind, GuestPath, Isolation, Result, Shell};
 
@@ -42,7 +46,7 @@ pub struct Spec {
     workdir: Option<GuestPath>,
     #[serde(deserialize_with = "some_text")]
     user: Option<String>,
-    shell: Shell,
+    shell: Option<Shell>,
     memory: Option<ByteSize>,
     cpus: Option<f64>,
     pids: Option<u32>,
@@ -54,8 +58,16 @@ pub struct Spec {
     mounts: Vec<Mount>,
     min_isolation: Option<Isolation>,
     allow_privilege_escalation: bool,
+    after_restore: Option<String>,
+    flatten_owners: bool,
+    files_only: bool,
     #[serde(skip)]
     detached: bool,
+    #[serde(skip)]
+    source: Option<Source>,
+    /// What `source` turned out to be.
+    #[serde(skip)]
+    origin: Option<Origin>,
 }
 
 fn some_text<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
@@ -112,7 +124,7 @@ impl Spec {
     /// Sets the shell for command lines and sessions.
     #[must_use]
     pub fn shell(mut self, shell: Shell) -> Self {
-        self.shell = shell;
+        self.shell = Some(shell);
         self
     }
 
@@ -211,7 +223,8 @@ impl Spec {
 
     /// The shell.
     pub fn get_shell(&self) -> &Shell {
-        &self.shell
+        static DEFAULT: LazyLock<Shell> = LazyLock::new(Shell::default);
+        self.shell.as_ref().unwrap_or(&DEFAULT)
     }
 
     /// The limits.
@@ -249,7 +262,7 @@ impl Spec {
     /// Refuses what no backend could accept.
     pub(crate) fn validate(&self) -> Result<()> {
         validate_env(&self.env)?;
-        self.shell.validate()?;
+        self.get_shell().validate()?;
         self.lifetime.map_or(Ok(()), validate_lifetime)?;
         let rules = [
             (self.image.as_deref() == Some(""), "the image's name is empty"),
@@ -303,11 +316,25 @@ impl Spec {
             min_isolation,
             allow_privilege_escalation,
             detached,
+            after_restore: _,
+            flatten_owners: _,
+            files_only: _,
+            source: _,
+            origin,
         } = self;
         if let Some(wanted) = min_isolation.filter(|wanted| *wanted > backend.isolation) {
             let message = format!("`min_isolation` is {wanted}, and this backend gives {}", backend.isolation);
             return Err(Error::new(ErrorKind::Unsupported, message)
                 .with_fix("pick a backend that `sandkit doctor` lists with that isolation"));
+        }
+        match origin {
+            Some(Origin::Snapshot(_, kind)) => {
+                backend.capabilities.require(kind.capability(), &format!("a `{kind}` snapshot"))?
+            }
+            Some(Origin::Layer(_)) => {
+                backend.capabilities.require(Capability::LayerArchives, "an archive of every change")?
+            }
+            None => {}
         }
         [
             (user.is_some(), Capability::User, "`user`"),

@@ -1,0 +1,116 @@
+//! Turns a spec into the commands that run, save and restore a sandbox.
+
+use std::path::Path;
+
+use sandkit_core::{Error, ErrorKind, Mount, Result, SandboxInfo};
+use sandkit_guest::plan::{CHECKPOINT, Checkpoints, Content, Root, Transport};
+use sandkit_guest::wire::Raw;
+use sandkit_host::{Launch, MemoryTerms, SavedMemory, Start};
+
+use crate::bundle;
+use crate::runsc::{Runsc, STATE};
+
+/// The agent's program, in the sandbox's folder. Saved memory needs the very one that it ran.
+const AGENT_COPY: &str = "agent";
+/// Added to a memory limit for gVisor's own kernel, so that the workload gets what it was promised.
+const KERNEL_MEMORY: u64 = 48 << 20;
+/// What the keeper may allow on top of that, while a hog is killed or memory is saved.
+const MEMORY_LOAN: u64 = 96 << 20;
+
+pub(crate) fn plan(runsc: &Runsc, mut start: Start) -> Result<Launch> {
+    if !runsc.is_root {
+        start.sole_owner = Some((0, 0));
+        if start.account().map(|account| (account.uid, account.gid))? != (0, 0) {
+            let message =
+                format!("the image's user `{}` needs the capability `user`, which is absent here", start.info.user);
+            return Err(Error::new(ErrorKind::Unsupported, message).with_fix("run sandkit as root"));
+        }
+    }
+    let terms = MemoryTerms {
+        runtime: runsc.version().to_owned(),
+        agent: AGENT_COPY.into(),
+        saves_deleted_files: runsc.saves_deleted_files(),
+    };
+    let memory = start.restoring.as_mut().and_then(|restoring| restoring.memory.take());
+    memory.as_ref().map_or(Ok(()), |memory| require_same(memory, &terms, &start))?;
+
+    let (id, setuid) = (start.info.id.to_string(), start.info.privilege_escalation);
+    let image_path = format!("--image-path={CHECKPOINT}");
+    let root = Root { own_namespaces: true, ..start.root() };
+    let command = |root: Root, words: &[&str]| {
+        Ok::<_, Error>([&start.preparing(&root)?[..], &runsc.command(setuid, words)].concat())
+    };
+    let run = |root| command(Root { hold_tmp: true, ..root }, &["run", &id]);
+    let restore = |root| command(root, &["restore", &image_path, &id]);
+    let as_it_is = Root { restore: None, ..root.clone() };
+    let checkpoints = Checkpoints {
+        save: runsc.command(setuid, &["checkpoint", &image_path, &id]),
+        restore: restore(as_it_is.clone())?,
+        restart: run(as_it_is)?,
+        stale: vec![Raw::os(STATE), Start::stale_overlay()],
+    };
+    let argv = if memory.is_some() { restore(root)? } else { run(root)? };
+
+    let mut contents =
+        vec![Content::File(Raw::os("config.json"), bundle::config(&start, &start.folder.join(AGENT_COPY))?)];
+    match &memory {
+        None => contents.push(Content::Copy(Raw::os(AGENT_COPY), Raw::os(start.program))),
+        Some(memory) => {
+            contents.push(Content::Folder(Raw::os(CHECKPOINT)));
+            contents.extend(memory.files.iter().map(|(name, source)| {
+                let name =
+                    if *name == memory.terms.agent { AGENT_COPY.into() } else { Path::new(CHECKPOINT).join(name) };
+                Content::Copy(Raw::os(name), Raw::os(source))
+            }));
+        }
+    }
+    let (cgroups, oom_counter, brake) =
+        start.cgroups.plan_with_brake(&start.info.id, &start.info.limits, KERNEL_MEMORY, MEMORY_LOAN);
+    let confinement = start.confinement(true)?;
+    let mut launch = start.launch(argv, confinement)?;
+    let plan = &mut launch.plan;
+    plan.contents.extend(contents);
+    (plan.cgroups, plan.oom_counter, plan.brake) = (cgroups, oom_counter, brake);
+    plan.transport = match memory.map(|memory| memory.transport) {
+        Some(Transport::TunnelOnStdin) => Transport::TunnelOnStdout,
+        _ => Transport::TunnelOnStdin,
+    };
+    (plan.checkpoints, launch.record.memory) = runsc.is_root.then_some((checkpoints, terms)).unzip();
+    Ok(launch)
+}
+
+/// Refuses what saved processes, and the kernel that holds them, cannot be told.
+fn require_same(memory: &SavedMemory, terms: &MemoryTerms, start: &Start) -> Result<()> {
+    let refuse = |message: String, fix: &str| {
+        Err(Error::new(ErrorKind::Unsupported, message).with_fix(format!("{fix}, or set `files_only`")))
+    };
+    if memory.terms.runtime != terms.runtime {
+        return refuse(
+            format!("the memory was saved by {}, and this is {}", memory.terms.runtime, terms.runtime),
+            "use that runsc",
+        );
+    }
+    let (then, now) = (&memory.source, &start.info);
+    let places = |info: &SandboxInfo| {
+        let place = |mount: &Mount| format!("{}{}", mount.guest(), if mount.is_writable() { ":rw" } else { "" });
+        info.mounts.iter().map(place).collect::<Vec<_>>().join(", ")
+    };
+    if places(then) != places(now) {
+        let message = format!(
+            "saved processes need the mounts that they had, [{}], and the spec has [{}]",
+            places(then),
+            places(now)
+        );
+        return refuse(message, "give those mounts");
+    }
+    let changed = [
+        ("memory", then.limits.memory != now.limits.memory),
+        ("pids", then.limits.pids != now.limits.pids),
+        ("allow_privilege_escalation", then.privilege_escalation != now.privilege_escalation),
+        ("flatten_owners", start.spec.flattens_owners()),
+    ];
+    match changed.into_iter().find(|(_, changed)| *changed) {
+        Some((option, _)) => refuse(format!("`{option}` cannot change under saved processes"), "leave it out"),
+        None => Ok(()),
+    }
+}

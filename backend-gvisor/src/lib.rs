@@ -1,0 +1,102 @@
+//! The gVisor backend: each sandbox has a kernel of its own, which `runsc` runs in user space.
+//!
+//! Most programs reach it as `sandkit::open("gvisor")`.
+
+#![cfg(target_os = "linux")]
+
+mod bundle;
+mod launch;
+mod runsc;
+
+use std::sync::Arc;
+
+use runsc::Runsc;
+use sandkit_core::driver::{BackendDriver, BackendFactory, Description, Home, Settings, async_trait, blocking};
+use sandkit_core::{Capability, Error, Isolation, Result};
+use sandkit_host::{Cgroups, Launch, LocalBackend, LocalRuntime, Start, agent_capabilities};
+
+/// Opens the backend named `gvisor`.
+///
+/// | Setting | Meaning | Default |
+/// |---|---|---|
+/// | `program` | The `runsc` to run | The one on `PATH` |
+/// | `platform` | `systrap`, `ptrace` or `kvm` | `systrap` where `runsc` has it, or else `ptrace` |
+/// | `home` | The folder for state and caches | `SANDKIT_HOME`, or the XDG folders |
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct Gvisor;
+
+impl Gvisor {
+    /// The factory, for a [`Registry`](sandkit_core::Registry).
+    pub fn new() -> Self {
+        Self
+    }
+}
+
+#[async_trait]
+impl BackendFactory for Gvisor {
+    fn name(&self) -> &str {
+        Runsc::NAME
+    }
+
+    fn settings(&self) -> &[&str] {
+        &["program", "platform", "home"]
+    }
+
+    fn joins_auto(&self) -> bool {
+        true
+    }
+
+    async fn open(&self, settings: Settings) -> Result<Arc<dyn BackendDriver>> {
+        blocking(move || {
+            let home = settings.get("home").map_or_else(Home::from_env, Home::at)?;
+            let runsc = Runsc::find(settings.get("program"), settings.get("platform"), &home)?;
+            Ok(Arc::new(LocalBackend::new(runsc, home)?) as _)
+        })
+        .await
+    }
+}
+
+impl LocalRuntime for Runsc {
+    const NAME: &'static str = "gvisor";
+
+    fn describe(&self, cgroups: &Cgroups) -> Description {
+        let one_user = "without root, gVisor maps a single user: run sandkit as root";
+        let conditional = [
+            (Capability::User, self.is_root, one_user),
+            (Capability::SeveralUsers, self.is_root, one_user),
+            (Capability::MemorySnapshot, self.is_root, "runsc restores memory only as root: run sandkit as root"),
+            match self.honours_setuid() {
+                true => (Capability::PrivilegeEscalation, self.is_root, one_user),
+                false => (
+                    Capability::PrivilegeEscalation,
+                    false,
+                    "this runsc ignores setuid: upgrade to one with --allow-suid",
+                ),
+            },
+        ];
+        // The sandbox's own kernel limits its processes.
+        let always = cgroups.declare(agent_capabilities()).with(Capability::Mounts).with(Capability::ProcessLimit);
+        let capabilities =
+            conditional.into_iter().fold(always, |capabilities, (capability, present, fix)| match present {
+                true => capabilities.with(capability),
+                false => capabilities.without(capability, fix),
+            });
+        let mut description = Description::new(Self::NAME, Isolation::UserSpaceKernel, capabilities);
+        description.details.insert("runtime".into(), format!("{} at {}", self.version(), self.path.display()));
+        description.details.insert("platform".into(), self.platform.clone());
+        description
+    }
+
+    fn has_several_users(&self) -> bool {
+        self.is_root
+    }
+
+    fn plan(&self, start: Start) -> Result<Launch> {
+        launch::plan(self, start)
+    }
+
+    fn diagnose(&self, error: Error) -> Error {
+        runsc::diagnose(error)
+    }
+}

@@ -1,0 +1,93 @@
+//! Stops the workload, for a pause or while its files are read.
+//!
+//! The agent itself runs on. So a paused sandbox still ends with its owner or its lifetime, and
+//! refuses calls instead of leaving them to hang.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+use std::time::Duration;
+
+use tokio::sync::Notify;
+
+use super::process::Processes;
+use crate::os::descendants::Stopped;
+use crate::wire::{Failure, FailureKind};
+
+/// A process can arrange for a signal to wake it.
+const STOP_AGAIN_AFTER: Duration = Duration::from_millis(500);
+
+pub(super) struct Halt {
+    processes: Rc<Processes>,
+    stopped: RefCell<Stopped>,
+    paused: Cell<bool>,
+    holds: Cell<usize>,
+    changed: Notify,
+}
+
+/// Keeps the workload stopped, and new calls waiting, until it is dropped.
+pub(super) struct Hold<'a>(&'a Halt);
+
+impl Halt {
+    pub(super) fn start(processes: Rc<Processes>) -> Rc<Self> {
+        let (stopped, paused, holds) = Default::default();
+        let halt = Rc::new(Self { processes, stopped, paused, holds, changed: Notify::new() });
+        let warden = Rc::clone(&halt);
+        tokio::task::spawn_local(async move {
+            loop {
+                while !warden.paused.get() {
+                    warden.changed.notified().await;
+                }
+                tokio::time::sleep(STOP_AGAIN_AFTER).await;
+                warden.settle();
+            }
+        });
+        halt
+    }
+
+    pub(super) async fn pause(&self) {
+        let _hold = self.hold().await;
+        self.paused.set(true);
+    }
+
+    pub(super) fn resume(&self) {
+        self.paused.set(false);
+        self.settle();
+    }
+
+    pub(super) async fn hold(&self) -> Hold<'_> {
+        self.holds.update(|holds| holds + 1);
+        let hold = Hold(self);
+        self.processes.all_started().await;
+        self.settle();
+        hold
+    }
+
+    pub(super) fn refuse_if_paused(&self) -> Result<(), Failure> {
+        if self.paused.get() { Err(Failure::new(FailureKind::Paused, "the sandbox is paused")) } else { Ok(()) }
+    }
+
+    pub(super) async fn released(&self) {
+        while self.holds.get() > 0 {
+            self.changed.notified().await;
+        }
+    }
+
+    fn settle(&self) {
+        let mut stopped = self.stopped.borrow_mut();
+        if self.paused.get() || self.holds.get() > 0 {
+            stopped.stop_below(self.processes.shepherds())
+        } else {
+            stopped.release()
+        }
+    }
+}
+
+impl Drop for Hold<'_> {
+    fn drop(&mut self) {
+        self.0.holds.update(|holds| holds - 1);
+        if !self.0.paused.get() && self.0.holds.get() == 0 {
+            self.0.settle();
+        }
+        self.0.changed.notify_waiters();
+    }
+}

@@ -1,0 +1,129 @@
+//! Saves a sandbox whose files are on this host.
+
+use std::process::Stdio;
+use std::sync::Arc;
+
+use futures_util::{StreamExt, TryFutureExt, TryStreamExt, stream};
+use sandkit_core::driver::{LayerItem, async_trait};
+use sandkit_core::{Error, ErrorKind, Result, Streamed};
+use sandkit_guest::layer::{Disk, Job};
+use sandkit_guest::plan::{Answer, CHECKPOINT, Call, to_line};
+use sandkit_guest::wire::{MAX_DATA, Raw, Request};
+use tokio::io::AsyncWriteExt;
+use tokio_util::io::ReaderStream;
+
+use super::kept::{Kept, unreachable};
+use super::line::Line;
+use crate::client::{Changes, Checkpoint};
+use crate::{AgentSandbox, Launched, Saver, Snapshots, gone, layer_job_outcome};
+
+impl Kept {
+    fn disk(&self) -> Result<Disk> {
+        self.record
+            .disk
+            .clone()
+            .ok_or_else(|| Error::new(ErrorKind::Protocol, "the sandbox's record does not say where its files are"))
+    }
+
+    async fn run(&self, job: &Job) -> Result<Streamed<LayerItem>> {
+        let failed = |cause| Error::io("cannot read the sandbox's files", cause);
+        let mut command = self.keepers.command_as_root("layer");
+        let mut child = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .kill_on_drop(true)
+            .spawn()
+            .map_err(failed)?;
+        let (mut stdin, stdout) =
+            child.stdin.take().zip(child.stdout.take()).ok_or_else(|| failed(std::io::ErrorKind::BrokenPipe.into()))?;
+        // If this fails the job has ended, and its report says why.
+        stdin.write_all(&to_line(job).map_err(failed)?).await.ok();
+        // Its stderr is read meanwhile, or a long report would keep it from ever closing stdout.
+        let (done, ended) = tokio::sync::oneshot::channel();
+        tokio::spawn(async move { done.send(child.wait_with_output().await).ok() });
+        let outcome = async move {
+            let output = ended.await.map_err(std::io::Error::other).flatten().map_err(failed)?;
+            Ok(stream::iter(layer_job_outcome(&output.stderr)?).map(Ok))
+        };
+        Ok(ReaderStream::with_capacity(stdout, MAX_DATA)
+            .map_ok(LayerItem::Data)
+            .map_err(failed)
+            .chain(outcome.try_flatten_stream())
+            .boxed())
+    }
+
+    async fn layer(&self, exact: bool) -> Result<Streamed<LayerItem>> {
+        let mounts = self.record.info(std::time::UNIX_EPOCH, false).mounts;
+        let mounts = mounts.into_iter().map(|mount| Ok(LayerItem::LeftOut(mount.guest().clone())));
+        let (layer, folder) =
+            (self.run(&Job::Changes { disk: self.disk()?, exact }).await?, Arc::<std::path::Path>::from(&*self.folder));
+        // A sandbox that ends meanwhile takes its files along, and what was read is only a part.
+        let still_there = async move {
+            super::kept::ask(&folder, &Call::Status).await?.map(|_| stream::empty()).ok_or_else(|| gone(None))
+        };
+        Ok(stream::iter(mounts).chain(layer).chain(still_there.try_flatten_stream()).boxed())
+    }
+}
+
+#[async_trait]
+impl Saver for Kept {
+    fn snapshots(&self) -> &Snapshots {
+        &self.keepers.snapshots
+    }
+
+    async fn changes(&self, agent: &AgentSandbox) -> Result<Changes> {
+        let held = agent.hold(&Request::Hold { refuse_deleted_files: false }).await?;
+        let given = self.disk()?.mounted.into_iter().chain([held.home.clone()]).collect();
+        let items = self.layer(false).await?.inspect(move |_| {
+            let _until_the_end = &held;
+        });
+        Ok(Changes { items: items.boxed(), given })
+    }
+
+    async fn originals(&self, paths: Vec<Raw>) -> Result<Streamed<LayerItem>> {
+        self.run(&Job::Originals { disk: self.disk()?, paths }).await
+    }
+
+    async fn checkpoint(&self, agent: &AgentSandbox) -> Result<Checkpoint> {
+        let terms = self.record.memory.clone();
+        let terms = terms.ok_or_else(|| {
+            Error::new(ErrorKind::Unsupported, "this sandbox was started where memory cannot be saved")
+        })?;
+        let held =
+            agent.hold(&Request::Hold { refuse_deleted_files: !terms.saves_deleted_files }).await.map_err(|error| {
+                match error.kind() {
+                    ErrorKind::Unsupported => {
+                        error.with_fix("wait until it lets go, save only the files, or upgrade the runtime")
+                    }
+                    _ => error,
+                }
+            })?;
+        let mut line = Line::open(&self.folder, &Call::Checkpoint).await.map_err(unreachable)?;
+        let transport = match line.receive().await.map_err(unreachable)? {
+            Some(Answer::Saved(transport)) => transport,
+            None => return Err(self.ending().await.unwrap_or_else(|| gone(None))),
+            other => return Err(trouble(other)),
+        };
+        let files = self.layer(true).await?;
+        let restored = async move {
+            let _until_the_end = held;
+            line.send(&()).await.ok();
+            match line.receive().await.map_err(unreachable)? {
+                Some(Answer::Restored) => Ok(()),
+                other => Err(trouble(other)),
+            }
+        };
+        let (folder, agent) = (self.folder.join(CHECKPOINT), self.folder.join(&terms.agent));
+        Ok(Checkpoint { files, folder, agent, terms, transport, restored: Box::pin(restored) })
+    }
+}
+
+fn trouble(answer: Option<Answer>) -> Error {
+    let Some(Answer::Trouble { report, restarted }) = answer else { return gone(None) };
+    let report = report.replace(char::is_control, " ");
+    let kind = if report.contains("no space left") { ErrorKind::StorageFull } else { ErrorKind::Other };
+    let state = if restarted { "The sandbox has its files, and has lost its processes" } else { "The sandbox goes on" };
+    Error::new(kind, format!("the runtime could not save its memory: {report}. {state}"))
+        .with_fix("save only the files")
+}
