@@ -2,12 +2,12 @@
 
 use std::fmt::Debug;
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use sandkit_core::{
-    Backend, Capability, Command, Error, ErrorKind, Event, Events, Filter, Output, Sandbox, SandboxId, SandboxInfo,
-    Spec,
+    Backend, Capability, Command, Error, ErrorKind, Event, Events, Filter, Fork, Output, Sandbox, SandboxId,
+    SandboxInfo, SnapshotId, SnapshotInfo, SnapshotKind, Spec,
 };
 
 use crate::Suite;
@@ -113,12 +113,19 @@ pub(crate) fn noise(length: usize) -> Vec<u8> {
 pub(crate) struct Context {
     pub(crate) suite: Suite,
     pub(crate) run_id: String,
-    spawned: Arc<Mutex<Vec<Sandbox>>>,
+    made: Arc<Mutex<Made>>,
+}
+
+/// What is removed after the check.
+#[derive(Default)]
+struct Made {
+    sandboxes: Vec<Sandbox>,
+    snapshots: Vec<SnapshotId>,
 }
 
 impl Context {
     pub(crate) fn new(suite: Suite) -> Checked<Self> {
-        Ok(Self { suite, run_id: SandboxId::random("run")?.to_string(), spawned: Arc::default() })
+        Ok(Self { suite, run_id: SandboxId::random("run")?.to_string(), made: Arc::default() })
     }
 
     pub(crate) fn backend(&self) -> &Backend {
@@ -131,7 +138,10 @@ impl Context {
 
     /// The default spec, labelled where the backend can.
     pub(crate) fn spec(&self) -> Spec {
-        let spec = self.suite.image.as_ref().map_or_else(Spec::new, Spec::image);
+        self.labelled(self.suite.image.as_ref().map_or_else(Spec::new, Spec::image))
+    }
+
+    pub(crate) fn labelled(&self, spec: Spec) -> Spec {
         if self.supports(Capability::Labels) { spec.label(RUN_LABEL, &self.run_id) } else { spec }
     }
 
@@ -141,9 +151,40 @@ impl Context {
 
     /// Spawns a sandbox that is torn down after the check.
     pub(crate) async fn spawn(&self, spec: Spec) -> sandkit_core::Result<Sandbox> {
-        let sandbox = self.backend().spawn(spec).await?;
-        self.spawned.lock().unwrap_or_else(PoisonError::into_inner).push(sandbox.clone());
-        Ok(sandbox)
+        self.backend().spawn(spec).await.map(|sandbox| self.adopt(sandbox))
+    }
+
+    pub(crate) fn adopt(&self, sandbox: Sandbox) -> Sandbox {
+        self.made().sandboxes.push(sandbox.clone());
+        sandbox
+    }
+
+    /// Takes a snapshot that is deleted after the check.
+    pub(crate) async fn snapshot(&self, sandbox: &Sandbox, kind: SnapshotKind) -> sandkit_core::Result<SnapshotInfo> {
+        sandbox.snapshot(kind).await.inspect(|snapshot| self.made().snapshots.push(snapshot.id.clone()))
+    }
+
+    pub(crate) async fn restore(&self, snapshot: &SnapshotInfo) -> sandkit_core::Result<Sandbox> {
+        self.spawn(self.labelled(Spec::snapshot(snapshot.id.clone()))).await
+    }
+
+    pub(crate) async fn fork(
+        &self,
+        sandbox: &Sandbox,
+        count: usize,
+        options: Fork,
+    ) -> sandkit_core::Result<Vec<Sandbox>> {
+        Ok(sandbox.fork_with(count, options).await?.into_iter().map(|clone| self.adopt(clone)).collect())
+    }
+
+    /// The snapshots that are listed of `source`.
+    pub(crate) async fn snapshots_of(&self, source: &Sandbox) -> Checked<Vec<SnapshotId>> {
+        let listed = self.backend().snapshots().await?.into_iter();
+        Ok(listed.filter(|snapshot| snapshot.source.id == *source.id()).map(|snapshot| snapshot.id).collect())
+    }
+
+    fn made(&self) -> MutexGuard<'_, Made> {
+        self.made.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// This check's running sandboxes.
@@ -172,9 +213,15 @@ impl Context {
     }
 
     pub(crate) async fn clean_up(&self) -> Checked {
-        let spawned = std::mem::take(&mut *self.spawned.lock().unwrap_or_else(PoisonError::into_inner));
-        for sandbox in spawned {
+        let Made { sandboxes, snapshots } = std::mem::take(&mut *self.made());
+        for sandbox in sandboxes {
             sandbox.teardown().await?;
+        }
+        for snapshot in snapshots {
+            match self.backend().delete_snapshot(&snapshot).await {
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                deleted => deleted?,
+            }
         }
         Ok(())
     }

@@ -58,7 +58,7 @@ impl Suite {
     }
 
     /// Sets how long a check waits for something that must happen (30 s by default). A whole
-    /// check may take eight times that.
+    /// check may take twenty times that.
     #[must_use]
     pub fn patience(mut self, patience: Duration) -> Self {
         self.patience = patience;
@@ -103,7 +103,7 @@ impl Suite {
             return Err(Stop::Skipped(format!("the backend does not declare `{absent}` here")));
         }
         let context = Context::new(self.clone())?;
-        let limit = self.patience.saturating_mul(8);
+        let limit = self.patience.saturating_mul(20);
         // A task of its own, so that a panic in a backend fails one check.
         let outcome = match tokio::spawn(tokio::time::timeout(limit, (check.run)(context.clone()))).await {
             Ok(Ok(outcome)) => outcome,

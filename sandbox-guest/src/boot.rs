@@ -41,7 +41,7 @@ pub struct Confinement {
     pub capabilities: u64,
     /// Whether setuid programs may gain privileges. That needs `CAP_SYS_ADMIN` to set up.
     pub allow_escalation: bool,
-    /// A limit for a cgroup in the sandbox's own kernel, which needs `CAP_SYS_ADMIN`.
+    /// A limit on processes and threads, for a runtime whose own kernel hides them from the host's cgroups.
     pub process_limit: Option<u32>,
     /// A seccomp program, as `(code, jt, jf, k)` instructions.
     pub seccomp: Vec<(u16, u8, u8, u32)>,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use sandkit_core::{ByteSize, Capability, Command, ErrorKind, Filter, Isolation, Mount, TerminalSize};
+use sandkit_core::{ByteSize, Capability, Command, ErrorKind, Filter, Isolation, Mount, SnapshotKind, TerminalSize};
 
 use crate::context::{Checked, Context, Stop, ensure, fail, refused};
 
@@ -43,6 +43,11 @@ async fn the_undeclared_ones_are_refused_by_name(cx: Context) -> Checked {
             Capability::PrivilegeEscalation => spawn(spec().allow_privilege_escalation()).await,
             Capability::Mounts => spawn(spec().mount(Mount::read_only(std::env::temp_dir(), "/data"))).await,
             Capability::Images => cx.backend().images().await.map(drop),
+            Capability::FilesSnapshot => cx.snapshot(&sandbox, SnapshotKind::Files).await.map(drop),
+            Capability::MemorySnapshot => cx.snapshot(&sandbox, SnapshotKind::Memory).await.map(drop),
+            Capability::LayerArchives => sandbox.export(tempfile::tempdir()?.path().join("archive")).await.map(drop),
+            Capability::Diff => sandbox.diff().await.map(drop),
+            Capability::Pause => sandbox.pause().await,
             Capability::MemoryLimit => spawn(spec().memory(ByteSize::mib(128))).await,
             Capability::CpuLimit => spawn(spec().cpus(1.0)).await,
             Capability::ProcessLimit => spawn(spec().pids(64)).await,

@@ -11,7 +11,8 @@ checks! {
 
 async fn the_image_in_use_can_be_named_again(cx: Context) -> Checked {
     let image = cx.sandbox().await?.info().await?.image;
-    ensure(cx.suite.image.as_ref().is_none_or(|asked| *asked == image), format!("it reports the image `{image}`"))?;
+    let is_it = |asked: &String| *asked == image || std::fs::canonicalize(asked).is_ok_and(|path| path == *image);
+    ensure(cx.suite.image.as_ref().is_none_or(is_it), format!("it reports the image `{image}`"))?;
     equal(cx.spawn(cx.spec().with_image(&image)).await?.info().await?.image, image)
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use sandkit_core::{ByteSize, Command, ErrorKind, Outcome, Signal};
+use sandkit_core::{ByteSize, Command, ErrorKind, Outcome, Sandbox, Signal};
 
 use crate::context::{Checked, Context, ensure, equal, holds, refused, run, succeeded};
 
@@ -12,11 +12,12 @@ checks! {
     cpu_time_is_capped [CpuLimit],
     processes_are_capped [ProcessLimit],
     a_sandbox_full_of_processes_recovers [ProcessLimit, Processes],
+    several_users_share_the_process_limit [ProcessLimit, SeveralUsers],
     disk_use_is_capped [DiskLimit],
 }
 
 const MEMORY: ByteSize = ByteSize::mib(128);
-const HOG: &str = "python3 -c 'b\"x\" * 2**29'";
+pub(super) const HOG: &str = "python3 -c 'b\"x\" * 2**29'";
 
 async fn a_memory_kill_is_told_apart(cx: Context) -> Checked {
     let sandbox = cx.spawn(cx.spec().memory(MEMORY)).await?;
@@ -49,12 +50,15 @@ async fn a_memory_hog_does_not_take_the_sandbox_down(cx: Context) -> Checked {
     equal(run(&sandbox, &format!("kill -0 {} && echo ok", bystander.trim())).await?, "ok\n")
 }
 
-/// Compares the time that the kernel charged with the time that passed, which load can only lower.
+/// Compares the time in which a loop saw the clock move smoothly with all that passed. Load can only lower that.
 async fn cpu_time_is_capped(cx: Context) -> Checked {
     let spin = "import time
-wall, cpu = time.monotonic(), time.process_time()
-while time.monotonic() - wall < 3: pass
-print((time.process_time() - cpu) / (time.monotonic() - wall))";
+start = last = time.monotonic(); running = 0
+while last - start < 3:
+    now = time.monotonic()
+    if now - last < 0.0005: running += now - last
+    last = now
+print(running / (last - start))";
     let sandbox = cx.spawn(cx.spec().cpus(0.1)).await?;
     let share: f64 = succeeded(sandbox.exec(Command::new("python3").args(["-c", spin])).await?)?.trim().parse()?;
     ensure(share < 0.13, format!("it used {share:.2} of a core, with a limit of 0.1"))
@@ -71,7 +75,10 @@ except OSError: pass
 print(count, flush=True)";
 
 async fn processes_are_capped(cx: Context) -> Checked {
-    let sandbox = cx.spawn(cx.spec().pids(32)).await?;
+    expect_at_most_32_processes(&cx.spawn(cx.spec().pids(32)).await?).await
+}
+
+pub(super) async fn expect_at_most_32_processes(sandbox: &Sandbox) -> Checked {
     let count: u32 = succeeded(sandbox.exec(Command::new("python3").args(["-c", CROWD])).await?)?.trim().parse()?;
     ensure((16..32).contains(&count), format!("it made {count} processes, with a limit of 32"))
 }
@@ -87,6 +94,20 @@ async fn a_sandbox_full_of_processes_recovers(cx: Context) -> Checked {
     sandbox.files().write("served", "even now").await?;
     crowd.kill().await?;
     equal(run(&sandbox, "cat served").await?, "even now")
+}
+
+async fn several_users_share_the_process_limit(cx: Context) -> Checked {
+    let sandbox = cx.spawn(cx.spec().pids(32)).await?;
+    for user in ["71", "72", "73"] {
+        let crowd = CROWD.replace("count < 100", "count < 20");
+        sandbox.exec(Command::new("python3").args(["-c", &crowd]).user(user)).await?;
+    }
+    let count = || async {
+        let listed = sandbox.files().list("/proc").await?;
+        Checked::Ok(listed.iter().filter(|entry| entry.path.to_string().parse::<u32>().is_ok()).count())
+    };
+    // A few are sandkit's own.
+    cx.until("there to be few enough", || async { Ok(count().await? <= 32 + 5) }).await
 }
 
 async fn disk_use_is_capped(cx: Context) -> Checked {

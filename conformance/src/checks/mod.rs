@@ -19,17 +19,23 @@ macro_rules! checks {
     };
 }
 
+mod archives;
 mod capabilities;
 mod commands;
+mod diff;
 mod files;
+mod forks;
 mod images;
 mod isolation;
 mod lifetime;
 mod limits;
+mod memory_snapshots;
 mod mounts;
 mod output;
+mod pause;
 mod processes;
 mod sessions;
+mod snapshots;
 mod terminal;
 mod timeouts;
 mod trees;
@@ -44,17 +50,23 @@ pub(crate) struct Check {
 
 pub(crate) fn all() -> Vec<Check> {
     let groups = [
+        archives::checks,
         capabilities::checks,
         commands::checks,
+        diff::checks,
         files::checks,
+        forks::checks,
         images::checks,
         isolation::checks,
         lifetime::checks,
         limits::checks,
+        memory_snapshots::checks,
         mounts::checks,
         output::checks,
+        pause::checks,
         processes::checks,
         sessions::checks,
+        snapshots::checks,
         terminal::checks,
         timeouts::checks,
         trees::checks,

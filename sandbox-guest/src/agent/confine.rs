@@ -1,14 +1,11 @@
 //! What the agent gives up before it runs anything.
 
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
 use std::{fs, io};
 
 use rustix::fs::{Mode, StatVfsMountFlags, statvfs};
-use rustix::mount::{MountFlags, mount, mount_bind, mount_remount};
-use rustix::process::{
-    DumpableBehavior, Resource, Rlimit, getpid, getrlimit, set_child_subreaper, set_dumpable_behavior, setrlimit, umask,
-};
+use rustix::mount::{MountFlags, mount_bind, mount_remount};
+use rustix::process::{DumpableBehavior, Resource, Rlimit, getrlimit, set_dumpable_behavior, setrlimit, umask};
 use rustix::thread::{self, CapabilitySet, CapabilitySets, UnshareFlags};
 
 use crate::boot::Confinement;
@@ -19,7 +16,7 @@ const DEVICES: [&str; 6] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random"
 
 pub(super) fn apply(confinement: Option<&Confinement>) -> io::Result<()> {
     thread::set_name(c"sandkit-agent")?;
-    set_child_subreaper(Some(getpid()))?;
+    crate::os::adopt_orphans()?;
     umask(Mode::from_raw_mode(0o022));
     std::env::set_current_dir("/")?;
     // Each running command costs the agent a few descriptors, and a login shell allows only 1024.
@@ -29,9 +26,6 @@ pub(super) fn apply(confinement: Option<&Confinement>) -> io::Result<()> {
         let kept = CapabilitySet::from_bits_retain(confinement.capabilities);
         if confinement.shield_host_root {
             shield_host_root()?;
-        }
-        if let Some(limit) = confinement.process_limit {
-            limit_processes(limit).map_err(context("the process limit"))?;
         }
         if !confinement.allow_escalation {
             thread::set_no_new_privs(true)?;
@@ -67,20 +61,6 @@ fn shield_host_root() -> io::Result<()> {
         }
     }
     make_read_only("/proc")
-}
-
-/// Joins a cgroup, and leaves the workload no way to reach it.
-fn limit_processes(limit: u32) -> io::Result<()> {
-    let point = Path::new("/dev/.cgroup");
-    fs::create_dir(point)?;
-    mount("none", point, "cgroup", MountFlags::empty(), c"pids")?;
-    let group = point.join("sandbox");
-    fs::create_dir(&group)?;
-    fs::write(group.join("pids.max"), limit.to_string())?;
-    fs::write(group.join("cgroup.procs"), std::process::id().to_string())?;
-    // Unmounting the hierarchy's last mount would destroy it.
-    mount("none", point, "tmpfs", MountFlags::RDONLY, c"mode=0")?;
-    Ok(())
 }
 
 fn make_read_only(path: &str) -> io::Result<()> {

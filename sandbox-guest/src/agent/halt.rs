@@ -75,7 +75,7 @@ impl Halt {
     fn settle(&self) {
         let mut stopped = self.stopped.borrow_mut();
         if self.paused.get() || self.holds.get() > 0 {
-            stopped.stop_below(self.processes.shepherds())
+            stopped.stop_below(self.processes.adopters())
         } else {
             stopped.release()
         }

@@ -19,7 +19,7 @@ use std::rc::Rc;
 
 pub(crate) use files::open_regular;
 use halt::Halt;
-use process::{OomWatch, Processes};
+use process::{OomWatch, Pens, Processes};
 use resident::Lease;
 use setup::Environment;
 pub(crate) use setup::make_tmp;
@@ -54,9 +54,10 @@ impl Agent {
         lease: Option<Rc<Lease>>,
         restored: Result<(), Failure>,
     ) -> io::Result<Rc<Self>> {
-        let oom = OomWatch::new(oom_counter);
+        let (oom, pens) = (OomWatch::new(oom_counter), Pens::if_needed()?);
         confine::apply(boot.confinement.as_ref()).map_err(context("cannot confine the sandbox"))?;
-        let (key, processes) = (boot.key, Processes::start(oom)?);
+        let limit = boot.confinement.as_ref().and_then(|confinement| confinement.process_limit);
+        let (key, processes) = (boot.key, Processes::start(oom, pens, limit)?);
         Ok(Rc::new(Self {
             key,
             environment: restored.and_then(|()| Environment::prepare(boot)),

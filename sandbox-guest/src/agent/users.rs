@@ -25,11 +25,13 @@ impl User {
 
     /// Does `work` with this user's permissions. A failure names `path`.
     pub(super) fn at<T>(&self, path: &Path, work: impl FnOnce(&Path) -> io::Result<T>) -> Result<T, Failure> {
-        let done = if self.is_other { self.switched(|| work(path)) } else { work(path) };
-        done.map_err(|cause| Failure { path: Some(crate::wire::Raw::os(path)), ..cause.into() })
+        self.switched(|| work(path)).map_err(|cause| Failure { path: Some(crate::wire::Raw::os(path)), ..cause.into() })
     }
 
-    fn switched<T>(&self, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    pub(super) fn switched<T>(&self, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+        if !self.is_other {
+            return work();
+        }
         let (uid, gid, groups) = (geteuid(), getegid(), getgroups()?);
         let ids = Ids::of(&self.account);
         // The saved ids stay the agent's, which is the way back.

@@ -1,5 +1,6 @@
 //! The keeper: a host process that makes one sandbox, outlives its clients and removes it.
 
+mod cord;
 mod footprint;
 mod link;
 mod memory;
@@ -34,7 +35,7 @@ pub(crate) fn run() -> io::Result<()> {
     // SAFETY: nothing has been opened yet. What the owner leaked must not reach the sandbox.
     unsafe { os::close_inherited() }?;
     rustix::process::setsid()?;
-    rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
+    os::adopt_orphans()?;
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
     rustix::thread::set_name(c"sandkit-keeper")?;
     std::env::set_current_dir("/")?;

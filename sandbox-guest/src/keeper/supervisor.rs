@@ -82,16 +82,10 @@ impl<'a> Supervisor<'a> {
     /// Greets a runtime that has just been started, unless it ends first.
     async fn come_up(&mut self) -> Result<(), (ExitStatus, String)> {
         let (plan, link) = (self.plan, self.link());
-        let greeted = async {
-            link.greet(plan, self.oom_counter.as_ref()).await;
-            if link.transport != Transport::Handover {
-                plan.brake.as_ref().map(|brake| brake.lend(brake.loan));
-                link.ask(&Request::Check, Duration::MAX).await;
-            }
-        };
+        plan.brake.as_ref().map(|brake| brake.lend(brake.loan));
         tokio::select! {
             biased;
-            () = greeted => {}
+            () = link.greet(plan, self.oom_counter.as_ref()) => {}
             end = self.runtime.ended() => return Err(end),
         }
         if plan.checkpoints.is_some() {
@@ -118,10 +112,10 @@ impl<'a> Supervisor<'a> {
             return self.restart(commands, panic.unwrap_or_else(|| report("saving", &saved))).await;
         }
         self.clear_away(commands)?;
-        client.write_all(&to_line(&Answer::Saved(self.link().transport))?).await.ok();
+        client.write_all(&to_line(&Answer::Saved(self.link().tunnel()?.transport))?).await.ok();
         client.read_u8().await.ok();
 
-        self.runtime = Running::runtime(self.plan, &commands.restore, self.link().streams()?, None)?;
+        self.runtime = Running::runtime(self.plan, &commands.restore, self.link().tunnel()?.streams()?, None)?;
         match self.answers(RESTORE_LIMIT).await {
             Ok(()) => Ok(Answer::Restored),
             Err(end) => {
@@ -147,7 +141,7 @@ impl<'a> Supervisor<'a> {
         self.remove(&Raw::os(CHECKPOINT))?;
         let (link, streams) = Link::new(self.plan, Transport::TunnelOnStdin)?;
         self.runtime = Running::runtime(self.plan, &commands.restart, streams, None)?;
-        self.view.link.replace(link.into()).hang_up();
+        self.view.link.replace(link.into()).tunnel()?.hang_up();
         self.view.paused.set(false);
         self.come_up()
             .await

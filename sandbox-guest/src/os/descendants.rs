@@ -41,10 +41,11 @@ impl Stopped {
     /// A process that is stuck in the kernel stops when it comes out, and does nothing until then.
     const PATIENCE: Duration = Duration::from_millis(500);
 
-    /// Stops the descendants of `roots`, a generation at a time. So none forks unseen, and no
+    /// Stops the descendants of `roots` that are none of them, a generation at a time. So none forks unseen, and no
     /// shell sees its job stop. One that the workload has stopped is left to the workload.
     pub(crate) fn stop_below(&mut self, roots: Vec<Pid>) {
-        let (mut known, mut seen): (HashSet<_>, _) = (self.0.iter().copied().collect(), HashSet::new());
+        let (mut known, mut seen): (HashSet<_>, HashSet<_>) =
+            (self.0.iter().copied().collect(), roots.iter().copied().collect());
         let mut parents = roots.clone();
         loop {
             // The roots are looked at each time, since they adopt the children of one that exits meanwhile.
@@ -76,17 +77,24 @@ impl Stopped {
     }
 }
 
-/// The descendant of `roots` that has the most memory.
-pub(crate) fn largest_below(roots: Vec<Pid>) -> Option<Pid> {
+/// The descendants of `roots` that are none of them.
+pub(crate) fn all_below(roots: &[Pid]) -> Vec<Pid> {
     let (family, mut next) = (Family::read(), 0);
-    let mut all: Vec<_> = roots.into_iter().flat_map(|root| family.children(root)).collect();
+    let mut all: Vec<_> =
+        roots.iter().flat_map(|root| family.children(*root)).filter(|child| !roots.contains(child)).collect();
     while let Some(parent) = all.get(next).copied().filter(|_| next < 1 << 22) {
         all.extend(family.children(parent));
         next += 1;
     }
+    all
+}
+
+/// The one of those that has the most memory.
+pub(crate) fn largest_below(roots: &[Pid]) -> Option<Pid> {
     let pages =
         |pid: Pid| fs::read_to_string(format!("/proc/{pid}/statm")).ok()?.split(' ').nth(1)?.parse::<u64>().ok();
-    all.into_iter()
+    all_below(roots)
+        .into_iter()
         .filter_map(|pid| Some((pages(pid).filter(|pages| *pages > 0)?, pid)))
         .max_by_key(|found| found.0)
         .map(|found| found.1)
@@ -139,7 +147,7 @@ pub(crate) fn numbered(folder: &str) -> impl Iterator<Item = Pid> + use<> {
     fs::read_dir(folder).into_iter().flatten().filter_map(|entry| parse_pid(entry.ok()?.file_name().to_str()?))
 }
 
-fn parse_pid(text: &str) -> Option<Pid> {
+pub(crate) fn parse_pid(text: &str) -> Option<Pid> {
     Pid::from_raw(text.parse().ok().filter(|pid| *pid > 0)?)
 }
 

@@ -39,6 +39,12 @@ pub(crate) fn fork() -> io::Result<Option<Pid>> {
     }
 }
 
+/// Has this process adopt the orphans below it.
+pub(crate) fn adopt_orphans() -> io::Result<()> {
+    // The argument is only a flag.
+    Ok(rustix::process::set_child_subreaper(Some(Pid::INIT))?)
+}
+
 /// Blocks every signal that can be, so that a workload's `kill -TERM -1` does no harm.
 pub(crate) fn block_signals() {
     block_signals_except(libc::SIGKILL);

@@ -17,9 +17,13 @@ pub(crate) struct Parcel {
     pub(crate) descriptors: Vec<OwnedFd>,
 }
 
+pub(crate) fn wrap(body: &[u8]) -> io::Result<Vec<u8>> {
+    Ok([&u32::try_from(body.len()).map_err(io::Error::other)?.to_be_bytes(), body].concat())
+}
+
 /// Sends `body`, with `descriptors` attached.
 pub async fn send(socket: &mut tokio::net::UnixStream, body: &[u8], descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
-    let bytes = [&u32::try_from(body.len()).map_err(io::Error::other)?.to_be_bytes(), body].concat();
+    let bytes = wrap(body)?;
     let attempt = || {
         let mut space = [MaybeUninit::uninit(); CONTROL_SPACE];
         let mut control = SendAncillaryBuffer::new(&mut space);

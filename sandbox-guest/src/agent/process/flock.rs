@@ -11,9 +11,9 @@ use tokio::net::UnixStream;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Notify;
 
-use super::OomWatch;
 use super::launch::Job;
 use super::shepherd::{self, Report};
+use super::{OomWatch, Pens};
 use crate::os::{self, descendants, parcel};
 
 pub(super) struct Flock {
@@ -22,6 +22,7 @@ pub(super) struct Flock {
     idle: RefCell<Option<Shepherd>>,
     reaped: Notify,
     oom: Rc<OomWatch>,
+    pens: Option<Pens>,
 }
 
 pub(super) struct Shepherd {
@@ -31,8 +32,9 @@ pub(super) struct Shepherd {
 }
 
 impl Flock {
-    pub(super) fn start(oom: Rc<OomWatch>) -> io::Result<Rc<Self>> {
-        let flock = Rc::new(Self { alive: RefCell::default(), idle: RefCell::default(), reaped: Notify::new(), oom });
+    pub(super) fn start(oom: Rc<OomWatch>, pens: Option<Pens>) -> io::Result<Rc<Self>> {
+        let flock =
+            Rc::new(Self { alive: RefCell::default(), idle: RefCell::default(), reaped: Notify::new(), oom, pens });
         let (reaper, mut child_changed) = (Rc::clone(&flock), signal(SignalKind::child())?);
         tokio::task::spawn_local(async move {
             while child_changed.recv().await.is_some() {
@@ -60,16 +62,44 @@ impl Flock {
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
         let forked = self.oom.as_first_victim(|| match os::fork()? {
             Some(pid) => Ok::<_, io::Error>(pid),
-            None => shepherd::run(&theirs),
+            None => shepherd::run(&theirs, self.pens.is_none()),
         });
         let pid = forked?;
         self.alive.borrow_mut().insert(pid);
+        self.pens.as_ref().map_or(Ok(()), |pens| pens.add(pid))?;
         ours.set_nonblocking(true)?;
         Ok(Shepherd { pid, socket: UnixStream::from_std(ours)?, unread: Vec::new() })
     }
 
-    pub(super) fn shepherds(&self) -> Vec<Pid> {
-        self.alive.borrow().iter().copied().collect()
+    /// sandkit's own processes, under which the whole workload hangs.
+    pub(super) fn adopters(&self) -> Vec<Pid> {
+        self.alive.borrow().iter().copied().chain([getpid()]).collect()
+    }
+
+    /// The part of a shepherd's tree that may not be below it.
+    fn penned(&self, shepherd: Pid) -> Vec<Pid> {
+        self.pens.as_ref().map_or_else(Vec::new, |pens| pens.tree_of(shepherd))
+    }
+
+    /// Waits for the end of what a shepherd that has no more children could not adopt.
+    pub(super) async fn pen_emptied(&self, shepherd: &Shepherd) {
+        while !self.penned(shepherd.pid).is_empty() {
+            self.reaped.notified().await;
+        }
+    }
+
+    pub(super) fn kill_tree(&self, shepherd: &Shepherd) {
+        descendants::kill(shepherd.pid, |_| false);
+        if self.pens.is_some() {
+            self.kill_orphans(Some(shepherd.pid));
+        }
+    }
+
+    /// Kills the agent's children that belong to no shepherd, or to `abandoned`.
+    fn kill_orphans(&self, abandoned: Option<Pid>) {
+        let shepherds = self.alive.borrow();
+        let tended = || shepherds.iter().filter(|pid| Some(**pid) != abandoned).flat_map(|pid| self.penned(*pid));
+        descendants::kill(getpid(), |child| shepherds.contains(&child) || tended().any(|pid| pid == child));
     }
 
     pub(super) fn rest(&self, shepherd: Shepherd) {
@@ -87,7 +117,8 @@ impl Flock {
         let mut orphans = false;
         while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG | WaitOptions::UNTRACED) {
             if !status.stopped() {
-                self.alive.borrow_mut().remove(&pid);
+                let was_shepherd = self.alive.borrow_mut().remove(&pid);
+                self.pens.iter().filter(|_| was_shepherd).for_each(|pens| pens.remove(pid));
                 orphans |= status.signaled();
             } else if self.alive.borrow().contains(&pid) {
                 kill_process(pid, Signal::CONT).ok();
@@ -95,7 +126,7 @@ impl Flock {
         }
         // A command must not slip its timeout by killing its shepherd.
         if orphans {
-            descendants::kill(getpid(), |child| self.alive.borrow().contains(&child));
+            self.kill_orphans(None);
         }
         self.reaped.notify_waiters();
     }
@@ -105,9 +136,5 @@ impl Shepherd {
     /// Its next report, or `None` if it died. Safe to cancel.
     pub(super) async fn report(&mut self) -> Option<Report> {
         crate::plan::read_line(&mut self.socket, &mut self.unread).await.ok()?
-    }
-
-    pub(super) fn kill_tree(&self) {
-        descendants::kill(self.pid, |_| false);
     }
 }

@@ -2,13 +2,15 @@
 //!
 //! Each runs under a *shepherd*: a subreaper forked from the agent, which adopts whatever the
 //! command orphans. The command's tree is then exactly the shepherd's descendants, with no need
-//! for process groups or cgroups.
+//! for process groups or cgroups. Where the kernel has no subreapers, see [`pens`].
 
 mod command;
+mod crowd;
 mod flock;
 mod launch;
 mod log;
 mod oom;
+mod pens;
 mod shepherd;
 mod stdio;
 mod supervise;
@@ -20,6 +22,7 @@ use std::rc::Rc;
 use command::{Command, Tie};
 use flock::Flock;
 pub(super) use oom::OomWatch;
+pub(super) use pens::Pens;
 
 use super::Reply;
 use super::setup::Environment;
@@ -37,9 +40,15 @@ pub(super) struct Processes {
 }
 
 impl Processes {
-    pub(super) fn start(oom: OomWatch) -> io::Result<Rc<Self>> {
+    pub(super) fn start(oom: OomWatch, pens: Option<Pens>, limit: Option<u32>) -> io::Result<Rc<Self>> {
         let oom = oom.start();
-        Ok(Rc::new(Self { commands: RefCell::default(), flock: Flock::start(Rc::clone(&oom))?, oom }))
+        let flock = Flock::start(Rc::clone(&oom), pens)?;
+        if let Some(limit) = limit {
+            let flock = Rc::clone(&flock);
+            crowd::limit_each_user(limit).map_err(crate::os::context("cannot limit the processes"))?;
+            tokio::task::spawn_local(crowd::limit_all_users(limit, move || flock.adopters()));
+        }
+        Ok(Rc::new(Self { commands: RefCell::default(), flock, oom }))
     }
 
     pub(super) async fn exec(self: &Rc<Self>, exec: Exec, environment: &Environment, sender: &Sender) -> Reply {
@@ -76,8 +85,8 @@ impl Processes {
         Ok(Message::Done)
     }
 
-    pub(super) fn shepherds(&self) -> Vec<rustix::process::Pid> {
-        self.flock.shepherds()
+    pub(super) fn adopters(&self) -> Vec<rustix::process::Pid> {
+        self.flock.adopters()
     }
 
     /// Waits until no command is between its request and its first process.
@@ -90,7 +99,7 @@ impl Processes {
 
     /// Does what the kernel's killer would, for a runtime whose kernel has none.
     pub(super) fn kill_largest(&self) -> Reply {
-        let victim = crate::os::descendants::largest_below(self.shepherds());
+        let victim = crate::os::descendants::largest_below(&self.adopters());
         let victim = victim.ok_or_else(|| Failure::new(FailureKind::NotFound, "there is no process to kill"))?;
         self.oom.note_kill();
         rustix::process::kill_process(victim, rustix::process::Signal::KILL).ok();

@@ -5,7 +5,7 @@ use std::os::fd::FromRawFd;
 use std::os::unix::net::UnixStream;
 
 use rustix::io::Errno;
-use rustix::process::{Pid, WaitOptions, getpid, set_child_subreaper, wait};
+use rustix::process::{Pid, WaitOptions, wait};
 use serde::{Deserialize, Serialize};
 
 use super::launch;
@@ -24,19 +24,21 @@ pub(super) enum Report {
 }
 
 /// Takes over a process just forked from the agent.
-pub(super) fn run(agent: &UnixStream) -> ! {
-    let failed = detach(agent).and_then(|agent| serve(&agent)).is_err();
+pub(super) fn run(agent: &UnixStream, adopts: bool) -> ! {
+    let failed = detach(agent, adopts).and_then(|agent| serve(&agent)).is_err();
     // SAFETY: ends the process without running the destructors of the agent's state.
     unsafe { libc::_exit(failed.into()) }
 }
 
-fn detach(agent: &UnixStream) -> io::Result<UnixStream> {
+fn detach(agent: &UnixStream, adopts: bool) -> io::Result<UnixStream> {
     os::block_signals();
     for number in 1..=libc::SIGRTMAX() {
         // SAFETY: installs no handler. Commands inherit the default actions in place of the agent's.
         unsafe { libc::signal(number, libc::SIG_DFL) };
     }
-    set_child_subreaper(Some(getpid()))?;
+    if adopts {
+        os::adopt_orphans()?;
+    }
     rustix::thread::set_name(c"sandkit-reaper")?;
     rustix::stdio::dup2_stdin(agent)?;
     rustix::stdio::dup2_stdout(agent)?;

@@ -14,7 +14,7 @@ use tokio::io::unix::AsyncFd;
 use tokio::sync::Mutex;
 
 use super::log::{Log, Source};
-use crate::agent::users::{Ids, User};
+use crate::agent::users::User;
 use crate::wire::{Failure, FailureKind, Item, MAX_DATA, Receiver, WindowSize};
 
 type End = Rc<AsyncFd<OwnedFd>>;
@@ -30,18 +30,16 @@ pub(super) fn connect(
     terminal: Option<WindowSize>,
     user: &User,
 ) -> io::Result<([OwnedFd; 3], Vec<Output>)> {
-    // A command must own them to open them again as `/dev/stdout`.
-    let give = |theirs: OwnedFd| {
-        if user.is_other {
-            rustix::fs::fchown(&theirs, Some(Ids::of(&user.account).uid), None)?;
-        }
-        Ok::<_, io::Error>(theirs)
-    };
+    // A command must own them to open them again as `/dev/stdout`, and gVisor cannot give a pipe away.
+    user.switched(|| make(stdin, open_stdin, terminal))
+}
+
+fn make(stdin: &Stdin, open_stdin: bool, terminal: Option<WindowSize>) -> io::Result<([OwnedFd; 3], Vec<Output>)> {
     if let Some(size) = terminal {
         let master = openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)?;
         unlockpt(&master)?;
         let flags = OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC;
-        let theirs = give(rustix::fs::open(ptsname(&master, Vec::new())?, flags, Mode::empty())?)?;
+        let theirs = rustix::fs::open(ptsname(&master, Vec::new())?, flags, Mode::empty())?;
         set_size(&master, size)?;
         let master = watched(master, Interest::READABLE | Interest::WRITABLE)?;
         stdin.end.replace(open_stdin.then(|| Rc::clone(&master)));
@@ -56,7 +54,7 @@ pub(super) fn connect(
     } else {
         let (theirs, ours) = pipe_with(PipeFlags::CLOEXEC)?;
         stdin.end.replace(Some(watched(ours, Interest::WRITABLE)?));
-        give(theirs)?
+        theirs
     };
     let ((stdout, their_stdout), (stderr, their_stderr)) =
         (pipe_with(PipeFlags::CLOEXEC)?, pipe_with(PipeFlags::CLOEXEC)?);
@@ -64,7 +62,7 @@ pub(super) fn connect(
         Output::new(watched(stdout, Interest::READABLE)?, Source::Stdout),
         Output::new(watched(stderr, Interest::READABLE)?, Source::Stderr),
     ];
-    Ok(([their_stdin, give(their_stdout)?, give(their_stderr)?], outputs))
+    Ok(([their_stdin, their_stdout, their_stderr], outputs))
 }
 
 fn watched(descriptor: OwnedFd, interest: Interest) -> io::Result<End> {

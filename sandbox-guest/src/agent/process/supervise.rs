@@ -66,24 +66,35 @@ impl Run {
         tokio::pin!(deadline);
         // Once set, the tree is being killed and this is why.
         let mut verdict = None;
+        let (flock, mut childless) = (&self.processes.flock, false);
         loop {
+            let report = async {
+                while !childless {
+                    match shepherd.report().await {
+                        Some(Report::Idle) => childless = true,
+                        other => return other,
+                    }
+                }
+                flock.pen_emptied(&shepherd).await;
+                Some(Report::Idle)
+            };
             let running = self.command.log.exit().is_none();
             tokio::select! {
                 biased;
-                report = shepherd.report() => match report {
+                report = report => match report {
                     Some(Report::Started(leader)) => drop(self.command.stage.send_replace(Stage::Running(leader))),
                     // A kill is reported once the whole tree is dead.
                     Some(Report::Ended(_)) if verdict.is_some() => {}
                     Some(Report::Ended(outcome)) => self.finish(self.judge(outcome)),
-                    Some(Report::Idle) => break self.processes.flock.rest(shepherd),
-                    None => break self.processes.flock.bury(shepherd).await,
+                    Some(Report::Idle) => break flock.rest(shepherd),
+                    None => break flock.bury(shepherd).await,
                 },
                 () = &mut deadline, if running && verdict.is_none() => verdict = Some(Outcome::TimedOut),
                 () = self.command.kill_requested.notified(), if verdict.is_none() => verdict = Some(KILLED),
                 () = tokio::time::sleep(KILL_AGAIN_AFTER), if verdict.is_some() => {}
             }
             if verdict.is_some() {
-                shepherd.kill_tree();
+                flock.kill_tree(&shepherd);
             }
         }
         if self.command.log.exit().is_none() {

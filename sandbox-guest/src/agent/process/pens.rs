@@ -1,0 +1,54 @@
+//! Tells whose orphan a process is, in a kernel where only the first process can adopt one.
+//!
+//! gVisor was such a kernel until 2023. There each shepherd has a cgroup of its own, its *pen*.
+
+use std::fs::File;
+use std::io::{self, Write};
+
+use rustix::fs::{AtFlags, Mode, OFlags, mkdirat, openat, unlinkat};
+use rustix::mount::{MountFlags, mount};
+use rustix::process::{Pid, set_child_subreaper};
+
+use crate::os::{context, descendants::parse_pid};
+
+const POINT: &str = "/dev/.cgroup";
+
+pub(in crate::agent) struct Pens(File);
+
+impl Pens {
+    /// `None` where shepherds can adopt. Must run before the agent is confined.
+    pub(in crate::agent) fn if_needed() -> io::Result<Option<Self>> {
+        if set_child_subreaper(None).is_ok() {
+            return Ok(None);
+        }
+        let mount_hidden = || {
+            std::fs::create_dir(POINT)?;
+            mount("none", POINT, "cgroup", MountFlags::empty(), c"job")?;
+            let top = File::open(POINT)?;
+            // Covered, since unmounting the hierarchy would destroy it.
+            mount("none", POINT, "tmpfs", MountFlags::RDONLY, c"mode=0")?;
+            Ok::<_, io::Error>(Some(Self(top)))
+        };
+        mount_hidden().map_err(context("this kernel has no subreapers, and no cgroups in their place"))
+    }
+
+    fn members(&self, shepherd: Pid, access: OFlags) -> io::Result<File> {
+        Ok(openat(&self.0, format!("{shepherd}/cgroup.procs"), access | OFlags::CLOEXEC, Mode::empty())?.into())
+    }
+
+    pub(super) fn add(&self, shepherd: Pid) -> io::Result<()> {
+        // One may be left from an earlier process of this number.
+        mkdirat(&self.0, shepherd.to_string(), Mode::RWXU).ok();
+        self.members(shepherd, OFlags::WRONLY)?.write_all(shepherd.to_string().as_bytes())
+    }
+
+    /// The shepherd's whole tree, wherever its parts hang now.
+    pub(super) fn tree_of(&self, shepherd: Pid) -> Vec<Pid> {
+        let listed = self.members(shepherd, OFlags::RDONLY).and_then(io::read_to_string).unwrap_or_default();
+        listed.lines().filter_map(parse_pid).filter(|member| *member != shepherd).collect()
+    }
+
+    pub(super) fn remove(&self, shepherd: Pid) {
+        unlinkat(&self.0, shepherd.to_string(), AtFlags::REMOVEDIR).ok();
+    }
+}
