@@ -13,9 +13,9 @@ use crate::runsc::{Runsc, STATE};
 /// The agent's program, in the sandbox's folder. Saved memory needs the very one that it ran.
 const AGENT_COPY: &str = "agent";
 /// Added to a memory limit for gVisor's own kernel, so that the workload gets what it was promised.
-const KERNEL_MEMORY: u64 = 48 << 20;
-/// What the keeper may allow on top of that, while a hog is killed or memory is saved.
-const MEMORY_LOAN: u64 = 96 << 20;
+const KERNEL_MEMORY: u64 = 96 << 20;
+/// What a hog may take on top of that before it is dead, and so where the host ends the whole sandbox.
+const MEMORY_MARGIN: u64 = 256 << 20;
 
 pub(crate) fn plan(runsc: &Runsc, mut start: Start) -> Result<Launch> {
     if !runsc.is_root {
@@ -64,13 +64,13 @@ pub(crate) fn plan(runsc: &Runsc, mut start: Start) -> Result<Launch> {
             }));
         }
     }
-    let (cgroups, oom_counter, brake) =
-        start.cgroups.plan_with_brake(&start.info.id, &start.info.limits, KERNEL_MEMORY, MEMORY_LOAN);
+    let (cgroups, oom_counter, watch) =
+        start.cgroups.plan_with_watch(&start.info.id, &start.info.limits, KERNEL_MEMORY, MEMORY_MARGIN);
     let confinement = start.confinement(true)?;
     let mut launch = start.launch(argv, confinement)?;
     let plan = &mut launch.plan;
     plan.contents.extend(contents);
-    (plan.cgroups, plan.oom_counter, plan.brake) = (cgroups, oom_counter, brake);
+    (plan.cgroups, plan.oom_counter, plan.memory_watch) = (cgroups, oom_counter, watch);
     plan.transport = match memory.map(|memory| memory.transport) {
         Some(Transport::TunnelOnStdin) => Transport::TunnelOnStdout,
         _ => Transport::TunnelOnStdin,

@@ -33,7 +33,7 @@ pub struct Plan {
     /// The cgroup file that counts out-of-memory kills.
     pub oom_counter: Option<Raw>,
     /// What takes the place of the kernel's killer.
-    pub brake: Option<Brake>,
+    pub memory_watch: Option<MemoryWatch>,
     /// The runtime's command line, which must end by running the agent on the same stdin and stdout.
     /// Every command runs in the sandbox's folder.
     pub argv: Vec<Raw>,
@@ -71,17 +71,15 @@ pub struct Checkpoints {
     pub stale: Vec<Raw>,
 }
 
-/// A memory cgroup that stalls what passes its limit, and kills nothing.
+/// A memory limit that the keeper and the agent enforce, below the cgroup's own.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Brake {
-    /// Its folder.
-    pub cgroup: Raw,
-    /// Whether it is v2.
-    pub unified: bool,
-    /// Where it stalls.
+pub struct MemoryWatch {
+    /// The cgroup's `memory.stat`.
+    pub statistics: Raw,
+    /// What the workload may use.
     pub limit: u64,
-    /// How much more the keeper may allow, while a hog is killed or memory is saved.
-    pub loan: u64,
+    /// What the runtime may use besides.
+    pub allowance: u64,
 }
 
 /// The first argument of the role `root`, which then runs the rest of its arguments.

@@ -124,7 +124,7 @@ impl Agent {
             Request::Extend(remaining) => lease()?.deadline.extend(remaining),
             Request::Detach => lease()?.detached.set(true),
             Request::Tunnel => self.serve_through(sender, receiver).await,
-            Request::KillLargest => return self.processes.kill_largest(),
+            Request::FreeMemory(bytes) => self.processes.kill_largest(bytes),
             Request::Pause => self.halt.pause().await,
             Request::Resume => self.halt.resume(),
             Request::Hold { refuse_deleted_files } => {

@@ -58,20 +58,20 @@ impl<'a> Supervisor<'a> {
         }
         loop {
             let (plan, link) = (self.plan, self.link());
-            let beyond_help = async {
-                match &plan.brake {
-                    Some(brake) => brake.enforce(&link).await,
+            let watch = async {
+                match &plan.memory_watch {
+                    Some(watch) => watch.enforce(&link).await,
                     None => std::future::pending().await,
                 }
             };
             let mut client = tokio::select! {
                 end = self.runtime.ended() => return Ok(self.ending(&end)),
-                () = beyond_help => return Ok(Ending::OutOfMemory),
+                () = watch => continue,
                 Some(client) = checkpoints.recv() => client,
             };
             let Some(commands) = &plan.checkpoints else { continue };
             self.view.halted.set(true);
-            plan.brake.as_ref().map(|brake| brake.lend(brake.loan));
+
             let answer = self.checkpoint(commands, &mut client).await?;
             self.view.halted.set(false);
             self.remove(&Raw::os(CHECKPOINT))?;
@@ -82,7 +82,7 @@ impl<'a> Supervisor<'a> {
     /// Greets a runtime that has just been started, unless it ends first.
     async fn come_up(&mut self) -> Result<(), (ExitStatus, String)> {
         let (plan, link) = (self.plan, self.link());
-        plan.brake.as_ref().map(|brake| brake.lend(brake.loan));
+
         tokio::select! {
             biased;
             () = link.greet(plan, self.oom_counter.as_ref()) => {}
@@ -162,7 +162,7 @@ impl<'a> Supervisor<'a> {
     }
 
     fn ending(&self, end: &(ExitStatus, String)) -> Ending {
-        let killed = end.0.code().is_none_or(|code| code == 128 + libc::SIGKILL) || self.plan.brake.is_some();
+        let killed = end.0.code().is_none_or(|code| code == 128 + libc::SIGKILL) || self.plan.memory_watch.is_some();
         if killed && self.oom_counter.as_ref().and_then(os::oom_kills).is_some_and(|kills| kills > 0) {
             return Ending::OutOfMemory;
         }

@@ -89,15 +89,14 @@ pub(crate) fn all_below(roots: &[Pid]) -> Vec<Pid> {
     all
 }
 
-/// The one of those that has the most memory.
-pub(crate) fn largest_below(roots: &[Pid]) -> Option<Pid> {
+/// Those of them that have memory, with its size.
+pub(crate) fn largest_first(roots: &[Pid]) -> Vec<(Pid, u64)> {
     let pages =
         |pid: Pid| fs::read_to_string(format!("/proc/{pid}/statm")).ok()?.split(' ').nth(1)?.parse::<u64>().ok();
-    all_below(roots)
-        .into_iter()
-        .filter_map(|pid| Some((pages(pid).filter(|pages| *pages > 0)?, pid)))
-        .max_by_key(|found| found.0)
-        .map(|found| found.1)
+    let sized = |pid| Some((pid, pages(pid).filter(|pages| *pages > 0)? * rustix::param::page_size() as u64));
+    let mut found: Vec<_> = all_below(roots).into_iter().filter_map(sized).collect();
+    found.sort_unstable_by_key(|(_, size)| std::cmp::Reverse(*size));
+    found
 }
 
 /// The fields of `/proc/PID/stat` that follow the command's name, which may hold anything.

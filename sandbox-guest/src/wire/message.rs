@@ -25,8 +25,8 @@ pub enum Request {
     Detach,
     /// From a keeper: a client's whole connection follows as this stream's data.
     Tunnel,
-    /// From a keeper: the sandbox is at its memory limit.
-    KillLargest,
+    /// From a keeper: the sandbox is this many bytes over its memory limit.
+    FreeMemory(u64),
     /// Stops the workload, and refuses calls on it until `Resume`.
     Pause,
     Resume,

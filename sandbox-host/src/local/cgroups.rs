@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{Access, access};
 use sandkit_core::{ByteSize, Capabilities, Capability, Limits, SandboxId};
-use sandkit_guest::plan::{Brake, Cgroup};
+use sandkit_guest::plan::{Cgroup, MemoryWatch};
 use sandkit_guest::wire::Raw;
 
 const CPU_PERIOD_MICROS: f64 = 100_000.0;
@@ -114,24 +114,25 @@ impl Cgroups {
         (cgroups, oom_counter)
     }
 
-    /// The same for a runtime with a kernel of its own, which limits processes itself. Memory stalls
-    /// at `allowance` over its limit, and is capped at `loan` over that.
-    pub fn plan_with_brake(
+    /// The same for a runtime with a kernel of its own, which limits processes itself and may use
+    /// `allowance` besides the workload's memory. The cap is `margin` over both, which leaves time to kill a hog.
+    pub fn plan_with_watch(
         &self,
         id: &SandboxId,
         limits: &Limits,
         allowance: u64,
-        loan: u64,
-    ) -> (Vec<Cgroup>, Option<Raw>, Option<Brake>) {
-        let (limit, mut capped) = (limits.memory.map(|limit| limit.as_u64().saturating_add(allowance)), limits.clone());
-        (capped.memory, capped.pids) = (limit.map(|limit| ByteSize::bytes(limit.saturating_add(loan))), None);
-        let (mut cgroups, oom_counter) = self.plan(id, &capped);
-        let brake = limit.zip(self.parent("memory")).and_then(|(limit, parent)| {
-            let cgroup = cgroups.iter_mut().find(|cgroup| cgroup.path.as_path().parent() == Some(&parent.path))?;
-            cgroup.settings.extend((!parent.unified).then(|| ("memory.oom_control".into(), "1".into())));
-            Some(Brake { cgroup: cgroup.path.clone(), unified: parent.unified, limit, loan })
-        });
-        (cgroups, oom_counter, brake)
+        margin: u64,
+    ) -> (Vec<Cgroup>, Option<Raw>, Option<MemoryWatch>) {
+        let (limit, mut capped) = (limits.memory.map(ByteSize::as_u64), limits.clone());
+        (capped.memory, capped.pids) =
+            (limit.map(|limit| ByteSize::bytes(limit.saturating_add(allowance + margin))), None);
+        let (cgroups, oom_counter) = self.plan(id, &capped);
+        let statistics = oom_counter.as_ref().map(|counter| Raw::os(counter.as_path().with_file_name("memory.stat")));
+        (
+            cgroups,
+            oom_counter,
+            statistics.zip(limit).map(|(statistics, limit)| MemoryWatch { statistics, limit, allowance }),
+        )
     }
 
     fn settings(&self, parent: &Parent, limits: &Limits) -> Option<Vec<(&'static str, String)>> {

@@ -145,7 +145,7 @@ impl<'a> Start<'a> {
             contents,
             cgroups,
             oom_counter,
-            brake: None,
+            memory_watch: None,
             argv,
             transport: Transport::Handover,
             checkpoints: None,

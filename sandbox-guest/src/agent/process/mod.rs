@@ -98,12 +98,13 @@ impl Processes {
     }
 
     /// Does what the kernel's killer would, for a runtime whose kernel has none.
-    pub(super) fn kill_largest(&self) -> Reply {
-        let victim = crate::os::descendants::largest_below(&self.adopters());
-        let victim = victim.ok_or_else(|| Failure::new(FailureKind::NotFound, "there is no process to kill"))?;
-        self.oom.note_kill();
-        rustix::process::kill_process(victim, rustix::process::Signal::KILL).ok();
-        Ok(Message::Done)
+    pub(super) fn kill_largest(&self, mut bytes_to_free: u64) {
+        for (victim, size) in crate::os::descendants::largest_first(&self.adopters()) {
+            self.oom.note_kill();
+            rustix::process::kill_process(victim, rustix::process::Signal::KILL).ok();
+            let Some(rest @ 1..) = bytes_to_free.checked_sub(size) else { return };
+            bytes_to_free = rest;
+        }
     }
 
     /// Forgets commands that have nothing left running, beyond the few that are kept.
