@@ -31,7 +31,7 @@ fn main() -> Result<(), Box<dyn Error>> {
 
 fn build(folder: &Path) -> Result<PathBuf, Box<dyn Error>> {
     let source = PathBuf::from(env::var("DEP_SANDKIT_GUEST_SOURCE")?);
-    for input in ["src", "Cargo.toml"] {
+    for input in ["src", "preload", "Cargo.toml"] {
         println!("cargo::rerun-if-changed={}", source.join(input).display());
     }
     let target = env::var("TARGET")?;

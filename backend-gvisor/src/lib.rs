@@ -21,6 +21,7 @@ use sandkit_host::{Cgroups, Launch, LocalBackend, LocalRuntime, Start, agent_cap
 /// |---|---|---|
 /// | `program` | The `runsc` to run | The one on `PATH` |
 /// | `platform` | `systrap`, `ptrace` or `kvm` | `systrap` where `runsc` has it, or else `ptrace` |
+/// | `terminal` | `basic` accepts the terminals of a `runsc` from before October 2024 | `whole` |
 /// | `home` | The folder for state and caches | `SANDKIT_HOME`, or the XDG folders |
 #[derive(Debug, Default)]
 #[non_exhaustive]
@@ -40,7 +41,7 @@ impl BackendFactory for Gvisor {
     }
 
     fn settings(&self) -> &[&str] {
-        &["program", "platform", "home"]
+        &["program", "platform", "terminal", "home"]
     }
 
     fn joins_auto(&self) -> bool {
@@ -50,7 +51,7 @@ impl BackendFactory for Gvisor {
     async fn open(&self, settings: Settings) -> Result<Arc<dyn BackendDriver>> {
         blocking(move || {
             let home = settings.get("home").map_or_else(Home::from_env, Home::at)?;
-            let runsc = Runsc::find(settings.get("program"), settings.get("platform"), &home)?;
+            let runsc = Runsc::find(&settings, &home)?;
             Ok(Arc::new(LocalBackend::new(runsc, home)?) as _)
         })
         .await
@@ -62,7 +63,10 @@ impl LocalRuntime for Runsc {
 
     fn describe(&self, cgroups: &Cgroups) -> Description {
         let one_user = "without root, gVisor maps a single user: run sandkit as root";
+        let old_terminals = "this runsc's terminals lack /dev/tty, and in 2022 Ctrl-C and Ctrl-D too: upgrade to one \
+                             from October 2024 or later, or accept that with gvisor?terminal=basic";
         let conditional = [
+            (Capability::Terminal, self.has_whole_terminals() || self.accepts_basic_terminals, old_terminals),
             (Capability::User, self.is_root, one_user),
             (Capability::SeveralUsers, self.is_root, one_user),
             (Capability::MemorySnapshot, self.is_root, "runsc restores memory only as root: run sandkit as root"),

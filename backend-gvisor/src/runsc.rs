@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use sandkit_core::driver::Home;
+use sandkit_core::driver::{Home, Settings};
 use sandkit_core::{Error, ErrorKind, Result};
 use sandkit_guest::wire::Raw;
 use serde::{Deserialize, Serialize};
@@ -13,7 +13,8 @@ use serde::{Deserialize, Serialize};
 const INSTALL: &str = "install it (`apt install runsc`), or name it: gvisor?program=PATH";
 /// Without these there is no keeping it off the host's cgroups and its own overlay. They date from late 2022.
 const NEEDED_FLAGS: [&str; 2] = ["ignore-cgroups", "overlay2"];
-/// From this date on it saves files that are deleted and still open. No flag tells.
+/// The dates from which it can do what no flag tells of.
+const HAS_WHOLE_TERMINALS: u32 = 20_241_007;
 const SAVES_DELETED_FILES: u32 = 20_250_721;
 /// Its state, in the sandbox's folder.
 pub(crate) const STATE: &str = "runsc";
@@ -23,6 +24,8 @@ pub(crate) struct Runsc {
     pub(crate) path: PathBuf,
     pub(crate) platform: String,
     pub(crate) is_root: bool,
+    /// Whether the user will take a terminal that is not whole.
+    pub(crate) accepts_basic_terminals: bool,
     build: Build,
 }
 
@@ -79,8 +82,16 @@ impl Build {
 }
 
 impl Runsc {
-    pub(crate) fn find(chosen: Option<&str>, platform: Option<&str>, home: &Home) -> Result<Self> {
-        let path = sandkit_host::find_program(chosen, "runsc").ok_or_else(|| {
+    pub(crate) fn find(settings: &Settings, home: &Home) -> Result<Self> {
+        let accepts_basic_terminals = match settings.get("terminal") {
+            None | Some("whole") => false,
+            Some("basic") => true,
+            Some(other) => {
+                return Err(Error::new(ErrorKind::InvalidInput, format!("`{other}` is no kind of terminal"))
+                    .with_fix("use whole or basic"));
+            }
+        };
+        let path = sandkit_host::find_program(settings.get("program"), "runsc").ok_or_else(|| {
             Error::new(ErrorKind::Unavailable, "gVisor is not installed: there is no `runsc` on PATH").with_fix(INSTALL)
         })?;
         let build = Build::of(&path, home)?;
@@ -92,12 +103,18 @@ impl Runsc {
             .with_fix("upgrade to a release from December 2022 or later"));
         }
         let known = &["systrap", "ptrace", "kvm"][usize::from(!build.has_systrap)..];
-        let platform = platform.unwrap_or(known[0]);
+        let platform = settings.get("platform").unwrap_or(known[0]);
         if !known.contains(&platform) {
             return Err(Error::new(ErrorKind::InvalidInput, format!("{} has no platform `{platform}`", build.version))
                 .with_fix(format!("use one of {}", known.join(", "))));
         }
-        Ok(Self { path, platform: platform.to_owned(), is_root: rustix::process::geteuid().is_root(), build })
+        Ok(Self {
+            path,
+            platform: platform.to_owned(),
+            is_root: rustix::process::geteuid().is_root(),
+            accepts_basic_terminals,
+            build,
+        })
     }
 
     pub(crate) fn version(&self) -> &str {
@@ -106,6 +123,11 @@ impl Runsc {
 
     pub(crate) fn honours_setuid(&self) -> bool {
         self.build.flags.contains("allow-suid")
+    }
+
+    /// Before, `/dev/tty` does not open. In 2022, Ctrl-C and Ctrl-D do nothing either.
+    pub(crate) fn has_whole_terminals(&self) -> bool {
+        self.build.date().is_some_and(|date| date >= HAS_WHOLE_TERMINALS)
     }
 
     pub(crate) fn saves_deleted_files(&self) -> bool {
@@ -160,7 +182,7 @@ mod tests {
         let help: String = flags.iter().map(|flag| format!("\n  -{flag} value\n    \tsystrap or not")).collect();
         let help = format!("Usage:\n  -platform string\n    \tone of {platforms}{help}");
         let build = Build::parse(&format!("runsc version {version}\nspec: 1.0\n"), &help).unwrap();
-        Runsc { path: "runsc".into(), platform: "p".into(), is_root: true, build }
+        Runsc { path: "runsc".into(), platform: "p".into(), is_root: true, accepts_basic_terminals: false, build }
     }
 
     #[test]
@@ -170,9 +192,15 @@ mod tests {
             runsc("release-20260817.0", &["overlay2", "directfs", "allow-suid"], "systrap (default), ptrace, kvm");
         let facts = |runsc: &Runsc| {
             let has_directfs = runsc.command(false, &[]).contains(&Raw::os("--directfs=false"));
-            [has_directfs, runsc.build.has_systrap, runsc.honours_setuid(), runsc.saves_deleted_files()]
+            [
+                has_directfs,
+                runsc.build.has_systrap,
+                runsc.honours_setuid(),
+                runsc.has_whole_terminals(),
+                runsc.saves_deleted_files(),
+            ]
         };
-        assert_eq!((facts(&old), facts(&new)), ([false; 4], [true; 4]));
+        assert_eq!((facts(&old), facts(&new)), ([false; 5], [true; 5]));
         assert!(!runsc("VERSION_MISSING", &[], "").saves_deleted_files());
     }
 }

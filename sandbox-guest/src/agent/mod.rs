@@ -5,6 +5,7 @@ mod files;
 mod halt;
 pub(crate) mod kept;
 mod memory;
+mod preload;
 mod process;
 pub(crate) mod resident;
 mod saving;
@@ -58,9 +59,12 @@ impl Agent {
         confine::apply(boot.confinement.as_ref()).map_err(context("cannot confine the sandbox"))?;
         let limit = boot.confinement.as_ref().and_then(|confinement| confinement.process_limit);
         let (key, processes) = (boot.key, Processes::start(oom, pens, limit)?);
+        let environment = restored.and_then(|()| Environment::prepare(boot));
+        // An image with no `/etc` to write in has no program that needs it.
+        preload::settle().ok();
         Ok(Rc::new(Self {
             key,
-            environment: restored.and_then(|()| Environment::prepare(boot)),
+            environment,
             halt: Halt::start(Rc::clone(&processes)),
             processes,
             lease,

@@ -7,32 +7,57 @@ use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::Agent;
 use crate::boot::{Boot, TMP_HOLDER};
 use crate::os::{self, parcel};
 
+struct Sockets {
+    both: [UnixStream; 2],
+    is_on_stdout: AtomicBool,
+}
+
+impl Sockets {
+    fn live(&self) -> &UnixStream {
+        &self.both[usize::from(self.is_on_stdout.load(Ordering::Relaxed))]
+    }
+
+    /// After a restore, the gVisor of 2022 is deaf to a host's socket until a call offers to wait on it.
+    fn rearm(&self) {
+        poll(&mut [PollFd::new(self.live(), PollFlags::OUT)], Some(&Timespec { tv_sec: 0, tv_nsec: 1 })).ok();
+    }
+}
+
 pub(crate) fn run() -> io::Result<()> {
     // Such a runtime may not shield its first process from signals, as Linux does.
     os::block_signals_except(libc::SIGCHLD);
     std::fs::remove_file(TMP_HOLDER).ok();
-    let sockets =
+    let both =
         [io::stdin().as_fd().try_clone_to_owned()?, io::stdout().as_fd().try_clone_to_owned()?].map(UnixStream::from);
-    os::block_on(async {
-        let mut agent: Option<Rc<Agent>> = None;
-        for socket in sockets.iter().cycle() {
-            socket.set_nonblocking(false)?;
-            let Some(greeting) = parcel::receive(socket)? else { break };
-            let boot: Boot = serde_json::from_slice(&greeting.body)?;
-            let next = agent.map_or_else(
-                || Agent::start(boot.clone(), None, None, Ok(())),
-                |source| Ok(source.cloned(boot.clone())),
-            )?;
-            let (reader, writer) = os::streams(socket, socket)?;
-            Rc::clone(&next).serve(reader, writer).await;
-            agent = Some(next);
-        }
+    let sockets = Arc::new(Sockets { both, is_on_stdout: false.into() });
+    let watched = Arc::clone(&sockets);
+    os::block_on_with(move || watched.rearm(), serve_each_keeper(&sockets))
+}
+
+async fn serve_each_keeper(sockets: &Sockets) -> io::Result<()> {
+    let mut source: Option<Rc<Agent>> = None;
+    loop {
+        let socket = sockets.live();
+        socket.set_nonblocking(false)?;
         // Without a keeper nothing enforces the lifetime. The sandbox ends with its first process.
-        std::process::exit(0)
-    })
+        let Some(greeting) = parcel::receive(socket)? else { std::process::exit(0) };
+        let boot: Boot = serde_json::from_slice(&greeting.body)?;
+        let agent = match source {
+            Some(source) => source.cloned(boot),
+            None => Agent::start(boot, None, None, Ok(()))?,
+        };
+        let (reader, writer) = os::streams(socket, socket)?;
+        Rc::clone(&agent).serve(reader, writer).await;
+        source = Some(agent);
+        sockets.is_on_stdout.fetch_not(Ordering::Relaxed);
+    }
 }

@@ -14,7 +14,7 @@ use rustix::io::Errno;
 
 use super::Candidate;
 use super::format::{BLOCK, Kind, Member, is_kept_xattr, padding};
-use crate::boot::{HOSTS, SCRATCH_PREFIXES};
+use crate::boot::{HOSTS, PRELOAD, SCRATCH_PREFIXES};
 use crate::wire::{Failure, MAX_DATA, Raw};
 
 const MAX_LEFT_OUT: usize = 1000;
@@ -148,7 +148,8 @@ impl Packer {
             FileType::RegularFile => {
                 let file = File::from(openat(folder, name, READ, Mode::empty())?);
                 found = fstat(&file)?;
-                if !self.exact && path == Path::new("/etc/hosts") && holds(&file, HOSTS) {
+                let is_the_agents = |(place, text): (&str, &str)| path == Path::new(place) && holds(&file, text);
+                if !self.exact && [("/etc/hosts", HOSTS), PRELOAD].into_iter().any(is_the_agents) {
                     return Ok(None);
                 }
                 xattrs = kept_xattrs(&file)?;

@@ -19,7 +19,15 @@ use tokio::net::unix::pipe;
 /// Runs `work` on this thread alone. With no other thread, forking is sound, changing user is
 /// simple, and a sandbox at its process limit can still be served.
 pub(crate) fn block_on<T>(work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    block_on_with(|| (), work)
+}
+
+/// The same, calling `before_sleep` each time that there is nothing to do.
+pub(crate) fn block_on_with<T>(
+    before_sleep: impl Fn() + Send + Sync + 'static,
+    work: impl Future<Output = io::Result<T>>,
+) -> io::Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().on_thread_park(before_sleep).build()?;
     tokio::task::LocalSet::new().block_on(&runtime, work)
 }
 

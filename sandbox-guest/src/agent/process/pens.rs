@@ -1,6 +1,6 @@
 //! Tells whose orphan a process is, in a kernel where only the first process can adopt one.
 //!
-//! gVisor was such a kernel until 2023. There each shepherd has a cgroup of its own, its *pen*.
+//! Debian 12 ships such a gVisor. There each shepherd has a cgroup of its own, its *pen*.
 
 use std::fs::File;
 use std::io::{self, Write};
