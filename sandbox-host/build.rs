@@ -91,7 +91,8 @@ fn cargo(folder: &Path, target: &str) -> Result<Command, env::VarError> {
     let mut cargo = Command::new(env::var("CARGO")?);
     // An explicit target keeps the static flag away from procedural macros.
     cargo.current_dir(folder).args(["build", "--release", "--target-dir", "target", "--target", target]);
-    cargo.env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static\x1f-Crelocation-model=static");
+    let flags = ["-Ctarget-feature=+crt-static", "-Crelocation-model=static", "-Clink-arg=-Wl,--wrap=epoll_ctl"];
+    cargo.env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"));
     cargo.env("CARGO_BUILD_BUILD_DIR", folder.join("target"));
     cargo.env_remove("RUSTC_WORKSPACE_WRAPPER");
     Ok(cargo)

@@ -8,6 +8,7 @@ mod memory;
 mod preload;
 mod process;
 pub(crate) mod resident;
+mod restorable;
 mod saving;
 mod setup;
 pub(crate) mod tunnelled;

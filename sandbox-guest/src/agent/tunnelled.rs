@@ -10,9 +10,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-
-use super::Agent;
+use super::{Agent, restorable};
 use crate::boot::{Boot, TMP_HOLDER};
 use crate::os::{self, parcel};
 
@@ -25,22 +23,18 @@ impl Sockets {
     fn live(&self) -> &UnixStream {
         &self.both[usize::from(self.is_on_stdout.load(Ordering::Relaxed))]
     }
-
-    /// After a restore, the gVisor of 2022 is deaf to a host's socket until a call offers to wait on it.
-    fn rearm(&self) {
-        poll(&mut [PollFd::new(self.live(), PollFlags::OUT)], Some(&Timespec { tv_sec: 0, tv_nsec: 1 })).ok();
-    }
 }
 
 pub(crate) fn run() -> io::Result<()> {
     // Such a runtime may not shield its first process from signals, as Linux does.
     os::block_signals_except(libc::SIGCHLD);
     std::fs::remove_file(TMP_HOLDER).ok();
+    restorable::expect_restores();
     let both =
         [io::stdin().as_fd().try_clone_to_owned()?, io::stdout().as_fd().try_clone_to_owned()?].map(UnixStream::from);
     let sockets = Arc::new(Sockets { both, is_on_stdout: false.into() });
     let watched = Arc::clone(&sockets);
-    os::block_on_with(move || watched.rearm(), serve_each_keeper(&sockets))
+    os::block_on_with(move || restorable::rearm(watched.live()), serve_each_keeper(&sockets))
 }
 
 async fn serve_each_keeper(sockets: &Sockets) -> io::Result<()> {
