@@ -5,9 +5,15 @@ mod common;
 use sandkit_core::Capability::{self, *};
 
 sandkit_conformance::suite!({
-    let as_root = [User, SeveralUsers, MemorySnapshot, MemoryLimit, CpuLimit];
-    let required = Capability::all()
-        .filter(|capability| ![DiskLimit, PrivilegeEscalation].contains(capability))
-        .filter(|capability| rustix::process::getuid().is_root() || !as_root.contains(capability));
-    Ok(sandkit_conformance::Suite::new(common::open("").await?).image(common::test_image()).require(required))
+    let backend = common::open("").await?;
+    let mut excused = vec![DiskLimit];
+    if !rustix::process::getuid().is_root() {
+        excused.extend([User, SeveralUsers, PrivilegeEscalation, MemorySnapshot, MemoryLimit, CpuLimit]);
+    }
+    // Debian 12's and Debian 13's.
+    if ["~20221219", "~20240729"].iter().any(|date| backend.details()["runtime"].contains(date)) {
+        excused.extend([Terminal, PrivilegeEscalation]);
+    }
+    let required = Capability::all().filter(|capability| !excused.contains(capability));
+    Ok(sandkit_conformance::Suite::new(backend).image(common::test_image()).require(required))
 });

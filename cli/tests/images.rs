@@ -1,13 +1,11 @@
-//! The user's own images, in every form, on both backends.
+//! The user's own images, in every form, on every backend.
 
 #![allow(clippy::unwrap_used, reason = "a test's helpers may panic")]
 
 mod common;
 
 use common::registry::{PASSWORD, Registry, log_in};
-use common::{Machine, host, json};
-
-const BACKENDS: [&str; 2] = ["bubblewrap", "docker"];
+use common::{BACKENDS, Machine, host, json, test_image};
 
 const DOCKERFILE: &str = r#"
 FROM scratch
@@ -63,18 +61,12 @@ fn forget(machine: &Machine, name: &str) {
     host(machine, &format!("docker rmi {name} {loaded} 2>/dev/null || true"));
 }
 
-fn failure(machine: &Machine, words: &str) -> String {
-    let output = machine.run(words, None);
-    assert_eq!(output.status.code(), Some(125), "{words}: {output:?}");
-    String::from_utf8(output.stderr).unwrap()
-}
-
 fn half_images(machine: &Machine) -> String {
     host(machine, "find home/cache -name '*.partial' -o -name files -prune")
 }
 
 #[test]
-fn every_form_gives_the_same_on_both_backends() {
+fn every_form_gives_the_same_on_every_backend() {
     let machine = Machine::new();
     let Published { name, registry: _registry } = &Published::new(&machine);
     let skopeo = "skopeo --insecure-policy copy -q docker-archive:saved.tar";
@@ -131,7 +123,7 @@ fn an_image_with_no_shell_works_as_a_folder_and_is_loaded_once() {
 
 #[test]
 fn the_main_job_gives_the_same_result_and_sudo_is_opt_in() {
-    let (machine, image) = (Machine::new(), std::env::var("SANDKIT_TEST_IMAGE").expect("run scripts/test"));
+    let (machine, image) = (Machine::new(), test_image());
     machine
         .write("project/test_it.py", "import unittest\nclass T(unittest.TestCase):\n def test(self): print(__file__)");
     for backend in BACKENDS {
@@ -162,7 +154,8 @@ fn many_processes_pull_once_and_prune_spares_what_runs() {
     let Published { registry, name } = &Published::new(&machine);
     let blobs: usize =
         host(&registry.files, "find data -path '*/_layers/*' -name link | wc -l").trim().parse().unwrap();
-    for backend in BACKENDS {
+    // gVisor would share bubblewrap's downloads.
+    for backend in ["bubblewrap", "docker"] {
         let before = registry.blob_downloads();
         let runs: Vec<_> = (0..8)
             .map(|_| machine.command(&format!("run --backend {backend} --image {name} -- tool"), None).spawn().unwrap())
@@ -188,7 +181,7 @@ fn a_wrong_password_an_unknown_tag_and_a_corrupt_layer_name_the_fix() {
     let Published { registry, name } = &Published::new(&machine);
     let expect = |image: &str, words: &[&str]| {
         for backend in BACKENDS {
-            let said = failure(&machine, &format!("images pull --backend {backend} {image}"));
+            let said = machine.failure(&format!("images pull --backend {backend} {image}"));
             assert!(words.iter().all(|word| said.contains(word)) && !said.contains(PASSWORD), "{backend}: {said}");
         }
     };
@@ -220,8 +213,34 @@ fn a_rate_limit_is_waited_out_and_a_cut_or_a_full_disk_leaves_nothing() {
         log_in(&machine, &relay, PASSWORD);
         format!("images pull {}", name.replace(&registry.address, &relay))
     };
-    assert!(failure(&machine, &through(registry.faulty(0, 2_000_000))).contains("the download was cut"));
-    assert!(failure(&machine, &through(registry.faulty(99, u64::MAX))).contains("rate limit"));
+    assert!(machine.failure(&through(registry.faulty(0, 2_000_000))).contains("the download was cut"));
+    assert!(machine.failure(&through(registry.faulty(99, u64::MAX))).contains("rate limit"));
     assert_eq!(half_images(&machine), "");
     machine.ok(&through(registry.faulty(2, u64::MAX)), None);
+}
+
+#[test]
+fn a_snapshot_rests_on_its_image_and_names_a_volume() {
+    let machine = Machine::new();
+    let Published { name, registry: _registry } = &Published::new(&machine);
+    let change = "echo new >/opt/new; echo 7 >>/opt/edited; rm /opt/large; echo data >/data/file";
+    let look = "cat /opt/new /opt/edited; ls /opt/large 2>/dev/null; cat /data/file 2>/dev/null; true";
+    for backend in BACKENDS {
+        let id = machine.create(&format!("--backend {backend} --image {name} --user root"));
+        machine.ok(&format!("exec {id}"), Some(&format!("mkdir -p /data; {change}")));
+        let snapshot = json(machine.ok(&format!("snapshot --json {id}"), None));
+        let is_left_out = snapshot["left_out"].as_array().unwrap().contains(&"/data".into());
+        assert_eq!(is_left_out, backend == "docker", "{snapshot}");
+        machine.ok(&format!("rm {id}"), None);
+
+        let from = format!("run --backend {backend} --from {}", snapshot["id"].as_str().unwrap());
+        let expected = format!("new\n4\n6\n7\n{}", if is_left_out { "" } else { "data\n" });
+        // The identity does not depend on the form.
+        assert_eq!(machine.ok(&format!("{from} --image saved.tar"), Some(look)), expected);
+        if backend != "docker" {
+            assert_eq!(machine.ok(&format!("images prune --json --backend {backend}"), None), "[]\n");
+        }
+        assert_eq!(machine.ok(&from, Some(look)), expected);
+    }
+    forget(&machine, name);
 }

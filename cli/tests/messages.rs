@@ -7,7 +7,28 @@ use common::Machine;
 #[test]
 fn help() {
     let machine = Machine::new();
-    let pages = ["", "run", "create", "exec", "cp", "ls", "rm", "gc", "images", "doctor", "conformance", "completions"];
+    let pages = [
+        "",
+        "run",
+        "create",
+        "exec",
+        "cp",
+        "ls",
+        "rm",
+        "gc",
+        "pause",
+        "resume",
+        "snapshot",
+        "snapshots",
+        "fork",
+        "export",
+        "migrate",
+        "diff",
+        "images",
+        "doctor",
+        "conformance",
+        "completions",
+    ];
     insta::assert_snapshot!(
         pages
             .map(|page| format!("$ sandkit {page} --help\n{}", machine.ok(&format!("{page} --help"), None)))
@@ -52,6 +73,14 @@ fn errors() {
         "run true",
         "exec nonsense -- true",
         "exec bubblewrap-0123456789abcdef -- true",
+        "run --from ./nope -- true",
+        "run --from text.tar -- true",
+        "run --from bubblewrap-snap-0123456789abcdef -- true",
+        "run --from bubblewrap-0123456789abcdef -- true",
+        "run --flatten-owners -- true",
+        "snapshot bubblewrap-0123456789abcdef --kind disk",
+        "snapshots rm bubblewrap-0123456789abcdef",
+        "migrate bubblewrap-0123456789abcdef --to nope",
         "cp a b",
         "conformance no-such-check",
     ]

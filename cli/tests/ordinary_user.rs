@@ -26,19 +26,25 @@ fn the_contract_holds_without_root() {
     if is_root {
         std::os::unix::fs::chown(machine.path(""), Some(NOBODY), Some(NOBODY)).unwrap();
     }
-    for words in ["", "--image image.tar", "--image image.tar --backend bubblewrap?program=old-bwrap"] {
+    for words in [
+        "",
+        "--image image.tar",
+        "--image image.tar --backend bubblewrap?program=old-bwrap",
+        "--image image.tar --backend gvisor",
+    ] {
         let mut command = machine.command(&format!("conformance --json {words}"), None);
         if is_root {
             command.uid(NOBODY).gid(NOBODY).env("PATH", "/usr/bin:/bin");
         }
         let report = json(command.output().unwrap().stdout);
         for check in report["checks"].as_array().unwrap().iter().filter(|check| check["result"] != "passed") {
-            let may_skip = ["_limit`", "`several_users`", "requires none"]
+            let may_skip = ["_limit`", "`several_users`", "`memory_snapshot`", "requires none"]
                 .iter()
+                .chain(if words.ends_with("gvisor") { &["`user`", "`terminal`", "host's kernel"][..] } else { &[] })
                 .any(|excuse| check["reason"].as_str().unwrap().contains(excuse));
             assert!(check["result"] == "skipped" && may_skip, "{words}: {check}");
         }
-        assert!(report["passed"].as_u64().unwrap() > 100, "{report}");
+        assert!(report["passed"].as_u64().unwrap() > 120, "{report}");
         assert_eq!(machine.sandbox_folders(), 0);
     }
 }

@@ -9,7 +9,8 @@ use futures_util::{StreamExt, TryStreamExt, future};
 use sandkit_conformance::{Report, Suite, Verdict};
 use sandkit_core::driver::*;
 use sandkit_core::{
-    Backend, Capability, Change, ChangeKind, Event, Exit, Mount, Outcome, Registry, Result, SandboxInfo, Spec,
+    Backend, Capability, Change, ChangeKind, Difference, DifferenceKind, Event, Exit, Mount, Outcome, Registry, Result,
+    SandboxInfo, SnapshotInfo, SnapshotKind, Spec,
 };
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -31,6 +32,10 @@ enum Fault {
     MountsWritable,
     IgnoresLimits,
     SkipsTeardown,
+    IgnoresPause,
+    RestoresNothing,
+    DropsDeletions,
+    SavesNoMemory,
 }
 
 struct Faulty<T>(T, Fault);
@@ -39,7 +44,9 @@ impl Faulty<Arc<dyn BackendDriver>> {
     /// `spec` without the options that the fault loses. These checks set no others.
     fn damage(&self, spec: Spec) -> Spec {
         match self.1 {
-            Fault::IgnoresTheUser | Fault::IgnoresTheImage | Fault::IgnoresLimits => Spec::new(),
+            Fault::IgnoresTheUser | Fault::IgnoresTheImage | Fault::IgnoresLimits | Fault::RestoresNothing => {
+                Spec::new()
+            }
             Fault::MountsWritable => spec
                 .get_mounts()
                 .iter()
@@ -67,6 +74,7 @@ impl BackendDriver for Faulty<Arc<dyn BackendDriver>> {
                     .into_iter()
                     .fold(description.capabilities, sandkit_core::Capabilities::with)
             }
+            Fault::SavesNoMemory => description.capabilities.with(Capability::MemorySnapshot),
             _ => description.capabilities,
         };
         description
@@ -115,6 +123,20 @@ impl SandboxDriver for Faulty<(Arc<dyn SandboxDriver>, sandkit_core::Limits)> {
         Ok(info)
     }
 
+    async fn pause(&self, request: PauseRequest) -> Result<Done> {
+        if self.1 == Fault::IgnoresPause { Ok(Done::new()) } else { self.0.0.pause(request).await }
+    }
+
+    async fn snapshot(&self, mut request: SnapshotRequest) -> Result<SnapshotInfo> {
+        request.kind = if self.1 == Fault::SavesNoMemory { SnapshotKind::Files } else { request.kind };
+        self.0.0.snapshot(request).await
+    }
+
+    async fn diff(&self, request: DiffRequest) -> Result<Listing<Difference>> {
+        let (found, drops) = (self.0.0.diff(request).await?.items, self.1 == Fault::DropsDeletions);
+        Ok(Listing::new(found.try_filter(move |found| future::ready(!drops || found.kind != DifferenceKind::Deleted))))
+    }
+
     async fn control(&self, request: ControlRequest) -> Result<Done> {
         let ignored = self.1 == Fault::IgnoresKill && matches!(request.action, Control::Kill);
         if ignored { Ok(Done::new()) } else { self.0.0.control(request).await }
@@ -151,17 +173,23 @@ async fn run(fault: Fault, check: &str) -> Report {
 #[tokio::test(flavor = "multi_thread")]
 async fn each_fault_fails_its_check_and_the_bare_wrapper_does_not() {
     for (fault, check) in [
+        (Fault::RestoresNothing, "archives::every_change_is_restored"),
         (Fault::HidesACapability, "capabilities::the_required_ones_are_declared"),
         (Fault::LosesTheExitCode, "commands::a_failure_is_a_result"),
+        (Fault::DropsDeletions, "diff::additions_changes"),
         (Fault::IgnoresTheMode, "files::overwriting_keeps_mode_and_links"),
+        (Fault::RestoresNothing, "forks::clones_are_independent"),
         (Fault::IgnoresTheImage, "images::a_missing_or_broken_one_is_refused"),
         (Fault::LeaksHostVariables, "isolation::no_host_variable_is_visible"),
         (Fault::SkipsTeardown, "lifetime::teardown_is_final"),
         (Fault::IgnoresLimits, "limits::"),
+        (Fault::SavesNoMemory, "memory_snapshots::eight_clones"),
         (Fault::MountsWritable, "mounts::a_read_only_mount_cannot_be_changed"),
         (Fault::DropsTheTail, "output::a_slow_reader_gets_the_end"),
+        (Fault::IgnoresPause, "pause::processes_stand_still"),
         (Fault::IgnoresKill, "processes::kill_ends_the_whole_tree"),
         (Fault::ForgetsSessionState, "sessions::folder_and_variables_are_kept"),
+        (Fault::RestoresNothing, "snapshots::every_kind_of_change"),
         (Fault::IgnoresTheTerminal, "terminal::it_is_a_terminal_only_when_asked"),
         (Fault::IgnoresTheTimeout, "timeouts::the_whole_tree_dies"),
         (Fault::DropsLinks, "trees::modes_times_links"),

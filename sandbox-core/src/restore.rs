@@ -82,21 +82,36 @@ impl Backend {
     }
 
     pub(crate) async fn restore_archive(&self, archive: Archive, spec: Spec) -> Result<Sandbox> {
+        let is_image_inherited = spec.get_image().is_none();
         let spec = spec.with_habits(archive.habits.clone(), self);
         match archive.contents {
-            Contents::Layer { image_id } => {
-                let layer = Layer::new(archive.files, archive.habits.image, image_id);
+            Contents::Layer => {
+                let layer = Layer::new(archive.files, archive.habits.image, archive.image_id);
                 finish(self.spawn_fresh(spec.with_origin(Origin::Layer(layer))).await?, async { Ok(()) }).await
             }
             Contents::Folders { folders } => {
                 crate::archive::refuse_mounts_on(&folders, &spec)?;
                 let flatten = spec.flattens_owners();
                 let sandbox = self.spawn_fresh(spec).await?;
-                finish(sandbox.clone(), crate::archive::restore_folders(&sandbox, archive.files, &folders, flatten))
-                    .await
+                let fill = async {
+                    if is_image_inherited {
+                        refuse_other_host_files(sandbox.defaults(), &archive.image_id)?;
+                    }
+                    crate::archive::restore_folders(&sandbox, archive.files, &folders, flatten).await
+                };
+                finish(sandbox.clone(), fill).await
             }
         }
     }
+}
+
+/// An archive may come from anyone. It gets a path on this host as its image only if its maker had those very files.
+fn refuse_other_host_files(sandbox: &SandboxInfo, image_id: &str) -> Result<()> {
+    if std::path::Path::new(&sandbox.image).is_absolute() && sandbox.image_id != image_id {
+        let message = format!("the archive names {:?} as its image, and was made on another base image", sandbox.image);
+        return Err(Error::new(ErrorKind::ImageMismatch, message).with_fix("set `image` to the one that you want"));
+    }
+    Ok(())
 }
 
 /// Completes a restore with `fill` and the hook. If either fails, no sandbox is left.

@@ -55,3 +55,16 @@ pub fn require_base(layer: Option<&Layer>, name: &str, identity: &str) -> Result
     Err(Error::new(ErrorKind::ImageMismatch, message.replace(char::is_control, " "))
         .with_fix("set `image` to a copy of the original, or move chosen folders instead"))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Archives and snapshots store it, so it may never change.
+    #[test]
+    fn the_identity_is_as_documented() {
+        let config = Config { env: Some(vec!["A=1".into()]), user: None, working_dir: Some("/w".into()) };
+        let described = crate::digest::Digest::of(r#"[["sha256:ab"],["A=1"],"","/w"]"#);
+        assert_eq!(config.identity(&["sha256:ab".into()]), described.to_string());
+    }
+}

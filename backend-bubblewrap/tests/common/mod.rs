@@ -22,7 +22,10 @@ pub(crate) async fn suite(settings: &str) -> Result<Suite> {
     let always =
         [NativePrograms, Stdin, Processes, Attach, Terminal, Watch, Labels, Lifetime, Detach, User, Mounts, Images];
     let as_root = [MemoryLimit, CpuLimit, ProcessLimit].into_iter().filter(|_| rustix::process::getuid().is_root());
-    Ok(Suite::new(open(settings).await?).require(always).require(as_root))
+    Ok(Suite::new(open(settings).await?)
+        .require(always)
+        .require([FilesSnapshot, LayerArchives, Diff, Pause])
+        .require(as_root))
 }
 
 pub(crate) async fn stdout(sandbox: &Sandbox, line: &str) -> String {

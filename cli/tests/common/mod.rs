@@ -4,18 +4,30 @@
 
 pub(crate) mod registry;
 
+use std::cell::Cell;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 
+pub(crate) const BACKENDS: [&str; 3] = ["bubblewrap", "docker", "gvisor"];
+
+pub(crate) fn test_image() -> String {
+    std::env::var("SANDKIT_TEST_IMAGE").expect("run scripts/test")
+}
+
 pub(crate) struct Machine {
     folder: tempfile::TempDir,
     pub(crate) program: PathBuf,
+    has_sandboxes: Cell<bool>,
 }
 
 impl Machine {
     pub(crate) fn new() -> Self {
-        Self { folder: tempfile::tempdir().unwrap(), program: env!("CARGO_BIN_EXE_sandkit").into() }
+        Self {
+            folder: tempfile::tempdir().unwrap(),
+            program: env!("CARGO_BIN_EXE_sandkit").into(),
+            has_sandboxes: false.into(),
+        }
     }
 
     pub(crate) fn path(&self, name: impl AsRef<Path>) -> PathBuf {
@@ -63,13 +75,44 @@ impl Machine {
     }
 
     pub(crate) fn sandbox_folders(&self) -> usize {
-        self.path("home/state/bubblewrap").read_dir().unwrap().count()
+        let count = |backend| self.path("home/state").join(backend).read_dir().map_or(0, Iterator::count);
+        count("bubblewrap") + count("gvisor")
+    }
+
+    /// The one line that a run prints.
+    pub(crate) fn id(&self, words: &str) -> String {
+        self.ok(words, None).trim_end().to_owned()
+    }
+
+    /// Starts a sandbox that ends with this machine, and so do its clones.
+    pub(crate) fn create(&self, words: &str) -> String {
+        self.has_sandboxes.set(true);
+        self.id(&format!("create --label {} {words}", self.label()))
+    }
+
+    pub(crate) fn listed(&self) -> String {
+        String::from_utf8(self.run(&format!("ls --backend auto --quiet --label {}", self.label()), None).stdout)
+            .unwrap()
+    }
+
+    pub(crate) fn label(&self) -> String {
+        format!("machine={}", self.folder.path().display())
+    }
+
+    /// The stderr of a run that sandkit must refuse.
+    pub(crate) fn failure(&self, words: &str) -> String {
+        let output = self.run(words, None);
+        assert_eq!(output.status.code(), Some(125), "{words}: {output:?}");
+        String::from_utf8(output.stderr).unwrap()
     }
 }
 
-/// Ends the detached sandboxes of a test that failed.
+/// Ends the detached sandboxes that it made, and any of a test that failed.
 impl Drop for Machine {
     fn drop(&mut self) {
+        if self.has_sandboxes.get() {
+            self.run(&format!("rm {}", self.listed()), None);
+        }
         if std::thread::panicking() {
             let ids = String::from_utf8_lossy(&self.run("ls --quiet", None).stdout).into_owned();
             self.run(&format!("rm {ids}"), None);

@@ -1,6 +1,7 @@
 //! Snapshots of running processes.
 
 use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use futures_util::future::try_join_all;
 use sandkit_core::SnapshotKind::Memory;
@@ -13,6 +14,7 @@ checks! {
     the_hook_can_reseed_a_cloned_process [MemorySnapshot],
     sockets_and_open_files_survive [MemorySnapshot],
     streams_resume_or_end_with_an_error [MemorySnapshot, Processes, Attach],
+    other_calls_go_on_meanwhile [MemorySnapshot],
     a_clone_can_be_cloned [MemorySnapshot, Processes, Attach, Stdin],
     the_files_alone_can_be_restored [MemorySnapshot],
     a_deleted_open_file_is_kept_or_refused [MemorySnapshot],
@@ -115,6 +117,28 @@ async fn read_some(output: &mut sandkit_core::Events, bytes: u64) -> Checked {
         )?;
     }
     Ok(())
+}
+
+async fn other_calls_go_on_meanwhile(cx: Context) -> Checked {
+    let (sandbox, saving) = (cx.sandbox().await?, AtomicBool::new(true));
+    let bystander = format!("echo >>log; kill -0 {}", run(&sandbox, "sleep 600 & echo $!").await?);
+    let save = async {
+        for _ in 0..10 {
+            cx.snapshot(&sandbox, Memory).await?;
+        }
+        saving.store(false, Ordering::Relaxed);
+        Ok(())
+    };
+    let call = async {
+        let mut calls = 0;
+        while saving.load(Ordering::Relaxed) {
+            cx.soon("a call", run(&sandbox, &bystander)).await??;
+            calls += 1;
+        }
+        Checked::Ok(calls)
+    };
+    let ((), calls) = tokio::try_join!(save, call)?;
+    equal(sandbox.files().stat("log").await?.size, calls)
 }
 
 async fn a_clone_can_be_cloned(cx: Context) -> Checked {

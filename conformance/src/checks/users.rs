@@ -1,6 +1,6 @@
 //! Who runs commands and owns files.
 
-use sandkit_core::{Command, ErrorKind, NotStarted, Outcome, Sandbox, TerminalSize};
+use sandkit_core::{Capability, Command, ErrorKind, NotStarted, Outcome, Sandbox, TerminalSize};
 
 use crate::context::{Checked, Context, equal, holds, refused, run, succeeded};
 
@@ -60,10 +60,9 @@ async fn one_call_can_be_another_user(cx: Context) -> Checked {
     let sandbox = cx.spawn(cx.spec().user("1234")).await?;
     let show = || Command::shell("echo $(id -u) $(id -G) $HOME >/dev/stdout");
     equal(succeeded(sandbox.exec(show().user("root")).await?)?, "0 0 /root\n")?;
-    equal(
-        succeeded(sandbox.exec(show().user("77:88").terminal(TerminalSize::default())).await?)?,
-        "77 88 /home/77\r\n",
-    )?;
+    let other = show().user("77:88");
+    let other = if cx.supports(Capability::Terminal) { other.terminal(TerminalSize::default()) } else { other };
+    equal(succeeded(sandbox.exec(other).await?)?.trim_end(), "77 88 /home/77")?;
     equal(succeeded(sandbox.exec(show()).await?)?, "1234 0 /home/1234\n")?;
     equal(sandbox.exec(show().user("no-such-user")).await?.outcome, Outcome::NotStarted(NotStarted::NoSuchUser))
 }

@@ -35,6 +35,7 @@ struct Manifest {
     backend: String,
     #[serde(flatten)]
     contents: Contents,
+    image_id: String,
     #[serde(flatten)]
     habits: Habits,
     left_out: Vec<GuestPath>,
@@ -43,13 +44,14 @@ struct Manifest {
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(tag = "contents", rename_all = "lowercase")]
 pub(crate) enum Contents {
-    Layer { image_id: String },
+    Layer,
     Folders { folders: Vec<GuestPath> },
 }
 
 /// An archive that is known to be whole.
 pub(crate) struct Archive {
     pub(crate) contents: Contents,
+    pub(crate) image_id: String,
     pub(crate) habits: Habits,
     pub(crate) files: Section,
 }
@@ -62,8 +64,8 @@ pub(crate) enum Destination {
 
 impl Archive {
     pub(crate) async fn open(path: PathBuf) -> Result<Self> {
-        let (Manifest { contents, habits, .. }, files) = blocking(move || container::read(&path)).await?;
-        Ok(Self { contents, habits, files })
+        let (Manifest { contents, image_id, habits, .. }, files) = blocking(move || container::read(&path)).await?;
+        Ok(Self { contents, image_id, habits, files })
     }
 
     /// Holds `folders`, or with none every change.
@@ -76,7 +78,7 @@ impl Archive {
         let (contents, mut items) = if folders.is_empty() {
             let refusal = sandbox.capabilities().require(Capability::LayerArchives, "an archive of every change");
             refusal.map_err(|error| error.with_fix("choose the folders to keep"))?;
-            (Contents::Layer { image_id: info.image_id.clone() }, None)
+            (Contents::Layer, None)
         } else {
             let folders = folders::choose(sandbox, folders)?;
             let items = folders::pack(sandbox, &info, &folders).await?;
@@ -105,12 +107,13 @@ impl Archive {
             backend: sandbox.id().backend().into(),
             contents,
             habits: Habits::of(&info),
+            image_id: info.image_id,
             left_out,
         };
         let json = serde_json::to_vec_pretty(&manifest)
             .map_err(|cause| Error::io("cannot encode the manifest", cause.into()))?;
         let (files, size) = blocking(move || writer.append(&batch).and_then(|()| writer.finish(&json))).await?;
-        let Manifest { contents, habits, left_out, .. } = manifest;
-        Ok((Self { contents, habits, files }, ArchiveInfo { size: ByteSize::bytes(size), left_out }))
+        let Manifest { contents, image_id, habits, left_out, .. } = manifest;
+        Ok((Self { contents, image_id, habits, files }, ArchiveInfo { size: ByteSize::bytes(size), left_out }))
     }
 }

@@ -5,11 +5,13 @@
 use std::io::{self, Read};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream as StdStream;
+use std::pin::pin;
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, DuplexStream};
 use tokio::net::UnixStream;
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::watch;
 use tokio::task::spawn_local;
 
 use crate::wire::MAX_DATA;
@@ -20,6 +22,7 @@ pub(super) struct Cord {
     /// Each with the agent's end of it.
     writers: UnboundedSender<(OwnedWriteHalf, StdStream)>,
     agents_end: Option<StdStream>,
+    is_still: watch::Sender<bool>,
 }
 
 impl Cord {
@@ -28,9 +31,25 @@ impl Cord {
         let (near, far) = tokio::io::duplex(MAX_DATA);
         let (from_keeper, to_keeper) = tokio::io::split(far);
         let ((readers, next_readers), (writers, next_writers)) = (unbounded_channel(), unbounded_channel());
-        spawn_local(carry_out(next_readers, to_keeper));
-        spawn_local(carry_in(from_keeper, next_writers));
-        (Self { readers, writers, agents_end: None }, near)
+        let (is_still, mut stillness) = watch::channel(false);
+        spawn_local(async move {
+            let mut carry =
+                pin!(async { tokio::join!(carry_out(next_readers, to_keeper), carry_in(from_keeper, next_writers)) });
+            loop {
+                let moves = !*stillness.borrow_and_update();
+                tokio::select! {
+                    biased;
+                    changed = stillness.changed() => if changed.is_err() { return },
+                    _ = &mut carry, if moves => return,
+                }
+            }
+        });
+        (Self { readers, writers, agents_end: None, is_still }, near)
+    }
+
+    /// Stops or restarts the traffic. Any during a save can leave the gVisor of 2022 deaf for good.
+    pub(super) fn keep_still(&self, is_still: bool) {
+        self.is_still.send_replace(is_still);
     }
 
     /// The socket for the next runtime. The last one must have ended.
@@ -38,20 +57,12 @@ impl Cord {
         let (ours, theirs) = StdStream::pair()?;
         ours.set_nonblocking(true)?;
         let (reader, writer) = UnixStream::from_std(ours)?.into_split();
-        self.unplug();
+        if let Some(last) = self.agents_end.replace(theirs.try_clone()?) {
+            last.shutdown(Shutdown::Both).ok();
+        }
         self.readers.send(reader).ok();
         self.writers.send((writer, theirs.try_clone()?)).ok();
-        self.agents_end.insert(theirs).try_clone()
-    }
-
-    fn unplug(&mut self) {
-        self.agents_end.take().map(|end| end.shutdown(Shutdown::Both));
-    }
-}
-
-impl Drop for Cord {
-    fn drop(&mut self) {
-        self.unplug();
+        Ok(theirs)
     }
 }
 
@@ -59,7 +70,6 @@ async fn carry_out(mut sockets: UnboundedReceiver<OwnedReadHalf>, mut keeper: im
     while let Some(socket) = sockets.recv().await {
         tokio::io::copy_buf(&mut BufReader::with_capacity(MAX_DATA, socket), &mut keeper).await.ok();
     }
-    keeper.shutdown().await.ok();
 }
 
 /// Moves on to the next socket at the first write that fails.

@@ -84,6 +84,10 @@ impl Tunnel {
         Ok(if self.transport == Transport::TunnelOnStdin { [live, hung_up] } else { [hung_up, live] })
     }
 
+    pub(super) fn keep_still(&self, is_still: bool) {
+        self.cord.borrow().iter().for_each(|cord| cord.keep_still(is_still));
+    }
+
     /// Cuts the clients of an agent that is no more.
     pub(super) fn hang_up(&self) {
         self.cord.take();

@@ -96,11 +96,13 @@ impl<'a> Supervisor<'a> {
 
     async fn checkpoint(&mut self, commands: &Checkpoints, client: &mut UnixStream) -> io::Result<Answer> {
         fs::create_dir(self.plan.folder.as_path().join(CHECKPOINT))?;
+        self.link().tunnel()?.keep_still(true);
         let mut saving = Running::control(self.plan, &commands.save)?;
         let (saved, mut crash) = tokio::select! {
             saved = saving.ended() => (saved, None),
             end = self.runtime.ended() => (saving.ended().await, Some(end)),
         };
+        self.link().tunnel()?.keep_still(false);
         if !saved.0.success() {
             if crash.is_none() {
                 match self.answers(SURVIVAL_LIMIT).await {

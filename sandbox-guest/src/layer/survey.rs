@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, Dir, FileType, fgetxattr, fstat, statat};
+use rustix::fs::{AtFlags, Dir, FileType, fgetxattr, fstat, readlinkat, statat};
 
 use super::pack::{Tree, failed_at};
 use super::{Candidate, Disk};
@@ -48,6 +48,10 @@ pub(super) fn survey(disk: &Disk, marks_are_known: bool) -> Result<Vec<Candidate
                     .map(|found| FileType::from_raw_mode(found.st_mode))
                 {
                     Ok(FileType::Directory) => unvisited.push((inner, replaced)),
+                    // Such a link suits this host, and another may need its own.
+                    Ok(FileType::Symlink)
+                        if disk.skeleton.is_some()
+                            && original.and_then(|it| target(it, &name)) == target(folder, &name) => {}
                     // fuse-overlayfs may mark a deletion by another name, which the image's own entries cover.
                     Ok(_) | Err(rustix::io::Errno::NOENT) => candidates.push(Candidate::Written(Raw::os(inner))),
                     Err(cause) => return Err(cause.into()),
@@ -58,6 +62,10 @@ pub(super) fn survey(disk: &Disk, marks_are_known: bool) -> Result<Vec<Candidate
         visit().map_err(failed_at(&path))?;
     }
     Ok(candidates)
+}
+
+fn target(folder: impl std::os::fd::AsFd, link: &Path) -> Option<std::ffi::CString> {
+    readlinkat(folder, link, Vec::new()).ok()
 }
 
 fn is_opaque(folder: impl std::os::fd::AsFd) -> bool {

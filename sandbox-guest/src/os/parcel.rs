@@ -39,7 +39,9 @@ pub(crate) fn receive(mut socket: &std::os::unix::net::UnixStream) -> io::Result
     let mut space = [MaybeUninit::uninit(); CONTROL_SPACE];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let mut length = [0; 4];
-    let received = recvmsg(socket, &mut [IoSliceMut::new(&mut length)], &mut control, RecvFlags::CMSG_CLOEXEC)?.bytes;
+    // A checkpoint interrupts it, though no signal is caught.
+    let receive = || recvmsg(socket, &mut [IoSliceMut::new(&mut length)], &mut control, RecvFlags::CMSG_CLOEXEC);
+    let received = rustix::io::retry_on_intr(receive)?.bytes;
     if received == 0 {
         return Ok(None);
     }

@@ -1,5 +1,6 @@
 //! The image `host`: the machine's installed programs, read-only, without its homes or secrets.
 
+use std::collections::HashSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -48,6 +49,7 @@ pub(super) fn layout() -> Layout {
         Content::File(inside("/etc/group".as_ref()), GROUP.into()),
     ]);
     let settings = SETTINGS.into_iter().map(|name| Path::new("/etc").join(name)).chain(java_settings());
+    let mut made = HashSet::from(["/", "/etc"].map(PathBuf::from));
     for path in PROGRAMS.into_iter().map(PathBuf::from).chain(settings) {
         // A link costs far less to make than a mount.
         match path.read_link() {
@@ -56,7 +58,13 @@ pub(super) fn layout() -> Layout {
             {
                 layout.skeleton.push(Content::Link(inside(&path), Raw::os(target)));
             }
-            _ if path.exists() => layout.show(&path),
+            _ if path.exists() => {
+                // Made here, so that they are no change of the sandbox's.
+                let above: Vec<_> =
+                    path.ancestors().skip(1).filter(|folder| made.insert(folder.to_path_buf())).collect();
+                layout.skeleton.extend(above.into_iter().rev().map(|folder| Content::Folder(inside(folder))));
+                layout.show(&path);
+            }
             _ => {}
         }
     }
