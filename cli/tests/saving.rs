@@ -65,7 +65,8 @@ fn an_archive_opens_with_plain_tools_and_any_damage_is_refused() {
         host(&machine, &format!("tar xf {FIXTURES}/layer-v1.sandkit; sha256sum -c SHA256SUMS; tar tf files.tar"));
     assert!(opened.contains("files.tar: OK") && opened.contains("etc/.wh.group"), "{opened}");
     let whole = std::fs::read(format!("{FIXTURES}/layer-v1.sandkit")).unwrap();
-    for place in (0..whole.len()).step_by(131) {
+    // From past the first name, which is how an archive is known.
+    for place in (10..whole.len()).step_by(131) {
         machine.write("damaged", &whole[..place]);
         let refusal = machine.failure("create --from damaged");
         assert!(refusal.contains("cut short"), "cut at {place}: {refusal}");

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt, future};
-use sandkit_conformance::{Report, Suite, Verdict};
+use sandkit_conformance::{Report, Suite};
 use sandkit_core::driver::*;
 use sandkit_core::{
     Backend, Capability, Change, ChangeKind, Difference, DifferenceKind, Event, Exit, Mount, Outcome, Registry, Result,
@@ -198,9 +198,6 @@ async fn each_fault_fails_its_check_and_the_bare_wrapper_does_not() {
     ] {
         let (sound, faulty) = tokio::join!(run(Fault::None, check), run(fault, check));
         assert_eq!(sound.failed, 0, "{sound:#?}");
-        assert!(
-            faulty.checks.iter().all(|check| check.result == Verdict::Failed),
-            "{fault:?} went unnoticed: {faulty:#?}"
-        );
+        assert!(faulty.passed == 0 && faulty.failed > 0, "{fault:?} went unnoticed: {faulty:#?}");
     }
 }

@@ -13,6 +13,7 @@ use rustix::thread::UnshareFlags;
 
 use super::runtime::LAYER_DESCRIPTOR;
 use crate::boot::TMP_HOLDER;
+use crate::layer::RUNTIME_FOLDERS;
 use crate::os::{self, context};
 use crate::plan::{Overlay, Root, to_line};
 use crate::wire::Failure;
@@ -66,6 +67,8 @@ fn furnish(root: &Root) -> Result<(), Failure> {
         let file = unsafe { File::from_raw_fd(LAYER_DESCRIPTOR) };
         crate::layer::apply(Section(file, restore.offset).take(restore.length), &restore.owners, &root.mounted)?;
     }
+    // A restored runtime expects the mount points that its source made.
+    RUNTIME_FOLDERS.into_iter().try_for_each(fs::create_dir_all)?;
     if root.hold_tmp {
         crate::agent::make_tmp()?;
         fs::write(TMP_HOLDER, "").ok();
