@@ -37,6 +37,26 @@ need() {
   [ ${#missing[@]} = 0 ] || install_packages "${missing[@]}"
 }
 
+# NAME PACKAGE…: unpacks Debian packages into the cache, where installing them would replace one or start a service.
+unpack() {
+  local folder=$cache/$1 package
+  shift
+  say "Unpacking $* into $folder"
+  rm -rf "$folder" "$folder.partial"
+  mkdir -p "$folder.partial"
+  (cd "$folder.partial" && apt-get download -qq -o APT::Sandbox::User=root "$@") >&2
+  for package in "$folder.partial"/*.deb; do
+    dpkg-deb -x "$package" "$folder.partial"
+    rm "$package"
+  done
+  mv "$folder.partial" "$folder"
+}
+
+# The ordinary busybox is linked dynamically, and will not do.
+need_static_busybox() {
+  if [ ! -x /bin/busybox ] || ldd /bin/busybox >/dev/null 2>&1; then install_packages busybox-static; fi
+}
+
 need_to_build() {
   need cc=gcc /usr/include/stdio.h=libc6-dev
   command -v cargo >/dev/null && return

@@ -26,11 +26,7 @@ pub(crate) fn plan(runsc: &Runsc, mut start: Start) -> Result<Launch> {
             return Err(Error::new(ErrorKind::Unsupported, message).with_fix("run sandkit as root"));
         }
     }
-    let terms = MemoryTerms {
-        runtime: runsc.version().to_owned(),
-        agent: AGENT_COPY.into(),
-        saves_deleted_files: runsc.saves_deleted_files(),
-    };
+    let terms = MemoryTerms { runtime: runsc.version().to_owned(), agent: AGENT_COPY.into(), saves: runsc.saves() };
     let memory = start.restoring.as_mut().and_then(|restoring| restoring.memory.take());
     memory.as_ref().map_or(Ok(()), |memory| require_same(memory, &terms, &start))?;
 

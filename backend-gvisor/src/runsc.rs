@@ -7,13 +7,14 @@ use std::process::Command;
 
 use sandkit_core::driver::{Home, Settings};
 use sandkit_core::{Error, ErrorKind, Result};
-use sandkit_guest::wire::Raw;
+use sandkit_guest::wire::{Raw, Saves};
 use serde::{Deserialize, Serialize};
 
 const INSTALL: &str = "install it (`apt install runsc`), or name it: gvisor?program=PATH";
 /// Without these there is no keeping it off the host's cgroups and its own overlay. They date from late 2022.
 const NEEDED_FLAGS: [&str; 2] = ["ignore-cgroups", "overlay2"];
-/// The dates from which it can do what no flag tells of.
+/// The dates from which it is known to do what no flag tells of.
+const SAVES_POLLED_TCP: u32 = 20_240_729;
 const HAS_WHOLE_TERMINALS: u32 = 20_241_007;
 const SAVES_DELETED_FILES: u32 = 20_250_721;
 /// Its state, in the sandbox's folder.
@@ -72,12 +73,13 @@ impl Build {
         Ok(build)
     }
 
-    fn date(&self) -> Option<u32> {
-        self.version
+    /// One that names no date is taken to be old.
+    fn is_from(&self, earliest: u32) -> bool {
+        let date = self
+            .version
             .split(|c: char| !c.is_ascii_digit())
-            .find(|digits| digits.len() == 8 && digits.starts_with("20"))?
-            .parse()
-            .ok()
+            .find(|digits| digits.len() == 8 && digits.starts_with("20"));
+        date.is_some_and(|date| date.parse().is_ok_and(|date: u32| date >= earliest))
     }
 }
 
@@ -127,11 +129,14 @@ impl Runsc {
 
     /// Before, `/dev/tty` does not open. In 2022, Ctrl-C and Ctrl-D do nothing either.
     pub(crate) fn has_whole_terminals(&self) -> bool {
-        self.build.date().is_some_and(|date| date >= HAS_WHOLE_TERMINALS)
+        self.build.is_from(HAS_WHOLE_TERMINALS)
     }
 
-    pub(crate) fn saves_deleted_files(&self) -> bool {
-        self.build.date().is_some_and(|date| date >= SAVES_DELETED_FILES)
+    pub(crate) fn saves(&self) -> Saves {
+        Saves {
+            deleted_files: self.build.is_from(SAVES_DELETED_FILES),
+            polled_tcp: self.build.is_from(SAVES_POLLED_TCP),
+        }
     }
 
     /// A command line, to run in the sandbox's folder.
@@ -197,10 +202,10 @@ mod tests {
                 runsc.build.has_systrap,
                 runsc.honours_setuid(),
                 runsc.has_whole_terminals(),
-                runsc.saves_deleted_files(),
+                runsc.saves().deleted_files,
             ]
         };
         assert_eq!((facts(&old), facts(&new)), ([false; 5], [true; 5]));
-        assert!(!runsc("VERSION_MISSING", &[], "").saves_deleted_files());
+        assert!(!runsc("VERSION_MISSING", &[], "").saves().deleted_files);
     }
 }

@@ -145,7 +145,7 @@ pub(crate) async fn gc(backend: &Choice, format: &Format) -> Result<u8> {
         return print::line(json!({ "removed": removed }));
     }
     if removed.is_empty() {
-        print::note("there was nothing to remove");
+        print::note("no sandbox had been left behind");
     }
     print::lines(removed)
 }

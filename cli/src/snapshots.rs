@@ -73,8 +73,9 @@ fn describe(snapshot: &SnapshotInfo) -> Value {
 
 pub(crate) async fn fork(choice: &Choice, args: ForkArgs) -> Result<u8> {
     let options = args.kind.into_iter().fold(Fork::new().spec(config::spec(args.spec)?.detached()), Fork::kind);
-    let clones = choice.connect(&args.id).await?.fork_with(args.count, options).await?;
-    announce(&clones, &args.format, Value::from).await
+    let forked = choice.connect(&args.id).await?.fork_with(args.count, options).await?;
+    report_left_out(&forked.left_out);
+    announce(&forked.sandboxes, &args.format, Value::from).await
 }
 
 pub(crate) async fn export(choice: &Choice, args: ExportArgs) -> Result<u8> {

@@ -112,3 +112,17 @@ fn an_archive_cannot_help_itself_to_a_folder_of_the_host() {
     assert!(refusal.contains("another base image"), "{refusal}");
     assert_eq!(machine.ok("run --from forged --image host -- ./run", None), "ran\n");
 }
+
+#[test]
+fn an_archive_cannot_write_through_a_link_of_its_own() {
+    let machine = Machine::new();
+    let forge = format!(
+        "tar xf {FIXTURES}/folders-v1.sandkit; mkdir -p mounted first/work second/work/link
+        ln -s /data first/work/link; touch second/work/link/planted
+        tar cf files.tar --owner=0 --group=0 -C first work -C ../second work/link/planted
+        sha256sum files.tar manifest.json >SHA256SUMS; tar cf forged files.tar manifest.json SHA256SUMS"
+    );
+    host(&machine, &forge);
+    assert!(machine.failure("run --from forged --mount ./mounted:/data:rw -- true").contains("out of place"));
+    assert_eq!(host(&machine, "ls mounted"), "");
+}

@@ -174,7 +174,7 @@ impl Context {
         count: usize,
         options: Fork,
     ) -> sandkit_core::Result<Vec<Sandbox>> {
-        Ok(sandbox.fork_with(count, options).await?.into_iter().map(|clone| self.adopt(clone)).collect())
+        Ok(sandbox.fork_with(count, options).await?.sandboxes.into_iter().map(|clone| self.adopt(clone)).collect())
     }
 
     /// The snapshots that are listed of `source`.

@@ -93,6 +93,18 @@ impl Migration {
     }
 }
 
+/// What [`Sandbox::fork_with`] made.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Forked {
+    /// The clones.
+    pub sandboxes: Vec<Sandbox>,
+    /// How much was copied.
+    pub kind: SnapshotKind,
+    /// What they lack: volumes, and the first 1,000 pipes and sockets.
+    pub left_out: Vec<GuestPath>,
+}
+
 /// What [`Sandbox::migrate`] made.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
@@ -120,11 +132,11 @@ impl Sandbox {
     /// its running processes too; [`Fork::kind`] makes that the same everywhere. They have its
     /// settings, labels and mounts, and belong to this process.
     pub async fn fork(&self, count: usize) -> Result<Vec<Sandbox>> {
-        self.fork_with(count, Fork::new()).await
+        Ok(self.fork_with(count, Fork::new()).await?.sandboxes)
     }
 
     /// [`fork`](Self::fork), with options.
-    pub async fn fork_with(&self, count: usize, Fork { kind, spec }: Fork) -> Result<Vec<Sandbox>> {
+    pub async fn fork_with(&self, count: usize, Fork { kind, spec }: Fork) -> Result<Forked> {
         self.call("fork", async {
             if !(1..=MAX_CLONES).contains(&count) {
                 return Err(Error::invalid(format!("the number of clones must be from 1 to {MAX_CLONES}")));
@@ -138,6 +150,7 @@ impl Sandbox {
             }));
             request.temporary = true;
             let snapshot = self.take_snapshot(request).await?;
+            let kind = if spec.is_files_only() { SnapshotKind::Files } else { snapshot.kind };
             let mut temporary = Temporary(self.backend().driver(), Some(snapshot.id.clone()));
             let spec = spec.with_snapshot(snapshot.id).with_role_of(&snapshot.source).with_mounts_of(&snapshot.source);
 
@@ -153,7 +166,12 @@ impl Sandbox {
             }
             let failure = failure.or(temporary.delete().await.err());
             let clones: Vec<_> = clones.into_iter().map(Unclaimed::claim).collect();
-            let Some(error) = failure else { return Ok(clones) };
+            let Some(error) = failure else {
+                let is_mounted_again =
+                    |path: &GuestPath| spec.get_mounts().iter().any(|mount| path.starts_with(mount.guest()));
+                let left_out = snapshot.left_out.into_iter().filter(|path| !is_mounted_again(path)).collect();
+                return Ok(Forked { sandboxes: clones, kind, left_out });
+            };
             future::join_all(clones.iter().map(Sandbox::teardown)).await;
             Err(error)
         })

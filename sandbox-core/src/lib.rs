@@ -35,7 +35,7 @@ pub use backend::{Backend, Filter, GcReport};
 pub use bytes::Bytes;
 pub use capability::{Capabilities, Capability, Isolation};
 pub use command::{Command, TerminalSize};
-pub use copies::{Export, Fork, Migrated, Migration};
+pub use copies::{Export, Fork, Forked, Migrated, Migration};
 pub use error::{Error, ErrorKind, Result};
 pub use events::{Event, Events};
 pub use files::{Change, ChangeKind, Entry, FileKind, Files, Metadata, Transfer};

@@ -90,7 +90,6 @@ impl Backend {
                 finish(self.spawn_fresh(spec.with_origin(Origin::Layer(layer))).await?, async { Ok(()) }).await
             }
             Contents::Folders { folders } => {
-                crate::archive::refuse_mounts_on(&folders, &spec)?;
                 let flatten = spec.flattens_owners();
                 let sandbox = self.spawn_fresh(spec).await?;
                 let fill = async {

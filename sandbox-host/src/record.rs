@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use sandkit_core::{Error, ErrorKind, GuestPath, Limits, Mount, Result, SandboxId, SandboxInfo, Shell, Spec};
 use sandkit_guest::boot::Boot;
 use sandkit_guest::layer::Disk;
-use sandkit_guest::wire::{Key, Raw};
+use sandkit_guest::wire::{Key, Raw, Saves};
 use serde::{Deserialize, Serialize};
 
 const VERSION: u32 = 1;
@@ -31,8 +31,8 @@ pub struct MemoryTerms {
     pub runtime: String,
     /// The agent's program in the sandbox's folder, which is saved too.
     pub agent: String,
-    /// Whether it can save a deleted file that is still open.
-    pub saves_deleted_files: bool,
+    /// What it can save.
+    pub saves: Saves,
 }
 
 /// A sandbox's info as it is stored.

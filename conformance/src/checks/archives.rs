@@ -3,10 +3,10 @@
 use std::fs;
 use std::path::Path;
 
-use sandkit_core::{Capability, Command, ErrorKind, Export, Migration, Sandbox, Spec};
+use sandkit_core::{Capability, Command, ErrorKind, Export, Migration, Mount, Sandbox, Spec};
 
 use super::snapshots::{DESCRIBE, FILL, GIVE_AWAY, OWNERS, change_everything, describe_everything};
-use crate::context::{Checked, Context, ensure, equal, refused, run, succeeded};
+use crate::context::{Checked, Context, ensure, equal, holds, refused, run, succeeded};
 
 checks! {
     chosen_folders_are_restored_and_nothing_else,
@@ -14,6 +14,7 @@ checks! {
     owners_are_kept_in_both_forms [SeveralUsers],
     a_damaged_one_is_refused_and_leaves_no_sandbox,
     a_failed_export_keeps_the_old_file,
+    restoring_never_changes_a_mount [Mounts],
     migrating_leaves_the_source,
 }
 
@@ -98,6 +99,19 @@ async fn a_failed_export_keeps_the_old_file(cx: Context) -> Checked {
     }
     cx.until("the scratch file to go", || async { Ok(!has_begun().await?) }).await?;
     equal(fs::read_to_string(&file)?, "old")
+}
+
+async fn restoring_never_changes_a_mount(cx: Context) -> Checked {
+    let (source, host, mounted) = (cx.sandbox().await?, tempfile::tempdir()?, tempfile::tempdir()?);
+    fs::write(mounted.path().join("file"), "host")?;
+    let file = host.path().join("archive");
+    // In most images `/var/run` leads to `/run`. In any other, this names the mount outright.
+    let folder = if holds(&source, "[ /var/run -ef /run ]").await? { "/var/run/app" } else { "/run/app" };
+    run(&source, "mkdir -p /run/app; echo guest >/run/app/other").await?;
+    source.export_with(&file, Export::new().folder(folder)).await?;
+    let spec = cx.labelled(Spec::archive(file)).mount(Mount::writable(mounted.path(), "/run/app"));
+    refused(cx.spawn(spec).await, ErrorKind::InvalidInput)?;
+    equal((fs::read_to_string(mounted.path().join("file"))?, mounted.path().read_dir()?.count()), ("host".into(), 1))
 }
 
 async fn migrating_leaves_the_source(cx: Context) -> Checked {

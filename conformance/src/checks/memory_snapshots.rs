@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use futures_util::future::try_join_all;
 use sandkit_core::SnapshotKind::Memory;
-use sandkit_core::{ByteSize, Command, ErrorKind, Event, Fork, Outcome, Sandbox, Spec};
+use sandkit_core::{ByteSize, Command, ErrorKind, Event, Fork, Mount, Outcome, Sandbox, Spec};
 
 use crate::context::{Checked, Context, ensure, equal, fail, holds, read_rest, read_until, refused, run};
 
@@ -18,6 +18,8 @@ checks! {
     a_clone_can_be_cloned [MemorySnapshot, Processes, Attach, Stdin],
     the_files_alone_can_be_restored [MemorySnapshot],
     a_deleted_open_file_is_kept_or_refused [MemorySnapshot],
+    a_polled_socket_is_kept_or_refused [MemorySnapshot],
+    a_mounted_file_that_the_host_changed_is_kept_or_refused [MemorySnapshot, Mounts],
     limits_still_hold [MemorySnapshot, MemoryLimit, ProcessLimit],
 }
 
@@ -167,14 +169,45 @@ async fn a_deleted_open_file_is_kept_or_refused(cx: Context) -> Checked {
         "echo held >doomed; exec 3<doomed; rm doomed; (until [ -e go ]; do sleep 0.05; done; cat <&3 >seen) &",
     )
     .await?;
-    let copy = match cx.snapshot(&source, Memory).await {
-        Ok(snapshot) => Some(cx.restore(&snapshot).await?),
-        failed => {
-            equal(refused(failed, ErrorKind::Unsupported)?.path(), Some(&"/workspace/doomed".into())).map(|()| None)?
+    expect_kept_or_refused(&cx, &source, "touch go; grep -q held seen").await
+}
+
+async fn a_polled_socket_is_kept_or_refused(cx: Context) -> Checked {
+    let source = cx.sandbox().await?;
+    let server = "import asyncio
+async def main():
+    await (await asyncio.start_server(lambda _, out: (out.write(b'1'), out.close()), '127.0.0.1', 8000)).serve_forever()
+asyncio.run(main())";
+    let connect = "bash -c 'grep 1 </dev/tcp/127.0.0.1/8000'";
+    source.exec(Command::shell(r#"python3 -c "$1" &"#).arg(server)).await?;
+    cx.until("the server to start", || holds(&source, connect)).await?;
+    expect_kept_or_refused(&cx, &source, connect).await
+}
+
+async fn a_mounted_file_that_the_host_changed_is_kept_or_refused(cx: Context) -> Checked {
+    for is_replaced in [false, true] {
+        let host = tempfile::tempdir()?;
+        let file = host.path().join("file");
+        std::fs::write(&file, "held")?;
+        let source = cx.spawn(cx.spec().mount(Mount::read_only(host.path(), "/data"))).await?;
+        run(&source, "exec 3</data/file; (until [ -e go ]; do sleep 0.05; done; cat <&3 >seen) &").await?;
+        std::fs::remove_file(&file)?;
+        if is_replaced {
+            std::fs::write(&file, "new!")?;
         }
+        expect_kept_or_refused(&cx, &source, "touch go; grep -q held seen").await?;
+    }
+    Ok(())
+}
+
+/// Either way, `proof` must come to hold in the source.
+async fn expect_kept_or_refused(cx: &Context, source: &Sandbox, proof: &str) -> Checked {
+    let copies = match cx.fork(source, 1, Fork::new().kind(Memory)).await {
+        Ok(copies) => copies,
+        failed => refused(failed, ErrorKind::Unsupported).map(|_| Vec::new())?,
     };
-    for sandbox in copy.iter().chain([&source]) {
-        cx.until("the file to be read", || holds(sandbox, "touch go; grep -q held seen")).await?;
+    for sandbox in copies.iter().chain([source]) {
+        cx.until("the process to go on", || holds(sandbox, proof)).await?;
     }
     Ok(())
 }

@@ -6,7 +6,7 @@ use sandkit_core::{
     ByteSize, Capability, Command, ErrorKind, Mount, Sandbox, Shell, SnapshotId, SnapshotKind::Files, Spec,
 };
 
-use crate::context::{Checked, Context, ensure, equal, holds, refused, run, succeeded};
+use crate::context::{Checked, Context, Stop, ensure, equal, holds, refused, run, succeeded};
 
 checks! {
     every_kind_of_change_is_restored [FilesSnapshot],
@@ -15,6 +15,8 @@ checks! {
     it_is_of_one_moment [FilesSnapshot, NativePrograms],
     processes_go_on_and_are_not_copied [FilesSnapshot, Processes, Stdin],
     settings_are_inherited_unless_set [FilesSnapshot],
+    extended_attributes_are_kept [FilesSnapshot, NativePrograms],
+    a_replaced_folder_stays_replaced [FilesSnapshot],
     owners_are_kept [FilesSnapshot, SeveralUsers],
     a_mount_is_left_out_and_named [FilesSnapshot, Mounts, NativePrograms],
     they_are_listed_and_deleted [FilesSnapshot],
@@ -106,6 +108,23 @@ async fn settings_are_inherited_unless_set(cx: Context) -> Checked {
     equal(run(&copy, "touch mine; echo $A $B $PWD").await?, "1 2 /tmp/w\n")?;
     let is = copy.info().await?;
     equal((is.image, is.user, is.shell, is.limits), (was.image, was.user, was.shell, was.limits))
+}
+
+async fn extended_attributes_are_kept(cx: Context) -> Checked {
+    let source = cx.sandbox().await?;
+    if !holds(&source, r#"touch file; python3 -c 'import os; os.setxattr("file", "user.note", b"a\0b")'"#).await? {
+        return Err(Stop::Skipped("the sandbox's file system has no extended attributes".into()));
+    }
+    let copy = cx.restore(&cx.snapshot(&source, Files).await?).await?;
+    equal(run(&copy, r#"python3 -c 'import os; print(os.getxattr("file", "user.note"))'"#).await?, "b'a\\x00b'\n")
+}
+
+/// Nothing looks into the new folder before the snapshot does.
+async fn a_replaced_folder_stays_replaced(cx: Context) -> Checked {
+    let source = cx.sandbox().await?;
+    run(&source, "rm -rf /etc/apt; mkdir /etc/apt; ls /etc/skel; true").await?;
+    let copy = cx.restore(&cx.snapshot(&source, Files).await?).await?;
+    equal((copy.files().list("/etc/apt").await?, source.files().list("/etc/apt").await?), (vec![], vec![]))
 }
 
 pub(super) const GIVE_AWAY: &str =

@@ -1,5 +1,6 @@
 //! Archives of chosen folders, which need only the file calls that every backend has.
 
+use std::collections::{HashSet, VecDeque};
 use std::io::{self, Read};
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -11,7 +12,8 @@ use super::container::padding;
 use crate::driver::{DownloadRequest, LayerItem, Location, Section, TreeItem, UploadRequest};
 use crate::files::tidy;
 use crate::{
-    Capability, Entry, Error, ErrorKind, FileKind, GuestPath, Metadata, Result, Sandbox, SandboxInfo, Spec, Streamed,
+    Capability, Entry, Error, ErrorKind, FileKind, Files, GuestPath, Metadata, Mount, Result, Sandbox, SandboxInfo,
+    Streamed,
 };
 
 const CHUNK: u64 = 256 * 1024;
@@ -35,23 +37,43 @@ fn refuse_unfit(folder: &GuestPath) -> Result<()> {
     Ok(())
 }
 
-/// Restoring replaces a folder's content, which must never be the host's.
-pub(crate) fn refuse_mounts_on(folders: &[GuestPath], spec: &Spec) -> Result<()> {
-    folders.iter().try_for_each(|folder| {
-        refuse_unfit(folder)?;
-        match spec
-            .get_mounts()
-            .iter()
-            .find(|mount| mount.guest().starts_with(folder) || folder.starts_with(mount.guest()))
-        {
-            Some(mount) => Err(Error::invalid(format!(
+/// Restoring replaces a folder's content, which must never be the host's, whatever links lead there.
+async fn refuse_mounts_on(files: &Files, folder: &GuestPath, mounts: &[Mount]) -> Result<()> {
+    refuse_unfit(folder)?;
+    let real = follow_links(files, folder).await?;
+    refuse_unfit(&real)?;
+    for mount in mounts {
+        let point = follow_links(files, mount.guest()).await?;
+        if point.starts_with(&real) || real.starts_with(&point) || folder.starts_with(mount.guest()) {
+            return Err(Error::invalid(format!(
                 "the archive replaces {folder}, so nothing can be mounted in it or over it"
             ))
             .with_path(mount.guest())
-            .with_fix("mount it somewhere else")),
-            None => Ok(()),
+            .with_fix("mount it somewhere else"));
         }
-    })
+    }
+    Ok(())
+}
+
+/// Where `path` leads. What does not exist is taken as it is named.
+async fn follow_links(files: &Files, path: &GuestPath) -> Result<GuestPath> {
+    let names = |path: &GuestPath| path.components().map(GuestPath::from).collect::<VecDeque<_>>();
+    let (mut real, mut ahead, mut hops) = (GuestPath::from("/"), names(path), 0..40);
+    while let Some(name) = ahead.pop_front() {
+        let next = if name == ".." { real.split_last().0 } else { real.join(name) };
+        let target = match files.stat(&next).await {
+            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotAFolder) => None,
+            found => found?.link_target,
+        };
+        let Some(target) = target else {
+            real = next;
+            continue;
+        };
+        hops.next().ok_or_else(|| Error::invalid("it leads through too many links").with_path(path))?;
+        ahead = names(&target).into_iter().chain(ahead).collect();
+        real = if target.is_absolute() { "/".into() } else { real };
+    }
+    Ok(real)
 }
 
 /// Root, where that is somebody else.
@@ -177,6 +199,7 @@ pub(crate) async fn restore_folders(
     let files = user.iter().fold(sandbox.files(), |files, user| files.as_user(user));
     let own = own_ids(sandbox).await?;
     for folder in folders {
+        refuse_mounts_on(&files, folder, &sandbox.defaults().mounts).await?;
         let (parent, name) = folder.split_last();
         match files.list(folder).await {
             Ok(entries) => {
@@ -228,12 +251,22 @@ fn unpack(tar: Section, folder: GuestPath) -> Streamed<TreeItem> {
     tokio::task::spawn_blocking(move || {
         let send = |item| sender.blocking_send(Ok(item)).map_err(|_| io::Error::from(io::ErrorKind::BrokenPipe));
         let read = || {
+            let (mut folders, mut seen) = (HashSet::from([folder.split_last().0]), HashSet::new());
             for member in tar::Archive::new(io::BufReader::with_capacity(1 << 16, tar)).entries()? {
                 let mut member = member?;
                 let entry = read_entry(&mut member)?;
                 if !entry.path.starts_with(&folder) {
                     continue;
                 }
+                // Each has one entry, inside a folder, so that none is written through a link.
+                let is_folder = entry.metadata.kind == FileKind::Folder;
+                if !folders.contains(&entry.path.split_last().0)
+                    || !seen.insert(entry.path.clone())
+                    || (entry.path == folder && !is_folder)
+                {
+                    return Err(io::Error::other(format!("the entry {} is out of place", entry.path)));
+                }
+                folders.extend(is_folder.then(|| entry.path.clone()));
                 let mut unread = entry.metadata.size;
                 send(TreeItem::Entry(entry))?;
                 while unread > 0 {

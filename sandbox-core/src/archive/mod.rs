@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::time::SystemTime;
 
 use container::Writer;
-pub(crate) use folders::{refuse_mounts_on, restore_folders};
+pub(crate) use folders::restore_folders;
 use futures_util::TryStreamExt;
 use serde::{Deserialize, Serialize};
 

@@ -12,12 +12,14 @@ mod restorable;
 mod saving;
 mod setup;
 pub(crate) mod tunnelled;
+mod unsavable;
 mod users;
 
 use std::fs::File;
 use std::io;
 use std::pin::Pin;
 use std::rc::Rc;
+use std::time::SystemTime;
 
 pub(crate) use files::open_regular;
 use halt::Halt;
@@ -46,6 +48,7 @@ struct Agent {
     /// `None` when a keeper decides the sandbox's end.
     lease: Option<Rc<Lease>>,
     answered: Rc<Notify>,
+    started_at: SystemTime,
 }
 
 impl Agent {
@@ -70,6 +73,7 @@ impl Agent {
             processes,
             lease,
             answered: memory::return_after_use(),
+            started_at: SystemTime::now(),
         }))
     }
 
@@ -83,6 +87,7 @@ impl Agent {
             halt: Rc::clone(&self.halt),
             lease: None,
             answered: Rc::clone(&self.answered),
+            started_at: self.started_at,
         })
     }
 
@@ -132,17 +137,15 @@ impl Agent {
             Request::FreeMemory(bytes) => self.processes.kill_largest(bytes),
             Request::Pause => self.halt.pause().await,
             Request::Resume => self.halt.resume(),
-            Request::Hold { refuse_deleted_files } => {
+            Request::Hold { checkpoint } => {
                 let _hold = self.halt.hold().await;
-                if refuse_deleted_files {
-                    saving::refuse_deleted_files()?;
-                }
+                checkpoint.map_or(Ok(()), unsavable::refuse)?;
                 sender.message(&Message::Held { home: environment()?.home(), mounted: Vec::new() }).await?;
                 receiver.next().await?;
             }
             Request::Pack => {
                 let _hold = self.halt.hold().await;
-                return saving::pack(environment()?.home(), sender, receiver).await;
+                return saving::pack(environment()?.home(), self.started_at, sender, receiver).await;
             }
             Request::Exec(exec) => return self.processes.exec(exec, environment()?, sender).await,
             Request::Process { id, call } => return self.processes.find(id)?.perform(call, sender, receiver).await,

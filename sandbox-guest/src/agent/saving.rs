@@ -3,11 +3,14 @@
 use std::fs;
 use std::io;
 use std::path::Path;
+use std::time::SystemTime;
 
 use super::Reply;
 use crate::layer::{Candidate, Packer};
-use crate::os::descendants;
 use crate::wire::{Failure, FailureKind, Item, Message, Raw, Receiver, Sender};
+
+/// An engine mounts these in every container, so leaving them out loses nothing until they are written.
+const ENGINES_FILES: [&str; 3] = ["/etc/hosts", "/etc/hostname", "/etc/resolv.conf"];
 
 /// Shows, by turning up among the candidates, that whoever listed them can see this sandbox's writes.
 struct Probe(Raw);
@@ -19,11 +22,16 @@ impl Drop for Probe {
 }
 
 /// Takes the candidates, and sends them as a layer.
-pub(super) async fn pack(home: Raw, sender: &Sender, receiver: &mut Receiver) -> Reply {
+pub(super) async fn pack(home: Raw, started_at: SystemTime, sender: &Sender, receiver: &mut Receiver) -> Reply {
     let probe = Probe(Raw::os(super::files::scratch_beside(Path::new("/any"), false)?));
     fs::write(probe.0.as_path(), "")?;
     let mounted = mount_points()?;
-    sender.message(&Message::Held { home, mounted: mounted.clone() }).await?;
+    let is_untouched = |point: &Raw| {
+        let modified = || point.as_path().metadata().and_then(|found| found.modified());
+        ENGINES_FILES.map(Path::new).contains(&point.as_path()) && modified().is_ok_and(|time| time < started_at)
+    };
+    let worth_naming = mounted.iter().filter(|point| !is_untouched(point)).cloned().collect();
+    sender.message(&Message::Held { home, mounted: worth_naming }).await?;
     let mut candidates = Vec::new();
     loop {
         match receiver.next().await? {
@@ -65,30 +73,4 @@ fn unescape(mut text: &[u8]) -> Raw {
         text = &rest[if escaped.is_some() { 3 } else { 0 }..];
     }
     Raw(bytes)
-}
-
-/// Fails if a process uses a deleted file or folder that is on disk.
-pub(super) fn refuse_deleted_files() -> Result<(), Failure> {
-    let on_disk = |path: &str| {
-        let path = path.strip_suffix(" (deleted)").filter(|path| path.starts_with('/'))?;
-        (!["/dev/", "/memfd:", "/SYSV", "/proc/"].iter().any(|in_memory| path.starts_with(in_memory)))
-            .then(|| path.to_owned())
-    };
-    for pid in descendants::numbered("/proc") {
-        let folder = Path::new("/proc").join(pid.to_string());
-        let descriptors = fs::read_dir(folder.join("fd")).into_iter().flatten().flatten().map(|entry| entry.path());
-        let opened =
-            descriptors.chain(["cwd", "exe"].map(|name| folder.join(name))).filter_map(|link| link.read_link().ok());
-        let maps = String::from_utf8_lossy(&fs::read(folder.join("maps")).unwrap_or_default()).into_owned();
-        let mapped = maps.lines().filter_map(|line| on_disk(&line[line.find('/')?..]));
-        if let Some(path) = opened.filter_map(|path| on_disk(&path.to_string_lossy())).chain(mapped).next() {
-            let name = fs::read_to_string(folder.join("comm")).unwrap_or_default();
-            let message = format!(
-                "it is deleted, and `{}` (pid {pid}) still uses it, which this runtime cannot save",
-                name.trim()
-            );
-            return Err(Failure { path: Some(Raw::os(path)), ..Failure::new(FailureKind::Unsupported, message) });
-        }
-    }
-    Ok(())
 }

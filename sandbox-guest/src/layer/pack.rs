@@ -1,14 +1,16 @@
 //! Turns candidates into a layer, a chunk at a time. It follows no link: the tree may be hostile.
 
-use std::collections::{BTreeMap, HashMap, btree_map};
+use std::collections::{BTreeMap, HashMap, HashSet, btree_map};
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{
-    AtFlags, FileType, Mode, OFlags, Stat, fgetxattr, flistxattr, fstat, open, openat, readlinkat, statat,
+    AtFlags, Dir, FileType, Mode, OFlags, Stat, fgetxattr, flistxattr, fstat, open, openat, readlinkat, statat,
 };
 use rustix::io::Errno;
 
@@ -54,10 +56,21 @@ impl Tree {
     }
 }
 
-#[derive(Clone, Copy, Default)]
-struct Wanted {
-    if_present: bool,
-    if_absent: bool,
+pub(super) fn names(folder: impl AsFd) -> io::Result<Vec<PathBuf>> {
+    let mut names = Vec::new();
+    for entry in Dir::read_from(folder)? {
+        let entry = entry?;
+        if !matches!(entry.file_name().to_bytes(), b"." | b"..") {
+            names.push(OsStr::from_bytes(entry.file_name().to_bytes()).into());
+        }
+    }
+    Ok(names)
+}
+
+#[derive(Clone, Copy)]
+enum Wanted {
+    AsItIs,
+    Deletion,
 }
 
 pub(crate) struct Packer {
@@ -82,16 +95,28 @@ struct Content {
 
 impl Packer {
     pub(crate) fn new(root: &Path, candidates: Vec<Candidate>, mounted: &[Raw]) -> Result<Self, Failure> {
-        let mut wanted = BTreeMap::<PathBuf, Wanted>::new();
+        let (mut tree, mut wanted, mut listings) = (Tree::open(root)?, BTreeMap::new(), HashMap::new());
         for candidate in candidates {
-            match candidate {
-                Candidate::Written(path) => wanted.entry(path.as_path().into()).or_default().if_present = true,
-                Candidate::Inherited(path) => wanted.entry(path.as_path().into()).or_default().if_absent = true,
+            let (Candidate::Written(path) | Candidate::Inherited(path)) = &candidate;
+            let path = path.as_path();
+            let (Candidate::Inherited(_), Some(parent), Some(name)) = (&candidate, path.parent(), path.file_name())
+            else {
+                wanted.entry(path.to_owned()).or_insert(Wanted::AsItIs);
+                continue;
+            };
+            // By its folder's listing: on fuse-overlayfs, looking a deleted name up can bring it back.
+            if !listings.contains_key(parent) {
+                let listed =
+                    tree.folder(parent).and_then(|folder| folder.map(names).transpose()).map_err(failed_at(parent))?;
+                listings.insert(parent.to_owned(), listed.into_iter().flatten().collect::<HashSet<_>>());
+            }
+            if !listings[parent].contains(Path::new(name)) {
+                wanted.insert(path.to_owned(), Wanted::Deletion);
             }
         }
         wanted.retain(|path, _| !mounted.iter().any(|mount| path.starts_with(mount.as_path())));
         Ok(Self {
-            tree: Tree::open(root)?,
+            tree,
             remaining: wanted.into_iter(),
             sole_owner: None,
             exact: false,
@@ -125,17 +150,16 @@ impl Packer {
     /// The entry for `path`, if it needs one. A file's content is then ready to follow.
     fn describe(&mut self, path: &Path, wanted: Wanted) -> io::Result<Option<Member>> {
         let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else { return Ok(None) };
-        let is_scratch = |name: &std::ffi::OsStr| {
-            SCRATCH_PREFIXES.iter().any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
-        };
+        let is_scratch =
+            |name: &OsStr| SCRATCH_PREFIXES.iter().any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes()));
         let Some(folder) = self.tree.folder(parent)?.filter(|_| self.exact || !path.iter().any(is_scratch)) else {
             return Ok(None);
         };
         let deleted = Member { path: Raw::os(path).0, ..Member::default() };
+        let Wanted::AsItIs = wanted else { return Ok(Some(deleted)) };
         let mut found = match statat(folder, name, AtFlags::SYMLINK_NOFOLLOW) {
             // fuse-overlayfs refuses the names of its own marks.
-            Err(Errno::NOENT | Errno::INVAL) => return Ok(wanted.if_absent.then_some(deleted)),
-            Ok(_) if !wanted.if_present => return Ok(None),
+            Err(Errno::NOENT | Errno::INVAL) => return Ok(None),
             found => found?,
         };
         let mut xattrs = Vec::new();
@@ -216,11 +240,11 @@ fn holds(file: &File, text: &str) -> bool {
 fn kept_xattrs(file: impl AsFd) -> io::Result<Vec<(Vec<u8>, Vec<u8>)>> {
     /// Linux allows no more for a list or a value.
     const MOST: usize = 64 * 1024;
-    let mut names = match flistxattr(&file, &mut [0_u8; 0]) {
-        Ok(0) | Err(Errno::OPNOTSUPP) => return Ok(Vec::new()),
-        listed => listed.map(|_| Vec::with_capacity(MOST))?,
+    let mut names = Vec::with_capacity(MOST);
+    match flistxattr(&file, rustix::buffer::spare_capacity(&mut names)) {
+        Err(Errno::OPNOTSUPP) => return Ok(Vec::new()),
+        listed => listed?,
     };
-    flistxattr(&file, rustix::buffer::spare_capacity(&mut names))?;
     let read = |name: &[u8]| {
         let mut value = Vec::with_capacity(MOST);
         fgetxattr(&file, name, rustix::buffer::spare_capacity(&mut value))?;

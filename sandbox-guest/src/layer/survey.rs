@@ -1,13 +1,11 @@
 //! Finds the paths that may differ from the image, looking only where the sandbox wrote.
 
-use std::ffi::OsStr;
 use std::io;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, Dir, FileType, fgetxattr, fstat, readlinkat, statat};
+use rustix::fs::{AtFlags, FileType, fgetxattr, fstat, readlinkat, statat};
 
-use super::pack::{Tree, failed_at};
+use super::pack::{Tree, failed_at, names};
 use super::{Candidate, Disk};
 use crate::wire::{Failure, Raw};
 
@@ -71,15 +69,4 @@ fn target(folder: impl std::os::fd::AsFd, link: &Path) -> Option<std::ffi::CStri
 fn is_opaque(folder: impl std::os::fd::AsFd) -> bool {
     let mut value = [0; 1];
     fgetxattr(folder, c"user.overlay.opaque", &mut value).is_ok() && value == *b"y"
-}
-
-fn names(folder: impl std::os::fd::AsFd) -> io::Result<Vec<PathBuf>> {
-    let mut names = Vec::new();
-    for entry in Dir::read_from(folder)? {
-        let entry = entry?;
-        if !matches!(entry.file_name().to_bytes(), b"." | b"..") {
-            names.push(Path::new(OsStr::from_bytes(entry.file_name().to_bytes())).to_owned());
-        }
-    }
-    Ok(names)
 }

@@ -32,7 +32,8 @@ pub enum Request {
     Resume,
     /// Stops the workload until this stream closes. Answered by `Held`.
     Hold {
-        refuse_deleted_files: bool,
+        /// If its memory is about to be saved, what the runtime can save. Anything else is refused.
+        checkpoint: Option<Saves>,
     },
     /// The same, and then candidates follow on the stream, and are answered by a layer as data.
     Pack,
@@ -67,6 +68,16 @@ pub struct Exec {
     pub terminal: Option<WindowSize>,
     /// Whether closing the stream early kills the command's tree.
     pub tied: bool,
+}
+
+/// What some runtimes can save, and others fail at.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Saves {
+    /// Files that are deleted and still in use.
+    pub deleted_files: bool,
+    /// TCP sockets in an epoll set.
+    pub polled_tcp: bool,
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]

@@ -73,7 +73,7 @@ impl Saver for Kept {
     }
 
     async fn changes(&self, agent: &AgentSandbox) -> Result<Changes> {
-        let held = agent.hold(&Request::Hold { refuse_deleted_files: false }).await?;
+        let held = agent.hold(&Request::Hold { checkpoint: None }).await?;
         let given = self.disk()?.mounted.into_iter().chain([held.home.clone()]).collect();
         let items = self.layer(false).await?.inspect(move |_| {
             let _until_the_end = &held;
@@ -91,13 +91,11 @@ impl Saver for Kept {
             Error::new(ErrorKind::Unsupported, "this sandbox was started where memory cannot be saved")
         })?;
         let held =
-            agent.hold(&Request::Hold { refuse_deleted_files: !terms.saves_deleted_files }).await.map_err(|error| {
-                match error.kind() {
-                    ErrorKind::Unsupported => {
-                        error.with_fix("wait until it lets go, save only the files, or upgrade the runtime")
-                    }
-                    _ => error,
+            agent.hold(&Request::Hold { checkpoint: Some(terms.saves) }).await.map_err(|error| match error.kind() {
+                ErrorKind::Unsupported => {
+                    error.with_fix("wait until it lets go, choose the kind `files`, or upgrade the runtime")
                 }
+                _ => error,
             })?;
         let mut line = Line::open(&self.folder, &Call::Checkpoint).await.map_err(unreachable)?;
         let transport = match line.receive().await.map_err(unreachable)? {
@@ -125,5 +123,5 @@ fn trouble(answer: Option<Answer>) -> Error {
     let kind = if report.contains("no space left") { ErrorKind::StorageFull } else { ErrorKind::Other };
     let state = if restarted { "The sandbox has its files, and has lost its processes" } else { "The sandbox goes on" };
     Error::new(kind, format!("the runtime could not save its memory: {report}. {state}"))
-        .with_fix("save only the files")
+        .with_fix("choose the kind `files`")
 }
