@@ -10,7 +10,8 @@ use crate::wire::{Key, Raw};
 /// What the agent puts in an `/etc/hosts` that is missing or empty.
 pub const HOSTS: &str = "127.0.0.1\tlocalhost sandbox\n::1\tlocalhost\n";
 /// The file that the agent writes where the kernel needs a library preloaded, and its text.
-pub const PRELOAD: (&str, &str) = ("/etc/ld.so.preload", "/dev/.sandkit-stat.so\n");
+/// With a final newline the loader would write to its copy, which costs that kernel a millisecond.
+pub const PRELOAD: (&str, &str) = ("/etc/ld.so.preload", "/dev/.sandkit-stat.so");
 /// Start the names of what a file call is still making: as a new path, and in place of an old one.
 pub const SCRATCH_PREFIXES: [&str; 2] = [".sandkit-new-", ".sandkit-put-"];
 /// Keeps gVisor from putting memory in place of an empty `/tmp`. The agent removes it.

@@ -139,7 +139,10 @@ impl Agent {
             Request::Resume => self.halt.resume(),
             Request::Hold { checkpoint } => {
                 let _hold = self.halt.hold().await;
-                checkpoint.map_or(Ok(()), unsavable::refuse)?;
+                if let Some(saves) = checkpoint {
+                    unsavable::refuse(saves)?;
+                    restorable::note_checkpoint();
+                }
                 sender.message(&Message::Held { home: environment()?.home(), mounted: Vec::new() }).await?;
                 receiver.next().await?;
             }

@@ -18,7 +18,7 @@ pub(super) fn settle() -> io::Result<()> {
     let listed = super::open_regular(list.as_ref()).and_then(|file| io::read_to_string(file.take(4096)));
     let is_needed = statat(CWD, "/", AtFlags::NO_AUTOMOUNT).is_err_and(|cause| cause == Errno::INVAL);
     if is_needed {
-        fs::write(text.trim_end(), LIBRARY)?;
+        fs::write(text, LIBRARY)?;
     }
     match listed {
         Err(cause) if is_needed && cause.kind() == io::ErrorKind::NotFound => fs::write(list, text),

@@ -11,16 +11,22 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 const REARM_AFTER_MILLIS: u64 = 20;
 
 static MAY_BE_RESTORED: AtomicBool = AtomicBool::new(false);
+static MAY_BE_DEAF: AtomicBool = AtomicBool::new(false);
 
 pub(super) fn expect_restores() {
     MAY_BE_RESTORED.store(true, Relaxed);
+}
+
+/// From here on, any moment may be the first after a restore.
+pub(super) fn note_checkpoint() {
+    MAY_BE_DEAF.store(true, Relaxed);
 }
 
 /// After a restore, the gVisor of 2022 is deaf to a host's socket until a call offers to wait on it.
 pub(super) fn rearm(socket: impl AsFd) {
     static LAST: AtomicU64 = AtomicU64::new(0);
     let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis().try_into().unwrap_or(0));
-    if LAST.load(Relaxed).abs_diff(now) >= REARM_AFTER_MILLIS {
+    if MAY_BE_DEAF.load(Relaxed) && LAST.load(Relaxed).abs_diff(now) >= REARM_AFTER_MILLIS {
         LAST.store(now, Relaxed);
         poll(&mut [PollFd::new(&socket, PollFlags::OUT)], Some(&Timespec { tv_sec: 0, tv_nsec: 1 })).ok();
     }

@@ -83,7 +83,7 @@ impl Flock {
 
     /// Waits for the end of what a shepherd that has no more children could not adopt.
     pub(super) async fn pen_emptied(&self, shepherd: &Shepherd) {
-        while !self.penned(shepherd.pid).is_empty() {
+        while self.pens.as_ref().is_some_and(|pens| pens.is_occupied(shepherd.pid)) {
             self.reaped.notified().await;
         }
     }

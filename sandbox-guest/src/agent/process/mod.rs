@@ -23,6 +23,7 @@ use command::{Command, Tie};
 use flock::Flock;
 pub(super) use oom::OomWatch;
 pub(super) use pens::Pens;
+use stdio::Plumber;
 
 use super::Reply;
 use super::setup::Environment;
@@ -37,6 +38,7 @@ pub(super) struct Processes {
     commands: RefCell<Vec<Rc<Command>>>,
     flock: Rc<Flock>,
     oom: Rc<OomWatch>,
+    plumber: Plumber,
 }
 
 impl Processes {
@@ -48,7 +50,7 @@ impl Processes {
             crowd::limit_each_user(limit).map_err(crate::os::context("cannot limit the processes"))?;
             tokio::task::spawn_local(crowd::limit_all_users(limit, move || flock.adopters()));
         }
-        Ok(Rc::new(Self { commands: RefCell::default(), flock, oom }))
+        Ok(Rc::new(Self { commands: RefCell::default(), flock, oom, plumber: Plumber::default() }))
     }
 
     pub(super) async fn exec(self: &Rc<Self>, exec: Exec, environment: &Environment, sender: &Sender) -> Reply {

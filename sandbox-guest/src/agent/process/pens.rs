@@ -3,7 +3,7 @@
 //! Debian 12 ships such a gVisor. There each shepherd has a cgroup of its own, its *pen*.
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 
 use rustix::fs::{AtFlags, Mode, OFlags, mkdirat, openat, unlinkat};
 use rustix::mount::{MountFlags, mount};
@@ -40,6 +40,15 @@ impl Pens {
         // One may be left from an earlier process of this number.
         mkdirat(&self.0, shepherd.to_string(), Mode::RWXU).ok();
         self.members(shepherd, OFlags::WRONLY)?.write_all(shepherd.to_string().as_bytes())
+    }
+
+    /// Whether it holds more than the shepherd. Every command ends with this, so it reads only once.
+    pub(super) fn is_occupied(&self, shepherd: Pid) -> bool {
+        let mut listed = [0; 64];
+        let length = self.members(shepherd, OFlags::RDONLY).and_then(|mut members| members.read(&mut listed));
+        String::from_utf8_lossy(&listed[..length.unwrap_or(0)])
+            .lines()
+            .any(|member| parse_pid(member) != Some(shepherd))
     }
 
     /// The shepherd's whole tree, wherever its parts hang now.

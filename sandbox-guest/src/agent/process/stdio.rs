@@ -23,18 +23,36 @@ type End = Rc<AsyncFd<OwnedFd>>;
 const SMALL_PIPE: usize = 64 * 1024;
 const END_OF_FILE: u8 = 4;
 
-/// Connects `stdin`. Returns the command's three descriptors, and the outputs to read.
-pub(super) fn connect(
-    stdin: &Stdin,
-    open_stdin: bool,
-    terminal: Option<WindowSize>,
-    user: &User,
-) -> io::Result<([OwnedFd; 3], Vec<Output>)> {
-    // A command must own them to open them again as `/dev/stdout`, and gVisor cannot give a pipe away.
-    user.switched(|| make(stdin, open_stdin, terminal))
+/// A command's three descriptors, and the outputs to read.
+type Ends = ([OwnedFd; 3], Vec<Output>);
+
+/// Keeps the usual ends ready for the next command, since under gVisor they take half a millisecond.
+#[derive(Default)]
+pub(super) struct Plumber(RefCell<Option<Ends>>);
+
+impl Plumber {
+    pub(super) fn connect(
+        &self,
+        stdin: &Stdin,
+        open_stdin: bool,
+        terminal: Option<WindowSize>,
+        user: &User,
+    ) -> io::Result<Ends> {
+        let is_usual = !open_stdin && terminal.is_none() && !user.is_other;
+        match self.0.borrow_mut().take_if(|_| is_usual) {
+            Some(ready) => Ok(ready),
+            // A command must own them to open them again as `/dev/stdout`, and gVisor cannot give a pipe away.
+            None => user.switched(|| make(stdin, open_stdin, terminal)),
+        }
+    }
+
+    pub(super) fn prepare(&self) {
+        let ready = self.0.take().or_else(|| make(&Stdin::default(), false, None).ok());
+        self.0.replace(ready);
+    }
 }
 
-fn make(stdin: &Stdin, open_stdin: bool, terminal: Option<WindowSize>) -> io::Result<([OwnedFd; 3], Vec<Output>)> {
+fn make(stdin: &Stdin, open_stdin: bool, terminal: Option<WindowSize>) -> io::Result<Ends> {
     if let Some(size) = terminal {
         let master = openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)?;
         unlockpt(&master)?;
@@ -140,7 +158,8 @@ impl Stdin {
 }
 
 pub(super) struct Output {
-    end: End,
+    /// Closed at its end of file, while the shepherd is still reaping.
+    end: RefCell<Option<End>>,
     source: Source,
     /// How much to ask for. It grows, with the pipe, for a command that fills it.
     appetite: Cell<usize>,
@@ -148,37 +167,44 @@ pub(super) struct Output {
 
 impl Output {
     fn new(end: End, source: Source) -> Self {
-        Self { end, source, appetite: Cell::new(SMALL_PIPE) }
+        Self { end: Some(end).into(), source, appetite: Cell::new(SMALL_PIPE) }
     }
 
     /// Moves output to `log` for as long as there is a writer, and then waits for ever.
     pub(super) async fn pump(&self, log: &Log) -> ! {
-        loop {
+        let end = self.end.borrow().clone();
+        while let Some(end) = &end {
             log.has_room().await;
-            let Ok(mut ready) = self.end.readable().await else { break };
-            if ready.try_io(|_| self.transfer(log)).is_ok_and(|read| !matches!(read, Ok(1..))) {
-                break;
+            let Ok(mut ready) = end.readable().await else { break };
+            match ready.try_io(|_| self.transfer(end, log)) {
+                Ok(Ok(0)) => {
+                    self.end.take();
+                    break;
+                }
+                Ok(Err(_)) => break,
+                // An endless writer with no reader must not keep the agent from other calls.
+                _ => tokio::task::coop::consume_budget().await,
             }
-            // An endless writer with no reader must not keep the agent from other calls.
-            tokio::task::coop::consume_budget().await;
         }
+        drop(end);
         std::future::pending().await
     }
 
     /// Takes what was written before now. A background writer cannot make that endless.
     pub(super) fn drain(&self, log: &Log) {
-        let mut allowed = fcntl_getpipe_size(&self.end).unwrap_or(MAX_DATA);
+        let Some(end) = &*self.end.borrow() else { return };
+        let mut allowed = fcntl_getpipe_size(end).unwrap_or(MAX_DATA);
         while allowed > 0 {
-            let Ok(length @ 1..) = self.transfer(log) else { return };
+            let Ok(length @ 1..) = self.transfer(end, log) else { return };
             allowed = allowed.saturating_sub(length);
         }
     }
 
-    fn transfer(&self, log: &Log) -> io::Result<usize> {
+    fn transfer(&self, end: &End, log: &Log) -> io::Result<usize> {
         let mut data = Vec::with_capacity(self.appetite.get());
-        let length = rustix::io::read(&self.end, rustix::buffer::spare_capacity(&mut data))?;
+        let length = rustix::io::read(end, rustix::buffer::spare_capacity(&mut data))?;
         if length == SMALL_PIPE && self.appetite.replace(MAX_DATA) == SMALL_PIPE {
-            fcntl_setpipe_size(&self.end, MAX_DATA).ok();
+            fcntl_setpipe_size(end, MAX_DATA).ok();
         }
         if length > 0 {
             data.shrink_to_fit();

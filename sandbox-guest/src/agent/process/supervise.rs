@@ -8,7 +8,7 @@ use super::Processes;
 use super::command::{Command, Stage};
 use super::launch::Job;
 use super::shepherd::Report;
-use super::stdio::{self, Output};
+use super::stdio::Output;
 use crate::agent::setup::Environment;
 use crate::wire::{Exec, Exit, Outcome};
 
@@ -24,7 +24,7 @@ pub(super) fn begin(processes: &Rc<Processes>, command: &Rc<Command>, exec: Exec
         outputs: Vec::new(),
     };
     let Ok(user) = environment.user(exec.user.as_deref()) else { return run.finish(Outcome::NoSuchUser) };
-    let Ok((stdio, outputs)) = stdio::connect(&command.stdin, exec.open_stdin, exec.terminal, &user) else {
+    let Ok((stdio, outputs)) = processes.plumber.connect(&command.stdin, exec.open_stdin, exec.terminal, &user) else {
         return run.finish(Outcome::NoResources);
     };
     run.outputs = outputs;
@@ -82,10 +82,17 @@ impl Run {
             tokio::select! {
                 biased;
                 report = report => match report {
-                    Some(Report::Started(leader)) => drop(self.command.stage.send_replace(Stage::Running(leader))),
+                    Some(Report::Started(leader)) => {
+                        self.command.stage.send_replace(Stage::Running(leader));
+                        self.processes.plumber.prepare();
+                    }
                     // A kill is reported once the whole tree is dead.
                     Some(Report::Ended(_)) if verdict.is_some() => {}
-                    Some(Report::Ended(outcome)) => self.finish(self.judge(outcome)),
+                    Some(Report::Ended(outcome)) => {
+                        self.finish(self.judge(outcome));
+                        // The caller hears first: under gVisor, tidying up takes a millisecond.
+                        tokio::task::yield_now().await;
+                    }
                     Some(Report::Idle) => break flock.rest(shepherd),
                     None => break flock.bury(shepherd).await,
                 },
