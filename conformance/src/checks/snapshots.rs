@@ -25,11 +25,13 @@ checks! {
 }
 
 /// Makes one of each kind of thing in the work folder. Some overlays forbid the name that a layer gives a deletion.
+/// Times are set, since a runtime's clock and its host's can stamp one write with two different seconds.
 pub(super) const FILL: &str = r#"mkdir -p tree/empty tree/locked; cd tree
     printf '#!/bin/sh\necho ran\n' >script; chmod 4751 script; seq 200000 >large; : >'a b'
     (echo real >.wh.real) 2>/dev/null || true
     echo x >"$(printf 'odd\n\377')"; echo x >locked/file; chmod 555 locked; chmod 1777 empty
-    ln -s script link; ln -s /etc/nowhere dangling; touch -d @1000000000 large empty"#;
+    ln -s script link; ln -s /etc/nowhere dangling
+    touch -h -d @1500000000 . * */*; touch -d @1000000000 large empty"#;
 pub(super) const DESCRIBE: &str =
     "cd tree; stat -c '%N %F %a %u:%g %Y' . * */*; cksum script large odd*; [ ! -e .wh.real ] || cat .wh.real";
 
