@@ -13,7 +13,7 @@ use bwrap::Bwrap;
 use sandkit_core::driver::{BackendDriver, BackendFactory, Description, Home, Settings, async_trait, blocking};
 use sandkit_core::{Capability, Error, Isolation, Result};
 use sandkit_guest::wire::Raw;
-use sandkit_host::{Cgroups, Launch, LocalBackend, LocalRuntime, Start, agent_capabilities};
+use sandkit_host::{Cgroups, Form, Launch, LocalBackend, LocalRuntime, Start, agent_capabilities};
 
 /// Opens the backend named `bubblewrap`.
 ///
@@ -70,8 +70,8 @@ impl LocalRuntime for Bwrap {
         description
     }
 
-    fn has_several_users(&self) -> bool {
-        false
+    fn image_form(&self) -> Form {
+        Form::Folder
     }
 
     fn namespace_lender(&self) -> Vec<Raw> {

@@ -78,7 +78,7 @@ impl Saver for Container {
         held.pack(self.candidates().await?).await
     }
 
-    async fn originals(&self, paths: Vec<Raw>) -> Result<Streamed<LayerItem>> {
+    async fn originals(&self, _: &AgentSandbox, paths: Vec<Raw>) -> Result<Streamed<LayerItem>> {
         run_job(&self.host, self.storage().await?.image, None, Job::Originals { disk: disk(), paths }).await
     }
 }

@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use sandkit_core::{Error, ErrorKind, Mount, Result, SandboxInfo};
+use sandkit_core::{Error, ErrorKind, Result};
 use sandkit_guest::plan::{CHECKPOINT, Checkpoints, Content, Root, Transport};
 use sandkit_guest::wire::Raw;
-use sandkit_host::{Launch, MemoryTerms, SavedMemory, Start};
+use sandkit_host::{Launch, MemoryTerms, Start};
 
 use crate::bundle;
 use crate::runsc::{Runsc, STATE};
@@ -26,9 +26,9 @@ pub(crate) fn plan(runsc: &Runsc, mut start: Start) -> Result<Launch> {
             return Err(Error::new(ErrorKind::Unsupported, message).with_fix("run sandkit as root"));
         }
     }
-    let terms = MemoryTerms { runtime: runsc.version().to_owned(), agent: AGENT_COPY.into(), saves: runsc.saves() };
-    let memory = start.restoring.as_mut().and_then(|restoring| restoring.memory.take());
-    memory.as_ref().map_or(Ok(()), |memory| require_same(memory, &terms, &start))?;
+    let terms =
+        MemoryTerms { runtime: runsc.version().to_owned(), agent: Some(AGENT_COPY.into()), saves: Some(runsc.saves()) };
+    let memory = start.take_memory(&terms, false)?;
 
     let (id, setuid) = (start.info.id.to_string(), start.info.privilege_escalation);
     let image_path = format!("--image-path={CHECKPOINT}");
@@ -54,8 +54,11 @@ pub(crate) fn plan(runsc: &Runsc, mut start: Start) -> Result<Launch> {
         Some(memory) => {
             contents.push(Content::Folder(Raw::os(CHECKPOINT)));
             contents.extend(memory.files.iter().map(|(name, source)| {
-                let name =
-                    if *name == memory.terms.agent { AGENT_COPY.into() } else { Path::new(CHECKPOINT).join(name) };
+                let name = if Some(name) == memory.terms.agent.as_ref() {
+                    AGENT_COPY.into()
+                } else {
+                    Path::new(CHECKPOINT).join(name)
+                };
                 Content::Copy(Raw::os(name), Raw::os(source))
             }));
         }
@@ -73,40 +76,4 @@ pub(crate) fn plan(runsc: &Runsc, mut start: Start) -> Result<Launch> {
     };
     (plan.checkpoints, launch.record.memory) = runsc.is_root.then_some((checkpoints, terms)).unzip();
     Ok(launch)
-}
-
-/// Refuses what saved processes, and the kernel that holds them, cannot be told.
-fn require_same(memory: &SavedMemory, terms: &MemoryTerms, start: &Start) -> Result<()> {
-    let refuse = |message: String, fix: &str| {
-        Err(Error::new(ErrorKind::Unsupported, message).with_fix(format!("{fix}, or set `files_only`")))
-    };
-    if memory.terms.runtime != terms.runtime {
-        return refuse(
-            format!("the memory was saved by {}, and this is {}", memory.terms.runtime, terms.runtime),
-            "use that runsc",
-        );
-    }
-    let (then, now) = (&memory.source, &start.info);
-    let places = |info: &SandboxInfo| {
-        let place = |mount: &Mount| format!("{}{}", mount.guest(), if mount.is_writable() { ":rw" } else { "" });
-        info.mounts.iter().map(place).collect::<Vec<_>>().join(", ")
-    };
-    if places(then) != places(now) {
-        let message = format!(
-            "saved processes need the mounts that they had, [{}], and the spec has [{}]",
-            places(then),
-            places(now)
-        );
-        return refuse(message, "give those mounts");
-    }
-    let changed = [
-        ("memory", then.limits.memory != now.limits.memory),
-        ("pids", then.limits.pids != now.limits.pids),
-        ("allow_privilege_escalation", then.privilege_escalation != now.privilege_escalation),
-        ("flatten_owners", start.spec.flattens_owners()),
-    ];
-    match changed.into_iter().find(|(_, changed)| *changed) {
-        Some((option, _)) => refuse(format!("`{option}` cannot change under saved processes"), "leave it out"),
-        None => Ok(()),
-    }
 }

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use runsc::Runsc;
 use sandkit_core::driver::{BackendDriver, BackendFactory, Description, Home, Settings, async_trait, blocking};
 use sandkit_core::{Capability, Error, Isolation, Result};
-use sandkit_host::{Cgroups, Launch, LocalBackend, LocalRuntime, Start, agent_capabilities};
+use sandkit_host::{Cgroups, Form, Launch, LocalBackend, LocalRuntime, Start, agent_capabilities};
 
 /// Opens the backend named `gvisor`.
 ///
@@ -92,8 +92,8 @@ impl LocalRuntime for Runsc {
         description
     }
 
-    fn has_several_users(&self) -> bool {
-        self.is_root
+    fn image_form(&self) -> Form {
+        if self.is_root { Form::FolderWithOwners } else { Form::Folder }
     }
 
     fn plan(&self, start: Start) -> Result<Launch> {

@@ -78,6 +78,12 @@ pub(crate) enum Action {
     Diff(DiffArgs),
     /// List, pull and prune images
     Images(ImagesArgs),
+    /// Prepare Firecracker's guest kernel, and print its version
+    #[cfg(target_os = "linux")]
+    Kernel {
+        /// A Debian package such as linux-image-VERSION-cloud-amd64, or an ELF kernel with its drivers built in
+        package: PathBuf,
+    },
     /// Say which backends work here, what they can do, and how to fix the rest
     Doctor(Format),
     /// Check a backend against the contract
@@ -365,6 +371,9 @@ pub(crate) struct ConformanceArgs {
     /// The image to check with; it needs sh, bash, coreutils, grep, setsid and python3
     #[arg(long)]
     pub(crate) image: Option<String>,
+    /// For a host this many times slower: multiplies time limits and divides data sizes
+    #[arg(long, value_name = "N", default_value = "1")]
+    pub(crate) scale: std::num::NonZeroU32,
     #[command(flatten)]
     pub(crate) format: Format,
 }

@@ -25,7 +25,7 @@ pub(crate) async fn conformance(choice: &Choice, args: ConformanceArgs) -> Resul
     };
     let report = match choice.open_one().await {
         Ok(backend) => {
-            let suite = Suite::new(backend).filter(args.filter.unwrap_or_default()).rerun_as_owner();
+            let suite = Suite::new(backend).filter(args.filter.unwrap_or_default()).scale(args.scale).rerun_as_owner();
             args.image.into_iter().fold(suite, Suite::image).run(show).await?
         }
         Err(error) if error.kind() == ErrorKind::InvalidInput => return Err(error),
@@ -38,8 +38,9 @@ pub(crate) async fn conformance(choice: &Choice, args: ConformanceArgs) -> Resul
     if json {
         print::line(serde_json::json!(report))?;
     } else {
+        let scale = if report.scale > 1 { format!(", at scale {}", report.scale) } else { String::new() };
         print::line(format_args!(
-            "{}: {} passed, {} failed, {} skipped",
+            "{}: {} passed, {} failed, {} skipped{scale}",
             report.backend, report.passed, report.failed, report.skipped
         ))?;
     }

@@ -67,6 +67,10 @@ async fn perform(Cli { backend, action }: Cli) -> Result<u8> {
         Action::Migrate(args) => signals::unless_interrupted(snapshots::migrate(&backend, args)).await,
         Action::Diff(args) => snapshots::diff(&backend, args).await,
         Action::Images(args) => signals::unless_interrupted(images::images(&backend, args)).await,
+        #[cfg(target_os = "linux")]
+        Action::Kernel { package } => {
+            print::line(sandkit::Firecracker::prepare_kernel(package, sandkit::driver::Home::from_env()?).await?)
+        }
         Action::Doctor(format) => doctor::doctor(&backend, &format).await,
         Action::Conformance(args) => conformance::conformance(&backend, args).await,
         Action::Completions { shell } => {

@@ -25,6 +25,7 @@ fn help() {
         "migrate",
         "diff",
         "images",
+        "kernel",
         "doctor",
         "conformance",
         "completions",
@@ -81,6 +82,9 @@ fn errors() {
         "snapshot bubblewrap-0123456789abcdef --kind disk",
         "snapshots rm bubblewrap-0123456789abcdef",
         "migrate bubblewrap-0123456789abcdef --to nope",
+        "kernel text.tar",
+        "run --backend firecracker?cpu_check=maybe -- true",
+        "conformance --scale 0",
         "cp a b",
         "conformance no-such-check",
     ]

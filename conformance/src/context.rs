@@ -136,6 +136,20 @@ impl Context {
         self.backend().capabilities().supports(capability)
     }
 
+    /// A time limit, at the suite's scale.
+    pub(crate) fn longer(&self, limit: Duration) -> Duration {
+        limit.saturating_mul(self.suite.scale.get())
+    }
+
+    pub(crate) fn seconds(&self, seconds: u64) -> Duration {
+        self.longer(Duration::from_secs(seconds))
+    }
+
+    /// A size or a number of rounds, at the suite's scale. Below `least`, the check would prove less.
+    pub(crate) fn fewer(&self, usual: usize, least: usize) -> usize {
+        (usual / self.suite.scale.get() as usize).max(least)
+    }
+
     /// The default spec, labelled where the backend can.
     pub(crate) fn spec(&self) -> Spec {
         self.labelled(self.suite.image.as_ref().map_or_else(Spec::new, Spec::image))
@@ -208,7 +222,7 @@ impl Context {
     }
 
     pub(crate) async fn soon<T>(&self, what: &str, work: impl Future<Output = T>) -> Checked<T> {
-        let patience = self.suite.patience;
+        let patience = self.longer(self.suite.patience);
         tokio::time::timeout(patience, work).await.map_err(|_| Stop::Failed(format!("waited {patience:?} for {what}")))
     }
 

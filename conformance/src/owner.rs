@@ -54,8 +54,11 @@ pub(crate) async fn play_if_asked(suite: &Suite) {
     let holding = async {
         let mut context = Context::new(suite.clone())?;
         context.run_id = role.trim_end_matches(" detached").to_owned();
-        let spec =
-            if context.run_id == role { context.spec() } else { context.spec().detached().lifetime(DETACHED_LIFETIME) };
+        let spec = if context.run_id == role {
+            context.spec()
+        } else {
+            context.spec().detached().lifetime(context.longer(DETACHED_LIFETIME))
+        };
         for sandbox in futures_util::future::try_join_all((0..SANDBOXES).map(|_| context.spawn(spec.clone()))).await? {
             sandbox.exec(Command::shell("sleep 600 &")).await?;
         }

@@ -33,6 +33,8 @@ pub struct CheckResult {
 pub struct Report {
     /// The backend's name.
     pub backend: String,
+    /// The suite's [scale](crate::Suite::scale).
+    pub scale: u32,
     /// How many checks passed.
     pub passed: usize,
     /// How many failed.
@@ -44,17 +46,18 @@ pub struct Report {
 }
 
 impl Report {
-    pub(crate) fn new(backend: &str, mut checks: Vec<CheckResult>) -> Self {
+    pub(crate) fn new(backend: &str, scale: u32, mut checks: Vec<CheckResult>) -> Self {
         checks.sort_by(|a, b| a.name.cmp(&b.name));
         let count = |verdict| checks.iter().filter(|check| check.result == verdict).count();
         let (passed, failed, skipped) = (count(Verdict::Passed), count(Verdict::Failed), count(Verdict::Skipped));
-        Self { backend: backend.to_owned(), passed, failed, skipped, checks }
+        Self { backend: backend.to_owned(), scale, passed, failed, skipped, checks }
     }
 
     /// The report for a backend that was asked for and could not be opened: one failure.
     pub fn absent(backend: &str, cause: &sandkit_core::Error) -> Self {
         Self::new(
             backend,
+            1,
             vec![CheckResult { name: "open".into(), result: Verdict::Failed, reason: Some(cause.to_string()) }],
         )
     }

@@ -1,5 +1,6 @@
 //! Chooses checks and runs them.
 
+use std::num::NonZeroU32;
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
@@ -18,6 +19,7 @@ pub struct Suite {
     pub(crate) backend: Backend,
     pub(crate) image: Option<String>,
     pub(crate) patience: Duration,
+    pub(crate) scale: NonZeroU32,
     pub(crate) can_rerun: bool,
     pub(crate) required: Vec<Capability>,
     filter: String,
@@ -30,6 +32,7 @@ impl Suite {
             backend,
             image: None,
             patience: Duration::from_secs(30),
+            scale: NonZeroU32::MIN,
             can_rerun: false,
             required: Vec::new(),
             filter: String::new(),
@@ -65,6 +68,14 @@ impl Suite {
         self
     }
 
+    /// Suits a host that is this many times slower, such as an emulated one. It multiplies every
+    /// time limit, and divides data sizes and rounds as far as each check still means the same.
+    #[must_use]
+    pub fn scale(mut self, scale: NonZeroU32) -> Self {
+        self.scale = scale;
+        self
+    }
+
     /// Promises that this program, started again with the same arguments, reaches [`run`](Self::run)
     /// on the same suite. The checks on an owner's death use such a copy as the owner, and are
     /// skipped without this.
@@ -86,7 +97,11 @@ impl Suite {
                 .with_fix(format!("the groups are {}", groups.join(", "))));
         }
         let results = stream::iter(chosen).map(|check| self.run_one(check)).buffer_unordered(AT_ONCE);
-        Ok(Report::new(self.backend.name(), results.inspect(|result| progress(result)).collect().await))
+        Ok(Report::new(
+            self.backend.name(),
+            self.scale.get(),
+            results.inspect(|result| progress(result)).collect().await,
+        ))
     }
 
     pub(crate) async fn run_one(&self, check: Check) -> CheckResult {
@@ -103,7 +118,7 @@ impl Suite {
             return Err(Stop::Skipped(format!("the backend does not declare `{absent}` here")));
         }
         let context = Context::new(self.clone())?;
-        let limit = self.patience.saturating_mul(20);
+        let limit = context.longer(self.patience).saturating_mul(20);
         // A task of its own, so that a panic in a backend fails one check.
         let outcome = match tokio::spawn(tokio::time::timeout(limit, (check.run)(context.clone()))).await {
             Ok(Ok(outcome)) => outcome,

@@ -9,6 +9,7 @@
 pub mod accounts;
 pub mod boot;
 pub mod layer;
+pub mod machine;
 pub mod plan;
 pub mod wire;
 
@@ -29,6 +30,7 @@ pub fn main() -> std::process::ExitCode {
         // Every process of the agent shows this word, so it is none that a workload would `pkill`.
         Some("kept") => agent::kept::run(),
         Some("tunnelled") => agent::tunnelled::run(),
+        Some("machine") => agent::machine::run(),
         Some("resident") => agent::resident::run(),
         Some("relay") => agent::resident::relay(),
         Some("keeper") => keeper::run(),

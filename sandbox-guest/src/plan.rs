@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::boot::Boot;
 use crate::layer::Restore;
+use crate::machine::Machine;
 use crate::wire::{Failure, Raw};
 
 /// The keeper's socket, in the sandbox's folder.
@@ -41,6 +42,8 @@ pub struct Plan {
     pub transport: Transport,
     /// How the runtime saves its memory, if it can.
     pub checkpoints: Option<Checkpoints>,
+    /// How to run the runtime, if that is a virtual machine's monitor.
+    pub machine: Option<Machine>,
     /// The agent's settings.
     pub boot: Boot,
     /// How long the sandbox may live.
@@ -56,6 +59,8 @@ pub enum Transport {
     TunnelOnStdin,
     /// The same, for a clone of a sandbox that used the other.
     TunnelOnStdout,
+    /// The keeper carries them all over vsock.
+    Vsock,
 }
 
 /// The commands around a checkpoint, which ends the runtime.
@@ -121,13 +126,19 @@ pub enum Content {
     Link(Raw, Raw),
     /// A hard link to this file, or else a copy of it.
     Copy(Raw, Raw),
+    /// A copy of this file that can be written, with its holes.
+    Duplicate(Raw, Raw),
 }
 
 impl Content {
     /// The same, inside `folder`.
     #[must_use]
     pub fn under(mut self, folder: &str) -> Self {
-        let (Self::Folder(name) | Self::File(name, _) | Self::Link(name, _) | Self::Copy(name, _)) = &mut self;
+        let (Self::Folder(name)
+        | Self::File(name, _)
+        | Self::Link(name, _)
+        | Self::Copy(name, _)
+        | Self::Duplicate(name, _)) = &mut self;
         name.0 = [folder.as_bytes(), b"/", &name.0].concat();
         self
     }
@@ -136,18 +147,27 @@ impl Content {
     #[cfg(target_os = "linux")]
     pub fn make_in(&self, folder: &std::path::Path) -> std::io::Result<()> {
         use std::fs;
-        let (Self::Folder(name) | Self::File(name, _) | Self::Link(name, _) | Self::Copy(name, _)) = self;
+        let (Self::Folder(name)
+        | Self::File(name, _)
+        | Self::Link(name, _)
+        | Self::Copy(name, _)
+        | Self::Duplicate(name, _)) = self;
         let path = folder.join(name.as_path());
         match self {
             Self::Folder(_) => fs::create_dir(&path),
             Self::File(_, text) => fs::write(&path, text),
+            Self::Duplicate(_, source) => std::fs::File::open(source.as_path())
+                .and_then(|source| crate::os::sparse::copy(&source, &path)?.collect()),
             Self::Link(_, target) => std::os::unix::fs::symlink(target.as_path(), &path),
-            Self::Copy(_, source) => {
-                fs::hard_link(source.as_path(), &path).or_else(|_| fs::copy(source.as_path(), &path).map(drop))
-            }
+            Self::Copy(_, source) => link_or_copy(source.as_path(), &path),
         }
         .map_err(crate::os::context(format!("cannot create {}", path.display())))
     }
+}
+
+#[cfg(target_os = "linux")]
+pub(crate) fn link_or_copy(source: &std::path::Path, target: &std::path::Path) -> std::io::Result<()> {
+    std::fs::hard_link(source, target).or_else(|_| std::fs::copy(source, target).map(drop))
 }
 
 /// A cgroup to make and join.

@@ -29,4 +29,5 @@ pub use local::{AGENT, Bind, Cgroups, Layout, LocalBackend, LocalRuntime, Start,
 pub use mounts::{HostMount, host_mounts, shared_memory};
 pub use program::GuestProgram;
 pub use record::{MemoryTerms, Record};
+pub use sandkit_image::{DiskTools, Form};
 pub use snapshots::{Restoring, SavedMemory, Snapshots};

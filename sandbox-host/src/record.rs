@@ -18,7 +18,7 @@ pub struct Record {
     key: Key,
     #[serde(flatten)]
     facts: Facts,
-    /// Where its files are, if this host holds them.
+    /// Where its files are, if this host can read them.
     pub disk: Option<Disk>,
     /// How its memory is saved, if it can be.
     pub memory: Option<MemoryTerms>,
@@ -29,10 +29,10 @@ pub struct Record {
 pub struct MemoryTerms {
     /// Names the runtime. No other can restore what it saves.
     pub runtime: String,
-    /// The agent's program in the sandbox's folder, which is saved too.
-    pub agent: String,
-    /// What it can save.
-    pub saves: Saves,
+    /// The agent's program in the sandbox's folder, if that has to be saved too.
+    pub agent: Option<String>,
+    /// What it can save, unless that is everything.
+    pub saves: Option<Saves>,
 }
 
 /// A sandbox's info as it is stored.

@@ -5,6 +5,7 @@
 mod config;
 mod credentials;
 mod digest;
+mod disk;
 mod failure;
 mod folder;
 mod layer;
@@ -19,8 +20,9 @@ mod unpack;
 
 pub use config::{Config, require_base};
 pub use credentials::Login;
+pub use disk::DiskTools;
 pub use links::resolve_links;
 pub use manifest::own_architecture;
 pub use registry::{refusal, with_retries};
 pub use source::{Local, Remote, Source};
-pub use store::{Freshness, Root, Store};
+pub use store::{Form, Freshness, Root, Store};

@@ -6,6 +6,7 @@
 //!           tags/HEX      the key of the root that a reference last meant
 //!           roots/KEY/    `files`, and `image.json`; a shared lock on `files` means "in use"
 //!           owned/KEY/    the same, where files keep the owners that the image gives them
+//!           disks/KEY/    the same, where `files` is an ext4 disk that has them in `/files`
 //! ```
 
 use std::fs::{self, File};
@@ -21,10 +22,10 @@ use crate::digest::Digest;
 use crate::failure::unusable;
 use crate::manifest::{Image, own_architecture};
 use crate::registry::{Pull, with_retries};
-use crate::unpack::{remove_tree, unpack};
-use crate::{Config, Local, Remote, Source, layout, require_base};
+use crate::unpack::{Unpacked, remove_tree, unpack};
+use crate::{Config, DiskTools, Local, Remote, Source, disk, layout, require_base};
 
-const ROOTS: [&str; 2] = ["roots", "owned"];
+const ROOTS: [&str; 3] = ["roots", "owned", "disks"];
 const FILES: &str = "files";
 const DESCRIPTION: &str = "image.json";
 
@@ -37,10 +38,21 @@ pub enum Freshness {
     Latest,
 }
 
+/// How a runtime takes an image.
+#[derive(Debug, Clone)]
+pub enum Form {
+    /// As a folder whose files are all this user's.
+    Folder,
+    /// As a folder whose files have their own owners, which needs root.
+    FolderWithOwners,
+    /// As a disk, whose files have their own owners.
+    Disk(DiskTools),
+}
+
 /// An unpacked image. It is not pruned while this lives.
 #[derive(Debug)]
 pub struct Root {
-    /// Its folder, which must not be changed.
+    /// Its folder or disk, which must not be changed.
     pub path: PathBuf,
     /// The reference that was asked for, or its absolute path.
     pub name: String,
@@ -76,30 +88,30 @@ impl Description {
 pub struct Store {
     home: Home,
     backend: &'static str,
-    keep_owners: bool,
+    form: Form,
 }
 
 /// The store's folder, with a lock that keeps a prune away.
 struct Opened {
     folder: PathBuf,
-    keep_owners: bool,
+    form: Form,
     _lock: File,
 }
 
 impl Store {
     /// The cache in `home`, for the use of `backend`. Nothing is made yet.
     pub fn new(home: Home, backend: &'static str) -> Self {
-        Self { home, backend, keep_owners: false }
+        Self { home, backend, form: Form::Folder }
     }
 
-    /// Has files keep the owners that the image gives them, which needs root. Otherwise this user owns them all.
+    /// Keeps images in `form`, and not as plain folders.
     #[must_use]
-    pub fn keeping_owners(self, keep_owners: bool) -> Self {
-        Self { keep_owners, ..self }
+    pub fn in_form(self, form: Form) -> Self {
+        Self { form, ..self }
     }
 
     async fn open(&self, lock: fn(&File) -> io::Result<()>) -> Result<Opened> {
-        let (home, keep_owners) = (self.home.clone(), self.keep_owners);
+        let (home, form) = (self.home.clone(), self.form.clone());
         blocking(move || {
             let folder = home.cache_folder("images-v1")?;
             let prepare = || {
@@ -107,7 +119,7 @@ impl Store {
                 let file = File::options().append(true).create(true).open(folder.join("lock"))?;
                 lock(&file).map(|()| file)
             };
-            Ok(Opened { _lock: prepare().map_err(failed_in(&folder))?, folder, keep_owners })
+            Ok(Opened { _lock: prepare().map_err(failed_in(&folder))?, folder, form })
         })
         .await
     }
@@ -218,7 +230,11 @@ impl Opened {
     }
 
     fn roots(&self) -> &'static str {
-        ROOTS[usize::from(self.keep_owners)]
+        match self.form {
+            Form::Folder => ROOTS[0],
+            Form::FolderWithOwners => ROOTS[1],
+            Form::Disk(_) => ROOTS[2],
+        }
     }
 
     fn own_entries(&self) -> Result<Vec<PathBuf>> {
@@ -272,19 +288,26 @@ impl Opened {
         // The work goes on if the caller leaves, so it holds both locks itself.
         let locks =
             (lock_beside(&entry).await.map_err(unusable(name))?, self._lock.try_clone().map_err(unusable(name))?);
-        let (name, progress, keep_owners) = (name.to_owned(), progress.clone(), self.keep_owners);
+        let (name, progress, form) = (name.to_owned(), progress.clone(), self.form.clone());
         blocking(move || {
             let _held = locks;
             let make = |scratch: &Path| {
                 let (image, made, step) =
                     (read(&scratch.join("members"))?, scratch.join("entry"), format!("unpacking {name}"));
-                let (size, layers) =
-                    unpack(&image.layers, &made.join(FILES), keep_owners, |done| progress.report(&step, done, None))?;
+                let tree = if let Form::Disk(_) = form { scratch.join("tree") } else { made.clone() };
+                let keep_owners = matches!(form, Form::FolderWithOwners);
+                let Unpacked { size, layer_digests, owners } =
+                    unpack(&image.layers, &tree.join(FILES), keep_owners, |done| progress.report(&step, done, None))?;
+                if let Form::Disk(tools) = &form {
+                    progress.report(format_args!("making a disk of {name}"), 0, None);
+                    fs::create_dir(&made)?;
+                    disk::write(tools, &tree, &owners, &made.join(FILES))?;
+                }
                 fs::write(
                     made.join(DESCRIPTION),
                     serde_json::to_vec(&Description {
                         name: shown,
-                        id: image.config.identity(&layers),
+                        id: image.config.identity(&layer_digests),
                         size,
                         config: image.config,
                     })?,

@@ -11,6 +11,7 @@ use std::path::{Component, Path, PathBuf};
 use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps, mknodat, utimensat};
 use tar::EntryType;
 
+use crate::disk::Owners;
 use crate::failure::invalid;
 use crate::layer::Layer;
 use crate::links::{resolve_links, under};
@@ -20,16 +21,24 @@ const OPAQUE: &[u8] = b".wh..wh..opq";
 /// Starts the name of a file that deletes its namesake from the layers below.
 const WHITEOUT: &[u8] = b".wh.";
 
-/// Makes `root`, and returns the bytes of its files and the digests of its layers. Devices and
-/// extended attributes are left out. Keeping owners needs root.
-pub(crate) fn unpack(
-    layers: &[Layer],
-    root: &Path,
-    keep_owners: bool,
-    progress: impl Fn(u64),
-) -> io::Result<(u64, Vec<String>)> {
+pub(crate) struct Unpacked {
+    /// The bytes of its files.
+    pub(crate) size: u64,
+    pub(crate) layer_digests: Vec<String>,
+    pub(crate) owners: Owners,
+}
+
+/// Makes `root`. Devices and extended attributes are left out. Keeping owners needs root.
+pub(crate) fn unpack(layers: &[Layer], root: &Path, keep_owners: bool, progress: impl Fn(u64)) -> io::Result<Unpacked> {
     make_folders(root)?;
-    let mut unpacker = Unpacker { root, keep_owners, folders: BTreeMap::new(), in_this_layer: HashSet::new(), size: 0 };
+    let mut unpacker = Unpacker {
+        root,
+        keep_owners,
+        owners: Owners::new(),
+        folders: BTreeMap::new(),
+        in_this_layer: HashSet::new(),
+        size: 0,
+    };
     let mut digests = Vec::new();
     for layer in layers {
         unpacker.in_this_layer.clear();
@@ -40,12 +49,14 @@ pub(crate) fn unpack(
         })?;
         digests.push(digest.to_string());
     }
-    Ok((unpacker.finish()?, digests))
+    unpacker.stamp_folders()?;
+    Ok(Unpacked { size: unpacker.size, layer_digests: digests, owners: unpacker.owners })
 }
 
 struct Unpacker<'a> {
     root: &'a Path,
     keep_owners: bool,
+    owners: Owners,
     /// Modes and times for the end, since a folder may shut out even its owner.
     folders: BTreeMap<PathBuf, (u32, u64)>,
     /// What a whiteout of the same layer must leave.
@@ -105,12 +116,18 @@ impl Unpacker<'_> {
         stamp(&path, (!kind.is_symlink()).then_some(mode), modified)
     }
 
-    fn give(&self, path: &Path, header: &tar::Header) -> io::Result<()> {
+    fn give(&mut self, path: &Path, header: &tar::Header) -> io::Result<()> {
         // Some tools leave the field blank for root.
         let id = |number: io::Result<u64>| {
             u32::try_from(number.unwrap_or(0)).map_err(|_| invalid("its owner is out of range"))
         };
-        if self.keep_owners { lchown(path, Some(id(header.uid())?), Some(id(header.gid())?)) } else { Ok(()) }
+        let (uid, gid) = (id(header.uid())?, id(header.gid())?);
+        if (uid, gid) == (0, 0) {
+            self.owners.remove(path)
+        } else {
+            self.owners.insert(path.to_owned(), (uid, gid))
+        };
+        if self.keep_owners { lchown(path, Some(uid), Some(gid)) } else { Ok(()) }
     }
 
     fn note_made(&mut self, path: &Path) {
@@ -137,13 +154,14 @@ impl Unpacker<'_> {
     fn remove(&mut self, path: &Path) -> io::Result<()> {
         if self.folders.contains_key(path) || path.is_dir() {
             self.folders.retain(|folder, _| !folder.starts_with(path));
+            self.owners.retain(|owned, _| !owned.starts_with(path));
         }
+        self.owners.remove(path);
         remove_tree(path)
     }
 
-    fn finish(self) -> io::Result<u64> {
-        self.folders.iter().rev().try_for_each(|(folder, (mode, modified))| stamp(folder, Some(*mode), *modified))?;
-        Ok(self.size)
+    fn stamp_folders(&self) -> io::Result<()> {
+        self.folders.iter().rev().try_for_each(|(folder, (mode, modified))| stamp(folder, Some(*mode), *modified))
     }
 }
 

@@ -21,6 +21,8 @@
 use std::sync::{LazyLock, PoisonError, RwLock};
 
 pub use sandkit_core::*;
+#[cfg(all(feature = "firecracker", target_os = "linux"))]
+pub use sandkit_firecracker::Firecracker;
 
 static REGISTRY: LazyLock<RwLock<Registry>> = LazyLock::new(|| RwLock::new(built_in()));
 
@@ -34,6 +36,8 @@ fn built_in() -> Registry {
     registry.register(sandkit_docker::Docker::new()).ok();
     #[cfg(all(feature = "gvisor", target_os = "linux"))]
     registry.register(sandkit_gvisor::Gvisor::new()).ok();
+    #[cfg(all(feature = "firecracker", target_os = "linux"))]
+    registry.register(sandkit_firecracker::Firecracker::new()).ok();
     registry
 }
 

@@ -18,13 +18,16 @@ pub(crate) fn test_image() -> String {
 pub(crate) struct Machine {
     folder: tempfile::TempDir,
     pub(crate) program: PathBuf,
+    pub(crate) home: PathBuf,
     has_sandboxes: Cell<bool>,
 }
 
 impl Machine {
     pub(crate) fn new() -> Self {
+        let folder = tempfile::tempdir().unwrap();
         Self {
-            folder: tempfile::tempdir().unwrap(),
+            home: folder.path().join("home"),
+            folder,
             program: env!("CARGO_BIN_EXE_sandkit").into(),
             has_sandboxes: false.into(),
         }
@@ -47,10 +50,7 @@ impl Machine {
     pub(crate) fn command(&self, words: &str, script: Option<&str>) -> Command {
         let mut command = Command::new(&self.program);
         command.args(words.split_whitespace()).args(script.into_iter().flat_map(|script| ["--", "sh", "-c", script]));
-        command
-            .current_dir(self.folder.path())
-            .env("SANDKIT_HOME", self.path("home"))
-            .env("SANDKIT_BACKEND", "bubblewrap");
+        command.current_dir(self.folder.path()).env("SANDKIT_HOME", &self.home).env("SANDKIT_BACKEND", "bubblewrap");
         command.env("DOCKER_CONFIG", self.path("docker"));
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         command
@@ -75,8 +75,8 @@ impl Machine {
     }
 
     pub(crate) fn sandbox_folders(&self) -> usize {
-        let count = |backend| self.path("home/state").join(backend).read_dir().map_or(0, Iterator::count);
-        count("bubblewrap") + count("gvisor")
+        let count = |backend| self.home.join("state").join(backend).read_dir().map_or(0, Iterator::count);
+        count("bubblewrap") + count("gvisor") + count("firecracker")
     }
 
     /// The one line that a run prints.
@@ -128,7 +128,7 @@ pub(crate) fn json(text: impl AsRef<[u8]>) -> serde_json::Value {
 pub(crate) fn host(machine: &Machine, line: &str) -> String {
     let mut shell = Command::new("sh");
     shell.args(["-ec", line]).current_dir(machine.path("")).env("DOCKER_CONFIG", machine.path("docker"));
-    let output = shell.env("SANDKIT_HOME", machine.path("home")).env("SANDKIT", &machine.program).output().unwrap();
+    let output = shell.env("SANDKIT_HOME", &machine.home).env("SANDKIT", &machine.program).output().unwrap();
     assert!(output.status.success(), "{line}: {output:?}");
     String::from_utf8(output.stdout).unwrap()
 }

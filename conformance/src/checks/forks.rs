@@ -46,11 +46,11 @@ async fn clones_have_the_time_and_their_own_randomness(cx: Context) -> Checked {
     let kind =
         if cx.supports(sandkit_core::Capability::MemorySnapshot) { SnapshotKind::Memory } else { SnapshotKind::Files };
     let snapshot = cx.snapshot(&all[0], kind).await?;
-    tokio::time::sleep(Duration::from_secs(4)).await;
+    tokio::time::sleep(cx.seconds(4)).await;
     let late = cx.restore(&snapshot).await?;
     let asked_at = SystemTime::now();
     let time = UNIX_EPOCH + Duration::from_secs(run(&late, "date +%s").await?.trim().parse()?);
-    let slack = Duration::from_secs(2);
+    let slack = cx.seconds(2);
     ensure(
         (asked_at - slack..SystemTime::now() + slack).contains(&time),
         format!("its clock says {time:?} at {asked_at:?}"),
@@ -96,7 +96,7 @@ async fn a_cancelled_fork_leaves_nothing(cx: Context) -> Checked {
     for millis in [0, 2, 5, 10, 20, 50, 100, 200, 400, 800] {
         // Detached, because nothing but the cancellation itself would end such a one.
         let forking = cx.fork(&source, 2, Fork::new().spec(Spec::new().detached()));
-        if let Ok(clones) = tokio::time::timeout(Duration::from_millis(millis), forking).await {
+        if let Ok(clones) = tokio::time::timeout(cx.longer(Duration::from_millis(millis)), forking).await {
             try_join_all(clones?.iter().map(|clone| clone.teardown())).await?;
         }
         cx.soon("the source to go on", run(&source, &format!("kill -0 {bystander}"))).await??;

@@ -103,17 +103,17 @@ async fn a_detached_one_outlives_its_handles(cx: Context) -> Checked {
 }
 
 async fn the_lifetime_ends_it(cx: Context) -> Checked {
-    let sandbox = cx.spawn(cx.spec().lifetime(Duration::from_secs(4))).await?;
+    let sandbox = cx.spawn(cx.spec().lifetime(cx.seconds(4))).await?;
     let error =
         refused(cx.soon("the lifetime to end", sandbox.exec(Command::shell("sleep 600"))).await?, ErrorKind::Gone)?;
     ensure(error.message().contains("lifetime"), format!("it does not name the cause: {error}"))
 }
 
 async fn the_lifetime_can_be_extended(cx: Context) -> Checked {
-    let sandbox = cx.spawn(cx.spec().lifetime(Duration::from_secs(5))).await?;
+    let sandbox = cx.spawn(cx.spec().lifetime(cx.seconds(5))).await?;
     let (before, asked_at) = (sandbox.info().await?.expires_at, SystemTime::now());
-    let extended = sandbox.extend_lifetime(Duration::from_secs(600)).await?;
-    ensure(extended >= asked_at + Duration::from_secs(590), format!("it ends at {extended:?}"))?;
+    let extended = sandbox.extend_lifetime(cx.seconds(600)).await?;
+    ensure(extended >= asked_at + cx.seconds(590), format!("it ends at {extended:?}"))?;
     equal(sandbox.extend_lifetime(Duration::from_secs(1)).await?, extended)?;
     tokio::time::sleep(before.duration_since(SystemTime::now()).unwrap_or_default() + Duration::from_secs(1)).await;
     equal((run(&sandbox, "echo ok").await?, sandbox.info().await?.expires_at), ("ok\n".into(), extended))
@@ -123,7 +123,8 @@ async fn a_cancelled_spawn_leaves_nothing(cx: Context) -> Checked {
     for millis in [0, 1, 2, 3, 5, 8, 12, 20, 50, 100, 200, 500] {
         // Detached, because nothing but the cancellation itself would end such a one.
         if let Ok(finished) =
-            tokio::time::timeout(Duration::from_millis(millis), cx.backend().spawn(cx.spec().detached())).await
+            tokio::time::timeout(cx.longer(Duration::from_millis(millis)), cx.backend().spawn(cx.spec().detached()))
+                .await
         {
             finished?.teardown().await?;
         }
@@ -163,7 +164,7 @@ async fn a_detached_one_outlives_its_owner_but_not_its_lifetime(cx: Context) -> 
     tokio::time::sleep(Duration::from_millis(500)).await;
     cx.backend().gc().await?;
     equal(cx.listed().await?.len(), owner::SANDBOXES)?;
-    tokio::time::sleep(owner::DETACHED_LIFETIME / 2).await;
+    tokio::time::sleep(cx.longer(owner::DETACHED_LIFETIME) / 2).await;
     expect_none_listed(&cx).await
 }
 

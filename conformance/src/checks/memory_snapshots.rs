@@ -93,7 +93,7 @@ async fn streams_resume_or_end_with_an_error(cx: Context) -> Checked {
     let mut sandbox = cx.sandbox().await?;
     let id = sandbox.start(Command::shell("while :; do seq 5000; sleep 0.1; done")).await?.id().clone();
     let mut offset = 0;
-    for _ in 0..20 {
+    for _ in 0..cx.fewer(20, 3) {
         let mut output = sandbox.process(id.clone()).output_from(offset);
         cx.soon("the output to resume", read_some(&mut output, 1)).await??;
         let snapshot = cx.snapshot(&sandbox, Memory).await?;
@@ -125,7 +125,7 @@ async fn other_calls_go_on_meanwhile(cx: Context) -> Checked {
     let (sandbox, saving) = (cx.sandbox().await?, AtomicBool::new(true));
     let bystander = format!("echo >>log; kill -0 {}", run(&sandbox, "sleep 600 & echo $!").await?);
     let save = async {
-        for _ in 0..10 {
+        for _ in 0..cx.fewer(10, 2) {
             cx.snapshot(&sandbox, Memory).await?;
         }
         saving.store(false, Ordering::Relaxed);

@@ -27,7 +27,7 @@ async fn bytes_are_exact_and_streams_apart(cx: Context) -> Checked {
 async fn short_output_is_never_lost(cx: Context) -> Checked {
     let sandbox = cx.sandbox().await?;
     let worker = async || {
-        for _ in 0..1250 {
+        for _ in 0..cx.fewer(1250, 10) {
             equal(run(&sandbox, "echo x").await?, "x\n")?;
         }
         Checked::Ok(())
@@ -49,13 +49,14 @@ async fn a_slow_reader_gets_the_end(cx: Context) -> Checked {
 
 async fn a_stalled_reader_holds_back_only_its_own_command(cx: Context) -> Checked {
     let sandbox = cx.sandbox().await?;
-    let (_, events) = sandbox.stream(Command::shell("head -c 100000000 /dev/zero; touch finished")).await?;
-    tokio::time::sleep(Duration::from_secs(1)).await;
+    let size = cx.fewer(100_000_000, 10_000_000);
+    let (_, events) = sandbox.stream(Command::shell(format!("head -c {size} /dev/zero; touch finished"))).await?;
+    tokio::time::sleep(cx.seconds(1)).await;
     ensure(
         !cx.soon("another call", holds(&sandbox, "test -e finished")).await??,
-        "100 MB were buffered for a reader that took none",
+        format!("{size} bytes were buffered for a reader that took none"),
     )?;
-    equal(read_rest(events).await?.0.len(), 100_000_000)
+    equal(read_rest(events).await?.0.len(), size)
 }
 
 async fn a_prompt_arrives_without_a_newline(cx: Context) -> Checked {
@@ -68,15 +69,19 @@ async fn a_prompt_arrives_without_a_newline(cx: Context) -> Checked {
 }
 
 async fn a_flood_keeps_its_head_and_tail(cx: Context) -> Checked {
-    let output =
-        cx.sandbox().await?.exec(Command::shell("echo first; head -c 2000000000 /dev/zero; echo last; exit 7")).await?;
+    let size = cx.fewer(2_000_000_000, 20_000_000);
+    let output = cx
+        .sandbox()
+        .await?
+        .exec(Command::shell(format!("echo first; head -c {size} /dev/zero; echo last; exit 7")))
+        .await?;
     ensure(
         output.stdout.starts_with(b"first\n") && output.stdout.ends_with(b"last\n"),
         "the head or the tail is missing",
     )?;
     equal(
         (output.outcome, output.stdout.len(), output.dropped_bytes()),
-        (Outcome::Exited(7), 8 << 20, 2_000_000_011 - (8 << 20)),
+        (Outcome::Exited(7), 8 << 20, size as u64 + 11 - (8 << 20)),
     )
 }
 
@@ -100,8 +105,8 @@ async fn stdin_is_empty_unless_supplied(cx: Context) -> Checked {
 }
 
 async fn large_input_arrives_whole(cx: Context) -> Checked {
-    let (sandbox, input) = (cx.sandbox().await?, sandkit_core::Bytes::from(noise(64 << 20)));
-    equal(succeeded(sandbox.exec(Command::shell("wc -c").stdin(input.clone())).await?)?, "67108864\n")?;
+    let (sandbox, input) = (cx.sandbox().await?, sandkit_core::Bytes::from(noise(cx.fewer(64 << 20, 4 << 20))));
+    equal(succeeded(sandbox.exec(Command::shell("wc -c").stdin(input.clone())).await?)?, format!("{}\n", input.len()))?;
     let (_, echoed) = sandbox.stream(Command::shell("cat").stdin(input.clone())).await?;
     ensure(read_rest(echoed).await?.0 == input, "`cat` gave back other bytes")?;
     let first = sandbox.exec(Command::shell("head -c 1").stdin(input.clone())).await?;

@@ -100,8 +100,7 @@ async fn a_paused_one_can_be_saved(cx: Context) -> Checked {
 }
 
 async fn a_paused_one_still_ends(cx: Context) -> Checked {
-    let (expiring, torn_down) =
-        tokio::try_join!(cx.spawn(cx.spec().lifetime(Duration::from_secs(6))), cx.spawn(cx.spec()))?;
+    let (expiring, torn_down) = tokio::try_join!(cx.spawn(cx.spec().lifetime(cx.seconds(6))), cx.spawn(cx.spec()))?;
     tokio::try_join!(expiring.pause(), torn_down.pause())?;
     cx.soon("the teardown", torn_down.teardown()).await??;
     cx.until("the lifetime to end", || async { Ok(expiring.info().await.is_err()) }).await?;

@@ -103,12 +103,13 @@ async fn another_client_lists_and_resumes(cx: Context) -> Checked {
 }
 
 async fn the_log_is_bounded_and_says_so(cx: Context) -> Checked {
-    let process = cx.sandbox().await?.start(Command::shell("head -c 100000000 /dev/zero; printf END")).await?;
+    let size = cx.fewer(100_000_000, 20_000_000) as u64;
+    let process = cx.sandbox().await?.start(Command::shell(format!("head -c {size} /dev/zero; printf END"))).await?;
     process.wait().await?;
     let mut output = process.output_from(0);
     let Some(Event::Skipped(skipped)) = output.next().await.transpose()? else {
         return Err(fail("it does not start with a gap"));
     };
     let (kept, _) = read_rest(output).await?;
-    equal((skipped + kept.len() as u64, kept.len() >= 512 << 10, kept.ends_with(b"END")), (100_000_003, true, true))
+    equal((skipped + kept.len() as u64, kept.len() >= 512 << 10, kept.ends_with(b"END")), (size + 3, true, true))
 }

@@ -1,7 +1,5 @@
 //! Shells that remember.
 
-use std::time::Duration;
-
 use sandkit_core::{Command, ErrorKind, Outcome, Shell};
 
 use crate::context::{Checked, Context, ensure, equal, refused, succeeded};
@@ -70,7 +68,7 @@ async fn strict_mode_and_here_documents_do_not_wedge_it(cx: Context) -> Checked 
 async fn it_survives_a_timeout(cx: Context) -> Checked {
     let session = cx.sandbox().await?.session().await?;
     succeeded(session.run("cd /tmp; kept=1").await?)?;
-    let slow = Command::shell("echo started; sleep 600").timeout(Duration::from_secs(2));
+    let slow = Command::shell("echo started; sleep 600").timeout(cx.seconds(2));
     let output = cx.soon("the timeout", session.exec(slow)).await??;
     equal((output.outcome, &*output.stdout_text()), (Outcome::TimedOut, "started\n"))?;
     equal(succeeded(session.run("echo $kept $PWD").await?)?, "1 /tmp\n")

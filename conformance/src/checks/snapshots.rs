@@ -172,7 +172,9 @@ async fn a_cancelled_one_leaves_nothing(cx: Context) -> Checked {
     run(&source, "head -c 20000000 /dev/urandom >large").await?;
     let mut finished = Vec::new();
     for millis in [0, 1, 2, 5, 10, 20, 50, 100, 300] {
-        if let Ok(taken) = tokio::time::timeout(Duration::from_millis(millis), cx.snapshot(&source, Files)).await {
+        if let Ok(taken) =
+            tokio::time::timeout(cx.longer(Duration::from_millis(millis)), cx.snapshot(&source, Files)).await
+        {
             finished.push(taken?.id);
         }
         equal(cx.soon("the sandbox to go on", run(&source, "echo ok")).await??, "ok\n")?;
@@ -180,14 +182,15 @@ async fn a_cancelled_one_leaves_nothing(cx: Context) -> Checked {
     cx.until("the cancelled ones to go", || async { Ok(cx.snapshots_of(&source).await? == finished) }).await
 }
 
-/// Longer than the 125 or so layers that an image can have.
+/// At full scale, longer than the 125 or so layers that an image can have.
 async fn a_long_chain_keeps_every_step(cx: Context) -> Checked {
     let mut sandbox = cx.sandbox().await?;
-    for step in 1..=150 {
+    let steps = cx.fewer(150, 10);
+    for step in 1..=steps {
         sandbox.files().write(step.to_string(), format!("{step}\n")).await?;
         let snapshot = cx.snapshot(&sandbox, Files).await?;
         (sandbox, ()) = tokio::try_join!(cx.restore(&snapshot), sandbox.teardown())?;
         cx.backend().delete_snapshot(&snapshot.id).await?;
     }
-    equal(run(&sandbox, "cat $(seq 150)").await?, run(&sandbox, "seq 150").await?)
+    equal(run(&sandbox, &format!("cat $(seq {steps})")).await?, run(&sandbox, &format!("seq {steps}")).await?)
 }

@@ -61,7 +61,7 @@ async fn input_ends(cx: Context) -> Checked {
 
 async fn the_end_of_the_output_is_kept(cx: Context) -> Checked {
     let sandbox = cx.sandbox().await?;
-    for _ in 0..20 {
+    for _ in 0..cx.fewer(20, 2) {
         let output = sandbox.exec(on_terminal("head -c 200000 /dev/zero; printf done")).await?;
         equal((output.stdout.len(), output.stdout.ends_with(b"done")), (200_004, true))?;
     }

@@ -39,17 +39,17 @@ pub(super) async fn expect_tree_dead(cx: &Context, sandbox: &Sandbox) -> Checked
 }
 
 async fn output_so_far_is_kept(cx: Context) -> Checked {
-    let command = Command::shell("echo one; echo two >&2; sleep 600").timeout(SHORT);
+    let command = Command::shell("echo one; echo two >&2; sleep 600").timeout(cx.longer(SHORT));
     let output = cx.soon("the timeout", cx.sandbox().await?.exec(command)).await??;
     equal((output.outcome, &*output.stdout_text(), &*output.stderr_text()), (Outcome::TimedOut, "one\n", "two\n"))?;
-    ensure(output.duration >= SHORT, format!("it was ended after only {:?}", output.duration))
+    ensure(output.duration >= cx.longer(SHORT), format!("it was ended after only {:?}", output.duration))
 }
 
 async fn the_whole_tree_dies_and_nothing_else(cx: Context) -> Checked {
     let sandbox = cx.sandbox().await?;
     let bystander = run(&sandbox, "sleep 600 & echo $!").await?;
     equal(
-        cx.soon("the timeout", sandbox.exec(Command::shell(STUBBORN_TREE).timeout(SHORT))).await??.outcome,
+        cx.soon("the timeout", sandbox.exec(Command::shell(STUBBORN_TREE).timeout(cx.longer(SHORT)))).await??.outcome,
         Outcome::TimedOut,
     )?;
     expect_tree_dead(&cx, &sandbox).await?;
@@ -79,7 +79,8 @@ async fn attacking_the_parent_gains_no_time(cx: Context) -> Checked {
         let attack = format!(
             "(until [ $(cat pids | wc -l) = 4 ]; do sleep 0.05; done; kill -{signal} $PPID) 2>/dev/null & {STUBBORN_TREE}"
         );
-        let output = cx.soon("the command to end", sandbox.exec(Command::shell(attack).timeout(SHORT))).await??;
+        let output =
+            cx.soon("the command to end", sandbox.exec(Command::shell(attack).timeout(cx.longer(SHORT)))).await??;
         ensure(!output.success(), format!("it is reported as a success after SIG{signal}"))?;
         expect_tree_dead(&cx, &sandbox).await?;
     }
@@ -87,19 +88,19 @@ async fn attacking_the_parent_gains_no_time(cx: Context) -> Checked {
 }
 
 async fn writing_input_is_covered(cx: Context) -> Checked {
-    let command = Command::shell("sleep 600").stdin(vec![0; 16 << 20]).timeout(SHORT);
+    let command = Command::shell("sleep 600").stdin(vec![0; 16 << 20]).timeout(cx.longer(SHORT));
     equal(cx.soon("the timeout", cx.sandbox().await?.exec(command)).await??.outcome, Outcome::TimedOut)
 }
 
 async fn a_stalled_reader_gains_no_time(cx: Context) -> Checked {
     let sandbox = cx.sandbox().await?;
-    let _unread = sandbox.stream(Command::shell("echo $$ >pid; exec yes").timeout(SHORT)).await?;
+    let _unread = sandbox.stream(Command::shell("echo $$ >pid; exec yes").timeout(cx.longer(SHORT))).await?;
     cx.until("the timeout", || holds(&sandbox, "[ -s pid ] && [ ! -e /proc/$(cat pid) ]")).await
 }
 
 async fn a_finished_command_leaves_its_children_alone(cx: Context) -> Checked {
     let sandbox = cx.sandbox().await?;
-    let output = sandbox.exec(Command::shell("sleep 600 & echo $! >pid").timeout(SHORT)).await?;
-    tokio::time::sleep(SHORT + Duration::from_millis(500)).await;
+    let output = sandbox.exec(Command::shell("sleep 600 & echo $! >pid").timeout(cx.longer(SHORT))).await?;
+    tokio::time::sleep(cx.longer(SHORT + Duration::from_millis(500))).await;
     equal((output.outcome, holds(&sandbox, "kill -0 $(cat pid)").await?), (Outcome::Exited(0), true))
 }

@@ -14,7 +14,7 @@ use crate::os::context;
 /// The host's own nodes, which a runtime without privileges can only bind.
 const DEVICES: [&str; 6] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
 
-pub(super) fn apply(confinement: Option<&Confinement>) -> io::Result<()> {
+pub(super) fn apply(confinement: Option<&Confinement>, retained: CapabilitySet) -> io::Result<()> {
     thread::set_name(c"sandkit-agent")?;
     crate::os::adopt_orphans()?;
     umask(Mode::from_raw_mode(0o022));
@@ -37,7 +37,11 @@ pub(super) fn apply(confinement: Option<&Confinement>) -> io::Result<()> {
         }
         thread::set_capabilities(
             None,
-            CapabilitySets { effective: kept, permitted: kept, inheritable: CapabilitySet::empty() },
+            CapabilitySets {
+                effective: kept | retained,
+                permitted: kept | retained,
+                inheritable: CapabilitySet::empty(),
+            },
         )?;
     }
     hide_from_workload()

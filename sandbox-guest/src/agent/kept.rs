@@ -9,7 +9,7 @@ use std::rc::Rc;
 use tokio::io::Interest;
 use tokio::net::UnixStream;
 
-use super::Agent;
+use super::{Agent, Surroundings};
 use crate::os::{self, parcel};
 
 pub(crate) fn run() -> io::Result<()> {
@@ -18,8 +18,7 @@ pub(crate) fn run() -> io::Result<()> {
     os::block_on(async {
         let agent = Agent::start(
             serde_json::from_slice(&greeting.body)?,
-            greeting.descriptors.pop().map(File::from),
-            None,
+            Surroundings { oom_counter: greeting.descriptors.pop().map(File::from), ..Surroundings::default() },
             Ok(()),
         )?;
         let readiness = os::watched(keeper.try_clone()?.into(), Interest::READABLE)?;

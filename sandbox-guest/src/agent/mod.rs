@@ -4,6 +4,7 @@ mod confine;
 mod files;
 mod halt;
 pub(crate) mod kept;
+pub(crate) mod machine;
 mod memory;
 mod preload;
 mod process;
@@ -25,6 +26,7 @@ pub(crate) use files::open_regular;
 use halt::Halt;
 use process::{OomWatch, Pens, Processes};
 use resident::Lease;
+use rustix::thread::CapabilitySet;
 use setup::Environment;
 pub(crate) use setup::make_tmp;
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -32,6 +34,7 @@ use tokio::sync::Notify;
 use tokio::task::spawn_local;
 
 use crate::boot::Boot;
+use crate::layer::Disk;
 use crate::os::context;
 use crate::wire::{
     Connection, Failure, FailureKind, Incoming, Key, MAX_DATA, Message, ProcessCall, Receiver, Request, Sender, splice,
@@ -49,18 +52,34 @@ struct Agent {
     lease: Option<Rc<Lease>>,
     answered: Rc<Notify>,
     started_at: SystemTime,
+    own_disk: Option<Disk>,
+}
+
+/// What differs between the places where the agent runs.
+struct Surroundings {
+    oom_counter: Option<File>,
+    lease: Option<Rc<Lease>>,
+    /// The sandbox's overlay, where only the agent can read it.
+    own_disk: Option<Disk>,
+    /// Capabilities that the agent keeps, and no command gets.
+    retained: CapabilitySet,
+}
+
+impl Default for Surroundings {
+    fn default() -> Self {
+        Self { oom_counter: None, lease: None, own_disk: None, retained: CapabilitySet::empty() }
+    }
 }
 
 impl Agent {
     /// `restored` is how applying the sandbox's layer went.
     fn start(
         boot: Boot,
-        oom_counter: Option<File>,
-        lease: Option<Rc<Lease>>,
+        Surroundings { oom_counter, lease, own_disk, retained }: Surroundings,
         restored: Result<(), Failure>,
     ) -> io::Result<Rc<Self>> {
         let (oom, pens) = (OomWatch::new(oom_counter), Pens::if_needed()?);
-        confine::apply(boot.confinement.as_ref()).map_err(context("cannot confine the sandbox"))?;
+        confine::apply(boot.confinement.as_ref(), retained).map_err(context("cannot confine the sandbox"))?;
         let limit = boot.confinement.as_ref().and_then(|confinement| confinement.process_limit);
         let (key, processes) = (boot.key, Processes::start(oom, pens, limit)?);
         let environment = restored.and_then(|()| Environment::prepare(boot));
@@ -74,6 +93,7 @@ impl Agent {
             lease,
             answered: memory::return_after_use(),
             started_at: SystemTime::now(),
+            own_disk,
         }))
     }
 
@@ -88,6 +108,7 @@ impl Agent {
             lease: None,
             answered: Rc::clone(&self.answered),
             started_at: self.started_at,
+            own_disk: self.own_disk.clone(),
         })
     }
 
@@ -149,6 +170,14 @@ impl Agent {
             Request::Pack => {
                 let _hold = self.halt.hold().await;
                 return saving::pack(environment()?.home(), self.started_at, sender, receiver).await;
+            }
+            Request::PackOwn(part) => {
+                let disk = self
+                    .own_disk
+                    .as_ref()
+                    .ok_or_else(|| Failure::new(FailureKind::Unsupported, "this agent has no disk of its own"))?;
+                let _hold = self.halt.hold().await;
+                return saving::pack_own(disk, part, environment()?.home(), sender, receiver).await;
             }
             Request::Exec(exec) => return self.processes.exec(exec, environment()?, sender).await,
             Request::Process { id, call } => return self.processes.find(id)?.perform(call, sender, receiver).await,

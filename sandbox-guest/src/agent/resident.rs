@@ -15,11 +15,9 @@ use std::time::{Duration, SystemTime};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::task::spawn_local;
 
-use super::{Agent, confine};
+use super::{Agent, Surroundings, confine, saving};
 use crate::boot::{EXPIRED, OWNER_GONE, Resident};
-use crate::layer::Restore;
 use crate::os::{self, Deadline};
-use crate::wire::{Failure, Raw};
 
 /// Abstract, so that no workload can delete it and no snapshot holds it.
 const SOCKET: &str = "sandkit-agent";
@@ -38,13 +36,15 @@ pub(crate) fn run() -> io::Result<()> {
     io::BufReader::with_capacity(1, &stdin).read_until(b'\n', &mut line)?;
     let Resident { boot, lifetime, memory_is_limited, restore, volumes } = serde_json::from_slice(&line)?;
     let deadline = Deadline::new(SystemTime::now() + lifetime);
-    let restored = restore.map_or(Ok(()), |restore| apply_from(&stdin, &restore, &volumes));
+    let restored = restore.map_or(Ok(()), |restore| saving::apply_from(&stdin, &restore, &volumes));
     let counter = OOM_COUNTERS.into_iter().filter(|_| memory_is_limited).find_map(|path| File::open(path).ok());
     let listener = StdListener::bind_addr(&SocketAddr::from_abstract_name(SOCKET)?)?;
     listener.set_nonblocking(true)?;
     os::block_on(async {
         let lease = Rc::new(Lease { deadline, detached: Cell::new(false) });
-        let agent = Agent::start(boot, counter, Some(Rc::clone(&lease)), restored)?;
+        let surroundings =
+            Surroundings { oom_counter: counter, lease: Some(Rc::clone(&lease)), ..Surroundings::default() };
+        let agent = Agent::start(boot, surroundings, restored)?;
         spawn_local(accept(UnixListener::from_std(listener)?, Rc::clone(&agent)));
         let (reader, writer) = os::streams(io::stdin(), io::stdout())?;
         let owner_gone = async {
@@ -59,17 +59,6 @@ pub(crate) fn run() -> io::Result<()> {
             () = lease.deadline.passed() => EXPIRED,
         })
     })
-}
-
-/// Reads the whole layer even if it fails, since the channel follows.
-fn apply_from(stdin: &File, restore: &Restore, volumes: &[Raw]) -> Result<(), Failure> {
-    let mut layer = io::Read::take(stdin, restore.length);
-    let applied = super::saving::mount_points().map_err(Failure::from).and_then(|mut mounted| {
-        mounted.retain(|point| !volumes.iter().any(|volume| volume.as_path() == point.as_path()));
-        crate::layer::apply(&mut layer, &restore.owners, &mounted)
-    });
-    io::copy(&mut layer, &mut io::sink())?;
-    applied
 }
 
 async fn accept(listener: UnixListener, agent: Rc<Agent>) {

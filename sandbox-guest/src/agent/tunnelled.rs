@@ -10,7 +10,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::{Agent, restorable};
+use super::{Agent, Surroundings, restorable};
 use crate::boot::{Boot, TMP_HOLDER};
 use crate::os::{self, parcel};
 
@@ -47,7 +47,7 @@ async fn serve_each_keeper(sockets: &Sockets) -> io::Result<()> {
         let boot: Boot = serde_json::from_slice(&greeting.body)?;
         let agent = match source {
             Some(source) => source.cloned(boot),
-            None => Agent::start(boot, None, None, Ok(()))?,
+            None => Agent::start(boot, Surroundings::default(), Ok(()))?,
         };
         let (reader, writer) = os::streams(socket, socket)?;
         Rc::clone(&agent).serve(reader, writer).await;

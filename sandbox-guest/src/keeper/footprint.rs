@@ -78,6 +78,7 @@ impl Footprint {
 
     /// The folder goes last, so that a later sweep can finish an interrupted removal.
     pub(super) fn remove(self) -> io::Result<()> {
+        super::straggler::kill(&self.path);
         // A list that is missing or cut short was never followed by a cgroup.
         let listed = fs::read(self.path.join(CGROUP_LIST)).unwrap_or_default();
         for cgroup in serde_json::from_slice::<Vec<Raw>>(&listed).unwrap_or_default() {

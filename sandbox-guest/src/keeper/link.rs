@@ -13,10 +13,9 @@ use tokio::net::UnixStream;
 use tokio::sync::{Mutex, OnceCell};
 
 use super::cord::Cord;
-use crate::boot::Boot;
 use crate::os::parcel;
 use crate::plan::{Plan, Transport};
-use crate::wire::{Connection, Item, Message, Request, splice};
+use crate::wire::{Connection, Item, Key, Message, Request, splice};
 
 pub(super) enum Link {
     Handover(Mutex<UnixStream>),
@@ -26,8 +25,9 @@ pub(super) enum Link {
 pub(super) struct Tunnel {
     pub(super) transport: Transport,
     cord: RefCell<Option<Cord>>,
-    /// The keeper's end of the cord, and the agent's settings, until they are first needed.
-    undialled: RefCell<Option<(DuplexStream, Boot)>>,
+    key: Key,
+    /// The keeper's end of the stream, and what to send ahead on it, until they are first needed.
+    undialled: RefCell<Option<(DuplexStream, Vec<u8>)>>,
     connection: OnceCell<Connection>,
 }
 
@@ -40,9 +40,27 @@ impl Link {
             return Ok((Self::Handover(Mutex::new(UnixStream::from_std(ours)?)), [stdio(theirs), Stdio::null()]));
         }
         let (cord, stream) = Cord::new();
-        let undialled = RefCell::new(Some((stream, plan.boot.clone())));
-        let tunnel = Tunnel { transport, cord: RefCell::new(Some(cord)), undialled, connection: OnceCell::new() };
+        let undialled = RefCell::new(Some((stream, parcel::wrap(&serde_json::to_vec(&plan.boot)?)?)));
+        let tunnel = Tunnel {
+            transport,
+            key: plan.boot.key,
+            cord: RefCell::new(Some(cord)),
+            undialled,
+            connection: OnceCell::new(),
+        };
         tunnel.streams().map(|streams| (Self::Tunnel(tunnel), streams))
+    }
+
+    /// For an agent that somebody else greets and carries `stream` to.
+    pub(super) fn over(stream: DuplexStream, key: Key) -> Self {
+        let undialled = RefCell::new(Some((stream, Vec::new())));
+        Self::Tunnel(Tunnel {
+            transport: Transport::Vsock,
+            key,
+            cord: RefCell::default(),
+            undialled,
+            connection: OnceCell::new(),
+        })
     }
 
     /// Sends the agent its settings. If that fails it never starts, and the runtime's own report says more.
@@ -95,12 +113,12 @@ impl Tunnel {
 
     async fn connection(&self) -> io::Result<&Connection> {
         let dial = async {
-            let (mut stream, boot) = self.undialled.take().ok_or(io::ErrorKind::NotConnected)?;
-            stream.write_all(&parcel::wrap(&serde_json::to_vec(&boot)?)?).await?;
+            let (mut stream, greeting) = self.undialled.take().ok_or(io::ErrorKind::NotConnected)?;
+            stream.write_all(&greeting).await?;
             let (reader, writer) = tokio::io::split(stream);
             // Each client judges for itself whether the agent is alive.
             let (connection, traffic) =
-                Connection::dial(reader, writer, boot.key, || async { true }).await.map_err(io::Error::other)?;
+                Connection::dial(reader, writer, self.key, || async { true }).await.map_err(io::Error::other)?;
             tokio::task::spawn_local(traffic);
             Ok(connection)
         };

@@ -3,15 +3,19 @@
 mod cord;
 mod footprint;
 mod link;
+mod machine;
 mod memory;
+mod monitor;
 mod root;
 mod runtime;
+mod straggler;
 mod supervisor;
 
 use std::cell::RefCell;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream as StdStream;
+use std::pin::Pin;
 use std::rc::Rc;
 use std::time::{Duration, SystemTime};
 
@@ -80,11 +84,17 @@ async fn keep(
     let _image = plan.image.as_ref().map(|image| hold(image.as_path())).transpose()?;
     footprint.build(plan)?;
     let listener = footprint.listen()?;
-    let (supervisor, (checkpoints, requests)) = (Supervisor::start(plan, layer)?, mpsc::unbounded_channel());
+    let (checkpoints, requests) = mpsc::unbounded_channel();
+    let (view, run): (_, Pin<Box<dyn Future<Output = io::Result<Ending>>>>) = match &plan.machine {
+        Some(machine) => machine::Driver::new(plan, machine)
+            .map(|driver| (Rc::clone(&driver.view), Box::pin(driver.run(layer, requests)) as _))?,
+        None => Supervisor::start(plan, layer)
+            .map(|supervisor| (Rc::clone(&supervisor.view), Box::pin(supervisor.run(requests)) as _))?,
+    };
     let keeper = Rc::new(Keeper {
         record: RefCell::default(),
         deadline: Deadline::new(SystemTime::now() + plan.lifetime),
-        runtime: Rc::clone(&supervisor.view),
+        runtime: view,
         checkpoints,
         watchers,
         teardown: Notify::new(),
@@ -92,14 +102,14 @@ async fn keep(
     lifeline.set_nonblocking(true)?;
     let lifeline = UnixStream::from_std(lifeline.try_clone()?)?;
     Ok(tokio::select! {
-           biased;
-    ending = supervisor.run(requests) => ending?,
-           () = keeper.owner_gone(lifeline) => Ending::OwnerGone,
-           () = keeper.deadline.passed() => Ending::Expired,
-           () = keeper.teardown.notified() => Ending::TornDown,
-           _ = terminate.recv() => Ending::TornDown,
-           ending = Rc::clone(&keeper).accept(listener) => ending,
-       })
+        biased;
+        ending = run => ending?,
+        () = keeper.owner_gone(lifeline) => Ending::OwnerGone,
+        () = keeper.deadline.passed() => Ending::Expired,
+        () = keeper.teardown.notified() => Ending::TornDown,
+        _ = terminate.recv() => Ending::TornDown,
+        ending = Rc::clone(&keeper).accept(listener) => ending,
+    })
 }
 
 fn hold(image: &std::path::Path) -> io::Result<std::fs::File> {

@@ -77,7 +77,7 @@ fn furnish(root: &Root) -> Result<(), Failure> {
 }
 
 /// Reads from an offset of its own, since other keepers may share the open file.
-struct Section(File, u64);
+pub(super) struct Section(pub(super) File, pub(super) u64);
 
 impl Read for Section {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {

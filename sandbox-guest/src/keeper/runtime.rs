@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
 
 use rustix::process::{WaitOptions, getpid, wait};
@@ -51,6 +52,15 @@ impl Running {
         Self::start(command)
     }
 
+    /// Starts a machine's monitor in `folder`. Its console counts as what it says.
+    pub(super) fn monitor(plan: &Plan, folder: &Path) -> io::Result<Self> {
+        let mut command = command(plan, &plan.argv)?;
+        command.current_dir(folder).stdin(Stdio::null());
+        // SAFETY: the closure makes one system call, and this program has a single thread.
+        unsafe { command.pre_exec(|| Ok(rustix::stdio::dup2_stdout(rustix::stdio::stderr())?)) };
+        Self::start(command)
+    }
+
     pub(super) fn control(plan: &Plan, argv: &[Raw]) -> io::Result<Self> {
         let mut command = command(plan, argv)?;
         command.stdin(Stdio::null()).stdout(Stdio::null());
@@ -62,6 +72,10 @@ impl Running {
         let failed = context(format!("cannot start {}", command.get_program().display()));
         let child = command.stderr(their_stderr).spawn().map_err(failed)?;
         Ok(Self { child, child_changed, stderr: Some(pipe::Receiver::from_owned_fd(stderr.into())?), said: Vec::new() })
+    }
+
+    pub(super) fn pid(&self) -> u32 {
+        self.child.id()
     }
 
     /// Waits for it to end, and returns what it said. Safe to cancel.
@@ -84,10 +98,15 @@ impl Running {
                 self.said.drain(REPORT_SIZE..self.said.len() - REPORT_SIZE);
             }
         };
+        (status, self.said())
+    }
+
+    /// What it has said so far.
+    pub(super) fn said(&mut self) -> String {
         let mut rest = [0; REPORT_SIZE];
         let length = self.stderr.as_ref().map_or(0, |stderr| rustix::io::read(stderr, &mut rest).unwrap_or(0));
         self.said.extend_from_slice(&rest[..length]);
-        (status, String::from_utf8_lossy(self.said.trim_ascii()).into_owned())
+        String::from_utf8_lossy(self.said.trim_ascii()).into_owned()
     }
 }
 

@@ -31,6 +31,12 @@ pub(super) struct View {
     pub(super) paused: Cell<bool>,
 }
 
+impl View {
+    pub(super) fn new(link: Link) -> Rc<Self> {
+        Rc::new(Self { link: RefCell::new(link.into()), halted: Cell::new(false), paused: Cell::new(false) })
+    }
+}
+
 pub(super) struct Supervisor<'a> {
     plan: &'a Plan,
     pub(super) view: Rc<View>,
@@ -43,8 +49,7 @@ impl<'a> Supervisor<'a> {
         let oom_counter = plan.oom_counter.as_ref().map(|path| File::open(path.as_path())).transpose()?;
         let (link, streams) = Link::new(plan, plan.transport)?;
         let runtime = Running::runtime(plan, &plan.argv, streams, layer)?;
-        let view = View { link: RefCell::new(link.into()), halted: Cell::new(false), paused: Cell::new(false) };
-        Ok(Self { plan, view: view.into(), runtime, oom_counter })
+        Ok(Self { plan, view: View::new(link), runtime, oom_counter })
     }
 
     fn link(&self) -> Rc<Link> {

@@ -14,7 +14,7 @@ mod survey;
 
 use serde::{Deserialize, Serialize};
 #[cfg(target_os = "linux")]
-pub(crate) use {apply::apply, pack::Packer, role::run};
+pub(crate) use {apply::apply, pack::Packer, role::run, survey::survey};
 
 use crate::plan::Content;
 use crate::wire::{Failure, Raw};

@@ -13,7 +13,7 @@ use crate::wire::{Failure, Raw};
 const MAX_PATH: usize = 4000;
 
 /// With `marks_are_known`, only a folder that the overlay marks as replaced can have lost entries unnoticed.
-pub(super) fn survey(disk: &Disk, marks_are_known: bool) -> Result<Vec<Candidate>, Failure> {
+pub(crate) fn survey(disk: &Disk, marks_are_known: bool) -> Result<Vec<Candidate>, Failure> {
     let (mut written, mut image) = (Tree::open(disk.written.as_path())?, Tree::open(disk.image.as_path())?);
     let mut candidates = Vec::new();
     let mut unvisited = vec![(PathBuf::from("/"), disk.skeleton.is_some() || !marks_are_known)];

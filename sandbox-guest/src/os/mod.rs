@@ -4,6 +4,7 @@ mod deadline;
 pub(crate) mod descendants;
 pub(crate) mod parcel;
 pub(crate) mod removal;
+pub(crate) mod sparse;
 
 use std::fs::File;
 use std::io;

@@ -37,6 +37,8 @@ pub enum Request {
     },
     /// The same, and then candidates follow on the stream, and are answered by a layer as data.
     Pack,
+    /// The same, from a disk that only the agent can read.
+    PackOwn(Part),
     /// Answered by the command's output. One that is not tied gets `Ready` first, once it has started.
     Exec(Exec),
     /// Something about the command with this id.
@@ -68,6 +70,13 @@ pub struct Exec {
     pub terminal: Option<WindowSize>,
     /// Whether closing the stream early kills the command's tree.
     pub tied: bool,
+}
+
+/// One side of an overlay.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub enum Part {
+    Changes,
+    Image,
 }
 
 /// What some runtimes can save, and others fail at.

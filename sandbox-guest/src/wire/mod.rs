@@ -6,6 +6,7 @@
 
 mod connection;
 mod frame;
+mod leg;
 mod message;
 mod raw;
 mod splice;
@@ -13,6 +14,7 @@ mod stream;
 
 pub use connection::{Connection, Incoming};
 pub use frame::{Decoder, Frame, Key, Kind, MAX_DATA};
+pub use leg::carry_leg;
 pub use message::*;
 pub use raw::Raw;
 pub use splice::splice;

@@ -8,7 +8,7 @@ use sandkit_core::driver::{LayerItem, SnapshotRequest, async_trait, blocking};
 use sandkit_core::{Difference, Error, ErrorKind, Result, SnapshotId, SnapshotInfo, SnapshotKind, Streamed};
 use sandkit_guest::layer::{Candidate, RUNTIME_FOLDERS};
 use sandkit_guest::plan::Transport;
-use sandkit_guest::wire::{Item, Message, Raw, Request};
+use sandkit_guest::wire::{Item, Message, Part, Raw, Request};
 
 use super::{AgentSandbox, Call};
 use crate::snapshots::{Index, compare};
@@ -24,7 +24,7 @@ pub trait Saver: Send + Sync {
     async fn changes(&self, agent: &AgentSandbox) -> Result<Changes>;
 
     /// What its image has at `paths`, as a layer.
-    async fn originals(&self, paths: Vec<Raw>) -> Result<Streamed<LayerItem>>;
+    async fn originals(&self, agent: &AgentSandbox, paths: Vec<Raw>) -> Result<Streamed<LayerItem>>;
 
     /// Stops it with its memory saved.
     async fn checkpoint(&self, _agent: &AgentSandbox) -> Result<Checkpoint> {
@@ -43,7 +43,7 @@ pub struct Changes {
 pub struct Checkpoint {
     pub(crate) files: Streamed<LayerItem>,
     pub(crate) folder: PathBuf,
-    pub(crate) agent: PathBuf,
+    pub(crate) agent: Option<PathBuf>,
     pub(crate) terms: MemoryTerms,
     pub(crate) transport: Transport,
     pub(crate) restored: BoxFuture<'static, Result<()>>,
@@ -78,6 +78,11 @@ impl AgentSandbox {
     /// Holds the workload, for a backend that learns what has changed and leaves the reading to the agent.
     pub async fn hold_to_pack(&self) -> Result<Held> {
         self.hold(&Request::Pack).await
+    }
+
+    /// Has an agent pack its changes, or these paths of its image, from a disk that only it can read.
+    pub(crate) async fn pack_own(&self, part: Part, paths: Vec<Raw>) -> Result<Changes> {
+        self.hold(&Request::PackOwn(part)).await?.pack(paths.into_iter().map(Candidate::Written).collect()).await
     }
 
     pub(crate) async fn hold(&self, request: &Request) -> Result<Held> {
@@ -122,7 +127,8 @@ impl AgentSandbox {
         let Changes { items, given } = saver.changes(self).await?;
         let now = Index::receive(items).await?;
         let image =
-            Index::receive(saver.originals(then.paths().chain(now.paths()).map(Raw::os).collect()).await?).await?;
+            Index::receive(saver.originals(self, then.paths().chain(now.paths()).map(Raw::os).collect()).await?)
+                .await?;
         let always = [Raw(info.workdir.as_bytes().to_vec()), Raw::os("/tmp"), Raw::os("/etc")];
         let given: Vec<_> = given.iter().chain(&always).map(|folder| folder.as_path().to_owned()).collect();
         blocking(move || Ok(compare(&image, &then, &now, &given))).await

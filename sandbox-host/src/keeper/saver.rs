@@ -8,7 +8,7 @@ use sandkit_core::driver::{LayerItem, async_trait};
 use sandkit_core::{Error, ErrorKind, Result, Streamed};
 use sandkit_guest::layer::{Disk, Job};
 use sandkit_guest::plan::{Answer, CHECKPOINT, Call, to_line};
-use sandkit_guest::wire::{MAX_DATA, Raw, Request};
+use sandkit_guest::wire::{MAX_DATA, Part, Raw, Request};
 use tokio::io::AsyncWriteExt;
 use tokio_util::io::ReaderStream;
 
@@ -18,13 +18,6 @@ use crate::client::{Changes, Checkpoint};
 use crate::{AgentSandbox, Launched, Saver, Snapshots, gone, layer_job_outcome};
 
 impl Kept {
-    fn disk(&self) -> Result<Disk> {
-        self.record
-            .disk
-            .clone()
-            .ok_or_else(|| Error::new(ErrorKind::Protocol, "the sandbox's record does not say where its files are"))
-    }
-
     async fn run(&self, job: &Job) -> Result<Streamed<LayerItem>> {
         let failed = |cause| Error::io("cannot read the sandbox's files", cause);
         let mut command = self.keepers.command_as_root("layer");
@@ -53,11 +46,11 @@ impl Kept {
             .boxed())
     }
 
-    async fn layer(&self, exact: bool) -> Result<Streamed<LayerItem>> {
+    async fn layer(&self, disk: Disk, exact: bool) -> Result<Streamed<LayerItem>> {
         let mounts = self.record.info(std::time::UNIX_EPOCH, false).mounts;
         let mounts = mounts.into_iter().map(|mount| Ok(LayerItem::LeftOut(mount.guest().clone())));
         let (layer, folder) =
-            (self.run(&Job::Changes { disk: self.disk()?, exact }).await?, Arc::<std::path::Path>::from(&*self.folder));
+            (self.run(&Job::Changes { disk, exact }).await?, Arc::<std::path::Path>::from(&*self.folder));
         // A sandbox that ends meanwhile takes its files along, and what was read is only a part.
         let still_there = async move {
             super::kept::ask(&folder, &Call::Status).await?.map(|_| stream::empty()).ok_or_else(|| gone(None))
@@ -73,16 +66,20 @@ impl Saver for Kept {
     }
 
     async fn changes(&self, agent: &AgentSandbox) -> Result<Changes> {
+        let Some(disk) = self.record.disk.clone() else { return agent.pack_own(Part::Changes, Vec::new()).await };
         let held = agent.hold(&Request::Hold { checkpoint: None }).await?;
-        let given = self.disk()?.mounted.into_iter().chain([held.home.clone()]).collect();
-        let items = self.layer(false).await?.inspect(move |_| {
+        let given = disk.mounted.iter().cloned().chain([held.home.clone()]).collect();
+        let items = self.layer(disk, false).await?.inspect(move |_| {
             let _until_the_end = &held;
         });
         Ok(Changes { items: items.boxed(), given })
     }
 
-    async fn originals(&self, paths: Vec<Raw>) -> Result<Streamed<LayerItem>> {
-        self.run(&Job::Originals { disk: self.disk()?, paths }).await
+    async fn originals(&self, agent: &AgentSandbox, paths: Vec<Raw>) -> Result<Streamed<LayerItem>> {
+        match self.record.disk.clone() {
+            Some(disk) => self.run(&Job::Originals { disk, paths }).await,
+            None => Ok(agent.pack_own(Part::Image, paths).await?.items),
+        }
     }
 
     async fn checkpoint(&self, agent: &AgentSandbox) -> Result<Checkpoint> {
@@ -91,7 +88,7 @@ impl Saver for Kept {
             Error::new(ErrorKind::Unsupported, "this sandbox was started where memory cannot be saved")
         })?;
         let held =
-            agent.hold(&Request::Hold { checkpoint: Some(terms.saves) }).await.map_err(|error| match error.kind() {
+            agent.hold(&Request::Hold { checkpoint: terms.saves }).await.map_err(|error| match error.kind() {
                 ErrorKind::Unsupported => {
                     error.with_fix("wait until it lets go, choose the kind `files`, or upgrade the runtime")
                 }
@@ -103,7 +100,10 @@ impl Saver for Kept {
             None => return Err(self.ending().await.unwrap_or_else(|| gone(None))),
             other => return Err(trouble(other)),
         };
-        let files = self.layer(true).await?;
+        let files = match self.record.disk.clone() {
+            Some(disk) => self.layer(disk, true).await?,
+            None => agent.pack_own(Part::Changes, Vec::new()).await?.items,
+        };
         let restored = async move {
             let _until_the_end = held;
             line.send(&()).await.ok();
@@ -112,7 +112,7 @@ impl Saver for Kept {
                 other => Err(trouble(other)),
             }
         };
-        let (folder, agent) = (self.folder.join(CHECKPOINT), self.folder.join(&terms.agent));
+        let (folder, agent) = (self.folder.join(CHECKPOINT), terms.agent.as_ref().map(|name| self.folder.join(name)));
         Ok(Checkpoint { files, folder, agent, terms, transport, restored: Box::pin(restored) })
     }
 }
@@ -120,7 +120,7 @@ impl Saver for Kept {
 fn trouble(answer: Option<Answer>) -> Error {
     let Some(Answer::Trouble { report, restarted }) = answer else { return gone(None) };
     let report = report.replace(char::is_control, " ");
-    let kind = if report.contains("no space left") { ErrorKind::StorageFull } else { ErrorKind::Other };
+    let kind = if report.to_lowercase().contains("no space left") { ErrorKind::StorageFull } else { ErrorKind::Other };
     let state = if restarted { "The sandbox has its files, and has lost its processes" } else { "The sandbox goes on" };
     Error::new(kind, format!("the runtime could not save its memory: {report}. {state}"))
         .with_fix("choose the kind `files`")

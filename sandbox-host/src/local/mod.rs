@@ -18,7 +18,7 @@ use sandkit_core::driver::{
 };
 use sandkit_core::{ByteSize, Error, GcReport, ImageInfo, PruneReport, Result, SandboxInfo, SnapshotInfo, Spec};
 use sandkit_guest::wire::Raw;
-use sandkit_image::{Freshness, Store, require_base};
+use sandkit_image::{Form, Freshness, Store, require_base};
 pub use start::Start;
 
 use crate::keeper::{Keepers, Launch};
@@ -31,8 +31,8 @@ pub trait LocalRuntime: Send + Sync + 'static {
     /// What it can do here.
     fn describe(&self, cgroups: &Cgroups) -> Description;
 
-    /// Whether files keep the owners that images and layers give them.
-    fn has_several_users(&self) -> bool;
+    /// How it takes an image. Only a folder can stand beside the image `host`.
+    fn image_form(&self) -> Form;
 
     /// The start of a command line that runs the rest as root of a user namespace, on a host that
     /// may allow those to this runtime alone.
@@ -42,6 +42,11 @@ pub trait LocalRuntime: Send + Sync + 'static {
 
     /// Plans a sandbox. Blocks.
     fn plan(&self, start: Start) -> Result<Launch>;
+
+    /// Removes what it has cached besides images. Blocks.
+    fn prune(&self) -> Result<()> {
+        Ok(())
+    }
 
     /// Turns a sandbox that ended while starting into the cause and the fix.
     fn diagnose(&self, error: Error) -> Error;
@@ -62,7 +67,7 @@ struct Site {
 impl<R: LocalRuntime> LocalBackend<R> {
     /// Prepares its folders in `home`. Blocks.
     pub fn new(runtime: R, home: Home) -> Result<Self> {
-        let store = Store::new(home.clone(), R::NAME).keeping_owners(runtime.has_several_users());
+        let store = Store::new(home.clone(), R::NAME).in_form(runtime.image_form());
         let keepers = Keepers::new(&home, R::NAME, runtime.namespace_lender())?;
         Ok(Self(runtime.into(), Site { keepers, cgroups: Cgroups::probe(), store, home }.into()))
     }
@@ -101,6 +106,10 @@ impl<R: LocalRuntime> BackendDriver for LocalBackend<R> {
     }
 
     async fn probe(&self, _: ProbeRequest) -> Result<Done> {
+        // There is no image to try it with.
+        if matches!(self.0.image_form(), Form::Disk(_)) {
+            return Ok(Done::new());
+        }
         self.spawn(SpawnRequest::new(Spec::new())).await?.driver.teardown(TeardownRequest::new()).await
     }
 
@@ -129,6 +138,8 @@ impl<R: LocalRuntime> BackendDriver for LocalBackend<R> {
     }
 
     async fn prune(&self, _: PruneRequest) -> Result<PruneReport> {
+        let runtime = Arc::clone(&self.0);
+        blocking(move || runtime.prune()).await?;
         self.1.store.prune(self.1.keepers.snapshots.images().await?).await.map(PruneReport::new)
     }
 

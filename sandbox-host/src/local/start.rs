@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use rustix::thread::CapabilitySet;
-use sandkit_core::{Error, ErrorKind, Result, SandboxId, SandboxInfo, Spec};
+use sandkit_core::{Error, ErrorKind, Mount, Result, SandboxId, SandboxInfo, Spec};
 use sandkit_guest::accounts::{self, Account};
 use sandkit_guest::boot::{Boot, Confinement};
 use sandkit_guest::layer::Disk;
@@ -13,7 +13,7 @@ use sandkit_guest::wire::Raw;
 
 use super::{Cgroups, Layout, Site, host_image, seccomp};
 use crate::keeper::Launch;
-use crate::{ROOT_CAPABILITIES, Record, Restoring, host_mounts};
+use crate::{MemoryTerms, ROOT_CAPABILITIES, Record, Restoring, SavedMemory, host_mounts};
 
 /// Folders in the sandbox's own folder.
 const ROOT: &str = "root";
@@ -76,6 +76,53 @@ impl<'a> Start<'a> {
             Error::new(ErrorKind::InvalidInput, format!("the image has no user `{}`", self.info.user))
                 .with_fix("name a user from the image's /etc/passwd, or give a uid")
         })
+    }
+
+    /// The saved processes to restore, if any. Refuses what they, and the kernel that holds them,
+    /// cannot be told.
+    pub fn take_memory(&mut self, terms: &MemoryTerms, has_fixed_cpus: bool) -> Result<Option<SavedMemory>> {
+        let Some(memory) = self.restoring.as_mut().and_then(|restoring| restoring.memory.take()) else {
+            return Ok(None);
+        };
+        let refuse = |message: String, fix: &str| {
+            Err(Error::new(ErrorKind::Unsupported, message).with_fix(format!("{fix}, or set `files_only`")))
+        };
+        if memory.terms.runtime != terms.runtime {
+            return refuse(
+                format!("the memory was saved by {}, and this is {}", memory.terms.runtime, terms.runtime),
+                "use that one",
+            );
+        }
+        let (then, now) = (&memory.source, &self.info);
+        let places = |info: &SandboxInfo| {
+            let place = |mount: &Mount| format!("{}{}", mount.guest(), if mount.is_writable() { ":rw" } else { "" });
+            info.mounts.iter().map(place).collect::<Vec<_>>().join(", ")
+        };
+        if places(then) != places(now) {
+            let message = format!(
+                "saved processes need the mounts that they had, [{}], and the spec has [{}]",
+                places(then),
+                places(now)
+            );
+            return refuse(message, "give those mounts");
+        }
+        let changed = [
+            ("memory", then.limits.memory != now.limits.memory),
+            ("pids", then.limits.pids != now.limits.pids),
+            ("cpus", then.limits.cpus != now.limits.cpus && has_fixed_cpus),
+            ("disk", then.limits.disk != now.limits.disk),
+            ("allow_privilege_escalation", then.privilege_escalation != now.privilege_escalation),
+            ("flatten_owners", self.spec.flattens_owners()),
+        ];
+        match changed.into_iter().find(|(_, changed)| *changed) {
+            Some((option, _)) => refuse(format!("`{option}` cannot change under saved processes"), "leave it out"),
+            None => Ok(Some(memory)),
+        }
+    }
+
+    /// The image as the cache holds it, unless that is `host`.
+    pub fn image(&self) -> Option<&Path> {
+        self.layout.lower.as_deref()
     }
 
     /// What the agent gives up, keeping root's usual capabilities. With `own_kernel`, it guards
@@ -149,6 +196,7 @@ impl<'a> Start<'a> {
             argv,
             transport: Transport::Handover,
             checkpoints: None,
+            machine: None,
             boot: Boot { confinement: Some(confinement), ..record.boot(self.env) },
             lifetime: self.spec.get_lifetime(),
         };

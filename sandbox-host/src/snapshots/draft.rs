@@ -100,21 +100,23 @@ impl Draft {
     pub(crate) async fn with_memory(
         self,
         checkpoint: PathBuf,
-        agent: PathBuf,
+        agent: Option<PathBuf>,
         terms: MemoryTerms,
         transport: Transport,
     ) -> Result<Self> {
         self.step(move |draft| {
-            let (folder, mut files) = (draft.folder.join(MEMORY), Vec::new());
+            let (folder, mut files, mut room) = (draft.folder.join(MEMORY), Vec::new(), 0);
             fs::create_dir(&folder)?;
-            for source in checkpoint.read_dir()?.map(|entry| entry.map(|entry| entry.path())).chain([Ok(agent)]) {
+            for source in checkpoint.read_dir()?.map(|entry| entry.map(|entry| entry.path())).chain(agent.map(Ok)) {
                 let source = source?;
                 let name = source.file_name().unwrap_or_default().to_string_lossy().into_owned();
                 fs::hard_link(&source, folder.join(&name))
                     .or_else(|_| fs::copy(&source, folder.join(&name)).map(drop))?;
-                files.push((name, source.metadata()?.len()));
+                let found = source.metadata()?;
+                room += room_taken(&found);
+                files.push((name, found.len()));
             }
-            draft.description.memory = Some(Memory { terms, transport, files });
+            draft.description.memory = Some(Memory { terms, transport, files, room });
             Ok(())
         })
         .await
@@ -133,6 +135,14 @@ impl Draft {
         }
         Ok(draft.description.info(draft.id.clone()))
     }
+}
+
+/// Without its holes.
+fn room_taken(file: &fs::Metadata) -> u64 {
+    #[cfg(unix)]
+    return file.len().min(std::os::unix::fs::MetadataExt::blocks(file) * 512);
+    #[cfg(not(unix))]
+    file.len()
 }
 
 impl Drop for Draft {

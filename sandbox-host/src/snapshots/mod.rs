@@ -55,13 +55,15 @@ struct Memory {
     transport: Transport,
     /// Each file's name and size.
     files: Vec<(String, u64)>,
+    /// What they take on disk.
+    room: u64,
 }
 
 impl Description {
     fn info(&self, id: SnapshotId) -> SnapshotInfo {
         let kind = if self.memory.is_some() { SnapshotKind::Memory } else { SnapshotKind::Files };
         let mut info = SnapshotInfo::new(id, kind, self.source.info(self.source_expires_at, false));
-        let memory: u64 = self.memory.iter().flat_map(|memory| &memory.files).map(|(_, size)| size).sum();
+        let memory = self.memory.as_ref().map_or(0, |memory| memory.room);
         (info.created_at, info.size, info.left_out) =
             (self.created_at, ByteSize::bytes(self.layer_size + memory), self.left_out.clone());
         info

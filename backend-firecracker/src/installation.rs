@@ -1,0 +1,145 @@
+//! What Firecracker needs of this host. Nothing here opens `/dev/kvm`.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use rustix::fs::{Access, access};
+use sandkit_core::driver::{Home, Settings};
+use sandkit_core::{ByteSize, Error, ErrorKind, Result};
+use sandkit_host::{DiskTools, find_program};
+
+use crate::kernel::Kernel;
+
+const INSTALL: &str = "put the release's `firecracker` and `jailer` on PATH, or name one: firecracker?program=PATH";
+
+#[derive(Debug)]
+pub(crate) struct Installation {
+    pub(crate) program: PathBuf,
+    pub(crate) version: String,
+    pub(crate) jailer: Option<PathBuf>,
+    pub(crate) kernel: Kernel,
+    pub(crate) tools: DiskTools,
+    pub(crate) default_memory: ByteSize,
+    pub(crate) home: Home,
+}
+
+fn missing(what: impl Into<String>, fix: &str) -> Error {
+    Error::new(ErrorKind::Unavailable, what).with_fix(fix)
+}
+
+impl Installation {
+    /// The error lists all that is missing.
+    pub(crate) fn find(settings: &Settings, home: &Home) -> Result<Self> {
+        let default_memory = settings.get("memory").map_or(Ok(ByteSize::gib(1)), str::parse)?;
+        let checks_cpu = match settings.get("cpu_check") {
+            None | Some("on") => true,
+            Some("off") => false,
+            Some(other) => {
+                return Err(Error::new(ErrorKind::InvalidInput, format!("`cpu_check` cannot be `{other}`"))
+                    .with_fix("use on or off"));
+            }
+        };
+        let cpu = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+        let kvm = if checks_cpu && cfg!(target_arch = "x86_64") { require_virtualisation(&cpu) } else { Ok(()) }
+            .and_then(|()| require_kvm());
+        let chosen = settings.get("program").map(str::to_owned).or(std::env::var("SANDKIT_FIRECRACKER").ok());
+        match (
+            kvm,
+            programs(chosen.as_deref(), settings.get("jailer")),
+            Kernel::find(settings.get("kernel"), home),
+            disk_tools(),
+        ) {
+            (Ok(()), Ok((program, version, jailer)), Ok(kernel), Ok(tools)) => {
+                Ok(Self { program, version, jailer, kernel, tools, default_memory, home: home.clone() })
+            }
+            (kvm, programs, kernel, tools) => {
+                let faults: Vec<_> =
+                    [kvm.err(), programs.err(), kernel.err(), tools.err()].into_iter().flatten().collect();
+                let joined =
+                    |part: fn(&Error) -> Option<&str>| faults.iter().filter_map(part).collect::<Vec<_>>().join("; ");
+                Err(missing(joined(|fault| Some(fault.message())), &joined(Error::fix)))
+            }
+        }
+    }
+}
+
+/// Some hosts have the device all the same, and may not survive its use.
+fn require_virtualisation(cpuinfo: &str) -> Result<()> {
+    let mut flags = cpuinfo.lines().filter(|line| line.starts_with("flags")).flat_map(str::split_whitespace);
+    if flags.any(|flag| flag == "vmx" || flag == "svm") {
+        return Ok(());
+    }
+    Err(missing(
+        "the CPU reports neither vmx nor svm",
+        "turn virtualisation on, in the firmware or for this virtual machine",
+    ))
+}
+
+fn require_kvm() -> Result<()> {
+    access("/dev/kvm", Access::READ_OK | Access::WRITE_OK).map_err(|cause| match cause {
+        rustix::io::Errno::NOENT => missing("there is no /dev/kvm", "load the module kvm_intel or kvm_amd"),
+        _ => missing("this user may not use /dev/kvm", "join the group `kvm`"),
+    })
+}
+
+fn programs(chosen: Option<&str>, jailer: Option<&str>) -> Result<(PathBuf, String, Option<PathBuf>)> {
+    let program =
+        find_program(chosen, "firecracker").ok_or_else(|| missing("there is no `firecracker` on PATH", INSTALL))?;
+    let cannot_run = |cause| missing(format!("cannot run {}: {cause}", program.display()), INSTALL);
+    // The jailer names its folder after the real file.
+    let real = program.canonicalize().map_err(cannot_run)?;
+    let said = Command::new(&real).arg("--version").output().map_err(cannot_run)?.stdout;
+    let version = String::from_utf8_lossy(&said)
+        .lines()
+        .next()
+        .filter(|line| line.starts_with("Firecracker v"))
+        .map(str::to_owned);
+    let version = version
+        .ok_or_else(|| missing(format!("{} does not report a version of Firecracker", program.display()), INSTALL))?;
+    let is_root = rustix::process::geteuid().is_root();
+    let jailer = match jailer {
+        Some("none") => None,
+        None if !is_root => None,
+        _ if !is_root => return Err(missing("the jailer needs root", "run as root, or leave `jailer` out")),
+        chosen => {
+            // A release names them `firecracker-VERSION-ARCH` and `jailer-VERSION-ARCH`.
+            let beside = real.with_file_name(real.file_name().unwrap_or_default().to_string_lossy().replacen(
+                "firecracker",
+                "jailer",
+                1,
+            ));
+            let found = Some(beside)
+                .filter(|beside| chosen.is_none() && *beside != real && beside.is_file())
+                .or_else(|| find_program(chosen, "jailer"));
+            let fix = "put it beside `firecracker`, or do without: firecracker?jailer=none";
+            Some(
+                found
+                    .filter(|jailer| jailer.is_file())
+                    .ok_or_else(|| missing("there is no `jailer`, which root must use", fix))?,
+            )
+        }
+    };
+    Ok((real, version, jailer))
+}
+
+fn disk_tools() -> Result<DiskTools> {
+    // An ordinary user's PATH lacks these folders.
+    let find = |name| {
+        let usual =
+            ["/usr/sbin", "/sbin"].into_iter().map(|folder| Path::new(folder).join(name)).find(|path| path.is_file());
+        find_program(None, name).or(usual).ok_or_else(|| missing(format!("there is no `{name}`"), "install e2fsprogs"))
+    };
+    Ok(DiskTools { mke2fs: find("mke2fs")?, debugfs: find("debugfs")? })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_cpus_own_flags_count() {
+        let cases =
+            ["flags\t: fpu svm sse", "flags\t: vmx", "flags\t: fpu svm_lock hypervisor", "model name\t: vmx", ""];
+        assert_eq!(cases.map(|cpu| require_virtualisation(cpu).is_ok()), [true, true, false, false, false]);
+    }
+}

@@ -1,0 +1,112 @@
+//! The Firecracker backend: a virtual machine for each sandbox, with the agent as its first process.
+//!
+//! Most programs reach it as `sandkit::open("firecracker")`.
+
+#![cfg(target_os = "linux")]
+
+mod api;
+mod installation;
+mod kernel;
+mod launch;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use installation::Installation;
+use sandkit_core::driver::{BackendDriver, BackendFactory, Description, Home, Settings, async_trait, blocking};
+use sandkit_core::{Capability, Error, ErrorKind, Isolation, Result};
+use sandkit_host::{Cgroups, Form, Launch, LocalBackend, LocalRuntime, Start, agent_capabilities};
+
+/// Opens the backend named `firecracker`.
+///
+/// | Setting | Meaning | Default |
+/// |---|---|---|
+/// | `program` | The `firecracker` to run | `SANDKIT_FIRECRACKER`, or the one on `PATH` |
+/// | `jailer` | The `jailer` to run it under, or `none` | As root, the one beside it |
+/// | `kernel` | An ELF kernel with its drivers built in, or a Debian package of one | The one last prepared |
+/// | `memory` | For a sandbox whose spec sets none | 1GiB |
+/// | `cpu_check` | `off` tries KVM on a CPU that reports no virtualisation | `on` |
+/// | `home` | The folder for state and caches | `SANDKIT_HOME`, or the XDG folders |
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct Firecracker;
+
+impl Firecracker {
+    /// The factory, for a [`Registry`](sandkit_core::Registry).
+    pub fn new() -> Self {
+        Self
+    }
+
+    /// Makes the kernel in a Debian package, or an ELF one, the default one in `home`, and returns its version.
+    pub async fn prepare_kernel(package: impl Into<PathBuf>, home: Home) -> Result<String> {
+        let package = package.into();
+        blocking(move || kernel::make_default(&package, &home)).await
+    }
+}
+
+#[async_trait]
+impl BackendFactory for Firecracker {
+    fn name(&self) -> &str {
+        Installation::NAME
+    }
+
+    fn settings(&self) -> &[&str] {
+        &["program", "jailer", "kernel", "memory", "cpu_check", "home"]
+    }
+
+    fn joins_auto(&self) -> bool {
+        true
+    }
+
+    async fn open(&self, settings: Settings) -> Result<Arc<dyn BackendDriver>> {
+        blocking(move || {
+            let home = settings.get("home").map_or_else(Home::from_env, Home::at)?;
+            Ok(Arc::new(LocalBackend::new(Installation::find(&settings, &home)?, home)?) as _)
+        })
+        .await
+    }
+}
+
+impl LocalRuntime for Installation {
+    const NAME: &'static str = "firecracker";
+
+    fn describe(&self, _: &Cgroups) -> Description {
+        use Capability::{
+            CpuLimit, DiskLimit, MemoryLimit, MemorySnapshot, Mounts, PrivilegeEscalation, ProcessLimit, SeveralUsers,
+        };
+        let own = [SeveralUsers, PrivilegeEscalation, MemorySnapshot, MemoryLimit, CpuLimit, ProcessLimit, DiskLimit];
+        let capabilities = own.into_iter().fold(agent_capabilities(), sandkit_core::Capabilities::with);
+        let capabilities =
+            capabilities.without(Mounts, "Firecracker shares no folder with its guest: upload the files");
+        let mut description = Description::new(Self::NAME, Isolation::VirtualMachine, capabilities);
+        let jailer = self.jailer.as_ref().map_or("not in use".into(), |jailer| jailer.display().to_string());
+        let runtime = format!("{} at {}", self.version, self.program.display());
+        let size = format!("1 vCPU, {} of memory and {} of disk", self.default_memory, launch::DEFAULT_DISK);
+        description.details =
+            [("runtime", runtime), ("default size", size), ("jailer", jailer), ("kernel", self.kernel.name.clone())]
+                .map(|(key, value)| (key.into(), value))
+                .into();
+        description
+    }
+
+    fn image_form(&self) -> Form {
+        Form::Disk(self.tools.clone())
+    }
+
+    fn plan(&self, start: Start) -> Result<Launch> {
+        launch::plan(self, start)
+    }
+
+    fn prune(&self) -> Result<()> {
+        let folder = self.home.cache_folder(launch::BOOTED)?;
+        std::fs::remove_dir_all(&folder)
+            .map_err(|cause| Error::io(format_args!("cannot remove {}", folder.display()), cause))
+    }
+
+    fn diagnose(&self, error: Error) -> Error {
+        if error.kind() != ErrorKind::Gone || error.fix().is_some() {
+            return error;
+        }
+        Error::new(ErrorKind::Other, format!("the virtual machine did not start: {}", error.message()))
+    }
+}
