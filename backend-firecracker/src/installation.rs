@@ -3,10 +3,10 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use rustix::fs::{Access, access};
+use rustix::fs::{Access, StatVfsMountFlags, access, statvfs};
 use sandkit_core::driver::{Home, Settings};
 use sandkit_core::{ByteSize, Error, ErrorKind, Result};
-use sandkit_host::{DiskTools, find_program};
+use sandkit_host::{DiskTools, LocalRuntime, find_program};
 
 use crate::kernel::Kernel;
 
@@ -16,8 +16,9 @@ const INSTALL: &str = "put the release's `firecracker` and `jailer` on PATH, or 
 pub(crate) struct Installation {
     pub(crate) program: PathBuf,
     pub(crate) version: String,
-    pub(crate) jailer: Option<PathBuf>,
-    pub(crate) kernel: Kernel,
+    /// These two may be missing, since a running sandbox needs neither.
+    pub(crate) jailer: Result<Option<PathBuf>>,
+    pub(crate) kernel: Result<Kernel>,
     pub(crate) tools: DiskTools,
     pub(crate) default_memory: ByteSize,
     pub(crate) home: Home,
@@ -43,24 +44,47 @@ impl Installation {
         let kvm = if checks_cpu && cfg!(target_arch = "x86_64") { require_virtualisation(&cpu) } else { Ok(()) }
             .and_then(|()| require_kvm());
         let chosen = settings.get("program").map(str::to_owned).or(std::env::var("SANDKIT_FIRECRACKER").ok());
-        match (
-            kvm,
-            programs(chosen.as_deref(), settings.get("jailer")),
-            Kernel::find(settings.get("kernel"), home),
-            disk_tools(),
-        ) {
-            (Ok(()), Ok((program, version, jailer)), Ok(kernel), Ok(tools)) => {
+        let program = program(chosen.as_deref());
+        let jailer = program.as_ref().map_or(Ok(None), |(path, _)| jailer(settings.get("jailer"), path));
+        let kernel = Kernel::find(settings.get("kernel"), home);
+        match (kvm, program, disk_tools()) {
+            (Ok(()), Ok((program, version)), Ok(tools)) => {
                 Ok(Self { program, version, jailer, kernel, tools, default_memory, home: home.clone() })
             }
-            (kvm, programs, kernel, tools) => {
-                let faults: Vec<_> =
-                    [kvm.err(), programs.err(), kernel.err(), tools.err()].into_iter().flatten().collect();
-                let joined =
-                    |part: fn(&Error) -> Option<&str>| faults.iter().filter_map(part).collect::<Vec<_>>().join("; ");
-                Err(missing(joined(|fault| Some(fault.message())), &joined(Error::fix)))
+            (kvm, program, tools) => {
+                Err(all_missing([kvm.err(), program.err(), jailer.err(), kernel.err(), tools.err()].iter().flatten()))
             }
         }
     }
+
+    /// Fails unless a new sandbox has all that it needs, in folders that will do.
+    pub(crate) fn require_ready(&self) -> Result<()> {
+        let ((jailer, kernel), state) = (self.for_starting()?, self.home.state_folder(Self::NAME)?);
+        let link = tempfile::Builder::new().make_in(&state, |link| std::fs::hard_link(kernel.program(), link));
+        if link.is_err_and(|cause| cause.kind() == std::io::ErrorKind::CrossesDevices) {
+            let fault = "the state and cache folders are on two file systems, so each start would copy the image";
+            return Err(missing(fault, "set SANDKIT_HOME"));
+        }
+        if jailer.is_some() && statvfs(&state).is_ok_and(|found| found.f_flag.contains(StatVfsMountFlags::NODEV)) {
+            let fault = format!("the jailer makes devices in {}, which is mounted `nodev`", state.display());
+            return Err(missing(fault, "set SANDKIT_HOME to another folder, or do without: firecracker?jailer=none"));
+        }
+        Ok(())
+    }
+
+    /// The jailer and the kernel, for a new sandbox.
+    pub(crate) fn for_starting(&self) -> Result<(Option<&Path>, &Kernel)> {
+        match (&self.jailer, &self.kernel) {
+            (Ok(jailer), Ok(kernel)) => Ok((jailer.as_deref(), kernel)),
+            (jailer, kernel) => Err(all_missing([jailer.as_ref().err(), kernel.as_ref().err()].into_iter().flatten())),
+        }
+    }
+}
+
+fn all_missing<'a>(faults: impl Iterator<Item = &'a Error>) -> Error {
+    let (causes, fixes): (Vec<_>, Vec<_>) =
+        faults.map(|fault| (fault.message(), fault.fix().unwrap_or_default())).unzip();
+    missing(causes.join("; "), &fixes.join("; "))
 }
 
 /// Some hosts have the device all the same, and may not survive its use.
@@ -82,7 +106,8 @@ fn require_kvm() -> Result<()> {
     })
 }
 
-fn programs(chosen: Option<&str>, jailer: Option<&str>) -> Result<(PathBuf, String, Option<PathBuf>)> {
+/// Its path and its version.
+fn program(chosen: Option<&str>) -> Result<(PathBuf, String)> {
     let program =
         find_program(chosen, "firecracker").ok_or_else(|| missing("there is no `firecracker` on PATH", INSTALL))?;
     let cannot_run = |cause| missing(format!("cannot run {}: {cause}", program.display()), INSTALL);
@@ -96,30 +121,24 @@ fn programs(chosen: Option<&str>, jailer: Option<&str>) -> Result<(PathBuf, Stri
         .map(str::to_owned);
     let version = version
         .ok_or_else(|| missing(format!("{} does not report a version of Firecracker", program.display()), INSTALL))?;
-    let is_root = rustix::process::geteuid().is_root();
-    let jailer = match jailer {
-        Some("none") => None,
-        None if !is_root => None,
-        _ if !is_root => return Err(missing("the jailer needs root", "run as root, or leave `jailer` out")),
-        chosen => {
-            // A release names them `firecracker-VERSION-ARCH` and `jailer-VERSION-ARCH`.
-            let beside = real.with_file_name(real.file_name().unwrap_or_default().to_string_lossy().replacen(
-                "firecracker",
-                "jailer",
-                1,
-            ));
-            let found = Some(beside)
-                .filter(|beside| chosen.is_none() && *beside != real && beside.is_file())
-                .or_else(|| find_program(chosen, "jailer"));
-            let fix = "put it beside `firecracker`, or do without: firecracker?jailer=none";
-            Some(
-                found
-                    .filter(|jailer| jailer.is_file())
-                    .ok_or_else(|| missing("there is no `jailer`, which root must use", fix))?,
-            )
-        }
-    };
-    Ok((real, version, jailer))
+    Ok((real, version))
+}
+
+fn jailer(chosen: Option<&str>, firecracker: &Path) -> Result<Option<PathBuf>> {
+    match (chosen, rustix::process::geteuid().is_root()) {
+        (Some("none"), _) | (None, false) => return Ok(None),
+        (Some(_), false) => return Err(missing("the jailer needs root", "run as root, or leave `jailer` out")),
+        (_, true) => {}
+    }
+    // A release names them `firecracker-VERSION-ARCH` and `jailer-VERSION-ARCH`.
+    let name = firecracker.file_name().unwrap_or_default().to_string_lossy().replacen("firecracker", "jailer", 1);
+    let beside = Some(firecracker.with_file_name(name)).filter(|beside| beside != firecracker && beside.is_file());
+    let found = beside.filter(|_| chosen.is_none()).or_else(|| find_program(chosen, "jailer"));
+    let fix = "put it beside `firecracker`, or do without: firecracker?jailer=none";
+    found
+        .filter(|jailer| jailer.is_file())
+        .map(Some)
+        .ok_or_else(|| missing("there is no `jailer`, which root must use", fix))
 }
 
 fn disk_tools() -> Result<DiskTools> {

@@ -11,7 +11,7 @@ use sandkit_host::{Launch, MemoryTerms, Start};
 
 use crate::api::{self, Size};
 use crate::installation::Installation;
-use crate::kernel::fingerprint;
+use crate::kernel::{Kernel, fingerprint};
 
 /// The cache of machines that have only booted.
 pub(crate) const BOOTED: &str = "booted-v1";
@@ -32,9 +32,14 @@ pub(crate) fn plan(installed: &Installation, mut start: Start) -> Result<Launch>
         Error::new(ErrorKind::Unsupported, "Firecracker has no default image, and cannot run `host`")
             .with_fix("name an image, such as python:3.12")
     })?;
+    let (jailer, kernel) = installed.for_starting()?;
     let terms = MemoryTerms { runtime: installed.version.clone(), agent: None, saves: None };
     let (saved, limits) = (start.take_memory(&terms, true)?, start.info.limits.clone());
-    let memory = limits.memory.unwrap_or(installed.default_memory);
+    // Saved processes stay in a machine of the size that they had.
+    let defaults =
+        saved.as_ref().map_or_else(|| defaults(installed, &limits), |saved| saved.source.default_limits.clone());
+    let memory = limits.memory.or(defaults.memory).unwrap_or(installed.default_memory);
+    start.info.default_limits = defaults;
     let (size, disk) = (size(&limits, memory)?, limits.disk.unwrap_or(DEFAULT_DISK));
 
     // As the jailer lays it out.
@@ -49,19 +54,20 @@ pub(crate) fn plan(installed: &Installation, mut start: Start) -> Result<Launch>
     if let Some(saved) = &saved {
         saved.files.iter().for_each(|(name, source)| link(name, source));
     } else {
-        let (initramfs, booted) = booted(installed, &image, size, disk)?;
+        let (initramfs, booted) = booted(installed, kernel, &image, size, disk)?;
         link(IMAGE_DISK, &image);
-        if booted.exists() {
+        if [STATE, MEMORY].iter().all(|name| booted.join(name).exists()) {
             [STATE, MEMORY].into_iter().for_each(|name| link(name, &booted.join(name)));
             cached = Some(Booted::Load(Raw::os(booted)));
         } else {
-            link(api::KERNEL, &installed.kernel.program());
+            // Its removal may have been cut short.
+            std::fs::remove_dir_all(&booted).ok();
+            link(api::KERNEL, &kernel.program());
             link(api::INITRAMFS, &initramfs);
             (calls, cached) = (api::boot(size), Some(Booted::KeepAs(Raw::os(booted))));
         }
     }
-    let owner =
-        installed.jailer.as_ref().map(|_| getrandom::u32().map(|random| FIRST_JAIL_USER + (random >> 4))).transpose();
+    let owner = jailer.map(|_| getrandom::u32().map(|random| FIRST_JAIL_USER + (random >> 4))).transpose();
     let owner =
         owner.map_err(|cause| Error::new(ErrorKind::Other, format!("the system gave no random bytes: {cause}")))?;
     let restore = start.root().restore.filter(|_| saved.is_none());
@@ -80,7 +86,7 @@ pub(crate) fn plan(installed: &Installation, mut start: Start) -> Result<Launch>
             restore,
         },
     };
-    let (argv, confinement) = (command_line(installed, &start.folder, owner), start.confinement(false)?);
+    let (argv, confinement) = (command_line(installed, &start.folder, jailer.zip(owner)), start.confinement(false)?);
     let mut launch = start.launch(argv, confinement)?;
     let plan = &mut launch.plan;
     (plan.contents, plan.transport, plan.machine) = (contents, Transport::Vsock, Some(machine));
@@ -88,6 +94,15 @@ pub(crate) fn plan(installed: &Installation, mut start: Start) -> Result<Launch>
     (plan.cgroups, plan.oom_counter) = (Vec::new(), None);
     (launch.record.disk, launch.record.memory) = (None, Some(terms));
     Ok(launch)
+}
+
+/// A machine always has a size, whatever the spec sets.
+fn defaults(installed: &Installation, set: &Limits) -> Limits {
+    let mut defaults = Limits::default();
+    defaults.memory = set.memory.is_none().then_some(installed.default_memory);
+    defaults.cpus = set.cpus.is_none().then_some(1.0);
+    defaults.disk = set.disk.is_none().then_some(DEFAULT_DISK);
+    defaults
 }
 
 fn size(limits: &Limits, memory: ByteSize) -> Result<Size> {
@@ -104,10 +119,16 @@ fn size(limits: &Limits, memory: ByteSize) -> Result<Size> {
 }
 
 /// The initramfs, and where a machine that has booted from it with these devices is kept.
-fn booted(installed: &Installation, image: &Path, size: Size, disk: ByteSize) -> Result<(PathBuf, PathBuf)> {
+fn booted(
+    installed: &Installation,
+    kernel: &Kernel,
+    image: &Path,
+    size: Size,
+    disk: ByteSize,
+) -> Result<(PathBuf, PathBuf)> {
     let cache = installed.home.cache_folder(BOOTED)?;
     let find = || {
-        let initramfs = installed.kernel.initramfs()?;
+        let initramfs = kernel.initramfs()?;
         // A saved machine suits only the CPU and the host kernel that it ran on.
         let host = std::fs::read_to_string("/proc/sys/kernel/osrelease")?;
         let cpu = std::fs::read_to_string("/proc/cpuinfo")?
@@ -153,13 +174,12 @@ fn cgroup_settings(limits: &Limits, memory: ByteSize) -> Vec<(String, String)> {
     settings.into_iter().filter_map(|(file, value)| Some((file.to_owned(), value?))).collect()
 }
 
-fn command_line(installed: &Installation, folder: &Path, owner: Option<u32>) -> Vec<Raw> {
+fn command_line(installed: &Installation, folder: &Path, jail: Option<(&Path, u32)>) -> Vec<Raw> {
     let mut argv = Vec::new();
-    match installed.jailer.as_ref().zip(owner.map(|id| id.to_string())) {
+    match jail.map(|(jailer, id)| (jailer, id.to_string())) {
         Some((jailer, id)) => {
             argv.extend(
-                [jailer.as_path(), "--exec-file".as_ref(), &installed.program, "--chroot-base-dir".as_ref(), folder]
-                    .map(Raw::os),
+                [jailer, "--exec-file".as_ref(), &installed.program, "--chroot-base-dir".as_ref(), folder].map(Raw::os),
             );
             argv.extend(["--id", JAIL_ID, "--uid", &id, "--gid", &id, "--"].map(Raw::os));
         }

@@ -79,18 +79,25 @@ impl LocalRuntime for Installation {
         let capabilities =
             capabilities.without(Mounts, "Firecracker shares no folder with its guest: upload the files");
         let mut description = Description::new(Self::NAME, Isolation::VirtualMachine, capabilities);
-        let jailer = self.jailer.as_ref().map_or("not in use".into(), |jailer| jailer.display().to_string());
-        let runtime = format!("{} at {}", self.version, self.program.display());
-        let size = format!("1 vCPU, {} of memory and {} of disk", self.default_memory, launch::DEFAULT_DISK);
-        description.details =
-            [("runtime", runtime), ("default size", size), ("jailer", jailer), ("kernel", self.kernel.name.clone())]
-                .map(|(key, value)| (key.into(), value))
-                .into();
+        let mut detail = |key: &str, value| description.details.insert(key.into(), value);
+        detail("runtime", format!("{} at {}", self.version, self.program.display()));
+        detail(
+            "default size",
+            format!("1 vCPU, {} of memory and {} of disk", self.default_memory, launch::DEFAULT_DISK),
+        );
+        if let Ok((jailer, kernel)) = self.for_starting() {
+            detail("jailer", jailer.map_or("not in use".into(), |jailer| jailer.display().to_string()));
+            detail("kernel", kernel.name.clone());
+        }
         description
     }
 
     fn image_form(&self) -> Form {
         Form::Disk(self.tools.clone())
+    }
+
+    fn can_start(&self) -> Result<()> {
+        self.require_ready()
     }
 
     fn plan(&self, start: Start) -> Result<Launch> {

@@ -106,6 +106,7 @@ fn describe(info: &SandboxInfo) -> Value {
         "workdir": info.workdir,
         "labels": info.labels,
         "limits": info.limits,
+        "default_limits": info.default_limits,
         "detached": info.detached,
     "paused": info.paused,
         "created_at": print::time(info.created_at),

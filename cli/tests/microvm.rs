@@ -47,7 +47,10 @@ fn it_declares_all_but_mounts_and_says_whether_it_is_jailed() {
         let absent: Vec<_> = said.lines().filter(|line| line.contains("cannot:")).collect();
         assert!(matches!(absent[..], [only] if only.contains("mounts")), "{said}");
         assert_eq!(said.contains("jailer: not in use"), !is_jailed, "{said}");
-        machine.create(&format!("--backend {backend} --image image.tar"));
+        let id = machine.create(&format!("--backend {backend} --image image.tar"));
+        let listed = json(machine.ok("ls --json --backend firecracker", None));
+        assert_eq!(listed[0]["default_limits"]["memory"], 128 << 20, "{listed}");
+        machine.ok(&format!("exec {id}"), Some("ulimit -n 100000 && ! (echo h >/proc/sysrq-trigger)"));
         assert_eq!(monitors(&machine)[0][1] != "0", is_jailed);
     }
 }

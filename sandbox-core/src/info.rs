@@ -30,8 +30,10 @@ pub struct SandboxInfo {
     pub mounts: Vec<Mount>,
     /// What its clones run first.
     pub after_restore: Option<String>,
-    /// Its limits.
+    /// The limits that its spec set, which its copies inherit.
     pub limits: Limits,
+    /// The backend's own, which are in force where the spec set none.
+    pub default_limits: Limits,
     /// Whether setuid programs can gain privileges.
     pub privilege_escalation: bool,
     /// Whether it outlives its owner.
@@ -61,6 +63,7 @@ impl SandboxInfo {
             shell: spec.get_shell().clone(),
             labels: spec.get_labels().clone(),
             limits: spec.get_limits(),
+            default_limits: Limits::default(),
             privilege_escalation: spec.allows_privilege_escalation(),
             detached: spec.is_detached(),
             created_at: now,

@@ -300,6 +300,7 @@ impl Opened {
                     unpack(&image.layers, &tree.join(FILES), keep_owners, |done| progress.report(&step, done, None))?;
                 if let Form::Disk(tools) = &form {
                     progress.report(format_args!("making a disk of {name}"), 0, None);
+                    disk::require_mount_points(&tree.join(FILES))?;
                     fs::create_dir(&made)?;
                     disk::write(tools, &tree, &owners, &made.join(FILES))?;
                 }

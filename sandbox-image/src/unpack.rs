@@ -101,7 +101,11 @@ impl Unpacker<'_> {
                 self.folders.insert(path.clone(), (mode, modified));
                 return make_folders(&path).and_then(|()| self.give(&path, entry.header()));
             }
-            EntryType::Link => return fs::hard_link(self.locate(&link()?)?, &path),
+            EntryType::Link => {
+                let original = self.locate(&link()?)?;
+                self.owners.extend(self.owners.get(&original).map(|owner| (path.clone(), *owner)));
+                return fs::hard_link(original, &path);
+            }
             EntryType::Char | EntryType::Block => return Ok(()),
             EntryType::Symlink => symlink(link()?, &path)?,
             EntryType::Fifo => mknodat(CWD, &path, FileType::Fifo, Mode::empty(), 0)?,

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use sandkit_core::driver::{Home, Reporter};
 use sandkit_core::{ErrorKind, Result};
-use sandkit_image::{Freshness, Root, Source, Store, own_architecture};
+use sandkit_image::{DiskTools, Form, Freshness, Root, Source, Store, own_architecture};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use tar::EntryType;
@@ -239,4 +239,33 @@ async fn a_folder_that_is_no_image_does_not_hide_a_reference() {
     assert!(matches!(Source::parse("src").await.unwrap(), Source::Remote(_)));
     assert!(matches!(Source::parse("./src").await.unwrap(), Source::Local(_)));
     assert_eq!(Source::parse("missing.tar").await.unwrap_err().kind(), ErrorKind::ImageNotFound);
+}
+
+#[tokio::test]
+async fn a_disk_has_the_images_owners_whatever_the_names() {
+    let (bench, quotes) = (Bench::new(), "\"".repeat(250));
+    let deep = format!("{quotes}/{quotes}/<2>/{quotes}/{quotes}/!a b");
+    let mut first = tar::Builder::new(Vec::new());
+    for (name, uid) in [(&*deep, 12), ("original", 34)] {
+        let mut header = tar::Header::new_gnu();
+        header.set_size(0);
+        header.set_mode(0);
+        header.set_uid(uid);
+        header.set_gid(56);
+        first.append_data(&mut header, name, &b""[..]).unwrap();
+    }
+    let layers = [first.into_inner().unwrap(), layer(&["link == original"]), layer(&[".wh.original"])];
+    bench.layout(&[bench.manifest(own_architecture(), &layers)]);
+    let tools = DiskTools { mke2fs: "/sbin/mke2fs".into(), debugfs: "/sbin/debugfs".into() };
+    let (store, name) = (bench.store().in_form(Form::Disk(tools)), bench.path("oci"));
+    let disk = store.root(name.to_str().unwrap(), Freshness::Cached, &Reporter::default()).await.unwrap();
+
+    let facts = |path: &str| {
+        let question = format!("stat \"/files/{}\"", path.replace('"', "\"\""));
+        let said =
+            std::process::Command::new("/sbin/debugfs").args(["-R", &question]).arg(&disk.path).output().unwrap();
+        let words: Vec<_> = std::str::from_utf8(&said.stdout).unwrap().split_whitespace().collect();
+        ["Mode:", "User:", "Group:"].map(|key| words[words.iter().position(|word| *word == key).unwrap() + 1]).join(" ")
+    };
+    assert_eq!([facts(&deep), facts("link")], ["0000 12 56", "0000 34 56"]);
 }

@@ -129,7 +129,11 @@ impl<'a> Driver<'a> {
         drop(guest);
         let scratch = self.plan.folder.as_path().join("booted");
         // Only a saving for later starts. Another keeper may have been quicker, or the disk be full.
-        if self.save(&scratch, false).await?.and_then(|()| fs::rename(&scratch, kept.as_path())).is_err() {
+        let publish = |()| {
+            [STATE, MEMORY].into_iter().try_for_each(|name| File::open(scratch.join(name))?.sync_all())?;
+            fs::rename(&scratch, kept.as_path())
+        };
+        if self.save(&scratch, false).await?.and_then(publish).is_err() {
             fs::remove_dir_all(scratch).ok();
         }
         self.reach_guest().await

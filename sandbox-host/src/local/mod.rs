@@ -40,6 +40,11 @@ pub trait LocalRuntime: Send + Sync + 'static {
         Vec::new()
     }
 
+    /// Fails if it can reach running sandboxes, and lacks something to start one. Blocks.
+    fn can_start(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// Plans a sandbox. Blocks.
     fn plan(&self, start: Start) -> Result<Launch>;
 
@@ -71,6 +76,11 @@ impl<R: LocalRuntime> LocalBackend<R> {
         let keepers = Keepers::new(&home, R::NAME, runtime.namespace_lender())?;
         Ok(Self(runtime.into(), Site { keepers, cgroups: Cgroups::probe(), store, home }.into()))
     }
+
+    async fn can_start(&self) -> Result<()> {
+        let runtime = Arc::clone(&self.0);
+        blocking(move || runtime.can_start()).await
+    }
 }
 
 /// The program that was chosen, or else the one of this name on `PATH`.
@@ -91,6 +101,7 @@ impl<R: LocalRuntime> BackendDriver for LocalBackend<R> {
     }
 
     async fn spawn(&self, SpawnRequest { spec, progress, .. }: SpawnRequest) -> Result<Opened> {
+        self.can_start().await?;
         let (runtime, site) = (Arc::clone(&self.0), Arc::clone(&self.1));
         let restoring = site.keepers.snapshots.restoring(&spec).await?;
         let layer = restoring.as_ref().map(|restoring| &restoring.layer);
@@ -108,7 +119,7 @@ impl<R: LocalRuntime> BackendDriver for LocalBackend<R> {
     async fn probe(&self, _: ProbeRequest) -> Result<Done> {
         // There is no image to try it with.
         if matches!(self.0.image_form(), Form::Disk(_)) {
-            return Ok(Done::new());
+            return self.can_start().await.map(|()| Done::new());
         }
         self.spawn(SpawnRequest::new(Spec::new())).await?.driver.teardown(TeardownRequest::new()).await
     }

@@ -40,6 +40,7 @@ fn serve() -> io::Result<()> {
     // A booted machine is kept for others at this point, so all that is particular comes after it.
     let (keeper, arrival) = listener.accept_keeper()?;
     let arrival = arrival.ok_or(io::ErrorKind::InvalidData)?;
+    listener.wait_without_limit()?;
     setup::catch_up(&arrival)?;
     // So that the workload sees no thread of the kernel's.
     // SAFETY: only `CLONE_FILES` can make this unsound.
@@ -75,9 +76,10 @@ fn run_agent(listener: &Listener, mut keeper: File, arrival: Arrival) -> io::Res
                     break arrival;
                 }
             };
+            // First, since the workload goes on as soon as the old keeper's stream ends.
+            setup::catch_up(&arrival)?;
             drop(stream);
             serving.await?;
-            setup::catch_up(&arrival)?;
             agent = agent.cloned(arrival.boot);
         }
     })

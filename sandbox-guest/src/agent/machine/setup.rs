@@ -10,6 +10,7 @@ use std::sync::OnceLock;
 use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
 use rustix::mount::{MountFlags, mount, mount_move};
 use rustix::net::{AddressFamily, SocketType};
+use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::time::{ClockId, clock_settime};
 
 use crate::layer::{Disk, RUNTIME_FOLDERS};
@@ -26,6 +27,7 @@ const LINKS: [(&str, &str); 5] = [
     ("stderr", "/proc/self/fd/2"),
     ("ptmx", "pts/ptmx"),
 ];
+const MAX_OPEN_FILES: u64 = 1 << 20;
 const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
 const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
 
@@ -106,9 +108,15 @@ pub(super) fn furnish(furnishing: &Furnishing) -> io::Result<(Disk, Option<File>
     mount_new("proc", "/proc", "proc", plain, c"")?;
     // Or a request for more than this small machine has would fail, where other backends kill at the limit.
     fs::write("/proc/sys/vm/overcommit_memory", "1")?;
-    // Root could otherwise have the kernel run a program outside the limits.
-    rustix::mount::mount_bind("/proc/sys", "/proc/sys")?;
-    rustix::mount::mount_remount("/proc/sys", MountFlags::BIND | MountFlags::RDONLY, "")?;
+    // Root could otherwise halt the machine, or have the kernel run a program outside the limits.
+    for part in ["/proc/sys", "/proc/sysrq-trigger", "/proc/irq", "/proc/bus"] {
+        if fs::exists(part)? {
+            rustix::mount::mount_bind(part, part)?;
+            rustix::mount::mount_remount(part, MountFlags::BIND | MountFlags::RDONLY, "")?;
+        }
+    }
+    // A bare kernel allows only 4,096.
+    setrlimit(Resource::Nofile, Rlimit { current: Some(MAX_OPEN_FILES), maximum: Some(MAX_OPEN_FILES) })?;
     mount_new("sysfs", "/sys", "sysfs", plain | MountFlags::RDONLY, c"")?;
     make_devices(furnishing.shared_memory)?;
     rustix::system::sethostname(b"sandbox")?;

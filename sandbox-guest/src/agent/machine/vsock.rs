@@ -11,7 +11,7 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, accept_with, listen, s
 use crate::machine::{Arrival, PORT};
 use crate::os::context;
 
-/// A machine whose keeper has died must not wait for ever. The time does not run while it is saved.
+/// A machine whose keeper died during the boot must not wait for ever.
 const PATIENCE: Duration = Duration::from_secs(600);
 
 pub(super) struct Listener(OwnedFd);
@@ -36,6 +36,11 @@ impl Listener {
         listen(&socket, 4)?;
         set_socket_timeout(&socket, Timeout::Recv, Some(PATIENCE))?;
         Ok(Self(socket))
+    }
+
+    /// From here on it waits only while it is saved, which can take any time.
+    pub(super) fn wait_without_limit(&self) -> io::Result<()> {
+        Ok(set_socket_timeout(&self.0, Timeout::Recv, None)?)
     }
 
     /// Blocks. A connection that says nothing only asked whether the machine has booted.
