@@ -143,24 +143,11 @@ fn booted(
 
 fn format_command(installed: &Installation, disk: Raw, size: ByteSize) -> Vec<Raw> {
     // Nothing has to survive a crash of the guest.
-    let options = [
-        "-q",
-        "-t",
-        "ext4",
-        "-b",
-        "4096",
-        "-m",
-        "0",
-        "-i",
-        "16384",
-        "-O",
-        "^has_journal,^resize_inode,sparse_super2",
-        "-E",
-        "lazy_itable_init=1,nodiscard,num_backup_sb=0",
-    ];
+    let options = "-q -t ext4 -b 4096 -m 0 -i 16384 -O ^has_journal,^resize_inode,sparse_super2 \
+                   -E lazy_itable_init=1,nodiscard,num_backup_sb=0";
     [Raw::os(&installed.tools.mke2fs)]
         .into_iter()
-        .chain(options.map(Raw::os))
+        .chain(options.split(' ').map(Raw::os))
         .chain([disk, Raw::os(format!("{}k", size.as_u64() >> 10))])
         .collect()
 }

@@ -65,21 +65,8 @@ pub(crate) fn write(tools: &DiskTools, tree: &Path, owners: &Owners, disk: &Path
     let script_file = disk.with_extension("script");
     fs::write(&script_file, script.text)?;
     File::create_new(disk)?.set_len((blocks + blocks / 10 + inodes / 8 + 2048) * BLOCK)?;
-    let options = [
-        "-q",
-        "-t",
-        "ext4",
-        "-b",
-        "4096",
-        "-m",
-        "0",
-        "-O",
-        "^has_journal,^resize_inode",
-        "-N",
-        &(inodes + 64).to_string(),
-        "-d",
-    ];
-    run(Command::new(&tools.mke2fs).args(options).args([tree, disk]))?;
+    let options = format!("-q -t ext4 -b {BLOCK} -m 0 -O ^has_journal,^resize_inode -N {} -d", inodes + 64);
+    run(Command::new(&tools.mke2fs).args(options.split(' ')).args([tree, disk]))?;
     // It succeeds whatever its commands do, and complains after its banner.
     let said = run(Command::new(&tools.debugfs).args(["-w", "-f"]).args([&script_file, disk]))?;
     said.lines().nth(1).map_or(Ok(()), |complaint| Err(io::Error::other(format!("debugfs: {complaint}"))))?;
