@@ -77,7 +77,8 @@ pub(crate) async fn upload(driver: &(impl SandboxDriver + ?Sized), request: Uplo
                 folders.push(entry);
             }
             FileKind::Symlink => {
-                script(&entry, r#"ln -s -- "$5" "$2"; give "$6" "$2"; mv -fT -- "$2" "$1""#).run(driver).await?;
+                let link = r#"ln -s -- "$5" "$2"; give "$6" "$2"; touch -h -d "$4" "$2"; mv -fT -- "$2" "$1""#;
+                script(&entry, link).run(driver).await?;
             }
             _ => file = Some(entry),
         }
