@@ -12,6 +12,7 @@ checks! {
     a_dropped_call_kills_its_tree [NativePrograms],
     a_dropped_stream_kills_its_tree [NativePrograms],
     attacking_the_parent_gains_no_time [NativePrograms],
+    killing_the_parent_at_once_ends_the_call [NativePrograms],
     writing_input_is_covered [Stdin],
     a_stalled_reader_gains_no_time [NativePrograms],
     a_finished_command_leaves_its_children_alone [NativePrograms],
@@ -83,6 +84,17 @@ async fn attacking_the_parent_gains_no_time(cx: Context) -> Checked {
             cx.soon("the command to end", sandbox.exec(Command::shell(attack).timeout(cx.longer(SHORT)))).await??;
         ensure(!output.success(), format!("it is reported as a success after SIG{signal}"))?;
         expect_tree_dead(&cx, &sandbox).await?;
+    }
+    Ok(())
+}
+
+/// Many at once, so that some parents die before their first word has been read.
+async fn killing_the_parent_at_once_ends_the_call(cx: Context) -> Checked {
+    let sandbox = cx.sandbox().await?;
+    for _ in 0..cx.fewer(10, 1) {
+        let calls = (0..16).map(|_| sandbox.exec(Command::shell("kill -9 $PPID; exec sleep 600")));
+        let outputs = cx.soon("the commands to end", futures_util::future::try_join_all(calls)).await??;
+        ensure(outputs.iter().all(|output| !output.success()), "one is reported as a success")?;
     }
     Ok(())
 }

@@ -26,7 +26,7 @@ pub(super) struct Flock {
 }
 
 pub(super) struct Shepherd {
-    pid: Pid,
+    pub(super) pid: Pid,
     socket: UnixStream,
     unread: Vec<u8>,
 }
@@ -107,10 +107,26 @@ impl Flock {
     }
 
     /// Waits until a shepherd that was killed is reaped, and its tree with it.
-    pub(super) async fn bury(&self, shepherd: Shepherd) {
-        while self.alive.borrow().contains(&shepherd.pid) {
+    pub(super) async fn bury(&self, shepherd: Pid) {
+        while self.alive.borrow().contains(&shepherd) {
             self.reaped.notified().await;
         }
+    }
+
+    /// A shepherd's next report, or `None` if it died. Safe to cancel.
+    pub(super) async fn report(&self, shepherd: &mut Shepherd) -> Option<Report> {
+        let pid = shepherd.pid;
+        tokio::select! {
+            biased;
+            report = shepherd.report() => return report,
+            // An older gVisor's epoll does not tell of a hang-up that comes with the last data.
+            () = self.bury(pid) => {}
+        }
+        let mut rest = [0; 256];
+        while let Ok(length @ 1..) = rustix::io::read(&shepherd.socket, &mut rest) {
+            shepherd.unread.extend_from_slice(&rest[..length]);
+        }
+        if shepherd.unread.contains(&b'\n') { shepherd.report().await } else { None }
     }
 
     fn reap(&self) {
@@ -133,8 +149,7 @@ impl Flock {
 }
 
 impl Shepherd {
-    /// Its next report, or `None` if it died. Safe to cancel.
-    pub(super) async fn report(&mut self) -> Option<Report> {
+    async fn report(&mut self) -> Option<Report> {
         crate::plan::read_line(&mut self.socket, &mut self.unread).await.ok()?
     }
 }

@@ -70,7 +70,7 @@ impl Run {
         loop {
             let report = async {
                 while !childless {
-                    match shepherd.report().await {
+                    match flock.report(&mut shepherd).await {
                         Some(Report::Idle) => childless = true,
                         other => return other,
                     }
@@ -94,7 +94,7 @@ impl Run {
                         tokio::task::yield_now().await;
                     }
                     Some(Report::Idle) => break flock.rest(shepherd),
-                    None => break flock.bury(shepherd).await,
+                    None => break flock.bury(shepherd.pid).await,
                 },
                 () = &mut deadline, if running && verdict.is_none() => verdict = Some(Outcome::TimedOut),
                 () = self.command.kill_requested.notified(), if verdict.is_none() => verdict = Some(KILLED),
