@@ -222,7 +222,8 @@ impl Context {
     }
 
     pub(crate) async fn soon<T>(&self, what: &str, work: impl Future<Output = T>) -> Checked<T> {
-        let patience = self.longer(self.suite.patience);
+        // A dead owner's sandboxes end only with their lease.
+        let patience = self.longer(self.suite.patience) + self.backend().driver().describe().lease.unwrap_or_default();
         tokio::time::timeout(patience, work).await.map_err(|_| Stop::Failed(format!("waited {patience:?} for {what}")))
     }
 

@@ -33,6 +33,7 @@ enum Fault {
     IgnoresLimits,
     SkipsTeardown,
     IgnoresPause,
+    DialsAnotherPort,
     RestoresNothing,
     DropsDeletions,
     SavesNoMemory,
@@ -123,6 +124,11 @@ impl SandboxDriver for Faulty<(Arc<dyn SandboxDriver>, sandkit_core::Limits)> {
         Ok(info)
     }
 
+    async fn dial(&self, mut request: DialRequest) -> Result<Dialled> {
+        request.port += u16::from(self.1 == Fault::DialsAnotherPort);
+        self.0.0.dial(request).await
+    }
+
     async fn pause(&self, request: PauseRequest) -> Result<Done> {
         if self.1 == Fault::IgnoresPause { Ok(Done::new()) } else { self.0.0.pause(request).await }
     }
@@ -187,6 +193,7 @@ async fn each_fault_fails_its_check_and_the_bare_wrapper_does_not() {
         (Fault::MountsWritable, "mounts::a_read_only_mount_cannot_be_changed"),
         (Fault::DropsTheTail, "output::a_slow_reader_gets_the_end"),
         (Fault::IgnoresPause, "pause::processes_stand_still"),
+        (Fault::DialsAnotherPort, "ports::bytes_cross_both_ways"),
         (Fault::IgnoresKill, "processes::kill_ends_the_whole_tree"),
         (Fault::ForgetsSessionState, "sessions::folder_and_variables_are_kept"),
         (Fault::RestoresNothing, "snapshots::every_kind_of_change"),

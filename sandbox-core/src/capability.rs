@@ -46,6 +46,16 @@ capabilities! {
     Terminal = "terminal",
     /// Reports file changes as they happen.
     Watch = "watch",
+    /// Reads and sets files' extended attributes.
+    Attributes = "attributes",
+    /// Connects to servers inside the sandbox.
+    Ports = "ports",
+    /// Lets the sandbox contact chosen hosts.
+    AllowList = "allow_list",
+    /// Lets it contact the public internet.
+    PublicNetwork = "public_network",
+    /// Gives it the runtime's or the service's own network.
+    DirectNetwork = "direct_network",
     /// Labels, lists and collects sandboxes.
     Labels = "labels",
     /// Sets and extends a sandbox's lifetime.

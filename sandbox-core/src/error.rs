@@ -58,6 +58,12 @@ pub enum ErrorKind {
     StorageFull,
     /// The process no longer reads its input.
     StdinClosed,
+    /// Nothing in the sandbox listens on the port.
+    PortClosed,
+    /// A service asks for fewer calls or fewer sandboxes, and went on asking when it was tried again.
+    RateLimited,
+    /// Some of a command's output was lost on its way. The command may still run.
+    OutputLost,
     /// A stated limit on a size or a count was passed.
     LimitExceeded,
     /// Anything else. A later release may give the same fault a kind of its own.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::SystemTime;
 
-use crate::{GuestPath, Limits, Mount, SandboxId, Shell, Spec};
+use crate::{GuestPath, Limits, Mount, Network, SandboxId, Shell, Spec};
 
 /// A sandbox as it really is, with every default resolved.
 #[derive(Debug, Clone)]
@@ -34,6 +34,8 @@ pub struct SandboxInfo {
     pub limits: Limits,
     /// The backend's own, which are in force where the spec set none.
     pub default_limits: Limits,
+    /// What it may contact.
+    pub network: Network,
     /// Whether setuid programs can gain privileges.
     pub privilege_escalation: bool,
     /// Whether it outlives its owner.
@@ -64,6 +66,7 @@ impl SandboxInfo {
             labels: spec.get_labels().clone(),
             limits: spec.get_limits(),
             default_limits: Limits::default(),
+            network: spec.get_network(),
             privilege_escalation: spec.allows_privilege_escalation(),
             detached: spec.is_detached(),
             created_at: now,

@@ -16,6 +16,7 @@ use crate::{Capability, Event, Events, Exit, ProcessId, Result, Sandbox, Streame
 pub struct Process {
     sandbox: Sandbox,
     id: ProcessId,
+    pid: Option<u32>,
     /// The stream opened with the command, until someone takes it.
     first_output: Arc<Mutex<Option<Streamed<Event>>>>,
     /// Known here once any reader saw it, so `wait` still answers after the sandbox forgets.
@@ -23,7 +24,7 @@ pub struct Process {
 }
 
 impl Process {
-    pub(crate) fn new(sandbox: Sandbox, id: ProcessId, output: Option<Streamed<Event>>) -> Self {
+    pub(crate) fn new(sandbox: Sandbox, id: ProcessId, pid: Option<u32>, output: Option<Streamed<Event>>) -> Self {
         let exit = Arc::new(OnceLock::new());
         let seen = Arc::clone(&exit);
         let output = output.map(|events| {
@@ -34,12 +35,18 @@ impl Process {
             });
             noted.boxed()
         });
-        Self { sandbox, id, first_output: Arc::new(Mutex::new(output)), exit }
+        Self { sandbox, id, pid, first_output: Arc::new(Mutex::new(output)), exit }
     }
 
     /// Its id, by which any client can get a handle with [`Sandbox::process`].
     pub fn id(&self) -> &ProcessId {
         &self.id
+    }
+
+    /// Its main process's pid inside the sandbox. The handle from [`Sandbox::start`] knows it if the
+    /// command started; for any other, see [`Sandbox::processes`].
+    pub fn pid(&self) -> Option<u32> {
+        self.pid
     }
 
     /// Its output from the start. The first call on the handle that started it misses nothing;
@@ -136,6 +143,8 @@ pub struct ProcessInfo {
     pub id: ProcessId,
     /// Its arguments, joined by spaces and cut to 1 KiB, for display.
     pub command: String,
+    /// Its main process's pid inside the sandbox, unless it has not started.
+    pub pid: Option<u32>,
     /// Its end, or `None` while it runs.
     pub exit: Option<Exit>,
 }
@@ -143,7 +152,7 @@ pub struct ProcessInfo {
 impl ProcessInfo {
     /// A command that has ended with `exit`, or still runs.
     pub fn new(id: ProcessId, command: impl Into<String>, exit: Option<Exit>) -> Self {
-        Self { id, command: command.into(), exit }
+        Self { id, command: command.into(), pid: None, exit }
     }
 }
 

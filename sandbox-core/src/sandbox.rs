@@ -95,13 +95,14 @@ impl Sandbox {
 
     async fn open_process(&self, command: Command, mode: ExecMode) -> Result<Process> {
         let execution = self.launch(command.into_request(self, mode)?).await?;
-        Ok(Process::new(self.clone(), execution.id, Some(execution.events)))
+        Ok(Process::new(self.clone(), execution.id, execution.pid, Some(execution.events)))
     }
 
     async fn launch(&self, request: ExecRequest) -> Result<Execution> {
         let explainer = StartExplainer::new(&request);
-        let execution = self.driver().exec(request).await?;
-        Ok(Execution::new(execution.id, explainer.wrap(execution.events)))
+        let mut execution = self.driver().exec(request).await?;
+        execution.events = explainer.wrap(execution.events);
+        Ok(execution)
     }
 
     /// The commands that run now, and the last 64 started with [`start`](Self::start) that have ended.
@@ -117,7 +118,7 @@ impl Sandbox {
     /// A handle on a command that any client started. If there is none, its calls are
     /// [`NotFound`](ErrorKind::NotFound).
     pub fn process(&self, id: ProcessId) -> Process {
-        Process::new(self.clone(), id, None)
+        Process::new(self.clone(), id, None, None)
     }
 
     /// Opens a session in the sandbox's shell.

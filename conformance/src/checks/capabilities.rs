@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use sandkit_core::{ByteSize, Capability, Command, ErrorKind, Filter, Isolation, Mount, SnapshotKind, TerminalSize};
+use sandkit_core::{
+    ByteSize, Capability, Command, ErrorKind, Filter, Isolation, Mount, Network, SnapshotKind, TerminalSize,
+};
 
 use crate::context::{Checked, Context, Stop, ensure, fail, refused};
 
@@ -35,6 +37,11 @@ async fn the_undeclared_ones_are_refused_by_name(cx: Context) -> Checked {
             Capability::Attach => sandbox.processes().await.map(drop),
             Capability::Terminal => sandbox.exec(command().terminal(TerminalSize::default())).await.map(drop),
             Capability::Watch => sandbox.files().watch(".").await.map(drop),
+            Capability::Attributes => sandbox.files().attributes(".").await.map(drop),
+            Capability::Ports => sandbox.dial(80).await.map(drop),
+            Capability::AllowList => spawn(spec().allow("example.com")).await,
+            Capability::PublicNetwork => spawn(spec().network(Network::Public)).await,
+            Capability::DirectNetwork => sandbox.set_network(Network::Direct).await,
             Capability::Labels => cx.backend().list(Filter::all()).await.map(drop),
             Capability::Lifetime => spawn(spec().lifetime(Duration::from_secs(60))).await,
             Capability::Detach => spawn(spec().detached()).await,

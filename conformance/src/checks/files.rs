@@ -5,7 +5,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use sandkit_core::{Bytes, ErrorKind, FileKind, GuestPath};
 
-use crate::context::{Checked, Context, ensure, equal, holds, noise, refused, run};
+use crate::context::{Checked, Context, Stop, ensure, equal, holds, noise, refused, run};
 
 checks! {
     content_round_trips,
@@ -20,6 +20,7 @@ checks! {
     remove_follows_no_link,
     errors_are_typed_and_name_the_path,
     a_pipe_is_refused_not_waited_for [NativePrograms],
+    attributes_are_set_read_and_removed [Attributes],
 }
 
 async fn content_round_trips(cx: Context) -> Checked {
@@ -214,4 +215,23 @@ async fn a_pipe_is_refused_not_waited_for(cx: Context) -> Checked {
     run(&sandbox, "mkfifo pipe").await?;
     refused(cx.soon("the read", sandbox.files().read("pipe")).await?, ErrorKind::InvalidInput)?;
     refused(cx.soon("the write", sandbox.files().write("pipe", "x")).await?, ErrorKind::InvalidInput).map(drop)
+}
+
+async fn attributes_are_set_read_and_removed(cx: Context) -> Checked {
+    let files = cx.sandbox().await?.files();
+    files.write("file", "").await?;
+    refused(files.attributes("missing").await, ErrorKind::NotFound)?;
+    refused(files.set_attribute("file", "trusted.note", "").await, ErrorKind::InvalidInput)?;
+    match files.set_attribute("file", "user.note", b"a\0\xff").await {
+        Err(error) if error.kind() == ErrorKind::Unsupported => return Err(Stop::Skipped(error.message().into())),
+        set => set?,
+    }
+    files.set_attribute("file", "user.empty", "").await?;
+    files.rename("file", "moved").await?;
+    let expected = [("user.empty".to_owned(), vec![]), ("user.note".to_owned(), b"a\0\xff".to_vec())];
+    equal(Vec::from_iter(files.attributes("moved").await?), expected)?;
+    for _ in 0..2 {
+        files.remove_attribute("moved", "user.note").await?;
+    }
+    equal(files.attributes("moved").await?.into_keys().collect::<Vec<_>>(), ["user.empty"])
 }

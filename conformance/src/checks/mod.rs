@@ -33,6 +33,7 @@ mod memory_snapshots;
 mod mounts;
 mod output;
 mod pause;
+mod ports;
 mod processes;
 mod sessions;
 mod snapshots;
@@ -64,6 +65,7 @@ pub(crate) fn all() -> Vec<Check> {
         mounts::checks,
         output::checks,
         pause::checks,
+        ports::checks,
         processes::checks,
         sessions::checks,
         snapshots::checks,

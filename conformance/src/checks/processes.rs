@@ -7,6 +7,7 @@ use crate::context::{Checked, Context, ensure, equal, fail, holds, read_rest, re
 
 checks! {
     input_and_output_take_turns [Processes, Stdin],
+    its_pid_is_the_one_seen_inside [Processes, Attach, NativePrograms],
     a_signal_can_be_caught [Processes],
     kill_ends_the_whole_tree [Processes],
     kill_reaches_children_that_outlived_the_command [Processes],
@@ -28,6 +29,13 @@ async fn input_and_output_take_turns(cx: Context) -> Checked {
     equal(cx.soon("the exit", process.wait()).await??.outcome, Outcome::Exited(3))?;
     equal(read_rest(output).await?, (Vec::new(), Outcome::Exited(3)))?;
     refused(process.write("late").await, ErrorKind::StdinClosed).map(drop)
+}
+
+async fn its_pid_is_the_one_seen_inside(cx: Context) -> Checked {
+    let sandbox = cx.sandbox().await?;
+    let process = sandbox.start(Command::shell("echo $$; sleep 600")).await?;
+    let inside = read_until(&mut process.output(), "\n").await?.trim().parse().ok();
+    equal((process.pid(), sandbox.processes().await?.first().and_then(|listed| listed.pid)), (inside, inside))
 }
 
 async fn a_signal_can_be_caught(cx: Context) -> Checked {

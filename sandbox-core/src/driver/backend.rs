@@ -131,12 +131,14 @@ pub struct Description {
     pub capabilities: Capabilities,
     /// Facts for people, such as the runtime's version.
     pub details: BTreeMap<String, String>,
+    /// On a service, how long a sandbox may outlive an owner that has died.
+    pub lease: Option<std::time::Duration>,
 }
 
 impl Description {
     /// A description with no details.
     pub fn new(name: impl Into<String>, isolation: Isolation, capabilities: Capabilities) -> Self {
-        Self { name: name.into(), isolation, capabilities, details: BTreeMap::new() }
+        Self { name: name.into(), isolation, capabilities, details: BTreeMap::new(), lease: None }
     }
 }
 

@@ -37,7 +37,10 @@ extensible! {
         id: ProcessId,
         /// Its output, ending with its exit.
         events: Streamed<Event>,
-    );
+    ) {
+        /// Its main process's pid inside the sandbox, for [`ExecMode::Start`].
+        pid: Option<u32>,
+    };
 
     /// Asks for a command's output again.
     AttachRequest(

@@ -90,6 +90,28 @@ extensible! {
         at: Location,
     );
 
+    /// Asks for a path's extended attributes under `user.`, following links.
+    AttributesRequest(
+        /// The file or folder.
+        at: Location,
+    );
+
+    /// A path's extended attributes.
+    Attributes(
+        /// Each value by its whole name.
+        values: std::collections::BTreeMap<String, Vec<u8>>,
+    );
+
+    /// Asks for one of them to change.
+    SetAttributeRequest(
+        /// The file or folder.
+        at: Location,
+        /// Its whole name.
+        name: String,
+        /// Its value, or `None` to remove it if it is there.
+        value: Option<Vec<u8>>,
+    );
+
     /// Asks for a tree to be merged into a folder, which is made if missing.
     UploadRequest(
         /// The folder.

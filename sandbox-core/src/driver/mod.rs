@@ -56,15 +56,18 @@ pub use commands::{
     AttachRequest, Control, ControlRequest, ExecMode, ExecRequest, Execution, ProcessesRequest, Stdin, WaitRequest,
 };
 pub use files::{
-    DownloadRequest, Location, MkdirRequest, ReadDirRequest, ReadRequest, RemoveRequest, RenameRequest, StatRequest,
-    TreeItem, UploadRequest, WatchRequest, WriteRequest,
+    Attributes, AttributesRequest, DownloadRequest, Location, MkdirRequest, ReadDirRequest, ReadRequest, RemoveRequest,
+    RenameRequest, SetAttributeRequest, StatRequest, TreeItem, UploadRequest, WatchRequest, WriteRequest,
 };
-pub use sandbox::{ExtendRequest, Extended, InfoRequest, SandboxDriver, TeardownRequest};
+pub use sandbox::{
+    DialRequest, Dialled, ExtendRequest, Extended, InfoRequest, NetworkRequest, SandboxDriver, TeardownRequest,
+};
 pub use snapshots::{
     DeleteSnapshotRequest, DiffRequest, FindSnapshotRequest, Layer, LayerItem, LayerRequest, Origin, PauseRequest,
     ResumeRequest, Section, SnapshotRequest, SnapshotsRequest,
 };
 
+pub use crate::files::on_exec::script_failure;
 pub use crate::home::Home;
 pub use crate::images::Reporter;
 use crate::{Error, ErrorKind, Streamed};

@@ -5,13 +5,15 @@ use std::time::{Duration, SystemTime};
 use bytes::Bytes;
 
 use super::{
-    AttachRequest, ControlRequest, DiffRequest, Done, DownloadRequest, ExecRequest, Execution, LayerItem, LayerRequest,
-    Listing, MkdirRequest, PauseRequest, ProcessesRequest, ReadDirRequest, ReadRequest, RemoveRequest, RenameRequest,
-    ResumeRequest, SnapshotRequest, StatRequest, TreeItem, UploadRequest, WaitRequest, WatchRequest, WriteRequest,
-    async_trait, unsupported,
+    AttachRequest, Attributes, AttributesRequest, ControlRequest, DiffRequest, Done, DownloadRequest, ExecRequest,
+    Execution, LayerItem, LayerRequest, Listing, MkdirRequest, PauseRequest, ProcessesRequest, ReadDirRequest,
+    ReadRequest, RemoveRequest, RenameRequest, ResumeRequest, SetAttributeRequest, SnapshotRequest, StatRequest,
+    TreeItem, UploadRequest, WaitRequest, WatchRequest, WriteRequest, async_trait, unsupported,
 };
 use crate::files::on_exec;
-use crate::{Change, Difference, Entry, Exit, Metadata, ProcessInfo, Result, SandboxInfo, SnapshotInfo};
+use crate::{
+    Change, Difference, Entry, Exit, Metadata, Network, PortStream, ProcessInfo, Result, SandboxInfo, SnapshotInfo,
+};
 
 /// One running sandbox. Dropping the driver that `spawn` made ends it without blocking, unless it
 /// is detached.
@@ -88,6 +90,26 @@ pub trait SandboxDriver: Send + Sync + 'static {
     /// Reports file changes.
     async fn watch(&self, request: WatchRequest) -> Result<Listing<Change>> {
         self.inner().ok_or_else(|| unsupported("watch"))?.watch(request).await
+    }
+
+    /// Reads extended attributes.
+    async fn attributes(&self, request: AttributesRequest) -> Result<Attributes> {
+        self.inner().ok_or_else(|| unsupported("attributes"))?.attributes(request).await
+    }
+
+    /// Sets or removes one.
+    async fn set_attribute(&self, request: SetAttributeRequest) -> Result<Done> {
+        self.inner().ok_or_else(|| unsupported("set_attribute"))?.set_attribute(request).await
+    }
+
+    /// Connects to a port, or fails as [`PortClosed`](crate::ErrorKind::PortClosed).
+    async fn dial(&self, request: DialRequest) -> Result<Dialled> {
+        self.inner().ok_or_else(|| unsupported("dial"))?.dial(request).await
+    }
+
+    /// Replaces what the sandbox may contact.
+    async fn set_network(&self, request: NetworkRequest) -> Result<Done> {
+        self.inner().ok_or_else(|| unsupported("set_network"))?.set_network(request).await
     }
 
     /// Reads a file. A missing or forbidden one fails here, not in the stream.
@@ -169,6 +191,24 @@ extensible! {
 
     /// Asks what is in force.
     InfoRequest();
+
+    /// Asks for a TCP connection to the sandbox's loopback, IPv4 or else IPv6.
+    DialRequest(
+        /// The port.
+        port: u16,
+    );
+
+    /// A connection that has been made.
+    Dialled(
+        /// Its bytes.
+        stream: PortStream,
+    );
+
+    /// Asks for another network policy.
+    NetworkRequest(
+        /// The whole policy.
+        network: Network,
+    );
 
     /// Asks for a longer life.
     ExtendRequest(

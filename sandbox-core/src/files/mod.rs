@@ -1,5 +1,6 @@
 //! A handle on a sandbox's files.
 
+mod attributes;
 mod entry;
 mod host_read;
 mod host_write;

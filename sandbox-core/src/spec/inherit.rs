@@ -19,14 +19,14 @@ impl Spec {
     /// A sandbox that starts as the snapshot `id` was taken.
     ///
     /// Unless this spec sets its own, it has the source's image, variables, user, work folder,
-    /// shell, hook, limits and right to gain privileges. It does not have its labels, lifetime or mounts.
+    /// shell, hook, limits, network and right to gain privileges. It does not have its labels, lifetime or mounts.
     pub fn snapshot(id: SnapshotId) -> Self {
         Self::new().with_snapshot(id)
     }
 
     /// A sandbox with the files of an archive from [`Sandbox::export`](crate::Sandbox::export).
     ///
-    /// It inherits as from a snapshot, except limits and privileges: a file may come from anyone.
+    /// It inherits as from a snapshot, except limits, network and privileges: a file may come from anyone.
     pub fn archive(file: impl Into<PathBuf>) -> Self {
         Self::new().with_archive(file)
     }
@@ -137,13 +137,14 @@ impl Spec {
         }
     }
 
-    /// Its limits, and its right to gain privileges.
+    /// Its limits, its network, and its right to gain privileges.
     pub(crate) fn with_powers_of(self, source: &SandboxInfo) -> Self {
         Self {
             memory: self.memory.or(source.limits.memory),
             cpus: self.cpus.or(source.limits.cpus),
             pids: self.pids.or(source.limits.pids),
             disk: self.disk.or(source.limits.disk),
+            network: self.network.or_else(|| self.allow.is_empty().then(|| source.network.clone())),
             allow_privilege_escalation: self.allow_privilege_escalation || source.privilege_escalation,
             ..self
         }

@@ -13,7 +13,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use crate::command::validate_env;
 use crate::driver::{Description, Origin};
 use crate::units::{deserialize_duration, scalar_text};
-use crate::{ByteSize, Capability, Error, ErrorKind, GuestPath, Isolation, Result, Shell};
+use crate::{ByteSize, Capability, Error, ErrorKind, GuestPath, Isolation, Network, Result, Shell};
 
 const DEFAULT_LIFETIME: Duration = Duration::from_secs(3600);
 const MAX_LIFETIME: Duration = Duration::from_secs(366 * 24 * 3600);
@@ -56,6 +56,9 @@ pub struct Spec {
     #[serde(deserialize_with = "text_map")]
     labels: BTreeMap<String, String>,
     mounts: Vec<Mount>,
+    #[serde(deserialize_with = "some_network")]
+    network: Option<Network>,
+    allow: Vec<String>,
     min_isolation: Option<Isolation>,
     allow_privilege_escalation: bool,
     after_restore: Option<String>,
@@ -72,6 +75,10 @@ pub struct Spec {
 
 fn some_text<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
     scalar_text(deserializer).map(Some)
+}
+
+fn some_network<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Network>, D::Error> {
+    String::deserialize(deserializer)?.parse().map(Some).map_err(serde::de::Error::custom)
 }
 
 fn text_map<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeMap<String, String>, D::Error> {
@@ -177,6 +184,20 @@ impl Spec {
         self
     }
 
+    /// Replaces what the sandbox may contact, and any rules so far. The default is nothing.
+    #[must_use]
+    pub fn network(mut self, network: Network) -> Self {
+        (self.network, self.allow) = (Some(network), Vec::new());
+        self
+    }
+
+    /// Adds a rule to its allow-list: see [`Network::Allow`].
+    #[must_use]
+    pub fn allow(mut self, rule: impl Into<String>) -> Self {
+        self.allow.push(rule.into());
+        self
+    }
+
     /// Refuses any backend that isolates less.
     #[must_use]
     pub fn min_isolation(mut self, level: Isolation) -> Self {
@@ -247,6 +268,15 @@ impl Spec {
         &self.mounts
     }
 
+    /// What the sandbox may contact.
+    pub fn get_network(&self) -> Network {
+        match &self.network {
+            Some(Network::Allow(rules)) => Network::allow(rules.iter().chain(&self.allow)),
+            _ if !self.allow.is_empty() => Network::allow(&self.allow),
+            network => network.clone().unwrap_or_default(),
+        }
+    }
+
     /// Whether setuid programs may gain privileges.
     pub fn allows_privilege_escalation(&self) -> bool {
         self.allow_privilege_escalation
@@ -264,7 +294,12 @@ impl Spec {
         validate_env(&self.env)?;
         self.get_shell().validate()?;
         self.lifetime.map_or(Ok(()), validate_lifetime)?;
+        self.get_network().destinations()?;
         let rules = [
+            (
+                !self.allow.is_empty() && !matches!(self.network, None | Some(Network::Allow(_))),
+                "`allow` makes an allow-list, so `network` must be left out",
+            ),
             (self.image.as_deref() == Some(""), "the image's name is empty"),
             (self.user.as_deref() == Some(""), "the user's name is empty"),
             (self.labels.contains_key(""), "a label's key is empty"),
@@ -313,6 +348,8 @@ impl Spec {
             lifetime,
             labels,
             mounts,
+            network: _,
+            allow: _,
             min_isolation,
             allow_privilege_escalation,
             detached,
@@ -327,6 +364,7 @@ impl Spec {
             return Err(Error::new(ErrorKind::Unsupported, message)
                 .with_fix("pick a backend that `sandkit doctor` lists with that isolation"));
         }
+        self.get_network().check_against(&backend.capabilities)?;
         match origin {
             Some(Origin::Snapshot(_, kind)) => {
                 backend.capabilities.require(kind.capability(), &format!("a `{kind}` snapshot"))?

@@ -6,6 +6,7 @@ mod halt;
 pub(crate) mod kept;
 pub(crate) mod machine;
 mod memory;
+mod ports;
 mod preload;
 mod process;
 pub(crate) mod resident;
@@ -143,7 +144,12 @@ impl Agent {
                 .as_ref()
                 .ok_or_else(|| Failure::new(FailureKind::Unsupported, "a keeper holds this sandbox's lease"))
         };
-        if let Request::Exec(_) | Request::Process { .. } | Request::Processes | Request::File { .. } = request {
+        if let Request::Exec(_)
+        | Request::Process { .. }
+        | Request::Processes
+        | Request::Dial(_)
+        | Request::File { .. } = request
+        {
             // A command that was admitted must get its input.
             if !matches!(request, Request::Process { call: ProcessCall::Supply, .. }) {
                 self.halt.refuse_if_paused()?;
@@ -182,6 +188,7 @@ impl Agent {
             Request::Exec(exec) => return self.processes.exec(exec, environment()?, sender).await,
             Request::Process { id, call } => return self.processes.find(id)?.perform(call, sender, receiver).await,
             Request::Processes => return self.processes.list(sender).await,
+            Request::Dial(port) => ports::dial(port, sender, receiver).await?,
             Request::File { path, user, call } => {
                 return files::perform(path.as_path(), &environment()?.user(user.as_deref())?, call, sender, receiver)
                     .await;

@@ -39,7 +39,7 @@ pub enum Request {
     Pack,
     /// The same, from a disk that only the agent can read.
     PackOwn(Part),
-    /// Answered by the command's output. One that is not tied gets `Ready` first, once it has started.
+    /// Answered by the command's output. One that is not tied gets `Started` first.
     Exec(Exec),
     /// Something about the command with this id.
     Process {
@@ -48,6 +48,8 @@ pub enum Request {
     },
     /// Answered by a `Process` for each command.
     Processes,
+    /// Answered by `Ready` once connected to this port. Then data flows each way until its `End`.
+    Dial(u16),
     /// Something about a path.
     File {
         path: Raw,
@@ -127,6 +129,12 @@ pub enum FileCall {
     Stat,
     /// Answered by `Ready`, then by entries.
     List,
+    /// Answered by `Ready`, then by an `Attribute` and its value as data for each.
+    Attributes,
+    SetAttribute {
+        name: String,
+        value: Option<Raw>,
+    },
     Mkdir,
     Rename {
         to: Raw,
@@ -149,11 +157,15 @@ pub enum Message {
     Ready,
     Done,
     Failed(Failure),
+    /// The main process's pid, unless it could not start.
+    Started(Option<u32>),
+    Attribute(String),
     Skipped(u64),
     Exit(Exit),
     Process {
         id: u64,
         command: String,
+        pid: Option<u32>,
         exit: Option<Exit>,
     },
     Entry(Entry),
@@ -237,6 +249,7 @@ pub enum FailureKind {
     ReadOnly,
     StorageFull,
     StdinClosed,
+    PortClosed,
     Paused,
     InvalidLayer,
     MixedOwners,

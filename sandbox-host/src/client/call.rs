@@ -1,11 +1,17 @@
 //! One request's stream, with its faults turned into errors.
 
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use sandkit_core::driver::{Done, Listing, TreeItem};
-use sandkit_core::{Error, Result, Streamed};
+use sandkit_core::driver::{Attributes, Done, Listing, TreeItem};
+use sandkit_core::{Error, ErrorKind, PortStream, Result, Streamed};
 use sandkit_guest::wire::{Failure, Fault, Item, Message, Receiver, Sender};
 
 use super::{AgentSandbox, convert};
+
+/// More than any file system keeps on one file.
+const MAX_ATTRIBUTES: usize = 16 << 20;
 
 pub(super) struct Call {
     sandbox: AgentSandbox,
@@ -66,6 +72,39 @@ impl Call {
         Listing::new(items.fuse())
     }
 
+    /// The rest of the reply, which is names that are each followed by a value.
+    pub(super) async fn attributes(mut self) -> Result<Attributes> {
+        let (mut values, mut size) = (Vec::<(String, Vec<u8>)>::new(), 0);
+        while size < MAX_ATTRIBUTES {
+            match (self.next().await?, values.last_mut()) {
+                (Item::Message(Message::Done), _) => return Ok(Attributes::new(BTreeMap::from_iter(values))),
+                (Item::Message(Message::Attribute(name)), _) => {
+                    size += name.len() + size_of::<(String, Vec<u8>)>();
+                    values.push((name, Vec::new()));
+                }
+                (Item::Data(data), Some((_, value))) => {
+                    size += data.len();
+                    value.extend_from_slice(&data);
+                }
+                _ => break,
+            }
+        }
+        Err(self.out_of_place().await)
+    }
+
+    /// The rest of the call as a connection.
+    pub(super) fn into_port_stream(self) -> PortStream {
+        let sender = self.sender.clone();
+        let incoming = self.listing(|item| if let Item::End = item { Some(Bytes::new()) } else { convert::data(item) });
+        PortStream::new(incoming.items, move |data: Bytes| {
+            let sender = sender.clone();
+            async move {
+                let sent = if data.is_empty() { sender.end().await } else { sender.data(data).await };
+                sent.map_err(|fault| Error::new(ErrorKind::PortClosed, fault.to_string()))
+            }
+        })
+    }
+
     /// Sends `messages` and the end mark. If that fails, the reply says why.
     pub(super) async fn send_all(&self, messages: impl Iterator<Item = Message>) {
         for message in messages {
@@ -76,7 +115,7 @@ impl Call {
         self.sender.end().await.ok();
     }
 
-    pub(super) async fn submit_bytes(self, data: bytes::Bytes) -> Result<Done> {
+    pub(super) async fn submit_bytes(self, data: Bytes) -> Result<Done> {
         self.submit(stream::iter([Ok(TreeItem::Data(data))]).boxed()).await
     }
 

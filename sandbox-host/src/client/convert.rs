@@ -44,6 +44,7 @@ pub(crate) fn failure(failure: wire::Failure) -> Error {
         FailureKind::ReadOnly => ErrorKind::ReadOnly,
         FailureKind::StorageFull => ErrorKind::StorageFull,
         FailureKind::StdinClosed => ErrorKind::StdinClosed,
+        FailureKind::PortClosed => ErrorKind::PortClosed,
         FailureKind::Paused => ErrorKind::Paused,
         FailureKind::InvalidLayer => ErrorKind::InvalidArchive,
         FailureKind::MixedOwners => ErrorKind::Unsupported,
@@ -86,8 +87,10 @@ pub(super) fn event(item: Item) -> Option<Event> {
 }
 
 pub(super) fn process(item: Item) -> Option<ProcessInfo> {
-    let Item::Message(Message::Process { id, command, exit: ended }) = item else { return None };
-    Some(ProcessInfo::new(process_id(id), command, ended.map(exit)))
+    let Item::Message(Message::Process { id, command, pid, exit: ended }) = item else { return None };
+    let mut info = ProcessInfo::new(process_id(id), command, ended.map(exit));
+    info.pid = pid;
+    Some(info)
 }
 
 pub(super) fn change(item: Item) -> Option<Change> {

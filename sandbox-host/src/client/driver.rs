@@ -3,11 +3,11 @@
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt};
 use sandkit_core::driver::{
-    AttachRequest, Control, ControlRequest, DiffRequest, Done, DownloadRequest, ExecMode, ExecRequest, Execution,
-    ExtendRequest, Extended, InfoRequest, LayerItem, LayerRequest, Listing, Location, MkdirRequest, PauseRequest,
-    ProcessesRequest, ReadDirRequest, ReadRequest, RemoveRequest, RenameRequest, ResumeRequest, SandboxDriver,
-    SnapshotRequest, StatRequest, Stdin, TeardownRequest, TreeItem, UploadRequest, WaitRequest, WatchRequest,
-    WriteRequest, async_trait,
+    AttachRequest, Attributes, AttributesRequest, Control, ControlRequest, DialRequest, Dialled, DiffRequest, Done,
+    DownloadRequest, ExecMode, ExecRequest, Execution, ExtendRequest, Extended, InfoRequest, LayerItem, LayerRequest,
+    Listing, Location, MkdirRequest, PauseRequest, ProcessesRequest, ReadDirRequest, ReadRequest, RemoveRequest,
+    RenameRequest, ResumeRequest, SandboxDriver, SetAttributeRequest, SnapshotRequest, StatRequest, Stdin,
+    TeardownRequest, TreeItem, UploadRequest, WaitRequest, WatchRequest, WriteRequest, async_trait,
 };
 use sandkit_core::{
     Change, Difference, Entry, Exit, Metadata, ProcessId, ProcessInfo, Result, SandboxInfo, SnapshotInfo,
@@ -54,10 +54,14 @@ impl SandboxDriver for AgentSandbox {
             // A command may end without reading it all, so the answer does not matter.
             tokio::spawn(self.process(&id, ProcessCall::Supply).await?.submit_bytes(input));
         }
-        if started {
-            call = call.ready().await?;
-        }
-        Ok(Execution::new(id, call.listing(convert::event).items))
+        let pid = if started {
+            call.expect(|message| if let Message::Started(pid) = message { Some(pid) } else { None }).await?
+        } else {
+            None
+        };
+        let mut execution = Execution::new(id, call.listing(convert::event).items);
+        execution.pid = pid;
+        Ok(execution)
     }
 
     async fn teardown(&self, _: TeardownRequest) -> Result<Done> {
@@ -126,6 +130,19 @@ impl SandboxDriver for AgentSandbox {
 
     async fn watch(&self, request: WatchRequest) -> Result<Listing<Change>> {
         Ok(self.file(request.at, FileCall::Watch).await?.ready().await?.listing(convert::change))
+    }
+
+    async fn attributes(&self, request: AttributesRequest) -> Result<Attributes> {
+        self.file(request.at, FileCall::Attributes).await?.ready().await?.attributes().await
+    }
+
+    async fn set_attribute(&self, request: SetAttributeRequest) -> Result<Done> {
+        let call = FileCall::SetAttribute { name: request.name, value: request.value.map(Raw) };
+        self.file(request.at, call).await?.done().await
+    }
+
+    async fn dial(&self, request: DialRequest) -> Result<Dialled> {
+        Ok(Dialled::new(self.call(&Request::Dial(request.port)).await?.ready().await?.into_port_stream()))
     }
 
     async fn read(&self, request: ReadRequest) -> Result<Listing<Bytes>> {

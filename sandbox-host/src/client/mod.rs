@@ -32,14 +32,28 @@ pub const ROOT_CAPABILITIES: [&str; 8] =
 /// What every sandbox with an agent can do.
 pub fn agent_capabilities() -> Capabilities {
     use Capability::{
-        Attach, Detach, Diff, FilesSnapshot, Images, Labels, LayerArchives, Lifetime, NativePrograms, Pause, Processes,
-        Stdin, Terminal, User, Watch,
+        Attach, Attributes, Detach, Diff, FilesSnapshot, Images, Labels, LayerArchives, Lifetime, NativePrograms,
+        Pause, Ports, Processes, Stdin, Terminal, User, Watch,
     };
     let saving = [FilesSnapshot, LayerArchives, Diff, Pause];
-    [NativePrograms, Stdin, Processes, Attach, Terminal, Watch, Labels, Lifetime, Detach, User, Images]
-        .into_iter()
-        .chain(saving)
-        .collect()
+    [
+        NativePrograms,
+        Stdin,
+        Processes,
+        Attach,
+        Terminal,
+        Watch,
+        Attributes,
+        Ports,
+        Labels,
+        Lifetime,
+        Detach,
+        User,
+        Images,
+    ]
+    .into_iter()
+    .chain(saving)
+    .collect()
 }
 
 /// A byte stream to an agent.

@@ -5,6 +5,7 @@ mod tree;
 
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
+pub use script::script_failure;
 use script::{Records, Script, parse_metadata};
 pub(crate) use tree::{download, upload};
 

@@ -6,7 +6,7 @@ use bytes::{Bytes, BytesMut};
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use crate::driver::{Done, ExecRequest, Location, SandboxDriver, Stdin};
-use crate::{Entry, Error, ErrorKind, Event, FileKind, Metadata, Result, Streamed};
+use crate::{Entry, Error, ErrorKind, Event, FileKind, Metadata, NotStarted, Outcome, Result, Streamed};
 
 const HELPERS: &str = r#"set -e
 fail() { echo "$1" >&2; exit 1; }
@@ -59,7 +59,9 @@ impl Script {
                     Some(Event::Stderr(data)) if stderr.len() < MAX_FIELD => stderr.extend_from_slice(&data),
                     Some(Event::Stderr(_)) => {}
                     Some(Event::Exit(exit)) if exit.outcome.success() => return Ok(None),
-                    Some(Event::Exit(exit)) => return Err(classify(&String::from_utf8_lossy(&stderr), exit.outcome)),
+                    Some(Event::Exit(exit)) => {
+                        return Err(script_failure(&String::from_utf8_lossy(&stderr), exit.outcome));
+                    }
                     Some(Event::Skipped(_)) | None => return Err(crate::events::ended_early()),
                 }
             }
@@ -68,7 +70,11 @@ impl Script {
     }
 }
 
-fn classify(stderr: &str, outcome: crate::Outcome) -> Error {
+/// The error for a file script that ended with `outcome`, typed from the C library's words at the end of its `stderr`.
+pub fn script_failure(stderr: &str, outcome: Outcome) -> Error {
+    if outcome == Outcome::NotStarted(NotStarted::NoSuchUser) {
+        return Error::invalid("the image has no such user");
+    }
     let known = [
         ("No such file or directory", ErrorKind::NotFound),
         ("Permission denied", ErrorKind::PermissionDenied),

@@ -2,6 +2,7 @@
 //!
 //! They run on the agent's one thread, in steps short enough that other calls are not kept waiting.
 
+mod attributes;
 mod rename;
 mod staged;
 mod tree;
@@ -37,6 +38,8 @@ pub(super) async fn perform(
         }
         FileCall::Write { mode } => write::replace(path, user, mode, receiver).await?,
         FileCall::List => tree::list(path, user, sender).await?,
+        FileCall::Attributes => attributes::list(path, user, sender).await?,
+        FileCall::SetAttribute { name, value } => attributes::set(path, user, &name, value)?,
         FileCall::Mkdir => user.at(path, |path| fs::create_dir_all(path))?,
         FileCall::Rename { to } => rename::rename(path, to.as_path(), user).await?,
         FileCall::Remove { recursive: true } => remove_tree(path, user).await?,

@@ -1,5 +1,6 @@
 //! One command, as clients see it.
 
+use std::cell::Cell;
 use std::rc::Rc;
 
 use rustix::process::{Pid, Signal, kill_process_group};
@@ -13,6 +14,7 @@ use crate::wire::{Exec, Failure, FailureKind, Message, ProcessCall, Receiver, Se
 pub(in crate::agent) struct Command {
     pub(super) id: u64,
     pub(super) title: String,
+    pub(super) pid: Cell<Option<u32>>,
     pub(super) tied: bool,
     pub(super) log: Rc<Log>,
     pub(super) stdin: Stdin,
@@ -35,6 +37,7 @@ impl Command {
         Rc::new(Self {
             id: exec.id,
             title: String::from_utf8_lossy(&words.skip(1).take(1024).copied().collect::<Vec<_>>()).into_owned(),
+            pid: Cell::new(None),
             tied: exec.tied,
             log: Rc::default(),
             stdin: Stdin::default(),

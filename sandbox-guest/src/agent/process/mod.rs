@@ -62,7 +62,7 @@ impl Processes {
         supervise::begin(self, &command, exec, environment);
         if !tied {
             command.started().await;
-            sender.message(&Message::Ready).await?;
+            sender.message(&Message::Started(command.pid.get())).await?;
         }
         let exit = output.send_to(sender).await?;
         tie.kill = false;
@@ -81,7 +81,12 @@ impl Processes {
         let commands = self.commands.borrow().clone();
         for command in commands.iter().filter(|command| !command.tied || command.log.exit().is_none()) {
             sender
-                .message(&Message::Process { id: command.id, command: command.title.clone(), exit: command.log.exit() })
+                .message(&Message::Process {
+                    id: command.id,
+                    command: command.title.clone(),
+                    pid: command.pid.get(),
+                    exit: command.log.exit(),
+                })
                 .await?;
         }
         Ok(Message::Done)

@@ -83,6 +83,7 @@ impl Run {
                 biased;
                 report = report => match report {
                     Some(Report::Started(leader)) => {
+                        self.command.pid.set(leader.try_into().ok());
                         self.command.stage.send_replace(Stage::Running(leader));
                         self.processes.plumber.prepare();
                     }

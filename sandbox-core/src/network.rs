@@ -1,0 +1,164 @@
+//! What a sandbox may contact.
+
+use std::net::{IpAddr, SocketAddr};
+use std::{fmt, str::FromStr};
+
+use serde::{Deserialize, Serialize};
+
+use crate::driver::NetworkRequest;
+use crate::{Capabilities, Capability, Error, Result, Sandbox};
+
+const MAX_RULES: usize = 1000;
+
+/// What a sandbox may contact, besides its own loopback.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Network {
+    /// Nothing.
+    #[default]
+    None,
+    /// Only these: a host, `*.DOMAIN` or an address, each with an optional `:PORT`, or a CIDR block.
+    Allow(Vec<String>),
+    /// The public internet, and no private address.
+    Public,
+    /// The runtime's or the service's own network, with no filter of sandkit's.
+    Direct,
+}
+
+impl Network {
+    /// Only `rules`.
+    pub fn allow(rules: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self::Allow(rules.into_iter().map(Into::into).collect())
+    }
+
+    /// The rules of an allow-list, taken apart.
+    pub fn destinations(&self) -> Result<Vec<Destination>> {
+        match self {
+            Self::Allow(rules) if !(1..=MAX_RULES).contains(&rules.len()) => {
+                Err(Error::invalid(format!("an allow-list has from 1 to {MAX_RULES} rules")))
+            }
+            Self::Allow(rules) => rules.iter().map(|rule| rule.parse()).collect(),
+            _ => Ok(Vec::new()),
+        }
+    }
+
+    pub(crate) fn check_against(&self, capabilities: &Capabilities) -> Result<()> {
+        match self {
+            Self::None => Ok(()),
+            Self::Allow(_) => capabilities.require(Capability::AllowList, "`allow`"),
+            Self::Public => capabilities.require(Capability::PublicNetwork, "the network `public`"),
+            Self::Direct => capabilities.require(Capability::DirectNetwork, "the network `direct`"),
+        }
+    }
+}
+
+impl fmt::Display for Network {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::None => f.pad("none"),
+            Self::Allow(rules) => f.pad(&format!("only {}", rules.join(", "))),
+            Self::Public => f.pad("public"),
+            Self::Direct => f.pad("direct"),
+        }
+    }
+}
+
+/// Reads `none`, `public` or `direct`.
+impl FromStr for Network {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let mut modes = [Self::None, Self::Public, Self::Direct].into_iter();
+        modes.find(|mode| text.trim().eq_ignore_ascii_case(&mode.to_string())).ok_or_else(|| {
+            Error::invalid(format!("`{text}` is not a kind of network"))
+                .with_fix("use none, public or direct, or list hosts with `allow`")
+        })
+    }
+}
+
+/// One rule of an allow-list.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Destination {
+    /// A name in lower case, `*.DOMAIN`, an address or a CIDR block.
+    pub host: String,
+    /// The one port, or else any.
+    pub port: Option<u16>,
+}
+
+impl FromStr for Destination {
+    type Err = Error;
+
+    fn from_str(rule: &str) -> Result<Self> {
+        parse(&rule.trim().to_lowercase()).filter(|found| found.port != Some(0)).ok_or_else(|| {
+            Error::invalid(format!("`{rule}` is not a rule for `allow`"))
+                .with_fix("write example.com, *.example.com, example.com:443, 192.0.2.1 or 192.0.2.0/24")
+        })
+    }
+}
+
+fn parse(rule: &str) -> Option<Destination> {
+    if let Some((address, bits)) = rule.split_once('/') {
+        let widest = if address.parse::<IpAddr>().ok()?.is_ipv4() { 32 } else { 128 };
+        return (bits.parse::<u8>().ok()? <= widest).then(|| Destination { host: rule.into(), port: None });
+    }
+    if let Ok(address) = rule.parse::<IpAddr>() {
+        return Some(Destination { host: address.to_string(), port: None });
+    }
+    if let Ok(address) = rule.parse::<SocketAddr>() {
+        return Some(Destination { host: address.ip().to_string(), port: Some(address.port()) });
+    }
+    let (host, port) = match rule.split_once(':') {
+        Some((host, port)) => (host, Some(port.parse().ok()?)),
+        None => (rule, None),
+    };
+    let host = host.strip_suffix('.').unwrap_or(host);
+    let is_label = |label: &str| {
+        (1..=63).contains(&label.len()) && label.chars().all(|c| c.is_ascii_alphanumeric() || c == '-' || c == '_')
+    };
+    let labels = || host.strip_prefix("*.").unwrap_or(host).split('.');
+    let is_mistyped_address = labels().next_back()?.chars().all(|c| c.is_ascii_digit());
+    (labels().all(is_label) && !is_mistyped_address).then(|| Destination { host: host.into(), port })
+}
+
+impl Sandbox {
+    /// Replaces what the sandbox may contact, as to go offline after an install.
+    pub async fn set_network(&self, network: Network) -> Result<()> {
+        self.call("set_network", async {
+            network.destinations()?;
+            network.check_against(self.capabilities())?;
+            let modes = [Capability::AllowList, Capability::PublicNetwork, Capability::DirectNetwork];
+            if !modes.into_iter().any(|mode| self.capabilities().supports(mode)) {
+                return self.info().await.map(drop);
+            }
+            self.driver().set_network(NetworkRequest::new(network)).await.map(drop)
+        })
+        .await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rules_are_taken_apart() {
+        for (rule, host, port) in [
+            (" Example.COM. ", "example.com", None),
+            ("*.example.com:443", "*.example.com", Some(443)),
+            ("192.0.2.1:80", "192.0.2.1", Some(80)),
+            ("[2001:db8::1]:80", "2001:db8::1", Some(80)),
+            ("2001:db8::/32", "2001:db8::/32", None),
+        ] {
+            assert_eq!(rule.parse::<Destination>().unwrap(), Destination { host: host.into(), port });
+        }
+    }
+
+    #[test]
+    fn anything_else_is_refused() {
+        for rule in ["", "*", "a.*.com", "https://example.com", "a b", "a:0", "a:70000", "1.2.3.4/33", "1.2.3.400"] {
+            assert!(rule.parse::<Destination>().is_err(), "{rule}");
+        }
+    }
+}
