@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
-use sandkit::{ByteSize, Isolation, Mount, SandboxId, SnapshotId, SnapshotKind};
+use sandkit::{ByteSize, Isolation, Mount, Network, SandboxId, SnapshotId, SnapshotKind};
 
 use crate::values::{self, Saved, Timeout};
 
@@ -84,6 +84,10 @@ pub(crate) enum Action {
         /// A Debian package such as linux-image-VERSION-cloud-amd64, or an ELF kernel with its drivers built in
         package: PathBuf,
     },
+    /// Print a loopback URL for a server in a sandbox, and forward to it until interrupted
+    Expose(ExposeArgs),
+    /// Serve a backend over E2B's protocol, and print the variables that point a client at it
+    Serve(crate::serve::ServeArgs),
     /// Say which backends work here, what they can do, and how to fix the rest
     Doctor(Format),
     /// Check a backend against the contract
@@ -211,6 +215,12 @@ pub(crate) struct SpecArgs {
     /// Show a host folder or file, read-only unless :rw follows
     #[arg(long, value_name = "HOST:GUEST[:rw]", value_parser = values::mount)]
     pub(crate) mount: Vec<Mount>,
+    /// What the sandbox may contact [default: none]
+    #[arg(long, value_name = "none|public|direct")]
+    pub(crate) network: Option<Network>,
+    /// Let it contact only this host, *.DOMAIN, address or CIDR block; may be repeated
+    #[arg(long, value_name = "HOST[:PORT]", conflicts_with = "network")]
+    pub(crate) allow: Vec<String>,
     /// Refuse a weaker backend: in-process, shared-kernel, user-space-kernel or virtual-machine
     #[arg(long, value_name = "LEVEL")]
     pub(crate) min_isolation: Option<Isolation>,
@@ -237,6 +247,16 @@ pub(crate) struct CpArgs {
     pub(crate) source: OsString,
     /// A host path, ID:PATH, or - for stdout
     pub(crate) target: OsString,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct ExposeArgs {
+    /// The sandbox
+    pub(crate) id: SandboxId,
+    /// The port that its server listens on
+    pub(crate) port: u16,
+    #[command(flatten)]
+    pub(crate) format: Format,
 }
 
 #[derive(Debug, Args)]

@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::path::Path;
 
-use sandkit::{Error, ErrorKind, Result, Spec};
+use sandkit::{Error, ErrorKind, Network, Result, Spec};
 
 use crate::args::SpecArgs;
 use crate::values::Saved;
@@ -24,6 +24,8 @@ pub(crate) fn spec(args: SpecArgs) -> Result<Spec> {
         lifetime,
         label,
         mount,
+        network,
+        allow,
         min_isolation,
         allow_privilege_escalation,
         after_restore,
@@ -42,6 +44,10 @@ pub(crate) fn spec(args: SpecArgs) -> Result<Spec> {
     spec = lifetime.into_iter().fold(spec, Spec::lifetime);
     spec = min_isolation.into_iter().fold(spec, Spec::min_isolation);
     spec = mount.into_iter().fold(spec, Spec::mount);
+    spec = network.into_iter().fold(spec, Spec::network);
+    if !allow.is_empty() {
+        spec = spec.network(Network::Allow(allow));
+    }
     spec = env.into_iter().fold(spec, |spec, (name, value)| spec.env(name, value));
     spec = label.into_iter().fold(spec, |spec, (key, value)| spec.label(key, value));
     spec = after_restore.into_iter().fold(spec, Spec::after_restore);

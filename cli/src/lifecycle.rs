@@ -1,13 +1,13 @@
-//! `create`, `ls`, `rm` and `gc`.
+//! `create`, `ls`, `rm`, `gc` and `expose`.
 
 use std::fmt::Display;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use futures_util::future::{join_all, try_join_all};
 use sandkit::{Backend, ErrorKind, Filter, Result, Sandbox, SandboxId, SandboxInfo};
 use serde_json::{Value, json};
 
-use crate::args::{CreateArgs, Format, LsArgs};
+use crate::args::{CreateArgs, ExposeArgs, Format, LsArgs};
 use crate::{config, print};
 
 /// The backend that the user named, if any.
@@ -108,7 +108,8 @@ fn describe(info: &SandboxInfo) -> Value {
         "limits": info.limits,
         "default_limits": info.default_limits,
         "detached": info.detached,
-    "paused": info.paused,
+        "network": info.network,
+        "paused": info.paused,
         "created_at": print::time(info.created_at),
         "expires_at": print::time(info.expires_at),
     })
@@ -149,4 +150,18 @@ pub(crate) async fn gc(backend: &Choice, format: &Format) -> Result<u8> {
         print::note("no sandbox had been left behind");
     }
     print::lines(removed)
+}
+
+/// Forwards until it is interrupted, or fails when the sandbox ends.
+pub(crate) async fn expose(backend: &Choice, args: ExposeArgs) -> Result<u8> {
+    let sandbox = backend.connect(&args.id).await?;
+    let preview = sandbox.expose(args.port).await?;
+    print::line(if args.format.json { json!({ "url": preview.url() }).to_string() } else { preview.url() })?;
+    loop {
+        tokio::time::sleep(Duration::from_secs(2)).await;
+        match sandbox.info().await {
+            Err(error) if !error.is_retry_safe() => return Err(error),
+            _ => {}
+        }
+    }
 }

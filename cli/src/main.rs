@@ -11,6 +11,7 @@ mod lifecycle;
 mod print;
 mod progress;
 mod run;
+mod serve;
 mod signals;
 mod snapshots;
 mod streams;
@@ -22,6 +23,7 @@ use std::process::ExitCode;
 use args::{Action, Cli};
 use clap::{CommandFactory, Parser};
 use sandkit::{Error, Result};
+use tokio::runtime::Builder;
 
 /// sandkit's own failure, as `timeout` and `docker run` number it.
 const OWN_FAILURE: u8 = 125;
@@ -35,7 +37,10 @@ fn main() -> ExitCode {
             return if complaint.use_stderr() { OWN_FAILURE.into() } else { ExitCode::SUCCESS };
         }
     };
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    // One thread starts soonest, and only a server has work for more.
+    let is_server = matches!(cli.action, Action::Serve(_));
+    let runtime =
+        if is_server { Builder::new_multi_thread() } else { Builder::new_current_thread() }.enable_all().build();
     let code = runtime.map_err(|cause| Error::io("cannot start", cause)).and_then(|runtime| {
         let code = runtime.block_on(perform(cli));
         signals::shut_down(runtime);
@@ -71,6 +76,8 @@ async fn perform(Cli { backend, action }: Cli) -> Result<u8> {
         Action::Kernel { package } => {
             print::line(sandkit::Firecracker::prepare_kernel(package, sandkit::driver::Home::from_env()?).await?)
         }
+        Action::Expose(args) => signals::unless_interrupted(lifecycle::expose(&backend, args)).await,
+        Action::Serve(args) => serve::serve(&backend, args).await,
         Action::Doctor(format) => doctor::doctor(&backend, &format).await,
         Action::Conformance(args) => conformance::conformance(&backend, args).await,
         Action::Completions { shell } => {

@@ -8,15 +8,25 @@ use tokio::signal::unix::{SignalKind, signal};
 
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
+/// Listens from now on, and gives the number of the first signal to stop.
+pub(crate) fn interrupted() -> Result<impl Future<Output = u8>> {
+    let listen = |kind| signal(kind).map_err(|cause| Error::io("cannot listen for signals", cause));
+    let (mut interrupt, mut terminate) = (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
+    Ok(async move {
+        tokio::select! {
+            _ = interrupt.recv() => 2,
+            _ = terminate.recv() => 15,
+        }
+    })
+}
+
 /// Runs `work`, or drops it at an interrupt and gives the code for that signal. Dropping a call
 /// kills its command, or cancels its spawn or its write.
 pub(crate) async fn unless_interrupted(work: impl Future<Output = Result<u8>>) -> Result<u8> {
-    let listen = |kind| signal(kind).map_err(|cause| Error::io("cannot listen for signals", cause));
-    let (mut interrupt, mut terminate) = (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
+    let interrupted = interrupted()?;
     let signal = tokio::select! {
         code = work => return code,
-        _ = interrupt.recv() => 2,
-        _ = terminate.recv() => 15,
+        signal = interrupted => signal,
     };
     INTERRUPTED.store(true, Ordering::Relaxed);
     Ok(128 + signal)

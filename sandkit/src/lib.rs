@@ -21,6 +21,8 @@
 use std::sync::{LazyLock, PoisonError, RwLock};
 
 pub use sandkit_core::*;
+#[cfg(feature = "e2b")]
+pub use sandkit_e2b::E2b;
 #[cfg(all(feature = "firecracker", target_os = "linux"))]
 pub use sandkit_firecracker::Firecracker;
 
@@ -38,6 +40,8 @@ fn built_in() -> Registry {
     registry.register(sandkit_gvisor::Gvisor::new()).ok();
     #[cfg(all(feature = "firecracker", target_os = "linux"))]
     registry.register(sandkit_firecracker::Firecracker::new()).ok();
+    #[cfg(feature = "e2b")]
+    registry.register(sandkit_e2b::E2b::new()).ok();
     registry
 }
 

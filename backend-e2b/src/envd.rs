@@ -1,0 +1,243 @@
+//! Calls to envd, the agent in E2B's sandboxes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::{Bytes, BytesMut};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use reqwest::header::{AUTHORIZATION, CONTENT_TYPE};
+use reqwest::{Method, RequestBuilder, Response, StatusCode};
+use sandkit_core::driver::async_trait;
+use sandkit_core::{Error, ErrorKind, Result, SandboxInfo, Streamed};
+use sandkit_e2b_protocol::connect::{self, EndOfStream, Frame, RpcError, STREAM_TYPE};
+use sandkit_e2b_protocol::filesystem::AtPath;
+use sandkit_e2b_protocol::process::{
+    Config, Event, Input, Output, Reply, Select, Selector, SendInput, SendSignal, Start,
+};
+use sandkit_e2b_protocol::{Base64, ENVD_PORT, header};
+use sandkit_remote::http::{self, Http, Repeat};
+use sandkit_remote::{Launch, Leased, Printed, Service};
+use serde::Serialize;
+
+use crate::remote::Remote;
+
+const ROOT: &str = "root";
+/// How often a request is sent while the proxy cannot find a sandbox that runs, as during a snapshot.
+const TRIES: u32 = 5;
+
+#[derive(Clone)]
+pub(crate) struct Envd(pub(crate) Arc<Remote>);
+
+impl Envd {
+    fn http(&self) -> &Http {
+        &self.0.api.http
+    }
+
+    fn deadline(&self) -> Duration {
+        self.0.api.config.deadline
+    }
+
+    fn request(&self, method: Method, path: &str) -> RequestBuilder {
+        let (id, access) = (self.0.id.local(), &self.0.access);
+        let url = self.0.api.config.envd_url(id, access.domain.as_deref()) + path;
+        let request = self
+            .http()
+            .client
+            .request(method, url)
+            .header(header::SANDBOX_ID, id)
+            .header(header::SANDBOX_PORT, ENVD_PORT);
+        let token = access.envd_access_token.as_deref().and_then(http::secret);
+        token.into_iter().fold(request, |request, token| request.header(header::ACCESS_TOKEN, token))
+    }
+
+    fn rpc(&self, method: &str) -> RequestBuilder {
+        self.request(Method::POST, method).header("connect-protocol-version", "1")
+    }
+
+    fn as_root(request: RequestBuilder) -> RequestBuilder {
+        request.header(AUTHORIZATION, format!("Basic {}", BASE64_STANDARD.encode(format!("{ROOT}:"))))
+    }
+
+    /// Anything but a success is an error.
+    async fn send(&self, request: RequestBuilder, deadline: Duration, repeat: Repeat) -> Result<Response> {
+        for tried in 1..TRIES {
+            let Some(copy) = request.try_clone() else { break };
+            match self.check(self.http().send(copy, deadline, repeat).await?, repeat).await {
+                Err(Refused::Unrouted(_)) => tokio::time::sleep(http::backoff(tried)).await,
+                checked => return checked.map_err(Refused::into_error),
+            }
+        }
+        self.check(self.http().send(request, deadline, repeat).await?, repeat).await.map_err(Refused::into_error)
+    }
+
+    async fn check(&self, reply: Response, repeat: Repeat) -> Result<Response, Refused> {
+        if reply.status().is_success() {
+            return Ok(reply);
+        }
+        let refusal = self.http().refusal(reply, self.deadline()).await;
+        if refusal.status != StatusCode::BAD_GATEWAY {
+            return Err(Refused::Finally(refusal.into_error(repeat)));
+        }
+        let is_unrouted = ["was not found", "port is not open"].iter().any(|words| refusal.message.contains(words));
+        let error = self.0.explain(refusal.into_error(if is_unrouted { Repeat::Always } else { repeat })).await;
+        Err(if is_unrouted && error.kind() == ErrorKind::Unreachable {
+            Refused::Unrouted(error)
+        } else {
+            Refused::Finally(error)
+        })
+    }
+
+    async fn unary(
+        &self,
+        request: RequestBuilder,
+        body: &(impl Serialize + Sync),
+        deadline: Duration,
+        repeat: Repeat,
+    ) -> Result<()> {
+        // It has been done, whatever becomes of the body.
+        http::whole(self.send(request.json(body), deadline, repeat).await?, self.deadline()).await.ok();
+        Ok(())
+    }
+
+    /// Reads a file as root.
+    pub(crate) async fn download(&self, path: &str) -> Result<Streamed<Bytes>> {
+        let request = self.request(Method::GET, "/files").query(&[("path", path), ("username", ROOT)]);
+        let (reply, remote) = (self.send(request, self.deadline(), Repeat::IfRefused).await, Arc::clone(&self.0));
+        let reply = reply.map_err(|error| match error.kind() {
+            ErrorKind::OutcomeUnknown => Error::new(ErrorKind::Unreachable, error.message()),
+            _ => error,
+        })?;
+        let explained = http::chunks(reply, self.deadline()).or_else(move |cut| {
+            let remote = Arc::clone(&remote);
+            async move { Err(remote.explain(cut).await) }
+        });
+        Ok(explained.boxed())
+    }
+
+    /// The next thing that a program printed, or `None` at the stream's end.
+    async fn next(&self, chunks: &mut Streamed<Bytes>, received: &mut BytesMut) -> Result<Option<Printed>> {
+        let malformed = |cause: serde_json::Error| self.http().malformed(cause);
+        loop {
+            match connect::take_frame(received).map_err(|cause| self.http().malformed(cause))? {
+                Some(Frame::Message(json)) => match serde_json::from_slice::<Reply>(&json).map_err(malformed)?.event {
+                    Event::Data(Output::Stdout(data) | Output::Pty(data)) => return Ok(Some(Printed::Stdout(data.0))),
+                    Event::Data(Output::Stderr(data)) => return Ok(Some(Printed::Stderr(data.0))),
+                    Event::End(end) => return Ok(Some(Printed::End(end.exited.then_some(end.exit_code)))),
+                    Event::Start { .. } | Event::Keepalive(_) => {}
+                },
+                Some(Frame::End(json)) => {
+                    if let Some(error) = serde_json::from_slice::<EndOfStream>(&json).map_err(malformed)?.error {
+                        return Err(self.stream_failure(error));
+                    }
+                }
+                None => match chunks.try_next().await? {
+                    Some(chunk) => received.extend_from_slice(&chunk),
+                    None => return Ok(None),
+                },
+            }
+        }
+    }
+
+    fn stream_failure(&self, RpcError { code, message }: RpcError) -> Error {
+        let kind = match code.as_str() {
+            "invalid_argument" | "unimplemented" => ErrorKind::Unsupported,
+            "unauthenticated" | "permission_denied" => ErrorKind::Unauthorized,
+            "out_of_range" | "resource_exhausted" => ErrorKind::LimitExceeded,
+            _ => ErrorKind::OutcomeUnknown,
+        };
+        Error::new(kind, format!("envd could not run sandkit's script: {}", self.http().printable(&message)))
+    }
+}
+
+enum Refused {
+    /// The proxy did not pass it on, though the sandbox runs.
+    Unrouted(Error),
+    Finally(Error),
+}
+
+impl Refused {
+    fn into_error(self) -> Error {
+        let (Self::Unrouted(error) | Self::Finally(error)) = self;
+        error
+    }
+}
+
+fn unless_missing(done: Result<()>) -> Result<()> {
+    done.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}
+
+#[async_trait]
+impl Service for Envd {
+    async fn launch(&self, Launch { program, args, env, tag, has_stdin, .. }: Launch) -> Result<Streamed<Printed>> {
+        let process = Config { cmd: program.into(), args, envs: env, cwd: Some("/".into()) };
+        let start = connect::message(&Start { process, pty: None, tag: Some(tag), stdin: Some(has_stdin) });
+        let keepalive = self.0.api.config.keepalive();
+        // It gets no deadline, at which envd would kill the supervisor and leave the tree.
+        let request = Self::as_root(self.rpc("/process.Process/Start")).header(CONTENT_TYPE, STREAM_TYPE);
+        let request = request.header(header::KEEPALIVE, keepalive.as_secs()).body(start);
+        let reply = self.send(request, self.deadline(), Repeat::IfRefused).await?;
+        let state = (self.clone(), http::chunks(reply, keepalive + self.deadline()), BytesMut::new());
+        let printed = stream::try_unfold(state, async |(envd, mut chunks, mut received)| {
+            Ok(envd.next(&mut chunks, &mut received).await?.map(|printed| (printed, (envd, chunks, received))))
+        });
+        Ok(printed.fuse().boxed())
+    }
+
+    async fn feed(&self, tag: &str, data: Bytes) -> Result<()> {
+        let process = Selector::Tag(tag.into());
+        if data.is_empty() {
+            return self
+                .unary(self.rpc("/process.Process/CloseStdin"), &Select { process }, self.deadline(), Repeat::IfRefused)
+                .await;
+        }
+        // It is answered only once the command has read it.
+        let (body, deadline) =
+            (SendInput { process, input: Input::Stdin(Base64(data)) }, self.0.api.config.long_deadline());
+        self.unary(self.rpc("/process.Process/SendInput"), &body, deadline, Repeat::Never).await.map_err(|error| {
+            let is_closed = ["closed", "broken pipe"].iter().any(|words| error.message().contains(words));
+            if error.kind() == ErrorKind::Other && is_closed {
+                Error::new(ErrorKind::StdinClosed, error.message())
+            } else {
+                error
+            }
+        })
+    }
+
+    async fn stop(&self, tag: &str) -> Result<()> {
+        let body = SendSignal { process: Selector::Tag(tag.into()), signal: "SIGNAL_SIGKILL".into() };
+        unless_missing(
+            self.unary(self.rpc("/process.Process/SendSignal"), &body, self.deadline(), Repeat::IfRefused).await,
+        )
+    }
+
+    async fn put(&self, path: &str, content: Streamed<Bytes>) -> Result<()> {
+        let request = self.request(Method::POST, "/files").query(&[("path", path), ("username", ROOT)]);
+        let reply = match self
+            .http()
+            .upload(request.header(CONTENT_TYPE, "application/octet-stream"), content, self.deadline())
+            .await
+        {
+            // A refusal that comes before the body has gone may be lost with the connection.
+            Err(error) if error.kind() == ErrorKind::Unreachable => return Err(self.0.explain(error).await),
+            sent => sent?,
+        };
+        http::whole(self.check(reply, Repeat::Always).await.map_err(Refused::into_error)?, self.deadline())
+            .await
+            .map(drop)
+    }
+
+    async fn delete(&self, path: &str) -> Result<()> {
+        let (request, body) =
+            (Self::as_root(self.rpc("/filesystem.Filesystem/Remove")), AtPath { path: path.into(), depth: 0 });
+        unless_missing(self.unary(request, &body, self.deadline(), Repeat::IfRefused).await)
+    }
+
+    async fn info(&self) -> Result<SandboxInfo> {
+        self.0.info().await
+    }
+
+    async fn teardown(&self) -> Result<()> {
+        self.0.kill().await
+    }
+}

@@ -1,0 +1,132 @@
+//! Describes a path as envd does.
+
+use std::collections::BTreeMap;
+
+use sandkit_core::{Capability, FileKind, Files, GuestPath, Metadata, Result};
+use sandkit_e2b_protocol::filesystem::{Entry, FileType};
+
+use super::Visit;
+use super::accounts::Tables;
+
+/// The extended attributes that hold a file's metadata.
+pub(super) const METADATA_PREFIX: &str = "user.e2b.";
+/// The contract gives a folder no size, and E2B's disks give a small one a block.
+const FOLDER_SIZE: u64 = 4096;
+/// As many as Linux follows.
+const MAX_LINKS: usize = 40;
+
+/// Resolves `..` by name alone, as envd does.
+pub(super) fn tidy(path: &GuestPath) -> GuestPath {
+    let mut names = Vec::new();
+    for name in path.components() {
+        if name == b".." {
+            names.pop();
+        } else {
+            names.push(name);
+        }
+    }
+    names.into_iter().fold(GuestPath::from("/"), |joined, name| joined.join(name))
+}
+
+pub(super) fn parent(path: &GuestPath) -> GuestPath {
+    tidy(&path.join(".."))
+}
+
+pub(super) fn text(path: &GuestPath) -> String {
+    String::from_utf8_lossy(path.as_bytes()).into_owned()
+}
+
+pub(super) fn name(path: &GuestPath) -> String {
+    path.file_name().map_or_else(|| "/".into(), |name| text(&name))
+}
+
+impl Visit {
+    /// envd is root, whoever asks.
+    pub(super) fn files(&self) -> Files {
+        let sandbox = &self.live.sandbox;
+        let can_be_root = sandbox.capabilities().supports(Capability::SeveralUsers);
+        sandbox.files().as_user(if can_be_root { "root" } else { &self.user.acting_as })
+    }
+
+    pub(super) async fn entry(&self, path: &GuestPath) -> Result<Entry> {
+        let files = self.files();
+        let (metadata, tables) = tokio::try_join!(files.stat(path), self.live.accounts.read(&self.live))?;
+        Ok(self.describe(path, metadata, &tables).await)
+    }
+
+    pub(super) async fn describe(&self, path: &GuestPath, own: Metadata, tables: &Tables) -> Entry {
+        let is_symlink = own.kind == FileKind::Symlink;
+        let followed = if is_symlink { self.follow(path).await } else { Some((path.clone(), own.clone())) };
+        let kind = match followed.as_ref().map(|(_, target)| target.kind) {
+            Some(FileKind::File) => FileType::File,
+            Some(FileKind::Folder) => FileType::Directory,
+            _ => FileType::Other,
+        };
+        let (owner, group) = tables.names(own.uid, own.gid);
+        Entry {
+            name: name(path),
+            kind,
+            path: text(path),
+            size: match &own.link_target {
+                Some(target) => target.as_bytes().len() as u64,
+                None if own.kind == FileKind::Folder => FOLDER_SIZE,
+                None => own.size,
+            },
+            mode: followed.as_ref().map_or(0, |(_, target)| target.mode & 0o777),
+            permissions: permissions(&own),
+            owner,
+            group,
+            modified_time: timestamp(own.modified),
+            symlink_target: is_symlink.then(|| text(followed.as_ref().map_or(path, |(target, _)| target))),
+            is_symlink,
+            metadata: if kind == FileType::Other { BTreeMap::new() } else { self.metadata(path).await },
+        }
+    }
+
+    /// Empty where there are no extended attributes.
+    pub(super) async fn metadata(&self, path: &GuestPath) -> BTreeMap<String, String> {
+        let attributes = self.files().attributes(path).await.unwrap_or_default();
+        let own = |(name, value): (String, Vec<u8>)| {
+            Some((name.strip_prefix(METADATA_PREFIX)?.to_owned(), String::from_utf8_lossy(&value).into_owned()))
+        };
+        attributes.into_iter().filter_map(own).collect()
+    }
+
+    /// Where a path leads, with no link left in it. `None` if nowhere.
+    pub(super) async fn follow(&self, path: &GuestPath) -> Option<(GuestPath, Metadata)> {
+        let reversed = |path: &GuestPath| Vec::from_iter(path.components().map(<[u8]>::to_vec)).into_iter().rev();
+        let (mut reached, mut ahead, mut links) = (GuestPath::from("/"), Vec::from_iter(reversed(path)), 0);
+        while let Some(name) = ahead.pop() {
+            let next = tidy(&reached.join(name));
+            match self.files().stat(&next).await.ok()?.link_target {
+                None => reached = next,
+                Some(_) if links == MAX_LINKS => return None,
+                Some(target) => {
+                    links += 1;
+                    ahead.extend(reversed(&target));
+                    reached = if target.is_absolute() { "/".into() } else { reached };
+                }
+            }
+        }
+        self.files().stat(&reached).await.ok().map(|metadata| (reached, metadata))
+    }
+}
+
+/// A workload can set any time, and Protobuf carries only the years 1 to 9999.
+fn timestamp(time: std::time::SystemTime) -> chrono::DateTime<chrono::Utc> {
+    let latest = std::time::UNIX_EPOCH + std::time::Duration::from_secs(253_402_300_799);
+    time.clamp(std::time::UNIX_EPOCH, latest).into()
+}
+
+fn permissions(metadata: &Metadata) -> String {
+    let kind = match metadata.kind {
+        FileKind::File => '-',
+        FileKind::Folder => 'd',
+        FileKind::Symlink => 'L',
+        _ => '?',
+    };
+    let bits = "rwxrwxrwx"
+        .char_indices()
+        .map(|(index, letter)| if metadata.mode & (0o400 >> index) == 0 { '-' } else { letter });
+    [kind].into_iter().chain(bits).collect()
+}

@@ -1,0 +1,118 @@
+//! Errors, in the forms that E2B's clients parse.
+
+use axum::Json;
+use axum::http::{HeaderValue, StatusCode};
+use axum::response::{IntoResponse, Response};
+use sandkit_core::{Error, ErrorKind};
+use sandkit_e2b_protocol::connect::RpcError;
+use sandkit_e2b_protocol::control::{ApiError, Others};
+use sandkit_e2b_protocol::header;
+
+pub(crate) type Answer<T> = Result<T, Failure>;
+
+/// Answers as `{"code": STATUS, "message"}`. An RPC has a word for its code instead.
+#[derive(Debug)]
+pub(crate) struct Failure {
+    pub(crate) status: StatusCode,
+    code: &'static str,
+    message: String,
+}
+
+impl Failure {
+    pub(crate) fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
+        Self { status, code, message: message.into() }
+    }
+
+    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, "invalid_argument", message)
+    }
+
+    pub(crate) fn unauthenticated(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::UNAUTHORIZED, "unauthenticated", message)
+    }
+
+    pub(crate) fn not_found(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::NOT_FOUND, "not_found", message)
+    }
+
+    pub(crate) fn conflict(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::CONFLICT, "already_exists", message)
+    }
+
+    pub(crate) fn too_large(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::PAYLOAD_TOO_LARGE, "out_of_range", message)
+    }
+
+    pub(crate) fn too_many(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::TOO_MANY_REQUESTS, "resource_exhausted", message)
+    }
+
+    pub(crate) fn unsupported(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::NOT_IMPLEMENTED, "unimplemented", message)
+    }
+
+    pub(crate) fn unavailable(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::BAD_GATEWAY, "unavailable", message)
+    }
+
+    /// What E2B's proxy says of a sandbox that is dead or paused. Its clients look for these words.
+    pub(crate) fn not_running() -> Self {
+        Self::unavailable("The sandbox was not found")
+    }
+
+    pub(crate) fn into_api_error(self) -> ApiError {
+        ApiError { code: self.status.as_u16(), message: self.message }
+    }
+
+    pub(crate) fn into_rpc_error(self) -> RpcError {
+        RpcError { code: self.code.into(), message: self.message }
+    }
+}
+
+/// Refuses any option that this gateway does not know, unless it is empty.
+pub(crate) fn refuse_others(others: &Others) -> Answer<()> {
+    let is_empty = |value: &serde_json::Value| {
+        value.is_null()
+            || value.as_array().is_some_and(Vec::is_empty)
+            || value.as_object().is_some_and(serde_json::Map::is_empty)
+    };
+    match others.iter().find(|(_, value)| !is_empty(value)) {
+        Some((name, _)) => Err(Failure::unsupported(format!("this server does not support the option `{name}` here"))),
+        None => Ok(()),
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        use ErrorKind as Kind;
+        let message = error.to_string().replace("\n  fix:", "; fix:");
+        match error.kind() {
+            Kind::Gone | Kind::Paused => Self::not_running(),
+            Kind::InvalidInput | Kind::NotAFolder | Kind::IsAFolder | Kind::FolderNotEmpty => Self::invalid(message),
+            Kind::NotFound => Self::not_found(message),
+            Kind::AlreadyExists => Self::conflict(message),
+            Kind::Unsupported => Self::unsupported(message),
+            Kind::LimitExceeded => Self::too_large(message),
+            Kind::RateLimited => Self::too_many(message),
+            Kind::PortClosed => Self::unavailable(format!("The sandbox is running but port is not open: {message}")),
+            Kind::PermissionDenied | Kind::ReadOnly => Self::new(StatusCode::FORBIDDEN, "permission_denied", message),
+            Kind::StorageFull => Self::new(StatusCode::INSUFFICIENT_STORAGE, "resource_exhausted", message),
+            Kind::Unreachable if error.is_retry_safe() => {
+                Self::new(StatusCode::SERVICE_UNAVAILABLE, "unavailable", message)
+            }
+            _ => Self::new(StatusCode::INTERNAL_SERVER_ERROR, "internal", message),
+        }
+    }
+}
+
+impl IntoResponse for Failure {
+    fn into_response(self) -> Response {
+        let status = self.status;
+        let mut response = (status, Json(self.into_api_error())).into_response();
+        // It is a limit on how many there are, which waiting does not lift.
+        if status == StatusCode::TOO_MANY_REQUESTS {
+            response.headers_mut().insert(header::SHOULD_RETRY, HeaderValue::from_static("false"));
+        }
+        response
+    }
+}

@@ -1,0 +1,32 @@
+//! Serves any sandkit backend over E2B's protocol, so that an application written on E2B's own
+//! SDK runs on it unchanged.
+//!
+//! ```no_run
+//! # async fn serve(backend: sandkit_core::Backend) -> sandkit_core::Result<()> {
+//! let gateway = sandkit_gateway::Gateway::new(backend).template("base", "python:3.12");
+//! let server = gateway.bind(([127, 0, 0, 1], 3000).into()).await?;
+//! for (name, value) in server.client_variables() {
+//!     println!("{name}={value}");
+//! }
+//! server.run(std::future::pending()).await
+//! # }
+//! ```
+
+mod control;
+mod envd;
+mod failure;
+mod fleet;
+mod keys;
+mod ports;
+mod server;
+mod settings;
+mod store;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use server::Server;
+pub use settings::Gateway;
+
+fn lock<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
+    shared.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,124 @@
+//! The state folder: a file of JSON for each sandbox and each snapshot.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use sandkit_core::driver::blocking;
+use sandkit_core::{Error, ErrorKind, Result};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::keys;
+
+const VERSION: u32 = 1;
+
+pub(crate) trait Stored: Serialize + DeserializeOwned {
+    const FOLDER: &str;
+
+    /// Unique in its folder, and chosen by the gateway.
+    fn file_name(&self) -> &str;
+}
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    version: u32,
+    #[serde(flatten)]
+    record: T,
+}
+
+pub(crate) struct Store {
+    folder: PathBuf,
+    lock: File,
+}
+
+impl Store {
+    /// Blocks.
+    pub(crate) fn open(folder: PathBuf) -> Result<Self> {
+        let lock = make_folder(&folder).and_then(|()| File::create(folder.join("lock"))).map_err(failed(&folder))?;
+        lock.try_lock().map_err(|_| {
+            Error::new(ErrorKind::AlreadyExists, format!("another gateway keeps its state in {}", folder.display()))
+                .with_fix("stop that one, or give this one a folder of its own with `--state`")
+        })?;
+        Ok(Self { folder, lock })
+    }
+
+    /// Lets the next gateway in, though connections that outlast a shutdown may still refer to this one.
+    pub(crate) fn release(&self) {
+        self.lock.unlock().ok();
+    }
+
+    /// The key that was made for this folder, so that a restart does not orphan its sandboxes. Blocks.
+    pub(crate) fn own_key(&self) -> Result<String> {
+        let path = self.folder.join("key");
+        match fs::read_to_string(&path) {
+            Ok(key) if !key.trim().is_empty() => Ok(key.trim().to_owned()),
+            Err(cause) if cause.kind() != io::ErrorKind::NotFound => Err(failed(&path)(cause)),
+            _ => {
+                // The form that older SDKs insist on.
+                let key = format!("e2b_{}", keys::random(20)?);
+                replace(&path, key.as_bytes()).map(|()| key).map_err(failed(&path))
+            }
+        }
+    }
+
+    /// Blocks.
+    pub(crate) fn load<T: Stored>(&self) -> Result<Vec<T>> {
+        let folder = self.folder.join(T::FOLDER);
+        let listed = make_folder(&folder).and_then(|()| fs::read_dir(&folder)?.collect::<io::Result<Vec<_>>>());
+        let paths = listed.map_err(failed(&folder))?.into_iter().map(|entry| entry.path());
+        paths.filter(|path| path.extension().is_some_and(|ending| ending == "json")).map(|path| read(&path)).collect()
+    }
+
+    pub(crate) async fn save<T: Stored>(&self, record: &T) -> Result<()> {
+        let (path, json) = (self.path_of(record), serde_json::to_vec(&Versioned { version: VERSION, record }));
+        blocking(move || json.map_err(io::Error::from).and_then(|json| replace(&path, &json)).map_err(failed(&path)))
+            .await
+    }
+
+    pub(crate) async fn remove<T: Stored>(&self, record: &T) -> Result<()> {
+        let path = self.path_of(record);
+        blocking(move || match fs::remove_file(&path) {
+            Err(cause) if cause.kind() != io::ErrorKind::NotFound => Err(failed(&path)(cause)),
+            _ => Ok(()),
+        })
+        .await
+    }
+
+    fn path_of<T: Stored>(&self, record: &T) -> PathBuf {
+        self.folder.join(T::FOLDER).join(format!("{}.json", record.file_name()))
+    }
+}
+
+fn read<T: Stored>(path: &Path) -> Result<T> {
+    #[derive(Deserialize)]
+    struct Anything {}
+    let json = fs::read(path).map_err(failed(path))?;
+    let unusable =
+        |why: String, fix| Error::new(ErrorKind::InvalidArchive, format!("{} {why}", path.display())).with_fix(fix);
+    let corrupt = |cause| unusable(format!("is corrupt: {cause}"), "remove it, which forgets what it describes");
+    if serde_json::from_slice::<Versioned<Anything>>(&json).map_err(corrupt)?.version > VERSION {
+        return Err(unusable("is from a newer version of sandkit".into(), "upgrade sandkit"));
+    }
+    Ok(serde_json::from_slice::<Versioned<T>>(&json).map_err(corrupt)?.record)
+}
+
+/// Only its owner can read the file.
+fn replace(path: &Path, content: &[u8]) -> io::Result<()> {
+    let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
+    file.write_all(content)?;
+    file.as_file().sync_data()?;
+    file.persist(path).map(drop).map_err(|failure| failure.error)
+}
+
+fn make_folder(path: &Path) -> io::Result<()> {
+    let mut builder = fs::DirBuilder::new();
+    #[cfg(unix)]
+    std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
+    builder.recursive(true).create(path)
+}
+
+/// Always `Other`: a client must not take it for news about its own sandbox or file.
+fn failed(path: &Path) -> impl Fn(io::Error) -> Error {
+    move |cause| Error::new(ErrorKind::Other, format!("cannot keep the gateway's state in {}: {cause}", path.display()))
+}

@@ -1,0 +1,264 @@
+//! Requests with deadlines, repeated only where that is safe.
+
+use std::error::Error as _;
+use std::time::{Duration, SystemTime};
+
+use bytes::{Bytes, BytesMut};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use reqwest::header::{DATE, HeaderValue, RETRY_AFTER};
+use reqwest::{Client, RequestBuilder, Response, StatusCode};
+use sandkit_core::{Error, ErrorKind, Result, Streamed};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+const TRIES: u32 = 4;
+const FIRST_PAUSE: Duration = Duration::from_millis(200);
+const MAX_REPLY: usize = 32 << 20;
+const MAX_MESSAGE: usize = 500;
+
+/// When a request may be sent again. It always may if it could not connect, or got a 429.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Repeat {
+    /// Only then.
+    Never,
+    /// After a 503 too.
+    IfRefused,
+    /// After any failure of the network or of a proxy, since doing it twice does no harm.
+    Always,
+}
+
+/// A service's pool of connections. Clones share it.
+#[derive(Clone)]
+pub struct Http {
+    /// Builds requests for [`send`](Self::send).
+    pub client: Client,
+    key: String,
+}
+
+impl Http {
+    /// No error will show `key`.
+    pub fn new(key: &str, connect_within: Duration) -> Result<Self> {
+        let builder = Client::builder().user_agent(concat!("sandkit/", env!("CARGO_PKG_VERSION")));
+        // A redirect would carry the key to another host.
+        let client = builder.redirect(reqwest::redirect::Policy::none()).connect_timeout(connect_within).build();
+        let client = client.map_err(|cause| {
+            Error::new(ErrorKind::Unavailable, format!("cannot set up HTTPS: {}", explain(&cause)))
+                .with_fix("install the system's CA certificates")
+        })?;
+        Ok(Self { client, key: key.to_owned() })
+    }
+
+    /// Returns the last reply, whatever its status. Each try has `deadline` to get its reply's head,
+    /// and a `Retry-After` that is longer is not waited for.
+    pub async fn send(&self, request: RequestBuilder, deadline: Duration, repeat: Repeat) -> Result<Response> {
+        let mut next = Some(request);
+        for tried in 1..=TRIES {
+            let Some(request) = next.take() else { break };
+            next = request.try_clone().filter(|_| tried < TRIES);
+            let backoff = backoff(tried);
+            let Ok(sent) = tokio::time::timeout(deadline, request.send()).await else {
+                return Err(lost(format!("the service did not answer in {deadline:?}"), repeat));
+            };
+            let pause = match &sent {
+                Ok(reply) if may_repeat(reply, repeat) => Some(retry_after(reply).unwrap_or(backoff)),
+                Err(cause) if cause.is_connect() || repeat == Repeat::Always => Some(backoff),
+                _ => None,
+            };
+            match (pause.filter(|pause| next.is_some() && *pause <= deadline), sent) {
+                (Some(pause), _) => tokio::time::sleep(pause).await,
+                (None, Ok(reply)) => return Ok(reply),
+                (None, Err(cause)) if cause.is_builder() => {
+                    return Err(Error::new(ErrorKind::InvalidInput, explain(&cause)));
+                }
+                (None, Err(cause)) if cause.is_connect() => return Err(lost(explain(&cause), Repeat::Always)),
+                (None, Err(cause)) => return Err(lost(explain(&cause), repeat)),
+            }
+        }
+        Err(lost("the service did not answer".into(), repeat))
+    }
+
+    /// Sends `content` as the body. `deadline` holds for each step, and not while `content` itself is slow.
+    pub async fn upload(
+        &self,
+        request: RequestBuilder,
+        mut content: Streamed<Bytes>,
+        deadline: Duration,
+    ) -> Result<Response> {
+        let (chunks, mut queue) = tokio::sync::mpsc::channel::<Option<Bytes>>(1);
+        // A body that merely ended would pass for a whole one.
+        let body = stream::poll_fn(move |cx| {
+            queue
+                .poll_recv(cx)
+                .map(|next| next.map_or(Some(Err(std::io::Error::other("it was cancelled"))), |chunk| chunk.map(Ok)))
+        });
+        let feed = async {
+            loop {
+                let chunk = content.try_next().await?;
+                let is_last = chunk.is_none();
+                let Ok(taken) = tokio::time::timeout(deadline, chunks.send(chunk)).await else { break };
+                if is_last || taken.is_err() {
+                    tokio::time::sleep(deadline).await;
+                    break;
+                }
+            }
+            Err(lost(format!("the upload stalled for {deadline:?}"), Repeat::Always))
+        };
+        tokio::select! {
+            sent = self.send(request.body(reqwest::Body::wrap_stream(body)), Duration::MAX, Repeat::Always) => sent,
+            failed = feed => failed,
+        }
+    }
+
+    /// Reads a reply that is not a success.
+    pub async fn refusal(&self, reply: Response, deadline: Duration) -> Refusal {
+        #[derive(Deserialize)]
+        struct Explained {
+            message: String,
+        }
+        let (status, retry_after) = (reply.status(), retry_after(&reply));
+        let body = whole(reply, deadline).await.unwrap_or_default();
+        let said = serde_json::from_slice(&body)
+            .map_or_else(|_| String::from_utf8_lossy(&body).into(), |said: Explained| said.message);
+        Refusal { status, retry_after, message: self.printable(&said) }
+    }
+
+    /// Reads a reply of JSON.
+    pub async fn json<T: DeserializeOwned>(&self, reply: Response, deadline: Duration) -> Result<T> {
+        serde_json::from_slice(&whole(reply, deadline).await?).map_err(|cause| self.malformed(cause))
+    }
+
+    /// The error for a reply that makes no sense.
+    pub fn malformed(&self, cause: impl std::fmt::Display) -> Error {
+        Error::new(
+            ErrorKind::Protocol,
+            format!("the service's reply is malformed: {}", self.printable(&cause.to_string())),
+        )
+    }
+
+    /// The service's words, made short and without the key.
+    pub fn printable(&self, said: &str) -> String {
+        said.replace(&self.key, "[the key]").trim().replace(char::is_control, " ").chars().take(MAX_MESSAGE).collect()
+    }
+}
+
+impl std::fmt::Debug for Http {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Http").finish_non_exhaustive()
+    }
+}
+
+/// A reply that is not a success.
+#[derive(Debug)]
+pub struct Refusal {
+    /// Its status.
+    pub status: StatusCode,
+    /// How long it asks the client to wait.
+    pub retry_after: Option<Duration>,
+    /// What it says, fit to print.
+    pub message: String,
+}
+
+impl Refusal {
+    /// What its status means on any service.
+    pub fn into_error(self, repeat: Repeat) -> Error {
+        let message = format!("the service answered {}: {}", self.status, self.message);
+        match self.status.as_u16() {
+            400 | 422 => Error::new(ErrorKind::InvalidInput, message),
+            401 | 403 => Error::new(ErrorKind::Unauthorized, message),
+            404 => Error::new(ErrorKind::NotFound, message),
+            409 => Error::new(ErrorKind::AlreadyExists, message),
+            413 => Error::new(ErrorKind::LimitExceeded, message),
+            429 => Error::new(ErrorKind::RateLimited, message).with_retry_safe(true).with_fix(match self.retry_after {
+                Some(pause) => format!("try again in {pause:?}"),
+                None => "try again later, or end some sandboxes".into(),
+            }),
+            501 => Error::new(ErrorKind::Unsupported, message),
+            503 => Error::new(ErrorKind::Unreachable, message).with_retry_safe(repeat != Repeat::Never),
+            502 | 504 => lost(message, repeat),
+            507 => Error::new(ErrorKind::StorageFull, message),
+            _ => Error::new(ErrorKind::Other, message),
+        }
+    }
+}
+
+/// A reply's body. It fails after a `silence`.
+pub fn chunks(reply: Response, silence: Duration) -> Streamed<Bytes> {
+    let chunks = stream::try_unfold(reply, move |mut reply| async move {
+        match tokio::time::timeout(silence, reply.chunk()).await {
+            Ok(Ok(chunk)) => Ok(chunk.map(|chunk| (chunk, reply))),
+            Ok(Err(cause)) => Err(lost(format!("the reply was cut: {}", explain(&cause)), Repeat::Always)),
+            Err(_) => Err(lost(format!("the reply stalled for {silence:?}"), Repeat::Always)),
+        }
+    });
+    chunks.fuse().boxed()
+}
+
+/// A whole body, which also frees its connection for the next request.
+pub async fn whole(reply: Response, deadline: Duration) -> Result<Bytes> {
+    let collected = chunks(reply, deadline).try_fold(BytesMut::new(), async |mut body, chunk| {
+        body.extend_from_slice(&chunk);
+        if body.len() > MAX_REPLY {
+            Err(Error::new(ErrorKind::Protocol, "the service's reply is over 32MiB"))
+        } else {
+            Ok(body)
+        }
+    });
+    let overdue = |_| lost(format!("the reply took over {deadline:?}"), Repeat::Always);
+    Ok(tokio::time::timeout(deadline, collected).await.map_err(overdue)??.freeze())
+}
+
+/// A header that no log shows.
+pub fn secret(value: &str) -> Option<HeaderValue> {
+    let mut value = HeaderValue::from_str(value).ok()?;
+    value.set_sensitive(true);
+    Some(value)
+}
+
+/// Turns the times in `reply` into this machine's, if the two clocks are seconds apart.
+pub fn local_clock(reply: &Response) -> impl Fn(SystemTime) -> SystemTime + use<> {
+    // The header has whole seconds, and is a little old.
+    const BLUR: Duration = Duration::from_secs(2);
+    let (ours, header) = (SystemTime::now(), reply.headers().get(DATE).and_then(|date| date.to_str().ok()));
+    let theirs = header.and_then(|date| httpdate::parse_http_date(date).ok()).unwrap_or(ours);
+    move |time| match theirs.duration_since(ours) {
+        Ok(ahead) if ahead > BLUR / 2 => time.checked_sub(ahead).unwrap_or(time),
+        Err(behind) if behind.duration() > BLUR => time.checked_add(behind.duration() - BLUR / 2).unwrap_or(time),
+        _ => time,
+    }
+}
+
+/// How long to wait after this many tries. It varies, so that clients do not come back together.
+pub fn backoff(tried: u32) -> Duration {
+    let jitter = f64::from(getrandom::u32().unwrap_or(0)) / f64::from(u32::MAX);
+    (FIRST_PAUSE * 2_u32.pow(tried.clamp(1, 5) - 1)).mul_f64(0.5 + jitter)
+}
+
+fn may_repeat(reply: &Response, repeat: Repeat) -> bool {
+    let is_forbidden = reply.headers().get("should-retry").is_some_and(|value| value == "false");
+    !is_forbidden
+        && match reply.status().as_u16() {
+            429 => true,
+            503 => repeat != Repeat::Never,
+            502 | 504 => repeat == Repeat::Always,
+            _ => false,
+        }
+}
+
+/// How long a reply asks the client to wait.
+pub fn retry_after(reply: &Response) -> Option<Duration> {
+    let text = reply.headers().get(RETRY_AFTER)?.to_str().ok()?.trim();
+    let until = || Some(httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).unwrap_or_default());
+    text.parse().ok().map(Duration::from_secs).or_else(until)
+}
+
+/// A request that may or may not have arrived.
+fn lost(message: String, repeat: Repeat) -> Error {
+    Error::new(if repeat == Repeat::Always { ErrorKind::Unreachable } else { ErrorKind::OutcomeUnknown }, message)
+}
+
+/// The host and the innermost cause. The whole URL may hold a path or a label.
+fn explain(failure: &reqwest::Error) -> String {
+    let cause = std::iter::successors(failure.source(), |cause| (*cause).source()).last();
+    let cause = cause.map_or_else(|| "the request failed".into(), ToString::to_string);
+    failure.url().map_or_else(|| cause.clone(), |url| format!("{}: {cause}", url.origin().ascii_serialization()))
+}

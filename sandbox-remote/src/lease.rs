@@ -1,0 +1,66 @@
+//! Keeps a sandbox for as long as its owner lives, and no longer than its lifetime.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use sandkit_core::driver::async_trait;
+use sandkit_core::{ErrorKind, Result};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+
+use crate::Undo;
+
+/// An end that is later than the lifetime's by more than this is another client's extension.
+const ROUNDING: Duration = Duration::from_secs(3);
+
+/// A sandbox that its service ends at a time that can be moved.
+#[async_trait]
+pub trait Leased: Send + Sync + 'static {
+    /// Has it end at the time that `choose` makes of its present end.
+    async fn move_end(&self, choose: &(dyn Fn(SystemTime) -> SystemTime + Sync)) -> Result<()>;
+
+    /// Ends it now. One that has ended is a success.
+    async fn kill(&self) -> Result<()>;
+}
+
+/// The owner's hold on a sandbox. Dropping it ends the sandbox.
+#[derive(Debug)]
+pub struct Lease {
+    _renewal: JoinSet<()>,
+    _kill: Undo,
+}
+
+impl Lease {
+    /// Keeps moving the sandbox's end to `length` from now, up to `expires_at`, which may be moved later.
+    pub fn hold(sandbox: Arc<dyn Leased>, length: Duration, expires_at: watch::Sender<SystemTime>) -> Self {
+        let mut renewal = JoinSet::new();
+        renewal.spawn(renew(Arc::clone(&sandbox), length, expires_at));
+        Self { _renewal: renewal, _kill: Undo::new(async move { sandbox.kill().await }) }
+    }
+}
+
+async fn renew(sandbox: Arc<dyn Leased>, length: Duration, expires_at: watch::Sender<SystemTime>) {
+    let remaining = || expires_at.borrow().duration_since(SystemTime::now()).unwrap_or_default();
+    let next_end = |present: SystemTime| {
+        if present > *expires_at.borrow() + ROUNDING {
+            expires_at.send_replace(present);
+        }
+        (SystemTime::now() + length).min(*expires_at.borrow())
+    };
+    let mut pause = length / 3;
+    loop {
+        tokio::time::sleep(pause.min(remaining())).await;
+        // A stalled request must not use up the lease.
+        pause = match tokio::time::timeout(length / 3, sandbox.move_end(&next_end)).await {
+            Ok(Ok(())) => length / 3,
+            Ok(Err(error)) if error.kind() == ErrorKind::Gone => return,
+            failed => {
+                tracing::warn!(?failed, "a sandbox's lease was not renewed");
+                length / 20
+            }
+        };
+        if remaining().is_zero() {
+            return drop(sandbox.kill().await);
+        }
+    }
+}
