@@ -16,9 +16,10 @@ my $COLUMN = do {
     { 62 => 0, 183 => 1 }->{ unpack 'x18 v', $header } // die "the CPU is neither x86-64 nor arm64\n";
 };
 
+# The arguments are not copied, so that the kernel can fill one.
 sub sys {
-    my ($name, @arguments) = @_;
-    return syscall $CALLS{$name}[$COLUMN], @arguments;
+    my $name = shift;
+    return syscall $CALLS{$name}[$COLUMN], @_;
 }
 
 sub frame { return pack 'a N/a*', $_[0], $_[1] // '' }

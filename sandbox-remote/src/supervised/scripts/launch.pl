@@ -31,7 +31,7 @@ sub become {
         && sys(setresuid => $uid, $uid, $uid) == 0 or return 'user';
     chdir $job->{cwd}[0] or return 'cwd';
     delete @ENV{qw(USER LOGNAME PWD OLDPWD SHLVL _ PERL_BADLANG)};
-    my %variables = (%ENV, HOME => $user->{home}, $job->{terminal} ? (TERM => 'xterm-256color') : (), @{ $job->{env} });
+    my %variables = (%ENV, HOME => $user->{home}, $job->{terminal} ? (TERM => 'xterm-256color') : (), @{ $job->{env} // [] });
     my @variables = map { "$_=$variables{$_}" } sort keys %variables;
     my ($program, $failure) = ($job->{argv}[0], 'program');
     return $failure unless length $program;

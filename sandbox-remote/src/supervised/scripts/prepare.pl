@@ -29,7 +29,10 @@ sub flatten {
 }
 flatten() if $job->{flatten};
 
-for ([$job->{workdir}[0], 'the work folder'], [$user->{home}, "the user's home"]) {
+# The usual work folder is the user's, even if the template has an empty one.
+my $workdir = $job->{workdir}[0];
+give($workdir, @$user{qw(uid gid)}) if $workdir eq '/workspace' && !-e $note && !names_in($workdir);
+for ([$workdir, 'the work folder'], [$user->{home}, "the user's home"]) {
     my ($folder, $role) = @$_;
     -d $folder or make_folder($folder) && give($folder, @$user{qw(uid gid)})
         or refuse('invalid', "cannot make $role, $folder: $!");
