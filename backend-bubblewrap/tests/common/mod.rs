@@ -19,8 +19,21 @@ pub(crate) fn provided(variable: &str) -> String {
 /// The whole suite, with the capabilities that this backend must have.
 pub(crate) async fn suite(settings: &str) -> Result<Suite> {
     use Capability::*;
-    let always =
-        [NativePrograms, Stdin, Processes, Attach, Terminal, Watch, Labels, Lifetime, Detach, User, Mounts, Images];
+    let always = [
+        NativePrograms,
+        Stdin,
+        Processes,
+        Attach,
+        Terminal,
+        Watch,
+        Ports,
+        Labels,
+        Lifetime,
+        Detach,
+        User,
+        Mounts,
+        Images,
+    ];
     let as_root = [MemoryLimit, CpuLimit, ProcessLimit].into_iter().filter(|_| rustix::process::getuid().is_root());
     Ok(Suite::new(open(settings).await?)
         .require(always)

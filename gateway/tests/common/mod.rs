@@ -1,0 +1,58 @@
+//! A gateway on loopback that is as weak as envd. It stands in for E2B, which the tests cannot reach.
+
+#![allow(dead_code, clippy::unwrap_used, reason = "each test uses a part, and a test's helpers may panic")]
+
+pub(crate) mod proxy;
+mod weak;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use sandkit::{Backend, E2b, Registry};
+use sandkit_gateway::Gateway;
+
+pub(crate) const KEY: &str = "e2b_0123456789abcdef0123456789abcdef01234567";
+
+pub(crate) fn provided(variable: &str) -> String {
+    std::env::var(variable).expect("run scripts/test")
+}
+
+pub(crate) struct StandIn {
+    pub(crate) url: String,
+    _state: tempfile::TempDir,
+}
+
+impl StandIn {
+    pub(crate) async fn on(backend: &str) -> Self {
+        let state = tempfile::tempdir().unwrap();
+        let weak = Backend::new(Arc::new(weak::Weak(sandkit::open(backend).await.unwrap().driver())));
+        let gateway = Gateway::new(weak).template("base", provided("SANDKIT_TEST_IMAGE")).api_key(KEY);
+        let server = gateway.state_folder(state.path()).bind(([127, 0, 0, 1], 0).into()).await.unwrap();
+        let url = format!("http://{}", server.address());
+        tokio::spawn(server.run(std::future::pending()));
+        Self { url, _state: state }
+    }
+
+    /// Kills its sandboxes, and returns how many there were.
+    pub(crate) async fn empty(&self) -> usize {
+        let backend = client(&self.url, "").await;
+        let listed = backend.list(sandkit::Filter::all()).await.unwrap();
+        for info in &listed {
+            if let Ok(sandbox) = backend.connect(&info.id).await {
+                sandbox.teardown().await.unwrap();
+            }
+        }
+        listed.len()
+    }
+}
+
+pub(crate) fn variables(url: &str) -> BTreeMap<&'static str, String> {
+    let all = [("E2B_API_URL", url), ("E2B_SANDBOX_URL", url), ("E2B_DOMAIN", "localhost"), ("E2B_API_KEY", KEY)];
+    all.map(|(name, value)| (name, value.to_owned())).into()
+}
+
+pub(crate) async fn client(url: &str, settings: &str) -> Backend {
+    let mut registry = Registry::new();
+    registry.register(E2b::with_variables(variables(url))).unwrap();
+    registry.open(&format!("e2b?{settings}")).await.unwrap()
+}

@@ -1,0 +1,96 @@
+//! Gives a backend envd's four weaknesses: a kill reaches one pid, a background child holds the
+//! command open, a death by signal has no number, and output is lost on a disconnect.
+
+use std::sync::Arc;
+
+use sandkit::driver::*;
+use sandkit::{Result, SandboxInfo, Signal};
+
+/// Runs a command as envd does. USR1 and USR2 have it send SIGKILL and SIGTERM.
+const AS_ENVD: &str = r#"
+    my $limit = shift;
+    pipe OUT, OUT_END; pipe ERR, ERR_END;
+    my $pid = fork // die $!;
+    if (!$pid) { setpgrp; open STDOUT, '>&OUT_END'; open STDERR, '>&ERR_END'; exec @ARGV; exit 127 }
+    close $_ for OUT_END, ERR_END, STDIN;
+    my %open = (fileno(OUT) => [\*OUT, \*STDOUT], fileno(ERR) => [\*ERR, \*STDERR]);
+    $SIG{USR1} = $SIG{ALRM} = sub { kill KILL => $pid; %open = () };
+    $SIG{USR2} = sub { kill TERM => $pid; %open = () };
+    $SIG{TERM} = 'IGNORE';
+    alarm $limit;
+    while (%open) {
+        my $ready = '';
+        vec($ready, $_, 1) = 1 for keys %open;
+        select($ready, undef, undef, 1) > 0 or next;
+        for (grep { vec $ready, $_, 1 } keys %open) {
+            my ($from, $to) = @{ $open{$_} // next };
+            sysread($from, my $data, 32768) or delete $open{$_};
+            syswrite $to, $data;
+        }
+    }
+    waitpid $pid, 0;
+    $? & 127 ? kill KILL => $$ : exit $? >> 8;
+"#;
+
+pub(super) struct Weak<T>(pub(super) T);
+
+fn weaken(opened: Opened) -> Opened {
+    Opened::new(Arc::new(Weak(opened.driver)), opened.info)
+}
+
+#[async_trait]
+impl BackendDriver for Weak<Arc<dyn BackendDriver>> {
+    fn inner(&self) -> Option<&dyn BackendDriver> {
+        Some(&*self.0)
+    }
+
+    fn describe(&self) -> Description {
+        self.0.describe()
+    }
+
+    async fn spawn(&self, request: SpawnRequest) -> Result<Opened> {
+        self.0.spawn(request).await.map(weaken)
+    }
+
+    async fn connect(&self, request: ConnectRequest) -> Result<Opened> {
+        self.0.connect(request).await.map(weaken)
+    }
+}
+
+#[async_trait]
+impl SandboxDriver for Weak<Arc<dyn SandboxDriver>> {
+    fn inner(&self) -> Option<&dyn SandboxDriver> {
+        Some(&*self.0)
+    }
+
+    async fn exec(&self, mut request: ExecRequest) -> Result<Execution> {
+        if request.mode == ExecMode::Start {
+            let limit = request.timeout.take().map_or(0, |limit| limit.as_secs().max(1)).to_string();
+            request.argv.splice(..0, ["perl", "-e", AS_ENVD, &limit].map(Vec::from));
+        }
+        self.0.exec(request).await
+    }
+
+    async fn control(&self, mut request: ControlRequest) -> Result<Done> {
+        request.action = match request.action {
+            Control::Kill => Control::Signal(Signal::USR1),
+            Control::Signal(_) => Control::Signal(Signal::USR2),
+            other => other,
+        };
+        self.0.control(request).await
+    }
+
+    async fn attach(&self, request: AttachRequest) -> Result<Execution> {
+        let refusal = self.0.attach(AttachRequest::new(request.id.clone(), u64::MAX)).await.unwrap_err();
+        let log_end = refusal.message().split(' ').rev().find_map(|word| word.parse().ok()).unwrap();
+        self.0.attach(AttachRequest::new(request.id, log_end)).await
+    }
+
+    async fn teardown(&self, request: TeardownRequest) -> Result<Done> {
+        self.0.teardown(request).await
+    }
+
+    async fn info(&self, request: InfoRequest) -> Result<SandboxInfo> {
+        self.0.info(request).await
+    }
+}
