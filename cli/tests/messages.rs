@@ -26,6 +26,8 @@ fn help() {
         "diff",
         "images",
         "kernel",
+        "expose",
+        "serve",
         "doctor",
         "conformance",
         "completions",
