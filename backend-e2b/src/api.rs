@@ -76,8 +76,15 @@ impl Api {
         self.delete(&format!("/sandboxes/{id}")).await.map(drop)
     }
 
+    /// One that is in use is `Unsupported`.
     pub(crate) async fn delete_snapshot(&self, id: &str) -> Result<bool> {
-        self.delete(&format!("/templates/{}", escape(id))).await
+        self.delete(&format!("/templates/{}", escape(id))).await.map_err(|error| {
+            if error.kind() != ErrorKind::InvalidInput || !error.message().contains("using it") {
+                return error;
+            }
+            Error::new(ErrorKind::Unsupported, "E2B deletes no snapshot while a sandbox that started from it lasts")
+                .with_fix("tear those down first")
+        })
     }
 
     pub(crate) async fn snapshot(&self, id: &str, body: &impl Serialize) -> Result<Snapshot> {

@@ -10,18 +10,20 @@ use reqwest::header::{AUTHORIZATION, CONTENT_TYPE};
 use reqwest::{Method, RequestBuilder, Response, StatusCode};
 use sandkit_core::driver::async_trait;
 use sandkit_core::{Error, ErrorKind, Result, SandboxInfo, Streamed};
-use sandkit_e2b_protocol::connect::{self, EndOfStream, Frame, RpcError, STREAM_TYPE};
+use sandkit_e2b_protocol::connect::{self, Empty, EndOfStream, Frame, RpcError, STREAM_TYPE};
 use sandkit_e2b_protocol::filesystem::AtPath;
 use sandkit_e2b_protocol::process::{
-    Config, Event, Input, Output, Reply, Select, Selector, SendInput, SendSignal, Start,
+    Config, Event, Input, Listed, Output, Reply, Select, Selector, SendInput, SendSignal, Start,
 };
 use sandkit_e2b_protocol::{Base64, ENVD_PORT, header};
 use sandkit_remote::http::{self, Http, Repeat};
 use sandkit_remote::{Launch, Leased, Printed, Service};
 use serde::Serialize;
 
+use crate::pids;
 use crate::remote::Remote;
 
+const OLDEST_ENVD: [u32; 3] = [0, 5, 7];
 const ROOT: &str = "root";
 /// How often a request is sent while the proxy cannot find a sandbox that runs, as during a snapshot.
 const TRIES: u32 = 5;
@@ -79,13 +81,39 @@ impl Envd {
         if refusal.status != StatusCode::BAD_GATEWAY {
             return Err(Refused::Finally(refusal.into_error(repeat)));
         }
-        let is_unrouted = ["was not found", "port is not open"].iter().any(|words| refusal.message.contains(words));
-        let error = self.0.explain(refusal.into_error(if is_unrouted { Repeat::Always } else { repeat })).await;
-        Err(if is_unrouted && error.kind() == ErrorKind::Unreachable {
-            Refused::Unrouted(error)
-        } else {
-            Refused::Finally(error)
+        // The proxy's other words, that the port is not open, also follow a request that was cut.
+        let is_unrouted = refusal.message.contains("was not found");
+        let error = refusal.into_error(if is_unrouted { Repeat::Always } else { repeat });
+        let doubt = (error.kind() == ErrorKind::OutcomeUnknown).then(|| Error::new(error.kind(), error.message()));
+        let explained = self.0.explain(error).await;
+        Err(match explained.kind() {
+            ErrorKind::Unreachable if is_unrouted => Refused::Unrouted(explained),
+            ErrorKind::Paused => Refused::Finally(doubt.unwrap_or(explained)),
+            _ => Refused::Finally(explained),
         })
+    }
+
+    async fn select(&self, tag: &str) -> Result<Selector> {
+        if let Some(pid) = self.0.pids.get(tag) {
+            return Ok(Selector::Pid(pid));
+        }
+        let reply =
+            self.send(self.rpc("/process.Process/List").json(&Empty {}), self.deadline(), Repeat::IfRefused).await?;
+        let listed: Listed = self.http().json(reply, self.deadline()).await?;
+        let found = listed.processes.into_iter().find(|process| process.tag.as_deref() == Some(tag));
+        found
+            .map(|process| Selector::Pid(process.pid))
+            .ok_or_else(|| Error::new(ErrorKind::NotFound, "the program has ended"))
+    }
+
+    /// An older one ignores some of what is asked of it.
+    fn require_known_version(&self) -> Result<()> {
+        let version = &self.0.access.envd_version;
+        if version.split('.').map(|part| part.parse().unwrap_or(0)).ge(OLDEST_ENVD) {
+            return Ok(());
+        }
+        let message = format!("the template's envd is {}, and sandkit needs 0.5.7", self.http().printable(version));
+        Err(Error::new(ErrorKind::Unsupported, message).with_fix("build the template again"))
     }
 
     async fn unary(
@@ -100,31 +128,43 @@ impl Envd {
         Ok(())
     }
 
-    /// Reads a file as root.
-    pub(crate) async fn download(&self, path: &str) -> Result<Streamed<Bytes>> {
+    /// Reads a file as root. `None` if it seems empty, as the kernel's own files do to envd.
+    pub(crate) async fn download(&self, path: &str) -> Result<Option<Streamed<Bytes>>> {
         let request = self.request(Method::GET, "/files").query(&[("path", path), ("username", ROOT)]);
         let (reply, remote) = (self.send(request, self.deadline(), Repeat::IfRefused).await, Arc::clone(&self.0));
         let reply = reply.map_err(|error| match error.kind() {
             ErrorKind::OutcomeUnknown => Error::new(ErrorKind::Unreachable, error.message()),
             _ => error,
         })?;
+        if reply.content_length() == Some(0) {
+            return Ok(None);
+        }
         let explained = http::chunks(reply, self.deadline()).or_else(move |cut| {
             let remote = Arc::clone(&remote);
             async move { Err(remote.explain(cut).await) }
         });
-        Ok(explained.boxed())
+        Ok(Some(explained.boxed()))
     }
 
     /// The next thing that a program printed, or `None` at the stream's end.
-    async fn next(&self, chunks: &mut Streamed<Bytes>, received: &mut BytesMut) -> Result<Option<Printed>> {
+    async fn next(
+        &self,
+        chunks: &mut Streamed<Bytes>,
+        received: &mut BytesMut,
+        entry: &pids::Entry,
+    ) -> Result<Option<Printed>> {
         let malformed = |cause: serde_json::Error| self.http().malformed(cause);
         loop {
             match connect::take_frame(received).map_err(|cause| self.http().malformed(cause))? {
                 Some(Frame::Message(json)) => match serde_json::from_slice::<Reply>(&json).map_err(malformed)?.event {
                     Event::Data(Output::Stdout(data) | Output::Pty(data)) => return Ok(Some(Printed::Stdout(data.0))),
                     Event::Data(Output::Stderr(data)) => return Ok(Some(Printed::Stderr(data.0))),
-                    Event::End(end) => return Ok(Some(Printed::End(end.exited.then_some(end.exit_code)))),
-                    Event::Start { .. } | Event::Keepalive(_) => {}
+                    Event::End(end) => {
+                        entry.set(None);
+                        return Ok(Some(Printed::End(end.exited.then_some(end.exit_code))));
+                    }
+                    Event::Start { pid } => entry.set(Some(pid)),
+                    Event::Keepalive(_) => {}
                 },
                 Some(Frame::End(json)) => {
                     if let Some(error) = serde_json::from_slice::<EndOfStream>(&json).map_err(malformed)?.error {
@@ -170,6 +210,8 @@ fn unless_missing(done: Result<()>) -> Result<()> {
 #[async_trait]
 impl Service for Envd {
     async fn launch(&self, Launch { program, args, env, tag, has_stdin, .. }: Launch) -> Result<Streamed<Printed>> {
+        self.require_known_version()?;
+        let entry = self.0.pids.entry(&tag);
         let process = Config { cmd: program.into(), args, envs: env, cwd: Some("/".into()) };
         let start = connect::message(&Start { process, pty: None, tag: Some(tag), stdin: Some(has_stdin) });
         let keepalive = self.0.api.config.keepalive();
@@ -177,15 +219,18 @@ impl Service for Envd {
         let request = Self::as_root(self.rpc("/process.Process/Start")).header(CONTENT_TYPE, STREAM_TYPE);
         let request = request.header(header::KEEPALIVE, keepalive.as_secs()).body(start);
         let reply = self.send(request, self.deadline(), Repeat::IfRefused).await?;
-        let state = (self.clone(), http::chunks(reply, keepalive + self.deadline()), BytesMut::new());
-        let printed = stream::try_unfold(state, async |(envd, mut chunks, mut received)| {
-            Ok(envd.next(&mut chunks, &mut received).await?.map(|printed| (printed, (envd, chunks, received))))
+        let state = (self.clone(), http::chunks(reply, keepalive + self.deadline()), BytesMut::new(), entry);
+        let printed = stream::try_unfold(state, async |(envd, mut chunks, mut received, entry)| {
+            Ok(envd
+                .next(&mut chunks, &mut received, &entry)
+                .await?
+                .map(|printed| (printed, (envd, chunks, received, entry))))
         });
         Ok(printed.fuse().boxed())
     }
 
     async fn feed(&self, tag: &str, data: Bytes) -> Result<()> {
-        let process = Selector::Tag(tag.into());
+        let process = self.select(tag).await?;
         if data.is_empty() {
             return self
                 .unary(self.rpc("/process.Process/CloseStdin"), &Select { process }, self.deadline(), Repeat::IfRefused)
@@ -205,10 +250,11 @@ impl Service for Envd {
     }
 
     async fn stop(&self, tag: &str) -> Result<()> {
-        let body = SendSignal { process: Selector::Tag(tag.into()), signal: "SIGNAL_SIGKILL".into() };
-        unless_missing(
-            self.unary(self.rpc("/process.Process/SendSignal"), &body, self.deadline(), Repeat::IfRefused).await,
-        )
+        let killed = async {
+            let body = SendSignal { process: self.select(tag).await?, signal: "SIGNAL_SIGKILL".into() };
+            self.unary(self.rpc("/process.Process/SendSignal"), &body, self.deadline(), Repeat::IfRefused).await
+        };
+        unless_missing(killed.await)
     }
 
     async fn put(&self, path: &str, content: Streamed<Bytes>) -> Result<()> {

@@ -6,6 +6,7 @@ mod api;
 mod backend;
 mod envd;
 mod network;
+mod pids;
 mod record;
 mod remote;
 mod sandbox;

@@ -18,7 +18,7 @@ pub(crate) fn config(network: &Network) -> Result<NetworkConfig> {
                     ErrorKind::Unsupported,
                     format!("E2B cannot limit `{}` to the port {port}", rule.host),
                 )
-                .with_fix("leave the port out, which allows every one")),
+                .with_fix("leave the port out: a name is then reached on 80 and 443, and an address on any")),
             });
             Ok(NetworkConfig { allow_out: Some(hosts.collect::<Result<_>>()?), ..shut })
         }

@@ -100,7 +100,9 @@ impl Record {
         let own = &mut info.default_limits;
         (own.memory, own.disk, own.cpus) =
             (size(detail.memory_mb), size(detail.disk_size_mb), Some(detail.cpu_count.into()));
-        let end = self.end(detail).unwrap_or_else(|| SystemTime::now() + Duration::from_secs(MIN_RETENTION));
+        let is_foreign = self.expires_at == SystemTime::UNIX_EPOCH;
+        let untold = if is_foreign { SystemTime::now() + Duration::from_secs(MIN_RETENTION) } else { self.expires_at };
+        let end = self.end(detail).unwrap_or(untold);
         // A lease's end is rounded, and so may be a little past the lifetime's.
         if self.lease.is_none() || end > self.expires_at + Duration::from_secs(2) {
             info.expires_at = end;
@@ -127,4 +129,19 @@ impl Record {
 /// It goes into URLs, so the service is not trusted with it.
 pub(crate) fn sandbox_id(local: &str) -> Result<SandboxId> {
     SandboxId::new(NAME, local).map_err(|_| Error::new(ErrorKind::Protocol, "the service gave a malformed id"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_record_of_version_1_opens_and_a_newer_one_is_refused() {
+        let stored = include_str!("../tests/record-v1.json");
+        let info = Record::parse(stored.as_bytes()).unwrap().info(sandbox_id("abc").unwrap());
+        assert_eq!((&*info.image, &*info.env["A"], info.detached), ("base", "1", false));
+        assert_eq!(info.network, Network::allow(["example.com"]));
+        let newer = Record::parse(stored.replace(r#""version":1"#, r#""version":2"#).as_bytes());
+        assert_eq!(newer.err().map(|error| error.kind()), Some(ErrorKind::Unsupported));
+    }
 }

@@ -13,6 +13,7 @@ use tokio::sync::{Mutex, watch};
 
 use crate::api::Api;
 use crate::network;
+use crate::pids::Pids;
 use crate::record::{Record, sandbox_id};
 
 pub(crate) struct Remote {
@@ -22,6 +23,7 @@ pub(crate) struct Remote {
     pub(crate) record: Record,
     /// The lifetime's end, as far as this client knows.
     pub(crate) expires_at: watch::Sender<SystemTime>,
+    pub(crate) pids: Pids,
     /// Keeps a renewal from undoing a pause, a resume or an extension.
     turn: Mutex<()>,
 }
@@ -34,7 +36,7 @@ pub(crate) fn seconds_until(end: SystemTime) -> u64 {
 impl Remote {
     pub(crate) fn new(api: Arc<Api>, access: Access, record: Record) -> Result<Arc<Self>> {
         let (id, expires_at) = (sandbox_id(&access.sandbox_id)?, watch::Sender::new(record.expires_at));
-        Ok(Arc::new(Self { api, id, access, record, expires_at, turn: Mutex::default() }))
+        Ok(Arc::new(Self { api, id, access, record, expires_at, pids: Pids::default(), turn: Mutex::default() }))
     }
 
     fn gone(&self) -> Error {
@@ -56,8 +58,11 @@ impl Remote {
     }
 
     pub(crate) async fn info(&self) -> Result<SandboxInfo> {
-        let mut info = self.record.describe(&self.detail().await?)?;
-        if info.detached || info.expires_at > *self.expires_at.borrow() + Duration::from_secs(2) {
+        let detail = self.detail().await?;
+        let mut info = self.record.describe(&detail)?;
+        let is_news = info.detached || info.expires_at > *self.expires_at.borrow() + Duration::from_secs(2);
+        // While a pause is under way, the service tells no end.
+        if is_news && self.record.end(&detail).is_some() {
             self.expires_at.send_replace(info.expires_at);
         }
         info.expires_at = *self.expires_at.borrow();

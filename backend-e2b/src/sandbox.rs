@@ -80,8 +80,7 @@ impl SandboxDriver for Driver {
         let defaults = self.remote.record.info(self.remote.id.clone());
         let is_root = matches!(request.at.user.as_ref().unwrap_or(&defaults.user).as_str(), "root" | "0");
         let is_plain = |path: &&str| {
-            !path.starts_with("/dev/")
-                && !path.starts_with("/proc/")
+            !["/dev/", "/proc/", "/sys/"].iter().any(|top| path.starts_with(top))
                 && !path.contains("..")
                 && !path.ends_with(['/', '.'])
         };
@@ -96,7 +95,9 @@ impl SandboxDriver for Driver {
                 opened = envd.download(path) => match opened {
                     // envd words these vaguely, and the script does not.
                     Err(error) if matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::NotFound | ErrorKind::Other) => {}
-                    opened => return opened.map(Listing::new),
+                    Ok(None) => {}
+                    Ok(Some(content)) => return Ok(Listing::new(content)),
+                    Err(error) => return Err(error),
                 },
                 true = is_special => {}
             }

@@ -1,6 +1,7 @@
 //! Snapshots. E2B keeps nothing about one but its name, so that holds what a list needs.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -26,13 +27,15 @@ const TEMPORARY: char = 't';
 const ESCALATION: char = 's';
 const PUBLIC: char = 'p';
 const DIRECT: char = 'd';
-/// No fork takes this long, so its owner has died.
+/// No fork takes this long.
 const TEMPORARY_LASTS: Duration = Duration::from_secs(3600);
 
 pub(crate) struct Snapshots {
     api: Arc<Api>,
     /// The sources of those that this process has taken or looked into.
     sources: Mutex<HashMap<SnapshotId, SandboxInfo>>,
+    /// A process sweeps at its first fork.
+    has_swept: AtomicBool,
 }
 
 fn name_of(id: &SnapshotId) -> String {
@@ -61,7 +64,7 @@ fn decode(snapshot: &Snapshot) -> Option<(SnapshotInfo, bool)> {
 
 impl Snapshots {
     pub(crate) fn new(api: Arc<Api>) -> Arc<Self> {
-        Arc::new(Self { api, sources: Mutex::default() })
+        Arc::new(Self { api, sources: Mutex::default(), has_swept: false.into() })
     }
 
     fn sources(&self) -> MutexGuard<'_, HashMap<SnapshotId, SandboxInfo>> {
@@ -70,6 +73,10 @@ impl Snapshots {
 
     pub(crate) async fn take(self: &Arc<Self>, remote: &Arc<Remote>, request: SnapshotRequest) -> Result<SnapshotInfo> {
         let (source, has_memory) = (remote.info().await?, request.kind == SnapshotKind::Memory);
+        if request.temporary && !self.has_swept.swap(true, Ordering::Relaxed) {
+            let snapshots = Arc::clone(self);
+            tokio::spawn(async move { snapshots.sweep().await });
+        }
         let flags = [
             (if has_memory { MEMORY } else { FILES }, true),
             (TEMPORARY, request.temporary),
@@ -142,18 +149,26 @@ impl Snapshots {
     }
 
     pub(crate) async fn delete(&self, id: &SnapshotId) -> Result<()> {
-        let was_there = self.api.delete_snapshot(&self.look_up(id).await?.0).await?;
+        let is_temporary = id.local().split('-').next().is_some_and(|flags| flags.contains(TEMPORARY));
+        let was_there = match self.api.delete_snapshot(&self.look_up(id).await?.0).await {
+            // The clones use it, so it is left to a sweep.
+            Err(error) if is_temporary && error.kind() == ErrorKind::Unsupported => true,
+            deleted => deleted?,
+        };
         self.sources().remove(id);
         if was_there { Ok(()) } else { Err(missing(id)) }
     }
 
-    /// Deletes those of forks whose owners died.
+    /// Deletes those of earlier forks, unless their clones still last.
     pub(crate) async fn sweep(&self) -> Result<()> {
         for snapshot in self.api.snapshots(None).try_collect::<Vec<_>>().await? {
             if decode(&snapshot).is_some_and(|(info, is_temporary)| {
                 is_temporary && info.created_at + TEMPORARY_LASTS < SystemTime::now()
             }) {
-                self.api.delete_snapshot(&snapshot.snapshot_id).await?;
+                match self.api.delete_snapshot(&snapshot.snapshot_id).await {
+                    Err(error) if error.kind() != ErrorKind::Unsupported => return Err(error),
+                    _ => {}
+                }
             }
         }
         Ok(())
@@ -175,4 +190,24 @@ async fn save(remote: &Remote, body: &Change) -> Result<()> {
     remote.resume().await?;
     let taken = take().await;
     remote.pause().await.and(taken)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_of_version_1_opens_and_any_other_is_passed_over() {
+        let named = |name: &str| decode(&Snapshot { snapshot_id: String::new(), names: vec![name.into()] });
+        let (info, is_temporary) = named("team/sandkit1-msp-1798203916831762-abc").unwrap();
+        assert_eq!(
+            (info.id.as_str(), info.kind, is_temporary),
+            ("e2b-snap-msp-1798203916831762-abc", SnapshotKind::Memory, false)
+        );
+        assert_eq!(
+            (info.source.id.as_str(), info.source.network, info.source.privilege_escalation),
+            ("e2b-abc", Network::Public, true)
+        );
+        assert!(named("team/prepared").is_none());
+    }
 }

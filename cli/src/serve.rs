@@ -72,7 +72,7 @@ pub(crate) async fn serve(choice: &Choice, args: ServeArgs) -> Result<u8> {
         Error::new(ErrorKind::InvalidInput, format!("`{listen}` is not an address to listen on"))
             .with_fix("write 127.0.0.1:3000")
     })?;
-    let (backend, mut limits) = (choice.open().await?, Limits::default());
+    let (backend, mut limits) = (choice.open_one().await?.on_progress(crate::progress::listener()), Limits::default());
     (limits.memory, limits.cpus, limits.pids, limits.disk) = (memory, cpus, pids, disk);
     let is_offline = !backend.capabilities().supports(Capability::PublicNetwork);
     let mut gateway = Gateway::new(backend.clone()).limits(limits);

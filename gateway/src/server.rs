@@ -30,7 +30,7 @@ pub struct Server {
 }
 
 impl Gateway {
-    /// Listens on `address`, and finds the sandboxes of an earlier run.
+    /// Listens on `address`, tries each template, and finds the sandboxes of an earlier run.
     pub async fn bind(mut self, address: SocketAddr) -> Result<Server> {
         self.validate()?;
         let failed = |cause| Error::io(format!("cannot listen on {address}"), cause);

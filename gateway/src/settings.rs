@@ -19,10 +19,10 @@ pub struct Gateway {
 }
 
 impl Gateway {
-    /// A gateway to `backend`, or for `auto` to the one that it prefers.
+    /// A gateway to `backend`.
     pub fn new(backend: Backend) -> Self {
         Self {
-            backend: Backend::new(backend.driver()),
+            backend,
             templates: BTreeMap::new(),
             api_keys: Vec::new(),
             state_folder: None,

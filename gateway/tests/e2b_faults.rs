@@ -191,3 +191,35 @@ async fn plain_calls_take_one_request_each_and_share_connections() {
     assert!(connections.len() <= 10, "{connections:?}");
     gateway.empty().await;
 }
+
+/// E2B's own refusals, which the gateway never gives.
+#[tokio::test]
+async fn a_snapshot_in_use_fails_no_fork_and_input_is_never_sent_twice() {
+    let (gateway, proxy, backend) = set_up("").await;
+    let sandbox = quiet_sandbox(&backend).await;
+    let snapshot = sandbox.snapshot(sandkit::SnapshotKind::Files).await.unwrap();
+    proxy.inject("DELETE /templates", 2, answer(400, "cannot delete template: there are running sandboxes using it"));
+    assert_eq!(run(&sandbox.fork(1).await.unwrap()[0], "echo ok").await, "ok\n");
+    assert_eq!(failure(backend.delete_snapshot(&snapshot.id)).await.kind(), ErrorKind::Unsupported);
+    for refused in proxy.take().iter().filter(|request| request.route.starts_with("DELETE /templates")) {
+        let again = reqwest::Client::new().delete(format!("{}{}", gateway.url, refused.uri)).header("x-api-key", KEY);
+        assert_eq!(again.send().await.unwrap().status(), 204);
+    }
+
+    let process = sandbox.start(Command::shell("cat").open_stdin()).await.unwrap();
+    proxy.inject("SendInput", 1, answer(502, "The sandbox is running but port is not open"));
+    assert_eq!(failure(process.write("once")).await.kind(), ErrorKind::OutcomeUnknown);
+    assert_eq!(only("POST /process.Process/SendInput", proxy.take()).len(), 1);
+    gateway.empty().await;
+}
+
+#[tokio::test]
+async fn a_command_whose_supervisor_is_killed_is_as_dead_as_reported() {
+    let (gateway, _proxy, backend) = set_up("").await;
+    let sandbox = quiet_sandbox(&backend).await;
+    let line = "echo $$ >pid; sleep 1; kill -9 $(ps -o ppid= $PPID); exec sleep 600";
+    assert_eq!(sandbox.exec(Command::shell(line)).await.unwrap().outcome, Outcome::Signalled(sandkit::Signal::KILL));
+    let gone = Command::shell("while kill -0 $(cat pid); do sleep 0.05; done").timeout(Duration::from_secs(60));
+    assert!(sandbox.exec(gone).await.unwrap().success());
+    gateway.empty().await;
+}

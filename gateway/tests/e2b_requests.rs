@@ -94,13 +94,8 @@ async fn requests_have_the_sdks_form() {
     sandbox.teardown().await.unwrap();
     let mut ours = forms(proxy.take());
 
-    // The one difference: the supervisor is named by a tag.
-    let start = ours.get_mut("POST /process.Process/Start").unwrap();
-    assert!(start.remove(".tag: text"));
-    for method in ["SendInput", "CloseStdin"] {
-        let form = ours.get_mut(&format!("POST /process.Process/{method}")).unwrap();
-        assert!(form.remove(".process.tag: text") && form.insert(".process.pid: number".into()));
-    }
+    // The one difference: a tag lets another client find the supervisor.
+    assert!(ours.get_mut("POST /process.Process/Start").unwrap().remove(".tag: text"));
     assert_eq!(ours.len(), 16, "{:?}", ours.keys());
     assert_eq!(ours, theirs);
 }

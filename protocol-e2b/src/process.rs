@@ -91,12 +91,14 @@ pub struct Update {
     pub pty: Option<Pty>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Listed {
     pub processes: Vec<Info>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Info {
     pub config: Config,
     pub pid: u32,

@@ -2,19 +2,20 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::pin::{Pin, pin};
-use std::task::{Context, Poll};
+use std::sync::{Arc, OnceLock};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 use std::{fmt, io};
 
 use bytes::Bytes;
-use futures_util::{StreamExt, future};
+use futures_util::{TryStreamExt, future};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, DuplexStream, ReadBuf};
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
 use crate::driver::DialRequest;
-use crate::{Capability, Error, Result, Sandbox, Streamed};
+use crate::{Capability, Error, ErrorKind, Result, Sandbox, Streamed};
 
 const BUFFER: usize = 256 * 1024;
 /// How long to wait when the host has no descriptor left for a connection.
@@ -23,6 +24,8 @@ const ACCEPT_AGAIN_AFTER: Duration = Duration::from_millis(100);
 /// A TCP connection to a server in a sandbox. Shutting it down ends only the sending side.
 pub struct PortStream {
     near: DuplexStream,
+    /// Why it ended, if that was not the server's doing.
+    failure: Arc<OnceLock<String>>,
     /// Tells a drop from a shutdown.
     _held: oneshot::Sender<()>,
 }
@@ -35,35 +38,51 @@ impl PortStream {
         F: Future<Output = Result<()>> + Send,
     {
         let ((near, far), (held, dropped)) = (tokio::io::duplex(BUFFER), oneshot::channel());
-        let (mut reader, mut writer) = tokio::io::split(far);
+        let ((mut reader, mut writer), failure) = (tokio::io::split(far), Arc::new(OnceLock::new()));
+        let noted = Arc::clone(&failure);
         tokio::spawn(async move {
             let inward = pin!(async {
-                let mut data = vec![0; BUFFER];
+                let (mut data, mut is_read) = (vec![0; BUFFER], true);
                 loop {
                     let length = reader.read(&mut data).await.unwrap_or(0);
-                    if send(Bytes::copy_from_slice(&data[..length])).await.is_err() || length == 0 {
-                        break;
+                    if is_read && let Err(error) = send(Bytes::copy_from_slice(&data[..length])).await {
+                        // A server that has stopped reading may still answer.
+                        if !matches!(error.kind(), ErrorKind::PortClosed | ErrorKind::StdinClosed) {
+                            return Err(error);
+                        }
+                        is_read = false;
+                    }
+                    if length == 0 {
+                        dropped.await.ok();
+                        return Ok(());
                     }
                 }
-                dropped.await.ok();
             });
             let outward = pin!(async {
-                while let Some(Ok(data)) = incoming.next().await {
+                while let Some(data) = incoming.try_next().await? {
                     let passed = if data.is_empty() { writer.shutdown().await } else { writer.write_all(&data).await };
                     if passed.is_err() {
                         break;
                     }
                 }
+                Ok(())
             });
-            future::select(inward, outward).await;
+            if let (Err(error), _) = future::select(inward, outward).await.factor_first() {
+                noted.get_or_init(|| error.to_string());
+            }
         });
-        Self { near, _held: held }
+        Self { near, failure, _held: held }
     }
 }
 
 impl AsyncRead for PortStream {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.near).poll_read(cx, buffer)
+        let room = buffer.remaining();
+        ready!(Pin::new(&mut self.near).poll_read(cx, buffer))?;
+        match self.failure.get().filter(|_| room > 0 && buffer.remaining() == room) {
+            Some(why) => Poll::Ready(Err(io::Error::new(io::ErrorKind::ConnectionAborted, why.clone()))),
+            None => Poll::Ready(Ok(())),
+        }
     }
 }
 
@@ -109,7 +128,7 @@ impl Preview {
 
 impl Sandbox {
     /// Connects to `port` on the sandbox's own loopback. If nothing listens there, that is
-    /// [`PortClosed`](crate::ErrorKind::PortClosed).
+    /// [`PortClosed`](ErrorKind::PortClosed).
     pub async fn dial(&self, port: u16) -> Result<PortStream> {
         self.call("dial", async {
             self.admit_port(port, "`dial`")?;
@@ -155,5 +174,23 @@ async fn forward(listener: TcpListener, sandbox: Sandbox, port: u16) {
                 Err(error) => tracing::debug!(%error, "a preview's connection was turned away"),
             }
         });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::{StreamExt, stream};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_failure_either_way_is_no_clean_end() {
+        let cut = || Error::new(ErrorKind::Unreachable, "it was cut");
+        let unread = PortStream::new(stream::iter([Ok("half".into()), Err(cut())]).boxed(), async |_| Ok(()));
+        let mut unsent = PortStream::new(stream::pending().boxed(), move |_| future::err(cut()));
+        unsent.write_all(b"lost").await.unwrap();
+        for mut connection in [unread, unsent] {
+            assert_eq!(connection.read_to_end(&mut Vec::new()).await.unwrap_err().to_string(), "it was cut");
+        }
     }
 }

@@ -1,6 +1,8 @@
 """Sandboxes, keys, limits and restarts."""
 
 import json
+import pathlib
+import shutil
 import signal
 import time
 
@@ -116,3 +118,11 @@ def test_a_restart_finds_everything_again(serve):
     again.send_stdin("still here")
     again.close_stdin()
     assert (again.wait().stdout, paused.connect().files.read("file")) == ("still here", "kept")
+
+
+def test_a_state_folder_of_version_1_opens(serve, keys, tmp_path):
+    shutil.copytree(pathlib.Path(__file__).parent.parent / "fixtures/gateway-v1", tmp_path / "state")
+    serve("--api-key", keys[0])
+    (found,) = Sandbox.list().next_items()
+    assert (found.metadata, found.state, found.cpu_count) == ({"job": "42"}, SandboxState.PAUSED, 2)
+    assert [saved.snapshot_id for saved in Sandbox.list_snapshots(sandbox_id=found.sandbox_id).next_items()] == ["prepared:default"]

@@ -10,6 +10,7 @@ checks! {
     bytes_cross_both_ways_and_each_side_ends_alone [Ports, NativePrograms],
     a_closed_port_is_named [Ports],
     a_dropped_connection_is_closed [Ports, NativePrograms],
+    a_teardown_ends_its_connections [Ports, NativePrograms],
     a_preview_forwards_until_it_is_dropped [Ports, NativePrograms],
 }
 
@@ -56,6 +57,15 @@ async fn a_dropped_connection_is_closed(cx: Context) -> Checked {
     serve(&cx, &sandbox).await?;
     drop(sandbox.dial(8000).await?);
     cx.until("the server to see it break", || holds(&sandbox, "test -e broke")).await
+}
+
+/// The server dies with the sandbox, and the kernel then closes its socket, so either end will do.
+async fn a_teardown_ends_its_connections(cx: Context) -> Checked {
+    let sandbox = cx.sandbox().await?;
+    serve(&cx, &sandbox).await?;
+    let mut connection = sandbox.dial(8000).await?;
+    sandbox.teardown().await?;
+    equal(cx.soon("the connection to end", connection.read(&mut [0])).await?.unwrap_or(0), 0)
 }
 
 async fn a_preview_forwards_until_it_is_dropped(cx: Context) -> Checked {

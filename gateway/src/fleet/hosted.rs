@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use sandkit_core::{ErrorKind, Network, Result, Sandbox, SandboxInfo, SnapshotKind, Spec};
+use sandkit_core::{Error, ErrorKind, Network, Result, Sandbox, SandboxInfo, SnapshotKind, Spec};
 use tokio::sync::Notify;
 
 use super::record::in_seconds;
@@ -42,7 +42,16 @@ pub(crate) struct Live {
 }
 
 impl Live {
-    pub(super) async fn of(sandbox: Sandbox, commands: Vec<Started>) -> Result<Arc<Self>> {
+    /// Tears it down on a failure, since nothing else knows of it.
+    pub(super) async fn started(sandbox: Sandbox, commands: Vec<Started>) -> Result<Arc<Self>> {
+        let live = Self::of(sandbox.clone(), commands).await;
+        if live.is_err() {
+            sandbox.teardown().await.ok();
+        }
+        live
+    }
+
+    async fn of(sandbox: Sandbox, commands: Vec<Started>) -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
             info: sandbox.info().await?,
             sandbox,
@@ -121,7 +130,7 @@ impl Hosted {
                     self.changed.notify_one();
                     self.outlast_the_gateway().await?;
                 }
-                Ok::<_, sandkit_core::Error>(value)
+                Ok::<_, Error>(value)
             };
             match done.await {
                 Err(error) if error.kind() == ErrorKind::Gone => self.end(fleet).await?,
@@ -216,7 +225,9 @@ impl Hosted {
                 (Place::Snapshot(snapshot), _) => {
                     let spec = Spec::snapshot(snapshot.clone()).network(self.read(|record| record.network.clone()));
                     let spec = fleet.hosted_spec(spec, &self.read(|record| record.id.clone()), seconds);
-                    let live = Live::of(fleet.settings.backend.spawn(spec).await?, Vec::new()).await?;
+                    let started = async { Live::started(fleet.settings.backend.spawn(spec).await?, Vec::new()).await };
+                    // Never `Gone`, which would have the only copy of its files deleted.
+                    let live = started.await.map_err(|error| Error::new(ErrorKind::Other, error.to_string()))?;
                     lock(&self.record).place = Place::Sandbox(live.sandbox.id().clone());
                     lock(&self.live).replace(live);
                     fleet.store.save(&self.read(Record::clone)).await?;

@@ -53,6 +53,16 @@ impl Fleet {
         self.launch(order, seat, commands, Source::Snapshot(Spec::snapshot(snapshot))).await
     }
 
+    /// Starts each template once, so that a bad one is the operator's error and no client waits for a download.
+    pub(super) async fn try_templates(&self) -> Result<()> {
+        let mut specs: Vec<_> = self.settings.templates.values().map(Spec::image).collect();
+        specs.extend(specs.is_empty().then(Spec::new));
+        for spec in specs {
+            self.settings.backend.spawn(limited(spec, &self.settings.limits)).await?.teardown().await?;
+        }
+        Ok(())
+    }
+
     /// Each clone succeeds or fails alone.
     pub(crate) async fn fork(
         self: &Arc<Self>,
@@ -97,16 +107,12 @@ impl Fleet {
             (keys::random(32)?, has_private_ports.then(|| keys::random(32)).transpose()?);
         let (Source::Image(spec) | Source::Snapshot(spec)) = &source;
         let mut spec = env.into_iter().fold(spec.clone(), |spec, (name, value)| spec.env(name, value));
-        spec = limits.memory.into_iter().fold(spec, Spec::memory);
-        spec = limits.cpus.into_iter().fold(spec, Spec::cpus);
-        spec = limits.pids.into_iter().fold(spec, Spec::pids);
-        spec = limits.disk.into_iter().fold(spec, Spec::disk);
-        spec = self.hosted_spec(spec.network(network.clone()), &id, lifecycle.timeout);
+        spec = self.hosted_spec(limited(spec, &limits).network(network.clone()), &id, lifecycle.timeout);
         let sandbox = match source {
             Source::Image(_) => self.spawn_as_e2b_would(spec).await?,
             Source::Snapshot(_) => self.settings.backend.spawn(spec).await?,
         };
-        let live = Live::of(sandbox, commands).await?;
+        let live = Live::started(sandbox, commands).await?;
         let (set, usual) = (&live.info.limits, &live.info.default_limits);
         let mut limits = set.clone();
         (limits.memory, limits.cpus, limits.disk) =
@@ -156,6 +162,13 @@ impl Fleet {
         }
         self.settings.backend.spawn(spec).await
     }
+}
+
+fn limited(mut spec: Spec, limits: &Limits) -> Spec {
+    spec = limits.memory.into_iter().fold(spec, Spec::memory);
+    spec = limits.cpus.into_iter().fold(spec, Spec::cpus);
+    spec = limits.pids.into_iter().fold(spec, Spec::pids);
+    limits.disk.into_iter().fold(spec, Spec::disk)
 }
 
 enum Source {

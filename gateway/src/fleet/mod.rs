@@ -68,6 +68,7 @@ impl Fleet {
             attempts: Mutex::default(),
             snapshots: snapshots.into(),
         };
+        fleet.try_templates().await?;
         for record in records {
             if let Some(hosted) = Hosted::find_again(&fleet, record).await? {
                 lock(&fleet.sandboxes).insert(hosted.read(|record| record.id.clone()), hosted);

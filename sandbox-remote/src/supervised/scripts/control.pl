@@ -39,8 +39,14 @@ if (my $supervisor = call($id, @request)) {
     while (sysread $supervisor, my $data, 1 << 16) { $was_answered = write_all(\*STDOUT, $data) or exit 1 }
     exit 0 if $was_answered;
 }
-(my ($file, $pid), undef, undef, $exit, $exit_at, $log_end) = open_record($id, qw(started tied))
+(my ($file, $pid), undef, undef, $exit, $exit_at, $log_end) = open_record($id, qw(started tied live))
     or refuse('missing', 'no such process: it never ran here, or ended and is forgotten');
+# Its supervisor was killed. What can still be found of it dies too, so that the report is true.
+if (!length $exit) {
+    kill 'KILL', -$pid if $pid;
+    unlink "$STATE/commands/$id.live";
+    ($exit, $log_end) = ('signalled 9 0', $request[1] // 0);
+}
 if ($request[0] ne 'attach' && $request[0] ne 'wait') { say_frame('r'); exit 0 }
 while (my ($type, $data) = read_frame($file)) { append($type, $data) }
 my $reader = new_reader($pid, @request);

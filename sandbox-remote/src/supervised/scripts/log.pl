@@ -17,7 +17,7 @@ sub append {
 sub next_frame {
     my ($reader) = @_;
     my $at = $reader->{at};
-    if (defined $exit && ($reader->{quiet} || $at >= $exit_at && $at >= $reader->{until})) {
+    if (defined $exit && ($reader->{quiet} || ($at >= $exit_at || $at >= $log_end) && $at >= $reader->{until})) {
         $reader->{done} = 1;
         return frame('x', $exit);
     }

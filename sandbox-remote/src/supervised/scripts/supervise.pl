@@ -99,11 +99,11 @@ sub take_report {
         $verdict //= 'signalled 9' unless defined $exit;
     } elsif ($type eq 'p') {
         $pid = $said;
+        save('live');
         greet();
-        save('live') if $job->{title};
     } elsif (!$verdict) {
         finish($said);
-        unlink "$record.live" if $job->{tied};
+        $job->{tied} ? unlink("$record.live") : save('live');
     }
 }
 
@@ -116,6 +116,8 @@ sub take_request {
     my ($verb, @arguments) = unpack '(N/a*)*', (read_frame($client))[1] // return;
     my $reply = frame('r');
     if ($verb eq 'attach' || $verb eq 'wait') {
+        # The stream that this one replaces may never be read again.
+        if ($arguments[1]) { $_->{holds} = 0 for @readers }
         return push @readers, { %{ new_reader($pid // '', $verb, @arguments) }, handle => nonblocking($client) };
     } elsif ($verb eq 'kill') {
         $verdict //= 'signalled 9';
