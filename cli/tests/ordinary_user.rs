@@ -40,7 +40,11 @@ fn the_contract_holds_without_root() {
         for check in report["checks"].as_array().unwrap().iter().filter(|check| check["result"] != "passed") {
             let may_skip = ["_limit`", "`several_users`", "`memory_snapshot`", "requires none"]
                 .iter()
-                .chain(if words.ends_with("gvisor") { &["`user`", "`terminal`", "host's kernel"][..] } else { &[] })
+                .chain(if words.ends_with("gvisor") {
+                    &["`user`", "`terminal`", "host's kernel", "no extended attributes"][..]
+                } else {
+                    &[]
+                })
                 .any(|excuse| check["reason"].as_str().unwrap().contains(excuse));
             assert!(check["result"] == "skipped" && may_skip, "{words}: {check}");
         }
