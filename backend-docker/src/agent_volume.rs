@@ -102,10 +102,8 @@ pub(crate) async fn fill(host: &Host, image: &str) -> Result<()> {
         host_config: Some(HostConfig { mounts: Some(vec![agent.mount_at("/.sandkit", false)]), ..Default::default() }),
         ..Default::default()
     };
-    let options = CreateContainerOptions {
-        name: Some(inventory::name(&id, std::time::SystemTime::now(), false)),
-        ..Default::default()
-    };
+    let options =
+        CreateContainerOptions { name: Some(inventory::name(&id, std::time::SystemTime::now())), ..Default::default() };
     let helper = engine.call(SLOW, engine.api.create_container(Some(options), body)).await?.id;
     let filled = async {
         let link = bollard::query_parameters::ContainerArchiveInfoOptions { path: "/.sandkit/sandkit".into() };

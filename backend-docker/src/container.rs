@@ -21,9 +21,11 @@ use tokio_util::io::StreamReader;
 
 use crate::engine::{Engine, QUICK, SLOW, with_any_state};
 use crate::inventory::Name;
-use crate::{Host, agent_volume, inventory};
+use crate::{Host, agent_volume};
 
 const POLL: Duration = Duration::from_millis(50);
+/// A rename has the old name and the new in one URL.
+const MAX_NETWORK: usize = 16 * 1024;
 /// How long after a channel breaks the engine may take to notice the container's end.
 const ENDING_LIMIT: Duration = Duration::from_secs(10);
 
@@ -88,10 +90,9 @@ impl Container {
         let engine = &self.host.engine;
         loop {
             let (name, old) = self.name().await?;
-            let new = change(old);
+            let new = change(old.clone());
             // By its old name, so that this fails if another client got there first.
-            let renamed =
-                RenameContainerOptions { name: inventory::name(self.record.id(), new.expires_at, new.paused) };
+            let renamed = RenameContainerOptions { name: new.of(self.record.id()) };
             if new == old || engine.find(SLOW, engine.api.rename_container(&name, renamed)).await?.is_some() {
                 return Ok(new);
             }
@@ -184,7 +185,7 @@ impl Launched for Container {
     }
 
     async fn info(&self) -> Result<SandboxInfo> {
-        self.name().await.map(|(_, name)| self.record.info(name.expires_at, name.paused))
+        self.name().await.map(|(_, name)| name.info(&self.record))
     }
 
     async fn extend(&self, agent: &AgentSandbox, remaining: Duration) -> Result<SystemTime> {
@@ -195,6 +196,14 @@ impl Launched for Container {
 
     async fn mark_paused(&self, paused: bool) -> Result<()> {
         self.rename(|name| Name { paused, ..name }).await.map(drop)
+    }
+
+    async fn keep_network(&self, network: String) -> Result<()> {
+        if network.len() > MAX_NETWORK {
+            let message = format!("on a running container, an allow-list can have at most {MAX_NETWORK} bytes");
+            return Err(Error::new(ErrorKind::LimitExceeded, message).with_fix("use wildcards, or set it at the spawn"));
+        }
+        self.rename(|name| Name { network: Some(network.clone()), ..name }).await.map(drop)
     }
 
     fn saver(&self) -> Option<&dyn Saver> {

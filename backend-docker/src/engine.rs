@@ -99,7 +99,7 @@ impl Engine {
     }
 
     /// What the engine says that it can enforce. It only warns about a limit that it cannot.
-    pub(crate) fn describe(&self, info: SystemInfo, runtime: Option<&str>) -> Result<Description> {
+    pub(crate) fn describe(&self, info: SystemInfo, has_bridge: bool, runtime: Option<&str>) -> Result<Description> {
         let mut runtimes: Vec<_> = info.runtimes.unwrap_or_default().into_keys().collect();
         if let Some(wanted) = runtime.filter(|wanted| !runtimes.iter().any(|known| known == wanted)) {
             runtimes.sort();
@@ -114,6 +114,7 @@ impl Engine {
         let no_cgroup = "the engine has no cgroup controller for it: see the warnings of `docker info`";
         let probed = [
             (Capability::Mounts, Some(shares_files), "the engine is on another machine: copy the files in instead"),
+            (Capability::DirectNetwork, Some(has_bridge), "the engine has no network named bridge: use `public`"),
             (Capability::MemoryLimit, info.memory_limit.min(info.swap_limit), no_cgroup),
             (Capability::CpuLimit, info.cpu_cfs_quota, no_cgroup),
             (Capability::ProcessLimit, info.pids_limit, no_cgroup),

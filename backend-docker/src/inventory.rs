@@ -1,11 +1,13 @@
 //! Finds sandkit's containers among the engine's.
 //!
-//! Labels cannot change, so the container's name keeps the end of the lifetime and whether it is paused.
+//! Labels cannot change, so the container's name keeps the end of the lifetime, whether it is paused,
+//! and a network policy that has changed.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine as _};
 use bollard::models::{ContainerSummary, ContainerSummaryStateEnum as State};
 use bollard::query_parameters::ListContainersOptions;
 use sandkit_core::driver::Opened;
@@ -33,27 +35,48 @@ pub(crate) fn labels(id: &SandboxId, record: Option<String>) -> HashMap<String, 
         .collect()
 }
 
-pub(crate) fn name(id: &SandboxId, expires_at: SystemTime, paused: bool) -> String {
-    let millis = expires_at.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis();
-    format!("sandkit-{}-{millis}{}", id.local(), if paused { PAUSED } else { "" })
+/// The name of a new container.
+pub(crate) fn name(id: &SandboxId, expires_at: SystemTime) -> String {
+    Name { expires_at, paused: false, network: None }.of(id)
 }
 
 /// What a container's name says.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, PartialEq)]
 pub(crate) struct Name {
     pub(crate) expires_at: SystemTime,
     pub(crate) paused: bool,
+    /// As JSON.
+    pub(crate) network: Option<String>,
 }
 
 impl Name {
+    pub(crate) fn of(&self, id: &SandboxId) -> String {
+        let millis = self.expires_at.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis();
+        let network = self.network.as_ref().map(|json| format!(".{}", BASE64_URL_SAFE_NO_PAD.encode(json)));
+        format!(
+            "sandkit-{}-{millis}{}{}",
+            id.local(),
+            if self.paused { PAUSED } else { "" },
+            network.unwrap_or_default()
+        )
+    }
+
     /// `None` unless `name` is one that sandkit gave the container of `id`.
     pub(crate) fn parse(id: &SandboxId, name: &str) -> Option<Self> {
         let rest = name.trim_start_matches('/').strip_prefix(&format!("sandkit-{}-", id.local()))?;
+        let (rest, network) = match rest.split_once('.') {
+            Some((rest, network)) => {
+                (rest, Some(String::from_utf8(BASE64_URL_SAFE_NO_PAD.decode(network).ok()?).ok()?))
+            }
+            None => (rest, None),
+        };
         let millis = rest.strip_suffix(PAUSED).unwrap_or(rest).parse().ok()?;
-        Some(Self {
-            expires_at: UNIX_EPOCH.checked_add(Duration::from_millis(millis))?,
-            paused: rest.ends_with(PAUSED),
-        })
+        let expires_at = UNIX_EPOCH.checked_add(Duration::from_millis(millis))?;
+        Some(Self { expires_at, paused: rest.ends_with(PAUSED), network })
+    }
+
+    pub(crate) fn info(&self, record: &Record) -> SandboxInfo {
+        record.info(self.expires_at, self.paused, self.network.as_deref())
     }
 }
 
@@ -110,17 +133,13 @@ async fn find(engine: &Engine, label: String) -> Result<Vec<Found>> {
 pub(crate) async fn connect(host: &Arc<Host>, id: &SandboxId) -> Result<Opened> {
     let found = find(&host.engine, format!("{ID}={id}")).await?.pop().ok_or_else(|| no_such_sandbox(id))?;
     let record = found.record().ok_or_else(|| no_such_sandbox(id))??;
-    let (info, key) = (record.info(found.name.expires_at, found.name.paused), record.key());
-    let container = Container::new(Arc::clone(host), found.container, record);
-    Ok(Opened::new(Arc::new(AgentSandbox::new(Arc::new(container), key)), info))
+    let container = Container::new(Arc::clone(host), found.container, record.clone());
+    AgentSandbox::found(Arc::new(container), &record, found.name.info(&record))
 }
 
 pub(crate) async fn list(engine: &Engine) -> Result<Vec<SandboxInfo>> {
     let found = find(engine, ID.to_owned()).await?;
-    found
-        .iter()
-        .filter_map(|found| Some(found.record()?.map(|record| record.info(found.name.expires_at, found.name.paused))))
-        .collect()
+    found.iter().filter_map(|found| Some(found.record()?.map(|record| found.name.info(&record)))).collect()
 }
 
 pub(crate) async fn gc(engine: &Engine) -> Result<Vec<SandboxId>> {

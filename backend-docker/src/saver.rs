@@ -118,7 +118,7 @@ async fn run_job(host: &Arc<Host>, image: String, upper: Option<String>, job: Jo
         }),
         ..crate::settings::attached(&image, "layer", inventory::labels(&id, None))
     };
-    let name = inventory::name(&id, std::time::SystemTime::now() + 12 * SLOW, false);
+    let name = inventory::name(&id, std::time::SystemTime::now() + 12 * SLOW);
     let (mut attached, unclaimed) = crate::spawn::start(host, name, body).await?;
     let line = to_line(&job).map_err(|cause| Error::io("cannot encode the job", cause))?;
     // If this fails the job has ended, and its report says why.

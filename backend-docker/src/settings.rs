@@ -10,6 +10,8 @@ use sandkit_host::{HostMount, ROOT_CAPABILITIES};
 
 use crate::{Host, agent_volume};
 
+/// The engine's default network.
+pub(crate) const BRIDGE: &str = "bridge";
 const CPU_PERIOD_MICROS: i64 = 100_000;
 /// From this version a read-only mount covers the mounts below it too.
 const RECURSIVE_READ_ONLY: (usize, usize) = (1, 44);
@@ -26,6 +28,7 @@ pub(crate) fn container(
     #[allow(clippy::cast_possible_truncation, reason = "a spec allows at most 4096 cores")]
     let cpu_quota = limits.cpus.map(|cores| (cores * CPU_PERIOD_MICROS as f64).round() as i64);
     let escalation = spec.allows_privilege_escalation();
+    let is_direct = spec.get_network() == sandkit_core::Network::Direct;
     let mut all_mounts = vec![host.agent.mount()];
     for mount in mounts {
         all_mounts.extend(bind(mount, host.engine.api_version)?);
@@ -33,7 +36,7 @@ pub(crate) fn container(
     let host_config = HostConfig {
         auto_remove: Some(true),
         init: Some(false),
-        network_mode: Some("none".into()),
+        network_mode: Some(if is_direct { BRIDGE } else { "none" }.into()),
         ipc_mode: Some("private".into()),
         // The agent's stdout is the channel, which carries every file and command.
         log_config: Some(HostConfigLogConfig { typ: Some("none".into()), config: None }),
@@ -57,7 +60,11 @@ pub(crate) fn container(
         mounts: Some(all_mounts),
         ..Default::default()
     };
-    Ok(ContainerCreateBody { host_config: Some(host_config), ..attached(image, "resident", labels) })
+    Ok(ContainerCreateBody {
+        host_config: Some(host_config),
+        network_disabled: Some(!is_direct),
+        ..attached(image, "resident", labels)
+    })
 }
 
 /// A container that runs the guest program in `role`, for as long as one client is attached.

@@ -41,12 +41,12 @@ pub(crate) async fn spawn(host: &Arc<Host>, SpawnRequest { spec, progress, .. }:
         restore: restoring.as_ref().map(|restoring| restoring.plan(&spec, &info.user, None)),
         volumes: image.volumes.iter().filter(|volume| !is_mounted(volume)).map(Raw::os).collect(),
     };
-    let (mut attached, unclaimed) = start(host, inventory::name(&info.id, info.expires_at, false), body).await?;
+    let (mut attached, unclaimed) = start(host, inventory::name(&info.id, info.expires_at), body).await?;
     let container = Container::new(Arc::clone(host), unclaimed.id().to_owned(), record.clone());
     let ready = async {
         greet(&mut attached.input, &resident, restoring.map(|restoring| restoring.layer.tar)).await?;
         container.own(attached.output, attached.input);
-        let sandbox = AgentSandbox::new(Arc::new(container), record.key());
+        let sandbox = AgentSandbox::launched(Arc::new(container), &record, spec.get_secrets())?;
         sandbox.check(0).await?;
         if record.is_detached() {
             sandbox.detach().await?;

@@ -6,7 +6,7 @@ use sandkit_core::Capability::{self, *};
 
 sandkit_conformance::suite!({
     let backend = common::open("").await?;
-    let mut excused = vec![DiskLimit, AllowList, PublicNetwork, DirectNetwork];
+    let mut excused = vec![DiskLimit, DirectNetwork];
     if !rustix::process::getuid().is_root() {
         excused.extend([User, SeveralUsers, PrivilegeEscalation, MemorySnapshot, MemoryLimit, CpuLimit]);
     }

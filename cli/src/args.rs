@@ -15,7 +15,7 @@ use crate::values::{self, Saved, Timeout};
 #[command(
     name = "sandkit",
     version,
-    after_help = "State and caches live under SANDKIT_HOME, or else in the XDG folders."
+    after_help = "State and caches live under SANDKIT_HOME, or else in the XDG folders. SANDKIT_RECORD=off keeps no record."
 )]
 pub(crate) struct Cli {
     /// A backend's name, with any settings as NAME?KEY=VALUE [default: auto]
@@ -76,6 +76,8 @@ pub(crate) enum Action {
     Migrate(MigrateArgs),
     /// List the paths that were added (A), changed (C) and deleted (D)
     Diff(DiffArgs),
+    /// Print what happened in a sandbox, even one that has ended; with no id, list those that have a record
+    Log(crate::log::LogArgs),
     /// List, pull and prune images
     Images(ImagesArgs),
     /// Prepare Firecracker's guest kernel, and print its version
@@ -153,6 +155,9 @@ pub(crate) struct ExecArgs {
     /// Run as this user: a name or a uid, with an optional :GROUP
     #[arg(long)]
     pub(crate) user: Option<String>,
+    /// Supply a secret that the sandbox was created with, from the variable NAME
+    #[arg(long, value_name = "NAME@HOST")]
+    pub(crate) secret: Vec<String>,
     #[command(flatten)]
     pub(crate) command: CommandArgs,
 }
@@ -165,6 +170,9 @@ pub(crate) struct CommandArgs {
     /// The folder to run in; a relative one starts at the work folder
     #[arg(long, value_name = "DIR")]
     pub(crate) cwd: Option<String>,
+    /// While the command runs, have this port inside lead to an allowed address; may be repeated
+    #[arg(long, value_name = "PORT:HOST:PORT", value_parser = values::forward)]
+    pub(crate) forward: Vec<(u16, String)>,
     /// Pass stdin to the command
     #[arg(short, long)]
     pub(crate) interactive: bool,
@@ -221,6 +229,9 @@ pub(crate) struct SpecArgs {
     /// Let it contact only this host, *.DOMAIN, address or CIDR block; may be repeated
     #[arg(long, value_name = "HOST[:PORT]", conflicts_with = "network")]
     pub(crate) allow: Vec<String>,
+    /// Show it a placeholder for the variable NAME, and send the value only to HOST, over HTTPS
+    #[arg(long, value_name = "NAME@HOST")]
+    pub(crate) secret: Vec<String>,
     /// Refuse a weaker backend: in-process, shared-kernel, user-space-kernel or virtual-machine
     #[arg(long, value_name = "LEVEL")]
     pub(crate) min_isolation: Option<Isolation>,

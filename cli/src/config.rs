@@ -26,6 +26,7 @@ pub(crate) fn spec(args: SpecArgs) -> Result<Spec> {
         mount,
         network,
         allow,
+        secret,
         min_isolation,
         allow_privilege_escalation,
         after_restore,
@@ -48,6 +49,8 @@ pub(crate) fn spec(args: SpecArgs) -> Result<Spec> {
     if !allow.is_empty() {
         spec = spec.network(Network::Allow(allow));
     }
+    // Not by clap, whose complaint would quote a value that was typed there by mistake.
+    spec = secret.iter().try_fold(spec, |spec, text| text.parse().map(|secret| spec.secret(secret)))?;
     spec = env.into_iter().fold(spec, |spec, (name, value)| spec.env(name, value));
     spec = label.into_iter().fold(spec, |spec, (key, value)| spec.label(key, value));
     spec = after_restore.into_iter().fold(spec, Spec::after_restore);
@@ -56,7 +59,13 @@ pub(crate) fn spec(args: SpecArgs) -> Result<Spec> {
         (flatten_owners, Spec::flatten_owners),
         (files_only, Spec::files_only),
     ];
-    Ok(switches.into_iter().filter(|(is_on, _)| *is_on).fold(spec, |spec, (_, set)| set(spec)))
+    with_values(switches.into_iter().filter(|(is_on, _)| *is_on).fold(spec, |spec, (_, set)| set(spec)))
+}
+
+/// Gives each secret its value, from this process's variables.
+fn with_values(spec: Spec) -> Result<Spec> {
+    let secrets = spec.get_secrets().to_vec();
+    secrets.into_iter().try_fold(spec, |spec, secret| Ok(spec.secret(secret.read_from_env()?)))
 }
 
 pub(crate) fn spec_from(saved: Option<Saved>, args: SpecArgs) -> Result<Spec> {

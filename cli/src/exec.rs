@@ -34,6 +34,8 @@ pub(crate) fn command(args: &CommandArgs) -> Command {
 
 /// Returns this program's exit code.
 pub(crate) async fn execute(sandbox: &Sandbox, command: Command, args: &CommandArgs) -> Result<u8> {
+    let _forwards =
+        future::try_join_all(args.forward.iter().map(|(port, target)| sandbox.forward(*port, target))).await?;
     let (process, events) = sandbox.stream(command).await?;
     let raw_mode = (args.interactive && args.tty && !args.json).then(terminal::RawMode::enter);
     let output = async {
@@ -108,17 +110,10 @@ fn exit_code(outcome: Outcome) -> u8 {
 }
 
 fn describe(output: &Output) -> Value {
-    let (outcome, signal) = match output.outcome {
-        Outcome::Exited(_) => ("exited", None),
-        Outcome::Signalled(signal) => ("signalled", Some(signal.number())),
-        Outcome::TimedOut => ("timed_out", None),
-        Outcome::OutOfMemory => ("out_of_memory", None),
-        _ => ("not_started", None),
-    };
     let mut described = json!({
-        "outcome": outcome,
+        "outcome": output.outcome.name(),
         "code": output.outcome.code(),
-        "signal": signal,
+        "signal": output.outcome.signal().map(sandkit::Signal::number),
         "stdout": output.stdout_text(),
         "stderr": output.stderr_text(),
         "dropped_bytes": output.dropped_bytes(),

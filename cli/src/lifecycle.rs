@@ -8,7 +8,7 @@ use sandkit::{Backend, ErrorKind, Filter, Result, Sandbox, SandboxId, SandboxInf
 use serde_json::{Value, json};
 
 use crate::args::{CreateArgs, ExposeArgs, Format, LsArgs};
-use crate::{config, print};
+use crate::{config, log, print};
 
 /// The backend that the user named, if any.
 pub(crate) struct Choice(Option<String>);
@@ -43,13 +43,13 @@ impl Choice {
     }
 
     pub(crate) async fn connect(&self, id: &SandboxId) -> Result<Sandbox> {
-        self.open_for_id(id.backend()).await?.connect(id).await
+        log::recorded(self.open_for_id(id.backend()).await?)?.connect(id).await
     }
 }
 
 pub(crate) async fn create(backend: &Choice, args: CreateArgs) -> Result<u8> {
     let spec = config::spec_from(args.from, args.spec)?.detached();
-    announce(&[backend.open().await?.spawn(spec).await?], &args.format, |mut only| only.remove(0)).await
+    announce(&[log::recorded(backend.open().await?)?.spawn(spec).await?], &args.format, |mut only| only.remove(0)).await
 }
 
 /// Prints new detached sandboxes, and tears them down if that fails, since nobody then knows their ids.
@@ -109,6 +109,7 @@ fn describe(info: &SandboxInfo) -> Value {
         "default_limits": info.default_limits,
         "detached": info.detached,
         "network": info.network,
+        "secrets": info.secrets,
         "paused": info.paused,
         "created_at": print::time(info.created_at),
         "expires_at": print::time(info.expires_at),
@@ -142,7 +143,7 @@ pub(crate) async fn remove_each<Id: Display>(
 }
 
 pub(crate) async fn gc(backend: &Choice, format: &Format) -> Result<u8> {
-    let removed = backend.open().await?.gc().await?.removed;
+    let removed = log::recorded(backend.open().await?)?.gc().await?.removed;
     if format.json {
         return print::line(json!({ "removed": removed }));
     }

@@ -8,6 +8,7 @@ mod doctor;
 mod exec;
 mod images;
 mod lifecycle;
+mod log;
 mod print;
 mod progress;
 mod run;
@@ -71,6 +72,7 @@ async fn perform(Cli { backend, action }: Cli) -> Result<u8> {
         Action::Export(args) => signals::unless_interrupted(snapshots::export(&backend, args)).await,
         Action::Migrate(args) => signals::unless_interrupted(snapshots::migrate(&backend, args)).await,
         Action::Diff(args) => snapshots::diff(&backend, args).await,
+        Action::Log(args) => log::log(&backend, args).await,
         Action::Images(args) => signals::unless_interrupted(images::images(&backend, args)).await,
         #[cfg(target_os = "linux")]
         Action::Kernel { package } => {

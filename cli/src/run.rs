@@ -1,17 +1,17 @@
 //! `run` and `exec`.
 
-use sandkit::{Error, ErrorKind, Result, Sandbox, Spec};
+use sandkit::{Error, ErrorKind, Result, Sandbox, Secret, Spec};
 
 use crate::args::{ExecArgs, RunArgs};
 use crate::lifecycle::Choice;
 use crate::values::Timeout;
-use crate::{config, copy, exec, signals};
+use crate::{config, copy, exec, log, signals};
 
 pub(crate) async fn run(backend: &Choice, RunArgs { from, copy_in, copy_out, command, spec }: RunArgs) -> Result<u8> {
     let spec = outlasting(config::spec_from(from, spec)?, command.timeout)?;
     let mut spawned: Option<Sandbox> = None;
     let code = signals::unless_interrupted(async {
-        let sandbox = spawned.insert(backend.open().await?.spawn(spec).await?);
+        let sandbox = spawned.insert(log::recorded(backend.open().await?)?.spawn(spec).await?);
         crate::progress::clear();
         for (host, guest) in copy_in {
             copy::upload(&sandbox.files(), &host, guest.into()).await?;
@@ -49,7 +49,12 @@ fn outlasting(spec: Spec, timeout: Option<Timeout>) -> Result<Spec> {
     }
 }
 
-pub(crate) async fn exec(backend: &Choice, ExecArgs { id, env, user, command: args }: ExecArgs) -> Result<u8> {
+pub(crate) async fn exec(backend: &Choice, ExecArgs { id, env, user, secret, command: args }: ExecArgs) -> Result<u8> {
     let command = env.into_iter().fold(exec::command(&args), |command, (name, value)| command.env(name, value));
-    exec::execute(&backend.connect(&id).await?, user.into_iter().fold(command, sandkit::Command::user), &args).await
+    let secrets = secret.iter().map(|text| text.parse::<Secret>()?.read_from_env()).collect::<Result<Vec<_>>>()?;
+    let sandbox = backend.connect(&id).await?;
+    for secret in secrets {
+        sandbox.supply_secret(secret).await?;
+    }
+    exec::execute(&sandbox, user.into_iter().fold(command, sandkit::Command::user), &args).await
 }

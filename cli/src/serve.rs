@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use futures_util::FutureExt;
-use sandkit::{ByteSize, Capability, Error, ErrorKind, Limits, Result};
+use sandkit::{ByteSize, Error, ErrorKind, Limits, Result};
 use sandkit_gateway::Gateway;
 use serde_json::Value;
 
@@ -36,6 +36,9 @@ pub(crate) struct ServeArgs {
     /// Limit one upload [default: 10GiB]
     #[arg(long, value_name = "SIZE")]
     max_upload: Option<ByteSize>,
+    /// Give sandboxes the public internet, unless their client asks for less
+    #[arg(long)]
+    internet: bool,
     /// Limit each sandbox's memory
     #[arg(long, value_name = "512MiB")]
     memory: Option<ByteSize>,
@@ -61,6 +64,7 @@ pub(crate) async fn serve(choice: &Choice, args: ServeArgs) -> Result<u8> {
         domain,
         max_sandboxes,
         max_upload,
+        internet,
         memory,
         cpus,
         pids,
@@ -74,7 +78,6 @@ pub(crate) async fn serve(choice: &Choice, args: ServeArgs) -> Result<u8> {
     })?;
     let (backend, mut limits) = (choice.open_one().await?.on_progress(crate::progress::listener()), Limits::default());
     (limits.memory, limits.cpus, limits.pids, limits.disk) = (memory, cpus, pids, disk);
-    let is_offline = !backend.capabilities().supports(Capability::PublicNetwork);
     let mut gateway = Gateway::new(backend.clone()).limits(limits);
     gateway = template.into_iter().fold(gateway, |gateway, (name, image)| gateway.template(name, image));
     gateway = api_key.into_iter().fold(gateway, Gateway::api_key);
@@ -82,12 +85,15 @@ pub(crate) async fn serve(choice: &Choice, args: ServeArgs) -> Result<u8> {
     gateway = domain.into_iter().fold(gateway, Gateway::domain);
     gateway = max_sandboxes.into_iter().fold(gateway, Gateway::max_sandboxes);
     gateway = max_upload.into_iter().fold(gateway, Gateway::max_upload);
+    if internet {
+        gateway = gateway.internet();
+    }
     let server = gateway.bind(address).await?;
     let interrupted = signals::interrupted()?;
 
     print::note(format_args!("serving {} over E2B's protocol on {}", backend.name(), server.address()));
-    if is_offline {
-        print::note("its sandboxes have no internet, unlike E2B's");
+    if !internet {
+        print::note("its sandboxes have no internet, unlike E2B's: --internet gives it");
     }
     if !address.ip().is_loopback() {
         print::note("keys and files cross the network unencrypted, unless a proxy adds TLS");

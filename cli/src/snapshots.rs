@@ -88,7 +88,7 @@ pub(crate) async fn export(choice: &Choice, args: ExportArgs) -> Result<u8> {
 pub(crate) async fn migrate(choice: &Choice, args: MigrateArgs) -> Result<u8> {
     let options =
         paths(args.folders).fold(Migration::new().spec(config::spec(args.spec)?.detached()), Migration::folder);
-    let target = sandkit::open(&args.to).await?.on_progress(crate::progress::listener());
+    let target = crate::log::recorded(sandkit::open(&args.to).await?.on_progress(crate::progress::listener()))?;
     let migrated = choice.connect(&args.id).await?.migrate_with(&target, options).await?;
     report_left_out(&migrated.left_out);
     let as_json = |mut only: Vec<Value>| {

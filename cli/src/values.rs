@@ -63,6 +63,11 @@ pub(crate) fn mount(text: &str) -> Result<Mount> {
     Ok(if writable.is_some() { Mount::writable(host, guest) } else { Mount::read_only(host, guest) })
 }
 
+pub(crate) fn forward(text: &str) -> Result<(u16, String)> {
+    let parts = text.split_once(':').and_then(|(port, target)| Some((port.parse().ok()?, target.to_owned())));
+    parts.filter(|(_, target)| target.contains(':')).ok_or_else(|| malformed("5432:db.example.com:5432"))
+}
+
 fn both<'a>(parts: Option<(&'a str, &'a str)>) -> Option<(&'a str, &'a str)> {
     parts.filter(|(first, second)| !first.is_empty() && !second.is_empty())
 }

@@ -15,6 +15,7 @@
 
 mod checks;
 mod context;
+mod fixture;
 #[cfg(feature = "harness")]
 mod harness;
 mod owner;

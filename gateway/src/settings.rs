@@ -16,6 +16,7 @@ pub struct Gateway {
     pub(crate) max_sandboxes: usize,
     pub(crate) max_upload: ByteSize,
     pub(crate) limits: Limits,
+    pub(crate) has_internet: bool,
 }
 
 impl Gateway {
@@ -30,6 +31,7 @@ impl Gateway {
             max_sandboxes: 100,
             max_upload: ByteSize::gib(10),
             limits: Limits::default(),
+            has_internet: false,
         }
     }
 
@@ -83,6 +85,14 @@ impl Gateway {
         self
     }
 
+    /// Gives sandboxes the public internet unless their client asks for less, as E2B does. Without
+    /// this they have none. No client can reach a private address, the host's included.
+    #[must_use]
+    pub fn internet(mut self) -> Self {
+        self.has_internet = true;
+        self
+    }
+
     pub(crate) fn supports(&self, capability: Capability) -> bool {
         self.backend.capabilities().supports(capability)
     }
@@ -91,6 +101,10 @@ impl Gateway {
     pub(crate) fn validate(&self) -> Result<()> {
         let is_header = |text: &String| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_graphic());
         let rules = [
+            (
+                self.has_internet && !self.supports(Capability::PublicNetwork),
+                "the internet needs the capability `public_network`, which this backend lacks",
+            ),
             (!self.api_keys.iter().all(is_header), "an API key is one or more visible ASCII characters"),
             (!self.domain.iter().all(|name| is_header(name) && !name.contains('/')), "a domain is HOST or HOST:PORT"),
             (

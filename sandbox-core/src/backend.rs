@@ -52,6 +52,15 @@ impl Backend {
         self
     }
 
+    /// This backend with `wrapper` around its driver, or for `auto`, around each that it may pick.
+    #[must_use]
+    pub fn wrapped(
+        &self,
+        wrapper: impl Fn(Arc<dyn BackendDriver>) -> Arc<dyn BackendDriver> + Send + Sync + 'static,
+    ) -> Self {
+        Self { progress: self.progress.clone(), ..Self::of(self.choice.wrapped(Arc::new(wrapper))) }
+    }
+
     /// The driver behind this handle, for a wrapper to forward to.
     pub fn driver(&self) -> Arc<dyn BackendDriver> {
         Arc::clone(&self.choice.preferred)
@@ -102,7 +111,10 @@ impl Backend {
             request.progress = self.progress.clone();
             async move {
                 request.spec.check_against(&driver.describe())?;
-                Ok(Sandbox::new(driver.spawn(request).await?, self.with_driver(driver)))
+                let secrets = request.spec.get_secrets().to_vec();
+                let sandbox = Sandbox::new(driver.spawn(request).await?, self.with_driver(driver));
+                *sandbox.supplied() = secrets;
+                Ok(sandbox)
             }
         };
         self.choice.first_able("spawn", attempt).await

@@ -56,6 +56,12 @@ capabilities! {
     PublicNetwork = "public_network",
     /// Gives it the runtime's or the service's own network.
     DirectNetwork = "direct_network",
+    /// Carries its connections through sandkit's proxy, which also forwards ports, reaches the host and feeds the record.
+    ProxiedEgress = "proxied_egress",
+    /// Adds credentials to its requests, without showing them to it.
+    Secrets = "secrets",
+    /// Lists its live processes, and the CPU time and memory used.
+    Usage = "usage",
     /// Labels, lists and collects sandboxes.
     Labels = "labels",
     /// Sets and extends a sandbox's lifetime.

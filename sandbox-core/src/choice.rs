@@ -9,15 +9,30 @@ use crate::{Error, ErrorKind, Result};
 
 pub(crate) type Driver = Arc<dyn BackendDriver>;
 
+type Wrapper = Arc<dyn Fn(Driver) -> Driver + Send + Sync>;
+
 pub(crate) struct Choice {
     pub(crate) preferred: Driver,
     /// Opened only when needed, so that a slow or absent runtime costs the preferred one nothing.
     others: Vec<(Arc<dyn BackendFactory>, OnceCell<Driver>)>,
+    /// What goes around each of those, innermost first.
+    wrappers: Vec<Wrapper>,
 }
 
 impl Choice {
     pub(crate) fn only(driver: Driver) -> Self {
-        Self { preferred: driver, others: Vec::new() }
+        Self { preferred: driver, others: Vec::new(), wrappers: Vec::new() }
+    }
+
+    pub(crate) fn wrapped(&self, wrapper: Wrapper) -> Self {
+        let others = self.others.iter().map(|(factory, opened)| {
+            (Arc::clone(factory), OnceCell::new_with(opened.get().map(|driver| wrapper(Arc::clone(driver)))))
+        });
+        Self {
+            preferred: wrapper(Arc::clone(&self.preferred)),
+            others: others.collect(),
+            wrappers: self.wrappers.iter().cloned().chain([wrapper]).collect(),
+        }
     }
 
     /// Prefers the first of `factories` that opens.
@@ -27,7 +42,7 @@ impl Choice {
             match open(&**factory, Settings::default()).await {
                 Ok(preferred) => {
                     let others = factories[index + 1..].iter().map(|other| (Arc::clone(other), OnceCell::new()));
-                    return Ok(Self { preferred, others: others.collect() });
+                    return Ok(Self { preferred, others: others.collect(), wrappers: Vec::new() });
                 }
                 Err(error) => refusals.push(error),
             }
@@ -38,7 +53,11 @@ impl Choice {
     async fn get(&self, index: usize) -> Option<Result<Driver>> {
         let Some(index) = index.checked_sub(1) else { return Some(Ok(Arc::clone(&self.preferred))) };
         let (factory, driver) = self.others.get(index)?;
-        Some(driver.get_or_try_init(|| open(&**factory, Settings::default())).await.cloned())
+        let open = async || {
+            let opened = open(&**factory, Settings::default()).await?;
+            Ok(self.wrappers.iter().fold(opened, |driver, wrapper| wrapper(driver)))
+        };
+        Some(driver.get_or_try_init(open).await.cloned())
     }
 
     /// The driver of the backend `name`.
@@ -90,7 +109,9 @@ pub(crate) async fn open(factory: &dyn BackendFactory, settings: Settings) -> Re
 /// Whether nothing was done and another backend may do better: its runtime may hold the image already.
 fn is_refusal(error: &Error) -> bool {
     use ErrorKind::{ImageNotFound, Unauthorized, Unavailable, Unsupported};
-    matches!(error.kind(), Unsupported | Unavailable | ImageNotFound | Unauthorized) || error.is_retry_safe()
+    // A quota spans the backends.
+    let may_retry = error.is_retry_safe() && error.kind() != ErrorKind::QuotaExceeded;
+    matches!(error.kind(), Unsupported | Unavailable | ImageNotFound | Unauthorized) || may_retry
 }
 
 /// One error that lists every refusal, or the first when all say the same.

@@ -153,6 +153,7 @@ impl Sandbox {
             let kind = if spec.is_files_only() { SnapshotKind::Files } else { snapshot.kind };
             let mut temporary = Temporary(self.backend().driver(), Some(snapshot.id.clone()));
             let spec = spec.with_snapshot(snapshot.id).with_role_of(&snapshot.source).with_mounts_of(&snapshot.source);
+            let spec = spec.with_secrets(&self.supplied());
 
             let (mut clones, mut failure) = (Vec::new(), None);
             while clones.len() < count && failure.is_none() {
@@ -230,6 +231,7 @@ impl Sandbox {
             }
             let source = self.info().await?;
             let (archive, written) = Archive::write(self, export.folders, Destination::Nowhere).await?;
+            let spec = spec.with_secrets(&self.supplied());
             let sandbox = backend.restore_archive(archive, spec.with_powers_of(&source).with_role_of(&source)).await;
             Ok(Migrated {
                 sandbox: sandbox.map_err(|error| error.during(backend.name(), "migrate"))?,

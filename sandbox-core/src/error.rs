@@ -60,6 +60,10 @@ pub enum ErrorKind {
     StdinClosed,
     /// Nothing in the sandbox listens on the port.
     PortClosed,
+    /// A process ended, or time ran out, before it was ready. The message has the end of its output.
+    NotReady,
+    /// A tenant's [`Quota`](crate::Quota) has no room for the sandbox.
+    QuotaExceeded,
     /// A service asks for fewer calls or fewer sandboxes, and went on asking when it was tried again.
     RateLimited,
     /// Some of a command's output was lost on its way. The command may still run.

@@ -39,6 +39,10 @@ impl Home {
         [&self.state, &self.cache]
     }
 
+    pub(crate) fn state_path(&self, name: &str) -> PathBuf {
+        self.state.join(name)
+    }
+
     /// Creates, private to this user, and returns the folder `name` for live state. Blocks.
     pub fn state_folder(&self, name: &str) -> Result<PathBuf> {
         private_folder(self.state.join(name))
@@ -54,7 +58,7 @@ fn variable(name: &str) -> Option<PathBuf> {
     std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
 }
 
-fn private_folder(path: PathBuf) -> Result<PathBuf> {
+pub(crate) fn private_folder(path: PathBuf) -> Result<PathBuf> {
     let mut builder = std::fs::DirBuilder::new();
     #[cfg(unix)]
     std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);

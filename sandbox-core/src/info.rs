@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::SystemTime;
 
-use crate::{GuestPath, Limits, Mount, Network, SandboxId, Shell, Spec};
+use crate::{GuestPath, Limits, Mount, Network, SandboxId, Secret, Shell, Spec};
 
 /// A sandbox as it really is, with every default resolved.
 #[derive(Debug, Clone)]
@@ -36,6 +36,8 @@ pub struct SandboxInfo {
     pub default_limits: Limits,
     /// What it may contact.
     pub network: Network,
+    /// Its secrets, without their values.
+    pub secrets: Vec<Secret>,
     /// Whether setuid programs can gain privileges.
     pub privilege_escalation: bool,
     /// Whether it outlives its owner.
@@ -67,6 +69,7 @@ impl SandboxInfo {
             limits: spec.get_limits(),
             default_limits: Limits::default(),
             network: spec.get_network(),
+            secrets: spec.get_secrets().iter().map(Secret::without_value).collect(),
             privilege_escalation: spec.allows_privilege_escalation(),
             detached: spec.is_detached(),
             created_at: now,

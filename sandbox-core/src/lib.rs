@@ -23,14 +23,19 @@ mod outcome;
 mod path;
 mod ports;
 mod process;
+mod quota;
+mod readiness;
+pub mod record;
 mod registry;
 mod restore;
 mod sandbox;
+mod secret;
 mod session;
 mod shell;
 mod snapshot;
 mod spec;
 mod units;
+mod usage;
 
 pub use archive::ArchiveInfo;
 pub use backend::{Backend, Filter, GcReport};
@@ -44,18 +49,28 @@ pub use files::{Change, ChangeKind, Entry, FileKind, Files, Metadata, Transfer};
 pub use id::{ProcessId, SandboxId};
 pub use images::{ImageInfo, Progress, PruneReport};
 pub use info::SandboxInfo;
-pub use network::{Destination, Network};
+pub use network::{Destination, Forward, Network};
 pub use outcome::{Exit, NotStarted, Outcome, Output};
 pub use path::GuestPath;
-pub use ports::{PortStream, Preview};
+pub use ports::{PortStream, Preview, PreviewState};
 pub use process::{Process, ProcessInfo, Signal};
+pub use quota::Quota;
+pub use readiness::Ready;
+pub use record::Records;
 pub use registry::Registry;
 pub use sandbox::Sandbox;
+pub use secret::Secret;
 pub use session::Session;
 pub use shell::Shell;
 pub use snapshot::{Difference, DifferenceKind, SnapshotId, SnapshotInfo, SnapshotKind};
 pub use spec::{Limits, Mount, Spec};
 pub use units::{ByteSize, parse_duration};
+pub use usage::{ProcessUsage, Usage};
 
 /// An owned stream of values that ends at its first error.
 pub type Streamed<T> = std::pin::Pin<Box<dyn futures_util::Stream<Item = Result<T>> + Send>>;
+
+/// No lock here guards anything that a panic could leave half changed.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -5,7 +5,7 @@ use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
-use crate::driver::NetworkRequest;
+use crate::driver::{ForwardRequest, Forwarding, NetworkRequest};
 use crate::{Capabilities, Capability, Error, Result, Sandbox};
 
 const MAX_RULES: usize = 1000;
@@ -122,8 +122,33 @@ fn parse(rule: &str) -> Option<Destination> {
     (labels().all(is_label) && !is_mistyped_address).then(|| Destination { host: host.into(), port })
 }
 
+/// A port inside a sandbox that leads to an outside address. Dropping it ends its connections.
+#[derive(Debug)]
+#[must_use = "dropping it stops the forwarding"]
+pub struct Forward {
+    _forwarding: Forwarding,
+}
+
 impl Sandbox {
-    /// Replaces what the sandbox may contact, as to go offline after an install.
+    /// Has `port` on the sandbox's loopback lead to `target`, a `HOST:PORT` that its network allows,
+    /// for clients that know no proxy.
+    pub async fn forward(&self, port: u16, target: &str) -> Result<Forward> {
+        self.call("forward", async {
+            self.capabilities().require(Capability::ProxiedEgress, "`forward`")?;
+            match target.parse() {
+                Ok(Destination { host, port: Some(target_port) }) if port != 0 && !host.contains('*') => {
+                    let request = ForwardRequest::new(port, host, target_port);
+                    Ok(Forward { _forwarding: self.driver().forward(request).await? })
+                }
+                _ => Err(Error::invalid(format!("cannot forward port {port} to `{target}`"))
+                    .with_fix("give a port from 1 to 65535, and a target such as db.example.com:5432")),
+            }
+        })
+        .await
+    }
+
+    /// Replaces what the sandbox may contact, as to go offline after an install. With
+    /// [`ProxiedEgress`](Capability::ProxiedEgress), this ends the connections that are no longer allowed.
     pub async fn set_network(&self, network: Network) -> Result<()> {
         self.call("set_network", async {
             network.destinations()?;

@@ -37,6 +37,22 @@ pub enum NotStarted {
 }
 
 impl Outcome {
+    /// As JSON has it: `exited`, `signalled`, `timed_out`, `out_of_memory` or `not_started`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Exited(_) => "exited",
+            Self::Signalled(_) => "signalled",
+            Self::TimedOut => "timed_out",
+            Self::OutOfMemory => "out_of_memory",
+            Self::NotStarted(_) => "not_started",
+        }
+    }
+
+    /// The signal that ended it, if one did.
+    pub fn signal(self) -> Option<Signal> {
+        if let Self::Signalled(signal) = self { Some(signal) } else { None }
+    }
+
     /// Whether it exited with code 0.
     pub fn success(self) -> bool {
         self == Self::Exited(0)

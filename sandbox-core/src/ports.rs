@@ -18,6 +18,7 @@ use crate::driver::DialRequest;
 use crate::{Capability, Error, ErrorKind, Result, Sandbox, Streamed};
 
 const BUFFER: usize = 256 * 1024;
+const COPY_BUFFER: usize = 128 * 1024;
 /// How long to wait when the host has no descriptor left for a connection.
 const ACCEPT_AGAIN_AFTER: Duration = Duration::from_millis(100);
 
@@ -111,7 +112,23 @@ impl fmt::Debug for PortStream {
 #[must_use = "dropping it stops the forwarding"]
 pub struct Preview {
     address: SocketAddr,
+    sandbox: Sandbox,
+    port: u16,
     _forwarding: JoinSet<()>,
+}
+
+/// Whether a [`Preview`] leads anywhere.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum PreviewState {
+    /// A server accepts its connections.
+    Serving,
+    /// Nothing listens on the port. Start a server there, and the same URL serves again.
+    Stopped,
+    /// The sandbox is paused.
+    Paused,
+    /// The sandbox has ended.
+    Gone,
 }
 
 impl Preview {
@@ -124,10 +141,23 @@ impl Preview {
     pub fn address(&self) -> SocketAddr {
         self.address
     }
+
+    /// Finds its state by trying a connection.
+    pub async fn state(&self) -> Result<PreviewState> {
+        match self.sandbox.dial(self.port).await {
+            Ok(_) => Ok(PreviewState::Serving),
+            Err(error) => match error.kind() {
+                ErrorKind::PortClosed => Ok(PreviewState::Stopped),
+                ErrorKind::Paused => Ok(PreviewState::Paused),
+                ErrorKind::Gone => Ok(PreviewState::Gone),
+                _ => Err(error),
+            },
+        }
+    }
 }
 
 impl Sandbox {
-    /// Connects to `port` on the sandbox's own loopback. If nothing listens there, that is
+    /// Connects to `port` at any of the sandbox's own addresses. If nothing listens there, that is
     /// [`PortClosed`](ErrorKind::PortClosed).
     pub async fn dial(&self, port: u16) -> Result<PortStream> {
         self.call("dial", async {
@@ -147,7 +177,7 @@ impl Sandbox {
             let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.map_err(failed)?;
             let (address, mut forwarding) = (listener.local_addr().map_err(failed)?, JoinSet::new());
             forwarding.spawn(forward(listener, self.clone(), port));
-            Ok(Preview { address, _forwarding: forwarding })
+            Ok(Preview { address, sandbox: self.clone(), port, _forwarding: forwarding })
         })
         .await
     }
@@ -170,7 +200,9 @@ async fn forward(listener: TcpListener, sandbox: Sandbox, port: u16) {
         connections.spawn(async move {
             client.set_nodelay(true).ok();
             match sandbox.dial(port).await {
-                Ok(mut server) => drop(tokio::io::copy_bidirectional(&mut client, &mut server).await),
+                Ok(mut server) => drop(
+                    tokio::io::copy_bidirectional_with_sizes(&mut client, &mut server, COPY_BUFFER, COPY_BUFFER).await,
+                ),
                 Err(error) => tracing::debug!(%error, "a preview's connection was turned away"),
             }
         });

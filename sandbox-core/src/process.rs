@@ -76,6 +76,10 @@ impl Process {
         drop(self.take_first_output());
     }
 
+    pub(crate) fn sandbox(&self) -> &Sandbox {
+        &self.sandbox
+    }
+
     fn take_first_output(&self) -> Option<Streamed<Event>> {
         self.first_output.lock().unwrap_or_else(PoisonError::into_inner).take()
     }

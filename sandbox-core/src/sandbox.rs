@@ -1,6 +1,6 @@
 //! A handle on one sandbox.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, SystemTime};
 
 use futures_util::TryStreamExt;
@@ -13,7 +13,7 @@ use crate::driver::{
 use crate::events::StartExplainer;
 use crate::{
     Backend, Capabilities, Capability, Command, Error, ErrorKind, Events, Files, GuestPath, Output, Process, ProcessId,
-    ProcessInfo, Result, SandboxId, SandboxInfo, Session, Shell, capture,
+    ProcessInfo, Result, SandboxId, SandboxInfo, Secret, Session, Shell, capture,
 };
 
 /// How long past a command's timeout its sandbox may take to report it.
@@ -30,11 +30,13 @@ struct Inner {
     driver: Arc<dyn SandboxDriver>,
     defaults: SandboxInfo,
     backend: Backend,
+    /// Its secrets as this client was given them, for its copies.
+    supplied: Mutex<Vec<Secret>>,
 }
 
 impl Sandbox {
     pub(crate) fn new(opened: Opened, backend: Backend) -> Self {
-        Self(Arc::new(Inner { driver: opened.driver, defaults: opened.info, backend }))
+        Self(Arc::new(Inner { driver: opened.driver, defaults: opened.info, backend, supplied: Mutex::default() }))
     }
 
     /// Its id, for [`Backend::connect`](crate::Backend::connect).
@@ -176,6 +178,10 @@ impl Sandbox {
 
     pub(crate) fn backend(&self) -> &Backend {
         &self.0.backend
+    }
+
+    pub(crate) fn supplied(&self) -> MutexGuard<'_, Vec<Secret>> {
+        crate::lock(&self.0.supplied)
     }
 
     pub(crate) fn defaults(&self) -> &SandboxInfo {

@@ -196,6 +196,8 @@ pub enum Call {
     Extend(Duration),
     /// Notes whether the agent has been paused, and asks for the status.
     MarkPaused(bool),
+    /// Keeps a new network policy for the clients, and asks for the status.
+    SetNetwork(String),
     /// Saves the runtime's memory. After [`Answer::Saved`], a byte or a hang-up has it restored.
     Checkpoint,
     /// Hands this connection to the agent. What follows on it is the agent's protocol.
@@ -237,6 +239,9 @@ pub struct Status {
     pub paused: bool,
     /// Whether it is stopped for a checkpoint.
     pub halted: bool,
+    /// The network policy, if a client has changed it.
+    #[serde(default)]
+    pub network: Option<String>,
 }
 
 /// Why a sandbox ended.

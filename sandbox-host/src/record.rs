@@ -3,7 +3,10 @@
 use std::collections::BTreeMap;
 use std::time::SystemTime;
 
-use sandkit_core::{Error, ErrorKind, GuestPath, Limits, Mount, Result, SandboxId, SandboxInfo, Shell, Spec};
+use sandkit_core::{
+    Error, ErrorKind, GuestPath, Limits, Mount, Network, Result, SandboxId, SandboxInfo, Secret, Shell, Spec,
+};
+use sandkit_egress::Authority;
 use sandkit_guest::boot::Boot;
 use sandkit_guest::layer::Disk;
 use sandkit_guest::wire::{Key, Raw, Saves};
@@ -22,6 +25,9 @@ pub struct Record {
     pub disk: Option<Disk>,
     /// How its memory is saved, if it can be.
     pub memory: Option<MemoryTerms>,
+    /// What it trusts, if it has secrets.
+    #[serde(default)]
+    pub(crate) authority: Option<Authority>,
 }
 
 /// What a runtime needs of a memory snapshot.
@@ -51,6 +57,10 @@ pub(crate) struct Facts {
     limits: Limits,
     #[serde(default)]
     default_limits: Limits,
+    #[serde(default)]
+    network: Network,
+    #[serde(default)]
+    secrets: Vec<Secret>,
     privilege_escalation: bool,
     detached: bool,
     created_at: SystemTime,
@@ -83,6 +93,8 @@ impl Facts {
             after_restore: info.after_restore,
             limits: info.limits,
             default_limits: info.default_limits,
+            network: info.network,
+            secrets: info.secrets,
             privilege_escalation: info.privilege_escalation,
             detached: info.detached,
             created_at: info.created_at,
@@ -104,6 +116,8 @@ impl Facts {
             after_restore: info.after_restore,
             limits: info.limits,
             default_limits: info.default_limits,
+            network: info.network,
+            secrets: info.secrets,
             privilege_escalation: info.privilege_escalation,
             detached: info.detached,
             created_at: info.created_at,
@@ -117,7 +131,8 @@ impl Facts {
 impl Record {
     /// Describes a new sandbox, and makes its key.
     pub fn new(info: SandboxInfo) -> Result<Self> {
-        Ok(Self { version: VERSION, key: Key(random()?), facts: Facts::of(info), disk: None, memory: None })
+        let authority = (!info.secrets.is_empty()).then(Authority::generate).transpose()?;
+        Ok(Self { version: VERSION, key: Key(random()?), facts: Facts::of(info), disk: None, memory: None, authority })
     }
 
     /// The key that the agent requires.
@@ -141,9 +156,12 @@ impl Record {
         self.facts.detached
     }
 
-    /// The sandbox, with what can change about it.
-    pub fn info(&self, expires_at: SystemTime, paused: bool) -> SandboxInfo {
-        self.facts.info(expires_at, paused)
+    /// The sandbox, with what can change about it. `network` is JSON, if it has changed.
+    pub fn info(&self, expires_at: SystemTime, paused: bool, network: Option<&str>) -> SandboxInfo {
+        let mut info = self.facts.info(expires_at, paused);
+        // One that this release cannot read allows nothing.
+        info.network = network.map_or(info.network, |json| serde_json::from_str(json).unwrap_or_default());
+        info
     }
 
     /// As JSON.

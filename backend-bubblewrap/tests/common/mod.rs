@@ -38,6 +38,7 @@ pub(crate) async fn suite(settings: &str) -> Result<Suite> {
     Ok(Suite::new(open(settings).await?)
         .require(always)
         .require([FilesSnapshot, LayerArchives, Diff, Pause])
+        .require([AllowList, PublicNetwork, ProxiedEgress, Secrets, Usage])
         .require(as_root))
 }
 

@@ -80,12 +80,26 @@ def test_keys_are_kept_apart(gateway, sandbox, keys):
     assert sandbox.is_running() and Sandbox.delete_snapshot("mine")
 
 
+def test_the_internet_never_includes_the_host(serve):
+    gateway = serve("--internet")
+    for rule in ["127.0.0.1", "host.sandkit.internal", "10.0.0.0/8"]:
+        network = {"allowOut": [rule], "denyOut": ["0.0.0.0/0"]}
+        got, said = gateway.ask("/v2/sandboxes", {"templateID": "base", "network": network})
+        assert got == 400 and b"private address" in said
+    fetch = "curl -s http://host.sandkit.internal:1/"
+    assert "not public" in Sandbox.create().commands.run(fetch).stdout
+    listed = Sandbox.create(network={"allow_out": ["a.invalid"], "deny_out": ["0.0.0.0/0"]})
+    assert "allow-list" in listed.commands.run(fetch).stdout
+    assert Sandbox.create(allow_internet_access=False).commands.run("echo $http_proxy").stdout == "\n"
+
+
 def test_limits_and_refusals(serve):
     gateway = serve("--max-sandboxes", "1", "--max-upload", "1KiB")
     for body, status, named in [
         ({"templateID": "other"}, 404, "base"),
         ({"templateID": "base", "volumeMounts": [{"name": "v"}]}, 501, "volumeMounts"),
-        ({"templateID": "base", "allow_internet_access": True}, 501, "public_network"),
+        ({"templateID": "base", "allow_internet_access": True}, 501, "--internet"),
+        ({"templateID": "base", "network": {"allowOut": ["a.invalid"], "denyOut": ["0.0.0.0/0"]}}, 501, "--internet"),
         ({"templateID": "base", "timeout": -1}, 400, "malformed"),
         (b" " * (1 << 20) + b"{}", 413, "1MiB"),
     ]:

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use sandkit_core::{
-    ByteSize, Capability, Command, ErrorKind, Filter, Isolation, Mount, Network, SnapshotKind, TerminalSize,
+    ByteSize, Capability, Command, ErrorKind, Filter, Isolation, Mount, Network, Secret, SnapshotKind, TerminalSize,
 };
 
 use crate::context::{Checked, Context, Stop, ensure, fail, refused};
@@ -42,6 +42,9 @@ async fn the_undeclared_ones_are_refused_by_name(cx: Context) -> Checked {
             Capability::AllowList => spawn(spec().allow("example.com")).await,
             Capability::PublicNetwork => spawn(spec().network(Network::Public)).await,
             Capability::DirectNetwork => sandbox.set_network(Network::Direct).await,
+            Capability::ProxiedEgress => sandbox.forward(5432, "a.invalid:5432").await.map(drop),
+            Capability::Secrets => spawn(spec().secret(Secret::new("TOKEN", "a.invalid", "value"))).await,
+            Capability::Usage => sandbox.usage().await.map(drop),
             Capability::Labels => cx.backend().list(Filter::all()).await.map(drop),
             Capability::Lifetime => spawn(spec().lifetime(Duration::from_secs(60))).await,
             Capability::Detach => spawn(spec().detached()).await,

@@ -1,8 +1,9 @@
 //! The defaults are closed.
 
-use sandkit_core::{Command, Isolation};
+use sandkit_core::{Capability, Command, Isolation};
 
 use crate::context::{Checked, Context, Stop, ensure, equal, holds, run, succeeded};
+use crate::fixture::python;
 
 checks! {
     there_is_no_network [NativePrograms],
@@ -12,11 +13,8 @@ checks! {
     no_descriptor_is_inherited [NativePrograms],
     the_hosts_kernel_cannot_be_changed [NativePrograms],
     sandboxes_do_not_share,
+    sandboxes_do_not_share_ports [NativePrograms],
     killing_everything_leaves_it_usable [NativePrograms],
-}
-
-fn python(script: &str) -> Command {
-    Command::new("python3").args(["-c", script])
 }
 
 /// Aims only at a listener of its own on the host's loopback, and reads the rest from the routes.
@@ -100,6 +98,23 @@ async fn sandboxes_do_not_share(cx: Context) -> Checked {
     equal(holds(&second, "grep -qa 'sleep.65[4]' /proc/[0-9]*/cmdline").await?, false)
 }
 
+async fn sandboxes_do_not_share_ports(cx: Context) -> Checked {
+    // The proxy's door must be no way across either.
+    let spec = || if cx.supports(Capability::ProxiedEgress) { cx.spec().allow("a.invalid") } else { cx.spec() };
+    let (first, second) = (cx.spawn(spec()).await?, cx.spawn(spec()).await?);
+    let listen = "import socket, time; s = socket.create_server(('', 8123)); open('up', 'w'); time.sleep(600)";
+    first.exec(Command::shell(r#"python3 -c "$1" &"#).arg(listen)).await?;
+    cx.until("the server to start", || holds(&first, "test -e up")).await?;
+    let connect = || python("import socket; print(socket.socket().connect_ex(('127.0.0.1', 8123)) == 0)");
+    equal(succeeded(first.exec(connect()).await?)?, "True\n")?;
+    equal(succeeded(second.exec(connect()).await?)?, "False\n")?;
+    if cx.supports(Capability::ProxiedEgress) {
+        let said = crate::fixture::fetch(&second, "http://127.0.0.1:8123").await?;
+        ensure(said.contains("403"), format!("through the proxy: {said}"))?;
+    }
+    Ok(())
+}
+
 async fn killing_everything_leaves_it_usable(cx: Context) -> Checked {
     let sandbox = cx.sandbox().await?;
     // Only where the processes are plainly the sandbox's own.
@@ -107,11 +122,8 @@ async fn killing_everything_leaves_it_usable(cx: Context) -> Checked {
     let shared = std::fs::read_link("/proc/self/ns/pid").is_ok_and(|hosts| hosts.as_os_str() == own_namespace.trim());
     ensure(!shared || cx.backend().isolation() > Isolation::SharedKernel, "it shares the host's processes")?;
     run(&sandbox, "sleep 600 &").await?;
-    let other_client = if cx.supports(sandkit_core::Capability::Detach) {
-        cx.backend().connect(sandbox.id()).await?
-    } else {
-        sandbox.clone()
-    };
+    let other_client =
+        if cx.supports(Capability::Detach) { cx.backend().connect(sandbox.id()).await? } else { sandbox.clone() };
     equal(run(&other_client, "trap '' TERM; kill -TERM -1; sleep 0.2; echo survived").await?, "survived\n")?;
     cx.soon("the command to end", sandbox.exec(Command::shell("kill -9 -1"))).await??;
     equal(run(&sandbox, "echo ok").await?, "ok\n")

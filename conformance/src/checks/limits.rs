@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use sandkit_core::{ByteSize, Command, ErrorKind, Outcome, Sandbox, Signal};
+use sandkit_core::{ByteSize, Command, ErrorKind, Outcome, Sandbox, Signal, Spec};
 
 use crate::context::{Checked, Context, ensure, equal, holds, refused, run, succeeded};
 
@@ -14,6 +14,10 @@ checks! {
     a_sandbox_full_of_processes_recovers [ProcessLimit, Processes],
     several_users_share_the_process_limit [ProcessLimit, SeveralUsers],
     disk_use_is_capped [DiskLimit],
+    a_neighbour_answers_at_the_memory_limit [MemoryLimit, Processes],
+    a_neighbour_answers_at_the_cpu_limit [CpuLimit, Processes],
+    a_neighbour_answers_at_the_process_limit [ProcessLimit, Processes],
+    a_neighbour_answers_at_the_disk_limit [DiskLimit, Processes],
 }
 
 const MEMORY: ByteSize = ByteSize::mib(128);
@@ -116,4 +120,35 @@ async fn disk_use_is_capped(cx: Context) -> Checked {
     refused(sandbox.files().write("more", vec![1; 32 << 20]).await, ErrorKind::StorageFull)?;
     sandbox.files().remove("large").await?;
     equal(run(&sandbox, "echo ok >small; cat small").await?, "ok\n")
+}
+
+/// `press` prints a line once it is at the limit, and stays there. The neighbour has the same limit, and does `work`.
+async fn expect_a_neighbour_to_answer(cx: &Context, spec: Spec, press: Command, work: &str) -> Checked {
+    let (pressed, neighbour) = (cx.spawn(spec.clone()).await?, cx.spawn(spec).await?);
+    let pressing = pressed.start(press).await?;
+    cx.soon("the limit to be reached", crate::context::read_until(&mut pressing.output(), "\n")).await??;
+    neighbour.files().write("kept", "answered").await?;
+    equal(cx.soon("the neighbour", run(&neighbour, &format!("{work} && cat kept"))).await??, "answered")
+}
+
+async fn a_neighbour_answers_at_the_memory_limit(cx: Context) -> Checked {
+    let press = format!("exec 2>/dev/null; {HOG} || echo killed; for _ in $(seq 100); do {HOG}; done; sleep 600");
+    let (pressed, work) = (Command::shell(press), "python3 -c 'b\"x\" * 2**25'");
+    expect_a_neighbour_to_answer(&cx, cx.spec().memory(MEMORY), pressed, work).await
+}
+
+async fn a_neighbour_answers_at_the_cpu_limit(cx: Context) -> Checked {
+    let press = "for _ in 1 2 3 4; do timeout 300 sh -c 'while :; do :; done' & done; echo spinning; sleep 600";
+    expect_a_neighbour_to_answer(&cx, cx.spec().cpus(0.25), Command::shell(press), "true").await
+}
+
+async fn a_neighbour_answers_at_the_process_limit(cx: Context) -> Checked {
+    let press = Command::new("python3").args(["-c", &format!("{CROWD}\ntime.sleep(600)")]);
+    expect_a_neighbour_to_answer(&cx, cx.spec().pids(32), press, "echo | cat | cat | cat >/dev/null").await
+}
+
+async fn a_neighbour_answers_at_the_disk_limit(cx: Context) -> Checked {
+    let press = Command::shell("head -c 200000000 /dev/zero >large 2>/dev/null || echo full; sleep 600");
+    expect_a_neighbour_to_answer(&cx, cx.spec().disk(ByteSize::mib(64)), press, "head -c 20000000 /dev/zero >some")
+        .await
 }

@@ -23,6 +23,7 @@ mod archives;
 mod capabilities;
 mod commands;
 mod diff;
+mod egress;
 mod files;
 mod forks;
 mod images;
@@ -35,6 +36,10 @@ mod output;
 mod pause;
 mod ports;
 mod processes;
+mod quotas;
+mod readiness;
+mod record;
+mod secrets;
 mod sessions;
 mod snapshots;
 mod terminal;
@@ -55,6 +60,7 @@ pub(crate) fn all() -> Vec<Check> {
         capabilities::checks,
         commands::checks,
         diff::checks,
+        egress::checks,
         files::checks,
         forks::checks,
         images::checks,
@@ -67,6 +73,10 @@ pub(crate) fn all() -> Vec<Check> {
         pause::checks,
         ports::checks,
         processes::checks,
+        quotas::checks,
+        readiness::checks,
+        record::checks,
+        secrets::checks,
         sessions::checks,
         snapshots::checks,
         terminal::checks,

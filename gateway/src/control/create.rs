@@ -92,20 +92,25 @@ fn lifecycle(settings: &Gateway, wanted: &NewSandbox) -> Answer<Lifecycle> {
     Ok(Lifecycle { on_timeout, auto_resume, timeout, retention: retention(wanted.paused_retention_seconds)? })
 }
 
-/// Unless it is asked for in so many words, a backend that cannot give the internet gives nothing.
+/// Unless it is asked for in so many words, a server that does not give the internet gives nothing.
 pub(super) fn network(settings: &Gateway, config: &NetworkConfig) -> Answer<Network> {
     refuse_others(&config.others)?;
     let (allowed, denied) = (config.allow_out.clone().unwrap_or_default(), config.deny_out.clone().unwrap_or_default());
-    if config.allow_internet_access == Some(false) || denied.iter().any(|block| block == EVERYWHERE) {
-        return Ok(if allowed.is_empty() { Network::None } else { Network::Allow(allowed) });
+    let is_closed = config.allow_internet_access == Some(false) || denied.iter().any(|block| block == EVERYWHERE);
+    if !settings.has_internet {
+        if !allowed.is_empty() || (!is_closed && config.allow_internet_access == Some(true)) {
+            return Err(Failure::unsupported("this server gives no access to the internet: start it with --internet"));
+        }
+        return Ok(Network::None);
     }
-    if config.allow_internet_access == Some(true) || !allowed.is_empty() {
-        require(settings, Capability::PublicNetwork, "access to the internet")?;
+    let listed = if allowed.is_empty() { Network::None } else { Network::Allow(allowed) };
+    if sandkit_egress::Policy::new(&listed)?.reaches_inward() {
+        return Err(Failure::invalid("`allowOut` cannot name a private address"));
     }
-    match settings.supports(Capability::PublicNetwork) {
-        true if denied.is_empty() => Ok(Network::Public),
-        true => Err(Failure::unsupported(format!("this server's `denyOut` can hold only {EVERYWHERE}"))),
-        false => Ok(Network::None),
+    match (is_closed, denied.is_empty()) {
+        (true, _) => Ok(listed),
+        (false, true) => Ok(Network::Public),
+        (false, false) => Err(Failure::unsupported(format!("this server's `denyOut` can hold only {EVERYWHERE}"))),
     }
 }
 

@@ -43,6 +43,7 @@ macro_rules! extensible {
 
 mod backend;
 mod commands;
+mod egress;
 mod files;
 mod sandbox;
 mod snapshots;
@@ -55,12 +56,13 @@ pub use backend::{
 pub use commands::{
     AttachRequest, Control, ControlRequest, ExecMode, ExecRequest, Execution, ProcessesRequest, Stdin, WaitRequest,
 };
+pub use egress::{ForwardRequest, Forwarding, NetworkRequest, ObserveRequest, SecretRequest};
 pub use files::{
     Attributes, AttributesRequest, DownloadRequest, Location, MkdirRequest, ReadDirRequest, ReadRequest, RemoveRequest,
     RenameRequest, SetAttributeRequest, StatRequest, TreeItem, UploadRequest, WatchRequest, WriteRequest,
 };
 pub use sandbox::{
-    DialRequest, Dialled, ExtendRequest, Extended, InfoRequest, NetworkRequest, SandboxDriver, TeardownRequest,
+    DialRequest, Dialled, ExtendRequest, Extended, InfoRequest, SandboxDriver, TeardownRequest, UsageRequest,
 };
 pub use snapshots::{
     DeleteSnapshotRequest, DiffRequest, FindSnapshotRequest, Layer, LayerItem, LayerRequest, Origin, PauseRequest,

@@ -6,13 +6,14 @@ use bytes::Bytes;
 
 use super::{
     AttachRequest, Attributes, AttributesRequest, ControlRequest, DiffRequest, Done, DownloadRequest, ExecRequest,
-    Execution, LayerItem, LayerRequest, Listing, MkdirRequest, PauseRequest, ProcessesRequest, ReadDirRequest,
-    ReadRequest, RemoveRequest, RenameRequest, ResumeRequest, SetAttributeRequest, SnapshotRequest, StatRequest,
-    TreeItem, UploadRequest, WaitRequest, WatchRequest, WriteRequest, async_trait, unsupported,
+    Execution, ForwardRequest, Forwarding, LayerItem, LayerRequest, Listing, MkdirRequest, NetworkRequest,
+    ObserveRequest, PauseRequest, ProcessesRequest, ReadDirRequest, ReadRequest, RemoveRequest, RenameRequest,
+    ResumeRequest, SecretRequest, SetAttributeRequest, SnapshotRequest, StatRequest, TreeItem, UploadRequest,
+    WaitRequest, WatchRequest, WriteRequest, async_trait, unsupported,
 };
 use crate::files::on_exec;
 use crate::{
-    Change, Difference, Entry, Exit, Metadata, Network, PortStream, ProcessInfo, Result, SandboxInfo, SnapshotInfo,
+    Change, Difference, Entry, Exit, Metadata, PortStream, ProcessInfo, Result, SandboxInfo, SnapshotInfo, Usage,
 };
 
 /// One running sandbox. Dropping the driver that `spawn` made ends it without blocking, unless it
@@ -112,6 +113,26 @@ pub trait SandboxDriver: Send + Sync + 'static {
         self.inner().ok_or_else(|| unsupported("set_network"))?.set_network(request).await
     }
 
+    /// Forwards a port inside to an address that the policy allows.
+    async fn forward(&self, request: ForwardRequest) -> Result<Forwarding> {
+        self.inner().ok_or_else(|| unsupported("forward"))?.forward(request).await
+    }
+
+    /// Takes a secret's value.
+    async fn supply_secret(&self, request: SecretRequest) -> Result<Done> {
+        self.inner().ok_or_else(|| unsupported("supply_secret"))?.supply_secret(request).await
+    }
+
+    /// Reports connections from now on.
+    async fn observe(&self, request: ObserveRequest) -> Result<Done> {
+        self.inner().ok_or_else(|| unsupported("observe"))?.observe(request).await
+    }
+
+    /// Lists the live processes, and what has been used.
+    async fn usage(&self, request: UsageRequest) -> Result<Usage> {
+        self.inner().ok_or_else(|| unsupported("usage"))?.usage(request).await
+    }
+
     /// Reads a file. A missing or forbidden one fails here, not in the stream.
     async fn read(&self, request: ReadRequest) -> Result<Listing<Bytes>> {
         match self.inner() {
@@ -192,7 +213,7 @@ extensible! {
     /// Asks what is in force.
     InfoRequest();
 
-    /// Asks for a TCP connection to the sandbox's loopback, IPv4 or else IPv6.
+    /// Asks for a TCP connection to a server in the sandbox, whichever address it is bound to.
     DialRequest(
         /// The port.
         port: u16,
@@ -204,11 +225,8 @@ extensible! {
         stream: PortStream,
     );
 
-    /// Asks for another network policy.
-    NetworkRequest(
-        /// The whole policy.
-        network: Network,
-    );
+    /// Asks what runs, and what has been used.
+    UsageRequest();
 
     /// Asks for a longer life.
     ExtendRequest(

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use super::Spec;
 use crate::driver::Origin;
 use crate::restore::Habits;
-use crate::{Backend, Capability, Error, Result, SandboxInfo, SnapshotId};
+use crate::{Backend, Capability, Error, Result, SandboxInfo, Secret, SnapshotId};
 
 /// The saved state that the caller named.
 #[derive(Debug, Clone)]
@@ -19,7 +19,8 @@ impl Spec {
     /// A sandbox that starts as the snapshot `id` was taken.
     ///
     /// Unless this spec sets its own, it has the source's image, variables, user, work folder,
-    /// shell, hook, limits, network and right to gain privileges. It does not have its labels, lifetime or mounts.
+    /// shell, hook, limits, network and right to gain privileges. It does not have its labels, lifetime or mounts,
+    /// and has its secrets without their values.
     pub fn snapshot(id: SnapshotId) -> Self {
         Self::new().with_snapshot(id)
     }
@@ -137,7 +138,15 @@ impl Spec {
         }
     }
 
-    /// Its limits, its network, and its right to gain privileges.
+    /// Those of `secrets` that this spec does not give anew.
+    pub(crate) fn with_secrets(mut self, secrets: &[Secret]) -> Self {
+        let is_new = |secret: &&Secret| !self.secrets.iter().any(|own| own.is_same_as(secret));
+        let inherited: Vec<_> = secrets.iter().filter(is_new).cloned().collect();
+        self.secrets.extend(inherited);
+        self
+    }
+
+    /// Its limits, its network, the names of its secrets, and its right to gain privileges.
     pub(crate) fn with_powers_of(self, source: &SandboxInfo) -> Self {
         Self {
             memory: self.memory.or(source.limits.memory),
@@ -148,6 +157,7 @@ impl Spec {
             allow_privilege_escalation: self.allow_privilege_escalation || source.privilege_escalation,
             ..self
         }
+        .with_secrets(&source.secrets)
     }
 
     /// Its labels, and as long a life as it was given.

@@ -13,7 +13,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use crate::command::validate_env;
 use crate::driver::{Description, Origin};
 use crate::units::{deserialize_duration, scalar_text};
-use crate::{ByteSize, Capability, Error, ErrorKind, GuestPath, Isolation, Network, Result, Shell};
+use crate::{ByteSize, Capability, Error, ErrorKind, GuestPath, Isolation, Network, Result, Secret, Shell};
 
 const DEFAULT_LIFETIME: Duration = Duration::from_secs(3600);
 const MAX_LIFETIME: Duration = Duration::from_secs(366 * 24 * 3600);
@@ -35,7 +35,7 @@ const MAX_PIDS: u32 = 1 << 22;
 ///     .mount(Mount::read_only("./data", "/data"));
 /// ```
 ///
-/// It deserialises from keys named like its methods (`labels` and `mounts` in the plural), and
+/// It deserialises from keys named like its methods (`labels`, `mounts` and `secrets` in the plural), and
 /// refuses any other key.
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -59,6 +59,7 @@ pub struct Spec {
     #[serde(deserialize_with = "some_network")]
     network: Option<Network>,
     allow: Vec<String>,
+    secrets: Vec<Secret>,
     min_isolation: Option<Isolation>,
     allow_privilege_escalation: bool,
     after_restore: Option<String>,
@@ -198,6 +199,13 @@ impl Spec {
         self
     }
 
+    /// Adds a secret, in place of one with the same name and host.
+    #[must_use]
+    pub fn secret(mut self, secret: Secret) -> Self {
+        secret.join(&mut self.secrets);
+        self
+    }
+
     /// Refuses any backend that isolates less.
     #[must_use]
     pub fn min_isolation(mut self, level: Isolation) -> Self {
@@ -277,6 +285,11 @@ impl Spec {
         }
     }
 
+    /// The secrets.
+    pub fn get_secrets(&self) -> &[Secret] {
+        &self.secrets
+    }
+
     /// Whether setuid programs may gain privileges.
     pub fn allows_privilege_escalation(&self) -> bool {
         self.allow_privilege_escalation
@@ -295,7 +308,17 @@ impl Spec {
         self.get_shell().validate()?;
         self.lifetime.map_or(Ok(()), validate_lifetime)?;
         self.get_network().destinations()?;
+        for secret in &self.secrets {
+            secret.validate()?;
+            if self.env.contains_key(secret.name()) {
+                return Err(Error::invalid(format!("`{}` is both a variable and a secret", secret.name())));
+            }
+        }
         let rules = [
+            (
+                !self.secrets.is_empty() && self.network == Some(Network::Direct),
+                "a secret needs the proxy, which the network `direct` goes around",
+            ),
             (
                 !self.allow.is_empty() && !matches!(self.network, None | Some(Network::Allow(_))),
                 "`allow` makes an allow-list, so `network` must be left out",
@@ -350,6 +373,7 @@ impl Spec {
             mounts,
             network: _,
             allow: _,
+            secrets,
             min_isolation,
             allow_privilege_escalation,
             detached,
@@ -381,6 +405,7 @@ impl Spec {
             (pids.is_some(), Capability::ProcessLimit, "`pids`"),
             (disk.is_some(), Capability::DiskLimit, "`disk`"),
             (lifetime.is_some(), Capability::Lifetime, "`lifetime`"),
+            (!secrets.is_empty(), Capability::Secrets, "`secret`"),
             (!labels.is_empty(), Capability::Labels, "`label`"),
             (!mounts.is_empty(), Capability::Mounts, "`mount`"),
             (*allow_privilege_escalation, Capability::PrivilegeEscalation, "`allow_privilege_escalation`"),

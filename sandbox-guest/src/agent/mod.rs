@@ -1,7 +1,9 @@
 //! The agent: the first process in a sandbox, which runs its commands and serves its files.
 
+mod authorities;
 mod confine;
 mod files;
+mod gate;
 mod halt;
 pub(crate) mod kept;
 pub(crate) mod machine;
@@ -15,6 +17,7 @@ mod saving;
 mod setup;
 pub(crate) mod tunnelled;
 mod unsavable;
+mod usage;
 mod users;
 
 use std::fs::File;
@@ -24,6 +27,7 @@ use std::rc::Rc;
 use std::time::SystemTime;
 
 pub(crate) use files::open_regular;
+use gate::{Client, Gate};
 use halt::Halt;
 use process::{OomWatch, Pens, Processes};
 use resident::Lease;
@@ -49,6 +53,7 @@ struct Agent {
     environment: Result<Environment, Failure>,
     processes: Rc<Processes>,
     halt: Rc<Halt>,
+    gate: Rc<Gate>,
     /// `None` when a keeper decides the sandbox's end.
     lease: Option<Rc<Lease>>,
     answered: Rc<Notify>,
@@ -90,6 +95,7 @@ impl Agent {
             key,
             environment,
             halt: Halt::start(Rc::clone(&processes)),
+            gate: Gate::new(),
             processes,
             lease,
             answered: memory::return_after_use(),
@@ -99,13 +105,15 @@ impl Agent {
     }
 
     /// The agent of a clone, which has this one's processes and its own settings.
-    fn cloned(&self, boot: Boot) -> Rc<Self> {
+    async fn cloned(&self, boot: Boot) -> Rc<Self> {
+        self.gate.close_proxy().await;
         self.halt.resume();
         Rc::new(Self {
             key: boot.key,
             environment: Environment::prepare(boot),
             processes: Rc::clone(&self.processes),
             halt: Rc::clone(&self.halt),
+            gate: Rc::clone(&self.gate),
             lease: None,
             answered: Rc::clone(&self.answered),
             started_at: self.started_at,
@@ -115,16 +123,19 @@ impl Agent {
 
     /// Serves one client until it leaves or breaks the protocol.
     async fn serve(self: Rc<Self>, reader: impl AsyncRead + Unpin, writer: impl AsyncWrite + Unpin) {
-        let accept = |incoming| drop(spawn_local(Rc::clone(&self).answer(incoming)));
+        let client = self.gate.admit();
+        let accept = |incoming| drop(spawn_local(Rc::clone(&self).answer(client, incoming)));
         Connection::serve(reader, writer, self.key, accept).await.ok();
     }
 
-    async fn answer(self: Rc<Self>, Incoming { request, sender, mut receiver }: Incoming) {
+    async fn answer(self: Rc<Self>, client: Client, Incoming { request, sender, mut receiver }: Incoming) {
         let reply = match request {
+            // What its caller sent before leaving must still reach the workload.
+            Ok(request @ Request::Take(_)) => self.perform(client, request, &sender, &mut receiver).await,
             // When the caller leaves, the work is dropped, which undoes what it had half done.
             Ok(request) => tokio::select! {
                 biased;
-                reply = self.perform(request, &sender, &mut receiver) => reply,
+                reply = self.perform(client, request, &sender, &mut receiver) => reply,
                 () = sender.closed() => return self.answered.notify_one(),
             },
             Err(cause) => Err(Failure::new(
@@ -136,7 +147,13 @@ impl Agent {
         self.answered.notify_one();
     }
 
-    async fn perform(self: &Rc<Self>, request: Request, sender: &Sender, receiver: &mut Receiver) -> Reply {
+    async fn perform(
+        self: &Rc<Self>,
+        client: Client,
+        request: Request,
+        sender: &Sender,
+        receiver: &mut Receiver,
+    ) -> Reply {
         // Even an agent that could not set up must get its client the reason.
         let environment = || self.environment.as_ref().map_err(Clone::clone);
         let lease = || {
@@ -166,6 +183,11 @@ impl Agent {
             Request::Resume => self.halt.resume(),
             Request::Hold { checkpoint } => {
                 let _hold = self.halt.hold().await;
+                let _suspended = if checkpoint.is_some_and(|saves| !saves.polled_tcp) {
+                    Some(self.gate.suspend().await)
+                } else {
+                    None
+                };
                 if let Some(saves) = checkpoint {
                     unsavable::refuse(saves)?;
                     restorable::note_checkpoint();
@@ -185,7 +207,14 @@ impl Agent {
                 let _hold = self.halt.hold().await;
                 return saving::pack_own(disk, part, environment()?.home(), sender, receiver).await;
             }
-            Request::Exec(exec) => return self.processes.exec(exec, environment()?, sender).await,
+            Request::Exec(mut exec) => {
+                exec.env = self.gate.variables(client).into_iter().chain(exec.env).collect();
+                return self.processes.exec(exec, environment()?, sender).await;
+            }
+            Request::Listen(door) => self.gate.listen(client, door, sender).await?,
+            Request::Take(door) => self.gate.take(client, door, sender, receiver).await?,
+            Request::Proxy(settings) => self.gate.open_proxy(client, settings)?,
+            Request::Usage => return usage::report(&self.processes.adopters(), sender).await,
             Request::Process { id, call } => return self.processes.find(id)?.perform(call, sender, receiver).await,
             Request::Processes => return self.processes.list(sender).await,
             Request::Dial(port) => ports::dial(port, sender, receiver).await?,

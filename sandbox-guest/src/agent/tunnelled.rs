@@ -46,7 +46,7 @@ async fn serve_each_keeper(sockets: &Sockets) -> io::Result<()> {
         let Some(greeting) = parcel::receive(socket)? else { std::process::exit(0) };
         let boot: Boot = serde_json::from_slice(&greeting.body)?;
         let agent = match source {
-            Some(source) => source.cloned(boot),
+            Some(source) => source.cloned(boot).await,
             None => Agent::start(boot, Surroundings::default(), Ok(()))?,
         };
         let (reader, writer) = os::streams(socket, socket)?;

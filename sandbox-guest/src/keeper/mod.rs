@@ -65,6 +65,7 @@ pub(crate) fn run() -> io::Result<()> {
 
 struct Keeper {
     record: RefCell<Option<String>>,
+    network: RefCell<Option<String>>,
     deadline: Deadline,
     runtime: Rc<View>,
     checkpoints: mpsc::UnboundedSender<UnixStream>,
@@ -93,6 +94,7 @@ async fn keep(
     };
     let keeper = Rc::new(Keeper {
         record: RefCell::default(),
+        network: RefCell::default(),
         deadline: Deadline::new(SystemTime::now() + plan.lifetime),
         runtime: view,
         checkpoints,
@@ -159,6 +161,10 @@ impl Keeper {
                 self.runtime.paused.set(paused);
                 return self.send_status(&mut client).await;
             }
+            Call::SetNetwork(network) => {
+                self.network.replace(Some(network));
+                return self.send_status(&mut client).await;
+            }
             Call::Status => return self.send_status(&mut client).await,
             Call::Extend(remaining) => {
                 self.deadline.extend(remaining);
@@ -182,6 +188,7 @@ impl Keeper {
             expires_at: self.deadline.at(),
             paused: self.runtime.paused.get(),
             halted: self.runtime.halted.get(),
+            network: self.network.borrow().clone(),
         };
         client.write_all(&to_line(&Answer::Status(status))?).await
     }

@@ -100,7 +100,7 @@ pub(crate) fn largest_first(roots: &[Pid]) -> Vec<(Pid, u64)> {
 }
 
 /// The fields of `/proc/PID/stat` that follow the command's name, which may hold anything.
-fn status_fields(pid: Pid) -> String {
+pub(crate) fn status_fields(pid: Pid) -> String {
     let stat = fs::read(format!("/proc/{pid}/stat")).unwrap_or_default();
     String::from_utf8_lossy(stat.rsplit(|byte| *byte == b')').next().unwrap_or_default()).into_owned()
 }

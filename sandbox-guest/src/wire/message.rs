@@ -50,6 +50,14 @@ pub enum Request {
     Processes,
     /// Answered by `Ready` once connected to this port. Then data flows each way until its `End`.
     Dial(u16),
+    /// Answered by `Ready`, then by `Knocked` for each connection to this door that this client is to carry.
+    Listen(Door),
+    /// Takes the oldest of those. Data flows each way until its `End`.
+    Take(Door),
+    /// Opens the proxy's door, and points new commands at it.
+    Proxy(Proxy),
+    /// Answered by a `Live` for each process, and then by `Cpu`.
+    Usage,
     /// Something about a path.
     File {
         path: Raw,
@@ -72,6 +80,31 @@ pub struct Exec {
     pub terminal: Option<WindowSize>,
     /// Whether closing the stream early kills the command's tree.
     pub tied: bool,
+}
+
+/// A port on which the agent accepts connections for the host to carry outward.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Door {
+    /// The proxy's, which all clients share.
+    Proxy,
+    Port(u16),
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Proxy {
+    /// For each command. [`Proxy::URL`] stands for the proxy's.
+    pub variables: BTreeMap<String, String>,
+    /// A certificate to keep at [`Proxy::AUTHORITIES`], after the image's own.
+    pub authority: Option<String>,
+    /// A connection whose command's client has left goes to the client for which this is highest.
+    pub rank: usize,
+}
+
+impl Proxy {
+    pub const URL: &str = "PROXY";
+    /// In memory, so that no diff or snapshot of files has it.
+    pub const AUTHORITIES: &str = "/dev/shm/.sandkit-authorities.pem";
 }
 
 /// One side of an overlay.
@@ -180,6 +213,14 @@ pub enum Message {
     },
     Candidates(Vec<Candidate>),
     LeftOut(Raw),
+    Knocked,
+    Live {
+        pid: u32,
+        command: String,
+        cpu: Duration,
+        memory: u64,
+    },
+    Cpu(Duration),
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]

@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use sandkit_core::driver::{Attributes, Done, Listing, TreeItem};
-use sandkit_core::{Error, ErrorKind, PortStream, Result, Streamed};
+use sandkit_core::{ByteSize, Error, ErrorKind, PortStream, ProcessUsage, Result, Streamed, Usage};
 use sandkit_guest::wire::{Failure, Fault, Item, Message, Receiver, Sender};
 
 use super::{AgentSandbox, convert};
 
-/// More than any file system keeps on one file.
-const MAX_ATTRIBUTES: usize = 16 << 20;
+/// More than any file system keeps on one file, or than a list of live processes takes.
+const MAX_REPLY: usize = 16 << 20;
 
 pub(super) struct Call {
     sandbox: AgentSandbox,
@@ -75,7 +75,7 @@ impl Call {
     /// The rest of the reply, which is names that are each followed by a value.
     pub(super) async fn attributes(mut self) -> Result<Attributes> {
         let (mut values, mut size) = (Vec::<(String, Vec<u8>)>::new(), 0);
-        while size < MAX_ATTRIBUTES {
+        while size < MAX_REPLY {
             match (self.next().await?, values.last_mut()) {
                 (Item::Message(Message::Done), _) => return Ok(Attributes::new(BTreeMap::from_iter(values))),
                 (Item::Message(Message::Attribute(name)), _) => {
@@ -85,6 +85,21 @@ impl Call {
                 (Item::Data(data), Some((_, value))) => {
                     size += data.len();
                     value.extend_from_slice(&data);
+                }
+                _ => break,
+            }
+        }
+        Err(self.out_of_place().await)
+    }
+
+    pub(super) async fn usage(mut self) -> Result<Usage> {
+        let (mut processes, mut size) = (Vec::new(), 0);
+        while size < MAX_REPLY {
+            match self.next().await? {
+                Item::Message(Message::Cpu(cpu)) => return Ok(Usage::new(cpu, processes)),
+                Item::Message(Message::Live { pid, command, cpu, memory }) => {
+                    size += command.len() + size_of::<ProcessUsage>();
+                    processes.push(ProcessUsage::new(pid, command, cpu, ByteSize::bytes(memory)));
                 }
                 _ => break,
             }

@@ -4,13 +4,15 @@ use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt};
 use sandkit_core::driver::{
     AttachRequest, Attributes, AttributesRequest, Control, ControlRequest, DialRequest, Dialled, DiffRequest, Done,
-    DownloadRequest, ExecMode, ExecRequest, Execution, ExtendRequest, Extended, InfoRequest, LayerItem, LayerRequest,
-    Listing, Location, MkdirRequest, PauseRequest, ProcessesRequest, ReadDirRequest, ReadRequest, RemoveRequest,
-    RenameRequest, ResumeRequest, SandboxDriver, SetAttributeRequest, SnapshotRequest, StatRequest, Stdin,
-    TeardownRequest, TreeItem, UploadRequest, WaitRequest, WatchRequest, WriteRequest, async_trait,
+    DownloadRequest, ExecMode, ExecRequest, Execution, ExtendRequest, Extended, ForwardRequest, Forwarding,
+    InfoRequest, LayerItem, LayerRequest, Listing, Location, MkdirRequest, NetworkRequest, ObserveRequest,
+    PauseRequest, ProcessesRequest, ReadDirRequest, ReadRequest, RemoveRequest, RenameRequest, ResumeRequest,
+    SandboxDriver, SecretRequest, SetAttributeRequest, SnapshotRequest, StatRequest, Stdin, TeardownRequest, TreeItem,
+    UploadRequest, UsageRequest, WaitRequest, WatchRequest, WriteRequest, async_trait,
 };
 use sandkit_core::{
-    Change, Difference, Entry, Exit, Metadata, ProcessId, ProcessInfo, Result, SandboxInfo, SnapshotInfo,
+    Change, Difference, Entry, Exit, Metadata, Network, ProcessId, ProcessInfo, Result, SandboxInfo, SnapshotInfo,
+    Usage,
 };
 use sandkit_guest::wire::{Exec, FileCall, Item, Message, ProcessCall, Raw, Request};
 
@@ -65,6 +67,10 @@ impl SandboxDriver for AgentSandbox {
     }
 
     async fn teardown(&self, _: TeardownRequest) -> Result<Done> {
+        // First, so that whoever observes the connections sees them close before this returns.
+        if let Ok(egress) = self.egress() {
+            egress.proxy.enforce(&Network::None).await?;
+        }
         self.0.launched.teardown().await.map(|()| Done::new())
     }
 
@@ -143,6 +149,28 @@ impl SandboxDriver for AgentSandbox {
 
     async fn dial(&self, request: DialRequest) -> Result<Dialled> {
         Ok(Dialled::new(self.call(&Request::Dial(request.port)).await?.ready().await?.into_port_stream()))
+    }
+
+    async fn set_network(&self, request: NetworkRequest) -> Result<Done> {
+        self.change_network(request.network).await.map(|()| Done::new())
+    }
+
+    async fn forward(&self, request: ForwardRequest) -> Result<Forwarding> {
+        self.forward_port(request).await
+    }
+
+    async fn supply_secret(&self, request: SecretRequest) -> Result<Done> {
+        self.egress()?.proxy.keep(request.secret)?;
+        self.open_proxy().await.map(|()| Done::new())
+    }
+
+    async fn observe(&self, request: ObserveRequest) -> Result<Done> {
+        self.egress()?.proxy.observe(request.observer);
+        Ok(Done::new())
+    }
+
+    async fn usage(&self, _: UsageRequest) -> Result<Usage> {
+        self.call(&Request::Usage).await?.usage().await
     }
 
     async fn read(&self, request: ReadRequest) -> Result<Listing<Bytes>> {

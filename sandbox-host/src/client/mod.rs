@@ -3,6 +3,8 @@
 mod call;
 mod convert;
 mod driver;
+mod egress;
+mod pipe;
 mod saving;
 
 use std::sync::Arc;
@@ -10,13 +12,16 @@ use std::time::{Duration, SystemTime};
 
 use call::Call;
 pub(crate) use convert::failure;
+use egress::Egress;
 use futures_util::future::OptionFuture;
-use sandkit_core::driver::async_trait;
-use sandkit_core::{Capabilities, Capability, Error, ErrorKind, Result, SandboxInfo};
+use sandkit_core::driver::{Opened, async_trait};
+use sandkit_core::{Capabilities, Capability, Error, ErrorKind, Result, SandboxInfo, Secret};
 use sandkit_guest::wire::{Connection, Fault, Key, Request};
 pub use saving::{Changes, Checkpoint, Held, Saver};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::Mutex;
+
+use crate::Record;
 
 /// Long enough for a runtime to start on a crowded host.
 const GREETING_LIMIT: Duration = Duration::from_secs(60);
@@ -32,10 +37,12 @@ pub const ROOT_CAPABILITIES: [&str; 8] =
 /// What every sandbox with an agent can do.
 pub fn agent_capabilities() -> Capabilities {
     use Capability::{
-        Attach, Attributes, Detach, Diff, FilesSnapshot, Images, Labels, LayerArchives, Lifetime, NativePrograms,
-        Pause, Ports, Processes, Stdin, Terminal, User, Watch,
+        AllowList, Attach, Attributes, Detach, Diff, FilesSnapshot, Images, Labels, LayerArchives, Lifetime,
+        NativePrograms, Pause, Ports, Processes, ProxiedEgress, PublicNetwork, Secrets, Stdin, Terminal, Usage, User,
+        Watch,
     };
     let saving = [FilesSnapshot, LayerArchives, Diff, Pause];
+    let network = [AllowList, PublicNetwork, ProxiedEgress, Secrets];
     [
         NativePrograms,
         Stdin,
@@ -50,9 +57,11 @@ pub fn agent_capabilities() -> Capabilities {
         Detach,
         User,
         Images,
+        Usage,
     ]
     .into_iter()
     .chain(saving)
+    .chain(network)
     .collect()
 }
 
@@ -94,6 +103,11 @@ pub trait Launched: Send + Sync + 'static {
     /// Notes whether the agent has been paused, for `info` and `list`.
     async fn mark_paused(&self, paused: bool) -> Result<()>;
 
+    /// Keeps a new network policy, as JSON, where `info` reads it and the sandbox cannot change it.
+    async fn keep_network(&self, _network: String) -> Result<()> {
+        Err(Error::new(ErrorKind::Unsupported, "this sandbox's network cannot change"))
+    }
+
     /// Whether the agent is stopped on purpose just now, so that its silence is no fault.
     async fn is_halted(&self) -> bool {
         false
@@ -113,12 +127,31 @@ struct Inner {
     launched: Arc<dyn Launched>,
     key: Key,
     connection: Mutex<Option<Connection>>,
+    egress: Option<Egress>,
 }
 
 impl AgentSandbox {
     /// Connects at the first call, and again after a channel breaks. No call is ever repeated.
+    /// It carries no connections outward.
     pub fn new(launched: Arc<dyn Launched>, key: Key) -> Self {
-        Self(Arc::new(Inner { launched, key, connection: Mutex::default() }))
+        Self(Arc::new(Inner { launched, key, connection: Mutex::default(), egress: None }))
+    }
+
+    /// The same with a proxy, for the client that has just launched the sandbox with `secrets`.
+    pub fn launched(launched: Arc<dyn Launched>, record: &Record, secrets: &[Secret]) -> Result<Self> {
+        Self::proxied(launched, record, &record.info(SystemTime::now(), false, None), secrets)
+    }
+
+    /// The same for a later client, which starts at once to carry what already runs.
+    pub fn found(launched: Arc<dyn Launched>, record: &Record, info: SandboxInfo) -> Result<Opened> {
+        let sandbox = Self::proxied(launched, record, &info, &info.secrets)?;
+        sandbox.carry_soon();
+        Ok(Opened::new(Arc::new(sandbox), info))
+    }
+
+    fn proxied(launched: Arc<dyn Launched>, record: &Record, info: &SandboxInfo, secrets: &[Secret]) -> Result<Self> {
+        let egress = Some(Egress::new(&launched, record, info, secrets)?);
+        Ok(Self(Arc::new(Inner { launched, key: record.key(), connection: Mutex::default(), egress })))
     }
 
     /// Waits for the agent, and fails if it could not set the sandbox up. The runtime has
@@ -176,6 +209,7 @@ impl AgentSandbox {
         match dialled {
             Ok((connection, traffic)) => {
                 tokio::spawn(traffic);
+                self.carry_on(&connection);
                 Ok(slot.insert(connection).clone())
             }
             Err(fault) => Err(match self.explain(fault).await {

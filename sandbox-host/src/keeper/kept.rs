@@ -84,7 +84,7 @@ impl Launched for Kept {
     }
 
     async fn info(&self) -> Result<SandboxInfo> {
-        self.ask(Call::Status).await.map(|status| self.record.info(status.expires_at, status.paused))
+        self.ask(Call::Status).await.map(|status| info_of(&self.record, &status))
     }
 
     async fn extend(&self, _: &AgentSandbox, remaining: Duration) -> Result<SystemTime> {
@@ -93,6 +93,10 @@ impl Launched for Kept {
 
     async fn mark_paused(&self, paused: bool) -> Result<()> {
         self.ask(Call::MarkPaused(paused)).await.map(drop)
+    }
+
+    async fn keep_network(&self, network: String) -> Result<()> {
+        self.ask(Call::SetNetwork(network)).await.map(drop)
     }
 
     async fn is_halted(&self) -> bool {
@@ -118,6 +122,10 @@ impl Launched for Kept {
         };
         timeout(TEARDOWN_LIMIT, removed).await.map_err(|elapsed| unreachable(elapsed.into()))?
     }
+}
+
+pub(super) fn info_of(record: &Record, status: &Status) -> SandboxInfo {
+    record.info(status.expires_at, status.paused, status.network.as_deref())
 }
 
 /// Makes a call that a status answers. `None` means that there is no such sandbox.

@@ -11,10 +11,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use kept::{Kept, ask, unreachable};
+use kept::{Kept, ask, info_of, unreachable};
 use line::Line;
 use sandkit_core::driver::{Home, Listing, Opened, Section, blocking};
-use sandkit_core::{Error, ErrorKind, GcReport, Result, SandboxId, SandboxInfo};
+use sandkit_core::{Error, ErrorKind, GcReport, Result, SandboxId, SandboxInfo, Secret};
 use sandkit_guest::plan::{Call, Content, Plan, Status, send_parcel};
 use sandkit_guest::wire::Raw;
 use tokio::process::Command;
@@ -60,12 +60,12 @@ impl Keepers {
     }
 
     /// Starts a sandbox. A runtime that fails is [`Gone`](ErrorKind::Gone), with what it said.
-    pub(crate) async fn launch(&self, Launch { plan, record, layer }: Launch) -> Result<Opened> {
+    pub(crate) async fn launch(&self, Launch { plan, record, layer }: Launch, secrets: &[Secret]) -> Result<Opened> {
         let (lifeline, theirs) = std::os::unix::net::UnixStream::pair().map_err(unreachable)?;
         let kept = Arc::new(Kept::new(self.clone(), record, Line::new(lifeline).map_err(unreachable)?));
         self.run(self.command("keeper").stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null()))
             .await?;
-        let started = start(&kept, &plan, layer).await;
+        let started = start(&kept, &plan, layer, secrets).await;
         if started.is_err() {
             kept.teardown().await.ok();
         }
@@ -75,13 +75,10 @@ impl Keepers {
     /// Opens a running sandbox.
     pub(crate) async fn connect(&self, id: &SandboxId) -> Result<Opened> {
         let found = ask(&self.folder_of(id), &Call::Watch).await?;
-        let Some((line, Status { record: Some(record), expires_at, paused, .. })) = found else {
-            return Err(crate::no_such_sandbox(id));
-        };
-        let record = Record::decode(&record)?;
-        let (info, key) = (record.info(expires_at, paused), record.key());
-        let sandbox = AgentSandbox::new(Arc::new(Kept::new(self.clone(), record, line)), key);
-        Ok(Opened::new(Arc::new(sandbox), info))
+        let (line, status) = found.ok_or_else(|| crate::no_such_sandbox(id))?;
+        let record = Record::decode(status.record.as_ref().ok_or_else(|| crate::no_such_sandbox(id))?)?;
+        let info = info_of(&record, &status);
+        AgentSandbox::found(Arc::new(Kept::new(self.clone(), record.clone(), line)), &record, info)
     }
 
     /// The sandboxes that have finished starting and have not ended.
@@ -89,8 +86,8 @@ impl Keepers {
         let statuses =
             stream::iter(self.folders().await?).map(|folder| async move { ask(&folder, &Call::Status).await });
         Ok(Listing::new(statuses.buffered(16).try_filter_map(|found| async move {
-            let Some((_, Status { record: Some(record), expires_at, paused, .. })) = found else { return Ok(None) };
-            Ok(Some(Record::decode(&record)?.info(expires_at, paused)))
+            let Some((_, status @ Status { record: Some(record), .. })) = &found else { return Ok(None) };
+            Ok(Some(info_of(&Record::decode(record)?, status)))
         })))
     }
 
@@ -166,7 +163,7 @@ impl Keepers {
     }
 }
 
-async fn start(kept: &Arc<Kept>, plan: &Plan, layer: Option<Section>) -> Result<Opened> {
+async fn start(kept: &Arc<Kept>, plan: &Plan, layer: Option<Section>, secrets: &[Secret]) -> Result<Opened> {
     // If a send fails the keeper has ended, and the answer says why.
     let mut watch = kept.watch.lock().await;
     let json = serde_json::to_vec(plan).map_err(|cause| Error::io("cannot encode the sandbox's plan", cause.into()))?;
@@ -175,7 +172,7 @@ async fn start(kept: &Arc<Kept>, plan: &Plan, layer: Option<Section>) -> Result<
     watch.status().await?;
     drop(watch);
 
-    let sandbox = AgentSandbox::new(Arc::clone(kept) as _, kept.record.key());
+    let sandbox = AgentSandbox::launched(Arc::clone(kept) as _, &kept.record, secrets)?;
     let copied = plan.contents.iter().filter_map(|content| match content {
         Content::Copy(_, source) => source.as_path().metadata().ok().map(|found| found.len()),
         _ => None,
@@ -184,7 +181,7 @@ async fn start(kept: &Arc<Kept>, plan: &Plan, layer: Option<Section>) -> Result<
 
     let mut watch = kept.watch.lock().await;
     watch.line.send(&Call::Publish(kept.record.encode()?)).await.ok();
-    let info = kept.record.info(watch.status().await?.expires_at, false);
+    let info = info_of(&kept.record, &watch.status().await?);
     // Nothing is awaited from here on, so a cancelled spawn never leaves a detached sandbox.
     if kept.record.is_detached() {
         watch.line.send_now(&Call::Detach).map_err(unreachable)?;

@@ -47,7 +47,7 @@ impl Kept {
     }
 
     async fn layer(&self, disk: Disk, exact: bool) -> Result<Streamed<LayerItem>> {
-        let mounts = self.record.info(std::time::UNIX_EPOCH, false).mounts;
+        let mounts = self.record.info(std::time::UNIX_EPOCH, false, None).mounts;
         let mounts = mounts.into_iter().map(|mount| Ok(LayerItem::LeftOut(mount.guest().clone())));
         let (layer, folder) =
             (self.run(&Job::Changes { disk, exact }).await?, Arc::<std::path::Path>::from(&*self.folder));

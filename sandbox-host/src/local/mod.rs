@@ -109,11 +109,12 @@ impl<R: LocalRuntime> BackendDriver for LocalBackend<R> {
             Some(name) => Some(site.store.base(name, layer, &progress).await?),
             None => require_base(layer, host_image::NAME, host_image::NAME).map(|()| None)?,
         };
+        let secrets = spec.get_secrets().to_vec();
         // The image stays locked against pruning until the keeper holds it too.
         let (launch, _root) =
             blocking(move || Ok((runtime.plan(Start::new(R::NAME, &site, spec, root.as_ref(), restoring)?)?, root)))
                 .await?;
-        self.1.keepers.launch(launch).await.map_err(|error| self.0.diagnose(error))
+        self.1.keepers.launch(launch, &secrets).await.map_err(|error| self.0.diagnose(error))
     }
 
     async fn probe(&self, _: ProbeRequest) -> Result<Done> {

@@ -1,6 +1,6 @@
 //! The agent as the first process of a virtual machine.
 
-mod setup;
+pub(super) mod setup;
 mod vsock;
 
 use std::fs::File;
@@ -80,7 +80,7 @@ fn run_agent(listener: &Listener, mut keeper: File, arrival: Arrival) -> io::Res
             setup::catch_up(&arrival)?;
             drop(stream);
             serving.await?;
-            agent = agent.cloned(arrival.boot);
+            agent = agent.cloned(arrival.boot).await;
         }
     })
 }

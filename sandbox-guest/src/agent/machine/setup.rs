@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, CString};
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::{AsRawFd, IntoRawFd};
 use std::os::unix::fs::symlink;
 use std::sync::OnceLock;
@@ -10,7 +10,7 @@ use std::sync::OnceLock;
 use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
 use rustix::mount::{MountFlags, mount, mount_move};
 use rustix::net::{AddressFamily, SocketType};
-use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::process::{Pid, Resource, Rlimit, setrlimit};
 use rustix::time::{ClockId, clock_settime};
 
 use crate::layer::{Disk, RUNTIME_FOLDERS};
@@ -30,6 +30,10 @@ const LINKS: [(&str, &str); 5] = [
 const MAX_OPEN_FILES: u64 = 1 << 20;
 const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
 const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
+
+/// The members of the cgroup with the CPU limit. The agent stays out: a host that stalls the machine
+/// runs up a debt there, and the agent would be silent until that was paid.
+static THROTTLED: OnceLock<File> = OnceLock::new();
 
 /// The kernel's `rand_pool_info`.
 #[repr(C)]
@@ -130,10 +134,25 @@ fn join_cgroup(limits: &[(String, String)]) -> io::Result<Option<File>> {
     }
     mount_new("none", "/cgroup", "cgroup2", MountFlags::empty(), c"")?;
     fs::write("/cgroup/cgroup.subtree_control", "+cpu +memory +pids")?;
-    fs::create_dir("/cgroup/sandbox")?;
-    limits.iter().try_for_each(|(file, value)| fs::write(format!("/cgroup/sandbox/{file}"), value))?;
-    fs::write("/cgroup/sandbox/cgroup.procs", "0")?;
+    ["/cgroup/sandbox", "/cgroup/sandbox/agent", "/cgroup/sandbox/commands"]
+        .into_iter()
+        .try_for_each(fs::create_dir)?;
+    for (file, value) in limits {
+        if file != "cpu.max" {
+            fs::write(format!("/cgroup/sandbox/{file}"), value)?;
+            continue;
+        }
+        fs::write("/cgroup/sandbox/cgroup.subtree_control", "+cpu")?;
+        fs::write("/cgroup/sandbox/commands/cpu.max", value)?;
+        THROTTLED.set(File::options().write(true).open("/cgroup/sandbox/commands/cgroup.procs")?).ok();
+    }
+    fs::write("/cgroup/sandbox/agent/cgroup.procs", "0")?;
     File::open("/cgroup/sandbox/memory.events").map(Some)
+}
+
+/// Puts a shepherd, and so its commands, under the machine's CPU limit, if this is a machine and has one.
+pub(in crate::agent) fn throttle(shepherd: Pid) -> io::Result<()> {
+    THROTTLED.get().map_or(Ok(()), |mut group| group.write_all(shepherd.to_string().as_bytes()))
 }
 
 /// Only the harmless ones: no disk, and no console.

@@ -67,6 +67,7 @@ impl Flock {
         let pid = forked?;
         self.alive.borrow_mut().insert(pid);
         self.pens.as_ref().map_or(Ok(()), |pens| pens.add(pid))?;
+        crate::agent::machine::setup::throttle(pid)?;
         ours.set_nonblocking(true)?;
         Ok(Shepherd { pid, socket: UnixStream::from_std(ours)?, unread: Vec::new() })
     }

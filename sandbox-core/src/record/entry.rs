@@ -1,0 +1,130 @@
+//! One line of a record.
+
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{DifferenceKind, Network, ProcessId, Secret};
+
+pub(super) const VERSION: u32 = 1;
+
+/// One line of a record. It serialises as that line, and displays with control characters escaped.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Entry {
+    pub(super) version: u32,
+    /// When the host wrote it.
+    #[serde(with = "rfc3339")]
+    pub time: SystemTime,
+    /// How far it can be trusted.
+    pub witness: Witness,
+    /// What happened.
+    #[serde(flatten)]
+    pub activity: Activity,
+}
+
+/// Whose word an entry rests on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Witness {
+    /// The host asked for it or saw it, whatever the sandbox says. A call's `error` is still the sandbox's answer.
+    Host,
+    /// The sandbox reported it, so a workload that took over the sandbox could have made it up.
+    Guest,
+}
+
+/// What an entry tells. Texts are cut to 4 KiB, and bytes that are not UTF-8 are escaped.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each variant's text covers its fields")]
+pub enum Activity {
+    /// The sandbox started, fresh or `from` a snapshot or an archive.
+    #[non_exhaustive]
+    Spawned { image: String, from: Option<String>, network: Network, secrets: Vec<Secret> },
+    /// A `call` on the whole sandbox, such as `pause`, `snapshot`, `set_network` or `forward`.
+    #[non_exhaustive]
+    Lifecycle { call: String, detail: String, error: Option<String> },
+    /// The sandbox ended, in the way that `cause` says.
+    #[non_exhaustive]
+    Ended { cause: String },
+    /// A command was sent. It has no `process` if sending it failed.
+    #[non_exhaustive]
+    Command { process: Option<ProcessId>, argv: Vec<String>, cwd: String, user: Option<String>, error: Option<String> },
+    /// A command's `outcome`: `exited`, `signalled`, `timed_out`, `out_of_memory` or `not_started`;
+    /// or `cancelled` by its caller, or `unknown` after a fault.
+    #[non_exhaustive]
+    Exit { process: ProcessId, outcome: String, code: Option<i32>, signal: Option<i32>, duration_ms: u64 },
+    /// A file `call`, such as `read` or `rename`. What commands do to files shows only as `Changed`.
+    #[non_exhaustive]
+    File { call: String, path: String, to: Option<String>, user: Option<String>, error: Option<String> },
+    /// A connection was allowed. `address` is the one connected to, unless the host's own proxy chose it.
+    #[non_exhaustive]
+    Allowed { host: String, port: u16, address: Option<String> },
+    /// It closed, after the sandbox had `sent` and `received` so many bytes.
+    #[non_exhaustive]
+    Closed { host: String, port: u16, sent: u64, received: u64, duration_ms: u64 },
+    /// A connection or a request was refused, or could not be made.
+    #[non_exhaustive]
+    Refused { host: String, port: u16, reason: String },
+    /// The host connected to a `port` inside, as for a preview.
+    #[non_exhaustive]
+    Inbound { port: u16 },
+    /// A path differed from the image at the teardown.
+    #[non_exhaustive]
+    Changed { kind: DifferenceKind, path: String },
+    /// What the sandbox had used, and what still ran, at the teardown.
+    #[non_exhaustive]
+    Usage { cpu_ms: u64, memory: u64, processes: Vec<String> },
+    /// The record lacks a `part`: `connections`, `commands`, `files`, `diff`, `usage` or `entries`.
+    #[non_exhaustive]
+    Missing { part: String, reason: String },
+    /// Something that a later release writes.
+    #[serde(other)]
+    Unknown,
+}
+
+/// For a backend's proxy to report.
+impl Activity {
+    /// An [`Allowed`](Self::Allowed).
+    pub fn allowed(host: String, port: u16, address: Option<std::net::IpAddr>) -> Self {
+        Self::Allowed { host, port, address: address.map(|address| address.to_string()) }
+    }
+
+    /// A [`Closed`](Self::Closed).
+    pub fn closed(host: String, port: u16, sent: u64, received: u64, duration: std::time::Duration) -> Self {
+        Self::Closed { host, port, sent, received, duration_ms: millis(duration) }
+    }
+
+    /// A [`Refused`](Self::Refused).
+    pub fn refused(host: String, port: u16, reason: String) -> Self {
+        Self::Refused { host, port, reason }
+    }
+}
+
+impl Entry {
+    pub(super) fn now(activity: Activity) -> Self {
+        let is_reported = matches!(activity, Activity::Exit { .. } | Activity::Changed { .. } | Activity::Usage { .. });
+        let witness = if is_reported { Witness::Guest } else { Witness::Host };
+        Self { version: VERSION, time: SystemTime::now(), witness, activity }
+    }
+}
+
+pub(super) fn millis(duration: std::time::Duration) -> u64 {
+    duration.as_millis().try_into().unwrap_or(u64::MAX)
+}
+
+mod rfc3339 {
+    use std::time::SystemTime;
+
+    use serde::{Deserialize, Deserializer, Serializer, de::Error};
+
+    pub(super) fn serialize<S: Serializer>(time: &SystemTime, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(&humantime::format_rfc3339_millis(*time))
+    }
+
+    pub(super) fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<SystemTime, D::Error> {
+        humantime::parse_rfc3339(&String::deserialize(deserializer)?).map_err(D::Error::custom)
+    }
+}

@@ -1,0 +1,193 @@
+//! Credentials that a sandbox uses and never sees.
+
+use std::sync::Arc;
+use std::{fmt, str::FromStr};
+
+use serde::{Deserialize, Serialize};
+
+use crate::driver::SecretRequest;
+use crate::{Capability, Destination, Error, ErrorKind, Result, Sandbox};
+
+const MAX_VALUE: usize = 16 * 1024;
+
+/// A credential for one host. The sandbox's variable of that name holds a placeholder, and the
+/// proxy puts the value in its place in the headers of HTTPS requests to that host.
+///
+/// The value stays in this process's memory. A secret prints, serialises and parses as `NAME@HOST`,
+/// without it. A host that echoes headers back reveals it.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct Secret {
+    name: String,
+    host: String,
+    value: Option<Arc<str>>,
+    authorities: Option<Arc<str>>,
+}
+
+impl Secret {
+    /// `host` is one name or address, with an optional `:PORT`. The network must allow it too.
+    pub fn new(name: impl Into<String>, host: impl AsRef<str>, value: impl AsRef<str>) -> Self {
+        Self { value: Some(value.as_ref().into()), ..Self::declared(name.into(), host.as_ref()) }
+    }
+
+    fn declared(name: String, host: &str) -> Self {
+        Self { name, host: host.trim().to_lowercase(), value: None, authorities: None }
+    }
+
+    /// Takes its value from this process's variable of the same name.
+    pub fn read_from_env(self) -> Result<Self> {
+        let value = std::env::var(&self.name).map_err(|_| {
+            Error::invalid(format!("the secret {self} needs the variable {}, which is not set to text", self.name))
+                .with_fix(format!("export {}", self.name))
+        })?;
+        Ok(Self { value: Some(value.into()), ..self })
+    }
+
+    /// Verifies the host against these PEM certificates, in place of this machine's authorities.
+    #[must_use]
+    pub fn trusting(self, certificates: impl AsRef<str>) -> Self {
+        Self { authorities: Some(certificates.as_ref().into()), ..self }
+    }
+
+    /// The variable that holds its placeholder.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The host that gets it.
+    pub fn host(&self) -> &str {
+        &self.host
+    }
+
+    /// What the sandbox sees.
+    pub fn placeholder(&self) -> String {
+        format!("sandkit-secret-{}-placeholder", self.name)
+    }
+
+    /// The value, for a backend's proxy. One that was parsed, or came from `info`, has none.
+    pub fn reveal(&self) -> Option<&str> {
+        self.value.as_deref()
+    }
+
+    /// What [`trusting`](Self::trusting) set.
+    pub fn authorities(&self) -> Option<&str> {
+        self.authorities.as_deref()
+    }
+
+    /// Whether the two have one name and one host.
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        self.name == other.name && self.host == other.host
+    }
+
+    pub(crate) fn without_value(&self) -> Self {
+        Self::declared(self.name.clone(), &self.host)
+    }
+
+    /// Quotes nothing that is not known to be a name or a host, since it may be a misplaced value.
+    pub(crate) fn validate(&self) -> Result<()> {
+        let is_name = self.name.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_')
+            && self.name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+        let is_host = self.host.parse::<Destination>().is_ok_and(|found| !found.host.contains(['*', '/']));
+        if !is_name || !is_host {
+            return Err(Error::invalid("a secret is the name of a variable and one host, with no wildcard or block")
+                .with_fix("write it as in TOKEN@api.example.com, and put the value in the variable"));
+        }
+        match self.reveal() {
+            Some(value) if !(1..=MAX_VALUE).contains(&value.len()) || value.contains(char::is_control) => {
+                Err(Error::invalid(format!("the value of {self} must be 1 to {MAX_VALUE} bytes on one line")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Adds this to `secrets`, in place of the same one.
+    pub(crate) fn join(self, secrets: &mut Vec<Self>) {
+        secrets.retain(|other| !other.is_same_as(&self));
+        secrets.push(self);
+    }
+}
+
+impl fmt::Display for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}@{}", self.name, self.host)
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Secret({self})")
+    }
+}
+
+/// Reads `NAME@HOST`.
+impl FromStr for Secret {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let (name, host) = text.split_once('@').unwrap_or_default();
+        let secret = Self::declared(name.trim().to_owned(), host);
+        secret.validate().map(|()| secret)
+    }
+}
+
+impl TryFrom<String> for Secret {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        text.parse()
+    }
+}
+
+impl From<Secret> for String {
+    fn from(secret: Secret) -> Self {
+        secret.to_string()
+    }
+}
+
+impl Sandbox {
+    /// Gives this client the value of a secret that the sandbox was spawned with: after `connect`
+    /// or a restore, which bring no values, or to rotate it.
+    pub async fn supply_secret(&self, secret: Secret) -> Result<()> {
+        self.call("supply_secret", async {
+            self.capabilities().require(Capability::Secrets, "`secret`")?;
+            secret.validate()?;
+            if secret.reveal().is_none() {
+                return Err(Error::invalid(format!("{secret} has no value")).with_fix("use `read_from_env` or `new`"));
+            }
+            if !self.defaults().secrets.iter().any(|declared| declared.is_same_as(&secret)) {
+                return Err(Error::new(ErrorKind::NotFound, format!("the sandbox has no secret {secret}"))
+                    .with_fix("give it when the sandbox is created"));
+            }
+            self.driver().supply_secret(SecretRequest::new(secret.clone())).await?;
+            secret.join(&mut self.supplied());
+            Ok(())
+        })
+        .await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Spec;
+
+    #[test]
+    fn the_value_is_never_shown() {
+        let secret = Secret::new("TOKEN", " API.example.com", "hunter2");
+        let shown =
+            [format!("{secret} {:?}", Spec::new().secret(secret.clone())), serde_json::to_string(&secret).unwrap()];
+        assert!(shown.iter().all(|text| text.contains("TOKEN@api.example.com") && !text.contains("hunter2")));
+        let refusals = [
+            "TOKEN=hunter2@example.com".parse::<Secret>().unwrap_err(),
+            Secret::new("TOKEN", "example.com", "hunter2\n").validate().unwrap_err(),
+        ];
+        assert!(refusals.iter().all(|error| !error.to_string().contains("hunter2")));
+    }
+
+    #[test]
+    fn it_is_for_one_host() {
+        for text in ["", "A", "A@", "@a.com", "1A@a.com", "A@*.a.com", "A@10.0.0.0/8", "A@https://a.com"] {
+            assert!(text.parse::<Secret>().is_err(), "{text}");
+        }
+    }
+}
