@@ -33,7 +33,7 @@ pub(crate) fn plan(installed: &Installation, mut start: Start) -> Result<Launch>
             .with_fix("name an image, such as python:3.12")
     })?;
     let (jailer, kernel) = installed.for_starting()?;
-    let terms = MemoryTerms { runtime: installed.version.clone(), agent: None, saves: None };
+    let terms = MemoryTerms::new(installed.version.clone(), None, None);
     let (saved, limits) = (start.take_memory(&terms, true)?, start.info.limits.clone());
     // Saved processes stay in a machine of the size that they had.
     let defaults =

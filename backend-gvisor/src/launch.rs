@@ -26,8 +26,7 @@ pub(crate) fn plan(runsc: &Runsc, mut start: Start) -> Result<Launch> {
             return Err(Error::new(ErrorKind::Unsupported, message).with_fix("run sandkit as root"));
         }
     }
-    let terms =
-        MemoryTerms { runtime: runsc.version().to_owned(), agent: Some(AGENT_COPY.into()), saves: Some(runsc.saves()) };
+    let terms = MemoryTerms::new(runsc.version().to_owned(), Some(AGENT_COPY.into()), Some(runsc.saves()));
     let memory = start.take_memory(&terms, false)?;
 
     let (id, setuid) = (start.info.id.to_string(), start.info.privilege_escalation);

@@ -68,7 +68,7 @@ fn a_secret_logs_each_tool_in_and_is_never_stored() {
         curl -fsS $index/page; git clone -q $index/repo.git; cat repo/file
         pip install -q --target . -i $index/simple tiny; python3 tiny.py"
     );
-    let with_value = |words: &str, script| {
+    let with_value = |words: &str, script: Option<&str>| {
         let mut command = machine.command(words, script);
         let output =
             command.env("TOKEN", TOKEN).env("SSL_CERT_FILE", machine.path("served/authority.pem")).output().unwrap();

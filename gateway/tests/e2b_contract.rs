@@ -9,6 +9,8 @@ use sandkit::Capability::*;
 
 /// Set in the copies of this program that run the checks, to what the gateway's backend is.
 const SERVED: &str = "SANDKIT_TEST_SERVED";
+/// Its 2 GB take this unoptimised build most of a command's ten minutes, so it runs apart, with a tenth of them.
+const FLOOD: &str = "output::a_flood_keeps_its_head_and_tail";
 
 fn main() -> ExitCode {
     let Ok(served) = std::env::var(SERVED) else { return serve_and_check() };
@@ -16,7 +18,9 @@ fn main() -> ExitCode {
         let always = [NativePrograms, Stdin, Processes, Terminal, Watch, Ports, Labels, Lifetime, Detach, SeveralUsers];
         let required =
             always.into_iter().chain([FilesSnapshot, Pause]).chain((served == "gvisor").then_some(MemorySnapshot));
-        Ok(sandkit_conformance::Suite::new(sandkit::open("e2b?lease=9s").await?).require(required))
+        let scale = if std::env::args().nth(1).as_deref() == Some(FLOOD) { 10 } else { 1 };
+        let suite = sandkit_conformance::Suite::new(sandkit::open("e2b?lease=9s").await?).require(required);
+        Ok(suite.scale(scale.try_into().expect("more than zero")))
     })
 }
 
@@ -28,6 +32,10 @@ async fn serve_and_check() -> ExitCode {
     let can_save_memory =
         sandkit::open("gvisor").await.is_ok_and(|gvisor| gvisor.capabilities().supports(MemorySnapshot));
     let mut runs = vec![("docker", asked.clone())];
+    if !is_filtered {
+        runs[0].1.extend(["--skip".into(), FLOOD.into()]);
+        runs.push(("docker", [vec![FLOOD.into()], asked.clone()].concat()));
+    }
     if can_save_memory && !is_filtered {
         runs.push(("gvisor", [asked, vec!["memory_snapshots::".into()]].concat()));
     } else {

@@ -106,7 +106,7 @@ async fn the_stand_in_has_envds_weaknesses() {
     python(&StandIn::on("docker").await.url, "weaknesses.py").await;
 }
 
-/// No backend here has a network to give, so the proxy plays the service, and only the requests are checked.
+/// This gateway gives no network, so the proxy plays the service, and only the requests are checked.
 #[tokio::test]
 async fn the_network_policy_is_mapped_or_refused() {
     let gateway = StandIn::on("docker").await;

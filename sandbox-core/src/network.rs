@@ -127,6 +127,7 @@ fn parse(rule: &str) -> Option<Destination> {
 #[must_use = "dropping it stops the forwarding"]
 pub struct Forward {
     _forwarding: Forwarding,
+    _sandbox: Sandbox,
 }
 
 impl Sandbox {
@@ -138,7 +139,7 @@ impl Sandbox {
             match target.parse() {
                 Ok(Destination { host, port: Some(target_port) }) if port != 0 && !host.contains('*') => {
                     let request = ForwardRequest::new(port, host, target_port);
-                    Ok(Forward { _forwarding: self.driver().forward(request).await? })
+                    Ok(Forward { _forwarding: self.driver().forward(request).await?, _sandbox: self.clone() })
                 }
                 _ => Err(Error::invalid(format!("cannot forward port {port} to `{target}`"))
                     .with_fix("give a port from 1 to 65535, and a target such as db.example.com:5432")),

@@ -16,8 +16,6 @@ use crate::driver::{
 };
 use crate::{Backend, ByteSize, Capability, Error, ErrorKind, Filter, Limits, Result, SandboxId, SandboxInfo, lock};
 
-const TENANT: &str = "sandkit.tenant";
-const TICKET: &str = "sandkit.ticket";
 const DEFAULT_WAIT: Duration = Duration::from_secs(60);
 const LONGEST_WAIT: Duration = Duration::from_secs(366 * 24 * 3600);
 /// Nothing announces a sandbox that expires, or that another process ends.
@@ -59,7 +57,7 @@ struct Books {
 }
 
 impl Quota {
-    /// With no caps yet. Its sandboxes get the labels `sandkit.tenant` and `sandkit.ticket`.
+    /// With no caps yet. Its sandboxes get a label whose key is `sandkit.tenant.TENANT`.
     pub fn new(tenant: impl Into<String>) -> Self {
         let books = Arc::default();
         Self { tenant: tenant.into(), sandboxes: None, memory: None, cpus: None, wait: DEFAULT_WAIT, books }
@@ -124,16 +122,22 @@ impl Quota {
         })
     }
 
-    /// The tenant's sandboxes, by ticket.
+    /// Its value is the ticket. With the tenant in the key, one sandbox can be under several quotas.
+    fn label(&self) -> String {
+        format!("sandkit.tenant.{}", self.tenant)
+    }
+
+    /// The tenant's sandboxes, by id or else by ticket.
     async fn count(&self) -> Result<BTreeMap<String, Limits>> {
         // First, so that one whose spawn returns meanwhile is in one place or both.
         let mut counted = lock(&self.books.unlisted).clone();
         let listers = lock(&self.books.listers).0.clone();
         for lister in listers {
-            let mut listed = lister.list(ListRequest::new(Filter::all().label(TENANT, &self.tenant))).await?.items;
-            while let Some(mut info) = listed.try_next().await? {
-                if info.labels.get(TENANT) == Some(&self.tenant) {
-                    counted.insert(info.labels.remove(TICKET).unwrap_or_else(|| info.id.to_string()), info.limits);
+            let mut listed = lister.list(ListRequest::new(Filter::all())).await?.items;
+            while let Some(info) = listed.try_next().await? {
+                if let Some(ticket) = info.labels.get(&self.label()) {
+                    counted.remove(ticket);
+                    counted.insert(info.id.to_string(), info.limits);
                 }
             }
         }
@@ -261,7 +265,7 @@ impl BackendDriver for Capped {
         }
         let place = self.quota.admit(request.spec.get_limits()).await?;
         if has_labels {
-            request.spec = request.spec.label(TENANT, &self.quota.tenant).label(TICKET, &place.ticket);
+            request.spec = request.spec.label(self.quota.label(), &place.ticket);
         }
         let opened = self.inner.spawn(request).await?;
         Ok(self.counted(opened, (!has_labels).then_some(place)))

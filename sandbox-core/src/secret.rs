@@ -22,6 +22,7 @@ pub struct Secret {
     host: String,
     value: Option<Arc<str>>,
     authorities: Option<Arc<str>>,
+    headers: Vec<String>,
 }
 
 impl Secret {
@@ -31,7 +32,7 @@ impl Secret {
     }
 
     fn declared(name: String, host: &str) -> Self {
-        Self { name, host: host.trim().to_lowercase(), value: None, authorities: None }
+        Self { name, host: host.trim().to_lowercase(), value: None, authorities: None, headers: Vec::new() }
     }
 
     /// Takes its value from this process's variable of the same name.
@@ -47,6 +48,19 @@ impl Secret {
     #[must_use]
     pub fn trusting(self, certificates: impl AsRef<str>) -> Self {
         Self { authorities: Some(certificates.as_ref().into()), ..self }
+    }
+
+    /// Fills it in only in this header, and in others named likewise. Otherwise that is any header
+    /// but a few that servers are known to echo, such as `Origin`.
+    #[must_use]
+    pub fn only_in(mut self, header: impl AsRef<str>) -> Self {
+        self.headers.push(header.as_ref().trim().to_lowercase());
+        self
+    }
+
+    /// What [`only_in`](Self::only_in) set, in lower case.
+    pub fn headers(&self) -> &[String] {
+        &self.headers
     }
 
     /// The variable that holds its placeholder.

@@ -10,10 +10,12 @@ use hyper::body::Incoming;
 use hyper::client::conn::http1::SendRequest;
 use hyper::ext::ReasonPhrase;
 use hyper::header::{CONNECTION, CONTENT_TYPE, HOST, HeaderValue, PROXY_AUTHORIZATION};
+use hyper::http::uri::Authority;
 use hyper::service::service_fn;
 use hyper::{Method, Request, StatusCode, Uri};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::sync::Mutex;
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::link::Link;
 use crate::route::Relay;
@@ -30,6 +32,8 @@ struct Server {
     target: Target,
     sender: SendRequest<Incoming>,
     relay: Option<Relay>,
+    /// Closes it, even with a request half sent.
+    closer: Option<DropGuard>,
 }
 
 pub(crate) async fn serve_proxy(visit: &Visit, guest: impl Io) {
@@ -152,7 +156,9 @@ async fn pass_secretly(
     unused: &mut Option<Link>,
     last: &mut Option<Server>,
 ) -> Result<Response, Refusal> {
-    let names_target = |authority| Target::of(&authority, 443).as_ref() == Some(target);
+    // A front end could take what comes before an `@` for the host.
+    let names_target =
+        |named: Authority| !named.as_str().contains('@') && Target::of(&named, 443).as_ref() == Some(target);
     let mut hosts =
         request.headers().get_all(HOST).iter().map(|host| host.as_bytes().try_into().ok().is_some_and(names_target));
     if (hosts.next(), hosts.next()) != (Some(true), None)
@@ -196,8 +202,9 @@ async fn shake_hands(visit: &Visit, target: &Target, relay: Option<Relay>, serve
         hyper::client::conn::http1::Builder::new().preserve_header_case(true).handshake(TokioIo::new(server)).await;
     let (sender, connection) =
         shaken.map_err(|cause| visit.refuse(target, StatusCode::BAD_GATEWAY, cause.to_string()))?;
-    visit.spawn(connection.with_upgrades());
-    Ok(Server { target: target.clone(), sender, relay })
+    let closed = CancellationToken::new();
+    visit.spawn(closed.clone().run_until_cancelled_owned(connection.with_upgrades()));
+    Ok(Server { target: target.clone(), sender, relay, closer: Some(closed.drop_guard()) })
 }
 
 async fn exchange(visit: &Visit, mut request: Request<Incoming>, server: &mut Server) -> Result<Response, Refusal> {
@@ -213,6 +220,7 @@ async fn exchange(visit: &Visit, mut request: Request<Incoming>, server: &mut Se
         if server.relay.is_some() {
             return Err(failed("through the host's own proxy, an upgrade needs a CONNECT".into()));
         }
+        server.closer.take().map(DropGuard::disarm);
         let upgraded = hyper::upgrade::on(&mut response);
         visit.spawn(async move {
             if let Ok((guest, server)) = tokio::try_join!(guest, upgraded) {

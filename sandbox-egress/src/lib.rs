@@ -16,7 +16,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use authority::Authority;
 pub use policy::Policy;
-pub use proxy::{Proxy, Surroundings};
+pub use proxy::{Place, Proxy, Surroundings};
+pub use route::has_upstream;
 pub use target::{HOST_ALIAS, Target};
 use tokio::io::{AsyncRead, AsyncWrite};
 

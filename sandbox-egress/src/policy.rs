@@ -1,10 +1,10 @@
-//! Which names and addresses a network allows. Nothing here does any I/O.
+//! Which names and addresses a network allows. Nothing here sends anything.
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::LazyLock;
 
 use ipnet::IpNet;
-use sandkit_core::{Network, Result};
+use sandkit_core::{Error, Network, Result};
 
 use crate::target::{HOST_ALIAS, Target, address_of};
 
@@ -37,6 +37,8 @@ fn is_public(address: IpAddr) -> bool {
 #[derive(Debug, Clone)]
 pub struct Policy {
     is_public: bool,
+    /// The host's addresses. A connection to one is local, and passes behind any firewall.
+    own: Vec<IpAddr>,
     rules: Vec<(Pattern, Option<u16>)>,
 }
 
@@ -58,12 +60,17 @@ impl Policy {
                 (None, None) => Pattern::Name(host),
             };
         let rules = network.destinations()?.into_iter().map(|rule| (pattern(rule.host), rule.port)).collect();
-        Ok(Self { is_public: *network == Network::Public, rules })
+        let own = if_addrs::get_if_addrs().map_err(|cause| Error::io("cannot list the host's addresses", cause))?;
+        Ok(Self {
+            is_public: *network == Network::Public,
+            own: own.iter().map(if_addrs::Interface::ip).collect(),
+            rules,
+        })
     }
 
     /// Whether a rule opens an address that is not public, such as the host's own.
     pub fn reaches_inward(&self) -> bool {
-        self.rules.iter().any(|(pattern, _)| matches!(pattern, Pattern::Block(block) if names_private(block)))
+        self.rules.iter().any(|(pattern, _)| matches!(pattern, Pattern::Block(block) if self.names_inner(block)))
     }
 
     /// Whether `target` may be tried, or else why not. A name that is refused here is never looked
@@ -83,20 +90,36 @@ impl Policy {
     /// Whether an admitted name may lead to `address`.
     pub(crate) fn admit_address(&self, address: IpAddr, port: u16) -> Result<(), String> {
         let address = address.to_canonical();
-        if is_public(address) || self.blocks(port).any(|block| names_private(block) && block.contains(&address)) {
+        let is_outer = is_public(address) && !self.own.contains(&address);
+        if is_outer || self.blocks(port).any(|block| self.names_inner(block) && block.contains(&address)) {
             return Ok(());
         }
         // Which address would tell the workload about the host's network.
         let hint = if address.is_loopback() { format!("; the host's own is {HOST_ALIAS}") } else { String::new() };
-        Err(format!("its address is not public, and no rule names that address{hint}"))
+        Err(format!("its address is not public or is the host's, and no rule names that address{hint}"))
     }
 
-    pub(crate) fn lists_by_name(&self, target: &Target) -> bool {
+    fn lists_by_name(&self, target: &Target) -> bool {
         self.on(target.port).any(|pattern| match pattern {
             Pattern::Name(name) => *name == target.host,
             Pattern::Below(domain) => target.host.ends_with(domain),
             Pattern::Block(_) => false,
         })
+    }
+
+    pub(crate) fn lists_exactly(&self, target: &Target) -> bool {
+        self.on(target.port).any(|pattern| matches!(pattern, Pattern::Name(name) if *name == target.host))
+    }
+
+    /// Whether a rule has a whole name, which the host's own proxy would be left to resolve.
+    pub fn has_exact_name(&self) -> bool {
+        self.rules.iter().any(|(pattern, _)| matches!(pattern, Pattern::Name(_)))
+    }
+
+    /// A block such as 0.0.0.0/0 covers inner addresses without naming them.
+    fn names_inner(&self, block: &IpNet) -> bool {
+        NOT_PUBLIC.iter().any(|private| private.contains(block))
+            || self.own.iter().any(|own| IpNet::from(*own) == *block)
     }
 
     fn on(&self, port: u16) -> impl Iterator<Item = &Pattern> {
@@ -106,11 +129,6 @@ impl Policy {
     fn blocks(&self, port: u16) -> impl Iterator<Item = &IpNet> {
         self.on(port).filter_map(|pattern| if let Pattern::Block(block) = pattern { Some(block) } else { None })
     }
-}
-
-/// A block such as 0.0.0.0/0 covers private addresses without naming them.
-fn names_private(block: &IpNet) -> bool {
-    NOT_PUBLIC.iter().any(|private| private.contains(block))
 }
 
 #[cfg(test)]
@@ -195,6 +213,16 @@ mod tests {
         assert!(policy.admit_address("10.2.0.5".parse().unwrap(), 5432).is_err());
         assert!(admits(&allowing(&["host.sandkit.internal:80"]), "127.0.0.1", 80));
         assert!(!admits(&allowing(&["*.sandkit.internal"]), HOST_ALIAS, 80));
+    }
+
+    #[test]
+    fn the_hosts_public_address_needs_its_own_rule() {
+        let on_host = |policy| Policy { own: vec!["1.1.1.1".parse().unwrap()], ..policy };
+        for policy in [Policy::new(&Network::Public).unwrap(), allowing(&["1.1.1.0/24"])].map(on_host) {
+            assert!(!admits(&policy, "1.1.1.1", 22) && admits(&policy, "1.1.1.2", 22) && !policy.reaches_inward());
+        }
+        let named = on_host(allowing(&["1.1.1.1"]));
+        assert!(admits(&named, "1.1.1.1", 22) && named.reaches_inward());
     }
 
     #[test]

@@ -10,7 +10,7 @@ use hyper_util::client::proxy::matcher::Matcher;
 use sandkit_core::driver::async_trait;
 use sandkit_core::record::Activity;
 use sandkit_core::{ErrorKind, Network, Result, Secret};
-use tokio::sync::{Notify, Semaphore};
+use tokio::sync::{Notify, Semaphore, SemaphorePermit};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
@@ -18,10 +18,11 @@ use crate::secrets::Secrets;
 use crate::visit::Visit;
 use crate::{Authority, Io, Policy, Target, http, lock, tunnel};
 
-/// Leaves room in a process that may open 1024 files.
 const MAX_CONNECTIONS: usize = 256;
 /// How often open connections are checked against a policy that another client may have changed.
 const REVIEW_EVERY: Duration = Duration::from_secs(1);
+const UNREVIEWED_FOR: Duration = Duration::from_secs(30);
+const MAX_LOOK_UPS: usize = 8;
 
 type Observer = Arc<dyn Fn(Activity) + Send + Sync>;
 
@@ -54,7 +55,8 @@ pub(crate) struct Shared {
     open: Mutex<Open>,
     closed_one: Notify,
     room: Semaphore,
-    reviewed_at: Mutex<Instant>,
+    look_ups: Arc<Semaphore>,
+    reviewed_at: tokio::sync::Mutex<Instant>,
 }
 
 #[derive(Default)]
@@ -107,6 +109,7 @@ impl Proxy {
             open: Mutex::default(),
             closed_one: Notify::new(),
             room: Semaphore::new(MAX_CONNECTIONS),
+            look_ups: Semaphore::new(MAX_LOOK_UPS).into(),
             reviewed_at: Instant::now().into(),
         }))
     }
@@ -133,22 +136,9 @@ impl Proxy {
         observers.all.push(observer);
     }
 
-    /// Waits for room, and then calls `accept` for a connection. It speaks HTTP's proxy protocol,
-    /// unless it comes from a port that is forwarded to `target`.
-    pub async fn serve<T: Io>(&self, target: Option<Target>, accept: impl FnOnce() -> Option<T>) {
-        let Ok(_room) = self.0.room.acquire().await else { return };
-        let Some(guest) = accept() else { return };
-        let visit = Visit::new(self.clone());
-        let work = async {
-            match target {
-                Some(target) => tunnel::forward(&visit, guest, target).await,
-                None => http::serve_proxy(&visit, guest).await,
-            }
-        };
-        tokio::select! {
-            () = visit.run(work) => {}
-            () = self.keep_reviewing() => {}
-        }
+    /// Waits until it can take one more connection.
+    pub async fn room(&self) -> Option<Place<'_>> {
+        Some(Place { proxy: self, _room: self.0.room.acquire().await.ok()? })
     }
 
     /// Ends the connections that `network` does not allow, and waits until they have.
@@ -177,26 +167,36 @@ impl Proxy {
         refused.inspect(|(_, known)| known.cut.cancel()).map(|(number, _)| *number).collect()
     }
 
-    /// Returns when the sandbox has ended.
+    /// Returns when the sandbox has ended, or its policy has been out of reach for too long.
     async fn keep_reviewing(&self) {
+        let start = Instant::now();
         loop {
             tokio::time::sleep(REVIEW_EVERY / 2).await;
-            {
-                // One connection asks for all.
-                let mut reviewed_at = lock(&self.0.reviewed_at);
-                if reviewed_at.elapsed() < REVIEW_EVERY {
-                    continue;
-                }
-                *reviewed_at = Instant::now();
+            // One connection asks for all. If it closes meanwhile, the next one does.
+            let mut reviewed_at = self.0.reviewed_at.lock().await;
+            if reviewed_at.elapsed() < REVIEW_EVERY {
+                continue;
             }
             // One that arrives during the question may be under a newer policy than the answer.
             let arrivals = lock(&self.0.open).arrivals;
             match self.policy().await {
-                Ok(policy) => drop(self.cut(&policy, arrivals)),
-                Err(error) if error.kind() == ErrorKind::Gone => return,
+                Ok(policy) => {
+                    self.cut(&policy, arrivals);
+                    *reviewed_at = Instant::now();
+                }
+                Err(error) if error.kind() == ErrorKind::Gone || start.max(*reviewed_at).elapsed() > UNREVIEWED_FOR => {
+                    return;
+                }
                 Err(_) => {}
             }
         }
+    }
+
+    /// A look-up holds a thread until it returns, even if its connection has closed.
+    pub(crate) async fn resolve(&self, name: &str) -> io::Result<Vec<IpAddr>> {
+        let turn = Arc::clone(&self.0.look_ups).acquire_owned().await;
+        let (proxy, name) = (self.clone(), name.to_owned());
+        tokio::spawn(async move { (proxy.0.surroundings.resolve(&name).await, turn).0 }).await?
     }
 
     pub(crate) async fn policy(&self) -> Result<Policy> {
@@ -216,6 +216,30 @@ impl Proxy {
         observers.all.iter().for_each(|observer| observer(activity.clone()));
         if observers.all.is_empty() && observers.early.len() < MAX_CONNECTIONS {
             observers.early.push(activity.clone());
+        }
+    }
+}
+
+/// Room for one connection.
+#[derive(Debug)]
+pub struct Place<'a> {
+    proxy: &'a Proxy,
+    _room: SemaphorePermit<'a>,
+}
+
+impl Place<'_> {
+    /// `guest` speaks HTTP's proxy protocol, unless it comes from a port that is forwarded to `target`.
+    pub async fn serve(self, guest: impl Io, target: Option<Target>) {
+        let visit = Visit::new(self.proxy.clone());
+        let work = async {
+            match target {
+                Some(target) => tunnel::forward(&visit, guest, target).await,
+                None => http::serve_proxy(&visit, guest).await,
+            }
+        };
+        tokio::select! {
+            () = visit.run(work) => {}
+            () = self.proxy.keep_reviewing() => {}
         }
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use http_body_util::Empty;
 use hyper::header::{HOST, HeaderValue, PROXY_AUTHORIZATION};
 use hyper::{Request, StatusCode};
-use hyper_util::client::proxy::matcher::Intercept;
+use hyper_util::client::proxy::matcher::{Intercept, Matcher};
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
 use tokio::task::JoinSet;
@@ -43,22 +43,25 @@ pub(crate) async fn open(visit: &Visit, target: &Target, is_http: bool) -> Resul
     let surroundings = &visit.proxy.0.surroundings;
     let found = match target.address() {
         Some(address) => Ok(vec![address]),
-        None => surroundings.resolve(&target.host).await,
+        None => visit.proxy.resolve(&target.host).await,
     };
     let url = format!("{}://{target}", if is_http { "http" } else { "https" });
     let upstream = url.parse().ok().and_then(|url| surroundings.upstream().intercept(&url));
-    let is_named = target.address().is_none() && policy.lists_by_name(target);
+    let is_named = policy.lists_exactly(target);
     let addresses = match found {
         Ok(found) if !found.is_empty() => admitted(&policy, found, target.port).map_err(forbidden)?,
         // Behind a proxy, a host may have no names of its own.
         _ if is_named && upstream.is_some() => Vec::new(),
+        _ if upstream.is_some() => {
+            return Err(unreachable("its name does not resolve here: for the host's own proxy, list it in full"));
+        }
         _ => return Err(unreachable("its name does not resolve")),
     };
     let Some(upstream) = upstream.filter(|_| !addresses.iter().any(IpAddr::is_loopback)) else {
         let (server, address) = first_to_answer(addresses, target.port).await?;
         return Ok(Route { server: Box::new(server), address: Some(address), relay: None });
     };
-    // Such proxies filter by name. But a name that no rule lists could resolve anywhere the second time.
+    // Such proxies filter by name. But a name that the workload chose could resolve anywhere the second time.
     let address = addresses.first().copied().filter(|_| !is_named);
     let asked =
         Target { host: address.map_or_else(|| target.host.clone(), |address| address.to_string()), port: target.port };
@@ -67,6 +70,13 @@ pub(crate) async fn open(visit: &Visit, target: &Target, is_http: bool) -> Resul
         return Ok(Route { server: Box::new(server), address, relay: Some(relay) });
     }
     Ok(Route { server: tunnel_through(server, relay).await?, address, relay: None })
+}
+
+/// Whether this process sends its connections through a proxy of the host's own.
+pub fn has_upstream() -> bool {
+    ["http://a.invalid", "https://a.invalid"]
+        .into_iter()
+        .any(|url| Matcher::from_env().intercept(&hyper::Uri::from_static(url)).is_some())
 }
 
 fn unreachable(reason: impl ToString) -> Failure {

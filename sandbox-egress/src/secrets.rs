@@ -13,6 +13,20 @@ use sandkit_core::{Destination, Error, ErrorKind, Result, Secret};
 
 use crate::{Target, lock};
 
+/// Parts of the names of headers that servers commonly send back, or show in a log of their own.
+const ECHOED: [&str; 10] = [
+    "origin",
+    "referer",
+    "user-agent",
+    "access-control",
+    "request-id",
+    "correlation",
+    "trace",
+    "forwarded",
+    "accept",
+    "content-",
+];
+
 #[derive(Default)]
 pub(crate) struct Secrets(Mutex<Vec<Secret>>);
 
@@ -74,15 +88,21 @@ pub(crate) fn trust(secrets: &[Secret]) -> Result<Arc<ClientConfig>> {
 /// Fails, with the reason, if a placeholder's value is not at hand.
 pub(crate) fn fill(headers: &mut HeaderMap, secrets: &[Secret]) -> Result<(), String> {
     for (name, value) in headers {
+        let may_hold = |secret: &&Secret| match secret.headers() {
+            [] => !ECHOED.iter().any(|part| name.as_str().contains(part)),
+            chosen => chosen.iter().any(|chosen| chosen == name.as_str()),
+        };
+        let secrets: Vec<_> = secrets.iter().filter(may_hold).collect();
         let Ok(text) = str::from_utf8(value.as_bytes()) else { continue };
         // git and pip send a token as a password.
         let login =
             text.split_once(' ').filter(|(scheme, _)| name == AUTHORIZATION && scheme.eq_ignore_ascii_case("basic"));
-        let filled =
-            match login.and_then(|(_, login)| String::from_utf8(BASE64_STANDARD.decode(login.trim()).ok()?).ok()) {
-                Some(login) => filled(&login, secrets)?.map(|login| format!("Basic {}", BASE64_STANDARD.encode(login))),
-                None => filled(text, secrets)?,
-            };
+        let filled = match login
+            .and_then(|(_, login)| String::from_utf8(BASE64_STANDARD.decode(login.trim()).ok()?).ok())
+        {
+            Some(login) => filled(&login, &secrets)?.map(|login| format!("Basic {}", BASE64_STANDARD.encode(login))),
+            None => filled(text, &secrets)?,
+        };
         if let Some(filled) = filled {
             *value = HeaderValue::try_from(filled).map_err(|_| "a secret does not fit in a header")?;
             value.set_sensitive(true);
@@ -92,7 +112,7 @@ pub(crate) fn fill(headers: &mut HeaderMap, secrets: &[Secret]) -> Result<(), St
 }
 
 /// `None` if `text` has no placeholder.
-fn filled(text: &str, secrets: &[Secret]) -> Result<Option<String>, String> {
+fn filled(text: &str, secrets: &[&Secret]) -> Result<Option<String>, String> {
     /// So that a request of placeholders cannot grow to fill the host's memory.
     const MOST_IN_ONE_HEADER: usize = 4;
     let mut filled: Option<String> = None;
@@ -105,4 +125,23 @@ fn filled(text: &str, secrets: &[Secret]) -> Result<Option<String>, String> {
         filled = Some(filled.as_deref().unwrap_or(text).replacen(&secret.placeholder(), value, MOST_IN_ONE_HEADER));
     }
     Ok(filled)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_some_headers_are_filled() {
+        let secret = Secret::new("KEY", "a.test", "value");
+        let filled_with = |secret: Secret| {
+            let names = ["authorization", "x-api-key", "origin", "x-request-id"];
+            let mut headers: HeaderMap =
+                names.iter().map(|name| (name.parse().unwrap(), secret.placeholder().parse().unwrap())).collect();
+            fill(&mut headers, &[secret]).unwrap();
+            names.map(|name| headers[name] == "value")
+        };
+        assert_eq!(filled_with(secret.clone()), [true, true, false, false]);
+        assert_eq!(filled_with(secret.only_in("X-Api-Key")), [false, true, false, false]);
+    }
 }

@@ -66,7 +66,7 @@ async fn server() -> (u16, Log) {
 async fn ask(network: Network, upstream: &str, start: &str) -> (String, Vec<String>) {
     let (looked_up, (mut near, far)) = (Log::default(), tokio::io::duplex(4096));
     let proxy = Proxy::new(Host { network, upstream: upstream.into(), looked_up: Arc::clone(&looked_up) }, None);
-    tokio::spawn(async move { proxy.serve(None, || Some(far)).await });
+    tokio::spawn(async move { proxy.room().await.unwrap().serve(far, None).await });
     near.write_all(format!("{start} HTTP/1.1\r\nProxy-Authorization: theirs\r\n\r\n").as_bytes()).await.unwrap();
     let mut answer = String::new();
     near.read_to_string(&mut answer).await.unwrap();
@@ -100,11 +100,13 @@ async fn what_names_no_host_is_refused() {
 #[tokio::test]
 async fn the_hosts_proxy_gets_a_listed_name_or_else_the_checked_address() {
     let (port, log) = server().await;
-    let (upstream, listed) = (format!("http://me:pw@127.0.0.1:{port}"), || Network::allow(["*.test"]));
+    let (upstream, listed) =
+        (format!("http://me:pw@127.0.0.1:{port}"), || Network::allow(["*.test", "unknown.test", "outer.test"]));
     for (network, start, expected) in [
         (listed(), "CONNECT unknown.test:443", "connect unknown.test:443 "),
         (listed(), "GET http://outer.test/a", "get http://outer.test:80/a "),
         (Network::Public, "CONNECT outer.test:443", "connect 1.2.3.4:443 "),
+        (Network::allow(["*.test"]), "CONNECT outer.test:443", "connect 1.2.3.4:443 "),
         (Network::Public, "GET http://outer.test/a", "get http://1.2.3.4:80/a "),
     ] {
         let (answer, _) = ask(network, &upstream, start).await;
@@ -114,10 +116,33 @@ async fn the_hosts_proxy_gets_a_listed_name_or_else_the_checked_address() {
     }
     for (network, start, status) in [
         (Network::Public, "CONNECT unknown.test:443", "502"),
+        (listed(), "CONNECT other.test:443", "502"),
         (listed(), "CONNECT inner.test:443", "403"),
         (Network::allow(["a.test"]), "CONNECT outer.test:443", "403"),
     ] {
         assert_eq!(&ask(network, &upstream, start).await.0[9..12], status, "{start}");
     }
     assert!(log.lock().unwrap().is_empty());
+}
+
+#[tokio::test]
+async fn one_connection_holds_one_server_at_a_time() {
+    let (idle, (port, _)) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), server().await);
+    let host = Host { network: Network::allow(["127.0.0.1"]), upstream: String::new(), looked_up: Log::default() };
+    let (proxy, (near, far), (closed, mut closings)) =
+        (Proxy::new(host, None), tokio::io::duplex(4096), tokio::sync::mpsc::unbounded_channel());
+    proxy.observe(Arc::new(move |activity| {
+        if let sandkit_core::record::Activity::Closed { port, .. } = activity {
+            closed.send(port).ok();
+        }
+    }));
+    tokio::spawn(async move { proxy.room().await.unwrap().serve(far, None).await });
+    let (mut near, first) = (BufReader::new(near), idle.local_addr().unwrap());
+    near.write_all(format!("GET http://{first}/ HTTP/1.1\r\n\r\n").as_bytes()).await.unwrap();
+    let mut held = BufReader::new(idle.accept().await.unwrap().0);
+    held.read_line(&mut String::new()).await.unwrap();
+    held.write_all(b"HTTP/1.1 204 No Content\r\n\r\n").await.unwrap();
+    near.read_line(&mut String::new()).await.unwrap();
+    near.write_all(format!("GET http://127.0.0.1:{port}/ HTTP/1.1\r\n\r\n").as_bytes()).await.unwrap();
+    assert_eq!(closings.recv().await, Some(first.port()));
 }

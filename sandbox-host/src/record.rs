@@ -39,6 +39,20 @@ pub struct MemoryTerms {
     pub agent: Option<String>,
     /// What it can save, unless that is everything.
     pub saves: Option<Saves>,
+    /// What the saved processes trust.
+    #[serde(default)]
+    authority: Option<Authority>,
+}
+
+impl MemoryTerms {
+    /// For a sandbox that is about to start.
+    pub fn new(runtime: String, agent: Option<String>, saves: Option<Saves>) -> Self {
+        Self { runtime, agent, saves, authority: None }
+    }
+
+    pub(crate) fn authority(&self) -> Option<Authority> {
+        self.authority.clone()
+    }
 }
 
 /// A sandbox's info as it is stored.
@@ -133,6 +147,11 @@ impl Record {
     pub fn new(info: SandboxInfo) -> Result<Self> {
         let authority = (!info.secrets.is_empty()).then(Authority::generate).transpose()?;
         Ok(Self { version: VERSION, key: Key(random()?), facts: Facts::of(info), disk: None, memory: None, authority })
+    }
+
+    /// What to keep with its saved memory.
+    pub(crate) fn memory_terms(&self) -> Option<MemoryTerms> {
+        self.memory.clone().map(|terms| MemoryTerms { authority: self.authority.clone(), ..terms })
     }
 
     /// The key that the agent requires.

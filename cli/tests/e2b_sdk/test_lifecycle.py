@@ -88,9 +88,12 @@ def test_the_internet_never_includes_the_host(serve):
         assert got == 400 and b"private address" in said
     fetch = "curl -s http://host.sandkit.internal:1/"
     assert "not public" in Sandbox.create().commands.run(fetch).stdout
-    listed = Sandbox.create(network={"allow_out": ["a.invalid"], "deny_out": ["0.0.0.0/0"]})
+    listed = Sandbox.create(network={"allow_out": ["*.a.invalid"], "deny_out": ["0.0.0.0/0"]})
     assert "allow-list" in listed.commands.run(fetch).stdout
     assert Sandbox.create(allow_internet_access=False).commands.run("echo $http_proxy").stdout == "\n"
+    gateway.words.remove("--internet")
+    gateway.restart(signal.SIGTERM)
+    assert "network is off" in listed.commands.run(fetch).stdout
 
 
 def test_limits_and_refusals(serve):

@@ -99,7 +99,7 @@ stream.write(b' again\n'); print(stream.readline().decode(), end='')";
 async fn the_policy_changes_on_a_live_sandbox(cx: Context) -> Checked {
     let (fixture, sandbox) = (Fixture::http().await?, cx.sandbox().await?);
     equal(run(&sandbox, "env | grep -i proxy; true").await?, "")?;
-    let open = Network::allow([fixture.rule()]);
+    let open = Network::allow((0..300).map(|number| format!("host-{number}.invalid")).chain([fixture.rule()]));
     sandbox.set_network(open.clone()).await?;
     refused(sandbox.set_network(Network::allow(["not a host"])).await, ErrorKind::InvalidInput)?;
     equal((fetch(&sandbox, &fixture.url()).await?, sandbox.info().await?.network), ("hello".into(), open.clone()))?;

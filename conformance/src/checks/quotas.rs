@@ -12,6 +12,7 @@ checks! {
     sandboxes_of_other_clients_count [Labels, Detach],
     memory_and_cpus_are_summed [MemoryLimit, CpuLimit],
     forks_count [FilesSnapshot],
+    one_sandbox_can_be_under_two,
 }
 
 async fn spawn(cx: &Context, quota: &Quota, spec: Spec) -> sandkit_core::Result<Sandbox> {
@@ -59,7 +60,7 @@ async fn a_sandbox_that_is_dropped_frees_its_place(cx: Context) -> Checked {
 async fn sandboxes_of_other_clients_count(cx: Context) -> Checked {
     let earlier = spawn(&cx, &impatient(&cx), cx.spec().detached()).await?;
     let quota = impatient(&cx).sandboxes(1);
-    refused(spawn(&cx, &quota, cx.spec().label("sandkit.tenant", "another")).await, ErrorKind::QuotaExceeded)?;
+    refused(spawn(&cx, &quota, cx.spec()).await, ErrorKind::QuotaExceeded)?;
     cx.backend().connect(earlier.id()).await?.teardown().await?;
     Ok(spawn(&cx, &quota, cx.spec()).await.map(drop)?)
 }
@@ -83,4 +84,14 @@ async fn forks_count(cx: Context) -> Checked {
     let source = spawn(&cx, &impatient(&cx).sandboxes(2), cx.spec()).await?;
     refused(cx.fork(&source, 2, Default::default()).await, ErrorKind::QuotaExceeded)?;
     equal(cx.fork(&source, 1, Default::default()).await?.len(), 1)
+}
+
+async fn one_sandbox_can_be_under_two(cx: Context) -> Checked {
+    let quotas =
+        ["company", "team"].map(|name| Quota::new(format!("{}-{name}", cx.run_id)).sandboxes(1).wait(Duration::ZERO));
+    cx.adopt(capped(&cx, &quotas[0]).with_quota(&quotas[1]).spawn(cx.spec()).await?);
+    for quota in &quotas {
+        refused(spawn(&cx, quota, cx.spec()).await, ErrorKind::QuotaExceeded)?;
+    }
+    Ok(())
 }

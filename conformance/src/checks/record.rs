@@ -135,9 +135,9 @@ for _ in range(200):
     sandbox.teardown().await?;
     let expected = [
         "host refused",
-        "host missing connections:",
+        "host missing refusals:",
         "host command echo last",
-        "host missing connections: entries left out",
+        "host missing refusals: entries left out",
         "host ended",
     ];
     let mut entries = records.read(sandbox.id()).await?;

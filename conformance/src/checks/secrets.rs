@@ -133,10 +133,10 @@ def ask(name, start, hosts):
     s.sendall('\r\n'.join(lines + ['', '']).encode())
     return s.recv(12).decode()[9:]
 print(ask('other.invalid', 'GET /', [target]), ask(None, 'GET /', [target]), ask(own, 'GET /', ['other.invalid']),
-    ask(own, 'GET /', [own]), ask(own, 'GET /', []), ask(own, 'GET /', [target, 'other.invalid']),
+    ask(own, 'GET /', [own]), ask(own, 'GET /', ['other.invalid:443@' + target]), ask(own, 'GET /', []), ask(own, 'GET /', [target, 'other.invalid']),
     ask(own, 'GET https://other.invalid/', [target]), ask(own, 'TRACE /', [target]), ask(own, 'GET /', [target]))";
     let said = succeeded(sandbox.exec(python(script).arg(api.fixture.address())).await?)?;
-    equal((said.as_str(), api.fixture.seen().requests.len()), ("closed closed 421 421 421 421 421 405 200\n", 1))
+    equal((said.as_str(), api.fixture.seen().requests.len()), ("closed closed 421 421 421 421 421 421 405 200\n", 1))
 }
 
 async fn its_host_must_prove_who_it_is(cx: Context) -> Checked {
@@ -175,9 +175,11 @@ async fn a_fork_has_it_and_a_restore_must_be_given_it(cx: Context) -> Checked {
     let source = cx.spawn(api.spec(&cx)).await?;
     let clone = cx.fork(&source, 1, Fork::new()).await?.remove(0);
     api.expect_value_from(&clone).await?;
-    let authority = "tail -n 5 $SSL_CERT_FILE";
-    ensure(run(&clone, authority).await? != run(&source, authority).await?, "two sandboxes have one authority")?;
     let restored = cx.restore(&cx.snapshot(&source, SnapshotKind::Files).await?).await?;
+    let authority = async |sandbox| run(sandbox, "tail -n 5 $SSL_CERT_FILE").await;
+    // Only cloned processes, which may have loaded it, keep their source's.
+    equal(authority(&clone).await? == authority(&source).await?, cx.supports(Capability::MemorySnapshot))?;
+    ensure(authority(&restored).await? != authority(&source).await?, "two sandboxes have one authority")?;
     api.expect_none_from(&restored).await?;
     restored.supply_secret(api.secret()).await?;
     api.expect_value_from(&restored).await

@@ -104,8 +104,15 @@ pub(super) fn network(settings: &Gateway, config: &NetworkConfig) -> Answer<Netw
         return Ok(Network::None);
     }
     let listed = if allowed.is_empty() { Network::None } else { Network::Allow(allowed) };
-    if sandkit_egress::Policy::new(&listed)?.reaches_inward() {
+    let policy = sandkit_egress::Policy::new(&listed)?;
+    if policy.reaches_inward() {
         return Err(Failure::invalid("`allowOut` cannot name a private address"));
+    }
+    // That proxy would resolve the name, perhaps to a private address.
+    if is_closed && policy.has_exact_name() && sandkit_egress::has_upstream() {
+        return Err(Failure::unsupported(
+            "this server is behind a proxy, so `allowOut` takes only wildcards and addresses",
+        ));
     }
     match (is_closed, denied.is_empty()) {
         (true, _) => Ok(listed),

@@ -172,6 +172,15 @@ impl Hosted {
         .await
     }
 
+    /// For one that an earlier gateway gave the internet.
+    pub(super) async fn go_offline(&self) -> Result<()> {
+        let had_network = std::mem::take(&mut lock(&self.record).network) != Network::None;
+        match self.live().filter(|_| had_network) {
+            Some(live) => live.sandbox.set_network(Network::None).await,
+            None => Ok(()),
+        }
+    }
+
     pub(crate) async fn set_network(&self, fleet: &Fleet, network: Network) -> Answer<()> {
         self.change(fleet, async {
             if let Some(live) = self.live() {

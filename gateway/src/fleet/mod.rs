@@ -71,6 +71,9 @@ impl Fleet {
         fleet.try_templates().await?;
         for record in records {
             if let Some(hosted) = Hosted::find_again(&fleet, record).await? {
+                if !fleet.settings.has_internet {
+                    hosted.go_offline().await?;
+                }
                 lock(&fleet.sandboxes).insert(hosted.read(|record| record.id.clone()), hosted);
             }
         }

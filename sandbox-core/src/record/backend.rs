@@ -99,7 +99,6 @@ impl BackendDriver for Recording {
         let opened = self.inner.connect(request).await?;
         let writer = Writer::new(&self.records, &opened.info.id);
         if tokio::fs::try_exists(self.records.path(&opened.info.id)).await.is_ok_and(|exists| !exists) {
-            writer.write(missing("entries", "nothing is recorded from before this client connected"));
             self.opening(&opened.info, None).skip(1).for_each(|activity| writer.write(activity));
         }
         self.record(opened, writer, false).await

@@ -77,7 +77,7 @@ pub enum Activity {
     /// What the sandbox had used, and what still ran, at the teardown.
     #[non_exhaustive]
     Usage { cpu_ms: u64, memory: u64, processes: Vec<String> },
-    /// The record lacks a `part`: `connections`, `commands`, `files`, `diff`, `usage` or `entries`.
+    /// The record lacks a `part`: `connections`, `refusals`, `commands`, `files`, `diff`, `usage` or `entries`.
     #[non_exhaustive]
     Missing { part: String, reason: String },
     /// Something that a later release writes.

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use super::Activity;
 use super::entry::millis;
-use super::writer::Writer;
+use super::writer::{Writer, missing};
 use crate::{Event, Exit, ProcessId, Result, Signal, lock};
 
 /// The commands whose exit has yet to be written.
@@ -28,6 +28,13 @@ impl Running {
     pub(super) fn cancel_all(&self) {
         let running: Vec<_> = lock(&self.since).keys().cloned().collect();
         running.iter().for_each(|process| self.lost(process, "cancelled"));
+    }
+
+    /// For a client that leaves a sandbox that goes on.
+    pub(super) fn leave(&self) {
+        for (process, _) in lock(&self.since).drain() {
+            self.writer.write(missing("commands", format!("the exit of [{process}], whose client left first")));
+        }
     }
 
     pub(super) fn exited(&self, process: &ProcessId, exit: &Exit) {

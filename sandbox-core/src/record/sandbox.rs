@@ -148,6 +148,7 @@ impl Drop for Recorded {
             }
             self.end("its owner dropped it");
         }
+        self.running.leave();
     }
 }
 

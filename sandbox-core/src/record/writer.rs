@@ -52,13 +52,19 @@ impl Writer {
 
     /// Whether it fitted within so many sixteenths of the bound.
     fn append(&self, activity: Activity, sixteenths: u64) -> io::Result<bool> {
+        let is_start = matches!(activity, Activity::Spawned { .. });
         let mut line = serde_json::to_vec(&Entry::now(activity))?;
         line.push(b'\n');
         let mut options = File::options();
         #[cfg(unix)]
         std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
         let mut file = options.append(true).create(true).open(&self.path)?;
-        let fits = file.metadata()?.len() + line.len() as u64 <= self.max_size / 16 * sixteenths;
+        let size = file.metadata()?.len();
+        if size == 0 && !is_start {
+            let gap = Entry::now(missing("entries", "nothing earlier was recorded, or it has been pruned"));
+            line = [serde_json::to_vec(&gap)?, vec![b'\n'], line].concat();
+        }
+        let fits = size + line.len() as u64 <= self.max_size / 16 * sixteenths;
         if fits {
             file.write_all(&line)?;
         }
@@ -75,9 +81,8 @@ impl Drop for Writer {
 /// An entry's part, and how far it may fill the record. What a workload can multiply stops first.
 fn share(activity: &Activity) -> (&'static str, u64) {
     match activity {
-        Activity::Allowed { .. } | Activity::Closed { .. } | Activity::Refused { .. } | Activity::Inbound { .. } => {
-            ("connections", 8)
-        }
+        Activity::Refused { .. } => ("refusals", 4),
+        Activity::Allowed { .. } | Activity::Closed { .. } | Activity::Inbound { .. } => ("connections", 8),
         Activity::File { .. } => ("files", 10),
         Activity::Command { .. } | Activity::Exit { .. } => ("commands", 12),
         Activity::Changed { .. } => ("diff", 13),

@@ -24,6 +24,7 @@ const FIRST_ADDRESS: Ipv4Addr = Ipv4Addr::new(127, 64, 0, 1);
 const ADDRESSES: u32 = 1 << 22;
 /// More are closed at once.
 const MAX_WAITING: usize = 256;
+const HALF_CLOSED_FOR: Duration = Duration::from_secs(60);
 
 /// One connection from the host, known by its address for the proxy.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -138,7 +139,7 @@ impl Gate {
         let socket = socket.ok_or_else(|| Failure::new(FailureKind::NotFound, "no connection is waiting"))?;
         let _socket = Rc::clone(&self.sockets);
         tokio::select! {
-            carried = ports::carry(socket, sender, receiver) => carried,
+            carried = ports::carry(socket, sender, receiver, Some(HALF_CLOSED_FOR)) => carried,
             () = self.until(|suspensions| suspensions > 0) => Err(Failure::new(FailureKind::Other, "a snapshot cut it")),
         }
     }

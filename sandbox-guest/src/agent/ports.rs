@@ -1,5 +1,6 @@
 //! Carries TCP connections over the channel.
 
+use std::cell::Cell;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
@@ -30,7 +31,7 @@ pub(super) async fn dial(port: u16, sender: &Sender, receiver: &mut Receiver) ->
         .map_err(|_| closed("its server takes no more connections"))?
         .map_err(|_| closed("nothing listens on it"))?;
     sender.message(&Message::Ready).await?;
-    carry(server, sender, receiver).await
+    carry(server, sender, receiver, None).await
 }
 
 /// The addresses at which something listens on `port`.
@@ -49,9 +50,18 @@ fn bound_to(port: u16) -> Vec<SocketAddr> {
 }
 
 /// Copies each way until its end. What the host sent before it left is still delivered.
-pub(super) async fn carry(mut socket: TcpStream, sender: &Sender, receiver: &mut Receiver) -> Result<(), Failure> {
+///
+/// A socket that was closed looks like one that only stopped sending. So once it has, the host may
+/// be silent for only `patience`.
+pub(super) async fn carry(
+    mut socket: TcpStream,
+    sender: &Sender,
+    receiver: &mut Receiver,
+    patience: Option<Duration>,
+) -> Result<(), Failure> {
     socket.set_nodelay(true).ok();
     let (reader, mut writer) = socket.split();
+    let has_ended = Cell::new(false);
     let read = async {
         let mut size = SMALLEST_READ;
         loop {
@@ -60,7 +70,10 @@ pub(super) async fn carry(mut socket: TcpStream, sender: &Sender, receiver: &mut
             // Read until it would block: an older gVisor's epoll does not tell of a hang-up that comes with data.
             match reader.try_read_buf(&mut data) {
                 Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {}
-                Ok(0) | Err(_) => return sender.end().await.ok(),
+                Ok(0) | Err(_) => {
+                    has_ended.set(true);
+                    return sender.end().await.ok();
+                }
                 Ok(length) => {
                     size = (length * 2).clamp(SMALLEST_READ, MAX_DATA);
                     sender.data(data.freeze()).await.ok()?;
@@ -75,7 +88,18 @@ pub(super) async fn carry(mut socket: TcpStream, sender: &Sender, receiver: &mut
         }
     };
     let inward = async {
-        while let Item::Data(data) = receiver.next().await? {
+        loop {
+            let was_ended = has_ended.get();
+            let next = match patience {
+                Some(patience) => tokio::time::timeout(patience, receiver.next()).await.ok(),
+                None => Some(receiver.next().await),
+            };
+            let data = match next.transpose()? {
+                Some(Item::Data(data)) => data,
+                Some(_) => break,
+                None if was_ended => return Err(Failure::new(FailureKind::Other, "it was abandoned")),
+                None => continue,
+            };
             // It has stopped reading, and its answer may still be on its way.
             if writer.write_all(&data).await.is_err() {
                 break;

@@ -31,6 +31,9 @@ use tokio::sync::{Notify, mpsc};
 use crate::os::{self, Deadline, parcel};
 use crate::plan::{Answer, Call, Ending, Plan, Status, to_line};
 
+/// Fits the longest allow-list.
+const MAX_CALL: usize = 1 << 20;
+
 pub(crate) fn run() -> io::Result<()> {
     // The owner reaps this first process at once, and so never has a zombie to mind.
     if os::fork()?.is_some() {
@@ -148,7 +151,7 @@ impl Keeper {
     async fn answer(self: Rc<Self>, mut client: UnixStream) -> io::Result<()> {
         // A byte at a time: what follows the line may belong to the agent.
         let mut line = Vec::new();
-        while line.last() != Some(&b'\n') && line.len() < 1024 {
+        while line.last() != Some(&b'\n') && line.len() < MAX_CALL {
             line.push(client.read_u8().await?);
         }
         match serde_json::from_slice(&line)? {

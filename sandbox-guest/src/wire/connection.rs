@@ -1,8 +1,8 @@
 //! Runs one channel: the handshake, then reading, writing and checking for life.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io::IoSlice;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
@@ -16,6 +16,10 @@ use super::{Decoder, Fault, Frame, Key, Kind, MAX_DATA, Receiver, Request, Sende
 
 const PING_EVERY: Duration = Duration::from_secs(5);
 const MISSED_PINGS: u32 = 6;
+/// Past this many unwritten bytes the host stops reading. An agent that gave credit and read nothing
+/// could otherwise have it queue a whole download.
+const MAX_BACKLOG: usize = 32 << 20;
+const LOOK_AT_BACKLOG_EVERY: Duration = Duration::from_millis(5);
 pub(super) const SILENCE_LIMIT: Duration = PING_EVERY.saturating_mul(MISSED_PINGS);
 
 /// The host's end of a channel. It closes when its clones and streams are all dropped.
@@ -38,13 +42,22 @@ pub(super) struct Shared {
     outgoing: mpsc::UnboundedSender<Frame>,
     state: Mutex<State>,
     quiet_ticks: AtomicU32,
+    backlog: Arc<AtomicUsize>,
 }
 
 #[derive(Debug, Default)]
 struct State {
     routes: HashMap<u32, Route>,
+    /// Streams on which nobody awaits an answer.
+    standing: HashSet<u32>,
     last_id: u32,
     fault: Option<Fault>,
+}
+
+impl State {
+    fn is_idle(&self) -> bool {
+        self.routes.keys().all(|id| self.standing.contains(id))
+    }
 }
 
 impl Connection {
@@ -66,11 +79,11 @@ impl Connection {
         write_frames(&mut writer, key, &[hello()]).await?;
         check_hello(&frames.next().await?)?;
         let (shared, outgoing) = Shared::new();
-        let link = Link(Arc::downgrade(&shared));
+        let (link, backlog) = (Link(Arc::downgrade(&shared)), Arc::clone(&shared.backlog));
         let traffic = async move {
             let fault = tokio::select! {
                 Err(fault) = link.read(frames, None::<fn(Incoming)>) => fault,
-                fault = write_queued(writer, key, outgoing) => fault,
+                fault = write_queued(writer, key, outgoing, &backlog) => fault,
                 Err(fault) = link.check_for_life(is_excused) => fault,
             };
             link.fail(fault);
@@ -90,10 +103,10 @@ impl Connection {
         write_frames(&mut writer, key, &[hello()]).await?;
         check_hello(&greeting)?;
         let (shared, outgoing) = Shared::new();
-        let link = Link(Arc::downgrade(&shared));
+        let (link, backlog) = (Link(Arc::downgrade(&shared)), Arc::clone(&shared.backlog));
         tokio::select! {
             read = link.read(frames, Some(accept)) => read,
-            fault = write_queued(writer, key, outgoing) => Err(fault),
+            fault = write_queued(writer, key, outgoing, &backlog) => Err(fault),
         }
     }
 
@@ -118,6 +131,13 @@ impl Connection {
         Ok((sender, receiver))
     }
 
+    /// Opens a stream that only waits for news, so that a silent agent is no fault on its account.
+    pub fn open_standing(&self, request: &Request) -> Result<Receiver, Fault> {
+        let (sender, receiver) = self.open(request)?;
+        self.0.state().standing.insert(sender.id);
+        Ok(receiver)
+    }
+
     /// Why the connection has ended, if it has.
     pub fn fault(&self) -> Option<Fault> {
         self.0.fault()
@@ -128,7 +148,15 @@ impl Shared {
     fn new() -> (Arc<Self>, mpsc::UnboundedReceiver<Frame>) {
         // Bounded all the same: data waits for credit before it is queued.
         let (outgoing, queue) = mpsc::unbounded_channel();
-        (Arc::new(Self { outgoing, state: Mutex::default(), quiet_ticks: AtomicU32::new(0) }), queue)
+        (
+            Arc::new(Self {
+                outgoing,
+                state: Mutex::default(),
+                quiet_ticks: AtomicU32::new(0),
+                backlog: Arc::default(),
+            }),
+            queue,
+        )
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -136,6 +164,7 @@ impl Shared {
     }
 
     pub(super) fn queue(&self, frame: Frame) {
+        self.backlog.fetch_add(weight(&frame), Ordering::Relaxed);
         self.outgoing.send(frame).ok();
     }
 
@@ -144,7 +173,9 @@ impl Shared {
     }
 
     pub(super) fn close_stream(&self, id: u32) {
-        if self.state().routes.remove(&id).is_some() {
+        let mut state = self.state();
+        state.standing.remove(&id);
+        if state.routes.remove(&id).is_some() {
             self.queue(Frame::new(id, Kind::Close, Bytes::new()));
         }
     }
@@ -164,6 +195,9 @@ impl Link {
         accept: Option<impl Fn(Incoming)>,
     ) -> Result<(), Fault> {
         loop {
+            while accept.is_none() && self.shared()?.backlog.load(Ordering::Relaxed) > MAX_BACKLOG {
+                tokio::time::sleep(LOOK_AT_BACKLOG_EVERY).await;
+            }
             let frame = frames.next().await?;
             let shared = self.shared()?;
             shared.quiet_ticks.store(0, Ordering::Relaxed);
@@ -194,7 +228,7 @@ impl Link {
             tokio::time::sleep(PING_EVERY).await;
             let shared = self.shared()?;
             // An unanswered ping keeps the count going after its caller has given up.
-            if shared.state().routes.is_empty() && shared.quiet_ticks.load(Ordering::Relaxed) == 0 {
+            if shared.state().is_idle() && shared.quiet_ticks.load(Ordering::Relaxed) == 0 {
                 continue;
             }
             match shared.quiet_ticks.fetch_add(1, Ordering::Relaxed) {
@@ -220,6 +254,10 @@ impl Drop for Link {
     fn drop(&mut self) {
         self.fail(Fault::Disconnected);
     }
+}
+
+fn weight(frame: &Frame) -> usize {
+    size_of::<Frame>() + frame.payload.len()
 }
 
 fn hello() -> Frame {
@@ -271,6 +309,7 @@ async fn write_queued(
     mut writer: impl AsyncWrite + Unpin,
     key: Key,
     mut queue: mpsc::UnboundedReceiver<Frame>,
+    backlog: &AtomicUsize,
 ) -> Fault {
     let mut batch = Vec::new();
     while queue.recv_many(&mut batch, 256).await > 0 {
@@ -279,7 +318,7 @@ async fn write_queued(
             tokio::time::sleep(PING_EVERY).await;
             break;
         }
-        batch.clear();
+        backlog.fetch_sub(batch.drain(..).map(|frame| weight(&frame)).sum(), Ordering::Relaxed);
     }
     Fault::Disconnected
 }

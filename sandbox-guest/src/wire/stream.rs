@@ -89,7 +89,7 @@ impl Drop for Route {
 /// Sends on a stream, waiting while the reader is behind.
 #[derive(Debug, Clone)]
 pub struct Sender {
-    id: u32,
+    pub(super) id: u32,
     shared: Arc<Shared>,
     flow: Arc<Flow>,
 }

@@ -32,6 +32,8 @@ const AUTHORITY_VARIABLES: [&str; 8] = [
 const CONNECT_AGAIN_AFTER: Duration = Duration::from_millis(100);
 /// More than an honest agent announces while the proxy is full.
 const MAX_KNOCKS: usize = 1024;
+/// How long a server has to take what the workload sent before it closed.
+const LAST_BYTES_WITHIN: Duration = Duration::from_secs(60);
 
 pub(super) struct Egress {
     pub(super) proxy: Proxy,
@@ -108,7 +110,7 @@ impl AgentSandbox {
     /// The agent takes requests in order, so this comes before any command.
     pub(super) fn carry_on(&self, connection: &Connection) {
         let Some(egress) = self.0.egress.as_ref().filter(|egress| !egress.is_direct) else { return };
-        let Ok((_, knocks)) = connection.open(&Request::Listen(Door::Proxy)) else { return };
+        let Ok(knocks) = connection.open_standing(&Request::Listen(Door::Proxy)) else { return };
         let opening = egress.is_on.load(Ordering::Relaxed).then(|| connection.open(&egress.opening()));
         let (connection, proxy, sandbox) = (connection.clone(), egress.proxy.clone(), Arc::downgrade(&self.0));
         egress.spawn(async move {
@@ -133,13 +135,14 @@ impl AgentSandbox {
                     Error::new(ErrorKind::Unsupported, message).with_fix("use `public`, or fork with another network")
                 );
             }
-            (false, Network::None) => {}
-            (false, _) => self.open_proxy().await?,
+            (false, _) => {}
         }
         let json =
             serde_json::to_string(&network).map_err(|cause| Error::io("cannot encode the network", cause.into()))?;
         self.0.launched.keep_network(json).await?;
-        egress.proxy.enforce(&network).await
+        egress.proxy.enforce(&network).await?;
+        // Last, so that an agent that does not answer cannot keep a wider policy.
+        if network == Network::None { Ok(()) } else { self.open_proxy().await }
     }
 
     pub(super) async fn open_proxy(&self) -> Result<()> {
@@ -230,12 +233,25 @@ async fn answer_knocks(
                 Ok(Item::Message(Message::Ready)) => {}
                 Ok(Item::Message(Message::Knocked)) => {
                     let (connection, proxy, target) = (connection.clone(), proxy.clone(), target.cloned());
-                    let take = move || connection.open(&Request::Take(door)).ok().map(Pipe::new);
-                    carried.spawn(async move { proxy.serve(target, take).await });
+                    carried.spawn(async move { carry(&connection, door, &proxy, target).await });
                 }
                 _ => return,
             },
             Some(_) = carried.join_next() => {}
         }
+    }
+}
+
+async fn carry(connection: &Connection, door: Door, proxy: &Proxy, target: Option<Target>) {
+    let Some(place) = proxy.room().await else { return };
+    let Ok((sender, receiver)) = connection.open(&Request::Take(door)) else { return };
+    // The proxy may be waiting on a silent server, and would not notice.
+    let abandoned = async {
+        sender.closed().await;
+        tokio::time::sleep(LAST_BYTES_WITHIN).await;
+    };
+    tokio::select! {
+        () = place.serve(Pipe::new((sender.clone(), receiver)), target) => {}
+        () = abandoned => {}
     }
 }

@@ -83,7 +83,7 @@ impl Saver for Kept {
     }
 
     async fn checkpoint(&self, agent: &AgentSandbox) -> Result<Checkpoint> {
-        let terms = self.record.memory.clone();
+        let terms = self.record.memory_terms();
         let terms = terms.ok_or_else(|| {
             Error::new(ErrorKind::Unsupported, "this sandbox was started where memory cannot be saved")
         })?;

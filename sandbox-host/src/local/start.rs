@@ -41,6 +41,8 @@ pub struct Start<'a> {
     /// Where cgroups can be made.
     pub cgroups: &'a Cgroups,
     env: BTreeMap<String, String>,
+    /// The one that its saved processes may have loaded.
+    authority: Option<sandkit_egress::Authority>,
 }
 
 impl<'a> Start<'a> {
@@ -62,7 +64,18 @@ impl<'a> Start<'a> {
         layout.check_image()?;
         layout.mount(host_mounts(&mut info, &site.home)?)?;
         let (folder, program) = (site.keepers.folder_of(&info.id), site.keepers.program());
-        Ok(Self { spec, info, layout, restoring, folder, sole_owner: None, program, cgroups: &site.cgroups, env })
+        Ok(Self {
+            spec,
+            info,
+            layout,
+            restoring,
+            folder,
+            sole_owner: None,
+            program,
+            cgroups: &site.cgroups,
+            env,
+            authority: None,
+        })
     }
 
     /// Looks the user up from outside, for a runtime that maps it when the sandbox starts.
@@ -93,6 +106,7 @@ impl<'a> Start<'a> {
                 "use that one",
             );
         }
+        self.authority = memory.terms.authority();
         let (then, now) = (&memory.source, &self.info);
         let places = |info: &SandboxInfo| {
             let place = |mount: &Mount| format!("{}{}", mount.guest(), if mount.is_writable() { ":rw" } else { "" });
@@ -184,6 +198,7 @@ impl<'a> Start<'a> {
             None => (root.target, Raw::os(self.folder.join(SKELETON))),
         };
         let mut record = Record::new(self.info)?;
+        record.authority = self.authority.or(record.authority);
         let skeleton = (!is_overlay).then_some(self.layout.skeleton);
         record.disk = Some(Disk { written, image, skeleton, mounted: root.mounted, sole_owner: self.sole_owner });
         let plan = Plan {
