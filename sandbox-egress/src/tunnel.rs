@@ -1,11 +1,14 @@
 //! Carries a connection's bytes, or opens its TLS when its host has a secret.
 
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use hyper::StatusCode;
 use rustls::pki_types::ServerName;
 use sandkit_core::driver::blocking;
-use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::io::{AsyncBufReadExt, AsyncRead, BufReader, ReadBuf};
 use tokio_rustls::{LazyConfigAcceptor, TlsConnector};
 
 use crate::link::Link;
@@ -74,5 +77,19 @@ pub(crate) async fn verified(visit: &Visit, link: Link, target: &Target) -> Resu
     let trust = blocking(move || secrets::trust(&secrets)).await.map_err(|error| failed(error.message().into()))?;
     let name = ServerName::try_from(target.host.clone()).map_err(|cause| failed(cause.to_string()))?;
     let shaken = tokio::time::timeout(HANDSHAKE_TIMEOUT, TlsConnector::from(trust).connect(name, link)).await;
-    shaken.unwrap_or_else(|elapsed| Err(elapsed.into())).map_err(|cause| failed(format!("TLS with it failed: {cause}")))
+    let shaken = shaken.unwrap_or_else(|elapsed| Err(elapsed.into()));
+    let (reader, writer) = tokio::io::split(shaken.map_err(|cause| failed(format!("TLS with it failed: {cause}")))?);
+    Ok(tokio::io::join(Abrupt(reader), writer))
+}
+
+/// Many servers close without saying so in TLS, and clients allow it. HTTP's own lengths still show a cut.
+struct Abrupt<R>(R);
+
+impl<R: AsyncRead + Unpin> AsyncRead for Abrupt<R> {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        match Pin::new(&mut self.0).poll_read(cx, buffer) {
+            Poll::Ready(Err(cause)) if cause.kind() == io::ErrorKind::UnexpectedEof => Poll::Ready(Ok(())),
+            read => read,
+        }
+    }
 }
