@@ -69,9 +69,9 @@ impl BackendFactory for Docker {
         let engine =
             Engine::connect(blocking(move || endpoint::find(chosen.get("host"), chosen.get("context"))).await?).await?;
         let runtime = settings.get("runtime").map(str::to_owned);
-        let bridge = engine.find(engine::QUICK, engine.api.inspect_network(settings::BRIDGE, None));
-        let (info, bridge) = futures_util::future::join(engine.call(engine::QUICK, engine.api.info()), bridge).await;
-        let (info, has_bridge) = (info?, matches!(bridge, Ok(Some(_))));
+        let info = engine.call(engine::QUICK, engine.api.info()).await?;
+        let bridge = engine.find(engine::QUICK, engine.api.inspect_network(settings::BRIDGE, None)).await;
+        let has_bridge = matches!(bridge, Ok(Some(_)));
         let (has_plain_overlay, description) =
             (engine::has_plain_overlay(&info), engine.describe(info, has_bridge, runtime.as_deref())?);
         let agent = AgentVolume::for_engine(settings.get("agent"), &engine.architecture).await?;

@@ -56,7 +56,12 @@ async fn the_negotiated_version_is_really_sent() {
         open(&settings).await.unwrap().list(Filter::all()).await.unwrap();
         assert_eq!(
             *asked.lock().unwrap(),
-            ["/version".into(), format!("/v{used}/info"), format!("/v{used}/containers/json")]
+            [
+                "/version".into(),
+                format!("/v{used}/info"),
+                format!("/v{used}/networks/bridge"),
+                format!("/v{used}/containers/json")
+            ]
         );
     }
     for (oldest, newest) in [("1.12", "1.24"), ("1.90", "1.98")] {

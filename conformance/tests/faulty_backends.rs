@@ -37,6 +37,10 @@ enum Fault {
     RestoresNothing,
     DropsDeletions,
     SavesNoMemory,
+    IgnoresTheNetwork,
+    ForgetsASecret,
+    ListsNoProcess,
+    ListsNoSandbox,
 }
 
 struct Faulty<T>(T, Fault);
@@ -79,6 +83,10 @@ impl BackendDriver for Faulty<Arc<dyn BackendDriver>> {
             _ => description.capabilities,
         };
         description
+    }
+
+    async fn list(&self, request: ListRequest) -> Result<Listing<SandboxInfo>> {
+        if self.1 == Fault::ListsNoSandbox { Ok(Listing::of(Vec::new())) } else { self.0.list(request).await }
     }
 
     async fn spawn(&self, request: SpawnRequest) -> Result<Opened> {
@@ -127,6 +135,20 @@ impl SandboxDriver for Faulty<(Arc<dyn SandboxDriver>, sandkit_core::Limits)> {
     async fn dial(&self, mut request: DialRequest) -> Result<Dialled> {
         request.port += u16::from(self.1 == Fault::DialsAnotherPort);
         self.0.0.dial(request).await
+    }
+
+    async fn set_network(&self, request: NetworkRequest) -> Result<Done> {
+        if self.1 == Fault::IgnoresTheNetwork { Ok(Done::new()) } else { self.0.0.set_network(request).await }
+    }
+
+    async fn supply_secret(&self, request: SecretRequest) -> Result<Done> {
+        if self.1 == Fault::ForgetsASecret { Ok(Done::new()) } else { self.0.0.supply_secret(request).await }
+    }
+
+    async fn usage(&self, request: UsageRequest) -> Result<sandkit_core::Usage> {
+        let mut usage = self.0.0.usage(request).await?;
+        usage.processes.retain(|_| self.1 != Fault::ListsNoProcess);
+        Ok(usage)
     }
 
     async fn pause(&self, request: PauseRequest) -> Result<Done> {
@@ -183,6 +205,7 @@ async fn each_fault_fails_its_check_and_the_bare_wrapper_does_not() {
         (Fault::HidesACapability, "capabilities::the_required_ones_are_declared"),
         (Fault::LosesTheExitCode, "commands::a_failure_is_a_result"),
         (Fault::DropsDeletions, "diff::additions_changes"),
+        (Fault::IgnoresTheNetwork, "egress::tightening_ends_only"),
         (Fault::IgnoresTheMode, "files::overwriting_keeps_mode_and_links"),
         (Fault::RestoresNothing, "forks::clones_are_independent"),
         (Fault::IgnoresTheImage, "images::a_missing_or_broken_one_is_refused"),
@@ -195,6 +218,10 @@ async fn each_fault_fails_its_check_and_the_bare_wrapper_does_not() {
         (Fault::IgnoresPause, "pause::processes_stand_still"),
         (Fault::DialsAnotherPort, "ports::bytes_cross_both_ways"),
         (Fault::IgnoresKill, "processes::kill_ends_the_whole_tree"),
+        (Fault::ListsNoSandbox, "quotas::sandboxes_of_other_clients_count"),
+        (Fault::DialsAnotherPort, "readiness::a_preview_carries_a_websocket"),
+        (Fault::ListsNoProcess, "record::usage_has_every_live_process"),
+        (Fault::ForgetsASecret, "secrets::its_host_must_prove"),
         (Fault::ForgetsSessionState, "sessions::folder_and_variables_are_kept"),
         (Fault::RestoresNothing, "snapshots::every_kind_of_change"),
         (Fault::IgnoresTheTerminal, "terminal::it_is_a_terminal_only_when_asked"),

@@ -66,5 +66,32 @@ pub(crate) fn private_folder(path: PathBuf) -> Result<PathBuf> {
         Error::io(format!("cannot create {}", path.display()), cause)
             .with_fix("set SANDKIT_HOME to a folder that this user can write")
     })?;
+    // Its parent's setgid bit would pass on to every folder that a sandbox makes.
+    #[cfg(unix)]
+    {
+        use std::os::unix::fs::PermissionsExt;
+        const SETGID: u32 = 0o2000;
+        if let Some(mode) =
+            path.metadata().ok().map(|found| found.permissions().mode()).filter(|mode| mode & SETGID != 0)
+        {
+            std::fs::set_permissions(&path, std::fs::Permissions::from_mode(mode & !SETGID))
+                .map_err(|cause| Error::io(format!("cannot clear the setgid bit of {}", path.display()), cause))?;
+        }
+    }
     Ok(path)
+}
+
+#[cfg(all(test, unix))]
+mod tests {
+    use std::os::unix::fs::PermissionsExt;
+
+    use super::*;
+
+    #[test]
+    fn a_setgid_parent_is_not_passed_on() {
+        let parent = tempfile::tempdir().unwrap();
+        std::fs::set_permissions(parent.path(), std::fs::Permissions::from_mode(0o2775)).unwrap();
+        let folder = Home::at(parent.path()).unwrap().state_folder("backend").unwrap();
+        assert_eq!(folder.metadata().unwrap().permissions().mode() & 0o7777, 0o700);
+    }
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use sandkit_core::{ByteSize, Command, ErrorKind, Outcome, Sandbox, Signal, Spec};
 
 use crate::context::{Checked, Context, ensure, equal, holds, refused, run, succeeded};
+use crate::fixture::python;
 
 checks! {
     a_memory_kill_is_told_apart [MemoryLimit],
@@ -55,16 +56,18 @@ async fn a_memory_hog_does_not_take_the_sandbox_down(cx: Context) -> Checked {
 }
 
 /// Compares the time in which a loop saw the clock move smoothly with all that passed. Load can only lower that.
-async fn cpu_time_is_capped(cx: Context) -> Checked {
-    let spin = "import time
+const SPIN: &str = "import time
 start = last = time.monotonic(); running = 0
 while last - start < 3:
     now = time.monotonic()
     if now - last < 0.0005: running += now - last
     last = now
-print(running / (last - start))";
+share = running / (last - start)";
+
+async fn cpu_time_is_capped(cx: Context) -> Checked {
+    let spin = format!("{SPIN}\nprint(share)");
     let sandbox = cx.spawn(cx.spec().cpus(0.1)).await?;
-    let share: f64 = succeeded(sandbox.exec(Command::new("python3").args(["-c", spin])).await?)?.trim().parse()?;
+    let share: f64 = succeeded(sandbox.exec(python(&spin)).await?)?.trim().parse()?;
     ensure(share < 0.13, format!("it used {share:.2} of a core, with a limit of 0.1"))
 }
 
@@ -122,33 +125,33 @@ async fn disk_use_is_capped(cx: Context) -> Checked {
     equal(run(&sandbox, "echo ok >small; cat small").await?, "ok\n")
 }
 
-/// `press` prints a line once it is at the limit, and stays there. The neighbour has the same limit, and does `work`.
+/// `press` prints `True` once it has met the limit, and stays at it. The neighbour has the same limit, and does `work`.
 async fn expect_a_neighbour_to_answer(cx: &Context, spec: Spec, press: Command, work: &str) -> Checked {
     let (pressed, neighbour) = (cx.spawn(spec.clone()).await?, cx.spawn(spec).await?);
-    let pressing = pressed.start(press).await?;
-    cx.soon("the limit to be reached", crate::context::read_until(&mut pressing.output(), "\n")).await??;
+    let said = crate::context::read_until(&mut pressed.start(press).await?.output(), "\n").await?;
+    ensure(said == "True\n", "the first sandbox never met its limit")?;
     neighbour.files().write("kept", "answered").await?;
-    equal(cx.soon("the neighbour", run(&neighbour, &format!("{work} && cat kept"))).await??, "answered")
+    equal(run(&neighbour, &format!("{work} && cat kept")).await?, "answered")
 }
 
 async fn a_neighbour_answers_at_the_memory_limit(cx: Context) -> Checked {
-    let press = format!("exec 2>/dev/null; {HOG} || echo killed; for _ in $(seq 100); do {HOG}; done; sleep 600");
-    let (pressed, work) = (Command::shell(press), "python3 -c 'b\"x\" * 2**25'");
-    expect_a_neighbour_to_answer(&cx, cx.spec().memory(MEMORY), pressed, work).await
+    let press = format!("exec 2>/dev/null; {HOG} && echo False || echo True; for _ in $(seq 100); do {HOG}; done");
+    let (press, work) = (Command::shell(press), "python3 -c 'b\"x\" * 2**25'");
+    expect_a_neighbour_to_answer(&cx, cx.spec().memory(MEMORY), press, work).await
 }
 
 async fn a_neighbour_answers_at_the_cpu_limit(cx: Context) -> Checked {
-    let press = "for _ in 1 2 3 4; do timeout 300 sh -c 'while :; do :; done' & done; echo spinning; sleep 600";
-    expect_a_neighbour_to_answer(&cx, cx.spec().cpus(0.25), Command::shell(press), "true").await
+    let press = python(&format!("{SPIN}\nprint(share < 0.13, flush=True)\nwhile time.monotonic() < start + 300: pass"));
+    expect_a_neighbour_to_answer(&cx, cx.spec().cpus(0.1), press, "true").await
 }
 
 async fn a_neighbour_answers_at_the_process_limit(cx: Context) -> Checked {
-    let press = Command::new("python3").args(["-c", &format!("{CROWD}\ntime.sleep(600)")]);
+    let press = python(&format!("{}\ntime.sleep(600)", CROWD.replace("print(count", "print(count < 32")));
     expect_a_neighbour_to_answer(&cx, cx.spec().pids(32), press, "echo | cat | cat | cat >/dev/null").await
 }
 
 async fn a_neighbour_answers_at_the_disk_limit(cx: Context) -> Checked {
-    let press = Command::shell("head -c 200000000 /dev/zero >large 2>/dev/null || echo full; sleep 600");
+    let press = Command::shell("head -c 200000000 /dev/zero >large 2>/dev/null && echo False || echo True");
     expect_a_neighbour_to_answer(&cx, cx.spec().disk(ByteSize::mib(64)), press, "head -c 20000000 /dev/zero >some")
         .await
 }
