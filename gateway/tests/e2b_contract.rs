@@ -11,6 +11,7 @@ use sandkit::Capability::*;
 const SERVED: &str = "SANDKIT_TEST_SERVED";
 /// Its 2 GB take this unoptimised build most of a command's ten minutes, so it runs apart, with a tenth of them.
 const FLOOD: &str = "output::a_flood_keeps_its_head_and_tail";
+const MEMORY: &str = "memory_snapshots::";
 
 fn main() -> ExitCode {
     let Ok(served) = std::env::var(SERVED) else { return serve_and_check() };
@@ -36,10 +37,12 @@ async fn serve_and_check() -> ExitCode {
         runs[0].1.extend(["--skip".into(), FLOOD.into()]);
         runs.push(("docker", [vec![FLOOD.into()], asked.clone()].concat()));
     }
-    if can_save_memory && !is_filtered {
-        runs.push(("gvisor", [asked, vec!["memory_snapshots::".into()]].concat()));
-    } else {
-        eprintln!("Memory snapshots were NOT checked on `e2b`: that takes gVisor as root, and no filter.");
+    if !can_save_memory {
+        eprintln!("Memory snapshots were NOT checked on `e2b`: that takes gVisor as root.");
+    } else if !is_filtered {
+        runs.push(("gvisor", [asked, vec![MEMORY.into()]].concat()));
+    } else if asked.iter().any(|word| word.starts_with(MEMORY)) {
+        runs[0].0 = "gvisor";
     }
     let mut code = ExitCode::SUCCESS;
     for (served, words) in runs {

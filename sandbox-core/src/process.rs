@@ -1,6 +1,6 @@
 //! A handle on a running command.
 
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use bytes::Bytes;
 use futures_util::{StreamExt, TryFutureExt, TryStreamExt};
@@ -81,7 +81,7 @@ impl Process {
     }
 
     fn take_first_output(&self) -> Option<Streamed<Event>> {
-        self.first_output.lock().unwrap_or_else(PoisonError::into_inner).take()
+        crate::lock(&self.first_output).take()
     }
 
     /// Waits for the main process to end. Output that nobody has taken is released.

@@ -14,7 +14,8 @@ use crate::driver::{
     BackendDriver, ConnectRequest, Description, Done, ExecRequest, Execution, InfoRequest, ListRequest, Opened,
     SandboxDriver, SpawnRequest, TeardownRequest, async_trait,
 };
-use crate::{Backend, ByteSize, Capability, Error, ErrorKind, Filter, Limits, Result, SandboxId, SandboxInfo, lock};
+use crate::id::random_name;
+use crate::{Backend, ByteSize, Capability, Error, ErrorKind, Filter, Limits, Result, SandboxInfo, lock};
 
 const DEFAULT_WAIT: Duration = Duration::from_secs(60);
 const LONGEST_WAIT: Duration = Duration::from_secs(366 * 24 * 3600);
@@ -51,7 +52,7 @@ struct Books {
     reached: Mutex<Option<String>>,
     /// By ticket, the sandboxes that no backend lists: those still starting, and those without labels.
     unlisted: Mutex<BTreeMap<String, Limits>>,
-    /// The backends that it was given. A detached sandbox still counts when their handles are dropped.
+    /// The backends that it was given. One whose handles are dropped stays while it lists a sandbox that no other does.
     listers: Mutex<Listers>,
     changed: Notify,
 }
@@ -131,14 +132,18 @@ impl Quota {
     async fn count(&self) -> Result<BTreeMap<String, Limits>> {
         // First, so that one whose spawn returns meanwhile is in one place or both.
         let mut counted = lock(&self.books.unlisted).clone();
-        let listers = lock(&self.books.listers).0.clone();
-        for lister in listers {
+        let is_abandoned = |lister: &Driver| (Arc::strong_count(lister) == 1, Arc::clone(lister));
+        let listers: Vec<_> = lock(&self.books.listers).0.iter().rev().map(is_abandoned).collect();
+        for (mut is_spent, lister) in listers {
             let mut listed = lister.list(ListRequest::new(Filter::all())).await?.items;
             while let Some(info) = listed.try_next().await? {
                 if let Some(ticket) = info.labels.get(&self.label()) {
                     counted.remove(ticket);
-                    counted.insert(info.id.to_string(), info.limits);
+                    is_spent &= counted.insert(info.id.to_string(), info.limits).is_some();
                 }
+            }
+            if is_spent {
+                lock(&self.books.listers).0.retain(|other| !Arc::ptr_eq(other, &lister));
             }
         }
         Ok(counted)
@@ -173,7 +178,7 @@ impl Quota {
             let _waiting = Waiting::at(cap, &self.books);
             timeout_at(deadline, timeout(COUNT_AGAIN_AFTER, changed)).await.ok();
         }
-        let ticket = SandboxId::random("ticket")?.local().to_owned();
+        let ticket = random_name()?;
         lock(&self.books.unlisted).insert(ticket.clone(), wanted);
         Ok(Place { books: Arc::clone(&self.books), ticket })
     }
@@ -259,9 +264,10 @@ impl BackendDriver for Capped {
     }
 
     async fn spawn(&self, mut request: SpawnRequest) -> Result<Opened> {
-        let has_labels = self.describe().capabilities.supports(Capability::Labels);
-        if request.spec.is_detached() && !has_labels {
-            self.describe().capabilities.require(Capability::Labels, "a quota on a detached sandbox")?;
+        let capabilities = self.describe().capabilities;
+        let has_labels = capabilities.supports(Capability::Labels);
+        if request.spec.is_detached() {
+            capabilities.require(Capability::Labels, "a quota on a detached sandbox")?;
         }
         let place = self.quota.admit(request.spec.get_limits()).await?;
         if has_labels {

@@ -60,12 +60,13 @@ impl Policy {
                 (None, None) => Pattern::Name(host),
             };
         let rules = network.destinations()?.into_iter().map(|rule| (pattern(rule.host), rule.port)).collect();
-        let own = if_addrs::get_if_addrs().map_err(|cause| Error::io("cannot list the host's addresses", cause))?;
-        Ok(Self {
-            is_public: *network == Network::Public,
-            own: own.iter().map(if_addrs::Interface::ip).collect(),
-            rules,
-        })
+        let mut policy = Self { is_public: *network == Network::Public, own: Vec::new(), rules };
+        // Going offline must not be able to fail.
+        if policy.is_public || !policy.rules.is_empty() {
+            let own = if_addrs::get_if_addrs().map_err(|cause| Error::io("cannot list the host's addresses", cause))?;
+            policy.own = own.iter().map(if_addrs::Interface::ip).collect();
+        }
+        Ok(policy)
     }
 
     /// Whether a rule opens an address that is not public, such as the host's own.
@@ -100,11 +101,8 @@ impl Policy {
     }
 
     fn lists_by_name(&self, target: &Target) -> bool {
-        self.on(target.port).any(|pattern| match pattern {
-            Pattern::Name(name) => *name == target.host,
-            Pattern::Below(domain) => target.host.ends_with(domain),
-            Pattern::Block(_) => false,
-        })
+        let covers = |pattern: &Pattern| matches!(pattern, Pattern::Below(domain) if target.host.ends_with(domain));
+        self.lists_exactly(target) || self.on(target.port).any(covers)
     }
 
     pub(crate) fn lists_exactly(&self, target: &Target) -> bool {

@@ -21,13 +21,9 @@ impl Kept {
     async fn run(&self, job: &Job) -> Result<Streamed<LayerItem>> {
         let failed = |cause| Error::io("cannot read the sandbox's files", cause);
         let mut command = self.keepers.command_as_root("layer");
-        let mut child = command
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .kill_on_drop(true)
-            .spawn()
-            .map_err(failed)?;
+        // Its pipes end it. A bwrap that is killed as it starts leaves a child that waits for ever.
+        let mut child =
+            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().map_err(failed)?;
         let (mut stdin, stdout) =
             child.stdin.take().zip(child.stdout.take()).ok_or_else(|| failed(std::io::ErrorKind::BrokenPipe.into()))?;
         // If this fails the job has ended, and its report says why.
