@@ -6,8 +6,8 @@ use sandkit_core::{Error, ErrorKind, Result};
 use sandkit_host::{AGENT, Bind, ROOT_CAPABILITIES, Start, shared_memory};
 use serde_json::{Value, json};
 
-/// The agent sets the sandbox up with these, and drops them before it runs anything.
-const LENT_CAPABILITIES: [&str; 2] = ["SYS_ADMIN", "SETPCAP"];
+/// The agent sets the sandbox up with these, and keeps only the last. No command gets them.
+const LENT_CAPABILITIES: [&str; 3] = ["SYS_ADMIN", "SETPCAP", "SYS_PTRACE"];
 const MAX_OPEN_FILES: u64 = 1 << 20;
 
 /// `agent` is the agent's program on the host.

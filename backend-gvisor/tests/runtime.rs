@@ -109,3 +109,29 @@ async fn bad_settings_are_named() {
         assert!(error.kind() == kind && error.message().contains(named) && error.fix().is_some(), "{error}");
     }
 }
+
+#[tokio::test]
+async fn a_pause_holds_every_thread_of_any_user_and_leaves_no_tracer() {
+    const TICKERS: &str = "
+import os, threading, time
+def tick(name):
+    last, gap = time.time(), 0
+    open(name, 'w')
+    while not os.path.exists('enough'):
+        os.system('true')
+        last, gap = time.time(), max(gap, time.time() - last)
+    os.write(1, b'%d' % (gap >= 2))
+for name in 'abc':
+    threading.Thread(target=tick, args=name).start()
+";
+    let sandbox = open("").await.unwrap().spawn(Spec::image(test_image())).await.unwrap();
+    let user = if sandbox.capabilities().supports(Capability::SeveralUsers) { "nobody" } else { "root" };
+    let tickers = sandbox.start(Command::new("python3").args(["-c", TICKERS]).cwd("/tmp").user(user)).await.unwrap();
+    stdout(&sandbox, "cd /tmp; until [ -e a -a -e b -a -e c ]; do sleep 0.05; done").await;
+    sandbox.pause().await.unwrap();
+    tokio::time::sleep(std::time::Duration::from_millis(2500)).await;
+    sandbox.resume().await.unwrap();
+    stdout(&sandbox, "sleep 1; ! grep -s 'TracerPid:.[1-9]' /proc/*/task/*/status | grep . && touch /tmp/enough").await;
+    assert_eq!(tickers.output().into_output(ByteSize::kib(1)).await.unwrap().stdout_text(), "111");
+    sandbox.teardown().await.unwrap();
+}

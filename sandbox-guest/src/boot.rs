@@ -46,6 +46,8 @@ pub struct Confinement {
     pub allow_escalation: bool,
     /// A limit on processes and threads, for a runtime whose own kernel hides them from the host's cgroups.
     pub process_limit: Option<u32>,
+    /// Whether the agent keeps `CAP_SYS_PTRACE` and stops the workload with that, since SIGSTOP would harm it.
+    pub stops_by_tracing: bool,
     /// A seccomp program, as `(code, jt, jf, k)` instructions.
     pub seccomp: Vec<(u16, u8, u8, u32)>,
 }

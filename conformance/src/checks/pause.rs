@@ -11,6 +11,7 @@ checks! {
     calls_are_refused_by_name [Pause],
     edits_survive_every_round [Pause],
     a_call_in_flight_waits [Pause, Processes, Stdin],
+    a_busy_family_comes_to_no_harm [Pause, NativePrograms],
     what_the_workload_stopped_stays_so [Pause, NativePrograms],
     another_client_sees_it_and_resumes [Pause, Detach, Labels],
     a_paused_one_can_be_saved [Pause, FilesSnapshot],
@@ -65,6 +66,23 @@ async fn a_call_in_flight_waits(cx: Context) -> Checked {
     sandbox.resume().await?;
     run(&sandbox, "touch go").await?;
     equal(succeeded(cx.soon("the command to end", events.into_output(ByteSize::kib(1))).await??)?, "done\n")
+}
+
+/// Its members fork, exec, leave their group and reap, so that each pause finds some in the midst of that.
+async fn a_busy_family_comes_to_no_harm(cx: Context) -> Checked {
+    const FAMILY: &str = "for member in 1 2 3; do \
+            (touch up; until [ -e enough ]; do setsid true && sh -c 'true | env true' || exit; done; echo well) & \
+        done; wait";
+    let sandbox = cx.sandbox().await?;
+    let (_, events) = sandbox.stream(Command::shell(FAMILY)).await?;
+    cx.until("the family to start", || holds(&sandbox, "test -e up")).await?;
+    for _ in 0..cx.fewer(20, 2) {
+        sandbox.pause().await?;
+        sandbox.resume().await?;
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+    sandbox.files().write("enough", "").await?;
+    equal(succeeded(cx.soon("its end", events.into_output(ByteSize::kib(1))).await??)?, "well\n".repeat(3))
 }
 
 async fn what_the_workload_stopped_stays_so(cx: Context) -> Checked {

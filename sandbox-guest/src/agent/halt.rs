@@ -10,11 +10,12 @@ use std::time::Duration;
 use tokio::sync::Notify;
 
 use super::process::Processes;
-use crate::os::descendants::Stopped;
+use crate::os::Stopped;
 use crate::wire::{Failure, FailureKind};
 
 /// A process can arrange for a signal to wake it.
 const STOP_AGAIN_AFTER: Duration = Duration::from_millis(500);
+const RELEASE_AGAIN_AFTER: Duration = Duration::from_millis(5);
 
 pub(super) struct Halt {
     processes: Rc<Processes>,
@@ -28,17 +29,19 @@ pub(super) struct Halt {
 pub(super) struct Hold<'a>(&'a Halt);
 
 impl Halt {
-    pub(super) fn start(processes: Rc<Processes>) -> Rc<Self> {
-        let (stopped, paused, holds) = Default::default();
+    pub(super) fn start(processes: Rc<Processes>, by_tracing: bool) -> Rc<Self> {
+        let (stopped, (paused, holds)) = (Stopped::new(by_tracing).into(), Default::default());
         let halt = Rc::new(Self { processes, stopped, paused, holds, changed: Notify::new() });
         let warden = Rc::clone(&halt);
         tokio::task::spawn_local(async move {
             loop {
-                while !warden.paused.get() {
-                    warden.changed.notified().await;
+                match warden.look_again_after() {
+                    Some(delay) if tokio::time::timeout(delay, warden.changed.notified()).await.is_err() => {
+                        warden.settle()
+                    }
+                    Some(_) => {}
+                    None => warden.changed.notified().await,
                 }
-                tokio::time::sleep(STOP_AGAIN_AFTER).await;
-                warden.settle();
             }
         });
         halt
@@ -52,6 +55,7 @@ impl Halt {
     pub(super) fn resume(&self) {
         self.paused.set(false);
         self.settle();
+        self.changed.notify_waiters();
     }
 
     pub(super) async fn hold(&self) -> Hold<'_> {
@@ -70,6 +74,11 @@ impl Halt {
         while self.holds.get() > 0 {
             self.changed.notified().await;
         }
+    }
+
+    fn look_again_after(&self) -> Option<Duration> {
+        let is_releasing = self.holds.get() == 0 && !self.stopped.borrow().is_empty();
+        if self.paused.get() { Some(STOP_AGAIN_AFTER) } else { is_releasing.then_some(RELEASE_AGAIN_AFTER) }
     }
 
     fn settle(&self) {

@@ -85,6 +85,8 @@ impl Agent {
         restored: Result<(), Failure>,
     ) -> io::Result<Rc<Self>> {
         let (oom, pens) = (OomWatch::new(oom_counter), Pens::if_needed()?);
+        let stops_by_tracing = boot.confinement.as_ref().is_some_and(|confinement| confinement.stops_by_tracing);
+        let retained = if stops_by_tracing { retained | CapabilitySet::SYS_PTRACE } else { retained };
         confine::apply(boot.confinement.as_ref(), retained).map_err(context("cannot confine the sandbox"))?;
         let limit = boot.confinement.as_ref().and_then(|confinement| confinement.process_limit);
         let (key, processes) = (boot.key, Processes::start(oom, pens, limit)?);
@@ -94,7 +96,7 @@ impl Agent {
         Ok(Rc::new(Self {
             key,
             environment,
-            halt: Halt::start(Rc::clone(&processes)),
+            halt: Halt::start(Rc::clone(&processes), stops_by_tracing),
             gate: Gate::new(),
             processes,
             lease,

@@ -1,8 +1,7 @@
-//! Finds, stops and kills process trees.
+//! Finds and kills process trees.
 
 use std::collections::{HashMap, HashSet};
 use std::fs;
-use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -30,50 +29,6 @@ pub(crate) fn kill(root: Pid, spared: impl Fn(Pid) -> bool) {
     }
     for pid in stopped {
         kill_process(pid, Signal::KILL).ok();
-    }
-}
-
-/// The processes that were stopped, parents first.
-#[derive(Default)]
-pub(crate) struct Stopped(Vec<Pid>);
-
-impl Stopped {
-    /// A process that is stuck in the kernel stops when it comes out, and does nothing until then.
-    const PATIENCE: Duration = Duration::from_millis(500);
-
-    /// Stops the descendants of `roots` that are none of them, a generation at a time. So none forks unseen, and no
-    /// shell sees its job stop. One that the workload has stopped is left to the workload.
-    pub(crate) fn stop_below(&mut self, roots: Vec<Pid>) {
-        let (mut known, mut seen): (HashSet<_>, HashSet<_>) =
-            (self.0.iter().copied().collect(), roots.iter().copied().collect());
-        let mut parents = roots.clone();
-        loop {
-            // The roots are looked at each time, since they adopt the children of one that exits meanwhile.
-            let family = Family::read();
-            let children = parents.iter().chain(&roots).flat_map(|parent| family.children(*parent));
-            let children: Vec<_> = children.filter(|child| seen.insert(*child)).collect();
-            if children.is_empty() {
-                return;
-            }
-            let mut running: Vec<_> =
-                children.iter().copied().filter(|pid| !matches!(state(*pid), Some('T' | 't'))).collect();
-            for pid in &running {
-                kill_process(*pid, Signal::STOP).ok();
-                self.0.extend(known.insert(*pid).then_some(*pid));
-            }
-            let start = Instant::now();
-            while !running.is_empty() && start.elapsed() < Self::PATIENCE {
-                std::thread::sleep(Duration::from_micros(200));
-                running.retain(|pid| !matches!(state(*pid), None | Some('T' | 't' | 'Z' | 'X')));
-            }
-            parents = children;
-        }
-    }
-
-    pub(crate) fn release(&mut self) {
-        while let Some(pid) = self.0.pop() {
-            kill_process(pid, Signal::CONT).ok();
-        }
     }
 }
 
@@ -105,11 +60,11 @@ pub(crate) fn status_fields(pid: Pid) -> String {
     String::from_utf8_lossy(stat.rsplit(|byte| *byte == b')').next().unwrap_or_default()).into_owned()
 }
 
-fn state(pid: Pid) -> Option<char> {
+pub(super) fn state(pid: Pid) -> Option<char> {
     status_fields(pid).trim_start().chars().next()
 }
 
-enum Family {
+pub(super) enum Family {
     /// The kernel lists each thread's children.
     Listed,
     /// It does not, so every process was asked for its parent.
@@ -117,7 +72,7 @@ enum Family {
 }
 
 impl Family {
-    fn read() -> Self {
+    pub(super) fn read() -> Self {
         if fs::exists("/proc/thread-self/children").unwrap_or(false) { Self::Listed } else { Self::scan() }
     }
 
@@ -131,7 +86,7 @@ impl Family {
         Self::Scanned(children)
     }
 
-    fn children(&self, parent: Pid) -> Vec<Pid> {
+    pub(super) fn children(&self, parent: Pid) -> Vec<Pid> {
         match self {
             Self::Scanned(children) => children.get(&parent).cloned().unwrap_or_default(),
             Self::Listed => numbered(&format!("/proc/{parent}/task"))

@@ -5,6 +5,8 @@ pub(crate) mod descendants;
 pub(crate) mod parcel;
 pub(crate) mod removal;
 pub(crate) mod sparse;
+mod stopped;
+mod tracer;
 
 use std::fs::File;
 use std::io;
@@ -13,6 +15,7 @@ use std::os::unix::fs::FileExt;
 
 pub(crate) use deadline::Deadline;
 use rustix::process::Pid;
+pub(crate) use stopped::Stopped;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::net::unix::pipe;

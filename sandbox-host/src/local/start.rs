@@ -154,6 +154,7 @@ impl<'a> Start<'a> {
                 .bits(),
             allow_escalation: self.info.privilege_escalation,
             process_limit: self.info.limits.pids.filter(|_| own_kernel),
+            stops_by_tracing: own_kernel,
             seccomp,
         })
     }
