@@ -4,12 +4,14 @@
 
 #![allow(clippy::unwrap_used, reason = "a benchmark that fails should stop")]
 
+mod common;
+
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 use std::time::Duration;
 
+use common::Comparisons;
 use sandkit::{Command, Ready, Spec};
-use sandkit_bench::Comparisons;
 
 const PYTHON: &str = "/usr/bin/python3";
 

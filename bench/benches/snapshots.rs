@@ -1,14 +1,17 @@
 //! A files snapshot on an image of ten times the bytes and files, beside the same on the image itself.
+//! Also a start from saved memory, beside a fresh one.
 //!
 //! `SANDKIT_TEST_IMAGE` names a tar of a root file system. This needs 50 times its size in free disk.
 
 #![allow(clippy::unwrap_used, reason = "a benchmark that fails should stop")]
 
-use std::path::Path;
-use std::time::Duration;
+mod common;
 
-use sandkit::{Backend, Command, Sandbox, SnapshotKind, Spec};
-use sandkit_bench::{Comparisons, timed};
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use common::Comparisons;
+use sandkit::{Backend, Capability, Command, Sandbox, SnapshotKind, Spec};
 use tokio::runtime::Runtime;
 
 /// 1,000 small files, 10 MB in one, an edit of the image's and a deletion.
@@ -30,9 +33,20 @@ async fn changed(backend: &Backend, image: &Path) -> Sandbox {
 }
 
 fn time_snapshot(runtime: &Runtime, backend: &Backend, sandbox: &Sandbox) -> Duration {
-    let mut snapshot = None;
-    let taken = timed(|| snapshot = Some(runtime.block_on(sandbox.snapshot(SnapshotKind::Files)).unwrap()));
-    runtime.block_on(backend.delete_snapshot(&snapshot.unwrap().id)).unwrap();
+    let start = Instant::now();
+    let snapshot = runtime.block_on(sandbox.snapshot(SnapshotKind::Files)).unwrap();
+    let taken = start.elapsed();
+    runtime.block_on(backend.delete_snapshot(&snapshot.id)).unwrap();
+    taken
+}
+
+/// From asking for a sandbox to the result of its first command.
+async fn time_start(backend: &Backend, spec: Spec) -> Duration {
+    let start = Instant::now();
+    let sandbox = backend.spawn(spec).await.unwrap();
+    assert!(sandbox.exec(Command::new("/bin/true")).await.unwrap().success());
+    let taken = start.elapsed();
+    sandbox.teardown().await.unwrap();
     taken
 }
 
@@ -49,6 +63,12 @@ fn main() {
         let [large, small] = [&tenfold, &image].map(|image| runtime.block_on(changed(&backend, image)));
         let time = |sandbox| time_snapshot(&runtime, &backend, sandbox);
         comparisons.compare(&format!("tenfold_{name}"), || time(&large), || time(&small));
+        if backend.capabilities().supports(Capability::MemorySnapshot) {
+            let saved = runtime.block_on(small.snapshot(SnapshotKind::Memory)).unwrap().id;
+            let start = |spec| runtime.block_on(time_start(&backend, spec));
+            let (restore, fresh) = (Spec::snapshot(saved), Spec::image(image.to_str().unwrap()));
+            comparisons.compare(&format!("restore_{name}"), || start(restore.clone()), || start(fresh.clone()));
+        }
         [large, small].iter().for_each(|sandbox| runtime.block_on(sandbox.teardown()).unwrap());
     }
     shell(folder.path(), UNLOAD, &tenfold);

@@ -1,110 +1,193 @@
-//! Measures a sandkit call beside its baseline, in one run.
+//! Measures how long an agent waits on a backend: whole tasks, single calls, and many sandboxes at once.
+//!
+//! ```no_run
+//! # async fn example(backend: sandkit_core::Backend) -> sandkit_core::Result<()> {
+//! use sandkit_bench::{Bench, Suite};
+//! let bench = Bench::new(Suite::Tasks, sandkit_core::Spec::image("python:3.12"));
+//! println!("{}", bench.run(&[backend]).await?.table());
+//! # Ok(())
+//! # }
+//! ```
 
-use std::time::{Duration, Instant};
+mod calls;
+mod report;
+mod scale;
+mod tasks;
+mod workload;
 
-use criterion::Criterion;
-use sandkit::{Backend, Command, Sandbox, Spec};
+use std::fmt;
+use std::io::Read;
+use std::num::NonZero;
+use std::path::Path;
+use std::str::FromStr;
+use std::sync::Arc;
 
-/// How long the two sides of one comparison take turns for.
-const INTERLEAVED_FOR: Duration = Duration::from_secs(10);
-/// A turn is more than one call, so that neither side mostly pays for the work that the other leaves behind.
-const TURN: Duration = Duration::from_millis(100);
-const LEAST_ROUNDS: usize = 30;
+use report::Measured;
+pub use report::Report;
+use sandkit_core::{Backend, Error, ErrorKind, Result, Spec};
+use serde::{Deserialize, Serialize};
+pub use tasks::Task;
 
-/// How long `work` takes. Its result is dropped afterwards.
-pub fn timed<T>(work: impl FnOnce() -> T) -> Duration {
-    let start = Instant::now();
-    let _result = work();
-    start.elapsed()
+/// What is measured.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Suite {
+    /// Real work with a checked result, by phase, cold and warm.
+    Tasks,
+    /// Single calls, each beside the same done without sandkit.
+    Calls,
+    /// Many sandboxes at once, and ten times the files or output.
+    Scale,
 }
 
-/// The program that an exec runs.
-pub const TRUE: &str = "/usr/bin/true";
-
-/// Runs it, and panics unless it succeeds.
-pub async fn exec_true(sandbox: &Sandbox) {
-    assert!(sandbox.exec(Command::new(TRUE)).await.expect("the call to work").success());
+impl fmt::Display for Suite {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Tasks => "tasks",
+            Self::Calls => "calls",
+            Self::Scale => "scale",
+        })
+    }
 }
 
-/// From asking for a sandbox to the result of its first command. The teardown is not counted.
-pub async fn time_to_first_result(backend: &Backend, spec: &Spec) -> Duration {
-    let start = Instant::now();
-    let sandbox = backend.spawn(spec.clone()).await.expect("the spawn to work");
-    exec_true(&sandbox).await;
-    let taken = start.elapsed();
-    sandbox.teardown().await.expect("the teardown to work");
-    taken
+impl FromStr for Suite {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let named = [Self::Tasks, Self::Calls, Self::Scale].into_iter().find(|suite| suite.to_string() == text);
+        named.ok_or_else(|| invalid("the suites are tasks, calls and scale"))
+    }
 }
 
-/// Runs comparisons under criterion, and prints their ratios at the end.
-pub struct Comparisons {
-    criterion: Criterion,
-    lines: Vec<String>,
+/// A benchmark's settings.
+#[derive(Clone)]
+pub struct Bench {
+    suite: Suite,
+    spec: Spec,
+    runs: Option<NonZero<usize>>,
+    tasks: Vec<Task>,
+    calls: Vec<String>,
+    counts: Vec<NonZero<usize>>,
+    progress: Arc<dyn Fn(&str) + Send + Sync>,
 }
 
-impl Comparisons {
-    /// Takes criterion's usual arguments.
-    pub fn from_args() -> Self {
-        let criterion = Criterion::default()
-            .sample_size(20)
-            .warm_up_time(Duration::from_millis(500))
-            .measurement_time(Duration::from_secs(2));
-        Self { criterion: criterion.configure_from_args(), lines: Vec::new() }
+impl Bench {
+    /// Runs `suite` in sandboxes of `spec`.
+    pub fn new(suite: Suite, spec: Spec) -> Self {
+        let (runs, tasks, calls, counts) = Default::default();
+        Self { suite, spec, runs, tasks, calls, counts, progress: Arc::new(|_| ()) }
     }
 
-    /// Each side does its work once and returns the time of the part that counts.
+    /// How often each thing is measured: 5 times for a task, at least 3 for a call, and 3 for a count.
+    #[must_use]
+    pub fn runs(mut self, runs: NonZero<usize>) -> Self {
+        self.runs = Some(runs);
+        self
+    }
+
+    /// Adds a task to [`Suite::Tasks`], which without any has all that are built in.
+    #[must_use]
+    pub fn task(mut self, task: Task) -> Self {
+        self.tasks.push(task);
+        self
+    }
+
+    /// Adds a call to [`Suite::Calls`], which without any has them all.
+    #[must_use]
+    pub fn call(mut self, name: impl Into<String>) -> Self {
+        self.calls.push(name.into());
+        self
+    }
+
+    /// Adds a number of sandboxes to [`Suite::Scale`], which without any has 1, 10 and 100.
+    #[must_use]
+    pub fn count(mut self, sandboxes: NonZero<usize>) -> Self {
+        self.counts.push(sandboxes);
+        self
+    }
+
+    /// Has `listener` told what is being measured. It must not block.
+    #[must_use]
+    pub fn on_progress(mut self, listener: impl Fn(&str) + Send + Sync + 'static) -> Self {
+        self.progress = Arc::new(listener);
+        self
+    }
+
+    /// Measures each backend in turn. A run that fails is in the report, and is no error.
     ///
-    /// Criterion measures them one after the other. The ratio comes from a further pass in which
-    /// they take turns, so that a change in the machine's load falls on both.
-    pub fn compare(&mut self, name: &str, mut ours: impl FnMut() -> Duration, mut baseline: impl FnMut() -> Duration) {
-        let (mut group, mut chosen) = (self.criterion.benchmark_group(name), false);
-        for (side, once) in [("sandkit", &mut ours as &mut dyn FnMut() -> Duration), ("baseline", &mut baseline)] {
-            group.bench_function(side, |bencher| {
-                chosen = true;
-                bencher.iter_custom(|rounds| (0..rounds).map(|_| once()).sum());
-            });
+    /// The baselines block their thread, so run nothing else on this runtime.
+    pub async fn run(&self, backends: &[Backend]) -> Result<Report> {
+        self.validate(backends)?;
+        let mut report = Report::new(self.suite);
+        for backend in backends {
+            self.tell(backend, "getting the image ready");
+            // Untimed, so that no run pays for a pull. A backend that cannot start the spec is an error.
+            let first = backend.spawn(self.spec.clone()).await?;
+            let mut measured = Measured::new(backend, &first.info().await?);
+            first.teardown().await?;
+            match self.suite {
+                Suite::Tasks => tasks::measure(self, backend, &mut measured).await?,
+                Suite::Calls => calls::measure(self, backend, &mut measured).await?,
+                Suite::Scale => scale::measure(self, backend, &mut measured).await?,
+            }
+            report.add(measured);
         }
-        group.finish();
-        if !chosen {
-            return;
-        }
-        let (start, mut our_times, mut baseline_times) = (Instant::now(), Vec::new(), Vec::new());
-        while baseline_times.len().min(our_times.len()) < LEAST_ROUNDS || start.elapsed() < INTERLEAVED_FOR {
-            take_turn(&mut ours, &mut our_times);
-            take_turn(&mut baseline, &mut baseline_times);
-        }
-        let (rounds, ours, baseline) =
-            (our_times.len().min(baseline_times.len()), median(our_times), median(baseline_times));
-        let (cost, speed) = (ours.div_duration_f64(baseline), baseline.div_duration_f64(ours));
-        self.lines.push(format!("{name:20} {ours:>10.1?} {baseline:>10.1?} {cost:>10.3} {speed:>10.2} {rounds:>7}"));
+        Ok(report)
     }
 
-    /// Prints the medians and their ratios.
-    pub fn finish(self) {
-        self.criterion.final_summary();
-        println!(
-            "{:20} {:>10} {:>10} {:>10} {:>10} {:>7}",
-            "medians", "sandkit", "baseline", "ours/base", "base/ours", "rounds"
-        );
-        println!("{}", self.lines.join("\n"));
+    fn validate(&self, backends: &[Backend]) -> Result<()> {
+        let chosen = [
+            ("task", Suite::Tasks, self.tasks.len()),
+            ("call", Suite::Calls, self.calls.len()),
+            ("count", Suite::Scale, self.counts.len()),
+        ];
+        if let Some((option, suite, _)) = chosen.into_iter().find(|(_, suite, set)| *set > 0 && *suite != self.suite) {
+            return Err(invalid(format!("`{option}` belongs to the suite `{suite}`, and this is `{}`", self.suite)));
+        }
+        if backends.is_empty() || self.spec.is_detached() {
+            return Err(invalid("a benchmark needs a backend, and a spec that is not `detached`"));
+        }
+        calls::validate(&self.calls).and_then(|()| tasks::validate(&self.tasks))
+    }
+
+    fn runs_or(&self, usual: usize) -> usize {
+        self.runs.map_or(usual, NonZero::get)
+    }
+
+    fn tell(&self, backend: &Backend, what: impl fmt::Display) {
+        (self.progress)(&format!("{}: {what}", backend.name()));
     }
 }
 
-impl std::fmt::Debug for Comparisons {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_list().entries(&self.lines).finish()
+impl fmt::Debug for Bench {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Bench").field("suite", &self.suite).field("spec", &self.spec).finish_non_exhaustive()
     }
 }
 
-fn take_turn(once: &mut impl FnMut() -> Duration, times: &mut Vec<Duration>) {
-    let start = Instant::now();
-    times.push(once());
-    while start.elapsed() < TURN {
-        times.push(once());
-    }
+fn invalid(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidInput, message)
 }
 
-fn median(mut times: Vec<Duration>) -> Duration {
-    times.sort_unstable();
-    times[times.len() / 2]
+/// A result that is not the expected one.
+fn wrong(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Other, message)
+}
+
+fn in_scratch(cause: std::io::Error) -> Error {
+    Error::io("cannot use a temporary folder", cause)
+}
+
+/// A file that a user names, without the byte order mark that Windows tools add.
+fn read_text(file: &Path, most: u64) -> Result<String> {
+    let mut bytes = Vec::new();
+    let read = std::fs::File::open(file).and_then(|opened| opened.take(most + 1).read_to_end(&mut bytes));
+    let length = read.map_err(|cause| Error::io(format_args!("cannot read {}", file.display()), cause))?;
+    let refusal = |why: &str| invalid(format!("{}: {why}", file.display()));
+    if length as u64 > most {
+        return Err(refusal(&format!("it has more than {} MiB", most >> 20)));
+    }
+    let text = str::from_utf8(&bytes).map_err(|_| refusal("it is not UTF-8 text: save it as that"))?;
+    Ok(text.trim_start_matches('\u{feff}').into())
 }

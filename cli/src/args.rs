@@ -94,6 +94,8 @@ pub(crate) enum Action {
     Doctor(Format),
     /// Check a backend against the contract
     Conformance(ConformanceArgs),
+    /// Measure how long tasks and calls take on the backends in --backend A,B,…
+    Bench(crate::bench::BenchArgs),
     /// Print a completion script
     Completions {
         /// The shell that will load it

@@ -1,6 +1,7 @@
 //! The `sandkit` program: parses arguments, calls the library and prints.
 
 mod args;
+mod bench;
 mod config;
 mod conformance;
 mod copy;
@@ -82,6 +83,7 @@ async fn perform(Cli { backend, action }: Cli) -> Result<u8> {
         Action::Serve(args) => serve::serve(&backend, args).await,
         Action::Doctor(format) => doctor::doctor(&backend, &format).await,
         Action::Conformance(args) => conformance::conformance(&backend, args).await,
+        Action::Bench(args) => signals::unless_interrupted(bench::bench(&backend, args)).await,
         Action::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "sandkit", &mut script);

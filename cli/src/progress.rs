@@ -25,6 +25,11 @@ pub(crate) fn listener() -> impl Fn(&Progress) + Send + Sync {
     }
 }
 
+/// A line that on a terminal the next one replaces.
+pub(crate) fn status(line: &str) {
+    if stderr().is_terminal() { drop(write!(stderr(), "\x1b[K{line}\r")) } else { print::note(line) }
+}
+
 pub(crate) fn clear() {
     if stderr().is_terminal() {
         write!(stderr(), "\x1b[K").ok();

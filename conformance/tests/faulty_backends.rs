@@ -216,6 +216,7 @@ async fn each_fault_fails_its_check_and_the_bare_wrapper_does_not() {
         (Fault::MountsWritable, "mounts::a_read_only_mount_cannot_be_changed"),
         (Fault::DropsTheTail, "output::a_slow_reader_gets_the_end"),
         (Fault::IgnoresPause, "pause::processes_stand_still"),
+        (Fault::SkipsTeardown, "pool::a_shutdown"),
         (Fault::DialsAnotherPort, "ports::bytes_cross_both_ways"),
         (Fault::IgnoresKill, "processes::kill_ends_the_whole_tree"),
         (Fault::ListsNoSandbox, "quotas::sandboxes_of_other_clients_count"),

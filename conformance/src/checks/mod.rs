@@ -34,6 +34,7 @@ mod memory_snapshots;
 mod mounts;
 mod output;
 mod pause;
+mod pool;
 mod ports;
 mod processes;
 mod quotas;
@@ -71,6 +72,7 @@ pub(crate) fn all() -> Vec<Check> {
         mounts::checks,
         output::checks,
         pause::checks,
+        pool::checks,
         ports::checks,
         processes::checks,
         quotas::checks,

@@ -1,0 +1,131 @@
+//! The runs of one thing.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::Duration;
+
+use sandkit_core::{Error, Result};
+use serde::{Deserialize, Serialize};
+
+/// A part of a task's time.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Phase {
+    Queue,
+    Start,
+    Upload,
+    Install,
+    Run,
+    HealthCheck,
+    Download,
+    Teardown,
+}
+
+pub(super) const PHASES: [(Phase, &str); 8] = [
+    (Phase::Queue, "queue"),
+    (Phase::Start, "start"),
+    (Phase::Upload, "upload"),
+    (Phase::Install, "install"),
+    (Phase::Run, "run"),
+    (Phase::HealthCheck, "health_check"),
+    (Phase::Download, "download"),
+    (Phase::Teardown, "teardown"),
+];
+
+pub(crate) type Phases = BTreeMap<Phase, Duration>;
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Series {
+    pub(super) name: String,
+    /// `cold` or `warm`, `sandkit` or `baseline`, or a size.
+    pub(super) case: String,
+    /// Of the runs that gave the right result, in order.
+    pub(super) times_ms: Vec<f64>,
+    /// For each phase, its time in each of those runs.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub(super) phases_ms: BTreeMap<Phase, Vec<f64>>,
+    pub(crate) figures: BTreeMap<String, f64>,
+    pub(super) failures: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) skipped: Option<String>,
+}
+
+fn millis(time: Duration) -> f64 {
+    time.as_nanos() as f64 / 1e6
+}
+
+/// The least value that `percent` of them do not pass.
+fn percentile(values: &[f64], percent: usize) -> Option<f64> {
+    let mut sorted = values.to_vec();
+    sorted.sort_unstable_by(f64::total_cmp);
+    sorted.get((values.len() * percent).div_ceil(100).saturating_sub(1)).copied()
+}
+
+pub(crate) fn median(values: &[f64]) -> Option<f64> {
+    percentile(values, 50)
+}
+
+impl Series {
+    pub(crate) fn new(name: &str, case: impl fmt::Display) -> Self {
+        Self { name: name.into(), case: case.to_string(), ..Self::default() }
+    }
+
+    pub(crate) fn record(&mut self, run: Result<Duration>) {
+        match run {
+            Ok(time) => self.times_ms.push(millis(time)),
+            Err(error) => self.fail(error),
+        }
+    }
+
+    pub(crate) fn record_phases(&mut self, run: Result<Phases>) {
+        for (phase, time) in run.iter().flatten() {
+            self.phases_ms.entry(*phase).or_default().push(millis(*time));
+        }
+        self.record(run.map(|phases| phases.values().sum()));
+    }
+
+    pub(crate) fn fail(&mut self, error: Error) {
+        self.failures.push(error.to_string());
+    }
+
+    pub(crate) fn runs(&self) -> usize {
+        self.times_ms.len()
+    }
+
+    pub(crate) fn has_failed(&self) -> bool {
+        !self.failures.is_empty()
+    }
+
+    pub(crate) fn median(&self) -> Option<f64> {
+        self.percentile(50)
+    }
+
+    pub(super) fn percentile(&self, percent: usize) -> Option<f64> {
+        percentile(&self.times_ms, percent)
+    }
+
+    /// The phase's time in the median run, so that the phases add up to the median.
+    pub(super) fn phase(&self, phase: Phase) -> Option<f64> {
+        let middle = self.median()?;
+        self.phases_ms.get(&phase)?.get(self.times_ms.iter().position(|time| *time == middle)?).copied()
+    }
+
+    /// This one's median over the other's, if neither failed.
+    pub(crate) fn over(&self, other: &Self) -> Option<f64> {
+        Some(self.median()? / other.median()?)
+            .filter(|ratio| ratio.is_finite() && !self.has_failed() && !other.has_failed())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn percentiles_are_by_nearest_rank() {
+        let hundred: Vec<_> = (1..=100).rev().map(f64::from).collect();
+        assert_eq!([0, 50, 99, 100].map(|percent| percentile(&hundred, percent)), [1.0, 50.0, 99.0, 100.0].map(Some));
+        assert_eq!((median(&[9.0, 1.0, 3.0]), median(&[])), (Some(3.0), None));
+    }
+}

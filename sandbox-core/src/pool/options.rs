@@ -1,0 +1,85 @@
+//! What a pool holds.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+
+use crate::{Command, Error, Result, Sandbox, Spec};
+
+const MAX_SIZE: usize = 4096;
+const DEFAULT_CHECK_EVERY: Duration = Duration::from_secs(30);
+const DEFAULT_IDLE: Duration = Duration::from_secs(600);
+const LONGEST_WAIT: Duration = Duration::from_secs(366 * 24 * 3600);
+
+type Preparation = dyn Fn(Sandbox) -> BoxFuture<'static, Result<()>> + Send + Sync;
+
+/// Options for [`Backend::pool`](crate::Backend::pool).
+#[derive(Clone)]
+pub struct PoolOptions {
+    pub(super) spec: Spec,
+    pub(super) size: usize,
+    pub(super) preparation: Option<Arc<Preparation>>,
+    pub(super) check: Option<Command>,
+    pub(super) check_every: Duration,
+    pub(super) idle: Duration,
+}
+
+impl PoolOptions {
+    /// Keeps `size` sandboxes of `spec` ready. With [`Spec::snapshot`], they start from a prepared state.
+    pub fn new(spec: Spec, size: usize) -> Self {
+        Self { spec, size, preparation: None, check: None, check_every: DEFAULT_CHECK_EVERY, idle: DEFAULT_IDLE }
+    }
+
+    /// Runs on each sandbox before it counts as ready. One on which it fails is torn down.
+    #[must_use]
+    pub fn prepare<F>(mut self, preparation: impl Fn(Sandbox) -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<()>> + Send + 'static,
+    {
+        self.preparation = Some(Arc::new(move |sandbox| preparation(sandbox).boxed()));
+        self
+    }
+
+    /// A command that must succeed in a waiting sandbox, or that is replaced. Without one, it must only answer.
+    #[must_use]
+    pub fn check(mut self, command: Command) -> Self {
+        self.check = Some(command);
+        self
+    }
+
+    /// How often a waiting sandbox is checked: every 30 s unless set, and thrice in a lifetime at least.
+    #[must_use]
+    pub fn check_every(mut self, interval: Duration) -> Self {
+        self.check_every = interval;
+        self
+    }
+
+    /// Tears down a sandbox that has waited this long: 10 minutes unless set. The next take fills the pool again.
+    #[must_use]
+    pub fn idle(mut self, most: Duration) -> Self {
+        self.idle = most.min(LONGEST_WAIT);
+        self
+    }
+
+    pub(super) fn validate(&self) -> Result<()> {
+        if !(1..=MAX_SIZE).contains(&self.size) {
+            return Err(Error::invalid(format!("a pool's size must be from 1 to {MAX_SIZE}")));
+        }
+        if self.check_every.is_zero() || self.idle.is_zero() {
+            return Err(Error::invalid("a pool's `check_every` and `idle` must be more than zero"));
+        }
+        if self.spec.is_detached() {
+            return Err(Error::invalid("a pool's sandboxes cannot be `detached`: those that wait would outlive it"));
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for PoolOptions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PoolOptions").field("spec", &self.spec).field("size", &self.size).finish_non_exhaustive()
+    }
+}
