@@ -41,9 +41,7 @@ use tokio::task::spawn_local;
 use crate::boot::Boot;
 use crate::layer::Disk;
 use crate::os::context;
-use crate::wire::{
-    Connection, Failure, FailureKind, Incoming, Key, MAX_DATA, Message, ProcessCall, Receiver, Request, Sender, splice,
-};
+use crate::wire::{Connection, Failure, FailureKind, Incoming, Key, Message, ProcessCall, Receiver, Request, Sender};
 
 /// The last message of a reply.
 type Reply = Result<Message, Failure>;
@@ -133,7 +131,9 @@ impl Agent {
     async fn answer(self: Rc<Self>, client: Client, Incoming { request, sender, mut receiver }: Incoming) {
         let reply = match request {
             // What its caller sent before leaving must still reach the workload.
-            Ok(request @ Request::Take(_)) => self.perform(client, request, &sender, &mut receiver).await,
+            Ok(request @ (Request::Take(_) | Request::Tunnel)) => {
+                self.perform(client, request, &sender, &mut receiver).await
+            }
             // When the caller leaves, the work is dropped, which undoes what it had half done.
             Ok(request) => tokio::select! {
                 biased;
@@ -230,12 +230,12 @@ impl Agent {
 
     /// Serves the client whose connection a keeper carries on this stream.
     async fn serve_through(self: &Rc<Self>, sender: &Sender, receiver: &mut Receiver) {
-        let (near, far) = tokio::io::duplex(MAX_DATA);
-        let (reader, writer) = tokio::io::split(far);
-        let served: Pin<Box<dyn Future<Output = ()>>> = Box::pin(Rc::clone(self).serve(reader, writer));
-        tokio::select! {
-            () = splice(sender, receiver, near) => {}
-            () = served => {}
-        }
+        let client = self.gate.admit();
+        let accept = |incoming| {
+            // Boxed, since an answer may come here again.
+            let answer: Pin<Box<dyn Future<Output = ()>>> = Box::pin(Rc::clone(self).answer(client, incoming));
+            spawn_local(answer);
+        };
+        Connection::serve_inside(sender, receiver, self.key, accept).await.ok();
     }
 }

@@ -31,6 +31,7 @@ pub(crate) fn block_on_with<T>(
     before_sleep: impl Fn() + Send + Sync + 'static,
     work: impl Future<Output = io::Result<T>>,
 ) -> io::Result<T> {
+    reuse_buffers();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().on_thread_park(before_sleep).build()?;
     tokio::task::LocalSet::new().block_on(&runtime, work)
 }
@@ -126,5 +127,15 @@ pub(crate) fn context<E: Into<io::Error>>(action: impl std::fmt::Display) -> imp
     move |cause| {
         let cause = cause.into();
         io::Error::new(cause.kind(), format!("{action}: {cause}"))
+    }
+}
+
+/// Has the allocator keep freed buffers. It would else give each frame's back to the kernel, and fault the next one in.
+fn reuse_buffers() {
+    // SAFETY: it takes only numbers.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 4 << 20);
     }
 }

@@ -1,18 +1,18 @@
 //! Runs one channel: the handshake, then reading, writing and checking for life.
 
 use std::collections::{HashMap, HashSet};
-use std::io::IoSlice;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
-use bytes::{Bytes, BytesMut};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use bytes::Bytes;
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::sync::mpsc;
 
 use super::frame::MAX_REQUEST;
+use super::framing::{FrameReader, Outlet, Written};
 use super::stream::Route;
-use super::{Decoder, Fault, Frame, Key, Kind, MAX_DATA, Receiver, Request, Sender, VERSIONS};
+use super::{Decoder, Fault, Frame, Item, Key, Kind, MAX_DATA, Receiver, Request, Sender, VERSIONS};
 
 const PING_EVERY: Duration = Duration::from_secs(5);
 const MISSED_PINGS: u32 = 6;
@@ -66,7 +66,7 @@ impl Connection {
     /// `is_excused` is asked before a silence counts as a fault.
     pub async fn dial<R, W, F>(
         reader: R,
-        mut writer: W,
+        writer: W,
         key: Key,
         is_excused: impl Fn() -> F,
     ) -> Result<(Self, impl Future<Output = ()>), Fault>
@@ -75,8 +75,8 @@ impl Connection {
         W: AsyncWrite + Unpin,
         F: Future<Output = bool>,
     {
-        let mut frames = FrameReader::new(reader, Decoder::for_host(key));
-        write_frames(&mut writer, key, &[hello()]).await?;
+        let (mut frames, mut writer) = (FrameReader::new(reader, Decoder::for_host(key)), Written(writer));
+        writer.put(key, &[hello()]).await?;
         check_hello(&frames.next().await?)?;
         let (shared, outgoing) = Shared::new();
         let (link, backlog) = (Link(Arc::downgrade(&shared)), Arc::clone(&shared.backlog));
@@ -93,14 +93,45 @@ impl Connection {
 
     /// Serves a host as the agent until the channel ends, handing over each stream in the order
     /// opened. Sends nothing to a peer that has not shown the key.
-    pub async fn serve<R, W>(reader: R, mut writer: W, key: Key, accept: impl Fn(Incoming)) -> Result<(), Fault>
+    pub async fn serve<R, W>(reader: R, writer: W, key: Key, accept: impl Fn(Incoming)) -> Result<(), Fault>
     where
         R: AsyncRead + Unpin,
         W: AsyncWrite + Unpin,
     {
+        Self::serve_into(reader, Written(writer), key, accept).await
+    }
+
+    /// The same, for a channel that is one stream of another connection.
+    pub async fn serve_inside(
+        sender: &Sender,
+        receiver: &mut Receiver,
+        key: Key,
+        accept: impl Fn(Incoming),
+    ) -> Result<(), Fault> {
+        let (mut arrivals, reader) = tokio::io::duplex(MAX_DATA);
+        // Its end is the reader's too, once that has had all that came.
+        let inward = async move {
+            while let Ok(Item::Data(data)) = receiver.next().await
+                && arrivals.write_all(&data).await.is_ok()
+            {}
+            drop(arrivals);
+            std::future::pending().await
+        };
+        tokio::select! {
+            served = Self::serve_into(reader, sender, key, accept) => served,
+            never = inward => never,
+        }
+    }
+
+    async fn serve_into(
+        reader: impl AsyncRead + Unpin,
+        mut writer: impl Outlet,
+        key: Key,
+        accept: impl Fn(Incoming),
+    ) -> Result<(), Fault> {
         let mut frames = FrameReader::new(reader, Decoder::for_agent(key));
         let greeting = frames.next().await?;
-        write_frames(&mut writer, key, &[hello()]).await?;
+        writer.put(key, &[hello()]).await?;
         check_hello(&greeting)?;
         let (shared, outgoing) = Shared::new();
         let (link, backlog) = (Link(Arc::downgrade(&shared)), Arc::clone(&shared.backlog));
@@ -276,44 +307,15 @@ fn check_hello(frame: &Frame) -> Result<(), Fault> {
     }
 }
 
-struct FrameReader<R> {
-    reader: R,
-    decoder: Decoder,
-    buffer: BytesMut,
-    /// Grows while reads fill it, so that an idle connection stays small.
-    read_size: usize,
-}
-
-impl<R: AsyncRead + Unpin> FrameReader<R> {
-    fn new(reader: R, decoder: Decoder) -> Self {
-        Self { reader, decoder, buffer: BytesMut::new(), read_size: 4096 }
-    }
-
-    async fn next(&mut self) -> Result<Frame, Fault> {
-        loop {
-            if let Some(frame) = self.decoder.decode(&mut self.buffer)? {
-                return Ok(frame);
-            }
-            if self.buffer.capacity() - self.buffer.len() < 1024 {
-                self.buffer.reserve(self.read_size);
-            }
-            match self.reader.read_buf(&mut self.buffer).await {
-                Ok(0) | Err(_) => return Err(Fault::Disconnected),
-                Ok(length) => self.read_size = (length * 2).clamp(4096, MAX_DATA),
-            }
-        }
-    }
-}
-
 async fn write_queued(
-    mut writer: impl AsyncWrite + Unpin,
+    mut outlet: impl Outlet,
     key: Key,
     mut queue: mpsc::UnboundedReceiver<Frame>,
     backlog: &AtomicUsize,
 ) -> Fault {
     let mut batch = Vec::new();
     while queue.recv_many(&mut batch, 256).await > 0 {
-        if write_frames(&mut writer, key, &batch).await.is_err() {
+        if outlet.put(key, &batch).await.is_err() {
             // The reader will end too, after delivering what the other side sent last.
             tokio::time::sleep(PING_EVERY).await;
             break;
@@ -321,18 +323,4 @@ async fn write_queued(
         backlog.fetch_sub(batch.drain(..).map(|frame| weight(&frame)).sum(), Ordering::Relaxed);
     }
     Fault::Disconnected
-}
-
-async fn write_frames(writer: &mut (impl AsyncWrite + Unpin), key: Key, frames: &[Frame]) -> Result<(), Fault> {
-    let headers: Vec<_> = frames.iter().map(|frame| frame.header(key)).collect();
-    let parts = headers.iter().zip(frames).flat_map(|(header, frame)| [&header[..], &frame.payload]);
-    let mut slices: Vec<_> = parts.filter(|part| !part.is_empty()).map(IoSlice::new).collect();
-    let mut unsent = &mut slices[..];
-    while !unsent.is_empty() {
-        match writer.write_vectored(unsent).await {
-            Ok(0) | Err(_) => return Err(Fault::Disconnected),
-            Ok(length) => IoSlice::advance_slices(&mut unsent, length),
-        }
-    }
-    writer.flush().await.map_err(|_| Fault::Disconnected)
 }

@@ -9,6 +9,8 @@ use super::Fault;
 pub const MAX_DATA: usize = 256 * 1024;
 /// The largest request: a 1 MiB command, at JSON's worst.
 pub(super) const MAX_REQUEST: usize = 8 << 20;
+/// From this size on, a payload is passed along and not copied.
+pub(super) const LARGE: usize = MAX_DATA / 8;
 const HEADER: usize = 25;
 
 /// A sandbox's secret. Every frame carries it, so bytes that a workload manages to put on the
@@ -122,13 +124,16 @@ impl Decoder {
             return Err(Fault::Breach(format!("it sent a frame of {length} bytes, over the limit of {limit}")));
         }
         if let Some(missing) = (HEADER + length).checked_sub(buffer.len()).filter(|missing| *missing > 0) {
-            buffer.reserve(missing);
+            if buffer.capacity() - buffer.len() < missing {
+                // With the next header, which says how much room the next payload needs.
+                buffer.reserve(missing + HEADER);
+            }
             return Ok(None);
         }
         buffer.advance(HEADER);
         let payload = buffer.split_to(length);
         // A small payload that waits in a queue must not pin the whole read buffer.
-        let payload = if length < MAX_DATA / 8 { Bytes::copy_from_slice(&payload) } else { payload.freeze() };
+        let payload = if length < LARGE { Bytes::copy_from_slice(&payload) } else { payload.freeze() };
         Ok(Some(Frame { stream, kind, payload }))
     }
 }

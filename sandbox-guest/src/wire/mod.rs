@@ -6,6 +6,7 @@
 
 mod connection;
 mod frame;
+mod framing;
 mod leg;
 mod message;
 mod raw;
