@@ -8,6 +8,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use tokio::sync::Notify;
+use tokio::time::timeout;
 
 use super::process::Processes;
 use crate::os::Stopped;
@@ -35,12 +36,13 @@ impl Halt {
         let warden = Rc::clone(&halt);
         tokio::task::spawn_local(async move {
             loop {
-                match warden.look_again_after() {
-                    Some(delay) if tokio::time::timeout(delay, warden.changed.notified()).await.is_err() => {
-                        warden.settle()
-                    }
-                    Some(_) => {}
-                    None => warden.changed.notified().await,
+                let Some(delay) = warden.look_again_after() else {
+                    warden.changed.notified().await;
+                    continue;
+                };
+                // A hold that came meanwhile may be waiting for commands to start.
+                if timeout(delay, warden.changed.notified()).await.is_err() && warden.look_again_after().is_some() {
+                    warden.settle();
                 }
             }
         });

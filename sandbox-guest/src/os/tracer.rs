@@ -3,11 +3,11 @@
 //! gVisor hangs up on a process group that has a member stopped by SIGSTOP whenever another member
 //! leaves it or is reaped. A thread that its tracer holds does not count as stopped.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, getpid, kill_process};
 
-use super::descendants::numbered;
+use super::descendants::{numbered, parse_pid};
 
 /// Each traced thread, with its process.
 #[derive(Default)]
@@ -34,13 +34,25 @@ impl Tracer {
 
     /// Lets go of those that are held. The rest are still in the kernel, as in a `vfork`, and need another call.
     pub(super) fn release(&mut self) {
-        self.0.retain(|thread, process| {
-            let Some(signal) = held_at(*thread) else { return interrupt(*process, *thread) };
-            // This discards any SIGSTOP that is still on its way.
-            kill_process(*process, Signal::CONT).ok();
-            let passed_on = if signal == libc::SIGSTOP { 0 } else { signal };
-            !request(libc::PTRACE_DETACH.into(), *thread, passed_on.unsigned_abs() as usize)
-        });
+        let stops: Vec<_> = self.0.drain().map(|(thread, process)| (thread, process, held_at(thread))).collect();
+        let stopped_themselves: HashSet<_> =
+            stops.iter().filter(|(.., stop)| *stop == Some(Stop::Group)).map(|(_, process, _)| *process).collect();
+        for (thread, process, stop) in stops.iter().copied().filter(|(.., stop)| stop.is_some()) {
+            if !stopped_themselves.contains(&process) {
+                // This discards any SIGSTOP that is still on its way.
+                kill_process(process, Signal::CONT).ok();
+            }
+            let passed_on = match stop {
+                Some(Stop::Signal(signal)) if signal != libc::SIGSTOP => signal.unsigned_abs() as usize,
+                _ => 0,
+            };
+            request(libc::PTRACE_DETACH.into(), thread, passed_on);
+        }
+        for (thread, process, _) in stops.into_iter().filter(|(.., stop)| stop.is_none()) {
+            // A thread that execs takes its process's number.
+            let now = [thread, process].into_iter().find(|thread| is_traced(*thread) && interrupt(process, *thread));
+            self.0.extend(now.map(|thread| (thread, process)));
+        }
     }
 
     pub(super) fn is_idle(&self) -> bool {
@@ -58,15 +70,29 @@ fn interrupt(process: Pid, thread: Pid) -> bool {
     unsafe { libc::syscall(libc::SYS_tgkill, process.as_raw_pid(), thread.as_raw_pid(), libc::SIGSTOP) == 0 }
 }
 
-/// The signal that a held thread was about to get.
-fn held_at(thread: Pid) -> Option<libc::c_int> {
+fn is_traced(thread: Pid) -> bool {
+    let status = std::fs::read(format!("/proc/{thread}/status")).unwrap_or_default();
+    let tracer = |line: &str| parse_pid(line.strip_prefix("TracerPid:")?.trim());
+    String::from_utf8_lossy(&status).lines().rev().find_map(tracer) == Some(getpid())
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Stop {
+    /// It was about to get this.
+    Signal(libc::c_int),
+    /// The workload had begun to stop its process.
+    Group,
+}
+
+fn held_at(thread: Pid) -> Option<Stop> {
     // SAFETY: all zeroes is a valid `siginfo_t`.
     let mut info: libc::siginfo_t = unsafe { std::mem::zeroed() };
     // SAFETY: the kernel writes one `siginfo_t`.
     let result = unsafe {
         libc::syscall(libc::SYS_ptrace, i64::from(libc::PTRACE_GETSIGINFO), thread.as_raw_pid(), 0_usize, &raw mut info)
     };
-    (result == 0).then_some(info.si_signo)
+    let is_group = info.si_code >> 8 == libc::PTRACE_EVENT_STOP;
+    (result == 0).then_some(if is_group { Stop::Group } else { Stop::Signal(info.si_signo) })
 }
 
 fn request(what: i64, thread: Pid, number: usize) -> bool {
