@@ -22,8 +22,8 @@ use std::path::Path;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use report::Measured;
 pub use report::Report;
+use report::{Measured, Series};
 use sandkit_core::{Backend, Error, ErrorKind, Result, Spec};
 use serde::{Deserialize, Serialize};
 pub use tasks::Task;
@@ -114,22 +114,29 @@ impl Bench {
         self
     }
 
-    /// Measures each backend in turn. A run that fails is in the report, and is no error.
+    /// Measures each backend in turn. It is an error if one cannot start the spec; any later failure is in the report.
     ///
     /// The baselines block their thread, so run nothing else on this runtime.
     pub async fn run(&self, backends: &[Backend]) -> Result<Report> {
         self.validate(backends)?;
-        let mut report = Report::new(self.suite);
+        let (mut report, mut ready) = (Report::new(self.suite), Vec::new());
         for backend in backends {
+            // So that no run pays for a pull, and a spec that is refused costs no measuring.
             self.tell(backend, "getting the image ready");
-            // Untimed, so that no run pays for a pull. A backend that cannot start the spec is an error.
             let first = backend.spawn(self.spec.clone()).await?;
-            let mut measured = Measured::new(backend, &first.info().await?);
+            ready.push(Measured::new(backend, &first.info().await?));
             first.teardown().await?;
-            match self.suite {
-                Suite::Tasks => tasks::measure(self, backend, &mut measured).await?,
-                Suite::Calls => calls::measure(self, backend, &mut measured).await?,
-                Suite::Scale => scale::measure(self, backend, &mut measured).await?,
+        }
+        for (backend, mut measured) in backends.iter().zip(ready) {
+            let finished = match self.suite {
+                Suite::Tasks => tasks::measure(self, backend, &mut measured).await,
+                Suite::Calls => calls::measure(self, backend, &mut measured).await,
+                Suite::Scale => scale::measure(self, backend, &mut measured).await,
+            };
+            if let Err(error) = finished {
+                let mut rest = Series::new("the rest", "not measured");
+                rest.fail(error);
+                measured.series.push(rest);
             }
             report.add(measured);
         }

@@ -58,6 +58,16 @@ pub(crate) async fn measure(bench: &Bench, backend: &Backend, measured: &mut Mea
     if baseline.is_none() {
         measured.caveats.push("There is no baseline for this backend, so there are no ratios.".into());
     }
+    let compared = compare(bench, &ours, baseline.as_deref(), measured).await;
+    let closed = match baseline {
+        Some(baseline) => baseline.close().await,
+        None => Ok(()),
+    };
+    compared.and(closed).and(ours.close().await)
+}
+
+async fn compare(bench: &Bench, ours: &Ours, baseline: Option<&dyn Side>, measured: &mut Measured) -> Result<()> {
+    let backend = &ours.backend;
     // Only the host has a baseline for `upload`, and elsewhere it would take most of the minute.
     let is_usual = |call| call != Call::Upload || backend.name() == "bubblewrap";
     for (name, call) in CALLS {
@@ -68,8 +78,8 @@ pub(crate) async fn measure(bench: &Bench, backend: &Backend, measured: &mut Mea
         let options = PoolOptions::new(bench.spec.clone(), 1).check(Command::new(TRUE));
         let pool = if call == Call::PooledStart { Some(backend.pool(options).await?) } else { None };
         let tree = workload::tree_of(if call == Call::Upload { UPLOADED_FILES } else { 0 })?;
-        let mut turns = vec![Turns { side: &ours, pool: pool.as_ref(), series: Series::new(name, "sandkit") }];
-        let baseline = baseline.as_deref().filter(|_| is_usual(call));
+        let mut turns = vec![Turns { side: ours, pool: pool.as_ref(), series: Series::new(name, "sandkit") }];
+        let baseline = baseline.filter(|_| is_usual(call));
         turns.extend(baseline.map(|side| Turns { side, pool: None, series: Series::new(name, "baseline") }));
         alternate(&mut turns, call, tree.path(), bench.runs_or(USUAL_RUNS)).await;
         if let [ours, baseline] = &turns[..] {
@@ -80,10 +90,7 @@ pub(crate) async fn measure(bench: &Bench, backend: &Backend, measured: &mut Mea
             pool.shutdown().await?;
         }
     }
-    if let Some(baseline) = baseline {
-        baseline.close().await?;
-    }
-    ours.close().await
+    Ok(())
 }
 
 struct Turns<'a> {

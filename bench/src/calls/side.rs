@@ -29,14 +29,14 @@ pub(super) trait Side: Send + Sync {
         Err(Error::new(ErrorKind::Unsupported, "this baseline has no upload"))
     }
 
-    /// From asking for another sandbox to the result of its first command. Its removal is not counted.
+    /// From asking for another sandbox to the result of its first command.
     async fn time_start(&self) -> Result<Duration>;
 
     async fn close(&self) -> Result<()>;
 }
 
 pub(super) struct Ours {
-    backend: Backend,
+    pub(super) backend: Backend,
     spec: Spec,
     pub(super) sandbox: Sandbox,
 }

@@ -7,6 +7,7 @@ use super::{Measured, Report, Series, number};
 use crate::Suite;
 
 const LABELS: usize = 3;
+const WIDEST: usize = 60;
 const SCALE_FIGURES: [&str; 4] = ["all_started_ms", "starts_per_second", "host_mib_each", "tenfold_cost"];
 
 impl Report {
@@ -51,7 +52,7 @@ impl Report {
     /// For a terminal.
     pub fn table(&self) -> String {
         let rows = self.rows(number);
-        let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+        let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(WIDEST);
         let widths: Vec<_> = (0..rows[0].len()).map(width).collect();
         let aligned = rows.iter().map(|row| {
             let pad = |(column, (cell, width))| {

@@ -8,7 +8,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 
 pub use options::PoolOptions;
-use slot::{Nursery, Slot};
+use slot::{Nursery, Slot, Stage};
 use tokio::sync::watch;
 
 use crate::{Backend, Error, ErrorKind, Result, Sandbox, lock};
@@ -67,7 +67,7 @@ impl Pool {
         let taken = async {
             // All that wait may be dead, but hardly the new ones too.
             for _ in 0..self.0.nursery.options.size + 3 {
-                if let Some(sandbox) = self.next_slot()?.claim().await? {
+                if let Some(sandbox) = self.soonest().await? {
                     return Ok(sandbox);
                 }
             }
@@ -81,16 +81,16 @@ impl Pool {
         lock(&self.0.slots).iter().filter(|slot| slot.is_ready()).count()
     }
 
-    /// Waits until the pool is full, or until a start fails. The pool then keeps trying.
+    /// Fills the pool, and waits until no sandbox is still starting, or until a start fails. The pool then keeps trying.
     pub async fn fill(&self) -> Result<()> {
         let nursery = &self.0.nursery;
         nursery.take_failure();
         let filled = async {
+            self.top_up(&mut lock(&self.0.slots));
             loop {
                 let changed = nursery.changed.notified();
                 self.refuse_if_closed()?;
-                self.top_up(&mut lock(&self.0.slots));
-                if self.ready() == nursery.options.size {
+                if !lock(&self.0.slots).iter().any(|slot| slot.is_alive() && slot.stage() == Stage::Starting) {
                     return Ok(());
                 }
                 changed.await;
@@ -112,6 +112,29 @@ impl Pool {
 
     fn refuse_if_closed(&self) -> Result<()> {
         if *self.0.is_closed.borrow() { Err(shut_down()) } else { Ok(()) }
+    }
+
+    /// Claims the best slot, and turns to another that is ready before it.
+    async fn soonest(&self) -> Result<Option<Sandbox>> {
+        let slot = self.next_slot()?;
+        if slot.is_ready() {
+            return slot.claim().await;
+        }
+        let other = async {
+            loop {
+                let changed = self.0.nursery.changed.notified();
+                if self.ready() > 0 {
+                    return self.next_slot();
+                }
+                changed.await;
+            }
+        };
+        let other = tokio::select! {
+            biased;
+            claimed = slot.claim() => return claimed,
+            other = other => other?,
+        };
+        other.claim().await
     }
 
     fn next_slot(&self) -> Result<Slot> {

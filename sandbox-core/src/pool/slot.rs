@@ -1,6 +1,5 @@
 //! One place in a pool: a task that starts a sandbox, keeps it well, and gives it away once.
 
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -107,9 +106,16 @@ async fn answers(sandbox: &Sandbox) -> Result<()> {
 /// Where a claimed slot sends its sandbox. Dropped, it sends the taker on to the next slot.
 type Taker = oneshot::Sender<Result<Sandbox>>;
 
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Stage {
+    Starting,
+    Ready,
+    Checking,
+}
+
 pub(super) struct Slot {
     claim: oneshot::Sender<Taker>,
-    is_ready: Arc<AtomicBool>,
+    stage: Arc<Mutex<Stage>>,
 }
 
 impl Slot {
@@ -122,10 +128,11 @@ impl Slot {
     }
 
     fn tending(sandbox: Option<Sandbox>, nursery: &Arc<Nursery>, is_closed: watch::Receiver<bool>) -> Self {
-        let ((claim, claimed), is_ready) = (oneshot::channel(), Arc::new(AtomicBool::new(sandbox.is_some())));
-        let tender = Tender { nursery: Arc::clone(nursery), claimed, is_ready: Arc::clone(&is_ready), is_closed };
+        let stage = Arc::new(Mutex::new(if sandbox.is_some() { Stage::Ready } else { Stage::Starting }));
+        let (claim, claimed) = oneshot::channel();
+        let tender = Tender { nursery: Arc::clone(nursery), claimed, stage: Arc::clone(&stage), is_closed };
         tokio::spawn(tender.run(sandbox));
-        Self { claim, is_ready }
+        Self { claim, stage }
     }
 
     pub(super) fn is_alive(&self) -> bool {
@@ -133,7 +140,11 @@ impl Slot {
     }
 
     pub(super) fn is_ready(&self) -> bool {
-        self.is_ready.load(Ordering::Relaxed)
+        self.stage() == Stage::Ready
+    }
+
+    pub(super) fn stage(&self) -> Stage {
+        *lock(&self.stage)
     }
 
     /// `None` if its sandbox turns out to be dead or expired.
@@ -147,7 +158,7 @@ impl Slot {
 struct Tender {
     nursery: Arc<Nursery>,
     claimed: oneshot::Receiver<Taker>,
-    is_ready: Arc<AtomicBool>,
+    stage: Arc<Mutex<Stage>>,
     is_closed: watch::Receiver<bool>,
 }
 
@@ -159,7 +170,8 @@ async fn closed(is_closed: &mut watch::Receiver<bool>) {
 impl Tender {
     async fn run(mut self, mut sandbox: Option<Sandbox>) {
         let nursery = Arc::clone(&self.nursery);
-        let (mut pause, mut expiry) = (GIVE_WAY, None);
+        // A successor keeps the expiry, or a check that keeps failing would never let the pool go idle.
+        let (mut pause, mut expiry, made_at) = (GIVE_WAY, None, Instant::now());
         loop {
             if let Some(sandbox) = sandbox.take() {
                 let expiry = *expiry.get_or_insert_with(|| Instant::now() + nursery.options.idle);
@@ -189,7 +201,7 @@ impl Tender {
                     tracing::warn!(%error, "a pool could not start a sandbox");
                     *lock(&nursery.failed_start) = Some(error);
                     nursery.changed.notify_waiters();
-                    if *expiry.get_or_insert_with(|| Instant::now() + nursery.options.idle) <= Instant::now() {
+                    if expiry.unwrap_or(made_at + nursery.options.idle) <= Instant::now() {
                         return;
                     }
                 }
@@ -198,8 +210,14 @@ impl Tender {
     }
 
     async fn start_for(mut self, taker: Option<Taker>) {
-        let Some(taker) = taker else { return };
-        let started = self.nursery.start_unless(closed(&mut self.is_closed)).await;
+        let Some(mut taker) = taker else { return };
+        let unwanted = async {
+            tokio::select! {
+                () = closed(&mut self.is_closed) => {}
+                () = taker.closed() => {}
+            }
+        };
+        let started = self.nursery.start_unless(unwanted).await;
         if let Err(Ok(unwanted)) = taker.send(started) {
             self.nursery.discard(&unwanted).await;
         }
@@ -210,7 +228,7 @@ impl Tender {
         let nursery = Arc::clone(&self.nursery);
         let interval = nursery.options.check_every.min(nursery.options.spec.get_lifetime() / 3);
         let failure = loop {
-            self.is_ready.store(true, Ordering::Relaxed);
+            *lock(&self.stage) = Stage::Ready;
             nursery.changed.notify_waiters();
             tokio::select! {
                 biased;
@@ -222,13 +240,13 @@ impl Tender {
                 () = sleep_until(expiry) => break None,
                 () = sleep(interval) => {}
             }
-            self.is_ready.store(false, Ordering::Relaxed);
+            *lock(&self.stage) = Stage::Checking;
             tokio::select! {
                 () = closed(&mut self.is_closed) => break None,
                 checked = nursery.check(&sandbox) => if let Err(error) = checked { break Some(error) },
             }
         };
-        self.is_ready.store(false, Ordering::Relaxed);
+        *lock(&self.stage) = Stage::Starting;
         match &failure {
             Some(error) => tracing::warn!(%error, id = %sandbox.id(), "a pool replaces a sandbox"),
             None => self.stop_taking_claims(),

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use sandkit_core::driver::{Home, Reporter, async_trait};
 use sandkit_core::{Error, Result};
-use sandkit_image::{Freshness, Store};
+use sandkit_image::{Form, Freshness, Store};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -36,11 +36,11 @@ impl Runsc {
                 present.map(|path| json!({"destination": path, "source": path, "type": "bind", "options": ["ro"]})),
             );
         } else {
+            let form = if rustix::process::geteuid().is_root() { Form::FolderWithOwners } else { Form::Folder };
+            let store = Store::new(Home::from_env()?, "gvisor").in_form(form);
+            let cached = store.root(image, Freshness::Cached, &Reporter::default()).await?;
             // A copy, since `runsc` writes to its root.
-            let cached = Store::new(Home::at(folder.path())?, "baseline")
-                .root(image, Freshness::Cached, &Reporter::default())
-                .await?;
-            std::fs::rename(&cached.path, &root).map_err(in_scratch)?;
+            stdout_of(Command::new("cp").arg("-a").args([&cached.path, &root]))?;
         }
         std::fs::create_dir_all(root.join("work")).map_err(in_scratch)?;
         let mut runsc = Self { program: program.into(), platform: platform.into(), folder, resident: None };
