@@ -15,12 +15,14 @@ use sandkit_core::{Error, ErrorKind, Result, SandboxInfo};
 use sandkit_guest::boot::{EXPIRED, OWNER_GONE};
 use sandkit_guest::plan::Ending;
 use sandkit_host::{AgentSandbox, Channel, Launched, Record, Saver, gone};
-use tokio::io::{AsyncWrite, BufWriter};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, BufWriter};
 use tokio::time::{sleep, timeout};
 use tokio_util::io::StreamReader;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::engine::{Engine, QUICK, SLOW, with_any_state};
 use crate::inventory::Name;
+use crate::shortcut::Shortcut;
 use crate::{Host, agent_volume};
 
 const POLL: Duration = Duration::from_millis(50);
@@ -34,22 +36,43 @@ pub(crate) struct Container {
     /// The engine's own id for it.
     pub(crate) id: String,
     record: Record,
-    /// The stream attached before the start. Its closing tells the agent that the owner has gone.
+    /// Its closing tells the agent that the owner has gone.
     owners_channel: Mutex<Option<Channel>>,
+    /// Reads the attached streams when they are not that channel.
+    listening: Option<AbortOnDropHandle<()>>,
     /// The start of what the agent printed on stderr, which explains a failure.
     complaint: Arc<Mutex<Vec<u8>>>,
 }
 
 impl Container {
     pub(crate) fn new(host: Arc<Host>, id: String, record: Record) -> Self {
-        Self { host, id, record, owners_channel: Mutex::default(), complaint: Arc::default() }
+        Self { host, id, record, owners_channel: Mutex::default(), listening: None, complaint: Arc::default() }
     }
 
-    pub(crate) fn own(&self, output: impl Output, input: Input) {
-        *self.owners_channel.lock().unwrap_or_else(PoisonError::into_inner) = Some(self.channel_of(output, input));
+    /// Takes the owner's channel: `shortcut` if the agent calls there, or else the streams attached before the start.
+    pub(crate) async fn own(&mut self, output: impl Output, input: Input, shortcut: Option<Shortcut>) -> Result<()> {
+        let (mut stdout, mut called) = (self.stdout_of(output), None);
+        if let Some(shortcut) = shortcut {
+            let failed = |cause| Error::io("cannot connect to the agent", cause).with_fix("set `channel=engine`");
+            called = tokio::select! {
+                channel = shortcut.accept(self.record.key()) => Some(channel.map_err(failed)?),
+                // It cannot call, or it has ended and a call will say why.
+                _ = stdout.read_u8() => None,
+                () = sleep(SLOW) => return Err(Error::new(ErrorKind::Unreachable, "the sandbox's agent did not start")),
+            };
+        }
+        self.owners_channel = Mutex::new(Some(match called {
+            Some(channel) => {
+                let listen = async move { drop(tokio::io::copy(&mut stdout, &mut tokio::io::sink()).await) };
+                self.listening = Some(AbortOnDropHandle::new(tokio::spawn(listen)));
+                channel
+            }
+            None => through_engine(stdout, input),
+        }));
+        Ok(())
     }
 
-    fn channel_of(&self, output: impl Output, input: Input) -> Channel {
+    fn stdout_of<O: Output>(&self, output: O) -> impl AsyncRead + Send + Unpin + use<O> {
         let complaint = Arc::clone(&self.complaint);
         let stdout = output.map_err(std::io::Error::other).try_filter_map(move |chunk| {
             future::ok(match chunk {
@@ -62,8 +85,7 @@ impl Container {
                 }
             })
         });
-        // Each write crosses three processes, so the frames of a call go as one.
-        Channel::new(StreamReader::new(stdout), BufWriter::with_capacity(16 * 1024, input))
+        StreamReader::new(stdout)
     }
 
     /// Its name, while it runs.
@@ -135,6 +157,11 @@ impl Container {
     }
 }
 
+fn through_engine(stdout: impl AsyncRead + Send + Unpin + 'static, input: Input) -> Channel {
+    // Each write crosses three processes, so the frames of a call go as one.
+    Channel::new(stdout, BufWriter::with_capacity(16 * 1024, input))
+}
+
 pub(crate) trait Output:
     Stream<Item = Result<LogOutput, bollard::errors::Error>> + Send + Unpin + 'static
 {
@@ -158,7 +185,7 @@ impl Launched for Container {
         };
         let started = async { api.start_exec(&api.create_exec(&self.id, relay).await?.id, None).await };
         match self.host.engine.call(SLOW, started).await {
-            Ok(StartExecResults::Attached { output, input }) => Ok(self.channel_of(output, input)),
+            Ok(StartExecResults::Attached { output, input }) => Ok(through_engine(self.stdout_of(output), input)),
             Ok(StartExecResults::Detached) => {
                 Err(Error::new(ErrorKind::Protocol, "the engine gave no stream to the relay"))
             }

@@ -98,19 +98,22 @@ impl Engine {
         })
     }
 
+    /// A socket may be forwarded from another machine, whose files are not ours.
+    pub(crate) fn is_on_this_machine(&self, info: &SystemInfo) -> bool {
+        self.address.starts_with("unix://")
+            && info.name.as_deref().map(str::as_bytes) == Some(rustix::system::uname().nodename().to_bytes())
+    }
+
     /// What the engine says that it can enforce. It only warns about a limit that it cannot.
     pub(crate) fn describe(&self, info: SystemInfo, has_bridge: bool, runtime: Option<&str>) -> Result<Description> {
+        let shares_files = self.is_on_this_machine(&info)
+            || (self.address.starts_with("unix://") && info.operating_system.as_deref() == Some("Docker Desktop"));
         let mut runtimes: Vec<_> = info.runtimes.unwrap_or_default().into_keys().collect();
         if let Some(wanted) = runtime.filter(|wanted| !runtimes.iter().any(|known| known == wanted)) {
             runtimes.sort();
             return Err(Error::new(ErrorKind::Unavailable, format!("the engine has no runtime named `{wanted}`"))
                 .with_fix(format!("use one of {}, or add it to the engine's daemon.json", runtimes.join(", "))));
         }
-        // A socket may be forwarded from another machine, whose files are not ours.
-        let same_machine =
-            info.name.as_deref().map(str::as_bytes) == Some(rustix::system::uname().nodename().to_bytes());
-        let shares_files = self.address.starts_with("unix://")
-            && (same_machine || info.operating_system.as_deref() == Some("Docker Desktop"));
         let no_cgroup = "the engine has no cgroup controller for it: see the warnings of `docker info`";
         let probed = [
             (Capability::Mounts, Some(shares_files), "the engine is on another machine: copy the files in instead"),

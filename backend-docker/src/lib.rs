@@ -1,6 +1,6 @@
 //! The Docker backend: a container for each sandbox, of the user's unchanged image.
 //!
-//! Calls travel to a resident agent over one attached stream, not through the engine's exec and
+//! Calls travel to a resident agent over one stream, not through the engine's exec and
 //! archive calls. Most programs reach it as `sandkit::open("docker")`.
 
 mod agent_volume;
@@ -12,6 +12,7 @@ mod inventory;
 mod owner;
 mod saver;
 mod settings;
+mod shortcut;
 mod spawn;
 
 use std::sync::Arc;
@@ -23,7 +24,7 @@ use sandkit_core::driver::{
     GcRequest, Home, ImagesRequest, ListRequest, Listing, Opened, PruneRequest, PullRequest, Settings,
     SnapshotsRequest, SpawnRequest, async_trait, blocking,
 };
-use sandkit_core::{GcReport, ImageInfo, PruneReport, Result, SandboxInfo, SnapshotInfo};
+use sandkit_core::{Error, ErrorKind, GcReport, ImageInfo, PruneReport, Result, SandboxInfo, SnapshotInfo};
 use sandkit_host::Snapshots;
 use sandkit_image::{Freshness, Store};
 
@@ -36,6 +37,7 @@ const NAME: &str = "docker";
 /// | `host` | The engine, as `unix://…` or `tcp://…` | As the docker CLI finds it |
 /// | `context` | A Docker context to take the engine from | The current one |
 /// | `runtime` | The OCI runtime that the engine should use | The engine's default |
+/// | `channel` | `engine` keeps every call on the engine's attached streams | `auto`: a socket where one can be mounted |
 /// | `agent` | A static build of the agent for the engine's architecture | `SANDKIT_AGENT`, or the embedded one |
 /// | `home` | The folder for snapshots and caches | `SANDKIT_HOME`, or the XDG folders |
 #[derive(Debug, Default)]
@@ -56,7 +58,7 @@ impl BackendFactory for Docker {
     }
 
     fn settings(&self) -> &[&str] {
-        &["host", "context", "runtime", "agent", "home"]
+        &["host", "context", "runtime", "channel", "agent", "home"]
     }
 
     fn joins_auto(&self) -> bool {
@@ -65,6 +67,14 @@ impl BackendFactory for Docker {
 
     async fn open(&self, settings: Settings) -> Result<Arc<dyn BackendDriver>> {
         let home = settings.get("home").map_or_else(Home::from_env, Home::at)?;
+        let allows_shortcut = match settings.get("channel") {
+            None | Some("auto") => true,
+            Some("engine") => false,
+            Some(other) => {
+                return Err(Error::new(ErrorKind::InvalidInput, format!("`{other}` is no kind of `channel`"))
+                    .with_fix("use `auto` or `engine`"));
+            }
+        };
         let chosen = settings.clone();
         let engine =
             Engine::connect(blocking(move || endpoint::find(chosen.get("host"), chosen.get("context"))).await?).await?;
@@ -72,6 +82,7 @@ impl BackendFactory for Docker {
         let info = engine.call(engine::QUICK, engine.api.info()).await?;
         let bridge = engine.find(engine::QUICK, engine.api.inspect_network(settings::BRIDGE, None)).await;
         let has_bridge = matches!(bridge, Ok(Some(_)));
+        let tries_shortcut = allows_shortcut && engine.is_on_this_machine(&info);
         let (has_plain_overlay, description) =
             (engine::has_plain_overlay(&info), engine.describe(info, has_bridge, runtime.as_deref())?);
         let agent = AgentVolume::for_engine(settings.get("agent"), &engine.architecture).await?;
@@ -81,6 +92,7 @@ impl BackendFactory for Docker {
             runtime,
             agent,
             has_plain_overlay,
+            tries_shortcut,
             snapshots: Snapshots::new(home.clone()),
             store: Store::new(home.clone(), NAME),
             home,
@@ -95,6 +107,7 @@ struct Host {
     runtime: Option<String>,
     agent: AgentVolume,
     has_plain_overlay: bool,
+    tries_shortcut: bool,
     snapshots: Snapshots,
     store: Store,
     home: Home,

@@ -15,6 +15,7 @@ use tokio::io::AsyncWriteExt;
 
 use crate::container::{self, Container, Input, whole_millis};
 use crate::engine::{Engine, SLOW};
+use crate::shortcut::{self, Shortcut};
 use crate::{Host, agent_volume, images, inventory, settings};
 
 pub(crate) async fn spawn(host: &Arc<Host>, SpawnRequest { spec, progress, .. }: SpawnRequest) -> Result<Opened> {
@@ -34,18 +35,20 @@ pub(crate) async fn spawn(host: &Arc<Host>, SpawnRequest { spec, progress, .. }:
         settings::container(host, &spec, &image.id, &mounts, inventory::labels(&info.id, Some(record.encode()?)))?;
     let is_mounted =
         |volume: &String| mounts.iter().any(|mount| sandkit_core::GuestPath::from(volume).starts_with(&mount.guest));
+    let (mut attached, unclaimed, shortcut) =
+        start_with_shortcut(host, inventory::name(&info.id, info.expires_at), body).await?;
     let resident = Resident {
         boot: record.boot(env),
         lifetime: spec.get_lifetime(),
         memory_is_limited: info.limits.memory.is_some(),
         restore: restoring.as_ref().map(|restoring| restoring.plan(&spec, &info.user, None)),
         volumes: image.volumes.iter().filter(|volume| !is_mounted(volume)).map(Raw::os).collect(),
+        shortcut: shortcut.as_ref().map(|_| Raw::os(shortcut::INSIDE)),
     };
-    let (mut attached, unclaimed) = start(host, inventory::name(&info.id, info.expires_at), body).await?;
-    let container = Container::new(Arc::clone(host), unclaimed.id().to_owned(), record.clone());
+    let mut container = Container::new(Arc::clone(host), unclaimed.id().to_owned(), record.clone());
     let ready = async {
         greet(&mut attached.input, &resident, restoring.map(|restoring| restoring.layer.tar)).await?;
-        container.own(attached.output, attached.input);
+        container.own(attached.output, attached.input, shortcut).await?;
         let sandbox = AgentSandbox::launched(Arc::new(container), &record, spec.get_secrets())?;
         sandbox.check(0).await?;
         if record.is_detached() {
@@ -72,6 +75,25 @@ async fn greet(input: &mut Input, resident: &Resident, mut layer: Option<Section
         })
         .await?;
     }
+}
+
+/// An engine may not see the socket, as when it is confined or this process is in a container.
+async fn start_with_shortcut(
+    host: &Arc<Host>,
+    name: String,
+    body: ContainerCreateBody,
+) -> Result<(AttachContainerResults, Unclaimed, Option<Shortcut>)> {
+    let home = host.home.clone();
+    let shortcut = if host.tries_shortcut { blocking(move || Ok(Shortcut::open(&home))).await? } else { None };
+    if let Some(shortcut) = shortcut {
+        match start(host, name.clone(), shortcut.mounted_in(body.clone())).await {
+            Ok((attached, unclaimed)) => return Ok((attached, unclaimed, Some(shortcut))),
+            // Engines word a refused mount in many ways, and any other cause will come up again.
+            Err(error) if error.kind() != ErrorKind::Unreachable => {}
+            Err(error) => return Err(error),
+        }
+    }
+    start(host, name, body).await.map(|(attached, unclaimed)| (attached, unclaimed, None))
 }
 
 /// Starts a container that runs the guest program, with its streams attached.

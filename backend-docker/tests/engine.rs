@@ -12,7 +12,7 @@ use common::{docker, open, test_image};
 use sandkit_core::{Capability, Command, ErrorKind, Filter, Mount, Spec};
 use serde_json::json;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
-use tokio::net::{UnixListener, UnixStream};
+use tokio::net::UnixListener;
 
 const SLOWER_THAN_BOLLARDS_DEFAULT: Duration = Duration::from_secs(130);
 
@@ -101,35 +101,6 @@ async fn a_stopped_engine_is_unavailable() {
     drop(UnixListener::bind(&socket).unwrap());
     let error = open(&format!("host=unix://{}", socket.display())).await.unwrap_err();
     assert!(error.kind() == ErrorKind::Unavailable && error.fix().unwrap().contains("start the engine"), "{error}");
-}
-
-/// The real engine, behind a relay that is then cut.
-#[tokio::test]
-async fn an_engine_that_goes_away_mid_command_is_unreachable() {
-    let folder = tempfile::tempdir().unwrap();
-    let (socket, real) = (
-        folder.path().join("relay.sock"),
-        docker("context inspect -f {{.Endpoints.docker.Host}}").replace("unix://", ""),
-    );
-    let listener = UnixListener::bind(&socket).unwrap();
-    let relay = tokio::spawn(async move {
-        let mut connections = tokio::task::JoinSet::new();
-        while let Ok((mut client, _)) = listener.accept().await {
-            let mut engine = UnixStream::connect(&real).await.unwrap();
-            connections.spawn(async move { tokio::io::copy_bidirectional(&mut client, &mut engine).await });
-        }
-    });
-    let sandbox = open(&format!("host=unix://{}", socket.display()))
-        .await
-        .unwrap()
-        .spawn(Spec::image(test_image()))
-        .await
-        .unwrap();
-    let (_, mut events) = sandbox.stream(Command::shell("echo started; sleep 600")).await.unwrap();
-    events.next().await.unwrap().unwrap();
-    relay.abort();
-    let error = events.next().await.unwrap().unwrap_err();
-    assert!(error.kind() == ErrorKind::Unreachable && !error.is_retry_safe() && error.fix().is_some(), "{error:?}");
 }
 
 #[tokio::test]

@@ -14,8 +14,10 @@ use sandkit_core::{Command, Filter, SandboxId, Spec};
 const CLIENT_LABEL: &str = "SANDKIT_TEST_CLIENT_LABEL";
 
 async fn hold_twenty(label: &str) {
-    let (backend, spec) = (open("").await.unwrap(), Spec::image(test_image()).label("client", label));
-    let held = futures_util::future::try_join_all((0..20).map(|_| backend.spawn(spec.clone()))).await.unwrap();
+    let backends = [open("").await.unwrap(), open("channel=engine").await.unwrap()];
+    let spec = Spec::image(test_image()).label("client", label);
+    let spawns = backends.iter().cycle().take(20).map(|backend| backend.spawn(spec.clone()));
+    let held = futures_util::future::try_join_all(spawns).await.unwrap();
     for sandbox in &held {
         assert!(sandbox.exec(Command::shell("trap '' TERM HUP; setsid sleep 600 &")).await.unwrap().success());
     }

@@ -66,6 +66,9 @@ pub struct Resident {
     pub restore: Option<Restore>,
     /// The mounts that are the sandbox's own, into which that layer may write.
     pub volumes: Vec<Raw>,
+    /// A socket on which the owner waits to be called and shown the key. An agent that cannot
+    /// call prints one byte, and serves on stdin and stdout.
+    pub shortcut: Option<Raw>,
 }
 
 /// The exit code of such an agent when its owner's channel closed.

@@ -1,11 +1,11 @@
 //! The agent with no keeper, as under a container engine: it enforces its own end.
 //!
-//! The owner's channel is stdin and stdout. Any other client has the engine run `relay`, which
-//! joins its own stdin and stdout to the agent's socket.
+//! The owner's channel is a socket of its own, or else stdin and stdout. Any other client has the
+//! engine run `relay`, which joins its own stdin and stdout to the agent's socket.
 
 use std::cell::Cell;
 use std::fs::File;
-use std::io::{self, BufRead};
+use std::io::{self, BufRead, Write};
 use std::os::fd::AsFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener as StdListener, UnixStream as StdStream};
@@ -18,6 +18,8 @@ use tokio::task::spawn_local;
 use super::{Agent, Surroundings, confine, saving};
 use crate::boot::{EXPIRED, OWNER_GONE, Resident};
 use crate::os::{self, Deadline};
+use crate::plan::to_line;
+use crate::wire::{Key, Raw};
 
 /// Abstract, so that no workload can delete it and no snapshot holds it.
 const SOCKET: &str = "sandkit-agent";
@@ -34,19 +36,23 @@ pub(crate) fn run() -> io::Result<()> {
     let mut line = Vec::new();
     let stdin = File::from(io::stdin().as_fd().try_clone_to_owned()?);
     io::BufReader::with_capacity(1, &stdin).read_until(b'\n', &mut line)?;
-    let Resident { boot, lifetime, memory_is_limited, restore, volumes } = serde_json::from_slice(&line)?;
+    let Resident { boot, lifetime, memory_is_limited, restore, volumes, shortcut } = serde_json::from_slice(&line)?;
     let deadline = Deadline::new(SystemTime::now() + lifetime);
     let restored = restore.map_or(Ok(()), |restore| saving::apply_from(&stdin, &restore, &volumes));
     let counter = OOM_COUNTERS.into_iter().filter(|_| memory_is_limited).find_map(|path| File::open(path).ok());
     let listener = StdListener::bind_addr(&SocketAddr::from_abstract_name(SOCKET)?)?;
     listener.set_nonblocking(true)?;
+    let owner = shortcut.map_or(Ok(None), |socket| call_owner(&socket, boot.key))?;
     os::block_on(async {
         let lease = Rc::new(Lease { deadline, detached: Cell::new(false) });
         let surroundings =
             Surroundings { oom_counter: counter, lease: Some(Rc::clone(&lease)), ..Surroundings::default() };
         let agent = Agent::start(boot, surroundings, restored)?;
         spawn_local(accept(UnixListener::from_std(listener)?, Rc::clone(&agent)));
-        let (reader, writer) = os::streams(io::stdin(), io::stdout())?;
+        let (reader, writer) = match owner {
+            Some(socket) => os::streams(&socket, &socket),
+            None => os::streams(io::stdin(), io::stdout()),
+        }?;
         let owner_gone = async {
             agent.serve(reader, writer).await;
             if lease.detached.get() {
@@ -59,6 +65,13 @@ pub(crate) fn run() -> io::Result<()> {
             () = lease.deadline.passed() => EXPIRED,
         })
     })
+}
+
+fn call_owner(socket: &Raw, key: Key) -> io::Result<Option<StdStream>> {
+    let Ok(mut owner) = StdStream::connect(socket.as_path()) else {
+        return io::stdout().write_all(b"\n").and_then(|()| io::stdout().flush()).map(|()| None);
+    };
+    owner.write_all(&to_line(&key)?).map(|()| Some(owner))
 }
 
 async fn accept(listener: UnixListener, agent: Rc<Agent>) {
