@@ -71,6 +71,7 @@ fn call_owner(socket: &Raw, key: Key) -> io::Result<Option<StdStream>> {
     let Ok(mut owner) = StdStream::connect(socket.as_path()) else {
         return io::stdout().write_all(b"\n").and_then(|()| io::stdout().flush()).map(|()| None);
     };
+    os::widen(&owner);
     owner.write_all(&to_line(&key)?).map(|()| Some(owner))
 }
 

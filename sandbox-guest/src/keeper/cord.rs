@@ -56,6 +56,7 @@ impl Cord {
     pub(super) fn plug(&mut self) -> io::Result<StdStream> {
         let (ours, theirs) = StdStream::pair()?;
         ours.set_nonblocking(true)?;
+        crate::os::widen(&theirs);
         let (reader, writer) = UnixStream::from_std(ours)?.into_split();
         if let Some(last) = self.agents_end.replace(theirs.try_clone()?) {
             last.shutdown(Shutdown::Both).ok();

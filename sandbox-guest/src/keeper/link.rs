@@ -78,6 +78,7 @@ impl Link {
     }
 
     pub(super) async fn serve(&self, client: UnixStream) -> io::Result<()> {
+        crate::os::widen(&client);
         if let Self::Handover(socket) = self {
             return parcel::send(&mut *socket.lock().await, &[], &[client.as_fd()]).await;
         }

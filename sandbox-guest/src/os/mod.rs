@@ -82,6 +82,11 @@ pub(crate) fn streams(input: impl AsFd, output: impl AsFd) -> io::Result<(pipe::
     Ok((pipe::Receiver::from_owned_fd_unchecked(input)?, pipe::Sender::from_owned_fd_unchecked(output)?))
 }
 
+/// Lets whole frames go out on `socket` in one write, as far as the host allows.
+pub(crate) fn widen(socket: impl AsFd) {
+    rustix::net::sockopt::set_socket_send_buffer_size(socket, 2 * crate::wire::MAX_DATA).ok();
+}
+
 /// Unless this is root, enters a user namespace in which this user is.
 pub(crate) fn become_root() -> io::Result<()> {
     let (uid, gid) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
