@@ -71,7 +71,9 @@ async fn compare(bench: &Bench, ours: &Ours, baseline: Option<&dyn Side>, measur
     // Only the host has a baseline for `upload`, and elsewhere it would take most of the minute.
     let is_usual = |call| call != Call::Upload || backend.name() == "bubblewrap";
     for (name, call) in CALLS {
-        if !bench.calls.iter().any(|chosen| chosen == name) && !(bench.calls.is_empty() && is_usual(call)) {
+        let is_wanted =
+            if bench.calls.is_empty() { is_usual(call) } else { bench.calls.iter().any(|chosen| chosen == name) };
+        if !is_wanted {
             continue;
         }
         bench.tell(backend, name);
