@@ -12,8 +12,8 @@ use crate::{Backend, Capability, Error, ErrorKind, Result, Sandbox, lock};
 
 /// Background starts share the host with the sandboxes that are in use.
 const STARTING_AT_ONCE: usize = 4;
-/// The work that follows a take waits this long, so that the taker's first calls go first.
-const GIVE_WAY: Duration = Duration::from_millis(25);
+const LEAST_GIVING_WAY: Duration = Duration::from_millis(25);
+const MOST_GIVING_WAY: Duration = Duration::from_millis(100);
 const FIRST_RETRY: Duration = Duration::from_millis(250);
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
 /// A spawn that is cancelled cleans up only in the background, so a shutdown first lets it finish.
@@ -27,13 +27,21 @@ pub(super) struct Nursery {
     pub(super) changed: Notify,
     pub(super) failed_teardown: Mutex<Option<Error>>,
     failed_start: Mutex<Option<Error>>,
+    last_spawn_took: Mutex<Duration>,
     turns: Semaphore,
 }
 
 impl Nursery {
     pub(super) fn new(backend: Backend, options: PoolOptions) -> Self {
-        let (changed, failed_teardown, failed_start) = Default::default();
-        Self { backend, options, changed, failed_teardown, failed_start, turns: Semaphore::new(STARTING_AT_ONCE) }
+        let (changed, failed_teardown, failed_start, last_spawn_took) = Default::default();
+        let turns = Semaphore::new(STARTING_AT_ONCE);
+        Self { backend, options, changed, failed_teardown, failed_start, last_spawn_took, turns }
+    }
+
+    /// How long the work that follows a take waits, so that the taker's first calls go first. Where
+    /// a spawn is slow, so are they.
+    fn giving_way(&self) -> Duration {
+        (*lock(&self.last_spawn_took) / 2).clamp(LEAST_GIVING_WAY, MOST_GIVING_WAY)
     }
 
     pub(super) fn take_failure(&self) -> Option<Error> {
@@ -45,13 +53,14 @@ impl Nursery {
     }
 
     async fn start_unless(&self, closed: impl Future<Output = ()>) -> Result<Sandbox> {
-        let spawn = self.backend.spawn(self.options.spec.clone());
+        let (spawn, began) = (self.backend.spawn(self.options.spec.clone()), Instant::now());
         tokio::pin!(spawn, closed);
         let (sandbox, is_wanted) = tokio::select! {
             biased;
             () = &mut closed => (timeout(FINISH_WITHIN, spawn).await.map_err(|_| shut_down())??, false),
             spawned = &mut spawn => (spawned?, true),
         };
+        *lock(&self.last_spawn_took) = began.elapsed();
         let prepared = tokio::select! {
             prepared = self.prepare(&sandbox), if is_wanted => prepared,
             () = closed, if is_wanted => Err(shut_down()),
@@ -171,7 +180,7 @@ impl Tender {
     async fn run(mut self, mut sandbox: Option<Sandbox>) {
         let nursery = Arc::clone(&self.nursery);
         // A successor keeps the expiry, or a check that keeps failing would never let the pool go idle.
-        let (mut pause, mut expiry, made_at) = (GIVE_WAY, None, Instant::now());
+        let (mut pause, mut expiry, made_at) = (nursery.giving_way(), None, Instant::now());
         loop {
             if let Some(sandbox) = sandbox.take() {
                 let expiry = *expiry.get_or_insert_with(|| Instant::now() + nursery.options.idle);
@@ -266,7 +275,7 @@ impl Tender {
         if taker.filter(|_| answered.is_ok()).is_none_or(|taker| taker.send(Ok(sandbox.clone())).is_err()) {
             return self.nursery.discard(&sandbox).await;
         }
-        sleep(GIVE_WAY).await;
+        sleep(self.nursery.giving_way()).await;
         // Its user may have ended it already.
         if let Some(error) =
             self.nursery.renew(&sandbox, taken_at).await.err().filter(|error| error.kind() != ErrorKind::Gone)

@@ -44,6 +44,11 @@ impl Flock {
         Ok(flock)
     }
 
+    /// Has the first shepherd get ready while the agent does. If that fails, the first command tries again.
+    pub(super) fn prepare(&self) {
+        self.idle.replace(self.fork().ok());
+    }
+
     /// Hands `job` to a shepherd.
     pub(super) async fn assign(&self, job: &Job, stdio: [OwnedFd; 3]) -> io::Result<Shepherd> {
         let (job, stdio) = (serde_json::to_vec(job)?, stdio.each_ref().map(AsFd::as_fd));

@@ -50,6 +50,7 @@ impl Processes {
             crowd::limit_each_user(limit).map_err(crate::os::context("cannot limit the processes"))?;
             tokio::task::spawn_local(crowd::limit_all_users(limit, move || flock.adopters()));
         }
+        flock.prepare();
         Ok(Rc::new(Self { commands: RefCell::default(), flock, oom, plumber: Plumber::default() }))
     }
 

@@ -32,7 +32,10 @@ pub(super) fn run(agent: &UnixStream, adopts: bool) -> ! {
 
 fn detach(agent: &UnixStream, adopts: bool) -> io::Result<UnixStream> {
     os::block_signals();
-    for number in 1..=libc::SIGRTMAX() {
+    // The kernel that cannot adopt is also slow at calls, and there only the agent has changed any action.
+    let is_changed =
+        |number: &i32| adopts || [libc::SIGBUS, libc::SIGCHLD, libc::SIGPIPE, libc::SIGSEGV].contains(number);
+    for number in (1..=libc::SIGRTMAX()).filter(is_changed) {
         // SAFETY: installs no handler. Commands inherit the default actions in place of the agent's.
         unsafe { libc::signal(number, libc::SIG_DFL) };
     }
