@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use sandkit_core::{Backend, Command, Result, Sandbox};
 
 use crate::Bench;
-use crate::report::{Measured, Series, available_memory, median};
+use crate::report::{Measured, Series, median, used_memory};
 use crate::workload::{self, COUNT_AND_REMOVE, TRUE, count_output, expect, first_result, succeed, timed};
 
 const USUAL_COUNTS: [usize; 3] = [1, 10, 100];
@@ -68,11 +68,11 @@ fn with_tenfold_costs(
 async fn crowd(bench: &Bench, backend: &Backend, count: usize) -> Series {
     let (mut series, mut totals, mut sizes) = (Series::new("sandboxes", count), Vec::new(), Vec::new());
     for _ in 0..bench.runs_or(USUAL_RUNS) {
-        let (free_before, start) = (available_memory(), Instant::now());
+        let (used_before, start) = (used_memory(), Instant::now());
         let one =
             async |_| first_result(backend.spawn(bench.spec.clone())).await.map(|(one, _)| (one, start.elapsed()));
         let started = join_all((0..count).map(one)).await;
-        let (total, free_after, mut live) = (start.elapsed(), available_memory(), Vec::new());
+        let (total, used_after, mut live) = (start.elapsed(), used_memory(), Vec::new());
         for outcome in started {
             series.record(outcome.map(|(sandbox, taken)| {
                 live.push(sandbox);
@@ -81,7 +81,7 @@ async fn crowd(bench: &Bench, backend: &Backend, count: usize) -> Series {
         }
         if live.len() == count {
             totals.push(total.as_secs_f64());
-            let used = free_before.zip(free_after).map(|(before, after)| before.saturating_sub(after));
+            let used = used_before.zip(used_after).map(|(before, after)| after.saturating_sub(before));
             sizes.extend(used.map(|bytes| bytes as f64 / f64::from(1 << 20) / count as f64));
         }
         // All must answer while all are live.

@@ -2,7 +2,7 @@
 
 use super::{Report, number};
 
-const STYLE: &str = "body { font: 15px/1.45 system-ui, sans-serif; color: #111; background: #fff; max-width: 70em; margin: 2em auto; padding: 0 1em }
+const STYLE: &str = "body { font: 15px/1.45 system-ui, sans-serif; color: #111; background: #fff; max-width: 84em; margin: 2em auto; padding: 0 1em }
 svg { max-width: 100%; height: auto }
 li { overflow-wrap: anywhere }
 .troubles { color: #c00 }

@@ -25,8 +25,9 @@ fn memory(key: &str) -> Option<u64> {
     Some(field("/proc/meminfo", key)?.strip_suffix(" kB")?.parse::<u64>().ok()? * 1024)
 }
 
-pub(crate) fn available_memory() -> Option<u64> {
-    memory("MemAvailable")
+/// What processes and the kernel hold, with no file's cache. `MemAvailable` misses the pages that each CPU keeps at hand.
+pub(crate) fn used_memory() -> Option<u64> {
+    ["AnonPages", "Shmem", "Slab", "KernelStack", "PageTables", "Percpu"].into_iter().map(memory).sum()
 }
 
 fn is_emulated() -> bool {

@@ -12,7 +12,7 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use machine::Machine;
-pub(crate) use machine::available_memory;
+pub(crate) use machine::used_memory;
 use sandkit_core::{Backend, Result, SandboxInfo};
 use serde::{Deserialize, Serialize};
 pub(crate) use series::{Phase, Phases, Series, median};
