@@ -103,7 +103,9 @@ impl Task {
     }
 
     pub(super) fn parse(text: &str, usual_name: &str, folder: &Path) -> Result<Self, String> {
-        let Written { name, setup, step } = toml::from_str(text).map_err(|cause| cause.to_string())?;
+        // The parser keeps a CR inside a string of several lines, where a shell would take it for part of a word.
+        let text = text.replace("\r\n", "\n");
+        let Written { name, setup, step } = toml::from_str(&text).map_err(|cause| cause.to_string())?;
         let read_all = |list: &str, tables: Vec<toml::Table>| {
             let read = |(number, table)| {
                 let place = format!("{list} {number}");
@@ -220,6 +222,14 @@ impl Keys {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn line_ends_from_windows_do_not_reach_a_command() {
+        let parsed = |text: &str| format!("{:?}", Task::parse(text, "task", Path::new("/nowhere")).unwrap());
+        let text = "[[step]]\nrun = '''\ncat a\ncat b\n'''\n";
+        assert!(parsed(text).contains("cat b"));
+        assert_eq!(parsed(&text.replace('\n', "\r\n")), parsed(text));
+    }
 
     #[test]
     fn each_mistake_is_named_with_its_place() {
