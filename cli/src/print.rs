@@ -1,24 +1,25 @@
 //! Results go to stdout, and messages to stderr.
 
 use std::fmt::Display;
-use std::io::{self, Write};
+use std::io;
 use std::time::{Duration, SystemTime};
 
 use sandkit::{Error, Result};
+
+use crate::streams::write_now;
 
 /// What a shell reports for a program that wrote to a closed pipe.
 pub(crate) const BROKEN_PIPE: u8 = 128 + 13;
 
 /// Prints a result, and gives the exit code.
 pub(crate) fn line(text: impl Display) -> Result<u8> {
-    crate::progress::clear();
-    code_after(writeln!(io::stdout(), "{text}"))
+    lines([text])
 }
 
 pub(crate) fn lines(texts: impl IntoIterator<Item = impl Display>) -> Result<u8> {
     crate::progress::clear();
-    let mut stdout = io::BufWriter::new(io::stdout());
-    code_after(texts.into_iter().try_for_each(|text| writeln!(stdout, "{text}")).and_then(|()| stdout.flush()))
+    let whole: String = texts.into_iter().map(|text| text.to_string() + "\n").collect();
+    code_after(write_now(io::stdout(), whole.as_bytes()))
 }
 
 /// A reader that has had enough, such as `head`, is no error.
@@ -32,7 +33,7 @@ pub(crate) fn code_after(written: io::Result<()>) -> Result<u8> {
 
 pub(crate) fn note(text: impl Display) {
     crate::progress::clear();
-    writeln!(io::stderr(), "sandkit: {text}").ok();
+    write_now(io::stderr(), format!("sandkit: {text}\n").as_bytes()).ok();
 }
 
 pub(crate) fn megabytes(bytes: u64) -> String {

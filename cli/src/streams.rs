@@ -9,14 +9,15 @@ use rustix::io::Errno;
 use sandkit::Bytes;
 use tokio::task::spawn_blocking;
 
-pub(crate) async fn write(stream: impl AsFd + Send + 'static, mut data: Bytes) -> io::Result<()> {
-    let write_all = move || {
-        while !data.is_empty() {
-            data = data.slice(patiently(&stream, PollFlags::OUT, || rustix::io::write(&stream, &data))?..);
-        }
-        Ok(())
-    };
-    spawn_blocking(write_all).await?
+pub(crate) async fn write(stream: impl AsFd + Send + 'static, data: Bytes) -> io::Result<()> {
+    spawn_blocking(move || write_now(stream, &data)).await?
+}
+
+pub(crate) fn write_now(stream: impl AsFd, mut data: &[u8]) -> io::Result<()> {
+    while !data.is_empty() {
+        data = &data[patiently(&stream, PollFlags::OUT, || rustix::io::write(&stream, data))?..];
+    }
+    Ok(())
 }
 
 pub(crate) fn stdin_chunks() -> impl Stream<Item = io::Result<Bytes>> + Send + 'static {

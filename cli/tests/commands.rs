@@ -157,6 +157,17 @@ fn a_non_blocking_stdout_loses_nothing() {
 }
 
 #[test]
+fn a_report_waits_for_room_in_a_non_blocking_stdout() {
+    let (machine, (reader, writer)) = (Machine::new(), std::io::pipe().unwrap());
+    rustix::io::ioctl_fionbio(&writer, true).unwrap();
+    while rustix::io::write(&writer, &[b' '; 4096]).is_ok() {}
+    let mut child = machine.command("completions bash", None).stdout(writer).spawn().unwrap();
+    std::thread::sleep(std::time::Duration::from_millis(500));
+    assert_eq!(std::io::read_to_string(reader).unwrap().trim(), machine.ok("completions bash", None).trim());
+    assert!(child.wait().unwrap().success());
+}
+
+#[test]
 fn completions_name_the_flags() {
     assert!(Machine::new().ok("completions bash", None).contains("--copy-in"));
 }

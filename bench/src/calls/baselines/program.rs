@@ -25,20 +25,23 @@ pub(super) fn stdout_of(command: &mut Command) -> Result<Vec<u8>> {
 
 /// `input` must fit in a pipe.
 pub(super) fn feed(command: &mut Command, input: &[u8]) -> Result<()> {
-    let output = command.stdin(Stdio::piped()).stderr(Stdio::piped()).spawn().and_then(|mut child| {
-        let written = child.stdin.take().map_or(Ok(()), |mut stdin| stdin.write_all(input));
-        child.wait_with_output().and_then(|output| written.map(|()| output))
-    });
+    // `runsc` would leave a stream that it inherits non-blocking.
+    let output =
+        command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().and_then(|mut child| {
+            let written = child.stdin.take().map_or(Ok(()), |mut stdin| stdin.write_all(input));
+            child.wait_with_output().and_then(|output| written.map(|()| output))
+        });
     checked(command, output).map(drop)
 }
 
 pub(super) fn count_output(command: &mut Command) -> Result<u64> {
     let (mut buffer, mut bytes) = (vec![0; 1 << 20], 0);
-    let output = command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().and_then(|mut child| {
-        while let Some(length @ 1..) = child.stdout.as_mut().map(|stdout| stdout.read(&mut buffer)).transpose()? {
-            bytes += length as u64;
-        }
-        child.wait_with_output()
-    });
+    let output =
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().and_then(|mut child| {
+            while let Some(length @ 1..) = child.stdout.as_mut().map(|stdout| stdout.read(&mut buffer)).transpose()? {
+                bytes += length as u64;
+            }
+            child.wait_with_output()
+        });
     checked(command, output).map(|_| bytes)
 }

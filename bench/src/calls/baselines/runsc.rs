@@ -48,7 +48,7 @@ impl Runsc {
         runsc.bundle("once", &[TRUE], &mounts)?;
 
         let mut resident = runsc.command(&["run", "--bundle", "resident", "resident"]);
-        let started = resident.stdin(Stdio::piped()).stdout(Stdio::null()).spawn();
+        let started = resident.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
         runsc.resident = Some(started.map_err(|cause| Error::io(format!("cannot run {program}"), cause))?);
         let start = Instant::now();
         while let Err(error) = runsc.exec(&[TRUE]).await {
