@@ -8,7 +8,7 @@ use bollard::query_parameters::{
     CreateContainerOptions, ListVolumesOptions, RemoveVolumeOptions, UploadToContainerOptions,
 };
 use sandkit_core::{Error, ErrorKind, Result, SandboxId};
-use sandkit_host::GuestProgram;
+use sandkit_host::{GuestProgram, PortableAgent};
 use sha2::{Digest, Sha256};
 
 use crate::engine::{QUICK, SLOW};
@@ -26,24 +26,12 @@ pub(crate) struct AgentVolume {
 
 impl AgentVolume {
     pub(crate) async fn for_engine(chosen: Option<&str>, architecture: &str) -> Result<Self> {
-        let chosen = chosen
-            .map(std::ffi::OsString::from)
-            .or_else(|| std::env::var_os("SANDKIT_AGENT"))
-            .filter(|path| !path.is_empty());
-        let (hash, program): (_, Cow<[u8]>) = match chosen {
-            Some(path) => {
-                let program = tokio::fs::read(&path)
-                    .await
-                    .map_err(|cause| Error::io(format_args!("cannot read the agent {}", path.display()), cause))?;
-                (hex::encode(&Sha256::digest(&program)[..8]), program.into())
-            }
-            None => (GuestProgram::HASH.to_owned(), GuestProgram::BYTES.into()),
+        let PortableAgent { program, architecture: built_for } = PortableAgent::load(chosen).await?;
+        let hash = match &program {
+            Cow::Owned(program) => hex::encode(&Sha256::digest(program)[..8]),
+            Cow::Borrowed(_) => GuestProgram::HASH.to_owned(),
         };
-        let built_for = match program.get(..20) {
-            Some([0x7f, b'E', b'L', b'F', .., 62, 0]) => "amd64",
-            Some([0x7f, b'E', b'L', b'F', .., 183, 0]) => "arm64",
-            _ => "an unknown system",
-        };
+        let built_for = built_for.unwrap_or("an unknown system");
         if built_for != architecture {
             return Err(Error::new(
                 ErrorKind::Unavailable,

@@ -237,7 +237,7 @@ impl Launched for Container {
         Some(self)
     }
 
-    async fn teardown(&self) -> Result<()> {
+    async fn teardown(&self, _: &AgentSandbox) -> Result<()> {
         remove(&self.host.engine, &self.id).await
     }
 }

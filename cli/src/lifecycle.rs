@@ -113,6 +113,7 @@ fn describe(info: &SandboxInfo) -> Value {
         "paused": info.paused,
         "created_at": print::time(info.created_at),
         "expires_at": print::time(info.expires_at),
+        "details": info.details,
     })
 }
 

@@ -29,7 +29,7 @@ pub enum ErrorKind {
     HookFailed,
     /// A registry or a service refused the credentials.
     Unauthorized,
-    /// The sandbox has ended, or never existed.
+    /// The sandbox has ended, or never existed. [`Error::end_cause`] may say why.
     Gone,
     /// The sandbox is paused, and the call had no effect.
     Paused,
@@ -62,8 +62,10 @@ pub enum ErrorKind {
     PortClosed,
     /// A process ended, or time ran out, before it was ready. The message has the end of its output.
     NotReady,
-    /// A tenant's [`Quota`](crate::Quota) has no room for the sandbox.
+    /// A tenant's [`Quota`](crate::Quota), or a cluster's, has no room for the sandbox.
     QuotaExceeded,
+    /// No machine of a cluster took the sandbox.
+    Unschedulable,
     /// A service asks for fewer calls or fewer sandboxes, and went on asking when it was tried again.
     RateLimited,
     /// Some of a command's output was lost on its way. The command may still run.
@@ -72,6 +74,22 @@ pub enum ErrorKind {
     LimitExceeded,
     /// Anything else. A later release may give the same fault a kind of its own.
     Other,
+}
+
+/// Why a sandbox is [`Gone`](ErrorKind::Gone).
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum EndCause {
+    /// A client or an operator ended it.
+    TornDown,
+    /// Its owner ended, or let its lease run out.
+    OwnerGone,
+    /// Its lifetime ran out.
+    Expired,
+    /// It died whole at its memory limit.
+    OutOfMemory,
+    /// Its cluster took its machine or its resources back.
+    Evicted,
 }
 
 impl From<io::ErrorKind> for ErrorKind {
@@ -105,6 +123,7 @@ struct Details {
     path: Option<GuestPath>,
     fix: Option<String>,
     retry_safe: bool,
+    end_cause: Option<EndCause>,
     source: Option<Box<dyn std::error::Error + Send + Sync>>,
 }
 
@@ -119,6 +138,7 @@ impl Error {
             path: None,
             fix: None,
             retry_safe: kind == ErrorKind::Unreachable,
+            end_cause: None,
             source: None,
         }))
     }
@@ -157,6 +177,13 @@ impl Error {
     #[must_use]
     pub fn with_retry_safe(mut self, safe: bool) -> Self {
         self.0.retry_safe = safe;
+        self
+    }
+
+    /// States why the sandbox has ended.
+    #[must_use]
+    pub fn with_end_cause(mut self, cause: EndCause) -> Self {
+        self.0.end_cause = Some(cause);
         self
     }
 
@@ -200,6 +227,11 @@ impl Error {
     /// Whether repeating the call is safe and might succeed.
     pub fn is_retry_safe(&self) -> bool {
         self.0.retry_safe
+    }
+
+    /// Why the sandbox is [`Gone`](ErrorKind::Gone), where that is known.
+    pub fn end_cause(&self) -> Option<EndCause> {
+        self.0.end_cause
     }
 }
 

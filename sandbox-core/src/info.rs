@@ -48,6 +48,8 @@ pub struct SandboxInfo {
     pub created_at: SystemTime,
     /// When its lifetime ends.
     pub expires_at: SystemTime,
+    /// Facts for people that only its backend has, such as its pod.
+    pub details: BTreeMap<String, String>,
 }
 
 impl SandboxInfo {
@@ -74,6 +76,7 @@ impl SandboxInfo {
             detached: spec.is_detached(),
             created_at: now,
             expires_at: now.checked_add(spec.get_lifetime()).unwrap_or(now),
+            details: BTreeMap::new(),
         }
     }
 }

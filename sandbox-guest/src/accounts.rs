@@ -57,6 +57,16 @@ pub(crate) fn find(wanted: &str) -> Result<Account, crate::wire::Failure> {
         .ok_or_else(|| Failure::new(FailureKind::InvalidInput, format!("the image has no user `{wanted}`")))
 }
 
+/// What [`resolve`] takes for these ids: the user's name where that means the same.
+pub fn name(uid: u32, gid: u32, passwd: &str) -> String {
+    let entry = rows(passwd, 6).find(|row| row[2] == uid.to_string());
+    match entry {
+        Some(row) if row[3] == gid.to_string() => row[0].to_owned(),
+        None if (uid, gid) == (0, 0) => "root".to_owned(),
+        _ => format!("{uid}:{gid}"),
+    }
+}
+
 fn rows(file: &str, columns: usize) -> impl Iterator<Item = Vec<&str>> {
     file.lines().map(|line| line.split(':').collect::<Vec<_>>()).filter(move |row| row.len() >= columns)
 }

@@ -11,6 +11,7 @@ pub mod boot;
 pub mod layer;
 pub mod machine;
 pub mod plan;
+pub mod pod;
 pub mod wire;
 
 #[cfg(target_os = "linux")]
@@ -33,6 +34,9 @@ pub fn main() -> std::process::ExitCode {
         Some("machine") => agent::machine::run(),
         Some("resident") => agent::resident::run(),
         Some("relay") => agent::resident::relay(),
+        Some("tethered") => agent::tethered::run(),
+        Some("offline") => os::interfaces::lower_all(),
+        Some("describe") => pod::describe_image(),
         Some("keeper") => keeper::run(),
         Some("sweep") => keeper::sweep(&args),
         Some("root") => keeper::prepare_root_and_exec(&args),

@@ -1,8 +1,9 @@
 //! The embedded static program.
 
+use std::borrow::Cow;
 use std::path::PathBuf;
 
-use sandkit_core::driver::Home;
+use sandkit_core::driver::{Home, blocking};
 use sandkit_core::{Error, Result};
 
 /// The program that is the agent in a sandbox and the keeper on the host.
@@ -33,5 +34,41 @@ impl GuestProgram {
             Error::io(format_args!("cannot write {}", path.display()), cause)
         })?;
         Ok(path)
+    }
+}
+
+/// The program to send to another machine.
+pub struct PortableAgent {
+    /// Its bytes, which are borrowed if it is the embedded one.
+    pub program: Cow<'static, [u8]>,
+    /// `amd64` or `arm64`, unless it is no Linux program for either.
+    pub architecture: Option<&'static str>,
+}
+
+impl PortableAgent {
+    /// The file `chosen`, or else `SANDKIT_AGENT`, or else the embedded one.
+    pub async fn load(chosen: Option<&str>) -> Result<Self> {
+        let chosen = chosen.map(std::ffi::OsString::from).or_else(|| std::env::var_os("SANDKIT_AGENT"));
+        let program: Cow<[u8]> = match chosen.filter(|path| !path.is_empty()) {
+            Some(path) => blocking(move || {
+                std::fs::read(&path)
+                    .map_err(|cause| Error::io(format_args!("cannot read the agent {}", path.display()), cause))
+            })
+            .await?
+            .into(),
+            None => GuestProgram::BYTES.into(),
+        };
+        let architecture = match program.get(..20) {
+            Some([0x7f, b'E', b'L', b'F', .., 62, 0]) => Some("amd64"),
+            Some([0x7f, b'E', b'L', b'F', .., 183, 0]) => Some("arm64"),
+            _ => None,
+        };
+        Ok(Self { program, architecture })
+    }
+}
+
+impl std::fmt::Debug for PortableAgent {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("PortableAgent").field(&self.architecture).finish()
     }
 }

@@ -66,7 +66,7 @@ impl Launched for Guest {
         Ok(())
     }
 
-    async fn teardown(&self) -> Result<()> {
+    async fn teardown(&self, _: &AgentSandbox) -> Result<()> {
         Ok(())
     }
 }

@@ -4,6 +4,7 @@
 pub mod http;
 mod lease;
 mod paging;
+pub mod settings;
 mod supervised;
 mod undo;
 

@@ -40,6 +40,8 @@ fn built_in() -> Registry {
     registry.register(sandkit_gvisor::Gvisor::new()).ok();
     #[cfg(all(feature = "firecracker", target_os = "linux"))]
     registry.register(sandkit_firecracker::Firecracker::new()).ok();
+    #[cfg(feature = "kubernetes")]
+    registry.register(sandkit_kubernetes::Kubernetes::new()).ok();
     #[cfg(feature = "e2b")]
     registry.register(sandkit_e2b::E2b::new()).ok();
     registry

@@ -285,6 +285,11 @@ impl Spec {
         }
     }
 
+    /// Whether that was chosen, and is not just the default.
+    pub fn sets_network(&self) -> bool {
+        self.network.is_some() || !self.allow.is_empty()
+    }
+
     /// The secrets.
     pub fn get_secrets(&self) -> &[Secret] {
         &self.secrets

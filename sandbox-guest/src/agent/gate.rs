@@ -168,7 +168,7 @@ impl Gate {
         if *self.suspensions.borrow() > 0 {
             return Ok(None);
         }
-        // A sandbox that has the proxy has no interface but its loopback.
+        // Each client has an address of its own, and `accept` turns away whoever is not on the loopback.
         let (address, port) = match door {
             Door::Proxy => (Ipv4Addr::UNSPECIFIED, PROXY_PORT),
             Door::Port(port) => (Ipv4Addr::LOCALHOST, port),
@@ -201,7 +201,8 @@ impl Gate {
                 biased;
                 () = self.until(|suspensions| suspensions > 0) => bound = None,
                 accepted = listener.accept() => match accepted {
-                    Ok((socket, _)) => self.hand_over(door, socket),
+                    Ok((socket, peer)) if peer.ip().is_loopback() => self.hand_over(door, socket),
+                    Ok(_) => {}
                     Err(_) => tokio::time::sleep(AGAIN_AFTER).await,
                 },
             }

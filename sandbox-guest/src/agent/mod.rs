@@ -6,6 +6,7 @@ mod files;
 mod gate;
 mod halt;
 pub(crate) mod kept;
+mod lease;
 pub(crate) mod machine;
 mod memory;
 mod ports;
@@ -15,6 +16,7 @@ pub(crate) mod resident;
 mod restorable;
 mod saving;
 mod setup;
+pub(crate) mod tethered;
 pub(crate) mod tunnelled;
 mod unsavable;
 mod usage;
@@ -29,8 +31,8 @@ use std::time::SystemTime;
 pub(crate) use files::open_regular;
 use gate::{Client, Gate};
 use halt::Halt;
+use lease::Lease;
 use process::{OomWatch, Pens, Processes};
-use resident::Lease;
 use rustix::thread::CapabilitySet;
 use setup::Environment;
 pub(crate) use setup::make_tmp;
@@ -179,6 +181,8 @@ impl Agent {
             Request::Check => environment().map(drop)?,
             Request::Extend(remaining) => lease()?.deadline.extend(remaining),
             Request::Detach => lease()?.detached.set(true),
+            Request::Renew(length) => lease()?.owner_due.extend(length),
+            Request::End => lease()?.end(),
             Request::Tunnel => self.serve_through(sender, receiver).await,
             Request::FreeMemory(bytes) => self.processes.kill_largest(bytes),
             Request::Pause => self.halt.pause().await,

@@ -3,21 +3,20 @@
 //! The owner's channel is a socket of its own, or else stdin and stdout. Any other client has the
 //! engine run `relay`, which joins its own stdin and stdout to the agent's socket.
 
-use std::cell::Cell;
 use std::fs::File;
 use std::io::{self, BufRead, Write};
 use std::os::fd::AsFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener as StdListener, UnixStream as StdStream};
 use std::rc::Rc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use tokio::net::{UnixListener, UnixStream};
 use tokio::task::spawn_local;
 
-use super::{Agent, Surroundings, confine, saving};
-use crate::boot::{EXPIRED, OWNER_GONE, Resident};
-use crate::os::{self, Deadline};
+use super::{Agent, Lease, Surroundings, confine, saving};
+use crate::boot::Resident;
+use crate::os;
 use crate::plan::to_line;
 use crate::wire::{Key, Raw};
 
@@ -26,45 +25,35 @@ const SOCKET: &str = "sandkit-agent";
 /// The sandbox's own cgroup, in v2 and in v1.
 const OOM_COUNTERS: [&str; 2] = ["/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control"];
 
-pub(super) struct Lease {
-    pub(super) deadline: Deadline,
-    pub(super) detached: Cell<bool>,
-}
-
 pub(crate) fn run() -> io::Result<()> {
     // A byte at a time: the channel follows the line.
     let mut line = Vec::new();
     let stdin = File::from(io::stdin().as_fd().try_clone_to_owned()?);
     io::BufReader::with_capacity(1, &stdin).read_until(b'\n', &mut line)?;
     let Resident { boot, lifetime, memory_is_limited, restore, volumes, shortcut } = serde_json::from_slice(&line)?;
-    let deadline = Deadline::new(SystemTime::now() + lifetime);
+    let lease = Lease::new(lifetime);
     let restored = restore.map_or(Ok(()), |restore| saving::apply_from(&stdin, &restore, &volumes));
-    let counter = OOM_COUNTERS.into_iter().filter(|_| memory_is_limited).find_map(|path| File::open(path).ok());
-    let listener = StdListener::bind_addr(&SocketAddr::from_abstract_name(SOCKET)?)?;
-    listener.set_nonblocking(true)?;
+    let (surroundings, listener) = (surroundings(&lease, memory_is_limited), listen()?);
     let owner = shortcut.map_or(Ok(None), |socket| call_owner(&socket, boot.key))?;
     os::block_on(async {
-        let lease = Rc::new(Lease { deadline, detached: Cell::new(false) });
-        let surroundings =
-            Surroundings { oom_counter: counter, lease: Some(Rc::clone(&lease)), ..Surroundings::default() };
         let agent = Agent::start(boot, surroundings, restored)?;
-        spawn_local(accept(UnixListener::from_std(listener)?, Rc::clone(&agent)));
+        spawn_local(serve_relays(UnixListener::from_std(listener)?, Rc::clone(&agent)));
         let (reader, writer) = match owner {
             Some(socket) => os::streams(&socket, &socket),
             None => os::streams(io::stdin(), io::stdout()),
         }?;
-        let owner_gone = async {
-            agent.serve(reader, writer).await;
-            if lease.detached.get() {
-                std::future::pending().await
-            }
-        };
-        // The sandbox ends with its first process.
-        std::process::exit(tokio::select! {
-            () = owner_gone => OWNER_GONE,
-            () = lease.deadline.passed() => EXPIRED,
-        })
+        lease.exit_when_over(agent.serve(reader, writer)).await
     })
+}
+
+pub(super) fn surroundings(lease: &Rc<Lease>, memory_is_limited: bool) -> Surroundings {
+    let oom_counter = OOM_COUNTERS.into_iter().filter(|_| memory_is_limited).find_map(|path| File::open(path).ok());
+    Surroundings { oom_counter, lease: Some(Rc::clone(lease)), ..Surroundings::default() }
+}
+
+pub(super) fn listen() -> io::Result<StdListener> {
+    let listener = StdListener::bind_addr(&SocketAddr::from_abstract_name(SOCKET)?)?;
+    listener.set_nonblocking(true).map(|()| listener)
 }
 
 fn call_owner(socket: &Raw, key: Key) -> io::Result<Option<StdStream>> {
@@ -75,15 +64,21 @@ fn call_owner(socket: &Raw, key: Key) -> io::Result<Option<StdStream>> {
     owner.write_all(&to_line(&key)?).map(|()| Some(owner))
 }
 
-async fn accept(listener: UnixListener, agent: Rc<Agent>) {
+async fn serve_relays(listener: UnixListener, agent: Rc<Agent>) {
+    loop {
+        let (reader, writer) = next_relay(&listener).await.into_split();
+        spawn_local(Rc::clone(&agent).serve(reader, writer));
+    }
+}
+
+/// A relay runs as the agent's own user. It must still show the key.
+pub(super) async fn next_relay(listener: &UnixListener) -> UnixStream {
     loop {
         match listener.accept().await {
-            // A relay runs as the agent's own user. It must still show the key.
             Ok((client, _))
                 if client.peer_cred().is_ok_and(|peer| peer.uid() == rustix::process::geteuid().as_raw()) =>
             {
-                let (reader, writer) = client.into_split();
-                spawn_local(Rc::clone(&agent).serve(reader, writer));
+                return client;
             }
             Ok(_) => {}
             Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,

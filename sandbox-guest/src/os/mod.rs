@@ -2,6 +2,7 @@
 
 mod deadline;
 pub(crate) mod descendants;
+pub(crate) mod interfaces;
 pub(crate) mod parcel;
 pub(crate) mod removal;
 pub(crate) mod sparse;

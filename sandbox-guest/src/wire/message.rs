@@ -23,6 +23,10 @@ pub enum Request {
     Extend(Duration),
     /// For an agent with no keeper: outlive the owner's channel.
     Detach,
+    /// For an agent in a pod: its owner lives, and will say so again within this long.
+    Renew(Duration),
+    /// For an agent with no keeper: exit.
+    End,
     /// From a keeper: a client's whole connection follows as this stream's data.
     Tunnel,
     /// From a keeper: the sandbox is this many bytes over its memory limit.

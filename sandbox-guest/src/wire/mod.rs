@@ -12,6 +12,7 @@ mod message;
 mod raw;
 mod splice;
 mod stream;
+mod tether;
 
 pub use connection::{Connection, Incoming};
 pub use frame::{Decoder, Frame, Key, Kind, MAX_DATA};
@@ -20,6 +21,7 @@ pub use message::*;
 pub use raw::Raw;
 pub use splice::splice;
 pub use stream::{Item, Receiver, Sender};
+pub use tether::{Parting, Tether};
 
 /// The protocol versions that this build speaks. A connection uses the highest that both do.
 pub const VERSIONS: std::ops::RangeInclusive<u8> = 1..=1;

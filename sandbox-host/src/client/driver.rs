@@ -71,7 +71,7 @@ impl SandboxDriver for AgentSandbox {
         if let Ok(egress) = self.egress() {
             egress.proxy.enforce(&Network::None).await?;
         }
-        self.0.launched.teardown().await.map(|()| Done::new())
+        self.0.launched.teardown(self).await.map(|()| Done::new())
     }
 
     async fn info(&self, _: InfoRequest) -> Result<SandboxInfo> {

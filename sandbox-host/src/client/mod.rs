@@ -98,7 +98,7 @@ pub trait Launched: Send + Sync + 'static {
     async fn extend(&self, agent: &AgentSandbox, remaining: Duration) -> Result<SystemTime>;
 
     /// Ends the sandbox and removes all of it. Idempotent.
-    async fn teardown(&self) -> Result<()>;
+    async fn teardown(&self, agent: &AgentSandbox) -> Result<()>;
 
     /// Notes whether the agent has been paused, for `info` and `list`.
     async fn mark_paused(&self, paused: bool) -> Result<()>;
@@ -177,6 +177,31 @@ impl AgentSandbox {
     /// Has an agent with no keeper outlive its owner.
     pub async fn detach(&self) -> Result<()> {
         self.call(&Request::Detach).await?.done().await.map(drop)
+    }
+
+    /// Has an agent with no keeper exit. Its channel closes, so there is no answer.
+    pub async fn end(&self) {
+        if let Ok(call) = self.call(&Request::End).await {
+            call.done().await.ok();
+        }
+    }
+
+    /// Tells an agent in a pod that its owner lives, for as long as a handle does.
+    pub fn hold_lease(&self, length: Duration) {
+        let sandbox = Arc::downgrade(&self.0);
+        tokio::spawn(async move {
+            let mut pause = length / 3;
+            loop {
+                tokio::time::sleep(pause).await;
+                let Some(sandbox) = sandbox.upgrade().map(Self) else { return };
+                let renewal = async { sandbox.call(&Request::Renew(length)).await?.done().await };
+                pause = match tokio::time::timeout(length / 3, renewal).await {
+                    Ok(Ok(_)) => length / 3,
+                    Ok(Err(error)) if error.kind() == ErrorKind::Gone => return,
+                    _ => length / 20,
+                };
+            }
+        });
     }
 
     async fn call(&self, request: &Request) -> Result<Call> {

@@ -64,6 +64,48 @@ impl Kept {
             None => Err(self.ending().await.unwrap_or_else(|| gone(None))),
         }
     }
+
+    pub(super) async fn remove(&self) -> Result<()> {
+        let removed = async {
+            match Line::open(&self.folder, &Call::Teardown).await {
+                Ok(mut line) => while line.receive().await.map_err(unreachable)?.is_some() {},
+                Err(cause) if is_absent(&cause) => {}
+                Err(cause) => return Err(unreachable(cause)),
+            }
+            // The keeper may be dead, still removing, or have failed at it.
+            if tokio::fs::try_exists(&self.folder).await.unwrap_or(true) {
+                self.keepers.sweep(["--wait".as_ref(), self.folder.as_path()]).await?;
+            }
+            Ok(())
+        };
+        timeout(TEARDOWN_LIMIT, removed).await.map_err(|elapsed| unreachable(elapsed.into()))?
+    }
+}
+
+pub(super) fn info_of(record: &Record, status: &Status) -> SandboxInfo {
+    record.info(status.expires_at, status.paused, status.network.as_deref())
+}
+
+/// Makes a call that a status answers. `None` means that there is no such sandbox.
+pub(super) async fn ask(folder: &Path, call: &Call) -> Result<Option<(Line, Status)>> {
+    let answered = async {
+        let mut line = Line::open(folder, call).await?;
+        let Some(Answer::Status(status)) = line.receive().await? else { return Ok(None) };
+        Ok(Some((line, status)))
+    };
+    match timeout(ANSWER_LIMIT, answered).await.unwrap_or_else(|elapsed| Err(io::Error::from(elapsed))) {
+        Err(cause) if is_absent(&cause) => Ok(None),
+        answered => answered.map_err(unreachable),
+    }
+}
+
+fn is_absent(cause: &io::Error) -> bool {
+    use io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, NotADirectory, NotFound};
+    matches!(cause.kind(), NotFound | NotADirectory | ConnectionRefused | ConnectionReset | BrokenPipe)
+}
+
+pub(super) fn unreachable(cause: io::Error) -> Error {
+    Error::new(ErrorKind::Unreachable, format!("cannot reach the sandbox's keeper: {cause}")).with_source(cause)
 }
 
 #[async_trait]
@@ -107,45 +149,7 @@ impl Launched for Kept {
         Some(self)
     }
 
-    async fn teardown(&self) -> Result<()> {
-        let removed = async {
-            match Line::open(&self.folder, &Call::Teardown).await {
-                Ok(mut line) => while line.receive().await.map_err(unreachable)?.is_some() {},
-                Err(cause) if is_absent(&cause) => {}
-                Err(cause) => return Err(unreachable(cause)),
-            }
-            // The keeper may be dead, still removing, or have failed at it.
-            if tokio::fs::try_exists(&self.folder).await.unwrap_or(true) {
-                self.keepers.sweep(["--wait".as_ref(), self.folder.as_path()]).await?;
-            }
-            Ok(())
-        };
-        timeout(TEARDOWN_LIMIT, removed).await.map_err(|elapsed| unreachable(elapsed.into()))?
+    async fn teardown(&self, _: &AgentSandbox) -> Result<()> {
+        self.remove().await
     }
-}
-
-pub(super) fn info_of(record: &Record, status: &Status) -> SandboxInfo {
-    record.info(status.expires_at, status.paused, status.network.as_deref())
-}
-
-/// Makes a call that a status answers. `None` means that there is no such sandbox.
-pub(super) async fn ask(folder: &Path, call: &Call) -> Result<Option<(Line, Status)>> {
-    let answered = async {
-        let mut line = Line::open(folder, call).await?;
-        let Some(Answer::Status(status)) = line.receive().await? else { return Ok(None) };
-        Ok(Some((line, status)))
-    };
-    match timeout(ANSWER_LIMIT, answered).await.unwrap_or_else(|elapsed| Err(io::Error::from(elapsed))) {
-        Err(cause) if is_absent(&cause) => Ok(None),
-        answered => answered.map_err(unreachable),
-    }
-}
-
-fn is_absent(cause: &io::Error) -> bool {
-    use io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, NotADirectory, NotFound};
-    matches!(cause.kind(), NotFound | NotADirectory | ConnectionRefused | ConnectionReset | BrokenPipe)
-}
-
-pub(super) fn unreachable(cause: io::Error) -> Error {
-    Error::new(ErrorKind::Unreachable, format!("cannot reach the sandbox's keeper: {cause}")).with_source(cause)
 }

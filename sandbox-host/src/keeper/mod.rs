@@ -19,7 +19,7 @@ use sandkit_guest::plan::{Call, Content, Plan, Status, send_parcel};
 use sandkit_guest::wire::Raw;
 use tokio::process::Command;
 
-use crate::{AgentSandbox, GuestProgram, Launched, Record, Snapshots};
+use crate::{AgentSandbox, GuestProgram, Record, Snapshots};
 
 /// A sandbox about to be started.
 #[derive(Debug)]
@@ -67,7 +67,7 @@ impl Keepers {
             .await?;
         let started = start(&kept, &plan, layer, secrets).await;
         if started.is_err() {
-            kept.teardown().await.ok();
+            kept.remove().await.ok();
         }
         started
     }

@@ -2,6 +2,7 @@
 
 mod docker;
 mod host;
+mod kubernetes;
 mod program;
 mod runsc;
 
@@ -30,6 +31,7 @@ pub(super) async fn beside(backend: &Backend, sandbox: &Sandbox) -> Result<Optio
                 backend.details().get("platform").ok_or_else(|| wrong("gvisor does not name its platform"))?;
             Box::new(runsc::Runsc::start(location("runtime")?, platform, &sandbox.info().await?.image).await?)
         }
+        "kubernetes" => Box::new(kubernetes::Cluster::start(backend.details(), sandbox).await?),
         _ => return Ok(None),
     }))
 }

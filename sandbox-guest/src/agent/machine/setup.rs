@@ -9,7 +9,6 @@ use std::sync::OnceLock;
 
 use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
 use rustix::mount::{MountFlags, mount, mount_move};
-use rustix::net::{AddressFamily, SocketType};
 use rustix::process::{Pid, Resource, Rlimit, setrlimit};
 use rustix::time::{ClockId, clock_settime};
 
@@ -124,7 +123,7 @@ pub(super) fn furnish(furnishing: &Furnishing) -> io::Result<(Disk, Option<File>
     mount_new("sysfs", "/sys", "sysfs", plain | MountFlags::RDONLY, c"")?;
     make_devices(furnishing.shared_memory)?;
     rustix::system::sethostname(b"sandbox")?;
-    raise_loopback()?;
+    crate::os::interfaces::raise_loopback()?;
     Ok((disk, oom_counter))
 }
 
@@ -172,17 +171,4 @@ fn make_devices(shared_memory: u64) -> io::Result<()> {
     LINKS.into_iter().try_for_each(|(name, target)| symlink(target, format!("/dev/{name}")))?;
     mount_new("devpts", "/dev/pts", "devpts", MountFlags::empty(), c"ptmxmode=666,mode=620")?;
     mount_new("none", "/dev/shm", "tmpfs", MountFlags::NODEV, &CString::new(format!("size={shared_memory}"))?)
-}
-
-fn raise_loopback() -> io::Result<()> {
-    let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;
-    // SAFETY: all zeros is a valid request.
-    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
-    request.ifr_name[..2].copy_from_slice(&[b'l', b'o'].map(|letter| letter.try_into().unwrap_or(0)));
-    request.ifr_ifru.ifru_flags = libc::IFF_UP.try_into().map_err(io::Error::other)?;
-    // SAFETY: the request is of the kind that this call takes, and outlives it.
-    match unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &raw const request) } {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
-    }
 }
