@@ -11,13 +11,14 @@ use sandkit_core::{
     Capabilities, Capability, Error, ErrorKind, GcReport, Isolation, Result, SandboxInfo, SnapshotInfo,
 };
 use sandkit_e2b_protocol::header;
+use sandkit_remote::Catalog;
 use sandkit_remote::http::Repeat;
 
 use crate::api::Api;
-use crate::record::{Record, sandbox_id};
+use crate::record::{OnE2b, Record, sandbox_id};
 use crate::remote::Remote;
 use crate::settings::Config;
-use crate::snapshots::Snapshots;
+use crate::snapshots::Templates;
 use crate::{NAME, sandbox, spawn};
 
 /// What the supervisor, and any server of the protocol, gives.
@@ -43,7 +44,7 @@ const SERVED: [(Capability, Capability); 9] = {
 
 pub(crate) struct Driver {
     api: Arc<Api>,
-    snapshots: Arc<Snapshots>,
+    snapshots: Arc<Catalog>,
     description: Description,
 }
 
@@ -74,10 +75,10 @@ impl Driver {
             limits.into_iter().fold(capabilities, |all, limit| all.without(limit, "the template sets the size"));
         let mut description = Description::new(NAME, isolation, capabilities);
         description.lease = Some(api.config.lease);
-        let host =
-            reqwest::Url::parse(&api.config.api_url).map(|url| url.origin().ascii_serialization()).unwrap_or_default();
-        description.details = [("service".into(), host), ("template".into(), api.config.template.clone())].into();
-        Ok(Self { snapshots: Snapshots::new(Arc::clone(&api)), api, description })
+        let host = sandkit_remote::settings::origin(&api.config.api_url);
+        description.details =
+            [("service".into(), host), ("template".into(), api.config.templates.usual.clone())].into();
+        Ok(Self { snapshots: Catalog::new(NAME, Templates(Arc::clone(&api))), api, description })
     }
 }
 

@@ -17,7 +17,7 @@ use sandkit_e2b_protocol::process::{
 };
 use sandkit_e2b_protocol::{Base64, ENVD_PORT, header};
 use sandkit_remote::http::{self, Http, Repeat};
-use sandkit_remote::{Launch, Leased, Printed, Service};
+use sandkit_remote::{Launch, Leased, Manner, Printed, Service};
 use serde::Serialize;
 
 use crate::pids;
@@ -203,10 +203,6 @@ impl Refused {
     }
 }
 
-fn unless_missing(done: Result<()>) -> Result<()> {
-    done.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
-}
-
 #[async_trait]
 impl Service for Envd {
     async fn launch(&self, Launch { program, args, env, tag, has_stdin, .. }: Launch) -> Result<Streamed<Printed>> {
@@ -254,7 +250,12 @@ impl Service for Envd {
             let body = SendSignal { process: self.select(tag).await?, signal: "SIGNAL_SIGKILL".into() };
             self.unary(self.rpc("/process.Process/SendSignal"), &body, self.deadline(), Repeat::IfRefused).await
         };
-        unless_missing(killed.await)
+        http::unless_missing(killed.await).map(drop)
+    }
+
+    fn manner(&self) -> Manner {
+        // A command with its variables may have 1 MiB.
+        Manner { inline: 384 << 10, input_step: 1 << 20, window: 0, is_text_only: false }
     }
 
     async fn put(&self, path: &str, content: Streamed<Bytes>) -> Result<()> {
@@ -276,7 +277,7 @@ impl Service for Envd {
     async fn delete(&self, path: &str) -> Result<()> {
         let (request, body) =
             (Self::as_root(self.rpc("/filesystem.Filesystem/Remove")), AtPath { path: path.into(), depth: 0 });
-        unless_missing(self.unary(request, &body, self.deadline(), Repeat::IfRefused).await)
+        http::unless_missing(self.unary(request, &body, self.deadline(), Repeat::IfRefused).await).map(drop)
     }
 
     async fn info(&self) -> Result<SandboxInfo> {

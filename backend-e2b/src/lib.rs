@@ -14,18 +14,18 @@ mod settings;
 mod snapshots;
 mod spawn;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use sandkit_core::Result;
 use sandkit_core::driver::{BackendDriver, BackendFactory, Settings, async_trait};
+use sandkit_remote::settings::Variables;
 
 const NAME: &str = "e2b";
 
 /// Opens `e2b`.
-#[derive(Clone, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct E2b {
-    variables: Option<BTreeMap<String, String>>,
+    variables: Variables,
 }
 
 impl E2b {
@@ -36,7 +36,7 @@ impl E2b {
 
     /// Reads these variables, and none of the environment's.
     pub fn with_variables(variables: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>) -> Self {
-        Self { variables: Some(variables.into_iter().map(|(name, value)| (name.into(), value.into())).collect()) }
+        Self { variables: Variables::only(variables) }
     }
 }
 
@@ -51,16 +51,6 @@ impl BackendFactory for E2b {
     }
 
     async fn open(&self, settings: Settings) -> Result<Arc<dyn BackendDriver>> {
-        let variable = |name: &str| {
-            self.variables.as_ref().map_or_else(|| std::env::var(name).ok(), |given| given.get(name).cloned())
-        };
-        Ok(Arc::new(backend::Driver::open(settings::Config::read(&settings, variable)?).await?))
-    }
-}
-
-/// Shows no variable.
-impl std::fmt::Debug for E2b {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("E2b").finish_non_exhaustive()
+        Ok(Arc::new(backend::Driver::open(settings::Config::read(&settings, &self.variables)?).await?))
     }
 }

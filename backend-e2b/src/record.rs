@@ -1,96 +1,38 @@
-//! What sandkit keeps in a sandbox's metadata, so that any client can take it up.
+//! A sandbox's record in its metadata, beside what the service says of it.
 
-use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
-use sandkit_core::{ByteSize, Error, ErrorKind, GuestPath, Network, Result, SandboxId, SandboxInfo, Shell, Spec};
+use sandkit_core::{ByteSize, Error, ErrorKind, Network, Result, SandboxId, SandboxInfo, Spec};
 use sandkit_e2b_protocol::control::{Detail, MIN_RETENTION, State};
-use serde::{Deserialize, Serialize};
+pub(crate) use sandkit_remote::Record;
 
 use crate::{NAME, network};
 
 pub(crate) const RECORD_KEY: &str = "sandkit";
 /// Finds a sandbox whose creation was not answered.
 pub(crate) const NONCE_KEY: &str = "sandkit-nonce";
-const VERSION: u32 = 1;
 
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Record {
-    version: u32,
-    pub(crate) image: String,
-    env: BTreeMap<String, String>,
-    user: String,
-    workdir: GuestPath,
-    shell: Shell,
-    after_restore: Option<String>,
-    pub(crate) privilege_escalation: bool,
-    /// As it was at the start.
-    pub(crate) network: Network,
-    /// `None` if it is detached.
-    pub(crate) lease: Option<Duration>,
-    created_at: SystemTime,
-    /// As it was at the start.
-    pub(crate) expires_at: SystemTime,
+pub(crate) trait OnE2b: Sized {
+    fn of(detail: &Detail) -> Result<Self>;
+    fn describe(&self, detail: &Detail) -> Result<SandboxInfo>;
+    fn end(&self, detail: &Detail) -> Option<SystemTime>;
+    fn has_ended(&self, detail: &Detail) -> bool;
 }
 
-impl Record {
-    pub(crate) fn new(spec: &Spec, image: String, lease: Duration) -> Self {
-        let created_at = SystemTime::now();
-        Self {
-            version: VERSION,
-            image,
-            env: spec.get_env().clone(),
-            user: spec.get_user().unwrap_or("root").to_owned(),
-            workdir: spec.get_workdir().cloned().unwrap_or_else(|| "/workspace".into()),
-            shell: spec.get_shell().clone(),
-            after_restore: spec.get_after_restore().map(str::to_owned),
-            privilege_escalation: spec.allows_privilege_escalation(),
-            network: spec.get_network(),
-            lease: (!spec.is_detached()).then_some(lease),
-            created_at,
-            expires_at: created_at + spec.get_lifetime(),
-        }
-    }
-
+impl OnE2b for Record {
     /// A sandbox that sandkit did not start has the habits of E2B's SDK.
-    pub(crate) fn of(detail: &Detail) -> Result<Self> {
+    fn of(detail: &Detail) -> Result<Self> {
         if let Some(json) = detail.metadata.as_ref().and_then(|metadata| metadata.get(RECORD_KEY)) {
             return Self::parse(json.as_bytes());
         }
         let spec = Spec::new().user("user").workdir("/home/user").allow_privilege_escalation().network(Network::Public);
-        let usual = Self::new(&spec.detached(), detail.access.template_id.clone(), Duration::ZERO);
-        Ok(Self { created_at: detail.started_at.into(), expires_at: SystemTime::UNIX_EPOCH, ..usual })
-    }
-
-    pub(crate) fn parse(json: &[u8]) -> Result<Self> {
-        #[derive(Deserialize)]
-        struct Versioned {
-            version: u32,
-        }
-        if serde_json::from_slice(json).is_ok_and(|found: Versioned| found.version > VERSION) {
-            return Err(
-                Error::new(ErrorKind::Unsupported, "it is from a newer version of sandkit").with_fix("upgrade sandkit")
-            );
-        }
-        // The cause is left out, since it could quote a variable.
-        serde_json::from_slice(json).map_err(|_| Error::new(ErrorKind::Protocol, "sandkit's record of it is corrupt"))
-    }
-
-    pub(crate) fn to_json(&self) -> Result<String> {
-        serde_json::to_string(self).map_err(|cause| Error::io("cannot describe the sandbox", cause.into()))
-    }
-
-    pub(crate) fn info(&self, id: SandboxId) -> SandboxInfo {
-        let (mut info, own) = (SandboxInfo::new(id, &Spec::new()), self.clone());
-        (info.image, info.env, info.user, info.workdir) = (own.image, own.env, own.user, own.workdir);
-        (info.shell, info.after_restore, info.network) = (own.shell, own.after_restore, own.network);
-        (info.privilege_escalation, info.detached) = (own.privilege_escalation, own.lease.is_none());
-        (info.created_at, info.expires_at) = (own.created_at, own.expires_at);
-        info
+        let mut usual = Self::new(&spec.detached(), detail.access.template_id.clone(), Duration::ZERO);
+        (usual.created_at, usual.expires_at) = (detail.started_at.into(), SystemTime::UNIX_EPOCH);
+        Ok(usual)
     }
 
     /// With what only the service knows.
-    pub(crate) fn describe(&self, detail: &Detail) -> Result<SandboxInfo> {
+    fn describe(&self, detail: &Detail) -> Result<SandboxInfo> {
         let mut info = self.info(sandbox_id(&detail.access.sandbox_id)?);
         info.labels = detail.metadata.clone().unwrap_or_default();
         info.labels.retain(|key, _| key != RECORD_KEY && key != NONCE_KEY);
@@ -112,7 +54,7 @@ impl Record {
 
     /// When its lease or its lifetime runs out. E2B keeps a paused sandbox for at least an hour, so
     /// sandkit asks for an hour more than it means, and counts that hour as past the end.
-    pub(crate) fn end(&self, detail: &Detail) -> Option<SystemTime> {
+    fn end(&self, detail: &Detail) -> Option<SystemTime> {
         if detail.state == State::Running {
             return Some(detail.end_at.into());
         }
@@ -121,7 +63,7 @@ impl Record {
         deleted_at.checked_sub(Duration::from_secs(if is_ours { MIN_RETENTION } else { 0 }))
     }
 
-    pub(crate) fn has_ended(&self, detail: &Detail) -> bool {
+    fn has_ended(&self, detail: &Detail) -> bool {
         detail.state == State::Paused && self.end(detail).is_some_and(|end| end < SystemTime::now())
     }
 }

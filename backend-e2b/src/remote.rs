@@ -7,14 +7,14 @@ use reqwest::Method;
 use sandkit_core::driver::async_trait;
 use sandkit_core::{Error, ErrorKind, Network, Result, SandboxId, SandboxInfo};
 use sandkit_e2b_protocol::control::{Access, Change, Detail, MIN_RETENTION, Retention, State};
-use sandkit_remote::Leased;
+use sandkit_remote::{Leased, seconds_until};
 use serde::Serialize;
 use tokio::sync::{Mutex, watch};
 
 use crate::api::Api;
 use crate::network;
 use crate::pids::Pids;
-use crate::record::{Record, sandbox_id};
+use crate::record::{OnE2b, Record, sandbox_id};
 
 pub(crate) struct Remote {
     pub(crate) api: Arc<Api>,
@@ -28,11 +28,6 @@ pub(crate) struct Remote {
     turn: Mutex<()>,
 }
 
-/// In whole seconds, as the service takes it.
-pub(crate) fn seconds_until(end: SystemTime) -> u64 {
-    (end.duration_since(SystemTime::now()).unwrap_or_default() + Duration::from_millis(500)).as_secs().max(1)
-}
-
 impl Remote {
     pub(crate) fn new(api: Arc<Api>, access: Access, record: Record) -> Result<Arc<Self>> {
         let (id, expires_at) = (sandbox_id(&access.sandbox_id)?, watch::Sender::new(record.expires_at));
@@ -40,9 +35,7 @@ impl Remote {
     }
 
     fn gone(&self) -> Error {
-        let is_expired = *self.expires_at.borrow() < SystemTime::now() + Duration::from_secs(1);
-        let why = if is_expired { "its lifetime ran out" } else { "it was torn down, or its lease ran out" };
-        Error::new(ErrorKind::Gone, format!("{} has ended: {why}", self.id))
+        sandkit_remote::gone(&self.id, *self.expires_at.borrow())
     }
 
     pub(crate) async fn detail(&self) -> Result<Detail> {

@@ -9,11 +9,10 @@ use sandkit_core::driver::{
     ReadRequest, ResumeRequest, SandboxDriver, SnapshotRequest, StatRequest, TeardownRequest, async_trait,
 };
 use sandkit_core::{ErrorKind, FileKind, Result, SandboxInfo, SnapshotInfo};
-use sandkit_remote::{Lease, Supervised};
+use sandkit_remote::{Catalog, Lease, Supervised};
 
 use crate::envd::Envd;
 use crate::remote::Remote;
-use crate::snapshots::Snapshots;
 
 /// After this long without an answer, a read may be waiting for a pipe.
 const SUSPECT_AFTER: Duration = Duration::from_secs(1);
@@ -21,13 +20,13 @@ const SUSPECT_AFTER: Duration = Duration::from_secs(1);
 pub(crate) struct Driver {
     remote: Arc<Remote>,
     pub(crate) supervised: Supervised,
-    snapshots: Arc<Snapshots>,
+    snapshots: Arc<Catalog>,
     /// Only the owner has one.
     pub(crate) lease: Option<Lease>,
 }
 
 impl Driver {
-    pub(crate) fn new(remote: Arc<Remote>, snapshots: Arc<Snapshots>) -> Self {
+    pub(crate) fn new(remote: Arc<Remote>, snapshots: Arc<Catalog>) -> Self {
         let supervised = Supervised::new(Arc::new(Envd(Arc::clone(&remote))), remote.record.info(remote.id.clone()));
         Self { remote, supervised, snapshots, lease: None }
     }
@@ -72,7 +71,7 @@ impl SandboxDriver for Driver {
     }
 
     async fn snapshot(&self, request: SnapshotRequest) -> Result<SnapshotInfo> {
-        self.snapshots.take(&self.remote, request).await
+        crate::snapshots::take(&self.snapshots, &self.remote, request).await
     }
 
     /// envd's own download is the fastest. But it reads as root, and takes a pipe or a device for a file.

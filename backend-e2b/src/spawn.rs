@@ -9,32 +9,27 @@ use sandkit_core::driver::{Opened, Origin};
 use sandkit_core::{Error, ErrorKind, Network, Result, SnapshotKind, Spec};
 use sandkit_e2b_protocol::control::{Access, NewSandbox, State};
 use sandkit_remote::http::backoff;
-use sandkit_remote::{Lease, Preparation, Undo, random_name, to_the_end};
+use sandkit_remote::{Catalog, Lease, Preparation, Undo, random_name, seconds_until, to_the_end};
 
 use crate::api::Api;
 use crate::network;
 use crate::record::{NONCE_KEY, RECORD_KEY, Record};
-use crate::remote::{Remote, seconds_until};
+use crate::remote::Remote;
 use crate::sandbox::Driver;
-use crate::snapshots::Snapshots;
 
 const TRIES: u32 = 4;
 /// The least time that a sandbox gets to become usable.
 const TO_PREPARE: Duration = Duration::from_secs(60);
 
-pub(crate) async fn spawn(api: &Arc<Api>, snapshots: &Arc<Snapshots>, spec: Spec) -> Result<Opened> {
+pub(crate) async fn spawn(api: &Arc<Api>, snapshots: &Arc<Catalog>, spec: Spec) -> Result<Opened> {
     if let Some(key) = [RECORD_KEY, NONCE_KEY].into_iter().find(|key| spec.get_labels().contains_key(*key)) {
         return Err(Error::new(ErrorKind::InvalidInput, format!("the label `{key}` is sandkit's own on E2B")));
     }
-    let image = spec.get_image().unwrap_or(&api.config.template).to_owned();
+    let image = spec.get_image().unwrap_or(&api.config.templates.usual).to_owned();
     let (template, saved, wanted) = match spec.get_origin() {
-        None => (api.config.template_for(&image)?.to_owned(), None, None),
+        None => (api.config.templates.find(crate::NAME, &image)?.to_owned(), None, None),
         Some(Origin::Snapshot(id, wanted)) => {
-            let (template, snapshot) = snapshots.find(id).await?;
-            if snapshot.source.image != image {
-                let message = format!("{id} was taken on the image `{}`, not `{image}`", snapshot.source.image);
-                return Err(Error::new(ErrorKind::ImageMismatch, message).with_fix("leave `image` out"));
-            }
+            let (template, snapshot) = snapshots.find_on(id, &image).await?;
             (template, Some(snapshot.kind), Some(*wanted))
         }
         Some(_) => return Err(Error::new(ErrorKind::Unsupported, "E2B starts only from a template or a snapshot")),

@@ -5,7 +5,7 @@ use std::time::Duration;
 use hyper::header::CONTENT_TYPE;
 use hyper::{Method, Request};
 use sandkit_core::{Error, ErrorKind, Result, Streamed};
-use sandkit_remote::http::backoff;
+use sandkit_remote::http::{backoff, unless_missing};
 use sandkit_remote::pages;
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
@@ -168,10 +168,6 @@ fn refusal(code: u16, said: &str) -> Error {
         500.. => error(ErrorKind::Unreachable),
         _ => error(ErrorKind::Other),
     }
-}
-
-fn unless_missing<T>(reply: Result<T>) -> Result<Option<T>> {
-    reply.map(Some).or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(None) } else { Err(error) })
 }
 
 pub(crate) fn innermost(failure: &(dyn std::error::Error + 'static)) -> String {

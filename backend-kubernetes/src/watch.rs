@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use futures_util::stream::BoxStream;
 use futures_util::StreamExt;
+use futures_util::stream::BoxStream;
 use hyper::Method;
 use kube::api::WatchEvent;
 use sandkit_core::Result;

@@ -31,7 +31,7 @@ macro_rules! trials {
 }
 
 fn main() -> ExitCode {
-    common::enter_lab(4).unwrap_or_else(|| {
+    common::lab::enter_lab(4).unwrap_or_else(|| {
         let runtime = tokio::runtime::Runtime::new().unwrap();
         let trials = trials![runtime:
             thirty_at_once_answer_and_leave_nothing,

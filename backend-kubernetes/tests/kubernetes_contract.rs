@@ -8,7 +8,7 @@ use sandkit_conformance::{Suite, run_as_tests};
 use sandkit_core::Capability::{self, *};
 
 fn main() -> ExitCode {
-    common::enter_lab(6).unwrap_or_else(|| {
+    common::lab::enter_lab(6).unwrap_or_else(|| {
         run_as_tests(async {
             let excused = [Mounts, Images, FilesSnapshot, MemorySnapshot, LayerArchives, Diff, ProcessLimit, DiskLimit];
             let required = Capability::all().filter(|capability| !excused.contains(capability));

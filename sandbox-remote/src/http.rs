@@ -8,7 +8,6 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use reqwest::header::{DATE, HeaderValue, RETRY_AFTER};
 use reqwest::{Client, RequestBuilder, Response, StatusCode};
 use sandkit_core::{Error, ErrorKind, Result, Streamed};
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 const TRIES: u32 = 4;
@@ -111,15 +110,28 @@ impl Http {
 
     /// Reads a reply that is not a success.
     pub async fn refusal(&self, reply: Response, deadline: Duration) -> Refusal {
-        #[derive(Deserialize)]
-        struct Explained {
-            message: String,
-        }
         let (status, retry_after) = (reply.status(), retry_after(&reply));
         let body = whole(reply, deadline).await.unwrap_or_default();
-        let said = serde_json::from_slice(&body)
-            .map_or_else(|_| String::from_utf8_lossy(&body).into(), |said: Explained| said.message);
-        Refusal { status, retry_after, message: self.printable(&said) }
+        let json: serde_json::Value = serde_json::from_slice(&body).unwrap_or_default();
+        let field = |name: &str| json[name].as_str().or(json["error"][name].as_str());
+        let message = self.printable(field("message").unwrap_or(&String::from_utf8_lossy(&body)));
+        Refusal { status, retry_after, message, code: field("code").unwrap_or_default().into() }
+    }
+
+    /// Sends a request for which anything but a success is an error. `special` may type a refusal by its code.
+    pub async fn call(
+        &self,
+        request: RequestBuilder,
+        deadline: Duration,
+        repeat: Repeat,
+        special: fn(&Refusal) -> Option<Error>,
+    ) -> Result<Response> {
+        let reply = self.send(request, deadline, repeat).await?;
+        if reply.status().is_success() {
+            return Ok(reply);
+        }
+        let refusal = self.refusal(reply, deadline).await;
+        Err(special(&refusal).unwrap_or_else(|| refusal.into_error(repeat)))
     }
 
     /// Reads a reply of JSON.
@@ -156,6 +168,8 @@ pub struct Refusal {
     pub retry_after: Option<Duration>,
     /// What it says, fit to print.
     pub message: String,
+    /// The service's name for it, if any.
+    pub code: String,
 }
 
 impl Refusal {
@@ -193,15 +207,40 @@ pub fn chunks(reply: Response, silence: Duration) -> Streamed<Bytes> {
     chunks.fuse().boxed()
 }
 
+/// A reply's lines, without their ends. A last one that has none was cut short, and is left out.
+pub fn lines(reply: Response, silence: Duration) -> Streamed<Bytes> {
+    let lines = stream::try_unfold((chunks(reply, silence), BytesMut::new()), async |(mut chunks, mut unread)| {
+        let mut searched = 0;
+        loop {
+            if let Some(end) = memchr::memchr(b'\n', &unread[searched..]) {
+                let line = unread.split_to(searched + end + 1).freeze();
+                return Ok(Some((line.slice_ref(line.trim_ascii_end()), (chunks, unread))));
+            }
+            searched = unread.len();
+            match chunks.try_next().await? {
+                Some(_) if searched > MAX_REPLY => return Err(too_long()),
+                Some(chunk) => unread.extend_from_slice(&chunk),
+                None => return Ok(None),
+            }
+        }
+    });
+    lines.fuse().boxed()
+}
+
+fn too_long() -> Error {
+    Error::new(ErrorKind::Protocol, "the service's reply is over 32MiB")
+}
+
+/// `None` for something that is not there.
+pub fn unless_missing<T>(reply: Result<T>) -> Result<Option<T>> {
+    reply.map(Some).or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(None) } else { Err(error) })
+}
+
 /// A whole body, which also frees its connection for the next request.
 pub async fn whole(reply: Response, deadline: Duration) -> Result<Bytes> {
     let collected = chunks(reply, deadline).try_fold(BytesMut::new(), async |mut body, chunk| {
         body.extend_from_slice(&chunk);
-        if body.len() > MAX_REPLY {
-            Err(Error::new(ErrorKind::Protocol, "the service's reply is over 32MiB"))
-        } else {
-            Ok(body)
-        }
+        if body.len() > MAX_REPLY { Err(too_long()) } else { Ok(body) }
     });
     let overdue = |_| lost(format!("the reply took over {deadline:?}"), Repeat::Always);
     Ok(tokio::time::timeout(deadline, collected).await.map_err(overdue)??.freeze())
@@ -261,4 +300,36 @@ fn explain(failure: &reqwest::Error) -> String {
     let cause = std::iter::successors(failure.source(), |cause| (*cause).source()).last();
     let cause = cause.map_or_else(|| "the request failed".into(), ToString::to_string);
     failure.url().map_or_else(|| cause.clone(), |url| format!("{}: {cause}", url.origin().ascii_serialization()))
+}
+
+/// An id from a service, as one part of a URL's path.
+pub fn segment(id: &str) -> Result<&str> {
+    let is_plain = !id.is_empty() && id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
+    if is_plain { Ok(id) } else { Err(Error::new(ErrorKind::Protocol, "the service gave a malformed id")) }
+}
+
+/// Asks until there is an answer. `what` reads like "the sandbox to start".
+pub async fn poll<T, F: Future<Output = Result<Option<T>>>>(
+    what: &str,
+    limit: Duration,
+    ask: impl Fn() -> F,
+) -> Result<T> {
+    let asking = async {
+        let mut pause = Duration::from_millis(50);
+        loop {
+            if let Some(answer) = ask().await? {
+                return Ok(answer);
+            }
+            tokio::time::sleep(pause).await;
+            pause = (pause * 2).min(Duration::from_secs(1));
+        }
+    };
+    let overdue =
+        |_| Error::new(ErrorKind::Unreachable, format!("waited {limit:?} for {what}")).with_fix("raise `timeout`");
+    tokio::time::timeout(limit, asking).await.map_err(overdue)?
+}
+
+/// For a failure to read the reply to a request that has had its effect.
+pub fn after_start(error: Error) -> Error {
+    if error.kind() == ErrorKind::Unreachable { Error::new(ErrorKind::OutcomeUnknown, error.message()) } else { error }
 }

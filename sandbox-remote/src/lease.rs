@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use sandkit_core::driver::async_trait;
-use sandkit_core::{ErrorKind, Result};
+use sandkit_core::{EndCause, Error, ErrorKind, Result, SandboxId};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
@@ -12,6 +12,20 @@ use crate::Undo;
 
 /// An end that is later than the lifetime's by more than this is another client's extension.
 const ROUNDING: Duration = Duration::from_secs(3);
+
+/// In whole seconds, as a service takes it.
+pub fn seconds_until(end: SystemTime) -> u64 {
+    (end.duration_since(SystemTime::now()).unwrap_or_default() + Duration::from_millis(500)).as_secs().max(1)
+}
+
+/// The error for a sandbox that has ended, and whose lifetime was to end at `expires_at`.
+pub fn gone(id: &SandboxId, expires_at: SystemTime) -> Error {
+    let error = |why: &str| Error::new(ErrorKind::Gone, format!("{id} has ended: {why}"));
+    if expires_at < SystemTime::now() + Duration::from_secs(1) {
+        return error("its lifetime ran out").with_end_cause(EndCause::Expired);
+    }
+    error("it was torn down, or its lease ran out")
+}
 
 /// A sandbox that its service ends at a time that can be moved.
 #[async_trait]
@@ -26,8 +40,8 @@ pub trait Leased: Send + Sync + 'static {
 /// The owner's hold on a sandbox. Dropping it ends the sandbox.
 #[derive(Debug)]
 pub struct Lease {
-    _renewal: JoinSet<()>,
-    _kill: Undo,
+    renewal: JoinSet<()>,
+    kill: Undo,
 }
 
 impl Lease {
@@ -35,7 +49,22 @@ impl Lease {
     pub fn hold(sandbox: Arc<dyn Leased>, length: Duration, expires_at: watch::Sender<SystemTime>) -> Self {
         let mut renewal = JoinSet::new();
         renewal.spawn(renew(Arc::clone(&sandbox), length, expires_at));
-        Self { _renewal: renewal, _kill: Undo::new(async move { sandbox.kill().await }) }
+        Self { renewal, kill: Undo::new(async move { sandbox.kill().await }) }
+    }
+
+    /// Lets the caller set an end that stays.
+    pub async fn stop_renewing(&mut self) {
+        self.renewal.shutdown().await;
+    }
+
+    /// Leaves the sandbox to run until its present end.
+    pub fn release(self) {
+        self.kill.cancel();
+    }
+
+    /// Ends the sandbox now.
+    pub async fn end(self) {
+        self.kill.run().await;
     }
 }
 

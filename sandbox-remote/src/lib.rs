@@ -1,17 +1,22 @@
 //! What the backends for hosted services share: retries, paging, leases, and closing the gaps
 //! between a service and the contract. Internal to sandkit.
 
+mod catalog;
+pub mod hosted;
 pub mod http;
 mod lease;
 mod paging;
+mod record;
 pub mod settings;
 mod supervised;
 mod undo;
 
-pub use lease::{Lease, Leased};
+pub use catalog::{Catalog, Saved, Shelf};
+pub use lease::{Lease, Leased, gone, seconds_until};
 pub use paging::{Page, pages};
+pub use record::Record;
 use sandkit_core::{Error, ErrorKind, Result};
-pub use supervised::{Launch, Preparation, Printed, Service, Supervised};
+pub use supervised::{Launch, Manner, Preparation, Printed, Service, Supervised};
 pub use undo::{Undo, to_the_end};
 
 /// 24 random characters of hex.

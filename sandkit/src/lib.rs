@@ -21,10 +21,14 @@
 use std::sync::{LazyLock, PoisonError, RwLock};
 
 pub use sandkit_core::*;
+#[cfg(feature = "daytona")]
+pub use sandkit_daytona::Daytona;
 #[cfg(feature = "e2b")]
 pub use sandkit_e2b::E2b;
 #[cfg(all(feature = "firecracker", target_os = "linux"))]
 pub use sandkit_firecracker::Firecracker;
+#[cfg(feature = "vercel")]
+pub use sandkit_vercel::Vercel;
 
 static REGISTRY: LazyLock<RwLock<Registry>> = LazyLock::new(|| RwLock::new(built_in()));
 
@@ -44,6 +48,10 @@ fn built_in() -> Registry {
     registry.register(sandkit_kubernetes::Kubernetes::new()).ok();
     #[cfg(feature = "e2b")]
     registry.register(sandkit_e2b::E2b::new()).ok();
+    #[cfg(feature = "daytona")]
+    registry.register(sandkit_daytona::Daytona::new()).ok();
+    #[cfg(feature = "vercel")]
+    registry.register(sandkit_vercel::Vercel::new()).ok();
     registry
 }
 

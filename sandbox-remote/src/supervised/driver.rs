@@ -20,8 +20,6 @@ use super::{Supervised, files, ports};
 use crate::{Undo, to_the_end};
 
 const MAX_TITLE: usize = 1024;
-/// How much input one request carries.
-const INPUT_STEP: usize = 1 << 20;
 
 /// What the contract's request cannot say of a command.
 #[derive(Default)]
@@ -56,7 +54,7 @@ impl Supervised {
         let id = ProcessId::new(format!("{millis:012x}{}", &crate::random_name()?[..12]));
         let title: Vec<u8> = request.argv.join(&b' ').into_iter().take(MAX_TITLE).collect();
         let variables = self.defaults.env.iter().chain(&request.env).flat_map(|(name, value)| [name, value]);
-        let is_tied = request.mode != ExecMode::Start;
+        let (is_tied, window) = (request.mode != ExecMode::Start, self.service.manner().window);
         let job = Job::new()
             .with("id", id.as_str())
             .with_all("argv", &request.argv)
@@ -71,6 +69,7 @@ impl Supervised {
                 request.terminal.iter().flat_map(|size| [size.columns, size.rows]).map(|n| n.to_string()),
             )
             .flag("may_escalate", self.defaults.privilege_escalation)
+            .with("window", window.to_string())
             .flag("tied", is_tied);
         let parcel = job.pack(&self.service, input).await?;
 
@@ -82,6 +81,11 @@ impl Supervised {
                 sandbox.kill_when_resumed(&doomed).await
             })
         });
+        if follower.tie.is_none() && window > 0 {
+            let (sandbox, id) = (self.clone(), id.clone());
+            let release = async move { sandbox.request(&id, ["release".into()]).await?.reply().await.map(drop) };
+            follower.tie = Some(Undo::new(release));
+        }
         // A kill that overtook the start would find nothing.
         to_the_end(async move {
             let launched = parcel.launch(&*service, Script::Supervise, &tag(&id), stdin == "open").await;
@@ -109,7 +113,7 @@ impl Supervised {
     /// With no data, it closes the input.
     pub(super) async fn feed(&self, id: &ProcessId, mut data: Bytes) -> Result<()> {
         loop {
-            let step = data.split_to(data.len().min(INPUT_STEP));
+            let step = data.split_to(data.len().min(self.service.manner().input_step));
             let is_closing = step.is_empty();
             match self.service.feed(&tag(id), step).await {
                 Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::StdinClosed) => {

@@ -28,8 +28,12 @@ pub(super) fn command(script: Script, args: &[&[u8]], user: Option<String>) -> E
     request
 }
 
-/// What such a command prints. Its failure is an error, typed from its stderr.
 pub(super) fn frames_of(events: Streamed<Event>) -> Frames {
+    Frames::printed(printed_by(events))
+}
+
+/// What such a command prints. Its failure is an error, typed from its stderr.
+pub(super) fn printed_by(events: Streamed<Event>) -> Streamed<Printed> {
     let mut stderr = Vec::new();
     let printed = events.map(move |event| match event? {
         Event::Stdout(data) => Ok(Printed::Stdout(data)),
@@ -41,7 +45,7 @@ pub(super) fn frames_of(events: Streamed<Event>) -> Frames {
         Event::Exit(exit) => Err(script_failure(&String::from_utf8_lossy(&stderr), exit.outcome)),
         _ => Err(malformed()),
     });
-    Frames::printed(printed.boxed())
+    printed.boxed()
 }
 
 /// Once it has all of its input it is left to finish, since a kill would leave a scratch file.

@@ -36,7 +36,7 @@ pub(super) struct Follower {
     cuts: u32,
     began: Instant,
     pid: Option<u32>,
-    /// Kills the tree, unless the command has ended.
+    /// Kills the tree, or lets it run unread, unless the command has ended.
     pub(super) tie: Option<Undo>,
 }
 
@@ -88,7 +88,8 @@ impl Follower {
     async fn open(&mut self) -> Result<()> {
         let verb = if self.reading == Reading::OnlyTheExit { "wait" } else { "attach" };
         let holds = if self.reading == Reading::Everything { "1" } else { "0" };
-        let frames = self.sandbox.request(&self.id, [verb, &self.offset.to_string(), holds].map(String::from)).await?;
+        let [offset, window] = [self.offset, self.sandbox.service.manner().window].map(|number| number.to_string());
+        let frames = self.sandbox.request(&self.id, [verb.into(), offset, holds.into(), window]).await?;
         self.greet(frames).await
     }
 
@@ -137,6 +138,10 @@ impl Follower {
             let Some(frames) = &mut self.frames else { return Err(malformed()) };
             let next = if frames.was_killed { Ok(None) } else { frames.next().await };
             match next {
+                Ok(Some((b'w', _))) => {
+                    frames.finish();
+                    self.next_window().await?;
+                }
                 Ok(Some((kind, data))) => return self.event(kind, data),
                 // The workload killed the supervisor, or its relay.
                 Ok(None) => {
@@ -158,6 +163,16 @@ impl Follower {
         }
     }
 
+    async fn next_window(&mut self) -> Result<()> {
+        match self.open().await {
+            Err(cut) if is_cut(&cut) || cut.kind() == ErrorKind::RateLimited => self.resume(cut).await,
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                Err(Error::new(ErrorKind::OutputLost, "the rest of the output was forgotten before it was read"))
+            }
+            opened => opened,
+        }
+    }
+
     fn event(&mut self, kind: u8, data: Bytes) -> Result<Event> {
         let (length, event) = match kind {
             b'o' => (data.len() as u64, Event::Stdout(data)),
@@ -165,7 +180,7 @@ impl Follower {
             b's' => {
                 let lost = String::from_utf8_lossy(&data).parse().map_err(|_| malformed())?;
                 if self.reading == Reading::Everything {
-                    let message = format!("{lost} bytes of output were lost while the connection was cut");
+                    let message = format!("{lost} bytes of output were lost while nobody read them");
                     return Err(Error::new(ErrorKind::OutputLost, message).with_fix("send large output to a file"));
                 }
                 (lost, Event::Skipped(lost))

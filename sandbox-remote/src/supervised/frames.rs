@@ -130,6 +130,7 @@ impl Frames {
         let kind = match kind.as_str() {
             "invalid" => ErrorKind::InvalidInput,
             "missing" => ErrorKind::NotFound,
+            "full" => ErrorKind::StorageFull,
             "closed" => ErrorKind::PortClosed,
             // The first request did arrive, so this is like a reply that was lost.
             "repeated" => ErrorKind::OutcomeUnknown,

@@ -8,9 +8,12 @@ mod driver;
 mod files;
 mod follow;
 mod frames;
+mod mirror;
 mod parcel;
 mod ports;
 mod scripts;
+mod staging;
+mod text;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -35,17 +38,41 @@ pub trait Service: Send + Sync + 'static {
     /// Kills a program, if it still runs.
     async fn stop(&self, tag: &str) -> Result<()>;
 
+    /// What it can carry.
+    fn manner(&self) -> Manner;
+
     /// Writes a file.
-    async fn put(&self, path: &str, content: Streamed<Bytes>) -> Result<()>;
+    async fn put(&self, path: &str, content: Streamed<Bytes>) -> Result<()> {
+        staging::put(self, path, content).await
+    }
 
     /// Removes a file, if it is there.
-    async fn delete(&self, path: &str) -> Result<()>;
+    async fn delete(&self, path: &str) -> Result<()> {
+        staging::delete(self, path).await
+    }
 
     /// What is in force now.
     async fn info(&self) -> Result<SandboxInfo>;
 
     /// Ends the sandbox.
     async fn teardown(&self) -> Result<()>;
+}
+
+/// What a service can carry.
+#[derive(Debug, Clone, Copy)]
+pub struct Manner {
+    /// How much of a job and its input may go in the request that starts it, where it takes twice that.
+    pub inline: usize,
+    /// How much input one request carries.
+    pub input_step: usize,
+    /// If it takes a program's output whether or not anyone reads, how much to ask for at a time. Otherwise 0.
+    pub window: u64,
+    /// Whether output that is not UTF-8 would be mangled.
+    pub is_text_only: bool,
+}
+
+fn new_tag() -> Result<String> {
+    Ok(format!("sandkit-{}", crate::random_name()?))
 }
 
 /// A program to start. Starting it twice does no harm.
@@ -119,7 +146,7 @@ impl Supervised {
 
     /// Runs a script that takes no input, and that is stopped if nobody reads it to the end.
     async fn ask(&self, script: Script, job: Job) -> Result<Frames> {
-        let (service, tag) = (Arc::clone(&self.service), format!("sandkit-{}", crate::random_name()?));
+        let (service, tag) = (Arc::clone(&self.service), new_tag()?);
         let parcel = job.pack(&service, None).await?;
         let printed = parcel.launch(&*service, script, &tag, false).await?;
         Ok(Frames::printed(printed).or_else(crate::Undo::new(async move { service.stop(&tag).await })))

@@ -12,8 +12,6 @@ use super::scripts::{PERL, STATE, Script};
 use super::{Launch, Printed, Service};
 use crate::Undo;
 
-/// In hex this is twice as long, and a command with its variables may have 1 MiB.
-const MAX_INLINE: usize = 384 * 1024;
 /// Linux refuses a variable of 128 KiB.
 const BYTES_PER_VARIABLE: usize = 60 * 1024;
 
@@ -38,21 +36,21 @@ impl Job {
         self.with_all(key, is_set.then_some("1"))
     }
 
+    /// For a small one with no input.
+    pub(super) fn inline(self) -> Parcel {
+        Parcel::inline(&frame(b'j', &fields(&self.0)))
+    }
+
     /// Takes all of `input` first, so that no script sees half of it.
     pub(super) async fn pack(self, service: &Arc<dyn Service>, input: Option<Streamed<Bytes>>) -> Result<Parcel> {
         let (mut head, mut input) =
             (frame(b'j', &fields(&self.0)).to_vec(), input.unwrap_or_else(|| stream::empty().boxed()));
-        let mut overflow = None;
-        while head.len() <= MAX_INLINE && overflow.is_none() {
+        let (mut overflow, most) = (None, service.manner().inline);
+        while head.len() <= most && overflow.is_none() {
             match input.try_next().await? {
-                Some(chunk) if head.len() + chunk.len() > MAX_INLINE => overflow = Some(chunk),
+                Some(chunk) if head.len() + chunk.len() > most => overflow = Some(chunk),
                 Some(chunk) => head.extend_from_slice(&chunk),
-                None => {
-                    // In variables, since any user can read another's arguments.
-                    let parts = head.chunks(BYTES_PER_VARIABLE).enumerate();
-                    let env = parts.map(|(index, part)| (format!("SANDKIT_PARCEL_{index}"), hex::encode(part)));
-                    return Ok(Parcel { env: env.collect(), staged: None });
-                }
+                None => return Ok(Parcel::inline(&head)),
             }
         }
         let path = format!("{STATE}/parcel-{}", crate::random_name()?);
@@ -71,9 +69,16 @@ pub(super) struct Parcel {
 }
 
 impl Parcel {
+    /// In variables, since any user can read another's arguments.
+    fn inline(content: &[u8]) -> Self {
+        let parts = content.chunks(BYTES_PER_VARIABLE).enumerate();
+        let env = parts.map(|(index, part)| (format!("SANDKIT_PARCEL_{index}"), hex::encode(part)));
+        Self { env: env.collect(), staged: None }
+    }
+
     pub(super) async fn launch(
         self,
-        service: &dyn Service,
+        service: &(impl Service + ?Sized),
         script: Script,
         tag: &str,
         has_stdin: bool,
@@ -81,11 +86,13 @@ impl Parcel {
         let Self { mut env, staged } = self;
         // Or Perl would complain of a locale that the image names and lacks.
         env.insert("PERL_BADLANG".into(), "0".into());
-        let launch = Launch { program: PERL, args: vec!["-e".into(), script.text()], env, tag: tag.into(), has_stdin };
+        let is_text_only = service.manner().is_text_only;
+        let source = if is_text_only { script.printing_text() } else { script.text() };
+        let launch = Launch { program: PERL, args: vec!["-e".into(), source], env, tag: tag.into(), has_stdin };
         let launched = service.launch(launch).await;
         if launched.as_ref().err().is_none_or(|error| error.kind() == ErrorKind::OutcomeUnknown) {
             staged.into_iter().for_each(Undo::cancel);
         }
-        launched
+        if is_text_only { launched.map(super::text::decoded) } else { launched }
     }
 }

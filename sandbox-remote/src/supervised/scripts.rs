@@ -18,6 +18,10 @@ pub(super) enum Script {
     Upload,
     Watch,
     Dial,
+    Stage,
+    Survey,
+    Pack,
+    Apply,
 }
 
 impl Script {
@@ -31,12 +35,25 @@ impl Script {
             Self::Upload => script!("files", "upload"),
             Self::Watch => script!("watch"),
             Self::Dial => script!("dial"),
+            Self::Stage => script!("job", "stage"),
+            Self::Survey => script!("walk", "survey"),
+            Self::Pack => script!("walk", "pack"),
+            Self::Apply => script!("files", "apply"),
         };
-        source
-            .lines()
-            .map(str::trim)
-            .filter(|line| !line.is_empty() && !line.starts_with('#'))
-            .collect::<Vec<_>>()
-            .join("\n")
+        bare(source)
     }
+
+    /// The same, printing lines of base64.
+    pub(super) fn printing_text(self) -> String {
+        format!("{}\n{}", bare(include_str!("scripts/text.pl")), self.text())
+    }
+}
+
+fn bare(source: &str) -> String {
+    source
+        .lines()
+        .map(str::trim)
+        .filter(|line| !line.is_empty() && !line.starts_with('#'))
+        .collect::<Vec<_>>()
+        .join("\n")
 }

@@ -2,6 +2,8 @@
 use strict;
 
 my $STATE = '/var/lib/sandkit';
+# What the supervisors call themselves.
+my $OWN_NAME = 'sandkit-command';
 my ($EINTR, $EAGAIN) = (4, 11);
 
 # The numbers on x86-64, and on arm64.
@@ -9,6 +11,7 @@ my %CALLS = (
     clock_gettime => [228, 113], execve => [59, 221], fchownat => [260, 54], inotify_add_watch => [254, 27],
     inotify_init1 => [294, 26], inotify_rm_watch => [255, 28], prctl => [157, 167], setgroups => [116, 159],
     setresgid => [119, 149], setresuid => [117, 147], setsid => [112, 157], utimensat => [280, 88],
+    lgetxattr => [192, 9], llistxattr => [195, 12], lsetxattr => [189, 6], mknodat => [259, 33], sync => [162, 81],
 );
 my $COLUMN = do {
     open my $program, '<:raw', $^X or die "cannot read $^X: $!\n";

@@ -30,7 +30,7 @@ sub become {
     sys(setgroups => scalar @$groups, pack 'L*', @$groups) == 0 && sys(setresgid => $gid, $gid, $gid) == 0
         && sys(setresuid => $uid, $uid, $uid) == 0 or return 'user';
     chdir $job->{cwd}[0] or return 'cwd';
-    delete @ENV{qw(USER LOGNAME PWD OLDPWD SHLVL _ PERL_BADLANG)};
+    delete @ENV{qw(USER LOGNAME PWD OLDPWD SHLVL _ PERL_BADLANG SUDO_COMMAND SUDO_USER SUDO_UID SUDO_GID)};
     my %variables = (%ENV, HOME => $user->{home}, $job->{terminal} ? (TERM => 'xterm-256color') : (), @{ $job->{env} // [] });
     my @variables = map { "$_=$variables{$_}" } sort keys %variables;
     my ($program, $failure) = ($job->{argv}[0], 'program');

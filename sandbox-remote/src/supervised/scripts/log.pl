@@ -21,6 +21,7 @@ sub next_frame {
         $reader->{done} = 1;
         return frame('x', $exit);
     }
+    if ($reader->{stop} && $at >= $reader->{stop}) { $reader->{done} = 1; return frame('w') }
     return '' if $reader->{quiet} || $at >= $log_end;
     if ($at < log_start()) {
         $reader->{at} = log_start();
@@ -36,10 +37,12 @@ sub next_frame {
     return frame($type, substr $data, $at - $start);
 }
 
-# A reader for the request `attach OFFSET HOLDS` or `wait`, with its first frame in `out`.
+# A reader for the request `attach OFFSET HOLDS WINDOW` or `wait`, with its first frame in `out`.
+# After a window that is not 0, it ends with the frame `w`.
 sub new_reader {
-    my ($pid, $verb, $offset, $holds) = @_;
+    my ($pid, $verb, $offset, $holds, $window) = @_;
     return { done => 1, out => frame('f', fields('invalid', "offset $offset is past the $log_end bytes of output so far")) }
         if $offset > $log_end;
-    return { at => $offset, until => $holds ? 0 : $log_end, holds => $holds, quiet => $verb eq 'wait', out => frame('p', $pid) };
+    return { at => $offset, until => $holds ? 0 : $log_end, holds => $holds, quiet => $verb eq 'wait',
+        stop => $window && $offset + $window, out => frame('p', $pid) };
 }

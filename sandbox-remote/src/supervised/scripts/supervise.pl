@@ -21,6 +21,10 @@ my ($began, $began_on, $adopts) = (now(), now(0), sys(prctl => 36, 1, 0, 0, 0) =
 my ($pid, $verdict, $report, $shepherd, $terminal, $feed, $pressed_at, @marks, @outputs, @killers);
 my ($unfed, $source) = ref $input ? ('', $input) : ($input, undef);
 my @readers;
+# Where the service takes all output at once, the command is held back by what its client has asked for.
+my $window = $job->{window}[0];
+my $asked = $window ? { from => 0 } : undef;
+sys(prctl => 15, "$OWN_NAME", 0, 0, 0);
 
 sub start {
     my $user = account($job->{user}[0]) or return 'user';
@@ -69,7 +73,7 @@ sub forget_old_commands {
 
 sub greet {
     return if @readers && $readers[0]{is_first};
-    unshift @readers, { %{ new_reader($pid // '', 'attach', 0, 1) }, is_first => 1, handle => nonblocking(\*STDOUT) };
+    unshift @readers, { %{ new_reader($pid // '', 'attach', 0, 1, $window) }, is_first => 1, handle => nonblocking(\*STDOUT) };
 }
 
 # Returns whether it got any.
@@ -117,7 +121,7 @@ sub take_request {
     my $reply = frame('r');
     if ($verb eq 'attach' || $verb eq 'wait') {
         # The stream that this one replaces may never be read again.
-        if ($arguments[1]) { $_->{holds} = 0 for @readers }
+        if ($arguments[1]) { $_->{holds} = 0 for @readers; $asked = { from => $arguments[0] } if $window }
         return push @readers, { %{ new_reader($pid // '', $verb, @arguments) }, handle => nonblocking($client) };
     } elsif ($verb eq 'kill') {
         $verdict //= 'signalled 9';
@@ -126,6 +130,8 @@ sub take_request {
         kill 0 + $arguments[0], -$pid if $pid && !defined $exit;
     } elsif ($verb eq 'resize') {
         $terminal ? set_size($terminal, @arguments) : ($reply = frame('f', fields('invalid', 'the command has no terminal')));
+    } elsif ($verb eq 'release') {
+        undef $asked;
     } elsif ($verb eq 'describe') {
         $reply = frame('r', $exit);
     }
@@ -154,6 +160,14 @@ sub feed_more {
     elsif (now() - ($pressed_at // 0) >= 0.2) { syswrite $feed, "\x04"; $pressed_at = now() }
 }
 
+# It stops waiting for a client that has been sent the exit, and for one that may have left a started command for good.
+sub awaits_client {
+    $asked && $log_end >= $asked->{from} + $window + $LEAD or return 0;
+    my $has_exit = defined $exit && $exit_at <= $asked->{from} + $window;
+    undef $asked if $has_exit || !$job->{tied} && now() > ($asked->{since} //= now()) + 60;
+    return !!$asked;
+}
+
 # Returns whether anything of the command still runs.
 sub reap {
     while ((my $child = waitpid -1, 3) != -1) {
@@ -176,6 +190,8 @@ while (1) {
         ($feed, $source, @outputs) = ();
         # Before anyone hears of the end, so that whoever asks next is told the same.
         save($job->{tied} ? 'tied' : 'started', map { frame($_->[1], $_->[2]) } @chunks);
+        # The rest will be read from the record, which so is the last to be forgotten.
+        utime((time() + 3600) x 2, "$record.tied", "$record.started") if $asked && $log_end > $asked->{from} + $window;
         unlink "$record.live";
         close $listener;
         write_all($_, frame('r')) for splice @killers;
@@ -185,10 +201,11 @@ while (1) {
     @readers = grep { !$_->{done} || length $_->{out} } @readers;
     last if $is_over && !@readers;
     my ($behind) = sort { $a <=> $b } $log_end, map { $_->{holds} ? $_->{at} : () } @readers;
-    shift @chunks while @chunks > 1 && $chunks[1][0] <= $behind && ($chunks[1][0] + $KEPT <= $log_end || @chunks > 16384);
+    my $needed = $asked && $asked->{from} < $behind ? $asked->{from} : $behind;
+    shift @chunks while @chunks > 1 && $chunks[1][0] <= $needed && ($chunks[1][0] + $KEPT <= $log_end || @chunks > 16384);
 
     my @sources = grep { $_ } $report, !$is_over && ($pid || defined $exit) && $listener, !length $unfed && $source;
-    my @flowing = $log_end - $behind < $LEAD && $pid || $verdict && @marks ? @outputs : ();
+    my @flowing = $log_end - $behind < $LEAD && $pid && !awaits_client() || $verdict && @marks ? @outputs : ();
     my ($readable, $writable) = ('', '');
     vec($readable, fileno $_, 1) = 1 for @sources, map { $_->[1] } @flowing;
     vec($writable, fileno $_, 1) = 1 for length $unfed && $feed ? $feed : (), map { length $_->{out} ? $_->{handle} : () } @readers;

@@ -2,6 +2,8 @@
 
 #![allow(dead_code, clippy::unwrap_used, reason = "each test uses a part, and a test's helpers may panic")]
 
+pub(crate) mod calls;
+pub(crate) mod hosted;
 pub(crate) mod proxy;
 mod weak;
 

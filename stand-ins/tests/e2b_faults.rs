@@ -7,9 +7,10 @@ mod common;
 use std::collections::HashSet;
 use std::time::Duration;
 
+use common::calls::{answer, failure, quiet_sandbox, run};
 use common::proxy::{Fault, Proxy, Seen};
 use common::{KEY, StandIn, client};
-use sandkit::{Backend, Command, ErrorKind, Filter, Outcome, Result, Sandbox, Spec};
+use sandkit::{Backend, Command, ErrorKind, Filter, Outcome, Spec};
 
 const START: &str = "POST /process.Process/Start";
 const CREATE: &str = "POST /v2/sandboxes";
@@ -22,25 +23,8 @@ async fn set_up(settings: &str) -> (StandIn, Proxy, Backend) {
     (gateway, proxy, backend)
 }
 
-/// Detached, so that no renewal of a lease shows among the requests.
-async fn quiet_sandbox(backend: &Backend) -> Sandbox {
-    backend.spawn(Spec::new().detached().lifetime(Duration::from_secs(300))).await.unwrap()
-}
-
-async fn failure<T: std::fmt::Debug>(call: impl Future<Output = Result<T>>) -> sandkit::Error {
-    tokio::time::timeout(Duration::from_secs(120), call).await.expect("it hung").unwrap_err()
-}
-
-fn answer(status: u16, body: &str) -> Fault {
-    Fault::Answer(status, &[], body.into())
-}
-
 fn only(route: &str, seen: Vec<Seen>) -> Vec<Seen> {
     seen.into_iter().filter(|request| request.route == route).collect()
-}
-
-async fn run(sandbox: &Sandbox, line: &str) -> String {
-    sandbox.exec(Command::shell(line)).await.unwrap().stdout_text().into_owned()
 }
 
 #[tokio::test]
