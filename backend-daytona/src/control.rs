@@ -12,7 +12,7 @@ use sandkit_remote::http::{Repeat, poll, segment, unless_missing};
 use sandkit_remote::{Saved, seconds_until};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::api::Api;
 use crate::network;
@@ -30,6 +30,8 @@ struct Sandbox {
     error: Option<String>,
     labels: Option<Labels>,
     toolbox_proxy_url: Option<String>,
+    #[serde(default)]
+    image: Value,
     cores_max: Option<f64>,
     memory_max_mib: Option<u64>,
     disk_max_mib: Option<u64>,
@@ -51,8 +53,16 @@ impl Sandbox {
         // A core is two virtual CPUs.
         limits.cpus = self.cores_max.map(|cores| cores * 2.0);
         (limits.memory, limits.disk) = (self.memory_max_mib.map(size), self.disk_max_mib.map(size));
+        let image = self.image["id"].as_str().map(Into::into);
         // Its end is set outright, so the present one is never needed.
-        Machine { id: self.id, door: self.toolbox_proxy_url.unwrap_or_default(), labels, ends_at: UNIX_EPOCH, limits }
+        Machine {
+            id: self.id,
+            door: self.toolbox_proxy_url.unwrap_or_default(),
+            labels,
+            ends_at: UNIX_EPOCH,
+            image,
+            limits,
+        }
     }
 }
 
@@ -142,7 +152,7 @@ impl Vendor for Api {
             labels: found.labels.unwrap_or_default(),
             id: found.id,
         };
-        self.all("/sandboxes", None).map_ok(listed).boxed()
+        self.all("/sandboxes", None, |found: &Sandbox| found.id.clone()).map_ok(listed).boxed()
     }
 
     async fn set_end(&self, machine: &Machine, end: SystemTime) -> Result<()> {
@@ -157,8 +167,8 @@ impl Vendor for Api {
         self.ask::<IgnoredAny>(request.json(&json!({"labels": machine.labels}))).await.map(drop)
     }
 
-    async fn policy(&self, machine: &Machine) -> Result<Policy> {
-        network::get(self, &machine.id).await
+    async fn policy(&self, machine: &Machine) -> Result<Option<Policy>> {
+        network::get(self, &machine.id).await.map(Some)
     }
 
     async fn set_policy(&self, machine: &Machine, policy: &Policy) -> Result<()> {
@@ -200,7 +210,7 @@ impl Vendor for Api {
     }
 
     fn saved(&self, name: Option<String>) -> Streamed<Saved> {
-        let listed = self.all("/snapshots", name.clone());
+        let listed = self.all("/snapshots", name.clone(), |found: &Snapshot| found.id.clone());
         // One that is not ready is found by its name, so that it can be deleted.
         let saved = move |found: Snapshot| {
             let is_wanted = name.as_ref().map_or(found.status == "ready", |name| *name == found.name);

@@ -57,7 +57,7 @@ impl BackendFactory for Daytona {
             }
             None => "https://api.daytona.com".into(),
         };
-        let terms = Terms::read(NAME, &url, &settings)?;
+        let terms = Terms::read(NAME, &url, 24 * 3600, &settings)?;
         let key = self.variables.require("DAYTONA_API_KEY", "set it to a key of your project")?;
         let api = api::Api::new(url, key, terms.deadline)?;
         Ok(hosted::open(terms, api))

@@ -39,7 +39,9 @@ struct Process {
 
 impl Toolbox {
     pub(crate) fn new(api: Api, machine: &Machine) -> Self {
-        let url = format!("{}/{}", machine.door.trim_end_matches('/'), machine.id);
+        let base = machine.door.trim_end_matches('/');
+        let filled = base.replace("{sandbox_id}", &machine.id).replace("{sandboxId}", &machine.id);
+        let url = if filled == base { format!("{base}/{}", machine.id) } else { filled };
         Self { api, id: machine.id.clone(), url, token: Arc::default() }
     }
 
@@ -62,6 +64,12 @@ impl Toolbox {
     }
 
     async fn send(&self, request: impl Fn() -> RequestBuilder, deadline: Duration, repeat: Repeat) -> Result<Response> {
+        // A token travels in the clear only where the key does.
+        if !self.url.starts_with("https://")
+            && (!self.url.starts_with("http://") || self.api.url.starts_with("https://"))
+        {
+            return Err(self.api.http.malformed("the toolbox has no secure URL"));
+        }
         let token = self.token(None).await?;
         match self.api.http.call(request().bearer_auth(&token), deadline, repeat, special).await {
             Err(error) if error.kind() == ErrorKind::Unauthorized => {

@@ -135,8 +135,9 @@ pub(crate) async fn in_time<T>(call: impl Future<Output = kube::Result<T>>) -> R
     let silent = |_| Error::new(ErrorKind::Unreachable, format!("the API server did not answer in {DEADLINE:?}"));
     tokio::time::timeout(DEADLINE, call).await.map_err(silent)?.map_err(|cause| match cause {
         kube::Error::Api(status) => refusal(status.code, &printable(&status.message)),
-        kube::Error::Auth(cause) => Error::new(ErrorKind::Unauthorized, printable(&innermost(&cause))),
-        cause => Error::new(ErrorKind::Unreachable, format!("cannot reach the API server: {}", innermost(&cause))),
+        cause => login_failure(&cause).unwrap_or_else(|| {
+            Error::new(ErrorKind::Unreachable, format!("cannot reach the API server: {}", innermost(&cause)))
+        }),
     })
 }
 
@@ -168,6 +169,15 @@ fn refusal(code: u16, said: &str) -> Error {
         500.. => error(ErrorKind::Unreachable),
         _ => error(ErrorKind::Other),
     }
+}
+
+/// Without the cause, which may quote what a credential plugin printed.
+pub(crate) fn login_failure(failure: &(dyn std::error::Error + 'static)) -> Option<Error> {
+    let mut causes = std::iter::successors(Some(failure), |cause| (*cause).source());
+    causes.any(<dyn std::error::Error>::is::<kube::client::AuthError>).then(|| {
+        Error::new(ErrorKind::Unauthorized, "the kubeconfig's user gave no credentials")
+            .with_fix("`kubectl get pods` shows why; you may have to log in again")
+    })
 }
 
 pub(crate) fn innermost(failure: &(dyn std::error::Error + 'static)) -> String {

@@ -55,13 +55,15 @@ async fn reach(place: &Place, greeting: &Greeting) -> Result<Leg> {
     let (start, mut pause) = (Instant::now(), FIRST_PAUSE);
     loop {
         place.refuse_if_ended()?;
-        let error = match greet(place, greeting).await {
+        let patience = if greeting.received == 0 { DEADLINE } else { KEPT_FOR / 2 };
+        let silent = |_| Error::new(ErrorKind::Unreachable, format!("the pod's agent did not answer in {patience:?}"));
+        let error = match timeout(patience, greet(place, greeting)).await.map_err(silent).flatten() {
             Ok(leg) => return Ok(leg),
             Err(error) if error.kind() == ErrorKind::Unauthorized => return Err(error),
             Err(error) => error,
         };
-        match place.live().await {
-            Err(ended) if ended.kind() == ErrorKind::Gone => return Err(ended),
+        match timeout(KEPT_FOR / 4, place.live()).await {
+            Ok(Err(ended)) if ended.kind() == ErrorKind::Gone => return Err(ended),
             _ if start.elapsed() > KEPT_FOR => return Err(Error::new(ErrorKind::Unreachable, error.message())),
             _ => sleep(pause).await,
         }
@@ -76,12 +78,8 @@ async fn greet(place: &Place, greeting: &Greeting) -> Result<Leg> {
         writer.flush().await?;
         reader.read_u64().await
     };
-    let received =
-        timeout(DEADLINE, answered).await.unwrap_or_else(|elapsed| Err(elapsed.into())).map_err(|cause| {
-            Error::new(
-                ErrorKind::Unreachable,
-                format!("cannot reach the pod's agent: {}", printable(&cause.to_string())),
-            )
-        })?;
+    let received = answered.await.map_err(|cause| {
+        Error::new(ErrorKind::Unreachable, format!("cannot reach the pod's agent: {}", printable(&cause.to_string())))
+    })?;
     Ok(Leg { reader: Box::new(reader), writer: Box::new(writer), received })
 }

@@ -12,9 +12,11 @@ use sandkit_core::{Error, ErrorKind, Result};
 use sandkit_remote::settings::invalid;
 use tower::{BoxError, ServiceBuilder};
 
-use crate::api::{Api, innermost};
+use crate::api::{Api, innermost, login_failure};
 
 const CONNECT_WITHIN: Duration = Duration::from_secs(10);
+/// Less than it takes to notice a stalled stream, so that its successor gets no connection that has stalled too.
+const KEEP_IDLE_FOR: Duration = Duration::from_secs(5);
 
 /// With the server's address, and the context unless this process is in a pod.
 pub(crate) async fn connect(settings: &Settings) -> Result<(Api, String, Option<String>)> {
@@ -53,6 +55,9 @@ pub(crate) fn is_namespace(name: &str) -> bool {
 }
 
 fn unusable(cause: &(dyn std::error::Error + 'static)) -> Error {
+    if let Some(error) = login_failure(cause) {
+        return error;
+    }
     // A parser's later lines quote the file, with its tokens.
     let (whole, inner) = (cause.to_string(), innermost(cause));
     let mut said = whole.lines().next().unwrap_or_default().to_owned();
@@ -77,6 +82,7 @@ fn build(mut config: Config) -> kube::Result<Client> {
     rustls::crypto::aws_lc_rs::default_provider().install_default().ok();
     let pool = hyper_util::client::legacy::Client::builder(TokioExecutor::new())
         .pool_timer(TokioTimer::new())
+        .pool_idle_timeout(KEEP_IDLE_FOR)
         .build(config.rustls_https_connector_with_connector(connector)?);
     let service = ServiceBuilder::new()
         .layer(config.base_uri_layer())

@@ -74,6 +74,9 @@ pub(crate) fn obstacle(pod: &PodView) -> Option<Error> {
             Error::new(ErrorKind::Unsupported, format!("the network `none` cannot be enforced: {report}"))
                 .with_fix("set `network=policy` if a NetworkPolicy is in force, or `network=cluster`")
         }
+        Fate::Ended(Ending::Failed { report }) if report.contains("did not arrive") => {
+            Error::new(ErrorKind::Unreachable, report)
+        }
         fate => fate.error(),
     });
     ended.or_else(|| pod.containers().find_map(stuck))
@@ -92,25 +95,29 @@ fn stuck(container: &ContainerStatus) -> Option<Error> {
         Error::new(kind, format!("the node cannot run the image `{image}` ({reason}): {said}"))
     };
     let says = |phrases: &[&str]| phrases.iter().any(|phrase| message.to_lowercase().contains(phrase));
+    let is_pull = matches!(reason.as_str(), "ErrImagePull" | "ImagePullBackOff" | "RegistryUnavailable");
     Some(match reason.as_str() {
-        // The kubelet tries again.
-        "ErrImagePull" | "ImagePullBackOff" if says(&["qps exceeded"]) => return None,
-        "ErrImagePull" | "ImagePullBackOff"
-            if says(&["unauthorized", "forbidden", "denied", "authorization failed"]) =>
-        {
+        _ if is_pull && says(&["too many requests", "toomanyrequests"]) => {
+            error(ErrorKind::RateLimited).with_retry_safe(true)
+        }
+        _ if is_pull && says(&["unauthorized", "forbidden", "denied", "authorization failed"]) => {
             error(ErrorKind::Unauthorized).with_fix("check the image's name, and set `pull_secrets`")
         }
-        "ErrImagePull" | "ImagePullBackOff" | "RegistryUnavailable" if says(&["dial tcp", "timeout"]) => {
-            error(ErrorKind::Unreachable)
-                .with_fix("name an image, and an `init_image`, in a registry that the nodes reach")
-        }
-        "ErrImagePull" | "ImagePullBackOff" | "ErrImageNeverPull" | "InvalidImageName" => {
+        reason
+            if is_pull && says(&["not found", "manifest unknown"])
+                || matches!(reason, "ErrImageNeverPull" | "InvalidImageName") =>
+        {
             error(ErrorKind::ImageNotFound).with_fix("check the image's name and tag")
+        }
+        _ if is_pull && says(&["no such host", "connection refused", "network is unreachable", "x509"]) => {
+            error(ErrorKind::Unreachable)
+                .with_fix("name an image, and an `init_image`, in a registry that the nodes reach and trust")
         }
         "CreateContainerConfigError" => error(ErrorKind::InvalidInput).with_fix("check `pod_template`"),
         "CreateContainerError" if says(&["no users found", "unable to find user"]) => {
             error(ErrorKind::InvalidImage).with_fix("set `user`")
         }
+        // The kubelet tries again.
         _ => return None,
     })
 }

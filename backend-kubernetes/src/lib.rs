@@ -62,6 +62,9 @@ impl BackendFactory for Kubernetes {
         })?;
         let (api, server, context) = client::connect(&settings).await?;
         let version = api.version().await.map_err(|error| {
+            if error.kind() == ErrorKind::Unauthorized {
+                return error;
+            }
             Error::new(ErrorKind::Unavailable, format!("{server}: {}", error.message()))
                 .with_fix("check that `kubectl version` reaches the cluster")
         })?;

@@ -47,8 +47,8 @@ chmod 555 {PROGRAM}"
     let first = if leaves_to_image(spec) { json!([install, describe]) } else { json!([install]) };
 
     let escalation = spec.allows_privilege_escalation();
-    // Without AUDIT_WRITE, sudo complains on every run.
-    let capabilities = ROOT_CAPABILITIES.into_iter().chain(escalation.then_some("AUDIT_WRITE"));
+    // The agent keeps SETPCAP from commands. Without AUDIT_WRITE, sudo complains on every run.
+    let capabilities = ROOT_CAPABILITIES.into_iter().chain(["SETPCAP"]).chain(escalation.then_some("AUDIT_WRITE"));
     let mut sandbox = container(SANDBOX, image, &[PROGRAM, "tethered"], capabilities);
     sandbox["securityContext"]["allowPrivilegeEscalation"] = escalation.into();
     let shared = json!({"name": "sandkit-shm", "mountPath": "/dev/shm"});
@@ -129,15 +129,17 @@ fn completed(mut pod: Value) -> Value {
     };
     let spec = &mut pod["spec"];
     default(&mut spec["securityContext"]["seccompProfile"], json!({"type": "RuntimeDefault"}));
-    let mut resources = Value::Null;
+    let mut shared = json!({});
     for list in ["containers", "initContainers"] {
         let is_ours =
             |container: &&mut Value| [SANDBOX, INSTALL, DESCRIBE].iter().any(|name| container["name"] == *name);
         for container in spec[list].as_array_mut().into_iter().flatten().filter(is_ours) {
+            // A quota wants resources on every container. A pod is charged only for its largest init container.
+            for field in ["resources", "imagePullPolicy"] {
+                default(&mut shared[field], container[field].clone());
+                default(&mut container[field], shared[field].clone());
+            }
             default(&mut container["imagePullPolicy"], json!("IfNotPresent"));
-            // A quota wants them on every container. A pod is charged only for its largest init container.
-            default(&mut resources, container["resources"].clone());
-            default(&mut container["resources"], resources.clone());
         }
     }
     pod

@@ -9,8 +9,9 @@ use sandkit_guest::plan::Ending;
 use sandkit_guest::pod::Claim;
 use sandkit_host::{AgentSandbox, Channel, Launched, Record};
 use sandkit_remote::Undo;
+use sandkit_remote::settings::past_max_lifetime;
 use serde_json::{Value, json};
-use tokio::time::timeout;
+use tokio::time::{Instant, sleep_until, timeout};
 
 use crate::api::Api;
 use crate::channel;
@@ -20,6 +21,7 @@ use crate::watch::Watch;
 
 /// After this the kubelet has killed the agent anyway.
 const AGENT_ENDS_WITHIN: Duration = Duration::from_secs(2);
+const ASK_AT_MOST_EVERY: Duration = Duration::from_millis(50);
 const REMOVED_WITHIN: Duration = Duration::from_secs(120);
 
 /// Where a pod is, and how it ended. That is kept, since a deleted pod no longer tells.
@@ -83,11 +85,19 @@ pub(crate) struct Pod {
     pub(crate) claim: Mutex<Option<Claim>>,
     /// Deletes the pod when its owner lets go.
     pub(crate) unless_detached: Mutex<Option<Undo>>,
+    /// With when it was asked for.
+    last_info: tokio::sync::Mutex<Option<(Instant, SandboxInfo)>>,
 }
 
 impl Pod {
     pub(crate) fn new(place: Arc<Place>, record: Record) -> Self {
-        Self { place, record, claim: Mutex::default(), unless_detached: Mutex::default() }
+        Self {
+            place,
+            record,
+            claim: Mutex::default(),
+            unless_detached: Mutex::default(),
+            last_info: Default::default(),
+        }
     }
 
     pub(crate) fn let_go(&self) {
@@ -108,18 +118,23 @@ impl Launched for Pod {
         self.place.live().await.err().map(|error| error.with_retry_safe(false))
     }
 
+    /// The proxy asks at each connection, so a workload could flood the API server. Callers share any answer
+    /// that was asked for after they came.
     async fn info(&self) -> Result<SandboxInfo> {
-        Ok(self.place.live().await?.info(&self.place.api.namespace, &self.record))
+        let (came_at, mut last) = (Instant::now(), self.last_info.lock().await);
+        match &*last {
+            Some((asked_at, info)) if *asked_at > came_at => return Ok(info.clone()),
+            Some((asked_at, _)) => sleep_until(*asked_at + ASK_AT_MOST_EVERY).await,
+            None => {}
+        }
+        let (asked_at, pod) = (Instant::now(), self.place.live().await?);
+        Ok(last.insert((asked_at, pod.info(&self.place.api.namespace, &self.record))).1.clone())
     }
 
     async fn extend(&self, agent: &AgentSandbox, remaining: Duration) -> Result<SystemTime> {
         let (wanted, mut pod) = (SystemTime::now() + remaining, self.place.live().await?);
         if pod.time(note::CEILING).is_some_and(|ceiling| wanted > ceiling) {
-            return Err(Error::new(
-                ErrorKind::LimitExceeded,
-                "that is past the pod's deadline, which cannot be raised",
-            )
-            .with_fix("spawn it with a higher setting `max_lifetime`"));
+            return Err(past_max_lifetime());
         }
         agent.extend_lease(remaining).await?;
         loop {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use sandkit_core::Result;
 use sandkit_core::driver::{Settings, blocking};
-use sandkit_remote::settings::{duration, invalid, lease, pairs, words};
+use sandkit_remote::settings::{duration, invalid, lease, max_lifetime, pairs, words};
 use serde_json::{Value, json};
 
 use crate::template;
@@ -82,7 +82,7 @@ impl Config {
             init_image: settings.get("init_image").unwrap_or("busybox:stable").into(),
             seal,
             lease: lease(settings)?,
-            max_lifetime: duration(settings, "max_lifetime", 24 * HOUR, 1..=366 * 24 * HOUR)?,
+            max_lifetime: max_lifetime(settings, 24 * HOUR)?,
             schedule_timeout: duration(settings, "schedule_timeout", 60, 1..=HOUR)?,
             start_timeout: duration(settings, "start_timeout", 600, 1..=HOUR)?,
         })

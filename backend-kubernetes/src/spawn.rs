@@ -9,10 +9,12 @@ use sandkit_core::{Error, ErrorKind, Network, Result, SandboxInfo, Spec};
 use sandkit_guest::pod::{Claim, ImageFacts, UNCLAIMED_FOR};
 use sandkit_host::{AgentSandbox, Record};
 use sandkit_image::Source;
+use sandkit_remote::http::backoff;
+use sandkit_remote::settings::within_lifetime;
 use sandkit_remote::{Undo, to_the_end};
 use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::api::printable;
 use crate::fate::{Fate, obstacle, unschedulable};
@@ -24,13 +26,11 @@ use crate::{Cluster, inventory, manifest, streams};
 
 /// All of a pod's annotations may have 256 KiB, and an allow-list may come later.
 const MAX_RECORD: usize = 192 << 10;
+const ATTACH_TRIES: u32 = 10;
 
 pub(crate) async fn spawn(cluster: &Cluster, spec: Spec) -> Result<Opened> {
+    let spec = within_lifetime(spec, cluster.config.max_lifetime)?;
     let (image, seal) = (image_of(&spec).await?, seal_for(&cluster.config, &spec)?);
-    if spec.get_lifetime() > cluster.config.max_lifetime {
-        let message = format!("the lifetime is over the setting `max_lifetime`, {:?}", cluster.config.max_lifetime);
-        return Err(Error::new(ErrorKind::LimitExceeded, message).with_fix("raise that setting"));
-    }
     let (id, name) = inventory::new_id(&cluster.api)?;
     let mut info = SandboxInfo::new(id, &spec);
     if seal == Seal::Cluster {
@@ -100,15 +100,23 @@ async fn create(place: &Arc<Place>, manifest: Value) -> Result<(PodView, Undo)> 
 
 /// Returns once the agent runs.
 async fn start(cluster: &Cluster, place: &Place, created: PodView) -> Result<PodView> {
-    // Taking the node's own interfaces down would be the end of it.
-    if created.spec.host_network || created.spec.host_pid || created.spec.share_process_namespace {
-        return Err(Error::new(ErrorKind::Unsupported, "the cluster changed the pod to share a network or processes")
-            .with_fix("exempt sandkit's pods from the webhook that does so"));
+    // Before the agent is sent, which would take a node's own interfaces down.
+    if let Some(gift) = created.loosening() {
+        return Err(Error::new(ErrorKind::Unsupported, format!("the pod was given {gift}, which no sandbox may have"))
+            .with_fix("exempt sandkit's pods from the webhook that does so, or take it out of `pod_template`"));
     }
     let (mut watch, began) = (Watch::new(&place.api, &place.name, Some(created)), Instant::now());
     await_running(&mut watch, INSTALL, &cluster.config, began).await?;
     let sent = async {
-        let (mut stdout, mut stdin) = streams::open(&place.api, &place.name, INSTALL, &[]).await?;
+        let mut tried = 0;
+        let (mut stdout, mut stdin) = loop {
+            tried += 1;
+            match streams::open(&place.api, &place.name, INSTALL, &[]).await {
+                // A node that has just joined is not reached at once.
+                Err(error) if error.is_retry_safe() && tried < ATTACH_TRIES => sleep(backoff(tried)).await,
+                opened => break opened?,
+            }
+        };
         let cut = |cause| Error::new(ErrorKind::Unreachable, format!("cannot send the agent to the pod: {cause}"));
         for chunk in cluster.agent.program.chunks(1 << 18) {
             stdin.write_all(chunk).await.map_err(cut)?;

@@ -5,6 +5,8 @@ use std::io::Read;
 use sandkit_core::{Error, ErrorKind, Result};
 use serde_json::{Map, Value};
 
+use crate::view::{DESCRIBE, INSTALL, SANDBOX};
+
 const MAX_SIZE: u64 = 1 << 20;
 /// Lists whose entries with one name are one entry.
 const BY_NAME: [&str; 5] = ["containers", "initContainers", "volumes", "volumeMounts", "imagePullSecrets"];
@@ -30,6 +32,16 @@ pub(crate) fn read(file: &str) -> Result<Value> {
     }
     if !matches!(template["spec"]["securityContext"], Value::Null | Value::Object(_)) {
         return Err(refusal("`spec.securityContext` is not a mapping"));
+    }
+    let entries = |list: &str| template["spec"][list].as_array().into_iter().flatten();
+    if entries("initContainers").any(|container| container["name"] == INSTALL || container["name"] == DESCRIBE) {
+        return Err(refusal("sandkit's init containers cannot be changed; they get the resources of `sandbox`"));
+    }
+    let sandbox = entries("containers").find(|container| container["name"] == SANDBOX);
+    if let Some(field) =
+        ["args", "workingDir"].into_iter().find(|field| sandbox.is_some_and(|found| !found[field].is_null()))
+    {
+        return Err(refusal(&format!("`{field}` would have no effect on the container `sandbox`")));
     }
     Ok(template)
 }

@@ -6,6 +6,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use sandkit_core::{ByteSize, Limits, Result, SandboxInfo};
 use sandkit_host::Record;
 use serde::Deserialize;
+use serde_json::Value;
 
 /// The container that is the sandbox.
 pub(crate) const SANDBOX: &str = "sandbox";
@@ -52,18 +53,23 @@ pub(crate) struct Metadata {
 pub(crate) struct PodSpec {
     pub(crate) node_name: Option<String>,
     runtime_class_name: Option<String>,
-    pub(crate) host_network: bool,
+    host_network: bool,
     #[serde(rename = "hostPID")]
-    pub(crate) host_pid: bool,
-    pub(crate) share_process_namespace: bool,
+    host_pid: bool,
+    #[serde(rename = "hostIPC")]
+    host_ipc: bool,
+    share_process_namespace: bool,
     containers: Vec<Container>,
+    volumes: Vec<Value>,
 }
 
 #[derive(Clone, Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 struct Container {
     name: String,
     resources: Resources,
+    security_context: Value,
+    volume_mounts: Vec<Value>,
 }
 
 #[derive(Clone, Default, Deserialize)]
@@ -133,6 +139,30 @@ impl PodView {
         self.status.conditions.iter().find(|condition| condition.r#type == kind && condition.status == status)
     }
 
+    fn sandbox(&self) -> Option<&Container> {
+        self.spec.containers.iter().find(|container| container.name == SANDBOX)
+    }
+
+    /// What admission has added that would open the sandbox.
+    pub(crate) fn loosening(&self) -> Option<&'static str> {
+        let (spec, sandbox) = (&self.spec, self.sandbox()?);
+        let is_token = |volume: &&Value| {
+            volume["projected"]["sources"]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .any(|source| source["serviceAccountToken"].is_object())
+        };
+        let is_mounted = |volume: &Value| sandbox.volume_mounts.iter().any(|mount| mount["name"] == volume["name"]);
+        let gifts = [
+            (spec.host_network || spec.host_pid || spec.host_ipc, "a namespace of its node"),
+            (spec.share_process_namespace, "shared processes"),
+            (sandbox.security_context["privileged"] == true, "privileges"),
+            (spec.volumes.iter().filter(is_token).any(is_mounted), "a service-account token"),
+        ];
+        gifts.into_iter().find_map(|(is_given, gift)| is_given.then_some(gift))
+    }
+
     fn note(&self, key: &str) -> Option<&str> {
         self.metadata.annotations.get(key).map(String::as_str)
     }
@@ -161,8 +191,7 @@ impl PodView {
     /// What the template or a LimitRange set, where `asked` is silent.
     #[allow(clippy::cast_possible_truncation, reason = "it saturates")]
     pub(crate) fn limits_beyond(&self, asked: Limits) -> Limits {
-        let sandbox = self.spec.containers.iter().find(|container| container.name == SANDBOX);
-        let limit = |resource: &str| quantity(sandbox?.resources.limits.get(resource)?);
+        let limit = |resource: &str| quantity(self.sandbox()?.resources.limits.get(resource)?);
         let size = |resource| limit(resource).map(|bytes| ByteSize::bytes(bytes as u64));
         let mut limits = Limits::default();
         limits.memory = size("memory").filter(|_| asked.memory.is_none());

@@ -48,6 +48,7 @@ fn main() -> ExitCode {
             the_agent_keeps_the_lease_and_gc_takes_the_pod,
             the_lifetime_stays_under_the_deadline,
             a_missing_right_is_named,
+            no_error_shows_a_credential,
         ];
         libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
     })
@@ -131,6 +132,7 @@ async fn the_image_is_honoured_and_no_token_is_there(own: Namespace) {
     assert_eq!((&*other.info().await.unwrap().user, &*run(&other, "pwd").await), ("app", "/srv\n"));
     let chosen = own.spawn("", Spec::image("busybox:configured").user("root").workdir("/w")).await.unwrap();
     assert_eq!(run(&chosen, "echo $(id -u) $PWD $FROM_IMAGE").await, "0 /w 1\n");
+    assert_eq!(run(&chosen, "grep CapBnd /proc/self/status").await, "CapBnd:\t00000000000004fb\n");
     assert!(!chosen.exec(Command::shell("touch /dev/.sandkit/file")).await.unwrap().success());
 }
 
@@ -169,6 +171,8 @@ async fn a_template_cannot_loosen_the_pod(own: Namespace) {
         ("spec: {containers: 3}", "`spec.containers`"),
         ("spec: {securityContext: []}", "`spec.securityContext`"),
         ("spec: {priorityClasName: a}", "priorityClasName"),
+        ("spec: {containers: [{name: sandbox, workingDir: /a}]}", "`workingDir`"),
+        ("spec: {initContainers: [{name: sandkit-describe}]}", "init containers"),
         ("specs: {}", "`specs`"),
         ("metadata: {}\nspec: {a: [}", "line 2"),
         ("", "not a mapping"),
@@ -180,6 +184,10 @@ async fn a_template_cannot_loosen_the_pod(own: Namespace) {
         refused(own.backend(settings).await, ErrorKind::InvalidInput, named);
     }
     refused(own.spawn("", spec().label("sandkit/network", "a")).await, ErrorKind::InvalidInput, "sandkit/network");
+    let token = "spec:
+      volumes: [{name: token, projected: {sources: [{serviceAccountToken: {path: token}}]}}]
+      containers: [{name: sandbox, volumeMounts: [{name: token, mountPath: /token}]}]";
+    refused(own.with_template("", token, spec()).await, ErrorKind::Unsupported, "service-account token");
     refused(own.spawn("", Spec::image("/bin/sh")).await, ErrorKind::Unsupported, "on this machine");
     assert_eq!(own.pods().await.len(), 0);
 }
@@ -289,7 +297,7 @@ async fn a_cut_or_stalled_stream_loses_and_repeats_nothing(own: Namespace) {
     let input: String = (0..400_000).map(|number| format!("{number}\n")).collect();
     let slowly = "echo >>runs; split -b 100000 --filter 'cat; sleep 0.2'; while [ ! -e done ]; do sleep 0.1; done";
     let faults = async {
-        for fault in [Fault::Cut, Fault::Cut, Fault::Stall, Fault::Cut] {
+        for fault in [Fault::Stall, Fault::Cut, Fault::Cut, Fault::Cut] {
             sleep(Duration::from_millis(700)).await;
             let before = gap.connections.load(SeqCst);
             gap.inject(fault);
@@ -353,4 +361,15 @@ async fn a_missing_right_is_named(own: Namespace) {
     refused(backend.spawn(spec()).await, ErrorKind::Unauthorized, "pods/attach");
     refused(backend.probe().await, ErrorKind::Unauthorized, "get pods/attach, create pods/attach");
     assert_eq!(own.pods().await.len(), 0);
+}
+
+async fn no_error_shows_a_credential(own: Namespace) {
+    let (file, usual) = (tempfile::NamedTempFile::new().unwrap(), std::env::var("KUBECONFIG").unwrap());
+    let plugin =
+        "exec: {apiVersion: client.authentication.k8s.io/v1, command: sh, args: [-c, 'echo hidden; exit 1']}, extra";
+    for (user, kind) in [(plugin, ErrorKind::Unauthorized), ("token: hidden, [", ErrorKind::Unavailable)] {
+        std::fs::write(&file, std::fs::read_to_string(&usual).unwrap().replace("token", user)).unwrap();
+        let error = refused(own.backend(&format!("kubeconfig={}", file.path().display())).await, kind, "kubeconfig");
+        assert!(!format!("{error:?}").contains("hidden"), "{error:?}");
+    }
 }

@@ -1,5 +1,8 @@
 //! Programs in one session. Their output comes as text, in lines of JSON.
 
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, future};
@@ -15,8 +18,10 @@ use serde_json::{Value, json};
 use crate::api::Api;
 
 pub(crate) struct Commands {
-    pub(crate) api: Api,
-    pub(crate) session: String,
+    api: Api,
+    session: String,
+    /// For each command that is being written to. Two writes at one offset would lose one.
+    turns: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
 }
 
 #[derive(Deserialize)]
@@ -52,13 +57,23 @@ impl Line {
 }
 
 impl Commands {
-    async fn post(&self, id: &str, action: &str, body: Value, repeat: Repeat) -> Result<()> {
+    pub(crate) fn new(api: Api, session: String) -> Self {
+        Self { api, session, turns: Mutex::default() }
+    }
+
+    /// Each of these can be sent twice.
+    async fn post(&self, id: &str, action: &str, body: &Value) -> Result<Value> {
         let request = self.api.on_session(Method::POST, &self.session, &format!("cmd/{}/{action}", segment(id)?));
-        // It has been done, whatever becomes of the body.
-        http::whole(self.api.send(request.json(&body), long(self.api.deadline), repeat).await?, self.api.deadline)
-            .await
-            .ok();
-        Ok(())
+        let reply = self.api.send(request.json(body), long(self.api.deadline), Repeat::Always).await?;
+        self.api.http.json(reply, self.api.deadline).await
+    }
+
+    fn turn(&self, id: &str) -> Arc<tokio::sync::Mutex<()>> {
+        let mut turns = self.turns.lock().unwrap_or_else(PoisonError::into_inner);
+        turns.retain(|_, turn| turn.strong_count() > 0);
+        let turn = turns.get(id).and_then(Weak::upgrade).unwrap_or_default();
+        turns.insert(id.into(), Arc::downgrade(&turn));
+        turn
     }
 }
 
@@ -113,15 +128,27 @@ impl Programs for Commands {
         Ok(listed.commands.into_iter().find(is_it).map(|command| command.id))
     }
 
-    /// With no offset, since another client may write too.
+    /// At an offset, so that the service skips what it has had. That is asked each time, since another client may write too.
     async fn write(&self, id: &str, data: Bytes) -> Result<()> {
+        let turn = self.turn(id);
+        let _turn = turn.lock().await;
         if data.is_empty() {
-            return self.post(id, "stdin", json!({"close": true}), Repeat::Always).await;
+            return self.post(id, "stdin", &json!({"close": true})).await.map(drop);
         }
-        self.post(id, "stdin", json!({"data": BASE64_STANDARD.encode(data)}), Repeat::Never).await
+        let offset = self.post(id, "stdin", &json!({})).await?["bytesWritten"].as_u64();
+        let offset = offset.ok_or_else(|| self.api.http.malformed("it does not say how much input was written"))?;
+        let body = json!({"data": BASE64_STANDARD.encode(data), "offset": offset});
+        let attempt = || async {
+            match self.post(id, "stdin", &body).await {
+                // The service's words for a command that is slow to read.
+                Err(error) if error.message().contains("answered 504") => Ok(None),
+                written => written.map(|_| Some(())),
+            }
+        };
+        http::poll("the command to read its input", long(self.api.deadline), attempt).await.map_err(http::after_start)
     }
 
     async fn kill(&self, id: &str) -> Result<()> {
-        self.post(id, "kill", json!({"signal": 9}), Repeat::Always).await
+        self.post(id, "kill", &json!({"signal": 9})).await.map(drop)
     }
 }

@@ -122,10 +122,11 @@ impl Vendor for Api {
         self.ask::<IgnoredAny>(request, Repeat::Always).await.map(drop)
     }
 
-    async fn policy(&self, machine: &Machine) -> Result<Policy> {
-        let session = self.find(&machine.id).await?.and_then(|(found, _)| found.session);
-        let session = session.ok_or_else(|| Error::new(ErrorKind::NotFound, "the sandbox has no session"))?;
-        Ok(wire::policy(&session.network_policy.unwrap_or_default()))
+    async fn policy(&self, machine: &Machine) -> Result<Option<Policy>> {
+        let (found, _) =
+            self.find(&machine.id).await?.ok_or_else(|| Error::new(ErrorKind::NotFound, "it was deleted"))?;
+        let rules = found.session.and_then(|session| session.network_policy).or(found.sandbox.network_policy);
+        Ok(rules.as_ref().map(wire::policy))
     }
 
     async fn set_policy(&self, machine: &Machine, policy: &Policy) -> Result<()> {
@@ -140,7 +141,7 @@ impl Vendor for Api {
     }
 
     fn programs(&self, machine: &Machine) -> Arc<dyn Programs> {
-        Arc::new(Commands { api: self.clone(), session: machine.door.clone() })
+        Arc::new(Commands::new(self.clone(), machine.door.clone()))
     }
 
     async fn save(&self, machine: &Machine, _: &str) -> Result<()> {

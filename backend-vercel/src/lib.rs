@@ -48,7 +48,7 @@ impl BackendFactory for Vercel {
 
     async fn open(&self, settings: Settings) -> Result<Arc<dyn BackendDriver>> {
         let url = self.variables.url("SANDKIT_VERCEL_URL")?.unwrap_or_else(|| "https://vercel.com/api".into());
-        let mut terms = Terms::read(NAME, &url, &settings)?;
+        let mut terms = Terms::read(NAME, &url, 45 * 60, &settings)?;
         let credentials = credentials::Credentials::read(&self.variables)?;
         terms.is_text_only = true;
         terms.details.insert("project".into(), credentials.project.clone());

@@ -20,10 +20,13 @@ pub(crate) struct Found {
 }
 
 #[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub(crate) struct Sandbox {
     pub(crate) name: String,
     status: Option<String>,
     tags: Option<Labels>,
+    image: Option<String>,
+    pub(crate) network_policy: Option<Value>,
 }
 
 #[derive(Deserialize)]
@@ -61,7 +64,7 @@ impl Found {
         let end = session.started_at.unwrap_or(session.requested_at).saturating_add(session.timeout);
         let ends_at = local(UNIX_EPOCH.checked_add(Duration::from_millis(end)).unwrap_or(UNIX_EPOCH));
         let (labels, door) = (self.sandbox.labels(), segment(&session.id)?.into());
-        Ok(Some(Machine { id: self.sandbox.name, door, labels, ends_at, limits }))
+        Ok(Some(Machine { id: self.sandbox.name, door, labels, ends_at, image: self.sandbox.image, limits }))
     }
 }
 
@@ -98,7 +101,7 @@ pub(crate) fn policy(rules: &Value) -> Policy {
         };
         either.into_iter().flat_map(each).collect()
     };
-    if rules.is_null() || rules["mode"] == "allow-all" {
+    if rules["mode"] == "allow-all" {
         return Policy::Open;
     }
     Policy::Only {

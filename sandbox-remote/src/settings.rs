@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use sandkit_core::driver::Settings;
-use sandkit_core::{Error, ErrorKind, Result, parse_duration};
+use sandkit_core::{Error, ErrorKind, Result, Spec, parse_duration};
 
 /// A setting that is wrong.
 pub fn invalid(message: String, fix: &str) -> Error {
@@ -25,6 +25,26 @@ pub fn duration(settings: &Settings, key: &str, usual: u64, bounds: RangeInclusi
 /// How long a sandbox outlives an owner that has died.
 pub fn lease(settings: &Settings) -> Result<Duration> {
     duration(settings, "lease", 60, 3..=3600)
+}
+
+/// The longest that a sandbox can live. The default is in seconds.
+pub fn max_lifetime(settings: &Settings, usual: u64) -> Result<Duration> {
+    duration(settings, "max_lifetime", usual, 1..=366 * 24 * 3600)
+}
+
+/// Shortens the default lifetime to `most`, and refuses a chosen one that is longer.
+pub fn within_lifetime(spec: Spec, most: Duration) -> Result<Spec> {
+    match spec.get_lifetime() {
+        lifetime if lifetime <= most => Ok(spec),
+        _ if spec.sets_lifetime() => Err(past_max_lifetime()),
+        _ => Ok(spec.lifetime(most)),
+    }
+}
+
+/// The refusal of such a lifetime.
+pub fn past_max_lifetime() -> Error {
+    Error::new(ErrorKind::LimitExceeded, "that lifetime is longer than the setting `max_lifetime`")
+        .with_fix("open the backend with a higher one, before the spawn")
 }
 
 /// A list with commas.

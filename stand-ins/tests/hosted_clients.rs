@@ -11,7 +11,7 @@ use common::provided;
 use common::proxy::Proxy;
 use sandkit::{Command, Filter, Network, SnapshotKind};
 
-/// With `*` for each id.
+/// With `*` for each id. Daytona's client takes a search and its plain list as one.
 fn routes(proxy: &Proxy) -> BTreeSet<String> {
     let general = |part: &str| {
         if part.len() > 2 && part.contains(|letter: char| letter.is_ascii_digit()) {
@@ -20,7 +20,11 @@ fn routes(proxy: &Proxy) -> BTreeSet<String> {
             part.to_owned()
         }
     };
-    proxy.take().iter().map(|seen| seen.route.split('/').map(general).collect::<Vec<_>>().join("/")).collect()
+    proxy
+        .take()
+        .iter()
+        .map(|seen| seen.route.trim_end_matches("/search").split('/').map(general).collect::<Vec<_>>().join("/"))
+        .collect()
 }
 
 async fn the_client_uses_every_route_that_sandkit_does(service: Service) -> sandkit::Result<()> {

@@ -191,8 +191,15 @@ async fn input_is_never_sent_twice(rig: Rig) {
     rig.proxy.inject(rig.start, 1, Fault::PassAndAnswer(503));
     let process = sandbox.start(Command::shell("cat").open_stdin()).await.unwrap();
     process.write("once ").await.unwrap();
-    rig.proxy.inject("/stdin", 1, Fault::PassAndAnswer(502));
-    assert_eq!(failure(process.write("only")).await.kind(), ErrorKind::OutcomeUnknown);
+    if rig.service == Service::Daytona {
+        rig.proxy.inject("/stdin", 1, Fault::PassAndAnswer(502));
+        assert_eq!(failure(process.write("only")).await.kind(), ErrorKind::OutcomeUnknown);
+    } else {
+        // The first request only asks for the offset.
+        rig.proxy.inject("/stdin", 1, Fault::CutAfter(usize::MAX));
+        rig.proxy.inject("/stdin", 5, Fault::PassAndAnswer(504));
+        process.write("only").await.unwrap();
+    }
     process.close_stdin().await.unwrap();
     assert_eq!(process.output().into_output(sandkit::ByteSize::kib(1)).await.unwrap().stdout_text(), "once only");
     rig.fleet.empty().await;
@@ -223,6 +230,7 @@ async fn another_process_restores_a_snapshot_and_nothing_is_left(rig: Rig) {
     if rig.service == Service::Daytona {
         rig.proxy.inject("DELETE /snapshots", 1, answer(409, r#"{"code":"CONFLICT","message":"it is in use"}"#));
         assert_eq!(failure(other.delete_snapshot(&snapshot.id)).await.kind(), ErrorKind::Unsupported);
+        rig.proxy.inject("DELETE /snapshots", 2, answer(409, r#"{"code":"SANDBOX_TRANSITION_IN_PROGRESS"}"#));
     }
     tokio::try_join!(source.teardown(), copy.teardown(), other.delete_snapshot(&snapshot.id)).unwrap();
     assert_eq!(rig.fleet.empty().await, (0, 0));
@@ -243,6 +251,7 @@ async fn what_the_service_cannot_do_is_refused_by_name(rig: Rig) {
         (Spec::image("node"), ErrorKind::ImageNotFound, "images=node=NAME"),
         (Spec::image("other"), ErrorKind::ImageNotFound, "404"),
         (Spec::new().allow("a.invalid:22"), ErrorKind::Unsupported, "port 22"),
+        (Spec::new().lifetime(Duration::from_secs(25 * 3600)), ErrorKind::LimitExceeded, "max_lifetime"),
         (Spec::new().label("sandkit", ""), ErrorKind::InvalidInput, "`sandkit`"),
     ] {
         let error = failure(backend.spawn(spec)).await;
@@ -258,7 +267,9 @@ async fn a_workload_cannot_hide_its_sandbox(rig: Rig) {
     run(&sandbox, "echo broken >/var/lib/sandkit/note").await;
     assert_eq!(rig.backend.list(Filter::all()).await.unwrap()[0].id, *sandbox.id());
     let other = rig.backend.connect(sandbox.id()).await.unwrap();
-    assert!(matches!(other.exec(Command::shell("true")).await.unwrap().outcome, Outcome::NotStarted(_)));
+    assert_eq!(failure(other.exec(Command::shell("true"))).await.kind(), ErrorKind::Protocol);
+    run(&sandbox, "printf '#!/bin/sh\\nsleep 600' >/usr/local/bin/perl; chmod +x /usr/local/bin/perl").await;
+    let other = rig.service.client(&rig.proxy.url, "timeout=3s").await.connect(sandbox.id()).await.unwrap();
     other.teardown().await.unwrap();
     assert_eq!(rig.fleet.empty().await, (0, 0));
 }

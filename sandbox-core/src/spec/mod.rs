@@ -285,7 +285,12 @@ impl Spec {
         }
     }
 
-    /// Whether that was chosen, and is not just the default.
+    /// Whether the lifetime was chosen, and is not just the default.
+    pub fn sets_lifetime(&self) -> bool {
+        self.lifetime.is_some()
+    }
+
+    /// Whether the network was.
     pub fn sets_network(&self) -> bool {
         self.network.is_some() || !self.allow.is_empty()
     }

@@ -6,6 +6,7 @@ use std::io;
 use std::rc::Rc;
 use std::time::Duration;
 
+use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::mpsc;
@@ -25,6 +26,8 @@ const MAX_GREETING: u64 = 8 << 20;
 type Leg = (UnixStream, u64);
 
 pub(crate) fn run() -> io::Result<()> {
+    // A relay then has a capability that no command has, so none can look into it, even as it starts.
+    remove_capability_from_bounding_set(CapabilitySet::SETPCAP).map_err(os::context("cannot give up SETPCAP"))?;
     let listener = listen()?;
     os::block_on(async {
         let listener = UnixListener::from_std(listener)?;

@@ -19,11 +19,11 @@ pub use policy::Policy;
 use sandkit_core::driver::{Settings, async_trait};
 use sandkit_core::{Limits, Result, Streamed};
 
-use crate::settings::{Images, deadline, lease};
+use crate::settings::{Images, deadline, lease, max_lifetime};
 use crate::{Launch, Printed, Saved};
 
 /// The settings that [`Terms::read`] takes.
-pub const SETTINGS: &[&str] = &["image", "images", "lease", "timeout"];
+pub const SETTINGS: &[&str] = &["image", "images", "lease", "max_lifetime", "timeout"];
 /// Stands for the image that a service uses when none is named.
 const OWN_IMAGE: &str = "default";
 
@@ -43,14 +43,17 @@ pub struct Terms {
     pub details: BTreeMap<String, String>,
     images: Images,
     lease: Duration,
+    max_lifetime: Duration,
 }
 
 impl Terms {
-    /// For the service at `url`.
-    pub fn read(name: &'static str, url: &str, settings: &Settings) -> Result<Self> {
+    /// For the service at `url`, whose smallest plan lets a machine live `plan_allows` seconds.
+    pub fn read(name: &'static str, url: &str, plan_allows: u64, settings: &Settings) -> Result<Self> {
         let images = Images::read(settings, "image", OWN_IMAGE)?;
         let details = [("service".into(), crate::settings::origin(url)), ("image".into(), images.usual.clone())].into();
-        Ok(Self { name, deadline: deadline(settings)?, is_text_only: false, details, images, lease: lease(settings)? })
+        let (deadline, lease, max_lifetime) =
+            (deadline(settings)?, lease(settings)?, max_lifetime(settings, plan_allows)?);
+        Ok(Self { name, deadline, is_text_only: false, details, images, lease, max_lifetime })
     }
 }
 
@@ -94,6 +97,8 @@ pub struct Machine {
     pub labels: Labels,
     /// When the service ends it, by this machine's clock.
     pub ends_at: SystemTime,
+    /// Names the very image that it runs, if the service says.
+    pub image: Option<String>,
     /// Its size.
     pub limits: Limits,
 }
@@ -127,8 +132,8 @@ pub trait Vendor: Send + Sync + 'static {
     /// Gives it the labels that `machine` now has.
     async fn set_labels(&self, machine: &Machine) -> Result<()>;
 
-    /// What it may contact.
-    async fn policy(&self, machine: &Machine) -> Result<Policy>;
+    /// What it may contact, if the service says.
+    async fn policy(&self, machine: &Machine) -> Result<Option<Policy>>;
 
     /// Returns once `policy` is in force.
     async fn set_policy(&self, machine: &Machine, policy: &Policy) -> Result<()>;

@@ -6,13 +6,14 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bytes::Bytes;
 use sandkit_core::driver::async_trait;
-use sandkit_core::{Error, ErrorKind, Result, SandboxId, SandboxInfo, Spec, Streamed};
+use sandkit_core::{Error, ErrorKind, Network, Result, SandboxId, SandboxInfo, Spec, Streamed};
 use tokio::sync::watch;
 
 use super::backend::Host;
 use super::stamp::{self, Stamp};
 use super::{Machine, Programs};
 use crate::http::unless_missing;
+use crate::settings::past_max_lifetime;
 use crate::{Launch, Leased, Manner, Printed, Record, Service, Supervised, gone};
 
 const MAX_REMEMBERED: usize = 4096;
@@ -23,6 +24,8 @@ pub(super) struct Remote {
     /// The lifetime's end, as it was last seen.
     pub(super) expires_at: watch::Sender<SystemTime>,
     pub(super) record: OnceLock<Record>,
+    /// Why its record is not known. Nothing can then run as its spec asked.
+    unreadable: OnceLock<Error>,
     programs: Arc<dyn Programs>,
     ids: Mutex<HashMap<String, String>>,
     /// Keeps a renewal and an extension from both adding to the end.
@@ -33,27 +36,27 @@ impl Remote {
     pub(super) fn new(host: &Arc<Host>, machine: &Machine, stamp: Stamp) -> Result<Arc<Self>> {
         let (id, programs) = (host.id(&machine.id)?, host.vendor.programs(machine));
         let (host, expires_at) = (Arc::clone(host), watch::Sender::new(stamp.expires_at));
-        let (record, ids, turn) = Default::default();
-        Ok(Arc::new(Self { host, id, expires_at, record, programs, ids, turn }))
+        let (record, unreadable, ids, turn) = Default::default();
+        Ok(Arc::new(Self { host, id, expires_at, record, unreadable, programs, ids, turn }))
     }
 
     /// Takes up a machine that another client started.
     pub(super) async fn found(host: &Arc<Host>, machine: &Machine, stamp: Stamp) -> Result<Arc<Self>> {
         let remote = Self::new(host, machine, stamp)?;
-        let mut record = match remote.supervised().note().await.and_then(|note| Record::parse(&note)) {
+        let (supervised, deadline) = (remote.supervised(), host.terms.deadline);
+        let silent = |_| Error::new(ErrorKind::Unreachable, format!("it did not answer in {deadline:?}"));
+        let note = tokio::time::timeout(deadline, supervised.note()).await.map_err(silent).flatten();
+        let mut record = match remote.explained(note).await.and_then(|note| Record::parse(&note)) {
             Ok(record) => record,
-            // Its workload did that. It must still be listed and torn down, and nothing runs as a user that is not there.
-            Err(error)
-                if matches!(
-                    error.kind(),
-                    ErrorKind::NotFound | ErrorKind::Protocol | ErrorKind::Unsupported | ErrorKind::Other
-                ) =>
-            {
-                Record::new(&Spec::new().user("(unknown)"), String::new(), Duration::ZERO)
+            Err(error) if matches!(error.kind(), ErrorKind::Gone | ErrorKind::RateLimited) => return Err(error),
+            // Its workload may have done that, and it must still be listed and torn down.
+            Err(error) => {
+                remote.unreadable.get_or_init(|| error);
+                Record::new(&Spec::new(), String::new(), Duration::ZERO)
             }
-            Err(error) => return Err(error),
         };
-        record.privilege_escalation = stamp.may_escalate;
+        // The workload could write the note, so it grants nothing.
+        (record.privilege_escalation, record.network) = (stamp.may_escalate, Network::None);
         remote.record.get_or_init(|| record);
         Ok(remote)
     }
@@ -78,7 +81,8 @@ impl Remote {
 
     pub(super) async fn describe(&self, machine: Machine, stamp: Stamp) -> Result<SandboxInfo> {
         let mut info = self.as_started();
-        info.network = self.explained(self.host.vendor.policy(&machine).await).await?.into_network(stamp.is_direct);
+        let policy = self.explained(self.host.vendor.policy(&machine).await).await?;
+        info.network = policy.map_or(info.network, |policy| policy.into_network(stamp.is_direct));
         (info.labels, info.default_limits) = (machine.labels, machine.limits);
         info.labels.remove(stamp::KEY);
         (info.detached, info.created_at, info.expires_at) = (stamp.is_detached, stamp.created_at, stamp.expires_at);
@@ -91,6 +95,9 @@ impl Remote {
         let ((mut machine, stamp), wanted) = (self.live().await?, SystemTime::now() + remaining);
         if wanted <= stamp.expires_at {
             return Ok(stamp.expires_at);
+        }
+        if wanted > stamp.created_at + self.host.terms.max_lifetime {
+            return Err(past_max_lifetime());
         }
         let end = if stamp.is_detached { wanted } else { wanted.min(SystemTime::now() + self.host.terms.lease) };
         self.explained(self.host.vendor.set_end(&machine, end).await).await?;
@@ -141,6 +148,10 @@ impl Remote {
 #[async_trait]
 impl Service for Remote {
     async fn launch(&self, launch: Launch) -> Result<Streamed<Printed>> {
+        if let Some(why) = self.unreadable.get() {
+            let message = format!("the sandbox's settings could not be read from it: {}", why.message());
+            return Err(Error::new(ErrorKind::Protocol, message).with_fix("connect again, or tear it down"));
+        }
         let tag = launch.tag.clone();
         let (id, printed) = self.explained(self.programs.start(launch).await).await?;
         self.remember(&tag, &id);

@@ -10,8 +10,8 @@ use sandkit_core::driver::{
 use sandkit_core::{Network, Result, SandboxInfo, SnapshotInfo};
 
 use super::remote::Remote;
-use super::{Policy, long, spawn};
-use crate::{Catalog, Lease, Preparation, Record, Service, Supervised};
+use super::{Base, Policy, long, spawn};
+use crate::{Catalog, Lease, Preparation, Record, Supervised};
 
 pub(super) struct Driver {
     remote: Arc<Remote>,
@@ -69,14 +69,16 @@ impl SandboxDriver for Driver {
     /// A service's own snapshot would stop the source's processes, or copy them. So it is taken of an
     /// idle machine that has been given the same files.
     async fn snapshot(&self, request: SnapshotRequest) -> Result<SnapshotInfo> {
-        let (host, source) = (Arc::clone(&self.remote.host), self.remote.info().await?);
-        let base = spawn::base_for(&host, &source.image)?;
-        let entry = self.catalog.enter(source, &request)?;
+        let (host, (machine, stamp)) = (Arc::clone(&self.remote.host), self.remote.live().await?);
+        let (exact, source) = (machine.image.clone(), self.remote.describe(machine, stamp).await?);
+        // A name may mean a newer image by now.
+        let base = if exact.is_some() { Base::Image(exact) } else { spawn::base_for(&host, &source.image)? };
+        let mut entry = self.catalog.enter(source, &request)?;
         let name = Catalog::name_of(&entry.id);
         let (helper, mut lease) = spawn::helper(&host, name.clone(), base).await?;
         let note = self.remote.record.get().map(Record::to_json).transpose()?.unwrap_or_default();
         helper.supervised().prepare(Preparation { note: note.into(), ..Preparation::default() }).await?;
-        self.supervised.mirror_to(&helper.supervised()).await?;
+        entry.left_out = self.supervised.mirror_to(&helper.supervised()).await?;
         let save = async move {
             lease.stop_renewing().await;
             let (machine, _) = helper.live().await?;

@@ -11,12 +11,14 @@ use super::remote::Remote;
 use super::sandbox::Driver;
 use super::stamp::{self, Stamp};
 use super::{Base, OWN_IMAGE, Order, Policy};
+use crate::settings::within_lifetime;
 use crate::{Catalog, Lease, Leased, Preparation, Record, Service, random_name, to_the_end};
 
 pub(super) async fn spawn(host: &Arc<Host>, catalog: &Arc<Catalog>, spec: Spec) -> Result<Opened> {
     if spec.get_labels().contains_key(stamp::KEY) {
         return Err(Error::new(ErrorKind::InvalidInput, format!("the label `{}` is sandkit's own here", stamp::KEY)));
     }
+    let spec = within_lifetime(spec, host.terms.max_lifetime)?;
     let image = spec.get_image().unwrap_or(&host.terms.images.usual);
     let base = match spec.get_origin() {
         None => base_for(host, image)?,
@@ -33,6 +35,10 @@ pub(super) async fn spawn(host: &Arc<Host>, catalog: &Arc<Catalog>, spec: Spec) 
     let ready = async {
         remote.supervised().prepare(preparation).await?;
         let info = remote.info().await?;
+        let is_open = |network: &Network| matches!(network, Network::Public | Network::Direct);
+        if is_open(&info.network) && !is_open(&spec.get_network()) {
+            return Err(Error::new(ErrorKind::Unsupported, "the service left the sandbox's network open"));
+        }
         let mut end = info.expires_at.min(SystemTime::now() + host.terms.lease);
         if info.detached {
             lease.stop_renewing().await;

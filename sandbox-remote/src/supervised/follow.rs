@@ -138,6 +138,7 @@ impl Follower {
             let Some(frames) = &mut self.frames else { return Err(malformed()) };
             let next = if frames.was_killed { Ok(None) } else { frames.next().await };
             match next {
+                Ok(Some((b'k', _))) => {}
                 Ok(Some((b'w', _))) => {
                     frames.finish();
                     self.next_window().await?;

@@ -4,19 +4,28 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, future};
-use sandkit_core::{Result, Streamed};
+use sandkit_core::{GuestPath, Result, Streamed};
 
 use super::driver::Errand;
 use super::files::{command, printed_by};
 use super::scripts::Script;
 use super::{Printed, Supervised};
 
+const MAX_LEFT_OUT: usize = 1 << 16;
+
 impl Supervised {
-    /// Its workload is stopped while the changes are read, so that they are of one moment.
-    pub async fn mirror_to(&self, other: &Self) -> Result<()> {
+    /// Its workload is stopped while the changes are read, so that they are of one moment. Returns the
+    /// mounts that were left out.
+    pub async fn mirror_to(&self, other: &Self) -> Result<Vec<GuestPath>> {
         let survey = other.as_root(Script::Survey, None).await?;
         let changes = self.as_root(Script::Pack, Some(survey)).await?;
-        other.as_root(Script::Apply, Some(changes)).await?.try_for_each(|_| future::ok(())).await
+        let printed = other.as_root(Script::Apply, Some(changes)).await?;
+        let keep = |mut all: Vec<u8>, data: Bytes| {
+            all.extend(data.iter().take(MAX_LEFT_OUT - all.len()));
+            future::ok(all)
+        };
+        let paths = printed.try_fold(Vec::new(), keep).await?;
+        Ok(paths.split(|byte| *byte == 0).filter(|path| !path.is_empty()).map(|path| path.to_vec().into()).collect())
     }
 
     /// It is never killed, which could leave the workload stopped.

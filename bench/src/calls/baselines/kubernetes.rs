@@ -101,8 +101,12 @@ impl Cluster {
             process.stdout().zip(process.take_status()).ok_or_else(|| failed("it gave no streams"))?;
         let mut stdout = tokio::io::BufReader::with_capacity(BUFFER, stdout);
         let bytes = tokio::io::copy_buf(&mut stdout, output).await.map_err(failed)?;
-        let status = status.await.and_then(|status| status.status);
-        expect(argv[0], status.as_deref(), Some("Success")).map(|()| bytes)
+        let status = status.await.unwrap_or_default();
+        if status.status.as_deref() == Some("Success") {
+            Ok(bytes)
+        } else {
+            Err(failed(status.message.unwrap_or_default()))
+        }
     }
 
     async fn remove(&self, pod: &str) -> Result<()> {

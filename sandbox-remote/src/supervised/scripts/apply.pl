@@ -1,4 +1,4 @@
-# Makes the changes that pack.pl printed.
+# Makes the changes that pack.pl printed, and passes on the mounts that it left out.
 
 my %time_of;
 
@@ -18,6 +18,7 @@ sub is_plain {
 
 my ($type, $facts) = receive_into();
 while ($type ne 'z') {
+    if ($type eq 'l') { write_all(\*STDOUT, "$facts\0"); ($type, $facts) = receive_into(); next }
     my ($path, @rest) = $type eq 'x' ? $facts : unpack '(N/a*)*', $facts;
     my ($parent, $was) = (parent_of($path), $type);
     if (!is_plain($path)) { $type eq 'x' or fail(20); ($type, $facts) = receive_into(); next }

@@ -14,6 +14,7 @@ sub read_job {
         (undef, $header) = read_frame($rest) or die "$path is cut short\n";
     } else {
         my @parts = sort grep { /\ASANDKIT_PARCEL_\d/ } keys %ENV;
+        @parts or die "its variables did not arrive: sudo must keep them, as with `Defaults !env_reset`\n";
         ($header, $rest) = unpack 'x N/a* a*', pack 'H*', join '', delete @ENV{@parts};
     }
     my ($job, @pairs) = ({}, unpack '(N/a*)*', $header);

@@ -58,6 +58,7 @@ walk(sub {
 continue_workload();
 close $turn;
 $put->('x', $_) for keys %theirs;
+$put->('l', $_) for grep { -d $_ && !m{\A/(?:\z|(?:dev|proc|run|sys)(?:/|\z))} } @MOUNTS;
 $put->('z');
 sysseek $out, 0, 0;
 while (sysread $out, my $data, 1 << 16) { write_all(\*STDOUT, $data) or exit 1 }

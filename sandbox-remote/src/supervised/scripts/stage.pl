@@ -5,10 +5,10 @@ my ($path, $size) = ($job->{path}[0], 0);
 if ($job->{remove}) { unlink $path; say_frame('r'); exit 0 }
 make_state();
 open my $file, '>:raw', $path or die "cannot write $path: $!\n";
-# Its client may have left.
-$SIG{ALRM} = sub { unlink $path; exit 1 };
-alarm 3600;
-while (sysread STDIN, my $data, 1 << 16) {
+# A client that gives up removes the file.
+while (-e $path) {
+    select(my $input = "\x01", undef, undef, 5) > 0 or next;
+    sysread STDIN, my $data, 1 << 16 or last;
     write_all($file, $data) or refuse($! == 28 ? 'full' : 'invalid', "cannot keep the input: $!");
     $size += length $data;
 }

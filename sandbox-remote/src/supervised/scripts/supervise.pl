@@ -179,7 +179,7 @@ sub reap {
 
 if (my $reason = start()) { undef $report; finish("unstarted $reason") }
 $SIG{CHLD} = sub { };
-my ($is_over, $pause) = (0, 0.001);
+my ($is_over, $pause, $beat_at) = (0, 0.001, $began);
 while (1) {
     $verdict //= 'timed out' if $timeout && !defined $exit && now() >= $began + $timeout;
     kill_tree(@marks) if $verdict && !$is_over;
@@ -197,6 +197,8 @@ while (1) {
         write_all($_, frame('r')) for splice @killers;
     }
     feed_more() if $feed;
+    # Such a service says nothing while a command is silent, and so a live stream would look stalled.
+    if ($window && now() > $beat_at + 20) { $beat_at = now(); $_->{out} .= frame('k') for grep { !$_->{done} } @readers }
     send_more($_) for @readers;
     @readers = grep { !$_->{done} || length $_->{out} } @readers;
     last if $is_over && !@readers;

@@ -1,9 +1,10 @@
 # For the scripts that copy a whole sandbox: visits what a snapshot holds, each folder before its entries.
 
-my %LEFT_OUT = map { $_ => 1 } $STATE, qw(/run /etc/hosts /etc/hostname /etc/resolv.conf /etc/machine-id), do {
+my @MOUNTS = do {
     open my $mounts, '<', '/proc/self/mountinfo' or die "cannot list the mounts: $!\n";
     map { (split / /)[4] =~ s/\\(\d{3})/chr oct $1/ger } <$mounts>;
 };
+my %LEFT_OUT = map { $_ => 1 } $STATE, @MOUNTS, qw(/run /etc/hosts /etc/hostname /etc/resolv.conf /etc/machine-id);
 
 sub walk {
     my ($visit, @ahead) = ($_[0], '');

@@ -50,13 +50,18 @@ async fn route(fleet: &Fleet, call: &Call) -> Reply {
         ("POST", ["sandboxes", "from-snapshot"]) => {
             create(fleet, call, call.fields(&format!("{CREATE} snapshot"))?).await
         }
-        ("GET", ["sandboxes"]) => {
+        ("GET", ["sandboxes"] | ["sandboxes", "search"]) => {
             let live = fleet.all().into_iter().filter(|machine| machine.end().is_some());
             let (page, next) = call.page(live.map(|machine| (machine.id.clone(), describe(&machine, call))).collect());
             Ok(reply(200, json!({"sandboxes": page, "next_cursor": next})))
         }
+        // Only Daytona's own client waits this way.
+        ("GET", ["sandboxes", "batch-wait"]) => {
+            let found = call.asked("ids").split(',').filter_map(|id| live(id).ok());
+            Ok(reply(200, json!({"sandboxes": found.map(|machine| describe(&machine, call)).collect::<Value>()})))
+        }
         (_, ["sandboxes", id, rest @ ..]) => on_sandbox(fleet, &live(id)?, call, rest).await,
-        ("GET", ["snapshots"]) => {
+        ("GET", ["snapshots"] | ["snapshots", "search"]) => {
             let all = fleet.snapshots.lock().unwrap().clone().into_iter().map(|(id, (_, facts))| (id, facts));
             let named = all.filter(|(_, facts)| call.query.get("name").is_none_or(|name| facts["name"] == *name));
             let (page, next) = call.page(named.collect());
@@ -124,7 +129,7 @@ fn describe(machine: &Machine, call: &Call) -> Value {
         "region_id": "earth",
         "labels": machine.facts()["labels"],
         "lifecycle_policy": {"timeout_at": machine.end().map(time), "on_timeout": "delete", "wake_on_request": false},
-        "toolbox_proxy_url": format!("http://{}/toolbox", call.header("host")),
+        "toolbox_proxy_url": format!("http://{}/toolbox/{{sandbox_id}}", call.header("host")),
     })
 }
 

@@ -104,7 +104,7 @@ fn describe(machine: &Machine) -> Value {
     let (facts, started, end) = (machine.facts().clone(), millis(machine.started_at), machine.end());
     let (session, status) = (format!("sbx_{}", machine.id), end.map_or("stopped", |_| "running"));
     json!({
-        "sandbox": {"name": machine.id, "currentSessionId": session, "status": status, "tags": facts["tags"]},
+        "sandbox": {"name": machine.id, "currentSessionId": session, "status": status, "image": "debian", "tags": facts["tags"]},
         "session": {
             "id": session, "status": status, "cwd": "/home/user", "vcpus": 1, "memory": 2048, "requestedAt": started,
             "startedAt": started, "timeout": end.map_or(0, |end| millis(end) - started), "networkPolicy": facts["policy"],
@@ -186,7 +186,9 @@ async fn on_commands(fleet: &Fleet, machine: &Machine, call: &Call, rest: &[&str
         }
         [_, "stdin"] => {
             let (body, mut written) = (call.fields("data offset close")?, program.written.lock().await);
-            let data = BASE64_STANDARD.decode(body["data"].as_str().unwrap_or_default()).unwrap();
+            let mut data = BASE64_STANDARD.decode(body["data"].as_str().unwrap_or_default()).unwrap();
+            let offset = body["offset"].as_u64().map_or(*written, |offset| offset.try_into().unwrap());
+            data.drain(..written.checked_sub(offset).ok_or((400, "bad_request"))?.min(data.len()));
             if !data.is_empty() {
                 program.process.write(data.clone()).await.map_err(|_| NO_STDIN)?;
             }
