@@ -177,14 +177,16 @@ impl Vendor for Api {
 
     async fn delete(&self, id: &str) -> Result<()> {
         let request = || self.request(Method::DELETE, &format!("/sandboxes/{id}"));
-        let attempt = async || match self.send(request(), Repeat::Always).await {
-            // It is on its way to another state, which may be this one.
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => {
-                Ok(self.sandbox(id).await?.is_none_or(|found| found.is_deleted()).then_some(()))
+        let attempt = || async {
+            match self.send(request(), Repeat::Always).await {
+                // It is on its way to another state, which may be this one.
+                Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+                    Ok(self.sandbox(id).await?.is_none_or(|found| found.is_deleted()).then_some(()))
+                }
+                deleted => unless_missing(deleted).map(|_| Some(())),
             }
-            deleted => unless_missing(deleted).map(|_| Some(())),
         };
-        poll("the sandbox to be deleted", long(self.deadline), || attempt()).await
+        poll("the sandbox to be deleted", long(self.deadline), attempt).await
     }
 
     fn programs(&self, machine: &Machine) -> Arc<dyn Programs> {

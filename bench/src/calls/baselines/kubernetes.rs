@@ -19,6 +19,7 @@ use crate::wrong;
 
 /// So that an interrupted benchmark leaves nothing running for long.
 const LIVES_FOR: &str = "3600";
+const WRITE_TRIES: usize = 4;
 const BUFFER: usize = 1 << 18;
 
 pub(super) struct Cluster {
@@ -125,10 +126,16 @@ impl Side for Cluster {
         self.run(&self.pod, &[SHELL, "-c", line], b"", &mut tokio::io::sink()).await
     }
 
-    /// By its length, since not every cluster can close stdin.
+    /// By its length, since not every cluster can close stdin. An exec's stdin now and then ends early, so that is checked.
     async fn write(&self, name: &str, content: &[u8]) -> Result<()> {
-        let argv = [SHELL, "-c", r#"exec head -c "$1" >"$0""#, name, &content.len().to_string()];
-        self.run(&self.pod, &argv, content, &mut tokio::io::sink()).await.map(drop)
+        let argv = [SHELL, "-c", r#"[ $(head -c "$1" | tee "$0" | wc -c) = "$1" ]"#, name, &content.len().to_string()];
+        let attempt = async || self.run(&self.pod, &argv, content, &mut tokio::io::sink()).await.map(drop);
+        for _ in 1..WRITE_TRIES {
+            if attempt().await.is_ok() {
+                return Ok(());
+            }
+        }
+        attempt().await
     }
 
     async fn read(&self, name: &str) -> Result<Vec<u8>> {
