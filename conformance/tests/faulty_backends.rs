@@ -32,6 +32,7 @@ enum Fault {
     MountsWritable,
     IgnoresLimits,
     SkipsTeardown,
+    IgnoresAnExtension,
     IgnoresPause,
     DialsAnotherPort,
     RestoresNothing,
@@ -132,6 +133,12 @@ impl SandboxDriver for Faulty<(Arc<dyn SandboxDriver>, sandkit_core::Limits)> {
         Ok(info)
     }
 
+    async fn extend(&self, mut request: ExtendRequest) -> Result<Extended> {
+        request.remaining =
+            if self.1 == Fault::IgnoresAnExtension { Duration::from_secs(1) } else { request.remaining };
+        self.0.0.extend(request).await
+    }
+
     async fn dial(&self, mut request: DialRequest) -> Result<Dialled> {
         request.port += u16::from(self.1 == Fault::DialsAnotherPort);
         self.0.0.dial(request).await
@@ -216,7 +223,7 @@ async fn each_fault_fails_its_check_and_the_bare_wrapper_does_not() {
         (Fault::MountsWritable, "mounts::a_read_only_mount_cannot_be_changed"),
         (Fault::DropsTheTail, "output::a_slow_reader_gets_the_end"),
         (Fault::IgnoresPause, "pause::processes_stand_still"),
-        (Fault::SkipsTeardown, "pool::a_shutdown"),
+        (Fault::IgnoresAnExtension, "pool::waiting_does_not_use_up"),
         (Fault::DialsAnotherPort, "ports::bytes_cross_both_ways"),
         (Fault::IgnoresKill, "processes::kill_ends_the_whole_tree"),
         (Fault::ListsNoSandbox, "quotas::sandboxes_of_other_clients_count"),

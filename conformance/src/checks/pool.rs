@@ -82,7 +82,7 @@ async fn an_idle_pool_empties_and_a_take_fills_it(cx: Context) -> Checked {
 }
 
 async fn waiting_does_not_use_up_the_lifetime(cx: Context) -> Checked {
-    let lifetime = Duration::from_secs(3600);
+    let lifetime = Duration::from_secs(1200);
     let pool = full(&cx, PoolOptions::new(cx.spec().lifetime(lifetime), 1).check_every(lifetime)).await?;
     tokio::time::sleep(Duration::from_secs(4)).await;
     // A service counts in whole seconds.

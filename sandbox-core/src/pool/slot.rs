@@ -95,7 +95,11 @@ impl Nursery {
     async fn renew(&self, sandbox: &Sandbox, start: Instant) -> Result<()> {
         let remaining = self.options.spec.get_lifetime().saturating_sub(start.elapsed());
         if sandbox.capabilities().supports(Capability::Lifetime) && !remaining.is_zero() {
-            sandbox.extend_lifetime(remaining).await?;
+            match sandbox.extend_lifetime(remaining).await {
+                // A backend's ceiling may shorten the default, and no lifetime that was chosen.
+                Err(error) if error.kind() == ErrorKind::LimitExceeded && !self.options.spec.sets_lifetime() => {}
+                extended => drop(extended?),
+            }
         }
         Ok(())
     }
