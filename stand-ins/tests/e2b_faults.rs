@@ -138,8 +138,10 @@ async fn a_malformed_body_is_named_and_no_error_shows_the_key() {
         assert_eq!((error.kind(), format!("{error:?}").contains(KEY)), (ErrorKind::Protocol, false), "{error}");
     }
     for body in ["<html>", "\0\0\0\0\x02{]"] {
-        proxy.inject(START, 1, answer(200, body));
+        // More than once, since the kill of the last command may still be on its way.
+        proxy.inject(START, 99, answer(200, body));
         assert_eq!(failure(sandbox.exec(Command::shell("true"))).await.kind(), ErrorKind::Protocol);
+        proxy.take();
     }
     proxy.inject(LIST, 1, answer(401, &format!(r#"{{"message":"{KEY} is unknown"}}"#)));
     let error = failure(backend.list(Filter::all())).await;

@@ -137,9 +137,11 @@ async fn a_stalled_reply_ends_at_its_deadline(rig: Rig) {
     let backend = rig.service.client(&rig.proxy.url, "timeout=2s").await;
     let sandbox = backend.connect(&id).await.unwrap();
     for fault in [Fault::Stall, Fault::StallAfter(0)] {
-        rig.proxy.inject(rig.list, 1, fault.clone());
+        rig.proxy.inject(rig.list, 1, fault);
         assert_eq!(failure(backend.list(Filter::all())).await.kind(), ErrorKind::Unreachable);
-        rig.proxy.inject(rig.start, 4, fault);
+    }
+    for fault in [Fault::Stall, Fault::StallAfter(0)] {
+        rig.proxy.inject(rig.start, 99, fault);
         assert_eq!(failure(sandbox.exec(Command::shell("sleep 600"))).await.kind(), ErrorKind::OutcomeUnknown);
         rig.proxy.take();
     }
@@ -163,10 +165,6 @@ async fn a_malformed_body_is_named_and_no_error_shows_the_key(rig: Rig) {
         let error = failure(backend.list(Filter::all())).await;
         assert_eq!((error.kind(), format!("{error:?}").contains(KEY)), (ErrorKind::Protocol, false), "{error}");
     }
-    for route in [rig.start, rig.output] {
-        rig.proxy.inject(route, 1, answer(200, "event: log\ndata: {]\n"));
-        assert_eq!(failure(sandbox.exec(Command::shell("true"))).await.kind(), ErrorKind::Protocol);
-    }
     rig.proxy.inject(rig.list, 1, answer(401, &format!(r#"{{"message":"{KEY} is unknown"}}"#)));
     let error = failure(backend.list(Filter::all())).await;
     let shown = format!("{error:?} {backend:?} {:?} {sandbox:?} {:?}", backend.details(), sandbox.info().await);
@@ -174,6 +172,12 @@ async fn a_malformed_body_is_named_and_no_error_shows_the_key(rig: Rig) {
         (error.kind(), shown.contains(KEY), shown.contains("is unknown")),
         (ErrorKind::Unauthorized, false, true)
     );
+    // Last and more than once, since the kill of a command that failed goes on in the background.
+    for route in [rig.start, rig.output] {
+        rig.proxy.inject(route, 99, answer(200, "event: log\ndata: {]\n"));
+        assert_eq!(failure(sandbox.exec(Command::shell("true"))).await.kind(), ErrorKind::Protocol);
+        rig.proxy.take();
+    }
     rig.fleet.empty().await;
 }
 
