@@ -40,12 +40,15 @@ fn await_nothing_left(machine: &Machine) {
 
 #[test]
 #[ignore = "scripts/test-microvm runs it"]
-fn it_declares_all_but_mounts_and_says_whether_it_is_jailed() {
+fn it_declares_all_but_mounts_and_an_interface_and_says_whether_it_is_jailed() {
     for (backend, is_jailed) in [(JAILED, true), (UNJAILED, false)] {
         let machine = machine();
         let said = machine.ok(&format!("doctor --backend {backend}"), None);
         let absent: Vec<_> = said.lines().filter(|line| line.contains("cannot:")).collect();
-        assert!(matches!(absent[..], [only] if only.contains("mounts")), "{said}");
+        assert!(
+            matches!(absent[..], [first, second] if first.contains("direct_network") && second.contains("mounts")),
+            "{said}"
+        );
         assert_eq!(said.contains("jailer: not in use"), !is_jailed, "{said}");
         let id = machine.create(&format!("--backend {backend} --image image.tar"));
         let listed = json(machine.ok("ls --json --backend firecracker", None));
