@@ -84,7 +84,7 @@ impl Api {
 }
 
 pub(crate) fn special(refusal: &Refusal) -> Option<Error> {
-    let error = |kind| Error::new(kind, format!("the service answered {}: {}", refusal.status, refusal.message));
+    let error = |kind| Error::new(kind, refusal.describe());
     Some(match refusal.code.as_str() {
         "IMAGE_NOT_FOUND" | "DEFAULT_IMAGE_NOT_CONFIGURED" => error(ErrorKind::ImageNotFound)
             .with_fix("import the image into Daytona, and name it in `image` or `images`"),

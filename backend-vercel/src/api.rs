@@ -52,7 +52,7 @@ impl Api {
 }
 
 fn special(refusal: &Refusal) -> Option<Error> {
-    let error = |kind| Error::new(kind, format!("the service answered {}: {}", refusal.status, refusal.message));
+    let error = |kind| Error::new(kind, refusal.describe());
     Some(match (refusal.status.as_u16(), refusal.code.as_str()) {
         (_, "command_stdin_unavailable") => error(ErrorKind::StdinClosed),
         (_, "snapshot_not_found") => error(ErrorKind::NotFound),

@@ -173,9 +173,14 @@ pub struct Refusal {
 }
 
 impl Refusal {
+    /// The status and the service's own words, as an error's message.
+    pub fn describe(&self) -> String {
+        format!("the service answered {}: {}", self.status, self.message)
+    }
+
     /// What its status means on any service.
     pub fn into_error(self, repeat: Repeat) -> Error {
-        let message = format!("the service answered {}: {}", self.status, self.message);
+        let message = self.describe();
         match self.status.as_u16() {
             400 | 422 => Error::new(ErrorKind::InvalidInput, message),
             401 | 403 => Error::new(ErrorKind::Unauthorized, message),

@@ -19,9 +19,6 @@ pub enum Policy {
 }
 
 impl Policy {
-    /// Nothing at all.
-    pub const SHUT: Self = Self::Only { domains: Vec::new(), blocks: Vec::new() };
-
     pub(super) fn of(network: &Network) -> Result<Self> {
         if matches!(network, Network::Public | Network::Direct) {
             return Ok(Self::Open);
