@@ -86,7 +86,7 @@ pub(super) fn apply_from(channel: &fs::File, restore: &Restore, volumes: &[Raw])
 }
 
 /// Every mount point but the root.
-fn mount_points() -> io::Result<Vec<Raw>> {
+pub(super) fn mount_points() -> io::Result<Vec<Raw>> {
     let table = fs::read("/proc/self/mountinfo")?;
     let points = table.split(|byte| *byte == b'\n').filter_map(|line| line.split(|byte| *byte == b' ').nth(4));
     Ok(points.filter(|point| *point != b"/").map(unescape).collect())

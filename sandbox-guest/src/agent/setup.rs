@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::io;
-use std::os::unix::fs::{PermissionsExt, chown};
-use std::path::Path;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{Access, access};
 
@@ -75,13 +75,36 @@ impl Environment {
     }
 }
 
-/// Makes `folder`, owned by `user`, unless it exists.
+/// Makes `folder`, owned by `user`, unless the image has it.
 fn make_for(user: &User, folder: &Path) -> io::Result<()> {
-    if folder.is_dir() {
-        return Ok(());
+    let mut made = Vec::new();
+    if !folder.is_dir() {
+        fs::create_dir_all(folder)?;
+        made.push(folder.to_owned());
+    } else if user.is_other {
+        made = made_for_mounts(folder).unwrap_or_default();
     }
-    fs::create_dir_all(folder)?;
-    if user.is_other { chown(folder, Some(user.account.uid), Some(user.account.gid)) } else { Ok(()) }
+    made.iter()
+        .filter(|_| user.is_other)
+        .try_for_each(|folder| chown(folder, Some(user.account.uid), Some(user.account.gid)))
+}
+
+/// `folder` and those in it, if all that they hold is mounts: the runtime then made them, as root.
+fn made_for_mounts(folder: &Path) -> Option<Vec<PathBuf>> {
+    let (points, folder) = (super::saving::mount_points().ok()?, folder.canonicalize().ok()?);
+    let leads_to_mount = |path: &Path| points.iter().any(|point| point.as_path().starts_with(path));
+    if !leads_to_mount(&folder) || points.iter().any(|point| folder.starts_with(point.as_path())) {
+        return None;
+    }
+    let (mut made, mut ahead) = (Vec::new(), vec![folder]);
+    while let Some(folder) = ahead.pop() {
+        for entry in folder.read_dir().ok()? {
+            let path = Some(entry.ok()?.path()).filter(|path| leads_to_mount(path))?;
+            ahead.extend(points.iter().all(|point| point.as_path() != path).then_some(path));
+        }
+        made.extend((folder.metadata().ok()?.uid() == 0).then_some(folder));
+    }
+    Some(made)
 }
 
 pub(crate) fn make_tmp() -> io::Result<()> {
