@@ -8,6 +8,7 @@ use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
 use sandkit::{ByteSize, Isolation, Mount, Network, SandboxId, SnapshotId, SnapshotKind};
 
+use crate::checkout::WorkspaceArgs;
 use crate::values::{self, Saved, Timeout};
 
 /// Runs untrusted commands in a sandbox
@@ -78,6 +79,8 @@ pub(crate) enum Action {
     Diff(DiffArgs),
     /// Print what happened in a sandbox, even one that has ended; with no id, list those that have a record
     Log(crate::log::LogArgs),
+    /// List, create, compare and apply workspaces, whose files outlive their sandboxes
+    Workspaces(crate::workspaces::WorkspacesArgs),
     /// List, pull and prune images
     Images(ImagesArgs),
     /// Prepare Firecracker's guest kernel, and print its version
@@ -90,6 +93,8 @@ pub(crate) enum Action {
     Expose(ExposeArgs),
     /// Serve a backend over E2B's protocol, and print the variables that point a client at it
     Serve(crate::serve::ServeArgs),
+    /// Give an MCP client tools to work in a new sandbox, over stdin and stdout
+    Mcp(crate::mcp::McpArgs),
     /// Say which backends work here, what they can do, and how to fix the rest
     Doctor(Format),
     /// Check a backend against the contract
@@ -120,10 +125,16 @@ pub(crate) struct ListFormat {
 }
 
 #[derive(Debug, Args)]
-pub(crate) struct RunArgs {
+pub(crate) struct StartArgs {
     /// Start from a snapshot, or from a file that `export` wrote
     #[arg(long, value_name = "SNAPSHOT_OR_ARCHIVE", value_parser = OsStringValueParser::new().try_map(values::saved))]
     pub(crate) from: Option<Saved>,
+    #[command(flatten)]
+    pub(crate) workspace: WorkspaceArgs,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct RunArgs {
     /// Copy a file or a tree's contents in first
     #[arg(long, value_name = "HOST:GUEST", value_parser = values::host_and_guest)]
     pub(crate) copy_in: Vec<(PathBuf, String)>,
@@ -133,16 +144,17 @@ pub(crate) struct RunArgs {
     #[command(flatten)]
     pub(crate) command: CommandArgs,
     #[command(flatten)]
+    pub(crate) start: StartArgs,
+    #[command(flatten)]
     pub(crate) spec: SpecArgs,
 }
 
 #[derive(Debug, Args)]
 pub(crate) struct CreateArgs {
-    /// Start from a snapshot, or from a file that `export` wrote
-    #[arg(long, value_name = "SNAPSHOT_OR_ARCHIVE", value_parser = OsStringValueParser::new().try_map(values::saved))]
-    pub(crate) from: Option<Saved>,
     #[command(flatten)]
     pub(crate) format: Format,
+    #[command(flatten)]
+    pub(crate) start: StartArgs,
     #[command(flatten)]
     pub(crate) spec: SpecArgs,
 }

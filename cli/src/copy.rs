@@ -9,7 +9,7 @@ use sandkit::{Error, ErrorKind, Files, GuestPath, Result, SandboxId, Transfer};
 
 use crate::args::CpArgs;
 use crate::lifecycle::Choice;
-use crate::{print, streams};
+use crate::{checkout, print, streams};
 
 enum Side {
     Stream,
@@ -31,12 +31,21 @@ impl Side {
 }
 
 pub(crate) async fn cp(backend: &Choice, args: CpArgs) -> Result<u8> {
-    let files = async |id| backend.connect(&id).await.map(|sandbox| sandbox.files());
     match (Side::parse(&args.source), Side::parse(&args.target)) {
-        (Side::Host(host), Side::Guest(id, guest)) => upload(&files(id).await?, &host, guest).await?,
-        (Side::Guest(id, guest), Side::Host(host)) => download(&files(id).await?, guest, &host).await?,
-        (Side::Stream, Side::Guest(id, guest)) => files(id).await?.write_stream(guest, streams::stdin_chunks()).await?,
-        (Side::Guest(id, guest), Side::Stream) => return show(&files(id).await?, guest).await,
+        (Side::Host(host), Side::Guest(id, guest)) => {
+            let sandbox = backend.connect(&id).await?;
+            upload(&sandbox.files(), &host, guest).await?;
+            checkout::save(&sandbox).await?;
+        }
+        (Side::Stream, Side::Guest(id, guest)) => {
+            let sandbox = backend.connect(&id).await?;
+            sandbox.files().write_stream(guest, streams::stdin_chunks()).await?;
+            checkout::save(&sandbox).await?;
+        }
+        (Side::Guest(id, guest), Side::Host(host)) => {
+            download(&backend.connect(&id).await?.files(), guest, &host).await?
+        }
+        (Side::Guest(id, guest), Side::Stream) => return show(&backend.connect(&id).await?.files(), guest).await,
         _ => {
             return Err(Error::new(ErrorKind::InvalidInput, "exactly one side must be ID:PATH")
                 .with_fix("`sandkit ls` lists the ids; start a host path that holds a colon with ./"));

@@ -8,6 +8,7 @@ use sandkit::{Backend, ErrorKind, Filter, Result, Sandbox, SandboxId, SandboxInf
 use serde_json::{Value, json};
 
 use crate::args::{CreateArgs, ExposeArgs, Format, LsArgs};
+use crate::checkout::{self, Started};
 use crate::{config, log, print};
 
 /// The backend that the user named, if any.
@@ -48,8 +49,9 @@ impl Choice {
 }
 
 pub(crate) async fn create(backend: &Choice, args: CreateArgs) -> Result<u8> {
-    let spec = config::spec_from(args.from, args.spec)?.detached();
-    announce(&[log::recorded(backend.open().await?)?.spawn(spec).await?], &args.format, |mut only| only.remove(0)).await
+    let spec = config::spec_from(args.start.from, args.spec)?.detached();
+    let Started { sandbox, .. } = Started::spawn(backend, spec, args.start.workspace).await?;
+    announce(&[sandbox], &args.format, |mut only| only.remove(0)).await
 }
 
 /// Prints new detached sandboxes, and tears them down if that fails, since nobody then knows their ids.
@@ -119,7 +121,7 @@ fn describe(info: &SandboxInfo) -> Value {
 
 /// Tries every id. One that has ended already is what the user wanted.
 pub(crate) async fn rm(backend: &Choice, ids: &[SandboxId]) -> Result<u8> {
-    let remove = async |id: &SandboxId| backend.connect(id).await?.teardown().await;
+    let remove = async |id: &SandboxId| checkout::remove(backend, id).await;
     Ok(remove_each(ids, remove, (ErrorKind::Gone, "is not running")).await)
 }
 

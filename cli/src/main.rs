@@ -2,6 +2,7 @@
 
 mod args;
 mod bench;
+mod checkout;
 mod config;
 mod conformance;
 mod copy;
@@ -10,6 +11,7 @@ mod exec;
 mod images;
 mod lifecycle;
 mod log;
+mod mcp;
 mod print;
 mod progress;
 mod run;
@@ -19,6 +21,7 @@ mod snapshots;
 mod streams;
 mod terminal;
 mod values;
+mod workspaces;
 
 use std::process::ExitCode;
 
@@ -40,7 +43,7 @@ fn main() -> ExitCode {
         }
     };
     // One thread starts soonest, and only a server has work for more.
-    let is_server = matches!(cli.action, Action::Serve(_));
+    let is_server = matches!(cli.action, Action::Serve(_) | Action::Mcp(_));
     let runtime =
         if is_server { Builder::new_multi_thread() } else { Builder::new_current_thread() }.enable_all().build();
     let code = runtime.map_err(|cause| Error::io("cannot start", cause)).and_then(|runtime| {
@@ -74,6 +77,7 @@ async fn perform(Cli { backend, action }: Cli) -> Result<u8> {
         Action::Migrate(args) => signals::unless_interrupted(snapshots::migrate(&backend, args)).await,
         Action::Diff(args) => snapshots::diff(&backend, args).await,
         Action::Log(args) => log::log(&backend, args).await,
+        Action::Workspaces(args) => signals::unless_interrupted(workspaces::workspaces(&backend, args)).await,
         Action::Images(args) => signals::unless_interrupted(images::images(&backend, args)).await,
         #[cfg(target_os = "linux")]
         Action::Kernel { package } => {
@@ -81,6 +85,7 @@ async fn perform(Cli { backend, action }: Cli) -> Result<u8> {
         }
         Action::Expose(args) => signals::unless_interrupted(lifecycle::expose(&backend, args)).await,
         Action::Serve(args) => serve::serve(&backend, args).await,
+        Action::Mcp(args) => mcp::mcp(&backend, args).await,
         Action::Doctor(format) => doctor::doctor(&backend, &format).await,
         Action::Conformance(args) => conformance::conformance(&backend, args).await,
         Action::Bench(args) => signals::unless_interrupted(bench::bench(&backend, args)).await,

@@ -1,17 +1,18 @@
 //! `run` and `exec`.
 
-use sandkit::{Error, ErrorKind, Result, Sandbox, Secret, Spec};
+use sandkit::{Error, ErrorKind, Result, Secret, Spec};
 
 use crate::args::{ExecArgs, RunArgs};
+use crate::checkout::{self, Started};
 use crate::lifecycle::Choice;
 use crate::values::Timeout;
-use crate::{config, copy, exec, log, signals};
+use crate::{config, copy, exec, signals};
 
-pub(crate) async fn run(backend: &Choice, RunArgs { from, copy_in, copy_out, command, spec }: RunArgs) -> Result<u8> {
-    let spec = outlasting(config::spec_from(from, spec)?, command.timeout)?;
-    let mut spawned: Option<Sandbox> = None;
+pub(crate) async fn run(backend: &Choice, RunArgs { copy_in, copy_out, command, start, spec }: RunArgs) -> Result<u8> {
+    let spec = outlasting(config::spec_from(start.from, spec)?, command.timeout)?;
+    let mut started = None;
     let code = signals::unless_interrupted(async {
-        let sandbox = spawned.insert(log::recorded(backend.open().await?)?.spawn(spec).await?);
+        let sandbox = &started.insert(Started::spawn(backend, spec, start.workspace).await?).sandbox;
         crate::progress::clear();
         for (host, guest) in copy_in {
             copy::upload(&sandbox.files(), &host, guest.into()).await?;
@@ -27,18 +28,14 @@ pub(crate) async fn run(backend: &Choice, RunArgs { from, copy_in, copy_out, com
         Ok(code)
     })
     .await;
-    let torn_down = match spawned {
-        Some(sandbox) => sandbox.teardown().await,
-        None => Ok(()),
-    };
-    code.and_then(|code| torn_down.map(|()| code))
+    Started::end_after(started, code).await
 }
 
 /// A sandbox that ended before the timeout would take the command's outcome with it.
 fn outlasting(spec: Spec, timeout: Option<Timeout>) -> Result<Spec> {
     match timeout {
         Some(Timeout::After(timeout)) if timeout >= spec.get_lifetime() => {
-            if spec.get_lifetime() != Spec::new().get_lifetime() {
+            if spec.sets_lifetime() {
                 return Err(Error::new(ErrorKind::InvalidInput, "the timeout is not shorter than the lifetime")
                     .with_fix("raise --lifetime"));
             }
@@ -56,5 +53,6 @@ pub(crate) async fn exec(backend: &Choice, ExecArgs { id, env, user, secret, com
     for secret in secrets {
         sandbox.supply_secret(secret).await?;
     }
-    exec::execute(&sandbox, user.into_iter().fold(command, sandkit::Command::user), &args).await
+    let code = exec::execute(&sandbox, user.into_iter().fold(command, sandkit::Command::user), &args).await?;
+    checkout::save(&sandbox).await.map(|()| code)
 }

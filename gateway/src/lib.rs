@@ -1,5 +1,5 @@
 //! Serves any sandkit backend over E2B's protocol, so that an application written on E2B's own
-//! SDK runs on it unchanged.
+//! SDK runs on it unchanged. [`serve_mcp`] serves one sandbox's tools to an MCP client.
 //!
 //! ```no_run
 //! # async fn serve(backend: sandkit_core::Backend) -> sandkit_core::Result<()> {
@@ -17,6 +17,7 @@ mod envd;
 mod failure;
 mod fleet;
 mod keys;
+mod mcp;
 mod ports;
 mod server;
 mod settings;
@@ -24,6 +25,7 @@ mod store;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use mcp::serve_mcp;
 pub use server::Server;
 pub use settings::Gateway;
 

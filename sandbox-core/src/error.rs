@@ -70,6 +70,10 @@ pub enum ErrorKind {
     RateLimited,
     /// Some of a command's output was lost on its way. The command may still run.
     OutputLost,
+    /// Another writer has the workspace.
+    InUse,
+    /// The host's files have changed where a workspace's have, and nothing was written.
+    Conflict,
     /// A stated limit on a size or a count was passed.
     LimitExceeded,
     /// Anything else. A later release may give the same fault a kind of its own.

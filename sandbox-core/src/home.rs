@@ -39,7 +39,8 @@ impl Home {
         [&self.state, &self.cache]
     }
 
-    pub(crate) fn state_path(&self, name: &str) -> PathBuf {
+    /// Where [`state_folder`](Self::state_folder) would make `name`.
+    pub fn state_path(&self, name: &str) -> PathBuf {
         self.state.join(name)
     }
 

@@ -44,6 +44,7 @@ pub use bytes::Bytes;
 pub use capability::{Capabilities, Capability, Isolation};
 pub use command::{Command, TerminalSize};
 pub use copies::{Export, Fork, Forked, Migrated, Migration};
+pub use driver::TreeItem;
 pub use error::{EndCause, Error, ErrorKind, Result};
 pub use events::{Event, Events};
 pub use files::{Change, ChangeKind, Entry, FileKind, Files, Metadata, Transfer};

@@ -158,7 +158,7 @@ pub enum DifferenceKind {
 pub struct Difference {
     /// How it differs.
     pub kind: DifferenceKind,
-    /// What differs, as an absolute path.
+    /// What differs: an absolute path in a sandbox, and a relative one in a workspace.
     pub path: GuestPath,
 }
 

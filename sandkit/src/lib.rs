@@ -27,6 +27,8 @@ pub use sandkit_daytona::Daytona;
 pub use sandkit_e2b::E2b;
 #[cfg(all(feature = "firecracker", target_os = "linux"))]
 pub use sandkit_firecracker::Firecracker;
+#[cfg(feature = "tools")]
+pub use sandkit_tools as tools;
 #[cfg(feature = "vercel")]
 pub use sandkit_vercel::Vercel;
 
@@ -52,6 +54,8 @@ fn built_in() -> Registry {
     registry.register(sandkit_daytona::Daytona::new()).ok();
     #[cfg(feature = "vercel")]
     registry.register(sandkit_vercel::Vercel::new()).ok();
+    #[cfg(feature = "virtual")]
+    registry.register(sandkit_virtual::Virtual::new()).ok();
     registry
 }
 

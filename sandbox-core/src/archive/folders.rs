@@ -1,6 +1,6 @@
 //! Archives of chosen folders, which need only the file calls that every backend has.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::HashSet;
 use std::io::{self, Read};
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -40,10 +40,10 @@ fn refuse_unfit(folder: &GuestPath) -> Result<()> {
 /// Restoring replaces a folder's content, which must never be the host's, whatever links lead there.
 async fn refuse_mounts_on(files: &Files, folder: &GuestPath, mounts: &[Mount]) -> Result<()> {
     refuse_unfit(folder)?;
-    let real = follow_links(files, folder).await?;
+    let real = files.real_path(folder).await?;
     refuse_unfit(&real)?;
     for mount in mounts {
-        let point = follow_links(files, mount.guest()).await?;
+        let point = files.real_path(mount.guest()).await?;
         if point.starts_with(&real) || real.starts_with(&point) || folder.starts_with(mount.guest()) {
             return Err(Error::invalid(format!(
                 "the archive replaces {folder}, so nothing can be mounted in it or over it"
@@ -53,27 +53,6 @@ async fn refuse_mounts_on(files: &Files, folder: &GuestPath, mounts: &[Mount]) -
         }
     }
     Ok(())
-}
-
-/// Where `path` leads. What does not exist is taken as it is named.
-async fn follow_links(files: &Files, path: &GuestPath) -> Result<GuestPath> {
-    let names = |path: &GuestPath| path.components().map(GuestPath::from).collect::<VecDeque<_>>();
-    let (mut real, mut ahead, mut hops) = (GuestPath::from("/"), names(path), 0..40);
-    while let Some(name) = ahead.pop_front() {
-        let next = if name == ".." { real.split_last().0 } else { real.join(name) };
-        let target = match files.stat(&next).await {
-            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotAFolder) => None,
-            found => found?.link_target,
-        };
-        let Some(target) = target else {
-            real = next;
-            continue;
-        };
-        hops.next().ok_or_else(|| Error::invalid("it leads through too many links").with_path(path))?;
-        ahead = names(&target).into_iter().chain(ahead).collect();
-        real = if target.is_absolute() { "/".into() } else { real };
-    }
-    Ok(real)
 }
 
 /// Root, where that is somebody else.

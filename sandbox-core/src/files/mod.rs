@@ -6,6 +6,7 @@ mod host_read;
 mod host_write;
 pub(crate) mod on_exec;
 
+use std::collections::VecDeque;
 use std::path::Path;
 
 use bytes::Bytes;
@@ -14,13 +15,15 @@ use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 
 use crate::driver::{
     DownloadRequest, Location, MkdirRequest, ReadDirRequest, ReadRequest, RemoveRequest, RenameRequest, SandboxDriver,
-    StatRequest, UploadRequest, WatchRequest, WriteRequest,
+    StatRequest, TreeItem, UploadRequest, WatchRequest, WriteRequest,
 };
 use crate::{ByteSize, Capability, Error, ErrorKind, GuestPath, Result, Sandbox, Streamed};
 
 /// The guest decides how large a file or a listing is, so what is held in memory has a limit.
 const MAX_READ: ByteSize = ByteSize::mib(256);
 const MAX_LISTED: usize = 1_000_000;
+/// As many as Linux follows.
+const MAX_LINKS: usize = 40;
 
 /// A sandbox's files, which its commands see too. A relative path starts at the work folder.
 ///
@@ -131,6 +134,30 @@ impl Files {
         }
     }
 
+    /// Where `path` leads, with no link and no `..` left in it. What does not exist is taken as it is named.
+    pub async fn real_path(&self, path: impl Into<GuestPath>) -> Result<GuestPath> {
+        let names = |path: &GuestPath| path.components().map(GuestPath::from).collect::<VecDeque<_>>();
+        self.call("real_path", path.into(), async |at| {
+            let (mut real, mut ahead, mut hops) = (GuestPath::from("/"), names(&at.path), 0..MAX_LINKS);
+            while let Some(name) = ahead.pop_front() {
+                let next = if name == ".." { real.split_last().0 } else { real.join(name) };
+                let target = match self.stat(&next).await {
+                    Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotAFolder) => None,
+                    found => found?.link_target,
+                };
+                let Some(target) = target else {
+                    real = next;
+                    continue;
+                };
+                hops.next().ok_or_else(|| Error::invalid("it leads through too many links"))?;
+                ahead = names(&target).into_iter().chain(ahead).collect();
+                real = if target.is_absolute() { "/".into() } else { real };
+            }
+            Ok(real)
+        })
+        .await
+    }
+
     /// A folder's entries, sorted by name. For over a million, use [`list_stream`](Self::list_stream).
     pub async fn list(&self, path: impl Into<GuestPath>) -> Result<Vec<Entry>> {
         self.call("list", path.into(), async |at| {
@@ -219,8 +246,7 @@ impl Files {
     }
 
     async fn stat_through_links(&self, mut path: GuestPath) -> Result<Metadata> {
-        // As many as Linux follows.
-        for _ in 0..40 {
+        for _ in 0..MAX_LINKS {
             let metadata = self.stat(&path).await?;
             let Some(target) = &metadata.link_target else { return Ok(metadata) };
             path = path.split_last().0.join(target);
@@ -251,6 +277,27 @@ impl Files {
         let host = host.as_ref().to_owned();
         self.call("download", guest.into(), async |at| {
             host_write::tree(host, self.driver().download(DownloadRequest::new(at)).await?.items).await
+        })
+        .await
+    }
+
+    /// The tree under a guest folder, in bounded memory. The guest chooses the names and their
+    /// order, so check them before they reach a file system.
+    pub async fn read_tree(&self, guest: impl Into<GuestPath>) -> Result<Streamed<TreeItem>> {
+        self.call_stream("download", guest.into(), async |at| {
+            Ok(self.driver().download(DownloadRequest::new(at)).await?.items)
+        })
+        .await
+    }
+
+    /// Like [`upload_dir`](Self::upload_dir), for a tree that is not a folder on the host.
+    pub async fn write_tree(
+        &self,
+        guest: impl Into<GuestPath>,
+        items: impl Stream<Item = Result<TreeItem>> + Send + 'static,
+    ) -> Result<()> {
+        self.call("upload", guest.into(), async |at| {
+            self.driver().upload(UploadRequest::new(at, items.boxed())).await.map(drop)
         })
         .await
     }

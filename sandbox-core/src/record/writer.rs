@@ -82,6 +82,7 @@ impl Drop for Writer {
 fn share(activity: &Activity) -> (&'static str, u64) {
     match activity {
         Activity::Refused { .. } => ("refusals", 4),
+        Activity::File { call, .. } if matches!(&**call, "read" | "stat" | "list") => ("reads", 6),
         Activity::Allowed { .. } | Activity::Closed { .. } | Activity::Inbound { .. } => ("connections", 8),
         Activity::File { .. } => ("files", 10),
         Activity::Command { .. } | Activity::Exit { .. } => ("commands", 12),

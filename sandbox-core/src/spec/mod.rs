@@ -290,7 +290,7 @@ impl Spec {
         self.lifetime.is_some()
     }
 
-    /// Whether the network was.
+    /// Whether the network was chosen, and is not just the default.
     pub fn sets_network(&self) -> bool {
         self.network.is_some() || !self.allow.is_empty()
     }

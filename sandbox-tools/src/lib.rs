@@ -1,0 +1,37 @@
+//! Hands a sandbox to an agent: [`Tools`] for a model to call, and [`Workspaces`] whose files
+//! outlive their sandboxes.
+//!
+//! ```no_run
+//! use sandkit_tools::{Seed, Tools, Workspaces};
+//!
+//! # async fn work(backend: sandkit_core::Backend) -> sandkit_core::Result<()> {
+//! let workspace = Workspaces::new()?.create("fix-login", Seed::folder("./app")).await?;
+//! let checkout = workspace.spawn(&backend, sandkit_core::Spec::image("python:3.12")).await?;
+//! let tools = Tools::in_workspace(&checkout).await?;
+//!
+//! // Offer `tools.definitions()` to the model, and pass on each call that it makes.
+//! let output = tools.call("run", serde_json::json!({ "command": "python -m unittest" })).await;
+//! println!("{}", output.text);
+//!
+//! checkout.close().await?;
+//! println!("{}", workspace.diff().await?);
+//! # Ok(()) }
+//! ```
+
+mod ignores;
+mod paths;
+mod tools;
+mod walk;
+mod workspace;
+
+pub use tools::{ToolDefinition, ToolOutput, Tools};
+pub use workspace::{Apply, Checkout, Patch, Saved, Seed, Version, Workspace, WorkspaceInfo, Workspaces};
+
+/// No lock here guards anything that a panic could leave half changed.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+fn invalid(message: impl Into<String>) -> sandkit_core::Error {
+    sandkit_core::Error::new(sandkit_core::ErrorKind::InvalidInput, message)
+}

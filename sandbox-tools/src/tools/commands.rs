@@ -1,0 +1,103 @@
+//! `run`.
+
+use std::time::Duration;
+
+use sandkit_core::{ByteSize, Capability, Command, NotStarted, Outcome, Output, Result};
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::definition::{Effect, Tool};
+use super::{Tools, text};
+
+const DEFAULT_TIMEOUT: u64 = 120;
+const MAX_TIMEOUT: u64 = 3600;
+
+/// Run a shell command in the sandbox and wait for it. Gives its exit code, stdout and stderr. Each call is a fresh
+/// shell with empty stdin, so `cd` and variables do not carry over.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Run {
+    /// The command line.
+    command: String,
+    /// The folder to run in. Default: the work folder.
+    cwd: Option<String>,
+    /// Kill the command and its children after this long. Default: 120.
+    #[schemars(range(min = 1, max = MAX_TIMEOUT))]
+    timeout_seconds: Option<u64>,
+}
+
+impl Tool for Run {
+    const NAME: &str = "run";
+    const EFFECT: Effect = Effect::Runs;
+
+    async fn run(self, tools: &Tools) -> Result<String> {
+        let timeout = within("timeout_seconds", self.timeout_seconds, 1..=MAX_TIMEOUT)?.unwrap_or(DEFAULT_TIMEOUT);
+        let command = shell(self.command, self.cwd)?.timeout(Duration::from_secs(timeout));
+        let cap = ByteSize::bytes(tools.room() as u64 / 2);
+        tools.changing(async { Ok(describe(tools, &tools.sandbox().exec(command.output_cap(cap)).await?)) }).await
+    }
+}
+
+pub(super) fn shell(line: String, cwd: Option<String>) -> Result<Command> {
+    if line.trim().is_empty() {
+        return Err(crate::invalid("the command is empty").with_fix("give a shell command"));
+    }
+    Ok(cwd.into_iter().filter(|cwd| !cwd.is_empty()).fold(Command::shell(line), Command::cwd))
+}
+
+/// Refuses a number that the schema rules out.
+pub(super) fn within(name: &str, value: Option<u64>, range: std::ops::RangeInclusive<u64>) -> Result<Option<u64>> {
+    if value.is_some_and(|value| !range.contains(&value)) {
+        let bounds = if *range.end() == u64::MAX {
+            "at least".to_owned()
+        } else {
+            format!("at most {} and at least", range.end())
+        };
+        return Err(
+            crate::invalid(format!("`{name}` is out of range")).with_fix(format!("make it {bounds} {}", range.start()))
+        );
+    }
+    Ok(value)
+}
+
+fn describe(tools: &Tools, output: &Output) -> String {
+    let mut said = format!("The command {} after {:.1} s.", ending(output.outcome), output.duration.as_secs_f64());
+    said += match output.outcome {
+        Outcome::TimedOut if tools.sandbox().capabilities().supports(Capability::Processes) => {
+            " Raise `timeout_seconds`, or use `start` for a server or a long job."
+        }
+        Outcome::TimedOut => " Raise `timeout_seconds`, or do less at once.",
+        Outcome::OutOfMemory => " The limit is the operator's, so use less memory at once.",
+        Outcome::NotStarted(NotStarted::NoSuchCwd) => {
+            " Check `cwd`. If the work folder itself is gone, `rollback` restores it."
+        }
+        _ if output.stdout.is_empty() && output.stderr.is_empty() => " It printed nothing.",
+        _ => "",
+    };
+    for (name, bytes, dropped) in
+        [("stdout", &output.stdout, output.stdout_dropped), ("stderr", &output.stderr, output.stderr_dropped)]
+    {
+        let (head, tail) = bytes.split_at(if dropped > 0 { bytes.len() / 2 } else { 0 });
+        let gap = if dropped > 0 { text::marker(dropped) } else { String::new() };
+        if !bytes.is_empty() {
+            said += format!("\n--- {name} ---\n{}{gap}{}", text::readable(head), text::readable(tail))
+                .trim_end_matches('\n');
+        }
+    }
+    if output.dropped_bytes() > 0 {
+        said += "\nTo see all of it, redirect it to a file in /tmp and use `search` or `read_file`.";
+    }
+    said
+}
+
+/// Follows "The command".
+pub(super) fn ending(outcome: Outcome) -> String {
+    match outcome {
+        Outcome::Exited(0) => "succeeded (exit code 0)".into(),
+        Outcome::Exited(code) => format!("failed with exit code {code}"),
+        Outcome::Signalled(signal) => format!("was ended by signal {}", signal.number()),
+        Outcome::TimedOut => "timed out and was killed".into(),
+        Outcome::NotStarted(reason) => format!("did not start ({reason})"),
+        other => other.to_string(),
+    }
+}

@@ -1,0 +1,119 @@
+//! What a model is told about a tool, and how a call reaches its code.
+
+use futures_util::future::BoxFuture;
+use sandkit_core::{Capability, Result};
+use schemars::JsonSchema;
+use schemars::generate::SchemaSettings;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::Tools;
+
+/// A tool as a model's API takes it.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct ToolDefinition {
+    /// Its name, for [`Tools::call`].
+    pub name: String,
+    /// What it does, written for the model.
+    pub description: String,
+    /// A JSON schema of its arguments: a flat object of strings, integers and booleans.
+    pub input_schema: Value,
+    /// Whether it changes nothing.
+    pub read_only: bool,
+    /// Whether it may overwrite or delete something in the sandbox.
+    pub destructive: bool,
+    /// Whether it may reach beyond the sandbox, through its network.
+    pub open_world: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Effect {
+    Reads,
+    Adds,
+    Replaces,
+    /// Whatever the model's command does.
+    Runs,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Need {
+    Nothing,
+    Capability(Capability),
+    Versions,
+}
+
+/// A tool's arguments. Their doc comment is its description, and their fields' are the schema's.
+pub(super) trait Tool: DeserializeOwned + JsonSchema + Send + 'static {
+    const NAME: &str;
+    const EFFECT: Effect;
+    const NEED: Need = Need::Nothing;
+
+    fn run(self, tools: &Tools) -> impl Future<Output = Result<String>> + Send;
+}
+
+pub(super) struct Entry {
+    pub(super) name: &'static str,
+    pub(super) need: Need,
+    effect: Effect,
+    schema: fn() -> Value,
+    pub(super) run: for<'a> fn(&'a Tools, Value) -> BoxFuture<'a, Result<String>>,
+}
+
+impl Entry {
+    pub(super) const fn of<T: Tool>() -> Self {
+        Self { name: T::NAME, need: T::NEED, effect: T::EFFECT, schema: schema_of::<T>, run: run::<T> }
+    }
+
+    pub(super) fn define(&self, has_network: bool) -> ToolDefinition {
+        let mut input_schema = (self.schema)();
+        let description = input_schema.as_object_mut().and_then(|schema| schema.remove("description"));
+        ToolDefinition {
+            name: self.name.to_owned(),
+            description: description.as_ref().and_then(Value::as_str).unwrap_or_default().replace('\n', " "),
+            input_schema,
+            read_only: self.effect == Effect::Reads,
+            destructive: matches!(self.effect, Effect::Replaces | Effect::Runs),
+            open_world: self.effect == Effect::Runs && has_network,
+        }
+    }
+}
+
+/// Without the keywords that some models' APIs refuse.
+fn schema_of<T: Tool>() -> Value {
+    let settings = SchemaSettings::default().with(|settings| settings.meta_schema = None);
+    let mut schema = settings.into_generator().into_root_schema_for::<T>();
+    schema.remove("title");
+    for property in
+        schema.get_mut("properties").and_then(Value::as_object_mut).into_iter().flat_map(|all| all.values_mut())
+    {
+        let Some(property) = property.as_object_mut() else { continue };
+        property.retain(|keyword, value| keyword != "format" && !value.is_null());
+        if let Some(Value::Array(types)) = property.get("type") {
+            property["type"] = types[0].clone();
+        }
+    }
+    schema.to_value()
+}
+
+fn run<T: Tool>(tools: &Tools, arguments: Value) -> BoxFuture<'_, Result<String>> {
+    Box::pin(async move {
+        let parsed = match arguments {
+            Value::Null => Ok(Value::Object(serde_json::Map::new())),
+            Value::String(json) => serde_json::from_str(&json),
+            other => Ok(other),
+        };
+        let parsed = parsed.map_err(|cause| cause.to_string()).and_then(|arguments| {
+            if !arguments.is_object() {
+                return Err("they are not a JSON object".to_owned());
+            }
+            serde_path_to_error::deserialize::<_, T>(arguments).map_err(|cause| cause.to_string())
+        });
+        let tool = parsed.map_err(|reason| {
+            crate::invalid(format!("the arguments do not fit `{}`: {reason}", T::NAME))
+                .with_fix("follow the tool's schema")
+        })?;
+        tool.run(tools).await
+    })
+}

@@ -1,0 +1,93 @@
+//! Puts output and errors into words for a model.
+
+use std::borrow::Cow;
+use std::sync::LazyLock;
+
+use regex::bytes::Regex;
+use sandkit_core::{Error, ErrorKind};
+
+const MAX_LINE: usize = 2000;
+
+pub(super) fn marker(bytes: u64) -> String {
+    format!("\n[... {bytes} bytes left out ...]\n")
+}
+
+/// Keeps the head and the tail.
+pub(super) fn capped(text: String, cap: usize) -> String {
+    if text.len() <= cap {
+        return text;
+    }
+    let half = (cap - marker(text.len() as u64).len()) / 2;
+    let (head, tail) = (text.floor_char_boundary(half), text.ceil_char_boundary(text.len() - half));
+    format!("{}{}{}", &text[..head], marker((tail - head) as u64), &text[tail..])
+}
+
+/// A program's output without its colours, cursor moves and NUL bytes.
+pub(super) fn readable(output: &[u8]) -> String {
+    static CODES: LazyLock<Option<Regex>> = LazyLock::new(|| Regex::new(r"(?-u)\x1b\[[0-9;?]*[ -/]*[@-~]").ok());
+    let plain = CODES.as_ref().map_or(Cow::Borrowed(output), |codes| codes.replace_all(output, &b""[..]));
+    String::from_utf8_lossy(&plain).replace('\0', "\u{fffd}")
+}
+
+/// One line of a file, without its ending.
+pub(super) fn line(bytes: &[u8]) -> String {
+    let bytes = bytes.strip_suffix(b"\n").unwrap_or(bytes);
+    let bytes = bytes.strip_suffix(b"\r").unwrap_or(bytes);
+    let shown = String::from_utf8_lossy(&bytes[..bytes.len().min(MAX_LINE)]);
+    if bytes.len() > MAX_LINE {
+        format!("{} [... the line goes on ...]", shown.trim_end_matches('\u{fffd}'))
+    } else {
+        shown.into()
+    }
+}
+
+/// Whether a file that starts so is no text, going by git's rule.
+pub(super) fn is_binary(start: &[u8]) -> bool {
+    start[..start.len().min(8000)].contains(&0)
+}
+
+pub(super) fn count(number: impl TryInto<u64>, noun: &str) -> String {
+    let number = number.try_into().unwrap_or(u64::MAX);
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+pub(super) fn explain(error: &Error) -> String {
+    let place = error.path().map(|path| format!("{path}: ")).unwrap_or_default();
+    // A fix from below is for a programmer or an operator, and one from a tool is for the model.
+    let own_fix = error.fix().filter(|_| error.operation().is_none());
+    let advice = match error.kind() {
+        ErrorKind::Gone => "nothing more can be done in this sandbox; tell the user, who can start a new one",
+        ErrorKind::Paused => "the operator has paused the sandbox; wait, or tell the user",
+        _ if own_fix.is_some() => own_fix.unwrap_or_default(),
+        ErrorKind::NotFound | ErrorKind::NotAFolder => "check the path with `list_files`",
+        ErrorKind::IsAFolder => "name a file in it; `list_files` shows them",
+        ErrorKind::PermissionDenied | ErrorKind::ReadOnly => {
+            "use a path in the work folder or in /tmp, or check its mode"
+        }
+        ErrorKind::StorageFull => "delete files that you no longer need",
+        ErrorKind::LimitExceeded => "use less at once, or put large content in a file",
+        ErrorKind::OutcomeUnknown | ErrorKind::OutputLost => "it may have taken effect, so check before you repeat it",
+        _ if error.is_retry_safe() => "it had no effect, so call it again",
+        ErrorKind::InvalidInput => "correct the arguments",
+        _ => "another way, or tell the user",
+    };
+    format!("Error: {place}{}\nWhat to try: {advice}", error.message())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_capped_text_keeps_both_ends_and_whole_characters() {
+        let text = capped(format!("first{}last", "é".repeat(5000)), 4096);
+        assert!(text.len() <= 4096 && text.starts_with("firsté") && text.ends_with("élast"), "{text}");
+        let kept = text.matches('é').count() * 2;
+        assert!(text.contains(&format!("[... {} bytes left out ...]", 10_000 - kept)), "{text}");
+    }
+
+    #[test]
+    fn colours_are_dropped() {
+        assert_eq!(readable(b"\x1b[1;31mred\x1b[0m \xff\0"), "red \u{fffd}\u{fffd}");
+    }
+}

@@ -1,0 +1,224 @@
+//! How two trees differ, as git would show it.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use sandkit_core::{Difference, DifferenceKind, GuestPath, Result};
+use similar::TextDiff;
+
+use super::objects::Objects;
+use super::tree::{Node, Tree};
+use crate::ignores::{GITIGNORE, Ignores, MAX_GITIGNORE};
+use crate::paths;
+
+/// A larger file is shown as a binary one is.
+const MAX_TEXT: u64 = 4 << 20;
+/// After this much, only the files' names are shown.
+const MAX_PATCH: usize = 64 << 20;
+/// After this long, hunks are still right but no longer the shortest.
+const EFFORT: Duration = Duration::from_secs(5);
+
+/// The files and links that differ between two states of a workspace.
+///
+/// As in git, a new file that `.gitignore` excludes is no change, and of a mode only the execute bit counts.
+/// `Display` gives a unified diff in which nothing can drive a terminal.
+#[derive(Clone)]
+pub struct Patch {
+    changes: Vec<Difference>,
+    left_out: Vec<GuestPath>,
+    text: Vec<u8>,
+}
+
+impl Patch {
+    /// Each path, relative to the workspace, in order.
+    pub fn changes(&self) -> &[Difference] {
+        &self.changes
+    }
+
+    /// Whether there are no changes.
+    pub fn is_empty(&self) -> bool {
+        self.changes.is_empty()
+    }
+
+    /// The files and folders that are new but ignored, and any `.git`.
+    pub fn left_out(&self) -> &[GuestPath] {
+        &self.left_out
+    }
+
+    /// The exact diff, as `git apply` takes it. A binary file, or one over 4 MiB, is only named.
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.text
+    }
+
+    /// Blocks.
+    pub(super) fn of(objects: &Objects, Changes { edits, left_out }: &Changes) -> Result<Self> {
+        let (mut text, deadline) = (Vec::new(), Instant::now() + EFFORT);
+        for Edit { path, old, new } in edits {
+            match (old, new) {
+                // Git has no change from a file to a link.
+                (Some(was), Some(is)) if std::mem::discriminant(was) != std::mem::discriminant(is) => {
+                    render(&mut text, objects, path, [Some(was), None], deadline)?;
+                    render(&mut text, objects, path, [None, Some(is)], deadline)?;
+                }
+                _ => render(&mut text, objects, path, [old.as_ref(), new.as_ref()], deadline)?,
+            }
+        }
+        Ok(Self {
+            changes: edits.iter().map(Edit::describe).collect(),
+            left_out: left_out.iter().cloned().collect(),
+            text,
+        })
+    }
+}
+
+impl fmt::Display for Patch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // These reorder what a reader sees.
+        let is_directional = |c| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        for chunk in self.text.utf8_chunks() {
+            for c in chunk.valid().chars() {
+                let is_plain = matches!(c, '\n' | '\t') || !(c.is_control() || is_directional(c));
+                if is_plain { write!(f, "{c}") } else { write!(f, "{}", c.escape_default()) }?;
+            }
+            write!(f, "{}", chunk.invalid().escape_ascii())?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Patch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Patch").field("changes", &self.changes).finish_non_exhaustive()
+    }
+}
+
+/// What becomes of one file or link.
+#[derive(Clone, PartialEq)]
+pub(super) struct Edit {
+    pub(super) path: GuestPath,
+    pub(super) old: Option<Node>,
+    pub(super) new: Option<Node>,
+}
+
+impl Edit {
+    fn describe(&self) -> Difference {
+        let kind = match (&self.old, &self.new) {
+            (None, _) => DifferenceKind::Added,
+            (_, None) => DifferenceKind::Deleted,
+            _ => DifferenceKind::Changed,
+        };
+        Difference::new(kind, self.path.clone())
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Changes {
+    pub(super) edits: Vec<Edit>,
+    pub(super) left_out: BTreeSet<GuestPath>,
+}
+
+impl Changes {
+    /// `host` is the folder whose repository lends its rules. Blocks.
+    pub(super) fn between(objects: &Objects, old: &Tree, new: &Tree, host: Option<&Path>) -> Result<Self> {
+        let mut ignores = host.map(Ignores::around).unwrap_or_default();
+        for (path, node) in new.iter().filter(|(path, _)| path.file_name().is_some_and(|name| name == GITIGNORE)) {
+            if let Node::File { size: ..=MAX_GITIGNORE, sha256, .. } = node {
+                ignores.add(paths::parent(path), &objects.read(*sha256)?);
+            }
+        }
+        let (mut edits, mut left_out) = (Vec::new(), BTreeSet::new());
+        for path in old.iter().chain(new.iter()).map(|(path, _)| path).collect::<BTreeSet<_>>() {
+            let [was, is] = [old, new].map(|tree| tree.get(path).filter(|node| !node.is_folder()));
+            let is_same = match (was, is) {
+                (Some(was), Some(is)) => was.has_content_of(is) && was.is_executable() == is.is_executable(),
+                _ => was == is,
+            };
+            if is_same {
+                continue;
+            }
+            match (was.is_none() || paths::is_in_git(path)).then(|| ignores.excluded_part(path)).flatten() {
+                Some(part) => drop(left_out.insert(part)),
+                None => edits.push(Edit { path: path.clone(), old: was.cloned(), new: is.cloned() }),
+            }
+        }
+        Ok(Self { edits, left_out })
+    }
+}
+
+fn render(
+    text: &mut Vec<u8>,
+    objects: &Objects,
+    path: &GuestPath,
+    sides: [Option<&Node>; 2],
+    deadline: Instant,
+) -> Result<()> {
+    let (a, b) = (quoted("a/", path), quoted("b/", path));
+    let modes = match sides.map(|side| side.map(git_mode)) {
+        [None, Some(mode)] => format!("new file mode {mode}\n"),
+        [Some(mode), None] => format!("deleted file mode {mode}\n"),
+        [Some(old), Some(new)] if old != new => format!("old mode {old}\nnew mode {new}\n"),
+        _ => String::new(),
+    };
+    text.extend(format!("diff --git {a} {b}\n{modes}").bytes());
+    if matches!(sides, [Some(old), Some(new)] if old.has_content_of(new)) {
+        return Ok(());
+    }
+    let name = |side: Option<&Node>, name: String| side.map_or("/dev/null".to_owned(), |_| name);
+    let (a, b) = (name(sides[0], a), name(sides[1], b));
+    if text.len() > MAX_PATCH {
+        text.extend(format!("Files {a} and {b} differ, and the patch is too long to show how\n").bytes());
+        return Ok(());
+    }
+    let (Some(old), Some(new)) = (text_of(objects, sides[0])?, text_of(objects, sides[1])?) else {
+        text.extend(format!("Binary files {a} and {b} differ\n").bytes());
+        return Ok(());
+    };
+    // Only a line feed ends a line for git.
+    let [old, new] = [&old, &new].map(|side| side.split_inclusive(|byte| *byte == b'\n').collect::<Vec<_>>());
+    let diff = TextDiff::configure().deadline(deadline).diff_slices(&old, &new);
+    for (index, hunk) in diff.unified_diff().iter_hunks().enumerate() {
+        if index == 0 {
+            text.extend(format!("--- {a}\n+++ {b}\n").bytes());
+        }
+        text.extend(format!("{}\n", hunk.header()).bytes());
+        for change in hunk.iter_changes() {
+            text.extend(change.tag().to_string().bytes().chain(change.value().iter().copied()));
+            if !change.value().ends_with(b"\n") {
+                text.extend(b"\n\\ No newline at end of file\n");
+            }
+        }
+    }
+    Ok(())
+}
+
+/// `None` if it is not fit to show.
+fn text_of(objects: &Objects, node: Option<&Node>) -> Result<Option<Vec<u8>>> {
+    Ok(match node {
+        None => Some(Vec::new()),
+        Some(Node::Link { target }) => Some(target.as_bytes().to_vec()),
+        Some(Node::File { size: ..=MAX_TEXT, sha256, .. }) => {
+            Some(objects.read(*sha256)?).filter(|text| !text.contains(&0))
+        }
+        Some(_) => None,
+    })
+}
+
+fn git_mode(node: &Node) -> &'static str {
+    match node {
+        Node::Link { .. } => "120000",
+        _ if node.is_executable() => "100755",
+        _ => "100644",
+    }
+}
+
+/// In C's quotes, if it has anything but plain ASCII.
+fn quoted(prefix: &str, path: &GuestPath) -> String {
+    let is_plain = |byte: &u8| byte.is_ascii_graphic() && !matches!(byte, b'"' | b'\\');
+    let escape = |byte: &u8| {
+        if is_plain(byte) || *byte == b' ' { char::from(*byte).to_string() } else { format!("\\{byte:03o}") }
+    };
+    let name: String = path.as_bytes().iter().map(escape).collect();
+    if path.as_bytes().iter().all(is_plain) { format!("{prefix}{name}") } else { format!("\"{prefix}{name}\"") }
+}
