@@ -17,11 +17,13 @@ pub(crate) struct Choice {
     others: Vec<(Arc<dyn BackendFactory>, OnceCell<Driver>)>,
     /// What goes around each of those, innermost first.
     wrappers: Vec<Wrapper>,
+    /// What else to try when no runtime is there.
+    last_resort: Option<&'static str>,
 }
 
 impl Choice {
     pub(crate) fn only(driver: Driver) -> Self {
-        Self { preferred: driver, others: Vec::new(), wrappers: Vec::new() }
+        Self { preferred: driver, others: Vec::new(), wrappers: Vec::new(), last_resort: None }
     }
 
     pub(crate) fn wrapped(&self, wrapper: Wrapper) -> Self {
@@ -32,22 +34,26 @@ impl Choice {
             preferred: wrapper(Arc::clone(&self.preferred)),
             others: others.collect(),
             wrappers: self.wrappers.iter().cloned().chain([wrapper]).collect(),
+            last_resort: self.last_resort,
         }
     }
 
     /// Prefers the first of `factories` that opens.
-    pub(crate) async fn among(factories: Vec<Arc<dyn BackendFactory>>) -> Result<Self> {
+    pub(crate) async fn among(
+        factories: Vec<Arc<dyn BackendFactory>>,
+        last_resort: Option<&'static str>,
+    ) -> Result<Self> {
         let mut refusals = Vec::new();
         for (index, factory) in factories.iter().enumerate() {
             match open(&**factory, Settings::default()).await {
                 Ok(preferred) => {
                     let others = factories[index + 1..].iter().map(|other| (Arc::clone(other), OnceCell::new()));
-                    return Ok(Self { preferred, others: others.collect(), wrappers: Vec::new() });
+                    return Ok(Self { preferred, others: others.collect(), wrappers: Vec::new(), last_resort });
                 }
                 Err(error) => refusals.push(error),
             }
         }
-        Err(all_refused(refusals))
+        Err(offer(all_refused(refusals), last_resort))
     }
 
     async fn get(&self, index: usize) -> Option<Result<Driver>> {
@@ -98,7 +104,9 @@ impl Choice {
                 settled => return settled,
             }
         }
-        Err(all_refused(refusals))
+        let refusal = all_refused(refusals);
+        let last_resort = self.last_resort.filter(|_| refusal.kind() == ErrorKind::Unavailable);
+        Err(offer(refusal, last_resort))
     }
 }
 
@@ -112,6 +120,13 @@ fn is_refusal(error: &Error) -> bool {
     // A quota spans the backends.
     let may_retry = error.is_retry_safe() && error.kind() != ErrorKind::QuotaExceeded;
     matches!(error.kind(), Unsupported | Unavailable | ImageNotFound | Unauthorized) || may_retry
+}
+
+/// Adds `last_resort` to the fix that `error` has.
+fn offer(error: Error, last_resort: Option<&str>) -> Error {
+    let Some(last_resort) = last_resort else { return error };
+    let fix = error.fix().map_or(last_resort.to_owned(), |fix| format!("{fix}; or {last_resort}"));
+    error.with_fix(fix)
 }
 
 /// One error that lists every refusal, or the first when all say the same.

@@ -8,6 +8,8 @@ use crate::driver::{BackendFactory, Settings};
 use crate::{Backend, Error, ErrorKind, Result};
 
 const AUTO: &str = "auto";
+const VIRTUAL: &str = "virtual";
+const USE_VIRTUAL: &str = "use the backend `virtual`, which needs nothing installed but runs no native programs";
 
 /// The backends that can be opened by name.
 #[derive(Clone, Default)]
@@ -48,7 +50,8 @@ impl Registry {
         if name == AUTO {
             parse_settings(name, query, &[])?;
             let local = self.factories.iter().filter(|factory| factory.joins_auto()).cloned().collect();
-            return Choice::among(local).await.map(Backend::of);
+            let last_resort = self.names().any(|name| name == VIRTUAL).then_some(USE_VIRTUAL);
+            return Choice::among(local, last_resort).await.map(Backend::of);
         }
         let factory = self.factories.iter().find(|factory| factory.name() == name).ok_or_else(|| {
             let known: Vec<_> = [AUTO].into_iter().chain(self.names()).collect();
