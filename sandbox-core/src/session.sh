@@ -38,7 +38,13 @@ __sandkit_dump_bash() {
 __sandkit_dump() {
   if [ -n "${BASH_VERSION-}" ]; then
     __sandkit_dump_bash
-    declare -Fx
+    # The virtual backend lists every function here, and loading such a line would print it.
+    declare -Fx | while IFS= read -r __sandkit_name; do
+      case $__sandkit_name in
+        'declare -f '*) ;;
+        *) command echo "$__sandkit_name" ;;
+      esac
+    done
     alias -p
   else
     set
