@@ -1,0 +1,44 @@
+//! The files that a fresh sandbox has.
+
+use std::io::Result;
+use std::sync::OnceLock;
+
+use crate::shell::{self, HOST_NAME};
+use crate::tree::{Content, Device, Node, Tree};
+
+pub(crate) fn fresh() -> Result<Tree> {
+    static IMAGE: OnceLock<Tree> = OnceLock::new();
+    match IMAGE.get() {
+        Some(image) => Ok(image.clone()),
+        None => build().map(|image| IMAGE.get_or_init(|| image).clone()),
+    }
+}
+
+fn build() -> Result<Tree> {
+    let mut tree = Tree::new();
+    for folder in ["/dev", "/etc", "/home", "/root", "/tmp", "/usr/bin", "/usr/local/bin", "/var", "/workspace"] {
+        tree.make_folders(folder.as_bytes())?;
+    }
+    tree.set_mode(b"/root", 0o700)?;
+    tree.set_mode(b"/tmp", 0o1777)?;
+    tree.create(b"/bin", Node::link(b"usr/bin"))?;
+    for (path, device) in [
+        ("/dev/null", Device::Null),
+        ("/dev/zero", Device::Zero),
+        ("/dev/random", Device::Random),
+        ("/dev/urandom", Device::Random),
+    ] {
+        tree.create(path.as_bytes(), Node::new(Content::Device(device), 0o666))?;
+    }
+    for (path, text) in
+        [("/etc/passwd", "root:x:0:0:root:/root:/bin/bash"), ("/etc/group", "root:x:0:"), ("/etc/hostname", HOST_NAME)]
+    {
+        tree.create(path.as_bytes(), Node::file(format!("{text}\n").into(), 0o644))?;
+    }
+    // So that `which`, `/usr/bin/env` and a search of `PATH` find the shell's commands.
+    for name in shell::programs() {
+        let script = format!("#!/bin/sh\nexec {name} \"$@\"\n");
+        tree.create(format!("/usr/bin/{name}").as_bytes(), Node::file(script.into(), 0o755))?;
+    }
+    Ok(tree)
+}

@@ -1,0 +1,58 @@
+//! `sleep` and `timeout`. The interpreter's own stop at 60 s and 300 s, without a word.
+
+use std::time::Duration;
+
+use bashkit::{Builtin, BuiltinContext, ExecResult, ExecutionPlan, Result, SubCommand, async_trait};
+
+use crate::shell::interpreter::NEVER;
+
+fn interval(text: &str) -> Option<Duration> {
+    let units = [('s', 1.0), ('m', 60.0), ('h', 3600.0), ('d', 86400.0)];
+    let with_unit = units.iter().find_map(|(unit, seconds)| Some((text.strip_suffix(*unit)?, *seconds)));
+    let (number, unit) = with_unit.unwrap_or((text, 1.0));
+    let seconds = number.trim_start().parse::<f64>().ok().filter(|number| *number >= 0.0)? * unit;
+    Some(Duration::try_from_secs_f64(seconds).map_or(NEVER, |interval| interval.min(NEVER)))
+}
+
+pub(super) struct Sleep;
+
+#[async_trait]
+impl Builtin for Sleep {
+    async fn execute(&self, call: BuiltinContext<'_>) -> Result<ExecResult> {
+        let intervals = call.args.iter().filter(|argument| *argument != "--").map(|argument| interval(argument));
+        match intervals.sum::<Option<Duration>>().filter(|_| !call.args.is_empty()) {
+            Some(total) => tokio::time::sleep(total.min(NEVER)).await,
+            None => return Ok(ExecResult::err(format!("sleep: invalid time interval '{}'\n", call.args.join(" ")), 1)),
+        }
+        Ok(ExecResult::default())
+    }
+}
+
+pub(super) struct Timeout;
+
+#[async_trait]
+impl Builtin for Timeout {
+    async fn execution_plan(&self, call: &BuiltinContext<'_>) -> Result<Option<ExecutionPlan>> {
+        let (mut words, mut preserve_status) = (call.args.iter(), false);
+        let limit = loop {
+            // The command ends at once, so there is never a second signal to send.
+            match words.next().map(String::as_str) {
+                Some("--preserve-status") => preserve_status = true,
+                Some("-k" | "--kill-after") => drop(words.next()),
+                Some(flag) if matches!(flag, "--foreground" | "--") || flag.starts_with("--kill-after=") => {}
+                other => break other.and_then(interval),
+            }
+        };
+        Ok(limit.zip(words.next()).map(|(limit, name)| {
+            let (args, stdin) = (words.cloned().collect(), call.stdin.cloned());
+            let command = SubCommand { name: name.clone(), args, stdin, assignments: Vec::new() };
+            ExecutionPlan::Timeout { duration: if limit.is_zero() { NEVER } else { limit }, preserve_status, command }
+        }))
+    }
+
+    /// Reached only when there is no plan.
+    async fn execute(&self, _: BuiltinContext<'_>) -> Result<ExecResult> {
+        let usage = "timeout: this backend takes only: timeout [--preserve-status] [-k DURATION] DURATION COMMAND\n";
+        Ok(ExecResult::err(usage, 125))
+    }
+}
