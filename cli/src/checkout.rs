@@ -41,7 +41,7 @@ impl Started {
         let Some(name) = args.workspace else {
             return Ok(Self { sandbox: backend.spawn(spec).await?, checkout: None });
         };
-        let workspaces = Workspaces::new()?;
+        let workspaces = Workspaces::from_env()?;
         let workspace = match (args.workspace_from, workspaces.open(&name).await) {
             (Some(from), _) => workspaces.open_or_create(&name, seed(from, None)).await?,
             (None, Err(error)) if error.kind() == ErrorKind::NotFound => {
@@ -110,7 +110,7 @@ pub(crate) async fn remove(choice: &Choice, id: &SandboxId) -> Result<()> {
 
 async fn held_by(id: &SandboxId) -> Result<Option<Workspace>> {
     // With no home there are no workspaces, and a service's sandbox needs none.
-    let Ok(workspaces) = Workspaces::new() else { return Ok(None) };
+    let Ok(workspaces) = Workspaces::from_env() else { return Ok(None) };
     workspaces.held_by(id).await
 }
 
@@ -120,6 +120,6 @@ fn unsaved(error: &Error) -> Error {
 
 pub(crate) fn report_left_out(saved: Saved) {
     for path in saved.left_out {
-        print::note(format_args!("{path} was not saved: it is unreadable, a socket, a pipe or a device"));
+        print::note(format_args!("{path} was not saved: it is unreadable, too large, a socket, a pipe or a device"));
     }
 }

@@ -12,12 +12,23 @@ static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 pub(crate) fn interrupted() -> Result<impl Future<Output = u8>> {
     let listen = |kind| signal(kind).map_err(|cause| Error::io("cannot listen for signals", cause));
     let (mut interrupt, mut terminate) = (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
+    // Listening would undo `nohup`.
+    let mut hangup = (!is_ignored(libc::SIGHUP)).then(|| listen(SignalKind::hangup())).transpose()?;
     Ok(async move {
         tokio::select! {
+            Some(_) = async { hangup.as_mut()?.recv().await } => 1,
             _ = interrupt.recv() => 2,
             _ = terminate.recv() => 15,
         }
     })
+}
+
+fn is_ignored(signal: libc::c_int) -> bool {
+    // SAFETY: all zeros is a valid `sigaction`, and with no new action the call only fills that in.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &raw mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
+    }
 }
 
 /// Runs `work`, or drops it at an interrupt and gives the code for that signal. Dropping a call

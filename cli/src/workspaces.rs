@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
-use sandkit::tools::{Patch, Seed, Version, Workspace, WorkspaceInfo, Workspaces};
+use sandkit::tools::{Apply, Patch, Seed, Version, Workspace, WorkspaceInfo, Workspaces};
 use sandkit::{Error, ErrorKind, Result};
 use serde_json::{Value, json};
 
@@ -54,6 +54,9 @@ enum Action {
         /// Write to this copy of its first files instead, such as a clone of its repository
         #[arg(long, value_name = "FOLDER")]
         to: Option<PathBuf>,
+        /// Leave the host's own at this path, as when you merged it by hand; may be repeated
+        #[arg(long, value_name = "PATH")]
+        keep: Vec<String>,
         /// Do not ask
         #[arg(short, long)]
         yes: bool,
@@ -89,7 +92,7 @@ enum Action {
 }
 
 pub(crate) async fn workspaces(choice: &Choice, WorkspacesArgs { action, json }: WorkspacesArgs) -> Result<u8> {
-    let store = Workspaces::new()?;
+    let store = Workspaces::from_env()?;
     let open = async |name: &str| {
         let workspace = store.open(name).await?;
         release_if_ended(choice, &workspace).await.map(|()| workspace)
@@ -113,19 +116,26 @@ pub(crate) async fn workspaces(choice: &Choice, WorkspacesArgs { action, json }:
             if json {
                 return print::line(describe_patch(&patch));
             }
+            if patch.as_bytes().split(|byte| *byte == b'\n').any(|line| line.starts_with(b"Binary files ")) {
+                print::note("the patch only names its binary files, so `git apply` needs --exclude for them");
+            }
             let text = if io::stdout().is_terminal() { patch.to_string().into() } else { patch.as_bytes().to_vec() };
             print::code_after(streams::write_now(io::stdout(), &text))
         }
-        Action::Apply { name, to, yes } => apply(&store.open(&name).await?, to, yes, json).await,
+        Action::Apply { name, to, keep, yes } => {
+            apply(prepare(&store.open(&name).await?, to, keep).await?, yes, json).await
+        }
         Action::Versions { name } => {
             let versions = store.open(&name).await?.info().await?.versions;
             if json {
                 return print::line(versions.iter().map(describe_version).collect::<Value>());
             }
-            let row = |version: &Version| {
-                [version.number.to_string(), print::time(version.saved_at), version.names.join(",")]
+            let row = |Version { number, saved_at, added, changed, deleted, names, .. }: &Version| {
+                let [number, added, changed, deleted] = [number, added, changed, deleted].map(u64::to_string);
+                [number, print::time(*saved_at), added, changed, deleted, names.join(",")]
             };
-            let rows = [["VERSION", "SAVED", "NAMES"].map(String::from)].into_iter().chain(versions.iter().map(row));
+            let heading = ["VERSION", "SAVED", "ADDED", "CHANGED", "DELETED", "NAMES"].map(String::from);
+            let rows = [heading].into_iter().chain(versions.iter().map(row));
             print::line(print::table(&rows.collect::<Vec<_>>()))
         }
         Action::Rollback { name, version } => print_version(rollback(choice, &open(&name).await?, version).await?),
@@ -211,13 +221,20 @@ async fn rollback(choice: &Choice, workspace: &Workspace, version: Option<String
     }
 }
 
-async fn apply(workspace: &Workspace, to: Option<PathBuf>, yes: bool, json: bool) -> Result<u8> {
-    let apply = match to {
+async fn prepare(workspace: &Workspace, to: Option<PathBuf>, keep: Vec<String>) -> Result<Apply> {
+    let mut apply = match to {
         Some(folder) => workspace.prepare_apply_to(folder).await?,
         None => workspace.prepare_apply().await.map_err(|error| {
             if error.kind() == ErrorKind::InvalidInput { error.with_fix("name one with --to") } else { error }
         })?,
     };
+    for path in keep {
+        apply = apply.keep(path).await?;
+    }
+    Ok(apply)
+}
+
+async fn apply(apply: Apply, yes: bool, json: bool) -> Result<u8> {
     let (patch, folder) = (apply.patch(), apply.folder().display().to_string());
     let shown = if json { format!("{}\n", describe_patch(patch)) } else { patch.to_string() };
     // Nobody has seen a patch whose reader left.
@@ -278,7 +295,7 @@ fn describe(info: &WorkspaceInfo) -> Value {
 }
 
 fn describe_version(version: &Version) -> Value {
-    json!({ "number": version.number, "names": version.names, "saved_at": print::time(version.saved_at) })
+    json!({ "number": version.number, "names": version.names, "saved_at": print::time(version.saved_at), "added": version.added, "changed": version.changed, "deleted": version.deleted })
 }
 
 fn describe_patch(patch: &Patch) -> Value {

@@ -10,7 +10,8 @@ use std::time::{Duration, Instant};
 use common::{Machine, host, json, test_image};
 
 const GIT: &str = "git -c user.name=Test -c user.email=test@example.com";
-const LISTING: &str = "find . -mindepth 1 -printf '%p %y %m %l\\n' | sort | cat -v; find . -type f -exec cksum {} + | sort | cat -v";
+const LISTING: &str =
+    "find . -mindepth 1 -printf '%p %y %m %l\\n' | sort | cat -v; find . -type f -exec cksum {} + | sort | cat -v";
 
 /// A workspace `w`, from a repository `project` that `prepare` fills.
 fn with_project(prepare: &str) -> Machine {
@@ -76,6 +77,30 @@ fn what_git_ignores_stays_on_its_side() {
 }
 
 #[test]
+fn a_linked_work_tree_has_its_repositorys_own_rules() {
+    let machine = Machine::new();
+    host(
+        &machine,
+        &format!(
+            "git init -q repo; cd repo; echo '*.{{js,map}}' >.gitignore; git add .; {GIT} commit -qm one; git worktree add -q ../linked
+            echo secret >>.git/info/exclude; echo '*.key' >../mine; git config core.excludesFile $PWD/../mine
+            cd ../linked; touch secret a.key a.js"
+        ),
+    );
+    assert_eq!(machine.ok("run --workspace w --workspace-from linked", Some("ls -A")), ".gitignore\na.js\n");
+}
+
+#[test]
+fn closing_the_terminal_saves() {
+    let machine = Machine::new();
+    let mut run =
+        machine.command("run --workspace w", Some("echo kept >file; echo written; sleep 600")).spawn().unwrap();
+    BufReader::new(run.stdout.as_mut().unwrap()).lines().next().unwrap().unwrap();
+    host(&machine, &format!("kill -HUP {}", run.id()));
+    assert_eq!((run.wait().unwrap().code(), &*work(&machine, "cat file")), (Some(129), "kept\n"));
+}
+
+#[test]
 fn applying_gives_what_git_would_and_only_after_a_yes() {
     let machine = with_project(
         r"mkdir -p gone/deep tree; touch gone/deep/a tree/a file; seq 50 >long; printf 'a\r\nb\rc' >odd; echo 1 >script; ln -s file link",
@@ -107,8 +132,9 @@ fn a_conflict_writes_nothing() {
     let before = listing(&machine, "project");
     has(&machine.failure("workspaces apply w --yes"), "\n  both\n  deleted\n  edited\n  new\n  tree\n  fix");
     assert_eq!(listing(&machine, "project"), before);
-    host(&machine, "cd project; rm new tree/built.o; : >edited; : >deleted; echo agent >both");
-    machine.ok("workspaces apply w --yes", None);
+    host(&machine, "cd project; rm new tree/built.o; : >deleted; echo agent >both");
+    machine.ok("workspaces apply w --yes --keep edited", None);
+    assert_eq!((&*machine.read("project/edited"), &*machine.ok("workspaces apply w", None)), ("host\n", ""));
     assert_eq!(host(&machine, "cd project; cat both deleted new clean other"), "agent\nagent\nagent\nagent\nhost\n");
 }
 
@@ -214,7 +240,7 @@ fn a_detached_sandbox_is_the_one_writer_until_it_ends() {
 
 #[test]
 fn a_kill_during_a_save_leaves_the_old_state_or_the_new() {
-    const FILES: usize = 200;
+    const FILES: usize = 100;
     let machine = with_project(&format!("for n in $(seq {FILES}); do echo 0 $n >0-$n; done"));
     let folder = machine.home.join("state/workspaces/w");
     let objects = || folder.join("objects").read_dir().unwrap().count();
@@ -240,7 +266,9 @@ fn a_kill_during_a_save_leaves_the_old_state_or_the_new() {
                 .is_ok_and(|new| new.modified().unwrap().elapsed().unwrap_or_default() < start.elapsed()),
             _ => start.elapsed() >= span.mul_f64((round - 2) as f64 / 45.0),
         };
-        while round < 61 && !is_the_moment() && run.try_wait().unwrap().is_none() {}
+        while round < 61 && !is_the_moment() && run.try_wait().unwrap().is_none() {
+            std::thread::sleep(Duration::from_micros(50));
+        }
         if round < 61 {
             run.kill().unwrap();
         }

@@ -5,7 +5,7 @@
 //! use sandkit_tools::{Seed, Tools, Workspaces};
 //!
 //! # async fn work(backend: sandkit_core::Backend) -> sandkit_core::Result<()> {
-//! let workspace = Workspaces::new()?.create("fix-login", Seed::folder("./app")).await?;
+//! let workspace = Workspaces::from_env()?.create("fix-login", Seed::folder("./app")).await?;
 //! let checkout = workspace.spawn(&backend, sandkit_core::Spec::image("python:3.12")).await?;
 //! let tools = Tools::in_workspace(&checkout).await?;
 //!
@@ -18,6 +18,7 @@
 //! # Ok(()) }
 //! ```
 
+mod git;
 mod ignores;
 mod paths;
 mod tools;

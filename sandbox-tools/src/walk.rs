@@ -1,6 +1,7 @@
 //! Walks a sandbox's folders with the file calls that every backend has.
 
 use futures_util::{StreamExt, TryStreamExt, stream};
+use sandkit_core::driver::blocking;
 use sandkit_core::{Entry, Error, ErrorKind, FileKind, Files, GuestPath, Result};
 
 use crate::ignores::{GITIGNORE, Ignores, MAX_GITIGNORE};
@@ -51,7 +52,7 @@ impl Walk {
                     listed => listed?,
                 };
                 if self.honours_gitignore && listed.iter().any(|entry| entry.path == GITIGNORE) {
-                    ignores.add(way.join(&folder), &gitignore_in(files, &root.join(&folder)).await?);
+                    learn(&mut ignores, way.join(&folder), files, &root.join(&folder)).await?;
                 }
                 for mut entry in listed {
                     if !paths::is_plain(&entry.path) || entry.path.as_bytes().contains(&b'/') {
@@ -84,8 +85,7 @@ impl Walk {
             return Ok("".into());
         }
         for folder in ["".into()].into_iter().chain(paths::ancestors(root)) {
-            let content = gitignore_in(files, &folder).await?;
-            ignores.add(folder, &content);
+            learn(ignores, folder.clone(), files, &folder).await?;
         }
         if paths::ancestors(root).chain([root.clone()]).any(|folder| ignores.excludes(&folder, true)) {
             *ignores = Ignores::default();
@@ -95,11 +95,19 @@ impl Walk {
     }
 }
 
-async fn gitignore_in(files: &Files, folder: &GuestPath) -> Result<Vec<u8>> {
-    match read_within(files, &folder.join(GITIGNORE), MAX_GITIGNORE).await {
-        Err(error) if has_vanished(&error) || is_unreadable(&error) => Ok(Vec::new()),
-        read => read.map(Option::unwrap_or_default),
-    }
+/// Adds the `.gitignore` in `folder`, which `ignores` knows as `name`.
+async fn learn(ignores: &mut Ignores, name: GuestPath, files: &Files, folder: &GuestPath) -> Result<()> {
+    let content = match read_within(files, &folder.join(GITIGNORE), MAX_GITIGNORE).await {
+        Err(error) if has_vanished(&error) || is_unreadable(&error) => return Ok(()),
+        read => read?.unwrap_or_default(),
+    };
+    let mut learning = std::mem::take(ignores);
+    let learnt = blocking(move || {
+        learning.add(name, &content);
+        Ok(learning)
+    });
+    *ignores = learnt.await?;
+    Ok(())
 }
 
 /// A file's content, or `None` if there is more than `limit`.

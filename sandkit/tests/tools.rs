@@ -276,6 +276,40 @@ async fn a_rollback_restores_every_kind_of_thing_for_a_user_who_is_not_root() {
 }
 
 #[tokio::test]
+async fn undoing_keeps_what_a_job_wrote_and_is_not_misled_by_a_call_beside_it() {
+    let agent = Agent::new().await;
+    agent.run("echo 1 >first").await;
+    agent.shell("echo 2 >from-a-job").await;
+    let harmless = async {
+        agent.run("touch /tmp/begun; until [ -e /tmp/waiting ]; do sleep 0.05; done").await;
+        agent.shell("touch /tmp/go").await;
+    };
+    let harmful = async {
+        agent.until("[ -e /tmp/begun ]").await;
+        agent.run("touch /tmp/waiting; until [ -e /tmp/go ]; do sleep 0.05; done; rm *").await;
+    };
+    tokio::join!(harmless, harmful);
+    agent.ok("rollback", json!({})).await;
+    assert_eq!(agent.shell("cat *").await, "1\n2\n");
+}
+
+#[tokio::test]
+async fn a_file_that_is_too_large_is_named_and_costs_no_other() {
+    let agent = Agent::new().await;
+    has(&agent.run("echo 1 >small; truncate -s 5G large").await, "1 path added.]\n[No version holds");
+    agent.run("echo 2 >small").await;
+    has(&agent.ok("rollback", json!({})).await, "socket: large.]");
+    assert_eq!(agent.shell("cat small; ls").await, "1\nlarge\nsmall\n");
+}
+
+#[tokio::test]
+async fn a_search_shows_a_match_far_into_a_line_and_takes_a_glob_as_paths_are_shown() {
+    let agent = Agent::new().await;
+    agent.shell("mkdir -p sub/x; printf '%9000s needle' >sub/x/f").await;
+    has(&agent.ok("search", json!({ "pattern": "needle", "path": "sub", "glob": "sub/**/f" })).await, " needle");
+}
+
+#[tokio::test]
 async fn old_versions_are_dropped_and_named_ones_kept() {
     let agent = Agent::new().await;
     agent.run("echo named >file").await;

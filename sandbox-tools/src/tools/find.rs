@@ -15,6 +15,8 @@ use crate::walk::{AT_ONCE, Walk, has_vanished, is_unreadable, read_within};
 use crate::{invalid, paths};
 
 const MAX_VISITED: usize = 100_000;
+/// Only the start of a long line is shown, so one that matches later is shown from near the match.
+const FAR_INTO_A_LINE: usize = 1500;
 const MAX_DEPTH: u64 = 100;
 const MAX_SEARCHED: ByteSize = ByteSize::mib(8);
 
@@ -44,7 +46,7 @@ impl Tool for ListFiles {
             .iter()
             .map(|entry| (entry, ""))
             .chain(walked.ignored.iter().map(|entry| (entry, " (ignored)")));
-        let mut shown: Vec<_> = marked.filter(|(entry, _)| glob.admits(&entry.path)).collect();
+        let mut shown: Vec<_> = marked.filter(|(entry, _)| glob.admits(&root, &entry.path)).collect();
         shown.sort_by(|(a, _), (b, _)| a.path.components().cmp(b.path.components()));
         let mut lines = Lines::new(tools);
         let fitted = shown.iter().take_while(|(entry, mark)| lines.push(&(describe(&root, entry) + mark))).count();
@@ -95,8 +97,10 @@ impl Tool for Search {
         let (mut paths, mut is_cut, mut unread) = (vec![root.clone()], false, 0);
         if files.exists(root.join(".")).await? {
             let walked = walk(&root, MAX_DEPTH).run(&files, &root).await?;
-            let chosen =
-                walked.entries.iter().filter(|entry| entry.metadata.kind == FileKind::File && glob.admits(&entry.path));
+            let chosen = walked
+                .entries
+                .iter()
+                .filter(|entry| entry.metadata.kind == FileKind::File && glob.admits(&root, &entry.path));
             (paths, is_cut, unread) =
                 (chosen.map(|entry| shown(&root, &entry.path)).collect(), walked.is_cut, walked.unreadable.len());
         }
@@ -145,8 +149,9 @@ fn matches_in(path: &GuestPath, content: &[u8], pattern: &Regex, mut room: usize
     let lines = content.split_inclusive(|byte| *byte == b'\n').filter(|_| !text::is_binary(content));
     for (index, line) in lines.enumerate() {
         let bare = line.strip_suffix(b"\n").unwrap_or(line);
-        if pattern.is_match(bare.strip_suffix(b"\r").unwrap_or(bare)) {
-            let shown = format!("{path}:{}:{}", index + 1, text::line(line));
+        if let Some(place) = pattern.find(bare.strip_suffix(b"\r").unwrap_or(bare)) {
+            let (gap, from) = if place.start() > FAR_INTO_A_LINE { ("[...] ", place.start() - 200) } else { ("", 0) };
+            let shown = format!("{path}:{}:{gap}{}", index + 1, text::line(&line[from..]));
             let left = room.checked_sub(shown.len());
             found.push(shown);
             let Some(left) = left else { break };
@@ -197,8 +202,10 @@ impl Glob {
         glob.filter(|glob| !glob.is_empty()).map(compile).transpose().map(Self)
     }
 
-    fn admits(&self, path: &GuestPath) -> bool {
-        self.0.as_ref().is_none_or(|glob| glob.is_match(&*String::from_utf8_lossy(path.as_bytes())))
+    /// It may start at `root`, or where the paths that are shown do.
+    fn admits(&self, root: &GuestPath, path: &GuestPath) -> bool {
+        let is_match = |glob: &GlobMatcher, path: &GuestPath| glob.is_match(&*String::from_utf8_lossy(path.as_bytes()));
+        self.0.as_ref().is_none_or(|glob| is_match(glob, path) || is_match(glob, &shown(root, path)))
     }
 }
 

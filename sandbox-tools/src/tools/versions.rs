@@ -9,37 +9,50 @@ use serde::Deserialize;
 
 use super::definition::{Effect, Need, Tool};
 use super::{Tools, text};
-use crate::{Checkout, Saved, lock};
+use crate::{Checkout, Saved, Version, lock};
 
 pub(super) struct Versions {
     checkout: Checkout,
     /// The version before each of the model's changes. Background processes make others, which are no steps to undo.
     steps: Mutex<BTreeSet<u64>>,
-    /// Where undoing ends.
+    /// Where undoing ends: before the last change that an earlier client made.
     first: u64,
+    /// The paths that the model knows not to be saved.
+    told_of: Mutex<Vec<GuestPath>>,
 }
 
 impl Versions {
     pub(super) async fn new(checkout: Checkout) -> Result<Self> {
-        Ok(Self { first: checkout.latest().await?.number, checkout, steps: Mutex::default() })
+        let first = checkout.versions().await?.iter().rev().nth(1).map_or(0, |version| version.number);
+        Ok(Self { first, checkout, steps: Mutex::default(), told_of: Mutex::default() })
+    }
+
+    fn report(&self, saved: Saved) -> String {
+        let told_of = std::mem::replace(&mut *lock(&self.told_of), saved.left_out.clone());
+        let version =
+            saved.is_new.then(|| format!("\n[Saved as version {}: {}.]", saved.version.number, tally(&saved.version)));
+        version.unwrap_or_default() + &lacks(saved.left_out.iter().filter(|path| !told_of.contains(path)))
     }
 }
 
 impl Tools {
     /// Does work that may change files, and saves what it did.
     pub(super) async fn changing(&self, work: impl Future<Output = Result<String>>) -> Result<String> {
-        let Ok(Versions { checkout, steps, .. }) = &self.shared.versions else { return work.await };
+        let Ok(versions @ Versions { checkout, steps, .. }) = &self.shared.versions else { return work.await };
+        // What a background process has written must be in a version before this call can delete it.
+        let before = checkout.save_quickly().await.map(|saved| saved.version.number).ok();
         // Noted first, so that a cancelled call can be undone too.
-        let before = checkout.latest().await?.number;
-        let is_new_step = lock(steps).insert(before);
+        let is_new_step = before.is_some_and(|before| lock(steps).insert(before));
         let said = work.await;
         let saved = checkout.save_quickly().await;
-        if is_new_step && saved.as_ref().is_ok_and(|saved| saved.version.number == before) {
-            lock(steps).remove(&before);
+        match (before, &saved) {
+            // Again, since a call beside this one may have found nothing changed.
+            (Some(before), Ok(saved)) if saved.version.number != before => drop(lock(steps).insert(before)),
+            (Some(before), Ok(_)) if is_new_step => drop(lock(steps).remove(&before)),
+            _ => {}
         }
         said.map(|said| match saved {
-            Ok(saved) if !saved.has_changes() => said,
-            Ok(saved) => format!("{said}\n[Saved as version {}: {}.]", saved.version.number, tally(&saved)),
+            Ok(saved) => said + &versions.report(saved),
             Err(error) => {
                 format!("{said}\n[The work folder was NOT saved. {}]", text::explain(&error).replace('\n', ". "))
             }
@@ -51,8 +64,14 @@ impl Tools {
     }
 }
 
-fn tally(saved: &Saved) -> String {
-    let counts = [(saved.added, "added"), (saved.changed, "changed"), (saved.deleted, "deleted")];
+fn lacks<'a>(paths: impl Iterator<Item = &'a GuestPath>) -> String {
+    let paths: Vec<_> = paths.take(10).map(GuestPath::to_string).collect();
+    let reason = "No version holds what is unreadable, too large, a pipe or a socket";
+    if paths.is_empty() { String::new() } else { format!("\n[{reason}: {}.]", paths.join(", ")) }
+}
+
+fn tally(version: &Version) -> String {
+    let counts = [(version.added, "added"), (version.changed, "changed"), (version.deleted, "deleted")];
     let words: Vec<_> = counts
         .iter()
         .filter(|(count, _)| *count > 0)
@@ -66,7 +85,7 @@ fn tally(saved: &Saved) -> String {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Diff {
-    /// A snapshot's name or a version's number to compare with. Default: the user's own files.
+    /// A snapshot's name or a version's number to compare with. Default: the start, or what the user last applied.
     #[schemars(with = "Option<String>")]
     since: Option<VersionName>,
     /// Show only this file or folder.
@@ -125,12 +144,7 @@ impl Tool for Snapshot {
 
     async fn run(self, tools: &Tools) -> Result<String> {
         let Saved { version, left_out, .. } = tools.versions()?.checkout.snapshot(&self.name).await?;
-        let lacks: String = left_out
-            .iter()
-            .take(20)
-            .map(|path| format!("\n{path} is not in it: it is unreadable, a pipe or a socket."))
-            .collect();
-        Ok(format!("The snapshot {:?} is version {}.{lacks}", self.name, version.number))
+        Ok(format!("The snapshot {:?} is version {}.{}", self.name, version.number, lacks(left_out.iter())))
     }
 }
 
@@ -150,7 +164,7 @@ impl Tool for Rollback {
     const NEED: Need = Need::Versions;
 
     async fn run(self, tools: &Tools) -> Result<String> {
-        let Versions { checkout, steps, first } = tools.versions()?;
+        let Versions { checkout, steps, first, .. } = tools.versions()?;
         let _turn = tools.shared.editing.lock().await;
         let (step, is_undo) = (lock(steps).last().unwrap_or(first).to_owned(), self.to.is_none());
         let target = self.to.map_or_else(|| step.to_string(), String::from);
@@ -158,14 +172,22 @@ impl Tool for Rollback {
         let replaced = saved.version.number.saturating_sub(1);
         if is_undo {
             lock(steps).remove(&step);
-        } else if saved.has_changes() {
+        } else if saved.is_new {
             lock(steps).insert(replaced);
         }
-        Ok(if saved.has_changes() {
-            format!("Rolled back to `{target}`: {}. What was there is kept as version {replaced}.", tally(&saved))
+        let outcome = if saved.is_new {
+            format!(
+                "Rolled back to `{target}`: {}. What was there is kept as version {replaced}.",
+                tally(&saved.version)
+            )
         } else {
-            format!("The files are as in `{target}`. To go further back, set `to`, as to `start`.")
-        })
+            format!("The files were as in `{target}` already.")
+        };
+        let describe = |version: &Version| format!("\n{version}: {}", tally(version));
+        let earlier = checkout.versions().await?.into_iter().rev().skip(1).filter(|version| version.number > 0);
+        let earlier: String = earlier.take(5).map(|version| describe(&version)).collect();
+        let more = if earlier.is_empty() { "" } else { "\nFor another state, set `to`. The versions before this one:" };
+        Ok(format!("{outcome}{}{more}{earlier}", lacks(saved.left_out.iter())))
     }
 }
 

@@ -7,7 +7,7 @@ use sandkit_core::driver::blocking;
 use sandkit_core::{Error, ErrorKind, GuestPath, Result};
 
 use super::host::Host;
-use super::objects::Digest;
+use super::objects::{Digest, Objects};
 use super::patch::{Changes, Edit, Patch};
 use super::state::Locked;
 use super::tree::{Node, Tree};
@@ -22,6 +22,8 @@ pub struct Apply {
     latest: Tree,
     /// Those that the host has already too.
     all_edits: Vec<Edit>,
+    /// Those that the host is taken to have, whatever it has.
+    kept: HashSet<GuestPath>,
     patch: Patch,
     conflicts: Vec<GuestPath>,
 }
@@ -39,7 +41,7 @@ impl Apply {
             Changes::between(objects, &objects.tree(base)?, &latest, Some(&folder))?;
         let (edits, conflicts) = Host::open(&folder)?.survey(&all_edits)?;
         let patch = Patch::of(objects, &Changes { edits, left_out })?;
-        Ok(Self { workspace, folder, base, latest, all_edits, patch, conflicts })
+        Ok(Self { workspace, folder, base, latest, all_edits, kept: HashSet::new(), patch, conflicts })
     }
 
     /// The host folder.
@@ -57,6 +59,30 @@ impl Apply {
         &self.conflicts
     }
 
+    /// Leaves the host's own at and under `path`, as when it was merged by hand. The workspace's change
+    /// there then counts as applied.
+    pub async fn keep(mut self, path: impl Into<GuestPath>) -> Result<Self> {
+        let path = path.into();
+        let chosen: Vec<_> =
+            self.all_edits.iter().map(|edit| edit.path.clone()).filter(|edited| edited.starts_with(&path)).collect();
+        if chosen.is_empty() {
+            return Err(crate::invalid("the workspace has no change there")
+                .with_path(path)
+                .with_fix("name it as the patch does"));
+        }
+        self.kept.extend(chosen);
+        blocking(move || {
+            let (edits, conflicts) = Host::open(&self.folder)?.survey(&self.wanted_edits())?;
+            let changes = Changes { edits, left_out: self.patch.left_out().iter().cloned().collect() };
+            Ok(Self { patch: Patch::of(&Objects::of(&self.workspace), &changes)?, conflicts, ..self })
+        })
+        .await
+    }
+
+    fn wanted_edits(&self) -> Vec<Edit> {
+        self.all_edits.iter().filter(|edit| !self.kept.contains(&edit.path)).cloned().collect()
+    }
+
     /// Fails as [`commit`](Self::commit) would, if there are conflicts.
     pub fn check(&self) -> Result<()> {
         refuse(&self.conflicts)
@@ -68,7 +94,7 @@ impl Apply {
     pub async fn commit(self) -> Result<()> {
         blocking(move || {
             let (mut locked, host) = (Locked::acquire(&self.workspace)?, Host::open(&self.folder)?);
-            let (edits, mut conflicts) = host.survey(&self.all_edits)?;
+            let (edits, mut conflicts) = host.survey(&self.wanted_edits())?;
             let shown: HashSet<_> = self.patch.changes().iter().map(|change| &change.path).collect();
             conflicts.extend(edits.iter().map(|edit| &edit.path).filter(|path| !shown.contains(path)).cloned());
             refuse(&conflicts)?;
@@ -119,5 +145,5 @@ fn refuse(conflicts: &[GuestPath]) -> Result<()> {
         ErrorKind::Conflict,
         format!("nothing was applied, since these conflict with the host's folder:{listed}{rest}"),
     )
-    .with_fix("undo those changes on the host, or merge the workspace's diff by hand"))
+    .with_fix("undo the host's change, or merge by hand and apply with `--keep PATH`"))
 }

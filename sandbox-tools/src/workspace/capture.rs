@@ -6,25 +6,27 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use sandkit_core::{Entry, Error, ErrorKind, FileKind, GuestPath, Result, TreeItem};
 
 use super::objects::{Incoming, Intake};
-use super::tree::{MAX_ENTRIES, Node, Time, Tree, too_large};
+use super::tree::{MAX_BYTES, MAX_ENTRIES, Node, Time, Tree, too_large};
 use super::work_folder::WorkFolder;
 use crate::walk::{AT_ONCE, Walk, Walked, has_vanished, is_unreadable};
 
 /// With more files than this to read, one stream of everything is quicker than a call for each.
 const MANY: usize = 1000;
-/// A file written this soon before a save may be written again without its time moving.
-const CLOCK_STEP_NANOS: u64 = 2_000_000_000;
 
 #[derive(Default)]
 pub(super) struct Captured {
     pub(super) tree: Tree,
-    /// Files and folders whose content is not in the tree.
+    /// Files and folders whose content is not in the tree: forbidden, or too large.
     pub(super) unreadable: Vec<GuestPath>,
     /// Pipes, sockets and devices.
     pub(super) special: Vec<GuestPath>,
 }
 
 impl Captured {
+    pub(super) fn left_out(&self) -> Vec<GuestPath> {
+        self.unreadable.iter().chain(&self.special).take(1000).cloned().collect()
+    }
+
     /// The tree, with what could not be read as `earlier` has it.
     pub(super) fn completed_from(&self, earlier: &Tree) -> Result<Tree> {
         let mut tree = self.tree.clone();
@@ -40,28 +42,30 @@ impl Captured {
 }
 
 impl WorkFolder {
-    /// Reads every file, or only those whose size or time is not what `trusted` has.
-    pub(super) async fn capture(&self, intake: &Arc<Intake>, trusted: Option<&Tree>) -> Result<Captured> {
+    /// Reads every file, or only those whose size or time is not as `known`.
+    pub(super) async fn capture(&self, intake: &Arc<Intake>, known: Option<Known<'_>>) -> Result<Captured> {
         if !self.is_there().await? {
             return Ok(Captured::default());
         }
         let mut listed = None;
-        if let Some(trusted) = trusted {
-            let (walked, known) = (self.list().await?, Known::new(trusted));
+        if let Some(known) = &known {
+            let walked = self.list().await?;
             let is_stale = |entry: &&Entry| entry.metadata.kind == FileKind::File && known.get(entry).is_none();
             if walked.entries.iter().filter(is_stale).count() <= MANY {
-                return self.read_each(intake, walked, &known).await;
+                return self.read_each(intake, walked, known).await;
             }
             listed = Some(walked);
         }
         if self.mounts.is_empty() {
             match self.read_all(intake).await {
-                Err(error) if has_vanished(&error) || is_unreadable(&error) => {}
+                Err(error)
+                    if has_vanished(&error) || is_unreadable(&error) || error.kind() == ErrorKind::LimitExceeded => {}
                 captured => return captured,
             }
         }
-        let walked = if let Some(walked) = listed { walked } else { self.list().await? };
-        self.read_each(intake, walked, &Known::new(trusted.unwrap_or(&Tree::default()))).await
+        let (walked, nothing) = (if let Some(walked) = listed { walked } else { self.list().await? }, Tree::default());
+        self.read_each(intake, walked, &known.unwrap_or(Known { tree: &nothing, settled_before: Time::default() }))
+            .await
     }
 
     async fn list(&self) -> Result<Walked> {
@@ -76,6 +80,8 @@ impl WorkFolder {
 
     async fn read_each(&self, intake: &Arc<Intake>, walked: Walked, known: &Known<'_>) -> Result<Captured> {
         let mut captured = Captured { unreadable: walked.unreadable, ..Captured::default() };
+        let (entries, oversized) = within_limit(walked.entries);
+        captured.unreadable.extend(oversized.into_iter().map(|entry| entry.path));
         let read = |entry: Entry| async move {
             let node = match Node::without_content(&entry.metadata).or_else(|| known.get(&entry)) {
                 None if entry.metadata.kind == FileKind::File => self.read_one(intake, &entry).await.map(Some),
@@ -83,7 +89,7 @@ impl WorkFolder {
             };
             (entry.path, node)
         };
-        let mut nodes = stream::iter(walked.entries).map(read).buffered(AT_ONCE);
+        let mut nodes = stream::iter(entries).map(read).buffered(AT_ONCE);
         while let Some((path, node)) = nodes.next().await {
             match node {
                 Ok(Some(node)) => captured.tree.insert(path, node)?,
@@ -121,6 +127,9 @@ impl WorkFolder {
                 None => return Ok(captured),
                 Some(TreeItem::Entry(entry)) => match Node::without_content(&entry.metadata) {
                     Some(node) => captured.tree.insert(entry.path, node)?,
+                    None if entry.metadata.size > MAX_BYTES.as_u64() - captured.tree.size().as_u64() => {
+                        return Err(too_large());
+                    }
                     None if entry.metadata.kind == FileKind::File => file = Some((entry, intake.begin())),
                     None if captured.special.len() < MAX_ENTRIES => captured.special.push(entry.path),
                     None => return Err(too_large()),
@@ -131,22 +140,23 @@ impl WorkFolder {
     }
 }
 
-/// Files that need not be read again.
-struct Known<'a> {
-    tree: &'a Tree,
-    /// Going by the tree's newest file, since the guest's clock is not the host's.
-    settled_before: Time,
+/// Sets the largest files apart until the rest fit, so that they alone are not saved.
+fn within_limit(entries: Vec<Entry>) -> (Vec<Entry>, Vec<Entry>) {
+    let mut sizes: Vec<_> = entries.iter().map(|entry| entry.metadata.size).collect();
+    sizes.sort_unstable();
+    let mut room = MAX_BYTES.as_u64();
+    let smallest_left_out = sizes.into_iter().find(|size| room.checked_sub(*size).map(|left| room = left).is_none());
+    entries.into_iter().partition(|entry| smallest_left_out.is_none_or(|size| entry.metadata.size < size))
 }
 
-impl<'a> Known<'a> {
-    fn new(tree: &'a Tree) -> Self {
-        let newest = tree.iter().filter_map(|(_, node)| match node {
-            Node::File { modified, .. } => Some(modified.0),
-            _ => None,
-        });
-        Self { tree, settled_before: Time(newest.max().unwrap_or(0).saturating_sub(CLOCK_STEP_NANOS)) }
-    }
+/// Files that need not be read again.
+pub(super) struct Known<'a> {
+    pub(super) tree: &'a Tree,
+    /// A file of a later time may have been written again without its time moving.
+    pub(super) settled_before: Time,
+}
 
+impl Known<'_> {
     fn get(&self, Entry { path, metadata, .. }: &Entry) -> Option<Node> {
         let Node::File { modified, size, sha256, .. } = self.tree.get(path)? else { return None };
         let is_same = (FileKind::File, *size, *modified) == (metadata.kind, metadata.size, metadata.modified.into());

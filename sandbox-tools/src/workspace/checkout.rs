@@ -5,10 +5,10 @@ use std::sync::{Arc, Mutex};
 use sandkit_core::driver::blocking;
 use sandkit_core::{Error, ErrorKind, GuestPath, Result, Sandbox, SandboxInfo};
 
-use super::capture::Captured;
-use super::state::{FileLock, Locked, Origin, State};
+use super::capture::{Captured, Known};
+use super::state::{FileLock, Locked, Origin, StoredVersion};
 use super::store::Scratch;
-use super::tree::Tree;
+use super::tree::{Time, Tree};
 use super::work_folder::WorkFolder;
 use super::{Seed, Version, Workspace, Workspaces};
 use crate::lock;
@@ -43,23 +43,13 @@ enum Tenure {
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Saved {
-    /// The version that has these files. It is new unless nothing changed.
+    /// The version that has these files.
     pub version: Version,
-    /// How many paths are new since the version before.
-    pub added: u64,
-    /// How many have another content or mode.
-    pub changed: u64,
-    /// How many are gone.
-    pub deleted: u64,
-    /// Pipes and sockets, and what the sandbox's user may not read, which keeps its earlier content.
+    /// Whether that is a new one. It is not if nothing changed.
+    pub is_new: bool,
+    /// The first 1,000 pipes and sockets, paths that the sandbox's user may not read, and files that are too
+    /// large. Those that were saved before keep that content.
     pub left_out: Vec<GuestPath>,
-}
-
-impl Saved {
-    /// Whether it made a new version.
-    pub fn has_changes(&self) -> bool {
-        self.added + self.changed + self.deleted > 0
-    }
 }
 
 impl Checkout {
@@ -97,7 +87,7 @@ impl Checkout {
 
     /// Keeps versions of any sandbox's work folder for as long as the checkout lives.
     pub(crate) async fn unnamed(sandbox: &Sandbox) -> Result<Self> {
-        let (info, scratch) = (sandbox.info().await?, Workspaces::new()?.scratch(Seed::empty()).await?);
+        let (info, scratch) = (sandbox.info().await?, Workspaces::from_env()?.scratch(Seed::empty()).await?);
         let workspace = Workspace::new(scratch.folder.path().to_owned());
         let checkout = Self::new(workspace, sandbox, &info, Tenure::Unnamed { _scratch: scratch }).await?;
         checkout.fill().await.map(|_| checkout)
@@ -152,41 +142,35 @@ impl Checkout {
     }
 
     /// Saves, and then gives the work folder the files of an earlier version, as a new version.
-    /// Processes go on, and nothing outside the work folder changes.
-    ///
-    /// A work folder that is over the limits is not saved first, since this is the way back from that.
+    /// Processes go on, and nothing outside the work folder changes. What no save could hold stays too.
     pub async fn rollback(&self, version: &str) -> Result<Saved> {
         let (mut locked, latest) = self.turn().await?;
         let (objects, digest) = (locked.objects.clone(), locked.state.find(version)?.tree);
         let wanted = blocking(move || objects.tree(digest)).await?;
         locked.pin(digest);
-        let (mut locked, found) = match self.save_with((locked, latest), false).await {
-            Err(error) if error.kind() == ErrorKind::LimitExceeded => {
-                let (locked, _) = self.turn().await?;
-                self.0.folder.clear().await?;
-                (locked, Captured::default())
-            }
-            saved => saved.map(|(locked, _, found)| (locked, found))?,
-        };
+        let (mut locked, _, mut found) = self.save_with((locked, latest), false).await?;
         self.0.folder.restore(&locked.objects, &found.tree, &wanted).await?;
         if !found.unreadable.is_empty() {
             // Their folders have their old modes again, and may show more to remove.
             let objects = locked.objects.clone();
-            let revealed = self.0.folder.capture(&blocking(move || objects.intake()).await?, None).await?;
-            self.0.folder.restore(&locked.objects, &revealed.completed_from(&wanted)?, &wanted).await?;
+            found = self.0.folder.capture(&blocking(move || objects.intake()).await?, None).await?;
+            self.0.folder.restore(&locked.objects, &found.completed_from(&wanted)?, &wanted).await?;
         }
         blocking(move || {
-            let [added, changed, deleted] = wanted.count_changes(&locked.objects.tree(locked.state.latest().tree)?);
-            record(&mut locked.state, (digest, 0), added + changed + deleted > 0);
+            let counts = wanted.count_changes(&locked.objects.tree(locked.state.latest().tree)?);
+            let is_new = locked.state.record((digest, 0), counts);
             locked.commit()?;
-            Ok(Saved { version: locked.state.latest().describe(), added, changed, deleted, left_out: Vec::new() })
+            Ok(Saved { version: locked.state.latest().describe(), is_new, left_out: found.left_out() })
         })
         .await
     }
 
     /// Saves, frees the workspace and tears the sandbox down. If the save fails, the sandbox is left running.
     pub async fn close(&self) -> Result<Saved> {
-        let (mut locked, saved, _) = self.save_with(self.turn().await?, false).await?;
+        // The caller may be killed soon, as an MCP server is once its client has left.
+        let is_new = self.save_quickly().await?.is_new;
+        let (mut locked, mut saved, _) = self.save_with(self.turn().await?, false).await?;
+        saved.is_new |= is_new;
         let tenure = std::mem::replace(&mut *lock(&self.0.tenure), Tenure::Over);
         blocking(move || {
             drop(tenure);
@@ -196,8 +180,8 @@ impl Checkout {
         self.0.sandbox.teardown().await.map(|()| saved)
     }
 
-    pub(crate) async fn latest(&self) -> Result<Version> {
-        Ok(self.0.workspace.lock().await?.state.latest().describe())
+    pub(crate) async fn versions(&self) -> Result<Vec<Version>> {
+        Ok(self.0.workspace.lock().await?.state.versions.iter().map(StoredVersion::describe).collect())
     }
 
     /// The state's lock, and the latest files.
@@ -226,25 +210,23 @@ impl Checkout {
     ) -> Result<(Locked, Saved, Captured)> {
         let objects = locked.objects.clone();
         let intake = blocking(move || objects.intake()).await?;
-        let found = self.0.folder.capture(&intake, is_quick.then_some(&latest)).await?;
+        let (known, settled_before) =
+            (Known { tree: &latest, settled_before: locked.state.settled_before }, Time::settled());
+        let found = self.0.folder.capture(&intake, is_quick.then_some(known)).await?;
         blocking(move || {
             let tree = found.completed_from(&latest)?;
-            let [added, changed, deleted] = tree.count_changes(&latest);
             let stored = intake.commit(&tree)?;
-            if stored.0 != locked.state.latest().tree {
-                record(&mut locked.state, stored, added + changed + deleted > 0);
+            let has_news = stored.0 != locked.state.latest().tree || tree.has_files_since(locked.state.settled_before);
+            let is_new = locked.state.record(stored, tree.count_changes(&latest));
+            if has_news {
+                locked.state.settled_before = settled_before;
                 locked.commit()?;
             }
-            let left_out = found.unreadable.iter().chain(&found.special).take(1000).cloned().collect();
-            let saved = Saved { version: locked.state.latest().describe(), added, changed, deleted, left_out };
+            let saved = Saved { version: locked.state.latest().describe(), is_new, left_out: found.left_out() };
             Ok((locked, saved, found))
         })
         .await
     }
-}
-
-fn record(state: &mut State, stored: (super::objects::Digest, u64), has_changes: bool) {
-    if has_changes { state.push(stored) } else { state.retime(stored.0) }
 }
 
 impl std::fmt::Debug for Checkout {

@@ -137,7 +137,10 @@ impl Workspace {
         self.locked(move |locked| {
             let _writer = this.lock_writer()?;
             this.refuse_holder(&locked.state)?;
-            locked.state.push((locked.state.find(&version)?.tree, 0));
+            let (wanted, latest) = (locked.state.find(&version)?.tree, locked.state.latest().tree);
+            // A damaged latest version must not bar the way back from it.
+            let counts = locked.objects.tree(wanted)?.count_changes(&locked.objects.tree(latest).unwrap_or_default());
+            locked.state.record((wanted, 0), counts);
             locked.commit().map(|()| locked.state.latest().describe())
         })
         .await

@@ -35,6 +35,12 @@ pub struct Version {
     pub names: Vec<String>,
     /// When it was saved.
     pub saved_at: SystemTime,
+    /// How many paths are new since the version before.
+    pub added: u64,
+    /// How many have another content or mode.
+    pub changed: u64,
+    /// How many are gone.
+    pub deleted: u64,
 }
 
 /// Such as `3` or `7 (tests-pass)`.

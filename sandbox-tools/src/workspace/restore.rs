@@ -60,23 +60,6 @@ impl WorkFolder {
         self.upload(objects, changed).await
     }
 
-    /// Removes all but the ways to the mounts.
-    pub(super) async fn clear(&self) -> Result<()> {
-        let mut folders = vec![GuestPath::from("")];
-        while let Some(folder) = folders.pop() {
-            let mut entries = self.files.list_stream(self.root.join(&folder)).await?;
-            while let Some(entry) = entries.try_next().await? {
-                let path = folder.join(entry.path);
-                if !self.holds_mount(&path) {
-                    self.files.remove_all(self.root.join(path)).await?;
-                } else if !self.mounts.contains(&path) {
-                    folders.push(path);
-                }
-            }
-        }
-        Ok(())
-    }
-
     fn holds_mount(&self, path: &GuestPath) -> bool {
         self.mounts.iter().any(|mount| mount.starts_with(path))
     }

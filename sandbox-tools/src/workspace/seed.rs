@@ -3,7 +3,6 @@
 use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
 use std::sync::Arc;
 use std::{fmt, fs, io};
 
@@ -156,17 +155,8 @@ async fn tracked_though_ignored(folder: &Path) -> HashSet<GuestPath> {
 }
 
 async fn git(folder: &Path, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> io::Result<Vec<u8>> {
-    let mut git = tokio::process::Command::new("git");
-    git.args(["-c", "core.fsmonitor=false"]).args(args).current_dir(folder).env("GIT_TERMINAL_PROMPT", "0");
-    // Set inside git's hooks, and they would turn these commands on that repository.
-    for name in ["GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE"] {
-        git.env_remove(name);
-    }
-    let output = git.stdin(Stdio::null()).kill_on_drop(true).output().await?;
-    if !output.status.success() {
-        return Err(io::Error::other(String::from_utf8_lossy(&output.stderr).trim().to_owned()));
-    }
-    Ok(output.stdout)
+    let mut git = tokio::process::Command::from(crate::git::command(folder));
+    crate::git::answer(git.args(args).kill_on_drop(true).output().await?)
 }
 
 struct Exclusions {
@@ -182,7 +172,7 @@ fn read_folder(root: &Path, mut exclusions: Option<Exclusions>, intake: &Arc<Int
     while let Some((host_folder, folder, is_folder_ignored)) = folders.pop() {
         let rules = host_folder.join(GITIGNORE);
         if let Some(Exclusions { ignores, .. }) = exclusions.as_mut().filter(|_| rules.is_file()) {
-            ignores.add(folder.clone(), &fs::read(&rules).map_err(unreadable(&rules))?);
+            ignores.add_users_own(folder.clone(), &fs::read(&rules).map_err(unreadable(&rules))?);
         }
         for entry in host_folder.read_dir().map_err(unreadable(&host_folder))? {
             let entry = entry.map_err(unreadable(&host_folder))?;

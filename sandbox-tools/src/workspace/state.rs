@@ -10,6 +10,7 @@ use sandkit_core::{ByteSize, Error, ErrorKind, Result, SandboxId};
 use serde::{Deserialize, Serialize};
 
 use super::objects::{Digest, Objects, flush_folder};
+use super::tree::Time;
 use super::{Version, corrupt};
 use crate::invalid;
 
@@ -40,17 +41,20 @@ pub(super) struct StoredVersion {
     names: Vec<String>,
     saved_at: u64,
     added_bytes: u64,
+    /// Paths added, changed and deleted since the version before.
+    counts: [u64; 3],
 }
 
 impl StoredVersion {
     pub(super) fn describe(&self) -> Version {
         let saved_at = UNIX_EPOCH.checked_add(Duration::from_secs(self.saved_at)).unwrap_or(UNIX_EPOCH);
-        Version { number: self.number, names: self.names.clone(), saved_at }
+        let [added, changed, deleted] = self.counts;
+        Version { number: self.number, names: self.names.clone(), saved_at, added, changed, deleted }
     }
 
-    fn new(number: u64, (tree, added_bytes): (Digest, u64)) -> Self {
+    fn new(number: u64, (tree, added_bytes): (Digest, u64), counts: [u64; 3]) -> Self {
         let saved_at = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
-        Self { number, tree, names: Vec::new(), saved_at, added_bytes }
+        Self { number, tree, names: Vec::new(), saved_at, added_bytes, counts }
     }
 }
 
@@ -65,13 +69,15 @@ pub(super) struct State {
     pub(super) applied: BTreeMap<PathBuf, Digest>,
     /// The detached sandbox that has it.
     pub(super) holder: Option<SandboxId>,
+    /// The latest version's files from before this time were read after their last write.
+    pub(super) settled_before: Time,
     /// How many trees were replaced since unused objects were last deleted.
     unswept: usize,
 }
 
 impl State {
     pub(super) fn new(origin: Origin, start: (Digest, u64)) -> Self {
-        let start = StoredVersion { names: vec![START.into()], ..StoredVersion::new(0, start) };
+        let start = StoredVersion { names: vec![START.into()], ..StoredVersion::new(0, start, [0; 3]) };
         Self {
             format: FORMAT.into(),
             version: VERSION,
@@ -79,6 +85,7 @@ impl State {
             versions: vec![start],
             applied: BTreeMap::new(),
             holder: None,
+            settled_before: Time::default(),
             unswept: 0,
         }
     }
@@ -144,8 +151,14 @@ impl State {
         folder.and_then(|folder| self.applied.get(folder)).copied().unwrap_or(self.versions[0].tree)
     }
 
-    pub(super) fn push(&mut self, stored: (Digest, u64)) {
-        self.versions.push(StoredVersion::new(self.latest().number + 1, stored));
+    /// Makes a tree the latest, and says whether that is a new version.
+    pub(super) fn record(&mut self, stored: (Digest, u64), counts: [u64; 3]) -> bool {
+        if counts != [0; 3] {
+            self.versions.push(StoredVersion::new(self.latest().number + 1, stored, counts));
+        } else if stored.0 != self.latest().tree {
+            self.retime(stored.0);
+        }
+        counts != [0; 3]
     }
 
     /// For files that differ from the latest version's only in their times.

@@ -10,6 +10,7 @@ use tempfile::TempDir;
 
 use super::objects::{Objects, flush_folder};
 use super::state::{FILE, FileLock, Locked, State};
+use super::tree::Time;
 use super::{Seed, Workspace, validate_name};
 
 const IN_HOME: &str = "workspaces";
@@ -29,7 +30,7 @@ enum Place {
 
 impl Workspaces {
     /// Those that the command line uses: under `SANDKIT_HOME`, or else the XDG state folder.
-    pub fn new() -> Result<Self> {
+    pub fn from_env() -> Result<Self> {
         Home::from_env().map(|home| Self { place: Place::Home(home) })
     }
 
@@ -126,8 +127,14 @@ impl Workspaces {
             Ok((Scratch { folder, lock }, intake))
         })
         .await?;
+        let settled_before = Time::settled();
         let (origin, tree) = seed.import(intake.clone(), scratch.folder.path()).await?;
-        blocking(move || State::new(origin, intake.commit(&tree)?).write(scratch.folder.path()).map(|()| scratch)).await
+        blocking(move || {
+            let mut state = State::new(origin, intake.commit(&tree)?);
+            state.settled_before = settled_before;
+            state.write(scratch.folder.path()).map(|()| scratch)
+        })
+        .await
     }
 
     fn folder_of(&self, name: &str) -> Result<PathBuf> {

@@ -77,6 +77,13 @@ impl Node {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) struct Time(pub(super) u64);
 
+impl Time {
+    /// Files from before this moment get a new time if they are written from now on, on any file system.
+    pub(super) fn settled() -> Self {
+        (SystemTime::now() - Duration::from_secs(2)).into()
+    }
+}
+
 impl From<SystemTime> for Time {
     fn from(time: SystemTime) -> Self {
         Self(time.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos().try_into().unwrap_or(u64::MAX))
@@ -129,6 +136,10 @@ impl Tree {
 
     pub(super) fn size(&self) -> ByteSize {
         ByteSize::bytes(self.content_bytes)
+    }
+
+    pub(super) fn has_files_since(&self, time: Time) -> bool {
+        self.nodes.values().any(|node| matches!(node, Node::File { modified, .. } if *modified >= time))
     }
 
     /// Files and links.
