@@ -1,19 +1,44 @@
-//! Installs Bottle from one allowed index, goes offline, serves a page, and prints the record:
+//! Installs Bottle from one allowed index, goes offline, serves a page, edits it, restarts, and prints the record:
 //! `cargo run --example web_app -- IMAGE INDEX_URL RULE…`
 //!
 //! The image needs Python and pip. The rules allow the index, and any host that it keeps its files on.
 
-use std::process::ExitCode;
-
-use sandkit::{Command, Network, Ready, Records, Spec};
+use sandkit::{ByteSize, Command, Network, Preview, Ready, Records, Sandbox, Spec};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+
 const APP: &str = "import bottle
-bottle.route('/')(lambda: f'Hello from Bottle {bottle.__version__}')
+bottle.route('/')(lambda: 'GREETING from Bottle')
 bottle.run(port=8000)";
 
+async fn install(sandbox: &Sandbox, index: &str) -> Result<()> {
+    let pip = Command::shell(r#"python3 -m pip install -q --no-cache-dir --no-compile --target . -i "$1" $2 bottle"#);
+    // pip ignores an index in plain HTTP unless it is told to trust it.
+    let host = index.strip_prefix("http://").and_then(|rest| rest.split('/').next());
+    let installed =
+        sandbox.exec(pip.arg(index).arg(host.map(|host| format!("--trusted-host={host}")).unwrap_or_default())).await?;
+    if installed.success() { Ok(()) } else { Err(installed.stderr_text().into()) }
+}
+
+async fn look_at(sandbox: &Sandbox, preview: &Preview, greeting: &str) -> Result<()> {
+    sandbox.files().write("app.py", APP.replace("GREETING", greeting)).await?;
+    let server = sandbox.start(Command::shell("python3 -B app.py")).await?;
+    server.wait_ready(Ready::http(8000, "/", 200)).await?;
+
+    let (mut browser, mut page) = (tokio::net::TcpStream::connect(preview.address()).await?, String::new());
+    browser.write_all(b"GET / HTTP/1.0\r\n\r\n").await?;
+    browser.read_to_string(&mut page).await?;
+    println!("{} says: {}", preview.url(), page.lines().last().unwrap_or_default().escape_debug());
+
+    server.kill().await?;
+    let log = server.output_from(0).into_output(ByteSize::kib(64)).await?;
+    println!("its log ends: {}\n", log.stderr_text().lines().last().unwrap_or_default().escape_debug());
+    Ok(())
+}
+
 #[tokio::main]
-async fn main() -> Result<ExitCode, Box<dyn std::error::Error>> {
+async fn main() -> Result<()> {
     let args: Vec<_> = std::env::args().skip(1).collect();
     let [image, index, rules @ ..] = &args[..] else {
         return Err("give an image, an index's URL and its hosts".into());
@@ -22,29 +47,20 @@ async fn main() -> Result<ExitCode, Box<dyn std::error::Error>> {
     let backend = sandkit::open("auto").await?.with_records(&records);
     let sandbox = backend.spawn(Spec::image(image).network(Network::allow(rules))).await?;
 
-    let pip = Command::shell(r#"python3 -m pip install -q --no-cache-dir --no-compile --target . -i "$1" $2 bottle"#);
-    // pip ignores an index in plain HTTP unless it is told to trust it.
-    let host = index.strip_prefix("http://").and_then(|rest| rest.split('/').next());
-    let installed =
-        sandbox.exec(pip.arg(index).arg(host.map(|host| format!("--trusted-host={host}")).unwrap_or_default())).await?;
-    if installed.success() {
+    let built = async {
+        install(&sandbox, index).await?;
         sandbox.set_network(Network::None).await?;
-        sandbox.files().write("app.py", APP).await?;
-        let server = sandbox.start(Command::shell("python3 -B app.py")).await?;
-        server.wait_ready(Ready::http(8000, "/", 200)).await?;
+        // The URL stays the same while servers come and go.
+        let preview = sandbox.expose(8000).await?;
+        look_at(&sandbox, &preview, "Hello").await?;
+        look_at(&sandbox, &preview, "Goodbye").await
+    };
+    let built = built.await;
 
-        let (preview, mut page) = (sandbox.expose(8000).await?, String::new());
-        let mut browser = tokio::net::TcpStream::connect(preview.address()).await?;
-        browser.write_all(b"GET / HTTP/1.0\r\n\r\n").await?;
-        browser.read_to_string(&mut page).await?;
-        println!("{} says: {}\n", preview.url(), page.lines().last().unwrap_or_default().escape_debug());
-    } else {
-        eprintln!("{}", installed.stderr_text());
-    }
-
+    // The record names any host that was refused.
     sandbox.teardown().await?;
     for entry in records.read(sandbox.id()).await? {
         println!("{entry}");
     }
-    Ok(if installed.success() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    built
 }
