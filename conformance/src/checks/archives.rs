@@ -5,7 +5,7 @@ use std::path::Path;
 
 use sandkit_core::{Capability, Command, ErrorKind, Export, Migration, Mount, Sandbox, Spec};
 
-use super::snapshots::{DESCRIBE, FILL, GIVE_AWAY, OWNERS, change_everything, describe_everything};
+use super::snapshots::{DESCRIBE, GIVE_AWAY, OWNERS, change_everything, describe_everything, fill};
 use crate::context::{Checked, Context, ensure, equal, holds, refused, run, succeeded};
 
 checks! {
@@ -28,7 +28,7 @@ async fn restore(cx: &Context, file: &Path) -> sandkit_core::Result<Sandbox> {
 
 async fn chosen_folders_are_restored_and_nothing_else(cx: Context) -> Checked {
     let (source, host) = (cx.spawn(cx.spec().env("A", "1")).await?, tempfile::tempdir()?);
-    run(&source, &format!("mkdir /tmp/second; echo 2 >/tmp/second/file; touch /tmp/unchosen; {FILL}")).await?;
+    fill(&source, "mkdir /tmp/second; echo 2 >/tmp/second/file; touch /tmp/unchosen").await?;
     let file = host.path().join("archive");
     let written = source.export_with(&file, workspace().folder("/tmp/second")).await?;
     equal(written.size.as_u64(), file.metadata()?.len())?;

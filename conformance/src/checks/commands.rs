@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
-use sandkit_core::{Command, ErrorKind, NotStarted, Outcome, Shell, Signal};
+use sandkit_core::{Capability, Command, ErrorKind, NotStarted, Outcome, Shell, Signal};
 
 use crate::context::{Checked, Context, ensure, equal, holds, refused, run, succeeded};
 
 checks! {
     a_failure_is_a_result,
     arguments_arrive_exactly,
+    arguments_that_are_not_text_arrive_or_are_refused,
     variables_come_from_the_call_then_the_sandbox,
     the_folder_defaults_to_an_empty_workspace,
     the_work_folder_can_be_chosen,
@@ -16,7 +17,7 @@ checks! {
     a_signal_is_not_an_exit_code [NativePrograms],
     signals_start_at_their_defaults [NativePrograms],
     what_cannot_start_says_why [NativePrograms],
-    a_background_child_neither_holds_the_call_nor_dies [NativePrograms],
+    a_background_child_neither_holds_the_call_nor_dies,
     orphans_are_reaped [NativePrograms],
     a_long_script_runs_or_names_the_limit,
     many_run_at_once,
@@ -30,11 +31,28 @@ async fn a_failure_is_a_result(cx: Context) -> Checked {
 
 async fn arguments_arrive_exactly(cx: Context) -> Checked {
     let sandbox = cx.sandbox().await?;
-    let args: [&[u8]; 6] = [b"two words", b"", b"$HOME `x` *", b"it's \"so\"", b"a\nb", b"\xff"];
-    for command in [Command::new("printf").arg("%s|"), Command::shell(r#"printf '%s|' "$@""#)] {
-        equal(sandbox.exec(command.args(args)).await?.stdout, [args.join(&b'|'), b"|".to_vec()].concat())?;
+    let args = ["two words", "", "$HOME `x` *", "it's \"so\"", "a\nb", "日本"];
+    for command in printers() {
+        equal(sandbox.exec(command.args(args)).await?.stdout, (args.join("|") + "|").as_bytes())?;
     }
     Ok(())
+}
+
+async fn arguments_that_are_not_text_arrive_or_are_refused(cx: Context) -> Checked {
+    let sandbox = cx.sandbox().await?;
+    for command in printers() {
+        match sandbox.exec(command.arg(b"\xff")).await {
+            Err(error) if error.kind() == ErrorKind::Unsupported && !cx.supports(Capability::NativePrograms) => {
+                ensure(error.message().contains("UTF-8"), format!("it does not say why: {error}"))?
+            }
+            output => equal(output?.stdout, b"\xff|")?,
+        }
+    }
+    Ok(())
+}
+
+fn printers() -> [Command; 2] {
+    [Command::new("printf").arg("%s|"), Command::shell(r#"printf '%s|' "$@""#)]
 }
 
 async fn variables_come_from_the_call_then_the_sandbox(cx: Context) -> Checked {

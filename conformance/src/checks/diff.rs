@@ -25,7 +25,8 @@ async fn a_fresh_sandbox_has_none(cx: Context) -> Checked {
 
 async fn additions_changes_and_deletions_are_listed(cx: Context) -> Checked {
     let sandbox = cx.sandbox().await?;
-    run(&sandbox, r#"mkdir new; touch new/file "$(printf '\377')"; echo >>/etc/passwd; rm /etc/group"#).await?;
+    run(&sandbox, "mkdir new; touch new/file; echo >>/etc/passwd; rm /etc/group").await?;
+    sandbox.files().write(&b"\xff"[..], "").await?;
     let expected = [
         "Deleted /etc/group",
         "Changed /etc/passwd",

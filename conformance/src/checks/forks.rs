@@ -10,7 +10,7 @@ use crate::context::{Checked, Context, ensure, equal, refused, run};
 
 checks! {
     clones_are_independent_and_the_source_goes_on [FilesSnapshot],
-    clones_have_the_time_and_their_own_randomness [FilesSnapshot, NativePrograms],
+    clones_have_the_time_and_their_own_randomness [FilesSnapshot],
     clones_keep_labels_and_mounts [FilesSnapshot, Labels, Mounts],
     the_hook_runs_in_each_clone_first [FilesSnapshot],
     a_failed_hook_leaves_no_clone [FilesSnapshot, Labels],

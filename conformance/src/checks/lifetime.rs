@@ -20,9 +20,10 @@ checks! {
     a_cancelled_spawn_leaves_nothing [Labels, Detach],
     a_failed_spawn_leaves_nothing [Labels],
     it_outlives_the_thread_that_spawned_it,
-    it_ends_with_its_owner [Labels],
+    it_ends_with_its_owner [Labels, Detach],
     a_detached_one_outlives_its_owner_but_not_its_lifetime [Labels, Detach, Lifetime],
-    gc_spares_the_living [Labels],
+    gc_spares_the_living [Labels, Detach],
+    gc_spares_its_callers_own [Labels],
 }
 
 async fn expect_none_listed(cx: &Context) -> Checked {
@@ -178,4 +179,10 @@ async fn gc_spares_the_living(cx: Context) -> Checked {
     })
     .await?;
     equal(run(&own, "echo ok").await?, "ok\n")
+}
+
+async fn gc_spares_its_callers_own(cx: Context) -> Checked {
+    let own = cx.sandbox().await?;
+    ensure(!cx.backend().gc().await?.removed.contains(own.id()), "it removed a live sandbox")?;
+    equal((cx.listed().await?.len(), run(&own, "echo ok").await?), (1, "ok\n".into()))
 }

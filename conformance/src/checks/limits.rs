@@ -8,8 +8,9 @@ use crate::context::{Checked, Context, ensure, equal, holds, refused, run, succe
 use crate::fixture::python;
 
 checks! {
-    a_memory_kill_is_told_apart [MemoryLimit],
-    a_memory_hog_does_not_take_the_sandbox_down [MemoryLimit],
+    a_memory_kill_is_told_apart [MemoryLimit, NativePrograms],
+    a_memory_hog_does_not_take_the_sandbox_down [MemoryLimit, NativePrograms],
+    a_shell_that_outgrows_its_memory_ends_alone [MemoryLimit],
     cpu_time_is_capped [CpuLimit],
     processes_are_capped [ProcessLimit],
     a_sandbox_full_of_processes_recovers [ProcessLimit, Processes],
@@ -53,6 +54,21 @@ async fn a_memory_hog_does_not_take_the_sandbox_down(cx: Context) -> Checked {
     run(&sandbox, "rm /dev/shm/large").await?;
     equal(sandbox.files().read_text("kept").await?, "still here")?;
     equal(run(&sandbox, &format!("kill -0 {} && echo ok", bystander.trim())).await?, "ok\n")
+}
+
+async fn a_shell_that_outgrows_its_memory_ends_alone(cx: Context) -> Checked {
+    let sandbox = cx.spawn(cx.spec().memory(MEMORY)).await?;
+    equal(sandbox.info().await?.limits.memory, Some(MEMORY))?;
+    sandbox.files().write("kept", "still here").await?;
+    let doubling = |times| format!("text=x; for _ in $(seq {times}); do text=$text$text; done");
+    for (line, outcome) in [
+        (&*doubling(20), Outcome::Exited(0)),
+        (&doubling(29), Outcome::OutOfMemory),
+        ("exit 137", Outcome::Exited(137)),
+    ] {
+        equal((line, sandbox.exec(Command::shell(line)).await?.outcome), (line, outcome))?;
+    }
+    equal(run(&sandbox, "cat kept").await?, "still here")
 }
 
 /// Compares the time in which a loop saw the clock move smoothly with all that passed. Load can only lower that.

@@ -10,11 +10,11 @@ checks! {
     bytes_are_exact_and_streams_apart,
     short_output_is_never_lost,
     a_slow_reader_gets_the_end,
-    a_stalled_reader_holds_back_only_its_own_command [NativePrograms],
+    a_stalled_reader_holds_back_only_its_own_command,
     a_prompt_arrives_without_a_newline,
     a_flood_keeps_its_head_and_tail [NativePrograms],
     the_cap_can_be_chosen,
-    the_streams_can_be_opened_by_name [NativePrograms],
+    the_streams_can_be_opened_by_name,
     stdin_is_empty_unless_supplied,
     large_input_arrives_whole [Stdin],
 }

@@ -12,7 +12,7 @@ checks! {
     every_kind_of_change_is_restored [FilesSnapshot],
     the_source_and_the_copy_part_ways [FilesSnapshot],
     unsynced_writes_are_all_there [FilesSnapshot],
-    it_is_of_one_moment [FilesSnapshot, NativePrograms],
+    it_is_of_one_moment [FilesSnapshot],
     processes_go_on_and_are_not_copied [FilesSnapshot, Processes, Stdin],
     settings_are_inherited_unless_set [FilesSnapshot],
     extended_attributes_are_kept [FilesSnapshot, NativePrograms],
@@ -26,21 +26,27 @@ checks! {
 
 /// Makes one of each kind of thing in the work folder. Some overlays forbid the name that a layer gives a deletion.
 /// Times are set, since a runtime's clock and its host's can stamp one write with two different seconds.
-pub(super) const FILL: &str = r#"mkdir -p tree/empty tree/locked; cd tree
+const FILL: &str = r#"mkdir -p tree/empty tree/locked; cd tree
     printf '#!/bin/sh\necho ran\n' >script; chmod 4751 script; seq 200000 >large; : >'a b'
     (echo real >.wh.real) 2>/dev/null || true
-    echo x >"$(printf 'odd\n\377')"; echo x >locked/file; chmod 555 locked; chmod 1777 empty
+    echo x >locked/file; chmod 555 locked; chmod 1777 empty
     ln -s script link; ln -s /etc/nowhere dangling
     touch -h -d @1500000000 . * */*; touch -d @1000000000 large empty"#;
 pub(super) const DESCRIBE: &str =
     "cd tree; stat -c '%N %F %a %u:%g %Y' . * */*; cksum script large odd*; [ ! -e .wh.real ] || cat .wh.real";
+
+/// Runs [`FILL`] and then `rest`. The odd name comes through a file call, since not every shell can spell it.
+pub(super) async fn fill(sandbox: &Sandbox, rest: &str) -> Checked {
+    sandbox.files().write(&b"tree/odd\n\xff"[..], "x\n").await?;
+    run(sandbox, &format!("set -e; {FILL}; {rest}")).await.map(drop)
+}
 
 /// Does that, and also edits, deletes and replaces what the image has.
 pub(super) async fn change_everything(sandbox: &Sandbox) -> Checked {
     let rest = r#"ln large ../same; echo tmp >/tmp/note; echo home >"$HOME/note"
         echo 'added:x:77:77::/:/bin/sh' >>/etc/passwd; rm /etc/group
         [ ! -d /etc/apt ] || { rm -r /etc/apt; mkdir /etc/apt; echo new >/etc/apt/only; }"#;
-    run(sandbox, &format!("set -e; {FILL}; {rest}")).await.map(drop)
+    fill(sandbox, rest).await
 }
 
 pub(super) async fn describe_everything(sandbox: &Sandbox) -> Checked<String> {
