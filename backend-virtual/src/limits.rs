@@ -10,7 +10,7 @@ pub(crate) struct Shares {
     pub(crate) memory: u64,
     /// For all files together.
     pub(crate) files: u64,
-    /// For the data that one command handles. The interpreter holds it twice, as bytes and as text.
+    /// For the data that one command handles. The interpreter holds several copies, as bytes and as text.
     pub(crate) data: u64,
     /// For one command's variables, which each expansion copies.
     pub(crate) variables: u64,
@@ -22,7 +22,7 @@ impl Shares {
     pub(crate) fn of(limits: &Limits) -> Self {
         let memory = limits.memory.unwrap_or(DEFAULT_MEMORY).as_u64();
         let files = limits.disk.map_or(u64::MAX, ByteSize::as_u64).min(memory / 2);
-        Self { memory, files, data: memory / 4, variables: memory / 32, words: memory / 1024 }
+        Self { memory, files, data: memory / 8, variables: memory / 32, words: memory / 1024 }
     }
 
     /// Those that `chosen` leaves to the backend.

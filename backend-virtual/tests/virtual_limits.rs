@@ -34,6 +34,7 @@ async fn a_memory_hog_ends_at_the_limit() {
         "x=$(yes | head -c 100M)",
         "x=$(head -c 100M /dev/zero)",
         "head -c 100M /dev/zero | sort",
+        "yes | head -c 1M | sort",
         "seq 10000000 | wc -l",
         "head -c 1M /dev/zero >f; for _ in {1..100}; do sort f; done >/dev/null",
     ] {

@@ -35,10 +35,10 @@ pub(super) fn before_each_command(place: &Arc<Workplace>) -> Interceptor<ToolEve
             return HookAction::Cancel(String::new());
         }
         match call.name.as_str() {
-            "eval" | "sh" | "bash" => place.note_text(call.args.join(" ").as_bytes()),
+            "eval" | "sh" | "bash" | "trap" | "alias" => place.note_text(call.args.join(" ").as_bytes()),
             "echo" | "printf" => {
                 // Past the limit, this has stopped the command.
-                place.hold(call.args.iter().map(String::len).sum()).ok();
+                call.args.iter().try_for_each(|word| place.hold(word.as_bytes())).ok();
                 flush::before_next_output();
             }
             _ => {}

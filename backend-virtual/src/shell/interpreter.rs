@@ -124,7 +124,7 @@ impl Job {
             move |chunk: Vec<u8>| {
                 quiet_turns.store(0, Ordering::Relaxed);
                 flush::note_output();
-                place.release(chunk.len());
+                place.release(&chunk);
                 run.emit(event(chunk.into()));
                 run.wait_for_reader().map(Ok)
             }

@@ -54,12 +54,12 @@ impl FileSystem for Mount {
         match self.0.with_tree(|tree| Ok(tree.get(&absolute(path), LastLink::Follow)?.content.clone()))? {
             Content::File(data) => {
                 self.0.note_text(&data);
-                self.0.hold(data.len()).map(|()| data.to_vec())
+                self.0.hold(&data).map(|()| data.to_vec())
             }
             Content::Device(device) => {
                 let data = read_device(device, DEVICE_READ)?;
                 self.0.has_cut_a_device.fetch_or(!data.is_empty(), Ordering::Relaxed);
-                self.0.hold(data.len()).map(|()| data)
+                self.0.hold(&data).map(|()| data)
             }
             _ => Err(fault(io::ErrorKind::IsADirectory).into()),
         }
@@ -67,14 +67,14 @@ impl FileSystem for Mount {
 
     async fn write_file(&self, path: &Path, content: &[u8]) -> Result<()> {
         give_way().await;
-        self.0.release(content.len());
+        self.0.release(content);
         let content = content.to_vec().into();
         self.0.with_tree(|tree| tree.write(&absolute(path), content))
     }
 
     async fn append_file(&self, path: &Path, content: &[u8]) -> Result<()> {
         give_way().await;
-        self.0.release(content.len());
+        self.0.release(content);
         self.0.with_tree(|tree| tree.append(&absolute(path), content))
     }
 
@@ -100,7 +100,7 @@ impl FileSystem for Mount {
             let names = tree.get(&absolute(path), LastLink::Follow)?.names()?;
             Ok(names.iter().map(|(name, inode)| entry(name, *inode)).collect())
         })?;
-        self.0.hold(entries.iter().map(|entry| entry.name.len()).sum()).map(|()| entries)
+        entries.iter().try_for_each(|entry| self.0.hold(entry.name.as_bytes())).map(|()| entries)
     }
 
     async fn exists(&self, path: &Path) -> Result<bool> {

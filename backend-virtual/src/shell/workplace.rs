@@ -11,6 +11,9 @@ use crate::machine::Machine;
 use crate::run::{Run, Stop};
 use crate::tree::Tree;
 
+/// `sort` and its like keep far more for a short line than its bytes.
+const LINE_COST: u64 = 16;
+
 pub(super) struct Workplace {
     machine: Arc<Machine>,
     pub(super) run: Arc<Run>,
@@ -43,8 +46,9 @@ impl Workplace {
         Ok(done.ok().flatten().ok_or(bashkit::Error::Cancelled)??)
     }
 
-    pub(super) fn hold(&self, bytes: usize) -> bashkit::Result<()> {
-        if self.held.fetch_add(bytes as u64, Ordering::Relaxed) + bytes as u64 <= self.shares.data {
+    pub(super) fn hold(&self, data: &[u8]) -> bashkit::Result<()> {
+        let weight = weigh(data);
+        if self.held.fetch_add(weight, Ordering::Relaxed) + weight <= self.shares.data {
             return Ok(());
         }
         self.run.stop(Stop::OutOfMemory);
@@ -52,9 +56,13 @@ impl Workplace {
     }
 
     /// Only the command's own thread counts, so the two steps cannot be parted.
-    pub(super) fn release(&self, bytes: usize) {
-        self.held.store(self.held.load(Ordering::Relaxed).saturating_sub(bytes as u64), Ordering::Relaxed);
+    pub(super) fn release(&self, data: &[u8]) {
+        self.held.store(self.held.load(Ordering::Relaxed).saturating_sub(weigh(data)), Ordering::Relaxed);
     }
+}
+
+fn weigh(data: &[u8]) -> u64 {
+    data.len() as u64 + LINE_COST * memchr::memchr_iter(b'\n', data).count() as u64
 }
 
 /// Gives the command's output and its background jobs a turn: they share its task.

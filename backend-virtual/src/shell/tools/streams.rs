@@ -20,11 +20,11 @@ const BLOCK: usize = 64 * 1024;
 
 /// Writes to stdout. What has to wait goes into a pipe, whose reader may keep it all, so that is counted.
 pub(super) async fn write(place: &Workplace, call: &CommandContext<'_>, data: &[u8]) -> Result<()> {
-    place.hold(data.len())?;
+    place.hold(data)?;
     let mut writing = std::pin::pin!(call.stdout.write_all(data));
     match writing.as_mut().now_or_never() {
         Some(written) => {
-            place.release(data.len());
+            place.release(data);
             give_way().await;
             written
         }
@@ -178,7 +178,7 @@ async fn head_of_any_form(place: &Arc<Workplace>, call: &CommandContext<'_>) -> 
     let mut stdin = Vec::new();
     if call.args.iter().any(|argument| argument == "-") || !call.args.iter().any(names_a_file) {
         while let Some(block) = call.stdin.read_chunk().await? {
-            place.hold(block.len())?;
+            place.hold(&block)?;
             stdin.extend(block);
         }
     }
