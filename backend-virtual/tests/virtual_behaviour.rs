@@ -112,6 +112,7 @@ async fn its_own_commands_give_what_linux_gives() {
             "seq 5 | head -2; seq 5 | head -n -4; head --bytes=1 one; head -n1 <(echo x); head -qn1 one two",
             "1\n2\n1\nax\na\na\n",
         ),
+        (r"echo -n a; echo -e 'b\tc'; echo -eE 'd\t' -n; echo --help", "ab\tc\nd\\t -n\n--help\n"),
         ("timeout 0.05 sleep 1m; echo $?; timeout 0 echo ran", "124\nran\n"),
     ] {
         assert_eq!(run(&sandbox, line).await, expected, "{line}");

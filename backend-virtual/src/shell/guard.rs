@@ -5,7 +5,6 @@ use std::sync::atomic::Ordering;
 
 use bashkit::hooks::{HookAction, Interceptor, ToolEvent};
 
-use super::flush;
 use super::hazards::REDIRECTED_SHELL;
 use super::workplace::Workplace;
 use crate::run::Stop;
@@ -36,11 +35,8 @@ pub(super) fn before_each_command(place: &Arc<Workplace>) -> Interceptor<ToolEve
         }
         match call.name.as_str() {
             "eval" | "sh" | "bash" | "trap" | "alias" => place.note_text(call.args.join(" ").as_bytes()),
-            "echo" | "printf" => {
-                // Past the limit, this has stopped the command.
-                call.args.iter().try_for_each(|word| place.hold(word.as_bytes())).ok();
-                flush::before_next_output();
-            }
+            // Past the limit, this stops the command.
+            "printf" => drop(call.args.iter().try_for_each(|word| place.hold(word.as_bytes()))),
             _ => {}
         }
         HookAction::Continue(call)

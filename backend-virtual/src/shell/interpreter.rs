@@ -17,7 +17,7 @@ use tokio::sync::watch;
 use super::mount::Mount;
 use super::script::Script;
 use super::workplace::{Workplace, give_way};
-use super::{HOST_NAME, flush, guard, names, tools};
+use super::{HOST_NAME, guard, names, tools};
 use crate::limits::Shares;
 use crate::run::Stop;
 
@@ -123,7 +123,6 @@ impl Job {
             let (place, quiet_turns) = (&place, &quiet_turns);
             move |chunk: Vec<u8>| {
                 quiet_turns.store(0, Ordering::Relaxed);
-                flush::note_output();
                 place.release(&chunk);
                 run.emit(event(chunk.into()));
                 run.wait_for_reader().map(Ok)
@@ -150,7 +149,7 @@ impl Job {
         let result = tokio::select! {
             biased;
             never = leave_jobs_running => never,
-            result = flush::drive(execution.into_future()) => result.map(|result| result.exit_code),
+            result = execution.into_future() => result.map(|result| result.exit_code),
             // One more turn hands over the last output.
             () = run.until_stopped().then(|()| give_way()) => Err(bashkit::Error::Cancelled),
         };

@@ -1,6 +1,5 @@
 //! Runs each command in an interpreter of its own, on a thread of its own.
 
-mod flush;
 mod guard;
 mod hazards;
 mod interpreter;

@@ -1,5 +1,6 @@
 //! Commands of this backend's own, where the interpreter's would give another result than Linux does.
 
+mod echo;
 mod frame;
 mod identity;
 mod inodes;
@@ -43,6 +44,7 @@ pub(super) fn add_all(builder: BashBuilder, place: &Arc<Workplace>, exit: watch:
     let builder =
         tools.into_iter().fold(builder, |builder, (name, body)| builder.command(name, Tool(Arc::clone(place), body)));
     frame::add(builder, &place.run, exit)
+        .builtin("echo", Box::new(echo::Echo(Arc::clone(place))))
         .builtin("id", Box::new(identity::Id))
         .builtin("sleep", Box::new(time::Sleep))
         .builtin("timeout", Box::new(time::Timeout))
