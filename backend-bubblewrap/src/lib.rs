@@ -46,6 +46,10 @@ impl BackendFactory for Bubblewrap {
         true
     }
 
+    fn best_case(&self) -> Option<Description> {
+        Some(best_case())
+    }
+
     async fn open(&self, settings: Settings) -> Result<Arc<dyn BackendDriver>> {
         blocking(move || {
             let bwrap = Bwrap::find(settings.get("program"))?;
@@ -56,16 +60,20 @@ impl BackendFactory for Bubblewrap {
     }
 }
 
+fn best_case() -> Description {
+    use Capability::{CpuLimit, MemoryLimit, Mounts, PrivilegeEscalation, ProcessLimit, SeveralUsers};
+    let one_user = "bubblewrap maps a single user: set `user` for the whole sandbox, or use another backend";
+    let capabilities = agent_capabilities([Mounts, MemoryLimit, CpuLimit, ProcessLimit]);
+    let capabilities = capabilities.without(SeveralUsers, one_user).without(PrivilegeEscalation, one_user);
+    Description::new(Bwrap::NAME, Isolation::SharedKernel, capabilities)
+}
+
 impl LocalRuntime for Bwrap {
     const NAME: &'static str = "bubblewrap";
 
     fn describe(&self, cgroups: &Cgroups) -> Description {
-        let one_user = "bubblewrap maps a single user: set `user` for the whole sandbox, or use another backend";
-        let capabilities = agent_capabilities()
-            .with(Capability::Mounts)
-            .without(Capability::SeveralUsers, one_user)
-            .without(Capability::PrivilegeEscalation, one_user);
-        let mut description = Description::new(Self::NAME, Isolation::SharedKernel, cgroups.declare(capabilities));
+        let mut description = best_case();
+        description.capabilities = cgroups.declare(description.capabilities);
         description.details.insert("runtime".into(), self.to_string());
         description
     }

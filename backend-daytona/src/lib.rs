@@ -9,7 +9,7 @@ mod toolbox;
 
 use std::sync::Arc;
 
-use sandkit_core::driver::{BackendDriver, BackendFactory, Settings, async_trait};
+use sandkit_core::driver::{BackendDriver, BackendFactory, Description, Settings, async_trait};
 use sandkit_core::{Error, ErrorKind, Result};
 use sandkit_remote::hosted::{self, Terms};
 use sandkit_remote::settings::Variables;
@@ -42,6 +42,10 @@ impl BackendFactory for Daytona {
 
     fn settings(&self) -> &[&str] {
         hosted::SETTINGS
+    }
+
+    fn best_case(&self) -> Option<Description> {
+        Some(hosted::describe(NAME))
     }
 
     async fn open(&self, settings: Settings) -> Result<Arc<dyn BackendDriver>> {

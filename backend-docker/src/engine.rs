@@ -122,14 +122,10 @@ impl Engine {
             (Capability::CpuLimit, info.cpu_cfs_quota, no_cgroup),
             (Capability::ProcessLimit, info.pids_limit, no_cgroup),
         ];
-        let always =
-            sandkit_host::agent_capabilities().with(Capability::SeveralUsers).with(Capability::PrivilegeEscalation);
-        let capabilities = probed.into_iter().fold(always, |capabilities, (capability, present, fix)| match present {
-            Some(true) => capabilities.with(capability),
-            _ => capabilities.without(capability, fix),
-        });
-        // Another runtime may isolate more, but its name is no proof of that.
-        let mut description = Description::new(crate::NAME, Isolation::SharedKernel, capabilities);
+        let (mut description, absent) =
+            (best_case(), probed.into_iter().filter(|(_, present, _)| *present != Some(true)));
+        description.capabilities =
+            absent.fold(description.capabilities, |all, (capability, _, fix)| all.without(capability, fix));
         let (major, minor) = self.api_version;
         description
             .details
@@ -233,4 +229,11 @@ fn explain(address: &str, failure: &Failure) -> Error {
 fn parse_version(text: Option<&str>) -> (usize, usize) {
     let parse = |(major, minor): (&str, &str)| Some((major.parse().ok()?, minor.parse().ok()?));
     text.and_then(|text| parse(text.split_once('.')?)).unwrap_or((0, 0))
+}
+
+pub(crate) fn best_case() -> Description {
+    use Capability::{CpuLimit, DirectNetwork, MemoryLimit, Mounts, PrivilegeEscalation, ProcessLimit, SeveralUsers};
+    let own = [SeveralUsers, PrivilegeEscalation, Mounts, DirectNetwork, MemoryLimit, CpuLimit, ProcessLimit];
+    // Another runtime may isolate more, but its name is no proof of that.
+    Description::new(crate::NAME, Isolation::SharedKernel, sandkit_host::agent_capabilities(own))
 }

@@ -65,6 +65,10 @@ impl BackendFactory for Docker {
         true
     }
 
+    fn best_case(&self) -> Option<Description> {
+        Some(engine::best_case())
+    }
+
     async fn open(&self, settings: Settings) -> Result<Arc<dyn BackendDriver>> {
         let home = settings.get("home").map_or_else(Home::from_env, Home::at)?;
         let allows_shortcut = match settings.get("channel") {

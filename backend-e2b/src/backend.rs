@@ -42,6 +42,13 @@ const SERVED: [(Capability, Capability); 9] = {
     ]
 };
 
+pub(crate) fn best_case() -> Description {
+    let all: Capabilities = ALWAYS.into_iter().chain(SERVED.map(|(capability, _)| capability)).collect();
+    let limits = [Capability::MemoryLimit, Capability::CpuLimit, Capability::DiskLimit];
+    let all = limits.into_iter().fold(all, |all, limit| all.without(limit, "the template sets the size"));
+    Description::new(NAME, Isolation::VirtualMachine, all)
+}
+
 pub(crate) struct Driver {
     api: Arc<Api>,
     snapshots: Arc<Catalog>,
@@ -63,17 +70,11 @@ impl Driver {
             )
             .with_fix("serve Docker, or gVisor as root"));
         }
-        let capabilities = SERVED.into_iter().fold(Capabilities::from_iter(ALWAYS), |all, (capability, needed)| {
-            if is_served(needed) {
-                all.with(capability)
-            } else {
-                all.without(capability, format!("the gateway's backend lacks `{needed}`"))
-            }
+        let (mut description, absent) = (best_case(), SERVED.into_iter().filter(|(_, needed)| !is_served(*needed)));
+        description.isolation = isolation;
+        description.capabilities = absent.fold(description.capabilities, |all, (capability, needed)| {
+            all.without(capability, format!("the gateway's backend lacks `{needed}`"))
         });
-        let limits = [Capability::MemoryLimit, Capability::CpuLimit, Capability::DiskLimit];
-        let capabilities =
-            limits.into_iter().fold(capabilities, |all, limit| all.without(limit, "the template sets the size"));
-        let mut description = Description::new(NAME, isolation, capabilities);
         description.lease = Some(api.config.lease);
         let host = sandkit_remote::settings::origin(&api.config.api_url);
         description.details =

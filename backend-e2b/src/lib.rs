@@ -17,7 +17,7 @@ mod spawn;
 use std::sync::Arc;
 
 use sandkit_core::Result;
-use sandkit_core::driver::{BackendDriver, BackendFactory, Settings, async_trait};
+use sandkit_core::driver::{BackendDriver, BackendFactory, Description, Settings, async_trait};
 use sandkit_remote::settings::Variables;
 
 const NAME: &str = "e2b";
@@ -48,6 +48,10 @@ impl BackendFactory for E2b {
 
     fn settings(&self) -> &[&str] {
         &["template", "templates", "lease", "timeout", "ports"]
+    }
+
+    fn best_case(&self) -> Option<Description> {
+        Some(backend::best_case())
     }
 
     async fn open(&self, settings: Settings) -> Result<Arc<dyn BackendDriver>> {

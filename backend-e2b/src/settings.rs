@@ -50,7 +50,7 @@ impl Config {
 
     /// For a call that starts, stops or saves a machine.
     pub(crate) fn long_deadline(&self) -> Duration {
-        self.deadline * 10
+        sandkit_remote::hosted::long(self.deadline)
     }
 
     /// How often envd should break a stream's silence.

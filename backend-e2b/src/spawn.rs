@@ -28,7 +28,7 @@ pub(crate) async fn spawn(api: &Arc<Api>, snapshots: &Arc<Catalog>, spec: Spec) 
     let image = spec.get_image().unwrap_or(&api.config.templates.usual).to_owned();
     let (template, saved, wanted) = match spec.get_origin() {
         None => (api.config.templates.find(crate::NAME, &image)?.to_owned(), None, None),
-        Some(Origin::Snapshot(id, wanted)) => {
+        Some(Origin::Snapshot { id, kind: wanted, .. }) => {
             let (template, snapshot) = snapshots.find_on(id, &image).await?;
             (template, Some(snapshot.kind), Some(*wanted))
         }

@@ -58,6 +58,10 @@ impl BackendFactory for Firecracker {
         true
     }
 
+    fn best_case(&self) -> Option<Description> {
+        Some(best_case())
+    }
+
     async fn open(&self, settings: Settings) -> Result<Arc<dyn BackendDriver>> {
         blocking(move || {
             let home = settings.get("home").map_or_else(Home::from_env, Home::at)?;
@@ -67,18 +71,21 @@ impl BackendFactory for Firecracker {
     }
 }
 
+fn best_case() -> Description {
+    use Capability::{
+        CpuLimit, DiskLimit, MemoryLimit, MemorySnapshot, Mounts, PrivilegeEscalation, ProcessLimit, SeveralUsers,
+    };
+    let own = [SeveralUsers, PrivilegeEscalation, MemorySnapshot, MemoryLimit, CpuLimit, ProcessLimit, DiskLimit];
+    let capabilities =
+        agent_capabilities(own).without(Mounts, "Firecracker shares no folder with its guest: upload the files");
+    Description::new(Installation::NAME, Isolation::VirtualMachine, capabilities)
+}
+
 impl LocalRuntime for Installation {
     const NAME: &'static str = "firecracker";
 
     fn describe(&self, _: &Cgroups) -> Description {
-        use Capability::{
-            CpuLimit, DiskLimit, MemoryLimit, MemorySnapshot, Mounts, PrivilegeEscalation, ProcessLimit, SeveralUsers,
-        };
-        let own = [SeveralUsers, PrivilegeEscalation, MemorySnapshot, MemoryLimit, CpuLimit, ProcessLimit, DiskLimit];
-        let capabilities = own.into_iter().fold(agent_capabilities(), sandkit_core::Capabilities::with);
-        let capabilities =
-            capabilities.without(Mounts, "Firecracker shares no folder with its guest: upload the files");
-        let mut description = Description::new(Self::NAME, Isolation::VirtualMachine, capabilities);
+        let mut description = best_case();
         let mut detail = |key: &str, value| description.details.insert(key.into(), value);
         detail("runtime", format!("{} at {}", self.version, self.program.display()));
         detail(

@@ -48,6 +48,10 @@ impl BackendFactory for Gvisor {
         true
     }
 
+    fn best_case(&self) -> Option<Description> {
+        Some(best_case())
+    }
+
     async fn open(&self, settings: Settings) -> Result<Arc<dyn BackendDriver>> {
         blocking(move || {
             let home = settings.get("home").map_or_else(Home::from_env, Home::at)?;
@@ -56,6 +60,12 @@ impl BackendFactory for Gvisor {
         })
         .await
     }
+}
+
+fn best_case() -> Description {
+    use Capability::{CpuLimit, MemoryLimit, MemorySnapshot, Mounts, PrivilegeEscalation, ProcessLimit, SeveralUsers};
+    let own = [Mounts, SeveralUsers, PrivilegeEscalation, MemorySnapshot, MemoryLimit, CpuLimit, ProcessLimit];
+    Description::new(Runsc::NAME, Isolation::UserSpaceKernel, agent_capabilities(own))
 }
 
 impl LocalRuntime for Runsc {
@@ -79,14 +89,11 @@ impl LocalRuntime for Runsc {
                 ),
             },
         ];
+        let mut description = best_case();
         // The sandbox's own kernel limits its processes.
-        let always = cgroups.declare(agent_capabilities()).with(Capability::Mounts).with(Capability::ProcessLimit);
-        let capabilities =
-            conditional.into_iter().fold(always, |capabilities, (capability, present, fix)| match present {
-                true => capabilities.with(capability),
-                false => capabilities.without(capability, fix),
-            });
-        let mut description = Description::new(Self::NAME, Isolation::UserSpaceKernel, capabilities);
+        let limited = cgroups.declare(description.capabilities).with(Capability::ProcessLimit);
+        let absent = conditional.into_iter().filter(|(_, present, _)| !present);
+        description.capabilities = absent.fold(limited, |all, (capability, _, fix)| all.without(capability, fix));
         description.details.insert("runtime".into(), format!("{} at {}", self.version(), self.path.display()));
         description.details.insert("platform".into(), self.platform.clone());
         description

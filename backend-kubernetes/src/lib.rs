@@ -53,6 +53,10 @@ impl BackendFactory for Kubernetes {
         settings::KEYS
     }
 
+    fn best_case(&self) -> Option<Description> {
+        Some(Description::new(NAME, Isolation::SharedKernel, capabilities(false)))
+    }
+
     async fn open(&self, settings: Settings) -> Result<Arc<dyn BackendDriver>> {
         let config = Config::read(&settings).await?;
         let agent = PortableAgent::load(settings.get("agent")).await?;
@@ -68,7 +72,8 @@ impl BackendFactory for Kubernetes {
             Error::new(ErrorKind::Unavailable, format!("{server}: {}", error.message()))
                 .with_fix("check that `kubectl version` reaches the cluster")
         })?;
-        let mut description = Description::new(NAME, Isolation::SharedKernel, capabilities(config.seal));
+        let mut description =
+            Description::new(NAME, Isolation::SharedKernel, capabilities(config.seal == Seal::Cluster));
         description.lease = Some(config.lease);
         let facts = [
             ("cluster", Some(format!("Kubernetes {version} at {server}"))),
@@ -83,7 +88,7 @@ impl BackendFactory for Kubernetes {
     }
 }
 
-fn capabilities(seal: Seal) -> Capabilities {
+fn capabilities(is_network_open: bool) -> Capabilities {
     use Capability::*;
     let own = [SeveralUsers, PrivilegeEscalation, MemoryLimit, CpuLimit, DirectNetwork];
     let no_layers = "a cluster shows no container's changes: export chosen folders instead";
@@ -92,11 +97,9 @@ fn capabilities(seal: Seal) -> Capabilities {
         (ProcessLimit, "the kubelet's `podPidsLimit` sets it for a whole node"),
         (DiskLimit, "a pod past its `ephemeral-storage` is evicted, not stopped: set that in `pod_template`"),
     ]);
-    let proxied = [AllowList, PublicNetwork, ProxiedEgress, Secrets].into_iter().filter(|_| seal == Seal::Cluster);
+    let proxied = [AllowList, PublicNetwork, ProxiedEgress, Secrets].into_iter().filter(|_| is_network_open);
     let absent = absent.chain(proxied.map(|capability| (capability, "`network=cluster` leaves the network open")));
-    absent.fold(own.into_iter().fold(agent_capabilities(), Capabilities::with), |all, (capability, fix)| {
-        all.without(capability, fix)
-    })
+    absent.fold(agent_capabilities(own), |all, (capability, fix)| all.without(capability, fix))
 }
 
 /// A namespace, and what this client brings to it.

@@ -1,13 +1,12 @@
 //! The operator's pod template, and laying sandkit's pod over it.
 
-use std::io::Read;
-
-use sandkit_core::{Error, ErrorKind, Result};
+use sandkit_core::internal::read_text;
+use sandkit_core::{ByteSize, Error, ErrorKind, Result};
 use serde_json::{Map, Value};
 
 use crate::view::{DESCRIBE, INSTALL, SANDBOX};
 
-const MAX_SIZE: u64 = 1 << 20;
+const MAX_SIZE: ByteSize = ByteSize::mib(1);
 /// Lists whose entries with one name are one entry.
 const BY_NAME: [&str; 5] = ["containers", "initContainers", "volumes", "volumeMounts", "imagePullSecrets"];
 
@@ -17,14 +16,10 @@ pub(crate) fn read(file: &str) -> Result<Value> {
         Error::new(ErrorKind::InvalidInput, format!("the pod template {file}: {why}"))
             .with_fix("write a pod's `metadata` and `spec`, as YAML or JSON")
     };
-    let mut bytes = Vec::new();
-    let read = std::fs::File::open(file).and_then(|opened| opened.take(MAX_SIZE + 1).read_to_end(&mut bytes));
-    if read.map_err(|cause| refusal(&cause.to_string()))? as u64 > MAX_SIZE {
-        return Err(refusal("it has more than 1 MiB"));
-    }
-    let text = str::from_utf8(&bytes).map_err(|_| refusal("it is not UTF-8 text"))?.trim_start_matches('\u{feff}');
+    let text = read_text(file.as_ref(), MAX_SIZE)
+        .map_err(|error| refusal(error.message().trim_start_matches(&format!("{file}: "))))?;
     let template: Value =
-        serde_saphyr::from_str(text).map_err(|cause| refusal(cause.to_string().lines().next().unwrap_or_default()))?;
+        serde_saphyr::from_str(&text).map_err(|cause| refusal(cause.to_string().lines().next().unwrap_or_default()))?;
     let keys = template.as_object().ok_or_else(|| refusal("it is not a mapping"))?.keys();
     if let Some(key) = keys.into_iter().find(|key| !["apiVersion", "kind", "metadata", "spec"].contains(&key.as_str()))
     {

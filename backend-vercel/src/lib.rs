@@ -12,7 +12,7 @@ mod wire;
 use std::sync::Arc;
 
 use sandkit_core::Result;
-use sandkit_core::driver::{BackendDriver, BackendFactory, Settings, async_trait};
+use sandkit_core::driver::{BackendDriver, BackendFactory, Description, Settings, async_trait};
 use sandkit_remote::hosted::{self, Terms};
 use sandkit_remote::settings::Variables;
 
@@ -44,6 +44,10 @@ impl BackendFactory for Vercel {
 
     fn settings(&self) -> &[&str] {
         hosted::SETTINGS
+    }
+
+    fn best_case(&self) -> Option<Description> {
+        Some(hosted::describe(NAME))
     }
 
     async fn open(&self, settings: Settings) -> Result<Arc<dyn BackendDriver>> {

@@ -56,7 +56,7 @@ impl BackendDriver for VirtualBackend {
         info.default_limits = shares.defaults(&info.limits);
         let tree = match spec.get_origin() {
             None => image::fresh().map_err(file_error)?,
-            Some(Origin::Snapshot(id, _)) => find(id)?.1,
+            Some(Origin::Snapshot { id, .. }) => find(id)?.1,
             Some(_) => return Err(Error::new(ErrorKind::Unsupported, "this backend restores only its own snapshots")),
         };
         let mut tree = tree.with_limit(shares.files).map_err(file_error)?;

@@ -16,7 +16,7 @@ mod tree;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use sandkit_core::Result;
-use sandkit_core::driver::{BackendDriver, BackendFactory, Settings, async_trait};
+use sandkit_core::driver::{BackendDriver, BackendFactory, Description, Settings, async_trait};
 
 const NAME: &str = "virtual";
 const NO_NATIVE_PROGRAMS: &str = "the virtual backend runs no native programs, only its own commands and shell scripts";
@@ -37,6 +37,10 @@ impl Virtual {
 impl BackendFactory for Virtual {
     fn name(&self) -> &str {
         NAME
+    }
+
+    fn best_case(&self) -> Option<Description> {
+        Some(backend::VirtualBackend.describe())
     }
 
     async fn open(&self, _: Settings) -> Result<Arc<dyn BackendDriver>> {

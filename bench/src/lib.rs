@@ -16,9 +16,7 @@ mod tasks;
 mod workload;
 
 use std::fmt;
-use std::io::Read;
 use std::num::NonZero;
-use std::path::Path;
 use std::str::FromStr;
 use std::sync::Arc;
 
@@ -184,17 +182,4 @@ fn wrong(message: impl Into<String>) -> Error {
 
 fn in_scratch(cause: std::io::Error) -> Error {
     Error::io("cannot use a temporary folder", cause)
-}
-
-/// A file that a user names, without the byte order mark that Windows tools add.
-fn read_text(file: &Path, most: u64) -> Result<String> {
-    let mut bytes = Vec::new();
-    let read = std::fs::File::open(file).and_then(|opened| opened.take(most + 1).read_to_end(&mut bytes));
-    let length = read.map_err(|cause| Error::io(format_args!("cannot read {}", file.display()), cause))?;
-    let refusal = |why: &str| invalid(format!("{}: {why}", file.display()));
-    if length as u64 > most {
-        return Err(refusal(&format!("it has more than {} MiB", most >> 20)));
-    }
-    let text = str::from_utf8(&bytes).map_err(|_| refusal("it is not UTF-8 text: save it as that"))?;
-    Ok(text.trim_start_matches('\u{feff}').into())
 }

@@ -1,14 +1,13 @@
 //! Builds a spec from a file and flags.
 
-use std::io::Read;
 use std::path::Path;
 
-use sandkit::{Error, ErrorKind, Network, Result, Spec};
+use sandkit::{ByteSize, Error, ErrorKind, Network, Result, Spec};
 
 use crate::args::SpecArgs;
 use crate::values::Saved;
 
-const MAX_SIZE: u64 = 1 << 20;
+const MAX_SIZE: ByteSize = ByteSize::mib(1);
 
 pub(crate) fn spec(args: SpecArgs) -> Result<Spec> {
     // No `..`: a new flag does not compile until it is applied here.
@@ -77,18 +76,11 @@ pub(crate) fn spec_from(saved: Option<Saved>, args: SpecArgs) -> Result<Spec> {
 }
 
 fn read(path: &Path) -> Result<Spec> {
-    let mut bytes = Vec::new();
-    let opened = std::fs::File::open(path).and_then(|file| file.take(MAX_SIZE + 1).read_to_end(&mut bytes));
-    opened.map_err(|cause| Error::io(format_args!("cannot read {}", path.display()), cause))?;
-    parse(&bytes)
+    parse(&sandkit::internal::read_text(path, MAX_SIZE)?)
         .map_err(|reason| Error::new(ErrorKind::InvalidInput, format!("{}: {}", path.display(), reason.trim_end())))
 }
 
-fn parse(bytes: &[u8]) -> Result<Spec, String> {
-    if bytes.len() as u64 > MAX_SIZE {
-        return Err("a spec is at most 1MiB".into());
-    }
-    let text = decode(bytes).ok_or("it is not UTF-8 or UTF-16 text: save it as UTF-8")?;
+fn parse(text: &str) -> Result<Spec, String> {
     // Probably a failed export, and running without its limits would be worse than stopping.
     if text.trim().is_empty() {
         return Err("it is empty".into());
@@ -96,20 +88,8 @@ fn parse(bytes: &[u8]) -> Result<Spec, String> {
     // A TOML document cannot start with a brace.
     if text.trim_start().starts_with('{') {
         // The position comes last, and must not trail a line of advice.
-        serde_json::from_str(&text).map_err(|cause| cause.to_string().replace("\n  fix: ", "; "))
+        serde_json::from_str(text).map_err(|cause| cause.to_string().replace("\n  fix: ", "; "))
     } else {
-        toml::from_str(&text).map_err(|cause| cause.to_string())
-    }
-}
-
-/// Windows tools add a byte order mark, and PowerShell's `>` writes UTF-16.
-fn decode(bytes: &[u8]) -> Option<String> {
-    let wide = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
+        toml::from_str(text).map_err(|cause| cause.to_string())
     }
 }

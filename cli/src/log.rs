@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use clap::Args;
 use futures_util::TryStreamExt;
-use sandkit::record::{Activity, Entry, escaped};
+use sandkit::internal::escaped;
+use sandkit::record::{Activity, Entry};
 use sandkit::{Backend, Error, ErrorKind, Records, Result, SandboxId};
 use serde_json::json;
 

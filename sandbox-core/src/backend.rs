@@ -19,6 +19,16 @@ use crate::{
 ///
 /// `auto` describes itself as the backend that it prefers, and turns to the others for a spec that
 /// this one cannot honour.
+///
+/// ```
+/// # use sandkit_core::*;
+/// # async fn example(backend: Backend) -> Result<()> {
+/// let sandbox = backend.spawn(Spec::new().label("job", "42").detached()).await?;
+/// for found in backend.list(Filter::all().label("job", "42")).await? {
+///     backend.connect(&found.id).await?.teardown().await?;
+/// }
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct Backend {
     choice: Arc<Choice>,

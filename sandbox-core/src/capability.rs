@@ -33,6 +33,7 @@ macro_rules! capabilities {
     };
 }
 
+// A new one goes last, since each has its number from its place.
 capabilities! {
     /// Runs the image's own Linux programs.
     NativePrograms = "native_programs",

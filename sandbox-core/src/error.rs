@@ -23,7 +23,7 @@ pub enum ErrorKind {
     InvalidImage,
     /// The saved files were made on another image.
     ImageMismatch,
-    /// The archive or snapshot is cut short, corrupt, or from a newer sandkit.
+    /// The archive, snapshot or workspace is cut short, corrupt, or from a newer sandkit.
     InvalidArchive,
     /// The `after_restore` hook failed, and the sandbox was torn down.
     HookFailed,
@@ -117,6 +117,17 @@ impl From<io::ErrorKind> for ErrorKind {
 /// A failure of sandkit or of the sandbox. A command that fails is an [`Outcome`](crate::Outcome).
 ///
 /// `Display` gives the backend, the operation, the cause and the fix.
+///
+/// ```
+/// # use sandkit_core::*;
+/// # async fn example(sandbox: Sandbox) -> Result<()> {
+/// match sandbox.files().read("report.json").await {
+///     Ok(report) => println!("{} bytes", report.len()),
+///     Err(error) if error.kind() == ErrorKind::NotFound => println!("there is no report yet"),
+///     Err(error) => return Err(error),
+/// }
+/// # Ok(()) }
+/// ```
 pub struct Error(Box<Details>);
 
 struct Details {

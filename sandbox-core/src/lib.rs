@@ -18,6 +18,8 @@ mod home;
 mod id;
 mod images;
 mod info;
+#[doc(hidden)]
+pub mod internal;
 mod network;
 mod outcome;
 mod path;

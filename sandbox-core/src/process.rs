@@ -12,6 +12,16 @@ use crate::{Capability, Event, Events, Exit, ProcessId, Result, Sandbox, Streame
 ///
 /// No output is lost: the command blocks once a megabyte or two is unread. So read its
 /// [`output`](Self::output), [`wait`](Self::wait), or call [`release_output`](Self::release_output).
+///
+/// ```
+/// # use sandkit_core::*;
+/// # async fn example(sandbox: Sandbox) -> Result<()> {
+/// let server = sandbox.start(Command::shell("python3 -m http.server 8000")).await?;
+/// server.wait_ready(Ready::port(8000)).await?;
+/// server.signal(Signal::TERM).await?;
+/// println!("it {}", server.wait().await?.outcome);
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct Process {
     sandbox: Sandbox,

@@ -134,7 +134,8 @@ impl Process {
             };
             let status = last_status.map(|status| format!("; the last status was {status}")).unwrap_or_default();
             let printed = String::from_utf8_lossy(log.make_contiguous());
-            let lines: String = printed.lines().map(|line| format!("\n  | {}", crate::record::escaped(line))).collect();
+            let lines: String =
+                printed.lines().map(|line| format!("\n  | {}", crate::internal::escaped(line))).collect();
             Err(Error::new(ErrorKind::NotReady, format!("the process never gave {sign}: {trouble}{status}{lines}")))
         };
         self.sandbox().call("wait_ready", waited).await

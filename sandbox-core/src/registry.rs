@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::choice::{self, Choice};
-use crate::driver::{BackendFactory, Settings};
+use crate::driver::{BackendFactory, Description, Settings};
 use crate::{Backend, Error, ErrorKind, Result};
 
 const AUTO: &str = "auto";
@@ -40,6 +40,11 @@ impl Registry {
     /// The registered names, in order.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.factories.iter().map(|factory| factory.name())
+    }
+
+    /// What the backend `name` can do at best, if it says. Unlike opening it, this needs no runtime.
+    pub fn best_case(&self, name: &str) -> Option<Description> {
+        self.factories.iter().find(|factory| factory.name() == name)?.best_case()
     }
 
     /// Opens `NAME` or `NAME?KEY=VALUE&…`, with values encoded as in a URL.

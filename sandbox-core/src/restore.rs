@@ -78,7 +78,7 @@ impl Backend {
             .with_fix("set `files_only`"));
         }
         let spec = spec.with_habits(Habits::of(&snapshot.source), self).with_powers_of(&snapshot.source);
-        finish(self.spawn_fresh(spec.with_origin(Origin::Snapshot(id, kind))).await?, async { Ok(()) }).await
+        finish(self.spawn_fresh(spec.with_origin(Origin::Snapshot { id, kind })).await?, async { Ok(()) }).await
     }
 
     pub(crate) async fn restore_archive(&self, archive: Archive, spec: Spec) -> Result<Sandbox> {

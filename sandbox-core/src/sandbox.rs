@@ -23,6 +23,15 @@ const TIMEOUT_GRACE: Duration = Duration::from_secs(30);
 ///
 /// End it with [`teardown`](Self::teardown). Unless it is detached, it also ends, in the
 /// background, when the last handle from `spawn` is dropped or that process dies.
+///
+/// ```
+/// # use sandkit_core::*;
+/// # async fn example(sandbox: Sandbox) -> Result<()> {
+/// let output = sandbox.exec(Command::shell("echo hello; exit 3")).await?;
+/// assert_eq!((output.outcome, &*output.stdout_text()), (Outcome::Exited(3), "hello\n"));
+/// sandbox.teardown().await?;
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct Sandbox(Arc<Inner>);
 

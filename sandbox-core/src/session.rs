@@ -20,6 +20,15 @@ const STATE_LOST: &str = "sandkit: session state lost";
 /// a line saves nothing if it ends in `exec`, or in `exit` after setting its own `EXIT` trap.
 ///
 /// Clones share the state, and their calls run one at a time.
+///
+/// ```
+/// # use sandkit_core::*;
+/// # async fn example(sandbox: Sandbox) -> Result<()> {
+/// let session = sandbox.session().await?;
+/// session.run("cd /tmp; greeting=hello").await?;
+/// assert_eq!(session.run("echo $greeting $PWD").await?.stdout_text(), "hello /tmp\n");
+/// # Ok(()) }
+/// ```
 #[derive(Debug, Clone)]
 pub struct Session {
     sandbox: Sandbox,

@@ -64,6 +64,17 @@ impl FromStr for ByteSize {
 fn parse_size(text: &str) -> Option<u64> {
     let number = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
     let unit = &text[number.len()..];
+    let short = ["", "k", "m", "g", "t"].into_iter().zip([
+        ["", ""],
+        ["kilo", "kibi"],
+        ["mega", "mebi"],
+        ["giga", "gibi"],
+        ["tera", "tebi"],
+    ]);
+    let mut spellings = short
+        .flat_map(|(letter, [decimal, binary])| [(decimal, format!("{letter}b")), (binary, format!("{letter}ib"))]);
+    let spelled = spellings.find(|(prefix, _)| matches!(unit.strip_prefix(prefix), Some("byte" | "bytes")));
+    let unit = spelled.as_ref().map_or(unit, |(_, short)| short);
     let factor: u128 = match unit.as_bytes() {
         [] | b"b" => 1,
         [prefix, rest @ ..] => {

@@ -74,7 +74,7 @@ impl Launched for Guest {
 #[async_trait]
 impl BackendDriver for Guest {
     fn describe(&self) -> Description {
-        Description::new("scripted", Isolation::InProcess, agent_capabilities())
+        Description::new("scripted", Isolation::InProcess, agent_capabilities([]))
     }
 
     async fn spawn(&self, _: SpawnRequest) -> Result<Opened> {

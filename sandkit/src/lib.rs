@@ -16,21 +16,35 @@
 //! ```
 //!
 //! Calls need a Tokio runtime with I/O and time enabled. Each built-in backend is a cargo feature
-//! of its name; [`register`] adds your own.
+//! of its name, and so is `tools`; [`register`] adds a backend of your own.
 
 use std::sync::{LazyLock, PoisonError, RwLock};
 
 pub use sandkit_core::*;
-#[cfg(feature = "daytona")]
-pub use sandkit_daytona::Daytona;
-#[cfg(feature = "e2b")]
-pub use sandkit_e2b::E2b;
-#[cfg(all(feature = "firecracker", target_os = "linux"))]
-pub use sandkit_firecracker::Firecracker;
 #[cfg(feature = "tools")]
 pub use sandkit_tools as tools;
-#[cfg(feature = "vercel")]
-pub use sandkit_vercel::Vercel;
+
+/// The built-in backends, for a [`Registry`] of your own.
+pub mod backends {
+    #[cfg(all(feature = "bubblewrap", target_os = "linux"))]
+    pub use sandkit_bubblewrap::Bubblewrap;
+    #[cfg(feature = "daytona")]
+    pub use sandkit_daytona::Daytona;
+    #[cfg(feature = "docker")]
+    pub use sandkit_docker::Docker;
+    #[cfg(feature = "e2b")]
+    pub use sandkit_e2b::E2b;
+    #[cfg(all(feature = "firecracker", target_os = "linux"))]
+    pub use sandkit_firecracker::Firecracker;
+    #[cfg(all(feature = "gvisor", target_os = "linux"))]
+    pub use sandkit_gvisor::Gvisor;
+    #[cfg(feature = "kubernetes")]
+    pub use sandkit_kubernetes::Kubernetes;
+    #[cfg(feature = "vercel")]
+    pub use sandkit_vercel::Vercel;
+    #[cfg(feature = "virtual")]
+    pub use sandkit_virtual::Virtual;
+}
 
 static REGISTRY: LazyLock<RwLock<Registry>> = LazyLock::new(|| RwLock::new(built_in()));
 
@@ -39,23 +53,23 @@ fn built_in() -> Registry {
     // Their names are valid and distinct, so none is refused.
     let mut registry = Registry::new();
     #[cfg(all(feature = "bubblewrap", target_os = "linux"))]
-    registry.register(sandkit_bubblewrap::Bubblewrap::new()).ok();
+    registry.register(backends::Bubblewrap::new()).ok();
     #[cfg(feature = "docker")]
-    registry.register(sandkit_docker::Docker::new()).ok();
+    registry.register(backends::Docker::new()).ok();
     #[cfg(all(feature = "gvisor", target_os = "linux"))]
-    registry.register(sandkit_gvisor::Gvisor::new()).ok();
+    registry.register(backends::Gvisor::new()).ok();
     #[cfg(all(feature = "firecracker", target_os = "linux"))]
-    registry.register(sandkit_firecracker::Firecracker::new()).ok();
+    registry.register(backends::Firecracker::new()).ok();
     #[cfg(feature = "kubernetes")]
-    registry.register(sandkit_kubernetes::Kubernetes::new()).ok();
+    registry.register(backends::Kubernetes::new()).ok();
     #[cfg(feature = "e2b")]
-    registry.register(sandkit_e2b::E2b::new()).ok();
+    registry.register(backends::E2b::new()).ok();
     #[cfg(feature = "daytona")]
-    registry.register(sandkit_daytona::Daytona::new()).ok();
+    registry.register(backends::Daytona::new()).ok();
     #[cfg(feature = "vercel")]
-    registry.register(sandkit_vercel::Vercel::new()).ok();
+    registry.register(backends::Vercel::new()).ok();
     #[cfg(feature = "virtual")]
-    registry.register(sandkit_virtual::Virtual::new()).ok();
+    registry.register(backends::Virtual::new()).ok();
     registry
 }
 

@@ -1,7 +1,7 @@
 //! What moved between two reports.
 
 use sandkit_core::Result;
-use sandkit_core::record::escaped;
+use sandkit_core::internal::escaped;
 
 use super::{Measured, Report, Series, number};
 use crate::invalid;

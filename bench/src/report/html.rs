@@ -13,7 +13,7 @@ tr > :nth-child(-n+3) { text-align: left }";
 
 /// Text that may hold anything, made safe inside an element.
 pub(super) fn text(raw: &str) -> String {
-    sandkit_core::record::escaped(raw).replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
+    sandkit_core::internal::escaped(raw).replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
 }
 
 fn each(tag: &str, texts: &[String]) -> String {

@@ -20,7 +20,7 @@ pub(crate) use series::{Phase, Phases, Series, median};
 use crate::{Suite, invalid};
 
 const VERSION: u64 = 1;
-const MAX_SIZE: u64 = 256 << 20;
+const MAX_SIZE: sandkit_core::ByteSize = sandkit_core::ByteSize::mib(256);
 
 /// The results of [`Bench::run`](crate::Bench::run). Its figures are in its [JSON](Self::json).
 #[derive(Debug, Clone)]
@@ -108,7 +108,7 @@ impl Report {
         struct Versioned {
             version: u64,
         }
-        let (text, name) = (crate::read_text(file.as_ref(), MAX_SIZE)?, file.as_ref().display());
+        let (text, name) = (sandkit_core::internal::read_text(file.as_ref(), MAX_SIZE)?, file.as_ref().display());
         let malformed = |cause| invalid(format!("{name} is not a benchmark's report: {cause}"));
         match serde_json::from_str::<Versioned>(&text).map_err(malformed)?.version {
             VERSION => serde_json::from_str(&text).map(Self).map_err(malformed),

@@ -1,6 +1,6 @@
 //! A report as rows: for a terminal, and as CSV.
 
-use sandkit_core::record::escaped;
+use sandkit_core::internal::escaped;
 
 use super::series::PHASES;
 use super::{Measured, Report, Series, number};

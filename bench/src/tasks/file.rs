@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use crate::invalid;
 use crate::report::Phase;
 
-const MAX_SIZE: u64 = 1 << 20;
+const MAX_SIZE: sandkit_core::ByteSize = sandkit_core::ByteSize::mib(1);
 const MAX_CLONES: usize = 1024;
 const USUAL_TIMEOUT: Duration = Duration::from_secs(600);
 /// Each action, with the other keys that it takes.
@@ -90,7 +90,7 @@ impl Task {
     /// Reads a task's TOML file. Its uploads are relative to that file's folder.
     pub fn from_file(file: impl AsRef<Path>) -> Result<Self> {
         let file = file.as_ref();
-        let text = crate::read_text(file, MAX_SIZE)?;
+        let text = sandkit_core::internal::read_text(file, MAX_SIZE)?;
         let name = file.file_stem().unwrap_or_default().to_string_lossy();
         let folder = std::path::absolute(file).map_err(|cause| Error::io("cannot find the current folder", cause))?;
         Self::parse(&text, &name, folder.parent().unwrap_or(&folder))

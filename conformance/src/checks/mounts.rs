@@ -13,6 +13,7 @@ checks! {
     a_single_file_can_be_mounted [Mounts],
     a_link_in_a_mount_does_not_lead_to_the_host [Mounts],
     a_missing_source_is_refused [Mounts],
+    a_mount_inside_leaves_the_work_folder_writable [Mounts, SeveralUsers],
 }
 
 fn folder_with_file() -> Checked<tempfile::TempDir> {
@@ -77,4 +78,10 @@ async fn a_missing_source_is_refused(cx: Context) -> Checked {
     let missing = host.path().join("missing");
     let error = refused(cx.spawn(cx.spec().mount(Mount::writable(&missing, "/data"))).await, ErrorKind::NotFound)?;
     equal((error.message().contains("missing"), missing.exists()), (true, false))
+}
+
+async fn a_mount_inside_leaves_the_work_folder_writable(cx: Context) -> Checked {
+    let host = folder_with_file()?;
+    let sandbox = cx.spawn(cx.spec().user("1234").mount(Mount::read_only(host.path(), "/workspace/data/in"))).await?;
+    equal(run(&sandbox, "touch file data/file && ls data").await?, "file\nin\n")
 }

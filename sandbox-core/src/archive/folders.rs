@@ -200,7 +200,7 @@ pub(crate) async fn restore_folders(
                         "it belongs to {}:{}, and the sandbox's one user is {}:{}",
                         metadata.uid, metadata.gid, own.0, own.1
                     );
-                    return future::err(crate::driver::mixed_owners(&reason).with_path(&*path));
+                    return future::err(crate::internal::mixed_owners(&reason).with_path(&*path));
                 }
                 *path = path
                     .components()

@@ -28,6 +28,11 @@ pub trait BackendFactory: Send + Sync + 'static {
         false
     }
 
+    /// Its isolation and capabilities where the host, the runtime and the settings allow the most.
+    fn best_case(&self) -> Option<Description> {
+        None
+    }
+
     /// Finds the runtime and learns what it can do here. A missing one is
     /// [`Unavailable`](crate::ErrorKind::Unavailable), with the fix.
     async fn open(&self, settings: Settings) -> Result<Arc<dyn BackendDriver>>;

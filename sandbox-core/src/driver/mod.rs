@@ -69,7 +69,6 @@ pub use snapshots::{
     ResumeRequest, Section, SnapshotRequest, SnapshotsRequest,
 };
 
-pub use crate::files::on_exec::script_failure;
 pub use crate::home::Home;
 pub use crate::images::Reporter;
 use crate::{Error, ErrorKind, Streamed};
@@ -109,12 +108,6 @@ pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> crate::Result<T>
     tokio::task::spawn_blocking(work)
         .await
         .map_err(|cause| Error::io("a background step was interrupted", cause.into()))?
-}
-
-/// How a backend with one user refuses a restored file that belongs to another. `reason` says to whom.
-pub fn mixed_owners(reason: &str) -> Error {
-    Error::new(ErrorKind::Unsupported, format!("{reason}; keeping owners needs the capability `several_users`"))
-        .with_fix("set `flatten_owners` to give every file to that user")
 }
 
 fn unsupported(what: &str) -> Error {

@@ -12,8 +12,14 @@ use crate::{GuestPath, SnapshotId, SnapshotKind};
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub enum Origin {
-    /// This much of this snapshot.
-    Snapshot(SnapshotId, SnapshotKind),
+    /// A snapshot.
+    #[non_exhaustive]
+    Snapshot {
+        /// Which one.
+        id: SnapshotId,
+        /// How much of it.
+        kind: SnapshotKind,
+    },
     /// An archive's changes.
     Layer(Layer),
 }

@@ -29,6 +29,16 @@ const MAX_LINKS: usize = 40;
 ///
 /// Calls act as the sandbox's user, or as the one given to [`as_user`](Self::as_user). Errors
 /// carry the path.
+///
+/// ```
+/// # use sandkit_core::*;
+/// # async fn example(sandbox: Sandbox) -> Result<()> {
+/// let files = sandbox.files();
+/// files.write("notes/today", "done").await?;
+/// assert_eq!(files.read_text("/workspace/notes/today").await?, "done");
+/// files.download_dir("notes", "./notes").await?;
+/// # Ok(()) }
+/// ```
 #[derive(Debug, Clone)]
 pub struct Files {
     sandbox: Sandbox,

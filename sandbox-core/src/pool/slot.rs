@@ -87,7 +87,7 @@ impl Nursery {
             return Ok(());
         }
         let said = output.stderr_text();
-        let said = crate::record::escaped(said.lines().last().unwrap_or_default());
+        let said = crate::internal::escaped(said.lines().last().unwrap_or_default());
         Err(Error::new(ErrorKind::NotReady, format!("the pool's check failed ({}) {said}", output.outcome)))
     }
 

@@ -74,7 +74,7 @@ impl BackendDriver for Recording {
     async fn spawn(&self, request: SpawnRequest) -> Result<Opened> {
         self.records.prepare(getrandom::u32().is_ok_and(|number| number % 16 == 0)).await?;
         let from = request.spec.get_origin().map(|origin| match origin {
-            Origin::Snapshot(id, _) => id.to_string(),
+            Origin::Snapshot { id, .. } => id.to_string(),
             Origin::Layer(_) => "an archive".into(),
         });
         let opened = self.inner.spawn(request).await?;

@@ -15,13 +15,12 @@
 //! ```
 
 mod backend;
-mod display;
+pub(crate) mod display;
 mod entry;
 mod exits;
 mod sandbox;
 mod store;
 mod writer;
 
-pub use display::escaped;
 pub use entry::{Activity, Entry, Witness};
 pub use store::Records;

@@ -400,7 +400,7 @@ impl Spec {
         }
         self.get_network().check_against(&backend.capabilities)?;
         match origin {
-            Some(Origin::Snapshot(_, kind)) => {
+            Some(Origin::Snapshot { kind, .. }) => {
                 backend.capabilities.require(kind.capability(), &format!("a `{kind}` snapshot"))?
             }
             Some(Origin::Layer(_)) => {

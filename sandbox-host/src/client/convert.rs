@@ -51,7 +51,7 @@ pub(crate) fn failure(failure: wire::Failure) -> Error {
         FailureKind::Other => ErrorKind::Other,
     };
     let error = match failure.kind {
-        FailureKind::MixedOwners => sandkit_core::driver::mixed_owners(&message),
+        FailureKind::MixedOwners => sandkit_core::internal::mixed_owners(&message),
         FailureKind::Paused => Error::new(kind, message).with_fix("resume it"),
         _ => Error::new(kind, message),
     };

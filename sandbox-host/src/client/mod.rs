@@ -34,8 +34,8 @@ const SLOWEST_RESTORE: u64 = 1 << 20;
 pub const ROOT_CAPABILITIES: [&str; 8] =
     ["CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "SETGID", "SETUID", "NET_BIND_SERVICE"];
 
-/// What every sandbox with an agent can do.
-pub fn agent_capabilities() -> Capabilities {
+/// What every sandbox with an agent can do, and that backend's `own`.
+pub fn agent_capabilities(own: impl IntoIterator<Item = Capability>) -> Capabilities {
     use Capability::{
         AllowList, Attach, Attributes, Detach, Diff, FilesSnapshot, Images, Labels, LayerArchives, Lifetime,
         NativePrograms, Pause, Ports, Processes, ProxiedEgress, PublicNetwork, Secrets, Stdin, Terminal, Usage, User,
@@ -62,6 +62,7 @@ pub fn agent_capabilities() -> Capabilities {
     .into_iter()
     .chain(saving)
     .chain(network)
+    .chain(own)
     .collect()
 }
 

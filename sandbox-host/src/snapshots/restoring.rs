@@ -41,7 +41,7 @@ impl Snapshots {
         match spec.get_origin().cloned() {
             None => Ok(None),
             Some(Origin::Layer(layer)) => Ok(Some(Restoring { layer, memory: None })),
-            Some(Origin::Snapshot(id, kind)) => self.open(id, kind).await.map(Some),
+            Some(Origin::Snapshot { id, kind, .. }) => self.open(id, kind).await.map(Some),
             Some(_) => Err(Error::new(ErrorKind::Unsupported, "this backend cannot start from that kind of state")),
         }
     }

@@ -64,6 +64,19 @@ impl Shelf for Arc<Host> {
     }
 }
 
+/// What the backend `name` can do, on any such service.
+pub fn describe(name: &str) -> Description {
+    use Capability::*;
+    let supervised = [NativePrograms, Stdin, Processes, Attach, Terminal, Watch, Ports, User, SeveralUsers];
+    let served =
+        [Labels, Lifetime, Detach, PrivilegeEscalation, FilesSnapshot, AllowList, PublicNetwork, DirectNetwork];
+    let all: Capabilities = supervised.into_iter().chain(served).collect();
+    let all = [MemoryLimit, CpuLimit, DiskLimit]
+        .into_iter()
+        .fold(all, |all, limit| all.without(limit, "the service sets the size"));
+    Description::new(name, Isolation::VirtualMachine, all)
+}
+
 /// The backend for `vendor`.
 pub fn open(terms: Terms, vendor: impl Vendor) -> Arc<dyn BackendDriver> {
     let host = Arc::new(Host { terms, vendor: Box::new(vendor) });
@@ -78,16 +91,8 @@ struct Driver {
 #[async_trait]
 impl BackendDriver for Driver {
     fn describe(&self) -> Description {
-        use Capability::*;
-        let supervised = [NativePrograms, Stdin, Processes, Attach, Terminal, Watch, Ports, User, SeveralUsers];
-        let served =
-            [Labels, Lifetime, Detach, PrivilegeEscalation, FilesSnapshot, AllowList, PublicNetwork, DirectNetwork];
-        let all: Capabilities = supervised.into_iter().chain(served).collect();
-        let all = [MemoryLimit, CpuLimit, DiskLimit]
-            .into_iter()
-            .fold(all, |all, limit| all.without(limit, "the service sets the size"));
         let Terms { name, details, lease, .. } = &self.host.terms;
-        let mut description = Description::new(*name, Isolation::VirtualMachine, all);
+        let mut description = describe(name);
         (description.details, description.lease) = (details.clone(), Some(*lease));
         description
     }

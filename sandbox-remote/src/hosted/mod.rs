@@ -13,7 +13,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-pub use backend::open;
+pub use backend::{describe, open};
 use bytes::Bytes;
 pub use policy::Policy;
 use sandkit_core::driver::{Settings, async_trait};

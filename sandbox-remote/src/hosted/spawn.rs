@@ -22,7 +22,7 @@ pub(super) async fn spawn(host: &Arc<Host>, catalog: &Arc<Catalog>, spec: Spec) 
     let image = spec.get_image().unwrap_or(&host.terms.images.usual);
     let base = match spec.get_origin() {
         None => base_for(host, image)?,
-        Some(Origin::Snapshot(id, _)) => Base::Snapshot(catalog.find_on(id, image).await?.0),
+        Some(Origin::Snapshot { id, .. }) => Base::Snapshot(catalog.find_on(id, image).await?.0),
         Some(_) => return Err(Error::new(ErrorKind::Unsupported, "a service starts only from an image or a snapshot")),
     };
     let record = Record::new(&spec, image.into(), host.terms.lease);

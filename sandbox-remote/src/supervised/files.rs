@@ -4,9 +4,8 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use sandkit_core::driver::{
-    Done, ExecMode, ExecRequest, Listing, Location, TreeItem, UploadRequest, WriteRequest, script_failure,
-};
+use sandkit_core::driver::{Done, ExecMode, ExecRequest, Listing, Location, TreeItem, UploadRequest, WriteRequest};
+use sandkit_core::internal::script_failure;
 use sandkit_core::{Change, ChangeKind, Entry, Event, FileKind, GuestPath, Result, Streamed};
 
 use super::driver::{Errand, unknown};

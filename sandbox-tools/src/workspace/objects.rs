@@ -25,7 +25,11 @@ pub(super) struct Digest([u8; 32]);
 impl Digest {
     pub(super) fn of(content: impl Read) -> io::Result<Self> {
         let mut hasher = Sha256::new();
-        for_each_chunk(content, |cause| cause, |chunk| Ok(hasher.update(chunk)))?;
+        let hash = |chunk: &[u8]| {
+            hasher.update(chunk);
+            Ok(())
+        };
+        for_each_chunk(content, |cause| cause, hash)?;
         Ok(Self(hasher.finalize().into()))
     }
 }
@@ -91,7 +95,11 @@ impl Objects {
 
     pub(super) fn read(&self, digest: Digest) -> Result<Vec<u8>> {
         let mut content = Vec::new();
-        self.stream(digest, |chunk| Ok(content.extend_from_slice(chunk))).map(|()| content)
+        self.stream(digest, |chunk| {
+            content.extend_from_slice(chunk);
+            Ok(())
+        })?;
+        Ok(content)
     }
 
     pub(super) fn tree(&self, digest: Digest) -> Result<Tree> {

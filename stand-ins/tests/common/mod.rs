@@ -10,7 +10,8 @@ mod weak;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use sandkit::{Backend, E2b, Registry};
+use sandkit::backends::E2b;
+use sandkit::{Backend, Registry};
 use sandkit_gateway::Gateway;
 
 pub(crate) const KEY: &str = "e2b_0123456789abcdef0123456789abcdef01234567";

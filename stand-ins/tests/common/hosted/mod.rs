@@ -10,7 +10,8 @@ use std::sync::Arc;
 
 use axum::serve::ListenerExt;
 pub(crate) use fleet::Fleet;
-use sandkit::{Backend, Daytona, Registry, Vercel};
+use sandkit::backends::{Daytona, Vercel};
+use sandkit::{Backend, Registry};
 
 use super::KEY;
 
