@@ -5,7 +5,7 @@
 mod common;
 
 use std::fs;
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::symlink;
 
 use common::{open, provided, stdout};
 use sandkit_core::{ByteSize, Capability, Command, ErrorKind, Mount, NotStarted, Outcome, Sandbox, Spec};
@@ -151,6 +151,28 @@ async fn a_sandbox_that_dies_at_its_memory_limit_says_so() {
 }
 
 /// A stub stands in for hosts that we do not have, and fails with their words.
+/// By another process, or a fork by another test could hold it open and make it unrunnable.
+fn write_program(path: &std::path::Path, script: &str) {
+    let mut write = std::process::Command::new("sh");
+    write.args(["-c", r#"printf %s "$1" >"$0"; chmod 755 "$0""#]).arg(path).arg(script);
+    assert!(write.status().is_ok_and(|status| status.success()));
+}
+
+#[tokio::test]
+async fn a_host_mount_that_goes_during_the_start_costs_no_spawn() {
+    let folder = tempfile::tempdir().unwrap();
+    let (stub, tries) = (folder.path().join("bwrap"), folder.path().join("tries"));
+    let script = format!(
+        "#!/bin/sh\nPATH=/usr/bin:/bin\n[ \"$1\" = --version ] || echo >>{0}\n[ \"$1\" = --version ] || [ $(wc -l <{0}) -gt 2 ] && exec bwrap \"$@\"\n\
+         echo \"bwrap: Can't bind mount / on /: Unable to apply mount flags: Invalid argument\" >&2; exit 1\n",
+        tries.display()
+    );
+    write_program(&stub, &script);
+    let sandbox = open(&format!("program={}", stub.display())).await.unwrap().spawn(Spec::new()).await.unwrap();
+    assert_eq!((&*stdout(&sandbox, "echo ok").await, fs::read(tries).unwrap().len()), ("ok\n", 3));
+    sandbox.teardown().await.unwrap();
+}
+
 #[tokio::test]
 async fn a_host_that_forbids_namespaces_gets_the_cause_and_the_fix() {
     let folder = tempfile::tempdir().unwrap();
@@ -167,17 +189,7 @@ async fn a_host_that_forbids_namespaces_gets_the_cause_and_the_fix() {
         let script = format!(
             "#!/bin/sh\n[ \"$1\" = --version ] && exec echo bubblewrap 0.9.0\necho \"bwrap: {complaint}\" >&2; exit 1\n"
         );
-        // Written by another process, or a fork by another test could hold it open and make it unrunnable.
-        assert!(
-            std::process::Command::new("sh")
-                .args(["-c", "printf %s \"$1\" >\"$0\""])
-                .arg(&stub)
-                .arg(script)
-                .status()
-                .unwrap()
-                .success()
-        );
-        fs::set_permissions(&stub, fs::Permissions::from_mode(0o755)).unwrap();
+        write_program(&stub, &script);
         let backend = open(&format!("program={}&home={}", stub.display(), folder.path().display())).await.unwrap();
         let error = backend.spawn(Spec::new()).await.unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Unavailable, "{error}");

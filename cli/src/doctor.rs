@@ -7,7 +7,7 @@ use crate::args::Format;
 use crate::lifecycle::Choice;
 use crate::print;
 
-/// Exits with 1 when none of the backends examined is usable.
+/// Exits with 1 when the backend named is not usable, or with none named, when none can run native programs.
 pub(crate) async fn doctor(choice: &Choice, format: &Format) -> Result<u8> {
     let registry = sandkit::registry();
     let names: Vec<_> = choice.named().map_or_else(|| registry.names().collect(), |named| vec![named]);
@@ -27,7 +27,9 @@ pub(crate) async fn doctor(choice: &Choice, format: &Format) -> Result<u8> {
     } else {
         print::line(findings.iter().map(|(name, finding)| as_text(name, finding)).collect::<Vec<_>>().join("\n\n"))?;
     }
-    Ok(findings.iter().all(|(_, finding)| finding.is_err()).into())
+    let counts =
+        |backend: &Backend| choice.named().is_some() || backend.capabilities().supports(Capability::NativePrograms);
+    Ok((!findings.iter().any(|(_, finding)| finding.as_ref().is_ok_and(counts))).into())
 }
 
 fn absent(backend: &Backend) -> impl Iterator<Item = (Capability, Option<&str>)> {

@@ -5,7 +5,8 @@ use std::io;
 use base64::Engine;
 use futures_util::{TryStreamExt, future};
 use sandkit::{
-    ByteSize, Command, Error, ErrorKind, Event, Events, NotStarted, Outcome, Output, Process, Result, Sandbox,
+    ByteSize, Capability, Command, Error, ErrorKind, Event, Events, NotStarted, Outcome, Output, Process, Result,
+    Sandbox,
 };
 use serde_json::{Value, json};
 use tokio::signal::unix::{SignalKind, signal};
@@ -36,6 +37,9 @@ pub(crate) fn command(args: &CommandArgs) -> Command {
 pub(crate) async fn execute(sandbox: &Sandbox, command: Command, args: &CommandArgs) -> Result<u8> {
     let _forwards =
         future::try_join_all(args.forward.iter().map(|(port, target)| sandbox.forward(*port, target))).await?;
+    // Without handles on processes, input cannot follow the start.
+    let takes_input_whole = args.interactive && !sandbox.capabilities().supports(Capability::Processes);
+    let command = if takes_input_whole { command.stdin(whole_stdin().await?) } else { command };
     let (process, events) = sandbox.stream(command).await?;
     let raw_mode = (args.interactive && args.tty && !args.json).then(terminal::RawMode::enter);
     let output = async {
@@ -48,7 +52,7 @@ pub(crate) async fn execute(sandbox: &Sandbox, command: Command, args: &CommandA
     };
     let outcome = tokio::select! {
         outcome = output => outcome?,
-        Err(error) = pass_stdin(&process), if args.interactive => return Err(error),
+        Err(error) = pass_stdin(&process), if args.interactive && !takes_input_whole => return Err(error),
         () = follow_size(&process), if args.tty => None,
     };
     drop(raw_mode);
@@ -73,6 +77,18 @@ async fn relay(mut events: Events) -> Result<Option<Outcome>> {
         }
     }
     Ok(None)
+}
+
+async fn whole_stdin() -> Result<Vec<u8>> {
+    const MOST: ByteSize = ByteSize::mib(256);
+    let (mut chunks, mut input) = (std::pin::pin!(streams::stdin_chunks()), Vec::new());
+    while let Some(chunk) = chunks.try_next().await.map_err(|cause| Error::io("cannot read stdin", cause))? {
+        input.extend_from_slice(&chunk);
+        if input.len() as u64 > MOST.as_u64() {
+            return Err(Error::new(ErrorKind::LimitExceeded, format!("this backend takes at most {MOST} on stdin")));
+        }
+    }
+    Ok(input)
 }
 
 async fn pass_stdin(process: &Process) -> Result<()> {

@@ -171,3 +171,12 @@ fn a_report_waits_for_room_in_a_non_blocking_stdout() {
 fn completions_name_the_flags() {
     assert!(Machine::new().ok("completions bash", None).contains("--copy-in"));
 }
+
+#[test]
+fn the_virtual_backend_takes_stdin_and_says_what_it_cannot_run() {
+    let machine = Machine::new();
+    assert_eq!(machine.feed("run --backend virtual -i", Some("wc -c"), b"four").stdout, b"4\n");
+    let native = machine.run("run --backend virtual -- python3", None);
+    assert_eq!(native.status.code(), Some(127));
+    assert!(String::from_utf8_lossy(&native.stderr).contains("no native programs"), "{native:?}");
+}

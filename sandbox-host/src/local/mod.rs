@@ -13,10 +13,12 @@ pub use cgroups::Cgroups;
 pub use layout::{AGENT, Bind, Layout};
 use sandkit_core::driver::{
     BackendDriver, ConnectRequest, DeleteSnapshotRequest, Description, Done, FindSnapshotRequest, GcRequest, Home,
-    ImagesRequest, ListRequest, Listing, Opened, ProbeRequest, PruneRequest, PullRequest, SnapshotsRequest,
+    ImagesRequest, ListRequest, Listing, Opened, ProbeRequest, PruneRequest, PullRequest, Reporter, SnapshotsRequest,
     SpawnRequest, TeardownRequest, async_trait, blocking,
 };
-use sandkit_core::{ByteSize, Error, GcReport, ImageInfo, PruneReport, Result, SandboxInfo, SnapshotInfo, Spec};
+use sandkit_core::{
+    ByteSize, Error, ErrorKind, GcReport, ImageInfo, PruneReport, Result, SandboxInfo, SnapshotInfo, Spec,
+};
 use sandkit_guest::wire::Raw;
 use sandkit_image::{Form, Freshness, Store, require_base};
 pub use start::Start;
@@ -53,7 +55,8 @@ pub trait LocalRuntime: Send + Sync + 'static {
         Ok(())
     }
 
-    /// Turns a sandbox that ended while starting into the cause and the fix.
+    /// Turns a sandbox that ended while starting into the cause and the fix. One that is
+    /// unavailable and safe to retry is started again, a few times.
     fn diagnose(&self, error: Error) -> Error;
 }
 
@@ -75,6 +78,22 @@ impl<R: LocalRuntime> LocalBackend<R> {
         let store = Store::new(home.clone(), R::NAME).in_form(runtime.image_form());
         let keepers = Keepers::new(&home, R::NAME, runtime.namespace_lender())?;
         Ok(Self(runtime.into(), Site { keepers, cgroups: Cgroups::probe(), store, home }.into()))
+    }
+
+    async fn launch(&self, spec: Spec, progress: &Reporter) -> Result<Opened> {
+        let (runtime, site) = (Arc::clone(&self.0), Arc::clone(&self.1));
+        let restoring = site.keepers.snapshots.restoring(&spec).await?;
+        let layer = restoring.as_ref().map(|restoring| &restoring.layer);
+        let root = match spec.get_image().filter(|name| *name != host_image::NAME) {
+            Some(name) => Some(site.store.base(name, layer, progress).await?),
+            None => require_base(layer, host_image::NAME, host_image::NAME).map(|()| None)?,
+        };
+        let secrets = spec.get_secrets().to_vec();
+        // The image stays locked against pruning until the keeper holds it too.
+        let (launch, _root) =
+            blocking(move || Ok((runtime.plan(Start::new(R::NAME, &site, spec, root.as_ref(), restoring)?)?, root)))
+                .await?;
+        self.1.keepers.launch(launch, &secrets).await.map_err(|error| self.0.diagnose(error))
     }
 
     async fn can_start(&self) -> Result<()> {
@@ -102,19 +121,14 @@ impl<R: LocalRuntime> BackendDriver for LocalBackend<R> {
 
     async fn spawn(&self, SpawnRequest { spec, progress, .. }: SpawnRequest) -> Result<Opened> {
         self.can_start().await?;
-        let (runtime, site) = (Arc::clone(&self.0), Arc::clone(&self.1));
-        let restoring = site.keepers.snapshots.restoring(&spec).await?;
-        let layer = restoring.as_ref().map(|restoring| &restoring.layer);
-        let root = match spec.get_image().filter(|name| *name != host_image::NAME) {
-            Some(name) => Some(site.store.base(name, layer, &progress).await?),
-            None => require_base(layer, host_image::NAME, host_image::NAME).map(|()| None)?,
-        };
-        let secrets = spec.get_secrets().to_vec();
-        // The image stays locked against pruning until the keeper holds it too.
-        let (launch, _root) =
-            blocking(move || Ok((runtime.plan(Start::new(R::NAME, &site, spec, root.as_ref(), restoring)?)?, root)))
-                .await?;
-        self.1.keepers.launch(launch, &secrets).await.map_err(|error| self.0.diagnose(error))
+        let mut retries = 0..4;
+        loop {
+            match self.launch(spec.clone(), &progress).await {
+                Err(error)
+                    if error.kind() == ErrorKind::Unavailable && error.is_retry_safe() && retries.next().is_some() => {}
+                settled => return settled,
+            }
+        }
     }
 
     async fn probe(&self, _: ProbeRequest) -> Result<Done> {
