@@ -9,7 +9,8 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::{process::Child, sync::mpsc};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-const FLAGS: &str = "--unshare-all --cap-drop ALL --ro-bind /usr /usr --proc /proc --remount-ro /proc --dev /dev";
+const FLAGS: &str =
+    "--unshare-all --cap-drop ALL --ro-bind /usr /usr --proc /proc --remount-ro /proc --dev /dev --remount-ro /dev";
 
 pub struct Folders;
 
