@@ -15,14 +15,16 @@ const PREBUILT: &str = "SANDKIT_GUEST_PREBUILT";
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-env-changed={PREBUILT}");
     let out = PathBuf::from(env::var("OUT_DIR")?);
-    let built = match env::var_os(PREBUILT) {
+    let read = |path: &Path| fs::read(path).map_err(|cause| format!("cannot read {}: {cause}", path.display()));
+    let program = match env::var_os(PREBUILT) {
         Some(path) => {
             println!("cargo::rerun-if-changed={}", path.display());
-            PathBuf::from(path)
+            read(path.as_ref())?
         }
-        None => build(&out.join("guest"))?,
+        None if env::var("CARGO_CFG_TARGET_OS")? == "linux" => read(&build(&out.join("guest"))?)?,
+        // The backends that need no agent must build here. The others say how to get one when they are opened.
+        None => Vec::new(),
     };
-    let program = fs::read(&built).map_err(|cause| format!("cannot read {}: {cause}", built.display()))?;
     let mut hasher = DefaultHasher::new();
     hasher.write(&program);
     println!("cargo::rustc-env=SANDKIT_GUEST_HASH={:016x}", hasher.finish());
@@ -35,9 +37,6 @@ fn build(folder: &Path) -> Result<PathBuf, Box<dyn Error>> {
         println!("cargo::rerun-if-changed={}", source.join(input).display());
     }
     let target = env::var("TARGET")?;
-    if !target.contains("-linux-") {
-        return Err(format!("the guest agent runs on Linux: set {PREBUILT} to a static Linux build of it").into());
-    }
     fs::create_dir_all(folder)?;
     fs::write(folder.join("main.rs"), "fn main() -> std::process::ExitCode { sandkit_guest::main() }")?;
     fs::write(folder.join("Cargo.toml"), manifest(&source))?;

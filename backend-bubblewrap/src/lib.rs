@@ -10,7 +10,8 @@ mod launch;
 use std::sync::Arc;
 
 use bwrap::Bwrap;
-use sandkit_core::driver::{BackendDriver, BackendFactory, Description, Home, Settings, async_trait, blocking};
+use sandkit_core::driver::{BackendDriver, BackendFactory, Description, Settings, async_trait};
+use sandkit_core::internal::{Home, blocking};
 use sandkit_core::{Capability, Error, Isolation, Result};
 use sandkit_guest::wire::Raw;
 use sandkit_host::{Cgroups, Form, Launch, LocalBackend, LocalRuntime, Start, agent_capabilities};

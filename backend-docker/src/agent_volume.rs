@@ -31,13 +31,12 @@ impl AgentVolume {
             Cow::Owned(program) => hex::encode(&Sha256::digest(program)[..8]),
             Cow::Borrowed(_) => GuestProgram::HASH.to_owned(),
         };
-        let built_for = built_for.unwrap_or("an unknown system");
         if built_for != architecture {
             return Err(Error::new(
                 ErrorKind::Unavailable,
                 format!("the engine runs on {architecture}, and the agent is built for {built_for}"),
             )
-            .with_fix("set SANDKIT_AGENT to a static build of sandkit-guest for the engine"));
+            .with_fix(PortableAgent::FIX));
         }
         Ok(Self { name: format!("sandkit-agent-{hash}"), program })
     }

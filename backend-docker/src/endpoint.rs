@@ -2,7 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use sandkit_core::{Error, ErrorKind, Result};
+use sandkit_core::internal::read_text;
+use sandkit_core::{ByteSize, Error, ErrorKind, Result};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
@@ -33,8 +34,11 @@ pub(crate) fn find(host: Option<&str>, context: Option<&str>) -> Result<Endpoint
             variable("DOCKER_TLS_VERIFY").map(|_| variable("DOCKER_CERT_PATH").map_or(config, PathBuf::from));
         return Ok(Endpoint { address, certificates });
     }
-    let current = || Some(read_json(&config.join("config.json"))?["currentContext"].as_str()?.to_owned());
-    match context.map(str::to_owned).or_else(|| variable("DOCKER_CONTEXT")).or_else(current) {
+    let named = match context.map(str::to_owned).or_else(|| variable("DOCKER_CONTEXT")) {
+        None => read_json(&config.join("config.json"))?["currentContext"].as_str().map(str::to_owned),
+        named => named,
+    };
+    match named {
         Some(name) if !matches!(name.as_str(), "" | "default") => of_context(&name, &config),
         _ => usual_socket(),
     }
@@ -42,9 +46,8 @@ pub(crate) fn find(host: Option<&str>, context: Option<&str>) -> Result<Endpoint
 
 fn of_context(name: &str, config: &Path) -> Result<Endpoint> {
     let folder = |part: &str| config.join("contexts").join(part).join(hex::encode(Sha256::digest(name)));
-    let address = read_json(&folder("meta").join("meta.json"))
-        .and_then(|meta| Some(meta["Endpoints"]["docker"]["Host"].as_str()?.to_owned()));
-    let address = address.ok_or_else(|| {
+    let meta = read_json(&folder("meta").join("meta.json"))?;
+    let address = meta["Endpoints"]["docker"]["Host"].as_str().map(str::to_owned).ok_or_else(|| {
         Error::new(ErrorKind::Unavailable, format!("there is no Docker context named `{name}`"))
             .with_fix("pick one from `docker context ls`")
     })?;
@@ -62,8 +65,11 @@ fn usual_socket() -> Result<Endpoint> {
         Some("/run/podman/podman.sock".into()),
     ];
     let existing = || sockets.iter().flatten().filter(|socket| socket.exists());
-    let socket =
-        existing().find(|socket| std::os::unix::net::UnixStream::connect(socket).is_ok()).or_else(|| existing().next());
+    #[cfg(unix)]
+    let answering = existing().find(|socket| std::os::unix::net::UnixStream::connect(socket).is_ok());
+    #[cfg(not(unix))]
+    let answering = None;
+    let socket = answering.or_else(|| existing().next());
     let socket = socket.ok_or_else(|| {
         Error::new(ErrorKind::Unavailable, "no Docker or Podman socket is in any of the usual places")
             .with_fix(crate::engine::START_IT)
@@ -75,6 +81,19 @@ fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
-fn read_json(path: &Path) -> Option<Value> {
-    serde_json::from_slice(&std::fs::read(path).ok()?).ok()
+/// Null for a file that is absent, empty or not ours to read. A damaged one must not lead to another engine.
+fn read_json(path: &Path) -> Result<Value> {
+    let text = match read_text(path, ByteSize::mib(16)) {
+        Err(error)
+            if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotAFolder | ErrorKind::PermissionDenied) =>
+        {
+            String::new()
+        }
+        text => text?,
+    };
+    if text.trim().is_empty() {
+        return Ok(Value::Null);
+    }
+    serde_json::from_str(&text)
+        .map_err(|cause| Error::new(ErrorKind::Unavailable, format!("{}: {cause}", path.display())))
 }

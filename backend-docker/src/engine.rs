@@ -34,6 +34,7 @@ pub(crate) struct Engine {
 impl Engine {
     pub(crate) async fn connect(Endpoint { address, certificates }: Endpoint) -> Result<Self> {
         let api = match (address.split_once("://").map(|(scheme, _)| scheme), certificates) {
+            #[cfg(unix)]
             (Some("unix"), _) => Docker::connect_with_unix(&address, CLIENT_TIMEOUT_SECONDS, API_DEFAULT_VERSION),
             (Some("tcp" | "http"), None) => {
                 Docker::connect_with_http(&address, CLIENT_TIMEOUT_SECONDS, API_DEFAULT_VERSION)

@@ -21,9 +21,10 @@ use agent_volume::AgentVolume;
 use engine::Engine;
 use sandkit_core::driver::{
     BackendDriver, BackendFactory, ConnectRequest, DeleteSnapshotRequest, Description, Done, FindSnapshotRequest,
-    GcRequest, Home, ImagesRequest, ListRequest, Listing, Opened, PruneRequest, PullRequest, Settings,
-    SnapshotsRequest, SpawnRequest, async_trait, blocking,
+    GcRequest, ImagesRequest, ListRequest, Listing, Opened, PruneRequest, PullRequest, Settings, SnapshotsRequest,
+    SpawnRequest, async_trait,
 };
+use sandkit_core::internal::{Home, blocking};
 use sandkit_core::{Error, ErrorKind, GcReport, ImageInfo, PruneReport, Result, SandboxInfo, SnapshotInfo};
 use sandkit_host::Snapshots;
 use sandkit_image::{Freshness, Store};

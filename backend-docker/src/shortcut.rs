@@ -8,7 +8,7 @@ use std::os::fd::AsRawFd;
 use std::path::Path;
 
 use bollard::models::{ContainerCreateBody, Mount, MountType};
-use sandkit_core::driver::Home;
+use sandkit_core::internal::Home;
 use sandkit_guest::plan::to_line;
 use sandkit_guest::wire::Key;
 use sandkit_host::Channel;

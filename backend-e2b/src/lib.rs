@@ -47,7 +47,7 @@ impl BackendFactory for E2b {
     }
 
     fn settings(&self) -> &[&str] {
-        &["template", "templates", "lease", "timeout", "ports"]
+        &["template", "templates", "lease", "request_timeout", "ports"]
     }
 
     fn best_case(&self) -> Option<Description> {

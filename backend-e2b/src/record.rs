@@ -10,7 +10,7 @@ use crate::{NAME, network};
 
 pub(crate) const RECORD_KEY: &str = "sandkit";
 /// Finds a sandbox whose creation was not answered.
-pub(crate) const NONCE_KEY: &str = "sandkit-nonce";
+pub(crate) const NONCE_KEY: &str = "sandkit_nonce";
 
 pub(crate) trait OnE2b: Sized {
     fn of(detail: &Detail) -> Result<Self>;

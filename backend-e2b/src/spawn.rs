@@ -22,9 +22,6 @@ const TRIES: u32 = 4;
 const TO_PREPARE: Duration = Duration::from_secs(60);
 
 pub(crate) async fn spawn(api: &Arc<Api>, snapshots: &Arc<Catalog>, spec: Spec) -> Result<Opened> {
-    if let Some(key) = [RECORD_KEY, NONCE_KEY].into_iter().find(|key| spec.get_labels().contains_key(*key)) {
-        return Err(Error::new(ErrorKind::InvalidInput, format!("the label `{key}` is sandkit's own on E2B")));
-    }
     let image = spec.get_image().unwrap_or(&api.config.templates.usual).to_owned();
     let (template, saved, wanted) = match spec.get_origin() {
         None => (api.config.templates.find(crate::NAME, &image)?.to_owned(), None, None),

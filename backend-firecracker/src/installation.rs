@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use rustix::fs::{Access, StatVfsMountFlags, access, statvfs};
-use sandkit_core::driver::{Home, Settings};
+use sandkit_core::driver::Settings;
+use sandkit_core::internal::Home;
 use sandkit_core::{ByteSize, Error, ErrorKind, Result};
 use sandkit_host::{DiskTools, LocalRuntime, find_program};
 

@@ -13,7 +13,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use installation::Installation;
-use sandkit_core::driver::{BackendDriver, BackendFactory, Description, Home, Settings, async_trait, blocking};
+use sandkit_core::driver::{BackendDriver, BackendFactory, Description, Settings, async_trait};
+use sandkit_core::internal::{Home, blocking};
 use sandkit_core::{Capability, Error, ErrorKind, Isolation, Result};
 use sandkit_host::{Cgroups, Form, Launch, LocalBackend, LocalRuntime, Start, agent_capabilities};
 
@@ -38,6 +39,7 @@ impl Firecracker {
     }
 
     /// Makes the kernel in a Debian package, or an ELF one, the default one in `home`, and returns its version.
+    #[doc(hidden)]
     pub async fn prepare_kernel(package: impl Into<PathBuf>, home: Home) -> Result<String> {
         let package = package.into();
         blocking(move || kernel::make_default(&package, &home)).await

@@ -11,7 +11,8 @@ mod runsc;
 use std::sync::Arc;
 
 use runsc::Runsc;
-use sandkit_core::driver::{BackendDriver, BackendFactory, Description, Home, Settings, async_trait, blocking};
+use sandkit_core::driver::{BackendDriver, BackendFactory, Description, Settings, async_trait};
+use sandkit_core::internal::{Home, blocking};
 use sandkit_core::{Capability, Error, Isolation, Result};
 use sandkit_host::{Cgroups, Form, Launch, LocalBackend, LocalRuntime, Start, agent_capabilities};
 

@@ -5,7 +5,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use sandkit_core::driver::{Home, Settings};
+use sandkit_core::driver::Settings;
+use sandkit_core::internal::Home;
 use sandkit_core::{Error, ErrorKind, Result};
 use sandkit_guest::wire::{Raw, Saves};
 use serde::{Deserialize, Serialize};

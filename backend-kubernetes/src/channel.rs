@@ -32,7 +32,7 @@ struct Leg {
 }
 
 pub(crate) async fn open(place: &Arc<Place>, key: Key, claim: Option<Claim>) -> Result<Channel> {
-    let id = getrandom::u64().map_err(|cause| Error::new(ErrorKind::Other, format!("no random bytes: {cause}")))?;
+    let id = u64::from_ne_bytes(sandkit_core::internal::random()?);
     let mut greeting = Greeting { key, tether: id, received: 0, claim };
     let (mut leg, place) = (reach(place, &greeting).await?, Arc::clone(place));
     greeting.claim = None;

@@ -1,5 +1,6 @@
 //! Finds the cluster as `kubectl` does, and makes a client for it.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use hyper_util::client::legacy::connect::HttpConnector;
@@ -7,7 +8,8 @@ use hyper_util::rt::{TokioExecutor, TokioTimer};
 use kube::client::ConfigExt;
 use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
 use kube::{Client, Config};
-use sandkit_core::driver::{Settings, blocking};
+use sandkit_core::driver::Settings;
+use sandkit_core::internal::blocking;
 use sandkit_core::{Error, ErrorKind, Result};
 use sandkit_remote::settings::invalid;
 use tower::{BoxError, ServiceBuilder};
@@ -22,7 +24,17 @@ const KEEP_IDLE_FOR: Duration = Duration::from_secs(5);
 pub(crate) async fn connect(settings: &Settings) -> Result<(Api, String, Option<String>)> {
     let (file, context) = (settings.get("kubeconfig").map(str::to_owned), settings.get("context").map(str::to_owned));
     let is_chosen = file.is_some() || context.is_some() || std::env::var_os("KUBECONFIG").is_some();
-    let found = blocking(move || Ok(file.map_or_else(Kubeconfig::read, Kubeconfig::read_from))).await?;
+    let found = blocking(move || {
+        let listed = file.clone().map(Into::into).or_else(|| std::env::var_os("KUBECONFIG")).unwrap_or_default();
+        // kube would read a file of any size.
+        let is_large = |path: &PathBuf| path.metadata().is_ok_and(|found| found.len() > 16 << 20);
+        if let Some(path) = std::env::split_paths(&listed).find(is_large) {
+            let message = format!("the kubeconfig {} is over the limit of 16MiB", path.display());
+            return Err(Error::new(ErrorKind::LimitExceeded, message));
+        }
+        Ok(file.map_or_else(Kubeconfig::read, Kubeconfig::read_from))
+    })
+    .await?;
     let (config, context) = match found {
         Ok(found) => {
             let context = context.or_else(|| found.current_context.clone());

@@ -60,10 +60,6 @@ impl BackendFactory for Kubernetes {
     async fn open(&self, settings: Settings) -> Result<Arc<dyn BackendDriver>> {
         let config = Config::read(&settings).await?;
         let agent = PortableAgent::load(settings.get("agent")).await?;
-        let architecture = agent.architecture.ok_or_else(|| {
-            Error::new(ErrorKind::Unavailable, "the agent is no Linux program for amd64 or arm64")
-                .with_fix("set SANDKIT_AGENT to a static build of sandkit-guest for the nodes")
-        })?;
         let (api, server, context) = client::connect(&settings).await?;
         let version = api.version().await.map_err(|error| {
             if error.kind() == ErrorKind::Unauthorized {
@@ -84,7 +80,7 @@ impl BackendFactory for Kubernetes {
             ("runtime_class", config.runtime_class.clone()),
         ];
         description.details = facts.into_iter().filter_map(|(key, value)| Some((key.into(), value?))).collect();
-        Ok(Arc::new(Cluster { api, config, agent, architecture, description }))
+        Ok(Arc::new(Cluster { api, config, agent, description }))
     }
 }
 
@@ -107,7 +103,6 @@ struct Cluster {
     api: Api,
     config: Config,
     agent: PortableAgent,
-    architecture: &'static str,
     description: Description,
 }
 

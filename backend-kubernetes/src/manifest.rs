@@ -17,8 +17,8 @@ const FOLDER: &str = "/dev/.sandkit";
 pub(crate) const PROGRAM: &str = "/dev/.sandkit/sandkit";
 
 pub(crate) fn pod(cluster: &Cluster, name: &str, image: &str, spec: &Spec, seal: Seal) -> Result<Value> {
-    let Cluster { config, agent, architecture, .. } = cluster;
-    if let Some(key) = spec.get_labels().keys().find(|key| key.starts_with("sandkit/") || *key == MANAGED.0) {
+    let Cluster { config, agent, .. } = cluster;
+    if let Some(key) = spec.get_labels().keys().find(|key| *key == MANAGED.0) {
         return Err(Error::new(ErrorKind::InvalidInput, format!("the label `{key}` is sandkit's own on Kubernetes")));
     }
     let labels = spec.get_labels().iter().map(|(key, value)| (key.as_str(), value.as_str()));
@@ -83,7 +83,7 @@ chmod 555 {PROGRAM}"
             "shareProcessNamespace": false,
             "hostname": "sandbox",
             "runtimeClassName": config.runtime_class,
-            "nodeSelector": {"kubernetes.io/os": "linux", "kubernetes.io/arch": architecture},
+            "nodeSelector": {"kubernetes.io/os": "linux", "kubernetes.io/arch": agent.architecture},
             "tolerations": config.tolerations,
             "imagePullSecrets": config.pull_secrets.iter().map(|name| json!({"name": name})).collect::<Value>(),
             "initContainers": first,

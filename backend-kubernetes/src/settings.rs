@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use sandkit_core::Result;
-use sandkit_core::driver::{Settings, blocking};
+use sandkit_core::driver::Settings;
+use sandkit_core::internal::blocking;
 use sandkit_remote::settings::{duration, invalid, lease, max_lifetime, pairs, words};
 use serde_json::{Value, json};
 

@@ -6,8 +6,9 @@ use bytes::Bytes;
 use sandkit_core::driver::{
     Control, ControlRequest, DiffRequest, Done, DownloadRequest, ExecRequest, Execution, ExtendRequest, Extended,
     InfoRequest, Listing, MkdirRequest, ReadDirRequest, ReadRequest, RemoveRequest, RenameRequest, SandboxDriver,
-    SnapshotRequest, StatRequest, TeardownRequest, TreeItem, UploadRequest, WriteRequest, async_trait, blocking,
+    SnapshotRequest, StatRequest, TeardownRequest, TreeItem, UploadRequest, WriteRequest, async_trait,
 };
+use sandkit_core::internal::blocking;
 use sandkit_core::{Difference, EndCause, Entry, Error, ErrorKind, Metadata, Result, SandboxInfo, SnapshotInfo};
 
 use crate::machine::Machine;

@@ -26,6 +26,9 @@ use sandkit_core::{Backend, Error, ErrorKind, Result, Spec};
 use serde::{Deserialize, Serialize};
 pub use tasks::Task;
 
+const MAX_RUNS: usize = 10_000;
+const MAX_COUNT: usize = 4096;
+
 /// What is measured.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -67,7 +70,7 @@ pub struct Bench {
     tasks: Vec<Task>,
     calls: Vec<String>,
     counts: Vec<NonZero<usize>>,
-    progress: Arc<dyn Fn(&str) + Send + Sync>,
+    progress: Arc<dyn Fn(&Status) + Send + Sync>,
 }
 
 impl Bench {
@@ -98,7 +101,7 @@ impl Bench {
         self
     }
 
-    /// Adds a number of sandboxes to [`Suite::Scale`], which without any has 1, 10 and 100.
+    /// Adds a number of sandboxes, up to 4,096, to [`Suite::Scale`], which without any has 1, 10 and 100.
     #[must_use]
     pub fn count(mut self, sandboxes: NonZero<usize>) -> Self {
         self.counts.push(sandboxes);
@@ -107,7 +110,7 @@ impl Bench {
 
     /// Has `listener` told what is being measured. It must not block.
     #[must_use]
-    pub fn on_progress(mut self, listener: impl Fn(&str) + Send + Sync + 'static) -> Self {
+    pub fn on_progress(mut self, listener: impl Fn(&Status) + Send + Sync + 'static) -> Self {
         self.progress = Arc::new(listener);
         self
     }
@@ -153,6 +156,10 @@ impl Bench {
         if backends.is_empty() || self.spec.is_detached() {
             return Err(invalid("a benchmark needs a backend, and a spec that is not `detached`"));
         }
+        if self.runs_or(1) > MAX_RUNS || self.counts.iter().any(|count| count.get() > MAX_COUNT) {
+            let message = format!("`runs` is at most {MAX_RUNS}, and a `count` at most {MAX_COUNT}");
+            return Err(Error::new(ErrorKind::LimitExceeded, message));
+        }
         calls::validate(&self.calls).and_then(|()| tasks::validate(&self.tasks))
     }
 
@@ -161,8 +168,18 @@ impl Bench {
     }
 
     fn tell(&self, backend: &Backend, what: impl fmt::Display) {
-        (self.progress)(&format!("{}: {what}", backend.name()));
+        (self.progress)(&Status { backend: backend.name().into(), doing: what.to_string() });
     }
+}
+
+/// What a benchmark is busy with.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Status {
+    /// The backend's name.
+    pub backend: String,
+    /// A few words for people.
+    pub doing: String,
 }
 
 impl fmt::Debug for Bench {

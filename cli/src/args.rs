@@ -88,6 +88,8 @@ pub(crate) enum Action {
     Kernel {
         /// A Debian package such as linux-image-VERSION-cloud-amd64, or an ELF kernel with its drivers built in
         package: PathBuf,
+        #[command(flatten)]
+        format: Format,
     },
     /// Print a loopback URL for a server in a sandbox, and forward to it until interrupted
     Expose(ExposeArgs),

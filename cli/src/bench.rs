@@ -66,7 +66,8 @@ pub(crate) async fn bench(choice: &Choice, args: BenchArgs) -> Result<u8> {
                 let message = format!("the old report is of the suite `{other}`");
                 return Err(Error::new(ErrorKind::InvalidInput, message).with_fix(format!("add `--suite {other}`")));
             }
-            let mut bench = Bench::new(args.suite, config::spec(args.spec)?).on_progress(progress::status);
+            let mut bench = Bench::new(args.suite, config::spec(args.spec)?)
+                .on_progress(|now| progress::status(&format!("{}: {}", now.backend, now.doing)));
             bench = args.task.iter().try_fold(bench, |bench, named| task(named).map(|task| bench.task(task)))?;
             bench = args.call.into_iter().fold(bench, Bench::call);
             bench = args.count.into_iter().fold(bench, Bench::count);
@@ -96,13 +97,26 @@ fn task(named: &Path) -> Result<Task> {
 
 async fn open_each(choice: &Choice) -> Result<Vec<Backend>> {
     let mut backends = Vec::new();
-    for name in choice.named().unwrap_or("auto").split(',').map(str::trim) {
+    for name in names_in(choice.named().unwrap_or("auto")) {
         if name.is_empty() {
             return Err(Error::new(ErrorKind::InvalidInput, "--backend has an empty name between its commas"));
         }
-        backends.push(Choice::new(Some(name.into())).open_one().await?.on_progress(progress::listener()));
+        backends.push(Choice::new(Some(name)).open_one().await?.on_progress(progress::listener()));
     }
     Ok(backends)
+}
+
+/// A setting's value may hold commas too, so after a `?` only a backend's name starts the next one.
+fn names_in(list: &str) -> Vec<String> {
+    let (registry, mut names) = (sandkit::registry(), Vec::<String>::new());
+    let is_backend = |part: &str| registry.names().chain(["auto"]).any(|name| part.split('?').next() == Some(name));
+    for part in list.split(',').map(str::trim) {
+        match names.last_mut() {
+            Some(last) if last.contains('?') && !is_backend(part) => last.extend([",", part]),
+            _ => names.push(part.into()),
+        }
+    }
+    names
 }
 
 /// Each sandbox takes a few descriptors, and a login shell allows 1024.
@@ -122,4 +136,13 @@ fn check_writable(file: &Path) -> Result<()> {
 
 fn unwritable(file: &Path, cause: std::io::Error) -> Error {
     Error::io(format_args!("cannot write {}", file.display()), cause)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_comma_in_a_setting_starts_no_backend() {
+        let names = super::names_in("docker, e2b?templates=a=x,b=y,gvisor?terminal=basic,virtual");
+        assert_eq!(names, ["docker", "e2b?templates=a=x,b=y", "gvisor?terminal=basic", "virtual"]);
+    }
 }

@@ -80,9 +80,7 @@ async fn perform(Cli { backend, action }: Cli) -> Result<u8> {
         Action::Workspaces(args) => signals::unless_interrupted(workspaces::workspaces(&backend, args)).await,
         Action::Images(args) => signals::unless_interrupted(images::images(&backend, args)).await,
         #[cfg(target_os = "linux")]
-        Action::Kernel { package } => print::line(
-            sandkit::backends::Firecracker::prepare_kernel(package, sandkit::driver::Home::from_env()?).await?,
-        ),
+        Action::Kernel { package, format } => images::kernel(&backend, package, &format).await,
         Action::Expose(args) => signals::unless_interrupted(lifecycle::expose(&backend, args)).await,
         Action::Serve(args) => serve::serve(&backend, args).await,
         Action::Mcp(args) => mcp::mcp(&backend, args).await,

@@ -75,7 +75,13 @@ pub(crate) async fn fork(choice: &Choice, args: ForkArgs) -> Result<u8> {
     let options = args.kind.into_iter().fold(Fork::new().spec(config::spec(args.spec)?.detached()), Fork::kind);
     let forked = choice.connect(&args.id).await?.fork_with(args.count, options).await?;
     report_left_out(&forked.left_out);
-    announce(&forked.sandboxes, &args.format, Value::from).await
+    let as_json = |mut clones: Vec<Value>| {
+        for clone in &mut clones {
+            (clone["kind"], clone["left_out"]) = (json!(forked.kind), json!(forked.left_out));
+        }
+        clones.into()
+    };
+    announce(&forked.sandboxes, &args.format, as_json).await
 }
 
 pub(crate) async fn export(choice: &Choice, args: ExportArgs) -> Result<u8> {

@@ -264,7 +264,7 @@ async fn apply(apply: Apply, yes: bool, json: bool) -> Result<u8> {
 
 async fn agrees(question: &str) -> Result<bool> {
     streams::write_now(io::stderr(), question.as_bytes()).ok();
-    let answer = sandkit::driver::blocking(|| {
+    let answer = sandkit::internal::blocking(|| {
         let mut answer = String::new();
         io::stdin().read_line(&mut answer).map(|_| answer).map_err(|cause| Error::io("cannot read the answer", cause))
     });

@@ -102,6 +102,8 @@ fn mistakes_are_named_before_anything_is_measured() {
         ("--task repair --task repair", "two tasks"),
         ("--suite calls --task repair", "belongs to the suite `tasks`"),
         ("--suite calls --call exe", "there are exec,"),
+        ("--suite scale --count 4097", "at most 4096"),
+        ("--runs 10001", "at most 10000"),
         ("--backend bubblewrap,", "empty name"),
         ("--html absent/r.html", "cannot write absent/r.html"),
         ("--compare future.json", "version 2"),

@@ -30,7 +30,8 @@ pub fn run_as_tests(suite: impl Future<Output = sandkit_core::Result<Suite>>) ->
     if let Ok(suite) = &suite {
         runtime.block_on(owner::play_if_asked(suite));
     }
-    let trials = checks::all().into_iter().map(|check| {
+    let filter = suite.as_ref().map_or("", |suite| &suite.filter);
+    let trials = checks::all().into_iter().filter(|check| check.name.contains(filter)).map(|check| {
         let (suite, runtime) = (suite.clone(), runtime.handle().clone());
         Trial::ignorable_test(check.name.clone(), move || {
             let done = runtime.block_on(suite?.run_one(check));

@@ -22,7 +22,7 @@ pub struct Suite {
     pub(crate) scale: NonZeroU32,
     pub(crate) can_rerun: bool,
     pub(crate) required: Vec<Capability>,
-    filter: String,
+    pub(crate) filter: String,
 }
 
 impl Suite {

@@ -9,8 +9,8 @@ use futures_util::{StreamExt, TryStreamExt, future};
 use sandkit_conformance::{Report, Suite};
 use sandkit_core::driver::*;
 use sandkit_core::{
-    Backend, Capability, Change, ChangeKind, Difference, DifferenceKind, Event, Exit, Mount, Outcome, Registry, Result,
-    SandboxInfo, SnapshotInfo, SnapshotKind, Spec,
+    Backend, Capability, Difference, DifferenceKind, Event, Exit, Mount, Outcome, Registry, Result, SandboxInfo,
+    SnapshotInfo, SnapshotKind, Spec, WatchEvent, WatchKind,
 };
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -191,9 +191,9 @@ impl SandboxDriver for Faulty<(Arc<dyn SandboxDriver>, sandkit_core::Limits)> {
         self.0.0.upload(request).await
     }
 
-    async fn watch(&self, request: WatchRequest) -> Result<Listing<Change>> {
+    async fn watch(&self, request: WatchRequest) -> Result<Listing<WatchEvent>> {
         let (changes, misses) = (self.0.0.watch(request).await?.items, self.1 == Fault::MissesRemovals);
-        Ok(Listing::new(changes.try_filter(move |change| future::ready(!misses || change.kind != ChangeKind::Removed))))
+        Ok(Listing::new(changes.try_filter(move |change| future::ready(!misses || change.kind != WatchKind::Removed))))
     }
 }
 

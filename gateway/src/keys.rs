@@ -1,15 +1,12 @@
 //! Secrets: making them, and comparing them in constant time.
 
-use sandkit_core::{Error, ErrorKind, Result};
+use sandkit_core::Result;
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
-/// `length` random bytes in hex, which suits an id as well as a token.
-pub(crate) fn random(length: usize) -> Result<String> {
-    let mut bytes = vec![0; length];
-    getrandom::fill(&mut bytes)
-        .map_err(|cause| Error::new(ErrorKind::Other, format!("the system gave no random bytes: {cause}")))?;
-    Ok(hex::encode(bytes))
+/// `N` random bytes in hex, which suits an id as well as a token.
+pub(crate) fn random<const N: usize>() -> Result<String> {
+    sandkit_core::internal::random::<N>().map(hex::encode)
 }
 
 /// Compares digests, so that not even the length shows.

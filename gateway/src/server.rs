@@ -9,7 +9,7 @@ use axum::http::{HeaderMap, StatusCode, header::HOST};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::serve::ListenerExt;
-use sandkit_core::driver::{Home, blocking};
+use sandkit_core::internal::{Home, blocking};
 use sandkit_core::{Capability, Error, Result};
 use sandkit_e2b_protocol::{ENVD_PORT, header};
 use tokio::net::TcpListener;

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use sandkit_core::driver::blocking;
+use sandkit_core::internal::blocking;
 use sandkit_core::{Error, ErrorKind, Result};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -56,7 +56,7 @@ impl Store {
             Err(cause) if cause.kind() != io::ErrorKind::NotFound => Err(failed(&path)(cause)),
             _ => {
                 // The form that older SDKs insist on.
-                let key = format!("e2b_{}", keys::random(20)?);
+                let key = format!("e2b_{}", keys::random::<20>()?);
                 replace(&path, key.as_bytes()).map(|()| key).map_err(failed(&path))
             }
         }
@@ -95,7 +95,7 @@ fn read<T: Stored>(path: &Path) -> Result<T> {
     struct Anything {}
     let json = fs::read(path).map_err(failed(path))?;
     let unusable =
-        |why: String, fix| Error::new(ErrorKind::InvalidArchive, format!("{} {why}", path.display())).with_fix(fix);
+        |why: String, fix| Error::new(ErrorKind::InvalidData, format!("{} {why}", path.display())).with_fix(fix);
     let corrupt = |cause| unusable(format!("is corrupt: {cause}"), "remove it, which forgets what it describes");
     if serde_json::from_slice::<Versioned<Anything>>(&json).map_err(corrupt)?.version > VERSION {
         return Err(unusable("is from a newer version of sandkit".into(), "upgrade sandkit"));

@@ -166,19 +166,19 @@ impl FromIterator<Capability> for Capabilities {
     }
 }
 
-/// What stands between the workload and the host, weakest first.
+/// What stands between the workload and the host, weakest first. The numbers leave room for levels between.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 #[non_exhaustive]
 pub enum Isolation {
     /// An interpreter inside the calling process.
-    InProcess,
+    InProcess = 10,
     /// Namespaces on the host's kernel.
-    SharedKernel,
+    SharedKernel = 20,
     /// A kernel that runs as a host process.
-    UserSpaceKernel,
+    UserSpaceKernel = 30,
     /// A virtual machine.
-    VirtualMachine,
+    VirtualMachine = 40,
 }
 
 impl Isolation {

@@ -23,8 +23,8 @@ pub enum ErrorKind {
     InvalidImage,
     /// The saved files were made on another image.
     ImageMismatch,
-    /// The archive, snapshot or workspace is cut short, corrupt, or from a newer sandkit.
-    InvalidArchive,
+    /// An archive, snapshot, workspace, record or report is cut short, corrupt, or from a newer sandkit.
+    InvalidData,
     /// The `after_restore` hook failed, and the sandbox was torn down.
     HookFailed,
     /// A registry or a service refused the credentials.

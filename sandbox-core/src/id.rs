@@ -4,7 +4,7 @@ use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 /// A sandbox's id, `BACKEND-LOCAL`. It holds no colon and no credential, and is safe to store.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -12,8 +12,16 @@ use crate::{Error, ErrorKind, Result};
 pub struct SandboxId(String);
 
 impl SandboxId {
-    /// The id of the sandbox that `backend` knows as `local` (letters, digits, `-` and `_`).
+    /// The id of the sandbox that `backend` knows as `local` (letters, digits, `-` and `_`, not starting with `snap-`).
     pub fn new(backend: &str, local: &str) -> Result<Self> {
+        if local.starts_with(crate::snapshot::MARK) {
+            return Err(Error::invalid(format!("`{backend}-{local}` names a snapshot, and not a sandbox")));
+        }
+        Self::of_either(backend, local)
+    }
+
+    /// A snapshot's id has the same form.
+    pub(crate) fn of_either(backend: &str, local: &str) -> Result<Self> {
         let id = format!("{backend}-{local}");
         let allowed = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '_';
         if !is_backend_name(backend) || !(1..=128).contains(&local.len()) || !local.chars().all(allowed) {
@@ -49,10 +57,7 @@ pub(crate) fn is_backend_name(name: &str) -> bool {
 }
 
 pub(crate) fn random_name() -> Result<String> {
-    let mut bytes = [0; 8];
-    getrandom::fill(&mut bytes)
-        .map_err(|cause| Error::new(ErrorKind::Other, format!("the system gave no random bytes: {cause}")))?;
-    Ok(hex::encode(bytes))
+    crate::internal::random::<8>().map(hex::encode)
 }
 
 fn malformed(text: &str) -> Error {
@@ -115,6 +120,7 @@ impl fmt::Display for ProcessId {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::ErrorKind;
 
     #[test]
     fn an_id_names_its_backend() {
@@ -123,8 +129,8 @@ mod tests {
     }
 
     #[test]
-    fn an_id_cannot_be_a_path_or_hold_a_colon() {
-        for text in ["", "abc", "docker-", "-abc", "docker-../x", "docker-a:b"] {
+    fn an_id_cannot_be_a_path_or_a_snapshots_or_hold_a_colon() {
+        for text in ["", "abc", "docker-", "-abc", "docker-../x", "docker-a:b", "docker-snap-1"] {
             assert_eq!(text.parse::<SandboxId>().unwrap_err().kind(), ErrorKind::InvalidInput);
         }
     }

@@ -49,7 +49,7 @@ pub use copies::{Export, Fork, Forked, Migrated, Migration};
 pub use driver::TreeItem;
 pub use error::{EndCause, Error, ErrorKind, Result};
 pub use events::{Event, Events};
-pub use files::{Change, ChangeKind, Entry, FileKind, Files, Metadata, Transfer};
+pub use files::{Entry, FileKind, Files, Metadata, Transfer, WatchEvent, WatchKind};
 pub use id::{ProcessId, SandboxId};
 pub use images::{ImageInfo, Progress, PruneReport};
 pub use info::SandboxInfo;

@@ -42,7 +42,7 @@ impl Ready {
     }
 
     /// The process has printed `text`, on either stream.
-    pub fn line(text: impl Into<String>) -> Self {
+    pub fn output(text: impl Into<String>) -> Self {
         Self::on(Sign::Line(text.into()))
     }
 

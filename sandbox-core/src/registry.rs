@@ -23,17 +23,21 @@ impl Registry {
         Self::default()
     }
 
-    /// Adds a backend. `auto` prefers those registered first.
+    /// Adds a backend, in place of any of the same name. `auto` prefers those registered first.
     pub fn register(&mut self, factory: impl BackendFactory) -> Result<()> {
         let name = factory.name();
         if !crate::id::is_backend_name(name) {
             return Err(Error::invalid(format!("`{name}` cannot name a backend"))
                 .with_fix("start with a lower-case letter, then use those, digits and `_`"));
         }
-        if name == AUTO || self.names().any(|known| known == name) {
+        if name == AUTO {
             return Err(Error::new(ErrorKind::AlreadyExists, format!("the backend name `{name}` is taken")));
         }
-        self.factories.push(Arc::new(factory));
+        let place = self.names().position(|known| known == name);
+        match place {
+            Some(place) => self.factories[place] = Arc::new(factory),
+            None => self.factories.push(Arc::new(factory)),
+        }
         Ok(())
     }
 

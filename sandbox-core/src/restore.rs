@@ -31,14 +31,17 @@ impl Habits {
 }
 
 /// Tears a sandbox down, even a detached one, unless it reaches its caller.
-pub(crate) struct Unclaimed(Sandbox, bool);
+#[derive(Debug)]
+pub struct Unclaimed(Sandbox, bool);
 
 impl Unclaimed {
-    pub(crate) fn new(sandbox: Sandbox) -> Self {
+    /// Guards `sandbox`.
+    pub fn new(sandbox: Sandbox) -> Self {
         Self(sandbox, false)
     }
 
-    pub(crate) fn claim(mut self) -> Sandbox {
+    /// Hands it over.
+    pub fn claim(mut self) -> Sandbox {
         self.1 = true;
         self.0.clone()
     }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{ByteSize, Capability, Error, GuestPath, Result, SandboxId, SandboxInfo};
 
-const MARK: &str = "snap-";
+pub(crate) const MARK: &str = "snap-";
 
 /// A snapshot's id, `BACKEND-snap-LOCAL`. It holds no colon and no credential, and is safe to store.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -45,7 +45,8 @@ impl FromStr for SnapshotId {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let id = text.parse::<SandboxId>().ok().filter(|id| id.local().starts_with(MARK) && id.local() != MARK);
+        let id = text.split_once('-').and_then(|(backend, local)| SandboxId::of_either(backend, local).ok());
+        let id = id.filter(|id| id.local().starts_with(MARK) && id.local() != MARK);
         id.map(Self).ok_or_else(|| {
             Error::invalid(format!("`{text}` is not a snapshot id"))
                 .with_fix("an id looks like gvisor-snap-0123456789abcdef; `sandkit snapshots` lists them")

@@ -116,10 +116,6 @@ pub fn parse_duration(text: &str) -> Result<Duration> {
     })
 }
 
-pub(crate) fn deserialize_duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Duration>, D::Error> {
-    parse_duration(&scalar_text(deserializer)?).map(Some).map_err(de::Error::custom)
-}
-
 /// A string or a whole number, as text: config files have both `user = "ann"` and `user = 1000`.
 pub(crate) fn scalar_text<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
     struct Scalar;

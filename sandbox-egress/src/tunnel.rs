@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use hyper::StatusCode;
 use rustls::pki_types::ServerName;
-use sandkit_core::driver::blocking;
+use sandkit_core::internal::blocking;
 use tokio::io::{AsyncBufReadExt, AsyncRead, BufReader, ReadBuf};
 use tokio_rustls::{LazyConfigAcceptor, TlsConnector};
 

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use sandkit_core::driver::Home;
+use sandkit_core::internal::Home;
 use sandkit_core::{Error, GuestPath, Mount, Result, SandboxInfo, Spec};
 
 /// A mount whose source exists.

@@ -1,7 +1,7 @@
 //! The user's `docker login`.
 
 use docker_credential::{CredentialRetrievalError as Failure, DockerCredential};
-use sandkit_core::driver::blocking;
+use sandkit_core::internal::blocking;
 use sandkit_core::{Error, ErrorKind, Result};
 
 use crate::Remote;

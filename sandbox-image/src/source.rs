@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use oci_client::Reference;
-use sandkit_core::driver::blocking;
+use sandkit_core::internal::blocking;
 use sandkit_core::{Error, ErrorKind, Result};
 
 use crate::failure::unusable;

@@ -14,7 +14,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use sandkit_core::driver::{Home, Layer, Reporter, blocking};
+use sandkit_core::driver::{Layer, Reporter};
+use sandkit_core::internal::{Home, blocking};
 use sandkit_core::{ByteSize, Error, ImageInfo, Result};
 use serde::{Deserialize, Serialize};
 

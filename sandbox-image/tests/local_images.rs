@@ -7,7 +7,8 @@ use std::io::Write;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use sandkit_core::driver::{Home, Reporter};
+use sandkit_core::driver::Reporter;
+use sandkit_core::internal::Home;
 use sandkit_core::{ErrorKind, Result};
 use sandkit_image::{DiskTools, Form, Freshness, Root, Source, Store, own_architecture};
 use serde_json::{Value, json};

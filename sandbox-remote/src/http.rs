@@ -329,8 +329,9 @@ pub async fn poll<T, F: Future<Output = Result<Option<T>>>>(
             pause = (pause * 2).min(Duration::from_secs(1));
         }
     };
-    let overdue =
-        |_| Error::new(ErrorKind::Unreachable, format!("waited {limit:?} for {what}")).with_fix("raise `timeout`");
+    let overdue = |_| {
+        Error::new(ErrorKind::Unreachable, format!("waited {limit:?} for {what}")).with_fix("raise `request_timeout`")
+    };
     tokio::time::timeout(limit, asking).await.map_err(overdue)?
 }
 

@@ -15,14 +15,11 @@ pub use catalog::{Catalog, Saved, Shelf};
 pub use lease::{Lease, Leased, gone, seconds_until};
 pub use paging::{Page, pages};
 pub use record::Record;
-use sandkit_core::{Error, ErrorKind, Result};
+use sandkit_core::Result;
 pub use supervised::{Launch, Manner, Preparation, Printed, Service, Supervised};
 pub use undo::{Undo, to_the_end};
 
 /// 24 random characters of hex.
 pub fn random_name() -> Result<String> {
-    let mut bytes = [0; 12];
-    getrandom::fill(&mut bytes)
-        .map_err(|cause| Error::new(ErrorKind::Other, format!("the system gave no random bytes: {cause}")))?;
-    Ok(hex::encode(bytes))
+    sandkit_core::internal::random::<12>().map(hex::encode)
 }

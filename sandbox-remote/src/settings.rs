@@ -65,7 +65,7 @@ pub fn pairs(settings: &Settings, key: &str, form: &str) -> Result<BTreeMap<Stri
 
 /// The deadline for an ordinary call.
 pub fn deadline(settings: &Settings) -> Result<Duration> {
-    duration(settings, "timeout", 30, 1..=3600)
+    duration(settings, "request_timeout", 30, 1..=3600)
 }
 
 /// A vendor's own variables: the environment's, or only those given.

@@ -1,9 +1,9 @@
 //! Relative paths in a tree, and their forms on the host.
 
-use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use sandkit_core::GuestPath;
+pub(crate) use sandkit_core::internal::host_path as to_host;
 
 /// Whether it is only names between single slashes, and so stays under any folder.
 pub(crate) fn is_plain(path: &GuestPath) -> bool {
@@ -37,17 +37,6 @@ pub(crate) fn is_in_git(path: &GuestPath) -> bool {
         let name = name.split(':').next().unwrap_or_default().trim_end_matches(['.', ' ']);
         name.eq_ignore_ascii_case(".git") || name.eq_ignore_ascii_case("git~1")
     })
-}
-
-#[cfg(unix)]
-pub(crate) fn to_host(path: &GuestPath) -> io::Result<PathBuf> {
-    Ok(<std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(path.as_bytes()).into())
-}
-
-#[cfg(not(unix))]
-pub(crate) fn to_host(path: &GuestPath) -> io::Result<PathBuf> {
-    let text = path.to_str().filter(|text| !text.contains(['\\', ':']));
-    text.map(PathBuf::from).ok_or_else(|| io::ErrorKind::InvalidFilename.into())
 }
 
 pub(crate) fn from_host(path: &Path) -> GuestPath {

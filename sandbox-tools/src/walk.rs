@@ -1,7 +1,7 @@
 //! Walks a sandbox's folders with the file calls that every backend has.
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use sandkit_core::driver::blocking;
+use sandkit_core::internal::blocking;
 use sandkit_core::{Entry, Error, ErrorKind, FileKind, Files, GuestPath, Result};
 
 use crate::ignores::{GITIGNORE, Ignores, MAX_GITIGNORE};

@@ -84,7 +84,8 @@ pub async fn connect(id: &SandboxId) -> Result<Sandbox> {
     open(id.backend()).await?.connect(id).await
 }
 
-/// Makes your own backend available to [`open`] throughout this process.
+/// Makes your own backend available to [`open`] throughout this process. It replaces any of the same name, so
+/// a backend that a later release builds in never displaces yours.
 pub fn register(factory: impl driver::BackendFactory) -> Result<()> {
     REGISTRY.write().unwrap_or_else(PoisonError::into_inner).register(factory)
 }

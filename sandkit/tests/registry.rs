@@ -40,8 +40,10 @@ impl BackendDriver for Vendor {
 
 #[tokio::test]
 async fn a_registered_backend_opens_by_name_and_joins_auto() {
+    sandkit::register(Vendor("replaced".into())).unwrap();
     sandkit::register(Vendor("default".into())).unwrap();
-    assert_eq!(sandkit::register(Vendor(String::new())).unwrap_err().kind(), ErrorKind::AlreadyExists);
+    let error = sandkit::open("vendor").await.unwrap().spawn(Spec::new()).await.unwrap_err();
+    assert_eq!(error.to_string(), "spawn on vendor: default");
 
     let vendor = sandkit::open("vendor?region=eu%20west").await.unwrap();
     assert_eq!(vendor.spawn(Spec::new()).await.unwrap_err().to_string(), "spawn on vendor: eu west");

@@ -104,7 +104,7 @@ async fn a_cut_stream_goes_on_or_reports_its_loss() {
 async fn a_stalled_reply_ends_at_its_deadline() {
     let (gateway, proxy, patient) = set_up("").await;
     let id = quiet_sandbox(&patient).await.id().clone();
-    let backend = client(&proxy.url, "timeout=2s").await;
+    let backend = client(&proxy.url, "request_timeout=2s").await;
     let sandbox = backend.connect(&id).await.unwrap();
     for fault in [Fault::Stall, Fault::StallAfter(0)] {
         proxy.inject(LIST, 1, fault.clone());

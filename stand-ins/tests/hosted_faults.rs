@@ -134,7 +134,7 @@ async fn a_cut_stream_loses_nothing(rig: Rig) {
 
 async fn a_stalled_reply_ends_at_its_deadline(rig: Rig) {
     let id = quiet_sandbox(&rig.backend).await.id().clone();
-    let backend = rig.service.client(&rig.proxy.url, "timeout=2s").await;
+    let backend = rig.service.client(&rig.proxy.url, "request_timeout=2s").await;
     let sandbox = backend.connect(&id).await.unwrap();
     for fault in [Fault::Stall, Fault::StallAfter(0)] {
         rig.proxy.inject(rig.list, 1, fault);
@@ -273,7 +273,7 @@ async fn a_workload_cannot_hide_its_sandbox(rig: Rig) {
     let other = rig.backend.connect(sandbox.id()).await.unwrap();
     assert_eq!(failure(other.exec(Command::shell("true"))).await.kind(), ErrorKind::Protocol);
     run(&sandbox, "printf '#!/bin/sh\\nsleep 600' >/usr/local/bin/perl; chmod +x /usr/local/bin/perl").await;
-    let other = rig.service.client(&rig.proxy.url, "timeout=3s").await.connect(sandbox.id()).await.unwrap();
+    let other = rig.service.client(&rig.proxy.url, "request_timeout=3s").await.connect(sandbox.id()).await.unwrap();
     other.teardown().await.unwrap();
     assert_eq!(rig.fleet.empty().await, (0, 0));
 }

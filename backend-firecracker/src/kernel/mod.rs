@@ -14,7 +14,7 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use sandkit_core::driver::Home;
+use sandkit_core::internal::Home;
 use sandkit_core::{Error, ErrorKind, Result};
 use sandkit_guest::machine::MODULES;
 use sandkit_host::GuestProgram;

@@ -17,7 +17,7 @@ use sandkit_core::{Backend, Result, SandboxInfo};
 use serde::{Deserialize, Serialize};
 pub(crate) use series::{Phase, Phases, Series, median};
 
-use crate::{Suite, invalid};
+use crate::Suite;
 
 const VERSION: u64 = 1;
 const MAX_SIZE: sandkit_core::ByteSize = sandkit_core::ByteSize::mib(256);
@@ -109,10 +109,11 @@ impl Report {
             version: u64,
         }
         let (text, name) = (sandkit_core::internal::read_text(file.as_ref(), MAX_SIZE)?, file.as_ref().display());
-        let malformed = |cause| invalid(format!("{name} is not a benchmark's report: {cause}"));
+        let unusable = |message: String| sandkit_core::Error::new(sandkit_core::ErrorKind::InvalidData, message);
+        let malformed = |cause| unusable(format!("{name} is not a benchmark's report: {cause}"));
         match serde_json::from_str::<Versioned>(&text).map_err(malformed)?.version {
             VERSION => serde_json::from_str(&text).map(Self).map_err(malformed),
-            other => Err(invalid(format!("{name} is a report of version {other}, and this sandkit reads {VERSION}"))
+            other => Err(unusable(format!("{name} is a report of version {other}, and this sandkit reads {VERSION}"))
                 .with_fix("upgrade sandkit")),
         }
     }

@@ -41,6 +41,7 @@ pub struct Task {
 pub(super) struct Step {
     /// Such as `step 2`.
     pub(super) place: String,
+    line: usize,
     pub(super) action: Action,
     pub(super) phase: Phase,
     pub(super) cwd: Option<String>,
@@ -74,9 +75,9 @@ pub(super) enum Expect {
 struct Written {
     name: Option<String>,
     #[serde(default)]
-    setup: Vec<toml::Table>,
+    setup: Vec<toml::Spanned<toml::Table>>,
     #[serde(default)]
-    step: Vec<toml::Table>,
+    step: Vec<toml::Spanned<toml::Table>>,
 }
 
 #[derive(Deserialize)]
@@ -106,10 +107,11 @@ impl Task {
         // The parser keeps a CR inside a string of several lines, where a shell would take it for part of a word.
         let text = text.replace("\r\n", "\n");
         let Written { name, setup, step } = toml::from_str(&text).map_err(|cause| cause.to_string())?;
-        let read_all = |list: &str, tables: Vec<toml::Table>| {
-            let read = |(number, table)| {
-                let place = format!("{list} {number}");
-                Keys(table).into_step(&place, folder).map_err(|reason| format!("{place}: {reason}"))
+        let read_all = |list: &str, tables: Vec<toml::Spanned<toml::Table>>| {
+            let read = |(number, table): (usize, toml::Spanned<toml::Table>)| {
+                let (place, line) = (format!("{list} {number}"), text[..table.span().start].split('\n').count());
+                let step = Keys(table.into_inner()).into_step(&place, line, folder);
+                step.map_err(|reason| format!("line {line}, {place}: {reason}"))
             };
             (1..).zip(tables).map(read).collect::<Result<Vec<_>, _>>()
         };
@@ -128,15 +130,17 @@ impl Task {
         let is_plain =
             |step: &&Step| matches!(step.action, Action::Upload { .. } | Action::Write { .. } | Action::Run { .. });
         if let Some(step) = self.setup.iter().find(|step| !is_plain(step)) {
-            return Err(format!("{}: a setup can only `upload`, `write` and `run`", step.place));
+            return Err(format!("line {}, {}: a setup can only `upload`, `write` and `run`", step.line, step.place));
         }
         let (mut is_serving, mut has_forked) = (false, false);
-        for Step { place, action, .. } in &self.steps {
+        for Step { place, line, action, .. } in &self.steps {
             (is_serving, has_forked) = match action {
                 Action::Get(_) | Action::Kill if !is_serving => {
-                    return Err(format!("{place}: no server runs: `serve` one first"));
+                    return Err(format!("line {line}, {place}: no server runs: `serve` one first"));
                 }
-                Action::Fork(_) if has_forked => return Err(format!("{place}: a task can `fork` only once")),
+                Action::Fork(_) if has_forked => {
+                    return Err(format!("line {line}, {place}: a task can `fork` only once"));
+                }
                 Action::Serve { .. } => (true, has_forked),
                 Action::Kill => (false, has_forked),
                 Action::Fork(_) => (false, true),
@@ -201,11 +205,15 @@ impl Keys {
         })
     }
 
-    fn into_step(mut self, place: &str, folder: &Path) -> Result<Step, String> {
+    fn into_step(mut self, place: &str, line: usize, folder: &Path) -> Result<Step, String> {
         let (action, usual_phase) = self.action(folder)?;
         let timeout = self.optional::<String>("timeout")?.map(|text| parse_duration(&text)).transpose();
+        if timeout.as_ref().is_ok_and(|limit| *limit == Some(Duration::ZERO)) {
+            return Err("`timeout` must be more than zero".into());
+        }
         Ok(Step {
             place: place.into(),
+            line,
             action,
             phase: self.optional("phase")?.unwrap_or(usual_phase),
             cwd: self.optional("cwd")?,
@@ -237,19 +245,23 @@ mod tests {
             ("", "it has no `[[step]]`"),
             ("[[steps]]", "unknown field `steps`"),
             ("name = ''\n[[step]]\nrun = 'a'", "`name` must be"),
-            ("[[step]]\nrun = 'a'\n[[step]]\ncwd = 'a'", "step 2: it needs exactly one of `upload`"),
+            ("[[step]]\nrun = 'a'\n[[step]]\ncwd = 'a'", "line 3, step 2: it needs exactly one of `upload`"),
             ("[[step]]\nrun = 'a'\nget = '/'", "exactly one"),
             ("[[step]]\nwrite = 'a'\ntext = ''\ncontains = 'a'", "`write` takes `text`, `phase`, and no \"contains\""),
             ("[[step]]\nserve = 'a'", "step 1: it needs `port`"),
             ("[[step]]\nserve = 'a'\nport = 0", "`port`: invalid value"),
             ("[[step]]\nrun = 'a'\ntimeout = 5", "`timeout`: invalid type"),
             ("[[step]]\nrun = 'a'\ntimeout = 'soon'", "`timeout`:"),
+            ("[[step]]\nrun = 'a'\ntimeout = '0s'", "more than zero"),
             ("[[step]]\nrun = 'a'\nexpect = 'fail'", "`failure`"),
             ("[[step]]\nrun = 'a'\nphase = 'test'", "`health_check`"),
             ("[[step]]\nrun = 'a'\ncontains = 1", "a string or a list"),
             ("[[step]]\nupload = 'absent'\nto = 'a'", "cannot read /nowhere/absent"),
             ("[[step]]\nget = '/'", "no server runs"),
-            ("[[step]]\nserve = 'a'\nport = 1\n[[step]]\nfork = 2\n[[step]]\nkill = true", "step 3: no server runs"),
+            (
+                "[[step]]\nserve = 'a'\nport = 1\n[[step]]\nfork = 2\n[[step]]\nkill = true",
+                "line 6, step 3: no server runs",
+            ),
             ("[[step]]\nfork = 0", "from 1 to 1024"),
             ("[[setup]]\nfork = 2\n[[step]]\nrun = 'a'", "setup 1: a setup can only"),
         ] {

@@ -76,7 +76,7 @@ async fn a_damaged_one_is_refused_and_leaves_no_sandbox(cx: Context) -> Checked 
         (b"something else\n".repeat(100), "not one of"),
     ] {
         fs::write(&file, bytes)?;
-        let error = refused(restore(&cx, &file).await, ErrorKind::InvalidArchive)?;
+        let error = refused(restore(&cx, &file).await, ErrorKind::InvalidData)?;
         ensure(
             error.message().contains(named) && error.fix().is_some(),
             format!("it does not say `{named}` and a fix: {error}"),

@@ -37,7 +37,7 @@ async fn content_round_trips(cx: Context) -> Checked {
 
 async fn a_large_file_streams_both_ways(cx: Context) -> Checked {
     let (sandbox, content) = (cx.sandbox().await?, Bytes::from(noise(cx.fewer(64 << 20, 4 << 20))));
-    let chunks: Vec<_> = content.chunks(1_000_003).map(|chunk| Ok(content.slice_ref(chunk))).collect();
+    let chunks: Vec<std::io::Result<_>> = content.chunks(1_000_003).map(|chunk| Ok(content.slice_ref(chunk))).collect();
     sandbox.files().write_stream("large", stream::iter(chunks)).await?;
     equal(run(&sandbox, "wc -c large").await?, format!("{} large\n", content.len()))?;
     let back: Vec<_> = sandbox.files().read_stream("large").await?.try_collect().await?;

@@ -37,13 +37,13 @@ async fn page(preview: &Preview) -> Checked<String> {
 async fn each_sign_is_waited_for(cx: Context) -> Checked {
     let sandbox = cx.sandbox().await?;
     let (process, long) = (sandbox.start(server("127.0.0.1")).await?, cx.seconds(60));
-    process.wait_ready(Ready::line("now serving").timeout(long)).await?;
+    process.wait_ready(Ready::output("now serving").timeout(long)).await?;
     if !cx.supports(Capability::Attach) {
         return Ok(());
     }
     process.wait_ready(Ready::port(8000).timeout(long)).await?;
     process.wait_ready(Ready::http(8000, "/page", 404).timeout(long)).await?;
-    for never in [Ready::port(8001), Ready::line("never"), Ready::http(8000, "/page", 200)] {
+    for never in [Ready::port(8001), Ready::output("never"), Ready::http(8000, "/page", 200)] {
         refused(process.wait_ready(never.timeout(Duration::from_millis(300))).await, ErrorKind::NotReady)?;
     }
     refused(process.wait_ready(Ready::http(8000, "no slash", 200)).await, ErrorKind::InvalidInput)?;
@@ -54,7 +54,7 @@ async fn each_sign_is_waited_for(cx: Context) -> Checked {
 
 async fn a_death_fails_the_wait_with_the_logs(cx: Context) -> Checked {
     let sandbox = cx.sandbox().await?;
-    for sign in [Ready::port(8000), Ready::http(8000, "/", 200), Ready::line("never")] {
+    for sign in [Ready::port(8000), Ready::http(8000, "/", 200), Ready::output("never")] {
         let process = sandbox.start(Command::shell(r"echo starting; printf 'no \033[2Jmodule\n' >&2; exit 3")).await?;
         let waited = cx.soon("the wait to fail", process.wait_ready(sign.timeout(Duration::from_secs(86400)))).await?;
         let error = refused(waited, ErrorKind::NotReady)?;
@@ -88,7 +88,7 @@ stream.write(b'HTTP/1.1 101 Switching Protocols\r\nUpgrade: websocket\r\n\r\n\x8
 frame = b''.join(stream.read(1) for _ in range(8))
 stream.write(b'\x81\x02' + bytes(a ^ b for a, b in zip(frame[6:], frame[2:6])))";
     let sandbox = cx.sandbox().await?;
-    sandbox.start(python(script)).await?.wait_ready(Ready::line("up").timeout(cx.seconds(60))).await?;
+    sandbox.start(python(script)).await?.wait_ready(Ready::output("up").timeout(cx.seconds(60))).await?;
     let preview = sandbox.expose(8000).await?;
     let (mut connection, mut heard) = (TcpStream::connect(preview.address()).await?, Vec::new());
     connection.write_all(b"GET / HTTP/1.1\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n").await?;

@@ -153,7 +153,7 @@ async fn usage_has_every_live_process(cx: Context) -> Checked {
     sandbox.exec(python(spin)).await?;
     let large =
         sandbox.start(python("import time; held = b'x' * 2**25; print('full', flush=True); time.sleep(600)")).await?;
-    large.wait_ready(Ready::line("full").timeout(cx.seconds(60))).await?;
+    large.wait_ready(Ready::output("full").timeout(cx.seconds(60))).await?;
     run(&sandbox, "setsid sleep 654 &").await?;
     cx.until("the orphan", || async {
         Ok(sandbox.usage().await?.processes.iter().any(|each| each.command == "sleep 654"))

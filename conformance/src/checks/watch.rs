@@ -1,7 +1,7 @@
 //! Watching a folder.
 
 use futures_util::TryStreamExt;
-use sandkit_core::{Change, ChangeKind, ErrorKind, Streamed};
+use sandkit_core::{ErrorKind, Streamed, WatchEvent, WatchKind};
 
 use crate::context::{Checked, Context, ensure, equal, fail, refused, run};
 
@@ -13,7 +13,7 @@ checks! {
 }
 
 /// The changes up to and with the creation of `last`, without repeats.
-async fn changes_until(cx: &Context, watch: &mut Streamed<Change>, last: &str) -> Checked<Vec<String>> {
+async fn changes_until(cx: &Context, watch: &mut Streamed<WatchEvent>, last: &str) -> Checked<Vec<String>> {
     let mut seen = Vec::new();
     while seen.last() != Some(&format!("Created {last}")) {
         let change = cx.soon(last, watch.try_next()).await??.ok_or_else(|| fail("the watch ended"))?;
@@ -61,7 +61,7 @@ async fn it_ends_with_its_folder(cx: Context) -> Checked {
     files.remove("folder").await?;
     let changes: Vec<_> = cx.soon("the watch to end", watch.try_collect()).await??;
     ensure(
-        changes.last() == Some(&Change::new(ChangeKind::Removed, "/workspace/folder".into())),
+        changes.last() == Some(&WatchEvent::new(WatchKind::Removed, "/workspace/folder".into())),
         format!("it ended with {changes:?}"),
     )
 }

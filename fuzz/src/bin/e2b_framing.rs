@@ -36,11 +36,13 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     for body in whole.iter().flatten().map(|(_, body)| &body[..]).chain([input]) {
         read_as::<EndOfStream>(body);
         read_as::<process::Start>(body);
-        read_as::<process::StreamInput>(body);
+        read_as::<process::SendInput>(body);
         read_as::<process::Reply>(body);
-        read_as::<filesystem::Entries>(body);
-        read_as::<filesystem::WatchReply>(body);
+        read_as::<process::Listed>(body);
         read_as::<control::NewSandbox>(body);
         read_as::<control::Detail>(body);
+        // These are only ever read.
+        serde_json::from_slice::<process::StreamInput>(body).ok();
+        serde_json::from_slice::<filesystem::Watch>(body).ok();
     }
 });

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, Weak};
 use axum::http::StatusCode;
 use axum::response::Response;
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
-use sandkit_core::{Change, ChangeKind, FileKind, GuestPath, Streamed};
+use sandkit_core::{FileKind, GuestPath, Streamed, WatchEvent, WatchKind};
 use sandkit_e2b_protocol::connect::Empty;
 use sandkit_e2b_protocol::filesystem::{Event, EventType, Events, Watch, WatchReply, Watcher};
 
@@ -32,7 +32,7 @@ struct Subject {
 }
 
 impl Subject {
-    async fn watch(visit: Visit, options: Watch) -> Answer<(Self, Streamed<Change>)> {
+    async fn watch(visit: Visit, options: Watch) -> Answer<(Self, Streamed<WatchEvent>)> {
         let root = visit.resolve(&options.path)?;
         let changes = visit.files().watch(&root).await?;
         Ok((Self { live: Arc::downgrade(&visit.live), user: visit.user, root, options }, changes))
@@ -42,7 +42,7 @@ impl Subject {
         Ok(Visit { live: self.live.upgrade().ok_or_else(Failure::not_running)?, user: self.user.clone() })
     }
 
-    async fn translate(&self, Change { kind, path, .. }: Change) -> Answer<Vec<Event>> {
+    async fn translate(&self, WatchEvent { kind, path, .. }: WatchEvent) -> Answer<Vec<Event>> {
         let names: Vec<_> = path.components().skip(self.root.components().count()).collect();
         if names.len() > 1 && !self.options.recursive {
             return Ok(Vec::new());
@@ -53,10 +53,10 @@ impl Subject {
             async || visit.files().stat(&path).await.is_ok_and(|new| new.kind == FileKind::File && new.size > 0);
         let kinds = match kind {
             // A file call makes a file whole, where envd's makes it and then writes.
-            ChangeKind::Created if has_content().await => vec![EventType::Create, EventType::Write],
-            ChangeKind::Created => vec![EventType::Create],
-            ChangeKind::Modified => vec![EventType::Write],
-            ChangeKind::Removed => vec![EventType::Remove],
+            WatchKind::Created if has_content().await => vec![EventType::Create, EventType::Write],
+            WatchKind::Created => vec![EventType::Create],
+            WatchKind::Modified => vec![EventType::Write],
+            WatchKind::Removed => vec![EventType::Remove],
             _ => {
                 let message = "changes came faster than they were read, and some are lost";
                 return Err(Failure::new(StatusCode::INTERNAL_SERVER_ERROR, "data_loss", message));
@@ -85,13 +85,13 @@ pub(super) async fn stream(visit: Visit, mut call: Call) -> Answer<Response> {
     Ok(call.stream(replies, WatchReply::Keepalive(Empty {})))
 }
 
-type Polled = Arc<(Subject, tokio::sync::Mutex<stream::Fuse<Streamed<Change>>>)>;
+type Polled = Arc<(Subject, tokio::sync::Mutex<stream::Fuse<Streamed<WatchEvent>>>)>;
 
 #[derive(Default)]
 pub(crate) struct Watchers(Mutex<HashMap<String, Polled>>);
 
 pub(super) async fn create(visit: Visit, options: Watch) -> Answer<Watcher> {
-    let (live, watcher_id) = (Arc::clone(&visit.live), keys::random(8)?);
+    let (live, watcher_id) = (Arc::clone(&visit.live), keys::random::<8>()?);
     let (subject, changes) = Subject::watch(visit, options).await?;
     let mut watchers = lock(&live.watchers.0);
     if watchers.len() >= MAX_WATCHERS {

@@ -12,7 +12,7 @@ pub(crate) use hosted::{Hosted, Live};
 pub(crate) use launch::Order;
 pub(crate) use record::{Lifecycle, OnTimeout, Place, Record, now};
 use sandkit_core::Result;
-use sandkit_core::driver::blocking;
+use sandkit_core::internal::blocking;
 pub(crate) use snapshots::Saved;
 use tokio::sync::OnceCell;
 use tokio_util::sync::CancellationToken;

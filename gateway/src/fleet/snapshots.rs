@@ -76,7 +76,7 @@ impl Fleet {
     /// A name that is taken moves to the new snapshot.
     pub(crate) async fn save(&self, source: &Hosted, kind: SnapshotKind, name: Option<String>) -> Answer<Saved> {
         let (owner, source_id) = source.read(|record| (record.owner.clone(), record.id.clone()));
-        let file_name = keys::random(ID_BYTES)?;
+        let file_name = keys::random::<ID_BYTES>()?;
         let id = tagged(name.as_deref().unwrap_or(&file_name));
         let is_word = |word: &str| {
             (1..=MAX_NAME).contains(&word.len()) && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))

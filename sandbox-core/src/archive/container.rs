@@ -11,7 +11,8 @@ use sha2::{Digest, Sha256};
 use tempfile::TempPath;
 
 use super::{Destination, Manifest};
-use crate::driver::{Home, Section};
+use crate::driver::Section;
+use crate::internal::Home;
 use crate::{Error, ErrorKind, Result};
 
 pub(super) const FORMAT: &str = "sandkit-archive";
@@ -132,7 +133,7 @@ impl From<io::Error> for Flaw {
 /// Checks every byte of an archive, and returns its manifest and its `files.tar`.
 pub(super) fn read(path: &Path) -> Result<(Manifest, Section)> {
     let refuse = |reason: &str, fix: &str| {
-        Error::new(ErrorKind::InvalidArchive, format!("the archive {} {reason}", path.display())).with_fix(fix)
+        Error::new(ErrorKind::InvalidData, format!("the archive {} {reason}", path.display())).with_fix(fix)
     };
     verify(path).map_err(|flaw| match flaw {
         Flaw::Unreadable(cause) => Error::io(format_args!("cannot read the archive {}", path.display()), cause),

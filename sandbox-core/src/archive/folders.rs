@@ -259,7 +259,7 @@ fn unpack(tar: Section, folder: GuestPath) -> Streamed<TreeItem> {
         };
         if let Err(cause) = read() {
             let message = format!("the archive is corrupt: {}", cause.to_string().replace(char::is_control, ""));
-            sender.blocking_send(Err(Error::new(ErrorKind::InvalidArchive, message))).ok();
+            sender.blocking_send(Err(Error::new(ErrorKind::InvalidData, message))).ok();
         }
     });
     stream::poll_fn(move |cx| receiver.poll_recv(cx)).boxed()

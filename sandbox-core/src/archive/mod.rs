@@ -11,7 +11,8 @@ pub(crate) use folders::restore_folders;
 use futures_util::TryStreamExt;
 use serde::{Deserialize, Serialize};
 
-use crate::driver::{LayerItem, LayerRequest, Section, blocking};
+use crate::driver::{LayerItem, LayerRequest, Section};
+use crate::internal::blocking;
 use crate::restore::Habits;
 use crate::{ByteSize, Capability, Error, GuestPath, Result, Sandbox};
 

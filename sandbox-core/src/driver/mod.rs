@@ -1,7 +1,7 @@
 //! What a backend implements.
 //!
-//! A backend needs [`BackendDriver::spawn`], [`SandboxDriver::exec`] and
-//! [`SandboxDriver::teardown`] to start with. File calls have a default built on `exec`, and
+//! A backend needs [`BackendDriver::describe`] and [`BackendDriver::spawn`], and [`SandboxDriver::exec`],
+//! [`SandboxDriver::info`] and [`SandboxDriver::teardown`] to start with. File calls have a default built on `exec`, and
 //! everything else defaults to [`Unsupported`](crate::ErrorKind::Unsupported).
 //!
 //! The handles check each request before a driver sees it: paths are absolute, and no option
@@ -69,7 +69,6 @@ pub use snapshots::{
     ResumeRequest, Section, SnapshotRequest, SnapshotsRequest,
 };
 
-pub use crate::home::Home;
 pub use crate::images::Reporter;
 use crate::{Error, ErrorKind, Streamed};
 
@@ -101,13 +100,6 @@ impl<T> std::fmt::Debug for Listing<T> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Listing").finish_non_exhaustive()
     }
-}
-
-/// Runs host file work, or anything else that blocks, off the async threads.
-pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> crate::Result<T> + Send + 'static) -> crate::Result<T> {
-    tokio::task::spawn_blocking(work)
-        .await
-        .map_err(|cause| Error::io("a background step was interrupted", cause.into()))?
 }
 
 fn unsupported(what: &str) -> Error {

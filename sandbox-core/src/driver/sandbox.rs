@@ -13,7 +13,7 @@ use super::{
 };
 use crate::files::on_exec;
 use crate::{
-    Change, Difference, Entry, Exit, Metadata, PortStream, ProcessInfo, Result, SandboxInfo, SnapshotInfo, Usage,
+    Difference, Entry, Exit, Metadata, PortStream, ProcessInfo, Result, SandboxInfo, SnapshotInfo, Usage, WatchEvent,
 };
 
 /// One running sandbox. Dropping the driver that `spawn` made ends it without blocking, unless it
@@ -89,7 +89,7 @@ pub trait SandboxDriver: Send + Sync + 'static {
     }
 
     /// Reports file changes.
-    async fn watch(&self, request: WatchRequest) -> Result<Listing<Change>> {
+    async fn watch(&self, request: WatchRequest) -> Result<Listing<WatchEvent>> {
         self.inner().ok_or_else(|| unsupported("watch"))?.watch(request).await
     }
 

@@ -39,25 +39,30 @@ pub struct Layer {
 
 impl Layer {
     /// The changes in `tar`, over the image with this name and id.
+    #[doc(hidden)]
     pub fn new(tar: Section, image: String, image_id: String) -> Self {
         Self { tar, image, image_id }
     }
 }
 
-/// A part of an open file. Reading uses it up, and does not affect its clones.
+/// Stored bytes. Reading uses them up, and does not affect a clone.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Section {
     /// The file.
+    #[doc(hidden)]
     pub file: Arc<File>,
     /// Where the part starts.
+    #[doc(hidden)]
     pub offset: u64,
     /// Its size.
+    #[doc(hidden)]
     pub length: u64,
 }
 
 impl Section {
     /// `length` bytes of `file`, from `offset`.
+    #[doc(hidden)]
     pub fn new(file: Arc<File>, offset: u64, length: u64) -> Self {
         Self { file, offset, length }
     }

@@ -65,7 +65,7 @@ impl Entry {
 /// How a path changed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum ChangeKind {
+pub enum WatchKind {
     /// It was made, or moved here.
     Created,
     /// Its content or metadata changed.
@@ -79,16 +79,16 @@ pub enum ChangeKind {
 /// A change that [`Files::watch`](crate::Files::watch) saw.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Change {
+pub struct WatchEvent {
     /// What happened.
-    pub kind: ChangeKind,
+    pub kind: WatchKind,
     /// To what, as an absolute path.
     pub path: GuestPath,
 }
 
-impl Change {
+impl WatchEvent {
     /// `kind` happened to `path`.
-    pub fn new(kind: ChangeKind, path: GuestPath) -> Self {
+    pub fn new(kind: WatchKind, path: GuestPath) -> Self {
         Self { kind, path }
     }
 }

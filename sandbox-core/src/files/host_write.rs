@@ -12,6 +12,7 @@ use futures_util::{StreamExt, TryStreamExt};
 use tokio::sync::mpsc;
 
 use crate::driver::TreeItem;
+use crate::internal::host_path;
 use crate::{Entry, Error, ErrorKind, FileKind, GuestPath, Metadata, Result, Streamed, Transfer};
 
 /// Replaces the host file `path` with `content`.
@@ -214,16 +215,6 @@ fn relative_path(path: &GuestPath) -> Result<PathBuf> {
     host_path(path).ok().filter(plain).ok_or_else(|| {
         Error::new(ErrorKind::Protocol, format!("the guest sent the name {path:?}, which is not inside the folder"))
     })
-}
-
-#[cfg(unix)]
-fn host_path(path: &GuestPath) -> io::Result<PathBuf> {
-    Ok(<std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(path.as_bytes()).into())
-}
-
-#[cfg(not(unix))]
-fn host_path(path: &GuestPath) -> io::Result<PathBuf> {
-    path.to_str().map(PathBuf::from).ok_or_else(|| io::ErrorKind::InvalidFilename.into())
 }
 
 /// A guest must not leave a setuid program on the host.

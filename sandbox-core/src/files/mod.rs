@@ -10,7 +10,7 @@ use std::collections::VecDeque;
 use std::path::Path;
 
 use bytes::Bytes;
-pub use entry::{Change, ChangeKind, Entry, FileKind, Metadata, Transfer};
+pub use entry::{Entry, FileKind, Metadata, Transfer, WatchEvent, WatchKind};
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 
 use crate::driver::{
@@ -109,12 +109,15 @@ impl Files {
     }
 
     /// Like [`write`](Self::write), for content of any size. An error in `content` cancels the write.
-    pub async fn write_stream(
+    pub async fn write_stream<E: Into<Box<dyn std::error::Error + Send + Sync>>>(
         &self,
         path: impl Into<GuestPath>,
-        content: impl Stream<Item = std::io::Result<Bytes>> + Send + 'static,
+        content: impl Stream<Item = Result<Bytes, E>> + Send + 'static,
     ) -> Result<()> {
-        let content = content.map_err(|cause| Error::io("cannot read the content to write", cause));
+        let content = content.map_err(|cause| {
+            let cause = cause.into().downcast().map_or_else(std::io::Error::other, |own| *own);
+            Error::io("cannot read the content to write", cause)
+        });
         self.write_from(path.into(), content.boxed(), None).await
     }
 
@@ -225,7 +228,7 @@ impl Files {
     }
 
     /// Reports each change under a folder, at any depth, from the moment this returns.
-    pub async fn watch(&self, path: impl Into<GuestPath>) -> Result<Streamed<Change>> {
+    pub async fn watch(&self, path: impl Into<GuestPath>) -> Result<Streamed<WatchEvent>> {
         self.call_stream("watch", path.into(), async |at| {
             self.sandbox.capabilities().require(Capability::Watch, "`watch`")?;
             Ok(self.driver().watch(WatchRequest::new(Location::new(tidy(&at.path), at.user))).await?.items)

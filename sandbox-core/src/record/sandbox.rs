@@ -22,8 +22,8 @@ use crate::driver::{
     async_trait,
 };
 use crate::{
-    Capabilities, Capability, Change, Entry, ErrorKind, Exit, GuestPath, Metadata, Result, SandboxInfo, SnapshotInfo,
-    lock,
+    Capabilities, Capability, Entry, ErrorKind, Exit, GuestPath, Metadata, Result, SandboxInfo, SnapshotInfo,
+    WatchEvent, lock,
 };
 
 /// A sandbox that has stopped answering must still be torn down soon.
@@ -287,7 +287,7 @@ impl SandboxDriver for Recorded {
         self.file("download", (request.at.clone(), None), self.inner.download(request)).await
     }
 
-    async fn watch(&self, request: WatchRequest) -> Result<Listing<Change>> {
+    async fn watch(&self, request: WatchRequest) -> Result<Listing<WatchEvent>> {
         self.file("watch", (request.at.clone(), None), self.inner.watch(request)).await
     }
 

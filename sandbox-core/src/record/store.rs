@@ -9,7 +9,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 
 use super::entry::VERSION;
 use super::{Activity, Entry};
-use crate::driver::{Home, blocking};
+use crate::internal::{Home, blocking};
 use crate::{ByteSize, Error, ErrorKind, Result, SandboxId, Streamed};
 
 const EXTENSION: &str = "jsonl";
@@ -144,7 +144,7 @@ async fn next_entry(reader: &mut BufReader<tokio::fs::File>, follows: bool) -> R
         && version > VERSION
     {
         let message = format!("the record has version {version}, and this sandkit reads up to {VERSION}");
-        return Err(Error::new(ErrorKind::Unsupported, message).with_fix("upgrade sandkit"));
+        return Err(Error::new(ErrorKind::InvalidData, message).with_fix("upgrade sandkit"));
     }
     // A full disk can tear a line, which must not cost the others.
     Ok(Some(serde_json::from_slice(&line).unwrap_or_else(|_| {

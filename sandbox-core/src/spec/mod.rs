@@ -1,5 +1,6 @@
 //! What a sandbox should be.
 
+mod file;
 mod inherit;
 
 use std::collections::BTreeMap;
@@ -8,16 +9,17 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 pub(crate) use inherit::Source;
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Serialize};
 
 use crate::command::validate_env;
 use crate::driver::{Description, Origin};
-use crate::units::{deserialize_duration, scalar_text};
 use crate::{ByteSize, Capability, Error, ErrorKind, GuestPath, Isolation, Network, Result, Secret, Shell};
 
 const DEFAULT_LIFETIME: Duration = Duration::from_secs(3600);
 const MAX_LIFETIME: Duration = Duration::from_secs(366 * 24 * 3600);
 const MIN_MEMORY: ByteSize = ByteSize::mib(16);
+const MAX_ENV: ByteSize = ByteSize::kib(512);
+const MAX_LABELS: ByteSize = ByteSize::kib(64);
 const MIN_PIDS: u32 = 8;
 /// The most that Linux can number.
 const MAX_PIDS: u32 = 1 << 22;
@@ -41,23 +43,30 @@ const MAX_PIDS: u32 = 1 << 22;
 #[serde(default, deny_unknown_fields)]
 pub struct Spec {
     image: Option<String>,
-    #[serde(deserialize_with = "text_map")]
+    #[serde(deserialize_with = "file::env")]
     env: BTreeMap<String, String>,
+    #[serde(deserialize_with = "file::workdir")]
     workdir: Option<GuestPath>,
-    #[serde(deserialize_with = "some_text")]
+    #[serde(deserialize_with = "file::user")]
     user: Option<String>,
     shell: Option<Shell>,
+    #[serde(deserialize_with = "file::memory")]
     memory: Option<ByteSize>,
+    #[serde(deserialize_with = "file::cpus")]
     cpus: Option<f64>,
+    #[serde(deserialize_with = "file::pids")]
     pids: Option<u32>,
+    #[serde(deserialize_with = "file::disk")]
     disk: Option<ByteSize>,
-    #[serde(deserialize_with = "deserialize_duration")]
+    #[serde(deserialize_with = "file::lifetime")]
     lifetime: Option<Duration>,
-    #[serde(deserialize_with = "text_map")]
+    #[serde(deserialize_with = "file::labels")]
     labels: BTreeMap<String, String>,
+    #[serde(deserialize_with = "file::mounts")]
     mounts: Vec<Mount>,
-    #[serde(deserialize_with = "some_network")]
+    #[serde(deserialize_with = "file::network")]
     network: Option<Network>,
+    #[serde(deserialize_with = "file::allow")]
     allow: Vec<String>,
     secrets: Vec<Secret>,
     min_isolation: Option<Isolation>,
@@ -72,21 +81,6 @@ pub struct Spec {
     /// What `source` turned out to be.
     #[serde(skip)]
     origin: Option<Origin>,
-}
-
-fn some_text<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
-    scalar_text(deserializer).map(Some)
-}
-
-fn some_network<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Network>, D::Error> {
-    String::deserialize(deserializer)?.parse().map(Some).map_err(serde::de::Error::custom)
-}
-
-fn text_map<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeMap<String, String>, D::Error> {
-    #[derive(Deserialize)]
-    struct Text(#[serde(deserialize_with = "scalar_text")] String);
-    let map = BTreeMap::<String, Text>::deserialize(deserializer)?;
-    Ok(map.into_iter().map(|(key, Text(value))| (key, value)).collect())
 }
 
 /// Building a spec.
@@ -171,7 +165,8 @@ impl Spec {
         self
     }
 
-    /// Adds a label, by which [`Backend::list`](crate::Backend::list) can find the sandbox.
+    /// Adds a label, by which [`Backend::list`](crate::Backend::list) can find the sandbox. The key `sandkit` is
+    /// refused, and so are those that start with `sandkit/` or `sandkit_`.
     #[must_use]
     pub fn label(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
         self.labels.insert(key.into(), value.into());
@@ -315,6 +310,14 @@ impl Spec {
     /// Refuses what no backend could accept.
     pub(crate) fn validate(&self) -> Result<()> {
         validate_env(&self.env)?;
+        for (what, pairs, most) in [("variables", &self.env, MAX_ENV), ("labels", &self.labels, MAX_LABELS)] {
+            if pairs.iter().map(|(key, value)| (key.len() + value.len() + 10) as u64).sum::<u64>() > most.as_u64() {
+                return Err(Error::new(ErrorKind::LimitExceeded, format!("the {what} are over the limit of {most}")));
+            }
+        }
+        if let Some(key) = self.labels.keys().find(|key| key.split(['/', '_']).next() == Some("sandkit")) {
+            return Err(Error::invalid(format!("the label `{key}` is sandkit's own")));
+        }
         self.get_shell().validate()?;
         self.lifetime.map_or(Ok(()), validate_lifetime)?;
         self.get_network().destinations()?;

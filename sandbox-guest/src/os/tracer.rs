@@ -20,7 +20,7 @@ impl Tracer {
         let held: Vec<_> = self.threads(process).filter(|thread| held_at(*thread).is_some()).collect();
         let mut is_still = true;
         for thread in numbered(&format!("/proc/{process}/task")).filter(|thread| !held.contains(thread)) {
-            if self.0.contains_key(&thread) || request(libc::PTRACE_SEIZE.into(), thread, 0) {
+            if self.0.contains_key(&thread) || request(Request::Seize, thread) {
                 self.0.insert(thread, process);
                 is_still &= !interrupt(process, thread);
             }
@@ -46,7 +46,7 @@ impl Tracer {
                 Some(Stop::Signal(signal)) if signal != libc::SIGSTOP => signal.unsigned_abs() as usize,
                 _ => 0,
             };
-            request(libc::PTRACE_DETACH.into(), thread, passed_on);
+            request(Request::Detach { signal: passed_on }, thread);
         }
         for (thread, process, _) in stops.into_iter().filter(|(.., stop)| stop.is_none()) {
             // A thread that execs takes its process's number.
@@ -95,7 +95,16 @@ fn held_at(thread: Pid) -> Option<Stop> {
     (result == 0).then_some(if is_group { Stop::Group } else { Stop::Signal(info.si_signo) })
 }
 
-fn request(what: i64, thread: Pid, number: usize) -> bool {
-    // SAFETY: the requests made through this take no pointer.
+enum Request {
+    Seize,
+    Detach { signal: usize },
+}
+
+fn request(what: Request, thread: Pid) -> bool {
+    let (what, number) = match what {
+        Request::Seize => (i64::from(libc::PTRACE_SEIZE), 0),
+        Request::Detach { signal } => (i64::from(libc::PTRACE_DETACH), signal),
+    };
+    // SAFETY: neither request takes a pointer.
     unsafe { libc::syscall(libc::SYS_ptrace, what, thread.as_raw_pid(), 0_usize, number) == 0 }
 }

@@ -4,8 +4,8 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use sandkit_core::driver::TreeItem;
 use sandkit_core::{
-    Change, ChangeKind, Entry, Error, ErrorKind, Event, Exit, FileKind, GuestPath, Metadata, NotStarted, Outcome,
-    ProcessId, ProcessInfo, Result, Signal, TerminalSize,
+    Entry, Error, ErrorKind, Event, Exit, FileKind, GuestPath, Metadata, NotStarted, Outcome, ProcessId, ProcessInfo,
+    Result, Signal, TerminalSize, WatchEvent, WatchKind,
 };
 use sandkit_guest::wire::{self, EntryKind, FailureKind, Item, Message, Raw};
 
@@ -46,7 +46,7 @@ pub(crate) fn failure(failure: wire::Failure) -> Error {
         FailureKind::StdinClosed => ErrorKind::StdinClosed,
         FailureKind::PortClosed => ErrorKind::PortClosed,
         FailureKind::Paused => ErrorKind::Paused,
-        FailureKind::InvalidLayer => ErrorKind::InvalidArchive,
+        FailureKind::InvalidLayer => ErrorKind::InvalidData,
         FailureKind::MixedOwners => ErrorKind::Unsupported,
         FailureKind::Other => ErrorKind::Other,
     };
@@ -93,15 +93,15 @@ pub(super) fn process(item: Item) -> Option<ProcessInfo> {
     Some(info)
 }
 
-pub(super) fn change(item: Item) -> Option<Change> {
+pub(super) fn change(item: Item) -> Option<WatchEvent> {
     let Item::Message(Message::Change { kind, path }) = item else { return None };
     let kind = match kind {
-        wire::ChangeKind::Created => ChangeKind::Created,
-        wire::ChangeKind::Modified => ChangeKind::Modified,
-        wire::ChangeKind::Removed => ChangeKind::Removed,
-        wire::ChangeKind::Overflowed => ChangeKind::Overflowed,
+        wire::ChangeKind::Created => WatchKind::Created,
+        wire::ChangeKind::Modified => WatchKind::Modified,
+        wire::ChangeKind::Removed => WatchKind::Removed,
+        wire::ChangeKind::Overflowed => WatchKind::Overflowed,
     };
-    Some(Change::new(kind, path.0.into()))
+    Some(WatchEvent::new(kind, path.0.into()))
 }
 
 pub(super) fn data(item: Item) -> Option<bytes::Bytes> {

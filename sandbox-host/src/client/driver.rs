@@ -11,8 +11,8 @@ use sandkit_core::driver::{
     UploadRequest, UsageRequest, WaitRequest, WatchRequest, WriteRequest, async_trait,
 };
 use sandkit_core::{
-    Change, Difference, Entry, Exit, Metadata, Network, ProcessId, ProcessInfo, Result, SandboxInfo, SnapshotInfo,
-    Usage,
+    Difference, Entry, Exit, Metadata, Network, ProcessId, ProcessInfo, Result, SandboxInfo, SnapshotInfo, Usage,
+    WatchEvent,
 };
 use sandkit_guest::wire::{Exec, FileCall, Item, Message, ProcessCall, Raw, Request};
 
@@ -37,7 +37,7 @@ impl SandboxDriver for AgentSandbox {
             Stdin::Open => (true, None),
             _ => return Err(convert::unknown("this kind of stdin")),
         };
-        let id = u64::from_ne_bytes(crate::record::random()?);
+        let id = u64::from_ne_bytes(sandkit_core::internal::random()?);
         let started = request.mode == ExecMode::Start;
         let exec = Exec {
             id,
@@ -134,7 +134,7 @@ impl SandboxDriver for AgentSandbox {
         Ok(self.call(&Request::Processes).await?.listing(convert::process))
     }
 
-    async fn watch(&self, request: WatchRequest) -> Result<Listing<Change>> {
+    async fn watch(&self, request: WatchRequest) -> Result<Listing<WatchEvent>> {
         Ok(self.file(request.at, FileCall::Watch).await?.ready().await?.listing(convert::change))
     }
 

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use futures_util::future::BoxFuture;
 use futures_util::{StreamExt, stream};
-use sandkit_core::driver::{LayerItem, SnapshotRequest, async_trait, blocking};
+use sandkit_core::driver::{LayerItem, SnapshotRequest, async_trait};
+use sandkit_core::internal::blocking;
 use sandkit_core::{Difference, Error, ErrorKind, Result, SnapshotId, SnapshotInfo, SnapshotKind, Streamed};
 use sandkit_guest::layer::{Candidate, RUNTIME_FOLDERS};
 use sandkit_guest::plan::Transport;

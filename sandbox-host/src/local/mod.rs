@@ -12,10 +12,11 @@ use std::sync::Arc;
 pub use cgroups::Cgroups;
 pub use layout::{AGENT, Bind, Layout};
 use sandkit_core::driver::{
-    BackendDriver, ConnectRequest, DeleteSnapshotRequest, Description, Done, FindSnapshotRequest, GcRequest, Home,
+    BackendDriver, ConnectRequest, DeleteSnapshotRequest, Description, Done, FindSnapshotRequest, GcRequest,
     ImagesRequest, ListRequest, Listing, Opened, ProbeRequest, PruneRequest, PullRequest, Reporter, SnapshotsRequest,
-    SpawnRequest, TeardownRequest, async_trait, blocking,
+    SpawnRequest, TeardownRequest, async_trait,
 };
+use sandkit_core::internal::{Home, blocking};
 use sandkit_core::{
     ByteSize, Error, ErrorKind, GcReport, ImageInfo, PruneReport, Result, SandboxInfo, SnapshotInfo, Spec,
 };

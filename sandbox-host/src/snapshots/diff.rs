@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 
 use bytes::{Buf, Bytes};
 use futures_util::TryStreamExt;
-use sandkit_core::driver::{LayerItem, blocking};
+use sandkit_core::driver::LayerItem;
+use sandkit_core::internal::blocking;
 use sandkit_core::{Difference, DifferenceKind, Error, ErrorKind, Result, Streamed};
 use sandkit_guest::layer::format::Kind;
 use sandkit_guest::wire::Raw;

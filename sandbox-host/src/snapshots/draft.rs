@@ -7,7 +7,8 @@ use std::sync::PoisonError;
 use std::time::SystemTime;
 
 use futures_util::TryStreamExt;
-use sandkit_core::driver::{LayerItem, blocking};
+use sandkit_core::driver::LayerItem;
+use sandkit_core::internal::blocking;
 use sandkit_core::{Error, Result, SandboxInfo, SnapshotId, SnapshotInfo, Streamed};
 use sandkit_guest::plan::Transport;
 

@@ -22,7 +22,7 @@ use std::time::SystemTime;
 
 pub(crate) use diff::{Index, compare};
 pub use restoring::{Restoring, SavedMemory};
-use sandkit_core::driver::{Home, blocking};
+use sandkit_core::internal::{Home, blocking};
 use sandkit_core::{ByteSize, Error, ErrorKind, GuestPath, Result, SnapshotId, SnapshotInfo, SnapshotKind};
 use sandkit_guest::layer::format::Member;
 use sandkit_guest::plan::Transport;
@@ -112,7 +112,7 @@ impl Snapshots {
         {
             let message =
                 format!("the snapshot {id} is of a newer version, {version}, and this sandkit reads up to {VERSION}");
-            return Err(Error::new(ErrorKind::InvalidArchive, message).with_fix("upgrade sandkit"));
+            return Err(Error::new(ErrorKind::InvalidData, message).with_fix("upgrade sandkit"));
         }
         Ok((serde_json::from_slice(&json).map_err(|cause| damaged(id, cause))?, folder))
     }
@@ -125,7 +125,7 @@ impl Snapshots {
     fn readable(&self) -> Result<Vec<(SnapshotId, Description)>> {
         let read = |id: SnapshotId| match self.describe(&id) {
             // One that is damaged must not hide the others. Using it says what is wrong.
-            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::InvalidArchive) => None,
+            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::InvalidData) => None,
             described => Some(described.map(|(description, _)| (id, description))),
         };
         self.ids()?.into_iter().filter_map(read).collect()
@@ -200,7 +200,7 @@ fn unreadable(id: &SnapshotId) -> impl Fn(io::Error) -> Error {
 }
 
 fn damaged(id: &SnapshotId, reason: impl std::fmt::Display) -> Error {
-    Error::new(ErrorKind::InvalidArchive, format!("the snapshot {id} is damaged: {reason}"))
+    Error::new(ErrorKind::InvalidData, format!("the snapshot {id} is damaged: {reason}"))
         .with_fix(format!("delete it: sandkit snapshots rm {id}"))
 }
 

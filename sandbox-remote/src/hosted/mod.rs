@@ -23,7 +23,7 @@ use crate::settings::{Images, deadline, lease, max_lifetime};
 use crate::{Launch, Printed, Saved};
 
 /// The settings that [`Terms::read`] takes.
-pub const SETTINGS: &[&str] = &["image", "images", "lease", "max_lifetime", "timeout"];
+pub const SETTINGS: &[&str] = &["image", "images", "lease", "max_lifetime", "request_timeout"];
 /// Stands for the image that a service uses when none is named.
 const OWN_IMAGE: &str = "default";
 

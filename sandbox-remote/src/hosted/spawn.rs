@@ -9,15 +9,12 @@ use sandkit_core::{Error, ErrorKind, Network, Result, Spec};
 use super::backend::Host;
 use super::remote::Remote;
 use super::sandbox::Driver;
-use super::stamp::{self, Stamp};
+use super::stamp::Stamp;
 use super::{Base, OWN_IMAGE, Order, Policy};
 use crate::settings::within_lifetime;
 use crate::{Catalog, Lease, Leased, Preparation, Record, Service, random_name, to_the_end};
 
 pub(super) async fn spawn(host: &Arc<Host>, catalog: &Arc<Catalog>, spec: Spec) -> Result<Opened> {
-    if spec.get_labels().contains_key(stamp::KEY) {
-        return Err(Error::new(ErrorKind::InvalidInput, format!("the label `{}` is sandkit's own here", stamp::KEY)));
-    }
     let spec = within_lifetime(spec, host.terms.max_lifetime)?;
     let image = spec.get_image().unwrap_or(&host.terms.images.usual);
     let base = match spec.get_origin() {

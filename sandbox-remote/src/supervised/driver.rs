@@ -10,7 +10,7 @@ use sandkit_core::driver::{
     Listing, ProcessesRequest, SandboxDriver, Stdin, TeardownRequest, UploadRequest, WaitRequest, WatchRequest,
     WriteRequest, async_trait,
 };
-use sandkit_core::{Change, Error, ErrorKind, Event, Exit, ProcessId, ProcessInfo, Result, SandboxInfo, Streamed};
+use sandkit_core::{Error, ErrorKind, Event, Exit, ProcessId, ProcessInfo, Result, SandboxInfo, Streamed, WatchEvent};
 
 use super::follow::{Follower, Reading};
 use super::frames::{Frames, malformed, parse_exit, split};
@@ -202,7 +202,7 @@ impl SandboxDriver for Supervised {
         files::upload(self, request).await
     }
 
-    async fn watch(&self, request: WatchRequest) -> Result<Listing<Change>> {
+    async fn watch(&self, request: WatchRequest) -> Result<Listing<WatchEvent>> {
         files::watch(self, request.at).await
     }
 

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use sandkit_core::driver::{Done, ExecMode, ExecRequest, Listing, Location, TreeItem, UploadRequest, WriteRequest};
 use sandkit_core::internal::script_failure;
-use sandkit_core::{Change, ChangeKind, Entry, Event, FileKind, GuestPath, Result, Streamed};
+use sandkit_core::{Entry, Event, FileKind, GuestPath, Result, Streamed, WatchEvent, WatchKind};
 
 use super::driver::{Errand, unknown};
 use super::frames::{Frames, fields, frame, malformed};
@@ -91,19 +91,19 @@ pub(super) async fn upload(
     submit(sandbox, command(Script::Upload, &args, at.user), items).await
 }
 
-pub(super) async fn watch(sandbox: &Supervised, at: Location) -> Result<Listing<Change>> {
+pub(super) async fn watch(sandbox: &Supervised, at: Location) -> Result<Listing<WatchEvent>> {
     let request = command(Script::Watch, &[at.path.as_bytes()], at.user);
     let mut frames = frames_of(sandbox.run(request, Errand { is_hidden: true, ..Errand::default() }).await?.events);
     frames.expect(b'r').await?;
     Ok(Listing::new(stream::try_unfold(frames, async |mut frames| {
         let Some((letter, path)) = frames.next().await? else { return Ok(None) };
         let kind = match letter {
-            b'c' => ChangeKind::Created,
-            b'm' => ChangeKind::Modified,
-            b'd' => ChangeKind::Removed,
-            b'v' => ChangeKind::Overflowed,
+            b'c' => WatchKind::Created,
+            b'm' => WatchKind::Modified,
+            b'd' => WatchKind::Removed,
+            b'v' => WatchKind::Overflowed,
             _ => return Err(malformed()),
         };
-        Ok(Some((Change::new(kind, path.to_vec().into()), frames)))
+        Ok(Some((WatchEvent::new(kind, path.to_vec().into()), frames)))
     })))
 }

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::Tools;
 
-/// A tool as a model's API takes it.
+/// A tool. It serialises to its name, description and schema, since a model's API may refuse any other key.
 #[derive(Debug, Clone, Serialize)]
 #[non_exhaustive]
 pub struct ToolDefinition {
@@ -21,10 +21,13 @@ pub struct ToolDefinition {
     /// A JSON schema of its arguments: a flat object of strings, integers and booleans.
     pub input_schema: Value,
     /// Whether it changes nothing.
+    #[serde(skip)]
     pub read_only: bool,
     /// Whether it may overwrite or delete something in the sandbox.
+    #[serde(skip)]
     pub destructive: bool,
     /// Whether it may reach beyond the sandbox, through its network.
+    #[serde(skip)]
     pub open_world: bool,
 }
 

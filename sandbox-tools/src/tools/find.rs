@@ -3,7 +3,7 @@
 use futures_util::{StreamExt, stream};
 use globset::{GlobBuilder, GlobMatcher};
 use regex::bytes::{Regex, RegexBuilder};
-use sandkit_core::driver::blocking;
+use sandkit_core::internal::blocking;
 use sandkit_core::{ByteSize, Entry, FileKind, GuestPath, Result};
 use schemars::JsonSchema;
 use serde::Deserialize;

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
-use sandkit_core::driver::blocking;
+use sandkit_core::internal::blocking;
 use sandkit_core::{Error, ErrorKind, GuestPath, Result};
 
 use super::host::Host;

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use sandkit_core::driver::blocking;
+use sandkit_core::internal::blocking;
 use sandkit_core::{Error, ErrorKind, GuestPath, Result, Sandbox, SandboxInfo};
 
 use super::capture::{Captured, Known};
@@ -60,7 +60,7 @@ impl Checkout {
 
     /// Fills a fresh sandbox. If that fails or is dropped, no sandbox is left.
     pub(super) async fn load(workspace: Workspace, writer: FileLock, sandbox: Sandbox) -> Result<Self> {
-        let mut unclaimed = Unclaimed(Some(sandbox.clone()));
+        let unclaimed = sandkit_core::internal::Unclaimed::new(sandbox.clone());
         let loaded = async {
             let info = sandbox.info().await?;
             let checkout = Self::new(workspace, &sandbox, &info, Tenure::Writer { _lock: writer }).await?;
@@ -76,7 +76,7 @@ impl Checkout {
         if loaded.is_err() {
             sandbox.teardown().await.ok();
         }
-        unclaimed.0 = None;
+        unclaimed.claim();
         loaded
     }
 
@@ -232,16 +232,5 @@ impl Checkout {
 impl std::fmt::Debug for Checkout {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_tuple("Checkout").field(&self.0.workspace.name()).field(self.0.sandbox.id()).finish()
-    }
-}
-
-/// Tears down a sandbox, even a detached one, that never reached its caller.
-struct Unclaimed(Option<Sandbox>);
-
-impl Drop for Unclaimed {
-    fn drop(&mut self) {
-        if let (Some(sandbox), Ok(runtime)) = (self.0.take(), tokio::runtime::Handle::try_current()) {
-            runtime.spawn(async move { sandbox.teardown().await });
-        }
     }
 }

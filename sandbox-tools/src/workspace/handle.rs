@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use sandkit_core::driver::blocking;
+use sandkit_core::internal::blocking;
 use sandkit_core::{Backend, ByteSize, Error, ErrorKind, GuestPath, Result, Sandbox, SandboxId, Spec};
 
 use super::objects::Objects;

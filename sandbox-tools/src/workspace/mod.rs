@@ -61,6 +61,6 @@ fn validate_name(what: &str, name: &str) -> Result<()> {
 }
 
 fn corrupt(reason: impl fmt::Display) -> Error {
-    Error::new(ErrorKind::InvalidArchive, format!("the workspace is corrupt: {reason}"))
+    Error::new(ErrorKind::InvalidData, format!("the workspace is corrupt: {reason}"))
         .with_fix("roll it back to a version that is whole, or restore its folder from a backup")
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fmt, fs, io};
 
-use sandkit_core::driver::{Home, blocking};
+use sandkit_core::internal::{Home, blocking};
 use sandkit_core::{Error, ErrorKind, FileKind, GuestPath, Metadata, Result};
 
 use super::objects::{Intake, for_each_chunk};

@@ -104,7 +104,7 @@ impl State {
         if format == FORMAT && version > VERSION {
             let message =
                 format!("{} is of a newer version, {version}, and this sandkit reads up to {VERSION}", path.display());
-            return Err(Error::new(ErrorKind::InvalidArchive, message).with_fix("upgrade sandkit"));
+            return Err(Error::new(ErrorKind::InvalidData, message).with_fix("upgrade sandkit"));
         }
         let state: Self = serde_json::from_slice(&json).map_err(malformed)?;
         if format != FORMAT || state.versions.is_empty() {

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fs, io};
 
-use sandkit_core::driver::{Home, blocking};
+use sandkit_core::internal::{Home, blocking};
 use sandkit_core::{Error, ErrorKind, Result, SandboxId};
 use tempfile::TempDir;
 
@@ -106,7 +106,7 @@ impl Workspaces {
             let _writer = Workspace::new(folder.clone()).lock_writer()?;
             match Locked::acquire(&folder) {
                 Ok(locked) => Workspace::new(folder.clone()).refuse_holder(&locked.state)?,
-                Err(error) if error.kind() == ErrorKind::InvalidArchive => {}
+                Err(error) if error.kind() == ErrorKind::InvalidData => {}
                 Err(error) => return Err(error),
             }
             // Moved first, so that a crash leaves no half of it under its name.

@@ -4,7 +4,8 @@ use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use sandkit_core::driver::{Home, Reporter, async_trait};
+use sandkit_core::driver::{Reporter, async_trait};
+use sandkit_core::internal::Home;
 use sandkit_core::{Error, Result};
 use sandkit_image::{Form, Freshness, Store};
 use serde_json::{Value, json};

@@ -64,8 +64,9 @@ pub(super) fn start(job: &Job, stdio: Vec<OwnedFd>) -> Result<Pid, Outcome> {
     };
     let mut stack = [MaybeUninit::<u128>::uninit(); STACK_WORDS];
     let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
-    // SAFETY: the stack is aligned and ample. `CLONE_VFORK` suspends this process until the child
-    // execs or exits, so the stack and `child` outlive their use and are never used by both at once.
+    // SAFETY: `CLONE_VFORK` suspends this process until the child execs or exits, so the stack and `child` outlive
+    // their use and are never used by both at once. The child shares the heap, and its stack has no guard page:
+    // `Child::exec` only makes system calls on what was prepared above, and never allocates, locks or recurses.
     let pid = unsafe { libc::clone(enter, stack.as_mut_ptr_range().end.cast(), flags, (&raw mut child).cast()) };
     // A change of user in the child also resets the flag on the memory that it shared.
     if child.ids.is_some() {
