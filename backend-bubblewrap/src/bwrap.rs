@@ -43,8 +43,7 @@ impl Bwrap {
         let apparmor = std::fs::read("/proc/sys/kernel/apparmor_restrict_unprivileged_userns")
             .is_ok_and(|value| value.starts_with(b"1"));
         let message = format!("bubblewrap could not start the sandbox: {}", error.message());
-        // It lists the host's mounts and then sets flags on each, and one may go in between, as a container's does.
-        if message.contains("Unable to apply mount flags") {
+        if sandkit_host::met_vanished_mount(&error) {
             return Error::new(ErrorKind::Unavailable, message).with_retry_safe(true);
         }
         match fix_for(error.message(), &self.path, apparmor) {

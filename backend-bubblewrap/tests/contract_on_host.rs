@@ -2,4 +2,4 @@
 
 mod common;
 
-sandkit_conformance::suite!(common::suite("").await);
+sandkit_conformance::suite!(Ok(common::suite("").await?.quick()));

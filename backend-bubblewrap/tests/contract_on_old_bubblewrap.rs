@@ -6,5 +6,5 @@ use common::{provided, suite};
 
 sandkit_conformance::suite!({
     let settings = format!("program={}", provided("SANDKIT_TEST_OLD_BWRAP"));
-    Ok(suite(&settings).await?.image(provided("SANDKIT_TEST_IMAGE")))
+    Ok(suite(&settings).await?.image(provided("SANDKIT_TEST_IMAGE")).quick())
 });

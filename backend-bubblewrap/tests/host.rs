@@ -150,7 +150,6 @@ async fn a_sandbox_that_dies_at_its_memory_limit_says_so() {
     assert_eq!((error.kind(), error.message()), (ErrorKind::Gone, "the sandbox died at its memory limit"));
 }
 
-/// A stub stands in for hosts that we do not have, and fails with their words.
 /// By another process, or a fork by another test could hold it open and make it unrunnable.
 fn write_program(path: &std::path::Path, script: &str) {
     let mut write = std::process::Command::new("sh");
@@ -173,6 +172,7 @@ async fn a_host_mount_that_goes_during_the_start_costs_no_spawn() {
     sandbox.teardown().await.unwrap();
 }
 
+/// A stub stands in for hosts that we do not have, and fails with their words.
 #[tokio::test]
 async fn a_host_that_forbids_namespaces_gets_the_cause_and_the_fix() {
     let folder = tempfile::tempdir().unwrap();

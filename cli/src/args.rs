@@ -421,6 +421,9 @@ pub(crate) struct ConformanceArgs {
     /// For a host this many times slower: multiplies time limits and divides data sizes
     #[arg(long, value_name = "N", default_value = "1")]
     pub(crate) scale: std::num::NonZeroU32,
+    /// Run each check with its least data and its fewest rounds
+    #[arg(long)]
+    pub(crate) quick: bool,
     #[command(flatten)]
     pub(crate) format: Format,
 }

@@ -26,6 +26,7 @@ pub(crate) async fn conformance(choice: &Choice, args: ConformanceArgs) -> Resul
     let report = match choice.open_one().await {
         Ok(backend) => {
             let suite = Suite::new(backend).filter(args.filter.unwrap_or_default()).scale(args.scale).rerun_as_owner();
+            let suite = if args.quick { suite.quick() } else { suite };
             args.image.into_iter().fold(suite, Suite::image).run(show).await?
         }
         Err(error) if error.kind() == ErrorKind::InvalidInput => return Err(error),
@@ -39,8 +40,9 @@ pub(crate) async fn conformance(choice: &Choice, args: ConformanceArgs) -> Resul
         print::line(serde_json::json!(report))?;
     } else {
         let scale = if report.scale > 1 { format!(", at scale {}", report.scale) } else { String::new() };
+        let quick = if report.quick { ", in a quick run" } else { "" };
         print::line(format_args!(
-            "{}: {} passed, {} failed, {} skipped{scale}",
+            "{}: {} passed, {} failed, {} skipped{scale}{quick}",
             report.backend, report.passed, report.failed, report.skipped
         ))?;
     }

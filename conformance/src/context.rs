@@ -147,7 +147,7 @@ impl Context {
 
     /// A size or a number of rounds, at the suite's scale. Below `least`, the check would prove less.
     pub(crate) fn fewer(&self, usual: usize, least: usize) -> usize {
-        (usual / self.suite.scale.get() as usize).max(least)
+        if self.suite.is_quick { least } else { (usual / self.suite.scale.get() as usize).max(least) }
     }
 
     /// The default spec, labelled where the backend can.

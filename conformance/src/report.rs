@@ -35,6 +35,8 @@ pub struct Report {
     pub backend: String,
     /// The suite's [scale](crate::Suite::scale).
     pub scale: u32,
+    /// Whether the suite was [quick](crate::Suite::quick).
+    pub quick: bool,
     /// How many checks passed.
     pub passed: usize,
     /// How many failed.
@@ -46,18 +48,17 @@ pub struct Report {
 }
 
 impl Report {
-    pub(crate) fn new(backend: &str, scale: u32, mut checks: Vec<CheckResult>) -> Self {
+    pub(crate) fn new(backend: &str, mut checks: Vec<CheckResult>) -> Self {
         checks.sort_by(|a, b| a.name.cmp(&b.name));
         let count = |verdict| checks.iter().filter(|check| check.result == verdict).count();
         let (passed, failed, skipped) = (count(Verdict::Passed), count(Verdict::Failed), count(Verdict::Skipped));
-        Self { backend: backend.to_owned(), scale, passed, failed, skipped, checks }
+        Self { backend: backend.to_owned(), scale: 1, quick: false, passed, failed, skipped, checks }
     }
 
     /// The report for a backend that was asked for and could not be opened: one failure.
     pub fn absent(backend: &str, cause: &sandkit_core::Error) -> Self {
         Self::new(
             backend,
-            1,
             vec![CheckResult { name: "open".into(), result: Verdict::Failed, reason: Some(cause.to_string()) }],
         )
     }

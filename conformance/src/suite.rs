@@ -20,6 +20,7 @@ pub struct Suite {
     pub(crate) image: Option<String>,
     pub(crate) patience: Duration,
     pub(crate) scale: NonZeroU32,
+    pub(crate) is_quick: bool,
     pub(crate) can_rerun: bool,
     pub(crate) required: Vec<Capability>,
     pub(crate) filter: String,
@@ -33,6 +34,7 @@ impl Suite {
             image: None,
             patience: Duration::from_secs(30),
             scale: NonZeroU32::MIN,
+            is_quick: false,
             can_rerun: false,
             required: Vec::new(),
             filter: String::new(),
@@ -76,6 +78,14 @@ impl Suite {
         self
     }
 
+    /// Runs every check with its least data and its fewest rounds, such as 20 MB of output instead
+    /// of 2 GB. The assertions and time limits stay the same, but a rare fault is less likely to show.
+    #[must_use]
+    pub fn quick(mut self) -> Self {
+        self.is_quick = true;
+        self
+    }
+
     /// Promises that this program, started again with the same arguments, reaches [`run`](Self::run)
     /// on the same suite. The checks on an owner's death use such a copy as the owner, and are
     /// skipped without this.
@@ -97,11 +107,8 @@ impl Suite {
                 .with_fix(format!("the groups are {}", groups.join(", "))));
         }
         let results = stream::iter(chosen).map(|check| self.run_one(check)).buffer_unordered(AT_ONCE);
-        Ok(Report::new(
-            self.backend.name(),
-            self.scale.get(),
-            results.inspect(|result| progress(result)).collect().await,
-        ))
+        let report = Report::new(self.backend.name(), results.inspect(|result| progress(result)).collect().await);
+        Ok(Report { scale: self.scale.get(), quick: self.is_quick, ..report })
     }
 
     pub(crate) async fn run_one(&self, check: Check) -> CheckResult {

@@ -26,7 +26,7 @@ pub use keeper::Launch;
 pub use layer_job::layer_job_outcome;
 #[cfg(target_os = "linux")]
 pub use local::{AGENT, Bind, Cgroups, Layout, LocalBackend, LocalRuntime, Start, find_program};
-pub use mounts::{HostMount, host_mounts, shared_memory};
+pub use mounts::{HostMount, host_mounts, met_vanished_mount, shared_memory};
 pub use program::{GuestProgram, PortableAgent};
 pub use record::{MemoryTerms, Record};
 pub use sandkit_image::{DiskTools, Form};

@@ -43,3 +43,9 @@ pub fn host_mounts(info: &mut SandboxInfo, home: &Home) -> Result<Vec<HostMount>
 pub fn shared_memory(spec: &Spec) -> u64 {
     spec.get_limits().memory.map_or(1 << 30, |limit| limit.as_u64() / 2)
 }
+
+/// Whether trying again will help. bubblewrap lists the host's mounts and then sets flags on each, and
+/// one may go in between, as a container's does.
+pub fn met_vanished_mount(error: &Error) -> bool {
+    error.message().contains("Unable to apply mount flags")
+}

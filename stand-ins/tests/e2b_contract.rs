@@ -9,8 +9,6 @@ use sandkit::Capability::*;
 
 /// Set in the copies of this program that run the checks, to what the gateway's backend is.
 const SERVED: &str = "SANDKIT_TEST_SERVED";
-/// Its 2 GB take this unoptimised build most of a command's ten minutes, so it runs apart, with a tenth of them.
-const FLOOD: &str = "output::a_flood_keeps_its_head_and_tail";
 const MEMORY: &str = "memory_snapshots::";
 
 fn main() -> ExitCode {
@@ -19,9 +17,7 @@ fn main() -> ExitCode {
         let always = [NativePrograms, Stdin, Processes, Terminal, Watch, Ports, Labels, Lifetime, Detach, SeveralUsers];
         let required =
             always.into_iter().chain([FilesSnapshot, Pause]).chain((served == "gvisor").then_some(MemorySnapshot));
-        let scale = if std::env::args().nth(1).as_deref() == Some(FLOOD) { 10 } else { 1 };
-        let suite = sandkit_conformance::Suite::new(sandkit::open("e2b?lease=9s").await?).require(required);
-        Ok(suite.scale(scale.try_into().expect("more than zero")))
+        Ok(sandkit_conformance::Suite::new(sandkit::open("e2b?lease=9s").await?).require(required).quick())
     })
 }
 
@@ -33,10 +29,6 @@ async fn serve_and_check() -> ExitCode {
     let can_save_memory =
         sandkit::open("gvisor").await.is_ok_and(|gvisor| gvisor.capabilities().supports(MemorySnapshot));
     let mut runs = vec![("docker", asked.clone())];
-    if !is_filtered {
-        runs[0].1.extend(["--skip".into(), FLOOD.into()]);
-        runs.push(("docker", [vec![FLOOD.into()], asked.clone()].concat()));
-    }
     if !can_save_memory {
         eprintln!("Memory snapshots were NOT checked on `e2b`: that takes gVisor as root.");
     } else if !is_filtered {

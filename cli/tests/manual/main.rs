@@ -87,7 +87,7 @@ fn no_block_is_without_a_test() {
 }
 
 #[test]
-fn every_link_leads_somewhere() {
+fn every_link_within_the_project_leads_somewhere() {
     let anchor = |heading: &str| {
         let kept =
             heading.trim_start_matches(['#', ' ']).replace(|c: char| !c.is_alphanumeric() && !" -_".contains(c), "");
@@ -95,7 +95,9 @@ fn every_link_leads_somewhere() {
     };
     let mut broken = Vec::new();
     for page in pages() {
-        for link in read(&page).split("](").skip(1).map(|rest| rest.split(')').next().unwrap()) {
+        let text = read(&page);
+        let links = text.split("](").skip(1).map(|rest| rest.split(')').next().unwrap());
+        for link in links.filter(|link| !link.starts_with("https://")) {
             let (file, section) = link.split_once('#').unwrap_or((link, ""));
             let here = Path::new(ROOT).join(&page);
             let target = if file.is_empty() { here } else { here.with_file_name(file) };

@@ -15,10 +15,21 @@ use tokio_util::io::ReaderStream;
 use super::kept::{Kept, unreachable};
 use super::line::Line;
 use crate::client::{Changes, Checkpoint};
-use crate::{AgentSandbox, Launched, Saver, Snapshots, gone, layer_job_outcome};
+use crate::{AgentSandbox, Launched, Saver, Snapshots, gone, layer_job_outcome, met_vanished_mount};
 
 impl Kept {
     async fn run(&self, job: &Job) -> Result<Streamed<LayerItem>> {
+        let mut retries = 0..4;
+        loop {
+            let mut items = self.start(job).await?.fuse();
+            match items.next().await {
+                Some(Err(error)) if met_vanished_mount(&error) && retries.next().is_some() => {}
+                first => return Ok(stream::iter(first).chain(items).boxed()),
+            }
+        }
+    }
+
+    async fn start(&self, job: &Job) -> Result<Streamed<LayerItem>> {
         let failed = |cause| Error::io("cannot read the sandbox's files", cause);
         let mut command = self.keepers.command_as_root("layer");
         // Its pipes end it. A bwrap that is killed as it starts leaves a child that waits for ever.
