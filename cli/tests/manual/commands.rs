@@ -63,7 +63,10 @@ fn the_readmes_job() {
 
 #[test]
 fn choosing() {
-    prints(&block("sandkit doctor  "), &["shared-kernel", "gVisor"]);
+    let printed = printed_under(&[], &reader(), &format!("{}\nuname -r", block("sandkit doctor  ")));
+    assert_has(&printed, &["isolation: shared-kernel", "isolation: user-space-kernel"]);
+    let kernels: Vec<_> = printed.lines().rev().take(2).collect();
+    assert!(kernels[1].starts_with(char::is_numeric) && kernels[1] != kernels[0], "{printed}");
 }
 
 #[test]
@@ -133,6 +136,7 @@ fn benchmarks() {
         let text = text.replace(" --runs 3", "").replace("sandkit bench", "sandkit bench --runs 1");
         let text =
             text.replace(" --html", " --task dead_preview --html").replace(" --svg", " --task dead_preview --svg");
+        let text = text.replace("--backend docker,gvisor", "--backend bubblewrap");
         text.replace("calls", "calls --call read").replace(",10,50,100,500", "").replace("5,50", "1")
     };
     let machine = reader();
