@@ -5,6 +5,7 @@
 mod common;
 
 use std::io::{BufRead, BufReader};
+use std::os::unix::process::CommandExt;
 use std::time::{Duration, Instant};
 
 use common::{Machine, host, json, test_image};
@@ -93,8 +94,16 @@ fn a_linked_work_tree_has_its_repositorys_own_rules() {
 #[test]
 fn closing_the_terminal_saves() {
     let machine = Machine::new();
-    let mut run =
-        machine.command("run --workspace w", Some("echo kept >file; echo written; sleep 600")).spawn().unwrap();
+    let mut command = machine.command("run --workspace w", Some("echo kept >file; echo written; sleep 60"));
+    // SAFETY: `signal` may be called between fork and exec. Tests that run under `nohup` would pass its setting on.
+    let mut run = unsafe {
+        command.pre_exec(|| {
+            libc::signal(libc::SIGHUP, libc::SIG_DFL);
+            Ok(())
+        })
+    }
+    .spawn()
+    .unwrap();
     BufReader::new(run.stdout.as_mut().unwrap()).lines().next().unwrap().unwrap();
     host(&machine, &format!("kill -HUP {}", run.id()));
     assert_eq!((run.wait().unwrap().code(), &*work(&machine, "cat file")), (Some(129), "kept\n"));
