@@ -14,7 +14,12 @@ use serde_json::json;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixListener;
 
-const SLOWER_THAN_BOLLARDS_DEFAULT: Duration = Duration::from_secs(130);
+/// Moves this test's clock past bollard's default limit of 120 s.
+async fn let_a_long_time_pass() {
+    tokio::time::pause();
+    tokio::time::sleep(Duration::from_secs(130)).await;
+    tokio::time::resume();
+}
 
 /// An engine on another machine that speaks these API versions. Returns its settings, and the paths asked for.
 fn mock(folder: &Path, oldest: &'static str, newest: &'static str) -> (String, Arc<Mutex<Vec<String>>>) {
@@ -32,7 +37,7 @@ fn mock(folder: &Path, oldest: &'static str, newest: &'static str) -> (String, A
                 }
                 "info" => json!({ "Name": "elsewhere", "MemoryLimit": false, "SwapLimit": true }),
                 "create" => {
-                    tokio::time::sleep(SLOWER_THAN_BOLLARDS_DEFAULT).await;
+                    let_a_long_time_pass().await;
                     json!({ "status": "done" })
                 }
                 _ if path.contains("/images/") => json!({ "Id": "sha256:1", "Size": 7 }),
@@ -86,11 +91,17 @@ async fn what_a_remote_engine_cannot_do_is_refused() {
 async fn slow_but_healthy_calls_are_not_cut_off() {
     let folder = tempfile::tempdir().unwrap();
     let slow_engine = open(&mock(folder.path(), "1.24", "1.47").0).await.unwrap();
+    assert_eq!(slow_engine.pull("localhost/slow").await.unwrap().size.as_u64(), 7);
+
     let sandbox = open("").await.unwrap().spawn(Spec::image(test_image())).await.unwrap();
-    let quiet = Command::shell(format!("sleep {}; echo ok", SLOWER_THAN_BOLLARDS_DEFAULT.as_secs()))
-        .timeout(Duration::from_secs(200));
-    let (pulled, output) = tokio::join!(slow_engine.pull("localhost/slow"), sandbox.exec(quiet));
-    assert_eq!((pulled.unwrap().size.as_u64(), &*output.unwrap().stdout_text()), (7, "ok\n"));
+    let quiet = Command::shell("touch waiting; until [ -e go ]; do sleep 0.05; done; echo ok");
+    let release = async {
+        sandbox.exec(Command::shell("until [ -e waiting ]; do sleep 0.05; done")).await.unwrap();
+        let_a_long_time_pass().await;
+        sandbox.files().write("go", "").await.unwrap();
+    };
+    let (output, ()) = tokio::join!(sandbox.exec(quiet.timeout(Duration::from_secs(200))), release);
+    assert_eq!(output.unwrap().stdout_text(), "ok\n");
     sandbox.teardown().await.unwrap();
 }
 
