@@ -5,6 +5,8 @@
 //!
 //! This crate is internal to sandkit: any release may change it.
 
+#![cfg_attr(not(target_os = "linux"), allow(dead_code, reason = "some of it serves only Linux's backends"))]
+
 mod client;
 mod ending;
 #[cfg(target_os = "linux")]

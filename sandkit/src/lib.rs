@@ -30,7 +30,7 @@ pub mod backends {
     pub use sandkit_bubblewrap::Bubblewrap;
     #[cfg(feature = "daytona")]
     pub use sandkit_daytona::Daytona;
-    #[cfg(feature = "docker")]
+    #[cfg(all(feature = "docker", unix))]
     pub use sandkit_docker::Docker;
     #[cfg(feature = "e2b")]
     pub use sandkit_e2b::E2b;
@@ -38,7 +38,7 @@ pub mod backends {
     pub use sandkit_firecracker::Firecracker;
     #[cfg(all(feature = "gvisor", target_os = "linux"))]
     pub use sandkit_gvisor::Gvisor;
-    #[cfg(feature = "kubernetes")]
+    #[cfg(all(feature = "kubernetes", unix))]
     pub use sandkit_kubernetes::Kubernetes;
     #[cfg(feature = "vercel")]
     pub use sandkit_vercel::Vercel;
@@ -54,13 +54,13 @@ fn built_in() -> Registry {
     let mut registry = Registry::new();
     #[cfg(all(feature = "bubblewrap", target_os = "linux"))]
     registry.register(backends::Bubblewrap::new()).ok();
-    #[cfg(feature = "docker")]
+    #[cfg(all(feature = "docker", unix))]
     registry.register(backends::Docker::new()).ok();
     #[cfg(all(feature = "gvisor", target_os = "linux"))]
     registry.register(backends::Gvisor::new()).ok();
     #[cfg(all(feature = "firecracker", target_os = "linux"))]
     registry.register(backends::Firecracker::new()).ok();
-    #[cfg(feature = "kubernetes")]
+    #[cfg(all(feature = "kubernetes", unix))]
     registry.register(backends::Kubernetes::new()).ok();
     #[cfg(feature = "e2b")]
     registry.register(backends::E2b::new()).ok();

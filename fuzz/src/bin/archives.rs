@@ -90,7 +90,7 @@ fn wrapped(files: &[u8]) -> Vec<u8> {
 }
 
 static RUNTIME: LazyLock<tokio::runtime::Runtime> =
-    LazyLock::new(|| tokio::runtime::Builder::new_current_thread().build().unwrap());
+    LazyLock::new(|| tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap());
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let (tar, file) = (sandkit_fuzz::with_tar_checksums(input), tempfile::NamedTempFile::new().unwrap());
