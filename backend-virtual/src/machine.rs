@@ -87,8 +87,9 @@ impl Machine {
         let Ok(alive) = std::mem::replace(&mut *state, Err(cause)) else { return };
         // Before the lock is freed, so that no command sees its files vanish and reports that as its own failure.
         for run in alive.runs.iter().filter_map(Weak::upgrade) {
-            run.stop(Stop::Abandoned);
+            // In this order, or it might report the stop as a signal.
             run.finish(Err(gone(cause)));
+            run.stop(Stop::Abandoned);
         }
         drop(state);
         lock(&LIVING).remove(&alive.info.id);
