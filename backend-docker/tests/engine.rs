@@ -15,10 +15,13 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixListener;
 
 /// Moves this test's clock past bollard's default limit of 120 s.
+/// In one jump, since a paused clock that ticks by itself leaves the agent no time to answer its pings.
 async fn let_a_long_time_pass() {
     tokio::time::pause();
-    tokio::time::sleep(Duration::from_secs(130)).await;
+    tokio::time::advance(Duration::from_secs(130)).await;
     tokio::time::resume();
+    // Whatever is now overdue fires first.
+    tokio::time::sleep(Duration::from_millis(50)).await;
 }
 
 /// An engine on another machine that speaks these API versions. Returns its settings, and the paths asked for.
