@@ -197,6 +197,31 @@ fn a_wrong_password_an_unknown_tag_and_a_corrupt_layer_name_the_fix() {
     assert_eq!(half_images(&machine), "");
 }
 
+/// Each free inode lets the start go one step further.
+#[test]
+fn a_start_on_a_full_disk_says_so_and_never_gives_a_read_only_root() {
+    let machine = Machine::new();
+    machine.write(
+        "starts.sh",
+        r#"mount -t tmpfs none home
+        start() { $SANDKIT run --backend bubblewrap --image ./image -- /busybox touch /new 2>&1 && echo ok; }
+        # With no /proc in the image, bubblewrap is the first to write. With one, the agent is.
+        for folders in "tmp root workspace" "proc dev sys"; do
+            (cd image && mkdir $folders)
+            mount -o remount,nr_inodes=10000 home
+            start >/dev/null
+            for spare in $(seq 0 25); do
+                mount -o remount,nr_inodes=$(($(df --output=iused home | tail -n 1) + spare)) home
+                start | head -n 1
+            done
+        done"#,
+    );
+    let said =
+        host(&machine, "mkdir -p home image; cp /bin/busybox image; unshare --map-root-user --mount sh starts.sh");
+    let is_right = |line: &str| line == "ok" || line.to_lowercase().contains("no space left");
+    assert!(said.lines().all(is_right) && said.contains("mounted read-only") && said.ends_with("ok\n"), "{said}");
+}
+
 #[test]
 fn a_rate_limit_is_waited_out_and_a_cut_or_a_full_disk_leaves_nothing() {
     let machine = Machine::new();

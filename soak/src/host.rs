@@ -10,8 +10,8 @@ use rustix::process::{Pid, Signal, kill_process};
 use sandkit::SandboxId;
 use tokio::process::Command;
 
-use crate::Result;
 use crate::lifecycles::{LINGERER, Soak};
+use crate::{AT_ONCE, Result};
 
 fn home() -> Result<PathBuf> {
     Ok(std::env::var("SANDKIT_HOME")?.into())
@@ -76,6 +76,13 @@ pub(crate) fn resident_kib() -> Result<u64> {
     Ok(line.trim().trim_end_matches(" kB").parse()?)
 }
 
+/// Docker keeps a numbered socket for each start that is under way at once, and a cancelled start
+/// goes on for a while. A higher number means that they pile up.
+fn is_reused_socket(path: &Path) -> bool {
+    let number = path.file_stem().and_then(|stem| stem.to_str()?.parse::<usize>().ok());
+    path.parent().is_some_and(|folder| folder.ends_with("docker-sockets")) && number.is_some_and(|n| n < 4 * AT_ONCE)
+}
+
 /// Everything that a sandbox could leave behind.
 pub(crate) struct Holdings {
     things: BTreeSet<String>,
@@ -97,7 +104,8 @@ impl Holdings {
             }
         }
         things.extend(fs::read_to_string("/proc/self/mountinfo")?.lines().map(|line| format!("mount {line}")));
-        things.extend(paths_in(home.join("state")).flat_map(paths_in).map(|path| format!("folder {}", path.display())));
+        let state = paths_in(home.join("state")).flat_map(paths_in).filter(|path| !is_reused_socket(path));
+        things.extend(state.map(|path| format!("folder {}", path.display())));
         things.extend(paths_in(std::env::temp_dir()).map(|path| format!("temporary {}", path.display())));
         let mut folders: Vec<_> = paths_in("/sys/fs/cgroup").collect();
         while let Some(folder) = folders.pop() {

@@ -167,7 +167,7 @@ impl Soak {
             }
         };
         match lived.await {
-            Err(error) if error.to_string().contains("No space left") => {
+            Err(error) if error.downcast_ref().map(sandkit::Error::kind) == Some(ErrorKind::StorageFull) => {
                 self.refused.fetch_add(1, Ordering::Relaxed);
                 Ok(())
             }

@@ -104,7 +104,7 @@ impl Fleet {
             order;
         let id = keys::random::<ID_BYTES>()?;
         let (access_token, traffic_token) =
-            (keys::random::<32>()?, has_private_ports.then(|| keys::random::<32>()).transpose()?);
+            (keys::random::<32>()?, has_private_ports.then(keys::random::<32>).transpose()?);
         let (Source::Image(spec) | Source::Snapshot(spec)) = &source;
         let mut spec = env.into_iter().fold(spec.clone(), |spec, (name, value)| spec.env(name, value));
         spec = self.hosted_spec(limited(spec, &limits).network(network.clone()), &id, lifecycle.timeout);

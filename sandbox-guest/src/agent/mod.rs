@@ -35,7 +35,7 @@ use lease::Lease;
 use process::{OomWatch, Pens, Processes};
 use rustix::thread::CapabilitySet;
 use setup::Environment;
-pub(crate) use setup::make_tmp;
+pub(crate) use setup::{make_tmp, require_writable_overlay};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::Notify;
 use tokio::task::spawn_local;

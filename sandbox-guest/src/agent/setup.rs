@@ -6,11 +6,11 @@ use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{Access, access};
+use rustix::fs::{Access, StatVfsMountFlags, access, statvfs};
 
 use super::users::User;
 use crate::boot::{Boot, HOSTS};
-use crate::wire::{Failure, Raw};
+use crate::wire::{Failure, FailureKind, Raw};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -31,6 +31,10 @@ impl Environment {
             }
         };
         let workdir = boot.workdir.as_path();
+        // An engine's root may be read-only on purpose.
+        if boot.confinement.is_some() {
+            require_writable_overlay()?;
+        }
         make_tmp().map_err(failed("the folder for temporary files", Path::new("/tmp")))?;
         make_for(&user, workdir).map_err(failed("the work folder", workdir))?;
         let usable = |user: &User| {
@@ -112,4 +116,13 @@ pub(crate) fn make_tmp() -> io::Result<()> {
         return Ok(());
     }
     fs::create_dir("/tmp").and_then(|()| fs::set_permissions("/tmp", fs::Permissions::from_mode(0o1777)))
+}
+
+/// Linux mounts an overlay read-only, without an error, when it cannot make its work folder.
+pub(crate) fn require_writable_overlay() -> Result<(), Failure> {
+    if statvfs("/").map_err(io::Error::from)?.f_flag.contains(StatVfsMountFlags::RDONLY) {
+        let message = "the image was mounted read-only, which happens when SANDKIT_HOME has no space left";
+        return Err(Failure::new(FailureKind::StorageFull, message));
+    }
+    Ok(())
 }

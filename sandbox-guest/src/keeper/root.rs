@@ -62,6 +62,7 @@ fn inside<T>(root: &Path, work: impl FnOnce() -> T) -> io::Result<T> {
 }
 
 fn furnish(root: &Root) -> Result<(), Failure> {
+    crate::agent::require_writable_overlay()?;
     if let Some(restore) = &root.restore {
         // SAFETY: the keeper puts the layer's file there whenever a plan restores one, for this use alone.
         let file = unsafe { File::from_raw_fd(LAYER_DESCRIPTOR) };

@@ -61,6 +61,21 @@ pub trait LocalRuntime: Send + Sync + 'static {
     fn diagnose(&self, error: Error) -> Error;
 }
 
+/// A runtime that has no room just ends. Linux uses the same words when it is out of namespaces.
+fn name_full_disk(error: Error) -> Error {
+    let report = error.message().to_lowercase();
+    let says = |phrase| report.contains(phrase);
+    let is_full = (says("no space left") && !says("namespace"))
+        || (says("overlay mount") && says("enospc"))
+        // With no room for its work folder, an overlay comes up read-only.
+        || says(" /proc: read-only file system");
+    if error.kind() != ErrorKind::Gone || !is_full {
+        return error;
+    }
+    Error::new(ErrorKind::StorageFull, format!("SANDKIT_HOME has no space left: {}", error.message()))
+        .with_fix("free some room, or move it")
+}
+
 /// The driver of such a backend.
 #[derive(Debug)]
 pub struct LocalBackend<R>(Arc<R>, Arc<Site>);
@@ -94,7 +109,7 @@ impl<R: LocalRuntime> LocalBackend<R> {
         let (launch, _root) =
             blocking(move || Ok((runtime.plan(Start::new(R::NAME, &site, spec, root.as_ref(), restoring)?)?, root)))
                 .await?;
-        self.1.keepers.launch(launch, &secrets).await.map_err(|error| self.0.diagnose(error))
+        self.1.keepers.launch(launch, &secrets).await.map_err(|error| self.0.diagnose(name_full_disk(error)))
     }
 
     async fn can_start(&self) -> Result<()> {
