@@ -19,7 +19,7 @@ const ROUNDS: usize = 10;
 /// No lifecycle needs a tenth of this.
 const HANG: Duration = Duration::from_secs(120);
 /// How much more memory the last round may end with than the second, by which the allocator has warmed up.
-const GROWTH_KIB: u64 = 16 * 1024;
+const GROWTH_KIB: u64 = 4 * 1024;
 
 static PANICS: AtomicUsize = AtomicUsize::new(0);
 

@@ -61,19 +61,14 @@ pub trait LocalRuntime: Send + Sync + 'static {
     fn diagnose(&self, error: Error) -> Error;
 }
 
-/// A runtime that has no room just ends. Linux uses the same words when it is out of namespaces.
-fn name_full_disk(error: Error) -> Error {
-    let report = error.message().to_lowercase();
-    let says = |phrase| report.contains(phrase);
-    let is_full = (says("no space left") && !says("namespace"))
-        || (says("overlay mount") && says("enospc"))
-        // With no room for its work folder, an overlay comes up read-only.
-        || says(" /proc: read-only file system");
-    if error.kind() != ErrorKind::Gone || !is_full {
-        return error;
-    }
-    Error::new(ErrorKind::StorageFull, format!("SANDKIT_HOME has no space left: {}", error.message()))
-        .with_fix("free some room, or move it")
+/// A runtime that has no room just ends, often in words that point elsewhere. By now the failed
+/// start has given a little back.
+fn is_nearly_full(folder: &Path) -> bool {
+    rustix::fs::statvfs(folder).is_ok_and(|disk| {
+        // A total of zero means that it is not counted.
+        (disk.f_blocks > 0 && disk.f_bavail.saturating_mul(disk.f_frsize) < 1 << 20)
+            || (disk.f_files > 0 && disk.f_favail < 64)
+    })
 }
 
 /// The driver of such a backend.
@@ -109,7 +104,15 @@ impl<R: LocalRuntime> LocalBackend<R> {
         let (launch, _root) =
             blocking(move || Ok((runtime.plan(Start::new(R::NAME, &site, spec, root.as_ref(), restoring)?)?, root)))
                 .await?;
-        self.1.keepers.launch(launch, &secrets).await.map_err(|error| self.0.diagnose(name_full_disk(error)))
+        self.1.keepers.launch(launch, &secrets).await.map_err(|error| self.diagnose(error))
+    }
+
+    fn diagnose(&self, error: Error) -> Error {
+        if error.kind() == ErrorKind::Gone && is_nearly_full(&self.1.home.state_path(R::NAME)) {
+            return Error::new(ErrorKind::StorageFull, format!("SANDKIT_HOME has no space left: {}", error.message()))
+                .with_fix("free some room, or move it");
+        }
+        self.0.diagnose(error)
     }
 
     async fn can_start(&self) -> Result<()> {
