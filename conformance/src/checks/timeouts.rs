@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use sandkit_core::{Command, Outcome, Sandbox};
+use sandkit_core::{Command, Outcome, Output, Sandbox};
 
-use crate::context::{Checked, Context, ensure, equal, holds, run};
+use crate::context::{Checked, Context, ensure, equal, fail, holds, run};
 
 checks! {
     output_so_far_is_kept,
@@ -46,13 +46,24 @@ async fn output_so_far_is_kept(cx: Context) -> Checked {
     ensure(output.duration >= cx.longer(SHORT), format!("it was ended after only {:?}", output.duration))
 }
 
+/// Runs a `script` that grows the stubborn tree until it is ended, at the latest by its timeout.
+/// A busy machine may reach the timeout before the tree is whole, which proves nothing: then it gets longer.
+async fn grow_until_ended(cx: &Context, sandbox: &Sandbox, script: &str) -> Checked<Output> {
+    for times in [1, 3, 9] {
+        let command = Command::shell(script).timeout(cx.longer(SHORT * times));
+        let output = cx.soon("the command to end", sandbox.exec(command)).await??;
+        if output.outcome != Outcome::TimedOut || tree_is_up(sandbox).await? {
+            return Ok(output);
+        }
+        run(sandbox, "rm -f pids").await?;
+    }
+    Err(fail("the tree never got going"))
+}
+
 async fn the_whole_tree_dies_and_nothing_else(cx: Context) -> Checked {
     let sandbox = cx.sandbox().await?;
     let bystander = run(&sandbox, "sleep 600 & echo $!").await?;
-    equal(
-        cx.soon("the timeout", sandbox.exec(Command::shell(STUBBORN_TREE).timeout(cx.longer(SHORT)))).await??.outcome,
-        Outcome::TimedOut,
-    )?;
+    equal(grow_until_ended(&cx, &sandbox, STUBBORN_TREE).await?.outcome, Outcome::TimedOut)?;
     expect_tree_dead(&cx, &sandbox).await?;
     ensure(holds(&sandbox, &format!("kill -0 {bystander}")).await?, "another call's process was killed")
 }
@@ -80,8 +91,7 @@ async fn attacking_the_parent_gains_no_time(cx: Context) -> Checked {
         let attack = format!(
             "(until [ $(cat pids | wc -l) = 4 ]; do sleep 0.05; done; kill -{signal} $PPID) 2>/dev/null & {STUBBORN_TREE}"
         );
-        let output =
-            cx.soon("the command to end", sandbox.exec(Command::shell(attack).timeout(cx.longer(SHORT)))).await??;
+        let output = grow_until_ended(&cx, &sandbox, &attack).await?;
         ensure(!output.success(), format!("it is reported as a success after SIG{signal}"))?;
         expect_tree_dead(&cx, &sandbox).await?;
     }
