@@ -71,12 +71,15 @@ async fn a_shell_that_outgrows_its_memory_ends_alone(cx: Context) -> Checked {
     equal(run(&sandbox, "cat kept").await?, "still here")
 }
 
-/// Compares the time in which a loop saw the clock move smoothly with all that passed. Load can only lower that.
+/// Compares the time in which a loop saw the clock move smoothly with all that passed.
+/// Smooth is set by this machine's own pace: a wider gap would count other processes' short turns as the loop's.
 const SPIN: &str = "import time
+ticks = [time.monotonic() for _ in range(1001)]
+smooth = max(5e-6, 20 * sorted(after - before for before, after in zip(ticks, ticks[1:]))[500])
 start = last = time.monotonic(); running = 0
 while last - start < 3:
     now = time.monotonic()
-    if now - last < 0.0005: running += now - last
+    if now - last < smooth: running += now - last
     last = now
 share = running / (last - start)";
 
