@@ -69,19 +69,17 @@ async fn a_prompt_arrives_without_a_newline(cx: Context) -> Checked {
 }
 
 async fn a_flood_keeps_its_head_and_tail(cx: Context) -> Checked {
-    let size = cx.fewer(2_000_000_000, 20_000_000);
-    let output = cx
-        .sandbox()
-        .await?
-        .exec(Command::shell(format!("echo first; head -c {size} /dev/zero; echo last; exit 7")))
-        .await?;
+    let megabytes = cx.fewer(2000, 20) as u64;
+    // Large writes, since `head` would spend minutes on system calls where each is emulated.
+    let flood = format!("dd if=/dev/zero bs=1MB count={megabytes} iflag=fullblock status=none");
+    let output = cx.sandbox().await?.exec(Command::shell(format!("echo first; {flood}; echo last; exit 7"))).await?;
     ensure(
         output.stdout.starts_with(b"first\n") && output.stdout.ends_with(b"last\n"),
         "the head or the tail is missing",
     )?;
     equal(
         (output.outcome, output.stdout.len(), output.dropped_bytes()),
-        (Outcome::Exited(7), 8 << 20, size as u64 + 11 - (8 << 20)),
+        (Outcome::Exited(7), 8 << 20, megabytes * 1_000_000 + 11 - (8 << 20)),
     )
 }
 
