@@ -5,7 +5,7 @@ mod common;
 use std::process::ExitCode;
 use std::sync::atomic::Ordering;
 
-use common::hosted::SERVICES;
+use common::hosted::{SERVICES, Service};
 use sandkit::Capability::*;
 
 /// Set in the copies of this program that run the checks, to the backend's name.
@@ -25,17 +25,20 @@ fn main() -> ExitCode {
 async fn serve_and_check() -> ExitCode {
     let (named, asked): (Vec<_>, Vec<_>) =
         std::env::args().skip(1).partition(|word| SERVICES.iter().any(|service| service.name() == word));
-    let mut code = ExitCode::SUCCESS;
-    for service in SERVICES.into_iter().filter(|service| named.iter().all(|name| name == service.name())) {
-        println!("On {}:", service.name());
-        let (url, fleet) = service.start().await;
-        fleet.retention.store(4 << 20, Ordering::Relaxed);
-        let mut checks = tokio::process::Command::new(std::env::current_exe().expect("this program"));
-        checks.args(&asked).envs(service.variables(&url)).env(ROLE, service.name());
-        if !checks.status().await.is_ok_and(|status| status.success()) {
-            code = ExitCode::FAILURE;
-        }
-        fleet.empty().await;
-    }
-    code
+    let chosen = SERVICES.into_iter().filter(|service| named.iter().all(|name| name == service.name()));
+    let passed = futures_util::future::join_all(chosen.map(|service| passes(service, &asked))).await;
+    if passed.contains(&false) { ExitCode::FAILURE } else { ExitCode::SUCCESS }
+}
+
+/// Prints only at the end, since the other service's checks run meanwhile.
+async fn passes(service: Service, asked: &[String]) -> bool {
+    let (url, fleet) = service.start().await;
+    fleet.retention.store(4 << 20, Ordering::Relaxed);
+    let mut checks = tokio::process::Command::new(std::env::current_exe().expect("this program"));
+    checks.args(asked).envs(service.variables(&url)).env(ROLE, service.name());
+    let output = checks.output().await.expect("this program to start");
+    fleet.empty().await;
+    println!("On {}:\n{}", service.name(), String::from_utf8_lossy(&output.stdout));
+    eprint!("{}", String::from_utf8_lossy(&output.stderr));
+    output.status.success()
 }
