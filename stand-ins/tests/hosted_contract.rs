@@ -20,12 +20,13 @@ fn main() -> ExitCode {
     })
 }
 
-/// The name of a backend among the arguments picks that one.
+/// Names of backends among the arguments pick those.
 #[tokio::main]
 async fn serve_and_check() -> ExitCode {
     let (named, asked): (Vec<_>, Vec<_>) =
         std::env::args().skip(1).partition(|word| SERVICES.iter().any(|service| service.name() == word));
-    let chosen = SERVICES.into_iter().filter(|service| named.iter().all(|name| name == service.name()));
+    let chosen =
+        SERVICES.into_iter().filter(|service| named.is_empty() || named.iter().any(|name| name == service.name()));
     let passed = futures_util::future::join_all(chosen.map(|service| passes(service, &asked))).await;
     if passed.contains(&false) { ExitCode::FAILURE } else { ExitCode::SUCCESS }
 }
