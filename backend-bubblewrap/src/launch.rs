@@ -2,11 +2,11 @@
 
 use rustix::thread::CapabilitySet;
 use sandkit_core::{Error, ErrorKind, Result};
-use sandkit_guest::accounts::Account;
-use sandkit_guest::boot::Confinement;
-use sandkit_guest::plan::{Overlay, Root};
-use sandkit_guest::wire::Raw;
 use sandkit_host::{AGENT, Bind, Launch, Start, shared_memory};
+use sandkit_protocol::accounts::Account;
+use sandkit_protocol::boot::Confinement;
+use sandkit_protocol::plan::{Overlay, Root};
+use sandkit_protocol::wire::Raw;
 
 use crate::bwrap::Bwrap;
 

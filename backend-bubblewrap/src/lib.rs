@@ -13,8 +13,8 @@ use bwrap::Bwrap;
 use sandkit_core::driver::{BackendDriver, BackendFactory, Description, Settings, async_trait};
 use sandkit_core::internal::{Home, blocking};
 use sandkit_core::{Capability, Error, Isolation, Result};
-use sandkit_guest::wire::Raw;
 use sandkit_host::{Cgroups, Form, Launch, LocalBackend, LocalRuntime, Start, agent_capabilities};
+use sandkit_protocol::wire::Raw;
 
 /// Opens the backend named `bubblewrap`.
 ///

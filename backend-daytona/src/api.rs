@@ -6,8 +6,9 @@ use std::time::Duration;
 use futures_util::{StreamExt, TryStreamExt, future};
 use reqwest::{Method, RequestBuilder, Response};
 use sandkit_core::{Error, ErrorKind, Result, Streamed};
-use sandkit_remote::http::{Http, Refusal, Repeat, backoff, unless_missing};
+use sandkit_remote::http::{Http, Refusal, Repeat, unless_missing};
 use sandkit_remote::pages;
+use sandkit_support::Backoff;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
@@ -36,7 +37,9 @@ impl Api {
         for tried in 1..=TRANSITION_TRIES {
             let Some(copy) = request.try_clone() else { break };
             match self.http.call(copy, self.deadline, repeat, special).await {
-                Err(error) if error.kind() == ErrorKind::NotReady => tokio::time::sleep(backoff(tried)).await,
+                Err(error) if error.kind() == ErrorKind::NotReady => {
+                    tokio::time::sleep(Backoff::REMOTE_CALL.delay_after(tried)).await
+                }
                 sent => return sent,
             }
         }

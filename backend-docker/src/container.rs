@@ -12,9 +12,9 @@ use bollard::query_parameters::{EventsOptions, RemoveContainerOptions, RenameCon
 use futures_util::{Stream, StreamExt, TryStreamExt, future};
 use sandkit_core::driver::async_trait;
 use sandkit_core::{Error, ErrorKind, Result, SandboxInfo};
-use sandkit_guest::boot::{EXPIRED, OWNER_GONE};
-use sandkit_guest::plan::Ending;
 use sandkit_host::{AgentSandbox, Channel, Launched, Record, Saver, gone};
+use sandkit_protocol::boot::{EXPIRED, OWNER_GONE};
+use sandkit_protocol::plan::Ending;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, BufWriter};
 use tokio::time::{sleep, timeout};
 use tokio_util::io::StreamReader;

@@ -7,10 +7,10 @@ use bollard::models::{ChangeType, ContainerCreateBody, HostConfig, HostConfigLog
 use futures_util::{StreamExt, TryStreamExt, stream};
 use sandkit_core::driver::{LayerItem, async_trait};
 use sandkit_core::{Error, ErrorKind, Result, SandboxId, Streamed};
-use sandkit_guest::layer::{Candidate, Disk, Job, RUNTIME_FOLDERS};
-use sandkit_guest::plan::to_line;
-use sandkit_guest::wire::Raw;
 use sandkit_host::{AgentSandbox, Changes, Saver, Snapshots, gone, layer_job_outcome};
+use sandkit_protocol::layer::{Candidate, Disk, Job, RUNTIME_FOLDERS};
+use sandkit_protocol::plan::to_line;
+use sandkit_protocol::wire::Raw;
 use tokio::io::AsyncWriteExt;
 
 use crate::container::Container;

@@ -9,9 +9,9 @@ use std::path::Path;
 
 use bollard::models::{ContainerCreateBody, Mount, MountType};
 use sandkit_core::internal::Home;
-use sandkit_guest::plan::to_line;
-use sandkit_guest::wire::Key;
 use sandkit_host::Channel;
+use sandkit_protocol::plan::to_line;
+use sandkit_protocol::wire::Key;
 use tokio::io::AsyncReadExt;
 use tokio::net::UnixListener;
 

@@ -8,10 +8,10 @@ use bollard::query_parameters::{AttachContainerOptions, CreateContainerOptions};
 use sandkit_core::driver::{Opened, Section, SpawnRequest};
 use sandkit_core::internal::blocking;
 use sandkit_core::{Error, ErrorKind, Result, SandboxId, SandboxInfo};
-use sandkit_guest::boot::Resident;
-use sandkit_guest::plan::to_line;
-use sandkit_guest::wire::Raw;
 use sandkit_host::{AgentSandbox, Record, host_mounts};
+use sandkit_protocol::boot::Resident;
+use sandkit_protocol::plan::to_line;
+use sandkit_protocol::wire::Raw;
 use tokio::io::AsyncWriteExt;
 
 use crate::container::{self, Container, Input, whole_millis};

@@ -18,6 +18,7 @@ use sandkit_e2b_protocol::process::{
 use sandkit_e2b_protocol::{Base64, ENVD_PORT, header};
 use sandkit_remote::http::{self, Http, Repeat};
 use sandkit_remote::{Launch, Leased, Manner, Printed, Service};
+use sandkit_support::Backoff;
 use serde::Serialize;
 
 use crate::pids;
@@ -66,7 +67,7 @@ impl Envd {
         for tried in 1..TRIES {
             let Some(copy) = request.try_clone() else { break };
             match self.check(self.http().send(copy, deadline, repeat).await?, repeat).await {
-                Err(Refused::Unrouted(_)) => tokio::time::sleep(http::backoff(tried)).await,
+                Err(Refused::Unrouted(_)) => tokio::time::sleep(Backoff::REMOTE_CALL.delay_after(tried)).await,
                 checked => return checked.map_err(Refused::into_error),
             }
         }

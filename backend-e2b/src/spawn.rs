@@ -8,8 +8,8 @@ use futures_util::TryStreamExt;
 use sandkit_core::driver::{Opened, Origin};
 use sandkit_core::{Error, ErrorKind, Network, Result, SnapshotKind, Spec};
 use sandkit_e2b_protocol::control::{Access, NewSandbox, State};
-use sandkit_remote::http::backoff;
-use sandkit_remote::{Catalog, Lease, Preparation, Undo, random_name, seconds_until, to_the_end};
+use sandkit_remote::{Catalog, CleanupGuard, Lease, Preparation, random_name, seconds_until, to_the_end};
+use sandkit_support::Backoff;
 
 use crate::api::Api;
 use crate::network;
@@ -51,7 +51,7 @@ pub(crate) async fn spawn(api: &Arc<Api>, snapshots: &Arc<Catalog>, spec: Spec) 
         Ok(info) => {
             let hold = |length| Lease::hold(Arc::<Remote>::clone(&remote), length, remote.expires_at.clone());
             driver.lease = remote.record.lease.map(hold);
-            unless_claimed.cancel();
+            unless_claimed.disarm();
             Ok(driver.opened(info))
         }
         Err(error) => {
@@ -61,13 +61,13 @@ pub(crate) async fn spawn(api: &Arc<Api>, snapshots: &Arc<Catalog>, spec: Spec) 
     }
 }
 
-/// It is killed when the [`Undo`] is dropped, and ends soon by itself if this process dies first.
+/// It is killed when the [`CleanupGuard`] is dropped, and ends soon by itself if this process dies first.
 pub(crate) async fn create(
     api: &Arc<Api>,
     template: String,
     record: Record,
     mut metadata: BTreeMap<String, String>,
-) -> Result<(Arc<Remote>, Undo)> {
+) -> Result<(Arc<Remote>, CleanupGuard)> {
     let (api, nonce, mut network) = (Arc::clone(api), random_name()?, network::config(&record.network)?);
     metadata.extend([(RECORD_KEY.into(), record.to_json()?), (NONCE_KEY.into(), nonce.clone())]);
     network.allow_public_traffic = Some(api.config.has_public_ports);
@@ -86,7 +86,7 @@ pub(crate) async fn create(
     to_the_end(async move {
         let remote = Remote::new(Arc::clone(&api), create_once(&api, &body, &nonce).await?, record)?;
         let id = remote.id.clone();
-        Ok((remote, Undo::new(async move { api.kill(id.local()).await })))
+        Ok((remote, CleanupGuard::new("clean up", async move { api.kill(id.local()).await })))
     })
     .await
 }
@@ -108,7 +108,7 @@ async fn create_once(api: &Arc<Api>, body: &NewSandbox, nonce: &str) -> Result<A
             _ => return Err(error),
         }
         let pause = pause.filter(|pause| tried < TRIES && *pause <= api.config.deadline);
-        tokio::time::sleep(pause.unwrap_or_default().max(backoff(tried))).await;
+        tokio::time::sleep(pause.unwrap_or_default().max(Backoff::REMOTE_CALL.delay_after(tried))).await;
         let is_ours = |metadata: &BTreeMap<String, String>| metadata.get(NONCE_KEY).is_some_and(|found| found == nonce);
         match api.sandboxes([(NONCE_KEY, nonce)].into_iter()).try_next().await {
             Ok(Some(found)) if found.metadata.as_ref().is_some_and(is_ours) => {

@@ -4,10 +4,10 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use sandkit_core::{ByteSize, Error, ErrorKind, Limits, Result};
-use sandkit_guest::machine::{API_SOCKET, Booted, Furnishing, IMAGE_DISK, MEMORY, Machine, OWN_DISK, STATE};
-use sandkit_guest::plan::{Content, Transport};
-use sandkit_guest::wire::Raw;
 use sandkit_host::{Launch, MemoryTerms, Start};
+use sandkit_protocol::machine::{API_SOCKET, Booted, Furnishing, IMAGE_DISK, MEMORY, Machine, OWN_DISK, STATE};
+use sandkit_protocol::plan::{Content, Transport};
+use sandkit_protocol::wire::Raw;
 
 use crate::api::{self, Size};
 use crate::installation::Installation;

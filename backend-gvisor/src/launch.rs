@@ -3,9 +3,9 @@
 use std::path::Path;
 
 use sandkit_core::{Error, ErrorKind, Result};
-use sandkit_guest::plan::{CHECKPOINT, Checkpoints, Content, Root, Transport};
-use sandkit_guest::wire::Raw;
 use sandkit_host::{Launch, MemoryTerms, Start};
+use sandkit_protocol::plan::{CHECKPOINT, Checkpoints, Content, Root, Transport};
+use sandkit_protocol::wire::Raw;
 
 use crate::bundle;
 use crate::runsc::{Runsc, STATE};

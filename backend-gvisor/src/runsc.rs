@@ -8,7 +8,7 @@ use std::process::Command;
 use sandkit_core::driver::Settings;
 use sandkit_core::internal::Home;
 use sandkit_core::{Error, ErrorKind, Result};
-use sandkit_guest::wire::{Raw, Saves};
+use sandkit_protocol::wire::{Raw, Saves};
 use serde::{Deserialize, Serialize};
 
 const INSTALL: &str = "install it (`apt install runsc`), or name it: gvisor?program=PATH";

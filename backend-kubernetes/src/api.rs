@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use hyper::header::CONTENT_TYPE;
 use hyper::{Method, Request};
+use sandkit_core::internal::pages;
+use sandkit_core::internal::unless_missing;
 use sandkit_core::{Error, ErrorKind, Result, Streamed};
-use sandkit_remote::http::{backoff, unless_missing};
-use sandkit_remote::pages;
+use sandkit_support::Backoff;
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
@@ -44,7 +45,7 @@ impl Api {
                 Err(error)
                     if tried < TRIES && matches!(error.kind(), ErrorKind::Unreachable | ErrorKind::RateLimited) =>
                 {
-                    tokio::time::sleep(backoff(tried)).await;
+                    tokio::time::sleep(Backoff::REMOTE_CALL.delay_after(tried)).await;
                 }
                 reply => {
                     // The cause is left out, since it could quote a sandbox's variables.
@@ -79,7 +80,7 @@ impl Api {
                 Err(error) if error.kind() == ErrorKind::AlreadyExists && tried < 2 * TRIES => {
                     match self.get(manifest["metadata"]["name"].as_str().unwrap_or_default()).await? {
                         Some(pod) => return Ok(pod),
-                        None => tokio::time::sleep(backoff(tried)).await,
+                        None => tokio::time::sleep(Backoff::REMOTE_CALL.delay_after(tried)).await,
                     }
                 }
                 Err(error) if error.kind() == ErrorKind::NotFound => {

@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sandkit_core::{Error, ErrorKind, Result};
-use sandkit_guest::plan::to_line;
-use sandkit_guest::pod::{Claim, FORGOTTEN, Greeting, KEPT_FOR};
-use sandkit_guest::wire::{Key, Parting, Tether};
 use sandkit_host::Channel;
+use sandkit_protocol::plan::to_line;
+use sandkit_protocol::pod::{Claim, FORGOTTEN, Greeting, KEPT_FOR};
+use sandkit_protocol::wire::{Key, Parting, Tether};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::time::{Instant, sleep, timeout};
 

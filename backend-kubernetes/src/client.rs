@@ -10,8 +10,8 @@ use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
 use kube::{Client, Config};
 use sandkit_core::driver::Settings;
 use sandkit_core::internal::blocking;
+use sandkit_core::internal::settings::invalid;
 use sandkit_core::{Error, ErrorKind, Result};
-use sandkit_remote::settings::invalid;
 use tower::{BoxError, ServiceBuilder};
 
 use crate::api::{Api, innermost, login_failure};

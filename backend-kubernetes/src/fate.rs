@@ -1,9 +1,9 @@
 //! Reads from a pod why it has ended, or why it will not start.
 
 use sandkit_core::{EndCause, Error, ErrorKind};
-use sandkit_guest::boot::{EXPIRED, OWNER_GONE};
-use sandkit_guest::plan::Ending;
 use sandkit_host::gone;
+use sandkit_protocol::boot::{EXPIRED, OWNER_GONE};
+use sandkit_protocol::plan::Ending;
 
 use crate::api::printable;
 use crate::view::{ContainerStatus, Detail, PodView, SANDBOX};

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::time::SystemTime;
 
 use sandkit_core::{Error, ErrorKind, Result, Spec};
-use sandkit_guest::pod::UNCLAIMED_FOR;
 use sandkit_host::{ROOT_CAPABILITIES, shared_memory};
+use sandkit_protocol::pod::UNCLAIMED_FOR;
 use serde_json::{Value, json};
 
 use crate::settings::Seal;

@@ -4,12 +4,12 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::{Duration, SystemTime};
 
 use sandkit_core::driver::async_trait;
+use sandkit_core::internal::settings::past_max_lifetime;
 use sandkit_core::{Error, ErrorKind, Result, SandboxInfo};
-use sandkit_guest::plan::Ending;
-use sandkit_guest::pod::Claim;
 use sandkit_host::{AgentSandbox, Channel, Launched, Record};
-use sandkit_remote::Undo;
-use sandkit_remote::settings::past_max_lifetime;
+use sandkit_protocol::plan::Ending;
+use sandkit_protocol::pod::Claim;
+use sandkit_support::CleanupGuard;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep_until, timeout};
 
@@ -84,7 +84,7 @@ pub(crate) struct Pod {
     /// For the owner's first channel.
     pub(crate) claim: Mutex<Option<Claim>>,
     /// Deletes the pod when its owner lets go.
-    pub(crate) unless_detached: Mutex<Option<Undo>>,
+    pub(crate) unless_detached: Mutex<Option<CleanupGuard>>,
     /// With when it was asked for.
     last_info: tokio::sync::Mutex<Option<(Instant, SandboxInfo)>>,
 }
@@ -101,7 +101,12 @@ impl Pod {
     }
 
     pub(crate) fn let_go(&self) {
-        self.unless_detached.lock().unwrap_or_else(PoisonError::into_inner).take().into_iter().for_each(Undo::cancel);
+        self.unless_detached
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .take()
+            .into_iter()
+            .for_each(CleanupGuard::disarm);
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use sandkit_core::Result;
 use sandkit_core::driver::Settings;
 use sandkit_core::internal::blocking;
-use sandkit_remote::settings::{duration, invalid, lease, max_lifetime, pairs, words};
+use sandkit_core::internal::settings::{invalid, lease, max_lifetime, setting};
 use serde_json::{Value, json};
 
 use crate::template;
@@ -76,16 +76,16 @@ impl Config {
         let file = settings.get("pod_template").map(str::to_owned);
         Ok(Self {
             runtime_class: settings.get("runtime_class").map(Into::into),
-            node_selector: pairs(settings, "node_selector", "LABEL=VALUE")?,
-            tolerations: words(settings, "tolerations").map(toleration).collect::<Result<_>>()?,
-            pull_secrets: words(settings, "pull_secrets").map(Into::into).collect(),
+            node_selector: setting(settings, "node_selector").pairs("LABEL=VALUE")?,
+            tolerations: setting(settings, "tolerations").list().map(toleration).collect::<Result<_>>()?,
+            pull_secrets: setting(settings, "pull_secrets").list().map(Into::into).collect(),
             template: blocking(move || file.map_or_else(|| Ok(json!({})), |file| template::read(&file))).await?,
             init_image: settings.get("init_image").unwrap_or("busybox:stable").into(),
             seal,
             lease: lease(settings)?,
             max_lifetime: max_lifetime(settings, 24 * HOUR)?,
-            schedule_timeout: duration(settings, "schedule_timeout", 60, 1..=HOUR)?,
-            start_timeout: duration(settings, "start_timeout", 600, 1..=HOUR)?,
+            schedule_timeout: setting(settings, "schedule_timeout").duration(60, 1..=HOUR)?,
+            start_timeout: setting(settings, "start_timeout").duration(600, 1..=HOUR)?,
         })
     }
 }

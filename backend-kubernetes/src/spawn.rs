@@ -5,13 +5,14 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use sandkit_core::driver::Opened;
+use sandkit_core::internal::settings::within_lifetime;
+use sandkit_core::internal::to_the_end;
 use sandkit_core::{Error, ErrorKind, Network, Result, SandboxInfo, Spec};
-use sandkit_guest::pod::{Claim, ImageFacts, UNCLAIMED_FOR};
 use sandkit_host::{AgentSandbox, Record};
 use sandkit_image::Source;
-use sandkit_remote::http::backoff;
-use sandkit_remote::settings::within_lifetime;
-use sandkit_remote::{Undo, to_the_end};
+use sandkit_protocol::pod::{Claim, ImageFacts, UNCLAIMED_FOR};
+use sandkit_support::Backoff;
+use sandkit_support::CleanupGuard;
 use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
@@ -49,7 +50,7 @@ pub(crate) async fn spawn(cluster: &Cluster, spec: Spec) -> Result<Opened> {
     match started.await {
         Ok((pod, opened)) => {
             if spec.is_detached() {
-                unless_claimed.cancel();
+                unless_claimed.disarm();
             } else if let Ok(mut slot) = pod.unless_detached.lock() {
                 *slot = Some(unless_claimed);
             }
@@ -57,7 +58,7 @@ pub(crate) async fn spawn(cluster: &Cluster, spec: Spec) -> Result<Opened> {
         }
         Err(error) => {
             if place.remove(async {}).await.is_ok() {
-                unless_claimed.cancel();
+                unless_claimed.disarm();
             }
             Err(error)
         }
@@ -88,11 +89,11 @@ fn seal_for(config: &Config, spec: &Spec) -> Result<Seal> {
     }
 }
 
-/// The pod is deleted when the [`Undo`] is dropped. A deletion that overtook the creation would find nothing.
-async fn create(place: &Arc<Place>, manifest: Value) -> Result<(PodView, Undo)> {
+/// The pod is deleted when the [`CleanupGuard`] is dropped. A deletion that overtook the creation would find nothing.
+async fn create(place: &Arc<Place>, manifest: Value) -> Result<(PodView, CleanupGuard)> {
     let (place, doomed) = (Arc::clone(place), Arc::clone(place));
     to_the_end(async move {
-        let undo = Undo::new(async move { doomed.api.delete(&doomed.name).await.map(drop) });
+        let undo = CleanupGuard::new("clean up", async move { doomed.api.delete(&doomed.name).await.map(drop) });
         place.api.create(&manifest, false).await.map(|pod| (pod, undo))
     })
     .await
@@ -113,7 +114,9 @@ async fn start(cluster: &Cluster, place: &Place, created: PodView) -> Result<Pod
             tried += 1;
             match streams::open(&place.api, &place.name, INSTALL, &[]).await {
                 // A node that has just joined is not reached at once.
-                Err(error) if error.is_retry_safe() && tried < ATTACH_TRIES => sleep(backoff(tried)).await,
+                Err(error) if error.is_retry_safe() && tried < ATTACH_TRIES => {
+                    sleep(Backoff::REMOTE_CALL.delay_after(tried)).await
+                }
                 opened => break opened?,
             }
         };

@@ -13,7 +13,7 @@ mod sandbox;
 mod shell;
 mod tree;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use sandkit_core::Result;
 use sandkit_core::driver::{BackendDriver, BackendFactory, Description, Settings, async_trait};
@@ -48,7 +48,4 @@ impl BackendFactory for Virtual {
     }
 }
 
-/// No lock here guards anything that a panic could leave half changed.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+use sandkit_support::lock;

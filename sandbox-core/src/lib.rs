@@ -75,7 +75,4 @@ pub use usage::{ProcessUsage, Usage};
 /// An owned stream of values that ends at its first error.
 pub type Streamed<T> = std::pin::Pin<Box<dyn futures_util::Stream<Item = Result<T>> + Send>>;
 
-/// No lock here guards anything that a panic could leave half changed.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
+use sandkit_support::lock;

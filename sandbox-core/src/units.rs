@@ -109,11 +109,7 @@ impl<'de> Deserialize<'de> for ByteSize {
 
 /// Parses a duration such as `30s`, `10m`, `1.5h` or `1h 30min`. The unit is required.
 pub fn parse_duration(text: &str) -> Result<Duration> {
-    // Lower case, or `10M` would be ten months.
-    humantime::parse_duration(&text.trim().to_lowercase()).map_err(|_| {
-        Error::invalid(format!("`{text}` is not a duration"))
-            .with_fix("write a number and a unit, such as 30s, 10m or 1h30m")
-    })
+    Ok(sandkit_support::parse_duration(text)?)
 }
 
 /// A string or a whole number, as text: config files have both `user = "ann"` and `user = 1000`.

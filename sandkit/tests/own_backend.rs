@@ -1,7 +1,7 @@
 //! The guide's backend keeps the contract. `scripts/test-install` does the same from outside the workspace.
 
 #[allow(unreachable_pub, reason = "it is a library there")]
-#[path = "../../own-backend/src/lib.rs"]
+#[path = "../../testing/own-backend/src/lib.rs"]
 mod own_backend;
 
-include!("../../own-backend/tests/own_backend.rs");
+include!("../../testing/own-backend/tests/own_backend.rs");

@@ -6,7 +6,7 @@ use firecracker_rs_sdk::models::{
     ActionType, BackendType, BootSource, Drive, InstanceActionInfo, MachineConfiguration, MemoryBackend,
     SnapshotCreateParams, SnapshotLoadParams, SnapshotType, VM_STATE_PAUSED, VM_STATE_RESUMED, Vsock,
 };
-use sandkit_guest::machine::{ApiCall, IMAGE_DISK, MEMORY, OWN_DISK, STATE, VSOCK};
+use sandkit_protocol::machine::{ApiCall, IMAGE_DISK, MEMORY, OWN_DISK, STATE, VSOCK};
 use serde::Serialize;
 
 pub(crate) const KERNEL: &str = "vmlinux";

@@ -16,8 +16,8 @@ use std::path::{Path, PathBuf};
 
 use sandkit_core::internal::Home;
 use sandkit_core::{Error, ErrorKind, Result};
-use sandkit_guest::machine::MODULES;
 use sandkit_host::GuestProgram;
+use sandkit_protocol::machine::MODULES;
 use sha2::{Digest, Sha256};
 
 const CACHE: &str = "kernels-v1";

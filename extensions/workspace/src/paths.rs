@@ -1,0 +1,73 @@
+//! Relative paths in a tree, and their forms on the host.
+
+use std::path::Path;
+
+use sandkit_core::GuestPath;
+pub(crate) use sandkit_core::internal::host_path as to_host;
+
+/// Whether it is only names between single slashes, and so stays under any folder.
+pub fn is_plain(path: &GuestPath) -> bool {
+    path.as_bytes().split(|byte| *byte == b'/').all(|name| !matches!(name, b"" | b"." | b"..") && !name.contains(&0))
+}
+
+/// The folders that lead to `path`, outermost first, without the root.
+pub(crate) fn ancestors(path: &GuestPath) -> impl DoubleEndedIterator<Item = GuestPath> + '_ {
+    let bytes = path.as_bytes();
+    (0..bytes.len()).filter(|index| bytes[*index] == b'/').map(|slash| bytes[..slash].into())
+}
+
+/// Its folder, which is empty for the root.
+pub(crate) fn parent(path: &GuestPath) -> GuestPath {
+    ancestors(path).next_back().unwrap_or_else(|| "".into())
+}
+
+/// `path` as seen from `folder`, if it lies there.
+pub fn relative(path: &GuestPath, folder: &GuestPath) -> Option<GuestPath> {
+    let below = path.components().skip(folder.components().count());
+    path.starts_with(folder).then(|| below.collect::<Vec<_>>().join(&b'/').into())
+}
+
+/// Whether some file system would take one of its names for `.git`.
+pub fn is_in_git(path: &GuestPath) -> bool {
+    // macOS passes over these characters. Windows passes over a stream's name and final dots, and has short names.
+    let is_invisible =
+        |c| matches!(c, '\u{200c}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{206a}'..='\u{206f}' | '\u{feff}');
+    path.as_bytes().split(|byte| matches!(byte, b'/' | b'\\')).any(|name| {
+        let name = String::from_utf8_lossy(name).replace(is_invisible, "");
+        let name = name.split(':').next().unwrap_or_default().trim_end_matches(['.', ' ']);
+        name.eq_ignore_ascii_case(".git") || name.eq_ignore_ascii_case("git~1")
+    })
+}
+
+pub(crate) fn from_host(path: &Path) -> GuestPath {
+    if cfg!(unix) {
+        path.as_os_str().as_encoded_bytes().into()
+    } else {
+        path.to_string_lossy().replace('\\', "/").into()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_spelling_of_git_is_known() {
+        for path in
+            [".git", "a/.GIT/hooks", ".git. /x", "GIT~1/x", ".g\u{200c}it/x", ".git::$INDEX_ALLOCATION/x", r"a\.git"]
+        {
+            assert!(is_in_git(&path.into()), "{path}");
+        }
+        for path in [".gitignore", ".github/x", "git/x", "a.git"] {
+            assert!(!is_in_git(&path.into()), "{path}");
+        }
+    }
+
+    #[test]
+    fn a_plain_path_cannot_leave_its_folder() {
+        assert!(is_plain(&"a/.../b c".into()));
+        for path in ["", "/a", "a/", "a//b", "a/../b", "./a", "a\0"] {
+            assert!(!is_plain(&path.into()), "{path}");
+        }
+    }
+}

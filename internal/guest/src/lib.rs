@@ -1,0 +1,40 @@
+//! sandkit's one static program.
+//!
+//! Inside a sandbox the program is the *agent*, which runs commands and serves files. On the host
+//! it is the *keeper*, which owns a launched sandbox. One program serves both, so that a library
+//! user has nothing to install.
+//!
+//! This crate is internal to sandkit: any release may change it.
+
+#![cfg(all(feature = "program", target_os = "linux"))]
+
+use sandkit_protocol::Role;
+
+/// Runs the role that the first argument names.
+pub fn main() -> std::process::ExitCode {
+    let mut args = std::env::args_os().skip(1);
+    let role = args.next().unwrap_or_default();
+    let args: Vec<_> = args.collect();
+    let done = match role.to_str().and_then(Role::from_argument) {
+        Some(Role::HandoverAgent) => sandkit_agent::kept::run(),
+        Some(Role::TunnelAgent) => sandkit_agent::tunnelled::run(),
+        Some(Role::VmAgent) => sandkit_agent::machine::run(),
+        Some(Role::ContainerAgent) => sandkit_agent::resident::run(),
+        Some(Role::PodAgent) => sandkit_agent::tethered::run(),
+        Some(Role::Relay) => sandkit_agent::resident::relay(),
+        Some(Role::DisableNetwork) => sandkit_linux::interfaces::lower_all(),
+        Some(Role::DescribeImage) => sandkit_agent::describe_image::run(),
+        Some(Role::Keeper) => sandkit_keeper::server::run(),
+        Some(Role::Sweep) => sandkit_keeper::server::sweep(&args),
+        Some(Role::PrepareRoot) => sandkit_keeper::server::prepare_root_and_exec(&args),
+        Some(Role::ReadLayer) => sandkit_linux::layer::run(),
+        None => Err(std::io::Error::other("this program is started by sandkit, not by hand")),
+    };
+    match done {
+        Ok(()) => std::process::ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("sandkit {}: {error}", role.display());
+            std::process::ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! One request's stream, with its faults turned into errors.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use sandkit_core::driver::{Attributes, Done, Listing, TreeItem};
+use sandkit_core::{ByteSize, Error, ErrorKind, PortStream, ProcessUsage, Result, Streamed, Usage};
+use sandkit_protocol::wire::{Failure, Fault, Item, Message, Receiver, Sender};
+
+use super::{AgentSandbox, convert};
+
+/// More than any file system keeps on one file, or than a list of live processes takes.
+const MAX_REPLY: usize = 16 << 20;
+
+pub(super) struct Call {
+    sandbox: AgentSandbox,
+    sender: Sender,
+    receiver: Receiver,
+}
+
+impl Call {
+    pub(super) fn new(sandbox: AgentSandbox, sender: Sender, receiver: Receiver) -> Self {
+        Self { sandbox, sender, receiver }
+    }
+
+    async fn next(&mut self) -> Result<Item> {
+        match self.receiver.next().await {
+            Ok(Item::Message(Message::Failed(failure))) => Err(convert::failure(failure)),
+            Ok(item) => Ok(item),
+            Err(fault) => Err(self.sandbox.explain(fault).await),
+        }
+    }
+
+    /// The next message, if `pick` accepts it.
+    pub(super) async fn expect<T>(&mut self, pick: impl FnOnce(Message) -> Option<T>) -> Result<T> {
+        let picked = match self.next().await? {
+            Item::Message(message) => pick(message),
+            _ => None,
+        };
+        match picked {
+            Some(value) => Ok(value),
+            None => Err(self.out_of_place().await),
+        }
+    }
+
+    async fn out_of_place(&self) -> Error {
+        self.sandbox.explain(Fault::Breach("its reply does not fit the call".into())).await
+    }
+
+    pub(super) async fn done(mut self) -> Result<Done> {
+        self.expect(|message| matches!(message, Message::Done).then(Done::new)).await
+    }
+
+    pub(super) async fn ready(mut self) -> Result<Self> {
+        self.expect(|message| matches!(message, Message::Ready).then_some(())).await?;
+        Ok(self)
+    }
+
+    /// The rest of the reply, up to `Done`. `pick` must accept each item.
+    pub(super) fn listing<T: Send + 'static>(self, pick: fn(Item) -> Option<T>) -> Listing<T> {
+        let items = stream::try_unfold(self, move |mut call| async move {
+            let item = call.next().await?;
+            if matches!(item, Item::Message(Message::Done)) {
+                return Ok(None);
+            }
+            match pick(item) {
+                Some(value) => Ok(Some((value, call))),
+                None => Err(call.out_of_place().await),
+            }
+        });
+        Listing::new(items.fuse())
+    }
+
+    /// The rest of the reply, which is names that are each followed by a value.
+    pub(super) async fn attributes(mut self) -> Result<Attributes> {
+        let (mut values, mut size) = (Vec::<(String, Vec<u8>)>::new(), 0);
+        while size < MAX_REPLY {
+            match (self.next().await?, values.last_mut()) {
+                (Item::Message(Message::Done), _) => return Ok(Attributes::new(BTreeMap::from_iter(values))),
+                (Item::Message(Message::Attribute(name)), _) => {
+                    size += name.len() + size_of::<(String, Vec<u8>)>();
+                    values.push((name, Vec::new()));
+                }
+                (Item::Data(data), Some((_, value))) => {
+                    size += data.len();
+                    value.extend_from_slice(&data);
+                }
+                _ => break,
+            }
+        }
+        Err(self.out_of_place().await)
+    }
+
+    pub(super) async fn usage(mut self) -> Result<Usage> {
+        let (mut processes, mut size) = (Vec::new(), 0);
+        while size < MAX_REPLY {
+            match self.next().await? {
+                Item::Message(Message::Cpu(cpu)) => return Ok(Usage::new(cpu, processes)),
+                Item::Message(Message::Live { pid, command, cpu, memory }) => {
+                    size += command.len() + size_of::<ProcessUsage>();
+                    processes.push(ProcessUsage::new(pid, command, cpu, ByteSize::bytes(memory)));
+                }
+                _ => break,
+            }
+        }
+        Err(self.out_of_place().await)
+    }
+
+    /// The rest of the call as a connection.
+    pub(super) fn into_port_stream(self) -> PortStream {
+        let sender = self.sender.clone();
+        let incoming = self.listing(|item| if let Item::End = item { Some(Bytes::new()) } else { convert::data(item) });
+        PortStream::new(incoming.items, move |data: Bytes| {
+            let sender = sender.clone();
+            async move {
+                let sent = if data.is_empty() { sender.end().await } else { sender.data(data).await };
+                sent.map_err(|fault| Error::new(ErrorKind::PortClosed, fault.to_string()))
+            }
+        })
+    }
+
+    /// Sends `messages` and the end mark. If that fails, the reply says why.
+    pub(super) async fn send_all(&self, messages: impl Iterator<Item = Message>) {
+        for message in messages {
+            if self.sender.message(&message).await.is_err() {
+                return self.sender.message(&Message::Failed(Failure::from(Fault::TooLarge))).await.unwrap_or(());
+            }
+        }
+        self.sender.end().await.ok();
+    }
+
+    pub(super) async fn submit_bytes(self, data: Bytes) -> Result<Done> {
+        self.submit(stream::iter([Ok(TreeItem::Data(data))]).boxed()).await
+    }
+
+    /// Sends `items` and awaits the answer, which comes early if the agent refuses. When `items`
+    /// fails the stream closes with no end mark, and the agent discards the file in progress.
+    pub(super) async fn submit(self, mut items: Streamed<TreeItem>) -> Result<Done> {
+        let sender = self.sender.clone();
+        let sending = async move {
+            while let Some(item) = items.try_next().await? {
+                let sent = match item {
+                    TreeItem::Data(data) => sender.data(data).await,
+                    TreeItem::Entry(entry) => sender.message(&Message::Entry(convert::entry_to_wire(entry))).await,
+                    _ => return Err(convert::unknown("a tree item")),
+                };
+                match sent {
+                    Ok(()) => {}
+                    Err(Fault::TooLarge) => return Err(convert::unknown("a name this long")),
+                    // The answer, or its absence, says why.
+                    Err(_) => return Ok(()),
+                }
+            }
+            sender.end().await.ok();
+            Ok(())
+        };
+        Ok(tokio::try_join!(sending, self.done())?.1)
+    }
+}

@@ -1,0 +1,108 @@
+//! Removes a tree of any depth, with one open folder and no recursion.
+
+use std::ffi::CString;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use rustix::fs::{AtFlags, Dir, Mode, OFlags, chmodat, fstat, open, openat, unlinkat};
+use rustix::io::Errno;
+
+/// A removal in progress. It follows no link below the parent of its path.
+pub struct Removal {
+    folder: OwnedFd,
+    /// What is left to remove in `folder`.
+    names: Vec<CString>,
+    above: Vec<Level>,
+    unlock: bool,
+}
+
+struct Level {
+    identity: (u64, u64),
+    entered: CString,
+    names: Vec<CString>,
+}
+
+impl Removal {
+    pub fn new(path: &Path) -> io::Result<Self> {
+        path.symlink_metadata()?;
+        let (parent, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
+        let folder = open(parent, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+        Ok(Self { folder, names: vec![CString::new(name.as_bytes())?], above: Vec::new(), unlock: false })
+    }
+
+    /// Removes everything now, even from folders whose mode shuts their owner out. Only for a
+    /// tree that nothing else is changing.
+    pub fn force(mut self) -> io::Result<()> {
+        self.unlock = true;
+        while self.step()? {}
+        Ok(())
+    }
+
+    /// Deals with one name, and says whether there is more to do.
+    pub fn step(&mut self) -> io::Result<bool> {
+        if let Some(name) = self.names.pop() {
+            match unlinkat(&self.folder, &name, AtFlags::empty()) {
+                Ok(()) | Err(Errno::NOENT) => {}
+                Err(Errno::ISDIR) => self.enter(name)?,
+                Err(cause) => return Err(cause.into()),
+            }
+            return Ok(true);
+        }
+        let Some(level) = self.above.pop() else { return Ok(false) };
+        self.folder = openat(&self.folder, c"..", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+        if identity(&self.folder)? != level.identity {
+            return Err(io::Error::other("a folder was moved while it was being removed"));
+        }
+        self.names = level.names;
+        unlinkat(&self.folder, &level.entered, AtFlags::REMOVEDIR)?;
+        Ok(true)
+    }
+
+    fn enter(&mut self, name: CString) -> io::Result<()> {
+        if unlinkat(&self.folder, &name, AtFlags::REMOVEDIR).is_ok() {
+            return Ok(());
+        }
+        if self.unlock {
+            chmodat(&self.folder, &name, Mode::RWXU, AtFlags::empty())?;
+        }
+        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let inner = openat(&self.folder, &name, flags, Mode::empty())?;
+        let mut names =
+            Dir::read_from(&inner)?.map(|entry| Ok(entry?.file_name().to_owned())).collect::<io::Result<Vec<_>>>()?;
+        names.retain(|name| !matches!(name.to_bytes(), b"." | b".."));
+        let names = std::mem::replace(&mut self.names, names);
+        self.above.push(Level { identity: identity(&self.folder)?, entered: name, names });
+        self.folder = inner;
+        Ok(())
+    }
+}
+
+fn identity(folder: impl AsFd) -> io::Result<(u64, u64)> {
+    Ok(fstat(folder).map(|found| (found.st_dev, found.st_ino))?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn removes_a_deep_locked_tree_and_follows_no_link() {
+        let base = tempfile::tempdir().unwrap();
+        let (tree, kept) = (base.path().join("tree"), base.path().join("kept"));
+        std::fs::create_dir_all(kept.join("inner")).unwrap();
+        std::fs::create_dir(&tree).unwrap();
+        let mut folder = open(&tree, OFlags::RDONLY, Mode::empty()).unwrap();
+        for _ in 0..5000 {
+            rustix::fs::mkdirat(&folder, "deeper", Mode::RWXU).unwrap();
+            let inner = openat(&folder, "deeper", OFlags::RDONLY, Mode::empty()).unwrap();
+            rustix::fs::fchmod(std::mem::replace(&mut folder, inner), Mode::empty()).unwrap();
+        }
+        rustix::fs::symlinkat(&kept, &folder, "link").unwrap();
+        drop(folder);
+        Removal::new(&tree).unwrap().force().unwrap();
+        assert!(!tree.exists());
+        assert!(kept.join("inner").exists());
+    }
+}
