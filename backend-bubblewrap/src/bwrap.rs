@@ -61,35 +61,43 @@ fn parse_version(text: &str) -> Option<(u32, u32)> {
 fn fix_for(report: &str, bwrap: &Path, apparmor_restricts: bool) -> Option<String> {
     let says = |phrases: &[&str]| phrases.iter().any(|phrase| report.contains(phrase));
     let refused_namespace = says(&["new namespace", "user namespace"]);
-    Some(if says(&["RTM_NEWADDR", "setting up uid map"]) || (refused_namespace && apparmor_restricts) {
-        format!(
-            "AppArmor restricts user namespaces here, as on Ubuntu 24.04. Allow them for bubblewrap alone: as root, write \
+    Some(
+        if says(&["RTM_NEWADDR", "setting up uid map"]) || (refused_namespace && apparmor_restricts) {
+            format!(
+                "AppArmor restricts user namespaces here, as on Ubuntu 24.04. Allow them for bubblewrap alone: as root, write \
              `abi <abi/4.0>, profile bwrap {} flags=(unconfined) {{ userns, }}` to /etc/apparmor.d/bwrap, and run \
              `apparmor_parser -r /etc/apparmor.d/bwrap`",
-            bwrap.display()
-        )
-    } else if says(&["ENOSPC"]) {
-        "the host allows no more namespaces: raise the sysctl user.max_user_namespaces".into()
-    } else if refused_namespace {
-        "this process may not make user namespaces. In a container, start it with a seccomp profile that allows them \
+                bwrap.display()
+            )
+        } else if says(&["ENOSPC"]) {
+            "the host allows no more namespaces: raise the sysctl user.max_user_namespaces".into()
+        } else if refused_namespace {
+            "this process may not make user namespaces. In a container, start it with a seccomp profile that allows them \
          (`--security-opt seccomp=unconfined` does); on a host, set the sysctl kernel.unprivileged_userns_clone=1"
             .into()
-    } else if says(&["mount proc", "make / slave"]) {
-        "this container hides parts of /proc or forbids mounts: start it with `--security-opt systempaths=unconfined \
+        } else if says(&["mount proc", "make / slave"]) {
+            "this container hides parts of /proc or forbids mounts: start it with `--security-opt systempaths=unconfined \
          --security-opt apparmor=unconfined`"
             .into()
-    } else if says(&["overlay"]) {
-        "an image needs Linux 5.11 or later, and SANDKIT_HOME on a local file system that is not itself an overlay"
-            .into()
-    } else if says(&["setuid"]) {
-        "use a bubblewrap that is not installed setuid".into()
-    } else {
-        return None;
-    })
+        } else if says(&["overlay"]) {
+            "an image needs Linux 5.11 or later, and SANDKIT_HOME on a local file system that is not itself an overlay"
+                .into()
+        } else if says(&["setuid"]) {
+            "use a bubblewrap that is not installed setuid".into()
+        } else {
+            return None;
+        },
+    )
 }
 
 impl fmt::Display for Bwrap {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "bubblewrap {}.{} at {}", self.version.0, self.version.1, self.path.display())
+        write!(
+            f,
+            "bubblewrap {}.{} at {}",
+            self.version.0,
+            self.version.1,
+            self.path.display()
+        )
     }
 }

@@ -28,8 +28,22 @@ const ISOLATION: [&str; 13] = [
 
 /// An outer bubblewrap lends its namespaces, so that a host which allows them to bubblewrap alone needs no more.
 pub(crate) fn lender(bwrap: &Bwrap, flags: &[&str]) -> Vec<Raw> {
-    let lending = ["--unshare-user", "--uid", "0", "--gid", "0", "--cap-add", "ALL", "--dev-bind", "/", "/"];
-    [Raw::os(&bwrap.path)].into_iter().chain(lending.iter().chain(flags).chain(&["--"]).map(Raw::os)).collect()
+    let lending = [
+        "--unshare-user",
+        "--uid",
+        "0",
+        "--gid",
+        "0",
+        "--cap-add",
+        "ALL",
+        "--dev-bind",
+        "/",
+        "/",
+    ];
+    [Raw::os(&bwrap.path)]
+        .into_iter()
+        .chain(lending.iter().chain(flags).chain(&["--"]).map(Raw::os))
+        .collect()
 }
 
 pub(crate) fn plan(bwrap: &Bwrap, mut start: Start) -> Result<Launch> {
@@ -43,7 +57,10 @@ pub(crate) fn plan(bwrap: &Bwrap, mut start: Start) -> Result<Launch> {
             .with_fix("run sandkit as an ordinary user, set the user to root, or use another backend"));
     }
     start.sole_owner = Some((account.uid, account.gid));
-    let mut confinement = Confinement { shield_host_root: is_host_root, ..start.confinement(false)? };
+    let mut confinement = Confinement {
+        shield_host_root: is_host_root,
+        ..start.confinement(false)?
+    };
     if account.uid != 0 {
         confinement.capabilities = 0;
     }
@@ -54,12 +71,27 @@ pub(crate) fn plan(bwrap: &Bwrap, mut start: Start) -> Result<Launch> {
 fn command_line(bwrap: &Bwrap, start: &Start, account: &Account, confinement: &Confinement) -> Result<Vec<Raw>> {
     let mut argv = Vec::new();
     let root_arguments = match start.root() {
-        Root { overlay: Some(Overlay { lower, upper, work }), restore: None, .. } if bwrap.has_overlay_flags() => {
-            vec![Raw::os("--overlay-src"), lower, Raw::os("--overlay"), upper, work, Raw::os("/")]
+        Root {
+            overlay: Some(Overlay { lower, upper, work }),
+            restore: None,
+            ..
+        } if bwrap.has_overlay_flags() => {
+            vec![
+                Raw::os("--overlay-src"),
+                lower,
+                Raw::os("--overlay"),
+                upper,
+                work,
+                Raw::os("/"),
+            ]
         }
         root => {
             if root.overlay.is_some() || root.restore.is_some() {
-                argv.extend(lender(bwrap, &["--die-with-parent"]).into_iter().chain(start.preparing(&root)?));
+                argv.extend(
+                    lender(bwrap, &["--die-with-parent"])
+                        .into_iter()
+                        .chain(start.preparing(&root)?),
+                );
             }
             vec![Raw::os("--bind"), root.target, Raw::os("/")]
         }

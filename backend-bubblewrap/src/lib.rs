@@ -65,7 +65,9 @@ fn best_case() -> Description {
     use Capability::{CpuLimit, MemoryLimit, Mounts, PrivilegeEscalation, ProcessLimit, SeveralUsers};
     let one_user = "bubblewrap maps a single user: set `user` for the whole sandbox, or use another backend";
     let capabilities = agent_capabilities([Mounts, MemoryLimit, CpuLimit, ProcessLimit]);
-    let capabilities = capabilities.without(SeveralUsers, one_user).without(PrivilegeEscalation, one_user);
+    let capabilities = capabilities
+        .without(SeveralUsers, one_user)
+        .without(PrivilegeEscalation, one_user);
     Description::new(Bwrap::NAME, Isolation::SharedKernel, capabilities)
 }
 

@@ -2,4 +2,6 @@
 
 mod common;
 
-sandkit_conformance::suite!(Ok(common::suite("").await?.image(common::provided("SANDKIT_TEST_IMAGE"))));
+sandkit_conformance::suite!(Ok(common::suite("")
+    .await?
+    .image(common::provided("SANDKIT_TEST_IMAGE"))));

@@ -25,11 +25,19 @@ pub(crate) struct Api {
 
 impl Api {
     pub(crate) fn new(url: String, key: String, deadline: Duration) -> Result<Self> {
-        Ok(Self { http: Http::new(&key, deadline / 2)?, deadline, url, key })
+        Ok(Self {
+            http: Http::new(&key, deadline / 2)?,
+            deadline,
+            url,
+            key,
+        })
     }
 
     pub(crate) fn request(&self, method: Method, path: &str) -> RequestBuilder {
-        self.http.client.request(method, format!("{}{path}", self.url)).bearer_auth(&self.key)
+        self.http
+            .client
+            .request(method, format!("{}{path}", self.url))
+            .bearer_auth(&self.key)
     }
 
     /// Waits out a change of state that stands in the way.
@@ -48,7 +56,9 @@ impl Api {
 
     /// For a request that can be sent twice.
     pub(crate) async fn ask<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T> {
-        self.http.json(self.send(request, Repeat::Always).await?, self.deadline).await
+        self.http
+            .json(self.send(request, Repeat::Always).await?, self.deadline)
+            .await
     }
 
     /// Only the search is said to cover every region, and only the plain list to have the newest. So this reads both.

@@ -90,7 +90,10 @@ impl Api {
 
     async fn running(&self, id: &str) -> Result<Option<Machine>> {
         let failed = |why: &str| {
-            Error::new(ErrorKind::Other, format!("the sandbox did not start: {}", self.http.printable(why)))
+            Error::new(
+                ErrorKind::Other,
+                format!("the sandbox did not start: {}", self.http.printable(why)),
+            )
         };
         match self.sandbox(id).await?.ok_or_else(|| failed("it was deleted"))? {
             found if found.is_left_over() || found.is_deleted() => Err(failed(&found.error.unwrap_or(found.status))),
@@ -101,7 +104,16 @@ impl Api {
 
 #[async_trait]
 impl Vendor for Api {
-    async fn create(&self, Order { name, base, labels, policy, lasts }: Order) -> Result<Machine> {
+    async fn create(
+        &self,
+        Order {
+            name,
+            base,
+            labels,
+            policy,
+            lasts,
+        }: Order,
+    ) -> Result<Machine> {
         if labels.contains_key(NAME_LABEL) {
             return Err(Error::new(ErrorKind::InvalidInput, "the label `name` is Daytona's own"));
         }
@@ -123,8 +135,16 @@ impl Vendor for Api {
                 "/sandboxes/from-snapshot"
             }
         };
-        let request = || self.request(Method::POST, path).header("idempotency-key", &name).json(&body);
-        let Created { id } = match self.http.json(self.send(request(), Repeat::Always).await?, self.deadline).await {
+        let request = || {
+            self.request(Method::POST, path)
+                .header("idempotency-key", &name)
+                .json(&body)
+        };
+        let Created { id } = match self
+            .http
+            .json(self.send(request(), Repeat::Always).await?, self.deadline)
+            .await
+        {
             // The same key gets the same sandbox.
             Err(_) => self.ask(request()).await?,
             Ok(created) => created,
@@ -143,7 +163,11 @@ impl Vendor for Api {
     }
 
     async fn get(&self, id: &str) -> Result<Option<Machine>> {
-        Ok(self.sandbox(id).await?.filter(|found| found.status == "running").map(Sandbox::into_machine))
+        Ok(self
+            .sandbox(id)
+            .await?
+            .filter(|found| found.status == "running")
+            .map(Sandbox::into_machine))
     }
 
     fn list(&self) -> Streamed<Listed> {
@@ -152,7 +176,9 @@ impl Vendor for Api {
             labels: found.labels.unwrap_or_default(),
             id: found.id,
         };
-        self.all("/sandboxes", None, |found: &Sandbox| found.id.clone()).map_ok(listed).boxed()
+        self.all("/sandboxes", None, |found: &Sandbox| found.id.clone())
+            .map_ok(listed)
+            .boxed()
     }
 
     async fn set_end(&self, machine: &Machine, end: SystemTime) -> Result<()> {
@@ -164,7 +190,9 @@ impl Vendor for Api {
 
     async fn set_labels(&self, machine: &Machine) -> Result<()> {
         let request = self.request(Method::PUT, &format!("/sandboxes/{}/labels", machine.id));
-        self.ask::<IgnoredAny>(request.json(&json!({"labels": machine.labels}))).await.map(drop)
+        self.ask::<IgnoredAny>(request.json(&json!({"labels": machine.labels})))
+            .await
+            .map(drop)
     }
 
     async fn policy(&self, machine: &Machine) -> Result<Option<Policy>> {
@@ -180,9 +208,11 @@ impl Vendor for Api {
         let attempt = || async {
             match self.send(request(), Repeat::Always).await {
                 // It is on its way to another state, which may be this one.
-                Err(error) if error.kind() == ErrorKind::AlreadyExists => {
-                    Ok(self.sandbox(id).await?.is_none_or(|found| found.is_deleted()).then_some(()))
-                }
+                Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(self
+                    .sandbox(id)
+                    .await?
+                    .is_none_or(|found| found.is_deleted())
+                    .then_some(())),
                 deleted => unless_missing(deleted).map(|_| Some(())),
             }
         };
@@ -194,9 +224,13 @@ impl Vendor for Api {
     }
 
     async fn save(&self, machine: &Machine, name: &str) -> Result<()> {
-        let request =
-            self.request(Method::POST, &format!("/sandboxes/{}/snapshots", machine.id)).json(&json!({"name": name}));
-        let Created { id } = self.http.json(self.send(request, Repeat::IfRefused).await?, self.deadline).await?;
+        let request = self
+            .request(Method::POST, &format!("/sandboxes/{}/snapshots", machine.id))
+            .json(&json!({"name": name}));
+        let Created { id } = self
+            .http
+            .json(self.send(request, Repeat::IfRefused).await?, self.deadline)
+            .await?;
         let path = format!("/snapshots/{}", segment(&id)?);
         let is_ready = || async {
             match self.ask(self.request(Method::GET, &path)).await? {
@@ -215,8 +249,13 @@ impl Vendor for Api {
         let listed = self.all("/snapshots", name.clone(), |found: &Snapshot| found.id.clone());
         // One that is not ready is found by its name, so that it can be deleted.
         let saved = move |found: Snapshot| {
-            let is_wanted = name.as_ref().map_or(found.status == "ready", |name| *name == found.name);
-            std::future::ready(Ok(is_wanted.then_some(Saved { name: found.name, handle: found.id })))
+            let is_wanted = name
+                .as_ref()
+                .map_or(found.status == "ready", |name| *name == found.name);
+            std::future::ready(Ok(is_wanted.then_some(Saved {
+                name: found.name,
+                handle: found.id,
+            })))
         };
         listed.try_filter_map(saved).boxed()
     }

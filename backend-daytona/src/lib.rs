@@ -30,7 +30,9 @@ impl Daytona {
 
     /// Reads these variables, and none of the environment's.
     pub fn with_variables(variables: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>) -> Self {
-        Self { variables: Variables::only(variables) }
+        Self {
+            variables: Variables::only(variables),
+        }
     }
 }
 
@@ -62,7 +64,9 @@ impl BackendFactory for Daytona {
             None => "https://api.daytona.com".into(),
         };
         let terms = Terms::read(NAME, &url, 24 * 3600, &settings)?;
-        let key = self.variables.require("DAYTONA_API_KEY", "set it to a key of your project")?;
+        let key = self
+            .variables
+            .require("DAYTONA_API_KEY", "set it to a key of your project")?;
         let api = api::Api::new(url, key, terms.deadline)?;
         Ok(hosted::open(terms, api))
     }

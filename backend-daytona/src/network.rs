@@ -27,10 +27,12 @@ struct Rules {
 }
 
 fn policy(rules: Option<Rules>) -> Policy {
-    rules.filter(|rules| rules.block_all).map_or(Policy::Open, |rules| Policy::Only {
-        domains: rules.allow_domains.unwrap_or_default(),
-        blocks: rules.allow_cidrs,
-    })
+    rules
+        .filter(|rules| rules.block_all)
+        .map_or(Policy::Open, |rules| Policy::Only {
+            domains: rules.allow_domains.unwrap_or_default(),
+            blocks: rules.allow_cidrs,
+        })
 }
 
 pub(crate) fn rules(policy: &Policy) -> Value {
@@ -60,13 +62,21 @@ pub(crate) async fn set(api: &Api, id: &str, wanted: &Policy) -> Result<()> {
     let (state, tag) = read(api, id).await?;
     if policy(state.desired) != *wanted {
         let tag = tag.ok_or_else(|| api.http.malformed("the network policy has no ETag"))?;
-        api.send(api.request(Method::PUT, &path(id)).header(IF_MATCH, tag).json(&rules(wanted)), Repeat::IfRefused)
-            .await?;
+        api.send(
+            api.request(Method::PUT, &path(id))
+                .header(IF_MATCH, tag)
+                .json(&rules(wanted)),
+            Repeat::IfRefused,
+        )
+        .await?;
     }
     let is_applied = || async {
         let (state, _) = read(api, id).await?;
         if let Some(why) = state.error {
-            let message = format!("Daytona could not apply the network policy: {}", api.http.printable(&why));
+            let message = format!(
+                "Daytona could not apply the network policy: {}",
+                api.http.printable(&why)
+            );
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
         // One that was always open has no revision.

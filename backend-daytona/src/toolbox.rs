@@ -40,9 +40,20 @@ struct Process {
 impl Toolbox {
     pub(crate) fn new(api: Api, machine: &Machine) -> Self {
         let base = machine.door.trim_end_matches('/');
-        let filled = base.replace("{sandbox_id}", &machine.id).replace("{sandboxId}", &machine.id);
-        let url = if filled == base { format!("{base}/{}", machine.id) } else { filled };
-        Self { api, id: machine.id.clone(), url, token: Arc::default() }
+        let filled = base
+            .replace("{sandbox_id}", &machine.id)
+            .replace("{sandboxId}", &machine.id);
+        let url = if filled == base {
+            format!("{base}/{}", machine.id)
+        } else {
+            filled
+        };
+        Self {
+            api,
+            id: machine.id.clone(),
+            url,
+            token: Arc::default(),
+        }
     }
 
     fn request(&self, method: Method, path: &str) -> RequestBuilder {
@@ -58,8 +69,13 @@ impl Toolbox {
         if let Some(token) = token.as_ref().filter(|token| Some(*token) != refused) {
             return Ok(token.clone());
         }
-        let request = self.api.request(Method::POST, &format!("/sandboxes/{}/access-token", self.id));
-        let minted: Minted = self.api.ask(request.json(&json!({"operations": ["toolbox"], "ports": []}))).await?;
+        let request = self
+            .api
+            .request(Method::POST, &format!("/sandboxes/{}/access-token", self.id));
+        let minted: Minted = self
+            .api
+            .ask(request.json(&json!({"operations": ["toolbox"], "ports": []})))
+            .await?;
         Ok(token.insert(minted.access_token).clone())
     }
 
@@ -71,11 +87,21 @@ impl Toolbox {
             return Err(self.api.http.malformed("the toolbox has no secure URL"));
         }
         let token = self.token(None).await?;
-        match self.api.http.call(request().bearer_auth(&token), deadline, repeat, special).await {
+        match self
+            .api
+            .http
+            .call(request().bearer_auth(&token), deadline, repeat, special)
+            .await
+        {
             Err(error) if error.kind() == ErrorKind::Unauthorized => {
                 self.api
                     .http
-                    .call(request().bearer_auth(self.token(Some(&token)).await?), deadline, repeat, special)
+                    .call(
+                        request().bearer_auth(self.token(Some(&token)).await?),
+                        deadline,
+                        repeat,
+                        special,
+                    )
                     .await
             }
             sent => sent,
@@ -83,7 +109,9 @@ impl Toolbox {
     }
 
     async fn post(&self, path: &str, body: serde_json::Value, deadline: Duration, repeat: Repeat) -> Result<()> {
-        let reply = self.send(|| self.request(Method::POST, path).json(&body), deadline, repeat).await?;
+        let reply = self
+            .send(|| self.request(Method::POST, path).json(&body), deadline, repeat)
+            .await?;
         // It has been done, whatever becomes of the body.
         http::whole(reply, self.api.deadline).await.ok();
         Ok(())
@@ -95,7 +123,10 @@ impl Toolbox {
         let request = || self.request(Method::GET, &path).header(ACCEPT, "text/event-stream");
         // The program has started, so whatever keeps its log away is like a cut.
         let cut = |error: Error| Error::new(ErrorKind::Unreachable, error.message()).with_retry_safe(false);
-        let reply = self.send(request, self.api.deadline, Repeat::Always).await.map_err(cut)?;
+        let reply = self
+            .send(request, self.api.deadline, Repeat::Always)
+            .await
+            .map_err(cut)?;
         let (mut event, mut end) = (Bytes::new(), None);
         let lines = http::lines(reply, self.api.deadline * 2);
         let printed = lines.try_filter_map(move |line| {
@@ -117,8 +148,15 @@ impl Toolbox {
         match event {
             b"log" => {
                 let frame: Frame = serde_json::from_slice(data).map_err(|cause| http.malformed(cause))?;
-                let data = BASE64_STANDARD.decode(frame.data).map_err(|cause| http.malformed(cause))?.into();
-                Ok(Some(if frame.channel == "stdout" { Printed::Stdout(data) } else { Printed::Stderr(data) }))
+                let data = BASE64_STANDARD
+                    .decode(frame.data)
+                    .map_err(|cause| http.malformed(cause))?
+                    .into();
+                Ok(Some(if frame.channel == "stdout" {
+                    Printed::Stdout(data)
+                } else {
+                    Printed::Stderr(data)
+                }))
             }
             b"state" => {
                 let process: Process = serde_json::from_slice(data).map_err(|cause| http.malformed(cause))?;
@@ -127,8 +165,14 @@ impl Toolbox {
                 Ok(None)
             }
             b"eof" => Ok(end.take()),
-            b"warning" => Err(Error::new(ErrorKind::Unreachable, "Daytona dropped output before it was read")),
-            b"error" => Err(Error::new(ErrorKind::Unreachable, http.printable(&String::from_utf8_lossy(data)))),
+            b"warning" => Err(Error::new(
+                ErrorKind::Unreachable,
+                "Daytona dropped output before it was read",
+            )),
+            b"error" => Err(Error::new(
+                ErrorKind::Unreachable,
+                http.printable(&String::from_utf8_lossy(data)),
+            )),
             _ => Ok(None),
         }
     }
@@ -138,7 +182,14 @@ impl Toolbox {
 impl Programs for Toolbox {
     async fn start(
         &self,
-        Launch { program, args, env, tag, has_stdin, .. }: Launch,
+        Launch {
+            program,
+            args,
+            env,
+            tag,
+            has_stdin,
+            ..
+        }: Launch,
     ) -> Result<(String, Streamed<Printed>)> {
         let body = json!({
             "kind": "exec",
@@ -152,7 +203,12 @@ impl Programs for Toolbox {
         });
         let request = || self.request(Method::POST, "/processes").json(&body);
         let reply = self.send(request, self.api.deadline, Repeat::IfRefused).await?;
-        let process: Process = self.api.http.json(reply, self.api.deadline).await.map_err(http::after_start)?;
+        let process: Process = self
+            .api
+            .http
+            .json(reply, self.api.deadline)
+            .await
+            .map_err(http::after_start)?;
         let id = segment(&process.id)?.to_owned();
         Ok((id.clone(), stream::once(self.clone().follow(id)).try_flatten().boxed()))
     }
@@ -162,21 +218,37 @@ impl Programs for Toolbox {
         struct Listed {
             items: Vec<Process>,
         }
-        let request = || self.request(Method::GET, "/processes").query(&[("tag", tag), ("state", "running")]);
+        let request = || {
+            self.request(Method::GET, "/processes")
+                .query(&[("tag", tag), ("state", "running")])
+        };
         let reply = self.send(request, self.api.deadline, Repeat::Always).await?;
         let listed: Listed = self.api.http.json(reply, self.api.deadline).await?;
-        Ok(listed.items.into_iter().find(|process| process.tag.as_deref() == Some(tag)).map(|process| process.id))
+        Ok(listed
+            .items
+            .into_iter()
+            .find(|process| process.tag.as_deref() == Some(tag))
+            .map(|process| process.id))
     }
 
     async fn write(&self, id: &str, data: Bytes) -> Result<()> {
         let body = json!({"data": BASE64_STANDARD.encode(&data), "encoding": "base64", "eof": data.is_empty()});
         let repeat = if data.is_empty() { Repeat::Always } else { Repeat::Never };
-        self.post(&format!("/processes/{}/stdin", segment(id)?), body, long(self.api.deadline), repeat).await
+        self.post(
+            &format!("/processes/{}/stdin", segment(id)?),
+            body,
+            long(self.api.deadline),
+            repeat,
+        )
+        .await
     }
 
     async fn kill(&self, id: &str) -> Result<()> {
         let path = format!("/processes/{}/signals", segment(id)?);
-        match self.post(&path, json!({"signal": "SIGKILL"}), self.api.deadline, Repeat::Always).await {
+        match self
+            .post(&path, json!({"signal": "SIGKILL"}), self.api.deadline, Repeat::Always)
+            .await
+        {
             // It has ended already.
             Err(error) if error.kind() == ErrorKind::StdinClosed => Ok(()),
             killed => killed,

@@ -26,7 +26,10 @@ pub(crate) struct AgentVolume {
 
 impl AgentVolume {
     pub(crate) async fn for_engine(chosen: Option<&str>, architecture: &str) -> Result<Self> {
-        let PortableAgent { program, architecture: built_for } = PortableAgent::load(chosen).await?;
+        let PortableAgent {
+            program,
+            architecture: built_for,
+        } = PortableAgent::load(chosen).await?;
         let hash = match &program {
             Cow::Owned(program) => hex::encode(&Sha256::digest(program)[..8]),
             Cow::Borrowed(_) => GuestProgram::HASH.to_owned(),
@@ -38,7 +41,10 @@ impl AgentVolume {
             )
             .with_fix(PortableAgent::FIX));
         }
-        Ok(Self { name: format!("sandkit-agent-{hash}"), program })
+        Ok(Self {
+            name: format!("sandkit-agent-{hash}"),
+            program,
+        })
     }
 
     pub(crate) fn mount(&self) -> Mount {
@@ -86,21 +92,45 @@ pub(crate) async fn fill(host: &Host, image: &str) -> Result<()> {
         entrypoint: Some(vec![PROGRAM.to_owned()]),
         labels: Some(inventory::labels(&id, None)),
         network_disabled: Some(true),
-        host_config: Some(HostConfig { mounts: Some(vec![agent.mount_at("/.sandkit", false)]), ..Default::default() }),
+        host_config: Some(HostConfig {
+            mounts: Some(vec![agent.mount_at("/.sandkit", false)]),
+            ..Default::default()
+        }),
         ..Default::default()
     };
-    let options =
-        CreateContainerOptions { name: Some(inventory::name(&id, std::time::SystemTime::now())), ..Default::default() };
-    let helper = engine.call(SLOW, engine.api.create_container(Some(options), body)).await?.id;
+    let options = CreateContainerOptions {
+        name: Some(inventory::name(&id, std::time::SystemTime::now())),
+        ..Default::default()
+    };
+    let helper = engine
+        .call(SLOW, engine.api.create_container(Some(options), body))
+        .await?
+        .id;
     let filled = async {
-        let link = bollard::query_parameters::ContainerArchiveInfoOptions { path: "/.sandkit/sandkit".into() };
-        if engine.find(QUICK, engine.api.get_container_archive_info(&helper, Some(link))).await?.is_some() {
+        let link = bollard::query_parameters::ContainerArchiveInfoOptions {
+            path: "/.sandkit/sandkit".into(),
+        };
+        if engine
+            .find(QUICK, engine.api.get_container_archive_info(&helper, Some(link)))
+            .await?
+            .is_some()
+        {
             return Ok(());
         }
-        let archive = agent.archive(id.local()).map_err(|cause| Error::io("cannot pack the agent", cause))?;
-        let options = UploadToContainerOptions { path: "/.sandkit".into(), ..Default::default() };
+        let archive = agent
+            .archive(id.local())
+            .map_err(|cause| Error::io("cannot pack the agent", cause))?;
+        let options = UploadToContainerOptions {
+            path: "/.sandkit".into(),
+            ..Default::default()
+        };
         engine
-            .call(SLOW, engine.api.upload_to_container(&helper, Some(options), bollard::body_full(archive.into())))
+            .call(
+                SLOW,
+                engine
+                    .api
+                    .upload_to_container(&helper, Some(options), bollard::body_full(archive.into())),
+            )
             .await
     };
     let filled = filled.await;
@@ -109,12 +139,31 @@ pub(crate) async fn fill(host: &Host, image: &str) -> Result<()> {
 
 /// Removes the volumes of other builds that no container uses.
 pub(crate) async fn prune(Host { engine, agent, .. }: &Host) -> Result<()> {
-    let filters =
-        HashMap::from([("label".to_owned(), vec![LABEL.to_owned()]), ("dangling".to_owned(), vec!["true".to_owned()])]);
-    let listed =
-        engine.call(QUICK, engine.api.list_volumes(Some(ListVolumesOptions { filters: Some(filters) }))).await?;
-    for volume in listed.volumes.into_iter().flatten().filter(|volume| volume.name != agent.name) {
-        match engine.find(SLOW, engine.api.remove_volume(&volume.name, None::<RemoveVolumeOptions>)).await {
+    let filters = HashMap::from([
+        ("label".to_owned(), vec![LABEL.to_owned()]),
+        ("dangling".to_owned(), vec!["true".to_owned()]),
+    ]);
+    let listed = engine
+        .call(
+            QUICK,
+            engine
+                .api
+                .list_volumes(Some(ListVolumesOptions { filters: Some(filters) })),
+        )
+        .await?;
+    for volume in listed
+        .volumes
+        .into_iter()
+        .flatten()
+        .filter(|volume| volume.name != agent.name)
+    {
+        match engine
+            .find(
+                SLOW,
+                engine.api.remove_volume(&volume.name, None::<RemoveVolumeOptions>),
+            )
+            .await
+        {
             Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
             _ => {}
         }

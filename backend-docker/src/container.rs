@@ -46,7 +46,14 @@ pub(crate) struct Container {
 
 impl Container {
     pub(crate) fn new(host: Arc<Host>, id: String, record: Record) -> Self {
-        Self { host, id, record, owners_channel: Mutex::default(), listening: None, complaint: Arc::default() }
+        Self {
+            host,
+            id,
+            record,
+            owners_channel: Mutex::default(),
+            listening: None,
+            complaint: Arc::default(),
+        }
     }
 
     /// Takes the owner's channel: `shortcut` if the agent calls there, or else the streams attached before the start.
@@ -93,7 +100,10 @@ impl Container {
         let found = self
             .host
             .engine
-            .find(QUICK, with_any_state(self.host.engine.api.inspect_container(&self.id, None)))
+            .find(
+                QUICK,
+                with_any_state(self.host.engine.api.inspect_container(&self.id, None)),
+            )
             .await?;
         Ok(found
             .filter(|found| found.state.as_ref().is_some_and(|state| state.running == Some(true)))
@@ -101,9 +111,14 @@ impl Container {
     }
 
     async fn name(&self) -> Result<(String, Name)> {
-        let Some(name) = self.running_name().await? else { return Err(gone(self.cause().await.as_ref())) };
+        let Some(name) = self.running_name().await? else {
+            return Err(gone(self.cause().await.as_ref()));
+        };
         let meaning = Name::parse(self.record.id(), &name).ok_or_else(|| {
-            Error::new(ErrorKind::Other, format!("the container was renamed to {name}, which loses its lifetime"))
+            Error::new(
+                ErrorKind::Other,
+                format!("the container was renamed to {name}, which loses its lifetime"),
+            )
         })?;
         Ok((name.trim_start_matches('/').to_owned(), meaning))
     }
@@ -114,8 +129,15 @@ impl Container {
             let (name, old) = self.name().await?;
             let new = change(old.clone());
             // By its old name, so that this fails if another client got there first.
-            let renamed = RenameContainerOptions { name: new.of(self.record.id()) };
-            if new == old || engine.find(SLOW, engine.api.rename_container(&name, renamed)).await?.is_some() {
+            let renamed = RenameContainerOptions {
+                name: new.of(self.record.id()),
+            };
+            if new == old
+                || engine
+                    .find(SLOW, engine.api.rename_container(&name, renamed))
+                    .await?
+                    .is_some()
+            {
                 return Ok(new);
             }
         }
@@ -172,7 +194,12 @@ pub(crate) type Input = Pin<Box<dyn AsyncWrite + Send>>;
 #[async_trait]
 impl Launched for Container {
     async fn channel(&self) -> Result<Channel> {
-        if let Some(channel) = self.owners_channel.lock().unwrap_or_else(PoisonError::into_inner).take() {
+        if let Some(channel) = self
+            .owners_channel
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .take()
+        {
             return Ok(channel);
         }
         let Engine { api, .. } = &self.host.engine;
@@ -186,9 +213,10 @@ impl Launched for Container {
         let started = async { api.start_exec(&api.create_exec(&self.id, relay).await?.id, None).await };
         match self.host.engine.call(SLOW, started).await {
             Ok(StartExecResults::Attached { output, input }) => Ok(through_engine(self.stdout_of(output), input)),
-            Ok(StartExecResults::Detached) => {
-                Err(Error::new(ErrorKind::Protocol, "the engine gave no stream to the relay"))
-            }
+            Ok(StartExecResults::Detached) => Err(Error::new(
+                ErrorKind::Protocol,
+                "the engine gave no stream to the relay",
+            )),
             Err(error) if error.kind() == ErrorKind::Unreachable => Err(error),
             Err(error) => Err(self.name().await.err().unwrap_or(error)),
         }
@@ -218,7 +246,13 @@ impl Launched for Container {
     async fn extend(&self, agent: &AgentSandbox, remaining: Duration) -> Result<SystemTime> {
         let wanted = whole_millis(SystemTime::now() + remaining);
         agent.extend_lease(remaining).await?;
-        Ok(self.rename(|name| Name { expires_at: name.expires_at.max(wanted), ..name }).await?.expires_at)
+        Ok(self
+            .rename(|name| Name {
+                expires_at: name.expires_at.max(wanted),
+                ..name
+            })
+            .await?
+            .expires_at)
     }
 
     async fn mark_paused(&self, paused: bool) -> Result<()> {
@@ -230,7 +264,12 @@ impl Launched for Container {
             let message = format!("on a running container, an allow-list can have at most {MAX_NETWORK} bytes");
             return Err(Error::new(ErrorKind::LimitExceeded, message).with_fix("use wildcards, or set it at the spawn"));
         }
-        self.rename(|name| Name { network: Some(network.clone()), ..name }).await.map(drop)
+        self.rename(|name| Name {
+            network: Some(network.clone()),
+            ..name
+        })
+        .await
+        .map(drop)
     }
 
     fn saver(&self) -> Option<&dyn Saver> {
@@ -254,7 +293,14 @@ pub(crate) async fn remove(engine: &Engine, id: &str) -> Result<()> {
         loop {
             match engine
                 .api
-                .remove_container(id, Some(RemoveContainerOptions { force: true, v: true, link: false }))
+                .remove_container(
+                    id,
+                    Some(RemoveContainerOptions {
+                        force: true,
+                        v: true,
+                        link: false,
+                    }),
+                )
                 .await
             {
                 // The engine is removing it already.

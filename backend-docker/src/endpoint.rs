@@ -22,8 +22,10 @@ pub(crate) fn find(host: Option<&str>, context: Option<&str>) -> Result<Endpoint
         .unwrap_or_default();
     let host = match (host, context) {
         (Some(_), Some(_)) => {
-            return Err(Error::new(ErrorKind::InvalidInput, "`host` and `context` both name the engine")
-                .with_fix("give one of them"));
+            return Err(
+                Error::new(ErrorKind::InvalidInput, "`host` and `context` both name the engine")
+                    .with_fix("give one of them"),
+            );
         }
         (Some(host), None) => Some(host.to_owned()),
         (None, None | Some("default")) => variable("DOCKER_HOST"),
@@ -35,7 +37,9 @@ pub(crate) fn find(host: Option<&str>, context: Option<&str>) -> Result<Endpoint
         return Ok(Endpoint { address, certificates });
     }
     let named = match context.map(str::to_owned).or_else(|| variable("DOCKER_CONTEXT")) {
-        None => read_json(&config.join("config.json"))?["currentContext"].as_str().map(str::to_owned),
+        None => read_json(&config.join("config.json"))?["currentContext"]
+            .as_str()
+            .map(str::to_owned),
         named => named,
     };
     match named {
@@ -45,13 +49,27 @@ pub(crate) fn find(host: Option<&str>, context: Option<&str>) -> Result<Endpoint
 }
 
 fn of_context(name: &str, config: &Path) -> Result<Endpoint> {
-    let folder = |part: &str| config.join("contexts").join(part).join(hex::encode(Sha256::digest(name)));
+    let folder = |part: &str| {
+        config
+            .join("contexts")
+            .join(part)
+            .join(hex::encode(Sha256::digest(name)))
+    };
     let meta = read_json(&folder("meta").join("meta.json"))?;
-    let address = meta["Endpoints"]["docker"]["Host"].as_str().map(str::to_owned).ok_or_else(|| {
-        Error::new(ErrorKind::Unavailable, format!("there is no Docker context named `{name}`"))
+    let address = meta["Endpoints"]["docker"]["Host"]
+        .as_str()
+        .map(str::to_owned)
+        .ok_or_else(|| {
+            Error::new(
+                ErrorKind::Unavailable,
+                format!("there is no Docker context named `{name}`"),
+            )
             .with_fix("pick one from `docker context ls`")
-    })?;
-    Ok(Endpoint { address, certificates: Some(folder("tls").join("docker")).filter(|folder| folder.exists()) })
+        })?;
+    Ok(Endpoint {
+        address,
+        certificates: Some(folder("tls").join("docker")).filter(|folder| folder.exists()),
+    })
 }
 
 /// The first that takes a connection, or else the first that exists, so that the error is about it.
@@ -71,10 +89,16 @@ fn usual_socket() -> Result<Endpoint> {
     let answering = None;
     let socket = answering.or_else(|| existing().next());
     let socket = socket.ok_or_else(|| {
-        Error::new(ErrorKind::Unavailable, "no Docker or Podman socket is in any of the usual places")
-            .with_fix(crate::engine::START_IT)
+        Error::new(
+            ErrorKind::Unavailable,
+            "no Docker or Podman socket is in any of the usual places",
+        )
+        .with_fix(crate::engine::START_IT)
     })?;
-    Ok(Endpoint { address: format!("unix://{}", socket.display()), certificates: None })
+    Ok(Endpoint {
+        address: format!("unix://{}", socket.display()),
+        certificates: None,
+    })
 }
 
 fn variable(name: &str) -> Option<String> {
@@ -85,7 +109,10 @@ fn variable(name: &str) -> Option<String> {
 fn read_json(path: &Path) -> Result<Value> {
     let text = match read_text(path, ByteSize::mib(16)) {
         Err(error)
-            if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotAFolder | ErrorKind::PermissionDenied) =>
+            if matches!(
+                error.kind(),
+                ErrorKind::NotFound | ErrorKind::NotAFolder | ErrorKind::PermissionDenied
+            ) =>
         {
             String::new()
         }

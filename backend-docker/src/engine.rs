@@ -64,8 +64,10 @@ impl Engine {
         let found = within(&address, QUICK, api.version()).await.map_err(unavailable)?;
 
         let newest = (API_DEFAULT_VERSION.major_version, API_DEFAULT_VERSION.minor_version);
-        let (its_oldest, its_newest) =
-            (parse_version(found.min_api_version.as_deref()), parse_version(found.api_version.as_deref()));
+        let (its_oldest, its_newest) = (
+            parse_version(found.min_api_version.as_deref()),
+            parse_version(found.api_version.as_deref()),
+        );
         let api_version = its_newest.min(newest);
         if api_version < its_oldest.max(OLDEST_API) {
             let [a, b, c, d] =
@@ -77,8 +79,10 @@ impl Engine {
             .with_fix("upgrade whichever is older"));
         }
         if found.os.as_deref() != Some("linux") {
-            return Err(Error::new(ErrorKind::Unavailable, "the engine does not run Linux containers")
-                .with_fix("switch it to Linux containers"));
+            return Err(
+                Error::new(ErrorKind::Unavailable, "the engine does not run Linux containers")
+                    .with_fix("switch it to Linux containers"),
+            );
         }
         // bollard leaves the version out of its paths, which would let a newer engine change their meaning.
         let prefix = format!("/v{}.{}", api_version.0, api_version.1);
@@ -112,28 +116,51 @@ impl Engine {
         let mut runtimes: Vec<_> = info.runtimes.unwrap_or_default().into_keys().collect();
         if let Some(wanted) = runtime.filter(|wanted| !runtimes.iter().any(|known| known == wanted)) {
             runtimes.sort();
-            return Err(Error::new(ErrorKind::Unavailable, format!("the engine has no runtime named `{wanted}`"))
-                .with_fix(format!("use one of {}, or add it to the engine's daemon.json", runtimes.join(", "))));
+            return Err(Error::new(
+                ErrorKind::Unavailable,
+                format!("the engine has no runtime named `{wanted}`"),
+            )
+            .with_fix(format!(
+                "use one of {}, or add it to the engine's daemon.json",
+                runtimes.join(", ")
+            )));
         }
         let no_cgroup = "the engine has no cgroup controller for it: see the warnings of `docker info`";
         let probed = [
-            (Capability::Mounts, Some(shares_files), "the engine is on another machine: copy the files in instead"),
-            (Capability::DirectNetwork, Some(has_bridge), "the engine has no network named bridge: use `public`"),
-            (Capability::MemoryLimit, info.memory_limit.min(info.swap_limit), no_cgroup),
+            (
+                Capability::Mounts,
+                Some(shares_files),
+                "the engine is on another machine: copy the files in instead",
+            ),
+            (
+                Capability::DirectNetwork,
+                Some(has_bridge),
+                "the engine has no network named bridge: use `public`",
+            ),
+            (
+                Capability::MemoryLimit,
+                info.memory_limit.min(info.swap_limit),
+                no_cgroup,
+            ),
             (Capability::CpuLimit, info.cpu_cfs_quota, no_cgroup),
             (Capability::ProcessLimit, info.pids_limit, no_cgroup),
         ];
-        let (mut description, absent) =
-            (best_case(), probed.into_iter().filter(|(_, present, _)| *present != Some(true)));
-        description.capabilities =
-            absent.fold(description.capabilities, |all, (capability, _, fix)| all.without(capability, fix));
+        let (mut description, absent) = (
+            best_case(),
+            probed.into_iter().filter(|(_, present, _)| *present != Some(true)),
+        );
+        description.capabilities = absent.fold(description.capabilities, |all, (capability, _, fix)| {
+            all.without(capability, fix)
+        });
         let (major, minor) = self.api_version;
-        description
-            .details
-            .insert("engine".into(), format!("{} at {}, API {major}.{minor}", self.version, self.address));
-        description
-            .details
-            .insert("runtime".into(), runtime.map(str::to_owned).or(info.default_runtime).unwrap_or_default());
+        description.details.insert(
+            "engine".into(),
+            format!("{} at {}, API {major}.{minor}", self.version, self.address),
+        );
+        description.details.insert(
+            "runtime".into(),
+            runtime.map(str::to_owned).or(info.default_runtime).unwrap_or_default(),
+        );
         Ok(description)
     }
 
@@ -157,7 +184,11 @@ impl Engine {
 
 /// Whether a container's upper folder names all that it wrote. It may not where the kernel redirects folders.
 pub(crate) fn has_plain_overlay(info: &SystemInfo) -> bool {
-    let is_native = info.driver_status.iter().flatten().any(|row| row[..] == ["Native Overlay Diff", "true"]);
+    let is_native = info
+        .driver_status
+        .iter()
+        .flatten()
+        .any(|row| row[..] == ["Native Overlay Diff", "true"]);
     is_native || info.driver.as_deref() == Some("fuse-overlayfs")
 }
 
@@ -169,9 +200,12 @@ pub(crate) async fn with_any_state<T: serde::de::DeserializeOwned>(
         Err(Failure::JsonDataError { contents, .. }) => contents,
         settled => return settled,
     };
-    for (podmans, dockers) in
-        [("configured", "created"), ("initialized", "created"), ("stopped", "exited"), ("unknown", "dead")]
-    {
+    for (podmans, dockers) in [
+        ("configured", "created"),
+        ("initialized", "created"),
+        ("stopped", "exited"),
+        ("unknown", "dead"),
+    ] {
         for key in ["State", "Status"] {
             json = json.replace(&format!(r#""{key}":"{podmans}""#), &format!(r#""{key}":"{dockers}""#));
         }
@@ -206,9 +240,10 @@ fn explain(address: &str, failure: &Failure) -> Error {
             Error::new(kind, message.trim())
         }
         Failure::DockerStreamError { error } => Error::new(ErrorKind::Other, error.trim()),
-        Failure::JsonDataError { .. } | Failure::JsonSerdeError { .. } => {
-            Error::new(ErrorKind::Protocol, format!("the engine's answer is not understood: {failure}"))
-        }
+        Failure::JsonDataError { .. } | Failure::JsonSerdeError { .. } => Error::new(
+            ErrorKind::Protocol,
+            format!("the engine's answer is not understood: {failure}"),
+        ),
         _ => {
             let denied = causes().any(|cause| {
                 cause
@@ -221,8 +256,11 @@ fn explain(address: &str, failure: &Failure) -> Error {
                 START_IT
             };
             let cause = causes().last().map(ToString::to_string).unwrap_or_default();
-            Error::new(ErrorKind::Unreachable, format!("cannot reach the Docker engine at {address}: {cause}"))
-                .with_fix(fix)
+            Error::new(
+                ErrorKind::Unreachable,
+                format!("cannot reach the Docker engine at {address}: {cause}"),
+            )
+            .with_fix(fix)
         }
     }
 }
@@ -234,7 +272,19 @@ fn parse_version(text: Option<&str>) -> (usize, usize) {
 
 pub(crate) fn best_case() -> Description {
     use Capability::{CpuLimit, DirectNetwork, MemoryLimit, Mounts, PrivilegeEscalation, ProcessLimit, SeveralUsers};
-    let own = [SeveralUsers, PrivilegeEscalation, Mounts, DirectNetwork, MemoryLimit, CpuLimit, ProcessLimit];
+    let own = [
+        SeveralUsers,
+        PrivilegeEscalation,
+        Mounts,
+        DirectNetwork,
+        MemoryLimit,
+        CpuLimit,
+        ProcessLimit,
+    ];
     // Another runtime may isolate more, but its name is no proof of that.
-    Description::new(crate::NAME, Isolation::SharedKernel, sandkit_host::agent_capabilities(own))
+    Description::new(
+        crate::NAME,
+        Isolation::SharedKernel,
+        sandkit_host::agent_capabilities(own),
+    )
 }

@@ -37,7 +37,12 @@ pub(crate) fn labels(id: &SandboxId, record: Option<String>) -> HashMap<String, 
 
 /// The name of a new container.
 pub(crate) fn name(id: &SandboxId, expires_at: SystemTime) -> String {
-    Name { expires_at, paused: false, network: None }.of(id)
+    Name {
+        expires_at,
+        paused: false,
+        network: None,
+    }
+    .of(id)
 }
 
 /// What a container's name says.
@@ -51,8 +56,15 @@ pub(crate) struct Name {
 
 impl Name {
     pub(crate) fn of(&self, id: &SandboxId) -> String {
-        let millis = self.expires_at.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis();
-        let network = self.network.as_ref().map(|json| format!(".{}", BASE64_URL_SAFE_NO_PAD.encode(json)));
+        let millis = self
+            .expires_at
+            .duration_since(UNIX_EPOCH)
+            .unwrap_or_default()
+            .as_millis();
+        let network = self
+            .network
+            .as_ref()
+            .map(|json| format!(".{}", BASE64_URL_SAFE_NO_PAD.encode(json)));
         format!(
             "sandkit-{}-{millis}{}{}",
             id.local(),
@@ -63,16 +75,23 @@ impl Name {
 
     /// `None` unless `name` is one that sandkit gave the container of `id`.
     pub(crate) fn parse(id: &SandboxId, name: &str) -> Option<Self> {
-        let rest = name.trim_start_matches('/').strip_prefix(&format!("sandkit-{}-", id.local()))?;
+        let rest = name
+            .trim_start_matches('/')
+            .strip_prefix(&format!("sandkit-{}-", id.local()))?;
         let (rest, network) = match rest.split_once('.') {
-            Some((rest, network)) => {
-                (rest, Some(String::from_utf8(BASE64_URL_SAFE_NO_PAD.decode(network).ok()?).ok()?))
-            }
+            Some((rest, network)) => (
+                rest,
+                Some(String::from_utf8(BASE64_URL_SAFE_NO_PAD.decode(network).ok()?).ok()?),
+            ),
             None => (rest, None),
         };
         let millis = rest.strip_suffix(PAUSED).unwrap_or(rest).parse().ok()?;
         let expires_at = UNIX_EPOCH.checked_add(Duration::from_millis(millis))?;
-        Some(Self { expires_at, paused: rest.ends_with(PAUSED), network })
+        Some(Self {
+            expires_at,
+            paused: rest.ends_with(PAUSED),
+            network,
+        })
     }
 
     pub(crate) fn info(&self, record: &Record) -> SandboxInfo {
@@ -96,11 +115,21 @@ impl Found {
         let id = labels.get(ID)?.parse().ok()?;
         let name = summary.names?.iter().find_map(|name| Name::parse(&id, name))?;
         let created_at = UNIX_EPOCH.checked_add(Duration::from_secs(summary.created?.try_into().ok()?))?;
-        Some(Self { id, container: summary.id?, name, created_at, state: summary.state?, labels })
+        Some(Self {
+            id,
+            container: summary.id?,
+            name,
+            created_at,
+            state: summary.state?,
+            labels,
+        })
     }
 
     fn record(&self) -> Option<Result<Record>> {
-        self.labels.get(RECORD).filter(|_| self.state == State::RUNNING).map(|record| Record::decode(record))
+        self.labels
+            .get(RECORD)
+            .filter(|_| self.state == State::RUNNING)
+            .map(|record| Record::decode(record))
     }
 
     /// A running agent ends by itself, so this is what never started, or failed to go.
@@ -131,7 +160,10 @@ async fn find(engine: &Engine, label: String) -> Result<Vec<Found>> {
 }
 
 pub(crate) async fn connect(host: &Arc<Host>, id: &SandboxId) -> Result<Opened> {
-    let found = find(&host.engine, format!("{ID}={id}")).await?.pop().ok_or_else(|| no_such_sandbox(id))?;
+    let found = find(&host.engine, format!("{ID}={id}"))
+        .await?
+        .pop()
+        .ok_or_else(|| no_such_sandbox(id))?;
     let record = found.record().ok_or_else(|| no_such_sandbox(id))??;
     let container = Container::new(Arc::clone(host), found.container, record.clone());
     AgentSandbox::found(Arc::new(container), &record, found.name.info(&record))
@@ -139,12 +171,19 @@ pub(crate) async fn connect(host: &Arc<Host>, id: &SandboxId) -> Result<Opened> 
 
 pub(crate) async fn list(engine: &Engine) -> Result<Vec<SandboxInfo>> {
     let found = find(engine, ID.to_owned()).await?;
-    found.iter().filter_map(|found| Some(found.record()?.map(|record| found.name.info(&record)))).collect()
+    found
+        .iter()
+        .filter_map(|found| Some(found.record()?.map(|record| found.name.info(&record))))
+        .collect()
 }
 
 pub(crate) async fn gc(engine: &Engine) -> Result<Vec<SandboxId>> {
     let mut removed = Vec::new();
-    for abandoned in find(engine, ID.to_owned()).await?.into_iter().filter(Found::is_abandoned) {
+    for abandoned in find(engine, ID.to_owned())
+        .await?
+        .into_iter()
+        .filter(Found::is_abandoned)
+    {
         container::remove(engine, &abandoned.container).await?;
         removed.push(abandoned.id);
     }

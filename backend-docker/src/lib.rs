@@ -76,8 +76,10 @@ impl BackendFactory for Docker {
             None | Some("auto") => true,
             Some("engine") => false,
             Some(other) => {
-                return Err(Error::new(ErrorKind::InvalidInput, format!("`{other}` is no kind of `channel`"))
-                    .with_fix("use `auto` or `engine`"));
+                return Err(
+                    Error::new(ErrorKind::InvalidInput, format!("`{other}` is no kind of `channel`"))
+                        .with_fix("use `auto` or `engine`"),
+                );
             }
         };
         let chosen = settings.clone();
@@ -85,11 +87,15 @@ impl BackendFactory for Docker {
             Engine::connect(blocking(move || endpoint::find(chosen.get("host"), chosen.get("context"))).await?).await?;
         let runtime = settings.get("runtime").map(str::to_owned);
         let info = engine.call(engine::QUICK, engine.api.info()).await?;
-        let bridge = engine.find(engine::QUICK, engine.api.inspect_network(settings::BRIDGE, None)).await;
+        let bridge = engine
+            .find(engine::QUICK, engine.api.inspect_network(settings::BRIDGE, None))
+            .await;
         let has_bridge = matches!(bridge, Ok(Some(_)));
         let tries_shortcut = allows_shortcut && engine.is_on_this_machine(&info);
-        let (has_plain_overlay, description) =
-            (engine::has_plain_overlay(&info), engine.describe(info, has_bridge, runtime.as_deref())?);
+        let (has_plain_overlay, description) = (
+            engine::has_plain_overlay(&info),
+            engine.describe(info, has_bridge, runtime.as_deref())?,
+        );
         let agent = AgentVolume::for_engine(settings.get("agent"), &engine.architecture).await?;
         Ok(Arc::new(Driver(Arc::new(Host {
             engine,
@@ -144,7 +150,11 @@ impl BackendDriver for Driver {
     }
 
     async fn pull(&self, request: PullRequest) -> Result<ImageInfo> {
-        Ok(images::ready(&self.0, Some(&request.image), Freshness::Latest, &request.progress).await?.info)
+        Ok(
+            images::ready(&self.0, Some(&request.image), Freshness::Latest, &request.progress)
+                .await?
+                .info,
+        )
     }
 
     async fn images(&self, _: ImagesRequest) -> Result<Listing<ImageInfo>> {
@@ -153,7 +163,9 @@ impl BackendDriver for Driver {
 
     async fn prune(&self, _: PruneRequest) -> Result<PruneReport> {
         agent_volume::prune(&self.0).await?;
-        images::prune(&self.0.engine, &self.0.snapshots.images().await?).await.map(PruneReport::new)
+        images::prune(&self.0.engine, &self.0.snapshots.images().await?)
+            .await
+            .map(PruneReport::new)
     }
 
     async fn snapshots(&self, _: SnapshotsRequest) -> Result<Listing<SnapshotInfo>> {

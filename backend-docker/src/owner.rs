@@ -10,7 +10,9 @@ pub(crate) fn this_process() -> String {
 /// False too when that cannot be known from here.
 pub(crate) fn is_dead(owner: &str) -> bool {
     let mut words = owner.split(' ');
-    let (Some(its_machine), Some(pid)) = (words.next(), words.next()) else { return false };
+    let (Some(its_machine), Some(pid)) = (words.next(), words.next()) else {
+        return false;
+    };
     // Where /proc hides other users' processes, it hides the first one too.
     let sees_all = fs::exists("/proc/1").unwrap_or(false);
     sees_all && machine().is_some_and(|machine| machine == its_machine) && describe(pid).is_none_or(|now| now != owner)
@@ -18,7 +20,11 @@ pub(crate) fn is_dead(owner: &str) -> bool {
 
 fn machine() -> Option<String> {
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
-    Some(format!("{}/{}", boot.trim(), fs::read_link("/proc/self/ns/pid").ok()?.display()))
+    Some(format!(
+        "{}/{}",
+        boot.trim(),
+        fs::read_link("/proc/self/ns/pid").ok()?.display()
+    ))
 }
 
 fn describe(pid: &str) -> Option<String> {

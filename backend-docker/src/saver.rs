@@ -37,7 +37,10 @@ impl Container {
             .graph_driver
             .and_then(|mut driver| driver.data.remove("UpperDir"))
             .filter(|_| self.host.has_plain_overlay);
-        Ok(Storage { image: found.image.unwrap_or_default(), upper })
+        Ok(Storage {
+            image: found.image.unwrap_or_default(),
+            upper,
+        })
     }
 
     /// The upper folder takes as long as the changes. The engine compares every file of the image.
@@ -52,7 +55,11 @@ impl Container {
             return serde_json::from_slice(&json.await?)
                 .map_err(|cause| Error::io("cannot read the list of changes", cause.into()));
         }
-        let changes = engine.call(SLOW, engine.api.container_changes(&self.id)).await?.into_iter().flatten();
+        let changes = engine
+            .call(SLOW, engine.api.container_changes(&self.id))
+            .await?
+            .into_iter()
+            .flatten();
         let candidates = changes.map(|change| match change.kind {
             // The engine's answer is JSON, in which such a name has lost its bytes.
             _ if change.path.contains(char::REPLACEMENT_CHARACTER) => Err(Error::new(
@@ -79,7 +86,13 @@ impl Saver for Container {
     }
 
     async fn originals(&self, _: &AgentSandbox, paths: Vec<Raw>) -> Result<Streamed<LayerItem>> {
-        run_job(&self.host, self.storage().await?.image, None, Job::Originals { disk: disk(), paths }).await
+        run_job(
+            &self.host,
+            self.storage().await?.image,
+            None,
+            Job::Originals { disk: disk(), paths },
+        )
+        .await
     }
 }
 
@@ -108,7 +121,10 @@ async fn run_job(host: &Arc<Host>, image: String, upper: Option<String>, job: Jo
         host_config: Some(HostConfig {
             auto_remove: Some(true),
             network_mode: Some("none".into()),
-            log_config: Some(HostConfigLogConfig { typ: Some("none".into()), config: None }),
+            log_config: Some(HostConfigLogConfig {
+                typ: Some("none".into()),
+                config: None,
+            }),
             cap_drop: Some(vec!["ALL".into()]),
             cap_add: Some(vec!["DAC_OVERRIDE".into()]),
             // SELinux would keep one container out of another's files.
@@ -122,14 +138,21 @@ async fn run_job(host: &Arc<Host>, image: String, upper: Option<String>, job: Jo
     let (mut attached, unclaimed) = crate::spawn::start(host, name, body).await?;
     let line = to_line(&job).map_err(|cause| Error::io("cannot encode the job", cause))?;
     // If this fails the job has ended, and its report says why.
-    attached.input.write_all(&line).await.and(attached.input.flush().await).ok();
+    attached
+        .input
+        .write_all(&line)
+        .await
+        .and(attached.input.flush().await)
+        .ok();
     // From here on it ends by itself, at the latest when its streams close.
     unclaimed.claim();
     let engine = host.engine.clone();
     let items = stream::try_unfold(Some((attached, Vec::new())), move |state| {
         let engine = engine.clone();
         async move {
-            let Some((mut attached, mut stderr)) = state else { return Ok(None) };
+            let Some((mut attached, mut stderr)) = state else {
+                return Ok(None);
+            };
             let items = match engine.call(SLOW, attached.output.try_next()).await? {
                 Some(LogOutput::StdOut { message }) => vec![LayerItem::Data(message)],
                 Some(other) => {

@@ -26,7 +26,9 @@ pub(crate) fn container(
     let limits = spec.get_limits();
     let memory = limits.memory.map(|limit| limit.as_u64().try_into().unwrap_or(i64::MAX));
     #[allow(clippy::cast_possible_truncation, reason = "a spec allows at most 4096 cores")]
-    let cpu_quota = limits.cpus.map(|cores| (cores * CPU_PERIOD_MICROS as f64).round() as i64);
+    let cpu_quota = limits
+        .cpus
+        .map(|cores| (cores * CPU_PERIOD_MICROS as f64).round() as i64);
     let escalation = spec.allows_privilege_escalation();
     let is_direct = spec.get_network() == sandkit_core::Network::Direct;
     let mut all_mounts = vec![host.agent.mount()];
@@ -39,11 +41,18 @@ pub(crate) fn container(
         network_mode: Some(if is_direct { BRIDGE } else { "none" }.into()),
         ipc_mode: Some("private".into()),
         // The agent's stdout is the channel, which carries every file and command.
-        log_config: Some(HostConfigLogConfig { typ: Some("none".into()), config: None }),
+        log_config: Some(HostConfigLogConfig {
+            typ: Some("none".into()),
+            config: None,
+        }),
         cap_drop: Some(vec!["ALL".into()]),
         // Without AUDIT_WRITE, sudo complains on every run.
         cap_add: Some(
-            ROOT_CAPABILITIES.into_iter().chain(escalation.then_some("AUDIT_WRITE")).map(String::from).collect(),
+            ROOT_CAPABILITIES
+                .into_iter()
+                .chain(escalation.then_some("AUDIT_WRITE"))
+                .map(String::from)
+                .collect(),
         ),
         security_opt: Some(vec![format!("no-new-privileges={}", !escalation)]),
         runtime: host.runtime.clone(),
@@ -77,7 +86,10 @@ pub(crate) fn attached(image: &str, role: &str, labels: HashMap<String, String>)
         user: Some("0:0".into()),
         working_dir: Some("/".into()),
         hostname: Some("sandbox".into()),
-        healthcheck: Some(HealthConfig { test: Some(vec!["NONE".into()]), ..Default::default() }),
+        healthcheck: Some(HealthConfig {
+            test: Some(vec!["NONE".into()]),
+            ..Default::default()
+        }),
         // Spares the engine a network set-up that takes longer than all the rest.
         network_disabled: Some(true),
         attach_stdin: Some(true),
@@ -100,8 +112,14 @@ fn bind(mount: &HostMount, api_version: (usize, usize)) -> Result<Vec<Mount>> {
     // Leaving the mounts below it out is the only way to keep an older engine from showing them writable.
     let options = match (mount.writable, api_version >= RECURSIVE_READ_ONLY) {
         (true, _) => None,
-        (false, true) => Some(MountBindOptions { read_only_force_recursive: Some(true), ..Default::default() }),
-        (false, false) => Some(MountBindOptions { non_recursive: Some(true), ..Default::default() }),
+        (false, true) => Some(MountBindOptions {
+            read_only_force_recursive: Some(true),
+            ..Default::default()
+        }),
+        (false, false) => Some(MountBindOptions {
+            non_recursive: Some(true),
+            ..Default::default()
+        }),
     };
     let shown = Mount {
         typ: Some(MountType::BIND),
@@ -113,7 +131,12 @@ fn bind(mount: &HostMount, api_version: (usize, usize)) -> Result<Vec<Mount>> {
     };
     let covers = mount.hidden.iter().map(|inside| {
         let target = text(mount.guest.join(inside.as_os_str().as_encoded_bytes()))?;
-        Ok(Mount { typ: Some(MountType::TMPFS), target: Some(target), read_only: Some(true), ..Default::default() })
+        Ok(Mount {
+            typ: Some(MountType::TMPFS),
+            target: Some(target),
+            read_only: Some(true),
+            ..Default::default()
+        })
     });
     [Ok(shown)].into_iter().chain(covers).collect()
 }

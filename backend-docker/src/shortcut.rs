@@ -46,18 +46,29 @@ impl Shortcut {
         // Through a descriptor, because a socket's path may have only 107 bytes.
         let folder = File::open(folder)?;
         let listener = UnixListener::bind(format!("/proc/self/fd/{}/{number}", folder.as_raw_fd()))?;
-        let source = source.into_os_string().into_string().map_err(|_| io::ErrorKind::InvalidFilename)?;
-        Ok(Self { listener, source, _claim: claim })
+        let source = source
+            .into_os_string()
+            .into_string()
+            .map_err(|_| io::ErrorKind::InvalidFilename)?;
+        Ok(Self {
+            listener,
+            source,
+            _claim: claim,
+        })
     }
 
     pub(crate) fn mounted_in(&self, mut body: ContainerCreateBody) -> ContainerCreateBody {
-        body.host_config.get_or_insert_default().mounts.get_or_insert_default().push(Mount {
-            typ: Some(MountType::BIND),
-            source: Some(self.source.clone()),
-            target: Some(INSIDE.into()),
-            read_only: Some(true),
-            ..Default::default()
-        });
+        body.host_config
+            .get_or_insert_default()
+            .mounts
+            .get_or_insert_default()
+            .push(Mount {
+                typ: Some(MountType::BIND),
+                source: Some(self.source.clone()),
+                target: Some(INSIDE.into()),
+                read_only: Some(true),
+                ..Default::default()
+            });
         body
     }
 
@@ -67,7 +78,10 @@ impl Shortcut {
         let (mut caller, mut shown) = (self.listener.accept().await?.0, vec![0; expected.len()]);
         caller.read_exact(&mut shown).await?;
         if shown != expected {
-            return Err(io::Error::new(io::ErrorKind::PermissionDenied, "something else has called"));
+            return Err(io::Error::new(
+                io::ErrorKind::PermissionDenied,
+                "something else has called",
+            ));
         }
         let (reader, writer) = caller.into_split();
         Ok(Channel::new(reader, writer))
@@ -89,7 +103,10 @@ mod tests {
         assert_ne!(place, second.source);
         let mut stranger = UnixStream::connect(&place).await.unwrap();
         stranger.write_all(&to_line(&Key([2; 16])).unwrap()).await.unwrap();
-        assert_eq!(first.accept(Key([1; 16])).await.unwrap_err().kind(), io::ErrorKind::PermissionDenied);
+        assert_eq!(
+            first.accept(Key([1; 16])).await.unwrap_err().kind(),
+            io::ErrorKind::PermissionDenied
+        );
         assert_eq!(stranger.read(&mut [0]).await.unwrap(), 0);
         assert_eq!(Shortcut::in_free_place(folder.path()).unwrap().source, place);
     }

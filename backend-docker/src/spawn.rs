@@ -20,11 +20,19 @@ use crate::shortcut::{self, Shortcut};
 use crate::{Host, agent_volume, images, inventory, settings};
 
 pub(crate) async fn spawn(host: &Arc<Host>, SpawnRequest { spec, progress, .. }: SpawnRequest) -> Result<Opened> {
-    let (mut info, home) = (SandboxInfo::new(SandboxId::random(crate::NAME)?, &spec), host.home.clone());
+    let (mut info, home) = (
+        SandboxInfo::new(SandboxId::random(crate::NAME)?, &spec),
+        host.home.clone(),
+    );
     let (mounts, mut info) = blocking(move || Ok((host_mounts(&mut info, &home)?, info))).await?;
     let restoring = host.snapshots.restoring(&spec).await?;
-    let image =
-        images::base(host, spec.get_image(), restoring.as_ref().map(|restoring| &restoring.layer), &progress).await?;
+    let image = images::base(
+        host,
+        spec.get_image(),
+        restoring.as_ref().map(|restoring| &restoring.layer),
+        &progress,
+    )
+    .await?;
 
     // The lifetime starts once the image is there.
     info.created_at = std::time::SystemTime::now();
@@ -32,23 +40,43 @@ pub(crate) async fn spawn(host: &Arc<Host>, SpawnRequest { spec, progress, .. }:
     (info.image, info.image_id) = (image.info.name, image.identity);
     let env = image.config.apply(&spec, &mut info);
     let record = Record::new(info.clone())?;
-    let body =
-        settings::container(host, &spec, &image.id, &mounts, inventory::labels(&info.id, Some(record.encode()?)))?;
-    let is_mounted =
-        |volume: &String| mounts.iter().any(|mount| sandkit_core::GuestPath::from(volume).starts_with(&mount.guest));
+    let body = settings::container(
+        host,
+        &spec,
+        &image.id,
+        &mounts,
+        inventory::labels(&info.id, Some(record.encode()?)),
+    )?;
+    let is_mounted = |volume: &String| {
+        mounts
+            .iter()
+            .any(|mount| sandkit_core::GuestPath::from(volume).starts_with(&mount.guest))
+    };
     let (mut attached, unclaimed, shortcut) =
         start_with_shortcut(host, inventory::name(&info.id, info.expires_at), body).await?;
     let resident = Resident {
         boot: record.boot(env),
         lifetime: spec.get_lifetime(),
         memory_is_limited: info.limits.memory.is_some(),
-        restore: restoring.as_ref().map(|restoring| restoring.plan(&spec, &info.user, None)),
-        volumes: image.volumes.iter().filter(|volume| !is_mounted(volume)).map(Raw::os).collect(),
+        restore: restoring
+            .as_ref()
+            .map(|restoring| restoring.plan(&spec, &info.user, None)),
+        volumes: image
+            .volumes
+            .iter()
+            .filter(|volume| !is_mounted(volume))
+            .map(Raw::os)
+            .collect(),
         shortcut: shortcut.as_ref().map(|_| Raw::os(shortcut::INSIDE)),
     };
     let mut container = Container::new(Arc::clone(host), unclaimed.id().to_owned(), record.clone());
     let ready = async {
-        greet(&mut attached.input, &resident, restoring.map(|restoring| restoring.layer.tar)).await?;
+        greet(
+            &mut attached.input,
+            &resident,
+            restoring.map(|restoring| restoring.layer.tar),
+        )
+        .await?;
         container.own(attached.output, attached.input, shortcut).await?;
         let sandbox = AgentSandbox::launched(Arc::new(container), &record, spec.get_secrets())?;
         sandbox.check(0).await?;
@@ -67,7 +95,9 @@ async fn greet(input: &mut Input, resident: &Resident, mut layer: Option<Section
     let mut chunk = to_line(resident).map_err(|cause| Error::io("cannot encode the agent's settings", cause))?;
     loop {
         let sent = tokio::time::timeout(SLOW, async { input.write_all(&chunk).await.and(input.flush().await) }).await;
-        let Some(mut rest) = layer.filter(|rest| rest.length > 0 && matches!(sent, Ok(Ok(())))) else { return Ok(()) };
+        let Some(mut rest) = layer.filter(|rest| rest.length > 0 && matches!(sent, Ok(Ok(())))) else {
+            return Ok(());
+        };
         (chunk, layer) = blocking(move || {
             chunk.clear();
             std::io::copy(&mut std::io::Read::take(&mut rest, 1 << 20), &mut chunk)
@@ -85,7 +115,11 @@ async fn start_with_shortcut(
     body: ContainerCreateBody,
 ) -> Result<(AttachContainerResults, Unclaimed, Option<Shortcut>)> {
     let home = host.home.clone();
-    let shortcut = if host.tries_shortcut { blocking(move || Ok(Shortcut::open(&home))).await? } else { None };
+    let shortcut = if host.tries_shortcut {
+        blocking(move || Ok(Shortcut::open(&home))).await?
+    } else {
+        None
+    };
     if let Some(shortcut) = shortcut {
         match start(host, name.clone(), shortcut.mounted_in(body.clone())).await {
             Ok((attached, unclaimed)) => return Ok((attached, unclaimed, Some(shortcut))),
@@ -94,7 +128,9 @@ async fn start_with_shortcut(
             Err(error) => return Err(error),
         }
     }
-    start(host, name, body).await.map(|(attached, unclaimed)| (attached, unclaimed, None))
+    start(host, name, body)
+        .await
+        .map(|(attached, unclaimed)| (attached, unclaimed, None))
 }
 
 /// Starts a container that runs the guest program, with its streams attached.
@@ -115,7 +151,9 @@ pub(crate) async fn start(
             settled => settled,
         }
     });
-    started.await.map_err(|cause| Error::io("the start was interrupted", cause.into()))?
+    started
+        .await
+        .map_err(|cause| Error::io("the start was interrupted", cause.into()))?
 }
 
 async fn attempt(
@@ -123,19 +161,39 @@ async fn attempt(
     name: &str,
     body: ContainerCreateBody,
 ) -> Result<(AttachContainerResults, Unclaimed)> {
-    let options = CreateContainerOptions { name: Some(name.to_owned()), ..Default::default() };
-    let created = engine.call(SLOW, engine.api.create_container(Some(options), body)).await?;
+    let options = CreateContainerOptions {
+        name: Some(name.to_owned()),
+        ..Default::default()
+    };
+    let created = engine
+        .call(SLOW, engine.api.create_container(Some(options), body))
+        .await?;
     let unclaimed = Unclaimed(Some((engine.clone(), created.id.clone())));
     let started = async {
-        if let Some(warning) =
-            created.warnings.iter().find(|warning| warning.contains("discarded") || warning.contains("not support"))
+        if let Some(warning) = created
+            .warnings
+            .iter()
+            .find(|warning| warning.contains("discarded") || warning.contains("not support"))
         {
-            return Err(Error::new(ErrorKind::Unsupported, format!("the engine would ignore an option: {warning}")));
+            return Err(Error::new(
+                ErrorKind::Unsupported,
+                format!("the engine would ignore an option: {warning}"),
+            ));
         }
-        let streams =
-            AttachContainerOptions { stream: true, stdin: true, stdout: true, stderr: true, ..Default::default() };
-        let attached = engine.call(SLOW, engine.api.attach_container(&created.id, Some(streams))).await?;
-        engine.call(SLOW, engine.api.start_container(&created.id, None)).await.map(|()| attached)
+        let streams = AttachContainerOptions {
+            stream: true,
+            stdin: true,
+            stdout: true,
+            stderr: true,
+            ..Default::default()
+        };
+        let attached = engine
+            .call(SLOW, engine.api.attach_container(&created.id, Some(streams)))
+            .await?;
+        engine
+            .call(SLOW, engine.api.start_container(&created.id, None))
+            .await
+            .map(|()| attached)
     };
     unclaimed.unless_failed(started.await).await
 }

@@ -35,9 +35,14 @@ async fn after_a_cut(settings: &str, misspelt: Option<&'static str>) -> Result<E
     let folder = tempfile::tempdir().unwrap();
     let socket = folder.path().join("relay.sock");
     let relay = tokio::spawn(relay(UnixListener::bind(&socket).unwrap(), misspelt));
-    let backend = open(&format!("host=unix://{}&{settings}", socket.display())).await.unwrap();
+    let backend = open(&format!("host=unix://{}&{settings}", socket.display()))
+        .await
+        .unwrap();
     let sandbox = backend.spawn(Spec::image(test_image())).await.unwrap();
-    let (_, mut events) = sandbox.stream(Command::shell("echo started; sleep 2; echo on")).await.unwrap();
+    let (_, mut events) = sandbox
+        .stream(Command::shell("echo started; sleep 2; echo on"))
+        .await
+        .unwrap();
     events.next().await.unwrap().unwrap();
     relay.abort();
     events.next().await.unwrap()
@@ -51,11 +56,16 @@ async fn calls_to_a_local_engines_sandbox_do_not_pass_through_it() {
 /// A misspelt source is one that the engine cannot see, and a misspelt target one that the agent cannot.
 #[tokio::test]
 async fn otherwise_they_do_and_an_engine_that_goes_away_is_unreachable() {
-    for (settings, misspelt) in
-        [("channel=engine", None), ("", Some("docker-sockets")), ("", Some(".sandkit-socket\",\"S"))]
-    {
+    for (settings, misspelt) in [
+        ("channel=engine", None),
+        ("", Some("docker-sockets")),
+        ("", Some(".sandkit-socket\",\"S")),
+    ] {
         let error = after_a_cut(settings, misspelt).await.unwrap_err();
-        assert!(error.kind() == ErrorKind::Unreachable && !error.is_retry_safe() && error.fix().is_some(), "{error:?}");
+        assert!(
+            error.kind() == ErrorKind::Unreachable && !error.is_retry_safe() && error.fix().is_some(),
+            "{error:?}"
+        );
     }
     assert_eq!(open("channel=fast").await.unwrap_err().kind(), ErrorKind::InvalidInput);
 }

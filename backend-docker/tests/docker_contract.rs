@@ -9,5 +9,7 @@ sandkit_conformance::suite!({
     // An engine that the tests start has no bridge.
     let excused = [DiskLimit, MemorySnapshot, DirectNetwork];
     let required = Capability::all().filter(|capability| !excused.contains(capability));
-    Ok(sandkit_conformance::Suite::new(common::open("").await?).image(common::test_image()).require(required))
+    Ok(sandkit_conformance::Suite::new(common::open("").await?)
+        .image(common::test_image())
+        .require(required))
 });

@@ -32,7 +32,15 @@ fn mock(folder: &Path, oldest: &'static str, newest: &'static str) -> (String, A
     tokio::spawn(async move {
         while let Ok((client, _)) = listener.accept().await {
             let mut lines = BufReader::new(client).lines();
-            let path = lines.next_line().await.unwrap().unwrap().split([' ', '?']).nth(1).unwrap().to_owned();
+            let path = lines
+                .next_line()
+                .await
+                .unwrap()
+                .unwrap()
+                .split([' ', '?'])
+                .nth(1)
+                .unwrap()
+                .to_owned();
             while !lines.next_line().await.unwrap().unwrap().is_empty() {}
             let body = match path.rsplit('/').next().unwrap() {
                 "version" => {
@@ -49,7 +57,10 @@ fn mock(folder: &Path, oldest: &'static str, newest: &'static str) -> (String, A
             };
             paths.lock().unwrap().push(path);
             let body = format!("{body}\n");
-            let reply = format!("HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: {}\r\n\r\n{body}", body.len());
+            let reply = format!(
+                "HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: {}\r\n\r\n{body}",
+                body.len()
+            );
             lines.into_inner().write_all(reply.as_bytes()).await.unwrap();
         }
     });
@@ -59,7 +70,11 @@ fn mock(folder: &Path, oldest: &'static str, newest: &'static str) -> (String, A
 #[tokio::test]
 async fn the_negotiated_version_is_really_sent() {
     let folder = tempfile::tempdir().unwrap();
-    for (oldest, newest, used) in [("1.12", "1.43", "1.43"), ("1.44", "1.52", "1.52"), ("1.44", "1.99", "1.53")] {
+    for (oldest, newest, used) in [
+        ("1.12", "1.43", "1.43"),
+        ("1.44", "1.52", "1.52"),
+        ("1.44", "1.99", "1.53"),
+    ] {
         let (settings, asked) = mock(folder.path(), oldest, newest);
         open(&settings).await.unwrap().list(Filter::all()).await.unwrap();
         assert_eq!(
@@ -86,8 +101,14 @@ async fn what_a_remote_engine_cannot_do_is_refused() {
     let folder = tempfile::tempdir().unwrap();
     let backend = open(&mock(folder.path(), "1.24", "1.47").0).await.unwrap();
     assert!(!backend.capabilities().supports(Capability::MemoryLimit));
-    let error = backend.spawn(Spec::image("any").mount(Mount::read_only("/tmp", "/data"))).await.unwrap_err();
-    assert!(error.kind() == ErrorKind::Unsupported && error.fix().unwrap().contains("another machine"), "{error}");
+    let error = backend
+        .spawn(Spec::image("any").mount(Mount::read_only("/tmp", "/data")))
+        .await
+        .unwrap_err();
+    assert!(
+        error.kind() == ErrorKind::Unsupported && error.fix().unwrap().contains("another machine"),
+        "{error}"
+    );
 }
 
 #[tokio::test]
@@ -99,7 +120,10 @@ async fn slow_but_healthy_calls_are_not_cut_off() {
     let sandbox = open("").await.unwrap().spawn(Spec::image(test_image())).await.unwrap();
     let quiet = Command::shell("touch waiting; until [ -e go ]; do sleep 0.05; done; echo ok");
     let release = async {
-        sandbox.exec(Command::shell("until [ -e waiting ]; do sleep 0.05; done")).await.unwrap();
+        sandbox
+            .exec(Command::shell("until [ -e waiting ]; do sleep 0.05; done"))
+            .await
+            .unwrap();
         let_a_long_time_pass().await;
         sandbox.files().write("go", "").await.unwrap();
     };
@@ -114,19 +138,30 @@ async fn a_stopped_engine_is_unavailable() {
     let socket = folder.path().join("stale.sock");
     drop(UnixListener::bind(&socket).unwrap());
     let error = open(&format!("host=unix://{}", socket.display())).await.unwrap_err();
-    assert!(error.kind() == ErrorKind::Unavailable && error.fix().unwrap().contains("start the engine"), "{error}");
+    assert!(
+        error.kind() == ErrorKind::Unavailable && error.fix().unwrap().contains("start the engine"),
+        "{error}"
+    );
 }
 
 #[tokio::test]
 async fn the_container_is_closed_and_uses_the_named_runtime() {
     assert_eq!(open("runtime=nope").await.unwrap_err().kind(), ErrorKind::Unavailable);
-    let sandbox = open("runtime=io.containerd.runc.v2").await.unwrap().spawn(Spec::image(test_image())).await.unwrap();
+    let sandbox = open("runtime=io.containerd.runc.v2")
+        .await
+        .unwrap()
+        .spawn(Spec::image(test_image()))
+        .await
+        .unwrap();
     let container = docker(&format!("ps -q --filter label=sandkit.id={}", sandbox.id()));
-    let settings =
-        docker(&format!("inspect -f {{{{.HostConfig.Runtime}}}},{{{{.HostConfig.LogConfig.Type}}}} {container}"));
+    let settings = docker(&format!(
+        "inspect -f {{{{.HostConfig.Runtime}}}},{{{{.HostConfig.LogConfig.Type}}}} {container}"
+    ));
     assert_eq!(settings, "io.containerd.runc.v2,none");
     let status = sandbox
-        .exec(Command::shell("grep CapBnd /proc/self/status; touch /dev/.sandkit/x || echo shut"))
+        .exec(Command::shell(
+            "grep CapBnd /proc/self/status; touch /dev/.sandkit/x || echo shut",
+        ))
         .await
         .unwrap();
     assert_eq!(status.stdout_text(), "CapBnd:\t00000000000004fb\nshut\n");

@@ -16,10 +16,20 @@ const CLIENT_LABEL: &str = "SANDKIT_TEST_CLIENT_LABEL";
 async fn hold_twenty(label: &str) {
     let backends = [open("").await.unwrap(), open("channel=engine").await.unwrap()];
     let spec = Spec::image(test_image()).label("client", label);
-    let spawns = backends.iter().cycle().take(20).map(|backend| backend.spawn(spec.clone()));
+    let spawns = backends
+        .iter()
+        .cycle()
+        .take(20)
+        .map(|backend| backend.spawn(spec.clone()));
     let held = futures_util::future::try_join_all(spawns).await.unwrap();
     for sandbox in &held {
-        assert!(sandbox.exec(Command::shell("trap '' TERM HUP; setsid sleep 600 &")).await.unwrap().success());
+        assert!(
+            sandbox
+                .exec(Command::shell("trap '' TERM HUP; setsid sleep 600 &"))
+                .await
+                .unwrap()
+                .success()
+        );
     }
     println!("\nready");
     std::io::read_to_string(std::io::stdin()).unwrap();
@@ -47,22 +57,38 @@ async fn a_killed_client_leaves_nothing_and_gc_spares_the_rest() {
         .stdout(Stdio::piped())
         .spawn()
         .unwrap();
-    assert!(BufReader::new(client.stdout.take().unwrap()).lines().any(|line| line.unwrap() == "ready"));
-    let mut theirs: Vec<_> =
-        backend.list(Filter::all().label("client", label)).await.unwrap().into_iter().map(|info| info.id).collect();
+    assert!(
+        BufReader::new(client.stdout.take().unwrap())
+            .lines()
+            .any(|line| line.unwrap() == "ready")
+    );
+    let mut theirs: Vec<_> = backend
+        .list(Filter::all().label("client", label))
+        .await
+        .unwrap()
+        .into_iter()
+        .map(|info| info.id)
+        .collect();
     assert_eq!(shown("", &theirs), 20);
 
     // What a client killed between "create" and "start" leaves, and a stranger's container with the same labels.
     let facts = docker(&format!("ps -q --filter label=sandkit.id={}", theirs[0]));
     let [image, owner] = ["{{.Image}}", "{{index .Config.Labels `sandkit.owner`}}"].map(|format| {
         String::from_utf8(
-            std::process::Command::new("docker").args(["inspect", "-f", format, &facts]).output().unwrap().stdout,
+            std::process::Command::new("docker")
+                .args(["inspect", "-f", format, &facts])
+                .output()
+                .unwrap()
+                .stdout,
         )
         .unwrap()
     });
     let unstarted = SandboxId::random("docker").unwrap();
     let create = |name: &str| {
-        let labels = [format!("--label=sandkit.id={unstarted}"), format!("--label=sandkit.owner={}", owner.trim())];
+        let labels = [
+            format!("--label=sandkit.id={unstarted}"),
+            format!("--label=sandkit.owner={}", owner.trim()),
+        ];
         let created = std::process::Command::new("docker")
             .args(["create", "--name", name])
             .args(labels)
@@ -73,13 +99,19 @@ async fn a_killed_client_leaves_nothing_and_gc_spares_the_rest() {
     let stranger = SandboxId::random("stranger").unwrap();
     create(&format!("sandkit-{}-1", unstarted.local()));
     create(stranger.as_str());
-    assert!(!backend.gc().await.unwrap().removed.contains(&unstarted), "its owner is alive");
+    assert!(
+        !backend.gc().await.unwrap().removed.contains(&unstarted),
+        "its owner is alive"
+    );
 
     client.kill().unwrap();
     client.wait().unwrap();
     let deadline = Instant::now() + Duration::from_secs(5);
     while shown("", &theirs) > 0 {
-        assert!(Instant::now() < deadline, "containers still run after the contract's 5 s");
+        assert!(
+            Instant::now() < deadline,
+            "containers still run after the contract's 5 s"
+        );
         std::thread::sleep(Duration::from_millis(100));
     }
     backend.gc().await.unwrap();

@@ -24,7 +24,18 @@ use crate::{NAME, sandbox, spawn};
 /// What the supervisor, and any server of the protocol, gives.
 const ALWAYS: [Capability; 10] = {
     use Capability::*;
-    [NativePrograms, Stdin, Processes, Attach, Terminal, Watch, Ports, Labels, Lifetime, Detach]
+    [
+        NativePrograms,
+        Stdin,
+        Processes,
+        Attach,
+        Terminal,
+        Watch,
+        Ports,
+        Labels,
+        Lifetime,
+        Detach,
+    ]
 };
 /// What E2B has, each with what a gateway's backend needs for it.
 const SERVED: [(Capability, Capability); 9] = {
@@ -43,9 +54,14 @@ const SERVED: [(Capability, Capability); 9] = {
 };
 
 pub(crate) fn best_case() -> Description {
-    let all: Capabilities = ALWAYS.into_iter().chain(SERVED.map(|(capability, _)| capability)).collect();
+    let all: Capabilities = ALWAYS
+        .into_iter()
+        .chain(SERVED.map(|(capability, _)| capability))
+        .collect();
     let limits = [Capability::MemoryLimit, Capability::CpuLimit, Capability::DiskLimit];
-    let all = limits.into_iter().fold(all, |all, limit| all.without(limit, "the template sets the size"));
+    let all = limits
+        .into_iter()
+        .fold(all, |all, limit| all.without(limit, "the template sets the size"));
     Description::new(NAME, Isolation::VirtualMachine, all)
 }
 
@@ -58,11 +74,19 @@ pub(crate) struct Driver {
 impl Driver {
     pub(crate) async fn open(config: Config) -> Result<Self> {
         let api = Api::new(config)?;
-        let gateway = if api.config.is_hosted_by_e2b() { None } else { ask_gateway(&api).await? };
-        let (isolation, served) =
-            gateway.map_or((Isolation::VirtualMachine, None), |(level, served)| (level, Some(served)));
-        let is_served =
-            |needed: Capability| served.as_ref().is_none_or(|names| names.split(',').any(|name| name == needed.name()));
+        let gateway = if api.config.is_hosted_by_e2b() {
+            None
+        } else {
+            ask_gateway(&api).await?
+        };
+        let (isolation, served) = gateway.map_or((Isolation::VirtualMachine, None), |(level, served)| {
+            (level, Some(served))
+        });
+        let is_served = |needed: Capability| {
+            served
+                .as_ref()
+                .is_none_or(|names| names.split(',').any(|name| name == needed.name()))
+        };
         if !is_served(Capability::SeveralUsers) {
             return Err(Error::new(
                 ErrorKind::Unavailable,
@@ -70,16 +94,26 @@ impl Driver {
             )
             .with_fix("serve Docker, or gVisor as root"));
         }
-        let (mut description, absent) = (best_case(), SERVED.into_iter().filter(|(_, needed)| !is_served(*needed)));
+        let (mut description, absent) = (
+            best_case(),
+            SERVED.into_iter().filter(|(_, needed)| !is_served(*needed)),
+        );
         description.isolation = isolation;
         description.capabilities = absent.fold(description.capabilities, |all, (capability, needed)| {
             all.without(capability, format!("the gateway's backend lacks `{needed}`"))
         });
         description.lease = Some(api.config.lease);
         let host = sandkit_remote::settings::origin(&api.config.api_url);
-        description.details =
-            [("service".into(), host), ("template".into(), api.config.templates.usual.clone())].into();
-        Ok(Self { snapshots: Catalog::new(NAME, Templates(Arc::clone(&api))), api, description })
+        description.details = [
+            ("service".into(), host),
+            ("template".into(), api.config.templates.usual.clone()),
+        ]
+        .into();
+        Ok(Self {
+            snapshots: Catalog::new(NAME, Templates(Arc::clone(&api))),
+            api,
+            description,
+        })
     }
 }
 
@@ -88,12 +122,23 @@ async fn ask_gateway(api: &Api) -> Result<Option<(Isolation, String)>> {
     let request = api.http.client.get(format!("{}/health", api.config.api_url));
     let unavailable =
         |error: Error| Error::new(ErrorKind::Unavailable, error.message()).with_fix("check E2B_API_URL and E2B_DOMAIN");
-    let reply = api.http.send(request, api.config.deadline, Repeat::Always).await.map_err(unavailable)?;
+    let reply = api
+        .http
+        .send(request, api.config.deadline, Repeat::Always)
+        .await
+        .map_err(unavailable)?;
     if reply.status().is_server_error() || reply.status() == reqwest::StatusCode::TOO_MANY_REQUESTS {
-        return Err(unavailable(api.http.refusal(reply, api.config.deadline).await.into_error(Repeat::Always)));
+        return Err(unavailable(
+            api.http
+                .refusal(reply, api.config.deadline)
+                .await
+                .into_error(Repeat::Always),
+        ));
     }
     let fact = |name| reply.headers().get(name).and_then(|value| value.to_str().ok());
-    let Some((isolation, served)) = fact(header::ISOLATION).zip(fact(header::CAPABILITIES)) else { return Ok(None) };
+    let Some((isolation, served)) = fact(header::ISOLATION).zip(fact(header::CAPABILITIES)) else {
+        return Ok(None);
+    };
     Ok(Some((isolation.parse()?, served.to_owned())))
 }
 
@@ -104,7 +149,11 @@ impl BackendDriver for Driver {
     }
 
     async fn probe(&self, _: ProbeRequest) -> Result<Done> {
-        self.api.sandboxes(std::iter::empty()).try_next().await.map(|_| Done::new())
+        self.api
+            .sandboxes(std::iter::empty())
+            .try_next()
+            .await
+            .map(|_| Done::new())
     }
 
     async fn spawn(&self, request: SpawnRequest) -> Result<Opened> {
@@ -131,10 +180,12 @@ impl BackendDriver for Driver {
 
     /// One whose record cannot be read is left out, so that it hides no other.
     async fn list(&self, request: ListRequest) -> Result<Listing<SandboxInfo>> {
-        Ok(Listing::new(self.api.sandboxes(request.filter.labels()).try_filter_map(|detail| {
-            let record = Record::of(&detail).ok().filter(|record| !record.has_ended(&detail));
-            future::ready(record.map(|record| record.describe(&detail)).transpose())
-        })))
+        Ok(Listing::new(
+            self.api.sandboxes(request.filter.labels()).try_filter_map(|detail| {
+                let record = Record::of(&detail).ok().filter(|record| !record.has_ended(&detail));
+                future::ready(record.map(|record| record.describe(&detail)).transpose())
+            }),
+        ))
     }
 
     /// A running sandbox ends by itself, and a paused one would stay for another hour.

@@ -51,27 +51,38 @@ impl Envd {
             .header(header::SANDBOX_ID, id)
             .header(header::SANDBOX_PORT, ENVD_PORT);
         let token = access.envd_access_token.as_deref().and_then(http::secret);
-        token.into_iter().fold(request, |request, token| request.header(header::ACCESS_TOKEN, token))
+        token
+            .into_iter()
+            .fold(request, |request, token| request.header(header::ACCESS_TOKEN, token))
     }
 
     fn rpc(&self, method: &str) -> RequestBuilder {
-        self.request(Method::POST, method).header("connect-protocol-version", "1")
+        self.request(Method::POST, method)
+            .header("connect-protocol-version", "1")
     }
 
     fn as_root(request: RequestBuilder) -> RequestBuilder {
-        request.header(AUTHORIZATION, format!("Basic {}", BASE64_STANDARD.encode(format!("{ROOT}:"))))
+        request.header(
+            AUTHORIZATION,
+            format!("Basic {}", BASE64_STANDARD.encode(format!("{ROOT}:"))),
+        )
     }
 
     /// Anything but a success is an error.
     async fn send(&self, request: RequestBuilder, deadline: Duration, repeat: Repeat) -> Result<Response> {
         for tried in 1..TRIES {
             let Some(copy) = request.try_clone() else { break };
-            match self.check(self.http().send(copy, deadline, repeat).await?, repeat).await {
+            match self
+                .check(self.http().send(copy, deadline, repeat).await?, repeat)
+                .await
+            {
                 Err(Refused::Unrouted(_)) => tokio::time::sleep(Backoff::REMOTE_CALL.delay_after(tried)).await,
                 checked => return checked.map_err(Refused::into_error),
             }
         }
-        self.check(self.http().send(request, deadline, repeat).await?, repeat).await.map_err(Refused::into_error)
+        self.check(self.http().send(request, deadline, repeat).await?, repeat)
+            .await
+            .map_err(Refused::into_error)
     }
 
     async fn check(&self, reply: Response, repeat: Repeat) -> Result<Response, Refused> {
@@ -98,10 +109,18 @@ impl Envd {
         if let Some(pid) = self.0.pids.get(tag) {
             return Ok(Selector::Pid(pid));
         }
-        let reply =
-            self.send(self.rpc("/process.Process/List").json(&Empty {}), self.deadline(), Repeat::IfRefused).await?;
+        let reply = self
+            .send(
+                self.rpc("/process.Process/List").json(&Empty {}),
+                self.deadline(),
+                Repeat::IfRefused,
+            )
+            .await?;
         let listed: Listed = self.http().json(reply, self.deadline()).await?;
-        let found = listed.processes.into_iter().find(|process| process.tag.as_deref() == Some(tag));
+        let found = listed
+            .processes
+            .into_iter()
+            .find(|process| process.tag.as_deref() == Some(tag));
         found
             .map(|process| Selector::Pid(process.pid))
             .ok_or_else(|| Error::new(ErrorKind::NotFound, "the program has ended"))
@@ -113,7 +132,10 @@ impl Envd {
         if version.split('.').map(|part| part.parse().unwrap_or(0)).ge(OLDEST_ENVD) {
             return Ok(());
         }
-        let message = format!("the template's envd is {}, and sandkit needs 0.5.7", self.http().printable(version));
+        let message = format!(
+            "the template's envd is {}, and sandkit needs 0.5.7",
+            self.http().printable(version)
+        );
         Err(Error::new(ErrorKind::Unsupported, message).with_fix("build the template again"))
     }
 
@@ -125,14 +147,21 @@ impl Envd {
         repeat: Repeat,
     ) -> Result<()> {
         // It has been done, whatever becomes of the body.
-        http::whole(self.send(request.json(body), deadline, repeat).await?, self.deadline()).await.ok();
+        http::whole(self.send(request.json(body), deadline, repeat).await?, self.deadline())
+            .await
+            .ok();
         Ok(())
     }
 
     /// Reads a file as root. `None` if it seems empty, as the kernel's own files do to envd.
     pub(crate) async fn download(&self, path: &str) -> Result<Option<Streamed<Bytes>>> {
-        let request = self.request(Method::GET, "/files").query(&[("path", path), ("username", ROOT)]);
-        let (reply, remote) = (self.send(request, self.deadline(), Repeat::IfRefused).await, Arc::clone(&self.0));
+        let request = self
+            .request(Method::GET, "/files")
+            .query(&[("path", path), ("username", ROOT)]);
+        let (reply, remote) = (
+            self.send(request, self.deadline(), Repeat::IfRefused).await,
+            Arc::clone(&self.0),
+        );
         let reply = reply.map_err(|error| match error.kind() {
             ErrorKind::OutcomeUnknown => Error::new(ErrorKind::Unreachable, error.message()),
             _ => error,
@@ -187,7 +216,13 @@ impl Envd {
             "out_of_range" | "resource_exhausted" => ErrorKind::LimitExceeded,
             _ => ErrorKind::OutcomeUnknown,
         };
-        Error::new(kind, format!("envd could not run sandkit's script: {}", self.http().printable(&message)))
+        Error::new(
+            kind,
+            format!(
+                "envd could not run sandkit's script: {}",
+                self.http().printable(&message)
+            ),
+        )
     }
 }
 
@@ -206,17 +241,42 @@ impl Refused {
 
 #[async_trait]
 impl Service for Envd {
-    async fn launch(&self, Launch { program, args, env, tag, has_stdin, .. }: Launch) -> Result<Streamed<Printed>> {
+    async fn launch(
+        &self,
+        Launch {
+            program,
+            args,
+            env,
+            tag,
+            has_stdin,
+            ..
+        }: Launch,
+    ) -> Result<Streamed<Printed>> {
         self.require_known_version()?;
         let entry = self.0.pids.entry(&tag);
-        let process = Config { cmd: program.into(), args, envs: env, cwd: Some("/".into()) };
-        let start = connect::message(&Start { process, pty: None, tag: Some(tag), stdin: Some(has_stdin) });
+        let process = Config {
+            cmd: program.into(),
+            args,
+            envs: env,
+            cwd: Some("/".into()),
+        };
+        let start = connect::message(&Start {
+            process,
+            pty: None,
+            tag: Some(tag),
+            stdin: Some(has_stdin),
+        });
         let keepalive = self.0.api.config.keepalive();
         // It gets no deadline, at which envd would kill the supervisor and leave the tree.
         let request = Self::as_root(self.rpc("/process.Process/Start")).header(CONTENT_TYPE, STREAM_TYPE);
         let request = request.header(header::KEEPALIVE, keepalive.as_secs()).body(start);
         let reply = self.send(request, self.deadline(), Repeat::IfRefused).await?;
-        let state = (self.clone(), http::chunks(reply, keepalive + self.deadline()), BytesMut::new(), entry);
+        let state = (
+            self.clone(),
+            http::chunks(reply, keepalive + self.deadline()),
+            BytesMut::new(),
+            entry,
+        );
         let printed = stream::try_unfold(state, async |(envd, mut chunks, mut received, entry)| {
             Ok(envd
                 .next(&mut chunks, &mut received, &entry)
@@ -230,54 +290,96 @@ impl Service for Envd {
         let process = self.select(tag).await?;
         if data.is_empty() {
             return self
-                .unary(self.rpc("/process.Process/CloseStdin"), &Select { process }, self.deadline(), Repeat::IfRefused)
+                .unary(
+                    self.rpc("/process.Process/CloseStdin"),
+                    &Select { process },
+                    self.deadline(),
+                    Repeat::IfRefused,
+                )
                 .await;
         }
         // It is answered only once the command has read it.
-        let (body, deadline) =
-            (SendInput { process, input: Input::Stdin(Base64(data)) }, self.0.api.config.long_deadline());
-        self.unary(self.rpc("/process.Process/SendInput"), &body, deadline, Repeat::Never).await.map_err(|error| {
-            let is_closed = ["closed", "broken pipe"].iter().any(|words| error.message().contains(words));
-            if error.kind() == ErrorKind::Other && is_closed {
-                Error::new(ErrorKind::StdinClosed, error.message())
-            } else {
-                error
-            }
-        })
+        let (body, deadline) = (
+            SendInput {
+                process,
+                input: Input::Stdin(Base64(data)),
+            },
+            self.0.api.config.long_deadline(),
+        );
+        self.unary(self.rpc("/process.Process/SendInput"), &body, deadline, Repeat::Never)
+            .await
+            .map_err(|error| {
+                let is_closed = ["closed", "broken pipe"]
+                    .iter()
+                    .any(|words| error.message().contains(words));
+                if error.kind() == ErrorKind::Other && is_closed {
+                    Error::new(ErrorKind::StdinClosed, error.message())
+                } else {
+                    error
+                }
+            })
     }
 
     async fn stop(&self, tag: &str) -> Result<()> {
         let killed = async {
-            let body = SendSignal { process: self.select(tag).await?, signal: "SIGNAL_SIGKILL".into() };
-            self.unary(self.rpc("/process.Process/SendSignal"), &body, self.deadline(), Repeat::IfRefused).await
+            let body = SendSignal {
+                process: self.select(tag).await?,
+                signal: "SIGNAL_SIGKILL".into(),
+            };
+            self.unary(
+                self.rpc("/process.Process/SendSignal"),
+                &body,
+                self.deadline(),
+                Repeat::IfRefused,
+            )
+            .await
         };
         http::unless_missing(killed.await).map(drop)
     }
 
     fn manner(&self) -> Manner {
         // A command with its variables may have 1 MiB.
-        Manner { inline: 384 << 10, input_step: 1 << 20, window: 0, is_text_only: false }
+        Manner {
+            inline: 384 << 10,
+            input_step: 1 << 20,
+            window: 0,
+            is_text_only: false,
+        }
     }
 
     async fn put(&self, path: &str, content: Streamed<Bytes>) -> Result<()> {
-        let request = self.request(Method::POST, "/files").query(&[("path", path), ("username", ROOT)]);
+        let request = self
+            .request(Method::POST, "/files")
+            .query(&[("path", path), ("username", ROOT)]);
         let reply = match self
             .http()
-            .upload(request.header(CONTENT_TYPE, "application/octet-stream"), content, self.deadline())
+            .upload(
+                request.header(CONTENT_TYPE, "application/octet-stream"),
+                content,
+                self.deadline(),
+            )
             .await
         {
             // A refusal that comes before the body has gone may be lost with the connection.
             Err(error) if error.kind() == ErrorKind::Unreachable => return Err(self.0.explain(error).await),
             sent => sent?,
         };
-        http::whole(self.check(reply, Repeat::Always).await.map_err(Refused::into_error)?, self.deadline())
-            .await
-            .map(drop)
+        http::whole(
+            self.check(reply, Repeat::Always).await.map_err(Refused::into_error)?,
+            self.deadline(),
+        )
+        .await
+        .map(drop)
     }
 
     async fn delete(&self, path: &str) -> Result<()> {
-        let (request, body) =
-            (Self::as_root(self.rpc("/filesystem.Filesystem/Remove")), AtPath { path: path.into(), depth: 0 });
+        let (request, body) = (
+            Self::as_root(self.rpc("/filesystem.Filesystem/Remove")),
+            AtPath {
+                path: path.into(),
+                depth: 0,
+            },
+        );
         http::unless_missing(self.unary(request, &body, self.deadline(), Repeat::IfRefused).await).map(drop)
     }
 

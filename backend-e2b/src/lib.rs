@@ -36,7 +36,9 @@ impl E2b {
 
     /// Reads these variables, and none of the environment's.
     pub fn with_variables(variables: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>) -> Self {
-        Self { variables: Variables::only(variables) }
+        Self {
+            variables: Variables::only(variables),
+        }
     }
 }
 
@@ -55,6 +57,8 @@ impl BackendFactory for E2b {
     }
 
     async fn open(&self, settings: Settings) -> Result<Arc<dyn BackendDriver>> {
-        Ok(Arc::new(backend::Driver::open(settings::Config::read(&settings, &self.variables)?).await?))
+        Ok(Arc::new(
+            backend::Driver::open(settings::Config::read(&settings, &self.variables)?).await?,
+        ))
     }
 }

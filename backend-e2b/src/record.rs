@@ -25,7 +25,11 @@ impl OnE2b for Record {
         if let Some(json) = detail.metadata.as_ref().and_then(|metadata| metadata.get(RECORD_KEY)) {
             return Self::parse(json.as_bytes());
         }
-        let spec = Spec::new().user("user").workdir("/home/user").allow_privilege_escalation().network(Network::Public);
+        let spec = Spec::new()
+            .user("user")
+            .workdir("/home/user")
+            .allow_privilege_escalation()
+            .network(Network::Public);
         let mut usual = Self::new(&spec.detached(), detail.access.template_id.clone(), Duration::ZERO);
         (usual.created_at, usual.expires_at) = (detail.started_at.into(), SystemTime::UNIX_EPOCH);
         Ok(usual)
@@ -40,10 +44,17 @@ impl OnE2b for Record {
         info.network = network::in_force(detail, &self.network).unwrap_or(info.network);
         let size = |mebibytes: u64| (mebibytes > 0).then(|| ByteSize::bytes(mebibytes.saturating_mul(1 << 20)));
         let own = &mut info.default_limits;
-        (own.memory, own.disk, own.cpus) =
-            (size(detail.memory_mb), size(detail.disk_size_mb), Some(detail.cpu_count.into()));
+        (own.memory, own.disk, own.cpus) = (
+            size(detail.memory_mb),
+            size(detail.disk_size_mb),
+            Some(detail.cpu_count.into()),
+        );
         let is_foreign = self.expires_at == SystemTime::UNIX_EPOCH;
-        let untold = if is_foreign { SystemTime::now() + Duration::from_secs(MIN_RETENTION) } else { self.expires_at };
+        let untold = if is_foreign {
+            SystemTime::now() + Duration::from_secs(MIN_RETENTION)
+        } else {
+            self.expires_at
+        };
         let end = self.end(detail).unwrap_or(untold);
         // A lease's end is rounded, and so may be a little past the lifetime's.
         if self.lease.is_none() || end > self.expires_at + Duration::from_secs(2) {
@@ -58,7 +69,10 @@ impl OnE2b for Record {
         if detail.state == State::Running {
             return Some(detail.end_at.into());
         }
-        let is_ours = detail.metadata.as_ref().is_some_and(|metadata| metadata.contains_key(RECORD_KEY));
+        let is_ours = detail
+            .metadata
+            .as_ref()
+            .is_some_and(|metadata| metadata.contains_key(RECORD_KEY));
         let deleted_at = SystemTime::from(detail.expires_at?);
         deleted_at.checked_sub(Duration::from_secs(if is_ours { MIN_RETENTION } else { 0 }))
     }
@@ -80,7 +94,9 @@ mod tests {
     #[test]
     fn a_record_of_version_1_opens_and_a_newer_one_is_refused() {
         let stored = include_str!("../tests/record-v1.json");
-        let info = Record::parse(stored.as_bytes()).unwrap().info(sandbox_id("abc").unwrap());
+        let info = Record::parse(stored.as_bytes())
+            .unwrap()
+            .info(sandbox_id("abc").unwrap());
         assert_eq!((&*info.image, &*info.env["A"], info.detached), ("base", "1", false));
         assert_eq!(info.network, Network::allow(["example.com"]));
         let newer = Record::parse(stored.replace(r#""version":1"#, r#""version":2"#).as_bytes());

@@ -31,7 +31,15 @@ pub(crate) struct Remote {
 impl Remote {
     pub(crate) fn new(api: Arc<Api>, access: Access, record: Record) -> Result<Arc<Self>> {
         let (id, expires_at) = (sandbox_id(&access.sandbox_id)?, watch::Sender::new(record.expires_at));
-        Ok(Arc::new(Self { api, id, access, record, expires_at, pids: Pids::default(), turn: Mutex::default() }))
+        Ok(Arc::new(Self {
+            api,
+            id,
+            access,
+            record,
+            expires_at,
+            pids: Pids::default(),
+            turn: Mutex::default(),
+        }))
     }
 
     fn gone(&self) -> Error {
@@ -75,7 +83,16 @@ impl Remote {
 
     async fn set(&self, method: Method, what: &str, body: &(impl Serialize + Sync), deadline: Duration) -> Result<()> {
         let version = if what == "connect" { "/v2" } else { "" };
-        match self.api.set(method, &format!("{version}/sandboxes/{}/{what}", self.id.local()), body, deadline).await {
+        match self
+            .api
+            .set(
+                method,
+                &format!("{version}/sandboxes/{}/{what}", self.id.local()),
+                body,
+                deadline,
+            )
+            .await
+        {
             Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::AlreadyExists) => {
                 Err(self.explain(error).await)
             }
@@ -87,11 +104,21 @@ impl Remote {
         let (seconds, deadline) = (seconds_until(end), self.api.config.deadline);
         match state {
             State::Running => {
-                self.set(Method::POST, "timeout", &Change { timeout: Some(seconds), ..Change::default() }, deadline)
-                    .await
+                self.set(
+                    Method::POST,
+                    "timeout",
+                    &Change {
+                        timeout: Some(seconds),
+                        ..Change::default()
+                    },
+                    deadline,
+                )
+                .await
             }
             State::Paused => {
-                let retention = Retention { paused_retention_seconds: Some(seconds + MIN_RETENTION) };
+                let retention = Retention {
+                    paused_retention_seconds: Some(seconds + MIN_RETENTION),
+                };
                 self.set(Method::PUT, "paused-retention", &retention, deadline).await
             }
         }
@@ -104,27 +131,46 @@ impl Remote {
         if wanted <= info.expires_at {
             return Ok(info.expires_at);
         }
-        let end = self.record.lease.filter(|_| is_owner).map_or(wanted, |lease| wanted.min(SystemTime::now() + lease));
-        self.set_end(end, if info.paused { State::Paused } else { State::Running }).await?;
+        let end = self
+            .record
+            .lease
+            .filter(|_| is_owner)
+            .map_or(wanted, |lease| wanted.min(SystemTime::now() + lease));
+        self.set_end(end, if info.paused { State::Paused } else { State::Running })
+            .await?;
         self.expires_at.send_replace(wanted);
         // The service may have cut it to what the plan allows.
-        if info.detached { Ok(self.info().await?.expires_at) } else { Ok(wanted) }
+        if info.detached {
+            Ok(self.info().await?.expires_at)
+        } else {
+            Ok(wanted)
+        }
     }
 
     /// A whole lease from now, within the lifetime.
     pub(crate) fn next_end(&self) -> SystemTime {
         let expires_at = *self.expires_at.borrow();
-        self.record.lease.map_or(expires_at, |lease| expires_at.min(SystemTime::now() + lease))
+        self.record
+            .lease
+            .map_or(expires_at, |lease| expires_at.min(SystemTime::now() + lease))
     }
 
     pub(crate) async fn pause(&self) -> Result<()> {
         let _turn = self.turn.lock().await;
-        if self.info().await?.paused { Ok(()) } else { self.stop(self.next_end(), true).await }
+        if self.info().await?.paused {
+            Ok(())
+        } else {
+            self.stop(self.next_end(), true).await
+        }
     }
 
     pub(crate) async fn resume(&self) -> Result<()> {
         let _turn = self.turn.lock().await;
-        if self.info().await?.paused { self.wake(self.next_end()).await } else { Ok(()) }
+        if self.info().await?.paused {
+            self.wake(self.next_end()).await
+        } else {
+            Ok(())
+        }
     }
 
     /// Drops its processes, which E2B does only in a pause.
@@ -136,20 +182,36 @@ impl Remote {
     async fn stop(&self, end: SystemTime, keep_memory: bool) -> Result<()> {
         // First, since the service would otherwise keep it for ever.
         self.set_end(end, State::Paused).await?;
-        let body = Change { memory: Some(keep_memory), ..Change::default() };
-        match self.set(Method::POST, "pause", &body, self.api.config.long_deadline()).await {
+        let body = Change {
+            memory: Some(keep_memory),
+            ..Change::default()
+        };
+        match self
+            .set(Method::POST, "pause", &body, self.api.config.long_deadline())
+            .await
+        {
             Err(error) if error.kind() == ErrorKind::Paused => Ok(()),
             paused => paused,
         }
     }
 
     async fn wake(&self, end: SystemTime) -> Result<()> {
-        let body = Change { timeout: Some(seconds_until(end)), ..Change::default() };
-        self.set(Method::POST, "connect", &body, self.api.config.long_deadline()).await
+        let body = Change {
+            timeout: Some(seconds_until(end)),
+            ..Change::default()
+        };
+        self.set(Method::POST, "connect", &body, self.api.config.long_deadline())
+            .await
     }
 
     pub(crate) async fn set_network(&self, network: &Network) -> Result<()> {
-        self.set(Method::PUT, "network", &network::config(network)?, self.api.config.deadline).await
+        self.set(
+            Method::PUT,
+            "network",
+            &network::config(network)?,
+            self.api.config.deadline,
+        )
+        .await
     }
 }
 

@@ -27,8 +27,16 @@ pub(crate) struct Driver {
 
 impl Driver {
     pub(crate) fn new(remote: Arc<Remote>, snapshots: Arc<Catalog>) -> Self {
-        let supervised = Supervised::new(Arc::new(Envd(Arc::clone(&remote))), remote.record.info(remote.id.clone()));
-        Self { remote, supervised, snapshots, lease: None }
+        let supervised = Supervised::new(
+            Arc::new(Envd(Arc::clone(&remote))),
+            remote.record.info(remote.id.clone()),
+        );
+        Self {
+            remote,
+            supervised,
+            snapshots,
+            lease: None,
+        }
     }
 
     pub(crate) fn opened(self, info: SandboxInfo) -> Opened {
@@ -55,7 +63,10 @@ impl SandboxDriver for Driver {
     }
 
     async fn extend(&self, request: ExtendRequest) -> Result<Extended> {
-        self.remote.extend(request.remaining, self.lease.is_some()).await.map(Extended::new)
+        self.remote
+            .extend(request.remaining, self.lease.is_some())
+            .await
+            .map(Extended::new)
     }
 
     async fn pause(&self, _: PauseRequest) -> Result<Done> {
@@ -77,7 +88,10 @@ impl SandboxDriver for Driver {
     /// envd's own download is the fastest. But it reads as root, and takes a pipe or a device for a file.
     async fn read(&self, request: ReadRequest) -> Result<Listing<Bytes>> {
         let defaults = self.remote.record.info(self.remote.id.clone());
-        let is_root = matches!(request.at.user.as_ref().unwrap_or(&defaults.user).as_str(), "root" | "0");
+        let is_root = matches!(
+            request.at.user.as_ref().unwrap_or(&defaults.user).as_str(),
+            "root" | "0"
+        );
         let is_plain = |path: &&str| {
             !["/dev/", "/proc/", "/sys/"].iter().any(|top| path.starts_with(top))
                 && !path.contains("..")

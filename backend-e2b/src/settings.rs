@@ -59,11 +59,16 @@ impl Config {
     }
 
     pub(crate) fn is_hosted_by_e2b(&self) -> bool {
-        OWN_DOMAINS.iter().any(|domain| self.api_url == format!("https://api.{domain}"))
+        OWN_DOMAINS
+            .iter()
+            .any(|domain| self.api_url == format!("https://api.{domain}"))
     }
 
     pub(crate) fn envd_url(&self, id: &str, own_domain: Option<&str>) -> String {
-        match (&self.sandbox_url, own_domain.filter(|domain| !domain.is_empty()).unwrap_or(&self.domain)) {
+        match (
+            &self.sandbox_url,
+            own_domain.filter(|domain| !domain.is_empty()).unwrap_or(&self.domain),
+        ) {
             (Some(url), _) => url.clone(),
             (None, domain) if OWN_DOMAINS.contains(&domain) => format!("https://sandbox.{domain}"),
             (None, domain) => format!("https://{ENVD_PORT}-{id}.{domain}"),

@@ -23,8 +23,15 @@ impl Shelf for Templates {
         // A name comes as `TEAM/NAME:TAG`.
         let each_name = |Snapshot { snapshot_id, names }| {
             stream::iter(names).map(move |name| {
-                let name = name.rsplit('/').next().and_then(|name| name.split(':').next()).unwrap_or_default();
-                Ok(Saved { name: name.into(), handle: snapshot_id.clone() })
+                let name = name
+                    .rsplit('/')
+                    .next()
+                    .and_then(|name| name.split(':').next())
+                    .unwrap_or_default();
+                Ok(Saved {
+                    name: name.into(),
+                    handle: snapshot_id.clone(),
+                })
             })
         };
         self.0.snapshots(name).map_ok(each_name).try_flatten().boxed()
@@ -37,8 +44,12 @@ impl Shelf for Templates {
     async fn note_in(&self, handle: &str) -> Result<Bytes> {
         let record = Record::new(&Spec::new(), handle.into(), self.0.config.lease);
         let (remote, kill) = crate::spawn::create(&self.0, handle.into(), record, BTreeMap::new()).await?;
-        let note =
-            Supervised::new(Arc::new(Envd(Arc::clone(&remote))), remote.record.info(remote.id.clone())).note().await;
+        let note = Supervised::new(
+            Arc::new(Envd(Arc::clone(&remote))),
+            remote.record.info(remote.id.clone()),
+        )
+        .note()
+        .await;
         kill.run().await;
         note
     }
@@ -50,8 +61,15 @@ pub(crate) async fn take(
     request: SnapshotRequest,
 ) -> Result<SnapshotInfo> {
     let (source, remote) = (remote.info().await?, Arc::clone(remote));
-    let (entry, memory) = (catalog.enter(source, &request)?, Some(request.kind == SnapshotKind::Memory));
-    let body = Change { name: Some(Catalog::name_of(&entry.id)), memory, ..Change::default() };
+    let (entry, memory) = (
+        catalog.enter(source, &request)?,
+        Some(request.kind == SnapshotKind::Memory),
+    );
+    let body = Change {
+        name: Some(Catalog::name_of(&entry.id)),
+        memory,
+        ..Change::default()
+    };
     catalog.keep(entry, async move { save(&remote, &body).await }).await
 }
 

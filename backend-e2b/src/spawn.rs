@@ -29,7 +29,12 @@ pub(crate) async fn spawn(api: &Arc<Api>, snapshots: &Arc<Catalog>, spec: Spec) 
             let (template, snapshot) = snapshots.find_on(id, &image).await?;
             (template, Some(snapshot.kind), Some(*wanted))
         }
-        Some(_) => return Err(Error::new(ErrorKind::Unsupported, "E2B starts only from a template or a snapshot")),
+        Some(_) => {
+            return Err(Error::new(
+                ErrorKind::Unsupported,
+                "E2B starts only from a template or a snapshot",
+            ));
+        }
     };
     let record = Record::new(&spec, image, api.config.lease);
     let (remote, unless_claimed) = create(api, template, record, spec.get_labels().clone()).await?;
@@ -69,7 +74,10 @@ pub(crate) async fn create(
     mut metadata: BTreeMap<String, String>,
 ) -> Result<(Arc<Remote>, CleanupGuard)> {
     let (api, nonce, mut network) = (Arc::clone(api), random_name()?, network::config(&record.network)?);
-    metadata.extend([(RECORD_KEY.into(), record.to_json()?), (NONCE_KEY.into(), nonce.clone())]);
+    metadata.extend([
+        (RECORD_KEY.into(), record.to_json()?),
+        (NONCE_KEY.into(), nonce.clone()),
+    ]);
     network.allow_public_traffic = Some(api.config.has_public_ports);
     if record.network == Network::None {
         network.deny_out = None;
@@ -86,7 +94,10 @@ pub(crate) async fn create(
     to_the_end(async move {
         let remote = Remote::new(Arc::clone(&api), create_once(&api, &body, &nonce).await?, record)?;
         let id = remote.id.clone();
-        Ok((remote, CleanupGuard::new("clean up", async move { api.kill(id.local()).await })))
+        Ok((
+            remote,
+            CleanupGuard::new("clean up", async move { api.kill(id.local()).await }),
+        ))
     })
     .await
 }
@@ -112,7 +123,10 @@ async fn create_once(api: &Arc<Api>, body: &NewSandbox, nonce: &str) -> Result<A
         let is_ours = |metadata: &BTreeMap<String, String>| metadata.get(NONCE_KEY).is_some_and(|found| found == nonce);
         match api.sandboxes([(NONCE_KEY, nonce)].into_iter()).try_next().await {
             Ok(Some(found)) if found.metadata.as_ref().is_some_and(is_ours) => {
-                return Ok(api.detail(crate::record::sandbox_id(&found.access.sandbox_id)?.local()).await?.access);
+                return Ok(api
+                    .detail(crate::record::sandbox_id(&found.access.sandbox_id)?.local())
+                    .await?
+                    .access);
             }
             Ok(None) if pause.is_some() => {}
             Ok(None) if error.kind() == ErrorKind::Unreachable => return Err(error.with_retry_safe(true)),

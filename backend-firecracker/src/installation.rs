@@ -37,24 +37,43 @@ impl Installation {
             None | Some("on") => true,
             Some("off") => false,
             Some(other) => {
-                return Err(Error::new(ErrorKind::InvalidInput, format!("`cpu_check` cannot be `{other}`"))
-                    .with_fix("use on or off"));
+                return Err(
+                    Error::new(ErrorKind::InvalidInput, format!("`cpu_check` cannot be `{other}`"))
+                        .with_fix("use on or off"),
+                );
             }
         };
         let cpu = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-        let kvm = if checks_cpu && cfg!(target_arch = "x86_64") { require_virtualisation(&cpu) } else { Ok(()) }
-            .and_then(|()| require_kvm());
-        let chosen = settings.get("program").map(str::to_owned).or(std::env::var("SANDKIT_FIRECRACKER").ok());
+        let kvm = if checks_cpu && cfg!(target_arch = "x86_64") {
+            require_virtualisation(&cpu)
+        } else {
+            Ok(())
+        }
+        .and_then(|()| require_kvm());
+        let chosen = settings
+            .get("program")
+            .map(str::to_owned)
+            .or(std::env::var("SANDKIT_FIRECRACKER").ok());
         let program = program(chosen.as_deref());
-        let jailer = program.as_ref().map_or(Ok(None), |(path, _)| jailer(settings.get("jailer"), path));
+        let jailer = program
+            .as_ref()
+            .map_or(Ok(None), |(path, _)| jailer(settings.get("jailer"), path));
         let kernel = Kernel::find(settings.get("kernel"), home);
         match (kvm, program, disk_tools()) {
-            (Ok(()), Ok((program, version)), Ok(tools)) => {
-                Ok(Self { program, version, jailer, kernel, tools, default_memory, home: home.clone() })
-            }
-            (kvm, program, tools) => {
-                Err(all_missing([kvm.err(), program.err(), jailer.err(), kernel.err(), tools.err()].iter().flatten()))
-            }
+            (Ok(()), Ok((program, version)), Ok(tools)) => Ok(Self {
+                program,
+                version,
+                jailer,
+                kernel,
+                tools,
+                default_memory,
+                home: home.clone(),
+            }),
+            (kvm, program, tools) => Err(all_missing(
+                [kvm.err(), program.err(), jailer.err(), kernel.err(), tools.err()]
+                    .iter()
+                    .flatten(),
+            )),
         }
     }
 
@@ -67,8 +86,14 @@ impl Installation {
             return Err(missing(fault, "set SANDKIT_HOME"));
         }
         if jailer.is_some() && statvfs(&state).is_ok_and(|found| found.f_flag.contains(StatVfsMountFlags::NODEV)) {
-            let fault = format!("the jailer makes devices in {}, which is mounted `nodev`", state.display());
-            return Err(missing(fault, "set SANDKIT_HOME to another folder, or do without: firecracker?jailer=none"));
+            let fault = format!(
+                "the jailer makes devices in {}, which is mounted `nodev`",
+                state.display()
+            );
+            return Err(missing(
+                fault,
+                "set SANDKIT_HOME to another folder, or do without: firecracker?jailer=none",
+            ));
         }
         Ok(())
     }
@@ -77,20 +102,26 @@ impl Installation {
     pub(crate) fn for_starting(&self) -> Result<(Option<&Path>, &Kernel)> {
         match (&self.jailer, &self.kernel) {
             (Ok(jailer), Ok(kernel)) => Ok((jailer.as_deref(), kernel)),
-            (jailer, kernel) => Err(all_missing([jailer.as_ref().err(), kernel.as_ref().err()].into_iter().flatten())),
+            (jailer, kernel) => Err(all_missing(
+                [jailer.as_ref().err(), kernel.as_ref().err()].into_iter().flatten(),
+            )),
         }
     }
 }
 
 fn all_missing<'a>(faults: impl Iterator<Item = &'a Error>) -> Error {
-    let (causes, fixes): (Vec<_>, Vec<_>) =
-        faults.map(|fault| (fault.message(), fault.fix().unwrap_or_default())).unzip();
+    let (causes, fixes): (Vec<_>, Vec<_>) = faults
+        .map(|fault| (fault.message(), fault.fix().unwrap_or_default()))
+        .unzip();
     missing(causes.join("; "), &fixes.join("; "))
 }
 
 /// Some hosts have the device all the same, and may not survive its use.
 fn require_virtualisation(cpuinfo: &str) -> Result<()> {
-    let mut flags = cpuinfo.lines().filter(|line| line.starts_with("flags")).flat_map(str::split_whitespace);
+    let mut flags = cpuinfo
+        .lines()
+        .filter(|line| line.starts_with("flags"))
+        .flat_map(str::split_whitespace);
     if flags.any(|flag| flag == "vmx" || flag == "svm") {
         return Ok(());
     }
@@ -114,14 +145,22 @@ fn program(chosen: Option<&str>) -> Result<(PathBuf, String)> {
     let cannot_run = |cause| missing(format!("cannot run {}: {cause}", program.display()), INSTALL);
     // The jailer names its folder after the real file.
     let real = program.canonicalize().map_err(cannot_run)?;
-    let said = Command::new(&real).arg("--version").output().map_err(cannot_run)?.stdout;
+    let said = Command::new(&real)
+        .arg("--version")
+        .output()
+        .map_err(cannot_run)?
+        .stdout;
     let version = String::from_utf8_lossy(&said)
         .lines()
         .next()
         .filter(|line| line.starts_with("Firecracker v"))
         .map(str::to_owned);
-    let version = version
-        .ok_or_else(|| missing(format!("{} does not report a version of Firecracker", program.display()), INSTALL))?;
+    let version = version.ok_or_else(|| {
+        missing(
+            format!("{} does not report a version of Firecracker", program.display()),
+            INSTALL,
+        )
+    })?;
     Ok((real, version))
 }
 
@@ -132,9 +171,15 @@ fn jailer(chosen: Option<&str>, firecracker: &Path) -> Result<Option<PathBuf>> {
         (_, true) => {}
     }
     // A release names them `firecracker-VERSION-ARCH` and `jailer-VERSION-ARCH`.
-    let name = firecracker.file_name().unwrap_or_default().to_string_lossy().replacen("firecracker", "jailer", 1);
+    let name = firecracker
+        .file_name()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .replacen("firecracker", "jailer", 1);
     let beside = Some(firecracker.with_file_name(name)).filter(|beside| beside != firecracker && beside.is_file());
-    let found = beside.filter(|_| chosen.is_none()).or_else(|| find_program(chosen, "jailer"));
+    let found = beside
+        .filter(|_| chosen.is_none())
+        .or_else(|| find_program(chosen, "jailer"));
     let fix = "put it beside `firecracker`, or do without: firecracker?jailer=none";
     found
         .filter(|jailer| jailer.is_file())
@@ -145,11 +190,18 @@ fn jailer(chosen: Option<&str>, firecracker: &Path) -> Result<Option<PathBuf>> {
 fn disk_tools() -> Result<DiskTools> {
     // An ordinary user's PATH lacks these folders.
     let find = |name| {
-        let usual =
-            ["/usr/sbin", "/sbin"].into_iter().map(|folder| Path::new(folder).join(name)).find(|path| path.is_file());
-        find_program(None, name).or(usual).ok_or_else(|| missing(format!("there is no `{name}`"), "install e2fsprogs"))
+        let usual = ["/usr/sbin", "/sbin"]
+            .into_iter()
+            .map(|folder| Path::new(folder).join(name))
+            .find(|path| path.is_file());
+        find_program(None, name)
+            .or(usual)
+            .ok_or_else(|| missing(format!("there is no `{name}`"), "install e2fsprogs"))
     };
-    Ok(DiskTools { mke2fs: find("mke2fs")?, debugfs: find("debugfs")? })
+    Ok(DiskTools {
+        mke2fs: find("mke2fs")?,
+        debugfs: find("debugfs")?,
+    })
 }
 
 #[cfg(test)]
@@ -158,8 +210,16 @@ mod tests {
 
     #[test]
     fn only_the_cpus_own_flags_count() {
-        let cases =
-            ["flags\t: fpu svm sse", "flags\t: vmx", "flags\t: fpu svm_lock hypervisor", "model name\t: vmx", ""];
-        assert_eq!(cases.map(|cpu| require_virtualisation(cpu).is_ok()), [true, true, false, false, false]);
+        let cases = [
+            "flags\t: fpu svm sse",
+            "flags\t: vmx",
+            "flags\t: fpu svm_lock hypervisor",
+            "model name\t: vmx",
+            "",
+        ];
+        assert_eq!(
+            cases.map(|cpu| require_virtualisation(cpu).is_ok()),
+            [true, true, false, false, false]
+        );
     }
 }

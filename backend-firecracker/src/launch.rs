@@ -29,26 +29,41 @@ const FIRST_JAIL_USER: u32 = 0x6000_0000;
 
 pub(crate) fn plan(installed: &Installation, mut start: Start) -> Result<Launch> {
     let image = start.image().map(Path::to_owned).ok_or_else(|| {
-        Error::new(ErrorKind::Unsupported, "Firecracker has no default image, and cannot run `host`")
-            .with_fix("name an image, such as python:3.12")
+        Error::new(
+            ErrorKind::Unsupported,
+            "Firecracker has no default image, and cannot run `host`",
+        )
+        .with_fix("name an image, such as python:3.12")
     })?;
     let (jailer, kernel) = installed.for_starting()?;
     let terms = MemoryTerms::new(installed.version.clone(), None, None);
     let (saved, limits) = (start.take_memory(&terms, true)?, start.info.limits.clone());
     // Saved processes stay in a machine of the size that they had.
-    let defaults =
-        saved.as_ref().map_or_else(|| defaults(installed, &limits), |saved| saved.source.default_limits.clone());
+    let defaults = saved.as_ref().map_or_else(
+        || defaults(installed, &limits),
+        |saved| saved.source.default_limits.clone(),
+    );
     let memory = limits.memory.or(defaults.memory).unwrap_or(installed.default_memory);
     start.info.default_limits = defaults;
     let (size, disk) = (size(&limits, memory)?, limits.disk.unwrap_or(DEFAULT_DISK));
 
     // As the jailer lays it out.
-    let folder = Path::new(installed.program.file_name().unwrap_or_default()).join(JAIL_ID).join("root");
-    let mut contents: Vec<_> = folder.ancestors().take(3).map(|folder| Content::Folder(Raw::os(folder))).collect();
+    let folder = Path::new(installed.program.file_name().unwrap_or_default())
+        .join(JAIL_ID)
+        .join("root");
+    let mut contents: Vec<_> = folder
+        .ancestors()
+        .take(3)
+        .map(|folder| Content::Folder(Raw::os(folder)))
+        .collect();
     contents.reverse();
     let place = |name: &str| Raw::os(folder.join(name));
     let mut link = |name: &str, source: &Path| {
-        contents.push(if name == OWN_DISK { Content::Duplicate } else { Content::Copy }(place(name), Raw::os(source)));
+        contents.push(if name == OWN_DISK {
+            Content::Duplicate
+        } else {
+            Content::Copy
+        }(place(name), Raw::os(source)));
     };
     let (mut calls, mut cached) = (api::load(), None);
     if let Some(saved) = &saved {
@@ -57,7 +72,9 @@ pub(crate) fn plan(installed: &Installation, mut start: Start) -> Result<Launch>
         let (initramfs, booted) = booted(installed, kernel, &image, size, disk)?;
         link(IMAGE_DISK, &image);
         if [STATE, MEMORY].iter().all(|name| booted.join(name).exists()) {
-            [STATE, MEMORY].into_iter().for_each(|name| link(name, &booted.join(name)));
+            [STATE, MEMORY]
+                .into_iter()
+                .for_each(|name| link(name, &booted.join(name)));
             cached = Some(Booted::Load(Raw::os(booted)));
         } else {
             // Its removal may have been cut short.
@@ -67,12 +84,16 @@ pub(crate) fn plan(installed: &Installation, mut start: Start) -> Result<Launch>
             (calls, cached) = (api::boot(size), Some(Booted::KeepAs(Raw::os(booted))));
         }
     }
-    let owner = jailer.map(|_| getrandom::u32().map(|random| FIRST_JAIL_USER + (random >> 4))).transpose();
+    let owner = jailer
+        .map(|_| getrandom::u32().map(|random| FIRST_JAIL_USER + (random >> 4)))
+        .transpose();
     let owner =
         owner.map_err(|cause| Error::new(ErrorKind::Other, format!("the system gave no random bytes: {cause}")))?;
     let restore = start.root().restore.filter(|_| saved.is_none());
     let machine = Machine {
-        format: saved.is_none().then(|| format_command(installed, place(OWN_DISK), disk)),
+        format: saved
+            .is_none()
+            .then(|| format_command(installed, place(OWN_DISK), disk)),
         folder: Raw::os(&folder),
         owner,
         start: calls,
@@ -86,7 +107,10 @@ pub(crate) fn plan(installed: &Installation, mut start: Start) -> Result<Launch>
             restore,
         },
     };
-    let (argv, confinement) = (command_line(installed, &start.folder, jailer.zip(owner)), start.confinement(false)?);
+    let (argv, confinement) = (
+        command_line(installed, &start.folder, jailer.zip(owner)),
+        start.confinement(false)?,
+    );
     let mut launch = start.launch(argv, confinement)?;
     let plan = &mut launch.plan;
     (plan.contents, plan.transport, plan.machine) = (contents, Transport::Vsock, Some(machine));
@@ -108,13 +132,19 @@ fn defaults(installed: &Installation, set: &Limits) -> Limits {
 fn size(limits: &Limits, memory: ByteSize) -> Result<Size> {
     let wanted = limits.cpus.unwrap_or(1.0);
     let cpus = (1..=MAX_CPUS).find(|cpus| f64::from(*cpus) >= wanted).ok_or_else(|| {
-        Error::new(ErrorKind::Unsupported, format!("`cpus` is {wanted}, and Firecracker has at most {MAX_CPUS}"))
-            .with_fix("lower it")
+        Error::new(
+            ErrorKind::Unsupported,
+            format!("`cpus` is {wanted}, and Firecracker has at most {MAX_CPUS}"),
+        )
+        .with_fix("lower it")
     })?;
     let mib = memory.as_u64().div_ceil(1 << 20);
     Ok(Size {
         cpus,
-        memory_mib: (mib + mib / 32 + KERNEL_MEMORY_MIB).next_multiple_of(2).try_into().unwrap_or(isize::MAX),
+        memory_mib: (mib + mib / 32 + KERNEL_MEMORY_MIB)
+            .next_multiple_of(2)
+            .try_into()
+            .unwrap_or(isize::MAX),
     })
 }
 
@@ -135,7 +165,10 @@ fn booted(
             .lines()
             .find(|line| line.starts_with("flags") || line.starts_with("Features"))
             .map(str::to_owned);
-        let key = fingerprint(&[&installed.program, &initramfs, image], (api::boot(size), disk, host, cpu))?;
+        let key = fingerprint(
+            &[&installed.program, &initramfs, image],
+            (api::boot(size), disk, host, cpu),
+        )?;
         Ok((initramfs, cache.join(key)))
     };
     find().map_err(|cause| Error::io("cannot prepare the guest's kernel", cause))
@@ -155,10 +188,18 @@ fn format_command(installed: &Installation, disk: Raw, size: ByteSize) -> Vec<Ra
 fn cgroup_settings(limits: &Limits, memory: ByteSize) -> Vec<(String, String)> {
     let settings = [
         ("memory.max", Some(memory.as_u64().to_string())),
-        ("cpu.max", limits.cpus.map(|cores| format!("{:.0} {CPU_PERIOD_MICROS}", cores * CPU_PERIOD_MICROS))),
+        (
+            "cpu.max",
+            limits
+                .cpus
+                .map(|cores| format!("{:.0} {CPU_PERIOD_MICROS}", cores * CPU_PERIOD_MICROS)),
+        ),
         ("pids.max", limits.pids.map(|limit| limit.to_string())),
     ];
-    settings.into_iter().filter_map(|(file, value)| Some((file.to_owned(), value?))).collect()
+    settings
+        .into_iter()
+        .filter_map(|(file, value)| Some((file.to_owned(), value?)))
+        .collect()
 }
 
 fn command_line(installed: &Installation, folder: &Path, jail: Option<(&Path, u32)>) -> Vec<Raw> {
@@ -166,7 +207,14 @@ fn command_line(installed: &Installation, folder: &Path, jail: Option<(&Path, u3
     match jail.map(|(jailer, id)| (jailer, id.to_string())) {
         Some((jailer, id)) => {
             argv.extend(
-                [jailer, "--exec-file".as_ref(), &installed.program, "--chroot-base-dir".as_ref(), folder].map(Raw::os),
+                [
+                    jailer,
+                    "--exec-file".as_ref(),
+                    &installed.program,
+                    "--chroot-base-dir".as_ref(),
+                    folder,
+                ]
+                .map(Raw::os),
             );
             argv.extend(["--id", JAIL_ID, "--uid", &id, "--gid", &id, "--"].map(Raw::os));
         }

@@ -77,7 +77,15 @@ fn best_case() -> Description {
     use Capability::{
         CpuLimit, DiskLimit, MemoryLimit, MemorySnapshot, Mounts, PrivilegeEscalation, ProcessLimit, SeveralUsers,
     };
-    let own = [SeveralUsers, PrivilegeEscalation, MemorySnapshot, MemoryLimit, CpuLimit, ProcessLimit, DiskLimit];
+    let own = [
+        SeveralUsers,
+        PrivilegeEscalation,
+        MemorySnapshot,
+        MemoryLimit,
+        CpuLimit,
+        ProcessLimit,
+        DiskLimit,
+    ];
     let capabilities =
         agent_capabilities(own).without(Mounts, "Firecracker shares no folder with its guest: upload the files");
     Description::new(Installation::NAME, Isolation::VirtualMachine, capabilities)
@@ -92,10 +100,17 @@ impl LocalRuntime for Installation {
         detail("runtime", format!("{} at {}", self.version, self.program.display()));
         detail(
             "default size",
-            format!("1 vCPU, {} of memory and {} of disk", self.default_memory, launch::DEFAULT_DISK),
+            format!(
+                "1 vCPU, {} of memory and {} of disk",
+                self.default_memory,
+                launch::DEFAULT_DISK
+            ),
         );
         if let Ok((jailer, kernel)) = self.for_starting() {
-            detail("jailer", jailer.map_or("not in use".into(), |jailer| jailer.display().to_string()));
+            detail(
+                "jailer",
+                jailer.map_or("not in use".into(), |jailer| jailer.display().to_string()),
+            );
             detail("kernel", kernel.name.clone());
         }
         description
@@ -123,6 +138,9 @@ impl LocalRuntime for Installation {
         if error.kind() != ErrorKind::Gone || error.fix().is_some() {
             return error;
         }
-        Error::new(ErrorKind::Other, format!("the virtual machine did not start: {}", error.message()))
+        Error::new(
+            ErrorKind::Other,
+            format!("the virtual machine did not start: {}", error.message()),
+        )
     }
 }

@@ -12,11 +12,18 @@ const MAX_OPEN_FILES: u64 = 1 << 20;
 
 /// `agent` is the agent's program on the host.
 pub(crate) fn config(start: &Start, agent: &Path) -> Result<String> {
-    let capabilities: Vec<_> =
-        ROOT_CAPABILITIES.iter().chain(&LENT_CAPABILITIES).map(|name| format!("CAP_{name}")).collect();
+    let capabilities: Vec<_> = ROOT_CAPABILITIES
+        .iter()
+        .chain(&LENT_CAPABILITIES)
+        .map(|name| format!("CAP_{name}"))
+        .collect();
     let mut mounts = vec![
         json!({ "destination": "/dev/shm", "type": "tmpfs", "options": ["mode=1777", format!("size={}", shared_memory(&start.spec))] }),
-        bind(&Bind { host: Some(agent.to_owned()), guest: AGENT.into(), writable: false })?,
+        bind(&Bind {
+            host: Some(agent.to_owned()),
+            guest: AGENT.into(),
+            writable: false,
+        })?,
     ];
     for mount in &start.layout.binds {
         mounts.push(bind(mount)?);
@@ -52,6 +59,9 @@ fn bind(Bind { host, guest, writable }: &Bind) -> Result<Value> {
 
 fn text(path: &Path) -> Result<&str> {
     path.to_str().ok_or_else(|| {
-        Error::new(ErrorKind::Unsupported, format!("gVisor cannot use the path {path:?}, which is not UTF-8"))
+        Error::new(
+            ErrorKind::Unsupported,
+            format!("gVisor cannot use the path {path:?}, which is not UTF-8"),
+        )
     })
 }

@@ -21,8 +21,10 @@ pub(crate) fn plan(runsc: &Runsc, mut start: Start) -> Result<Launch> {
     if !runsc.is_root {
         start.sole_owner = Some((0, 0));
         if start.account().map(|account| (account.uid, account.gid))? != (0, 0) {
-            let message =
-                format!("the image's user `{}` needs the capability `user`, which is absent here", start.info.user);
+            let message = format!(
+                "the image's user `{}` needs the capability `user`, which is absent here",
+                start.info.user
+            );
             return Err(Error::new(ErrorKind::Unsupported, message).with_fix("run sandkit as root"));
         }
     }
@@ -31,13 +33,19 @@ pub(crate) fn plan(runsc: &Runsc, mut start: Start) -> Result<Launch> {
 
     let (id, setuid) = (start.info.id.to_string(), start.info.privilege_escalation);
     let image_path = format!("--image-path={CHECKPOINT}");
-    let root = Root { own_namespaces: true, ..start.root() };
+    let root = Root {
+        own_namespaces: true,
+        ..start.root()
+    };
     let command = |root: Root, words: &[&str]| {
         Ok::<_, Error>([&start.preparing(&root)?[..], &runsc.command(setuid, words)].concat())
     };
     let run = |root| command(Root { hold_tmp: true, ..root }, &["run", &id]);
     let restore = |root| command(root, &["restore", &image_path, &id]);
-    let as_it_is = Root { restore: None, ..root.clone() };
+    let as_it_is = Root {
+        restore: None,
+        ..root.clone()
+    };
     let checkpoints = Checkpoints {
         save: runsc.command(setuid, &["checkpoint", &image_path, &id]),
         restore: restore(as_it_is.clone())?,
@@ -46,8 +54,10 @@ pub(crate) fn plan(runsc: &Runsc, mut start: Start) -> Result<Launch> {
     };
     let argv = if memory.is_some() { restore(root)? } else { run(root)? };
 
-    let mut contents =
-        vec![Content::File(Raw::os("config.json"), bundle::config(&start, &start.folder.join(AGENT_COPY))?)];
+    let mut contents = vec![Content::File(
+        Raw::os("config.json"),
+        bundle::config(&start, &start.folder.join(AGENT_COPY))?,
+    )];
     match &memory {
         None => contents.push(Content::Copy(Raw::os(AGENT_COPY), Raw::os(start.program))),
         Some(memory) => {
@@ -63,7 +73,9 @@ pub(crate) fn plan(runsc: &Runsc, mut start: Start) -> Result<Launch> {
         }
     }
     let (cgroups, oom_counter, watch) =
-        start.cgroups.plan_with_watch(&start.info.id, &start.info.limits, KERNEL_MEMORY, MEMORY_MARGIN);
+        start
+            .cgroups
+            .plan_with_watch(&start.info.id, &start.info.limits, KERNEL_MEMORY, MEMORY_MARGIN);
     let confinement = start.confinement(true)?;
     let mut launch = start.launch(argv, confinement)?;
     let plan = &mut launch.plan;

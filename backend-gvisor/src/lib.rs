@@ -65,7 +65,15 @@ impl BackendFactory for Gvisor {
 
 fn best_case() -> Description {
     use Capability::{CpuLimit, MemoryLimit, MemorySnapshot, Mounts, PrivilegeEscalation, ProcessLimit, SeveralUsers};
-    let own = [Mounts, SeveralUsers, PrivilegeEscalation, MemorySnapshot, MemoryLimit, CpuLimit, ProcessLimit];
+    let own = [
+        Mounts,
+        SeveralUsers,
+        PrivilegeEscalation,
+        MemorySnapshot,
+        MemoryLimit,
+        CpuLimit,
+        ProcessLimit,
+    ];
     Description::new(Runsc::NAME, Isolation::UserSpaceKernel, agent_capabilities(own))
 }
 
@@ -77,10 +85,18 @@ impl LocalRuntime for Runsc {
         let old_terminals = "this runsc's terminals lack /dev/tty, and in 2022 Ctrl-C and Ctrl-D too: upgrade to one \
                              from October 2024 or later, or accept that with gvisor?terminal=basic";
         let conditional = [
-            (Capability::Terminal, self.has_whole_terminals() || self.accepts_basic_terminals, old_terminals),
+            (
+                Capability::Terminal,
+                self.has_whole_terminals() || self.accepts_basic_terminals,
+                old_terminals,
+            ),
             (Capability::User, self.is_root, one_user),
             (Capability::SeveralUsers, self.is_root, one_user),
-            (Capability::MemorySnapshot, self.is_root, "runsc restores memory only as root: run sandkit as root"),
+            (
+                Capability::MemorySnapshot,
+                self.is_root,
+                "runsc restores memory only as root: run sandkit as root",
+            ),
             match self.honours_setuid() {
                 true => (Capability::PrivilegeEscalation, self.is_root, one_user),
                 false => (
@@ -95,13 +111,20 @@ impl LocalRuntime for Runsc {
         let limited = cgroups.declare(description.capabilities).with(Capability::ProcessLimit);
         let absent = conditional.into_iter().filter(|(_, present, _)| !present);
         description.capabilities = absent.fold(limited, |all, (capability, _, fix)| all.without(capability, fix));
-        description.details.insert("runtime".into(), format!("{} at {}", self.version(), self.path.display()));
+        description.details.insert(
+            "runtime".into(),
+            format!("{} at {}", self.version(), self.path.display()),
+        );
         description.details.insert("platform".into(), self.platform.clone());
         description
     }
 
     fn image_form(&self) -> Form {
-        if self.is_root { Form::FolderWithOwners } else { Form::Folder }
+        if self.is_root {
+            Form::FolderWithOwners
+        } else {
+            Form::Folder
+        }
     }
 
     fn plan(&self, start: Start) -> Result<Launch> {

@@ -41,10 +41,16 @@ struct Build {
 
 impl Build {
     fn parse(version: &str, help: &str) -> Option<Self> {
-        let names = help.lines().filter_map(|line| line.strip_prefix("  -")?.split_whitespace().next());
+        let names = help
+            .lines()
+            .filter_map(|line| line.strip_prefix("  -")?.split_whitespace().next());
         let platforms = help.split_once("\n  -platform ")?.1.lines().take(2);
         Some(Self {
-            version: version.lines().next().filter(|line| line.starts_with("runsc version "))?.to_owned(),
+            version: version
+                .lines()
+                .next()
+                .filter(|line| line.starts_with("runsc version "))?
+                .to_owned(),
             flags: names.map(str::to_owned).collect(),
             has_systrap: platforms.into_iter().any(|line| line.contains("systrap")),
         })
@@ -55,9 +61,17 @@ impl Build {
         let unavailable = |message: String| Error::new(ErrorKind::Unavailable, message).with_fix(INSTALL);
         let cannot_run = |cause| unavailable(format!("cannot run {}: {cause}", path.display()));
         let (found, folder) = (path.metadata().map_err(cannot_run)?, home.cache_folder("runsc-v1")?);
-        let cached =
-            folder.join(format!("{}-{}-{}.{}.json", found.dev(), found.ino(), found.ctime(), found.ctime_nsec()));
-        if let Some(build) = std::fs::read(&cached).ok().and_then(|json| serde_json::from_slice(&json).ok()) {
+        let cached = folder.join(format!(
+            "{}-{}-{}.{}.json",
+            found.dev(),
+            found.ino(),
+            found.ctime(),
+            found.ctime_nsec()
+        ));
+        if let Some(build) = std::fs::read(&cached)
+            .ok()
+            .and_then(|json| serde_json::from_slice(&json).ok())
+        {
             return Ok(build);
         }
         let ask = |question| {
@@ -69,7 +83,9 @@ impl Build {
         // A script may stand for another program tomorrow.
         let is_script = found.len() < 1 << 20;
         if let Some(scratch) = tempfile::NamedTempFile::new_in(folder).ok().filter(|_| !is_script) {
-            serde_json::to_writer(&scratch, &build).map(|()| scratch.persist(cached)).ok();
+            serde_json::to_writer(&scratch, &build)
+                .map(|()| scratch.persist(cached))
+                .ok();
         }
         Ok(build)
     }
@@ -90,12 +106,18 @@ impl Runsc {
             None | Some("whole") => false,
             Some("basic") => true,
             Some(other) => {
-                return Err(Error::new(ErrorKind::InvalidInput, format!("`{other}` is no kind of terminal"))
-                    .with_fix("use whole or basic"));
+                return Err(
+                    Error::new(ErrorKind::InvalidInput, format!("`{other}` is no kind of terminal"))
+                        .with_fix("use whole or basic"),
+                );
             }
         };
         let path = sandkit_host::find_program(settings.get("program"), "runsc").ok_or_else(|| {
-            Error::new(ErrorKind::Unavailable, "gVisor is not installed: there is no `runsc` on PATH").with_fix(INSTALL)
+            Error::new(
+                ErrorKind::Unavailable,
+                "gVisor is not installed: there is no `runsc` on PATH",
+            )
+            .with_fix(INSTALL)
         })?;
         let build = Build::of(&path, home)?;
         if let Some(flag) = NEEDED_FLAGS.into_iter().find(|flag| !build.flags.contains(*flag)) {
@@ -108,8 +130,11 @@ impl Runsc {
         let known = &["systrap", "ptrace", "kvm"][usize::from(!build.has_systrap)..];
         let platform = settings.get("platform").unwrap_or(known[0]);
         if !known.contains(&platform) {
-            return Err(Error::new(ErrorKind::InvalidInput, format!("{} has no platform `{platform}`", build.version))
-                .with_fix(format!("use one of {}", known.join(", "))));
+            return Err(Error::new(
+                ErrorKind::InvalidInput,
+                format!("{} has no platform `{platform}`", build.version),
+            )
+            .with_fix(format!("use one of {}", known.join(", "))));
         }
         Ok(Self {
             path,
@@ -143,20 +168,35 @@ impl Runsc {
     /// A command line, to run in the sandbox's folder.
     pub(crate) fn command(&self, allow_setuid: bool, words: &[&str]) -> Vec<Raw> {
         // Through the current folder, because a socket's path may have only 107 bytes.
-        let (state, platform) = (format!("--root=/proc/self/cwd/{STATE}"), format!("--platform={}", self.platform));
-        let always = [&*state, &platform, "--network=none", "--ignore-cgroups", "--overlay2=none"];
+        let (state, platform) = (
+            format!("--root=/proc/self/cwd/{STATE}"),
+            format!("--platform={}", self.platform),
+        );
+        let always = [
+            &*state,
+            &platform,
+            "--network=none",
+            "--ignore-cgroups",
+            "--overlay2=none",
+        ];
         let where_known = [
             // Files stay behind the gofer, so that the sandbox's kernel needs no access to the host's.
             ("directfs", "--directfs=false"),
             ("host-settings", "--host-settings=ignore"),
             ("gofer-network-namespace", "--gofer-network-namespace=new"),
         ];
-        let where_known =
-            where_known.into_iter().filter(|(name, _)| self.build.flags.contains(*name)).map(|(_, flag)| flag);
-        let chosen =
-            [(!self.is_root, "--rootless"), (allow_setuid, "--allow-suid")].into_iter().filter(|(wanted, _)| *wanted);
-        let words =
-            always.into_iter().chain(where_known).chain(chosen.map(|(_, flag)| flag)).chain(words.iter().copied());
+        let where_known = where_known
+            .into_iter()
+            .filter(|(name, _)| self.build.flags.contains(*name))
+            .map(|(_, flag)| flag);
+        let chosen = [(!self.is_root, "--rootless"), (allow_setuid, "--allow-suid")]
+            .into_iter()
+            .filter(|(wanted, _)| *wanted);
+        let words = always
+            .into_iter()
+            .chain(where_known)
+            .chain(chosen.map(|(_, flag)| flag))
+            .chain(words.iter().copied());
         [Raw::os(&self.path)].into_iter().chain(words.map(Raw::os)).collect()
     }
 }
@@ -185,17 +225,29 @@ mod tests {
     use super::*;
 
     fn runsc(version: &str, flags: &[&str], platforms: &str) -> Runsc {
-        let help: String = flags.iter().map(|flag| format!("\n  -{flag} value\n    \tsystrap or not")).collect();
+        let help: String = flags
+            .iter()
+            .map(|flag| format!("\n  -{flag} value\n    \tsystrap or not"))
+            .collect();
         let help = format!("Usage:\n  -platform string\n    \tone of {platforms}{help}");
         let build = Build::parse(&format!("runsc version {version}\nspec: 1.0\n"), &help).unwrap();
-        Runsc { path: "runsc".into(), platform: "p".into(), is_root: true, accepts_basic_terminals: false, build }
+        Runsc {
+            path: "runsc".into(),
+            platform: "p".into(),
+            is_root: true,
+            accepts_basic_terminals: false,
+            build,
+        }
     }
 
     #[test]
     fn only_the_flags_that_a_build_lists_are_passed() {
         let old = runsc("0.0~20221219.0", &["overlay2"], "ptrace (default), kvm");
-        let new =
-            runsc("release-20260817.0", &["overlay2", "directfs", "allow-suid"], "systrap (default), ptrace, kvm");
+        let new = runsc(
+            "release-20260817.0",
+            &["overlay2", "directfs", "allow-suid"],
+            "systrap (default), ptrace, kvm",
+        );
         let facts = |runsc: &Runsc| {
             let has_directfs = runsc.command(false, &[]).contains(&Raw::os("--directfs=false"));
             [

@@ -27,7 +27,9 @@ pub(crate) struct Api {
 impl Api {
     /// The path of the pods, or of what `rest` names below them.
     pub(crate) fn pods(&self, rest: &str, query: &[(&str, &str)]) -> String {
-        let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(query).finish();
+        let query = form_urlencoded::Serializer::new(String::new())
+            .extend_pairs(query)
+            .finish();
         let slash = if rest.is_empty() { "" } else { "/" };
         format!("/api/v1/namespaces/{}/pods{slash}{rest}?{query}", self.namespace)
     }
@@ -62,7 +64,9 @@ impl Api {
         struct Version {
             git_version: String,
         }
-        self.call(Method::GET, "/version", None).await.map(|found: Version| printable(&found.git_version))
+        self.call(Method::GET, "/version", None)
+            .await
+            .map(|found: Version| printable(&found.git_version))
     }
 
     pub(crate) async fn get(&self, name: &str) -> Result<Option<PodView>> {
@@ -78,7 +82,10 @@ impl Api {
             match self.call(Method::POST, &path, Some(manifest)).await {
                 // An earlier try arrived, or another pod was being counted towards a quota.
                 Err(error) if error.kind() == ErrorKind::AlreadyExists && tried < 2 * TRIES => {
-                    match self.get(manifest["metadata"]["name"].as_str().unwrap_or_default()).await? {
+                    match self
+                        .get(manifest["metadata"]["name"].as_str().unwrap_or_default())
+                        .await?
+                    {
                         Some(pod) => return Ok(pod),
                         None => tokio::time::sleep(Backoff::REMOTE_CALL.delay_after(tried)).await,
                     }
@@ -102,7 +109,9 @@ impl Api {
 
     /// Marks it for deletion. Returns whether it was there.
     pub(crate) async fn delete(&self, name: &str) -> Result<bool> {
-        let deleted = self.call::<IgnoredAny>(Method::DELETE, &self.pods(name, &[]), None).await;
+        let deleted = self
+            .call::<IgnoredAny>(Method::DELETE, &self.pods(name, &[]), None)
+            .await;
         unless_missing(deleted).map(|found| found.is_some())
     }
 
@@ -118,37 +127,60 @@ impl Api {
         }
         let api = self.clone();
         pages(move |token| {
-            let query = [("labelSelector", &*selector), ("limit", "100"), ("continue", &token.unwrap_or_default())];
+            let query = [
+                ("labelSelector", &*selector),
+                ("limit", "100"),
+                ("continue", &token.unwrap_or_default()),
+            ];
             let (path, api) = (api.pods("", &query), api.clone());
-            async move { api.call(Method::GET, &path, None).await.map(|page: Page| (page.items, page.metadata.r#continue)) }
+            async move {
+                api.call(Method::GET, &path, None)
+                    .await
+                    .map(|page: Page| (page.items, page.metadata.r#continue))
+            }
         })
     }
 }
 
 pub(crate) fn request(method: Method, path: &str, body: Option<&Value>) -> Result<Request<Vec<u8>>> {
-    let kind = if method == Method::PATCH { "application/merge-patch+json" } else { "application/json" };
+    let kind = if method == Method::PATCH {
+        "application/merge-patch+json"
+    } else {
+        "application/json"
+    };
     let head = Request::builder().method(method).uri(path).header(CONTENT_TYPE, kind);
     head.body(body.map(|body| body.to_string().into()).unwrap_or_default())
         .map_err(|cause| Error::new(ErrorKind::InvalidInput, format!("cannot make the request: {cause}")))
 }
 
 pub(crate) async fn in_time<T>(call: impl Future<Output = kube::Result<T>>) -> Result<T> {
-    let silent = |_| Error::new(ErrorKind::Unreachable, format!("the API server did not answer in {DEADLINE:?}"));
-    tokio::time::timeout(DEADLINE, call).await.map_err(silent)?.map_err(|cause| match cause {
-        kube::Error::Api(status) => refusal(status.code, &printable(&status.message)),
-        cause => login_failure(&cause).unwrap_or_else(|| {
-            Error::new(ErrorKind::Unreachable, format!("cannot reach the API server: {}", innermost(&cause)))
-        }),
-    })
+    let silent = |_| {
+        Error::new(
+            ErrorKind::Unreachable,
+            format!("the API server did not answer in {DEADLINE:?}"),
+        )
+    };
+    tokio::time::timeout(DEADLINE, call)
+        .await
+        .map_err(silent)?
+        .map_err(|cause| match cause {
+            kube::Error::Api(status) => refusal(status.code, &printable(&status.message)),
+            cause => login_failure(&cause).unwrap_or_else(|| {
+                Error::new(
+                    ErrorKind::Unreachable,
+                    format!("cannot reach the API server: {}", innermost(&cause)),
+                )
+            }),
+        })
 }
 
 fn refusal(code: u16, said: &str) -> Error {
     let error = |kind| Error::new(kind, format!("the cluster answered {code}: {said}"));
     match code {
         401 => error(ErrorKind::Unauthorized).with_fix("log in to the cluster again"),
-        403 if said.contains("exceeded quota") => {
-            error(ErrorKind::QuotaExceeded).with_retry_safe(true).with_fix("end some sandboxes, or raise the quota")
-        }
+        403 if said.contains("exceeded quota") => error(ErrorKind::QuotaExceeded)
+            .with_retry_safe(true)
+            .with_fix("end some sandboxes, or raise the quota"),
         403 if said.contains("failed quota") => {
             error(ErrorKind::QuotaExceeded).with_fix("set `memory` and `cpus`, or resources in `pod_template`")
         }
@@ -175,17 +207,26 @@ fn refusal(code: u16, said: &str) -> Error {
 /// Without the cause, which may quote what a credential plugin printed.
 pub(crate) fn login_failure(failure: &(dyn std::error::Error + 'static)) -> Option<Error> {
     let mut causes = std::iter::successors(Some(failure), |cause| (*cause).source());
-    causes.any(<dyn std::error::Error>::is::<kube::client::AuthError>).then(|| {
-        Error::new(ErrorKind::Unauthorized, "the kubeconfig's user gave no credentials")
-            .with_fix("`kubectl get pods` shows why; you may have to log in again")
-    })
+    causes
+        .any(<dyn std::error::Error>::is::<kube::client::AuthError>)
+        .then(|| {
+            Error::new(ErrorKind::Unauthorized, "the kubeconfig's user gave no credentials")
+                .with_fix("`kubectl get pods` shows why; you may have to log in again")
+        })
 }
 
 pub(crate) fn innermost(failure: &(dyn std::error::Error + 'static)) -> String {
-    std::iter::successors(Some(failure), |cause| (*cause).source()).last().unwrap_or(failure).to_string()
+    std::iter::successors(Some(failure), |cause| (*cause).source())
+        .last()
+        .unwrap_or(failure)
+        .to_string()
 }
 
 /// Some of it may come from a workload.
 pub(crate) fn printable(said: &str) -> String {
-    said.trim().replace(char::is_control, " ").chars().take(MAX_MESSAGE).collect()
+    said.trim()
+        .replace(char::is_control, " ")
+        .chars()
+        .take(MAX_MESSAGE)
+        .collect()
 }

@@ -33,18 +33,32 @@ struct Leg {
 
 pub(crate) async fn open(place: &Arc<Place>, key: Key, claim: Option<Claim>) -> Result<Channel> {
     let id = u64::from_ne_bytes(sandkit_core::internal::random()?);
-    let mut greeting = Greeting { key, tether: id, received: 0, claim };
+    let mut greeting = Greeting {
+        key,
+        tether: id,
+        received: 0,
+        claim,
+    };
     let (mut leg, place) = (reach(place, &greeting).await?, Arc::clone(place));
     greeting.claim = None;
     let (mut tether, ours) = Tether::new();
     tokio::spawn(async move {
-        while tether.carry(&mut leg.reader, &mut leg.writer, leg.received, SILENCE).await == Parting::Cut {
+        while tether
+            .carry(&mut leg.reader, &mut leg.writer, leg.received, SILENCE)
+            .await
+            == Parting::Cut
+        {
             drop(leg);
             greeting.received = tether.received();
-            leg = reach(&place, &greeting).await.ok().filter(|leg| leg.received != FORGOTTEN)?;
+            leg = reach(&place, &greeting)
+                .await
+                .ok()
+                .filter(|leg| leg.received != FORGOTTEN)?;
         }
         drop(tether);
-        timeout(LINGER, tokio::io::copy(&mut leg.reader, &mut tokio::io::sink())).await.ok()
+        timeout(LINGER, tokio::io::copy(&mut leg.reader, &mut tokio::io::sink()))
+            .await
+            .ok()
     });
     let (reader, writer) = tokio::io::split(ours);
     Ok(Channel::new(reader, writer))
@@ -56,8 +70,17 @@ async fn reach(place: &Place, greeting: &Greeting) -> Result<Leg> {
     loop {
         place.refuse_if_ended()?;
         let patience = if greeting.received == 0 { DEADLINE } else { KEPT_FOR / 2 };
-        let silent = |_| Error::new(ErrorKind::Unreachable, format!("the pod's agent did not answer in {patience:?}"));
-        let error = match timeout(patience, greet(place, greeting)).await.map_err(silent).flatten() {
+        let silent = |_| {
+            Error::new(
+                ErrorKind::Unreachable,
+                format!("the pod's agent did not answer in {patience:?}"),
+            )
+        };
+        let error = match timeout(patience, greet(place, greeting))
+            .await
+            .map_err(silent)
+            .flatten()
+        {
             Ok(leg) => return Ok(leg),
             Err(error) if error.kind() == ErrorKind::Unauthorized => return Err(error),
             Err(error) => error,
@@ -79,7 +102,14 @@ async fn greet(place: &Place, greeting: &Greeting) -> Result<Leg> {
         reader.read_u64().await
     };
     let received = answered.await.map_err(|cause| {
-        Error::new(ErrorKind::Unreachable, format!("cannot reach the pod's agent: {}", printable(&cause.to_string())))
+        Error::new(
+            ErrorKind::Unreachable,
+            format!("cannot reach the pod's agent: {}", printable(&cause.to_string())),
+        )
     })?;
-    Ok(Leg { reader: Box::new(reader), writer: Box::new(writer), received })
+    Ok(Leg {
+        reader: Box::new(reader),
+        writer: Box::new(writer),
+        received,
+    })
 }

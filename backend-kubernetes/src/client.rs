@@ -22,10 +22,17 @@ const KEEP_IDLE_FOR: Duration = Duration::from_secs(5);
 
 /// With the server's address, and the context unless this process is in a pod.
 pub(crate) async fn connect(settings: &Settings) -> Result<(Api, String, Option<String>)> {
-    let (file, context) = (settings.get("kubeconfig").map(str::to_owned), settings.get("context").map(str::to_owned));
+    let (file, context) = (
+        settings.get("kubeconfig").map(str::to_owned),
+        settings.get("context").map(str::to_owned),
+    );
     let is_chosen = file.is_some() || context.is_some() || std::env::var_os("KUBECONFIG").is_some();
     let found = blocking(move || {
-        let listed = file.clone().map(Into::into).or_else(|| std::env::var_os("KUBECONFIG")).unwrap_or_default();
+        let listed = file
+            .clone()
+            .map(Into::into)
+            .or_else(|| std::env::var_os("KUBECONFIG"))
+            .unwrap_or_default();
         // kube would read a file of any size.
         let is_large = |path: &PathBuf| path.metadata().is_ok_and(|found| found.len() > 16 << 20);
         if let Some(path) = std::env::split_paths(&listed).find(is_large) {
@@ -38,16 +45,33 @@ pub(crate) async fn connect(settings: &Settings) -> Result<(Api, String, Option<
     let (config, context) = match found {
         Ok(found) => {
             let context = context.or_else(|| found.current_context.clone());
-            let options = KubeConfigOptions { context: context.clone(), ..KubeConfigOptions::default() };
-            (Config::from_custom_kubeconfig(found, &options).await.map_err(|cause| unusable(&cause))?, context)
+            let options = KubeConfigOptions {
+                context: context.clone(),
+                ..KubeConfigOptions::default()
+            };
+            (
+                Config::from_custom_kubeconfig(found, &options)
+                    .await
+                    .map_err(|cause| unusable(&cause))?,
+                context,
+            )
         }
         Err(KubeconfigError::FindPath | KubeconfigError::ReadConfig(..)) if !is_chosen => {
-            let neither = Error::new(ErrorKind::Unavailable, "there is no kubeconfig, and no in-cluster account");
-            (Config::incluster().map_err(|_| neither.with_fix("set KUBECONFIG, or the setting `kubeconfig`"))?, None)
+            let neither = Error::new(
+                ErrorKind::Unavailable,
+                "there is no kubeconfig, and no in-cluster account",
+            );
+            (
+                Config::incluster().map_err(|_| neither.with_fix("set KUBECONFIG, or the setting `kubeconfig`"))?,
+                None,
+            )
         }
         Err(cause) => return Err(unusable(&cause)),
     };
-    let namespace = settings.get("namespace").unwrap_or(&config.default_namespace).to_owned();
+    let namespace = settings
+        .get("namespace")
+        .unwrap_or(&config.default_namespace)
+        .to_owned();
     if !is_namespace(&namespace) {
         return Err(invalid(
             format!("`{namespace}` cannot name a namespace"),
@@ -63,7 +87,10 @@ pub(crate) async fn connect(settings: &Settings) -> Result<(Api, String, Option<
 }
 
 pub(crate) fn is_namespace(name: &str) -> bool {
-    (1..=63).contains(&name.len()) && name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
+    (1..=63).contains(&name.len())
+        && name
+            .bytes()
+            .all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
 }
 
 fn unusable(cause: &(dyn std::error::Error + 'static)) -> Error {

@@ -22,17 +22,26 @@ impl Fate {
     pub(crate) fn of(pod: Option<&PodView>) -> Option<Self> {
         let Some(pod) = pod else { return Some(Self::Unknown) };
         let (status, is_deleted) = (&pod.status, pod.metadata.deletion_timestamp.is_some());
-        let (end, is_over) = (pod.end_of(SANDBOX), matches!(status.phase.as_str(), "Failed" | "Succeeded"));
+        let (end, is_over) = (
+            pod.end_of(SANDBOX),
+            matches!(status.phase.as_str(), "Failed" | "Succeeded"),
+        );
         if !is_deleted && !is_over && end.is_none() {
             return None;
         }
-        let disruption = pod.condition("DisruptionTarget", "True").map(|condition| &condition.message);
+        let disruption = pod
+            .condition("DisruptionTarget", "True")
+            .map(|condition| &condition.message);
         if let Some(said) = (status.reason == "Evicted").then_some(&status.message).or(disruption) {
             return Some(Self::Evicted(printable(said)));
         }
         let failed = |container: &ContainerStatus| {
             let end = container.state.terminated.as_ref().filter(|end| end.exit_code != 0)?;
-            Some(if end.reason == "OOMKilled" { Ending::OutOfMemory } else { failure(&container.name, end) })
+            Some(if end.reason == "OOMKilled" {
+                Ending::OutOfMemory
+            } else {
+                failure(&container.name, end)
+            })
         };
         Some(Self::Ended(match end.map(|end| end.exit_code) {
             Some(EXPIRED) => Ending::Expired,
@@ -57,7 +66,9 @@ impl Fate {
 
 fn failure(container: &str, end: &Detail) -> Ending {
     let said = printable(&end.message);
-    Ending::Failed { report: format!("the container {container} ended with code {}: {said}", end.exit_code) }
+    Ending::Failed {
+        report: format!("the container {container} ended with code {}: {said}", end.exit_code),
+    }
 }
 
 /// Why a pod that is starting will never be a sandbox.
@@ -70,10 +81,11 @@ pub(crate) fn obstacle(pod: &PodView) -> Option<Error> {
         return Some(unschedulable(&status.message));
     }
     let ended = Fate::of(Some(pod)).map(|fate| match fate {
-        Fate::Ended(Ending::Failed { report }) if report.contains("cannot take") => {
-            Error::new(ErrorKind::Unsupported, format!("the network `none` cannot be enforced: {report}"))
-                .with_fix("set `network=policy` if a NetworkPolicy is in force, or `network=cluster`")
-        }
+        Fate::Ended(Ending::Failed { report }) if report.contains("cannot take") => Error::new(
+            ErrorKind::Unsupported,
+            format!("the network `none` cannot be enforced: {report}"),
+        )
+        .with_fix("set `network=policy` if a NetworkPolicy is in force, or `network=cluster`"),
         Fate::Ended(Ending::Failed { report }) if report.contains("did not arrive") => {
             Error::new(ErrorKind::Unreachable, report)
         }
@@ -83,19 +95,28 @@ pub(crate) fn obstacle(pod: &PodView) -> Option<Error> {
 }
 
 pub(crate) fn unschedulable(said: &str) -> Error {
-    Error::new(ErrorKind::Unschedulable, format!("no node took the pod: {}", printable(said)))
-        .with_retry_safe(true)
-        .with_fix("ask for less, check `node_selector` and `tolerations`, or raise `schedule_timeout`")
+    Error::new(
+        ErrorKind::Unschedulable,
+        format!("no node took the pod: {}", printable(said)),
+    )
+    .with_retry_safe(true)
+    .with_fix("ask for less, check `node_selector` and `tolerations`, or raise `schedule_timeout`")
 }
 
 fn stuck(container: &ContainerStatus) -> Option<Error> {
     let Detail { reason, message, .. } = container.state.waiting.as_ref()?;
     let error = |kind| {
         let (image, said) = (&container.image, printable(message));
-        Error::new(kind, format!("the node cannot run the image `{image}` ({reason}): {said}"))
+        Error::new(
+            kind,
+            format!("the node cannot run the image `{image}` ({reason}): {said}"),
+        )
     };
     let says = |phrases: &[&str]| phrases.iter().any(|phrase| message.to_lowercase().contains(phrase));
-    let is_pull = matches!(reason.as_str(), "ErrImagePull" | "ImagePullBackOff" | "RegistryUnavailable");
+    let is_pull = matches!(
+        reason.as_str(),
+        "ErrImagePull" | "ImagePullBackOff" | "RegistryUnavailable"
+    );
     Some(match reason.as_str() {
         _ if is_pull && says(&["too many requests", "toomanyrequests"]) => {
             error(ErrorKind::RateLimited).with_retry_safe(true)

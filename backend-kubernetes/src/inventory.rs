@@ -31,9 +31,18 @@ fn id_of(api: &Api, pod: &str) -> Result<SandboxId> {
 }
 
 pub(crate) async fn connect(api: &Api, id: &SandboxId) -> Result<Opened> {
-    let parts = id.local().rsplit_once('-').filter(|(namespace, _)| is_namespace(namespace));
+    let parts = id
+        .local()
+        .rsplit_once('-')
+        .filter(|(namespace, _)| is_namespace(namespace));
     let (namespace, rest) = parts.ok_or_else(|| no_such_sandbox(id))?;
-    let (api, name) = (Api { namespace: namespace.into(), ..api.clone() }, format!("{PREFIX}{rest}"));
+    let (api, name) = (
+        Api {
+            namespace: namespace.into(),
+            ..api.clone()
+        },
+        format!("{PREFIX}{rest}"),
+    );
     let pod = api.get(&name).await?.ok_or_else(|| no_such_sandbox(id))?;
     if let Some(fate) = Fate::of(Some(&pod)) {
         return Err(fate.error());
@@ -44,15 +53,23 @@ pub(crate) async fn connect(api: &Api, id: &SandboxId) -> Result<Opened> {
 }
 
 fn selector(filter: &Filter) -> String {
-    let labels = [MANAGED].into_iter().chain(filter.labels().filter(|(key, value)| is_label(key, value)));
-    labels.map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(",")
+    let labels = [MANAGED]
+        .into_iter()
+        .chain(filter.labels().filter(|(key, value)| is_label(key, value)));
+    labels
+        .map(|(key, value)| format!("{key}={value}"))
+        .collect::<Vec<_>>()
+        .join(",")
 }
 
 /// One whose record cannot be read is left out, so that it hides no other.
 pub(crate) fn list(api: &Api, filter: &Filter) -> impl Stream<Item = Result<SandboxInfo>> + use<> {
     let namespace = api.namespace.clone();
     api.list(selector(filter)).try_filter_map(move |pod| {
-        let record = pod.record().and_then(Result::ok).filter(|_| Fate::of(Some(&pod)).is_none());
+        let record = pod
+            .record()
+            .and_then(Result::ok)
+            .filter(|_| Fate::of(Some(&pod)).is_none());
         future::ok(record.map(|record| pod.info(&namespace, &record)))
     })
 }

@@ -68,8 +68,11 @@ impl BackendFactory for Kubernetes {
             Error::new(ErrorKind::Unavailable, format!("{server}: {}", error.message()))
                 .with_fix("check that `kubectl version` reaches the cluster")
         })?;
-        let mut description =
-            Description::new(NAME, Isolation::SharedKernel, capabilities(config.seal == Seal::Cluster));
+        let mut description = Description::new(
+            NAME,
+            Isolation::SharedKernel,
+            capabilities(config.seal == Seal::Cluster),
+        );
         description.lease = Some(config.lease);
         let facts = [
             ("cluster", Some(format!("Kubernetes {version} at {server}"))),
@@ -79,8 +82,16 @@ impl BackendFactory for Kubernetes {
             ("context", context),
             ("runtime_class", config.runtime_class.clone()),
         ];
-        description.details = facts.into_iter().filter_map(|(key, value)| Some((key.into(), value?))).collect();
-        Ok(Arc::new(Cluster { api, config, agent, description }))
+        description.details = facts
+            .into_iter()
+            .filter_map(|(key, value)| Some((key.into(), value?)))
+            .collect();
+        Ok(Arc::new(Cluster {
+            api,
+            config,
+            agent,
+            description,
+        }))
     }
 }
 
@@ -88,14 +99,24 @@ fn capabilities(is_network_open: bool) -> Capabilities {
     use Capability::*;
     let own = [SeveralUsers, PrivilegeEscalation, MemoryLimit, CpuLimit, DirectNetwork];
     let no_layers = "a cluster shows no container's changes: export chosen folders instead";
-    let absent = [FilesSnapshot, LayerArchives, Diff].map(|capability| (capability, no_layers)).into_iter().chain([
-        (Images, "each node pulls images for itself"),
-        (ProcessLimit, "the kubelet's `podPidsLimit` sets it for a whole node"),
-        (DiskLimit, "a pod past its `ephemeral-storage` is evicted, not stopped: set that in `pod_template`"),
-    ]);
-    let proxied = [AllowList, PublicNetwork, ProxiedEgress, Secrets].into_iter().filter(|_| is_network_open);
+    let absent = [FilesSnapshot, LayerArchives, Diff]
+        .map(|capability| (capability, no_layers))
+        .into_iter()
+        .chain([
+            (Images, "each node pulls images for itself"),
+            (ProcessLimit, "the kubelet's `podPidsLimit` sets it for a whole node"),
+            (
+                DiskLimit,
+                "a pod past its `ephemeral-storage` is evicted, not stopped: set that in `pod_template`",
+            ),
+        ]);
+    let proxied = [AllowList, PublicNetwork, ProxiedEgress, Secrets]
+        .into_iter()
+        .filter(|_| is_network_open);
     let absent = absent.chain(proxied.map(|capability| (capability, "`network=cluster` leaves the network open")));
-    absent.fold(agent_capabilities(own), |all, (capability, fix)| all.without(capability, fix))
+    absent.fold(agent_capabilities(own), |all, (capability, fix)| {
+        all.without(capability, fix)
+    })
 }
 
 /// A namespace, and what this client brings to it.

@@ -19,11 +19,19 @@ pub(crate) const PROGRAM: &str = "/dev/.sandkit/sandkit";
 pub(crate) fn pod(cluster: &Cluster, name: &str, image: &str, spec: &Spec, seal: Seal) -> Result<Value> {
     let Cluster { config, agent, .. } = cluster;
     if let Some(key) = spec.get_labels().keys().find(|key| *key == MANAGED.0) {
-        return Err(Error::new(ErrorKind::InvalidInput, format!("the label `{key}` is sandkit's own on Kubernetes")));
+        return Err(Error::new(
+            ErrorKind::InvalidInput,
+            format!("the label `{key}` is sandkit's own on Kubernetes"),
+        ));
     }
-    let labels = spec.get_labels().iter().map(|(key, value)| (key.as_str(), value.as_str()));
-    let labels: BTreeMap<_, _> =
-        labels.filter(|(key, value)| is_label(key, value)).chain([MANAGED, (SEAL, seal.name())]).collect();
+    let labels = spec
+        .get_labels()
+        .iter()
+        .map(|(key, value)| (key.as_str(), value.as_str()));
+    let labels: BTreeMap<_, _> = labels
+        .filter(|(key, value)| is_label(key, value))
+        .chain([MANAGED, (SEAL, seal.name())])
+        .collect();
 
     let (size, patience) = (agent.program.len(), UNCLAIMED_FOR.as_secs());
     let mut script = format!(
@@ -36,19 +44,29 @@ chmod 555 {PROGRAM}"
     }
     let net_admin = (seal == Seal::Down).then_some("NET_ADMIN");
     let mut install = container(INSTALL, &config.init_image, &["sh", "-ec", &script], net_admin);
-    (install["stdin"], install["stdinOnce"], install["volumeMounts"][0]["readOnly"]) =
-        (json!(true), json!(true), json!(false));
+    (
+        install["stdin"],
+        install["stdinOnce"],
+        install["volumeMounts"][0]["readOnly"],
+    ) = (json!(true), json!(true), json!(false));
 
     let mut describe = container(DESCRIBE, image, &[PROGRAM, "describe"], []);
     if spec.get_user().is_none() {
         describe["securityContext"]["runAsUser"].take();
         describe["securityContext"]["runAsGroup"].take();
     }
-    let first = if leaves_to_image(spec) { json!([install, describe]) } else { json!([install]) };
+    let first = if leaves_to_image(spec) {
+        json!([install, describe])
+    } else {
+        json!([install])
+    };
 
     let escalation = spec.allows_privilege_escalation();
     // The agent keeps SETPCAP from commands. Without AUDIT_WRITE, sudo complains on every run.
-    let capabilities = ROOT_CAPABILITIES.into_iter().chain(["SETPCAP"]).chain(escalation.then_some("AUDIT_WRITE"));
+    let capabilities = ROOT_CAPABILITIES
+        .into_iter()
+        .chain(["SETPCAP"])
+        .chain(escalation.then_some("AUDIT_WRITE"));
     let mut sandbox = container(SANDBOX, image, &[PROGRAM, "tethered"], capabilities);
     sandbox["securityContext"]["allowPrivilegeEscalation"] = escalation.into();
     let shared = json!({"name": "sandkit-shm", "mountPath": "/dev/shm"});
@@ -128,11 +146,17 @@ fn completed(mut pod: Value) -> Value {
         }
     };
     let spec = &mut pod["spec"];
-    default(&mut spec["securityContext"]["seccompProfile"], json!({"type": "RuntimeDefault"}));
+    default(
+        &mut spec["securityContext"]["seccompProfile"],
+        json!({"type": "RuntimeDefault"}),
+    );
     let mut shared = json!({});
     for list in ["containers", "initContainers"] {
-        let is_ours =
-            |container: &&mut Value| [SANDBOX, INSTALL, DESCRIBE].iter().any(|name| container["name"] == *name);
+        let is_ours = |container: &&mut Value| {
+            [SANDBOX, INSTALL, DESCRIBE]
+                .iter()
+                .any(|name| container["name"] == *name)
+        };
         for container in spec[list].as_array_mut().into_iter().flatten().filter(is_ours) {
             // A quota wants resources on every container. A pod is charged only for its largest init container.
             for field in ["resources", "imagePullPolicy"] {
@@ -151,11 +175,17 @@ pub(crate) fn is_label(key: &str, value: &str) -> bool {
         let is_edge = |letter: char| letter.is_ascii_alphanumeric();
         word.len() <= most && word.starts_with(is_edge) && word.ends_with(is_edge) && word.chars().all(inner)
     };
-    let is_name = |name: &str| is_word(name, 63, |letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter));
+    let is_name = |name: &str| {
+        is_word(name, 63, |letter| {
+            letter.is_ascii_alphanumeric() || "-_.".contains(letter)
+        })
+    };
     let is_domain = |domain: &str| {
         let is_part = |part| is_word(part, 63, |letter| matches!(letter, 'a'..='z' | '0'..='9' | '-'));
         domain.len() <= 253 && domain.split('.').all(is_part)
     };
-    let is_key = key.split_once('/').map_or_else(|| is_name(key), |(domain, name)| is_domain(domain) && is_name(name));
+    let is_key = key
+        .split_once('/')
+        .map_or_else(|| is_name(key), |(domain, name)| is_domain(domain) && is_name(name));
     is_key && (value.is_empty() || is_name(value))
 }

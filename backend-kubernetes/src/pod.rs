@@ -33,7 +33,11 @@ pub(crate) struct Place {
 
 impl Place {
     pub(crate) fn new(api: Api, name: String) -> Arc<Self> {
-        Arc::new(Self { api, name, fate: OnceLock::new() })
+        Arc::new(Self {
+            api,
+            name,
+            fate: OnceLock::new(),
+        })
     }
 
     pub(crate) fn refuse_if_ended(&self) -> Result<()> {
@@ -64,7 +68,11 @@ impl Place {
         }
         self.fate.get_or_init(|| Fate::Ended(Ending::TornDown));
         let removed = async {
-            let pod = if was_there { self.api.get(&self.name).await? } else { None };
+            let pod = if was_there {
+                self.api.get(&self.name).await?
+            } else {
+                None
+            };
             let mut watch = Watch::new(&self.api, &self.name, pod);
             while watch.pod.is_some() {
                 watch.next().await?;
@@ -72,7 +80,10 @@ impl Place {
             Ok(())
         };
         timeout(REMOVED_WITHIN, removed).await.map_err(|_| {
-            let message = format!("the pod {} is marked for deletion, and its node has not confirmed that", self.name);
+            let message = format!(
+                "the pod {} is marked for deletion, and its node has not confirmed that",
+                self.name
+            );
             Error::new(ErrorKind::Unreachable, message).with_fix("check the node, and the pod's finalizers")
         })?
     }
@@ -133,7 +144,10 @@ impl Launched for Pod {
             None => {}
         }
         let (asked_at, pod) = (Instant::now(), self.place.live().await?);
-        Ok(last.insert((asked_at, pod.info(&self.place.api.namespace, &self.record))).1.clone())
+        Ok(last
+            .insert((asked_at, pod.info(&self.place.api.namespace, &self.record)))
+            .1
+            .clone())
     }
 
     async fn extend(&self, agent: &AgentSandbox, remaining: Duration) -> Result<SystemTime> {
@@ -143,7 +157,10 @@ impl Launched for Pod {
         }
         agent.extend_lease(remaining).await?;
         loop {
-            if let Some(end) = pod.time(note::EXPIRES_AT).filter(|end| *end + Duration::from_millis(1) > wanted) {
+            if let Some(end) = pod
+                .time(note::EXPIRES_AT)
+                .filter(|end| *end + Duration::from_millis(1) > wanted)
+            {
                 return Ok(end);
             }
             let notes = json!({note::EXPIRES_AT: millis(wanted)});
@@ -156,11 +173,17 @@ impl Launched for Pod {
     }
 
     async fn mark_paused(&self, paused: bool) -> Result<()> {
-        self.place.annotate(None, json!({note::PAUSED: paused.then_some("true")})).await.map(drop)
+        self.place
+            .annotate(None, json!({note::PAUSED: paused.then_some("true")}))
+            .await
+            .map(drop)
     }
 
     async fn keep_network(&self, network: String) -> Result<()> {
-        self.place.annotate(None, json!({note::NETWORK: network})).await.map(drop)
+        self.place
+            .annotate(None, json!({note::NETWORK: network}))
+            .await
+            .map(drop)
     }
 
     async fn teardown(&self, agent: &AgentSandbox) -> Result<()> {

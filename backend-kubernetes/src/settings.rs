@@ -77,7 +77,10 @@ impl Config {
         Ok(Self {
             runtime_class: settings.get("runtime_class").map(Into::into),
             node_selector: setting(settings, "node_selector").pairs("LABEL=VALUE")?,
-            tolerations: setting(settings, "tolerations").list().map(toleration).collect::<Result<_>>()?,
+            tolerations: setting(settings, "tolerations")
+                .list()
+                .map(toleration)
+                .collect::<Result<_>>()?,
             pull_secrets: setting(settings, "pull_secrets").list().map(Into::into).collect(),
             template: blocking(move || file.map_or_else(|| Ok(json!({})), |file| template::read(&file))).await?,
             init_image: settings.get("init_image").unwrap_or("busybox:stable").into(),
@@ -93,9 +96,14 @@ impl Config {
 /// `KEY[=VALUE][:EFFECT]`, as `kubectl taint` writes a taint.
 fn toleration(taint: &str) -> Result<Value> {
     let (pair, effect) = taint.split_once(':').unwrap_or((taint, ""));
-    let (key, value) = pair.split_once('=').map_or((pair, None), |(key, value)| (key, Some(value)));
+    let (key, value) = pair
+        .split_once('=')
+        .map_or((pair, None), |(key, value)| (key, Some(value)));
     if key.is_empty() || !["", "NoSchedule", "PreferNoSchedule", "NoExecute"].contains(&effect) {
-        return Err(invalid(format!("`{taint}` is not a taint"), "write tolerations=KEY=VALUE:NoSchedule,KEY"));
+        return Err(invalid(
+            format!("`{taint}` is not a taint"),
+            "write tolerations=KEY=VALUE:NoSchedule,KEY",
+        ));
     }
     Ok(json!({"key": key, "value": value, "effect": effect, "operator": value.map_or("Exists", |_| "Equal")}))
 }

@@ -41,11 +41,22 @@ pub(crate) async fn spawn(cluster: &Cluster, spec: Spec) -> Result<Opened> {
         let message = "on Kubernetes, a sandbox's variables, labels and allow-list can have 192 KiB in all";
         return Err(Error::new(ErrorKind::LimitExceeded, message).with_fix("put large values in a file"));
     }
-    let (manifest, place) = (manifest::pod(cluster, &name, image, &spec, seal)?, Place::new(cluster.api.clone(), name));
+    let (manifest, place) = (
+        manifest::pod(cluster, &name, image, &spec, seal)?,
+        Place::new(cluster.api.clone(), name),
+    );
     let (created, unless_claimed) = create(&place, manifest).await?;
     let started = async {
         let running = start(cluster, &place, created).await?;
-        claim(cluster, &place, &spec, described(info, &spec, &running)?, seal, &running).await
+        claim(
+            cluster,
+            &place,
+            &spec,
+            described(info, &spec, &running)?,
+            seal,
+            &running,
+        )
+        .await
     };
     match started.await {
         Ok((pod, opened)) => {
@@ -71,9 +82,9 @@ async fn image_of(spec: &Spec) -> Result<&str> {
     };
     match spec.get_image() {
         None => Err(refusal("Kubernetes has no default image".into())),
-        Some(image) if image == "host" || matches!(Source::parse(image).await?, Source::Local(_)) => {
-            Err(refusal(format!("the image `{image}` is on this machine, where no node can get it")))
-        }
+        Some(image) if image == "host" || matches!(Source::parse(image).await?, Source::Local(_)) => Err(refusal(
+            format!("the image `{image}` is on this machine, where no node can get it"),
+        )),
         Some(image) => Ok(image),
     }
 }
@@ -81,10 +92,11 @@ async fn image_of(spec: &Spec) -> Result<&str> {
 fn seal_for(config: &Config, spec: &Spec) -> Result<Seal> {
     match (spec.get_network(), config.seal) {
         (Network::Direct, _) => Ok(Seal::Cluster),
-        (network, Seal::Cluster) if spec.sets_network() => {
-            Err(Error::new(ErrorKind::Unsupported, format!("`network=cluster` cannot enforce the network `{network}`"))
-                .with_fix("leave the spec's network out, or use `network=down` or `network=policy`"))
-        }
+        (network, Seal::Cluster) if spec.sets_network() => Err(Error::new(
+            ErrorKind::Unsupported,
+            format!("`network=cluster` cannot enforce the network `{network}`"),
+        )
+        .with_fix("leave the spec's network out, or use `network=down` or `network=policy`")),
         (_, seal) => Ok(seal),
     }
 }
@@ -93,7 +105,10 @@ fn seal_for(config: &Config, spec: &Spec) -> Result<Seal> {
 async fn create(place: &Arc<Place>, manifest: Value) -> Result<(PodView, CleanupGuard)> {
     let (place, doomed) = (Arc::clone(place), Arc::clone(place));
     to_the_end(async move {
-        let undo = CleanupGuard::new("clean up", async move { doomed.api.delete(&doomed.name).await.map(drop) });
+        let undo = CleanupGuard::new(
+            "clean up",
+            async move { doomed.api.delete(&doomed.name).await.map(drop) },
+        );
         place.api.create(&manifest, false).await.map(|pod| (pod, undo))
     })
     .await
@@ -103,8 +118,11 @@ async fn create(place: &Arc<Place>, manifest: Value) -> Result<(PodView, Cleanup
 async fn start(cluster: &Cluster, place: &Place, created: PodView) -> Result<PodView> {
     // Before the agent is sent, which would take a node's own interfaces down.
     if let Some(gift) = created.loosening() {
-        return Err(Error::new(ErrorKind::Unsupported, format!("the pod was given {gift}, which no sandbox may have"))
-            .with_fix("exempt sandkit's pods from the webhook that does so, or take it out of `pod_template`"));
+        return Err(Error::new(
+            ErrorKind::Unsupported,
+            format!("the pod was given {gift}, which no sandbox may have"),
+        )
+        .with_fix("exempt sandkit's pods from the webhook that does so, or take it out of `pod_template`"));
     }
     let (mut watch, began) = (Watch::new(&place.api, &place.name, Some(created)), Instant::now());
     await_running(&mut watch, INSTALL, &cluster.config, began).await?;
@@ -120,7 +138,12 @@ async fn start(cluster: &Cluster, place: &Place, created: PodView) -> Result<Pod
                 opened => break opened?,
             }
         };
-        let cut = |cause| Error::new(ErrorKind::Unreachable, format!("cannot send the agent to the pod: {cause}"));
+        let cut = |cause| {
+            Error::new(
+                ErrorKind::Unreachable,
+                format!("cannot send the agent to the pod: {cause}"),
+            )
+        };
         for chunk in cluster.agent.program.chunks(1 << 18) {
             stdin.write_all(chunk).await.map_err(cut)?;
         }
@@ -131,7 +154,15 @@ async fn start(cluster: &Cluster, place: &Place, created: PodView) -> Result<Pod
     };
     let stalled = |_| Error::new(ErrorKind::Unreachable, "sending the agent to the pod stalled");
     if let Err(error) = timeout(UNCLAIMED_FOR, sent).await.map_err(stalled)? {
-        return Err(place.api.get(&place.name).await.ok().flatten().as_ref().and_then(obstacle).unwrap_or(error));
+        return Err(place
+            .api
+            .get(&place.name)
+            .await
+            .ok()
+            .flatten()
+            .as_ref()
+            .and_then(obstacle)
+            .unwrap_or(error));
     }
     await_running(&mut watch, SANDBOX, &cluster.config, began).await
 }
@@ -147,7 +178,10 @@ async fn await_running(watch: &mut Watch, container: &str, config: &Config, bega
         }
         let (limit, overdue) = match pod.condition("PodScheduled", "False") {
             // An autoscaler may yet add a node.
-            Some(why) => (config.schedule_timeout.min(config.start_timeout), unschedulable(&why.message)),
+            Some(why) => (
+                config.schedule_timeout.min(config.start_timeout),
+                unschedulable(&why.message),
+            ),
             None => (config.start_timeout, too_slow(pod, container, config)),
         };
         timeout_at(began + limit, watch.next()).await.map_err(|_| overdue)??;
@@ -160,20 +194,36 @@ fn too_slow(pod: &PodView, container: &str, config: &Config) -> Error {
     let why = why.unwrap_or_else(|| "no word from a node".into());
     Error::new(
         ErrorKind::Unreachable,
-        format!("the container {container} did not start in {:?}: {why}", config.start_timeout),
+        format!(
+            "the container {container} did not start in {:?}: {why}",
+            config.start_timeout
+        ),
     )
-    .with_fix(format!("raise `start_timeout`, or read `kubectl events --for pod/{}`", pod.metadata.name))
+    .with_fix(format!(
+        "raise `start_timeout`, or read `kubectl events --for pod/{}`",
+        pod.metadata.name
+    ))
 }
 
 fn described(mut info: SandboxInfo, spec: &Spec, pod: &PodView) -> Result<SandboxInfo> {
     if manifest::leaves_to_image(spec) {
-        let facts = pod.end_of(DESCRIBE).and_then(|end| serde_json::from_str::<ImageFacts>(&end.message).ok());
+        let facts = pod
+            .end_of(DESCRIBE)
+            .and_then(|end| serde_json::from_str::<ImageFacts>(&end.message).ok());
         let ImageFacts { user, workdir } = facts.ok_or_else(|| {
-            Error::new(ErrorKind::Protocol, "the pod did not tell the image's user and work folder")
-                .with_fix("set `user` and `workdir`")
+            Error::new(
+                ErrorKind::Protocol,
+                "the pod did not tell the image's user and work folder",
+            )
+            .with_fix("set `user` and `workdir`")
         })?;
         let working_dir = Some(workdir).filter(|folder| folder != "/");
-        sandkit_image::Config { env: None, user: Some(user), working_dir }.apply(spec, &mut info);
+        sandkit_image::Config {
+            env: None,
+            user: Some(user),
+            working_dir,
+        }
+        .apply(spec, &mut info);
     }
     info.default_limits = pod.limits_beyond(spec.get_limits());
     // The lifetime starts once the image is there.
@@ -189,7 +239,9 @@ async fn claim(
     seal: Seal,
     running: &PodView,
 ) -> Result<(Arc<Pod>, Opened)> {
-    let Config { lease, max_lifetime, .. } = cluster.config;
+    let Config {
+        lease, max_lifetime, ..
+    } = cluster.config;
     let (record, env): (_, BTreeMap<_, _>) = (Record::new(info.clone())?, spec.get_env().clone());
     let mut pod = Pod::new(Arc::clone(place), record.clone());
     pod.claim = Some(Claim {

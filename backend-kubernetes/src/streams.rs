@@ -23,18 +23,33 @@ pub(crate) async fn open(
     pod: &str,
     container: &str,
     argv: &[&str],
-) -> Result<(impl AsyncRead + Send + Unpin + use<>, impl AsyncWrite + Send + Unpin + use<>)> {
+) -> Result<(
+    impl AsyncRead + Send + Unpin + use<>,
+    impl AsyncWrite + Send + Unpin + use<>,
+)> {
     let mut query = vec![("container", container), ("stdin", "true"), ("stdout", "true")];
     query.extend(argv.iter().map(|word| ("command", *word)));
-    let path = api.pods(&format!("{pod}/{}", if argv.is_empty() { "attach" } else { "exec" }), &query);
-    let (sink, messages) = in_time(api.client.connect(request(Method::GET, &path, None)?)).await?.into_stream().split();
+    let path = api.pods(
+        &format!("{pod}/{}", if argv.is_empty() { "attach" } else { "exec" }),
+        &query,
+    );
+    let (sink, messages) = in_time(api.client.connect(request(Method::GET, &path, None)?))
+        .await?
+        .into_stream()
+        .split();
     let stdout = messages.map_err(io::Error::other).try_filter_map(|message| {
-        let data = if let Message::Binary(data) = message { data } else { Bytes::new() };
+        let data = if let Message::Binary(data) = message {
+            data
+        } else {
+            Bytes::new()
+        };
         future::ready(match data.split_first() {
             Some((&STDOUT, [_, ..])) => Ok(Some(data.slice(1..))),
             Some((&STATUS, status @ [_, ..])) => {
                 let status: serde_json::Value = serde_json::from_slice(status).unwrap_or_default();
-                Err(io::Error::other(status["message"].as_str().unwrap_or("it has ended").to_owned()))
+                Err(io::Error::other(
+                    status["message"].as_str().unwrap_or("it has ended").to_owned(),
+                ))
             }
             _ => Ok(None),
         })

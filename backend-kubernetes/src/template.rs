@@ -8,7 +8,13 @@ use crate::view::{DESCRIBE, INSTALL, SANDBOX};
 
 const MAX_SIZE: ByteSize = ByteSize::mib(1);
 /// Lists whose entries with one name are one entry.
-const BY_NAME: [&str; 5] = ["containers", "initContainers", "volumes", "volumeMounts", "imagePullSecrets"];
+const BY_NAME: [&str; 5] = [
+    "containers",
+    "initContainers",
+    "volumes",
+    "volumeMounts",
+    "imagePullSecrets",
+];
 
 /// Blocks.
 pub(crate) fn read(file: &str) -> Result<Value> {
@@ -20,8 +26,13 @@ pub(crate) fn read(file: &str) -> Result<Value> {
         .map_err(|error| refusal(error.message().trim_start_matches(&format!("{file}: "))))?;
     let template: Value =
         serde_saphyr::from_str(&text).map_err(|cause| refusal(cause.to_string().lines().next().unwrap_or_default()))?;
-    let keys = template.as_object().ok_or_else(|| refusal("it is not a mapping"))?.keys();
-    if let Some(key) = keys.into_iter().find(|key| !["apiVersion", "kind", "metadata", "spec"].contains(&key.as_str()))
+    let keys = template
+        .as_object()
+        .ok_or_else(|| refusal("it is not a mapping"))?
+        .keys();
+    if let Some(key) = keys
+        .into_iter()
+        .find(|key| !["apiVersion", "kind", "metadata", "spec"].contains(&key.as_str()))
     {
         return Err(refusal(&format!("`{key}` is no part of a pod")));
     }
@@ -30,13 +41,18 @@ pub(crate) fn read(file: &str) -> Result<Value> {
     }
     let entries = |list: &str| template["spec"][list].as_array().into_iter().flatten();
     if entries("initContainers").any(|container| container["name"] == INSTALL || container["name"] == DESCRIBE) {
-        return Err(refusal("sandkit's init containers cannot be changed; they get the resources of `sandbox`"));
+        return Err(refusal(
+            "sandkit's init containers cannot be changed; they get the resources of `sandbox`",
+        ));
     }
     let sandbox = entries("containers").find(|container| container["name"] == SANDBOX);
-    if let Some(field) =
-        ["args", "workingDir"].into_iter().find(|field| sandbox.is_some_and(|found| !found[field].is_null()))
+    if let Some(field) = ["args", "workingDir"]
+        .into_iter()
+        .find(|field| sandbox.is_some_and(|found| !found[field].is_null()))
     {
-        return Err(refusal(&format!("`{field}` would have no effect on the container `sandbox`")));
+        return Err(refusal(&format!(
+            "`{field}` would have no effect on the container `sandbox`"
+        )));
     }
     Ok(template)
 }
@@ -44,8 +60,10 @@ pub(crate) fn read(file: &str) -> Result<Value> {
 /// A field that both set differently is refused, so that neither is ignored. But a spec's limits replace the template's.
 pub(crate) fn merge(template: &mut Value, ours: Value) -> Result<()> {
     lay(template, ours, "").map_err(|path| {
-        let message =
-            format!("`{}` is set by the pod template or a setting, and this sandbox needs another value", &path[1..]);
+        let message = format!(
+            "`{}` is set by the pod template or a setting, and this sandbox needs another value",
+            &path[1..]
+        );
         Error::new(ErrorKind::InvalidInput, message).with_fix("leave it out")
     })
 }
@@ -68,7 +86,10 @@ fn lay(under: &mut Value, over: Value, path: &str) -> Result<(), String> {
         }
         (Value::Array(entries), Value::Array(ours)) if BY_NAME.contains(&field) => {
             for entry in ours {
-                let index = entries.iter().position(|other| other["name"] == entry["name"]).unwrap_or(entries.len());
+                let index = entries
+                    .iter()
+                    .position(|other| other["name"] == entry["name"])
+                    .unwrap_or(entries.len());
                 entries.resize(entries.len().max(index + 1), Value::Null);
                 let path = format!("{path}.{}", entry["name"].as_str().unwrap_or_default());
                 lay(&mut entries[index], entry, &path)?;

@@ -124,19 +124,30 @@ pub(crate) struct Detail {
 
 impl PodView {
     pub(crate) fn containers(&self) -> impl Iterator<Item = &ContainerStatus> {
-        self.status.init_container_statuses.iter().chain(&self.status.container_statuses)
+        self.status
+            .init_container_statuses
+            .iter()
+            .chain(&self.status.container_statuses)
     }
 
     pub(crate) fn is_running(&self, name: &str) -> bool {
-        self.containers().any(|container| container.name == name && container.state.running.is_some())
+        self.containers()
+            .any(|container| container.name == name && container.state.running.is_some())
     }
 
     pub(crate) fn end_of(&self, name: &str) -> Option<&Detail> {
-        self.containers().find(|container| container.name == name)?.state.terminated.as_ref()
+        self.containers()
+            .find(|container| container.name == name)?
+            .state
+            .terminated
+            .as_ref()
     }
 
     pub(crate) fn condition(&self, kind: &str, status: &str) -> Option<&Condition> {
-        self.status.conditions.iter().find(|condition| condition.r#type == kind && condition.status == status)
+        self.status
+            .conditions
+            .iter()
+            .find(|condition| condition.r#type == kind && condition.status == status)
     }
 
     fn sandbox(&self) -> Option<&Container> {
@@ -153,12 +164,23 @@ impl PodView {
                 .flatten()
                 .any(|source| source["serviceAccountToken"].is_object())
         };
-        let is_mounted = |volume: &Value| sandbox.volume_mounts.iter().any(|mount| mount["name"] == volume["name"]);
+        let is_mounted = |volume: &Value| {
+            sandbox
+                .volume_mounts
+                .iter()
+                .any(|mount| mount["name"] == volume["name"])
+        };
         let gifts = [
-            (spec.host_network || spec.host_pid || spec.host_ipc, "a namespace of its node"),
+            (
+                spec.host_network || spec.host_pid || spec.host_ipc,
+                "a namespace of its node",
+            ),
             (spec.share_process_namespace, "shared processes"),
             (sandbox.security_context["privileged"] == true, "privileges"),
-            (spec.volumes.iter().filter(is_token).any(is_mounted), "a service-account token"),
+            (
+                spec.volumes.iter().filter(is_token).any(is_mounted),
+                "a service-account token",
+            ),
         ];
         gifts.into_iter().find_map(|(is_given, gift)| is_given.then_some(gift))
     }
@@ -184,7 +206,10 @@ impl PodView {
             ("runtime_class", self.spec.runtime_class_name.clone()),
             ("network", self.metadata.labels.get(SEAL).cloned()),
         ];
-        info.details = facts.into_iter().filter_map(|(key, value)| Some((key.into(), value?))).collect();
+        info.details = facts
+            .into_iter()
+            .filter_map(|(key, value)| Some((key.into(), value?)))
+            .collect();
         info
     }
 
@@ -202,7 +227,10 @@ impl PodView {
 }
 
 pub(crate) fn millis(time: SystemTime) -> String {
-    time.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis().to_string()
+    time.duration_since(UNIX_EPOCH)
+        .unwrap_or_default()
+        .as_millis()
+        .to_string()
 }
 
 fn quantity(text: &str) -> Option<f64> {
@@ -224,14 +252,28 @@ mod tests {
     #[test]
     fn quantities_are_read_in_every_notation() {
         let read = ["2", "250m", "1k", "3Mi", "1e3", "1Xi", ""].map(quantity);
-        assert_eq!(read, [Some(2.0), Some(0.25), Some(1e3), Some(3_145_728.0), Some(1e3), None, None]);
+        assert_eq!(
+            read,
+            [
+                Some(2.0),
+                Some(0.25),
+                Some(1e3),
+                Some(3_145_728.0),
+                Some(1e3),
+                None,
+                None
+            ]
+        );
     }
 
     #[test]
     fn a_pod_of_version_1_opens() {
         let pod: PodView = serde_json::from_str(include_str!("../tests/pod-v1.json")).unwrap();
         let info = pod.info("ci", &pod.record().unwrap().unwrap());
-        assert_eq!((&*info.image, &*info.env["A"], info.detached, info.paused), ("debian:test", "1", true, true));
+        assert_eq!(
+            (&*info.image, &*info.env["A"], info.detached, info.paused),
+            ("debian:test", "1", true, true)
+        );
         assert_eq!(info.network, sandkit_core::Network::allow(["example.com"]));
         assert!(info.created_at < info.expires_at && Some(info.expires_at) < pod.time(note::CEILING));
     }

@@ -23,7 +23,12 @@ pub(crate) struct Watch {
 
 impl Watch {
     pub(crate) fn new(api: &Api, name: &str, pod: Option<PodView>) -> Self {
-        Self { api: api.clone(), name: name.into(), pod, events: None }
+        Self {
+            api: api.clone(),
+            name: name.into(),
+            pod,
+            events: None,
+        }
     }
 
     /// Returns when `pod` may have changed. Safe to cancel.
@@ -44,10 +49,17 @@ impl Watch {
     async fn event(&mut self) -> Option<WatchEvent<PodView>> {
         if self.events.is_none() {
             let (selector, since) = (format!("metadata.name={}", self.name), &self.pod.as_ref()?.metadata);
-            let query = [("watch", "1"), ("fieldSelector", &selector), ("resourceVersion", &since.resource_version)];
+            let query = [
+                ("watch", "1"),
+                ("fieldSelector", &selector),
+                ("resourceVersion", &since.resource_version),
+            ];
             let request = request(Method::GET, &self.api.pods("", &query), None).ok()?;
             self.events = Some(in_time(self.api.client.request_events(request)).await.ok()?.boxed());
         }
-        tokio::time::timeout(DEADLINE, self.events.as_mut()?.next()).await.ok()??.ok()
+        tokio::time::timeout(DEADLINE, self.events.as_mut()?.next())
+            .await
+            .ok()??
+            .ok()
     }
 }

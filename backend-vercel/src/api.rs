@@ -25,17 +25,28 @@ impl Api {
         region: Option<String>,
         deadline: Duration,
     ) -> Result<Self> {
-        Ok(Self { http: Http::new(&credentials.token, deadline / 2)?, deadline, credentials, region, url })
+        Ok(Self {
+            http: Http::new(&credentials.token, deadline / 2)?,
+            deadline,
+            credentials,
+            region,
+            url,
+        })
     }
 
     pub(crate) fn request(&self, method: Method, path: &str) -> RequestBuilder {
         let Credentials { token, team, .. } = &self.credentials;
-        self.http.client.request(method, format!("{}{path}", self.url)).bearer_auth(token).query(&[("teamId", team)])
+        self.http
+            .client
+            .request(method, format!("{}{path}", self.url))
+            .bearer_auth(token)
+            .query(&[("teamId", team)])
     }
 
     /// About a sandbox, which outlasts its sessions.
     pub(crate) fn on_sandbox(&self, method: Method, name: &str) -> RequestBuilder {
-        self.request(method, &format!("/v2/sandboxes/{name}")).query(&[("projectId", &self.credentials.project)])
+        self.request(method, &format!("/v2/sandboxes/{name}"))
+            .query(&[("projectId", &self.credentials.project)])
     }
 
     pub(crate) fn on_session(&self, method: Method, session: &str, rest: &str) -> RequestBuilder {
@@ -47,7 +58,9 @@ impl Api {
     }
 
     pub(crate) async fn ask<T: DeserializeOwned>(&self, request: RequestBuilder, repeat: Repeat) -> Result<T> {
-        self.http.json(self.send(request, self.deadline, repeat).await?, self.deadline).await
+        self.http
+            .json(self.send(request, self.deadline, repeat).await?, self.deadline)
+            .await
     }
 }
 

@@ -42,7 +42,11 @@ struct Line {
 
 impl Line {
     fn printed(self, api: &Api) -> Result<Printed> {
-        match (self.command.and_then(|command| command.exit_code), self.stream.as_deref(), self.data) {
+        match (
+            self.command.and_then(|command| command.exit_code),
+            self.stream.as_deref(),
+            self.data,
+        ) {
             // A signal has no field of its own, and no script of sandkit's exits with such a code.
             (Some(code), ..) => Ok(Printed::End((0..128).contains(&code).then_some(code))),
             (_, Some("stdout"), Value::String(text)) => Ok(Printed::Stdout(text.into())),
@@ -58,13 +62,22 @@ impl Line {
 
 impl Commands {
     pub(crate) fn new(api: Api, session: String) -> Self {
-        Self { api, session, turns: Mutex::default() }
+        Self {
+            api,
+            session,
+            turns: Mutex::default(),
+        }
     }
 
     /// Each of these can be sent twice.
     async fn post(&self, id: &str, action: &str, body: &Value) -> Result<Value> {
-        let request = self.api.on_session(Method::POST, &self.session, &format!("cmd/{}/{action}", segment(id)?));
-        let reply = self.api.send(request.json(body), long(self.api.deadline), Repeat::Always).await?;
+        let request = self
+            .api
+            .on_session(Method::POST, &self.session, &format!("cmd/{}/{action}", segment(id)?));
+        let reply = self
+            .api
+            .send(request.json(body), long(self.api.deadline), Repeat::Always)
+            .await?;
         self.api.http.json(reply, self.api.deadline).await
     }
 
@@ -81,7 +94,14 @@ impl Commands {
 impl Programs for Commands {
     async fn start(
         &self,
-        Launch { program, mut args, env, tag, has_stdin, .. }: Launch,
+        Launch {
+            program,
+            mut args,
+            env,
+            tag,
+            has_stdin,
+            ..
+        }: Launch,
     ) -> Result<(String, Streamed<Printed>)> {
         // A list shows nothing else by which to find it.
         args.push(tag);
@@ -95,9 +115,14 @@ impl Programs for Commands {
             "wait": true,
             "logs": true,
         });
-        let request =
-            self.api.on_session(Method::POST, &self.session, "cmd").query(&[("wait", "true"), ("logs", "true")]);
-        let reply = self.api.send(request.json(&body), self.api.deadline, Repeat::IfRefused).await?;
+        let request = self
+            .api
+            .on_session(Method::POST, &self.session, "cmd")
+            .query(&[("wait", "true"), ("logs", "true")]);
+        let reply = self
+            .api
+            .send(request.json(&body), self.api.deadline, Repeat::IfRefused)
+            .await?;
         let (api, parser) = (self.api.clone(), self.api.clone());
         let mut lines = http::lines(reply, self.api.deadline * 2)
             .try_filter(|line| future::ready(!line.is_empty()))
@@ -105,15 +130,25 @@ impl Programs for Commands {
                 future::ready(serde_json::from_slice::<Line>(&line).map_err(|cause| parser.http.malformed(cause)))
             });
         let id = match lines.try_next().await.map_err(http::after_start)? {
-            Some(Line { command: Some(command), .. }) => command.id,
+            Some(Line {
+                command: Some(command), ..
+            }) => command.id,
             Some(other) => {
                 return Err(other
                     .printed(&api)
                     .map_or_else(http::after_start, |_| api.http.malformed("output before its command")));
             }
-            None => return Err(Error::new(ErrorKind::OutcomeUnknown, "the service's stream ended early")),
+            None => {
+                return Err(Error::new(
+                    ErrorKind::OutcomeUnknown,
+                    "the service's stream ended early",
+                ));
+            }
         };
-        Ok((id, lines.and_then(move |line| future::ready(line.printed(&api))).boxed()))
+        Ok((
+            id,
+            lines.and_then(move |line| future::ready(line.printed(&api))).boxed(),
+        ))
     }
 
     async fn find(&self, tag: &str) -> Result<Option<String>> {
@@ -121,8 +156,10 @@ impl Programs for Commands {
         struct Listed {
             commands: Vec<Command>,
         }
-        let listed: Listed =
-            self.api.ask(self.api.on_session(Method::GET, &self.session, "cmd"), Repeat::Always).await?;
+        let listed: Listed = self
+            .api
+            .ask(self.api.on_session(Method::GET, &self.session, "cmd"), Repeat::Always)
+            .await?;
         let is_it =
             |command: &Command| command.exit_code.is_none() && command.args.last().is_some_and(|last| last == tag);
         Ok(listed.commands.into_iter().find(is_it).map(|command| command.id))
@@ -145,7 +182,9 @@ impl Programs for Commands {
                 written => written.map(|_| Some(())),
             }
         };
-        http::poll("the command to read its input", long(self.api.deadline), attempt).await.map_err(http::after_start)
+        http::poll("the command to read its input", long(self.api.deadline), attempt)
+            .await
+            .map_err(http::after_start)
     }
 
     async fn kill(&self, id: &str) -> Result<()> {

@@ -53,8 +53,15 @@ impl Api {
         }
         let api = self.clone();
         pages(move |cursor| {
-            let query = [("project", &*api.credentials.project), ("sortBy", "name"), ("namePrefix", &prefix)];
-            let request = api.request(Method::GET, "/v2/sandboxes").query(&query).query(&[("cursor", cursor)]);
+            let query = [
+                ("project", &*api.credentials.project),
+                ("sortBy", "name"),
+                ("namePrefix", &prefix),
+            ];
+            let request = api
+                .request(Method::GET, "/v2/sandboxes")
+                .query(&query)
+                .query(&[("cursor", cursor)]);
             let api = api.clone();
             async move {
                 let page: Page = api.ask(request, Repeat::Always).await?;
@@ -66,7 +73,16 @@ impl Api {
 
 #[async_trait]
 impl Vendor for Api {
-    async fn create(&self, Order { name, base, labels, policy, lasts }: Order) -> Result<Machine> {
+    async fn create(
+        &self,
+        Order {
+            name,
+            base,
+            labels,
+            policy,
+            lasts,
+        }: Order,
+    ) -> Result<Machine> {
         let mut body = json!({
             "projectId": self.credentials.project,
             "name": name,
@@ -88,7 +104,11 @@ impl Vendor for Api {
             && !matches!(self.find(&name).await, Ok(Some(_)))
         {
             let is_unknown_image = has_image && error.kind() == ErrorKind::NotFound;
-            return Err(if is_unknown_image { Error::new(ErrorKind::ImageNotFound, error.message()) } else { error });
+            return Err(if is_unknown_image {
+                Error::new(ErrorKind::ImageNotFound, error.message())
+            } else {
+                error
+            });
         }
         let started = poll("the sandbox to start", long(self.deadline), || self.started(&name)).await;
         if started.is_err() {
@@ -98,45 +118,67 @@ impl Vendor for Api {
     }
 
     async fn get(&self, id: &str) -> Result<Option<Machine>> {
-        self.find(id).await?.map_or(Ok(None), |(found, local)| found.into_machine(local))
+        self.find(id)
+            .await?
+            .map_or(Ok(None), |(found, local)| found.into_machine(local))
     }
 
     fn list(&self) -> Streamed<Listed> {
-        let listed =
-            |found: Sandbox| Listed { labels: found.labels(), is_left_over: found.has_stopped(), id: found.name };
+        let listed = |found: Sandbox| Listed {
+            labels: found.labels(),
+            is_left_over: found.has_stopped(),
+            id: found.name,
+        };
         // Both kinds of name start so.
         self.named("s".into()).map_ok(listed).boxed()
     }
 
     /// An end can only be put off, and each request adds to it.
     async fn set_end(&self, machine: &Machine, end: SystemTime) -> Result<()> {
-        let Some(more) = end.duration_since(machine.ends_at).ok().filter(|more| *more >= LEAST_EXTENSION) else {
+        let Some(more) = end
+            .duration_since(machine.ends_at)
+            .ok()
+            .filter(|more| *more >= LEAST_EXTENSION)
+        else {
             return Ok(());
         };
         let request = self.on_session(Method::POST, &machine.door, "extend-timeout");
-        self.ask::<IgnoredAny>(request.json(&json!({"duration": more.as_millis()})), Repeat::Never).await.map(drop)
+        self.ask::<IgnoredAny>(request.json(&json!({"duration": more.as_millis()})), Repeat::Never)
+            .await
+            .map(drop)
     }
 
     async fn set_labels(&self, machine: &Machine) -> Result<()> {
-        let request = self.on_sandbox(Method::PATCH, &machine.id).json(&json!({"tags": wire::tags(&machine.labels)?}));
+        let request = self
+            .on_sandbox(Method::PATCH, &machine.id)
+            .json(&json!({"tags": wire::tags(&machine.labels)?}));
         self.ask::<IgnoredAny>(request, Repeat::Always).await.map(drop)
     }
 
     async fn policy(&self, machine: &Machine) -> Result<Option<Policy>> {
-        let (found, _) =
-            self.find(&machine.id).await?.ok_or_else(|| Error::new(ErrorKind::NotFound, "it was deleted"))?;
-        let rules = found.session.and_then(|session| session.network_policy).or(found.sandbox.network_policy);
+        let (found, _) = self
+            .find(&machine.id)
+            .await?
+            .ok_or_else(|| Error::new(ErrorKind::NotFound, "it was deleted"))?;
+        let rules = found
+            .session
+            .and_then(|session| session.network_policy)
+            .or(found.sandbox.network_policy);
         Ok(rules.as_ref().map(wire::policy))
     }
 
     async fn set_policy(&self, machine: &Machine, policy: &Policy) -> Result<()> {
-        let request = self.on_session(Method::POST, &machine.door, "network-policy").json(&wire::rules(policy));
+        let request = self
+            .on_session(Method::POST, &machine.door, "network-policy")
+            .json(&wire::rules(policy));
         self.ask::<IgnoredAny>(request, Repeat::Always).await.map(drop)
     }
 
     async fn delete(&self, id: &str) -> Result<()> {
         let orphans = id.starts_with(Catalog::PREFIX).then_some("true");
-        let request = self.on_sandbox(Method::DELETE, id).query(&[("deleteOrphanSnapshots", orphans)]);
+        let request = self
+            .on_sandbox(Method::DELETE, id)
+            .query(&[("deleteOrphanSnapshots", orphans)]);
         unless_missing(self.send(request, long(self.deadline), Repeat::Always).await).map(drop)
     }
 
@@ -154,7 +196,9 @@ impl Vendor for Api {
             id: String,
             status: String,
         }
-        let request = self.on_session(Method::POST, &machine.door, "snapshot").json(&json!({"expiration": 0}));
+        let request = self
+            .on_session(Method::POST, &machine.door, "snapshot")
+            .json(&json!({"expiration": 0}));
         let reply = self.send(request, long(self.deadline), Repeat::IfRefused).await?;
         let Taken { snapshot } = self.http.json(reply, self.deadline).await?;
         if snapshot.status != "created" {
@@ -163,18 +207,30 @@ impl Vendor for Api {
                 format!("the snapshot is {}", self.http.printable(&snapshot.status)),
             ));
         }
-        self.set_labels(&Machine { labels: [(SNAPSHOT_TAG.into(), snapshot.id)].into(), ..machine.clone() }).await
+        self.set_labels(&Machine {
+            labels: [(SNAPSHOT_TAG.into(), snapshot.id)].into(),
+            ..machine.clone()
+        })
+        .await
     }
 
     fn saved(&self, name: Option<String>) -> Streamed<Saved> {
         let saved = |found: Sandbox| {
-            future::ok(found.labels().remove(SNAPSHOT_TAG).map(|handle| Saved { name: found.name, handle }))
+            future::ok(found.labels().remove(SNAPSHOT_TAG).map(|handle| Saved {
+                name: found.name,
+                handle,
+            }))
         };
-        self.named(name.unwrap_or_else(|| Catalog::PREFIX.into())).try_filter_map(saved).boxed()
+        self.named(name.unwrap_or_else(|| Catalog::PREFIX.into()))
+            .try_filter_map(saved)
+            .boxed()
     }
 
     async fn discard(&self, saved: &Saved) -> Result<bool> {
-        let request = self.request(Method::DELETE, &format!("/v2/sandboxes/snapshots/{}", segment(&saved.handle)?));
+        let request = self.request(
+            Method::DELETE,
+            &format!("/v2/sandboxes/snapshots/{}", segment(&saved.handle)?),
+        );
         unless_missing(self.send(request, self.deadline, Repeat::Always).await)?;
         self.delete(segment(&saved.name)?).await.map(|()| true)
     }

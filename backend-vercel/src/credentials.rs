@@ -25,12 +25,17 @@ impl Credentials {
     pub(crate) fn read(variables: &Variables) -> Result<Self> {
         let oidc = variables.get("VERCEL_OIDC_TOKEN");
         let claims = oidc.as_deref().and_then(|token| {
-            let payload = BASE64_URL_SAFE_NO_PAD.decode(token.split('.').nth(1)?.trim_end_matches('=')).ok()?;
+            let payload = BASE64_URL_SAFE_NO_PAD
+                .decode(token.split('.').nth(1)?.trim_end_matches('='))
+                .ok()?;
             serde_json::from_slice::<Claims>(&payload).ok()
         });
         let token = oidc.map_or_else(|| variables.require("VERCEL_TOKEN", FIX), Ok)?;
         let named = || {
-            Result::<_>::Ok((variables.require("VERCEL_TEAM_ID", FIX)?, variables.require("VERCEL_PROJECT_ID", FIX)?))
+            Result::<_>::Ok((
+                variables.require("VERCEL_TEAM_ID", FIX)?,
+                variables.require("VERCEL_PROJECT_ID", FIX)?,
+            ))
         };
         let (team, project) =
             named().or_else(|unset| claims.map(|claims| (claims.owner_id, claims.project_id)).ok_or(unset))?;
@@ -44,13 +49,22 @@ mod tests {
 
     #[test]
     fn an_oidc_token_names_its_project_unless_the_variables_do() {
-        let token = format!("a.{}.c", BASE64_URL_SAFE_NO_PAD.encode(r#"{"owner_id":"team","project_id":"own"}"#));
+        let token = format!(
+            "a.{}.c",
+            BASE64_URL_SAFE_NO_PAD.encode(r#"{"owner_id":"team","project_id":"own"}"#)
+        );
         let project = |given: &[(&str, &str)]| {
             Credentials::read(&Variables::only(given.iter().copied())).map(|found| found.project)
         };
         let oidc = ("VERCEL_OIDC_TOKEN", token.as_str());
         assert_eq!(project(&[oidc]).unwrap(), "own");
-        assert_eq!(project(&[oidc, ("VERCEL_TEAM_ID", "t"), ("VERCEL_PROJECT_ID", "other")]).unwrap(), "other");
-        assert_eq!(project(&[("VERCEL_TOKEN", "t")]).unwrap_err().message(), "VERCEL_TEAM_ID is not set");
+        assert_eq!(
+            project(&[oidc, ("VERCEL_TEAM_ID", "t"), ("VERCEL_PROJECT_ID", "other")]).unwrap(),
+            "other"
+        );
+        assert_eq!(
+            project(&[("VERCEL_TOKEN", "t")]).unwrap_err().message(),
+            "VERCEL_TEAM_ID is not set"
+        );
     }
 }

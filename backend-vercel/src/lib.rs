@@ -32,7 +32,9 @@ impl Vercel {
 
     /// Reads these variables, and none of the environment's.
     pub fn with_variables(variables: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>) -> Self {
-        Self { variables: Variables::only(variables) }
+        Self {
+            variables: Variables::only(variables),
+        }
     }
 }
 
@@ -51,7 +53,10 @@ impl BackendFactory for Vercel {
     }
 
     async fn open(&self, settings: Settings) -> Result<Arc<dyn BackendDriver>> {
-        let url = self.variables.url("SANDKIT_VERCEL_URL")?.unwrap_or_else(|| "https://vercel.com/api".into());
+        let url = self
+            .variables
+            .url("SANDKIT_VERCEL_URL")?
+            .unwrap_or_else(|| "https://vercel.com/api".into());
         let mut terms = Terms::read(NAME, &url, 45 * 60, &settings)?;
         let credentials = credentials::Credentials::read(&self.variables)?;
         terms.is_text_only = true;

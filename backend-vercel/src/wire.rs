@@ -46,7 +46,11 @@ pub(crate) struct Session {
 impl Sandbox {
     pub(crate) fn labels(&self) -> Labels {
         let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
-        self.tags.iter().flatten().map(|(key, value)| (decode(key), decode(value))).collect()
+        self.tags
+            .iter()
+            .flatten()
+            .map(|(key, value)| (decode(key), decode(value)))
+            .collect()
     }
 
     pub(crate) fn has_stopped(&self) -> bool {
@@ -57,14 +61,28 @@ impl Sandbox {
 impl Found {
     /// `local` turns the service's times into this machine's.
     pub(crate) fn into_machine(self, local: impl Fn(SystemTime) -> SystemTime) -> Result<Option<Machine>> {
-        let Some(session) = self.session.filter(|session| session.status == "running") else { return Ok(None) };
+        let Some(session) = self.session.filter(|session| session.status == "running") else {
+            return Ok(None);
+        };
         let mut limits = Limits::default();
-        (limits.cpus, limits.memory) =
-            (session.vcpus, session.memory.map(|size| ByteSize::bytes(size.saturating_mul(1 << 20))));
-        let end = session.started_at.unwrap_or(session.requested_at).saturating_add(session.timeout);
+        (limits.cpus, limits.memory) = (
+            session.vcpus,
+            session.memory.map(|size| ByteSize::bytes(size.saturating_mul(1 << 20))),
+        );
+        let end = session
+            .started_at
+            .unwrap_or(session.requested_at)
+            .saturating_add(session.timeout);
         let ends_at = local(UNIX_EPOCH.checked_add(Duration::from_millis(end)).unwrap_or(UNIX_EPOCH));
         let (labels, door) = (self.sandbox.labels(), segment(&session.id)?.into());
-        Ok(Some(Machine { id: self.sandbox.name, door, labels, ends_at, image: self.sandbox.image, limits }))
+        Ok(Some(Machine {
+            id: self.sandbox.name,
+            door,
+            labels,
+            ends_at,
+            image: self.sandbox.image,
+            limits,
+        }))
     }
 }
 

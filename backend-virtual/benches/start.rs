@@ -32,16 +32,26 @@ async fn main() {
             }
         }
     }
-    println!("{:14} {:>10} {:>10} {:>10} {:>7}", "spawn and echo", "median", "p95", "first", "rounds");
+    println!(
+        "{:14} {:>10} {:>10} {:>10} {:>7}",
+        "spawn and echo", "median", "p95", "first", "rounds"
+    );
     let mut medians = Vec::new();
     for (backend, times) in &mut sides {
         let first = times[0];
         times.sort_unstable();
         let [median, slow] = [50, 95].map(|percent| times[times.len() * percent / 100]);
-        println!("{:14} {median:>10.2?} {slow:>10.2?} {first:>10.2?} {:>7}", backend.name(), times.len());
+        println!(
+            "{:14} {median:>10.2?} {slow:>10.2?} {first:>10.2?} {:>7}",
+            backend.name(),
+            times.len()
+        );
         medians.push(median);
     }
-    println!("virtual is {:.1} times as fast", medians[1].div_duration_f64(medians[0]));
+    println!(
+        "virtual is {:.1} times as fast",
+        medians[1].div_duration_f64(medians[0])
+    );
 }
 
 #[cfg(not(target_os = "linux"))]

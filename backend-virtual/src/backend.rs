@@ -38,7 +38,10 @@ impl BackendDriver for VirtualBackend {
                     "a virtual sandbox lives inside one process: keep its handle, or pick another backend",
                 );
         let mut description = Description::new(NAME, Isolation::InProcess, capabilities);
-        description.details.insert("runs".into(), "shell scripts and built-in commands, no native programs".into());
+        description.details.insert(
+            "runs".into(),
+            "shell scripts and built-in commands, no native programs".into(),
+        );
         description
     }
 
@@ -46,8 +49,9 @@ impl BackendDriver for VirtualBackend {
         let spec = request.spec;
         if let Some(image) = spec.get_image().filter(|image| *image != NO_IMAGE) {
             let message = format!("`image` is {image:?}, and there are no images here: {NO_NATIVE_PROGRAMS}");
-            return Err(Error::new(ErrorKind::Unsupported, message)
-                .with_fix(format!("leave `image` out, or set it to `{NO_IMAGE}` in place of an archive's")));
+            return Err(Error::new(ErrorKind::Unsupported, message).with_fix(format!(
+                "leave `image` out, or set it to `{NO_IMAGE}` in place of an archive's"
+            )));
         }
         shell::check(spec.get_shell())?;
         let mut info = SandboxInfo::new(SandboxId::random(NAME)?, &spec);
@@ -57,11 +61,17 @@ impl BackendDriver for VirtualBackend {
         let tree = match spec.get_origin() {
             None => image::fresh().map_err(file_error)?,
             Some(Origin::Snapshot { id, .. }) => find(id)?.1,
-            Some(_) => return Err(Error::new(ErrorKind::Unsupported, "this backend restores only its own snapshots")),
+            Some(_) => {
+                return Err(Error::new(
+                    ErrorKind::Unsupported,
+                    "this backend restores only its own snapshots",
+                ));
+            }
         };
         let mut tree = tree.with_limit(shares.files).map_err(file_error)?;
         for folder in [&info.workdir, &"/tmp".into(), &shell::HOME.into()] {
-            tree.make_folders(folder.as_bytes()).map_err(|cause| file_error(cause).with_path(folder))?;
+            tree.make_folders(folder.as_bytes())
+                .map_err(|cause| file_error(cause).with_path(folder))?;
         }
         let machine = Machine::start(info.clone(), tree, spec.get_lifetime())?;
         Ok(Opened::new(Arc::new(VirtualSandbox(machine)), info))
@@ -77,7 +87,9 @@ impl BackendDriver for VirtualBackend {
     }
 
     async fn snapshots(&self, _: SnapshotsRequest) -> Result<Listing<SnapshotInfo>> {
-        Ok(Listing::of(lock(&SNAPSHOTS).values().map(|(info, _)| info.clone()).collect()))
+        Ok(Listing::of(
+            lock(&SNAPSHOTS).values().map(|(info, _)| info.clone()).collect(),
+        ))
     }
 
     async fn find_snapshot(&self, request: FindSnapshotRequest) -> Result<SnapshotInfo> {
@@ -86,7 +98,9 @@ impl BackendDriver for VirtualBackend {
 
     async fn delete_snapshot(&self, request: DeleteSnapshotRequest) -> Result<Done> {
         let removed = lock(&SNAPSHOTS).remove(&request.id);
-        removed.map(|_| Done::new()).ok_or_else(|| no_such_snapshot(&request.id))
+        removed
+            .map(|_| Done::new())
+            .ok_or_else(|| no_such_snapshot(&request.id))
     }
 }
 
@@ -102,6 +116,9 @@ pub(crate) fn find(id: &SnapshotId) -> Result<(SnapshotInfo, Tree)> {
 }
 
 fn no_such_snapshot(id: &SnapshotId) -> Error {
-    Error::new(ErrorKind::NotFound, format!("there is no virtual snapshot {id} in this process"))
-        .with_fix("a virtual snapshot ends with the process that took it; to keep files, export their folders")
+    Error::new(
+        ErrorKind::NotFound,
+        format!("there is no virtual snapshot {id} in this process"),
+    )
+    .with_fix("a virtual snapshot ends with the process that took it; to keep files, export their folders")
 }

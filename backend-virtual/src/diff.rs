@@ -12,7 +12,9 @@ pub(crate) fn between(old: &Tree, new: &Tree) -> Vec<Difference> {
     while let Some((path, before, after)) = ahead.pop() {
         let (old_names, new_names) = (before.and_then(|node| node.names().ok()), after.names().ok());
         for (name, inode) in new_names.into_iter().flatten() {
-            let before = old_names.and_then(|names| names.get(name)).map(|inode| old.node(*inode));
+            let before = old_names
+                .and_then(|names| names.get(name))
+                .map(|inode| old.node(*inode));
             ahead.push((path.join(name.as_slice()), before, new.node(*inode)));
         }
         if let Some((old_names, new_names)) = old_names.zip(new_names) {

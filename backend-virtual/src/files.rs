@@ -38,7 +38,9 @@ fn describe(node: &Node) -> Metadata {
 }
 
 fn chunks(data: Arc<Vec<u8>>) -> impl Iterator<Item = Bytes> {
-    (0..data.len()).step_by(CHUNK).map(move |start| Bytes::copy_from_slice(&data[start..data.len().min(start + CHUNK)]))
+    (0..data.len())
+        .step_by(CHUNK)
+        .map(move |start| Bytes::copy_from_slice(&data[start..data.len().min(start + CHUNK)]))
 }
 
 /// Lets other tasks run between items, which are never waited for.
@@ -50,10 +52,12 @@ fn listing<T: Send + 'static>(items: impl Iterator<Item = T> + Send + 'static) -
 }
 
 pub(crate) fn read(machine: &Machine, path: &GuestPath) -> Result<Listing<Bytes>> {
-    call(machine, |tree| match &tree.get(path.as_bytes(), LastLink::Follow)?.content {
-        Content::File(data) => Ok(listing(chunks(Arc::clone(data)))),
-        Content::Device(_) => Err(not_a_regular_file()),
-        _ => Err(fault(io::ErrorKind::IsADirectory)),
+    call(machine, |tree| {
+        match &tree.get(path.as_bytes(), LastLink::Follow)?.content {
+            Content::File(data) => Ok(listing(chunks(Arc::clone(data)))),
+            Content::Device(_) => Err(not_a_regular_file()),
+            _ => Err(fault(io::ErrorKind::IsADirectory)),
+        }
     })
 }
 
@@ -64,7 +68,10 @@ pub(crate) fn stat(machine: &Machine, path: &GuestPath) -> Result<Metadata> {
 pub(crate) fn list(machine: &Machine, path: &GuestPath) -> Result<Vec<Entry>> {
     call(machine, |tree| {
         let names = tree.get(path.as_bytes(), LastLink::Follow)?.names()?;
-        Ok(names.iter().map(|(name, inode)| Entry::new(name.clone().into(), describe(tree.node(*inode)))).collect())
+        Ok(names
+            .iter()
+            .map(|(name, inode)| Entry::new(name.clone().into(), describe(tree.node(*inode))))
+            .collect())
     })
 }
 
@@ -98,7 +105,10 @@ pub(crate) async fn write(machine: &Machine, mut request: WriteRequest) -> Resul
             return Err(fault(io::ErrorKind::IsADirectory));
         }
         make_parents(tree, path)?;
-        if tree.get(path, LastLink::Follow).is_ok_and(|node| matches!(node.content, Content::Device(_))) {
+        if tree
+            .get(path, LastLink::Follow)
+            .is_ok_and(|node| matches!(node.content, Content::Device(_)))
+        {
             return Err(not_a_regular_file());
         }
         tree.write(path, content.into())?;
@@ -112,7 +122,9 @@ pub(crate) async fn upload(machine: &Machine, top: &GuestPath, mut items: Stream
     loop {
         let next = match (items.try_next().await?, &last) {
             (Some(TreeItem::Data(more)), Some(file)) if file.metadata.kind == FileKind::File => {
-                gather(machine, &file.path, &mut content, &more).await.map_err(|error| error.with_path(&file.path))?;
+                gather(machine, &file.path, &mut content, &more)
+                    .await
+                    .map_err(|error| error.with_path(&file.path))?;
                 continue;
             }
             (Some(TreeItem::Entry(entry)), _) => Some(Entry::new(below(top, &entry.path)?, entry.metadata)),
@@ -148,19 +160,36 @@ fn below(top: &GuestPath, path: &GuestPath) -> Result<GuestPath> {
 fn place(tree: &mut Tree, Entry { path, metadata, .. }: &Entry, content: Vec<u8>) -> io::Result<()> {
     let path = path.as_bytes();
     let node = match (metadata.kind, &metadata.link_target) {
-        (FileKind::Folder, _) => return tree.make_folders(path).and_then(|()| tree.set_mode(path, metadata.mode)),
+        (FileKind::Folder, _) => {
+            return tree
+                .make_folders(path)
+                .and_then(|()| tree.set_mode(path, metadata.mode));
+        }
         (FileKind::File, _) => Node::file(content, metadata.mode & 0o7777),
         (FileKind::Symlink, Some(target)) => Node::link(target.as_bytes()),
-        _ => return Err(io::Error::new(io::ErrorKind::InvalidInput, "only files, folders and links can be copied")),
+        _ => {
+            return Err(io::Error::new(
+                io::ErrorKind::InvalidInput,
+                "only files, folders and links can be copied",
+            ));
+        }
     };
-    tree.replace(path, Node { modified: metadata.modified, ..node })
+    tree.replace(
+        path,
+        Node {
+            modified: metadata.modified,
+            ..node
+        },
+    )
 }
 
 /// Walks the tree as it is now, whatever changes meanwhile.
 pub(crate) fn download(machine: &Machine, top: &GuestPath) -> Result<Listing<TreeItem>> {
     fn inside(folder: &GuestPath, node: &Node) -> Vec<(GuestPath, Inode)> {
         let names = node.names().into_iter().flatten().rev();
-        names.map(|(name, inode)| (folder.join(name.as_slice()), *inode)).collect()
+        names
+            .map(|(name, inode)| (folder.join(name.as_slice()), *inode))
+            .collect()
     }
     let (tree, mut ahead) = call(machine, |tree| {
         let node = tree.get(top.as_bytes(), LastLink::Follow)?;
@@ -170,7 +199,11 @@ pub(crate) fn download(machine: &Machine, top: &GuestPath) -> Result<Listing<Tre
         let (path, inode) = ahead.pop()?;
         let node = tree.node(inode);
         ahead.extend(inside(&path, node));
-        let data = if let Content::File(data) = &node.content { Arc::clone(data) } else { Arc::default() };
+        let data = if let Content::File(data) = &node.content {
+            Arc::clone(data)
+        } else {
+            Arc::default()
+        };
         Some(std::iter::once(TreeItem::Entry(Entry::new(path, describe(node)))).chain(chunks(data).map(TreeItem::Data)))
     });
     Ok(listing(entries.flatten()))

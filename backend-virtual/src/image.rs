@@ -16,7 +16,17 @@ pub(crate) fn fresh() -> Result<Tree> {
 
 fn build() -> Result<Tree> {
     let mut tree = Tree::new();
-    for folder in ["/dev", "/etc", "/home", "/root", "/tmp", "/usr/bin", "/usr/local/bin", "/var", "/workspace"] {
+    for folder in [
+        "/dev",
+        "/etc",
+        "/home",
+        "/root",
+        "/tmp",
+        "/usr/bin",
+        "/usr/local/bin",
+        "/var",
+        "/workspace",
+    ] {
         tree.make_folders(folder.as_bytes())?;
     }
     tree.set_mode(b"/root", 0o700)?;
@@ -30,9 +40,11 @@ fn build() -> Result<Tree> {
     ] {
         tree.create(path.as_bytes(), Node::new(Content::Device(device), 0o666))?;
     }
-    for (path, text) in
-        [("/etc/passwd", "root:x:0:0:root:/root:/bin/bash"), ("/etc/group", "root:x:0:"), ("/etc/hostname", HOST_NAME)]
-    {
+    for (path, text) in [
+        ("/etc/passwd", "root:x:0:0:root:/root:/bin/bash"),
+        ("/etc/group", "root:x:0:"),
+        ("/etc/hostname", HOST_NAME),
+    ] {
         tree.create(path.as_bytes(), Node::file(format!("{text}\n").into(), 0o644))?;
     }
     // So that `which`, `/usr/bin/env` and a search of `PATH` find the shell's commands.

@@ -22,7 +22,13 @@ impl Shares {
     pub(crate) fn of(limits: &Limits) -> Self {
         let memory = limits.memory.unwrap_or(DEFAULT_MEMORY).as_u64();
         let files = limits.disk.map_or(u64::MAX, ByteSize::as_u64).min(memory / 2);
-        Self { memory, files, data: memory / 8, variables: memory / 32, words: memory / 1024 }
+        Self {
+            memory,
+            files,
+            data: memory / 8,
+            variables: memory / 32,
+            words: memory / 1024,
+        }
     }
 
     /// Those that `chosen` leaves to the backend.

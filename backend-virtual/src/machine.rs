@@ -28,9 +28,16 @@ struct Alive {
 impl Machine {
     pub(crate) fn start(info: SandboxInfo, tree: Tree, lifetime: Duration) -> Result<Arc<Self>> {
         let id = info.id.clone();
-        let machine = Arc::new(Self(Mutex::new(Ok(Alive { info, tree, runs: Vec::new(), expiry: None }))));
+        let machine = Arc::new(Self(Mutex::new(Ok(Alive {
+            info,
+            tree,
+            runs: Vec::new(),
+            expiry: None,
+        }))));
         lock(&LIVING).insert(id, Arc::clone(&machine));
-        let armed = machine.alarm(lifetime).and_then(|alarm| machine.with(|alive| alive.expiry = Some(alarm)));
+        let armed = machine
+            .alarm(lifetime)
+            .and_then(|alarm| machine.with(|alive| alive.expiry = Some(alarm)));
         armed.inspect_err(|_| machine.end(EndCause::TornDown))?;
         Ok(machine)
     }
@@ -84,7 +91,9 @@ impl Machine {
     pub(crate) fn end(&self, cause: EndCause) {
         let mut state = lock(&self.0);
         let cause = *state.as_ref().err().unwrap_or(&cause);
-        let Ok(alive) = std::mem::replace(&mut *state, Err(cause)) else { return };
+        let Ok(alive) = std::mem::replace(&mut *state, Err(cause)) else {
+            return;
+        };
         // Before the lock is freed, so that no command sees its files vanish and reports that as its own failure.
         for run in alive.runs.iter().filter_map(Weak::upgrade) {
             // In this order, or it might report the stop as a signal.

@@ -57,12 +57,18 @@ impl Run {
             interrupt: Mutex::default(),
             timeout: Mutex::default(),
         });
-        let reader = Reader { events, room, run: Arc::downgrade(&run) };
+        let reader = Reader {
+            events,
+            room,
+            run: Arc::downgrade(&run),
+        };
         (run, reader)
     }
 
     pub(crate) fn set_timeout(self: &Arc<Self>, limit: Duration) -> Result<()> {
-        let (run, Some(deadline)) = (Arc::downgrade(self), self.started.checked_add(limit)) else { return Ok(()) };
+        let (run, Some(deadline)) = (Arc::downgrade(self), self.started.checked_add(limit)) else {
+            return Ok(());
+        };
         let alarm = Alarm::set(async move {
             tokio::time::sleep_until(deadline.into()).await;
             let Some(run) = run.upgrade() else { return };
@@ -125,7 +131,9 @@ impl Run {
     /// Reports the end. Only the first report counts.
     pub(crate) fn finish(&self, ending: Result<Outcome>) {
         if let Some(events) = lock(&self.events).take() {
-            events.send(ending.map(|outcome| Event::Exit(Exit::new(outcome, self.started.elapsed())))).ok();
+            events
+                .send(ending.map(|outcome| Event::Exit(Exit::new(outcome, self.started.elapsed()))))
+                .ok();
         }
         self.stop_waiting_for_reader();
         lock(&self.timeout).take();
@@ -151,6 +159,8 @@ impl Stream for Reader {
 
 impl Drop for Reader {
     fn drop(&mut self) {
-        self.run.upgrade().inspect(|run| run.stop_unless_finished(Stop::Abandoned));
+        self.run
+            .upgrade()
+            .inspect(|run| run.stop_unless_finished(Stop::Abandoned));
     }
 }

@@ -32,7 +32,10 @@ impl SandboxDriver for VirtualSandbox {
     async fn control(&self, request: ControlRequest) -> Result<Done> {
         match request.action {
             Control::CloseStdin => Ok(Done::new()),
-            _ => Err(Error::new(ErrorKind::StdinClosed, "the command's standard input is closed")),
+            _ => Err(Error::new(
+                ErrorKind::StdinClosed,
+                "the command's standard input is closed",
+            )),
         }
     }
 
@@ -88,16 +91,23 @@ impl SandboxDriver for VirtualSandbox {
     }
 
     async fn rename(&self, request: RenameRequest) -> Result<Done> {
-        files::call(&self.0, |tree| tree.rename(request.at.path.as_bytes(), request.to.as_bytes()))
-            .map(|()| Done::new())
+        files::call(&self.0, |tree| {
+            tree.rename(request.at.path.as_bytes(), request.to.as_bytes())
+        })
+        .map(|()| Done::new())
     }
 
     async fn remove(&self, request: RemoveRequest) -> Result<Done> {
-        files::call(&self.0, |tree| tree.remove(request.at.path.as_bytes(), request.recursive)).map(|()| Done::new())
+        files::call(&self.0, |tree| {
+            tree.remove(request.at.path.as_bytes(), request.recursive)
+        })
+        .map(|()| Done::new())
     }
 
     async fn upload(&self, request: UploadRequest) -> Result<Done> {
-        files::upload(&self.0, &request.at.path, request.items).await.map(|()| Done::new())
+        files::upload(&self.0, &request.at.path, request.items)
+            .await
+            .map(|()| Done::new())
     }
 
     async fn download(&self, request: DownloadRequest) -> Result<Listing<TreeItem>> {

@@ -43,7 +43,12 @@ pub(crate) enum Device {
 
 impl Node {
     pub(crate) fn new(content: Content, mode: u32) -> Self {
-        Self { content, mode, modified: SystemTime::now(), links: 0 }
+        Self {
+            content,
+            mode,
+            modified: SystemTime::now(),
+            links: 0,
+        }
     }
 
     pub(crate) fn file(data: Vec<u8>, mode: u32) -> Self {
@@ -71,7 +76,11 @@ impl Node {
     }
 
     pub(crate) fn names(&self) -> Result<&Names> {
-        if let Content::Folder(names) = &self.content { Ok(names) } else { Err(fault(ErrorKind::NotADirectory)) }
+        if let Content::Folder(names) = &self.content {
+            Ok(names)
+        } else {
+            Err(fault(ErrorKind::NotADirectory))
+        }
     }
 }
 
@@ -101,7 +110,11 @@ impl Place {
     }
 
     fn movable(&self) -> Result<Inode> {
-        if self.name.is_empty() { Err(fault(ErrorKind::InvalidInput)) } else { self.existing() }
+        if self.name.is_empty() {
+            Err(fault(ErrorKind::InvalidInput))
+        } else {
+            self.existing()
+        }
     }
 }
 
@@ -116,8 +129,16 @@ pub(crate) struct Tree {
 
 impl Tree {
     pub(crate) fn new() -> Self {
-        let root = Node { links: 1, ..Node::folder(0o755) };
-        Self { nodes: Arc::new([(ROOT, root)].into()), last_inode: ROOT, used: 0, limit: u64::MAX }
+        let root = Node {
+            links: 1,
+            ..Node::folder(0o755)
+        };
+        Self {
+            nodes: Arc::new([(ROOT, root)].into()),
+            last_inode: ROOT,
+            used: 0,
+            limit: u64::MAX,
+        }
     }
 
     pub(crate) fn with_limit(mut self, limit: u64) -> Result<Self> {
@@ -147,7 +168,9 @@ impl Tree {
     }
 
     fn node_mut(&mut self, inode: Inode) -> Result<&mut Node> {
-        Arc::make_mut(&mut self.nodes).get_mut(&inode).ok_or_else(|| fault(ErrorKind::NotFound))
+        Arc::make_mut(&mut self.nodes)
+            .get_mut(&inode)
+            .ok_or_else(|| fault(ErrorKind::NotFound))
     }
 
     fn locate(&self, path: &[u8], last_link: LastLink) -> Result<Place> {
@@ -182,11 +205,21 @@ impl Tree {
                 Some(Content::File(_) | Content::Device(_)) if wants_folder => {
                     return Err(fault(ErrorKind::NotADirectory));
                 }
-                _ if is_last => return Ok(Place { above, name: name.to_vec(), found }),
+                _ if is_last => {
+                    return Ok(Place {
+                        above,
+                        name: name.to_vec(),
+                        found,
+                    });
+                }
                 _ => above.push(found.ok_or_else(|| fault(ErrorKind::NotFound))?),
             }
         }
-        Ok(Place { found: above.pop(), above, name: Vec::new() })
+        Ok(Place {
+            found: above.pop(),
+            above,
+            name: Vec::new(),
+        })
     }
 
     pub(crate) fn inode(&self, path: &[u8], last_link: LastLink) -> Result<Inode> {
@@ -198,17 +231,21 @@ impl Tree {
     }
 
     pub(crate) fn set_mode(&mut self, path: &[u8], mode: u32) -> Result<()> {
-        self.node_mut(self.inode(path, LastLink::Follow)?).map(|node| node.mode = mode & 0o7777)
+        self.node_mut(self.inode(path, LastLink::Follow)?)
+            .map(|node| node.mode = mode & 0o7777)
     }
 
     pub(crate) fn set_modified(&mut self, path: &[u8], time: SystemTime) -> Result<()> {
-        self.node_mut(self.inode(path, LastLink::Keep)?).map(|node| node.modified = time)
+        self.node_mut(self.inode(path, LastLink::Keep)?)
+            .map(|node| node.modified = time)
     }
 
     /// Gives what `path` leads to the present time, or makes an empty file there.
     pub(crate) fn touch(&mut self, path: &[u8]) -> Result<()> {
         let place = self.locate(path, LastLink::Follow)?;
-        let Some(inode) = place.found else { return self.create_at(place, Node::file(Vec::new(), 0o644)) };
+        let Some(inode) = place.found else {
+            return self.create_at(place, Node::file(Vec::new(), 0o644));
+        };
         self.node_mut(inode).map(|node| node.modified = SystemTime::now())
     }
 
@@ -268,13 +305,19 @@ impl Tree {
                 self.create(&prefix, Node::folder(0o755))?;
             }
         }
-        if self.get(&prefix, LastLink::Follow)?.is_folder() { Ok(()) } else { Err(fault(ErrorKind::AlreadyExists)) }
+        if self.get(&prefix, LastLink::Follow)?.is_folder() {
+            Ok(())
+        } else {
+            Err(fault(ErrorKind::AlreadyExists))
+        }
     }
 
     /// Replaces a file's content, or makes the file. A device swallows it.
     pub(crate) fn write(&mut self, path: &[u8], data: Arc<Vec<u8>>) -> Result<()> {
         let place = self.locate(path, LastLink::Follow)?;
-        let Some(inode) = place.found else { return self.create_at(place, Node::new(Content::File(data), 0o644)) };
+        let Some(inode) = place.found else {
+            return self.create_at(place, Node::new(Content::File(data), 0o644));
+        };
         let old_size = self.node(inode).size();
         if let Some(content) = self.resize(inode, data.len() as u64, old_size)? {
             *content = data;
@@ -284,7 +327,9 @@ impl Tree {
 
     pub(crate) fn append(&mut self, path: &[u8], data: &[u8]) -> Result<()> {
         let place = self.locate(path, LastLink::Follow)?;
-        let Some(inode) = place.found else { return self.create_at(place, Node::file(data.to_vec(), 0o644)) };
+        let Some(inode) = place.found else {
+            return self.create_at(place, Node::file(data.to_vec(), 0o644));
+        };
         if let Some(content) = self.resize(inode, data.len() as u64, 0)? {
             extend(Arc::make_mut(content), data);
         }
@@ -301,7 +346,11 @@ impl Tree {
         self.used = self.used + added - freed;
         let node = self.node_mut(inode)?;
         node.modified = SystemTime::now();
-        Ok(if let Content::File(content) = &mut node.content { Some(content) } else { None })
+        Ok(if let Content::File(content) = &mut node.content {
+            Some(content)
+        } else {
+            None
+        })
     }
 
     pub(crate) fn remove(&mut self, path: &[u8], recursive: bool) -> Result<()> {
@@ -319,7 +368,10 @@ impl Tree {
             return Ok(());
         }
         if to.above.contains(&inode) {
-            return Err(Error::new(ErrorKind::InvalidInput, "a folder cannot be moved into itself"));
+            return Err(Error::new(
+                ErrorKind::InvalidInput,
+                "a folder cannot be moved into itself",
+            ));
         }
         if let Some(old) = to.found {
             match (self.node(inode).is_folder(), self.node(old).names()) {
@@ -335,7 +387,9 @@ impl Tree {
 
     fn edit_names(&mut self, folder: Inode, edit: impl FnOnce(&mut Names)) -> Result<()> {
         let node = self.node_mut(folder)?;
-        let Content::Folder(names) = &mut node.content else { return Err(fault(ErrorKind::NotADirectory)) };
+        let Content::Folder(names) = &mut node.content else {
+            return Err(fault(ErrorKind::NotADirectory));
+        };
         edit(Arc::make_mut(names));
         node.modified = SystemTime::now();
         Ok(())
@@ -363,7 +417,12 @@ impl Tree {
                 && let Some(node) = Arc::make_mut(&mut self.nodes).remove(&inode)
             {
                 self.used -= node.size();
-                unnamed.extend(node.names().into_iter().flatten().map(|(name, inode)| (name_cost(name), *inode)));
+                unnamed.extend(
+                    node.names()
+                        .into_iter()
+                        .flatten()
+                        .map(|(name, inode)| (name_cost(name), *inode)),
+                );
             }
         }
         Ok(())
@@ -424,8 +483,19 @@ mod tests {
         tree.make_folders(b"/a/b").unwrap();
         tree.create(b"/inside", Node::link(b"a/b")).unwrap();
         tree.create(b"/loop", Node::link(b"loop")).unwrap();
-        assert_eq!(tree.rename(b"/a", b"/inside/a").unwrap_err().kind(), ErrorKind::InvalidInput);
-        assert_eq!(tree.hard_link(b"/a", b"/a/b/a").unwrap_err().kind(), ErrorKind::IsADirectory);
-        assert!(tree.inode(b"/loop", LastLink::Follow).unwrap_err().to_string().contains("Too many levels"));
+        assert_eq!(
+            tree.rename(b"/a", b"/inside/a").unwrap_err().kind(),
+            ErrorKind::InvalidInput
+        );
+        assert_eq!(
+            tree.hard_link(b"/a", b"/a/b/a").unwrap_err().kind(),
+            ErrorKind::IsADirectory
+        );
+        assert!(
+            tree.inode(b"/loop", LastLink::Follow)
+                .unwrap_err()
+                .to_string()
+                .contains("Too many levels")
+        );
     }
 }

@@ -18,15 +18,26 @@ const PLAINLY: &str = "runs no native programs";
 #[tokio::test]
 async fn a_native_program_is_not_found_and_the_message_says_why() {
     let sandbox = spawn(Spec::new()).await;
-    sandbox.files().write_with_mode("script", "#!/usr/bin/env python3\necho wrong\n", 0o755).await.unwrap();
-    sandbox.files().write_with_mode("binary", b"\x7fELF\x02\x01\x01\0\necho wrong\n", 0o755).await.unwrap();
+    sandbox
+        .files()
+        .write_with_mode("script", "#!/usr/bin/env python3\necho wrong\n", 0o755)
+        .await
+        .unwrap();
+    sandbox
+        .files()
+        .write_with_mode("binary", b"\x7fELF\x02\x01\x01\0\necho wrong\n", 0o755)
+        .await
+        .unwrap();
     for program in ["python3", "curl", "wget", "git", "./script", "./binary"] {
         for (command, outcome) in [
             (Command::new(program), Outcome::NotStarted(NotStarted::NoSuchProgram)),
             (Command::shell(program), Outcome::Exited(127)),
         ] {
             let output = sandbox.exec(command).await.unwrap();
-            assert!(output.outcome == outcome && output.stderr_text().contains(PLAINLY), "{program}: {output:?}");
+            assert!(
+                output.outcome == outcome && output.stderr_text().contains(PLAINLY),
+                "{program}: {output:?}"
+            );
         }
     }
     assert!(!shell(&sandbox, "command -v python3").await.success());
@@ -35,15 +46,25 @@ async fn a_native_program_is_not_found_and_the_message_says_why() {
 #[tokio::test]
 async fn scripts_run_and_what_cannot_start_says_why() {
     let sandbox = spawn(Spec::new()).await;
-    sandbox.files().write_with_mode("/usr/local/bin/tool", "#!/bin/sh\necho \"ran $1\"\n", 0o755).await.unwrap();
+    sandbox
+        .files()
+        .write_with_mode("/usr/local/bin/tool", "#!/bin/sh\necho \"ran $1\"\n", 0o755)
+        .await
+        .unwrap();
     sandbox.files().write("plain", "#!/bin/sh\n").await.unwrap();
-    assert_eq!(sandbox.exec(Command::new("tool").arg("a b")).await.unwrap().stdout, b"ran a b\n");
+    assert_eq!(
+        sandbox.exec(Command::new("tool").arg("a b")).await.unwrap().stdout,
+        b"ran a b\n"
+    );
     for (command, reason) in [
         (Command::new("./plain"), NotStarted::NotExecutable),
         (Command::new("true").cwd("missing"), NotStarted::NoSuchCwd),
         (Command::new("cd"), NotStarted::NoSuchProgram),
     ] {
-        assert_eq!(sandbox.exec(command).await.unwrap().outcome, Outcome::NotStarted(reason));
+        assert_eq!(
+            sandbox.exec(command).await.unwrap().outcome,
+            Outcome::NotStarted(reason)
+        );
     }
 }
 
@@ -57,7 +78,11 @@ async fn nothing_of_the_host_shows_and_nothing_reaches_it() {
         "HOME\nPATH\nPWD\nUSER\nsandbox\nroot\n0\n"
     );
     let port = listener.local_addr().unwrap().port();
-    assert!(!shell(&sandbox, &format!("echo x >/dev/tcp/127.0.0.1/{port}")).await.success());
+    assert!(
+        !shell(&sandbox, &format!("echo x >/dev/tcp/127.0.0.1/{port}"))
+            .await
+            .success()
+    );
     assert_eq!(listener.accept().unwrap_err().kind(), std::io::ErrorKind::WouldBlock);
     let write = Command::shell(r#"mkdir -p "$1" && echo x >"$1/file""#).arg(host.path().to_str().unwrap());
     assert!(sandbox.exec(write).await.unwrap().success());
@@ -78,12 +103,18 @@ async fn what_it_cannot_honour_is_refused_by_name() {
         (with_shell(&["bash", "--posix", "-c"]), "`shell`"),
     ] {
         let error = backend.spawn(spec).await.unwrap_err();
-        assert!(error.kind() == ErrorKind::Unsupported && error.to_string().contains(named), "{error}");
+        assert!(
+            error.kind() == ErrorKind::Unsupported && error.to_string().contains(named),
+            "{error}"
+        );
     }
     let sandbox = spawn(with_shell(&["bash", "-euo", "pipefail", "-c"])).await;
     assert_eq!(shell(&sandbox, "false | true; echo unreached").await.stdout, b"");
     let error = sandbox.stream(Command::new("cat").open_stdin()).await.unwrap_err();
-    assert!(error.kind() == ErrorKind::Unsupported && error.message().contains("`open_stdin`"), "{error}");
+    assert!(
+        error.kind() == ErrorKind::Unsupported && error.message().contains("`open_stdin`"),
+        "{error}"
+    );
     let other = Command::shell("true").with_shell(Shell::new(["fish", "-c"]));
     assert_eq!(sandbox.exec(other).await.unwrap_err().kind(), ErrorKind::Unsupported);
 }
@@ -93,10 +124,17 @@ async fn output_is_never_lost_without_a_word() {
     let sandbox = spawn(Spec::new()).await;
     let jobs = "echo first; sleep 600 & (sleep 0.01; echo job; touch done) & until [ -e done ]; do sleep 0.05; done";
     assert_eq!(run(&sandbox, jobs).await, "first\njob\n");
-    sandbox.files().write("script", "exec 2>&1; echo lost >&2").await.unwrap();
+    sandbox
+        .files()
+        .write("script", "exec 2>&1; echo lost >&2")
+        .await
+        .unwrap();
     for line in ["exec 2>&1; echo lost >&2", "sh script"] {
         let output = shell(&sandbox, line).await;
-        assert!(!output.success() && output.stderr_text().contains("cannot redirect"), "{output:?}");
+        assert!(
+            !output.success() && output.stderr_text().contains("cannot redirect"),
+            "{output:?}"
+        );
     }
     assert_eq!(run(&sandbox, "exec 3>file; echo kept >&3; cat file").await, "kept\n");
 }
@@ -105,14 +143,23 @@ async fn output_is_never_lost_without_a_word() {
 async fn its_own_commands_give_what_linux_gives() {
     let sandbox = spawn(Spec::new()).await;
     for (line, expected) in [
-        ("echo a >one; ln one two; echo b >>two; cat one; stat -c '%h %A %U' one", "a\nb\n2 -rw-r--r-- root\n"),
-        ("ln -s one link; touch -h -d @5 link; touch -d @7 link; stat -c %Y link; stat -L -c %Y link", "5\n7\n"),
+        (
+            "echo a >one; ln one two; echo b >>two; cat one; stat -c '%h %A %U' one",
+            "a\nb\n2 -rw-r--r-- root\n",
+        ),
+        (
+            "ln -s one link; touch -h -d @5 link; touch -d @7 link; stat -c %Y link; stat -L -c %Y link",
+            "5\n7\n",
+        ),
         ("seq 3 -2 -1; seq -w 9 10; seq -s, 2", "3\n1\n-1\n09\n10\n1,2\n"),
         (
             "seq 5 | head -2; seq 5 | head -n -4; head --bytes=1 one; head -n1 <(echo x); head -qn1 one two",
             "1\n2\n1\nax\na\na\n",
         ),
-        (r"echo -n a; echo -e 'b\tc'; echo -eE 'd\t' -n; echo --help", "ab\tc\nd\\t -n\n--help\n"),
+        (
+            r"echo -n a; echo -e 'b\tc'; echo -eE 'd\t' -n; echo --help",
+            "ab\tc\nd\\t -n\n--help\n",
+        ),
         ("timeout 0.05 sleep 1m; echo $?; timeout 0 echo ran", "124\nran\n"),
     ] {
         assert_eq!(run(&sandbox, line).await, expected, "{line}");
@@ -123,16 +170,28 @@ async fn its_own_commands_give_what_linux_gives() {
 async fn commands_reach_files_of_any_name() {
     let sandbox = spawn(Spec::new()).await;
     sandbox.files().write(&b"from/a\nb\xff"[..], "odd").await.unwrap();
-    assert_eq!(run(&sandbox, "cp -r from to; rm from/*; rmdir from; cat to/a*").await, "odd");
+    assert_eq!(
+        run(&sandbox, "cp -r from to; rm from/*; rmdir from; cat to/a*").await,
+        "odd"
+    );
     assert_eq!(sandbox.files().read(&b"to/a\nb\xff"[..]).await.unwrap(), b"odd");
 }
 
 #[tokio::test]
 async fn a_session_keeps_functions_arrays_and_aliases() {
     let session = spawn(Spec::new()).await.session_with(Shell::bash()).await.unwrap();
-    assert!(session.run("greet() { echo \"hi $1\"; }; list=(a 'b c'); alias say=echo").await.unwrap().success());
+    assert!(
+        session
+            .run("greet() { echo \"hi $1\"; }; list=(a 'b c'); alias say=echo")
+            .await
+            .unwrap()
+            .success()
+    );
     let output = session.run("greet \"${list[1]}\"; say there").await.unwrap();
-    assert_eq!((&*output.stdout_text(), &*output.stderr_text()), ("hi b c\nthere\n", ""));
+    assert_eq!(
+        (&*output.stdout_text(), &*output.stderr_text()),
+        ("hi b c\nthere\n", "")
+    );
 }
 
 #[tokio::test]
@@ -140,10 +199,22 @@ async fn sandboxes_and_snapshots_belong_to_the_process() {
     let (sandbox, second) = (spawn(Spec::new().label("test", "shared")).await, open().await);
     sandbox.files().write("file", "kept").await.unwrap();
     let snapshot = sandbox.snapshot(SnapshotKind::Files).await.unwrap();
-    assert_eq!(second.list(Filter::all().label("test", "shared")).await.unwrap()[0].id, *sandbox.id());
-    assert_eq!(run(&second.spawn(Spec::snapshot(snapshot.id)).await.unwrap(), "cat file").await, "kept");
-    let error = second.spawn(Spec::snapshot(SnapshotId::random("virtual").unwrap())).await.unwrap_err();
-    assert!(error.kind() == ErrorKind::NotFound && error.message().contains("in this process"), "{error}");
+    assert_eq!(
+        second.list(Filter::all().label("test", "shared")).await.unwrap()[0].id,
+        *sandbox.id()
+    );
+    assert_eq!(
+        run(&second.spawn(Spec::snapshot(snapshot.id)).await.unwrap(), "cat file").await,
+        "kept"
+    );
+    let error = second
+        .spawn(Spec::snapshot(SnapshotId::random("virtual").unwrap()))
+        .await
+        .unwrap_err();
+    assert!(
+        error.kind() == ErrorKind::NotFound && error.message().contains("in this process"),
+        "{error}"
+    );
 }
 
 #[cfg(target_os = "linux")]
@@ -155,12 +226,24 @@ async fn folders_move_to_bubblewrap_and_back() {
     let file = host.path().join("archive");
     run(&source, "echo virtual >log").await;
     source.export_with(&file, Export::new().folder(".")).await.unwrap();
-    let native = registry.open("bubblewrap").await.unwrap().spawn(Spec::archive(&file)).await.unwrap();
+    let native = registry
+        .open("bubblewrap")
+        .await
+        .unwrap()
+        .spawn(Spec::archive(&file))
+        .await
+        .unwrap();
     run(&native, "echo native >>log").await;
     native.export_with(&file, Export::new().folder(".")).await.unwrap();
     native.teardown().await.unwrap();
-    assert_eq!(open().await.spawn(Spec::archive(&file)).await.unwrap_err().kind(), ErrorKind::Unsupported);
-    assert_eq!(run(&spawn(Spec::archive(&file).with_image("none")).await, "cat log").await, "virtual\nnative\n");
+    assert_eq!(
+        open().await.spawn(Spec::archive(&file)).await.unwrap_err().kind(),
+        ErrorKind::Unsupported
+    );
+    assert_eq!(
+        run(&spawn(Spec::archive(&file).with_image("none")).await, "cat log").await,
+        "virtual\nnative\n"
+    );
 }
 
 /// A local backend whose runtime is not installed.
@@ -191,7 +274,12 @@ async fn auto_never_picks_it_and_offers_it_when_nothing_else_is_usable() {
         registry.register(sandkit_virtual::Virtual::new()).unwrap();
         let error = registry.open("auto").await.unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Unavailable);
-        assert!(error.fix().is_some_and(|fix| fix.contains("`virtual`") && fix.contains(PLAINLY)), "{error}");
+        assert!(
+            error
+                .fix()
+                .is_some_and(|fix| fix.contains("`virtual`") && fix.contains(PLAINLY)),
+            "{error}"
+        );
         assert_eq!(error.to_string().matches("install it").count(), names.len(), "{error}");
     }
 }

@@ -19,7 +19,10 @@ async fn the_default_limits_are_reported() {
         (Some(ByteSize::gib(2)), Some(ByteSize::gib(1)))
     );
     let info = spawn(small()).await.info().await.unwrap();
-    assert_eq!((info.default_limits.memory, info.default_limits.disk), (None, Some(ByteSize::mib(8))));
+    assert_eq!(
+        (info.default_limits.memory, info.default_limits.disk),
+        (None, Some(ByteSize::mib(8)))
+    );
 }
 
 /// Each hog is bounded, so a limit that fails harms nothing.
@@ -39,16 +42,31 @@ async fn a_memory_hog_ends_at_the_limit() {
         "head -c 1M /dev/zero >f; for _ in {1..100}; do sort f; done >/dev/null",
     ] {
         let output = shell(&sandbox, &format!("echo before; {hog}; echo after")).await;
-        assert_eq!((output.outcome, &*output.stdout_text()), (Outcome::OutOfMemory, "before\n"), "{hog}");
-        assert!(output.stderr_text().contains("`memory` limit of 16MiB"), "{hog}: {output:?}");
+        assert_eq!(
+            (output.outcome, &*output.stdout_text()),
+            (Outcome::OutOfMemory, "before\n"),
+            "{hog}"
+        );
+        assert!(
+            output.stderr_text().contains("`memory` limit of 16MiB"),
+            "{hog}: {output:?}"
+        );
     }
 }
 
 #[tokio::test]
 async fn files_end_at_the_limit_however_small_they_are() {
-    for hog in ["head -c 100M /dev/zero >f", "touch {1..5000}", "mkdir {1..5000}", "cp /dev/zero f"] {
+    for hog in [
+        "head -c 100M /dev/zero >f",
+        "touch {1..5000}",
+        "mkdir {1..5000}",
+        "cp /dev/zero f",
+    ] {
         let output = shell(&spawn(Spec::new().disk(ByteSize::mib(1))).await, hog).await;
-        assert!(!output.success() && output.stderr_text().contains("files may take 1MiB"), "{hog}: {output:?}");
+        assert!(
+            !output.success() && output.stderr_text().contains("files may take 1MiB"),
+            "{hog}: {output:?}"
+        );
     }
 }
 
@@ -57,7 +75,10 @@ async fn a_snapshot_that_does_not_fit_is_refused() {
     let (backend, source) = (open().await, spawn(Spec::new()).await);
     source.files().write("large", vec![0; 2 << 20]).await.unwrap();
     let snapshot = source.snapshot(SnapshotKind::Files).await.unwrap();
-    let refusal = backend.spawn(Spec::snapshot(snapshot.id).disk(ByteSize::mib(1))).await.unwrap_err();
+    let refusal = backend
+        .spawn(Spec::snapshot(snapshot.id).disk(ByteSize::mib(1)))
+        .await
+        .unwrap_err();
     assert_eq!(refusal.kind(), ErrorKind::StorageFull);
 }
 
@@ -77,7 +98,11 @@ async fn deep_nesting_is_a_failure_that_names_its_limit() {
         (format!("find . {}", "'(' ".repeat(10_000)), "2000 operators"),
     ] {
         let output = shell(&sandbox, &line).await;
-        assert!(!output.success() && output.stderr_text().contains(named), "{line:.40}: {:.300}", output.stderr_text());
+        assert!(
+            !output.success() && output.stderr_text().contains(named),
+            "{line:.40}: {:.300}",
+            output.stderr_text()
+        );
     }
 }
 
@@ -93,17 +118,27 @@ async fn a_deep_tree_can_be_copied_and_removed() {
         files.rename("deep", format!("{below}/d")).await.unwrap();
         files.rename("next", "deep").await.unwrap();
     }
-    sandbox.fork(1).await.unwrap()[0].files().remove_all("deep").await.unwrap();
+    sandbox.fork(1).await.unwrap()[0]
+        .files()
+        .remove_all("deep")
+        .await
+        .unwrap();
     assert!(files.exists("deep/d").await.unwrap());
 }
 
 #[tokio::test]
 async fn a_brace_expansion_is_whole_or_refused() {
     let sandbox = spawn(Spec::new()).await;
-    assert_eq!(run(&sandbox, "set -- {1..10000}; echo $#; set -- {1..100}{1..100}; echo $#").await, "10000\n10000\n");
+    assert_eq!(
+        run(&sandbox, "set -- {1..10000}; echo $#; set -- {1..100}{1..100}; echo $#").await,
+        "10000\n10000\n"
+    );
     for line in ["echo {1..10001}", "echo {1..9999}{1..9999}{1..9999}"] {
         let error = sandbox.exec(Command::shell(line)).await.unwrap_err();
-        assert!(error.kind() == ErrorKind::LimitExceeded && error.message().contains("10000 words"), "{error}");
+        assert!(
+            error.kind() == ErrorKind::LimitExceeded && error.message().contains("10000 words"),
+            "{error}"
+        );
     }
 }
 
@@ -113,7 +148,10 @@ async fn the_interpreters_own_limits_cut_nothing_short() {
     for (line, expected) in [
         ("for ((i = 0; i < 11000; i++)); do ((n++)); done; echo $n", "11000\n"),
         ("awk 'BEGIN { while (n < 20000) n++; print n }'", "20000\n"),
-        ("yes \"$(seq -s, 200)\" | head -1500 >f; while read l; do true; ((n++)); done <f; echo $n", "1500\n"),
+        (
+            "yes \"$(seq -s, 200)\" | head -1500 >f; while read l; do true; ((n++)); done <f; echo $n",
+            "1500\n",
+        ),
         ("seq 200000 | tail -1", "200000\n"),
         ("yes | head -n 20000 | wc -l", "20000\n"),
         ("head -c 11000000 /dev/zero >f; stat -c %s f", "11000000\n"),
@@ -123,7 +161,10 @@ async fn the_interpreters_own_limits_cut_nothing_short() {
         assert_eq!(run(&sandbox, line).await, expected, "{line}");
     }
     let output = shell(&sandbox, "cat /dev/zero | head -c 2M >/dev/null").await;
-    assert!(!output.success() && output.stderr_text().contains("a device gives 1MiB"), "{output:?}");
+    assert!(
+        !output.success() && output.stderr_text().contains("a device gives 1MiB"),
+        "{output:?}"
+    );
 }
 
 #[tokio::test]
@@ -133,5 +174,8 @@ async fn only_so_many_commands_run_at_once() {
     for _ in 0..256 {
         streams.push(sandbox.stream(Command::shell("sleep 600")).await.unwrap());
     }
-    assert_eq!(shell(&sandbox, "true").await.outcome, Outcome::NotStarted(sandkit_core::NotStarted::NoResources));
+    assert_eq!(
+        shell(&sandbox, "true").await.outcome,
+        Outcome::NotStarted(sandkit_core::NotStarted::NoResources)
+    );
 }

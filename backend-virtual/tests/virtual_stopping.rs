@@ -33,7 +33,9 @@ async fn expect_no_threads() {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
     };
-    tokio::time::timeout(Duration::from_secs(30), gone).await.expect("a command still runs");
+    tokio::time::timeout(Duration::from_secs(30), gone)
+        .await
+        .expect("a command still runs");
 }
 
 /// One test, since it counts the process's threads.
@@ -74,15 +76,25 @@ async fn a_timeout_a_dropped_call_and_a_teardown_each_stop_it() {
     let sandbox = spawn(Spec::new()).await;
     for shift in 0..3 {
         let line = format!("{}echo one; echo two >&2; {}", ":; ".repeat(shift), BUSY[3]);
-        let output = sandbox.exec(Command::shell(line).timeout(Duration::from_secs(1))).await.unwrap();
+        let output = sandbox
+            .exec(Command::shell(line).timeout(Duration::from_secs(1)))
+            .await
+            .unwrap();
         assert_eq!((&*output.stdout_text(), &*output.stderr_text()), ("one\n", "two\n"));
     }
 
-    let (_, mut unread) = sandbox.stream(Command::new("yes").timeout(Duration::from_millis(500))).await.unwrap();
+    let (_, mut unread) = sandbox
+        .stream(Command::new("yes").timeout(Duration::from_millis(500)))
+        .await
+        .unwrap();
     tokio::time::sleep(Duration::from_millis(100)).await;
     expect_no_threads().await;
     while let Event::Stdout(_) = unread.next().await.unwrap().unwrap() {}
-    assert!(unread.offset() < 2 << 20, "{} bytes were kept for a reader that took none", unread.offset());
+    assert!(
+        unread.offset() < 2 << 20,
+        "{} bytes were kept for a reader that took none",
+        unread.offset()
+    );
 
     // A job outlives its command's timeout, and not its sandbox.
     let job = Command::shell("(sleep 1.5; touch late; sleep 600) &").timeout(Duration::from_secs(1));

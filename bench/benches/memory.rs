@@ -14,7 +14,13 @@ use sandkit::{Command, Event, Sandbox, Spec};
 const SIZE: u64 = 2 << 30;
 
 fn mib(status: &str, field: &str) -> f64 {
-    let kib = status.lines().find_map(|line| line.strip_prefix(field)?.trim().strip_suffix(" kB")?.parse::<f64>().ok());
+    let kib = status.lines().find_map(|line| {
+        line.strip_prefix(field)?
+            .trim()
+            .strip_suffix(" kB")?
+            .parse::<f64>()
+            .ok()
+    });
     kib.unwrap() / 1024.0
 }
 
@@ -32,35 +38,75 @@ async fn report(step: &str, sandbox: &Sandbox, work: impl Future<Output = ()>) {
 }
 
 async fn measure() {
-    let backend = sandkit::open(&std::env::var("SANDKIT_BACKEND").unwrap_or("bubblewrap".into())).await.unwrap();
-    let sandbox = backend.spawn(std::env::var("SANDKIT_TEST_IMAGE").map_or(Spec::new(), Spec::image)).await.unwrap();
+    let backend = sandkit::open(&std::env::var("SANDKIT_BACKEND").unwrap_or("bubblewrap".into()))
+        .await
+        .unwrap();
+    let sandbox = backend
+        .spawn(std::env::var("SANDKIT_TEST_IMAGE").map_or(Spec::new(), Spec::image))
+        .await
+        .unwrap();
     let (files, folder) = (sandbox.files(), tempfile::tempdir().unwrap());
     let (original, copy) = (folder.path().join("original"), folder.path().join("copy"));
     let mut file = File::create(&original).unwrap();
     (0..SIZE >> 20).for_each(|index| file.write_all(&index.to_le_bytes().repeat(1 << 17)).unwrap());
     let flood = || Command::new("head").args(["-c", &SIZE.to_string(), "/dev/zero"]);
 
-    println!("{:16} {:>8} {:>12} {:>11} {:>10}  (MiB resident)", "", "time", "client peak", "agent peak", "agent now");
-    report("idle", &sandbox, async { assert!(sandbox.exec(Command::new("true")).await.unwrap().success()) }).await;
+    println!(
+        "{:16} {:>8} {:>12} {:>11} {:>10}  (MiB resident)",
+        "", "time", "client peak", "agent peak", "agent now"
+    );
+    report("idle", &sandbox, async {
+        assert!(sandbox.exec(Command::new("true")).await.unwrap().success())
+    })
+    .await;
     report("output, streamed", &sandbox, async {
         let (_, events) = sandbox.stream(flood()).await.unwrap();
-        let count =
-            |total, event| future::ok(total + if let Event::Stdout(data) = event { data.len() as u64 } else { 0 });
+        let count = |total, event| {
+            future::ok(
+                total
+                    + if let Event::Stdout(data) = event {
+                        data.len() as u64
+                    } else {
+                        0
+                    },
+            )
+        };
         assert_eq!(events.try_fold(0, count).await.unwrap(), SIZE);
     })
     .await;
-    report("upload", &sandbox, async { files.upload_file(&original, "large").await.unwrap() }).await;
-    report("download", &sandbox, async { files.download_file("large", &copy).await.unwrap() }).await;
+    report("upload", &sandbox, async {
+        files.upload_file(&original, "large").await.unwrap()
+    })
+    .await;
+    report("download", &sandbox, async {
+        files.download_file("large", &copy).await.unwrap()
+    })
+    .await;
     report("output, capped", &sandbox, async {
         let output = sandbox.exec(flood()).await.unwrap();
         assert_eq!(output.stdout.len() as u64 + output.dropped_bytes(), SIZE);
     })
     .await;
-    report("idle again", &sandbox, tokio::time::sleep(std::time::Duration::from_secs(2))).await;
-    assert!(std::process::Command::new("cmp").args([original, copy]).status().unwrap().success());
+    report(
+        "idle again",
+        &sandbox,
+        tokio::time::sleep(std::time::Duration::from_secs(2)),
+    )
+    .await;
+    assert!(
+        std::process::Command::new("cmp")
+            .args([original, copy])
+            .status()
+            .unwrap()
+            .success()
+    );
     sandbox.teardown().await.unwrap();
 }
 
 fn main() {
-    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(measure());
+    tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .unwrap()
+        .block_on(measure());
 }

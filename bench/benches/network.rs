@@ -43,20 +43,43 @@ fn seconds(printed: &[u8]) -> Duration {
 
 fn download_on_host(port: u16) -> Duration {
     seconds(
-        &std::process::Command::new(PYTHON).args(["-c", CLIENT, "direct", &port.to_string()]).output().unwrap().stdout,
+        &std::process::Command::new(PYTHON)
+            .args(["-c", CLIENT, "direct", &port.to_string()])
+            .output()
+            .unwrap()
+            .stdout,
     )
 }
 
 fn main() {
-    let mut server =
-        std::process::Command::new(PYTHON).args(["-c", SERVER, "0"]).stdout(Stdio::piped()).spawn().unwrap();
-    let port: u16 = BufReader::new(server.stdout.take().unwrap()).lines().next().unwrap().unwrap().parse().unwrap();
+    let mut server = std::process::Command::new(PYTHON)
+        .args(["-c", SERVER, "0"])
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let port: u16 = BufReader::new(server.stdout.take().unwrap())
+        .lines()
+        .next()
+        .unwrap()
+        .unwrap()
+        .parse()
+        .unwrap();
     // A thread of its own carries the preview while this one waits for the client.
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(1)
+        .enable_all()
+        .build()
+        .unwrap();
     let (sandbox, preview) = runtime.block_on(async {
         let backend = sandkit::open("bubblewrap").await.unwrap();
-        let sandbox = backend.spawn(Spec::new().allow(format!("127.0.0.1:{port}"))).await.unwrap();
-        let inside = sandbox.start(Command::new(PYTHON).args(["-c", SERVER, "8000"])).await.unwrap();
+        let sandbox = backend
+            .spawn(Spec::new().allow(format!("127.0.0.1:{port}")))
+            .await
+            .unwrap();
+        let inside = sandbox
+            .start(Command::new(PYTHON).args(["-c", SERVER, "8000"]))
+            .await
+            .unwrap();
         inside.wait_ready(Ready::port(8000)).await.unwrap();
         (sandbox.clone(), sandbox.expose(8000).await.unwrap())
     });
@@ -67,7 +90,11 @@ fn main() {
         let inside = || seconds(&runtime.block_on(sandbox.exec(client())).unwrap().stdout);
         comparisons.compare(&format!("egress_{way}"), inside, || download_on_host(port));
     }
-    comparisons.compare("preview", || download_on_host(preview.address().port()), || download_on_host(port));
+    comparisons.compare(
+        "preview",
+        || download_on_host(preview.address().port()),
+        || download_on_host(port),
+    );
     runtime.block_on(sandbox.teardown()).unwrap();
     server.kill().and_then(|()| server.wait()).unwrap();
     comparisons.finish();

@@ -22,7 +22,11 @@ const MAKE_TENFOLD: &str = r#"mkdir root; tar xf "$1" -C root --exclude=./dev/*;
 const UNLOAD: &str = r#"docker rmi $(docker images -q --filter "label=sandkit.source=$1")"#;
 
 fn shell(folder: &Path, line: &str, argument: &Path) {
-    let status = std::process::Command::new("sh").args(["-ec", line, "sh"]).arg(argument).current_dir(folder).status();
+    let status = std::process::Command::new("sh")
+        .args(["-ec", line, "sh"])
+        .arg(argument)
+        .current_dir(folder)
+        .status();
     assert!(status.unwrap().success(), "{line}");
 }
 
@@ -51,7 +55,10 @@ async fn time_start(backend: &Backend, spec: Spec) -> Duration {
 }
 
 fn main() {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .unwrap();
     let image = std::env::var("SANDKIT_TEST_IMAGE").expect("set SANDKIT_TEST_IMAGE to a tar of a root file system");
     let (image, folder) = (std::fs::canonicalize(image).unwrap(), tempfile::tempdir().unwrap());
     shell(folder.path(), MAKE_TENFOLD, &image);
@@ -59,7 +66,9 @@ fn main() {
 
     let mut comparisons = Comparisons::from_args();
     for name in ["bubblewrap", "docker", "gvisor"] {
-        let backend = runtime.block_on(sandkit::open(&format!("{name}?home={}", folder.path().display()))).unwrap();
+        let backend = runtime
+            .block_on(sandkit::open(&format!("{name}?home={}", folder.path().display())))
+            .unwrap();
         let [large, small] = [&tenfold, &image].map(|image| runtime.block_on(changed(&backend, image)));
         let time = |sandbox| time_snapshot(&runtime, &backend, sandbox);
         comparisons.compare(&format!("tenfold_{name}"), || time(&large), || time(&small));
@@ -67,9 +76,15 @@ fn main() {
             let saved = runtime.block_on(small.snapshot(SnapshotKind::Memory)).unwrap().id;
             let start = |spec| runtime.block_on(time_start(&backend, spec));
             let (restore, fresh) = (Spec::snapshot(saved), Spec::image(image.to_str().unwrap()));
-            comparisons.compare(&format!("restore_{name}"), || start(restore.clone()), || start(fresh.clone()));
+            comparisons.compare(
+                &format!("restore_{name}"),
+                || start(restore.clone()),
+                || start(fresh.clone()),
+            );
         }
-        [large, small].iter().for_each(|sandbox| runtime.block_on(sandbox.teardown()).unwrap());
+        [large, small]
+            .iter()
+            .for_each(|sandbox| runtime.block_on(sandbox.teardown()).unwrap());
     }
     shell(folder.path(), UNLOAD, &tenfold);
     comparisons.finish();

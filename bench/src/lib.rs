@@ -56,7 +56,9 @@ impl FromStr for Suite {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let named = [Self::Tasks, Self::Calls, Self::Scale].into_iter().find(|suite| suite.to_string() == text);
+        let named = [Self::Tasks, Self::Calls, Self::Scale]
+            .into_iter()
+            .find(|suite| suite.to_string() == text);
         named.ok_or_else(|| invalid("the suites are tasks, calls and scale"))
     }
 }
@@ -77,7 +79,15 @@ impl Bench {
     /// Runs `suite` in sandboxes of `spec`.
     pub fn new(suite: Suite, spec: Spec) -> Self {
         let (runs, tasks, calls, counts) = Default::default();
-        Self { suite, spec, runs, tasks, calls, counts, progress: Arc::new(|_| ()) }
+        Self {
+            suite,
+            spec,
+            runs,
+            tasks,
+            calls,
+            counts,
+            progress: Arc::new(|_| ()),
+        }
     }
 
     /// How often each thing is measured: 5 times for a task, at least 3 for a call, and 3 for a count.
@@ -150,11 +160,19 @@ impl Bench {
             ("call", Suite::Calls, self.calls.len()),
             ("count", Suite::Scale, self.counts.len()),
         ];
-        if let Some((option, suite, _)) = chosen.into_iter().find(|(_, suite, set)| *set > 0 && *suite != self.suite) {
-            return Err(invalid(format!("`{option}` belongs to the suite `{suite}`, and this is `{}`", self.suite)));
+        if let Some((option, suite, _)) = chosen
+            .into_iter()
+            .find(|(_, suite, set)| *set > 0 && *suite != self.suite)
+        {
+            return Err(invalid(format!(
+                "`{option}` belongs to the suite `{suite}`, and this is `{}`",
+                self.suite
+            )));
         }
         if backends.is_empty() || self.spec.is_detached() {
-            return Err(invalid("a benchmark needs a backend, and a spec that is not `detached`"));
+            return Err(invalid(
+                "a benchmark needs a backend, and a spec that is not `detached`",
+            ));
         }
         if self.runs_or(1) > MAX_RUNS || self.counts.iter().any(|count| count.get() > MAX_COUNT) {
             let message = format!("`runs` is at most {MAX_RUNS}, and a `count` at most {MAX_COUNT}");
@@ -168,7 +186,10 @@ impl Bench {
     }
 
     fn tell(&self, backend: &Backend, what: impl fmt::Display) {
-        (self.progress)(&Status { backend: backend.name().into(), doing: what.to_string() });
+        (self.progress)(&Status {
+            backend: backend.name().into(),
+            doing: what.to_string(),
+        });
     }
 }
 
@@ -184,7 +205,10 @@ pub struct Status {
 
 impl fmt::Debug for Bench {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Bench").field("suite", &self.suite).field("spec", &self.spec).finish_non_exhaustive()
+        f.debug_struct("Bench")
+            .field("suite", &self.suite)
+            .field("spec", &self.spec)
+            .finish_non_exhaustive()
     }
 }
 

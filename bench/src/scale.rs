@@ -25,7 +25,9 @@ pub(crate) async fn measure(bench: &Bench, backend: &Backend, measured: &mut Mea
         bench.tell(backend, format_args!("{count} at once"));
         all.push((count as u64, crowd(bench, backend, count).await));
     }
-    measured.series.extend(with_tenfold_costs(all, |series| series.figures.get("all_started_ms").copied()));
+    measured.series.extend(with_tenfold_costs(all, |series| {
+        series.figures.get("all_started_ms").copied()
+    }));
 
     let sandbox = backend.spawn(bench.spec.clone()).await?;
     bench.tell(backend, "ten times the files and the output");
@@ -58,8 +60,15 @@ fn with_tenfold_costs(
 ) -> impl Iterator<Item = Series> {
     let times: Vec<_> = sized.iter().map(|(size, series)| (*size, time(series))).collect();
     sized.into_iter().map(move |(size, mut series)| {
-        let tenth = times.iter().find(|(other, _)| other * 10 == size).and_then(|(_, time)| *time);
-        series.figures.extend(time(&series).zip(tenth).map(|(whole, tenth)| ("tenfold_cost".into(), whole / tenth)));
+        let tenth = times
+            .iter()
+            .find(|(other, _)| other * 10 == size)
+            .and_then(|(_, time)| *time);
+        series.figures.extend(
+            time(&series)
+                .zip(tenth)
+                .map(|(whole, tenth)| ("tenfold_cost".into(), whole / tenth)),
+        );
         series
     })
 }
@@ -69,8 +78,11 @@ async fn crowd(bench: &Bench, backend: &Backend, count: usize) -> Series {
     let (mut series, mut totals, mut sizes) = (Series::new("sandboxes", count), Vec::new(), Vec::new());
     for _ in 0..bench.runs_or(USUAL_RUNS) {
         let (used_before, start) = (used_memory(), Instant::now());
-        let one =
-            async |_| first_result(backend.spawn(bench.spec.clone())).await.map(|(one, _)| (one, start.elapsed()));
+        let one = async |_| {
+            first_result(backend.spawn(bench.spec.clone()))
+                .await
+                .map(|(one, _)| (one, start.elapsed()))
+        };
         let started = join_all((0..count).map(one)).await;
         let (total, used_after, mut live) = (start.elapsed(), used_memory(), Vec::new());
         for outcome in started {
@@ -81,22 +93,38 @@ async fn crowd(bench: &Bench, backend: &Backend, count: usize) -> Series {
         }
         if live.len() == count {
             totals.push(total.as_secs_f64());
-            let used = used_before.zip(used_after).map(|(before, after)| after.saturating_sub(before));
+            let used = used_before
+                .zip(used_after)
+                .map(|(before, after)| after.saturating_sub(before));
             sizes.extend(used.map(|bytes| bytes as f64 / f64::from(1 << 20) / count as f64));
         }
         // All must answer while all are live.
-        let answers =
-            join_all(live.iter().map(async |sandbox| succeed(sandbox, Command::new(TRUE)).await.map(drop))).await;
+        let answers = join_all(
+            live.iter()
+                .map(async |sandbox| succeed(sandbox, Command::new(TRUE)).await.map(drop)),
+        )
+        .await;
         let ends = join_all(live.iter().map(Sandbox::teardown)).await;
-        answers.into_iter().chain(ends).filter_map(Result::err).for_each(|error| series.fail(error));
+        answers
+            .into_iter()
+            .chain(ends)
+            .filter_map(Result::err)
+            .for_each(|error| series.fail(error));
     }
     // A service's sandboxes take none of this machine's memory.
     let is_here = backend.driver().describe().lease.is_none();
     let figures = [
         ("all_started_ms", median(&totals).map(|seconds| seconds * 1000.0)),
-        ("starts_per_second", median(&totals).map(|seconds| count as f64 / seconds)),
+        (
+            "starts_per_second",
+            median(&totals).map(|seconds| count as f64 / seconds),
+        ),
         ("host_mib_each", median(&sizes).filter(|_| is_here)),
     ];
-    series.figures.extend(figures.into_iter().filter_map(|(name, value)| Some((name.into(), value?))));
+    series.figures.extend(
+        figures
+            .into_iter()
+            .filter_map(|(name, value)| Some((name.into(), value?))),
+    );
     series
 }

@@ -19,13 +19,20 @@ pub(crate) async fn timed<T>(work: impl Future<Output = Result<T>>) -> Result<Du
 }
 
 pub(crate) fn expect<T: PartialEq + Debug>(what: &str, actual: T, expected: T) -> Result<()> {
-    if actual == expected { Ok(()) } else { Err(wrong(format!("{what} gave {actual:?}, and not {expected:?}"))) }
+    if actual == expected {
+        Ok(())
+    } else {
+        Err(wrong(format!("{what} gave {actual:?}, and not {expected:?}")))
+    }
 }
 
 /// The end of `text`, on one line.
 pub(crate) fn excerpt(text: &str) -> String {
     let text = text.trim();
-    format!("{:?}", &text[text.ceil_char_boundary(text.len().saturating_sub(SHOWN_OUTPUT))..])
+    format!(
+        "{:?}",
+        &text[text.ceil_char_boundary(text.len().saturating_sub(SHOWN_OUTPUT))..]
+    )
 }
 
 pub(crate) async fn succeed(sandbox: &Sandbox, command: Command) -> Result<Output> {
@@ -33,7 +40,11 @@ pub(crate) async fn succeed(sandbox: &Sandbox, command: Command) -> Result<Outpu
     if output.success() {
         return Ok(output);
     }
-    Err(wrong(format!("a command failed ({}): {}", output.outcome, excerpt(&output.stderr_text()))))
+    Err(wrong(format!(
+        "a command failed ({}): {}",
+        output.outcome,
+        excerpt(&output.stderr_text())
+    )))
 }
 
 /// Takes `sandbox` to its first result, and tears it down if that fails.

@@ -20,7 +20,13 @@ use crate::values::{self, Saved, Timeout};
 )]
 pub(crate) struct Cli {
     /// A backend's name, with any settings as NAME?KEY=VALUE [default: auto]
-    #[arg(long, global = true, env = "SANDKIT_BACKEND", hide_env_values = true, value_name = "NAME")]
+    #[arg(
+        long,
+        global = true,
+        env = "SANDKIT_BACKEND",
+        hide_env_values = true,
+        value_name = "NAME"
+    )]
     pub(crate) backend: Option<String>,
     #[command(subcommand)]
     pub(crate) action: Action,

@@ -54,8 +54,15 @@ type Render = fn(&Report) -> String;
 
 /// Exits with 1 when a run fails.
 pub(crate) async fn bench(choice: &Choice, args: BenchArgs) -> Result<u8> {
-    let files = [(args.csv, Report::csv as Render), (args.html, Report::html), (args.svg, Report::svg)];
-    let files: Vec<_> = files.into_iter().filter_map(|(file, render)| Some((file?, render))).collect();
+    let files = [
+        (args.csv, Report::csv as Render),
+        (args.html, Report::html),
+        (args.svg, Report::svg),
+    ];
+    let files: Vec<_> = files
+        .into_iter()
+        .filter_map(|(file, render)| Some((file?, render)))
+        .collect();
     // Every mistake is found before the minutes of measuring.
     files.iter().try_for_each(|(file, _)| check_writable(file))?;
     let old = args.compare.map(Report::from_file).transpose()?;
@@ -68,14 +75,25 @@ pub(crate) async fn bench(choice: &Choice, args: BenchArgs) -> Result<u8> {
             }
             let mut bench = Bench::new(args.suite, config::spec(args.spec)?)
                 .on_progress(|now| progress::status(&format!("{}: {}", now.backend, now.doing)));
-            bench = args.task.iter().try_fold(bench, |bench, named| task(named).map(|task| bench.task(task)))?;
+            bench = args
+                .task
+                .iter()
+                .try_fold(bench, |bench, named| task(named).map(|task| bench.task(task)))?;
             bench = args.call.into_iter().fold(bench, Bench::call);
             bench = args.count.into_iter().fold(bench, Bench::count);
             allow_many_sandboxes();
-            args.runs.into_iter().fold(bench, Bench::runs).run(&open_each(choice).await?).await?
+            args.runs
+                .into_iter()
+                .fold(bench, Bench::runs)
+                .run(&open_each(choice).await?)
+                .await?
         }
     };
-    let printed = print::line(if args.format.json { report.json() } else { report.table() });
+    let printed = print::line(if args.format.json {
+        report.json()
+    } else {
+        report.table()
+    });
     for (file, render) in files {
         std::fs::write(&file, render(&report)).map_err(|cause| unwritable(&file, cause))?;
     }
@@ -99,9 +117,17 @@ async fn open_each(choice: &Choice) -> Result<Vec<Backend>> {
     let mut backends = Vec::new();
     for name in names_in(choice.named().unwrap_or("auto")) {
         if name.is_empty() {
-            return Err(Error::new(ErrorKind::InvalidInput, "--backend has an empty name between its commas"));
+            return Err(Error::new(
+                ErrorKind::InvalidInput,
+                "--backend has an empty name between its commas",
+            ));
         }
-        backends.push(Choice::new(Some(name)).open_one().await?.on_progress(progress::listener()));
+        backends.push(
+            Choice::new(Some(name))
+                .open_one()
+                .await?
+                .on_progress(progress::listener()),
+        );
     }
     Ok(backends)
 }
@@ -109,7 +135,12 @@ async fn open_each(choice: &Choice) -> Result<Vec<Backend>> {
 /// A setting's value may hold commas too, so after a `?` only a backend's name starts the next one.
 fn names_in(list: &str) -> Vec<String> {
     let (registry, mut names) = (sandkit::registry(), Vec::<String>::new());
-    let is_backend = |part: &str| registry.names().chain(["auto"]).any(|name| part.split('?').next() == Some(name));
+    let is_backend = |part: &str| {
+        registry
+            .names()
+            .chain(["auto"])
+            .any(|name| part.split('?').next() == Some(name))
+    };
     for part in list.split(',').map(str::trim) {
         match names.last_mut() {
             Some(last) if last.contains('?') && !is_backend(part) => last.extend([",", part]),
@@ -122,7 +153,14 @@ fn names_in(list: &str) -> Vec<String> {
 /// Each sandbox takes a few descriptors, and a login shell allows 1024.
 fn allow_many_sandboxes() {
     let most = getrlimit(Resource::Nofile).maximum;
-    setrlimit(Resource::Nofile, Rlimit { current: Some(most.unwrap_or(u64::MAX).min(65536)), maximum: most }).ok();
+    setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: Some(most.unwrap_or(u64::MAX).min(65536)),
+            maximum: most,
+        },
+    )
+    .ok();
 }
 
 /// Leaves the file as it was.
@@ -143,6 +181,9 @@ mod tests {
     #[test]
     fn a_comma_in_a_setting_starts_no_backend() {
         let names = super::names_in("docker, e2b?templates=a=x,b=y,gvisor?terminal=basic,virtual");
-        assert_eq!(names, ["docker", "e2b?templates=a=x,b=y", "gvisor?terminal=basic", "virtual"]);
+        assert_eq!(
+            names,
+            ["docker", "e2b?templates=a=x,b=y", "gvisor?terminal=basic", "virtual"]
+        );
     }
 }

@@ -49,22 +49,36 @@ pub(crate) fn spec(args: SpecArgs) -> Result<Spec> {
         spec = spec.network(Network::Allow(allow));
     }
     // Not by clap, whose complaint would quote a value that was typed there by mistake.
-    spec = secret.iter().try_fold(spec, |spec, text| text.parse().map(|secret| spec.secret(secret)))?;
+    spec = secret
+        .iter()
+        .try_fold(spec, |spec, text| text.parse().map(|secret| spec.secret(secret)))?;
     spec = env.into_iter().fold(spec, |spec, (name, value)| spec.env(name, value));
-    spec = label.into_iter().fold(spec, |spec, (key, value)| spec.label(key, value));
+    spec = label
+        .into_iter()
+        .fold(spec, |spec, (key, value)| spec.label(key, value));
     spec = after_restore.into_iter().fold(spec, Spec::after_restore);
     let switches = [
-        (allow_privilege_escalation, Spec::allow_privilege_escalation as fn(Spec) -> Spec),
+        (
+            allow_privilege_escalation,
+            Spec::allow_privilege_escalation as fn(Spec) -> Spec,
+        ),
         (flatten_owners, Spec::flatten_owners),
         (files_only, Spec::files_only),
     ];
-    with_values(switches.into_iter().filter(|(is_on, _)| *is_on).fold(spec, |spec, (_, set)| set(spec)))
+    with_values(
+        switches
+            .into_iter()
+            .filter(|(is_on, _)| *is_on)
+            .fold(spec, |spec, (_, set)| set(spec)),
+    )
 }
 
 /// Gives each secret its value, from this process's variables.
 fn with_values(spec: Spec) -> Result<Spec> {
     let secrets = spec.get_secrets().to_vec();
-    secrets.into_iter().try_fold(spec, |spec, secret| Ok(spec.secret(secret.read_from_env()?)))
+    secrets
+        .into_iter()
+        .try_fold(spec, |spec, secret| Ok(spec.secret(secret.read_from_env()?)))
 }
 
 pub(crate) fn spec_from(saved: Option<Saved>, args: SpecArgs) -> Result<Spec> {
@@ -76,8 +90,12 @@ pub(crate) fn spec_from(saved: Option<Saved>, args: SpecArgs) -> Result<Spec> {
 }
 
 fn read(path: &Path) -> Result<Spec> {
-    parse(&sandkit::internal::read_text(path, MAX_SIZE)?)
-        .map_err(|reason| Error::new(ErrorKind::InvalidInput, format!("{}: {}", path.display(), reason.trim_end())))
+    parse(&sandkit::internal::read_text(path, MAX_SIZE)?).map_err(|reason| {
+        Error::new(
+            ErrorKind::InvalidInput,
+            format!("{}: {}", path.display(), reason.trim_end()),
+        )
+    })
 }
 
 fn parse(text: &str) -> Result<Spec, String> {

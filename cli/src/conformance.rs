@@ -19,13 +19,24 @@ pub(crate) async fn conformance(choice: &Choice, args: ConformanceArgs) -> Resul
         let line = format!(
             "{verdict:4}  {}{}",
             check.name,
-            check.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default()
+            check
+                .reason
+                .as_ref()
+                .map(|reason| format!(": {reason}"))
+                .unwrap_or_default()
         );
-        if json { print::note(line) } else { drop(print::line(line)) }
+        if json {
+            print::note(line)
+        } else {
+            drop(print::line(line))
+        }
     };
     let report = match choice.open_one().await {
         Ok(backend) => {
-            let suite = Suite::new(backend).filter(args.filter.unwrap_or_default()).scale(args.scale).rerun_as_owner();
+            let suite = Suite::new(backend)
+                .filter(args.filter.unwrap_or_default())
+                .scale(args.scale)
+                .rerun_as_owner();
             let suite = if args.quick { suite.quick() } else { suite };
             args.image.into_iter().fold(suite, Suite::image).run(show).await?
         }
@@ -39,7 +50,11 @@ pub(crate) async fn conformance(choice: &Choice, args: ConformanceArgs) -> Resul
     if json {
         print::line(serde_json::json!(report))?;
     } else {
-        let scale = if report.scale > 1 { format!(", at scale {}", report.scale) } else { String::new() };
+        let scale = if report.scale > 1 {
+            format!(", at scale {}", report.scale)
+        } else {
+            String::new()
+        };
         let quick = if report.quick { ", in a quick run" } else { "" };
         print::line(format_args!(
             "{}: {} passed, {} failed, {} skipped{scale}{quick}",

@@ -80,7 +80,11 @@ pub(crate) async fn download(files: &Files, guest: GuestPath, host: &Path) -> Re
     }
     let inside = host.as_os_str().as_bytes().ends_with(b"/") || host.is_dir();
     match guest.file_name().filter(|_| inside) {
-        Some(name) => files.download_file(guest, host.join(OsStr::from_bytes(name.as_bytes()))).await,
+        Some(name) => {
+            files
+                .download_file(guest, host.join(OsStr::from_bytes(name.as_bytes())))
+                .await
+        }
         None => files.download_file(guest, host).await,
     }
 }
@@ -91,6 +95,8 @@ async fn is_folder(files: &Files, path: &GuestPath) -> Result<bool> {
 
 fn report_skipped(transfer: Transfer) {
     for path in transfer.skipped {
-        print::note(format_args!("{path} was not copied: it is a socket, a pipe or a device"));
+        print::note(format_args!(
+            "{path} was not copied: it is a socket, a pipe or a device"
+        ));
     }
 }

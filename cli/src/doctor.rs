@@ -10,7 +10,9 @@ use crate::print;
 /// Exits with 1 when the backend named is not usable, or with none named, when none can run native programs.
 pub(crate) async fn doctor(choice: &Choice, format: &Format) -> Result<u8> {
     let registry = sandkit::registry();
-    let names: Vec<_> = choice.named().map_or_else(|| registry.names().collect(), |named| vec![named]);
+    let names: Vec<_> = choice
+        .named()
+        .map_or_else(|| registry.names().collect(), |named| vec![named]);
     let mut findings = Vec::new();
     for name in names {
         let examined = async {
@@ -23,9 +25,20 @@ pub(crate) async fn doctor(choice: &Choice, format: &Format) -> Result<u8> {
         }
     }
     if format.json {
-        print::line(findings.iter().map(|(name, finding)| as_json(name, finding)).collect::<Value>())?;
+        print::line(
+            findings
+                .iter()
+                .map(|(name, finding)| as_json(name, finding))
+                .collect::<Value>(),
+        )?;
     } else {
-        print::line(findings.iter().map(|(name, finding)| as_text(name, finding)).collect::<Vec<_>>().join("\n\n"))?;
+        print::line(
+            findings
+                .iter()
+                .map(|(name, finding)| as_text(name, finding))
+                .collect::<Vec<_>>()
+                .join("\n\n"),
+        )?;
     }
     let counts =
         |backend: &Backend| choice.named().is_some() || backend.capabilities().supports(Capability::NativePrograms);
@@ -58,7 +71,10 @@ fn as_json(name: &str, finding: &Result<Backend>) -> Value {
 }
 
 fn as_text(name: &str, finding: &Result<Backend>) -> String {
-    let mut lines = vec![format!("{name}: {}", if finding.is_ok() { "usable" } else { "not usable" })];
+    let mut lines = vec![format!(
+        "{name}: {}",
+        if finding.is_ok() { "usable" } else { "not usable" }
+    )];
     match finding {
         Ok(backend) => {
             lines.extend(backend.details().iter().map(|(key, value)| format!("{key}: {value}")));

@@ -39,7 +39,11 @@ pub(crate) async fn execute(sandbox: &Sandbox, command: Command, args: &CommandA
         future::try_join_all(args.forward.iter().map(|(port, target)| sandbox.forward(*port, target))).await?;
     // Without handles on processes, input cannot follow the start.
     let takes_input_whole = args.interactive && !sandbox.capabilities().supports(Capability::Processes);
-    let command = if takes_input_whole { command.stdin(whole_stdin().await?) } else { command };
+    let command = if takes_input_whole {
+        command.stdin(whole_stdin().await?)
+    } else {
+        command
+    };
     let (process, events) = sandbox.stream(command).await?;
     let raw_mode = (args.interactive && args.tty && !args.json).then(terminal::RawMode::enter);
     let output = async {
@@ -56,7 +60,9 @@ pub(crate) async fn execute(sandbox: &Sandbox, command: Command, args: &CommandA
         () = follow_size(&process), if args.tty => None,
     };
     drop(raw_mode);
-    let Some(outcome) = outcome else { return Ok(print::BROKEN_PIPE) };
+    let Some(outcome) = outcome else {
+        return Ok(print::BROKEN_PIPE);
+    };
     if !args.json && matches!(outcome, Outcome::TimedOut | Outcome::OutOfMemory) {
         print::note(format_args!("the command {outcome}"));
     }
@@ -70,7 +76,12 @@ async fn relay(mut events: Events) -> Result<Option<Outcome>> {
             Event::Stdout(data) => streams::write(io::stdout(), data).await,
             Event::Stderr(data) => streams::write(io::stderr(), data).await,
             Event::Exit(exit) => return Ok(Some(exit.outcome)),
-            other => return Err(Error::new(ErrorKind::OutcomeUnknown, format!("the output has a gap: {other:?}"))),
+            other => {
+                return Err(Error::new(
+                    ErrorKind::OutcomeUnknown,
+                    format!("the output has a gap: {other:?}"),
+                ));
+            }
         };
         if print::code_after(written)? != 0 {
             break;
@@ -82,10 +93,17 @@ async fn relay(mut events: Events) -> Result<Option<Outcome>> {
 async fn whole_stdin() -> Result<Vec<u8>> {
     const MOST: ByteSize = ByteSize::mib(256);
     let (mut chunks, mut input) = (std::pin::pin!(streams::stdin_chunks()), Vec::new());
-    while let Some(chunk) = chunks.try_next().await.map_err(|cause| Error::io("cannot read stdin", cause))? {
+    while let Some(chunk) = chunks
+        .try_next()
+        .await
+        .map_err(|cause| Error::io("cannot read stdin", cause))?
+    {
         input.extend_from_slice(&chunk);
         if input.len() as u64 > MOST.as_u64() {
-            return Err(Error::new(ErrorKind::LimitExceeded, format!("this backend takes at most {MOST} on stdin")));
+            return Err(Error::new(
+                ErrorKind::LimitExceeded,
+                format!("this backend takes at most {MOST} on stdin"),
+            ));
         }
     }
     Ok(input)
@@ -93,7 +111,11 @@ async fn whole_stdin() -> Result<Vec<u8>> {
 
 async fn pass_stdin(process: &Process) -> Result<()> {
     let mut chunks = std::pin::pin!(streams::stdin_chunks());
-    while let Some(chunk) = chunks.try_next().await.map_err(|cause| Error::io("cannot read stdin", cause))? {
+    while let Some(chunk) = chunks
+        .try_next()
+        .await
+        .map_err(|cause| Error::io("cannot read stdin", cause))?
+    {
         match process.write(chunk).await {
             Err(error) if error.kind() == ErrorKind::StdinClosed => return Ok(()),
             written => written?,

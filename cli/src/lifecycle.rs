@@ -24,7 +24,9 @@ impl Choice {
     }
 
     pub(crate) async fn open(&self) -> Result<Backend> {
-        Ok(sandkit::open(self.named().unwrap_or("auto")).await?.on_progress(crate::progress::listener()))
+        Ok(sandkit::open(self.named().unwrap_or("auto"))
+            .await?
+            .on_progress(crate::progress::listener()))
     }
 
     /// A single backend: for `auto`, the one that it prefers.
@@ -36,11 +38,19 @@ impl Choice {
     /// An id names its own backend. The choice only lends its settings, when it is that one.
     pub(crate) async fn open_for_id(&self, backend: &str) -> Result<Backend> {
         let registry = sandkit::registry();
-        if self.named().is_some_and(|named| registry.names().all(|known| named.split('?').next() != Some(known))) {
+        if self
+            .named()
+            .is_some_and(|named| registry.names().all(|known| named.split('?').next() != Some(known)))
+        {
             // Fails, in the usual words.
             self.open().await?;
         }
-        sandkit::open(self.named().filter(|named| named.split('?').next() == Some(backend)).unwrap_or(backend)).await
+        sandkit::open(
+            self.named()
+                .filter(|named| named.split('?').next() == Some(backend))
+                .unwrap_or(backend),
+        )
+        .await
     }
 
     pub(crate) async fn connect(&self, id: &SandboxId) -> Result<Sandbox> {
@@ -67,13 +77,19 @@ pub(crate) async fn announce(
         print::lines(sandboxes.iter().map(Sandbox::id))
     };
     if !matches!(printed, Ok(0)) {
-        join_all(sandboxes.iter().map(Sandbox::teardown)).await.into_iter().collect::<Result<()>>()?;
+        join_all(sandboxes.iter().map(Sandbox::teardown))
+            .await
+            .into_iter()
+            .collect::<Result<()>>()?;
     }
     printed
 }
 
 pub(crate) async fn ls(backend: &Choice, args: LsArgs) -> Result<u8> {
-    let filter = args.label.into_iter().fold(Filter::all(), |filter, (key, value)| filter.label(key, value));
+    let filter = args
+        .label
+        .into_iter()
+        .fold(Filter::all(), |filter, (key, value)| filter.label(key, value));
     let mut listed = backend.open().await?.list(filter).await?;
     listed.sort_by_key(|info| info.created_at);
     if args.listing.format.json {
@@ -84,8 +100,11 @@ pub(crate) async fn ls(backend: &Choice, args: LsArgs) -> Result<u8> {
     }
     let mut rows = vec![["ID", "STATE", "IMAGE", "AGE", "ENDS IN", "LABELS"].map(String::from)];
     rows.extend(listed.iter().map(|info| {
-        let labels: Vec<_> =
-            info.labels.iter().map(|(key, value)| format!("{}={}", key.escape_debug(), value.escape_debug())).collect();
+        let labels: Vec<_> = info
+            .labels
+            .iter()
+            .map(|(key, value)| format!("{}={}", key.escape_debug(), value.escape_debug()))
+            .collect();
         let now = SystemTime::now();
         [
             info.id.to_string(),
@@ -160,7 +179,11 @@ pub(crate) async fn gc(backend: &Choice, format: &Format) -> Result<u8> {
 pub(crate) async fn expose(backend: &Choice, args: ExposeArgs) -> Result<u8> {
     let sandbox = backend.connect(&args.id).await?;
     let preview = sandbox.expose(args.port).await?;
-    print::line(if args.format.json { json!({ "url": preview.url() }).to_string() } else { preview.url() })?;
+    print::line(if args.format.json {
+        json!({ "url": preview.url() }).to_string()
+    } else {
+        preview.url()
+    })?;
     loop {
         tokio::time::sleep(Duration::from_secs(2)).await;
         match sandbox.info().await {

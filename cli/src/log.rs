@@ -35,30 +35,58 @@ pub(crate) fn recorded(backend: Backend) -> Result<Backend> {
     match std::env::var_os("SANDKIT_RECORD").unwrap_or_default().to_str() {
         Some("" | "on") => Ok(backend.with_records(&Records::from_env()?)),
         Some("off") => Ok(backend),
-        _ => Err(Error::new(ErrorKind::InvalidInput, "SANDKIT_RECORD must be `on` or `off`")),
+        _ => Err(Error::new(
+            ErrorKind::InvalidInput,
+            "SANDKIT_RECORD must be `on` or `off`",
+        )),
     }
 }
 
-pub(crate) async fn log(choice: &Choice, LogArgs { id, follow, usage, format }: LogArgs) -> Result<u8> {
+pub(crate) async fn log(
+    choice: &Choice,
+    LogArgs {
+        id,
+        follow,
+        usage,
+        format,
+    }: LogArgs,
+) -> Result<u8> {
     let records = Records::from_env()?;
     let Some(id) = id else {
         let ids = records.list().await?;
-        return if format.json { print::line(json!(ids)) } else { print::lines(ids) };
+        return if format.json {
+            print::line(json!(ids))
+        } else {
+            print::lines(ids)
+        };
     };
     if usage {
         return print_usage(choice, &id, &format).await;
     }
-    let show = |entry: &Entry| if format.json { ascii(&json!(entry).to_string()) } else { entry.to_string() };
+    let show = |entry: &Entry| {
+        if format.json {
+            ascii(&json!(entry).to_string())
+        } else {
+            entry.to_string()
+        }
+    };
     let is_gone = async || {
         let connected = async { choice.open_for_id(id.backend()).await?.connect(&id).await };
         connected.await.is_err_and(|error| error.kind() == ErrorKind::Gone)
     };
-    let note_unseen_end =
-        || print::note(format_args!("{id} has ended with no client to record it, as at the end of its lifetime"));
+    let note_unseen_end = || {
+        print::note(format_args!(
+            "{id} has ended with no client to record it, as at the end of its lifetime"
+        ))
+    };
     if !follow {
         let entries = records.read(&id).await?;
         let code = print::lines(entries.iter().map(show))?;
-        if !entries.iter().any(|entry| matches!(entry.activity, Activity::Ended { .. })) && is_gone().await {
+        if !entries
+            .iter()
+            .any(|entry| matches!(entry.activity, Activity::Ended { .. }))
+            && is_gone().await
+        {
             note_unseen_end();
         }
         return Ok(code);
@@ -90,10 +118,20 @@ async fn print_usage(choice: &Choice, id: &SandboxId, format: &Format) -> Result
         return print::line(ascii(&described.to_string()));
     }
     let row = |pid: String, cpu: Duration, memory: sandkit::ByteSize, command: &str| {
-        [pid, format!("{cpu:.2?}"), print::megabytes(memory.as_u64()), escaped(command)]
+        [
+            pid,
+            format!("{cpu:.2?}"),
+            print::megabytes(memory.as_u64()),
+            escaped(command),
+        ]
     };
     let mut rows = vec![["PID", "CPU", "MEMORY", "COMMAND"].map(String::from)];
-    rows.extend(usage.processes.iter().map(|each| row(each.pid.to_string(), each.cpu, each.memory, &each.command)));
+    rows.extend(
+        usage
+            .processes
+            .iter()
+            .map(|each| row(each.pid.to_string(), each.cpu, each.memory, &each.command)),
+    );
     rows.push(row("all".into(), usage.cpu, usage.memory, ""));
     print::line(print::table(&rows))
 }

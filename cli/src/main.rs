@@ -39,18 +39,29 @@ fn main() -> ExitCode {
         Err(complaint) => {
             complaint.print().ok();
             // Clap's usual 2 could be taken for the command's own code.
-            return if complaint.use_stderr() { OWN_FAILURE.into() } else { ExitCode::SUCCESS };
+            return if complaint.use_stderr() {
+                OWN_FAILURE.into()
+            } else {
+                ExitCode::SUCCESS
+            };
         }
     };
     // One thread starts soonest, and only a server has work for more.
     let is_server = matches!(cli.action, Action::Serve(_) | Action::Mcp(_));
-    let runtime =
-        if is_server { Builder::new_multi_thread() } else { Builder::new_current_thread() }.enable_all().build();
-    let code = runtime.map_err(|cause| Error::io("cannot start", cause)).and_then(|runtime| {
-        let code = runtime.block_on(perform(cli));
-        signals::shut_down(runtime);
-        code
-    });
+    let runtime = if is_server {
+        Builder::new_multi_thread()
+    } else {
+        Builder::new_current_thread()
+    }
+    .enable_all()
+    .build();
+    let code = runtime
+        .map_err(|cause| Error::io("cannot start", cause))
+        .and_then(|runtime| {
+            let code = runtime.block_on(perform(cli));
+            signals::shut_down(runtime);
+            code
+        });
     code.unwrap_or_else(|error| {
         print::note(error);
         OWN_FAILURE

@@ -25,7 +25,14 @@ pub(crate) struct McpArgs {
     spec: SpecArgs,
 }
 
-pub(crate) async fn mcp(backend: &Choice, McpArgs { output_cap, start, spec }: McpArgs) -> Result<u8> {
+pub(crate) async fn mcp(
+    backend: &Choice,
+    McpArgs {
+        output_cap,
+        start,
+        spec,
+    }: McpArgs,
+) -> Result<u8> {
     let spec = config::spec_from(start.from, spec)?;
     let (has_lifetime, mut started) = (spec.sets_lifetime(), None);
     let code = signals::unless_interrupted(async {

@@ -41,7 +41,10 @@ pub(crate) fn megabytes(bytes: u64) -> String {
 }
 
 pub(crate) fn span(from: SystemTime, to: SystemTime) -> String {
-    humantime::format_duration(Duration::from_secs(to.duration_since(from).unwrap_or_default().as_secs())).to_string()
+    humantime::format_duration(Duration::from_secs(
+        to.duration_since(from).unwrap_or_default().as_secs(),
+    ))
+    .to_string()
 }
 
 pub(crate) fn time(time: SystemTime) -> String {
@@ -53,7 +56,11 @@ pub(crate) fn table<const N: usize>(rows: &[[String; N]]) -> String {
     let widths: [usize; N] =
         std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
     let lines = rows.iter().map(|row| {
-        let padded: String = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
+        let padded: String = row
+            .iter()
+            .zip(widths)
+            .map(|(cell, width)| format!("{cell:width$}  "))
+            .collect();
         padded.trim_end().to_owned()
     });
     lines.collect::<Vec<_>>().join("\n")

@@ -19,7 +19,10 @@ pub(crate) fn listener() -> impl Fn(&Progress) + Send + Sync {
             print::note(step);
         } else if on_terminal && drawn_at.elapsed() > Duration::from_millis(100) {
             *drawn_at = Instant::now();
-            let total = progress.total.map(|total| format!(" of {}", print::megabytes(total))).unwrap_or_default();
+            let total = progress
+                .total
+                .map(|total| format!(" of {}", print::megabytes(total)))
+                .unwrap_or_default();
             write!(stderr(), "\x1b[K  {}{total}\r", print::megabytes(progress.done)).ok();
         }
     }
@@ -27,7 +30,11 @@ pub(crate) fn listener() -> impl Fn(&Progress) + Send + Sync {
 
 /// A line that on a terminal the next one replaces.
 pub(crate) fn status(line: &str) {
-    if stderr().is_terminal() { drop(write!(stderr(), "\x1b[K{line}\r")) } else { print::note(line) }
+    if stderr().is_terminal() {
+        drop(write!(stderr(), "\x1b[K{line}\r"))
+    } else {
+        print::note(line)
+    }
 }
 
 pub(crate) fn clear() {

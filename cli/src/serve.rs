@@ -22,7 +22,13 @@ pub(crate) struct ServeArgs {
     #[arg(long, value_name = "NAME=IMAGE", value_parser = values::pair)]
     template: Vec<(String, String)>,
     /// Accept this key; may be repeated, and each sees only its own sandboxes [default: one that it makes and keeps]
-    #[arg(long, value_name = "KEY", env = "SANDKIT_API_KEY", hide_env_values = true, value_delimiter = ',')]
+    #[arg(
+        long,
+        value_name = "KEY",
+        env = "SANDKIT_API_KEY",
+        hide_env_values = true,
+        value_delimiter = ','
+    )]
     api_key: Vec<String>,
     /// Where to keep its records [default: a folder for each backend under SANDKIT_HOME]
     #[arg(long, value_name = "DIR")]
@@ -71,15 +77,26 @@ pub(crate) async fn serve(choice: &Choice, args: ServeArgs) -> Result<u8> {
         disk,
         format,
     } = args;
-    let address = listen.to_socket_addrs().ok().and_then(|addresses| addresses.min_by_key(|address| address.is_ipv6()));
+    let address = listen
+        .to_socket_addrs()
+        .ok()
+        .and_then(|addresses| addresses.min_by_key(|address| address.is_ipv6()));
     let address = address.ok_or_else(|| {
-        Error::new(ErrorKind::InvalidInput, format!("`{listen}` is not an address to listen on"))
-            .with_fix("write 127.0.0.1:3000")
+        Error::new(
+            ErrorKind::InvalidInput,
+            format!("`{listen}` is not an address to listen on"),
+        )
+        .with_fix("write 127.0.0.1:3000")
     })?;
-    let (backend, mut limits) = (choice.open_one().await?.on_progress(crate::progress::listener()), Limits::default());
+    let (backend, mut limits) = (
+        choice.open_one().await?.on_progress(crate::progress::listener()),
+        Limits::default(),
+    );
     (limits.memory, limits.cpus, limits.pids, limits.disk) = (memory, cpus, pids, disk);
     let mut gateway = Gateway::new(backend.clone()).limits(limits);
-    gateway = template.into_iter().fold(gateway, |gateway, (name, image)| gateway.template(name, image));
+    gateway = template
+        .into_iter()
+        .fold(gateway, |gateway, (name, image)| gateway.template(name, image));
     gateway = api_key.into_iter().fold(gateway, Gateway::api_key);
     gateway = state.into_iter().fold(gateway, Gateway::state_folder);
     gateway = domain.into_iter().fold(gateway, Gateway::domain);
@@ -91,7 +108,11 @@ pub(crate) async fn serve(choice: &Choice, args: ServeArgs) -> Result<u8> {
     let server = gateway.bind(address).await?;
     let interrupted = signals::interrupted()?;
 
-    print::note(format_args!("serving {} over E2B's protocol on {}", backend.name(), server.address()));
+    print::note(format_args!(
+        "serving {} over E2B's protocol on {}",
+        backend.name(),
+        server.address()
+    ));
     if !internet {
         print::note("its sandboxes have no internet, unlike E2B's: --internet gives it");
     }
@@ -109,5 +130,9 @@ pub(crate) async fn serve(choice: &Choice, args: ServeArgs) -> Result<u8> {
 
 fn quoted(value: &str) -> String {
     let is_plain = value.chars().all(|c| c.is_ascii_alphanumeric() || "-_.:/".contains(c));
-    if is_plain { value.to_owned() } else { format!("'{}'", value.replace('\'', r"'\''")) }
+    if is_plain {
+        value.to_owned()
+    } else {
+        format!("'{}'", value.replace('\'', r"'\''"))
+    }
 }

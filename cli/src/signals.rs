@@ -13,7 +13,9 @@ pub(crate) fn interrupted() -> Result<impl Future<Output = u8>> {
     let listen = |kind| signal(kind).map_err(|cause| Error::io("cannot listen for signals", cause));
     let (mut interrupt, mut terminate) = (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
     // Listening would undo `nohup`.
-    let mut hangup = (!is_ignored(libc::SIGHUP)).then(|| listen(SignalKind::hangup())).transpose()?;
+    let mut hangup = (!is_ignored(libc::SIGHUP))
+        .then(|| listen(SignalKind::hangup()))
+        .transpose()?;
     Ok(async move {
         tokio::select! {
             Some(_) = async { hangup.as_mut()?.recv().await } => 1,

@@ -19,7 +19,11 @@ pub(crate) async fn snapshot(choice: &Choice, SnapshotArgs { id, kind, format }:
     let backend = choice.open_for_id(id.backend()).await?;
     let snapshot = backend.connect(&id).await?.snapshot(kind).await?;
     report_left_out(&snapshot.left_out);
-    let printed = if format.json { print::line(describe(&snapshot)) } else { print::line(&snapshot.id) };
+    let printed = if format.json {
+        print::line(describe(&snapshot))
+    } else {
+        print::line(&snapshot.id)
+    };
     // Nobody knows its id.
     if !matches!(printed, Ok(0)) {
         backend.delete_snapshot(&snapshot.id).await?;
@@ -72,7 +76,10 @@ fn describe(snapshot: &SnapshotInfo) -> Value {
 }
 
 pub(crate) async fn fork(choice: &Choice, args: ForkArgs) -> Result<u8> {
-    let options = args.kind.into_iter().fold(Fork::new().spec(config::spec(args.spec)?.detached()), Fork::kind);
+    let options = args
+        .kind
+        .into_iter()
+        .fold(Fork::new().spec(config::spec(args.spec)?.detached()), Fork::kind);
     let forked = choice.connect(&args.id).await?.fork_with(args.count, options).await?;
     report_left_out(&forked.left_out);
     let as_json = |mut clones: Vec<Value>| {
@@ -88,12 +95,18 @@ pub(crate) async fn export(choice: &Choice, args: ExportArgs) -> Result<u8> {
     let options = paths(args.folders).fold(Export::new(), Export::folder);
     let archive = choice.connect(&args.id).await?.export_with(&args.file, options).await?;
     report_left_out(&archive.left_out);
-    if args.format.json { print::line(json!({ "size": archive.size, "left_out": archive.left_out })) } else { Ok(0) }
+    if args.format.json {
+        print::line(json!({ "size": archive.size, "left_out": archive.left_out }))
+    } else {
+        Ok(0)
+    }
 }
 
 pub(crate) async fn migrate(choice: &Choice, args: MigrateArgs) -> Result<u8> {
-    let options =
-        paths(args.folders).fold(Migration::new().spec(config::spec(args.spec)?.detached()), Migration::folder);
+    let options = paths(args.folders).fold(
+        Migration::new().spec(config::spec(args.spec)?.detached()),
+        Migration::folder,
+    );
     let target = crate::log::recorded(sandkit::open(&args.to).await?.on_progress(crate::progress::listener()))?;
     let migrated = choice.connect(&args.id).await?.migrate_with(&target, options).await?;
     report_left_out(&migrated.left_out);
@@ -129,6 +142,9 @@ fn report_left_out(paths: &[GuestPath]) {
         print::note(format_args!("{path} is left out: it is a mount, a socket or a pipe"));
     }
     if paths.len() > LEFT_OUT_SHOWN {
-        print::note(format_args!("so are {} more, which --json lists", paths.len() - LEFT_OUT_SHOWN));
+        print::note(format_args!(
+            "so are {} more, which --json lists",
+            paths.len() - LEFT_OUT_SHOWN
+        ));
     }
 }

@@ -26,6 +26,11 @@ impl Drop for RawMode {
 }
 
 pub(crate) fn size() -> TerminalSize {
-    let found = tcgetwinsize(std::io::stdout()).or_else(|_| tcgetwinsize(stdin())).ok().filter(|size| size.ws_col > 0);
-    found.map_or_else(TerminalSize::default, |size| TerminalSize::new(size.ws_col, size.ws_row))
+    let found = tcgetwinsize(std::io::stdout())
+        .or_else(|_| tcgetwinsize(stdin()))
+        .ok()
+        .filter(|size| size.ws_col > 0);
+    found.map_or_else(TerminalSize::default, |size| {
+        TerminalSize::new(size.ws_col, size.ws_row)
+    })
 }

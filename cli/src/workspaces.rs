@@ -97,8 +97,13 @@ pub(crate) async fn workspaces(choice: &Choice, WorkspacesArgs { action, json }:
         let workspace = store.open(name).await?;
         release_if_ended(choice, &workspace).await.map(|()| workspace)
     };
-    let print_version =
-        |version: Version| if json { print::line(describe_version(&version)) } else { print::line(version.number) };
+    let print_version = |version: Version| {
+        if json {
+            print::line(describe_version(&version))
+        } else {
+            print::line(version.number)
+        }
+    };
     match action.unwrap_or(Action::Ls) {
         Action::Ls => ls(&store, json).await,
         Action::Create { name, from, revision } => {
@@ -107,19 +112,34 @@ pub(crate) async fn workspaces(choice: &Choice, WorkspacesArgs { action, json }:
                 .await?
                 .info()
                 .await?;
-            if json { print::line(describe(&info)) } else { print::line(info.name) }
+            if json {
+                print::line(describe(&info))
+            } else {
+                print::line(info.name)
+            }
         }
         Action::Diff { name, since } => {
             let workspace = store.open(&name).await?;
-            let patch =
-                if let Some(since) = since { workspace.diff_since(&since).await } else { workspace.diff().await }?;
+            let patch = if let Some(since) = since {
+                workspace.diff_since(&since).await
+            } else {
+                workspace.diff().await
+            }?;
             if json {
                 return print::line(describe_patch(&patch));
             }
-            if patch.as_bytes().split(|byte| *byte == b'\n').any(|line| line.starts_with(b"Binary files ")) {
+            if patch
+                .as_bytes()
+                .split(|byte| *byte == b'\n')
+                .any(|line| line.starts_with(b"Binary files "))
+            {
                 print::note("the patch only names its binary files, so `git apply` needs --exclude for them");
             }
-            let text = if io::stdout().is_terminal() { patch.to_string().into() } else { patch.as_bytes().to_vec() };
+            let text = if io::stdout().is_terminal() {
+                patch.to_string().into()
+            } else {
+                patch.as_bytes().to_vec()
+            };
             print::code_after(streams::write_now(io::stdout(), &text))
         }
         Action::Apply { name, to, keep, yes } => {
@@ -130,7 +150,15 @@ pub(crate) async fn workspaces(choice: &Choice, WorkspacesArgs { action, json }:
             if json {
                 return print::line(versions.iter().map(describe_version).collect::<Value>());
             }
-            let row = |Version { number, saved_at, added, changed, deleted, names, .. }: &Version| {
+            let row = |Version {
+                           number,
+                           saved_at,
+                           added,
+                           changed,
+                           deleted,
+                           names,
+                           ..
+                       }: &Version| {
                 let [number, added, changed, deleted] = [number, added, changed, deleted].map(u64::to_string);
                 [number, print::time(*saved_at), added, changed, deleted, names.join(",")]
             };
@@ -142,8 +170,11 @@ pub(crate) async fn workspaces(choice: &Choice, WorkspacesArgs { action, json }:
         Action::Save { name } => {
             let workspace = open(&name).await?;
             let holder = workspace.holder().await?.ok_or_else(|| {
-                Error::new(ErrorKind::InvalidInput, format!("no detached sandbox has the workspace `{name}`"))
-                    .with_fix("`run` and `mcp` save by themselves")
+                Error::new(
+                    ErrorKind::InvalidInput,
+                    format!("no detached sandbox has the workspace `{name}`"),
+                )
+                .with_fix("`run` and `mcp` save by themselves")
             })?;
             let saved = workspace.connect(&choice.connect(&holder).await?).await?.save().await?;
             checkout::report_left_out(saved.clone());
@@ -180,12 +211,19 @@ async fn ls(store: &Workspaces, json: bool) -> Result<u8> {
         }
     }
     let row = |info: &WorkspaceInfo| {
-        let from = info.folder.as_ref().map(|folder| folder.display().to_string()).or(info.repository.clone());
+        let from = info
+            .folder
+            .as_ref()
+            .map(|folder| folder.display().to_string())
+            .or(info.repository.clone());
         [
             info.name.clone(),
             info.files.to_string(),
             print::megabytes(info.size.as_u64()),
-            info.versions.last().map(|latest| print::time(latest.saved_at)).unwrap_or_default(),
+            info.versions
+                .last()
+                .map(|latest| print::time(latest.saved_at))
+                .unwrap_or_default(),
             from.unwrap_or_else(|| "-".into()),
             info.holder.as_ref().map(ToString::to_string).unwrap_or_default(),
         ]
@@ -212,7 +250,15 @@ async fn rollback(choice: &Choice, workspace: &Workspace, version: Option<String
             if let Some(checkout) = &checkout {
                 checkout.save().await?;
             }
-            workspace.info().await?.versions.iter().rev().nth(1).map_or(0, |before| before.number).to_string()
+            workspace
+                .info()
+                .await?
+                .versions
+                .iter()
+                .rev()
+                .nth(1)
+                .map_or(0, |before| before.number)
+                .to_string()
         }
     };
     match checkout {
@@ -225,7 +271,11 @@ async fn prepare(workspace: &Workspace, to: Option<PathBuf>, keep: Vec<String>) 
     let mut apply = match to {
         Some(folder) => workspace.prepare_apply_to(folder).await?,
         None => workspace.prepare_apply().await.map_err(|error| {
-            if error.kind() == ErrorKind::InvalidInput { error.with_fix("name one with --to") } else { error }
+            if error.kind() == ErrorKind::InvalidInput {
+                error.with_fix("name one with --to")
+            } else {
+                error
+            }
         })?,
     };
     for path in keep {
@@ -236,7 +286,11 @@ async fn prepare(workspace: &Workspace, to: Option<PathBuf>, keep: Vec<String>) 
 
 async fn apply(apply: Apply, yes: bool, json: bool) -> Result<u8> {
     let (patch, folder) = (apply.patch(), apply.folder().display().to_string());
-    let shown = if json { format!("{}\n", describe_patch(patch)) } else { patch.to_string() };
+    let shown = if json {
+        format!("{}\n", describe_patch(patch))
+    } else {
+        patch.to_string()
+    };
     // Nobody has seen a patch whose reader left.
     if print::code_after(streams::write_now(io::stdout(), shown.as_bytes()))? != 0 {
         return Ok(print::BROKEN_PIPE);
@@ -266,7 +320,10 @@ async fn agrees(question: &str) -> Result<bool> {
     streams::write_now(io::stderr(), question.as_bytes()).ok();
     let answer = sandkit::internal::blocking(|| {
         let mut answer = String::new();
-        io::stdin().read_line(&mut answer).map(|_| answer).map_err(|cause| Error::io("cannot read the answer", cause))
+        io::stdin()
+            .read_line(&mut answer)
+            .map(|_| answer)
+            .map_err(|cause| Error::io("cannot read the answer", cause))
     });
     match answer.await? {
         answer if answer.is_empty() => {

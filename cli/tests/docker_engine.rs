@@ -15,10 +15,18 @@ fn contexts_and_variables_pick_the_same_engine_as_the_docker_cli() {
         "unset DOCKER_HOST; for name in one two; do docker context create $name --docker host=unix://$PWD/$name.sock; done; docker context use one",
     );
     for variables in ["", "DOCKER_CONTEXT=two", "DOCKER_HOST=unix://$PWD/three.sock"] {
-        let ask = |line: &str| host(&machine, &format!("unset DOCKER_HOST DOCKER_CONTEXT; {variables} {line}"));
+        let ask = |line: &str| {
+            host(
+                &machine,
+                &format!("unset DOCKER_HOST DOCKER_CONTEXT; {variables} {line}"),
+            )
+        };
         let chosen = ask("docker context inspect -f {{.Endpoints.docker.Host}}");
         let reason = json(ask("$SANDKIT doctor --backend docker --json || true"))[0]["reason"].to_string();
-        assert!(reason.contains(chosen.trim()), "{variables}: {reason} is not about {chosen}");
+        assert!(
+            reason.contains(chosen.trim()),
+            "{variables}: {reason} is not about {chosen}"
+        );
     }
 }
 
@@ -35,5 +43,8 @@ fn an_engine_that_refuses_permission_names_the_group() {
         command.uid(65534).gid(65534);
     }
     let said = String::from_utf8(command.output().unwrap().stderr).unwrap();
-    assert!(said.contains("Permission denied") && said.contains("`docker` group"), "{said}");
+    assert!(
+        said.contains("Permission denied") && said.contains("`docker` group"),
+        "{said}"
+    );
 }

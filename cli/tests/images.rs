@@ -68,7 +68,10 @@ fn half_images(machine: &Machine) -> String {
 #[test]
 fn every_form_gives_the_same_on_every_backend() {
     let machine = Machine::new();
-    let Published { name, registry: _registry } = &Published::new(&machine);
+    let Published {
+        name,
+        registry: _registry,
+    } = &Published::new(&machine);
     let skopeo = "skopeo --insecure-policy copy -q docker-archive:saved.tar";
     host(
         &machine,
@@ -78,7 +81,10 @@ fn every_form_gives_the_same_on_every_backend() {
     );
 
     let survey = |backend: &str, image: &str| {
-        machine.ok(&format!("run --backend {backend} --image {image} --env B=sandbox"), Some(SURVEY))
+        machine.ok(
+            &format!("run --backend {backend} --image {image} --env B=sandbox"),
+            Some(SURVEY),
+        )
     };
     let expected = survey("docker", name);
     for line in [
@@ -96,7 +102,10 @@ fn every_form_gives_the_same_on_every_backend() {
         assert!(expected.lines().any(|seen| seen == line), "no {line:?} in {expected}");
     }
     // Not `remade/before`: on fuse-overlayfs, `docker build` can leave its deletion out of the layer.
-    assert!(!["old", "doomed"].iter().any(|removed| expected.contains(removed)), "{expected}");
+    assert!(
+        !["old", "doomed"].iter().any(|removed| expected.contains(removed)),
+        "{expected}"
+    );
     for backend in BACKENDS {
         for image in [name, "saved.tar", "saved.tar.gz", "layout", "oci.tar"] {
             assert_eq!(survey(backend, image), expected, "{image} on {backend}");
@@ -115,7 +124,10 @@ fn an_image_with_no_shell_works_as_a_folder_and_is_loaded_once() {
             "run --backend {backend} --image ./bare --user 4321 --copy-in note:note --copy-out copy:{backend} -- /busybox cp note copy"
         );
         let (first, second) = (machine.run(&run, None), machine.run(&run, None));
-        assert!(first.status.success() && !first.stderr.is_empty() && second.stderr.is_empty(), "{first:?} {second:?}");
+        assert!(
+            first.status.success() && !first.stderr.is_empty() && second.stderr.is_empty(),
+            "{first:?} {second:?}"
+        );
         assert_eq!(machine.read(backend), "hello");
     }
     forget(&machine, "");
@@ -124,8 +136,10 @@ fn an_image_with_no_shell_works_as_a_folder_and_is_loaded_once() {
 #[test]
 fn the_main_job_gives_the_same_result_and_sudo_is_opt_in() {
     let (machine, image) = (Machine::new(), test_image());
-    machine
-        .write("project/test_it.py", "import unittest\nclass T(unittest.TestCase):\n def test(self): print(__file__)");
+    machine.write(
+        "project/test_it.py",
+        "import unittest\nclass T(unittest.TestCase):\n def test(self): print(__file__)",
+    );
     for backend in BACKENDS {
         let job = format!(
             "run --backend {backend} --image {image} --copy-in ./project:/workspace/p --cwd /workspace/p -- python3 -m unittest"
@@ -144,7 +158,10 @@ fn auto_finds_an_image_that_only_the_engine_holds() {
     let Published { name, registry } = Published::new(&machine);
     drop(registry);
     host(&machine, "docker load -q -i saved.tar");
-    assert_eq!(machine.ok(&format!("run --backend auto --image {name} -- tool"), None), "tool\n");
+    assert_eq!(
+        machine.ok(&format!("run --backend auto --image {name} -- tool"), None),
+        "tool\n"
+    );
     forget(&machine, &name);
 }
 
@@ -152,17 +169,30 @@ fn auto_finds_an_image_that_only_the_engine_holds() {
 fn many_processes_pull_once_and_prune_spares_what_runs() {
     let machine = Machine::new();
     let Published { registry, name } = &Published::new(&machine);
-    let blobs: usize =
-        host(&registry.files, "find data -path '*/_layers/*' -name link | wc -l").trim().parse().unwrap();
+    let blobs: usize = host(&registry.files, "find data -path '*/_layers/*' -name link | wc -l")
+        .trim()
+        .parse()
+        .unwrap();
     // gVisor would share bubblewrap's downloads.
     for backend in ["bubblewrap", "docker"] {
         let before = registry.blob_downloads();
         let runs: Vec<_> = (0..8)
-            .map(|_| machine.command(&format!("run --backend {backend} --image {name} -- tool"), None).spawn().unwrap())
+            .map(|_| {
+                machine
+                    .command(&format!("run --backend {backend} --image {name} -- tool"), None)
+                    .spawn()
+                    .unwrap()
+            })
             .collect();
         let outputs: Vec<_> = runs.into_iter().map(|run| run.wait_with_output().unwrap()).collect();
         assert!(outputs.iter().all(|output| output.stdout == b"tool\n"), "{outputs:?}");
-        assert_eq!(outputs.iter().filter(|output| output.stderr.starts_with(b"sandkit: pulling")).count(), 1);
+        assert_eq!(
+            outputs
+                .iter()
+                .filter(|output| output.stderr.starts_with(b"sandkit: pulling"))
+                .count(),
+            1
+        );
         assert!((1..=blobs).contains(&(registry.blob_downloads() - before)), "{backend}");
         assert!(machine.ok(&format!("images --backend {backend}"), None).contains(name));
     }
@@ -182,7 +212,10 @@ fn a_wrong_password_an_unknown_tag_and_a_corrupt_layer_name_the_fix() {
     let expect = |image: &str, words: &[&str]| {
         for backend in BACKENDS {
             let said = machine.failure(&format!("images pull --backend {backend} {image}"));
-            assert!(words.iter().all(|word| said.contains(word)) && !said.contains(PASSWORD), "{backend}: {said}");
+            assert!(
+                words.iter().all(|word| said.contains(word)) && !said.contains(PASSWORD),
+                "{backend}: {said}"
+            );
         }
     };
     expect(&name.replace("app:1", "app:2"), &["fix: check the name and the tag"]);
@@ -192,7 +225,10 @@ fn a_wrong_password_an_unknown_tag_and_a_corrupt_layer_name_the_fix() {
     expect(name, &["if the image is private"]);
 
     log_in(&machine, &registry.address, PASSWORD);
-    host(&registry.files, "printf XXXX | dd of=$(find data -type f -size +2M) bs=1 seek=100000 conv=notrunc");
+    host(
+        &registry.files,
+        "printf XXXX | dd of=$(find data -type f -size +2M) bs=1 seek=100000 conv=notrunc",
+    );
     expect(name, &["fix: build", "again"]);
     assert_eq!(half_images(&machine), "");
 }
@@ -216,10 +252,15 @@ fn a_start_on_a_full_disk_says_so_and_never_gives_a_read_only_root() {
             done
         done"#,
     );
-    let said =
-        host(&machine, "mkdir -p home image; cp /bin/busybox image; unshare --map-root-user --mount sh starts.sh");
+    let said = host(
+        &machine,
+        "mkdir -p home image; cp /bin/busybox image; unshare --map-root-user --mount sh starts.sh",
+    );
     let is_right = |line: &str| line == "ok" || line.to_lowercase().contains("no space left");
-    assert!(said.lines().all(is_right) && said.contains("mounted read-only") && said.ends_with("ok\n"), "{said}");
+    assert!(
+        said.lines().all(is_right) && said.contains("mounted read-only") && said.ends_with("ok\n"),
+        "{said}"
+    );
 }
 
 #[test]
@@ -232,14 +273,25 @@ fn a_rate_limit_is_waited_out_and_a_cut_or_a_full_disk_leaves_nothing() {
             "mkdir home; bwrap --bind / / --dev /dev --size 4000000 --tmpfs \"$PWD/home\" sh -c '$SANDKIT images pull --backend bubblewrap {name}; find home -name \"*.partial\" -o -name files' 2>&1"
         ),
     );
-    assert!(said.contains("No space left") && said.trim_end().ends_with("move SANDKIT_HOME"), "{said}");
+    assert!(
+        said.contains("No space left") && said.trim_end().ends_with("move SANDKIT_HOME"),
+        "{said}"
+    );
 
     let through = |relay: String| {
         log_in(&machine, &relay, PASSWORD);
         format!("images pull {}", name.replace(&registry.address, &relay))
     };
-    assert!(machine.failure(&through(registry.faulty(0, 2_000_000))).contains("the download was cut"));
-    assert!(machine.failure(&through(registry.faulty(99, u64::MAX))).contains("rate limit"));
+    assert!(
+        machine
+            .failure(&through(registry.faulty(0, 2_000_000)))
+            .contains("the download was cut")
+    );
+    assert!(
+        machine
+            .failure(&through(registry.faulty(99, u64::MAX)))
+            .contains("rate limit")
+    );
     assert_eq!(half_images(&machine), "");
     machine.ok(&through(registry.faulty(2, u64::MAX)), None);
 }
@@ -247,7 +299,10 @@ fn a_rate_limit_is_waited_out_and_a_cut_or_a_full_disk_leaves_nothing() {
 #[test]
 fn a_snapshot_rests_on_its_image_and_names_a_volume() {
     let machine = Machine::new();
-    let Published { name, registry: _registry } = &Published::new(&machine);
+    let Published {
+        name,
+        registry: _registry,
+    } = &Published::new(&machine);
     let change = "echo new >/opt/new; echo 7 >>/opt/edited; rm /opt/large; echo data >/data/file";
     let look = "cat /opt/new /opt/edited; ls /opt/large 2>/dev/null; cat /data/file 2>/dev/null; true";
     for backend in BACKENDS {
@@ -263,7 +318,10 @@ fn a_snapshot_rests_on_its_image_and_names_a_volume() {
         // The identity does not depend on the form.
         assert_eq!(machine.ok(&format!("{from} --image saved.tar"), Some(look)), expected);
         if backend != "docker" {
-            assert_eq!(machine.ok(&format!("images prune --json --backend {backend}"), None), "[]\n");
+            assert_eq!(
+                machine.ok(&format!("images prune --json --backend {backend}"), None),
+                "[]\n"
+            );
         }
         assert_eq!(machine.ok(&from, Some(look)), expected);
     }

@@ -34,7 +34,10 @@ fn help() {
     ];
     insta::assert_snapshot!(
         pages
-            .map(|page| format!("$ sandkit {page} --help\n{}", machine.ok(&format!("{page} --help"), None)))
+            .map(|page| format!(
+                "$ sandkit {page} --help\n{}",
+                machine.ok(&format!("{page} --help"), None)
+            ))
             .join("\n")
     );
 }
@@ -92,7 +95,11 @@ fn errors() {
     ]
     .map(|words| {
         let output = machine.run(words, None);
-        assert_eq!((output.status.code(), &output.stdout[..]), (Some(125), &b""[..]), "{words}");
+        assert_eq!(
+            (output.status.code(), &output.stdout[..]),
+            (Some(125), &b""[..]),
+            "{words}"
+        );
         format!("$ sandkit {words}\n{}", String::from_utf8(output.stderr).unwrap())
     });
     insta::assert_snapshot!(transcript.join("\n"));
@@ -102,7 +109,14 @@ fn errors() {
 #[test]
 fn a_missing_runtime_is_never_a_pass() {
     let machine = Machine::new();
-    let transcript = ["run -- true", "doctor", "doctor --json", "conformance", "conformance --json"].map(|words| {
+    let transcript = [
+        "run -- true",
+        "doctor",
+        "doctor --json",
+        "conformance",
+        "conformance --json",
+    ]
+    .map(|words| {
         let output = machine.command(words, None).env("PATH", "/nowhere").output().unwrap();
         let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
         format!("$ sandkit {words}\n{text}{}\n", output.status)

@@ -32,18 +32,34 @@ walk('/')
 fn listing(machine: &Machine, id: &str) -> Vec<String> {
     let output = machine.feed(&format!("exec -i {id} -- python3 -B -"), None, LISTING.as_bytes());
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    String::from_utf8_lossy(&output.stdout).lines().map(String::from).collect()
+    String::from_utf8_lossy(&output.stdout)
+        .lines()
+        .map(String::from)
+        .collect()
 }
 
 fn assert_same(source: &[String], copy: &[String], with_owners: bool) {
     let facts = |lines: &[String]| -> std::collections::BTreeSet<String> {
         lines
             .iter()
-            .map(|line| if with_owners { line } else { line.rsplit_once(' ').map_or("", |(rest, _)| rest) }.into())
+            .map(|line| {
+                if with_owners {
+                    line
+                } else {
+                    line.rsplit_once(' ').map_or("", |(rest, _)| rest)
+                }
+                .into()
+            })
             .collect()
     };
     assert!(source.len() > 10_000 && source.iter().any(|line| line.starts_with("/workspace/repo/.git/HEAD ")));
-    assert_eq!(facts(source).symmetric_difference(&facts(copy)).take(20).collect::<Vec<_>>(), [""; 0]);
+    assert_eq!(
+        facts(source)
+            .symmetric_difference(&facts(copy))
+            .take(20)
+            .collect::<Vec<_>>(),
+        [""; 0]
+    );
 }
 
 fn migrates_to_the_others(from: &str) {
@@ -59,7 +75,10 @@ fn migrates_to_the_others(from: &str) {
         let mut migrate = format!("migrate {source} --to {to}");
         if has_users(from) && !has_users(to) {
             let (listed, refusal) = (machine.listed(), machine.failure(&migrate));
-            assert!(refusal.contains("flatten_owners") && machine.listed() == listed, "{refusal}");
+            assert!(
+                refusal.contains("flatten_owners") && machine.listed() == listed,
+                "{refusal}"
+            );
             migrate += " --flatten-owners";
         }
         let copy = machine.id(&migrate);

@@ -14,7 +14,10 @@ fn ordinary_machine() -> Machine {
     let mut machine = Machine::new();
     let copies =
         "cp \"$SANDKIT\" sandkit; cp \"$SANDKIT_TEST_IMAGE\" image.tar; cp \"$SANDKIT_TEST_OLD_BWRAP\" old-bwrap";
-    host(&machine, &format!("{copies}; [ $(id -u) != 0 ] || chown {NOBODY}:{NOBODY} ."));
+    host(
+        &machine,
+        &format!("{copies}; [ $(id -u) != 0 ] || chown {NOBODY}:{NOBODY} ."),
+    );
     machine.program = machine.path("sandkit");
     machine
 }
@@ -39,7 +42,10 @@ fn a_host_mount_that_goes_meanwhile_costs_no_snapshot() {
     host(&machine, "install stub.txt stub");
     let words = "conformance --quick --backend bubblewrap?program=stub snapshots::a_long_chain";
     let output = without_root(machine.command(words, None)).unwrap();
-    assert!(String::from_utf8_lossy(&output.stdout).contains("1 passed, 0 failed"), "{output:?}");
+    assert!(
+        String::from_utf8_lossy(&output.stdout).contains("1 passed, 0 failed"),
+        "{output:?}"
+    );
     assert!(machine.read("tries").len() > 2);
 }
 
@@ -54,7 +60,12 @@ fn the_contract_holds_without_root() {
     ] {
         let command = machine.command(&format!("conformance --quick --json {words}"), None);
         let report = json(without_root(command).unwrap().stdout);
-        for check in report["checks"].as_array().unwrap().iter().filter(|check| check["result"] != "passed") {
+        for check in report["checks"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .filter(|check| check["result"] != "passed")
+        {
             let may_skip = ["_limit`", "`several_users`", "`memory_snapshot`", "requires none"]
                 .iter()
                 .chain(if words.ends_with("gvisor") {
@@ -65,7 +76,10 @@ fn the_contract_holds_without_root() {
                 .any(|excuse| check["reason"].as_str().unwrap().contains(excuse));
             assert!(check["result"] == "skipped" && may_skip, "{words}: {check}");
         }
-        assert!(report["passed"].as_u64().unwrap() > 120 && report["quick"] == true, "{report}");
+        assert!(
+            report["passed"].as_u64().unwrap() > 120 && report["quick"] == true,
+            "{report}"
+        );
         assert_eq!(machine.sandbox_folders(), 0);
     }
 }

@@ -5,10 +5,16 @@ mod common;
 use common::Machine;
 
 fn check(version: &str, backend: &str) {
-    let (machine, sdks) = (Machine::new(), std::env::var("SANDKIT_TEST_E2B_SDKS").expect("run scripts/test"));
+    let (machine, sdks) = (
+        Machine::new(),
+        std::env::var("SANDKIT_TEST_E2B_SDKS").expect("run scripts/test"),
+    );
     let mut pytest = std::process::Command::new(format!("{sdks}/{version}/bin/python"));
     pytest.args(["-B", "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/e2b_sdk"]);
-    pytest.env("SANDKIT", &machine.program).env("SANDKIT_HOME", &machine.home).env("SANDKIT_BACKEND", backend);
+    pytest
+        .env("SANDKIT", &machine.program)
+        .env("SANDKIT_HOME", &machine.home)
+        .env("SANDKIT_BACKEND", backend);
     let output = pytest.output().expect("the SDK's Python");
     assert!(
         output.status.success(),

@@ -43,12 +43,25 @@ fn the_files_go_from_backend_to_backend() {
         r#"mkdir empty build; seq 400000 >build/large; ln -s log link; echo x >"$(printf 'odd\n\377')"; chmod 750 build"#,
     );
     let before = work(&machine, LISTING);
-    for flags in [format!("--backend docker --image {}", test_image()), "--backend gvisor --image host".into()] {
-        assert_eq!(machine.ok(&format!("run --workspace w {flags}"), Some(LISTING)), before, "{flags}");
+    for flags in [
+        format!("--backend docker --image {}", test_image()),
+        "--backend gvisor --image host".into(),
+    ] {
+        assert_eq!(
+            machine.ok(&format!("run --workspace w {flags}"), Some(LISTING)),
+            before,
+            "{flags}"
+        );
     }
-    let failed = machine.run("run --workspace w --backend virtual", Some("echo virtual >>link; exit 3"));
+    let failed = machine.run(
+        "run --workspace w --backend virtual",
+        Some("echo virtual >>link; exit 3"),
+    );
     assert_eq!(failed.status.code(), Some(3));
-    assert_eq!(work(&machine, "cat log; wc -l <build/large; cat odd*"), "host\nvirtual\n400000\nx\n");
+    assert_eq!(
+        work(&machine, "cat log; wc -l <build/large; cat odd*"),
+        "host\nvirtual\n400000\nx\n"
+    );
     assert_eq!(machine.read("project/log"), "host\n");
 }
 
@@ -62,7 +75,10 @@ fn what_git_ignores_stays_on_its_side() {
         touch a.log mine code sub/keep.log sub/.env build/out build/forced; git add -f build/forced",
     );
     machine.ok("workspaces create w --from repo/app", None);
-    assert_eq!(work(&machine, "find . -type f | sort"), "./build/forced\n./code\n./sub/.gitignore\n./sub/keep.log\n");
+    assert_eq!(
+        work(&machine, "find . -type f | sort"),
+        "./build/forced\n./code\n./sub/.gitignore\n./sub/keep.log\n"
+    );
     work(&machine, "echo 1 | tee b.log sub/.env build/new build/forced new");
     let patch = json(machine.ok("workspaces apply w --yes --json", None));
     assert_eq!(
@@ -88,7 +104,10 @@ fn a_linked_work_tree_has_its_repositorys_own_rules() {
             cd ../linked; touch secret a.key a.js"
         ),
     );
-    assert_eq!(machine.ok("run --workspace w --workspace-from linked", Some("ls -A")), ".gitignore\na.js\n");
+    assert_eq!(
+        machine.ok("run --workspace w --workspace-from linked", Some("ls -A")),
+        ".gitignore\na.js\n"
+    );
 }
 
 #[test]
@@ -104,9 +123,16 @@ fn closing_the_terminal_saves() {
     }
     .spawn()
     .unwrap();
-    BufReader::new(run.stdout.as_mut().unwrap()).lines().next().unwrap().unwrap();
+    BufReader::new(run.stdout.as_mut().unwrap())
+        .lines()
+        .next()
+        .unwrap()
+        .unwrap();
     host(&machine, &format!("kill -HUP {}", run.id()));
-    assert_eq!((run.wait().unwrap().code(), &*work(&machine, "cat file")), (Some(129), "kept\n"));
+    assert_eq!(
+        (run.wait().unwrap().code(), &*work(&machine, "cat file")),
+        (Some(129), "kept\n")
+    );
 }
 
 #[test]
@@ -119,7 +145,10 @@ fn applying_gives_what_git_would_and_only_after_a_yes() {
         r"rm -r gone tree file link; echo 1 >tree; mkdir file; echo 2 >file/inner; echo 3 >link; ln -s long 'é b'; touch empty
         sed -i '2d; 40s/$/!/' long; printf 'a\r\n\033[2Kb\rc\377' >odd; chmod +x script",
     );
-    host(&machine, r#"cp -a project twin; "$SANDKIT" workspaces diff w | git -C twin apply 2>&1"#);
+    host(
+        &machine,
+        r#"cp -a project twin; "$SANDKIT" workspaces diff w | git -C twin apply 2>&1"#,
+    );
     let before = listing(&machine, "project");
     let declined = machine.feed("workspaces apply w", None, b"n\n");
     assert_eq!(declined.status.code(), Some(1));
@@ -136,15 +165,36 @@ fn applying_gives_what_git_would_and_only_after_a_yes() {
 #[test]
 fn a_conflict_writes_nothing() {
     let machine = with_project("mkdir tree; echo '*.o' >.gitignore; touch both edited deleted tree/a other");
-    work(&machine, "echo agent | tee both deleted new clean; rm -r edited tree; touch tree");
-    host(&machine, "cd project; echo host | tee both edited new other tree/built.o; rm deleted");
+    work(
+        &machine,
+        "echo agent | tee both deleted new clean; rm -r edited tree; touch tree",
+    );
+    host(
+        &machine,
+        "cd project; echo host | tee both edited new other tree/built.o; rm deleted",
+    );
     let before = listing(&machine, "project");
-    has(&machine.failure("workspaces apply w --yes"), "\n  both\n  deleted\n  edited\n  new\n  tree\n  fix");
+    has(
+        &machine.failure("workspaces apply w --yes"),
+        "\n  both\n  deleted\n  edited\n  new\n  tree\n  fix",
+    );
     assert_eq!(listing(&machine, "project"), before);
-    host(&machine, "cd project; rm new tree/built.o; : >deleted; echo agent >both");
+    host(
+        &machine,
+        "cd project; rm new tree/built.o; : >deleted; echo agent >both",
+    );
     machine.ok("workspaces apply w --yes --keep edited", None);
-    assert_eq!((&*machine.read("project/edited"), &*machine.ok("workspaces apply w", None)), ("host\n", ""));
-    assert_eq!(host(&machine, "cd project; cat both deleted new clean other"), "agent\nagent\nagent\nagent\nhost\n");
+    assert_eq!(
+        (
+            &*machine.read("project/edited"),
+            &*machine.ok("workspaces apply w", None)
+        ),
+        ("host\n", "")
+    );
+    assert_eq!(
+        host(&machine, "cd project; cat both deleted new clean other"),
+        "agent\nagent\nagent\nagent\nhost\n"
+    );
 }
 
 #[test]
@@ -152,7 +202,11 @@ fn a_change_on_the_host_while_the_question_waits_is_a_conflict() {
     let machine = with_project("touch file");
     work(&machine, "echo agent >file");
     let mut apply = machine.command("workspaces apply w", None).spawn().unwrap();
-    BufReader::new(apply.stdout.as_mut().unwrap()).lines().next().unwrap().unwrap();
+    BufReader::new(apply.stdout.as_mut().unwrap())
+        .lines()
+        .next()
+        .unwrap()
+        .unwrap();
     machine.write("project/file", "host");
     std::io::Write::write_all(apply.stdin.as_mut().unwrap(), b"y\n").unwrap();
     assert_eq!(apply.wait().unwrap().code(), Some(125));
@@ -171,7 +225,13 @@ fn nothing_is_written_into_git_or_outside() {
         "mkdir -p .git/hooks .GIT sub/.git; echo evil | tee .git/hooks/pre-commit .GIT/config sub/.git/config twin; chmod 4777 twin; ln -s ../outside planted",
     );
     machine.ok("workspaces apply w --yes", None);
-    assert_eq!(host(&machine, "cd project; stat -c %a twin; ls -A sub; ls -d .G* 2>/dev/null || true"), "755\n");
+    assert_eq!(
+        host(
+            &machine,
+            "cd project; stat -c %a twin; ls -A sub; ls -d .G* 2>/dev/null || true"
+        ),
+        "755\n"
+    );
     // The links are replaced, and not followed.
     work(
         &machine,
@@ -180,10 +240,19 @@ fn nothing_is_written_into_git_or_outside() {
     machine.ok("workspaces apply w --yes", None);
     assert_eq!(machine.read("project/out/file"), "evil\n");
     // Nor is a link that the workspace knows nothing of.
-    host(&machine, "cd project; rmdir sub; ln -s .git/hooks sub; ln -s ../outside late");
+    host(
+        &machine,
+        "cd project; rmdir sub; ln -s .git/hooks sub; ln -s ../outside late",
+    );
     work(&machine, "mkdir late; echo evil | tee sub/pre-push late/new");
-    has(&machine.failure("workspaces apply w --yes"), "\n  late/new\n  sub/pre-push\n");
-    has(&machine.failure("workspaces apply w --yes --to project/.git/hooks"), "inside `.git`");
+    has(
+        &machine.failure("workspaces apply w --yes"),
+        "\n  late/new\n  sub/pre-push\n",
+    );
+    has(
+        &machine.failure("workspaces apply w --yes --to project/.git/hooks"),
+        "inside `.git`",
+    );
     assert_eq!(guarded(), before);
 }
 
@@ -201,13 +270,22 @@ fn it_starts_from_a_repository() {
     machine.ok("workspaces create old --from origin --revision v1", None);
     assert_eq!(machine.ok("run --workspace old", Some("ls -A; cat file")), "file\n1\n");
     for line in ["3", "4"] {
-        machine.ok(&format!("run --workspace w --workspace-from {url}"), Some(&format!("echo {line} >>file")));
+        machine.ok(
+            &format!("run --workspace w --workspace-from {url}"),
+            Some(&format!("echo {line} >>file")),
+        );
         has(&machine.failure("workspaces apply w --yes"), "--to");
         machine.ok("workspaces apply w --yes --to clone", None);
     }
     assert_eq!(machine.read("clone/file"), "2\n3\n4\n");
-    has(&machine.failure("run --workspace w --workspace-from clone -- true"), "started from something else");
-    has(&machine.failure("workspaces create bad --from origin --revision nope"), "nope");
+    has(
+        &machine.failure("run --workspace w --workspace-from clone -- true"),
+        "started from something else",
+    );
+    has(
+        &machine.failure("workspaces create bad --from origin --revision nope"),
+        "nope",
+    );
     has(&machine.failure("workspaces create ../bad"), "cannot name a workspace");
     assert_eq!(machine.home.join("state/workspaces").read_dir().unwrap().count(), 2);
 }
@@ -242,7 +320,10 @@ fn a_detached_sandbox_is_the_one_writer_until_it_ends() {
     while machine.listed().contains(&brief) {
         std::thread::sleep(Duration::from_millis(100));
     }
-    assert_eq!(machine.ok("run --workspace w --backend virtual", Some("wc -l <file")), "3\n");
+    assert_eq!(
+        machine.ok("run --workspace w --backend virtual", Some("wc -l <file")),
+        "3\n"
+    );
     machine.ok("workspaces rm w", None);
     assert_eq!(machine.ok("workspaces --json", None), "[]\n");
 }
@@ -257,7 +338,14 @@ fn a_kill_during_a_save_leaves_the_old_state_or_the_new() {
     let begin_saving = |round: usize| {
         let script = format!("rm *; for n in $(seq {FILES}); do echo {round} $n >{round}-$n; done; echo written");
         let mut run = machine.command("run --workspace w", Some(&script)).spawn().unwrap();
-        assert_eq!(BufReader::new(run.stdout.as_mut().unwrap()).lines().next().unwrap().unwrap(), "written");
+        assert_eq!(
+            BufReader::new(run.stdout.as_mut().unwrap())
+                .lines()
+                .next()
+                .unwrap()
+                .unwrap(),
+            "written"
+        );
         (run, Instant::now())
     };
     let (mut whole, start) = begin_saving(1);
@@ -283,7 +371,11 @@ fn a_kill_during_a_save_leaves_the_old_state_or_the_new() {
         }
         run.wait().unwrap();
         let found = work(&machine, "grep . * | sort -k2n");
-        let of = |round| (1..=FILES).map(|n| format!("{round}-{n}:{round} {n}\n")).collect::<String>();
+        let of = |round| {
+            (1..=FILES)
+                .map(|n| format!("{round}-{n}:{round} {n}\n"))
+                .collect::<String>()
+        };
         assert!(found == of(state) || found == of(round), "round {round}:\n{found}");
         state = if found == of(round) { round } else { state };
         outcomes[usize::from(state == round)] += 1;
@@ -300,7 +392,10 @@ fn damage_and_newer_versions_are_named() {
         &machine,
         "cd home/state/workspaces; cp -a w new; sed -i 's/\"version\": 1/\"version\": 2/' new/workspace.json; sed -i s/precious/previous/ w/objects/*",
     );
-    has(&machine.failure("run --workspace w -- true"), "does not match its checksum");
+    has(
+        &machine.failure("run --workspace w -- true"),
+        "does not match its checksum",
+    );
     has(&machine.failure("run --workspace new -- true"), "upgrade sandkit");
     assert_eq!(machine.sandbox_folders(), 0);
 }
@@ -315,7 +410,10 @@ fn a_workspace_of_version_1_opens() {
             env!("CARGO_MANIFEST_DIR")
         ),
     );
-    assert_eq!(work(&machine, "./link; ls -d empty; cat odd*; stat -c %Y script"), "second\nempty\nx\n1000000000\n");
+    assert_eq!(
+        work(&machine, "./link; ls -d empty; cat odd*; stat -c %Y script"),
+        "second\nempty\nx\n1000000000\n"
+    );
     machine.ok("workspaces rollback w first", None);
     assert_eq!(work(&machine, "./script; ls"), "first\nscript\n");
 }

@@ -35,7 +35,11 @@ impl<E: std::error::Error> From<E> for Stop {
 pub(crate) fn fail(reason: impl AsRef<str>) -> Stop {
     let (place, reason) = (std::panic::Location::caller(), reason.as_ref());
     let file = Path::new(place.file()).file_name().unwrap_or_default().display();
-    Stop::Failed(format!("{} ({file}:{})", reason.chars().take(1000).collect::<String>(), place.line()))
+    Stop::Failed(format!(
+        "{} ({file}:{})",
+        reason.chars().take(1000).collect::<String>(),
+        place.line()
+    ))
 }
 
 #[track_caller]
@@ -45,7 +49,11 @@ pub(crate) fn ensure(holds: bool, otherwise: impl AsRef<str>) -> Checked {
 
 #[track_caller]
 pub(crate) fn equal<A: PartialEq<B> + Debug, B: Debug>(actual: A, expected: B) -> Checked {
-    if actual == expected { Ok(()) } else { Err(fail(format!("expected {expected:?}, and got {actual:?}"))) }
+    if actual == expected {
+        Ok(())
+    } else {
+        Err(fail(format!("expected {expected:?}, and got {actual:?}")))
+    }
 }
 
 #[track_caller]
@@ -125,7 +133,11 @@ struct Made {
 
 impl Context {
     pub(crate) fn new(suite: Suite) -> Checked<Self> {
-        Ok(Self { suite, run_id: SandboxId::random("run")?.to_string(), made: Arc::default() })
+        Ok(Self {
+            suite,
+            run_id: SandboxId::random("run")?.to_string(),
+            made: Arc::default(),
+        })
     }
 
     pub(crate) fn backend(&self) -> &Backend {
@@ -147,7 +159,11 @@ impl Context {
 
     /// A size or a number of rounds, at the suite's scale. Below `least`, the check would prove less.
     pub(crate) fn fewer(&self, usual: usize, least: usize) -> usize {
-        if self.suite.is_quick { least } else { (usual / self.suite.scale.get() as usize).max(least) }
+        if self.suite.is_quick {
+            least
+        } else {
+            (usual / self.suite.scale.get() as usize).max(least)
+        }
     }
 
     /// The default spec, labelled where the backend can.
@@ -156,7 +172,11 @@ impl Context {
     }
 
     pub(crate) fn labelled(&self, spec: Spec) -> Spec {
-        if self.supports(Capability::Labels) { spec.label(RUN_LABEL, &self.run_id) } else { spec }
+        if self.supports(Capability::Labels) {
+            spec.label(RUN_LABEL, &self.run_id)
+        } else {
+            spec
+        }
     }
 
     pub(crate) async fn sandbox(&self) -> Checked<Sandbox> {
@@ -175,7 +195,10 @@ impl Context {
 
     /// Takes a snapshot that is deleted after the check.
     pub(crate) async fn snapshot(&self, sandbox: &Sandbox, kind: SnapshotKind) -> sandkit_core::Result<SnapshotInfo> {
-        sandbox.snapshot(kind).await.inspect(|snapshot| self.made().snapshots.push(snapshot.id.clone()))
+        sandbox
+            .snapshot(kind)
+            .await
+            .inspect(|snapshot| self.made().snapshots.push(snapshot.id.clone()))
     }
 
     pub(crate) async fn restore(&self, snapshot: &SnapshotInfo) -> sandkit_core::Result<Sandbox> {
@@ -188,13 +211,22 @@ impl Context {
         count: usize,
         options: Fork,
     ) -> sandkit_core::Result<Vec<Sandbox>> {
-        Ok(sandbox.fork_with(count, options).await?.sandboxes.into_iter().map(|clone| self.adopt(clone)).collect())
+        Ok(sandbox
+            .fork_with(count, options)
+            .await?
+            .sandboxes
+            .into_iter()
+            .map(|clone| self.adopt(clone))
+            .collect())
     }
 
     /// The snapshots that are listed of `source`.
     pub(crate) async fn snapshots_of(&self, source: &Sandbox) -> Checked<Vec<SnapshotId>> {
         let listed = self.backend().snapshots().await?.into_iter();
-        Ok(listed.filter(|snapshot| snapshot.source.id == *source.id()).map(|snapshot| snapshot.id).collect())
+        Ok(listed
+            .filter(|snapshot| snapshot.source.id == *source.id())
+            .map(|snapshot| snapshot.id)
+            .collect())
     }
 
     fn made(&self) -> MutexGuard<'_, Made> {
@@ -203,7 +235,10 @@ impl Context {
 
     /// This check's running sandboxes.
     pub(crate) async fn listed(&self) -> Checked<Vec<SandboxInfo>> {
-        Ok(self.backend().list(Filter::all().label(RUN_LABEL, &self.run_id)).await?)
+        Ok(self
+            .backend()
+            .list(Filter::all().label(RUN_LABEL, &self.run_id))
+            .await?)
     }
 
     /// Waits for `condition`. Checks order events this way, and never by how long something takes.
@@ -224,7 +259,9 @@ impl Context {
     pub(crate) async fn soon<T>(&self, what: &str, work: impl Future<Output = T>) -> Checked<T> {
         // A dead owner's sandboxes end only with their lease.
         let patience = self.longer(self.suite.patience) + self.backend().driver().describe().lease.unwrap_or_default();
-        tokio::time::timeout(patience, work).await.map_err(|_| Stop::Failed(format!("waited {patience:?} for {what}")))
+        tokio::time::timeout(patience, work)
+            .await
+            .map_err(|_| Stop::Failed(format!("waited {patience:?} for {what}")))
     }
 
     pub(crate) async fn clean_up(&self) -> Checked {

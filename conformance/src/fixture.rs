@@ -50,7 +50,11 @@ impl Fixture {
         own.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         let authority = own.self_signed(&signer)?.pem();
         let names: Vec<_> = names.iter().map(|name| (*name).to_owned()).collect();
-        let chain = vec![CertificateParams::new(names)?.signed_by(&key, &Issuer::new(own, signer))?.into()];
+        let chain = vec![
+            CertificateParams::new(names)?
+                .signed_by(&key, &Issuer::new(own, signer))?
+                .into(),
+        ];
         let config = ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
@@ -59,8 +63,11 @@ impl Fixture {
     }
 
     async fn start(tls: Option<TlsAcceptor>, authority: String) -> Checked<Self> {
-        let (listener, seen, mut serving) =
-            (TcpListener::bind("127.0.0.1:0").await?, Arc::<Mutex<Seen>>::default(), JoinSet::new());
+        let (listener, seen, mut serving) = (
+            TcpListener::bind("127.0.0.1:0").await?,
+            Arc::<Mutex<Seen>>::default(),
+            JoinSet::new(),
+        );
         let (port, shared) = (listener.local_addr()?.port(), Arc::clone(&seen));
         serving.spawn(async move {
             let mut clients = JoinSet::new();
@@ -79,7 +86,12 @@ impl Fixture {
                 });
             }
         });
-        Ok(Self { port, authority, seen, _serving: serving })
+        Ok(Self {
+            port,
+            authority,
+            seen,
+            _serving: serving,
+        })
     }
 
     /// The rule that allows it.
@@ -92,7 +104,11 @@ impl Fixture {
     }
 
     pub(crate) fn url(&self) -> String {
-        format!("{}://{}", if self.authority.is_empty() { "http" } else { "https" }, self.address())
+        format!(
+            "{}://{}",
+            if self.authority.is_empty() { "http" } else { "https" },
+            self.address()
+        )
     }
 
     pub(crate) fn seen(&self) -> Seen {
@@ -110,19 +126,26 @@ async fn answer(client: impl AsyncRead + AsyncWrite + Unpin, seen: &Mutex<Seen>)
             }
         }
         note(seen, |seen| seen.requests.push(head.clone()));
-        let length =
-            head.to_lowercase().split("content-length: ").nth(1).and_then(|rest| rest.lines().next()?.parse().ok());
+        let length = head
+            .to_lowercase()
+            .split("content-length: ")
+            .nth(1)
+            .and_then(|rest| rest.lines().next()?.parse().ok());
         let mut body = Vec::new();
         (&mut client).take(length.unwrap_or(0)).read_to_end(&mut body).await?;
-        let (path, body) =
-            (head.split(' ').nth(1).unwrap_or_default(), if body.is_empty() { b"hello".to_vec() } else { body });
+        let (path, body) = (
+            head.split(' ').nth(1).unwrap_or_default(),
+            if body.is_empty() { b"hello".to_vec() } else { body },
+        );
         let start = match path.strip_prefix("/to/") {
             Some(url) => format!("302 Found\r\nLocation: {url}\r\nContent-Length: {}", body.len()),
             None if path == "/hold" => "200 OK\r\nContent-Length: 1000000".into(),
             None if path == "/upgrade" => "101 Switching Protocols\r\nConnection: upgrade\r\nUpgrade: echo".into(),
             None => format!("200 OK\r\nContent-Length: {}", body.len()),
         };
-        client.write_all(&[format!("HTTP/1.1 {start}\r\n\r\n").into_bytes(), body].concat()).await?;
+        client
+            .write_all(&[format!("HTTP/1.1 {start}\r\n\r\n").into_bytes(), body].concat())
+            .await?;
         client.flush().await?;
         if path == "/upgrade" {
             let (mut reader, mut writer) = tokio::io::split(client);

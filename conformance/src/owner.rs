@@ -20,11 +20,16 @@ pub(crate) const DETACHED_LIFETIME: Duration = Duration::from_secs(8);
 /// Starts a copy of this program, and waits until it has spawned its sandboxes.
 pub(crate) async fn start(context: &Context, detached: bool) -> Checked<Child> {
     if !context.suite.can_rerun {
-        return Err(Stop::Skipped("it needs a second process: see `Suite::rerun_as_owner`".into()));
+        return Err(Stop::Skipped(
+            "it needs a second process: see `Suite::rerun_as_owner`".into(),
+        ));
     }
     let mut owner = tokio::process::Command::new(std::env::current_exe()?)
         .args(std::env::args_os().skip(1))
-        .env(ROLE, format!("{}{}", context.run_id, if detached { " detached" } else { "" }))
+        .env(
+            ROLE,
+            format!("{}{}", context.run_id, if detached { " detached" } else { "" }),
+        )
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
         .stderr(Stdio::null())
@@ -43,7 +48,12 @@ pub(crate) async fn start(context: &Context, detached: bool) -> Checked<Child> {
 
 /// Has the owner end by itself, without a teardown: `exit` or `panic`.
 pub(crate) async fn tell(mut owner: Child, order: &str) -> Checked {
-    owner.stdin.take().ok_or_else(|| fail("no pipe to the owner"))?.write_all(order.as_bytes()).await?;
+    owner
+        .stdin
+        .take()
+        .ok_or_else(|| fail("no pipe to the owner"))?
+        .write_all(order.as_bytes())
+        .await?;
     owner.wait().await?;
     Ok(())
 }

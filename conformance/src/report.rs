@@ -52,14 +52,26 @@ impl Report {
         checks.sort_by(|a, b| a.name.cmp(&b.name));
         let count = |verdict| checks.iter().filter(|check| check.result == verdict).count();
         let (passed, failed, skipped) = (count(Verdict::Passed), count(Verdict::Failed), count(Verdict::Skipped));
-        Self { backend: backend.to_owned(), scale: 1, quick: false, passed, failed, skipped, checks }
+        Self {
+            backend: backend.to_owned(),
+            scale: 1,
+            quick: false,
+            passed,
+            failed,
+            skipped,
+            checks,
+        }
     }
 
     /// The report for a backend that was asked for and could not be opened: one failure.
     pub fn absent(backend: &str, cause: &sandkit_core::Error) -> Self {
         Self::new(
             backend,
-            vec![CheckResult { name: "open".into(), result: Verdict::Failed, reason: Some(cause.to_string()) }],
+            vec![CheckResult {
+                name: "open".into(),
+                result: Verdict::Failed,
+                reason: Some(cause.to_string()),
+            }],
         )
     }
 }

@@ -98,17 +98,34 @@ impl Suite {
     /// Runs the checks, telling `progress` of each as it ends. A filter that matches none is an error.
     pub async fn run(&self, mut progress: impl FnMut(&CheckResult)) -> Result<Report> {
         owner::play_if_asked(self).await;
-        let chosen: Vec<_> = checks::all().into_iter().filter(|check| check.name.contains(&self.filter)).collect();
+        let chosen: Vec<_> = checks::all()
+            .into_iter()
+            .filter(|check| check.name.contains(&self.filter))
+            .collect();
         if chosen.is_empty() {
-            let mut groups: Vec<_> =
-                checks::all().into_iter().filter_map(|check| Some(check.name.split_once("::")?.0.to_owned())).collect();
+            let mut groups: Vec<_> = checks::all()
+                .into_iter()
+                .filter_map(|check| Some(check.name.split_once("::")?.0.to_owned()))
+                .collect();
             groups.dedup();
-            return Err(Error::new(ErrorKind::InvalidInput, format!("no check has `{}` in its name", self.filter))
-                .with_fix(format!("the groups are {}", groups.join(", "))));
+            return Err(Error::new(
+                ErrorKind::InvalidInput,
+                format!("no check has `{}` in its name", self.filter),
+            )
+            .with_fix(format!("the groups are {}", groups.join(", "))));
         }
-        let results = stream::iter(chosen).map(|check| self.run_one(check)).buffer_unordered(AT_ONCE);
-        let report = Report::new(self.backend.name(), results.inspect(|result| progress(result)).collect().await);
-        Ok(Report { scale: self.scale.get(), quick: self.is_quick, ..report })
+        let results = stream::iter(chosen)
+            .map(|check| self.run_one(check))
+            .buffer_unordered(AT_ONCE);
+        let report = Report::new(
+            self.backend.name(),
+            results.inspect(|result| progress(result)).collect().await,
+        );
+        Ok(Report {
+            scale: self.scale.get(),
+            quick: self.is_quick,
+            ..report
+        })
     }
 
     pub(crate) async fn run_one(&self, check: Check) -> CheckResult {
@@ -117,11 +134,19 @@ impl Suite {
             Err(Stop::Failed(reason)) => (Verdict::Failed, Some(reason)),
             Err(Stop::Skipped(reason)) => (Verdict::Skipped, Some(reason)),
         };
-        CheckResult { name: check.name, result, reason }
+        CheckResult {
+            name: check.name,
+            result,
+            reason,
+        }
     }
 
     async fn attempt(&self, check: &Check) -> Result<(), Stop> {
-        if let Some(absent) = check.needs.iter().find(|needed| !self.backend.capabilities().supports(**needed)) {
+        if let Some(absent) = check
+            .needs
+            .iter()
+            .find(|needed| !self.backend.capabilities().supports(**needed))
+        {
             return Err(Stop::Skipped(format!("the backend does not declare `{absent}` here")));
         }
         let context = Context::new(self.clone())?;

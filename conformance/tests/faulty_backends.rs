@@ -53,10 +53,9 @@ impl Faulty<Arc<dyn BackendDriver>> {
             Fault::IgnoresTheUser | Fault::IgnoresTheImage | Fault::IgnoresLimits | Fault::RestoresNothing => {
                 Spec::new()
             }
-            Fault::MountsWritable => spec
-                .get_mounts()
-                .iter()
-                .fold(Spec::new(), |spec, mount| spec.mount(Mount::writable(mount.host(), mount.guest()))),
+            Fault::MountsWritable => spec.get_mounts().iter().fold(Spec::new(), |spec, mount| {
+                spec.mount(Mount::writable(mount.host(), mount.guest()))
+            }),
             Fault::LeaksHostVariables => std::env::vars()
                 .filter(|(name, _)| name.starts_with("CARGO"))
                 .fold(spec, |spec, (name, value)| spec.env(name, value)),
@@ -75,11 +74,14 @@ impl BackendDriver for Faulty<Arc<dyn BackendDriver>> {
         let mut description = self.0.describe();
         description.capabilities = match self.1 {
             Fault::HidesACapability => description.capabilities.without(Capability::Watch, "none"),
-            Fault::IgnoresLimits => {
-                [Capability::MemoryLimit, Capability::CpuLimit, Capability::ProcessLimit, Capability::DiskLimit]
-                    .into_iter()
-                    .fold(description.capabilities, sandkit_core::Capabilities::with)
-            }
+            Fault::IgnoresLimits => [
+                Capability::MemoryLimit,
+                Capability::CpuLimit,
+                Capability::ProcessLimit,
+                Capability::DiskLimit,
+            ]
+            .into_iter()
+            .fold(description.capabilities, sandkit_core::Capabilities::with),
             Fault::SavesNoMemory => description.capabilities.with(Capability::MemorySnapshot),
             _ => description.capabilities,
         };
@@ -87,13 +89,20 @@ impl BackendDriver for Faulty<Arc<dyn BackendDriver>> {
     }
 
     async fn list(&self, request: ListRequest) -> Result<Listing<SandboxInfo>> {
-        if self.1 == Fault::ListsNoSandbox { Ok(Listing::of(Vec::new())) } else { self.0.list(request).await }
+        if self.1 == Fault::ListsNoSandbox {
+            Ok(Listing::of(Vec::new()))
+        } else {
+            self.0.list(request).await
+        }
     }
 
     async fn spawn(&self, request: SpawnRequest) -> Result<Opened> {
         let limits = request.spec.get_limits();
         let opened = self.0.spawn(SpawnRequest::new(self.damage(request.spec))).await?;
-        Ok(Opened::new(Arc::new(Faulty((opened.driver, limits), self.1)), opened.info))
+        Ok(Opened::new(
+            Arc::new(Faulty((opened.driver, limits), self.1)),
+            opened.info,
+        ))
     }
 }
 
@@ -123,7 +132,11 @@ impl SandboxDriver for Faulty<(Arc<dyn SandboxDriver>, sandkit_core::Limits)> {
     }
 
     async fn teardown(&self, request: TeardownRequest) -> Result<Done> {
-        if self.1 == Fault::SkipsTeardown { Ok(Done::new()) } else { self.0.0.teardown(request).await }
+        if self.1 == Fault::SkipsTeardown {
+            Ok(Done::new())
+        } else {
+            self.0.0.teardown(request).await
+        }
     }
 
     /// Claims the limits that were asked for, so that only their enforcement can give the fault away.
@@ -134,8 +147,11 @@ impl SandboxDriver for Faulty<(Arc<dyn SandboxDriver>, sandkit_core::Limits)> {
     }
 
     async fn extend(&self, mut request: ExtendRequest) -> Result<Extended> {
-        request.remaining =
-            if self.1 == Fault::IgnoresAnExtension { Duration::from_secs(1) } else { request.remaining };
+        request.remaining = if self.1 == Fault::IgnoresAnExtension {
+            Duration::from_secs(1)
+        } else {
+            request.remaining
+        };
         self.0.0.extend(request).await
     }
 
@@ -145,11 +161,19 @@ impl SandboxDriver for Faulty<(Arc<dyn SandboxDriver>, sandkit_core::Limits)> {
     }
 
     async fn set_network(&self, request: NetworkRequest) -> Result<Done> {
-        if self.1 == Fault::IgnoresTheNetwork { Ok(Done::new()) } else { self.0.0.set_network(request).await }
+        if self.1 == Fault::IgnoresTheNetwork {
+            Ok(Done::new())
+        } else {
+            self.0.0.set_network(request).await
+        }
     }
 
     async fn supply_secret(&self, request: SecretRequest) -> Result<Done> {
-        if self.1 == Fault::ForgetsASecret { Ok(Done::new()) } else { self.0.0.supply_secret(request).await }
+        if self.1 == Fault::ForgetsASecret {
+            Ok(Done::new())
+        } else {
+            self.0.0.supply_secret(request).await
+        }
     }
 
     async fn usage(&self, request: UsageRequest) -> Result<sandkit_core::Usage> {
@@ -159,22 +183,36 @@ impl SandboxDriver for Faulty<(Arc<dyn SandboxDriver>, sandkit_core::Limits)> {
     }
 
     async fn pause(&self, request: PauseRequest) -> Result<Done> {
-        if self.1 == Fault::IgnoresPause { Ok(Done::new()) } else { self.0.0.pause(request).await }
+        if self.1 == Fault::IgnoresPause {
+            Ok(Done::new())
+        } else {
+            self.0.0.pause(request).await
+        }
     }
 
     async fn snapshot(&self, mut request: SnapshotRequest) -> Result<SnapshotInfo> {
-        request.kind = if self.1 == Fault::SavesNoMemory { SnapshotKind::Files } else { request.kind };
+        request.kind = if self.1 == Fault::SavesNoMemory {
+            SnapshotKind::Files
+        } else {
+            request.kind
+        };
         self.0.0.snapshot(request).await
     }
 
     async fn diff(&self, request: DiffRequest) -> Result<Listing<Difference>> {
         let (found, drops) = (self.0.0.diff(request).await?.items, self.1 == Fault::DropsDeletions);
-        Ok(Listing::new(found.try_filter(move |found| future::ready(!drops || found.kind != DifferenceKind::Deleted))))
+        Ok(Listing::new(found.try_filter(move |found| {
+            future::ready(!drops || found.kind != DifferenceKind::Deleted)
+        })))
     }
 
     async fn control(&self, request: ControlRequest) -> Result<Done> {
         let ignored = self.1 == Fault::IgnoresKill && matches!(request.action, Control::Kill);
-        if ignored { Ok(Done::new()) } else { self.0.0.control(request).await }
+        if ignored {
+            Ok(Done::new())
+        } else {
+            self.0.0.control(request).await
+        }
     }
 
     async fn write(&self, mut request: WriteRequest) -> Result<Done> {
@@ -193,15 +231,23 @@ impl SandboxDriver for Faulty<(Arc<dyn SandboxDriver>, sandkit_core::Limits)> {
 
     async fn watch(&self, request: WatchRequest) -> Result<Listing<WatchEvent>> {
         let (changes, misses) = (self.0.0.watch(request).await?.items, self.1 == Fault::MissesRemovals);
-        Ok(Listing::new(changes.try_filter(move |change| future::ready(!misses || change.kind != WatchKind::Removed))))
+        Ok(Listing::new(changes.try_filter(move |change| {
+            future::ready(!misses || change.kind != WatchKind::Removed)
+        })))
     }
 }
 
 async fn run(fault: Fault, check: &str) -> Report {
     let mut registry = Registry::new();
     registry.register(sandkit_bubblewrap::Bubblewrap::new()).unwrap();
-    let backend = Backend::new(Arc::new(Faulty(registry.open("bubblewrap").await.unwrap().driver(), fault)));
-    let suite = Suite::new(backend).require([Capability::Watch]).patience(Duration::from_secs(6)).filter(check);
+    let backend = Backend::new(Arc::new(Faulty(
+        registry.open("bubblewrap").await.unwrap().driver(),
+        fault,
+    )));
+    let suite = Suite::new(backend)
+        .require([Capability::Watch])
+        .patience(Duration::from_secs(6))
+        .filter(check);
     suite.run(|_| ()).await.unwrap()
 }
 
@@ -240,6 +286,9 @@ async fn each_fault_fails_its_check_and_the_bare_wrapper_does_not() {
     ] {
         let (sound, faulty) = tokio::join!(run(Fault::None, check), run(fault, check));
         assert_eq!(sound.failed, 0, "{sound:#?}");
-        assert!(faulty.passed == 0 && faulty.failed > 0, "{fault:?} went unnoticed: {faulty:#?}");
+        assert!(
+            faulty.passed == 0 && faulty.failed > 0,
+            "{fault:?} went unnoticed: {faulty:#?}"
+        );
     }
 }

@@ -12,7 +12,12 @@ struct Minimal<T>(T);
 #[async_trait]
 impl BackendDriver for Minimal<Arc<dyn BackendDriver>> {
     fn describe(&self) -> Description {
-        let capabilities = [Capability::NativePrograms, Capability::Stdin, Capability::User, Capability::Mounts];
+        let capabilities = [
+            Capability::NativePrograms,
+            Capability::Stdin,
+            Capability::User,
+            Capability::Mounts,
+        ];
         Description::new("minimal", Isolation::SharedKernel, capabilities.into_iter().collect())
     }
 
@@ -40,5 +45,7 @@ impl SandboxDriver for Minimal<Arc<dyn SandboxDriver>> {
 sandkit_conformance::suite!({
     let mut registry = Registry::new();
     registry.register(sandkit_bubblewrap::Bubblewrap::new())?;
-    Ok(Suite::new(Backend::new(Arc::new(Minimal(registry.open("bubblewrap").await?.driver())))))
+    Ok(Suite::new(Backend::new(Arc::new(Minimal(
+        registry.open("bubblewrap").await?.driver(),
+    )))))
 });

@@ -12,8 +12,20 @@ fn main() -> Result<(), Box<dyn Error>> {
         return Ok(());
     }
     let mut rustc = Command::new(var("RUSTC")?);
-    rustc.args([PRELOAD, "--edition=2024", "--crate-type=cdylib", "-Dwarnings", "--target", &var("TARGET")?]);
-    rustc.args(["-Copt-level=s", "-Cpanic=abort", "-Cstrip=symbols", "-Ctarget-feature=-crt-static"]);
+    rustc.args([
+        PRELOAD,
+        "--edition=2024",
+        "--crate-type=cdylib",
+        "-Dwarnings",
+        "--target",
+        &var("TARGET")?,
+    ]);
+    rustc.args([
+        "-Copt-level=s",
+        "-Cpanic=abort",
+        "-Cstrip=symbols",
+        "-Ctarget-feature=-crt-static",
+    ]);
     // Every program loads it, and each mapping costs that gVisor a few page faults.
     rustc.args(["-Crelro-level=off", "-Clink-arg=-Wl,-z,noseparate-code"]);
     // It must name no C library, since it is loaded beside whichever the image has.
@@ -23,5 +35,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     let plain: Vec<_> = rustc.get_args().map(ToOwned::to_owned).collect();
     let is_built = rustc.arg("-Clink-arg=-Wl,--no-rosegment").output()?.status.success()
         || Command::new(var("RUSTC")?).args(plain).status()?.success();
-    if is_built { Ok(()) } else { Err(format!("cannot build {PRELOAD}").into()) }
+    if is_built {
+        Ok(())
+    } else {
+        Err(format!("cannot build {PRELOAD}").into())
+    }
 }

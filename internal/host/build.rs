@@ -38,7 +38,10 @@ fn build(folder: &Path) -> Result<PathBuf, Box<dyn Error>> {
     }
     let target = env::var("TARGET")?;
     fs::create_dir_all(folder)?;
-    fs::write(folder.join("main.rs"), "fn main() -> std::process::ExitCode { sandkit_guest::main() }")?;
+    fs::write(
+        folder.join("main.rs"),
+        "fn main() -> std::process::ExitCode { sandkit_guest::main() }",
+    )?;
     fs::write(folder.join("Cargo.toml"), manifest(&source))?;
 
     // First with the versions that the workspace pins, then with whichever are at hand.
@@ -47,7 +50,10 @@ fn build(folder: &Path) -> Result<PathBuf, Box<dyn Error>> {
     for (use_pinned, offline) in [(true, true), (false, true), (false, false)] {
         if !use_pinned {
             fs::remove_file(&lock).ok();
-        } else if fs::read(&pinned).and_then(|versions| fs::write(&lock, versions)).is_err() {
+        } else if fs::read(&pinned)
+            .and_then(|versions| fs::write(&lock, versions))
+            .is_err()
+        {
             continue;
         }
         let output = cargo(folder, &target)?.args(offline.then_some("--offline")).output()?;
@@ -89,8 +95,14 @@ strip = true
 fn cargo(folder: &Path, target: &str) -> Result<Command, env::VarError> {
     let mut cargo = Command::new(env::var("CARGO")?);
     // An explicit target keeps the static flag away from procedural macros.
-    cargo.current_dir(folder).args(["build", "--release", "--target-dir", "target", "--target", target]);
-    let flags = ["-Ctarget-feature=+crt-static", "-Crelocation-model=static", "-Clink-arg=-Wl,--wrap=epoll_ctl"];
+    cargo
+        .current_dir(folder)
+        .args(["build", "--release", "--target-dir", "target", "--target", target]);
+    let flags = [
+        "-Ctarget-feature=+crt-static",
+        "-Crelocation-model=static",
+        "-Clink-arg=-Wl,--wrap=epoll_ctl",
+    ];
     cargo.env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"));
     cargo.env("CARGO_BUILD_BUILD_DIR", folder.join("target"));
     cargo.env_remove("RUSTC_WORKSPACE_WRAPPER");

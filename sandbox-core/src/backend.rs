@@ -43,12 +43,19 @@ impl Backend {
     }
 
     pub(crate) fn of(choice: Choice) -> Self {
-        Self { description: choice.preferred.describe().into(), choice: choice.into(), progress: Reporter::default() }
+        Self {
+            description: choice.preferred.describe().into(),
+            choice: choice.into(),
+            progress: Reporter::default(),
+        }
     }
 
     /// One of this handle's drivers alone.
     pub(crate) fn with_driver(&self, driver: Driver) -> Self {
-        Self { progress: self.progress.clone(), ..Self::new(driver) }
+        Self {
+            progress: self.progress.clone(),
+            ..Self::new(driver)
+        }
     }
 
     pub(crate) async fn named(&self, name: &str) -> Option<Result<Driver>> {
@@ -68,7 +75,10 @@ impl Backend {
         &self,
         wrapper: impl Fn(Arc<dyn BackendDriver>) -> Arc<dyn BackendDriver> + Send + Sync + 'static,
     ) -> Self {
-        Self { progress: self.progress.clone(), ..Self::of(self.choice.wrapped(Arc::new(wrapper))) }
+        Self {
+            progress: self.progress.clone(),
+            ..Self::of(self.choice.wrapped(Arc::new(wrapper)))
+        }
     }
 
     /// The driver behind this handle, for a wrapper to forward to.
@@ -98,7 +108,11 @@ impl Backend {
 
     /// Proves that the runtime really works on this host, or says why not and how to fix it.
     pub async fn probe(&self) -> Result<()> {
-        self.choice.first_able("probe", |driver| async move { driver.probe(ProbeRequest::new()).await.map(drop) }).await
+        self.choice
+            .first_able("probe", |driver| async move {
+                driver.probe(ProbeRequest::new()).await.map(drop)
+            })
+            .await
     }
 
     /// Starts a sandbox, fresh or from a saved state, fetching its image first if need be.
@@ -136,10 +150,18 @@ impl Backend {
             let driver = self.named(id.backend()).await.ok_or_else(|| {
                 Error::invalid(format!("{id} belongs to another backend")).with_fix(format!("open `{}`", id.backend()))
             })??;
-            driver.describe().capabilities.require(Capability::Detach, "`connect`")?;
-            Ok(Sandbox::new(driver.connect(ConnectRequest::new(id.clone())).await?, self.with_driver(driver)))
+            driver
+                .describe()
+                .capabilities
+                .require(Capability::Detach, "`connect`")?;
+            Ok(Sandbox::new(
+                driver.connect(ConnectRequest::new(id.clone())).await?,
+                self.with_driver(driver),
+            ))
         };
-        connected.await.map_err(|error: Error| error.during(id.backend(), "connect"))
+        connected
+            .await
+            .map_err(|error: Error| error.during(id.backend(), "connect"))
     }
 
     /// The running sandboxes that match `filter`.
@@ -157,21 +179,36 @@ impl Backend {
             };
             Ok(stream::iter(backend.on_each("list", Capability::Labels, list).await?).flatten())
         };
-        listings.try_flatten_stream().try_filter(move |info| future::ready(wanted.matches(info))).boxed()
+        listings
+            .try_flatten_stream()
+            .try_filter(move |info| future::ready(wanted.matches(info)))
+            .boxed()
     }
 
     /// Removes what dead owners left behind, and nothing else.
     pub async fn gc(&self) -> Result<GcReport> {
-        let reports = self.on_each("gc", Capability::Labels, |driver| async move { driver.gc(GcRequest::new()).await });
-        Ok(GcReport::new(reports.await?.into_iter().flat_map(|report| report.removed).collect()))
+        let reports = self.on_each("gc", Capability::Labels, |driver| async move {
+            driver.gc(GcRequest::new()).await
+        });
+        Ok(GcReport::new(
+            reports.await?.into_iter().flat_map(|report| report.removed).collect(),
+        ))
     }
 
     /// The snapshots that this backend has taken, oldest first.
     pub async fn snapshots(&self) -> Result<Vec<SnapshotInfo>> {
         let list = |driver: Driver| async move {
-            driver.snapshots(SnapshotsRequest::new()).await?.items.try_collect::<Vec<_>>().await
+            driver
+                .snapshots(SnapshotsRequest::new())
+                .await?
+                .items
+                .try_collect::<Vec<_>>()
+                .await
         };
-        let mut listed = self.on_each("snapshots", Capability::FilesSnapshot, list).await?.concat();
+        let mut listed = self
+            .on_each("snapshots", Capability::FilesSnapshot, list)
+            .await?
+            .concat();
         listed.sort_by_key(|snapshot| snapshot.created_at);
         Ok(listed)
     }
@@ -181,10 +218,18 @@ impl Backend {
     pub async fn delete_snapshot(&self, id: &SnapshotId) -> Result<()> {
         let deleted = async {
             let driver = self.holder_of(id).await?;
-            driver.describe().capabilities.require(Capability::FilesSnapshot, "`delete_snapshot`")?;
-            driver.delete_snapshot(DeleteSnapshotRequest::new(id.clone())).await.map(drop)
+            driver
+                .describe()
+                .capabilities
+                .require(Capability::FilesSnapshot, "`delete_snapshot`")?;
+            driver
+                .delete_snapshot(DeleteSnapshotRequest::new(id.clone()))
+                .await
+                .map(drop)
         };
-        deleted.await.map_err(|error| error.during(id.backend(), "delete_snapshot"))
+        deleted
+            .await
+            .map_err(|error| error.during(id.backend(), "delete_snapshot"))
     }
 
     /// Gets `image` ready, so that no spawn has to wait for it. Unlike `spawn`, this asks the
@@ -204,7 +249,12 @@ impl Backend {
     /// The images that are ready.
     pub async fn images(&self) -> Result<Vec<ImageInfo>> {
         let list = |driver: Driver| async move {
-            driver.images(ImagesRequest::new()).await?.items.try_collect::<Vec<_>>().await
+            driver
+                .images(ImagesRequest::new())
+                .await?
+                .items
+                .try_collect::<Vec<_>>()
+                .await
         };
         Ok(self.on_each("images", Capability::Images, list).await?.concat())
     }
@@ -213,7 +263,9 @@ impl Backend {
     pub async fn prune_images(&self) -> Result<PruneReport> {
         let prune = |driver: Driver| async move { driver.prune(PruneRequest::new()).await };
         let reports = self.on_each("prune_images", Capability::Images, prune).await?;
-        Ok(PruneReport::new(reports.into_iter().flat_map(|report| report.removed).collect()))
+        Ok(PruneReport::new(
+            reports.into_iter().flat_map(|report| report.removed).collect(),
+        ))
     }
 
     /// Does `work` on each usable driver that has the capability. The preferred one must.
@@ -271,7 +323,9 @@ impl Filter {
     }
 
     fn matches(&self, info: &SandboxInfo) -> bool {
-        self.labels.iter().all(|(key, value)| info.labels.get(key) == Some(value))
+        self.labels
+            .iter()
+            .all(|(key, value)| info.labels.get(key) == Some(value))
     }
 }
 

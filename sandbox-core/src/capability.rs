@@ -202,7 +202,12 @@ impl FromStr for Isolation {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let levels = [Self::InProcess, Self::SharedKernel, Self::UserSpaceKernel, Self::VirtualMachine];
+        let levels = [
+            Self::InProcess,
+            Self::SharedKernel,
+            Self::UserSpaceKernel,
+            Self::VirtualMachine,
+        ];
         let wanted = text.trim().to_lowercase().replace(['_', ' '], "-");
         levels.into_iter().find(|level| level.name() == wanted).ok_or_else(|| {
             Error::invalid(format!("`{text}` is not an isolation level"))

@@ -43,7 +43,13 @@ struct HeadAndTail {
 impl HeadAndTail {
     fn new(cap: ByteSize) -> Self {
         let cap = usize::try_from(cap.as_u64()).unwrap_or(usize::MAX);
-        Self { head: Vec::new(), tail: VecDeque::new(), head_cap: cap / 2, tail_cap: cap - cap / 2, dropped: 0 }
+        Self {
+            head: Vec::new(),
+            tail: VecDeque::new(),
+            head_cap: cap / 2,
+            tail_cap: cap - cap / 2,
+            dropped: 0,
+        }
     }
 
     fn push(&mut self, data: &[u8]) {

@@ -23,12 +23,20 @@ pub(crate) struct Choice {
 
 impl Choice {
     pub(crate) fn only(driver: Driver) -> Self {
-        Self { preferred: driver, others: Vec::new(), wrappers: Vec::new(), last_resort: None }
+        Self {
+            preferred: driver,
+            others: Vec::new(),
+            wrappers: Vec::new(),
+            last_resort: None,
+        }
     }
 
     pub(crate) fn wrapped(&self, wrapper: Wrapper) -> Self {
         let others = self.others.iter().map(|(factory, opened)| {
-            (Arc::clone(factory), OnceCell::new_with(opened.get().map(|driver| wrapper(Arc::clone(driver)))))
+            (
+                Arc::clone(factory),
+                OnceCell::new_with(opened.get().map(|driver| wrapper(Arc::clone(driver)))),
+            )
         });
         Self {
             preferred: wrapper(Arc::clone(&self.preferred)),
@@ -47,8 +55,15 @@ impl Choice {
         for (index, factory) in factories.iter().enumerate() {
             match open(&**factory, Settings::default()).await {
                 Ok(preferred) => {
-                    let others = factories[index + 1..].iter().map(|other| (Arc::clone(other), OnceCell::new()));
-                    return Ok(Self { preferred, others: others.collect(), wrappers: Vec::new(), last_resort });
+                    let others = factories[index + 1..]
+                        .iter()
+                        .map(|other| (Arc::clone(other), OnceCell::new()));
+                    return Ok(Self {
+                        preferred,
+                        others: others.collect(),
+                        wrappers: Vec::new(),
+                        last_resort,
+                    });
                 }
                 Err(error) => refusals.push(error),
             }
@@ -57,7 +72,9 @@ impl Choice {
     }
 
     async fn get(&self, index: usize) -> Option<Result<Driver>> {
-        let Some(index) = index.checked_sub(1) else { return Some(Ok(Arc::clone(&self.preferred))) };
+        let Some(index) = index.checked_sub(1) else {
+            return Some(Ok(Arc::clone(&self.preferred)));
+        };
         let (factory, driver) = self.others.get(index)?;
         let open = async || {
             let opened = open(&**factory, Settings::default()).await?;
@@ -68,8 +85,17 @@ impl Choice {
 
     /// The driver of the backend `name`.
     pub(crate) async fn named(&self, name: &str) -> Option<Result<Driver>> {
-        let other = self.others.iter().position(|(factory, _)| factory.name() == name).map(|index| index + 1);
-        self.get(if self.preferred.describe().name == name { 0 } else { other? }).await
+        let other = self
+            .others
+            .iter()
+            .position(|(factory, _)| factory.name() == name)
+            .map(|index| index + 1);
+        self.get(if self.preferred.describe().name == name {
+            0
+        } else {
+            other?
+        })
+        .await
     }
 
     /// Every driver whose runtime is there.
@@ -111,7 +137,10 @@ impl Choice {
 }
 
 pub(crate) async fn open(factory: &dyn BackendFactory, settings: Settings) -> Result<Driver> {
-    factory.open(settings).await.map_err(|error| error.during(factory.name(), "open"))
+    factory
+        .open(settings)
+        .await
+        .map_err(|error| error.during(factory.name(), "open"))
 }
 
 /// Whether nothing was done and another backend may do better: its runtime may hold the image already.
@@ -125,7 +154,9 @@ fn is_refusal(error: &Error) -> bool {
 /// Adds `last_resort` to the fix that `error` has.
 fn offer(error: Error, last_resort: Option<&str>) -> Error {
     let Some(last_resort) = last_resort else { return error };
-    let fix = error.fix().map_or(last_resort.to_owned(), |fix| format!("{fix}; or {last_resort}"));
+    let fix = error
+        .fix()
+        .map_or(last_resort.to_owned(), |fix| format!("{fix}; or {last_resort}"));
     error.with_fix(fix)
 }
 
@@ -135,9 +166,15 @@ fn all_refused(mut refusals: Vec<Error>) -> Error {
     match <[Error; 1]>::try_from(refusals) {
         Ok([only]) => only,
         Err(refusals) => {
-            let kind = refusals.iter().map(Error::kind).find(|kind| *kind != ErrorKind::Unavailable);
+            let kind = refusals
+                .iter()
+                .map(Error::kind)
+                .find(|kind| *kind != ErrorKind::Unavailable);
             let reasons: String = refusals.iter().map(|error| format!("\n- {error}")).collect();
-            Error::new(kind.unwrap_or(ErrorKind::Unavailable), format!("no local backend can do this{reasons}"))
+            Error::new(
+                kind.unwrap_or(ErrorKind::Unavailable),
+                format!("no local backend can do this{reasons}"),
+            )
         }
     }
 }

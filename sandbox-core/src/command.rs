@@ -167,7 +167,18 @@ impl Command {
     /// Checks every option against `sandbox`, and resolves the defaults.
     pub(crate) fn into_request(self, sandbox: &Sandbox, mode: ExecMode) -> Result<ExecRequest> {
         // No `..`: a new option does not compile until it is handled here.
-        let Self { program, args, shell, cwd, env, user, stdin, timeout, terminal, output_cap } = self;
+        let Self {
+            program,
+            args,
+            shell,
+            cwd,
+            env,
+            user,
+            stdin,
+            timeout,
+            terminal,
+            output_cap,
+        } = self;
         let capabilities = sandbox.capabilities();
         if terminal.is_some() {
             capabilities.require(Capability::Terminal, "`terminal`")?;
@@ -177,8 +188,10 @@ impl Command {
         }
         let collected = mode == ExecMode::Collect;
         if collected && matches!(stdin, Stdin::Open) {
-            return Err(Error::invalid("`exec` gives no handle through which to write to `open_stdin`")
-                .with_fix("supply the input with `stdin`, or use `start`"));
+            return Err(
+                Error::invalid("`exec` gives no handle through which to write to `open_stdin`")
+                    .with_fix("supply the input with `stdin`, or use `start`"),
+            );
         }
         if !collected && output_cap.is_some() {
             return Err(Error::invalid("streamed output has no `output_cap`").with_fix("leave it out, or use `exec`"));
@@ -237,7 +250,10 @@ fn validate_argv(argv: &[Vec<u8>], env: &BTreeMap<String, String>) -> Result<()>
         return Err(too_long("one argument", "128KiB"));
     }
     // Each string also costs the kernel a pointer and a terminator.
-    let lengths = argv.iter().map(Vec::len).chain(env.iter().map(|(name, value)| name.len() + value.len()));
+    let lengths = argv
+        .iter()
+        .map(Vec::len)
+        .chain(env.iter().map(|(name, value)| name.len() + value.len()));
     if lengths.map(|length| length + 10).sum::<usize>() > MAX_COMMAND {
         return Err(too_long("the command with its variables", "1MiB"));
     }

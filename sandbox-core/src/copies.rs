@@ -118,11 +118,13 @@ pub struct Migrated {
 impl Sandbox {
     /// Saves its state at one moment, for [`Spec::snapshot`]. Its processes stand still meanwhile, and then go on.
     pub async fn snapshot(&self, kind: SnapshotKind) -> Result<SnapshotInfo> {
-        self.call("snapshot", self.take_snapshot(SnapshotRequest::new(kind))).await
+        self.call("snapshot", self.take_snapshot(SnapshotRequest::new(kind)))
+            .await
     }
 
     async fn take_snapshot(&self, request: SnapshotRequest) -> Result<SnapshotInfo> {
-        self.capabilities().require(request.kind.capability(), &format!("a `{}` snapshot", request.kind))?;
+        self.capabilities()
+            .require(request.kind.capability(), &format!("a `{}` snapshot", request.kind))?;
         self.driver().snapshot(request).await
     }
 
@@ -139,7 +141,9 @@ impl Sandbox {
     pub async fn fork_with(&self, count: usize, Fork { kind, spec }: Fork) -> Result<Forked> {
         self.call("fork", async {
             if !(1..=MAX_CLONES).contains(&count) {
-                return Err(Error::invalid(format!("the number of clones must be from 1 to {MAX_CLONES}")));
+                return Err(Error::invalid(format!(
+                    "the number of clones must be from 1 to {MAX_CLONES}"
+                )));
             }
             spec.validate_as_changes()?;
             let has_memory = self.capabilities().supports(Capability::MemorySnapshot) && !spec.is_files_only();
@@ -150,9 +154,16 @@ impl Sandbox {
             }));
             request.temporary = true;
             let snapshot = self.take_snapshot(request).await?;
-            let kind = if spec.is_files_only() { SnapshotKind::Files } else { snapshot.kind };
+            let kind = if spec.is_files_only() {
+                SnapshotKind::Files
+            } else {
+                snapshot.kind
+            };
             let mut temporary = Temporary(self.backend().driver(), Some(snapshot.id.clone()));
-            let spec = spec.with_snapshot(snapshot.id).with_role_of(&snapshot.source).with_mounts_of(&snapshot.source);
+            let spec = spec
+                .with_snapshot(snapshot.id)
+                .with_role_of(&snapshot.source)
+                .with_mounts_of(&snapshot.source);
             let spec = spec.with_secrets(&self.supplied());
 
             let (mut clones, mut failure) = (Vec::new(), None);
@@ -170,8 +181,16 @@ impl Sandbox {
             let Some(error) = failure else {
                 let is_mounted_again =
                     |path: &GuestPath| spec.get_mounts().iter().any(|mount| path.starts_with(mount.guest()));
-                let left_out = snapshot.left_out.into_iter().filter(|path| !is_mounted_again(path)).collect();
-                return Ok(Forked { sandboxes: clones, kind, left_out });
+                let left_out = snapshot
+                    .left_out
+                    .into_iter()
+                    .filter(|path| !is_mounted_again(path))
+                    .collect();
+                return Ok(Forked {
+                    sandboxes: clones,
+                    kind,
+                    left_out,
+                });
             };
             future::join_all(clones.iter().map(Sandbox::teardown)).await;
             Err(error)
@@ -194,8 +213,9 @@ impl Sandbox {
             self.capabilities().require(Capability::Diff, "`diff`")?;
             let mut request = DiffRequest::new();
             request.since = since;
-            let mut found: Vec<_> =
-                crate::files::bounded(self.driver().diff(request).await?.items).try_collect().await?;
+            let mut found: Vec<_> = crate::files::bounded(self.driver().diff(request).await?.items)
+                .try_collect()
+                .await?;
             found.sort_unstable_by(|a: &Difference, b| a.path.components().cmp(b.path.components()));
             Ok(found)
         })
@@ -211,7 +231,10 @@ impl Sandbox {
     /// [`export`](Self::export), with options.
     pub async fn export_with(&self, file: impl AsRef<Path>, export: Export) -> Result<ArchiveInfo> {
         let destination = Destination::File(file.as_ref().to_owned());
-        self.call("export", async { Ok(Archive::write(self, export.folders, destination).await?.1) }).await
+        self.call("export", async {
+            Ok(Archive::write(self, export.folders, destination).await?.1)
+        })
+        .await
     }
 
     /// Starts a sandbox on `backend` with this one's files, settings and labels, and without its
@@ -225,14 +248,21 @@ impl Sandbox {
         self.call("migrate", async {
             spec.validate_as_changes()?;
             if export.folders.is_empty() {
-                let refusal = backend.capabilities().require(Capability::LayerArchives, "migrating every change");
-                refusal
-                    .map_err(|error| error.with_fix("choose the folders to move").during(backend.name(), "migrate"))?;
+                let refusal = backend
+                    .capabilities()
+                    .require(Capability::LayerArchives, "migrating every change");
+                refusal.map_err(|error| {
+                    error
+                        .with_fix("choose the folders to move")
+                        .during(backend.name(), "migrate")
+                })?;
             }
             let source = self.info().await?;
             let (archive, written) = Archive::write(self, export.folders, Destination::Nowhere).await?;
             let spec = spec.with_secrets(&self.supplied());
-            let sandbox = backend.restore_archive(archive, spec.with_powers_of(&source).with_role_of(&source)).await;
+            let sandbox = backend
+                .restore_archive(archive, spec.with_powers_of(&source).with_role_of(&source))
+                .await;
             Ok(Migrated {
                 sandbox: sandbox.map_err(|error| error.during(backend.name(), "migrate"))?,
                 left_out: written.left_out,

@@ -35,7 +35,11 @@ pub struct Events {
 
 impl Events {
     pub(crate) fn new(sandbox: Sandbox, source: Streamed<Event>, offset: u64) -> Self {
-        Self { source: Some(source), offset, sandbox }
+        Self {
+            source: Some(source),
+            offset,
+            sandbox,
+        }
     }
 
     /// The next event, or `None` after the last.
@@ -59,7 +63,9 @@ impl Stream for Events {
     type Item = Result<Event>;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        let Some(source) = &mut self.source else { return Poll::Ready(None) };
+        let Some(source) = &mut self.source else {
+            return Poll::Ready(None);
+        };
         let event = ready!(source.poll_next_unpin(cx)).unwrap_or_else(|| Err(ended_early()));
         match &event {
             Ok(Event::Stdout(data) | Event::Stderr(data)) => {
@@ -68,18 +74,25 @@ impl Stream for Events {
             Ok(Event::Skipped(bytes)) => self.offset = self.offset.saturating_add(*bytes),
             Ok(Event::Exit(_)) | Err(_) => self.source = None,
         }
-        Poll::Ready(Some(event.map_err(|error| error.during(self.sandbox.id().backend(), "exec"))))
+        Poll::Ready(Some(
+            event.map_err(|error| error.during(self.sandbox.id().backend(), "exec")),
+        ))
     }
 }
 
 impl fmt::Debug for Events {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Events").field("offset", &self.offset).finish_non_exhaustive()
+        f.debug_struct("Events")
+            .field("offset", &self.offset)
+            .finish_non_exhaustive()
     }
 }
 
 pub(crate) fn ended_early() -> Error {
-    Error::new(ErrorKind::OutcomeUnknown, "the command's output ended before it reported an exit")
+    Error::new(
+        ErrorKind::OutcomeUnknown,
+        "the command's output ended before it reported an exit",
+    )
 }
 
 /// Words the reason that a command did not start, so that every backend says the same.
@@ -104,9 +117,12 @@ impl StartExplainer {
     pub(crate) fn wrap(self, events: Streamed<Event>) -> Streamed<Event> {
         Box::pin(events.flat_map(move |event| {
             let explanation = match &event {
-                Ok(Event::Exit(Exit { outcome: Outcome::NotStarted(reason), .. })) => {
-                    Some(Ok(Event::Stderr(format!("sandkit: {}\n", self.explain(*reason)).into())))
-                }
+                Ok(Event::Exit(Exit {
+                    outcome: Outcome::NotStarted(reason),
+                    ..
+                })) => Some(Ok(Event::Stderr(
+                    format!("sandkit: {}\n", self.explain(*reason)).into(),
+                ))),
                 _ => None,
             };
             stream::iter(explanation.into_iter().chain([event]))
@@ -116,7 +132,10 @@ impl StartExplainer {
     fn explain(&self, reason: NotStarted) -> String {
         match reason {
             NotStarted::NoSuchProgram if self.is_shell => {
-                format!("{}: the image has no shell there; run a program directly, or set the shell", self.program)
+                format!(
+                    "{}: the image has no shell there; run a program directly, or set the shell",
+                    self.program
+                )
             }
             NotStarted::NoSuchCwd => format!("{}: {reason}", self.cwd),
             NotStarted::NoSuchUser => format!("{}: {reason}", self.user),

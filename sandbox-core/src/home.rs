@@ -19,19 +19,27 @@ impl Home {
         }
         let folder = |xdg: &str, usual: &str| {
             let base = variable(xdg).filter(|path| path.is_absolute());
-            base.or_else(|| Some(std::env::home_dir()?.join(usual))).map(|base| base.join("sandkit")).ok_or_else(|| {
-                Error::new(ErrorKind::Unavailable, "this user has no home folder")
-                    .with_fix("set SANDKIT_HOME to a folder that it can write")
-            })
+            base.or_else(|| Some(std::env::home_dir()?.join(usual)))
+                .map(|base| base.join("sandkit"))
+                .ok_or_else(|| {
+                    Error::new(ErrorKind::Unavailable, "this user has no home folder")
+                        .with_fix("set SANDKIT_HOME to a folder that it can write")
+                })
         };
-        Ok(Self { state: folder("XDG_STATE_HOME", ".local/state")?, cache: folder("XDG_CACHE_HOME", ".cache")? })
+        Ok(Self {
+            state: folder("XDG_STATE_HOME", ".local/state")?,
+            cache: folder("XDG_CACHE_HOME", ".cache")?,
+        })
     }
 
     /// Keeps everything under `folder`.
     pub fn at(folder: impl AsRef<Path>) -> Result<Self> {
         let folder = std::path::absolute(&folder)
             .map_err(|cause| Error::io(format!("cannot use `{}` as a home", folder.as_ref().display()), cause))?;
-        Ok(Self { state: folder.join("state"), cache: folder.join("cache") })
+        Ok(Self {
+            state: folder.join("state"),
+            cache: folder.join("cache"),
+        })
     }
 
     /// The folders that hold everything, which no sandbox should see.
@@ -56,7 +64,9 @@ impl Home {
 }
 
 fn variable(name: &str) -> Option<PathBuf> {
-    std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+    std::env::var_os(name)
+        .filter(|value| !value.is_empty())
+        .map(PathBuf::from)
 }
 
 pub(crate) fn private_folder(path: PathBuf) -> Result<PathBuf> {
@@ -72,8 +82,11 @@ pub(crate) fn private_folder(path: PathBuf) -> Result<PathBuf> {
     {
         use std::os::unix::fs::PermissionsExt;
         const SETGID: u32 = 0o2000;
-        if let Some(mode) =
-            path.metadata().ok().map(|found| found.permissions().mode()).filter(|mode| mode & SETGID != 0)
+        if let Some(mode) = path
+            .metadata()
+            .ok()
+            .map(|found| found.permissions().mode())
+            .filter(|mode| mode & SETGID != 0)
         {
             std::fs::set_permissions(&path, std::fs::Permissions::from_mode(mode & !SETGID))
                 .map_err(|cause| Error::io(format!("cannot clear the setgid bit of {}", path.display()), cause))?;

@@ -15,7 +15,9 @@ impl SandboxId {
     /// The id of the sandbox that `backend` knows as `local` (letters, digits, `-` and `_`, not starting with `snap-`).
     pub fn new(backend: &str, local: &str) -> Result<Self> {
         if local.starts_with(crate::snapshot::MARK) {
-            return Err(Error::invalid(format!("`{backend}-{local}` names a snapshot, and not a sandbox")));
+            return Err(Error::invalid(format!(
+                "`{backend}-{local}` names a snapshot, and not a sandbox"
+            )));
         }
         Self::of_either(backend, local)
     }
@@ -53,7 +55,9 @@ impl SandboxId {
 
 pub(crate) fn is_backend_name(name: &str) -> bool {
     name.starts_with(|c: char| c.is_ascii_lowercase())
-        && name.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '_')
+        && name
+            .chars()
+            .all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '_')
 }
 
 pub(crate) fn random_name() -> Result<String> {
@@ -130,7 +134,15 @@ mod tests {
 
     #[test]
     fn an_id_cannot_be_a_path_or_a_snapshots_or_hold_a_colon() {
-        for text in ["", "abc", "docker-", "-abc", "docker-../x", "docker-a:b", "docker-snap-1"] {
+        for text in [
+            "",
+            "abc",
+            "docker-",
+            "-abc",
+            "docker-../x",
+            "docker-a:b",
+            "docker-snap-1",
+        ] {
             assert_eq!(text.parse::<SandboxId>().unwrap_err().kind(), ErrorKind::InvalidInput);
         }
     }

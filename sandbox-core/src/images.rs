@@ -20,7 +20,11 @@ pub struct ImageInfo {
 impl ImageInfo {
     /// The image `name`, of `size`, on `backend`.
     pub fn new(backend: impl Into<String>, name: impl Into<String>, size: ByteSize) -> Self {
-        Self { backend: backend.into(), name: name.into(), size }
+        Self {
+            backend: backend.into(),
+            name: name.into(),
+            size,
+        }
     }
 }
 
@@ -65,7 +69,11 @@ impl Reporter {
     /// Tells the caller how far `step` has come.
     pub fn report(&self, step: impl fmt::Display, done: u64, total: Option<u64>) {
         if let Some(listener) = &self.0 {
-            listener(&Progress { step: step.to_string(), done, total });
+            listener(&Progress {
+                step: step.to_string(),
+                done,
+                total,
+            });
         }
     }
 }

@@ -70,10 +70,12 @@ impl FromStr for Network {
 
     fn from_str(text: &str) -> Result<Self> {
         let mut modes = [Self::None, Self::Public, Self::Direct].into_iter();
-        modes.find(|mode| text.trim().eq_ignore_ascii_case(&mode.to_string())).ok_or_else(|| {
-            Error::invalid(format!("`{text}` is not a kind of network"))
-                .with_fix("use none, public or direct, or list hosts with `allow`")
-        })
+        modes
+            .find(|mode| text.trim().eq_ignore_ascii_case(&mode.to_string()))
+            .ok_or_else(|| {
+                Error::invalid(format!("`{text}` is not a kind of network"))
+                    .with_fix("use none, public or direct, or list hosts with `allow`")
+            })
     }
 }
 
@@ -91,23 +93,38 @@ impl FromStr for Destination {
     type Err = Error;
 
     fn from_str(rule: &str) -> Result<Self> {
-        parse(&rule.trim().to_lowercase()).filter(|found| found.port != Some(0)).ok_or_else(|| {
-            Error::invalid(format!("`{rule}` is not a rule for `allow`"))
-                .with_fix("write example.com, *.example.com, example.com:443, 192.0.2.1 or 192.0.2.0/24")
-        })
+        parse(&rule.trim().to_lowercase())
+            .filter(|found| found.port != Some(0))
+            .ok_or_else(|| {
+                Error::invalid(format!("`{rule}` is not a rule for `allow`"))
+                    .with_fix("write example.com, *.example.com, example.com:443, 192.0.2.1 or 192.0.2.0/24")
+            })
     }
 }
 
 fn parse(rule: &str) -> Option<Destination> {
     if let Some((address, bits)) = rule.split_once('/') {
-        let widest = if address.parse::<IpAddr>().ok()?.is_ipv4() { 32 } else { 128 };
-        return (bits.parse::<u8>().ok()? <= widest).then(|| Destination { host: rule.into(), port: None });
+        let widest = if address.parse::<IpAddr>().ok()?.is_ipv4() {
+            32
+        } else {
+            128
+        };
+        return (bits.parse::<u8>().ok()? <= widest).then(|| Destination {
+            host: rule.into(),
+            port: None,
+        });
     }
     if let Ok(address) = rule.parse::<IpAddr>() {
-        return Some(Destination { host: address.to_string(), port: None });
+        return Some(Destination {
+            host: address.to_string(),
+            port: None,
+        });
     }
     if let Ok(address) = rule.parse::<SocketAddr>() {
-        return Some(Destination { host: address.ip().to_string(), port: Some(address.port()) });
+        return Some(Destination {
+            host: address.ip().to_string(),
+            port: Some(address.port()),
+        });
     }
     let (host, port) = match rule.split_once(':') {
         Some((host, port)) => (host, Some(port.parse().ok()?)),
@@ -119,7 +136,10 @@ fn parse(rule: &str) -> Option<Destination> {
     };
     let labels = || host.strip_prefix("*.").unwrap_or(host).split('.');
     let is_mistyped_address = labels().next_back()?.chars().all(|c| c.is_ascii_digit());
-    (labels().all(is_label) && !is_mistyped_address).then(|| Destination { host: host.into(), port })
+    (labels().all(is_label) && !is_mistyped_address).then(|| Destination {
+        host: host.into(),
+        port,
+    })
 }
 
 /// A port inside a sandbox that leads to an outside address. Dropping it ends its connections.
@@ -137,9 +157,15 @@ impl Sandbox {
         self.call("forward", async {
             self.capabilities().require(Capability::ProxiedEgress, "`forward`")?;
             match target.parse() {
-                Ok(Destination { host, port: Some(target_port) }) if port != 0 && !host.contains('*') => {
+                Ok(Destination {
+                    host,
+                    port: Some(target_port),
+                }) if port != 0 && !host.contains('*') => {
                     let request = ForwardRequest::new(port, host, target_port);
-                    Ok(Forward { _forwarding: self.driver().forward(request).await?, _sandbox: self.clone() })
+                    Ok(Forward {
+                        _forwarding: self.driver().forward(request).await?,
+                        _sandbox: self.clone(),
+                    })
                 }
                 _ => Err(Error::invalid(format!("cannot forward port {port} to `{target}`"))
                     .with_fix("give a port from 1 to 65535, and a target such as db.example.com:5432")),
@@ -154,7 +180,11 @@ impl Sandbox {
         self.call("set_network", async {
             network.destinations()?;
             network.check_against(self.capabilities())?;
-            let modes = [Capability::AllowList, Capability::PublicNetwork, Capability::DirectNetwork];
+            let modes = [
+                Capability::AllowList,
+                Capability::PublicNetwork,
+                Capability::DirectNetwork,
+            ];
             if !modes.into_iter().any(|mode| self.capabilities().supports(mode)) {
                 return self.info().await.map(drop);
             }
@@ -177,13 +207,29 @@ mod tests {
             ("[2001:db8::1]:80", "2001:db8::1", Some(80)),
             ("2001:db8::/32", "2001:db8::/32", None),
         ] {
-            assert_eq!(rule.parse::<Destination>().unwrap(), Destination { host: host.into(), port });
+            assert_eq!(
+                rule.parse::<Destination>().unwrap(),
+                Destination {
+                    host: host.into(),
+                    port
+                }
+            );
         }
     }
 
     #[test]
     fn anything_else_is_refused() {
-        for rule in ["", "*", "a.*.com", "https://example.com", "a b", "a:0", "a:70000", "1.2.3.4/33", "1.2.3.400"] {
+        for rule in [
+            "",
+            "*",
+            "a.*.com",
+            "https://example.com",
+            "a b",
+            "a:0",
+            "a:70000",
+            "1.2.3.4/33",
+            "1.2.3.400",
+        ] {
             assert!(rule.parse::<Destination>().is_err(), "{rule}");
         }
     }

@@ -50,7 +50,11 @@ impl Outcome {
 
     /// The signal that ended it, if one did.
     pub fn signal(self) -> Option<Signal> {
-        if let Self::Signalled(signal) = self { Some(signal) } else { None }
+        if let Self::Signalled(signal) = self {
+            Some(signal)
+        } else {
+            None
+        }
     }
 
     /// Whether it exited with code 0.

@@ -35,13 +35,19 @@ impl GuestPath {
         if other.is_absolute() || self.0.is_empty() {
             return other;
         }
-        let separator: &[u8] = if self.0.ends_with(b"/") || other.0.is_empty() { b"" } else { b"/" };
+        let separator: &[u8] = if self.0.ends_with(b"/") || other.0.is_empty() {
+            b""
+        } else {
+            b"/"
+        };
         Self([&self.0, separator, &other.0].concat())
     }
 
     /// The names between the slashes, without empty ones and `.`.
     pub fn components(&self) -> impl Iterator<Item = &[u8]> {
-        self.0.split(|byte| *byte == b'/').filter(|name| !matches!(*name, b"" | b"."))
+        self.0
+            .split(|byte| *byte == b'/')
+            .filter(|name| !matches!(*name, b"" | b"."))
     }
 
     /// The last name, unless the path is the root or ends in `..`.
@@ -101,7 +107,11 @@ impl fmt::Display for GuestPath {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for chunk in self.0.utf8_chunks() {
             for c in chunk.valid().chars() {
-                if c.is_control() { write!(f, "{}", c.escape_default()) } else { write!(f, "{c}") }?;
+                if c.is_control() {
+                    write!(f, "{}", c.escape_default())
+                } else {
+                    write!(f, "{c}")
+                }?;
             }
             write!(f, "{}", chunk.invalid().escape_ascii())?;
         }

@@ -61,7 +61,11 @@ impl PortStream {
             });
             let outward = pin!(async {
                 while let Some(data) = incoming.try_next().await? {
-                    let passed = if data.is_empty() { writer.shutdown().await } else { writer.write_all(&data).await };
+                    let passed = if data.is_empty() {
+                        writer.shutdown().await
+                    } else {
+                        writer.write_all(&data).await
+                    };
                     if passed.is_err() {
                         break;
                     }
@@ -72,7 +76,11 @@ impl PortStream {
                 noted.get_or_init(|| error.to_string());
             }
         });
-        Self { near, failure, _held: held }
+        Self {
+            near,
+            failure,
+            _held: held,
+        }
     }
 }
 
@@ -177,14 +185,23 @@ impl Sandbox {
             let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.map_err(failed)?;
             let (address, mut forwarding) = (listener.local_addr().map_err(failed)?, JoinSet::new());
             forwarding.spawn(forward(listener, self.clone(), port));
-            Ok(Preview { address, sandbox: self.clone(), port, _forwarding: forwarding })
+            Ok(Preview {
+                address,
+                sandbox: self.clone(),
+                port,
+                _forwarding: forwarding,
+            })
         })
         .await
     }
 
     fn admit_port(&self, port: u16, operation: &str) -> Result<()> {
         self.capabilities().require(Capability::Ports, operation)?;
-        if port == 0 { Err(Error::invalid("a port must be from 1 to 65535")) } else { Ok(()) }
+        if port == 0 {
+            Err(Error::invalid("a port must be from 1 to 65535"))
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -222,7 +239,10 @@ mod tests {
         let mut unsent = PortStream::new(stream::pending().boxed(), move |_| future::err(cut()));
         unsent.write_all(b"lost").await.unwrap();
         for mut connection in [unread, unsent] {
-            assert_eq!(connection.read_to_end(&mut Vec::new()).await.unwrap_err().to_string(), "it was cut");
+            assert_eq!(
+                connection.read_to_end(&mut Vec::new()).await.unwrap_err().to_string(),
+                "it was cut"
+            );
         }
     }
 }

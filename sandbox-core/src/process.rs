@@ -45,7 +45,13 @@ impl Process {
             });
             noted.boxed()
         });
-        Self { sandbox, id, pid, first_output: Arc::new(Mutex::new(output)), exit }
+        Self {
+            sandbox,
+            id,
+            pid,
+            first_output: Arc::new(Mutex::new(output)),
+            exit,
+        }
     }
 
     /// Its id, by which any client can get a handle with [`Sandbox::process`].
@@ -75,7 +81,9 @@ impl Process {
     pub fn output_from(&self, offset: u64) -> Events {
         let (sandbox, request) = (self.sandbox.clone(), AttachRequest::new(self.id.clone(), offset));
         let attached = async move {
-            sandbox.capabilities().require(Capability::Attach, "reading output again")?;
+            sandbox
+                .capabilities()
+                .require(Capability::Attach, "reading output again")?;
             Ok(sandbox.driver().attach(request).await?.events)
         };
         Events::new(self.sandbox.clone(), attached.try_flatten_stream().boxed(), offset)
@@ -110,23 +118,27 @@ impl Process {
 
     /// Writes to the standard input that [`Command::open_stdin`](crate::Command::open_stdin) kept open.
     pub async fn write(&self, data: impl Into<Bytes>) -> Result<()> {
-        self.control("write", Capability::Stdin, Control::Write(data.into())).await
+        self.control("write", Capability::Stdin, Control::Write(data.into()))
+            .await
     }
 
     /// Ends standard input.
     pub async fn close_stdin(&self) -> Result<()> {
-        self.control("close_stdin", Capability::Stdin, Control::CloseStdin).await
+        self.control("close_stdin", Capability::Stdin, Control::CloseStdin)
+            .await
     }
 
     /// Resizes its terminal.
     pub async fn resize(&self, size: TerminalSize) -> Result<()> {
-        self.control("resize", Capability::Terminal, Control::Resize(size)).await
+        self.control("resize", Capability::Terminal, Control::Resize(size))
+            .await
     }
 
     /// Signals the main process and the rest of its process group, as a terminal would. Does
     /// nothing once the main process has ended.
     pub async fn signal(&self, signal: Signal) -> Result<()> {
-        self.control("signal", Capability::Processes, Control::Signal(signal)).await
+        self.control("signal", Capability::Processes, Control::Signal(signal))
+            .await
     }
 
     /// Kills the command's whole tree, with any children that outlived the main process.
@@ -137,7 +149,10 @@ impl Process {
     async fn control(&self, operation: &'static str, needs: Capability, action: Control) -> Result<()> {
         let done = self.sandbox.call(operation, async {
             self.sandbox.capabilities().require(needs, &format!("`{operation}`"))?;
-            self.sandbox.driver().control(ControlRequest::new(self.id.clone(), action)).await
+            self.sandbox
+                .driver()
+                .control(ControlRequest::new(self.id.clone(), action))
+                .await
         });
         done.await.map(drop)
     }
@@ -145,7 +160,10 @@ impl Process {
 
 impl std::fmt::Debug for Process {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Process").field("sandbox", self.sandbox.id()).field("id", &self.id).finish()
+        f.debug_struct("Process")
+            .field("sandbox", self.sandbox.id())
+            .field("id", &self.id)
+            .finish()
     }
 }
 
@@ -166,7 +184,12 @@ pub struct ProcessInfo {
 impl ProcessInfo {
     /// A command that has ended with `exit`, or still runs.
     pub fn new(id: ProcessId, command: impl Into<String>, exit: Option<Exit>) -> Self {
-        Self { id, command: command.into(), pid: None, exit }
+        Self {
+            id,
+            command: command.into(),
+            pid: None,
+            exit,
+        }
     }
 }
 

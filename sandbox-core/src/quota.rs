@@ -61,7 +61,14 @@ impl Quota {
     /// With no caps yet. Its sandboxes get a label whose key is `sandkit.tenant.TENANT`.
     pub fn new(tenant: impl Into<String>) -> Self {
         let books = Arc::default();
-        Self { tenant: tenant.into(), sandboxes: None, memory: None, cpus: None, wait: DEFAULT_WAIT, books }
+        Self {
+            tenant: tenant.into(),
+            sandboxes: None,
+            memory: None,
+            cpus: None,
+            wait: DEFAULT_WAIT,
+            books,
+        }
     }
 
     /// Caps their number.
@@ -94,12 +101,25 @@ impl Quota {
 
     /// The first cap that `all` would pass.
     fn excess<'a>(&self, all: impl Iterator<Item = &'a Limits> + Clone) -> Option<String> {
-        let memory = all.clone().filter_map(|each| each.memory).map(ByteSize::as_u64).fold(0, u64::saturating_add);
+        let memory = all
+            .clone()
+            .filter_map(|each| each.memory)
+            .map(ByteSize::as_u64)
+            .fold(0, u64::saturating_add);
         let cpus: f64 = all.clone().filter_map(|each| each.cpus).sum();
-        let count = self.sandboxes.filter(|most| all.count() > *most).map(|most| format!("sandboxes ({most})"));
-        let memory = self.memory.filter(|most| memory > most.as_u64()).map(|most| format!("memory ({most})"));
+        let count = self
+            .sandboxes
+            .filter(|most| all.count() > *most)
+            .map(|most| format!("sandboxes ({most})"));
+        let memory = self
+            .memory
+            .filter(|most| memory > most.as_u64())
+            .map(|most| format!("memory ({most})"));
         // Tenths do not add up exactly.
-        count.or(memory).or(self.cpus.filter(|most| cpus > most + 1e-6).map(|most| format!("cpus ({most})")))
+        count.or(memory).or(self
+            .cpus
+            .filter(|most| cpus > most + 1e-6)
+            .map(|most| format!("cpus ({most})")))
     }
 
     fn validate(&self, wanted: &Limits) -> Result<()> {
@@ -112,8 +132,10 @@ impl Quota {
             ("cpus", self.cpus.is_some(), wanted.cpus.is_some()),
         ];
         if let Some((option, ..)) = unset.into_iter().find(|(_, is_capped, is_set)| *is_capped && !is_set) {
-            return Err(Error::invalid(format!("the quota of `{tenant}` caps `{option}`, and the spec sets none"))
-                .with_fix(format!("set `{option}`")));
+            return Err(Error::invalid(format!(
+                "the quota of `{tenant}` caps `{option}`, and the spec sets none"
+            ))
+            .with_fix(format!("set `{option}`")));
         }
         self.excess([wanted].into_iter()).map_or(Ok(()), |cap| {
             Err(Error::new(
@@ -166,12 +188,16 @@ impl Quota {
             // One ahead that is only counting is no reason to give up.
             match timeout_at(deadline.max(Instant::now() + LOOK_AHEAD_EVERY), &mut turn).await {
                 Ok(turn) => break turn,
-                Err(_) => lock(&self.books.reached).clone().map_or(Ok(()), |cap| Err(refusal(cap)))?,
+                Err(_) => lock(&self.books.reached)
+                    .clone()
+                    .map_or(Ok(()), |cap| Err(refusal(cap)))?,
             }
         };
         loop {
             let changed = self.books.changed.notified();
-            let Some(cap) = self.excess(self.count().await?.values().chain([&wanted])) else { break };
+            let Some(cap) = self.excess(self.count().await?.values().chain([&wanted])) else {
+                break;
+            };
             if Instant::now() >= deadline {
                 return Err(refusal(cap));
             }
@@ -180,7 +206,10 @@ impl Quota {
         }
         let ticket = random_name()?;
         lock(&self.books.unlisted).insert(ticket.clone(), wanted);
-        Ok(Place { books: Arc::clone(&self.books), ticket })
+        Ok(Place {
+            books: Arc::clone(&self.books),
+            ticket,
+        })
     }
 }
 
@@ -189,7 +218,9 @@ struct Listers(Vec<Driver>);
 
 impl std::fmt::Debug for Listers {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_list().entries(self.0.iter().map(|driver| driver.describe().name)).finish()
+        f.debug_list()
+            .entries(self.0.iter().map(|driver| driver.describe().name))
+            .finish()
     }
 }
 
@@ -234,7 +265,10 @@ impl Backend {
                     listers.0.push(Arc::clone(&inner));
                 }
             }
-            Arc::new(Capped { inner, quota: quota.clone() })
+            Arc::new(Capped {
+                inner,
+                quota: quota.clone(),
+            })
         })
     }
 }
@@ -247,7 +281,11 @@ struct Capped {
 impl Capped {
     fn counted(&self, Opened { driver, info }: Opened, place: Option<Place>) -> Opened {
         Opened::new(
-            Arc::new(Counted { inner: driver, books: Arc::clone(&self.quota.books), place: place.into() }),
+            Arc::new(Counted {
+                inner: driver,
+                books: Arc::clone(&self.quota.books),
+                place: place.into(),
+            }),
             info,
         )
     }

@@ -38,7 +38,11 @@ impl Ready {
 
     /// A `GET` of `path` on `port` is answered with `status`.
     pub fn http(port: u16, path: impl Into<String>, status: u16) -> Self {
-        Self::on(Sign::Http { port, path: path.into(), status })
+        Self::on(Sign::Http {
+            port,
+            path: path.into(),
+            status,
+        })
     }
 
     /// The process has printed `text`, on either stream.
@@ -47,7 +51,10 @@ impl Ready {
     }
 
     fn on(sign: Sign) -> Self {
-        Self { sign, timeout: DEFAULT_TIMEOUT }
+        Self {
+            sign,
+            timeout: DEFAULT_TIMEOUT,
+        }
     }
 
     /// Gives up after this long, and not after a minute.
@@ -75,7 +82,9 @@ impl Sign {
 
     /// Returns once the server shows it. `last` is the latest status that was not the one.
     async fn probe(&self, sandbox: &Sandbox, last: &mut Option<u16>) -> Result<()> {
-        let (Self::Port(port) | Self::Http { port, .. }) = self else { return std::future::pending().await };
+        let (Self::Port(port) | Self::Http { port, .. }) = self else {
+            return std::future::pending().await;
+        };
         let mut pause = FIRST_PAUSE;
         loop {
             match (sandbox.dial(*port).await, self) {
@@ -109,7 +118,13 @@ async fn status_of(mut server: crate::PortStream, port: u16, path: &str) -> Opti
     server.write_all(request.as_bytes()).await.ok()?;
     let mut start = [0; "HTTP/1.1 200".len()];
     server.read_exact(&mut start).await.ok()?;
-    str::from_utf8(&start).ok()?.strip_prefix("HTTP/")?.split_once(' ')?.1.parse().ok()
+    str::from_utf8(&start)
+        .ok()?
+        .strip_prefix("HTTP/")?
+        .split_once(' ')?
+        .1
+        .parse()
+        .ok()
 }
 
 impl Process {
@@ -124,7 +139,10 @@ impl Process {
             let (mut log, mut last_status) = (VecDeque::new(), None);
             let settled = timeout(limit, async {
                 let probed = async { sign.probe(self.sandbox(), &mut last_status).await.map(|()| None) };
-                select(pin!(self.read_for(&sign, &mut log)), pin!(probed)).await.factor_first().0
+                select(pin!(self.read_for(&sign, &mut log)), pin!(probed))
+                    .await
+                    .factor_first()
+                    .0
             });
             let trouble = match settled.await {
                 Ok(Ok(None)) => return Ok(()),
@@ -132,11 +150,18 @@ impl Process {
                 Ok(Err(error)) => return Err(error),
                 Err(_) => format!("{} passed", humantime::format_duration(limit)),
             };
-            let status = last_status.map(|status| format!("; the last status was {status}")).unwrap_or_default();
+            let status = last_status
+                .map(|status| format!("; the last status was {status}"))
+                .unwrap_or_default();
             let printed = String::from_utf8_lossy(log.make_contiguous());
-            let lines: String =
-                printed.lines().map(|line| format!("\n  | {}", crate::internal::escaped(line))).collect();
-            Err(Error::new(ErrorKind::NotReady, format!("the process never gave {sign}: {trouble}{status}{lines}")))
+            let lines: String = printed
+                .lines()
+                .map(|line| format!("\n  | {}", crate::internal::escaped(line)))
+                .collect();
+            Err(Error::new(
+                ErrorKind::NotReady,
+                format!("the process never gave {sign}: {trouble}{status}{lines}"),
+            ))
         };
         self.sandbox().call("wait_ready", waited).await
     }
@@ -145,7 +170,11 @@ impl Process {
     async fn read_for(&self, sign: &Sign, log: &mut VecDeque<u8>) -> Result<Option<crate::Outcome>> {
         let (mut events, mut recent) = (self.output(), [Vec::new(), Vec::new()]);
         loop {
-            let (data, recent) = match events.next().await.unwrap_or_else(|| Err(crate::events::ended_early()))? {
+            let (data, recent) = match events
+                .next()
+                .await
+                .unwrap_or_else(|| Err(crate::events::ended_early()))?
+            {
                 Event::Stdout(data) => (data, &mut recent[0]),
                 Event::Stderr(data) => (data, &mut recent[1]),
                 Event::Skipped(_) => continue,

@@ -31,7 +31,10 @@ impl Registry {
                 .with_fix("start with a lower-case letter, then use those, digits and `_`"));
         }
         if name == AUTO {
-            return Err(Error::new(ErrorKind::AlreadyExists, format!("the backend name `{name}` is taken")));
+            return Err(Error::new(
+                ErrorKind::AlreadyExists,
+                format!("the backend name `{name}` is taken"),
+            ));
         }
         let place = self.names().position(|known| known == name);
         match place {
@@ -48,7 +51,10 @@ impl Registry {
 
     /// What the backend `name` can do at best, if it says. Unlike opening it, this needs no runtime.
     pub fn best_case(&self, name: &str) -> Option<Description> {
-        self.factories.iter().find(|factory| factory.name() == name)?.best_case()
+        self.factories
+            .iter()
+            .find(|factory| factory.name() == name)?
+            .best_case()
     }
 
     /// Opens `NAME` or `NAME?KEY=VALUE&…`, with values encoded as in a URL.
@@ -58,16 +64,27 @@ impl Registry {
         let (name, query) = backend.trim().split_once('?').unwrap_or((backend.trim(), ""));
         if name == AUTO {
             parse_settings(name, query, &[])?;
-            let local = self.factories.iter().filter(|factory| factory.joins_auto()).cloned().collect();
+            let local = self
+                .factories
+                .iter()
+                .filter(|factory| factory.joins_auto())
+                .cloned()
+                .collect();
             let last_resort = self.names().any(|name| name == VIRTUAL).then_some(USE_VIRTUAL);
             return Choice::among(local, last_resort).await.map(Backend::of);
         }
-        let factory = self.factories.iter().find(|factory| factory.name() == name).ok_or_else(|| {
-            let known: Vec<_> = [AUTO].into_iter().chain(self.names()).collect();
-            Error::invalid(format!("there is no backend named `{name}`"))
-                .with_fix(format!("use one of {}", known.join(", ")))
-        })?;
-        choice::open(&**factory, parse_settings(name, query, factory.settings())?).await.map(Backend::new)
+        let factory = self
+            .factories
+            .iter()
+            .find(|factory| factory.name() == name)
+            .ok_or_else(|| {
+                let known: Vec<_> = [AUTO].into_iter().chain(self.names()).collect();
+                Error::invalid(format!("there is no backend named `{name}`"))
+                    .with_fix(format!("use one of {}", known.join(", ")))
+            })?;
+        choice::open(&**factory, parse_settings(name, query, factory.settings())?)
+            .await
+            .map(Backend::new)
     }
 }
 
@@ -75,8 +92,11 @@ fn parse_settings(backend: &str, query: &str, known: &[&str]) -> Result<Settings
     let mut settings = BTreeMap::new();
     for (key, value) in form_urlencoded::parse(query.as_bytes()) {
         if !known.contains(&&*key) {
-            let fix =
-                if known.is_empty() { "it takes none".to_owned() } else { format!("it takes {}", known.join(", ")) };
+            let fix = if known.is_empty() {
+                "it takes none".to_owned()
+            } else {
+                format!("it takes {}", known.join(", "))
+            };
             return Err(Error::invalid(format!("`{backend}` has no setting `{key}`")).with_fix(fix));
         }
         if value.is_empty() || settings.insert(key.to_string(), value.into_owned()).is_some() {

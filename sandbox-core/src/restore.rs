@@ -25,8 +25,23 @@ pub(crate) struct Habits {
 
 impl Habits {
     pub(crate) fn of(info: &SandboxInfo) -> Self {
-        let SandboxInfo { image, env, user, workdir, shell, after_restore, .. } = info.clone();
-        Self { image, env, user, workdir, shell, after_restore }
+        let SandboxInfo {
+            image,
+            env,
+            user,
+            workdir,
+            shell,
+            after_restore,
+            ..
+        } = info.clone();
+        Self {
+            image,
+            env,
+            user,
+            workdir,
+            shell,
+            after_restore,
+        }
     }
 }
 
@@ -59,7 +74,11 @@ impl Drop for Unclaimed {
 impl Backend {
     pub(crate) async fn restore(&self, source: Source, spec: Spec) -> Result<Sandbox> {
         match source {
-            Source::Snapshot(id) => self.with_driver(self.holder_of(&id).await?).restore_snapshot(id, spec).await,
+            Source::Snapshot(id) => {
+                self.with_driver(self.holder_of(&id).await?)
+                    .restore_snapshot(id, spec)
+                    .await
+            }
             Source::Archive(path) => self.restore_archive(Archive::open(path).await?, spec).await,
         }
     }
@@ -70,9 +89,17 @@ impl Backend {
     }
 
     async fn restore_snapshot(&self, id: SnapshotId, spec: Spec) -> Result<Sandbox> {
-        self.capabilities().require(SnapshotKind::Files.capability(), "`snapshot`")?;
-        let snapshot = self.driver().find_snapshot(FindSnapshotRequest::new(id.clone())).await?;
-        let kind = if spec.is_files_only() { SnapshotKind::Files } else { snapshot.kind };
+        self.capabilities()
+            .require(SnapshotKind::Files.capability(), "`snapshot`")?;
+        let snapshot = self
+            .driver()
+            .find_snapshot(FindSnapshotRequest::new(id.clone()))
+            .await?;
+        let kind = if spec.is_files_only() {
+            SnapshotKind::Files
+        } else {
+            snapshot.kind
+        };
         if kind == SnapshotKind::Memory && id.backend() != self.name() {
             return Err(Error::new(
                 ErrorKind::Unsupported,
@@ -80,8 +107,15 @@ impl Backend {
             )
             .with_fix("set `files_only`"));
         }
-        let spec = spec.with_habits(Habits::of(&snapshot.source), self).with_powers_of(&snapshot.source);
-        finish(self.spawn_fresh(spec.with_origin(Origin::Snapshot { id, kind })).await?, async { Ok(()) }).await
+        let spec = spec
+            .with_habits(Habits::of(&snapshot.source), self)
+            .with_powers_of(&snapshot.source);
+        finish(
+            self.spawn_fresh(spec.with_origin(Origin::Snapshot { id, kind }))
+                .await?,
+            async { Ok(()) },
+        )
+        .await
     }
 
     pub(crate) async fn restore_archive(&self, archive: Archive, spec: Spec) -> Result<Sandbox> {
@@ -90,7 +124,10 @@ impl Backend {
         match archive.contents {
             Contents::Layer => {
                 let layer = Layer::new(archive.files, archive.habits.image, archive.image_id);
-                finish(self.spawn_fresh(spec.with_origin(Origin::Layer(layer))).await?, async { Ok(()) }).await
+                finish(self.spawn_fresh(spec.with_origin(Origin::Layer(layer))).await?, async {
+                    Ok(())
+                })
+                .await
             }
             Contents::Folders { folders } => {
                 let flatten = spec.flattens_owners();
@@ -110,7 +147,10 @@ impl Backend {
 /// An archive may come from anyone. It gets a path on this host as its image only if its maker had those very files.
 fn refuse_other_host_files(sandbox: &SandboxInfo, image_id: &str) -> Result<()> {
     if std::path::Path::new(&sandbox.image).is_absolute() && sandbox.image_id != image_id {
-        let message = format!("the archive names {:?} as its image, and was made on another base image", sandbox.image);
+        let message = format!(
+            "the archive names {:?} as its image, and was made on another base image",
+            sandbox.image
+        );
         return Err(Error::new(ErrorKind::ImageMismatch, message).with_fix("set `image` to the one that you want"));
     }
     Ok(())
@@ -132,12 +172,19 @@ async fn finish(sandbox: Sandbox, fill: impl Future<Output = Result<()>>) -> Res
 }
 
 async fn run_hook(sandbox: &Sandbox) -> Result<()> {
-    let Some(line) = &sandbox.defaults().after_restore else { return Ok(()) };
-    let output = sandbox.exec(Command::shell(line).env("SANDKIT_SANDBOX_ID", sandbox.id().as_str())).await?;
+    let Some(line) = &sandbox.defaults().after_restore else {
+        return Ok(());
+    };
+    let output = sandbox
+        .exec(Command::shell(line).env("SANDKIT_SANDBOX_ID", sandbox.id().as_str()))
+        .await?;
     if output.success() {
         return Ok(());
     }
     let said: String = output.stderr_text().trim().chars().take(2000).collect();
-    Err(Error::new(ErrorKind::HookFailed, format!("the `after_restore` hook {}: {said:?}", output.outcome))
-        .with_fix("set `after_restore` to a line that succeeds"))
+    Err(Error::new(
+        ErrorKind::HookFailed,
+        format!("the `after_restore` hook {}: {said:?}", output.outcome),
+    )
+    .with_fix("set `after_restore` to a line that succeeds"))
 }

@@ -45,7 +45,12 @@ struct Inner {
 
 impl Sandbox {
     pub(crate) fn new(opened: Opened, backend: Backend) -> Self {
-        Self(Arc::new(Inner { driver: opened.driver, defaults: opened.info, backend, supplied: Mutex::default() }))
+        Self(Arc::new(Inner {
+            driver: opened.driver,
+            defaults: opened.info,
+            backend,
+            supplied: Mutex::default(),
+        }))
     }
 
     /// Its id, for [`Backend::connect`](crate::Backend::connect).
@@ -75,11 +80,16 @@ impl Sandbox {
         self.call("exec", async {
             let cap = command.cap();
             let request = command.into_request(self, ExecMode::Collect)?;
-            let deadline = request.timeout.map_or(Duration::MAX, |limit| limit.saturating_add(TIMEOUT_GRACE));
+            let deadline = request
+                .timeout
+                .map_or(Duration::MAX, |limit| limit.saturating_add(TIMEOUT_GRACE));
             let collected = async { capture::collect(self.launch(request).await?.events, cap).await };
             tokio::time::timeout(deadline, collected).await.unwrap_or_else(|_| {
-                Err(Error::new(ErrorKind::OutcomeUnknown, "the sandbox did not end the command at its timeout")
-                    .with_fix("tear the sandbox down"))
+                Err(Error::new(
+                    ErrorKind::OutcomeUnknown,
+                    "the sandbox did not end the command at its timeout",
+                )
+                .with_fix("tear the sandbox down"))
             })
         })
         .await
@@ -88,7 +98,9 @@ impl Sandbox {
     /// Like [`exec`](Self::exec), but gives all the output as it comes, and a handle for input and
     /// signals. Dropping the [`Events`] before the exit kills the command's whole tree.
     pub async fn stream(&self, command: Command) -> Result<(Process, Events)> {
-        let process = self.call("stream", self.open_process(command, ExecMode::Stream)).await?;
+        let process = self
+            .call("stream", self.open_process(command, ExecMode::Stream))
+            .await?;
         let events = process.output();
         Ok((process, events))
     }
@@ -106,7 +118,12 @@ impl Sandbox {
 
     async fn open_process(&self, command: Command, mode: ExecMode) -> Result<Process> {
         let execution = self.launch(command.into_request(self, mode)?).await?;
-        Ok(Process::new(self.clone(), execution.id, execution.pid, Some(execution.events)))
+        Ok(Process::new(
+            self.clone(),
+            execution.id,
+            execution.pid,
+            Some(execution.events),
+        ))
     }
 
     async fn launch(&self, request: ExecRequest) -> Result<Execution> {
@@ -178,7 +195,9 @@ impl Sandbox {
 
     /// Ends every process and removes everything the sandbox had. Safe to call again.
     pub async fn teardown(&self) -> Result<()> {
-        self.call("teardown", self.driver().teardown(TeardownRequest::new())).await.map(drop)
+        self.call("teardown", self.driver().teardown(TeardownRequest::new()))
+            .await
+            .map(drop)
     }
 
     pub(crate) fn driver(&self) -> &dyn SandboxDriver {
@@ -200,7 +219,9 @@ impl Sandbox {
     /// Runs one operation in its span, and names it in any error.
     pub(crate) async fn call<T>(&self, operation: &'static str, work: impl Future<Output = Result<T>>) -> Result<T> {
         let span = tracing::debug_span!("sandbox", id = %self.id(), operation);
-        work.instrument(span).await.map_err(|error| error.during(self.id().backend(), operation))
+        work.instrument(span)
+            .await
+            .map_err(|error| error.during(self.id().backend(), operation))
     }
 
     pub(crate) fn resolve(&self, path: GuestPath) -> Result<GuestPath> {
@@ -214,7 +235,8 @@ impl Sandbox {
         let own = &self.0.defaults.user;
         let other = user.filter(|user| user != own && !(is_root(user) && is_root(own)));
         if other.is_some() {
-            self.capabilities().require(Capability::SeveralUsers, "`user` on a single call")?;
+            self.capabilities()
+                .require(Capability::SeveralUsers, "`user` on a single call")?;
         }
         Ok(other)
     }

@@ -28,26 +28,44 @@ pub struct Secret {
 impl Secret {
     /// `host` is one name or address, with an optional `:PORT`. The network must allow it too.
     pub fn new(name: impl Into<String>, host: impl AsRef<str>, value: impl AsRef<str>) -> Self {
-        Self { value: Some(value.as_ref().into()), ..Self::declared(name.into(), host.as_ref()) }
+        Self {
+            value: Some(value.as_ref().into()),
+            ..Self::declared(name.into(), host.as_ref())
+        }
     }
 
     fn declared(name: String, host: &str) -> Self {
-        Self { name, host: host.trim().to_lowercase(), value: None, authorities: None, headers: Vec::new() }
+        Self {
+            name,
+            host: host.trim().to_lowercase(),
+            value: None,
+            authorities: None,
+            headers: Vec::new(),
+        }
     }
 
     /// Takes its value from this process's variable of the same name.
     pub fn read_from_env(self) -> Result<Self> {
         let value = std::env::var(&self.name).map_err(|_| {
-            Error::invalid(format!("the secret {self} needs the variable {}, which is not set to text", self.name))
-                .with_fix(format!("export {}", self.name))
+            Error::invalid(format!(
+                "the secret {self} needs the variable {}, which is not set to text",
+                self.name
+            ))
+            .with_fix(format!("export {}", self.name))
         })?;
-        Ok(Self { value: Some(value.into()), ..self })
+        Ok(Self {
+            value: Some(value.into()),
+            ..self
+        })
     }
 
     /// Verifies the host against these PEM certificates, in place of this machine's authorities.
     #[must_use]
     pub fn trusting(self, certificates: impl AsRef<str>) -> Self {
-        Self { authorities: Some(certificates.as_ref().into()), ..self }
+        Self {
+            authorities: Some(certificates.as_ref().into()),
+            ..self
+        }
     }
 
     /// Fills it in only in this header, and in others named likewise. Otherwise that is any header
@@ -101,14 +119,21 @@ impl Secret {
     pub(crate) fn validate(&self) -> Result<()> {
         let is_name = self.name.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_')
             && self.name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-        let is_host = self.host.parse::<Destination>().is_ok_and(|found| !found.host.contains(['*', '/']));
+        let is_host = self
+            .host
+            .parse::<Destination>()
+            .is_ok_and(|found| !found.host.contains(['*', '/']));
         if !is_name || !is_host {
-            return Err(Error::invalid("a secret is the name of a variable and one host, with no wildcard or block")
-                .with_fix("write it as in TOKEN@api.example.com, and put the value in the variable"));
+            return Err(
+                Error::invalid("a secret is the name of a variable and one host, with no wildcard or block")
+                    .with_fix("write it as in TOKEN@api.example.com, and put the value in the variable"),
+            );
         }
         match self.reveal() {
             Some(value) if !(1..=MAX_VALUE).contains(&value.len()) || value.contains(char::is_control) => {
-                Err(Error::invalid(format!("the value of {self} must be 1 to {MAX_VALUE} bytes on one line")))
+                Err(Error::invalid(format!(
+                    "the value of {self} must be 1 to {MAX_VALUE} bytes on one line"
+                )))
             }
             _ => Ok(()),
         }
@@ -168,9 +193,16 @@ impl Sandbox {
             if secret.reveal().is_none() {
                 return Err(Error::invalid(format!("{secret} has no value")).with_fix("use `read_from_env` or `new`"));
             }
-            if !self.defaults().secrets.iter().any(|declared| declared.is_same_as(&secret)) {
-                return Err(Error::new(ErrorKind::NotFound, format!("the sandbox has no secret {secret}"))
-                    .with_fix("give it when the sandbox is created"));
+            if !self
+                .defaults()
+                .secrets
+                .iter()
+                .any(|declared| declared.is_same_as(&secret))
+            {
+                return Err(
+                    Error::new(ErrorKind::NotFound, format!("the sandbox has no secret {secret}"))
+                        .with_fix("give it when the sandbox is created"),
+                );
             }
             self.driver().supply_secret(SecretRequest::new(secret.clone())).await?;
             secret.join(&mut self.supplied());
@@ -188,9 +220,15 @@ mod tests {
     #[test]
     fn the_value_is_never_shown() {
         let secret = Secret::new("TOKEN", " API.example.com", "hunter2");
-        let shown =
-            [format!("{secret} {:?}", Spec::new().secret(secret.clone())), serde_json::to_string(&secret).unwrap()];
-        assert!(shown.iter().all(|text| text.contains("TOKEN@api.example.com") && !text.contains("hunter2")));
+        let shown = [
+            format!("{secret} {:?}", Spec::new().secret(secret.clone())),
+            serde_json::to_string(&secret).unwrap(),
+        ];
+        assert!(
+            shown
+                .iter()
+                .all(|text| text.contains("TOKEN@api.example.com") && !text.contains("hunter2"))
+        );
         let refusals = [
             "TOKEN=hunter2@example.com".parse::<Secret>().unwrap_err(),
             Secret::new("TOKEN", "example.com", "hunter2\n").validate().unwrap_err(),
@@ -200,7 +238,16 @@ mod tests {
 
     #[test]
     fn it_is_for_one_host() {
-        for text in ["", "A", "A@", "@a.com", "1A@a.com", "A@*.a.com", "A@10.0.0.0/8", "A@https://a.com"] {
+        for text in [
+            "",
+            "A",
+            "A@",
+            "@a.com",
+            "1A@a.com",
+            "A@*.a.com",
+            "A@10.0.0.0/8",
+            "A@https://a.com",
+        ] {
             assert!(text.parse::<Secret>().is_err(), "{text}");
         }
     }

@@ -42,9 +42,17 @@ impl Session {
         shell.validate()?;
         let folder = format!("/tmp/.sandkit-session-{}", crate::id::random_name()?);
         for (name, content) in [("prologue", PROLOGUE), ("options", ""), ("state", "")] {
-            sandbox.files().write_with_mode(format!("{folder}/{name}"), content, 0o600).await?;
+            sandbox
+                .files()
+                .write_with_mode(format!("{folder}/{name}"), content, 0o600)
+                .await?;
         }
-        Ok(Self { sandbox, shell, folder, turn: Arc::default() })
+        Ok(Self {
+            sandbox,
+            shell,
+            folder,
+            turn: Arc::default(),
+        })
     }
 
     /// Runs `line`, with the default timeout.

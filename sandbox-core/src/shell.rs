@@ -31,8 +31,10 @@ impl Shell {
 
     pub(crate) fn validate(&self) -> crate::Result<()> {
         if self.0.len() < 2 {
-            return Err(crate::Error::invalid("a shell is a program and the flag that runs a line")
-                .with_fix(r#"write it as ["bash", "-c"]"#));
+            return Err(
+                crate::Error::invalid("a shell is a program and the flag that runs a line")
+                    .with_fix(r#"write it as ["bash", "-c"]"#),
+            );
         }
         Ok(())
     }
@@ -60,6 +62,9 @@ impl Default for Shell {
 
 /// `word` as a shell reads it literally.
 pub(crate) fn quote(word: &[u8]) -> Vec<u8> {
-    let escaped = word.split(|byte| *byte == b'\'').collect::<Vec<_>>().join(&b"'\\''"[..]);
+    let escaped = word
+        .split(|byte| *byte == b'\'')
+        .collect::<Vec<_>>()
+        .join(&b"'\\''"[..]);
     [b"'", escaped.as_slice(), b"'"].concat()
 }

@@ -45,7 +45,9 @@ impl FromStr for SnapshotId {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let id = text.split_once('-').and_then(|(backend, local)| SandboxId::of_either(backend, local).ok());
+        let id = text
+            .split_once('-')
+            .and_then(|(backend, local)| SandboxId::of_either(backend, local).ok());
         let id = id.filter(|id| id.local().starts_with(MARK) && id.local() != MARK);
         id.map(Self).ok_or_else(|| {
             Error::invalid(format!("`{text}` is not a snapshot id"))
@@ -107,8 +109,9 @@ impl FromStr for SnapshotKind {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let known =
-            [Self::Files, Self::Memory].into_iter().find(|kind| text.trim().eq_ignore_ascii_case(&kind.to_string()));
+        let known = [Self::Files, Self::Memory]
+            .into_iter()
+            .find(|kind| text.trim().eq_ignore_ascii_case(&kind.to_string()));
         known.ok_or_else(|| {
             Error::invalid(format!("`{text}` is not a kind of snapshot")).with_fix("use files or memory")
         })
@@ -136,7 +139,14 @@ pub struct SnapshotInfo {
 impl SnapshotInfo {
     /// A snapshot of `source`, taken now. The backend then fills in the rest.
     pub fn new(id: SnapshotId, kind: SnapshotKind, source: SandboxInfo) -> Self {
-        Self { id, kind, source, created_at: SystemTime::now(), size: ByteSize::bytes(0), left_out: Vec::new() }
+        Self {
+            id,
+            kind,
+            source,
+            created_at: SystemTime::now(),
+            size: ByteSize::bytes(0),
+            left_out: Vec::new(),
+        }
     }
 }
 

@@ -160,7 +160,17 @@ mod tests {
 
     #[test]
     fn malformed_sizes_are_named() {
-        for text in ["", "MiB", "-1G", "1,5G", "1.2.3G", "12 parsecs", "1.5", "99999999999T", "1é"] {
+        for text in [
+            "",
+            "MiB",
+            "-1G",
+            "1,5G",
+            "1.2.3G",
+            "12 parsecs",
+            "1.5",
+            "99999999999T",
+            "1é",
+        ] {
             let error = text.parse::<ByteSize>().unwrap_err();
             assert_eq!(error.message(), format!("`{text}` is not a size"));
         }
@@ -168,7 +178,11 @@ mod tests {
 
     #[test]
     fn sizes_print_exactly() {
-        for (size, text) in [(ByteSize::gib(2), "2GiB"), (ByteSize::mib(1536), "1536MiB"), (ByteSize::bytes(0), "0B")] {
+        for (size, text) in [
+            (ByteSize::gib(2), "2GiB"),
+            (ByteSize::mib(1536), "1536MiB"),
+            (ByteSize::bytes(0), "0B"),
+        ] {
             assert_eq!(size.to_string(), text);
             assert_eq!(text.parse::<ByteSize>().unwrap(), size);
         }

@@ -20,8 +20,15 @@ pub struct Usage {
 impl Usage {
     /// Sums the memory of `processes`.
     pub fn new(cpu: Duration, processes: Vec<ProcessUsage>) -> Self {
-        let memory = processes.iter().map(|process| process.memory.as_u64()).fold(0, u64::saturating_add);
-        Self { cpu, memory: ByteSize::bytes(memory), processes }
+        let memory = processes
+            .iter()
+            .map(|process| process.memory.as_u64())
+            .fold(0, u64::saturating_add);
+        Self {
+            cpu,
+            memory: ByteSize::bytes(memory),
+            processes,
+        }
     }
 }
 
@@ -42,7 +49,12 @@ pub struct ProcessUsage {
 impl ProcessUsage {
     /// With these figures.
     pub fn new(pid: u32, command: String, cpu: Duration, memory: ByteSize) -> Self {
-        Self { pid, command, cpu, memory }
+        Self {
+            pid,
+            command,
+            cpu,
+            memory,
+        }
     }
 }
 

@@ -10,7 +10,11 @@ use sandkit::{Backend, Capability, Command, Filter, Network, Outcome, Quota, Res
 const ATTEMPTS: [(&str, &str, Duration); 4] = [
     ("right", "echo 'print(6 * 7)' >answer.py", Duration::from_secs(600)),
     ("wrong", "echo 'print(6 + 7)' >answer.py", Duration::from_secs(600)),
-    ("endless", "echo 'import time; time.sleep(600)' >answer.py", Duration::from_secs(600)),
+    (
+        "endless",
+        "echo 'import time; time.sleep(600)' >answer.py",
+        Duration::from_secs(600),
+    ),
     ("unlucky", "sleep 600", Duration::from_secs(2)),
 ];
 
@@ -23,8 +27,13 @@ async fn grade(backend: &Backend, spec: Spec, work: &str) -> Result<&'static str
     sandbox.exec(Command::shell(work)).await?;
 
     // The tests arrive only now, so the attempt cannot have read them.
-    sandbox.files().write("grade.sh", "python3 answer.py | tee logs/answer | grep -qx 42").await?;
-    let graded = sandbox.exec(Command::new("sh").arg("grade.sh").timeout(Duration::from_secs(5))).await?;
+    sandbox
+        .files()
+        .write("grade.sh", "python3 answer.py | tee logs/answer | grep -qx 42")
+        .await?;
+    let graded = sandbox
+        .exec(Command::new("sh").arg("grade.sh").timeout(Duration::from_secs(5)))
+        .await?;
     sandbox.teardown().await?;
     Ok(match graded.outcome {
         Outcome::Exited(0) => "passed",
@@ -57,6 +66,9 @@ async fn main() -> Result<()> {
     }
 
     backend.gc().await?;
-    println!("left running: {}", backend.list(Filter::all().label("run", run)).await?.len());
+    println!(
+        "left running: {}",
+        backend.list(Filter::all().label("run", run)).await?.len()
+    );
     Ok(())
 }

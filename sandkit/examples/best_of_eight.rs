@@ -27,7 +27,10 @@ const FIXES: [&str; 8] = [
 ];
 
 async fn passes(clone: &Sandbox, fix: &str) -> Result<bool> {
-    clone.files().write("leap.py", format!("def is_leap(year):\n    return {fix}\n")).await?;
+    clone
+        .files()
+        .write("leap.py", format!("def is_leap(year):\n    return {fix}\n"))
+        .await?;
     let tests = clone.exec(Command::shell("python3 -B -m unittest")).await?;
     println!("{}  {fix}", if tests.success() { "pass" } else { "fail" });
     Ok(tests.success())
@@ -37,16 +40,27 @@ async fn passes(clone: &Sandbox, fix: &str) -> Result<bool> {
 async fn main() -> Result<ExitCode> {
     let mut args = std::env::args().skip(1);
     let backend = sandkit::open(&args.next().unwrap_or_else(|| "auto".into())).await?;
-    let base = backend.spawn(Spec::image(args.next().unwrap_or_else(|| "host".into()))).await?;
+    let base = backend
+        .spawn(Spec::image(args.next().unwrap_or_else(|| "host".into())))
+        .await?;
     base.files().write("test_leap.py", TESTS).await?;
 
     let mut clones = base.fork(FIXES.len()).await?;
     let verdicts = try_join_all(clones.iter().zip(FIXES).map(|(clone, fix)| passes(clone, fix))).await?;
-    let winner = verdicts.iter().position(|passed| *passed).map(|index| clones.remove(index));
+    let winner = verdicts
+        .iter()
+        .position(|passed| *passed)
+        .map(|index| clones.remove(index));
     try_join_all(clones.iter().chain([&base]).map(Sandbox::teardown)).await?;
 
-    let Some(winner) = winner else { return Ok(ExitCode::FAILURE) };
-    println!("\nkept {}, which has:\n{}", winner.id(), winner.files().read_text("leap.py").await?);
+    let Some(winner) = winner else {
+        return Ok(ExitCode::FAILURE);
+    };
+    println!(
+        "\nkept {}, which has:\n{}",
+        winner.id(),
+        winner.files().read_text("leap.py").await?
+    );
     winner.teardown().await?;
     Ok(ExitCode::SUCCESS)
 }

@@ -33,22 +33,38 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
 
     // A session keeps its folder and variables, as a terminal would.
     let session = sandbox.session().await?;
-    for line in ["cd repo; export PYTHONDONTWRITEBYTECODE=1", "git init -q && git add .", "python3 -m unittest"] {
-        let command = Command::shell(line).timeout(Duration::from_secs(60)).output_cap(ByteSize::kib(16));
+    for line in [
+        "cd repo; export PYTHONDONTWRITEBYTECODE=1",
+        "git init -q && git add .",
+        "python3 -m unittest",
+    ] {
+        let command = Command::shell(line)
+            .timeout(Duration::from_secs(60))
+            .output_cap(ByteSize::kib(16));
         println!("$ {line}: {}", session.exec(command).await?.outcome);
     }
 
     // Output can be watched as it comes. Dropping the stream kills a command that has shown enough.
-    let (_, mut output) = sandbox.stream(Command::shell("grep -n // stats.py; sleep 600").cwd("repo")).await?;
+    let (_, mut output) = sandbox
+        .stream(Command::shell("grep -n // stats.py; sleep 600").cwd("repo"))
+        .await?;
     if let Some(Event::Stdout(found)) = output.next().await.transpose()? {
         print!("found {}", String::from_utf8_lossy(&found));
     }
     drop(output);
 
     let files = sandbox.files();
-    files.write("repo/stats.py", files.read_text("repo/stats.py").await?.replace("//", "/")).await?;
+    files
+        .write(
+            "repo/stats.py",
+            files.read_text("repo/stats.py").await?.replace("//", "/"),
+        )
+        .await?;
     sandbox.extend_lifetime(Duration::from_secs(1200)).await?;
-    println!("$ python3 -m unittest: {}", session.run("python3 -m unittest").await?.outcome);
+    println!(
+        "$ python3 -m unittest: {}",
+        session.run("python3 -m unittest").await?.outcome
+    );
     print!("{}", session.run("git diff").await?.stdout_text());
     Ok(sandbox.teardown().await?)
 }

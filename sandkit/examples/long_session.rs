@@ -24,9 +24,15 @@ const IDLE_LIFETIME: Duration = Duration::from_secs(24 * 3600);
 const OFFSET: &str = "/tmp/offset";
 
 async fn open(backend: &str, image: &str) -> Result<()> {
-    let spec = Spec::image(image).label("service", "repl").lifetime(IDLE_LIFETIME).detached();
+    let spec = Spec::image(image)
+        .label("service", "repl")
+        .lifetime(IDLE_LIFETIME)
+        .detached();
     let sandbox = sandkit::open(backend).await?.spawn(spec).await?;
-    sandbox.start(Command::new("python3").args(["-c", REPL]).open_stdin()).await?.release_output();
+    sandbox
+        .start(Command::new("python3").args(["-c", REPL]).open_stdin())
+        .await?
+        .release_output();
     sandbox.files().write(OFFSET, "0").await?;
     sandbox.pause().await?;
     println!("{}", sandbox.id());
@@ -37,10 +43,17 @@ async fn ask(id: &str, line: &str) -> Result<()> {
     let sandbox = sandkit::connect(&id.parse()?).await?;
     sandbox.resume().await?;
     sandbox.extend_lifetime(IDLE_LIFETIME).await?;
-    let running = sandbox.processes().await?.into_iter().find(|process| process.exit.is_none());
+    let running = sandbox
+        .processes()
+        .await?
+        .into_iter()
+        .find(|process| process.exit.is_none());
     let repl = sandbox.process(running.ok_or("the session's Python has ended")?.id);
 
-    let (mut output, mut answer) = (repl.output_from(sandbox.files().read_text(OFFSET).await?.parse()?), Vec::new());
+    let (mut output, mut answer) = (
+        repl.output_from(sandbox.files().read_text(OFFSET).await?.parse()?),
+        Vec::new(),
+    );
     repl.write(format!("{line}\n")).await?;
     while answer.pop_if(|last| *last == 0).is_none() {
         match output.next().await.transpose()? {

@@ -12,7 +12,10 @@ async fn roll_out(pool: &Pool) -> Result<()> {
     let (episode, usage) = (sandbox.exec(Command::shell(EPISODE)).await?, sandbox.usage().await?);
     let said = episode.stdout_text();
     let (score, seed) = said.trim().split_once('\n').unwrap_or_default();
-    println!("score {score} with seed {seed} in {:.1?}, after {:?} of CPU", episode.duration, usage.cpu);
+    println!(
+        "score {score} with seed {seed} in {:.1?}, after {:?} of CPU",
+        episode.duration, usage.cpu
+    );
     sandbox.teardown().await
 }
 
@@ -30,13 +33,19 @@ async fn main() -> Result<()> {
 
     // The id is plain text, so any worker process can start from it.
     let pool = backend
-        .pool(PoolOptions::new(Spec::snapshot(start.to_string().parse()?).label("start", start.as_str()), 4))
+        .pool(PoolOptions::new(
+            Spec::snapshot(start.to_string().parse()?).label("start", start.as_str()),
+            4,
+        ))
         .await?;
     let rolled_out = try_join_all((0..8).map(|_| roll_out(&pool))).await;
 
     pool.shutdown().await?;
     backend.delete_snapshot(&start).await?;
     rolled_out?;
-    println!("left running: {}", backend.list(Filter::all().label("start", start.as_str())).await?.len());
+    println!(
+        "left running: {}",
+        backend.list(Filter::all().label("start", start.as_str())).await?.len()
+    );
     Ok(())
 }

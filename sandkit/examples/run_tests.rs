@@ -12,10 +12,21 @@ async fn main() -> sandkit::Result<ExitCode> {
     let sandbox = backend.spawn(Spec::image("host")).await?;
     sandbox.files().upload_dir(project, "project").await?;
 
-    let command = Command::shell("python3 -m unittest").cwd("project").timeout(Duration::from_secs(300));
+    let command = Command::shell("python3 -m unittest")
+        .cwd("project")
+        .timeout(Duration::from_secs(300));
     let tests = sandbox.exec(command).await?;
-    println!("{}the tests {} after {:.1?}", tests.stderr_text(), tests.outcome, tests.duration);
+    println!(
+        "{}the tests {} after {:.1?}",
+        tests.stderr_text(),
+        tests.outcome,
+        tests.duration
+    );
 
     sandbox.teardown().await?;
-    Ok(if tests.success() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(if tests.success() {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    })
 }

@@ -34,7 +34,11 @@ async fn serve(name: &'static str) -> Result<u16> {
 }
 
 fn only(ports: &[u16]) -> Network {
-    if ports.is_empty() { Network::None } else { Network::allow(ports.iter().map(|port| format!("127.0.0.1:{port}"))) }
+    if ports.is_empty() {
+        Network::None
+    } else {
+        Network::allow(ports.iter().map(|port| format!("127.0.0.1:{port}")))
+    }
 }
 
 /// Stands in for a model, which would be offered `tools.definitions()`. It tries every site, and notes what it reached.
@@ -46,8 +50,17 @@ async fn agent(name: &str, sandbox: &Sandbox, [docs, index, tracker]: [u16; 3]) 
         return Err(output.text.into());
     }
     let reached = sandbox.files().read_text(format!("{name}.txt")).await?;
-    let files: Vec<_> = sandbox.files().list(".").await?.iter().map(|entry| entry.path.to_string()).collect();
-    println!("{name} reached {:?} and has {files:?}", reached.lines().collect::<Vec<_>>());
+    let files: Vec<_> = sandbox
+        .files()
+        .list(".")
+        .await?
+        .iter()
+        .map(|entry| entry.path.to_string())
+        .collect();
+    println!(
+        "{name} reached {:?} and has {files:?}",
+        reached.lines().collect::<Vec<_>>()
+    );
     Ok(())
 }
 
@@ -62,11 +75,17 @@ async fn main() -> Result<()> {
     agent("parent", &parent, sites).await?;
 
     let sub_agent = async |name, network| {
-        let forked = parent.fork_with(1, Fork::new().spec(Spec::new().network(network))).await?;
+        let forked = parent
+            .fork_with(1, Fork::new().spec(Spec::new().network(network)))
+            .await?;
         agent(name, &forked.sandboxes[0], sites).await?;
         Result::Ok(forked.sandboxes[0].teardown().await?)
     };
-    let roles = [("researcher", only(&[docs])), ("builder", only(&[index])), ("reviewer", only(&[]))];
+    let roles = [
+        ("researcher", only(&[docs])),
+        ("builder", only(&[index])),
+        ("reviewer", only(&[])),
+    ];
     try_join_all(roles.map(|(name, network)| sub_agent(name, network))).await?;
     parent.teardown().await?;
     Ok(())

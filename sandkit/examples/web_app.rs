@@ -16,24 +16,42 @@ async fn install(sandbox: &Sandbox, index: &str) -> Result<()> {
     let pip = Command::shell(r#"python3 -m pip install -q --no-cache-dir --no-compile --target . -i "$1" $2 bottle"#);
     // pip ignores an index in plain HTTP unless it is told to trust it.
     let host = index.strip_prefix("http://").and_then(|rest| rest.split('/').next());
-    let installed =
-        sandbox.exec(pip.arg(index).arg(host.map(|host| format!("--trusted-host={host}")).unwrap_or_default())).await?;
-    if installed.success() { Ok(()) } else { Err(installed.stderr_text().into()) }
+    let installed = sandbox
+        .exec(
+            pip.arg(index)
+                .arg(host.map(|host| format!("--trusted-host={host}")).unwrap_or_default()),
+        )
+        .await?;
+    if installed.success() {
+        Ok(())
+    } else {
+        Err(installed.stderr_text().into())
+    }
 }
 
 async fn look_at(sandbox: &Sandbox, preview: &Preview, greeting: &str) -> Result<()> {
-    sandbox.files().write("app.py", APP.replace("GREETING", greeting)).await?;
+    sandbox
+        .files()
+        .write("app.py", APP.replace("GREETING", greeting))
+        .await?;
     let server = sandbox.start(Command::shell("python3 -B app.py")).await?;
     server.wait_ready(Ready::http(8000, "/", 200)).await?;
 
     let (mut browser, mut page) = (tokio::net::TcpStream::connect(preview.address()).await?, String::new());
     browser.write_all(b"GET / HTTP/1.0\r\n\r\n").await?;
     browser.read_to_string(&mut page).await?;
-    println!("{} says: {}", preview.url(), page.lines().last().unwrap_or_default().escape_debug());
+    println!(
+        "{} says: {}",
+        preview.url(),
+        page.lines().last().unwrap_or_default().escape_debug()
+    );
 
     server.kill().await?;
     let log = server.output_from(0).into_output(ByteSize::kib(64)).await?;
-    println!("its log ends: {}\n", log.stderr_text().lines().last().unwrap_or_default().escape_debug());
+    println!(
+        "its log ends: {}\n",
+        log.stderr_text().lines().last().unwrap_or_default().escape_debug()
+    );
     Ok(())
 }
 

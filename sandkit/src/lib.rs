@@ -87,7 +87,10 @@ pub async fn connect(id: &SandboxId) -> Result<Sandbox> {
 /// Makes your own backend available to [`open`] throughout this process. It replaces any of the same name, so
 /// a backend that a later release builds in never displaces yours.
 pub fn register(factory: impl driver::BackendFactory) -> Result<()> {
-    REGISTRY.write().unwrap_or_else(PoisonError::into_inner).register(factory)
+    REGISTRY
+        .write()
+        .unwrap_or_else(PoisonError::into_inner)
+        .register(factory)
 }
 
 /// A copy of the registry that [`open`] uses.

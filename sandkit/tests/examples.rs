@@ -10,9 +10,16 @@ use std::sync::LazyLock;
 
 /// A whole `cargo test` has built them already, and one that names this test has not.
 static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
-    let built = Command::new(env!("CARGO")).args(["build", "--workspace", "--examples", "--locked"]).output().unwrap();
+    let built = Command::new(env!("CARGO"))
+        .args(["build", "--workspace", "--examples", "--locked"])
+        .output()
+        .unwrap();
     assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
-    std::env::current_exe().unwrap().parent().unwrap().with_file_name("examples")
+    std::env::current_exe()
+        .unwrap()
+        .parent()
+        .unwrap()
+        .with_file_name("examples")
 });
 
 fn run(example: &str, args: &[&str]) -> String {
@@ -41,7 +48,10 @@ fn each_sub_agent_has_its_own_files_and_less_network() {
 fn the_best_of_eight_is_the_one_that_passes() {
     let printed = run("best_of_eight", &["bubblewrap"]);
     assert_eq!(printed.matches("pass  ").count(), 1, "{printed}");
-    assert!(printed.trim_end().ends_with("(year % 100 != 0 or year % 400 == 0)"), "{printed}");
+    assert!(
+        printed.trim_end().ends_with("(year % 100 != 0 or year % 400 == 0)"),
+        "{printed}"
+    );
 }
 
 fn provided(variable: &str) -> String {
@@ -57,7 +67,10 @@ fn a_projects_tests_run() {
     )
     .unwrap();
     let printed = run("run_tests", &[project.path().to_str().unwrap()]);
-    assert!(printed.contains("Ran 1 test") && printed.contains("the tests exited with code 0"), "{printed}");
+    assert!(
+        printed.contains("Ran 1 test") && printed.contains("the tests exited with code 0"),
+        "{printed}"
+    );
 }
 
 #[test]
@@ -80,23 +93,43 @@ fn the_sweep_tells_a_fault_from_a_wrong_answer() {
 #[test]
 fn rollouts_share_a_start_and_nothing_else() {
     let printed = run("rollouts", &["bubblewrap"]);
-    let seeds: BTreeSet<_> =
-        printed.lines().filter_map(|line| line.strip_prefix("score 3 with seed ")?.split(' ').next()).collect();
+    let seeds: BTreeSet<_> = printed
+        .lines()
+        .filter_map(|line| line.strip_prefix("score 3 with seed ")?.split(' ').next())
+        .collect();
     assert!(seeds.len() == 8 && printed.ends_with("left running: 0\n"), "{printed}");
 }
 
 #[test]
 fn the_web_app_is_installed_served_and_restarted() {
     let mut index = Command::new("python3");
-    index.args(["-u", "-m", "http.server", "0", "--bind", "127.0.0.1", "--directory", &provided("SANDKIT_TEST_INDEX")]);
+    index.args([
+        "-u",
+        "-m",
+        "http.server",
+        "0",
+        "--bind",
+        "127.0.0.1",
+        "--directory",
+        &provided("SANDKIT_TEST_INDEX"),
+    ]);
     let mut index = index.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
-    let serving = BufReader::new(index.stdout.as_mut().unwrap()).lines().next().unwrap().unwrap();
+    let serving = BufReader::new(index.stdout.as_mut().unwrap())
+        .lines()
+        .next()
+        .unwrap()
+        .unwrap();
     let port = serving.split(" port ").nth(1).unwrap().split(' ').next().unwrap();
-    let (url, rule) = (format!("http://host.sandkit.internal:{port}/"), format!("127.0.0.1:{port}"));
+    let (url, rule) = (
+        format!("http://host.sandkit.internal:{port}/"),
+        format!("127.0.0.1:{port}"),
+    );
     let printed = std::panic::catch_unwind(|| run("web_app", &[&provided("SANDKIT_TEST_IMAGE"), &url, &rule]));
     index.kill().and_then(|()| index.wait()).unwrap();
-    let (printed, expected) =
-        (printed.unwrap(), ["Hello from Bottle", "Goodbye from Bottle", "GET / HTTP/1.", "allowed"]);
+    let (printed, expected) = (
+        printed.unwrap(),
+        ["Hello from Bottle", "Goodbye from Bottle", "GET / HTTP/1.", "allowed"],
+    );
     assert!(expected.iter().all(|part| printed.contains(part)), "{printed}");
 }
 
@@ -107,5 +140,8 @@ fn the_session_outlives_each_process_that_uses_it() {
         ["total = 40", "print(total + 2)", "1 / 0"].map(|line| run("long_session", &["ask", id.trim(), line]))
     });
     run("long_session", &["close", id.trim()]);
-    assert_eq!(answers.unwrap(), ["", "42\n", "ZeroDivisionError('division by zero')\n"]);
+    assert_eq!(
+        answers.unwrap(),
+        ["", "42\n", "ZeroDivisionError('division by zero')\n"]
+    );
 }

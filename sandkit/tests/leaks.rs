@@ -48,16 +48,26 @@ async fn stdout(sandbox: &Sandbox, line: &str) -> String {
 fn spec(backend: &Backend) -> Spec {
     let limited = backend.capabilities().supports(Capability::MemoryLimit);
     let spec = Spec::image(std::env::var("SANDKIT_TEST_IMAGE").expect("run scripts/test"));
-    if limited { spec.memory(ByteSize::mib(256)).pids(64) } else { spec }
+    if limited {
+        spec.memory(ByteSize::mib(256)).pids(64)
+    } else {
+        spec
+    }
 }
 
 /// Runs the current test again in a process that holds 20 busy sandboxes until its stdin closes.
 async fn client(name: &str, home: &Path) -> Child {
     if let Some(home) = std::env::var_os(CLIENT_HOME) {
         let backend = open(name, home.as_ref()).await;
-        let held = futures_util::future::try_join_all((0..20).map(|_| backend.spawn(spec(&backend)))).await.unwrap();
+        let held = futures_util::future::try_join_all((0..20).map(|_| backend.spawn(spec(&backend))))
+            .await
+            .unwrap();
         for sandbox in &held {
-            stdout(sandbox, "mkdir -p a/b; chmod 0 a; trap '' TERM HUP; setsid sleep 600 & sleep 600 &").await;
+            stdout(
+                sandbox,
+                "mkdir -p a/b; chmod 0 a; trap '' TERM HUP; setsid sleep 600 & sleep 600 &",
+            )
+            .await;
         }
         println!("\nready");
         std::io::read_to_string(std::io::stdin()).ok();
@@ -70,7 +80,11 @@ async fn client(name: &str, home: &Path) -> Child {
         .stdin(Stdio::piped())
         .stdout(Stdio::piped());
     let mut child = command.spawn().unwrap();
-    assert!(BufReader::new(child.stdout.take().unwrap()).lines().any(|line| line.unwrap() == "ready"));
+    assert!(
+        BufReader::new(child.stdout.take().unwrap())
+            .lines()
+            .any(|line| line.unwrap() == "ready")
+    );
     child
 }
 
@@ -81,12 +95,23 @@ struct Process {
 }
 
 fn living() -> Vec<Process> {
-    let listing = std::process::Command::new("ps").args(["-eww", "-o", "stat=,pid=,ppid=,args="]).output().unwrap();
+    let listing = std::process::Command::new("ps")
+        .args(["-eww", "-o", "stat=,pid=,ppid=,args="])
+        .output()
+        .unwrap();
     let parse = |line: &str| {
         let words: Vec<_> = line.split_whitespace().collect();
-        Process { pid: words[1].parse().unwrap(), parent: words[2].parse().unwrap(), command: words[3..].join(" ") }
+        Process {
+            pid: words[1].parse().unwrap(),
+            parent: words[2].parse().unwrap(),
+            command: words[3..].join(" "),
+        }
     };
-    String::from_utf8_lossy(&listing.stdout).lines().filter(|line| !line.starts_with('Z')).map(parse).collect()
+    String::from_utf8_lossy(&listing.stdout)
+        .lines()
+        .filter(|line| !line.starts_with('Z'))
+        .map(parse)
+        .collect()
 }
 
 /// The keepers that run from `home`, and every process from them down.
@@ -98,7 +123,11 @@ fn processes_of(home: &Path) -> (Vec<i32>, Vec<i32>) {
     let keepers: Vec<_> = all.iter().filter(is_keeper).map(|process| process.pid).collect();
     let (mut family, mut next) = (keepers.clone(), 0);
     while let Some(&parent) = family.get(next) {
-        family.extend(all.iter().filter(|process| process.parent == parent).map(|process| process.pid));
+        family.extend(
+            all.iter()
+                .filter(|process| process.parent == parent)
+                .map(|process| process.pid),
+        );
         next += 1;
     }
     (keepers, family)
@@ -121,11 +150,20 @@ fn remains(home: &Path, ids: &[SandboxId]) -> Vec<String> {
         .output();
     let text =
         String::from_utf8(found.unwrap().stdout).unwrap() + &std::fs::read_to_string("/proc/self/mountinfo").unwrap();
-    text.lines().filter(|line| ids.iter().any(|id| line.contains(id.as_str()))).map(String::from).collect()
+    text.lines()
+        .filter(|line| ids.iter().any(|id| line.contains(id.as_str())))
+        .map(String::from)
+        .collect()
 }
 
 async fn ids(backend: &Backend) -> Vec<SandboxId> {
-    let mut ids: Vec<_> = backend.list(Filter::all()).await.unwrap().into_iter().map(|info| info.id).collect();
+    let mut ids: Vec<_> = backend
+        .list(Filter::all())
+        .await
+        .unwrap()
+        .into_iter()
+        .map(|info| info.id)
+        .collect();
     ids.sort();
     ids
 }
@@ -150,7 +188,10 @@ async fn gc_removes_what_killed_keepers_left_and_nothing_else(name: &str) {
     let mut client = client(name, home.path()).await;
     let backend = open(name, home.path()).await;
     let (dead, (keepers, family)) = (ids(&backend).await, processes_of(home.path()));
-    let (watched, live) = (backend.connect(&dead[0]).await.unwrap(), backend.spawn(spec(&backend)).await.unwrap());
+    let (watched, live) = (
+        backend.connect(&dead[0]).await.unwrap(),
+        backend.spawn(spec(&backend)).await.unwrap(),
+    );
     let foreign = home.path().join("state").join(name).join("my-notes");
     std::fs::create_dir(&foreign).unwrap();
 
@@ -160,7 +201,10 @@ async fn gc_removes_what_killed_keepers_left_and_nothing_else(name: &str) {
     client.kill().unwrap();
     client.wait().unwrap();
     assert_dead_in_five_seconds(&family);
-    assert_eq!(watched.exec(Command::new("true")).await.unwrap_err().kind(), ErrorKind::Gone);
+    assert_eq!(
+        watched.exec(Command::new("true")).await.unwrap_err().kind(),
+        ErrorKind::Gone
+    );
     assert_eq!(ids(&backend).await, [live.id().clone()]);
 
     let mut removed = backend.gc().await.unwrap().removed;

@@ -13,14 +13,31 @@ async fn a_dropped_backend_is_kept_only_for_its_sandboxes() {
 
     let first = open(0).await.unwrap();
     let driver = Arc::downgrade(&first.driver());
-    let id = first.with_quota(&quota).spawn(Spec::new().detached()).await.unwrap().id().clone();
+    let id = first
+        .with_quota(&quota)
+        .spawn(Spec::new().detached())
+        .await
+        .unwrap()
+        .id()
+        .clone();
     drop(first);
 
     let second = open(1).await.unwrap().with_quota(&quota);
     for _ in 0..2 {
-        assert_eq!(second.spawn(Spec::new()).await.unwrap_err().kind(), ErrorKind::QuotaExceeded);
+        assert_eq!(
+            second.spawn(Spec::new()).await.unwrap_err().kind(),
+            ErrorKind::QuotaExceeded
+        );
     }
-    open(0).await.unwrap().connect(&id).await.unwrap().teardown().await.unwrap();
+    open(0)
+        .await
+        .unwrap()
+        .connect(&id)
+        .await
+        .unwrap()
+        .teardown()
+        .await
+        .unwrap();
     second.spawn(Spec::new()).await.unwrap().teardown().await.unwrap();
     assert!(driver.upgrade().is_none());
 }

@@ -34,7 +34,9 @@ pub(crate) async fn suite(settings: &str) -> Result<Suite> {
         Mounts,
         Images,
     ];
-    let as_root = [MemoryLimit, CpuLimit, ProcessLimit].into_iter().filter(|_| rustix::process::getuid().is_root());
+    let as_root = [MemoryLimit, CpuLimit, ProcessLimit]
+        .into_iter()
+        .filter(|_| rustix::process::getuid().is_root());
     Ok(Suite::new(open(settings).await?)
         .require(always)
         .require([FilesSnapshot, LayerArchives, Diff, Pause])

@@ -16,7 +16,10 @@ pub(crate) fn test_image() -> String {
 
 /// What the docker CLI prints. It sees the engine independently of the code under test.
 pub(crate) fn docker(words: &str) -> String {
-    let output = std::process::Command::new("docker").args(words.split_whitespace()).output().expect("the docker CLI");
+    let output = std::process::Command::new("docker")
+        .args(words.split_whitespace())
+        .output()
+        .expect("the docker CLI");
     assert!(output.status.success(), "docker {words}: {output:?}");
     String::from_utf8_lossy(output.stdout.trim_ascii()).into_owned()
 }

@@ -24,7 +24,11 @@ pub(crate) struct Size {
 }
 
 fn call(method: &str, path: &str, body: impl Serialize) -> ApiCall {
-    ApiCall { method: method.into(), path: path.into(), body: serde_json::json!(body) }
+    ApiCall {
+        method: method.into(),
+        path: path.into(),
+        body: serde_json::json!(body),
+    }
 }
 
 fn drive(name: &str, file: &str, is_read_only: bool) -> ApiCall {
@@ -62,8 +66,22 @@ pub(crate) fn boot(Size { cpus, memory_mib }: Size) -> Vec<ApiCall> {
         call("PUT", "/boot-source", source),
         drive("image", IMAGE_DISK, true),
         drive("own", OWN_DISK, false),
-        call("PUT", "/vsock", Vsock { guest_cid: GUEST_ADDRESS, uds_path: VSOCK.into(), vsock_id: None }),
-        call("PUT", "/actions", InstanceActionInfo { action_type: ActionType::InstanceStart }),
+        call(
+            "PUT",
+            "/vsock",
+            Vsock {
+                guest_cid: GUEST_ADDRESS,
+                uds_path: VSOCK.into(),
+                vsock_id: None,
+            },
+        ),
+        call(
+            "PUT",
+            "/actions",
+            InstanceActionInfo {
+                action_type: ActionType::InstanceStart,
+            },
+        ),
     ]
 }
 
@@ -71,7 +89,10 @@ pub(crate) fn load() -> Vec<ApiCall> {
     let snapshot = SnapshotLoadParams {
         enable_diff_snapshots: None,
         mem_file_path: None,
-        mem_backend: Some(MemoryBackend { backend_type: BackendType::File, backend_path: MEMORY.into() }),
+        mem_backend: Some(MemoryBackend {
+            backend_type: BackendType::File,
+            backend_path: MEMORY.into(),
+        }),
         resume_vm: Some(true),
         snapshot_path: STATE.into(),
     };
@@ -86,7 +107,10 @@ pub(crate) fn save() -> Vec<ApiCall> {
         snapshot_type: Some(SnapshotType::Full),
         version: None,
     };
-    vec![call("PATCH", "/vm", VM_STATE_PAUSED), call("PUT", "/snapshot/create", snapshot)]
+    vec![
+        call("PATCH", "/vm", VM_STATE_PAUSED),
+        call("PUT", "/snapshot/create", snapshot),
+    ]
 }
 
 pub(crate) fn resume() -> ApiCall {

@@ -35,10 +35,13 @@ pub(crate) struct Kernel {
 
 /// Changes whenever one of `files` does, or `rest`.
 pub(crate) fn fingerprint(files: &[&Path], rest: impl std::fmt::Debug) -> io::Result<String> {
-    let facts = files
-        .iter()
-        .map(|file| file.metadata().map(|found| (file, found.ino(), found.len(), found.mtime(), found.mtime_nsec())));
-    Ok(hex::encode(&Sha256::digest(format!("{:?} {rest:?}", facts.collect::<io::Result<Vec<_>>>()?))[..16]))
+    let facts = files.iter().map(|file| {
+        file.metadata()
+            .map(|found| (file, found.ino(), found.len(), found.mtime(), found.mtime_nsec()))
+    });
+    Ok(hex::encode(
+        &Sha256::digest(format!("{:?} {rest:?}", facts.collect::<io::Result<Vec<_>>>()?))[..16],
+    ))
 }
 
 /// Returns its name.
@@ -46,10 +49,15 @@ pub(crate) fn make_default(source: &Path, home: &Home) -> Result<String> {
     let kernel = Kernel::prepare(source, home)?;
     let link = || {
         let scratch = tempfile::tempdir_in(kernel.folder.with_file_name(""))?;
-        symlink(kernel.folder.file_name().unwrap_or_default(), scratch.path().join(DEFAULT))?;
+        symlink(
+            kernel.folder.file_name().unwrap_or_default(),
+            scratch.path().join(DEFAULT),
+        )?;
         fs::rename(scratch.path().join(DEFAULT), kernel.folder.with_file_name(DEFAULT))
     };
-    link().map_err(|cause| Error::io("cannot make the kernel the default", cause)).map(|()| kernel.name)
+    link()
+        .map_err(|cause| Error::io("cannot make the kernel the default", cause))
+        .map(|()| kernel.name)
 }
 
 impl Kernel {
@@ -62,7 +70,10 @@ impl Kernel {
     }
 
     fn at(folder: &Path) -> io::Result<Self> {
-        Ok(Self { name: fs::read_to_string(folder.join(NAME))?, folder: folder.canonicalize()? })
+        Ok(Self {
+            name: fs::read_to_string(folder.join(NAME))?,
+            folder: folder.canonicalize()?,
+        })
     }
 
     fn prepare(source: &Path, home: &Home) -> Result<Self> {
@@ -99,7 +110,11 @@ impl Kernel {
         ];
         for module in self.folder.join(MODULES).read_dir()? {
             let module = module?;
-            members.push((format!("{MODULES}/{}", module.file_name().display()), 0o100_644, fs::read(module.path())?));
+            members.push((
+                format!("{MODULES}/{}", module.file_name().display()),
+                0o100_644,
+                fs::read(module.path())?,
+            ));
         }
         let members = members
             .into_iter()

@@ -4,11 +4,24 @@ use std::collections::{HashMap, HashSet};
 use std::io::{self, BufRead, BufReader, Read};
 
 /// With what they depend on. A kernel may have any of them built in.
-const NEEDED: [&str; 5] = ["virtio_mmio", "virtio_blk", "ext4", "overlay", "vmw_vsock_virtio_transport"];
+const NEEDED: [&str; 5] = [
+    "virtio_mmio",
+    "virtio_blk",
+    "ext4",
+    "overlay",
+    "vmw_vsock_virtio_transport",
+];
 /// ext4 asks for this one by another name, where it exists.
 const CHECKSUMS: &str = "crc32c_generic";
 /// The folders of modules that can hold those.
-const PLACES: [&str; 6] = ["/crypto/", "/drivers/block/", "/drivers/virtio/", "/fs/", "/lib/", "/net/vmw_vsock/"];
+const PLACES: [&str; 6] = [
+    "/crypto/",
+    "/drivers/block/",
+    "/drivers/virtio/",
+    "/fs/",
+    "/lib/",
+    "/net/vmw_vsock/",
+];
 const LZ4_BLOCK: usize = 8 << 20;
 
 pub(super) struct Contents {
@@ -42,8 +55,9 @@ fn read_files(mut files: tar::Archive<impl Read>) -> io::Result<Contents> {
             let mut bytes = Vec::new();
             entry.read_to_end(&mut bytes).map(|_| bytes)
         };
-        let is_near =
-            path.split_once("/kernel").is_some_and(|(_, inside)| PLACES.iter().any(|place| inside.starts_with(place)));
+        let is_near = path
+            .split_once("/kernel")
+            .is_some_and(|(_, inside)| PLACES.iter().any(|place| inside.starts_with(place)));
         if let Some((_, version)) = path.split_once("boot/vmlinuz-") {
             kernel = Some((version.to_owned(), content()?));
         } else if path.ends_with("/modules.builtin") {
@@ -65,7 +79,11 @@ fn read_files(mut files: tar::Archive<impl Read>) -> io::Result<Contents> {
     {
         add_module(name, &packed, &mut modules)?;
     }
-    Ok(Contents { name, program: elf_of(&image)?, modules })
+    Ok(Contents {
+        name,
+        program: elf_of(&image)?,
+        modules,
+    })
 }
 
 fn module_name(path: &str) -> Option<String> {
@@ -77,8 +95,15 @@ fn add_module(name: &str, packed: &HashMap<String, Vec<u8>>, ordered: &mut Vec<(
     if ordered.iter().any(|(added, _)| added == name) {
         return Ok(());
     }
-    let module = unpacked(packed.get(name).ok_or_else(|| invalid(format!("the package lacks the driver {name}")))?)?;
-    let needs = module.split(|byte| *byte == 0).find_map(|field| field.strip_prefix(b"depends=")).unwrap_or_default();
+    let module = unpacked(
+        packed
+            .get(name)
+            .ok_or_else(|| invalid(format!("the package lacks the driver {name}")))?,
+    )?;
+    let needs = module
+        .split(|byte| *byte == 0)
+        .find_map(|field| field.strip_prefix(b"depends="))
+        .unwrap_or_default();
     for needed in String::from_utf8_lossy(needs)
         .replace('-', "_")
         .split(',')
@@ -100,9 +125,15 @@ fn elf_of(image: &[u8]) -> io::Result<Vec<u8>> {
         let start = (usize::from(image[0x1f1]) + 1) * 512 + number(0x248)?;
         image.get(start..start + number(0x24c)?)
     };
-    let payload = payload().filter(|payload| payload.len() > 8).ok_or_else(|| invalid("its kernel is cut short"))?;
+    let payload = payload()
+        .filter(|payload| payload.len() > 8)
+        .ok_or_else(|| invalid("its kernel is cut short"))?;
     // Its plain size follows, which only gzip takes for its own.
-    let elf = unpacked(if payload.starts_with(b"\x1f\x8b") { payload } else { &payload[..payload.len() - 4] })?;
+    let elf = unpacked(if payload.starts_with(b"\x1f\x8b") {
+        payload
+    } else {
+        &payload[..payload.len() - 4]
+    })?;
     if elf.starts_with(super::ELF) {
         Ok(elf)
     } else {
@@ -156,7 +187,9 @@ mod tests {
             data.append_data(&mut header, path, *content).unwrap();
         }
         let data = data.into_inner().unwrap();
-        package.append(&ar::Header::new(b"data.tar".into(), data.len() as u64), &data[..]).unwrap();
+        package
+            .append(&ar::Header::new(b"data.tar".into(), data.len() as u64), &data[..])
+            .unwrap();
         package.into_inner().unwrap()
     }
 
@@ -165,14 +198,23 @@ mod tests {
         let image = boot_image(b"\x7fELF kernel");
         let files: [(&str, &[u8]); 5] = [
             ("boot/vmlinuz-9.9", &image),
-            ("lib/modules/9.9/modules.builtin", b"a/virtio_mmio.ko\na/virtio_blk.ko\na/ext4.ko\na/overlay.ko\n"),
-            ("lib/modules/9.9/kernel/net/vmw_vsock/vmw_vsock_virtio_transport.ko", b"\0depends=vsock\0"),
+            (
+                "lib/modules/9.9/modules.builtin",
+                b"a/virtio_mmio.ko\na/virtio_blk.ko\na/ext4.ko\na/overlay.ko\n",
+            ),
+            (
+                "lib/modules/9.9/kernel/net/vmw_vsock/vmw_vsock_virtio_transport.ko",
+                b"\0depends=vsock\0",
+            ),
             ("lib/modules/9.9/kernel/fs/unwanted.ko", b""),
             ("lib/modules/9.9/kernel/net/vmw_vsock/vsock.ko", b"\0depends=\0"),
         ];
         let Contents { name, program, modules } = read(&package(&files)[..]).unwrap();
         assert_eq!((&*name, &*program), ("9.9", &b"\x7fELF kernel"[..]));
-        assert_eq!(modules.iter().map(|(name, _)| name).collect::<Vec<_>>(), ["vsock", "vmw_vsock_virtio_transport"]);
+        assert_eq!(
+            modules.iter().map(|(name, _)| name).collect::<Vec<_>>(),
+            ["vsock", "vmw_vsock_virtio_transport"]
+        );
 
         let refusal = |files| read(&package(files)[..]).err().unwrap().to_string();
         assert_eq!(refusal(&files[..4]), "the package lacks the driver vsock");

@@ -6,11 +6,16 @@ use sandkit_core::{Backend, Command, Registry, Result, Sandbox};
 
 /// `SANDKIT_TEST_RUNSC` names another `runsc` than the installed one.
 pub(crate) async fn open(settings: &str) -> Result<Backend> {
-    let chosen = std::env::var("SANDKIT_TEST_RUNSC").ok().filter(|_| !settings.contains("program="));
+    let chosen = std::env::var("SANDKIT_TEST_RUNSC")
+        .ok()
+        .filter(|_| !settings.contains("program="));
     let mut registry = Registry::new();
     registry.register(sandkit_gvisor::Gvisor::new())?;
     registry
-        .open(&format!("gvisor?{settings}{}", chosen.map(|path| format!("&program={path}")).unwrap_or_default()))
+        .open(&format!(
+            "gvisor?{settings}{}",
+            chosen.map(|path| format!("&program={path}")).unwrap_or_default()
+        ))
         .await
 }
 

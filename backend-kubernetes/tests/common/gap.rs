@@ -23,10 +23,18 @@ pub(crate) struct Gap {
 impl Gap {
     pub(crate) async fn open() -> Arc<Self> {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let (kubeconfig, usual) = (tempfile::NamedTempFile::new().unwrap(), std::env::var("KUBECONFIG").unwrap());
+        let (kubeconfig, usual) = (
+            tempfile::NamedTempFile::new().unwrap(),
+            std::env::var("KUBECONFIG").unwrap(),
+        );
         let address = listener.local_addr().unwrap().to_string();
-        std::fs::write(&kubeconfig, std::fs::read_to_string(usual).unwrap().replace("127.0.0.1:6443", &address))
-            .unwrap();
+        std::fs::write(
+            &kubeconfig,
+            std::fs::read_to_string(usual)
+                .unwrap()
+                .replace("127.0.0.1:6443", &address),
+        )
+        .unwrap();
         let gap = Arc::new(Self {
             kubeconfig,
             faults: broadcast::Sender::new(4),

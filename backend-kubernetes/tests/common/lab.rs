@@ -12,10 +12,15 @@ pub(crate) fn enter_lab(threads: usize) -> Option<ExitCode> {
         return Some(ExitCode::SUCCESS);
     }
     let mut lab = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/kube-lab"));
-    lab.arg(std::env::current_exe().unwrap()).args(std::env::args_os().skip(1));
+    lab.arg(std::env::current_exe().unwrap())
+        .args(std::env::args_os().skip(1));
     // The checks mostly wait for the kubelet.
     if !std::env::args().any(|word| word.starts_with("--test-threads")) {
         lab.arg(format!("--test-threads={threads}"));
     }
-    Some(if lab.status().unwrap().success() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Some(if lab.status().unwrap().success() {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    })
 }

@@ -1,6 +1,10 @@
 //! Shared by the tests.
 
-#![allow(dead_code, clippy::unwrap_used, reason = "each test uses a part, and a test's helpers may panic")]
+#![allow(
+    dead_code,
+    clippy::unwrap_used,
+    reason = "each test uses a part, and a test's helpers may panic"
+)]
 
 pub(crate) mod gap;
 pub(crate) mod lab;

@@ -16,8 +16,9 @@ const TOO_DEEP: &str = "the command reached a limit of the virtual backend: comm
 const MAX_OPERATORS: usize = 2000;
 const TOO_MANY_OPERATORS: &str = "the command reached a limit of the virtual backend: 2000 operators in one expression";
 /// Each of these copies all its arguments for the command that it runs.
-const WRAPPERS: &[&str] =
-    &["builtin", "busybox", "command", "env", "eval", "exec", "flock", "nice", "nohup", "timeout"];
+const WRAPPERS: &[&str] = &[
+    "builtin", "busybox", "command", "env", "eval", "exec", "flock", "nice", "nohup", "timeout",
+];
 const MAX_WRAPPERS: usize = 16;
 const TOO_MANY_WRAPPERS: &str = "the command reached a limit of the virtual backend: 16 commands that run one another";
 
@@ -49,7 +50,11 @@ fn stack_position() -> usize {
 }
 
 fn objection(place: &Workplace, ToolEvent { name, args }: &ToolEvent) -> Option<Stop> {
-    let operators = || args.iter().filter(|word| word.starts_with(['(', '!', '-', ','])).count();
+    let operators = || {
+        args.iter()
+            .filter(|word| word.starts_with(['(', '!', '-', ',']))
+            .count()
+    };
     let wrappers = || args.iter().filter(|word| WRAPPERS.contains(&word.as_str())).count();
     match name.as_str() {
         _ if args.len() as u64 > place.shares.words => Some(Stop::TooManyWords),

@@ -20,7 +20,10 @@ pub(super) fn redirects_the_shell(text: &str) -> bool {
     let redirects_output = |word: &str| word.trim_start_matches(['1', '2', '&']).starts_with('>');
     text.split("exec ").skip(1).any(|rest| {
         let command = rest.split([';', '\n']).next().unwrap_or_default();
-        command.split(' ').take_while(|word| word.is_empty() || word.contains(['<', '>'])).any(redirects_output)
+        command
+            .split(' ')
+            .take_while(|word| word.is_empty() || word.contains(['<', '>']))
+            .any(redirects_output)
     })
 }
 
@@ -43,10 +46,15 @@ pub(super) fn chains_too_many_keywords(text: &str) -> bool {
 /// A brace expansion that would be cut short, or left as it is.
 pub(super) fn large_braces(script: &str) -> Option<&str> {
     words(script).find(|word| {
-        let groups = word.split('{').skip(1).filter_map(|rest| Some(size(rest.split_once('}')?.0)));
+        let groups = word
+            .split('{')
+            .skip(1)
+            .filter_map(|rest| Some(size(rest.split_once('}')?.0)));
         let (count, depth) = groups
             .filter(|size| *size > 1)
-            .fold((1_u64, 0), |(count, depth), size| (count.saturating_mul(size), depth + 1));
+            .fold((1_u64, 0), |(count, depth), size| {
+                (count.saturating_mul(size), depth + 1)
+            });
         count > MAX_WORDS || count * depth >= MAX_COUNTED
     })
 }
@@ -84,7 +92,11 @@ mod tests {
 
     #[test]
     fn only_what_would_be_cut_is_found() {
-        for fine in ["echo {1..10000} {a..z}{0..99}", "echo {0..1000000..1000}", &r#"{"a":1,"b":2},"#.repeat(50)] {
+        for fine in [
+            "echo {1..10000} {a..z}{0..99}",
+            "echo {0..1000000..1000}",
+            &r#"{"a":1,"b":2},"#.repeat(50),
+        ] {
             assert_eq!(large_braces(fine), None);
         }
         for large in ["{0..10000}", "x{1..100}/{1..100}{a,b}", &"{a,b}".repeat(13)] {

@@ -58,13 +58,19 @@ pub(crate) fn programs() -> impl Iterator<Item = &'static str> {
 }
 
 fn builder() -> BashBuilder {
-    Bash::builder().rootfs(false).username("root").hostname(HOST_NAME).builtin_filter(|name| !LEFT_OUT.contains(&name))
+    Bash::builder()
+        .rootfs(false)
+        .username("root")
+        .hostname(HOST_NAME)
+        .builtin_filter(|name| !LEFT_OUT.contains(&name))
 }
 
 /// An interpreter with only its own commands, and no limits but those on memory and depth.
 pub(super) fn plain(place: &Arc<Workplace>) -> BashBuilder {
     let size = |bytes: u64| usize::try_from(bytes).unwrap_or(usize::MAX);
-    let Shares { data, variables, words, .. } = place.shares;
+    let Shares {
+        data, variables, words, ..
+    } = place.shares;
     let limits = ExecutionLimits {
         max_work_units: u64::MAX,
         max_commands: usize::MAX,
@@ -92,7 +98,11 @@ pub(super) fn plain(place: &Arc<Workplace>) -> BashBuilder {
         max_function_count: usize::MAX,
     };
     let files = Arc::new(Mount(Arc::clone(place)));
-    builder().fs(files).limits(limits).memory_limits(memory).session_limits(SessionLimits::unlimited())
+    builder()
+        .fs(files)
+        .limits(limits)
+        .memory_limits(memory)
+        .session_limits(SessionLimits::unlimited())
 }
 
 pub(super) struct Job {
@@ -105,16 +115,29 @@ pub(super) struct Job {
 
 impl Job {
     pub(super) async fn run(self) -> Result<Outcome> {
-        let Self { place, script, stdin, cwd, env } = self;
+        let Self {
+            place,
+            script,
+            stdin,
+            cwd,
+            env,
+        } = self;
         let (run, (exit, mut exited)) = (&place.run, watch::channel(None));
         place.note_text(script.command.as_bytes());
-        script.parameters.iter().for_each(|parameter| place.note_text(parameter.as_bytes()));
+        script
+            .parameters
+            .iter()
+            .for_each(|parameter| place.note_text(parameter.as_bytes()));
         let noted = exited.clone();
         let text = tools::framed(&script.command);
         let builder = tools::add_all(plain(&place), &place, exit).before_tool(guard::before_each_command(&place));
         let builder = script.native_programs.into_iter().fold(builder, tools::add_missing);
-        let builder = env.into_iter().fold(builder, |builder, (name, value)| builder.env(name, value));
-        let mut bash = builder.cwd(bashkit::normalize_path(names::to_text(cwd.as_bytes()).as_ref())).build();
+        let builder = env
+            .into_iter()
+            .fold(builder, |builder, (name, value)| builder.env(name, value));
+        let mut bash = builder
+            .cwd(bashkit::normalize_path(names::to_text(cwd.as_bytes()).as_ref()))
+            .build();
         become_root(&mut bash);
 
         // A chunk is passed on before the future is made, since a stopped interpreter never polls that.
@@ -129,9 +152,14 @@ impl Job {
             }
         };
         let options = ExecOptions::new().arg0(script.name).positional(script.parameters);
-        let options = stdin.into_iter().fold(options, |options, stdin| options.stdin(Vec::from(stdin)));
-        let execution =
-            bash.execute(&text).options(options).stdout_fn(sink(Event::Stdout)).stderr_fn(sink(Event::Stderr));
+        let options = stdin
+            .into_iter()
+            .fold(options, |options, stdin| options.stdin(Vec::from(stdin)));
+        let execution = bash
+            .execute(&text)
+            .options(options)
+            .stdout_fn(sink(Event::Stdout))
+            .stderr_fn(sink(Event::Stderr));
         // The interpreter goes on until its background jobs end, and the caller must not wait for those.
         let leave_jobs_running = async {
             if let Ok(Some(code)) = exited.wait_for(Option::is_some).await.map(|code| *code) {
@@ -155,7 +183,9 @@ impl Job {
         };
         let result = result.map(|code| noted.borrow().unwrap_or(code));
         let (outcome, remark) = explain(result, run.stop_reason(), place.shares);
-        remark.into_iter().for_each(|remark| run.emit(Event::Stderr(format!("sandkit: {remark}\n").into())));
+        remark
+            .into_iter()
+            .for_each(|remark| run.emit(Event::Stderr(format!("sandkit: {remark}\n").into())));
         Ok(outcome)
     }
 }
@@ -163,7 +193,9 @@ impl Job {
 /// No permission is checked, which is root's lot.
 fn become_root(bash: &mut Bash) {
     let mut state = bash.shell_state();
-    state.variables.extend(["UID", "EUID"].map(|name| (name.into(), "0".into())));
+    state
+        .variables
+        .extend(["UID", "EUID"].map(|name| (name.into(), "0".into())));
     bash.restore_shell_state(&state);
 }
 
@@ -171,7 +203,10 @@ fn become_root(bash: &mut Bash) {
 fn explain(result: bashkit::Result<i32>, stop: Option<Stop>, shares: Shares) -> (Outcome, Option<String>) {
     let out_of_memory = |detail: String| {
         let memory = ByteSize::bytes(shares.memory);
-        (Outcome::OutOfMemory, Some(format!("the command reached the `memory` limit of {memory}: {detail}")))
+        (
+            Outcome::OutOfMemory,
+            Some(format!("the command reached the `memory` limit of {memory}: {detail}")),
+        )
     };
     let too_much_data = || out_of_memory(format!("it may handle {} of data", ByteSize::bytes(shares.data)));
     match (stop, result) {
@@ -184,7 +219,10 @@ fn explain(result: bashkit::Result<i32>, stop: Option<Stop>, shares: Shares) -> 
         (None, Err(bashkit::Error::ResourceLimit(limit))) => match limit {
             LimitExceeded::ExecutionBudget(ExecutionBudgetExceeded::LiveBytes { .. }) => too_much_data(),
             LimitExceeded::Memory(detail) => out_of_memory(detail),
-            limit => (Outcome::Exited(2), Some(format!("the command reached a limit of the virtual backend: {limit}"))),
+            limit => (
+                Outcome::Exited(2),
+                Some(format!("the command reached a limit of the virtual backend: {limit}")),
+            ),
         },
         (None, Err(cause)) => (Outcome::Exited(1), Some(cause.to_string())),
     }

@@ -61,8 +61,18 @@ pub(crate) fn start(machine: &Arc<Machine>, mut request: ExecRequest) -> Result<
         return Ok(execution);
     }
     request.timeout.map_or(Ok(()), |limit| run.set_timeout(limit))?;
-    let place = Arc::new(Workplace::new(Arc::clone(machine), Arc::clone(&run), Shares::of(&info.limits)));
-    let job = Job { place, script, stdin, cwd: request.cwd, env: request.env };
+    let place = Arc::new(Workplace::new(
+        Arc::clone(machine),
+        Arc::clone(&run),
+        Shares::of(&info.limits),
+    ));
+    let job = Job {
+        place,
+        script,
+        stdin,
+        cwd: request.cwd,
+        env: request.env,
+    };
     on_a_thread(&run, move || job.run());
     Ok(execution)
 }
@@ -70,18 +80,28 @@ pub(crate) fn start(machine: &Arc<Machine>, mut request: ExecRequest) -> Result<
 /// Runs what `work` makes, and reports how it ends.
 fn on_a_thread<F: Future<Output = Result<Outcome>>>(run: &Arc<Run>, work: impl FnOnce() -> F + Send + 'static) {
     let own = Arc::clone(run);
-    let thread = std::thread::Builder::new().name("sandkit-shell".into()).stack_size(STACK).spawn(move || {
-        // The interpreter parses long scripts on the runtime's blocking threads.
-        match tokio::runtime::Builder::new_current_thread().enable_time().thread_stack_size(STACK).build() {
-            Ok(runtime) => {
-                own.finish(catch_unwind(AssertUnwindSafe(|| runtime.block_on(work()))).unwrap_or_else(|_| {
-                    Err(Error::new(ErrorKind::OutcomeUnknown, "the interpreter crashed while it ran the command")
+    let thread = std::thread::Builder::new()
+        .name("sandkit-shell".into())
+        .stack_size(STACK)
+        .spawn(move || {
+            // The interpreter parses long scripts on the runtime's blocking threads.
+            match tokio::runtime::Builder::new_current_thread()
+                .enable_time()
+                .thread_stack_size(STACK)
+                .build()
+            {
+                Ok(runtime) => own.finish(
+                    catch_unwind(AssertUnwindSafe(|| runtime.block_on(work()))).unwrap_or_else(|_| {
+                        Err(Error::new(
+                            ErrorKind::OutcomeUnknown,
+                            "the interpreter crashed while it ran the command",
+                        )
                         .with_fix("word the command differently, or pick another backend"))
-                }))
+                    }),
+                ),
+                Err(cause) => own.finish(Err(Error::io("cannot start the interpreter", cause))),
             }
-            Err(cause) => own.finish(Err(Error::io("cannot start the interpreter", cause))),
-        }
-    });
+        });
     if thread.is_err() {
         run.finish(Ok(Outcome::NotStarted(NotStarted::NoResources)));
     }
@@ -97,6 +117,9 @@ mod tests {
     async fn a_panic_is_an_error_for_its_own_command() {
         let (run, mut reader) = Run::new();
         on_a_thread(&run, async || panic!("on purpose"));
-        assert_eq!(reader.next().await.unwrap().unwrap_err().kind(), ErrorKind::OutcomeUnknown);
+        assert_eq!(
+            reader.next().await.unwrap().unwrap_err().kind(),
+            ErrorKind::OutcomeUnknown
+        );
     }
 }

@@ -31,19 +31,33 @@ fn describe(node: &Node) -> Metadata {
         Content::Folder(_) => FileType::Directory,
         Content::Link(_) => FileType::Symlink,
     };
-    Metadata { file_type, size: node.size(), mode: node.mode, modified: node.modified, created: node.modified }
+    Metadata {
+        file_type,
+        size: node.size(),
+        mode: node.mode,
+        modified: node.modified,
+        created: node.modified,
+    }
 }
 
 #[async_trait]
 impl FileSystemExt for Mount {
     fn usage(&self) -> FsUsage {
-        FsUsage { total_bytes: self.0.with_tree(|tree| Ok(tree.used())).unwrap_or(0), ..FsUsage::default() }
+        FsUsage {
+            total_bytes: self.0.with_tree(|tree| Ok(tree.used())).unwrap_or(0),
+            ..FsUsage::default()
+        }
     }
 
     /// The tree enforces the limits. These bound what archive tools unpack in memory.
     fn limits(&self) -> FsLimits {
         let room = self.0.shares.files;
-        FsLimits { max_total_bytes: room, max_file_size: room, max_path_length: MAX_PATH, ..FsLimits::unlimited() }
+        FsLimits {
+            max_total_bytes: room,
+            max_file_size: room,
+            max_path_length: MAX_PATH,
+            ..FsLimits::unlimited()
+        }
     }
 }
 
@@ -51,7 +65,10 @@ impl FileSystemExt for Mount {
 impl FileSystem for Mount {
     async fn read_file(&self, path: &Path) -> Result<Vec<u8>> {
         give_way().await;
-        match self.0.with_tree(|tree| Ok(tree.get(&absolute(path), LastLink::Follow)?.content.clone()))? {
+        match self
+            .0
+            .with_tree(|tree| Ok(tree.get(&absolute(path), LastLink::Follow)?.content.clone()))?
+        {
             Content::File(data) => {
                 self.0.note_text(&data);
                 self.0.hold(&data).map(|()| data.to_vec())
@@ -80,9 +97,13 @@ impl FileSystem for Mount {
 
     async fn mkdir(&self, path: &Path, recursive: bool) -> Result<()> {
         let path = absolute(path);
-        self.0.with_tree(
-            |tree| if recursive { tree.make_folders(&path) } else { tree.create(&path, Node::folder(0o755)) },
-        )
+        self.0.with_tree(|tree| {
+            if recursive {
+                tree.make_folders(&path)
+            } else {
+                tree.create(&path, Node::folder(0o755))
+            }
+        })
     }
 
     async fn remove(&self, path: &Path, recursive: bool) -> Result<()> {
@@ -91,20 +112,28 @@ impl FileSystem for Mount {
 
     /// The interpreter follows links itself, from what this says of them.
     async fn stat(&self, path: &Path) -> Result<Metadata> {
-        self.0.with_tree(|tree| tree.get(&absolute(path), LastLink::Keep).map(describe))
+        self.0
+            .with_tree(|tree| tree.get(&absolute(path), LastLink::Keep).map(describe))
     }
 
     async fn read_dir(&self, path: &Path) -> Result<Vec<DirEntry>> {
         let entries: Vec<_> = self.0.with_tree(|tree| {
-            let entry = |name, inode| DirEntry { name: names::to_text(name), metadata: describe(tree.node(inode)) };
+            let entry = |name, inode| DirEntry {
+                name: names::to_text(name),
+                metadata: describe(tree.node(inode)),
+            };
             let names = tree.get(&absolute(path), LastLink::Follow)?.names()?;
             Ok(names.iter().map(|(name, inode)| entry(name, *inode)).collect())
         })?;
-        entries.iter().try_for_each(|entry| self.0.hold(entry.name.as_bytes())).map(|()| entries)
+        entries
+            .iter()
+            .try_for_each(|entry| self.0.hold(entry.name.as_bytes()))
+            .map(|()| entries)
     }
 
     async fn exists(&self, path: &Path) -> Result<bool> {
-        self.0.with_tree(|tree| Ok(tree.inode(&absolute(path), LastLink::Keep).is_ok()))
+        self.0
+            .with_tree(|tree| Ok(tree.inode(&absolute(path), LastLink::Keep).is_ok()))
     }
 
     async fn rename(&self, from: &Path, to: &Path) -> Result<()> {
@@ -122,20 +151,26 @@ impl FileSystem for Mount {
             };
             let is_new = tree.inode(&to, LastLink::Follow).is_err();
             tree.write(&to, data)?;
-            if is_new { tree.set_mode(&to, source.mode & 0o755) } else { Ok(()) }
+            if is_new {
+                tree.set_mode(&to, source.mode & 0o755)
+            } else {
+                Ok(())
+            }
         })
     }
 
     async fn symlink(&self, target: &Path, link: &Path) -> Result<()> {
         let target = names::to_bytes(&target.to_string_lossy());
-        self.0.with_tree(|tree| tree.create(&absolute(link), Node::link(&target)))
+        self.0
+            .with_tree(|tree| tree.create(&absolute(link), Node::link(&target)))
     }
 
     async fn read_link(&self, path: &Path) -> Result<PathBuf> {
-        self.0.with_tree(|tree| match &tree.get(&absolute(path), LastLink::Keep)?.content {
-            Content::Link(target) => Ok(names::to_text(target).into()),
-            _ => Err(fault(io::ErrorKind::InvalidInput)),
-        })
+        self.0
+            .with_tree(|tree| match &tree.get(&absolute(path), LastLink::Keep)?.content {
+                Content::Link(target) => Ok(names::to_text(target).into()),
+                _ => Err(fault(io::ErrorKind::InvalidInput)),
+            })
     }
 
     async fn chmod(&self, path: &Path, mode: u32) -> Result<()> {

@@ -47,14 +47,20 @@ pub(super) fn to_bytes(text: &str) -> Vec<u8> {
 
 /// An absolute path of the interpreter's, whose separators are the host's.
 pub(super) fn absolute(path: &Path) -> Vec<u8> {
-    let names = path.components().filter(|part| matches!(part, Component::Normal(_) | Component::ParentDir));
+    let names = path
+        .components()
+        .filter(|part| matches!(part, Component::Normal(_) | Component::ParentDir));
     let names: Vec<_> = names.map(|name| name.as_os_str().to_string_lossy()).collect();
     to_bytes(&format!("/{}", names.join("/")))
 }
 
 /// A command's argument as a path.
 pub(super) fn resolve(cwd: &Path, argument: &str) -> Vec<u8> {
-    if argument.starts_with('/') { to_bytes(argument) } else { [absolute(cwd), to_bytes(argument)].join(&b'/') }
+    if argument.starts_with('/') {
+        to_bytes(argument)
+    } else {
+        [absolute(cwd), to_bytes(argument)].join(&b'/')
+    }
 }
 
 #[cfg(test)]

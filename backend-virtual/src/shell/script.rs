@@ -20,7 +20,11 @@ impl Script {
     pub(super) fn of(request: &ExecRequest) -> Result<Self> {
         let Some(line) = &request.shell_line else {
             let mut parameters = request.argv.iter().map(|word| text(word)).collect::<Result<Vec<_>>>()?;
-            let name = if parameters.is_empty() { String::new() } else { parameters.remove(0) };
+            let name = if parameters.is_empty() {
+                String::new()
+            } else {
+                parameters.remove(0)
+            };
             if is_shell(&name) {
                 parameters.iter().try_for_each(|word| refuse_large_braces(word))?;
             }
@@ -36,10 +40,22 @@ impl Script {
         // A line too long for one argument comes in parts, after two words that join them.
         let is_whole = request.argv.last().is_some_and(|last| last == line.as_bytes());
         let joiner = request.argv.iter().position(|word| word.starts_with(b"eval "));
-        let length = if is_whole { request.argv.len() - 1 } else { joiner.unwrap_or(0) };
-        let shell = request.argv[..length].iter().map(|word| text(word)).collect::<Result<Vec<_>>>()?;
+        let length = if is_whole {
+            request.argv.len() - 1
+        } else {
+            joiner.unwrap_or(0)
+        };
+        let shell = request.argv[..length]
+            .iter()
+            .map(|word| text(word))
+            .collect::<Result<Vec<_>>>()?;
         let command = format!("eval {}", quote(&format!("{}{line}", options_of(&shell)?)));
-        Ok(Self { command, name: shell[0].clone(), parameters: Vec::new(), native_programs: Vec::new() })
+        Ok(Self {
+            command,
+            name: shell[0].clone(),
+            parameters: Vec::new(),
+            native_programs: Vec::new(),
+        })
     }
 }
 
@@ -55,14 +71,21 @@ fn quote(word: &str) -> String {
 }
 
 fn refuse_large_braces(line: &str) -> Result<()> {
-    let Some(word) = hazards::large_braces(line) else { return Ok(()) };
-    let message =
-        format!("the brace expansion {word:.80} is over this backend's limit of {} words", hazards::MAX_WORDS);
+    let Some(word) = hazards::large_braces(line) else {
+        return Ok(());
+    };
+    let message = format!(
+        "the brace expansion {word:.80} is over this backend's limit of {} words",
+        hazards::MAX_WORDS
+    );
     Err(Error::new(ErrorKind::LimitExceeded, message).with_fix("use `seq`, or a `for ((…))` loop"))
 }
 
 fn is_shell(program: &str) -> bool {
-    let name = ["/bin/", "/usr/bin/"].iter().find_map(|folder| program.strip_prefix(folder)).unwrap_or(program);
+    let name = ["/bin/", "/usr/bin/"]
+        .iter()
+        .find_map(|folder| program.strip_prefix(folder))
+        .unwrap_or(program);
     matches!(name, "sh" | "bash")
 }
 
@@ -80,12 +103,24 @@ fn options_of(shell: &[String]) -> Result<String> {
         )
         .with_fix("use `sh` or `bash` with `-c`, after any of -a, -e, -f, -u, -x, -C and -o pipefail")
     };
-    let [program, flags @ .., last] = shell else { return Err(refusal()) };
-    let last = last.strip_suffix('c').filter(|last| is_shell(program) && last.starts_with('-')).ok_or_else(refusal)?;
-    let flags: Vec<_> = flags.iter().map(String::as_str).chain((last != "-").then_some(last)).collect();
+    let [program, flags @ .., last] = shell else {
+        return Err(refusal());
+    };
+    let last = last
+        .strip_suffix('c')
+        .filter(|last| is_shell(program) && last.starts_with('-'))
+        .ok_or_else(refusal)?;
+    let flags: Vec<_> = flags
+        .iter()
+        .map(String::as_str)
+        .chain((last != "-").then_some(last))
+        .collect();
     let mut words = flags.iter();
     while let Some(word) = words.next() {
-        let letters = word.strip_prefix('-').filter(|letters| !letters.is_empty()).ok_or_else(refusal)?;
+        let letters = word
+            .strip_prefix('-')
+            .filter(|letters| !letters.is_empty())
+            .ok_or_else(refusal)?;
         let letters = match letters.strip_suffix('o') {
             Some(rest) if words.next() == Some(&"pipefail") => rest,
             _ => letters,
@@ -94,7 +129,11 @@ fn options_of(shell: &[String]) -> Result<String> {
             return Err(refusal());
         }
     }
-    Ok(if flags.is_empty() { String::new() } else { format!("set {}; ", flags.join(" ")) })
+    Ok(if flags.is_empty() {
+        String::new()
+    } else {
+        format!("set {}; ", flags.join(" "))
+    })
 }
 
 /// Why the command cannot start.
@@ -103,9 +142,20 @@ pub(super) fn obstacle(tree: &Tree, request: &ExecRequest) -> Option<NotStarted>
     if !get(request.cwd.clone()).is_some_and(Node::is_folder) {
         return Some(NotStarted::NoSuchCwd);
     }
-    let program = request.argv.first().filter(|_| request.shell_line.is_none())?.as_slice();
-    let search = if program.contains(&b'/') { "" } else { request.env.get("PATH").map_or("", String::as_str) };
-    let found: Vec<_> = search.split(':').filter_map(|folder| get(request.cwd.join(folder).join(program))).collect();
+    let program = request
+        .argv
+        .first()
+        .filter(|_| request.shell_line.is_none())?
+        .as_slice();
+    let search = if program.contains(&b'/') {
+        ""
+    } else {
+        request.env.get("PATH").map_or("", String::as_str)
+    };
+    let found: Vec<_> = search
+        .split(':')
+        .filter_map(|folder| get(request.cwd.join(folder).join(program)))
+        .collect();
     let runnable = found.iter().find_map(|node| match &node.content {
         Content::File(content) if node.mode & 0o111 != 0 => Some(content),
         _ => None,
@@ -122,16 +172,34 @@ pub(super) fn native_programs(tree: &Tree, request: &ExecRequest) -> Vec<String>
         let found = tree.get(request.cwd.join(*path).as_bytes(), LastLink::Follow);
         found.is_ok_and(|node| matches!(&node.content, Content::File(content) if is_native(content)))
     };
-    let texts = request.argv.iter().skip(1).filter_map(|word| std::str::from_utf8(word).ok());
-    texts.flat_map(hazards::words).filter(|word| word.contains('/')).filter(is_one).map(str::to_owned).collect()
+    let texts = request
+        .argv
+        .iter()
+        .skip(1)
+        .filter_map(|word| std::str::from_utf8(word).ok());
+    texts
+        .flat_map(hazards::words)
+        .filter(|word| word.contains('/'))
+        .filter(is_one)
+        .map(str::to_owned)
+        .collect()
 }
 
 /// Whether it is a binary, or a script for an interpreter that is not here.
 fn is_native(content: &[u8]) -> bool {
-    let first_line = content[..content.len().min(256)].split(|byte| *byte == b'\n').next().unwrap_or_default();
-    let Some(interpreter) = first_line.strip_prefix(b"#!") else { return first_line.contains(&0) };
+    let first_line = content[..content.len().min(256)]
+        .split(|byte| *byte == b'\n')
+        .next()
+        .unwrap_or_default();
+    let Some(interpreter) = first_line.strip_prefix(b"#!") else {
+        return first_line.contains(&0);
+    };
     let words = String::from_utf8_lossy(interpreter);
-    let mut names =
-        words.split_whitespace().filter(|word| !word.starts_with('-')).filter_map(|word| word.rsplit('/').next());
-    names.find(|name| *name != "env").is_some_and(|name| !interpreter::programs().any(|known| known == name))
+    let mut names = words
+        .split_whitespace()
+        .filter(|word| !word.starts_with('-'))
+        .filter_map(|word| word.rsplit('/').next());
+    names
+        .find(|name| *name != "env")
+        .is_some_and(|name| !interpreter::programs().any(|known| known == name))
 }

@@ -28,13 +28,21 @@ pub(super) struct Workplace {
 
 impl Workplace {
     pub(super) fn new(machine: Arc<Machine>, run: Arc<Run>, shares: Shares) -> Self {
-        Self { machine, run, shares, has_cut_a_device: false.into(), may_redirect_itself: false.into(), held: 0.into() }
+        Self {
+            machine,
+            run,
+            shares,
+            has_cut_a_device: false.into(),
+            may_redirect_itself: false.into(),
+            held: 0.into(),
+        }
     }
 
     /// Looks over text that the command may go on to run.
     pub(super) fn note_text(&self, text: &[u8]) {
         let Ok(text) = std::str::from_utf8(text) else { return };
-        self.may_redirect_itself.fetch_or(hazards::redirects_the_shell(text), Ordering::Relaxed);
+        self.may_redirect_itself
+            .fetch_or(hazards::redirects_the_shell(text), Ordering::Relaxed);
         if hazards::chains_too_many_keywords(text) {
             self.run.stop(Stop::Refused(hazards::TOO_MANY_KEYWORDS));
         }
@@ -42,7 +50,9 @@ impl Workplace {
 
     /// A stopped command changes no file, however long it takes to notice.
     pub(super) fn with_tree<T>(&self, work: impl FnOnce(&mut Tree) -> io::Result<T>) -> bashkit::Result<T> {
-        let done = self.machine.with_tree(|tree| self.run.stop_reason().is_none().then(|| work(tree)));
+        let done = self
+            .machine
+            .with_tree(|tree| self.run.stop_reason().is_none().then(|| work(tree)));
         Ok(done.ok().flatten().ok_or(bashkit::Error::Cancelled)??)
     }
 
@@ -57,7 +67,10 @@ impl Workplace {
 
     /// Only the command's own thread counts, so the two steps cannot be parted.
     pub(super) fn release(&self, data: &[u8]) {
-        self.held.store(self.held.load(Ordering::Relaxed).saturating_sub(weigh(data)), Ordering::Relaxed);
+        self.held.store(
+            self.held.load(Ordering::Relaxed).saturating_sub(weigh(data)),
+            Ordering::Relaxed,
+        );
     }
 }
 

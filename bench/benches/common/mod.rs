@@ -23,7 +23,10 @@ impl Comparisons {
             .sample_size(20)
             .warm_up_time(Duration::from_millis(500))
             .measurement_time(Duration::from_secs(2));
-        Self { criterion: criterion.configure_from_args(), lines: Vec::new() }
+        Self {
+            criterion: criterion.configure_from_args(),
+            lines: Vec::new(),
+        }
     }
 
     /// Each side does its work once and returns the time of the part that counts.
@@ -37,7 +40,10 @@ impl Comparisons {
         mut baseline: impl FnMut() -> Duration,
     ) {
         let (mut group, mut chosen) = (self.criterion.benchmark_group(name), false);
-        for (side, once) in [("sandkit", &mut ours as &mut dyn FnMut() -> Duration), ("baseline", &mut baseline)] {
+        for (side, once) in [
+            ("sandkit", &mut ours as &mut dyn FnMut() -> Duration),
+            ("baseline", &mut baseline),
+        ] {
             group.bench_function(side, |bencher| {
                 chosen = true;
                 bencher.iter_custom(|rounds| (0..rounds).map(|_| once()).sum());
@@ -52,10 +58,15 @@ impl Comparisons {
             take_turn(&mut ours, &mut our_times);
             take_turn(&mut baseline, &mut baseline_times);
         }
-        let (rounds, ours, baseline) =
-            (our_times.len().min(baseline_times.len()), median(our_times), median(baseline_times));
+        let (rounds, ours, baseline) = (
+            our_times.len().min(baseline_times.len()),
+            median(our_times),
+            median(baseline_times),
+        );
         let (cost, speed) = (ours.div_duration_f64(baseline), baseline.div_duration_f64(ours));
-        self.lines.push(format!("{name:20} {ours:>10.1?} {baseline:>10.1?} {cost:>10.3} {speed:>10.2} {rounds:>7}"));
+        self.lines.push(format!(
+            "{name:20} {ours:>10.1?} {baseline:>10.1?} {cost:>10.3} {speed:>10.2} {rounds:>7}"
+        ));
     }
 
     /// Prints the medians and their ratios.

@@ -49,14 +49,21 @@ const CALLS: [(&str, Call); 8] = [
 pub(crate) fn validate(chosen: &[String]) -> Result<()> {
     let names = CALLS.map(|(name, _)| name);
     let unknown = chosen.iter().find(|name| !names.contains(&name.as_str()));
-    unknown.map_or(Ok(()), |name| Err(invalid(format!("there is no call {name:?}: there are {}", names.join(", ")))))
+    unknown.map_or(Ok(()), |name| {
+        Err(invalid(format!(
+            "there is no call {name:?}: there are {}",
+            names.join(", ")
+        )))
+    })
 }
 
 pub(crate) async fn measure(bench: &Bench, backend: &Backend, measured: &mut Measured) -> Result<()> {
     let ours = Ours::start(backend, &bench.spec).await?;
     let baseline = baselines::beside(backend, &ours.sandbox).await?;
     if baseline.is_none() {
-        measured.caveats.push("There is no baseline for this backend, so there are no ratios.".into());
+        measured
+            .caveats
+            .push("There is no baseline for this backend, so there are no ratios.".into());
     }
     let compared = compare(bench, &ours, baseline.as_deref(), measured).await;
     let closed = match baseline {
@@ -71,21 +78,38 @@ async fn compare(bench: &Bench, ours: &Ours, baseline: Option<&dyn Side>, measur
     // Only the host has a baseline for `upload`, and elsewhere it would take most of the minute.
     let is_usual = |call| call != Call::Upload || backend.name() == "bubblewrap";
     for (name, call) in CALLS {
-        let is_wanted =
-            if bench.calls.is_empty() { is_usual(call) } else { bench.calls.iter().any(|chosen| chosen == name) };
+        let is_wanted = if bench.calls.is_empty() {
+            is_usual(call)
+        } else {
+            bench.calls.iter().any(|chosen| chosen == name)
+        };
         if !is_wanted {
             continue;
         }
         bench.tell(backend, name);
         let options = PoolOptions::new(bench.spec.clone(), 1).check(Command::new(TRUE));
-        let pool = if call == Call::PooledStart { Some(backend.pool(options).await?) } else { None };
+        let pool = if call == Call::PooledStart {
+            Some(backend.pool(options).await?)
+        } else {
+            None
+        };
         let tree = workload::tree_of(if call == Call::Upload { UPLOADED_FILES } else { 0 })?;
-        let mut turns = vec![Turns { side: ours, pool: pool.as_ref(), series: Series::new(name, "sandkit") }];
+        let mut turns = vec![Turns {
+            side: ours,
+            pool: pool.as_ref(),
+            series: Series::new(name, "sandkit"),
+        }];
         let baseline = baseline.filter(|_| is_usual(call));
-        turns.extend(baseline.map(|side| Turns { side, pool: None, series: Series::new(name, "baseline") }));
+        turns.extend(baseline.map(|side| Turns {
+            side,
+            pool: None,
+            series: Series::new(name, "baseline"),
+        }));
         alternate(&mut turns, call, tree.path(), bench.runs_or(USUAL_RUNS)).await;
         if let [ours, baseline] = &turns[..] {
-            measured.ratios.extend(baseline.series.over(&ours.series).map(|ratio| (name.into(), ratio)));
+            measured
+                .ratios
+                .extend(baseline.series.over(&ours.series).map(|ratio| (name.into(), ratio)));
         }
         measured.series.extend(turns.into_iter().map(|turns| turns.series));
         if let Some(pool) = pool {

@@ -23,7 +23,15 @@ pub(super) async fn run(side: &dyn Side) -> Result<()> {
         let code = format!("{comments}add() {{ echo $(($1 - $2)); }}\nversion() {{ echo broken; }}\n");
         side.write(CODE, code.as_bytes()).await?;
         side.write(NOTES, notes.as_bytes()).await?;
-        expect("a list", side.list().await?.iter().filter(|name| name.starts_with("replay-")).count(), 3)?;
+        expect(
+            "a list",
+            side.list()
+                .await?
+                .iter()
+                .filter(|name| name.starts_with("replay-"))
+                .count(),
+            3,
+        )?;
         let found = side.exec(&["/bin/grep", "-l", "broken", CODE, NOTES, TEST]).await?;
         expect("a grep", found.trim_ascii(), CODE.as_bytes())?;
         for (name, text) in [(CODE, &*code), (NOTES, &notes), (TEST, TEST_TEXT)] {
@@ -33,7 +41,11 @@ pub(super) async fn run(side: &dyn Side) -> Result<()> {
             let edited = String::from_utf8_lossy(&side.read(CODE).await?).replace(old, new);
             side.write(CODE, edited.as_bytes()).await?;
         }
-        expect("a test", &*String::from_utf8_lossy(&side.exec(&[SHELL, TEST]).await?), "passed\n")?;
+        expect(
+            "a test",
+            &*String::from_utf8_lossy(&side.exec(&[SHELL, TEST]).await?),
+            "passed\n",
+        )?;
     }
     Ok(())
 }

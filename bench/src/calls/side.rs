@@ -21,7 +21,10 @@ pub(super) trait Side: Send + Sync {
     async fn read(&self, name: &str) -> Result<Vec<u8>>;
 
     async fn list(&self) -> Result<Vec<String>> {
-        Ok(String::from_utf8_lossy(&self.exec(&["/bin/ls"]).await?).lines().map(String::from).collect())
+        Ok(String::from_utf8_lossy(&self.exec(&["/bin/ls"]).await?)
+            .lines()
+            .map(String::from)
+            .collect())
     }
 
     /// Copies a host's folder to `tree`.
@@ -43,14 +46,20 @@ pub(super) struct Ours {
 
 impl Ours {
     pub(super) async fn start(backend: &Backend, spec: &Spec) -> Result<Self> {
-        Ok(Self { sandbox: backend.spawn(spec.clone()).await?, backend: backend.clone(), spec: spec.clone() })
+        Ok(Self {
+            sandbox: backend.spawn(spec.clone()).await?,
+            backend: backend.clone(),
+            spec: spec.clone(),
+        })
     }
 }
 
 #[async_trait]
 impl Side for Ours {
     async fn exec(&self, argv: &[&str]) -> Result<Vec<u8>> {
-        Ok(succeed(&self.sandbox, Command::new(argv[0]).args(&argv[1..])).await?.stdout)
+        Ok(succeed(&self.sandbox, Command::new(argv[0]).args(&argv[1..]))
+            .await?
+            .stdout)
     }
 
     async fn count_output(&self, line: &str) -> Result<u64> {
@@ -67,7 +76,10 @@ impl Side for Ours {
 
     async fn list(&self) -> Result<Vec<String>> {
         let entries = self.sandbox.files().list(".").await?;
-        Ok(entries.iter().filter_map(|entry| Some(entry.path.file_name()?.to_string())).collect())
+        Ok(entries
+            .iter()
+            .filter_map(|entry| Some(entry.path.file_name()?.to_string()))
+            .collect())
     }
 
     async fn upload(&self, tree: &Path) -> Result<()> {

@@ -11,7 +11,9 @@ const BARS_WIDTH: f64 = 540.0;
 const ROW: f64 = 24.0;
 const MAX_DOTS: usize = 60;
 /// Okabe and Ito's, which the colour-blind can tell apart. In the order of the phases.
-const COLOURS: [&str; 8] = ["#000000", "#0072b2", "#56b4e9", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#999999"];
+const COLOURS: [&str; 8] = [
+    "#000000", "#0072b2", "#56b4e9", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#999999",
+];
 
 struct Canvas {
     shapes: String,
@@ -20,7 +22,11 @@ struct Canvas {
 
 impl Canvas {
     fn write(&mut self, x: f64, style: &str, words: &str) {
-        self.shapes += &format!(r#"<text x="{x:.1}" y="{}" {style}>{}</text>"#, self.y + 12.0, text(words));
+        self.shapes += &format!(
+            r#"<text x="{x:.1}" y="{}" {style}>{}</text>"#,
+            self.y + 12.0,
+            text(words)
+        );
     }
 
     fn block(&mut self, x: f64, width: f64, colour: &str, title: &str) {
@@ -43,28 +49,47 @@ impl Canvas {
     /// `longest` is the time that fills the width.
     fn bar(&mut self, backend: &Measured, series: &Series, longest: f64) {
         let scaled = |time: f64| time / longest * BARS_WIDTH;
-        self.write(BARS_AT - 8.0, r#"text-anchor="end""#, &format!("{}, {}", backend.name, series.case));
+        self.write(
+            BARS_AT - 8.0,
+            r#"text-anchor="end""#,
+            &format!("{}, {}", backend.name, series.case),
+        );
         let phases = PHASES
             .into_iter()
             .zip(COLOURS)
             .filter_map(|((phase, name), colour)| Some((name, colour, series.phase(phase)?)));
-        let colour = if series.case == "baseline" { COLOURS[7] } else { COLOURS[1] };
-        let whole = series.median().filter(|_| series.phases_ms.is_empty()).map(|time| ("median", colour, time));
+        let colour = if series.case == "baseline" {
+            COLOURS[7]
+        } else {
+            COLOURS[1]
+        };
+        let whole = series
+            .median()
+            .filter(|_| series.phases_ms.is_empty())
+            .map(|time| ("median", colour, time));
         let mut x = BARS_AT;
         for (name, colour, time) in phases.chain(whole) {
             self.block(x, scaled(time), colour, &format!("{name}: {} ms", number(time)));
             x += scaled(time);
         }
-        let shown =
-            series.times_ms.iter().step_by(series.runs().div_ceil(MAX_DOTS).max(1)).filter(|time| **time <= longest);
+        let shown = series
+            .times_ms
+            .iter()
+            .step_by(series.runs().div_ceil(MAX_DOTS).max(1))
+            .filter(|time| **time <= longest);
         for time in shown {
-            self.shapes +=
-                &format!(r#"<circle cx="{:.1}" cy="{}" r="2" opacity=".5"/>"#, BARS_AT + scaled(*time), self.y + 18.0);
+            self.shapes += &format!(
+                r#"<circle cx="{:.1}" cy="{}" r="2" opacity=".5"/>"#,
+                BARS_AT + scaled(*time),
+                self.y + 18.0
+            );
         }
         let median = series.median().map(|time| format!("{} ms", number(time)));
         let failed = series.has_failed().then(|| format!("{} failed", series.failures.len()));
-        let notes: Vec<_> =
-            [median, failed, series.skipped.as_ref().map(|_| "skipped".into())].into_iter().flatten().collect();
+        let notes: Vec<_> = [median, failed, series.skipped.as_ref().map(|_| "skipped".into())]
+            .into_iter()
+            .flatten()
+            .collect();
         self.write(
             BARS_AT + BARS_WIDTH + 10.0,
             if series.has_failed() { r##"fill="#c00""## } else { "" },
@@ -77,7 +102,10 @@ impl Canvas {
 impl Report {
     /// The chart of [`html`](Self::html), as a picture of its own.
     pub fn svg(&self) -> String {
-        let mut canvas = Canvas { shapes: String::new(), y: 12.0 };
+        let mut canvas = Canvas {
+            shapes: String::new(),
+            y: 12.0,
+        };
         if self.suite() == Suite::Tasks {
             canvas.legend();
         }
@@ -90,17 +118,22 @@ impl Report {
             canvas.y += 4.0;
             canvas.write(12.0, r#"font-weight="bold""#, name);
             canvas.y += ROW - 4.0;
-            let longest = group().filter_map(|(_, series)| series.percentile(95)).fold(f64::MIN_POSITIVE, f64::max);
+            let longest = group()
+                .filter_map(|(_, series)| series.percentile(95))
+                .fold(f64::MIN_POSITIVE, f64::max);
             group().for_each(|(backend, series)| canvas.bar(backend, series, longest));
         }
-        let own = self
-            .0
-            .backends
-            .iter()
-            .flat_map(|backend| backend.caveats.iter().map(|caveat| format!("{}: {caveat}", backend.name)));
+        let own = self.0.backends.iter().flat_map(|backend| {
+            backend
+                .caveats
+                .iter()
+                .map(|caveat| format!("{}: {caveat}", backend.name))
+        });
         let key = "A bar is the median run, and the dots are single runs. Each group has its own scale.";
-        for line in
-            [key.into(), self.0.machine.to_string()].into_iter().chain(self.caveats().map(String::from)).chain(own)
+        for line in [key.into(), self.0.machine.to_string()]
+            .into_iter()
+            .chain(self.caveats().map(String::from))
+            .chain(own)
         {
             canvas.write(12.0, r##"fill="#555" font-size="12""##, &line);
             canvas.y += 17.0;

@@ -22,9 +22,15 @@ fn movement(old: &Series, new: &Series) -> Option<String> {
         let factor = slow.median()? / fast.median()?;
         (factor > LEAST_FACTOR && slow.percentile(25) > fast.percentile(75)).then_some(factor)
     };
-    let (factor, way) =
-        is_beyond(new, old).map(|factor| (factor, "slower")).or(is_beyond(old, new).map(|factor| (factor, "faster")))?;
-    Some(format!("{}× {way}: {} ms, from {}", number(factor), number(new.median()?), number(old.median()?)))
+    let (factor, way) = is_beyond(new, old)
+        .map(|factor| (factor, "slower"))
+        .or(is_beyond(old, new).map(|factor| (factor, "faster")))?;
+    Some(format!(
+        "{}× {way}: {} ms, from {}",
+        number(factor),
+        number(new.median()?),
+        number(old.median()?)
+    ))
 }
 
 fn key((backend, series): (&Measured, &Series)) -> String {
@@ -44,8 +50,10 @@ impl Report {
         }
         let mut changes = Vec::new();
         for new in self.all() {
-            let change =
-                old.all().find(|old| key(*old) == key(new)).map_or(Some("new".into()), |old| movement(old.1, new.1));
+            let change = old
+                .all()
+                .find(|old| key(*old) == key(new))
+                .map_or(Some("new".into()), |old| movement(old.1, new.1));
             changes.extend(change.map(|change| format!("  {}: {change}", key(new))));
         }
         let lost = old.all().map(key).filter(|old| self.all().all(|new| key(new) != *old));
@@ -53,10 +61,18 @@ impl Report {
 
         let mut lines = vec![format!("Since {} (sandkit {}):", old.0.started_at, old.0.sandkit)];
         if old.0.machine != self.0.machine || old.0.optimised != self.0.optimised {
-            lines.push(format!("  That was another machine or kind of build: {}", old.0.machine));
+            lines.push(format!(
+                "  That was another machine or kind of build: {}",
+                old.0.machine
+            ));
         }
         lines.extend(changes.is_empty().then(|| "  Nothing moved beyond the noise.".into()));
-        Ok(lines.iter().chain(&changes).map(|line| escaped(line)).collect::<Vec<_>>().join("\n"))
+        Ok(lines
+            .iter()
+            .chain(&changes)
+            .map(|line| escaped(line))
+            .collect::<Vec<_>>()
+            .join("\n"))
     }
 }
 
@@ -66,7 +82,10 @@ mod tests {
 
     #[test]
     fn only_a_step_beyond_the_spread_counts() {
-        let of = |times: &[f64]| Series { times_ms: times.to_vec(), ..Series::default() };
+        let of = |times: &[f64]| Series {
+            times_ms: times.to_vec(),
+            ..Series::default()
+        };
         let old = of(&[10.0, 11.0, 12.0]);
         for (new, expected) in [
             (of(&[20.0, 22.0, 24.0]), Some("2.00× slower: 22.0 ms, from 11.0")),
@@ -74,7 +93,13 @@ mod tests {
             (of(&[11.0, 22.0, 40.0]), None),
             (of(&[12.01, 12.02, 12.03]), None),
             (of(&[99.0]), Some("not compared, with fewer than 3 runs")),
-            (Series { failures: vec![String::new()], ..old.clone() }, Some("1 failures, from 0")),
+            (
+                Series {
+                    failures: vec![String::new()],
+                    ..old.clone()
+                },
+                Some("1 failures, from 0"),
+            ),
         ] {
             assert_eq!(movement(&old, &new).as_deref(), expected);
         }

@@ -13,11 +13,17 @@ tr > :nth-child(-n+3) { text-align: left }";
 
 /// Text that may hold anything, made safe inside an element.
 pub(super) fn text(raw: &str) -> String {
-    sandkit_core::internal::escaped(raw).replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
+    sandkit_core::internal::escaped(raw)
+        .replace('&', "&amp;")
+        .replace('<', "&lt;")
+        .replace('>', "&gt;")
 }
 
 fn each(tag: &str, texts: &[String]) -> String {
-    texts.iter().map(|raw| format!("<{tag}>{}</{tag}>", text(raw))).collect()
+    texts
+        .iter()
+        .map(|raw| format!("<{tag}>{}</{tag}>", text(raw)))
+        .collect()
 }
 
 impl Report {

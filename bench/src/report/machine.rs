@@ -17,7 +17,11 @@ pub(super) struct Machine {
 /// The value of a line such as `KEY: value`.
 fn field(file: &str, key: &str) -> Option<String> {
     let text = std::fs::read_to_string(file).ok()?;
-    let value = text.lines().filter_map(|line| line.split_once([':', '='])).find(|(name, _)| name.trim() == key)?.1;
+    let value = text
+        .lines()
+        .filter_map(|line| line.split_once([':', '=']))
+        .find(|(name, _)| name.trim() == key)?
+        .1;
     Some(value.trim().trim_matches('"').into())
 }
 
@@ -27,7 +31,10 @@ fn memory(key: &str) -> Option<u64> {
 
 /// What processes and the kernel hold, with no file's cache. `MemAvailable` misses the pages that each CPU keeps at hand.
 pub(crate) fn used_memory() -> Option<u64> {
-    ["AnonPages", "Shmem", "Slab", "KernelStack", "PageTables", "Percpu"].into_iter().map(memory).sum()
+    ["AnonPages", "Shmem", "Slab", "KernelStack", "PageTables", "Percpu"]
+        .into_iter()
+        .map(memory)
+        .sum()
 }
 
 fn is_emulated() -> bool {
@@ -45,7 +52,9 @@ impl Machine {
         let names = rustix::system::uname();
         let [kernel, release, architecture] =
             [names.sysname(), names.release(), names.machine()].map(|name| name.to_string_lossy());
-        let distribution = field("/etc/os-release", "PRETTY_NAME").map(|name| format!("{name}, ")).unwrap_or_default();
+        let distribution = field("/etc/os-release", "PRETTY_NAME")
+            .map(|name| format!("{name}, "))
+            .unwrap_or_default();
         Self {
             cpu: field("/proc/cpuinfo", "model name").unwrap_or_else(|| architecture.into()),
             cores: std::thread::available_parallelism().map_or(1, Into::into),
@@ -59,7 +68,9 @@ impl Machine {
 impl fmt::Display for Machine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} × {}, ", self.cores, self.cpu)?;
-        self.memory_bytes.iter().try_for_each(|bytes| write!(f, "{:.0} GiB, ", *bytes as f64 / f64::from(1 << 30)))?;
+        self.memory_bytes
+            .iter()
+            .try_for_each(|bytes| write!(f, "{:.0} GiB, ", *bytes as f64 / f64::from(1 << 30)))?;
         f.write_str(&self.system)
     }
 }

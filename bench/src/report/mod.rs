@@ -90,14 +90,22 @@ impl Report {
     /// The same backend with other settings gets a number after its name.
     pub(crate) fn add(&mut self, mut measured: Measured) {
         let Stored { backends, ratios, .. } = &mut self.0;
-        match backends.iter().filter(|other| other.name.split('#').next() == Some(&measured.name)).count() {
+        match backends
+            .iter()
+            .filter(|other| other.name.split('#').next() == Some(&measured.name))
+            .count()
+        {
             0 if backends.is_empty() => ratios.clone_from(&measured.ratios),
             0 => {}
             earlier => measured.name = format!("{}#{}", measured.name, earlier + 1),
         }
         for series in &mut measured.series {
             let usual = [("median_ms", series.median()), ("p99_ms", series.percentile(99))];
-            series.figures.extend(usual.into_iter().filter_map(|(name, value)| Some((name.into(), value?))));
+            series.figures.extend(
+                usual
+                    .into_iter()
+                    .filter_map(|(name, value)| Some((name.into(), value?))),
+            );
         }
         backends.push(measured);
     }
@@ -108,13 +116,18 @@ impl Report {
         struct Versioned {
             version: u64,
         }
-        let (text, name) = (sandkit_core::internal::read_text(file.as_ref(), MAX_SIZE)?, file.as_ref().display());
+        let (text, name) = (
+            sandkit_core::internal::read_text(file.as_ref(), MAX_SIZE)?,
+            file.as_ref().display(),
+        );
         let unusable = |message: String| sandkit_core::Error::new(sandkit_core::ErrorKind::InvalidData, message);
         let malformed = |cause| unusable(format!("{name} is not a benchmark's report: {cause}"));
         match serde_json::from_str::<Versioned>(&text).map_err(malformed)?.version {
             VERSION => serde_json::from_str(&text).map(Self).map_err(malformed),
-            other => Err(unusable(format!("{name} is a report of version {other}, and this sandkit reads {VERSION}"))
-                .with_fix("upgrade sandkit")),
+            other => Err(unusable(format!(
+                "{name} is a report of version {other}, and this sandkit reads {VERSION}"
+            ))
+            .with_fix("upgrade sandkit")),
         }
     }
 
@@ -134,13 +147,19 @@ impl Report {
     }
 
     fn all(&self) -> impl Iterator<Item = (&Measured, &Series)> {
-        self.0.backends.iter().flat_map(|backend| backend.series.iter().map(move |series| (backend, series)))
+        self.0
+            .backends
+            .iter()
+            .flat_map(|backend| backend.series.iter().map(move |series| (backend, series)))
     }
 
     /// What holds for every figure.
     fn caveats(&self) -> impl Iterator<Item = &'static str> {
         let all = [
-            (self.0.machine.emulated, "The machine is emulated, so these times are no runtime's real speed."),
+            (
+                self.0.machine.emulated,
+                "The machine is emulated, so these times are no runtime's real speed.",
+            ),
             (!self.0.optimised, "This is an unoptimised build of sandkit."),
         ];
         all.into_iter().filter_map(|(holds, caveat)| holds.then_some(caveat))
@@ -148,10 +167,28 @@ impl Report {
 
     /// The lines that say what ran where.
     fn setting(&self) -> Vec<String> {
-        let Stored { suite, sandkit, started_at, machine, backends, .. } = &self.0;
-        let mut lines = vec![format!("Suite {suite}, sandkit {sandkit}, {started_at}"), format!("Machine: {machine}")];
+        let Stored {
+            suite,
+            sandkit,
+            started_at,
+            machine,
+            backends,
+            ..
+        } = &self.0;
+        let mut lines = vec![
+            format!("Suite {suite}, sandkit {sandkit}, {started_at}"),
+            format!("Machine: {machine}"),
+        ];
         lines.extend(self.caveats().map(String::from));
-        for Measured { name, isolation, details, image, caveats, .. } in backends {
+        for Measured {
+            name,
+            isolation,
+            details,
+            image,
+            caveats,
+            ..
+        } in backends
+        {
             let details: String = details.iter().map(|(key, value)| format!("; {key} {value}")).collect();
             lines.push(format!("{name}: isolation {isolation}; image {image}{details}"));
             lines.extend(caveats.iter().map(|caveat| format!("{name}: {caveat}")));
@@ -163,9 +200,19 @@ impl Report {
     fn troubles(&self) -> Vec<String> {
         let mut lines = Vec::new();
         for (backend, series) in self.all() {
-            let (place, mut counts) = (format!("{} {} {}", backend.name, series.name, series.case), BTreeMap::new());
-            series.failures.iter().for_each(|failure| *counts.entry(failure).or_insert(0) += 1);
-            lines.extend(counts.into_iter().map(|(failure, count)| format!("FAILED {count} × {place}: {failure}")));
+            let (place, mut counts) = (
+                format!("{} {} {}", backend.name, series.name, series.case),
+                BTreeMap::new(),
+            );
+            series
+                .failures
+                .iter()
+                .for_each(|failure| *counts.entry(failure).or_insert(0) += 1);
+            lines.extend(
+                counts
+                    .into_iter()
+                    .map(|(failure, count)| format!("FAILED {count} × {place}: {failure}")),
+            );
             lines.extend(series.skipped.iter().map(|reason| format!("Skipped {place}: {reason}")));
         }
         lines

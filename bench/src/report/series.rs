@@ -59,7 +59,9 @@ fn millis(time: Duration) -> f64 {
 fn percentile(values: &[f64], percent: usize) -> Option<f64> {
     let mut sorted = values.to_vec();
     sorted.sort_unstable_by(f64::total_cmp);
-    sorted.get((values.len() * percent).div_ceil(100).saturating_sub(1)).copied()
+    sorted
+        .get((values.len() * percent).div_ceil(100).saturating_sub(1))
+        .copied()
 }
 
 pub(crate) fn median(values: &[f64]) -> Option<f64> {
@@ -68,7 +70,11 @@ pub(crate) fn median(values: &[f64]) -> Option<f64> {
 
 impl Series {
     pub(crate) fn new(name: &str, case: impl fmt::Display) -> Self {
-        Self { name: name.into(), case: case.to_string(), ..Self::default() }
+        Self {
+            name: name.into(),
+            case: case.to_string(),
+            ..Self::default()
+        }
     }
 
     pub(crate) fn record(&mut self, run: Result<Duration>) {
@@ -108,7 +114,10 @@ impl Series {
     /// The phase's time in the median run, so that the phases add up to the median.
     pub(super) fn phase(&self, phase: Phase) -> Option<f64> {
         let middle = self.median()?;
-        self.phases_ms.get(&phase)?.get(self.times_ms.iter().position(|time| *time == middle)?).copied()
+        self.phases_ms
+            .get(&phase)?
+            .get(self.times_ms.iter().position(|time| *time == middle)?)
+            .copied()
     }
 
     /// This one's median over the other's, if neither failed.
@@ -125,7 +134,10 @@ mod tests {
     #[test]
     fn percentiles_are_by_nearest_rank() {
         let hundred: Vec<_> = (1..=100).rev().map(f64::from).collect();
-        assert_eq!([0, 50, 99, 100].map(|percent| percentile(&hundred, percent)), [1.0, 50.0, 99.0, 100.0].map(Some));
+        assert_eq!(
+            [0, 50, 99, 100].map(|percent| percentile(&hundred, percent)),
+            [1.0, 50.0, 99.0, 100.0].map(Some)
+        );
         assert_eq!((median(&[9.0, 1.0, 3.0]), median(&[])), (Some(3.0), None));
     }
 }

@@ -28,8 +28,14 @@ const FILES: [(&str, &str); 4] = embedded!["repo/sales.py", "repo/test_sales.py"
 const WHEEL: &str = "tally-1.0-py3-none-any.whl";
 const WHEEL_FILES: [(&str, &str); 4] = [
     ("tally.py", include_str!("../../tasks/index/tally.py")),
-    ("tally-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: tally\nVersion: 1.0\n"),
-    ("tally-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"),
+    (
+        "tally-1.0.dist-info/METADATA",
+        "Metadata-Version: 2.1\nName: tally\nVersion: 1.0\n",
+    ),
+    (
+        "tally-1.0.dist-info/WHEEL",
+        "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+    ),
     ("tally-1.0.dist-info/RECORD", "tally.py,,\n"),
 ];
 /// The index is a folder in the sandbox, so that a backend with no way to this host does the same work.
@@ -50,8 +56,9 @@ impl Task {
                 invalid(format!("there is no task {name:?}")).with_fix(format!("name a TOML file, or one of {known}"))
             );
         };
-        let scratch =
-            tempfile::tempdir().and_then(|folder| write_files(folder.path()).map(|()| folder)).map_err(in_scratch)?;
+        let scratch = tempfile::tempdir()
+            .and_then(|folder| write_files(folder.path()).map(|()| folder))
+            .map_err(in_scratch)?;
         let mut task = Self::parse(text, name, scratch.path()).map_err(invalid)?;
         task.scratch = Some(Arc::new(scratch));
         Ok(task)
@@ -67,12 +74,17 @@ fn write_files(folder: &Path) -> io::Result<()> {
     let sale = |row: usize| format!("{},{}\n", ["north", "east", "south", "west"][row % 4], row % 100);
     let made = [
         (format!("repo/index/tally/{WHEEL}"), wheel.finish()?.into_inner()),
-        ("repo/index/tally/index.html".into(), format!("<!DOCTYPE html><a href='{WHEEL}'>{WHEEL}</a>").into()),
+        (
+            "repo/index/tally/index.html".into(),
+            format!("<!DOCTYPE html><a href='{WHEEL}'>{WHEEL}</a>").into(),
+        ),
         ("repo/requirements.txt".into(), "tally==1.0\n".into()),
         ("repo/install".into(), INSTALL.into()),
         ("sales.csv".into(), (0..SALES).map(sale).collect::<String>().into()),
     ];
     std::fs::create_dir_all(folder.join("repo/index/tally"))?;
     let embedded = FILES.map(|(name, text)| (name.to_owned(), text.into()));
-    made.into_iter().chain(embedded).try_for_each(|(name, content)| std::fs::write(folder.join(name), content))
+    made.into_iter()
+        .chain(embedded)
+        .try_for_each(|(name, content)| std::fs::write(folder.join(name), content))
 }

@@ -109,14 +109,22 @@ impl Task {
         let Written { name, setup, step } = toml::from_str(&text).map_err(|cause| cause.to_string())?;
         let read_all = |list: &str, tables: Vec<toml::Spanned<toml::Table>>| {
             let read = |(number, table): (usize, toml::Spanned<toml::Table>)| {
-                let (place, line) = (format!("{list} {number}"), text[..table.span().start].split('\n').count());
+                let (place, line) = (
+                    format!("{list} {number}"),
+                    text[..table.span().start].split('\n').count(),
+                );
                 let step = Keys(table.into_inner()).into_step(&place, line, folder);
                 step.map_err(|reason| format!("line {line}, {place}: {reason}"))
             };
             (1..).zip(tables).map(read).collect::<Result<Vec<_>, _>>()
         };
         let name = name.unwrap_or_else(|| usual_name.into());
-        let task = Self { name, setup: read_all("setup", setup)?, steps: read_all("step", step)?, scratch: None };
+        let task = Self {
+            name,
+            setup: read_all("setup", setup)?,
+            steps: read_all("step", step)?,
+            scratch: None,
+        };
         task.validate().map(|()| task)
     }
 
@@ -127,13 +135,23 @@ impl Task {
         if self.steps.is_empty() {
             return Err("it has no `[[step]]`".into());
         }
-        let is_plain =
-            |step: &&Step| matches!(step.action, Action::Upload { .. } | Action::Write { .. } | Action::Run { .. });
+        let is_plain = |step: &&Step| {
+            matches!(
+                step.action,
+                Action::Upload { .. } | Action::Write { .. } | Action::Run { .. }
+            )
+        };
         if let Some(step) = self.setup.iter().find(|step| !is_plain(step)) {
-            return Err(format!("line {}, {}: a setup can only `upload`, `write` and `run`", step.line, step.place));
+            return Err(format!(
+                "line {}, {}: a setup can only `upload`, `write` and `run`",
+                step.line, step.place
+            ));
         }
         let (mut is_serving, mut has_forked) = (false, false);
-        for Step { place, line, action, .. } in &self.steps {
+        for Step {
+            place, line, action, ..
+        } in &self.steps
+        {
             (is_serving, has_forked) = match action {
                 Action::Get(_) | Action::Kill if !is_serving => {
                     return Err(format!("line {line}, {place}: no server runs: `serve` one first"));
@@ -164,12 +182,22 @@ impl Keys {
     }
 
     fn action_name(&self) -> Result<&'static str, String> {
-        let given: Vec<_> = ACTIONS.into_iter().filter(|(action, _)| self.0.contains_key(*action)).collect();
+        let given: Vec<_> = ACTIONS
+            .into_iter()
+            .filter(|(action, _)| self.0.contains_key(*action))
+            .collect();
         let [(action, others)] = given[..] else {
-            return Err(format!("it needs exactly one of `{}`", ACTIONS.map(|(action, _)| action).join("`, `")));
+            return Err(format!(
+                "it needs exactly one of `{}`",
+                ACTIONS.map(|(action, _)| action).join("`, `")
+            ));
         };
         let known = [others, &["phase"]].concat();
-        match self.0.keys().find(|key| *key != action && !known.contains(&key.as_str())) {
+        match self
+            .0
+            .keys()
+            .find(|key| *key != action && !known.contains(&key.as_str()))
+        {
             Some(key) => Err(format!("`{action}` takes `{}`, and no {key:?}", known.join("`, `"))),
             None => Ok(action),
         }
@@ -179,35 +207,68 @@ impl Keys {
         Ok(match self.action_name()? {
             "upload" => {
                 let from = folder.join(self.required::<String>("upload")?);
-                let found = from.metadata().map_err(|cause| format!("cannot read {}: {cause}", from.display()))?;
-                (Action::Upload { from, is_folder: found.is_dir(), to: self.required("to")? }, Phase::Upload)
+                let found = from
+                    .metadata()
+                    .map_err(|cause| format!("cannot read {}: {cause}", from.display()))?;
+                (
+                    Action::Upload {
+                        from,
+                        is_folder: found.is_dir(),
+                        to: self.required("to")?,
+                    },
+                    Phase::Upload,
+                )
             }
-            "write" => (Action::Write { path: self.required("write")?, text: self.required("text")? }, Phase::Upload),
+            "write" => (
+                Action::Write {
+                    path: self.required("write")?,
+                    text: self.required("text")?,
+                },
+                Phase::Upload,
+            ),
             "run" => (
-                Action::Run { line: self.required("run")?, expect: self.optional("expect")?.unwrap_or_default() },
+                Action::Run {
+                    line: self.required("run")?,
+                    expect: self.optional("expect")?.unwrap_or_default(),
+                },
                 Phase::Run,
             ),
             "serve" => {
                 let port = self.required::<std::num::NonZeroU16>("port")?.get();
-                (Action::Serve { line: self.required("serve")?, port }, Phase::Run)
+                (
+                    Action::Serve {
+                        line: self.required("serve")?,
+                        port,
+                    },
+                    Phase::Run,
+                )
             }
             "get" => {
                 let path = Some(self.required::<String>("get")?).filter(|path| path.starts_with('/'));
-                (Action::Get(path.ok_or("`get` is a path that starts with `/`")?), Phase::HealthCheck)
+                (
+                    Action::Get(path.ok_or("`get` is a path that starts with `/`")?),
+                    Phase::HealthCheck,
+                )
             }
             "kill" if self.required("kill")? => (Action::Kill, Phase::Run),
             "kill" => return Err("`kill` can only be `true`".into()),
             "download" => (Action::Download(self.required("download")?), Phase::Download),
             _ => {
                 let count = Some(self.required("fork")?).filter(|count| (1..=MAX_CLONES).contains(count));
-                (Action::Fork(count.ok_or(format!("`fork` is from 1 to {MAX_CLONES}"))?), Phase::Start)
+                (
+                    Action::Fork(count.ok_or(format!("`fork` is from 1 to {MAX_CLONES}"))?),
+                    Phase::Start,
+                )
             }
         })
     }
 
     fn into_step(mut self, place: &str, line: usize, folder: &Path) -> Result<Step, String> {
         let (action, usual_phase) = self.action(folder)?;
-        let timeout = self.optional::<String>("timeout")?.map(|text| parse_duration(&text)).transpose();
+        let timeout = self
+            .optional::<String>("timeout")?
+            .map(|text| parse_duration(&text))
+            .transpose();
         if timeout.as_ref().is_ok_and(|limit| *limit == Some(Duration::ZERO)) {
             return Err("`timeout` must be more than zero".into());
         }
@@ -217,7 +278,9 @@ impl Keys {
             action,
             phase: self.optional("phase")?.unwrap_or(usual_phase),
             cwd: self.optional("cwd")?,
-            timeout: timeout.map_err(|error| format!("`timeout`: {}", error.message()))?.unwrap_or(USUAL_TIMEOUT),
+            timeout: timeout
+                .map_err(|error| format!("`timeout`: {}", error.message()))?
+                .unwrap_or(USUAL_TIMEOUT),
             contains: match self.optional("contains")? {
                 Some(Texts::One(text)) => vec![text],
                 Some(Texts::Many(texts)) => texts,
@@ -245,9 +308,15 @@ mod tests {
             ("", "it has no `[[step]]`"),
             ("[[steps]]", "unknown field `steps`"),
             ("name = ''\n[[step]]\nrun = 'a'", "`name` must be"),
-            ("[[step]]\nrun = 'a'\n[[step]]\ncwd = 'a'", "line 3, step 2: it needs exactly one of `upload`"),
+            (
+                "[[step]]\nrun = 'a'\n[[step]]\ncwd = 'a'",
+                "line 3, step 2: it needs exactly one of `upload`",
+            ),
             ("[[step]]\nrun = 'a'\nget = '/'", "exactly one"),
-            ("[[step]]\nwrite = 'a'\ntext = ''\ncontains = 'a'", "`write` takes `text`, `phase`, and no \"contains\""),
+            (
+                "[[step]]\nwrite = 'a'\ntext = ''\ncontains = 'a'",
+                "`write` takes `text`, `phase`, and no \"contains\"",
+            ),
             ("[[step]]\nserve = 'a'", "step 1: it needs `port`"),
             ("[[step]]\nserve = 'a'\nport = 0", "`port`: invalid value"),
             ("[[step]]\nrun = 'a'\ntimeout = 5", "`timeout`: invalid type"),

@@ -20,7 +20,9 @@ const USUAL_RUNS: usize = 5;
 pub(crate) fn validate(tasks: &[Task]) -> Result<()> {
     let mut names = BTreeSet::new();
     let twice = tasks.iter().find(|task| !names.insert(task.name()));
-    twice.map_or(Ok(()), |task| Err(invalid(format!("two tasks have the name {:?}", task.name()))))
+    twice.map_or(Ok(()), |task| {
+        Err(invalid(format!("two tasks have the name {:?}", task.name())))
+    })
 }
 
 pub(crate) async fn measure(bench: &Bench, backend: &Backend, measured: &mut Measured) -> Result<()> {

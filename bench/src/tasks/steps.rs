@@ -22,7 +22,10 @@ pub(super) struct Clock {
 
 impl Clock {
     pub(super) fn start() -> Self {
-        Self { last: Instant::now(), phases: Phases::new() }
+        Self {
+            last: Instant::now(),
+            phases: Phases::new(),
+        }
     }
 
     pub(super) fn charge(&mut self, phase: Phase) {
@@ -39,7 +42,10 @@ pub(super) struct Attempt {
 
 impl Attempt {
     pub(super) fn new(sandbox: Sandbox) -> Self {
-        Self { workers: vec![Worker::new((0, sandbox))], sources: Vec::new() }
+        Self {
+            workers: vec![Worker::new((0, sandbox))],
+            sources: Vec::new(),
+        }
     }
 
     pub(super) async fn perform(&mut self, steps: impl IntoIterator<Item = &Step>, clock: &mut Clock) -> Result<()> {
@@ -52,24 +58,40 @@ impl Attempt {
 
     async fn perform_one(&mut self, step: &Step, clock: &mut Clock) -> Result<()> {
         if let (Action::Fork(count), [source]) = (&step.action, &self.workers[..]) {
-            let clones = source.sandbox.fork_with(*count, Fork::new().kind(SnapshotKind::Files)).await?.sandboxes;
-            self.sources =
-                std::mem::replace(&mut self.workers, clones.into_iter().enumerate().map(Worker::new).collect());
+            let clones = source
+                .sandbox
+                .fork_with(*count, Fork::new().kind(SnapshotKind::Files))
+                .await?
+                .sandboxes;
+            self.sources = std::mem::replace(
+                &mut self.workers,
+                clones.into_iter().enumerate().map(Worker::new).collect(),
+            );
         }
         try_join_all(self.workers.iter_mut().map(|worker| worker.perform(step))).await?;
         clock.charge(step.phase);
         if let Action::Serve { port, .. } = step.action {
-            try_join_all(self.workers.iter_mut().map(|worker| worker.await_server(port, step.timeout))).await?;
+            try_join_all(
+                self.workers
+                    .iter_mut()
+                    .map(|worker| worker.await_server(port, step.timeout)),
+            )
+            .await?;
             clock.charge(Phase::HealthCheck);
         }
         Ok(())
     }
 
     pub(super) async fn tear_down(self) -> Result<()> {
-        join_all(self.workers.iter().chain(&self.sources).map(|worker| worker.sandbox.teardown()))
-            .await
-            .into_iter()
-            .collect()
+        join_all(
+            self.workers
+                .iter()
+                .chain(&self.sources)
+                .map(|worker| worker.sandbox.teardown()),
+        )
+        .await
+        .into_iter()
+        .collect()
     }
 }
 
@@ -82,15 +104,28 @@ struct Worker {
 
 impl Worker {
     fn new((rollout, sandbox): (usize, Sandbox)) -> Self {
-        Self { sandbox, rollout: rollout.to_string(), server: None, preview: None }
+        Self {
+            sandbox,
+            rollout: rollout.to_string(),
+            server: None,
+            preview: None,
+        }
     }
 
     async fn perform(&mut self, step: &Step) -> Result<()> {
         let files = self.sandbox.files();
-        let command =
-            |line: &str| step.cwd.iter().fold(Command::shell(line), Command::cwd).env("ROLLOUT", &self.rollout);
+        let command = |line: &str| {
+            step.cwd
+                .iter()
+                .fold(Command::shell(line), Command::cwd)
+                .env("ROLLOUT", &self.rollout)
+        };
         let seen = match &step.action {
-            Action::Upload { from, is_folder: true, to } => return files.upload_dir(from, to).await.map(drop),
+            Action::Upload {
+                from,
+                is_folder: true,
+                to,
+            } => return files.upload_dir(from, to).await.map(drop),
             Action::Upload { from, to, .. } => return files.upload_file(from, to).await,
             Action::Write { path, text } => return files.write(path, text).await,
             Action::Run { line, expect } => self.run(command(line).timeout(step.timeout), *expect).await?,
@@ -103,10 +138,13 @@ impl Worker {
             Action::Download(path) => String::from_utf8_lossy(&files.read(path).await?).into_owned(),
             Action::Fork(_) => return Ok(()),
         };
-        let mut wanted = step.contains.iter().map(|text| text.replace("{rollout}", &self.rollout));
-        wanted
-            .find(|text| !seen.contains(text))
-            .map_or(Ok(()), |text| Err(wrong(format!("there is no {text:?} in {}", excerpt(&seen)))))
+        let mut wanted = step
+            .contains
+            .iter()
+            .map(|text| text.replace("{rollout}", &self.rollout));
+        wanted.find(|text| !seen.contains(text)).map_or(Ok(()), |text| {
+            Err(wrong(format!("there is no {text:?} in {}", excerpt(&seen))))
+        })
     }
 
     async fn run(&self, command: Command, expected: Expect) -> Result<String> {
@@ -120,7 +158,11 @@ impl Worker {
         if is_right {
             Ok(printed)
         } else {
-            Err(wrong(format!("expected {wanted} ({}): {}", output.outcome, excerpt(&printed))))
+            Err(wrong(format!(
+                "expected {wanted} ({}): {}",
+                output.outcome,
+                excerpt(&printed)
+            )))
         }
     }
 
@@ -142,7 +184,10 @@ impl Worker {
         let url = format!("{}{path}", self.serving()?.1.url());
         let fetched = async {
             // With no roots, since loading the system's would be timed.
-            let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).timeout(GET_WITHIN);
+            let client = reqwest::Client::builder()
+                .no_proxy()
+                .tls_certs_only([])
+                .timeout(GET_WITHIN);
             client
                 .redirect(reqwest::redirect::Policy::none())
                 .build()?
@@ -153,7 +198,9 @@ impl Worker {
                 .text()
                 .await
         };
-        fetched.await.map_err(|cause| wrong(format!("the preview failed: {cause}")))
+        fetched
+            .await
+            .map_err(|cause| wrong(format!("the preview failed: {cause}")))
     }
 
     async fn kill(&self) -> Result<()> {

@@ -1,6 +1,10 @@
 //! Runs the real program in a home of its own.
 
-#![allow(dead_code, clippy::unwrap_used, reason = "each test uses a part, and a test's helpers may panic")]
+#![allow(
+    dead_code,
+    clippy::unwrap_used,
+    reason = "each test uses a part, and a test's helpers may panic"
+)]
 
 pub(crate) mod registry;
 
@@ -49,10 +53,18 @@ impl Machine {
     /// `words` are split at spaces. A `script` is added as `-- sh -c SCRIPT`.
     pub(crate) fn command(&self, words: &str, script: Option<&str>) -> Command {
         let mut command = Command::new(&self.program);
-        command.args(words.split_whitespace()).args(script.into_iter().flat_map(|script| ["--", "sh", "-c", script]));
-        command.current_dir(self.folder.path()).env("SANDKIT_HOME", &self.home).env("SANDKIT_BACKEND", "bubblewrap");
+        command
+            .args(words.split_whitespace())
+            .args(script.into_iter().flat_map(|script| ["--", "sh", "-c", script]));
+        command
+            .current_dir(self.folder.path())
+            .env("SANDKIT_HOME", &self.home)
+            .env("SANDKIT_BACKEND", "bubblewrap");
         command.env("DOCKER_CONFIG", self.path("docker"));
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
         command
     }
 
@@ -75,7 +87,13 @@ impl Machine {
     }
 
     pub(crate) fn sandbox_folders(&self) -> usize {
-        let count = |backend| self.home.join("state").join(backend).read_dir().map_or(0, Iterator::count);
+        let count = |backend| {
+            self.home
+                .join("state")
+                .join(backend)
+                .read_dir()
+                .map_or(0, Iterator::count)
+        };
         count("bubblewrap") + count("gvisor") + count("firecracker")
     }
 
@@ -91,8 +109,11 @@ impl Machine {
     }
 
     pub(crate) fn listed(&self) -> String {
-        String::from_utf8(self.run(&format!("ls --backend auto --quiet --label {}", self.label()), None).stdout)
-            .unwrap()
+        String::from_utf8(
+            self.run(&format!("ls --backend auto --quiet --label {}", self.label()), None)
+                .stdout,
+        )
+        .unwrap()
     }
 
     pub(crate) fn label(&self) -> String {
@@ -127,8 +148,15 @@ pub(crate) fn json(text: impl AsRef<[u8]>) -> serde_json::Value {
 /// The stdout of a shell line on the host, run in the machine's folder with its Docker login.
 pub(crate) fn host(machine: &Machine, line: &str) -> String {
     let mut shell = Command::new("sh");
-    shell.args(["-ec", line]).current_dir(machine.path("")).env("DOCKER_CONFIG", machine.path("docker"));
-    let output = shell.env("SANDKIT_HOME", &machine.home).env("SANDKIT", &machine.program).output().unwrap();
+    shell
+        .args(["-ec", line])
+        .current_dir(machine.path(""))
+        .env("DOCKER_CONFIG", machine.path("docker"));
+    let output = shell
+        .env("SANDKIT_HOME", &machine.home)
+        .env("SANDKIT", &machine.program)
+        .output()
+        .unwrap();
     assert!(output.status.success(), "{line}: {output:?}");
     String::from_utf8(output.stdout).unwrap()
 }

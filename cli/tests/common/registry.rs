@@ -19,8 +19,14 @@ pub(crate) struct Registry {
 
 impl Registry {
     pub(crate) fn start() -> Self {
-        let (files, address) =
-            (Machine::new(), TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string());
+        let (files, address) = (
+            Machine::new(),
+            TcpListener::bind("127.0.0.1:0")
+                .unwrap()
+                .local_addr()
+                .unwrap()
+                .to_string(),
+        );
         files.write("htpasswd", HTPASSWD);
         let config = serde_json::json!({
             "version": "0.1",
@@ -65,10 +71,17 @@ impl Registry {
             for mut client in listener.incoming().flatten() {
                 let mut reader = BufReader::new(client.try_clone().unwrap());
                 // Anything else is a TLS greeting.
-                if !reader.fill_buf().is_ok_and(|start| start.starts_with(b"GET") || start.starts_with(b"HEAD")) {
+                if !reader
+                    .fill_buf()
+                    .is_ok_and(|start| start.starts_with(b"GET") || start.starts_with(b"HEAD"))
+                {
                     continue;
                 }
-                let head: Vec<_> = reader.lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+                let head: Vec<_> = reader
+                    .lines()
+                    .map_while(Result::ok)
+                    .take_while(|line| !line.is_empty())
+                    .collect();
                 if busy > 0 && head[0].contains("/manifests/") {
                     busy -= 1;
                     let body = r#"{"errors": [{"code": "TOOMANYREQUESTS", "message": "slow down"}]}"#;
@@ -100,5 +113,8 @@ impl Drop for Registry {
 /// What `docker login` would leave.
 pub(crate) fn log_in(machine: &Machine, address: &str, password: &str) {
     let auth = base64::prelude::BASE64_STANDARD.encode(format!("tester:{password}"));
-    machine.write("docker/config.json", serde_json::json!({ "auths": { address: { "auth": auth } } }).to_string());
+    machine.write(
+        "docker/config.json",
+        serde_json::json!({ "auths": { address: { "auth": auth } } }).to_string(),
+    );
 }

@@ -9,7 +9,10 @@ use crate::{ROOT, block};
 pub(crate) fn reader() -> Machine {
     let machine = Machine::new();
     machine.write("my-project/README.md", "# My project\n");
-    machine.write("my-project/test_it.py", "import unittest\nclass It(unittest.TestCase):\n  def test(self): pass\n");
+    machine.write(
+        "my-project/test_it.py",
+        "import unittest\nclass It(unittest.TestCase):\n  def test(self): pass\n",
+    );
     for folder in ["bin", "docs", "scripts"] {
         std::fs::create_dir(machine.path(folder)).unwrap();
     }
@@ -17,9 +20,13 @@ pub(crate) fn reader() -> Machine {
     for name in ["bin/sandkit", "scripts/run"] {
         symlink(&machine.program, machine.path(name)).unwrap();
     }
-    for name in
-        ["backend-kubernetes", "scripts/kube-lab", "scripts/kube-lab-init", "scripts/lib.sh", "scripts/test-image"]
-    {
+    for name in [
+        "backend-kubernetes",
+        "scripts/kube-lab",
+        "scripts/kube-lab-init",
+        "scripts/lib.sh",
+        "scripts/test-image",
+    ] {
         symlink(format!("{ROOT}/{name}"), machine.path(name)).unwrap();
     }
     machine
@@ -31,7 +38,10 @@ fn printed_under(wrapper: &[&str], machine: &Machine, script: &str) -> String {
     let argv = [wrapper, &["bash", "-euo", "pipefail", "-c", &script]].concat();
     let path = format!("{}:{}", machine.path("bin").display(), std::env::var("PATH").unwrap());
     let mut bash = Command::new(argv[0]);
-    bash.args(&argv[1..]).current_dir(machine.path("")).env("PATH", path).env("SANDKIT_HOME", &machine.home);
+    bash.args(&argv[1..])
+        .current_dir(machine.path(""))
+        .env("PATH", path)
+        .env("SANDKIT_HOME", &machine.home);
     let output = bash.stdin(Stdio::null()).output().unwrap();
     let printed = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
     assert!(output.status.success(), "{script}\n{printed}");
@@ -40,7 +50,10 @@ fn printed_under(wrapper: &[&str], machine: &Machine, script: &str) -> String {
 
 #[track_caller]
 fn assert_has(printed: &str, expected: &[&str]) {
-    assert!(expected.iter().all(|part| printed.contains(part)), "not all of {expected:?} are in:\n{printed}");
+    assert!(
+        expected.iter().all(|part| printed.contains(part)),
+        "not all of {expected:?} are in:\n{printed}"
+    );
 }
 
 #[track_caller]
@@ -52,7 +65,14 @@ fn prints(script: &str, expected: &[&str]) {
 #[track_caller]
 fn prints_among_hosts(script: &str, expected: &[&str]) {
     let hosts = format!("{ROOT}/cli/tests/manual/hosts.py");
-    let wrapper = ["unshare", "--map-root-user", "--net", "--mount", "/usr/bin/python3", &hosts];
+    let wrapper = [
+        "unshare",
+        "--map-root-user",
+        "--net",
+        "--mount",
+        "/usr/bin/python3",
+        &hosts,
+    ];
     assert_has(&printed_under(&wrapper, &reader(), script), expected);
 }
 
@@ -66,7 +86,10 @@ fn choosing() {
     let printed = printed_under(&[], &reader(), &format!("{}\nuname -r", block("sandkit doctor  ")));
     assert_has(&printed, &["isolation: shared-kernel", "isolation: user-space-kernel"]);
     let kernels: Vec<_> = printed.lines().rev().take(2).collect();
-    assert!(kernels[1].starts_with(char::is_numeric) && kernels[1] != kernels[0], "{printed}");
+    assert!(
+        kernels[1].starts_with(char::is_numeric) && kernels[1] != kernels[0],
+        "{printed}"
+    );
 }
 
 #[test]
@@ -97,51 +120,83 @@ fn a_detached_sandbox() {
 
 #[test]
 fn images() {
-    prints(&format!("export SANDKIT_BACKEND=bubblewrap\n{}", block("sandkit images  ")), &[&test_image()]);
+    prints(
+        &format!("export SANDKIT_BACKEND=bubblewrap\n{}", block("sandkit images  ")),
+        &[&test_image()],
+    );
 }
 
 #[test]
 fn workspaces() {
     prints(
-        &format!("{}\necho host: $(cat my-project/NOTES)", block("sandkit workspaces create")),
+        &format!(
+            "{}\necho host: $(cat my-project/NOTES)",
+            block("sandkit workspaces create")
+        ),
         &["\n+done\n", "host: done"],
     );
 }
 
 #[test]
 fn the_network() {
-    let expected = ["port 443 got None\n", "port 8080 got None\n", "port 443 got Bearer the-value\n"];
+    let expected = [
+        "port 443 got None\n",
+        "port 8080 got None\n",
+        "port 443 got Bearer the-value\n",
+    ];
     prints_among_hosts(&block("sandkit run --allow '*.example.com"), &expected);
     prints_among_hosts(&block("sandkit run --allow db.example.com"), &["port 5432 got None\n"]);
 }
 
 #[test]
 fn the_gateway() {
-    let script =
-        format!("coproc {{ exec {}; }}\nhead -n 4 <&${{COPROC[0]}}\nkill $COPROC_PID\nwait", block("sandkit serve"));
+    let script = format!(
+        "coproc {{ exec {}; }}\nhead -n 4 <&${{COPROC[0]}}\nkill $COPROC_PID\nwait",
+        block("sandkit serve")
+    );
     let variables = block("export E2B_API_URL");
-    prints_among_hosts(&script, &variables.lines().map(|line| line.trim().trim_end_matches('…')).collect::<Vec<_>>());
+    prints_among_hosts(
+        &script,
+        &variables
+            .lines()
+            .map(|line| line.trim().trim_end_matches('…'))
+            .collect::<Vec<_>>(),
+    );
 }
 
 #[test]
 fn conformance() {
     let one = " commands::";
-    prints(&(block("sandkit conformance --backend docker") + one), &["passed, 0 failed"]);
+    prints(
+        &(block("sandkit conformance --backend docker") + one),
+        &["passed, 0 failed"],
+    );
 }
 
 /// `tests/bench.rs` runs every task, call and part of `scale`.
 #[test]
 fn benchmarks() {
     let shortened = |text: String| {
-        let text = text.replace(" --runs 3", "").replace("sandkit bench", "sandkit bench --runs 1");
-        let text =
-            text.replace(" --html", " --task dead_preview --html").replace(" --svg", " --task dead_preview --svg");
+        let text = text
+            .replace(" --runs 3", "")
+            .replace("sandkit bench", "sandkit bench --runs 1");
+        let text = text
+            .replace(" --html", " --task dead_preview --html")
+            .replace(" --svg", " --task dead_preview --svg");
         let text = text.replace("--backend docker,gvisor", "--backend bubblewrap");
-        text.replace("calls", "calls --call read").replace(",10,50,100,500", "").replace("5,50", "1")
+        text.replace("calls", "calls --call read")
+            .replace(",10,50,100,500", "")
+            .replace("5,50", "1")
     };
     let machine = reader();
-    let scripts = [block("sandkit bench --backend bubblewrap"), block("image=$(scripts/test-image)")];
-    assert_has(&printed_under(&[], &machine, &shortened(scripts.join("\n"))), &["dead_preview", "read", "10000"]);
+    let scripts = [
+        block("sandkit bench --backend bubblewrap"),
+        block("image=$(scripts/test-image)"),
+    ];
+    assert_has(
+        &printed_under(&[], &machine, &shortened(scripts.join("\n"))),
+        &["dead_preview", "read", "10000"],
+    );
     assert!(machine.read("report.html").contains("gvisor") && machine.read("docs/tasks.svg").contains("gvisor"));
 }
 
@@ -150,7 +205,9 @@ fn kubernetes() {
     if let Ok(why) = std::env::var("SANDKIT_TEST_NO_KUBERNETES") {
         return eprintln!("Kubernetes was NOT tested: {why}");
     }
-    let setup = block("kubectl create namespace").replace("sandboxes", "manual").replace("USER", "sandkit");
+    let setup = block("kubectl create namespace")
+        .replace("sandboxes", "manual")
+        .replace("USER", "sandkit");
     let policy = block("apiVersion: networking.k8s.io");
     let (template, check) = (block("spec:\n  priorityClassName"), block("scripts/kube-lab sandkit"));
     let script = format!(
@@ -164,5 +221,13 @@ fn kubernetes() {
         check.strip_prefix("scripts/kube-lab ").unwrap()
     );
     let printed = printed_under(&[&format!("{ROOT}/scripts/kube-lab")], &reader(), &script);
-    assert_has(&printed, &["Python 3", "sandkit created", "priorityClassName: batch", "passed, 0 failed"]);
+    assert_has(
+        &printed,
+        &[
+            "Python 3",
+            "sandkit created",
+            "priorityClassName: batch",
+            "passed, 0 failed",
+        ],
+    );
 }

@@ -60,8 +60,16 @@ async fn snapshots() -> Result<()> {
     let changes = later.diff().await?;
     let moved = later.migrate(&sandkit::open("gvisor").await?).await?.sandbox;
 
-    assert!(clones.len() == 8 && changes.iter().any(|change| change.path.as_bytes() == b"/workspace/kept"));
-    assert_eq!((moved.id().backend(), &*stdout(&moved, "cat kept").await?), ("gvisor", "it"));
+    assert!(
+        clones.len() == 8
+            && changes
+                .iter()
+                .any(|change| change.path.as_bytes() == b"/workspace/kept")
+    );
+    assert_eq!(
+        (moved.id().backend(), &*stdout(&moved, "cat kept").await?),
+        ("gvisor", "it")
+    );
     Ok(())
 }
 
@@ -72,12 +80,23 @@ async fn a_hook_after_a_restore() -> Result<()> {
     let gvisor = sandkit::open("gvisor").await?;
     let sandbox = gvisor.spawn(spec).await?;
     let server = "trap 'echo reseeded >said' USR1; echo $$ >server.pid; echo up; while :; do sleep 0.1; done";
-    sandbox.start(Command::shell(server)).await?.wait_ready(Ready::output("up")).await?;
+    sandbox
+        .start(Command::shell(server))
+        .await?
+        .wait_ready(Ready::output("up"))
+        .await?;
     let forked = sandbox.fork(1).await;
     if gvisor.capabilities().supports(sandkit::Capability::MemorySnapshot) {
-        assert_eq!(stdout(&forked?[0], "until [ -s said ]; do sleep 0.1; done; cat said").await?, "reseeded\n");
+        assert_eq!(
+            stdout(&forked?[0], "until [ -s said ]; do sleep 0.1; done; cat said").await?,
+            "reseeded\n"
+        );
     } else {
-        assert_eq!(forked.unwrap_err().kind(), ErrorKind::HookFailed, "a clone of files has no server");
+        assert_eq!(
+            forked.unwrap_err().kind(),
+            ErrorKind::HookFailed,
+            "a clone of files has no server"
+        );
     }
     Ok(())
 }
@@ -86,9 +105,15 @@ async fn a_hook_after_a_restore() -> Result<()> {
 async fn a_secret() -> Result<()> {
     let value = "the-real-value";
 
-    let spec = Spec::new().allow("api.example.com").secret(Secret::new("TOKEN", "api.example.com", value));
+    let spec = Spec::new()
+        .allow("api.example.com")
+        .secret(Secret::new("TOKEN", "api.example.com", value));
 
-    assert!(stdout(&local().await?.0.spawn(spec).await?, "echo $TOKEN").await?.starts_with("sandkit-secret-"));
+    assert!(
+        stdout(&local().await?.0.spawn(spec).await?, "echo $TOKEN")
+            .await?
+            .starts_with("sandkit-secret-")
+    );
     Ok(())
 }
 
@@ -101,7 +126,11 @@ async fn a_preview() -> Result<()> {
     let preview = sandbox.expose(3000).await?;
     println!("{}", preview.url());
 
-    let page = tokio::process::Command::new("curl").args(["--noproxy", "*", &preview.url()]).output().await.unwrap();
+    let page = tokio::process::Command::new("curl")
+        .args(["--noproxy", "*", &preview.url()])
+        .output()
+        .await
+        .unwrap();
     assert!(String::from_utf8_lossy(&page.stdout).contains("Directory listing"));
     Ok(())
 }
@@ -138,7 +167,11 @@ async fn a_record() -> Result<()> {
 async fn a_quota() -> Result<()> {
     let backend = sandkit::open("docker").await?;
 
-    let quota = Quota::new("acme").sandboxes(8).memory(ByteSize::gib(16)).cpus(4.0).wait(Duration::from_secs(30));
+    let quota = Quota::new("acme")
+        .sandboxes(8)
+        .memory(ByteSize::gib(16))
+        .cpus(4.0)
+        .wait(Duration::from_secs(30));
     let backend = backend.with_quota(&quota);
 
     let large = Spec::image(test_image()).memory(ByteSize::gib(17)).cpus(1.0);
@@ -150,7 +183,9 @@ async fn a_quota() -> Result<()> {
 async fn the_virtual_backend() -> Result<()> {
     let sandbox = sandkit::open("virtual").await?.spawn(Spec::new()).await?;
     sandbox.files().write("notes.txt", "draft\n").await?;
-    let output = sandbox.exec(Command::shell("sed -i s/draft/final/ notes.txt; cat notes.txt")).await?;
+    let output = sandbox
+        .exec(Command::shell("sed -i s/draft/final/ notes.txt; cat notes.txt"))
+        .await?;
 
     assert_eq!(output.stdout_text(), "final\n");
     Ok(())
@@ -175,7 +210,9 @@ async fn a_workspace() -> Result<()> {
 
     use sandkit::tools::{Seed, Workspaces};
 
-    let workspace = Workspaces::from_env()?.create("fix", Seed::folder("./my-project")).await?;
+    let workspace = Workspaces::from_env()?
+        .create("fix", Seed::folder("./my-project"))
+        .await?;
     let checkout = workspace.spawn(&backend, Spec::new()).await?;
     checkout.sandbox().exec(Command::shell("echo done >NOTES")).await?;
     checkout.close().await?;

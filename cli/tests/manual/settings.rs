@@ -15,7 +15,10 @@ fn the_spec_file() {
         assert_eq!(machine.ok(words, Some(script)), "1 /work\n");
     } else {
         let output = machine.run(words, Some(script));
-        assert!(output.status.success() || String::from_utf8_lossy(&output.stderr).contains("_limit`"), "{output:?}");
+        assert!(
+            output.status.success() || String::from_utf8_lossy(&output.stderr).contains("_limit`"),
+            "{output:?}"
+        );
     }
 }
 
@@ -40,14 +43,29 @@ fn the_task_file() {
 fn the_settings_of_mcp_clients() {
     let codex: Value = toml::from_str(&block("[mcp_servers")).unwrap();
     let server = &json(block("{\"mcpServers"))["mcpServers"]["sandkit"];
-    assert_eq!((&codex["mcp_servers"]["sandkit"], &server["command"]), (server, &"sandkit".into()));
-    let words =
-        server["args"].as_array().unwrap().iter().map(|word| word.as_str().unwrap()).collect::<Vec<_>>().join(" ");
+    assert_eq!(
+        (&codex["mcp_servers"]["sandkit"], &server["command"]),
+        (server, &"sandkit".into())
+    );
+    let words = server["args"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|word| word.as_str().unwrap())
+        .collect::<Vec<_>>()
+        .join(" ");
     assert!(block("claude mcp add").ends_with(&format!("-- sandkit {}", words.replace("/path/to/app", "\"$PWD\""))));
 
     let hello = r#"{"jsonrpc":"2.0","id":1,"method":"initialize","params":{"protocolVersion":"2025-06-18","capabilities":{},"clientInfo":{"name":"a","version":"1"}}}"#;
     let machine = reader();
-    let output = machine.feed(&words.replace("/path/to/app", "my-project"), None, format!("{hello}\n").as_bytes());
-    assert!(json(&output.stdout)["result"]["capabilities"]["tools"].is_object(), "{output:?}");
+    let output = machine.feed(
+        &words.replace("/path/to/app", "my-project"),
+        None,
+        format!("{hello}\n").as_bytes(),
+    );
+    assert!(
+        json(&output.stdout)["result"]["capabilities"]["tools"].is_object(),
+        "{output:?}"
+    );
     assert!(machine.ok("run --workspace app -- ls", None).contains("test_it.py"));
 }

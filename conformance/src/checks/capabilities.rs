@@ -35,7 +35,10 @@ async fn the_undeclared_ones_are_refused_by_name(cx: Context) -> Checked {
             Capability::Stdin => sandbox.exec(command().stdin("x")).await.map(drop),
             Capability::Processes => sandbox.start(command()).await.map(drop),
             Capability::Attach => sandbox.processes().await.map(drop),
-            Capability::Terminal => sandbox.exec(command().terminal(TerminalSize::default())).await.map(drop),
+            Capability::Terminal => sandbox
+                .exec(command().terminal(TerminalSize::default()))
+                .await
+                .map(drop),
             Capability::Watch => sandbox.files().watch(".").await.map(drop),
             Capability::Attributes => sandbox.files().attributes(".").await.map(drop),
             Capability::Ports => sandbox.dial(80).await.map(drop),
@@ -55,7 +58,10 @@ async fn the_undeclared_ones_are_refused_by_name(cx: Context) -> Checked {
             Capability::Images => cx.backend().images().await.map(drop),
             Capability::FilesSnapshot => cx.snapshot(&sandbox, SnapshotKind::Files).await.map(drop),
             Capability::MemorySnapshot => cx.snapshot(&sandbox, SnapshotKind::Memory).await.map(drop),
-            Capability::LayerArchives => sandbox.export(tempfile::tempdir()?.path().join("archive")).await.map(drop),
+            Capability::LayerArchives => sandbox
+                .export(tempfile::tempdir()?.path().join("archive"))
+                .await
+                .map(drop),
             Capability::Diff => sandbox.diff().await.map(drop),
             Capability::Pause => sandbox.pause().await,
             Capability::MemoryLimit => spawn(spec().memory(ByteSize::mib(128))).await,
@@ -76,7 +82,10 @@ async fn the_undeclared_ones_are_refused_by_name(cx: Context) -> Checked {
 async fn too_little_isolation_is_refused(cx: Context) -> Checked {
     cx.spawn(cx.spec().min_isolation(cx.backend().isolation())).await?;
     if cx.backend().isolation() < Isolation::VirtualMachine {
-        refused(cx.spawn(cx.spec().min_isolation(Isolation::VirtualMachine)).await, ErrorKind::Unsupported)?;
+        refused(
+            cx.spawn(cx.spec().min_isolation(Isolation::VirtualMachine)).await,
+            ErrorKind::Unsupported,
+        )?;
     }
     Ok(())
 }

@@ -24,16 +24,29 @@ checks! {
 }
 
 async fn a_failure_is_a_result(cx: Context) -> Checked {
-    let output = cx.sandbox().await?.exec(Command::shell("echo out; echo err >&2; sleep 0.2; exit 7")).await?;
-    equal((output.outcome, &*output.stdout_text(), &*output.stderr_text()), (Outcome::Exited(7), "out\n", "err\n"))?;
-    ensure(output.duration >= Duration::from_millis(200), format!("it slept 200 ms, and took {:?}", output.duration))
+    let output = cx
+        .sandbox()
+        .await?
+        .exec(Command::shell("echo out; echo err >&2; sleep 0.2; exit 7"))
+        .await?;
+    equal(
+        (output.outcome, &*output.stdout_text(), &*output.stderr_text()),
+        (Outcome::Exited(7), "out\n", "err\n"),
+    )?;
+    ensure(
+        output.duration >= Duration::from_millis(200),
+        format!("it slept 200 ms, and took {:?}", output.duration),
+    )
 }
 
 async fn arguments_arrive_exactly(cx: Context) -> Checked {
     let sandbox = cx.sandbox().await?;
     let args = ["two words", "", "$HOME `x` *", "it's \"so\"", "a\nb", "日本"];
     for command in printers() {
-        equal(sandbox.exec(command.args(args)).await?.stdout, (args.join("|") + "|").as_bytes())?;
+        equal(
+            sandbox.exec(command.args(args)).await?.stdout,
+            (args.join("|") + "|").as_bytes(),
+        )?;
     }
     Ok(())
 }
@@ -42,9 +55,10 @@ async fn arguments_that_are_not_text_arrive_or_are_refused(cx: Context) -> Check
     let sandbox = cx.sandbox().await?;
     for command in printers() {
         match sandbox.exec(command.arg(b"\xff")).await {
-            Err(error) if error.kind() == ErrorKind::Unsupported && !cx.supports(Capability::NativePrograms) => {
-                ensure(error.message().contains("UTF-8"), format!("it does not say why: {error}"))?
-            }
+            Err(error) if error.kind() == ErrorKind::Unsupported && !cx.supports(Capability::NativePrograms) => ensure(
+                error.message().contains("UTF-8"),
+                format!("it does not say why: {error}"),
+            )?,
             output => equal(output?.stdout, b"\xff|")?,
         }
     }
@@ -52,22 +66,37 @@ async fn arguments_that_are_not_text_arrive_or_are_refused(cx: Context) -> Check
 }
 
 fn printers() -> [Command; 2] {
-    [Command::new("printf").arg("%s|"), Command::shell(r#"printf '%s|' "$@""#)]
+    [
+        Command::new("printf").arg("%s|"),
+        Command::shell(r#"printf '%s|' "$@""#),
+    ]
 }
 
 async fn variables_come_from_the_call_then_the_sandbox(cx: Context) -> Checked {
     let sandbox = cx.spawn(cx.spec().env("A", "sandbox").env("B", "sandbox")).await?;
     let show = || Command::shell(r#"printf '%s|' "$A" "$B" "$C""#);
-    equal(succeeded(sandbox.exec(show().env("B", "call").env("C", "x=y\n'z'")).await?)?, "sandbox|call|x=y\n'z'|")?;
+    equal(
+        succeeded(sandbox.exec(show().env("B", "call").env("C", "x=y\n'z'")).await?)?,
+        "sandbox|call|x=y\n'z'|",
+    )?;
     equal(succeeded(sandbox.exec(show()).await?)?, "sandbox|sandbox||")?;
     refused(sandbox.exec(show().env("A=B", "c")).await, ErrorKind::InvalidInput).map(drop)
 }
 
 async fn the_folder_defaults_to_an_empty_workspace(cx: Context) -> Checked {
     let sandbox = cx.sandbox().await?;
-    equal(run(&sandbox, r#"pwd; ls -A; mkdir sub; touch "$HOME/probe" /tmp/probe"#).await?, "/workspace\n")?;
-    equal(succeeded(sandbox.exec(Command::shell("pwd").cwd("sub")).await?)?, "/workspace/sub\n")?;
-    equal(succeeded(sandbox.exec(Command::shell("pwd").cwd("/tmp")).await?)?, "/tmp\n")
+    equal(
+        run(&sandbox, r#"pwd; ls -A; mkdir sub; touch "$HOME/probe" /tmp/probe"#).await?,
+        "/workspace\n",
+    )?;
+    equal(
+        succeeded(sandbox.exec(Command::shell("pwd").cwd("sub")).await?)?,
+        "/workspace/sub\n",
+    )?;
+    equal(
+        succeeded(sandbox.exec(Command::shell("pwd").cwd("/tmp")).await?)?,
+        "/tmp\n",
+    )
 }
 
 async fn the_work_folder_can_be_chosen(cx: Context) -> Checked {
@@ -84,9 +113,14 @@ async fn the_shell_can_be_chosen(cx: Context) -> Checked {
     run(&sandbox, r#"echo 'export FROM_RC=yes' >>"$HOME/.bashrc""#).await?;
     let interactive = Command::shell("echo $FROM_RC").with_shell(Shell::new(["bash", "-ic"]));
     equal(succeeded(sandbox.exec(interactive).await?)?, "yes\n")?;
-    let missing = sandbox.exec(Command::shell("true").with_shell(Shell::new(["/no/shell", "-c"]))).await?;
+    let missing = sandbox
+        .exec(Command::shell("true").with_shell(Shell::new(["/no/shell", "-c"])))
+        .await?;
     equal(missing.outcome, Outcome::NotStarted(NotStarted::NoSuchProgram))?;
-    ensure(missing.stderr_text().contains("no shell"), format!("it does not say so: {missing:?}"))
+    ensure(
+        missing.stderr_text().contains("no shell"),
+        format!("it does not say so: {missing:?}"),
+    )
 }
 
 async fn a_signal_is_not_an_exit_code(cx: Context) -> Checked {
@@ -102,8 +136,11 @@ async fn a_signal_is_not_an_exit_code(cx: Context) -> Checked {
 }
 
 async fn signals_start_at_their_defaults(cx: Context) -> Checked {
-    let output =
-        cx.sandbox().await?.exec(Command::new("bash").args(["-c", "yes | head -n 1; echo ${PIPESTATUS[0]}"])).await?;
+    let output = cx
+        .sandbox()
+        .await?
+        .exec(Command::new("bash").args(["-c", "yes | head -n 1; echo ${PIPESTATUS[0]}"]))
+        .await?;
     equal((&*output.stdout_text(), &*output.stderr_text()), ("y\n141\n", ""))
 }
 
@@ -113,14 +150,24 @@ async fn what_cannot_start_says_why(cx: Context) -> Checked {
     for (command, reason, named) in [
         (Command::new("no-such-tool"), NotStarted::NoSuchProgram, "no-such-tool"),
         (Command::new("./plain"), NotStarted::NotExecutable, "./plain"),
-        (Command::new("true").cwd("missing"), NotStarted::NoSuchCwd, "/workspace/missing"),
+        (
+            Command::new("true").cwd("missing"),
+            NotStarted::NoSuchCwd,
+            "/workspace/missing",
+        ),
     ] {
         let output = sandbox.exec(command).await?;
         equal(output.outcome, Outcome::NotStarted(reason))?;
         equal(output.stderr_text(), format!("sandkit: {named}: {reason}\n"))?;
     }
-    equal(sandbox.exec(Command::shell("no-such-tool")).await?.outcome, Outcome::Exited(127))?;
-    equal(sandbox.exec(Command::shell("./plain")).await?.outcome, Outcome::Exited(126))
+    equal(
+        sandbox.exec(Command::shell("no-such-tool")).await?.outcome,
+        Outcome::Exited(127),
+    )?;
+    equal(
+        sandbox.exec(Command::shell("./plain")).await?.outcome,
+        Outcome::Exited(126),
+    )
 }
 
 async fn a_background_child_neither_holds_the_call_nor_dies(cx: Context) -> Checked {
@@ -130,7 +177,8 @@ async fn a_background_child_neither_holds_the_call_nor_dies(cx: Context) -> Chec
         "(until [ -e go ]; do sleep 0.05; done; head -c 5000000 /dev/zero && echo late >&2 && touch alive) & echo up";
     equal(cx.soon("the call to return", run(&sandbox, line)).await??, "up\n")?;
     run(&sandbox, "touch go").await?;
-    cx.until("the child to finish", || holds(&sandbox, "test -e alive")).await
+    cx.until("the child to finish", || holds(&sandbox, "test -e alive"))
+        .await
 }
 
 async fn orphans_are_reaped(cx: Context) -> Checked {
@@ -144,8 +192,14 @@ async fn a_long_script_runs_or_names_the_limit(cx: Context) -> Checked {
     let sandbox = cx.sandbox().await?;
     let script = |letters| format!("text='{}'; printf %s \"$text\" | wc -c; echo $#", "é".repeat(letters));
     equal(run(&sandbox, &script(100 * 1024)).await?, "204800\n0\n")?;
-    let error = refused(sandbox.exec(Command::shell(script(1 << 20))).await, ErrorKind::LimitExceeded)?;
-    ensure(error.message().contains("1MiB"), format!("it does not name the limit: {error}"))
+    let error = refused(
+        sandbox.exec(Command::shell(script(1 << 20))).await,
+        ErrorKind::LimitExceeded,
+    )?;
+    ensure(
+        error.message().contains("1MiB"),
+        format!("it does not name the limit: {error}"),
+    )
 }
 
 async fn many_run_at_once(cx: Context) -> Checked {
@@ -155,5 +209,8 @@ async fn many_run_at_once(cx: Context) -> Checked {
         .map(|index| format!("touch {index}; until [ $(ls | wc -l) = 24 ]; do sleep 0.1; done; echo {index}"))
         .collect();
     let all = futures_util::future::try_join_all(lines.iter().map(|line| run(&sandbox, line)));
-    equal(cx.soon("24 commands to meet", all).await??, (0..24).map(|index| format!("{index}\n")).collect::<Vec<_>>())
+    equal(
+        cx.soon("24 commands to meet", all).await??,
+        (0..24).map(|index| format!("{index}\n")).collect::<Vec<_>>(),
+    )
 }

@@ -13,13 +13,20 @@ checks! {
 }
 
 fn lines(differences: &[Difference]) -> Vec<String> {
-    differences.iter().map(|found| format!("{:?} {}", found.kind, found.path)).collect()
+    differences
+        .iter()
+        .map(|found| format!("{:?} {}", found.kind, found.path))
+        .collect()
 }
 
 async fn a_fresh_sandbox_has_none(cx: Context) -> Checked {
     let sandbox = cx.sandbox().await?;
     // Neither a session's own state, nor a new time, nor what has been undone is a change.
-    sandbox.session().await?.run("touch /etc/passwd; mkdir gone; rmdir gone").await?;
+    sandbox
+        .session()
+        .await?
+        .run("touch /etc/passwd; mkdir gone; rmdir gone")
+        .await?;
     equal(lines(&sandbox.diff().await?), [""; 0])
 }
 
@@ -58,7 +65,11 @@ async fn it_can_start_at_a_snapshot(cx: Context) -> Checked {
         "Deleted /workspace/tree",
     ];
     equal(lines(&sandbox.diff_since(&snapshot.id).await?), expected)?;
-    refused(sandbox.diff_since(&SnapshotId::random(snapshot.id.backend())?).await, ErrorKind::NotFound).map(drop)
+    refused(
+        sandbox.diff_since(&SnapshotId::random(snapshot.id.backend())?).await,
+        ErrorKind::NotFound,
+    )
+    .map(drop)
 }
 
 async fn a_restored_sandbox_has_its_sources(cx: Context) -> Checked {
@@ -72,7 +83,9 @@ async fn a_restored_sandbox_has_its_sources(cx: Context) -> Checked {
 
 async fn mounts_are_no_part_of_it(cx: Context) -> Checked {
     let host = tempfile::tempdir()?;
-    let sandbox = cx.spawn(cx.spec().mount(Mount::writable(host.path(), "/made/for/it"))).await?;
+    let sandbox = cx
+        .spawn(cx.spec().mount(Mount::writable(host.path(), "/made/for/it")))
+        .await?;
     run(&sandbox, "touch /made/for/it/file /dev/shm/file own").await?;
     equal(lines(&sandbox.diff().await?), ["Added /workspace/own"])
 }

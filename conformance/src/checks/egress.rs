@@ -23,7 +23,10 @@ checks! {
 /// A refusal by the proxy that names `host`.
 #[track_caller]
 fn expect_refusal(said: &str, host: &str) -> Checked {
-    ensure(said.contains("403") && said.contains(&format!("refused {host}")), format!("{host} was not refused: {said}"))
+    ensure(
+        said.contains("403") && said.contains(&format!("refused {host}")),
+        format!("{host} was not refused: {said}"),
+    )
 }
 
 async fn two_fixtures() -> Checked<(Fixture, Fixture)> {
@@ -32,18 +35,36 @@ async fn two_fixtures() -> Checked<(Fixture, Fixture)> {
 
 async fn only_what_is_allowed_is_reached(cx: Context) -> Checked {
     let (allowed, other) = two_fixtures().await?;
-    let sandbox = cx.spawn(cx.spec().allow(allowed.rule()).allow(format!("localhost:{}", allowed.port))).await?;
+    let sandbox = cx
+        .spawn(
+            cx.spec()
+                .allow(allowed.rule())
+                .allow(format!("localhost:{}", allowed.port)),
+        )
+        .await?;
     for host in [HOST, "127.0.0.1", "localhost"] {
-        equal(fetch(&sandbox, &format!("http://{host}:{}", allowed.port)).await?, "hello")?;
+        equal(
+            fetch(&sandbox, &format!("http://{host}:{}", allowed.port)).await?,
+            "hello",
+        )?;
         let named = format!("{host}:{}", other.port);
-        for url in
-            [format!("http://{named}"), format!("https://{named}"), format!("{}/to/http://{named}", allowed.url())]
-        {
+        for url in [
+            format!("http://{named}"),
+            format!("https://{named}"),
+            format!("{}/to/http://{named}", allowed.url()),
+        ] {
             expect_refusal(&fetch(&sandbox, &url).await?, &named)?;
         }
     }
-    succeeded(sandbox.exec(fetching(&allowed.url()).arg("Host: other.invalid")).await?)?;
-    ensure(!allowed.seen().requests.concat().contains("other.invalid"), "a request could name another host")?;
+    succeeded(
+        sandbox
+            .exec(fetching(&allowed.url()).arg("Host: other.invalid"))
+            .await?,
+    )?;
+    ensure(
+        !allowed.seen().requests.concat().contains("other.invalid"),
+        "a request could name another host",
+    )?;
     equal(other.seen().opened, 0)
 }
 
@@ -53,8 +74,18 @@ async fn a_client_that_ignores_the_proxy_reaches_nothing(cx: Context) -> Checked
     let connect = "import socket, sys
 for port in sys.argv[1:]: print(socket.socket().connect_ex(('127.0.0.1', int(port))) == 0)";
     let ports = [allowed.port, other.port].map(|port| port.to_string());
-    equal(succeeded(sandbox.exec(python(connect).args(ports)).await?)?, "False\nFalse\n")?;
-    equal(holds(&sandbox, "cat /proc/net/route /proc/net/ipv6_route | grep -vw -e Iface -e lo").await?, false)?;
+    equal(
+        succeeded(sandbox.exec(python(connect).args(ports)).await?)?,
+        "False\nFalse\n",
+    )?;
+    equal(
+        holds(
+            &sandbox,
+            "cat /proc/net/route /proc/net/ipv6_route | grep -vw -e Iface -e lo",
+        )
+        .await?,
+        false,
+    )?;
     equal((allowed.seen().opened, other.seen().opened), (0, 0))
 }
 
@@ -63,9 +94,15 @@ async fn a_private_address_needs_its_own_rule(cx: Context) -> Checked {
     for network in [Network::Public, Network::allow(["localhost", "0.0.0.0/0", "::/0"])] {
         sandbox.set_network(network).await?;
         for host in [HOST, "localhost", "127.0.0.1"] {
-            expect_refusal(&fetch(&sandbox, &format!("http://{host}:{}", fixture.port)).await?, host)?;
+            expect_refusal(
+                &fetch(&sandbox, &format!("http://{host}:{}", fixture.port)).await?,
+                host,
+            )?;
         }
-        expect_refusal(&fetch(&sandbox, &format!("http://[::ffff:127.0.0.1]:{}", fixture.port)).await?, "127.0.0.1")?;
+        expect_refusal(
+            &fetch(&sandbox, &format!("http://[::ffff:127.0.0.1]:{}", fixture.port)).await?,
+            "127.0.0.1",
+        )?;
     }
     equal(fixture.seen().opened, 0)
 }
@@ -73,8 +110,18 @@ async fn a_private_address_needs_its_own_rule(cx: Context) -> Checked {
 async fn tls_passes_untouched(cx: Context) -> Checked {
     let fixture = Fixture::https(&[HOST]).await?;
     let sandbox = cx.spawn(cx.spec().allow(fixture.rule())).await?;
-    sandbox.files().write("/tmp/fixture.pem", fixture.authority.clone()).await?;
-    equal(succeeded(sandbox.exec(fetching(&fixture.url()).env("SSL_CERT_FILE", "/tmp/fixture.pem")).await?)?, "hello")
+    sandbox
+        .files()
+        .write("/tmp/fixture.pem", fixture.authority.clone())
+        .await?;
+    equal(
+        succeeded(
+            sandbox
+                .exec(fetching(&fixture.url()).env("SSL_CERT_FILE", "/tmp/fixture.pem"))
+                .await?,
+        )?,
+        "hello",
+    )
 }
 
 async fn bodies_and_upgrades_cross_whole(cx: Context) -> Checked {
@@ -93,22 +140,38 @@ stream.write(f'GET {sys.argv[1]}/upgrade HTTP/1.1\r\nConnection: upgrade\r\nUpgr
 while stream.readline().strip(): pass
 stream.write(b' again\n'); print(stream.readline().decode(), end='')";
     let size = cx.fewer(8 << 20, 2 << 20).to_string();
-    equal(succeeded(sandbox.exec(python(script).args([fixture.url(), size])).await?)?, "True\nhello again\n")
+    equal(
+        succeeded(sandbox.exec(python(script).args([fixture.url(), size])).await?)?,
+        "True\nhello again\n",
+    )
 }
 
 async fn the_policy_changes_on_a_live_sandbox(cx: Context) -> Checked {
     let (fixture, sandbox) = (Fixture::http().await?, cx.sandbox().await?);
     equal(run(&sandbox, "env | grep -i proxy; true").await?, "")?;
-    let open = Network::allow((0..300).map(|number| format!("host-{number}.invalid")).chain([fixture.rule()]));
+    let open = Network::allow(
+        (0..300)
+            .map(|number| format!("host-{number}.invalid"))
+            .chain([fixture.rule()]),
+    );
     sandbox.set_network(open.clone()).await?;
-    refused(sandbox.set_network(Network::allow(["not a host"])).await, ErrorKind::InvalidInput)?;
-    equal((fetch(&sandbox, &fixture.url()).await?, sandbox.info().await?.network), ("hello".into(), open.clone()))?;
+    refused(
+        sandbox.set_network(Network::allow(["not a host"])).await,
+        ErrorKind::InvalidInput,
+    )?;
+    equal(
+        (fetch(&sandbox, &fixture.url()).await?, sandbox.info().await?.network),
+        ("hello".into(), open.clone()),
+    )?;
     if cx.supports(Capability::Labels) {
         equal(&cx.listed().await?[0].network, &open)?;
     }
     sandbox.set_network(Network::None).await?;
     expect_refusal(&fetch(&sandbox, &fixture.url()).await?, &fixture.address())?;
-    equal((sandbox.info().await?.network, fixture.seen().opened), (Network::None, 1))
+    equal(
+        (sandbox.info().await?.network, fixture.seen().opened),
+        (Network::None, 1),
+    )
 }
 
 /// A download that has begun, and whose process fails if it is cut.
@@ -120,8 +183,14 @@ answer = u.urlopen(sys.argv[1] + '/hold'); print(answer.read(5).decode(), flush=
 }
 
 async fn expect_cut(cx: &Context, download: &Process, fixture: &Fixture) -> Checked {
-    equal(cx.soon("the download to fail", download.wait()).await??.outcome, Outcome::Exited(1))?;
-    cx.until("the server to see it close", || async { Ok(fixture.seen().closed == fixture.seen().opened) }).await
+    equal(
+        cx.soon("the download to fail", download.wait()).await??.outcome,
+        Outcome::Exited(1),
+    )?;
+    cx.until("the server to see it close", || async {
+        Ok(fixture.seen().closed == fixture.seen().opened)
+    })
+    .await
 }
 
 async fn tightening_ends_only_what_it_forbids(cx: Context) -> Checked {
@@ -135,9 +204,17 @@ async fn tightening_ends_only_what_it_forbids(cx: Context) -> Checked {
 
 async fn another_clients_change_holds_for_all(cx: Context) -> Checked {
     let (fixture, sandbox) = (Fixture::http().await?, cx.sandbox().await?);
-    cx.backend().connect(sandbox.id()).await?.set_network(Network::allow([fixture.rule()])).await?;
+    cx.backend()
+        .connect(sandbox.id())
+        .await?
+        .set_network(Network::allow([fixture.rule()]))
+        .await?;
     let download = hold(&sandbox, &fixture).await?;
-    cx.backend().connect(sandbox.id()).await?.set_network(Network::None).await?;
+    cx.backend()
+        .connect(sandbox.id())
+        .await?
+        .set_network(Network::None)
+        .await?;
     expect_refusal(&fetch(&sandbox, &fixture.url()).await?, &fixture.address())?;
     expect_cut(&cx, &download, &fixture).await
 }
@@ -157,13 +234,21 @@ async fn expect_fetch_on_demand(cx: &Context, sandbox: &Sandbox) -> Checked {
 
 async fn any_client_carries_a_detached_one(cx: Context) -> Checked {
     let (fixture, held) = two_fixtures().await?;
-    let first = cx.backend().spawn(cx.spec().allow(fixture.rule()).allow(held.rule()).detached()).await?;
+    let first = cx
+        .backend()
+        .spawn(cx.spec().allow(fixture.rule()).allow(held.rule()).detached())
+        .await?;
     let second = cx.adopt(cx.backend().connect(first.id()).await?);
     first.start(python(ON_DEMAND).arg(fixture.url())).await?;
     let (firsts, _seconds) = (hold(&first, &held).await?.id().clone(), hold(&second, &held).await?);
     drop(first);
     // Only the download that the first had started goes with it.
-    equal(cx.soon("its download to fail", second.process(firsts).wait()).await??.outcome, Outcome::Exited(1))?;
+    equal(
+        cx.soon("its download to fail", second.process(firsts).wait())
+            .await??
+            .outcome,
+        Outcome::Exited(1),
+    )?;
     expect_fetch_on_demand(&cx, &second).await?;
     equal(held.seen().closed, 1)
 }
@@ -172,10 +257,19 @@ async fn a_port_is_forwarded_to_an_allowed_address(cx: Context) -> Checked {
     let (allowed, other) = two_fixtures().await?;
     let sandbox = cx.spawn(cx.spec().allow(allowed.rule())).await?;
     refused(sandbox.forward(5432, HOST).await, ErrorKind::InvalidInput)?;
-    let refusal = refused(sandbox.forward(5432, &other.address()).await, ErrorKind::PermissionDenied)?;
-    ensure(refusal.message().contains(&other.address()), format!("it does not name the host: {refusal}"))?;
+    let refusal = refused(
+        sandbox.forward(5432, &other.address()).await,
+        ErrorKind::PermissionDenied,
+    )?;
+    ensure(
+        refusal.message().contains(&other.address()),
+        format!("it does not name the host: {refusal}"),
+    )?;
     let forward = sandbox.forward(5432, &allowed.address()).await?;
-    refused(sandbox.forward(5432, &allowed.address()).await, ErrorKind::AlreadyExists)?;
+    refused(
+        sandbox.forward(5432, &allowed.address()).await,
+        ErrorKind::AlreadyExists,
+    )?;
     let reaches = async || {
         let script = r"import socket; s = socket.create_connection(('localhost', 5432))
 s.sendall(b'GET / HTTP/1.1\r\n\r\n'); s.shutdown(socket.SHUT_WR); assert s.makefile('rb').read().endswith(b'hello')";
@@ -196,7 +290,10 @@ async fn copies_inherit_the_policy_as_it_is_now(cx: Context) -> Checked {
     let restored = cx.restore(&cx.snapshot(&sandbox, SnapshotKind::Files).await?).await?;
     equal(fetch(&restored, &after.url()).await?, "hello")?;
     expect_refusal(&fetch(&restored, &before.url()).await?, &before.address())?;
-    let offline = cx.fork(&sandbox, 1, Fork::new().spec(Spec::new().network(Network::None))).await?.remove(0);
+    let offline = cx
+        .fork(&sandbox, 1, Fork::new().spec(Spec::new().network(Network::None)))
+        .await?
+        .remove(0);
     equal(run(&offline, "env | grep -i proxy; true").await?, "")?;
     equal(fetch(&sandbox, &after.url()).await?, "hello")
 }
@@ -204,10 +301,18 @@ async fn copies_inherit_the_policy_as_it_is_now(cx: Context) -> Checked {
 async fn running_processes_keep_it_across_a_memory_fork(cx: Context) -> Checked {
     let (fixture, held) = two_fixtures().await?;
     let sandbox = cx.spawn(cx.spec().allow(fixture.rule()).allow(held.rule())).await?;
-    sandbox.exec(Command::shell(r#"python3 -c "$1" "$2" &"#).args([ON_DEMAND, &fixture.url()])).await?;
-    let (_download, _forward) = (hold(&sandbox, &held).await?, sandbox.forward(8080, &fixture.address()).await?);
+    sandbox
+        .exec(Command::shell(r#"python3 -c "$1" "$2" &"#).args([ON_DEMAND, &fixture.url()]))
+        .await?;
+    let (_download, _forward) = (
+        hold(&sandbox, &held).await?,
+        sandbox.forward(8080, &fixture.address()).await?,
+    );
     expect_fetch_on_demand(&cx, &sandbox).await?;
-    let clone = cx.fork(&sandbox, 1, Fork::new().kind(SnapshotKind::Memory)).await?.remove(0);
+    let clone = cx
+        .fork(&sandbox, 1, Fork::new().kind(SnapshotKind::Memory))
+        .await?
+        .remove(0);
     expect_fetch_on_demand(&cx, &clone).await?;
     expect_fetch_on_demand(&cx, &sandbox).await?;
     let forwarded = "python3 -c 'import urllib.request as u; u.urlopen(\"http://localhost:8080\")'";

@@ -37,9 +37,15 @@ async fn content_round_trips(cx: Context) -> Checked {
 
 async fn a_large_file_streams_both_ways(cx: Context) -> Checked {
     let (sandbox, content) = (cx.sandbox().await?, Bytes::from(noise(cx.fewer(64 << 20, 4 << 20))));
-    let chunks: Vec<std::io::Result<_>> = content.chunks(1_000_003).map(|chunk| Ok(content.slice_ref(chunk))).collect();
+    let chunks: Vec<std::io::Result<_>> = content
+        .chunks(1_000_003)
+        .map(|chunk| Ok(content.slice_ref(chunk)))
+        .collect();
     sandbox.files().write_stream("large", stream::iter(chunks)).await?;
-    equal(run(&sandbox, "wc -c large").await?, format!("{} large\n", content.len()))?;
+    equal(
+        run(&sandbox, "wc -c large").await?,
+        format!("{} large\n", content.len()),
+    )?;
     let back: Vec<_> = sandbox.files().read_stream("large").await?.try_collect().await?;
     ensure(back.concat() == content, "it came back changed")
 }
@@ -55,7 +61,10 @@ async fn calls_and_commands_see_the_same_files(cx: Context) -> Checked {
     for folder in folders {
         run(&sandbox, &format!("ls {folder}")).await?;
         sandbox.files().write(format!("{folder}/a"), "from a call").await?;
-        equal(run(&sandbox, &format!("cat {folder}/a; echo z >{folder}/b")).await?, "from a call")?;
+        equal(
+            run(&sandbox, &format!("cat {folder}/a; echo z >{folder}/b")).await?,
+            "from a call",
+        )?;
         equal(sandbox.files().read_text(format!("{folder}/b")).await?, "z\n")?;
     }
     Ok(())
@@ -65,7 +74,10 @@ async fn any_name_works(cx: Context) -> Checked {
     let sandbox = cx.sandbox().await?;
     let files = sandbox.files();
     // Some overlays keep four bytes of the 255 for themselves, and say so.
-    let stated = run(&sandbox, "stat -f -c %l . 2>/dev/null || echo 255").await?.trim().parse::<usize>()?;
+    let stated = run(&sandbox, "stat -f -c %l . 2>/dev/null || echo 255")
+        .await?
+        .trim()
+        .parse::<usize>()?;
     let longest = vec![b'x'; stated.clamp(251, 255)];
     let mut names = [
         &b"-rf"[..],
@@ -84,7 +96,15 @@ async fn any_name_works(cx: Context) -> Checked {
         files.write(name, name).await?;
         equal(&files.read(name).await?[..], name)?;
     }
-    equal(files.list(".").await?.into_iter().map(|entry| entry.path).collect::<Vec<_>>(), names.map(GuestPath::from))?;
+    equal(
+        files
+            .list(".")
+            .await?
+            .into_iter()
+            .map(|entry| entry.path)
+            .collect::<Vec<_>>(),
+        names.map(GuestPath::from),
+    )?;
     for name in names {
         files.rename(name, "moved").await?;
         files.rename("moved", name).await?;
@@ -110,8 +130,10 @@ async fn stat_and_list_describe(cx: Context) -> Checked {
         (0o640, UNIX_EPOCH + Duration::from_secs(1_000_000_000), owner),
     )?;
     let listed = files.list(".").await?;
-    let facts: Vec<_> =
-        listed.iter().map(|entry| (entry.path.to_string(), entry.metadata.kind, entry.metadata.size)).collect();
+    let facts: Vec<_> = listed
+        .iter()
+        .map(|entry| (entry.path.to_string(), entry.metadata.kind, entry.metadata.size))
+        .collect();
     equal(
         facts,
         [
@@ -122,7 +144,10 @@ async fn stat_and_list_describe(cx: Context) -> Checked {
     )?;
     equal((&listed[0].metadata, listed[1].metadata.mode), (&file, 0o755))?;
     equal(files.stat("link").await?.link_target, Some("nowhere".into()))?;
-    equal((files.exists("link").await?, files.exists("nowhere").await?), (true, false))
+    equal(
+        (files.exists("link").await?, files.exists("nowhere").await?),
+        (true, false),
+    )
 }
 
 async fn overwriting_keeps_mode_and_links(cx: Context) -> Checked {
@@ -132,8 +157,14 @@ async fn overwriting_keeps_mode_and_links(cx: Context) -> Checked {
     run(&sandbox, "ln -s script link").await?;
     files.write("link", "new").await?;
     files.write("fresh", "").await?;
-    equal((files.read_text("script").await?, files.stat("link").await?.kind), ("new".into(), FileKind::Symlink))?;
-    equal((files.stat("script").await?.mode, files.stat("fresh").await?.mode), (0o750, 0o644))
+    equal(
+        (files.read_text("script").await?, files.stat("link").await?.kind),
+        ("new".into(), FileKind::Symlink),
+    )?;
+    equal(
+        (files.stat("script").await?.mode, files.stat("fresh").await?.mode),
+        (0o750, 0o644),
+    )
 }
 
 async fn a_cancelled_write_leaves_the_old_content(cx: Context) -> Checked {
@@ -151,25 +182,40 @@ async fn a_cancelled_write_leaves_the_old_content(cx: Context) -> Checked {
         _ = half_way => {}
     }
     let broken = half().chain(stream::iter([Err(std::io::Error::other("the source broke"))]));
-    ensure(files.write_stream("file", broken).await.is_err(), "a write from a broken source succeeded")?;
-    cx.until("scratch files to go", || holds(&sandbox, r#"[ "$(ls -A)" = file ]"#)).await?;
+    ensure(
+        files.write_stream("file", broken).await.is_err(),
+        "a write from a broken source succeeded",
+    )?;
+    cx.until("scratch files to go", || holds(&sandbox, r#"[ "$(ls -A)" = file ]"#))
+        .await?;
     ensure(files.read("file").await? == b"old", "the old content is lost")
 }
 
 async fn rename_moves_and_replaces(cx: Context) -> Checked {
     let sandbox = cx.sandbox().await?;
     let files = sandbox.files();
-    run(&sandbox, "mkdir one two full; echo 1 >one/a; echo 2 >one/b; touch full/x").await?;
+    run(
+        &sandbox,
+        "mkdir one two full; echo 1 >one/a; echo 2 >one/b; touch full/x",
+    )
+    .await?;
     files.rename("one/a", "one/b").await?;
     files.rename("one", "two").await?;
-    equal(run(&sandbox, "ls . two; cat two/b").await?, ".:\nfull\ntwo\n\ntwo:\nb\n1\n")?;
+    equal(
+        run(&sandbox, "ls . two; cat two/b").await?,
+        ".:\nfull\ntwo\n\ntwo:\nb\n1\n",
+    )?;
     refused(files.rename("two", "full").await, ErrorKind::FolderNotEmpty)?;
     refused(files.rename("two/b", "full").await, ErrorKind::IsAFolder).map(drop)
 }
 
 async fn rename_crosses_file_systems(cx: Context) -> Checked {
     let sandbox = cx.sandbox().await?;
-    run(&sandbox, "mkdir -p tree/empty; echo data >tree/file; chmod 750 tree/file tree; ln -s file tree/link").await?;
+    run(
+        &sandbox,
+        "mkdir -p tree/empty; echo data >tree/file; chmod 750 tree/file tree; ln -s file tree/link",
+    )
+    .await?;
     let describe = "stat -c '%N %a %Y' tree tree/*; cat tree/file";
     let before = run(&sandbox, describe).await?;
     sandbox.files().rename("tree", "/dev/shm/tree").await?;
@@ -180,8 +226,11 @@ async fn rename_crosses_file_systems(cx: Context) -> Checked {
 async fn remove_follows_no_link(cx: Context) -> Checked {
     let sandbox = cx.sandbox().await?;
     let files = sandbox.files();
-    run(&sandbox, "mkdir -p kept tree/a/b empty; touch kept/x tree/a/b/y; ln -s ../kept tree/link; ln -s kept link")
-        .await?;
+    run(
+        &sandbox,
+        "mkdir -p kept tree/a/b empty; touch kept/x tree/a/b/y; ln -s ../kept tree/link; ln -s kept link",
+    )
+    .await?;
     refused(files.remove("tree").await, ErrorKind::FolderNotEmpty)?;
     files.remove("empty").await?;
     for path in ["tree", "link/", "never-there"] {
@@ -201,11 +250,26 @@ async fn errors_are_typed_and_name_the_path(cx: Context) -> Checked {
         (files.rename("missing", "other").await, ErrorKind::NotFound, "missing"),
         (files.read("folder").await.map(drop), ErrorKind::IsAFolder, "folder"),
         (files.write("folder", "").await, ErrorKind::IsAFolder, "folder"),
-        (files.list("folder/file").await.map(drop), ErrorKind::NotAFolder, "folder/file"),
-        (files.write("folder/file/below", "").await, ErrorKind::NotAFolder, "folder/file/below"),
-        (files.mkdir("folder/file").await, ErrorKind::AlreadyExists, "folder/file"),
+        (
+            files.list("folder/file").await.map(drop),
+            ErrorKind::NotAFolder,
+            "folder/file",
+        ),
+        (
+            files.write("folder/file/below", "").await,
+            ErrorKind::NotAFolder,
+            "folder/file/below",
+        ),
+        (
+            files.mkdir("folder/file").await,
+            ErrorKind::AlreadyExists,
+            "folder/file",
+        ),
     ] {
-        equal(refused(attempt, kind)?.path(), Some(&format!("/workspace/{path}").into()))?;
+        equal(
+            refused(attempt, kind)?.path(),
+            Some(&format!("/workspace/{path}").into()),
+        )?;
     }
     refused(files.read("a\0b").await, ErrorKind::InvalidInput).map(drop)
 }
@@ -213,25 +277,41 @@ async fn errors_are_typed_and_name_the_path(cx: Context) -> Checked {
 async fn a_pipe_is_refused_not_waited_for(cx: Context) -> Checked {
     let sandbox = cx.sandbox().await?;
     run(&sandbox, "mkfifo pipe").await?;
-    refused(cx.soon("the read", sandbox.files().read("pipe")).await?, ErrorKind::InvalidInput)?;
-    refused(cx.soon("the write", sandbox.files().write("pipe", "x")).await?, ErrorKind::InvalidInput).map(drop)
+    refused(
+        cx.soon("the read", sandbox.files().read("pipe")).await?,
+        ErrorKind::InvalidInput,
+    )?;
+    refused(
+        cx.soon("the write", sandbox.files().write("pipe", "x")).await?,
+        ErrorKind::InvalidInput,
+    )
+    .map(drop)
 }
 
 async fn attributes_are_set_read_and_removed(cx: Context) -> Checked {
     let files = cx.sandbox().await?.files();
     files.write("file", "").await?;
     refused(files.attributes("missing").await, ErrorKind::NotFound)?;
-    refused(files.set_attribute("file", "trusted.note", "").await, ErrorKind::InvalidInput)?;
+    refused(
+        files.set_attribute("file", "trusted.note", "").await,
+        ErrorKind::InvalidInput,
+    )?;
     match files.set_attribute("file", "user.note", b"a\0\xff").await {
         Err(error) if error.kind() == ErrorKind::Unsupported => return Err(Stop::Skipped(error.message().into())),
         set => set?,
     }
     files.set_attribute("file", "user.empty", "").await?;
     files.rename("file", "moved").await?;
-    let expected = [("user.empty".to_owned(), vec![]), ("user.note".to_owned(), b"a\0\xff".to_vec())];
+    let expected = [
+        ("user.empty".to_owned(), vec![]),
+        ("user.note".to_owned(), b"a\0\xff".to_vec()),
+    ];
     equal(Vec::from_iter(files.attributes("moved").await?), expected)?;
     for _ in 0..2 {
         files.remove_attribute("moved", "user.note").await?;
     }
-    equal(files.attributes("moved").await?.into_keys().collect::<Vec<_>>(), ["user.empty"])
+    equal(
+        files.attributes("moved").await?.into_keys().collect::<Vec<_>>(),
+        ["user.empty"],
+    )
 }

@@ -40,11 +40,17 @@ async fn clones_have_the_time_and_their_own_randomness(cx: Context) -> Checked {
     run(&source, draw).await?;
     let mut all = cx.fork(&source, 8, Fork::new()).await?;
     all.push(source);
-    let draws: BTreeSet<_> = try_join_all(all.iter().map(|sandbox| run(sandbox, draw))).await?.into_iter().collect();
+    let draws: BTreeSet<_> = try_join_all(all.iter().map(|sandbox| run(sandbox, draw)))
+        .await?
+        .into_iter()
+        .collect();
     equal(draws.len(), 9)?;
 
-    let kind =
-        if cx.supports(sandkit_core::Capability::MemorySnapshot) { SnapshotKind::Memory } else { SnapshotKind::Files };
+    let kind = if cx.supports(sandkit_core::Capability::MemorySnapshot) {
+        SnapshotKind::Memory
+    } else {
+        SnapshotKind::Files
+    };
     let snapshot = cx.snapshot(&all[0], kind).await?;
     tokio::time::sleep(cx.seconds(4)).await;
     let late = cx.restore(&snapshot).await?;
@@ -60,25 +66,50 @@ async fn clones_have_the_time_and_their_own_randomness(cx: Context) -> Checked {
 async fn clones_keep_labels_and_mounts(cx: Context) -> Checked {
     let host = tempfile::tempdir()?;
     std::fs::write(host.path().join("file"), "host")?;
-    let source = cx.spawn(cx.spec().label("role", "source").mount(Mount::read_only(host.path(), "/data"))).await?;
-    for clone in cx.fork(&source, 1, Fork::new().spec(Spec::new().label("role", "clone").env("A", "1"))).await? {
+    let source = cx
+        .spawn(
+            cx.spec()
+                .label("role", "source")
+                .mount(Mount::read_only(host.path(), "/data")),
+        )
+        .await?;
+    for clone in cx
+        .fork(
+            &source,
+            1,
+            Fork::new().spec(Spec::new().label("role", "clone").env("A", "1")),
+        )
+        .await?
+    {
         equal(
-            run(&clone, "cat /data/file; echo $A; touch /data/new 2>/dev/null || echo shut").await?,
+            run(
+                &clone,
+                "cat /data/file; echo $A; touch /data/new 2>/dev/null || echo shut",
+            )
+            .await?,
             "host1\nshut\n",
         )?;
-        equal(clone.info().await?.labels.get("role").map(String::as_str), Some("clone"))?;
+        equal(
+            clone.info().await?.labels.get("role").map(String::as_str),
+            Some("clone"),
+        )?;
     }
     equal(cx.listed().await?.len(), 2)
 }
 
 async fn the_hook_runs_in_each_clone_first(cx: Context) -> Checked {
-    let source = cx.spawn(cx.spec().after_restore("echo $SANDKIT_SANDBOX_ID >>seeds")).await?;
+    let source = cx
+        .spawn(cx.spec().after_restore("echo $SANDKIT_SANDBOX_ID >>seeds"))
+        .await?;
     let clones = cx.fork(&source, 2, Fork::new()).await?;
     for clone in &clones {
         equal(clone.files().read_text("seeds").await?, format!("{}\n", clone.id()))?;
     }
     let restored = cx.restore(&cx.snapshot(&clones[0], SnapshotKind::Files).await?).await?;
-    equal(restored.files().read_text("seeds").await?, format!("{}\n{}\n", clones[0].id(), restored.id()))?;
+    equal(
+        restored.files().read_text("seeds").await?,
+        format!("{}\n{}\n", clones[0].id(), restored.id()),
+    )?;
     equal(source.files().exists("seeds").await?, false)
 }
 
@@ -86,8 +117,14 @@ async fn a_failed_hook_leaves_no_clone(cx: Context) -> Checked {
     let source = cx.sandbox().await?;
     let failing = Fork::new().spec(Spec::new().after_restore("echo no seed >&2; exit 3"));
     let error = refused(cx.fork(&source, 2, failing).await, ErrorKind::HookFailed)?;
-    ensure(error.message().contains("no seed"), format!("it does not say what the hook said: {error}"))?;
-    equal((cx.listed().await?.len(), run(&source, "echo ok").await?), (1, "ok\n".into()))
+    ensure(
+        error.message().contains("no seed"),
+        format!("it does not say what the hook said: {error}"),
+    )?;
+    equal(
+        (cx.listed().await?.len(), run(&source, "echo ok").await?),
+        (1, "ok\n".into()),
+    )
 }
 
 async fn a_cancelled_fork_leaves_nothing(cx: Context) -> Checked {
@@ -99,9 +136,11 @@ async fn a_cancelled_fork_leaves_nothing(cx: Context) -> Checked {
         if let Ok(clones) = tokio::time::timeout(cx.longer(Duration::from_millis(millis)), forking).await {
             try_join_all(clones?.iter().map(|clone| clone.teardown())).await?;
         }
-        cx.soon("the source to go on", run(&source, &format!("kill -0 {bystander}"))).await??;
+        cx.soon("the source to go on", run(&source, &format!("kill -0 {bystander}")))
+            .await??;
     }
     tokio::time::sleep(Duration::from_secs(1)).await;
-    cx.until("the clones to end", || async { Ok(cx.listed().await?.len() == 1) }).await?;
+    cx.until("the clones to end", || async { Ok(cx.listed().await?.len() == 1) })
+        .await?;
     equal(cx.snapshots_of(&source).await?, [])
 }

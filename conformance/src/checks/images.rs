@@ -12,7 +12,10 @@ checks! {
 async fn the_image_in_use_can_be_named_again(cx: Context) -> Checked {
     let image = cx.sandbox().await?.info().await?.image;
     let is_it = |asked: &String| *asked == image || std::fs::canonicalize(asked).is_ok_and(|path| path == *image);
-    ensure(cx.suite.image.as_ref().is_none_or(is_it), format!("it reports the image `{image}`"))?;
+    ensure(
+        cx.suite.image.as_ref().is_none_or(is_it),
+        format!("it reports the image `{image}`"),
+    )?;
     equal(cx.spawn(cx.spec().with_image(&image)).await?.info().await?.image, image)
 }
 
@@ -21,12 +24,18 @@ async fn a_missing_or_broken_one_is_refused(cx: Context) -> Checked {
     let path = folder.path().join("image.tar").to_string_lossy().into_owned();
     refused(cx.spawn(cx.spec().with_image(&path)).await, ErrorKind::ImageNotFound)?;
     std::fs::write(&path, "not an archive\n".repeat(100))?;
-    for attempt in [cx.spawn(cx.spec().with_image(&path)).await.map(drop), cx.backend().pull(&path).await.map(drop)] {
+    for attempt in [
+        cx.spawn(cx.spec().with_image(&path)).await.map(drop),
+        cx.backend().pull(&path).await.map(drop),
+    ] {
         let error = refused(attempt, ErrorKind::InvalidImage)?;
         ensure(
             error.message().contains(&path) && error.fix().is_some(),
             format!("it does not name the image and a fix: {error}"),
         )?;
     }
-    ensure(cx.backend().images().await?.iter().all(|image| image.name != path), "the broken image is listed as ready")
+    ensure(
+        cx.backend().images().await?.iter().all(|image| image.name != path),
+        "the broken image is listed as ready",
+    )
 }

@@ -37,10 +37,16 @@ async fn a_memory_kill_is_told_apart(cx: Context) -> Checked {
         ("exit 137", Outcome::Exited(137)),
         ("kill -9 $$", Outcome::Signalled(Signal::KILL)),
     ] {
-        equal((line, sandbox.exec(Command::shell(line)).await?.outcome), (line, outcome))?;
+        equal(
+            (line, sandbox.exec(Command::shell(line)).await?.outcome),
+            (line, outcome),
+        )?;
     }
     equal(
-        sandbox.exec(Command::shell("sleep 600").timeout(Duration::from_millis(100))).await?.outcome,
+        sandbox
+            .exec(Command::shell("sleep 600").timeout(Duration::from_millis(100)))
+            .await?
+            .outcome,
         Outcome::TimedOut,
     )
 }
@@ -50,10 +56,16 @@ async fn a_memory_hog_does_not_take_the_sandbox_down(cx: Context) -> Checked {
     sandbox.files().write("kept", "still here").await?;
     let bystander = run(&sandbox, "sleep 600 & echo $!").await?;
     equal(holds(&sandbox, HOG).await?, false)?;
-    equal(holds(&sandbox, "head -c 200000000 /dev/zero >/dev/shm/large").await?, false)?;
+    equal(
+        holds(&sandbox, "head -c 200000000 /dev/zero >/dev/shm/large").await?,
+        false,
+    )?;
     run(&sandbox, "rm /dev/shm/large").await?;
     equal(sandbox.files().read_text("kept").await?, "still here")?;
-    equal(run(&sandbox, &format!("kill -0 {} && echo ok", bystander.trim())).await?, "ok\n")
+    equal(
+        run(&sandbox, &format!("kill -0 {} && echo ok", bystander.trim())).await?,
+        "ok\n",
+    )
 }
 
 async fn a_shell_that_outgrows_its_memory_ends_alone(cx: Context) -> Checked {
@@ -66,7 +78,10 @@ async fn a_shell_that_outgrows_its_memory_ends_alone(cx: Context) -> Checked {
         (&doubling(29), Outcome::OutOfMemory),
         ("exit 137", Outcome::Exited(137)),
     ] {
-        equal((line, sandbox.exec(Command::shell(line)).await?.outcome), (line, outcome))?;
+        equal(
+            (line, sandbox.exec(Command::shell(line)).await?.outcome),
+            (line, outcome),
+        )?;
     }
     equal(run(&sandbox, "cat kept").await?, "still here")
 }
@@ -87,7 +102,10 @@ async fn cpu_time_is_capped(cx: Context) -> Checked {
     let spin = format!("{SPIN}\nprint(share)");
     let sandbox = cx.spawn(cx.spec().cpus(0.1)).await?;
     let share: f64 = succeeded(sandbox.exec(python(&spin)).await?)?.trim().parse()?;
-    ensure(share < 0.13, format!("it used {share:.2} of a core, with a limit of 0.1"))
+    ensure(
+        share < 0.13,
+        format!("it used {share:.2} of a core, with a limit of 0.1"),
+    )
 }
 
 /// Forks up to 100 sleepers, prints how many, and then sleeps too.
@@ -105,13 +123,20 @@ async fn processes_are_capped(cx: Context) -> Checked {
 }
 
 pub(super) async fn expect_at_most_32_processes(sandbox: &Sandbox) -> Checked {
-    let count: u32 = succeeded(sandbox.exec(Command::new("python3").args(["-c", CROWD])).await?)?.trim().parse()?;
-    ensure((16..32).contains(&count), format!("it made {count} processes, with a limit of 32"))
+    let count: u32 = succeeded(sandbox.exec(Command::new("python3").args(["-c", CROWD])).await?)?
+        .trim()
+        .parse()?;
+    ensure(
+        (16..32).contains(&count),
+        format!("it made {count} processes, with a limit of 32"),
+    )
 }
 
 async fn a_sandbox_full_of_processes_recovers(cx: Context) -> Checked {
     let sandbox = cx.spawn(cx.spec().pids(32)).await?;
-    let crowd = sandbox.start(Command::new("python3").args(["-c", &format!("{CROWD}\ntime.sleep(600)")])).await?;
+    let crowd = sandbox
+        .start(Command::new("python3").args(["-c", &format!("{CROWD}\ntime.sleep(600)")]))
+        .await?;
     crate::context::read_until(&mut crowd.output(), "\n").await?;
     equal(
         sandbox.exec(Command::new("true")).await?.outcome,
@@ -126,20 +151,31 @@ async fn several_users_share_the_process_limit(cx: Context) -> Checked {
     let sandbox = cx.spawn(cx.spec().pids(32)).await?;
     for user in ["71", "72", "73"] {
         let crowd = CROWD.replace("count < 100", "count < 20");
-        sandbox.exec(Command::new("python3").args(["-c", &crowd]).user(user)).await?;
+        sandbox
+            .exec(Command::new("python3").args(["-c", &crowd]).user(user))
+            .await?;
     }
     let count = || async {
         let listed = sandbox.files().list("/proc").await?;
-        Checked::Ok(listed.iter().filter(|entry| entry.path.to_string().parse::<u32>().is_ok()).count())
+        Checked::Ok(
+            listed
+                .iter()
+                .filter(|entry| entry.path.to_string().parse::<u32>().is_ok())
+                .count(),
+        )
     };
     // A few are sandkit's own.
-    cx.until("there to be few enough", || async { Ok(count().await? <= 32 + 5) }).await
+    cx.until("there to be few enough", || async { Ok(count().await? <= 32 + 5) })
+        .await
 }
 
 async fn disk_use_is_capped(cx: Context) -> Checked {
     let sandbox = cx.spawn(cx.spec().disk(ByteSize::mib(64))).await?;
     equal(holds(&sandbox, "head -c 200000000 /dev/urandom >large").await?, false)?;
-    refused(sandbox.files().write("more", vec![1; 32 << 20]).await, ErrorKind::StorageFull)?;
+    refused(
+        sandbox.files().write("more", vec![1; 32 << 20]).await,
+        ErrorKind::StorageFull,
+    )?;
     sandbox.files().remove("large").await?;
     equal(run(&sandbox, "echo ok >small; cat small").await?, "ok\n")
 }
@@ -160,17 +196,27 @@ async fn a_neighbour_answers_at_the_memory_limit(cx: Context) -> Checked {
 }
 
 async fn a_neighbour_answers_at_the_cpu_limit(cx: Context) -> Checked {
-    let press = python(&format!("{SPIN}\nprint(share < 0.13, flush=True)\nwhile time.monotonic() < start + 300: pass"));
+    let press = python(&format!(
+        "{SPIN}\nprint(share < 0.13, flush=True)\nwhile time.monotonic() < start + 300: pass"
+    ));
     expect_a_neighbour_to_answer(&cx, cx.spec().cpus(0.1), press, "true").await
 }
 
 async fn a_neighbour_answers_at_the_process_limit(cx: Context) -> Checked {
-    let press = python(&format!("{}\ntime.sleep(600)", CROWD.replace("print(count", "print(count < 32")));
+    let press = python(&format!(
+        "{}\ntime.sleep(600)",
+        CROWD.replace("print(count", "print(count < 32")
+    ));
     expect_a_neighbour_to_answer(&cx, cx.spec().pids(32), press, "echo | cat | cat | cat >/dev/null").await
 }
 
 async fn a_neighbour_answers_at_the_disk_limit(cx: Context) -> Checked {
     let press = Command::shell("head -c 200000000 /dev/zero >large 2>/dev/null && echo False || echo True");
-    expect_a_neighbour_to_answer(&cx, cx.spec().disk(ByteSize::mib(64)), press, "head -c 20000000 /dev/zero >some")
-        .await
+    expect_a_neighbour_to_answer(
+        &cx,
+        cx.spec().disk(ByteSize::mib(64)),
+        press,
+        "head -c 20000000 /dev/zero >some",
+    )
+    .await
 }

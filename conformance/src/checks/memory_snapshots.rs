@@ -45,10 +45,16 @@ async fn eight_clones_go_on_from_the_same_count(cx: Context) -> Checked {
         copy.write(format!("{index}\n1000\n")).await?;
         copy.close_stdin().await?;
         let expected = format!("100\n{}\n{}\n", 100 + index, 1100 + index);
-        equal(cx.soon("the count", read_rest(copy.output())).await??, (expected.into_bytes(), Outcome::Exited(0)))?;
+        equal(
+            cx.soon("the count", read_rest(copy.output())).await??,
+            (expected.into_bytes(), Outcome::Exited(0)),
+        )?;
     }
     counter.write("50\n").await?;
-    equal(cx.soon("the source's count", read_until(&mut output, "\n")).await??, "150\n")
+    equal(
+        cx.soon("the source's count", read_until(&mut output, "\n")).await??,
+        "150\n",
+    )
 }
 
 /// Answers each connection with a random number, after reseeding if the client asks.
@@ -64,7 +70,9 @@ const DRAW: &str = "bash -c 'exec 3<>/dev/tcp/127.0.0.1/8000 && printf d >&3 && 
 async fn serving(cx: &Context) -> Checked<Sandbox> {
     let sandbox = cx.sandbox().await?;
     sandbox.exec(Command::shell(r#"python3 -c "$1" &"#).arg(SERVER)).await?;
-    cx.until("the server to start", || holds(&sandbox, DRAW)).await.map(|()| sandbox)
+    cx.until("the server to start", || holds(&sandbox, DRAW))
+        .await
+        .map(|()| sandbox)
 }
 
 async fn the_hook_can_reseed_a_cloned_process(cx: Context) -> Checked {
@@ -72,7 +80,10 @@ async fn the_hook_can_reseed_a_cloned_process(cx: Context) -> Checked {
     let reseeding = Spec::new().after_restore(DRAW.replace("printf d", "printf s"));
     for (spec, distinct) in [(Spec::new(), 1), (reseeding, 4)] {
         let clones = cx.fork(&source, 4, Fork::new().spec(spec)).await?;
-        let draws: BTreeSet<_> = try_join_all(clones.iter().map(|clone| run(clone, DRAW))).await?.into_iter().collect();
+        let draws: BTreeSet<_> = try_join_all(clones.iter().map(|clone| run(clone, DRAW)))
+            .await?
+            .into_iter()
+            .collect();
         equal(draws.len(), distinct)?;
     }
     Ok(())
@@ -86,12 +97,19 @@ async fn sockets_and_open_files_survive(cx: Context) -> Checked {
     let look = format!("{DRAW} >/dev/null; cat log /dev/shm/note");
     equal(run(&source, &look).await?, "served\nserved\nshared\n")?;
     source.teardown().await?;
-    equal(run(&cx.restore(&snapshot).await?, &look).await?, "served\nserved\nshared\n")
+    equal(
+        run(&cx.restore(&snapshot).await?, &look).await?,
+        "served\nserved\nshared\n",
+    )
 }
 
 async fn streams_resume_or_end_with_an_error(cx: Context) -> Checked {
     let mut sandbox = cx.sandbox().await?;
-    let id = sandbox.start(Command::shell("while :; do seq 5000; sleep 0.1; done")).await?.id().clone();
+    let id = sandbox
+        .start(Command::shell("while :; do seq 5000; sleep 0.1; done"))
+        .await?
+        .id()
+        .clone();
     let mut offset = 0;
     for _ in 0..cx.fewer(20, 3) {
         let mut output = sandbox.process(id.clone()).output_from(offset);
@@ -99,7 +117,9 @@ async fn streams_resume_or_end_with_an_error(cx: Context) -> Checked {
         let snapshot = cx.snapshot(&sandbox, Memory).await?;
         offset = output.offset();
         // More than can have been on its way. An error will do, and silence will not.
-        cx.soon("the old stream to resume or end", read_some(&mut output, 30_000)).await?.ok();
+        cx.soon("the old stream to resume or end", read_some(&mut output, 30_000))
+            .await?
+            .ok();
         equal(run(&sandbox, "echo ok").await?, "ok\n")?;
         sandbox.teardown().await?;
         sandbox = cx.restore(&snapshot).await?;
@@ -148,18 +168,27 @@ async fn a_clone_can_be_cloned(cx: Context) -> Checked {
     let id = sandbox.start(counter()).await?.id().clone();
     for _ in 0..3 {
         sandbox.process(id.clone()).write("1\n").await?;
-        let clone =
-            cx.fork(&sandbox, 1, Fork::new().kind(Memory)).await?.pop().ok_or_else(|| fail("there is no clone"))?;
+        let clone = cx
+            .fork(&sandbox, 1, Fork::new().kind(Memory))
+            .await?
+            .pop()
+            .ok_or_else(|| fail("there is no clone"))?;
         std::mem::replace(&mut sandbox, clone).teardown().await?;
     }
     sandbox.process(id.clone()).close_stdin().await?;
-    equal(cx.soon("the count", read_rest(sandbox.process(id).output())).await??.0, b"1\n2\n3\n")
+    equal(
+        cx.soon("the count", read_rest(sandbox.process(id).output())).await??.0,
+        b"1\n2\n3\n",
+    )
 }
 
 async fn the_files_alone_can_be_restored(cx: Context) -> Checked {
     let snapshot = cx.snapshot(&serving(&cx).await?, Memory).await?;
     let copy = cx.spawn(cx.labelled(Spec::snapshot(snapshot.id)).files_only()).await?;
-    equal((run(&copy, "cat log").await?, holds(&copy, DRAW).await?), ("served\n".into(), false))
+    equal(
+        (run(&copy, "cat log").await?, holds(&copy, DRAW).await?),
+        ("served\n".into(), false),
+    )
 }
 
 async fn a_deleted_open_file_is_kept_or_refused(cx: Context) -> Checked {
@@ -189,8 +218,14 @@ async fn a_mounted_file_that_the_host_changed_is_kept_or_refused(cx: Context) ->
         let host = tempfile::tempdir()?;
         let file = host.path().join("file");
         std::fs::write(&file, "held")?;
-        let source = cx.spawn(cx.spec().mount(Mount::read_only(host.path(), "/data"))).await?;
-        run(&source, "exec 3</data/file; (until [ -e go ]; do sleep 0.05; done; cat <&3 >seen) &").await?;
+        let source = cx
+            .spawn(cx.spec().mount(Mount::read_only(host.path(), "/data")))
+            .await?;
+        run(
+            &source,
+            "exec 3</data/file; (until [ -e go ]; do sleep 0.05; done; cat <&3 >seen) &",
+        )
+        .await?;
         std::fs::remove_file(&file)?;
         if is_replaced {
             std::fs::write(&file, "new!")?;
@@ -216,10 +251,14 @@ async fn limits_still_hold(cx: Context) -> Checked {
     let source = cx.spawn(cx.spec().memory(ByteSize::mib(128)).pids(32)).await?;
     let holder = "python3 -c 'import time; held = b\"x\" * 2**26; open(\"full\", \"w\"); time.sleep(600)' & echo $!";
     let holder = run(&source, holder).await?;
-    cx.until("the memory to fill", || holds(&source, "test -e full")).await?;
+    cx.until("the memory to fill", || holds(&source, "test -e full"))
+        .await?;
     for sandbox in cx.fork(&source, 1, Fork::new()).await?.iter().chain([&source]) {
         run(sandbox, &format!("kill {holder}")).await?;
-        equal(sandbox.exec(Command::shell(super::limits::HOG)).await?.outcome, Outcome::OutOfMemory)?;
+        equal(
+            sandbox.exec(Command::shell(super::limits::HOG)).await?.outcome,
+            Outcome::OutOfMemory,
+        )?;
         super::limits::expect_at_most_32_processes(sandbox).await?;
     }
     Ok(())

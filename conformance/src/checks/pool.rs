@@ -38,7 +38,14 @@ async fn each_taker_gets_a_prepared_sandbox_of_its_own(cx: Context) -> Checked {
     for sandbox in &taken {
         equal(run(sandbox, "echo used >>log; cat log").await?, "ready\nused\n")?;
     }
-    equal(taken.iter().map(|sandbox| sandbox.id().to_string()).collect::<BTreeSet<_>>().len(), 3)?;
+    equal(
+        taken
+            .iter()
+            .map(|sandbox| sandbox.id().to_string())
+            .collect::<BTreeSet<_>>()
+            .len(),
+        3,
+    )?;
     cx.until("the refill", || async { Ok(pool.ready() == 1) }).await?;
     Ok(pool.shutdown().await?)
 }
@@ -54,7 +61,11 @@ async fn a_snapshot_is_a_prepared_state(cx: Context) -> Checked {
 }
 
 async fn a_dead_one_is_never_handed_out(cx: Context) -> Checked {
-    let pool = full(&cx, PoolOptions::new(cx.spec(), 2).check_every(Duration::from_secs(3600))).await?;
+    let pool = full(
+        &cx,
+        PoolOptions::new(cx.spec(), 2).check_every(Duration::from_secs(3600)),
+    )
+    .await?;
     for info in cx.listed().await? {
         cx.backend().connect(&info.id).await?.teardown().await?;
     }
@@ -67,23 +78,37 @@ async fn one_that_fails_its_check_is_replaced(cx: Context) -> Checked {
     let pool = full(&cx, options.check_every(Duration::from_millis(200))).await?;
     let first = cx.backend().connect(&cx.listed().await?.remove(0).id).await?;
     first.files().write("broken", "").await?;
-    cx.until("its end", || async { Ok(first.info().await.is_err()) }).await?;
+    cx.until("its end", || async { Ok(first.info().await.is_err()) })
+        .await?;
     cx.until("its successor", || async { Ok(pool.ready() == 1) }).await?;
     equal(take(&cx, &pool).await?.files().exists("broken").await?, false)?;
     Ok(pool.shutdown().await?)
 }
 
 async fn an_idle_pool_empties_and_a_take_fills_it(cx: Context) -> Checked {
-    let pool = cx.backend().pool(PoolOptions::new(cx.spec(), 1).idle(cx.seconds(2))).await?;
-    cx.until("the pool to empty", || async { Ok(pool.ready() == 0 && cx.listed().await?.is_empty()) }).await?;
-    let (taken, refilled) = tokio::join!(take(&cx, &pool), cx.until("the refill", || async { Ok(pool.ready() == 1) }));
+    let pool = cx
+        .backend()
+        .pool(PoolOptions::new(cx.spec(), 1).idle(cx.seconds(2)))
+        .await?;
+    cx.until("the pool to empty", || async {
+        Ok(pool.ready() == 0 && cx.listed().await?.is_empty())
+    })
+    .await?;
+    let (taken, refilled) = tokio::join!(
+        take(&cx, &pool),
+        cx.until("the refill", || async { Ok(pool.ready() == 1) })
+    );
     refilled.and(run(&taken?, "true").await)?;
     Ok(pool.shutdown().await?)
 }
 
 async fn waiting_does_not_use_up_the_lifetime(cx: Context) -> Checked {
     let lifetime = Duration::from_secs(1200);
-    let pool = full(&cx, PoolOptions::new(cx.spec().lifetime(lifetime), 1).check_every(lifetime)).await?;
+    let pool = full(
+        &cx,
+        PoolOptions::new(cx.spec().lifetime(lifetime), 1).check_every(lifetime),
+    )
+    .await?;
     tokio::time::sleep(Duration::from_secs(4)).await;
     // A service counts in whole seconds.
     let end = SystemTime::now() + lifetime - Duration::from_secs(2);
@@ -91,7 +116,10 @@ async fn waiting_does_not_use_up_the_lifetime(cx: Context) -> Checked {
     pool.shutdown().await?;
     let expires_at = sandbox.info().await?.expires_at;
     ensure(expires_at >= end, "its lifetime counts from its spawn")?;
-    ensure(expires_at <= SystemTime::now() + lifetime + Duration::from_secs(2), "its lifetime is too long")
+    ensure(
+        expires_at <= SystemTime::now() + lifetime + Duration::from_secs(2),
+        "its lifetime is too long",
+    )
 }
 
 async fn a_shutdown_or_a_drop_ends_all_but_the_taken(cx: Context) -> Checked {
@@ -102,18 +130,30 @@ async fn a_shutdown_or_a_drop_ends_all_but_the_taken(cx: Context) -> Checked {
     for _ in 0..2 {
         pool.shutdown().await?;
     }
-    equal(cx.listed().await?.into_iter().map(|info| info.id).collect::<Vec<_>>(), [taken.id().clone()])?;
+    equal(
+        cx.listed().await?.into_iter().map(|info| info.id).collect::<Vec<_>>(),
+        [taken.id().clone()],
+    )?;
     refused(pool.take().await, ErrorKind::Gone)?;
     drop(full(&cx, PoolOptions::new(cx.spec(), 1)).await?);
-    cx.until("the dropped pool's end", || async { Ok(cx.listed().await?.len() == 1) }).await?;
+    cx.until("the dropped pool's end", || async { Ok(cx.listed().await?.len() == 1) })
+        .await?;
     run(&taken, "true").await.map(drop)
 }
 
 async fn a_failure_reaches_the_caller_and_leaves_nothing(cx: Context) -> Checked {
-    refused(cx.backend().pool(PoolOptions::new(cx.spec(), 0)).await, ErrorKind::InvalidInput)?;
-    refused(cx.backend().pool(PoolOptions::new(cx.spec().detached(), 1)).await, ErrorKind::InvalidInput)?;
     refused(
-        cx.backend().pool(PoolOptions::new(cx.spec(), 1).check(Command::shell("false"))).await,
+        cx.backend().pool(PoolOptions::new(cx.spec(), 0)).await,
+        ErrorKind::InvalidInput,
+    )?;
+    refused(
+        cx.backend().pool(PoolOptions::new(cx.spec().detached(), 1)).await,
+        ErrorKind::InvalidInput,
+    )?;
+    refused(
+        cx.backend()
+            .pool(PoolOptions::new(cx.spec(), 1).check(Command::shell("false")))
+            .await,
         ErrorKind::NotReady,
     )?;
     equal(cx.listed().await?.len(), 0)?;
@@ -122,7 +162,11 @@ async fn a_failure_reaches_the_caller_and_leaves_nothing(cx: Context) -> Checked
     let seen = Arc::clone(&is_broken);
     let prepare = move |_| {
         let is_broken = seen.load(Ordering::Relaxed);
-        std::future::ready(if is_broken { Err(Error::new(ErrorKind::HookFailed, "broken")) } else { Ok(()) })
+        std::future::ready(if is_broken {
+            Err(Error::new(ErrorKind::HookFailed, "broken"))
+        } else {
+            Ok(())
+        })
     };
     let pool = full(&cx, PoolOptions::new(cx.spec(), 1).prepare(prepare)).await?;
     is_broken.store(true, Ordering::Relaxed);
@@ -130,7 +174,8 @@ async fn a_failure_reaches_the_caller_and_leaves_nothing(cx: Context) -> Checked
     refused(pool.fill().await, ErrorKind::HookFailed)?;
     refused(pool.take().await, ErrorKind::HookFailed)?;
     is_broken.store(false, Ordering::Relaxed);
-    cx.until("the pool to recover", || async { Ok(pool.ready() == 1) }).await?;
+    cx.until("the pool to recover", || async { Ok(pool.ready() == 1) })
+        .await?;
     pool.shutdown().await?;
     equal(cx.listed().await?.len(), 0)
 }

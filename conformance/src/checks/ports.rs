@@ -36,27 +36,38 @@ async fn expect_echo(mut connection: impl AsyncRead + AsyncWrite + Unpin, length
     connection.write_all(&sent).await?;
     connection.shutdown().await?;
     connection.read_to_end(&mut back).await?;
-    ensure(back == sent, format!("{length} bytes went, and {} others came back", back.len()))
+    ensure(
+        back == sent,
+        format!("{length} bytes went, and {} others came back", back.len()),
+    )
 }
 
 async fn bytes_cross_both_ways_and_each_side_ends_alone(cx: Context) -> Checked {
     let sandbox = cx.sandbox().await?;
     serve(&cx, &sandbox).await?;
     let echoes = [1, 70_000, 5 << 20].map(async |length| expect_echo(sandbox.dial(8000).await?, length).await);
-    cx.soon("the echoes", futures_util::future::try_join_all(echoes)).await?.map(drop)
+    cx.soon("the echoes", futures_util::future::try_join_all(echoes))
+        .await?
+        .map(drop)
 }
 
 async fn a_closed_port_is_named(cx: Context) -> Checked {
     let sandbox = cx.sandbox().await?;
     refused(sandbox.dial(0).await, ErrorKind::InvalidInput)?;
-    equal(refused(sandbox.dial(8123).await, ErrorKind::PortClosed)?.message().contains("8123"), true)
+    equal(
+        refused(sandbox.dial(8123).await, ErrorKind::PortClosed)?
+            .message()
+            .contains("8123"),
+        true,
+    )
 }
 
 async fn a_dropped_connection_is_closed(cx: Context) -> Checked {
     let sandbox = cx.sandbox().await?;
     serve(&cx, &sandbox).await?;
     drop(sandbox.dial(8000).await?);
-    cx.until("the server to see it break", || holds(&sandbox, "test -e broke")).await
+    cx.until("the server to see it break", || holds(&sandbox, "test -e broke"))
+        .await
 }
 
 /// The server dies with the sandbox, and the kernel then closes its socket, so either end will do.
@@ -65,17 +76,31 @@ async fn a_teardown_ends_its_connections(cx: Context) -> Checked {
     serve(&cx, &sandbox).await?;
     let mut connection = sandbox.dial(8000).await?;
     sandbox.teardown().await?;
-    equal(cx.soon("the connection to end", connection.read(&mut [0])).await?.unwrap_or(0), 0)
+    equal(
+        cx.soon("the connection to end", connection.read(&mut [0]))
+            .await?
+            .unwrap_or(0),
+        0,
+    )
 }
 
 async fn a_preview_forwards_until_it_is_dropped(cx: Context) -> Checked {
     let sandbox = cx.sandbox().await?;
     let preview = sandbox.expose(8000).await?;
     let address = preview.address();
-    equal((preview.url(), address.ip().is_loopback()), (format!("http://{address}"), true))?;
+    equal(
+        (preview.url(), address.ip().is_loopback()),
+        (format!("http://{address}"), true),
+    )?;
     serve(&cx, &sandbox).await?;
-    cx.soon("the echo", expect_echo(TcpStream::connect(address).await?, 100_000)).await??;
+    cx.soon("the echo", expect_echo(TcpStream::connect(address).await?, 100_000))
+        .await??;
     let mut open = TcpStream::connect(address).await?;
     drop(preview);
-    equal(cx.soon("its connections to end", open.read(&mut [0])).await?.unwrap_or(0), 0)
+    equal(
+        cx.soon("its connections to end", open.read(&mut [0]))
+            .await?
+            .unwrap_or(0),
+        0,
+    )
 }

@@ -19,7 +19,11 @@ checks! {
 }
 
 async fn input_and_output_take_turns(cx: Context) -> Checked {
-    let process = cx.sandbox().await?.start(Command::shell("cat; exit 3").open_stdin()).await?;
+    let process = cx
+        .sandbox()
+        .await?
+        .start(Command::shell("cat; exit 3").open_stdin())
+        .await?;
     let mut output = process.output();
     for line in ["one\n", "two\n"] {
         process.write(line).await?;
@@ -35,12 +39,22 @@ async fn its_pid_is_the_one_seen_inside(cx: Context) -> Checked {
     let sandbox = cx.sandbox().await?;
     let process = sandbox.start(Command::shell("echo $$; sleep 600")).await?;
     let inside = read_until(&mut process.output(), "\n").await?.trim().parse().ok();
-    equal((process.pid(), sandbox.processes().await?.first().and_then(|listed| listed.pid)), (inside, inside))
+    equal(
+        (
+            process.pid(),
+            sandbox.processes().await?.first().and_then(|listed| listed.pid),
+        ),
+        (inside, inside),
+    )
 }
 
 async fn a_signal_can_be_caught(cx: Context) -> Checked {
     let sandbox = cx.sandbox().await?;
-    let catcher = sandbox.start(Command::shell("trap 'exit 5' USR1; echo ready; while :; do sleep 0.05; done")).await?;
+    let catcher = sandbox
+        .start(Command::shell(
+            "trap 'exit 5' USR1; echo ready; while :; do sleep 0.05; done",
+        ))
+        .await?;
     read_until(&mut catcher.output(), "ready\n").await?;
     catcher.signal(Signal::USR1).await?;
     equal(cx.soon("the trap", catcher.wait()).await??.outcome, Outcome::Exited(5))?;
@@ -49,7 +63,10 @@ async fn a_signal_can_be_caught(cx: Context) -> Checked {
     let sleeper = sandbox.start(Command::new("sleep").arg("600")).await?;
     refused(sleeper.signal(Signal::from_number(999)).await, ErrorKind::InvalidInput)?;
     sleeper.signal(Signal::TERM).await?;
-    equal(cx.soon("the signal", sleeper.wait()).await??.outcome, Outcome::Signalled(Signal::TERM))
+    equal(
+        cx.soon("the signal", sleeper.wait()).await??.outcome,
+        Outcome::Signalled(Signal::TERM),
+    )
 }
 
 async fn kill_ends_the_whole_tree(cx: Context) -> Checked {
@@ -57,13 +74,18 @@ async fn kill_ends_the_whole_tree(cx: Context) -> Checked {
     let process = sandbox.start(Command::shell(STUBBORN_TREE)).await?;
     cx.until("the tree to start", || tree_is_up(&sandbox)).await?;
     process.kill().await?;
-    equal(cx.soon("the kill", process.wait()).await??.outcome, Outcome::Signalled(Signal::KILL))?;
+    equal(
+        cx.soon("the kill", process.wait()).await??.outcome,
+        Outcome::Signalled(Signal::KILL),
+    )?;
     expect_tree_dead(&cx, &sandbox).await
 }
 
 async fn kill_reaches_children_that_outlived_the_command(cx: Context) -> Checked {
     let sandbox = cx.sandbox().await?;
-    let process = sandbox.start(Command::shell(r#"sh -c "$1" &"#).arg(STUBBORN_TREE)).await?;
+    let process = sandbox
+        .start(Command::shell(r#"sh -c "$1" &"#).arg(STUBBORN_TREE))
+        .await?;
     equal(process.wait().await?.outcome, Outcome::Exited(0))?;
     cx.until("the tree to start", || tree_is_up(&sandbox)).await?;
     process.kill().await?;
@@ -73,20 +95,29 @@ async fn kill_reaches_children_that_outlived_the_command(cx: Context) -> Checked
 async fn a_dropped_handle_leaves_it_running(cx: Context) -> Checked {
     let sandbox = cx.sandbox().await?;
     sandbox
-        .start(Command::shell("until [ -e go ]; do sleep 0.05; done; head -c 20000000 /dev/zero && touch alive"))
+        .start(Command::shell(
+            "until [ -e go ]; do sleep 0.05; done; head -c 20000000 /dev/zero && touch alive",
+        ))
         .await?;
     run(&sandbox, "touch go").await?;
     cx.until("it to finish", || holds(&sandbox, "test -e alive")).await
 }
 
 async fn waiting_needs_no_reader(cx: Context) -> Checked {
-    let process = cx.sandbox().await?.start(Command::shell("head -c 20000000 /dev/zero; exit 4")).await?;
+    let process = cx
+        .sandbox()
+        .await?
+        .start(Command::shell("head -c 20000000 /dev/zero; exit 4"))
+        .await?;
     equal(cx.soon("the exit", process.wait()).await??.outcome, Outcome::Exited(4))
 }
 
 async fn a_failed_start_is_an_outcome(cx: Context) -> Checked {
     let process = cx.sandbox().await?.start(Command::new("no-such-tool")).await?;
-    equal(process.wait().await?.outcome, Outcome::NotStarted(NotStarted::NoSuchProgram))
+    equal(
+        process.wait().await?.outcome,
+        Outcome::NotStarted(NotStarted::NoSuchProgram),
+    )
 }
 
 async fn another_client_lists_and_resumes(cx: Context) -> Checked {
@@ -99,25 +130,47 @@ async fn another_client_lists_and_resumes(cx: Context) -> Checked {
 
     let second = cx.backend().connect(first.id()).await?;
     let listed = second.processes().await?;
-    let [only] = &listed[..] else { return Err(fail(format!("expected one process: {listed:?}"))) };
-    equal((&only.id, only.command.contains("echo hello"), &only.exit), (started.id(), true, &None))?;
+    let [only] = &listed[..] else {
+        return Err(fail(format!("expected one process: {listed:?}")));
+    };
+    equal(
+        (&only.id, only.command.contains("echo hello"), &only.exit),
+        (started.id(), true, &None),
+    )?;
     let process = second.process(only.id.clone());
     process.write("again\n").await?;
     process.close_stdin().await?;
-    equal(read_rest(process.output_from(offset)).await?, (b"again\n".to_vec(), Outcome::Exited(0)))?;
+    equal(
+        read_rest(process.output_from(offset)).await?,
+        (b"again\n".to_vec(), Outcome::Exited(0)),
+    )?;
     equal(read_rest(process.output_from(3)).await?.0, b"lo\nagain\n")?;
-    ensure(second.processes().await?.iter().all(|listed| listed.exit.is_some()), "it is still listed as running")?;
+    ensure(
+        second.processes().await?.iter().all(|listed| listed.exit.is_some()),
+        "it is still listed as running",
+    )?;
     refused(second.process(ProcessId::new("0")).wait().await, ErrorKind::NotFound).map(drop)
 }
 
 async fn the_log_is_bounded_and_says_so(cx: Context) -> Checked {
     let size = cx.fewer(100_000_000, 20_000_000) as u64;
-    let process = cx.sandbox().await?.start(Command::shell(format!("head -c {size} /dev/zero; printf END"))).await?;
+    let process = cx
+        .sandbox()
+        .await?
+        .start(Command::shell(format!("head -c {size} /dev/zero; printf END")))
+        .await?;
     process.wait().await?;
     let mut output = process.output_from(0);
     let Some(Event::Skipped(skipped)) = output.next().await.transpose()? else {
         return Err(fail("it does not start with a gap"));
     };
     let (kept, _) = read_rest(output).await?;
-    equal((skipped + kept.len() as u64, kept.len() >= 512 << 10, kept.ends_with(b"END")), (size + 3, true, true))
+    equal(
+        (
+            skipped + kept.len() as u64,
+            kept.len() >= 512 << 10,
+            kept.ends_with(b"END"),
+        ),
+        (size + 3, true, true),
+    )
 }

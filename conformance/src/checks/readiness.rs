@@ -42,23 +42,48 @@ async fn each_sign_is_waited_for(cx: Context) -> Checked {
         return Ok(());
     }
     process.wait_ready(Ready::port(8000).timeout(long)).await?;
-    process.wait_ready(Ready::http(8000, "/page", 404).timeout(long)).await?;
-    for never in [Ready::port(8001), Ready::output("never"), Ready::http(8000, "/page", 200)] {
-        refused(process.wait_ready(never.timeout(Duration::from_millis(300))).await, ErrorKind::NotReady)?;
+    process
+        .wait_ready(Ready::http(8000, "/page", 404).timeout(long))
+        .await?;
+    for never in [
+        Ready::port(8001),
+        Ready::output("never"),
+        Ready::http(8000, "/page", 200),
+    ] {
+        refused(
+            process.wait_ready(never.timeout(Duration::from_millis(300))).await,
+            ErrorKind::NotReady,
+        )?;
     }
-    refused(process.wait_ready(Ready::http(8000, "no slash", 200)).await, ErrorKind::InvalidInput)?;
-    let (ready, made) =
-        tokio::join!(process.wait_ready(Ready::http(8000, "/page", 200).timeout(long)), run(&sandbox, "touch page"));
+    refused(
+        process.wait_ready(Ready::http(8000, "no slash", 200)).await,
+        ErrorKind::InvalidInput,
+    )?;
+    let (ready, made) = tokio::join!(
+        process.wait_ready(Ready::http(8000, "/page", 200).timeout(long)),
+        run(&sandbox, "touch page")
+    );
     made.and(Ok(ready?))
 }
 
 async fn a_death_fails_the_wait_with_the_logs(cx: Context) -> Checked {
     let sandbox = cx.sandbox().await?;
     for sign in [Ready::port(8000), Ready::http(8000, "/", 200), Ready::output("never")] {
-        let process = sandbox.start(Command::shell(r"echo starting; printf 'no \033[2Jmodule\n' >&2; exit 3")).await?;
-        let waited = cx.soon("the wait to fail", process.wait_ready(sign.timeout(Duration::from_secs(86400)))).await?;
+        let process = sandbox
+            .start(Command::shell(
+                r"echo starting; printf 'no \033[2Jmodule\n' >&2; exit 3",
+            ))
+            .await?;
+        let waited = cx
+            .soon(
+                "the wait to fail",
+                process.wait_ready(sign.timeout(Duration::from_secs(86400))),
+            )
+            .await?;
         let error = refused(waited, ErrorKind::NotReady)?;
-        let says = ["code 3", "starting", r"no \u{1b}[2Jmodule"].iter().all(|part| error.message().contains(part));
+        let says = ["code 3", "starting", r"no \u{1b}[2Jmodule"]
+            .iter()
+            .all(|part| error.message().contains(part));
         ensure(says, format!("it lacks the outcome or the logs: {error}"))?;
     }
     Ok(())
@@ -67,11 +92,20 @@ async fn a_death_fails_the_wait_with_the_logs(cx: Context) -> Checked {
 async fn a_server_on_any_address_has_a_preview(cx: Context) -> Checked {
     let sandbox = cx.sandbox().await?;
     let preview = sandbox.expose(8000).await?;
-    let has_ipv6 = holds(&sandbox, "python3 -c 'import socket as s; s.socket(s.AF_INET6).bind((\"::1\", 0))'").await?;
-    for address in ["127.0.0.1", "0.0.0.0", "127.0.0.9"].into_iter().chain(has_ipv6.then_some("::1")) {
+    let has_ipv6 = holds(
+        &sandbox,
+        "python3 -c 'import socket as s; s.socket(s.AF_INET6).bind((\"::1\", 0))'",
+    )
+    .await?;
+    for address in ["127.0.0.1", "0.0.0.0", "127.0.0.9"]
+        .into_iter()
+        .chain(has_ipv6.then_some("::1"))
+    {
         sandbox.files().write("page", address).await?;
         let process = sandbox.start(server(address)).await?;
-        process.wait_ready(Ready::http(8000, "/page", 200).timeout(cx.seconds(60))).await?;
+        process
+            .wait_ready(Ready::http(8000, "/page", 200).timeout(cx.seconds(60)))
+            .await?;
         equal(page(&preview).await?, address)?;
         process.kill().await?;
         process.wait().await?;
@@ -88,15 +122,26 @@ stream.write(b'HTTP/1.1 101 Switching Protocols\r\nUpgrade: websocket\r\n\r\n\x8
 frame = b''.join(stream.read(1) for _ in range(8))
 stream.write(b'\x81\x02' + bytes(a ^ b for a, b in zip(frame[6:], frame[2:6])))";
     let sandbox = cx.sandbox().await?;
-    sandbox.start(python(script)).await?.wait_ready(Ready::output("up").timeout(cx.seconds(60))).await?;
+    sandbox
+        .start(python(script))
+        .await?
+        .wait_ready(Ready::output("up").timeout(cx.seconds(60)))
+        .await?;
     let preview = sandbox.expose(8000).await?;
     let (mut connection, mut heard) = (TcpStream::connect(preview.address()).await?, Vec::new());
-    connection.write_all(b"GET / HTTP/1.1\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n").await?;
+    connection
+        .write_all(b"GET / HTTP/1.1\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n")
+        .await?;
     while !heard.ends_with(b"\x81\x02hi") {
         heard.push(cx.soon("the server's frame", connection.read_u8()).await??);
     }
-    connection.write_all(&[0x81, 0x82, 1, 2, 3, 4, b'o' ^ 1, b'k' ^ 2]).await?;
-    equal(cx.soon("the echo", connection.read_u32()).await??.to_be_bytes(), *b"\x81\x02ok")
+    connection
+        .write_all(&[0x81, 0x82, 1, 2, 3, 4, b'o' ^ 1, b'k' ^ 2])
+        .await?;
+    equal(
+        cx.soon("the echo", connection.read_u32()).await??.to_be_bytes(),
+        *b"\x81\x02ok",
+    )
 }
 
 async fn a_stopped_preview_is_seen_and_restarted(cx: Context) -> Checked {
@@ -107,7 +152,10 @@ async fn a_stopped_preview_is_seen_and_restarted(cx: Context) -> Checked {
         equal(preview.state().await?, PreviewState::Stopped)?;
         let process = sandbox.start(server("127.0.0.1")).await?;
         process.wait_ready(Ready::port(8000).timeout(cx.seconds(60))).await?;
-        equal((preview.state().await?, page(&preview).await?), (PreviewState::Serving, "again".into()))?;
+        equal(
+            (preview.state().await?, page(&preview).await?),
+            (PreviewState::Serving, "again".into()),
+        )?;
         process.kill().await?;
         process.wait().await?;
     }

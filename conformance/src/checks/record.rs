@@ -25,12 +25,21 @@ async fn recorded(cx: &Context, records: &Records, spec: Spec) -> Checked<Sandbo
 fn expect_in_order(entries: &[Entry], expected: &[&str]) -> Checked {
     let said = |entry: &Entry| {
         let line = entry.to_string();
-        line.split_whitespace().skip(1).filter(|word| !word.starts_with('[')).collect::<Vec<_>>().join(" ")
+        line.split_whitespace()
+            .skip(1)
+            .filter(|word| !word.starts_with('['))
+            .collect::<Vec<_>>()
+            .join(" ")
     };
     let lines: Vec<_> = entries.iter().map(said).collect();
     let mut rest = lines.iter();
-    let lacking = expected.iter().find(|start| !rest.any(|line| line.starts_with(**start)));
-    ensure(lacking.is_none(), format!("{lacking:?} is not in its place in {lines:?}"))
+    let lacking = expected
+        .iter()
+        .find(|start| !rest.any(|line| line.starts_with(**start)));
+    ensure(
+        lacking.is_none(),
+        format!("{lacking:?} is not in its place in {lines:?}"),
+    )
 }
 
 async fn it_tells_what_was_done_and_what_it_lacks(cx: Context) -> Checked {
@@ -41,7 +50,9 @@ async fn it_tells_what_was_done_and_what_it_lacks(cx: Context) -> Checked {
     sandbox.files().write("a", "text").await?;
     sandbox.files().rename("a", "b").await?;
     sandbox.files().read("none").await.ok();
-    sandbox.exec(Command::shell(r#"touch "$(printf 'c\033')"; exit 3"#)).await?;
+    sandbox
+        .exec(Command::shell(r#"touch "$(printf 'c\033')"; exit 3"#))
+        .await?;
     sandbox.teardown().await?;
     let entries = records.read(sandbox.id()).await?;
     let done = [
@@ -52,10 +63,18 @@ async fn it_tells_what_was_done_and_what_it_lacks(cx: Context) -> Checked {
     ];
     expect_in_order(
         &entries,
-        &[&done[..], &["host command", "guest exit exited 3 after", "host ended torn down"]].concat(),
+        &[
+            &done[..],
+            &["host command", "guest exit exited 3 after", "host ended torn down"],
+        ]
+        .concat(),
     )?;
     for (capability, has, lacks) in [
-        (Capability::Diff, r"guest diff added /work/c\u{1b}", "host missing diff:"),
+        (
+            Capability::Diff,
+            r"guest diff added /work/c\u{1b}",
+            "host missing diff:",
+        ),
         (Capability::Usage, "guest usage", "host missing usage:"),
         (Capability::ProxiedEgress, "host spawned", "host missing connections:"),
     ] {
@@ -69,19 +88,39 @@ async fn every_end_of_a_command_is_written(cx: Context) -> Checked {
     let records = Records::at(folder.path());
     let sandbox = recorded(&cx, &records, cx.spec()).await?;
     let outcomes = async || {
-        let outcome =
-            |entry: Entry| if let Activity::Exit { outcome, .. } = entry.activity { Some(outcome) } else { None };
-        Checked::Ok(records.read(sandbox.id()).await?.into_iter().filter_map(outcome).collect::<Vec<_>>())
+        let outcome = |entry: Entry| {
+            if let Activity::Exit { outcome, .. } = entry.activity {
+                Some(outcome)
+            } else {
+                None
+            }
+        };
+        Checked::Ok(
+            records
+                .read(sandbox.id())
+                .await?
+                .into_iter()
+                .filter_map(outcome)
+                .collect::<Vec<_>>(),
+        )
     };
-    sandbox.exec(Command::shell("sleep 600").timeout(std::time::Duration::from_millis(100))).await?;
+    sandbox
+        .exec(Command::shell("sleep 600").timeout(std::time::Duration::from_millis(100)))
+        .await?;
     sandbox.exec(Command::new("no-such-program")).await?;
     drop(sandbox.stream(Command::shell("sleep 600")).await?);
     drop(sandbox.start(Command::shell("true")).await?);
-    cx.until("an exit that nobody waits for", || async { Ok(outcomes().await?.len() == 4) }).await?;
+    cx.until("an exit that nobody waits for", || async {
+        Ok(outcomes().await?.len() == 4)
+    })
+    .await?;
     let killed = sandbox.start(Command::shell("sleep 600")).await?;
     killed.kill().await?;
     killed.wait().await?;
-    equal(outcomes().await?, ["timed_out", "not_started", "cancelled", "exited", "signalled"])
+    equal(
+        outcomes().await?,
+        ["timed_out", "not_started", "cancelled", "exited", "signalled"],
+    )
 }
 
 async fn connections_are_counted(cx: Context) -> Checked {
@@ -93,16 +132,20 @@ async fn connections_are_counted(cx: Context) -> Checked {
     fetch(&sandbox, &other.url()).await?;
     sandbox.set_network(Network::None).await?;
     let entries = records.read(sandbox.id()).await?;
-    let (reached, refused) =
-        (format!("host allowed {} at 127.0.0.1", allowed.address()), format!("host refused {}:", other.address()));
+    let (reached, refused) = (
+        format!("host allowed {} at 127.0.0.1", allowed.address()),
+        format!("host refused {}:", other.address()),
+    );
     expect_in_order(&entries, &[&reached, &refused, "host set_network none"])?;
     let counted = entries.iter().find_map(|entry| match entry.activity {
         Activity::Closed { sent, received, .. } => Some((sent, received, entry.witness)),
         _ => None,
     });
-    let [request, answer] =
-        [allowed.seen().requests.concat().as_str(), "HTTP/1.1 200 OK\r\nContent-Length: 100000\r\n\r\n"]
-            .map(|head| head.len() as u64);
+    let [request, answer] = [
+        allowed.seen().requests.concat().as_str(),
+        "HTTP/1.1 200 OK\r\nContent-Length: 100000\r\n\r\n",
+    ]
+    .map(|head| head.len() as u64);
     equal(counted, Some((100_000 + request, 100_000 + answer, Witness::Host)))
 }
 
@@ -116,10 +159,19 @@ async fn later_clients_add_to_it(cx: Context) -> Checked {
     sandbox.files().mkdir("/tmp/owner").await?;
     let entries = records.read(sandbox.id()).await?;
     ensure(
-        !entries.iter().any(|entry| matches!(entry.activity, Activity::Ended { .. })),
+        !entries
+            .iter()
+            .any(|entry| matches!(entry.activity, Activity::Ended { .. })),
         "it ended with a later client",
     )?;
-    expect_in_order(&entries, &["host spawned", "host file mkdir /tmp/later", "host file mkdir /tmp/owner"])
+    expect_in_order(
+        &entries,
+        &[
+            "host spawned",
+            "host file mkdir /tmp/later",
+            "host file mkdir /tmp/owner",
+        ],
+    )
 }
 
 async fn a_flood_of_connections_cannot_hide_a_command(cx: Context) -> Checked {
@@ -141,9 +193,17 @@ for _ in range(200):
         "host ended",
     ];
     let mut entries = records.read(sandbox.id()).await?;
-    entries.dedup_by(|a, b| matches!((&a.activity, &b.activity), (Activity::Refused { .. }, Activity::Refused { .. })));
+    entries.dedup_by(|a, b| {
+        matches!(
+            (&a.activity, &b.activity),
+            (Activity::Refused { .. }, Activity::Refused { .. })
+        )
+    });
     expect_in_order(&entries, &expected)?;
-    ensure(records.path(sandbox.id()).metadata()?.len() <= bound.as_u64(), "it is over its bound")
+    ensure(
+        records.path(sandbox.id()).metadata()?.len() <= bound.as_u64(),
+        "it is over its bound",
+    )
 }
 
 async fn usage_has_every_live_process(cx: Context) -> Checked {
@@ -151,16 +211,27 @@ async fn usage_has_every_live_process(cx: Context) -> Checked {
     equal(sandbox.usage().await?.processes.len(), 0)?;
     let spin = "import time\nwhile time.process_time() < 0.5: pass";
     sandbox.exec(python(spin)).await?;
-    let large =
-        sandbox.start(python("import time; held = b'x' * 2**25; print('full', flush=True); time.sleep(600)")).await?;
+    let large = sandbox
+        .start(python(
+            "import time; held = b'x' * 2**25; print('full', flush=True); time.sleep(600)",
+        ))
+        .await?;
     large.wait_ready(Ready::output("full").timeout(cx.seconds(60))).await?;
     run(&sandbox, "setsid sleep 654 &").await?;
     cx.until("the orphan", || async {
-        Ok(sandbox.usage().await?.processes.iter().any(|each| each.command == "sleep 654"))
+        Ok(sandbox
+            .usage()
+            .await?
+            .processes
+            .iter()
+            .any(|each| each.command == "sleep 654"))
     })
     .await?;
     let usage = sandbox.usage().await?;
     let holder = usage.processes.iter().find(|each| Some(each.pid) == large.pid());
     let is_right = holder.is_some_and(|holder| (ByteSize::mib(32)..=usage.memory).contains(&holder.memory));
-    ensure(is_right && usage.processes.len() == 2 && usage.cpu.as_millis() >= 450, format!("{usage:?}"))
+    ensure(
+        is_right && usage.processes.len() == 2 && usage.cpu.as_millis() >= 450,
+        format!("{usage:?}"),
+    )
 }

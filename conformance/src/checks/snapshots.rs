@@ -73,7 +73,10 @@ async fn the_source_and_the_copy_part_ways(cx: Context) -> Checked {
     run(&source, "echo shared >log").await?;
     let snapshot = cx.snapshot(&source, Files).await?;
     run(&source, "echo source >>log").await?;
-    equal(run(&cx.restore(&snapshot).await?, "echo copy >>log; cat log").await?, "shared\ncopy\n")?;
+    equal(
+        run(&cx.restore(&snapshot).await?, "echo copy >>log; cat log").await?,
+        "shared\ncopy\n",
+    )?;
     equal(run(&source, "cat log").await?, "shared\nsource\n")?;
     equal(run(&cx.restore(&snapshot).await?, "cat log").await?, "shared\n")
 }
@@ -88,43 +91,91 @@ async fn unsynced_writes_are_all_there(cx: Context) -> Checked {
 /// The writer keeps `a` at most one ahead of `z`, and a large file lies between them.
 async fn it_is_of_one_moment(cx: Context) -> Checked {
     let source = cx.sandbox().await?;
-    run(&source, "head -c 30000000 /dev/urandom >m; while :; do echo >>a; echo >>z; done &").await?;
+    run(
+        &source,
+        "head -c 30000000 /dev/urandom >m; while :; do echo >>a; echo >>z; done &",
+    )
+    .await?;
     cx.until("the writer to start", || holds(&source, "test -s z")).await?;
     let copy = cx.restore(&cx.snapshot(&source, Files).await?).await?;
     let (first, last) = (copy.files().stat("a").await?.size, copy.files().stat("z").await?.size);
-    ensure(first == last || first == last + 1, format!("`a` has {first} lines, and `z` has {last}"))?;
-    cx.until("the writer to go on", || async { Ok(source.files().stat("z").await?.size > first + 10) }).await
+    ensure(
+        first == last || first == last + 1,
+        format!("`a` has {first} lines, and `z` has {last}"),
+    )?;
+    cx.until("the writer to go on", || async {
+        Ok(source.files().stat("z").await?.size > first + 10)
+    })
+    .await
 }
 
 async fn processes_go_on_and_are_not_copied(cx: Context) -> Checked {
     let source = cx.sandbox().await?;
-    let process = source.start(Command::shell("read line; echo got $line").open_stdin()).await?;
+    let process = source
+        .start(Command::shell("read line; echo got $line").open_stdin())
+        .await?;
     run(&source, "sleep 654 &").await?;
     let copy = cx.restore(&cx.snapshot(&source, Files).await?).await?;
-    equal(holds(&copy, "grep -qa 'sleep.65[4]' /proc/[0-9]*/cmdline").await?, false)?;
+    equal(
+        holds(&copy, "grep -qa 'sleep.65[4]' /proc/[0-9]*/cmdline").await?,
+        false,
+    )?;
     process.write("it\n").await?;
-    equal(succeeded(process.output().into_output(ByteSize::kib(1)).await?)?, "got it\n")
+    equal(
+        succeeded(process.output().into_output(ByteSize::kib(1)).await?)?,
+        "got it\n",
+    )
 }
 
 async fn settings_are_inherited_unless_set(cx: Context) -> Checked {
-    let mut spec = cx.spec().env("A", "1").env("B", "1").workdir("/tmp/w").shell(Shell::new(["sh", "-ec"]));
-    spec = if cx.supports(Capability::User) { spec.user("1234") } else { spec };
-    spec = if cx.supports(Capability::ProcessLimit) { spec.pids(200) } else { spec };
+    let mut spec = cx
+        .spec()
+        .env("A", "1")
+        .env("B", "1")
+        .workdir("/tmp/w")
+        .shell(Shell::new(["sh", "-ec"]));
+    spec = if cx.supports(Capability::User) {
+        spec.user("1234")
+    } else {
+        spec
+    };
+    spec = if cx.supports(Capability::ProcessLimit) {
+        spec.pids(200)
+    } else {
+        spec
+    };
     let source = cx.spawn(spec).await?;
     let (was, snapshot) = (source.info().await?, cx.snapshot(&source, Files).await?);
     let copy = cx.spawn(cx.labelled(Spec::snapshot(snapshot.id)).env("B", "2")).await?;
     equal(run(&copy, "touch mine; echo $A $B $PWD").await?, "1 2 /tmp/w\n")?;
     let is = copy.info().await?;
-    equal((is.image, is.user, is.shell, is.limits), (was.image, was.user, was.shell, was.limits))
+    equal(
+        (is.image, is.user, is.shell, is.limits),
+        (was.image, was.user, was.shell, was.limits),
+    )
 }
 
 async fn extended_attributes_are_kept(cx: Context) -> Checked {
     let source = cx.sandbox().await?;
-    if !holds(&source, r#"touch file; python3 -c 'import os; os.setxattr("file", "user.note", b"a\0b")'"#).await? {
-        return Err(Stop::Skipped("the sandbox's file system has no extended attributes".into()));
+    if !holds(
+        &source,
+        r#"touch file; python3 -c 'import os; os.setxattr("file", "user.note", b"a\0b")'"#,
+    )
+    .await?
+    {
+        return Err(Stop::Skipped(
+            "the sandbox's file system has no extended attributes".into(),
+        ));
     }
     let copy = cx.restore(&cx.snapshot(&source, Files).await?).await?;
-    equal(run(&copy, r#"python3 -c 'import os; print(os.getxattr("file", "user.note"))'"#).await?, "b'a\\x00b'\n")
+    equal(
+        run(
+            &copy,
+            r#"python3 -c 'import os; print(os.getxattr("file", "user.note"))'"#,
+        )
+        .await?,
+        "b'a\\x00b'\n",
+    )
 }
 
 /// Nothing looks into the new folder before the snapshot does.
@@ -132,7 +183,13 @@ async fn a_replaced_folder_stays_replaced(cx: Context) -> Checked {
     let source = cx.sandbox().await?;
     run(&source, "rm -rf /etc/apt; mkdir /etc/apt; ls /etc/skel; true").await?;
     let copy = cx.restore(&cx.snapshot(&source, Files).await?).await?;
-    equal((copy.files().list("/etc/apt").await?, source.files().list("/etc/apt").await?), (vec![], vec![]))
+    equal(
+        (
+            copy.files().list("/etc/apt").await?,
+            source.files().list("/etc/apt").await?,
+        ),
+        (vec![], vec![]),
+    )
 }
 
 pub(super) const GIVE_AWAY: &str =
@@ -144,8 +201,13 @@ async fn owners_are_kept(cx: Context) -> Checked {
     succeeded(source.exec(Command::shell(GIVE_AWAY).user("root")).await?)?;
     let snapshot = cx.snapshot(&source, Files).await?;
     let owners = async |copy: Sandbox| succeeded(copy.exec(Command::shell(OWNERS).user("root")).await?);
-    equal(owners(cx.restore(&snapshot).await?).await?, "1234:55 2750\n1234:55 2750\n1234:55 777\n")?;
-    let flattened = cx.spawn(cx.labelled(Spec::snapshot(snapshot.id)).user("7:8").flatten_owners()).await?;
+    equal(
+        owners(cx.restore(&snapshot).await?).await?,
+        "1234:55 2750\n1234:55 2750\n1234:55 777\n",
+    )?;
+    let flattened = cx
+        .spawn(cx.labelled(Spec::snapshot(snapshot.id)).user("7:8").flatten_owners())
+        .await?;
     equal(owners(flattened).await?, "7:8 2750\n7:8 2750\n7:8 777\n")
 }
 
@@ -155,8 +217,18 @@ async fn a_mount_is_left_out_and_named(cx: Context) -> Checked {
     run(&source, "echo host >/data/file; echo own >file; mkfifo pipe").await?;
     let snapshot = cx.snapshot(&source, Files).await?;
     let copy = cx.restore(&snapshot).await?;
-    equal(run(&copy, "cat file; [ ! -e /data/file ] && { [ ! -e pipe ] || [ -p pipe ]; }").await?, "own\n")?;
-    ensure(snapshot.left_out.contains(&"/data".into()), format!("the mount is not in {:?}", snapshot.left_out))
+    equal(
+        run(
+            &copy,
+            "cat file; [ ! -e /data/file ] && { [ ! -e pipe ] || [ -p pipe ]; }",
+        )
+        .await?,
+        "own\n",
+    )?;
+    ensure(
+        snapshot.left_out.contains(&"/data".into()),
+        format!("the mount is not in {:?}", snapshot.left_out),
+    )
 }
 
 async fn they_are_listed_and_deleted(cx: Context) -> Checked {
@@ -164,7 +236,10 @@ async fn they_are_listed_and_deleted(cx: Context) -> Checked {
     source.files().write("file", "kept").await?;
     let (first, second) = (cx.snapshot(&source, Files).await?, cx.snapshot(&source, Files).await?);
     let id: SnapshotId = first.id.to_string().parse()?;
-    equal((first.kind, cx.snapshots_of(&source).await?), (Files, vec![id.clone(), second.id.clone()]))?;
+    equal(
+        (first.kind, cx.snapshots_of(&source).await?),
+        (Files, vec![id.clone(), second.id.clone()]),
+    )?;
     let copy = cx.restore(&first).await?;
     cx.backend().delete_snapshot(&id).await?;
     equal(cx.snapshots_of(&source).await?, [second.id])?;
@@ -185,7 +260,10 @@ async fn a_cancelled_one_leaves_nothing(cx: Context) -> Checked {
         }
         equal(cx.soon("the sandbox to go on", run(&source, "echo ok")).await??, "ok\n")?;
     }
-    cx.until("the cancelled ones to go", || async { Ok(cx.snapshots_of(&source).await? == finished) }).await
+    cx.until("the cancelled ones to go", || async {
+        Ok(cx.snapshots_of(&source).await? == finished)
+    })
+    .await
 }
 
 /// At full scale, longer than the 125 or so layers that an image can have.
@@ -198,5 +276,8 @@ async fn a_long_chain_keeps_every_step(cx: Context) -> Checked {
         (sandbox, ()) = tokio::try_join!(cx.restore(&snapshot), sandbox.teardown())?;
         cx.backend().delete_snapshot(&snapshot.id).await?;
     }
-    equal(run(&sandbox, &format!("cat $(seq {steps})")).await?, run(&sandbox, &format!("seq {steps}")).await?)
+    equal(
+        run(&sandbox, &format!("cat $(seq {steps})")).await?,
+        run(&sandbox, &format!("seq {steps}")).await?,
+    )
 }

@@ -30,7 +30,10 @@ async fn modes_times_links_and_empty_folders_survive(cx: Context) -> Checked {
     // Twice each way, so that copying over the read-only folder is covered.
     for _ in 0..2 {
         let down = files.download_dir("tree", host.path()).await?;
-        equal((files.upload_dir(host.path(), "made/copy").await?, down.entries), (down, 11))?;
+        equal(
+            (files.upload_dir(host.path(), "made/copy").await?, down.entries),
+            (down, 11),
+        )?;
     }
     equal(fs::read_to_string(host.path().join("secret"))?, "hush\n")?;
     equal(
@@ -49,8 +52,14 @@ async fn an_upload_merges_and_deletes_nothing(cx: Context) -> Checked {
     fs::write(host.path().join("large"), noise(9 << 20))?;
     run(&sandbox, "mkdir sub; echo old >sub/replaced; echo kept >sub/kept").await?;
     equal(sandbox.files().upload_dir(host.path(), ".").await?.bytes, (9 << 20) + 4)?;
-    equal(run(&sandbox, "cat sub/replaced sub/kept; ls -A").await?, "new kept\nlarge\nsub\n")?;
-    ensure(sandbox.files().read("large").await? == noise(9 << 20), "a large file arrived changed")
+    equal(
+        run(&sandbox, "cat sub/replaced sub/kept; ls -A").await?,
+        "new kept\nlarge\nsub\n",
+    )?;
+    ensure(
+        sandbox.files().read("large").await? == noise(9 << 20),
+        "a large file arrived changed",
+    )
 }
 
 async fn a_download_stays_inside_its_folder(cx: Context) -> Checked {
@@ -58,14 +67,28 @@ async fn a_download_stays_inside_its_folder(cx: Context) -> Checked {
     let (target, outside) = (host.path().join("target"), host.path().join("outside"));
     fs::create_dir(&outside)?;
     fs::write(outside.join("victim"), "safe")?;
-    run(&sandbox, "mkdir first; ln -s ../outside first/folder; ln -s ../outside/victim first/file").await?;
-    run(&sandbox, "mkdir -p second third/folder; echo evil >second/file; echo evil >third/folder/victim").await?;
+    run(
+        &sandbox,
+        "mkdir first; ln -s ../outside first/folder; ln -s ../outside/victim first/file",
+    )
+    .await?;
+    run(
+        &sandbox,
+        "mkdir -p second third/folder; echo evil >second/file; echo evil >third/folder/victim",
+    )
+    .await?;
     let files = sandbox.files();
     files.download_dir("first", &target).await?;
     files.download_dir("second", &target).await?;
-    ensure(files.download_dir("third", &target).await.is_err(), "a folder was merged through a link that leads out")?;
+    ensure(
+        files.download_dir("third", &target).await.is_err(),
+        "a folder was merged through a link that leads out",
+    )?;
     equal(
-        (fs::read_to_string(outside.join("victim"))?, fs::read_to_string(target.join("file"))?),
+        (
+            fs::read_to_string(outside.join("victim"))?,
+            fs::read_to_string(target.join("file"))?,
+        ),
         ("safe".into(), "evil\n".into()),
     )
 }
@@ -77,13 +100,18 @@ async fn single_files_keep_their_mode(cx: Context) -> Checked {
     files.download_file("link", &copy).await?;
     files.upload_file(&copy, "back").await?;
     // Setuid does not reach the host.
-    equal((files.read_text("back").await?, files.stat("back").await?.mode), ("data\n".into(), 0o750))
+    equal(
+        (files.read_text("back").await?, files.stat("back").await?.mode),
+        ("data\n".into(), 0o750),
+    )
 }
 
 async fn special_files_are_reported(cx: Context) -> Checked {
     let (sandbox, host) = (cx.sandbox().await?, tempfile::tempdir()?);
     run(&sandbox, "mkfifo pipe; touch file").await?;
-    let transfer = cx.soon("the download", sandbox.files().download_dir(".", host.path())).await??;
+    let transfer = cx
+        .soon("the download", sandbox.files().download_dir(".", host.path()))
+        .await??;
     equal((transfer.entries, transfer.skipped), (1, vec!["pipe".into()]))
 }
 

@@ -17,7 +17,14 @@ checks! {
 
 async fn a_user_with_no_entry_can_work(cx: Context) -> Checked {
     let sandbox = cx.spawn(cx.spec().user("4321:55")).await?;
-    equal(run(&sandbox, r#"touch f "$HOME/g" /tmp/h && echo $(id -u) $(id -g) >/dev/stdout"#).await?, "4321 55\n")?;
+    equal(
+        run(
+            &sandbox,
+            r#"touch f "$HOME/g" /tmp/h && echo $(id -u) $(id -g) >/dev/stdout"#,
+        )
+        .await?,
+        "4321 55\n",
+    )?;
     equal(sandbox.info().await?.user, "4321:55")
 }
 
@@ -33,7 +40,10 @@ async fn written_files_belong_to_the_user(cx: Context) -> Checked {
     )
     .await?;
     equal(owners, "1234\n".repeat(5))?;
-    equal(sandbox.files().stat("/tmp").await.map(|now| (now.uid, now.mode))?, (parent.uid, parent.mode))
+    equal(
+        sandbox.files().stat("/tmp").await.map(|now| (now.uid, now.mode))?,
+        (parent.uid, parent.mode),
+    )
 }
 
 async fn file_calls_have_the_users_permissions(cx: Context) -> Checked {
@@ -61,10 +71,17 @@ async fn one_call_can_be_another_user(cx: Context) -> Checked {
     let show = || Command::shell("echo $(id -u) $(id -G) $HOME >/dev/stdout");
     equal(succeeded(sandbox.exec(show().user("root")).await?)?, "0 0 /root\n")?;
     let other = show().user("77:88");
-    let other = if cx.supports(Capability::Terminal) { other.terminal(TerminalSize::default()) } else { other };
+    let other = if cx.supports(Capability::Terminal) {
+        other.terminal(TerminalSize::default())
+    } else {
+        other
+    };
     equal(succeeded(sandbox.exec(other).await?)?.trim_end(), "77 88 /home/77")?;
     equal(succeeded(sandbox.exec(show()).await?)?, "1234 0 /home/1234\n")?;
-    equal(sandbox.exec(show().user("no-such-user")).await?.outcome, Outcome::NotStarted(NotStarted::NoSuchUser))
+    equal(
+        sandbox.exec(show().user("no-such-user")).await?.outcome,
+        Outcome::NotStarted(NotStarted::NoSuchUser),
+    )
 }
 
 async fn file_calls_can_be_another_user(cx: Context) -> Checked {
@@ -76,17 +93,27 @@ async fn file_calls_can_be_another_user(cx: Context) -> Checked {
     equal(holds(&sandbox, "cat /secret").await?, false)?;
     own.write("mine", "1").await?;
     root.write("mine", "2").await?;
-    equal((root.stat("/secret").await?.uid, root.stat("mine").await?.uid), (0, 1234))?;
+    equal(
+        (root.stat("/secret").await?.uid, root.stat("mine").await?.uid),
+        (0, 1234),
+    )?;
     refused(own.as_user("no-such-user").read("mine").await, ErrorKind::InvalidInput).map(drop)
 }
 
 async fn uid_through_setuid_program(sandbox: &Sandbox) -> Checked<String> {
-    succeeded(sandbox.exec(Command::shell("cp $(command -v id) /tmp/id && chmod 4755 /tmp/id").user("root")).await?)?;
+    succeeded(
+        sandbox
+            .exec(Command::shell("cp $(command -v id) /tmp/id && chmod 4755 /tmp/id").user("root"))
+            .await?,
+    )?;
     run(sandbox, "/tmp/id -u").await
 }
 
 async fn setuid_gains_nothing_by_default(cx: Context) -> Checked {
-    equal(uid_through_setuid_program(&cx.spawn(cx.spec().user("1234")).await?).await?, "1234\n")
+    equal(
+        uid_through_setuid_program(&cx.spawn(cx.spec().user("1234")).await?).await?,
+        "1234\n",
+    )
 }
 
 async fn setuid_works_when_asked_for(cx: Context) -> Checked {

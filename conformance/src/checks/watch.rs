@@ -16,8 +16,15 @@ checks! {
 async fn changes_until(cx: &Context, watch: &mut Streamed<WatchEvent>, last: &str) -> Checked<Vec<String>> {
     let mut seen = Vec::new();
     while seen.last() != Some(&format!("Created {last}")) {
-        let change = cx.soon(last, watch.try_next()).await??.ok_or_else(|| fail("the watch ended"))?;
-        seen.push(format!("{:?} {}", change.kind, change.path.to_string().trim_start_matches("/workspace/")));
+        let change = cx
+            .soon(last, watch.try_next())
+            .await??
+            .ok_or_else(|| fail("the watch ended"))?;
+        seen.push(format!(
+            "{:?} {}",
+            change.kind,
+            change.path.to_string().trim_start_matches("/workspace/")
+        ));
         seen.dedup();
     }
     Ok(seen)
@@ -28,8 +35,14 @@ async fn changes_by_commands_are_reported_in_order(cx: Context) -> Checked {
     run(&sandbox, "mkdir -p old/er").await?;
     let mut watch = sandbox.files().watch(".").await?;
     run(&sandbox, "echo 1 >old/er/a; mv old/er/a b; rm b; mkdir end").await?;
-    let expected =
-        ["Created old/er/a", "Modified old/er/a", "Removed old/er/a", "Created b", "Removed b", "Created end"];
+    let expected = [
+        "Created old/er/a",
+        "Modified old/er/a",
+        "Removed old/er/a",
+        "Created b",
+        "Removed b",
+        "Created end",
+    ];
     equal(changes_until(&cx, &mut watch, "end").await?, expected)
 }
 
@@ -50,7 +63,10 @@ async fn file_calls_show_no_scratch_names(cx: Context) -> Checked {
     files.write("a", "1").await?;
     files.write("a", "2").await?;
     files.mkdir("end").await?;
-    equal(changes_until(&cx, &mut watch, "end").await?, ["Created a", "Modified a", "Created end"])
+    equal(
+        changes_until(&cx, &mut watch, "end").await?,
+        ["Created a", "Modified a", "Created end"],
+    )
 }
 
 async fn it_ends_with_its_folder(cx: Context) -> Checked {

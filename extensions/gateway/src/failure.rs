@@ -20,7 +20,11 @@ pub(crate) struct Failure {
 
 impl Failure {
     pub(crate) fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
-        Self { status, code, message: message.into() }
+        Self {
+            status,
+            code,
+            message: message.into(),
+        }
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
@@ -61,11 +65,17 @@ impl Failure {
     }
 
     pub(crate) fn into_api_error(self) -> ApiError {
-        ApiError { code: self.status.as_u16(), message: self.message }
+        ApiError {
+            code: self.status.as_u16(),
+            message: self.message,
+        }
     }
 
     pub(crate) fn into_rpc_error(self) -> RpcError {
-        RpcError { code: self.code.into(), message: self.message }
+        RpcError {
+            code: self.code.into(),
+            message: self.message,
+        }
     }
 }
 
@@ -77,7 +87,9 @@ pub(crate) fn refuse_others(others: &Others) -> Answer<()> {
             || value.as_object().is_some_and(serde_json::Map::is_empty)
     };
     match others.iter().find(|(_, value)| !is_empty(value)) {
-        Some((name, _)) => Err(Failure::unsupported(format!("this server does not support the option `{name}` here"))),
+        Some((name, _)) => Err(Failure::unsupported(format!(
+            "this server does not support the option `{name}` here"
+        ))),
         None => Ok(()),
     }
 }
@@ -111,7 +123,9 @@ impl IntoResponse for Failure {
         let mut response = (status, Json(self.into_api_error())).into_response();
         // It is a limit on how many there are, which waiting does not lift.
         if status == StatusCode::TOO_MANY_REQUESTS {
-            response.headers_mut().insert(header::SHOULD_RETRY, HeaderValue::from_static("false"));
+            response
+                .headers_mut()
+                .insert(header::SHOULD_RETRY, HeaderValue::from_static("false"));
         }
         response
     }

@@ -36,7 +36,8 @@ impl Gateway {
         let failed = |cause| Error::io(format!("cannot listen on {address}"), cause);
         let listener = TcpListener::bind(address).await.map_err(failed)?;
         let address = listener.local_addr().map_err(failed)?;
-        self.domain.get_or_insert_with(|| format!("localhost:{}", address.port()));
+        self.domain
+            .get_or_insert_with(|| format!("localhost:{}", address.port()));
         let (settings, store) = blocking(move || {
             let usual = || Home::from_env()?.state_folder(&format!("gateway/{}", self.backend.name()));
             let store = Store::open(self.state_folder.clone().map_or_else(usual, Ok)?)?;
@@ -46,7 +47,11 @@ impl Gateway {
             Ok((self, store))
         })
         .await?;
-        Ok(Server { listener, address, fleet: Fleet::open(settings, store).await? })
+        Ok(Server {
+            listener,
+            address,
+            fleet: Fleet::open(settings, store).await?,
+        })
     }
 }
 
@@ -106,12 +111,18 @@ impl Server {
 
 impl std::fmt::Debug for Server {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Server").field("address", &self.address).finish_non_exhaustive()
+        f.debug_struct("Server")
+            .field("address", &self.address)
+            .finish_non_exhaustive()
     }
 }
 
 async fn unknown(request: Request) -> Failure {
-    Failure::unsupported(format!("this server does not offer {} {}", request.method(), request.uri().path()))
+    Failure::unsupported(format!(
+        "this server does not offer {} {}",
+        request.method(),
+        request.uri().path()
+    ))
 }
 
 /// The sandbox and the port that a request is for: from the host name `PORT-ID.DOMAIN`, or else from the SDK's headers.
@@ -136,7 +147,9 @@ async fn divert_ports(State(fleet): State<Arc<Fleet>>, request: Request, next: N
 /// Tells sandkit's own client what it cannot assume of E2B's protocol here.
 fn describe(settings: &Gateway) -> Response {
     let capabilities: Vec<_> = settings.backend.capabilities().iter().map(Capability::name).collect();
-    let facts =
-        [(header::ISOLATION, settings.backend.isolation().to_string()), (header::CAPABILITIES, capabilities.join(","))];
+    let facts = [
+        (header::ISOLATION, settings.backend.isolation().to_string()),
+        (header::CAPABILITIES, capabilities.join(",")),
+    ];
     (StatusCode::NO_CONTENT, facts).into_response()
 }

@@ -105,10 +105,18 @@ impl Gateway {
                 self.has_internet && !self.supports(Capability::PublicNetwork),
                 "the internet needs the capability `public_network`, which this backend lacks",
             ),
-            (!self.api_keys.iter().all(is_header), "an API key is one or more visible ASCII characters"),
-            (!self.domain.iter().all(|name| is_header(name) && !name.contains('/')), "a domain is HOST or HOST:PORT"),
             (
-                self.templates.iter().any(|(name, image)| name.is_empty() || image.is_empty()),
+                !self.api_keys.iter().all(is_header),
+                "an API key is one or more visible ASCII characters",
+            ),
+            (
+                !self.domain.iter().all(|name| is_header(name) && !name.contains('/')),
+                "a domain is HOST or HOST:PORT",
+            ),
+            (
+                self.templates
+                    .iter()
+                    .any(|(name, image)| name.is_empty() || image.is_empty()),
                 "a template is NAME=IMAGE",
             ),
             (self.max_sandboxes == 0, "the limit on sandboxes must be at least 1"),
@@ -116,18 +124,29 @@ impl Gateway {
         if let Some((_, rule)) = rules.into_iter().find(|(broken, _)| *broken) {
             return Err(Error::new(ErrorKind::InvalidInput, rule));
         }
-        let always = [Capability::Processes, Capability::Attach, Capability::Detach, Capability::Lifetime];
+        let always = [
+            Capability::Processes,
+            Capability::Attach,
+            Capability::Detach,
+            Capability::Lifetime,
+        ];
         let limited = [
             self.limits.memory.map(|_| Capability::MemoryLimit),
             self.limits.cpus.map(|_| Capability::CpuLimit),
             self.limits.pids.map(|_| Capability::ProcessLimit),
             self.limits.disk.map(|_| Capability::DiskLimit),
         ];
-        let Some(absent) = always.into_iter().chain(limited.into_iter().flatten()).find(|one| !self.supports(*one))
+        let Some(absent) = always
+            .into_iter()
+            .chain(limited.into_iter().flatten())
+            .find(|one| !self.supports(*one))
         else {
             return Ok(());
         };
-        let message = format!("this gateway needs the capability `{absent}`, which {} lacks here", self.backend.name());
+        let message = format!(
+            "this gateway needs the capability `{absent}`, which {} lacks here",
+            self.backend.name()
+        );
         let fix = self.backend.capabilities().fix_for(absent);
         Err(Error::new(ErrorKind::Unsupported, message)
             .with_fix(fix.unwrap_or("pick a backend that `sandkit doctor` lists with it")))

@@ -35,10 +35,15 @@ pub(crate) struct Store {
 impl Store {
     /// Blocks.
     pub(crate) fn open(folder: PathBuf) -> Result<Self> {
-        let lock = make_folder(&folder).and_then(|()| File::create(folder.join("lock"))).map_err(failed(&folder))?;
+        let lock = make_folder(&folder)
+            .and_then(|()| File::create(folder.join("lock")))
+            .map_err(failed(&folder))?;
         lock.try_lock().map_err(|_| {
-            Error::new(ErrorKind::AlreadyExists, format!("another gateway keeps its state in {}", folder.display()))
-                .with_fix("stop that one, or give this one a folder of its own with `--state`")
+            Error::new(
+                ErrorKind::AlreadyExists,
+                format!("another gateway keeps its state in {}", folder.display()),
+            )
+            .with_fix("stop that one, or give this one a folder of its own with `--state`")
         })?;
         Ok(Self { folder, lock })
     }
@@ -67,13 +72,26 @@ impl Store {
         let folder = self.folder.join(T::FOLDER);
         let listed = make_folder(&folder).and_then(|()| fs::read_dir(&folder)?.collect::<io::Result<Vec<_>>>());
         let paths = listed.map_err(failed(&folder))?.into_iter().map(|entry| entry.path());
-        paths.filter(|path| path.extension().is_some_and(|ending| ending == "json")).map(|path| read(&path)).collect()
+        paths
+            .filter(|path| path.extension().is_some_and(|ending| ending == "json"))
+            .map(|path| read(&path))
+            .collect()
     }
 
     pub(crate) async fn save<T: Stored>(&self, record: &T) -> Result<()> {
-        let (path, json) = (self.path_of(record), serde_json::to_vec(&Versioned { version: VERSION, record }));
-        blocking(move || json.map_err(io::Error::from).and_then(|json| replace(&path, &json)).map_err(failed(&path)))
-            .await
+        let (path, json) = (
+            self.path_of(record),
+            serde_json::to_vec(&Versioned {
+                version: VERSION,
+                record,
+            }),
+        );
+        blocking(move || {
+            json.map_err(io::Error::from)
+                .and_then(|json| replace(&path, &json))
+                .map_err(failed(&path))
+        })
+        .await
     }
 
     pub(crate) async fn remove<T: Stored>(&self, record: &T) -> Result<()> {
@@ -96,8 +114,17 @@ fn read<T: Stored>(path: &Path) -> Result<T> {
     let json = fs::read(path).map_err(failed(path))?;
     let unusable =
         |why: String, fix| Error::new(ErrorKind::InvalidData, format!("{} {why}", path.display())).with_fix(fix);
-    let corrupt = |cause| unusable(format!("is corrupt: {cause}"), "remove it, which forgets what it describes");
-    if serde_json::from_slice::<Versioned<Anything>>(&json).map_err(corrupt)?.version > VERSION {
+    let corrupt = |cause| {
+        unusable(
+            format!("is corrupt: {cause}"),
+            "remove it, which forgets what it describes",
+        )
+    };
+    if serde_json::from_slice::<Versioned<Anything>>(&json)
+        .map_err(corrupt)?
+        .version
+        > VERSION
+    {
         return Err(unusable("is from a newer version of sandkit".into(), "upgrade sandkit"));
     }
     Ok(serde_json::from_slice::<Versioned<T>>(&json).map_err(corrupt)?.record)
@@ -120,5 +147,10 @@ fn make_folder(path: &Path) -> io::Result<()> {
 
 /// Always `Other`: a client must not take it for news about its own sandbox or file.
 fn failed(path: &Path) -> impl Fn(io::Error) -> Error {
-    move |cause| Error::new(ErrorKind::Other, format!("cannot keep the gateway's state in {}: {cause}", path.display()))
+    move |cause| {
+        Error::new(
+            ErrorKind::Other,
+            format!("cannot keep the gateway's state in {}: {cause}", path.display()),
+        )
+    }
 }

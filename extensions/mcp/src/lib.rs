@@ -30,13 +30,29 @@ pub async fn serve_mcp(
 ) -> Result<()> {
     let (left, calls) = (CancellationToken::new(), TaskTracker::new());
     let _leaving = left.clone().drop_guard();
-    let handler = Handler { tools, left: left.clone(), calls: calls.clone() };
+    let handler = Handler {
+        tools,
+        left: left.clone(),
+        calls: calls.clone(),
+    };
     let input_ended = CancellationToken::new();
-    let service = match handler.serve((Watched { input, ended: input_ended.clone() }, output)).await {
+    let service = match handler
+        .serve((
+            Watched {
+                input,
+                ended: input_ended.clone(),
+            },
+            output,
+        ))
+        .await
+    {
         Ok(service) => service,
         Err(ServerInitializeError::ConnectionClosed(_)) => return Ok(()),
         Err(cause) => {
-            return Err(Error::new(ErrorKind::Protocol, format!("the MCP client did not start as it should: {cause}")));
+            return Err(Error::new(
+                ErrorKind::Protocol,
+                format!("the MCP client did not start as it should: {cause}"),
+            ));
         }
     };
     let hurry = async {
@@ -52,7 +68,9 @@ pub async fn serve_mcp(
     left.cancel();
     calls.close();
     calls.wait().await;
-    served.map(drop).map_err(|cause| Error::io("the MCP server was interrupted", cause.into()))
+    served
+        .map(drop)
+        .map_err(|cause| Error::io("the MCP server was interrupted", cause.into()))
 }
 
 struct Handler {
@@ -73,7 +91,9 @@ impl ServerHandler for Handler {
         _: Option<PaginatedRequestParams>,
         _: RequestContext<RoleServer>,
     ) -> Result<ListToolsResult, ErrorData> {
-        Ok(ListToolsResult::with_all_items(self.tools.definitions().into_iter().map(describe).collect()))
+        Ok(ListToolsResult::with_all_items(
+            self.tools.definitions().into_iter().map(describe).collect(),
+        ))
     }
 
     async fn call_tool(
@@ -82,17 +102,30 @@ impl ServerHandler for Handler {
         context: RequestContext<RoleServer>,
     ) -> Result<CallToolResponse, ErrorData> {
         let _in_flight = self.calls.token();
-        let call = self.tools.call(&request.name, request.arguments.map_or(Value::Null, Value::Object));
-        let output = self.left.run_until_cancelled(context.ct.run_until_cancelled(call)).await.flatten();
+        let call = self
+            .tools
+            .call(&request.name, request.arguments.map_or(Value::Null, Value::Object));
+        let output = self
+            .left
+            .run_until_cancelled(context.ct.run_until_cancelled(call))
+            .await
+            .flatten();
         let output = output.ok_or_else(|| ErrorData::internal_error("the call was cancelled", None))?;
         let content = vec![ContentBlock::text(output.text)];
-        Ok(if output.is_error { CallToolResult::error(content) } else { CallToolResult::success(content) }.into())
+        Ok(if output.is_error {
+            CallToolResult::error(content)
+        } else {
+            CallToolResult::success(content)
+        }
+        .into())
     }
 }
 
 fn describe(tool: ToolDefinition) -> Tool {
-    let hints =
-        ToolAnnotations::new().read_only(tool.read_only).destructive(tool.destructive).open_world(tool.open_world);
+    let hints = ToolAnnotations::new()
+        .read_only(tool.read_only)
+        .destructive(tool.destructive)
+        .open_world(tool.open_world);
     let schema = tool.input_schema.as_object().cloned().unwrap_or_default();
     Tool::new(tool.name, tool.description, schema).with_annotations(hints)
 }

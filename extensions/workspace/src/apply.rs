@@ -37,11 +37,22 @@ impl Apply {
         })?;
         let folder = super::seed::real_folder(folder)?;
         let (base, latest) = (state.base_for(Some(&folder)), objects.tree(state.latest().tree)?);
-        let Changes { edits: all_edits, left_out } =
-            Changes::between(objects, &objects.tree(base)?, &latest, Some(&folder))?;
+        let Changes {
+            edits: all_edits,
+            left_out,
+        } = Changes::between(objects, &objects.tree(base)?, &latest, Some(&folder))?;
         let (edits, conflicts) = Host::open(&folder)?.survey(&all_edits)?;
         let patch = Patch::of(objects, &Changes { edits, left_out })?;
-        Ok(Self { workspace, folder, base, latest, all_edits, kept: HashSet::new(), patch, conflicts })
+        Ok(Self {
+            workspace,
+            folder,
+            base,
+            latest,
+            all_edits,
+            kept: HashSet::new(),
+            patch,
+            conflicts,
+        })
     }
 
     /// The host folder.
@@ -63,8 +74,12 @@ impl Apply {
     /// there then counts as applied.
     pub async fn keep(mut self, path: impl Into<GuestPath>) -> Result<Self> {
         let path = path.into();
-        let chosen: Vec<_> =
-            self.all_edits.iter().map(|edit| edit.path.clone()).filter(|edited| edited.starts_with(&path)).collect();
+        let chosen: Vec<_> = self
+            .all_edits
+            .iter()
+            .map(|edit| edit.path.clone())
+            .filter(|edited| edited.starts_with(&path))
+            .collect();
         if chosen.is_empty() {
             return Err(crate::invalid("the workspace has no change there")
                 .with_path(path)
@@ -73,14 +88,25 @@ impl Apply {
         self.kept.extend(chosen);
         blocking(move || {
             let (edits, conflicts) = Host::open(&self.folder)?.survey(&self.wanted_edits())?;
-            let changes = Changes { edits, left_out: self.patch.left_out().iter().cloned().collect() };
-            Ok(Self { patch: Patch::of(&Objects::of(&self.workspace), &changes)?, conflicts, ..self })
+            let changes = Changes {
+                edits,
+                left_out: self.patch.left_out().iter().cloned().collect(),
+            };
+            Ok(Self {
+                patch: Patch::of(&Objects::of(&self.workspace), &changes)?,
+                conflicts,
+                ..self
+            })
         })
         .await
     }
 
     fn wanted_edits(&self) -> Vec<Edit> {
-        self.all_edits.iter().filter(|edit| !self.kept.contains(&edit.path)).cloned().collect()
+        self.all_edits
+            .iter()
+            .filter(|edit| !self.kept.contains(&edit.path))
+            .cloned()
+            .collect()
     }
 
     /// Fails as [`commit`](Self::commit) would, if there are conflicts.
@@ -96,7 +122,13 @@ impl Apply {
             let (mut locked, host) = (Locked::acquire(&self.workspace)?, Host::open(&self.folder)?);
             let (edits, mut conflicts) = host.survey(&self.wanted_edits())?;
             let shown: HashSet<_> = self.patch.changes().iter().map(|change| &change.path).collect();
-            conflicts.extend(edits.iter().map(|edit| &edit.path).filter(|path| !shown.contains(path)).cloned());
+            conflicts.extend(
+                edits
+                    .iter()
+                    .map(|edit| &edit.path)
+                    .filter(|path| !shown.contains(path))
+                    .cloned(),
+            );
             refuse(&conflicts)?;
             if locked.state.base_for(Some(&self.folder)) != self.base {
                 return Err(
@@ -114,8 +146,10 @@ impl Apply {
 
     /// The latest files without those that were left out, which the host never got.
     fn host_after(&self, base: &Tree) -> Result<Tree> {
-        let (edited, mut tree) =
-            (self.all_edits.iter().map(|edit| &edit.path).collect::<HashSet<_>>(), Tree::default());
+        let (edited, mut tree) = (
+            self.all_edits.iter().map(|edit| &edit.path).collect::<HashSet<_>>(),
+            Tree::default(),
+        );
         let is_kept = |path, node: &Node| {
             node.is_folder() || edited.contains(path) || base.get(path).is_some_and(|was| !was.is_folder())
         };
@@ -140,7 +174,11 @@ fn refuse(conflicts: &[GuestPath]) -> Result<()> {
         return Ok(());
     }
     let listed: String = conflicts.iter().take(100).map(|path| format!("\n  {path}")).collect();
-    let rest = conflicts.len().checked_sub(101).map(|rest| format!("\n  and {} more", rest + 1)).unwrap_or_default();
+    let rest = conflicts
+        .len()
+        .checked_sub(101)
+        .map(|rest| format!("\n  and {} more", rest + 1))
+        .unwrap_or_default();
     Err(Error::new(
         ErrorKind::Conflict,
         format!("nothing was applied, since these conflict with the host's folder:{listed}{rest}"),

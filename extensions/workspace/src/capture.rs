@@ -24,7 +24,12 @@ pub(super) struct Captured {
 
 impl Captured {
     pub(super) fn left_out(&self) -> Vec<GuestPath> {
-        self.unreadable.iter().chain(&self.special).take(1000).cloned().collect()
+        self.unreadable
+            .iter()
+            .chain(&self.special)
+            .take(1000)
+            .cloned()
+            .collect()
     }
 
     /// The tree, with what could not be read as `earlier` has it.
@@ -33,9 +38,14 @@ impl Captured {
         for path in &self.unreadable {
             let kept: Vec<_> = match (self.tree.get(path), earlier.get(path)) {
                 (Some(_), _) => earlier.under(path).collect(),
-                (None, node) => node.filter(|node| !node.is_folder()).map(|node| (path, node)).into_iter().collect(),
+                (None, node) => node
+                    .filter(|node| !node.is_folder())
+                    .map(|node| (path, node))
+                    .into_iter()
+                    .collect(),
             };
-            kept.into_iter().try_for_each(|(path, node)| tree.insert(path.clone(), node.clone()))?;
+            kept.into_iter()
+                .try_for_each(|(path, node)| tree.insert(path.clone(), node.clone()))?;
         }
         Ok(tree)
     }
@@ -63,14 +73,32 @@ impl WorkFolder {
                 captured => return captured,
             }
         }
-        let (walked, nothing) = (if let Some(walked) = listed { walked } else { self.list().await? }, Tree::default());
-        self.read_each(intake, walked, &known.unwrap_or(Known { tree: &nothing, settled_before: Time::default() }))
-            .await
+        let (walked, nothing) = (
+            if let Some(walked) = listed {
+                walked
+            } else {
+                self.list().await?
+            },
+            Tree::default(),
+        );
+        self.read_each(
+            intake,
+            walked,
+            &known.unwrap_or(Known {
+                tree: &nothing,
+                settled_before: Time::default(),
+            }),
+        )
+        .await
     }
 
     async fn list(&self) -> Result<Walked> {
-        let walk =
-            Walk { depth: usize::MAX, max_entries: MAX_ENTRIES, honours_gitignore: false, avoid: self.mounts.clone() };
+        let walk = Walk {
+            depth: usize::MAX,
+            max_entries: MAX_ENTRIES,
+            honours_gitignore: false,
+            avoid: self.mounts.clone(),
+        };
         match walk.run(&self.files, &self.root).await {
             Err(error) if has_vanished(&error) => Ok(Walked::default()),
             Ok(walked) if walked.is_cut => Err(too_large()),
@@ -79,9 +107,14 @@ impl WorkFolder {
     }
 
     async fn read_each(&self, intake: &Arc<Intake>, walked: Walked, known: &Known<'_>) -> Result<Captured> {
-        let mut captured = Captured { unreadable: walked.unreadable, ..Captured::default() };
+        let mut captured = Captured {
+            unreadable: walked.unreadable,
+            ..Captured::default()
+        };
         let (entries, oversized) = within_limit(walked.entries);
-        captured.unreadable.extend(oversized.into_iter().map(|entry| entry.path));
+        captured
+            .unreadable
+            .extend(oversized.into_iter().map(|entry| entry.path));
         let read = |entry: Entry| async move {
             let node = match Node::without_content(&entry.metadata).or_else(|| known.get(&entry)) {
                 None if entry.metadata.kind == FileKind::File => self.read_one(intake, &entry).await.map(Some),
@@ -118,7 +151,9 @@ impl WorkFolder {
                     continue;
                 }
                 (next, Some((entry, incoming))) => {
-                    captured.tree.insert(entry.path, Node::file(&entry.metadata, incoming.finished().await?))?;
+                    captured
+                        .tree
+                        .insert(entry.path, Node::file(&entry.metadata, incoming.finished().await?))?;
                     next
                 }
                 (next, None) => next,
@@ -145,8 +180,12 @@ fn within_limit(entries: Vec<Entry>) -> (Vec<Entry>, Vec<Entry>) {
     let mut sizes: Vec<_> = entries.iter().map(|entry| entry.metadata.size).collect();
     sizes.sort_unstable();
     let mut room = MAX_BYTES.as_u64();
-    let smallest_left_out = sizes.into_iter().find(|size| room.checked_sub(*size).map(|left| room = left).is_none());
-    entries.into_iter().partition(|entry| smallest_left_out.is_none_or(|size| entry.metadata.size < size))
+    let smallest_left_out = sizes
+        .into_iter()
+        .find(|size| room.checked_sub(*size).map(|left| room = left).is_none());
+    entries
+        .into_iter()
+        .partition(|entry| smallest_left_out.is_none_or(|size| entry.metadata.size < size))
 }
 
 /// Files that need not be read again.
@@ -158,7 +197,12 @@ pub(super) struct Known<'a> {
 
 impl Known<'_> {
     fn get(&self, Entry { path, metadata, .. }: &Entry) -> Option<Node> {
-        let Node::File { modified, size, sha256, .. } = self.tree.get(path)? else { return None };
+        let Node::File {
+            modified, size, sha256, ..
+        } = self.tree.get(path)?
+        else {
+            return None;
+        };
         let is_same = (FileKind::File, *size, *modified) == (metadata.kind, metadata.size, metadata.modified.into());
         (is_same && *modified < self.settled_before).then(|| Node::file(metadata, (*sha256, *size)))
     }

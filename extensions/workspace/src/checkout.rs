@@ -55,7 +55,12 @@ pub struct Saved {
 impl Checkout {
     async fn new(workspace: Workspace, sandbox: &Sandbox, info: &SandboxInfo, tenure: Tenure) -> Result<Self> {
         let folder = WorkFolder::of(sandbox, info).await?;
-        Ok(Self(Arc::new(Inner { workspace, sandbox: sandbox.clone(), folder, tenure: tenure.into() })))
+        Ok(Self(Arc::new(Inner {
+            workspace,
+            sandbox: sandbox.clone(),
+            folder,
+            tenure: tenure.into(),
+        })))
     }
 
     /// Fills a fresh sandbox. If that fails or is dropped, no sandbox is left.
@@ -88,7 +93,10 @@ impl Checkout {
     /// Keeps versions of any sandbox's work folder for as long as the checkout lives.
     #[doc(hidden)]
     pub async fn unnamed(sandbox: &Sandbox) -> Result<Self> {
-        let (info, scratch) = (sandbox.info().await?, Workspaces::from_env()?.scratch(Seed::empty()).await?);
+        let (info, scratch) = (
+            sandbox.info().await?,
+            Workspaces::from_env()?.scratch(Seed::empty()).await?,
+        );
         let workspace = Workspace::new(scratch.folder.path().to_owned());
         let checkout = Self::new(workspace, sandbox, &info, Tenure::Unnamed { _scratch: scratch }).await?;
         checkout.fill().await.map(|_| checkout)
@@ -103,7 +111,12 @@ impl Checkout {
         let is_blank =
             locked.state.origin == Origin::Empty && locked.state.latest().number == 0 && latest.iter().next().is_none();
         if !is_blank {
-            return self.0.folder.restore(&locked.objects, &found, &latest).await.map(|()| locked);
+            return self
+                .0
+                .folder
+                .restore(&locked.objects, &found, &latest)
+                .await
+                .map(|()| locked);
         }
         blocking(move || {
             locked.state.retime(intake.commit(&found)?.0);
@@ -154,14 +167,25 @@ impl Checkout {
         if !found.unreadable.is_empty() {
             // Their folders have their old modes again, and may show more to remove.
             let objects = locked.objects.clone();
-            found = self.0.folder.capture(&blocking(move || objects.intake()).await?, None).await?;
-            self.0.folder.restore(&locked.objects, &found.completed_from(&wanted)?, &wanted).await?;
+            found = self
+                .0
+                .folder
+                .capture(&blocking(move || objects.intake()).await?, None)
+                .await?;
+            self.0
+                .folder
+                .restore(&locked.objects, &found.completed_from(&wanted)?, &wanted)
+                .await?;
         }
         blocking(move || {
             let counts = wanted.count_changes(&locked.objects.tree(locked.state.latest().tree)?);
             let is_new = locked.state.record((digest, 0), counts);
             locked.commit()?;
-            Ok(Saved { version: locked.state.latest().describe(), is_new, left_out: found.left_out() })
+            Ok(Saved {
+                version: locked.state.latest().describe(),
+                is_new,
+                left_out: found.left_out(),
+            })
         })
         .await
     }
@@ -183,7 +207,16 @@ impl Checkout {
 
     #[doc(hidden)]
     pub async fn versions(&self) -> Result<Vec<Version>> {
-        Ok(self.0.workspace.lock().await?.state.versions.iter().map(StoredVersion::describe).collect())
+        Ok(self
+            .0
+            .workspace
+            .lock()
+            .await?
+            .state
+            .versions
+            .iter()
+            .map(StoredVersion::describe)
+            .collect())
     }
 
     /// The state's lock, and the latest files.
@@ -202,7 +235,13 @@ impl Checkout {
             );
             return Err(Error::new(ErrorKind::Gone, message).with_fix("open the workspace in a new sandbox"));
         }
-        blocking(move || locked.objects.tree(locked.state.latest().tree).map(|tree| (locked, tree))).await
+        blocking(move || {
+            locked
+                .objects
+                .tree(locked.state.latest().tree)
+                .map(|tree| (locked, tree))
+        })
+        .await
     }
 
     async fn save_with(
@@ -212,8 +251,13 @@ impl Checkout {
     ) -> Result<(Locked, Saved, Captured)> {
         let objects = locked.objects.clone();
         let intake = blocking(move || objects.intake()).await?;
-        let (known, settled_before) =
-            (Known { tree: &latest, settled_before: locked.state.settled_before }, Time::settled());
+        let (known, settled_before) = (
+            Known {
+                tree: &latest,
+                settled_before: locked.state.settled_before,
+            },
+            Time::settled(),
+        );
         let found = self.0.folder.capture(&intake, is_quick.then_some(known)).await?;
         blocking(move || {
             let tree = found.completed_from(&latest)?;
@@ -224,7 +268,11 @@ impl Checkout {
                 locked.state.settled_before = settled_before;
                 locked.commit()?;
             }
-            let saved = Saved { version: locked.state.latest().describe(), is_new, left_out: found.left_out() };
+            let saved = Saved {
+                version: locked.state.latest().describe(),
+                is_new,
+                left_out: found.left_out(),
+            };
             Ok((locked, saved, found))
         })
         .await
@@ -233,6 +281,9 @@ impl Checkout {
 
 impl std::fmt::Debug for Checkout {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_tuple("Checkout").field(&self.0.workspace.name()).field(self.0.sandbox.id()).finish()
+        f.debug_tuple("Checkout")
+            .field(&self.0.workspace.name())
+            .field(self.0.sandbox.id())
+            .finish()
     }
 }

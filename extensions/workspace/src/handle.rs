@@ -45,7 +45,10 @@ impl Workspace {
 
     /// Its name.
     pub fn name(&self) -> &str {
-        self.folder.file_name().and_then(|name| name.to_str()).unwrap_or_default()
+        self.folder
+            .file_name()
+            .and_then(|name| name.to_str())
+            .unwrap_or_default()
     }
 
     /// Describes it.
@@ -103,8 +106,14 @@ impl Workspace {
     /// ended, or is out of reach.
     pub async fn release(&self, holder: &SandboxId) -> Result<()> {
         let holder = holder.clone();
-        self.locked(move |locked| locked.state.holder.take_if(|id| *id == holder).map_or(Ok(()), |_| locked.commit()))
-            .await
+        self.locked(move |locked| {
+            locked
+                .state
+                .holder
+                .take_if(|id| *id == holder)
+                .map_or(Ok(()), |_| locked.commit())
+        })
+        .await
     }
 
     /// Its changes since it started, or since it was last applied to the folder that it started from.
@@ -140,7 +149,10 @@ impl Workspace {
             this.refuse_holder(&locked.state)?;
             let (wanted, latest) = (locked.state.find(&version)?.tree, locked.state.latest().tree);
             // A damaged latest version must not bar the way back from it.
-            let counts = locked.objects.tree(wanted)?.count_changes(&locked.objects.tree(latest).unwrap_or_default());
+            let counts = locked
+                .objects
+                .tree(wanted)?
+                .count_changes(&locked.objects.tree(latest).unwrap_or_default());
             locked.state.record((wanted, 0), counts);
             locked.commit().map(|()| locked.state.latest().describe())
         })
@@ -175,17 +187,23 @@ impl Workspace {
     /// Blocks.
     pub(super) fn lock_writer(&self) -> Result<FileLock> {
         FileLock::writer(&self.folder)?.ok_or_else(|| {
-            Error::new(ErrorKind::InUse, format!("the workspace `{}` has another writer", self.name()))
-                .with_fix("end the command or the MCP server that has it open, or use another workspace")
-                .with_retry_safe(true)
+            Error::new(
+                ErrorKind::InUse,
+                format!("the workspace `{}` has another writer", self.name()),
+            )
+            .with_fix("end the command or the MCP server that has it open, or use another workspace")
+            .with_retry_safe(true)
         })
     }
 
     pub(super) fn refuse_holder(&self, state: &State) -> Result<()> {
         state.holder.as_ref().map_or(Ok(()), |id| {
-            Err(Error::new(ErrorKind::InUse, format!("the workspace `{}` is open in the sandbox {id}", self.name()))
-                .with_fix(format!("`sandkit rm {id}` saves and frees it"))
-                .with_retry_safe(true))
+            Err(Error::new(
+                ErrorKind::InUse,
+                format!("the workspace `{}` is open in the sandbox {id}", self.name()),
+            )
+            .with_fix(format!("`sandkit rm {id}` saves and frees it"))
+            .with_retry_safe(true))
         })
     }
 }

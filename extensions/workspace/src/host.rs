@@ -42,7 +42,11 @@ impl<'a> Host<'a> {
 
     /// The edits that the host lacks, and those of them that conflict.
     pub(super) fn survey(&self, edits: &[Edit]) -> Result<(Vec<Edit>, Vec<GuestPath>)> {
-        let deleted: HashSet<_> = edits.iter().filter(|edit| edit.new.is_none()).map(|edit| &edit.path).collect();
+        let deleted: HashSet<_> = edits
+            .iter()
+            .filter(|edit| edit.new.is_none())
+            .map(|edit| &edit.path)
+            .collect();
         let (mut lacking, mut conflicts) = (Vec::new(), Vec::new());
         for edit in edits {
             let Edit { path, old, new } = edit;
@@ -53,9 +57,14 @@ impl<'a> Host<'a> {
                 Found::Obstacle(Some(at)) => (new.is_none() && edits.iter().any(|edit| edit.path == at), false),
                 Found::Obstacle(None) => (false, false),
                 Found::Node(Node::Folder { .. }) => {
-                    let is_replaced =
-                        new.is_none() && edits.iter().any(|edit| edit.path != *path && edit.path.starts_with(path));
-                    (is_replaced, old.is_none() && self.will_be_empty(path, &deleted).map_err(self.failed(path))?)
+                    let is_replaced = new.is_none()
+                        && edits
+                            .iter()
+                            .any(|edit| edit.path != *path && edit.path.starts_with(path));
+                    (
+                        is_replaced,
+                        old.is_none() && self.will_be_empty(path, &deleted).map_err(self.failed(path))?,
+                    )
                 }
                 Found::Node(found) => {
                     let is_done = new.as_ref().is_some_and(|new| {
@@ -75,7 +84,10 @@ impl<'a> Host<'a> {
     /// The folder that holds `path` and its name there, or else what stops the way.
     fn reach(&self, path: &GuestPath, make: bool) -> io::Result<Result<(Dir, PathBuf), Found>> {
         if !paths::is_plain(path) || paths::is_in_git(path) {
-            return Err(io::Error::new(io::ErrorKind::InvalidInput, "it lies outside the folder, or in `.git`"));
+            return Err(io::Error::new(
+                io::ErrorKind::InvalidInput,
+                "it lies outside the folder, or in `.git`",
+            ));
         }
         let name = |path: &GuestPath| paths::to_host(&path.file_name().unwrap_or_else(|| path.clone()));
         let mut folder = self.root.try_clone()?;
@@ -107,8 +119,13 @@ impl<'a> Host<'a> {
             found => (found?, Time::default()),
         };
         Ok(Found::Node(match found.file_type() {
-            kind if kind.is_dir() => Node::Folder { mode: mode_of(&found), modified },
-            kind if kind.is_symlink() => Node::Link { target: paths::from_host(&folder.read_link_contents(name)?) },
+            kind if kind.is_dir() => Node::Folder {
+                mode: mode_of(&found),
+                modified,
+            },
+            kind if kind.is_symlink() => Node::Link {
+                target: paths::from_host(&folder.read_link_contents(name)?),
+            },
             kind if kind.is_file() => Node::File {
                 mode: mode_of(&found),
                 modified,
@@ -138,18 +155,27 @@ impl<'a> Host<'a> {
             return Ok(());
         }
         let unwritable = |cause| Error::io(format_args!("cannot write in {}", self.shown.display()), cause);
-        let scratch = tempfile::Builder::new().prefix(".sandkit-apply-").tempdir_in(self.shown).map_err(unwritable)?;
+        let scratch = tempfile::Builder::new()
+            .prefix(".sandkit-apply-")
+            .tempdir_in(self.shown)
+            .map_err(unwritable)?;
         let staging = Dir::open_ambient_dir(&scratch, cap_std::ambient_authority()).map_err(unwritable)?;
         let (written, deleted): (Vec<_>, Vec<_>) = edits.iter().partition(|edit| edit.new.is_some());
         for (index, edit) in written.iter().enumerate() {
             self.stage(objects, edit, &staging, &index.to_string())?;
         }
         for Edit { path, .. } in deleted {
-            self.reached(path, false).and_then(|(folder, name)| folder.remove_file(name)).map_err(self.failed(path))?;
-            for gone in paths::ancestors(path).rev().take_while(|above| !latest.get(above).is_some_and(Node::is_folder))
+            self.reached(path, false)
+                .and_then(|(folder, name)| folder.remove_file(name))
+                .map_err(self.failed(path))?;
+            for gone in paths::ancestors(path)
+                .rev()
+                .take_while(|above| !latest.get(above).is_some_and(Node::is_folder))
             {
                 // It stays if the host has more in it.
-                self.reached(&gone, false).and_then(|(folder, name)| folder.remove_dir(name)).ok();
+                self.reached(&gone, false)
+                    .and_then(|(folder, name)| folder.remove_dir(name))
+                    .ok();
             }
         }
         for (index, Edit { path, .. }) in written.into_iter().enumerate() {
@@ -171,23 +197,33 @@ impl<'a> Host<'a> {
             Some(Node::Link { target }) => return link(staging, target, name).map_err(failed),
             _ => return Ok(()),
         };
-        let mut file = staging.open_with(name, OpenOptions::new().write(true).create_new(true)).map_err(&failed)?;
+        let mut file = staging
+            .open_with(name, OpenOptions::new().write(true).create_new(true))
+            .map_err(&failed)?;
         objects.stream(sha256, |chunk| file.write_all(chunk).map_err(&failed))?;
         // The host's file keeps its mode, a new one follows the umask, and the guest decides only the execute bit.
         let usual = match self.find(&edit.path).map_err(&failed)? {
             Found::Node(Node::File { mode, .. }) => mode,
             _ => mode_of(&file.metadata().map_err(&failed)?),
         };
-        let mode =
-            execute_bit(edit).map_or(usual, |bit| if bit { usual | (usual & 0o444) >> 2 } else { usual & !0o111 });
+        let mode = execute_bit(edit).map_or(usual, |bit| {
+            if bit {
+                usual | (usual & 0o444) >> 2
+            } else {
+                usual & !0o111
+            }
+        });
         set_mode(&file, mode).and_then(|()| file.sync_data()).map_err(failed)
     }
 }
 
 /// The bit that `edit` gives a file, if it decides that.
 fn execute_bit(Edit { old, new, .. }: &Edit) -> Option<bool> {
-    let [old, new] =
-        [old, new].map(|node| node.as_ref().filter(|node| matches!(node, Node::File { .. })).map(Node::is_executable));
+    let [old, new] = [old, new].map(|node| {
+        node.as_ref()
+            .filter(|node| matches!(node, Node::File { .. }))
+            .map(Node::is_executable)
+    });
     new.filter(|_| cfg!(unix) && old != new)
 }
 

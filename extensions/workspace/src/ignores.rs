@@ -26,29 +26,52 @@ pub(crate) struct Ignores {
 impl Ignores {
     /// The rules that git would apply to the host's `folder` from outside it. Blocks.
     pub(crate) fn around(folder: &Path) -> Self {
-        let Some(repository) = repository_of(folder) else { return Self::default() };
+        let Some(repository) = repository_of(folder) else {
+            return Self::default();
+        };
         let read = |file: PathBuf| compile(&std::fs::read(file).unwrap_or_default());
         let way = |from: &Path| folder.strip_prefix(from).unwrap_or(folder).to_owned();
-        let above = folder.ancestors().skip(1).take_while(|above| above.starts_with(repository));
+        let above = folder
+            .ancestors()
+            .skip(1)
+            .take_while(|above| above.starts_with(repository));
         let mut around: Vec<_> = above.map(|above| (way(above), read(above.join(GITIGNORE)))).collect();
         // Only git knows these in a linked work tree, or where the repository has settings of its own.
         let ask = |args: [&str; 3]| {
-            let path = git::command(repository).args(args).output().and_then(git::answer).ok()?;
+            let path = git::command(repository)
+                .args(args)
+                .output()
+                .and_then(git::answer)
+                .ok()?;
             Some(repository.join(paths::to_host(&path.trim_ascii_end().into()).ok()?))
         };
         let own = ask(["rev-parse", "--git-path", "info/exclude"]).or(Some(repository.join(".git/info/exclude")));
         let users = ask(["config", "--path", "core.excludesFile"]).or_else(ignore::gitignore::gitconfig_excludes_path);
-        around.extend([own, users].into_iter().flatten().map(|file| (way(repository), read(file))));
+        around.extend(
+            [own, users]
+                .into_iter()
+                .flatten()
+                .map(|file| (way(repository), read(file))),
+        );
         // A folder that the repository ignores is no part of it.
         let disowns = |(way, rules): &(PathBuf, Gitignore)| {
             way.file_name().is_some() && rules.matched_path_or_any_parents(way, true).is_ignore()
         };
-        if around.iter().any(disowns) { Self::default() } else { Self { around, ..Self::default() } }
+        if around.iter().any(disowns) {
+            Self::default()
+        } else {
+            Self {
+                around,
+                ..Self::default()
+            }
+        }
     }
 
     /// Takes the `.gitignore` that a guest has in `folder`, if there is room for it. Blocks.
     pub(crate) fn add(&mut self, folder: GuestPath, content: &[u8]) {
-        let patterns = content.split(|byte| *byte == b'\n').filter(|line| !line.starts_with(b"#"));
+        let patterns = content
+            .split(|byte| *byte == b'\n')
+            .filter(|line| !line.starts_with(b"#"));
         let spent = self.spent + (OVERHEAD + patterns.map(<[u8]>::len).sum::<usize>()) as u64;
         if spent <= MAX_GITIGNORE {
             self.spent = spent;
@@ -70,7 +93,10 @@ impl Ignores {
         });
         let around = self.around.iter().map(|(way, rules)| (way.join(lossy(path)), rules));
         let mut verdicts = inside.chain(around).map(|(path, rules)| rules.matched(path, is_folder));
-        paths::is_in_git(path) || verdicts.find(|verdict| !verdict.is_none()).is_some_and(|verdict| verdict.is_ignore())
+        paths::is_in_git(path)
+            || verdicts
+                .find(|verdict| !verdict.is_none())
+                .is_some_and(|verdict| verdict.is_ignore())
     }
 
     /// The outermost of the file `path` and its folders that is left out.
@@ -90,7 +116,8 @@ fn compile(content: &[u8]) -> Gitignore {
     for line in String::from_utf8_lossy(content).trim_start_matches('\u{feff}').lines() {
         // Git has no alternatives in braces.
         let literal = ['{', '}'].iter().fold(line.to_owned(), |line, brace| {
-            line.replace(&format!("\\{brace}"), &brace.to_string()).replace(*brace, &format!("\\{brace}"))
+            line.replace(&format!("\\{brace}"), &brace.to_string())
+                .replace(*brace, &format!("\\{brace}"))
         });
         builder.add_line(None, &literal).ok();
     }

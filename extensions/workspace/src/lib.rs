@@ -51,7 +51,11 @@ pub struct Version {
 impl fmt::Display for Version {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.number)?;
-        if self.names.is_empty() { Ok(()) } else { write!(f, " ({})", self.names.join(", ")) }
+        if self.names.is_empty() {
+            Ok(())
+        } else {
+            write!(f, " ({})", self.names.join(", "))
+        }
     }
 }
 

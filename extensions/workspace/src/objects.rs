@@ -54,7 +54,13 @@ pub(super) fn for_each_chunk<E>(
     mut take: impl FnMut(&[u8]) -> Result<(), E>,
 ) -> Result<(), E> {
     let mut chunk = Vec::new();
-    while source.by_ref().take(CHUNK as u64).read_to_end(&mut chunk).map_err(&unreadable)? > 0 {
+    while source
+        .by_ref()
+        .take(CHUNK as u64)
+        .read_to_end(&mut chunk)
+        .map_err(&unreadable)?
+        > 0
+    {
         take(&chunk)?;
         chunk.clear();
     }
@@ -69,7 +75,9 @@ pub(super) struct Objects {
 
 impl Objects {
     pub(super) fn of(workspace: &Path) -> Self {
-        Self { folder: workspace.join("objects") }
+        Self {
+            folder: workspace.join("objects"),
+        }
     }
 
     fn path(&self, digest: Digest) -> PathBuf {
@@ -110,12 +118,20 @@ impl Objects {
     pub(super) fn intake(&self) -> Result<Arc<Intake>> {
         let incoming = self.folder.with_file_name("incoming");
         fs::remove_dir_all(&incoming).ok();
-        let made = [&incoming, &self.folder].into_iter().try_for_each(|folder| match fs::create_dir(folder) {
-            Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => Ok(()),
-            made => made,
-        });
-        let staging = made.and_then(|()| tempfile::tempdir_in(incoming)).map_err(self.unwritable())?;
-        Ok(Arc::new(Intake { objects: self.clone(), staging, staged_bytes: AtomicU64::new(0) }))
+        let made = [&incoming, &self.folder]
+            .into_iter()
+            .try_for_each(|folder| match fs::create_dir(folder) {
+                Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+                made => made,
+            });
+        let staging = made
+            .and_then(|()| tempfile::tempdir_in(incoming))
+            .map_err(self.unwritable())?;
+        Ok(Arc::new(Intake {
+            objects: self.clone(),
+            staging,
+            staged_bytes: AtomicU64::new(0),
+        }))
     }
 
     /// Deletes all that `trees` do not need.
@@ -140,7 +156,11 @@ impl Objects {
     /// Never of a kind that could pass for a guest's file that has gone.
     fn unwritable(&self) -> impl Fn(io::Error) -> Error + '_ {
         |cause| {
-            let cause = if cause.kind() == io::ErrorKind::StorageFull { cause } else { io::Error::other(cause) };
+            let cause = if cause.kind() == io::ErrorKind::StorageFull {
+                cause
+            } else {
+                io::Error::other(cause)
+            };
             Error::io(format_args!("cannot write in {}", self.folder.display()), cause)
         }
     }
@@ -155,7 +175,13 @@ pub(super) struct Intake {
 
 impl Intake {
     pub(super) fn begin(self: &Arc<Self>) -> Incoming {
-        Incoming { intake: Arc::clone(self), hasher: Sha256::new(), size: 0, unhashed: Vec::new(), spilled: None }
+        Incoming {
+            intake: Arc::clone(self),
+            hasher: Sha256::new(),
+            size: 0,
+            unhashed: Vec::new(),
+            spilled: None,
+        }
     }
 
     /// Stores `tree` with all that came in. Returns its digest and how many bytes are new. Blocks.
@@ -164,13 +190,21 @@ impl Intake {
         listing.unhashed = tree.encode()?;
         let (digest, _) = listing.finish()?;
         let publish = || {
-            let staged = self.staging.path().read_dir()?.map(|entry| entry.map(|entry| entry.path()));
+            let staged = self
+                .staging
+                .path()
+                .read_dir()?
+                .map(|entry| entry.map(|entry| entry.path()));
             let staged = staged.collect::<io::Result<Vec<_>>>()?;
             flush(&staged)?;
             for path in &staged {
                 fs::rename(path, self.objects.folder.join(path.file_name().unwrap_or_default()))?;
             }
-            if staged.is_empty() { Ok(()) } else { flush_folder(&self.objects.folder) }
+            if staged.is_empty() {
+                Ok(())
+            } else {
+                flush_folder(&self.objects.folder)
+            }
         };
         publish().map_err(self.objects.unwritable())?;
         Ok((digest, self.staged_bytes.load(Ordering::Relaxed)))
@@ -183,12 +217,18 @@ fn flush(files: &[PathBuf]) -> io::Result<()> {
     if files.len() > 64 {
         return Ok(rustix::fs::syncfs(File::open(&files[0])?)?);
     }
-    files.iter().try_for_each(|path| File::options().write(true).open(path)?.sync_data())
+    files
+        .iter()
+        .try_for_each(|path| File::options().write(true).open(path)?.sync_data())
 }
 
 /// Makes the renames in `folder` last through a power cut.
 pub(super) fn flush_folder(folder: &Path) -> io::Result<()> {
-    if cfg!(unix) { File::open(folder)?.sync_all() } else { Ok(()) }
+    if cfg!(unix) {
+        File::open(folder)?.sync_all()
+    } else {
+        Ok(())
+    }
 }
 
 /// One object on its way in. A small one that is stored already never touches the disk.
@@ -224,14 +264,19 @@ impl Incoming {
     }
 
     fn spill(&mut self) -> Result<()> {
-        let Intake { objects, staging, staged_bytes } = &*self.intake;
+        let Intake {
+            objects,
+            staging,
+            staged_bytes,
+        } = &*self.intake;
         let length = self.unhashed.len() as u64;
         if staged_bytes.fetch_add(length, Ordering::Relaxed) + length > MAX_BYTES.as_u64() {
             return Err(too_large());
         }
         let file = self.spilled.take().map_or_else(|| NamedTempFile::new_in(staging), Ok);
         let file = self.spilled.insert(file.map_err(objects.unwritable())?);
-        file.write_all(&std::mem::take(&mut self.unhashed)).map_err(objects.unwritable())
+        file.write_all(&std::mem::take(&mut self.unhashed))
+            .map_err(objects.unwritable())
     }
 
     /// Its digest and size. Blocks.
@@ -240,7 +285,9 @@ impl Incoming {
         let digest = Digest(std::mem::take(&mut self.hasher).finalize().into());
         let staged = self.intake.staging.path().join(String::from(digest));
         if self.intake.objects.path(digest).exists() || staged.exists() {
-            self.intake.staged_bytes.fetch_sub(self.size - self.unhashed.len() as u64, Ordering::Relaxed);
+            self.intake
+                .staged_bytes
+                .fetch_sub(self.size - self.unhashed.len() as u64, Ordering::Relaxed);
         } else {
             self.spill()?;
             let kept = self.spilled.take().map(|file| file.persist(staged)).transpose();

@@ -80,7 +80,11 @@ impl fmt::Display for Patch {
         for chunk in self.text.utf8_chunks() {
             for c in chunk.valid().chars() {
                 let is_plain = matches!(c, '\n' | '\t') || !(c.is_control() || is_directional(c));
-                if is_plain { write!(f, "{c}") } else { write!(f, "{}", c.escape_default()) }?;
+                if is_plain {
+                    write!(f, "{c}")
+                } else {
+                    write!(f, "{}", c.escape_default())
+                }?;
             }
             write!(f, "{}", chunk.invalid().escape_ascii())?;
         }
@@ -90,7 +94,9 @@ impl fmt::Display for Patch {
 
 impl fmt::Debug for Patch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Patch").field("changes", &self.changes).finish_non_exhaustive()
+        f.debug_struct("Patch")
+            .field("changes", &self.changes)
+            .finish_non_exhaustive()
     }
 }
 
@@ -123,13 +129,26 @@ impl Changes {
     /// `host` is the folder whose repository lends its rules. Blocks.
     pub(super) fn between(objects: &Objects, old: &Tree, new: &Tree, host: Option<&Path>) -> Result<Self> {
         let mut ignores = host.map(Ignores::around).unwrap_or_default();
-        for (path, node) in new.iter().filter(|(path, _)| path.file_name().is_some_and(|name| name == GITIGNORE)) {
-            if let Node::File { size: ..=MAX_GITIGNORE, sha256, .. } = node {
+        for (path, node) in new
+            .iter()
+            .filter(|(path, _)| path.file_name().is_some_and(|name| name == GITIGNORE))
+        {
+            if let Node::File {
+                size: ..=MAX_GITIGNORE,
+                sha256,
+                ..
+            } = node
+            {
                 ignores.add(paths::parent(path), &objects.read(*sha256)?);
             }
         }
         let (mut edits, mut left_out) = (Vec::new(), BTreeSet::new());
-        for path in old.iter().chain(new.iter()).map(|(path, _)| path).collect::<BTreeSet<_>>() {
+        for path in old
+            .iter()
+            .chain(new.iter())
+            .map(|(path, _)| path)
+            .collect::<BTreeSet<_>>()
+        {
             let [was, is] = [old, new].map(|tree| tree.get(path).filter(|node| !node.is_folder()));
             let is_same = match (was, is) {
                 (Some(was), Some(is)) => was.has_content_of(is) && was.is_executable() == is.is_executable(),
@@ -138,9 +157,16 @@ impl Changes {
             if is_same {
                 continue;
             }
-            match (was.is_none() || paths::is_in_git(path)).then(|| ignores.excluded_part(path)).flatten() {
+            match (was.is_none() || paths::is_in_git(path))
+                .then(|| ignores.excluded_part(path))
+                .flatten()
+            {
                 Some(part) => drop(left_out.insert(part)),
-                None => edits.push(Edit { path: path.clone(), old: was.cloned(), new: is.cloned() }),
+                None => edits.push(Edit {
+                    path: path.clone(),
+                    old: was.cloned(),
+                    new: is.cloned(),
+                }),
             }
         }
         Ok(Self { edits, left_out })
@@ -198,9 +224,11 @@ fn text_of(objects: &Objects, node: Option<&Node>) -> Result<Option<Vec<u8>>> {
     Ok(match node {
         None => Some(Vec::new()),
         Some(Node::Link { target }) => Some(target.as_bytes().to_vec()),
-        Some(Node::File { size: ..=MAX_TEXT, sha256, .. }) => {
-            Some(objects.read(*sha256)?).filter(|text| !text.contains(&0))
-        }
+        Some(Node::File {
+            size: ..=MAX_TEXT,
+            sha256,
+            ..
+        }) => Some(objects.read(*sha256)?).filter(|text| !text.contains(&0)),
         Some(_) => None,
     })
 }
@@ -217,8 +245,16 @@ fn git_mode(node: &Node) -> &'static str {
 fn quoted(prefix: &str, path: &GuestPath) -> String {
     let is_plain = |byte: &u8| byte.is_ascii_graphic() && !matches!(byte, b'"' | b'\\');
     let escape = |byte: &u8| {
-        if is_plain(byte) || *byte == b' ' { char::from(*byte).to_string() } else { format!("\\{byte:03o}") }
+        if is_plain(byte) || *byte == b' ' {
+            char::from(*byte).to_string()
+        } else {
+            format!("\\{byte:03o}")
+        }
     };
     let name: String = path.as_bytes().iter().map(escape).collect();
-    if path.as_bytes().iter().all(is_plain) { format!("{prefix}{name}") } else { format!("\"{prefix}{name}\"") }
+    if path.as_bytes().iter().all(is_plain) {
+        format!("{prefix}{name}")
+    } else {
+        format!("\"{prefix}{name}\"")
+    }
 }

@@ -7,13 +7,17 @@ pub(crate) use sandkit_core::internal::host_path as to_host;
 
 /// Whether it is only names between single slashes, and so stays under any folder.
 pub fn is_plain(path: &GuestPath) -> bool {
-    path.as_bytes().split(|byte| *byte == b'/').all(|name| !matches!(name, b"" | b"." | b"..") && !name.contains(&0))
+    path.as_bytes()
+        .split(|byte| *byte == b'/')
+        .all(|name| !matches!(name, b"" | b"." | b"..") && !name.contains(&0))
 }
 
 /// The folders that lead to `path`, outermost first, without the root.
 pub(crate) fn ancestors(path: &GuestPath) -> impl DoubleEndedIterator<Item = GuestPath> + '_ {
     let bytes = path.as_bytes();
-    (0..bytes.len()).filter(|index| bytes[*index] == b'/').map(|slash| bytes[..slash].into())
+    (0..bytes.len())
+        .filter(|index| bytes[*index] == b'/')
+        .map(|slash| bytes[..slash].into())
 }
 
 /// Its folder, which is empty for the root.
@@ -24,7 +28,8 @@ pub(crate) fn parent(path: &GuestPath) -> GuestPath {
 /// `path` as seen from `folder`, if it lies there.
 pub fn relative(path: &GuestPath, folder: &GuestPath) -> Option<GuestPath> {
     let below = path.components().skip(folder.components().count());
-    path.starts_with(folder).then(|| below.collect::<Vec<_>>().join(&b'/').into())
+    path.starts_with(folder)
+        .then(|| below.collect::<Vec<_>>().join(&b'/').into())
 }
 
 /// Whether some file system would take one of its names for `.git`.
@@ -53,9 +58,15 @@ mod tests {
 
     #[test]
     fn every_spelling_of_git_is_known() {
-        for path in
-            [".git", "a/.GIT/hooks", ".git. /x", "GIT~1/x", ".g\u{200c}it/x", ".git::$INDEX_ALLOCATION/x", r"a\.git"]
-        {
+        for path in [
+            ".git",
+            "a/.GIT/hooks",
+            ".git. /x",
+            "GIT~1/x",
+            ".g\u{200c}it/x",
+            ".git::$INDEX_ALLOCATION/x",
+            r"a\.git",
+        ] {
             assert!(is_in_git(&path.into()), "{path}");
         }
         for path in [".gitignore", ".github/x", "git/x", "a.git"] {

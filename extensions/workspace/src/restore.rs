@@ -26,7 +26,11 @@ impl WorkFolder {
             let is_other = |node: &Node| wanted.get(path).is_none_or(|kept| kept.is_folder() != node.is_folder());
             current.get(path).is_some_and(is_other) && !self.holds_mount(path)
         };
-        let doomed: Vec<_> = current.iter().map(|(path, _)| path).filter(|path| is_doomed(path)).collect();
+        let doomed: Vec<_> = current
+            .iter()
+            .map(|(path, _)| path)
+            .filter(|path| is_doomed(path))
+            .collect();
 
         // Nothing can be removed from a folder that its owner may not write.
         let mut opened = BTreeMap::new();
@@ -34,7 +38,13 @@ impl WorkFolder {
             if let Some(&Node::Folder { mode, modified }) =
                 current.get(&folder).filter(|node| node.mode() & OWNER != OWNER)
             {
-                opened.insert(folder, Node::Folder { mode: mode | OWNER, modified });
+                opened.insert(
+                    folder,
+                    Node::Folder {
+                        mode: mode | OWNER,
+                        modified,
+                    },
+                );
             }
         }
         let mut changed: BTreeMap<_, _> = wanted
@@ -52,7 +62,10 @@ impl WorkFolder {
             .filter(|path| !is_doomed(&paths::parent(path)))
             .map(|path| self.root.join(path))
             .collect();
-        stream::iter(outermost).map(Ok).try_for_each_concurrent(AT_ONCE, |path| self.files.remove_all(path)).await?;
+        stream::iter(outermost)
+            .map(Ok)
+            .try_for_each_concurrent(AT_ONCE, |path| self.files.remove_all(path))
+            .await?;
         if !self.is_there().await? {
             self.files.remove_all(&self.root).await?;
         }
@@ -67,7 +80,11 @@ impl WorkFolder {
     async fn upload(&self, objects: &Objects, nodes: BTreeMap<GuestPath, Node>) -> Result<()> {
         let (objects, (sender, mut receiver)) = (objects.clone(), mpsc::channel(16));
         tokio::task::spawn_blocking(move || {
-            let send = |item| sender.blocking_send(Ok(item)).map_err(|_| Error::new(ErrorKind::Other, "cancelled"));
+            let send = |item| {
+                sender
+                    .blocking_send(Ok(item))
+                    .map_err(|_| Error::new(ErrorKind::Other, "cancelled"))
+            };
             let mut nodes = Vec::from_iter(nodes);
             nodes.sort_unstable_by(|(a, _), (b, _)| a.components().cmp(b.components()));
             let sent = nodes.into_iter().try_for_each(|(path, node)| {
@@ -79,13 +96,19 @@ impl WorkFolder {
                 sender.blocking_send(Err(error)).ok();
             }
         });
-        self.files.write_tree(&self.root, stream::poll_fn(move |cx| receiver.poll_recv(cx))).await
+        self.files
+            .write_tree(&self.root, stream::poll_fn(move |cx| receiver.poll_recv(cx)))
+            .await
     }
 }
 
 /// A file's time counts, so that build tools see sources and outputs as they were.
 fn differs(was: &Node, node: &Node) -> bool {
-    if was.is_folder() && node.is_folder() { was.mode() != node.mode() } else { was != node }
+    if was.is_folder() && node.is_folder() {
+        was.mode() != node.mode()
+    } else {
+        was != node
+    }
 }
 
 fn add_folders(nodes: &mut BTreeMap<GuestPath, Node>, tree: &Tree) {

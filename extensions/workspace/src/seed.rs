@@ -39,12 +39,18 @@ impl Seed {
 
     /// A repository's default branch, without submodules. The host's `git` fetches it, with the user's logins.
     pub fn git(url: impl Into<String>) -> Self {
-        Self(Source::Git { url: url.into(), revision: None })
+        Self(Source::Git {
+            url: url.into(),
+            revision: None,
+        })
     }
 
     /// The same, at a branch, a tag or a commit.
     pub fn git_at(url: impl Into<String>, revision: impl Into<String>) -> Self {
-        Self(Source::Git { url: url.into(), revision: Some(revision.into()) })
+        Self(Source::Git {
+            url: url.into(),
+            revision: Some(revision.into()),
+        })
     }
 
     /// Whether a workspace with that `origin` started from this. Blocks.
@@ -52,9 +58,13 @@ impl Seed {
         match (&self.0, origin) {
             (Source::Empty, Origin::Empty) => true,
             (Source::Folder(own), Origin::Folder { path }) => own.canonicalize().is_ok_and(|own| own == *path),
-            (Source::Git { url: own, revision: wanted }, Origin::Git { url, revision, .. }) => {
-                without_login(own) == *url && wanted == revision
-            }
+            (
+                Source::Git {
+                    url: own,
+                    revision: wanted,
+                },
+                Origin::Git { url, revision, .. },
+            ) => without_login(own) == *url && wanted == revision,
             _ => false,
         }
     }
@@ -72,7 +82,11 @@ impl Seed {
                     let private = private.iter().filter_map(|folder| folder.canonicalize().ok()).collect();
                     read_folder(
                         &folder,
-                        Some(Exclusions { ignores: Ignores::around(&folder), tracked, private }),
+                        Some(Exclusions {
+                            ignores: Ignores::around(&folder),
+                            tracked,
+                            private,
+                        }),
                         &intake,
                     )
                 });
@@ -86,7 +100,14 @@ impl Seed {
                     fs::remove_dir_all(&clone).map_err(|cause| Error::io("cannot remove the clone", cause))?;
                     Ok(tree)
                 });
-                Ok((Origin::Git { url: without_login(&url), revision, commit }, tree.await?))
+                Ok((
+                    Origin::Git {
+                        url: without_login(&url),
+                        revision,
+                        commit,
+                    },
+                    tree.await?,
+                ))
             }
         }
     }
@@ -104,14 +125,19 @@ impl fmt::Debug for Seed {
 }
 
 fn without_login(url: &str) -> String {
-    let Some((scheme, rest)) = url.split_once("://") else { return url.to_owned() };
+    let Some((scheme, rest)) = url.split_once("://") else {
+        return url.to_owned();
+    };
     let login = rest.split('/').next().and_then(|authority| authority.rfind('@'));
     format!("{scheme}://{}", &rest[login.map_or(0, |at| at + 1)..])
 }
 
 /// Absolute, without links, and fit to be stored. Blocks.
 pub(super) fn real_folder(given: &Path) -> Result<PathBuf> {
-    let path = given.canonicalize().and_then(|path| path.read_dir().map(|_| path)).map_err(unreadable(given))?;
+    let path = given
+        .canonicalize()
+        .and_then(|path| path.read_dir().map(|_| path))
+        .map_err(unreadable(given))?;
     if path.to_str().is_none() || paths::is_in_git(&paths::from_host(&path)) {
         return Err(invalid(format!("{path:?} is inside `.git`, or its name is not UTF-8")));
     }
@@ -124,13 +150,19 @@ async fn fetch(url: &str, revision: Option<&str>, clone: &Path) -> Result<String
         return Err(invalid("a revision is a branch, a tag or a commit"));
     }
     let fetched = async {
-        let extent = if revision.is_some() { "--no-checkout" } else { "--depth=1" };
+        let extent = if revision.is_some() {
+            "--no-checkout"
+        } else {
+            "--depth=1"
+        };
         let flags = ["clone", "--quiet", "--config=core.autocrlf=false", extent, "--", url].map(OsStr::new);
         git(Path::new("."), flags.into_iter().chain([clone.as_os_str()])).await?;
         if let Some(revision) = revision {
             git(clone, ["checkout", "--quiet", revision, "--"]).await?;
         }
-        Ok(String::from_utf8_lossy(&git(clone, ["rev-parse", "HEAD"]).await?).trim().to_owned())
+        Ok(String::from_utf8_lossy(&git(clone, ["rev-parse", "HEAD"]).await?)
+            .trim()
+            .to_owned())
     };
     fetched.await.map_err(|cause: io::Error| {
         if cause.kind() == io::ErrorKind::NotFound {
@@ -138,20 +170,32 @@ async fn fetch(url: &str, revision: Option<&str>, clone: &Path) -> Result<String
                 .with_fix("install it, or start from a folder");
         }
         let shown = without_login(url);
-        Error::new(ErrorKind::Other, format!("cannot fetch {shown}: {}", cause.to_string().replace(url, &shown)))
+        Error::new(
+            ErrorKind::Other,
+            format!("cannot fetch {shown}: {}", cause.to_string().replace(url, &shown)),
+        )
     })
 }
 
 /// Files that were added to a repository against its own rules, and their folders.
 async fn tracked_though_ignored(folder: &Path) -> HashSet<GuestPath> {
     let owned = folder.to_owned();
-    if !blocking(move || Ok(repository_of(&owned).is_some())).await.unwrap_or(false) {
+    if !blocking(move || Ok(repository_of(&owned).is_some()))
+        .await
+        .unwrap_or(false)
+    {
         return HashSet::new();
     }
-    let listed =
-        git(folder, ["ls-files", "-z", "--cached", "--ignored", "--exclude-standard"]).await.unwrap_or_default();
+    let listed = git(
+        folder,
+        ["ls-files", "-z", "--cached", "--ignored", "--exclude-standard"],
+    )
+    .await
+    .unwrap_or_default();
     let files = listed.split(|byte| *byte == 0).map(GuestPath::from);
-    files.flat_map(|file| paths::ancestors(&file).chain([file.clone()]).collect::<Vec<_>>()).collect()
+    files
+        .flat_map(|file| paths::ancestors(&file).chain([file.clone()]).collect::<Vec<_>>())
+        .collect()
 }
 
 async fn git(folder: &Path, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> io::Result<Vec<u8>> {
@@ -180,7 +224,12 @@ fn read_folder(root: &Path, mut exclusions: Option<Exclusions>, intake: &Arc<Int
             let metadata = describe(&host).map_err(unreadable(&host))?;
             let is_folder = metadata.kind == FileKind::Folder;
             let mut is_ignored = is_folder_ignored;
-            if let Some(Exclusions { ignores, tracked, private }) = &exclusions {
+            if let Some(Exclusions {
+                ignores,
+                tracked,
+                private,
+            }) = &exclusions
+            {
                 is_ignored |= ignores.excludes(&path, is_folder);
                 if (is_ignored && !tracked.contains(&path)) || private.contains(&host) {
                     continue;
@@ -215,7 +264,12 @@ fn describe(path: &Path) -> io::Result<Metadata> {
     let mode = if found.is_dir() { 0o755 } else { 0o644 };
     let mut metadata = Metadata::new(kind, mode);
     metadata.modified = found.modified()?;
-    metadata.link_target = found.is_symlink().then(|| path.read_link()).transpose()?.as_deref().map(paths::from_host);
+    metadata.link_target = found
+        .is_symlink()
+        .then(|| path.read_link())
+        .transpose()?
+        .as_deref()
+        .map(paths::from_host);
     Ok(metadata)
 }
 

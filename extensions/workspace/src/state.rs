@@ -30,8 +30,14 @@ const KEPT_BYTES: ByteSize = ByteSize::gib(4);
 #[serde(tag = "kind", rename_all = "lowercase")]
 pub(super) enum Origin {
     Empty,
-    Folder { path: PathBuf },
-    Git { url: String, revision: Option<String>, commit: String },
+    Folder {
+        path: PathBuf,
+    },
+    Git {
+        url: String,
+        revision: Option<String>,
+        commit: String,
+    },
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -47,14 +53,33 @@ pub(super) struct StoredVersion {
 
 impl StoredVersion {
     pub(super) fn describe(&self) -> Version {
-        let saved_at = UNIX_EPOCH.checked_add(Duration::from_secs(self.saved_at)).unwrap_or(UNIX_EPOCH);
+        let saved_at = UNIX_EPOCH
+            .checked_add(Duration::from_secs(self.saved_at))
+            .unwrap_or(UNIX_EPOCH);
         let [added, changed, deleted] = self.counts;
-        Version { number: self.number, names: self.names.clone(), saved_at, added, changed, deleted }
+        Version {
+            number: self.number,
+            names: self.names.clone(),
+            saved_at,
+            added,
+            changed,
+            deleted,
+        }
     }
 
     fn new(number: u64, (tree, added_bytes): (Digest, u64), counts: [u64; 3]) -> Self {
-        let saved_at = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
-        Self { number, tree, names: Vec::new(), saved_at, added_bytes, counts }
+        let saved_at = SystemTime::now()
+            .duration_since(UNIX_EPOCH)
+            .unwrap_or_default()
+            .as_secs();
+        Self {
+            number,
+            tree,
+            names: Vec::new(),
+            saved_at,
+            added_bytes,
+            counts,
+        }
     }
 }
 
@@ -77,7 +102,10 @@ pub(super) struct State {
 
 impl State {
     pub(super) fn new(origin: Origin, start: (Digest, u64)) -> Self {
-        let start = StoredVersion { names: vec![START.into()], ..StoredVersion::new(0, start, [0; 3]) };
+        let start = StoredVersion {
+            names: vec![START.into()],
+            ..StoredVersion::new(0, start, [0; 3])
+        };
         Self {
             format: FORMAT.into(),
             version: VERSION,
@@ -102,8 +130,10 @@ impl State {
         let malformed = |cause| corrupt(format_args!("{} is malformed: {cause}", path.display()));
         let Label { format, version } = serde_json::from_slice(&json).map_err(malformed)?;
         if format == FORMAT && version > VERSION {
-            let message =
-                format!("{} is of a newer version, {version}, and this sandkit reads up to {VERSION}", path.display());
+            let message = format!(
+                "{} is of a newer version, {version}, and this sandkit reads up to {VERSION}",
+                path.display()
+            );
             return Err(Error::new(ErrorKind::InvalidData, message).with_fix("upgrade sandkit"));
         }
         let state: Self = serde_json::from_slice(&json).map_err(malformed)?;
@@ -136,25 +166,37 @@ impl State {
             wanted.parse() == Ok(version.number) || version.names.iter().any(|name| name == wanted)
         };
         self.versions.iter().find(is_wanted).ok_or_else(|| {
-            let known: Vec<_> = self.versions.iter().map(|version| version.describe().to_string()).collect();
+            let known: Vec<_> = self
+                .versions
+                .iter()
+                .map(|version| version.describe().to_string())
+                .collect();
             Error::new(ErrorKind::NotFound, format!("there is no version {wanted:?}"))
                 .with_fix(format!("use one of {}", known.join(", ")))
         })
     }
 
     pub(super) fn origin_folder(&self) -> Option<&Path> {
-        if let Origin::Folder { path } = &self.origin { Some(path) } else { None }
+        if let Origin::Folder { path } = &self.origin {
+            Some(path)
+        } else {
+            None
+        }
     }
 
     /// What a host folder is taken to hold.
     pub(super) fn base_for(&self, folder: Option<&Path>) -> Digest {
-        folder.and_then(|folder| self.applied.get(folder)).copied().unwrap_or(self.versions[0].tree)
+        folder
+            .and_then(|folder| self.applied.get(folder))
+            .copied()
+            .unwrap_or(self.versions[0].tree)
     }
 
     /// Makes a tree the latest, and says whether that is a new version.
     pub(super) fn record(&mut self, stored: (Digest, u64), counts: [u64; 3]) -> bool {
         if counts != [0; 3] {
-            self.versions.push(StoredVersion::new(self.latest().number + 1, stored, counts));
+            self.versions
+                .push(StoredVersion::new(self.latest().number + 1, stored, counts));
         } else if stored.0 != self.latest().tree {
             self.retime(stored.0);
         }
@@ -163,7 +205,10 @@ impl State {
 
     /// For files that differ from the latest version's only in their times.
     pub(super) fn retime(&mut self, tree: Digest) {
-        self.versions.last_mut().into_iter().for_each(|latest| latest.tree = tree);
+        self.versions
+            .last_mut()
+            .into_iter()
+            .for_each(|latest| latest.tree = tree);
         self.unswept += 1;
     }
 
@@ -171,9 +216,13 @@ impl State {
     pub(super) fn name_latest(&mut self, name: &str) -> Result<()> {
         super::validate_name("a snapshot", name)?;
         if name == START || name.parse::<u64>().is_ok() {
-            return Err(invalid(format!("a snapshot cannot be named `{START}` or by a number alone")));
+            return Err(invalid(format!(
+                "a snapshot cannot be named `{START}` or by a number alone"
+            )));
         }
-        self.versions.iter_mut().for_each(|version| version.names.retain(|other| other != name));
+        self.versions
+            .iter_mut()
+            .for_each(|version| version.names.retain(|other| other != name));
         if self.versions.iter().map(|version| version.names.len()).sum::<usize>() > MAX_NAMES {
             return Err(Error::new(
                 ErrorKind::LimitExceeded,
@@ -181,13 +230,22 @@ impl State {
             )
             .with_fix("use one of their names again, which moves it"));
         }
-        self.versions.last_mut().into_iter().for_each(|latest| latest.names.push(name.to_owned()));
+        self.versions
+            .last_mut()
+            .into_iter()
+            .for_each(|latest| latest.names.push(name.to_owned()));
         Ok(())
     }
 
     /// Drops old versions that have no name, but never the last two. Says whether it did.
     fn prune(&mut self) -> bool {
-        let unnamed = || self.versions.iter().rev().skip(2).filter(|version| version.names.is_empty());
+        let unnamed = || {
+            self.versions
+                .iter()
+                .rev()
+                .skip(2)
+                .filter(|version| version.names.is_empty())
+        };
         let bytes = unnamed().fold(0, |sum: u64, version| sum.saturating_add(version.added_bytes));
         if unnamed().count() < KEPT_VERSIONS * 3 / 2 && bytes <= KEPT_BYTES.as_u64() {
             return false;
@@ -201,7 +259,11 @@ impl State {
     }
 
     fn trees(&self) -> HashSet<Digest> {
-        self.versions.iter().map(|version| version.tree).chain(self.applied.values().copied()).collect()
+        self.versions
+            .iter()
+            .map(|version| version.tree)
+            .chain(self.applied.values().copied())
+            .collect()
     }
 }
 
@@ -222,7 +284,12 @@ pub(super) struct FileLock(File);
 
 impl FileLock {
     fn open(folder: &Path, name: &str) -> Result<File> {
-        File::options().append(true).read(true).create(true).open(folder.join(name)).map_err(unopened(folder))
+        File::options()
+            .append(true)
+            .read(true)
+            .create(true)
+            .open(folder.join(name))
+            .map_err(unopened(folder))
     }
 
     /// The right to have the workspace in a sandbox, or `None` if another has that. Blocks.
@@ -258,7 +325,13 @@ impl Locked {
         let file = FileLock::open(folder, "state.lock")?;
         file.lock().map_err(unopened(folder))?;
         let (lock, state) = (FileLock(file), State::read(folder)?);
-        Ok(Self { state, objects: Objects::of(folder), folder: folder.to_owned(), pinned: None, _lock: lock })
+        Ok(Self {
+            state,
+            objects: Objects::of(folder),
+            folder: folder.to_owned(),
+            pinned: None,
+            _lock: lock,
+        })
     }
 
     /// Keeps a tree's files while this lock is held, even if its version is pruned.
@@ -275,7 +348,9 @@ impl Locked {
         self.state.write(&self.folder)?;
         if is_time_to_sweep {
             // The save stands even if this fails, and the next sweep tries again.
-            self.objects.keep_only(self.state.trees().into_iter().chain(self.pinned).collect()).ok();
+            self.objects
+                .keep_only(self.state.trees().into_iter().chain(self.pinned).collect())
+                .ok();
         }
         Ok(())
     }

@@ -31,20 +31,27 @@ enum Place {
 impl Workspaces {
     /// Those that the command line uses: under `SANDKIT_HOME`, or else the XDG state folder.
     pub fn from_env() -> Result<Self> {
-        Home::from_env().map(|home| Self { place: Place::Home(home) })
+        Home::from_env().map(|home| Self {
+            place: Place::Home(home),
+        })
     }
 
     /// Those in `folder`, which is made when it is needed.
     pub fn at(folder: impl Into<PathBuf>) -> Self {
         let folder = folder.into();
-        Self { place: Place::Folder(std::path::absolute(&folder).unwrap_or(folder)) }
+        Self {
+            place: Place::Folder(std::path::absolute(&folder).unwrap_or(folder)),
+        }
     }
 
     /// Makes a workspace whole, or not at all. A name that is taken is [`AlreadyExists`](ErrorKind::AlreadyExists).
     pub async fn create(&self, name: &str, seed: Seed) -> Result<Workspace> {
         let folder = self.folder_of(name)?;
-        let taken = Error::new(ErrorKind::AlreadyExists, format!("there is a workspace `{name}` already"))
-            .with_fix("open it, remove it, or pick another name");
+        let taken = Error::new(
+            ErrorKind::AlreadyExists,
+            format!("there is a workspace `{name}` already"),
+        )
+        .with_fix("open it, remove it, or pick another name");
         if self.open(name).await.is_ok() {
             return Err(taken);
         }
@@ -52,9 +59,17 @@ impl Workspaces {
         blocking(move || {
             // Unlocked before it has its name, so that nobody finds it in use.
             drop(lock);
-            fs::rename(&scratch, &folder)
-                .map_err(|cause| if folder.exists() { taken } else { unwritable(&folder)(cause) })?;
-            folder.parent().map_or(Ok(()), flush_folder).map_err(unwritable(&folder))?;
+            fs::rename(&scratch, &folder).map_err(|cause| {
+                if folder.exists() {
+                    taken
+                } else {
+                    unwritable(&folder)(cause)
+                }
+            })?;
+            folder
+                .parent()
+                .map_or(Ok(()), flush_folder)
+                .map_err(unwritable(&folder))?;
             Ok(Workspace::new(folder))
         })
         .await
@@ -111,7 +126,9 @@ impl Workspaces {
             }
             // Moved first, so that a crash leaves no half of it under its name.
             let bin = scratch_in(&this.root()?)?;
-            fs::rename(&folder, bin.path().join("removed")).and_then(|()| bin.close()).map_err(unwritable(&folder))
+            fs::rename(&folder, bin.path().join("removed"))
+                .and_then(|()| bin.close())
+                .map_err(unwritable(&folder))
         })
         .await
     }
@@ -145,7 +162,9 @@ impl Workspaces {
     fn root(&self) -> Result<PathBuf> {
         match &self.place {
             Place::Home(home) => home.state_folder(IN_HOME),
-            Place::Folder(folder) => fs::create_dir_all(folder).map(|()| folder.clone()).map_err(unwritable(folder)),
+            Place::Folder(folder) => fs::create_dir_all(folder)
+                .map(|()| folder.clone())
+                .map_err(unwritable(folder)),
         }
     }
 
@@ -161,8 +180,9 @@ impl Workspaces {
         if !root.is_dir() {
             return Ok(Vec::new());
         }
-        let entries =
-            root.read_dir().map_err(|cause| Error::io(format_args!("cannot read {}", root.display()), cause))?;
+        let entries = root
+            .read_dir()
+            .map_err(|cause| Error::io(format_args!("cannot read {}", root.display()), cause))?;
         let mut folders: Vec<_> = entries
             .flatten()
             .filter(|entry| !is_scratch(entry))
@@ -193,10 +213,21 @@ fn is_scratch(entry: &fs::DirEntry) -> bool {
 /// Removes what dead processes left. A fresh one may be between two steps, with no lock.
 fn sweep(root: &Path) {
     let is_old = |entry: &fs::DirEntry| {
-        let age = entry.metadata().and_then(|found| found.modified()).ok().and_then(|time| time.elapsed().ok());
+        let age = entry
+            .metadata()
+            .and_then(|found| found.modified())
+            .ok()
+            .and_then(|time| time.elapsed().ok());
         age.is_some_and(|age| age > Duration::from_secs(60))
     };
-    for entry in root.read_dir().into_iter().flatten().flatten().filter(is_scratch).filter(is_old) {
+    for entry in root
+        .read_dir()
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter(is_scratch)
+        .filter(is_old)
+    {
         if let Ok(Some(_unowned)) = FileLock::writer(&entry.path()) {
             fs::remove_dir_all(entry.path()).ok();
         }

@@ -17,29 +17,49 @@ const MAX_NAME_BYTES: usize = 128 << 20;
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "lowercase")]
 pub(super) enum Node {
-    Folder { mode: u32, modified: Time },
-    File { mode: u32, modified: Time, size: u64, sha256: Digest },
-    Link { target: GuestPath },
+    Folder {
+        mode: u32,
+        modified: Time,
+    },
+    File {
+        mode: u32,
+        modified: Time,
+        size: u64,
+        sha256: Digest,
+    },
+    Link {
+        target: GuestPath,
+    },
 }
 
 impl Node {
     /// What `metadata` alone describes: a folder or a link.
     pub(super) fn without_content(metadata: &Metadata) -> Option<Self> {
         match metadata.kind {
-            FileKind::Folder => Some(Self::Folder { mode: metadata.mode, modified: metadata.modified.into() }),
+            FileKind::Folder => Some(Self::Folder {
+                mode: metadata.mode,
+                modified: metadata.modified.into(),
+            }),
             FileKind::Symlink => metadata.link_target.clone().map(|target| Self::Link { target }),
             _ => None,
         }
     }
 
     pub(super) fn file(metadata: &Metadata, (sha256, size): (Digest, u64)) -> Self {
-        Self::File { mode: metadata.mode, modified: metadata.modified.into(), size, sha256 }
+        Self::File {
+            mode: metadata.mode,
+            modified: metadata.modified.into(),
+            size,
+            sha256,
+        }
     }
 
     pub(super) fn metadata(&self) -> Metadata {
         let (kind, mode, modified, size, link_target) = match self {
             Self::Folder { mode, modified } => (FileKind::Folder, *mode, Some(modified), 0, None),
-            Self::File { mode, modified, size, .. } => (FileKind::File, *mode, Some(modified), *size, None),
+            Self::File {
+                mode, modified, size, ..
+            } => (FileKind::File, *mode, Some(modified), *size, None),
             Self::Link { target } => (FileKind::Symlink, 0o777, None, 0, Some(target.clone())),
         };
         let mut metadata = Metadata::new(kind, mode);
@@ -86,7 +106,13 @@ impl Time {
 
 impl From<SystemTime> for Time {
     fn from(time: SystemTime) -> Self {
-        Self(time.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos().try_into().unwrap_or(u64::MAX))
+        Self(
+            time.duration_since(UNIX_EPOCH)
+                .unwrap_or_default()
+                .as_nanos()
+                .try_into()
+                .unwrap_or(u64::MAX),
+        )
     }
 }
 
@@ -103,7 +129,10 @@ impl Tree {
         let parent = paths::parent(&path);
         let has_folder = parent == "" || self.get(&parent).is_some_and(Node::is_folder);
         if !paths::is_plain(&path) || !has_folder || self.nodes.contains_key(&path) {
-            return Err(Error::new(ErrorKind::Protocol, format!("the entry {path:?} is out of place")));
+            return Err(Error::new(
+                ErrorKind::Protocol,
+                format!("the entry {path:?} is out of place"),
+            ));
         }
         self.name_bytes += path.as_bytes().len();
         match &node {
@@ -139,7 +168,9 @@ impl Tree {
     }
 
     pub(super) fn has_files_since(&self, time: Time) -> bool {
-        self.nodes.values().any(|node| matches!(node, Node::File { modified, .. } if *modified >= time))
+        self.nodes
+            .values()
+            .any(|node| matches!(node, Node::File { modified, .. } if *modified >= time))
     }
 
     /// Files and links.
@@ -175,15 +206,19 @@ impl Tree {
         let mut tree = Self::default();
         for entry in serde_json::Deserializer::from_slice(text).into_iter() {
             let (path, node) = entry.map_err(super::corrupt)?;
-            tree.insert(path, node).map_err(|error| super::corrupt(error.message()))?;
+            tree.insert(path, node)
+                .map_err(|error| super::corrupt(error.message()))?;
         }
         Ok(tree)
     }
 }
 
 pub(super) fn too_large() -> Error {
-    Error::new(ErrorKind::LimitExceeded, format!("a workspace holds at most {MAX_BYTES} in {MAX_ENTRIES} paths"))
-        .with_fix("delete what can be built again, or keep it outside the work folder")
+    Error::new(
+        ErrorKind::LimitExceeded,
+        format!("a workspace holds at most {MAX_BYTES} in {MAX_ENTRIES} paths"),
+    )
+    .with_fix("delete what can be built again, or keep it outside the work folder")
 }
 
 #[cfg(test)]
@@ -196,7 +231,11 @@ mod tests {
         let link = || Node::Link { target: "/etc".into() };
         tree.insert("link".into(), link()).unwrap();
         for path in ["link/passwd", "link", "../x", "/x", "missing/x", ""] {
-            assert_eq!(tree.insert(path.into(), link()).unwrap_err().kind(), ErrorKind::Protocol, "{path}");
+            assert_eq!(
+                tree.insert(path.into(), link()).unwrap_err().kind(),
+                ErrorKind::Protocol,
+                "{path}"
+            );
         }
     }
 }

@@ -56,7 +56,10 @@ impl Walk {
                 }
                 for mut entry in listed {
                     if !paths::is_plain(&entry.path) || entry.path.as_bytes().contains(&b'/') {
-                        return Err(Error::new(ErrorKind::Protocol, format!("the guest listed {:?}", entry.path)));
+                        return Err(Error::new(
+                            ErrorKind::Protocol,
+                            format!("the guest listed {:?}", entry.path),
+                        ));
                     }
                     entry.path = folder.join(&entry.path);
                     let is_folder = entry.metadata.kind == FileKind::Folder;
@@ -75,7 +78,9 @@ impl Walk {
                 break;
             }
         }
-        walked.entries.sort_unstable_by(|a, b| a.path.components().cmp(b.path.components()));
+        walked
+            .entries
+            .sort_unstable_by(|a, b| a.path.components().cmp(b.path.components()));
         Ok(walked)
     }
 
@@ -87,7 +92,10 @@ impl Walk {
         for folder in ["".into()].into_iter().chain(paths::ancestors(root)) {
             learn(ignores, folder.clone(), files, &folder).await?;
         }
-        if paths::ancestors(root).chain([root.clone()]).any(|folder| ignores.excludes(&folder, true)) {
+        if paths::ancestors(root)
+            .chain([root.clone()])
+            .any(|folder| ignores.excludes(&folder, true))
+        {
             *ignores = Ignores::default();
             return Ok("".into());
         }
@@ -124,7 +132,10 @@ pub async fn read_within(files: &Files, path: &GuestPath, limit: u64) -> Result<
 
 /// Whether a path went, or became another kind of thing, after it was listed.
 pub fn has_vanished(error: &Error) -> bool {
-    matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotAFolder | ErrorKind::IsAFolder)
+    matches!(
+        error.kind(),
+        ErrorKind::NotFound | ErrorKind::NotAFolder | ErrorKind::IsAFolder
+    )
 }
 
 /// Whether the path is forbidden, too long or a pipe.

@@ -16,7 +16,12 @@ impl WorkFolder {
     /// Loading a workspace deletes what was there, which must never be the host's, whatever links lead there.
     pub(super) async fn of(sandbox: &Sandbox, info: &SandboxInfo) -> Result<Self> {
         let (files, mut root, mut points) = (sandbox.files(), info.workdir.clone(), Vec::new());
-        if !info.mounts.is_empty() || files.stat(&root).await.is_ok_and(|found| found.kind == FileKind::Symlink) {
+        if !info.mounts.is_empty()
+            || files
+                .stat(&root)
+                .await
+                .is_ok_and(|found| found.kind == FileKind::Symlink)
+        {
             root = files.real_path(&root).await?;
         }
         for mount in &info.mounts {
@@ -24,9 +29,14 @@ impl WorkFolder {
         }
         if root.file_name().is_none() || points.iter().any(|point| root.starts_with(point)) {
             let message = "the work folder is the root or lies in a mount, so it cannot be saved and rolled back";
-            return Err(crate::invalid(message).with_path(&info.workdir).with_fix("set another `workdir`"));
+            return Err(crate::invalid(message)
+                .with_path(&info.workdir)
+                .with_fix("set another `workdir`"));
         }
-        let mounts = points.iter().filter_map(|point| paths::relative(point, &root)).collect();
+        let mounts = points
+            .iter()
+            .filter_map(|point| paths::relative(point, &root))
+            .collect();
         Ok(Self { files, root, mounts })
     }
 

@@ -29,7 +29,10 @@ pub(super) struct Authorities {
 
 impl Authorities {
     pub(super) fn new(own: String) -> Self {
-        let authorities = Self { own, written: Cell::default() };
+        let authorities = Self {
+            own,
+            written: Cell::default(),
+        };
         authorities.refresh();
         authorities
     }
@@ -45,11 +48,20 @@ impl Authorities {
 
     fn write(&self, bundle: Option<&Path>) -> io::Result<()> {
         let mut theirs = Vec::new();
-        bundle.map(|path| open_regular(path)?.take(MAX_BUNDLE).read_to_end(&mut theirs)).transpose().ok();
+        bundle
+            .map(|path| open_regular(path)?.take(MAX_BUNDLE).read_to_end(&mut theirs))
+            .transpose()
+            .ok();
         // Only certificates, since a link there could lead to what only the agent may read.
         let theirs = String::from_utf8_lossy(&theirs);
-        let bodies = theirs.split(BEGIN).skip(1).filter_map(|rest| Some(rest.split_once(END)?.0));
-        let text: String = bodies.map(|body| format!("{BEGIN}{body}{END}\n")).chain([self.own.clone()]).collect();
+        let bodies = theirs
+            .split(BEGIN)
+            .skip(1)
+            .filter_map(|rest| Some(rest.split_once(END)?.0));
+        let text: String = bodies
+            .map(|body| format!("{BEGIN}{body}{END}\n"))
+            .chain([self.own.clone()])
+            .collect();
         let staged = format!("{}.new", Proxy::AUTHORITIES);
         fs::remove_file(&staged).ok();
         let mut file = File::create_new(&staged)?;

@@ -12,7 +12,14 @@ use sandkit_linux::context;
 use sandkit_protocol::boot::Confinement;
 
 /// The host's own nodes, which a runtime without privileges can only bind.
-const DEVICES: [&str; 6] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
+const DEVICES: [&str; 6] = [
+    "/dev/null",
+    "/dev/zero",
+    "/dev/full",
+    "/dev/random",
+    "/dev/urandom",
+    "/dev/tty",
+];
 
 pub(super) fn apply(confinement: Option<&Confinement>, retained: CapabilitySet) -> io::Result<()> {
     thread::set_name(c"sandkit-agent")?;
@@ -21,7 +28,13 @@ pub(super) fn apply(confinement: Option<&Confinement>, retained: CapabilitySet) 
     std::env::set_current_dir("/")?;
     // Each running command costs the agent a few descriptors, and a login shell allows only 1024.
     let most = getrlimit(Resource::Nofile).maximum;
-    setrlimit(Resource::Nofile, Rlimit { current: Some(most.unwrap_or(u64::MAX).min(65536)), maximum: most })?;
+    setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: Some(most.unwrap_or(u64::MAX).min(65536)),
+            maximum: most,
+        },
+    )?;
     if let Some(confinement) = confinement {
         let kept = CapabilitySet::from_bits_retain(confinement.capabilities);
         if confinement.shield_host_root {
@@ -71,13 +84,19 @@ fn make_read_only(path: &str) -> io::Result<()> {
     // A remount must repeat the restrictions that the mount already has.
     let restrictions = StatVfsMountFlags::NOSUID | StatVfsMountFlags::NODEV | StatVfsMountFlags::NOEXEC;
     let kept = u32::try_from((statvfs(path)?.f_flag & restrictions).bits()).map_err(io::Error::other)?;
-    mount_remount(path, MountFlags::from_bits_retain(kept) | MountFlags::BIND | MountFlags::RDONLY, "")
-        .map_err(context(path))
+    mount_remount(
+        path,
+        MountFlags::from_bits_retain(kept) | MountFlags::BIND | MountFlags::RDONLY,
+        "",
+    )
+    .map_err(context(path))
 }
 
 fn load_seccomp(program: &[(u16, u8, u8, u32)]) -> io::Result<()> {
-    let mut instructions: Vec<_> =
-        program.iter().map(|&(code, jt, jf, k)| libc::sock_filter { code, jt, jf, k }).collect();
+    let mut instructions: Vec<_> = program
+        .iter()
+        .map(|&(code, jt, jf, k)| libc::sock_filter { code, jt, jf, k })
+        .collect();
     let program = libc::sock_fprog {
         len: instructions.len().try_into().map_err(io::Error::other)?,
         filter: instructions.as_mut_ptr(),

@@ -67,7 +67,13 @@ impl<F: FnMut()> Drop for Undo<F> {
 impl Gate {
     pub(super) fn new() -> Rc<Self> {
         let (clients, carriers, proxy, suspensions, sockets) = Default::default();
-        Rc::new(Self { clients, carriers, proxy, suspensions, sockets })
+        Rc::new(Self {
+            clients,
+            carriers,
+            proxy,
+            suspensions,
+            sockets,
+        })
     }
 
     pub(super) fn admit(&self) -> Client {
@@ -77,7 +83,9 @@ impl Gate {
 
     /// What points a new command of `client` at the proxy, if that is open.
     pub(super) fn variables(&self, Client(address): Client) -> BTreeMap<String, String> {
-        let Some(proxy) = &*self.proxy.borrow() else { return BTreeMap::new() };
+        let Some(proxy) = &*self.proxy.borrow() else {
+            return BTreeMap::new();
+        };
         proxy.authorities.iter().for_each(Authorities::refresh);
         let mut variables = proxy.variables.clone();
         for value in variables.values_mut().filter(|value| *value == Proxy::URL) {
@@ -87,14 +95,23 @@ impl Gate {
     }
 
     pub(super) fn open_proxy(self: &Rc<Self>, client: Client, settings: Proxy) -> Result<(), Failure> {
-        let Proxy { variables, authority, rank } = settings;
-        self.carrier(client, Door::Proxy).inspect(|carrier| carrier.rank.set(rank));
+        let Proxy {
+            variables,
+            authority,
+            rank,
+        } = settings;
+        self.carrier(client, Door::Proxy)
+            .inspect(|carrier| carrier.rank.set(rank));
         let accepting = match self.proxy.take() {
             Some(open) => open.accepting,
             None => spawn_local(Rc::clone(self).accept(Door::Proxy, self.bind(Door::Proxy)?)),
         };
         let authorities = authority.map(Authorities::new);
-        self.proxy.replace(Some(OpenProxy { variables, authorities, accepting }));
+        self.proxy.replace(Some(OpenProxy {
+            variables,
+            authorities,
+            accepting,
+        }));
         Ok(())
     }
 
@@ -108,9 +125,19 @@ impl Gate {
 
     /// Tells `client` of each connection to `door`, until it leaves.
     pub(super) async fn listen(self: &Rc<Self>, client: Client, door: Door, sender: &Sender) -> Result<(), Failure> {
-        let listener = if door == Door::Proxy { None } else { Some(self.bind(door)?) };
+        let listener = if door == Door::Proxy {
+            None
+        } else {
+            Some(self.bind(door)?)
+        };
         let (rank, waiting) = Default::default();
-        let carrier = Rc::new(Carrier { client, door, rank, waiting, unannounced: Semaphore::new(0) });
+        let carrier = Rc::new(Carrier {
+            client,
+            door,
+            rank,
+            waiting,
+            unannounced: Semaphore::new(0),
+        });
         self.carriers.borrow_mut().push(Rc::clone(&carrier));
         let _leave = Undo(|| self.carriers.borrow_mut().retain(|other| !Rc::ptr_eq(other, &carrier)));
         sender.message(&Message::Ready).await?;
@@ -121,7 +148,9 @@ impl Gate {
             }
             Ok(())
         };
-        let Some(listener) = listener else { return announce.await };
+        let Some(listener) = listener else {
+            return announce.await;
+        };
         tokio::select! {
             ended = announce => ended,
             () = Rc::clone(self).accept(door, listener) => Ok(()),
@@ -135,7 +164,9 @@ impl Gate {
         sender: &Sender,
         receiver: &mut Receiver,
     ) -> Result<(), Failure> {
-        let socket = self.carrier(client, door).and_then(|carrier| carrier.waiting.borrow_mut().pop_front());
+        let socket = self
+            .carrier(client, door)
+            .and_then(|carrier| carrier.waiting.borrow_mut().pop_front());
         let socket = socket.ok_or_else(|| Failure::new(FailureKind::NotFound, "no connection is waiting"))?;
         let _socket = Rc::clone(&self.sockets);
         tokio::select! {
@@ -151,7 +182,10 @@ impl Gate {
         while Rc::strong_count(&self.sockets) > 1 {
             tokio::task::yield_now().await;
         }
-        self.carriers.borrow().iter().for_each(|carrier| carrier.waiting.borrow_mut().clear());
+        self.carriers
+            .borrow()
+            .iter()
+            .for_each(|carrier| carrier.waiting.borrow_mut().clear());
         resume
     }
 
@@ -160,7 +194,11 @@ impl Gate {
     }
 
     fn carrier(&self, client: Client, door: Door) -> Option<Rc<Carrier>> {
-        self.carriers.borrow().iter().find(|carrier| carrier.client == client && carrier.door == door).cloned()
+        self.carriers
+            .borrow()
+            .iter()
+            .find(|carrier| carrier.client == client && carrier.door == door)
+            .cloned()
     }
 
     /// `None` while it is suspended.
@@ -179,11 +217,20 @@ impl Gate {
             socket.bind((address, port).into())?;
             socket.listen(1024)
         };
-        listen().map(|listener| Some((listener, Rc::clone(&self.sockets)))).map_err(|cause: io::Error| {
-            let message = format!("cannot listen on port {port} in the sandbox: {}", cause.kind());
-            let is_taken = cause.kind() == io::ErrorKind::AddrInUse;
-            Failure::new(if is_taken { FailureKind::AlreadyExists } else { Failure::from(cause).kind }, message)
-        })
+        listen()
+            .map(|listener| Some((listener, Rc::clone(&self.sockets))))
+            .map_err(|cause: io::Error| {
+                let message = format!("cannot listen on port {port} in the sandbox: {}", cause.kind());
+                let is_taken = cause.kind() == io::ErrorKind::AddrInUse;
+                Failure::new(
+                    if is_taken {
+                        FailureKind::AlreadyExists
+                    } else {
+                        Failure::from(cause).kind
+                    },
+                    message,
+                )
+            })
     }
 
     async fn accept(self: Rc<Self>, door: Door, mut bound: Option<(TcpListener, Rc<()>)>) {
@@ -213,7 +260,11 @@ impl Gate {
     fn hand_over(&self, door: Door, socket: TcpStream) {
         let (carriers, asked) = (self.carriers.borrow(), socket.local_addr().map(|local| local.ip()).ok());
         let merit = |carrier: &&Rc<Carrier>| (asked == Some(IpAddr::V4(carrier.client.0)), carrier.rank.get());
-        let best = carriers.iter().rev().filter(|carrier| carrier.door == door).max_by_key(merit);
+        let best = carriers
+            .iter()
+            .rev()
+            .filter(|carrier| carrier.door == door)
+            .max_by_key(merit);
         if let Some(carrier) = best.filter(|carrier| carrier.waiting.borrow().len() < MAX_WAITING) {
             carrier.waiting.borrow_mut().push_back(socket);
             carrier.unannounced.add_permits(1);

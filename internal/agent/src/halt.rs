@@ -32,7 +32,13 @@ pub(super) struct Hold<'a>(&'a Halt);
 impl Halt {
     pub(super) fn start(processes: Rc<Processes>, by_tracing: bool) -> Rc<Self> {
         let (stopped, (paused, holds)) = (Stopped::new(by_tracing).into(), Default::default());
-        let halt = Rc::new(Self { processes, stopped, paused, holds, changed: Notify::new() });
+        let halt = Rc::new(Self {
+            processes,
+            stopped,
+            paused,
+            holds,
+            changed: Notify::new(),
+        });
         let warden = Rc::clone(&halt);
         tokio::task::spawn_local(async move {
             loop {
@@ -69,7 +75,11 @@ impl Halt {
     }
 
     pub(super) fn refuse_if_paused(&self) -> Result<(), Failure> {
-        if self.paused.get() { Err(Failure::new(FailureKind::Paused, "the sandbox is paused")) } else { Ok(()) }
+        if self.paused.get() {
+            Err(Failure::new(FailureKind::Paused, "the sandbox is paused"))
+        } else {
+            Ok(())
+        }
     }
 
     pub(super) async fn released(&self) {
@@ -80,7 +90,11 @@ impl Halt {
 
     fn look_again_after(&self) -> Option<Duration> {
         let is_releasing = self.holds.get() == 0 && !self.stopped.borrow().is_empty();
-        if self.paused.get() { Some(STOP_AGAIN_AFTER) } else { is_releasing.then_some(RELEASE_AGAIN_AFTER) }
+        if self.paused.get() {
+            Some(STOP_AGAIN_AFTER)
+        } else {
+            is_releasing.then_some(RELEASE_AGAIN_AFTER)
+        }
     }
 
     fn settle(&self) {

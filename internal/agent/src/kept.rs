@@ -19,13 +19,22 @@ pub fn run() -> io::Result<()> {
     os::block_on(async {
         let agent = Agent::start(
             serde_json::from_slice(&greeting.body)?,
-            Surroundings { oom_counter: greeting.descriptors.pop().map(File::from), ..Surroundings::default() },
+            Surroundings {
+                oom_counter: greeting.descriptors.pop().map(File::from),
+                ..Surroundings::default()
+            },
             Ok(()),
         )?;
         let readiness = os::watched(keeper.try_clone()?.into(), Interest::READABLE)?;
-        while let Some(parcel) = readiness.async_io(Interest::READABLE, |_| parcel::receive(&keeper)).await? {
+        while let Some(parcel) = readiness
+            .async_io(Interest::READABLE, |_| parcel::receive(&keeper))
+            .await?
+        {
             for channel in parcel.descriptors.into_iter().map(StdStream::from) {
-                if let Ok(channel) = channel.set_nonblocking(true).and_then(|()| UnixStream::from_std(channel)) {
+                if let Ok(channel) = channel
+                    .set_nonblocking(true)
+                    .and_then(|()| UnixStream::from_std(channel))
+                {
                     let (reader, writer) = channel.into_split();
                     tokio::task::spawn_local(Rc::clone(&agent).serve(reader, writer));
                 }

@@ -18,7 +18,11 @@ pub(super) struct Lease {
 impl Lease {
     pub(super) fn new(lifetime: Duration) -> Rc<Self> {
         let now = SystemTime::now();
-        Rc::new(Self { deadline: Deadline::new(now + lifetime), owner_due: Deadline::new(now), detached: false.into() })
+        Rc::new(Self {
+            deadline: Deadline::new(now + lifetime),
+            owner_due: Deadline::new(now),
+            detached: false.into(),
+        })
     }
 
     pub(super) async fn exit_when_over(&self, owner_gone: impl Future<Output = ()>) -> ! {

@@ -76,7 +76,12 @@ struct Surroundings {
 
 impl Default for Surroundings {
     fn default() -> Self {
-        Self { oom_counter: None, lease: None, own_disk: None, retained: CapabilitySet::empty() }
+        Self {
+            oom_counter: None,
+            lease: None,
+            own_disk: None,
+            retained: CapabilitySet::empty(),
+        }
     }
 }
 
@@ -84,14 +89,29 @@ impl Agent {
     /// `restored` is how applying the sandbox's layer went.
     fn start(
         boot: Boot,
-        Surroundings { oom_counter, lease, own_disk, retained }: Surroundings,
+        Surroundings {
+            oom_counter,
+            lease,
+            own_disk,
+            retained,
+        }: Surroundings,
         restored: Result<(), Failure>,
     ) -> io::Result<Rc<Self>> {
         let (oom, pens) = (OomWatch::new(oom_counter), Pens::if_needed()?);
-        let stops_by_tracing = boot.confinement.as_ref().is_some_and(|confinement| confinement.stops_by_tracing);
-        let retained = if stops_by_tracing { retained | CapabilitySet::SYS_PTRACE } else { retained };
+        let stops_by_tracing = boot
+            .confinement
+            .as_ref()
+            .is_some_and(|confinement| confinement.stops_by_tracing);
+        let retained = if stops_by_tracing {
+            retained | CapabilitySet::SYS_PTRACE
+        } else {
+            retained
+        };
         confine::apply(boot.confinement.as_ref(), retained).map_err(context("cannot confine the sandbox"))?;
-        let limit = boot.confinement.as_ref().and_then(|confinement| confinement.process_limit);
+        let limit = boot
+            .confinement
+            .as_ref()
+            .and_then(|confinement| confinement.process_limit);
         let (key, processes) = (boot.key, Processes::start(oom, pens, limit)?);
         let environment = restored.and_then(|()| Environment::prepare(boot));
         // An image with no `/etc` to write in has no program that needs it.
@@ -133,7 +153,15 @@ impl Agent {
         Connection::serve(reader, writer, self.key, accept).await.ok();
     }
 
-    async fn answer(self: Rc<Self>, client: Client, Incoming { request, sender, mut receiver }: Incoming) {
+    async fn answer(
+        self: Rc<Self>,
+        client: Client,
+        Incoming {
+            request,
+            sender,
+            mut receiver,
+        }: Incoming,
+    ) {
         let reply = match request {
             // What its caller sent before leaving must still reach the workload.
             Ok(request @ (Request::Take(_) | Request::Tunnel)) => {
@@ -175,7 +203,13 @@ impl Agent {
         | Request::File { .. } = request
         {
             // A command that was admitted must get its input.
-            if !matches!(request, Request::Process { call: ProcessCall::Supply, .. }) {
+            if !matches!(
+                request,
+                Request::Process {
+                    call: ProcessCall::Supply,
+                    ..
+                }
+            ) {
                 self.halt.refuse_if_paused()?;
             }
             self.halt.released().await;
@@ -201,7 +235,12 @@ impl Agent {
                     unsavable::refuse(saves)?;
                     restorable::note_checkpoint();
                 }
-                sender.message(&Message::Held { home: environment()?.home(), mounted: Vec::new() }).await?;
+                sender
+                    .message(&Message::Held {
+                        home: environment()?.home(),
+                        mounted: Vec::new(),
+                    })
+                    .await?;
                 receiver.next().await?;
             }
             Request::Pack => {
@@ -228,8 +267,14 @@ impl Agent {
             Request::Processes => return self.processes.list(sender).await,
             Request::Dial(port) => ports::dial(port, sender, receiver).await?,
             Request::File { path, user, call } => {
-                return files::perform(path.as_path(), &environment()?.user(user.as_deref())?, call, sender, receiver)
-                    .await;
+                return files::perform(
+                    path.as_path(),
+                    &environment()?.user(user.as_deref())?,
+                    call,
+                    sender,
+                    receiver,
+                )
+                .await;
             }
         }
         Ok(Message::Done)

@@ -19,7 +19,10 @@ const LISTENING: &str = "0A";
 
 pub(super) async fn dial(port: u16, sender: &Sender, receiver: &mut Receiver) -> Result<(), Failure> {
     let closed = |why: &str| Failure::new(FailureKind::PortClosed, format!("port {port} is not open: {why}"));
-    let usual = [(Ipv4Addr::LOCALHOST, port).into(), SocketAddr::from((Ipv6Addr::LOCALHOST, port))];
+    let usual = [
+        (Ipv4Addr::LOCALHOST, port).into(),
+        SocketAddr::from((Ipv6Addr::LOCALHOST, port)),
+    ];
     let connected = async {
         match TcpStream::connect(&usual[..]).await {
             Err(_) => TcpStream::connect(&bound_to(port)[..]).await,
@@ -37,16 +40,31 @@ pub(super) async fn dial(port: u16, sender: &Sender, receiver: &mut Receiver) ->
 /// The addresses at which something listens on `port`.
 fn bound_to(port: u16) -> Vec<SocketAddr> {
     let listener = |row: &str| {
-        let [_, local, _, LISTENING] = row.split_whitespace().take(4).collect::<Vec<_>>()[..] else { return None };
-        let (words, _) = local.split_once(':').filter(|(_, found)| u16::from_str_radix(found, 16) == Ok(port))?;
+        let [_, local, _, LISTENING] = row.split_whitespace().take(4).collect::<Vec<_>>()[..] else {
+            return None;
+        };
+        let (words, _) = local
+            .split_once(':')
+            .filter(|(_, found)| u16::from_str_radix(found, 16) == Ok(port))?;
         let words = hex::decode(words).ok()?;
-        let bytes: Vec<_> =
-            words.as_chunks().0.iter().flat_map(|word| u32::from_be_bytes(*word).to_ne_bytes()).collect();
+        let bytes: Vec<_> = words
+            .as_chunks()
+            .0
+            .iter()
+            .flat_map(|word| u32::from_be_bytes(*word).to_ne_bytes())
+            .collect();
         let narrow = <[u8; 4]>::try_from(&bytes[..]).map(IpAddr::from);
-        Some(SocketAddr::new(narrow.or(<[u8; 16]>::try_from(&bytes[..]).map(IpAddr::from)).ok()?, port))
+        Some(SocketAddr::new(
+            narrow.or(<[u8; 16]>::try_from(&bytes[..]).map(IpAddr::from)).ok()?,
+            port,
+        ))
     };
     let tables = ["/proc/net/tcp", "/proc/net/tcp6"].map(|path| std::fs::read_to_string(path).unwrap_or_default());
-    tables.iter().flat_map(|table| table.lines()).filter_map(listener).collect()
+    tables
+        .iter()
+        .flat_map(|table| table.lines())
+        .filter_map(listener)
+        .collect()
 }
 
 /// Copies each way until its end. What the host sent before it left is still delivered.

@@ -23,14 +23,24 @@ use sandkit_protocol::wire::{Key, Raw};
 /// Abstract, so that no workload can delete it and no snapshot holds it.
 const SOCKET: &str = "sandkit-agent";
 /// The sandbox's own cgroup, in v2 and in v1.
-const OOM_COUNTERS: [&str; 2] = ["/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control"];
+const OOM_COUNTERS: [&str; 2] = [
+    "/sys/fs/cgroup/memory.events",
+    "/sys/fs/cgroup/memory/memory.oom_control",
+];
 
 pub fn run() -> io::Result<()> {
     // A byte at a time: the channel follows the line.
     let mut line = Vec::new();
     let stdin = File::from(io::stdin().as_fd().try_clone_to_owned()?);
     io::BufReader::with_capacity(1, &stdin).read_until(b'\n', &mut line)?;
-    let Resident { boot, lifetime, memory_is_limited, restore, volumes, shortcut } = serde_json::from_slice(&line)?;
+    let Resident {
+        boot,
+        lifetime,
+        memory_is_limited,
+        restore,
+        volumes,
+        shortcut,
+    } = serde_json::from_slice(&line)?;
     let lease = Lease::new(lifetime);
     let restored = restore.map_or(Ok(()), |restore| saving::apply_from(&stdin, &restore, &volumes));
     let (surroundings, listener) = (surroundings(&lease, memory_is_limited), listen()?);
@@ -47,8 +57,15 @@ pub fn run() -> io::Result<()> {
 }
 
 pub(super) fn surroundings(lease: &Rc<Lease>, memory_is_limited: bool) -> Surroundings {
-    let oom_counter = OOM_COUNTERS.into_iter().filter(|_| memory_is_limited).find_map(|path| File::open(path).ok());
-    Surroundings { oom_counter, lease: Some(Rc::clone(lease)), ..Surroundings::default() }
+    let oom_counter = OOM_COUNTERS
+        .into_iter()
+        .filter(|_| memory_is_limited)
+        .find_map(|path| File::open(path).ok());
+    Surroundings {
+        oom_counter,
+        lease: Some(Rc::clone(lease)),
+        ..Surroundings::default()
+    }
 }
 
 pub(super) fn listen() -> io::Result<StdListener> {
@@ -58,7 +75,10 @@ pub(super) fn listen() -> io::Result<StdListener> {
 
 fn call_owner(socket: &Raw, key: Key) -> io::Result<Option<StdStream>> {
     let Ok(mut owner) = StdStream::connect(socket.as_path()) else {
-        return io::stdout().write_all(b"\n").and_then(|()| io::stdout().flush()).map(|()| None);
+        return io::stdout()
+            .write_all(b"\n")
+            .and_then(|()| io::stdout().flush())
+            .map(|()| None);
     };
     os::widen(&owner);
     owner.write_all(&to_line(&key)?).map(|()| Some(owner))
@@ -76,7 +96,9 @@ pub(super) async fn next_relay(listener: &UnixListener) -> UnixStream {
     loop {
         match listener.accept().await {
             Ok((client, _))
-                if client.peer_cred().is_ok_and(|peer| peer.uid() == rustix::process::geteuid().as_raw()) =>
+                if client
+                    .peer_cred()
+                    .is_ok_and(|peer| peer.uid() == rustix::process::geteuid().as_raw()) =>
             {
                 return client;
             }

@@ -25,10 +25,16 @@ pub(super) fn note_checkpoint() {
 /// After a restore, the gVisor of 2022 is deaf to a host's socket until a call offers to wait on it.
 pub(super) fn rearm(socket: impl AsFd) {
     static LAST: AtomicU64 = AtomicU64::new(0);
-    let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis().try_into().unwrap_or(0));
+    let now = SystemTime::UNIX_EPOCH
+        .elapsed()
+        .map_or(0, |since| since.as_millis().try_into().unwrap_or(0));
     if MAY_BE_DEAF.load(Relaxed) && LAST.load(Relaxed).abs_diff(now) >= REARM_AFTER_MILLIS {
         LAST.store(now, Relaxed);
-        poll(&mut [PollFd::new(&socket, PollFlags::OUT)], Some(&Timespec { tv_sec: 0, tv_nsec: 1 })).ok();
+        poll(
+            &mut [PollFd::new(&socket, PollFlags::OUT)],
+            Some(&Timespec { tv_sec: 0, tv_nsec: 1 }),
+        )
+        .ok();
     }
 }
 
@@ -48,7 +54,13 @@ unsafe extern "C" fn __wrap_epoll_ctl(
         libc::syscall(libc::SYS_epoll_ctl, epoll, operation, descriptor, event)
     };
     if operation == libc::EPOLL_CTL_DEL && MAY_BE_RESTORED.load(Relaxed) {
-        control(libc::EPOLL_CTL_MOD, &mut epoll_event { events: libc::EPOLLONESHOT.cast_unsigned(), u64: 0 });
+        control(
+            libc::EPOLL_CTL_MOD,
+            &mut epoll_event {
+                events: libc::EPOLLONESHOT.cast_unsigned(),
+                u64: 0,
+            },
+        );
     }
     control(operation, event).try_into().unwrap_or(-1)
 }

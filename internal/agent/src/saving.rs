@@ -33,9 +33,17 @@ pub(super) async fn pack(home: Raw, started_at: SystemTime, sender: &Sender, rec
         ENGINES_FILES.map(Path::new).contains(&point.as_path()) && modified().is_ok_and(|time| time < started_at)
     };
     let worth_naming = mounted.iter().filter(|point| !is_untouched(point)).cloned().collect();
-    sender.message(&Message::Held { home, mounted: worth_naming }).await?;
+    sender
+        .message(&Message::Held {
+            home,
+            mounted: worth_naming,
+        })
+        .await?;
     let candidates = receive_candidates(receiver).await?;
-    if !candidates.iter().any(|candidate| matches!(candidate, Candidate::Written(path) if *path == probe.0)) {
+    if !candidates
+        .iter()
+        .any(|candidate| matches!(candidate, Candidate::Written(path) if *path == probe.0))
+    {
         let message = "the engine cannot see what this sandbox writes, as when its runtime keeps an overlay of its own";
         return Err(Failure::new(FailureKind::Unsupported, message));
     }
@@ -45,7 +53,12 @@ pub(super) async fn pack(home: Raw, started_at: SystemTime, sender: &Sender, rec
 
 /// The same from `disk`. The candidates are the paths wanted of the image.
 pub(super) async fn pack_own(disk: &Disk, part: Part, home: Raw, sender: &Sender, receiver: &mut Receiver) -> Reply {
-    sender.message(&Message::Held { home, mounted: disk.mounted.clone() }).await?;
+    sender
+        .message(&Message::Held {
+            home,
+            mounted: disk.mounted.clone(),
+        })
+        .await?;
     let wanted = receive_candidates(receiver).await?;
     let (root, candidates) = match part {
         Part::Changes => (&disk.written, survey(disk, true)?),
@@ -60,7 +73,12 @@ async fn receive_candidates(receiver: &mut Receiver) -> Result<Vec<Candidate>, F
         match receiver.next().await? {
             Item::Message(Message::Candidates(more)) => candidates.extend(more),
             Item::End => return Ok(candidates),
-            _ => return Err(Failure::new(FailureKind::InvalidInput, "a changed path is too long to be saved")),
+            _ => {
+                return Err(Failure::new(
+                    FailureKind::InvalidInput,
+                    "a changed path is too long to be saved",
+                ));
+            }
         }
     }
 }
@@ -90,7 +108,9 @@ pub(super) fn apply_from(channel: &fs::File, restore: &Restore, volumes: &[Raw])
 /// Every mount point but the root.
 pub(super) fn mount_points() -> io::Result<Vec<Raw>> {
     let table = fs::read("/proc/self/mountinfo")?;
-    let points = table.split(|byte| *byte == b'\n').filter_map(|line| line.split(|byte| *byte == b' ').nth(4));
+    let points = table
+        .split(|byte| *byte == b'\n')
+        .filter_map(|line| line.split(|byte| *byte == b' ').nth(4));
     Ok(points.filter(|point| *point != b"/").map(unescape).collect())
 }
 
@@ -98,7 +118,10 @@ pub(super) fn mount_points() -> io::Result<Vec<Raw>> {
 fn unescape(mut text: &[u8]) -> Raw {
     let mut bytes = Vec::new();
     while let [first, rest @ ..] = text {
-        let digits = rest.get(..3).filter(|_| *first == b'\\').and_then(|digits| std::str::from_utf8(digits).ok());
+        let digits = rest
+            .get(..3)
+            .filter(|_| *first == b'\\')
+            .and_then(|digits| std::str::from_utf8(digits).ok());
         let escaped = digits.and_then(|digits| u8::from_str_radix(digits, 8).ok());
         bytes.push(escaped.unwrap_or(*first));
         text = &rest[if escaped.is_some() { 3 } else { 0 }..];

@@ -28,7 +28,11 @@ impl Environment {
             let path = Raw::os(path);
             move |cause: io::Error| {
                 let failure = Failure::from(cause);
-                Failure { message: format!("cannot make {what}: {}", failure.message), path: Some(path), ..failure }
+                Failure {
+                    message: format!("cannot make {what}: {}", failure.message),
+                    path: Some(path),
+                    ..failure
+                }
             }
         };
         let workdir = boot.workdir.as_path();
@@ -49,9 +53,14 @@ impl Environment {
         }
         // Images leave this file to the runtime, and `localhost` should resolve.
         if fs::metadata("/etc/hosts").map_or(true, |hosts| hosts.is_file() && hosts.len() == 0) {
-            fs::create_dir_all("/etc").and_then(|()| fs::write("/etc/hosts", HOSTS)).ok();
+            fs::create_dir_all("/etc")
+                .and_then(|()| fs::write("/etc/hosts", HOSTS))
+                .ok();
         }
-        Ok(Self { variables: boot.env, user })
+        Ok(Self {
+            variables: boot.env,
+            user,
+        })
     }
 
     pub(super) fn home(&self) -> Raw {

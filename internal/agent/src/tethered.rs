@@ -32,14 +32,25 @@ pub fn run() -> io::Result<()> {
     os::block_on(async {
         let listener = UnixListener::from_std(listener)?;
         let unclaimed = |_| io::Error::other("no client came for this pod");
-        let (claim, tether, stream) = timeout(UNCLAIMED_FOR, await_claim(&listener)).await.map_err(unclaimed)?;
-        let Claim { mut boot, lifetime, lease: length, memory_is_limited, is_offline } = claim;
+        let (claim, tether, stream) = timeout(UNCLAIMED_FOR, await_claim(&listener))
+            .await
+            .map_err(unclaimed)?;
+        let Claim {
+            mut boot,
+            lifetime,
+            lease: length,
+            memory_is_limited,
+            is_offline,
+        } = claim;
         boot.env = image_variables().into_iter().chain(boot.env).collect();
         let lease = Lease::new(lifetime);
         lease.owner_due.extend(length);
         let fitness = if is_offline { require_offline() } else { Ok(()) };
         let agent = Agent::start(boot, surroundings(&lease, memory_is_limited), fitness)?;
-        let clients = Rc::new(Clients { agent, tethers: RefCell::default() });
+        let clients = Rc::new(Clients {
+            agent,
+            tethers: RefCell::default(),
+        });
         clients.admit(tether, (stream, 0)).await;
         spawn_local(async move {
             loop {
@@ -54,14 +65,22 @@ pub fn run() -> io::Result<()> {
 async fn await_claim(listener: &UnixListener) -> (Claim, u64, UnixStream) {
     loop {
         let mut stream = next_relay(listener).await;
-        if let Some(Greeting { tether, claim: Some(claim), .. }) = read_greeting(&mut stream).await {
+        if let Some(Greeting {
+            tether,
+            claim: Some(claim),
+            ..
+        }) = read_greeting(&mut stream).await
+        {
             return (claim, tether, stream);
         }
     }
 }
 
 async fn read_greeting(stream: &mut UnixStream) -> Option<Greeting> {
-    timeout(KEPT_FOR, read_line(&mut stream.take(MAX_GREETING), &mut Vec::new())).await.ok()?.ok()?
+    timeout(KEPT_FOR, read_line(&mut stream.take(MAX_GREETING), &mut Vec::new()))
+        .await
+        .ok()?
+        .ok()?
 }
 
 /// The container's, without those that the kubelet and the runtime add.
@@ -90,7 +109,12 @@ struct Clients {
 
 impl Clients {
     async fn greet(self: Rc<Self>, mut stream: UnixStream) {
-        let Some(Greeting { key, tether, received, .. }) = read_greeting(&mut stream).await else { return };
+        let Some(Greeting {
+            key, tether, received, ..
+        }) = read_greeting(&mut stream).await
+        else {
+            return;
+        };
         // One comparison of the whole key, so that its timing tells nothing.
         if u128::from_ne_bytes(key.0) == u128::from_ne_bytes(self.agent.key.0) {
             self.admit(tether, (stream, received)).await;

@@ -31,9 +31,15 @@ pub fn run() -> io::Result<()> {
     os::block_signals_except(libc::SIGCHLD);
     std::fs::remove_file(TMP_HOLDER).ok();
     restorable::expect_restores();
-    let both =
-        [io::stdin().as_fd().try_clone_to_owned()?, io::stdout().as_fd().try_clone_to_owned()?].map(UnixStream::from);
-    let sockets = Arc::new(Sockets { both, is_on_stdout: false.into() });
+    let both = [
+        io::stdin().as_fd().try_clone_to_owned()?,
+        io::stdout().as_fd().try_clone_to_owned()?,
+    ]
+    .map(UnixStream::from);
+    let sockets = Arc::new(Sockets {
+        both,
+        is_on_stdout: false.into(),
+    });
     let watched = Arc::clone(&sockets);
     os::block_on_with(move || restorable::rearm(watched.live()), serve_each_keeper(&sockets))
 }
@@ -44,7 +50,9 @@ async fn serve_each_keeper(sockets: &Sockets) -> io::Result<()> {
         let socket = sockets.live();
         socket.set_nonblocking(false)?;
         // Without a keeper nothing enforces the lifetime. The sandbox ends with its first process.
-        let Some(greeting) = parcel::receive(socket)? else { std::process::exit(0) };
+        let Some(greeting) = parcel::receive(socket)? else {
+            std::process::exit(0)
+        };
         let boot: Boot = serde_json::from_slice(&greeting.body)?;
         let agent = match source {
             Some(source) => source.cloned(boot).await,

@@ -14,7 +14,11 @@ const DELETED: &str = " (deleted)";
 const IN_MEMORY: [&str; 4] = ["/dev/", "/memfd:", "/SYSV", "/proc/"];
 
 pub(super) fn refuse(saves: Saves) -> Result<(), Failure> {
-    let tcp_sockets = if saves.polled_tcp { HashSet::new() } else { tcp_sockets() };
+    let tcp_sockets = if saves.polled_tcp {
+        HashSet::new()
+    } else {
+        tcp_sockets()
+    };
     for pid in descendants::numbered("/proc") {
         let refusal = |what: &str| {
             let name = read(format!("/proc/{pid}/comm"));
@@ -41,11 +45,20 @@ pub(super) fn refuse(saves: Saves) -> Result<(), Failure> {
 /// The names of what a process has open or mapped, each with its link in `/proc` if it has one.
 fn held_by(pid: Pid) -> Vec<(String, Option<PathBuf>)> {
     let folder = Path::new("/proc").join(pid.to_string());
-    let descriptors = fs::read_dir(folder.join("fd")).into_iter().flatten().flatten().map(|entry| entry.path());
+    let descriptors = fs::read_dir(folder.join("fd"))
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path());
     let links = descriptors.chain(["cwd", "exe"].map(|name| folder.join(name)));
     let opened = links.filter_map(|link| Some((link.read_link().ok()?.to_string_lossy().into_owned(), Some(link))));
     let maps = read(folder.join("maps"));
-    opened.chain(maps.lines().filter_map(|line| Some((line[line.find('/')?..].to_owned(), None)))).collect()
+    opened
+        .chain(
+            maps.lines()
+                .filter_map(|line| Some((line[line.find('/')?..].to_owned(), None))),
+        )
+        .collect()
 }
 
 /// A restore opens each file again by its path. In a mount, the host may have changed what is there.
@@ -64,7 +77,10 @@ fn lost<'a>(name: &'a str, link: Option<&Path>, saves: Saves) -> Option<&'a str>
 /// As `/proc/PID/fd` names them.
 fn tcp_sockets() -> HashSet<String> {
     let tables = read("/proc/net/tcp") + &read("/proc/net/tcp6");
-    tables.lines().filter_map(|row| Some(format!("socket:[{}]", row.split_whitespace().nth(9)?))).collect()
+    tables
+        .lines()
+        .filter_map(|row| Some(format!("socket:[{}]", row.split_whitespace().nth(9)?)))
+        .collect()
 }
 
 fn read(path: impl AsRef<Path>) -> String {

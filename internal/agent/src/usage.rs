@@ -20,18 +20,34 @@ pub(super) async fn report(adopters: &[Pid], sender: &Sender) -> Reply {
         sender.message(&live).await?;
     }
     // A process that has ended is counted in the one that waited for it.
-    Ok(Message::Cpu(numbered("/proc").map(|pid| cpu(&status_fields(pid), 4)).sum()))
+    Ok(Message::Cpu(
+        numbered("/proc").map(|pid| cpu(&status_fields(pid), 4)).sum(),
+    ))
 }
 
 fn describe(pid: Pid) -> Option<Message> {
     let status = status_fields(pid);
-    status.split_whitespace().next().filter(|state| !matches!(*state, "Z" | "X"))?;
+    status
+        .split_whitespace()
+        .next()
+        .filter(|state| !matches!(*state, "Z" | "X"))?;
     let mut arguments = Vec::new();
-    File::open(format!("/proc/{pid}/cmdline")).ok()?.take(MAX_COMMAND).read_to_end(&mut arguments).ok()?;
-    let pages: u64 = fs::read_to_string(format!("/proc/{pid}/statm")).ok()?.split(' ').nth(1)?.parse().ok()?;
+    File::open(format!("/proc/{pid}/cmdline"))
+        .ok()?
+        .take(MAX_COMMAND)
+        .read_to_end(&mut arguments)
+        .ok()?;
+    let pages: u64 = fs::read_to_string(format!("/proc/{pid}/statm"))
+        .ok()?
+        .split(' ')
+        .nth(1)?
+        .parse()
+        .ok()?;
     Some(Message::Live {
         pid: pid.as_raw_nonzero().get().cast_unsigned(),
-        command: String::from_utf8_lossy(&arguments).trim_end_matches('\0').replace('\0', " "),
+        command: String::from_utf8_lossy(&arguments)
+            .trim_end_matches('\0')
+            .replace('\0', " "),
         cpu: cpu(&status, 2),
         memory: pages * rustix::param::page_size() as u64,
     })
@@ -39,6 +55,11 @@ fn describe(pid: Pid) -> Option<Message> {
 
 /// The sum of the first `count` of its user time, its system time, and the same of its children.
 fn cpu(status: &str, count: usize) -> Duration {
-    let ticks: u64 = status.split_whitespace().skip(11).take(count).filter_map(|field| field.parse::<u64>().ok()).sum();
+    let ticks: u64 = status
+        .split_whitespace()
+        .skip(11)
+        .take(count)
+        .filter_map(|field| field.parse::<u64>().ok())
+        .sum();
     Duration::from_millis(ticks.saturating_mul(1000) / rustix::param::clock_ticks_per_second())
 }

@@ -26,8 +26,10 @@ impl User {
 
     /// Does `work` with this user's permissions. A failure names `path`.
     pub(super) fn at<T>(&self, path: &Path, work: impl FnOnce(&Path) -> io::Result<T>) -> Result<T, Failure> {
-        self.switched(|| work(path))
-            .map_err(|cause| Failure { path: Some(sandkit_protocol::wire::Raw::os(path)), ..cause.into() })
+        self.switched(|| work(path)).map_err(|cause| Failure {
+            path: Some(sandkit_protocol::wire::Raw::os(path)),
+            ..cause.into()
+        })
     }
 
     pub(super) fn switched<T>(&self, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
@@ -59,6 +61,10 @@ pub(super) struct Ids {
 impl Ids {
     pub(super) fn of(account: &Account) -> Self {
         let groups = account.groups.iter().map(|gid| Gid::from_raw(*gid)).collect();
-        Self { uid: Uid::from_raw(account.uid), gid: Gid::from_raw(account.gid), groups }
+        Self {
+            uid: Uid::from_raw(account.uid),
+            gid: Gid::from_raw(account.gid),
+            groups,
+        }
     }
 }

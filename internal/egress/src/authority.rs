@@ -21,7 +21,10 @@ impl Authority {
     /// A new one.
     pub fn generate() -> Result<Self> {
         let key = KeyPair::generate().map_err(failed)?;
-        Ok(Self { certificate: own_params().self_signed(&key).map_err(failed)?.pem(), key: key.serialize_pem() })
+        Ok(Self {
+            certificate: own_params().self_signed(&key).map_err(failed)?.pem(),
+            key: key.serialize_pem(),
+        })
     }
 
     /// Its certificate, as PEM.
@@ -32,8 +35,10 @@ impl Authority {
     /// Settings with which to answer as `host`.
     pub(crate) fn server_for(&self, host: &str) -> Result<Arc<ServerConfig>> {
         let issuer = Issuer::new(own_params(), KeyPair::from_pem(&self.key).map_err(failed)?);
-        let (key, mut params) =
-            (KeyPair::generate().map_err(failed)?, CertificateParams::new([host.to_owned()]).map_err(failed)?);
+        let (key, mut params) = (
+            KeyPair::generate().map_err(failed)?,
+            CertificateParams::new([host.to_owned()]).map_err(failed)?,
+        );
         params.distinguished_name.push(DnType::CommonName, "sandkit proxy");
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         // Python 3.13 insists on it.
@@ -55,7 +60,9 @@ impl Authority {
 /// The name is part of what a detached sandbox has stored.
 fn own_params() -> CertificateParams {
     let mut params = CertificateParams::default();
-    params.distinguished_name.push(DnType::CommonName, "sandkit sandbox authority");
+    params
+        .distinguished_name
+        .push(DnType::CommonName, "sandkit sandbox authority");
     params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
     params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::DigitalSignature];
     params

@@ -73,16 +73,27 @@ where
     });
     let mut server = hyper::server::conn::http1::Builder::new();
     server.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT);
-    server.half_close(true).preserve_header_case(true).auto_date_header(false);
-    server.serve_connection(TokioIo::new(guest), service).with_upgrades().await.ok();
+    server
+        .half_close(true)
+        .preserve_header_case(true)
+        .auto_date_header(false);
+    server
+        .serve_connection(TokioIo::new(guest), service)
+        .with_upgrades()
+        .await
+        .ok();
 }
 
 /// After a `CONNECT`, most clients show the status line and not the body.
 fn explain(Refusal { status, message }: Refusal) -> Response {
     let mut response = Response::new(Either::Right(Full::from(format!("{message}\n"))));
     *response.status_mut() = status;
-    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
-    response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+    response
+        .headers_mut()
+        .insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
+    response
+        .headers_mut()
+        .insert(CONNECTION, HeaderValue::from_static("close"));
     if let Ok(reason) = ReasonPhrase::try_from(message) {
         response.extensions_mut().insert(reason);
     }
@@ -90,13 +101,19 @@ fn explain(Refusal { status, message }: Refusal) -> Response {
 }
 
 fn target_of(visit: &Visit, uri: &Uri, default_port: u16) -> Result<Target, Refusal> {
-    uri.authority().and_then(|authority| Target::of(authority, default_port)).ok_or_else(|| {
-        let asked = Target {
-            host: uri.host().unwrap_or_default().chars().take(256).collect(),
-            port: uri.port_u16().unwrap_or(default_port),
-        };
-        visit.refuse(&asked, StatusCode::BAD_REQUEST, "a request to the proxy must name a host and a port".into())
-    })
+    uri.authority()
+        .and_then(|authority| Target::of(authority, default_port))
+        .ok_or_else(|| {
+            let asked = Target {
+                host: uri.host().unwrap_or_default().chars().take(256).collect(),
+                port: uri.port_u16().unwrap_or(default_port),
+            };
+            visit.refuse(
+                &asked,
+                StatusCode::BAD_REQUEST,
+                "a request to the proxy must name a host and a port".into(),
+            )
+        })
 }
 
 async fn connect(visit: &Visit, request: Request<Incoming>) -> Result<Response, Refusal> {
@@ -121,7 +138,11 @@ async fn pass_plainly(
     let is_http = request.uri().scheme_str() == Some("http");
     let target = target_of(visit, request.uri(), if is_http { 80 } else { 443 })?;
     if !is_http {
-        return Err(visit.refuse(&target, StatusCode::BAD_REQUEST, "anything but http:// needs a CONNECT".into()));
+        return Err(visit.refuse(
+            &target,
+            StatusCode::BAD_REQUEST,
+            "anything but http:// needs a CONNECT".into(),
+        ));
     }
     let server = match reusable(last, &target).await {
         Some(server) => server,
@@ -138,7 +159,12 @@ async fn pass_plainly(
     headers.remove("proxy-connection");
     headers.remove(HOST);
     headers.extend(host.ok().map(|host| (HOST, host)));
-    headers.extend(server.relay.iter().filter_map(|relay| Some((PROXY_AUTHORIZATION, relay.login.clone()?))));
+    headers.extend(
+        server
+            .relay
+            .iter()
+            .filter_map(|relay| Some((PROXY_AUTHORIZATION, relay.login.clone()?))),
+    );
     if request.method() == Method::TRACE && server.relay.is_some() {
         return Err(visit.refuse(
             &target,
@@ -159,8 +185,11 @@ async fn pass_secretly(
     // A front end could take what comes before an `@` for the host.
     let names_target =
         |named: Authority| !named.as_str().contains('@') && Target::of(&named, 443).as_ref() == Some(target);
-    let mut hosts =
-        request.headers().get_all(HOST).iter().map(|host| host.as_bytes().try_into().ok().is_some_and(names_target));
+    let mut hosts = request
+        .headers()
+        .get_all(HOST)
+        .iter()
+        .map(|host| host.as_bytes().try_into().ok().is_some_and(names_target));
     if (hosts.next(), hosts.next()) != (Some(true), None)
         || !request.uri().authority().cloned().is_none_or(names_target)
     {
@@ -198,27 +227,48 @@ async fn reusable(last: &mut Option<Server>, target: &Target) -> Option<Server> 
 }
 
 async fn shake_hands(visit: &Visit, target: &Target, relay: Option<Relay>, server: impl Io) -> Result<Server, Refusal> {
-    let shaken =
-        hyper::client::conn::http1::Builder::new().preserve_header_case(true).handshake(TokioIo::new(server)).await;
+    let shaken = hyper::client::conn::http1::Builder::new()
+        .preserve_header_case(true)
+        .handshake(TokioIo::new(server))
+        .await;
     let (sender, connection) =
         shaken.map_err(|cause| visit.refuse(target, StatusCode::BAD_GATEWAY, cause.to_string()))?;
     let closed = CancellationToken::new();
     visit.spawn(closed.clone().run_until_cancelled_owned(connection.with_upgrades()));
-    Ok(Server { target: target.clone(), sender, relay, closer: Some(closed.drop_guard()) })
+    Ok(Server {
+        target: target.clone(),
+        sender,
+        relay,
+        closer: Some(closed.drop_guard()),
+    })
 }
 
 async fn exchange(visit: &Visit, mut request: Request<Incoming>, server: &mut Server) -> Result<Response, Refusal> {
     let failed = |reason: String| visit.refuse(&server.target, StatusCode::BAD_GATEWAY, reason);
-    let origin = server.relay.as_ref().map(|relay| format!("http://{}", relay.target)).unwrap_or_default();
-    let query = request.uri().query().map(|query| format!("?{query}")).unwrap_or_default();
+    let origin = server
+        .relay
+        .as_ref()
+        .map(|relay| format!("http://{}", relay.target))
+        .unwrap_or_default();
+    let query = request
+        .uri()
+        .query()
+        .map(|query| format!("?{query}"))
+        .unwrap_or_default();
     let uri = format!("{origin}{}{query}", request.uri().path()).parse::<Uri>();
     *request.uri_mut() = uri.map_err(|cause| failed(cause.to_string()))?;
     let guest = hyper::upgrade::on(&mut request);
-    let mut response = server.sender.send_request(request).await.map_err(|cause| failed(cause.to_string()))?;
+    let mut response = server
+        .sender
+        .send_request(request)
+        .await
+        .map_err(|cause| failed(cause.to_string()))?;
     if response.status() == StatusCode::SWITCHING_PROTOCOLS {
         // The server could be made to say so, and the host's proxy would then take the next bytes for a request.
         if server.relay.is_some() {
-            return Err(failed("through the host's own proxy, an upgrade needs a CONNECT".into()));
+            return Err(failed(
+                "through the host's own proxy, an upgrade needs a CONNECT".into(),
+            ));
         }
         server.closer.take().map(DropGuard::disarm);
         let upgraded = hyper::upgrade::on(&mut response);

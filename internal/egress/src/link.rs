@@ -24,8 +24,16 @@ pub(crate) struct Link {
 impl Link {
     pub(crate) fn new(pass: Pass, target: Target, route: Route) -> Self {
         pass.leads_to(route.address);
-        pass.proxy.report(&Activity::allowed(target.host.clone(), target.port, route.address));
-        Self { route, target, opened_at: Instant::now(), sent: 0, received: 0, pass }
+        pass.proxy
+            .report(&Activity::allowed(target.host.clone(), target.port, route.address));
+        Self {
+            route,
+            target,
+            opened_at: Instant::now(),
+            sent: 0,
+            received: 0,
+            pass,
+        }
     }
 
     pub(crate) fn relay(&self) -> Option<Relay> {
@@ -36,7 +44,13 @@ impl Link {
 impl Drop for Link {
     fn drop(&mut self) {
         let Target { host, port } = self.target.clone();
-        self.pass.proxy.report(&Activity::closed(host, port, self.sent, self.received, self.opened_at.elapsed()));
+        self.pass.proxy.report(&Activity::closed(
+            host,
+            port,
+            self.sent,
+            self.received,
+            self.opened_at.elapsed(),
+        ));
     }
 }
 

@@ -53,14 +53,24 @@ enum Pattern {
 impl Policy {
     /// `direct` allows nothing here, since it does not use the proxy.
     pub fn new(network: &Network) -> Result<Self> {
-        let pattern =
-            |host: String| match (address_of(&host).map(IpNet::from).or(host.parse().ok()), host.strip_prefix('*')) {
-                (Some(block), _) => Pattern::Block(block),
-                (None, Some(domain)) => Pattern::Below(domain.to_owned()),
-                (None, None) => Pattern::Name(host),
-            };
-        let rules = network.destinations()?.into_iter().map(|rule| (pattern(rule.host), rule.port)).collect();
-        let mut policy = Self { is_public: *network == Network::Public, own: Vec::new(), rules };
+        let pattern = |host: String| match (
+            address_of(&host).map(IpNet::from).or(host.parse().ok()),
+            host.strip_prefix('*'),
+        ) {
+            (Some(block), _) => Pattern::Block(block),
+            (None, Some(domain)) => Pattern::Below(domain.to_owned()),
+            (None, None) => Pattern::Name(host),
+        };
+        let rules = network
+            .destinations()?
+            .into_iter()
+            .map(|rule| (pattern(rule.host), rule.port))
+            .collect();
+        let mut policy = Self {
+            is_public: *network == Network::Public,
+            own: Vec::new(),
+            rules,
+        };
         // Going offline must not be able to fail.
         if policy.is_public || !policy.rules.is_empty() {
             let own = if_addrs::get_if_addrs().map_err(|cause| Error::io("cannot list the host's addresses", cause))?;
@@ -71,7 +81,9 @@ impl Policy {
 
     /// Whether a rule opens an address that is not public, such as the host's own.
     pub fn reaches_inward(&self) -> bool {
-        self.rules.iter().any(|(pattern, _)| matches!(pattern, Pattern::Block(block) if self.names_inner(block)))
+        self.rules
+            .iter()
+            .any(|(pattern, _)| matches!(pattern, Pattern::Block(block) if self.names_inner(block)))
     }
 
     /// Whether `target` may be tried, or else why not. A name that is refused here is never looked
@@ -82,7 +94,9 @@ impl Policy {
             None => self.lists_by_name(target),
         };
         match (is_listed || self.is_public, self.rules.is_empty()) {
-            (true, _) => target.address().map_or(Ok(()), |address| self.admit_address(address, target.port)),
+            (true, _) => target
+                .address()
+                .map_or(Ok(()), |address| self.admit_address(address, target.port)),
             (false, true) => Err("the sandbox's network is off".into()),
             (false, false) => Err("it is not on the sandbox's allow-list".into()),
         }
@@ -92,12 +106,22 @@ impl Policy {
     pub(crate) fn admit_address(&self, address: IpAddr, port: u16) -> Result<(), String> {
         let address = address.to_canonical();
         let is_outer = is_public(address) && !self.own.contains(&address);
-        if is_outer || self.blocks(port).any(|block| self.names_inner(block) && block.contains(&address)) {
+        if is_outer
+            || self
+                .blocks(port)
+                .any(|block| self.names_inner(block) && block.contains(&address))
+        {
             return Ok(());
         }
         // Which address would tell the workload about the host's network.
-        let hint = if address.is_loopback() { format!("; the host's own is {HOST_ALIAS}") } else { String::new() };
-        Err(format!("its address is not public or is the host's, and no rule names that address{hint}"))
+        let hint = if address.is_loopback() {
+            format!("; the host's own is {HOST_ALIAS}")
+        } else {
+            String::new()
+        };
+        Err(format!(
+            "its address is not public or is the host's, and no rule names that address{hint}"
+        ))
     }
 
     fn lists_by_name(&self, target: &Target) -> bool {
@@ -106,12 +130,15 @@ impl Policy {
     }
 
     pub(crate) fn lists_exactly(&self, target: &Target) -> bool {
-        self.on(target.port).any(|pattern| matches!(pattern, Pattern::Name(name) if *name == target.host))
+        self.on(target.port)
+            .any(|pattern| matches!(pattern, Pattern::Name(name) if *name == target.host))
     }
 
     /// Whether a rule has a whole name, which the host's own proxy would be left to resolve.
     pub fn has_exact_name(&self) -> bool {
-        self.rules.iter().any(|(pattern, _)| matches!(pattern, Pattern::Name(_)))
+        self.rules
+            .iter()
+            .any(|(pattern, _)| matches!(pattern, Pattern::Name(_)))
     }
 
     /// A block such as 0.0.0.0/0 covers inner addresses without naming them.
@@ -121,11 +148,20 @@ impl Policy {
     }
 
     fn on(&self, port: u16) -> impl Iterator<Item = &Pattern> {
-        self.rules.iter().filter(move |(_, only)| only.is_none_or(|only| only == port)).map(|(pattern, _)| pattern)
+        self.rules
+            .iter()
+            .filter(move |(_, only)| only.is_none_or(|only| only == port))
+            .map(|(pattern, _)| pattern)
     }
 
     fn blocks(&self, port: u16) -> impl Iterator<Item = &IpNet> {
-        self.on(port).filter_map(|pattern| if let Pattern::Block(block) = pattern { Some(block) } else { None })
+        self.on(port).filter_map(|pattern| {
+            if let Pattern::Block(block) = pattern {
+                Some(block)
+            } else {
+                None
+            }
+        })
     }
 }
 
@@ -159,8 +195,15 @@ mod tests {
         "2002:7f00:1::1",
         "2001::1",
     ];
-    const PUBLIC: [&str; 7] =
-        ["1.1.1.1", "172.32.0.1", "100.128.0.1", "223.255.255.1", "2606:4700::1", "::ffff:1.1.1.1", "64:ff9b::101:101"];
+    const PUBLIC: [&str; 7] = [
+        "1.1.1.1",
+        "172.32.0.1",
+        "100.128.0.1",
+        "223.255.255.1",
+        "2606:4700::1",
+        "::ffff:1.1.1.1",
+        "64:ff9b::101:101",
+    ];
 
     fn allowing(rules: &[&str]) -> Policy {
         Policy::new(&Network::allow(rules.iter().copied())).unwrap()
@@ -177,12 +220,19 @@ mod tests {
 
     #[test]
     fn nothing_wide_opens_a_private_address() {
-        for policy in [Policy::new(&Network::Public).unwrap(), allowing(&["0.0.0.0/0", "::/0", "a.com"])] {
+        for policy in [
+            Policy::new(&Network::Public).unwrap(),
+            allowing(&["0.0.0.0/0", "::/0", "a.com"]),
+        ] {
             assert!(!policy.reaches_inward() && !admits(&policy, HOST_ALIAS, 80));
             for (addresses, expected) in [(&PRIVATE[..], false), (&PUBLIC, true)] {
                 for address in addresses {
                     assert_eq!(admits(&policy, address, 80), expected, "{address}");
-                    assert_eq!(policy.admit_address(address.parse().unwrap(), 80).is_ok(), expected, "{address}");
+                    assert_eq!(
+                        policy.admit_address(address.parse().unwrap(), 80).is_ok(),
+                        expected,
+                        "{address}"
+                    );
                 }
             }
         }
@@ -215,7 +265,10 @@ mod tests {
 
     #[test]
     fn the_hosts_public_address_needs_its_own_rule() {
-        let on_host = |policy| Policy { own: vec!["1.1.1.1".parse().unwrap()], ..policy };
+        let on_host = |policy| Policy {
+            own: vec!["1.1.1.1".parse().unwrap()],
+            ..policy
+        };
         for policy in [Policy::new(&Network::Public).unwrap(), allowing(&["1.1.1.0/24"])].map(on_host) {
             assert!(!admits(&policy, "1.1.1.1", 22) && admits(&policy, "1.1.1.2", 22) && !policy.reaches_inward());
         }

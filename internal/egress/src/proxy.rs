@@ -34,7 +34,10 @@ pub trait Surroundings: Send + Sync + 'static {
 
     /// The addresses of a name.
     async fn resolve(&self, name: &str) -> io::Result<Vec<IpAddr>> {
-        Ok(tokio::net::lookup_host((name, 0)).await?.map(|found| found.ip()).collect())
+        Ok(tokio::net::lookup_host((name, 0))
+            .await?
+            .map(|found| found.ip())
+            .collect())
     }
 
     /// Which targets go through which proxy of the host's own.
@@ -87,7 +90,10 @@ pub(crate) struct Pass {
 
 impl Pass {
     pub(crate) fn leads_to(&self, address: Option<IpAddr>) {
-        lock(&self.proxy.0.open).links.entry(self.number).and_modify(|known| known.address = address);
+        lock(&self.proxy.0.open)
+            .links
+            .entry(self.number)
+            .and_modify(|known| known.address = address);
     }
 }
 
@@ -138,7 +144,10 @@ impl Proxy {
 
     /// Waits until it can take one more connection.
     pub async fn room(&self) -> Option<Place<'_>> {
-        Some(Place { proxy: self, _room: self.0.room.acquire().await.ok()? })
+        Some(Place {
+            proxy: self,
+            _room: self.0.room.acquire().await.ok()?,
+        })
     }
 
     /// Ends the connections that `network` does not allow, and waits until they have.
@@ -164,7 +173,10 @@ impl Proxy {
         };
         let open = lock(&self.0.open);
         let refused = open.links.range(..=arrivals).filter(|(_, known)| !is_allowed(known));
-        refused.inspect(|(_, known)| known.cut.cancel()).map(|(number, _)| *number).collect()
+        refused
+            .inspect(|(_, known)| known.cut.cancel())
+            .map(|(number, _)| *number)
+            .collect()
     }
 
     /// Returns when the sandbox has ended, or its policy has been out of reach for too long.
@@ -207,8 +219,18 @@ impl Proxy {
         let mut open = lock(&self.0.open);
         open.arrivals += 1;
         let number = open.arrivals;
-        open.links.insert(number, Known { target, address: None, cut });
-        Pass { proxy: self.clone(), number }
+        open.links.insert(
+            number,
+            Known {
+                target,
+                address: None,
+                cut,
+            },
+        );
+        Pass {
+            proxy: self.clone(),
+            number,
+        }
     }
 
     pub(crate) fn report(&self, activity: &Activity) {

@@ -37,8 +37,11 @@ pub(crate) struct Relay {
 
 pub(crate) async fn open(visit: &Visit, target: &Target, is_http: bool) -> Result<Route, Failure> {
     let forbidden = |reason| (StatusCode::FORBIDDEN, reason);
-    let policy =
-        visit.proxy.policy().await.map_err(|_| forbidden("the sandbox's policy cannot be read just now".into()))?;
+    let policy = visit
+        .proxy
+        .policy()
+        .await
+        .map_err(|_| forbidden("the sandbox's policy cannot be read just now".into()))?;
     policy.admit(target).map_err(forbidden)?;
     let surroundings = &visit.proxy.0.surroundings;
     let found = match target.address() {
@@ -53,23 +56,45 @@ pub(crate) async fn open(visit: &Visit, target: &Target, is_http: bool) -> Resul
         // Behind a proxy, a host may have no names of its own.
         _ if is_named && upstream.is_some() => Vec::new(),
         _ if upstream.is_some() => {
-            return Err(unreachable("its name does not resolve here: for the host's own proxy, list it in full"));
+            return Err(unreachable(
+                "its name does not resolve here: for the host's own proxy, list it in full",
+            ));
         }
         _ => return Err(unreachable("its name does not resolve")),
     };
     let Some(upstream) = upstream.filter(|_| !addresses.iter().any(IpAddr::is_loopback)) else {
         let (server, address) = first_to_answer(addresses, target.port).await?;
-        return Ok(Route { server: Box::new(server), address: Some(address), relay: None });
+        return Ok(Route {
+            server: Box::new(server),
+            address: Some(address),
+            relay: None,
+        });
     };
     // Such proxies filter by name. But a name that the workload chose could resolve anywhere the second time.
     let address = addresses.first().copied().filter(|_| !is_named);
-    let asked =
-        Target { host: address.map_or_else(|| target.host.clone(), |address| address.to_string()), port: target.port };
-    let (server, relay) = (reach(&upstream).await?, Relay { target: asked, login: upstream.basic_auth().cloned() });
+    let asked = Target {
+        host: address.map_or_else(|| target.host.clone(), |address| address.to_string()),
+        port: target.port,
+    };
+    let (server, relay) = (
+        reach(&upstream).await?,
+        Relay {
+            target: asked,
+            login: upstream.basic_auth().cloned(),
+        },
+    );
     if is_http {
-        return Ok(Route { server: Box::new(server), address, relay: Some(relay) });
+        return Ok(Route {
+            server: Box::new(server),
+            address,
+            relay: Some(relay),
+        });
     }
-    Ok(Route { server: tunnel_through(server, relay).await?, address, relay: None })
+    Ok(Route {
+        server: tunnel_through(server, relay).await?,
+        address,
+        relay: None,
+    })
 }
 
 /// Whether this process sends its connections through a proxy of the host's own.
@@ -85,7 +110,12 @@ fn unreachable(reason: impl ToString) -> Failure {
 
 fn admitted(policy: &Policy, mut found: Vec<IpAddr>, port: u16) -> Result<Vec<IpAddr>, String> {
     let mut refusal = String::new();
-    found.retain(|address| policy.admit_address(*address, port).map_err(|reason| refusal = reason).is_ok());
+    found.retain(|address| {
+        policy
+            .admit_address(*address, port)
+            .map_err(|reason| refusal = reason)
+            .is_ok()
+    });
     // Both families get a turn, since a host may have a route for only one.
     if let Some(other) = found.iter().position(|address| address.is_ipv4() != found[0].is_ipv4()) {
         found.swap(1, other);
@@ -98,11 +128,18 @@ async fn first_to_answer(addresses: Vec<IpAddr>, port: u16) -> Result<(TcpStream
     let (mut untried, mut attempts, mut failure) = (addresses.into_iter(), JoinSet::new(), String::new());
     loop {
         if let Some(address) = untried.next() {
-            attempts.spawn(async move { TcpStream::connect((address, port)).await.map(|server| (server, address)) });
+            attempts.spawn(async move {
+                TcpStream::connect((address, port))
+                    .await
+                    .map(|server| (server, address))
+            });
         }
         match tokio::time::timeout(HEAD_START, attempts.join_next()).await {
             Ok(Some(Ok(Ok((server, address))))) => {
-                return server.set_nodelay(true).map(|()| (server, address)).map_err(unreachable);
+                return server
+                    .set_nodelay(true)
+                    .map(|()| (server, address))
+                    .map_err(unreachable);
             }
             Ok(Some(Ok(Err(cause)))) => failure = cause.kind().to_string(),
             Ok(None) => return Err(unreachable(failure)),
@@ -124,14 +161,21 @@ async fn reach(upstream: &Intercept) -> Result<TcpStream, Failure> {
 
 async fn tunnel_through(server: TcpStream, Relay { target, login }: Relay) -> Result<Box<dyn Io>, Failure> {
     let broken = |cause: hyper::Error| unreachable(format!("the host's own proxy failed: {cause}"));
-    let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(server)).await.map_err(broken)?;
+    let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(server))
+        .await
+        .map_err(broken)?;
     let mut request = Request::connect(target.to_string()).header(HOST, target.to_string());
-    request = login.into_iter().fold(request, |request, login| request.header(PROXY_AUTHORIZATION, login));
+    request = login
+        .into_iter()
+        .fold(request, |request, login| request.header(PROXY_AUTHORIZATION, login));
     let request = request.body(Empty::<bytes::Bytes>::new()).map_err(unreachable)?;
     let opened = async {
         let response = sender.send_request(request).await.map_err(broken)?;
         if !response.status().is_success() {
-            return Err(unreachable(format!("the host's own proxy answered {}", response.status())));
+            return Err(unreachable(format!(
+                "the host's own proxy answered {}",
+                response.status()
+            )));
         }
         Ok(Box::new(TokioIo::new(hyper::upgrade::on(response).await.map_err(broken)?)) as Box<dyn Io>)
     };

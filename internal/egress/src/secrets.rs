@@ -49,7 +49,11 @@ impl Secrets {
             let rule = secret.host().parse::<Destination>().ok()?;
             Some(Target::new(&rule.host, rule.port.unwrap_or(target.port))? == *target)
         };
-        lock(&self.0).iter().filter(|secret| is_for(secret) == Some(true)).cloned().collect()
+        lock(&self.0)
+            .iter()
+            .filter(|secret| is_for(secret) == Some(true))
+            .cloned()
+            .collect()
     }
 }
 
@@ -59,24 +63,40 @@ fn roots(pem: &str, secret: &Secret) -> Result<RootCertStore> {
     if certificates.all(|found| found.is_ok_and(|found| roots.add(found).is_ok())) && !roots.is_empty() {
         return Ok(roots);
     }
-    Err(Error::new(ErrorKind::InvalidInput, format!("what {secret} is to trust is not a list of PEM certificates")))
+    Err(Error::new(
+        ErrorKind::InvalidInput,
+        format!("what {secret} is to trust is not a list of PEM certificates"),
+    ))
 }
 
 /// Whom to trust with `secrets`, which are all for one host. Blocks.
 pub(crate) fn trust(secrets: &[Secret]) -> Result<Arc<ClientConfig>> {
     static THIS_MACHINES: OnceLock<Arc<ClientConfig>> = OnceLock::new();
-    let failed =
-        |cause: rustls::Error| Error::new(ErrorKind::Other, format!("the host has no authorities to trust: {cause}"));
+    let failed = |cause: rustls::Error| {
+        Error::new(
+            ErrorKind::Other,
+            format!("the host has no authorities to trust: {cause}"),
+        )
+    };
     let config = ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
         .with_safe_default_protocol_versions()
         .map_err(failed)?;
     let mut valued = secrets.iter().filter(|secret| secret.reveal().is_some());
     let first = valued.next();
     if valued.any(|other| other.authorities() != first.and_then(Secret::authorities)) {
-        return Err(Error::new(ErrorKind::InvalidInput, "its secrets trust different authorities"));
+        return Err(Error::new(
+            ErrorKind::InvalidInput,
+            "its secrets trust different authorities",
+        ));
     }
-    match (first.and_then(|secret| Some((secret.authorities()?, secret))), THIS_MACHINES.get()) {
-        (Some((pem, secret)), _) => Ok(config.with_root_certificates(roots(pem, secret)?).with_no_client_auth().into()),
+    match (
+        first.and_then(|secret| Some((secret.authorities()?, secret))),
+        THIS_MACHINES.get(),
+    ) {
+        (Some((pem, secret)), _) => Ok(config
+            .with_root_certificates(roots(pem, secret)?)
+            .with_no_client_auth()
+            .into()),
         (None, Some(known)) => Ok(Arc::clone(known)),
         (None, None) => {
             let config = config.with_platform_verifier().map_err(failed)?.with_no_client_auth();
@@ -93,10 +113,13 @@ pub(crate) fn fill(headers: &mut HeaderMap, secrets: &[Secret]) -> Result<(), St
             chosen => chosen.iter().any(|chosen| chosen == name.as_str()),
         };
         let secrets: Vec<_> = secrets.iter().filter(may_hold).collect();
-        let Ok(text) = str::from_utf8(value.as_bytes()) else { continue };
+        let Ok(text) = str::from_utf8(value.as_bytes()) else {
+            continue;
+        };
         // git and pip send a token as a password.
-        let login =
-            text.split_once(' ').filter(|(scheme, _)| name == AUTHORIZATION && scheme.eq_ignore_ascii_case("basic"));
+        let login = text
+            .split_once(' ')
+            .filter(|(scheme, _)| name == AUTHORIZATION && scheme.eq_ignore_ascii_case("basic"));
         let filled = match login
             .and_then(|(_, login)| String::from_utf8(BASE64_STANDARD.decode(login.trim()).ok()?).ok())
         {
@@ -122,7 +145,12 @@ fn filled(text: &str, secrets: &[&Secret]) -> Result<Option<String>, String> {
                 "this client of the sandbox lacks the value of {secret}: supply it again, as with --secret {secret}"
             )
         })?;
-        filled = Some(filled.as_deref().unwrap_or(text).replacen(&secret.placeholder(), value, MOST_IN_ONE_HEADER));
+        filled = Some(
+            filled
+                .as_deref()
+                .unwrap_or(text)
+                .replacen(&secret.placeholder(), value, MOST_IN_ONE_HEADER),
+        );
     }
     Ok(filled)
 }
@@ -136,8 +164,10 @@ mod tests {
         let secret = Secret::new("KEY", "a.test", "value");
         let filled_with = |secret: Secret| {
             let names = ["authorization", "x-api-key", "origin", "x-request-id"];
-            let mut headers: HeaderMap =
-                names.iter().map(|name| (name.parse().unwrap(), secret.placeholder().parse().unwrap())).collect();
+            let mut headers: HeaderMap = names
+                .iter()
+                .map(|name| (name.parse().unwrap(), secret.placeholder().parse().unwrap()))
+                .collect();
             fill(&mut headers, &[secret]).unwrap();
             names.map(|name| headers[name] == "value")
         };

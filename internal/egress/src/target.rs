@@ -21,7 +21,10 @@ pub struct Target {
 impl Target {
     /// `None` unless `host` is one name or address.
     pub fn new(host: &str, port: u16) -> Option<Self> {
-        let bare = host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(host);
+        let bare = host
+            .strip_prefix('[')
+            .and_then(|rest| rest.strip_suffix(']'))
+            .unwrap_or(host);
         let host = match bare.parse::<IpAddr>() {
             Ok(address) => address.to_canonical().to_string(),
             Err(_) if host.len() > MAX_NAME || host.contains(['*', '/', ':']) => return None,
@@ -33,7 +36,10 @@ impl Target {
     pub(crate) fn of(authority: &uri::Authority, default_port: u16) -> Option<Self> {
         // A port that is no number must not pass for none.
         let has_port = !authority.as_str().ends_with(authority.host());
-        Self::new(authority.host(), if has_port { authority.port_u16()? } else { default_port })
+        Self::new(
+            authority.host(),
+            if has_port { authority.port_u16()? } else { default_port },
+        )
     }
 
     /// Its address, if that needs no look-up.
@@ -53,6 +59,10 @@ pub(crate) fn address_of(host: &str) -> Option<IpAddr> {
 impl fmt::Display for Target {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { host, port } = self;
-        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
+        if host.contains(':') {
+            write!(f, "[{host}]:{port}")
+        } else {
+            write!(f, "{host}:{port}")
+        }
     }
 }

@@ -27,7 +27,9 @@ pub(crate) async fn forward(visit: &Visit, guest: impl Io, target: Target) {
 }
 
 pub(crate) async fn copy(mut guest: impl Io, mut server: impl Io) {
-    tokio::io::copy_bidirectional_with_sizes(&mut guest, &mut server, BUFFER, BUFFER).await.ok();
+    tokio::io::copy_bidirectional_with_sizes(&mut guest, &mut server, BUFFER, BUFFER)
+        .await
+        .ok();
 }
 
 /// What follows a `CONNECT`.
@@ -50,10 +52,18 @@ pub(crate) async fn carry(visit: &Visit, guest: impl Io, link: Link, target: Tar
 }
 
 async fn open_tls(visit: &Visit, guest: impl Io, target: &Target) -> Option<impl Io> {
-    let start = LazyConfigAcceptor::new(rustls::server::Acceptor::default(), guest).await.ok()?;
-    let name = start.client_hello().server_name().and_then(|name| Target::new(name, target.port));
+    let start = LazyConfigAcceptor::new(rustls::server::Acceptor::default(), guest)
+        .await
+        .ok()?;
+    let name = start
+        .client_hello()
+        .server_name()
+        .and_then(|name| Target::new(name, target.port));
     // TLS has no way to name an address.
-    if name.as_ref().map_or(target.host.parse::<std::net::IpAddr>().is_err(), |name| name != target) {
+    if name
+        .as_ref()
+        .map_or(target.host.parse::<std::net::IpAddr>().is_err(), |name| name != target)
+    {
         let name = name.map_or("no host".into(), |name| name.host);
         visit.refuse(
             target,
@@ -63,18 +73,24 @@ async fn open_tls(visit: &Visit, guest: impl Io, target: &Target) -> Option<impl
         return None;
     }
     let config = visit.proxy.authority()?.server_for(&target.host);
-    let config = config.map_err(|error| visit.refuse(target, StatusCode::BAD_GATEWAY, error.message().into())).ok()?;
+    let config = config
+        .map_err(|error| visit.refuse(target, StatusCode::BAD_GATEWAY, error.message().into()))
+        .ok()?;
     let stream = start.into_stream(config).await;
     let distrust =
         |cause| format!("the client refused TLS with the sandbox's authority, which its secret needs: {cause}");
-    stream.map_err(|cause| visit.refuse(target, StatusCode::BAD_GATEWAY, distrust(cause))).ok()
+    stream
+        .map_err(|cause| visit.refuse(target, StatusCode::BAD_GATEWAY, distrust(cause)))
+        .ok()
 }
 
 /// TLS to a server that has proved to be `target`.
 pub(crate) async fn verified(visit: &Visit, link: Link, target: &Target) -> Result<impl Io + use<>, Refusal> {
     let failed = |reason: String| visit.refuse(target, StatusCode::BAD_GATEWAY, reason);
     let secrets = visit.proxy.0.secrets.meant_for(target);
-    let trust = blocking(move || secrets::trust(&secrets)).await.map_err(|error| failed(error.message().into()))?;
+    let trust = blocking(move || secrets::trust(&secrets))
+        .await
+        .map_err(|error| failed(error.message().into()))?;
     let name = ServerName::try_from(target.host.clone()).map_err(|cause| failed(cause.to_string()))?;
     let shaken = tokio::time::timeout(HANDSHAKE_TIMEOUT, TlsConnector::from(trust).connect(name, link)).await;
     let shaken = shaken.unwrap_or_else(|elapsed| Err(elapsed.into()));

@@ -28,7 +28,11 @@ pub(crate) struct Refusal {
 
 impl Visit {
     pub(crate) fn new(proxy: Proxy) -> Self {
-        Self { proxy, cut: CancellationToken::new(), tasks: TaskTracker::new() }
+        Self {
+            proxy,
+            cut: CancellationToken::new(),
+            tasks: TaskTracker::new(),
+        }
     }
 
     /// Does `work`, and waits for the tasks that it spawned. Dropping this ends them.
@@ -56,9 +60,14 @@ impl Visit {
     }
 
     pub(crate) fn refuse(&self, target: &Target, status: StatusCode, reason: String) -> Refusal {
-        let verb = if status.is_server_error() { "cannot reach" } else { "refused" };
+        let verb = if status.is_server_error() {
+            "cannot reach"
+        } else {
+            "refused"
+        };
         let message = format!("sandkit {verb} {target}: {reason}");
-        self.proxy.report(&Activity::refused(target.host.clone(), target.port, reason));
+        self.proxy
+            .report(&Activity::refused(target.host.clone(), target.port, reason));
         Refusal { status, message }
     }
 }

@@ -56,7 +56,10 @@ async fn server() -> (u16, Log) {
                 let mut head = format!("{} ", listener.local_addr().unwrap().ip());
                 while !head.ends_with("\r\n\r\n") && client.read_line(&mut head).await.unwrap() > 0 {}
                 log.lock().unwrap().push(head.to_lowercase());
-                client.write_all(b"HTTP/1.1 200 OK\r\nConnection: close\r\n\r\nanswer").await.unwrap();
+                client
+                    .write_all(b"HTTP/1.1 200 OK\r\nConnection: close\r\n\r\nanswer")
+                    .await
+                    .unwrap();
             }
         });
     }
@@ -65,9 +68,18 @@ async fn server() -> (u16, Log) {
 
 async fn ask(network: Network, upstream: &str, start: &str) -> (String, Vec<String>) {
     let (looked_up, (mut near, far)) = (Log::default(), tokio::io::duplex(4096));
-    let proxy = Proxy::new(Host { network, upstream: upstream.into(), looked_up: Arc::clone(&looked_up) }, None);
+    let proxy = Proxy::new(
+        Host {
+            network,
+            upstream: upstream.into(),
+            looked_up: Arc::clone(&looked_up),
+        },
+        None,
+    );
     tokio::spawn(async move { proxy.room().await.unwrap().serve(far, None).await });
-    near.write_all(format!("{start} HTTP/1.1\r\nProxy-Authorization: theirs\r\n\r\n").as_bytes()).await.unwrap();
+    near.write_all(format!("{start} HTTP/1.1\r\nProxy-Authorization: theirs\r\n\r\n").as_bytes())
+        .await
+        .unwrap();
     let mut answer = String::new();
     near.read_to_string(&mut answer).await.unwrap();
     (answer, looked_up.lock().unwrap().clone())
@@ -78,41 +90,77 @@ async fn a_name_is_looked_up_once_and_only_its_checked_address_is_used() {
     let (port, log) = server().await;
     let network = || Network::allow(["*.test", "127.0.0.1"]);
     let (answer, looked_up) = ask(network(), "", &format!("GET http://mixed.test:{port}/a?b")).await;
-    assert!(answer.contains("answer") && looked_up == ["mixed.test"], "{answer} {looked_up:?}");
-    assert!(ask(network(), "", &format!("GET http://inner.test:{port}/")).await.0.starts_with("HTTP/1.1 403"));
-    assert_eq!(*log.lock().unwrap(), [format!("127.0.0.1 get /a?b http/1.1\r\nhost: mixed.test:{port}\r\n\r\n")]);
+    assert!(
+        answer.contains("answer") && looked_up == ["mixed.test"],
+        "{answer} {looked_up:?}"
+    );
+    assert!(
+        ask(network(), "", &format!("GET http://inner.test:{port}/"))
+            .await
+            .0
+            .starts_with("HTTP/1.1 403")
+    );
+    assert_eq!(
+        *log.lock().unwrap(),
+        [format!(
+            "127.0.0.1 get /a?b http/1.1\r\nhost: mixed.test:{port}\r\n\r\n"
+        )]
+    );
 }
 
 #[tokio::test]
 async fn a_refused_name_is_never_looked_up() {
     let (answer, looked_up) = ask(Network::allow(["a.test", "127.0.0.0/8"]), "", "CONNECT data.b.test:443").await;
-    assert!(answer.starts_with("HTTP/1.1 403 sandkit refused data.b.test:443") && looked_up.is_empty(), "{answer}");
+    assert!(
+        answer.starts_with("HTTP/1.1 403 sandkit refused data.b.test:443") && looked_up.is_empty(),
+        "{answer}"
+    );
 }
 
 #[tokio::test]
 async fn what_names_no_host_is_refused() {
-    for start in ["GET /", "CONNECT a.test", "GET http://a.test:99999/", "GET ftp://a.test/", "GET http://127.1/"] {
+    for start in [
+        "GET /",
+        "CONNECT a.test",
+        "GET http://a.test:99999/",
+        "GET ftp://a.test/",
+        "GET http://127.1/",
+    ] {
         let (answer, looked_up) = ask(Network::Public, "", start).await;
-        assert!(answer.starts_with("HTTP/1.1 400") && looked_up.is_empty(), "{start}: {answer}");
+        assert!(
+            answer.starts_with("HTTP/1.1 400") && looked_up.is_empty(),
+            "{start}: {answer}"
+        );
     }
 }
 
 #[tokio::test]
 async fn the_hosts_proxy_gets_a_listed_name_or_else_the_checked_address() {
     let (port, log) = server().await;
-    let (upstream, listed) =
-        (format!("http://me:pw@127.0.0.1:{port}"), || Network::allow(["*.test", "unknown.test", "outer.test"]));
+    let (upstream, listed) = (format!("http://me:pw@127.0.0.1:{port}"), || {
+        Network::allow(["*.test", "unknown.test", "outer.test"])
+    });
     for (network, start, expected) in [
         (listed(), "CONNECT unknown.test:443", "connect unknown.test:443 "),
         (listed(), "GET http://outer.test/a", "get http://outer.test:80/a "),
         (Network::Public, "CONNECT outer.test:443", "connect 1.2.3.4:443 "),
-        (Network::allow(["*.test"]), "CONNECT outer.test:443", "connect 1.2.3.4:443 "),
+        (
+            Network::allow(["*.test"]),
+            "CONNECT outer.test:443",
+            "connect 1.2.3.4:443 ",
+        ),
         (Network::Public, "GET http://outer.test/a", "get http://1.2.3.4:80/a "),
     ] {
         let (answer, _) = ask(network, &upstream, start).await;
         let request = log.lock().unwrap().pop().unwrap();
-        assert!(answer.contains("answer") && request.contains(expected), "{answer} {request}");
-        assert!(request.contains("proxy-authorization: basic bwu6chc=") && !request.contains("theirs"), "{request}");
+        assert!(
+            answer.contains("answer") && request.contains(expected),
+            "{answer} {request}"
+        );
+        assert!(
+            request.contains("proxy-authorization: basic bwu6chc=") && !request.contains("theirs"),
+            "{request}"
+        );
     }
     for (network, start, status) in [
         (Network::Public, "CONNECT unknown.test:443", "502"),
@@ -128,9 +176,16 @@ async fn the_hosts_proxy_gets_a_listed_name_or_else_the_checked_address() {
 #[tokio::test]
 async fn one_connection_holds_one_server_at_a_time() {
     let (idle, (port, _)) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), server().await);
-    let host = Host { network: Network::allow(["127.0.0.1"]), upstream: String::new(), looked_up: Log::default() };
-    let (proxy, (near, far), (closed, mut closings)) =
-        (Proxy::new(host, None), tokio::io::duplex(4096), tokio::sync::mpsc::unbounded_channel());
+    let host = Host {
+        network: Network::allow(["127.0.0.1"]),
+        upstream: String::new(),
+        looked_up: Log::default(),
+    };
+    let (proxy, (near, far), (closed, mut closings)) = (
+        Proxy::new(host, None),
+        tokio::io::duplex(4096),
+        tokio::sync::mpsc::unbounded_channel(),
+    );
     proxy.observe(Arc::new(move |activity| {
         if let sandkit_core::record::Activity::Closed { port, .. } = activity {
             closed.send(port).ok();
@@ -138,11 +193,15 @@ async fn one_connection_holds_one_server_at_a_time() {
     }));
     tokio::spawn(async move { proxy.room().await.unwrap().serve(far, None).await });
     let (mut near, first) = (BufReader::new(near), idle.local_addr().unwrap());
-    near.write_all(format!("GET http://{first}/ HTTP/1.1\r\n\r\n").as_bytes()).await.unwrap();
+    near.write_all(format!("GET http://{first}/ HTTP/1.1\r\n\r\n").as_bytes())
+        .await
+        .unwrap();
     let mut held = BufReader::new(idle.accept().await.unwrap().0);
     held.read_line(&mut String::new()).await.unwrap();
     held.write_all(b"HTTP/1.1 204 No Content\r\n\r\n").await.unwrap();
     near.read_line(&mut String::new()).await.unwrap();
-    near.write_all(format!("GET http://127.0.0.1:{port}/ HTTP/1.1\r\n\r\n").as_bytes()).await.unwrap();
+    near.write_all(format!("GET http://127.0.0.1:{port}/ HTTP/1.1\r\n\r\n").as_bytes())
+        .await
+        .unwrap();
     assert_eq!(closings.recv().await, Some(first.port()));
 }

@@ -26,6 +26,9 @@ pub fn gone(ending: Option<&Ending>) -> Error {
 
 /// The error for connecting to a sandbox that is not running.
 pub fn no_such_sandbox(id: &SandboxId) -> Error {
-    Error::new(ErrorKind::Gone, format!("there is no sandbox {id}: it has ended, or never existed"))
-        .with_fix("`sandkit ls` lists the running ones")
+    Error::new(
+        ErrorKind::Gone,
+        format!("there is no sandbox {id}: it has ended, or never existed"),
+    )
+    .with_fix("`sandkit ls` lists the running ones")
 }

@@ -5,7 +5,10 @@
 //!
 //! This crate is internal to sandkit: any release may change it.
 
-#![cfg_attr(not(target_os = "linux"), allow(dead_code, reason = "some of it serves only Linux's backends"))]
+#![cfg_attr(
+    not(target_os = "linux"),
+    allow(dead_code, reason = "some of it serves only Linux's backends")
+)]
 
 mod client;
 mod ending;

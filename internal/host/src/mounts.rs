@@ -19,7 +19,11 @@ pub struct HostMount {
 }
 
 pub(crate) fn mount(host: &Path, guest: &GuestPath, writable: bool) -> Mount {
-    if writable { Mount::writable(host, guest) } else { Mount::read_only(host, guest) }
+    if writable {
+        Mount::writable(host, guest)
+    } else {
+        Mount::read_only(host, guest)
+    }
 }
 
 /// The mounts of `info`, outermost first. It gets them in that order too, with their real sources. Blocks.
@@ -31,11 +35,19 @@ pub fn host_mounts(info: &mut SandboxInfo, home: &Home) -> Result<Vec<HostMount>
         })?;
         let inside = |folder: &Path| Some(folder.canonicalize().ok()?.strip_prefix(&host).ok()?.to_owned());
         let hidden = home.folders().into_iter().filter_map(inside).collect();
-        Ok(HostMount { guest: mount.guest().clone(), writable: mount.is_writable(), hidden, host })
+        Ok(HostMount {
+            guest: mount.guest().clone(),
+            writable: mount.is_writable(),
+            hidden,
+            host,
+        })
     };
     let mut mounts = info.mounts.iter().map(resolve).collect::<Result<Vec<_>>>()?;
     mounts.sort_by(|a, b| a.guest.components().cmp(b.guest.components()));
-    info.mounts = mounts.iter().map(|found| mount(&found.host, &found.guest, found.writable)).collect();
+    info.mounts = mounts
+        .iter()
+        .map(|found| mount(&found.host, &found.guest, found.writable))
+        .collect();
     Ok(mounts)
 }
 

@@ -18,8 +18,13 @@ impl GuestProgram {
 
     /// Puts it in the cache unless it is there, and returns its path. Blocks.
     pub fn install(home: &Home) -> Result<PathBuf> {
-        let path = home.cache_folder("guest")?.join(format!("sandkit-guest-{}", Self::HASH));
-        if path.metadata().is_ok_and(|found| found.len() == Self::BYTES.len() as u64) {
+        let path = home
+            .cache_folder("guest")?
+            .join(format!("sandkit-guest-{}", Self::HASH));
+        if path
+            .metadata()
+            .is_ok_and(|found| found.len() == Self::BYTES.len() as u64)
+        {
             return Ok(path);
         }
         let scratch = path.with_extension(format!("{:x}", u64::from_ne_bytes(sandkit_core::internal::random()?)));
@@ -52,9 +57,13 @@ impl PortableAgent {
 
     /// The file `chosen`, or else `SANDKIT_AGENT`, or else the embedded one.
     pub async fn load(chosen: Option<&str>) -> Result<Self> {
-        let chosen = chosen.map(std::ffi::OsString::from).or_else(|| std::env::var_os("SANDKIT_AGENT"));
+        let chosen = chosen
+            .map(std::ffi::OsString::from)
+            .or_else(|| std::env::var_os("SANDKIT_AGENT"));
         let program: Cow<[u8]> = match chosen.filter(|path| !path.is_empty()) {
-            Some(path) => blocking(move || read_capped(path.as_ref(), ByteSize::mib(64))).await?.into(),
+            Some(path) => blocking(move || read_capped(path.as_ref(), ByteSize::mib(64)))
+                .await?
+                .into(),
             None => GuestProgram::BYTES.into(),
         };
         let architecture = match program.get(..20) {

@@ -48,7 +48,12 @@ pub struct MemoryTerms {
 impl MemoryTerms {
     /// For a sandbox that is about to start.
     pub fn new(runtime: String, agent: Option<String>, saves: Option<Saves>) -> Self {
-        Self { runtime, agent, saves, authority: None }
+        Self {
+            runtime,
+            agent,
+            saves,
+            authority: None,
+        }
     }
 
     pub(crate) fn authority(&self) -> Option<Authority> {
@@ -147,12 +152,22 @@ impl Record {
     /// Describes a new sandbox, and makes its key.
     pub fn new(info: SandboxInfo) -> Result<Self> {
         let authority = (!info.secrets.is_empty()).then(Authority::generate).transpose()?;
-        Ok(Self { version: VERSION, key: Key(random()?), facts: Facts::of(info), disk: None, memory: None, authority })
+        Ok(Self {
+            version: VERSION,
+            key: Key(random()?),
+            facts: Facts::of(info),
+            disk: None,
+            memory: None,
+            authority,
+        })
     }
 
     /// What to keep with its saved memory.
     pub(crate) fn memory_terms(&self) -> Option<MemoryTerms> {
-        self.memory.clone().map(|terms| MemoryTerms { authority: self.authority.clone(), ..terms })
+        self.memory.clone().map(|terms| MemoryTerms {
+            authority: self.authority.clone(),
+            ..terms
+        })
     }
 
     /// The key that the agent requires.
@@ -163,7 +178,13 @@ impl Record {
     /// The settings for its agent, with these variables.
     pub fn boot(&self, env: BTreeMap<String, String>) -> Boot {
         let Facts { workdir, user, .. } = &self.facts;
-        Boot { key: self.key, env, workdir: Raw(workdir.as_bytes().to_vec()), user: user.clone(), confinement: None }
+        Boot {
+            key: self.key,
+            env,
+            workdir: Raw(workdir.as_bytes().to_vec()),
+            user: user.clone(),
+            confinement: None,
+        }
     }
 
     /// The sandbox's id.
@@ -191,9 +212,15 @@ impl Record {
 
     /// From JSON.
     pub fn decode(text: &str) -> Result<Self> {
-        serde_json::from_str::<Self>(text).ok().filter(|record| record.version <= VERSION).ok_or_else(|| {
-            Error::new(ErrorKind::Protocol, "the sandbox's record is damaged, or comes from a newer sandkit")
+        serde_json::from_str::<Self>(text)
+            .ok()
+            .filter(|record| record.version <= VERSION)
+            .ok_or_else(|| {
+                Error::new(
+                    ErrorKind::Protocol,
+                    "the sandbox's record is damaged, or comes from a newer sandkit",
+                )
                 .with_fix("upgrade sandkit")
-        })
+            })
     }
 }

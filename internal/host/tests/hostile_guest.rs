@@ -78,48 +78,92 @@ impl BackendDriver for Guest {
     }
 
     async fn spawn(&self, _: SpawnRequest) -> Result<Opened> {
-        Ok(Opened::new(Arc::new(AgentSandbox::new(Arc::new(*self), KEY)), self.info().await?))
+        Ok(Opened::new(
+            Arc::new(AgentSandbox::new(Arc::new(*self), KEY)),
+            self.info().await?,
+        ))
     }
 }
 
 async fn exec(guest: Guest) -> Result<Output> {
-    Backend::new(Arc::new(guest)).spawn(Spec::new()).await?.exec(Command::new("true")).await
+    Backend::new(Arc::new(guest))
+        .spawn(Spec::new())
+        .await?
+        .exec(Command::new("true"))
+        .await
 }
 
 #[tokio::test(start_paused = true)]
 async fn each_fault_is_typed_and_names_its_cause_and_fix() {
     let cases: [(Guest, ErrorKind, &str); 11] = [
-        (Guest(|_| Some(b"Segmentation fault (core dumped)\n".to_vec())), ErrorKind::Protocol, "not a frame"),
-        (Guest(|_| Some(frame(0, Kind::Hello, vec![5, 9]))), ErrorKind::Protocol, "versions 5 to 9"),
-        (Guest(|asked| agent(asked, vec![0xaa; 100])), ErrorKind::Protocol, "not a frame"),
+        (
+            Guest(|_| Some(b"Segmentation fault (core dumped)\n".to_vec())),
+            ErrorKind::Protocol,
+            "not a frame",
+        ),
+        (
+            Guest(|_| Some(frame(0, Kind::Hello, vec![5, 9]))),
+            ErrorKind::Protocol,
+            "versions 5 to 9",
+        ),
+        (
+            Guest(|asked| agent(asked, vec![0xaa; 100])),
+            ErrorKind::Protocol,
+            "not a frame",
+        ),
         (
             Guest(|asked| agent(asked, frame(1, Kind::Data, vec![0; MAX_DATA + 1]))),
             ErrorKind::Protocol,
             "over the limit",
         ),
-        (Guest(|asked| agent(asked, frame(1, Kind::Message, "{"))), ErrorKind::Protocol, "malformed"),
-        (Guest(|asked| agent(asked, frame(1, Kind::End, ""))), ErrorKind::Protocol, "does not fit"),
-        (Guest(|asked| agent(asked, frame(1, Kind::Credit, vec![0xff; 4]))), ErrorKind::Protocol, "credit"),
+        (
+            Guest(|asked| agent(asked, frame(1, Kind::Message, "{"))),
+            ErrorKind::Protocol,
+            "malformed",
+        ),
+        (
+            Guest(|asked| agent(asked, frame(1, Kind::End, ""))),
+            ErrorKind::Protocol,
+            "does not fit",
+        ),
+        (
+            Guest(|asked| agent(asked, frame(1, Kind::Credit, vec![0xff; 4]))),
+            ErrorKind::Protocol,
+            "credit",
+        ),
         (
             Guest(|asked| agent(asked, frame(1, Kind::Data, vec![0; MAX_DATA]).repeat(40))),
             ErrorKind::Protocol,
             "flow control",
         ),
-        (Guest(|asked| agent(asked, Vec::new())), ErrorKind::OutcomeUnknown, "timeout"),
+        (
+            Guest(|asked| agent(asked, Vec::new())),
+            ErrorKind::OutcomeUnknown,
+            "timeout",
+        ),
         (
             Guest(|asked| agent(asked, Vec::new()).filter(|_| asked.kind != Kind::Open)),
             ErrorKind::OutcomeUnknown,
             "closed",
         ),
         (
-            Guest(|asked| if asked.kind == Kind::Ping { Some(Vec::new()) } else { agent(asked, Vec::new()) }),
+            Guest(|asked| {
+                if asked.kind == Kind::Ping {
+                    Some(Vec::new())
+                } else {
+                    agent(asked, Vec::new())
+                }
+            }),
             ErrorKind::Unreachable,
             "not answered",
         ),
     ];
     for (guest, kind, cause) in cases {
         let error = exec(guest).await.unwrap_err();
-        assert!(error.kind() == kind && error.message().contains(cause), "expected {kind:?} and {cause:?}: {error:?}");
+        assert!(
+            error.kind() == kind && error.message().contains(cause),
+            "expected {kind:?} and {cause:?}: {error:?}"
+        );
         assert!(error.fix().is_some() && !error.is_retry_safe(), "{error:?}");
         assert_eq!((error.backend(), error.operation()), (Some("scripted"), Some("exec")));
     }
@@ -133,8 +177,14 @@ async fn a_guest_that_never_greets_is_unreachable_and_safe_to_retry() {
 
 #[tokio::test(start_paused = true)]
 async fn a_quiet_command_on_a_live_agent_is_never_cut_off() {
-    let sandbox = Backend::new(Arc::new(Guest(|asked| agent(asked, Vec::new())))).spawn(Spec::new()).await.unwrap();
-    let waited =
-        tokio::time::timeout(Duration::from_secs(3600), sandbox.exec(Command::new("sleep").no_timeout())).await;
+    let sandbox = Backend::new(Arc::new(Guest(|asked| agent(asked, Vec::new()))))
+        .spawn(Spec::new())
+        .await
+        .unwrap();
+    let waited = tokio::time::timeout(
+        Duration::from_secs(3600),
+        sandbox.exec(Command::new("sleep").no_timeout()),
+    )
+    .await;
     assert!(waited.is_err(), "{waited:?}");
 }

@@ -60,19 +60,29 @@ fn missing(id: &SnapshotId) -> Error {
 }
 
 fn is_temporary(id: &SnapshotId) -> bool {
-    id.local().split('-').next().is_some_and(|flags| flags.contains(TEMPORARY))
+    id.local()
+        .split('-')
+        .next()
+        .is_some_and(|flags| flags.contains(TEMPORARY))
 }
 
 /// What its name tells. `None` if sandkit did not take it.
 fn decode(backend: &str, name: &str) -> Option<SnapshotInfo> {
     let local = name.strip_prefix(Catalog::PREFIX)?;
-    let [flags, micros, source] = local.splitn(3, '-').collect::<Vec<_>>()[..] else { return None };
+    let [flags, micros, source] = local.splitn(3, '-').collect::<Vec<_>>()[..] else {
+        return None;
+    };
     let mut source = SandboxInfo::new(SandboxId::new(backend, source).ok()?, &Spec::new());
     source.privilege_escalation = flags.contains(ESCALATION);
-    let open =
-        [(PUBLIC, Network::Public), (DIRECT, Network::Direct)].into_iter().find(|(flag, _)| flags.contains(*flag));
+    let open = [(PUBLIC, Network::Public), (DIRECT, Network::Direct)]
+        .into_iter()
+        .find(|(flag, _)| flags.contains(*flag));
     source.network = open.map_or(Network::None, |(_, network)| network);
-    let kind = if flags.contains(MEMORY) { SnapshotKind::Memory } else { SnapshotKind::Files };
+    let kind = if flags.contains(MEMORY) {
+        SnapshotKind::Memory
+    } else {
+        SnapshotKind::Files
+    };
     let mut info = SnapshotInfo::new(SnapshotId::new(backend, local).ok()?, kind, source);
     info.created_at = UNIX_EPOCH.checked_add(Duration::from_micros(micros.parse().ok()?))?;
     Some(info)
@@ -84,7 +94,12 @@ impl Catalog {
 
     /// For the backend of this name.
     pub fn new(backend: &'static str, shelf: impl Shelf) -> Arc<Self> {
-        Arc::new(Self { backend, shelf: Box::new(shelf), sources: Mutex::default(), has_swept: false.into() })
+        Arc::new(Self {
+            backend,
+            shelf: Box::new(shelf),
+            sources: Mutex::default(),
+            has_swept: false.into(),
+        })
     }
 
     /// What to save it as.
@@ -103,14 +118,27 @@ impl Catalog {
             tokio::spawn(async move { catalog.sweep().await });
         }
         let flags = [
-            (if request.kind == SnapshotKind::Memory { MEMORY } else { FILES }, true),
+            (
+                if request.kind == SnapshotKind::Memory {
+                    MEMORY
+                } else {
+                    FILES
+                },
+                true,
+            ),
             (TEMPORARY, request.temporary),
             (ESCALATION, source.privilege_escalation),
             (PUBLIC, source.network == Network::Public),
             (DIRECT, source.network == Network::Direct),
         ];
-        let flags: String = flags.into_iter().filter_map(|(flag, is_set)| is_set.then_some(flag)).collect();
-        let micros = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_micros();
+        let flags: String = flags
+            .into_iter()
+            .filter_map(|(flag, is_set)| is_set.then_some(flag))
+            .collect();
+        let micros = SystemTime::now()
+            .duration_since(UNIX_EPOCH)
+            .unwrap_or_default()
+            .as_micros();
         let id = SnapshotId::new(self.backend, &format!("{flags}-{micros}-{}", source.id.local()))?;
         Ok(SnapshotInfo::new(id, request.kind, source))
     }
@@ -138,7 +166,11 @@ impl Catalog {
 
     /// Unless this process knows better, a source has only its id, network and privileges.
     pub async fn list(&self) -> Result<Vec<SnapshotInfo>> {
-        let listed = self.ours(None).await?.into_iter().filter(|(_, info)| !is_temporary(&info.id));
+        let listed = self
+            .ours(None)
+            .await?
+            .into_iter()
+            .filter(|(_, info)| !is_temporary(&info.id));
         let sources = self.sources();
         let completed = listed.map(|(_, mut info)| {
             info.source = sources.get(&info.id).cloned().unwrap_or(info.source);
@@ -225,7 +257,11 @@ mod tests {
             ("e2b-snap-msp-1798203916831762-abc", SnapshotKind::Memory, false)
         );
         assert_eq!(
-            (info.source.id.as_str(), info.source.network, info.source.privilege_escalation),
+            (
+                info.source.id.as_str(),
+                info.source.network,
+                info.source.privilege_escalation
+            ),
             ("e2b-abc", Network::Public, true)
         );
         assert!(decode("e2b", "prepared").is_none());

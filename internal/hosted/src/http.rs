@@ -40,12 +40,21 @@ impl Http {
     pub fn new(key: &str, connect_within: Duration) -> Result<Self> {
         let builder = Client::builder().user_agent(concat!("sandkit/", env!("CARGO_PKG_VERSION")));
         // A redirect would carry the key to another host.
-        let client = builder.redirect(reqwest::redirect::Policy::none()).connect_timeout(connect_within).build();
+        let client = builder
+            .redirect(reqwest::redirect::Policy::none())
+            .connect_timeout(connect_within)
+            .build();
         let client = client.map_err(|cause| {
-            Error::new(ErrorKind::Unavailable, format!("cannot set up HTTPS: {}", explain(&cause)))
-                .with_fix("install the system's CA certificates")
+            Error::new(
+                ErrorKind::Unavailable,
+                format!("cannot set up HTTPS: {}", explain(&cause)),
+            )
+            .with_fix("install the system's CA certificates")
         })?;
-        Ok(Self { client, key: key.to_owned() })
+        Ok(Self {
+            client,
+            key: key.to_owned(),
+        })
     }
 
     /// Returns the last reply, whatever its status. Each try has `deadline` to get its reply's head,
@@ -87,15 +96,19 @@ impl Http {
         let (chunks, mut queue) = tokio::sync::mpsc::channel::<Option<Bytes>>(1);
         // A body that merely ended would pass for a whole one.
         let body = stream::poll_fn(move |cx| {
-            queue
-                .poll_recv(cx)
-                .map(|next| next.map_or(Some(Err(std::io::Error::other("it was cancelled"))), |chunk| chunk.map(Ok)))
+            queue.poll_recv(cx).map(|next| {
+                next.map_or(Some(Err(std::io::Error::other("it was cancelled"))), |chunk| {
+                    chunk.map(Ok)
+                })
+            })
         });
         let feed = async {
             loop {
                 let chunk = content.try_next().await?;
                 let is_last = chunk.is_none();
-                let Ok(taken) = tokio::time::timeout(deadline, chunks.send(chunk)).await else { break };
+                let Ok(taken) = tokio::time::timeout(deadline, chunks.send(chunk)).await else {
+                    break;
+                };
                 if is_last || taken.is_err() {
                     tokio::time::sleep(deadline).await;
                     break;
@@ -116,7 +129,12 @@ impl Http {
         let json: serde_json::Value = serde_json::from_slice(&body).unwrap_or_default();
         let field = |name: &str| json[name].as_str().or(json["error"][name].as_str());
         let message = self.printable(field("message").unwrap_or(&String::from_utf8_lossy(&body)));
-        Refusal { status, retry_after, message, code: field("code").unwrap_or_default().into() }
+        Refusal {
+            status,
+            retry_after,
+            message,
+            code: field("code").unwrap_or_default().into(),
+        }
     }
 
     /// Sends a request for which anything but a success is an error. `special` may type a refusal by its code.
@@ -144,13 +162,21 @@ impl Http {
     pub fn malformed(&self, cause: impl std::fmt::Display) -> Error {
         Error::new(
             ErrorKind::Protocol,
-            format!("the service's reply is malformed: {}", self.printable(&cause.to_string())),
+            format!(
+                "the service's reply is malformed: {}",
+                self.printable(&cause.to_string())
+            ),
         )
     }
 
     /// The service's words, made short and without the key.
     pub fn printable(&self, said: &str) -> String {
-        said.replace(&self.key, "[the key]").trim().replace(char::is_control, " ").chars().take(MAX_MESSAGE).collect()
+        said.replace(&self.key, "[the key]")
+            .trim()
+            .replace(char::is_control, " ")
+            .chars()
+            .take(MAX_MESSAGE)
+            .collect()
     }
 }
 
@@ -188,10 +214,12 @@ impl Refusal {
             404 => Error::new(ErrorKind::NotFound, message),
             409 => Error::new(ErrorKind::AlreadyExists, message),
             413 => Error::new(ErrorKind::LimitExceeded, message),
-            429 => Error::new(ErrorKind::RateLimited, message).with_retry_safe(true).with_fix(match self.retry_after {
-                Some(pause) => format!("try again in {pause:?}"),
-                None => "try again later, or end some sandboxes".into(),
-            }),
+            429 => Error::new(ErrorKind::RateLimited, message)
+                .with_retry_safe(true)
+                .with_fix(match self.retry_after {
+                    Some(pause) => format!("try again in {pause:?}"),
+                    None => "try again later, or end some sandboxes".into(),
+                }),
             501 => Error::new(ErrorKind::Unsupported, message),
             503 => Error::new(ErrorKind::Unreachable, message).with_retry_safe(repeat != Repeat::Never),
             502 | 504 => lost(message, repeat),
@@ -215,21 +243,24 @@ pub fn chunks(reply: Response, silence: Duration) -> Streamed<Bytes> {
 
 /// A reply's lines, without their ends. A last one that has none was cut short, and is left out.
 pub fn lines(reply: Response, silence: Duration) -> Streamed<Bytes> {
-    let lines = stream::try_unfold((chunks(reply, silence), BytesMut::new()), async |(mut chunks, mut unread)| {
-        let mut searched = 0;
-        loop {
-            if let Some(end) = memchr::memchr(b'\n', &unread[searched..]) {
-                let line = unread.split_to(searched + end + 1).freeze();
-                return Ok(Some((line.slice_ref(line.trim_ascii_end()), (chunks, unread))));
+    let lines = stream::try_unfold(
+        (chunks(reply, silence), BytesMut::new()),
+        async |(mut chunks, mut unread)| {
+            let mut searched = 0;
+            loop {
+                if let Some(end) = memchr::memchr(b'\n', &unread[searched..]) {
+                    let line = unread.split_to(searched + end + 1).freeze();
+                    return Ok(Some((line.slice_ref(line.trim_ascii_end()), (chunks, unread))));
+                }
+                searched = unread.len();
+                match chunks.try_next().await? {
+                    Some(_) if searched > MAX_REPLY => return Err(too_long()),
+                    Some(chunk) => unread.extend_from_slice(&chunk),
+                    None => return Ok(None),
+                }
             }
-            searched = unread.len();
-            match chunks.try_next().await? {
-                Some(_) if searched > MAX_REPLY => return Err(too_long()),
-                Some(chunk) => unread.extend_from_slice(&chunk),
-                None => return Ok(None),
-            }
-        }
-    });
+        },
+    );
     lines.fuse().boxed()
 }
 
@@ -241,10 +272,17 @@ fn too_long() -> Error {
 pub async fn whole(reply: Response, deadline: Duration) -> Result<Bytes> {
     let collected = chunks(reply, deadline).try_fold(BytesMut::new(), async |mut body, chunk| {
         body.extend_from_slice(&chunk);
-        if body.len() > MAX_REPLY { Err(too_long()) } else { Ok(body) }
+        if body.len() > MAX_REPLY {
+            Err(too_long())
+        } else {
+            Ok(body)
+        }
     });
     let overdue = |_| lost(format!("the reply took over {deadline:?}"), Repeat::Always);
-    Ok(tokio::time::timeout(deadline, collected).await.map_err(overdue)??.freeze())
+    Ok(tokio::time::timeout(deadline, collected)
+        .await
+        .map_err(overdue)??
+        .freeze())
 }
 
 /// A header that no log shows.
@@ -258,8 +296,13 @@ pub fn secret(value: &str) -> Option<HeaderValue> {
 pub fn local_clock(reply: &Response) -> impl Fn(SystemTime) -> SystemTime + use<> {
     // The header has whole seconds, and is a little old.
     const BLUR: Duration = Duration::from_secs(2);
-    let (ours, header) = (SystemTime::now(), reply.headers().get(DATE).and_then(|date| date.to_str().ok()));
-    let theirs = header.and_then(|date| httpdate::parse_http_date(date).ok()).unwrap_or(ours);
+    let (ours, header) = (
+        SystemTime::now(),
+        reply.headers().get(DATE).and_then(|date| date.to_str().ok()),
+    );
+    let theirs = header
+        .and_then(|date| httpdate::parse_http_date(date).ok())
+        .unwrap_or(ours);
     move |time| match theirs.duration_since(ours) {
         Ok(ahead) if ahead > BLUR / 2 => time.checked_sub(ahead).unwrap_or(time),
         Err(behind) if behind.duration() > BLUR => time.checked_add(behind.duration() - BLUR / 2).unwrap_or(time),
@@ -268,7 +311,10 @@ pub fn local_clock(reply: &Response) -> impl Fn(SystemTime) -> SystemTime + use<
 }
 
 fn may_repeat(reply: &Response, repeat: Repeat) -> bool {
-    let is_forbidden = reply.headers().get("should-retry").is_some_and(|value| value == "false");
+    let is_forbidden = reply
+        .headers()
+        .get("should-retry")
+        .is_some_and(|value| value == "false");
     !is_forbidden
         && match reply.status().as_u16() {
             429 => true,
@@ -281,26 +327,50 @@ fn may_repeat(reply: &Response, repeat: Repeat) -> bool {
 /// How long a reply asks the client to wait.
 pub fn retry_after(reply: &Response) -> Option<Duration> {
     let text = reply.headers().get(RETRY_AFTER)?.to_str().ok()?.trim();
-    let until = || Some(httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).unwrap_or_default());
+    let until = || {
+        Some(
+            httpdate::parse_http_date(text)
+                .ok()?
+                .duration_since(SystemTime::now())
+                .unwrap_or_default(),
+        )
+    };
     text.parse().ok().map(Duration::from_secs).or_else(until)
 }
 
 /// A request that may or may not have arrived.
 fn lost(message: String, repeat: Repeat) -> Error {
-    Error::new(if repeat == Repeat::Always { ErrorKind::Unreachable } else { ErrorKind::OutcomeUnknown }, message)
+    Error::new(
+        if repeat == Repeat::Always {
+            ErrorKind::Unreachable
+        } else {
+            ErrorKind::OutcomeUnknown
+        },
+        message,
+    )
 }
 
 /// The host and the innermost cause. The whole URL may hold a path or a label.
 fn explain(failure: &reqwest::Error) -> String {
     let cause = std::iter::successors(failure.source(), |cause| (*cause).source()).last();
     let cause = cause.map_or_else(|| "the request failed".into(), ToString::to_string);
-    failure.url().map_or_else(|| cause.clone(), |url| format!("{}: {cause}", url.origin().ascii_serialization()))
+    failure.url().map_or_else(
+        || cause.clone(),
+        |url| format!("{}: {cause}", url.origin().ascii_serialization()),
+    )
 }
 
 /// An id from a service, as one part of a URL's path.
 pub fn segment(id: &str) -> Result<&str> {
-    let is_plain = !id.is_empty() && id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
-    if is_plain { Ok(id) } else { Err(Error::new(ErrorKind::Protocol, "the service gave a malformed id")) }
+    let is_plain = !id.is_empty()
+        && id
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
+    if is_plain {
+        Ok(id)
+    } else {
+        Err(Error::new(ErrorKind::Protocol, "the service gave a malformed id"))
+    }
 }
 
 /// Asks until there is an answer. `what` reads like "the sandbox to start".
@@ -327,5 +397,9 @@ pub async fn poll<T, F: Future<Output = Result<Option<T>>>>(
 
 /// For a failure to read the reply to a request that has had its effect.
 pub fn after_start(error: Error) -> Error {
-    if error.kind() == ErrorKind::Unreachable { Error::new(ErrorKind::OutcomeUnknown, error.message()) } else { error }
+    if error.kind() == ErrorKind::Unreachable {
+        Error::new(ErrorKind::OutcomeUnknown, error.message())
+    } else {
+        error
+    }
 }

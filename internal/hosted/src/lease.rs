@@ -15,7 +15,9 @@ const ROUNDING: Duration = Duration::from_secs(3);
 
 /// In whole seconds, as a service takes it.
 pub fn seconds_until(end: SystemTime) -> u64 {
-    (end.duration_since(SystemTime::now()).unwrap_or_default() + Duration::from_millis(500)).as_secs().max(1)
+    (end.duration_since(SystemTime::now()).unwrap_or_default() + Duration::from_millis(500))
+        .as_secs()
+        .max(1)
 }
 
 /// The error for a sandbox that has ended, and whose lifetime was to end at `expires_at`.
@@ -49,7 +51,10 @@ impl Lease {
     pub fn hold(sandbox: Arc<dyn Leased>, length: Duration, expires_at: watch::Sender<SystemTime>) -> Self {
         let mut renewal = JoinSet::new();
         renewal.spawn(renew(Arc::clone(&sandbox), length, expires_at));
-        Self { renewal, kill: CleanupGuard::new("clean up", async move { sandbox.kill().await }) }
+        Self {
+            renewal,
+            kill: CleanupGuard::new("clean up", async move { sandbox.kill().await }),
+        }
     }
 
     /// Lets the caller set an end that stays.
@@ -69,7 +74,12 @@ impl Lease {
 }
 
 async fn renew(sandbox: Arc<dyn Leased>, length: Duration, expires_at: watch::Sender<SystemTime>) {
-    let remaining = || expires_at.borrow().duration_since(SystemTime::now()).unwrap_or_default();
+    let remaining = || {
+        expires_at
+            .borrow()
+            .duration_since(SystemTime::now())
+            .unwrap_or_default()
+    };
     let next_end = |present: SystemTime| {
         if present > *expires_at.borrow() + ROUNDING {
             expires_at.send_replace(present);

@@ -59,7 +59,7 @@ impl Record {
         }
         if serde_json::from_slice(json).is_ok_and(|found: Versioned| found.version > VERSION) {
             return Err(
-                Error::new(ErrorKind::Unsupported, "it is from a newer version of sandkit").with_fix("upgrade sandkit")
+                Error::new(ErrorKind::Unsupported, "it is from a newer version of sandkit").with_fix("upgrade sandkit"),
             );
         }
         // The cause is left out, since it could quote a variable.
@@ -85,6 +85,8 @@ impl Record {
 /// Shows no variable.
 impl std::fmt::Debug for Record {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Record").field("image", &self.image).finish_non_exhaustive()
+        f.debug_struct("Record")
+            .field("image", &self.image)
+            .finish_non_exhaustive()
     }
 }

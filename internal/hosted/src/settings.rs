@@ -19,18 +19,29 @@ pub struct Variables(Option<BTreeMap<String, String>>);
 impl Variables {
     /// These, and none of the environment's.
     pub fn only(given: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>) -> Self {
-        Self(Some(given.into_iter().map(|(name, value)| (name.into(), value.into())).collect()))
+        Self(Some(
+            given
+                .into_iter()
+                .map(|(name, value)| (name.into(), value.into()))
+                .collect(),
+        ))
     }
 
     /// An empty one counts as unset.
     pub fn get(&self, name: &str) -> Option<String> {
-        let value = self.0.as_ref().map_or_else(|| std::env::var(name).ok(), |given| given.get(name).cloned());
-        value.map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+        let value = self
+            .0
+            .as_ref()
+            .map_or_else(|| std::env::var(name).ok(), |given| given.get(name).cloned());
+        value
+            .map(|value| value.trim().to_owned())
+            .filter(|value| !value.is_empty())
     }
 
     /// One without which the backend cannot be opened.
     pub fn require(&self, name: &str, fix: &str) -> Result<String> {
-        self.get(name).ok_or_else(|| Error::new(ErrorKind::Unavailable, format!("{name} is not set")).with_fix(fix))
+        self.get(name)
+            .ok_or_else(|| Error::new(ErrorKind::Unavailable, format!("{name} is not set")).with_fix(fix))
     }
 
     /// One that holds the start of URLs.
@@ -50,14 +61,18 @@ impl std::fmt::Debug for Variables {
 pub fn base_url(name: &str, text: &str) -> Result<String> {
     match reqwest::Url::parse(text) {
         Ok(url) if ["http", "https"].contains(&url.scheme()) => Ok(text.trim_end_matches('/').to_owned()),
-        _ => Err(Error::new(ErrorKind::Unavailable, format!("{name} does not make a URL"))
-            .with_fix("write a URL as http://127.0.0.1:3000, and a domain as example.com")),
+        _ => Err(
+            Error::new(ErrorKind::Unavailable, format!("{name} does not make a URL"))
+                .with_fix("write a URL as http://127.0.0.1:3000, and a domain as example.com"),
+        ),
     }
 }
 
 /// The scheme and host of a URL, which hold no credential.
 pub fn origin(url: &str) -> String {
-    reqwest::Url::parse(url).map(|url| url.origin().ascii_serialization()).unwrap_or_default()
+    reqwest::Url::parse(url)
+        .map(|url| url.origin().ascii_serialization())
+        .unwrap_or_default()
 }
 
 /// What a service has in place of images, from the settings `WORD` and `WORDs`.
@@ -73,7 +88,11 @@ impl Images {
     /// `word` is the service's name for one.
     pub fn read(settings: &Settings, word: &'static str, usual: &str) -> Result<Self> {
         let mapped = setting(settings, &format!("{word}s")).pairs("IMAGE=NAME")?;
-        Ok(Self { word, usual: settings.get(word).unwrap_or(usual).into(), mapped })
+        Ok(Self {
+            word,
+            usual: settings.get(word).unwrap_or(usual).into(),
+            mapped,
+        })
     }
 
     /// A name that the settings give also stands for itself.
@@ -85,7 +104,9 @@ impl Images {
                 ErrorKind::ImageNotFound,
                 format!("the service runs its own {word}s, and none is set for `{image}`"),
             )
-            .with_fix(format!("open `{backend}?{word}s={image}=NAME`, or set the image to `{usual}`"))
+            .with_fix(format!(
+                "open `{backend}?{word}s={image}=NAME`, or set the image to `{usual}`"
+            ))
         })
     }
 }

@@ -20,9 +20,16 @@ pub enum Login {
 impl Login {
     /// Reads Docker's configuration, asking its credential helpers, and then Podman's.
     pub async fn find(image: &Remote) -> Result<Self> {
-        let (registry, resolved) = (image.reference.registry().to_owned(), image.reference.resolve_registry());
+        let (registry, resolved) = (
+            image.reference.registry().to_owned(),
+            image.reference.resolve_registry(),
+        );
         // The default registry's login is filed under its old address.
-        let server = if registry == resolved { registry.clone() } else { format!("https://{resolved}/v1/") };
+        let server = if registry == resolved {
+            registry.clone()
+        } else {
+            format!("https://{resolved}/v1/")
+        };
         blocking(move || {
             let found = docker_credential::get_credential(&server).or_else(|failure| match is_absence(&failure) {
                 true => docker_credential::get_podman_credential(&registry),
@@ -38,8 +45,11 @@ impl Login {
                         Failure::HelperFailure { helper, .. } => format!("{helper} failed"),
                         other => other.to_string(),
                     };
-                    Err(Error::new(ErrorKind::Unauthorized, format!("cannot read the login for {registry}: {cause}"))
-                        .with_fix(format!("run `docker login {registry}`, or mend Docker's config.json")))
+                    Err(Error::new(
+                        ErrorKind::Unauthorized,
+                        format!("cannot read the login for {registry}: {cause}"),
+                    )
+                    .with_fix(format!("run `docker login {registry}`, or mend Docker's config.json")))
                 }
             }
         })

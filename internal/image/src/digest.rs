@@ -25,7 +25,9 @@ impl Digest {
         if self == actual {
             Ok(())
         } else {
-            Err(invalid(format!("{self} is corrupt: its content has the digest {actual}")))
+            Err(invalid(format!(
+                "{self} is corrupt: its content has the digest {actual}"
+            )))
         }
     }
 }
@@ -43,7 +45,8 @@ impl TryFrom<String> for Digest {
         let hex = text
             .strip_prefix("sha256:")
             .filter(|hex| hex.len() == 64 && hex.bytes().all(|digit| digit.is_ascii_hexdigit()));
-        hex.map(|hex| Self(hex.to_lowercase())).ok_or_else(|| invalid(format!("`{text}` is not a SHA-256 digest")))
+        hex.map(|hex| Self(hex.to_lowercase()))
+            .ok_or_else(|| invalid(format!("`{text}` is not a SHA-256 digest")))
     }
 }
 

@@ -33,15 +33,19 @@ pub(crate) fn require_mount_points(root: &Path) -> io::Result<()> {
     ["dev", "proc", "sys"]
         .into_iter()
         .find(is_wrong)
-        .map_or(Ok(()), |name| Err(invalid(format!("the image's /{name} is not a folder"))))
+        .map_or(Ok(()), |name| {
+            Err(invalid(format!("the image's /{name} is not a folder")))
+        })
 }
 
 /// Writes what `tree` holds to `disk`. It opens up the modes in `tree`.
 pub(crate) fn write(tools: &DiskTools, tree: &Path, owners: &Owners, disk: &Path) -> io::Result<()> {
     let (mut script, mut blocks, mut inodes, mut unvisited) = (Script::default(), 0, 0_u64, vec![tree.to_owned()]);
     // The names of a hard link share one owner.
-    let owners: BTreeMap<_, _> =
-        owners.iter().filter_map(|(path, owner)| Some((path.symlink_metadata().ok()?.ino(), *owner))).collect();
+    let owners: BTreeMap<_, _> = owners
+        .iter()
+        .filter_map(|(path, owner)| Some((path.symlink_metadata().ok()?.ino(), *owner)))
+        .collect();
     while let Some(path) = unvisited.pop() {
         let found = path.symlink_metadata()?;
         let (uid, gid) = owners.get(&found.ino()).copied().unwrap_or((0, 0));
@@ -58,18 +62,29 @@ pub(crate) fn write(tools: &DiskTools, tree: &Path, owners: &Owners, disk: &Path
             fs::set_permissions(&path, Permissions::from_mode(found.mode() | needed))?;
         }
         if found.is_dir() {
-            unvisited.extend(path.read_dir()?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?);
+            unvisited.extend(
+                path.read_dir()?
+                    .map(|entry| Ok(entry?.path()))
+                    .collect::<io::Result<Vec<_>>>()?,
+            );
         }
         (blocks, inodes) = (blocks + found.len().div_ceil(BLOCK) + 1, inodes + 1);
     }
     let script_file = disk.with_extension("script");
     fs::write(&script_file, script.text)?;
     File::create_new(disk)?.set_len((blocks + blocks / 10 + inodes / 8 + 2048) * BLOCK)?;
-    let options = format!("-q -t ext4 -b {BLOCK} -m 0 -O ^has_journal,^resize_inode -N {} -d", inodes + 64);
+    let options = format!(
+        "-q -t ext4 -b {BLOCK} -m 0 -O ^has_journal,^resize_inode -N {} -d",
+        inodes + 64
+    );
     run(Command::new(&tools.mke2fs).args(options.split(' ')).args([tree, disk]))?;
     // It succeeds whatever its commands do, and complains after its banner.
-    let said = run(Command::new(&tools.debugfs).args(["-w", "-f"]).args([&script_file, disk]))?;
-    said.lines().nth(1).map_or(Ok(()), |complaint| Err(io::Error::other(format!("debugfs: {complaint}"))))?;
+    let said = run(Command::new(&tools.debugfs)
+        .args(["-w", "-f"])
+        .args([&script_file, disk]))?;
+    said.lines().nth(1).map_or(Ok(()), |complaint| {
+        Err(io::Error::other(format!("debugfs: {complaint}")))
+    })?;
     fs::remove_file(script_file)?;
     // A jailed monitor is another user.
     fs::set_permissions(disk, Permissions::from_mode(0o444))
@@ -86,7 +101,9 @@ struct Script {
 impl Script {
     fn set(&mut self, path: &Path, field: &str, value: u32) -> io::Result<()> {
         if path.as_os_str().as_bytes().iter().any(|byte| b"\n\r".contains(byte)) {
-            return Err(invalid(format!("{path:?} has a line break in its name, so its owner cannot be set")));
+            return Err(invalid(format!(
+                "{path:?} has a line break in its name, so its owner cannot be set"
+            )));
         }
         let folder = path.parent().unwrap_or(path);
         if self.folder != folder {
@@ -94,13 +111,22 @@ impl Script {
             folder.iter().for_each(|name| self.add("cd", name, ""));
             self.folder = folder.to_owned();
         }
-        self.add("sif", path.file_name().unwrap_or(".".as_ref()), &format!(" {field} {value}"));
+        self.add(
+            "sif",
+            path.file_name().unwrap_or(".".as_ref()),
+            &format!(" {field} {value}"),
+        );
         Ok(())
     }
 
     fn add(&mut self, command: &str, name: &OsStr, rest: &str) {
-        let quoted = name.as_bytes().split(|byte| *byte == b'"').collect::<Vec<_>>().join(&b"\"\""[..]);
-        self.text.extend([command.as_bytes(), b" \"./", &quoted, b"\"", rest.as_bytes(), b"\n"].concat());
+        let quoted = name
+            .as_bytes()
+            .split(|byte| *byte == b'"')
+            .collect::<Vec<_>>()
+            .join(&b"\"\""[..]);
+        self.text
+            .extend([command.as_bytes(), b" \"./", &quoted, b"\"", rest.as_bytes(), b"\n"].concat());
     }
 }
 

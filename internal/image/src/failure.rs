@@ -11,7 +11,10 @@ pub(crate) fn invalid(reason: impl Into<String>) -> io::Error {
 pub(crate) fn unusable(name: &str) -> impl Fn(io::Error) -> Error {
     move |cause| {
         // Control characters come from the tar reader quoting a header that is not one.
-        let message = format!("cannot use the image `{name}`: {}", cause.to_string().replace(char::is_control, ""));
+        let message = format!(
+            "cannot use the image `{name}`: {}",
+            cause.to_string().replace(char::is_control, "")
+        );
         match ErrorKind::from(cause.kind()) {
             ErrorKind::StorageFull => Error::new(ErrorKind::StorageFull, message)
                 .with_fix("free some room (`sandkit images prune` may help), or move SANDKIT_HOME"),

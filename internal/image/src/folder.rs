@@ -17,7 +17,13 @@ pub(crate) fn fingerprint(path: &Path) -> io::Result<String> {
         let entry = entry?;
         let found = entry.metadata()?;
         hasher.update(entry.path().as_os_str().as_encoded_bytes());
-        hasher.update(format!("\0{} {} {}.{}\0", found.ino(), found.len(), found.ctime(), found.ctime_nsec()));
+        hasher.update(format!(
+            "\0{} {} {}.{}\0",
+            found.ino(),
+            found.len(),
+            found.ctime(),
+            found.ctime_nsec()
+        ));
     }
     Ok(hex::encode(hasher.finalize()))
 }
@@ -31,7 +37,10 @@ fn walk(root: &Path) -> WalkDir {
 pub(crate) fn as_tar(root: PathBuf) -> io::Result<impl Read + Send> {
     let (pipe, writer) = io::pipe()?;
     let writing = std::thread::Builder::new().spawn(move || write_tar(&root, io::BufWriter::new(writer)))?;
-    Ok(Produced { pipe: io::BufReader::new(pipe), writing: Some(writing) })
+    Ok(Produced {
+        pipe: io::BufReader::new(pipe),
+        writing: Some(writing),
+    })
 }
 
 fn write_tar(root: &Path, output: impl Write) -> io::Result<()> {
@@ -46,7 +55,10 @@ fn append_all(root: &Path, builder: &mut tar::Builder<impl Write>) -> io::Result
     let mut first_names = HashMap::new();
     for entry in walk(root).min_depth(1) {
         let entry = entry?;
-        let (found, name) = (entry.metadata()?, entry.path().strip_prefix(root).map_err(io::Error::other)?);
+        let (found, name) = (
+            entry.metadata()?,
+            entry.path().strip_prefix(root).map_err(io::Error::other)?,
+        );
         let kind = found.file_type();
         if kind.is_socket() || kind.is_block_device() || kind.is_char_device() || kind.is_fifo() {
             continue;
@@ -80,7 +92,9 @@ impl Read for Produced {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let length = self.pipe.read(buffer)?;
         if let Some(writing) = self.writing.take_if(|_| length == 0 && !buffer.is_empty()) {
-            writing.join().map_err(|_| io::Error::other("reading the folder was interrupted"))??;
+            writing
+                .join()
+                .map_err(|_| io::Error::other("reading the folder was interrupted"))??;
         }
         Ok(length)
     }

@@ -38,7 +38,11 @@ impl Layer {
         copy: W,
         mut visit: impl FnMut(&Path, &mut tar::Entry<Tee<W>>) -> io::Result<()>,
     ) -> io::Result<Digest> {
-        let mut archive = tar::Archive::new(Tee { source: self.open()?, copy, hasher: Sha256::new() });
+        let mut archive = tar::Archive::new(Tee {
+            source: self.open()?,
+            copy,
+            hasher: Sha256::new(),
+        });
         for (index, entry) in archive.entries()?.enumerate() {
             let mut entry = entry.map_err(|cause| match cause.raw_os_error() {
                 None if index == 0 && cause.kind() == io::ErrorKind::Other => invalid("it is not a tar archive"),

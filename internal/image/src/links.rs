@@ -16,10 +16,15 @@ pub fn resolve_links(path: &Path, on_host: impl Fn(&Path) -> PathBuf) -> io::Res
             continue;
         }
         resolved.push(name);
-        let Ok(target) = on_host(&resolved).read_link() else { continue };
+        let Ok(target) = on_host(&resolved).read_link() else {
+            continue;
+        };
         followed += 1;
         if followed > 40 {
-            return Err(io::Error::new(io::ErrorKind::InvalidData, "too many levels of symbolic links"));
+            return Err(io::Error::new(
+                io::ErrorKind::InvalidData,
+                "too many levels of symbolic links",
+            ));
         }
         resolved.pop();
         if target.has_root() {
@@ -31,7 +36,10 @@ pub fn resolve_links(path: &Path, on_host: impl Fn(&Path) -> PathBuf) -> io::Res
 }
 
 fn names_last_first(path: &Path) -> Vec<OsString> {
-    let names = path.components().rev().filter(|part| matches!(part, Component::Normal(_) | Component::ParentDir));
+    let names = path
+        .components()
+        .rev()
+        .filter(|part| matches!(part, Component::Normal(_) | Component::ParentDir));
     names.map(|part| part.as_os_str().to_owned()).collect()
 }
 

@@ -45,24 +45,41 @@ impl Image {
             diff_ids: Option<Vec<Digest>>,
         }
 
-        let Configuration { platform, config, rootfs } = parse(configuration, "configuration")?;
+        let Configuration {
+            platform,
+            config,
+            rootfs,
+        } = parse(configuration, "configuration")?;
         if !platform.is(architecture) {
             return Err(no_such_platform([&platform], architecture));
         }
         let digests = rootfs.diff_ids.unwrap_or_default();
         if digests.len() != layer_files.len() {
-            return Err(invalid("its manifest and its configuration list different numbers of layers"));
+            return Err(invalid(
+                "its manifest and its configuration list different numbers of layers",
+            ));
         }
-        let layers = layer_files.into_iter().zip(digests).map(|(file, digest)| Layer::Tar(file, Some(digest)));
-        Ok(Self { layers: layers.collect(), config: config.unwrap_or_default() })
+        let layers = layer_files
+            .into_iter()
+            .zip(digests)
+            .map(|(file, digest)| Layer::Tar(file, Some(digest)));
+        Ok(Self {
+            layers: layers.collect(),
+            config: config.unwrap_or_default(),
+        })
     }
 }
 
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "expected an image manifest or an index with SHA-256 digests")]
 pub(crate) enum Manifest {
-    Image { config: Descriptor, layers: Vec<Descriptor> },
-    Index { manifests: Vec<Descriptor> },
+    Image {
+        config: Descriptor,
+        layers: Vec<Descriptor>,
+    },
+    Index {
+        manifests: Vec<Descriptor>,
+    },
 }
 
 #[derive(Clone, Deserialize)]
@@ -89,8 +106,11 @@ impl Platform {
 /// The one entry of an index that runs on `architecture`.
 pub(crate) fn choose<'a>(entries: &'a [Descriptor], architecture: &str) -> io::Result<&'a Descriptor> {
     let variant = |entry: &'a Descriptor| entry.platform.as_ref().map_or("", |platform| &platform.variant);
-    let fitting =
-        || entries.iter().filter(|entry| entry.platform.as_ref().is_none_or(|platform| platform.is(architecture)));
+    let fitting = || {
+        entries
+            .iter()
+            .filter(|entry| entry.platform.as_ref().is_none_or(|platform| platform.is(architecture)))
+    };
     // The lowest variant asks the least of the processor.
     let chosen = fitting().min_by_key(|entry| variant(entry));
     let chosen = chosen
@@ -106,9 +126,14 @@ pub(crate) fn several_images() -> io::Error {
 }
 
 fn no_such_platform<'a>(offered: impl IntoIterator<Item = &'a Platform>, architecture: &str) -> io::Error {
-    let offered: Vec<_> =
-        offered.into_iter().map(|platform| format!("{}/{}", platform.os, platform.architecture)).collect();
-    invalid(format!("it is built for {}, and linux/{architecture} is needed", offered.join(", ")))
+    let offered: Vec<_> = offered
+        .into_iter()
+        .map(|platform| format!("{}/{}", platform.os, platform.architecture))
+        .collect();
+    invalid(format!(
+        "it is built for {}, and linux/{architecture} is needed",
+        offered.join(", ")
+    ))
 }
 
 pub(crate) fn parse<T: DeserializeOwned>(json: &[u8], what: &str) -> io::Result<T> {

@@ -22,8 +22,12 @@ use crate::failure::{invalid, unusable};
 use crate::manifest::{self, Descriptor, Image, MAX_INDEXES, MAX_JSON, Manifest, own_architecture};
 use crate::{Login, Remote};
 
-const MEDIA_TYPES: [&str; 4] =
-    [OCI_IMAGE_MEDIA_TYPE, OCI_IMAGE_INDEX_MEDIA_TYPE, IMAGE_MANIFEST_MEDIA_TYPE, IMAGE_MANIFEST_LIST_MEDIA_TYPE];
+const MEDIA_TYPES: [&str; 4] = [
+    OCI_IMAGE_MEDIA_TYPE,
+    OCI_IMAGE_INDEX_MEDIA_TYPE,
+    IMAGE_MANIFEST_MEDIA_TYPE,
+    IMAGE_MANIFEST_LIST_MEDIA_TYPE,
+];
 const ATTEMPTS: u32 = 4;
 
 /// Repeats a pull that failed in a way that may pass, with growing pauses of random length.
@@ -55,9 +59,16 @@ pub fn refusal(image: &Remote, login: &Login, kind: ErrorKind, detail: &str) -> 
         ),
         (ErrorKind::ImageNotFound, _) => (kind, "check the name and the tag".to_owned()),
         (ErrorKind::InvalidImage, _) => (kind, "build and push the image again".to_owned()),
-        _ => (kind, format!("check that {registry} is up and within its rate limit, and try again")),
+        _ => (
+            kind,
+            format!("check that {registry} is up and within its rate limit, and try again"),
+        ),
     };
-    Error::new(kind, format!("cannot pull `{name}`: {}", detail.replace(char::is_control, " "))).with_fix(fix)
+    Error::new(
+        kind,
+        format!("cannot pull `{name}`: {}", detail.replace(char::is_control, " ")),
+    )
+    .with_fix(fix)
 }
 
 pub(crate) struct Pull<'a> {
@@ -95,18 +106,28 @@ impl<'a> Pull<'a> {
         if matches!(login, Login::IdentityToken(_)) {
             return Err(Error::new(
                 ErrorKind::Unsupported,
-                format!("the login for `{}` is an identity token, which only Docker can use", image.name),
+                format!(
+                    "the login for `{}` is an identity token, which only Docker can use",
+                    image.name
+                ),
             )
             .with_fix("log in with a password or an access token, or use the docker backend"));
         }
         // Limits on silence, not on the whole, so that a slow but healthy pull is never cut off.
         let (connect_timeout, read_timeout) = (Some(Duration::from_secs(30)), Some(Duration::from_secs(300)));
-        let client =
-            Client::try_from(ClientConfig { protocol, connect_timeout, read_timeout, ..ClientConfig::default() })
-                .map_err(|failure| {
-                    Error::new(ErrorKind::Unavailable, format!("cannot set up TLS: {}", with_causes(&failure)))
-                        .with_fix("install the system's CA certificates")
-                })?;
+        let client = Client::try_from(ClientConfig {
+            protocol,
+            connect_timeout,
+            read_timeout,
+            ..ClientConfig::default()
+        })
+        .map_err(|failure| {
+            Error::new(
+                ErrorKind::Unavailable,
+                format!("cannot set up TLS: {}", with_causes(&failure)),
+            )
+            .with_fix("install the system's CA certificates")
+        })?;
         Ok(Self { image, login, client })
     }
 
@@ -124,7 +145,9 @@ impl<'a> Pull<'a> {
                 .map_err(|failure| self.explain(&failure))?;
             let digest = Digest::of(&json);
             if let Some(pinned) = reference.digest() {
-                Digest::try_from(pinned.to_owned()).and_then(|pinned| pinned.verify(&digest)).map_err(&broken)?;
+                Digest::try_from(pinned.to_owned())
+                    .and_then(|pinned| pinned.verify(&digest))
+                    .map_err(&broken)?;
             }
             match manifest::parse(&json, "manifest").map_err(&broken)? {
                 Manifest::Image { config, layers } => return Ok(Resolved { digest, config, layers }),
@@ -143,17 +166,32 @@ impl<'a> Pull<'a> {
         if resolved.config.size > MAX_JSON {
             return Err(broken(invalid("its configuration is too large")));
         }
-        let total = resolved.layers.iter().fold(resolved.config.size, |total, layer| total.saturating_add(layer.size));
+        let total = resolved
+            .layers
+            .iter()
+            .fold(resolved.config.size, |total, layer| total.saturating_add(layer.size));
         let (step, done) = (format!("pulling {}", self.image.name), AtomicU64::new(0));
         let count = |bytes| progress.report(&step, done.fetch_add(bytes, Ordering::Relaxed) + bytes, Some(total));
 
-        let configuration =
-            tokio::fs::read(self.blob(&resolved.config, folder, &count).await?).await.map_err(&broken)?;
-        let paths = resolved.layers.iter().map(|layer| folder.join(layer.digest.hex())).collect();
+        let configuration = tokio::fs::read(self.blob(&resolved.config, folder, &count).await?)
+            .await
+            .map_err(&broken)?;
+        let paths = resolved
+            .layers
+            .iter()
+            .map(|layer| folder.join(layer.digest.hex()))
+            .collect();
         // Before the layers, so that an image for another platform costs no download.
         let image = Image::new(&configuration, paths, own_architecture()).map_err(&broken)?;
-        let downloads: Vec<_> = resolved.layers.iter().map(|layer| self.blob(layer, folder, &count)).collect();
-        stream::iter(downloads).buffer_unordered(3).try_for_each(async |_| Ok(())).await?;
+        let downloads: Vec<_> = resolved
+            .layers
+            .iter()
+            .map(|layer| self.blob(layer, folder, &count))
+            .collect();
+        stream::iter(downloads)
+            .buffer_unordered(3)
+            .try_for_each(async |_| Ok(()))
+            .await?;
         Ok(image)
     }
 
@@ -177,16 +215,27 @@ impl<'a> Pull<'a> {
         // The stream's own check of the digest comes after the last byte, and ours says more.
         while length < blob.size {
             let cut = |detail: String| {
-                refusal(self.image, &self.login, ErrorKind::Unreachable, &format!("the download was cut: {detail}"))
+                refusal(
+                    self.image,
+                    &self.login,
+                    ErrorKind::Unreachable,
+                    &format!("the download was cut: {detail}"),
+                )
             };
-            let chunk = chunks.next().await.ok_or_else(|| cut("it ended early".into()))?.map_err(|cause| {
-                let is_mismatch = cause.get_ref().is_some_and(|inner| inner.is::<oci_client::errors::DigestError>());
-                if is_mismatch {
-                    broken(invalid(format!("{digest} is corrupt: it is too short")))
-                } else {
-                    cut(with_causes(&cause))
-                }
-            })?;
+            let chunk = chunks
+                .next()
+                .await
+                .ok_or_else(|| cut("it ended early".into()))?
+                .map_err(|cause| {
+                    let is_mismatch = cause
+                        .get_ref()
+                        .is_some_and(|inner| inner.is::<oci_client::errors::DigestError>());
+                    if is_mismatch {
+                        broken(invalid(format!("{digest} is corrupt: it is too short")))
+                    } else {
+                        cut(with_causes(&cause))
+                    }
+                })?;
             hasher.update(&chunk);
             file.write_all(&chunk).await.map_err(&broken)?;
             length += chunk.len() as u64;
@@ -213,9 +262,9 @@ impl<'a> Pull<'a> {
                 _ => ErrorKind::ImageNotFound,
             },
             Failure::ServerError { code, .. } => of_status(*code),
-            Failure::RequestError(cause) => {
-                cause.status().map_or(ErrorKind::Unreachable, |status| of_status(status.as_u16()))
-            }
+            Failure::RequestError(cause) => cause
+                .status()
+                .map_or(ErrorKind::Unreachable, |status| of_status(status.as_u16())),
             Failure::ImageManifestNotFoundError(_) => ErrorKind::ImageNotFound,
             _ => ErrorKind::InvalidImage,
         };
@@ -233,13 +282,17 @@ impl Drop for Partial {
 }
 
 fn with_causes(error: &(dyn std::error::Error + 'static)) -> String {
-    let mut messages: Vec<_> =
-        std::iter::successors(Some(error), |error| error.source()).map(ToString::to_string).collect();
+    let mut messages: Vec<_> = std::iter::successors(Some(error), |error| error.source())
+        .map(ToString::to_string)
+        .collect();
     messages.dedup();
     messages.join(": ")
 }
 
 fn is_loopback(registry: &str) -> bool {
     let host = registry.rsplit_once(':').map_or(registry, |(host, _)| host);
-    host == "localhost" || host.parse::<std::net::IpAddr>().is_ok_and(|address| address.is_loopback())
+    host == "localhost"
+        || host
+            .parse::<std::net::IpAddr>()
+            .is_ok_and(|address| address.is_loopback())
 }

@@ -23,8 +23,14 @@ pub(crate) fn save(image: &Image, path: &Path, architecture: &str, tag: &str, la
     config["Labels"] = json!({ label.0: label.1 });
     let rootfs = json!({ "type": "layers", "diff_ids": digests });
     for (name, content) in [
-        ("config.json", json!({ "os": "linux", "architecture": architecture, "config": config, "rootfs": rootfs })),
-        ("manifest.json", json!([{ "Config": "config.json", "RepoTags": [tag], "Layers": names }])),
+        (
+            "config.json",
+            json!({ "os": "linux", "architecture": architecture, "config": config, "rootfs": rootfs }),
+        ),
+        (
+            "manifest.json",
+            json!([{ "Config": "config.json", "RepoTags": [tag], "Layers": names }]),
+        ),
     ] {
         let (content, mut header) = (content.to_string(), header());
         header.set_size(content.len() as u64);

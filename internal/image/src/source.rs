@@ -40,7 +40,10 @@ impl Remote {
     /// The repository with its registry, and the digest or else the tag.
     pub fn parts(&self) -> (String, &str) {
         let version = self.reference.digest().or(self.reference.tag()).unwrap_or("latest");
-        (format!("{}/{}", self.reference.registry(), self.reference.repository()), version)
+        (
+            format!("{}/{}", self.reference.registry(), self.reference.repository()),
+            version,
+        )
     }
 }
 
@@ -51,20 +54,26 @@ impl Source {
         let name = name.to_owned();
         blocking(move || {
             let path = Path::new(&name);
-            let is_archive =
-                [".tar", ".tgz", ".gz", ".zst"].iter().any(|ending| name.ends_with(ending)) && !name.contains(':');
+            let is_archive = [".tar", ".tgz", ".gz", ".zst"]
+                .iter()
+                .any(|ending| name.ends_with(ending))
+                && !name.contains(':');
             let is_written_as_path = name.starts_with(['.', '/', '~']) || name.ends_with('/');
             let is_path = is_archive || is_written_as_path || crate::layout::looks_like_image(path);
             match (!is_path).then(|| Reference::try_from(name.as_str())) {
                 Some(Ok(reference)) => Ok(Self::Remote(Remote { name, reference })),
-                Some(Err(cause)) if !path.exists() => {
-                    Err(Error::new(ErrorKind::InvalidInput, format!("`{name}` is not an image's name: {cause}"))
-                        .with_fix(FORMS))
-                }
+                Some(Err(cause)) if !path.exists() => Err(Error::new(
+                    ErrorKind::InvalidInput,
+                    format!("`{name}` is not an image's name: {cause}"),
+                )
+                .with_fix(FORMS)),
                 _ => {
                     let path = path.canonicalize().map_err(|cause| {
-                        Error::new(ErrorKind::ImageNotFound, format!("cannot find the image `{name}`: {cause}"))
-                            .with_fix(FORMS)
+                        Error::new(
+                            ErrorKind::ImageNotFound,
+                            format!("cannot find the image `{name}`: {cause}"),
+                        )
+                        .with_fix(FORMS)
                     })?;
                     let key = crate::folder::fingerprint(&path).map_err(unusable(&name))?;
                     Ok(Self::Local(Local { name, path, key }))

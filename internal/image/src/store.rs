@@ -102,7 +102,11 @@ struct Opened {
 impl Store {
     /// The cache in `home`, for the use of `backend`. Nothing is made yet.
     pub fn new(home: Home, backend: &'static str) -> Self {
-        Self { home, backend, form: Form::Folder }
+        Self {
+            home,
+            backend,
+            form: Form::Folder,
+        }
     }
 
     /// Keeps images in `form`, and not as plain folders.
@@ -116,11 +120,18 @@ impl Store {
         blocking(move || {
             let folder = home.cache_folder("images-v1")?;
             let prepare = || {
-                ["blobs", "tags"].iter().chain(&ROOTS).try_for_each(|part| fs::create_dir_all(folder.join(part)))?;
+                ["blobs", "tags"]
+                    .iter()
+                    .chain(&ROOTS)
+                    .try_for_each(|part| fs::create_dir_all(folder.join(part)))?;
                 let file = File::options().append(true).create(true).open(folder.join("lock"))?;
                 lock(&file).map(|()| file)
             };
-            Ok(Opened { _lock: prepare().map_err(failed_in(&folder))?, folder, form })
+            Ok(Opened {
+                _lock: prepare().map_err(failed_in(&folder))?,
+                folder,
+                form,
+            })
         })
         .await
     }
@@ -133,7 +144,10 @@ impl Store {
             Source::Local(Local { path, key, .. }) => {
                 let shown = path.display().to_string();
                 let read = move |scratch: &Path| layout::read(&path, scratch, own_architecture());
-                self.hold(&store.unpack_once(name, shown.clone(), &key, progress, read).await?, &shown)
+                self.hold(
+                    &store.unpack_once(name, shown.clone(), &key, progress, read).await?,
+                    &shown,
+                )
             }
         }
     }
@@ -141,7 +155,10 @@ impl Store {
     /// The image `name` for a sandbox. Under a layer that names it, that is the image which the
     /// name meant then, if the cache still has it.
     pub async fn base(&self, name: &str, layer: Option<&Layer>, progress: &Reporter) -> Result<Root> {
-        if let Some(id) = layer.filter(|layer| layer.image == name).map(|layer| layer.image_id.clone()) {
+        if let Some(id) = layer
+            .filter(|layer| layer.image == name)
+            .map(|layer| layer.image_id.clone())
+        {
             let store = self.open(File::lock_shared).await?;
             let is_it = move |entry: &PathBuf| Description::read(entry).is_ok_and(|found| found.id == id);
             if let (Some(entry), _store) =
@@ -205,7 +222,9 @@ impl Store {
     pub async fn turn(&self, task: &str) -> Result<File> {
         let home = self.home.clone();
         let folder = blocking(move || home.cache_folder("turns")).await?;
-        lock_beside(&folder.join(Digest::of(task).hex())).await.map_err(failed_in(&folder))
+        lock_beside(&folder.join(Digest::of(task).hex()))
+            .await
+            .map_err(failed_in(&folder))
     }
 
     /// The unpacked images.
@@ -213,7 +232,10 @@ impl Store {
         let (store, backend) = (self.open(File::lock_shared).await?, self.backend);
         blocking(move || {
             let entries = store.own_entries()?;
-            Ok(entries.iter().filter_map(|entry| Some(Description::read(entry).ok()?.info(backend))).collect())
+            Ok(entries
+                .iter()
+                .filter_map(|entry| Some(Description::read(entry).ok()?.info(backend)))
+                .collect())
         })
         .await
     }
@@ -227,7 +249,11 @@ impl Store {
 
 impl Opened {
     fn entries(&self, part: &str) -> io::Result<Vec<PathBuf>> {
-        self.folder.join(part).read_dir()?.map(|entry| Ok(entry?.path())).collect()
+        self.folder
+            .join(part)
+            .read_dir()?
+            .map(|entry| Ok(entry?.path()))
+            .collect()
     }
 
     fn roots(&self) -> &'static str {
@@ -248,8 +274,14 @@ impl Opened {
     }
 
     async fn pulled(&self, remote: &Remote, freshness: Freshness, progress: &Reporter) -> Result<PathBuf> {
-        let tag = self.folder.join("tags").join(Digest::of(remote.reference.whole()).hex());
-        let cached = || self.root_of_tag(self.roots(), &tag).filter(|_| freshness == Freshness::Cached);
+        let tag = self
+            .folder
+            .join("tags")
+            .join(Digest::of(remote.reference.whole()).hex());
+        let cached = || {
+            self.root_of_tag(self.roots(), &tag)
+                .filter(|_| freshness == Freshness::Cached)
+        };
         if let Some(entry) = cached() {
             return Ok(entry);
         }
@@ -264,12 +296,21 @@ impl Opened {
                 return Ok(entry);
             }
             let image = pull.download(&resolved, &self.folder.join("blobs"), progress).await?;
-            self.unpack_once(&remote.name, remote.name.clone(), resolved.digest.hex(), progress, |_| Ok(image)).await
+            self.unpack_once(
+                &remote.name,
+                remote.name.clone(),
+                resolved.digest.hex(),
+                progress,
+                |_| Ok(image),
+            )
+            .await
         };
         let entry = with_retries(attempt).await?;
         let noted = tag.with_extension("partial");
         let key = entry.file_name().unwrap_or_default().as_encoded_bytes();
-        fs::write(&noted, key).and_then(|()| fs::rename(&noted, &tag)).map_err(unusable(&remote.name))?;
+        fs::write(&noted, key)
+            .and_then(|()| fs::rename(&noted, &tag))
+            .map_err(unusable(&remote.name))?;
         Ok(entry)
     }
 
@@ -287,18 +328,32 @@ impl Opened {
             return Ok(entry);
         }
         // The work goes on if the caller leaves, so it holds both locks itself.
-        let locks =
-            (lock_beside(&entry).await.map_err(unusable(name))?, self._lock.try_clone().map_err(unusable(name))?);
+        let locks = (
+            lock_beside(&entry).await.map_err(unusable(name))?,
+            self._lock.try_clone().map_err(unusable(name))?,
+        );
         let (name, progress, form) = (name.to_owned(), progress.clone(), self.form.clone());
         blocking(move || {
             let _held = locks;
             let make = |scratch: &Path| {
-                let (image, made, step) =
-                    (read(&scratch.join("members"))?, scratch.join("entry"), format!("unpacking {name}"));
-                let tree = if let Form::Disk(_) = form { scratch.join("tree") } else { made.clone() };
+                let (image, made, step) = (
+                    read(&scratch.join("members"))?,
+                    scratch.join("entry"),
+                    format!("unpacking {name}"),
+                );
+                let tree = if let Form::Disk(_) = form {
+                    scratch.join("tree")
+                } else {
+                    made.clone()
+                };
                 let keep_owners = matches!(form, Form::FolderWithOwners);
-                let Unpacked { size, layer_digests, owners } =
-                    unpack(&image.layers, &tree.join(FILES), keep_owners, |done| progress.report(&step, done, None))?;
+                let Unpacked {
+                    size,
+                    layer_digests,
+                    owners,
+                } = unpack(&image.layers, &tree.join(FILES), keep_owners, |done| {
+                    progress.report(&step, done, None)
+                })?;
                 if let Form::Disk(tools) = &form {
                     progress.report(format_args!("making a disk of {name}"), 0, None);
                     disk::require_mount_points(&tree.join(FILES))?;
@@ -370,5 +425,10 @@ pub(crate) async fn lock_beside(path: &Path) -> io::Result<File> {
 }
 
 fn failed_in(folder: &Path) -> impl Fn(io::Error) -> Error {
-    move |cause| Error::io(format_args!("cannot use the image cache in {}", folder.display()), cause)
+    move |cause| {
+        Error::io(
+            format_args!("cannot use the image cache in {}", folder.display()),
+            cause,
+        )
+    }
 }

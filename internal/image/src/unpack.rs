@@ -50,7 +50,11 @@ pub(crate) fn unpack(layers: &[Layer], root: &Path, keep_owners: bool, progress:
         digests.push(digest.to_string());
     }
     unpacker.stamp_folders()?;
-    Ok(Unpacked { size: unpacker.size, layer_digests: digests, owners: unpacker.owners })
+    Ok(Unpacked {
+        size: unpacker.size,
+        layer_digests: digests,
+        owners: unpacker.owners,
+    })
 }
 
 struct Unpacker<'a> {
@@ -70,15 +74,24 @@ impl Unpacker<'_> {
         if name.components().any(|part| part == Component::ParentDir) {
             return Err(invalid("a name may not hold `..`"));
         }
-        let (Some(parent), Some(last)) = (name.parent(), name.file_name()) else { return Ok(self.root.to_owned()) };
+        let (Some(parent), Some(last)) = (name.parent(), name.file_name()) else {
+            return Ok(self.root.to_owned());
+        };
         Ok(under(self.root, &resolve_links(parent, |path| under(self.root, path))?).join(last))
     }
 
     fn add(&mut self, name: &Path, entry: &mut tar::Entry<impl Read>) -> io::Result<()> {
         let (path, stated) = (self.locate(name)?, entry.header().entry_type());
         // Old archives mark a folder only by its slash.
-        let kind = if stated.is_file() && entry.path_bytes().ends_with(b"/") { EntryType::Directory } else { stated };
-        let Some(parent) = path.parent().filter(|_| path != self.root && kind != EntryType::XGlobalHeader) else {
+        let kind = if stated.is_file() && entry.path_bytes().ends_with(b"/") {
+            EntryType::Directory
+        } else {
+            stated
+        };
+        let Some(parent) = path
+            .parent()
+            .filter(|_| path != self.root && kind != EntryType::XGlobalHeader)
+        else {
             return Ok(());
         };
         let (mode, modified) = (entry.header().mode()? & 0o7777, entry.header().mtime().unwrap_or(0));
@@ -94,8 +107,12 @@ impl Unpacker<'_> {
         if !(kind.is_dir() && path.symlink_metadata().is_ok_and(|found| found.is_dir())) {
             self.remove(&path)?;
         }
-        let link =
-            || entry.link_name()?.map(|target| target.into_owned()).ok_or_else(|| invalid("a link has no target"));
+        let link = || {
+            entry
+                .link_name()?
+                .map(|target| target.into_owned())
+                .ok_or_else(|| invalid("a link has no target"))
+        };
         match kind {
             EntryType::Directory => {
                 self.folders.insert(path.clone(), (mode, modified));
@@ -103,7 +120,8 @@ impl Unpacker<'_> {
             }
             EntryType::Link => {
                 let original = self.locate(&link()?)?;
-                self.owners.extend(self.owners.get(&original).map(|owner| (path.clone(), *owner)));
+                self.owners
+                    .extend(self.owners.get(&original).map(|owner| (path.clone(), *owner)));
                 return fs::hard_link(original, &path);
             }
             EntryType::Char | EntryType::Block => return Ok(()),
@@ -131,7 +149,11 @@ impl Unpacker<'_> {
         } else {
             self.owners.insert(path.to_owned(), (uid, gid))
         };
-        if self.keep_owners { lchown(path, Some(uid), Some(gid)) } else { Ok(()) }
+        if self.keep_owners {
+            lchown(path, Some(uid), Some(gid))
+        } else {
+            Ok(())
+        }
     }
 
     fn note_made(&mut self, path: &Path) {
@@ -147,7 +169,11 @@ impl Unpacker<'_> {
         if !self.in_this_layer.contains(path) {
             return self.remove(path);
         }
-        if path.symlink_metadata()?.is_dir() { self.hide_below(path) } else { Ok(()) }
+        if path.symlink_metadata()?.is_dir() {
+            self.hide_below(path)
+        } else {
+            Ok(())
+        }
     }
 
     fn hide_below(&mut self, folder: &Path) -> io::Result<()> {
@@ -165,13 +191,19 @@ impl Unpacker<'_> {
     }
 
     fn stamp_folders(&self) -> io::Result<()> {
-        self.folders.iter().rev().try_for_each(|(folder, (mode, modified))| stamp(folder, Some(*mode), *modified))
+        self.folders
+            .iter()
+            .rev()
+            .try_for_each(|(folder, (mode, modified))| stamp(folder, Some(*mode), *modified))
     }
 }
 
 /// With mode 755 whatever the umask, as runtimes make the folders that a layer only implies.
 fn make_folders(path: &Path) -> io::Result<()> {
-    let missing: Vec<_> = path.ancestors().take_while(|folder| folder.symlink_metadata().is_err()).collect();
+    let missing: Vec<_> = path
+        .ancestors()
+        .take_while(|folder| folder.symlink_metadata().is_err())
+        .collect();
     missing.into_iter().rev().try_for_each(|folder| {
         fs::create_dir(folder)?;
         fs::set_permissions(folder, Permissions::from_mode(0o755))
@@ -179,14 +211,27 @@ fn make_folders(path: &Path) -> io::Result<()> {
 }
 
 fn stamp(path: &Path, mode: Option<u32>, modified: u64) -> io::Result<()> {
-    let time = Timespec { tv_sec: modified.try_into().unwrap_or(0), tv_nsec: 0 };
-    utimensat(CWD, path, &Timestamps { last_access: time, last_modification: time }, AtFlags::SYMLINK_NOFOLLOW)?;
+    let time = Timespec {
+        tv_sec: modified.try_into().unwrap_or(0),
+        tv_nsec: 0,
+    };
+    utimensat(
+        CWD,
+        path,
+        &Timestamps {
+            last_access: time,
+            last_modification: time,
+        },
+        AtFlags::SYMLINK_NOFOLLOW,
+    )?;
     mode.map_or(Ok(()), |mode| fs::set_permissions(path, Permissions::from_mode(mode)))
 }
 
 /// Removes whatever is at `path`, even folders that shut their owner out.
 pub(crate) fn remove_tree(path: &Path) -> io::Result<()> {
-    let Ok(found) = path.symlink_metadata() else { return Ok(()) };
+    let Ok(found) = path.symlink_metadata() else {
+        return Ok(());
+    };
     if !found.is_dir() {
         return fs::remove_file(path);
     }

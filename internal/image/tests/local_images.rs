@@ -23,7 +23,15 @@ fn layer(entries: &[&str]) -> Vec<u8> {
         let (name, kind, target) = match entry.split(' ').collect::<Vec<_>>()[..] {
             [name, "->", target] => (name, EntryType::Symlink, target),
             [name, "==", target] => (name, EntryType::Link, target),
-            _ => (*entry, if entry.ends_with('/') { EntryType::Directory } else { EntryType::Regular }, ""),
+            _ => (
+                *entry,
+                if entry.ends_with('/') {
+                    EntryType::Directory
+                } else {
+                    EntryType::Regular
+                },
+                "",
+            ),
         };
         let (mut header, content) = (tar::Header::new_gnu(), if kind.is_file() { name } else { "" });
         // By hand, since the builder refuses the names that matter most here.
@@ -58,7 +66,13 @@ impl Bench {
     }
 
     async fn root(&self, name: &str) -> Result<Root> {
-        self.store().root(self.path(name).to_str().unwrap(), Freshness::Cached, &Reporter::default()).await
+        self.store()
+            .root(
+                self.path(name).to_str().unwrap(),
+                Freshness::Cached,
+                &Reporter::default(),
+            )
+            .await
     }
 
     fn blob(&self, bytes: &[u8]) -> Value {
@@ -78,8 +92,10 @@ impl Bench {
             }
             _ => self.blob(&zstd::encode_all(&plain[..], 1).unwrap()),
         });
-        let (platform, digests) =
-            (json!({ "os": "linux", "architecture": architecture }), layers.iter().map(|plain| digest(plain)));
+        let (platform, digests) = (
+            json!({ "os": "linux", "architecture": architecture }),
+            layers.iter().map(|plain| digest(plain)),
+        );
         let config = json!({ "os": "linux", "architecture": architecture, "config": { "User": architecture }, "rootfs": { "diff_ids": digests.collect::<Value>() } });
         let manifest =
             json!({ "config": self.blob(config.to_string().as_bytes()), "layers": stored.collect::<Value>() });
@@ -90,13 +106,18 @@ impl Bench {
 
     fn layout(&self, manifests: &[Value]) {
         fs::write(self.path("oci/oci-layout"), "{}").unwrap();
-        fs::write(self.path("oci/index.json"), json!({ "manifests": manifests }).to_string()).unwrap();
+        fs::write(
+            self.path("oci/index.json"),
+            json!({ "manifests": manifests }).to_string(),
+        )
+        .unwrap();
     }
 
     async fn unpack(&self, layers: &[&[&str]]) -> Result<Root> {
-        self.layout(&[
-            self.manifest(own_architecture(), &layers.iter().map(|entries| layer(entries)).collect::<Vec<_>>())
-        ]);
+        self.layout(&[self.manifest(
+            own_architecture(),
+            &layers.iter().map(|entries| layer(entries)).collect::<Vec<_>>(),
+        )]);
         self.root("oci").await
     }
 
@@ -111,7 +132,11 @@ impl Bench {
 
 impl Drop for Bench {
     fn drop(&mut self) {
-        std::process::Command::new("chmod").args(["-R", "u+rwX"]).arg(self.0.path()).status().unwrap();
+        std::process::Command::new("chmod")
+            .args(["-R", "u+rwX"])
+            .arg(self.0.path())
+            .status()
+            .unwrap();
     }
 }
 
@@ -139,7 +164,14 @@ async fn layers_apply_in_order_with_whiteouts_and_links() {
                 "one",
             ],
             // The opaque mark comes after what its own layer adds, which must stay.
-            &[".wh.gone", ".wh.tree", "opaque/sub/new", "opaque/.wh..wh..opq", "swap", "two == one"],
+            &[
+                ".wh.gone",
+                ".wh.tree",
+                "opaque/sub/new",
+                "opaque/.wh..wh..opq",
+                "swap",
+                "two == one",
+            ],
             &["lib/through-link", "tree/again", ".wh.never-there"],
         ])
         .await
@@ -149,7 +181,10 @@ async fn layers_apply_in_order_with_whiteouts_and_links() {
         "lib one opaque opaque/sub opaque/sub/new swap tree tree/again two usr usr/lib usr/lib/through-link"
     );
     let stat = |name| root.path.join(name).metadata().unwrap();
-    assert_eq!((stat("one").ino(), stat("usr/lib").mode() & 0o777), (stat("two").ino(), 0o555));
+    assert_eq!(
+        (stat("one").ino(), stat("usr/lib").mode() & 0o777),
+        (stat("two").ino(), 0o555)
+    );
 }
 
 #[tokio::test]
@@ -159,10 +194,17 @@ async fn nothing_is_written_changed_or_linked_outside_the_root() {
     fs::write(bench.path("outside/victim"), "safe").unwrap();
     let outside = bench.path("outside").display().to_string();
     let facts = || {
-        [bench.path("outside"), bench.path("outside/victim")]
-            .map(|path| path.metadata().map(|found| (found.mode(), found.nlink(), found.len())).unwrap())
+        [bench.path("outside"), bench.path("outside/victim")].map(|path| {
+            path.metadata()
+                .map(|found| (found.mode(), found.nlink(), found.len()))
+                .unwrap()
+        })
     };
-    let (before, link, upward) = (facts(), format!("link -> {outside}"), "up -> ../../../../../../../outside");
+    let (before, link, upward) = (
+        facts(),
+        format!("link -> {outside}"),
+        "up -> ../../../../../../../outside",
+    );
     let attacks: [&[&str]; 10] = [
         &["../../../../../../../outside/victim"],
         &[&format!("{outside}/victim")],
@@ -177,8 +219,15 @@ async fn nothing_is_written_changed_or_linked_outside_the_root() {
     ];
     for attack in attacks {
         let refusal = bench.unpack(&[attack]).await.err().map(|error| error.kind());
-        assert!(matches!(refusal, None | Some(ErrorKind::InvalidImage)), "{attack:?}: {refusal:?}");
-        assert_eq!((facts(), names(&bench.path("outside"))), (before, "victim".into()), "{attack:?}");
+        assert!(
+            matches!(refusal, None | Some(ErrorKind::InvalidImage)),
+            "{attack:?}: {refusal:?}"
+        );
+        assert_eq!(
+            (facts(), names(&bench.path("outside"))),
+            (before, "victim".into()),
+            "{attack:?}"
+        );
     }
 }
 
@@ -188,9 +237,19 @@ async fn the_platform_is_chosen_or_named() {
     let [foreign, own] =
         ["mips", own_architecture()].map(|architecture| bench.manifest(architecture, &[layer(&["a"])]));
     bench.layout(&[foreign.clone(), own]);
-    assert_eq!(bench.root("oci").await.unwrap().config.user.as_deref(), Some(own_architecture()));
+    assert_eq!(
+        bench.root("oci").await.unwrap().config.user.as_deref(),
+        Some(own_architecture())
+    );
     bench.layout(&[foreign]);
-    assert!(bench.root("oci").await.unwrap_err().message().contains("built for linux/mips"));
+    assert!(
+        bench
+            .root("oci")
+            .await
+            .unwrap_err()
+            .message()
+            .contains("built for linux/mips")
+    );
 }
 
 #[tokio::test]
@@ -199,10 +258,18 @@ async fn a_cut_or_changed_image_is_refused_and_leaves_nothing() {
     // In a header, in content, and cleanly between entries.
     for length in [0, 100, 514, 1024, 2048] {
         fs::write(bench.path("cut.tar"), &whole[..length]).unwrap();
-        assert_eq!(bench.root("cut.tar").await.unwrap_err().kind(), ErrorKind::InvalidImage, "{length}");
+        assert_eq!(
+            bench.root("cut.tar").await.unwrap_err().kind(),
+            ErrorKind::InvalidImage,
+            "{length}"
+        );
     }
     bench.layout(&[bench.manifest(own_architecture(), std::slice::from_ref(&whole))]);
-    fs::write(bench.path("oci/blobs").join(digest(&whole).replace(':', "/")), layer(&["first", "planted"])).unwrap();
+    fs::write(
+        bench.path("oci/blobs").join(digest(&whole).replace(':', "/")),
+        layer(&["first", "planted"]),
+    )
+    .unwrap();
     assert!(bench.root("oci").await.unwrap_err().message().contains("is corrupt"));
     assert_eq!(bench.cached_folders(), 0);
 }
@@ -210,14 +277,25 @@ async fn a_cut_or_changed_image_is_refused_and_leaves_nothing() {
 #[tokio::test]
 async fn a_sparse_file_is_refused_not_lost() {
     let bench = Bench::new();
-    fs::File::create(bench.path("sparse")).unwrap().set_len(1 << 20).unwrap();
+    fs::File::create(bench.path("sparse"))
+        .unwrap()
+        .set_len(1 << 20)
+        .unwrap();
     for format in ["--format=gnu", "--format=posix"] {
         let made = std::process::Command::new("tar")
             .args([format, "-Scf", "image.tar", "sparse"])
             .current_dir(bench.path(""))
             .status();
         assert!(made.unwrap().success());
-        assert!(bench.root("image.tar").await.unwrap_err().message().contains("sparse file"), "{format}");
+        assert!(
+            bench
+                .root("image.tar")
+                .await
+                .unwrap_err()
+                .message()
+                .contains("sparse file"),
+            "{format}"
+        );
     }
 }
 
@@ -229,7 +307,11 @@ async fn prune_spares_what_is_in_use() {
     let idle = bench.root("idle.tar").await.unwrap().info;
     assert_eq!(bench.store().prune(Vec::new()).await.unwrap(), [idle]);
     assert_eq!(
-        (bench.store().list().await.unwrap(), names(&used.path), bench.cached_folders()),
+        (
+            bench.store().list().await.unwrap(),
+            names(&used.path),
+            bench.cached_folders()
+        ),
         (vec![used.info], "used".into(), 1)
     );
 }
@@ -239,7 +321,10 @@ async fn a_folder_that_is_no_image_does_not_hide_a_reference() {
     assert!(Path::new("src").is_dir());
     assert!(matches!(Source::parse("src").await.unwrap(), Source::Remote(_)));
     assert!(matches!(Source::parse("./src").await.unwrap(), Source::Local(_)));
-    assert_eq!(Source::parse("missing.tar").await.unwrap_err().kind(), ErrorKind::ImageNotFound);
+    assert_eq!(
+        Source::parse("missing.tar").await.unwrap_err().kind(),
+        ErrorKind::ImageNotFound
+    );
 }
 
 #[tokio::test]
@@ -255,18 +340,33 @@ async fn a_disk_has_the_images_owners_whatever_the_names() {
         header.set_gid(56);
         first.append_data(&mut header, name, &b""[..]).unwrap();
     }
-    let layers = [first.into_inner().unwrap(), layer(&["link == original"]), layer(&[".wh.original"])];
+    let layers = [
+        first.into_inner().unwrap(),
+        layer(&["link == original"]),
+        layer(&[".wh.original"]),
+    ];
     bench.layout(&[bench.manifest(own_architecture(), &layers)]);
-    let tools = DiskTools { mke2fs: "/sbin/mke2fs".into(), debugfs: "/sbin/debugfs".into() };
+    let tools = DiskTools {
+        mke2fs: "/sbin/mke2fs".into(),
+        debugfs: "/sbin/debugfs".into(),
+    };
     let (store, name) = (bench.store().in_form(Form::Disk(tools)), bench.path("oci"));
-    let disk = store.root(name.to_str().unwrap(), Freshness::Cached, &Reporter::default()).await.unwrap();
+    let disk = store
+        .root(name.to_str().unwrap(), Freshness::Cached, &Reporter::default())
+        .await
+        .unwrap();
 
     let facts = |path: &str| {
         let question = format!("stat \"/files/{}\"", path.replace('"', "\"\""));
-        let said =
-            std::process::Command::new("/sbin/debugfs").args(["-R", &question]).arg(&disk.path).output().unwrap();
+        let said = std::process::Command::new("/sbin/debugfs")
+            .args(["-R", &question])
+            .arg(&disk.path)
+            .output()
+            .unwrap();
         let words: Vec<_> = std::str::from_utf8(&said.stdout).unwrap().split_whitespace().collect();
-        ["Mode:", "User:", "Group:"].map(|key| words[words.iter().position(|word| *word == key).unwrap() + 1]).join(" ")
+        ["Mode:", "User:", "Group:"]
+            .map(|key| words[words.iter().position(|word| *word == key).unwrap() + 1])
+            .join(" ")
     };
     assert_eq!([facts(&deep), facts("link")], ["0000 12 56", "0000 34 56"]);
 }

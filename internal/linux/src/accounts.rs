@@ -11,7 +11,9 @@ pub fn find(wanted: &str) -> Result<Account, sandkit_protocol::wire::Failure> {
     // A workload may have put a pipe or something endless there.
     let read = |path: &str| {
         let mut table = Vec::new();
-        crate::open_regular(path.as_ref()).and_then(|file| file.take(4 << 20).read_to_end(&mut table)).ok();
+        crate::open_regular(path.as_ref())
+            .and_then(|file| file.take(4 << 20).read_to_end(&mut table))
+            .ok();
         String::from_utf8_lossy(&table).into_owned()
     };
     resolve(wanted, &read("/etc/passwd"), &read("/etc/group"))

@@ -16,7 +16,11 @@ impl Deadline {
 
     /// Makes at least `remaining` remain.
     pub fn extend(&self, remaining: Duration) {
-        self.0.update(|at| SystemTime::now().checked_add(remaining).map_or(at, |wanted| wanted.max(at)));
+        self.0.update(|at| {
+            SystemTime::now()
+                .checked_add(remaining)
+                .map_or(at, |wanted| wanted.max(at))
+        });
     }
 
     pub async fn passed(&self) {

@@ -13,7 +13,11 @@ pub fn kill(root: Pid, spared: impl Fn(Pid) -> bool) {
     let mut stopped = HashSet::new();
     for _ in 0..16 {
         let (family, known) = (Family::read(), stopped.len());
-        let mut unvisited: Vec<_> = family.children(root).into_iter().filter(|child| !spared(*child)).collect();
+        let mut unvisited: Vec<_> = family
+            .children(root)
+            .into_iter()
+            .filter(|child| !spared(*child))
+            .collect();
         let mut visited = HashSet::new();
         while let Some(pid) = unvisited.pop() {
             if stopped.insert(pid) {
@@ -35,8 +39,11 @@ pub fn kill(root: Pid, spared: impl Fn(Pid) -> bool) {
 /// The descendants of `roots` that are none of them.
 pub fn all_below(roots: &[Pid]) -> Vec<Pid> {
     let (family, mut next) = (Family::read(), 0);
-    let mut all: Vec<_> =
-        roots.iter().flat_map(|root| family.children(*root)).filter(|child| !roots.contains(child)).collect();
+    let mut all: Vec<_> = roots
+        .iter()
+        .flat_map(|root| family.children(*root))
+        .filter(|child| !roots.contains(child))
+        .collect();
     while let Some(parent) = all.get(next).copied().filter(|_| next < 1 << 22) {
         all.extend(family.children(parent));
         next += 1;
@@ -46,9 +53,20 @@ pub fn all_below(roots: &[Pid]) -> Vec<Pid> {
 
 /// Those of them that have memory, with its size.
 pub fn largest_first(roots: &[Pid]) -> Vec<(Pid, u64)> {
-    let pages =
-        |pid: Pid| fs::read_to_string(format!("/proc/{pid}/statm")).ok()?.split(' ').nth(1)?.parse::<u64>().ok();
-    let sized = |pid| Some((pid, pages(pid).filter(|pages| *pages > 0)? * rustix::param::page_size() as u64));
+    let pages = |pid: Pid| {
+        fs::read_to_string(format!("/proc/{pid}/statm"))
+            .ok()?
+            .split(' ')
+            .nth(1)?
+            .parse::<u64>()
+            .ok()
+    };
+    let sized = |pid| {
+        Some((
+            pid,
+            pages(pid).filter(|pages| *pages > 0)? * rustix::param::page_size() as u64,
+        ))
+    };
     let mut found: Vec<_> = all_below(roots).into_iter().filter_map(sized).collect();
     found.sort_unstable_by_key(|(_, size)| std::cmp::Reverse(*size));
     found
@@ -73,7 +91,11 @@ pub(super) enum Family {
 
 impl Family {
     pub(super) fn read() -> Self {
-        if fs::exists("/proc/thread-self/children").unwrap_or(false) { Self::Listed } else { Self::scan() }
+        if fs::exists("/proc/thread-self/children").unwrap_or(false) {
+            Self::Listed
+        } else {
+            Self::scan()
+        }
     }
 
     fn scan() -> Self {
@@ -98,7 +120,10 @@ impl Family {
 }
 
 pub fn numbered(folder: &str) -> impl Iterator<Item = Pid> + use<> {
-    fs::read_dir(folder).into_iter().flatten().filter_map(|entry| parse_pid(entry.ok()?.file_name().to_str()?))
+    fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .filter_map(|entry| parse_pid(entry.ok()?.file_name().to_str()?))
 }
 
 pub fn parse_pid(text: &str) -> Option<Pid> {

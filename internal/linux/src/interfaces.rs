@@ -43,7 +43,11 @@ fn flags(name: &str, wanted: Option<libc::c_short>) -> io::Result<libc::c_short>
         *place = libc::c_char::from_ne_bytes([letter]);
     }
     request.ifr_ifru.ifru_flags = wanted.unwrap_or(0);
-    let call = if wanted.is_some() { libc::SIOCSIFFLAGS } else { libc::SIOCGIFFLAGS };
+    let call = if wanted.is_some() {
+        libc::SIOCSIFFLAGS
+    } else {
+        libc::SIOCGIFFLAGS
+    };
     // SAFETY: the request is of the kind that both calls take, and outlives them. Both leave flags in its union.
     unsafe {
         match libc::ioctl(socket.as_raw_fd(), call as _, &raw mut request) {

@@ -42,7 +42,10 @@ pub fn block_on_with<T>(
     work: impl Future<Output = io::Result<T>>,
 ) -> io::Result<T> {
     reuse_buffers();
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().on_thread_park(before_sleep).build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .on_thread_park(before_sleep)
+        .build()?;
     tokio::task::LocalSet::new().block_on(&runtime, work)
 }
 
@@ -85,11 +88,17 @@ pub fn block_signals_except(spared: libc::c_int) {
 
 /// Copies of two descriptors, as streams. Runtimes give pipes or sockets, which read and write alike.
 pub fn streams(input: impl AsFd, output: impl AsFd) -> io::Result<(pipe::Receiver, pipe::Sender)> {
-    let (input, output) = (input.as_fd().try_clone_to_owned()?, output.as_fd().try_clone_to_owned()?);
+    let (input, output) = (
+        input.as_fd().try_clone_to_owned()?,
+        output.as_fd().try_clone_to_owned()?,
+    );
     for stream in [&input, &output] {
         rustix::io::ioctl_fionbio(stream, true)?;
     }
-    Ok((pipe::Receiver::from_owned_fd_unchecked(input)?, pipe::Sender::from_owned_fd_unchecked(output)?))
+    Ok((
+        pipe::Receiver::from_owned_fd_unchecked(input)?,
+        pipe::Sender::from_owned_fd_unchecked(output)?,
+    ))
 }
 
 /// Lets whole frames go out on `socket` in one write, as far as the host allows.
@@ -134,7 +143,10 @@ pub unsafe fn close_inherited() -> io::Result<()> {
 pub fn oom_kills(counter: &File) -> Option<u64> {
     let mut text = [0; 256];
     let length = counter.read_at(&mut text, 0).ok()?;
-    std::str::from_utf8(&text[..length]).ok()?.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
+    std::str::from_utf8(&text[..length])
+        .ok()?
+        .lines()
+        .find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
 }
 
 /// Puts what was being done in front of an error.

@@ -8,7 +8,10 @@ use std::path::Path;
 /// Opens a file to read. A pipe or a device could block the agent, or never end.
 pub fn open_regular(path: &Path) -> io::Result<File> {
     require_regular(&path.metadata()?)?;
-    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
+    let file = File::options()
+        .read(true)
+        .custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY)
+        .open(path)?;
     require_regular(&file.metadata()?)?;
     Ok(file)
 }
@@ -17,6 +20,9 @@ pub fn require_regular(found: &fs::Metadata) -> io::Result<()> {
     match found.file_type() {
         kind if kind.is_file() => Ok(()),
         kind if kind.is_dir() => Err(rustix::io::Errno::ISDIR.into()),
-        _ => Err(io::Error::new(io::ErrorKind::InvalidInput, "it is a pipe, a socket or a device, not a file")),
+        _ => Err(io::Error::new(
+            io::ErrorKind::InvalidInput,
+            "it is a pipe, a socket or a device, not a file",
+        )),
     }
 }

@@ -28,8 +28,17 @@ impl Removal {
     pub fn new(path: &Path) -> io::Result<Self> {
         path.symlink_metadata()?;
         let (parent, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
-        let folder = open(parent, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
-        Ok(Self { folder, names: vec![CString::new(name.as_bytes())?], above: Vec::new(), unlock: false })
+        let folder = open(
+            parent,
+            OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC,
+            Mode::empty(),
+        )?;
+        Ok(Self {
+            folder,
+            names: vec![CString::new(name.as_bytes())?],
+            above: Vec::new(),
+            unlock: false,
+        })
     }
 
     /// Removes everything now, even from folders whose mode shuts their owner out. Only for a
@@ -50,7 +59,9 @@ impl Removal {
             }
             return Ok(true);
         }
-        let Some(level) = self.above.pop() else { return Ok(false) };
+        let Some(level) = self.above.pop() else {
+            return Ok(false);
+        };
         self.folder = openat(&self.folder, c"..", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
         if identity(&self.folder)? != level.identity {
             return Err(io::Error::other("a folder was moved while it was being removed"));
@@ -69,11 +80,16 @@ impl Removal {
         }
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         let inner = openat(&self.folder, &name, flags, Mode::empty())?;
-        let mut names =
-            Dir::read_from(&inner)?.map(|entry| Ok(entry?.file_name().to_owned())).collect::<io::Result<Vec<_>>>()?;
+        let mut names = Dir::read_from(&inner)?
+            .map(|entry| Ok(entry?.file_name().to_owned()))
+            .collect::<io::Result<Vec<_>>>()?;
         names.retain(|name| !matches!(name.to_bytes(), b"." | b".."));
         let names = std::mem::replace(&mut self.names, names);
-        self.above.push(Level { identity: identity(&self.folder)?, entered: name, names });
+        self.above.push(Level {
+            identity: identity(&self.folder)?,
+            entered: name,
+            names,
+        });
         self.folder = inner;
         Ok(())
     }

@@ -16,7 +16,11 @@ pub fn make_tmp() -> io::Result<()> {
 
 /// Linux mounts an overlay read-only, without an error, when it cannot make its work folder.
 pub fn require_writable_overlay() -> Result<(), Failure> {
-    if statvfs("/").map_err(io::Error::from)?.f_flag.contains(StatVfsMountFlags::RDONLY) {
+    if statvfs("/")
+        .map_err(io::Error::from)?
+        .f_flag
+        .contains(StatVfsMountFlags::RDONLY)
+    {
         let message = "the image was mounted read-only, which happens when SANDKIT_HOME has no space left";
         return Err(Failure::new(FailureKind::StorageFull, message));
     }

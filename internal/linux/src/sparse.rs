@@ -16,7 +16,14 @@ const HOLE: [u8; 16 * 1024] = [0; _];
 /// The copy is made as the steps are taken, so that a caller can do other work between them.
 pub fn copy<'a>(source: &'a File, to: &Path) -> io::Result<impl Iterator<Item = io::Result<()>> + use<'a>> {
     let (target, size) = (File::create_new(to)?, source.metadata()?.len());
-    let (mut offset, mut chunk) = (if ioctl_ficlone(&target, source).is_ok() { size } else { 0 }, vec![0; CHUNK]);
+    let (mut offset, mut chunk) = (
+        if ioctl_ficlone(&target, source).is_ok() {
+            size
+        } else {
+            0
+        },
+        vec![0; CHUNK],
+    );
     target.set_len(size)?;
     let mut step = move || {
         offset = match seek(source, SeekFrom::Data(offset)) {

@@ -20,14 +20,19 @@ impl Stopped {
     const PATIENCE: Duration = Duration::from_millis(500);
 
     pub fn new(by_tracing: bool) -> Self {
-        Self { signalled: Vec::new(), tracer: by_tracing.then(Tracer::default) }
+        Self {
+            signalled: Vec::new(),
+            tracer: by_tracing.then(Tracer::default),
+        }
     }
 
     /// Stops the descendants of `roots` that are none of them, a generation at a time. So none forks unseen, and no
     /// shell sees its job stop. One that the workload has stopped is left to the workload.
     pub fn stop_below(&mut self, roots: Vec<Pid>) {
-        let (mut known, mut seen): (HashSet<_>, HashSet<_>) =
-            (self.signalled.iter().copied().collect(), roots.iter().copied().collect());
+        let (mut known, mut seen): (HashSet<_>, HashSet<_>) = (
+            self.signalled.iter().copied().collect(),
+            roots.iter().copied().collect(),
+        );
         let mut parents = roots.clone();
         loop {
             // The roots are looked at each time, since they adopt the children of one that exits meanwhile.

@@ -17,7 +17,10 @@ impl Tracer {
     /// Asks each thread of `process` to stop, and returns whether all had. `None` if it has another tracer, or has ended.
     pub(super) fn hold(&mut self, process: Pid) -> Option<bool> {
         // First, since only a thread that was held before the listing cannot have started one that this misses.
-        let held: Vec<_> = self.threads(process).filter(|thread| held_at(*thread).is_some()).collect();
+        let held: Vec<_> = self
+            .threads(process)
+            .filter(|thread| held_at(*thread).is_some())
+            .collect();
         let mut is_still = true;
         for thread in numbered(&format!("/proc/{process}/task")).filter(|thread| !held.contains(thread)) {
             if self.0.contains_key(&thread) || request(Request::Seize, thread) {
@@ -34,9 +37,16 @@ impl Tracer {
 
     /// Lets go of those that are held. The rest are still in the kernel, as in a `vfork`, and need another call.
     pub(super) fn release(&mut self) {
-        let stops: Vec<_> = self.0.drain().map(|(thread, process)| (thread, process, held_at(thread))).collect();
-        let stopped_themselves: HashSet<_> =
-            stops.iter().filter(|(.., stop)| *stop == Some(Stop::Group)).map(|(_, process, _)| *process).collect();
+        let stops: Vec<_> = self
+            .0
+            .drain()
+            .map(|(thread, process)| (thread, process, held_at(thread)))
+            .collect();
+        let stopped_themselves: HashSet<_> = stops
+            .iter()
+            .filter(|(.., stop)| *stop == Some(Stop::Group))
+            .map(|(_, process, _)| *process)
+            .collect();
         for (thread, process, stop) in stops.iter().copied().filter(|(.., stop)| stop.is_some()) {
             if !stopped_themselves.contains(&process) {
                 // This discards any SIGSTOP that is still on its way.
@@ -50,7 +60,9 @@ impl Tracer {
         }
         for (thread, process, _) in stops.into_iter().filter(|(.., stop)| stop.is_none()) {
             // A thread that execs takes its process's number.
-            let now = [thread, process].into_iter().find(|thread| is_traced(*thread) && interrupt(process, *thread));
+            let now = [thread, process]
+                .into_iter()
+                .find(|thread| is_traced(*thread) && interrupt(process, *thread));
             self.0.extend(now.map(|thread| (thread, process)));
         }
     }
@@ -60,14 +72,24 @@ impl Tracer {
     }
 
     fn threads(&self, process: Pid) -> impl Iterator<Item = Pid> {
-        self.0.iter().filter(move |(_, owner)| **owner == process).map(|(thread, _)| *thread)
+        self.0
+            .iter()
+            .filter(move |(_, owner)| **owner == process)
+            .map(|(thread, _)| *thread)
     }
 }
 
 /// Returns whether the thread is there.
 fn interrupt(process: Pid, thread: Pid) -> bool {
     // SAFETY: it takes only numbers.
-    unsafe { libc::syscall(libc::SYS_tgkill, process.as_raw_pid(), thread.as_raw_pid(), libc::SIGSTOP) == 0 }
+    unsafe {
+        libc::syscall(
+            libc::SYS_tgkill,
+            process.as_raw_pid(),
+            thread.as_raw_pid(),
+            libc::SIGSTOP,
+        ) == 0
+    }
 }
 
 fn is_traced(thread: Pid) -> bool {
@@ -89,10 +111,20 @@ fn held_at(thread: Pid) -> Option<Stop> {
     let mut info: libc::siginfo_t = unsafe { std::mem::zeroed() };
     // SAFETY: the kernel writes one `siginfo_t`.
     let result = unsafe {
-        libc::syscall(libc::SYS_ptrace, i64::from(libc::PTRACE_GETSIGINFO), thread.as_raw_pid(), 0_usize, &raw mut info)
+        libc::syscall(
+            libc::SYS_ptrace,
+            i64::from(libc::PTRACE_GETSIGINFO),
+            thread.as_raw_pid(),
+            0_usize,
+            &raw mut info,
+        )
     };
     let is_group = info.si_code >> 8 == libc::PTRACE_EVENT_STOP;
-    (result == 0).then_some(if is_group { Stop::Group } else { Stop::Signal(info.si_signo) })
+    (result == 0).then_some(if is_group {
+        Stop::Group
+    } else {
+        Stop::Signal(info.si_signo)
+    })
 }
 
 enum Request {

@@ -53,10 +53,14 @@ fn frame(flags: u8, message: &impl Serialize) -> Bytes {
 
 /// Takes the first frame out of `received` if it is whole. The error says what is wrong with it.
 pub fn take_frame(received: &mut BytesMut) -> Result<Option<Frame>, String> {
-    let Some(&[flags, a, b, c, d]) = received.first_chunk() else { return Ok(None) };
+    let Some(&[flags, a, b, c, d]) = received.first_chunk() else {
+        return Ok(None);
+    };
     let length = u32::from_be_bytes([a, b, c, d]) as usize;
     if flags & !END_FLAG != 0 {
-        return Err(format!("a frame is compressed, or is no frame: its flags are {flags:#04x}"));
+        return Err(format!(
+            "a frame is compressed, or is no frame: its flags are {flags:#04x}"
+        ));
     }
     if length > MAX_MESSAGE {
         return Err(format!("a message of {length} bytes is over the limit of 8MiB"));
@@ -66,5 +70,9 @@ pub fn take_frame(received: &mut BytesMut) -> Result<Option<Frame>, String> {
     }
     received.advance(HEADER);
     let body = received.split_to(length).freeze();
-    Ok(Some(if flags == END_FLAG { Frame::End(body) } else { Frame::Message(body) }))
+    Ok(Some(if flags == END_FLAG {
+        Frame::End(body)
+    } else {
+        Frame::Message(body)
+    }))
 }

@@ -99,7 +99,9 @@ pub struct Access {
 /// Shows no token.
 impl std::fmt::Debug for Access {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Access").field("sandbox_id", &self.sandbox_id).finish_non_exhaustive()
+        f.debug_struct("Access")
+            .field("sandbox_id", &self.sandbox_id)
+            .finish_non_exhaustive()
     }
 }
 
@@ -209,12 +211,23 @@ pub fn encode_filter<'a>(pairs: impl Iterator<Item = (&'a str, &'a str)>) -> Str
 }
 
 pub fn decode_filter(filter: &str) -> Option<Vec<(String, String)>> {
-    let unescape = |text: &str| Some(percent_decode_str(&text.replace('+', " ")).decode_utf8().ok()?.into_owned());
+    let unescape = |text: &str| {
+        Some(
+            percent_decode_str(&text.replace('+', " "))
+                .decode_utf8()
+                .ok()?
+                .into_owned(),
+        )
+    };
     let decode = |pair: &str| {
         let (key, value) = pair.split_once('=')?;
         Some((unescape(key)?, unescape(value)?))
     };
-    unescape(filter)?.split('&').filter(|pair| !pair.is_empty()).map(decode).collect()
+    unescape(filter)?
+        .split('&')
+        .filter(|pair| !pair.is_empty())
+        .map(decode)
+        .collect()
 }
 
 #[cfg(test)]
@@ -225,7 +238,10 @@ mod tests {
     fn a_filter_is_escaped_as_the_sdk_does_it() {
         let filter = encode_filter([("a b", "c&d"), ("e", "f")].into_iter());
         assert_eq!(escape(&filter), "a%252520b%3Dc%252526d%26e%3Df");
-        assert_eq!(decode_filter(&filter).unwrap(), [("a b".into(), "c&d".into()), ("e".into(), "f".into())]);
+        assert_eq!(
+            decode_filter(&filter).unwrap(),
+            [("a b".into(), "c&d".into()), ("e".into(), "f".into())]
+        );
         assert_eq!(decode_filter("no value"), None);
     }
 }

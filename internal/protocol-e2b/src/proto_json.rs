@@ -24,7 +24,9 @@ impl<'de> Deserialize<'de> for Base64 {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let text = String::deserialize(deserializer)?;
         // The alphabet for URLs is allowed too.
-        let decoded = STANDARD.decode(&text).or_else(|_| STANDARD.decode(text.replace('-', "+").replace('_', "/")));
+        let decoded = STANDARD
+            .decode(&text)
+            .or_else(|_| STANDARD.decode(text.replace('-', "+").replace('_', "/")));
         decoded.map(|bytes| Self(bytes.into())).map_err(de::Error::custom)
     }
 }

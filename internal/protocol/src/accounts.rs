@@ -17,14 +17,18 @@ pub struct Account {
 
 /// Resolves `USER` or `USER:GROUP`, each a name or a number, as Docker does. A number needs no entry.
 pub fn resolve(wanted: &str, passwd: &str, group: &str) -> Option<Account> {
-    let (user, chosen_group) = wanted.split_once(':').map_or((wanted, None), |(user, group)| (user, Some(group)));
+    let (user, chosen_group) = wanted
+        .split_once(':')
+        .map_or((wanted, None), |(user, group)| (user, Some(group)));
     // The largest id means "leave unchanged" to the kernel, which would leave the caller as root.
     let number = |text: &str| text.parse::<u32>().ok().filter(|id| *id != u32::MAX);
     let id = |name: &str| number(name).or((name == "root").then_some(0));
     let entry = rows(passwd, 6).find(|row| row[0] == user || row[2] == user);
     let uid = entry.as_ref().map_or_else(|| id(user), |row| number(row[2]))?;
     let gid = match chosen_group {
-        Some(name) => rows(group, 4).find(|row| row[0] == name).map_or_else(|| id(name), |row| number(row[2]))?,
+        Some(name) => rows(group, 4)
+            .find(|row| row[0] == name)
+            .map_or_else(|| id(name), |row| number(row[2]))?,
         None => entry.as_ref().map_or(Some(0), |row| number(row[3]))?,
     };
     let mut groups = vec![gid];
@@ -51,7 +55,9 @@ pub fn name(uid: u32, gid: u32, passwd: &str) -> String {
 }
 
 fn rows(file: &str, columns: usize) -> impl Iterator<Item = Vec<&str>> {
-    file.lines().map(|line| line.split(':').collect::<Vec<_>>()).filter(move |row| row.len() >= columns)
+    file.lines()
+        .map(|line| line.split(':').collect::<Vec<_>>())
+        .filter(move |row| row.len() >= columns)
 }
 
 #[cfg(test)]

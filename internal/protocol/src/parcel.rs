@@ -19,7 +19,11 @@ pub struct Parcel {
 }
 
 pub fn wrap(body: &[u8]) -> io::Result<Vec<u8>> {
-    Ok([&u32::try_from(body.len()).map_err(io::Error::other)?.to_be_bytes(), body].concat())
+    Ok([
+        &u32::try_from(body.len()).map_err(io::Error::other)?.to_be_bytes(),
+        body,
+    ]
+    .concat())
 }
 
 /// Sends `body`, with `descriptors` attached.
@@ -29,7 +33,12 @@ pub async fn send(socket: &mut tokio::net::UnixStream, body: &[u8], descriptors:
         let mut space = [MaybeUninit::uninit(); CONTROL_SPACE];
         let mut control = SendAncillaryBuffer::new(&mut space);
         control.push(SendAncillaryMessage::ScmRights(descriptors));
-        Ok(sendmsg(&*socket, &[IoSlice::new(&bytes)], &mut control, SendFlags::NOSIGNAL)?)
+        Ok(sendmsg(
+            &*socket,
+            &[IoSlice::new(&bytes)],
+            &mut control,
+            SendFlags::NOSIGNAL,
+        )?)
     };
     let sent = socket.async_io(Interest::WRITABLE, attempt).await?;
     socket.write_all(&bytes[sent..]).await
@@ -41,7 +50,14 @@ pub fn receive(mut socket: &std::os::unix::net::UnixStream) -> io::Result<Option
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let mut length = [0; 4];
     // A checkpoint interrupts it, though no signal is caught.
-    let receive = || recvmsg(socket, &mut [IoSliceMut::new(&mut length)], &mut control, RecvFlags::CMSG_CLOEXEC);
+    let receive = || {
+        recvmsg(
+            socket,
+            &mut [IoSliceMut::new(&mut length)],
+            &mut control,
+            RecvFlags::CMSG_CLOEXEC,
+        )
+    };
     let received = rustix::io::retry_on_intr(receive)?.bytes;
     if received == 0 {
         return Ok(None);

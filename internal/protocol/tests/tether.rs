@@ -8,7 +8,9 @@ use sandkit_protocol::wire::{Parting, Tether};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex, split};
 
 fn noise(seed: u64) -> Vec<u8> {
-    (0..1 << 20).flat_map(|index: u64| (index + seed).wrapping_mul(0x9e37_79b9_7f4a_7c15).to_le_bytes()).collect()
+    (0..1 << 20)
+        .flat_map(|index: u64| (index + seed).wrapping_mul(0x9e37_79b9_7f4a_7c15).to_le_bytes())
+        .collect()
 }
 
 /// Reads late, so that both windows fill up.
@@ -24,7 +26,9 @@ async fn exchange(stream: DuplexStream, content: &[u8]) -> Vec<u8> {
 
 async fn carry(tether: &mut Tether, leg: DuplexStream, received: u64, limit: u64) -> Parting {
     let (reader, writer) = split(leg);
-    tether.carry(reader.take(limit), writer, received, Duration::from_secs(20)).await
+    tether
+        .carry(reader.take(limit), writer, received, Duration::from_secs(20))
+        .await
 }
 
 #[tokio::test(start_paused = true)]
@@ -34,7 +38,10 @@ async fn cuts_at_any_byte_lose_and_repeat_nothing() {
     let cutting = async {
         for limit in (0..40).chain((1..).map(|round| round * 9973)) {
             let ((one, other), (at_left, at_right)) = (duplex(50_000), (left.received(), right.received()));
-            tokio::join!(carry(&mut left, one, at_right, limit), carry(&mut right, other, at_left, limit + 3));
+            tokio::join!(
+                carry(&mut left, one, at_right, limit),
+                carry(&mut right, other, at_left, limit + 3)
+            );
         }
     };
     tokio::select! {
@@ -54,7 +61,10 @@ async fn a_user_that_leaves_ends_it_after_its_last_bytes() {
     let ((reader, writer), (_unread, mut lingering)) = (split(one), duplex(1024));
     let (mut from_left, _) = split(other);
     assert_eq!(left.carry(reader, writer, 0, Duration::MAX).await, Parting::Ended);
-    assert_eq!(right.carry(&mut from_left, &mut lingering, 0, Duration::MAX).await, Parting::Ended);
+    assert_eq!(
+        right.carry(&mut from_left, &mut lingering, 0, Duration::MAX).await,
+        Parting::Ended
+    );
     drop(right);
     let mut seen = Vec::new();
     right_user.read_to_end(&mut seen).await.unwrap();

@@ -10,7 +10,10 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 const KEY: Key = Key([7; 16]);
 
 fn encode(frames: &[Frame], key: Key) -> Vec<u8> {
-    frames.iter().flat_map(|frame| [&frame.header(key)[..], &frame.payload].concat()).collect()
+    frames
+        .iter()
+        .flat_map(|frame| [&frame.header(key)[..], &frame.payload].concat())
+        .collect()
 }
 
 /// Feeds `bytes` to a decoder `step` at a time.
@@ -25,14 +28,25 @@ fn decode(bytes: &[u8], step: usize) -> (Vec<Frame>, Option<Fault>) {
                 Err(fault) => return (frames, Some(fault)),
             }
         }
-        assert!(buffer.capacity() <= 4 * MAX_DATA, "a header made the decoder reserve {}", buffer.capacity());
+        assert!(
+            buffer.capacity() <= 4 * MAX_DATA,
+            "a header made the decoder reserve {}",
+            buffer.capacity()
+        );
     }
     (frames, None)
 }
 
 fn frames() -> impl Strategy<Value = Vec<Frame>> {
-    let frame = (0..4_u32, proptest::sample::select(&Kind::ALL[..]), vec(any::<u8>(), 0..200));
-    vec(frame.prop_map(|(stream, kind, payload)| Frame::new(stream, kind, payload)), 1..12)
+    let frame = (
+        0..4_u32,
+        proptest::sample::select(&Kind::ALL[..]),
+        vec(any::<u8>(), 0..200),
+    );
+    vec(
+        frame.prop_map(|(stream, kind, payload)| Frame::new(stream, kind, payload)),
+        1..12,
+    )
 }
 
 fn hello() -> Frame {

@@ -17,7 +17,12 @@ impl Backoff {
 
     /// A back-off that starts at `first_delay` and stops growing at `max_delay`.
     pub const fn new(first_delay: Duration, max_delay: Duration) -> Self {
-        Self { first_delay, max_delay, has_jitter: false, attempts: 0 }
+        Self {
+            first_delay,
+            max_delay,
+            has_jitter: false,
+            attempts: 0,
+        }
     }
 
     /// Scales each delay by a random factor from 0.5 to 1.5, so that clients do not all retry at once.
@@ -31,7 +36,11 @@ impl Backoff {
     pub fn delay_after(&self, attempts: u32) -> Duration {
         let factor = 2_u32.saturating_pow(attempts.saturating_sub(1));
         let delay = self.first_delay.saturating_mul(factor).min(self.max_delay);
-        if self.has_jitter { delay.mul_f64(0.5 + fastrand::f64()) } else { delay }
+        if self.has_jitter {
+            delay.mul_f64(0.5 + fastrand::f64())
+        } else {
+            delay
+        }
     }
 
     /// Counts one more failed attempt, and returns the delay before the next.
@@ -69,7 +78,9 @@ mod tests {
 
     #[test]
     fn jitter_varies_the_delay_by_up_to_half() {
-        let delays: Vec<_> = (0..100).map(|_| BACKOFF.with_jitter().delay_after(2).as_millis()).collect();
+        let delays: Vec<_> = (0..100)
+            .map(|_| BACKOFF.with_jitter().delay_after(2).as_millis())
+            .collect();
         assert!(delays.iter().all(|delay| (1000..=3000).contains(delay)), "{delays:?}");
         assert!(delays.iter().any(|delay| *delay != delays[0]), "{delays:?}");
     }

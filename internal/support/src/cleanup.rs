@@ -38,7 +38,11 @@ impl CleanupGuard {
     }
 
     fn with_work(action: &'static str, work: Work) -> Self {
-        Self { action, runtime: Handle::try_current().ok(), work: Mutex::new(Some(work)) }
+        Self {
+            action,
+            runtime: Handle::try_current().ok(),
+            work: Mutex::new(Some(work)),
+        }
     }
 
     /// Drops the guard without running the clean-up.

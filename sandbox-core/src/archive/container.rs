@@ -42,13 +42,23 @@ impl Writer {
         let (shown, made) = match destination {
             Destination::Nowhere => {
                 let folder = Home::from_env()?.cache_folder("scratch")?;
-                (format!("in {}", folder.display()), tempfile::tempfile_in(folder).map(|file| (file, None)))
+                (
+                    format!("in {}", folder.display()),
+                    tempfile::tempfile_in(folder).map(|file| (file, None)),
+                )
             }
             Destination::File(path) => (path.display().to_string(), beside(path)),
         };
         let (mut file, names) = made.map_err(unwritable(&shown))?;
-        file.write_all(header(FILES, 0).as_bytes()).map_err(unwritable(&shown))?;
-        Ok(Self { file, names, shown, hasher: Sha256::new(), size: 0 })
+        file.write_all(header(FILES, 0).as_bytes())
+            .map_err(unwritable(&shown))?;
+        Ok(Self {
+            file,
+            names,
+            shown,
+            hasher: Sha256::new(),
+            size: 0,
+        })
     }
 
     pub(super) fn append(&mut self, data: &[u8]) -> Result<()> {
@@ -59,7 +69,13 @@ impl Writer {
 
     /// Returns its `files.tar`, and its whole size.
     pub(super) fn finish(self, manifest: &[u8]) -> Result<(Section, u64)> {
-        let Self { mut file, names, shown, hasher, size } = self;
+        let Self {
+            mut file,
+            names,
+            shown,
+            hasher,
+            size,
+        } = self;
         let sums = sums(hasher, manifest);
         let finish = || {
             file.write_all(padding(size))?;
@@ -86,13 +102,22 @@ fn beside(path: PathBuf) -> io::Result<Scratch> {
         Ok(found) if found.is_dir() => return Err(io::ErrorKind::IsADirectory.into()),
         // A device such as /dev/null must not be replaced.
         Ok(found) if !found.is_file() => {
-            return Err(io::Error::new(io::ErrorKind::InvalidInput, "it is a link, a device or a pipe"));
+            return Err(io::Error::new(
+                io::ErrorKind::InvalidInput,
+                "it is a link, a device or a pipe",
+            ));
         }
         _ => {}
     }
-    let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
+    let folder = path
+        .parent()
+        .filter(|folder| *folder != Path::new(""))
+        .unwrap_or(Path::new("."));
     folder.metadata()?;
-    let (file, scratch) = tempfile::Builder::new().prefix(".sandkit-").tempfile_in(folder)?.into_parts();
+    let (file, scratch) = tempfile::Builder::new()
+        .prefix(".sandkit-")
+        .tempfile_in(folder)?
+        .into_parts();
     Ok((file, Some((scratch, path))))
 }
 
@@ -113,7 +138,11 @@ fn header(name: &str, size: u64) -> tar::Header {
 
 /// As `sha256sum` prints them.
 fn sums(files: Sha256, manifest: &[u8]) -> String {
-    format!("{}  {FILES}\n{}  {MANIFEST}\n", hex::encode(files.finalize()), hex::encode(Sha256::digest(manifest)))
+    format!(
+        "{}  {FILES}\n{}  {MANIFEST}\n",
+        hex::encode(files.finalize()),
+        hex::encode(Sha256::digest(manifest))
+    )
 }
 
 enum Flaw {
@@ -133,13 +162,18 @@ impl From<io::Error> for Flaw {
 /// Checks every byte of an archive, and returns its manifest and its `files.tar`.
 pub(super) fn read(path: &Path) -> Result<(Manifest, Section)> {
     let refuse = |reason: &str, fix: &str| {
-        Error::new(ErrorKind::InvalidData, format!("the archive {} {reason}", path.display())).with_fix(fix)
+        Error::new(
+            ErrorKind::InvalidData,
+            format!("the archive {} {reason}", path.display()),
+        )
+        .with_fix(fix)
     };
     verify(path).map_err(|flaw| match flaw {
         Flaw::Unreadable(cause) => Error::io(format_args!("cannot read the archive {}", path.display()), cause),
-        Flaw::Foreign => {
-            refuse("is not one of sandkit's", "name a file from `sandkit export`, after undoing any compression")
-        }
+        Flaw::Foreign => refuse(
+            "is not one of sandkit's",
+            "name a file from `sandkit export`, after undoing any compression",
+        ),
         Flaw::CutShort => refuse("is cut short", "copy or export it again"),
         Flaw::Corrupt(reason) => refuse(&format!("is corrupt: {reason}"), "copy or export it again"),
         Flaw::Newer(version) => refuse(
@@ -165,7 +199,12 @@ fn verify(path: &Path) -> Result<(Manifest, Section), Flaw> {
         _ => {}
     }
     let members = members(&File::open(path)?.into())?;
-    let member = |name: &str| members.get(name).cloned().ok_or_else(|| Flaw::Corrupt(format!("it lacks {name}")));
+    let member = |name: &str| {
+        members
+            .get(name)
+            .cloned()
+            .ok_or_else(|| Flaw::Corrupt(format!("it lacks {name}")))
+    };
     let text = |name: &str| {
         let mut text = Vec::new();
         member(name)?.take(MAX_TEXT).read_to_end(&mut text)?;
@@ -186,7 +225,10 @@ fn verify(path: &Path) -> Result<(Manifest, Section), Flaw> {
         hasher.update(&buffer[..length]);
     }
     let listed = String::from_utf8_lossy(&text(SUMS)?).into_owned();
-    if let Some(line) = sums(hasher, &json).split_inclusive('\n').find(|line| !listed.contains(line)) {
+    if let Some(line) = sums(hasher, &json)
+        .split_inclusive('\n')
+        .find(|line| !listed.contains(line))
+    {
         return Err(Flaw::Corrupt(format!(
             "{} does not match its checksum",
             line.trim_end().rsplit(' ').next().unwrap_or(line)
@@ -216,7 +258,11 @@ fn members(file: &Arc<File>) -> Result<HashMap<String, Section>, Flaw> {
         })?;
         let (name, offset, size) = (entry.path_bytes(), entry.raw_file_position(), entry.size());
         let name = String::from_utf8_lossy(&name).trim_start_matches("./").to_owned();
-        end = offset.checked_add(size).filter(|end| *end <= whole).ok_or(Flaw::CutShort)?.next_multiple_of(BLOCK);
+        end = offset
+            .checked_add(size)
+            .filter(|end| *end <= whole)
+            .ok_or(Flaw::CutShort)?
+            .next_multiple_of(BLOCK);
         require_zeros(offset + size, end.min(whole) - offset - size)?;
         if [FILES, MANIFEST, SUMS].contains(&&*name) {
             members.insert(name, Section::new(Arc::clone(file), offset, size));
@@ -225,7 +271,10 @@ fn members(file: &Arc<File>) -> Result<HashMap<String, Section>, Flaw> {
     if members.is_empty() && whole > 0 {
         return Err(Flaw::Foreign);
     }
-    let trailer = whole.checked_sub(end).filter(|trailer| *trailer >= 2 * BLOCK).ok_or(Flaw::CutShort)?;
+    let trailer = whole
+        .checked_sub(end)
+        .filter(|trailer| *trailer >= 2 * BLOCK)
+        .ok_or(Flaw::CutShort)?;
     require_zeros(end, trailer).map(|()| members)
 }
 

@@ -20,8 +20,10 @@ const CHUNK: u64 = 256 * 1024;
 
 /// Absolute and tidy, without those that another holds.
 pub(super) fn choose(sandbox: &Sandbox, folders: Vec<GuestPath>) -> Result<Vec<GuestPath>> {
-    let mut chosen =
-        folders.into_iter().map(|folder| Ok(tidy(&sandbox.resolve(folder)?))).collect::<Result<Vec<_>>>()?;
+    let mut chosen = folders
+        .into_iter()
+        .map(|folder| Ok(tidy(&sandbox.resolve(folder)?)))
+        .collect::<Result<Vec<_>>>()?;
     chosen.iter().try_for_each(refuse_unfit)?;
     chosen.sort_by(|a, b| a.components().cmp(b.components()));
     chosen.dedup_by(|later, earlier| later.starts_with(earlier));
@@ -31,8 +33,10 @@ pub(super) fn choose(sandbox: &Sandbox, folders: Vec<GuestPath>) -> Result<Vec<G
 fn refuse_unfit(folder: &GuestPath) -> Result<()> {
     let is_runtimes = matches!(folder.components().next(), None | Some(b"proc" | b"sys" | b"dev"));
     if is_runtimes || !folder.is_absolute() || folder.components().any(|name| name == b"..") {
-        return Err(Error::invalid("an archived folder cannot be the root, be in /proc, /sys or /dev, or hold `..`")
-            .with_path(folder));
+        return Err(
+            Error::invalid("an archived folder cannot be the root, be in /proc, /sys or /dev, or hold `..`")
+                .with_path(folder),
+        );
     }
     Ok(())
 }
@@ -57,7 +61,12 @@ async fn refuse_mounts_on(files: &Files, folder: &GuestPath, mounts: &[Mount]) -
 
 /// Root, where that is somebody else.
 fn administrator(sandbox: &Sandbox) -> Result<Option<String>> {
-    sandbox.other_user(sandbox.capabilities().supports(Capability::SeveralUsers).then(|| "root".into()))
+    sandbox.other_user(
+        sandbox
+            .capabilities()
+            .supports(Capability::SeveralUsers)
+            .then(|| "root".into()),
+    )
 }
 
 /// The folders as a tar whose names start at the root.
@@ -67,13 +76,18 @@ pub(super) async fn pack(sandbox: &Sandbox, info: &SandboxInfo, folders: &[Guest
     for folder in folders {
         let top = TreeItem::Entry(Entry::new(folder.clone(), files.stat(folder.join(".")).await?));
         let mounts = info.mounts.iter().map(|mount| tidy(mount.guest()));
-        let below: Vec<_> = mounts.filter(|mount| mount != folder && mount.starts_with(folder)).collect();
+        let below: Vec<_> = mounts
+            .filter(|mount| mount != folder && mount.starts_with(folder))
+            .collect();
         let (sandbox, at, mut covered) = (sandbox.clone(), Location::new(folder.clone(), user.clone()), false);
         let (folder, left_out) = (folder.clone(), below.clone());
-        let download =
-            stream::once(
-                async move { sandbox.driver().download(DownloadRequest::new(at)).await.map(|tree| tree.items) },
-            );
+        let download = stream::once(async move {
+            sandbox
+                .driver()
+                .download(DownloadRequest::new(at))
+                .await
+                .map(|tree| tree.items)
+        });
         let inside = download.try_flatten().try_filter_map(move |mut item| {
             if let TreeItem::Entry(entry) = &mut item {
                 entry.path = folder.join(&entry.path);
@@ -85,9 +99,14 @@ pub(super) async fn pack(sandbox: &Sandbox, info: &SandboxInfo, folders: &[Guest
     }
     let (trees, mounts): (Vec<_>, Vec<_>) = trees.into_iter().unzip();
     let mut packer = Packer::default();
-    let items = stream::iter(trees).flatten().map_ok(Some).chain(stream::iter([Ok(None)]));
+    let items = stream::iter(trees)
+        .flatten()
+        .map_ok(Some)
+        .chain(stream::iter([Ok(None)]));
     let mounts = mounts.concat().into_iter().map(|mount| Ok(LayerItem::LeftOut(mount)));
-    Ok(stream::iter(mounts).chain(items.map(move |item| packer.accept(item?))).boxed())
+    Ok(stream::iter(mounts)
+        .chain(items.map(move |item| packer.accept(item?)))
+        .boxed())
 }
 
 #[derive(Default)]
@@ -107,7 +126,9 @@ impl Packer {
         };
         let entry = match (item, &mut self.file) {
             (Some(TreeItem::Data(data)), Some((file, unsent))) => {
-                *unsent = unsent.checked_sub(data.len() as u64).ok_or_else(|| changed(&file.path))?;
+                *unsent = unsent
+                    .checked_sub(data.len() as u64)
+                    .ok_or_else(|| changed(&file.path))?;
                 let is_last = *unsent == 0 && !data.is_empty();
                 return Ok(LayerItem::Data(if is_last {
                     [&data, padding(file.metadata.size)].concat().into()
@@ -158,7 +179,11 @@ fn describe(Entry { path, metadata }: &Entry) -> io::Result<Vec<u8>> {
         FileKind::Symlink => EntryType::Symlink,
         _ => EntryType::Regular,
     });
-    header.set_size(if metadata.kind == FileKind::File { metadata.size } else { 0 });
+    header.set_size(if metadata.kind == FileKind::File {
+        metadata.size
+    } else {
+        0
+    });
     header.set_mode(metadata.mode);
     header.set_uid(metadata.uid.into());
     header.set_gid(metadata.gid.into());
@@ -174,7 +199,10 @@ pub(crate) async fn restore_folders(
     folders: &[GuestPath],
     flatten: bool,
 ) -> Result<()> {
-    let (user, several_users) = (administrator(sandbox)?, sandbox.capabilities().supports(Capability::SeveralUsers));
+    let (user, several_users) = (
+        administrator(sandbox)?,
+        sandbox.capabilities().supports(Capability::SeveralUsers),
+    );
     let files = user.iter().fold(sandbox.files(), |files, user| files.as_user(user));
     let own = own_ids(sandbox).await?;
     for folder in folders {
@@ -228,7 +256,11 @@ async fn own_ids(sandbox: &Sandbox) -> Result<(u32, u32)> {
 fn unpack(tar: Section, folder: GuestPath) -> Streamed<TreeItem> {
     let (sender, mut receiver) = mpsc::channel(32);
     tokio::task::spawn_blocking(move || {
-        let send = |item| sender.blocking_send(Ok(item)).map_err(|_| io::Error::from(io::ErrorKind::BrokenPipe));
+        let send = |item| {
+            sender
+                .blocking_send(Ok(item))
+                .map_err(|_| io::Error::from(io::ErrorKind::BrokenPipe))
+        };
         let read = || {
             let (mut folders, mut seen) = (HashSet::from([folder.split_last().0]), HashSet::new());
             for member in tar::Archive::new(io::BufReader::with_capacity(1 << 16, tar)).entries()? {
@@ -258,8 +290,13 @@ fn unpack(tar: Section, folder: GuestPath) -> Streamed<TreeItem> {
             Ok::<_, io::Error>(())
         };
         if let Err(cause) = read() {
-            let message = format!("the archive is corrupt: {}", cause.to_string().replace(char::is_control, ""));
-            sender.blocking_send(Err(Error::new(ErrorKind::InvalidData, message))).ok();
+            let message = format!(
+                "the archive is corrupt: {}",
+                cause.to_string().replace(char::is_control, "")
+            );
+            sender
+                .blocking_send(Err(Error::new(ErrorKind::InvalidData, message)))
+                .ok();
         }
     });
     stream::poll_fn(move |cx| receiver.poll_recv(cx)).boxed()
@@ -268,8 +305,12 @@ fn unpack(tar: Section, folder: GuestPath) -> Streamed<TreeItem> {
 fn read_entry(member: &mut tar::Entry<impl Read>) -> io::Result<Entry> {
     let path = tidy(&GuestPath::from(&*member.path_bytes()));
     let unfit = || io::Error::other(format!("the entry {path} is not valid"));
-    let exact =
-        member.pax_extensions()?.into_iter().flatten().flatten().find(|attribute| attribute.key() == Ok("mtime"));
+    let exact = member
+        .pax_extensions()?
+        .into_iter()
+        .flatten()
+        .flatten()
+        .find(|attribute| attribute.key() == Ok("mtime"));
     let nanos = exact.and_then(|exact| format!("{:0<9.9}", exact.value().ok()?.split_once('.')?.1).parse().ok());
     let header = member.header();
     let kind = match header.entry_type() {
@@ -281,9 +322,15 @@ fn read_entry(member: &mut tar::Entry<impl Read>) -> io::Result<Entry> {
     };
     let mut metadata = Metadata::new(kind, header.mode()? & 0o7777);
     metadata.size = if kind == FileKind::File { member.size() } else { 0 };
-    (metadata.uid, metadata.gid) =
-        header.uid()?.try_into().ok().zip(header.gid()?.try_into().ok()).ok_or_else(unfit)?;
-    metadata.modified = UNIX_EPOCH.checked_add(Duration::new(header.mtime()?, nanos.unwrap_or(0))).ok_or_else(unfit)?;
+    (metadata.uid, metadata.gid) = header
+        .uid()?
+        .try_into()
+        .ok()
+        .zip(header.gid()?.try_into().ok())
+        .ok_or_else(unfit)?;
+    metadata.modified = UNIX_EPOCH
+        .checked_add(Duration::new(header.mtime()?, nanos.unwrap_or(0)))
+        .ok_or_else(unfit)?;
     metadata.link_target = member.link_name_bytes().map(|target| GuestPath::from(&*target));
     Ok(Entry::new(path, metadata))
 }

@@ -65,8 +65,21 @@ pub(crate) enum Destination {
 
 impl Archive {
     pub(crate) async fn open(path: PathBuf) -> Result<Self> {
-        let (Manifest { contents, image_id, habits, .. }, files) = blocking(move || container::read(&path)).await?;
-        Ok(Self { contents, image_id, habits, files })
+        let (
+            Manifest {
+                contents,
+                image_id,
+                habits,
+                ..
+            },
+            files,
+        ) = blocking(move || container::read(&path)).await?;
+        Ok(Self {
+            contents,
+            image_id,
+            habits,
+            files,
+        })
     }
 
     /// Holds `folders`, or with none every change.
@@ -77,7 +90,9 @@ impl Archive {
     ) -> Result<(Self, ArchiveInfo)> {
         let info = sandbox.info().await?;
         let (contents, mut items) = if folders.is_empty() {
-            let refusal = sandbox.capabilities().require(Capability::LayerArchives, "an archive of every change");
+            let refusal = sandbox
+                .capabilities()
+                .require(Capability::LayerArchives, "an archive of every change");
             refusal.map_err(|error| error.with_fix("choose the folders to keep"))?;
             (Contents::Layer, None)
         } else {
@@ -114,7 +129,24 @@ impl Archive {
         let json = serde_json::to_vec_pretty(&manifest)
             .map_err(|cause| Error::io("cannot encode the manifest", cause.into()))?;
         let (files, size) = blocking(move || writer.append(&batch).and_then(|()| writer.finish(&json))).await?;
-        let Manifest { contents, image_id, habits, left_out, .. } = manifest;
-        Ok((Self { contents, image_id, habits, files }, ArchiveInfo { size: ByteSize::bytes(size), left_out }))
+        let Manifest {
+            contents,
+            image_id,
+            habits,
+            left_out,
+            ..
+        } = manifest;
+        Ok((
+            Self {
+                contents,
+                image_id,
+                habits,
+                files,
+            },
+            ArchiveInfo {
+                size: ByteSize::bytes(size),
+                left_out,
+            },
+        ))
     }
 }

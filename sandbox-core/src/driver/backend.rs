@@ -80,7 +80,10 @@ pub trait BackendDriver: Send + Sync + 'static {
 
     /// Opens a running sandbox, or fails as [`Gone`](crate::ErrorKind::Gone).
     async fn connect(&self, request: ConnectRequest) -> Result<Opened> {
-        self.inner().ok_or_else(|| unsupported("connect"))?.connect(request).await
+        self.inner()
+            .ok_or_else(|| unsupported("connect"))?
+            .connect(request)
+            .await
     }
 
     /// The running sandboxes. The filter is a hint, since the handle applies it too.
@@ -110,17 +113,26 @@ pub trait BackendDriver: Send + Sync + 'static {
 
     /// The snapshots that this backend took.
     async fn snapshots(&self, request: SnapshotsRequest) -> Result<Listing<SnapshotInfo>> {
-        self.inner().ok_or_else(|| unsupported("snapshots"))?.snapshots(request).await
+        self.inner()
+            .ok_or_else(|| unsupported("snapshots"))?
+            .snapshots(request)
+            .await
     }
 
     /// Describes a snapshot that this backend can start from.
     async fn find_snapshot(&self, request: FindSnapshotRequest) -> Result<SnapshotInfo> {
-        self.inner().ok_or_else(|| unsupported("find_snapshot"))?.find_snapshot(request).await
+        self.inner()
+            .ok_or_else(|| unsupported("find_snapshot"))?
+            .find_snapshot(request)
+            .await
     }
 
     /// Deletes a snapshot, or fails as [`NotFound`](crate::ErrorKind::NotFound).
     async fn delete_snapshot(&self, request: DeleteSnapshotRequest) -> Result<Done> {
-        self.inner().ok_or_else(|| unsupported("delete_snapshot"))?.delete_snapshot(request).await
+        self.inner()
+            .ok_or_else(|| unsupported("delete_snapshot"))?
+            .delete_snapshot(request)
+            .await
     }
 }
 
@@ -143,7 +155,13 @@ pub struct Description {
 impl Description {
     /// A description with no details.
     pub fn new(name: impl Into<String>, isolation: Isolation, capabilities: Capabilities) -> Self {
-        Self { name: name.into(), isolation, capabilities, details: BTreeMap::new(), lease: None }
+        Self {
+            name: name.into(),
+            isolation,
+            capabilities,
+            details: BTreeMap::new(),
+            lease: None,
+        }
     }
 }
 

@@ -103,5 +103,8 @@ impl<T> std::fmt::Debug for Listing<T> {
 }
 
 fn unsupported(what: &str) -> Error {
-    Error::new(ErrorKind::Unsupported, format!("this backend does not implement `{what}`"))
+    Error::new(
+        ErrorKind::Unsupported,
+        format!("this backend does not implement `{what}`"),
+    )
 }

@@ -55,7 +55,10 @@ pub trait SandboxDriver: Send + Sync + 'static {
 
     /// Takes a snapshot. If the future is dropped, none may be left behind.
     async fn snapshot(&self, request: SnapshotRequest) -> Result<SnapshotInfo> {
-        self.inner().ok_or_else(|| unsupported("snapshot"))?.snapshot(request).await
+        self.inner()
+            .ok_or_else(|| unsupported("snapshot"))?
+            .snapshot(request)
+            .await
     }
 
     /// Streams the file changes.
@@ -70,7 +73,10 @@ pub trait SandboxDriver: Send + Sync + 'static {
 
     /// Feeds, resizes, signals or kills a command.
     async fn control(&self, request: ControlRequest) -> Result<Done> {
-        self.inner().ok_or_else(|| unsupported("control"))?.control(request).await
+        self.inner()
+            .ok_or_else(|| unsupported("control"))?
+            .control(request)
+            .await
     }
 
     /// Waits for a command's main process.
@@ -85,7 +91,10 @@ pub trait SandboxDriver: Send + Sync + 'static {
 
     /// Lists commands, oldest first.
     async fn processes(&self, request: ProcessesRequest) -> Result<Listing<ProcessInfo>> {
-        self.inner().ok_or_else(|| unsupported("processes"))?.processes(request).await
+        self.inner()
+            .ok_or_else(|| unsupported("processes"))?
+            .processes(request)
+            .await
     }
 
     /// Reports file changes.
@@ -95,12 +104,18 @@ pub trait SandboxDriver: Send + Sync + 'static {
 
     /// Reads extended attributes.
     async fn attributes(&self, request: AttributesRequest) -> Result<Attributes> {
-        self.inner().ok_or_else(|| unsupported("attributes"))?.attributes(request).await
+        self.inner()
+            .ok_or_else(|| unsupported("attributes"))?
+            .attributes(request)
+            .await
     }
 
     /// Sets or removes one.
     async fn set_attribute(&self, request: SetAttributeRequest) -> Result<Done> {
-        self.inner().ok_or_else(|| unsupported("set_attribute"))?.set_attribute(request).await
+        self.inner()
+            .ok_or_else(|| unsupported("set_attribute"))?
+            .set_attribute(request)
+            .await
     }
 
     /// Connects to a port, or fails as [`PortClosed`](crate::ErrorKind::PortClosed).
@@ -110,22 +125,34 @@ pub trait SandboxDriver: Send + Sync + 'static {
 
     /// Replaces what the sandbox may contact.
     async fn set_network(&self, request: NetworkRequest) -> Result<Done> {
-        self.inner().ok_or_else(|| unsupported("set_network"))?.set_network(request).await
+        self.inner()
+            .ok_or_else(|| unsupported("set_network"))?
+            .set_network(request)
+            .await
     }
 
     /// Forwards a port inside to an address that the policy allows.
     async fn forward(&self, request: ForwardRequest) -> Result<Forwarding> {
-        self.inner().ok_or_else(|| unsupported("forward"))?.forward(request).await
+        self.inner()
+            .ok_or_else(|| unsupported("forward"))?
+            .forward(request)
+            .await
     }
 
     /// Takes a secret's value.
     async fn supply_secret(&self, request: SecretRequest) -> Result<Done> {
-        self.inner().ok_or_else(|| unsupported("supply_secret"))?.supply_secret(request).await
+        self.inner()
+            .ok_or_else(|| unsupported("supply_secret"))?
+            .supply_secret(request)
+            .await
     }
 
     /// Reports connections from now on.
     async fn observe(&self, request: ObserveRequest) -> Result<Done> {
-        self.inner().ok_or_else(|| unsupported("observe"))?.observe(request).await
+        self.inner()
+            .ok_or_else(|| unsupported("observe"))?
+            .observe(request)
+            .await
     }
 
     /// Lists the live processes, and what has been used.

@@ -14,7 +14,9 @@ impl Files {
     /// The extended attributes of a file or folder whose names start with `user.`, following links.
     pub async fn attributes(&self, path: impl Into<GuestPath>) -> Result<BTreeMap<String, Vec<u8>>> {
         self.call("attributes", path.into(), async |at| {
-            self.sandbox.capabilities().require(Capability::Attributes, "`attributes`")?;
+            self.sandbox
+                .capabilities()
+                .require(Capability::Attributes, "`attributes`")?;
             Ok(self.driver().attributes(AttributesRequest::new(at)).await?.values)
         })
         .await
@@ -22,7 +24,8 @@ impl Files {
 
     /// Sets one. Its name starts with `user.`, and its file system may allow as little as 4 KiB in all.
     pub async fn set_attribute(&self, path: impl Into<GuestPath>, name: &str, value: impl AsRef<[u8]>) -> Result<()> {
-        self.change_attribute("set_attribute", path.into(), name, Some(value.as_ref().to_vec())).await
+        self.change_attribute("set_attribute", path.into(), name, Some(value.as_ref().to_vec()))
+            .await
     }
 
     /// Removes one. A missing one is fine.
@@ -38,14 +41,21 @@ impl Files {
         value: Option<Vec<u8>>,
     ) -> Result<()> {
         self.call(operation, path, async |at| {
-            self.sandbox.capabilities().require(Capability::Attributes, &format!("`{operation}`"))?;
+            self.sandbox
+                .capabilities()
+                .require(Capability::Attributes, &format!("`{operation}`"))?;
             if name.strip_prefix("user.").is_none_or(str::is_empty) || name.len() > MAX_NAME || name.contains('\0') {
-                return Err(Error::invalid(format!("{name:?} is not `user.` and a name, in at most {MAX_NAME} bytes")));
+                return Err(Error::invalid(format!(
+                    "{name:?} is not `user.` and a name, in at most {MAX_NAME} bytes"
+                )));
             }
             if value.as_ref().is_some_and(|value| value.len() > MAX_VALUE) {
                 return Err(Error::invalid("an attribute holds at most 64KiB"));
             }
-            self.driver().set_attribute(SetAttributeRequest::new(at, name.to_owned(), value)).await.map(drop)
+            self.driver()
+                .set_attribute(SetAttributeRequest::new(at, name.to_owned(), value))
+                .await
+                .map(drop)
         })
         .await
     }

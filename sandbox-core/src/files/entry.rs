@@ -41,7 +41,15 @@ pub struct Metadata {
 impl Metadata {
     /// An empty `kind` of thing that root made just now.
     pub fn new(kind: FileKind, mode: u32) -> Self {
-        Self { kind, size: 0, mode, uid: 0, gid: 0, modified: SystemTime::now(), link_target: None }
+        Self {
+            kind,
+            size: 0,
+            mode,
+            uid: 0,
+            gid: 0,
+            modified: SystemTime::now(),
+            link_target: None,
+        }
     }
 }
 

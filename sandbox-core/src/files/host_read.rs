@@ -41,18 +41,28 @@ pub(super) async fn tree(root: PathBuf) -> Result<(Streamed<TreeItem>, impl Futu
         }
         transfer
     });
-    Ok((items, async { walker.await.map_err(|cause| Error::io("the upload was interrupted", cause.into())) }))
+    Ok((items, async {
+        walker
+            .await
+            .map_err(|cause| Error::io("the upload was interrupted", cause.into()))
+    }))
 }
 
 fn walk(root: &Path, sender: &mpsc::Sender<Result<TreeItem>>, transfer: &mut Transfer) -> Result<()> {
     for found in walkdir::WalkDir::new(root).min_depth(1) {
         let found = found.map_err(|cause| {
             let path = cause.path().unwrap_or(root).to_owned();
-            unreadable(&path)(cause.into_io_error().unwrap_or_else(|| io::Error::other("a loop of links")))
+            unreadable(&path)(
+                cause
+                    .into_io_error()
+                    .unwrap_or_else(|| io::Error::other("a loop of links")),
+            )
         })?;
         let path = found.path();
-        let entry =
-            Entry::new(guest_path(path.strip_prefix(root).unwrap_or(path)), describe(path).map_err(unreadable(path))?);
+        let entry = Entry::new(
+            guest_path(path.strip_prefix(root).unwrap_or(path)),
+            describe(path).map_err(unreadable(path))?,
+        );
         if !transfer.admit(&entry) {
             continue;
         }
@@ -121,7 +131,9 @@ fn channel<T: Send + 'static>() -> (mpsc::Sender<Result<T>>, Streamed<T>) {
 }
 
 fn send<T>(sender: &mpsc::Sender<Result<T>>, item: T) -> Result<()> {
-    sender.blocking_send(Ok(item)).map_err(|_| Error::new(ErrorKind::Other, "the upload was cancelled"))
+    sender
+        .blocking_send(Ok(item))
+        .map_err(|_| Error::new(ErrorKind::Other, "the upload was cancelled"))
 }
 
 fn unreadable(path: &Path) -> impl Fn(io::Error) -> Error {

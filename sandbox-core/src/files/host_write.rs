@@ -17,15 +17,29 @@ use crate::{Entry, Error, ErrorKind, FileKind, GuestPath, Metadata, Result, Stre
 
 /// Replaces the host file `path` with `content`.
 pub(super) async fn file(path: PathBuf, metadata: Metadata, content: Streamed<Bytes>) -> Result<()> {
-    let name = path.file_name().ok_or_else(|| unwritable(&path)(io::ErrorKind::IsADirectory.into()))?.into();
-    let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new(".")).to_owned();
+    let name = path
+        .file_name()
+        .ok_or_else(|| unwritable(&path)(io::ErrorKind::IsADirectory.into()))?
+        .into();
+    let folder = path
+        .parent()
+        .filter(|folder| *folder != Path::new(""))
+        .unwrap_or(Path::new("."))
+        .to_owned();
     // A link may be one that a guest made, and a device such as /dev/null must not be replaced.
-    if tokio::fs::symlink_metadata(&path).await.is_ok_and(|found| !found.is_file() && !found.is_dir()) {
-        return Err(Error::invalid(format!("{path:?} on the host is a link, a device or a pipe"))
-            .with_fix("name a plain file, or read the content as a stream"));
+    if tokio::fs::symlink_metadata(&path)
+        .await
+        .is_ok_and(|found| !found.is_file() && !found.is_dir())
+    {
+        return Err(
+            Error::invalid(format!("{path:?} on the host is a link, a device or a pipe"))
+                .with_fix("name a plain file, or read the content as a stream"),
+        );
     }
     let items = content.map_ok(TreeItem::Data).boxed();
-    write_items(folder, items, move |writer| writer.begin_file(name, &metadata)).await.map(drop)
+    write_items(folder, items, move |writer| writer.begin_file(name, &metadata))
+        .await
+        .map(drop)
 }
 
 /// Merges `items` into the host folder `root`.
@@ -61,7 +75,9 @@ async fn write_items(
         }
     };
     let received = received.await;
-    let written = writing.await.map_err(|cause| Error::io("the download was interrupted", cause.into()))?;
+    let written = writing
+        .await
+        .map_err(|cause| Error::io("the download was interrupted", cause.into()))?;
     received.and(written)
 }
 
@@ -105,7 +121,10 @@ impl Writer {
                     .as_mut()
                     .ok_or_else(|| Error::new(ErrorKind::Protocol, "the guest sent content for no file"))?;
                 self.transfer.bytes += data.len() as u64;
-                pending.file.write_all(&data).map_err(|cause| unwritable(&self.root_path.join(&pending.path))(cause))
+                pending
+                    .file
+                    .write_all(&data)
+                    .map_err(|cause| unwritable(&self.root_path.join(&pending.path))(cause))
             }
         }
     }
@@ -154,15 +173,30 @@ impl Writer {
 
     fn begin_file(&mut self, path: PathBuf, metadata: &Metadata) -> Result<()> {
         let scratch = path.with_file_name(&self.scratch_name);
-        let file = self.root.open_with(scratch, OpenOptions::new().write(true).create_new(true));
+        let file = self
+            .root
+            .open_with(scratch, OpenOptions::new().write(true).create_new(true));
         let file = file.map_err(self.failed(&path))?.into_std();
-        self.pending = Some(PendingFile { file, path, mode: metadata.mode, modified: metadata.modified });
+        self.pending = Some(PendingFile {
+            file,
+            path,
+            mode: metadata.mode,
+            modified: metadata.modified,
+        });
         Ok(())
     }
 
     /// A rename replaces a link or a hard link at the target instead of writing through it.
     fn commit_file(&mut self) -> Result<()> {
-        let Some(PendingFile { file, path, mode, modified }) = &self.pending else { return Ok(()) };
+        let Some(PendingFile {
+            file,
+            path,
+            mode,
+            modified,
+        }) = &self.pending
+        else {
+            return Ok(());
+        };
         let stamped = set_mode(file, *mode).and_then(|()| file.set_modified(*modified));
         stamped
             .and_then(|()| self.move_into_place(&path.with_file_name(&self.scratch_name), path))
@@ -172,7 +206,9 @@ impl Writer {
     }
 
     fn move_into_place(&self, scratch: &Path, path: &Path) -> io::Result<()> {
-        self.root.rename(scratch, &self.root, path).inspect_err(|_| drop(self.root.remove_file(scratch)))
+        self.root
+            .rename(scratch, &self.root, path)
+            .inspect_err(|_| drop(self.root.remove_file(scratch)))
     }
 
     /// Finishes each open folder that does not hold `next`.
@@ -181,7 +217,9 @@ impl Writer {
         while let Some((path, metadata)) = self.open_folders.pop_if(|(folder, _)| !holds_next(folder)) {
             if cfg!(unix) {
                 let stamp = |folder: std::fs::File| {
-                    folder.set_modified(metadata.modified).and_then(|()| set_mode(&folder, metadata.mode))
+                    folder
+                        .set_modified(metadata.modified)
+                        .and_then(|()| set_mode(&folder, metadata.mode))
                 };
                 self.open_folder(&path).and_then(stamp).map_err(self.failed(&path))?;
             }
@@ -203,7 +241,9 @@ impl Writer {
 impl Drop for Writer {
     fn drop(&mut self) {
         if let Some(pending) = self.pending.take() {
-            self.root.remove_file(pending.path.with_file_name(&self.scratch_name)).ok();
+            self.root
+                .remove_file(pending.path.with_file_name(&self.scratch_name))
+                .ok();
         }
     }
 }
@@ -213,7 +253,10 @@ fn relative_path(path: &GuestPath) -> Result<PathBuf> {
         host.components().all(|part| matches!(part, Component::Normal(_))) && host.file_name().is_some()
     };
     host_path(path).ok().filter(plain).ok_or_else(|| {
-        Error::new(ErrorKind::Protocol, format!("the guest sent the name {path:?}, which is not inside the folder"))
+        Error::new(
+            ErrorKind::Protocol,
+            format!("the guest sent the name {path:?}, which is not inside the folder"),
+        )
     })
 }
 
@@ -278,7 +321,9 @@ mod tests {
             Ok(TreeItem::Data("new".into())),
             Err(Error::new(ErrorKind::Gone, "cut")),
         ];
-        let error = tree(target.path().to_owned(), stream::iter(items).boxed()).await.unwrap_err();
+        let error = tree(target.path().to_owned(), stream::iter(items).boxed())
+            .await
+            .unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Gone);
         assert_eq!(std::fs::read(target.path().join("a")).unwrap(), b"old");
         assert_eq!(std::fs::read_dir(target.path()).unwrap().count(), 1);

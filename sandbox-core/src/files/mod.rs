@@ -88,8 +88,10 @@ impl Files {
 
     /// Reads a file of any size in bounded memory.
     pub async fn read_stream(&self, path: impl Into<GuestPath>) -> Result<Streamed<Bytes>> {
-        self.call_stream("read", path.into(), async |at| Ok(self.driver().read(ReadRequest::new(at)).await?.items))
-            .await
+        self.call_stream("read", path.into(), async |at| {
+            Ok(self.driver().read(ReadRequest::new(at)).await?.items)
+        })
+        .await
     }
 
     /// Replaces a file's content at once, making missing parents. An existing file keeps its mode
@@ -105,7 +107,8 @@ impl Files {
         content: impl AsRef<[u8]>,
         mode: u32,
     ) -> Result<()> {
-        self.write_from(path.into(), one_chunk(content.as_ref()), Some(mode)).await
+        self.write_from(path.into(), one_chunk(content.as_ref()), Some(mode))
+            .await
     }
 
     /// Like [`write`](Self::write), for content of any size. An error in `content` cancels the write.
@@ -136,7 +139,10 @@ impl Files {
     /// Describes a path. A link is described, not followed; end the path with `/.` to follow one
     /// to a folder.
     pub async fn stat(&self, path: impl Into<GuestPath>) -> Result<Metadata> {
-        self.call("stat", path.into(), async |at| self.driver().stat(StatRequest::new(at)).await).await
+        self.call("stat", path.into(), async |at| {
+            self.driver().stat(StatRequest::new(at)).await
+        })
+        .await
     }
 
     /// Whether anything, even a dangling link, is at `path`.
@@ -153,7 +159,11 @@ impl Files {
         self.call("real_path", path.into(), async |at| {
             let (mut real, mut ahead, mut hops) = (GuestPath::from("/"), names(&at.path), 0..MAX_LINKS);
             while let Some(name) = ahead.pop_front() {
-                let next = if name == ".." { real.split_last().0 } else { real.join(name) };
+                let next = if name == ".." {
+                    real.split_last().0
+                } else {
+                    real.join(name)
+                };
                 let target = match self.stat(&next).await {
                     Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotAFolder) => None,
                     found => found?.link_target,
@@ -162,7 +172,8 @@ impl Files {
                     real = next;
                     continue;
                 };
-                hops.next().ok_or_else(|| Error::invalid("it leads through too many links"))?;
+                hops.next()
+                    .ok_or_else(|| Error::invalid("it leads through too many links"))?;
                 ahead = names(&target).into_iter().chain(ahead).collect();
                 real = if target.is_absolute() { "/".into() } else { real };
             }
@@ -192,14 +203,20 @@ impl Files {
 
     /// Makes a folder and its parents. One that exists is fine.
     pub async fn mkdir(&self, path: impl Into<GuestPath>) -> Result<()> {
-        self.call("mkdir", path.into(), async |at| self.driver().mkdir(MkdirRequest::new(at)).await.map(drop)).await
+        self.call("mkdir", path.into(), async |at| {
+            self.driver().mkdir(MkdirRequest::new(at)).await.map(drop)
+        })
+        .await
     }
 
     /// Moves a file or folder, even across file systems. It replaces a file or an empty folder at `to`.
     pub async fn rename(&self, from: impl Into<GuestPath>, to: impl Into<GuestPath>) -> Result<()> {
         let to = to.into();
         self.call("rename", from.into(), async |at| {
-            self.driver().rename(RenameRequest::new(at, self.sandbox.resolve(to)?)).await.map(drop)
+            self.driver()
+                .rename(RenameRequest::new(at, self.sandbox.resolve(to)?))
+                .await
+                .map(drop)
         })
         .await
     }
@@ -231,7 +248,11 @@ impl Files {
     pub async fn watch(&self, path: impl Into<GuestPath>) -> Result<Streamed<WatchEvent>> {
         self.call_stream("watch", path.into(), async |at| {
             self.sandbox.capabilities().require(Capability::Watch, "`watch`")?;
-            Ok(self.driver().watch(WatchRequest::new(Location::new(tidy(&at.path), at.user))).await?.items)
+            Ok(self
+                .driver()
+                .watch(WatchRequest::new(Location::new(tidy(&at.path), at.user)))
+                .await?
+                .items)
         })
         .await
     }
@@ -261,7 +282,9 @@ impl Files {
     async fn stat_through_links(&self, mut path: GuestPath) -> Result<Metadata> {
         for _ in 0..MAX_LINKS {
             let metadata = self.stat(&path).await?;
-            let Some(target) = &metadata.link_target else { return Ok(metadata) };
+            let Some(target) = &metadata.link_target else {
+                return Ok(metadata);
+            };
             path = path.split_last().0.join(target);
         }
         Err(Error::new(ErrorKind::Other, "too many levels of symbolic links"))
@@ -275,8 +298,10 @@ impl Files {
         self.sandbox
             .call("upload", async {
                 let (items, summary) = host_read::tree(host).await?;
-                self.call("upload", guest, async |at| self.driver().upload(UploadRequest::new(at, items)).await)
-                    .await?;
+                self.call("upload", guest, async |at| {
+                    self.driver().upload(UploadRequest::new(at, items)).await
+                })
+                .await?;
                 summary.await
             })
             .await
@@ -310,7 +335,10 @@ impl Files {
         items: impl Stream<Item = Result<TreeItem>> + Send + 'static,
     ) -> Result<()> {
         self.call("upload", guest.into(), async |at| {
-            self.driver().upload(UploadRequest::new(at, items.boxed())).await.map(drop)
+            self.driver()
+                .upload(UploadRequest::new(at, items.boxed()))
+                .await
+                .map(drop)
         })
         .await
     }
@@ -345,14 +373,20 @@ impl Files {
         self.call(operation, path, async |at| {
             let path = at.path.clone();
             let items = work(at).await?;
-            Ok(items.map_err(move |error| named(error, &path).during(sandbox.id().backend(), operation)).boxed())
+            Ok(items
+                .map_err(move |error| named(error, &path).during(sandbox.id().backend(), operation))
+                .boxed())
         })
         .await
     }
 }
 
 fn named(error: Error, path: &GuestPath) -> Error {
-    if error.path().is_some() { error } else { error.with_path(path) }
+    if error.path().is_some() {
+        error
+    } else {
+        error.with_path(path)
+    }
 }
 
 fn one_chunk(content: &[u8]) -> Streamed<Bytes> {
@@ -362,14 +396,17 @@ fn one_chunk(content: &[u8]) -> Streamed<Bytes> {
 /// `path` without the trailing `/` or `/.` that would make a removal follow a link.
 fn removable(path: &GuestPath) -> Result<GuestPath> {
     if path.file_name().is_none() {
-        return Err(Error::invalid("the root, or a path that ends in `..`, cannot be removed"));
+        return Err(Error::invalid(
+            "the root, or a path that ends in `..`, cannot be removed",
+        ));
     }
     Ok(tidy(path))
 }
 
 /// An absolute path without `.` and spare slashes.
 pub(crate) fn tidy(path: &GuestPath) -> GuestPath {
-    path.components().fold(GuestPath::from("/"), |joined, name| joined.join(name))
+    path.components()
+        .fold(GuestPath::from("/"), |joined, name| joined.join(name))
 }
 
 /// Fails once `items` has more than is safe to collect.
@@ -378,7 +415,10 @@ pub(crate) fn bounded<T: Send + 'static>(items: Streamed<T>) -> impl Stream<Item
         if index < MAX_LISTED {
             return item;
         }
-        Err(Error::new(ErrorKind::LimitExceeded, format!("the listing has over {MAX_LISTED} entries"))
-            .with_fix("stream it"))
+        Err(Error::new(
+            ErrorKind::LimitExceeded,
+            format!("the listing has over {MAX_LISTED} entries"),
+        )
+        .with_fix("stream it"))
     })
 }

@@ -23,12 +23,20 @@ pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send
 
 /// Runs `work` even if the caller leaves. Its result is then dropped, with any clean-up guard in it.
 pub async fn to_the_end<T: Send + 'static>(work: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
-    tokio::spawn(work).await.map_err(|cause| Error::io("a background step was interrupted", cause.into()))?
+    tokio::spawn(work)
+        .await
+        .map_err(|cause| Error::io("a background step was interrupted", cause.into()))?
 }
 
 /// `None` for something that is not there.
 pub fn unless_missing<T>(reply: Result<T>) -> Result<Option<T>> {
-    reply.map(Some).or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(None) } else { Err(error) })
+    reply.map(Some).or_else(|error| {
+        if error.kind() == ErrorKind::NotFound {
+            Ok(None)
+        } else {
+            Err(error)
+        }
+    })
 }
 
 /// Bytes from the system's generator.
@@ -49,13 +57,17 @@ pub fn host_path(path: &GuestPath) -> io::Result<PathBuf> {
 #[cfg(not(unix))]
 pub fn host_path(path: &GuestPath) -> io::Result<PathBuf> {
     let text = path.to_str().filter(|text| !text.contains(['\\', ':']));
-    text.map(PathBuf::from).ok_or_else(|| io::ErrorKind::InvalidFilename.into())
+    text.map(PathBuf::from)
+        .ok_or_else(|| io::ErrorKind::InvalidFilename.into())
 }
 
 /// How a backend with one user refuses a restored file that belongs to another. `reason` says to whom.
 pub fn mixed_owners(reason: &str) -> Error {
-    Error::new(ErrorKind::Unsupported, format!("{reason}; keeping owners needs the capability `several_users`"))
-        .with_fix("set `flatten_owners` to give every file to that user")
+    Error::new(
+        ErrorKind::Unsupported,
+        format!("{reason}; keeping owners needs the capability `several_users`"),
+    )
+    .with_fix("set `flatten_owners` to give every file to that user")
 }
 
 /// Reads a file that the user named, which may be anything. Blocks.
@@ -102,10 +114,25 @@ mod tests {
 
     #[test]
     fn text_is_read_as_editors_save_it() {
-        for bytes in ["é\n".as_bytes(), b"\xef\xbb\xbf\xc3\xa9\n", b"\xff\xfe\xe9\0\n\0", b"\xfe\xff\0\xe9\0\n"] {
+        for bytes in [
+            "é\n".as_bytes(),
+            b"\xef\xbb\xbf\xc3\xa9\n",
+            b"\xff\xfe\xe9\0\n\0",
+            b"\xfe\xff\0\xe9\0\n",
+        ] {
             assert_eq!(read(bytes).unwrap(), "é\n");
         }
-        assert!(read(b"a\n\xe9").unwrap_err().message().ends_with("line 2 is not UTF-8 text"));
-        assert!(read(&[b'a'; 1025]).unwrap_err().message().ends_with("over the limit of 1KiB"));
+        assert!(
+            read(b"a\n\xe9")
+                .unwrap_err()
+                .message()
+                .ends_with("line 2 is not UTF-8 text")
+        );
+        assert!(
+            read(&[b'a'; 1025])
+                .unwrap_err()
+                .message()
+                .ends_with("over the limit of 1KiB")
+        );
     }
 }

@@ -21,8 +21,14 @@ where
         async move {
             let Some(page) = page else { return Ok(None) };
             let (items, next) = page.await?;
-            let (next, empty) = (next.filter(|token| !token.is_empty()), if items.is_empty() { empty + 1 } else { 0 });
-            if next.as_ref().is_some_and(|token| empty >= MAX_EMPTY || !seen.insert(token.clone())) {
+            let (next, empty) = (
+                next.filter(|token| !token.is_empty()),
+                if items.is_empty() { empty + 1 } else { 0 },
+            );
+            if next
+                .as_ref()
+                .is_some_and(|token| empty >= MAX_EMPTY || !seen.insert(token.clone()))
+            {
                 return Err(Error::new(ErrorKind::Protocol, "the service's pages have no end"));
             }
             Ok(Some((stream::iter(items).map(Ok), (next.map(Some), seen, empty))))

@@ -45,6 +45,9 @@ pub fn within_lifetime(spec: Spec, most: Duration) -> Result<Spec> {
 
 /// The refusal of such a lifetime.
 pub fn past_max_lifetime() -> Error {
-    Error::new(ErrorKind::LimitExceeded, "that lifetime is longer than the setting `max_lifetime`")
-        .with_fix("open the backend with a higher one, before the spawn")
+    Error::new(
+        ErrorKind::LimitExceeded,
+        "that lifetime is longer than the setting `max_lifetime`",
+    )
+    .with_fix("open the backend with a higher one, before the spawn")
 }

@@ -50,7 +50,11 @@ impl Backend {
             options.validate()?;
             let (nursery, is_closed) = (Arc::new(Nursery::new(self.clone(), options)), watch::Sender::new(false));
             let first = Slot::holding(nursery.start().await?, &nursery, is_closed.subscribe());
-            let pool = Pool(Arc::new(Inner { nursery, slots: VecDeque::from([first]).into(), is_closed }));
+            let pool = Pool(Arc::new(Inner {
+                nursery,
+                slots: VecDeque::from([first]).into(),
+                is_closed,
+            }));
             pool.top_up(&mut lock(&pool.0.slots));
             Ok(pool)
         };
@@ -71,9 +75,14 @@ impl Pool {
                     return Ok(sandbox);
                 }
             }
-            Err(Error::new(ErrorKind::Unreachable, "each of the pool's sandboxes ends before it can be taken"))
+            Err(Error::new(
+                ErrorKind::Unreachable,
+                "each of the pool's sandboxes ends before it can be taken",
+            ))
         };
-        taken.await.map_err(|error: Error| error.during(self.0.nursery.backend.name(), "take"))
+        taken
+            .await
+            .map_err(|error: Error| error.during(self.0.nursery.backend.name(), "take"))
     }
 
     /// How many are waiting to be taken.
@@ -90,14 +99,19 @@ impl Pool {
             loop {
                 let changed = nursery.changed.notified();
                 self.refuse_if_closed()?;
-                if !lock(&self.0.slots).iter().any(|slot| slot.is_alive() && slot.stage() == Stage::Starting) {
+                if !lock(&self.0.slots)
+                    .iter()
+                    .any(|slot| slot.is_alive() && slot.stage() == Stage::Starting)
+                {
                     return Ok(());
                 }
                 changed.await;
                 nursery.take_failure().map_or(Ok(()), Err)?;
             }
         };
-        filled.await.map_err(|error: Error| error.during(nursery.backend.name(), "fill"))
+        filled
+            .await
+            .map_err(|error: Error| error.during(nursery.backend.name(), "fill"))
     }
 
     /// Tears down every sandbox that was not taken, and waits for that. Later takes are
@@ -107,11 +121,17 @@ impl Pool {
         lock(&self.0.slots).clear();
         self.0.is_closed.closed().await;
         let failure = lock(&self.0.nursery.failed_teardown).take();
-        failure.map_or(Ok(()), |error| Err(error.during(self.0.nursery.backend.name(), "shutdown")))
+        failure.map_or(Ok(()), |error| {
+            Err(error.during(self.0.nursery.backend.name(), "shutdown"))
+        })
     }
 
     fn refuse_if_closed(&self) -> Result<()> {
-        if *self.0.is_closed.borrow() { Err(shut_down()) } else { Ok(()) }
+        if *self.0.is_closed.borrow() {
+            Err(shut_down())
+        } else {
+            Ok(())
+        }
     }
 
     /// Claims the best slot, and turns to another that is ready before it.
@@ -159,6 +179,9 @@ impl Pool {
 
 impl fmt::Debug for Pool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Pool").field("backend", &self.0.nursery.backend).field("ready", &self.ready()).finish()
+        f.debug_struct("Pool")
+            .field("backend", &self.0.nursery.backend)
+            .field("ready", &self.ready())
+            .finish()
     }
 }

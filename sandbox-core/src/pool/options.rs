@@ -30,7 +30,14 @@ pub struct PoolOptions {
 impl PoolOptions {
     /// Keeps `size` sandboxes of `spec` ready. With [`Spec::snapshot`], they start from a prepared state.
     pub fn new(spec: Spec, size: usize) -> Self {
-        Self { spec, size, preparation: None, check: None, check_every: DEFAULT_CHECK_EVERY, idle: DEFAULT_IDLE }
+        Self {
+            spec,
+            size,
+            preparation: None,
+            check: None,
+            check_every: DEFAULT_CHECK_EVERY,
+            idle: DEFAULT_IDLE,
+        }
     }
 
     /// Runs on each sandbox before it counts as ready. One on which it fails is torn down.
@@ -69,10 +76,14 @@ impl PoolOptions {
             return Err(Error::invalid(format!("a pool's size must be from 1 to {MAX_SIZE}")));
         }
         if self.check_every.is_zero() || self.idle.is_zero() {
-            return Err(Error::invalid("a pool's `check_every` and `idle` must be more than zero"));
+            return Err(Error::invalid(
+                "a pool's `check_every` and `idle` must be more than zero",
+            ));
         }
         if self.spec.is_detached() {
-            return Err(Error::invalid("a pool's sandboxes cannot be `detached`: those that wait would outlive it"));
+            return Err(Error::invalid(
+                "a pool's sandboxes cannot be `detached`: those that wait would outlive it",
+            ));
         }
         Ok(())
     }
@@ -80,6 +91,9 @@ impl PoolOptions {
 
 impl fmt::Debug for PoolOptions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("PoolOptions").field("spec", &self.spec).field("size", &self.size).finish_non_exhaustive()
+        f.debug_struct("PoolOptions")
+            .field("spec", &self.spec)
+            .field("size", &self.size)
+            .finish_non_exhaustive()
     }
 }

@@ -35,7 +35,15 @@ impl Nursery {
     pub(super) fn new(backend: Backend, options: PoolOptions) -> Self {
         let (changed, failed_teardown, failed_start, last_spawn_took) = Default::default();
         let turns = Semaphore::new(STARTING_AT_ONCE);
-        Self { backend, options, changed, failed_teardown, failed_start, last_spawn_took, turns }
+        Self {
+            backend,
+            options,
+            changed,
+            failed_teardown,
+            failed_start,
+            last_spawn_took,
+            turns,
+        }
     }
 
     /// How long the work that follows a take waits, so that the taker's first calls go first. Where
@@ -81,14 +89,19 @@ impl Nursery {
 
     async fn check(&self, sandbox: &Sandbox) -> Result<()> {
         self.renew(sandbox, Instant::now()).await?;
-        let Some(command) = self.options.check.clone() else { return answers(sandbox).await };
+        let Some(command) = self.options.check.clone() else {
+            return answers(sandbox).await;
+        };
         let output = sandbox.exec(command).await?;
         if output.success() {
             return Ok(());
         }
         let said = output.stderr_text();
         let said = crate::internal::escaped(said.lines().last().unwrap_or_default());
-        Err(Error::new(ErrorKind::NotReady, format!("the pool's check failed ({}) {said}", output.outcome)))
+        Err(Error::new(
+            ErrorKind::NotReady,
+            format!("the pool's check failed ({}) {said}", output.outcome),
+        ))
     }
 
     /// Makes the lifetime count from `start`, so that waiting does not use it up.
@@ -113,7 +126,10 @@ impl Nursery {
 
 async fn answers(sandbox: &Sandbox) -> Result<()> {
     let silent = |_| Error::new(ErrorKind::Unreachable, "the sandbox does not answer");
-    timeout(ANSWER_WITHIN, sandbox.files().stat("/")).await.map_err(silent)?.map(drop)
+    timeout(ANSWER_WITHIN, sandbox.files().stat("/"))
+        .await
+        .map_err(silent)?
+        .map(drop)
 }
 
 /// Where a claimed slot sends its sandbox. Dropped, it sends the taker on to the next slot.
@@ -141,9 +157,18 @@ impl Slot {
     }
 
     fn tending(sandbox: Option<Sandbox>, nursery: &Arc<Nursery>, is_closed: watch::Receiver<bool>) -> Self {
-        let stage = Arc::new(Mutex::new(if sandbox.is_some() { Stage::Ready } else { Stage::Starting }));
+        let stage = Arc::new(Mutex::new(if sandbox.is_some() {
+            Stage::Ready
+        } else {
+            Stage::Starting
+        }));
         let (claim, claimed) = oneshot::channel();
-        let tender = Tender { nursery: Arc::clone(nursery), claimed, stage: Arc::clone(&stage), is_closed };
+        let tender = Tender {
+            nursery: Arc::clone(nursery),
+            claimed,
+            stage: Arc::clone(&stage),
+            is_closed,
+        };
         tokio::spawn(tender.run(sandbox));
         Self { claim, stage }
     }
@@ -276,13 +301,20 @@ impl Tender {
 
     async fn hand_over(&self, sandbox: Sandbox, taker: Option<Taker>) {
         let (answered, taken_at) = (answers(&sandbox).await, Instant::now());
-        if taker.filter(|_| answered.is_ok()).is_none_or(|taker| taker.send(Ok(sandbox.clone())).is_err()) {
+        if taker
+            .filter(|_| answered.is_ok())
+            .is_none_or(|taker| taker.send(Ok(sandbox.clone())).is_err())
+        {
             return self.nursery.discard(&sandbox).await;
         }
         sleep(self.nursery.giving_way()).await;
         // Its user may have ended it already.
-        if let Some(error) =
-            self.nursery.renew(&sandbox, taken_at).await.err().filter(|error| error.kind() != ErrorKind::Gone)
+        if let Some(error) = self
+            .nursery
+            .renew(&sandbox, taken_at)
+            .await
+            .err()
+            .filter(|error| error.kind() != ErrorKind::Gone)
         {
             tracing::warn!(%error, id = %sandbox.id(), "a taken sandbox's lifetime counts from its last check");
         }

@@ -14,8 +14,11 @@ use crate::restore::Unclaimed;
 use crate::{Backend, Capability, Error, GcReport, Result, Sandbox, SandboxInfo};
 
 /// The parts of a record that not every backend can supply.
-const OPTIONAL: [(&str, Capability); 3] =
-    [("connections", Capability::ProxiedEgress), ("diff", Capability::Diff), ("usage", Capability::Usage)];
+const OPTIONAL: [(&str, Capability); 3] = [
+    ("connections", Capability::ProxiedEgress),
+    ("diff", Capability::Diff),
+    ("usage", Capability::Usage),
+];
 
 impl Backend {
     /// This backend, with what is done through it written to `records`: commands, file calls,
@@ -25,7 +28,12 @@ impl Backend {
     #[must_use]
     pub fn with_records(&self, records: &Records) -> Self {
         let records = records.clone();
-        self.wrapped(move |inner| Arc::new(Recording { inner, records: records.clone() }))
+        self.wrapped(move |inner| {
+            Arc::new(Recording {
+                inner,
+                records: records.clone(),
+            })
+        })
     }
 }
 
@@ -39,10 +47,18 @@ impl Recording {
         let (writer, capabilities) = (Arc::new(writer), self.describe().capabilities);
         if capabilities.supports(Capability::ProxiedEgress) {
             let writer = Arc::clone(&writer);
-            driver.observe(ObserveRequest::new(Arc::new(move |activity| writer.write(activity)))).await?;
+            driver
+                .observe(ObserveRequest::new(Arc::new(move |activity| writer.write(activity))))
+                .await?;
         }
         Ok(Opened::new(
-            Arc::new(Recorded::new(driver, writer, capabilities, self.records.diff_timeout, is_owner)),
+            Arc::new(Recorded::new(
+                driver,
+                writer,
+                capabilities,
+                self.records.diff_timeout,
+                is_owner,
+            )),
             info,
         ))
     }
@@ -51,13 +67,20 @@ impl Recording {
     fn opening(&self, info: &SandboxInfo, from: Option<String>) -> impl Iterator<Item = Activity> + use<> {
         let (image, network, secrets) = (cut(&info.image), info.network.clone(), info.secrets.clone());
         let Description { name, capabilities, .. } = self.describe();
-        let absent = OPTIONAL.into_iter().filter(move |(_, needed)| !capabilities.supports(*needed));
+        let absent = OPTIONAL
+            .into_iter()
+            .filter(move |(_, needed)| !capabilities.supports(*needed));
         let absent = absent.map(move |(part, needed)| missing(part, format!("{name} lacks the capability `{needed}`")));
         let is_direct = network == crate::Network::Direct;
-        [Activity::Spawned { image, from, network, secrets }]
-            .into_iter()
-            .chain(absent)
-            .chain(is_direct.then(|| missing("connections", "the network `direct` goes around the proxy")))
+        [Activity::Spawned {
+            image,
+            from,
+            network,
+            secrets,
+        }]
+        .into_iter()
+        .chain(absent)
+        .chain(is_direct.then(|| missing("connections", "the network `direct` goes around the proxy")))
     }
 }
 
@@ -72,7 +95,9 @@ impl BackendDriver for Recording {
     }
 
     async fn spawn(&self, request: SpawnRequest) -> Result<Opened> {
-        self.records.prepare(getrandom::u32().is_ok_and(|number| number % 16 == 0)).await?;
+        self.records
+            .prepare(getrandom::u32().is_ok_and(|number| number % 16 == 0))
+            .await?;
         let from = request.spec.get_origin().map(|origin| match origin {
             Origin::Snapshot { id, .. } => id.to_string(),
             Origin::Layer(_) => "an archive".into(),
@@ -81,7 +106,10 @@ impl BackendDriver for Recording {
         let same = Opened::new(Arc::clone(&opened.driver), opened.info.clone());
         let unclaimed = Unclaimed::new(Sandbox::new(same, Backend::new(Arc::clone(&self.inner))));
         let writer = Writer::new(&self.records, &opened.info.id);
-        if let Err(cause) = self.opening(&opened.info, from).try_for_each(|activity| writer.try_write(activity)) {
+        if let Err(cause) = self
+            .opening(&opened.info, from)
+            .try_for_each(|activity| writer.try_write(activity))
+        {
             opened.driver.teardown(TeardownRequest::new()).await.ok();
             return Err(Error::io(
                 format_args!("cannot write {}", self.records.path(&opened.info.id).display()),
@@ -98,8 +126,13 @@ impl BackendDriver for Recording {
         self.records.prepare(false).await?;
         let opened = self.inner.connect(request).await?;
         let writer = Writer::new(&self.records, &opened.info.id);
-        if tokio::fs::try_exists(self.records.path(&opened.info.id)).await.is_ok_and(|exists| !exists) {
-            self.opening(&opened.info, None).skip(1).for_each(|activity| writer.write(activity));
+        if tokio::fs::try_exists(self.records.path(&opened.info.id))
+            .await
+            .is_ok_and(|exists| !exists)
+        {
+            self.opening(&opened.info, None)
+                .skip(1)
+                .for_each(|activity| writer.write(activity));
         }
         self.record(opened, writer, false).await
     }

@@ -7,12 +7,24 @@ use super::{Activity, Entry, Witness};
 /// `text` with whatever could drive a terminal or hide other text escaped.
 pub fn escaped(text: &str) -> String {
     let is_plain = |c: char| matches!(c, '"' | '\'' | '\\') || c.escape_debug().len() == 1;
-    text.chars().map(|c| if is_plain(c) { c.to_string() } else { c.escape_debug().to_string() }).collect()
+    text.chars()
+        .map(|c| {
+            if is_plain(c) {
+                c.to_string()
+            } else {
+                c.escape_debug().to_string()
+            }
+        })
+        .collect()
 }
 
 impl fmt::Display for Entry {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let witness = if self.witness == Witness::Host { "host " } else { "guest" };
+        let witness = if self.witness == Witness::Host {
+            "host "
+        } else {
+            "guest"
+        };
         let (kind, text) = describe(&self.activity);
         write!(
             f,
@@ -28,37 +40,91 @@ fn describe(activity: &Activity) -> (&str, String) {
     let part =
         |words: &str, value: &Option<String>| value.iter().map(|value| format!("{words}{value}")).collect::<String>();
     match activity {
-        Activity::Spawned { image, from, network, secrets } => {
+        Activity::Spawned {
+            image,
+            from,
+            network,
+            secrets,
+        } => {
             let secrets: String = secrets.iter().map(|secret| format!("; secret {secret}")).collect();
-            ("spawned", format!("{image}{}; network: {network}{secrets}", part(" from ", from)))
+            (
+                "spawned",
+                format!("{image}{}; network: {network}{secrets}", part(" from ", from)),
+            )
         }
         Activity::Lifecycle { call, detail, error } => (call, format!("{detail}{}", part(" failed: ", error))),
         Activity::Ended { cause } => ("ended", cause.clone()),
-        Activity::Command { process, argv, cwd, user, error } => {
+        Activity::Command {
+            process,
+            argv,
+            cwd,
+            user,
+            error,
+        } => {
             let process = process.as_ref().map_or("-", |id| id.as_str());
             let words: Vec<_> = argv.iter().map(|word| quoted(word)).collect();
             (
                 "command",
-                format!("[{process}] {} (in {cwd}{}){}", words.join(" "), part(" as ", user), part(" failed: ", error)),
+                format!(
+                    "[{process}] {} (in {cwd}{}){}",
+                    words.join(" "),
+                    part(" as ", user),
+                    part(" failed: ", error)
+                ),
             )
         }
-        Activity::Exit { process, outcome, code, signal, duration_ms } => {
+        Activity::Exit {
+            process,
+            outcome,
+            code,
+            signal,
+            duration_ms,
+        } => {
             let number = part(" ", &code.or(*signal).map(|number| number.to_string()));
             ("exit", format!("[{process}] {outcome}{number} after {duration_ms} ms"))
         }
-        Activity::File { call, path, to, user, error } => {
-            ("file", format!("{call} {path}{}{}{}", part(" to ", to), part(" as ", user), part(" failed: ", error)))
-        }
+        Activity::File {
+            call,
+            path,
+            to,
+            user,
+            error,
+        } => (
+            "file",
+            format!(
+                "{call} {path}{}{}{}",
+                part(" to ", to),
+                part(" as ", user),
+                part(" failed: ", error)
+            ),
+        ),
         Activity::Allowed { host, port, address } => ("allowed", format!("{host}:{port}{}", part(" at ", address))),
-        Activity::Closed { host, port, sent, received, duration_ms } => {
-            ("closed", format!("{host}:{port} sent {sent} and received {received} bytes in {duration_ms} ms"))
-        }
+        Activity::Closed {
+            host,
+            port,
+            sent,
+            received,
+            duration_ms,
+        } => (
+            "closed",
+            format!("{host}:{port} sent {sent} and received {received} bytes in {duration_ms} ms"),
+        ),
         Activity::Refused { host, port, reason } => ("refused", format!("{host}:{port}: {reason}")),
         Activity::Inbound { port } => ("inbound", format!("port {port}")),
         Activity::Changed { kind, path } => ("diff", format!("{} {path}", format!("{kind:?}").to_lowercase())),
-        Activity::Usage { cpu_ms, memory, processes } => {
-            let running: String = processes.iter().map(|process| format!("; running: {process}")).collect();
-            ("usage", format!("{cpu_ms} ms of CPU, {memory} bytes of memory{running}"))
+        Activity::Usage {
+            cpu_ms,
+            memory,
+            processes,
+        } => {
+            let running: String = processes
+                .iter()
+                .map(|process| format!("; running: {process}"))
+                .collect();
+            (
+                "usage",
+                format!("{cpu_ms} ms of CPU, {memory} bytes of memory{running}"),
+            )
         }
         Activity::Missing { part, reason } => ("missing", format!("{part}: {reason}")),
         Activity::Unknown => ("unknown", "written by a later sandkit".into()),
@@ -67,5 +133,9 @@ fn describe(activity: &Activity) -> (&str, String) {
 
 fn quoted(word: &str) -> String {
     let is_bare = !word.is_empty() && word.chars().all(|c| c.is_alphanumeric() || "-_./=:,@%+".contains(c));
-    if is_bare { word.to_owned() } else { format!("'{}'", word.replace('\'', r"'\''")) }
+    if is_bare {
+        word.to_owned()
+    } else {
+        format!("'{}'", word.replace('\'', r"'\''"))
+    }
 }

@@ -42,29 +42,66 @@ pub enum Witness {
 pub enum Activity {
     /// The sandbox started, fresh or `from` a snapshot or an archive.
     #[non_exhaustive]
-    Spawned { image: String, from: Option<String>, network: Network, secrets: Vec<Secret> },
+    Spawned {
+        image: String,
+        from: Option<String>,
+        network: Network,
+        secrets: Vec<Secret>,
+    },
     /// A `call` on the whole sandbox, such as `pause`, `snapshot`, `set_network` or `forward`.
     #[non_exhaustive]
-    Lifecycle { call: String, detail: String, error: Option<String> },
+    Lifecycle {
+        call: String,
+        detail: String,
+        error: Option<String>,
+    },
     /// The sandbox ended, in the way that `cause` says.
     #[non_exhaustive]
     Ended { cause: String },
     /// A command was sent. It has no `process` if sending it failed.
     #[non_exhaustive]
-    Command { process: Option<ProcessId>, argv: Vec<String>, cwd: String, user: Option<String>, error: Option<String> },
+    Command {
+        process: Option<ProcessId>,
+        argv: Vec<String>,
+        cwd: String,
+        user: Option<String>,
+        error: Option<String>,
+    },
     /// A command's `outcome`: `exited`, `signalled`, `timed_out`, `out_of_memory` or `not_started`;
     /// or `cancelled` by its caller, or `unknown` after a fault.
     #[non_exhaustive]
-    Exit { process: ProcessId, outcome: String, code: Option<i32>, signal: Option<i32>, duration_ms: u64 },
+    Exit {
+        process: ProcessId,
+        outcome: String,
+        code: Option<i32>,
+        signal: Option<i32>,
+        duration_ms: u64,
+    },
     /// A file `call`, such as `read` or `rename`. What commands do to files shows only as `Changed`.
     #[non_exhaustive]
-    File { call: String, path: String, to: Option<String>, user: Option<String>, error: Option<String> },
+    File {
+        call: String,
+        path: String,
+        to: Option<String>,
+        user: Option<String>,
+        error: Option<String>,
+    },
     /// A connection was allowed. `address` is the one connected to, unless the host's own proxy chose it.
     #[non_exhaustive]
-    Allowed { host: String, port: u16, address: Option<String> },
+    Allowed {
+        host: String,
+        port: u16,
+        address: Option<String>,
+    },
     /// It closed, after the sandbox had `sent` and `received` so many bytes.
     #[non_exhaustive]
-    Closed { host: String, port: u16, sent: u64, received: u64, duration_ms: u64 },
+    Closed {
+        host: String,
+        port: u16,
+        sent: u64,
+        received: u64,
+        duration_ms: u64,
+    },
     /// A connection or a request was refused, or could not be made.
     #[non_exhaustive]
     Refused { host: String, port: u16, reason: String },
@@ -76,7 +113,11 @@ pub enum Activity {
     Changed { kind: DifferenceKind, path: String },
     /// What the sandbox had used, and what still ran, at the teardown.
     #[non_exhaustive]
-    Usage { cpu_ms: u64, memory: u64, processes: Vec<String> },
+    Usage {
+        cpu_ms: u64,
+        memory: u64,
+        processes: Vec<String>,
+    },
     /// The record lacks a `part`: `connections`, `refusals`, `commands`, `files`, `diff`, `usage` or `entries`.
     #[non_exhaustive]
     Missing { part: String, reason: String },
@@ -89,12 +130,22 @@ pub enum Activity {
 impl Activity {
     /// An [`Allowed`](Self::Allowed).
     pub fn allowed(host: String, port: u16, address: Option<std::net::IpAddr>) -> Self {
-        Self::Allowed { host, port, address: address.map(|address| address.to_string()) }
+        Self::Allowed {
+            host,
+            port,
+            address: address.map(|address| address.to_string()),
+        }
     }
 
     /// A [`Closed`](Self::Closed).
     pub fn closed(host: String, port: u16, sent: u64, received: u64, duration: std::time::Duration) -> Self {
-        Self::Closed { host, port, sent, received, duration_ms: millis(duration) }
+        Self::Closed {
+            host,
+            port,
+            sent,
+            received,
+            duration_ms: millis(duration),
+        }
     }
 
     /// A [`Refused`](Self::Refused).
@@ -105,9 +156,17 @@ impl Activity {
 
 impl Entry {
     pub(super) fn now(activity: Activity) -> Self {
-        let is_reported = matches!(activity, Activity::Exit { .. } | Activity::Changed { .. } | Activity::Usage { .. });
+        let is_reported = matches!(
+            activity,
+            Activity::Exit { .. } | Activity::Changed { .. } | Activity::Usage { .. }
+        );
         let witness = if is_reported { Witness::Guest } else { Witness::Host };
-        Self { version: VERSION, time: SystemTime::now(), witness, activity }
+        Self {
+            version: VERSION,
+            time: SystemTime::now(),
+            witness,
+            activity,
+        }
     }
 }
 

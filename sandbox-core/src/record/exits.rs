@@ -17,12 +17,19 @@ pub(super) struct Running {
 
 impl Running {
     pub(super) fn new(writer: Arc<Writer>) -> Arc<Self> {
-        Arc::new(Self { writer, since: Mutex::default() })
+        Arc::new(Self {
+            writer,
+            since: Mutex::default(),
+        })
     }
 
     pub(super) fn add(self: &Arc<Self>, process: ProcessId, is_tied: bool) -> Reader {
         lock(&self.since).insert(process.clone(), Instant::now());
-        Reader { running: Arc::clone(self), process, is_tied }
+        Reader {
+            running: Arc::clone(self),
+            process,
+            is_tied,
+        }
     }
 
     pub(super) fn cancel_all(&self) {
@@ -33,7 +40,10 @@ impl Running {
     /// For a client that leaves a sandbox that goes on.
     pub(super) fn leave(&self) {
         for (process, _) in lock(&self.since).drain() {
-            self.writer.write(missing("commands", format!("the exit of [{process}], whose client left first")));
+            self.writer.write(missing(
+                "commands",
+                format!("the exit of [{process}], whose client left first"),
+            ));
         }
     }
 
@@ -41,7 +51,13 @@ impl Running {
         let (outcome, signal) = (exit.outcome.name(), exit.outcome.signal().map(Signal::number));
         if lock(&self.since).remove(process).is_some() {
             let (process, code, duration_ms) = (process.clone(), exit.outcome.code(), millis(exit.duration));
-            self.writer.write(Activity::Exit { process, outcome: outcome.into(), code, signal, duration_ms });
+            self.writer.write(Activity::Exit {
+                process,
+                outcome: outcome.into(),
+                code,
+                signal,
+                duration_ms,
+            });
         }
     }
 

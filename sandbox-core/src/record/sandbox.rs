@@ -66,7 +66,17 @@ impl Recorded {
     ) -> Self {
         let running = Running::new(Arc::clone(&writer));
         let (has_summed_up, has_ended, waiters) = Default::default();
-        Self { inner, writer, capabilities, diff_timeout, is_owner, has_summed_up, has_ended, running, waiters }
+        Self {
+            inner,
+            writer,
+            capabilities,
+            diff_timeout,
+            is_owner,
+            has_summed_up,
+            has_ended,
+            running,
+            waiters,
+        }
     }
 
     async fn noted<T>(
@@ -74,7 +84,11 @@ impl Recorded {
         work: impl Future<Output = Result<T>>,
         activity: impl FnMut(Option<String>) -> Activity,
     ) -> Result<T> {
-        let mut pending = Pending { writer: &self.writer, activity, error: Some("it was cancelled".into()) };
+        let mut pending = Pending {
+            writer: &self.writer,
+            activity,
+            error: Some("it was cancelled".into()),
+        };
         let result = work.await;
         pending.error = result.as_ref().err().map(|error| cut(error.message()));
         result
@@ -88,29 +102,51 @@ impl Recorded {
     ) -> Result<T> {
         self.noted(work, |error| {
             let (path, to, user) = (cut(&path), to.as_ref().map(cut), user.as_ref().map(cut));
-            Activity::File { call: call.into(), path, to, user, error }
+            Activity::File {
+                call: call.into(),
+                path,
+                to,
+                user,
+                error,
+            }
         })
         .await
     }
 
     async fn lifecycle<T>(&self, call: &str, detail: String, work: impl Future<Output = Result<T>>) -> Result<T> {
-        self.noted(work, |error| Activity::Lifecycle { call: call.into(), detail: cut(&detail), error }).await
+        self.noted(work, |error| Activity::Lifecycle {
+            call: call.into(),
+            detail: cut(&detail),
+            error,
+        })
+        .await
     }
 
     /// Writes what can only be learnt while the sandbox lives.
     async fn sum_up(&self) {
         let usage = async {
             let usage = self.inner.usage(UsageRequest::new()).await?;
-            let processes =
-                cut_all(usage.processes.iter().map(|process| format!("{} {}", process.pid, process.command)));
-            self.writer.write(Activity::Usage { cpu_ms: millis(usage.cpu), memory: usage.memory.as_u64(), processes });
+            let processes = cut_all(
+                usage
+                    .processes
+                    .iter()
+                    .map(|process| format!("{} {}", process.pid, process.command)),
+            );
+            self.writer.write(Activity::Usage {
+                cpu_ms: millis(usage.cpu),
+                memory: usage.memory.as_u64(),
+                processes,
+            });
             Ok(())
         };
         self.part("usage", Capability::Usage, USAGE_TIMEOUT, usage).await;
         let diff = async {
             let mut changes = self.inner.diff(DiffRequest::new()).await?.items;
             while let Some(change) = changes.try_next().await? {
-                self.writer.write(Activity::Changed { kind: change.kind, path: cut(change.path) });
+                self.writer.write(Activity::Changed {
+                    kind: change.kind,
+                    path: cut(change.path),
+                });
                 tokio::task::coop::consume_budget().await;
             }
             Ok(())
@@ -163,12 +199,27 @@ impl SandboxDriver for Recorded {
     }
 
     async fn exec(&self, request: ExecRequest) -> Result<Execution> {
-        let (argv, cwd, user) = (cut_all(request.argv.iter()), cut(&request.cwd), request.user.as_ref().map(cut));
+        let (argv, cwd, user) = (
+            cut_all(request.argv.iter()),
+            cut(&request.cwd),
+            request.user.as_ref().map(cut),
+        );
         let (is_tied, sent) = (request.mode != ExecMode::Start, Mutex::new(None));
-        let work = async { self.inner.exec(request).await.inspect(|started| *lock(&sent) = Some(started.id.clone())) };
+        let work = async {
+            self.inner
+                .exec(request)
+                .await
+                .inspect(|started| *lock(&sent) = Some(started.id.clone()))
+        };
         let command = |error| {
             let (argv, cwd, user) = (argv.clone(), cwd.clone(), user.clone());
-            Activity::Command { process: lock(&sent).take(), argv, cwd, user, error }
+            Activity::Command {
+                process: lock(&sent).take(),
+                argv,
+                cwd,
+                user,
+                error,
+            }
         };
         let mut execution = self.noted(work, command).await?;
         let reader = self.running.add(execution.id.clone(), is_tied);
@@ -188,7 +239,10 @@ impl SandboxDriver for Recorded {
 
     async fn wait(&self, request: WaitRequest) -> Result<Exit> {
         let process = request.id.clone();
-        self.inner.wait(request).await.inspect(|exit| self.running.exited(&process, exit))
+        self.inner
+            .wait(request)
+            .await
+            .inspect(|exit| self.running.exited(&process, exit))
     }
 
     async fn control(&self, request: ControlRequest) -> Result<Done> {
@@ -220,12 +274,14 @@ impl SandboxDriver for Recorded {
     }
 
     async fn resume(&self, request: ResumeRequest) -> Result<Done> {
-        self.lifecycle("resume", String::new(), self.inner.resume(request)).await
+        self.lifecycle("resume", String::new(), self.inner.resume(request))
+            .await
     }
 
     async fn snapshot(&self, request: SnapshotRequest) -> Result<SnapshotInfo> {
         let call = if request.temporary { "fork" } else { "snapshot" };
-        self.lifecycle(call, request.kind.to_string(), self.inner.snapshot(request)).await
+        self.lifecycle(call, request.kind.to_string(), self.inner.snapshot(request))
+            .await
     }
 
     async fn layer(&self, request: LayerRequest) -> Result<Listing<LayerItem>> {
@@ -235,11 +291,19 @@ impl SandboxDriver for Recorded {
     async fn dial(&self, request: DialRequest) -> Result<Dialled> {
         // Not those that fail, since a wait for a port makes many.
         let port = request.port;
-        self.inner.dial(request).await.inspect(|_| self.writer.write(Activity::Inbound { port }))
+        self.inner
+            .dial(request)
+            .await
+            .inspect(|_| self.writer.write(Activity::Inbound { port }))
     }
 
     async fn set_network(&self, request: NetworkRequest) -> Result<Done> {
-        self.lifecycle("set_network", request.network.to_string(), self.inner.set_network(request)).await
+        self.lifecycle(
+            "set_network",
+            request.network.to_string(),
+            self.inner.set_network(request),
+        )
+        .await
     }
 
     async fn forward(&self, request: ForwardRequest) -> Result<Forwarding> {
@@ -248,54 +312,79 @@ impl SandboxDriver for Recorded {
     }
 
     async fn supply_secret(&self, request: SecretRequest) -> Result<Done> {
-        self.lifecycle("supply_secret", request.secret.to_string(), self.inner.supply_secret(request)).await
+        self.lifecycle(
+            "supply_secret",
+            request.secret.to_string(),
+            self.inner.supply_secret(request),
+        )
+        .await
     }
 
     async fn rename(&self, request: RenameRequest) -> Result<Done> {
-        self.file("rename", (request.at.clone(), Some(request.to.clone())), self.inner.rename(request)).await
+        self.file(
+            "rename",
+            (request.at.clone(), Some(request.to.clone())),
+            self.inner.rename(request),
+        )
+        .await
     }
 
     async fn read(&self, request: ReadRequest) -> Result<Listing<Bytes>> {
-        self.file("read", (request.at.clone(), None), self.inner.read(request)).await
+        self.file("read", (request.at.clone(), None), self.inner.read(request))
+            .await
     }
 
     async fn write(&self, request: WriteRequest) -> Result<Done> {
-        self.file("write", (request.at.clone(), None), self.inner.write(request)).await
+        self.file("write", (request.at.clone(), None), self.inner.write(request))
+            .await
     }
 
     async fn stat(&self, request: StatRequest) -> Result<Metadata> {
-        self.file("stat", (request.at.clone(), None), self.inner.stat(request)).await
+        self.file("stat", (request.at.clone(), None), self.inner.stat(request))
+            .await
     }
 
     async fn read_dir(&self, request: ReadDirRequest) -> Result<Listing<Entry>> {
-        self.file("list", (request.at.clone(), None), self.inner.read_dir(request)).await
+        self.file("list", (request.at.clone(), None), self.inner.read_dir(request))
+            .await
     }
 
     async fn mkdir(&self, request: MkdirRequest) -> Result<Done> {
-        self.file("mkdir", (request.at.clone(), None), self.inner.mkdir(request)).await
+        self.file("mkdir", (request.at.clone(), None), self.inner.mkdir(request))
+            .await
     }
 
     async fn remove(&self, request: RemoveRequest) -> Result<Done> {
-        self.file("remove", (request.at.clone(), None), self.inner.remove(request)).await
+        self.file("remove", (request.at.clone(), None), self.inner.remove(request))
+            .await
     }
 
     async fn upload(&self, request: UploadRequest) -> Result<Done> {
-        self.file("upload", (request.at.clone(), None), self.inner.upload(request)).await
+        self.file("upload", (request.at.clone(), None), self.inner.upload(request))
+            .await
     }
 
     async fn download(&self, request: DownloadRequest) -> Result<Listing<TreeItem>> {
-        self.file("download", (request.at.clone(), None), self.inner.download(request)).await
+        self.file("download", (request.at.clone(), None), self.inner.download(request))
+            .await
     }
 
     async fn watch(&self, request: WatchRequest) -> Result<Listing<WatchEvent>> {
-        self.file("watch", (request.at.clone(), None), self.inner.watch(request)).await
+        self.file("watch", (request.at.clone(), None), self.inner.watch(request))
+            .await
     }
 
     async fn attributes(&self, request: AttributesRequest) -> Result<Attributes> {
-        self.file("attributes", (request.at.clone(), None), self.inner.attributes(request)).await
+        self.file("attributes", (request.at.clone(), None), self.inner.attributes(request))
+            .await
     }
 
     async fn set_attribute(&self, request: SetAttributeRequest) -> Result<Done> {
-        self.file("set_attribute", (request.at.clone(), None), self.inner.set_attribute(request)).await
+        self.file(
+            "set_attribute",
+            (request.at.clone(), None),
+            self.inner.set_attribute(request),
+        )
+        .await
     }
 }

@@ -37,7 +37,12 @@ impl Records {
     /// Another folder, which is made when it is needed.
     pub fn at(folder: impl Into<PathBuf>) -> Self {
         let (max_size, max_total) = (ByteSize::mib(64), ByteSize::gib(1));
-        Self { folder: folder.into(), max_size, max_total, diff_timeout: Duration::from_secs(10) }
+        Self {
+            folder: folder.into(),
+            max_size,
+            max_total,
+            diff_timeout: Duration::from_secs(10),
+        }
     }
 
     /// Bounds one record: 64 MiB unless set, and at least 64 KiB. It keeps its oldest entries, and
@@ -71,7 +76,11 @@ impl Records {
     /// The sandboxes that have a record, the one written to last at the end.
     pub async fn list(&self) -> Result<Vec<SandboxId>> {
         let folder = self.folder.clone();
-        Ok(blocking(move || survey(&folder)).await?.into_iter().map(|(.., id)| id).collect())
+        Ok(blocking(move || survey(&folder))
+            .await?
+            .into_iter()
+            .map(|(.., id)| id)
+            .collect())
     }
 
     /// The record of `id` so far, or [`NotFound`](ErrorKind::NotFound).
@@ -93,13 +102,16 @@ impl Records {
                     .with_fix("check the id; a program records its sandboxes with `Backend::with_records`"),
                 _ => Error::io(format_args!("cannot read {}", path.display()), cause),
             })?;
-            Ok(stream::try_unfold(Some(BufReader::new(file)), move |reader| async move {
-                let Some(mut reader) = reader else { return Ok(None) };
-                Ok(next_entry(&mut reader, follows).await?.map(|entry| {
-                    let is_last = follows && matches!(entry.activity, Activity::Ended { .. });
-                    (entry, (!is_last).then_some(reader))
-                }))
-            }))
+            Ok(stream::try_unfold(
+                Some(BufReader::new(file)),
+                move |reader| async move {
+                    let Some(mut reader) = reader else { return Ok(None) };
+                    Ok(next_entry(&mut reader, follows).await?.map(|entry| {
+                        let is_last = follows && matches!(entry.activity, Activity::Ended { .. });
+                        (entry, (!is_last).then_some(reader))
+                    }))
+                },
+            ))
         };
         opened.try_flatten_stream().boxed()
     }
@@ -148,7 +160,10 @@ async fn next_entry(reader: &mut BufReader<tokio::fs::File>, follows: bool) -> R
     }
     // A full disk can tear a line, which must not cost the others.
     Ok(Some(serde_json::from_slice(&line).unwrap_or_else(|_| {
-        Entry::now(Activity::Missing { part: "entries".into(), reason: "a line of the record is damaged".into() })
+        Entry::now(Activity::Missing {
+            part: "entries".into(),
+            reason: "a line of the record is damaged".into(),
+        })
     })))
 }
 
@@ -159,7 +174,13 @@ fn survey(folder: &Path) -> Result<Vec<(SystemTime, u64, SandboxId)>> {
         entries => entries.map_err(|cause| Error::io(format_args!("cannot list {}", folder.display()), cause))?,
     };
     let describe = |entry: std::fs::DirEntry| {
-        let id = entry.file_name().to_str()?.strip_suffix(EXTENSION)?.strip_suffix('.')?.parse().ok()?;
+        let id = entry
+            .file_name()
+            .to_str()?
+            .strip_suffix(EXTENSION)?
+            .strip_suffix('.')?
+            .parse()
+            .ok()?;
         let found = entry.metadata().ok()?;
         Some((found.modified().ok()?, found.len(), id))
     };

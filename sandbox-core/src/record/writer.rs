@@ -22,7 +22,11 @@ pub(super) struct Writer {
 
 impl Writer {
     pub(super) fn new(records: &Records, id: &SandboxId) -> Self {
-        Self { path: records.path(id), max_size: records.max_size.as_u64(), left_out: Mutex::default() }
+        Self {
+            path: records.path(id),
+            max_size: records.max_size.as_u64(),
+            left_out: Mutex::default(),
+        }
     }
 
     pub(super) fn write(&self, activity: Activity) {
@@ -35,7 +39,10 @@ impl Writer {
         let (part, sixteenths) = share(&activity);
         let appended = self.append(activity, sixteenths);
         if !matches!(appended, Ok(true)) {
-            let count = *lock(&self.left_out).entry(part).and_modify(|count| *count += 1).or_insert(1);
+            let count = *lock(&self.left_out)
+                .entry(part)
+                .and_modify(|count| *count += 1)
+                .or_insert(1);
             if count == 1 && appended.is_ok() {
                 self.append(missing(part, "the record has no room for more of them"), 15)?;
             }
@@ -46,7 +53,8 @@ impl Writer {
     /// Writes down how many entries were left out.
     pub(super) fn account(&self) {
         for (part, count) in std::mem::take(&mut *lock(&self.left_out)) {
-            self.append(missing(part, format!("entries left out: {count}")), 15).ok();
+            self.append(missing(part, format!("entries left out: {count}")), 15)
+                .ok();
         }
     }
 
@@ -61,7 +69,10 @@ impl Writer {
         let mut file = options.append(true).create(true).open(&self.path)?;
         let size = file.metadata()?.len();
         if size == 0 && !is_start {
-            let gap = Entry::now(missing("entries", "nothing earlier was recorded, or it has been pruned"));
+            let gap = Entry::now(missing(
+                "entries",
+                "nothing earlier was recorded, or it has been pruned",
+            ));
             line = [serde_json::to_vec(&gap)?, vec![b'\n'], line].concat();
         }
         let fits = size + line.len() as u64 <= self.max_size / 16 * sixteenths;
@@ -93,14 +104,23 @@ fn share(activity: &Activity) -> (&'static str, u64) {
 }
 
 pub(super) fn missing(part: &str, reason: impl AsRef<str>) -> Activity {
-    Activity::Missing { part: part.into(), reason: cut(reason.as_ref()) }
+    Activity::Missing {
+        part: part.into(),
+        reason: cut(reason.as_ref()),
+    }
 }
 
 pub(super) fn cut(text: impl AsRef<[u8]>) -> String {
     let bytes = text.as_ref();
     let kept = bytes[..bytes.len().min(MAX_TEXT)].utf8_chunks();
-    let kept: String = kept.map(|chunk| format!("{}{}", chunk.valid(), chunk.invalid().escape_ascii())).collect();
-    if bytes.len() > MAX_TEXT { format!("{kept}… ({} bytes)", bytes.len()) } else { kept }
+    let kept: String = kept
+        .map(|chunk| format!("{}{}", chunk.valid(), chunk.invalid().escape_ascii()))
+        .collect();
+    if bytes.len() > MAX_TEXT {
+        format!("{kept}… ({} bytes)", bytes.len())
+    } else {
+        kept
+    }
 }
 
 /// The first of `texts`, up to a few times the length of one, and then how many follow.

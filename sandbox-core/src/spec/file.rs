@@ -10,7 +10,10 @@ use crate::units::scalar_text;
 use crate::{ByteSize, GuestPath, Mount, Network, Spec, parse_duration};
 
 fn checked<T: Clone, E: Error>(value: T, set: impl FnOnce(Spec, T) -> Spec) -> Result<T, E> {
-    set(Spec::new(), value.clone()).validate().map(|()| value).map_err(E::custom)
+    set(Spec::new(), value.clone())
+        .validate()
+        .map(|()| value)
+        .map_err(E::custom)
 }
 
 pub(super) fn user<'de, D: Deserializer<'de>>(from: D) -> Result<Option<String>, D::Error> {
@@ -30,7 +33,10 @@ pub(super) fn disk<'de, D: Deserializer<'de>>(from: D) -> Result<Option<ByteSize
 }
 
 pub(super) fn pids<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u32>, D::Error> {
-    let count = scalar_text(from)?.trim().parse().map_err(|_| D::Error::custom("`pids` must be from 8 to 4194304"))?;
+    let count = scalar_text(from)?
+        .trim()
+        .parse()
+        .map_err(|_| D::Error::custom("`pids` must be from 8 to 4194304"))?;
     checked(count, Spec::pids).map(Some)
 }
 
@@ -49,7 +55,11 @@ pub(super) fn cpus<'de, D: Deserializer<'de>>(from: D) -> Result<Option<f64>, D:
 }
 
 pub(super) fn lifetime<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Duration>, D::Error> {
-    checked(parse_duration(&scalar_text(from)?).map_err(D::Error::custom)?, Spec::lifetime).map(Some)
+    checked(
+        parse_duration(&scalar_text(from)?).map_err(D::Error::custom)?,
+        Spec::lifetime,
+    )
+    .map(Some)
 }
 
 pub(super) fn network<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Network>, D::Error> {
@@ -75,7 +85,10 @@ pub(super) fn labels<'de, D: Deserializer<'de>>(from: D) -> Result<BTreeMap<Stri
 fn texts<'de, D: Deserializer<'de>>(from: D) -> Result<BTreeMap<String, String>, D::Error> {
     #[derive(Deserialize)]
     struct Text(#[serde(deserialize_with = "scalar_text")] String);
-    Ok(BTreeMap::<String, Text>::deserialize(from)?.into_iter().map(|(key, Text(value))| (key, value)).collect())
+    Ok(BTreeMap::<String, Text>::deserialize(from)?
+        .into_iter()
+        .map(|(key, Text(value))| (key, value))
+        .collect())
 }
 
 #[cfg(test)]
@@ -84,14 +97,20 @@ mod tests {
 
     #[test]
     fn a_number_may_be_quoted() {
-        let limits = serde_json::from_str::<Spec>(r#"{"cpus": "1.5", "pids": "64"}"#).unwrap().get_limits();
+        let limits = serde_json::from_str::<Spec>(r#"{"cpus": "1.5", "pids": "64"}"#)
+            .unwrap()
+            .get_limits();
         assert_eq!((limits.cpus, limits.pids), (Some(1.5), Some(64)));
     }
 
     #[test]
     fn a_value_that_no_backend_takes_is_refused_with_its_line() {
-        let many =
-            |count: usize| (0..count).map(|index| format!(r#""K{index}": "{:999}""#, "")).collect::<Vec<_>>().join(",");
+        let many = |count: usize| {
+            (0..count)
+                .map(|index| format!(r#""K{index}": "{:999}""#, ""))
+                .collect::<Vec<_>>()
+                .join(",")
+        };
         for (pair, cause) in [
             (r#""memory": "1MiB""#.into(), "at least 16MiB"),
             (r#""cpus": "many""#.into(), "from 0.01 to 4096"),
@@ -100,8 +119,14 @@ mod tests {
             (r#""allow": ["not a host"]"#.into(), "not a host"),
             (r#""workdir": "relative""#.into(), "must be absolute"),
             (r#""labels": {"sandkit/a": ""}"#.into(), "sandkit's own"),
-            (format!(r#""labels": {{{}}}"#, many(66)), "labels are over the limit of 64KiB"),
-            (format!(r#""env": {{{}}}"#, many(530)), "variables are over the limit of 512KiB"),
+            (
+                format!(r#""labels": {{{}}}"#, many(66)),
+                "labels are over the limit of 64KiB",
+            ),
+            (
+                format!(r#""env": {{{}}}"#, many(530)),
+                "variables are over the limit of 512KiB",
+            ),
         ] {
             let error = serde_json::from_str::<Spec>(&format!("{{\n{pair},\n\"user\": \"a\"}}")).unwrap_err();
             assert!(error.line() == 2 && error.to_string().contains(cause), "{error}");

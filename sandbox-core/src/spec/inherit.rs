@@ -97,9 +97,9 @@ impl Spec {
             .into_iter()
             .find(|(set, _)| *set);
         match idle.filter(|_| source.is_none() && self.origin.is_none()) {
-            Some((_, option)) => {
-                Err(Error::invalid(format!("`{option}` needs a snapshot or an archive to start from")))
-            }
+            Some((_, option)) => Err(Error::invalid(format!(
+                "`{option}` needs a snapshot or an archive to start from"
+            ))),
             None => Ok(source),
         }
     }
@@ -121,7 +121,14 @@ impl Spec {
 
     pub(crate) fn with_habits(
         mut self,
-        Habits { image, mut env, user, workdir, shell, after_restore }: Habits,
+        Habits {
+            image,
+            mut env,
+            user,
+            workdir,
+            shell,
+            after_restore,
+        }: Habits,
         backend: &Backend,
     ) -> Self {
         env.append(&mut self.env);
@@ -153,7 +160,9 @@ impl Spec {
             cpus: self.cpus.or(source.limits.cpus),
             pids: self.pids.or(source.limits.pids),
             disk: self.disk.or(source.limits.disk),
-            network: self.network.or_else(|| self.allow.is_empty().then(|| source.network.clone())),
+            network: self
+                .network
+                .or_else(|| self.allow.is_empty().then(|| source.network.clone())),
             allow_privilege_escalation: self.allow_privilege_escalation || source.privilege_escalation,
             ..self
         }
@@ -164,16 +173,21 @@ impl Spec {
     pub(crate) fn with_role_of(mut self, source: &SandboxInfo) -> Self {
         let given = source.expires_at.duration_since(source.created_at).unwrap_or_default();
         let given = std::time::Duration::from_secs((given + std::time::Duration::from_millis(500)).as_secs().max(1));
-        self.lifetime =
-            self.lifetime.or(Some(given.min(super::MAX_LIFETIME)).filter(|given| *given != super::DEFAULT_LIFETIME));
+        self.lifetime = self
+            .lifetime
+            .or(Some(given.min(super::MAX_LIFETIME)).filter(|given| *given != super::DEFAULT_LIFETIME));
         self.labels = source.labels.clone().into_iter().chain(self.labels).collect();
         self
     }
 
     /// Its mounts, but for those whose place this spec takes.
     pub(crate) fn with_mounts_of(mut self, source: &SandboxInfo) -> Self {
-        let is_free =
-            |mount: &&super::Mount| !self.mounts.iter().any(|own| own.guest.components().eq(mount.guest.components()));
+        let is_free = |mount: &&super::Mount| {
+            !self
+                .mounts
+                .iter()
+                .any(|own| own.guest.components().eq(mount.guest.components()))
+        };
         let inherited: Vec<_> = source.mounts.iter().filter(is_free).cloned().collect();
         self.mounts.extend(inherited);
         self

@@ -253,7 +253,12 @@ impl Spec {
 
     /// The limits.
     pub fn get_limits(&self) -> Limits {
-        Limits { memory: self.memory, cpus: self.cpus, pids: self.pids, disk: self.disk }
+        Limits {
+            memory: self.memory,
+            cpus: self.cpus,
+            pids: self.pids,
+            disk: self.disk,
+        }
     }
 
     /// The lifetime, one hour unless set.
@@ -311,11 +316,23 @@ impl Spec {
     pub(crate) fn validate(&self) -> Result<()> {
         validate_env(&self.env)?;
         for (what, pairs, most) in [("variables", &self.env, MAX_ENV), ("labels", &self.labels, MAX_LABELS)] {
-            if pairs.iter().map(|(key, value)| (key.len() + value.len() + 10) as u64).sum::<u64>() > most.as_u64() {
-                return Err(Error::new(ErrorKind::LimitExceeded, format!("the {what} are over the limit of {most}")));
+            if pairs
+                .iter()
+                .map(|(key, value)| (key.len() + value.len() + 10) as u64)
+                .sum::<u64>()
+                > most.as_u64()
+            {
+                return Err(Error::new(
+                    ErrorKind::LimitExceeded,
+                    format!("the {what} are over the limit of {most}"),
+                ));
             }
         }
-        if let Some(key) = self.labels.keys().find(|key| key.split(['/', '_']).next() == Some("sandkit")) {
+        if let Some(key) = self
+            .labels
+            .keys()
+            .find(|key| key.split(['/', '_']).next() == Some("sandkit"))
+        {
             return Err(Error::invalid(format!("the label `{key}` is sandkit's own")));
         }
         self.get_shell().validate()?;
@@ -324,7 +341,10 @@ impl Spec {
         for secret in &self.secrets {
             secret.validate()?;
             if self.env.contains_key(secret.name()) {
-                return Err(Error::invalid(format!("`{}` is both a variable and a secret", secret.name())));
+                return Err(Error::invalid(format!(
+                    "`{}` is both a variable and a secret",
+                    secret.name()
+                )));
             }
         }
         let rules = [
@@ -339,18 +359,29 @@ impl Spec {
             (self.image.as_deref() == Some(""), "the image's name is empty"),
             (self.user.as_deref() == Some(""), "the user's name is empty"),
             (self.labels.contains_key(""), "a label's key is empty"),
-            (self.memory.is_some_and(|limit| limit < MIN_MEMORY), "`memory` must be at least 16MiB"),
-            (self.cpus.is_some_and(|cores| !(0.01..=4096.0).contains(&cores)), "`cpus` must be from 0.01 to 4096"),
+            (
+                self.memory.is_some_and(|limit| limit < MIN_MEMORY),
+                "`memory` must be at least 16MiB",
+            ),
+            (
+                self.cpus.is_some_and(|cores| !(0.01..=4096.0).contains(&cores)),
+                "`cpus` must be from 0.01 to 4096",
+            ),
             (
                 self.pids.is_some_and(|limit| !(MIN_PIDS..=MAX_PIDS).contains(&limit)),
                 "`pids` must be from 8 to 4194304",
             ),
-            (self.disk.is_some_and(|limit| limit < ByteSize::mib(1)), "`disk` must be at least 1MiB"),
+            (
+                self.disk.is_some_and(|limit| limit < ByteSize::mib(1)),
+                "`disk` must be at least 1MiB",
+            ),
         ];
         if let Some((_, rule)) = rules.into_iter().find(|(broken, _)| *broken) {
             return Err(Error::invalid(rule));
         }
-        self.workdir.iter().try_for_each(|path| require_absolute("the work folder", path))?;
+        self.workdir
+            .iter()
+            .try_for_each(|path| require_absolute("the work folder", path))?;
         for (index, mount) in self.mounts.iter().enumerate() {
             require_absolute("a mount's target", &mount.guest)?;
             let refuse = |rule| Err(Error::invalid(rule).with_path(&mount.guest));
@@ -361,7 +392,10 @@ impl Spec {
             if matches!(names[..], [b"proc" | b"sys", ..] | [b"dev"] | [b"dev", b"shm"]) {
                 return refuse("a mount cannot replace /dev or /dev/shm, or go in /proc or /sys");
             }
-            if self.mounts[..index].iter().any(|other| other.guest.components().eq(mount.guest.components())) {
+            if self.mounts[..index]
+                .iter()
+                .any(|other| other.guest.components().eq(mount.guest.components()))
+            {
                 return refuse("two mounts have this target");
             }
         }
@@ -397,18 +431,21 @@ impl Spec {
             origin,
         } = self;
         if let Some(wanted) = min_isolation.filter(|wanted| *wanted > backend.isolation) {
-            let message = format!("`min_isolation` is {wanted}, and this backend gives {}", backend.isolation);
+            let message = format!(
+                "`min_isolation` is {wanted}, and this backend gives {}",
+                backend.isolation
+            );
             return Err(Error::new(ErrorKind::Unsupported, message)
                 .with_fix("pick a backend that `sandkit doctor` lists with that isolation"));
         }
         self.get_network().check_against(&backend.capabilities)?;
         match origin {
-            Some(Origin::Snapshot { kind, .. }) => {
-                backend.capabilities.require(kind.capability(), &format!("a `{kind}` snapshot"))?
-            }
-            Some(Origin::Layer(_)) => {
-                backend.capabilities.require(Capability::LayerArchives, "an archive of every change")?
-            }
+            Some(Origin::Snapshot { kind, .. }) => backend
+                .capabilities
+                .require(kind.capability(), &format!("a `{kind}` snapshot"))?,
+            Some(Origin::Layer(_)) => backend
+                .capabilities
+                .require(Capability::LayerArchives, "an archive of every change")?,
             None => {}
         }
         [
@@ -421,7 +458,11 @@ impl Spec {
             (!secrets.is_empty(), Capability::Secrets, "`secret`"),
             (!labels.is_empty(), Capability::Labels, "`label`"),
             (!mounts.is_empty(), Capability::Mounts, "`mount`"),
-            (*allow_privilege_escalation, Capability::PrivilegeEscalation, "`allow_privilege_escalation`"),
+            (
+                *allow_privilege_escalation,
+                Capability::PrivilegeEscalation,
+                "`allow_privilege_escalation`",
+            ),
             (*detached, Capability::Detach, "`detached`"),
         ]
         .into_iter()
@@ -440,7 +481,9 @@ pub(crate) fn validate_lifetime(lifetime: Duration) -> Result<()> {
 fn require_absolute(what: &str, path: &GuestPath) -> Result<()> {
     path.validate()?;
     if !path.is_absolute() {
-        return Err(Error::invalid(format!("{what} must be absolute")).with_path(path).with_fix("start it with `/`"));
+        return Err(Error::invalid(format!("{what} must be absolute"))
+            .with_path(path)
+            .with_fix("start it with `/`"));
     }
     Ok(())
 }
@@ -472,12 +515,19 @@ pub struct Mount {
 impl Mount {
     /// The sandbox can read `host` at `guest`.
     pub fn read_only(host: impl Into<PathBuf>, guest: impl Into<GuestPath>) -> Self {
-        Self { host: host.into(), guest: guest.into(), writable: false }
+        Self {
+            host: host.into(),
+            guest: guest.into(),
+            writable: false,
+        }
     }
 
     /// The sandbox can read, change and delete what is in `host`.
     pub fn writable(host: impl Into<PathBuf>, guest: impl Into<GuestPath>) -> Self {
-        Self { writable: true, ..Self::read_only(host, guest) }
+        Self {
+            writable: true,
+            ..Self::read_only(host, guest)
+        }
     }
 
     /// The path on the host.

@@ -18,13 +18,24 @@ pub struct Folders;
 impl BackendDriver for Folders {
     /// The handles refuse every option whose capability is not named here.
     fn describe(&self) -> Description {
-        Description::new("folders", Isolation::SharedKernel, [Capability::Stdin].into_iter().collect())
+        Description::new(
+            "folders",
+            Isolation::SharedKernel,
+            [Capability::Stdin].into_iter().collect(),
+        )
     }
 
     async fn spawn(&self, SpawnRequest { spec, .. }: SpawnRequest) -> Result<Opened> {
         let info = SandboxInfo::new(SandboxId::random("folders")?, &spec);
-        let Some(workdir) = info.workdir.to_str().filter(|path| !path.contains("..") && info.image.is_empty()) else {
-            return Err(Error::new(ErrorKind::Unsupported, "it takes no `image`, and only a plain `workdir`"));
+        let Some(workdir) = info
+            .workdir
+            .to_str()
+            .filter(|path| !path.contains("..") && info.image.is_empty())
+        else {
+            return Err(Error::new(
+                ErrorKind::Unsupported,
+                "it takes no `image`, and only a plain `workdir`",
+            ));
         };
         let root = tempfile::tempdir().map_err(failed)?;
         for folder in ["tmp", "root", workdir.trim_start_matches('/')] {
@@ -36,7 +47,14 @@ impl BackendDriver for Folders {
         let (ended, lifetime) = (CancellationToken::new(), spec.get_lifetime());
         let expiring = ended.clone().drop_guard();
         tokio::spawn(async move { tokio::time::timeout(lifetime, expiring.token().cancelled()).await.ok() });
-        Ok(Opened::new(Arc::new(Folder { root, info: info.clone(), ended: ended.drop_guard() }), info))
+        Ok(Opened::new(
+            Arc::new(Folder {
+                root,
+                info: info.clone(),
+                ended: ended.drop_guard(),
+            }),
+            info,
+        ))
     }
 }
 
@@ -51,11 +69,19 @@ impl SandboxDriver for Folder {
     async fn exec(&self, request: ExecRequest) -> Result<Execution> {
         let info = self.info(InfoRequest::new()).await?;
         if matches!(request.stdin, Stdin::Open) {
-            return Err(Error::new(ErrorKind::Unsupported, "it takes `stdin`, but not `open_stdin`"));
+            return Err(Error::new(
+                ErrorKind::Unsupported,
+                "it takes `stdin`, but not `open_stdin`",
+            ));
         }
         let text = |bytes: Vec<u8>| <std::ffi::OsString as std::os::unix::ffi::OsStringExt>::from_vec(bytes);
         let mut bwrap = tokio::process::Command::new("/usr/bin/setsid");
-        bwrap.env_clear().args(["/usr/bin/bwrap", "--bind"]).arg(self.root.path()).arg("/").args(FLAGS.split(' '));
+        bwrap
+            .env_clear()
+            .args(["/usr/bin/bwrap", "--bind"])
+            .arg(self.root.path())
+            .arg("/")
+            .args(FLAGS.split(' '));
         // As arguments, so that no variable acts on the programs outside.
         let defaults = [("PATH", "/usr/bin"), ("HOME", "/root")].map(|(name, value)| (name.into(), value.into()));
         for (name, value) in defaults.into_iter().chain(info.env).chain(request.env) {
@@ -66,13 +92,22 @@ impl SandboxDriver for Folder {
             .arg(text(request.cwd.as_bytes().into()))
             .arg("--")
             .args(request.argv.into_iter().map(text));
-        let mut child =
-            bwrap.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().map_err(failed)?;
+        let mut child = bwrap
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .map_err(failed)?;
         if let (Some(mut stdin), Stdin::Data(data)) = (child.stdin.take(), request.stdin) {
             tokio::spawn(async move { stdin.write_all(&data).await });
         }
         let (id, (events, mut receiver)) = (child.id().unwrap_or_default(), mpsc::channel(4));
-        tokio::spawn(supervise(child, request.timeout.unwrap_or(Duration::MAX), events, self.ended.token().clone()));
+        tokio::spawn(supervise(
+            child,
+            request.timeout.unwrap_or(Duration::MAX),
+            events,
+            self.ended.token().clone(),
+        ));
         let events = futures_util::stream::poll_fn(move |cx| receiver.poll_recv(cx));
         Ok(Execution::new(ProcessId::new(id.to_string()), Box::pin(events)))
     }
@@ -84,13 +119,19 @@ impl SandboxDriver for Folder {
     }
 
     async fn info(&self, _: InfoRequest) -> Result<SandboxInfo> {
-        if self.ended.token().is_cancelled() { Err(gone()) } else { Ok(self.info.clone()) }
+        if self.ended.token().is_cancelled() {
+            Err(gone())
+        } else {
+            Ok(self.info.clone())
+        }
     }
 }
 
 async fn supervise(mut child: Child, timeout: Duration, events: mpsc::Sender<Result<Event>>, ended: CancellationToken) {
     let group = child.id().and_then(|id| Pid::from_raw(id.cast_signed()));
-    let (Some(group), Some(mut out), Some(mut err)) = (group, child.stdout.take(), child.stderr.take()) else { return };
+    let (Some(group), Some(mut out), Some(mut err)) = (group, child.stdout.take(), child.stderr.take()) else {
+        return;
+    };
     let (start, exited) = (Instant::now(), CancellationToken::new());
     let wait = async {
         let outcome = tokio::select! {
@@ -114,8 +155,12 @@ async fn supervise(mut child: Child, timeout: Duration, events: mpsc::Sender<Res
     events.send(exit).await.ok();
     // Background children live on, and may keep writing, until the sandbox ends.
     let (mut sink, mut other_sink) = (tokio::io::sink(), tokio::io::sink());
-    let drained =
-        async { tokio::join!(tokio::io::copy(&mut out, &mut sink), tokio::io::copy(&mut err, &mut other_sink)) };
+    let drained = async {
+        tokio::join!(
+            tokio::io::copy(&mut out, &mut sink),
+            tokio::io::copy(&mut err, &mut other_sink)
+        )
+    };
     if ended.run_until_cancelled(drained).await.is_none() {
         kill_process_group(group, Signal::KILL).ok();
     }

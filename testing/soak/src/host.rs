@@ -18,7 +18,11 @@ fn home() -> Result<PathBuf> {
 }
 
 fn paths_in(folder: impl AsRef<Path>) -> impl Iterator<Item = PathBuf> {
-    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
+    fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path())
 }
 
 fn command_line(process: &Path) -> String {
@@ -36,16 +40,28 @@ async fn lines_of(program: &str, args: &[&str]) -> Result<Vec<String>> {
 /// Kills its container, or its keeper, which is known by the folder that it has open.
 pub(crate) async fn kill_from_outside(id: &SandboxId) -> Result {
     if id.backend() == "docker" {
-        let container = lines_of("docker", &["ps", "--quiet", "--filter", &format!("name={}", id.local())]).await?;
+        let container = lines_of(
+            "docker",
+            &["ps", "--quiet", "--filter", &format!("name={}", id.local())],
+        )
+        .await?;
         return lines_of("docker", &["kill", &container.concat()]).await.map(drop);
     }
     let (home, id) = (home()?.display().to_string(), id.to_string());
     let is_keeper = |process: &PathBuf| {
-        let (line, mut open) = (command_line(process), paths_in(process.join("fd")).flat_map(fs::read_link));
+        let (line, mut open) = (
+            command_line(process),
+            paths_in(process.join("fd")).flat_map(fs::read_link),
+        );
         line.starts_with(&home) && line.ends_with(" keeper ") && open.any(|path| path.ends_with(&id))
     };
-    let keeper = paths_in("/proc").find(is_keeper).and_then(|process| process.file_name()?.to_str()?.parse().ok());
-    Ok(kill_process(keeper.and_then(Pid::from_raw).ok_or("its keeper was not found")?, Signal::KILL)?)
+    let keeper = paths_in("/proc")
+        .find(is_keeper)
+        .and_then(|process| process.file_name()?.to_str()?.parse().ok());
+    Ok(kill_process(
+        keeper.and_then(Pid::from_raw).ok_or("its keeper was not found")?,
+        Signal::KILL,
+    )?)
 }
 
 /// Takes all but `spare` bytes of the home's disk, until it is dropped.
@@ -72,7 +88,10 @@ impl Drop for FullDisk {
 
 pub(crate) fn resident_kib() -> Result<u64> {
     let status = fs::read_to_string("/proc/self/status")?;
-    let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).ok_or("no VmRSS")?;
+    let line = status
+        .lines()
+        .find_map(|line| line.strip_prefix("VmRSS:"))
+        .ok_or("no VmRSS")?;
     Ok(line.trim().trim_end_matches(" kB").parse()?)
 }
 
@@ -96,30 +115,52 @@ impl Holdings {
         for process in
             paths_in("/proc").filter(|process| !process.ends_with("self") && !process.ends_with("thread-self"))
         {
-            let (line, status) =
-                (command_line(&process), fs::read_to_string(process.join("status")).unwrap_or_default());
+            let (line, status) = (
+                command_line(&process),
+                fs::read_to_string(process.join("status")).unwrap_or_default(),
+            );
             let is_child = status.contains(&format!("\nPPid:\t{own}\n"));
             if is_child || line.contains(LINGERER) || line.contains(&*home.to_string_lossy()) {
                 things.insert(format!("process {}: {line}", process.display()));
             }
         }
-        things.extend(fs::read_to_string("/proc/self/mountinfo")?.lines().map(|line| format!("mount {line}")));
-        let state = paths_in(home.join("state")).flat_map(paths_in).filter(|path| !is_reused_socket(path));
+        things.extend(
+            fs::read_to_string("/proc/self/mountinfo")?
+                .lines()
+                .map(|line| format!("mount {line}")),
+        );
+        let state = paths_in(home.join("state"))
+            .flat_map(paths_in)
+            .filter(|path| !is_reused_socket(path));
         things.extend(state.map(|path| format!("folder {}", path.display())));
         things.extend(paths_in(std::env::temp_dir()).map(|path| format!("temporary {}", path.display())));
         let mut folders: Vec<_> = paths_in("/sys/fs/cgroup").collect();
         while let Some(folder) = folders.pop() {
-            let is_ours = folder.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"sandkit-"));
+            let is_ours = folder
+                .file_name()
+                .is_some_and(|name| name.as_encoded_bytes().starts_with(b"sandkit-"));
             things.extend(is_ours.then(|| format!("cgroup {}", folder.display())));
             folders.extend(paths_in(&folder).filter(|path| path.symlink_metadata().is_ok_and(|found| found.is_dir())));
         }
-        things.extend(soak.backend.list(soak.filter()).await?.iter().map(|info| format!("sandbox {}", info.id)));
+        things.extend(
+            soak.backend
+                .list(soak.filter())
+                .await?
+                .iter()
+                .map(|info| format!("sandbox {}", info.id)),
+        );
         if soak.backend.name() == "docker" {
-            let names =
-                lines_of("docker", &["ps", "--all", "--filter", "name=sandkit-", "--format", "{{.Names}}"]).await?;
+            let names = lines_of(
+                "docker",
+                &["ps", "--all", "--filter", "name=sandkit-", "--format", "{{.Names}}"],
+            )
+            .await?;
             things.extend(names.iter().map(|name| format!("container {name}")));
         }
-        Ok(Self { things, descriptors: paths_in("/proc/self/fd").flat_map(fs::read_link).collect() })
+        Ok(Self {
+            things,
+            descriptors: paths_in("/proc/self/fd").flat_map(fs::read_link).collect(),
+        })
     }
 
     /// Idle connections to an engine close only after a while.
@@ -130,7 +171,11 @@ impl Holdings {
             let now = Self::of(soak).await?;
             leaks = now.things.difference(&before.things).cloned().collect();
             if now.descriptors.len() > before.descriptors.len() {
-                leaks.push(format!("descriptors: {} became {:?}", before.descriptors.len(), now.descriptors));
+                leaks.push(format!(
+                    "descriptors: {} became {:?}",
+                    before.descriptors.len(),
+                    now.descriptors
+                ));
             }
             if leaks.is_empty() {
                 break;

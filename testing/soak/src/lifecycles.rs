@@ -49,7 +49,12 @@ pub(crate) struct Soak {
 impl Soak {
     pub(crate) async fn open(backend: &str, label: &str) -> Result<Self> {
         let backend = sandkit::open(backend).await?;
-        Ok(Self { backend, label: label.into(), refused: 0.into(), spawn_time: 0.into() })
+        Ok(Self {
+            backend,
+            label: label.into(),
+            refused: 0.into(),
+            spawn_time: 0.into(),
+        })
     }
 
     pub(crate) fn filter(&self) -> Filter {
@@ -57,13 +62,16 @@ impl Soak {
     }
 
     fn spec(&self) -> Result<Spec> {
-        Ok(Spec::image(std::env::var("SANDKIT_TEST_IMAGE")?).memory(ByteSize::mib(256)).label("soak", &self.label))
+        Ok(Spec::image(std::env::var("SANDKIT_TEST_IMAGE")?)
+            .memory(ByteSize::mib(256))
+            .label("soak", &self.label))
     }
 
     async fn spawn(&self) -> Result<Sandbox> {
         let start = Instant::now();
         let sandbox = self.backend.spawn(self.spec()?).await?;
-        self.spawn_time.store(start.elapsed().as_micros().try_into()?, Ordering::Relaxed);
+        self.spawn_time
+            .store(start.elapsed().as_micros().try_into()?, Ordering::Relaxed);
         Ok(sandbox)
     }
 
@@ -86,7 +94,10 @@ impl Soak {
             Fault::CancelledCall => self.cancel_calls(random).await,
             Fault::CancelledFork => {
                 let sandbox = self.working(random).await?;
-                for clone in timeout(self.moment(random, 4.0), sandbox.fork(1)).await.unwrap_or(Ok(Vec::new()))? {
+                for clone in timeout(self.moment(random, 4.0), sandbox.fork(1))
+                    .await
+                    .unwrap_or(Ok(Vec::new()))?
+                {
                     work(&clone, random).await?;
                 }
                 work(&sandbox, random).await?;
@@ -94,8 +105,10 @@ impl Soak {
             }
             Fault::KilledClient => {
                 let mut client = tokio::process::Command::new(std::env::current_exe()?);
-                let mut client =
-                    client.args(["client", self.backend.name(), &self.label]).stdin(Stdio::null()).spawn()?;
+                let mut client = client
+                    .args(["client", self.backend.name(), &self.label])
+                    .stdin(Stdio::null())
+                    .spawn()?;
                 sleep(self.moment(random, 4.0)).await;
                 match client.try_wait()? {
                     Some(status) => Err(format!("the client ended by itself: {status}").into()),
@@ -125,16 +138,25 @@ impl Soak {
         let (sandbox, new) = (self.spawn().await?, noise(random, 4 << 20));
         let files = sandbox.files();
         files.write("file", "old").await?;
-        timeout(self.moment(random, 0.5), files.write("file", &new)).await.unwrap_or(Ok(()))?;
+        timeout(self.moment(random, 0.5), files.write("file", &new))
+            .await
+            .unwrap_or(Ok(()))?;
         let found = files.read("file").await?;
         if found != b"old" && found != new {
             return Err(format!("a cancelled write left {} bytes of {}", found.len(), new.len()).into());
         }
-        if let Ok(ended) = timeout(self.moment(random, 1.0), sandbox.exec(Command::shell("setsid yes & yes"))).await {
+        if let Ok(ended) = timeout(
+            self.moment(random, 1.0),
+            sandbox.exec(Command::shell("setsid yes & yes")),
+        )
+        .await
+        {
             return Err(format!("an endless command ended: {:?}", ended.map(|output| output.outcome)).into());
         }
         work(&sandbox, random).await?;
-        timeout(self.moment(random, 0.5), sandbox.teardown()).await.unwrap_or(Ok(()))?;
+        timeout(self.moment(random, 0.5), sandbox.teardown())
+            .await
+            .unwrap_or(Ok(()))?;
         Ok(sandbox.teardown().await?)
     }
 
@@ -158,7 +180,10 @@ impl Soak {
             let sandbox = self.working(random).await?;
             let content = sandbox.files().read("data").await?;
             let snapshot = sandbox.snapshot(SnapshotKind::Files).await?.id;
-            let restored = self.backend.spawn(Spec::snapshot(snapshot.clone()).label("soak", &self.label)).await;
+            let restored = self
+                .backend
+                .spawn(Spec::snapshot(snapshot.clone()).label("soak", &self.label))
+                .await;
             self.backend.delete_snapshot(&snapshot).await?;
             if restored?.files().read("data").await? == content {
                 <Result>::Ok(())
@@ -195,12 +220,16 @@ fn noise(random: &mut Rng, most: usize) -> Vec<u8> {
 async fn work(sandbox: &Sandbox, random: &mut Rng) -> Result {
     let (content, code) = (noise(random, 256 << 10), random.i32(0..100));
     sandbox.files().write("data", &content).await?;
-    let output = sandbox.exec(Command::shell(format!("setsid {LINGERER} & cat data; exit {code}"))).await?;
+    let output = sandbox
+        .exec(Command::shell(format!("setsid {LINGERER} & cat data; exit {code}")))
+        .await?;
     if (output.outcome, &output.stdout) != (Outcome::Exited(code), &content) {
         let (outcome, length, said) = (output.outcome, output.stdout.len(), output.stderr_text());
-        return Err(
-            format!("a command {outcome} with {length} bytes, not {code} with {}: {said}", content.len()).into()
-        );
+        return Err(format!(
+            "a command {outcome} with {length} bytes, not {code} with {}: {said}",
+            content.len()
+        )
+        .into());
     }
     Ok(())
 }

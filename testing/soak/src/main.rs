@@ -39,7 +39,10 @@ async fn main() -> Result {
 }
 
 async fn soak(backend: &str, count: usize, seed: u64) -> Result {
-    let (soak, start) = (Arc::new(Soak::open(backend, &std::process::id().to_string()).await?), Instant::now());
+    let (soak, start) = (
+        Arc::new(Soak::open(backend, &std::process::id().to_string()).await?),
+        Instant::now(),
+    );
     // Unpacks the image, and makes whatever a process makes once.
     for fault in Fault::ALL {
         soak.live(fault, seed).await?;
@@ -51,9 +54,15 @@ async fn soak(backend: &str, count: usize, seed: u64) -> Result {
         let size = count * round / ROUNDS - count * (round - 1) / ROUNDS;
         let (cramped, usual) = (size / 10, size - size / 10);
         for (size, is_disk_full) in [(usual, false), (cramped, true)] {
-            let _filler = is_disk_full.then(|| FullDisk::fill(random.u64(..512 * 1024))).transpose()?;
+            let _filler = is_disk_full
+                .then(|| FullDisk::fill(random.u64(..512 * 1024)))
+                .transpose()?;
             let live = |_| {
-                let fault = if is_disk_full { Fault::FullDisk } else { Fault::ALL[random.usize(..Fault::ALL.len())] };
+                let fault = if is_disk_full {
+                    Fault::FullDisk
+                } else {
+                    Fault::ALL[random.usize(..Fault::ALL.len())]
+                };
                 let (soak, seed) = (Arc::clone(&soak), random.u64(..));
                 let lived = tokio::spawn(tokio::time::timeout(HANG, async move { soak.live(fault, seed).await }));
                 async move { (fault, seed, async { lived.await?? }.await) }
@@ -72,10 +81,22 @@ async fn soak(backend: &str, count: usize, seed: u64) -> Result {
     }
 
     let leaks = Holdings::leaked_since(&before, &soak).await?;
-    let (panics, growth) = (PANICS.load(Ordering::Relaxed), memory[ROUNDS - 1].saturating_sub(memory[1]));
-    println!("{backend}: {count} lifecycles in {} s, with the seed {seed}: {counts:?}", start.elapsed().as_secs());
-    println!("{failures} failed, {panics} panicked, {} refused for lack of room", soak.refused.load(Ordering::Relaxed));
-    println!("resident MiB after each round: {:?}", memory.iter().map(|kib| kib / 1024).collect::<Vec<_>>());
+    let (panics, growth) = (
+        PANICS.load(Ordering::Relaxed),
+        memory[ROUNDS - 1].saturating_sub(memory[1]),
+    );
+    println!(
+        "{backend}: {count} lifecycles in {} s, with the seed {seed}: {counts:?}",
+        start.elapsed().as_secs()
+    );
+    println!(
+        "{failures} failed, {panics} panicked, {} refused for lack of room",
+        soak.refused.load(Ordering::Relaxed)
+    );
+    println!(
+        "resident MiB after each round: {:?}",
+        memory.iter().map(|kib| kib / 1024).collect::<Vec<_>>()
+    );
     println!("leaked: {leaks:#?}");
     if failures + panics > 0 || !leaks.is_empty() || growth > GROWTH_KIB {
         Err("the soak failed".into())

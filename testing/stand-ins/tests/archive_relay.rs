@@ -32,8 +32,11 @@ fn main() -> ExitCode {
 
 #[tokio::main]
 async fn relay() {
-    let (image, folder, e2b) =
-        (provided("SANDKIT_TEST_IMAGE"), tempfile::tempdir().unwrap(), StandIn::on("docker").await);
+    let (image, folder, e2b) = (
+        provided("SANDKIT_TEST_IMAGE"),
+        tempfile::tempdir().unwrap(),
+        StandIn::on("docker").await,
+    );
     let hosted = async |service: Service| service.client(&service.start().await.0, "").await;
     let open = async |name| sandkit::open(name).await.unwrap();
     let mut sandbox = open("bubblewrap").await.spawn(Spec::image(&image)).await.unwrap();
@@ -48,7 +51,10 @@ async fn relay() {
         (open("docker").await, &image),
     ] {
         let archive = folder.path().join(backend.name());
-        sandbox.export_with(&archive, Export::new().folder("/workspace")).await.unwrap();
+        sandbox
+            .export_with(&archive, Export::new().folder("/workspace"))
+            .await
+            .unwrap();
         sandbox.teardown().await.unwrap();
         sandbox = backend.spawn(Spec::archive(archive).with_image(image)).await.unwrap();
         assert_eq!(run(&sandbox, DESCRIBE).await, before, "on {}", backend.name());

@@ -12,12 +12,29 @@ const SERVED: &str = "SANDKIT_TEST_SERVED";
 const MEMORY: &str = "memory_snapshots::";
 
 fn main() -> ExitCode {
-    let Ok(served) = std::env::var(SERVED) else { return serve_and_check() };
+    let Ok(served) = std::env::var(SERVED) else {
+        return serve_and_check();
+    };
     sandkit_conformance::run_as_tests(async {
-        let always = [NativePrograms, Stdin, Processes, Terminal, Watch, Ports, Labels, Lifetime, Detach, SeveralUsers];
-        let required =
-            always.into_iter().chain([FilesSnapshot, Pause]).chain((served == "gvisor").then_some(MemorySnapshot));
-        Ok(sandkit_conformance::Suite::new(sandkit::open("e2b?lease=9s").await?).require(required).quick())
+        let always = [
+            NativePrograms,
+            Stdin,
+            Processes,
+            Terminal,
+            Watch,
+            Ports,
+            Labels,
+            Lifetime,
+            Detach,
+            SeveralUsers,
+        ];
+        let required = always
+            .into_iter()
+            .chain([FilesSnapshot, Pause])
+            .chain((served == "gvisor").then_some(MemorySnapshot));
+        Ok(sandkit_conformance::Suite::new(sandkit::open("e2b?lease=9s").await?)
+            .require(required)
+            .quick())
     })
 }
 
@@ -26,8 +43,9 @@ fn main() -> ExitCode {
 async fn serve_and_check() -> ExitCode {
     let asked: Vec<_> = std::env::args().skip(1).collect();
     let is_filtered = asked.iter().any(|word| !word.starts_with('-'));
-    let can_save_memory =
-        sandkit::open("gvisor").await.is_ok_and(|gvisor| gvisor.capabilities().supports(MemorySnapshot));
+    let can_save_memory = sandkit::open("gvisor")
+        .await
+        .is_ok_and(|gvisor| gvisor.capabilities().supports(MemorySnapshot));
     let mut runs = vec![("docker", asked.clone())];
     if !can_save_memory {
         eprintln!("Memory snapshots were NOT checked on `e2b`: that takes gVisor as root.");
@@ -40,7 +58,12 @@ async fn serve_and_check() -> ExitCode {
     for (served, words) in runs {
         let gateway = StandIn::on(served).await;
         let mut checks = tokio::process::Command::new(std::env::current_exe().expect("this program"));
-        let status = checks.args(words).envs(variables(&gateway.url)).env(SERVED, served).status().await;
+        let status = checks
+            .args(words)
+            .envs(variables(&gateway.url))
+            .env(SERVED, served)
+            .status()
+            .await;
         gateway.empty().await;
         if !status.is_ok_and(|status| status.success()) {
             code = ExitCode::FAILURE;

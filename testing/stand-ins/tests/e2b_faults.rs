@@ -35,11 +35,26 @@ async fn a_rate_limit_is_waited_out_or_named() {
     let tries = only(CREATE, proxy.take());
     assert!(tries[1].at - tries[0].at >= Duration::from_secs(2));
 
-    for (headers, tries) in [(&[][..], 4), (&[("retry-after", "9999")], 1), (&[("should-retry", "false")], 1)] {
-        proxy.inject(CREATE, 99, Fault::Answer(429, headers, r#"{"message":"slow down"}"#.into()));
+    for (headers, tries) in [
+        (&[][..], 4),
+        (&[("retry-after", "9999")], 1),
+        (&[("should-retry", "false")], 1),
+    ] {
+        proxy.inject(
+            CREATE,
+            99,
+            Fault::Answer(429, headers, r#"{"message":"slow down"}"#.into()),
+        );
         let error = failure(backend.spawn(Spec::new())).await;
-        assert_eq!((error.kind(), error.is_retry_safe()), (ErrorKind::RateLimited, true), "{error}");
-        assert_eq!((error.message().contains("slow down"), only(CREATE, proxy.take()).len()), (true, tries));
+        assert_eq!(
+            (error.kind(), error.is_retry_safe()),
+            (ErrorKind::RateLimited, true),
+            "{error}"
+        );
+        assert_eq!(
+            (error.message().contains("slow down"), only(CREATE, proxy.take()).len()),
+            (true, tries)
+        );
     }
     assert_eq!(gateway.empty().await, 1);
 }
@@ -47,7 +62,12 @@ async fn a_rate_limit_is_waited_out_or_named() {
 #[tokio::test]
 async fn nothing_is_created_twice() {
     let (gateway, proxy, backend) = set_up("").await;
-    for fault in [answer(503, ""), Fault::PassAndAnswer(503), Fault::PassAndAnswer(504), Fault::PassAndAnswer(201)] {
+    for fault in [
+        answer(503, ""),
+        Fault::PassAndAnswer(503),
+        Fault::PassAndAnswer(504),
+        Fault::PassAndAnswer(201),
+    ] {
         let tries = if let Fault::Answer(..) = fault { 2 } else { 1 };
         proxy.inject(CREATE, 1, fault);
         assert_eq!(run(&quiet_sandbox(&backend).await, "echo ok").await, "ok\n");
@@ -55,7 +75,13 @@ async fn nothing_is_created_twice() {
     }
     for (status, kind, tries) in [(503, ErrorKind::Unreachable, 4), (504, ErrorKind::OutcomeUnknown, 1)] {
         proxy.inject(CREATE, 99, answer(status, ""));
-        assert_eq!((failure(backend.spawn(Spec::new())).await.kind(), only(CREATE, proxy.take()).len()), (kind, tries));
+        assert_eq!(
+            (
+                failure(backend.spawn(Spec::new())).await.kind(),
+                only(CREATE, proxy.take()).len()
+            ),
+            (kind, tries)
+        );
     }
 }
 
@@ -63,17 +89,28 @@ async fn nothing_is_created_twice() {
 async fn no_command_runs_twice() {
     let (gateway, proxy, backend) = set_up("").await;
     let sandbox = quiet_sandbox(&backend).await;
-    let faults = [answer(503, ""), Fault::PassAndAnswer(503), Fault::PassAndAnswer(504), Fault::CutAfter(1)];
+    let faults = [
+        answer(503, ""),
+        Fault::PassAndAnswer(503),
+        Fault::PassAndAnswer(504),
+        Fault::CutAfter(1),
+    ];
     for (index, fault) in faults.into_iter().enumerate() {
         proxy.inject(START, 1, fault);
-        assert_eq!(run(&sandbox, "echo >>log; sleep 0.3; wc -l <log").await, format!("{}\n", index + 1));
+        assert_eq!(
+            run(&sandbox, "echo >>log; sleep 0.3; wc -l <log").await,
+            format!("{}\n", index + 1)
+        );
     }
     for (status, kind) in [(503, ErrorKind::Unreachable), (504, ErrorKind::OutcomeUnknown)] {
         proxy.inject(START, 99, answer(status, ""));
         assert_eq!(failure(sandbox.exec(Command::shell("echo >>log"))).await.kind(), kind);
         proxy.take();
     }
-    assert_eq!((run(&sandbox, "wc -l <log").await, gateway.empty().await), ("4\n".into(), 1));
+    assert_eq!(
+        (run(&sandbox, "wc -l <log").await, gateway.empty().await),
+        ("4\n".into(), 1)
+    );
 }
 
 #[tokio::test]
@@ -81,9 +118,18 @@ async fn a_cut_stream_goes_on_or_reports_its_loss() {
     let (gateway, proxy, backend) = set_up("").await;
     let sandbox = quiet_sandbox(&backend).await;
     proxy.inject(START, 2, Fault::CutAfter(100_000));
-    let output = sandbox.exec(Command::shell("seq 100000; echo err >&2; kill -USR1 $$")).await.unwrap();
-    assert_eq!(output.stdout_text(), (1..=100_000).map(|number| format!("{number}\n")).collect::<String>());
-    assert_eq!((&*output.stderr_text(), output.outcome), ("err\n", Outcome::Signalled(sandkit::Signal::USR1)));
+    let output = sandbox
+        .exec(Command::shell("seq 100000; echo err >&2; kill -USR1 $$"))
+        .await
+        .unwrap();
+    assert_eq!(
+        output.stdout_text(),
+        (1..=100_000).map(|number| format!("{number}\n")).collect::<String>()
+    );
+    assert_eq!(
+        (&*output.stderr_text(), output.outcome),
+        ("err\n", Outcome::Signalled(sandkit::Signal::USR1))
+    );
 
     // The second try is held back until the command has run far ahead.
     proxy.inject(START, 1, Fault::CutAfter(100_000));
@@ -92,11 +138,17 @@ async fn a_cut_stream_goes_on_or_reports_its_loss() {
     assert_eq!(error.kind(), ErrorKind::OutputLost, "{error}");
 
     proxy.inject(START, 99, Fault::CutAfter(0));
-    assert_eq!(failure(sandbox.exec(Command::shell("sleep 600"))).await.kind(), ErrorKind::OutcomeUnknown);
+    assert_eq!(
+        failure(sandbox.exec(Command::shell("sleep 600"))).await.kind(),
+        ErrorKind::OutcomeUnknown
+    );
     proxy.take();
     run(&sandbox, "head -c 5000000 /dev/zero >large").await;
     proxy.inject("GET /files", 1, Fault::CutAfter(100_000));
-    assert_eq!(failure(sandbox.files().read("large")).await.kind(), ErrorKind::Unreachable);
+    assert_eq!(
+        failure(sandbox.files().read("large")).await.kind(),
+        ErrorKind::Unreachable
+    );
     gateway.empty().await;
 }
 
@@ -108,9 +160,15 @@ async fn a_stalled_reply_ends_at_its_deadline() {
     let sandbox = backend.connect(&id).await.unwrap();
     for fault in [Fault::Stall, Fault::StallAfter(0)] {
         proxy.inject(LIST, 1, fault.clone());
-        assert_eq!(failure(backend.list(Filter::all())).await.kind(), ErrorKind::Unreachable);
+        assert_eq!(
+            failure(backend.list(Filter::all())).await.kind(),
+            ErrorKind::Unreachable
+        );
         proxy.inject(START, 4, fault);
-        assert_eq!(failure(sandbox.exec(Command::shell("sleep 600"))).await.kind(), ErrorKind::OutcomeUnknown);
+        assert_eq!(
+            failure(sandbox.exec(Command::shell("sleep 600"))).await.kind(),
+            ErrorKind::OutcomeUnknown
+        );
         proxy.take();
     }
     gateway.empty().await;
@@ -135,17 +193,28 @@ async fn a_malformed_body_is_named_and_no_error_shows_the_key() {
     for body in ["<html>", "", &format!("\"{KEY}\"")] {
         proxy.inject(LIST, 1, answer(200, body));
         let error = failure(backend.list(Filter::all())).await;
-        assert_eq!((error.kind(), format!("{error:?}").contains(KEY)), (ErrorKind::Protocol, false), "{error}");
+        assert_eq!(
+            (error.kind(), format!("{error:?}").contains(KEY)),
+            (ErrorKind::Protocol, false),
+            "{error}"
+        );
     }
     for body in ["<html>", "\0\0\0\0\x02{]"] {
         // More than once, since the kill of the last command may still be on its way.
         proxy.inject(START, 99, answer(200, body));
-        assert_eq!(failure(sandbox.exec(Command::shell("true"))).await.kind(), ErrorKind::Protocol);
+        assert_eq!(
+            failure(sandbox.exec(Command::shell("true"))).await.kind(),
+            ErrorKind::Protocol
+        );
         proxy.take();
     }
     proxy.inject(LIST, 1, answer(401, &format!(r#"{{"message":"{KEY} is unknown"}}"#)));
     let error = failure(backend.list(Filter::all())).await;
-    let shown = format!("{error:?} {backend:?} {:?} {sandbox:?} {:?}", backend.details(), sandbox.info().await);
+    let shown = format!(
+        "{error:?} {backend:?} {:?} {sandbox:?} {:?}",
+        backend.details(),
+        sandbox.info().await
+    );
     assert_eq!(
         (error.kind(), shown.contains(KEY), shown.contains("is unknown")),
         (ErrorKind::Unauthorized, false, true)
@@ -156,9 +225,16 @@ async fn a_malformed_body_is_named_and_no_error_shows_the_key() {
 #[tokio::test]
 async fn a_sandbox_that_expires_during_a_command_is_gone() {
     let (_gateway, _proxy, backend) = set_up("").await;
-    let sandbox = backend.spawn(Spec::new().detached().lifetime(Duration::from_secs(8))).await.unwrap();
+    let sandbox = backend
+        .spawn(Spec::new().detached().lifetime(Duration::from_secs(8)))
+        .await
+        .unwrap();
     let error = failure(sandbox.exec(Command::shell("sleep 600"))).await;
-    assert_eq!((error.kind(), error.message().contains("lifetime")), (ErrorKind::Gone, true), "{error}");
+    assert_eq!(
+        (error.kind(), error.message().contains("lifetime")),
+        (ErrorKind::Gone, true),
+        "{error}"
+    );
 }
 
 #[tokio::test]
@@ -168,7 +244,10 @@ async fn plain_calls_take_one_request_each_and_share_connections() {
     proxy.take();
     for _ in 0..20 {
         sandbox.files().write("file", "content").await.unwrap();
-        assert_eq!(run(&sandbox, "cat file").await, sandbox.files().read_text("file").await.unwrap());
+        assert_eq!(
+            run(&sandbox, "cat file").await,
+            sandbox.files().read_text("file").await.unwrap()
+        );
     }
     let seen = proxy.take();
     let routes: Vec<_> = seen.iter().map(|request| request.route.as_str()).collect();
@@ -184,16 +263,33 @@ async fn a_snapshot_in_use_fails_no_fork_and_input_is_never_sent_twice() {
     let (gateway, proxy, backend) = set_up("").await;
     let sandbox = quiet_sandbox(&backend).await;
     let snapshot = sandbox.snapshot(sandkit::SnapshotKind::Files).await.unwrap();
-    proxy.inject("DELETE /templates", 2, answer(400, "cannot delete template: there are running sandboxes using it"));
+    proxy.inject(
+        "DELETE /templates",
+        2,
+        answer(400, "cannot delete template: there are running sandboxes using it"),
+    );
     assert_eq!(run(&sandbox.fork(1).await.unwrap()[0], "echo ok").await, "ok\n");
-    assert_eq!(failure(backend.delete_snapshot(&snapshot.id)).await.kind(), ErrorKind::Unsupported);
-    for refused in proxy.take().iter().filter(|request| request.route.starts_with("DELETE /templates")) {
-        let again = reqwest::Client::new().delete(format!("{}{}", gateway.url, refused.uri)).header("x-api-key", KEY);
+    assert_eq!(
+        failure(backend.delete_snapshot(&snapshot.id)).await.kind(),
+        ErrorKind::Unsupported
+    );
+    for refused in proxy
+        .take()
+        .iter()
+        .filter(|request| request.route.starts_with("DELETE /templates"))
+    {
+        let again = reqwest::Client::new()
+            .delete(format!("{}{}", gateway.url, refused.uri))
+            .header("x-api-key", KEY);
         assert_eq!(again.send().await.unwrap().status(), 204);
     }
 
     let process = sandbox.start(Command::shell("cat").open_stdin()).await.unwrap();
-    proxy.inject("SendInput", 1, answer(502, "The sandbox is running but port is not open"));
+    proxy.inject(
+        "SendInput",
+        1,
+        answer(502, "The sandbox is running but port is not open"),
+    );
     assert_eq!(failure(process.write("once")).await.kind(), ErrorKind::OutcomeUnknown);
     assert_eq!(only("POST /process.Process/SendInput", proxy.take()).len(), 1);
     gateway.empty().await;
@@ -204,7 +300,10 @@ async fn a_command_whose_supervisor_is_killed_is_as_dead_as_reported() {
     let (gateway, _proxy, backend) = set_up("").await;
     let sandbox = quiet_sandbox(&backend).await;
     let line = "echo $$ >pid; sleep 1; kill -9 $(ps -o ppid= $PPID); exec sleep 600";
-    assert_eq!(sandbox.exec(Command::shell(line)).await.unwrap().outcome, Outcome::Signalled(sandkit::Signal::KILL));
+    assert_eq!(
+        sandbox.exec(Command::shell(line)).await.unwrap().outcome,
+        Outcome::Signalled(sandkit::Signal::KILL)
+    );
     let gone = Command::shell("while kill -0 $(cat pid); do sleep 0.05; done").timeout(Duration::from_secs(60));
     assert!(sandbox.exec(gone).await.unwrap().success());
     gateway.empty().await;

@@ -23,7 +23,14 @@ fn routes(proxy: &Proxy) -> BTreeSet<String> {
     proxy
         .take()
         .iter()
-        .map(|seen| seen.route.trim_end_matches("/search").split('/').map(general).collect::<Vec<_>>().join("/"))
+        .map(|seen| {
+            seen.route
+                .trim_end_matches("/search")
+                .split('/')
+                .map(general)
+                .collect::<Vec<_>>()
+                .join("/")
+        })
         .collect()
 }
 
@@ -31,8 +38,17 @@ async fn the_client_uses_every_route_that_sandkit_does(service: Service) -> sand
     let (url, fleet) = service.start().await;
     let proxy = Proxy::before(&url).await;
     let mut python = tokio::process::Command::new(provided("SANDKIT_TEST_CLIENTS") + "/bin/python");
-    python.arg("-B").arg(format!("{}/tests/sdk/{}_client.py", env!("CARGO_MANIFEST_DIR"), service.name()));
-    let output = python.env_clear().envs(service.variables(&proxy.url)).output().await.expect("its Python");
+    python.arg("-B").arg(format!(
+        "{}/tests/sdk/{}_client.py",
+        env!("CARGO_MANIFEST_DIR"),
+        service.name()
+    ));
+    let output = python
+        .env_clear()
+        .envs(service.variables(&proxy.url))
+        .output()
+        .await
+        .expect("its Python");
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     let theirs = routes(&proxy);
 
@@ -42,17 +58,29 @@ async fn the_client_uses_every_route_that_sandkit_does(service: Service) -> sand
     let other = backend.connect(sandbox.id()).await?.process(process.id().clone());
     other.write("a").await?;
     // A reader that leaves has its script killed.
-    assert!(tokio::time::timeout(Duration::from_secs(3), other.wait()).await.is_err());
+    assert!(
+        tokio::time::timeout(Duration::from_secs(3), other.wait())
+            .await
+            .is_err()
+    );
     sandbox.extend_lifetime(Duration::from_secs(900)).await?;
     sandbox.set_network(Network::allow(["a.invalid"])).await?;
     assert_eq!(
-        (backend.list(Filter::all()).await?.len(), &*run(&sandbox.fork(1).await?[0], "echo ok").await),
+        (
+            backend.list(Filter::all()).await?.len(),
+            &*run(&sandbox.fork(1).await?[0], "echo ok").await
+        ),
         (1, "ok\n")
     );
-    backend.delete_snapshot(&sandbox.snapshot(SnapshotKind::Files).await?.id).await?;
+    backend
+        .delete_snapshot(&sandbox.snapshot(SnapshotKind::Files).await?.id)
+        .await?;
     let ours = routes(&proxy);
     fleet.empty().await;
-    assert_eq!((ours.difference(&theirs).collect::<Vec<_>>(), ours.len() > 10), (vec![], true));
+    assert_eq!(
+        (ours.difference(&theirs).collect::<Vec<_>>(), ours.len() > 10),
+        (vec![], true)
+    );
     Ok(())
 }
 

@@ -61,30 +61,60 @@ impl Rig {
             Service::Daytona => ["POST /sandboxes", "GET /sandboxes", "/processes", "/logs"],
             Service::Vercel => ["POST /v3/sandboxes", "GET /v2/sandboxes", "/cmd", "/cmd"],
         };
-        Self { service, fleet, backend: service.client(&proxy.url, "").await, proxy, create, list, start, output }
+        Self {
+            service,
+            fleet,
+            backend: service.client(&proxy.url, "").await,
+            proxy,
+            create,
+            list,
+            start,
+            output,
+        }
     }
 
     fn seen(&self, route: &str) -> Vec<Seen> {
-        self.proxy.take().into_iter().filter(|request| request.route.ends_with(route)).collect()
+        self.proxy
+            .take()
+            .into_iter()
+            .filter(|request| request.route.ends_with(route))
+            .collect()
     }
 }
 
 async fn a_rate_limit_is_waited_out_or_named(rig: Rig) {
-    rig.proxy.inject(rig.create, 1, Fault::Answer(429, &[("retry-after", "2")], "{}".into()));
+    rig.proxy
+        .inject(rig.create, 1, Fault::Answer(429, &[("retry-after", "2")], "{}".into()));
     let _sandbox = quiet_sandbox(&rig.backend).await;
     let tries = rig.seen(rig.create);
     assert!(tries[1].at - tries[0].at >= Duration::from_secs(2));
     for (headers, tries) in [(&[][..], 4), (&[("retry-after", "9999")], 1)] {
-        rig.proxy.inject(rig.create, 99, Fault::Answer(429, headers, r#"{"error":{"message":"slow down"}}"#.into()));
+        rig.proxy.inject(
+            rig.create,
+            99,
+            Fault::Answer(429, headers, r#"{"error":{"message":"slow down"}}"#.into()),
+        );
         let error = failure(rig.backend.spawn(Spec::new())).await;
-        assert_eq!((error.kind(), error.is_retry_safe()), (ErrorKind::RateLimited, true), "{error}");
-        assert_eq!((error.message().ends_with("slow down"), rig.seen(rig.create).len()), (true, tries));
+        assert_eq!(
+            (error.kind(), error.is_retry_safe()),
+            (ErrorKind::RateLimited, true),
+            "{error}"
+        );
+        assert_eq!(
+            (error.message().ends_with("slow down"), rig.seen(rig.create).len()),
+            (true, tries)
+        );
     }
     assert_eq!(rig.fleet.empty().await, (1, 0));
 }
 
 async fn nothing_is_created_twice(rig: Rig) {
-    for fault in [answer(503, ""), Fault::PassAndAnswer(503), Fault::PassAndAnswer(504), Fault::CutAfter(0)] {
+    for fault in [
+        answer(503, ""),
+        Fault::PassAndAnswer(503),
+        Fault::PassAndAnswer(504),
+        Fault::CutAfter(0),
+    ] {
         rig.proxy.inject(rig.create, 1, fault);
         assert_eq!(run(&quiet_sandbox(&rig.backend).await, "echo ok").await, "ok\n");
         assert_eq!(rig.fleet.empty().await, (1, 0));
@@ -93,7 +123,10 @@ async fn nothing_is_created_twice(rig: Rig) {
         rig.proxy.take();
         rig.proxy.inject(rig.create, 99, answer(status, ""));
         assert_eq!(
-            (failure(rig.backend.spawn(Spec::new())).await.kind(), rig.seen(rig.create).len()),
+            (
+                failure(rig.backend.spawn(Spec::new())).await.kind(),
+                rig.seen(rig.create).len()
+            ),
             (ErrorKind::Unreachable, 4)
         );
     }
@@ -101,10 +134,18 @@ async fn nothing_is_created_twice(rig: Rig) {
 
 async fn no_command_runs_twice(rig: Rig) {
     let sandbox = quiet_sandbox(&rig.backend).await;
-    let faults = [answer(503, ""), Fault::PassAndAnswer(503), Fault::PassAndAnswer(504), Fault::CutAfter(0)];
+    let faults = [
+        answer(503, ""),
+        Fault::PassAndAnswer(503),
+        Fault::PassAndAnswer(504),
+        Fault::CutAfter(0),
+    ];
     for (index, fault) in faults.into_iter().enumerate() {
         rig.proxy.inject(rig.start, 1, fault);
-        assert_eq!(run(&sandbox, "echo >>log; sleep 0.3; wc -l <log").await, format!("{}\n", index + 1));
+        assert_eq!(
+            run(&sandbox, "echo >>log; sleep 0.3; wc -l <log").await,
+            format!("{}\n", index + 1)
+        );
     }
     for (status, kind) in [(503, ErrorKind::Unreachable), (504, ErrorKind::OutcomeUnknown)] {
         rig.proxy.inject(rig.start, 99, answer(status, ""));
@@ -113,22 +154,37 @@ async fn no_command_runs_twice(rig: Rig) {
     }
     // Every token expires too.
     rig.fleet.epoch.fetch_add(1, Ordering::Relaxed);
-    assert_eq!((run(&sandbox, "wc -l <log").await, rig.fleet.empty().await), ("4\n".into(), (1, 0)));
+    assert_eq!(
+        (run(&sandbox, "wc -l <log").await, rig.fleet.empty().await),
+        ("4\n".into(), (1, 0))
+    );
 }
 
 async fn a_cut_stream_loses_nothing(rig: Rig) {
     let sandbox = quiet_sandbox(&rig.backend).await;
     // The third try is held back for as long as the command would need to run far ahead.
     rig.proxy.inject(rig.output, 2, Fault::CutAfter(300_000));
-    rig.proxy.inject(rig.output, 1, Fault::Answer(429, &[("retry-after", "3")], String::new()));
+    rig.proxy.inject(
+        rig.output,
+        1,
+        Fault::Answer(429, &[("retry-after", "3")], String::new()),
+    );
     let line = r"seq 1000000; printf '\377\0' >&2; kill -USR1 $$";
-    let (output, whole) =
-        (sandbox.exec(Command::shell(line)).await.unwrap(), (1..=1_000_000).map(|number| format!("{number}\n")));
+    let (output, whole) = (
+        sandbox.exec(Command::shell(line)).await.unwrap(),
+        (1..=1_000_000).map(|number| format!("{number}\n")),
+    );
     assert!(output.stdout_text() == whole.collect::<String>());
-    assert_eq!((&output.stderr[..], output.outcome), (&b"\xff\0"[..], Outcome::Signalled(sandkit::Signal::USR1)));
+    assert_eq!(
+        (&output.stderr[..], output.outcome),
+        (&b"\xff\0"[..], Outcome::Signalled(sandkit::Signal::USR1))
+    );
 
     rig.proxy.inject(rig.output, 99, Fault::CutAfter(0));
-    assert_eq!(failure(sandbox.exec(Command::shell("sleep 600"))).await.kind(), ErrorKind::OutcomeUnknown);
+    assert_eq!(
+        failure(sandbox.exec(Command::shell("sleep 600"))).await.kind(),
+        ErrorKind::OutcomeUnknown
+    );
     rig.fleet.empty().await;
 }
 
@@ -138,11 +194,17 @@ async fn a_stalled_reply_ends_at_its_deadline(rig: Rig) {
     let sandbox = backend.connect(&id).await.unwrap();
     for fault in [Fault::Stall, Fault::StallAfter(0)] {
         rig.proxy.inject(rig.list, 1, fault);
-        assert_eq!(failure(backend.list(Filter::all())).await.kind(), ErrorKind::Unreachable);
+        assert_eq!(
+            failure(backend.list(Filter::all())).await.kind(),
+            ErrorKind::Unreachable
+        );
     }
     for fault in [Fault::Stall, Fault::StallAfter(0)] {
         rig.proxy.inject(rig.start, 99, fault);
-        assert_eq!(failure(sandbox.exec(Command::shell("sleep 600"))).await.kind(), ErrorKind::OutcomeUnknown);
+        assert_eq!(
+            failure(sandbox.exec(Command::shell("sleep 600"))).await.kind(),
+            ErrorKind::OutcomeUnknown
+        );
         rig.proxy.take();
     }
     rig.fleet.empty().await;
@@ -150,11 +212,17 @@ async fn a_stalled_reply_ends_at_its_deadline(rig: Rig) {
 
 async fn an_empty_page_is_not_the_end_and_endless_pages_are(rig: Rig) {
     let _sandbox = quiet_sandbox(&rig.backend).await;
-    let empty = answer(200, r#"{"sandboxes": [], "next_cursor": "0", "pagination": {"next": "0"}}"#);
+    let empty = answer(
+        200,
+        r#"{"sandboxes": [], "next_cursor": "0", "pagination": {"next": "0"}}"#,
+    );
     rig.proxy.inject(rig.list, 1, empty.clone());
     assert_eq!(rig.backend.list(Filter::all()).await.unwrap().len(), 1);
     rig.proxy.inject(rig.list, 99, empty);
-    assert_eq!(failure(rig.backend.list(Filter::all())).await.kind(), ErrorKind::Protocol);
+    assert_eq!(
+        failure(rig.backend.list(Filter::all())).await.kind(),
+        ErrorKind::Protocol
+    );
     rig.fleet.empty().await;
 }
 
@@ -163,11 +231,23 @@ async fn a_malformed_body_is_named_and_no_error_shows_the_key(rig: Rig) {
     for body in ["<html>", "", &format!("\"{KEY}\"")] {
         rig.proxy.inject(rig.list, 1, answer(200, body));
         let error = failure(backend.list(Filter::all())).await;
-        assert_eq!((error.kind(), format!("{error:?}").contains(KEY)), (ErrorKind::Protocol, false), "{error}");
+        assert_eq!(
+            (error.kind(), format!("{error:?}").contains(KEY)),
+            (ErrorKind::Protocol, false),
+            "{error}"
+        );
     }
-    rig.proxy.inject(rig.list, 1, answer(401, &format!(r#"{{"message":"{KEY} is unknown"}}"#)));
+    rig.proxy.inject(
+        rig.list,
+        1,
+        answer(401, &format!(r#"{{"message":"{KEY} is unknown"}}"#)),
+    );
     let error = failure(backend.list(Filter::all())).await;
-    let shown = format!("{error:?} {backend:?} {:?} {sandbox:?} {:?}", backend.details(), sandbox.info().await);
+    let shown = format!(
+        "{error:?} {backend:?} {:?} {sandbox:?} {:?}",
+        backend.details(),
+        sandbox.info().await
+    );
     assert_eq!(
         (error.kind(), shown.contains(KEY), shown.contains("is unknown")),
         (ErrorKind::Unauthorized, false, true)
@@ -175,18 +255,32 @@ async fn a_malformed_body_is_named_and_no_error_shows_the_key(rig: Rig) {
     // Last and more than once, since the kill of a command that failed goes on in the background.
     for route in [rig.start, rig.output] {
         rig.proxy.inject(route, 99, answer(200, "event: log\ndata: {]\n"));
-        assert_eq!(failure(sandbox.exec(Command::shell("true"))).await.kind(), ErrorKind::Protocol);
+        assert_eq!(
+            failure(sandbox.exec(Command::shell("true"))).await.kind(),
+            ErrorKind::Protocol
+        );
         rig.proxy.take();
     }
     rig.fleet.empty().await;
 }
 
 async fn a_sandbox_that_expires_during_a_command_is_gone(rig: Rig) {
-    let sandbox = rig.backend.spawn(Spec::new().detached().lifetime(Duration::from_secs(12))).await.unwrap();
+    let sandbox = rig
+        .backend
+        .spawn(Spec::new().detached().lifetime(Duration::from_secs(12)))
+        .await
+        .unwrap();
     let error = failure(sandbox.exec(Command::shell("sleep 600"))).await;
-    assert_eq!((error.kind(), error.end_cause()), (ErrorKind::Gone, Some(EndCause::Expired)), "{error}");
+    assert_eq!(
+        (error.kind(), error.end_cause()),
+        (ErrorKind::Gone, Some(EndCause::Expired)),
+        "{error}"
+    );
     let left_over = rig.backend.gc().await.unwrap().removed;
-    assert_eq!(left_over, Vec::from_iter((rig.service == Service::Vercel).then(|| sandbox.id().clone())));
+    assert_eq!(
+        left_over,
+        Vec::from_iter((rig.service == Service::Vercel).then(|| sandbox.id().clone()))
+    );
 }
 
 async fn input_is_never_sent_twice(rig: Rig) {
@@ -205,7 +299,15 @@ async fn input_is_never_sent_twice(rig: Rig) {
         process.write("only").await.unwrap();
     }
     process.close_stdin().await.unwrap();
-    assert_eq!(process.output().into_output(sandkit::ByteSize::kib(1)).await.unwrap().stdout_text(), "once only");
+    assert_eq!(
+        process
+            .output()
+            .into_output(sandkit::ByteSize::kib(1))
+            .await
+            .unwrap()
+            .stdout_text(),
+        "once only"
+    );
     rig.fleet.empty().await;
 }
 
@@ -213,35 +315,67 @@ async fn input_is_never_sent_twice(rig: Rig) {
 async fn the_network_is_in_force_when_a_call_returns(rig: Rig) {
     let sandbox = quiet_sandbox(&rig.backend).await;
     assert_eq!(sandbox.info().await.unwrap().network, Network::None);
-    for network in [Network::Direct, Network::Public, Network::None, Network::allow(["*.a.invalid", "192.0.2.0/24"])] {
+    for network in [
+        Network::Direct,
+        Network::Public,
+        Network::None,
+        Network::allow(["*.a.invalid", "192.0.2.0/24"]),
+    ] {
         sandbox.set_network(network.clone()).await.unwrap();
         assert_eq!(sandbox.info().await.unwrap().network, network);
     }
     let clone = sandbox.fork(1).await.unwrap().remove(0);
-    assert_eq!(clone.info().await.unwrap().network, sandbox.info().await.unwrap().network);
+    assert_eq!(
+        clone.info().await.unwrap().network,
+        sandbox.info().await.unwrap().network
+    );
     rig.fleet.empty().await;
 }
 
 async fn another_process_restores_a_snapshot_and_nothing_is_left(rig: Rig) {
-    let source = rig.backend.spawn(Spec::new().env("A", "1").workdir("/w")).await.unwrap();
+    let source = rig
+        .backend
+        .spawn(Spec::new().env("A", "1").workdir("/w"))
+        .await
+        .unwrap();
     // What was moved keeps its old times, and what was edited may keep its size and time.
     run(&source, "mv /usr/share/doc/git moved; cp -p /etc/issue was; echo X | dd of=/etc/issue conv=notrunc; touch -r was /etc/issue").await;
     let line = "echo $A $PWD; cat /etc/issue moved/copyright | cksum; ls /usr/share/doc | grep -cx git";
-    let (before, snapshot) = (run(&source, line).await, source.snapshot(SnapshotKind::Files).await.unwrap());
+    let (before, snapshot) = (
+        run(&source, line).await,
+        source.snapshot(SnapshotKind::Files).await.unwrap(),
+    );
     let other = rig.service.client(&rig.proxy.url, "").await;
     let copy = other.spawn(Spec::snapshot(snapshot.id.clone())).await.unwrap();
-    assert_eq!((run(&copy, line).await, other.list(Filter::all()).await.unwrap().len()), (before, 2));
+    assert_eq!(
+        (run(&copy, line).await, other.list(Filter::all()).await.unwrap().len()),
+        (before, 2)
+    );
     if rig.service == Service::Daytona {
-        rig.proxy.inject("DELETE /snapshots", 1, answer(409, r#"{"code":"CONFLICT","message":"it is in use"}"#));
-        assert_eq!(failure(other.delete_snapshot(&snapshot.id)).await.kind(), ErrorKind::Unsupported);
-        rig.proxy.inject("DELETE /snapshots", 2, answer(409, r#"{"code":"SANDBOX_TRANSITION_IN_PROGRESS"}"#));
+        rig.proxy.inject(
+            "DELETE /snapshots",
+            1,
+            answer(409, r#"{"code":"CONFLICT","message":"it is in use"}"#),
+        );
+        assert_eq!(
+            failure(other.delete_snapshot(&snapshot.id)).await.kind(),
+            ErrorKind::Unsupported
+        );
+        rig.proxy.inject(
+            "DELETE /snapshots",
+            2,
+            answer(409, r#"{"code":"SANDBOX_TRANSITION_IN_PROGRESS"}"#),
+        );
     }
     tokio::try_join!(source.teardown(), copy.teardown(), other.delete_snapshot(&snapshot.id)).unwrap();
     assert_eq!(rig.fleet.empty().await, (0, 0));
 }
 
 async fn what_the_service_cannot_do_is_refused_by_name(rig: Rig) {
-    let backend = rig.service.client(&rig.proxy.url, "images=python:3=debian,other=absent").await;
+    let backend = rig
+        .service
+        .client(&rig.proxy.url, "images=python:3=debian,other=absent")
+        .await;
     let own = match rig.service {
         Service::Daytona => (Spec::new().label("name", "a"), ErrorKind::InvalidInput, "`name`"),
         Service::Vercel => (
@@ -255,14 +389,24 @@ async fn what_the_service_cannot_do_is_refused_by_name(rig: Rig) {
         (Spec::image("node"), ErrorKind::ImageNotFound, "images=node=NAME"),
         (Spec::image("other"), ErrorKind::ImageNotFound, "404"),
         (Spec::new().allow("a.invalid:22"), ErrorKind::Unsupported, "port 22"),
-        (Spec::new().lifetime(Duration::from_secs(25 * 3600)), ErrorKind::LimitExceeded, "max_lifetime"),
+        (
+            Spec::new().lifetime(Duration::from_secs(25 * 3600)),
+            ErrorKind::LimitExceeded,
+            "max_lifetime",
+        ),
         (Spec::new().label("sandkit", ""), ErrorKind::InvalidInput, "`sandkit`"),
     ] {
         let error = failure(backend.spawn(spec)).await;
         assert!(error.kind() == kind && error.to_string().contains(words), "{error:?}");
     }
     let mapped = backend.spawn(Spec::image("python:3")).await.unwrap();
-    assert_eq!((&*mapped.info().await.unwrap().image, &*run(&mapped, "env | grep SUDO").await), ("python:3", ""));
+    assert_eq!(
+        (
+            &*mapped.info().await.unwrap().image,
+            &*run(&mapped, "env | grep SUDO").await
+        ),
+        ("python:3", "")
+    );
     assert_eq!(rig.fleet.empty().await, (1, 0));
 }
 
@@ -271,9 +415,22 @@ async fn a_workload_cannot_hide_its_sandbox(rig: Rig) {
     run(&sandbox, "echo broken >/var/lib/sandkit/note").await;
     assert_eq!(rig.backend.list(Filter::all()).await.unwrap()[0].id, *sandbox.id());
     let other = rig.backend.connect(sandbox.id()).await.unwrap();
-    assert_eq!(failure(other.exec(Command::shell("true"))).await.kind(), ErrorKind::Protocol);
-    run(&sandbox, "printf '#!/bin/sh\\nsleep 600' >/usr/local/bin/perl; chmod +x /usr/local/bin/perl").await;
-    let other = rig.service.client(&rig.proxy.url, "request_timeout=3s").await.connect(sandbox.id()).await.unwrap();
+    assert_eq!(
+        failure(other.exec(Command::shell("true"))).await.kind(),
+        ErrorKind::Protocol
+    );
+    run(
+        &sandbox,
+        "printf '#!/bin/sh\\nsleep 600' >/usr/local/bin/perl; chmod +x /usr/local/bin/perl",
+    )
+    .await;
+    let other = rig
+        .service
+        .client(&rig.proxy.url, "request_timeout=3s")
+        .await
+        .connect(sandbox.id())
+        .await
+        .unwrap();
     other.teardown().await.unwrap();
     assert_eq!(rig.fleet.empty().await, (0, 0));
 }

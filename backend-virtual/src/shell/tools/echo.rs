@@ -19,7 +19,8 @@ impl Builtin for Echo {
             give_way().await;
         }
         let is_flag = |word: &&String| {
-            word.strip_prefix('-').is_some_and(|rest| !rest.is_empty() && rest.chars().all(|c| "neE".contains(c)))
+            word.strip_prefix('-')
+                .is_some_and(|rest| !rest.is_empty() && rest.chars().all(|c| "neE".contains(c)))
         };
         let (flags, words) = call.args.split_at(call.args.iter().take_while(is_flag).count());
         let (flags, mut text) = (flags.concat(), words.join(" "));
@@ -27,9 +28,16 @@ impl Builtin for Echo {
         if !flags.contains('n') {
             text.push('\n');
         }
-        let output = if has_escapes { unescape(&text) } else { text.into_bytes() };
+        let output = if has_escapes {
+            unescape(&text)
+        } else {
+            text.into_bytes()
+        };
         self.0.hold(&output)?;
-        Ok(ExecResult { stdout: output.into(), ..ExecResult::default() })
+        Ok(ExecResult {
+            stdout: output.into(),
+            ..ExecResult::default()
+        })
     }
 }
 
@@ -46,8 +54,10 @@ fn unescape(mut text: &str) -> Vec<u8> {
             _ => (16, 0),
         };
         let (digits, after) = after.split_at(after.chars().take(most).take_while(|c| c.is_digit(radix)).count());
-        let named =
-            br"abeEfnrtv\0".iter().zip(b"\x07\x08\x1b\x1b\x0c\n\r\t\x0b\\\0").find(|(name, _)| **name == letter);
+        let named = br"abeEfnrtv\0"
+            .iter()
+            .zip(b"\x07\x08\x1b\x1b\x0c\n\r\t\x0b\\\0")
+            .find(|(name, _)| **name == letter);
         text = after;
         match (letter, u32::from_str_radix(digits, radix), named) {
             (b'c', ..) => return output,
@@ -73,7 +83,10 @@ mod tests {
 
     #[test]
     fn escapes_are_bashs() {
-        assert_eq!(unescape(r"a\tb\\\0101\0\xff\u00e9\xz\q\é\"), b"a\tb\\A\0\xff\xc3\xa9\\xz\\q\\\xc3\xa9\\");
+        assert_eq!(
+            unescape(r"a\tb\\\0101\0\xff\u00e9\xz\q\é\"),
+            b"a\tb\\A\0\xff\xc3\xa9\\xz\\q\\\xc3\xa9\\"
+        );
         assert_eq!(unescape("kept\\c dropped\n"), b"kept");
     }
 }

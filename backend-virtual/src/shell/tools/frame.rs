@@ -17,7 +17,9 @@ pub(crate) fn framed(command: &str) -> String {
 }
 
 pub(super) fn add(builder: BashBuilder, run: &Arc<Run>, exit: watch::Sender<Option<i32>>) -> BashBuilder {
-    builder.builtin(BEGUN, Box::new(Begun(Arc::clone(run)))).builtin(ENDED, Box::new(Ended(exit)))
+    builder
+        .builtin(BEGUN, Box::new(Begun(Arc::clone(run))))
+        .builtin(ENDED, Box::new(Ended(exit)))
 }
 
 struct Begun(Arc<Run>);
@@ -25,7 +27,9 @@ struct Begun(Arc<Run>);
 #[async_trait]
 impl Builtin for Begun {
     async fn execute(&self, call: BuiltinContext<'_>) -> Result<ExecResult> {
-        let budget = call.execution_budget().and_then(|budget| budget.try_with(Clone::clone).ok());
+        let budget = call
+            .execution_budget()
+            .and_then(|budget| budget.try_with(Clone::clone).ok());
         let budget = budget.ok_or_else(|| bashkit::Error::Internal("the command could not be stopped".into()))?;
         // An overdrawn budget fails every later step. Cancelling would too, but drops the unread output.
         self.0.on_stop(move || drop(budget.lease_bytes(usize::MAX)));
@@ -38,7 +42,12 @@ struct Ended(watch::Sender<Option<i32>>);
 #[async_trait]
 impl Builtin for Ended {
     async fn execute(&self, call: BuiltinContext<'_>) -> Result<ExecResult> {
-        self.0.send_replace(call.args.first().and_then(|code| code.parse::<i32>().ok()).map(|code| code & 0xff));
+        self.0.send_replace(
+            call.args
+                .first()
+                .and_then(|code| code.parse::<i32>().ok())
+                .map(|code| code & 0xff),
+        );
         Ok(ExecResult::default())
     }
 }

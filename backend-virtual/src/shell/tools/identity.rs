@@ -16,10 +16,12 @@ impl Builtin for Id {
                 None => return Ok(ExecResult::err(format!("id: '{argument}': no such user\n"), 1)),
             }
         }
-        Ok(ExecResult::ok(match (letters.contains(['u', 'g', 'G']), letters.contains('n')) {
-            (true, true) => "root\n",
-            (true, false) => "0\n",
-            (false, _) => "uid=0(root) gid=0(root) groups=0(root)\n",
-        }))
+        Ok(ExecResult::ok(
+            match (letters.contains(['u', 'g', 'G']), letters.contains('n')) {
+                (true, true) => "root\n",
+                (true, false) => "0\n",
+                (false, _) => "uid=0(root) gid=0(root) groups=0(root)\n",
+            },
+        ))
     }
 }

@@ -44,7 +44,10 @@ pub(super) async fn ln(place: &Arc<Workplace>, call: CommandContext<'_>) -> Resu
     let linked = place.with_tree(|tree| {
         let (source, mut path) = (resolve(call.cwd, target), resolve(call.cwd, name));
         if tree.get(&path, LastLink::Follow).is_ok_and(Node::is_folder) {
-            path = resolve(call.cwd, &format!("{name}/{}", target.rsplit('/').next().unwrap_or_default()));
+            path = resolve(
+                call.cwd,
+                &format!("{name}/{}", target.rsplit('/').next().unwrap_or_default()),
+            );
         }
         let inode = tree.inode(&source, LastLink::Keep)?;
         if !flags.is_empty() && tree.inode(&path, LastLink::Keep).is_ok_and(|old| old != inode) {
@@ -68,7 +71,10 @@ pub(super) async fn stat(place: &Arc<Workplace>, call: CommandContext<'_>) -> Re
             "-c" | "--format" => format = words.next().map(|format| format!("{format}\n")),
             "--" => files.extend(words.by_ref()),
             _ if !word.starts_with('-') => files.push(word),
-            _ => match (word.strip_prefix("--format=").or(word.strip_prefix("-c")), word.strip_prefix("--printf=")) {
+            _ => match (
+                word.strip_prefix("--format=").or(word.strip_prefix("-c")),
+                word.strip_prefix("--printf="),
+            ) {
                 (Some(given), _) => format = Some(format!("{given}\n")),
                 (_, Some(given)) => format = Some(given.replace(r"\n", "\n").replace(r"\t", "\t")),
                 _ => return fail(&call, format!("this backend does not take the option '{word}'")).await,
@@ -137,13 +143,15 @@ fn field(tree: &Tree, inode: Inode, name: &str, letter: char) -> Option<String> 
 }
 
 fn permissions(mode: u32) -> impl Iterator<Item = char> {
-    [(6, 0o4000, 's'), (3, 0o2000, 's'), (0, 0o1000, 't')].into_iter().flat_map(move |(shift, special, mark)| {
-        let letter = |bit: u32, letter| if mode >> shift & bit != 0 { letter } else { '-' };
-        let last = match (mode & special != 0, letter(1, 'x')) {
-            (false, plain) => plain,
-            (true, 'x') => mark,
-            (true, _) => mark.to_ascii_uppercase(),
-        };
-        [letter(4, 'r'), letter(2, 'w'), last]
-    })
+    [(6, 0o4000, 's'), (3, 0o2000, 's'), (0, 0o1000, 't')]
+        .into_iter()
+        .flat_map(move |(shift, special, mark)| {
+            let letter = |bit: u32, letter| if mode >> shift & bit != 0 { letter } else { '-' };
+            let last = match (mode & special != 0, letter(1, 'x')) {
+                (false, plain) => plain,
+                (true, 'x') => mark,
+                (true, _) => mark.to_ascii_uppercase(),
+            };
+            [letter(4, 'r'), letter(2, 'w'), last]
+        })
 }

@@ -41,8 +41,9 @@ pub(super) fn add_all(builder: BashBuilder, place: &Arc<Workplace>, exit: watch:
         ("stat", |place, call| Box::pin(inodes::stat(place, call))),
         ("touch", |place, call| Box::pin(inodes::touch(place, call))),
     ];
-    let builder =
-        tools.into_iter().fold(builder, |builder, (name, body)| builder.command(name, Tool(Arc::clone(place), body)));
+    let builder = tools.into_iter().fold(builder, |builder, (name, body)| {
+        builder.command(name, Tool(Arc::clone(place), body))
+    });
     frame::add(builder, &place.run, exit)
         .builtin("echo", Box::new(echo::Echo(Arc::clone(place))))
         .builtin("id", Box::new(identity::Id))
@@ -59,15 +60,24 @@ pub(super) fn add_missing(builder: BashBuilder, name: String) -> BashBuilder {
 
 /// Says why the command failed, and gives its code.
 async fn fail(call: &CommandContext<'_>, reason: impl std::fmt::Display) -> Result<i32> {
-    call.stderr.write_all(format!("{}: {reason}\n", call.name).as_bytes()).await.map(|()| 1)
+    call.stderr
+        .write_all(format!("{}: {reason}\n", call.name).as_bytes())
+        .await
+        .map(|()| 1)
 }
 
 /// Hands a form that a tool here has no need to change to the interpreter's command of that name.
 async fn bundled(builder: BashBuilder, place: &Workplace, call: &CommandContext<'_>, stdin: Vec<u8>) -> Result<i32> {
-    let mut bash =
-        call.env.iter().fold(builder, |builder, (name, value)| builder.env(name, value)).cwd(call.cwd).build();
+    let mut bash = call
+        .env
+        .iter()
+        .fold(builder, |builder, (name, value)| builder.env(name, value))
+        .cwd(call.cwd)
+        .build();
     let options = ExecOptions::new().positional(call.args.to_vec()).stdin(stdin);
-    let result = bash.exec_with_options(&format!("{} \"$@\"", call.name), options).await?;
+    let result = bash
+        .exec_with_options(&format!("{} \"$@\"", call.name), options)
+        .await?;
     streams::write(place, call, result.stdout.as_bytes()).await?;
     call.stderr.write_all(result.stderr.as_bytes()).await?;
     Ok(result.exit_code)
@@ -96,6 +106,9 @@ impl CommandResolver for NotFound {
 #[async_trait]
 impl Builtin for NotFound {
     async fn execute(&self, _: BuiltinContext<'_>) -> Result<ExecResult> {
-        Ok(ExecResult::err(format!("sh: {}: command not found ({NO_NATIVE_PROGRAMS})\n", self.0), 127))
+        Ok(ExecResult::err(
+            format!("sh: {}: command not found ({NO_NATIVE_PROGRAMS})\n", self.0),
+            127,
+        ))
     }
 }

@@ -33,7 +33,11 @@ pub(super) async fn write(place: &Workplace, call: &CommandContext<'_>, data: &[
 }
 
 pub(super) async fn yes(place: &Arc<Workplace>, call: CommandContext<'_>) -> Result<i32> {
-    let line = if call.args.is_empty() { "y\n".into() } else { call.args.join(" ") + "\n" };
+    let line = if call.args.is_empty() {
+        "y\n".into()
+    } else {
+        call.args.join(" ") + "\n"
+    };
     let block = line.repeat(BLOCK.div_ceil(line.len()));
     loop {
         write(place, &call, block.as_bytes()).await?;
@@ -42,7 +46,10 @@ pub(super) async fn yes(place: &Arc<Workplace>, call: CommandContext<'_>) -> Res
 
 pub(super) async fn seq(place: &Arc<Workplace>, call: CommandContext<'_>) -> Result<i32> {
     let is_plain = |argument: &str, number: &i64| number.to_string() == argument;
-    let numbers = call.args.iter().map(|argument| argument.parse().ok().filter(|number| is_plain(argument, number)));
+    let numbers = call
+        .args
+        .iter()
+        .map(|argument| argument.parse().ok().filter(|number| is_plain(argument, number)));
     let (first, step, last): (i64, i64, i64) = match numbers.collect::<Option<Vec<_>>>().as_deref() {
         Some(&[last]) => (1, 1, last),
         Some(&[first, last]) => (first, 1, last),
@@ -95,8 +102,14 @@ impl Wanted {
 /// A count with an optional unit, as in `10`, `4K` or `1MB`.
 fn count(text: &str) -> Option<u64> {
     let (digits, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
-    let Some(letter) = unit.get(..1) else { return digits.parse().ok().filter(|_| unit.is_empty()) };
-    let power = ["K", "M", "G", "T"].iter().zip(1..).find(|(known, _)| **known == letter.replace('k', "K"))?.1;
+    let Some(letter) = unit.get(..1) else {
+        return digits.parse().ok().filter(|_| unit.is_empty());
+    };
+    let power = ["K", "M", "G", "T"]
+        .iter()
+        .zip(1..)
+        .find(|(known, _)| **known == letter.replace('k', "K"))?
+        .1;
     let base: u64 = match &unit[1..] {
         "" | "iB" => 1024,
         "B" => 1000,
@@ -125,10 +138,14 @@ fn parse_head(arguments: &[String]) -> Option<(Wanted, Option<&str>)> {
 }
 
 pub(super) async fn head(place: &Arc<Workplace>, call: CommandContext<'_>) -> Result<i32> {
-    let Some((mut wanted, file)) = parse_head(call.args) else { return head_of_any_form(place, &call).await };
+    let Some((mut wanted, file)) = parse_head(call.args) else {
+        return head_of_any_form(place, &call).await;
+    };
     let Some(file) = file.filter(|file| *file != "/dev/stdin") else {
         while !wanted.is_met() {
-            let Some(block) = call.stdin.read_chunk().await? else { return end_of_input(place, &call).await };
+            let Some(block) = call.stdin.read_chunk().await? else {
+                return end_of_input(place, &call).await;
+            };
             call.stdout.write_all(wanted.take(&block)).await?;
         }
         return Ok(0);
@@ -137,7 +154,11 @@ pub(super) async fn head(place: &Arc<Workplace>, call: CommandContext<'_>) -> Re
     {
         Ok(node) => Ok(node.content),
         // Only the interpreter knows the likes of `/dev/fd/63`.
-        Err(_) => call.fs.read_file(&bashkit::vfs_join(call.cwd, file)).await.map(|data| Content::File(data.into())),
+        Err(_) => call
+            .fs
+            .read_file(&bashkit::vfs_join(call.cwd, file))
+            .await
+            .map(|data| Content::File(data.into())),
     };
     match content {
         Ok(Content::File(data)) => {
@@ -168,12 +189,18 @@ async fn end_of_input(place: &Workplace, call: &CommandContext<'_>) -> Result<i3
         return Ok(0);
     }
     let limit = ByteSize::bytes(DEVICE_READ as u64);
-    fail(call, format!("the input ended early: a device gives {limit}, except to `head -c N DEVICE`")).await
+    fail(
+        call,
+        format!("the input ended early: a device gives {limit}, except to `head -c N DEVICE`"),
+    )
+    .await
 }
 
 async fn head_of_any_form(place: &Arc<Workplace>, call: &CommandContext<'_>) -> Result<i32> {
     let names_a_file = |argument: &String| {
-        place.with_tree(|tree| tree.inode(&names::resolve(call.cwd, argument), LastLink::Follow)).is_ok()
+        place
+            .with_tree(|tree| tree.inode(&names::resolve(call.cwd, argument), LastLink::Follow))
+            .is_ok()
     };
     let mut stdin = Vec::new();
     if call.args.iter().any(|argument| argument == "-") || !call.args.iter().any(names_a_file) {

@@ -8,9 +8,16 @@ use crate::shell::interpreter::NEVER;
 
 fn interval(text: &str) -> Option<Duration> {
     let units = [('s', 1.0), ('m', 60.0), ('h', 3600.0), ('d', 86400.0)];
-    let with_unit = units.iter().find_map(|(unit, seconds)| Some((text.strip_suffix(*unit)?, *seconds)));
+    let with_unit = units
+        .iter()
+        .find_map(|(unit, seconds)| Some((text.strip_suffix(*unit)?, *seconds)));
     let (number, unit) = with_unit.unwrap_or((text, 1.0));
-    let seconds = number.trim_start().parse::<f64>().ok().filter(|number| *number >= 0.0)? * unit;
+    let seconds = number
+        .trim_start()
+        .parse::<f64>()
+        .ok()
+        .filter(|number| *number >= 0.0)?
+        * unit;
     Some(Duration::try_from_secs_f64(seconds).map_or(NEVER, |interval| interval.min(NEVER)))
 }
 
@@ -19,10 +26,19 @@ pub(super) struct Sleep;
 #[async_trait]
 impl Builtin for Sleep {
     async fn execute(&self, call: BuiltinContext<'_>) -> Result<ExecResult> {
-        let intervals = call.args.iter().filter(|argument| *argument != "--").map(|argument| interval(argument));
+        let intervals = call
+            .args
+            .iter()
+            .filter(|argument| *argument != "--")
+            .map(|argument| interval(argument));
         match intervals.sum::<Option<Duration>>().filter(|_| !call.args.is_empty()) {
             Some(total) => tokio::time::sleep(total.min(NEVER)).await,
-            None => return Ok(ExecResult::err(format!("sleep: invalid time interval '{}'\n", call.args.join(" ")), 1)),
+            None => {
+                return Ok(ExecResult::err(
+                    format!("sleep: invalid time interval '{}'\n", call.args.join(" ")),
+                    1,
+                ));
+            }
         }
         Ok(ExecResult::default())
     }
@@ -45,8 +61,17 @@ impl Builtin for Timeout {
         };
         Ok(limit.zip(words.next()).map(|(limit, name)| {
             let (args, stdin) = (words.cloned().collect(), call.stdin.cloned());
-            let command = SubCommand { name: name.clone(), args, stdin, assignments: Vec::new() };
-            ExecutionPlan::Timeout { duration: if limit.is_zero() { NEVER } else { limit }, preserve_status, command }
+            let command = SubCommand {
+                name: name.clone(),
+                args,
+                stdin,
+                assignments: Vec::new(),
+            };
+            ExecutionPlan::Timeout {
+                duration: if limit.is_zero() { NEVER } else { limit },
+                preserve_status,
+                command,
+            }
         }))
     }
 

@@ -23,12 +23,19 @@ pub(super) struct Host {
 
 impl Host {
     pub(super) fn new(bwrap: &str) -> Result<Self> {
-        Ok(Self { bwrap: bwrap.into(), folder: tempfile::tempdir().map_err(in_scratch)? })
+        Ok(Self {
+            bwrap: bwrap.into(),
+            folder: tempfile::tempdir().map_err(in_scratch)?,
+        })
     }
 
     fn command(&self, argv: &[&str]) -> Command {
         let mut command = Command::new(argv[0]);
-        command.args(&argv[1..]).env_clear().env("PATH", PATH).current_dir(&self.folder);
+        command
+            .args(&argv[1..])
+            .env_clear()
+            .env("PATH", PATH)
+            .current_dir(&self.folder);
         command
     }
 }
@@ -53,7 +60,9 @@ impl Side for Host {
 
     async fn list(&self) -> Result<Vec<String>> {
         let entries = std::fs::read_dir(&self.folder).map_err(in_scratch)?;
-        entries.map(|entry| Ok(entry.map_err(in_scratch)?.file_name().to_string_lossy().into_owned())).collect()
+        entries
+            .map(|entry| Ok(entry.map_err(in_scratch)?.file_name().to_string_lossy().into_owned()))
+            .collect()
     }
 
     async fn upload(&self, tree: &Path) -> Result<()> {

@@ -37,9 +37,16 @@ impl Cluster {
     pub(super) async fn start(details: &BTreeMap<String, String>, sandbox: &Sandbox) -> Result<Self> {
         let config = match details.get("context") {
             Some(context) => {
-                let found = details.get("kubeconfig").map_or_else(Kubeconfig::read, Kubeconfig::read_from);
-                let options = KubeConfigOptions { context: Some(context.clone()), ..KubeConfigOptions::default() };
-                Config::from_custom_kubeconfig(found.map_err(failed)?, &options).await.map_err(failed)?
+                let found = details
+                    .get("kubeconfig")
+                    .map_or_else(Kubeconfig::read, Kubeconfig::read_from);
+                let options = KubeConfigOptions {
+                    context: Some(context.clone()),
+                    ..KubeConfigOptions::default()
+                };
+                Config::from_custom_kubeconfig(found.map_err(failed)?, &options)
+                    .await
+                    .map_err(failed)?
             }
             None => Config::incluster().map_err(failed)?,
         };
@@ -66,19 +73,31 @@ impl Cluster {
             "imagePullSecrets": theirs.image_pull_secrets,
         });
         let model = serde_json::from_value(json!({"metadata": {"generateName": "sandkit-baseline-"}, "spec": spec}));
-        let mut cluster = Self { pods, model: model.map_err(failed)?, pod: String::new() };
+        let mut cluster = Self {
+            pods,
+            model: model.map_err(failed)?,
+            pod: String::new(),
+        };
         cluster.pod = cluster.launch().await?;
         Ok(cluster)
     }
 
     async fn launch(&self) -> Result<String> {
-        let created = self.pods.create(&PostParams::default(), &self.model).await.map_err(failed)?;
+        let created = self
+            .pods
+            .create(&PostParams::default(), &self.model)
+            .await
+            .map_err(failed)?;
         let (name, version) = (created.name_any(), created.resource_version().unwrap_or_default());
         let running = async {
             let only = WatchParams::default().fields(&format!("metadata.name={name}"));
             let mut events = std::pin::pin!(self.pods.watch(&only, &version).await.map_err(failed)?);
             while let Some(WatchEvent::Modified(pod)) = events.try_next().await.map_err(failed)? {
-                if let Some(phase) = pod.status.and_then(|status| status.phase).filter(|phase| phase != "Pending") {
+                if let Some(phase) = pod
+                    .status
+                    .and_then(|status| status.phase)
+                    .filter(|phase| phase != "Pending")
+                {
                     return expect("the baseline's pod", phase.as_str(), "Running");
                 }
             }
@@ -92,14 +111,19 @@ impl Cluster {
     }
 
     async fn run(&self, pod: &str, argv: &[&str], input: &[u8], output: &mut (impl AsyncWrite + Unpin)) -> Result<u64> {
-        let streams = AttachParams::default().stdin(!input.is_empty()).stderr(false).max_stdout_buf_size(BUFFER);
+        let streams = AttachParams::default()
+            .stdin(!input.is_empty())
+            .stderr(false)
+            .max_stdout_buf_size(BUFFER);
         let mut process = self.pods.exec(pod, argv.to_vec(), &streams).await.map_err(failed)?;
         let mut stdin = process.stdin();
         if let Some(stdin) = &mut stdin {
             stdin.write_all(input).await.map_err(failed)?;
         }
-        let (stdout, status) =
-            process.stdout().zip(process.take_status()).ok_or_else(|| failed("it gave no streams"))?;
+        let (stdout, status) = process
+            .stdout()
+            .zip(process.take_status())
+            .ok_or_else(|| failed("it gave no streams"))?;
         let mut stdout = tokio::io::BufReader::with_capacity(BUFFER, stdout);
         let bytes = tokio::io::copy_buf(&mut stdout, output).await.map_err(failed)?;
         let status = status.await.unwrap_or_default();
@@ -111,7 +135,11 @@ impl Cluster {
     }
 
     async fn remove(&self, pod: &str) -> Result<()> {
-        self.pods.delete(pod, &DeleteParams::default().grace_period(0)).await.map(drop).map_err(failed)
+        self.pods
+            .delete(pod, &DeleteParams::default().grace_period(0))
+            .await
+            .map(drop)
+            .map_err(failed)
     }
 }
 
@@ -123,13 +151,24 @@ impl Side for Cluster {
     }
 
     async fn count_output(&self, line: &str) -> Result<u64> {
-        self.run(&self.pod, &[SHELL, "-c", line], b"", &mut tokio::io::sink()).await
+        self.run(&self.pod, &[SHELL, "-c", line], b"", &mut tokio::io::sink())
+            .await
     }
 
     /// By its length, since not every cluster can close stdin. An exec's stdin now and then ends early, so that is checked.
     async fn write(&self, name: &str, content: &[u8]) -> Result<()> {
-        let argv = [SHELL, "-c", r#"[ $(head -c "$1" | tee "$0" | wc -c) = "$1" ]"#, name, &content.len().to_string()];
-        let attempt = async || self.run(&self.pod, &argv, content, &mut tokio::io::sink()).await.map(drop);
+        let argv = [
+            SHELL,
+            "-c",
+            r#"[ $(head -c "$1" | tee "$0" | wc -c) = "$1" ]"#,
+            name,
+            &content.len().to_string(),
+        ];
+        let attempt = async || {
+            self.run(&self.pod, &argv, content, &mut tokio::io::sink())
+                .await
+                .map(drop)
+        };
         for _ in 1..WRITE_TRIES {
             if attempt().await.is_ok() {
                 return Ok(());
@@ -145,7 +184,10 @@ impl Side for Cluster {
     async fn time_start(&self) -> Result<Duration> {
         let start = Instant::now();
         let pod = self.launch().await?;
-        let taken = self.run(&pod, &[TRUE], b"", &mut tokio::io::sink()).await.map(|_| start.elapsed());
+        let taken = self
+            .run(&pod, &[TRUE], b"", &mut tokio::io::sink())
+            .await
+            .map(|_| start.elapsed());
         self.remove(&pod).await.and(taken)
     }
 

@@ -23,12 +23,16 @@ pub(super) async fn beside(backend: &Backend, sandbox: &Sandbox) -> Result<Optio
     Ok(Some(match backend.name() {
         "bubblewrap" => Box::new(host::Host::new(location("runtime")?)?),
         "docker" => {
-            let address = location("engine")?.rsplit_once(", API").map_or("", |(address, _)| address);
+            let address = location("engine")?
+                .rsplit_once(", API")
+                .map_or("", |(address, _)| address);
             Box::new(docker::Engine::start(address, sandbox.id()).await?)
         }
         "gvisor" => {
-            let platform =
-                backend.details().get("platform").ok_or_else(|| wrong("gvisor does not name its platform"))?;
+            let platform = backend
+                .details()
+                .get("platform")
+                .ok_or_else(|| wrong("gvisor does not name its platform"))?;
             Box::new(runsc::Runsc::start(location("runtime")?, platform, &sandbox.info().await?.image).await?)
         }
         "kubernetes" => Box::new(kubernetes::Cluster::start(backend.details(), sandbox).await?),

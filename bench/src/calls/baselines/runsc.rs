@@ -37,23 +37,39 @@ impl Runsc {
                 present.map(|path| json!({"destination": path, "source": path, "type": "bind", "options": ["ro"]})),
             );
         } else {
-            let form = if rustix::process::geteuid().is_root() { Form::FolderWithOwners } else { Form::Folder };
+            let form = if rustix::process::geteuid().is_root() {
+                Form::FolderWithOwners
+            } else {
+                Form::Folder
+            };
             let store = Store::new(Home::from_env()?, "gvisor").in_form(form);
             let cached = store.root(image, Freshness::Cached, &Reporter::default()).await?;
             // A copy, since `runsc` writes to its root.
             stdout_of(Command::new("cp").arg("-a").args([&cached.path, &root]))?;
         }
         std::fs::create_dir_all(root.join("work")).map_err(in_scratch)?;
-        let mut runsc = Self { program: program.into(), platform: platform.into(), folder, resident: None };
+        let mut runsc = Self {
+            program: program.into(),
+            platform: platform.into(),
+            folder,
+            resident: None,
+        };
         runsc.bundle("resident", &["/bin/cat"], &mounts)?;
         runsc.bundle("once", &[TRUE], &mounts)?;
 
         let mut resident = runsc.command(&["run", "--bundle", "resident", "resident"]);
-        let started = resident.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
+        let started = resident
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn();
         runsc.resident = Some(started.map_err(|cause| Error::io(format!("cannot run {program}"), cause))?);
         let start = Instant::now();
         while let Err(error) = runsc.exec(&[TRUE]).await {
-            let has_ended = runsc.resident.as_mut().is_none_or(|child| !matches!(child.try_wait(), Ok(None)));
+            let has_ended = runsc
+                .resident
+                .as_mut()
+                .is_none_or(|child| !matches!(child.try_wait(), Ok(None)));
             if has_ended || start.elapsed() > STARTS_WITHIN {
                 return Err(wrong(format!("the baseline's sandbox did not start: {error}")));
             }
@@ -73,9 +89,20 @@ impl Runsc {
 
     fn command(&self, words: &[&str]) -> Command {
         let mut command = Command::new(&self.program);
-        command.current_dir(&self.folder).arg("--root").arg(self.folder.path().join("state"));
-        command.args(["--platform", &self.platform, "--network=none", "--ignore-cgroups", "--overlay2=none"]);
-        command.args((!rustix::process::geteuid().is_root()).then_some("--rootless")).args(words);
+        command
+            .current_dir(&self.folder)
+            .arg("--root")
+            .arg(self.folder.path().join("state"));
+        command.args([
+            "--platform",
+            &self.platform,
+            "--network=none",
+            "--ignore-cgroups",
+            "--overlay2=none",
+        ]);
+        command
+            .args((!rustix::process::geteuid().is_root()).then_some("--rootless"))
+            .args(words);
         command
     }
 

@@ -30,7 +30,11 @@ pub(super) async fn create(
     // On the older route the SDK sends `true` unasked.
     let is_stated = |allowed: &bool| !allowed || uri.path().starts_with("/v2/");
     config.allow_internet_access = wanted.allow_internet_access.filter(is_stated);
-    if config.mask_request_host.as_ref().is_some_and(|host| HeaderValue::try_from(host).is_err()) {
+    if config
+        .mask_request_host
+        .as_ref()
+        .is_some_and(|host| HeaderValue::try_from(host).is_err())
+    {
         return Err(Failure::invalid("`maskRequestHost` is not a host name"));
     }
     let order = Order {
@@ -45,7 +49,14 @@ pub(super) async fn create(
         masked_host: config.mask_request_host,
     };
     let hosted = match headers.get(header::IDEMPOTENCY_KEY) {
-        Some(key) => fleet.once((owner, String::from_utf8_lossy(key.as_bytes()).into()), fleet.create(order)).await?,
+        Some(key) => {
+            fleet
+                .once(
+                    (owner, String::from_utf8_lossy(key.as_bytes()).into()),
+                    fleet.create(order),
+                )
+                .await?
+        }
         None => fleet.create(order).await?,
     };
     Ok((StatusCode::CREATED, Json(hosted.read(|record| access(&fleet, record)))))
@@ -67,12 +78,12 @@ fn limits(most: &Limits, wanted: &NewSandbox) -> Answer<Limits> {
     limits.memory = wanted.memory_mb.map(|size| ByteSize::mib(size.into())).or(most.memory);
     limits.cpus = wanted.cpu_count.map(f64::from).or(most.cpus);
     match (most.memory, most.cpus) {
-        (Some(size), _) if limits.memory > most.memory => {
-            Err(Failure::invalid(format!("`memoryMB` is over this server's limit of {size}")))
-        }
-        (_, Some(cores)) if limits.cpus > most.cpus => {
-            Err(Failure::invalid(format!("`cpuCount` is over this server's limit of {cores}")))
-        }
+        (Some(size), _) if limits.memory > most.memory => Err(Failure::invalid(format!(
+            "`memoryMB` is over this server's limit of {size}"
+        ))),
+        (_, Some(cores)) if limits.cpus > most.cpus => Err(Failure::invalid(format!(
+            "`cpuCount` is over this server's limit of {cores}"
+        ))),
         _ => Ok(limits),
     }
 }
@@ -86,24 +97,40 @@ fn lifecycle(settings: &Gateway, wanted: &NewSandbox) -> Answer<Lifecycle> {
     needs.map_or(Ok(()), |capability| require(settings, capability, "`autoPause`"))?;
     let auto_resume = wanted.auto_resume.as_ref().is_some_and(|choice| choice.enabled);
     if auto_resume && on_timeout == OnTimeout::PauseWithoutMemory {
-        return Err(Failure::invalid("`autoResume` cannot wake a sandbox that is paused without its memory"));
+        return Err(Failure::invalid(
+            "`autoResume` cannot wake a sandbox that is paused without its memory",
+        ));
     }
     let timeout = timeout(wanted.timeout.unwrap_or(USUAL_TIMEOUT))?;
-    Ok(Lifecycle { on_timeout, auto_resume, timeout, retention: retention(wanted.paused_retention_seconds)? })
+    Ok(Lifecycle {
+        on_timeout,
+        auto_resume,
+        timeout,
+        retention: retention(wanted.paused_retention_seconds)?,
+    })
 }
 
 /// Unless it is asked for in so many words, a server that does not give the internet gives nothing.
 pub(super) fn network(settings: &Gateway, config: &NetworkConfig) -> Answer<Network> {
     refuse_others(&config.others)?;
-    let (allowed, denied) = (config.allow_out.clone().unwrap_or_default(), config.deny_out.clone().unwrap_or_default());
+    let (allowed, denied) = (
+        config.allow_out.clone().unwrap_or_default(),
+        config.deny_out.clone().unwrap_or_default(),
+    );
     let is_closed = config.allow_internet_access == Some(false) || denied.iter().any(|block| block == EVERYWHERE);
     if !settings.has_internet {
         if !allowed.is_empty() || (!is_closed && config.allow_internet_access == Some(true)) {
-            return Err(Failure::unsupported("this server gives no access to the internet: start it with --internet"));
+            return Err(Failure::unsupported(
+                "this server gives no access to the internet: start it with --internet",
+            ));
         }
         return Ok(Network::None);
     }
-    let listed = if allowed.is_empty() { Network::None } else { Network::Allow(allowed) };
+    let listed = if allowed.is_empty() {
+        Network::None
+    } else {
+        Network::Allow(allowed)
+    };
     let policy = sandkit_egress::Policy::new(&listed)?;
     if policy.reaches_inward() {
         return Err(Failure::invalid("`allowOut` cannot name a private address"));
@@ -117,7 +144,9 @@ pub(super) fn network(settings: &Gateway, config: &NetworkConfig) -> Answer<Netw
     match (is_closed, denied.is_empty()) {
         (true, _) => Ok(listed),
         (false, true) => Ok(Network::Public),
-        (false, false) => Err(Failure::unsupported(format!("this server's `denyOut` can hold only {EVERYWHERE}"))),
+        (false, false) => Err(Failure::unsupported(format!(
+            "this server's `denyOut` can hold only {EVERYWHERE}"
+        ))),
     }
 }
 

@@ -52,7 +52,12 @@ pub(super) async fn sandboxes(
 ) -> Answer<Response> {
     let keyed = matching(&fleet, &owner, &query)?.into_iter();
     let keyed = keyed.map(|detail| (position(detail.started_at, &detail.access.sandbox_id), detail));
-    page(keyed.collect(), query.order.unwrap_or(Direction::Desc), query.limit, query.next_token)
+    page(
+        keyed.collect(),
+        query.order.unwrap_or(Direction::Desc),
+        query.limit,
+        query.next_token,
+    )
 }
 
 /// The older route, which has no pages.
@@ -61,21 +66,36 @@ pub(super) async fn running(
     Extension(owner): Caller,
     Asked(query): Asked<SandboxQuery>,
 ) -> Answer<Json<Vec<Detail>>> {
-    matching(&fleet, &owner, &SandboxQuery { state: Some("running".into()), ..query }).map(Json)
+    matching(
+        &fleet,
+        &owner,
+        &SandboxQuery {
+            state: Some("running".into()),
+            ..query
+        },
+    )
+    .map(Json)
 }
 
 fn matching(fleet: &Fleet, owner: &Owner, query: &SandboxQuery) -> Answer<Vec<Detail>> {
     let wanted = decode_filter(&query.metadata).ok_or_else(|| Failure::invalid("`metadata` is not KEY=VALUE&…"))?;
     let states: Vec<_> = query.state.as_deref().unwrap_or("running,paused").split(',').collect();
     if let Some(other) = states.iter().find(|state| !["running", "paused"].contains(state)) {
-        return Err(Failure::invalid(format!("{other:?} is not a state: use running or paused")));
+        return Err(Failure::invalid(format!(
+            "{other:?} is not a state: use running or paused"
+        )));
     }
     let matches = |record: &Record| {
         record.owner == *owner
             && states.contains(&if record.paused { "paused" } else { "running" })
-            && wanted.iter().all(|(key, value)| record.metadata.get(key) == Some(value))
+            && wanted
+                .iter()
+                .all(|(key, value)| record.metadata.get(key) == Some(value))
             && query.started_after.is_none_or(|time| record.started_at >= time)
-            && query.template.as_ref().is_none_or(|template| record.template == *template)
+            && query
+                .template
+                .as_ref()
+                .is_none_or(|template| record.template == *template)
     };
     let listed = |record: &Record| {
         let mut detail = matches(record).then(|| detail(fleet, record))?;
@@ -93,7 +113,9 @@ pub(super) async fn snapshots(
     let mut all = fleet.snapshots_of(&owner).await;
     all.retain(|saved| query.sandbox_id.as_ref().is_none_or(|id| saved.source == *id));
     all.retain(|saved| query.name.as_ref().is_none_or(|name| saved.answers_to(name)));
-    let keyed = all.iter().map(|saved| (position(saved.created_at, &saved.id), describe_snapshot(saved)));
+    let keyed = all
+        .iter()
+        .map(|saved| (position(saved.created_at, &saved.id), describe_snapshot(saved)));
     page(keyed.collect(), Direction::Desc, query.limit, query.next_token)
 }
 
@@ -110,9 +132,18 @@ fn page<T: Serialize>(
 ) -> Answer<Response> {
     let limit = Some(limit.unwrap_or(MAX_PAGE)).filter(|limit| (1..=MAX_PAGE).contains(limit));
     let limit = limit.ok_or_else(|| Failure::invalid(format!("`limit` is from 1 to {MAX_PAGE}")))?;
-    let compare = |a: &String, b: &String| if direction == Direction::Asc { a.cmp(b) } else { b.cmp(a) };
+    let compare = |a: &String, b: &String| {
+        if direction == Direction::Asc {
+            a.cmp(b)
+        } else {
+            b.cmp(a)
+        }
+    };
     if let Some(after) = after.filter(|token| !token.is_empty()) {
-        if after.split_once('.').is_none_or(|(time, _)| time.parse::<u64>().is_err()) {
+        if after
+            .split_once('.')
+            .is_none_or(|(time, _)| time.parse::<u64>().is_err())
+        {
             return Err(Failure::invalid("`nextToken` is not one that this server gave"));
         }
         items.retain(|(position, _)| compare(position, &after).is_gt());

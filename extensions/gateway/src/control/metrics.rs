@@ -35,34 +35,60 @@ pub(super) struct Span {
 }
 
 pub(super) async fn metrics(Named(hosted): Named, Asked(span): Asked<Span>) -> Answer<Json<Vec<Metric>>> {
-    let Some(live) = hosted.live() else { return Ok(Json(Vec::new())) };
+    let Some(live) = hosted.live() else {
+        return Ok(Json(Vec::new()));
+    };
     let (mut samples, record) = (live.samples.0.lock().await, hosted.read(Record::clone));
-    if !record.paused && samples.back().is_none_or(|last| now() - last.timestamp >= AT_MOST_EVERY) {
+    if !record.paused
+        && samples
+            .back()
+            .is_none_or(|last| now() - last.timestamp >= AT_MOST_EVERY)
+    {
         samples.push_back(sample(&live, &record).await?);
         if samples.len() > KEPT {
             samples.pop_front();
         }
     }
     let span = span.start.unwrap_or(i64::MIN)..=span.end.unwrap_or(i64::MAX);
-    Ok(Json(samples.iter().filter(|sample| span.contains(&sample.timestamp_unix)).cloned().collect()))
+    Ok(Json(
+        samples
+            .iter()
+            .filter(|sample| span.contains(&sample.timestamp_unix))
+            .cloned()
+            .collect(),
+    ))
 }
 
 async fn sample(live: &Live, record: &Record) -> Answer<Metric> {
-    let output = live.sandbox.exec(Command::shell(SCRIPT).timeout(Duration::from_secs(10))).await?;
+    let output = live
+        .sandbox
+        .exec(Command::shell(SCRIPT).timeout(Duration::from_secs(10)))
+        .await?;
     parse(&output.stdout_text(), record).ok_or_else(|| {
-        let message = format!("metrics need sh, cat, sleep and df in the image; their script {}", output.outcome);
+        let message = format!(
+            "metrics need sh, cat, sleep and df in the image; their script {}",
+            output.outcome
+        );
         Failure::new(StatusCode::INTERNAL_SERVER_ERROR, "internal", message)
     })
 }
 
 fn parse(printed: &str, record: &Record) -> Option<Metric> {
-    let [before, after, memory, disk] = printed.split("===\n").collect::<Vec<_>>()[..] else { return None };
+    let [before, after, memory, disk] = printed.split("===\n").collect::<Vec<_>>()[..] else {
+        return None;
+    };
     let kibibytes = |name: &str| {
-        let values = memory.lines().filter_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok());
+        let values = memory
+            .lines()
+            .filter_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok());
         values.fold(0, u64::saturating_add).saturating_mul(1024)
     };
-    let mut disk =
-        disk.lines().last()?.split_whitespace().skip(1).map(|blocks| blocks.parse::<u64>().ok()?.checked_mul(1024));
+    let mut disk = disk
+        .lines()
+        .last()?
+        .split_whitespace()
+        .skip(1)
+        .map(|blocks| blocks.parse::<u64>().ok()?.checked_mul(1024));
     let (timestamp, cpu_count) = (now(), cores(record));
     let busy = (ticks(after) - ticks(before)) / TICKS_PER_SECOND / INTERVAL.as_secs_f64() / f64::from(cpu_count);
     Some(Metric {
@@ -71,7 +97,10 @@ fn parse(printed: &str, record: &Record) -> Option<Metric> {
         cpu_count,
         cpu_used_pct: busy.clamp(0.0, 1.0) * 100.0,
         mem_used: kibibytes("VmRSS:"),
-        mem_total: record.limits.memory.map_or_else(|| kibibytes("MemTotal:"), |limit| limit.as_u64()),
+        mem_total: record
+            .limits
+            .memory
+            .map_or_else(|| kibibytes("MemTotal:"), |limit| limit.as_u64()),
         mem_cache: kibibytes("RssFile:"),
         disk_total: disk.next()??,
         disk_used: disk.next()??,
@@ -80,6 +109,13 @@ fn parse(printed: &str, record: &Record) -> Option<Metric> {
 
 /// The time of these processes and of the children that they have reaped.
 fn ticks(stats: &str) -> f64 {
-    let times = stats.lines().filter_map(|line| line.rsplit_once(')')).map(|(_, fields)| fields.split_whitespace());
-    times.flat_map(|fields| fields.skip(11).take(4)).filter_map(|time| time.parse::<u32>().ok()).map(f64::from).sum()
+    let times = stats
+        .lines()
+        .filter_map(|line| line.rsplit_once(')'))
+        .map(|(_, fields)| fields.split_whitespace());
+    times
+        .flat_map(|fields| fields.skip(11).take(4))
+        .filter_map(|time| time.parse::<u32>().ok())
+        .map(f64::from)
+        .sum()
 }

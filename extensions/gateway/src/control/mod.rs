@@ -52,7 +52,9 @@ async fn admit(State(fleet): Shared, mut request: Request, next: Next) -> Answer
     let bearer = || headers.get(AUTHORIZATION)?.as_bytes().strip_prefix(b"Bearer ");
     let offered = headers.get(header::API_KEY).map(|key| key.as_bytes()).or_else(bearer);
     let owner = offered.and_then(|key| Owner::among(&fleet.settings.api_keys, key));
-    request.extensions_mut().insert(owner.ok_or_else(|| Failure::unauthenticated("the API key is missing or wrong"))?);
+    request
+        .extensions_mut()
+        .insert(owner.ok_or_else(|| Failure::unauthenticated("the API key is missing or wrong"))?);
     let answered = fleet.changes.spawn(next.run(request)).await;
     answered.map_err(|cause| Failure::new(StatusCode::INTERNAL_SERVER_ERROR, "internal", cause.to_string()))
 }
@@ -64,7 +66,9 @@ impl FromRequestParts<Arc<Fleet>> for Named {
     type Rejection = Failure;
 
     async fn from_request_parts(parts: &mut Parts, fleet: &Arc<Fleet>) -> Answer<Self> {
-        let Path(id) = Path::<String>::from_request_parts(parts, fleet).await.map_err(malformed)?;
+        let Path(id) = Path::<String>::from_request_parts(parts, fleet)
+            .await
+            .map_err(malformed)?;
         let Extension(owner) = Caller::from_request_parts(parts, fleet).await.map_err(malformed)?;
         fleet.owned(&owner, &id).map(Self)
     }
@@ -77,7 +81,9 @@ impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Asked<T> {
     type Rejection = Failure;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Answer<Self> {
-        Query::try_from_uri(&parts.uri).map(|Query(asked)| Self(asked)).map_err(malformed)
+        Query::try_from_uri(&parts.uri)
+            .map(|Query(asked)| Self(asked))
+            .map_err(malformed)
     }
 }
 
@@ -90,7 +96,9 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Options<T> {
     async fn from_request(request: Request, _: &S) -> Answer<Self> {
         let body = axum::body::to_bytes(request.into_body(), MAX_BODY).await;
         let body = body.map_err(|_| Failure::too_large("the body is cut short, or over the limit of 1MiB"))?;
-        serde_json::from_slice(if body.is_empty() { b"{}" } else { &body }).map(Self).map_err(malformed)
+        serde_json::from_slice(if body.is_empty() { b"{}" } else { &body })
+            .map(Self)
+            .map_err(malformed)
     }
 }
 

@@ -41,7 +41,11 @@ pub(super) fn cores(record: &Record) -> u32 {
 /// A size that has no limit is 0.
 pub(super) fn detail(fleet: &Fleet, record: &Record) -> Detail {
     let mebibytes = |limit: Option<ByteSize>| limit.map_or(0, |size| size.as_u64() >> 20);
-    let allowed = if let Network::Allow(rules) = &record.network { Some(rules.clone()) } else { None };
+    let allowed = if let Network::Allow(rules) = &record.network {
+        Some(rules.clone())
+    } else {
+        None
+    };
     Detail {
         access: access(fleet, record),
         started_at: record.started_at,
@@ -49,7 +53,11 @@ pub(super) fn detail(fleet: &Fleet, record: &Record) -> Detail {
         cpu_count: cores(record),
         memory_mb: mebibytes(record.limits.memory),
         disk_size_mb: mebibytes(record.limits.disk),
-        state: if record.paused { control::State::Paused } else { control::State::Running },
+        state: if record.paused {
+            control::State::Paused
+        } else {
+            control::State::Running
+        },
         paused_retention_seconds: record.lifecycle.retention.map(u64::from),
         expires_at: record.due_at().filter(|_| record.paused),
         metadata: Some(record.metadata.clone()),
@@ -63,13 +71,20 @@ pub(super) fn detail(fleet: &Fleet, record: &Record) -> Detail {
         }),
         lifecycle: Some(control::Lifecycle {
             auto_resume: record.lifecycle.auto_resume,
-            on_timeout: if record.lifecycle.on_timeout == OnTimeout::Kill { "kill" } else { "pause" },
+            on_timeout: if record.lifecycle.on_timeout == OnTimeout::Kill {
+                "kill"
+            } else {
+                "pause"
+            },
         }),
     }
 }
 
 pub(super) fn describe_snapshot(saved: &Saved) -> Snapshot {
-    Snapshot { snapshot_id: saved.id.clone(), names: Vec::from_iter(saved.is_named.then(|| saved.id.clone())) }
+    Snapshot {
+        snapshot_id: saved.id.clone(),
+        names: Vec::from_iter(saved.is_named.then(|| saved.id.clone())),
+    }
 }
 
 pub(super) async fn info(State(fleet): Shared, Named(hosted): Named) -> Json<Detail> {
@@ -88,7 +103,11 @@ pub(super) async fn connect(
     refuse_others(&change.others)?;
     let timeout = create::timeout(change.timeout.unwrap_or(USUAL_TIMEOUT))?;
     let was_paused = hosted.connect(&fleet, timeout, change.memory != Some(false)).await?;
-    let status = if was_paused { StatusCode::CREATED } else { StatusCode::OK };
+    let status = if was_paused {
+        StatusCode::CREATED
+    } else {
+        StatusCode::OK
+    };
     Ok((status, Json(hosted.read(|record| access(&fleet, record)))))
 }
 
@@ -99,7 +118,10 @@ pub(super) async fn set_timeout(
 ) -> Answer<StatusCode> {
     refuse_others(&change.others)?;
     let timeout = create::timeout(change.timeout.ok_or_else(|| Failure::invalid("`timeout` is missing"))?)?;
-    hosted.set_timeout(&fleet, timeout).await.map(|()| StatusCode::NO_CONTENT)
+    hosted
+        .set_timeout(&fleet, timeout)
+        .await
+        .map(|()| StatusCode::NO_CONTENT)
 }
 
 /// `requireHealthyGuest` always holds, since a pause fails if the sandbox does not answer.
@@ -110,7 +132,11 @@ pub(super) async fn pause(
 ) -> Answer<StatusCode> {
     refuse_others(&change.others)?;
     let was_running = hosted.pause(&fleet, change.memory != Some(false)).await?;
-    if was_running { Ok(StatusCode::NO_CONTENT) } else { Err(Failure::conflict("the sandbox is already paused")) }
+    if was_running {
+        Ok(StatusCode::NO_CONTENT)
+    } else {
+        Err(Failure::conflict("the sandbox is already paused"))
+    }
 }
 
 pub(super) async fn set_retention(
@@ -119,7 +145,10 @@ pub(super) async fn set_retention(
     Options(wanted): Options<Retention>,
 ) -> Answer<StatusCode> {
     let seconds = create::retention(wanted.paused_retention_seconds)?;
-    hosted.set_retention(&fleet, seconds).await.map(|()| StatusCode::NO_CONTENT)
+    hosted
+        .set_retention(&fleet, seconds)
+        .await
+        .map(|()| StatusCode::NO_CONTENT)
 }
 
 pub(super) async fn set_network(
@@ -128,9 +157,14 @@ pub(super) async fn set_network(
     Options(config): Options<NetworkConfig>,
 ) -> Answer<StatusCode> {
     if config.allow_public_traffic.is_some() || config.mask_request_host.is_some() {
-        return Err(Failure::invalid("`allowPublicTraffic` and `maskRequestHost` are set only at creation"));
+        return Err(Failure::invalid(
+            "`allowPublicTraffic` and `maskRequestHost` are set only at creation",
+        ));
     }
-    hosted.set_network(&fleet, create::network(&fleet.settings, &config)?).await.map(|()| StatusCode::NO_CONTENT)
+    hosted
+        .set_network(&fleet, create::network(&fleet.settings, &config)?)
+        .await
+        .map(|()| StatusCode::NO_CONTENT)
 }
 
 pub(super) async fn snapshot(
@@ -139,8 +173,15 @@ pub(super) async fn snapshot(
     Options(change): Options<Change>,
 ) -> Answer<(StatusCode, Json<Snapshot>)> {
     refuse_others(&change.others)?;
-    let kind = if change.memory == Some(false) { SnapshotKind::Files } else { SnapshotKind::Memory };
-    Ok((StatusCode::CREATED, Json(describe_snapshot(&fleet.save(&hosted, kind, change.name).await?))))
+    let kind = if change.memory == Some(false) {
+        SnapshotKind::Files
+    } else {
+        SnapshotKind::Memory
+    };
+    Ok((
+        StatusCode::CREATED,
+        Json(describe_snapshot(&fleet.save(&hosted, kind, change.name).await?)),
+    ))
 }
 
 pub(super) async fn fork(
@@ -151,7 +192,13 @@ pub(super) async fn fork(
     refuse_others(&change.others)?;
     let count = Some(change.count.unwrap_or(1)).filter(|count| (1..=MAX_CLONES).contains(count));
     let count = count.ok_or_else(|| Failure::invalid(format!("`count` is from 1 to {MAX_CLONES}")))?;
-    let clones = fleet.fork(&hosted, count, create::timeout(change.timeout.unwrap_or(USUAL_FORK_TIMEOUT))?).await?;
+    let clones = fleet
+        .fork(
+            &hosted,
+            count,
+            create::timeout(change.timeout.unwrap_or(USUAL_FORK_TIMEOUT))?,
+        )
+        .await?;
     let results = clones.into_iter().map(|clone| match clone {
         Ok(clone) => Forked::Sandbox(clone.read(|record| access(&fleet, record))),
         Err(failure) => Forked::Error(failure.into_api_error()),
@@ -164,5 +211,8 @@ pub(super) async fn delete_snapshot(
     Extension(owner): Caller,
     name: Result<Path<String>, axum::extract::rejection::PathRejection>,
 ) -> Answer<StatusCode> {
-    fleet.delete_snapshot(&owner, &name.map_err(super::malformed)?).await.map(|()| StatusCode::NO_CONTENT)
+    fleet
+        .delete_snapshot(&owner, &name.map_err(super::malformed)?)
+        .await
+        .map(|()| StatusCode::NO_CONTENT)
 }

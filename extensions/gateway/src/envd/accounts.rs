@@ -36,7 +36,10 @@ pub(super) struct User {
 }
 
 fn row<'a>(table: &'a str, column: usize, value: &str) -> Option<Vec<&'a str>> {
-    table.lines().map(|line| line.split(':').collect::<Vec<_>>()).find(|row| row.get(column) == Some(&value))
+    table
+        .lines()
+        .map(|line| line.split(':').collect::<Vec<_>>())
+        .find(|row| row.get(column) == Some(&value))
 }
 
 impl Tables {
@@ -46,7 +49,12 @@ impl Tables {
             return None;
         };
         let ids = Some((uid.parse().ok()?, gid.parse().ok()?));
-        Some(User { name: name.into(), acting_as: name.into(), ids, home: home.into() })
+        Some(User {
+            name: name.into(),
+            acting_as: name.into(),
+            ids,
+            home: home.into(),
+        })
     }
 
     /// The names of an owner and a group, or else their numbers.
@@ -60,7 +68,11 @@ impl Accounts {
     /// An empty `name` is the sandbox's own user.
     pub(super) async fn user(&self, live: &Live, name: &str) -> Answer<User> {
         let own = &live.info.user;
-        let wanted = if name.is_empty() { own.split(':').next().unwrap_or(own) } else { name };
+        let wanted = if name.is_empty() {
+            own.split(':').next().unwrap_or(own)
+        } else {
+            name
+        };
         let known = lock(&self.0).user(wanted);
         let found = match known {
             None => self.read(live).await?.user(wanted),
@@ -70,9 +82,16 @@ impl Accounts {
             return found
                 .ok_or_else(|| Failure::unauthenticated(format!("invalid username: the image has no user {name:?}")));
         }
-        let unlisted =
-            || User { name: wanted.into(), acting_as: own.clone(), ids: None, home: live.info.workdir.clone() };
-        Ok(found.map_or_else(unlisted, |user| User { acting_as: own.clone(), ..user }))
+        let unlisted = || User {
+            name: wanted.into(),
+            acting_as: own.clone(),
+            ids: None,
+            home: live.info.workdir.clone(),
+        };
+        Ok(found.map_or_else(unlisted, |user| User {
+            acting_as: own.clone(),
+            ..user
+        }))
     }
 
     /// Afresh, since a command may have added a user.

@@ -41,7 +41,10 @@ impl Commands {
         let stored = |tracked: &Arc<Tracked>| {
             let mut started = tracked.started.clone();
             started.config.envs.clear();
-            Started { delivered: tracked.delivered.load(Ordering::Relaxed), ..started }
+            Started {
+                delivered: tracked.delivered.load(Ordering::Relaxed),
+                ..started
+            }
         };
         lock(&self.0).iter().map(stored).collect()
     }
@@ -70,10 +73,18 @@ impl Commands {
         let mut all = lock(&self.0);
         all.retain(|tracked| tracked.noted_at >= asked_at || listed.iter().any(|info| info.id == tracked.started.id));
         let known = |info: &ProcessInfo| all.iter().find(|tracked| tracked.started.id == info.id).cloned();
-        Ok(listed.into_iter().map(|info| (known(&info), info)).map(|(tracked, info)| (info, tracked)).collect())
+        Ok(listed
+            .into_iter()
+            .map(|info| (known(&info), info))
+            .map(|(tracked, info)| (info, tracked))
+            .collect())
     }
 }
 
 fn track(started: Started) -> Arc<Tracked> {
-    Arc::new(Tracked { delivered: started.delivered.into(), started, noted_at: Instant::now() })
+    Arc::new(Tracked {
+        delivered: started.delivered.into(),
+        started,
+        noted_at: Instant::now(),
+    })
 }

@@ -25,7 +25,9 @@ pub(super) fn tidy(path: &GuestPath) -> GuestPath {
             names.push(name);
         }
     }
-    names.into_iter().fold(GuestPath::from("/"), |joined, name| joined.join(name))
+    names
+        .into_iter()
+        .fold(GuestPath::from("/"), |joined, name| joined.join(name))
 }
 
 pub(super) fn parent(path: &GuestPath) -> GuestPath {
@@ -45,7 +47,9 @@ impl Visit {
     pub(super) fn files(&self) -> Files {
         let sandbox = &self.live.sandbox;
         let can_be_root = sandbox.capabilities().supports(Capability::SeveralUsers);
-        sandbox.files().as_user(if can_be_root { "root" } else { &self.user.acting_as })
+        sandbox
+            .files()
+            .as_user(if can_be_root { "root" } else { &self.user.acting_as })
     }
 
     pub(super) async fn entry(&self, path: &GuestPath) -> Result<Entry> {
@@ -56,7 +60,11 @@ impl Visit {
 
     pub(super) async fn describe(&self, path: &GuestPath, own: Metadata, tables: &Tables) -> Entry {
         let is_symlink = own.kind == FileKind::Symlink;
-        let followed = if is_symlink { self.follow(path).await } else { Some((path.clone(), own.clone())) };
+        let followed = if is_symlink {
+            self.follow(path).await
+        } else {
+            Some((path.clone(), own.clone()))
+        };
         let kind = match followed.as_ref().map(|(_, target)| target.kind) {
             Some(FileKind::File) => FileType::File,
             Some(FileKind::Folder) => FileType::Directory,
@@ -79,7 +87,11 @@ impl Visit {
             modified_time: timestamp(own.modified),
             symlink_target: is_symlink.then(|| text(followed.as_ref().map_or(path, |(target, _)| target))),
             is_symlink,
-            metadata: if kind == FileType::Other { BTreeMap::new() } else { self.metadata(path).await },
+            metadata: if kind == FileType::Other {
+                BTreeMap::new()
+            } else {
+                self.metadata(path).await
+            },
         }
     }
 
@@ -87,7 +99,10 @@ impl Visit {
     pub(super) async fn metadata(&self, path: &GuestPath) -> BTreeMap<String, String> {
         let attributes = self.files().attributes(path).await.unwrap_or_default();
         let own = |(name, value): (String, Vec<u8>)| {
-            Some((name.strip_prefix(METADATA_PREFIX)?.to_owned(), String::from_utf8_lossy(&value).into_owned()))
+            Some((
+                name.strip_prefix(METADATA_PREFIX)?.to_owned(),
+                String::from_utf8_lossy(&value).into_owned(),
+            ))
         };
         attributes.into_iter().filter_map(own).collect()
     }
@@ -108,7 +123,11 @@ impl Visit {
                 }
             }
         }
-        self.files().stat(&reached).await.ok().map(|metadata| (reached, metadata))
+        self.files()
+            .stat(&reached)
+            .await
+            .ok()
+            .map(|metadata| (reached, metadata))
     }
 }
 
@@ -125,8 +144,12 @@ fn permissions(metadata: &Metadata) -> String {
         FileKind::Symlink => 'L',
         _ => '?',
     };
-    let bits = "rwxrwxrwx"
-        .char_indices()
-        .map(|(index, letter)| if metadata.mode & (0o400 >> index) == 0 { '-' } else { letter });
+    let bits = "rwxrwxrwx".char_indices().map(|(index, letter)| {
+        if metadata.mode & (0o400 >> index) == 0 {
+            '-'
+        } else {
+            letter
+        }
+    });
     [kind].into_iter().chain(bits).collect()
 }

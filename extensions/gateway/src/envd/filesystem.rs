@@ -23,13 +23,20 @@ pub(super) async fn answer(method: &str, visit: Visit, mut call: Call) -> Answer
         "RemoveWatcher" => return reply(visit.live.watchers.remove(call.request().await?)?),
         "ListDir" => return reply(list(&visit, call.request().await?).await?),
         "Remove" => {
-            visit.files().remove_all(visit.resolve(&call.request::<AtPath>().await?.path)?).await?;
+            visit
+                .files()
+                .remove_all(visit.resolve(&call.request::<AtPath>().await?.path)?)
+                .await?;
             return reply(Empty {});
         }
         "Stat" => visit.resolve(&call.request::<AtPath>().await?.path)?,
         "MakeDir" => make_folder(&visit, visit.resolve(&call.request::<AtPath>().await?.path)?).await?,
         "Move" => rename(&visit, call.request().await?).await?,
-        other => return Err(Failure::unsupported(format!("this server does not offer filesystem.Filesystem/{other}"))),
+        other => {
+            return Err(Failure::unsupported(format!(
+                "this server does not offer filesystem.Filesystem/{other}"
+            )));
+        }
     };
     match visit.entry(&described).await {
         Err(error) if error.kind() == ErrorKind::NotAFolder => Err(Failure::not_found(error.to_string())),
@@ -66,7 +73,9 @@ async fn list(visit: &Visit, AtPath { path, depth }: AtPath) -> Answer<Entries> 
     let (root, files) = (visit.resolve(&path)?, visit.files());
     let inside = async |folder: &GuestPath, level: u32| -> Result<Vec<_>> {
         let listed = files.list(folder).await?.into_iter().rev();
-        Ok(listed.map(|entry| (folder.join(entry.path), entry.metadata, level)).collect())
+        Ok(listed
+            .map(|entry| (folder.join(entry.path), entry.metadata, level))
+            .collect())
     };
     let (mut ahead, mut found) = (inside(&root, 1).await?, Vec::new());
     while let Some((path, metadata, level)) = ahead.pop() {
@@ -78,13 +87,17 @@ async fn list(visit: &Visit, AtPath { path, depth }: AtPath) -> Answer<Entries> 
         }
         found.push((path, metadata));
         if found.len() + ahead.len() > MAX_LISTED {
-            return Err(Failure::too_large(format!("{root} has over {MAX_LISTED} entries to that depth")));
+            return Err(Failure::too_large(format!(
+                "{root} has over {MAX_LISTED} entries to that depth"
+            )));
         }
     }
     let tables = &*visit.live.accounts.read(&visit.live).await?;
     let described =
         stream::iter(found).map(|(path, metadata)| async move { visit.describe(&path, metadata, tables).await });
-    Ok(Entries { entries: described.buffered(DESCRIBED_AT_ONCE).collect().await })
+    Ok(Entries {
+        entries: described.buffered(DESCRIBED_AT_ONCE).collect().await,
+    })
 }
 
 /// Makes a path as envd does: anywhere, and so that what is new belongs to the user.
@@ -97,9 +110,14 @@ pub(super) struct Maker {
 impl Maker {
     pub(super) async fn of(visit: &Visit, path: &GuestPath) -> Result<Self> {
         let (root, sandbox) = (visit.files(), &visit.live.sandbox);
-        let own = Self { files: sandbox.files().as_user(&visit.user.acting_as), lent: None };
+        let own = Self {
+            files: sandbox.files().as_user(&visit.user.acting_as),
+            lent: None,
+        };
         let is_other = |(uid, _): &(u32, u32)| *uid != 0 && sandbox.capabilities().supports(Capability::SeveralUsers);
-        let Some((uid, _)) = visit.user.ids.filter(is_other) else { return Ok(own) };
+        let Some((uid, _)) = visit.user.ids.filter(is_other) else {
+            return Ok(own);
+        };
         let (mut nearest, mut missing) = (path.clone(), None);
         loop {
             match root.stat(&nearest).await {
@@ -111,15 +129,28 @@ impl Maker {
                 Ok(found) => {
                     let is_open = found.kind == FileKind::Folder
                         && found.mode & if found.uid == uid { 0o200 } else { 0o002 } != 0;
-                    return Ok(if missing.is_some() && is_open { own } else { Self { files: root, lent: missing } });
+                    return Ok(if missing.is_some() && is_open {
+                        own
+                    } else {
+                        Self {
+                            files: root,
+                            lent: missing,
+                        }
+                    });
                 }
             }
         }
     }
 
     pub(super) async fn hand_over(&self, visit: &Visit) -> Answer<()> {
-        let Some((top, (uid, gid))) = self.lent.as_ref().zip(visit.user.ids) else { return Ok(()) };
-        let chown = Command::new("chown").args(["-hR", &format!("{uid}:{gid}"), "--"]).arg(top).user("root").cwd("/");
+        let Some((top, (uid, gid))) = self.lent.as_ref().zip(visit.user.ids) else {
+            return Ok(());
+        };
+        let chown = Command::new("chown")
+            .args(["-hR", &format!("{uid}:{gid}"), "--"])
+            .arg(top)
+            .user("root")
+            .cwd("/");
         let output = visit.live.sandbox.exec(chown).await?;
         let failed = || format!("{top} was made, and stays root's: {}", output.stderr_text().trim());
         if output.success() {

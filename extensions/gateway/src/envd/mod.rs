@@ -47,7 +47,10 @@ async fn call(State(fleet): State<Arc<Fleet>>, Path(method): Path<String>, reque
         Ok(live) => live,
         Err(failure) => return failure.into_response(),
     };
-    let (is_process, call) = (request.uri().path().starts_with("/process."), rpc::Call::new(&fleet, request));
+    let (is_process, call) = (
+        request.uri().path().starts_with("/process."),
+        rpc::Call::new(&fleet, request),
+    );
     let (is_stream, name) = (call.is_stream(), named_user(&call.headers));
     let answer = async {
         let user = live.accounts.user(&live, &name?).await?;
@@ -69,17 +72,29 @@ fn addressed(fleet: &Fleet, headers: &HeaderMap) -> Answer<Arc<Hosted>> {
 /// The sandbox, if the request has its token.
 fn admitted(fleet: &Fleet, headers: &HeaderMap) -> Answer<Arc<Hosted>> {
     let hosted = addressed(fleet, headers)?;
-    let offered = headers.get(header::ACCESS_TOKEN).map_or(&[][..], |token| token.as_bytes());
+    let offered = headers
+        .get(header::ACCESS_TOKEN)
+        .map_or(&[][..], |token| token.as_bytes());
     let is_right = hosted.read(|record| keys::same(offered, &record.access_token));
-    if is_right { Ok(hosted) } else { Err(Failure::unauthenticated("the access token is missing or wrong")) }
+    if is_right {
+        Ok(hosted)
+    } else {
+        Err(Failure::unauthenticated("the access token is missing or wrong"))
+    }
 }
 
 /// Empty for the sandbox's own user.
 fn named_user(headers: &HeaderMap) -> Answer<String> {
-    let Some(encoded) = headers.get(AUTHORIZATION).and_then(|value| value.as_bytes().strip_prefix(b"Basic ")) else {
+    let Some(encoded) = headers
+        .get(AUTHORIZATION)
+        .and_then(|value| value.as_bytes().strip_prefix(b"Basic "))
+    else {
         return Ok(String::new());
     };
-    let decoded = BASE64_STANDARD.decode(encoded).ok().and_then(|bytes| String::from_utf8(bytes).ok());
+    let decoded = BASE64_STANDARD
+        .decode(encoded)
+        .ok()
+        .and_then(|bytes| String::from_utf8(bytes).ok());
     let name = decoded.and_then(|text| Some(text.split_once(':')?.0.to_owned()));
     name.ok_or_else(|| Failure::unauthenticated("the header Authorization names no user"))
 }

@@ -32,11 +32,19 @@ impl Call {
     pub(super) fn new(fleet: &Fleet, request: Request) -> Self {
         let (parts, body) = request.into_parts();
         let (body, stopping) = (body.into_data_stream(), fleet.stopping.clone());
-        Self { headers: parts.headers, body, received: BytesMut::new(), stopping }
+        Self {
+            headers: parts.headers,
+            body,
+            received: BytesMut::new(),
+            stopping,
+        }
     }
 
     fn content_type(&self) -> &str {
-        self.headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok()).unwrap_or_default()
+        self.headers
+            .get(CONTENT_TYPE)
+            .and_then(|value| value.to_str().ok())
+            .unwrap_or_default()
     }
 
     pub(super) fn is_stream(&self) -> bool {
@@ -45,7 +53,9 @@ impl Call {
 
     /// A header's number, unless it is absent or 0.
     fn number(&self, name: &str) -> Answer<Option<u64>> {
-        let Some(value) = self.headers.get(name) else { return Ok(None) };
+        let Some(value) = self.headers.get(name) else {
+            return Ok(None);
+        };
         let number = value.to_str().ok().and_then(|text| text.parse::<u32>().ok());
         let number = number.ok_or_else(|| Failure::invalid(format!("the header {name} is not a number")))?;
         Ok((number > 0).then_some(number.into()))
@@ -84,7 +94,12 @@ impl Call {
     }
 
     async fn receive(&mut self) -> Answer<bool> {
-        let chunk = self.body.next().await.transpose().map_err(|_| Failure::invalid("the request is cut short"))?;
+        let chunk = self
+            .body
+            .next()
+            .await
+            .transpose()
+            .map_err(|_| Failure::invalid("the request is cut short"))?;
         Ok(chunk.map(|chunk| self.received.extend_from_slice(&chunk)).is_some())
     }
 
@@ -106,8 +121,15 @@ impl Call {
         let frames = stream::unfold(start, move |state| async move {
             let (mut messages, keepalive, stopping) = state?;
             let end = |failure: Option<Failure>| Some((connect::end(failure.map(Failure::into_rpc_error)), None));
-            let frame = match stopping.run_until_cancelled(tokio::time::timeout(silence, messages.next())).await {
-                None => return end(Some(Failure::unavailable("the server is shutting down; the sandbox goes on"))),
+            let frame = match stopping
+                .run_until_cancelled(tokio::time::timeout(silence, messages.next()))
+                .await
+            {
+                None => {
+                    return end(Some(Failure::unavailable(
+                        "the server is shutting down; the sandbox goes on",
+                    )));
+                }
                 Some(Err(_)) => keepalive.clone(),
                 Some(Ok(Some(Ok(message)))) => connect::message(&message),
                 Some(Ok(last)) => return end(last.and_then(Result::err)),

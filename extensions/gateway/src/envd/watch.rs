@@ -35,11 +35,22 @@ impl Subject {
     async fn watch(visit: Visit, options: Watch) -> Answer<(Self, Streamed<WatchEvent>)> {
         let root = visit.resolve(&options.path)?;
         let changes = visit.files().watch(&root).await?;
-        Ok((Self { live: Arc::downgrade(&visit.live), user: visit.user, root, options }, changes))
+        Ok((
+            Self {
+                live: Arc::downgrade(&visit.live),
+                user: visit.user,
+                root,
+                options,
+            },
+            changes,
+        ))
     }
 
     fn visit(&self) -> Answer<Visit> {
-        Ok(Visit { live: self.live.upgrade().ok_or_else(Failure::not_running)?, user: self.user.clone() })
+        Ok(Visit {
+            live: self.live.upgrade().ok_or_else(Failure::not_running)?,
+            user: self.user.clone(),
+        })
     }
 
     async fn translate(&self, WatchEvent { kind, path, .. }: WatchEvent) -> Answer<Vec<Event>> {
@@ -47,10 +58,19 @@ impl Subject {
         if names.len() > 1 && !self.options.recursive {
             return Ok(Vec::new());
         }
-        let name = if names.is_empty() { ".".into() } else { text(&names.join(&b'/').into()) };
+        let name = if names.is_empty() {
+            ".".into()
+        } else {
+            text(&names.join(&b'/').into())
+        };
         let visit = self.visit()?;
-        let has_content =
-            async || visit.files().stat(&path).await.is_ok_and(|new| new.kind == FileKind::File && new.size > 0);
+        let has_content = async || {
+            visit
+                .files()
+                .stat(&path)
+                .await
+                .is_ok_and(|new| new.kind == FileKind::File && new.size > 0)
+        };
         let kinds = match kind {
             // A file call makes a file whole, where envd's makes it and then writes.
             WatchKind::Created if has_content().await => vec![EventType::Create, EventType::Write],
@@ -66,7 +86,11 @@ impl Subject {
         for kind in kinds {
             let has_entry = self.options.include_entry && kind != EventType::Remove;
             let entry = if has_entry { visit.entry(&path).await.ok() } else { None };
-            events.push(Event { name: name.clone(), kind, entry });
+            events.push(Event {
+                name: name.clone(),
+                kind,
+                entry,
+            });
         }
         Ok(events)
     }
@@ -95,7 +119,9 @@ pub(super) async fn create(visit: Visit, options: Watch) -> Answer<Watcher> {
     let (subject, changes) = Subject::watch(visit, options).await?;
     let mut watchers = lock(&live.watchers.0);
     if watchers.len() >= MAX_WATCHERS {
-        return Err(Failure::too_many(format!("this sandbox has reached its limit of {MAX_WATCHERS} watchers")));
+        return Err(Failure::too_many(format!(
+            "this sandbox has reached its limit of {MAX_WATCHERS} watchers"
+        )));
     }
     watchers.insert(watcher_id.clone(), Arc::new((subject, changes.fuse().into())));
     Ok(Watcher { watcher_id })
@@ -103,7 +129,10 @@ pub(super) async fn create(visit: Visit, options: Watch) -> Answer<Watcher> {
 
 impl Watchers {
     pub(super) async fn events(&self, Watcher { watcher_id }: Watcher) -> Answer<Events> {
-        let polled = lock(&self.0).get(&watcher_id).cloned().ok_or_else(|| no_such(&watcher_id))?;
+        let polled = lock(&self.0)
+            .get(&watcher_id)
+            .cloned()
+            .ok_or_else(|| no_such(&watcher_id))?;
         let (subject, mut changes, mut events) = (&polled.0, polled.1.lock().await, Vec::new());
         // A round trip, behind which come the changes that the client has caused so far.
         subject.visit()?.files().exists(&subject.root).await?;
@@ -116,7 +145,10 @@ impl Watchers {
     }
 
     pub(super) fn remove(&self, Watcher { watcher_id }: Watcher) -> Answer<Empty> {
-        lock(&self.0).remove(&watcher_id).map(|_| Empty {}).ok_or_else(|| no_such(&watcher_id))
+        lock(&self.0)
+            .remove(&watcher_id)
+            .map(|_| Empty {})
+            .ok_or_else(|| no_such(&watcher_id))
     }
 }
 

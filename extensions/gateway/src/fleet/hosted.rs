@@ -89,7 +89,10 @@ impl Hosted {
             }
         };
         record.paused = live.as_ref().is_none_or(|live| live.info.paused);
-        Ok(fleet.take_seat(&record.owner, usize::MAX).ok().map(|seat| Self::new(record, live, seat)))
+        Ok(fleet
+            .take_seat(&record.owner, usize::MAX)
+            .ok()
+            .map(|seat| Self::new(record, live, seat)))
     }
 
     pub(crate) fn read<T>(&self, look: impl FnOnce(&Record) -> T) -> T {
@@ -105,7 +108,9 @@ impl Hosted {
     }
 
     pub(crate) fn running(&self) -> Answer<Arc<Live>> {
-        self.live().filter(|_| !self.read(|record| record.paused)).ok_or_else(Failure::not_running)
+        self.live()
+            .filter(|_| !self.read(|record| record.paused))
+            .ok_or_else(Failure::not_running)
     }
 
     /// Like `running`, and resumes one that traffic may wake.
@@ -113,7 +118,9 @@ impl Hosted {
         let (paused, lifecycle) = self.read(|record| (record.paused, record.lifecycle));
         if paused && lifecycle.auto_resume && self.live().is_some() {
             let (hosted, shared) = (Arc::clone(self), Arc::clone(fleet));
-            let resumed = fleet.changes.spawn(async move { hosted.connect(&shared, lifecycle.timeout, true).await });
+            let resumed = fleet
+                .changes
+                .spawn(async move { hosted.connect(&shared, lifecycle.timeout, true).await });
             resumed.await.map_err(|_| Failure::not_running())??;
         }
         self.running()
@@ -144,9 +151,15 @@ impl Hosted {
         let Some(live) = self.live() else { return Ok(()) };
         let (remaining, may_pause) = self.read(|record| {
             let remaining = (record.end_at - now()).to_std().unwrap_or_default();
-            (remaining, record.paused || record.lifecycle.on_timeout != OnTimeout::Kill)
+            (
+                remaining,
+                record.paused || record.lifecycle.on_timeout != OnTimeout::Kill,
+            )
         });
-        live.sandbox.extend_lifetime(remaining + if may_pause { PAUSED_MARGIN } else { MARGIN }).await.map(drop)
+        live.sandbox
+            .extend_lifetime(remaining + if may_pause { PAUSED_MARGIN } else { MARGIN })
+            .await
+            .map(drop)
     }
 
     pub(crate) async fn set_timeout(&self, fleet: &Fleet, seconds: u32) -> Answer<()> {
@@ -157,7 +170,11 @@ impl Hosted {
             }
             Ok(!record.paused)
         });
-        if set.await? { Ok(()) } else { Err(Failure::not_found("the sandbox is paused: connect to it first")) }
+        if set.await? {
+            Ok(())
+        } else {
+            Err(Failure::not_found("the sandbox is paused: connect to it first"))
+        }
     }
 
     pub(crate) async fn set_retention(&self, fleet: &Fleet, seconds: Option<u32>) -> Answer<()> {
@@ -236,7 +253,9 @@ impl Hosted {
                     let spec = fleet.hosted_spec(spec, &self.read(|record| record.id.clone()), seconds);
                     let started = async { Live::started(fleet.settings.backend.spawn(spec).await?, Vec::new()).await };
                     // Never `Gone`, which would have the only copy of its files deleted.
-                    let live = started.await.map_err(|error| Error::new(ErrorKind::Other, error.to_string()))?;
+                    let live = started
+                        .await
+                        .map_err(|error| Error::new(ErrorKind::Other, error.to_string()))?;
                     lock(&self.record).place = Place::Sandbox(live.sandbox.id().clone());
                     lock(&self.live).replace(live);
                     fleet.store.save(&self.read(Record::clone)).await?;
@@ -272,9 +291,18 @@ impl Hosted {
 
     pub(super) async fn save_commands(&self, fleet: &Fleet) -> Result<()> {
         // A change that has overrun the shutdown stores the record itself.
-        let (Ok(_turn), Some(live)) = (self.turn.try_lock(), self.live()) else { return Ok(()) };
-        let record = Record { commands: live.commands.to_store(), ..self.read(Record::clone) };
-        if record.commands.is_empty() { Ok(()) } else { fleet.store.save(&record).await }
+        let (Ok(_turn), Some(live)) = (self.turn.try_lock(), self.live()) else {
+            return Ok(());
+        };
+        let record = Record {
+            commands: live.commands.to_store(),
+            ..self.read(Record::clone)
+        };
+        if record.commands.is_empty() {
+            Ok(())
+        } else {
+            fleet.store.save(&record).await
+        }
     }
 
     pub(super) fn start_timer(self: Arc<Self>, fleet: &Arc<Fleet>) {
@@ -282,7 +310,9 @@ impl Hosted {
         fleet.changes.spawn(async move {
             let mut least = Duration::ZERO;
             while !self.has_ended() {
-                let due_in = self.read(Record::due_at).map(|due| (due - now()).to_std().unwrap_or_default());
+                let due_in = self
+                    .read(Record::due_at)
+                    .map(|due| (due - now()).to_std().unwrap_or_default());
                 tokio::select! {
                     () = shared.stopping.cancelled() => return,
                     () = self.changed.notified() => continue,

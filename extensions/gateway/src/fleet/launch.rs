@@ -46,11 +46,18 @@ impl Fleet {
             return self.launch(order, seat, Vec::new(), Source::Image(spec)).await;
         }
         let Saved { snapshot, commands, .. } = self.saved(&order.owner, &order.template).await.ok_or_else(|| {
-            let known =
-                if templates.is_empty() { "base".into() } else { Vec::from_iter(templates.keys().cloned()).join(", ") };
-            Failure::not_found(format!("template {:?} not found: this server has {known}", order.template))
+            let known = if templates.is_empty() {
+                "base".into()
+            } else {
+                Vec::from_iter(templates.keys().cloned()).join(", ")
+            };
+            Failure::not_found(format!(
+                "template {:?} not found: this server has {known}",
+                order.template
+            ))
         })?;
-        self.launch(order, seat, commands, Source::Snapshot(Spec::snapshot(snapshot))).await
+        self.launch(order, seat, commands, Source::Snapshot(Spec::snapshot(snapshot)))
+            .await
     }
 
     /// Starts each template once, so that a bad one is the operator's error and no client waits for a download.
@@ -58,7 +65,12 @@ impl Fleet {
         let mut specs: Vec<_> = self.settings.templates.values().map(Spec::image).collect();
         specs.extend(specs.is_empty().then(Spec::new));
         for spec in specs {
-            self.settings.backend.spawn(limited(spec, &self.settings.limits)).await?.teardown().await?;
+            self.settings
+                .backend
+                .spawn(limited(spec, &self.settings.limits))
+                .await?
+                .teardown()
+                .await?;
         }
         Ok(())
     }
@@ -80,11 +92,20 @@ impl Fleet {
             network: record.network.clone(),
             has_private_ports: record.traffic_token.is_some(),
             masked_host: record.masked_host.clone(),
-            lifecycle: Lifecycle { timeout, ..record.lifecycle },
+            lifecycle: Lifecycle {
+                timeout,
+                ..record.lifecycle
+            },
         });
         let clones = join_all((0..count).map(async |_| {
             let seat = self.take_seat(&order.owner, self.settings.max_sandboxes)?;
-            self.launch(order.clone(), seat, commands.clone(), Source::Snapshot(Spec::snapshot(snapshot.clone()))).await
+            self.launch(
+                order.clone(),
+                seat,
+                commands.clone(),
+                Source::Snapshot(Spec::snapshot(snapshot.clone())),
+            )
+            .await
         }))
         .await;
         if let Err(error) = self.discard(&snapshot).await {
@@ -100,13 +121,26 @@ impl Fleet {
         commands: Vec<Started>,
         source: Source,
     ) -> Answer<Arc<Hosted>> {
-        let Order { owner, template, env, metadata, limits, network, has_private_ports, masked_host, lifecycle } =
-            order;
+        let Order {
+            owner,
+            template,
+            env,
+            metadata,
+            limits,
+            network,
+            has_private_ports,
+            masked_host,
+            lifecycle,
+        } = order;
         let id = keys::random::<ID_BYTES>()?;
-        let (access_token, traffic_token) =
-            (keys::random::<32>()?, has_private_ports.then(keys::random::<32>).transpose()?);
+        let (access_token, traffic_token) = (
+            keys::random::<32>()?,
+            has_private_ports.then(keys::random::<32>).transpose()?,
+        );
         let (Source::Image(spec) | Source::Snapshot(spec)) = &source;
-        let mut spec = env.into_iter().fold(spec.clone(), |spec, (name, value)| spec.env(name, value));
+        let mut spec = env
+            .into_iter()
+            .fold(spec.clone(), |spec, (name, value)| spec.env(name, value));
         spec = self.hosted_spec(limited(spec, &limits).network(network.clone()), &id, lifecycle.timeout);
         let sandbox = match source {
             Source::Image(_) => self.spawn_as_e2b_would(spec).await?,
@@ -115,8 +149,11 @@ impl Fleet {
         let live = Live::started(sandbox, commands).await?;
         let (set, usual) = (&live.info.limits, &live.info.default_limits);
         let mut limits = set.clone();
-        (limits.memory, limits.cpus, limits.disk) =
-            (set.memory.or(usual.memory), set.cpus.or(usual.cpus), set.disk.or(usual.disk));
+        (limits.memory, limits.cpus, limits.disk) = (
+            set.memory.or(usual.memory),
+            set.cpus.or(usual.cpus),
+            set.disk.or(usual.disk),
+        );
         let record = Record {
             id: id.clone(),
             owner,
@@ -146,7 +183,11 @@ impl Fleet {
 
     pub(super) fn hosted_spec(&self, spec: Spec, id: &str, timeout: u32) -> Spec {
         let spec = spec.detached().lifetime(Duration::from_secs(timeout.into()) + MARGIN);
-        if self.settings.supports(Capability::Labels) { spec.label(ID_LABEL, id) } else { spec }
+        if self.settings.supports(Capability::Labels) {
+            spec.label(ID_LABEL, id)
+        } else {
+            spec
+        }
     }
 
     /// With `sudo` allowed and as `user`, as far as the backend and the image go.

@@ -86,7 +86,10 @@ impl Fleet {
 
     /// Notes which commands run, for the next gateway.
     pub(crate) async fn close(&self) -> Result<()> {
-        let saved = self.all().into_iter().map(async |hosted| hosted.save_commands(self).await);
+        let saved = self
+            .all()
+            .into_iter()
+            .map(async |hosted| hosted.save_commands(self).await);
         let outcome = futures_util::future::join_all(saved).await.into_iter().collect();
         self.store.release();
         outcome
@@ -102,7 +105,9 @@ impl Fleet {
 
     /// Another owner's looks like none at all.
     pub(crate) fn owned(&self, owner: &Owner, id: &str) -> Answer<Arc<Hosted>> {
-        self.find(id).filter(|hosted| hosted.read(|record| record.owner == *owner)).ok_or_else(|| no_such(id))
+        self.find(id)
+            .filter(|hosted| hosted.read(|record| record.owner == *owner))
+            .ok_or_else(|| no_such(id))
     }
 
     /// Does `create` once for each key, for as long as its sandbox lasts.
@@ -123,7 +128,9 @@ impl Fleet {
         let mut seats = lock(&self.seats);
         let taken = seats.entry(owner.clone()).or_default();
         if *taken >= limit {
-            return Err(Failure::too_many(format!("this key has reached its limit of {limit} sandboxes: kill one")));
+            return Err(Failure::too_many(format!(
+                "this key has reached its limit of {limit} sandboxes: kill one"
+            )));
         }
         *taken += 1;
         Ok(Seat(Arc::clone(&self.seats), owner.clone()))

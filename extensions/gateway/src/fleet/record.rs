@@ -64,7 +64,9 @@ impl Record {
     /// When it times out, or is deleted for having been paused too long.
     pub(crate) fn due_at(&self) -> Option<DateTime<Utc>> {
         if self.paused {
-            self.lifecycle.retention.map(|seconds| self.end_at + TimeDelta::seconds(seconds.into()))
+            self.lifecycle
+                .retention
+                .map(|seconds| self.end_at + TimeDelta::seconds(seconds.into()))
         } else {
             Some(self.end_at)
         }

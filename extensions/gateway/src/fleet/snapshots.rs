@@ -43,7 +43,11 @@ impl Stored for Saved {
 
 fn tagged(name: &str) -> String {
     let name = name.trim().to_lowercase();
-    if name.contains(':') { name } else { format!("{name}:default") }
+    if name.contains(':') {
+        name
+    } else {
+        format!("{name}:default")
+    }
 }
 
 impl Hosted {
@@ -58,19 +62,39 @@ impl Hosted {
         let taken = self.change(fleet, async {
             let Some(live) = self.live() else { return Ok(None) };
             let id = live.sandbox.snapshot(kind).await?.id;
-            Ok(Some((id, if kind == SnapshotKind::Memory { live.commands.to_store() } else { Vec::new() })))
+            Ok(Some((
+                id,
+                if kind == SnapshotKind::Memory {
+                    live.commands.to_store()
+                } else {
+                    Vec::new()
+                },
+            )))
         });
-        taken.await?.ok_or_else(|| Failure::conflict("the sandbox is paused without its memory: connect to it first"))
+        taken
+            .await?
+            .ok_or_else(|| Failure::conflict("the sandbox is paused without its memory: connect to it first"))
     }
 }
 
 impl Fleet {
     pub(crate) async fn snapshots_of(&self, owner: &Owner) -> Vec<Saved> {
-        self.snapshots.lock().await.iter().filter(|saved| saved.owner == *owner).cloned().collect()
+        self.snapshots
+            .lock()
+            .await
+            .iter()
+            .filter(|saved| saved.owner == *owner)
+            .cloned()
+            .collect()
     }
 
     pub(super) async fn saved(&self, owner: &Owner, name: &str) -> Option<Saved> {
-        self.snapshots.lock().await.iter().find(|saved| saved.owner == *owner && saved.answers_to(name)).cloned()
+        self.snapshots
+            .lock()
+            .await
+            .iter()
+            .find(|saved| saved.owner == *owner && saved.answers_to(name))
+            .cloned()
     }
 
     /// A name that is taken moves to the new snapshot.
@@ -86,21 +110,48 @@ impl Fleet {
                 "a snapshot's name is NAME or NAME:TAG, in letters, digits, `-`, `_` and `.`",
             ));
         }
-        if self.settings.templates.keys().map(String::as_str).chain(["base"]).any(|template| tagged(template) == id) {
+        if self
+            .settings
+            .templates
+            .keys()
+            .map(String::as_str)
+            .chain(["base"])
+            .any(|template| tagged(template) == id)
+        {
             return Err(Failure::conflict(format!("{id} names one of this server's templates")));
         }
-        if self.snapshots_of(&owner).await.iter().filter(|other| other.id != id).count() >= MAX_PER_KEY {
-            return Err(Failure::too_many(format!("this key has reached its limit of {MAX_PER_KEY} snapshots")));
+        if self
+            .snapshots_of(&owner)
+            .await
+            .iter()
+            .filter(|other| other.id != id)
+            .count()
+            >= MAX_PER_KEY
+        {
+            return Err(Failure::too_many(format!(
+                "this key has reached its limit of {MAX_PER_KEY} snapshots"
+            )));
         }
         let (snapshot, commands) = source.snapshot(self, kind).await?;
         let is_named = name.is_some();
-        let saved = Saved { file_name, id, is_named, owner, source: source_id, created_at: now(), snapshot, commands };
+        let saved = Saved {
+            file_name,
+            id,
+            is_named,
+            owner,
+            source: source_id,
+            created_at: now(),
+            snapshot,
+            commands,
+        };
         if let Err(error) = self.store.save(&saved).await {
             self.discard(&saved.snapshot).await.ok();
             return Err(error.into());
         }
         let mut all = self.snapshots.lock().await;
-        let replaced = all.iter().position(|other| other.owner == saved.owner && other.id == saved.id);
+        let replaced = all
+            .iter()
+            .position(|other| other.owner == saved.owner && other.id == saved.id);
         all.push(saved.clone());
         if let Some(index) = replaced {
             self.forget(&mut all, index).await?;
@@ -110,9 +161,14 @@ impl Fleet {
 
     pub(crate) async fn delete_snapshot(&self, owner: &Owner, name: &str) -> Answer<()> {
         let mut all = self.snapshots.lock().await;
-        let index = all.iter().position(|saved| saved.owner == *owner && saved.answers_to(name));
+        let index = all
+            .iter()
+            .position(|saved| saved.owner == *owner && saved.answers_to(name));
         Ok(self
-            .forget(&mut all, index.ok_or_else(|| Failure::not_found(format!("snapshot {name:?} not found")))?)
+            .forget(
+                &mut all,
+                index.ok_or_else(|| Failure::not_found(format!("snapshot {name:?} not found")))?,
+            )
             .await?)
     }
 

@@ -77,31 +77,52 @@ impl Job {
 
     async fn wait(&self, limit: Duration, is_enough: impl Fn(&Log) -> bool) {
         let mut log = self.log.clone();
-        timeout(limit, log.wait_for(|log| log.end.is_some() || is_enough(log))).await.ok();
+        timeout(limit, log.wait_for(|log| log.end.is_some() || is_enough(log)))
+            .await
+            .ok();
     }
 
     /// Its state, and up to `room` bytes from `offset`, or else from its end.
     fn report(&self, id: u64, offset: Option<u64>, room: usize) -> String {
         let Log { kept, length, end } = &*self.log.borrow();
         let oldest = length - kept.len() as u64;
-        let from = offset.unwrap_or(length.saturating_sub(room as u64)).clamp(oldest, *length);
-        let bytes: Vec<_> = kept.range(usize::try_from(from - oldest).unwrap_or(0)..).take(room).copied().collect();
-        let (state, to) =
-            (format!("Process {id} {}.", end.as_deref().unwrap_or("is running")), from + bytes.len() as u64);
+        let from = offset
+            .unwrap_or(length.saturating_sub(room as u64))
+            .clamp(oldest, *length);
+        let bytes: Vec<_> = kept
+            .range(usize::try_from(from - oldest).unwrap_or(0)..)
+            .take(room)
+            .copied()
+            .collect();
+        let (state, to) = (
+            format!("Process {id} {}.", end.as_deref().unwrap_or("is running")),
+            from + bytes.len() as u64,
+        );
         if bytes.is_empty() {
             return format!(
                 "{state} It has printed nothing{}.",
-                if *length > 0 { format!(" since offset {length}") } else { String::new() }
+                if *length > 0 {
+                    format!(" since offset {length}")
+                } else {
+                    String::new()
+                }
             );
         }
         let skipped = from.saturating_sub(offset.unwrap_or(0));
-        let gap = if skipped > 0 { text::marker(skipped) } else { "\n".into() };
+        let gap = if skipped > 0 {
+            text::marker(skipped)
+        } else {
+            "\n".into()
+        };
         let next = if to < *length || end.is_none() {
             format!("\n[For what follows, call `logs` with offset {to}.]")
         } else {
             String::new()
         };
-        format!("{state}\n--- output ---{gap}{}{next}", text::readable(&bytes).trim_end_matches('\n'))
+        format!(
+            "{state}\n--- output ---{gap}{}{next}",
+            text::readable(&bytes).trim_end_matches('\n')
+        )
     }
 }
 
@@ -115,7 +136,11 @@ impl Jobs {
 
     fn running_ones(&self) -> String {
         let describe = |(id, job): (&u64, &Arc<Job>)| format!("{id} ({})", job.command);
-        let running: Vec<_> = lock(&self.0).iter().filter(|(_, job)| job.is_running()).map(describe).collect();
+        let running: Vec<_> = lock(&self.0)
+            .iter()
+            .filter(|(_, job)| job.is_running())
+            .map(describe)
+            .collect();
         if running.is_empty() {
             "`start` one, since none is running".into()
         } else {
@@ -126,7 +151,12 @@ impl Jobs {
     fn add(&self, command: &str, process: Process) -> (u64, Arc<Job>) {
         let (sender, log) = watch::channel(Log::default());
         let reader = tokio::spawn(follow(process.output(), sender)).abort_handle();
-        let job = Arc::new(Job { command: command.chars().take(60).collect(), process, log, reader });
+        let job = Arc::new(Job {
+            command: command.chars().take(60).collect(),
+            process,
+            log,
+            reader,
+        });
         let mut jobs = lock(&self.0);
         let id = jobs.last_key_value().map_or(1, |(last, _)| last + 1);
         jobs.insert(id, Arc::clone(&job));
@@ -140,7 +170,9 @@ impl Jobs {
     pub(super) fn last_words(&self) -> Option<String> {
         let jobs = lock(&self.0);
         let (id, job) = jobs.last_key_value()?;
-        jobs.values().all(|job| !job.is_running()).then(|| job.report(*id, None, 2000))
+        jobs.values()
+            .all(|job| !job.is_running())
+            .then(|| job.report(*id, None, 2000))
     }
 }
 
@@ -187,13 +219,17 @@ impl Tool for Start {
             // In a task, so that a call cancelled on its way to the sandbox still learns what to kill.
             let starting =
                 tokio::spawn(async move { sandbox.start(command).await.map(|process| Unannounced(process, false)) });
-            let process =
-                started.insert(starting.await.map_err(|cause| Error::io("the start was interrupted", cause.into()))??);
+            let process = started.insert(
+                starting
+                    .await
+                    .map_err(|cause| Error::io("the start was interrupted", cause.into()))??,
+            );
             let (id, job) = jobs.add(&self.command, process.0.clone());
             job.wait(FIRST_MOMENTS, |_| false).await;
             Ok(job.report(id, None, tools.room()))
         });
-        said.await.inspect(|_| started.iter_mut().for_each(|process| process.1 = true))
+        said.await
+            .inspect(|_| started.iter_mut().for_each(|process| process.1 = true))
     }
 }
 
@@ -213,7 +249,13 @@ impl Tool for Stop {
     async fn run(self, tools: &Tools) -> Result<String> {
         let job = tools.shared.jobs.get(self.id)?;
         let unless_forgotten = |done: Result<()>| {
-            done.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
+            done.or_else(|error| {
+                if error.kind() == ErrorKind::NotFound {
+                    Ok(())
+                } else {
+                    Err(error)
+                }
+            })
         };
         let stopping = async {
             unless_forgotten(job.process.signal(Signal::TERM).await)?;
@@ -247,7 +289,8 @@ impl Tool for Logs {
     async fn run(self, tools: &Tools) -> Result<String> {
         let wait = Duration::from_secs(within("wait_seconds", self.wait_seconds, 0..=MAX_WAIT)?.unwrap_or(0));
         let job = tools.shared.jobs.get(self.id)?;
-        job.wait(wait, |log| self.offset.is_some_and(|offset| log.length > offset)).await;
+        job.wait(wait, |log| self.offset.is_some_and(|offset| log.length > offset))
+            .await;
         Ok(job.report(self.id, self.offset, tools.room()))
     }
 }

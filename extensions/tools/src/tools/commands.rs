@@ -34,7 +34,9 @@ impl Tool for Run {
         let timeout = within("timeout_seconds", self.timeout_seconds, 1..=MAX_TIMEOUT)?.unwrap_or(DEFAULT_TIMEOUT);
         let command = shell(self.command, self.cwd)?.timeout(Duration::from_secs(timeout));
         let cap = ByteSize::bytes(tools.room() as u64 / 2);
-        tools.changing(async { Ok(describe(tools, &tools.sandbox().exec(command.output_cap(cap)).await?)) }).await
+        tools
+            .changing(async { Ok(describe(tools, &tools.sandbox().exec(command.output_cap(cap)).await?)) })
+            .await
     }
 }
 
@@ -42,7 +44,10 @@ pub(super) fn shell(line: String, cwd: Option<String>) -> Result<Command> {
     if line.trim().is_empty() {
         return Err(crate::invalid("the command is empty").with_fix("give a shell command"));
     }
-    Ok(cwd.into_iter().filter(|cwd| !cwd.is_empty()).fold(Command::shell(line), Command::cwd))
+    Ok(cwd
+        .into_iter()
+        .filter(|cwd| !cwd.is_empty())
+        .fold(Command::shell(line), Command::cwd))
 }
 
 /// Refuses a number that the schema rules out.
@@ -61,7 +66,11 @@ pub(super) fn within(name: &str, value: Option<u64>, range: std::ops::RangeInclu
 }
 
 fn describe(tools: &Tools, output: &Output) -> String {
-    let mut said = format!("The command {} after {:.1} s.", ending(output.outcome), output.duration.as_secs_f64());
+    let mut said = format!(
+        "The command {} after {:.1} s.",
+        ending(output.outcome),
+        output.duration.as_secs_f64()
+    );
     said += match output.outcome {
         Outcome::TimedOut if tools.sandbox().capabilities().supports(Capability::Processes) => {
             " Raise `timeout_seconds`, or use `start` for a server or a long job."
@@ -74,14 +83,23 @@ fn describe(tools: &Tools, output: &Output) -> String {
         _ if output.stdout.is_empty() && output.stderr.is_empty() => " It printed nothing.",
         _ => "",
     };
-    for (name, bytes, dropped) in
-        [("stdout", &output.stdout, output.stdout_dropped), ("stderr", &output.stderr, output.stderr_dropped)]
-    {
+    for (name, bytes, dropped) in [
+        ("stdout", &output.stdout, output.stdout_dropped),
+        ("stderr", &output.stderr, output.stderr_dropped),
+    ] {
         let (head, tail) = bytes.split_at(if dropped > 0 { bytes.len() / 2 } else { 0 });
-        let gap = if dropped > 0 { text::marker(dropped) } else { String::new() };
+        let gap = if dropped > 0 {
+            text::marker(dropped)
+        } else {
+            String::new()
+        };
         if !bytes.is_empty() {
-            said += format!("\n--- {name} ---\n{}{gap}{}", text::readable(head), text::readable(tail))
-                .trim_end_matches('\n');
+            said += format!(
+                "\n--- {name} ---\n{}{gap}{}",
+                text::readable(head),
+                text::readable(tail)
+            )
+            .trim_end_matches('\n');
         }
     }
     if output.dropped_bytes() > 0 {

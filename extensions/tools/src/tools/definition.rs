@@ -66,15 +66,27 @@ pub(super) struct Entry {
 
 impl Entry {
     pub(super) const fn of<T: Tool>() -> Self {
-        Self { name: T::NAME, need: T::NEED, effect: T::EFFECT, schema: schema_of::<T>, run: run::<T> }
+        Self {
+            name: T::NAME,
+            need: T::NEED,
+            effect: T::EFFECT,
+            schema: schema_of::<T>,
+            run: run::<T>,
+        }
     }
 
     pub(super) fn define(&self, has_network: bool) -> ToolDefinition {
         let mut input_schema = (self.schema)();
-        let description = input_schema.as_object_mut().and_then(|schema| schema.remove("description"));
+        let description = input_schema
+            .as_object_mut()
+            .and_then(|schema| schema.remove("description"));
         ToolDefinition {
             name: self.name.to_owned(),
-            description: description.as_ref().and_then(Value::as_str).unwrap_or_default().replace('\n', " "),
+            description: description
+                .as_ref()
+                .and_then(Value::as_str)
+                .unwrap_or_default()
+                .replace('\n', " "),
             input_schema,
             read_only: self.effect == Effect::Reads,
             destructive: matches!(self.effect, Effect::Replaces | Effect::Runs),
@@ -88,10 +100,15 @@ fn schema_of<T: Tool>() -> Value {
     let settings = SchemaSettings::default().with(|settings| settings.meta_schema = None);
     let mut schema = settings.into_generator().into_root_schema_for::<T>();
     schema.remove("title");
-    for property in
-        schema.get_mut("properties").and_then(Value::as_object_mut).into_iter().flat_map(|all| all.values_mut())
+    for property in schema
+        .get_mut("properties")
+        .and_then(Value::as_object_mut)
+        .into_iter()
+        .flat_map(|all| all.values_mut())
     {
-        let Some(property) = property.as_object_mut() else { continue };
+        let Some(property) = property.as_object_mut() else {
+            continue;
+        };
         property.retain(|keyword, value| keyword != "format" && !value.is_null());
         if let Some(Value::Array(types)) = property.get("type") {
             property["type"] = types[0].clone();

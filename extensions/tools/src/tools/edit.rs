@@ -29,9 +29,17 @@ impl Tool for WriteFile {
     async fn run(self, tools: &Tools) -> Result<String> {
         let _turn = tools.shared.editing.lock().await;
         let writing = async {
-            let verb = if tools.files().exists(&self.path).await? { "Replaced" } else { "Created" };
+            let verb = if tools.files().exists(&self.path).await? {
+                "Replaced"
+            } else {
+                "Created"
+            };
             tools.files().write(&self.path, &self.content).await?;
-            Ok(format!("{verb} {}, with {}.", self.path, text::count(self.content.lines().count(), "line")))
+            Ok(format!(
+                "{verb} {}, with {}.",
+                self.path,
+                text::count(self.content.lines().count(), "line")
+            ))
         };
         tools.changing(writing).await
     }
@@ -58,12 +66,16 @@ impl Tool for EditFile {
 
     async fn run(self, tools: &Tools) -> Result<String> {
         let _turn = tools.shared.editing.lock().await;
-        let content =
-            read_within(&tools.files(), &(&self.path).into(), MAX_EDITED.as_u64()).await?.ok_or_else(too_large);
-        let (edited, places) =
-            content.and_then(|content| self.apply(&content)).map_err(|error| error.with_path(&self.path))?;
+        let content = read_within(&tools.files(), &(&self.path).into(), MAX_EDITED.as_u64())
+            .await?
+            .ok_or_else(too_large);
+        let (edited, places) = content
+            .and_then(|content| self.apply(&content))
+            .map_err(|error| error.with_path(&self.path))?;
         let said = format!("Edited {} at {}.", self.path, lines(&places));
-        tools.changing(async { tools.files().write(&self.path, edited).await.map(|()| said) }).await
+        tools
+            .changing(async { tools.files().write(&self.path, edited).await.map(|()| said) })
+            .await
     }
 }
 
@@ -78,14 +90,23 @@ impl EditFile {
         // A model never sees the carriage returns of a file whose lines all have one.
         let is_crlf = memchr::memchr(b'\n', content).is_some()
             && memchr::memchr_iter(b'\n', content).all(|index| content[..index].ends_with(b"\r"));
-        let [old, new] = [&self.old_text, &self.new_text]
-            .map(|text| if is_crlf { text.replace("\r\n", "\n").replace('\n', "\r\n") } else { text.clone() });
+        let [old, new] = [&self.old_text, &self.new_text].map(|text| {
+            if is_crlf {
+                text.replace("\r\n", "\n").replace('\n', "\r\n")
+            } else {
+                text.clone()
+            }
+        });
         let starts: Vec<_> = memmem::find_iter(content, &old).collect();
         let places = line_numbers(content, &starts);
-        let Some(first) = starts.first() else { return Err(self.missed(content)) };
+        let Some(first) = starts.first() else {
+            return Err(self.missed(content));
+        };
         if self.replace_all != Some(true) && memmem::find(&content[first + 1..], old.as_bytes()).is_some() {
-            return Err(invalid(format!("`old_text` matches more than one place, at {}", lines(&places)))
-                .with_fix("add the lines around the one that you mean, or set `replace_all`"));
+            return Err(
+                invalid(format!("`old_text` matches more than one place, at {}", lines(&places)))
+                    .with_fix("add the lines around the one that you mean, or set `replace_all`"),
+            );
         }
         if (content.len() - starts.len() * old.len()).saturating_add(starts.len().saturating_mul(new.len())) as u64
             > MAX_EDITED.as_u64()
@@ -125,11 +146,22 @@ fn line_numbers(content: &[u8], starts: &[usize]) -> Vec<usize> {
 
 fn lines(places: &[usize]) -> String {
     let listed: Vec<_> = places.iter().take(20).map(usize::to_string).collect();
-    let rest = places.len().checked_sub(21).map(|rest| format!(" and {} more", rest + 1)).unwrap_or_default();
-    format!("line{} {}{rest}", if places.len() == 1 { "" } else { "s" }, listed.join(", "))
+    let rest = places
+        .len()
+        .checked_sub(21)
+        .map(|rest| format!(" and {} more", rest + 1))
+        .unwrap_or_default();
+    format!(
+        "line{} {}{rest}",
+        if places.len() == 1 { "" } else { "s" },
+        listed.join(", ")
+    )
 }
 
 fn too_large() -> Error {
-    Error::new(ErrorKind::LimitExceeded, format!("a file to edit is at most {MAX_EDITED}"))
-        .with_fix("use `run` with `sed`")
+    Error::new(
+        ErrorKind::LimitExceeded,
+        format!("a file to edit is at most {MAX_EDITED}"),
+    )
+    .with_fix("use `run` with `sed`")
 }

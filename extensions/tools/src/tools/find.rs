@@ -50,7 +50,10 @@ impl Tool for ListFiles {
         let mut shown: Vec<_> = marked.filter(|(entry, _)| glob.admits(&root, &entry.path)).collect();
         shown.sort_by(|(a, _), (b, _)| a.path.components().cmp(b.path.components()));
         let mut lines = Lines::new(tools);
-        let fitted = shown.iter().take_while(|(entry, mark)| lines.push(&(describe(&root, entry) + mark))).count();
+        let fitted = shown
+            .iter()
+            .take_while(|(entry, mark)| lines.push(&(describe(&root, entry) + mark)))
+            .count();
         Ok(match shown.len() - fitted {
             0 if shown.is_empty() && glob.0.is_some() => format!("No path in {root} matches the glob."),
             0 if shown.is_empty() => "The folder is empty.".into(),
@@ -90,7 +93,9 @@ impl Tool for Search {
     const EFFECT: Effect = Effect::Reads;
 
     async fn run(self, tools: &Tools) -> Result<String> {
-        let pattern = RegexBuilder::new(&self.pattern).case_insensitive(self.ignore_case == Some(true)).build();
+        let pattern = RegexBuilder::new(&self.pattern)
+            .case_insensitive(self.ignore_case == Some(true))
+            .build();
         let pattern = pattern.map_err(|cause| {
             invalid(cause.to_string()).with_fix("put a backslash before each of ()[]{}.*+?^$| that you mean literally")
         })?;
@@ -102,8 +107,11 @@ impl Tool for Search {
                 .entries
                 .iter()
                 .filter(|entry| entry.metadata.kind == FileKind::File && glob.admits(&root, &entry.path));
-            (paths, is_cut, unread) =
-                (chosen.map(|entry| shown(&root, &entry.path)).collect(), walked.is_cut, walked.unreadable.len());
+            (paths, is_cut, unread) = (
+                chosen.map(|entry| shown(&root, &entry.path)).collect(),
+                walked.is_cut,
+                walked.unreadable.len(),
+            );
         }
         let (total, room) = (paths.len(), tools.room());
         let search = |path: GuestPath| {
@@ -147,11 +155,17 @@ impl Tool for Search {
 /// Stops once they are more than fit in `room`.
 fn matches_in(path: &GuestPath, content: &[u8], pattern: &Regex, mut room: usize) -> Vec<String> {
     let mut found = Vec::new();
-    let lines = content.split_inclusive(|byte| *byte == b'\n').filter(|_| !text::is_binary(content));
+    let lines = content
+        .split_inclusive(|byte| *byte == b'\n')
+        .filter(|_| !text::is_binary(content));
     for (index, line) in lines.enumerate() {
         let bare = line.strip_suffix(b"\n").unwrap_or(line);
         if let Some(place) = pattern.find(bare.strip_suffix(b"\r").unwrap_or(bare)) {
-            let (gap, from) = if place.start() > FAR_INTO_A_LINE { ("[...] ", place.start() - 200) } else { ("", 0) };
+            let (gap, from) = if place.start() > FAR_INTO_A_LINE {
+                ("[...] ", place.start() - 200)
+            } else {
+                ("", 0)
+            };
             let shown = format!("{path}:{}:{gap}{}", index + 1, text::line(&line[from..]));
             let left = room.checked_sub(shown.len());
             found.push(shown);
@@ -193,8 +207,11 @@ impl Glob {
     /// One without a slash matches a name at any depth.
     fn new(glob: Option<String>) -> Result<Self> {
         let compile = |glob: String| {
-            let anchored =
-                if glob.contains('/') { glob.trim_start_matches("./").to_owned() } else { format!("**/{glob}") };
+            let anchored = if glob.contains('/') {
+                glob.trim_start_matches("./").to_owned()
+            } else {
+                format!("**/{glob}")
+            };
             let built = GlobBuilder::new(&anchored).literal_separator(true).build();
             built.map(|glob| glob.compile_matcher()).map_err(|cause| {
                 invalid(format!("the glob is malformed: {}", cause.kind())).with_fix("write it like `*.py`")
@@ -206,7 +223,9 @@ impl Glob {
     /// It may start at `root`, or where the paths that are shown do.
     fn admits(&self, root: &GuestPath, path: &GuestPath) -> bool {
         let is_match = |glob: &GlobMatcher, path: &GuestPath| glob.is_match(&*String::from_utf8_lossy(path.as_bytes()));
-        self.0.as_ref().is_none_or(|glob| is_match(glob, path) || is_match(glob, &shown(root, path)))
+        self.0
+            .as_ref()
+            .is_none_or(|glob| is_match(glob, path) || is_match(glob, &shown(root, path)))
     }
 }
 
@@ -218,7 +237,10 @@ struct Lines {
 
 impl Lines {
     fn new(tools: &Tools) -> Self {
-        Self { text: String::new(), room: tools.room() }
+        Self {
+            text: String::new(),
+            room: tools.room(),
+        }
     }
 
     fn push(&mut self, line: &str) -> bool {

@@ -104,12 +104,17 @@ impl Tools {
             previews: preview::Previews::default(),
             editing: tokio::sync::Mutex::default(),
         };
-        Ok(Self { shared: Arc::new(shared), cap: DEFAULT_CAP })
+        Ok(Self {
+            shared: Arc::new(shared),
+            cap: DEFAULT_CAP,
+        })
     }
 
     /// Keeps each result within `cap`, from 4 KiB to 8 MiB. The default is 32 KiB.
     pub fn output_cap(self, cap: ByteSize) -> Result<Self> {
-        let fit = usize::try_from(cap.as_u64()).ok().filter(|_| (MIN_CAP..=MAX_CAP).contains(&cap));
+        let fit = usize::try_from(cap.as_u64())
+            .ok()
+            .filter(|_| (MIN_CAP..=MAX_CAP).contains(&cap));
         let cap =
             fit.ok_or_else(|| crate::invalid(format!("a tool's output cap must be from {MIN_CAP} to {MAX_CAP}")))?;
         Ok(Self { cap, ..self })
@@ -117,7 +122,9 @@ impl Tools {
 
     /// The tools that work on this sandbox's backend.
     pub fn definitions(&self) -> Vec<ToolDefinition> {
-        self.offered().map(|entry| entry.define(self.shared.network != Network::None)).collect()
+        self.offered()
+            .map(|entry| entry.define(self.shared.network != Network::None))
+            .collect()
     }
 
     /// A few sentences on the sandbox, for the model's system prompt.
@@ -152,11 +159,17 @@ impl Tools {
                 .iter()
                 .find(|entry| entry.name == name)
                 .ok_or_else(|| self.refusal(name, "there is no such tool"))?;
-            self.lack(entry.need).map_or(Ok(()), |reason| Err(self.refusal(name, &reason)))?;
+            self.lack(entry.need)
+                .map_or(Ok(()), |reason| Err(self.refusal(name, &reason)))?;
             (entry.run)(self, arguments).await
         };
-        let (text, is_error) = called.await.map_or_else(|error| (text::explain(&error), true), |text| (text, false));
-        ToolOutput { text: text::capped(text, self.cap), is_error }
+        let (text, is_error) = called
+            .await
+            .map_or_else(|error| (text::explain(&error), true), |text| (text, false));
+        ToolOutput {
+            text: text::capped(text, self.cap),
+            is_error,
+        }
     }
 
     fn offered(&self) -> impl Iterator<Item = &Entry> {

@@ -46,9 +46,17 @@ impl Tool for OpenPreview {
             if error.kind() != ErrorKind::PortClosed {
                 return Err(error);
             } else if Instant::now() >= deadline {
-                let last_words = tools.shared.jobs.last_words().map(|words| format!("\n{words}")).unwrap_or_default();
-                return Err(Error::new(ErrorKind::PortClosed, format!("nothing listens on port {port}{last_words}"))
-                    .with_fix("`start` the server first, and read its `logs` to see which port it took"));
+                let last_words = tools
+                    .shared
+                    .jobs
+                    .last_words()
+                    .map(|words| format!("\n{words}"))
+                    .unwrap_or_default();
+                return Err(Error::new(
+                    ErrorKind::PortClosed,
+                    format!("nothing listens on port {port}{last_words}"),
+                )
+                .with_fix("`start` the server first, and read its `logs` to see which port it took"));
             }
             sleep(Duration::from_millis(100)).await;
         }

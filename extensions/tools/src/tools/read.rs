@@ -35,7 +35,13 @@ impl Tool for ReadFile {
     async fn run(self, tools: &Tools) -> Result<String> {
         let first = within("start_line", self.start_line, 1..=u64::MAX)?.unwrap_or(1);
         let end = first.saturating_add(within("max_lines", self.max_lines, 1..=u64::MAX)?.unwrap_or(u64::MAX));
-        let mut page = Page { first, end, room: tools.room(), next: 1, shown: String::new() };
+        let mut page = Page {
+            first,
+            end,
+            room: tools.room(),
+            next: 1,
+            shown: String::new(),
+        };
         let (mut chunks, mut line, mut scanned) = (tools.files().read_stream(&self.path).await?, Vec::new(), 0);
         while let Some(chunk) = chunks.try_next().await? {
             if scanned == 0 && text::is_binary(&chunk) {
@@ -43,8 +49,10 @@ impl Tool for ReadFile {
                     .with_path(self.path)
                     .with_fix("look at it with `run`, as with `od -c | head`"));
             } else if scanned > MAX_SCANNED.as_u64() {
-                let message =
-                    format!("only the first {MAX_SCANNED} of a file are read, and line {} runs past them", page.next);
+                let message = format!(
+                    "only the first {MAX_SCANNED} of a file are read, and line {} runs past them",
+                    page.next
+                );
                 return Err(Error::new(ErrorKind::LimitExceeded, message).with_fix("use `run` with `tail` or `sed -n`"));
             }
             scanned += chunk.len() as u64;
@@ -95,6 +103,9 @@ impl Page {
     }
 
     fn unfinished(self) -> String {
-        format!("{}[The file goes on. For more, use start_line {}.]", self.shown, self.next)
+        format!(
+            "{}[The file goes on. For more, use start_line {}.]",
+            self.shown, self.next
+        )
     }
 }

@@ -18,14 +18,19 @@ pub(super) fn capped(text: String, cap: usize) -> String {
         return text;
     }
     let half = (cap - marker(text.len() as u64).len()) / 2;
-    let (head, tail) = (text.floor_char_boundary(half), text.ceil_char_boundary(text.len() - half));
+    let (head, tail) = (
+        text.floor_char_boundary(half),
+        text.ceil_char_boundary(text.len() - half),
+    );
     format!("{}{}{}", &text[..head], marker((tail - head) as u64), &text[tail..])
 }
 
 /// A program's output without its colours, cursor moves and NUL bytes.
 pub(super) fn readable(output: &[u8]) -> String {
     static CODES: LazyLock<Option<Regex>> = LazyLock::new(|| Regex::new(r"(?-u)\x1b\[[0-9;?]*[ -/]*[@-~]").ok());
-    let plain = CODES.as_ref().map_or(Cow::Borrowed(output), |codes| codes.replace_all(output, &b""[..]));
+    let plain = CODES
+        .as_ref()
+        .map_or(Cow::Borrowed(output), |codes| codes.replace_all(output, &b""[..]));
     String::from_utf8_lossy(&plain).replace('\0', "\u{fffd}")
 }
 
@@ -81,9 +86,15 @@ mod tests {
     #[test]
     fn a_capped_text_keeps_both_ends_and_whole_characters() {
         let text = capped(format!("first{}last", "é".repeat(5000)), 4096);
-        assert!(text.len() <= 4096 && text.starts_with("firsté") && text.ends_with("élast"), "{text}");
+        assert!(
+            text.len() <= 4096 && text.starts_with("firsté") && text.ends_with("élast"),
+            "{text}"
+        );
         let kept = text.matches('é').count() * 2;
-        assert!(text.contains(&format!("[... {} bytes left out ...]", 10_000 - kept)), "{text}");
+        assert!(
+            text.contains(&format!("[... {} bytes left out ...]", 10_000 - kept)),
+            "{text}"
+        );
     }
 
     #[test]

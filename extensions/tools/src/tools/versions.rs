@@ -23,14 +23,30 @@ pub(super) struct Versions {
 
 impl Versions {
     pub(super) async fn new(checkout: Checkout) -> Result<Self> {
-        let first = checkout.versions().await?.iter().rev().nth(1).map_or(0, |version| version.number);
-        Ok(Self { first, checkout, steps: Mutex::default(), told_of: Mutex::default() })
+        let first = checkout
+            .versions()
+            .await?
+            .iter()
+            .rev()
+            .nth(1)
+            .map_or(0, |version| version.number);
+        Ok(Self {
+            first,
+            checkout,
+            steps: Mutex::default(),
+            told_of: Mutex::default(),
+        })
     }
 
     fn report(&self, saved: Saved) -> String {
         let told_of = std::mem::replace(&mut *lock(&self.told_of), saved.left_out.clone());
-        let version =
-            saved.is_new.then(|| format!("\n[Saved as version {}: {}.]", saved.version.number, tally(&saved.version)));
+        let version = saved.is_new.then(|| {
+            format!(
+                "\n[Saved as version {}: {}.]",
+                saved.version.number,
+                tally(&saved.version)
+            )
+        });
         version.unwrap_or_default() + &lacks(saved.left_out.iter().filter(|path| !told_of.contains(path)))
     }
 }
@@ -38,7 +54,9 @@ impl Versions {
 impl Tools {
     /// Does work that may change files, and saves what it did.
     pub(super) async fn changing(&self, work: impl Future<Output = Result<String>>) -> Result<String> {
-        let Ok(versions @ Versions { checkout, steps, .. }) = &self.shared.versions else { return work.await };
+        let Ok(versions @ Versions { checkout, steps, .. }) = &self.shared.versions else {
+            return work.await;
+        };
         // What a background process has written must be in a version before this call can delete it.
         let before = checkout.save_quickly().await.map(|saved| saved.version.number).ok();
         // Noted first, so that a cancelled call can be undone too.
@@ -54,30 +72,48 @@ impl Tools {
         said.map(|said| match saved {
             Ok(saved) => said + &versions.report(saved),
             Err(error) => {
-                format!("{said}\n[The work folder was NOT saved. {}]", text::explain(&error).replace('\n', ". "))
+                format!(
+                    "{said}\n[The work folder was NOT saved. {}]",
+                    text::explain(&error).replace('\n', ". ")
+                )
             }
         })
     }
 
     fn versions(&self) -> Result<&Versions> {
-        self.shared.versions.as_ref().map_err(|reason| Error::new(ErrorKind::Unsupported, reason))
+        self.shared
+            .versions
+            .as_ref()
+            .map_err(|reason| Error::new(ErrorKind::Unsupported, reason))
     }
 }
 
 fn lacks<'a>(paths: impl Iterator<Item = &'a GuestPath>) -> String {
     let paths: Vec<_> = paths.take(10).map(GuestPath::to_string).collect();
     let reason = "No version holds what is unreadable, too large, a pipe or a socket";
-    if paths.is_empty() { String::new() } else { format!("\n[{reason}: {}.]", paths.join(", ")) }
+    if paths.is_empty() {
+        String::new()
+    } else {
+        format!("\n[{reason}: {}.]", paths.join(", "))
+    }
 }
 
 fn tally(version: &Version) -> String {
-    let counts = [(version.added, "added"), (version.changed, "changed"), (version.deleted, "deleted")];
+    let counts = [
+        (version.added, "added"),
+        (version.changed, "changed"),
+        (version.deleted, "deleted"),
+    ];
     let words: Vec<_> = counts
         .iter()
         .filter(|(count, _)| *count > 0)
         .map(|(count, verb)| format!("{} {verb}", text::count(*count, "path")))
         .collect();
-    if words.is_empty() { "nothing changed".into() } else { words.join(", ") }
+    if words.is_empty() {
+        "nothing changed".into()
+    } else {
+        words.join(", ")
+    }
 }
 
 /// Show the changes in the work folder as a unified diff. New files that .gitignore excludes are left out. Only the user
@@ -103,7 +139,9 @@ impl Tool for Diff {
         let only: GuestPath = sandkit_workspace::internal::relative(&workdir.join(&asked), workdir)
             .filter(|only| *only == "" || sandkit_workspace::internal::is_plain(only))
             .ok_or_else(|| {
-                crate::invalid("it is outside the work folder").with_path(asked).with_fix("leave `path` out")
+                crate::invalid("it is outside the work folder")
+                    .with_path(asked)
+                    .with_fix("leave `path` out")
             })?;
         checkout.save().await?;
         let patch = checkout.workspace().patch(self.since.map(String::from), only).await?;
@@ -122,10 +160,18 @@ impl Tool for Diff {
             DifferenceKind::Deleted => 'D',
             _ => 'C',
         };
-        let listed: String =
-            patch.changes().iter().map(|change| format!("{} {}\n", letter(change.kind), change.path)).collect();
-        let (listed, shown) = (text::capped(listed, tools.room() / 2), text::capped(shown.into(), tools.room() / 2));
-        Ok(format!("{heading}. The diff is too long to show whole, so set `path` to see a part.\n{listed}\n{shown}"))
+        let listed: String = patch
+            .changes()
+            .iter()
+            .map(|change| format!("{} {}\n", letter(change.kind), change.path))
+            .collect();
+        let (listed, shown) = (
+            text::capped(listed, tools.room() / 2),
+            text::capped(shown.into(), tools.room() / 2),
+        );
+        Ok(format!(
+            "{heading}. The diff is too long to show whole, so set `path` to see a part.\n{listed}\n{shown}"
+        ))
     }
 }
 
@@ -144,7 +190,12 @@ impl Tool for Snapshot {
 
     async fn run(self, tools: &Tools) -> Result<String> {
         let Saved { version, left_out, .. } = tools.versions()?.checkout.snapshot(&self.name).await?;
-        Ok(format!("The snapshot {:?} is version {}.{}", self.name, version.number, lacks(left_out.iter())))
+        Ok(format!(
+            "The snapshot {:?} is version {}.{}",
+            self.name,
+            version.number,
+            lacks(left_out.iter())
+        ))
     }
 }
 
@@ -164,7 +215,9 @@ impl Tool for Rollback {
     const NEED: Need = Need::Versions;
 
     async fn run(self, tools: &Tools) -> Result<String> {
-        let Versions { checkout, steps, first, .. } = tools.versions()?;
+        let Versions {
+            checkout, steps, first, ..
+        } = tools.versions()?;
         let _turn = tools.shared.editing.lock().await;
         let (step, is_undo) = (lock(steps).last().unwrap_or(first).to_owned(), self.to.is_none());
         let target = self.to.map_or_else(|| step.to_string(), String::from);
@@ -184,9 +237,19 @@ impl Tool for Rollback {
             format!("The files were as in `{target}` already.")
         };
         let describe = |version: &Version| format!("\n{version}: {}", tally(version));
-        let earlier = checkout.versions().await?.into_iter().rev().skip(1).filter(|version| version.number > 0);
+        let earlier = checkout
+            .versions()
+            .await?
+            .into_iter()
+            .rev()
+            .skip(1)
+            .filter(|version| version.number > 0);
         let earlier: String = earlier.take(5).map(|version| describe(&version)).collect();
-        let more = if earlier.is_empty() { "" } else { "\nFor another state, set `to`. The versions before this one:" };
+        let more = if earlier.is_empty() {
+            ""
+        } else {
+            "\nFor another state, set `to`. The versions before this one:"
+        };
         Ok(format!("{outcome}{}{more}{earlier}", lacks(saved.left_out.iter())))
     }
 }

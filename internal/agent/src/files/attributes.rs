@@ -18,8 +18,13 @@ pub(super) async fn list(path: &Path, user: &User, sender: &Sender) -> Result<()
         Err(Errno::NOTSUP) => Ok(0),
         listed => Ok(listed?),
     })?;
-    let names = buffer[..length].split(|byte| *byte == 0).filter_map(|name| std::str::from_utf8(name).ok());
-    let names: Vec<_> = names.filter(|name| name.starts_with("user.")).map(str::to_owned).collect();
+    let names = buffer[..length]
+        .split(|byte| *byte == 0)
+        .filter_map(|name| std::str::from_utf8(name).ok());
+    let names: Vec<_> = names
+        .filter(|name| name.starts_with("user."))
+        .map(str::to_owned)
+        .collect();
     sender.message(&Message::Ready).await?;
     for name in names {
         let length = user.at(path, |path| match getxattr(path, &name, &mut buffer[..]) {
@@ -49,6 +54,9 @@ pub(super) fn set(path: &Path, user: &User, name: &str, value: Option<Raw>) -> R
     if kept {
         Ok(())
     } else {
-        Err(Failure::new(FailureKind::Unsupported, "its file system keeps no extended attributes"))
+        Err(Failure::new(
+            FailureKind::Unsupported,
+            "its file system keeps no extended attributes",
+        ))
     }
 }

@@ -44,14 +44,13 @@ pub(super) async fn perform(
         FileCall::Mkdir => user.at(path, |path| fs::create_dir_all(path))?,
         FileCall::Rename { to } => rename::rename(path, to.as_path(), user).await?,
         FileCall::Remove { recursive: true } => remove_tree(path, user).await?,
-        FileCall::Remove { recursive: false } => {
-            user.at(
-                path,
-                |path| {
-                    if path.symlink_metadata()?.is_dir() { fs::remove_dir(path) } else { fs::remove_file(path) }
-                },
-            )?
-        }
+        FileCall::Remove { recursive: false } => user.at(path, |path| {
+            if path.symlink_metadata()?.is_dir() {
+                fs::remove_dir(path)
+            } else {
+                fs::remove_file(path)
+            }
+        })?,
         FileCall::Watch => watch::watch(path, user, sender).await?,
         FileCall::Upload { keep_owners } => tree::upload(path, user, keep_owners, receiver).await?,
         FileCall::Download => tree::download(path, user, sender).await?,
@@ -61,7 +60,10 @@ pub(super) async fn perform(
 
 async fn send_content(file: &File, sender: &Sender) -> Result<(), Failure> {
     // One more than the length, so that the same pass finds the end.
-    let expected = usize::try_from(file.metadata()?.len()).unwrap_or(MAX_DATA).saturating_add(1).min(MAX_DATA);
+    let expected = usize::try_from(file.metadata()?.len())
+        .unwrap_or(MAX_DATA)
+        .saturating_add(1)
+        .min(MAX_DATA);
     loop {
         let mut chunk = Vec::with_capacity(expected);
         let length = file.take(MAX_DATA as u64).read_to_end(&mut chunk)?;

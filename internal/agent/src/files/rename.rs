@@ -16,7 +16,9 @@ use sandkit_protocol::wire::{Entry, EntryKind, Failure, MAX_DATA};
 
 pub(super) async fn rename(from: &Path, to: &Path, user: &User) -> Result<(), Failure> {
     let source = user.at(from, |from| describe(from, Path::new("")))?;
-    user.at(from, |from| Ok(access(from.parent().unwrap_or(from), Access::WRITE_OK)?))?;
+    user.at(from, |from| {
+        Ok(access(from.parent().unwrap_or(from), Access::WRITE_OK)?)
+    })?;
     let renamed = user.at(to, |to| match fs::rename(from, to) {
         // Between mounts, and for a folder that comes from an overlay's image.
         Err(cause) if cause.kind() == io::ErrorKind::CrossesDevices => Ok(false),
@@ -51,7 +53,9 @@ async fn copy_entry(
     user: &User,
     builder: &mut Builder<'_>,
 ) -> Result<(), Failure> {
-    let content = (entry.kind == EntryKind::File).then(|| user.at(from, open_regular)).transpose()?;
+    let content = (entry.kind == EntryKind::File)
+        .then(|| user.at(from, open_regular))
+        .transpose()?;
     let (uid, gid) = (entry.uid, entry.gid);
     builder.begin(to.clone(), entry)?;
     // As with `mv`, the owner is kept only where this user may give files away.

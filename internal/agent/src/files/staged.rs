@@ -27,7 +27,11 @@ impl<'a> Staged<'a> {
 
     /// Takes charge of something just made at `path`.
     pub(super) fn at(path: PathBuf, user: &'a User) -> Self {
-        Self { user, path, kept: false }
+        Self {
+            user,
+            path,
+            kept: false,
+        }
     }
 
     pub(super) fn path(&self) -> &Path {
@@ -53,7 +57,12 @@ impl Drop for Staged<'_> {
 
 /// Makes a file that only its owner can use until its mode is set.
 pub(super) fn create_private(path: &Path) -> io::Result<File> {
-    File::options().read(true).write(true).create_new(true).mode(0o600).open(path)
+    File::options()
+        .read(true)
+        .write(true)
+        .create_new(true)
+        .mode(0o600)
+        .open(path)
 }
 
 /// A free name in the folder of `target`.

@@ -24,7 +24,12 @@ pub(super) struct Walk<'a> {
 
 impl<'a> Walk<'a> {
     pub(super) fn new(root: &'a Path, user: &'a User, recursive: bool) -> Result<Self, Failure> {
-        Ok(Self { root, user, recursive, open: vec![user.at(root, |root| fs::read_dir(root))?] })
+        Ok(Self {
+            root,
+            user,
+            recursive,
+            open: vec![user.at(root, |root| fs::read_dir(root))?],
+        })
     }
 
     /// The next entry, with its full path. What vanishes meanwhile is passed over.
@@ -88,7 +93,10 @@ pub(super) async fn upload(
     receiver: &mut Receiver,
 ) -> Result<(), Failure> {
     user.at(root, |root| fs::create_dir_all(root))?;
-    let mut builder = Builder { keep_owners, ..Builder::new(user) };
+    let mut builder = Builder {
+        keep_owners,
+        ..Builder::new(user)
+    };
     loop {
         match receiver.next().await? {
             Item::Message(Message::Entry(entry)) => builder.begin(root.join(entry.path.as_path()), entry)?,
@@ -116,7 +124,12 @@ struct PendingFile<'a> {
 
 impl<'a> Builder<'a> {
     pub(super) fn new(user: &'a User) -> Self {
-        Self { user, keep_owners: false, pending: None, open_folders: Vec::new() }
+        Self {
+            user,
+            keep_owners: false,
+            pending: None,
+            open_folders: Vec::new(),
+        }
     }
 
     pub(super) fn begin(&mut self, target: PathBuf, entry: Entry) -> Result<(), Failure> {
@@ -125,7 +138,9 @@ impl<'a> Builder<'a> {
         let give = |path: &Path| owner.map_or(Ok(()), |(uid, gid)| lchown(path, Some(uid), Some(gid)));
         match &entry.kind {
             EntryKind::Folder => {
-                user.at(&target, |folder| make_folder(folder).and_then(|()| give(&folder.join("."))))?;
+                user.at(&target, |folder| {
+                    make_folder(folder).and_then(|()| give(&folder.join(".")))
+                })?;
                 self.open_folders.push((target, entry));
             }
             EntryKind::Symlink(link) => {
@@ -133,7 +148,12 @@ impl<'a> Builder<'a> {
                 user.at(&target, |_| {
                     symlink(link.as_path(), staged.path())?;
                     give(staged.path())?;
-                    Ok(utimensat(CWD, staged.path(), &times(&entry), AtFlags::SYMLINK_NOFOLLOW)?)
+                    Ok(utimensat(
+                        CWD,
+                        staged.path(),
+                        &times(&entry),
+                        AtFlags::SYMLINK_NOFOLLOW,
+                    )?)
                 })?;
                 staged.move_to(&target)?;
             }
@@ -149,7 +169,12 @@ impl<'a> Builder<'a> {
                 if owner.is_some() {
                     user.at(&target, |_| give(staged.path()))?;
                 }
-                self.pending = Some(PendingFile { file, staged, target, entry });
+                self.pending = Some(PendingFile {
+                    file,
+                    staged,
+                    target,
+                    entry,
+                });
             }
             EntryKind::Special => {
                 let message = "a pipe, a socket or a device cannot be copied";
@@ -160,8 +185,10 @@ impl<'a> Builder<'a> {
     }
 
     pub(super) fn append(&mut self, data: &[u8]) -> Result<(), Failure> {
-        let pending =
-            self.pending.as_mut().ok_or_else(|| Failure::new(FailureKind::InvalidInput, "content came for no file"))?;
+        let pending = self
+            .pending
+            .as_mut()
+            .ok_or_else(|| Failure::new(FailureKind::InvalidInput, "content came for no file"))?;
         self.user.at(&pending.target, |_| pending.file.write_all(data))
     }
 
@@ -171,12 +198,21 @@ impl<'a> Builder<'a> {
 
     /// Completes the last file, and each open folder that does not hold `next`.
     fn settle(&mut self, next: &Path) -> Result<(), Failure> {
-        if let Some(PendingFile { file, mut staged, target, entry }) = self.pending.take() {
+        if let Some(PendingFile {
+            file,
+            mut staged,
+            target,
+            entry,
+        }) = self.pending.take()
+        {
             self.user.at(&target, |_| stamp(&file, &entry))?;
             staged.move_to(&target)?;
         }
         while let Some((folder, entry)) = self.open_folders.pop_if(|(folder, _)| !next.starts_with(folder)) {
-            match self.user.at(&folder, |folder| stamp(&File::open(folder.join("."))?, &entry)) {
+            match self
+                .user
+                .at(&folder, |folder| stamp(&File::open(folder.join("."))?, &entry))
+            {
                 // Another user's folder, such as /tmp, can be filled but stays as it is.
                 Err(failure) if failure.kind == FailureKind::PermissionDenied => {}
                 stamped => stamped?,
@@ -204,6 +240,12 @@ fn stamp(file: &File, entry: &Entry) -> io::Result<()> {
 }
 
 fn times(entry: &Entry) -> Timestamps {
-    let time = Timespec { tv_sec: entry.modified.0, tv_nsec: entry.modified.1.into() };
-    Timestamps { last_access: time, last_modification: time }
+    let time = Timespec {
+        tv_sec: entry.modified.0,
+        tv_nsec: entry.modified.1.into(),
+    };
+    Timestamps {
+        last_access: time,
+        last_modification: time,
+    }
 }

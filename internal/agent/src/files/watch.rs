@@ -76,7 +76,9 @@ impl Watch<'_> {
             WatchFlags::CREATE | WatchFlags::DELETE | WatchFlags::MOVE | WatchFlags::MODIFY | WatchFlags::ATTRIB;
         let flags =
             entries | WatchFlags::DELETE_SELF | WatchFlags::MOVE_SELF | WatchFlags::ONLYDIR | WatchFlags::EXCL_UNLINK;
-        let id = self.user.at(folder, |folder| inotify::add_watch(&self.inotify, folder, flags).map_err(at_limit))?;
+        let id = self.user.at(folder, |folder| {
+            inotify::add_watch(&self.inotify, folder, flags).map_err(at_limit)
+        })?;
         self.folders.insert(id, folder.to_owned());
         Ok(id)
     }
@@ -115,18 +117,33 @@ impl Watch<'_> {
                 while notices.is_empty() || !reader.is_buffer_empty() {
                     let event = reader.next()?;
                     let name = event.file_name().map(|name| name.to_bytes().to_vec());
-                    notices.push(Notice { folder: event.wd(), flags: event.events(), cookie: event.cookie(), name });
+                    notices.push(Notice {
+                        folder: event.wd(),
+                        flags: event.events(),
+                        cookie: event.cookie(),
+                        name,
+                    });
                 }
                 Ok(notices)
             })
             .await
     }
 
-    async fn report(&mut self, Notice { folder, flags, cookie, name }: Notice) -> Result<(), Failure> {
+    async fn report(
+        &mut self,
+        Notice {
+            folder,
+            flags,
+            cookie,
+            name,
+        }: Notice,
+    ) -> Result<(), Failure> {
         if flags.contains(ReadFlags::IGNORED) {
             self.folders.remove(&folder);
         }
-        let Some((folder, name)) = self.folders.get(&folder).zip(name) else { return Ok(()) };
+        let Some((folder, name)) = self.folders.get(&folder).zip(name) else {
+            return Ok(());
+        };
         if is_scratch(&name) {
             if flags.contains(ReadFlags::MOVED_FROM) && name.starts_with(REPLACING.as_bytes()) {
                 self.replacing = Some(cookie);
@@ -155,10 +172,18 @@ impl Watch<'_> {
     }
 
     async fn send(&self, kind: ChangeKind, path: &Path) -> Result<(), Failure> {
-        Ok(self.sender.message(&Message::Change { kind, path: Raw::os(path) }).await?)
+        Ok(self
+            .sender
+            .message(&Message::Change {
+                kind,
+                path: Raw::os(path),
+            })
+            .await?)
     }
 }
 
 fn is_scratch(name: &[u8]) -> bool {
-    [CREATING, REPLACING].iter().any(|prefix| name.starts_with(prefix.as_bytes()))
+    [CREATING, REPLACING]
+        .iter()
+        .any(|prefix| name.starts_with(prefix.as_bytes()))
 }

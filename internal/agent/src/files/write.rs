@@ -23,18 +23,22 @@ pub(super) async fn replace(
     receiver: &mut Receiver,
 ) -> Result<(), Failure> {
     let (target, existing) = user.at(path, locate)?;
-    let wanted = mode.or(existing.as_ref().map(|existing| existing.mode() & 0o7777)).unwrap_or(0o644);
+    let wanted = mode
+        .or(existing.as_ref().map(|existing| existing.mode() & 0o7777))
+        .unwrap_or(0o644);
     let mut staged = Staged::beside(&target, existing.is_some(), user)?;
-    let (mut content, can_rename) =
-        match (user.at(path, |_| create_like(staged.path(), existing.as_ref(), wanted)), &existing) {
-            (Ok(content), existing) => (content, existing.as_ref().is_none_or(|existing| existing.nlink() == 1)),
-            // The user may write the file, but not its folder or not as its owner.
-            (Err(_), Some(_)) => {
-                staged = Staged::beside(Path::new("/tmp/any"), true, user)?;
-                (user.at(path, |_| create_private(staged.path()))?, false)
-            }
-            (Err(failure), None) => return Err(failure),
-        };
+    let (mut content, can_rename) = match (
+        user.at(path, |_| create_like(staged.path(), existing.as_ref(), wanted)),
+        &existing,
+    ) {
+        (Ok(content), existing) => (content, existing.as_ref().is_none_or(|existing| existing.nlink() == 1)),
+        // The user may write the file, but not its folder or not as its owner.
+        (Err(_), Some(_)) => {
+            staged = Staged::beside(Path::new("/tmp/any"), true, user)?;
+            (user.at(path, |_| create_private(staged.path()))?, false)
+        }
+        (Err(failure), None) => return Err(failure),
+    };
     while let Item::Data(data) = receiver.next().await? {
         content.write_all(&data)?;
     }
@@ -82,7 +86,12 @@ fn locate(path: &Path) -> io::Result<(PathBuf, Option<Metadata>)> {
 /// Skips each call that would change nothing, since on FUSE every one is a round trip.
 fn create_like(path: &Path, existing: Option<&Metadata>, mode: u32) -> io::Result<File> {
     let plain = mode & PLAIN_BITS;
-    let file = File::options().read(true).write(true).create_new(true).mode(plain).open(path)?;
+    let file = File::options()
+        .read(true)
+        .write(true)
+        .create_new(true)
+        .mode(plain)
+        .open(path)?;
     let made = file.metadata()?;
     if let Some(existing) = existing.filter(|existing| (existing.uid(), existing.gid()) != (made.uid(), made.gid())) {
         fchown(&file, Some(existing.uid()), Some(existing.gid()))?;
@@ -95,7 +104,12 @@ fn create_like(path: &Path, existing: Option<&Metadata>, mode: u32) -> io::Resul
 
 /// Copies complete content into the existing file, which keeps its other names and its mount.
 async fn overwrite(mut content: File, target: PathBuf, user: User, mode: Option<u32>) -> Result<(), Failure> {
-    let open = |target: &Path| File::options().write(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(target);
+    let open = |target: &Path| {
+        File::options()
+            .write(true)
+            .custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY)
+            .open(target)
+    };
     let mut file = user.at(&target, open)?;
     let length = content.stream_position()?;
     // Claims the room first, so that a full disk fails before the old content is touched.

@@ -56,11 +56,17 @@ fn serve() -> io::Result<()> {
 
 fn run_agent(listener: &Listener, mut keeper: File, arrival: Arrival) -> io::Result<()> {
     let (own_disk, oom_counter) = setup::furnish(&arrival.furnishing)?;
-    let restored =
-        arrival.furnishing.restore.map_or(Ok(()), |restore| super::saving::apply_from(&keeper, &restore, &[]));
+    let restored = arrival
+        .furnishing
+        .restore
+        .map_or(Ok(()), |restore| super::saving::apply_from(&keeper, &restore, &[]));
     os::block_on(async {
-        let surroundings =
-            Surroundings { oom_counter, own_disk: Some(own_disk), retained: RETAINED, ..Surroundings::default() };
+        let surroundings = Surroundings {
+            oom_counter,
+            own_disk: Some(own_disk),
+            retained: RETAINED,
+            ..Surroundings::default()
+        };
         let mut agent = Agent::start(arrival.boot, surroundings, restored)?;
         loop {
             let (mut stream, agents_end) = tokio::io::duplex(MAX_DATA);

@@ -17,8 +17,14 @@ use sandkit_protocol::layer::{Disk, RUNTIME_FOLDERS};
 use sandkit_protocol::machine::{Arrival, Furnishing, MODULES};
 use sandkit_protocol::wire::Raw;
 
-const DEVICES: [(&str, u32, u32); 6] =
-    [("null", 1, 3), ("zero", 1, 5), ("full", 1, 7), ("random", 1, 8), ("urandom", 1, 9), ("tty", 5, 0)];
+const DEVICES: [(&str, u32, u32); 6] = [
+    ("null", 1, 3),
+    ("zero", 1, 5),
+    ("full", 1, 7),
+    ("random", 1, 8),
+    ("urandom", 1, 9),
+    ("tty", 5, 0),
+];
 const LINKS: [(&str, &str); 5] = [
     ("fd", "/proc/self/fd"),
     ("stdin", "/proc/self/fd/0"),
@@ -49,7 +55,9 @@ fn mount_new(source: &str, point: &str, kind: &str, flags: MountFlags, options: 
 
 pub(super) fn load_drivers() -> io::Result<()> {
     mount_new("none", "/dev", "devtmpfs", MountFlags::empty(), c"")?;
-    let mut modules = fs::read_dir(MODULES)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
+    let mut modules = fs::read_dir(MODULES)?
+        .map(|entry| Ok(entry?.path()))
+        .collect::<io::Result<Vec<_>>>()?;
     modules.sort();
     for module in modules {
         rustix::system::finit_module(File::open(&module)?, c"", 0)
@@ -67,10 +75,17 @@ pub(super) fn catch_up(arrival: &Arrival) -> io::Result<()> {
     static RANDOM: OnceLock<File> = OnceLock::new();
     let random = match RANDOM.get() {
         Some(random) => random,
-        None => File::options().write(true).open("/dev/urandom").map(|random| RANDOM.get_or_init(|| random))?,
+        None => File::options()
+            .write(true)
+            .open("/dev/urandom")
+            .map(|random| RANDOM.get_or_init(|| random))?,
     };
     // Credited, so that the first request for random bytes does not stall.
-    let entropy = Entropy { bits: 256, bytes: 32, seed: arrival.seed };
+    let entropy = Entropy {
+        bits: 256,
+        bytes: 32,
+        seed: arrival.seed,
+    };
     for request in [RNDADDENTROPY, RNDRESEEDCRNG] {
         // SAFETY: the first request reads an `Entropy`, which outlives it, and the second reads nothing.
         if unsafe { libc::ioctl(random.as_raw_fd(), request, &raw const entropy) } != 0 {
@@ -84,7 +99,13 @@ pub(super) fn catch_up(arrival: &Arrival) -> io::Result<()> {
 pub(super) fn furnish(furnishing: &Furnishing) -> io::Result<(Disk, Option<File>)> {
     let plain = MountFlags::NODEV;
     mount_new("/dev/vda", "/image", "ext4", plain | MountFlags::RDONLY, c"")?;
-    mount_new("/dev/vdb", "/own", "ext4", plain | MountFlags::NOATIME, c"noinit_itable")?;
+    mount_new(
+        "/dev/vdb",
+        "/own",
+        "ext4",
+        plain | MountFlags::NOATIME,
+        c"noinit_itable",
+    )?;
     ["/own/changes", "/own/work"].into_iter().try_for_each(fs::create_dir)?;
     mount_new(
         "overlay",
@@ -119,7 +140,13 @@ pub(super) fn furnish(furnishing: &Furnishing) -> io::Result<(Disk, Option<File>
         }
     }
     // A bare kernel allows only 4,096.
-    setrlimit(Resource::Nofile, Rlimit { current: Some(MAX_OPEN_FILES), maximum: Some(MAX_OPEN_FILES) })?;
+    setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: Some(MAX_OPEN_FILES),
+            maximum: Some(MAX_OPEN_FILES),
+        },
+    )?;
     mount_new("sysfs", "/sys", "sysfs", plain | MountFlags::RDONLY, c"")?;
     make_devices(furnishing.shared_memory)?;
     rustix::system::sethostname(b"sandbox")?;
@@ -143,7 +170,13 @@ fn join_cgroup(limits: &[(String, String)]) -> io::Result<Option<File>> {
         }
         fs::write("/cgroup/sandbox/cgroup.subtree_control", "+cpu")?;
         fs::write("/cgroup/sandbox/commands/cpu.max", value)?;
-        THROTTLED.set(File::options().write(true).open("/cgroup/sandbox/commands/cgroup.procs")?).ok();
+        THROTTLED
+            .set(
+                File::options()
+                    .write(true)
+                    .open("/cgroup/sandbox/commands/cgroup.procs")?,
+            )
+            .ok();
     }
     fs::write("/cgroup/sandbox/agent/cgroup.procs", "0")?;
     File::open("/cgroup/sandbox/memory.events").map(Some)
@@ -151,7 +184,9 @@ fn join_cgroup(limits: &[(String, String)]) -> io::Result<Option<File>> {
 
 /// Puts a shepherd, and so its commands, under the machine's CPU limit, if this is a machine and has one.
 pub(crate) fn throttle(shepherd: Pid) -> io::Result<()> {
-    THROTTLED.get().map_or(Ok(()), |mut group| group.write_all(shepherd.to_string().as_bytes()))
+    THROTTLED
+        .get()
+        .map_or(Ok(()), |mut group| group.write_all(shepherd.to_string().as_bytes()))
 }
 
 /// Only the harmless ones: no disk, and no console.
@@ -168,7 +203,21 @@ fn make_devices(shared_memory: u64) -> io::Result<()> {
         )?;
     }
     rustix::process::umask(Mode::from_raw_mode(0o022));
-    LINKS.into_iter().try_for_each(|(name, target)| symlink(target, format!("/dev/{name}")))?;
-    mount_new("devpts", "/dev/pts", "devpts", MountFlags::empty(), c"ptmxmode=666,mode=620")?;
-    mount_new("none", "/dev/shm", "tmpfs", MountFlags::NODEV, &CString::new(format!("size={shared_memory}"))?)
+    LINKS
+        .into_iter()
+        .try_for_each(|(name, target)| symlink(target, format!("/dev/{name}")))?;
+    mount_new(
+        "devpts",
+        "/dev/pts",
+        "devpts",
+        MountFlags::empty(),
+        c"ptmxmode=666,mode=620",
+    )?;
+    mount_new(
+        "none",
+        "/dev/shm",
+        "tmpfs",
+        MountFlags::NODEV,
+        &CString::new(format!("size={shared_memory}"))?,
+    )
 }

@@ -51,7 +51,12 @@ impl Listener {
             if keeper.read_exact(&mut length).is_ok() {
                 let mut parcel = vec![0; u32::from_be_bytes(length) as usize];
                 keeper.read_exact(&mut parcel)?;
-                return Ok((keeper, (!parcel.is_empty()).then(|| serde_json::from_slice(&parcel)).transpose()?));
+                return Ok((
+                    keeper,
+                    (!parcel.is_empty())
+                        .then(|| serde_json::from_slice(&parcel))
+                        .transpose()?,
+                ));
             }
         }
     }

@@ -55,7 +55,11 @@ impl Command {
     }
 
     async fn reached(&self, wanted: impl Fn(Stage) -> bool) -> Stage {
-        self.stage.subscribe().wait_for(|stage| wanted(*stage)).await.map_or(Stage::Over, |stage| *stage)
+        self.stage
+            .subscribe()
+            .wait_for(|stage| wanted(*stage))
+            .await
+            .map_or(Stage::Over, |stage| *stage)
     }
 
     pub(crate) async fn perform(&self, call: ProcessCall, sender: &Sender, receiver: &mut Receiver) -> Reply {
@@ -73,7 +77,10 @@ impl Command {
             ProcessCall::Write { close } => self.stdin.write_from(receiver, close).await?,
             ProcessCall::Supply => {
                 // Half of the input must not pass for all of it, nor be waited for.
-                let mut tie = Tie { command: self, kill: true };
+                let mut tie = Tie {
+                    command: self,
+                    kill: true,
+                };
                 let supplied = self.stdin.write_from(receiver, true).await;
                 tie.kill = supplied.is_err_and(|failure| failure.kind != FailureKind::StdinClosed);
             }
@@ -88,10 +95,18 @@ impl Command {
     }
 
     async fn signal(&self, number: i32) -> Result<(), Failure> {
-        let signal = Signal::from_named_raw(number)
-            .ok_or_else(|| Failure::new(FailureKind::InvalidInput, format!("{number} is not a signal from 1 to 31")))?;
-        let Stage::Running(leader) = self.started().await else { return Ok(()) };
-        let Some(leader) = Pid::from_raw(leader) else { return Ok(()) };
+        let signal = Signal::from_named_raw(number).ok_or_else(|| {
+            Failure::new(
+                FailureKind::InvalidInput,
+                format!("{number} is not a signal from 1 to 31"),
+            )
+        })?;
+        let Stage::Running(leader) = self.started().await else {
+            return Ok(());
+        };
+        let Some(leader) = Pid::from_raw(leader) else {
+            return Ok(());
+        };
         match kill_process_group(leader, signal) {
             Ok(()) | Err(rustix::io::Errno::SRCH) => Ok(()),
             Err(cause) => Err(std::io::Error::from(cause).into()),

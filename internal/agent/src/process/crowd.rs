@@ -14,7 +14,13 @@ const LOOK_EVERY: Duration = Duration::from_millis(100);
 pub(super) fn limit_each_user(limit: u32) -> io::Result<()> {
     // A command's first process counts as the agent's, even after it has become another user.
     let most = Some(u64::from(limit) - 1);
-    Ok(setrlimit(Resource::Nproc, Rlimit { current: most, maximum: most })?)
+    Ok(setrlimit(
+        Resource::Nproc,
+        Rlimit {
+            current: most,
+            maximum: most,
+        },
+    )?)
 }
 
 /// Kills the newest processes that do not fit in `limit`, for ever.

@@ -34,8 +34,13 @@ pub(super) struct Shepherd {
 
 impl Flock {
     pub(super) fn start(oom: Rc<OomWatch>, pens: Option<Pens>) -> io::Result<Rc<Self>> {
-        let flock =
-            Rc::new(Self { alive: RefCell::default(), idle: RefCell::default(), reaped: Notify::new(), oom, pens });
+        let flock = Rc::new(Self {
+            alive: RefCell::default(),
+            idle: RefCell::default(),
+            reaped: Notify::new(),
+            oom,
+            pens,
+        });
         let (reaper, mut child_changed) = (Rc::clone(&flock), signal(SignalKind::child())?);
         tokio::task::spawn_local(async move {
             while child_changed.recv().await.is_some() {
@@ -75,7 +80,11 @@ impl Flock {
         self.pens.as_ref().map_or(Ok(()), |pens| pens.add(pid))?;
         crate::machine::setup::throttle(pid)?;
         ours.set_nonblocking(true)?;
-        Ok(Shepherd { pid, socket: UnixStream::from_std(ours)?, unread: Vec::new() })
+        Ok(Shepherd {
+            pid,
+            socket: UnixStream::from_std(ours)?,
+            unread: Vec::new(),
+        })
     }
 
     /// sandkit's own processes, under which the whole workload hangs.
@@ -105,8 +114,15 @@ impl Flock {
     /// Kills the agent's children that belong to no shepherd, or to `abandoned`.
     fn kill_orphans(&self, abandoned: Option<Pid>) {
         let shepherds = self.alive.borrow();
-        let tended = || shepherds.iter().filter(|pid| Some(**pid) != abandoned).flat_map(|pid| self.penned(*pid));
-        descendants::kill(getpid(), |child| shepherds.contains(&child) || tended().any(|pid| pid == child));
+        let tended = || {
+            shepherds
+                .iter()
+                .filter(|pid| Some(**pid) != abandoned)
+                .flat_map(|pid| self.penned(*pid))
+        };
+        descendants::kill(getpid(), |child| {
+            shepherds.contains(&child) || tended().any(|pid| pid == child)
+        });
     }
 
     pub(super) fn rest(&self, shepherd: Shepherd) {
@@ -133,7 +149,11 @@ impl Flock {
         while let Ok(length @ 1..) = rustix::io::read(&shepherd.socket, &mut rest) {
             shepherd.unread.extend_from_slice(&rest[..length]);
         }
-        if shepherd.unread.contains(&b'\n') { shepherd.report().await } else { None }
+        if shepherd.unread.contains(&b'\n') {
+            shepherd.report().await
+        } else {
+            None
+        }
     }
 
     fn reap(&self) {
@@ -141,7 +161,10 @@ impl Flock {
         while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG | WaitOptions::UNTRACED) {
             if !status.stopped() {
                 let was_shepherd = self.alive.borrow_mut().remove(&pid);
-                self.pens.iter().filter(|_| was_shepherd).for_each(|pens| pens.remove(pid));
+                self.pens
+                    .iter()
+                    .filter(|_| was_shepherd)
+                    .for_each(|pens| pens.remove(pid));
                 orphans |= status.signaled();
             } else if self.alive.borrow().contains(&pid) {
                 kill_process(pid, Signal::CONT).ok();
@@ -157,6 +180,8 @@ impl Flock {
 
 impl Shepherd {
     async fn report(&mut self) -> Option<Report> {
-        sandkit_protocol::plan::read_line(&mut self.socket, &mut self.unread).await.ok()?
+        sandkit_protocol::plan::read_line(&mut self.socket, &mut self.unread)
+            .await
+            .ok()?
     }
 }

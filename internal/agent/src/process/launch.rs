@@ -42,8 +42,12 @@ struct Child {
 }
 
 pub(super) fn start(job: &Job, stdio: Vec<OwnedFd>) -> Result<Pid, Outcome> {
-    let program =
-        job.argv.first().map(|program| &program.0[..]).filter(|name| !name.is_empty()).ok_or(Outcome::NoSuchProgram)?;
+    let program = job
+        .argv
+        .first()
+        .map(|program| &program.0[..])
+        .filter(|name| !name.is_empty())
+        .ok_or(Outcome::NoSuchProgram)?;
     let candidates = if program.contains(&b'/') {
         vec![program.to_vec()]
     } else {
@@ -55,7 +59,11 @@ pub(super) fn start(job: &Job, stdio: Vec<OwnedFd>) -> Result<Pid, Outcome> {
     let mut child = Child {
         candidates: Strings::new(candidates)?.owned,
         argv: Strings::new(job.argv.iter().map(|arg| arg.0.clone()))?,
-        env: Strings::new(job.env.iter().map(|(name, value)| format!("{name}={value}").into_bytes()))?,
+        env: Strings::new(
+            job.env
+                .iter()
+                .map(|(name, value)| format!("{name}={value}").into_bytes()),
+        )?,
         cwd: CString::new(job.cwd.0.clone()).map_err(|_| Outcome::NoSuchCwd)?,
         ids: job.switch_to.as_ref().map(Ids::of),
         terminal: job.terminal,
@@ -67,12 +75,21 @@ pub(super) fn start(job: &Job, stdio: Vec<OwnedFd>) -> Result<Pid, Outcome> {
     // SAFETY: `CLONE_VFORK` suspends this process until the child execs or exits, so the stack and `child` outlive
     // their use and are never used by both at once. The child shares the heap, and its stack has no guard page:
     // `Child::exec` only makes system calls on what was prepared above, and never allocates, locks or recurses.
-    let pid = unsafe { libc::clone(enter, stack.as_mut_ptr_range().end.cast(), flags, (&raw mut child).cast()) };
+    let pid = unsafe {
+        libc::clone(
+            enter,
+            stack.as_mut_ptr_range().end.cast(),
+            flags,
+            (&raw mut child).cast(),
+        )
+    };
     // A change of user in the child also resets the flag on the memory that it shared.
     if child.ids.is_some() {
         crate::confine::hide_from_workload().ok();
     }
-    child.failure.map_or(Pid::from_raw(pid.max(0)).ok_or(Outcome::NoResources), Err)
+    child
+        .failure
+        .map_or(Pid::from_raw(pid.max(0)).ok_or(Outcome::NoResources), Err)
 }
 
 extern "C" fn enter(child: *mut c_void) -> c_int {
@@ -101,7 +118,13 @@ impl Child {
         let mut failure = Outcome::NoSuchProgram;
         for candidate in &self.candidates {
             // SAFETY: each is a C string, or a null-terminated array of them, that `self` keeps alive.
-            unsafe { libc::execve(candidate.as_ptr(), self.argv.pointers.as_ptr(), self.env.pointers.as_ptr()) };
+            unsafe {
+                libc::execve(
+                    candidate.as_ptr(),
+                    self.argv.pointers.as_ptr(),
+                    self.env.pointers.as_ptr(),
+                )
+            };
             match std::io::Error::last_os_error().raw_os_error() {
                 Some(libc::ENOENT | libc::ENOTDIR | libc::ELOOP | libc::ENAMETOOLONG) => {}
                 // A folder on the PATH that cannot be searched holds no program.
@@ -135,9 +158,16 @@ struct Strings {
 
 impl Strings {
     fn new(strings: impl IntoIterator<Item = Vec<u8>>) -> Result<Self, Outcome> {
-        let owned: Vec<_> =
-            strings.into_iter().map(CString::new).collect::<Result<_, _>>().map_err(|_| Outcome::NotExecutable)?;
-        let pointers = owned.iter().map(|string| string.as_ptr()).chain([std::ptr::null()]).collect();
+        let owned: Vec<_> = strings
+            .into_iter()
+            .map(CString::new)
+            .collect::<Result<_, _>>()
+            .map_err(|_| Outcome::NotExecutable)?;
+        let pointers = owned
+            .iter()
+            .map(|string| string.as_ptr())
+            .chain([std::ptr::null()])
+            .collect();
         Ok(Self { owned, pointers })
     }
 }

@@ -115,16 +115,21 @@ impl Log {
     pub(super) fn follow(self: &Rc<Self>, offset: u64) -> Reader {
         let cursor = Rc::new(Cell::new(offset));
         self.cursors.borrow_mut().push(Rc::clone(&cursor));
-        Reader { log: Rc::clone(self), cursor, end_on_arrival: self.end() }
+        Reader {
+            log: Rc::clone(self),
+            cursor,
+            end_on_arrival: self.end(),
+        }
     }
 
     /// What follows `offset`: data, or else the number of bytes that are no longer kept.
     fn read(&self, offset: u64) -> Result<(Source, Bytes), u64> {
         let chunks = self.chunks.borrow();
         match chunks.get(chunks.partition_point(|chunk| chunk.end() <= offset)) {
-            Some(chunk) if chunk.offset <= offset => {
-                Ok((chunk.source, chunk.data.slice(usize::try_from(offset - chunk.offset).unwrap_or(0)..)))
-            }
+            Some(chunk) if chunk.offset <= offset => Ok((
+                chunk.source,
+                chunk.data.slice(usize::try_from(offset - chunk.offset).unwrap_or(0)..),
+            )),
             later => Err(later.map_or(self.end(), |chunk| chunk.offset) - offset),
         }
     }
@@ -150,7 +155,8 @@ impl Reader {
                 _ => {}
             }
             let next = self.log.read(offset);
-            self.cursor.set(offset + next.as_ref().map_or_else(|lost| *lost, |(_, data)| data.len() as u64));
+            self.cursor
+                .set(offset + next.as_ref().map_or_else(|lost| *lost, |(_, data)| data.len() as u64));
             self.log.changed.notify_waiters();
             match next {
                 Ok((Source::Stdout, data)) => sender.data(data).await?,
@@ -163,7 +169,10 @@ impl Reader {
 
 impl Drop for Reader {
     fn drop(&mut self) {
-        self.log.cursors.borrow_mut().retain(|cursor| !Rc::ptr_eq(cursor, &self.cursor));
+        self.log
+            .cursors
+            .borrow_mut()
+            .retain(|cursor| !Rc::ptr_eq(cursor, &self.cursor));
         self.log.changed.notify_waiters();
     }
 }

@@ -51,7 +51,12 @@ impl Processes {
             tokio::task::spawn_local(crowd::limit_all_users(limit, move || flock.adopters()));
         }
         flock.prepare();
-        Ok(Rc::new(Self { commands: RefCell::default(), flock, oom, plumber: Plumber::default() }))
+        Ok(Rc::new(Self {
+            commands: RefCell::default(),
+            flock,
+            oom,
+            plumber: Plumber::default(),
+        }))
     }
 
     pub(super) async fn exec(self: &Rc<Self>, exec: Exec, environment: &Environment, sender: &Sender) -> Reply {
@@ -59,7 +64,10 @@ impl Processes {
         self.commands.borrow_mut().push(Rc::clone(&command));
         let output = command.log.follow(0);
         let tied = exec.tied;
-        let mut tie = Tie { command: &command, kill: tied };
+        let mut tie = Tie {
+            command: &command,
+            kill: tied,
+        };
         supervise::begin(self, &command, exec, environment);
         if !tied {
             command.started().await;
@@ -74,13 +82,19 @@ impl Processes {
     pub(super) fn find(&self, id: u64) -> Result<Rc<Command>, Failure> {
         let found = self.commands.borrow().iter().find(|command| command.id == id).cloned();
         found.ok_or_else(|| {
-            Failure::new(FailureKind::NotFound, "no such process: it never ran here, or ended and is forgotten")
+            Failure::new(
+                FailureKind::NotFound,
+                "no such process: it never ran here, or ended and is forgotten",
+            )
         })
     }
 
     pub(super) async fn list(&self, sender: &Sender) -> Reply {
         let commands = self.commands.borrow().clone();
-        for command in commands.iter().filter(|command| !command.tied || command.log.exit().is_none()) {
+        for command in commands
+            .iter()
+            .filter(|command| !command.tied || command.log.exit().is_none())
+        {
             sender
                 .message(&Message::Process {
                     id: command.id,
@@ -110,7 +124,9 @@ impl Processes {
         for (victim, size) in sandkit_linux::descendants::largest_first(&self.adopters()) {
             self.oom.note_kill();
             rustix::process::kill_process(victim, rustix::process::Signal::KILL).ok();
-            let Some(rest @ 1..) = bytes_to_free.checked_sub(size) else { return };
+            let Some(rest @ 1..) = bytes_to_free.checked_sub(size) else {
+                return;
+            };
             bytes_to_free = rest;
         }
     }

@@ -35,7 +35,11 @@ impl OomWatch {
             rustix::mm::mlockall(rustix::mm::MlockAllFlags::CURRENT).ok();
         }
         let path = "/proc/self/oom_score_adj";
-        let score = File::options().write(true).open(path).ok().zip(std::fs::read(path).ok());
+        let score = File::options()
+            .write(true)
+            .open(path)
+            .ok()
+            .zip(std::fs::read(path).ok());
         Self {
             counted: Cell::new(counter.as_ref().and_then(os::oom_kills).unwrap_or(0)),
             counter,
@@ -58,7 +62,9 @@ impl OomWatch {
 
     /// Forks with the highest score, so that the kernel picks any command before the agent.
     pub(super) fn as_first_victim<T>(&self, fork: impl FnOnce() -> T) -> T {
-        let Some((score, usual)) = &self.score else { return fork() };
+        let Some((score, usual)) = &self.score else {
+            return fork();
+        };
         let set = |value: &[u8]| score.write_at(value, 0).ok();
         set(b"1000");
         let forked = fork();
@@ -82,7 +88,10 @@ impl OomWatch {
     }
 
     fn note_kill_at(&self, noted: Instant) {
-        self.unclaimed.borrow_mut().push_back(Kill { noted, expires: noted + EVIDENCE_LASTS });
+        self.unclaimed.borrow_mut().push_back(Kill {
+            noted,
+            expires: noted + EVIDENCE_LASTS,
+        });
     }
 
     /// A command that ran since `since` has ended some other way, so a kill in that time may have
@@ -99,6 +108,9 @@ impl OomWatch {
     /// Takes one recent kill that came after `since`, if there is one.
     pub(super) fn claim_kill(&self, since: Instant) -> bool {
         self.sample();
-        self.unclaimed.borrow_mut().pop_back_if(|kill| kill.noted > since).is_some()
+        self.unclaimed
+            .borrow_mut()
+            .pop_back_if(|kill| kill.noted > since)
+            .is_some()
     }
 }

@@ -33,19 +33,28 @@ impl Pens {
     }
 
     fn members(&self, shepherd: Pid, access: OFlags) -> io::Result<File> {
-        Ok(openat(&self.0, format!("{shepherd}/cgroup.procs"), access | OFlags::CLOEXEC, Mode::empty())?.into())
+        Ok(openat(
+            &self.0,
+            format!("{shepherd}/cgroup.procs"),
+            access | OFlags::CLOEXEC,
+            Mode::empty(),
+        )?
+        .into())
     }
 
     pub(super) fn add(&self, shepherd: Pid) -> io::Result<()> {
         // One may be left from an earlier process of this number.
         mkdirat(&self.0, shepherd.to_string(), Mode::RWXU).ok();
-        self.members(shepherd, OFlags::WRONLY)?.write_all(shepherd.to_string().as_bytes())
+        self.members(shepherd, OFlags::WRONLY)?
+            .write_all(shepherd.to_string().as_bytes())
     }
 
     /// Whether it holds more than the shepherd. Every command ends with this, so it reads only once.
     pub(super) fn is_occupied(&self, shepherd: Pid) -> bool {
         let mut listed = [0; 64];
-        let length = self.members(shepherd, OFlags::RDONLY).and_then(|mut members| members.read(&mut listed));
+        let length = self
+            .members(shepherd, OFlags::RDONLY)
+            .and_then(|mut members| members.read(&mut listed));
         String::from_utf8_lossy(&listed[..length.unwrap_or(0)])
             .lines()
             .any(|member| parse_pid(member) != Some(shepherd))
@@ -53,8 +62,15 @@ impl Pens {
 
     /// The shepherd's whole tree, wherever its parts hang now.
     pub(super) fn tree_of(&self, shepherd: Pid) -> Vec<Pid> {
-        let listed = self.members(shepherd, OFlags::RDONLY).and_then(io::read_to_string).unwrap_or_default();
-        listed.lines().filter_map(parse_pid).filter(|member| *member != shepherd).collect()
+        let listed = self
+            .members(shepherd, OFlags::RDONLY)
+            .and_then(io::read_to_string)
+            .unwrap_or_default();
+        listed
+            .lines()
+            .filter_map(parse_pid)
+            .filter(|member| *member != shepherd)
+            .collect()
     }
 
     pub(super) fn remove(&self, shepherd: Pid) {

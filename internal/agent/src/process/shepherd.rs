@@ -75,10 +75,16 @@ fn serve(mut agent: &UnixStream) -> io::Result<()> {
 /// Usually nothing outlives the main process, and both reports then go in one write.
 fn reap(mut agent: &UnixStream, mut main: Option<Pid>, mut unsent: Vec<u8>) -> io::Result<()> {
     loop {
-        match wait(if unsent.is_empty() { WaitOptions::empty() } else { WaitOptions::NOHANG }) {
+        match wait(if unsent.is_empty() {
+            WaitOptions::empty()
+        } else {
+            WaitOptions::NOHANG
+        }) {
             Ok(Some((pid, status))) if main.take_if(|main| *main == pid).is_some() => {
                 let exited = || Outcome::Exited(status.exit_status().unwrap_or_default());
-                unsent = to_line(&Report::Ended(status.terminating_signal().map_or_else(exited, Outcome::Signalled)))?;
+                unsent = to_line(&Report::Ended(
+                    status.terminating_signal().map_or_else(exited, Outcome::Signalled),
+                ))?;
             }
             Ok(Some(_)) | Err(Errno::INTR) => {}
             Ok(None) => agent.write_all(&std::mem::take(&mut unsent))?,

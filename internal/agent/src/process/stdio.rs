@@ -65,7 +65,10 @@ fn make(stdin: &Stdin, open_stdin: bool, terminal: Option<WindowSize>) -> io::Re
         if !open_stdin {
             stdin.close();
         }
-        return Ok(([theirs.try_clone()?, theirs.try_clone()?, theirs], vec![Output::new(master, Source::Stdout)]));
+        return Ok((
+            [theirs.try_clone()?, theirs.try_clone()?, theirs],
+            vec![Output::new(master, Source::Stdout)],
+        ));
     }
     let their_stdin = if !open_stdin {
         rustix::fs::open("/dev/null", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?
@@ -88,7 +91,15 @@ fn watched(descriptor: OwnedFd, interest: Interest) -> io::Result<End> {
 }
 
 fn set_size(terminal: impl std::os::fd::AsFd, size: WindowSize) -> io::Result<()> {
-    Ok(tcsetwinsize(terminal, Winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 })?)
+    Ok(tcsetwinsize(
+        terminal,
+        Winsize {
+            ws_row: size.rows,
+            ws_col: size.columns,
+            ws_xpixel: 0,
+            ws_ypixel: 0,
+        },
+    )?)
 }
 
 #[derive(Default)]
@@ -137,9 +148,15 @@ impl Stdin {
     /// press of Ctrl-D. So it is pressed for as long as the terminal lives.
     fn close(&self) {
         self.disconnect();
-        let Some(terminal) = self.terminal.borrow().clone().filter(|_| !self.closed.replace(true)) else { return };
+        let Some(terminal) = self.terminal.borrow().clone().filter(|_| !self.closed.replace(true)) else {
+            return;
+        };
         tokio::task::spawn_local(async move {
-            while terminal.upgrade().map(|terminal| rustix::io::write(&terminal, &[END_OF_FILE])).is_some() {
+            while terminal
+                .upgrade()
+                .map(|terminal| rustix::io::write(&terminal, &[END_OF_FILE]))
+                .is_some()
+            {
                 tokio::time::sleep(std::time::Duration::from_millis(200)).await;
             }
         });
@@ -167,7 +184,11 @@ pub(super) struct Output {
 
 impl Output {
     fn new(end: End, source: Source) -> Self {
-        Self { end: Some(end).into(), source, appetite: Cell::new(SMALL_PIPE) }
+        Self {
+            end: Some(end).into(),
+            source,
+            appetite: Cell::new(SMALL_PIPE),
+        }
     }
 
     /// Moves output to `log` for as long as there is a writer, and then waits for ever.
@@ -195,7 +216,9 @@ impl Output {
         let Some(end) = &*self.end.borrow() else { return };
         let mut allowed = fcntl_getpipe_size(end).unwrap_or(MAX_DATA);
         while allowed > 0 {
-            let Ok(length @ 1..) = self.transfer(end, log) else { return };
+            let Ok(length @ 1..) = self.transfer(end, log) else {
+                return;
+            };
             allowed = allowed.saturating_sub(length);
         }
     }

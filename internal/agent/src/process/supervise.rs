@@ -23,8 +23,13 @@ pub(super) fn begin(processes: &Rc<Processes>, command: &Rc<Command>, exec: Exec
         began: processes.oom.sample(),
         outputs: Vec::new(),
     };
-    let Ok(user) = environment.user(exec.user.as_deref()) else { return run.finish(Outcome::NoSuchUser) };
-    let Ok((stdio, outputs)) = processes.plumber.connect(&command.stdin, exec.open_stdin, exec.terminal, &user) else {
+    let Ok(user) = environment.user(exec.user.as_deref()) else {
+        return run.finish(Outcome::NoSuchUser);
+    };
+    let Ok((stdio, outputs)) = processes
+        .plumber
+        .connect(&command.stdin, exec.open_stdin, exec.terminal, &user)
+    else {
         return run.finish(Outcome::NoResources);
     };
     run.outputs = outputs;
@@ -117,12 +122,19 @@ impl Run {
         if !killed {
             self.processes.oom.doubt_kills(self.began);
         }
-        if killed && self.processes.oom.claim_kill(self.began) { Outcome::OutOfMemory } else { outcome }
+        if killed && self.processes.oom.claim_kill(self.began) {
+            Outcome::OutOfMemory
+        } else {
+            outcome
+        }
     }
 
     fn finish(&self, outcome: Outcome) {
         self.drain();
-        self.command.log.finish(Exit { outcome, duration: self.began.elapsed() });
+        self.command.log.finish(Exit {
+            outcome,
+            duration: self.began.elapsed(),
+        });
         self.command.stage.send_replace(Stage::Lingering);
     }
 

@@ -21,7 +21,11 @@ pub(super) struct Call {
 
 impl Call {
     pub(super) fn new(sandbox: AgentSandbox, sender: Sender, receiver: Receiver) -> Self {
-        Self { sandbox, sender, receiver }
+        Self {
+            sandbox,
+            sender,
+            receiver,
+        }
     }
 
     async fn next(&mut self) -> Result<Item> {
@@ -45,15 +49,19 @@ impl Call {
     }
 
     async fn out_of_place(&self) -> Error {
-        self.sandbox.explain(Fault::Breach("its reply does not fit the call".into())).await
+        self.sandbox
+            .explain(Fault::Breach("its reply does not fit the call".into()))
+            .await
     }
 
     pub(super) async fn done(mut self) -> Result<Done> {
-        self.expect(|message| matches!(message, Message::Done).then(Done::new)).await
+        self.expect(|message| matches!(message, Message::Done).then(Done::new))
+            .await
     }
 
     pub(super) async fn ready(mut self) -> Result<Self> {
-        self.expect(|message| matches!(message, Message::Ready).then_some(())).await?;
+        self.expect(|message| matches!(message, Message::Ready).then_some(()))
+            .await?;
         Ok(self)
     }
 
@@ -97,7 +105,12 @@ impl Call {
         while size < MAX_REPLY {
             match self.next().await? {
                 Item::Message(Message::Cpu(cpu)) => return Ok(Usage::new(cpu, processes)),
-                Item::Message(Message::Live { pid, command, cpu, memory }) => {
+                Item::Message(Message::Live {
+                    pid,
+                    command,
+                    cpu,
+                    memory,
+                }) => {
                     size += command.len() + size_of::<ProcessUsage>();
                     processes.push(ProcessUsage::new(pid, command, cpu, ByteSize::bytes(memory)));
                 }
@@ -110,11 +123,21 @@ impl Call {
     /// The rest of the call as a connection.
     pub(super) fn into_port_stream(self) -> PortStream {
         let sender = self.sender.clone();
-        let incoming = self.listing(|item| if let Item::End = item { Some(Bytes::new()) } else { convert::data(item) });
+        let incoming = self.listing(|item| {
+            if let Item::End = item {
+                Some(Bytes::new())
+            } else {
+                convert::data(item)
+            }
+        });
         PortStream::new(incoming.items, move |data: Bytes| {
             let sender = sender.clone();
             async move {
-                let sent = if data.is_empty() { sender.end().await } else { sender.data(data).await };
+                let sent = if data.is_empty() {
+                    sender.end().await
+                } else {
+                    sender.data(data).await
+                };
                 sent.map_err(|fault| Error::new(ErrorKind::PortClosed, fault.to_string()))
             }
         })
@@ -124,7 +147,11 @@ impl Call {
     pub(super) async fn send_all(&self, messages: impl Iterator<Item = Message>) {
         for message in messages {
             if self.sender.message(&message).await.is_err() {
-                return self.sender.message(&Message::Failed(Failure::from(Fault::TooLarge))).await.unwrap_or(());
+                return self
+                    .sender
+                    .message(&Message::Failed(Failure::from(Fault::TooLarge)))
+                    .await
+                    .unwrap_or(());
             }
         }
         self.sender.end().await.ok();

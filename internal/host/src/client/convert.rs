@@ -11,7 +11,10 @@ use sandkit_protocol::wire::{self, EntryKind, FailureKind, Item, Message, Raw};
 
 /// For what a later core may add and this client cannot carry.
 pub(super) fn unknown(what: &str) -> Error {
-    Error::new(ErrorKind::Unsupported, format!("the agent's protocol cannot carry {what}"))
+    Error::new(
+        ErrorKind::Unsupported,
+        format!("the agent's protocol cannot carry {what}"),
+    )
 }
 
 pub(super) fn raw(path: &GuestPath) -> Raw {
@@ -19,7 +22,10 @@ pub(super) fn raw(path: &GuestPath) -> Raw {
 }
 
 pub(super) fn window(size: TerminalSize) -> wire::WindowSize {
-    wire::WindowSize { columns: size.columns, rows: size.rows }
+    wire::WindowSize {
+        columns: size.columns,
+        rows: size.rows,
+    }
 }
 
 pub(super) fn process_id(id: u64) -> ProcessId {
@@ -87,14 +93,24 @@ pub(super) fn event(item: Item) -> Option<Event> {
 }
 
 pub(super) fn process(item: Item) -> Option<ProcessInfo> {
-    let Item::Message(Message::Process { id, command, pid, exit: ended }) = item else { return None };
+    let Item::Message(Message::Process {
+        id,
+        command,
+        pid,
+        exit: ended,
+    }) = item
+    else {
+        return None;
+    };
     let mut info = ProcessInfo::new(process_id(id), command, ended.map(exit));
     info.pid = pid;
     Some(info)
 }
 
 pub(super) fn change(item: Item) -> Option<WatchEvent> {
-    let Item::Message(Message::Change { kind, path }) = item else { return None };
+    let Item::Message(Message::Change { kind, path }) = item else {
+        return None;
+    };
     let kind = match kind {
         wire::ChangeKind::Created => WatchKind::Created,
         wire::ChangeKind::Modified => WatchKind::Modified,
@@ -116,7 +132,9 @@ pub(super) fn tree_item(item: Item) -> Option<TreeItem> {
 }
 
 pub(super) fn entry(item: Item) -> Option<Entry> {
-    let Item::Message(Message::Entry(entry)) = item else { return None };
+    let Item::Message(Message::Entry(entry)) = item else {
+        return None;
+    };
     let (kind, link_target) = match entry.kind {
         EntryKind::File => (FileKind::File, None),
         EntryKind::Folder => (FileKind::Folder, None),
@@ -136,17 +154,36 @@ pub(super) fn entry_to_wire(Entry { path, metadata, .. }: Entry) -> wire::Entry 
         (FileKind::Symlink, Some(target)) => EntryKind::Symlink(raw(target)),
         _ => EntryKind::Special,
     };
-    let Metadata { size, mode, uid, gid, modified, .. } = metadata;
+    let Metadata {
+        size,
+        mode,
+        uid,
+        gid,
+        modified,
+        ..
+    } = metadata;
     let seconds = |span: Duration| i64::try_from(span.as_secs()).unwrap_or(i64::MAX);
     let modified = match modified.duration_since(UNIX_EPOCH) {
         Ok(since) => (seconds(since), since.subsec_nanos()),
         Err(before) => (-seconds(before.duration()), 0),
     };
-    wire::Entry { path: raw(&path), kind, size, mode, uid, gid, modified }
+    wire::Entry {
+        path: raw(&path),
+        kind,
+        size,
+        mode,
+        uid,
+        gid,
+        modified,
+    }
 }
 
 fn time((seconds, nanos): (i64, u32)) -> Option<SystemTime> {
     let whole = Duration::from_secs(seconds.unsigned_abs());
-    let second = if seconds < 0 { UNIX_EPOCH.checked_sub(whole) } else { UNIX_EPOCH.checked_add(whole) };
+    let second = if seconds < 0 {
+        UNIX_EPOCH.checked_sub(whole)
+    } else {
+        UNIX_EPOCH.checked_add(whole)
+    };
     second?.checked_add(Duration::from_nanos(nanos.into()))
 }

@@ -20,11 +20,20 @@ use super::{AgentSandbox, Call, convert};
 
 impl AgentSandbox {
     async fn file(&self, at: Location, call: FileCall) -> Result<Call> {
-        self.call(&Request::File { path: convert::raw(&at.path), user: at.user, call }).await
+        self.call(&Request::File {
+            path: convert::raw(&at.path),
+            user: at.user,
+            call,
+        })
+        .await
     }
 
     async fn process(&self, id: &ProcessId, call: ProcessCall) -> Result<Call> {
-        self.call(&Request::Process { id: convert::process_number(id)?, call }).await
+        self.call(&Request::Process {
+            id: convert::process_number(id)?,
+            call,
+        })
+        .await
     }
 }
 
@@ -57,7 +66,14 @@ impl SandboxDriver for AgentSandbox {
             tokio::spawn(self.process(&id, ProcessCall::Supply).await?.submit_bytes(input));
         }
         let pid = if started {
-            call.expect(|message| if let Message::Started(pid) = message { Some(pid) } else { None }).await?
+            call.expect(|message| {
+                if let Message::Started(pid) = message {
+                    Some(pid)
+                } else {
+                    None
+                }
+            })
+            .await?
         } else {
             None
         };
@@ -122,12 +138,24 @@ impl SandboxDriver for AgentSandbox {
 
     async fn wait(&self, request: WaitRequest) -> Result<Exit> {
         let mut call = self.process(&request.id, ProcessCall::Wait).await?;
-        call.expect(|message| if let Message::Exit(exit) = message { Some(convert::exit(exit)) } else { None }).await
+        call.expect(|message| {
+            if let Message::Exit(exit) = message {
+                Some(convert::exit(exit))
+            } else {
+                None
+            }
+        })
+        .await
     }
 
     async fn attach(&self, request: AttachRequest) -> Result<Execution> {
-        let call = self.process(&request.id, ProcessCall::Attach { offset: request.offset }).await?;
-        Ok(Execution::new(request.id, call.ready().await?.listing(convert::event).items))
+        let call = self
+            .process(&request.id, ProcessCall::Attach { offset: request.offset })
+            .await?;
+        Ok(Execution::new(
+            request.id,
+            call.ready().await?.listing(convert::event).items,
+        ))
     }
 
     async fn processes(&self, _: ProcessesRequest) -> Result<Listing<ProcessInfo>> {
@@ -135,20 +163,39 @@ impl SandboxDriver for AgentSandbox {
     }
 
     async fn watch(&self, request: WatchRequest) -> Result<Listing<WatchEvent>> {
-        Ok(self.file(request.at, FileCall::Watch).await?.ready().await?.listing(convert::change))
+        Ok(self
+            .file(request.at, FileCall::Watch)
+            .await?
+            .ready()
+            .await?
+            .listing(convert::change))
     }
 
     async fn attributes(&self, request: AttributesRequest) -> Result<Attributes> {
-        self.file(request.at, FileCall::Attributes).await?.ready().await?.attributes().await
+        self.file(request.at, FileCall::Attributes)
+            .await?
+            .ready()
+            .await?
+            .attributes()
+            .await
     }
 
     async fn set_attribute(&self, request: SetAttributeRequest) -> Result<Done> {
-        let call = FileCall::SetAttribute { name: request.name, value: request.value.map(Raw) };
+        let call = FileCall::SetAttribute {
+            name: request.name,
+            value: request.value.map(Raw),
+        };
         self.file(request.at, call).await?.done().await
     }
 
     async fn dial(&self, request: DialRequest) -> Result<Dialled> {
-        Ok(Dialled::new(self.call(&Request::Dial(request.port)).await?.ready().await?.into_port_stream()))
+        Ok(Dialled::new(
+            self.call(&Request::Dial(request.port))
+                .await?
+                .ready()
+                .await?
+                .into_port_stream(),
+        ))
     }
 
     async fn set_network(&self, request: NetworkRequest) -> Result<Done> {
@@ -174,7 +221,12 @@ impl SandboxDriver for AgentSandbox {
     }
 
     async fn read(&self, request: ReadRequest) -> Result<Listing<Bytes>> {
-        Ok(self.file(request.at, FileCall::Read).await?.ready().await?.listing(convert::data))
+        Ok(self
+            .file(request.at, FileCall::Read)
+            .await?
+            .ready()
+            .await?
+            .listing(convert::data))
     }
 
     async fn write(&self, request: WriteRequest) -> Result<Done> {
@@ -184,11 +236,19 @@ impl SandboxDriver for AgentSandbox {
 
     async fn stat(&self, request: StatRequest) -> Result<Metadata> {
         let mut call = self.file(request.at, FileCall::Stat).await?;
-        Ok(call.expect(|message| convert::entry(Item::Message(message))).await?.metadata)
+        Ok(call
+            .expect(|message| convert::entry(Item::Message(message)))
+            .await?
+            .metadata)
     }
 
     async fn read_dir(&self, request: ReadDirRequest) -> Result<Listing<Entry>> {
-        Ok(self.file(request.at, FileCall::List).await?.ready().await?.listing(convert::entry))
+        Ok(self
+            .file(request.at, FileCall::List)
+            .await?
+            .ready()
+            .await?
+            .listing(convert::entry))
     }
 
     async fn mkdir(&self, request: MkdirRequest) -> Result<Done> {
@@ -196,18 +256,47 @@ impl SandboxDriver for AgentSandbox {
     }
 
     async fn rename(&self, request: RenameRequest) -> Result<Done> {
-        self.file(request.at, FileCall::Rename { to: convert::raw(&request.to) }).await?.done().await
+        self.file(
+            request.at,
+            FileCall::Rename {
+                to: convert::raw(&request.to),
+            },
+        )
+        .await?
+        .done()
+        .await
     }
 
     async fn remove(&self, request: RemoveRequest) -> Result<Done> {
-        self.file(request.at, FileCall::Remove { recursive: request.recursive }).await?.done().await
+        self.file(
+            request.at,
+            FileCall::Remove {
+                recursive: request.recursive,
+            },
+        )
+        .await?
+        .done()
+        .await
     }
 
     async fn upload(&self, request: UploadRequest) -> Result<Done> {
-        self.file(request.at, FileCall::Upload { keep_owners: request.keep_owners }).await?.submit(request.items).await
+        self.file(
+            request.at,
+            FileCall::Upload {
+                keep_owners: request.keep_owners,
+            },
+        )
+        .await?
+        .submit(request.items)
+        .await
     }
 
     async fn download(&self, request: DownloadRequest) -> Result<Listing<TreeItem>> {
-        Ok(self.file(request.at, FileCall::Download).await?.ready().await?.listing(convert::tree_item))
+        Ok(self
+            .file(request.at, FileCall::Download)
+            .await?
+            .ready()
+            .await?
+            .listing(convert::tree_item))
     }
 }

@@ -63,13 +63,23 @@ impl Egress {
     ) -> Result<Self> {
         let proxy = Proxy::new(Kept(Arc::downgrade(launched)), record.authority.clone());
         secrets.iter().try_for_each(|secret| proxy.keep(secret.clone()))?;
-        let trust = AUTHORITY_VARIABLES.map(|name| (name, wire::Proxy::AUTHORITIES)).into_iter();
+        let trust = AUTHORITY_VARIABLES
+            .map(|name| (name, wire::Proxy::AUTHORITIES))
+            .into_iter();
         let variables = (PROXY_VARIABLES.map(|name| (name, wire::Proxy::URL)).into_iter())
-            .chain([("no_proxy", OWN_LOOPBACK), ("NO_PROXY", OWN_LOOPBACK), ("NODE_USE_ENV_PROXY", "1")])
+            .chain([
+                ("no_proxy", OWN_LOOPBACK),
+                ("NO_PROXY", OWN_LOOPBACK),
+                ("NODE_USE_ENV_PROXY", "1"),
+            ])
             .chain(trust.filter(|_| !secrets.is_empty()))
             .filter(|(name, _)| !info.env.contains_key(*name))
             .map(|(name, value)| (name.to_owned(), value.to_owned()))
-            .chain(secrets.iter().map(|secret| (secret.name().to_owned(), secret.placeholder())))
+            .chain(
+                secrets
+                    .iter()
+                    .map(|secret| (secret.name().to_owned(), secret.placeholder())),
+            )
             .collect();
         let is_on = matches!(info.network, Network::Allow(_) | Network::Public) || !secrets.is_empty();
         Ok(Self {
@@ -84,7 +94,10 @@ impl Egress {
     fn opening(&self) -> Request {
         Request::Proxy(wire::Proxy {
             variables: self.variables.clone(),
-            authority: self.proxy.authority().map(|authority| authority.certificate().to_owned()),
+            authority: self
+                .proxy
+                .authority()
+                .map(|authority| authority.certificate().to_owned()),
             rank: self.proxy.secrets().iter().filter_map(Secret::reveal).count(),
         })
     }
@@ -98,20 +111,33 @@ impl Egress {
 
 impl AgentSandbox {
     pub(super) fn egress(&self) -> Result<&Egress> {
-        self.0.egress.as_ref().ok_or_else(|| Error::new(ErrorKind::Unsupported, "this client has no proxy"))
+        self.0
+            .egress
+            .as_ref()
+            .ok_or_else(|| Error::new(ErrorKind::Unsupported, "this client has no proxy"))
     }
 
     /// Connects in the background, if the sandbox uses the proxy.
     pub(super) fn carry_soon(&self) {
-        self.0.egress.iter().for_each(|egress| egress.spawn(connect_if_on(Arc::downgrade(&self.0), Duration::ZERO)));
+        self.0
+            .egress
+            .iter()
+            .for_each(|egress| egress.spawn(connect_if_on(Arc::downgrade(&self.0), Duration::ZERO)));
     }
 
     /// Offers to carry connections, even with the network off, since another client may turn it on.
     /// The agent takes requests in order, so this comes before any command.
     pub(super) fn carry_on(&self, connection: &Connection) {
-        let Some(egress) = self.0.egress.as_ref().filter(|egress| !egress.is_direct) else { return };
-        let Ok(knocks) = connection.open_standing(&Request::Listen(Door::Proxy)) else { return };
-        let opening = egress.is_on.load(Ordering::Relaxed).then(|| connection.open(&egress.opening()));
+        let Some(egress) = self.0.egress.as_ref().filter(|egress| !egress.is_direct) else {
+            return;
+        };
+        let Ok(knocks) = connection.open_standing(&Request::Listen(Door::Proxy)) else {
+            return;
+        };
+        let opening = egress
+            .is_on
+            .load(Ordering::Relaxed)
+            .then(|| connection.open(&egress.opening()));
         let (connection, proxy, sandbox) = (connection.clone(), egress.proxy.clone(), Arc::downgrade(&self.0));
         egress.spawn(async move {
             if let Some(Ok((_, mut answer))) = opening {
@@ -142,7 +168,11 @@ impl AgentSandbox {
         self.0.launched.keep_network(json).await?;
         egress.proxy.enforce(&network).await?;
         // Last, so that an agent that does not answer cannot keep a wider policy.
-        if network == Network::None { Ok(()) } else { self.open_proxy().await }
+        if network == Network::None {
+            Ok(())
+        } else {
+            self.open_proxy().await
+        }
     }
 
     pub(super) async fn open_proxy(&self) -> Result<()> {
@@ -154,17 +184,27 @@ impl AgentSandbox {
 
     pub(super) async fn forward_port(
         &self,
-        ForwardRequest { port, host, host_port, .. }: ForwardRequest,
+        ForwardRequest {
+            port, host, host_port, ..
+        }: ForwardRequest,
     ) -> Result<Forwarding> {
         let target = Target::new(&host, host_port).ok_or_else(|| convert::unknown("this target"))?;
         if self.egress()?.is_direct {
-            return Err(Error::new(ErrorKind::Unsupported, "the network `direct` has no proxy to forward through")
-                .with_fix(format!("connect to {target} itself")));
+            return Err(Error::new(
+                ErrorKind::Unsupported,
+                "the network `direct` has no proxy to forward through",
+            )
+            .with_fix(format!("connect to {target} itself")));
         }
-        Policy::new(&self.0.launched.info().await?.network)?.admit(&target).map_err(|reason| {
-            Error::new(ErrorKind::PermissionDenied, format!("cannot forward to {target}: {reason}"))
+        Policy::new(&self.0.launched.info().await?.network)?
+            .admit(&target)
+            .map_err(|reason| {
+                Error::new(
+                    ErrorKind::PermissionDenied,
+                    format!("cannot forward to {target}: {reason}"),
+                )
                 .with_fix(format!("allow {target}"))
-        })?;
+            })?;
         let (sandbox, proxy, mut task) = (self.clone(), self.egress()?.proxy.clone(), JoinSet::new());
         let mut listening: Result<_> = Ok(self.listen(port).await?);
         task.spawn(async move {
@@ -203,8 +243,13 @@ fn connect_if_on(sandbox: Weak<Inner>, mut pause: Duration) -> BoxFuture<'static
     async move {
         loop {
             tokio::time::sleep(pause).await;
-            let Some(sandbox) = sandbox.upgrade().map(AgentSandbox) else { return };
-            if !sandbox.egress().is_ok_and(|egress| egress.is_on.load(Ordering::Relaxed)) {
+            let Some(sandbox) = sandbox.upgrade().map(AgentSandbox) else {
+                return;
+            };
+            if !sandbox
+                .egress()
+                .is_ok_and(|egress| egress.is_on.load(Ordering::Relaxed))
+            {
                 return;
             }
             match sandbox.connection(GREETING_LIMIT).await {
@@ -244,7 +289,9 @@ async fn answer_knocks(
 
 async fn carry(connection: &Connection, door: Door, proxy: &Proxy, target: Option<Target>) {
     let Some(place) = proxy.room().await else { return };
-    let Ok((sender, receiver)) = connection.open(&Request::Take(door)) else { return };
+    let Ok((sender, receiver)) = connection.open(&Request::Take(door)) else {
+        return;
+    };
     // The proxy may be waiting on a silent server, and would not notice.
     let abandoned = async {
         sender.closed().await;

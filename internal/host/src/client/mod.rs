@@ -31,8 +31,16 @@ const SLOWEST_RESTORE: u64 = 1 << 20;
 
 /// What root needs to install packages and to become other users. Of Docker's default set this
 /// leaves out raw sockets, device nodes, chroot and file capabilities.
-pub const ROOT_CAPABILITIES: [&str; 8] =
-    ["CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "SETGID", "SETUID", "NET_BIND_SERVICE"];
+pub const ROOT_CAPABILITIES: [&str; 8] = [
+    "CHOWN",
+    "DAC_OVERRIDE",
+    "FOWNER",
+    "FSETID",
+    "KILL",
+    "SETGID",
+    "SETUID",
+    "NET_BIND_SERVICE",
+];
 
 /// What every sandbox with an agent can do, and that backend's `own`.
 pub fn agent_capabilities(own: impl IntoIterator<Item = Capability>) -> Capabilities {
@@ -78,7 +86,10 @@ impl Channel {
         reader: impl AsyncRead + Send + Unpin + 'static,
         writer: impl AsyncWrite + Send + Unpin + 'static,
     ) -> Self {
-        Self { reader: Box::new(reader), writer: Box::new(writer) }
+        Self {
+            reader: Box::new(reader),
+            writer: Box::new(writer),
+        }
     }
 }
 
@@ -106,7 +117,10 @@ pub trait Launched: Send + Sync + 'static {
 
     /// Keeps a new network policy, as JSON, where `info` reads it and the sandbox cannot change it.
     async fn keep_network(&self, _network: String) -> Result<()> {
-        Err(Error::new(ErrorKind::Unsupported, "this sandbox's network cannot change"))
+        Err(Error::new(
+            ErrorKind::Unsupported,
+            "this sandbox's network cannot change",
+        ))
     }
 
     /// Whether the agent is stopped on purpose just now, so that its silence is no fault.
@@ -135,7 +149,12 @@ impl AgentSandbox {
     /// Connects at the first call, and again after a channel breaks. No call is ever repeated.
     /// It carries no connections outward.
     pub fn new(launched: Arc<dyn Launched>, key: Key) -> Self {
-        Self(Arc::new(Inner { launched, key, connection: Mutex::default(), egress: None }))
+        Self(Arc::new(Inner {
+            launched,
+            key,
+            connection: Mutex::default(),
+            egress: None,
+        }))
     }
 
     /// The same with a proxy, for the client that has just launched the sandbox with `secrets`.
@@ -152,22 +171,36 @@ impl AgentSandbox {
 
     fn proxied(launched: Arc<dyn Launched>, record: &Record, info: &SandboxInfo, secrets: &[Secret]) -> Result<Self> {
         let egress = Some(Egress::new(&launched, record, info, secrets)?);
-        Ok(Self(Arc::new(Inner { launched, key: record.key(), connection: Mutex::default(), egress })))
+        Ok(Self(Arc::new(Inner {
+            launched,
+            key: record.key(),
+            connection: Mutex::default(),
+            egress,
+        })))
     }
 
     /// Waits for the agent, and fails if it could not set the sandbox up. The runtime has
     /// `restored_bytes` to read first.
     pub async fn check(&self, restored_bytes: u64) -> Result<()> {
-        self.connection(GREETING_LIMIT + Duration::from_secs(restored_bytes / SLOWEST_RESTORE)).await?;
-        self.call(&Request::Check).await?.done().await.map(drop).map_err(|error| match error.kind() {
-            ErrorKind::ReadOnly | ErrorKind::PermissionDenied | ErrorKind::AlreadyExists | ErrorKind::NotAFolder => {
-                error.with_fix("choose another work folder or user, or mount a writable folder there")
-            }
-            ErrorKind::InvalidInput if error.path().is_none() => {
-                error.with_fix("name a user from the image's /etc/passwd, or give a uid")
-            }
-            _ => error,
-        })
+        self.connection(GREETING_LIMIT + Duration::from_secs(restored_bytes / SLOWEST_RESTORE))
+            .await?;
+        self.call(&Request::Check)
+            .await?
+            .done()
+            .await
+            .map(drop)
+            .map_err(|error| match error.kind() {
+                ErrorKind::ReadOnly
+                | ErrorKind::PermissionDenied
+                | ErrorKind::AlreadyExists
+                | ErrorKind::NotAFolder => {
+                    error.with_fix("choose another work folder or user, or mount a writable folder there")
+                }
+                ErrorKind::InvalidInput if error.path().is_none() => {
+                    error.with_fix("name a user from the image's /etc/passwd, or give a uid")
+                }
+                _ => error,
+            })
     }
 
     /// Has an agent with no keeper live for at least `remaining` more.
@@ -194,7 +227,9 @@ impl AgentSandbox {
             let mut pause = length / 3;
             loop {
                 tokio::time::sleep(pause).await;
-                let Some(sandbox) = sandbox.upgrade().map(Self) else { return };
+                let Some(sandbox) = sandbox.upgrade().map(Self) else {
+                    return;
+                };
                 let renewal = async { sandbox.call(&Request::Renew(length)).await?.done().await };
                 pause = match tokio::time::timeout(length / 3, renewal).await {
                     Ok(Ok(_)) => length / 3,
@@ -239,9 +274,10 @@ impl AgentSandbox {
                 Ok(slot.insert(connection).clone())
             }
             Err(fault) => Err(match self.explain(fault).await {
-                error if matches!(error.kind(), ErrorKind::OutcomeUnknown | ErrorKind::Unreachable) => {
-                    Error::new(ErrorKind::Unreachable, "the sandbox's agent did not answer a new connection")
-                }
+                error if matches!(error.kind(), ErrorKind::OutcomeUnknown | ErrorKind::Unreachable) => Error::new(
+                    ErrorKind::Unreachable,
+                    "the sandbox's agent did not answer a new connection",
+                ),
                 error => error,
             }),
         }
@@ -254,9 +290,9 @@ impl AgentSandbox {
             Fault::Breach(_) | Fault::StreamClosed => {
                 Error::new(ErrorKind::Protocol, format!("the sandbox broke the protocol: {fault}")).with_fix(abandon)
             }
-            Fault::Silent => {
-                Error::new(ErrorKind::Unreachable, fault.to_string()).with_retry_safe(false).with_fix(abandon)
-            }
+            Fault::Silent => Error::new(ErrorKind::Unreachable, fault.to_string())
+                .with_retry_safe(false)
+                .with_fix(abandon),
             Fault::Disconnected => match self.0.launched.ending().await {
                 Some(ending) => ending,
                 None => Error::new(ErrorKind::OutcomeUnknown, fault.to_string())

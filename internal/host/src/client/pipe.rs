@@ -24,24 +24,39 @@ impl Pipe {
     pub(super) fn new((sender, receiver): (Sender, Receiver)) -> Self {
         // The receiver is kept past the end, since dropping it closes both directions.
         let chunks = stream::unfold((receiver, false), async |(mut receiver, has_ended)| {
-            let chunk = match if has_ended { Ok(Item::End) } else { receiver.next().await } {
+            let chunk = match if has_ended {
+                Ok(Item::End)
+            } else {
+                receiver.next().await
+            } {
                 Ok(Item::Data(data)) => Ok(data),
                 Ok(Item::End) => Err(io::ErrorKind::UnexpectedEof.into()),
                 _ => Err(io::Error::from(io::ErrorKind::ConnectionReset)),
             };
-            let has_ended = chunk.as_ref().is_err_and(|cause| cause.kind() == io::ErrorKind::UnexpectedEof);
+            let has_ended = chunk
+                .as_ref()
+                .is_err_and(|cause| cause.kind() == io::ErrorKind::UnexpectedEof);
             Some((chunk, (receiver, has_ended)))
         });
-        Self { reader: StreamReader::new(chunks.boxed()), sender, sending: None, is_shut: false }
+        Self {
+            reader: StreamReader::new(chunks.boxed()),
+            sender,
+            sending: None,
+            is_shut: false,
+        }
     }
 }
 
 impl AsyncRead for Pipe {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         let read = ready!(Pin::new(&mut self.reader).poll_read(cx, buffer));
-        Poll::Ready(
-            read.or_else(|cause| if cause.kind() == io::ErrorKind::UnexpectedEof { Ok(()) } else { Err(cause) }),
-        )
+        Poll::Ready(read.or_else(|cause| {
+            if cause.kind() == io::ErrorKind::UnexpectedEof {
+                Ok(())
+            } else {
+                Err(cause)
+            }
+        }))
     }
 }
 
@@ -56,7 +71,9 @@ impl AsyncWrite for Pipe {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let Some(sending) = &mut self.sending else { return Poll::Ready(Ok(())) };
+        let Some(sending) = &mut self.sending else {
+            return Poll::Ready(Ok(()));
+        };
         let sent = ready!(sending.poll_unpin(cx));
         self.sending = None;
         Poll::Ready(sent.map_err(|_| io::ErrorKind::BrokenPipe.into()))

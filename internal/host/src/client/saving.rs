@@ -29,7 +29,10 @@ pub trait Saver: Send + Sync {
 
     /// Stops it with its memory saved.
     async fn checkpoint(&self, _agent: &AgentSandbox) -> Result<Checkpoint> {
-        Err(Error::new(ErrorKind::Unsupported, "this sandbox's memory cannot be saved"))
+        Err(Error::new(
+            ErrorKind::Unsupported,
+            "this sandbox's memory cannot be saved",
+        ))
     }
 }
 
@@ -60,18 +63,29 @@ pub struct Held {
 impl Held {
     /// Has the agent of [`AgentSandbox::hold_to_pack`] make a layer.
     pub async fn pack(self, candidates: Vec<Candidate>) -> Result<Changes> {
-        let Self { call, home, mut mounted } = self;
+        let Self {
+            call,
+            home,
+            mut mounted,
+        } = self;
         // At JSON's worst, each batch of the longest paths still fits a frame.
-        call.send_all(candidates.chunks(8).map(|batch| Message::Candidates(batch.to_vec()))).await;
+        call.send_all(candidates.chunks(8).map(|batch| Message::Candidates(batch.to_vec())))
+            .await;
         mounted.retain(|point| !RUNTIME_FOLDERS.iter().any(|folder| point.as_path().starts_with(folder)));
-        let left_out: Vec<_> = mounted.iter().map(|point| Ok(LayerItem::LeftOut(point.0.clone().into()))).collect();
+        let left_out: Vec<_> = mounted
+            .iter()
+            .map(|point| Ok(LayerItem::LeftOut(point.0.clone().into())))
+            .collect();
         let layer = call.listing(|item| match item {
             Item::Data(data) => Some(LayerItem::Data(data)),
             Item::Message(Message::LeftOut(path)) => Some(LayerItem::LeftOut(path.0.into())),
             _ => None,
         });
         mounted.push(home);
-        Ok(Changes { items: stream::iter(left_out).chain(layer.items).boxed(), given: mounted })
+        Ok(Changes {
+            items: stream::iter(left_out).chain(layer.items).boxed(),
+            given: mounted,
+        })
     }
 }
 
@@ -83,12 +97,21 @@ impl AgentSandbox {
 
     /// Has an agent pack its changes, or these paths of its image, from a disk that only it can read.
     pub(crate) async fn pack_own(&self, part: Part, paths: Vec<Raw>) -> Result<Changes> {
-        self.hold(&Request::PackOwn(part)).await?.pack(paths.into_iter().map(Candidate::Written).collect()).await
+        self.hold(&Request::PackOwn(part))
+            .await?
+            .pack(paths.into_iter().map(Candidate::Written).collect())
+            .await
     }
 
     pub(crate) async fn hold(&self, request: &Request) -> Result<Held> {
         let mut call = self.call(request).await?;
-        let pick = |message| if let Message::Held { home, mounted } = message { Some((home, mounted)) } else { None };
+        let pick = |message| {
+            if let Message::Held { home, mounted } = message {
+                Some((home, mounted))
+            } else {
+                None
+            }
+        };
         let (home, mounted) = call.expect(pick).await?;
         Ok(Held { call, home, mounted })
     }
@@ -102,12 +125,29 @@ impl AgentSandbox {
 
     pub(super) async fn take_snapshot(&self, request: SnapshotRequest) -> Result<SnapshotInfo> {
         let saver = self.saver()?;
-        let draft = saver.snapshots().begin(self.0.launched.info().await?, request.temporary).await?;
+        let draft = saver
+            .snapshots()
+            .begin(self.0.launched.info().await?, request.temporary)
+            .await?;
         if request.kind == SnapshotKind::Files {
             return draft.with_layer(saver.changes(self).await?.items).await?.finish().await;
         }
-        let Checkpoint { files, folder, agent, terms, transport, restored } = saver.checkpoint(self).await?;
-        let draft = async { draft.with_layer(files).await?.with_memory(folder, agent, terms, transport).await }.await;
+        let Checkpoint {
+            files,
+            folder,
+            agent,
+            terms,
+            transport,
+            restored,
+        } = saver.checkpoint(self).await?;
+        let draft = async {
+            draft
+                .with_layer(files)
+                .await?
+                .with_memory(folder, agent, terms, transport)
+                .await
+        }
+        .await;
         restored.await?;
         draft?.finish().await
     }
@@ -127,11 +167,18 @@ impl AgentSandbox {
         };
         let Changes { items, given } = saver.changes(self).await?;
         let now = Index::receive(items).await?;
-        let image =
-            Index::receive(saver.originals(self, then.paths().chain(now.paths()).map(Raw::os).collect()).await?)
-                .await?;
+        let image = Index::receive(
+            saver
+                .originals(self, then.paths().chain(now.paths()).map(Raw::os).collect())
+                .await?,
+        )
+        .await?;
         let always = [Raw(info.workdir.as_bytes().to_vec()), Raw::os("/tmp"), Raw::os("/etc")];
-        let given: Vec<_> = given.iter().chain(&always).map(|folder| folder.as_path().to_owned()).collect();
+        let given: Vec<_> = given
+            .iter()
+            .chain(&always)
+            .map(|folder| folder.as_path().to_owned())
+            .collect();
         blocking(move || Ok(compare(&image, &then, &now, &given))).await
     }
 }

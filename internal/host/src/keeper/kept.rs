@@ -78,7 +78,9 @@ impl Kept {
             }
             Ok(())
         };
-        timeout(TEARDOWN_LIMIT, removed).await.map_err(|elapsed| unreachable(elapsed.into()))?
+        timeout(TEARDOWN_LIMIT, removed)
+            .await
+            .map_err(|elapsed| unreachable(elapsed.into()))?
     }
 }
 
@@ -90,10 +92,15 @@ pub(super) fn info_of(record: &Record, status: &Status) -> SandboxInfo {
 pub(super) async fn ask(folder: &Path, call: &Call) -> Result<Option<(Line, Status)>> {
     let answered = async {
         let mut line = Line::open(folder, call).await?;
-        let Some(Answer::Status(status)) = line.receive().await? else { return Ok(None) };
+        let Some(Answer::Status(status)) = line.receive().await? else {
+            return Ok(None);
+        };
         Ok(Some((line, status)))
     };
-    match timeout(ANSWER_LIMIT, answered).await.unwrap_or_else(|elapsed| Err(io::Error::from(elapsed))) {
+    match timeout(ANSWER_LIMIT, answered)
+        .await
+        .unwrap_or_else(|elapsed| Err(io::Error::from(elapsed)))
+    {
         Err(cause) if is_absent(&cause) => Ok(None),
         answered => answered.map_err(unreachable),
     }
@@ -101,17 +108,27 @@ pub(super) async fn ask(folder: &Path, call: &Call) -> Result<Option<(Line, Stat
 
 fn is_absent(cause: &io::Error) -> bool {
     use io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, NotADirectory, NotFound};
-    matches!(cause.kind(), NotFound | NotADirectory | ConnectionRefused | ConnectionReset | BrokenPipe)
+    matches!(
+        cause.kind(),
+        NotFound | NotADirectory | ConnectionRefused | ConnectionReset | BrokenPipe
+    )
 }
 
 pub(super) fn unreachable(cause: io::Error) -> Error {
-    Error::new(ErrorKind::Unreachable, format!("cannot reach the sandbox's keeper: {cause}")).with_source(cause)
+    Error::new(
+        ErrorKind::Unreachable,
+        format!("cannot reach the sandbox's keeper: {cause}"),
+    )
+    .with_source(cause)
 }
 
 #[async_trait]
 impl Launched for Kept {
     async fn channel(&self) -> Result<Channel> {
-        match Line::open(&self.folder, &Call::Channel).await.and_then(|line| line.stream()) {
+        match Line::open(&self.folder, &Call::Channel)
+            .await
+            .and_then(|line| line.stream())
+        {
             Ok(stream) => {
                 let (reader, writer) = stream.into_split();
                 Ok(Channel::new(reader, writer))
@@ -122,11 +139,15 @@ impl Launched for Kept {
     }
 
     async fn ending(&self) -> Option<Error> {
-        timeout(ENDING_LIMIT, async { self.watch.lock().await.status().await.err() }).await.ok()?
+        timeout(ENDING_LIMIT, async { self.watch.lock().await.status().await.err() })
+            .await
+            .ok()?
     }
 
     async fn info(&self) -> Result<SandboxInfo> {
-        self.ask(Call::Status).await.map(|status| info_of(&self.record, &status))
+        self.ask(Call::Status)
+            .await
+            .map(|status| info_of(&self.record, &status))
     }
 
     async fn extend(&self, _: &AgentSandbox, remaining: Duration) -> Result<SystemTime> {
@@ -142,7 +163,10 @@ impl Launched for Kept {
     }
 
     async fn is_halted(&self) -> bool {
-        matches!(ask(&self.folder, &Call::Status).await, Ok(Some((_, Status { halted: true, .. }))))
+        matches!(
+            ask(&self.folder, &Call::Status).await,
+            Ok(Some((_, Status { halted: true, .. })))
+        )
     }
 
     fn saver(&self) -> Option<&dyn Saver> {

@@ -19,7 +19,10 @@ pub(super) struct Line {
 impl Line {
     pub(super) fn new(socket: StdStream) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
-        Ok(Self { socket, unread: Vec::new() })
+        Ok(Self {
+            socket,
+            unread: Vec::new(),
+        })
     }
 
     /// Makes `call` on a new connection to the keeper of `folder`.

@@ -48,7 +48,12 @@ impl Keepers {
     /// Prepares the state folder of `backend`, and the keeper's program. Blocks.
     pub(crate) fn new(home: &Home, backend: &str, lender: Vec<Raw>) -> Result<Self> {
         let (program, folder) = (GuestProgram::install(home)?.into(), home.state_folder(backend)?.into());
-        Ok(Self { snapshots: Snapshots::new(home.clone()), lender: lender.into(), program, folder })
+        Ok(Self {
+            snapshots: Snapshots::new(home.clone()),
+            lender: lender.into(),
+            program,
+            folder,
+        })
     }
 
     /// The static program, which is also the agent.
@@ -64,9 +69,18 @@ impl Keepers {
     /// Starts a sandbox. A runtime that fails is [`Gone`](ErrorKind::Gone), with what it said.
     pub(crate) async fn launch(&self, Launch { plan, record, layer }: Launch, secrets: &[Secret]) -> Result<Opened> {
         let (lifeline, theirs) = std::os::unix::net::UnixStream::pair().map_err(unreachable)?;
-        let kept = Arc::new(Kept::new(self.clone(), record, Line::new(lifeline).map_err(unreachable)?));
-        self.run(self.command("keeper").stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null()))
-            .await?;
+        let kept = Arc::new(Kept::new(
+            self.clone(),
+            record,
+            Line::new(lifeline).map_err(unreachable)?,
+        ));
+        self.run(
+            self.command("keeper")
+                .stdin(OwnedFd::from(theirs))
+                .stdout(Stdio::null())
+                .stderr(Stdio::null()),
+        )
+        .await?;
         let started = start(&kept, &plan, layer, secrets).await;
         if started.is_err() {
             kept.remove().await.ok();
@@ -88,7 +102,15 @@ impl Keepers {
         let statuses =
             stream::iter(self.folders().await?).map(|folder| async move { ask(&folder, &Call::Status).await });
         Ok(Listing::new(statuses.buffered(16).try_filter_map(|found| async move {
-            let Some((_, status @ Status { record: Some(record), .. })) = &found else { return Ok(None) };
+            let Some((
+                _,
+                status @ Status {
+                    record: Some(record), ..
+                },
+            )) = &found
+            else {
+                return Ok(None);
+            };
             Ok(Some(info_of(&Record::decode(record)?, status)))
         })))
     }
@@ -107,7 +129,10 @@ impl Keepers {
         let folder = Arc::clone(&self.folder);
         blocking(move || {
             let is_ours = |entry: &std::fs::DirEntry| {
-                let id = entry.file_name().to_str().and_then(|name| name.parse::<SandboxId>().ok());
+                let id = entry
+                    .file_name()
+                    .to_str()
+                    .and_then(|name| name.parse::<SandboxId>().ok());
                 id.is_some_and(|id| folder.ends_with(id.backend()))
             };
             let entries = folder
@@ -120,9 +145,18 @@ impl Keepers {
 
     async fn sweep<'a>(&self, args: impl IntoIterator<Item = &'a Path>) -> Result<Vec<SandboxId>> {
         let output = self
-            .run(self.command("sweep").args(args).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()))
+            .run(
+                self.command("sweep")
+                    .args(args)
+                    .stdin(Stdio::null())
+                    .stdout(Stdio::piped())
+                    .stderr(Stdio::piped()),
+            )
             .await?;
-        Ok(String::from_utf8_lossy(&output.stdout).lines().filter_map(|name| name.parse().ok()).collect())
+        Ok(String::from_utf8_lossy(&output.stdout)
+            .lines()
+            .filter_map(|name| name.parse().ok())
+            .collect())
     }
 
     fn command(&self, role: &str) -> Command {
@@ -133,11 +167,19 @@ impl Keepers {
 
     /// For a role that must read every file of this user's, whatever its mode.
     fn command_as_root(&self, role: &str) -> Command {
-        let Some((lender, args)) = self.lender.split_first().filter(|_| !rustix::process::geteuid().is_root()) else {
+        let Some((lender, args)) = self
+            .lender
+            .split_first()
+            .filter(|_| !rustix::process::geteuid().is_root())
+        else {
             return self.command(role);
         };
         let mut command = Command::new(lender.as_path());
-        command.args(args.iter().map(Raw::as_path)).arg(&*self.program).arg(role).env_clear();
+        command
+            .args(args.iter().map(Raw::as_path))
+            .arg(&*self.program)
+            .arg(role)
+            .env_clear();
         command
     }
 
@@ -154,12 +196,18 @@ impl Keepers {
             }
         };
         let output = output.map_err(|cause| {
-            Error::new(ErrorKind::Unavailable, format!("cannot run {}: {cause}", self.program.display()))
-                .with_fix("set SANDKIT_HOME to a folder from which programs may run")
+            Error::new(
+                ErrorKind::Unavailable,
+                format!("cannot run {}: {cause}", self.program.display()),
+            )
+            .with_fix("set SANDKIT_HOME to a folder from which programs may run")
         })?;
         if !output.status.success() {
             let said = String::from_utf8_lossy(output.stderr.trim_ascii());
-            return Err(Error::new(ErrorKind::Other, format!("sandkit's helper failed ({}) {said}", output.status)));
+            return Err(Error::new(
+                ErrorKind::Other,
+                format!("sandkit's helper failed ({}) {said}", output.status),
+            ));
         }
         Ok(output)
     }
@@ -170,7 +218,9 @@ async fn start(kept: &Arc<Kept>, plan: &Plan, layer: Option<Section>, secrets: &
     let mut watch = kept.watch.lock().await;
     let json = serde_json::to_vec(plan).map_err(|cause| Error::io("cannot encode the sandbox's plan", cause.into()))?;
     let file = layer.as_ref().map(|layer| layer.file.as_fd());
-    send_parcel(&mut watch.line.stream().map_err(unreachable)?, &json, file.as_slice()).await.ok();
+    send_parcel(&mut watch.line.stream().map_err(unreachable)?, &json, file.as_slice())
+        .await
+        .ok();
     watch.status().await?;
     drop(watch);
 
@@ -179,7 +229,9 @@ async fn start(kept: &Arc<Kept>, plan: &Plan, layer: Option<Section>, secrets: &
         Content::Copy(_, source) => source.as_path().metadata().ok().map(|found| found.len()),
         _ => None,
     });
-    sandbox.check(copied.chain(layer.map(|layer| layer.length)).sum()).await?;
+    sandbox
+        .check(copied.chain(layer.map(|layer| layer.length)).sum())
+        .await?;
 
     let mut watch = kept.watch.lock().await;
     watch.line.send(&Call::Publish(kept.record.encode()?)).await.ok();

@@ -33,10 +33,17 @@ impl Kept {
         let failed = |cause| Error::io("cannot read the sandbox's files", cause);
         let mut command = self.keepers.command_as_root("layer");
         // Its pipes end it. A bwrap that is killed as it starts leaves a child that waits for ever.
-        let mut child =
-            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().map_err(failed)?;
-        let (mut stdin, stdout) =
-            child.stdin.take().zip(child.stdout.take()).ok_or_else(|| failed(std::io::ErrorKind::BrokenPipe.into()))?;
+        let mut child = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .map_err(failed)?;
+        let (mut stdin, stdout) = child
+            .stdin
+            .take()
+            .zip(child.stdout.take())
+            .ok_or_else(|| failed(std::io::ErrorKind::BrokenPipe.into()))?;
         // If this fails the job has ended, and its report says why.
         stdin.write_all(&to_line(job).map_err(failed)?).await.ok();
         // Its stderr is read meanwhile, or a long report would keep it from ever closing stdout.
@@ -55,14 +62,24 @@ impl Kept {
 
     async fn layer(&self, disk: Disk, exact: bool) -> Result<Streamed<LayerItem>> {
         let mounts = self.record.info(std::time::UNIX_EPOCH, false, None).mounts;
-        let mounts = mounts.into_iter().map(|mount| Ok(LayerItem::LeftOut(mount.guest().clone())));
-        let (layer, folder) =
-            (self.run(&Job::Changes { disk, exact }).await?, Arc::<std::path::Path>::from(&*self.folder));
+        let mounts = mounts
+            .into_iter()
+            .map(|mount| Ok(LayerItem::LeftOut(mount.guest().clone())));
+        let (layer, folder) = (
+            self.run(&Job::Changes { disk, exact }).await?,
+            Arc::<std::path::Path>::from(&*self.folder),
+        );
         // A sandbox that ends meanwhile takes its files along, and what was read is only a part.
         let still_there = async move {
-            super::kept::ask(&folder, &Call::Status).await?.map(|_| stream::empty()).ok_or_else(|| gone(None))
+            super::kept::ask(&folder, &Call::Status)
+                .await?
+                .map(|_| stream::empty())
+                .ok_or_else(|| gone(None))
         };
-        Ok(stream::iter(mounts).chain(layer).chain(still_there.try_flatten_stream()).boxed())
+        Ok(stream::iter(mounts)
+            .chain(layer)
+            .chain(still_there.try_flatten_stream())
+            .boxed())
     }
 }
 
@@ -73,13 +90,18 @@ impl Saver for Kept {
     }
 
     async fn changes(&self, agent: &AgentSandbox) -> Result<Changes> {
-        let Some(disk) = self.record.disk.clone() else { return agent.pack_own(Part::Changes, Vec::new()).await };
+        let Some(disk) = self.record.disk.clone() else {
+            return agent.pack_own(Part::Changes, Vec::new()).await;
+        };
         let held = agent.hold(&Request::Hold { checkpoint: None }).await?;
         let given = disk.mounted.iter().cloned().chain([held.home.clone()]).collect();
         let items = self.layer(disk, false).await?.inspect(move |_| {
             let _until_the_end = &held;
         });
-        Ok(Changes { items: items.boxed(), given })
+        Ok(Changes {
+            items: items.boxed(),
+            given,
+        })
     }
 
     async fn originals(&self, agent: &AgentSandbox, paths: Vec<Raw>) -> Result<Streamed<LayerItem>> {
@@ -92,10 +114,17 @@ impl Saver for Kept {
     async fn checkpoint(&self, agent: &AgentSandbox) -> Result<Checkpoint> {
         let terms = self.record.memory_terms();
         let terms = terms.ok_or_else(|| {
-            Error::new(ErrorKind::Unsupported, "this sandbox was started where memory cannot be saved")
+            Error::new(
+                ErrorKind::Unsupported,
+                "this sandbox was started where memory cannot be saved",
+            )
         })?;
-        let held =
-            agent.hold(&Request::Hold { checkpoint: terms.saves }).await.map_err(|error| match error.kind() {
+        let held = agent
+            .hold(&Request::Hold {
+                checkpoint: terms.saves,
+            })
+            .await
+            .map_err(|error| match error.kind() {
                 ErrorKind::Unsupported => {
                     error.with_fix("wait until it lets go, choose the kind `files`, or upgrade the runtime")
                 }
@@ -119,16 +148,39 @@ impl Saver for Kept {
                 other => Err(trouble(other)),
             }
         };
-        let (folder, agent) = (self.folder.join(CHECKPOINT), terms.agent.as_ref().map(|name| self.folder.join(name)));
-        Ok(Checkpoint { files, folder, agent, terms, transport, restored: Box::pin(restored) })
+        let (folder, agent) = (
+            self.folder.join(CHECKPOINT),
+            terms.agent.as_ref().map(|name| self.folder.join(name)),
+        );
+        Ok(Checkpoint {
+            files,
+            folder,
+            agent,
+            terms,
+            transport,
+            restored: Box::pin(restored),
+        })
     }
 }
 
 fn trouble(answer: Option<Answer>) -> Error {
-    let Some(Answer::Trouble { report, restarted }) = answer else { return gone(None) };
+    let Some(Answer::Trouble { report, restarted }) = answer else {
+        return gone(None);
+    };
     let report = report.replace(char::is_control, " ");
-    let kind = if report.to_lowercase().contains("no space left") { ErrorKind::StorageFull } else { ErrorKind::Other };
-    let state = if restarted { "The sandbox has its files, and has lost its processes" } else { "The sandbox goes on" };
-    Error::new(kind, format!("the runtime could not save its memory: {report}. {state}"))
-        .with_fix("choose the kind `files`")
+    let kind = if report.to_lowercase().contains("no space left") {
+        ErrorKind::StorageFull
+    } else {
+        ErrorKind::Other
+    };
+    let state = if restarted {
+        "The sandbox has its files, and has lost its processes"
+    } else {
+        "The sandbox goes on"
+    };
+    Error::new(
+        kind,
+        format!("the runtime could not save its memory: {report}. {state}"),
+    )
+    .with_fix("choose the kind `files`")
 }

@@ -12,8 +12,11 @@ const CPU_PERIOD_MICROS: f64 = 100_000.0;
 /// A kernel that does not account for swap lacks these.
 const V1_SWAP: &str = "memory.memsw.limit_in_bytes";
 const V2_SWAP: &str = "memory.swap.max";
-const CONTROLLERS: [(&str, Capability); 3] =
-    [("memory", Capability::MemoryLimit), ("cpu", Capability::CpuLimit), ("pids", Capability::ProcessLimit)];
+const CONTROLLERS: [(&str, Capability); 3] = [
+    ("memory", Capability::MemoryLimit),
+    ("cpu", Capability::CpuLimit),
+    ("pids", Capability::ProcessLimit),
+];
 
 /// For each controller that can be had, the cgroup under which sandboxes get theirs.
 #[derive(Debug, Default)]
@@ -58,14 +61,22 @@ impl Cgroups {
         });
         let parents = names.into_iter().filter_map(|controller| {
             match (own_cgroup(mounts, memberships, Some(controller)), &unified) {
-                (Some((_, path)), _) => is_writable(&path).then_some(Parent { controller, path, unified: false }),
-                (None, Some((path, offered))) if offered.contains(&controller) => {
-                    Some(Parent { controller, path: path.clone(), unified: true })
-                }
+                (Some((_, path)), _) => is_writable(&path).then_some(Parent {
+                    controller,
+                    path,
+                    unified: false,
+                }),
+                (None, Some((path, offered))) if offered.contains(&controller) => Some(Parent {
+                    controller,
+                    path: path.clone(),
+                    unified: true,
+                }),
                 _ => None,
             }
         });
-        Self { parents: parents.collect() }
+        Self {
+            parents: parents.collect(),
+        }
     }
 
     /// Adds the limits that can be enforced to `capabilities`, and the fix for the others.
@@ -87,11 +98,16 @@ impl Cgroups {
     pub(super) fn plan(&self, id: &SandboxId, limits: &Limits) -> (Vec<Cgroup>, Option<Raw>) {
         let (mut cgroups, mut oom_counter) = (Vec::<Cgroup>::new(), None);
         for parent in &self.parents {
-            let Some(settings) = self.settings(parent, limits) else { continue };
+            let Some(settings) = self.settings(parent, limits) else {
+                continue;
+            };
             let path = parent.path.join(format!("sandkit-{id}"));
             if parent.controller == "memory" {
-                oom_counter =
-                    Some(Raw::os(path.join(if parent.unified { "memory.events" } else { "memory.oom_control" })));
+                oom_counter = Some(Raw::os(path.join(if parent.unified {
+                    "memory.events"
+                } else {
+                    "memory.oom_control"
+                })));
             }
             let known = cgroups.iter().position(|cgroup| cgroup.path.as_path() == path);
             let index = known.unwrap_or_else(|| {
@@ -106,9 +122,17 @@ impl Cgroups {
                 cgroups.len() - 1
             });
             for (file, value) in settings {
-                let Cgroup { settings, optional_settings, .. } = &mut cgroups[index];
-                if [V1_SWAP, V2_SWAP].contains(&file) { optional_settings } else { settings }
-                    .push((file.to_owned(), value));
+                let Cgroup {
+                    settings,
+                    optional_settings,
+                    ..
+                } = &mut cgroups[index];
+                if [V1_SWAP, V2_SWAP].contains(&file) {
+                    optional_settings
+                } else {
+                    settings
+                }
+                .push((file.to_owned(), value));
             }
         }
         (cgroups, oom_counter)
@@ -124,14 +148,22 @@ impl Cgroups {
         margin: u64,
     ) -> (Vec<Cgroup>, Option<Raw>, Option<MemoryWatch>) {
         let (limit, mut capped) = (limits.memory.map(ByteSize::as_u64), limits.clone());
-        (capped.memory, capped.pids) =
-            (limit.map(|limit| ByteSize::bytes(limit.saturating_add(allowance + margin))), None);
+        (capped.memory, capped.pids) = (
+            limit.map(|limit| ByteSize::bytes(limit.saturating_add(allowance + margin))),
+            None,
+        );
         let (cgroups, oom_counter) = self.plan(id, &capped);
-        let statistics = oom_counter.as_ref().map(|counter| Raw::os(counter.as_path().with_file_name("memory.stat")));
+        let statistics = oom_counter
+            .as_ref()
+            .map(|counter| Raw::os(counter.as_path().with_file_name("memory.stat")));
         (
             cgroups,
             oom_counter,
-            statistics.zip(limit).map(|(statistics, limit)| MemoryWatch { statistics, limit, allowance }),
+            statistics.zip(limit).map(|(statistics, limit)| MemoryWatch {
+                statistics,
+                limit,
+                allowance,
+            }),
         )
     }
 
@@ -141,11 +173,18 @@ impl Cgroups {
         Some(match (parent.controller, parent.unified) {
             ("memory", true) => vec![("memory.max", bytes()?), (V2_SWAP, "0".into())],
             ("memory", false) => {
-                vec![("memory.limit_in_bytes", bytes()?), ("memory.swappiness", "0".into()), (V1_SWAP, bytes()?)]
+                vec![
+                    ("memory.limit_in_bytes", bytes()?),
+                    ("memory.swappiness", "0".into()),
+                    (V1_SWAP, bytes()?),
+                ]
             }
             ("cpu", true) => vec![("cpu.max", format!("{} {CPU_PERIOD_MICROS}", quota()?))],
             ("cpu", false) => {
-                vec![("cpu.cfs_period_us", CPU_PERIOD_MICROS.to_string()), ("cpu.cfs_quota_us", quota()?)]
+                vec![
+                    ("cpu.cfs_period_us", CPU_PERIOD_MICROS.to_string()),
+                    ("cpu.cfs_quota_us", quota()?),
+                ]
             }
             _ => vec![("pids.max", limits.pids?.to_string())],
         })
@@ -153,7 +192,9 @@ impl Cgroups {
 }
 
 fn is_writable(cgroup: &Path) -> bool {
-    [cgroup, &cgroup.join("cgroup.procs")].into_iter().all(|path| access(path, Access::WRITE_OK).is_ok())
+    [cgroup, &cgroup.join("cgroup.procs")]
+        .into_iter()
+        .all(|path| access(path, Access::WRITE_OK).is_ok())
 }
 
 /// The mount point of the v1 hierarchy of `controller`, or of v2, and this process's cgroup in it.
@@ -209,25 +250,48 @@ mod tests {
 
     #[test]
     fn v2_uses_one_cgroup_under_the_ancestor_that_offers_most() {
-        let root =
-            hierarchy(&[("", "cpu memory pids"), ("a", "cpuset cpu memory pids"), ("a/b", "memory"), ("a/b/own", "")]);
+        let root = hierarchy(&[
+            ("", "cpu memory pids"),
+            ("a", "cpuset cpu memory pids"),
+            ("a/b", "memory"),
+            ("a/b/own", ""),
+        ]);
         let mounts = format!("30 1 0:26 / {} rw - cgroup2 cgroup2 rw", root.path().display());
         let cgroups = Cgroups::from_tables(&mounts, "0::/a/b/own");
-        let expected = ["memory.max=67108864", "cpu.max=50000 100000", "pids.max=20", "memory.swap.max=0"];
-        assert_eq!(planned(&cgroups, root.path()), expected.map(|setting| format!("a/sandkit-b-1/{setting}")));
+        let expected = [
+            "memory.max=67108864",
+            "cpu.max=50000 100000",
+            "pids.max=20",
+            "memory.swap.max=0",
+        ];
+        assert_eq!(
+            planned(&cgroups, root.path()),
+            expected.map(|setting| format!("a/sandkit-b-1/{setting}"))
+        );
     }
 
     #[test]
     fn v1_nests_under_our_own_cgroup_and_refuses_what_is_not_mounted() {
         let root = hierarchy(&[("own", "")]);
-        let mounts = format!("30 1 0:26 /outer {} rw - cgroup cgroup rw,cpu,cpuacct", root.path().display());
+        let mounts = format!(
+            "30 1 0:26 /outer {} rw - cgroup cgroup rw,cpu,cpuacct",
+            root.path().display()
+        );
         let cgroups = Cgroups::from_tables(&mounts, "4:memory:/x\n2:cpu,cpuacct:/outer/own\n0::/");
         assert_eq!(
             planned(&cgroups, root.path()),
-            ["own/sandkit-b-1/cpu.cfs_period_us=100000", "own/sandkit-b-1/cpu.cfs_quota_us=50000"]
+            [
+                "own/sandkit-b-1/cpu.cfs_period_us=100000",
+                "own/sandkit-b-1/cpu.cfs_quota_us=50000"
+            ]
         );
         let declared = cgroups.declare(Capabilities::default());
         assert_eq!(declared.iter().collect::<Vec<_>>(), [Capability::CpuLimit]);
-        assert!(declared.fix_for(Capability::MemoryLimit).unwrap().contains("run as root"));
+        assert!(
+            declared
+                .fix_for(Capability::MemoryLimit)
+                .unwrap()
+                .contains("run as root")
+        );
     }
 }

@@ -48,7 +48,10 @@ pub(super) fn layout() -> Layout {
         Content::File(inside("/etc/passwd".as_ref()), PASSWD.into()),
         Content::File(inside("/etc/group".as_ref()), GROUP.into()),
     ]);
-    let settings = SETTINGS.into_iter().map(|name| Path::new("/etc").join(name)).chain(java_settings());
+    let settings = SETTINGS
+        .into_iter()
+        .map(|name| Path::new("/etc").join(name))
+        .chain(java_settings());
     let mut made = HashSet::from(["/", "/etc"].map(PathBuf::from));
     for path in PROGRAMS.into_iter().map(PathBuf::from).chain(settings) {
         // A link costs far less to make than a mount.
@@ -60,9 +63,14 @@ pub(super) fn layout() -> Layout {
             }
             _ if path.exists() => {
                 // Made here, so that they are no change of the sandbox's.
-                let above: Vec<_> =
-                    path.ancestors().skip(1).filter(|folder| made.insert(folder.to_path_buf())).collect();
-                layout.skeleton.extend(above.into_iter().rev().map(|folder| Content::Folder(inside(folder))));
+                let above: Vec<_> = path
+                    .ancestors()
+                    .skip(1)
+                    .filter(|folder| made.insert(folder.to_path_buf()))
+                    .collect();
+                layout
+                    .skeleton
+                    .extend(above.into_iter().rev().map(|folder| Content::Folder(inside(folder))));
                 layout.show(&path);
             }
             _ => {}
@@ -77,5 +85,7 @@ pub(super) fn layout() -> Layout {
 /// Debian keeps each JDK's settings in `/etc/java-VERSION-openjdk`.
 fn java_settings() -> impl Iterator<Item = PathBuf> {
     let entries = fs::read_dir("/etc").into_iter().flatten().flatten();
-    entries.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(b"java-")).map(|entry| entry.path())
+    entries
+        .filter(|entry| entry.file_name().as_encoded_bytes().starts_with(b"java-"))
+        .map(|entry| entry.path())
 }

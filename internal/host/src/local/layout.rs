@@ -39,24 +39,43 @@ pub struct Bind {
 
 impl Layout {
     pub(super) fn plain() -> Self {
-        Self { lower: None, skeleton: Vec::new(), binds: Vec::new() }
+        Self {
+            lower: None,
+            skeleton: Vec::new(),
+            binds: Vec::new(),
+        }
     }
 
     pub(super) fn overlay(lower: PathBuf) -> Self {
-        Self { lower: Some(lower), ..Self::plain() }
+        Self {
+            lower: Some(lower),
+            ..Self::plain()
+        }
     }
 
     pub(super) fn mounted(&self) -> Vec<Raw> {
-        RUNTIME_FOLDERS.map(Raw::os).into_iter().chain(self.binds.iter().map(|bind| Raw::os(&bind.guest))).collect()
+        RUNTIME_FOLDERS
+            .map(Raw::os)
+            .into_iter()
+            .chain(self.binds.iter().map(|bind| Raw::os(&bind.guest)))
+            .collect()
     }
 
     /// Shows a host path at the same place, read-only.
     pub(super) fn show(&mut self, path: &Path) {
-        self.binds.push(Bind { host: Some(path.to_owned()), guest: path.to_owned(), writable: false });
+        self.binds.push(Bind {
+            host: Some(path.to_owned()),
+            guest: path.to_owned(),
+            writable: false,
+        });
     }
 
     pub(super) fn hide(&mut self, guest: PathBuf) {
-        self.binds.push(Bind { host: None, guest, writable: false });
+        self.binds.push(Bind {
+            host: None,
+            guest,
+            writable: false,
+        });
     }
 
     pub(super) fn mount(&mut self, mounts: Vec<HostMount>) -> Result<()> {
@@ -73,12 +92,22 @@ impl Layout {
             if self.covering(&guest).is_some_and(|outer| !outer.writable) && !self.on_host(&guest).exists() {
                 return Err(refuse("it is inside a read-only mount that lacks it").with_fix("mount it somewhere else"));
             }
-            if self.binds[first..].iter().any(|earlier| earlier.guest.starts_with(&guest)) {
+            if self.binds[first..]
+                .iter()
+                .any(|earlier| earlier.guest.starts_with(&guest))
+            {
                 return Err(refuse("through a link in the image, it would cover another mount")
                     .with_fix("name both by their real paths"));
             }
-            self.binds.push(Bind { host: Some(mount.host), guest: guest.clone(), writable: mount.writable });
-            mount.hidden.into_iter().for_each(|inside| self.hide(guest.join(inside)));
+            self.binds.push(Bind {
+                host: Some(mount.host),
+                guest: guest.clone(),
+                writable: mount.writable,
+            });
+            mount
+                .hidden
+                .into_iter()
+                .for_each(|inside| self.hide(guest.join(inside)));
         }
         Ok(())
     }
@@ -86,14 +115,21 @@ impl Layout {
     /// Reads a small file as the sandbox will see it. One that is missing is empty.
     pub(super) fn read(&self, guest: &str) -> String {
         let path = self.resolve(Path::new(guest)).map(|path| self.on_host(&path)).ok();
-        let small = path.filter(|path| path.metadata().is_ok_and(|found| found.is_file() && found.len() < 4 << 20));
+        let small = path.filter(|path| {
+            path.metadata()
+                .is_ok_and(|found| found.is_file() && found.len() < 4 << 20)
+        });
         String::from_utf8_lossy(&small.and_then(|path| std::fs::read(path).ok()).unwrap_or_default()).into_owned()
     }
 
     /// Refuses an image that would redirect the mounts that every sandbox has.
     pub(super) fn check_image(&self) -> Result<()> {
         for place in RUNTIME_FOLDERS.map(Path::new) {
-            if self.on_host(place).symlink_metadata().is_ok_and(|found| !found.is_dir()) {
+            if self
+                .on_host(place)
+                .symlink_metadata()
+                .is_ok_and(|found| !found.is_dir())
+            {
                 return Err(Error::new(
                     ErrorKind::InvalidImage,
                     format!("the image's {} is not a folder", place.display()),
@@ -115,8 +151,12 @@ impl Layout {
 
     /// Where a link-free guest path is on the host. What is not there yet gives an empty path.
     fn on_host(&self, guest: &Path) -> PathBuf {
-        let (host, top) = self.covering(guest).map_or((&self.lower, Path::new("/")), |bind| (&bind.host, &bind.guest));
-        let (Some(host), Ok(rest)) = (host, guest.strip_prefix(top)) else { return PathBuf::new() };
+        let (host, top) = self
+            .covering(guest)
+            .map_or((&self.lower, Path::new("/")), |bind| (&bind.host, &bind.guest));
+        let (Some(host), Ok(rest)) = (host, guest.strip_prefix(top)) else {
+            return PathBuf::new();
+        };
         host.components().chain(rest.components()).collect()
     }
 }

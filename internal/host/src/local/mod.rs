@@ -88,7 +88,16 @@ impl<R: LocalRuntime> LocalBackend<R> {
     pub fn new(runtime: R, home: Home) -> Result<Self> {
         let store = Store::new(home.clone(), R::NAME).in_form(runtime.image_form());
         let keepers = Keepers::new(&home, R::NAME, runtime.namespace_lender())?;
-        Ok(Self(runtime.into(), Site { keepers, cgroups: Cgroups::probe(), store, home }.into()))
+        Ok(Self(
+            runtime.into(),
+            Site {
+                keepers,
+                cgroups: Cgroups::probe(),
+                store,
+                home,
+            }
+            .into(),
+        ))
     }
 
     async fn launch(&self, spec: Spec, progress: &Reporter) -> Result<Opened> {
@@ -101,16 +110,27 @@ impl<R: LocalRuntime> LocalBackend<R> {
         };
         let secrets = spec.get_secrets().to_vec();
         // The image stays locked against pruning until the keeper holds it too.
-        let (launch, _root) =
-            blocking(move || Ok((runtime.plan(Start::new(R::NAME, &site, spec, root.as_ref(), restoring)?)?, root)))
-                .await?;
-        self.1.keepers.launch(launch, &secrets).await.map_err(|error| self.diagnose(error))
+        let (launch, _root) = blocking(move || {
+            Ok((
+                runtime.plan(Start::new(R::NAME, &site, spec, root.as_ref(), restoring)?)?,
+                root,
+            ))
+        })
+        .await?;
+        self.1
+            .keepers
+            .launch(launch, &secrets)
+            .await
+            .map_err(|error| self.diagnose(error))
     }
 
     fn diagnose(&self, error: Error) -> Error {
         if error.kind() == ErrorKind::Gone && is_nearly_full(&self.1.home.state_path(R::NAME)) {
-            return Error::new(ErrorKind::StorageFull, format!("SANDKIT_HOME has no space left: {}", error.message()))
-                .with_fix("free some room, or move it");
+            return Error::new(
+                ErrorKind::StorageFull,
+                format!("SANDKIT_HOME has no space left: {}", error.message()),
+            )
+            .with_fix("free some room, or move it");
         }
         self.0.diagnose(error)
     }
@@ -155,7 +175,11 @@ impl<R: LocalRuntime> BackendDriver for LocalBackend<R> {
         if matches!(self.0.image_form(), Form::Disk(_)) {
             return self.can_start().await.map(|()| Done::new());
         }
-        self.spawn(SpawnRequest::new(Spec::new())).await?.driver.teardown(TeardownRequest::new()).await
+        self.spawn(SpawnRequest::new(Spec::new()))
+            .await?
+            .driver
+            .teardown(TeardownRequest::new())
+            .await
     }
 
     async fn connect(&self, request: ConnectRequest) -> Result<Opened> {
@@ -175,7 +199,12 @@ impl<R: LocalRuntime> BackendDriver for LocalBackend<R> {
         if request.image == host_image::NAME {
             return Ok(ImageInfo::new(R::NAME, request.image, ByteSize::bytes(0)));
         }
-        Ok(self.1.store.root(&request.image, Freshness::Latest, &request.progress).await?.info)
+        Ok(self
+            .1
+            .store
+            .root(&request.image, Freshness::Latest, &request.progress)
+            .await?
+            .info)
     }
 
     async fn images(&self, _: ImagesRequest) -> Result<Listing<ImageInfo>> {
@@ -185,7 +214,11 @@ impl<R: LocalRuntime> BackendDriver for LocalBackend<R> {
     async fn prune(&self, _: PruneRequest) -> Result<PruneReport> {
         let runtime = Arc::clone(&self.0);
         blocking(move || runtime.prune()).await?;
-        self.1.store.prune(self.1.keepers.snapshots.images().await?).await.map(PruneReport::new)
+        self.1
+            .store
+            .prune(self.1.keepers.snapshots.images().await?)
+            .await
+            .map(PruneReport::new)
     }
 
     async fn snapshots(&self, _: SnapshotsRequest) -> Result<Listing<SnapshotInfo>> {

@@ -59,17 +59,28 @@ pub(super) fn program(guard_first_process: bool) -> Result<Program, BackendError
     rules.insert(libc::SYS_clone, makes_user_namespace.clone());
     rules.insert(libc::SYS_unshare, makes_user_namespace);
     rules.insert(libc::SYS_ioctl, types_input.into_iter().collect::<Result<_, _>>()?);
-    rules.insert(libc::SYS_socket, vec![SeccompRule::new(other_family.into_iter().collect::<Result<_, _>>()?)?]);
+    rules.insert(
+        libc::SYS_socket,
+        vec![SeccompRule::new(other_family.into_iter().collect::<Result<_, _>>()?)?],
+    );
     if guard_first_process {
-        for (call, signal) in
-            [(libc::SYS_kill, 1), (libc::SYS_tkill, 1), (libc::SYS_tgkill, 2), (libc::SYS_rt_sigqueueinfo, 1)]
-        {
-            rules.insert(call, vec![SeccompRule::new(vec![when(0, Eq, 1)?, when(signal, Ne, 0)?])?]);
+        for (call, signal) in [
+            (libc::SYS_kill, 1),
+            (libc::SYS_tkill, 1),
+            (libc::SYS_tgkill, 2),
+            (libc::SYS_rt_sigqueueinfo, 1),
+        ] {
+            rules.insert(
+                call,
+                vec![SeccompRule::new(vec![when(0, Eq, 1)?, when(signal, Ne, 0)?])?],
+            );
         }
     }
     let refuse = SeccompAction::Errno(libc::EPERM.unsigned_abs());
     let filter = SeccompFilter::new(rules, SeccompAction::Allow, refuse, std::env::consts::ARCH.try_into()?)?;
-    let compiled = BpfProgram::try_from(filter)?.into_iter().map(|step| (step.code, step.jt, step.jf, step.k));
+    let compiled = BpfProgram::try_from(filter)?
+        .into_iter()
+        .map(|step| (step.code, step.jt, step.jf, step.k));
     // Jumps are relative, so the two parts join into one program.
     Ok(absent_calls().into_iter().chain(compiled).collect())
 }

@@ -59,7 +59,10 @@ impl<'a> Start<'a> {
             Some(root) => (root.name.clone(), root.id.clone()),
             None => (host_image::NAME.into(), host_image::NAME.into()),
         };
-        let env = root.map(|root| root.config.clone()).unwrap_or_default().apply(&spec, &mut info);
+        let env = root
+            .map(|root| root.config.clone())
+            .unwrap_or_default()
+            .apply(&spec, &mut info);
         let mut layout = root.map_or_else(host_image::layout, |root| Layout::overlay(root.path.clone()));
         layout.check_image()?;
         layout.mount(host_mounts(&mut info, &site.home)?)?;
@@ -82,12 +85,24 @@ impl<'a> Start<'a> {
     pub fn account(&self) -> Result<Account> {
         let mut tables =
             [("/etc/passwd", host_image::PASSWD), ("/etc/group", host_image::GROUP)].map(|(path, built_in)| {
-                (path, if self.layout.lower.is_some() { self.layout.read(path) } else { built_in.into() })
+                (
+                    path,
+                    if self.layout.lower.is_some() {
+                        self.layout.read(path)
+                    } else {
+                        built_in.into()
+                    },
+                )
             });
-        self.restoring.iter().for_each(|restoring| restoring.read_over(&mut tables));
+        self.restoring
+            .iter()
+            .for_each(|restoring| restoring.read_over(&mut tables));
         accounts::resolve(&self.info.user, &tables[0].1, &tables[1].1).ok_or_else(|| {
-            Error::new(ErrorKind::InvalidInput, format!("the image has no user `{}`", self.info.user))
-                .with_fix("name a user from the image's /etc/passwd, or give a uid")
+            Error::new(
+                ErrorKind::InvalidInput,
+                format!("the image has no user `{}`", self.info.user),
+            )
+            .with_fix("name a user from the image's /etc/passwd, or give a uid")
         })
     }
 
@@ -102,7 +117,10 @@ impl<'a> Start<'a> {
         };
         if memory.terms.runtime != terms.runtime {
             return refuse(
-                format!("the memory was saved by {}, and this is {}", memory.terms.runtime, terms.runtime),
+                format!(
+                    "the memory was saved by {}, and this is {}",
+                    memory.terms.runtime, terms.runtime
+                ),
                 "use that one",
             );
         }
@@ -125,11 +143,17 @@ impl<'a> Start<'a> {
             ("pids", then.limits.pids != now.limits.pids),
             ("cpus", then.limits.cpus != now.limits.cpus && has_fixed_cpus),
             ("disk", then.limits.disk != now.limits.disk),
-            ("allow_privilege_escalation", then.privilege_escalation != now.privilege_escalation),
+            (
+                "allow_privilege_escalation",
+                then.privilege_escalation != now.privilege_escalation,
+            ),
             ("flatten_owners", self.spec.flattens_owners()),
         ];
         match changed.into_iter().find(|(_, changed)| *changed) {
-            Some((option, _)) => refuse(format!("`{option}` cannot change under saved processes"), "leave it out"),
+            Some((option, _)) => refuse(
+                format!("`{option}` cannot change under saved processes"),
+                "leave it out",
+            ),
             None => Ok(Some(memory)),
         }
     }
@@ -143,7 +167,10 @@ impl<'a> Start<'a> {
     /// against what Linux would itself refuse.
     pub fn confinement(&self, own_kernel: bool) -> Result<Confinement> {
         let seccomp = seccomp::program(own_kernel).map_err(|cause| {
-            Error::new(ErrorKind::Unavailable, format!("no seccomp filter for this machine: {cause}"))
+            Error::new(
+                ErrorKind::Unavailable,
+                format!("no seccomp filter for this machine: {cause}"),
+            )
         })?;
         Ok(Confinement {
             shield_host_root: false,
@@ -165,7 +192,11 @@ impl<'a> Start<'a> {
         Root {
             target,
             own_namespaces: false,
-            overlay: self.layout.lower.as_ref().map(|lower| Overlay { lower: Raw::os(lower), upper, work }),
+            overlay: self.layout.lower.as_ref().map(|lower| Overlay {
+                lower: Raw::os(lower),
+                upper,
+                work,
+            }),
             restore: self
                 .restoring
                 .as_ref()
@@ -190,9 +221,17 @@ impl<'a> Start<'a> {
     /// The plan to run `argv`, with the agent's stdin on its own and the limits on the host's cgroups.
     pub fn launch(self, argv: Vec<Raw>, confinement: Confinement) -> Result<Launch> {
         let (root, is_overlay) = (self.root(), self.layout.lower.is_some());
-        let folders = if is_overlay { &[ROOT, CHANGES, OVERLAY_WORK][..] } else { &[ROOT] };
+        let folders = if is_overlay {
+            &[ROOT, CHANGES, OVERLAY_WORK][..]
+        } else {
+            &[ROOT]
+        };
         let skeleton = self.layout.skeleton.iter().map(|content| content.clone().under(ROOT));
-        let contents = folders.iter().map(|name| Content::Folder(Raw::os(name))).chain(skeleton).collect();
+        let contents = folders
+            .iter()
+            .map(|name| Content::Folder(Raw::os(name)))
+            .chain(skeleton)
+            .collect();
         let (cgroups, oom_counter) = self.cgroups.plan(&self.info.id, &self.info.limits);
         let (written, image) = match root.overlay {
             Some(overlay) => (overlay.upper, overlay.lower),
@@ -201,7 +240,13 @@ impl<'a> Start<'a> {
         let mut record = Record::new(self.info)?;
         record.authority = self.authority.or(record.authority);
         let skeleton = (!is_overlay).then_some(self.layout.skeleton);
-        record.disk = Some(Disk { written, image, skeleton, mounted: root.mounted, sole_owner: self.sole_owner });
+        record.disk = Some(Disk {
+            written,
+            image,
+            skeleton,
+            mounted: root.mounted,
+            sole_owner: self.sole_owner,
+        });
         let plan = Plan {
             folder: Raw::os(self.folder),
             image: self.layout.lower.map(Raw::os),
@@ -213,9 +258,16 @@ impl<'a> Start<'a> {
             transport: Transport::Handover,
             checkpoints: None,
             machine: None,
-            boot: Boot { confinement: Some(confinement), ..record.boot(self.env) },
+            boot: Boot {
+                confinement: Some(confinement),
+                ..record.boot(self.env)
+            },
             lifetime: self.spec.get_lifetime(),
         };
-        Ok(Launch { plan, record, layer: self.restoring.map(|restoring| restoring.layer.tar) })
+        Ok(Launch {
+            plan,
+            record,
+            layer: self.restoring.map(|restoring| restoring.layer.tar),
+        })
     }
 }

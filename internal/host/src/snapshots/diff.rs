@@ -45,7 +45,13 @@ impl Index {
             if weight > MAX_NAME_BYTES {
                 return Err(io::ErrorKind::OutOfMemory.into());
             }
-            let facts = |shape| Some(Facts { shape, mode: member.mode, owner: member.owner });
+            let facts = |shape| {
+                Some(Facts {
+                    shape,
+                    mode: member.mode,
+                    owner: member.owner,
+                })
+            };
             let found = match member.kind {
                 Kind::Deleted => None,
                 Kind::Folder => facts(Shape::Folder),
@@ -68,7 +74,10 @@ impl Index {
             }
             _ => Error::new(
                 ErrorKind::Protocol,
-                format!("the layer is damaged: {}", cause.to_string().replace(char::is_control, "")),
+                format!(
+                    "the layer is damaged: {}",
+                    cause.to_string().replace(char::is_control, "")
+                ),
             ),
         })
     }
@@ -123,7 +132,11 @@ pub(crate) fn compare(image: &Index, then: &Index, now: &Index, given: &[PathBuf
         let has_gone = |folder: &Path| is_folder(then.over(image, folder)) && !is_folder(now.over(image, folder));
         path.parent().is_some_and(has_gone)
     };
-    let paths: BTreeSet<_> = then.paths().chain(now.paths()).filter(|path| !is_sandkits(path)).collect();
+    let paths: BTreeSet<_> = then
+        .paths()
+        .chain(now.paths())
+        .filter(|path| !is_sandkits(path))
+        .collect();
     let differ = |path: &PathBuf| {
         let kind = match (then.over(image, path), now.over(image, path)) {
             (before, after) if before == after => return None,
@@ -143,7 +156,9 @@ struct Chunks(mpsc::Receiver<Bytes>, Bytes);
 impl Read for Chunks {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while self.1.is_empty() {
-            let Some(next) = self.0.blocking_recv() else { return Ok(0) };
+            let Some(next) = self.0.blocking_recv() else {
+                return Ok(0);
+            };
             self.1 = next;
         }
         (&mut self.1).reader().read(buffer)

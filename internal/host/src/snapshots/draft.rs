@@ -66,7 +66,10 @@ impl Draft {
     async fn step(mut self, work: impl FnOnce(&mut Self) -> io::Result<()> + Send + 'static) -> Result<Self> {
         blocking(move || match work(&mut self) {
             Ok(()) => Ok(self),
-            Err(cause) => Err(Error::io(format_args!("cannot write the snapshot in {}", self.folder.display()), cause)),
+            Err(cause) => Err(Error::io(
+                format_args!("cannot write the snapshot in {}", self.folder.display()),
+                cause,
+            )),
         })
         .await
     }
@@ -86,7 +89,10 @@ impl Draft {
                 self = self
                     .step(move |draft| {
                         draft.description.layer_size += batch.iter().map(|data| data.len() as u64).sum::<u64>();
-                        let mut file = File::options().append(true).create(true).open(draft.folder.join(LAYER))?;
+                        let mut file = File::options()
+                            .append(true)
+                            .create(true)
+                            .open(draft.folder.join(LAYER))?;
                         batch.iter().try_for_each(|data| file.write_all(data))
                     })
                     .await?;
@@ -108,7 +114,11 @@ impl Draft {
         self.step(move |draft| {
             let (folder, mut files, mut room) = (draft.folder.join(MEMORY), Vec::new(), 0);
             fs::create_dir(&folder)?;
-            for source in checkpoint.read_dir()?.map(|entry| entry.map(|entry| entry.path())).chain(agent.map(Ok)) {
+            for source in checkpoint
+                .read_dir()?
+                .map(|entry| entry.map(|entry| entry.path()))
+                .chain(agent.map(Ok))
+            {
                 let source = source?;
                 let name = source.file_name().unwrap_or_default().to_string_lossy().into_owned();
                 fs::hard_link(&source, folder.join(&name))
@@ -117,7 +127,12 @@ impl Draft {
                 room += room_taken(&found);
                 files.push((name, found.len()));
             }
-            draft.description.memory = Some(Memory { terms, transport, files, room });
+            draft.description.memory = Some(Memory {
+                terms,
+                transport,
+                files,
+                room,
+            });
             Ok(())
         })
         .await
@@ -132,7 +147,12 @@ impl Draft {
         let mut draft = self.step(publish).await?;
         // Nothing is awaited from here on, so a cancelled call never leaves a snapshot.
         if let Some(lock) = draft.lock.take().filter(|_| draft.description.temporary) {
-            draft.snapshots.held.lock().unwrap_or_else(PoisonError::into_inner).insert(draft.id.clone(), lock);
+            draft
+                .snapshots
+                .held
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .insert(draft.id.clone(), lock);
         }
         Ok(draft.description.info(draft.id.clone()))
     }
@@ -148,7 +168,9 @@ fn room_taken(file: &fs::Metadata) -> u64 {
 
 impl Drop for Draft {
     fn drop(&mut self) {
-        let (Some(lock), folder) = (self.lock.take(), self.folder.clone()) else { return };
+        let (Some(lock), folder) = (self.lock.take(), self.folder.clone()) else {
+            return;
+        };
         fs::remove_file(folder.join(DESCRIPTION)).ok();
         let remove = move || drop((super::remove(&folder), lock));
         match tokio::runtime::Handle::try_current() {

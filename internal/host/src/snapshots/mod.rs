@@ -61,11 +61,18 @@ struct Memory {
 
 impl Description {
     fn info(&self, id: SnapshotId) -> SnapshotInfo {
-        let kind = if self.memory.is_some() { SnapshotKind::Memory } else { SnapshotKind::Files };
+        let kind = if self.memory.is_some() {
+            SnapshotKind::Memory
+        } else {
+            SnapshotKind::Files
+        };
         let mut info = SnapshotInfo::new(id, kind, self.source.info(self.source_expires_at, false));
         let memory = self.memory.as_ref().map_or(0, |memory| memory.room);
-        (info.created_at, info.size, info.left_out) =
-            (self.created_at, ByteSize::bytes(self.layer_size + memory), self.left_out.clone());
+        (info.created_at, info.size, info.left_out) = (
+            self.created_at,
+            ByteSize::bytes(self.layer_size + memory),
+            self.left_out.clone(),
+        );
         info
     }
 }
@@ -81,7 +88,10 @@ pub struct Snapshots {
 impl Snapshots {
     /// Those in `home`. Nothing is made yet.
     pub fn new(home: Home) -> Self {
-        Self { home, held: Arc::default() }
+        Self {
+            home,
+            held: Arc::default(),
+        }
     }
 
     fn folder(&self) -> Result<PathBuf> {
@@ -96,7 +106,10 @@ impl Snapshots {
     fn ids(&self) -> Result<Vec<SnapshotId>> {
         let folder = self.folder()?;
         let entries = folder.read_dir().map_err(failed_in(&folder))?;
-        Ok(entries.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect())
+        Ok(entries
+            .flatten()
+            .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+            .collect())
     }
 
     fn describe(&self, id: &SnapshotId) -> Result<(Description, PathBuf)> {
@@ -114,7 +127,10 @@ impl Snapshots {
                 format!("the snapshot {id} is of a newer version, {version}, and this sandkit reads up to {VERSION}");
             return Err(Error::new(ErrorKind::InvalidData, message).with_fix("upgrade sandkit"));
         }
-        Ok((serde_json::from_slice(&json).map_err(|cause| damaged(id, cause))?, folder))
+        Ok((
+            serde_json::from_slice(&json).map_err(|cause| damaged(id, cause))?,
+            folder,
+        ))
     }
 
     /// Describes one, of whichever backend.
@@ -142,14 +158,23 @@ impl Snapshots {
 
     /// The ids of the images that they rest on.
     pub async fn images(&self) -> Result<Vec<String>> {
-        Ok(self.with(Self::readable).await?.into_iter().map(|(id, found)| found.info(id).source.image_id).collect())
+        Ok(self
+            .with(Self::readable)
+            .await?
+            .into_iter()
+            .map(|(id, found)| found.info(id).source.image_id)
+            .collect())
     }
 
     /// Deletes one, even a damaged one.
     pub async fn delete(&self, id: SnapshotId) -> Result<()> {
         self.with(move |snapshots| {
             let folder = snapshots.folder()?.join(id.as_str());
-            let _lock = snapshots.held.lock().unwrap_or_else(PoisonError::into_inner).remove(&id);
+            let _lock = snapshots
+                .held
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .remove(&id);
             // First, so that what an interruption leaves is garbage.
             fs::remove_file(folder.join(DESCRIPTION)).map_err(unreadable(&id))?;
             remove(&folder).map_err(failed_in(&folder))
@@ -170,7 +195,11 @@ impl Snapshots {
                     // Once this has been held, its maker is not between making the folder and locking it.
                     File::open(&parent)?.lock()?;
                     let Ok(lock) = File::open(folder) else { return Ok(()) };
-                    if lock.try_lock().is_ok() && is_garbage() { remove(folder) } else { Ok(()) }
+                    if lock.try_lock().is_ok() && is_garbage() {
+                        remove(folder)
+                    } else {
+                        Ok(())
+                    }
                 };
                 if is_garbage() {
                     sweep(&parent.join(id.as_str())).map_err(failed_in(&parent))?;
@@ -183,8 +212,13 @@ impl Snapshots {
 }
 
 fn remove(folder: &Path) -> io::Result<()> {
-    fs::remove_dir_all(folder)
-        .or_else(|cause| if cause.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(cause) })
+    fs::remove_dir_all(folder).or_else(|cause| {
+        if cause.kind() == io::ErrorKind::NotFound {
+            Ok(())
+        } else {
+            Err(cause)
+        }
+    })
 }
 
 fn failed_in(folder: &Path) -> impl Fn(io::Error) -> Error {
@@ -200,8 +234,11 @@ fn unreadable(id: &SnapshotId) -> impl Fn(io::Error) -> Error {
 }
 
 fn damaged(id: &SnapshotId, reason: impl std::fmt::Display) -> Error {
-    Error::new(ErrorKind::InvalidData, format!("the snapshot {id} is damaged: {reason}"))
-        .with_fix(format!("delete it: sandkit snapshots rm {id}"))
+    Error::new(
+        ErrorKind::InvalidData,
+        format!("the snapshot {id} is damaged: {reason}"),
+    )
+    .with_fix(format!("delete it: sandkit snapshots rm {id}"))
 }
 
 /// Visits each member of a layer that may be hostile, with its content.

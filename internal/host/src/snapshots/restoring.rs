@@ -42,7 +42,10 @@ impl Snapshots {
             None => Ok(None),
             Some(Origin::Layer(layer)) => Ok(Some(Restoring { layer, memory: None })),
             Some(Origin::Snapshot { id, kind, .. }) => self.open(id, kind).await.map(Some),
-            Some(_) => Err(Error::new(ErrorKind::Unsupported, "this backend cannot start from that kind of state")),
+            Some(_) => Err(Error::new(
+                ErrorKind::Unsupported,
+                "this backend cannot start from that kind of state",
+            )),
         }
     }
 
@@ -52,9 +55,10 @@ impl Snapshots {
             let whole = |path: PathBuf, size: u64| match path.metadata() {
                 Ok(found) if found.len() == size => Ok(path),
                 // It may have been deleted this moment.
-                _ => snapshots
-                    .describe(&id)
-                    .and(Err(damaged(&id, format_args!("{} is missing or cut short", path.display())))),
+                _ => snapshots.describe(&id).and(Err(damaged(
+                    &id,
+                    format_args!("{} is missing or cut short", path.display()),
+                ))),
             };
             let file = File::open(whole(folder.join(LAYER), description.layer_size)?).map_err(unreadable(&id))?;
             let source = description.info(id.clone()).source;
@@ -76,7 +80,10 @@ impl Snapshots {
                 transport: memory.transport,
                 files: files.collect::<Result<_>>()?,
             };
-            Ok(Restoring { layer, memory: Some(memory) })
+            Ok(Restoring {
+                layer,
+                memory: Some(memory),
+            })
         })
         .await
     }
@@ -91,14 +98,22 @@ impl Restoring {
             (Some((uid, gid)), false) => Owners::Only(uid, gid),
             (Some(_), true) => Owners::Flattened,
         };
-        Restore { offset: self.layer.tar.offset, length: self.layer.tar.length, owners }
+        Restore {
+            offset: self.layer.tar.offset,
+            length: self.layer.tar.length,
+            owners,
+        }
     }
 
     /// Replaces each text with the layer's file at that path, if it has one. Blocks.
     ///
     /// Applying the layer reports any damage.
     pub(crate) fn read_over(&self, files: &mut [(&str, String)]) {
-        let last = files.iter().map(|(path, _)| std::path::PathBuf::from(path)).max().unwrap_or_default();
+        let last = files
+            .iter()
+            .map(|(path, _)| std::path::PathBuf::from(path))
+            .max()
+            .unwrap_or_default();
         let visit = |member: sandkit_protocol::layer::format::Member, content: &mut dyn Read| {
             if let Some((_, text)) = files.iter_mut().find(|(path, _)| path.as_bytes() == member.path) {
                 text.clear();

@@ -35,13 +35,26 @@ impl Host {
 
     /// `None` unless it is a running sandbox of sandkit's.
     async fn take_up(self: Arc<Self>, id: String) -> Result<Option<(Arc<Remote>, SandboxInfo)>> {
-        let Some(machine) = self.vendor.get(self.id(&id)?.local()).await? else { return Ok(None) };
-        let Some(stamp) = Stamp::on(&machine.labels).filter(|stamp| !stamp.is_helper) else { return Ok(None) };
+        let Some(machine) = self.vendor.get(self.id(&id)?.local()).await? else {
+            return Ok(None);
+        };
+        let Some(stamp) = Stamp::on(&machine.labels).filter(|stamp| !stamp.is_helper) else {
+            return Ok(None);
+        };
         let described = async {
             let remote = Remote::found(&self, &machine, stamp).await?;
-            remote.describe(machine.clone(), stamp).await.map(|info| Some((remote, info)))
+            remote
+                .describe(machine.clone(), stamp)
+                .await
+                .map(|info| Some((remote, info)))
         };
-        described.await.or_else(|error| if error.kind() == ErrorKind::Gone { Ok(None) } else { Err(error) })
+        described.await.or_else(|error| {
+            if error.kind() == ErrorKind::Gone {
+                Ok(None)
+            } else {
+                Err(error)
+            }
+        })
     }
 }
 
@@ -67,9 +80,27 @@ impl Shelf for Arc<Host> {
 /// What the backend `name` can do, on any such service.
 pub fn describe(name: &str) -> Description {
     use Capability::*;
-    let supervised = [NativePrograms, Stdin, Processes, Attach, Terminal, Watch, Ports, User, SeveralUsers];
-    let served =
-        [Labels, Lifetime, Detach, PrivilegeEscalation, FilesSnapshot, AllowList, PublicNetwork, DirectNetwork];
+    let supervised = [
+        NativePrograms,
+        Stdin,
+        Processes,
+        Attach,
+        Terminal,
+        Watch,
+        Ports,
+        User,
+        SeveralUsers,
+    ];
+    let served = [
+        Labels,
+        Lifetime,
+        Detach,
+        PrivilegeEscalation,
+        FilesSnapshot,
+        AllowList,
+        PublicNetwork,
+        DirectNetwork,
+    ];
     let all: Capabilities = supervised.into_iter().chain(served).collect();
     let all = [MemoryLimit, CpuLimit, DiskLimit]
         .into_iter()
@@ -79,8 +110,14 @@ pub fn describe(name: &str) -> Description {
 
 /// The backend for `vendor`.
 pub fn open(terms: Terms, vendor: impl Vendor) -> Arc<dyn BackendDriver> {
-    let host = Arc::new(Host { terms, vendor: Box::new(vendor) });
-    Arc::new(Driver { catalog: Catalog::new(host.terms.name, Arc::clone(&host)), host })
+    let host = Arc::new(Host {
+        terms,
+        vendor: Box::new(vendor),
+    });
+    Arc::new(Driver {
+        catalog: Catalog::new(host.terms.name, Arc::clone(&host)),
+        host,
+    })
 }
 
 struct Driver {
@@ -91,7 +128,9 @@ struct Driver {
 #[async_trait]
 impl BackendDriver for Driver {
     fn describe(&self) -> Description {
-        let Terms { name, details, lease, .. } = &self.host.terms;
+        let Terms {
+            name, details, lease, ..
+        } = &self.host.terms;
         let mut description = describe(name);
         (description.details, description.lease) = (details.clone(), Some(*lease));
         description
@@ -107,7 +146,10 @@ impl BackendDriver for Driver {
 
     async fn connect(&self, ConnectRequest { id, .. }: ConnectRequest) -> Result<Opened> {
         let gone = || Error::new(ErrorKind::Gone, format!("{id} has ended, or sandkit never started it"));
-        let (remote, info) = Arc::clone(&self.host).take_up(id.local().into()).await?.ok_or_else(gone)?;
+        let (remote, info) = Arc::clone(&self.host)
+            .take_up(id.local().into())
+            .await?
+            .ok_or_else(gone)?;
         Ok(sandbox::Driver::opened(remote, Arc::clone(&self.catalog), None, info))
     }
 
@@ -117,10 +159,16 @@ impl BackendDriver for Driver {
             future::ready(!listed.is_left_over && Stamp::on(&listed.labels).is_some() && filter.labels().all(has))
         };
         let host = Arc::clone(&self.host);
-        let found =
-            self.host.vendor.list().try_filter(is_wanted).map_ok(move |listed| Arc::clone(&host).take_up(listed.id));
+        let found = self
+            .host
+            .vendor
+            .list()
+            .try_filter(is_wanted)
+            .map_ok(move |listed| Arc::clone(&host).take_up(listed.id));
         Ok(Listing::new(
-            found.try_buffered(DESCRIBED_AT_ONCE).try_filter_map(|found| future::ok(found.map(|(_, info)| info))),
+            found
+                .try_buffered(DESCRIBED_AT_ONCE)
+                .try_filter_map(|found| future::ok(found.map(|(_, info)| info))),
         ))
     }
 

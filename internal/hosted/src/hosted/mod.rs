@@ -50,10 +50,25 @@ impl Terms {
     /// For the service at `url`, whose smallest plan lets a machine live `plan_allows` seconds.
     pub fn read(name: &'static str, url: &str, plan_allows: u64, settings: &Settings) -> Result<Self> {
         let images = Images::read(settings, "image", OWN_IMAGE)?;
-        let details = [("service".into(), crate::settings::origin(url)), ("image".into(), images.usual.clone())].into();
-        let (deadline, lease, max_lifetime) =
-            (deadline(settings)?, lease(settings)?, max_lifetime(settings, plan_allows)?);
-        Ok(Self { name, deadline, is_text_only: false, details, images, lease, max_lifetime })
+        let details = [
+            ("service".into(), crate::settings::origin(url)),
+            ("image".into(), images.usual.clone()),
+        ]
+        .into();
+        let (deadline, lease, max_lifetime) = (
+            deadline(settings)?,
+            lease(settings)?,
+            max_lifetime(settings, plan_allows)?,
+        );
+        Ok(Self {
+            name,
+            deadline,
+            is_text_only: false,
+            details,
+            images,
+            lease,
+            max_lifetime,
+        })
     }
 }
 

@@ -37,7 +37,16 @@ impl Remote {
         let (id, programs) = (host.id(&machine.id)?, host.vendor.programs(machine));
         let (host, expires_at) = (Arc::clone(host), watch::Sender::new(stamp.expires_at));
         let (record, unreadable, ids, turn) = Default::default();
-        Ok(Arc::new(Self { host, id, expires_at, record, unreadable, programs, ids, turn }))
+        Ok(Arc::new(Self {
+            host,
+            id,
+            expires_at,
+            record,
+            unreadable,
+            programs,
+            ids,
+            turn,
+        }))
     }
 
     /// Takes up a machine that another client started.
@@ -45,7 +54,10 @@ impl Remote {
         let remote = Self::new(host, machine, stamp)?;
         let (supervised, deadline) = (remote.supervised(), host.terms.deadline);
         let silent = |_| Error::new(ErrorKind::Unreachable, format!("it did not answer in {deadline:?}"));
-        let note = tokio::time::timeout(deadline, supervised.note()).await.map_err(silent).flatten();
+        let note = tokio::time::timeout(deadline, supervised.note())
+            .await
+            .map_err(silent)
+            .flatten();
         let mut record = match remote.explained(note).await.and_then(|note| Record::parse(&note)) {
             Ok(record) => record,
             Err(error) if matches!(error.kind(), ErrorKind::Gone | ErrorKind::RateLimited) => return Err(error),
@@ -63,7 +75,10 @@ impl Remote {
 
     fn as_started(&self) -> SandboxInfo {
         let id = self.id.clone();
-        self.record.get().map_or_else(|| SandboxInfo::new(id.clone(), &Spec::new()), |record| record.info(id.clone()))
+        self.record.get().map_or_else(
+            || SandboxInfo::new(id.clone(), &Spec::new()),
+            |record| record.info(id.clone()),
+        )
     }
 
     pub(super) fn supervised(self: &Arc<Self>) -> Supervised {
@@ -73,8 +88,12 @@ impl Remote {
     pub(super) async fn live(&self) -> Result<(Machine, Stamp)> {
         let ended = || gone(&self.id, *self.expires_at.borrow());
         let machine = self.host.vendor.get(self.id.local()).await?.ok_or_else(ended)?;
-        let stamp = Stamp::on(&machine.labels)
-            .ok_or_else(|| Error::new(ErrorKind::Protocol, "the sandbox's label `sandkit` was changed or removed"))?;
+        let stamp = Stamp::on(&machine.labels).ok_or_else(|| {
+            Error::new(
+                ErrorKind::Protocol,
+                "the sandbox's label `sandkit` was changed or removed",
+            )
+        })?;
         self.expires_at.send_replace(stamp.expires_at);
         Ok((machine, stamp))
     }
@@ -99,9 +118,17 @@ impl Remote {
         if wanted > stamp.created_at + self.host.terms.max_lifetime {
             return Err(past_max_lifetime());
         }
-        let end = if stamp.is_detached { wanted } else { wanted.min(SystemTime::now() + self.host.terms.lease) };
+        let end = if stamp.is_detached {
+            wanted
+        } else {
+            wanted.min(SystemTime::now() + self.host.terms.lease)
+        };
         self.explained(self.host.vendor.set_end(&machine, end).await).await?;
-        Stamp { expires_at: wanted, ..stamp }.put_on(&mut machine.labels);
+        Stamp {
+            expires_at: wanted,
+            ..stamp
+        }
+        .put_on(&mut machine.labels);
         self.explained(self.host.vendor.set_labels(&machine).await).await?;
         Ok(self.live().await?.1.expires_at)
     }
@@ -139,7 +166,12 @@ impl Remote {
             },
             None => Error::new(ErrorKind::NotFound, "the program has ended"),
         };
-        let id = self.programs.find(tag).await?.filter(|id| Some(id) != known.as_ref()).ok_or(refusal)?;
+        let id = self
+            .programs
+            .find(tag)
+            .await?
+            .filter(|id| Some(id) != known.as_ref())
+            .ok_or(refusal)?;
         self.remember(tag, &id);
         self.programs.write(&id, data).await
     }
@@ -164,13 +196,24 @@ impl Service for Remote {
 
     async fn stop(&self, tag: &str) -> Result<()> {
         let known = self.ids().remove(tag);
-        let Some(id) = (if known.is_some() { known } else { self.programs.find(tag).await? }) else { return Ok(()) };
+        let Some(id) = (if known.is_some() {
+            known
+        } else {
+            self.programs.find(tag).await?
+        }) else {
+            return Ok(());
+        };
         unless_missing(self.programs.kill(&id).await).map(drop)
     }
 
     /// No service states its limits, so a request is no larger than the vendors' own clients send.
     fn manner(&self) -> Manner {
-        Manner { inline: 32 << 10, input_step: 512 << 10, window: 2 << 20, is_text_only: self.host.terms.is_text_only }
+        Manner {
+            inline: 32 << 10,
+            input_step: 512 << 10,
+            window: 2 << 20,
+            is_text_only: self.host.terms.is_text_only,
+        }
     }
 
     async fn info(&self) -> Result<SandboxInfo> {

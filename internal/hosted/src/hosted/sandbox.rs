@@ -28,7 +28,15 @@ impl Driver {
         lease: Option<Lease>,
         info: SandboxInfo,
     ) -> Opened {
-        Opened::new(Arc::new(Self { supervised: remote.supervised(), remote, catalog, _lease: lease }), info)
+        Opened::new(
+            Arc::new(Self {
+                supervised: remote.supervised(),
+                remote,
+                catalog,
+                _lease: lease,
+            }),
+            info,
+        )
     }
 }
 
@@ -57,7 +65,9 @@ impl SandboxDriver for Driver {
     async fn set_network(&self, NetworkRequest { network, .. }: NetworkRequest) -> Result<Done> {
         let (policy, vendor) = (Policy::of(&network)?, &self.remote.host.vendor);
         let (mut machine, mut stamp) = self.remote.live().await?;
-        self.remote.explained(vendor.set_policy(&machine, &policy).await).await?;
+        self.remote
+            .explained(vendor.set_policy(&machine, &policy).await)
+            .await?;
         if policy == Policy::Open && stamp.is_direct != (network == Network::Direct) {
             stamp.is_direct = !stamp.is_direct;
             stamp.put_on(&mut machine.labels);
@@ -72,17 +82,35 @@ impl SandboxDriver for Driver {
         let (host, (machine, stamp)) = (Arc::clone(&self.remote.host), self.remote.live().await?);
         let (exact, source) = (machine.image.clone(), self.remote.describe(machine, stamp).await?);
         // A name may mean a newer image by now.
-        let base = if exact.is_some() { Base::Image(exact) } else { spawn::base_for(&host, &source.image)? };
+        let base = if exact.is_some() {
+            Base::Image(exact)
+        } else {
+            spawn::base_for(&host, &source.image)?
+        };
         let mut entry = self.catalog.enter(source, &request)?;
         let name = Catalog::name_of(&entry.id);
         let (helper, mut lease) = spawn::helper(&host, name.clone(), base).await?;
-        let note = self.remote.record.get().map(Record::to_json).transpose()?.unwrap_or_default();
-        helper.supervised().prepare(Preparation { note: note.into(), ..Preparation::default() }).await?;
+        let note = self
+            .remote
+            .record
+            .get()
+            .map(Record::to_json)
+            .transpose()?
+            .unwrap_or_default();
+        helper
+            .supervised()
+            .prepare(Preparation {
+                note: note.into(),
+                ..Preparation::default()
+            })
+            .await?;
         entry.left_out = self.supervised.mirror_to(&helper.supervised()).await?;
         let save = async move {
             lease.stop_renewing().await;
             let (machine, _) = helper.live().await?;
-            host.vendor.set_end(&machine, SystemTime::now() + long(host.terms.deadline)).await?;
+            host.vendor
+                .set_end(&machine, SystemTime::now() + long(host.terms.deadline))
+                .await?;
             host.vendor.save(&machine, &name).await.map(|()| lease.release())
         };
         self.catalog.keep(entry, save).await

@@ -20,7 +20,12 @@ pub(super) async fn spawn(host: &Arc<Host>, catalog: &Arc<Catalog>, spec: Spec) 
     let base = match spec.get_origin() {
         None => base_for(host, image)?,
         Some(Origin::Snapshot { id, .. }) => Base::Snapshot(catalog.find_on(id, image).await?.0),
-        Some(_) => return Err(Error::new(ErrorKind::Unsupported, "a service starts only from an image or a snapshot")),
+        Some(_) => {
+            return Err(Error::new(
+                ErrorKind::Unsupported,
+                "a service starts only from an image or a snapshot",
+            ));
+        }
     };
     let record = Record::new(&spec, image.into(), host.terms.lease);
     let preparation = Preparation {
@@ -34,7 +39,10 @@ pub(super) async fn spawn(host: &Arc<Host>, catalog: &Arc<Catalog>, spec: Spec) 
         let info = remote.info().await?;
         let is_open = |network: &Network| matches!(network, Network::Public | Network::Direct);
         if is_open(&info.network) && !is_open(&spec.get_network()) {
-            return Err(Error::new(ErrorKind::Unsupported, "the service left the sandbox's network open"));
+            return Err(Error::new(
+                ErrorKind::Unsupported,
+                "the service left the sandbox's network open",
+            ));
         }
         let mut end = info.expires_at.min(SystemTime::now() + host.terms.lease);
         if info.detached {
@@ -64,7 +72,15 @@ pub(super) fn base_for(host: &Host, image: &str) -> Result<Base> {
 /// An offline machine that is nobody's sandbox.
 pub(super) async fn helper(host: &Arc<Host>, name: String, base: Base) -> Result<(Arc<Remote>, Lease)> {
     let spec = Spec::new().lifetime(Duration::from_secs(3600));
-    start(host, name, base, &spec, Record::new(&spec, String::new(), host.terms.lease), true).await
+    start(
+        host,
+        name,
+        base,
+        &spec,
+        Record::new(&spec, String::new(), host.terms.lease),
+        true,
+    )
+    .await
 }
 
 /// It has a lease from the start, so that it ends soon if this process dies or the caller leaves.
@@ -86,8 +102,13 @@ async fn start(
     };
     let (host, mut labels, length) = (Arc::clone(host), spec.get_labels().clone(), host.terms.lease);
     stamp.put_on(&mut labels);
-    let order =
-        Order { name, base, labels, policy: Policy::of(&record.network)?, lasts: length.min(spec.get_lifetime()) };
+    let order = Order {
+        name,
+        base,
+        labels,
+        policy: Policy::of(&record.network)?,
+        lasts: length.min(spec.get_lifetime()),
+    };
     to_the_end(async move {
         let remote = Remote::new(&host, &host.vendor.create(order).await?, stamp)?;
         remote.record.get_or_init(|| record);

@@ -36,10 +36,21 @@ impl Stamp {
     }
 
     pub(super) fn put_on(self, labels: &mut Labels) {
-        let flags = [('d', self.is_detached), ('s', self.may_escalate), ('n', self.is_direct), ('h', self.is_helper)];
-        let flags: String = flags.into_iter().filter_map(|(flag, is_set)| is_set.then_some(flag)).collect();
+        let flags = [
+            ('d', self.is_detached),
+            ('s', self.may_escalate),
+            ('n', self.is_direct),
+            ('h', self.is_helper),
+        ];
+        let flags: String = flags
+            .into_iter()
+            .filter_map(|(flag, is_set)| is_set.then_some(flag))
+            .collect();
         let millis = |time: SystemTime| time.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis();
-        labels.insert(KEY.into(), format!("v1{flags}-{}-{}", millis(self.created_at), millis(self.expires_at)));
+        labels.insert(
+            KEY.into(),
+            format!("v1{flags}-{}-{}", millis(self.created_at), millis(self.expires_at)),
+        );
     }
 }
 

@@ -50,10 +50,18 @@ impl Supervised {
             _ => return Err(unknown("this kind of stdin")),
         };
         // The time comes first, so that ids sort by age.
-        let millis = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_millis();
+        let millis = SystemTime::now()
+            .duration_since(UNIX_EPOCH)
+            .unwrap_or_default()
+            .as_millis();
         let id = ProcessId::new(format!("{millis:012x}{}", &crate::random_name()?[..12]));
         let title: Vec<u8> = request.argv.join(&b' ').into_iter().take(MAX_TITLE).collect();
-        let variables = self.defaults.env.iter().chain(&request.env).flat_map(|(name, value)| [name, value]);
+        let variables = self
+            .defaults
+            .env
+            .iter()
+            .chain(&request.env)
+            .flat_map(|(name, value)| [name, value]);
         let (is_tied, window) = (request.mode != ExecMode::Start, self.service.manner().window);
         let job = Job::new()
             .with("id", id.as_str())
@@ -66,7 +74,11 @@ impl Supervised {
             .with_all("timeout", request.timeout.map(|limit| limit.as_secs_f64().to_string()))
             .with_all(
                 "terminal",
-                request.terminal.iter().flat_map(|size| [size.columns, size.rows]).map(|n| n.to_string()),
+                request
+                    .terminal
+                    .iter()
+                    .flat_map(|size| [size.columns, size.rows])
+                    .map(|n| n.to_string()),
             )
             .flag("may_escalate", self.defaults.privilege_escalation)
             .with("window", window.to_string())
@@ -88,7 +100,9 @@ impl Supervised {
         }
         // A kill that overtook the start would find nothing.
         to_the_end(async move {
-            let launched = parcel.launch(&*service, Script::Supervise, &tag(&id), stdin == "open").await;
+            let launched = parcel
+                .launch(&*service, Script::Supervise, &tag(&id), stdin == "open")
+                .await;
             follower.begin(launched.map(Frames::printed)).await
         })
         .await
@@ -107,7 +121,11 @@ impl Supervised {
         if !(1..=64).contains(&id.as_str().len()) || !id.as_str().bytes().all(|byte| byte.is_ascii_hexdigit()) {
             return Err(Error::new(ErrorKind::NotFound, format!("no such process: {id}")));
         }
-        self.ask(Script::Control, Job::new().with("id", id.as_str()).with_all("request", words)).await
+        self.ask(
+            Script::Control,
+            Job::new().with("id", id.as_str()).with_all("request", words),
+        )
+        .await
     }
 
     /// With no data, it closes the input.
@@ -120,7 +138,11 @@ impl Supervised {
                     // The service forgets a command as it ends, and its record tells that from one that never was.
                     self.request(id, ["describe".into()]).await?.reply().await?;
                     let why = "its input is closed: it has ended, closed it, or was not started with `open_stdin`";
-                    return if is_closing { Ok(()) } else { Err(Error::new(ErrorKind::StdinClosed, why)) };
+                    return if is_closing {
+                        Ok(())
+                    } else {
+                        Err(Error::new(ErrorKind::StdinClosed, why))
+                    };
                 }
                 Ok(()) if !data.is_empty() => {}
                 fed => return fed,
@@ -165,33 +187,45 @@ impl SandboxDriver for Supervised {
     }
 
     async fn wait(&self, request: WaitRequest) -> Result<Exit> {
-        let mut events = Follower::new(self.clone(), request.id, Reading::OnlyTheExit).attach().await?.events;
-        if let Some(Event::Exit(exit)) = events.try_next().await? { Ok(exit) } else { Err(malformed()) }
+        let mut events = Follower::new(self.clone(), request.id, Reading::OnlyTheExit)
+            .attach()
+            .await?
+            .events;
+        if let Some(Event::Exit(exit)) = events.try_next().await? {
+            Ok(exit)
+        } else {
+            Err(malformed())
+        }
     }
 
     async fn attach(&self, request: AttachRequest) -> Result<Execution> {
-        Follower::new(self.clone(), request.id, Reading::From(request.offset)).attach().await
+        Follower::new(self.clone(), request.id, Reading::From(request.offset))
+            .attach()
+            .await
     }
 
     async fn processes(&self, _: ProcessesRequest) -> Result<Listing<ProcessInfo>> {
         let frames = self.ask(Script::Control, Job::new().with("request", "list")).await?;
-        Ok(Listing::new(stream::try_unfold(frames, async |mut frames| match frames.next().await? {
-            Some((b'l', facts)) => {
-                let [id, pid, title, exit] = split(facts)?;
-                let mut info = ProcessInfo::new(
-                    ProcessId::new(id),
-                    title,
-                    (!exit.is_empty()).then(|| parse_exit(&exit)).transpose()?,
-                );
-                info.pid = pid.parse().ok();
-                Ok(Some((info, frames)))
-            }
-            Some((b'r', _)) => {
-                frames.finish();
-                Ok(None)
-            }
-            _ => Err(malformed()),
-        })))
+        Ok(Listing::new(stream::try_unfold(
+            frames,
+            async |mut frames| match frames.next().await? {
+                Some((b'l', facts)) => {
+                    let [id, pid, title, exit] = split(facts)?;
+                    let mut info = ProcessInfo::new(
+                        ProcessId::new(id),
+                        title,
+                        (!exit.is_empty()).then(|| parse_exit(&exit)).transpose()?,
+                    );
+                    info.pid = pid.parse().ok();
+                    Ok(Some((info, frames)))
+                }
+                Some((b'r', _)) => {
+                    frames.finish();
+                    Ok(None)
+                }
+                _ => Err(malformed()),
+            },
+        )))
     }
 
     async fn write(&self, request: WriteRequest) -> Result<Done> {

@@ -19,9 +19,15 @@ const DATA_STEP: usize = 1 << 20;
 /// Runs `script` as `user`, whatever the sandbox's variables would make of Perl.
 pub(super) fn command(script: Script, args: &[&[u8]], user: Option<String>) -> ExecRequest {
     let first = [PERL.into(), "-e".into(), script.text().into_bytes(), "--".into()];
-    let mut request =
-        ExecRequest::new(first.into_iter().chain(args.iter().map(|arg| arg.to_vec())).collect(), "/".into());
-    let variables = [("LC_ALL", "C"), ("PERL5OPT", ""), ("PATH", "/usr/local/bin:/usr/bin:/bin")];
+    let mut request = ExecRequest::new(
+        first.into_iter().chain(args.iter().map(|arg| arg.to_vec())).collect(),
+        "/".into(),
+    );
+    let variables = [
+        ("LC_ALL", "C"),
+        ("PERL5OPT", ""),
+        ("PATH", "/usr/local/bin:/usr/bin:/bin"),
+    ];
     request.env = variables.map(|(name, value)| (name.into(), value.into())).into();
     (request.user, request.mode) = (user, ExecMode::Stream);
     request
@@ -58,8 +64,20 @@ async fn submit(sandbox: &Supervised, request: ExecRequest, items: Streamed<Tree
         Ok(stream::iter(frames).map(Ok))
     });
     let input = frames.try_flatten().chain(stream::iter([Ok(frame(b'z', b""))])).boxed();
-    let execution = sandbox.run(request, Errand { input: Some(input), is_hidden: true, grace: Duration::MAX }).await?;
-    frames_of(execution.events).next().await?.map_or(Ok(Done::new()), |_| Err(malformed()))
+    let execution = sandbox
+        .run(
+            request,
+            Errand {
+                input: Some(input),
+                is_hidden: true,
+                grace: Duration::MAX,
+            },
+        )
+        .await?;
+    frames_of(execution.events)
+        .next()
+        .await?
+        .map_or(Ok(Done::new()), |_| Err(malformed()))
 }
 
 fn describe(Entry { path, metadata, .. }: &Entry) -> Bytes {
@@ -69,23 +87,43 @@ fn describe(Entry { path, metadata, .. }: &Entry) -> Bytes {
         _ => "file",
     };
     let time = metadata.modified.duration_since(UNIX_EPOCH).unwrap_or_default();
-    let numbers =
-        [metadata.mode.into(), metadata.uid.into(), metadata.gid.into(), time.as_secs(), time.subsec_nanos().into()];
+    let numbers = [
+        metadata.mode.into(),
+        metadata.uid.into(),
+        metadata.gid.into(),
+        time.as_secs(),
+        time.subsec_nanos().into(),
+    ];
     let target = metadata.link_target.as_ref().map_or(&[][..], GuestPath::as_bytes);
     let mut facts = vec![path.as_bytes().to_vec(), kind.into()];
-    facts.extend(numbers.map(|number: u64| number.to_string().into_bytes()).into_iter().chain([target.to_vec()]));
+    facts.extend(
+        numbers
+            .map(|number: u64| number.to_string().into_bytes())
+            .into_iter()
+            .chain([target.to_vec()]),
+    );
     frame(b'e', &fields(&facts))
 }
 
 pub(super) async fn write(sandbox: &Supervised, WriteRequest { at, content, mode, .. }: WriteRequest) -> Result<Done> {
     let mode = mode.map(|mode| mode.to_string());
-    let args: Vec<_> = [at.path.as_bytes()].into_iter().chain(mode.as_deref().map(str::as_bytes)).collect();
-    submit(sandbox, command(Script::Write, &args, at.user), content.map_ok(TreeItem::Data).boxed()).await
+    let args: Vec<_> = [at.path.as_bytes()]
+        .into_iter()
+        .chain(mode.as_deref().map(str::as_bytes))
+        .collect();
+    submit(
+        sandbox,
+        command(Script::Write, &args, at.user),
+        content.map_ok(TreeItem::Data).boxed(),
+    )
+    .await
 }
 
 pub(super) async fn upload(
     sandbox: &Supervised,
-    UploadRequest { at, items, keep_owners, .. }: UploadRequest,
+    UploadRequest {
+        at, items, keep_owners, ..
+    }: UploadRequest,
 ) -> Result<Done> {
     let args = [at.path.as_bytes(), if keep_owners { b"1" } else { b"0" }];
     submit(sandbox, command(Script::Upload, &args, at.user), items).await
@@ -93,10 +131,23 @@ pub(super) async fn upload(
 
 pub(super) async fn watch(sandbox: &Supervised, at: Location) -> Result<Listing<WatchEvent>> {
     let request = command(Script::Watch, &[at.path.as_bytes()], at.user);
-    let mut frames = frames_of(sandbox.run(request, Errand { is_hidden: true, ..Errand::default() }).await?.events);
+    let mut frames = frames_of(
+        sandbox
+            .run(
+                request,
+                Errand {
+                    is_hidden: true,
+                    ..Errand::default()
+                },
+            )
+            .await?
+            .events,
+    );
     frames.expect(b'r').await?;
     Ok(Listing::new(stream::try_unfold(frames, async |mut frames| {
-        let Some((letter, path)) = frames.next().await? else { return Ok(None) };
+        let Some((letter, path)) = frames.next().await? else {
+            return Ok(None);
+        };
         let kind = match letter {
             b'c' => WatchKind::Created,
             b'm' => WatchKind::Modified,

@@ -46,8 +46,22 @@ fn is_cut(error: &Error) -> bool {
 
 impl Follower {
     pub(super) fn new(sandbox: Supervised, id: ProcessId, reading: Reading) -> Self {
-        let (offset, began) = (if let Reading::From(offset) = reading { offset } else { 0 }, Instant::now());
-        Self { sandbox, id, reading, offset, frames: None, greeted_at: None, cuts: 0, began, pid: None, tie: None }
+        let (offset, began) = (
+            if let Reading::From(offset) = reading { offset } else { 0 },
+            Instant::now(),
+        );
+        Self {
+            sandbox,
+            id,
+            reading,
+            offset,
+            frames: None,
+            greeted_at: None,
+            cuts: 0,
+            began,
+            pid: None,
+            tie: None,
+        }
     }
 
     /// Goes on from the request that starts the command.
@@ -86,10 +100,17 @@ impl Follower {
     }
 
     async fn open(&mut self) -> Result<()> {
-        let verb = if self.reading == Reading::OnlyTheExit { "wait" } else { "attach" };
+        let verb = if self.reading == Reading::OnlyTheExit {
+            "wait"
+        } else {
+            "attach"
+        };
         let holds = if self.reading == Reading::Everything { "1" } else { "0" };
         let [offset, window] = [self.offset, self.sandbox.service.manner().window].map(|number| number.to_string());
-        let frames = self.sandbox.request(&self.id, [verb.into(), offset, holds.into(), window]).await?;
+        let frames = self
+            .sandbox
+            .request(&self.id, [verb.into(), offset, holds.into(), window])
+            .await?;
         self.greet(frames).await
     }
 
@@ -106,7 +127,11 @@ impl Follower {
     /// While the sandbox is paused, this waits.
     async fn resume(&mut self, cut: Error) -> Result<()> {
         let unknown = |why: &Error| {
-            let message = format!("{}, and the command could not be found again: {}", cut.message(), why.message());
+            let message = format!(
+                "{}, and the command could not be found again: {}",
+                cut.message(),
+                why.message()
+            );
             Error::new(ErrorKind::OutcomeUnknown, message)
         };
         // A stream that was answered and has lasted is progress, even if the command is silent.
@@ -135,8 +160,14 @@ impl Follower {
 
     async fn next(&mut self) -> Result<Event> {
         loop {
-            let Some(frames) = &mut self.frames else { return Err(malformed()) };
-            let next = if frames.was_killed { Ok(None) } else { frames.next().await };
+            let Some(frames) = &mut self.frames else {
+                return Err(malformed());
+            };
+            let next = if frames.was_killed {
+                Ok(None)
+            } else {
+                frames.next().await
+            };
             match next {
                 Ok(Some((b'k', _))) => {}
                 Ok(Some((b'w', _))) => {
@@ -148,9 +179,10 @@ impl Follower {
                 Ok(None) => {
                     let cut = Error::new(ErrorKind::OutcomeUnknown, "the command's supervisor was killed");
                     return match self.open().await {
-                        Err(error) if error.kind() == ErrorKind::NotFound => {
-                            Ok(Event::Exit(Exit::new(Outcome::Signalled(Signal::KILL), self.began.elapsed())))
-                        }
+                        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Event::Exit(Exit::new(
+                            Outcome::Signalled(Signal::KILL),
+                            self.began.elapsed(),
+                        ))),
                         Ok(()) if self.cuts < MAX_CUTS => {
                             self.cuts += 1;
                             continue;
@@ -167,9 +199,10 @@ impl Follower {
     async fn next_window(&mut self) -> Result<()> {
         match self.open().await {
             Err(cut) if is_cut(&cut) || cut.kind() == ErrorKind::RateLimited => self.resume(cut).await,
-            Err(error) if error.kind() == ErrorKind::NotFound => {
-                Err(Error::new(ErrorKind::OutputLost, "the rest of the output was forgotten before it was read"))
-            }
+            Err(error) if error.kind() == ErrorKind::NotFound => Err(Error::new(
+                ErrorKind::OutputLost,
+                "the rest of the output was forgotten before it was read",
+            )),
             opened => opened,
         }
     }

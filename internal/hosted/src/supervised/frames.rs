@@ -29,20 +29,31 @@ pub(super) fn fields(values: &[impl AsRef<[u8]>]) -> Vec<u8> {
 
 pub(super) fn split<const N: usize>(mut packed: Bytes) -> Result<[String; N]> {
     let mut next = || {
-        let length =
-            packed.try_get_u32().ok().map(|length| length as usize).filter(|length| *length <= packed.len())?;
+        let length = packed
+            .try_get_u32()
+            .ok()
+            .map(|length| length as usize)
+            .filter(|length| *length <= packed.len())?;
         Some(String::from_utf8_lossy(&packed.split_to(length)).into_owned())
     };
-    std::iter::from_fn(&mut next).collect::<Vec<_>>().try_into().map_err(|_| malformed())
+    std::iter::from_fn(&mut next)
+        .collect::<Vec<_>>()
+        .try_into()
+        .map_err(|_| malformed())
 }
 
 pub(super) fn malformed() -> Error {
-    Error::new(ErrorKind::Protocol, "sandkit's script in the sandbox printed something unexpected")
+    Error::new(
+        ErrorKind::Protocol,
+        "sandkit's script in the sandbox printed something unexpected",
+    )
 }
 
 pub(super) fn parse_exit(text: &str) -> Result<Exit> {
     let parse = || {
-        let [how, detail, micros] = text.split(' ').collect::<Vec<_>>()[..] else { return None };
+        let [how, detail, micros] = text.split(' ').collect::<Vec<_>>()[..] else {
+            return None;
+        };
         let outcome = match (how, detail) {
             ("exited", code) => Outcome::Exited(code.parse().ok()?),
             ("signalled", number) => Outcome::Signalled(Signal::from_number(number.parse().ok()?)),
@@ -70,7 +81,13 @@ pub(super) struct Frames {
 
 impl Frames {
     pub(super) fn printed(printed: Streamed<Printed>) -> Self {
-        Self { printed, received: BytesMut::new(), stderr: Vec::new(), was_killed: false, unless_finished: None }
+        Self {
+            printed,
+            received: BytesMut::new(),
+            stderr: Vec::new(),
+            was_killed: false,
+            unless_finished: None,
+        }
     }
 
     pub(super) fn or_else(mut self, undo: CleanupGuard) -> Self {
@@ -86,7 +103,11 @@ impl Frames {
                 let length = HEADER + length.ok_or_else(malformed)?;
                 if self.received.len() >= length {
                     let data = self.received.split_to(length).freeze().slice(HEADER..);
-                    return if kind == b'f' { Err(self.refusal(data)) } else { Ok(Some((kind, data))) };
+                    return if kind == b'f' {
+                        Err(self.refusal(data))
+                    } else {
+                        Ok(Some((kind, data)))
+                    };
                 }
             }
             match self.printed.try_next().await? {
@@ -95,7 +116,9 @@ impl Frames {
                 Some(Printed::End(code)) => {
                     self.finish();
                     self.was_killed = code.is_none();
-                    return code.filter(|code| *code != 0).map_or(Ok(None), |code| Err(self.failure(code)));
+                    return code
+                        .filter(|code| *code != 0)
+                        .map_or(Ok(None), |code| Err(self.failure(code)));
                 }
                 None => return Err(Error::new(ErrorKind::Unreachable, "the service's stream ended early")),
             }
@@ -113,7 +136,10 @@ impl Frames {
         match self.next().await? {
             Some((kind, data)) if kind == wanted => Ok(data),
             Some(_) => Err(malformed()),
-            None => Err(Error::new(ErrorKind::OutcomeUnknown, "sandkit's script in the sandbox was killed")),
+            None => Err(Error::new(
+                ErrorKind::OutcomeUnknown,
+                "sandkit's script in the sandbox was killed",
+            )),
         }
     }
 
@@ -126,7 +152,9 @@ impl Frames {
 
     fn refusal(&mut self, data: Bytes) -> Error {
         self.finish();
-        let Ok([kind, message]) = split(data) else { return malformed() };
+        let Ok([kind, message]) = split(data) else {
+            return malformed();
+        };
         let kind = match kind.as_str() {
             "invalid" => ErrorKind::InvalidInput,
             "missing" => ErrorKind::NotFound,
@@ -150,7 +178,10 @@ impl Frames {
         }
         Error::new(
             ErrorKind::Other,
-            format!("sandkit's script in the sandbox exited with code {code}: {:?}", said.trim()),
+            format!(
+                "sandkit's script in the sandbox exited with code {code}: {:?}",
+                said.trim()
+            ),
         )
     }
 }

@@ -25,14 +25,28 @@ impl Supervised {
             future::ok(all)
         };
         let paths = printed.try_fold(Vec::new(), keep).await?;
-        Ok(paths.split(|byte| *byte == 0).filter(|path| !path.is_empty()).map(|path| path.to_vec().into()).collect())
+        Ok(paths
+            .split(|byte| *byte == 0)
+            .filter(|path| !path.is_empty())
+            .map(|path| path.to_vec().into())
+            .collect())
     }
 
     /// It is never killed, which could leave the workload stopped.
     async fn as_root(&self, script: Script, input: Option<Streamed<Bytes>>) -> Result<Streamed<Bytes>> {
-        let errand = Errand { input, is_hidden: true, grace: Duration::MAX };
+        let errand = Errand {
+            input,
+            is_hidden: true,
+            grace: Duration::MAX,
+        };
         let printed = printed_by(self.run(command(script, &[], Some("0:0".into())), errand).await?.events);
-        let stdout = |printed| future::ok(if let Printed::Stdout(data) = printed { Some(data) } else { None });
+        let stdout = |printed| {
+            future::ok(if let Printed::Stdout(data) = printed {
+                Some(data)
+            } else {
+                None
+            })
+        };
         Ok(printed.try_filter_map(stdout).boxed())
     }
 }

@@ -129,14 +129,25 @@ pub struct Supervised {
 impl Supervised {
     /// Commands get the user, variables and privileges of `defaults`.
     pub fn new(service: Arc<dyn Service>, defaults: SandboxInfo) -> Self {
-        Self { service, defaults: Arc::new(defaults) }
+        Self {
+            service,
+            defaults: Arc::new(defaults),
+        }
     }
 
     /// Checks the user, and makes the work folder and the home.
     pub async fn prepare(&self, preparation: Preparation) -> Result<()> {
-        let job = Job::new().with("user", &self.defaults.user).with("workdir", &self.defaults.workdir);
-        let job = job.with("note", preparation.note).flag("has_processes", preparation.has_processes);
-        self.ask(Script::Prepare, job.flag("flatten", preparation.flatten_owners)).await?.reply().await.map(drop)
+        let job = Job::new()
+            .with("user", &self.defaults.user)
+            .with("workdir", &self.defaults.workdir);
+        let job = job
+            .with("note", preparation.note)
+            .flag("has_processes", preparation.has_processes);
+        self.ask(Script::Prepare, job.flag("flatten", preparation.flatten_owners))
+            .await?
+            .reply()
+            .await
+            .map(drop)
     }
 
     /// The note that was last left in it. Its workload may have changed that.
@@ -149,8 +160,10 @@ impl Supervised {
         let (service, tag) = (Arc::clone(&self.service), new_tag()?);
         let parcel = job.pack(&service, None).await?;
         let printed = parcel.launch(&*service, script, &tag, false).await?;
-        Ok(Frames::printed(printed)
-            .or_else(crate::CleanupGuard::new("clean up", async move { service.stop(&tag).await })))
+        Ok(Frames::printed(printed).or_else(crate::CleanupGuard::new(
+            "clean up",
+            async move { service.stop(&tag).await },
+        )))
     }
 }
 

@@ -28,7 +28,8 @@ impl Job {
     }
 
     pub(super) fn with_all(mut self, key: &str, values: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Self {
-        self.0.extend(values.into_iter().flat_map(|value| [key.into(), value.as_ref().into()]));
+        self.0
+            .extend(values.into_iter().flat_map(|value| [key.into(), value.as_ref().into()]));
         self
     }
 
@@ -43,8 +44,10 @@ impl Job {
 
     /// Takes all of `input` first, so that no script sees half of it.
     pub(super) async fn pack(self, service: &Arc<dyn Service>, input: Option<Streamed<Bytes>>) -> Result<Parcel> {
-        let (mut head, mut input) =
-            (frame(b'j', &fields(&self.0)).to_vec(), input.unwrap_or_else(|| stream::empty().boxed()));
+        let (mut head, mut input) = (
+            frame(b'j', &fields(&self.0)).to_vec(),
+            input.unwrap_or_else(|| stream::empty().boxed()),
+        );
         let (mut overflow, most) = (None, service.manner().inline);
         while head.len() <= most && overflow.is_none() {
             match input.try_next().await? {
@@ -58,7 +61,10 @@ impl Job {
         let staged = CleanupGuard::new("clean up", async move { holder.delete(&doomed).await });
         let first = [head.into()].into_iter().chain(overflow).map(Ok);
         service.put(&path, stream::iter(first).chain(input).boxed()).await?;
-        Ok(Parcel { env: [("SANDKIT_PARCEL_FILE".into(), path)].into(), staged: Some(staged) })
+        Ok(Parcel {
+            env: [("SANDKIT_PARCEL_FILE".into(), path)].into(),
+            staged: Some(staged),
+        })
     }
 }
 
@@ -73,7 +79,10 @@ impl Parcel {
     fn inline(content: &[u8]) -> Self {
         let parts = content.chunks(BYTES_PER_VARIABLE).enumerate();
         let env = parts.map(|(index, part)| (format!("SANDKIT_PARCEL_{index}"), hex::encode(part)));
-        Self { env: env.collect(), staged: None }
+        Self {
+            env: env.collect(),
+            staged: None,
+        }
     }
 
     pub(super) async fn launch(
@@ -87,12 +96,30 @@ impl Parcel {
         // Or Perl would complain of a locale that the image names and lacks.
         env.insert("PERL_BADLANG".into(), "0".into());
         let is_text_only = service.manner().is_text_only;
-        let source = if is_text_only { script.printing_text() } else { script.text() };
-        let launch = Launch { program: PERL, args: vec!["-e".into(), source], env, tag: tag.into(), has_stdin };
+        let source = if is_text_only {
+            script.printing_text()
+        } else {
+            script.text()
+        };
+        let launch = Launch {
+            program: PERL,
+            args: vec!["-e".into(), source],
+            env,
+            tag: tag.into(),
+            has_stdin,
+        };
         let launched = service.launch(launch).await;
-        if launched.as_ref().err().is_none_or(|error| error.kind() == ErrorKind::OutcomeUnknown) {
+        if launched
+            .as_ref()
+            .err()
+            .is_none_or(|error| error.kind() == ErrorKind::OutcomeUnknown)
+        {
             staged.into_iter().for_each(CleanupGuard::disarm);
         }
-        if is_text_only { launched.map(super::text::decoded) } else { launched }
+        if is_text_only {
+            launched.map(super::text::decoded)
+        } else {
+            launched
+        }
     }
 }

@@ -17,11 +17,21 @@ const GRACE: Duration = Duration::from_secs(1);
 pub(super) async fn dial(sandbox: &Supervised, port: u16) -> Result<PortStream> {
     let mut request = command(Script::Dial, &[port.to_string().as_bytes()], None);
     request.stdin = Stdin::Open;
-    let execution = sandbox.run(request, Errand { input: None, is_hidden: true, grace: GRACE }).await?;
+    let execution = sandbox
+        .run(
+            request,
+            Errand {
+                input: None,
+                is_hidden: true,
+                grace: GRACE,
+            },
+        )
+        .await?;
     let (mut frames, id, sandbox) = (frames_of(execution.events), execution.id, sandbox.clone());
     frames.expect(b'r').await?;
-    let incoming =
-        stream::try_unfold(frames, async |mut frames| Ok(frames.next().await?.map(|(_, data)| (data, frames))));
+    let incoming = stream::try_unfold(frames, async |mut frames| {
+        Ok(frames.next().await?.map(|(_, data)| (data, frames)))
+    });
     Ok(PortStream::new(incoming.boxed(), move |data| {
         let (sandbox, id) = (sandbox.clone(), id.clone());
         async move { sandbox.feed(&id, data).await }

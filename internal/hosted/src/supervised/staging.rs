@@ -11,7 +11,11 @@ use super::scripts::Script;
 
 pub(super) async fn put(service: &(impl Service + ?Sized), path: &str, mut content: Streamed<Bytes>) -> Result<()> {
     let (tag, step) = (super::new_tag()?, service.manner().input_step);
-    let printed = Job::new().with("path", path).inline().launch(service, Script::Stage, &tag, true).await?;
+    let printed = Job::new()
+        .with("path", path)
+        .inline()
+        .launch(service, Script::Stage, &tag, true)
+        .await?;
     let (mut unsent, mut size) = (BytesMut::new(), 0);
     let mut is_over = false;
     while !is_over {
@@ -23,7 +27,9 @@ pub(super) async fn put(service: &(impl Service + ?Sized), path: &str, mut conte
             }
             Ok(None) => {
                 is_over = true;
-                feed(service, &tag, &mut unsent, 1).await.and(service.feed(&tag, Bytes::new()).await)
+                feed(service, &tag, &mut unsent, 1)
+                    .await
+                    .and(service.feed(&tag, Bytes::new()).await)
             }
             Err(error) => {
                 service.stop(&tag).await.ok();
@@ -47,17 +53,29 @@ pub(super) async fn put(service: &(impl Service + ?Sized), path: &str, mut conte
 /// Leaves fewer than `least` bytes.
 async fn feed(service: &(impl Service + ?Sized), tag: &str, unsent: &mut BytesMut, least: usize) -> Result<()> {
     while unsent.len() >= least {
-        service.feed(tag, unsent.split_to(unsent.len().min(service.manner().input_step)).freeze()).await?;
+        service
+            .feed(
+                tag,
+                unsent.split_to(unsent.len().min(service.manner().input_step)).freeze(),
+            )
+            .await?;
     }
     Ok(())
 }
 
 /// Nothing has used the file yet.
 fn harmless(error: Error) -> Error {
-    if error.kind() == ErrorKind::OutcomeUnknown { Error::new(ErrorKind::Unreachable, error.message()) } else { error }
+    if error.kind() == ErrorKind::OutcomeUnknown {
+        Error::new(ErrorKind::Unreachable, error.message())
+    } else {
+        error
+    }
 }
 
 pub(super) async fn delete(service: &(impl Service + ?Sized), path: &str) -> Result<()> {
     let parcel = Job::new().with("path", path).flag("remove", true).inline();
-    Frames::printed(parcel.launch(service, Script::Stage, &super::new_tag()?, false).await?).reply().await.map(drop)
+    Frames::printed(parcel.launch(service, Script::Stage, &super::new_tag()?, false).await?)
+        .reply()
+        .await
+        .map(drop)
 }

@@ -44,7 +44,15 @@ impl Cord {
                 }
             }
         });
-        (Self { readers, writers, agents_end: None, is_still }, near)
+        (
+            Self {
+                readers,
+                writers,
+                agents_end: None,
+                is_still,
+            },
+            near,
+        )
     }
 
     /// Stops or restarts the traffic. Any during a save can leave the gVisor of 2022 deaf for good.
@@ -69,7 +77,9 @@ impl Cord {
 
 async fn carry_out(mut sockets: UnboundedReceiver<OwnedReadHalf>, mut keeper: impl AsyncWrite + Unpin) {
     while let Some(socket) = sockets.recv().await {
-        tokio::io::copy_buf(&mut BufReader::with_capacity(MAX_DATA, socket), &mut keeper).await.ok();
+        tokio::io::copy_buf(&mut BufReader::with_capacity(MAX_DATA, socket), &mut keeper)
+            .await
+            .ok();
     }
 }
 

@@ -34,7 +34,10 @@ impl Footprint {
             fs::DirBuilder::new().mode(0o700).create(path)?;
             let lock = File::open(path)?;
             lock.lock()?;
-            Ok::<_, io::Error>(Self { path: path.to_owned(), lock })
+            Ok::<_, io::Error>(Self {
+                path: path.to_owned(),
+                lock,
+            })
         };
         claim().map_err(context(format!("cannot create {}", path.display())))
     }
@@ -47,15 +50,24 @@ impl Footprint {
         };
         // Once this is held, no keeper is between making its folder and locking it.
         open_parent(path)?.lock()?;
-        match if wait { lock.lock().map_err(TryLockError::Error) } else { lock.try_lock() } {
-            Ok(()) => Ok(path.exists().then(|| Self { path: path.to_owned(), lock })),
+        match if wait {
+            lock.lock().map_err(TryLockError::Error)
+        } else {
+            lock.try_lock()
+        } {
+            Ok(()) => Ok(path.exists().then(|| Self {
+                path: path.to_owned(),
+                lock,
+            })),
             Err(TryLockError::WouldBlock) => Ok(None),
             Err(TryLockError::Error(cause)) => Err(cause),
         }
     }
 
     pub(super) fn build(&self, plan: &Plan) -> io::Result<()> {
-        plan.contents.iter().try_for_each(|content| sandkit_linux::content::make_in(content, &self.path))?;
+        plan.contents
+            .iter()
+            .try_for_each(|content| sandkit_linux::content::make_in(content, &self.path))?;
         if !plan.cgroups.is_empty() {
             let paths: Vec<_> = plan.cgroups.iter().map(|cgroup| &cgroup.path).collect();
             fs::write(self.path.join(CGROUP_LIST), serde_json::to_vec(&paths)?)?;
@@ -63,7 +75,10 @@ impl Footprint {
         for cgroup in &plan.cgroups {
             let path = cgroup.path.as_path();
             fs::create_dir(path).map_err(context(format!("cannot create the cgroup {}", path.display())))?;
-            let present = cgroup.optional_settings.iter().filter(|(file, _)| path.join(file).exists());
+            let present = cgroup
+                .optional_settings
+                .iter()
+                .filter(|(file, _)| path.join(file).exists());
             for (file, value) in cgroup.settings.iter().chain(present) {
                 fs::write(path.join(file), value).map_err(context(format!("cannot set {file} to {value}")))?;
             }

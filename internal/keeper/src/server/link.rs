@@ -37,7 +37,10 @@ impl Link {
         if transport == Transport::Handover {
             let (ours, theirs) = StdStream::pair()?;
             ours.set_nonblocking(true)?;
-            return Ok((Self::Handover(Mutex::new(UnixStream::from_std(ours)?)), [stdio(theirs), Stdio::null()]));
+            return Ok((
+                Self::Handover(Mutex::new(UnixStream::from_std(ours)?)),
+                [stdio(theirs), Stdio::null()],
+            ));
         }
         let (cord, stream) = Cord::new();
         let undialled = RefCell::new(Some((stream, parcel::wrap(&serde_json::to_vec(&plan.boot)?)?)));
@@ -67,14 +70,24 @@ impl Link {
     pub(super) async fn greet(&self, plan: &Plan, oom_counter: Option<&File>) {
         match (self, serde_json::to_vec(&plan.boot)) {
             (Self::Handover(socket), Ok(boot)) => {
-                parcel::send(&mut *socket.lock().await, &boot, oom_counter.map(AsFd::as_fd).as_slice()).await.ok();
+                parcel::send(
+                    &mut *socket.lock().await,
+                    &boot,
+                    oom_counter.map(AsFd::as_fd).as_slice(),
+                )
+                .await
+                .ok();
             }
             _ => drop(self.ask(&Request::Check, Duration::MAX).await),
         }
     }
 
     pub(super) fn tunnel(&self) -> io::Result<&Tunnel> {
-        if let Self::Tunnel(tunnel) = self { Ok(tunnel) } else { Err(io::ErrorKind::Unsupported.into()) }
+        if let Self::Tunnel(tunnel) = self {
+            Ok(tunnel)
+        } else {
+            Err(io::ErrorKind::Unsupported.into())
+        }
     }
 
     pub(super) async fn serve(&self, client: UnixStream) -> io::Result<()> {
@@ -90,17 +103,42 @@ impl Link {
 
     /// Makes a request of the keeper's own through the tunnel, and says whether it was done.
     pub(super) async fn ask(&self, request: &Request, limit: Duration) -> bool {
-        let answer = async { self.tunnel().ok()?.connection().await.ok()?.open(request).ok()?.1.next().await.ok() };
-        matches!(tokio::time::timeout(limit, answer).await, Ok(Some(Item::Message(Message::Done))))
+        let answer = async {
+            self.tunnel()
+                .ok()?
+                .connection()
+                .await
+                .ok()?
+                .open(request)
+                .ok()?
+                .1
+                .next()
+                .await
+                .ok()
+        };
+        matches!(
+            tokio::time::timeout(limit, answer).await,
+            Ok(Some(Item::Message(Message::Done)))
+        )
     }
 }
 
 impl Tunnel {
     /// The stdin and stdout for a runtime that takes over from one that has ended.
     pub(super) fn streams(&self) -> io::Result<[Stdio; 2]> {
-        let live = stdio(self.cord.borrow_mut().as_mut().ok_or(io::ErrorKind::NotConnected)?.plug()?);
+        let live = stdio(
+            self.cord
+                .borrow_mut()
+                .as_mut()
+                .ok_or(io::ErrorKind::NotConnected)?
+                .plug()?,
+        );
         let hung_up = stdio(StdStream::pair()?.0);
-        Ok(if self.transport == Transport::TunnelOnStdin { [live, hung_up] } else { [hung_up, live] })
+        Ok(if self.transport == Transport::TunnelOnStdin {
+            [live, hung_up]
+        } else {
+            [hung_up, live]
+        })
     }
 
     pub(super) fn keep_still(&self, is_still: bool) {
@@ -118,8 +156,9 @@ impl Tunnel {
             stream.write_all(&greeting).await?;
             let (reader, writer) = tokio::io::split(stream);
             // Each client judges for itself whether the agent is alive.
-            let (connection, traffic) =
-                Connection::dial(reader, writer, self.key, || async { true }).await.map_err(io::Error::other)?;
+            let (connection, traffic) = Connection::dial(reader, writer, self.key, || async { true })
+                .await
+                .map_err(io::Error::other)?;
             tokio::task::spawn_local(traffic);
             Ok(connection)
         };

@@ -43,11 +43,21 @@ pub(super) struct Driver<'a> {
 
 impl<'a> Driver<'a> {
     pub(super) fn new(plan: &'a Plan, machine: &'a Machine) -> io::Result<Self> {
-        let ((near, stream), folder) =
-            (tokio::io::duplex(MAX_DATA), plan.folder.as_path().join(machine.folder.as_path()));
+        let ((near, stream), folder) = (
+            tokio::io::duplex(MAX_DATA),
+            plan.folder.as_path().join(machine.folder.as_path()),
+        );
         let view = View::new(Link::over(near, plan.boot.key));
         view.halted.set(true);
-        Ok(Self { plan, machine, monitor: Monitor::at(&folder)?, folder, view, stream, has_answered: false })
+        Ok(Self {
+            plan,
+            machine,
+            monitor: Monitor::at(&folder)?,
+            folder,
+            view,
+            stream,
+            has_answered: false,
+        })
     }
 
     /// Each of `checkpoints` is a client that asked for one.
@@ -58,7 +68,10 @@ impl<'a> Driver<'a> {
     ) -> io::Result<Ending> {
         self.prepare_disk().await?;
         // Out of the monitor's reach.
-        link_or_copy(&self.folder.join(IMAGE_DISK), &self.plan.folder.as_path().join(IMAGE_DISK))?;
+        link_or_copy(
+            &self.folder.join(IMAGE_DISK),
+            &self.plan.folder.as_path().join(IMAGE_DISK),
+        )?;
         let mut monitor = Running::monitor(self.plan, &self.folder)?;
         straggler::note(self.plan.folder.as_path(), monitor.pid())?;
         let cause = tokio::select! {
@@ -75,7 +88,9 @@ impl<'a> Driver<'a> {
         let console = monitor.said();
         let lines: Vec<_> = console.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
         let end = lines[lines.len().saturating_sub(CONSOLE_LINES)..].join(" | ");
-        Ok(Ending::Failed { report: format!("{cause}; its console ends: {end}") })
+        Ok(Ending::Failed {
+            report: format!("{cause}; its console ends: {end}"),
+        })
     }
 
     async fn prepare_disk(&self) -> io::Result<()> {
@@ -85,7 +100,9 @@ impl<'a> Driver<'a> {
                 return Err(io::Error::other(report("formatting the disk", &end)));
             }
         }
-        self.machine.owner.map_or(Ok(()), |id| chown(self.folder.join(OWN_DISK), Some(id), Some(id)))
+        self.machine
+            .owner
+            .map_or(Ok(()), |id| chown(self.folder.join(OWN_DISK), Some(id), Some(id)))
     }
 
     async fn drive(
@@ -127,12 +144,16 @@ impl<'a> Driver<'a> {
         // They stay mapped, and the names are needed for saving.
         self.clear_saved();
         let guest = self.reach_guest().await?;
-        let Some(Booted::KeepAs(kept)) = &self.machine.booted else { return Ok(guest) };
+        let Some(Booted::KeepAs(kept)) = &self.machine.booted else {
+            return Ok(guest);
+        };
         drop(guest);
         let scratch = self.plan.folder.as_path().join("booted");
         // Only a saving for later starts. Another keeper may have been quicker, or the disk be full.
         let publish = |()| {
-            [STATE, MEMORY].into_iter().try_for_each(|name| File::open(scratch.join(name))?.sync_all())?;
+            [STATE, MEMORY]
+                .into_iter()
+                .try_for_each(|name| File::open(scratch.join(name))?.sync_all())?;
             fs::rename(&scratch, kept.as_path())
         };
         if self.save(&scratch, false).await?.and_then(publish).is_err() {
@@ -143,7 +164,9 @@ impl<'a> Driver<'a> {
 
     async fn patiently<T>(&self, what: &str, work: impl Future<Output = T>) -> io::Result<T> {
         let patience = self.machine.patience;
-        timeout(patience, work).await.map_err(|_| io::Error::other(format!("{what} did not answer in {patience:?}")))
+        timeout(patience, work)
+            .await
+            .map_err(|_| io::Error::other(format!("{what} did not answer in {patience:?}")))
     }
 
     async fn reach_guest(&self) -> io::Result<UnixStream> {
@@ -155,12 +178,20 @@ impl<'a> Driver<'a> {
         rustix::rand::getrandom(&mut seed, rustix::rand::GetRandomFlags::empty())?;
         let section = layer.zip(furnishing.restore.as_ref());
         let mut section = section.map(|(file, restore)| Section(File::from(file), restore.offset).take(restore.length));
-        let arrival = Arrival { boot: self.plan.boot.clone(), now: SystemTime::now(), seed, furnishing };
+        let arrival = Arrival {
+            boot: self.plan.boot.clone(),
+            now: SystemTime::now(),
+            seed,
+            furnishing,
+        };
         let mut chunk = parcel::wrap(&serde_json::to_vec(&arrival)?)?;
         while !chunk.is_empty() {
             self.patiently("the guest", guest.write_all(&chunk)).await??;
             chunk.clear();
-            section.as_mut().map(|rest| rest.take(MAX_DATA as u64).read_to_end(&mut chunk)).transpose()?;
+            section
+                .as_mut()
+                .map(|rest| rest.take(MAX_DATA as u64).read_to_end(&mut chunk))
+                .transpose()?;
         }
         Ok(())
     }
@@ -182,7 +213,8 @@ impl<'a> Driver<'a> {
             Ok(())
         };
         let mut saved = while_paused.await;
-        self.patiently("the monitor", self.monitor.call(&self.machine.resume)).await??;
+        self.patiently("the monitor", self.monitor.call(&self.machine.resume))
+            .await??;
         for name in [STATE, MEMORY] {
             if saved.is_ok() {
                 saved = self.keep(name, target).await;
@@ -210,7 +242,12 @@ impl<'a> Driver<'a> {
 
 async fn hand_over(client: &mut UnixStream, saved: io::Result<()>) -> io::Result<()> {
     if let Err(cause) = saved {
-        return client.write_all(&to_line(&Answer::Trouble { report: cause.to_string(), restarted: false })?).await;
+        return client
+            .write_all(&to_line(&Answer::Trouble {
+                report: cause.to_string(),
+                restarted: false,
+            })?)
+            .await;
     }
     client.write_all(&to_line(&Answer::Saved(Transport::Vsock))?).await?;
     client.read_u8().await?;

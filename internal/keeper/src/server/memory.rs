@@ -26,12 +26,16 @@ pub(super) async fn enforce(watch: &MemoryWatch, link: &Link) -> ! {
     loop {
         let excess = excess(watch);
         if excess > 0 {
-            link.ask(&Request::FreeMemory(excess.unsigned_abs()), Duration::MAX).await;
+            link.ask(&Request::FreeMemory(excess.unsigned_abs()), Duration::MAX)
+                .await;
             await_effect(watch).await;
             continue;
         }
         let (least, most) = LOOK_EVERY_MILLIS.into_inner();
-        sleep(Duration::from_millis((excess.unsigned_abs() / FASTEST_GROWTH).clamp(least, most))).await;
+        sleep(Duration::from_millis(
+            (excess.unsigned_abs() / FASTEST_GROWTH).clamp(least, most),
+        ))
+        .await;
     }
 }
 
@@ -46,7 +50,10 @@ async fn await_effect(watch: &MemoryWatch) {
 /// How far it is over. The workload's pages are shared memory, and the runtime's own are private.
 fn excess(watch: &MemoryWatch) -> i64 {
     let text = fs::read_to_string(watch.statistics.as_path()).unwrap_or_default();
-    let number = |name: &str| text.lines().find_map(|line| line.strip_prefix(name)?.parse::<u64>().ok());
+    let number = |name: &str| {
+        text.lines()
+            .find_map(|line| line.strip_prefix(name)?.parse::<u64>().ok())
+    };
     let private = number("anon ").or(number("rss ")).unwrap_or(0);
     let used = number("shmem ").unwrap_or(0) + private.saturating_sub(watch.allowance);
     used.checked_signed_diff(watch.limit).unwrap_or(i64::MIN / 2)

@@ -56,9 +56,18 @@ pub fn run() -> io::Result<()> {
     let mut footprint = None;
     let kept = os::block_on(async {
         let footprint = footprint.insert(Footprint::claim(plan.folder.as_path())?);
-        keep(&plan, parcel.descriptors.pop(), footprint, &lifeline, Rc::clone(&watchers)).await
+        keep(
+            &plan,
+            parcel.descriptors.pop(),
+            footprint,
+            &lifeline,
+            Rc::clone(&watchers),
+        )
+        .await
     });
-    let ending = kept.unwrap_or_else(|cause| Ending::Failed { report: cause.to_string() });
+    let ending = kept.unwrap_or_else(|cause| Ending::Failed {
+        report: cause.to_string(),
+    });
     let notice = to_line(&Answer::Ended(ending))?;
     for watcher in watchers.borrow_mut().iter_mut().chain([&mut lifeline]) {
         watcher.write_all(&notice).ok();
@@ -160,7 +169,12 @@ impl Keeper {
                 let link = self.runtime.link.borrow().clone();
                 return link.serve(client).await;
             }
-            Call::Checkpoint => return self.checkpoints.send(client).map_err(|_| io::ErrorKind::BrokenPipe.into()),
+            Call::Checkpoint => {
+                return self
+                    .checkpoints
+                    .send(client)
+                    .map_err(|_| io::ErrorKind::BrokenPipe.into());
+            }
             Call::MarkPaused(paused) => {
                 self.runtime.paused.set(paused);
                 return self.send_status(&mut client).await;

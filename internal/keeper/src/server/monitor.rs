@@ -29,7 +29,12 @@ impl Monitor {
 
     /// A monitor that its guest has taken over could put a link to anything in its folder.
     fn open(&self, name: &str, access: OFlags, kind: FileType) -> io::Result<File> {
-        let opened = openat(&self.0, name, access | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
+        let opened = openat(
+            &self.0,
+            name,
+            access | OFlags::NOFOLLOW | OFlags::CLOEXEC,
+            Mode::empty(),
+        )?;
         if FileType::from_raw_mode(fstat(&opened)?.st_mode) != kind {
             return Err(io::Error::other(format!("the monitor's {name} is no {kind:?}")));
         }
@@ -58,8 +63,10 @@ impl Monitor {
             let (mut sender, connection) =
                 hyper::client::conn::http1::handshake(TokioIo::new(self.connect(API_SOCKET).await)).await?;
             tokio::task::spawn_local(connection);
-            let request =
-                hyper::Request::builder().method(method.as_str()).uri(path).header("Content-Type", "application/json");
+            let request = hyper::Request::builder()
+                .method(method.as_str())
+                .uri(path)
+                .header("Content-Type", "application/json");
             let (head, body) = sender.send_request(request.body(body.to_string())?).await?.into_parts();
             if head.status.is_success() {
                 return Ok(());

@@ -20,7 +20,9 @@ use sandkit_protocol::wire::Failure;
 
 /// `root JSON PROGRAM ARG…`. A failure is the last line of stderr, where the keeper looks for it.
 pub fn prepare_root_and_exec(args: &[OsString]) -> io::Result<()> {
-    let [root, program, args @ ..] = args else { return Err(io::ErrorKind::InvalidInput.into()) };
+    let [root, program, args @ ..] = args else {
+        return Err(io::ErrorKind::InvalidInput.into());
+    };
     let root: Root = serde_json::from_slice(root.as_encoded_bytes())?;
     if root.own_namespaces {
         os::become_root()?;
@@ -42,11 +44,25 @@ pub fn prepare_root_and_exec(args: &[OsString]) -> io::Result<()> {
 
 fn mount_overlay(Overlay { lower, upper, work }: &Overlay, target: &Path) -> io::Result<()> {
     // Descriptors spare us escaping the commas and colons that a path may hold.
-    let layers = [File::open(lower.as_path())?, File::open(upper.as_path())?, File::open(work.as_path())?];
-    let [lower, upper, work] = layers.each_ref().map(|layer| format!("/proc/self/fd/{}", layer.as_raw_fd()));
+    let layers = [
+        File::open(lower.as_path())?,
+        File::open(upper.as_path())?,
+        File::open(work.as_path())?,
+    ];
+    let [lower, upper, work] = layers
+        .each_ref()
+        .map(|layer| format!("/proc/self/fd/{}", layer.as_raw_fd()));
     // Without `volatile`, unmounting waits until the host's whole disk is synced.
-    let options = CString::new(format!("lowerdir={lower},upperdir={upper},workdir={work},userxattr,volatile"))?;
-    Ok(mount("overlay", target, "overlay", MountFlags::NODEV, options.as_c_str())?)
+    let options = CString::new(format!(
+        "lowerdir={lower},upperdir={upper},workdir={work},userxattr,volatile"
+    ))?;
+    Ok(mount(
+        "overlay",
+        target,
+        "overlay",
+        MountFlags::NODEV,
+        options.as_c_str(),
+    )?)
 }
 
 /// Does `work` with `root` as the root, so that no link in the image leads to the host.

@@ -34,7 +34,9 @@ impl Running {
         let (mut command, [stdin, stdout]) = (command(plan, argv)?, streams);
         command.stdin(stdin).stdout(stdout);
         for cgroup in &plan.cgroups {
-            let mut members = File::options().write(true).open(cgroup.path.as_path().join(&cgroup.join_file))?;
+            let mut members = File::options()
+                .write(true)
+                .open(cgroup.path.as_path().join(&cgroup.join_file))?;
             // SAFETY: the closure makes one system call, and this program has a single thread.
             unsafe { command.pre_exec(move || members.write_all(b"0")) };
         }
@@ -71,7 +73,12 @@ impl Running {
         let ((stderr, their_stderr), child_changed) = (io::pipe()?, signal(SignalKind::child())?);
         let failed = context(format!("cannot start {}", command.get_program().display()));
         let child = command.stderr(their_stderr).spawn().map_err(failed)?;
-        Ok(Self { child, child_changed, stderr: Some(pipe::Receiver::from_owned_fd(stderr.into())?), said: Vec::new() })
+        Ok(Self {
+            child,
+            child_changed,
+            stderr: Some(pipe::Receiver::from_owned_fd(stderr.into())?),
+            said: Vec::new(),
+        })
     }
 
     pub(super) fn pid(&self) -> u32 {
@@ -104,7 +111,10 @@ impl Running {
     /// What it has said so far.
     pub(super) fn said(&mut self) -> String {
         let mut rest = [0; REPORT_SIZE];
-        let length = self.stderr.as_ref().map_or(0, |stderr| rustix::io::read(stderr, &mut rest).unwrap_or(0));
+        let length = self
+            .stderr
+            .as_ref()
+            .map_or(0, |stderr| rustix::io::read(stderr, &mut rest).unwrap_or(0));
         self.said.extend_from_slice(&rest[..length]);
         String::from_utf8_lossy(self.said.trim_ascii()).into_owned()
     }
@@ -112,14 +122,27 @@ impl Running {
 
 /// Words an end for people. Of a Go program's panic, only the first lines say anything.
 pub(super) fn report(what: &str, (status, said): &(ExitStatus, String)) -> String {
-    let cause: String = said.split("\ngoroutine ").next().unwrap_or_default().trim().chars().take(2048).collect();
-    format!("{what} ended ({status}){}{cause}", if cause.is_empty() { "" } else { ": " })
+    let cause: String = said
+        .split("\ngoroutine ")
+        .next()
+        .unwrap_or_default()
+        .trim()
+        .chars()
+        .take(2048)
+        .collect();
+    format!(
+        "{what} ended ({status}){}{cause}",
+        if cause.is_empty() { "" } else { ": " }
+    )
 }
 
 fn command(plan: &Plan, argv: &[Raw]) -> io::Result<Command> {
     let (program, args) = argv.split_first().ok_or(io::ErrorKind::InvalidInput)?;
     let mut command = Command::new(program.as_path());
-    command.args(args.iter().map(Raw::as_path)).env_clear().current_dir(plan.folder.as_path());
+    command
+        .args(args.iter().map(Raw::as_path))
+        .env_clear()
+        .current_dir(plan.folder.as_path());
     Ok(command)
 }
 

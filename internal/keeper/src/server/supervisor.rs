@@ -33,7 +33,11 @@ pub(super) struct View {
 
 impl View {
     pub(super) fn new(link: Link) -> Rc<Self> {
-        Rc::new(Self { link: RefCell::new(link.into()), halted: Cell::new(false), paused: Cell::new(false) })
+        Rc::new(Self {
+            link: RefCell::new(link.into()),
+            halted: Cell::new(false),
+            paused: Cell::new(false),
+        })
     }
 }
 
@@ -46,10 +50,19 @@ pub(super) struct Supervisor<'a> {
 
 impl<'a> Supervisor<'a> {
     pub(super) fn start(plan: &'a Plan, layer: Option<OwnedFd>) -> io::Result<Self> {
-        let oom_counter = plan.oom_counter.as_ref().map(|path| File::open(path.as_path())).transpose()?;
+        let oom_counter = plan
+            .oom_counter
+            .as_ref()
+            .map(|path| File::open(path.as_path()))
+            .transpose()?;
         let (link, streams) = Link::new(plan, plan.transport)?;
         let runtime = Running::runtime(plan, &plan.argv, streams, layer)?;
-        Ok(Self { plan, view: View::new(link), runtime, oom_counter })
+        Ok(Self {
+            plan,
+            view: View::new(link),
+            runtime,
+            oom_counter,
+        })
     }
 
     fn link(&self) -> Rc<Link> {
@@ -111,23 +124,37 @@ impl<'a> Supervisor<'a> {
         if !saved.0.success() {
             if crash.is_none() {
                 match self.answers(SURVIVAL_LIMIT).await {
-                    Ok(()) => return Ok(Answer::Trouble { report: report("saving", &saved), restarted: false }),
+                    Ok(()) => {
+                        return Ok(Answer::Trouble {
+                            report: report("saving", &saved),
+                            restarted: false,
+                        });
+                    }
                     Err(end) => crash = end,
                 }
             }
-            let panic = crash.filter(|(_, said)| !said.is_empty()).map(|end| report("the runtime", &end));
-            return self.restart(commands, panic.unwrap_or_else(|| report("saving", &saved))).await;
+            let panic = crash
+                .filter(|(_, said)| !said.is_empty())
+                .map(|end| report("the runtime", &end));
+            return self
+                .restart(commands, panic.unwrap_or_else(|| report("saving", &saved)))
+                .await;
         }
         self.clear_away(commands)?;
-        client.write_all(&to_line(&Answer::Saved(self.link().tunnel()?.transport))?).await.ok();
+        client
+            .write_all(&to_line(&Answer::Saved(self.link().tunnel()?.transport))?)
+            .await
+            .ok();
         client.read_u8().await.ok();
 
         self.runtime = Running::runtime(self.plan, &commands.restore, self.link().tunnel()?.streams()?, None)?;
         match self.answers(RESTORE_LIMIT).await {
             Ok(()) => Ok(Answer::Restored),
             Err(end) => {
-                let why =
-                    end.map_or_else(|| "the restored runtime does not answer".into(), |end| report("restoring", &end));
+                let why = end.map_or_else(
+                    || "the restored runtime does not answer".into(),
+                    |end| report("restoring", &end),
+                );
                 self.restart(commands, why).await
             }
         }
@@ -153,7 +180,10 @@ impl<'a> Supervisor<'a> {
         self.come_up()
             .await
             .map_err(|end| io::Error::other(format!("{why}; then {}", report("a new runtime", &end))))?;
-        Ok(Answer::Trouble { report: why, restarted: true })
+        Ok(Answer::Trouble {
+            report: why,
+            restarted: true,
+        })
     }
 
     fn clear_away(&self, commands: &Checkpoints) -> io::Result<()> {
@@ -170,12 +200,20 @@ impl<'a> Supervisor<'a> {
 
     fn ending(&self, end: &(ExitStatus, String)) -> Ending {
         let killed = end.0.code().is_none_or(|code| code == 128 + libc::SIGKILL) || self.plan.memory_watch.is_some();
-        if killed && self.oom_counter.as_ref().and_then(os::oom_kills).is_some_and(|kills| kills > 0) {
+        if killed
+            && self
+                .oom_counter
+                .as_ref()
+                .and_then(os::oom_kills)
+                .is_some_and(|kills| kills > 0)
+        {
             return Ending::OutOfMemory;
         }
         match end.1.lines().last().map(serde_json::from_str) {
             Some(Ok(failure)) => Ending::Refused(failure),
-            _ => Ending::Failed { report: report("the runtime", end) },
+            _ => Ending::Failed {
+                report: report("the runtime", end),
+            },
         }
     }
 }

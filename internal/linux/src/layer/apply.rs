@@ -17,7 +17,13 @@ use sandkit_protocol::wire::{Failure, FailureKind, MAX_DATA, Raw};
 /// Nothing is made or removed at or under `mounted`, which may be the host's own folders.
 pub fn apply(layer: impl Read, owners: &Owners, mounted: &[Raw]) -> Result<(), Failure> {
     let damaged = |cause: io::Error| Failure::new(FailureKind::InvalidLayer, format!("the layer is damaged: {cause}"));
-    let mut applier = Applier { owners, mounted, checked_folder: None, unstamped: Vec::new(), buffer: Vec::new() };
+    let mut applier = Applier {
+        owners,
+        mounted,
+        checked_folder: None,
+        unstamped: Vec::new(),
+        buffer: Vec::new(),
+    };
     let mut archive = tar::Archive::new(io::BufReader::with_capacity(MAX_DATA, layer));
     for entry in archive.entries().map_err(damaged)? {
         let mut entry = entry.map_err(damaged)?;
@@ -55,11 +61,19 @@ impl Applier<'_> {
         if self.is_covered(path) {
             return Ok(());
         }
-        let refuse = |kind, message: String| Err(Failure { path: Some(Raw::os(path)), ..Failure::new(kind, message) });
+        let refuse = |kind, message: String| {
+            Err(Failure {
+                path: Some(Raw::os(path)),
+                ..Failure::new(kind, message)
+            })
+        };
         if !self.is_plainly_placed(path) {
             return match member.kind {
                 Kind::Deleted => Ok(()),
-                _ => refuse(FailureKind::InvalidLayer, "the layer puts it where there is no folder".into()),
+                _ => refuse(
+                    FailureKind::InvalidLayer,
+                    "the layer puts it where there is no folder".into(),
+                ),
             };
         }
         let existing = path.symlink_metadata().ok();
@@ -71,10 +85,16 @@ impl Applier<'_> {
                 return refuse(FailureKind::InvalidInput, message.into());
             }
             (Kind::HardLink(first), _) if self.is_covered(path_of(first)) => {
-                return refuse(FailureKind::InvalidInput, "it is a hard link to a file that a mount covers".into());
+                return refuse(
+                    FailureKind::InvalidInput,
+                    "it is a hard link to a file that a mount covers".into(),
+                );
             }
             (Kind::HardLink(first), _) if !self.is_plainly_placed(path_of(first)) => {
-                return refuse(FailureKind::InvalidLayer, "the layer links it to a file that it lacks".into());
+                return refuse(
+                    FailureKind::InvalidLayer,
+                    "the layer links it to a file that it lacks".into(),
+                );
             }
             (_, Owners::Only(uid, gid)) if is_new && member.owner != (*uid, *gid) => {
                 let (its_uid, its_gid) = member.owner;
@@ -85,7 +105,9 @@ impl Applier<'_> {
         }
         if is_new {
             let cleared = existing.map_or(Ok(()), |_| self.remove(path));
-            cleared.and_then(|()| self.make(path, &member.kind, content)).map_err(failed_at(path))?;
+            cleared
+                .and_then(|()| self.make(path, &member.kind, content))
+                .map_err(failed_at(path))?;
         }
         match (&member.kind, self.owners) {
             (Kind::Deleted | Kind::HardLink(_), _) => {}
@@ -100,7 +122,10 @@ impl Applier<'_> {
     fn is_plainly_placed(&mut self, path: &Path) -> bool {
         let folder = path.parent().unwrap_or(path);
         if self.checked_folder.as_deref() != Some(folder) {
-            self.checked_folder = folder.canonicalize().ok().filter(|real| real == folder && real.is_dir());
+            self.checked_folder = folder
+                .canonicalize()
+                .ok()
+                .filter(|real| real == folder && real.is_dir());
         }
         self.checked_folder.is_some()
     }
@@ -172,8 +197,19 @@ fn stamp(member: &Member, owner: Option<(u32, u32)>) -> Result<(), Failure> {
         if !matches!(member.kind, Kind::Symlink(_)) {
             fs::set_permissions(path, Permissions::from_mode(member.mode))?;
         }
-        let time = Timespec { tv_sec: member.modified.0, tv_nsec: member.modified.1.into() };
-        Ok(utimensat(CWD, path, &Timestamps { last_access: time, last_modification: time }, AtFlags::SYMLINK_NOFOLLOW)?)
+        let time = Timespec {
+            tv_sec: member.modified.0,
+            tv_nsec: member.modified.1.into(),
+        };
+        Ok(utimensat(
+            CWD,
+            path,
+            &Timestamps {
+                last_access: time,
+                last_modification: time,
+            },
+            AtFlags::SYMLINK_NOFOLLOW,
+        )?)
     };
     stamp().map_err(failed_at(path))
 }

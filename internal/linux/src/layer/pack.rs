@@ -20,11 +20,17 @@ use sandkit_protocol::layer::format::{BLOCK, Kind, Member, is_kept_xattr, paddin
 use sandkit_protocol::wire::{Failure, MAX_DATA, Raw};
 
 const MAX_LEFT_OUT: usize = 1000;
-const READ: OFlags =
-    OFlags::RDONLY.union(OFlags::NOFOLLOW).union(OFlags::NONBLOCK).union(OFlags::NOCTTY).union(OFlags::CLOEXEC);
+const READ: OFlags = OFlags::RDONLY
+    .union(OFlags::NOFOLLOW)
+    .union(OFlags::NONBLOCK)
+    .union(OFlags::NOCTTY)
+    .union(OFlags::CLOEXEC);
 
 pub(super) fn failed_at(path: &Path) -> impl Fn(io::Error) -> Failure {
-    move |cause| Failure { path: Some(Raw::os(path)), ..cause.into() }
+    move |cause| Failure {
+        path: Some(Raw::os(path)),
+        ..cause.into()
+    }
 }
 
 /// A folder that stands for a sandbox's root.
@@ -35,8 +41,15 @@ pub(super) struct Tree {
 
 impl Tree {
     pub(super) fn open(root: &Path) -> Result<Self, Failure> {
-        let root = open(root, OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty());
-        Ok(Self { root: root.map_err(crate::context("cannot open the sandbox's files"))?, last: None })
+        let root = open(
+            root,
+            OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC,
+            Mode::empty(),
+        );
+        Ok(Self {
+            root: root.map_err(crate::context("cannot open the sandbox's files"))?,
+            last: None,
+        })
     }
 
     /// The folder at the absolute `path`, if folders alone lead there.
@@ -106,8 +119,10 @@ impl Packer {
             };
             // By its folder's listing: on fuse-overlayfs, looking a deleted name up can bring it back.
             if !listings.contains_key(parent) {
-                let listed =
-                    tree.folder(parent).and_then(|folder| folder.map(names).transpose()).map_err(failed_at(parent))?;
+                let listed = tree
+                    .folder(parent)
+                    .and_then(|folder| folder.map(names).transpose())
+                    .map_err(failed_at(parent))?;
                 listings.insert(parent.to_owned(), listed.into_iter().flatten().collect::<HashSet<_>>());
             }
             if !listings[parent].contains(Path::new(name)) {
@@ -149,14 +164,28 @@ impl Packer {
 
     /// The entry for `path`, if it needs one. A file's content is then ready to follow.
     fn describe(&mut self, path: &Path, wanted: Wanted) -> io::Result<Option<Member>> {
-        let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else { return Ok(None) };
-        let is_scratch =
-            |name: &OsStr| SCRATCH_PREFIXES.iter().any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes()));
-        let Some(folder) = self.tree.folder(parent)?.filter(|_| self.exact || !path.iter().any(is_scratch)) else {
+        let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else {
             return Ok(None);
         };
-        let deleted = Member { path: Raw::os(path).0, ..Member::default() };
-        let Wanted::AsItIs = wanted else { return Ok(Some(deleted)) };
+        let is_scratch = |name: &OsStr| {
+            SCRATCH_PREFIXES
+                .iter()
+                .any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
+        };
+        let Some(folder) = self
+            .tree
+            .folder(parent)?
+            .filter(|_| self.exact || !path.iter().any(is_scratch))
+        else {
+            return Ok(None);
+        };
+        let deleted = Member {
+            path: Raw::os(path).0,
+            ..Member::default()
+        };
+        let Wanted::AsItIs = wanted else {
+            return Ok(Some(deleted));
+        };
         let mut found = match statat(folder, name, AtFlags::SYMLINK_NOFOLLOW) {
             // fuse-overlayfs refuses the names of its own marks.
             Err(Errno::NOENT | Errno::INVAL) => return Ok(None),
@@ -203,14 +232,20 @@ impl Packer {
             return Err(changed_meanwhile());
         }
         if found.st_nlink > 1 {
-            let first = self.first_names.entry((found.st_dev, found.st_ino)).or_insert_with(|| Raw::os(path).0);
+            let first = self
+                .first_names
+                .entry((found.st_dev, found.st_ino))
+                .or_insert_with(|| Raw::os(path).0);
             if first != path.as_os_str().as_encoded_bytes() {
                 return Ok(Kind::HardLink(first.clone()));
             }
         }
         let size = found.st_size.unsigned_abs();
-        self.content =
-            (size > 0).then(|| Content { path: path.into(), unread: file.take(size), padding: padding(size) });
+        self.content = (size > 0).then(|| Content {
+            path: path.into(),
+            unread: file.take(size),
+            padding: padding(size),
+        });
         Ok(Kind::File(size))
     }
 }
@@ -234,7 +269,8 @@ fn changed_meanwhile() -> io::Error {
 
 fn holds(file: &File, text: &str) -> bool {
     let mut start = vec![0; text.len() + 1];
-    file.read_at(&mut start, 0).is_ok_and(|length| start[..length] == *text.as_bytes())
+    file.read_at(&mut start, 0)
+        .is_ok_and(|length| start[..length] == *text.as_bytes())
 }
 
 fn kept_xattrs(file: impl AsFd) -> io::Result<Vec<(Vec<u8>, Vec<u8>)>> {
@@ -250,5 +286,9 @@ fn kept_xattrs(file: impl AsFd) -> io::Result<Vec<(Vec<u8>, Vec<u8>)>> {
         fgetxattr(&file, name, rustix::buffer::spare_capacity(&mut value))?;
         Ok((name.to_vec(), value))
     };
-    names.split(|byte| *byte == 0).filter(|name| is_kept_xattr(name)).map(read).collect()
+    names
+        .split(|byte| *byte == 0)
+        .filter(|name| is_kept_xattr(name))
+        .map(read)
+        .collect()
 }

@@ -19,11 +19,17 @@ pub fn survey(disk: &Disk, marks_are_known: bool) -> Result<Vec<Candidate>, Fail
     let mut unvisited = vec![(PathBuf::from("/"), disk.skeleton.is_some() || !marks_are_known)];
     while let Some((path, inside_replaced)) = unvisited.pop() {
         let mut visit = || {
-            let Some(folder) = written.folder(&path)? else { return Ok(()) };
+            let Some(folder) = written.folder(&path)? else {
+                return Ok(());
+            };
             let original = image.folder(&path)?;
             let replaced = inside_replaced || is_opaque(folder);
             if let Some(original) = original.filter(|_| replaced) {
-                candidates.extend(names(original)?.iter().map(|name| Candidate::Inherited(Raw::os(path.join(name)))));
+                candidates.extend(
+                    names(original)?
+                        .iter()
+                        .map(|name| Candidate::Inherited(Raw::os(path.join(name)))),
+                );
             }
             // With one user, such a folder would otherwise take that user to a backend that knows its real owner.
             let is_the_images = match original.filter(|_| disk.sole_owner.is_some()) {

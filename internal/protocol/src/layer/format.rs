@@ -75,7 +75,9 @@ impl Member {
             attributes.push((LITERAL.to_owned(), "1".to_owned()));
         }
         attributes.extend(
-            self.xattrs.iter().map(|(key, value)| (format!("{XATTR}{}", hex::encode(key)), hex::encode(value))),
+            self.xattrs
+                .iter()
+                .map(|(key, value)| (format!("{XATTR}{}", hex::encode(key)), hex::encode(value))),
         );
 
         let mut builder = tar::Builder::new(Vec::new());
@@ -101,8 +103,12 @@ impl Member {
     /// Reads an entry's description, and refuses a name that could lead anywhere unexpected.
     pub fn read(entry: &mut tar::Entry<impl Read>) -> io::Result<Self> {
         let header = entry.header();
-        let id =
-            |number: u64| u32::try_from(number).ok().filter(|id| *id != u32::MAX).ok_or_else(|| invalid("an owner"));
+        let id = |number: u64| {
+            u32::try_from(number)
+                .ok()
+                .filter(|id| *id != u32::MAX)
+                .ok_or_else(|| invalid("an owner"))
+        };
         let mut member = Self {
             path: absolute(&entry.path_bytes())?,
             mode: header.mode()? & 0o7777,
@@ -121,19 +127,30 @@ impl Member {
         let mut literal = false;
         for attribute in entry.pax_extensions()?.into_iter().flatten() {
             let attribute = attribute?;
-            let (key, value) = (attribute.key().unwrap_or_default(), attribute.value().unwrap_or_default());
+            let (key, value) = (
+                attribute.key().unwrap_or_default(),
+                attribute.value().unwrap_or_default(),
+            );
             literal |= key == LITERAL;
             if key == "mtime" {
                 member.modified = parse_time(value).ok_or_else(|| invalid("a time"))?;
             } else if let Some(name) = key.strip_prefix(XATTR) {
-                let pair = hex::decode(name).ok().filter(|name| is_kept_xattr(name)).zip(hex::decode(value).ok());
-                member.xattrs.push(pair.ok_or_else(|| invalid("an extended attribute"))?);
+                let pair = hex::decode(name)
+                    .ok()
+                    .filter(|name| is_kept_xattr(name))
+                    .zip(hex::decode(value).ok());
+                member
+                    .xattrs
+                    .push(pair.ok_or_else(|| invalid("an extended attribute"))?);
             }
         }
         let (folder, name) = folder_and_name(&member.path);
         match name.strip_prefix(WHITEOUT).filter(|_| !literal) {
             Some(b"" | b"." | b".." | b".wh..opq") => Err(invalid("a deletion")),
-            Some(deleted) => Ok(Self { path: [folder, deleted].concat(), ..Self::default() }),
+            Some(deleted) => Ok(Self {
+                path: [folder, deleted].concat(),
+                ..Self::default()
+            }),
             None => Ok(member),
         }
     }
@@ -141,8 +158,12 @@ impl Member {
 
 /// Whether an extended attribute is the workload's own, and not the kernel's or an overlay's.
 pub fn is_kept_xattr(name: &[u8]) -> bool {
-    let Some(rest) = name.strip_prefix(b"user.") else { return false };
-    !["overlay.", "fuseoverlayfs.", "containers."].iter().any(|owner| rest.starts_with(owner.as_bytes()))
+    let Some(rest) = name.strip_prefix(b"user.") else {
+        return false;
+    };
+    !["overlay.", "fuseoverlayfs.", "containers."]
+        .iter()
+        .any(|owner| rest.starts_with(owner.as_bytes()))
 }
 
 /// How many zeros follow content of `size` bytes.
@@ -166,7 +187,11 @@ fn put_name(name: &[u8], field: &mut [u8; SHORT_NAME], long_form: EntryType, out
 
 fn absolute(name: &[u8]) -> io::Result<Vec<u8>> {
     let name = name.strip_suffix(b"/").unwrap_or(name);
-    if name.contains(&0) || name.split(|byte| *byte == b'/').any(|part| matches!(part, b"" | b"." | b"..")) {
+    if name.contains(&0)
+        || name
+            .split(|byte| *byte == b'/')
+            .any(|part| matches!(part, b"" | b"." | b".."))
+    {
         return Err(invalid(&format!("the name `{}`", name.escape_ascii())));
     }
     Ok([b"/", name].concat())
@@ -195,16 +220,31 @@ mod tests {
     fn odd_names_targets_and_times_stay_exact() {
         let long = [&b"/a\n\xff/"[..], &[b'n'; 255]].concat();
         for (path, kind, modified) in [
-            (long.clone(), Kind::Symlink([&b".//x/../"[..], &[b't'; 300], b"/"].concat()), (7, 5)),
+            (
+                long.clone(),
+                Kind::Symlink([&b".//x/../"[..], &[b't'; 300], b"/"].concat()),
+                (7, 5),
+            ),
             (b"/.wh.real".to_vec(), Kind::File(0), (-86400, 0)),
             ([&b"/"[..], &[b'e'; 100]].concat(), Kind::HardLink(long), (1 << 34, 0)),
             ([&b"/"[..], &[b'f'; 100]].concat(), Kind::Folder, (0, 0)),
         ] {
             let xattrs = vec![(b"user.a=b".to_vec(), b"\n\0".to_vec())];
-            let member = Member { path, kind, mode: 0o4711, owner: (4_000_000_000, 7), modified, xattrs };
+            let member = Member {
+                path,
+                kind,
+                mode: 0o4711,
+                owner: (4_000_000_000, 7),
+                modified,
+                xattrs,
+            };
             assert_eq!(format!("{:?}", round_trip(&member).unwrap()), format!("{member:?}"));
         }
-        let deleted = round_trip(&Member { path: b"/a/.wh.b".to_vec(), ..Member::default() }).unwrap();
+        let deleted = round_trip(&Member {
+            path: b"/a/.wh.b".to_vec(),
+            ..Member::default()
+        })
+        .unwrap();
         assert_eq!((&deleted.path[..], deleted.kind), (&b"/a/.wh.b"[..], Kind::Deleted));
     }
 
@@ -216,7 +256,15 @@ mod tests {
             ("/a/..", Kind::Deleted),
             ("/a", Kind::HardLink(b"/../b".to_vec())),
         ] {
-            assert!(round_trip(&Member { path: path.into(), kind, ..Member::default() }).is_err(), "{path}");
+            assert!(
+                round_trip(&Member {
+                    path: path.into(),
+                    kind,
+                    ..Member::default()
+                })
+                .is_err(),
+                "{path}"
+            );
         }
     }
 }

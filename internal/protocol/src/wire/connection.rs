@@ -143,7 +143,9 @@ impl Connection {
 
     /// Opens a stream.
     pub fn open(&self, request: &Request) -> Result<(Sender, Receiver), Fault> {
-        let payload = serde_json::to_vec(request).ok().filter(|payload| payload.len() <= MAX_REQUEST);
+        let payload = serde_json::to_vec(request)
+            .ok()
+            .filter(|payload| payload.len() <= MAX_REQUEST);
         let payload = payload.ok_or(Fault::TooLarge)?;
         let mut state = self.0.state();
         if let Some(fault) = &state.fault {
@@ -239,7 +241,11 @@ impl Link {
                     let (route, sender, receiver) = Route::new(frame.stream, &shared);
                     state.routes.insert(frame.stream, route);
                     drop(state);
-                    accept(Incoming { request: serde_json::from_slice(&frame.payload), sender, receiver });
+                    accept(Incoming {
+                        request: serde_json::from_slice(&frame.payload),
+                        sender,
+                        receiver,
+                    });
                 }
                 (Kind::Hello | Kind::Open, ..) => {
                     return Err(Fault::Breach(format!("it sent an unexpected {:?}", frame.kind)));

@@ -76,7 +76,11 @@ pub struct Frame {
 impl Frame {
     /// A frame of `kind` on `stream`.
     pub fn new(stream: u32, kind: Kind, payload: impl Into<Bytes>) -> Self {
-        Self { stream, kind, payload: payload.into() }
+        Self {
+            stream,
+            kind,
+            payload: payload.into(),
+        }
     }
 
     /// The bytes that go before the payload.
@@ -101,29 +105,44 @@ pub struct Decoder {
 impl Decoder {
     /// Reads what a host sends.
     pub fn for_agent(key: Key) -> Self {
-        Self { key, max_request: MAX_REQUEST }
+        Self {
+            key,
+            max_request: MAX_REQUEST,
+        }
     }
 
     /// Reads what an agent sends.
     pub fn for_host(key: Key) -> Self {
-        Self { key, max_request: MAX_DATA }
+        Self {
+            key,
+            max_request: MAX_DATA,
+        }
     }
 
     /// Takes the next whole frame from `buffer`.
     pub fn decode(&self, buffer: &mut BytesMut) -> Result<Option<Frame>, Fault> {
-        let Some(mut header) = buffer.get(..HEADER) else { return Ok(None) };
+        let Some(mut header) = buffer.get(..HEADER) else {
+            return Ok(None);
+        };
         // One comparison of the whole key, so that its timing tells nothing.
         if header.get_u128() != u128::from_be_bytes(self.key.0) {
-            return Err(Fault::Breach("it sent bytes that are not a frame of this sandbox".into()));
+            return Err(Fault::Breach(
+                "it sent bytes that are not a frame of this sandbox".into(),
+            ));
         }
         let (stream, code, length) = (header.get_u32(), header.get_u8(), header.get_u32() as usize);
         let kind = Kind::ALL.into_iter().find(|kind| *kind as u8 == code);
         let kind = kind.ok_or_else(|| Fault::Breach(format!("it sent a frame of unknown kind {code}")))?;
         let limit = if kind == Kind::Open { self.max_request } else { MAX_DATA };
         if length > limit {
-            return Err(Fault::Breach(format!("it sent a frame of {length} bytes, over the limit of {limit}")));
+            return Err(Fault::Breach(format!(
+                "it sent a frame of {length} bytes, over the limit of {limit}"
+            )));
         }
-        if let Some(missing) = (HEADER + length).checked_sub(buffer.len()).filter(|missing| *missing > 0) {
+        if let Some(missing) = (HEADER + length)
+            .checked_sub(buffer.len())
+            .filter(|missing| *missing > 0)
+        {
             if buffer.capacity() - buffer.len() < missing {
                 // With the next header, which says how much room the next payload needs.
                 buffer.reserve(missing + HEADER);
@@ -133,7 +152,11 @@ impl Decoder {
         buffer.advance(HEADER);
         let payload = buffer.split_to(length);
         // A small payload that waits in a queue must not pin the whole read buffer.
-        let payload = if length < LARGE { Bytes::copy_from_slice(&payload) } else { payload.freeze() };
+        let payload = if length < LARGE {
+            Bytes::copy_from_slice(&payload)
+        } else {
+            payload.freeze()
+        };
         Ok(Some(Frame { stream, kind, payload }))
     }
 }

@@ -20,7 +20,12 @@ pub(super) struct FrameReader<R> {
 
 impl<R: AsyncRead + Unpin> FrameReader<R> {
     pub(super) fn new(reader: R, decoder: Decoder) -> Self {
-        Self { reader, decoder, buffer: BytesMut::new(), read_size: LEAST_READ }
+        Self {
+            reader,
+            decoder,
+            buffer: BytesMut::new(),
+            read_size: LEAST_READ,
+        }
     }
 
     pub(super) async fn next(&mut self) -> Result<Frame, Fault> {
@@ -50,7 +55,10 @@ pub(super) struct Written<W>(pub(super) W);
 impl<W: AsyncWrite + Unpin> Outlet for Written<W> {
     async fn put(&mut self, key: Key, frames: &[Frame]) -> Result<(), Fault> {
         let headers: Vec<_> = frames.iter().map(|frame| frame.header(key)).collect();
-        let parts = headers.iter().zip(frames).flat_map(|(header, frame)| [&header[..], &frame.payload]);
+        let parts = headers
+            .iter()
+            .zip(frames)
+            .flat_map(|(header, frame)| [&header[..], &frame.payload]);
         let mut slices: Vec<_> = parts.filter(|part| !part.is_empty()).map(IoSlice::new).collect();
         let mut unsent = &mut slices[..];
         while !unsent.is_empty() {

@@ -27,7 +27,10 @@ pub async fn carry_leg(
                 () = other_left.notified() => break,
                 read = from_stream.read_buf(&mut chunk) => read?,
             };
-            let length = u32::try_from(length).ok().filter(|length| *length > 0).ok_or(io::ErrorKind::BrokenPipe)?;
+            let length = u32::try_from(length)
+                .ok()
+                .filter(|length| *length > 0)
+                .ok_or(io::ErrorKind::BrokenPipe)?;
             chunk[..4].copy_from_slice(&length.to_be_bytes());
             writer.write_all(&chunk).await?;
         }

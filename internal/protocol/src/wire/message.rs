@@ -303,7 +303,11 @@ pub enum FailureKind {
 
 impl Failure {
     pub fn new(kind: FailureKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), path: None }
+        Self {
+            kind,
+            message: message.into(),
+            path: None,
+        }
     }
 }
 

@@ -15,7 +15,9 @@ const WINDOW: u32 = 1 << 20;
 const FRAME_COST: u32 = 64;
 
 fn cost(payload: &Bytes) -> u32 {
-    u32::try_from(payload.len()).unwrap_or(u32::MAX).saturating_add(FRAME_COST)
+    u32::try_from(payload.len())
+        .unwrap_or(u32::MAX)
+        .saturating_add(FRAME_COST)
 }
 
 /// What a stream carries.
@@ -56,8 +58,20 @@ impl Route {
             open: Semaphore::new(0),
         });
         let (frames, queue) = mpsc::unbounded_channel();
-        let sender = Sender { id, shared: Arc::clone(shared), flow: Arc::clone(&flow) };
-        (Self { frames, flow }, sender.clone(), Receiver { sender, queue, taken: 0 })
+        let sender = Sender {
+            id,
+            shared: Arc::clone(shared),
+            flow: Arc::clone(&flow),
+        };
+        (
+            Self { frames, flow },
+            sender.clone(),
+            Receiver {
+                sender,
+                queue,
+                taken: 0,
+            },
+        )
     }
 
     pub(super) fn deliver(&self, frame: Frame) -> Result<(), Fault> {
@@ -97,7 +111,9 @@ pub struct Sender {
 impl Sender {
     /// Sends a message.
     pub async fn message(&self, message: &Message) -> Result<(), Fault> {
-        let payload = serde_json::to_vec(message).ok().filter(|payload| payload.len() <= MAX_DATA);
+        let payload = serde_json::to_vec(message)
+            .ok()
+            .filter(|payload| payload.len() <= MAX_DATA);
         self.send(Kind::Message, payload.ok_or(Fault::TooLarge)?.into()).await
     }
 
@@ -125,7 +141,12 @@ impl Sender {
     }
 
     async fn send(&self, kind: Kind, payload: Bytes) -> Result<(), Fault> {
-        self.flow.credit.acquire_many(cost(&payload)).await.map_err(|_| self.fault())?.forget();
+        self.flow
+            .credit
+            .acquire_many(cost(&payload))
+            .await
+            .map_err(|_| self.fault())?
+            .forget();
         self.shared.queue(Frame::new(self.id, kind, payload));
         Ok(())
     }
@@ -151,7 +172,9 @@ impl Receiver {
         if self.taken >= WINDOW / 4 {
             let taken = std::mem::take(&mut self.taken);
             self.sender.flow.received.fetch_sub(taken, Ordering::Relaxed);
-            self.sender.shared.queue(Frame::new(self.sender.id, Kind::Credit, taken.to_be_bytes().to_vec()));
+            self.sender
+                .shared
+                .queue(Frame::new(self.sender.id, Kind::Credit, taken.to_be_bytes().to_vec()));
         }
         Ok(match frame.kind {
             Kind::Data => Item::Data(frame.payload),

@@ -64,7 +64,18 @@ impl Tether {
         let (ours, theirs) = tokio::io::duplex(MAX_DATA);
         let (from_user, to_user) = tokio::io::split(ours);
         let (user_has_left, unconfirmed, confirmed, undelivered, received) = Default::default();
-        (Self { from_user, to_user, user_has_left, unconfirmed, confirmed, undelivered, received }, theirs)
+        (
+            Self {
+                from_user,
+                to_user,
+                user_has_left,
+                unconfirmed,
+                confirmed,
+                undelivered,
+                received,
+            },
+            theirs,
+        )
     }
 
     /// What the other side needs to know to go on.
@@ -83,7 +94,13 @@ impl Tether {
         if !(self.confirmed..=self.confirmed + self.unconfirmed.len() as u64).contains(&received) {
             return Parting::Ended;
         }
-        let (mut leg, mut quiet) = (Leg { sent: received, ..Leg::default() }, Duration::ZERO);
+        let (mut leg, mut quiet) = (
+            Leg {
+                sent: received,
+                ..Leg::default()
+            },
+            Duration::ZERO,
+        );
         // Beats are counted, and not time, so that a suspended process does not blame the connection.
         let mut beats = tokio::time::interval_at(Instant::now() + BEAT, BEAT);
         beats.set_missed_tick_behavior(MissedTickBehavior::Delay);

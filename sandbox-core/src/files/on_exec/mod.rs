@@ -16,7 +16,9 @@ use crate::{Entry, Metadata, Result, Streamed};
 const WRITE_STEP: usize = 4 << 20;
 
 pub(crate) async fn read(driver: &(impl SandboxDriver + ?Sized), at: &Location) -> Result<Streamed<Bytes>> {
-    let mut chunks = Script::new(at, r#"not_special "$1"; cat -- "$1""#).stream(driver).await?;
+    let mut chunks = Script::new(at, r#"not_special "$1"; cat -- "$1""#)
+        .stream(driver)
+        .await?;
     let first = chunks.try_next().await?;
     Ok(stream::iter(first.map(Ok)).chain(chunks).boxed())
 }
@@ -51,7 +53,12 @@ pub(crate) async fn write(driver: &(impl SandboxDriver + ?Sized), request: Write
             chmod "${3:-$(stat -c %a -- "$1")}" -- "$beside" && mv -f -- "$beside" "$1"; } 2>/dev/null ||
             { cp -- "$staged" "$1"; [ -z "$3" ] || chmod "$3" -- "$1"; }"#;
     let mode = mode.map(|mode| format!("{mode:o}")).unwrap_or_default();
-    Script::new(&at, commit).arg(&staged).arg(mode).stdin(step).run(driver).await
+    Script::new(&at, commit)
+        .arg(&staged)
+        .arg(mode)
+        .stdin(step)
+        .run(driver)
+        .await
 }
 
 pub(crate) async fn stat(driver: &(impl SandboxDriver + ?Sized), at: &Location) -> Result<Metadata> {

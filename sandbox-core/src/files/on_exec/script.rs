@@ -90,7 +90,10 @@ pub fn script_failure(stderr: &str, outcome: Outcome) -> Error {
     ];
     match known.into_iter().find(|(text, _)| stderr.trim_end().ends_with(text)) {
         Some((text, kind)) => Error::new(kind, text),
-        None => Error::new(ErrorKind::Other, format!("the shell script behind this call {outcome}: {stderr:?}")),
+        None => Error::new(
+            ErrorKind::Other,
+            format!("the shell script behind this call {outcome}: {stderr:?}"),
+        ),
     }
 }
 
@@ -102,7 +105,10 @@ pub(super) struct Records {
 
 impl Records {
     pub(super) fn new(chunks: Streamed<Bytes>) -> Self {
-        Self { chunks, buffer: BytesMut::new() }
+        Self {
+            chunks,
+            buffer: BytesMut::new(),
+        }
     }
 
     /// Whether any output is left.
@@ -111,7 +117,12 @@ impl Records {
     }
 
     async fn refill(&mut self) -> Result<bool> {
-        Ok(self.chunks.try_next().await?.map(|chunk| self.buffer.extend_from_slice(&chunk)).is_some())
+        Ok(self
+            .chunks
+            .try_next()
+            .await?
+            .map(|chunk| self.buffer.extend_from_slice(&chunk))
+            .is_some())
     }
 
     pub(super) async fn field(&mut self) -> Result<Vec<u8>> {
@@ -130,7 +141,10 @@ impl Records {
         if !self.has_more().await? {
             return Err(malformed());
         }
-        Ok(self.buffer.split_to(self.buffer.len().min(usize::try_from(most).unwrap_or(usize::MAX))).freeze())
+        Ok(self
+            .buffer
+            .split_to(self.buffer.len().min(usize::try_from(most).unwrap_or(usize::MAX)))
+            .freeze())
     }
 
     /// A name followed by what `describe` printed for it.
@@ -139,7 +153,10 @@ impl Records {
             return Ok(None);
         }
         let name = self.field().await?;
-        Ok(Some(Entry::new(name.into(), parse_metadata(&self.field().await?, &self.field().await?)?)))
+        Ok(Some(Entry::new(
+            name.into(),
+            parse_metadata(&self.field().await?, &self.field().await?)?,
+        )))
     }
 }
 

@@ -42,17 +42,36 @@ pub(crate) async fn download(driver: &(impl SandboxDriver + ?Sized), at: &Locati
 }
 
 pub(crate) async fn upload(driver: &(impl SandboxDriver + ?Sized), request: UploadRequest) -> Result<Done> {
-    let UploadRequest { at, mut items, keep_owners } = request;
+    let UploadRequest {
+        at,
+        mut items,
+        keep_owners,
+    } = request;
     super::mkdir(driver, &at).await?;
     let staged = at.path.join(format!(".sandkit-upload-{}", crate::id::random_name()?));
     let script = |entry: &Entry, body: &str| {
-        let seconds = entry.metadata.modified.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+        let seconds = entry
+            .metadata
+            .modified
+            .duration_since(UNIX_EPOCH)
+            .unwrap_or_default()
+            .as_secs();
         Script::new(&Location::new(at.path.join(&entry.path), at.user.clone()), body)
             .arg(&staged)
             .arg(format!("{:o}", entry.metadata.mode))
             .arg(format!("@{seconds}"))
-            .arg(entry.metadata.link_target.as_ref().map_or(&[][..], |target| target.as_bytes()))
-            .arg(if keep_owners { format!("{}:{}", entry.metadata.uid, entry.metadata.gid) } else { String::new() })
+            .arg(
+                entry
+                    .metadata
+                    .link_target
+                    .as_ref()
+                    .map_or(&[][..], |target| target.as_bytes()),
+            )
+            .arg(if keep_owners {
+                format!("{}:{}", entry.metadata.uid, entry.metadata.gid)
+            } else {
+                String::new()
+            })
     };
     let (mut file, mut content, mut folders) = (None::<Entry>, Vec::new(), Vec::new());
     loop {
@@ -60,20 +79,29 @@ pub(crate) async fn upload(driver: &(impl SandboxDriver + ?Sized), request: Uplo
         if let Some(TreeItem::Data(data)) = &item {
             content.extend_from_slice(data);
             if let Some(file) = file.as_ref().filter(|_| content.len() >= WRITE_STEP) {
-                script(file, r#"cat >>"$2""#).stdin(std::mem::take(&mut content)).run(driver).await?;
+                script(file, r#"cat >>"$2""#)
+                    .stdin(std::mem::take(&mut content))
+                    .run(driver)
+                    .await?;
             }
             continue;
         }
         if let Some(file) = file.take() {
             let commit = r#"cat >>"$2"; give "$6" "$2"; chmod "$3" "$2"; touch -d "$4" "$2"; mv -fT -- "$2" "$1""#;
-            script(&file, commit).stdin(std::mem::take(&mut content)).run(driver).await?;
+            script(&file, commit)
+                .stdin(std::mem::take(&mut content))
+                .run(driver)
+                .await?;
         }
         let Some(TreeItem::Entry(entry)) = item else { break };
         match entry.metadata.kind {
             FileKind::Folder => {
-                script(&entry, r#"mkdir -p -- "$1"; give "$6" "$1/."; chmod u+rwx -- "$1" 2>/dev/null || :"#)
-                    .run(driver)
-                    .await?;
+                script(
+                    &entry,
+                    r#"mkdir -p -- "$1"; give "$6" "$1/."; chmod u+rwx -- "$1" 2>/dev/null || :"#,
+                )
+                .run(driver)
+                .await?;
                 folders.push(entry);
             }
             FileKind::Symlink => {
@@ -84,9 +112,12 @@ pub(crate) async fn upload(driver: &(impl SandboxDriver + ?Sized), request: Uplo
         }
     }
     for folder in folders.iter().rev() {
-        script(folder, r#"[ ! -O "$1" ] && [ -z "$6" ] || { touch -d "$4" -- "$1"; chmod "$3" -- "$1"; }"#)
-            .run(driver)
-            .await?;
+        script(
+            folder,
+            r#"[ ! -O "$1" ] && [ -z "$6" ] || { touch -d "$4" -- "$1"; chmod "$3" -- "$1"; }"#,
+        )
+        .run(driver)
+        .await?;
     }
     Ok(Done::new())
 }

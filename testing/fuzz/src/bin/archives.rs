@@ -28,7 +28,10 @@ impl BackendDriver for Sink {
     }
 
     async fn spawn(&self, request: SpawnRequest) -> Result<Opened> {
-        Ok(Opened::new(Arc::new(Self), SandboxInfo::new(SandboxId::new("sink", "1")?, &request.spec)))
+        Ok(Opened::new(
+            Arc::new(Self),
+            SandboxInfo::new(SandboxId::new("sink", "1")?, &request.spec),
+        ))
     }
 }
 
@@ -65,9 +68,17 @@ impl SandboxDriver for Sink {
     async fn upload(&self, mut request: UploadRequest) -> Result<Done> {
         let mut others = Vec::new();
         while let Some(item) = request.items.try_next().await? {
-            let TreeItem::Entry(Entry { path, metadata, .. }) = item else { continue };
-            assert!(!path.is_absolute() && path.components().all(|name| name != b".."), "{path} leads out");
-            assert!(others.iter().all(|other| !path.starts_with(other)), "{path} leads through a link or a file");
+            let TreeItem::Entry(Entry { path, metadata, .. }) = item else {
+                continue;
+            };
+            assert!(
+                !path.is_absolute() && path.components().all(|name| name != b".."),
+                "{path} leads out"
+            );
+            assert!(
+                others.iter().all(|other| !path.starts_with(other)),
+                "{path} leads through a link or a file"
+            );
             others.extend((metadata.kind != FileKind::Folder).then_some(path));
         }
         Ok(Done::new())
@@ -77,11 +88,15 @@ impl SandboxDriver for Sink {
 /// A whole archive around `files`, which no fuzzer would find by itself.
 fn wrapped(files: &[u8]) -> Vec<u8> {
     let [of_files, of_manifest] = [files, MANIFEST.as_bytes()].map(|member| hex::encode(Sha256::digest(member)));
-    let (sums, mut archive) =
-        (format!("{of_files}  files.tar\n{of_manifest}  manifest.json\n"), tar::Builder::new(Vec::new()));
-    for (name, content) in
-        [("files.tar", files), ("manifest.json", MANIFEST.as_bytes()), ("SHA256SUMS", sums.as_bytes())]
-    {
+    let (sums, mut archive) = (
+        format!("{of_files}  files.tar\n{of_manifest}  manifest.json\n"),
+        tar::Builder::new(Vec::new()),
+    );
+    for (name, content) in [
+        ("files.tar", files),
+        ("manifest.json", MANIFEST.as_bytes()),
+        ("SHA256SUMS", sums.as_bytes()),
+    ] {
         let mut header = tar::Header::new_gnu();
         header.set_size(content.len() as u64);
         archive.append_data(&mut header, name, content).unwrap();
@@ -89,13 +104,22 @@ fn wrapped(files: &[u8]) -> Vec<u8> {
     archive.into_inner().unwrap()
 }
 
-static RUNTIME: LazyLock<tokio::runtime::Runtime> =
-    LazyLock::new(|| tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap());
+static RUNTIME: LazyLock<tokio::runtime::Runtime> = LazyLock::new(|| {
+    tokio::runtime::Builder::new_current_thread()
+        .enable_time()
+        .build()
+        .unwrap()
+});
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    let (tar, file) = (sandkit_fuzz::with_tar_checksums(input), tempfile::NamedTempFile::new().unwrap());
+    let (tar, file) = (
+        sandkit_fuzz::with_tar_checksums(input),
+        tempfile::NamedTempFile::new().unwrap(),
+    );
     for archive in [wrapped(&tar), tar] {
         std::fs::write(&file, archive).unwrap();
-        RUNTIME.block_on(Backend::new(Arc::new(Sink)).spawn(Spec::archive(file.path()))).ok();
+        RUNTIME
+            .block_on(Backend::new(Arc::new(Sink)).spawn(Spec::archive(file.path())))
+            .ok();
     }
 });

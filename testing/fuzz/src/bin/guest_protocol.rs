@@ -10,17 +10,26 @@ const KEY: Key = Key([7; 16]);
 fn channel(input: &[u8]) -> Vec<u8> {
     let encode = |frame: Frame| [&frame.header(KEY)[..], &frame.payload].concat();
     let frames = input.split(|byte| *byte == b'\n').flat_map(|line| match line {
-        [stream @ b'0'..=b'9', kind @ b'1'..=b'9', payload @ ..] => {
-            encode(Frame::new((stream - b'0').into(), Kind::ALL[usize::from(kind - b'1')], payload.to_vec()))
-        }
+        [stream @ b'0'..=b'9', kind @ b'1'..=b'9', payload @ ..] => encode(Frame::new(
+            (stream - b'0').into(),
+            Kind::ALL[usize::from(kind - b'1')],
+            payload.to_vec(),
+        )),
         raw => [&KEY.0, raw].concat(),
     });
-    encode(Frame::new(0, Kind::Hello, vec![1, 1])).into_iter().chain(frames).collect()
+    encode(Frame::new(0, Kind::Hello, vec![1, 1]))
+        .into_iter()
+        .chain(frames)
+        .collect()
 }
 
 async fn as_agent(bytes: &[u8]) {
     let streams = std::sync::Mutex::new(Vec::new());
-    Connection::serve(bytes, tokio::io::sink(), KEY, |incoming| streams.lock().unwrap().push(incoming)).await.ok();
+    Connection::serve(bytes, tokio::io::sink(), KEY, |incoming| {
+        streams.lock().unwrap().push(incoming)
+    })
+    .await
+    .ok();
     for mut incoming in streams.into_inner().unwrap() {
         while incoming.receiver.next().await.is_ok() {}
     }
@@ -35,14 +44,23 @@ async fn as_host(bytes: &[u8]) {
     for (_, mut replies) in calls {
         while replies.next().await.is_ok() {}
     }
-    assert!(connection.fault().is_some(), "the channel ended, and the connection does not know");
+    assert!(
+        connection.fault().is_some(),
+        "the channel ended, and the connection does not know"
+    );
 }
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    let (bytes, runtime) =
-        (channel(input), tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build());
+    let (bytes, runtime) = (
+        channel(input),
+        tokio::runtime::Builder::new_current_thread()
+            .enable_time()
+            .start_paused(true)
+            .build(),
+    );
     let both = async { tokio::join!(as_agent(&bytes), as_host(&bytes)) };
-    let ended =
-        runtime.unwrap().block_on(async { tokio::time::timeout(std::time::Duration::from_secs(3600), both).await });
+    let ended = runtime
+        .unwrap()
+        .block_on(async { tokio::time::timeout(std::time::Duration::from_secs(3600), both).await });
     ended.expect("a call still waits after the channel's end");
 });

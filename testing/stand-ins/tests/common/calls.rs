@@ -8,11 +8,17 @@ use super::proxy::Fault;
 
 /// Detached, so that no renewal of a lease shows among the requests.
 pub(crate) async fn quiet_sandbox(backend: &Backend) -> Sandbox {
-    backend.spawn(Spec::new().detached().lifetime(Duration::from_secs(300))).await.unwrap()
+    backend
+        .spawn(Spec::new().detached().lifetime(Duration::from_secs(300)))
+        .await
+        .unwrap()
 }
 
 pub(crate) async fn failure<T: std::fmt::Debug>(call: impl Future<Output = Result<T>>) -> sandkit::Error {
-    tokio::time::timeout(Duration::from_secs(120), call).await.expect("it hung").unwrap_err()
+    tokio::time::timeout(Duration::from_secs(120), call)
+        .await
+        .expect("it hung")
+        .unwrap_err()
 }
 
 pub(crate) fn answer(status: u16, body: &str) -> Fault {
@@ -20,5 +26,10 @@ pub(crate) fn answer(status: u16, body: &str) -> Fault {
 }
 
 pub(crate) async fn run(sandbox: &Sandbox, line: &str) -> String {
-    sandbox.exec(Command::shell(line)).await.unwrap().stdout_text().into_owned()
+    sandbox
+        .exec(Command::shell(line))
+        .await
+        .unwrap()
+        .stdout_text()
+        .into_owned()
 }

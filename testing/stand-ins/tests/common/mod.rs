@@ -1,6 +1,10 @@
 //! A gateway on loopback that is as weak as envd. It stands in for E2B, which the tests cannot reach.
 
-#![allow(dead_code, clippy::unwrap_used, reason = "each test uses a part, and a test's helpers may panic")]
+#![allow(
+    dead_code,
+    clippy::unwrap_used,
+    reason = "each test uses a part, and a test's helpers may panic"
+)]
 
 pub(crate) mod calls;
 pub(crate) mod hosted;
@@ -29,8 +33,14 @@ impl StandIn {
     pub(crate) async fn on(backend: &str) -> Self {
         let state = tempfile::tempdir().unwrap();
         let weak = Backend::new(Arc::new(weak::Weak(sandkit::open(backend).await.unwrap().driver())));
-        let gateway = Gateway::new(weak).template("base", provided("SANDKIT_TEST_IMAGE")).api_key(KEY);
-        let server = gateway.state_folder(state.path()).bind(([127, 0, 0, 1], 0).into()).await.unwrap();
+        let gateway = Gateway::new(weak)
+            .template("base", provided("SANDKIT_TEST_IMAGE"))
+            .api_key(KEY);
+        let server = gateway
+            .state_folder(state.path())
+            .bind(([127, 0, 0, 1], 0).into())
+            .await
+            .unwrap();
         let url = format!("http://{}", server.address());
         tokio::spawn(server.run(std::future::pending()));
         Self { url, _state: state }
@@ -50,7 +60,12 @@ impl StandIn {
 }
 
 pub(crate) fn variables(url: &str) -> BTreeMap<&'static str, String> {
-    let all = [("E2B_API_URL", url), ("E2B_SANDBOX_URL", url), ("E2B_DOMAIN", "localhost"), ("E2B_API_KEY", KEY)];
+    let all = [
+        ("E2B_API_URL", url),
+        ("E2B_SANDBOX_URL", url),
+        ("E2B_DOMAIN", "localhost"),
+        ("E2B_API_KEY", KEY),
+    ];
     all.map(|(name, value)| (name, value.to_owned())).into()
 }
 

@@ -55,8 +55,16 @@ pub(crate) struct Proxy {
 impl Proxy {
     pub(crate) async fn before(upstream: &str) -> Self {
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let (url, client) = (format!("http://{}", listener.local_addr().unwrap()), reqwest::Client::new());
-        let proxy = Self { url, upstream: upstream.into(), client, shared: Arc::default() };
+        let (url, client) = (
+            format!("http://{}", listener.local_addr().unwrap()),
+            reqwest::Client::new(),
+        );
+        let proxy = Self {
+            url,
+            upstream: upstream.into(),
+            client,
+            shared: Arc::default(),
+        };
         let routes = axum::Router::new().fallback(relay).with_state(proxy.clone());
         let listener = listener.tap_io(|connection| connection.set_nodelay(true).unwrap());
         tokio::spawn(axum::serve(listener, routes.into_make_service_with_connect_info::<SocketAddr>()).into_future());
@@ -65,7 +73,11 @@ impl Proxy {
 
     /// Each of the next `times` requests whose route holds `route` gets `fault`.
     pub(crate) fn inject(&self, route: &'static str, times: usize, fault: Fault) {
-        self.shared.lock().unwrap().faults.extend(std::iter::repeat_n((route, fault), times));
+        self.shared
+            .lock()
+            .unwrap()
+            .faults
+            .extend(std::iter::repeat_n((route, fault), times));
     }
 
     /// The requests since the last call. It also drops the faults that are left.
@@ -76,8 +88,10 @@ impl Proxy {
 
 async fn relay(State(proxy): State<Proxy>, ConnectInfo(from): ConnectInfo<SocketAddr>, request: Request) -> Response {
     let (parts, body) = request.into_parts();
-    let (route, body) =
-        (format!("{} {}", parts.method, parts.uri.path()), axum::body::to_bytes(body, usize::MAX).await.unwrap());
+    let (route, body) = (
+        format!("{} {}", parts.method, parts.uri.path()),
+        axum::body::to_bytes(body, usize::MAX).await.unwrap(),
+    );
     let seen = Seen {
         route,
         uri: parts.uri.clone(),
@@ -90,21 +104,28 @@ async fn relay(State(proxy): State<Proxy>, ConnectInfo(from): ConnectInfo<Socket
         let mut shared = proxy.shared.lock().unwrap();
         let index = shared.faults.iter().position(|(route, _)| seen.route.contains(route));
         shared.seen.push(seen);
-        index.and_then(|index| shared.faults.remove(index)).map(|(_, fault)| fault)
+        index
+            .and_then(|index| shared.faults.remove(index))
+            .map(|(_, fault)| fault)
     };
     match &fault {
         Some(Fault::Stall) => std::future::pending().await,
         Some(Fault::Answer(status, headers, body)) => {
             let head = headers
                 .iter()
-                .fold(Response::builder().status(*status), |head, (name, value)| head.header(*name, *value));
+                .fold(Response::builder().status(*status), |head, (name, value)| {
+                    head.header(*name, *value)
+                });
             return head.body(body.clone().into()).unwrap();
         }
         _ => {}
     }
     let mut headers = parts.headers;
     headers.remove("transfer-encoding");
-    let passed = proxy.client.request(parts.method, format!("{}{}", proxy.upstream, parts.uri)).headers(headers);
+    let passed = proxy
+        .client
+        .request(parts.method, format!("{}{}", proxy.upstream, parts.uri))
+        .headers(headers);
     let reply = passed.body(body).send().await.unwrap();
     let mut response = Response::new(Body::empty());
     (*response.status_mut(), *response.headers_mut()) = (reply.status(), reply.headers().clone());
@@ -114,8 +135,9 @@ async fn relay(State(proxy): State<Proxy>, ConnectInfo(from): ConnectInfo<Socket
         Some(Fault::StallAfter(limit)) => (limit, false),
         _ => (usize::MAX, false),
     };
-    *response.body_mut() =
-        Body::from_stream(stream::unfold((reply.bytes_stream(), 0), move |(mut chunks, sent)| async move {
+    *response.body_mut() = Body::from_stream(stream::unfold(
+        (reply.bytes_stream(), 0),
+        move |(mut chunks, sent)| async move {
             if sent < limit {
                 let chunk = chunks.next().await?.map_err(std::io::Error::other);
                 let sent = sent + chunk.as_ref().map_or(0, Bytes::len);
@@ -124,6 +146,7 @@ async fn relay(State(proxy): State<Proxy>, ConnectInfo(from): ConnectInfo<Socket
             // What has been passed on leaves first.
             tokio::time::sleep(std::time::Duration::from_millis(if is_cut { 50 } else { 3_600_000 })).await;
             Some((Err(std::io::Error::other("cut")), (chunks, sent)))
-        }));
+        },
+    ));
     response
 }

@@ -65,7 +65,11 @@ impl SandboxDriver for Weak<Arc<dyn SandboxDriver>> {
 
     async fn exec(&self, mut request: ExecRequest) -> Result<Execution> {
         if request.mode == ExecMode::Start {
-            let limit = request.timeout.take().map_or(0, |limit| limit.as_secs().max(1)).to_string();
+            let limit = request
+                .timeout
+                .take()
+                .map_or(0, |limit| limit.as_secs().max(1))
+                .to_string();
             request.argv.splice(..0, ["perl", "-e", AS_ENVD, &limit].map(Vec::from));
         }
         self.0.exec(request).await
@@ -81,8 +85,17 @@ impl SandboxDriver for Weak<Arc<dyn SandboxDriver>> {
     }
 
     async fn attach(&self, request: AttachRequest) -> Result<Execution> {
-        let refusal = self.0.attach(AttachRequest::new(request.id.clone(), u64::MAX)).await.unwrap_err();
-        let log_end = refusal.message().split(' ').rev().find_map(|word| word.parse().ok()).unwrap();
+        let refusal = self
+            .0
+            .attach(AttachRequest::new(request.id.clone(), u64::MAX))
+            .await
+            .unwrap_err();
+        let log_end = refusal
+            .message()
+            .split(' ')
+            .rev()
+            .find_map(|word| word.parse().ok())
+            .unwrap();
         self.0.attach(AttachRequest::new(request.id, log_end)).await
     }
 

@@ -24,7 +24,9 @@ const CREATE: &str = "labels lifecycle_policy create_timeout_seconds wait_second
 
 pub(super) async fn serve(State(fleet): State<Arc<Fleet>>, request: Request) -> Response {
     // A service finishes what it has begun, whether or not its client stays.
-    let served = tokio::spawn(async move { route(&fleet, &Call::of(request).await?).await }).await.unwrap();
+    let served = tokio::spawn(async move { route(&fleet, &Call::of(request).await?).await })
+        .await
+        .unwrap();
     served
         .unwrap_or_else(|(status, code)| reply(status, json!({"code": code, "message": code, "source": "DAYTONA_API"})))
 }
@@ -39,7 +41,11 @@ fn token(fleet: &Fleet, id: &str) -> String {
 
 async fn route(fleet: &Fleet, call: &Call) -> Reply {
     let path: Vec<_> = call.path.split('/').skip(1).collect();
-    let wanted = if let ["toolbox", id, ..] = path[..] { token(fleet, id) } else { KEY.into() };
+    let wanted = if let ["toolbox", id, ..] = path[..] {
+        token(fleet, id)
+    } else {
+        KEY.into()
+    };
     if call.header("authorization") != format!("Bearer {wanted}") {
         return Err((401, "UNAUTHORIZED"));
     }
@@ -52,17 +58,29 @@ async fn route(fleet: &Fleet, call: &Call) -> Reply {
         }
         ("GET", ["sandboxes"] | ["sandboxes", "search"]) => {
             let live = fleet.all().into_iter().filter(|machine| machine.end().is_some());
-            let (page, next) = call.page(live.map(|machine| (machine.id.clone(), describe(&machine, call))).collect());
+            let (page, next) = call.page(
+                live.map(|machine| (machine.id.clone(), describe(&machine, call)))
+                    .collect(),
+            );
             Ok(reply(200, json!({"sandboxes": page, "next_cursor": next})))
         }
         // Only Daytona's own client waits this way.
         ("GET", ["sandboxes", "batch-wait"]) => {
             let found = call.asked("ids").split(',').filter_map(|id| live(id).ok());
-            Ok(reply(200, json!({"sandboxes": found.map(|machine| describe(&machine, call)).collect::<Value>()})))
+            Ok(reply(
+                200,
+                json!({"sandboxes": found.map(|machine| describe(&machine, call)).collect::<Value>()}),
+            ))
         }
         (_, ["sandboxes", id, rest @ ..]) => on_sandbox(fleet, &live(id)?, call, rest).await,
         ("GET", ["snapshots"] | ["snapshots", "search"]) => {
-            let all = fleet.snapshots.lock().unwrap().clone().into_iter().map(|(id, (_, facts))| (id, facts));
+            let all = fleet
+                .snapshots
+                .lock()
+                .unwrap()
+                .clone()
+                .into_iter()
+                .map(|(id, (_, facts))| (id, facts));
             let named = all.filter(|(_, facts)| call.query.get("name").is_none_or(|name| facts["name"] == *name));
             let (page, next) = call.page(named.collect());
             Ok(reply(200, json!({"snapshots": page, "next_cursor": next})))
@@ -74,14 +92,19 @@ async fn route(fleet: &Fleet, call: &Call) -> Reply {
             facts["status"] = "ready".into();
             Ok(reply(200, shown))
         }
-        ("DELETE", ["snapshots", id]) => fleet.discard(id).await.map(|_| reply(204, Value::Null)).ok_or(NOT_FOUND),
+        ("DELETE", ["snapshots", id]) => fleet
+            .discard(id)
+            .await
+            .map(|_| reply(204, Value::Null))
+            .ok_or(NOT_FOUND),
         _ => Err(NOT_FOUND),
     }
 }
 
 async fn create(fleet: &Fleet, call: &Call, body: &Value) -> Reply {
-    let key =
-        Some(call.header("idempotency-key")).filter(|key| !key.is_empty()).ok_or((400, "IDEMPOTENCY_KEY_REQUIRED"))?;
+    let key = Some(call.header("idempotency-key"))
+        .filter(|key| !key.is_empty())
+        .ok_or((400, "IDEMPOTENCY_KEY_REQUIRED"))?;
     if body["image"].as_str().is_some_and(|image| image != "debian") {
         return Err((404, "IMAGE_NOT_FOUND"));
     }
@@ -145,13 +168,18 @@ async fn on_sandbox(fleet: &Fleet, machine: &Arc<Machine>, call: &Call, rest: &[
             reply(200, json!({"id": machine.id, "labels": call.body["labels"]}))
         }
         ("PATCH", ["lifecycle-policy"]) => {
-            let seconds = call.fields("timeout_seconds on_timeout")?["timeout_seconds"].as_u64().unwrap();
+            let seconds = call.fields("timeout_seconds on_timeout")?["timeout_seconds"]
+                .as_u64()
+                .unwrap();
             machine.move_end(|_| SystemTime::now() + Duration::from_secs(seconds));
             reply(200, describe(machine, call))
         }
         ("POST", ["access-token"]) => {
             let operations = &call.fields("operations ports")?["operations"];
-            let (token, until) = (token(fleet, &machine.id), time(SystemTime::now() + Duration::from_secs(3600)));
+            let (token, until) = (
+                token(fleet, &machine.id),
+                time(SystemTime::now() + Duration::from_secs(3600)),
+            );
             reply(
                 201,
                 json!({"access_token": token, "expires_at": until, "operations": operations, "token_type": "Bearer"}),
@@ -159,7 +187,11 @@ async fn on_sandbox(fleet: &Fleet, machine: &Arc<Machine>, call: &Call, rest: &[
         }
         (_, ["network-policy"]) => network(machine, call)?,
         ("POST", ["snapshots"]) => {
-            let (id, now, name) = (fleet.fresh("snap"), time(SystemTime::now()), &call.fields("name")?["name"]);
+            let (id, now, name) = (
+                fleet.fresh("snap"),
+                time(SystemTime::now()),
+                &call.fields("name")?["name"],
+            );
             let facts = json!({
                 "id": id, "cursor": id, "name": name, "status": "building", "class": "linux", "kind": "full",
                 "region_id": "earth", "region_ids": ["earth"], "created_at": now, "updated_at": now,
@@ -215,36 +247,65 @@ async fn toolbox(fleet: &Fleet, machine: &Machine, call: &Call, rest: &[&str]) -
         ("POST", ["processes"]) => {
             let body = call.fields("kind argv cwd env user tag stdin keepLogs")?;
             let argv: Vec<_> = texts(&body["argv"]).collect();
-            let command = Command::new(&argv[0]).args(&argv[1..]).user(body["user"].as_str().unwrap_or("user"));
-            let command = if body["stdin"] == "open" { command.open_stdin() } else { command };
-            reply(201, process(&*fleet.start(machine, body, command).await.ok_or((409, "SANDBOX_NOT_RUNNING"))?))
+            let command = Command::new(&argv[0])
+                .args(&argv[1..])
+                .user(body["user"].as_str().unwrap_or("user"));
+            let command = if body["stdin"] == "open" {
+                command.open_stdin()
+            } else {
+                command
+            };
+            reply(
+                201,
+                process(
+                    &*fleet
+                        .start(machine, body, command)
+                        .await
+                        .ok_or((409, "SANDBOX_NOT_RUNNING"))?,
+                ),
+            )
         }
         ("GET", ["processes"]) => {
             let programs = machine.programs.lock().unwrap();
-            let tagged = programs.iter().filter(|program| program.request["tag"] == call.asked("tag"));
-            let shown = tagged.map(|program| process(program)).filter(|shown| shown["state"] == call.asked("state"));
+            let tagged = programs
+                .iter()
+                .filter(|program| program.request["tag"] == call.asked("tag"));
+            let shown = tagged
+                .map(|program| process(program))
+                .filter(|shown| shown["state"] == call.asked("state"));
             reply(200, json!({"items": shown.collect::<Value>()}))
         }
         ("GET", ["processes", id, "logs"]) if (call.asked("follow"), call.asked("encoding")) == ("true", "base64") => {
             let program = program(id)?;
-            streamed("text/event-stream", program.follow().map(move |logged| event(&program, logged)))
+            streamed(
+                "text/event-stream",
+                program.follow().map(move |logged| event(&program, logged)),
+            )
         }
         ("POST", ["processes", id, "stdin"]) => {
             let (body, process) = (call.fields("data encoding eof")?, program(id)?.process.clone());
             let data = body["data"].as_str().unwrap_or_default();
-            let data = if body["encoding"] == "base64" { BASE64_STANDARD.decode(data).unwrap() } else { data.into() };
-            process
-                .write(data)
-                .await
-                .or_else(|_| if body["eof"] == true { Ok(()) } else { Err((409, "STDIN_CLOSED")) })?;
+            let data = if body["encoding"] == "base64" {
+                BASE64_STANDARD.decode(data).unwrap()
+            } else {
+                data.into()
+            };
+            process.write(data).await.or_else(|_| {
+                if body["eof"] == true {
+                    Ok(())
+                } else {
+                    Err((409, "STDIN_CLOSED"))
+                }
+            })?;
             if body["eof"] == true {
                 process.close_stdin().await.map_err(|_| (409, "STDIN_CLOSED"))?;
             }
             reply(204, Value::Null)
         }
         ("POST", ["processes", id, "signals"]) if call.fields("signal")?["signal"] == "SIGKILL" => {
-            let program =
-                Some(program(id)?).filter(|program| program.end().is_none()).ok_or((409, "PROCESS_TERMINAL"))?;
+            let program = Some(program(id)?)
+                .filter(|program| program.end().is_none())
+                .ok_or((409, "PROCESS_TERMINAL"))?;
             program.process.signal(Signal::KILL).await.ok();
             reply(204, Value::Null)
         }
@@ -261,9 +322,10 @@ fn event(program: &Program, logged: Logged) -> String {
                 "event: log\ndata: {{\"channel\":\"{channel}\",\"cursor\":\"{number}\",\"timestamp\":0,\"data\":\"{data}\"}}\n\n"
             )
         }
-        Logged::Gap(last) => {
-            event("warning", json!({"cursor": "0", "firstAvailableCursor": last.to_string(), "message": "evicted"}))
-        }
+        Logged::Gap(last) => event(
+            "warning",
+            json!({"cursor": "0", "firstAvailableCursor": last.to_string(), "message": "evicted"}),
+        ),
         Logged::End(None) => event("error", json!({"cursor": "0", "message": "the daemon has gone"})),
         Logged::End(Some(_)) => {
             let mut state = process(program);

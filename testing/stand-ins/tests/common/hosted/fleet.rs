@@ -68,7 +68,14 @@ impl Fleet {
     pub(super) async fn new() -> Arc<Self> {
         let (machines, snapshots, epoch, numbers) = Default::default();
         let backend = sandkit::open("docker").await.unwrap();
-        Arc::new(Self { backend, machines, snapshots, retention: usize::MAX.into(), epoch, numbers })
+        Arc::new(Self {
+            backend,
+            machines,
+            snapshots,
+            retention: usize::MAX.into(),
+            epoch,
+            numbers,
+        })
     }
 
     pub(super) fn fresh(&self, prefix: &str) -> String {
@@ -93,11 +100,20 @@ impl Fleet {
     ) -> Option<Arc<Machine>> {
         let spec = match from {
             Some(snapshot) => Spec::snapshot(self.snapshots.lock().unwrap().get(snapshot)?.0.clone()),
-            None => Spec::image(super::super::provided("SANDKIT_TEST_IMAGE")).workdir("/").allow_privilege_escalation(),
+            None => Spec::image(super::super::provided("SANDKIT_TEST_IMAGE"))
+                .workdir("/")
+                .allow_privilege_escalation(),
         };
         let (sandbox, started_at) = (self.backend.spawn(spec).await.unwrap(), SystemTime::now());
         let (ends_at, programs) = (watch::Sender::new(Some(started_at + lasts)), Mutex::default());
-        let machine = Arc::new(Machine { id: id.clone(), sandbox, started_at, ends_at, facts: facts.into(), programs });
+        let machine = Arc::new(Machine {
+            id: id.clone(),
+            sandbox,
+            started_at,
+            ends_at,
+            facts: facts.into(),
+            programs,
+        });
         self.machines.lock().unwrap().insert(id, Arc::clone(&machine));
         tokio::spawn(Arc::clone(&machine).stop_in_time());
         Some(machine)
@@ -125,7 +141,10 @@ impl Fleet {
 
     /// Deletes everything, and returns how many machines and snapshots there were.
     pub(crate) async fn empty(&self) -> (usize, usize) {
-        let (machines, snapshots) = (self.all(), self.snapshots.lock().unwrap().keys().cloned().collect::<Vec<_>>());
+        let (machines, snapshots) = (
+            self.all(),
+            self.snapshots.lock().unwrap().keys().cloned().collect::<Vec<_>>(),
+        );
         for machine in &machines {
             self.delete(machine).await;
         }
@@ -138,12 +157,23 @@ impl Fleet {
     /// `None` if the machine has stopped.
     pub(super) async fn start(&self, machine: &Machine, request: &Value, command: Command) -> Option<Arc<Program>> {
         let variables = request["env"].as_object().into_iter().flatten();
-        let command = variables.fold(command, |command, (name, value)| command.env(name, value.as_str().unwrap()));
-        let process =
-            machine.sandbox.start(request["cwd"].as_str().into_iter().fold(command, Command::cwd)).await.ok()?;
+        let command = variables.fold(command, |command, (name, value)| {
+            command.env(name, value.as_str().unwrap())
+        });
+        let process = machine
+            .sandbox
+            .start(request["cwd"].as_str().into_iter().fold(command, Command::cwd))
+            .await
+            .ok()?;
         let (mut events, retention) = (process.output(), self.retention.load(Ordering::Relaxed));
         let (log, written) = Default::default();
-        let program = Arc::new(Program { id: self.fresh("cmd"), request: request.clone(), process, log, written });
+        let program = Arc::new(Program {
+            id: self.fresh("cmd"),
+            request: request.clone(),
+            process,
+            log,
+            written,
+        });
         let mut programs = machine.programs.lock().unwrap();
         let mut surplus = programs.len().saturating_sub(REMEMBERED);
         programs.retain(|old| {
@@ -183,7 +213,12 @@ impl Machine {
     }
 
     pub(super) fn program(&self, id: &str) -> Option<Arc<Program>> {
-        self.programs.lock().unwrap().iter().find(|program| program.id == id).cloned()
+        self.programs
+            .lock()
+            .unwrap()
+            .iter()
+            .find(|program| program.id == id)
+            .cloned()
     }
 
     pub(super) async fn stop(&self) {
@@ -194,7 +229,9 @@ impl Machine {
     async fn stop_in_time(self: Arc<Self>) {
         let mut changes = self.ends_at.subscribe();
         while let Some(end) = self.end() {
-            let Ok(left) = end.duration_since(SystemTime::now()) else { return self.stop().await };
+            let Ok(left) = end.duration_since(SystemTime::now()) else {
+                return self.stop().await;
+            };
             tokio::time::timeout(left, changes.changed()).await.ok();
         }
     }
@@ -223,7 +260,10 @@ impl Program {
     pub(super) fn follow(&self) -> impl Stream<Item = Logged> + use<> {
         let items = stream::unfold((self.log.subscribe(), Some(0)), async |(mut changes, seen)| {
             let seen = seen?;
-            let log = changes.wait_for(|log| log.evicted + log.frames.len() > seen || log.end.is_some()).await.ok()?;
+            let log = changes
+                .wait_for(|log| log.evicted + log.frames.len() > seen || log.end.is_some())
+                .await
+                .ok()?;
             let (item, seen) = match seen.checked_sub(log.evicted).map(|index| log.frames.get(index)) {
                 None => (Logged::Gap(log.evicted), Some(log.evicted)),
                 Some(Some((channel, data))) => (Logged::Frame(seen + 1, channel, data.clone()), Some(seen + 1)),

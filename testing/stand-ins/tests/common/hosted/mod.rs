@@ -33,7 +33,10 @@ impl Service {
 
     /// Returns its URL too.
     pub(crate) async fn start(self) -> (String, Arc<Fleet>) {
-        let (fleet, listener) = (Fleet::new().await, tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap());
+        let (fleet, listener) = (
+            Fleet::new().await,
+            tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap(),
+        );
         let routes = match self {
             Self::Daytona => axum::Router::new().fallback(daytona::serve),
             Self::Vercel => axum::Router::new().fallback(vercel::serve),
@@ -47,7 +50,11 @@ impl Service {
     pub(crate) fn variables(self, url: &str) -> BTreeMap<&'static str, String> {
         let all = match self {
             Self::Daytona => {
-                vec![("DAYTONA_V2_API_URL", url), ("DAYTONA_API_KEY", KEY), ("DAYTONA_SANDBOX_EVENTS", "0")]
+                vec![
+                    ("DAYTONA_V2_API_URL", url),
+                    ("DAYTONA_API_KEY", KEY),
+                    ("DAYTONA_SANDBOX_EVENTS", "0"),
+                ]
             }
             Self::Vercel => vec![
                 ("SANDKIT_VERCEL_URL", url),

@@ -28,10 +28,20 @@ pub(super) struct Call {
 impl Call {
     pub(super) async fn of(request: Request) -> Result<Self, (u16, &'static str)> {
         let (head, body) = request.into_parts();
-        let body = axum::body::to_bytes(body, MAX_BODY).await.map_err(|_| (413, "PAYLOAD_TOO_LARGE"))?;
-        let (query, body) =
-            (Query::try_from_uri(&head.uri).unwrap().0, serde_json::from_slice(&body).unwrap_or_default());
-        Ok(Self { method: head.method.to_string(), path: head.uri.path().into(), query, body, headers: head.headers })
+        let body = axum::body::to_bytes(body, MAX_BODY)
+            .await
+            .map_err(|_| (413, "PAYLOAD_TOO_LARGE"))?;
+        let (query, body) = (
+            Query::try_from_uri(&head.uri).unwrap().0,
+            serde_json::from_slice(&body).unwrap_or_default(),
+        );
+        Ok(Self {
+            method: head.method.to_string(),
+            path: head.uri.path().into(),
+            query,
+            body,
+            headers: head.headers,
+        })
     }
 
     pub(super) fn header(&self, name: &str) -> &str {
@@ -54,7 +64,10 @@ impl Call {
 
     /// A few at a time, so that paging is always needed. The cursor is the last key that was given.
     pub(super) fn page(&self, all: BTreeMap<String, Value>) -> (Vec<Value>, Option<String>) {
-        let rest: Vec<_> = all.into_iter().filter(|(key, _)| key.as_str() > self.asked("cursor")).collect();
+        let rest: Vec<_> = all
+            .into_iter()
+            .filter(|(key, _)| key.as_str() > self.asked("cursor"))
+            .collect();
         let next = (rest.len() > 2).then(|| rest[1].0.clone());
         (rest.into_iter().take(2).map(|(_, item)| item).collect(), next)
     }
@@ -65,7 +78,11 @@ pub(super) fn json(status: u16, body: Value) -> Response {
 }
 
 pub(super) fn streamed(kind: &'static str, chunks: impl Stream<Item = String> + Send + 'static) -> Response {
-    ([("content-type", kind)], Body::from_stream(chunks.map(Ok::<_, Infallible>))).into_response()
+    (
+        [("content-type", kind)],
+        Body::from_stream(chunks.map(Ok::<_, Infallible>)),
+    )
+        .into_response()
 }
 
 pub(super) fn millis(time: SystemTime) -> u64 {
@@ -73,5 +90,8 @@ pub(super) fn millis(time: SystemTime) -> u64 {
 }
 
 pub(super) fn texts(list: &Value) -> impl Iterator<Item = String> {
-    list.as_array().into_iter().flatten().map(|text| text.as_str().unwrap().to_owned())
+    list.as_array()
+        .into_iter()
+        .flatten()
+        .map(|text| text.as_str().unwrap().to_owned())
 }

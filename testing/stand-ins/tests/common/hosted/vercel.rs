@@ -24,7 +24,9 @@ const LINES: &str = "application/x-ndjson";
 
 pub(super) async fn serve(State(fleet): State<Arc<Fleet>>, request: Request) -> Response {
     // A service finishes what it has begun, whether or not its client stays.
-    let served = tokio::spawn(async move { route(&fleet, &Call::of(request).await?).await }).await.unwrap();
+    let served = tokio::spawn(async move { route(&fleet, &Call::of(request).await?).await })
+        .await
+        .unwrap();
     served.unwrap_or_else(|(status, code)| reply(status, json!({"error": {"code": code, "message": code}})))
 }
 
@@ -32,19 +34,36 @@ async fn route(fleet: &Fleet, call: &Call) -> Reply {
     if (call.header("authorization"), call.asked("teamId")) != (&format!("Bearer {KEY}"), "team") {
         return Err((403, "forbidden"));
     }
-    match (call.method.as_str(), &call.path.split('/').skip(1).collect::<Vec<_>>()[..]) {
+    match (
+        call.method.as_str(),
+        &call.path.split('/').skip(1).collect::<Vec<_>>()[..],
+    ) {
         ("POST", ["v3", "sandboxes"]) => create(fleet, call).await,
         ("GET", ["v2", "sandboxes"]) if (call.asked("project"), call.asked("sortBy")) == ("project", "name") => {
-            let named = fleet.all().into_iter().filter(|machine| machine.id.starts_with(call.asked("namePrefix")));
-            let (page, next) =
-                call.page(named.map(|machine| (machine.id.clone(), describe(&machine)["sandbox"].take())).collect());
-            Ok(reply(200, json!({"pagination": {"count": page.len(), "next": next}, "sandboxes": page})))
+            let named = fleet
+                .all()
+                .into_iter()
+                .filter(|machine| machine.id.starts_with(call.asked("namePrefix")));
+            let (page, next) = call.page(
+                named
+                    .map(|machine| (machine.id.clone(), describe(&machine)["sandbox"].take()))
+                    .collect(),
+            );
+            Ok(reply(
+                200,
+                json!({"pagination": {"count": page.len(), "next": next}, "sandboxes": page}),
+            ))
         }
-        ("DELETE", ["v2", "sandboxes", "snapshots", id]) => {
-            fleet.discard(id).await.map(|facts| reply(200, json!({"snapshot": facts}))).ok_or(NOT_FOUND)
-        }
+        ("DELETE", ["v2", "sandboxes", "snapshots", id]) => fleet
+            .discard(id)
+            .await
+            .map(|facts| reply(200, json!({"snapshot": facts})))
+            .ok_or(NOT_FOUND),
         (_, ["v2", "sandboxes", "sessions", session, rest @ ..]) => {
-            let machine = session.strip_prefix("sbx_").and_then(|name| fleet.get(name)).ok_or(NOT_FOUND)?;
+            let machine = session
+                .strip_prefix("sbx_")
+                .and_then(|name| fleet.get(name))
+                .ok_or(NOT_FOUND)?;
             machine.end().ok_or(STOPPED)?;
             on_session(fleet, &machine, call, rest).await
         }
@@ -56,7 +75,10 @@ async fn route(fleet: &Fleet, call: &Call) -> Reply {
                 _ => {}
             }
             let orphan = machine.facts()["snapshot"].take();
-            match orphan.as_str().filter(|_| call.asked("deleteOrphanSnapshots") == "true") {
+            match orphan
+                .as_str()
+                .filter(|_| call.asked("deleteOrphanSnapshots") == "true")
+            {
                 Some(snapshot) => drop(fleet.discard(snapshot).await),
                 None => machine.facts()["snapshot"] = orphan,
             }
@@ -93,10 +115,18 @@ async fn create(fleet: &Fleet, call: &Call) -> Reply {
     if body["image"].as_str().is_some_and(|image| image != "debian") {
         return Err(NOT_FOUND);
     }
-    let (facts, lasts) =
-        (json!({"tags": tags(body)?, "policy": policy(&body["networkPolicy"])}), body["timeout"].as_u64().unwrap());
-    let machine =
-        fleet.create(name.into(), body["source"]["snapshotId"].as_str(), Duration::from_millis(lasts), facts).await;
+    let (facts, lasts) = (
+        json!({"tags": tags(body)?, "policy": policy(&body["networkPolicy"])}),
+        body["timeout"].as_u64().unwrap(),
+    );
+    let machine = fleet
+        .create(
+            name.into(),
+            body["source"]["snapshotId"].as_str(),
+            Duration::from_millis(lasts),
+            facts,
+        )
+        .await;
     Ok(reply(200, describe(&*machine.ok_or((410, "snapshot_not_found"))?)))
 }
 
@@ -130,7 +160,10 @@ async fn on_session(fleet: &Fleet, machine: &Machine, call: &Call, rest: &[&str]
             fleet.save(machine, id.clone(), facts.clone()).await;
             machine.facts()["snapshot"] = id.into();
             machine.stop().await;
-            return Ok(reply(201, json!({"snapshot": facts, "session": describe(machine)["session"]})));
+            return Ok(reply(
+                201,
+                json!({"snapshot": facts, "session": describe(machine)["session"]}),
+            ));
         }
         _ => return Err(NOT_FOUND),
     }
@@ -152,8 +185,16 @@ async fn on_commands(fleet: &Fleet, machine: &Machine, call: &Call, rest: &[&str
         ("POST", []) => {
             let body = call.fields("command args cwd env sudo attachStdin wait logs")?;
             let asked = Command::new(body["command"].as_str().unwrap()).args(texts(&body["args"]));
-            let asked = if body["sudo"] == true { asked.env("SUDO_USER", "user") } else { asked.user("user") };
-            let asked = if body["attachStdin"] == true { asked.open_stdin() } else { asked };
+            let asked = if body["sudo"] == true {
+                asked.env("SUDO_USER", "user")
+            } else {
+                asked.user("user")
+            };
+            let asked = if body["attachStdin"] == true {
+                asked.open_stdin()
+            } else {
+                asked
+            };
             let program = fleet.start(machine, body, asked).await.ok_or(STOPPED)?;
             if body["wait"] == true
                 && body["logs"] == true
@@ -170,8 +211,13 @@ async fn on_commands(fleet: &Fleet, machine: &Machine, call: &Call, rest: &[&str
             program
         }
         ("GET", []) => {
-            let all: Value =
-                machine.programs.lock().unwrap().iter().map(|program| command(&session, program)).collect();
+            let all: Value = machine
+                .programs
+                .lock()
+                .unwrap()
+                .iter()
+                .map(|program| command(&session, program))
+                .collect();
             return Ok(reply(200, json!({"commands": all})));
         }
         (_, [id, ..]) => machine.program(id).ok_or(NOT_FOUND)?,
@@ -186,8 +232,12 @@ async fn on_commands(fleet: &Fleet, machine: &Machine, call: &Call, rest: &[&str
         }
         [_, "stdin"] => {
             let (body, mut written) = (call.fields("data offset close")?, program.written.lock().await);
-            let mut data = BASE64_STANDARD.decode(body["data"].as_str().unwrap_or_default()).unwrap();
-            let offset = body["offset"].as_u64().map_or(*written, |offset| offset.try_into().unwrap());
+            let mut data = BASE64_STANDARD
+                .decode(body["data"].as_str().unwrap_or_default())
+                .unwrap();
+            let offset = body["offset"]
+                .as_u64()
+                .map_or(*written, |offset| offset.try_into().unwrap());
             data.drain(..written.checked_sub(offset).ok_or((400, "bad_request"))?.min(data.len()));
             if !data.is_empty() {
                 program.process.write(data.clone()).await.map_err(|_| NO_STDIN)?;
