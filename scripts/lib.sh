@@ -65,6 +65,14 @@ need_to_build() {
   curl --proto '=https' -sSf https://sh.rustup.rs | sh -s -- -y --no-modify-path >&2
 }
 
+# PROGRAM VERSION: builds a cargo subcommand into the cache, unless one is on PATH. An unoptimised build takes least time.
+need_cargo_tool() {
+  export PATH=$PATH:$cache/$1-$2/bin
+  command -v "$1" >/dev/null && return
+  say "Installing $1 $2 into $cache"
+  CARGO_PROFILE_DEV_DEBUG=false CARGO_INCREMENTAL=0 cargo install --quiet --debug --locked --root "$cache/$1-$2" "$1@$2" >&2
+}
+
 need_to_run() {
   # The image `host` shows /usr, so a Python elsewhere on PATH does not count.
   need bwrap=bubblewrap /usr/bin/python3=python3

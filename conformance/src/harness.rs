@@ -26,28 +26,28 @@ pub fn run_as_tests(suite: impl Future<Output = sandkit_core::Result<Suite>>) ->
             return ExitCode::FAILURE;
         }
     };
-    let suite = runtime
+    let prepared = runtime
         .block_on(suite)
-        .map(Suite::rerun_as_owner)
-        .map_err(|error| error.to_string());
+        .and_then(|suite| Ok((suite.chosen_checks()?, suite.rerun_as_owner())));
+    let (checks, suite) = match prepared {
+        Ok((checks, suite)) => (checks, Ok(suite)),
+        Err(error) => (checks::all(), Err(error.to_string())),
+    };
     if let Ok(suite) = &suite {
         runtime.block_on(owner::play_if_asked(suite));
     }
-    let filter = suite.as_ref().map_or("", |suite| &suite.filter);
-    let trials = checks::all()
-        .into_iter()
-        .filter(|check| check.name.contains(filter))
-        .map(|check| {
-            let (suite, runtime) = (suite.clone(), runtime.handle().clone());
-            Trial::ignorable_test(check.name.clone(), move || {
-                let done = runtime.block_on(suite?.run_one(check));
-                let reason = done.reason.unwrap_or_default();
-                match done.result {
-                    Verdict::Passed => Ok(Completion::Completed),
-                    Verdict::Skipped => Ok(Completion::ignored_with(reason)),
-                    Verdict::Failed => Err(reason.into()),
-                }
-            })
-        });
+    let trials = checks.into_iter().map(|check| {
+        let suite = suite.clone();
+        let runtime = runtime.handle().clone();
+        Trial::ignorable_test(check.name.clone(), move || {
+            let done = runtime.block_on(suite?.run_one(check));
+            let reason = done.reason.unwrap_or_default();
+            match done.result {
+                Verdict::Passed => Ok(Completion::Completed),
+                Verdict::Skipped => Ok(Completion::ignored_with(reason)),
+                Verdict::Failed => Err(reason.into()),
+            }
+        })
+    });
     libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit_code()
 }

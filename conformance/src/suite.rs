@@ -11,7 +11,7 @@ use crate::context::{Context, Stop};
 use crate::{CheckResult, Report, Verdict, owner};
 
 /// Checks mostly wait, so a few at once suit even a small machine.
-const AT_ONCE: usize = 3;
+const CONCURRENT_CHECKS: usize = 3;
 
 /// The checks, applied to one backend.
 #[derive(Debug, Clone)]
@@ -23,7 +23,8 @@ pub struct Suite {
     pub(crate) is_quick: bool,
     pub(crate) can_rerun: bool,
     pub(crate) required: Vec<Capability>,
-    pub(crate) filter: String,
+    /// A check runs if its name holds any of these. With none, every check runs.
+    filters: Vec<String>,
 }
 
 impl Suite {
@@ -37,7 +38,7 @@ impl Suite {
             is_quick: false,
             can_rerun: false,
             required: Vec::new(),
-            filter: String::new(),
+            filters: Vec::new(),
         }
     }
 
@@ -57,8 +58,15 @@ impl Suite {
 
     /// Runs only the checks whose names hold `text`.
     #[must_use]
-    pub fn filter(mut self, text: impl Into<String>) -> Self {
-        self.filter = text.into();
+    pub fn filter(self, text: impl Into<String>) -> Self {
+        self.filter_any([text])
+    }
+
+    /// Runs only the checks whose names hold any of `texts`, such as `["files::", "users::"]`.
+    /// With no text, every check runs.
+    #[must_use]
+    pub fn filter_any(mut self, texts: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.filters = texts.into_iter().map(Into::into).collect();
         self
     }
 
@@ -98,25 +106,10 @@ impl Suite {
     /// Runs the checks, telling `progress` of each as it ends. A filter that matches none is an error.
     pub async fn run(&self, mut progress: impl FnMut(&CheckResult)) -> Result<Report> {
         owner::play_if_asked(self).await;
-        let chosen: Vec<_> = checks::all()
-            .into_iter()
-            .filter(|check| check.name.contains(&self.filter))
-            .collect();
-        if chosen.is_empty() {
-            let mut groups: Vec<_> = checks::all()
-                .into_iter()
-                .filter_map(|check| Some(check.name.split_once("::")?.0.to_owned()))
-                .collect();
-            groups.dedup();
-            return Err(Error::new(
-                ErrorKind::InvalidInput,
-                format!("no check has `{}` in its name", self.filter),
-            )
-            .with_fix(format!("the groups are {}", groups.join(", "))));
-        }
+        let chosen = self.chosen_checks()?;
         let results = stream::iter(chosen)
             .map(|check| self.run_one(check))
-            .buffer_unordered(AT_ONCE);
+            .buffer_unordered(CONCURRENT_CHECKS);
         let report = Report::new(
             self.backend.name(),
             results.inspect(|result| progress(result)).collect().await,
@@ -126,6 +119,26 @@ impl Suite {
             quick: self.is_quick,
             ..report
         })
+    }
+
+    /// The checks that the filters select. A filter that selects none is probably misspelt, so it is an error.
+    pub(crate) fn chosen_checks(&self) -> Result<Vec<Check>> {
+        let mut checks = checks::all();
+        let selects_nothing = |filter: &&String| !checks.iter().any(|check| check.name.contains(*filter));
+        if let Some(filter) = self.filters.iter().find(selects_nothing) {
+            let mut groups: Vec<_> = checks
+                .iter()
+                .filter_map(|check| check.name.split("::").next())
+                .collect();
+            groups.dedup();
+            let message = format!("no check has `{filter}` in its name");
+            let fix = format!("the groups are {}", groups.join(", "));
+            return Err(Error::new(ErrorKind::InvalidInput, message).with_fix(fix));
+        }
+        if !self.filters.is_empty() {
+            checks.retain(|check| self.filters.iter().any(|filter| check.name.contains(filter)));
+        }
+        Ok(checks)
     }
 
     pub(crate) async fn run_one(&self, check: Check) -> CheckResult {

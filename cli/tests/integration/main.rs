@@ -1,0 +1,19 @@
+//! Runs the real `sandkit` program.
+
+#![allow(clippy::unwrap_used, reason = "a test's helpers may panic")]
+
+mod bench;
+mod commands;
+mod common;
+mod docker_engine;
+mod images;
+mod manual;
+mod mcp;
+mod messages;
+mod microvm;
+mod migration;
+mod network;
+mod ordinary_user;
+mod saving;
+mod serve;
+mod workspaces;

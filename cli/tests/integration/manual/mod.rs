@@ -1,0 +1,146 @@
+//! Every command and example in the README and under `docs` works as it is printed.
+//!
+//! No registry is reached, so the test image stands in for `python:3.12`.
+
+mod commands;
+mod examples;
+mod settings;
+
+use std::path::Path;
+
+const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
+
+/// The openings of what cannot run in this suite.
+const ELSEWHERE: [&str; 6] = [
+    // This suite, and the soak, fuzzers and installs that take the whole machine.
+    "scripts/test",
+    "scripts/soak",
+    "cargo test -p sandkit-virtual",
+    // These need Firecracker, an account at E2B, and a clone of E2B's repository.
+    "apt-get download",
+    "E2B_API_KEY=…",
+    "pytest tests/sync",
+];
+
+/// A fenced block.
+#[derive(Debug)]
+struct Block {
+    page: String,
+    language: String,
+    text: String,
+}
+
+fn read(path: &str) -> String {
+    std::fs::read_to_string(Path::new(ROOT).join(path)).unwrap()
+}
+
+fn pages() -> Vec<String> {
+    let names = Path::new(ROOT)
+        .join("docs")
+        .read_dir()
+        .unwrap()
+        .map(|entry| entry.unwrap().file_name());
+    let pages = names
+        .map(|name| format!("docs/{}", name.display()))
+        .filter(|page| page.ends_with(".md"));
+    pages.chain(["README.md".into()]).collect()
+}
+
+fn blocks() -> Vec<Block> {
+    let of = |page: String| {
+        let block = |fenced: &str| {
+            let (language, text) = fenced.split_once('\n').unwrap();
+            Block {
+                page: page.clone(),
+                language: language.into(),
+                text: text.trim().into(),
+            }
+        };
+        read(&page)
+            .split("```")
+            .skip(1)
+            .step_by(2)
+            .map(block)
+            .collect::<Vec<_>>()
+    };
+    pages().into_iter().flat_map(of).collect()
+}
+
+/// The one block that starts so.
+fn block(opening: &str) -> String {
+    let found: Vec<_> = blocks()
+        .into_iter()
+        .filter(|block| block.text.starts_with(opening))
+        .collect();
+    assert_eq!(found.len(), 1, "{opening}: {found:?}");
+    found[0].text.clone()
+}
+
+/// Without comments, or anything that rustfmt moves.
+fn essence(rust: &str) -> String {
+    let code: String = rust.lines().map(|line| line.split(" // ").next().unwrap()).collect();
+    code.replace(r#""python:3.12""#, "test_image()").replace([' ', ','], "")
+}
+
+/// A test has an example as its own code, and names any other block by its opening.
+#[test]
+fn no_block_is_without_a_test() {
+    let rust = essence(
+        &(read("cli/tests/integration/manual/examples.rs") + &read("testing/own-backend/tests/own_backend.rs")),
+    );
+    let sources = ["commands", "settings"]
+        .map(|name| read(&format!("cli/tests/integration/manual/{name}.rs")))
+        .concat();
+    let quoted = sources
+        .split("block(")
+        .skip(1)
+        .map(|rest| serde_json::Deserializer::from_str(rest).into_iter::<String>());
+    let openings: Vec<_> = quoted.filter_map(|mut literals| literals.next()?.ok()).collect();
+    let is_tested = |block: &Block| match &*block.language {
+        "rust" => rust.contains(&essence(&block.text)),
+        "text" => true,
+        _ => openings
+            .iter()
+            .map(|opening| &**opening)
+            .chain(ELSEWHERE)
+            .any(|opening| block.text.starts_with(opening)),
+    };
+    let untested: Vec<_> = blocks()
+        .into_iter()
+        .filter(|block| !is_tested(block))
+        .map(|block| (block.page, block.text))
+        .collect();
+    assert_eq!(untested, []);
+}
+
+#[test]
+fn every_link_within_the_project_leads_somewhere() {
+    let anchor = |heading: &str| {
+        let kept = heading
+            .trim_start_matches(['#', ' '])
+            .replace(|c: char| !c.is_alphanumeric() && !" -_".contains(c), "");
+        kept.to_lowercase().replace(' ', "-")
+    };
+    let mut broken = Vec::new();
+    for page in pages() {
+        let text = read(&page);
+        let links = text.split("](").skip(1).map(|rest| rest.split(')').next().unwrap());
+        for link in links.filter(|link| !link.starts_with("https://")) {
+            let (file, section) = link.split_once('#').unwrap_or((link, ""));
+            let here = Path::new(ROOT).join(&page);
+            let target = if file.is_empty() {
+                here
+            } else {
+                here.with_file_name(file)
+            };
+            let has_section = |text: String| {
+                text.lines()
+                    .any(|line| line.starts_with('#') && anchor(line) == section)
+            };
+            if !(target.exists() && (section.is_empty() || std::fs::read_to_string(target).is_ok_and(has_section))) {
+                broken.push(format!("{page}: {link}"));
+            }
+        }
+    }
+    assert_eq!(broken, [""; 0]);
+}

@@ -1,0 +1,10 @@
+//! Uses the library as a program would.
+
+#![allow(clippy::unwrap_used, reason = "a test's helpers may panic")]
+
+mod examples;
+mod leaks;
+mod quota;
+mod readme;
+mod registry;
+mod tools;

@@ -1,0 +1,185 @@
+//! The checks of each run, and the capabilities that its backend must have.
+//!
+//! A backend gets the whole suite once. Another configuration of the same backend gets the groups that it can affect.
+
+use std::sync::Arc;
+
+use sandkit::Capability::{self, *};
+use sandkit::{Backend, Result};
+use sandkit_conformance::Suite;
+use sandkit_stand_ins::provided;
+
+use crate::{minimal, own_backend};
+
+/// What depends on how the root file system is mounted.
+const ROOT_FILE_SYSTEM: [&str; 9] = [
+    "archives::",
+    "capabilities::",
+    "diff::",
+    "files::",
+    "images::",
+    "isolation::",
+    "mounts::",
+    "snapshots::",
+    "users::",
+];
+/// What also depends on the image's programs and its `/etc`.
+const IMAGE_CONTENT: [&str; 4] = ["commands::", "forks::", "secrets::", "sessions::"];
+/// What also depends on the extra process that mounts the overlay for an old bubblewrap.
+const PROCESS_TREE: [&str; 2] = ["lifetime::", "limits::"];
+/// What the core builds on `exec` for a backend that has nothing else.
+const CORE_DEFAULTS: [&str; 6] = [
+    "archives::",
+    "capabilities::",
+    "files::",
+    "readiness::",
+    "sessions::",
+    "trees::",
+];
+
+pub(crate) async fn named(run: &str) -> Result<Suite> {
+    let suite = match run {
+        "bubblewrap" => bubblewrap("").await?.image(test_image()),
+        "bubblewrap_on_host_image" => {
+            let groups = ROOT_FILE_SYSTEM.into_iter().chain(IMAGE_CONTENT);
+            bubblewrap("").await?.quick().filter_any(groups)
+        }
+        "bubblewrap_without_overlay_flags" => {
+            let settings = format!("program={}", provided("SANDKIT_TEST_OLD_BWRAP"));
+            let groups = ROOT_FILE_SYSTEM.into_iter().chain(PROCESS_TREE);
+            bubblewrap(&settings)
+                .await?
+                .image(test_image())
+                .quick()
+                .filter_any(groups)
+        }
+        "docker" => docker().await?,
+        "docker_through_the_engine" => {
+            let backend = sandkit::open("docker?channel=engine").await?;
+            Suite::new(backend)
+                .image(test_image())
+                .filter_any(["commands::", "forks::"])
+        }
+        "gvisor" => gvisor().await?,
+        "kubernetes" => kubernetes().await?,
+        "virtual" => {
+            let required = [Stdin, Labels, Lifetime, FilesSnapshot, Diff, MemoryLimit, DiskLimit];
+            Suite::new(sandkit::open("virtual").await?).require(required)
+        }
+        "e2b" => e2b().await?,
+        "e2b_memory_snapshots" => {
+            let suite = e2b().await?;
+            suite
+                .require([MemorySnapshot])
+                .filter_any(["memory_snapshots::", "capabilities::"])
+        }
+        "daytona" | "vercel" => hosted_service(run).await?,
+        "minimal_backend" => Suite::new(minimal::open().await?).filter_any(CORE_DEFAULTS),
+        "own_backend" => Suite::new(Backend::new(Arc::new(own_backend::Folders)))
+            .require([Stdin])
+            .quick(),
+        other => panic!("there is no run named `{other}`"),
+    };
+    Ok(match std::env::var("SANDKIT_TEST_CHECKS") {
+        Ok(text) => suite.filter(text),
+        Err(_) => suite,
+    })
+}
+
+fn test_image() -> String {
+    provided("SANDKIT_TEST_IMAGE")
+}
+
+fn is_root() -> bool {
+    rustix::process::getuid().is_root()
+}
+
+fn all_except(excused: &[Capability]) -> Vec<Capability> {
+    Capability::all()
+        .filter(|capability| !excused.contains(capability))
+        .collect()
+}
+
+async fn bubblewrap(settings: &str) -> Result<Suite> {
+    let suite = Suite::new(sandkit::open(&format!("bubblewrap?{settings}")).await?)
+        .require([NativePrograms, Stdin, Processes, Attach, Terminal, Watch, Ports])
+        .require([Labels, Lifetime, Detach, User, Mounts, Images])
+        .require([FilesSnapshot, LayerArchives, Diff, Pause])
+        .require([AllowList, PublicNetwork, ProxiedEgress, Secrets, Usage]);
+    Ok(if is_root() {
+        suite.require([MemoryLimit, CpuLimit, ProcessLimit])
+    } else {
+        suite
+    })
+}
+
+async fn docker() -> Result<Suite> {
+    // An engine that `scripts/test` starts has no bridge, and so no direct network.
+    let required = all_except(&[DiskLimit, MemorySnapshot, DirectNetwork]);
+    Ok(Suite::new(sandkit::open("docker").await?)
+        .image(test_image())
+        .require(required))
+}
+
+/// `SANDKIT_TEST_RUNSC` names another `runsc` than the installed one.
+async fn gvisor() -> Result<Suite> {
+    const DEBIAN_12_AND_13: [&str; 2] = ["~20221219", "~20240729"];
+
+    let settings = std::env::var("SANDKIT_TEST_RUNSC").map(|path| format!("program={path}"));
+    let backend = sandkit::open(&format!("gvisor?{}", settings.unwrap_or_default())).await?;
+    let mut excused = vec![DiskLimit, DirectNetwork];
+    if !is_root() {
+        excused.extend([
+            User,
+            SeveralUsers,
+            PrivilegeEscalation,
+            MemorySnapshot,
+            MemoryLimit,
+            CpuLimit,
+        ]);
+    }
+    if DEBIAN_12_AND_13
+        .iter()
+        .any(|version| backend.details()["runtime"].contains(version))
+    {
+        excused.extend([Terminal, PrivilegeEscalation]);
+    }
+    Ok(Suite::new(backend).image(test_image()).require(all_except(&excused)))
+}
+
+async fn kubernetes() -> Result<Suite> {
+    let excused = [
+        Mounts,
+        Images,
+        FilesSnapshot,
+        MemorySnapshot,
+        LayerArchives,
+        Diff,
+        ProcessLimit,
+        DiskLimit,
+    ];
+    let backend = sandkit::open("kubernetes?lease=9s").await?;
+    Ok(Suite::new(backend).image("debian:test").require(all_except(&excused)))
+}
+
+async fn e2b() -> Result<Suite> {
+    Ok(hosted_service("e2b")
+        .await?
+        .require([Terminal, Watch, SeveralUsers, Pause]))
+}
+
+async fn hosted_service(name: &str) -> Result<Suite> {
+    let required = [
+        NativePrograms,
+        Stdin,
+        Processes,
+        Ports,
+        Labels,
+        Lifetime,
+        Detach,
+        FilesSnapshot,
+    ];
+    Ok(Suite::new(sandkit::open(&format!("{name}?lease=9s")).await?)
+        .require(required)
+        .quick())
+}

@@ -1,0 +1,79 @@
+//! Mock servers on loopback for the hosted services, which the tests cannot reach.
+//!
+//! E2B's mock is a gateway with envd's weaknesses. Daytona's and Vercel's are in [`hosted`].
+
+#![allow(
+    missing_docs,
+    missing_debug_implementations,
+    clippy::unwrap_used,
+    reason = "only tests use this crate, and a test's helpers may panic"
+)]
+
+pub mod calls;
+pub mod hosted;
+pub mod proxy;
+mod weak;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use sandkit::backends::E2b;
+use sandkit::{Backend, Registry};
+use sandkit_gateway::Gateway;
+
+pub const KEY: &str = "e2b_0123456789abcdef0123456789abcdef01234567";
+
+pub fn provided(variable: &str) -> String {
+    std::env::var(variable).expect("run scripts/test")
+}
+
+pub struct StandIn {
+    pub url: String,
+    _state: tempfile::TempDir,
+}
+
+impl StandIn {
+    pub async fn on(backend: &str) -> Self {
+        let state = tempfile::tempdir().unwrap();
+        let weak = Backend::new(Arc::new(weak::Weak(sandkit::open(backend).await.unwrap().driver())));
+        let gateway = Gateway::new(weak)
+            .template("base", provided("SANDKIT_TEST_IMAGE"))
+            .api_key(KEY);
+        let server = gateway
+            .state_folder(state.path())
+            .bind(([127, 0, 0, 1], 0).into())
+            .await
+            .unwrap();
+        let url = format!("http://{}", server.address());
+        tokio::spawn(server.run(std::future::pending()));
+        Self { url, _state: state }
+    }
+
+    /// Kills its sandboxes, and returns how many there were.
+    pub async fn empty(&self) -> usize {
+        let backend = client(&self.url, "").await;
+        let listed = backend.list(sandkit::Filter::all()).await.unwrap();
+        for info in &listed {
+            if let Ok(sandbox) = backend.connect(&info.id).await {
+                sandbox.teardown().await.unwrap();
+            }
+        }
+        listed.len()
+    }
+}
+
+pub fn variables(url: &str) -> BTreeMap<&'static str, String> {
+    let all = [
+        ("E2B_API_URL", url),
+        ("E2B_SANDBOX_URL", url),
+        ("E2B_DOMAIN", "localhost"),
+        ("E2B_API_KEY", KEY),
+    ];
+    all.map(|(name, value)| (name, value.to_owned())).into()
+}
+
+pub async fn client(url: &str, settings: &str) -> Backend {
+    let mut registry = Registry::new();
+    registry.register(E2b::with_variables(variables(url))).unwrap();
+    registry.open(&format!("e2b?{settings}")).await.unwrap()
+}
