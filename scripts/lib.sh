@@ -3,7 +3,9 @@
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/sandkit-dev
-export root cache
+# The exit code of scripts/microvm-lab when the emulated host ends before its command does.
+LAB_DIED=99
+export root cache LAB_DIED
 export PATH=$PATH:$HOME/.cargo/bin
 
 say() { printf '%s\n' "$*" >&2; }
@@ -71,6 +73,16 @@ need_cargo_tool() {
   command -v "$1" >/dev/null && return
   say "Installing $1 $2 into $cache"
   CARGO_PROFILE_DEV_DEBUG=false CARGO_INCREMENTAL=0 cargo install --quiet --debug --locked --root "$cache/$1-$2" "$1@$2" >&2
+}
+
+# FOLDER PACKAGE…: makes a Python virtual environment with those packages, once.
+python_with() {
+  [ ! -e "$1/ready" ] || return 0
+  python3 -c 'import ensurepip' 2>/dev/null || install_packages python3-venv
+  say "Installing ${*:2} into $1"
+  python3 -m venv --clear "$1" >&2
+  "$1/bin/pip" install --quiet "${@:2}" >&2 || die "Cannot install ${*:2}."
+  touch "$1/ready"
 }
 
 need_to_run() {

@@ -31,16 +31,6 @@ registry() {
   echo "$program"
 }
 
-# FOLDER PACKAGE…
-python_with() {
-  [ ! -e "$1/ready" ] || return 0
-  python3 -c 'import ensurepip' 2>/dev/null || install_packages python3-venv
-  say "Installing ${*:2} into $1"
-  python3 -m venv --clear "$1" >&2
-  "$1/bin/pip" install --quiet "${@:2}" >&2 || die "Cannot install ${*:2}."
-  touch "$1/ready"
-}
-
 # Prints the folder that has a Python for each version of E2B's own SDK.
 e2b_sdks() {
   local version
