@@ -72,7 +72,8 @@ need_cargo_tool() {
   export PATH=$PATH:$cache/$1-$2/bin
   command -v "$1" >/dev/null && return
   say "Installing $1 $2 into $cache"
-  CARGO_PROFILE_DEV_DEBUG=false CARGO_INCREMENTAL=0 cargo install --quiet --debug --locked --root "$cache/$1-$2" "$1@$2" >&2
+  CARGO_PROFILE_DEV_DEBUG=false CARGO_INCREMENTAL=0 cargo install --quiet --debug --locked --root "$cache/$1-$2" "$1@$2" \
+    --config 'profile.dev.package."*".opt-level=0' >&2
 }
 
 # FOLDER PACKAGE…: makes a Python virtual environment with those packages, once.
