@@ -1,14 +1,14 @@
-//! `workspaces`.
+//! The command `workspaces` and its subcommands.
 
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
-use sandkit::tools::{Apply, Patch, Seed, Version, Workspace, WorkspaceInfo, Workspaces};
+use sandkit::tools::{Apply, Patch, Seed, Version, Workspace, WorkspaceInfo, WorkspaceManager, Workspaces};
 use sandkit::{Error, ErrorKind, Result};
 use serde_json::{Value, json};
 
-use crate::checkout::{self, release_if_ended};
+use crate::checkout::report_left_out;
 use crate::lifecycle::{Choice, remove_each};
 use crate::{print, streams};
 
@@ -91,94 +91,69 @@ enum Action {
     },
 }
 
-pub(crate) async fn workspaces(choice: &Choice, WorkspacesArgs { action, json }: WorkspacesArgs) -> Result<u8> {
+#[derive(Clone, Copy, PartialEq)]
+enum OutputFormat {
+    Text,
+    Json,
+}
+
+/// Whether `apply` asks before it writes.
+#[derive(Clone, Copy, PartialEq)]
+enum Confirmation {
+    Ask,
+    AssumeYes,
+}
+
+pub(crate) async fn workspaces(choice: &Choice, args: WorkspacesArgs) -> Result<u8> {
     let store = Workspaces::from_env()?;
-    let open = async |name: &str| {
-        let workspace = store.open(name).await?;
-        release_if_ended(choice, &workspace).await.map(|()| workspace)
+    let manager = WorkspaceManager::new(store.clone(), choice);
+    let format = if args.json {
+        OutputFormat::Json
+    } else {
+        OutputFormat::Text
     };
-    let print_version = |version: Version| {
-        if json {
-            print::line(describe_version(&version))
-        } else {
-            print::line(version.number)
-        }
-    };
-    match action.unwrap_or(Action::Ls) {
-        Action::Ls => ls(&store, json).await,
+    match args.action.unwrap_or(Action::Ls) {
+        Action::Ls => list(&store, format).await,
         Action::Create { name, from, revision } => {
-            let info = store
-                .create(&name, from.map_or(Seed::empty(), |from| checkout::seed(from, revision)))
-                .await?
-                .info()
-                .await?;
-            if json {
-                print::line(describe(&info))
-            } else {
-                print::line(info.name)
+            let seed = match from {
+                Some(location) => Seed::from_location(location, revision),
+                None => Seed::empty(),
+            };
+            let info = store.create(&name, seed).await?.info().await?;
+            match format {
+                OutputFormat::Json => print::line(info_json(&info)),
+                OutputFormat::Text => print::line(info.name),
             }
         }
         Action::Diff { name, since } => {
             let workspace = store.open(&name).await?;
-            let patch = if let Some(since) = since {
-                workspace.diff_since(&since).await
-            } else {
-                workspace.diff().await
-            }?;
-            if json {
-                return print::line(describe_patch(&patch));
-            }
-            if patch
-                .as_bytes()
-                .split(|byte| *byte == b'\n')
-                .any(|line| line.starts_with(b"Binary files "))
-            {
-                print::note("the patch only names its binary files, so `git apply` needs --exclude for them");
-            }
-            let text = if io::stdout().is_terminal() {
-                patch.to_string().into()
-            } else {
-                patch.as_bytes().to_vec()
+            let patch = match since {
+                Some(version) => workspace.diff_since(&version).await?,
+                None => workspace.diff().await?,
             };
-            print::code_after(streams::write_now(io::stdout(), &text))
+            print_patch(&patch, format)
         }
         Action::Apply { name, to, keep, yes } => {
-            apply(prepare(&store.open(&name).await?, to, keep).await?, yes, json).await
+            let prepared = prepare_apply(&store.open(&name).await?, to, keep).await?;
+            let confirmation = if yes {
+                Confirmation::AssumeYes
+            } else {
+                Confirmation::Ask
+            };
+            apply(prepared, confirmation, format).await
         }
         Action::Versions { name } => {
-            let versions = store.open(&name).await?.info().await?.versions;
-            if json {
-                return print::line(versions.iter().map(describe_version).collect::<Value>());
-            }
-            let row = |Version {
-                           number,
-                           saved_at,
-                           added,
-                           changed,
-                           deleted,
-                           names,
-                           ..
-                       }: &Version| {
-                let [number, added, changed, deleted] = [number, added, changed, deleted].map(u64::to_string);
-                [number, print::time(*saved_at), added, changed, deleted, names.join(",")]
-            };
-            let heading = ["VERSION", "SAVED", "ADDED", "CHANGED", "DELETED", "NAMES"].map(String::from);
-            let rows = [heading].into_iter().chain(versions.iter().map(row));
-            print::line(print::table(&rows.collect::<Vec<_>>()))
+            let info = store.open(&name).await?.info().await?;
+            print_versions(&info.versions, format)
         }
-        Action::Rollback { name, version } => print_version(rollback(choice, &open(&name).await?, version).await?),
+        Action::Rollback { name, version } => {
+            let new_version = manager.rollback(&name, version.as_deref()).await?;
+            print_version(&new_version, format)
+        }
         Action::Save { name } => {
-            let workspace = open(&name).await?;
-            let holder = workspace.holder().await?.ok_or_else(|| {
-                Error::new(
-                    ErrorKind::InvalidInput,
-                    format!("no detached sandbox has the workspace `{name}`"),
-                )
-                .with_fix("`run` and `mcp` save by themselves")
-            })?;
-            let saved = workspace.connect(&choice.connect(&holder).await?).await?.save().await?;
-            checkout::report_left_out(saved.clone());
-            print_version(saved.version)
+            let saved = manager.save(&name).await?;
+            report_left_out(&saved);
+            print_version(&saved.version, format)
         }
         Action::Release { name } => {
             let workspace = store.open(&name).await?;
@@ -189,18 +164,16 @@ pub(crate) async fn workspaces(choice: &Choice, WorkspacesArgs { action, json }:
             Ok(0)
         }
         Action::Rm { names } => {
-            let remove = async |name: &String| {
-                // One that is too damaged to open can still be removed.
-                open(name).await.ok();
-                store.remove(name).await
-            };
+            let remove = async |name: &String| manager.remove(name).await;
             Ok(remove_each(&names, remove, (ErrorKind::NotFound, "is no workspace")).await)
         }
     }
 }
 
-async fn ls(store: &Workspaces, json: bool) -> Result<u8> {
-    let (mut infos, mut code) = (Vec::new(), 0);
+/// Lists the readable workspaces. A damaged one is reported on stderr and in the exit code.
+async fn list(store: &Workspaces, format: OutputFormat) -> Result<u8> {
+    let mut infos = Vec::new();
+    let mut code = 0;
     for workspace in store.list().await? {
         match workspace.info().await {
             Ok(info) => infos.push(info),
@@ -210,64 +183,76 @@ async fn ls(store: &Workspaces, json: bool) -> Result<u8> {
             }
         }
     }
-    let row = |info: &WorkspaceInfo| {
-        let from = info
-            .folder
-            .as_ref()
-            .map(|folder| folder.display().to_string())
-            .or(info.repository.clone());
-        [
-            info.name.clone(),
-            info.files.to_string(),
-            print::megabytes(info.size.as_u64()),
-            info.versions
-                .last()
-                .map(|latest| print::time(latest.saved_at))
-                .unwrap_or_default(),
-            from.unwrap_or_else(|| "-".into()),
-            info.holder.as_ref().map(ToString::to_string).unwrap_or_default(),
-        ]
-    };
-    let rows = [["NAME", "FILES", "SIZE", "SAVED", "FROM", "SANDBOX"].map(String::from)]
-        .into_iter()
-        .chain(infos.iter().map(row));
-    let text = if json {
-        infos.iter().map(describe).collect::<Value>().to_string()
-    } else {
-        print::table(&rows.collect::<Vec<_>>())
-    };
-    print::line(text).map(|printed| printed.max(code))
-}
-
-async fn rollback(choice: &Choice, workspace: &Workspace, version: Option<String>) -> Result<Version> {
-    let checkout = match workspace.holder().await? {
-        Some(holder) => Some(workspace.connect(&choice.connect(&holder).await?).await?),
-        None => None,
-    };
-    let version = match version {
-        Some(version) => version,
-        None => {
-            if let Some(checkout) = &checkout {
-                checkout.save().await?;
-            }
-            workspace
-                .info()
-                .await?
-                .versions
-                .iter()
-                .rev()
-                .nth(1)
-                .map_or(0, |before| before.number)
-                .to_string()
+    let text = match format {
+        OutputFormat::Json => infos.iter().map(info_json).collect::<Value>().to_string(),
+        OutputFormat::Text => {
+            let mut rows = vec![["NAME", "FILES", "SIZE", "SAVED", "FROM", "SANDBOX"].map(String::from)];
+            rows.extend(infos.iter().map(info_row));
+            print::table(&rows)
         }
     };
-    match checkout {
-        Some(checkout) => Ok(checkout.rollback(&version).await?.version),
-        None => workspace.rollback(&version).await,
+    Ok(print::line(text)?.max(code))
+}
+
+fn info_row(info: &WorkspaceInfo) -> [String; 6] {
+    let origin = match (&info.folder, &info.repository) {
+        (Some(folder), _) => folder.display().to_string(),
+        (None, Some(repository)) => repository.clone(),
+        (None, None) => "-".into(),
+    };
+    let saved_at = info.versions.last().map(|latest| print::time(latest.saved_at));
+    [
+        info.name.clone(),
+        info.files.to_string(),
+        print::megabytes(info.size.as_u64()),
+        saved_at.unwrap_or_default(),
+        origin,
+        info.holder.as_ref().map(ToString::to_string).unwrap_or_default(),
+    ]
+}
+
+fn print_version(version: &Version, format: OutputFormat) -> Result<u8> {
+    match format {
+        OutputFormat::Json => print::line(version_json(version)),
+        OutputFormat::Text => print::line(version.number),
     }
 }
 
-async fn prepare(workspace: &Workspace, to: Option<PathBuf>, keep: Vec<String>) -> Result<Apply> {
+fn print_versions(versions: &[Version], format: OutputFormat) -> Result<u8> {
+    if format == OutputFormat::Json {
+        return print::line(versions.iter().map(version_json).collect::<Value>());
+    }
+    let mut rows = vec![["VERSION", "SAVED", "ADDED", "CHANGED", "DELETED", "NAMES"].map(String::from)];
+    for version in versions {
+        rows.push([
+            version.number.to_string(),
+            print::time(version.saved_at),
+            version.added.to_string(),
+            version.changed.to_string(),
+            version.deleted.to_string(),
+            version.names.join(","),
+        ]);
+    }
+    print::line(print::table(&rows))
+}
+
+fn print_patch(patch: &Patch, format: OutputFormat) -> Result<u8> {
+    if format == OutputFormat::Json {
+        return print::line(patch_json(patch));
+    }
+    if patch.has_binary_files() {
+        print::note("the patch only names its binary files, so `git apply` needs --exclude for them");
+    }
+    // A terminal gets control characters escaped, and a pipe gets the exact bytes for `git apply`.
+    let text = if io::stdout().is_terminal() {
+        patch.to_string().into()
+    } else {
+        patch.as_bytes().to_vec()
+    };
+    print::code_after(streams::write_now(io::stdout(), &text))
+}
+
+async fn prepare_apply(workspace: &Workspace, to: Option<PathBuf>, keep: Vec<String>) -> Result<Apply> {
     let mut apply = match to {
         Some(folder) => workspace.prepare_apply_to(folder).await?,
         None => workspace.prepare_apply().await.map_err(|error| {
@@ -284,14 +269,15 @@ async fn prepare(workspace: &Workspace, to: Option<PathBuf>, keep: Vec<String>) 
     Ok(apply)
 }
 
-async fn apply(apply: Apply, yes: bool, json: bool) -> Result<u8> {
-    let (patch, folder) = (apply.patch(), apply.folder().display().to_string());
-    let shown = if json {
-        format!("{}\n", describe_patch(patch))
+async fn apply(apply: Apply, confirmation: Confirmation, format: OutputFormat) -> Result<u8> {
+    let patch = apply.patch();
+    let folder = apply.folder().display().to_string();
+    let shown = if format == OutputFormat::Json {
+        format!("{}\n", patch_json(patch))
     } else {
         patch.to_string()
     };
-    // Nobody has seen a patch whose reader left.
+    // If stdout is a closed pipe, the user has not seen the patch, so nothing may be applied.
     if print::code_after(streams::write_now(io::stdout(), shown.as_bytes()))? != 0 {
         return Ok(print::BROKEN_PIPE);
     }
@@ -307,7 +293,7 @@ async fn apply(apply: Apply, yes: bool, json: bool) -> Result<u8> {
         print::note(format_args!("{folder} has every change already"));
         return apply.commit().await.map(|()| 0);
     }
-    if !yes && !agrees(&format!("Apply {changes} to {folder}? [y/N] ")).await? {
+    if confirmation == Confirmation::Ask && !confirm(&format!("Apply {changes} to {folder}? [y/N] ")).await? {
         print::note("nothing was applied");
         return Ok(1);
     }
@@ -316,7 +302,7 @@ async fn apply(apply: Apply, yes: bool, json: bool) -> Result<u8> {
     Ok(0)
 }
 
-async fn agrees(question: &str) -> Result<bool> {
+async fn confirm(question: &str) -> Result<bool> {
     streams::write_now(io::stderr(), question.as_bytes()).ok();
     let answer = sandkit::internal::blocking(|| {
         let mut answer = String::new();
@@ -338,23 +324,23 @@ fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
-fn describe(info: &WorkspaceInfo) -> Value {
+fn info_json(info: &WorkspaceInfo) -> Value {
     json!({
         "name": info.name,
         "folder": info.folder,
         "repository": info.repository,
         "commit": info.commit,
-        "version": info.versions.last().map(describe_version),
+        "version": info.versions.last().map(version_json),
         "files": info.files,
         "size": info.size.as_u64(),
         "sandbox": info.holder,
     })
 }
 
-fn describe_version(version: &Version) -> Value {
+fn version_json(version: &Version) -> Value {
     json!({ "number": version.number, "names": version.names, "saved_at": print::time(version.saved_at), "added": version.added, "changed": version.changed, "deleted": version.deleted })
 }
 
-fn describe_patch(patch: &Patch) -> Value {
+fn patch_json(patch: &Patch) -> Value {
     json!({ "changes": patch.changes(), "left_out": patch.left_out(), "patch": String::from_utf8_lossy(patch.as_bytes()) })
 }

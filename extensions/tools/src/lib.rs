@@ -1,4 +1,4 @@
-//! Hands a sandbox to an agent: [`Tools`] for a model to call, and [`Workspaces`] whose files
+//! Hands a sandbox to an AI agent: [`Tools`] for a model to call, and [`Workspaces`] whose files
 //! outlive their sandboxes.
 //!
 //! ```no_run
@@ -17,14 +17,29 @@
 //! println!("{}", workspace.diff().await?);
 //! # Ok(()) }
 //! ```
+//!
+//! # Modules
+//!
+//! `tools` holds the catalogue and dispatches each call. `definition` derives a tool's schema from its struct and
+//! parses the call's arguments into that struct. The tools are in `commands`, `background`, `read`, `edit`, `find`,
+//! `preview` and `versions`, which also saves around each change. `text` formats results for the model.
 
+#![forbid(unsafe_code)]
+
+mod background;
+mod commands;
+mod definition;
+mod edit;
+mod find;
+mod preview;
+mod read;
+mod text;
 mod tools;
+mod versions;
 
-pub use sandkit_workspace::{Apply, Checkout, Patch, Saved, Seed, Version, Workspace, WorkspaceInfo, Workspaces};
-pub use tools::{ToolDefinition, ToolOutput, Tools};
-
-use sandkit_support::lock;
-
-fn invalid(message: impl Into<String>) -> sandkit_core::Error {
-    sandkit_core::Error::new(sandkit_core::ErrorKind::InvalidInput, message)
-}
+pub use definition::ToolDefinition;
+pub use sandkit_workspace::{
+    Apply, Checkout, Patch, Saved, Seed, Version, Workspace, WorkspaceClient, WorkspaceInfo, WorkspaceManager,
+    WorkspaceNotice, Workspaces,
+};
+pub use tools::{ToolOutput, Tools};

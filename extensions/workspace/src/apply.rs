@@ -2,15 +2,19 @@
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 use sandkit_core::internal::blocking;
 use sandkit_core::{Error, ErrorKind, GuestPath, Result};
 
-use super::host::Host;
-use super::objects::{Digest, Objects};
-use super::patch::{Changes, Edit, Patch};
-use super::state::Locked;
-use super::tree::{Node, Tree};
+use crate::errors::invalid;
+use crate::host_folder::{Comparison, HostFolder};
+use crate::locks::LockedState;
+use crate::objects::{Digest, Objects};
+use crate::patch::{Changes, Edit, Patch};
+use crate::tree::{Node, Tree};
+
+const MAX_LISTED_CONFLICTS: usize = 100;
 
 /// Changes that are ready for a host folder. Show its [`patch`](Self::patch) to a person, and then
 /// [`commit`](Self::commit).
@@ -20,28 +24,32 @@ pub struct Apply {
     folder: PathBuf,
     base: Digest,
     latest: Tree,
-    /// Those that the host has already too.
+    /// Every edit since `base`, including the edits that the host has already.
     all_edits: Vec<Edit>,
-    /// Those that the host is taken to have, whatever it has.
+    /// The paths at which the user keeps the host's version. Their edits count as applied.
     kept: HashSet<GuestPath>,
     patch: Patch,
     conflicts: Vec<GuestPath>,
 }
 
 impl Apply {
-    /// Blocks.
-    pub(super) fn prepare(workspace: PathBuf, folder: Option<PathBuf>) -> Result<Self> {
-        let Locked { state, objects, .. } = &Locked::acquire(&workspace)?;
+    /// Plans an apply to `folder`, or else to the folder that the workspace started from. Blocks.
+    pub(crate) fn prepare(workspace: PathBuf, folder: Option<PathBuf>) -> Result<Self> {
+        let LockedState { state, objects, .. } = &LockedState::acquire(&workspace)?;
         let folder = folder.as_deref().or(state.origin_folder()).ok_or_else(|| {
-            crate::invalid("the workspace did not start from a folder").with_fix("name the folder to apply it to")
+            invalid("the workspace did not start from a folder").with_fix("name the folder to apply it to")
         })?;
-        let folder = super::seed::real_folder(folder)?;
-        let (base, latest) = (state.base_for(Some(&folder)), objects.tree(state.latest().tree)?);
+        let folder = crate::seed::canonical_folder(folder)?;
+        let base = state.base_for(Some(&folder));
+        let latest = objects.tree(state.latest().tree)?;
         let Changes {
             edits: all_edits,
             left_out,
         } = Changes::between(objects, &objects.tree(base)?, &latest, Some(&folder))?;
-        let (edits, conflicts) = Host::open(&folder)?.survey(&all_edits)?;
+        let Comparison {
+            pending: edits,
+            conflicts,
+        } = HostFolder::open(&folder)?.compare(&all_edits)?;
         let patch = Patch::of(objects, &Changes { edits, left_out })?;
         Ok(Self {
             workspace,
@@ -60,7 +68,7 @@ impl Apply {
         &self.folder
     }
 
-    /// What would change there. Later saves are no part of it.
+    /// What would change in the host folder. Later saves do not affect the patch.
     pub fn patch(&self) -> &Patch {
         &self.patch
     }
@@ -70,7 +78,7 @@ impl Apply {
         &self.conflicts
     }
 
-    /// Leaves the host's own at and under `path`, as when it was merged by hand. The workspace's change
+    /// Keeps the host's files at and under `path`, as when it was merged by hand. The workspace's change
     /// there then counts as applied.
     pub async fn keep(mut self, path: impl Into<GuestPath>) -> Result<Self> {
         let path = path.into();
@@ -81,13 +89,16 @@ impl Apply {
             .filter(|edited| edited.starts_with(&path))
             .collect();
         if chosen.is_empty() {
-            return Err(crate::invalid("the workspace has no change there")
+            return Err(invalid("the workspace has no change there")
                 .with_path(path)
                 .with_fix("name it as the patch does"));
         }
         self.kept.extend(chosen);
         blocking(move || {
-            let (edits, conflicts) = Host::open(&self.folder)?.survey(&self.wanted_edits())?;
+            let Comparison {
+                pending: edits,
+                conflicts,
+            } = HostFolder::open(&self.folder)?.compare(&self.wanted_edits())?;
             let changes = Changes {
                 edits,
                 left_out: self.patch.left_out().iter().cloned().collect(),
@@ -111,16 +122,22 @@ impl Apply {
 
     /// Fails as [`commit`](Self::commit) would, if there are conflicts.
     pub fn check(&self) -> Result<()> {
-        refuse(&self.conflicts)
+        refuse_conflicts(&self.conflicts)
     }
 
     /// Looks at the host again and writes the changes, or fails as [`Conflict`](ErrorKind::Conflict) and writes none.
     ///
-    /// Each file is replaced at once. If this is cut short, applying again finishes it.
+    /// Each file is replaced at once. If the commit is interrupted, applying again finishes it.
     pub async fn commit(self) -> Result<()> {
         blocking(move || {
-            let (mut locked, host) = (Locked::acquire(&self.workspace)?, Host::open(&self.folder)?);
-            let (edits, mut conflicts) = host.survey(&self.wanted_edits())?;
+            let started = Instant::now();
+            let mut locked = LockedState::acquire(&self.workspace)?;
+            let host = HostFolder::open(&self.folder)?;
+            let Comparison {
+                pending: edits,
+                mut conflicts,
+            } = host.compare(&self.wanted_edits())?;
+            // An edit that the patch did not show means that the host has changed since the patch was made.
             let shown: HashSet<_> = self.patch.changes().iter().map(|change| &change.path).collect();
             conflicts.extend(
                 edits
@@ -129,27 +146,27 @@ impl Apply {
                     .filter(|path| !shown.contains(path))
                     .cloned(),
             );
-            refuse(&conflicts)?;
+            refuse_conflicts(&conflicts)?;
             if locked.state.base_for(Some(&self.folder)) != self.base {
                 return Err(
                     Error::new(ErrorKind::Conflict, "the workspace was applied meanwhile").with_fix("apply again")
                 );
             }
-            let applied = self.host_after(&locked.objects.tree(self.base)?)?;
+            let applied = self.tree_after_apply(&locked.objects.tree(self.base)?)?;
             host.write(&locked.objects, &edits, &self.latest)?;
-            let (applied, _) = locked.objects.intake()?.commit(&applied)?;
-            locked.state.applied.insert(self.folder, applied);
-            locked.commit()
+            let applied = locked.objects.staging()?.commit(&applied)?;
+            locked.state.applied.insert(self.folder, applied.digest);
+            locked.commit()?;
+            tracing::debug!(changes = edits.len(), elapsed = ?started.elapsed(), "applied the workspace");
+            Ok(())
         })
         .await
     }
 
-    /// The latest files without those that were left out, which the host never got.
-    fn host_after(&self, base: &Tree) -> Result<Tree> {
-        let (edited, mut tree) = (
-            self.all_edits.iter().map(|edit| &edit.path).collect::<HashSet<_>>(),
-            Tree::default(),
-        );
+    /// The tree that the host has after this apply: the latest tree, without the files that the patch left out.
+    fn tree_after_apply(&self, base: &Tree) -> Result<Tree> {
+        let edited: HashSet<_> = self.all_edits.iter().map(|edit| &edit.path).collect();
+        let mut tree = Tree::default();
         let is_kept = |path, node: &Node| {
             node.is_folder() || edited.contains(path) || base.get(path).is_some_and(|was| !was.is_folder())
         };
@@ -169,16 +186,19 @@ impl std::fmt::Debug for Apply {
     }
 }
 
-fn refuse(conflicts: &[GuestPath]) -> Result<()> {
+fn refuse_conflicts(conflicts: &[GuestPath]) -> Result<()> {
     if conflicts.is_empty() {
         return Ok(());
     }
-    let listed: String = conflicts.iter().take(100).map(|path| format!("\n  {path}")).collect();
-    let rest = conflicts
-        .len()
-        .checked_sub(101)
-        .map(|rest| format!("\n  and {} more", rest + 1))
-        .unwrap_or_default();
+    let listed: String = conflicts
+        .iter()
+        .take(MAX_LISTED_CONFLICTS)
+        .map(|path| format!("\n  {path}"))
+        .collect();
+    let rest = match conflicts.len().saturating_sub(MAX_LISTED_CONFLICTS) {
+        0 => String::new(),
+        unlisted => format!("\n  and {unlisted} more"),
+    };
     Err(Error::new(
         ErrorKind::Conflict,
         format!("nothing was applied, since these conflict with the host's folder:{listed}{rest}"),

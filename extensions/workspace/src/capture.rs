@@ -1,128 +1,129 @@
-//! Reads a sandbox's work folder into a tree. It acts as the sandbox's user, so no link can win a workload more.
+//! Reads a sandbox's work folder into a tree. The reads run as the sandbox's user, so a symlink
+//! cannot expose a file that the workload could not read.
 
 use std::sync::Arc;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use sandkit_core::{Entry, Error, ErrorKind, FileKind, GuestPath, Result, TreeItem};
 
-use super::objects::{Incoming, Intake};
-use super::tree::{MAX_BYTES, MAX_ENTRIES, Node, Time, Tree, too_large};
-use super::work_folder::WorkFolder;
-use crate::walk::{AT_ONCE, Walk, Walked, has_vanished, is_unreadable};
+use crate::objects::{ObjectWriter, Staging, StoredObject};
+use crate::tree::{MAX_BYTES, MAX_ENTRIES, Node, Timestamp, Tree, too_large};
+use crate::walk::{Listing, MAX_CONCURRENT_CALLS, Walk, has_vanished, is_unreadable};
+use crate::work_folder::WorkFolder;
 
 /// With more files than this to read, one stream of everything is quicker than a call for each.
-const MANY: usize = 1000;
+const MAX_SINGLE_READS: usize = 1000;
+const MAX_REPORTED_PATHS: usize = 1000;
 
 #[derive(Default)]
-pub(super) struct Captured {
-    pub(super) tree: Tree,
+pub(crate) struct Captured {
+    pub(crate) tree: Tree,
     /// Files and folders whose content is not in the tree: forbidden, or too large.
-    pub(super) unreadable: Vec<GuestPath>,
+    pub(crate) unreadable: Vec<GuestPath>,
     /// Pipes, sockets and devices.
-    pub(super) special: Vec<GuestPath>,
+    pub(crate) special: Vec<GuestPath>,
 }
 
 impl Captured {
-    pub(super) fn left_out(&self) -> Vec<GuestPath> {
+    pub(crate) fn left_out(&self) -> Vec<GuestPath> {
         self.unreadable
             .iter()
             .chain(&self.special)
-            .take(1000)
+            .take(MAX_REPORTED_PATHS)
             .cloned()
             .collect()
     }
 
-    /// The tree, with what could not be read as `earlier` has it.
-    pub(super) fn completed_from(&self, earlier: &Tree) -> Result<Tree> {
+    /// The captured tree, with each unreadable path filled in from the `earlier` tree.
+    pub(crate) fn with_unreadable_from(&self, earlier: &Tree) -> Result<Tree> {
         let mut tree = self.tree.clone();
         for path in &self.unreadable {
-            let kept: Vec<_> = match (self.tree.get(path), earlier.get(path)) {
-                (Some(_), _) => earlier.under(path).collect(),
-                (None, node) => node
-                    .filter(|node| !node.is_folder())
-                    .map(|node| (path, node))
-                    .into_iter()
-                    .collect(),
-            };
-            kept.into_iter()
-                .try_for_each(|(path, node)| tree.insert(path.clone(), node.clone()))?;
+            // An unreadable folder is in the tree without its entries. An unreadable file is not in the tree.
+            if self.tree.get(path).is_some() {
+                for (path, node) in earlier.under(path) {
+                    tree.insert(path.clone(), node.clone())?;
+                }
+            } else if let Some(node) = earlier.get(path)
+                && !node.is_folder()
+            {
+                tree.insert(path.clone(), node.clone())?;
+            }
         }
         Ok(tree)
     }
 }
 
 impl WorkFolder {
-    /// Reads every file, or only those whose size or time is not as `known`.
-    pub(super) async fn capture(&self, intake: &Arc<Intake>, known: Option<Known<'_>>) -> Result<Captured> {
-        if !self.is_there().await? {
+    /// Reads every file, or with a `cache`, only the files whose size or mtime has changed.
+    pub(crate) async fn capture(&self, staging: &Arc<Staging>, cache: Option<FileCache<'_>>) -> Result<Captured> {
+        if !self.exists().await? {
             return Ok(Captured::default());
         }
         let mut listed = None;
-        if let Some(known) = &known {
-            let walked = self.list().await?;
-            let is_stale = |entry: &&Entry| entry.metadata.kind == FileKind::File && known.get(entry).is_none();
-            if walked.entries.iter().filter(is_stale).count() <= MANY {
-                return self.read_each(intake, walked, known).await;
+        if let Some(cache) = &cache {
+            let listing = self.list().await?;
+            let is_stale = |entry: &&Entry| entry.metadata.kind == FileKind::File && cache.get(entry).is_none();
+            if listing.entries.iter().filter(is_stale).count() <= MAX_SINGLE_READS {
+                return self.read_file_by_file(staging, listing, cache).await;
             }
-            listed = Some(walked);
+            listed = Some(listing);
         }
         if self.mounts.is_empty() {
-            match self.read_all(intake).await {
+            match self.read_as_stream(staging).await {
                 Err(error)
                     if has_vanished(&error) || is_unreadable(&error) || error.kind() == ErrorKind::LimitExceeded => {}
                 captured => return captured,
             }
         }
-        let (walked, nothing) = (
-            if let Some(walked) = listed {
-                walked
-            } else {
-                self.list().await?
-            },
-            Tree::default(),
-        );
-        self.read_each(
-            intake,
-            walked,
-            &known.unwrap_or(Known {
-                tree: &nothing,
-                settled_before: Time::default(),
-            }),
-        )
-        .await
+        // The stream would enter mounts, and fails whole on one bad file. Reading file by file can skip both.
+        let listing = match listed {
+            Some(listing) => listing,
+            None => self.list().await?,
+        };
+        let empty_tree = Tree::default();
+        let cache = cache.unwrap_or(FileCache {
+            tree: &empty_tree,
+            settled_before: Timestamp::default(),
+        });
+        self.read_file_by_file(staging, listing, &cache).await
     }
 
-    async fn list(&self) -> Result<Walked> {
+    async fn list(&self) -> Result<Listing> {
         let walk = Walk {
             depth: usize::MAX,
             max_entries: MAX_ENTRIES,
             honours_gitignore: false,
-            avoid: self.mounts.clone(),
+            skipped_paths: self.mounts.clone(),
         };
         match walk.run(&self.files, &self.root).await {
-            Err(error) if has_vanished(&error) => Ok(Walked::default()),
-            Ok(walked) if walked.is_cut => Err(too_large()),
-            walked => walked,
+            Err(error) if has_vanished(&error) => Ok(Listing::default()),
+            Ok(listing) if listing.is_truncated => Err(too_large()),
+            listing => listing,
         }
     }
 
-    async fn read_each(&self, intake: &Arc<Intake>, walked: Walked, known: &Known<'_>) -> Result<Captured> {
+    async fn read_file_by_file(
+        &self,
+        staging: &Arc<Staging>,
+        listing: Listing,
+        cache: &FileCache<'_>,
+    ) -> Result<Captured> {
         let mut captured = Captured {
-            unreadable: walked.unreadable,
+            unreadable: listing.unreadable,
             ..Captured::default()
         };
-        let (entries, oversized) = within_limit(walked.entries);
+        let (entries, oversized) = split_off_oversized(listing.entries);
         captured
             .unreadable
             .extend(oversized.into_iter().map(|entry| entry.path));
         let read = |entry: Entry| async move {
-            let node = match Node::without_content(&entry.metadata).or_else(|| known.get(&entry)) {
-                None if entry.metadata.kind == FileKind::File => self.read_one(intake, &entry).await.map(Some),
+            let node = match Node::without_content(&entry.metadata).or_else(|| cache.get(&entry)) {
+                None if entry.metadata.kind == FileKind::File => self.read_file(staging, &entry).await.map(Some),
                 node => Ok(node),
             };
             (entry.path, node)
         };
-        let mut nodes = stream::iter(entries).map(read).buffered(AT_ONCE);
+        let mut nodes = stream::iter(entries).map(read).buffered(MAX_CONCURRENT_CALLS);
         while let Some((path, node)) = nodes.next().await {
             match node {
                 Ok(Some(node)) => captured.tree.insert(path, node)?,
@@ -135,25 +136,27 @@ impl WorkFolder {
         Ok(captured)
     }
 
-    async fn read_one(&self, intake: &Arc<Intake>, entry: &Entry) -> Result<Node> {
+    async fn read_file(&self, staging: &Arc<Staging>, entry: &Entry) -> Result<Node> {
         let chunks = self.files.read_stream(self.root.join(&entry.path)).await?;
-        let incoming = chunks.try_fold(intake.begin(), Incoming::written).await?;
-        Ok(Node::file(&entry.metadata, incoming.finished().await?))
+        let writer = chunks.try_fold(staging.writer(), ObjectWriter::write_async).await?;
+        Ok(Node::file(&entry.metadata, writer.finish_async().await?))
     }
 
-    async fn read_all(&self, intake: &Arc<Intake>) -> Result<Captured> {
-        let (mut items, mut captured) = (self.files.read_tree(&self.root).await?, Captured::default());
-        let mut file: Option<(Entry, Incoming)> = None;
+    async fn read_as_stream(&self, staging: &Arc<Staging>) -> Result<Captured> {
+        let mut items = self.files.read_tree(&self.root).await?;
+        let mut captured = Captured::default();
+        // The file whose content is arriving. The next item that is not data ends that file.
+        let mut file: Option<(Entry, ObjectWriter)> = None;
         loop {
             let next = match (items.try_next().await?, file.take()) {
-                (Some(TreeItem::Data(data)), Some((entry, incoming))) => {
-                    file = Some((entry, incoming.written(data).await?));
+                (Some(TreeItem::Data(data)), Some((entry, writer))) => {
+                    file = Some((entry, writer.write_async(data).await?));
                     continue;
                 }
-                (next, Some((entry, incoming))) => {
+                (next, Some((entry, writer))) => {
                     captured
                         .tree
-                        .insert(entry.path, Node::file(&entry.metadata, incoming.finished().await?))?;
+                        .insert(entry.path, Node::file(&entry.metadata, writer.finish_async().await?))?;
                     next
                 }
                 (next, None) => next,
@@ -165,7 +168,7 @@ impl WorkFolder {
                     None if entry.metadata.size > MAX_BYTES.as_u64() - captured.tree.size().as_u64() => {
                         return Err(too_large());
                     }
-                    None if entry.metadata.kind == FileKind::File => file = Some((entry, intake.begin())),
+                    None if entry.metadata.kind == FileKind::File => file = Some((entry, staging.writer())),
                     None if captured.special.len() < MAX_ENTRIES => captured.special.push(entry.path),
                     None => return Err(too_large()),
                 },
@@ -175,27 +178,32 @@ impl WorkFolder {
     }
 }
 
-/// Sets the largest files apart until the rest fit, so that they alone are not saved.
-fn within_limit(entries: Vec<Entry>) -> (Vec<Entry>, Vec<Entry>) {
+/// Returns the entries that fit in a workspace, and then the largest files, which have to be left out.
+fn split_off_oversized(entries: Vec<Entry>) -> (Vec<Entry>, Vec<Entry>) {
     let mut sizes: Vec<_> = entries.iter().map(|entry| entry.metadata.size).collect();
     sizes.sort_unstable();
-    let mut room = MAX_BYTES.as_u64();
-    let smallest_left_out = sizes
-        .into_iter()
-        .find(|size| room.checked_sub(*size).map(|left| room = left).is_none());
+    let mut remaining_bytes = MAX_BYTES.as_u64();
+    let mut smallest_left_out = None;
+    for size in sizes {
+        if size > remaining_bytes {
+            smallest_left_out = Some(size);
+            break;
+        }
+        remaining_bytes -= size;
+    }
     entries
         .into_iter()
         .partition(|entry| smallest_left_out.is_none_or(|size| entry.metadata.size < size))
 }
 
-/// Files that need not be read again.
-pub(super) struct Known<'a> {
-    pub(super) tree: &'a Tree,
-    /// A file of a later time may have been written again without its time moving.
-    pub(super) settled_before: Time,
+/// The last saved tree, whose files need not be read again while their size and mtime are unchanged.
+pub(crate) struct FileCache<'a> {
+    pub(crate) tree: &'a Tree,
+    /// A file with a later mtime may have been written again within the same tick of the file system's clock.
+    pub(crate) settled_before: Timestamp,
 }
 
-impl Known<'_> {
+impl FileCache<'_> {
     fn get(&self, Entry { path, metadata, .. }: &Entry) -> Option<Node> {
         let Node::File {
             modified, size, sha256, ..
@@ -204,6 +212,14 @@ impl Known<'_> {
             return None;
         };
         let is_same = (FileKind::File, *size, *modified) == (metadata.kind, metadata.size, metadata.modified.into());
-        (is_same && *modified < self.settled_before).then(|| Node::file(metadata, (*sha256, *size)))
+        (is_same && *modified < self.settled_before).then(|| {
+            Node::file(
+                metadata,
+                StoredObject {
+                    digest: *sha256,
+                    size: *size,
+                },
+            )
+        })
     }
 }

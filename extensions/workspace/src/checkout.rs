@@ -1,17 +1,21 @@
-//! A workspace while a sandbox has it.
+//! A workspace while a sandbox has it: loading, saving, rolling back and closing.
 
 use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use sandkit_core::internal::blocking;
 use sandkit_core::{Error, ErrorKind, GuestPath, Result, Sandbox, SandboxInfo};
+use sandkit_support::{LogFailure, lock};
 
-use super::capture::{Captured, Known};
-use super::state::{FileLock, Locked, Origin, StoredVersion};
-use super::store::Scratch;
-use super::tree::{Time, Tree};
-use super::work_folder::WorkFolder;
-use super::{Seed, Version, Workspace, Workspaces};
-use sandkit_support::lock;
+use crate::capture::{Captured, FileCache};
+use crate::errors::save_failed;
+use crate::locks::{FileLock, LockedState};
+use crate::objects::{Objects, Staging, StoredTree};
+use crate::state::{Origin, StoredVersion};
+use crate::store::TemporaryWorkspace;
+use crate::tree::{Timestamp, Tree};
+use crate::work_folder::WorkFolder;
+use crate::{Seed, Version, Workspace, Workspaces};
 
 /// A sandbox whose work folder is a [`Workspace`]. Clones refer to the same one.
 ///
@@ -23,20 +27,34 @@ struct Inner {
     workspace: Workspace,
     sandbox: Sandbox,
     folder: WorkFolder,
-    tenure: Mutex<Tenure>,
+    save_right: Mutex<SaveRight>,
 }
 
 /// What gives a checkout the right to save.
-enum Tenure {
-    Writer {
-        _lock: FileLock,
-    },
-    /// The state names its sandbox.
+enum SaveRight {
+    /// This process holds the writer lock.
+    Writer { _lock: FileLock },
+    /// The workspace's state names this checkout's detached sandbox as its holder.
     Holder,
-    Unnamed {
-        _scratch: Scratch,
-    },
-    Over,
+    /// The workspace exists only for this checkout.
+    Temporary { _workspace: TemporaryWorkspace },
+    /// The checkout is closed, and may save no more.
+    Closed,
+}
+
+/// Which files a save reads.
+#[derive(Debug, Clone, Copy)]
+enum SaveMode {
+    Full,
+    /// Only the files whose size or mtime has changed.
+    Quick,
+}
+
+/// A finished save, with the state still locked so that the caller can make further changes.
+struct LockedSave {
+    locked: LockedState,
+    saved: Saved,
+    captured: Captured,
 }
 
 /// What a save found.
@@ -45,82 +63,69 @@ enum Tenure {
 pub struct Saved {
     /// The version that has these files.
     pub version: Version,
-    /// Whether that is a new one. It is not if nothing changed.
+    /// Whether the save made a new version, which it does only if something changed.
     pub is_new: bool,
     /// The first 1,000 pipes and sockets, paths that the sandbox's user may not read, and files that are too
-    /// large. Those that were saved before keep that content.
+    /// large. Such a path keeps the content that an earlier save gave it.
     pub left_out: Vec<GuestPath>,
 }
 
 impl Checkout {
-    async fn new(workspace: Workspace, sandbox: &Sandbox, info: &SandboxInfo, tenure: Tenure) -> Result<Self> {
+    async fn new(workspace: Workspace, sandbox: &Sandbox, info: &SandboxInfo, save_right: SaveRight) -> Result<Self> {
         let folder = WorkFolder::of(sandbox, info).await?;
         Ok(Self(Arc::new(Inner {
             workspace,
             sandbox: sandbox.clone(),
             folder,
-            tenure: tenure.into(),
+            save_right: save_right.into(),
         })))
     }
 
-    /// Fills a fresh sandbox. If that fails or is dropped, no sandbox is left.
-    pub(super) async fn load(workspace: Workspace, writer: FileLock, sandbox: Sandbox) -> Result<Self> {
+    /// Loads the workspace into a fresh sandbox. If that fails or the future is dropped, no sandbox is left.
+    pub(crate) async fn load(workspace: Workspace, writer: FileLock, sandbox: Sandbox) -> Result<Self> {
         let unclaimed = sandkit_core::internal::Unclaimed::new(sandbox.clone());
         let loaded = async {
             let info = sandbox.info().await?;
-            let checkout = Self::new(workspace, &sandbox, &info, Tenure::Writer { _lock: writer }).await?;
+            let checkout = Self::new(workspace, &sandbox, &info, SaveRight::Writer { _lock: writer }).await?;
             let mut locked = checkout.fill().await?;
             if info.detached {
                 locked.state.holder = Some(info.id);
                 blocking(move || locked.commit()).await?;
-                *lock(&checkout.0.tenure) = Tenure::Holder;
+                *lock(&checkout.0.save_right) = SaveRight::Holder;
             }
             Ok(checkout)
         };
         let loaded = loaded.await;
         if loaded.is_err() {
-            sandbox.teardown().await.ok();
+            sandbox
+                .teardown()
+                .await
+                .log_failure("tear down the sandbox whose workspace did not load");
         }
         unclaimed.claim();
         loaded
     }
 
-    pub(super) async fn rejoin(workspace: Workspace, sandbox: &Sandbox) -> Result<Self> {
-        let checkout = Self::new(workspace, sandbox, &sandbox.info().await?, Tenure::Holder).await?;
-        checkout.turn().await.map(|_| checkout)
+    pub(crate) async fn connect_to_holder(workspace: Workspace, sandbox: &Sandbox) -> Result<Self> {
+        let checkout = Self::new(workspace, sandbox, &sandbox.info().await?, SaveRight::Holder).await?;
+        checkout.lock_state().await.map(|_| checkout)
     }
 
-    /// Keeps versions of any sandbox's work folder for as long as the checkout lives.
-    #[doc(hidden)]
-    pub async fn unnamed(sandbox: &Sandbox) -> Result<Self> {
-        let (info, scratch) = (
-            sandbox.info().await?,
-            Workspaces::from_env()?.scratch(Seed::empty()).await?,
-        );
-        let workspace = Workspace::new(scratch.folder.path().to_owned());
-        let checkout = Self::new(workspace, sandbox, &info, Tenure::Unnamed { _scratch: scratch }).await?;
-        checkout.fill().await.map(|_| checkout)
-    }
-
-    /// Gives the work folder the latest files. A workspace that never had any takes the folder's as its start.
-    async fn fill(&self) -> Result<Locked> {
-        let (mut locked, latest) = self.turn().await?;
-        let objects = locked.objects.clone();
-        let intake = blocking(move || objects.intake()).await?;
-        let found = self.0.folder.capture(&intake, None).await?.tree;
+    /// Gives the work folder the latest files. A workspace that never had any takes the folder's files as its start.
+    async fn fill(&self) -> Result<LockedState> {
+        let (mut locked, latest) = self.lock_state().await?;
+        let staging = open_staging(&locked.objects).await?;
+        let current = self.0.folder.capture(&staging, None).await?.tree;
         let is_blank =
             locked.state.origin == Origin::Empty && locked.state.latest().number == 0 && latest.iter().next().is_none();
         if !is_blank {
-            return self
-                .0
-                .folder
-                .restore(&locked.objects, &found, &latest)
-                .await
-                .map(|()| locked);
+            self.0.folder.restore(&locked.objects, &current, &latest).await?;
+            return Ok(locked);
         }
         blocking(move || {
-            locked.state.retime(intake.commit(&found)?.0);
-            locked.commit().map(|()| locked)
+            locked.state.replace_latest_tree(staging.commit(&current)?.digest);
+            locked.commit()?;
+            Ok(locked)
         })
         .await
     }
@@ -138,53 +143,63 @@ impl Checkout {
     /// Reads every file of the work folder and stores them all at once, or none.
     ///
     /// Running processes are not stopped, so files that they write meanwhile may be of different moments.
+    ///
+    /// # Errors
+    ///
+    /// `Gone` if the sandbox has ended or no longer has the workspace, and `LimitExceeded` if the folder has too
+    /// many paths.
     pub async fn save(&self) -> Result<Saved> {
-        Ok(self.save_with(self.turn().await?, false).await?.1)
+        Ok(self.lock_and_save(SaveMode::Full).await?.saved)
     }
 
     /// Like [`save`](Self::save), but takes a file whose size and time are as saved to be unchanged.
     pub async fn save_quickly(&self) -> Result<Saved> {
-        Ok(self.save_with(self.turn().await?, true).await?.1)
+        Ok(self.lock_and_save(SaveMode::Quick).await?.saved)
     }
 
-    /// Saves, and keeps that version under `name`. A name that is in use moves.
+    /// Saves, and keeps that version under `name`. A name that is in use moves to this version.
     pub async fn snapshot(&self, name: &str) -> Result<Saved> {
-        let (mut locked, mut saved, _) = self.save_with(self.turn().await?, false).await?;
+        let LockedSave {
+            mut locked, mut saved, ..
+        } = self.lock_and_save(SaveMode::Full).await?;
         locked.state.name_latest(name)?;
         saved.version = locked.state.latest().describe();
-        blocking(move || locked.commit()).await.map(|()| saved)
+        blocking(move || locked.commit()).await?;
+        Ok(saved)
     }
 
     /// Saves, and then gives the work folder the files of an earlier version, as a new version.
     /// Processes go on, and nothing outside the work folder changes. What no save could hold stays too.
     pub async fn rollback(&self, version: &str) -> Result<Saved> {
-        let (mut locked, latest) = self.turn().await?;
-        let (objects, digest) = (locked.objects.clone(), locked.state.find(version)?.tree);
+        let (mut locked, latest) = self.lock_state().await?;
+        let objects = locked.objects.clone();
+        let digest = locked.state.find(version)?.tree;
         let wanted = blocking(move || objects.tree(digest)).await?;
         locked.pin(digest);
-        let (mut locked, _, mut found) = self.save_with((locked, latest), false).await?;
-        self.0.folder.restore(&locked.objects, &found.tree, &wanted).await?;
-        if !found.unreadable.is_empty() {
-            // Their folders have their old modes again, and may show more to remove.
-            let objects = locked.objects.clone();
-            found = self
+        let LockedSave {
+            mut locked,
+            mut captured,
+            ..
+        } = self.save_locked(locked, latest, SaveMode::Full).await?;
+        self.0.folder.restore(&locked.objects, &captured.tree, &wanted).await?;
+        if !captured.unreadable.is_empty() {
+            // The restore gave unreadable folders their old modes, which may reveal more files to remove.
+            captured = self
                 .0
                 .folder
-                .capture(&blocking(move || objects.intake()).await?, None)
+                .capture(&open_staging(&locked.objects).await?, None)
                 .await?;
-            self.0
-                .folder
-                .restore(&locked.objects, &found.completed_from(&wanted)?, &wanted)
-                .await?;
+            let current = captured.with_unreadable_from(&wanted)?;
+            self.0.folder.restore(&locked.objects, &current, &wanted).await?;
         }
         blocking(move || {
             let counts = wanted.count_changes(&locked.objects.tree(locked.state.latest().tree)?);
-            let is_new = locked.state.record((digest, 0), counts);
+            let is_new = locked.state.set_latest(StoredTree::existing(digest), counts);
             locked.commit()?;
             Ok(Saved {
                 version: locked.state.latest().describe(),
                 is_new,
-                left_out: found.left_out(),
+                left_out: captured.left_out(),
             })
         })
         .await
@@ -192,42 +207,50 @@ impl Checkout {
 
     /// Saves, frees the workspace and tears the sandbox down. If the save fails, the sandbox is left running.
     pub async fn close(&self) -> Result<Saved> {
-        // The caller may be killed soon, as an MCP server is once its client has left.
+        // Save quickly first: the caller may be killed soon, as an MCP server is once its client has left.
         let is_new = self.save_quickly().await?.is_new;
-        let (mut locked, mut saved, _) = self.save_with(self.turn().await?, false).await?;
+        let LockedSave {
+            mut locked, mut saved, ..
+        } = self.lock_and_save(SaveMode::Full).await?;
         saved.is_new |= is_new;
-        let tenure = std::mem::replace(&mut *lock(&self.0.tenure), Tenure::Over);
+        let save_right = std::mem::replace(&mut *lock(&self.0.save_right), SaveRight::Closed);
         blocking(move || {
-            drop(tenure);
-            locked.state.holder.take().map_or(Ok(()), |_| locked.commit())
+            drop(save_right);
+            if locked.state.holder.take().is_some() {
+                locked.commit()?;
+            }
+            Ok(())
         })
         .await?;
         self.0.sandbox.teardown().await.map(|()| saved)
     }
 
-    #[doc(hidden)]
-    pub async fn versions(&self) -> Result<Vec<Version>> {
-        Ok(self
-            .0
-            .workspace
-            .lock()
-            .await?
-            .state
-            .versions
-            .iter()
-            .map(StoredVersion::describe)
-            .collect())
+    /// Like [`close`](Self::close), but tears the sandbox down even if the save fails.
+    ///
+    /// # Errors
+    ///
+    /// `Other` if the save fails, whatever becomes of the teardown. The workspace is then as it was last saved.
+    pub async fn finish(&self) -> Result<Saved> {
+        let closed = self.close().await;
+        let torn_down = self.0.sandbox.teardown().await;
+        match closed {
+            Ok(saved) => torn_down.map(|()| saved),
+            Err(error) => {
+                torn_down.log_failure("tear down the sandbox after a failed save");
+                Err(save_failed(&error))
+            }
+        }
     }
 
-    /// The state's lock, and the latest files.
-    async fn turn(&self) -> Result<(Locked, Tree)> {
+    /// Locks the state, checks that this checkout may still save, and reads the latest tree.
+    async fn lock_state(&self) -> Result<(LockedState, Tree)> {
         let locked = self.0.workspace.lock().await?;
-        let has_it = match *lock(&self.0.tenure) {
-            Tenure::Writer { .. } | Tenure::Unnamed { .. } => true,
-            Tenure::Holder => locked.state.holder.as_ref() == Some(self.0.sandbox.id()),
-            Tenure::Over => false,
+        let may_save = match *lock(&self.0.save_right) {
+            SaveRight::Writer { .. } | SaveRight::Temporary { .. } => true,
+            SaveRight::Holder => locked.state.holder.as_ref() == Some(self.0.sandbox.id()),
+            SaveRight::Closed => false,
         };
-        if !has_it {
+        if !may_save {
             let message = format!(
                 "the sandbox {} does not have the workspace `{}`",
                 self.0.sandbox.id(),
@@ -244,39 +267,85 @@ impl Checkout {
         .await
     }
 
-    async fn save_with(
-        &self,
-        (mut locked, latest): (Locked, Tree),
-        is_quick: bool,
-    ) -> Result<(Locked, Saved, Captured)> {
-        let objects = locked.objects.clone();
-        let intake = blocking(move || objects.intake()).await?;
-        let (known, settled_before) = (
-            Known {
+    async fn lock_and_save(&self, mode: SaveMode) -> Result<LockedSave> {
+        let (locked, latest) = self.lock_state().await?;
+        self.save_locked(locked, latest, mode).await
+    }
+
+    async fn save_locked(&self, mut locked: LockedState, latest: Tree, mode: SaveMode) -> Result<LockedSave> {
+        let started = Instant::now();
+        let staging = open_staging(&locked.objects).await?;
+        let cache = match mode {
+            SaveMode::Full => None,
+            SaveMode::Quick => Some(FileCache {
                 tree: &latest,
                 settled_before: locked.state.settled_before,
-            },
-            Time::settled(),
-        );
-        let found = self.0.folder.capture(&intake, is_quick.then_some(known)).await?;
-        blocking(move || {
-            let tree = found.completed_from(&latest)?;
-            let stored = intake.commit(&tree)?;
-            let has_news = stored.0 != locked.state.latest().tree || tree.has_files_since(locked.state.settled_before);
-            let is_new = locked.state.record(stored, tree.count_changes(&latest));
-            if has_news {
+            }),
+        };
+        let settled_before = Timestamp::settled();
+        let captured = self.0.folder.capture(&staging, cache).await?;
+        let save = blocking(move || {
+            let tree = captured.with_unreadable_from(&latest)?;
+            let stored = staging.commit(&tree)?;
+            // Even with an unchanged tree, a later `settled_before` spares the next quick save the recent files.
+            let must_commit =
+                stored.digest != locked.state.latest().tree || tree.has_files_since(locked.state.settled_before);
+            let is_new = locked.state.set_latest(stored, tree.count_changes(&latest));
+            if must_commit {
                 locked.state.settled_before = settled_before;
                 locked.commit()?;
             }
             let saved = Saved {
                 version: locked.state.latest().describe(),
                 is_new,
-                left_out: found.left_out(),
+                left_out: captured.left_out(),
             };
-            Ok((locked, saved, found))
+            Ok(LockedSave {
+                locked,
+                saved,
+                captured,
+            })
         })
-        .await
+        .await?;
+        tracing::debug!(
+            sandbox = %self.0.sandbox.id(),
+            ?mode,
+            version = save.saved.version.number,
+            is_new = save.saved.is_new,
+            files = save.captured.tree.file_count(),
+            left_out = save.saved.left_out.len(),
+            elapsed = ?started.elapsed(),
+            "saved the workspace"
+        );
+        Ok(save)
     }
+}
+
+async fn open_staging(objects: &Objects) -> Result<Arc<Staging>> {
+    let objects = objects.clone();
+    blocking(move || objects.staging()).await
+}
+
+/// Keeps versions of any sandbox's work folder, in a workspace that lasts as long as the checkout.
+pub async fn temporary_checkout(sandbox: &Sandbox) -> Result<Checkout> {
+    let info = sandbox.info().await?;
+    let temporary = Workspaces::from_env()?.create_temporary(Seed::empty()).await?;
+    let workspace = Workspace::new(temporary.folder.path().to_owned());
+    let checkout = Checkout::new(
+        workspace,
+        sandbox,
+        &info,
+        SaveRight::Temporary { _workspace: temporary },
+    )
+    .await?;
+    checkout.fill().await?;
+    Ok(checkout)
+}
+
+/// The versions of a checkout's workspace, oldest first. Unlike [`Workspace::info`], this reads no tree.
+pub async fn list_versions(checkout: &Checkout) -> Result<Vec<Version>> {
+    let locked = checkout.workspace().lock().await?;
+    Ok(locked.state.versions.iter().map(StoredVersion::describe).collect())
 }
 
 impl std::fmt::Debug for Checkout {

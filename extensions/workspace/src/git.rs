@@ -1,4 +1,4 @@
-//! The host's `git`.
+//! Runs the host's `git`.
 
 use std::io;
 use std::path::Path;
@@ -10,15 +10,15 @@ pub(crate) fn command(folder: &Path) -> Command {
         .current_dir(folder)
         .env("GIT_TERMINAL_PROMPT", "0")
         .stdin(Stdio::null());
-    // Set inside git's hooks, and they would turn these commands on that repository.
+    // Git sets these variables for its hooks. Inherited, they would point the command at the hook's repository.
     for name in ["GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE"] {
         git.env_remove(name);
     }
     git
 }
 
-/// What it printed, or its complaint.
-pub(crate) fn answer(output: Output) -> io::Result<Vec<u8>> {
+/// Git's stdout if it succeeded, or else an error that holds its stderr.
+pub(crate) fn stdout_if_success(output: Output) -> io::Result<Vec<u8>> {
     if !output.status.success() {
         return Err(io::Error::other(
             String::from_utf8_lossy(&output.stderr).trim().to_owned(),

@@ -10,77 +10,84 @@ use crate::{git, paths};
 
 pub(crate) const GITIGNORE: &str = ".gitignore";
 /// How many bytes of a guest's patterns count in one tree, since compiling them is the host's work.
-pub(crate) const MAX_GITIGNORE: u64 = 128 * 1024;
-/// What each file counts for besides its patterns.
-const OVERHEAD: usize = 128;
+pub(crate) const MAX_GITIGNORE_BYTES: u64 = 128 * 1024;
+/// What each `.gitignore` counts for against that limit, besides its patterns.
+const BYTES_PER_FILE: usize = 128;
 
 /// The rules for one tree. Paths are relative to its root.
 #[derive(Default)]
 pub(crate) struct Ignores {
     by_folder: HashMap<GuestPath, Gitignore>,
-    /// Those of the repository around the tree, strongest first, each with the way from there to the root.
-    around: Vec<(PathBuf, Gitignore)>,
-    spent: u64,
+    /// The rules of the repository that contains the tree, highest precedence first. Each comes with the path from
+    /// the rules' own folder to the tree's root.
+    outer_rules: Vec<(PathBuf, Gitignore)>,
+    guest_bytes: u64,
 }
 
 impl Ignores {
     /// The rules that git would apply to the host's `folder` from outside it. Blocks.
-    pub(crate) fn around(folder: &Path) -> Self {
+    pub(crate) fn of_enclosing_repository(folder: &Path) -> Self {
         let Some(repository) = repository_of(folder) else {
             return Self::default();
         };
         let read = |file: PathBuf| compile(&std::fs::read(file).unwrap_or_default());
-        let way = |from: &Path| folder.strip_prefix(from).unwrap_or(folder).to_owned();
+        let relative_root = |from: &Path| folder.strip_prefix(from).unwrap_or(folder).to_owned();
         let above = folder
             .ancestors()
             .skip(1)
             .take_while(|above| above.starts_with(repository));
-        let mut around: Vec<_> = above.map(|above| (way(above), read(above.join(GITIGNORE)))).collect();
-        // Only git knows these in a linked work tree, or where the repository has settings of its own.
-        let ask = |args: [&str; 3]| {
+        let mut outer_rules: Vec<_> = above
+            .map(|above| (relative_root(above), read(above.join(GITIGNORE))))
+            .collect();
+        // Only git knows where the exclude files are in a linked work tree, or where the repository has settings of
+        // its own.
+        let ask_git = |args: [&str; 3]| {
             let path = git::command(repository)
                 .args(args)
                 .output()
-                .and_then(git::answer)
+                .and_then(git::stdout_if_success)
                 .ok()?;
             Some(repository.join(paths::to_host(&path.trim_ascii_end().into()).ok()?))
         };
-        let own = ask(["rev-parse", "--git-path", "info/exclude"]).or(Some(repository.join(".git/info/exclude")));
-        let users = ask(["config", "--path", "core.excludesFile"]).or_else(ignore::gitignore::gitconfig_excludes_path);
-        around.extend(
-            [own, users]
+        let repository_excludes =
+            ask_git(["rev-parse", "--git-path", "info/exclude"]).or(Some(repository.join(".git/info/exclude")));
+        let global_excludes =
+            ask_git(["config", "--path", "core.excludesFile"]).or_else(ignore::gitignore::gitconfig_excludes_path);
+        outer_rules.extend(
+            [repository_excludes, global_excludes]
                 .into_iter()
                 .flatten()
-                .map(|file| (way(repository), read(file))),
+                .map(|file| (relative_root(repository), read(file))),
         );
         // A folder that the repository ignores is no part of it.
-        let disowns = |(way, rules): &(PathBuf, Gitignore)| {
-            way.file_name().is_some() && rules.matched_path_or_any_parents(way, true).is_ignore()
+        let ignores_root = |(relative_root, rules): &(PathBuf, Gitignore)| {
+            relative_root.file_name().is_some() && rules.matched_path_or_any_parents(relative_root, true).is_ignore()
         };
-        if around.iter().any(disowns) {
+        if outer_rules.iter().any(ignores_root) {
             Self::default()
         } else {
             Self {
-                around,
+                outer_rules,
                 ..Self::default()
             }
         }
     }
 
-    /// Takes the `.gitignore` that a guest has in `folder`, if there is room for it. Blocks.
+    /// Adds a guest's `.gitignore` for `folder`, unless that would exceed `MAX_GITIGNORE_BYTES`. Blocks.
     pub(crate) fn add(&mut self, folder: GuestPath, content: &[u8]) {
         let patterns = content
             .split(|byte| *byte == b'\n')
             .filter(|line| !line.starts_with(b"#"));
-        let spent = self.spent + (OVERHEAD + patterns.map(<[u8]>::len).sum::<usize>()) as u64;
-        if spent <= MAX_GITIGNORE {
-            self.spent = spent;
-            self.add_users_own(folder, content);
+        let guest_bytes = self.guest_bytes + (BYTES_PER_FILE + patterns.map(<[u8]>::len).sum::<usize>()) as u64;
+        if guest_bytes <= MAX_GITIGNORE_BYTES {
+            self.guest_bytes = guest_bytes;
+            self.add_unlimited(folder, content);
         }
     }
 
-    /// Takes one of any size, since it may be all that keeps a secret out. Blocks.
-    pub(crate) fn add_users_own(&mut self, folder: GuestPath, content: &[u8]) {
+    /// Adds a `.gitignore` of any size. The user's own file has no limit, since it may be all that keeps a secret
+    /// out. Blocks.
+    pub(crate) fn add_unlimited(&mut self, folder: GuestPath, content: &[u8]) {
         self.by_folder.insert(folder, compile(content));
     }
 
@@ -91,8 +98,13 @@ impl Ignores {
             let rules = self.by_folder.get(&folder)?;
             Some((lossy(&paths::relative(path, &folder)?), rules))
         });
-        let around = self.around.iter().map(|(way, rules)| (way.join(lossy(path)), rules));
-        let mut verdicts = inside.chain(around).map(|(path, rules)| rules.matched(path, is_folder));
+        let outer_rules = self
+            .outer_rules
+            .iter()
+            .map(|(relative_root, rules)| (relative_root.join(lossy(path)), rules));
+        let mut verdicts = inside
+            .chain(outer_rules)
+            .map(|(path, rules)| rules.matched(path, is_folder));
         paths::is_in_git(path)
             || verdicts
                 .find(|verdict| !verdict.is_none())
@@ -114,11 +126,9 @@ pub(crate) fn repository_of(folder: &Path) -> Option<&Path> {
 fn compile(content: &[u8]) -> Gitignore {
     let mut builder = GitignoreBuilder::new(".");
     for line in String::from_utf8_lossy(content).trim_start_matches('\u{feff}').lines() {
-        // Git has no alternatives in braces.
-        let literal = ['{', '}'].iter().fold(line.to_owned(), |line, brace| {
-            line.replace(&format!("\\{brace}"), &brace.to_string())
-                .replace(*brace, &format!("\\{brace}"))
-        });
+        // The crate `ignore` reads `{a,b}` as alternatives and git does not, so each brace gets exactly one backslash.
+        let unescaped = line.replace(r"\{", "{").replace(r"\}", "}");
+        let literal = unescaped.replace('{', r"\{").replace('}', r"\}");
         builder.add_line(None, &literal).ok();
     }
     builder.build().unwrap_or_else(|_| Gitignore::empty())

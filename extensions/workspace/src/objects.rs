@@ -13,23 +13,48 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 use tempfile::{NamedTempFile, TempDir};
 
-use super::corrupt;
-use super::tree::{MAX_BYTES, Node, Tree, too_large};
+use crate::errors::corrupt;
+use crate::tree::{MAX_BYTES, Node, Tree, too_large};
 
-const CHUNK: usize = 1 << 20;
+const CHUNK_SIZE: usize = 1 << 20;
+/// For more files than this, one `syncfs` costs less than an `fdatasync` for each.
+#[cfg(target_os = "linux")]
+const MAX_SINGLE_SYNCS: usize = 64;
+
+/// A file's content in the object store.
+#[derive(Clone, Copy)]
+pub(crate) struct StoredObject {
+    pub(crate) digest: Digest,
+    pub(crate) size: u64,
+}
+
+/// A tree in the object store.
+#[derive(Clone, Copy)]
+pub(crate) struct StoredTree {
+    pub(crate) digest: Digest,
+    /// How much the store grew when the tree and its files were added.
+    pub(crate) added_bytes: u64,
+}
+
+impl StoredTree {
+    /// A tree that the store had already.
+    pub(crate) fn existing(digest: Digest) -> Self {
+        Self { digest, added_bytes: 0 }
+    }
+}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
-pub(super) struct Digest([u8; 32]);
+pub(crate) struct Digest([u8; 32]);
 
 impl Digest {
-    pub(super) fn of(content: impl Read) -> io::Result<Self> {
+    pub(crate) fn of(content: impl Read) -> io::Result<Self> {
         let mut hasher = Sha256::new();
-        let hash = |chunk: &[u8]| {
+        let hash_buffer = |chunk: &[u8]| {
             hasher.update(chunk);
             Ok(())
         };
-        for_each_chunk(content, |cause| cause, hash)?;
+        for_each_chunk(content, |cause| cause, hash_buffer)?;
         Ok(Self(hasher.finalize().into()))
     }
 }
@@ -48,33 +73,35 @@ impl TryFrom<String> for Digest {
     }
 }
 
-pub(super) fn for_each_chunk<E>(
+pub(crate) fn for_each_chunk<E>(
     mut source: impl Read,
-    unreadable: impl Fn(io::Error) -> E,
-    mut take: impl FnMut(&[u8]) -> Result<(), E>,
+    read_error: impl Fn(io::Error) -> E,
+    mut consume: impl FnMut(&[u8]) -> Result<(), E>,
 ) -> Result<(), E> {
     let mut chunk = Vec::new();
-    while source
-        .by_ref()
-        .take(CHUNK as u64)
-        .read_to_end(&mut chunk)
-        .map_err(&unreadable)?
-        > 0
-    {
-        take(&chunk)?;
+    loop {
+        let length = source
+            .by_ref()
+            .take(CHUNK_SIZE as u64)
+            .read_to_end(&mut chunk)
+            .map_err(&read_error)?;
+        if length == 0 {
+            break;
+        }
+        consume(&chunk)?;
         chunk.clear();
     }
     Ok(())
 }
 
-/// A file in this folder is always whole. Every call blocks.
+/// A workspace's object store. Objects arrive by rename, so none is ever partly written. Every method blocks.
 #[derive(Debug, Clone)]
-pub(super) struct Objects {
+pub(crate) struct Objects {
     folder: PathBuf,
 }
 
 impl Objects {
-    pub(super) fn of(workspace: &Path) -> Self {
+    pub(crate) fn of(workspace: &Path) -> Self {
         Self {
             folder: workspace.join("objects"),
         }
@@ -84,16 +111,17 @@ impl Objects {
         self.folder.join(String::from(digest))
     }
 
-    /// Passes on an object's content, and fails at the end if that was not what was stored.
-    pub(super) fn stream(&self, digest: Digest, mut take: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
-        let (path, mut hasher) = (self.path(digest), Sha256::new());
-        let unreadable = |cause: io::Error| match cause.kind() {
+    /// Passes an object's content to `consume`, and fails at the end if the content does not match `digest`.
+    pub(crate) fn stream(&self, digest: Digest, mut consume: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        let path = self.path(digest);
+        let mut hasher = Sha256::new();
+        let read_error = |cause: io::Error| match cause.kind() {
             io::ErrorKind::NotFound => corrupt(format_args!("{} is missing", path.display())),
             _ => Error::io(format_args!("cannot read {}", path.display()), cause),
         };
-        for_each_chunk(File::open(&path).map_err(unreadable)?, unreadable, |chunk| {
+        for_each_chunk(File::open(&path).map_err(read_error)?, read_error, |chunk| {
             hasher.update(chunk);
-            take(chunk)
+            consume(chunk)
         })?;
         if Digest(hasher.finalize().into()) != digest {
             return Err(corrupt(format_args!("{} does not match its checksum", path.display())));
@@ -101,7 +129,7 @@ impl Objects {
         Ok(())
     }
 
-    pub(super) fn read(&self, digest: Digest) -> Result<Vec<u8>> {
+    pub(crate) fn read(&self, digest: Digest) -> Result<Vec<u8>> {
         let mut content = Vec::new();
         self.stream(digest, |chunk| {
             content.extend_from_slice(chunk);
@@ -110,13 +138,15 @@ impl Objects {
         Ok(content)
     }
 
-    pub(super) fn tree(&self, digest: Digest) -> Result<Tree> {
+    pub(crate) fn tree(&self, digest: Digest) -> Result<Tree> {
         Tree::decode(&self.read(digest)?)
     }
 
-    /// Only for the holder of the state's lock: it clears what a crashed one left.
-    pub(super) fn intake(&self) -> Result<Arc<Intake>> {
+    /// Opens a staging area. The caller must hold the state lock, because this deletes any earlier staging area,
+    /// such as one left by a crash.
+    pub(crate) fn staging(&self) -> Result<Arc<Staging>> {
         let incoming = self.folder.with_file_name("incoming");
+        // The folder may not exist, and leftovers do no harm, since each staging area is a fresh folder inside it.
         fs::remove_dir_all(&incoming).ok();
         let made = [&incoming, &self.folder]
             .into_iter()
@@ -124,18 +154,18 @@ impl Objects {
                 Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => Ok(()),
                 made => made,
             });
-        let staging = made
+        let temp_folder = made
             .and_then(|()| tempfile::tempdir_in(incoming))
-            .map_err(self.unwritable())?;
-        Ok(Arc::new(Intake {
+            .map_err(self.write_error())?;
+        Ok(Arc::new(Staging {
             objects: self.clone(),
-            staging,
+            temp_folder,
             staged_bytes: AtomicU64::new(0),
         }))
     }
 
-    /// Deletes all that `trees` do not need.
-    pub(super) fn keep_only(&self, trees: HashSet<Digest>) -> Result<()> {
+    /// Deletes every object except `trees` and their files.
+    pub(crate) fn collect_garbage(&self, trees: HashSet<Digest>) -> Result<()> {
         let mut needed = trees.clone();
         for tree in trees {
             needed.extend(self.tree(tree)?.iter().filter_map(|(_, node)| match node {
@@ -143,18 +173,19 @@ impl Objects {
                 _ => None,
             }));
         }
-        for entry in self.folder.read_dir().map_err(self.unwritable())? {
-            let entry = entry.map_err(self.unwritable())?;
+        for entry in self.folder.read_dir().map_err(self.write_error())? {
+            let entry = entry.map_err(self.write_error())?;
             let digest = Digest::try_from(entry.file_name().to_string_lossy().into_owned());
             if digest.is_ok_and(|digest| !needed.contains(&digest)) {
-                fs::remove_file(entry.path()).map_err(self.unwritable())?;
+                fs::remove_file(entry.path()).map_err(self.write_error())?;
             }
         }
         Ok(())
     }
 
-    /// Never of a kind that could pass for a guest's file that has gone.
-    fn unwritable(&self) -> impl Fn(io::Error) -> Error + '_ {
+    /// Hides every `io::ErrorKind` but `StorageFull`, so that a capture cannot mistake a failure of the store for
+    /// a guest's file that has vanished.
+    fn write_error(&self) -> impl Fn(io::Error) -> Error + '_ {
         |cause| {
             let cause = if cause.kind() == io::ErrorKind::StorageFull {
                 cause
@@ -166,55 +197,57 @@ impl Objects {
     }
 }
 
-/// The new objects of one save. They join the others only once they are on the disk.
-pub(super) struct Intake {
+/// The new objects of one save. They move into the store only after they are synced to disk.
+pub(crate) struct Staging {
     objects: Objects,
-    staging: TempDir,
+    temp_folder: TempDir,
     staged_bytes: AtomicU64,
 }
 
-impl Intake {
-    pub(super) fn begin(self: &Arc<Self>) -> Incoming {
-        Incoming {
-            intake: Arc::clone(self),
+impl Staging {
+    pub(crate) fn writer(self: &Arc<Self>) -> ObjectWriter {
+        ObjectWriter {
+            staging: Arc::clone(self),
             hasher: Sha256::new(),
             size: 0,
-            unhashed: Vec::new(),
-            spilled: None,
+            buffer: Vec::new(),
+            temp_file: None,
         }
     }
 
-    /// Stores `tree` with all that came in. Returns its digest and how many bytes are new. Blocks.
-    pub(super) fn commit(self: &Arc<Self>, tree: &Tree) -> Result<(Digest, u64)> {
-        let mut listing = self.begin();
-        listing.unhashed = tree.encode()?;
-        let (digest, _) = listing.finish()?;
+    /// Moves `tree` and every staged object into the store. Blocks.
+    pub(crate) fn commit(self: &Arc<Self>, tree: &Tree) -> Result<StoredTree> {
+        let mut writer = self.writer();
+        writer.buffer = tree.encode()?;
+        let digest = writer.finish()?.digest;
         let publish = || {
             let staged = self
-                .staging
+                .temp_folder
                 .path()
                 .read_dir()?
                 .map(|entry| entry.map(|entry| entry.path()));
             let staged = staged.collect::<io::Result<Vec<_>>>()?;
-            flush(&staged)?;
+            sync_files(&staged)?;
             for path in &staged {
                 fs::rename(path, self.objects.folder.join(path.file_name().unwrap_or_default()))?;
             }
             if staged.is_empty() {
                 Ok(())
             } else {
-                flush_folder(&self.objects.folder)
+                sync_folder(&self.objects.folder)
             }
         };
-        publish().map_err(self.objects.unwritable())?;
-        Ok((digest, self.staged_bytes.load(Ordering::Relaxed)))
+        publish().map_err(self.objects.write_error())?;
+        Ok(StoredTree {
+            digest,
+            added_bytes: self.staged_bytes.load(Ordering::Relaxed),
+        })
     }
 }
 
-fn flush(files: &[PathBuf]) -> io::Result<()> {
-    // One flush of the whole file system then costs less than one for each file.
+fn sync_files(files: &[PathBuf]) -> io::Result<()> {
     #[cfg(target_os = "linux")]
-    if files.len() > 64 {
+    if files.len() > MAX_SINGLE_SYNCS {
         return Ok(rustix::fs::syncfs(File::open(&files[0])?)?);
     }
     files
@@ -223,7 +256,7 @@ fn flush(files: &[PathBuf]) -> io::Result<()> {
 }
 
 /// Makes the renames in `folder` last through a power cut.
-pub(super) fn flush_folder(folder: &Path) -> io::Result<()> {
+pub(crate) fn sync_folder(folder: &Path) -> io::Result<()> {
     if cfg!(unix) {
         File::open(folder)?.sync_all()
     } else {
@@ -231,72 +264,78 @@ pub(super) fn flush_folder(folder: &Path) -> io::Result<()> {
     }
 }
 
-/// One object on its way in. A small one that is stored already never touches the disk.
-pub(super) struct Incoming {
-    intake: Arc<Intake>,
+/// Writes one object to the staging area. An object under `CHUNK_SIZE` that is stored already never touches the disk.
+pub(crate) struct ObjectWriter {
+    staging: Arc<Staging>,
     hasher: Sha256,
     size: u64,
-    unhashed: Vec<u8>,
-    spilled: Option<NamedTempFile>,
+    buffer: Vec<u8>,
+    temp_file: Option<NamedTempFile>,
 }
 
-impl Incoming {
-    /// Blocks.
-    pub(super) fn write(&mut self, data: &[u8]) -> Result<()> {
-        self.unhashed.extend_from_slice(data);
-        if self.unhashed.len() < CHUNK {
+impl ObjectWriter {
+    /// Appends `data`. Blocks once a whole chunk is buffered.
+    pub(crate) fn write(&mut self, data: &[u8]) -> Result<()> {
+        self.buffer.extend_from_slice(data);
+        if self.buffer.len() < CHUNK_SIZE {
             return Ok(());
         }
-        self.hash();
-        self.spill()
+        self.hash_buffer();
+        self.flush_buffer()
     }
 
-    pub(super) async fn written(mut self, data: sandkit_core::Bytes) -> Result<Self> {
-        if self.unhashed.len() + data.len() < CHUNK {
+    pub(crate) async fn write_async(mut self, data: sandkit_core::Bytes) -> Result<Self> {
+        if self.buffer.len() + data.len() < CHUNK_SIZE {
             return self.write(&data).map(|()| self);
         }
         blocking(move || self.write(&data).map(|()| self)).await
     }
 
-    fn hash(&mut self) {
-        self.hasher.update(&self.unhashed);
-        self.size += self.unhashed.len() as u64;
+    fn hash_buffer(&mut self) {
+        self.hasher.update(&self.buffer);
+        self.size += self.buffer.len() as u64;
     }
 
-    fn spill(&mut self) -> Result<()> {
-        let Intake {
+    fn flush_buffer(&mut self) -> Result<()> {
+        let Staging {
             objects,
-            staging,
+            temp_folder,
             staged_bytes,
-        } = &*self.intake;
-        let length = self.unhashed.len() as u64;
+        } = &*self.staging;
+        let length = self.buffer.len() as u64;
         if staged_bytes.fetch_add(length, Ordering::Relaxed) + length > MAX_BYTES.as_u64() {
             return Err(too_large());
         }
-        let file = self.spilled.take().map_or_else(|| NamedTempFile::new_in(staging), Ok);
-        let file = self.spilled.insert(file.map_err(objects.unwritable())?);
-        file.write_all(&std::mem::take(&mut self.unhashed))
-            .map_err(objects.unwritable())
+        let file = self
+            .temp_file
+            .take()
+            .map_or_else(|| NamedTempFile::new_in(temp_folder), Ok);
+        let file = self.temp_file.insert(file.map_err(objects.write_error())?);
+        file.write_all(&std::mem::take(&mut self.buffer))
+            .map_err(objects.write_error())
     }
 
-    /// Its digest and size. Blocks.
-    pub(super) fn finish(mut self) -> Result<(Digest, u64)> {
-        self.hash();
+    /// Stages the object, unless the store or the staging area has it already. Blocks.
+    pub(crate) fn finish(mut self) -> Result<StoredObject> {
+        self.hash_buffer();
         let digest = Digest(std::mem::take(&mut self.hasher).finalize().into());
-        let staged = self.intake.staging.path().join(String::from(digest));
-        if self.intake.objects.path(digest).exists() || staged.exists() {
-            self.intake
+        let staged = self.staging.temp_folder.path().join(String::from(digest));
+        if self.staging.objects.path(digest).exists() || staged.exists() {
+            self.staging
                 .staged_bytes
-                .fetch_sub(self.size - self.unhashed.len() as u64, Ordering::Relaxed);
+                .fetch_sub(self.size - self.buffer.len() as u64, Ordering::Relaxed);
         } else {
-            self.spill()?;
-            let kept = self.spilled.take().map(|file| file.persist(staged)).transpose();
-            kept.map_err(|failure| self.intake.objects.unwritable()(failure.error))?;
+            self.flush_buffer()?;
+            let kept = self.temp_file.take().map(|file| file.persist(staged)).transpose();
+            kept.map_err(|failure| self.staging.objects.write_error()(failure.error))?;
         }
-        Ok((digest, self.size))
+        Ok(StoredObject {
+            digest,
+            size: self.size,
+        })
     }
 
-    pub(super) async fn finished(self) -> Result<(Digest, u64)> {
+    pub(crate) async fn finish_async(self) -> Result<StoredObject> {
         blocking(move || self.finish()).await
     }
 }

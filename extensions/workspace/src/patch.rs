@@ -8,17 +8,17 @@ use std::time::{Duration, Instant};
 use sandkit_core::{Difference, DifferenceKind, GuestPath, Result};
 use similar::TextDiff;
 
-use super::objects::Objects;
-use super::tree::{Node, Tree};
-use crate::ignores::{GITIGNORE, Ignores, MAX_GITIGNORE};
+use crate::ignores::{GITIGNORE, Ignores, MAX_GITIGNORE_BYTES};
+use crate::objects::Objects;
 use crate::paths;
+use crate::tree::{Node, Tree};
 
 /// A larger file is shown as a binary one is.
-const MAX_TEXT: u64 = 4 << 20;
+const MAX_TEXT_FILE_BYTES: u64 = 4 << 20;
 /// After this much, only the files' names are shown.
-const MAX_PATCH: usize = 64 << 20;
+const MAX_PATCH_BYTES: usize = 64 << 20;
 /// After this long, hunks are still right but no longer the shortest.
-const EFFORT: Duration = Duration::from_secs(5);
+const DIFF_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The files and links that differ between two states of a workspace.
 ///
@@ -29,6 +29,7 @@ pub struct Patch {
     changes: Vec<Difference>,
     left_out: Vec<GuestPath>,
     text: Vec<u8>,
+    has_binary_files: bool,
 }
 
 impl Patch {
@@ -52,30 +53,37 @@ impl Patch {
         &self.text
     }
 
-    /// Blocks.
-    pub(super) fn of(objects: &Objects, Changes { edits, left_out }: &Changes) -> Result<Self> {
-        let (mut text, deadline) = (Vec::new(), Instant::now() + EFFORT);
-        for Edit { path, old, new } in edits {
+    /// Whether the diff only names some file, as binary or too large. `git apply` needs `--exclude` for such a file.
+    pub fn has_binary_files(&self) -> bool {
+        self.has_binary_files
+    }
+
+    /// Renders `changes`, reading the files' contents from `objects`. Blocks.
+    pub(crate) fn of(objects: &Objects, changes: &Changes) -> Result<Self> {
+        let mut patch = Self {
+            changes: changes.edits.iter().map(Edit::describe).collect(),
+            left_out: changes.left_out.iter().cloned().collect(),
+            text: Vec::new(),
+            has_binary_files: false,
+        };
+        let deadline = Instant::now() + DIFF_TIMEOUT;
+        for Edit { path, old, new } in &changes.edits {
             match (old, new) {
-                // Git has no change from a file to a link.
-                (Some(was), Some(is)) if std::mem::discriminant(was) != std::mem::discriminant(is) => {
-                    render(&mut text, objects, path, [Some(was), None], deadline)?;
-                    render(&mut text, objects, path, [None, Some(is)], deadline)?;
+                // Git shows a change between a file and a symlink as a deletion and an addition.
+                (Some(old), Some(new)) if std::mem::discriminant(old) != std::mem::discriminant(new) => {
+                    render(&mut patch, objects, path, [Some(old), None], deadline)?;
+                    render(&mut patch, objects, path, [None, Some(new)], deadline)?;
                 }
-                _ => render(&mut text, objects, path, [old.as_ref(), new.as_ref()], deadline)?,
+                _ => render(&mut patch, objects, path, [old.as_ref(), new.as_ref()], deadline)?,
             }
         }
-        Ok(Self {
-            changes: edits.iter().map(Edit::describe).collect(),
-            left_out: left_out.iter().cloned().collect(),
-            text,
-        })
+        Ok(patch)
     }
 }
 
 impl fmt::Display for Patch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        // These reorder what a reader sees.
+        // Unicode's bidirectional controls reorder the text that a reader sees.
         let is_directional = |c| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
         for chunk in self.text.utf8_chunks() {
             for c in chunk.valid().chars() {
@@ -102,10 +110,10 @@ impl fmt::Debug for Patch {
 
 /// What becomes of one file or link.
 #[derive(Clone, PartialEq)]
-pub(super) struct Edit {
-    pub(super) path: GuestPath,
-    pub(super) old: Option<Node>,
-    pub(super) new: Option<Node>,
+pub(crate) struct Edit {
+    pub(crate) path: GuestPath,
+    pub(crate) old: Option<Node>,
+    pub(crate) new: Option<Node>,
 }
 
 impl Edit {
@@ -120,21 +128,21 @@ impl Edit {
 }
 
 #[derive(Clone)]
-pub(super) struct Changes {
-    pub(super) edits: Vec<Edit>,
-    pub(super) left_out: BTreeSet<GuestPath>,
+pub(crate) struct Changes {
+    pub(crate) edits: Vec<Edit>,
+    pub(crate) left_out: BTreeSet<GuestPath>,
 }
 
 impl Changes {
-    /// `host` is the folder whose repository lends its rules. Blocks.
-    pub(super) fn between(objects: &Objects, old: &Tree, new: &Tree, host: Option<&Path>) -> Result<Self> {
-        let mut ignores = host.map(Ignores::around).unwrap_or_default();
+    /// Compares two trees. The ignore rules of the repository around the folder `host` apply too. Blocks.
+    pub(crate) fn between(objects: &Objects, old: &Tree, new: &Tree, host: Option<&Path>) -> Result<Self> {
+        let mut ignores = host.map(Ignores::of_enclosing_repository).unwrap_or_default();
         for (path, node) in new
             .iter()
             .filter(|(path, _)| path.file_name().is_some_and(|name| name == GITIGNORE))
         {
             if let Node::File {
-                size: ..=MAX_GITIGNORE,
+                size: ..=MAX_GITIGNORE_BYTES,
                 sha256,
                 ..
             } = node
@@ -142,30 +150,37 @@ impl Changes {
                 ignores.add(paths::parent(path), &objects.read(*sha256)?);
             }
         }
-        let (mut edits, mut left_out) = (Vec::new(), BTreeSet::new());
+        let mut edits = Vec::new();
+        let mut left_out = BTreeSet::new();
         for path in old
             .iter()
             .chain(new.iter())
             .map(|(path, _)| path)
             .collect::<BTreeSet<_>>()
         {
-            let [was, is] = [old, new].map(|tree| tree.get(path).filter(|node| !node.is_folder()));
-            let is_same = match (was, is) {
-                (Some(was), Some(is)) => was.has_content_of(is) && was.is_executable() == is.is_executable(),
-                _ => was == is,
+            let [old_node, new_node] = [old, new].map(|tree| tree.get(path).filter(|node| !node.is_folder()));
+            let is_same = match (old_node, new_node) {
+                (Some(old_node), Some(new_node)) => {
+                    old_node.has_same_content(new_node) && old_node.is_executable() == new_node.is_executable()
+                }
+                _ => old_node == new_node,
             };
             if is_same {
                 continue;
             }
-            match (was.is_none() || paths::is_in_git(path))
-                .then(|| ignores.excluded_part(path))
-                .flatten()
-            {
+            // As in git, ignore rules apply only to new files. Nothing in `.git` is ever an edit.
+            let may_be_excluded = old_node.is_none() || paths::is_in_git(path);
+            let excluded_part = if may_be_excluded {
+                ignores.excluded_part(path)
+            } else {
+                None
+            };
+            match excluded_part {
                 Some(part) => drop(left_out.insert(part)),
                 None => edits.push(Edit {
                     path: path.clone(),
-                    old: was.cloned(),
-                    new: is.cloned(),
+                    old: old_node.cloned(),
+                    new: new_node.cloned(),
                 }),
             }
         }
@@ -173,14 +188,17 @@ impl Changes {
     }
 }
 
+/// Appends the diff of one path to the patch. `sides` is the old node and the new one.
 fn render(
-    text: &mut Vec<u8>,
+    patch: &mut Patch,
     objects: &Objects,
     path: &GuestPath,
     sides: [Option<&Node>; 2],
     deadline: Instant,
 ) -> Result<()> {
-    let (a, b) = (quoted("a/", path), quoted("b/", path));
+    let text = &mut patch.text;
+    let a = quoted("a/", path);
+    let b = quoted("b/", path);
     let modes = match sides.map(|side| side.map(git_mode)) {
         [None, Some(mode)] => format!("new file mode {mode}\n"),
         [Some(mode), None] => format!("deleted file mode {mode}\n"),
@@ -188,17 +206,19 @@ fn render(
         _ => String::new(),
     };
     text.extend(format!("diff --git {a} {b}\n{modes}").bytes());
-    if matches!(sides, [Some(old), Some(new)] if old.has_content_of(new)) {
+    if matches!(sides, [Some(old), Some(new)] if old.has_same_content(new)) {
         return Ok(());
     }
     let name = |side: Option<&Node>, name: String| side.map_or("/dev/null".to_owned(), |_| name);
-    let (a, b) = (name(sides[0], a), name(sides[1], b));
-    if text.len() > MAX_PATCH {
+    let a = name(sides[0], a);
+    let b = name(sides[1], b);
+    if text.len() > MAX_PATCH_BYTES {
         text.extend(format!("Files {a} and {b} differ, and the patch is too long to show how\n").bytes());
         return Ok(());
     }
     let (Some(old), Some(new)) = (text_of(objects, sides[0])?, text_of(objects, sides[1])?) else {
         text.extend(format!("Binary files {a} and {b} differ\n").bytes());
+        patch.has_binary_files = true;
         return Ok(());
     };
     // Only a line feed ends a line for git.
@@ -219,13 +239,13 @@ fn render(
     Ok(())
 }
 
-/// `None` if it is not fit to show.
+/// The content to diff, or `None` for a file that is too large or, by git's rule of a NUL byte, binary.
 fn text_of(objects: &Objects, node: Option<&Node>) -> Result<Option<Vec<u8>>> {
     Ok(match node {
         None => Some(Vec::new()),
         Some(Node::Link { target }) => Some(target.as_bytes().to_vec()),
         Some(Node::File {
-            size: ..=MAX_TEXT,
+            size: ..=MAX_TEXT_FILE_BYTES,
             sha256,
             ..
         }) => Some(objects.read(*sha256)?).filter(|text| !text.contains(&0)),
@@ -241,7 +261,7 @@ fn git_mode(node: &Node) -> &'static str {
     }
 }
 
-/// In C's quotes, if it has anything but plain ASCII.
+/// A path as git writes it: in double quotes with octal escapes, if it has anything but plain ASCII.
 fn quoted(prefix: &str, path: &GuestPath) -> String {
     let is_plain = |byte: &u8| byte.is_ascii_graphic() && !matches!(byte, b'"' | b'\\');
     let escape = |byte: &u8| {

@@ -5,8 +5,8 @@ use std::path::Path;
 use sandkit_core::GuestPath;
 pub(crate) use sandkit_core::internal::host_path as to_host;
 
-/// Whether it is only names between single slashes, and so stays under any folder.
-pub fn is_plain(path: &GuestPath) -> bool {
+/// Whether `path` is only names between single slashes, with no `.` or `..`, and so stays under any folder.
+pub fn is_normalized(path: &GuestPath) -> bool {
     path.as_bytes()
         .split(|byte| *byte == b'/')
         .all(|name| !matches!(name, b"" | b"." | b"..") && !name.contains(&0))
@@ -20,21 +20,22 @@ pub(crate) fn ancestors(path: &GuestPath) -> impl DoubleEndedIterator<Item = Gue
         .map(|slash| bytes[..slash].into())
 }
 
-/// Its folder, which is empty for the root.
+/// The folder that holds `path`. The root is the empty path.
 pub(crate) fn parent(path: &GuestPath) -> GuestPath {
     ancestors(path).next_back().unwrap_or_else(|| "".into())
 }
 
-/// `path` as seen from `folder`, if it lies there.
+/// `path` as seen from `folder`, if `path` lies under `folder`.
 pub fn relative(path: &GuestPath, folder: &GuestPath) -> Option<GuestPath> {
     let below = path.components().skip(folder.components().count());
     path.starts_with(folder)
         .then(|| below.collect::<Vec<_>>().join(&b'/').into())
 }
 
-/// Whether some file system would take one of its names for `.git`.
+/// Whether some file system would take one of the names in `path` for `.git`.
 pub fn is_in_git(path: &GuestPath) -> bool {
-    // macOS passes over these characters. Windows passes over a stream's name and final dots, and has short names.
+    // HFS+ ignores these characters. NTFS ignores an alternate data stream's name and trailing dots and spaces,
+    // and has 8.3 short names such as `GIT~1`.
     let is_invisible =
         |c| matches!(c, '\u{200c}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{206a}'..='\u{206f}' | '\u{feff}');
     path.as_bytes().split(|byte| matches!(byte, b'/' | b'\\')).any(|name| {
@@ -76,9 +77,9 @@ mod tests {
 
     #[test]
     fn a_plain_path_cannot_leave_its_folder() {
-        assert!(is_plain(&"a/.../b c".into()));
+        assert!(is_normalized(&"a/.../b c".into()));
         for path in ["", "/a", "a/", "a//b", "a/../b", "./a", "a\0"] {
-            assert!(!is_plain(&path.into()), "{path}");
+            assert!(!is_normalized(&path.into()), "{path}");
         }
     }
 }

@@ -1,47 +1,52 @@
 //! Makes a sandbox's work folder hold a tree, touching only what differs.
 
 use std::collections::BTreeMap;
+use std::time::Instant;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use sandkit_core::{Bytes, Entry, Error, ErrorKind, GuestPath, Result, TreeItem};
 use tokio::sync::mpsc;
 
-use super::objects::Objects;
-use super::tree::{Node, Tree};
-use super::work_folder::WorkFolder;
+use crate::errors::invalid;
+use crate::objects::Objects;
 use crate::paths;
-use crate::walk::AT_ONCE;
+use crate::tree::{Node, Tree};
+use crate::walk::MAX_CONCURRENT_CALLS;
+use crate::work_folder::WorkFolder;
 
-const OWNER: u32 = 0o700;
+const OWNER_RWX: u32 = 0o700;
+/// How many entries or chunks the reading thread may be ahead of the upload.
+const UPLOAD_QUEUE_LENGTH: usize = 16;
 
 impl WorkFolder {
-    /// `current` is what the folder is known to hold.
-    pub(super) async fn restore(&self, objects: &Objects, current: &Tree, wanted: &Tree) -> Result<()> {
+    /// Changes the folder from holding `current` to holding `wanted`.
+    pub(crate) async fn restore(&self, objects: &Objects, current: &Tree, wanted: &Tree) -> Result<()> {
+        let started = Instant::now();
         if let Some(mount) = self.mounts.iter().find(|mount| wanted.get(mount).is_some()) {
-            return Err(crate::invalid("a mount would hide what the workspace has there")
+            return Err(invalid("a mount would hide what the workspace has there")
                 .with_path(self.root.join(mount))
                 .with_fix("mount it somewhere else"));
         }
-        let is_doomed = |path: &GuestPath| {
-            let is_other = |node: &Node| wanted.get(path).is_none_or(|kept| kept.is_folder() != node.is_folder());
-            current.get(path).is_some_and(is_other) && !self.holds_mount(path)
+        let must_delete = |path: &GuestPath| {
+            let is_unwanted = |node: &Node| wanted.get(path).is_none_or(|kept| kept.is_folder() != node.is_folder());
+            current.get(path).is_some_and(is_unwanted) && !self.contains_mount(path)
         };
-        let doomed: Vec<_> = current
+        let deletions: Vec<_> = current
             .iter()
             .map(|(path, _)| path)
-            .filter(|path| is_doomed(path))
+            .filter(|path| must_delete(path))
             .collect();
 
         // Nothing can be removed from a folder that its owner may not write.
-        let mut opened = BTreeMap::new();
-        for folder in doomed.iter().flat_map(|path| [paths::parent(path), (*path).clone()]) {
+        let mut made_writable = BTreeMap::new();
+        for folder in deletions.iter().flat_map(|path| [paths::parent(path), (*path).clone()]) {
             if let Some(&Node::Folder { mode, modified }) =
-                current.get(&folder).filter(|node| node.mode() & OWNER != OWNER)
+                current.get(&folder).filter(|node| node.mode() & OWNER_RWX != OWNER_RWX)
             {
-                opened.insert(
+                made_writable.insert(
                     folder,
                     Node::Folder {
-                        mode: mode | OWNER,
+                        mode: mode | OWNER_RWX,
                         modified,
                     },
                 );
@@ -49,36 +54,44 @@ impl WorkFolder {
         }
         let mut changed: BTreeMap<_, _> = wanted
             .iter()
-            .filter(|(path, node)| opened.contains_key(path) || current.get(path).is_none_or(|was| differs(was, node)))
+            .filter(|(path, node)| {
+                made_writable.contains_key(path) || current.get(path).is_none_or(|old| differs(old, node))
+            })
             .map(|(path, node)| (path.clone(), node.clone()))
             .collect();
-        if !opened.is_empty() {
-            add_folders(&mut opened, current);
-            self.upload(objects, opened).await?;
+        if !made_writable.is_empty() {
+            add_ancestors(&mut made_writable, current);
+            self.upload(objects, made_writable).await?;
         }
 
-        let outermost: Vec<_> = doomed
+        let deleted = deletions.len();
+        let outermost: Vec<_> = deletions
             .into_iter()
-            .filter(|path| !is_doomed(&paths::parent(path)))
+            .filter(|path| !must_delete(&paths::parent(path)))
             .map(|path| self.root.join(path))
             .collect();
         stream::iter(outermost)
             .map(Ok)
-            .try_for_each_concurrent(AT_ONCE, |path| self.files.remove_all(path))
+            .try_for_each_concurrent(MAX_CONCURRENT_CALLS, |path| self.files.remove_all(path))
             .await?;
-        if !self.is_there().await? {
+        if !self.exists().await? {
+            // A file or a symlink may be in the folder's place.
             self.files.remove_all(&self.root).await?;
         }
-        add_folders(&mut changed, wanted);
-        self.upload(objects, changed).await
+        add_ancestors(&mut changed, wanted);
+        let written = changed.len();
+        self.upload(objects, changed).await?;
+        tracing::debug!(written, deleted, elapsed = ?started.elapsed(), "restored the workspace's files");
+        Ok(())
     }
 
-    fn holds_mount(&self, path: &GuestPath) -> bool {
+    fn contains_mount(&self, path: &GuestPath) -> bool {
         self.mounts.iter().any(|mount| mount.starts_with(path))
     }
 
     async fn upload(&self, objects: &Objects, nodes: BTreeMap<GuestPath, Node>) -> Result<()> {
-        let (objects, (sender, mut receiver)) = (objects.clone(), mpsc::channel(16));
+        let objects = objects.clone();
+        let (sender, mut receiver) = mpsc::channel(UPLOAD_QUEUE_LENGTH);
         tokio::task::spawn_blocking(move || {
             let send = |item| {
                 sender
@@ -102,16 +115,18 @@ impl WorkFolder {
     }
 }
 
-/// A file's time counts, so that build tools see sources and outputs as they were.
-fn differs(was: &Node, node: &Node) -> bool {
-    if was.is_folder() && node.is_folder() {
-        was.mode() != node.mode()
+/// Whether a node must be written again. A file's mtime counts, so that build tools see sources and outputs as they
+/// were.
+fn differs(old: &Node, node: &Node) -> bool {
+    if old.is_folder() && node.is_folder() {
+        old.mode() != node.mode()
     } else {
-        was != node
+        old != node
     }
 }
 
-fn add_folders(nodes: &mut BTreeMap<GuestPath, Node>, tree: &Tree) {
+/// Adds each node's folders from `tree`, since `write_tree` needs a folder before its entries.
+fn add_ancestors(nodes: &mut BTreeMap<GuestPath, Node>, tree: &Tree) {
     let folders: Vec<_> = nodes.keys().flat_map(paths::ancestors).collect();
     for folder in folders {
         if let Some(node) = tree.get(&folder) {

@@ -1,4 +1,4 @@
-//! What a workspace starts with.
+//! Imports a workspace's first files from a host folder or a git repository.
 
 use std::collections::HashSet;
 use std::ffi::OsStr;
@@ -9,11 +9,12 @@ use std::{fmt, fs, io};
 use sandkit_core::internal::{Home, blocking};
 use sandkit_core::{Error, ErrorKind, FileKind, GuestPath, Metadata, Result};
 
-use super::objects::{Intake, for_each_chunk};
-use super::state::Origin;
-use super::tree::{Node, Tree};
+use crate::errors::invalid;
 use crate::ignores::{GITIGNORE, Ignores, repository_of};
-use crate::{invalid, paths};
+use crate::objects::{Staging, for_each_chunk};
+use crate::paths;
+use crate::state::Origin;
+use crate::tree::{Node, Tree};
 
 /// Where a workspace's first files come from. `.git` is never among them.
 #[derive(Clone)]
@@ -45,7 +46,7 @@ impl Seed {
         })
     }
 
-    /// The same, at a branch, a tag or a commit.
+    /// Like [`git`](Self::git), but at a branch, a tag or a commit.
     pub fn git_at(url: impl Into<String>, revision: impl Into<String>) -> Self {
         Self(Source::Git {
             url: url.into(),
@@ -53,8 +54,28 @@ impl Seed {
         })
     }
 
-    /// Whether a workspace with that `origin` started from this. Blocks.
-    pub(super) fn led_to(&self, origin: &Origin) -> bool {
+    /// A folder or a repository, from a `location` that a user typed.
+    ///
+    /// The location is a repository if there is a `revision`, if it is a bare repository on the host, or if it has
+    /// a colon, as URLs do, and is no existing path. Anything else is a folder.
+    pub fn from_location(location: impl Into<String>, revision: Option<String>) -> Self {
+        let location = location.into();
+        if let Some(revision) = revision {
+            return Self::git_at(location, revision);
+        }
+        let path = Path::new(&location);
+        let is_bare_repository =
+            path.join("HEAD").is_file() && path.join("objects").is_dir() && path.join("refs").is_dir();
+        let is_url = location.contains(':') && !path.exists();
+        if is_bare_repository || is_url {
+            Self::git(location)
+        } else {
+            Self::folder(location)
+        }
+    }
+
+    /// Whether a workspace with `origin` started from this seed. Blocks.
+    pub(crate) fn matches_origin(&self, origin: &Origin) -> bool {
         match (&self.0, origin) {
             (Source::Empty, Origin::Empty) => true,
             (Source::Folder(own), Origin::Folder { path }) => own.canonicalize().is_ok_and(|own| own == *path),
@@ -64,112 +85,122 @@ impl Seed {
                     revision: wanted,
                 },
                 Origin::Git { url, revision, .. },
-            ) => without_login(own) == *url && wanted == revision,
+            ) => without_user_info(own) == *url && wanted == revision,
             _ => false,
         }
     }
 
-    /// Reads its files into `intake`. `scratch` lies in the folder of all workspaces.
-    pub(super) async fn import(self, intake: Arc<Intake>, scratch: &Path) -> Result<(Origin, Tree)> {
+    /// Reads the seed's files into `staging`, for the new workspace in `workspace_folder`.
+    pub(crate) async fn import(self, staging: Arc<Staging>, workspace_folder: &Path) -> Result<(Origin, Tree)> {
         match self.0 {
             Source::Empty => Ok((Origin::Empty, Tree::default())),
             Source::Folder(given) => {
-                let path = blocking(move || real_folder(&given)).await?;
-                let (tracked, folder) = (tracked_though_ignored(&path).await, path.clone());
-                let mut private: Vec<_> = scratch.parent().map(Path::to_owned).into_iter().collect();
-                let tree = blocking(move || {
-                    private.extend(Home::from_env().iter().flat_map(Home::folders).map(Path::to_owned));
-                    let private = private.iter().filter_map(|folder| folder.canonicalize().ok()).collect();
-                    read_folder(
-                        &folder,
-                        Some(Exclusions {
-                            ignores: Ignores::around(&folder),
-                            tracked,
-                            private,
-                        }),
-                        &intake,
-                    )
-                });
-                Ok((Origin::Folder { path }, tree.await?))
+                let path = blocking(move || canonical_folder(&given)).await?;
+                let tree = import_folder(path.clone(), staging, workspace_folder).await?;
+                Ok((Origin::Folder { path }, tree))
             }
             Source::Git { url, revision } => {
-                let clone = scratch.join("clone");
-                let commit = fetch(&url, revision.as_deref(), &clone).await?;
+                let clone = workspace_folder.join("clone");
+                let commit = clone_repository(&url, revision.as_deref(), &clone).await?;
                 let tree = blocking(move || {
-                    let tree = read_folder(&clone, None, &intake)?;
+                    let tree = read_folder(&clone, None, &staging)?;
                     fs::remove_dir_all(&clone).map_err(|cause| Error::io("cannot remove the clone", cause))?;
                     Ok(tree)
-                });
-                Ok((
-                    Origin::Git {
-                        url: without_login(&url),
-                        revision,
-                        commit,
-                    },
-                    tree.await?,
-                ))
+                })
+                .await?;
+                let url = without_user_info(&url);
+                Ok((Origin::Git { url, revision, commit }, tree))
             }
         }
     }
 }
 
-/// Shows no login.
+/// Reads a user's folder, without the files that git ignores and without sandkit's own state.
+async fn import_folder(folder: PathBuf, staging: Arc<Staging>, workspace_folder: &Path) -> Result<Tree> {
+    let tracked = tracked_ignored_paths(&folder).await;
+    let all_workspaces = workspace_folder.parent().map(Path::to_owned);
+    blocking(move || {
+        let home = Home::from_env();
+        let sandkit_folders = all_workspaces
+            .as_deref()
+            .into_iter()
+            .chain(home.iter().flat_map(Home::folders))
+            .filter_map(|folder| folder.canonicalize().ok())
+            .collect();
+        let exclusions = Exclusions {
+            ignores: Ignores::of_enclosing_repository(&folder),
+            tracked,
+            sandkit_folders,
+        };
+        read_folder(&folder, Some(exclusions), &staging)
+    })
+    .await
+}
+
+/// Hides the URL's user-info, which may be a credential.
 impl fmt::Debug for Seed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.0 {
             Source::Empty => f.write_str("Seed::empty()"),
             Source::Folder(path) => write!(f, "Seed::folder({path:?})"),
-            Source::Git { url, .. } => write!(f, "Seed::git({:?})", without_login(url)),
+            Source::Git { url, .. } => write!(f, "Seed::git({:?})", without_user_info(url)),
         }
     }
 }
 
-fn without_login(url: &str) -> String {
+fn without_user_info(url: &str) -> String {
     let Some((scheme, rest)) = url.split_once("://") else {
         return url.to_owned();
     };
-    let login = rest.split('/').next().and_then(|authority| authority.rfind('@'));
-    format!("{scheme}://{}", &rest[login.map_or(0, |at| at + 1)..])
+    let user_info_end = rest.split('/').next().and_then(|authority| authority.rfind('@'));
+    format!("{scheme}://{}", &rest[user_info_end.map_or(0, |at| at + 1)..])
 }
 
-/// Absolute, without links, and fit to be stored. Blocks.
-pub(super) fn real_folder(given: &Path) -> Result<PathBuf> {
+/// The canonical path of a readable folder. The path must be UTF-8, since the state stores it as JSON. Blocks.
+pub(crate) fn canonical_folder(given: &Path) -> Result<PathBuf> {
     let path = given
         .canonicalize()
         .and_then(|path| path.read_dir().map(|_| path))
-        .map_err(unreadable(given))?;
+        .map_err(read_error(given))?;
     if path.to_str().is_none() || paths::is_in_git(&paths::from_host(&path)) {
         return Err(invalid(format!("{path:?} is inside `.git`, or its name is not UTF-8")));
     }
     Ok(path)
 }
 
-/// Returns the commit.
-async fn fetch(url: &str, revision: Option<&str>, clone: &Path) -> Result<String> {
+/// Clones `url` into the folder `clone`, and returns the hash of the commit that is checked out.
+async fn clone_repository(url: &str, revision: Option<&str>, clone: &Path) -> Result<String> {
     if revision.is_some_and(|revision| revision.is_empty() || revision.starts_with('-')) {
         return Err(invalid("a revision is a branch, a tag or a commit"));
     }
     let fetched = async {
-        let extent = if revision.is_some() {
+        let clone_option = if revision.is_some() {
             "--no-checkout"
         } else {
             "--depth=1"
         };
-        let flags = ["clone", "--quiet", "--config=core.autocrlf=false", extent, "--", url].map(OsStr::new);
+        let flags = [
+            "clone",
+            "--quiet",
+            "--config=core.autocrlf=false",
+            clone_option,
+            "--",
+            url,
+        ]
+        .map(OsStr::new);
         git(Path::new("."), flags.into_iter().chain([clone.as_os_str()])).await?;
         if let Some(revision) = revision {
             git(clone, ["checkout", "--quiet", revision, "--"]).await?;
         }
-        Ok(String::from_utf8_lossy(&git(clone, ["rev-parse", "HEAD"]).await?)
-            .trim()
-            .to_owned())
+        let commit = git(clone, ["rev-parse", "HEAD"]).await?;
+        Ok(String::from_utf8_lossy(&commit).trim().to_owned())
     };
     fetched.await.map_err(|cause: io::Error| {
         if cause.kind() == io::ErrorKind::NotFound {
             return Error::new(ErrorKind::Unavailable, "there is no `git` on the PATH")
                 .with_fix("install it, or start from a folder");
         }
-        let shown = without_login(url);
+        let shown = without_user_info(url);
         Error::new(
             ErrorKind::Other,
             format!("cannot fetch {shown}: {}", cause.to_string().replace(url, &shown)),
@@ -177,21 +208,15 @@ async fn fetch(url: &str, revision: Option<&str>, clone: &Path) -> Result<String
     })
 }
 
-/// Files that were added to a repository against its own rules, and their folders.
-async fn tracked_though_ignored(folder: &Path) -> HashSet<GuestPath> {
+/// The files that git tracks although an ignore rule matches them, and the folders of those files.
+async fn tracked_ignored_paths(folder: &Path) -> HashSet<GuestPath> {
     let owned = folder.to_owned();
-    if !blocking(move || Ok(repository_of(&owned).is_some()))
-        .await
-        .unwrap_or(false)
-    {
+    let is_in_repository = blocking(move || Ok(repository_of(&owned).is_some())).await;
+    if !is_in_repository.unwrap_or(false) {
         return HashSet::new();
     }
-    let listed = git(
-        folder,
-        ["ls-files", "-z", "--cached", "--ignored", "--exclude-standard"],
-    )
-    .await
-    .unwrap_or_default();
+    let args = ["ls-files", "-z", "--cached", "--ignored", "--exclude-standard"];
+    let listed = git(folder, args).await.unwrap_or_default();
     let files = listed.split(|byte| *byte == 0).map(GuestPath::from);
     files
         .flat_map(|file| paths::ancestors(&file).chain([file.clone()]).collect::<Vec<_>>())
@@ -200,38 +225,61 @@ async fn tracked_though_ignored(folder: &Path) -> HashSet<GuestPath> {
 
 async fn git(folder: &Path, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> io::Result<Vec<u8>> {
     let mut git = tokio::process::Command::from(crate::git::command(folder));
-    crate::git::answer(git.args(args).kill_on_drop(true).output().await?)
+    crate::git::stdout_if_success(git.args(args).kill_on_drop(true).output().await?)
 }
 
+/// What the import of a user's folder leaves out.
 struct Exclusions {
     ignores: Ignores,
+    /// The paths that are imported although `ignores` excludes them.
     tracked: HashSet<GuestPath>,
-    /// sandkit's own folders.
-    private: Vec<PathBuf>,
+    /// The folders of sandkit's own state, which are never imported.
+    sandkit_folders: Vec<PathBuf>,
 }
 
-fn read_folder(root: &Path, mut exclusions: Option<Exclusions>, intake: &Arc<Intake>) -> Result<Tree> {
+/// A folder that the import has yet to read.
+struct PendingFolder {
+    host_folder: PathBuf,
+    /// The folder's path in the tree.
+    folder: GuestPath,
+    is_ignored: bool,
+}
+
+/// Reads the files under `root` into `staging`. Blocks.
+fn read_folder(root: &Path, mut exclusions: Option<Exclusions>, staging: &Arc<Staging>) -> Result<Tree> {
     let mut tree = Tree::default();
-    let mut folders = vec![(root.to_owned(), GuestPath::from(""), false)];
-    while let Some((host_folder, folder, is_folder_ignored)) = folders.pop() {
+    let mut pending = vec![PendingFolder {
+        host_folder: root.to_owned(),
+        folder: "".into(),
+        is_ignored: false,
+    }];
+    while let Some(PendingFolder {
+        host_folder,
+        folder,
+        is_ignored: is_folder_ignored,
+    }) = pending.pop()
+    {
         let rules = host_folder.join(GITIGNORE);
-        if let Some(Exclusions { ignores, .. }) = exclusions.as_mut().filter(|_| rules.is_file()) {
-            ignores.add_users_own(folder.clone(), &fs::read(&rules).map_err(unreadable(&rules))?);
+        if let Some(Exclusions { ignores, .. }) = &mut exclusions
+            && rules.is_file()
+        {
+            ignores.add_unlimited(folder.clone(), &fs::read(&rules).map_err(read_error(&rules))?);
         }
-        for entry in host_folder.read_dir().map_err(unreadable(&host_folder))? {
-            let entry = entry.map_err(unreadable(&host_folder))?;
-            let (host, path) = (entry.path(), folder.join(paths::from_host(entry.file_name().as_ref())));
-            let metadata = describe(&host).map_err(unreadable(&host))?;
+        for entry in host_folder.read_dir().map_err(read_error(&host_folder))? {
+            let entry = entry.map_err(read_error(&host_folder))?;
+            let host = entry.path();
+            let path = folder.join(paths::from_host(entry.file_name().as_ref()));
+            let metadata = read_metadata(&host).map_err(read_error(&host))?;
             let is_folder = metadata.kind == FileKind::Folder;
             let mut is_ignored = is_folder_ignored;
             if let Some(Exclusions {
                 ignores,
                 tracked,
-                private,
+                sandkit_folders,
             }) = &exclusions
             {
                 is_ignored |= ignores.excludes(&path, is_folder);
-                if (is_ignored && !tracked.contains(&path)) || private.contains(&host) {
+                if (is_ignored && !tracked.contains(&path)) || sandkit_folders.contains(&host) {
                     continue;
                 }
             }
@@ -239,18 +287,25 @@ fn read_folder(root: &Path, mut exclusions: Option<Exclusions>, intake: &Arc<Int
                 continue;
             } else if let Some(node) = Node::without_content(&metadata) {
                 tree.insert(path.clone(), node)?;
-                folders.extend(is_folder.then_some((host, path, is_ignored)));
+                if is_folder {
+                    pending.push(PendingFolder {
+                        host_folder: host,
+                        folder: path,
+                        is_ignored,
+                    });
+                }
             } else if metadata.kind == FileKind::File {
-                let (file, mut incoming) = (fs::File::open(&host).map_err(unreadable(&host))?, intake.begin());
-                for_each_chunk(file, unreadable(&host), |chunk| incoming.write(chunk))?;
-                tree.insert(path, Node::file(&metadata, incoming.finish()?))?;
+                let file = fs::File::open(&host).map_err(read_error(&host))?;
+                let mut writer = staging.writer();
+                for_each_chunk(file, read_error(&host), |chunk| writer.write(chunk))?;
+                tree.insert(path, Node::file(&metadata, writer.finish()?))?;
             }
         }
     }
     Ok(tree)
 }
 
-fn describe(path: &Path) -> io::Result<Metadata> {
+fn read_metadata(path: &Path) -> io::Result<Metadata> {
     let found = path.symlink_metadata()?;
     let kind = match found.file_type() {
         kind if kind.is_file() => FileKind::File,
@@ -264,15 +319,37 @@ fn describe(path: &Path) -> io::Result<Metadata> {
     let mode = if found.is_dir() { 0o755 } else { 0o644 };
     let mut metadata = Metadata::new(kind, mode);
     metadata.modified = found.modified()?;
-    metadata.link_target = found
-        .is_symlink()
-        .then(|| path.read_link())
-        .transpose()?
-        .as_deref()
-        .map(paths::from_host);
+    if found.is_symlink() {
+        metadata.link_target = Some(paths::from_host(&path.read_link()?));
+    }
     Ok(metadata)
 }
 
-fn unreadable(path: &Path) -> impl Fn(io::Error) -> Error {
+fn read_error(path: &Path) -> impl Fn(io::Error) -> Error {
     move |cause| Error::io(format_args!("cannot read {} on the host", path.display()), cause)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_location_is_a_repository_if_it_is_a_url_is_bare_or_has_a_revision() {
+        let is_git = |location: &str, revision: Option<&str>| {
+            matches!(
+                Seed::from_location(location, revision.map(String::from)).0,
+                Source::Git { .. }
+            )
+        };
+        let temp_folder = tempfile::tempdir().unwrap();
+        let folder = temp_folder.path().to_str().unwrap();
+        assert!(is_git("git@example.com:app.git", None));
+        assert!(is_git(folder, Some("main")));
+        assert!(!is_git(folder, None));
+
+        fs::write(temp_folder.path().join("HEAD"), "").unwrap();
+        fs::create_dir(temp_folder.path().join("objects")).unwrap();
+        fs::create_dir(temp_folder.path().join("refs")).unwrap();
+        assert!(is_git(folder, None));
+    }
 }

@@ -1,7 +1,7 @@
-//! `workspace.json`, whose replacement is the one step that changes a workspace, and the locks beside it.
+//! `workspace.json`, whose replacement is the one step that changes a workspace.
 
 use std::collections::{BTreeMap, HashSet};
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -9,26 +9,27 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use sandkit_core::{ByteSize, Error, ErrorKind, Result, SandboxId};
 use serde::{Deserialize, Serialize};
 
-use super::objects::{Digest, Objects, flush_folder};
-use super::tree::Time;
-use super::{Version, corrupt};
-use crate::invalid;
+use crate::errors::{corrupt, invalid};
+use crate::objects::{Digest, StoredTree, sync_folder};
+use crate::tree::{ChangeCounts, Timestamp};
+use crate::version::{Version, validate_name};
 
 const FORMAT: &str = "sandkit-workspace";
-const VERSION: u64 = 1;
-pub(super) const FILE: &str = "workspace.json";
+const FORMAT_VERSION: u64 = 1;
+pub(crate) const STATE_FILE: &str = "workspace.json";
 
 /// The name of version 0.
-pub(super) const START: &str = "start";
-const MAX_NAMES: usize = 64;
-/// Versions without a name are cut back to this many when there are half as many again.
+pub(crate) const START: &str = "start";
+const MAX_SNAPSHOTS: usize = 64;
+/// Unnamed versions are pruned to this many once there are one and a half times as many.
 const KEPT_VERSIONS: usize = 40;
-/// Or sooner, when they have added this much.
+/// Unnamed versions are also pruned once they have added this much to the store, down to half of it.
 const KEPT_BYTES: ByteSize = ByteSize::gib(4);
 
+/// Where a workspace's first files came from.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "lowercase")]
-pub(super) enum Origin {
+pub(crate) enum Origin {
     Empty,
     Folder {
         path: PathBuf,
@@ -41,22 +42,25 @@ pub(super) enum Origin {
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(super) struct StoredVersion {
-    pub(super) number: u64,
-    pub(super) tree: Digest,
+pub(crate) struct StoredVersion {
+    pub(crate) number: u64,
+    pub(crate) tree: Digest,
     names: Vec<String>,
     saved_at: u64,
     added_bytes: u64,
-    /// Paths added, changed and deleted since the version before.
-    counts: [u64; 3],
+    counts: ChangeCounts,
 }
 
 impl StoredVersion {
-    pub(super) fn describe(&self) -> Version {
+    pub(crate) fn describe(&self) -> Version {
         let saved_at = UNIX_EPOCH
             .checked_add(Duration::from_secs(self.saved_at))
             .unwrap_or(UNIX_EPOCH);
-        let [added, changed, deleted] = self.counts;
+        let ChangeCounts {
+            added,
+            changed,
+            deleted,
+        } = self.counts;
         Version {
             number: self.number,
             names: self.names.clone(),
@@ -67,71 +71,72 @@ impl StoredVersion {
         }
     }
 
-    fn new(number: u64, (tree, added_bytes): (Digest, u64), counts: [u64; 3]) -> Self {
+    fn new(number: u64, tree: StoredTree, counts: ChangeCounts) -> Self {
         let saved_at = SystemTime::now()
             .duration_since(UNIX_EPOCH)
             .unwrap_or_default()
             .as_secs();
         Self {
             number,
-            tree,
+            tree: tree.digest,
             names: Vec::new(),
             saved_at,
-            added_bytes,
+            added_bytes: tree.added_bytes,
             counts,
         }
     }
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(super) struct State {
+pub(crate) struct State {
     format: String,
     version: u64,
-    pub(super) origin: Origin,
+    pub(crate) origin: Origin,
     /// Oldest first, and never empty.
-    pub(super) versions: Vec<StoredVersion>,
+    pub(crate) versions: Vec<StoredVersion>,
     /// The tree that each host folder was last given.
-    pub(super) applied: BTreeMap<PathBuf, Digest>,
-    /// The detached sandbox that has it.
-    pub(super) holder: Option<SandboxId>,
-    /// The latest version's files from before this time were read after their last write.
-    pub(super) settled_before: Time,
+    pub(crate) applied: BTreeMap<PathBuf, Digest>,
+    /// The detached sandbox that holds the workspace.
+    pub(crate) holder: Option<SandboxId>,
+    /// In the latest version, a file with an earlier mtime is known to have been read after its last write.
+    pub(crate) settled_before: Timestamp,
     /// How many trees were replaced since unused objects were last deleted.
-    unswept: usize,
+    #[serde(rename = "unswept")]
+    replaced_trees: usize,
 }
 
 impl State {
-    pub(super) fn new(origin: Origin, start: (Digest, u64)) -> Self {
+    pub(crate) fn new(origin: Origin, start: StoredTree) -> Self {
         let start = StoredVersion {
             names: vec![START.into()],
-            ..StoredVersion::new(0, start, [0; 3])
+            ..StoredVersion::new(0, start, ChangeCounts::default())
         };
         Self {
             format: FORMAT.into(),
-            version: VERSION,
+            version: FORMAT_VERSION,
             origin,
             versions: vec![start],
             applied: BTreeMap::new(),
             holder: None,
-            settled_before: Time::default(),
-            unswept: 0,
+            settled_before: Timestamp::default(),
+            replaced_trees: 0,
         }
     }
 
-    /// Blocks.
-    pub(super) fn read(folder: &Path) -> Result<Self> {
+    /// Reads the state of the workspace in `folder`. Blocks.
+    pub(crate) fn read(folder: &Path) -> Result<Self> {
         #[derive(Deserialize)]
-        struct Label {
+        struct Header {
             format: String,
             version: u64,
         }
-        let path = folder.join(FILE);
-        let json = fs::read(&path).map_err(unopened(folder))?;
+        let path = folder.join(STATE_FILE);
+        let json = fs::read(&path).map_err(open_error(folder))?;
         let malformed = |cause| corrupt(format_args!("{} is malformed: {cause}", path.display()));
-        let Label { format, version } = serde_json::from_slice(&json).map_err(malformed)?;
-        if format == FORMAT && version > VERSION {
+        let Header { format, version } = serde_json::from_slice(&json).map_err(malformed)?;
+        if format == FORMAT && version > FORMAT_VERSION {
             let message = format!(
-                "{} is of a newer version, {version}, and this sandkit reads up to {VERSION}",
+                "{} is of a newer version, {version}, and this sandkit reads up to {FORMAT_VERSION}",
                 path.display()
             );
             return Err(Error::new(ErrorKind::InvalidData, message).with_fix("upgrade sandkit"));
@@ -143,40 +148,41 @@ impl State {
         Ok(state)
     }
 
-    /// Blocks.
-    pub(super) fn write(&self, folder: &Path) -> Result<()> {
-        let (path, scratch) = (folder.join(FILE), folder.join("workspace.json.new"));
+    /// Replaces the state file atomically and durably. Blocks.
+    pub(crate) fn write(&self, folder: &Path) -> Result<()> {
+        let path = folder.join(STATE_FILE);
+        let temp_path = folder.join("workspace.json.new");
         let replace = || {
-            let mut file = File::create(&scratch)?;
+            let mut file = File::create(&temp_path)?;
             file.write_all(&serde_json::to_vec_pretty(self)?)?;
             file.sync_all()?;
-            fs::rename(&scratch, &path)?;
-            flush_folder(folder)
+            fs::rename(&temp_path, &path)?;
+            sync_folder(folder)
         };
         replace().map_err(|cause| Error::io(format_args!("cannot write {}", path.display()), cause))
     }
 
-    pub(super) fn latest(&self) -> &StoredVersion {
+    pub(crate) fn latest(&self) -> &StoredVersion {
         &self.versions[self.versions.len() - 1]
     }
 
-    /// By its name or its number.
-    pub(super) fn find(&self, wanted: &str) -> Result<&StoredVersion> {
+    /// Finds a version by its name or its number.
+    pub(crate) fn find(&self, wanted: &str) -> Result<&StoredVersion> {
         let is_wanted = |version: &&StoredVersion| {
             wanted.parse() == Ok(version.number) || version.names.iter().any(|name| name == wanted)
         };
         self.versions.iter().find(is_wanted).ok_or_else(|| {
-            let known: Vec<_> = self
+            let available: Vec<_> = self
                 .versions
                 .iter()
                 .map(|version| version.describe().to_string())
                 .collect();
             Error::new(ErrorKind::NotFound, format!("there is no version {wanted:?}"))
-                .with_fix(format!("use one of {}", known.join(", ")))
+                .with_fix(format!("use one of {}", available.join(", ")))
         })
     }
 
-    pub(super) fn origin_folder(&self) -> Option<&Path> {
+    pub(crate) fn origin_folder(&self) -> Option<&Path> {
         if let Origin::Folder { path } = &self.origin {
             Some(path)
         } else {
@@ -184,8 +190,8 @@ impl State {
         }
     }
 
-    /// What a host folder is taken to hold.
-    pub(super) fn base_for(&self, folder: Option<&Path>) -> Digest {
+    /// The tree that a host folder is assumed to hold: the one last applied there, or else version 0.
+    pub(crate) fn base_for(&self, folder: Option<&Path>) -> Digest {
         folder
             .and_then(|folder| self.applied.get(folder))
             .copied()
@@ -193,51 +199,60 @@ impl State {
     }
 
     /// Makes a tree the latest, and says whether that is a new version.
-    pub(super) fn record(&mut self, stored: (Digest, u64), counts: [u64; 3]) -> bool {
-        if counts != [0; 3] {
-            self.versions
-                .push(StoredVersion::new(self.latest().number + 1, stored, counts));
-        } else if stored.0 != self.latest().tree {
-            self.retime(stored.0);
+    pub(crate) fn set_latest(&mut self, tree: StoredTree, counts: ChangeCounts) -> bool {
+        let is_new = counts != ChangeCounts::default();
+        if is_new {
+            let number = self.latest().number + 1;
+            self.versions.push(StoredVersion::new(number, tree, counts));
+        } else if tree.digest != self.latest().tree {
+            self.replace_latest_tree(tree.digest);
         }
-        counts != [0; 3]
+        is_new
     }
 
-    /// For files that differ from the latest version's only in their times.
-    pub(super) fn retime(&mut self, tree: Digest) {
-        self.versions
-            .last_mut()
-            .into_iter()
-            .for_each(|latest| latest.tree = tree);
-        self.unswept += 1;
+    /// Changes the latest version's tree without making a new version, as when only mtimes differ.
+    pub(crate) fn replace_latest_tree(&mut self, tree: Digest) {
+        self.latest_mut().tree = tree;
+        self.replaced_trees += 1;
     }
 
-    /// A name that is in use moves.
-    pub(super) fn name_latest(&mut self, name: &str) -> Result<()> {
-        super::validate_name("a snapshot", name)?;
+    fn latest_mut(&mut self) -> &mut StoredVersion {
+        let last = self.versions.len() - 1;
+        &mut self.versions[last]
+    }
+
+    /// Gives the latest version a snapshot's name, taking the name from any version that had it.
+    pub(crate) fn name_latest(&mut self, name: &str) -> Result<()> {
+        validate_name("a snapshot", name)?;
         if name == START || name.parse::<u64>().is_ok() {
             return Err(invalid(format!(
                 "a snapshot cannot be named `{START}` or by a number alone"
             )));
         }
-        self.versions
-            .iter_mut()
-            .for_each(|version| version.names.retain(|other| other != name));
-        if self.versions.iter().map(|version| version.names.len()).sum::<usize>() > MAX_NAMES {
+        for version in &mut self.versions {
+            version.names.retain(|other| other != name);
+        }
+        if self.versions.iter().map(|version| version.names.len()).sum::<usize>() > MAX_SNAPSHOTS {
             return Err(Error::new(
                 ErrorKind::LimitExceeded,
-                format!("a workspace keeps at most {MAX_NAMES} snapshots"),
+                format!("a workspace keeps at most {MAX_SNAPSHOTS} snapshots"),
             )
             .with_fix("use one of their names again, which moves it"));
         }
-        self.versions
-            .last_mut()
-            .into_iter()
-            .for_each(|latest| latest.names.push(name.to_owned()));
+        self.latest_mut().names.push(name.to_owned());
         Ok(())
     }
 
-    /// Drops old versions that have no name, but never the last two. Says whether it did.
+    /// Prunes old versions, and returns whether unused objects should be deleted once this state is written.
+    pub(crate) fn prepare_to_commit(&mut self) -> bool {
+        let should_collect_garbage = self.prune() || self.replaced_trees >= KEPT_VERSIONS;
+        if should_collect_garbage {
+            self.replaced_trees = 0;
+        }
+        should_collect_garbage
+    }
+
+    /// Drops old unnamed versions if they exceed a limit, but never the last two. Returns whether they did.
     fn prune(&mut self) -> bool {
         let unnamed = || {
             self.versions
@@ -250,15 +265,22 @@ impl State {
         if unnamed().count() < KEPT_VERSIONS * 3 / 2 && bytes <= KEPT_BYTES.as_u64() {
             return false;
         }
-        let mut room = KEPT_BYTES.as_u64() / 2;
-        let fits = |version: &&StoredVersion| room.checked_sub(version.added_bytes).map(|left| room = left).is_some();
-        let kept = unnamed().take(KEPT_VERSIONS).take_while(fits).count();
+        let mut remaining_bytes = KEPT_BYTES.as_u64() / 2;
+        let mut kept = 0;
+        for version in unnamed().take(KEPT_VERSIONS) {
+            if version.added_bytes > remaining_bytes {
+                break;
+            }
+            remaining_bytes -= version.added_bytes;
+            kept += 1;
+        }
         let dropped: HashSet<_> = unnamed().skip(kept).map(|version| version.number).collect();
         self.versions.retain(|version| !dropped.contains(&version.number));
         true
     }
 
-    fn trees(&self) -> HashSet<Digest> {
+    /// Every tree that the state refers to.
+    pub(crate) fn trees(&self) -> HashSet<Digest> {
         self.versions
             .iter()
             .map(|version| version.tree)
@@ -267,7 +289,7 @@ impl State {
     }
 }
 
-fn unopened(folder: &Path) -> impl Fn(io::Error) -> Error {
+pub(crate) fn open_error(folder: &Path) -> impl Fn(io::Error) -> Error {
     move |cause| match cause.kind() {
         io::ErrorKind::NotFound => {
             let name = folder.file_name().unwrap_or_default().display();
@@ -275,83 +297,5 @@ fn unopened(folder: &Path) -> impl Fn(io::Error) -> Error {
                 .with_fix("`sandkit workspaces` lists them")
         }
         _ => Error::io(format_args!("cannot open the workspace in {}", folder.display()), cause),
-    }
-}
-
-/// A lock that the system lifts when its process dies.
-#[derive(Debug)]
-pub(super) struct FileLock(File);
-
-impl FileLock {
-    fn open(folder: &Path, name: &str) -> Result<File> {
-        File::options()
-            .append(true)
-            .read(true)
-            .create(true)
-            .open(folder.join(name))
-            .map_err(unopened(folder))
-    }
-
-    /// The right to have the workspace in a sandbox, or `None` if another has that. Blocks.
-    pub(super) fn writer(folder: &Path) -> Result<Option<Self>> {
-        let file = Self::open(folder, "writer.lock")?;
-        match file.try_lock() {
-            Ok(()) => Ok(Some(Self(file))),
-            Err(TryLockError::WouldBlock) => Ok(None),
-            Err(TryLockError::Error(cause)) => Err(unopened(folder)(cause)),
-        }
-    }
-}
-
-/// Closing is not enough while a forked child has yet to exec.
-impl Drop for FileLock {
-    fn drop(&mut self) {
-        self.0.unlock().ok();
-    }
-}
-
-/// The state, which nobody else can change meanwhile. Every call blocks.
-pub(super) struct Locked {
-    pub(super) state: State,
-    pub(super) objects: Objects,
-    folder: PathBuf,
-    pinned: Option<Digest>,
-    _lock: FileLock,
-}
-
-impl Locked {
-    /// Waits for its turn.
-    pub(super) fn acquire(folder: &Path) -> Result<Self> {
-        let file = FileLock::open(folder, "state.lock")?;
-        file.lock().map_err(unopened(folder))?;
-        let (lock, state) = (FileLock(file), State::read(folder)?);
-        Ok(Self {
-            state,
-            objects: Objects::of(folder),
-            folder: folder.to_owned(),
-            pinned: None,
-            _lock: lock,
-        })
-    }
-
-    /// Keeps a tree's files while this lock is held, even if its version is pruned.
-    pub(super) fn pin(&mut self, tree: Digest) {
-        self.pinned = Some(tree);
-    }
-
-    /// Makes the changes to `state` last, and only then frees what they left unused.
-    pub(super) fn commit(&mut self) -> Result<()> {
-        let is_time_to_sweep = self.state.prune() || self.state.unswept >= KEPT_VERSIONS;
-        if is_time_to_sweep {
-            self.state.unswept = 0;
-        }
-        self.state.write(&self.folder)?;
-        if is_time_to_sweep {
-            // The save stands even if this fails, and the next sweep tries again.
-            self.objects
-                .keep_only(self.state.trees().into_iter().chain(self.pinned).collect())
-                .ok();
-        }
-        Ok(())
     }
 }

@@ -1,81 +1,99 @@
 //! The folder that holds every workspace.
 
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use sandkit_core::internal::{Home, blocking};
-use sandkit_core::{Error, ErrorKind, Result, SandboxId};
+use sandkit_core::{Error, ErrorKind, Result, Sandbox, SandboxId};
+use sandkit_support::LogFailure;
 use tempfile::TempDir;
 
-use super::objects::{Objects, flush_folder};
-use super::state::{FILE, FileLock, Locked, State};
-use super::tree::Time;
-use super::{Seed, Workspace, validate_name};
+use crate::errors::save_failed;
+use crate::locks::{FileLock, LockedState};
+use crate::objects::{Objects, sync_folder};
+use crate::state::{STATE_FILE, State};
+use crate::tree::Timestamp;
+use crate::version::validate_name;
+use crate::{Saved, Seed, Workspace};
 
-const IN_HOME: &str = "workspaces";
-const SCRATCH: &str = ".scratch-";
+const FOLDER_IN_HOME: &str = "workspaces";
+const TEMP_PREFIX: &str = ".scratch-";
+/// A younger temporary folder may be in use although it is not locked, because its process is between two steps.
+const MIN_ABANDONED_AGE: Duration = Duration::from_secs(60);
 
 /// Creates, finds and removes workspaces.
 #[derive(Debug, Clone)]
 pub struct Workspaces {
-    place: Place,
+    location: Location,
 }
 
 #[derive(Debug, Clone)]
-enum Place {
+enum Location {
     Home(Home),
     Folder(PathBuf),
 }
 
 impl Workspaces {
-    /// Those that the command line uses: under `SANDKIT_HOME`, or else the XDG state folder.
+    /// The workspaces that the command line uses: under `SANDKIT_HOME`, or else the XDG state folder.
     pub fn from_env() -> Result<Self> {
         Home::from_env().map(|home| Self {
-            place: Place::Home(home),
+            location: Location::Home(home),
         })
     }
 
-    /// Those in `folder`, which is made when it is needed.
+    /// The workspaces in `folder`, which is made when it is needed.
     pub fn at(folder: impl Into<PathBuf>) -> Self {
         let folder = folder.into();
         Self {
-            place: Place::Folder(std::path::absolute(&folder).unwrap_or(folder)),
+            location: Location::Folder(std::path::absolute(&folder).unwrap_or(folder)),
         }
     }
 
-    /// Makes a workspace whole, or not at all. A name that is taken is [`AlreadyExists`](ErrorKind::AlreadyExists).
+    /// Creates a workspace from `seed`, atomically.
+    ///
+    /// # Errors
+    ///
+    /// `AlreadyExists` if the name is taken, `InvalidInput` if it is malformed, `LimitExceeded` if the seed is too
+    /// large, and `Unavailable` if the seed needs `git` and the host has none.
     pub async fn create(&self, name: &str, seed: Seed) -> Result<Workspace> {
         let folder = self.folder_of(name)?;
-        let taken = Error::new(
+        let name_taken = Error::new(
             ErrorKind::AlreadyExists,
             format!("there is a workspace `{name}` already"),
         )
         .with_fix("open it, remove it, or pick another name");
         if self.open(name).await.is_ok() {
-            return Err(taken);
+            return Err(name_taken);
         }
-        let Scratch { folder: scratch, lock } = self.scratch(seed).await?;
+        let TemporaryWorkspace {
+            folder: temporary,
+            lock,
+        } = self.create_temporary(seed).await?;
         blocking(move || {
-            // Unlocked before it has its name, so that nobody finds it in use.
+            // Unlock before the rename, so that nobody finds the new workspace in use.
             drop(lock);
-            fs::rename(&scratch, &folder).map_err(|cause| {
+            fs::rename(&temporary, &folder).map_err(|cause| {
                 if folder.exists() {
-                    taken
+                    name_taken
                 } else {
-                    unwritable(&folder)(cause)
+                    write_error(&folder)(cause)
                 }
             })?;
             folder
                 .parent()
-                .map_or(Ok(()), flush_folder)
-                .map_err(unwritable(&folder))?;
+                .map_or(Ok(()), sync_folder)
+                .map_err(write_error(&folder))?;
             Ok(Workspace::new(folder))
         })
         .await
     }
 
-    /// One that does not exist is [`NotFound`](ErrorKind::NotFound).
+    /// Opens the workspace `name`.
+    ///
+    /// # Errors
+    ///
+    /// `NotFound` if there is no such workspace, and `InvalidData` if its state is damaged or from a newer sandkit.
     pub async fn open(&self, name: &str) -> Result<Workspace> {
         let folder = self.folder_of(name)?;
         blocking(move || State::read(&folder).map(|_| Workspace::new(folder))).await
@@ -87,9 +105,10 @@ impl Workspaces {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
             created => return created,
         }
-        let (folder, name) = (self.folder_of(name)?, name.to_owned());
+        let folder = self.folder_of(name)?;
+        let name = name.to_owned();
         blocking(move || {
-            if !seed.led_to(&State::read(&folder)?.origin) {
+            if !seed.matches_origin(&State::read(&folder)?.origin) {
                 return Err(Error::new(
                     ErrorKind::AlreadyExists,
                     format!("the workspace `{name}` started from something else"),
@@ -103,53 +122,77 @@ impl Workspaces {
 
     /// Every workspace, by name.
     pub async fn list(&self) -> Result<Vec<Workspace>> {
-        let this = self.clone();
-        blocking(move || Ok(this.folders()?.into_iter().map(Workspace::new).collect())).await
+        let workspaces = self.clone();
+        blocking(move || Ok(workspaces.folders()?.into_iter().map(Workspace::new).collect())).await
     }
 
     /// The workspace that the detached sandbox `id` has.
     pub async fn held_by(&self, id: &SandboxId) -> Result<Option<Workspace>> {
-        let (this, id) = (self.clone(), Some(id.clone()));
+        let workspaces = self.clone();
+        let id = Some(id.clone());
         let is_held = move |folder: &PathBuf| State::read(folder).is_ok_and(|state| state.holder == id);
-        blocking(move || Ok(this.folders()?.into_iter().find(is_held).map(Workspace::new))).await
+        blocking(move || Ok(workspaces.folders()?.into_iter().find(is_held).map(Workspace::new))).await
+    }
+
+    /// If the detached `sandbox` holds a workspace, [saves it quickly](crate::Checkout::save_quickly).
+    ///
+    /// # Errors
+    ///
+    /// `Other` if the save fails. The workspace is then as it was last saved.
+    pub async fn save_if_held(&self, sandbox: &Sandbox) -> Result<Option<Saved>> {
+        let Some(workspace) = self.held_by(sandbox.id()).await? else {
+            return Ok(None);
+        };
+        let saved = async { workspace.connect(sandbox).await?.save_quickly().await };
+        saved.await.map(Some).map_err(|error| save_failed(&error))
     }
 
     /// Deletes a workspace with all its versions, unless it is [`InUse`](ErrorKind::InUse).
     pub async fn remove(&self, name: &str) -> Result<()> {
-        let (folder, this) = (self.folder_of(name)?, self.clone());
+        let folder = self.folder_of(name)?;
+        let workspaces = self.clone();
         blocking(move || {
             let _writer = Workspace::new(folder.clone()).lock_writer()?;
-            match Locked::acquire(&folder) {
-                Ok(locked) => Workspace::new(folder.clone()).refuse_holder(&locked.state)?,
+            match LockedState::acquire(&folder) {
+                Ok(locked) => Workspace::new(folder.clone()).ensure_not_held(&locked.state)?,
                 Err(error) if error.kind() == ErrorKind::InvalidData => {}
                 Err(error) => return Err(error),
             }
-            // Moved first, so that a crash leaves no half of it under its name.
-            let bin = scratch_in(&this.root()?)?;
-            fs::rename(&folder, bin.path().join("removed"))
-                .and_then(|()| bin.close())
-                .map_err(unwritable(&folder))
+            // Rename first, so that a crash cannot leave a half-deleted workspace under its name.
+            let trash = temp_folder_in(&workspaces.ensure_root()?)?;
+            fs::rename(&folder, trash.path().join("removed"))
+                .and_then(|()| trash.close())
+                .map_err(write_error(&folder))
         })
         .await
     }
 
-    /// A workspace with no name, which goes when it is dropped, or is swept if its process dies.
-    pub(super) async fn scratch(&self, seed: Seed) -> Result<Scratch> {
-        let this = self.clone();
-        let (scratch, intake) = blocking(move || {
-            let root = this.root()?;
-            sweep(&root);
-            let folder = scratch_in(&root)?;
-            let (lock, intake) = (FileLock::writer(folder.path())?, Objects::of(folder.path()).intake()?);
-            Ok((Scratch { folder, lock }, intake))
+    /// Creates a workspace with no name. Dropping it deletes it, and so does a later call if its process has died.
+    pub(crate) async fn create_temporary(&self, seed: Seed) -> Result<TemporaryWorkspace> {
+        let started = Instant::now();
+        let workspaces = self.clone();
+        let (temporary, staging) = blocking(move || {
+            let root = workspaces.ensure_root()?;
+            remove_abandoned_folders(&root);
+            let folder = temp_folder_in(&root)?;
+            let lock = FileLock::writer(folder.path())?;
+            let staging = Objects::of(folder.path()).staging()?;
+            Ok((TemporaryWorkspace { folder, lock }, staging))
         })
         .await?;
-        let settled_before = Time::settled();
-        let (origin, tree) = seed.import(intake.clone(), scratch.folder.path()).await?;
+        let settled_before = Timestamp::settled();
+        let (origin, tree) = seed.import(staging.clone(), temporary.folder.path()).await?;
         blocking(move || {
-            let mut state = State::new(origin, intake.commit(&tree)?);
+            let mut state = State::new(origin, staging.commit(&tree)?);
             state.settled_before = settled_before;
-            state.write(scratch.folder.path()).map(|()| scratch)
+            state.write(temporary.folder.path())?;
+            tracing::debug!(
+                files = tree.file_count(),
+                size = %tree.size(),
+                elapsed = ?started.elapsed(),
+                "seeded a workspace"
+            );
+            Ok(temporary)
         })
         .await
     }
@@ -158,20 +201,20 @@ impl Workspaces {
         validate_name("a workspace", name).map(|()| self.path().join(name))
     }
 
-    /// Makes the folder, if need be.
-    fn root(&self) -> Result<PathBuf> {
-        match &self.place {
-            Place::Home(home) => home.state_folder(IN_HOME),
-            Place::Folder(folder) => fs::create_dir_all(folder)
+    /// The folder of all workspaces, which is created if it is missing.
+    fn ensure_root(&self) -> Result<PathBuf> {
+        match &self.location {
+            Location::Home(home) => home.state_folder(FOLDER_IN_HOME),
+            Location::Folder(folder) => fs::create_dir_all(folder)
                 .map(|()| folder.clone())
-                .map_err(unwritable(folder)),
+                .map_err(write_error(folder)),
         }
     }
 
     fn path(&self) -> PathBuf {
-        match &self.place {
-            Place::Home(home) => home.state_path(IN_HOME),
-            Place::Folder(folder) => folder.clone(),
+        match &self.location {
+            Location::Home(home) => home.state_path(FOLDER_IN_HOME),
+            Location::Folder(folder) => folder.clone(),
         }
     }
 
@@ -185,55 +228,51 @@ impl Workspaces {
             .map_err(|cause| Error::io(format_args!("cannot read {}", root.display()), cause))?;
         let mut folders: Vec<_> = entries
             .flatten()
-            .filter(|entry| !is_scratch(entry))
+            .filter(|entry| !is_temporary(entry))
             .map(|entry| entry.path())
-            .filter(|folder| folder.join(FILE).exists())
+            .filter(|folder| folder.join(STATE_FILE).exists())
             .collect();
         folders.sort();
         Ok(folders)
     }
 }
 
-pub(super) struct Scratch {
-    pub(super) folder: TempDir,
+pub(crate) struct TemporaryWorkspace {
+    pub(crate) folder: TempDir,
     lock: Option<FileLock>,
 }
 
-fn scratch_in(root: &Path) -> Result<TempDir> {
+fn temp_folder_in(root: &Path) -> Result<TempDir> {
     let mut builder = tempfile::Builder::new();
     #[cfg(unix)]
     builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700));
-    builder.prefix(SCRATCH).tempdir_in(root).map_err(unwritable(root))
+    builder.prefix(TEMP_PREFIX).tempdir_in(root).map_err(write_error(root))
 }
 
-fn is_scratch(entry: &fs::DirEntry) -> bool {
-    entry.file_name().as_encoded_bytes().starts_with(SCRATCH.as_bytes())
+fn is_temporary(entry: &fs::DirEntry) -> bool {
+    entry.file_name().as_encoded_bytes().starts_with(TEMP_PREFIX.as_bytes())
 }
 
-/// Removes what dead processes left. A fresh one may be between two steps, with no lock.
-fn sweep(root: &Path) {
+/// Removes the temporary workspaces that dead processes left.
+fn remove_abandoned_folders(root: &Path) {
     let is_old = |entry: &fs::DirEntry| {
         let age = entry
             .metadata()
             .and_then(|found| found.modified())
             .ok()
             .and_then(|time| time.elapsed().ok());
-        age.is_some_and(|age| age > Duration::from_secs(60))
+        age.is_some_and(|age| age > MIN_ABANDONED_AGE)
     };
-    for entry in root
-        .read_dir()
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter(is_scratch)
-        .filter(is_old)
-    {
-        if let Ok(Some(_unowned)) = FileLock::writer(&entry.path()) {
-            fs::remove_dir_all(entry.path()).ok();
+    let Ok(entries) = root.read_dir() else {
+        return;
+    };
+    for entry in entries.flatten().filter(is_temporary).filter(is_old) {
+        if let Ok(Some(_lock)) = FileLock::writer(&entry.path()) {
+            fs::remove_dir_all(entry.path()).log_failure("remove an abandoned temporary workspace");
         }
     }
 }
 
-fn unwritable(path: &Path) -> impl Fn(io::Error) -> Error {
+fn write_error(path: &Path) -> impl Fn(io::Error) -> Error {
     move |cause| Error::io(format_args!("cannot write {}", path.display()), cause)
 }

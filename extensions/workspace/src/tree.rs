@@ -1,4 +1,4 @@
-//! One state of a workspace's files.
+//! A tree: the paths, metadata and content digests of one version's files.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -6,24 +6,25 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use sandkit_core::{ByteSize, Error, ErrorKind, FileKind, GuestPath, Metadata, Result};
 use serde::{Deserialize, Serialize};
 
-use super::objects::Digest;
+use crate::errors::corrupt;
+use crate::objects::{Digest, StoredObject};
 use crate::paths;
 
-pub(super) const MAX_ENTRIES: usize = 500_000;
-pub(super) const MAX_BYTES: ByteSize = ByteSize::gib(4);
+pub(crate) const MAX_ENTRIES: usize = 500_000;
+pub(crate) const MAX_BYTES: ByteSize = ByteSize::gib(4);
 /// With `MAX_ENTRIES`, this bounds a tree's memory.
 const MAX_NAME_BYTES: usize = 128 << 20;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "lowercase")]
-pub(super) enum Node {
+pub(crate) enum Node {
     Folder {
         mode: u32,
-        modified: Time,
+        modified: Timestamp,
     },
     File {
         mode: u32,
-        modified: Time,
+        modified: Timestamp,
         size: u64,
         sha256: Digest,
     },
@@ -34,7 +35,7 @@ pub(super) enum Node {
 
 impl Node {
     /// What `metadata` alone describes: a folder or a link.
-    pub(super) fn without_content(metadata: &Metadata) -> Option<Self> {
+    pub(crate) fn without_content(metadata: &Metadata) -> Option<Self> {
         match metadata.kind {
             FileKind::Folder => Some(Self::Folder {
                 mode: metadata.mode,
@@ -45,46 +46,50 @@ impl Node {
         }
     }
 
-    pub(super) fn file(metadata: &Metadata, (sha256, size): (Digest, u64)) -> Self {
+    pub(crate) fn file(metadata: &Metadata, content: StoredObject) -> Self {
         Self::File {
             mode: metadata.mode,
             modified: metadata.modified.into(),
-            size,
-            sha256,
+            size: content.size,
+            sha256: content.digest,
         }
     }
 
-    pub(super) fn metadata(&self) -> Metadata {
-        let (kind, mode, modified, size, link_target) = match self {
-            Self::Folder { mode, modified } => (FileKind::Folder, *mode, Some(modified), 0, None),
-            Self::File {
-                mode, modified, size, ..
-            } => (FileKind::File, *mode, Some(modified), *size, None),
-            Self::Link { target } => (FileKind::Symlink, 0o777, None, 0, Some(target.clone())),
+    pub(crate) fn metadata(&self) -> Metadata {
+        let kind = match self {
+            Self::Folder { .. } => FileKind::Folder,
+            Self::File { .. } => FileKind::File,
+            Self::Link { .. } => FileKind::Symlink,
         };
-        let mut metadata = Metadata::new(kind, mode);
-        metadata.modified = modified.map_or(metadata.modified, |time| UNIX_EPOCH + Duration::from_nanos(time.0));
-        (metadata.size, metadata.link_target) = (size, link_target);
+        let mut metadata = Metadata::new(kind, self.mode());
+        match self {
+            Self::Folder { modified, .. } => metadata.modified = (*modified).into(),
+            Self::File { modified, size, .. } => {
+                metadata.modified = (*modified).into();
+                metadata.size = *size;
+            }
+            Self::Link { target } => metadata.link_target = Some(target.clone()),
+        }
         metadata
     }
 
-    pub(super) fn is_folder(&self) -> bool {
+    pub(crate) fn is_folder(&self) -> bool {
         matches!(self, Self::Folder { .. })
     }
 
-    pub(super) fn mode(&self) -> u32 {
+    pub(crate) fn mode(&self) -> u32 {
         match self {
             Self::Folder { mode, .. } | Self::File { mode, .. } => *mode,
             Self::Link { .. } => 0o777,
         }
     }
 
-    pub(super) fn is_executable(&self) -> bool {
+    pub(crate) fn is_executable(&self) -> bool {
         self.mode() & 0o100 != 0
     }
 
-    /// The same kind and content, whatever the mode and the time.
-    pub(super) fn has_content_of(&self, other: &Self) -> bool {
+    /// Whether both nodes have the same kind and content, whatever the mode and the time.
+    pub(crate) fn has_same_content(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::File { sha256: own, .. }, Self::File { sha256, .. }) => own == sha256,
             (Self::Folder { .. }, Self::Folder { .. }) => true,
@@ -95,16 +100,23 @@ impl Node {
 
 /// Nanoseconds since 1970.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(super) struct Time(pub(super) u64);
+pub(crate) struct Timestamp(pub(super) u64);
 
-impl Time {
-    /// Files from before this moment get a new time if they are written from now on, on any file system.
-    pub(super) fn settled() -> Self {
-        (SystemTime::now() - Duration::from_secs(2)).into()
+impl Timestamp {
+    /// A file with an earlier mtime gets a different mtime if it is written from now on, on any file system.
+    pub(crate) fn settled() -> Self {
+        const COARSEST_MTIME_RESOLUTION: Duration = Duration::from_secs(2);
+        (SystemTime::now() - COARSEST_MTIME_RESOLUTION).into()
     }
 }
 
-impl From<SystemTime> for Time {
+impl From<Timestamp> for SystemTime {
+    fn from(time: Timestamp) -> Self {
+        UNIX_EPOCH + Duration::from_nanos(time.0)
+    }
+}
+
+impl From<SystemTime> for Timestamp {
     fn from(time: SystemTime) -> Self {
         Self(
             time.duration_since(UNIX_EPOCH)
@@ -116,19 +128,44 @@ impl From<SystemTime> for Time {
     }
 }
 
-/// Every path is plain, and lies in a folder of the tree. So none leads through a link.
+/// How many paths differ between two trees. Stored as the array `[added, changed, deleted]`.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "[u64; 3]", into = "[u64; 3]")]
+pub(crate) struct ChangeCounts {
+    pub(crate) added: u64,
+    pub(crate) changed: u64,
+    pub(crate) deleted: u64,
+}
+
+impl From<[u64; 3]> for ChangeCounts {
+    fn from([added, changed, deleted]: [u64; 3]) -> Self {
+        Self {
+            added,
+            changed,
+            deleted,
+        }
+    }
+}
+
+impl From<ChangeCounts> for [u64; 3] {
+    fn from(counts: ChangeCounts) -> Self {
+        [counts.added, counts.changed, counts.deleted]
+    }
+}
+
+/// Every path is normalized and its parent is a folder of the tree, so no path leads out or through a symlink.
 #[derive(Debug, Clone, Default)]
-pub(super) struct Tree {
+pub(crate) struct Tree {
     nodes: BTreeMap<GuestPath, Node>,
     name_bytes: usize,
     content_bytes: u64,
 }
 
 impl Tree {
-    pub(super) fn insert(&mut self, path: GuestPath, node: Node) -> Result<()> {
+    pub(crate) fn insert(&mut self, path: GuestPath, node: Node) -> Result<()> {
         let parent = paths::parent(&path);
-        let has_folder = parent == "" || self.get(&parent).is_some_and(Node::is_folder);
-        if !paths::is_plain(&path) || !has_folder || self.nodes.contains_key(&path) {
+        let has_parent = parent == "" || self.get(&parent).is_some_and(Node::is_folder);
+        if !paths::is_normalized(&path) || !has_parent || self.nodes.contains_key(&path) {
             return Err(Error::new(
                 ErrorKind::Protocol,
                 format!("the entry {path:?} is out of place"),
@@ -147,52 +184,55 @@ impl Tree {
         Ok(())
     }
 
-    pub(super) fn get(&self, path: &GuestPath) -> Option<&Node> {
+    pub(crate) fn get(&self, path: &GuestPath) -> Option<&Node> {
         self.nodes.get(path)
     }
 
     /// A folder comes before what it holds.
-    pub(super) fn iter(&self) -> impl Iterator<Item = (&GuestPath, &Node)> {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (&GuestPath, &Node)> {
         self.nodes.iter()
     }
 
-    pub(super) fn under(&self, folder: &GuestPath) -> impl Iterator<Item = (&GuestPath, &Node)> {
+    pub(crate) fn under(&self, folder: &GuestPath) -> impl Iterator<Item = (&GuestPath, &Node)> {
         let prefix = [folder.as_bytes(), b"/"].concat();
         self.nodes
             .range(GuestPath::from(&prefix[..])..)
             .take_while(move |(path, _)| path.as_bytes().starts_with(&prefix))
     }
 
-    pub(super) fn size(&self) -> ByteSize {
+    pub(crate) fn size(&self) -> ByteSize {
         ByteSize::bytes(self.content_bytes)
     }
 
-    pub(super) fn has_files_since(&self, time: Time) -> bool {
+    pub(crate) fn has_files_since(&self, time: Timestamp) -> bool {
         self.nodes
             .values()
             .any(|node| matches!(node, Node::File { modified, .. } if *modified >= time))
     }
 
-    /// Files and links.
-    pub(super) fn files(&self) -> u64 {
+    /// How many files and symlinks the tree has.
+    pub(crate) fn file_count(&self) -> u64 {
         self.nodes.values().filter(|node| !node.is_folder()).count() as u64
     }
 
     /// How many paths were added, changed and deleted since `old`. A new time alone is no change.
-    pub(super) fn count_changes(&self, old: &Self) -> [u64; 3] {
-        let mut counts = [0; 3];
+    pub(crate) fn count_changes(&self, old: &Self) -> ChangeCounts {
+        let mut counts = ChangeCounts::default();
         for (path, node) in self.iter() {
             match old.get(path) {
-                None => counts[0] += 1,
-                Some(was) => counts[1] += u64::from(!was.has_content_of(node) || was.mode() != node.mode()),
+                None => counts.added += 1,
+                Some(old_node) if !old_node.has_same_content(node) || old_node.mode() != node.mode() => {
+                    counts.changed += 1
+                }
+                Some(_) => {}
             }
         }
-        counts[2] = old.iter().filter(|(path, _)| self.get(path).is_none()).count() as u64;
+        counts.deleted = old.iter().filter(|(path, _)| self.get(path).is_none()).count() as u64;
         counts
     }
 
     /// A line of JSON for each path.
-    pub(super) fn encode(&self) -> Result<Vec<u8>> {
+    pub(crate) fn encode(&self) -> Result<Vec<u8>> {
         let mut text = Vec::new();
         for entry in self.iter() {
             serde_json::to_writer(&mut text, &entry)
@@ -202,18 +242,17 @@ impl Tree {
         Ok(text)
     }
 
-    pub(super) fn decode(text: &[u8]) -> Result<Self> {
+    pub(crate) fn decode(text: &[u8]) -> Result<Self> {
         let mut tree = Self::default();
         for entry in serde_json::Deserializer::from_slice(text).into_iter() {
-            let (path, node) = entry.map_err(super::corrupt)?;
-            tree.insert(path, node)
-                .map_err(|error| super::corrupt(error.message()))?;
+            let (path, node) = entry.map_err(corrupt)?;
+            tree.insert(path, node).map_err(|error| corrupt(error.message()))?;
         }
         Ok(tree)
     }
 }
 
-pub(super) fn too_large() -> Error {
+pub(crate) fn too_large() -> Error {
     Error::new(
         ErrorKind::LimitExceeded,
         format!("a workspace holds at most {MAX_BYTES} in {MAX_ENTRIES} paths"),
@@ -224,6 +263,17 @@ pub(super) fn too_large() -> Error {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn change_counts_are_stored_as_an_array() {
+        let counts = ChangeCounts {
+            added: 1,
+            changed: 2,
+            deleted: 3,
+        };
+        assert_eq!(serde_json::to_string(&counts).unwrap(), "[1,2,3]");
+        assert_eq!(serde_json::from_str::<ChangeCounts>("[1,2,3]").unwrap(), counts);
+    }
 
     #[test]
     fn no_entry_leads_out_or_through_a_link() {

@@ -4,58 +4,66 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use sandkit_core::internal::blocking;
 use sandkit_core::{Entry, Error, ErrorKind, FileKind, Files, GuestPath, Result};
 
-use crate::ignores::{GITIGNORE, Ignores, MAX_GITIGNORE};
+use crate::ignores::{GITIGNORE, Ignores, MAX_GITIGNORE_BYTES};
 use crate::paths;
 
 /// How many file calls are in flight, which hides a service's latency.
-pub const AT_ONCE: usize = 16;
+pub const MAX_CONCURRENT_CALLS: usize = 16;
 
+/// The options of a breadth-first walk.
+#[derive(Debug)]
 pub struct Walk {
     /// Levels to list: 1 is the root alone.
     pub depth: usize,
+    /// The walk stops after this many entries.
     pub max_entries: usize,
-    /// Passes over what `.gitignore` files exclude.
+    /// Whether to skip what `.gitignore` files exclude.
     pub honours_gitignore: bool,
-    /// Relative paths to pass over.
-    pub avoid: Vec<GuestPath>,
+    /// Relative paths to skip.
+    pub skipped_paths: Vec<GuestPath>,
 }
 
-/// Paths are relative to the root.
-#[derive(Default)]
-pub struct Walked {
+/// What a walk found. Paths are relative to the walk's root.
+#[derive(Debug, Default)]
+pub struct Listing {
     /// Each folder is directly followed by what it holds.
     pub entries: Vec<Entry>,
+    /// The entries that a `.gitignore` excludes. The walk does not enter such folders.
     pub ignored: Vec<Entry>,
     /// Folders that the user may not list.
     pub unreadable: Vec<GuestPath>,
     /// Whether there was more than `max_entries`. The deepest are missing.
-    pub is_cut: bool,
+    pub is_truncated: bool,
 }
 
 impl Walk {
-    pub async fn run(&self, files: &Files, root: &GuestPath) -> Result<Walked> {
-        let (mut walked, mut ignores) = (Walked::default(), Ignores::default());
+    /// Lists the entries under `root`.
+    pub async fn run(&self, files: &Files, root: &GuestPath) -> Result<Listing> {
+        let mut listing = Listing::default();
+        let mut ignores = Ignores::default();
         // The work folder's rules reach into a walk that starts below it.
-        let way = self.way_from_workdir(files, root, &mut ignores).await?;
+        let root_prefix = self.load_ancestor_ignores(files, root, &mut ignores).await?;
         let mut level = vec![GuestPath::from("")];
         'levels: for _ in 0..self.depth {
             let list = |folder: GuestPath| async move { (files.list(root.join(&folder)).await, folder) };
-            let mut listings = stream::iter(std::mem::take(&mut level)).map(list).buffered(AT_ONCE);
+            let mut listings = stream::iter(std::mem::take(&mut level))
+                .map(list)
+                .buffered(MAX_CONCURRENT_CALLS);
             while let Some((listed, folder)) = listings.next().await {
                 let listed = match listed {
                     Err(error) if folder == "" => return Err(error),
                     Err(error) if has_vanished(&error) => continue,
                     Err(error) if is_unreadable(&error) => {
-                        walked.unreadable.push(folder);
+                        listing.unreadable.push(folder);
                         continue;
                     }
                     listed => listed?,
                 };
                 if self.honours_gitignore && listed.iter().any(|entry| entry.path == GITIGNORE) {
-                    learn(&mut ignores, way.join(&folder), files, &root.join(&folder)).await?;
+                    load_gitignore(&mut ignores, root_prefix.join(&folder), files, &root.join(&folder)).await?;
                 }
                 for mut entry in listed {
-                    if !paths::is_plain(&entry.path) || entry.path.as_bytes().contains(&b'/') {
+                    if !paths::is_normalized(&entry.path) || entry.path.as_bytes().contains(&b'/') {
                         return Err(Error::new(
                             ErrorKind::Protocol,
                             format!("the guest listed {:?}", entry.path),
@@ -63,14 +71,16 @@ impl Walk {
                     }
                     entry.path = folder.join(&entry.path);
                     let is_folder = entry.metadata.kind == FileKind::Folder;
-                    if walked.entries.len() + walked.ignored.len() == self.max_entries {
-                        walked.is_cut = true;
+                    if listing.entries.len() + listing.ignored.len() == self.max_entries {
+                        listing.is_truncated = true;
                         break 'levels;
-                    } else if self.honours_gitignore && ignores.excludes(&way.join(&entry.path), is_folder) {
-                        walked.ignored.push(entry);
-                    } else if !self.avoid.contains(&entry.path) {
-                        level.extend(is_folder.then(|| entry.path.clone()));
-                        walked.entries.push(entry);
+                    } else if self.honours_gitignore && ignores.excludes(&root_prefix.join(&entry.path), is_folder) {
+                        listing.ignored.push(entry);
+                    } else if !self.skipped_paths.contains(&entry.path) {
+                        if is_folder {
+                            level.push(entry.path.clone());
+                        }
+                        listing.entries.push(entry);
                     }
                 }
             }
@@ -78,19 +88,20 @@ impl Walk {
                 break;
             }
         }
-        walked
+        listing
             .entries
             .sort_unstable_by(|a, b| a.path.components().cmp(b.path.components()));
-        Ok(walked)
+        Ok(listing)
     }
 
-    /// Loads the rules on the way to a relative `root`. One that is itself left out was asked for by name, and gets none.
-    async fn way_from_workdir(&self, files: &Files, root: &GuestPath, ignores: &mut Ignores) -> Result<GuestPath> {
-        if !self.honours_gitignore || !paths::is_plain(root) {
+    /// Loads the `.gitignore` files from the work folder down to a relative `root`, and returns the path by which
+    /// `ignores` knows `root`. If those files exclude `root` itself, the caller asked for it by name, so none applies.
+    async fn load_ancestor_ignores(&self, files: &Files, root: &GuestPath, ignores: &mut Ignores) -> Result<GuestPath> {
+        if !self.honours_gitignore || !paths::is_normalized(root) {
             return Ok("".into());
         }
         for folder in ["".into()].into_iter().chain(paths::ancestors(root)) {
-            learn(ignores, folder.clone(), files, &folder).await?;
+            load_gitignore(ignores, folder.clone(), files, &folder).await?;
         }
         if paths::ancestors(root)
             .chain([root.clone()])
@@ -104,23 +115,24 @@ impl Walk {
 }
 
 /// Adds the `.gitignore` in `folder`, which `ignores` knows as `name`.
-async fn learn(ignores: &mut Ignores, name: GuestPath, files: &Files, folder: &GuestPath) -> Result<()> {
-    let content = match read_within(files, &folder.join(GITIGNORE), MAX_GITIGNORE).await {
+async fn load_gitignore(ignores: &mut Ignores, name: GuestPath, files: &Files, folder: &GuestPath) -> Result<()> {
+    let content = match read_within(files, &folder.join(GITIGNORE), MAX_GITIGNORE_BYTES).await {
         Err(error) if has_vanished(&error) || is_unreadable(&error) => return Ok(()),
         read => read?.unwrap_or_default(),
     };
-    let mut learning = std::mem::take(ignores);
-    let learnt = blocking(move || {
-        learning.add(name, &content);
-        Ok(learning)
-    });
-    *ignores = learnt.await?;
+    let mut owned = std::mem::take(ignores);
+    *ignores = blocking(move || {
+        owned.add(name, &content);
+        Ok(owned)
+    })
+    .await?;
     Ok(())
 }
 
 /// A file's content, or `None` if there is more than `limit`.
 pub async fn read_within(files: &Files, path: &GuestPath, limit: u64) -> Result<Option<Vec<u8>>> {
-    let (mut chunks, mut content) = (files.read_stream(path).await?, Vec::new());
+    let mut chunks = files.read_stream(path).await?;
+    let mut content = Vec::new();
     while let Some(chunk) = chunks.try_next().await? {
         if (content.len() + chunk.len()) as u64 > limit {
             return Ok(None);
@@ -130,7 +142,7 @@ pub async fn read_within(files: &Files, path: &GuestPath, limit: u64) -> Result<
     Ok(Some(content))
 }
 
-/// Whether a path went, or became another kind of thing, after it was listed.
+/// Whether a path was deleted, or became another kind of file, after it was listed.
 pub fn has_vanished(error: &Error) -> bool {
     matches!(
         error.kind(),

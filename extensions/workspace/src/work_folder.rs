@@ -1,21 +1,25 @@
-//! Where in a sandbox a workspace lies.
+//! Locates the folder of a sandbox that holds a workspace's files.
 
 use sandkit_core::{FileKind, Files, GuestPath, Result, Sandbox, SandboxInfo};
 
+use crate::errors::invalid;
 use crate::paths;
 use crate::walk::has_vanished;
 
-pub(super) struct WorkFolder {
-    pub(super) files: Files,
-    pub(super) root: GuestPath,
-    /// The mounts inside it, which are no part of it.
-    pub(super) mounts: Vec<GuestPath>,
+pub(crate) struct WorkFolder {
+    pub(crate) files: Files,
+    pub(crate) root: GuestPath,
+    /// The mount points under `root`, as relative paths. Their files are not part of the workspace.
+    pub(crate) mounts: Vec<GuestPath>,
 }
 
 impl WorkFolder {
-    /// Loading a workspace deletes what was there, which must never be the host's, whatever links lead there.
-    pub(super) async fn of(sandbox: &Sandbox, info: &SandboxInfo) -> Result<Self> {
-        let (files, mut root, mut points) = (sandbox.files(), info.workdir.clone(), Vec::new());
+    /// Resolves the sandbox's work folder, and refuses one that lies in a mount, even through symlinks.
+    /// Loading a workspace deletes the folder's files, which must never be the host's.
+    pub(crate) async fn of(sandbox: &Sandbox, info: &SandboxInfo) -> Result<Self> {
+        let files = sandbox.files();
+        let mut root = info.workdir.clone();
+        let mut mount_points = Vec::new();
         if !info.mounts.is_empty()
             || files
                 .stat(&root)
@@ -25,23 +29,23 @@ impl WorkFolder {
             root = files.real_path(&root).await?;
         }
         for mount in &info.mounts {
-            points.push(files.real_path(mount.guest()).await?);
+            mount_points.push(files.real_path(mount.guest()).await?);
         }
-        if root.file_name().is_none() || points.iter().any(|point| root.starts_with(point)) {
+        if root.file_name().is_none() || mount_points.iter().any(|mount_point| root.starts_with(mount_point)) {
             let message = "the work folder is the root or lies in a mount, so it cannot be saved and rolled back";
-            return Err(crate::invalid(message)
+            return Err(invalid(message)
                 .with_path(&info.workdir)
                 .with_fix("set another `workdir`"));
         }
-        let mounts = points
+        let mounts = mount_points
             .iter()
-            .filter_map(|point| paths::relative(point, &root))
+            .filter_map(|mount_point| paths::relative(mount_point, &root))
             .collect();
         Ok(Self { files, root, mounts })
     }
 
-    /// A command may have deleted it, or put a file or a link in its place.
-    pub(super) async fn is_there(&self) -> Result<bool> {
+    /// Whether `root` is still a folder. A command may have deleted it, or replaced it by a file or a symlink.
+    pub(crate) async fn exists(&self) -> Result<bool> {
         match self.files.stat(&self.root).await {
             Err(error) if has_vanished(&error) => Ok(false),
             found => Ok(found?.kind == FileKind::Folder),

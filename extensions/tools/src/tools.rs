@@ -1,43 +1,36 @@
-//! The tools, defined once for every model and every backend.
-
-mod background;
-mod commands;
-mod definition;
-mod edit;
-mod find;
-mod preview;
-mod read;
-mod text;
-mod versions;
+//! The catalogue of tools, and the handle that dispatches a model's calls to them.
 
 use std::sync::Arc;
 
-pub use definition::ToolDefinition;
-use definition::{Entry, Need};
 use sandkit_core::{ByteSize, Capability, Error, ErrorKind, Files, Network, Result, Sandbox};
+use sandkit_workspace::Checkout;
+use sandkit_workspace::internal::{invalid, temporary_checkout};
 use serde_json::Value;
 
-use crate::Checkout;
+use crate::definition::{CatalogueEntry, Requirement, ToolDefinition};
+use crate::{background, commands, edit, find, preview, read, text, versions};
 
-const CATALOGUE: [Entry; 13] = [
-    Entry::of::<commands::Run>(),
-    Entry::of::<background::Start>(),
-    Entry::of::<background::Stop>(),
-    Entry::of::<background::Logs>(),
-    Entry::of::<read::ReadFile>(),
-    Entry::of::<edit::WriteFile>(),
-    Entry::of::<edit::EditFile>(),
-    Entry::of::<find::ListFiles>(),
-    Entry::of::<find::Search>(),
-    Entry::of::<preview::OpenPreview>(),
-    Entry::of::<versions::Diff>(),
-    Entry::of::<versions::Snapshot>(),
-    Entry::of::<versions::Rollback>(),
+const CATALOGUE: [CatalogueEntry; 13] = [
+    CatalogueEntry::of::<commands::Run>(),
+    CatalogueEntry::of::<background::Start>(),
+    CatalogueEntry::of::<background::Stop>(),
+    CatalogueEntry::of::<background::Logs>(),
+    CatalogueEntry::of::<read::ReadFile>(),
+    CatalogueEntry::of::<edit::WriteFile>(),
+    CatalogueEntry::of::<edit::EditFile>(),
+    CatalogueEntry::of::<find::ListFiles>(),
+    CatalogueEntry::of::<find::Search>(),
+    CatalogueEntry::of::<preview::OpenPreview>(),
+    CatalogueEntry::of::<versions::Diff>(),
+    CatalogueEntry::of::<versions::Snapshot>(),
+    CatalogueEntry::of::<versions::Rollback>(),
 ];
 
 const DEFAULT_CAP: usize = 32 * 1024;
 const MIN_CAP: ByteSize = ByteSize::kib(4);
 const MAX_CAP: ByteSize = ByteSize::mib(8);
+/// The part of the cap that is reserved for the sentences around a result's body.
+const FRAMING_BYTES: usize = 1024;
 
 /// Lets a model work in one sandbox. Clones share its processes, previews and versions.
 ///
@@ -45,20 +38,20 @@ const MAX_CAP: ByteSize = ByteSize::mib(8);
 /// the host's files.
 #[derive(Clone)]
 pub struct Tools {
-    shared: Arc<Shared>,
+    pub(crate) shared: Arc<SharedState>,
     /// The most bytes in a result.
     cap: usize,
 }
 
-struct Shared {
+pub(crate) struct SharedState {
     sandbox: Sandbox,
     network: Network,
-    /// Or why there are none.
-    versions: Result<versions::Versions, String>,
-    jobs: background::Jobs,
-    previews: preview::Previews,
+    /// The work folder's versions, or the reason why it cannot have any.
+    pub(crate) versions: Result<versions::Versions, String>,
+    pub(crate) processes: background::BackgroundProcesses,
+    pub(crate) previews: preview::Previews,
     /// Models make calls in parallel, and two edits of one file must both last.
-    editing: tokio::sync::Mutex<()>,
+    pub(crate) edit_lock: tokio::sync::Mutex<()>,
 }
 
 /// What a tool says to the model.
@@ -77,7 +70,7 @@ impl Tools {
     ///
     /// Those three are left out if the work folder is a mount, or is too large for a workspace.
     pub async fn new(sandbox: &Sandbox) -> Result<Self> {
-        let checkout = match Checkout::unnamed(sandbox).await {
+        let checkout = match temporary_checkout(sandbox).await {
             Err(error) if matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::LimitExceeded) => {
                 Err(error.message().to_owned())
             }
@@ -96,13 +89,13 @@ impl Tools {
             Ok(checkout) => Ok(versions::Versions::new(checkout).await?),
             Err(reason) => Err(reason),
         };
-        let shared = Shared {
+        let shared = SharedState {
             sandbox: sandbox.clone(),
             network: sandbox.info().await?.network,
             versions,
-            jobs: background::Jobs::default(),
+            processes: background::BackgroundProcesses::default(),
             previews: preview::Previews::default(),
-            editing: tokio::sync::Mutex::default(),
+            edit_lock: tokio::sync::Mutex::default(),
         };
         Ok(Self {
             shared: Arc::new(shared),
@@ -112,19 +105,17 @@ impl Tools {
 
     /// Keeps each result within `cap`, from 4 KiB to 8 MiB. The default is 32 KiB.
     pub fn output_cap(self, cap: ByteSize) -> Result<Self> {
-        let fit = usize::try_from(cap.as_u64())
-            .ok()
-            .filter(|_| (MIN_CAP..=MAX_CAP).contains(&cap));
-        let cap =
-            fit.ok_or_else(|| crate::invalid(format!("a tool's output cap must be from {MIN_CAP} to {MAX_CAP}")))?;
-        Ok(Self { cap, ..self })
+        match usize::try_from(cap.as_u64()) {
+            Ok(bytes) if (MIN_CAP..=MAX_CAP).contains(&cap) => Ok(Self { cap: bytes, ..self }),
+            _ => Err(invalid(format!(
+                "a tool's output cap must be from {MIN_CAP} to {MAX_CAP}"
+            ))),
+        }
     }
 
     /// The tools that work on this sandbox's backend.
     pub fn definitions(&self) -> Vec<ToolDefinition> {
-        self.offered()
-            .map(|entry| entry.define(self.shared.network != Network::None))
-            .collect()
+        self.offered().map(|entry| entry.define(&self.shared.network)).collect()
     }
 
     /// A few sentences on the sandbox, for the model's system prompt.
@@ -154,56 +145,58 @@ impl Tools {
     ///
     /// Whatever goes wrong is told to the model. Dropping the future kills the call's command.
     pub async fn call(&self, name: &str, arguments: Value) -> ToolOutput {
-        let called = async {
-            let entry = CATALOGUE
-                .iter()
-                .find(|entry| entry.name == name)
-                .ok_or_else(|| self.refusal(name, "there is no such tool"))?;
-            self.lack(entry.need)
-                .map_or(Ok(()), |reason| Err(self.refusal(name, &reason)))?;
-            (entry.run)(self, arguments).await
-        };
-        let (text, is_error) = called
-            .await
-            .map_or_else(|error| (text::explain(&error), true), |text| (text, false));
+        let result = self.dispatch(name, arguments).await;
+        let is_error = result.is_err();
+        let text = result.unwrap_or_else(|error| text::explain_error(&error));
         ToolOutput {
-            text: text::capped(text, self.cap),
+            text: text::truncate_middle(text, self.cap),
             is_error,
         }
     }
 
-    fn offered(&self) -> impl Iterator<Item = &Entry> {
-        CATALOGUE.iter().filter(|entry| self.lack(entry.need).is_none())
+    async fn dispatch(&self, name: &str, arguments: Value) -> Result<String> {
+        let Some(entry) = CATALOGUE.iter().find(|entry| entry.name == name) else {
+            return Err(self.refusal(name, "there is no such tool"));
+        };
+        if let Some(reason) = self.unmet_requirement(entry.requirement) {
+            return Err(self.refusal(name, &reason));
+        }
+        (entry.run)(self, arguments).await
     }
 
-    fn lack(&self, need: Need) -> Option<String> {
-        match need {
-            Need::Capability(needed) if !self.sandbox().capabilities().supports(needed) => Some(format!(
+    fn offered(&self) -> impl Iterator<Item = &CatalogueEntry> {
+        CATALOGUE
+            .iter()
+            .filter(|entry| self.unmet_requirement(entry.requirement).is_none())
+    }
+
+    /// Why this sandbox does not meet `requirement`, or `None` if it does.
+    fn unmet_requirement(&self, requirement: Requirement) -> Option<String> {
+        match requirement {
+            Requirement::Capability(needed) if !self.sandbox().capabilities().supports(needed) => Some(format!(
                 "it needs the capability `{needed}`, which the backend `{}` lacks",
                 self.sandbox().id().backend()
             )),
-            Need::Versions => self.shared.versions.as_ref().err().cloned(),
+            Requirement::Versions => self.shared.versions.as_ref().err().cloned(),
             _ => None,
         }
     }
 
     fn refusal(&self, name: &str, reason: &str) -> Error {
         let offered: Vec<_> = self.offered().map(|entry| entry.name).collect();
-        crate::invalid(format!("{name:?} cannot be called: {reason}"))
-            .with_fix(format!("use one of {}", offered.join(", ")))
+        invalid(format!("{name:?} cannot be called: {reason}")).with_fix(format!("use one of {}", offered.join(", ")))
     }
 
-    fn sandbox(&self) -> &Sandbox {
+    pub(crate) fn sandbox(&self) -> &Sandbox {
         &self.shared.sandbox
     }
 
-    fn files(&self) -> Files {
+    pub(crate) fn files(&self) -> Files {
         self.sandbox().files()
     }
 
-    /// What a result's body may take, which leaves room for the words around it.
-    fn room(&self) -> usize {
-        self.cap - 1024
+    pub(crate) fn max_body_bytes(&self) -> usize {
+        self.cap - FRAMING_BYTES
     }
 }
 

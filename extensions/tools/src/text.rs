@@ -6,64 +6,70 @@ use std::sync::LazyLock;
 use regex::bytes::Regex;
 use sandkit_core::{Error, ErrorKind};
 
-const MAX_LINE: usize = 2000;
+const MAX_LINE_BYTES: usize = 2000;
+/// How far into a file git looks for a NUL byte.
+const BINARY_CHECK_BYTES: usize = 8000;
 
-pub(super) fn marker(bytes: u64) -> String {
+pub(crate) fn omission_marker(bytes: u64) -> String {
     format!("\n[... {bytes} bytes left out ...]\n")
 }
 
-/// Keeps the head and the tail.
-pub(super) fn capped(text: String, cap: usize) -> String {
+/// Shortens `text` to `cap` bytes, keeping its head and its tail.
+pub(crate) fn truncate_middle(text: String, cap: usize) -> String {
     if text.len() <= cap {
         return text;
     }
-    let half = (cap - marker(text.len() as u64).len()) / 2;
-    let (head, tail) = (
-        text.floor_char_boundary(half),
-        text.ceil_char_boundary(text.len() - half),
-    );
-    format!("{}{}{}", &text[..head], marker((tail - head) as u64), &text[tail..])
+    let half = (cap - omission_marker(text.len() as u64).len()) / 2;
+    let head = text.floor_char_boundary(half);
+    let tail = text.ceil_char_boundary(text.len() - half);
+    format!(
+        "{}{}{}",
+        &text[..head],
+        omission_marker((tail - head) as u64),
+        &text[tail..]
+    )
 }
 
 /// A program's output without its colours, cursor moves and NUL bytes.
-pub(super) fn readable(output: &[u8]) -> String {
-    static CODES: LazyLock<Option<Regex>> = LazyLock::new(|| Regex::new(r"(?-u)\x1b\[[0-9;?]*[ -/]*[@-~]").ok());
-    let plain = CODES
+pub(crate) fn strip_escapes(output: &[u8]) -> String {
+    static ANSI_ESCAPES: LazyLock<Option<Regex>> = LazyLock::new(|| Regex::new(r"(?-u)\x1b\[[0-9;?]*[ -/]*[@-~]").ok());
+    let plain = ANSI_ESCAPES
         .as_ref()
         .map_or(Cow::Borrowed(output), |codes| codes.replace_all(output, &b""[..]));
     String::from_utf8_lossy(&plain).replace('\0', "\u{fffd}")
 }
 
 /// One line of a file, without its ending.
-pub(super) fn line(bytes: &[u8]) -> String {
+pub(crate) fn line(bytes: &[u8]) -> String {
     let bytes = bytes.strip_suffix(b"\n").unwrap_or(bytes);
     let bytes = bytes.strip_suffix(b"\r").unwrap_or(bytes);
-    let shown = String::from_utf8_lossy(&bytes[..bytes.len().min(MAX_LINE)]);
-    if bytes.len() > MAX_LINE {
+    let shown = String::from_utf8_lossy(&bytes[..bytes.len().min(MAX_LINE_BYTES)]);
+    if bytes.len() > MAX_LINE_BYTES {
         format!("{} [... the line goes on ...]", shown.trim_end_matches('\u{fffd}'))
     } else {
         shown.into()
     }
 }
 
-/// Whether a file that starts so is no text, going by git's rule.
-pub(super) fn is_binary(start: &[u8]) -> bool {
-    start[..start.len().min(8000)].contains(&0)
+/// Whether a file that starts so is binary, by git's rule.
+pub(crate) fn is_binary(start: &[u8]) -> bool {
+    start[..start.len().min(BINARY_CHECK_BYTES)].contains(&0)
 }
 
-pub(super) fn count(number: impl TryInto<u64>, noun: &str) -> String {
+pub(crate) fn count(number: impl TryInto<u64>, noun: &str) -> String {
     let number = number.try_into().unwrap_or(u64::MAX);
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
-pub(super) fn explain(error: &Error) -> String {
-    let place = error.path().map(|path| format!("{path}: ")).unwrap_or_default();
-    // A fix from below is for a programmer or an operator, and one from a tool is for the model.
-    let own_fix = error.fix().filter(|_| error.operation().is_none());
+pub(crate) fn explain_error(error: &Error) -> String {
+    let path_prefix = error.path().map(|path| format!("{path}: ")).unwrap_or_default();
+    // An error with an operation comes from the core or a backend, and its fix is for a programmer or an operator.
+    // Only a tool's own fix is written for the model.
+    let tool_fix = if error.operation().is_none() { error.fix() } else { None };
     let advice = match error.kind() {
         ErrorKind::Gone => "nothing more can be done in this sandbox; tell the user, who can start a new one",
         ErrorKind::Paused => "the operator has paused the sandbox; wait, or tell the user",
-        _ if own_fix.is_some() => own_fix.unwrap_or_default(),
+        _ if tool_fix.is_some() => tool_fix.unwrap_or_default(),
         ErrorKind::NotFound | ErrorKind::NotAFolder => "check the path with `list_files`",
         ErrorKind::IsAFolder => "name a file in it; `list_files` shows them",
         ErrorKind::PermissionDenied | ErrorKind::ReadOnly => {
@@ -76,7 +82,7 @@ pub(super) fn explain(error: &Error) -> String {
         ErrorKind::InvalidInput => "correct the arguments",
         _ => "another way, or tell the user",
     };
-    format!("Error: {place}{}\nWhat to try: {advice}", error.message())
+    format!("Error: {path_prefix}{}\nWhat to try: {advice}", error.message())
 }
 
 #[cfg(test)]
@@ -85,7 +91,7 @@ mod tests {
 
     #[test]
     fn a_capped_text_keeps_both_ends_and_whole_characters() {
-        let text = capped(format!("first{}last", "é".repeat(5000)), 4096);
+        let text = truncate_middle(format!("first{}last", "é".repeat(5000)), 4096);
         assert!(
             text.len() <= 4096 && text.starts_with("firsté") && text.ends_with("élast"),
             "{text}"
@@ -99,6 +105,6 @@ mod tests {
 
     #[test]
     fn colours_are_dropped() {
-        assert_eq!(readable(b"\x1b[1;31mred\x1b[0m \xff\0"), "red \u{fffd}\u{fffd}");
+        assert_eq!(strip_escapes(b"\x1b[1;31mred\x1b[0m \xff\0"), "red \u{fffd}\u{fffd}");
     }
 }

@@ -1,28 +1,29 @@
-//! `run`.
+//! The tool `run`, and the helpers that it shares with other tools.
 
 use std::time::Duration;
 
 use sandkit_core::{ByteSize, Capability, Command, NotStarted, Outcome, Output, Result};
+use sandkit_workspace::internal::invalid;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::definition::{Effect, Tool};
-use super::{Tools, text};
+use crate::definition::{Effect, Tool};
+use crate::{Tools, text};
 
-const DEFAULT_TIMEOUT: u64 = 120;
-const MAX_TIMEOUT: u64 = 3600;
+const DEFAULT_TIMEOUT_SECONDS: u64 = 120;
+const MAX_TIMEOUT_SECONDS: u64 = 3600;
 
 /// Run a shell command in the sandbox and wait for it. Gives its exit code, stdout and stderr. Each call is a fresh
 /// shell with empty stdin, so `cd` and variables do not carry over.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Run {
+pub(crate) struct Run {
     /// The command line.
     command: String,
     /// The folder to run in. Default: the work folder.
     cwd: Option<String>,
     /// Kill the command and its children after this long. Default: 120.
-    #[schemars(range(min = 1, max = MAX_TIMEOUT))]
+    #[schemars(range(min = 1, max = MAX_TIMEOUT_SECONDS))]
     timeout_seconds: Option<u64>,
 }
 
@@ -31,27 +32,30 @@ impl Tool for Run {
     const EFFECT: Effect = Effect::Runs;
 
     async fn run(self, tools: &Tools) -> Result<String> {
-        let timeout = within("timeout_seconds", self.timeout_seconds, 1..=MAX_TIMEOUT)?.unwrap_or(DEFAULT_TIMEOUT);
-        let command = shell(self.command, self.cwd)?.timeout(Duration::from_secs(timeout));
-        let cap = ByteSize::bytes(tools.room() as u64 / 2);
+        let timeout = check_range("timeout_seconds", self.timeout_seconds, 1..=MAX_TIMEOUT_SECONDS)?
+            .unwrap_or(DEFAULT_TIMEOUT_SECONDS);
+        let command = shell_command(self.command, self.cwd)?.timeout(Duration::from_secs(timeout));
+        // Stdout and stderr each get half.
+        let cap = ByteSize::bytes(tools.max_body_bytes() as u64 / 2);
         tools
-            .changing(async { Ok(describe(tools, &tools.sandbox().exec(command.output_cap(cap)).await?)) })
+            .with_saves(async { Ok(describe(tools, &tools.sandbox().exec(command.output_cap(cap)).await?)) })
             .await
     }
 }
 
-pub(super) fn shell(line: String, cwd: Option<String>) -> Result<Command> {
+pub(crate) fn shell_command(line: String, cwd: Option<String>) -> Result<Command> {
     if line.trim().is_empty() {
-        return Err(crate::invalid("the command is empty").with_fix("give a shell command"));
+        return Err(invalid("the command is empty").with_fix("give a shell command"));
     }
-    Ok(cwd
-        .into_iter()
-        .filter(|cwd| !cwd.is_empty())
-        .fold(Command::shell(line), Command::cwd))
+    let command = Command::shell(line);
+    Ok(match cwd {
+        Some(cwd) if !cwd.is_empty() => command.cwd(cwd),
+        _ => command,
+    })
 }
 
 /// Refuses a number that the schema rules out.
-pub(super) fn within(name: &str, value: Option<u64>, range: std::ops::RangeInclusive<u64>) -> Result<Option<u64>> {
+pub(crate) fn check_range(name: &str, value: Option<u64>, range: std::ops::RangeInclusive<u64>) -> Result<Option<u64>> {
     if value.is_some_and(|value| !range.contains(&value)) {
         let bounds = if *range.end() == u64::MAX {
             "at least".to_owned()
@@ -59,19 +63,19 @@ pub(super) fn within(name: &str, value: Option<u64>, range: std::ops::RangeInclu
             format!("at most {} and at least", range.end())
         };
         return Err(
-            crate::invalid(format!("`{name}` is out of range")).with_fix(format!("make it {bounds} {}", range.start()))
+            invalid(format!("`{name}` is out of range")).with_fix(format!("make it {bounds} {}", range.start()))
         );
     }
     Ok(value)
 }
 
 fn describe(tools: &Tools, output: &Output) -> String {
-    let mut said = format!(
+    let mut report = format!(
         "The command {} after {:.1} s.",
-        ending(output.outcome),
+        describe_outcome(output.outcome),
         output.duration.as_secs_f64()
     );
-    said += match output.outcome {
+    report += match output.outcome {
         Outcome::TimedOut if tools.sandbox().capabilities().supports(Capability::Processes) => {
             " Raise `timeout_seconds`, or use `start` for a server or a long job."
         }
@@ -89,27 +93,27 @@ fn describe(tools: &Tools, output: &Output) -> String {
     ] {
         let (head, tail) = bytes.split_at(if dropped > 0 { bytes.len() / 2 } else { 0 });
         let gap = if dropped > 0 {
-            text::marker(dropped)
+            text::omission_marker(dropped)
         } else {
             String::new()
         };
         if !bytes.is_empty() {
-            said += format!(
+            report += format!(
                 "\n--- {name} ---\n{}{gap}{}",
-                text::readable(head),
-                text::readable(tail)
+                text::strip_escapes(head),
+                text::strip_escapes(tail)
             )
             .trim_end_matches('\n');
         }
     }
     if output.dropped_bytes() > 0 {
-        said += "\nTo see all of it, redirect it to a file in /tmp and use `search` or `read_file`.";
+        report += "\nTo see all of it, redirect it to a file in /tmp and use `search` or `read_file`.";
     }
-    said
+    report
 }
 
-/// Follows "The command".
-pub(super) fn ending(outcome: Outcome) -> String {
+/// How a command ended, as the rest of a sentence that starts with "The command".
+pub(crate) fn describe_outcome(outcome: Outcome) -> String {
     match outcome {
         Outcome::Exited(0) => "succeeded (exit code 0)".into(),
         Outcome::Exited(code) => format!("failed with exit code {code}"),

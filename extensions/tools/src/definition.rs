@@ -1,38 +1,40 @@
 //! What a model is told about a tool, and how a call reaches its code.
 
 use futures_util::future::BoxFuture;
-use sandkit_core::{Capability, Result};
+use sandkit_core::{Capability, Network, Result};
+use sandkit_workspace::internal::invalid;
 use schemars::JsonSchema;
 use schemars::generate::SchemaSettings;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::Tools;
+use crate::Tools;
 
 /// A tool. It serialises to its name, description and schema, since a model's API may refuse any other key.
 #[derive(Debug, Clone, Serialize)]
 #[non_exhaustive]
 pub struct ToolDefinition {
-    /// Its name, for [`Tools::call`].
+    /// The tool's name, for [`Tools::call`].
     pub name: String,
-    /// What it does, written for the model.
+    /// What the tool does, written for the model.
     pub description: String,
     /// A JSON schema of its arguments: a flat object of strings, integers and booleans.
     pub input_schema: Value,
-    /// Whether it changes nothing.
+    /// Whether the tool changes nothing.
     #[serde(skip)]
     pub read_only: bool,
-    /// Whether it may overwrite or delete something in the sandbox.
+    /// Whether the tool may overwrite or delete something in the sandbox.
     #[serde(skip)]
     pub destructive: bool,
-    /// Whether it may reach beyond the sandbox, through its network.
+    /// Whether the tool may reach beyond the sandbox, through its network.
     #[serde(skip)]
     pub open_world: bool,
 }
 
+/// What a tool does to the sandbox, from which the hints in its definition follow.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Effect {
+pub(crate) enum Effect {
     Reads,
     Adds,
     Replaces,
@@ -40,42 +42,45 @@ pub(super) enum Effect {
     Runs,
 }
 
+/// What a sandbox must have for a tool to be offered.
 #[derive(Clone, Copy)]
-pub(super) enum Need {
+pub(crate) enum Requirement {
     Nothing,
     Capability(Capability),
     Versions,
 }
 
-/// A tool's arguments. Their doc comment is its description, and their fields' are the schema's.
-pub(super) trait Tool: DeserializeOwned + JsonSchema + Send + 'static {
+/// A tool, implemented on the struct of its arguments. The model reads the struct's doc comment as the tool's
+/// description, and the fields' doc comments in the schema.
+pub(crate) trait Tool: DeserializeOwned + JsonSchema + Send + 'static {
     const NAME: &str;
     const EFFECT: Effect;
-    const NEED: Need = Need::Nothing;
+    const REQUIREMENT: Requirement = Requirement::Nothing;
 
     fn run(self, tools: &Tools) -> impl Future<Output = Result<String>> + Send;
 }
 
-pub(super) struct Entry {
-    pub(super) name: &'static str,
-    pub(super) need: Need,
+/// A [`Tool`] with its type erased.
+pub(crate) struct CatalogueEntry {
+    pub(crate) name: &'static str,
+    pub(crate) requirement: Requirement,
     effect: Effect,
     schema: fn() -> Value,
-    pub(super) run: for<'a> fn(&'a Tools, Value) -> BoxFuture<'a, Result<String>>,
+    pub(crate) run: for<'a> fn(&'a Tools, Value) -> BoxFuture<'a, Result<String>>,
 }
 
-impl Entry {
-    pub(super) const fn of<T: Tool>() -> Self {
+impl CatalogueEntry {
+    pub(crate) const fn of<T: Tool>() -> Self {
         Self {
             name: T::NAME,
-            need: T::NEED,
+            requirement: T::REQUIREMENT,
             effect: T::EFFECT,
             schema: schema_of::<T>,
             run: run::<T>,
         }
     }
 
-    pub(super) fn define(&self, has_network: bool) -> ToolDefinition {
+    pub(crate) fn define(&self, network: &Network) -> ToolDefinition {
         let mut input_schema = (self.schema)();
         let description = input_schema
             .as_object_mut()
@@ -90,12 +95,12 @@ impl Entry {
             input_schema,
             read_only: self.effect == Effect::Reads,
             destructive: matches!(self.effect, Effect::Replaces | Effect::Runs),
-            open_world: self.effect == Effect::Runs && has_network,
+            open_world: self.effect == Effect::Runs && *network != Network::None,
         }
     }
 }
 
-/// Without the keywords that some models' APIs refuse.
+/// The schema of a tool's arguments, without the keywords that some models' APIs refuse.
 fn schema_of<T: Tool>() -> Value {
     let settings = SchemaSettings::default().with(|settings| settings.meta_schema = None);
     let mut schema = settings.into_generator().into_root_schema_for::<T>();
@@ -131,8 +136,7 @@ fn run<T: Tool>(tools: &Tools, arguments: Value) -> BoxFuture<'_, Result<String>
             serde_path_to_error::deserialize::<_, T>(arguments).map_err(|cause| cause.to_string())
         });
         let tool = parsed.map_err(|reason| {
-            crate::invalid(format!("the arguments do not fit `{}`: {reason}", T::NAME))
-                .with_fix("follow the tool's schema")
+            invalid(format!("the arguments do not fit `{}`: {reason}", T::NAME)).with_fix("follow the tool's schema")
         })?;
         tool.run(tools).await
     })

@@ -1,21 +1,21 @@
-//! `write_file` and `edit_file`.
+//! The tools `write_file` and `edit_file`.
 
 use memchr::memmem;
 use sandkit_core::{ByteSize, Error, ErrorKind, Result};
+use sandkit_workspace::internal::{invalid, read_within};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::definition::{Effect, Tool};
-use super::{Tools, text};
-use crate::invalid;
-use sandkit_workspace::internal::read_within;
+use crate::definition::{Effect, Tool};
+use crate::{Tools, text};
 
-const MAX_EDITED: ByteSize = ByteSize::mib(16);
+const MAX_FILE_SIZE: ByteSize = ByteSize::mib(16);
+const MAX_LISTED_LINES: usize = 20;
 
 /// Create a file or replace all of its content. Missing folders are made. To change part of a file, use `edit_file`.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub(super) struct WriteFile {
+pub(crate) struct WriteFile {
     /// The file.
     path: String,
     /// Its whole content.
@@ -27,7 +27,7 @@ impl Tool for WriteFile {
     const EFFECT: Effect = Effect::Replaces;
 
     async fn run(self, tools: &Tools) -> Result<String> {
-        let _turn = tools.shared.editing.lock().await;
+        let _edit_guard = tools.shared.edit_lock.lock().await;
         let writing = async {
             let verb = if tools.files().exists(&self.path).await? {
                 "Replaced"
@@ -41,7 +41,7 @@ impl Tool for WriteFile {
                 text::count(self.content.lines().count(), "line")
             ))
         };
-        tools.changing(writing).await
+        tools.with_saves(writing).await
     }
 }
 
@@ -49,7 +49,7 @@ impl Tool for WriteFile {
 /// set.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub(super) struct EditFile {
+pub(crate) struct EditFile {
     /// The file.
     path: String,
     /// The text to find, without the line numbers that `read_file` shows.
@@ -65,16 +65,16 @@ impl Tool for EditFile {
     const EFFECT: Effect = Effect::Replaces;
 
     async fn run(self, tools: &Tools) -> Result<String> {
-        let _turn = tools.shared.editing.lock().await;
-        let content = read_within(&tools.files(), &(&self.path).into(), MAX_EDITED.as_u64())
+        let _edit_guard = tools.shared.edit_lock.lock().await;
+        let content = read_within(&tools.files(), &(&self.path).into(), MAX_FILE_SIZE.as_u64())
             .await?
             .ok_or_else(too_large);
-        let (edited, places) = content
+        let (edited, match_lines) = content
             .and_then(|content| self.apply(&content))
             .map_err(|error| error.with_path(&self.path))?;
-        let said = format!("Edited {} at {}.", self.path, lines(&places));
+        let report = format!("Edited {} at {}.", self.path, list_lines(&match_lines));
         tools
-            .changing(async { tools.files().write(&self.path, edited).await.map(|()| said) })
+            .with_saves(async { tools.files().write(&self.path, edited).await.map(|()| report) })
             .await
     }
 }
@@ -98,35 +98,37 @@ impl EditFile {
             }
         });
         let starts: Vec<_> = memmem::find_iter(content, &old).collect();
-        let places = line_numbers(content, &starts);
+        let match_lines = line_numbers(content, &starts);
         let Some(first) = starts.first() else {
-            return Err(self.missed(content));
+            return Err(self.no_match_error(content));
         };
         if self.replace_all != Some(true) && memmem::find(&content[first + 1..], old.as_bytes()).is_some() {
-            return Err(
-                invalid(format!("`old_text` matches more than one place, at {}", lines(&places)))
-                    .with_fix("add the lines around the one that you mean, or set `replace_all`"),
-            );
+            return Err(invalid(format!(
+                "`old_text` matches more than one place, at {}",
+                list_lines(&match_lines)
+            ))
+            .with_fix("add the lines around the one that you mean, or set `replace_all`"));
         }
-        if (content.len() - starts.len() * old.len()).saturating_add(starts.len().saturating_mul(new.len())) as u64
-            > MAX_EDITED.as_u64()
-        {
+        let kept_bytes = content.len() - starts.len() * old.len();
+        let edited_size = kept_bytes.saturating_add(starts.len().saturating_mul(new.len()));
+        if edited_size as u64 > MAX_FILE_SIZE.as_u64() {
             return Err(too_large());
         }
-        let (mut edited, mut done) = (Vec::with_capacity(content.len()), 0);
+        let mut edited = Vec::with_capacity(content.len());
+        let mut copied = 0;
         for start in starts {
-            edited.extend(content[done..start].iter().chain(new.as_bytes()));
-            done = start + old.len();
+            edited.extend(content[copied..start].iter().chain(new.as_bytes()));
+            copied = start + old.len();
         }
-        edited.extend_from_slice(&content[done..]);
-        Ok((edited, places))
+        edited.extend_from_slice(&content[copied..]);
+        Ok((edited, match_lines))
     }
 
-    fn missed(&self, content: &[u8]) -> Error {
-        let opening = self.old_text.lines().map(str::trim).find(|line| !line.is_empty());
-        let near =
-            opening.and_then(|opening| line_numbers(content, &[memmem::find(content, opening.as_bytes())?]).pop());
-        invalid("`old_text` is not in the file").with_fix(match near {
+    fn no_match_error(&self, content: &[u8]) -> Error {
+        let first_line = self.old_text.lines().map(str::trim).find(|line| !line.is_empty());
+        let nearby_line = first_line
+            .and_then(|first_line| line_numbers(content, &[memmem::find(content, first_line.as_bytes())?]).pop());
+        invalid("`old_text` is not in the file").with_fix(match nearby_line {
             Some(line) => format!(
                 "its first line is at line {line}, so use `read_file` there and copy the text with its exact whitespace"
             ),
@@ -135,25 +137,33 @@ impl EditFile {
     }
 }
 
-fn line_numbers(content: &[u8], starts: &[usize]) -> Vec<usize> {
-    let (mut line, mut counted) = (1, 0);
-    let number = |start: &usize| {
-        line += memchr::memchr_iter(b'\n', &content[std::mem::replace(&mut counted, *start)..*start]).count();
-        line
-    };
-    starts.iter().map(number).collect()
+/// The line number of each of the ascending byte `offsets`.
+fn line_numbers(content: &[u8], offsets: &[usize]) -> Vec<usize> {
+    let mut numbers = Vec::with_capacity(offsets.len());
+    let mut line = 1;
+    let mut previous_offset = 0;
+    for &offset in offsets {
+        line += memchr::memchr_iter(b'\n', &content[previous_offset..offset]).count();
+        previous_offset = offset;
+        numbers.push(line);
+    }
+    numbers
 }
 
-fn lines(places: &[usize]) -> String {
-    let listed: Vec<_> = places.iter().take(20).map(usize::to_string).collect();
-    let rest = places
-        .len()
-        .checked_sub(21)
-        .map(|rest| format!(" and {} more", rest + 1))
-        .unwrap_or_default();
+/// Such as "line 3" or "lines 3, 8".
+fn list_lines(match_lines: &[usize]) -> String {
+    let listed: Vec<_> = match_lines
+        .iter()
+        .take(MAX_LISTED_LINES)
+        .map(usize::to_string)
+        .collect();
+    let rest = match match_lines.len().saturating_sub(MAX_LISTED_LINES) {
+        0 => String::new(),
+        unlisted => format!(" and {unlisted} more"),
+    };
     format!(
         "line{} {}{rest}",
-        if places.len() == 1 { "" } else { "s" },
+        if match_lines.len() == 1 { "" } else { "s" },
         listed.join(", ")
     )
 }
@@ -161,7 +171,7 @@ fn lines(places: &[usize]) -> String {
 fn too_large() -> Error {
     Error::new(
         ErrorKind::LimitExceeded,
-        format!("a file to edit is at most {MAX_EDITED}"),
+        format!("a file to edit is at most {MAX_FILE_SIZE}"),
     )
     .with_fix("use `run` with `sed`")
 }

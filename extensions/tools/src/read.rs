@@ -1,23 +1,24 @@
-//! `read_file`.
+//! The tool `read_file`.
 
 use futures_util::TryStreamExt;
 use sandkit_core::{ByteSize, Error, ErrorKind, Result};
+use sandkit_workspace::internal::invalid;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::commands::within;
-use super::definition::{Effect, Tool};
-use super::{Tools, text};
+use crate::commands::check_range;
+use crate::definition::{Effect, Tool};
+use crate::{Tools, text};
 
 /// How far into a file a line is looked for.
 const MAX_SCANNED: ByteSize = ByteSize::mib(256);
-/// More of one line than is shown.
-const HELD_OF_A_LINE: usize = 4096;
+/// More than `text::line` shows, so that it can tell when a line was cut.
+const MAX_BUFFERED_LINE_BYTES: usize = 4096;
 
 /// Read a text file, with each line's number and a tab before it. Those are no part of the file.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub(super) struct ReadFile {
+pub(crate) struct ReadFile {
     /// The file.
     path: String,
     /// The first line to show. Default: 1.
@@ -33,45 +34,47 @@ impl Tool for ReadFile {
     const EFFECT: Effect = Effect::Reads;
 
     async fn run(self, tools: &Tools) -> Result<String> {
-        let first = within("start_line", self.start_line, 1..=u64::MAX)?.unwrap_or(1);
-        let end = first.saturating_add(within("max_lines", self.max_lines, 1..=u64::MAX)?.unwrap_or(u64::MAX));
+        let first = check_range("start_line", self.start_line, 1..=u64::MAX)?.unwrap_or(1);
+        let end = first.saturating_add(check_range("max_lines", self.max_lines, 1..=u64::MAX)?.unwrap_or(u64::MAX));
         let mut page = Page {
             first,
             end,
-            room: tools.room(),
-            next: 1,
+            max_body_bytes: tools.max_body_bytes(),
+            next_line: 1,
             shown: String::new(),
         };
-        let (mut chunks, mut line, mut scanned) = (tools.files().read_stream(&self.path).await?, Vec::new(), 0);
+        let mut chunks = tools.files().read_stream(&self.path).await?;
+        let mut line = Vec::new();
+        let mut scanned = 0;
         while let Some(chunk) = chunks.try_next().await? {
             if scanned == 0 && text::is_binary(&chunk) {
-                return Err(crate::invalid("it is a binary file")
+                return Err(invalid("it is a binary file")
                     .with_path(self.path)
                     .with_fix("look at it with `run`, as with `od -c | head`"));
             } else if scanned > MAX_SCANNED.as_u64() {
                 let message = format!(
                     "only the first {MAX_SCANNED} of a file are read, and line {} runs past them",
-                    page.next
+                    page.next_line
                 );
                 return Err(Error::new(ErrorKind::LimitExceeded, message).with_fix("use `run` with `tail` or `sed -n`"));
             }
             scanned += chunk.len() as u64;
             for piece in chunk.split_inclusive(|byte| *byte == b'\n') {
-                line.extend(piece.iter().take(HELD_OF_A_LINE - line.len()));
+                line.extend(piece.iter().take(MAX_BUFFERED_LINE_BYTES - line.len()));
                 if piece.ends_with(b"\n") {
-                    if !page.take(&line) {
+                    if !page.push(&line) {
                         return Ok(page.unfinished());
                     }
                     line.clear();
                 }
             }
         }
-        if !line.is_empty() && !page.take(&line) {
+        if !line.is_empty() && !page.push(&line) {
             return Ok(page.unfinished());
         }
-        match page.next - 1 {
+        match page.next_line - 1 {
             0 => Ok("The file is empty.".into()),
-            lines if first > lines => Err(crate::invalid(format!("it has only {}", text::count(lines, "line")))
+            lines if first > lines => Err(invalid(format!("it has only {}", text::count(lines, "line")))
                 .with_path(self.path)
                 .with_fix("lower `start_line`")),
             lines => Ok(format!("{}[The file ends at line {lines}.]", page.shown)),
@@ -79,33 +82,36 @@ impl Tool for ReadFile {
     }
 }
 
+/// The numbered lines that one call shows.
 struct Page {
     first: u64,
     /// The first line that is not wanted.
     end: u64,
-    room: usize,
-    next: u64,
+    max_body_bytes: usize,
+    next_line: u64,
     shown: String,
 }
 
 impl Page {
-    /// Says whether there was a place for it.
-    fn take(&mut self, line: &[u8]) -> bool {
-        if self.next >= self.first {
-            let numbered = format!("{}\t{}\n", self.next, text::line(line));
-            if self.next == self.end || (self.next > self.first && self.shown.len() + numbered.len() > self.room) {
+    /// Takes the file's next line. Returns `false` if the page is full.
+    fn push(&mut self, line: &[u8]) -> bool {
+        if self.next_line >= self.first {
+            let numbered = format!("{}\t{}\n", self.next_line, text::line(line));
+            if self.next_line == self.end
+                || (self.next_line > self.first && self.shown.len() + numbered.len() > self.max_body_bytes)
+            {
                 return false;
             }
             self.shown += &numbered;
         }
-        self.next += 1;
+        self.next_line += 1;
         true
     }
 
     fn unfinished(self) -> String {
         format!(
             "{}[The file goes on. For more, use start_line {}.]",
-            self.shown, self.next
+            self.shown, self.next_line
         )
     }
 }

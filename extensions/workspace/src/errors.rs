@@ -1,0 +1,22 @@
+//! Constructors for the errors that several modules return.
+
+use std::fmt::Display;
+
+use sandkit_core::{Error, ErrorKind};
+
+/// An error of the kind `InvalidInput`.
+pub fn invalid(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidInput, message)
+}
+
+/// The error for a workspace whose stored data is damaged.
+pub(crate) fn corrupt(reason: impl Display) -> Error {
+    Error::new(ErrorKind::InvalidData, format!("the workspace is corrupt: {reason}"))
+        .with_fix("roll it back to a version that is whole, or restore its folder from a backup")
+}
+
+/// Tells the user that a failed save left the stored versions unharmed.
+pub(crate) fn save_failed(cause: &Error) -> Error {
+    let message = format!("the workspace is as it was last saved, since this save failed: {cause}");
+    Error::new(ErrorKind::Other, message)
+}

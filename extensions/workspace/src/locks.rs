@@ -1,0 +1,89 @@
+//! A workspace's two file locks: `writer.lock`, held while a process has the workspace in a sandbox, and
+//! `state.lock`, held during each change to the state.
+
+use std::fs::{File, TryLockError};
+use std::path::{Path, PathBuf};
+
+use sandkit_core::Result;
+use sandkit_support::LogFailure;
+
+use crate::objects::{Digest, Objects};
+use crate::state::{State, open_error};
+
+/// An advisory file lock, which the kernel releases when the process dies.
+#[derive(Debug)]
+pub(crate) struct FileLock(File);
+
+impl FileLock {
+    fn open(folder: &Path, name: &str) -> Result<File> {
+        File::options()
+            .append(true)
+            .read(true)
+            .create(true)
+            .open(folder.join(name))
+            .map_err(open_error(folder))
+    }
+
+    /// Takes the writer lock, or returns `None` if another checkout holds it. Blocks.
+    pub(crate) fn writer(folder: &Path) -> Result<Option<Self>> {
+        let file = Self::open(folder, "writer.lock")?;
+        match file.try_lock() {
+            Ok(()) => Ok(Some(Self(file))),
+            Err(TryLockError::WouldBlock) => Ok(None),
+            Err(TryLockError::Error(cause)) => Err(open_error(folder)(cause)),
+        }
+    }
+}
+
+/// Unlocks explicitly: a forked child shares the file description until its exec, so closing is not enough.
+impl Drop for FileLock {
+    fn drop(&mut self) {
+        self.0.unlock().log_failure("unlock the workspace");
+    }
+}
+
+/// A workspace's state, with the lock that keeps other processes from changing it. Every method blocks.
+pub(crate) struct LockedState {
+    pub(crate) state: State,
+    pub(crate) objects: Objects,
+    folder: PathBuf,
+    pinned: Option<Digest>,
+    _lock: FileLock,
+}
+
+impl LockedState {
+    /// Waits for the state lock, and reads the state.
+    pub(crate) fn acquire(folder: &Path) -> Result<Self> {
+        let file = FileLock::open(folder, "state.lock")?;
+        file.lock().map_err(open_error(folder))?;
+        let lock = FileLock(file);
+        let state = State::read(folder)?;
+        Ok(Self {
+            state,
+            objects: Objects::of(folder),
+            folder: folder.to_owned(),
+            pinned: None,
+            _lock: lock,
+        })
+    }
+
+    /// Keeps a tree's files while this lock is held, even if its version is pruned.
+    pub(crate) fn pin(&mut self, tree: Digest) {
+        self.pinned = Some(tree);
+    }
+
+    /// Writes `state` durably, and only then deletes the objects that no version needs any more.
+    pub(crate) fn commit(&mut self) -> Result<()> {
+        let should_collect_garbage = self.state.prepare_to_commit();
+        self.state.write(&self.folder)?;
+        if should_collect_garbage {
+            let mut live_trees = self.state.trees();
+            live_trees.extend(self.pinned);
+            // The save stands even if this fails, and the next collection tries again.
+            self.objects
+                .collect_garbage(live_trees)
+                .log_failure("delete the workspace's unused objects");
+        }
+        Ok(())
+    }
+}
