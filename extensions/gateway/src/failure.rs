@@ -8,9 +8,9 @@ use sandkit_e2b_protocol::connect::RpcError;
 use sandkit_e2b_protocol::control::{ApiError, Others};
 use sandkit_e2b_protocol::header;
 
-pub(crate) type Answer<T> = Result<T, Failure>;
+pub(crate) type ApiResult<T> = Result<T, Failure>;
 
-/// Answers as `{"code": STATUS, "message"}`. An RPC has a word for its code instead.
+/// A failed request. REST answers with `{"code": STATUS, "message": …}`, and Connect RPC with `code` as the code.
 #[derive(Debug)]
 pub(crate) struct Failure {
     pub(crate) status: StatusCode,
@@ -59,6 +59,13 @@ impl Failure {
         Self::new(StatusCode::BAD_GATEWAY, "unavailable", message)
     }
 
+    /// A failure of the gateway or its backend, which is logged since only the operator can mend it.
+    pub(crate) fn internal(message: impl Into<String>) -> Self {
+        let message = message.into();
+        tracing::warn!(error = ?message, "a request failed inside the gateway");
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "internal", message)
+    }
+
     /// What E2B's proxy says of a sandbox that is dead or paused. Its clients look for these words.
     pub(crate) fn not_running() -> Self {
         Self::unavailable("The sandbox was not found")
@@ -80,7 +87,7 @@ impl Failure {
 }
 
 /// Refuses any option that this gateway does not know, unless it is empty.
-pub(crate) fn refuse_others(others: &Others) -> Answer<()> {
+pub(crate) fn refuse_unknown_options(others: &Others) -> ApiResult<()> {
     let is_empty = |value: &serde_json::Value| {
         value.is_null()
             || value.as_array().is_some_and(Vec::is_empty)
@@ -112,7 +119,7 @@ impl From<Error> for Failure {
             Kind::Unreachable if error.is_retry_safe() => {
                 Self::new(StatusCode::SERVICE_UNAVAILABLE, "unavailable", message)
             }
-            _ => Self::new(StatusCode::INTERNAL_SERVER_ERROR, "internal", message),
+            _ => Self::internal(message),
         }
     }
 }
@@ -121,7 +128,7 @@ impl IntoResponse for Failure {
     fn into_response(self) -> Response {
         let status = self.status;
         let mut response = (status, Json(self.into_api_error())).into_response();
-        // It is a limit on how many there are, which waiting does not lift.
+        // The SDK retries a 429 by default, but the gateway's limits are on counts, which waiting does not lift.
         if status == StatusCode::TOO_MANY_REQUESTS {
             response
                 .headers_mut()

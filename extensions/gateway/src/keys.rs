@@ -1,27 +1,38 @@
-//! Secrets: making them, and comparing them in constant time.
+//! Ids, tokens and API keys: making them, and comparing them in constant time.
 
 use sandkit_core::Result;
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
+
+/// A sandbox's id is all that guards its public ports, so the id must be too long to guess.
+pub(crate) const ID_BYTES: usize = 12;
+pub(crate) const TOKEN_BYTES: usize = 32;
+
+/// Whether `text` has the form of a sandbox's id.
+pub(crate) fn is_id(text: &str) -> bool {
+    text.len() == ID_BYTES * 2 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
 
 /// `N` random bytes in hex, which suits an id as well as a token.
 pub(crate) fn random<const N: usize>() -> Result<String> {
     sandkit_core::internal::random::<N>().map(hex::encode)
 }
 
-/// Compares digests, so that not even the length shows.
-pub(crate) fn same(offered: &[u8], secret: &str) -> bool {
+/// Compares digests, so that timing does not reveal even the secret's length.
+pub(crate) fn constant_time_eq(offered: &[u8], secret: &str) -> bool {
     Sha256::digest(offered)[..].ct_eq(&Sha256::digest(secret)[..]).into()
 }
 
-/// Stands for an API key in records, which so never hold one.
+/// The holder of an API key, known by the key's SHA-256 so that no stored descriptor contains a key.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
-pub(crate) struct Owner(String);
+pub(crate) struct Tenant(String);
 
-impl Owner {
-    /// The owner that `offered` is, if it is one of `keys`. Every key is tried.
-    pub(crate) fn among(keys: &[String], offered: &[u8]) -> Option<Self> {
-        let is_known = keys.iter().fold(false, |found, key| found | same(offered, key));
+impl Tenant {
+    /// The tenant whose key is `offered`, if that is one of `keys`. Every key is compared, to take constant time.
+    pub(crate) fn authenticate(keys: &[String], offered: &[u8]) -> Option<Self> {
+        let is_known = keys
+            .iter()
+            .fold(false, |found, key| found | constant_time_eq(offered, key));
         is_known.then(|| Self(hex::encode(Sha256::digest(offered))))
     }
 }

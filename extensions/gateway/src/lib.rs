@@ -11,19 +11,36 @@
 //! server.run(std::future::pending()).await
 //! # }
 //! ```
+//!
+//! # Modules
+//!
+//! `server` listens, and `routing` sends each request one of three ways, by its `target` and its path:
+//!
+//! - `control` is E2B's control plane, which creates, lists and ends sandboxes. It needs an API key.
+//! - `envd` runs commands and moves files, as the daemon of that name does in E2B's sandboxes. It needs the
+//!   sandbox's access token.
+//! - `ports` is a reverse proxy to the servers inside a sandbox.
+//!
+//! All three act on the `fleet`, which tracks the sandboxes, enforces their timeouts and keeps their descriptors in
+//! the `store`. `failure` turns errors into responses. A *tenant* is the holder of one API key.
+
+#![forbid(unsafe_code)]
 
 mod control;
 mod envd;
+mod extract;
 mod failure;
 mod fleet;
 mod keys;
 mod ports;
+mod routing;
 mod server;
 mod settings;
 mod store;
+mod target;
+#[cfg(test)]
+mod tests;
 
 pub use sandkit_mcp::serve_mcp;
 pub use server::Server;
 pub use settings::Gateway;
-
-use sandkit_support::lock;

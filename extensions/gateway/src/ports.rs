@@ -1,4 +1,4 @@
-//! Passes HTTP and WebSockets on to a server in a sandbox.
+//! A reverse proxy for HTTP and WebSockets, to a server in a sandbox.
 
 use std::sync::Arc;
 
@@ -9,35 +9,40 @@ use axum::response::Response;
 use hyper_util::rt::TokioIo;
 use sandkit_e2b_protocol::header;
 
-use crate::failure::{Answer, Failure};
+use crate::failure::{ApiResult, Failure};
 use crate::fleet::Fleet;
 use crate::keys;
 
-pub(crate) async fn forward(fleet: &Arc<Fleet>, id: &str, port: u16, mut request: Request) -> Answer<Response> {
+pub(crate) async fn forward(fleet: &Arc<Fleet>, id: &str, port: u16, mut request: Request) -> ApiResult<Response> {
     let hosted = fleet.find(id).ok_or_else(Failure::not_running)?;
-    let (token, mask) = hosted.read(|record| (record.traffic_token.clone(), record.masked_host.clone()));
+    let token = hosted.read(|descriptor| descriptor.traffic_token.clone());
+    let masked_host = hosted.read(|descriptor| descriptor.masked_host.clone());
+    // The header is removed so that the workload never sees the token.
     let offered = request.headers_mut().remove(header::TRAFFIC_TOKEN);
-    if token.is_some_and(|token| !offered.is_some_and(|offered| keys::same(offered.as_bytes(), &token))) {
+    if token.is_some_and(|token| !offered.is_some_and(|offered| keys::constant_time_eq(offered.as_bytes(), &token))) {
         let message = format!(
             "this sandbox's ports need its token in the header {}",
             header::TRAFFIC_TOKEN
         );
         return Err(Failure::new(StatusCode::FORBIDDEN, "permission_denied", message));
     }
-    if let Some(host) = mask.and_then(|mask| HeaderValue::try_from(mask.replace("${PORT}", &port.to_string())).ok()) {
+    if let Some(host) = masked_host
+        .and_then(|masked_host| HeaderValue::try_from(masked_host.replace("${PORT}", &port.to_string())).ok())
+    {
         request.headers_mut().insert(HOST, host);
     }
-    let stream = hosted.awake(fleet).await?.sandbox.dial(port).await?;
-    let broken = |cause| Failure::unavailable(format!("the server on port {port} gave no answer in HTTP: {cause}"));
+    let stream = hosted.running_or_resumed(fleet).await?.sandbox.dial(port).await?;
+    let bad_gateway =
+        |cause| Failure::unavailable(format!("the server on port {port} gave no answer in HTTP: {cause}"));
     let (mut server, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream))
         .await
-        .map_err(broken)?;
+        .map_err(bad_gateway)?;
     tokio::spawn(connection.with_upgrades());
     let client = hyper::upgrade::on(&mut request);
-    let mut response = server.send_request(request).await.map_err(broken)?;
+    let mut response = server.send_request(request).await.map_err(bad_gateway)?;
     if response.status() == StatusCode::SWITCHING_PROTOCOLS {
         let server = hyper::upgrade::on(&mut response);
-        tokio::spawn(fleet.stopping.clone().run_until_cancelled_owned(async move {
+        tokio::spawn(fleet.shutdown_token.clone().run_until_cancelled_owned(async move {
             let (client, server) = tokio::try_join!(client, server).ok()?;
             tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(server))
                 .await

@@ -1,4 +1,4 @@
-//! What the operator decides.
+//! The gateway's settings, which its operator chooses.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -50,14 +50,14 @@ impl Gateway {
         self
     }
 
-    /// Keeps its records here, and not in a folder of sandkit's home that is named for the backend.
+    /// Keeps the gateway's state in `folder`, and not in a folder of sandkit's home that is named for the backend.
     #[must_use]
     pub fn state_folder(mut self, folder: impl Into<PathBuf>) -> Self {
         self.state_folder = Some(folder.into());
         self
     }
 
-    /// Has clients reach a sandbox's port at `PORT-ID.DOMAIN`. The default is `localhost:` and its own port.
+    /// Has clients reach a sandbox's port at `PORT-ID.DOMAIN`. The default is `localhost:` and the gateway's port.
     #[must_use]
     pub fn domain(mut self, domain: impl Into<String>) -> Self {
         self.domain = Some(domain.into());
@@ -86,7 +86,7 @@ impl Gateway {
     }
 
     /// Gives sandboxes the public internet unless their client asks for less, as E2B does. Without
-    /// this they have none. No client can reach a private address, the host's included.
+    /// this setting they have no network. No client can reach a private address, the host's included.
     #[must_use]
     pub fn internet(mut self) -> Self {
         self.has_internet = true;
@@ -97,20 +97,28 @@ impl Gateway {
         self.backend.capabilities().supports(capability)
     }
 
-    /// Refuses now what would make every request fail.
+    /// Refuses settings that would make every request fail.
     pub(crate) fn validate(&self) -> Result<()> {
-        let is_header = |text: &String| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_graphic());
+        self.validate_values()?;
+        self.validate_capabilities()
+    }
+
+    fn validate_values(&self) -> Result<()> {
+        let is_header_value = |text: &String| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_graphic());
         let rules = [
             (
                 self.has_internet && !self.supports(Capability::PublicNetwork),
                 "the internet needs the capability `public_network`, which this backend lacks",
             ),
             (
-                !self.api_keys.iter().all(is_header),
+                !self.api_keys.iter().all(is_header_value),
                 "an API key is one or more visible ASCII characters",
             ),
             (
-                !self.domain.iter().all(|name| is_header(name) && !name.contains('/')),
+                !self
+                    .domain
+                    .iter()
+                    .all(|name| is_header_value(name) && !name.contains('/')),
                 "a domain is HOST or HOST:PORT",
             ),
             (
@@ -124,6 +132,10 @@ impl Gateway {
         if let Some((_, rule)) = rules.into_iter().find(|(broken, _)| *broken) {
             return Err(Error::new(ErrorKind::InvalidInput, rule));
         }
+        Ok(())
+    }
+
+    fn validate_capabilities(&self) -> Result<()> {
         let always = [
             Capability::Processes,
             Capability::Attach,
@@ -136,24 +148,24 @@ impl Gateway {
             self.limits.pids.map(|_| Capability::ProcessLimit),
             self.limits.disk.map(|_| Capability::DiskLimit),
         ];
-        let Some(absent) = always
+        let Some(missing) = always
             .into_iter()
             .chain(limited.into_iter().flatten())
-            .find(|one| !self.supports(*one))
+            .find(|capability| !self.supports(*capability))
         else {
             return Ok(());
         };
         let message = format!(
-            "this gateway needs the capability `{absent}`, which {} lacks here",
+            "this gateway needs the capability `{missing}`, which {} lacks here",
             self.backend.name()
         );
-        let fix = self.backend.capabilities().fix_for(absent);
+        let fix = self.backend.capabilities().fix_for(missing);
         Err(Error::new(ErrorKind::Unsupported, message)
             .with_fix(fix.unwrap_or("pick a backend that `sandkit doctor` lists with it")))
     }
 }
 
-/// Shows no key.
+/// Hides the API keys.
 impl std::fmt::Debug for Gateway {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Gateway")

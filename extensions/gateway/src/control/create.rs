@@ -1,4 +1,4 @@
-//! Turns a request for a sandbox into an order, or refuses it by name.
+//! Creates a sandbox: validates E2B's options, and refuses by name any that the gateway cannot honour.
 
 use axum::extract::State;
 use axum::http::{HeaderMap, HeaderValue, StatusCode, Uri};
@@ -8,28 +8,29 @@ use sandkit_e2b_protocol::control::{Access, EVERYWHERE, MIN_RETENTION, NetworkCo
 use sandkit_e2b_protocol::header;
 
 use super::sandboxes::access;
-use super::{Caller, Options, Shared};
+use super::{Caller, FleetState};
 use crate::Gateway;
-use crate::failure::{Answer, Failure, refuse_others};
-use crate::fleet::{Lifecycle, OnTimeout, Order};
+use crate::extract::JsonBody;
+use crate::failure::{ApiResult, Failure, refuse_unknown_options};
+use crate::fleet::{CreateOptions, Lifecycle, OnTimeout};
 
-pub(super) const USUAL_TIMEOUT: u64 = 300;
-const MAX_TIMEOUT: u32 = 30 * 24 * 3600;
+pub(super) const DEFAULT_TIMEOUT_SECONDS: u64 = 300;
+const MAX_TIMEOUT_SECONDS: u32 = 30 * 24 * 3600;
 
 pub(super) async fn create(
-    State(fleet): Shared,
-    Extension(owner): Caller,
+    State(fleet): FleetState,
+    Extension(tenant): Caller,
     uri: Uri,
     headers: HeaderMap,
-    Options(mut wanted): Options<NewSandbox>,
-) -> Answer<(StatusCode, Json<Access>)> {
+    JsonBody(mut request): JsonBody<NewSandbox>,
+) -> ApiResult<(StatusCode, Json<Access>)> {
     // The SDK starts its MCP server itself, with a command.
-    wanted.others.remove("mcp");
-    refuse_others(&wanted.others)?;
-    let mut config = wanted.network.take().unwrap_or_default();
-    // On the older route the SDK sends `true` unasked.
-    let is_stated = |allowed: &bool| !allowed || uri.path().starts_with("/v2/");
-    config.allow_internet_access = wanted.allow_internet_access.filter(is_stated);
+    request.others.remove("mcp");
+    refuse_unknown_options(&request.others)?;
+    let mut config = request.network.take().unwrap_or_default();
+    // On the older route the SDK sends `true` by default, so there `true` is not a request for the internet.
+    let is_explicit = |allowed: &bool| !allowed || uri.path().starts_with("/v2/");
+    config.allow_internet_access = request.allow_internet_access.filter(is_explicit);
     if config
         .mask_request_host
         .as_ref()
@@ -37,86 +38,93 @@ pub(super) async fn create(
     {
         return Err(Failure::invalid("`maskRequestHost` is not a host name"));
     }
-    let order = Order {
-        owner: owner.clone(),
-        limits: limits(&fleet.settings.limits, &wanted)?,
-        lifecycle: lifecycle(&fleet.settings, &wanted)?,
+    let options = CreateOptions {
+        tenant: tenant.clone(),
+        limits: limits(&fleet.settings.limits, &request)?,
+        lifecycle: lifecycle(&fleet.settings, &request)?,
         network: network(&fleet.settings, &config)?,
-        template: wanted.template_id,
-        env: wanted.env_vars.unwrap_or_default(),
-        metadata: wanted.metadata.unwrap_or_default(),
+        template: request.template_id,
+        env: request.env_vars.unwrap_or_default(),
+        metadata: request.metadata.unwrap_or_default(),
         has_private_ports: config.allow_public_traffic == Some(false),
         masked_host: config.mask_request_host,
     };
     let hosted = match headers.get(header::IDEMPOTENCY_KEY) {
         Some(key) => {
-            fleet
-                .once(
-                    (owner, String::from_utf8_lossy(key.as_bytes()).into()),
-                    fleet.create(order),
-                )
-                .await?
+            let key = String::from_utf8_lossy(key.as_bytes()).into_owned();
+            fleet.create_once(tenant, key, fleet.create(options)).await?
         }
-        None => fleet.create(order).await?,
+        None => fleet.create(options).await?,
     };
-    Ok((StatusCode::CREATED, Json(hosted.read(|record| access(&fleet, record)))))
+    Ok((
+        StatusCode::CREATED,
+        Json(hosted.read(|descriptor| access(&fleet, descriptor))),
+    ))
 }
 
-pub(super) fn timeout(seconds: u64) -> Answer<u32> {
-    let allowed = u32::try_from(seconds).ok().filter(|seconds| *seconds <= MAX_TIMEOUT);
+pub(super) fn timeout(seconds: u64) -> ApiResult<u32> {
+    let allowed = u32::try_from(seconds)
+        .ok()
+        .filter(|seconds| *seconds <= MAX_TIMEOUT_SECONDS);
     allowed.ok_or_else(|| Failure::invalid("a timeout is at most 30 days"))
 }
 
-pub(super) fn retention(seconds: Option<u64>) -> Answer<Option<u32>> {
-    let check = |seconds| u32::try_from(seconds).ok().filter(|_| seconds >= MIN_RETENTION);
-    let refusal = || Failure::invalid("`pausedRetentionSeconds` is from 1 hour to 136 years");
-    seconds.map(|seconds| check(seconds).ok_or_else(refusal)).transpose()
+pub(super) fn retention(seconds: Option<u64>) -> ApiResult<Option<u32>> {
+    let Some(seconds) = seconds else {
+        return Ok(None);
+    };
+    match u32::try_from(seconds) {
+        Ok(retention) if seconds >= MIN_RETENTION => Ok(Some(retention)),
+        _ => Err(Failure::invalid("`pausedRetentionSeconds` is from 1 hour to 136 years")),
+    }
 }
 
-fn limits(most: &Limits, wanted: &NewSandbox) -> Answer<Limits> {
-    let mut limits = most.clone();
-    limits.memory = wanted.memory_mb.map(|size| ByteSize::mib(size.into())).or(most.memory);
-    limits.cpus = wanted.cpu_count.map(f64::from).or(most.cpus);
-    match (most.memory, most.cpus) {
-        (Some(size), _) if limits.memory > most.memory => Err(Failure::invalid(format!(
+/// The operator's limits `max`, lowered to what the request asks for.
+fn limits(max: &Limits, request: &NewSandbox) -> ApiResult<Limits> {
+    let mut limits = max.clone();
+    limits.memory = request.memory_mb.map(|size| ByteSize::mib(size.into())).or(max.memory);
+    limits.cpus = request.cpu_count.map(f64::from).or(max.cpus);
+    match (max.memory, max.cpus) {
+        (Some(size), _) if limits.memory > max.memory => Err(Failure::invalid(format!(
             "`memoryMB` is over this server's limit of {size}"
         ))),
-        (_, Some(cores)) if limits.cpus > most.cpus => Err(Failure::invalid(format!(
+        (_, Some(cores)) if limits.cpus > max.cpus => Err(Failure::invalid(format!(
             "`cpuCount` is over this server's limit of {cores}"
         ))),
         _ => Ok(limits),
     }
 }
 
-fn lifecycle(settings: &Gateway, wanted: &NewSandbox) -> Answer<Lifecycle> {
-    let (on_timeout, needs) = match (wanted.auto_pause, wanted.auto_pause_memory) {
+fn lifecycle(settings: &Gateway, request: &NewSandbox) -> ApiResult<Lifecycle> {
+    let (on_timeout, needs) = match (request.auto_pause, request.auto_pause_memory) {
         (Some(true), Some(false)) => (OnTimeout::PauseWithoutMemory, Some(Capability::FilesSnapshot)),
         (Some(true), _) => (OnTimeout::Pause, Some(Capability::Pause)),
         _ => (OnTimeout::Kill, None),
     };
-    needs.map_or(Ok(()), |capability| require(settings, capability, "`autoPause`"))?;
-    let auto_resume = wanted.auto_resume.as_ref().is_some_and(|choice| choice.enabled);
+    if let Some(capability) = needs {
+        require(settings, capability, "`autoPause`")?;
+    }
+    let auto_resume = request.auto_resume.as_ref().is_some_and(|choice| choice.enabled);
     if auto_resume && on_timeout == OnTimeout::PauseWithoutMemory {
         return Err(Failure::invalid(
             "`autoResume` cannot wake a sandbox that is paused without its memory",
         ));
     }
-    let timeout = timeout(wanted.timeout.unwrap_or(USUAL_TIMEOUT))?;
+    let timeout = timeout(request.timeout.unwrap_or(DEFAULT_TIMEOUT_SECONDS))?;
     Ok(Lifecycle {
         on_timeout,
         auto_resume,
         timeout,
-        retention: retention(wanted.paused_retention_seconds)?,
+        retention: retention(request.paused_retention_seconds)?,
     })
 }
 
-/// Unless it is asked for in so many words, a server that does not give the internet gives nothing.
-pub(super) fn network(settings: &Gateway, config: &NetworkConfig) -> Answer<Network> {
-    refuse_others(&config.others)?;
-    let (allowed, denied) = (
-        config.allow_out.clone().unwrap_or_default(),
-        config.deny_out.clone().unwrap_or_default(),
-    );
+/// The network policy for `config`. A gateway without `--internet` refuses an explicit request for access, and
+/// otherwise gives no network.
+pub(super) fn network(settings: &Gateway, config: &NetworkConfig) -> ApiResult<Network> {
+    refuse_unknown_options(&config.others)?;
+    let allowed = config.allow_out.clone().unwrap_or_default();
+    let denied = config.deny_out.clone().unwrap_or_default();
     let is_closed = config.allow_internet_access == Some(false) || denied.iter().any(|block| block == EVERYWHERE);
     if !settings.has_internet {
         if !allowed.is_empty() || (!is_closed && config.allow_internet_access == Some(true)) {
@@ -135,7 +143,7 @@ pub(super) fn network(settings: &Gateway, config: &NetworkConfig) -> Answer<Netw
     if policy.reaches_inward() {
         return Err(Failure::invalid("`allowOut` cannot name a private address"));
     }
-    // That proxy would resolve the name, perhaps to a private address.
+    // An upstream proxy would resolve the name, perhaps to a private address.
     if is_closed && policy.has_exact_name() && sandkit_egress::has_upstream() {
         return Err(Failure::unsupported(
             "this server is behind a proxy, so `allowOut` takes only wildcards and addresses",
@@ -150,7 +158,7 @@ pub(super) fn network(settings: &Gateway, config: &NetworkConfig) -> Answer<Netw
     }
 }
 
-fn require(settings: &Gateway, capability: Capability, option: &str) -> Answer<()> {
+fn require(settings: &Gateway, capability: Capability, option: &str) -> ApiResult<()> {
     if settings.supports(capability) {
         return Ok(());
     }

@@ -1,4 +1,4 @@
-//! Lists, a page at a time.
+//! Lists sandboxes and snapshots, with filters and paging.
 
 use axum::extract::State;
 use axum::response::{AppendHeaders, IntoResponse, Response};
@@ -9,19 +9,20 @@ use sandkit_e2b_protocol::header;
 use serde::{Deserialize, Serialize};
 
 use super::sandboxes::{describe_snapshot, detail};
-use super::{Asked, Caller, Shared};
-use crate::failure::{Answer, Failure};
-use crate::fleet::{Fleet, Record};
-use crate::keys::Owner;
+use super::{Caller, FleetState};
+use crate::extract::QueryParams;
+use crate::failure::{ApiResult, Failure};
+use crate::fleet::{Fleet, SandboxDescriptor};
+use crate::keys::Tenant;
 
-const MAX_PAGE: usize = 100;
+const MAX_PAGE_SIZE: usize = 100;
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 pub(super) struct SandboxQuery {
     metadata: String,
     state: Option<String>,
-    order: Option<Direction>,
+    order: Option<SortOrder>,
     started_after: Option<DateTime<Utc>>,
     template: Option<String>,
     limit: Option<usize>,
@@ -30,7 +31,7 @@ pub(super) struct SandboxQuery {
 
 #[derive(Clone, Copy, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
-enum Direction {
+enum SortOrder {
     Asc,
     Desc,
 }
@@ -46,15 +47,15 @@ pub(super) struct SnapshotQuery {
 }
 
 pub(super) async fn sandboxes(
-    State(fleet): Shared,
-    Extension(owner): Caller,
-    Asked(query): Asked<SandboxQuery>,
-) -> Answer<Response> {
-    let keyed = matching(&fleet, &owner, &query)?.into_iter();
-    let keyed = keyed.map(|detail| (position(detail.started_at, &detail.access.sandbox_id), detail));
+    State(fleet): FleetState,
+    Extension(tenant): Caller,
+    QueryParams(query): QueryParams<SandboxQuery>,
+) -> ApiResult<Response> {
+    let keyed = matching(&fleet, &tenant, &query)?.into_iter();
+    let keyed = keyed.map(|detail| (sort_key(detail.started_at, &detail.access.sandbox_id), detail));
     page(
         keyed.collect(),
-        query.order.unwrap_or(Direction::Desc),
+        query.order.unwrap_or(SortOrder::Desc),
         query.limit,
         query.next_token,
     )
@@ -62,22 +63,18 @@ pub(super) async fn sandboxes(
 
 /// The older route, which has no pages.
 pub(super) async fn running(
-    State(fleet): Shared,
-    Extension(owner): Caller,
-    Asked(query): Asked<SandboxQuery>,
-) -> Answer<Json<Vec<Detail>>> {
-    matching(
-        &fleet,
-        &owner,
-        &SandboxQuery {
-            state: Some("running".into()),
-            ..query
-        },
-    )
-    .map(Json)
+    State(fleet): FleetState,
+    Extension(tenant): Caller,
+    QueryParams(query): QueryParams<SandboxQuery>,
+) -> ApiResult<Json<Vec<Detail>>> {
+    let query = SandboxQuery {
+        state: Some("running".into()),
+        ..query
+    };
+    matching(&fleet, &tenant, &query).map(Json)
 }
 
-fn matching(fleet: &Fleet, owner: &Owner, query: &SandboxQuery) -> Answer<Vec<Detail>> {
+fn matching(fleet: &Fleet, tenant: &Tenant, query: &SandboxQuery) -> ApiResult<Vec<Detail>> {
     let wanted = decode_filter(&query.metadata).ok_or_else(|| Failure::invalid("`metadata` is not KEY=VALUE&…"))?;
     let states: Vec<_> = query.state.as_deref().unwrap_or("running,paused").split(',').collect();
     if let Some(other) = states.iter().find(|state| !["running", "paused"].contains(state)) {
@@ -85,59 +82,61 @@ fn matching(fleet: &Fleet, owner: &Owner, query: &SandboxQuery) -> Answer<Vec<De
             "{other:?} is not a state: use running or paused"
         )));
     }
-    let matches = |record: &Record| {
-        record.owner == *owner
-            && states.contains(&if record.paused { "paused" } else { "running" })
+    let matches = |descriptor: &SandboxDescriptor| {
+        descriptor.tenant == *tenant
+            && states.contains(&if descriptor.paused { "paused" } else { "running" })
             && wanted
                 .iter()
-                .all(|(key, value)| record.metadata.get(key) == Some(value))
-            && query.started_after.is_none_or(|time| record.started_at >= time)
+                .all(|(key, value)| descriptor.metadata.get(key) == Some(value))
+            && query.started_after.is_none_or(|time| descriptor.started_at >= time)
             && query
                 .template
                 .as_ref()
-                .is_none_or(|template| record.template == *template)
+                .is_none_or(|template| descriptor.template == *template)
     };
-    let listed = |record: &Record| {
-        let mut detail = matches(record).then(|| detail(fleet, record))?;
-        (detail.access.envd_access_token, detail.access.traffic_access_token) = (None, None);
+    let listed = |descriptor: &SandboxDescriptor| {
+        if !matches(descriptor) {
+            return None;
+        }
+        let mut detail = detail(fleet, descriptor);
+        detail.access.envd_access_token = None;
+        detail.access.traffic_access_token = None;
         Some(detail)
     };
     Ok(fleet.all().iter().filter_map(|hosted| hosted.read(listed)).collect())
 }
 
 pub(super) async fn snapshots(
-    State(fleet): Shared,
-    Extension(owner): Caller,
-    Asked(query): Asked<SnapshotQuery>,
-) -> Answer<Response> {
-    let mut all = fleet.snapshots_of(&owner).await;
-    all.retain(|saved| query.sandbox_id.as_ref().is_none_or(|id| saved.source == *id));
-    all.retain(|saved| query.name.as_ref().is_none_or(|name| saved.answers_to(name)));
+    State(fleet): FleetState,
+    Extension(tenant): Caller,
+    QueryParams(query): QueryParams<SnapshotQuery>,
+) -> ApiResult<Response> {
+    let mut all = fleet.snapshots_of(&tenant).await;
+    all.retain(|snapshot| query.sandbox_id.as_ref().is_none_or(|id| snapshot.source == *id));
+    all.retain(|snapshot| query.name.as_ref().is_none_or(|name| snapshot.has_name(name)));
     let keyed = all
         .iter()
-        .map(|saved| (position(saved.created_at, &saved.id), describe_snapshot(saved)));
-    page(keyed.collect(), Direction::Desc, query.limit, query.next_token)
+        .map(|snapshot| (sort_key(snapshot.created_at, &snapshot.id), describe_snapshot(snapshot)));
+    page(keyed.collect(), SortOrder::Desc, query.limit, query.next_token)
 }
 
-/// Sorts by time, and is the token for what follows. So an item that ends meanwhile shifts no other.
-fn position(time: DateTime<Utc>, id: &str) -> String {
+/// Orders items by time. A page's last key is its `nextToken`, so deleting an item shifts no later page.
+fn sort_key(time: DateTime<Utc>, id: &str) -> String {
     format!("{:020}.{id}", time.timestamp_micros())
 }
 
 fn page<T: Serialize>(
     mut items: Vec<(String, T)>,
-    direction: Direction,
+    order: SortOrder,
     limit: Option<usize>,
     after: Option<String>,
-) -> Answer<Response> {
-    let limit = Some(limit.unwrap_or(MAX_PAGE)).filter(|limit| (1..=MAX_PAGE).contains(limit));
-    let limit = limit.ok_or_else(|| Failure::invalid(format!("`limit` is from 1 to {MAX_PAGE}")))?;
+) -> ApiResult<Response> {
+    let limit = limit.unwrap_or(MAX_PAGE_SIZE);
+    if !(1..=MAX_PAGE_SIZE).contains(&limit) {
+        return Err(Failure::invalid(format!("`limit` is from 1 to {MAX_PAGE_SIZE}")));
+    }
     let compare = |a: &String, b: &String| {
-        if direction == Direction::Asc {
-            a.cmp(b)
-        } else {
-            b.cmp(a)
-        }
+        if order == SortOrder::Asc { a.cmp(b) } else { b.cmp(a) }
     };
     if let Some(after) = after.filter(|token| !token.is_empty()) {
         if after
@@ -146,7 +145,7 @@ fn page<T: Serialize>(
         {
             return Err(Failure::invalid("`nextToken` is not one that this server gave"));
         }
-        items.retain(|(position, _)| compare(position, &after).is_gt());
+        items.retain(|(sort_key, _)| compare(sort_key, &after).is_gt());
     }
     items.sort_by(|(a, _), (b, _)| compare(a, b));
     let next = (items.len() > limit).then(|| (header::NEXT_TOKEN, items[limit - 1].0.clone()));

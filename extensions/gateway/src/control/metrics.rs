@@ -1,23 +1,24 @@
-//! What a sandbox uses, sampled when a client asks.
+//! A sandbox's CPU, memory and disk use, sampled when a client asks.
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
 use axum::Json;
-use axum::http::StatusCode;
+
 use sandkit_core::Command;
 use sandkit_e2b_protocol::control::Metric;
 use serde::Deserialize;
 
+use super::PathSandbox;
 use super::sandboxes::cores;
-use super::{Asked, Named};
-use crate::failure::{Answer, Failure};
-use crate::fleet::{Live, Record, now};
+use crate::extract::QueryParams;
+use crate::failure::{ApiResult, Failure};
+use crate::fleet::{BackendSandbox, SandboxDescriptor, now};
 
-const KEPT: usize = 720;
-const AT_MOST_EVERY: chrono::TimeDelta = chrono::TimeDelta::seconds(1);
+const MAX_SAMPLES: usize = 720;
+const MIN_SAMPLE_INTERVAL: chrono::TimeDelta = chrono::TimeDelta::seconds(1);
 /// What the script sleeps between its two readings.
-const INTERVAL: Duration = Duration::from_millis(250);
+const CPU_MEASURING_TIME: Duration = Duration::from_millis(250);
 const TICKS_PER_SECOND: f64 = 100.0;
 
 /// Sums over processes, since on a shared kernel the machine's own figures are the host's.
@@ -29,55 +30,59 @@ const SCRIPT: &str = r#"
 pub(crate) struct Samples(tokio::sync::Mutex<VecDeque<Metric>>);
 
 #[derive(Deserialize)]
-pub(super) struct Span {
+pub(super) struct TimeRange {
     start: Option<i64>,
     end: Option<i64>,
 }
 
-pub(super) async fn metrics(Named(hosted): Named, Asked(span): Asked<Span>) -> Answer<Json<Vec<Metric>>> {
-    let Some(live) = hosted.live() else {
+pub(super) async fn metrics(
+    PathSandbox(hosted): PathSandbox,
+    QueryParams(range): QueryParams<TimeRange>,
+) -> ApiResult<Json<Vec<Metric>>> {
+    let Some(backend_sandbox) = hosted.backend_sandbox() else {
         return Ok(Json(Vec::new()));
     };
-    let (mut samples, record) = (live.samples.0.lock().await, hosted.read(Record::clone));
-    if !record.paused
+    let mut samples = backend_sandbox.samples.0.lock().await;
+    let descriptor = hosted.read(SandboxDescriptor::clone);
+    if !descriptor.paused
         && samples
             .back()
-            .is_none_or(|last| now() - last.timestamp >= AT_MOST_EVERY)
+            .is_none_or(|last| now() - last.timestamp >= MIN_SAMPLE_INTERVAL)
     {
-        samples.push_back(sample(&live, &record).await?);
-        if samples.len() > KEPT {
+        samples.push_back(sample(&backend_sandbox, &descriptor).await?);
+        if samples.len() > MAX_SAMPLES {
             samples.pop_front();
         }
     }
-    let span = span.start.unwrap_or(i64::MIN)..=span.end.unwrap_or(i64::MAX);
+    let range = range.start.unwrap_or(i64::MIN)..=range.end.unwrap_or(i64::MAX);
     Ok(Json(
         samples
             .iter()
-            .filter(|sample| span.contains(&sample.timestamp_unix))
+            .filter(|sample| range.contains(&sample.timestamp_unix))
             .cloned()
             .collect(),
     ))
 }
 
-async fn sample(live: &Live, record: &Record) -> Answer<Metric> {
-    let output = live
+async fn sample(backend_sandbox: &BackendSandbox, descriptor: &SandboxDescriptor) -> ApiResult<Metric> {
+    let output = backend_sandbox
         .sandbox
         .exec(Command::shell(SCRIPT).timeout(Duration::from_secs(10)))
         .await?;
-    parse(&output.stdout_text(), record).ok_or_else(|| {
+    parse(&output.stdout_text(), descriptor).ok_or_else(|| {
         let message = format!(
             "metrics need sh, cat, sleep and df in the image; their script {}",
             output.outcome
         );
-        Failure::new(StatusCode::INTERNAL_SERVER_ERROR, "internal", message)
+        Failure::internal(message)
     })
 }
 
-fn parse(printed: &str, record: &Record) -> Option<Metric> {
-    let [before, after, memory, disk] = printed.split("===\n").collect::<Vec<_>>()[..] else {
+fn parse(stdout: &str, descriptor: &SandboxDescriptor) -> Option<Metric> {
+    let [before, after, memory, disk] = stdout.split("===\n").collect::<Vec<_>>()[..] else {
         return None;
     };
-    let kibibytes = |name: &str| {
+    let sum_as_bytes = |name: &str| {
         let values = memory
             .lines()
             .filter_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok());
@@ -89,26 +94,31 @@ fn parse(printed: &str, record: &Record) -> Option<Metric> {
         .split_whitespace()
         .skip(1)
         .map(|blocks| blocks.parse::<u64>().ok()?.checked_mul(1024));
-    let (timestamp, cpu_count) = (now(), cores(record));
-    let busy = (ticks(after) - ticks(before)) / TICKS_PER_SECOND / INTERVAL.as_secs_f64() / f64::from(cpu_count);
+    let timestamp = now();
+    let cpu_count = cores(descriptor);
+    let busy = (cpu_ticks(after) - cpu_ticks(before))
+        / TICKS_PER_SECOND
+        / CPU_MEASURING_TIME.as_secs_f64()
+        / f64::from(cpu_count);
     Some(Metric {
         timestamp,
         timestamp_unix: timestamp.timestamp(),
         cpu_count,
         cpu_used_pct: busy.clamp(0.0, 1.0) * 100.0,
-        mem_used: kibibytes("VmRSS:"),
-        mem_total: record
+        mem_used: sum_as_bytes("VmRSS:"),
+        mem_total: descriptor
             .limits
             .memory
-            .map_or_else(|| kibibytes("MemTotal:"), |limit| limit.as_u64()),
-        mem_cache: kibibytes("RssFile:"),
+            .map_or_else(|| sum_as_bytes("MemTotal:"), |limit| limit.as_u64()),
+        mem_cache: sum_as_bytes("RssFile:"),
         disk_total: disk.next()??,
         disk_used: disk.next()??,
     })
 }
 
-/// The time of these processes and of the children that they have reaped.
-fn ticks(stats: &str) -> f64 {
+/// The sum of `utime`, `stime`, `cutime` and `cstime` over lines of `/proc/PID/stat`. Those are the 12th to 15th
+/// fields after the command's name.
+fn cpu_ticks(stats: &str) -> f64 {
     let times = stats
         .lines()
         .filter_map(|line| line.rsplit_once(')'))

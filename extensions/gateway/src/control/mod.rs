@@ -1,4 +1,4 @@
-//! The control plane: what an API key can do.
+//! E2B's control plane: the REST routes that need an API key.
 
 mod create;
 mod listing;
@@ -7,25 +7,23 @@ mod sandboxes;
 
 use std::sync::Arc;
 
-use axum::extract::{FromRequest, FromRequestParts, Path, Query, Request, State};
+use axum::extract::{FromRequestParts, Path, Request, State};
+use axum::http::header::AUTHORIZATION;
 use axum::http::request::Parts;
-use axum::http::{StatusCode, header::AUTHORIZATION};
 use axum::middleware::{self, Next};
 use axum::response::Response;
 use axum::routing::{delete, get, post, put};
 use axum::{Extension, Router};
 pub(crate) use metrics::Samples;
 use sandkit_e2b_protocol::header;
-use serde::de::DeserializeOwned;
 
-use crate::failure::{Answer, Failure};
-use crate::fleet::{Fleet, Hosted};
-use crate::keys::Owner;
+use crate::extract::malformed;
+use crate::failure::{ApiResult, Failure};
+use crate::fleet::{Fleet, HostedSandbox};
+use crate::keys::Tenant;
 
-const MAX_BODY: usize = 1 << 20;
-
-type Shared = State<Arc<Fleet>>;
-type Caller = Extension<Owner>;
+type FleetState = State<Arc<Fleet>>;
+type Caller = Extension<Tenant>;
 
 pub(crate) fn routes(fleet: &Arc<Fleet>) -> Router<Arc<Fleet>> {
     Router::new()
@@ -43,65 +41,33 @@ pub(crate) fn routes(fleet: &Arc<Fleet>) -> Router<Arc<Fleet>> {
         .route("/sandboxes/{id}/metrics", get(metrics::metrics))
         .route("/snapshots", get(listing::snapshots))
         .route("/templates/{*id}", delete(sandboxes::delete_snapshot))
-        .route_layer(middleware::from_fn_with_state(Arc::clone(fleet), admit))
+        .route_layer(middleware::from_fn_with_state(Arc::clone(fleet), authenticate))
 }
 
-/// Checks the key, and then sees the request through even if its client leaves.
-async fn admit(State(fleet): Shared, mut request: Request, next: Next) -> Answer<Response> {
+/// Checks the API key. The handler then runs in a task of its own, so that a client that disconnects cannot cancel
+/// a change halfway.
+async fn authenticate(State(fleet): FleetState, mut request: Request, next: Next) -> ApiResult<Response> {
     let headers = request.headers();
     let bearer = || headers.get(AUTHORIZATION)?.as_bytes().strip_prefix(b"Bearer ");
     let offered = headers.get(header::API_KEY).map(|key| key.as_bytes()).or_else(bearer);
-    let owner = offered.and_then(|key| Owner::among(&fleet.settings.api_keys, key));
-    request
-        .extensions_mut()
-        .insert(owner.ok_or_else(|| Failure::unauthenticated("the API key is missing or wrong"))?);
-    let answered = fleet.changes.spawn(next.run(request)).await;
-    answered.map_err(|cause| Failure::new(StatusCode::INTERNAL_SERVER_ERROR, "internal", cause.to_string()))
+    let tenant = offered.and_then(|key| Tenant::authenticate(&fleet.settings.api_keys, key));
+    let tenant = tenant.ok_or_else(|| Failure::unauthenticated("the API key is missing or wrong"))?;
+    request.extensions_mut().insert(tenant);
+    let response = fleet.changes.spawn(next.run(request)).await;
+    response.map_err(|cause| Failure::internal(cause.to_string()))
 }
 
 /// The caller's sandbox that the path names.
-struct Named(Arc<Hosted>);
+struct PathSandbox(Arc<HostedSandbox>);
 
-impl FromRequestParts<Arc<Fleet>> for Named {
+impl FromRequestParts<Arc<Fleet>> for PathSandbox {
     type Rejection = Failure;
 
-    async fn from_request_parts(parts: &mut Parts, fleet: &Arc<Fleet>) -> Answer<Self> {
+    async fn from_request_parts(parts: &mut Parts, fleet: &Arc<Fleet>) -> ApiResult<Self> {
         let Path(id) = Path::<String>::from_request_parts(parts, fleet)
             .await
             .map_err(malformed)?;
-        let Extension(owner) = Caller::from_request_parts(parts, fleet).await.map_err(malformed)?;
-        fleet.owned(&owner, &id).map(Self)
+        let Extension(tenant) = Caller::from_request_parts(parts, fleet).await.map_err(malformed)?;
+        fleet.owned(&tenant, &id).map(Self)
     }
-}
-
-/// A query, whose rejection is JSON too.
-pub(crate) struct Asked<T>(pub(crate) T);
-
-impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Asked<T> {
-    type Rejection = Failure;
-
-    async fn from_request_parts(parts: &mut Parts, _: &S) -> Answer<Self> {
-        Query::try_from_uri(&parts.uri)
-            .map(|Query(asked)| Self(asked))
-            .map_err(malformed)
-    }
-}
-
-/// A body of JSON. An empty one sets no option.
-struct Options<T>(T);
-
-impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Options<T> {
-    type Rejection = Failure;
-
-    async fn from_request(request: Request, _: &S) -> Answer<Self> {
-        let body = axum::body::to_bytes(request.into_body(), MAX_BODY).await;
-        let body = body.map_err(|_| Failure::too_large("the body is cut short, or over the limit of 1MiB"))?;
-        serde_json::from_slice(if body.is_empty() { b"{}" } else { &body })
-            .map(Self)
-            .map_err(malformed)
-    }
-}
-
-fn malformed(cause: impl std::fmt::Display) -> Failure {
-    Failure::invalid(format!("the request is malformed: {cause}"))
 }

@@ -10,68 +10,73 @@ use sandkit_e2b_protocol::control::{
     self, Access, Change, Detail, EVERYWHERE, Forked, NetworkConfig, Retention, Snapshot,
 };
 
-use super::create::{self, USUAL_TIMEOUT};
-use super::{Caller, Named, Options, Shared};
-use crate::failure::{Answer, Failure, refuse_others};
-use crate::fleet::{Fleet, OnTimeout, Record, Saved};
+use super::create::{self, DEFAULT_TIMEOUT_SECONDS};
+use super::{Caller, FleetState, PathSandbox};
+use crate::extract::{JsonBody, malformed};
+use crate::failure::{ApiResult, Failure, refuse_unknown_options};
+use crate::fleet::{Fleet, Memory, OnTimeout, SandboxDescriptor, SnapshotDescriptor};
 
 /// The envd whose features the gateway has. The SDK switches them on by this number.
 const ENVD_VERSION: &str = "0.6.13";
-const USUAL_FORK_TIMEOUT: u64 = 15;
+const DEFAULT_FORK_TIMEOUT_SECONDS: u64 = 15;
 const MAX_CLONES: usize = 100;
 
-pub(super) fn access(fleet: &Fleet, record: &Record) -> Access {
+/// What a client needs to reach the sandbox, its tokens included.
+pub(super) fn access(fleet: &Fleet, descriptor: &SandboxDescriptor) -> Access {
     Access {
-        template_id: record.template.clone(),
-        sandbox_id: record.id.clone(),
+        template_id: descriptor.template.clone(),
+        sandbox_id: descriptor.id.clone(),
         client_id: "sandkit".into(),
         envd_version: ENVD_VERSION.into(),
-        envd_access_token: Some(record.access_token.clone()),
-        traffic_access_token: record.traffic_token.clone(),
+        envd_access_token: Some(descriptor.access_token.clone()),
+        traffic_access_token: descriptor.traffic_token.clone(),
         domain: fleet.settings.domain.clone(),
     }
 }
 
 #[allow(clippy::cast_possible_truncation, reason = "there are at most 4096")]
-pub(super) fn cores(record: &Record) -> u32 {
-    let hosts = || std::thread::available_parallelism().map_or(1, NonZero::get) as u32;
-    record.limits.cpus.map_or_else(hosts, |cores| cores.ceil() as u32)
+pub(super) fn cores(descriptor: &SandboxDescriptor) -> u32 {
+    let host_cores = || std::thread::available_parallelism().map_or(1, NonZero::get) as u32;
+    descriptor
+        .limits
+        .cpus
+        .map_or_else(host_cores, |cores| cores.ceil() as u32)
 }
 
-/// A size that has no limit is 0.
-pub(super) fn detail(fleet: &Fleet, record: &Record) -> Detail {
+/// The sandbox as E2B describes one. A size that has no limit is 0.
+pub(super) fn detail(fleet: &Fleet, descriptor: &SandboxDescriptor) -> Detail {
     let mebibytes = |limit: Option<ByteSize>| limit.map_or(0, |size| size.as_u64() >> 20);
-    let allowed = if let Network::Allow(rules) = &record.network {
+    let allowed = if let Network::Allow(rules) = &descriptor.network {
         Some(rules.clone())
     } else {
         None
     };
     Detail {
-        access: access(fleet, record),
-        started_at: record.started_at,
-        end_at: record.end_at,
-        cpu_count: cores(record),
-        memory_mb: mebibytes(record.limits.memory),
-        disk_size_mb: mebibytes(record.limits.disk),
-        state: if record.paused {
+        access: access(fleet, descriptor),
+        started_at: descriptor.started_at,
+        end_at: descriptor.end_at,
+        cpu_count: cores(descriptor),
+        memory_mb: mebibytes(descriptor.limits.memory),
+        disk_size_mb: mebibytes(descriptor.limits.disk),
+        state: if descriptor.paused {
             control::State::Paused
         } else {
             control::State::Running
         },
-        paused_retention_seconds: record.lifecycle.retention.map(u64::from),
-        expires_at: record.due_at().filter(|_| record.paused),
-        metadata: Some(record.metadata.clone()),
-        allow_internet_access: Some(record.network == Network::Public),
+        paused_retention_seconds: descriptor.lifecycle.retention.map(u64::from),
+        expires_at: if descriptor.paused { descriptor.due_at() } else { None },
+        metadata: Some(descriptor.metadata.clone()),
+        allow_internet_access: Some(descriptor.network == Network::Public),
         network: Some(NetworkConfig {
             deny_out: allowed.as_ref().map(|_| vec![EVERYWHERE.into()]),
             allow_out: allowed,
-            allow_public_traffic: Some(record.traffic_token.is_none()),
-            mask_request_host: record.masked_host.clone(),
+            allow_public_traffic: Some(descriptor.traffic_token.is_none()),
+            mask_request_host: descriptor.masked_host.clone(),
             ..NetworkConfig::default()
         }),
         lifecycle: Some(control::Lifecycle {
-            auto_resume: record.lifecycle.auto_resume,
-            on_timeout: if record.lifecycle.on_timeout == OnTimeout::Kill {
+            auto_resume: descriptor.lifecycle.auto_resume,
+            on_timeout: if descriptor.lifecycle.on_timeout == OnTimeout::Kill {
                 "kill"
             } else {
                 "pause"
@@ -80,43 +85,45 @@ pub(super) fn detail(fleet: &Fleet, record: &Record) -> Detail {
     }
 }
 
-pub(super) fn describe_snapshot(saved: &Saved) -> Snapshot {
+pub(super) fn describe_snapshot(snapshot: &SnapshotDescriptor) -> Snapshot {
     Snapshot {
-        snapshot_id: saved.id.clone(),
-        names: Vec::from_iter(saved.is_named.then(|| saved.id.clone())),
+        snapshot_id: snapshot.id.clone(),
+        names: Vec::from_iter(snapshot.is_named.then(|| snapshot.id.clone())),
     }
 }
 
-pub(super) async fn info(State(fleet): Shared, Named(hosted): Named) -> Json<Detail> {
-    Json(hosted.read(|record| detail(&fleet, record)))
+pub(super) async fn info(State(fleet): FleetState, PathSandbox(hosted): PathSandbox) -> Json<Detail> {
+    Json(hosted.read(|descriptor| detail(&fleet, descriptor)))
 }
 
-pub(super) async fn kill(State(fleet): Shared, Named(hosted): Named) -> Answer<StatusCode> {
+pub(super) async fn kill(State(fleet): FleetState, PathSandbox(hosted): PathSandbox) -> ApiResult<StatusCode> {
     hosted.kill(&fleet).await.map(|()| StatusCode::NO_CONTENT)
 }
 
 pub(super) async fn connect(
-    State(fleet): Shared,
-    Named(hosted): Named,
-    Options(change): Options<Change>,
-) -> Answer<(StatusCode, Json<Access>)> {
-    refuse_others(&change.others)?;
-    let timeout = create::timeout(change.timeout.unwrap_or(USUAL_TIMEOUT))?;
-    let was_paused = hosted.connect(&fleet, timeout, change.memory != Some(false)).await?;
+    State(fleet): FleetState,
+    PathSandbox(hosted): PathSandbox,
+    JsonBody(change): JsonBody<Change>,
+) -> ApiResult<(StatusCode, Json<Access>)> {
+    refuse_unknown_options(&change.others)?;
+    let timeout = create::timeout(change.timeout.unwrap_or(DEFAULT_TIMEOUT_SECONDS))?;
+    let was_paused = hosted
+        .connect(&fleet, timeout, Memory::from_option(change.memory))
+        .await?;
     let status = if was_paused {
         StatusCode::CREATED
     } else {
         StatusCode::OK
     };
-    Ok((status, Json(hosted.read(|record| access(&fleet, record)))))
+    Ok((status, Json(hosted.read(|descriptor| access(&fleet, descriptor)))))
 }
 
 pub(super) async fn set_timeout(
-    State(fleet): Shared,
-    Named(hosted): Named,
-    Options(change): Options<Change>,
-) -> Answer<StatusCode> {
-    refuse_others(&change.others)?;
+    State(fleet): FleetState,
+    PathSandbox(hosted): PathSandbox,
+    JsonBody(change): JsonBody<Change>,
+) -> ApiResult<StatusCode> {
+    refuse_unknown_options(&change.others)?;
     let timeout = create::timeout(change.timeout.ok_or_else(|| Failure::invalid("`timeout` is missing"))?)?;
     hosted
         .set_timeout(&fleet, timeout)
@@ -126,12 +133,12 @@ pub(super) async fn set_timeout(
 
 /// `requireHealthyGuest` always holds, since a pause fails if the sandbox does not answer.
 pub(super) async fn pause(
-    State(fleet): Shared,
-    Named(hosted): Named,
-    Options(change): Options<Change>,
-) -> Answer<StatusCode> {
-    refuse_others(&change.others)?;
-    let was_running = hosted.pause(&fleet, change.memory != Some(false)).await?;
+    State(fleet): FleetState,
+    PathSandbox(hosted): PathSandbox,
+    JsonBody(change): JsonBody<Change>,
+) -> ApiResult<StatusCode> {
+    refuse_unknown_options(&change.others)?;
+    let was_running = hosted.pause(&fleet, Memory::from_option(change.memory)).await?;
     if was_running {
         Ok(StatusCode::NO_CONTENT)
     } else {
@@ -140,10 +147,10 @@ pub(super) async fn pause(
 }
 
 pub(super) async fn set_retention(
-    State(fleet): Shared,
-    Named(hosted): Named,
-    Options(wanted): Options<Retention>,
-) -> Answer<StatusCode> {
+    State(fleet): FleetState,
+    PathSandbox(hosted): PathSandbox,
+    JsonBody(wanted): JsonBody<Retention>,
+) -> ApiResult<StatusCode> {
     let seconds = create::retention(wanted.paused_retention_seconds)?;
     hosted
         .set_retention(&fleet, seconds)
@@ -152,10 +159,10 @@ pub(super) async fn set_retention(
 }
 
 pub(super) async fn set_network(
-    State(fleet): Shared,
-    Named(hosted): Named,
-    Options(config): Options<NetworkConfig>,
-) -> Answer<StatusCode> {
+    State(fleet): FleetState,
+    PathSandbox(hosted): PathSandbox,
+    JsonBody(config): JsonBody<NetworkConfig>,
+) -> ApiResult<StatusCode> {
     if config.allow_public_traffic.is_some() || config.mask_request_host.is_some() {
         return Err(Failure::invalid(
             "`allowPublicTraffic` and `maskRequestHost` are set only at creation",
@@ -168,51 +175,46 @@ pub(super) async fn set_network(
 }
 
 pub(super) async fn snapshot(
-    State(fleet): Shared,
-    Named(hosted): Named,
-    Options(change): Options<Change>,
-) -> Answer<(StatusCode, Json<Snapshot>)> {
-    refuse_others(&change.others)?;
+    State(fleet): FleetState,
+    PathSandbox(hosted): PathSandbox,
+    JsonBody(change): JsonBody<Change>,
+) -> ApiResult<(StatusCode, Json<Snapshot>)> {
+    refuse_unknown_options(&change.others)?;
     let kind = if change.memory == Some(false) {
         SnapshotKind::Files
     } else {
         SnapshotKind::Memory
     };
-    Ok((
-        StatusCode::CREATED,
-        Json(describe_snapshot(&fleet.save(&hosted, kind, change.name).await?)),
-    ))
+    let snapshot = fleet.create_snapshot(&hosted, kind, change.name).await?;
+    Ok((StatusCode::CREATED, Json(describe_snapshot(&snapshot))))
 }
 
 pub(super) async fn fork(
-    State(fleet): Shared,
-    Named(hosted): Named,
-    Options(change): Options<Change>,
-) -> Answer<(StatusCode, Json<Vec<Forked>>)> {
-    refuse_others(&change.others)?;
-    let count = Some(change.count.unwrap_or(1)).filter(|count| (1..=MAX_CLONES).contains(count));
-    let count = count.ok_or_else(|| Failure::invalid(format!("`count` is from 1 to {MAX_CLONES}")))?;
-    let clones = fleet
-        .fork(
-            &hosted,
-            count,
-            create::timeout(change.timeout.unwrap_or(USUAL_FORK_TIMEOUT))?,
-        )
-        .await?;
+    State(fleet): FleetState,
+    PathSandbox(hosted): PathSandbox,
+    JsonBody(change): JsonBody<Change>,
+) -> ApiResult<(StatusCode, Json<Vec<Forked>>)> {
+    refuse_unknown_options(&change.others)?;
+    let count = change.count.unwrap_or(1);
+    if !(1..=MAX_CLONES).contains(&count) {
+        return Err(Failure::invalid(format!("`count` is from 1 to {MAX_CLONES}")));
+    }
+    let timeout = create::timeout(change.timeout.unwrap_or(DEFAULT_FORK_TIMEOUT_SECONDS))?;
+    let clones = fleet.fork(&hosted, count, timeout).await?;
     let results = clones.into_iter().map(|clone| match clone {
-        Ok(clone) => Forked::Sandbox(clone.read(|record| access(&fleet, record))),
+        Ok(clone) => Forked::Sandbox(clone.read(|descriptor| access(&fleet, descriptor))),
         Err(failure) => Forked::Error(failure.into_api_error()),
     });
     Ok((StatusCode::CREATED, Json(results.collect())))
 }
 
 pub(super) async fn delete_snapshot(
-    State(fleet): Shared,
-    Extension(owner): Caller,
+    State(fleet): FleetState,
+    Extension(tenant): Caller,
     name: Result<Path<String>, axum::extract::rejection::PathRejection>,
-) -> Answer<StatusCode> {
+) -> ApiResult<StatusCode> {
     fleet
-        .delete_snapshot(&owner, &name.map_err(super::malformed)?)
+        .delete_snapshot(&tenant, &name.map_err(malformed)?)
         .await
         .map(|()| StatusCode::NO_CONTENT)
 }

@@ -1,4 +1,4 @@
-//! What envd knows of a command and the contract does not.
+//! What envd reports of a command and a backend does not keep: its configuration, its tag and its read offset.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
@@ -8,83 +8,87 @@ use sandkit_core::{ProcessId, ProcessInfo, Result, Sandbox};
 use sandkit_e2b_protocol::process::Config;
 use serde::{Deserialize, Serialize};
 
-use crate::lock;
+use sandkit_support::lock;
 
-/// Past this many, those that have ended unseen are looked for.
-const SWEEP_EVERY: usize = 256;
+/// Each time the list reaches a multiple of this length, commands that ended with no client attached are dropped.
+const PRUNE_INTERVAL: usize = 256;
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Started {
+pub(crate) struct CommandDescriptor {
     pub(super) id: ProcessId,
     pub(super) config: Config,
     pub(super) tag: Option<String>,
     pub(super) has_terminal: bool,
-    /// How much of its output has gone to some client. `Connect` goes on from there.
+    /// How many bytes of the command's output have gone to some client. `Connect` goes on from there.
     pub(super) delivered: u64,
 }
 
-pub(super) struct Tracked {
-    pub(super) started: Started,
+pub(super) struct TrackedCommand {
+    pub(super) descriptor: CommandDescriptor,
     pub(super) delivered: AtomicU64,
-    noted_at: Instant,
+    tracked_at: Instant,
 }
 
-pub(crate) struct Commands(Mutex<Vec<Arc<Tracked>>>);
+pub(crate) struct Commands(Mutex<Vec<Arc<TrackedCommand>>>);
 
 impl Commands {
-    pub(crate) fn new(stored: Vec<Started>) -> Self {
+    pub(crate) fn new(stored: Vec<CommandDescriptor>) -> Self {
         Self(Mutex::new(stored.into_iter().map(track).collect()))
     }
 
-    /// Without their variables, which may be secrets.
-    pub(crate) fn to_store(&self) -> Vec<Started> {
-        let stored = |tracked: &Arc<Tracked>| {
-            let mut started = tracked.started.clone();
-            started.config.envs.clear();
-            Started {
+    /// The commands' descriptors, without their variables, which may be secrets.
+    pub(crate) fn to_store(&self) -> Vec<CommandDescriptor> {
+        let stored = |tracked: &Arc<TrackedCommand>| {
+            let mut descriptor = tracked.descriptor.clone();
+            descriptor.config.envs.clear();
+            CommandDescriptor {
                 delivered: tracked.delivered.load(Ordering::Relaxed),
-                ..started
+                ..descriptor
             }
         };
         lock(&self.0).iter().map(stored).collect()
     }
 
-    pub(super) async fn add(&self, sandbox: &Sandbox, started: Started) -> Arc<Tracked> {
-        let tracked = track(started);
+    pub(super) async fn add(&self, sandbox: &Sandbox, descriptor: CommandDescriptor) -> Arc<TrackedCommand> {
+        let tracked = track(descriptor);
         let count = {
             let mut all = lock(&self.0);
             all.push(Arc::clone(&tracked));
             all.len()
         };
-        if count.is_multiple_of(SWEEP_EVERY) {
+        if count.is_multiple_of(PRUNE_INTERVAL) {
+            // Listing prunes as a side effect. If it fails, a later listing prunes instead.
             self.list(sandbox).await.ok();
         }
         tracked
     }
 
     pub(super) fn remove(&self, id: &ProcessId) {
-        lock(&self.0).retain(|tracked| tracked.started.id != *id);
+        lock(&self.0).retain(|tracked| tracked.descriptor.id != *id);
     }
 
-    /// The sandbox's commands, oldest first, each with what is known of it.
-    pub(super) async fn list(&self, sandbox: &Sandbox) -> Result<Vec<(ProcessInfo, Option<Arc<Tracked>>)>> {
+    /// The sandbox's commands, oldest first, each with its entry here if it has one. Drops the entries
+    /// of commands that the sandbox has forgotten.
+    pub(super) async fn list(&self, sandbox: &Sandbox) -> Result<Vec<(ProcessInfo, Option<Arc<TrackedCommand>>)>> {
         let asked_at = Instant::now();
         let listed = sandbox.processes().await?;
         let mut all = lock(&self.0);
-        all.retain(|tracked| tracked.noted_at >= asked_at || listed.iter().any(|info| info.id == tracked.started.id));
-        let known = |info: &ProcessInfo| all.iter().find(|tracked| tracked.started.id == info.id).cloned();
-        Ok(listed
-            .into_iter()
-            .map(|info| (known(&info), info))
-            .map(|(tracked, info)| (info, tracked))
-            .collect())
+        all.retain(|tracked| {
+            tracked.tracked_at >= asked_at || listed.iter().any(|info| info.id == tracked.descriptor.id)
+        });
+        let known = |info: &ProcessInfo| all.iter().find(|tracked| tracked.descriptor.id == info.id).cloned();
+        let with_entry = |info| {
+            let tracked = known(&info);
+            (info, tracked)
+        };
+        Ok(listed.into_iter().map(with_entry).collect())
     }
 }
 
-fn track(started: Started) -> Arc<Tracked> {
-    Arc::new(Tracked {
-        delivered: started.delivered.into(),
-        started,
-        noted_at: Instant::now(),
+fn track(descriptor: CommandDescriptor) -> Arc<TrackedCommand> {
+    Arc::new(TrackedCommand {
+        delivered: descriptor.delivered.into(),
+        descriptor,
+        tracked_at: Instant::now(),
     })
 }

@@ -5,18 +5,18 @@ use std::collections::BTreeMap;
 use sandkit_core::{Capability, FileKind, Files, GuestPath, Metadata, Result};
 use sandkit_e2b_protocol::filesystem::{Entry, FileType};
 
-use super::Visit;
-use super::accounts::Tables;
+use super::UserContext;
+use super::accounts::AccountTables;
 
 /// The extended attributes that hold a file's metadata.
 pub(super) const METADATA_PREFIX: &str = "user.e2b.";
-/// The contract gives a folder no size, and E2B's disks give a small one a block.
+/// sandkit reports no size for a folder. On E2B's disks, a small folder takes one block.
 const FOLDER_SIZE: u64 = 4096;
-/// As many as Linux follows.
+/// How many symlinks Linux follows in one path.
 const MAX_LINKS: usize = 40;
 
 /// Resolves `..` by name alone, as envd does.
-pub(super) fn tidy(path: &GuestPath) -> GuestPath {
+pub(super) fn normalize(path: &GuestPath) -> GuestPath {
     let mut names = Vec::new();
     for name in path.components() {
         if name == b".." {
@@ -31,37 +31,41 @@ pub(super) fn tidy(path: &GuestPath) -> GuestPath {
 }
 
 pub(super) fn parent(path: &GuestPath) -> GuestPath {
-    tidy(&path.join(".."))
+    normalize(&path.join(".."))
 }
 
-pub(super) fn text(path: &GuestPath) -> String {
+pub(super) fn to_text(path: &GuestPath) -> String {
     String::from_utf8_lossy(path.as_bytes()).into_owned()
 }
 
 pub(super) fn name(path: &GuestPath) -> String {
-    path.file_name().map_or_else(|| "/".into(), |name| text(&name))
+    path.file_name().map_or_else(|| "/".into(), |name| to_text(&name))
 }
 
-impl Visit {
-    /// envd is root, whoever asks.
+impl UserContext {
+    /// File access as root where the backend has several users, because envd runs as root for every client.
     pub(super) fn files(&self) -> Files {
-        let sandbox = &self.live.sandbox;
+        let sandbox = &self.backend_sandbox.sandbox;
         let can_be_root = sandbox.capabilities().supports(Capability::SeveralUsers);
         sandbox
             .files()
-            .as_user(if can_be_root { "root" } else { &self.user.acting_as })
+            .as_user(if can_be_root { "root" } else { &self.user.run_as })
     }
 
     pub(super) async fn entry(&self, path: &GuestPath) -> Result<Entry> {
         let files = self.files();
-        let (metadata, tables) = tokio::try_join!(files.stat(path), self.live.accounts.read(&self.live))?;
+        let (metadata, tables) = tokio::try_join!(
+            files.stat(path),
+            self.backend_sandbox.accounts.read(&self.backend_sandbox)
+        )?;
         Ok(self.describe(path, metadata, &tables).await)
     }
 
-    pub(super) async fn describe(&self, path: &GuestPath, own: Metadata, tables: &Tables) -> Entry {
+    /// Describes `path`, whose own metadata is `own`. As in envd, a symlink gets its target's type and mode.
+    pub(super) async fn describe(&self, path: &GuestPath, own: Metadata, tables: &AccountTables) -> Entry {
         let is_symlink = own.kind == FileKind::Symlink;
         let followed = if is_symlink {
-            self.follow(path).await
+            self.canonicalize(path).await
         } else {
             Some((path.clone(), own.clone()))
         };
@@ -74,7 +78,7 @@ impl Visit {
         Entry {
             name: name(path),
             kind,
-            path: text(path),
+            path: to_text(path),
             size: match &own.link_target {
                 Some(target) => target.as_bytes().len() as u64,
                 None if own.kind == FileKind::Folder => FOLDER_SIZE,
@@ -85,7 +89,7 @@ impl Visit {
             owner,
             group,
             modified_time: timestamp(own.modified),
-            symlink_target: is_symlink.then(|| text(followed.as_ref().map_or(path, |(target, _)| target))),
+            symlink_target: is_symlink.then(|| to_text(followed.as_ref().map_or(path, |(target, _)| target))),
             is_symlink,
             metadata: if kind == FileType::Other {
                 BTreeMap::new()
@@ -95,7 +99,7 @@ impl Visit {
         }
     }
 
-    /// Empty where there are no extended attributes.
+    /// E2B's metadata for a file. It is empty on a backend that has no extended attributes.
     pub(super) async fn metadata(&self, path: &GuestPath) -> BTreeMap<String, String> {
         let attributes = self.files().attributes(path).await.unwrap_or_default();
         let own = |(name, value): (String, Vec<u8>)| {
@@ -107,27 +111,31 @@ impl Visit {
         attributes.into_iter().filter_map(own).collect()
     }
 
-    /// Where a path leads, with no link left in it. `None` if nowhere.
-    pub(super) async fn follow(&self, path: &GuestPath) -> Option<(GuestPath, Metadata)> {
+    /// Resolves every symlink in `path`, as `realpath` does. `None` if the path leads nowhere, or into a loop.
+    pub(super) async fn canonicalize(&self, path: &GuestPath) -> Option<(GuestPath, Metadata)> {
         let reversed = |path: &GuestPath| Vec::from_iter(path.components().map(<[u8]>::to_vec)).into_iter().rev();
-        let (mut reached, mut ahead, mut links) = (GuestPath::from("/"), Vec::from_iter(reversed(path)), 0);
-        while let Some(name) = ahead.pop() {
-            let next = tidy(&reached.join(name));
+        let mut resolved = GuestPath::from("/");
+        let mut remaining = Vec::from_iter(reversed(path));
+        let mut links = 0;
+        while let Some(name) = remaining.pop() {
+            let next = normalize(&resolved.join(name));
             match self.files().stat(&next).await.ok()?.link_target {
-                None => reached = next,
+                None => resolved = next,
                 Some(_) if links == MAX_LINKS => return None,
                 Some(target) => {
                     links += 1;
-                    ahead.extend(reversed(&target));
-                    reached = if target.is_absolute() { "/".into() } else { reached };
+                    remaining.extend(reversed(&target));
+                    if target.is_absolute() {
+                        resolved = "/".into();
+                    }
                 }
             }
         }
         self.files()
-            .stat(&reached)
+            .stat(&resolved)
             .await
             .ok()
-            .map(|metadata| (reached, metadata))
+            .map(|metadata| (resolved, metadata))
     }
 }
 

@@ -1,4 +1,4 @@
-//! What envd, the agent in E2B's sandboxes, would answer.
+//! The routes of envd, the daemon in E2B's sandboxes, answered with calls on a sandkit sandbox.
 
 mod accounts;
 mod commands;
@@ -19,72 +19,74 @@ use axum::http::{HeaderMap, StatusCode, header::AUTHORIZATION};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use base64::prelude::{BASE64_STANDARD, Engine};
-pub(crate) use commands::{Commands, Started};
+pub(crate) use commands::{CommandDescriptor, Commands};
 use sandkit_e2b_protocol::header;
 pub(crate) use watch::Watchers;
 
-use crate::failure::{Answer, Failure};
-use crate::fleet::{Fleet, Hosted, Live};
+use crate::failure::{ApiResult, Failure};
+use crate::fleet::{BackendSandbox, Fleet, HostedSandbox};
 use crate::keys;
-use crate::server::addressee;
+use crate::target::Target;
 
 pub(crate) fn routes() -> Router<Arc<Fleet>> {
     Router::new()
         .route("/health", get(health))
         .route("/files", get(transfer::download).post(transfer::upload))
-        .route("/process.Process/{method}", post(call))
-        .route("/filesystem.Filesystem/{method}", post(call))
+        .route("/process.Process/{method}", post(handle_rpc))
+        .route("/filesystem.Filesystem/{method}", post(handle_rpc))
 }
 
-async fn health(State(fleet): State<Arc<Fleet>>, headers: HeaderMap) -> Answer<StatusCode> {
-    addressed(&fleet, &headers)?.running()?.sandbox.info().await?;
+async fn health(State(fleet): State<Arc<Fleet>>, headers: HeaderMap) -> ApiResult<StatusCode> {
+    target_sandbox(&fleet, &headers)?.running()?.sandbox.info().await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-async fn call(State(fleet): State<Arc<Fleet>>, Path(method): Path<String>, request: Request) -> Response {
-    let hosted = admitted(&fleet, request.headers());
-    let live = match async { hosted?.awake(&fleet).await }.await {
-        Ok(live) => live,
+/// Authenticates a Connect RPC, and dispatches it to its service.
+async fn handle_rpc(State(fleet): State<Arc<Fleet>>, Path(method): Path<String>, request: Request) -> Response {
+    let hosted = authenticate(&fleet, request.headers());
+    let backend_sandbox = match async { hosted?.running_or_resumed(&fleet).await }.await {
+        Ok(backend_sandbox) => backend_sandbox,
         Err(failure) => return failure.into_response(),
     };
-    let (is_process, call) = (
-        request.uri().path().starts_with("/process."),
-        rpc::Call::new(&fleet, request),
-    );
-    let (is_stream, name) = (call.is_stream(), named_user(&call.headers));
-    let answer = async {
-        let user = live.accounts.user(&live, &name?).await?;
-        let visit = Visit { live, user };
+    let is_process = request.uri().path().starts_with("/process.");
+    let call = rpc::RpcCall::new(&fleet, request);
+    let is_stream = call.is_stream();
+    let name = requested_user(&call.headers);
+    let response = async {
+        let user = backend_sandbox.accounts.user(&backend_sandbox, &name?).await?;
+        let context = UserContext { backend_sandbox, user };
         if is_process {
-            processes::answer(&method, visit, call).await
+            processes::dispatch(&method, context, call).await
         } else {
-            filesystem::answer(&method, visit, call).await
+            filesystem::dispatch(&method, context, call).await
         }
     };
-    answer.await.unwrap_or_else(|failure| rpc::refusal(failure, is_stream))
+    response
+        .await
+        .unwrap_or_else(|failure| rpc::error_response(failure, is_stream))
 }
 
-fn addressed(fleet: &Fleet, headers: &HeaderMap) -> Answer<Arc<Hosted>> {
-    let (id, _) = addressee(headers).ok_or_else(|| Failure::invalid("the header E2b-Sandbox-Id is missing"))?;
-    fleet.find(id).ok_or_else(Failure::not_running)
+fn target_sandbox(fleet: &Fleet, headers: &HeaderMap) -> ApiResult<Arc<HostedSandbox>> {
+    let target = Target::of(headers).ok_or_else(|| Failure::invalid("the header E2b-Sandbox-Id is missing"))?;
+    fleet.find(&target.sandbox_id).ok_or_else(Failure::not_running)
 }
 
 /// The sandbox, if the request has its token.
-fn admitted(fleet: &Fleet, headers: &HeaderMap) -> Answer<Arc<Hosted>> {
-    let hosted = addressed(fleet, headers)?;
+fn authenticate(fleet: &Fleet, headers: &HeaderMap) -> ApiResult<Arc<HostedSandbox>> {
+    let hosted = target_sandbox(fleet, headers)?;
     let offered = headers
         .get(header::ACCESS_TOKEN)
         .map_or(&[][..], |token| token.as_bytes());
-    let is_right = hosted.read(|record| keys::same(offered, &record.access_token));
-    if is_right {
+    let is_valid = hosted.read(|descriptor| keys::constant_time_eq(offered, &descriptor.access_token));
+    if is_valid {
         Ok(hosted)
     } else {
         Err(Failure::unauthenticated("the access token is missing or wrong"))
     }
 }
 
-/// Empty for the sandbox's own user.
-fn named_user(headers: &HeaderMap) -> Answer<String> {
+/// The user name in the request's Basic authorization. An empty name means the sandbox's own user.
+fn requested_user(headers: &HeaderMap) -> ApiResult<String> {
     let Some(encoded) = headers
         .get(AUTHORIZATION)
         .and_then(|value| value.as_bytes().strip_prefix(b"Basic "))
@@ -99,9 +101,9 @@ fn named_user(headers: &HeaderMap) -> Answer<String> {
     name.ok_or_else(|| Failure::unauthenticated("the header Authorization names no user"))
 }
 
-/// A sandbox, and who asks.
+/// A sandbox, and the user in it as whom a request acts.
 #[derive(Clone)]
-struct Visit {
-    live: Arc<Live>,
+struct UserContext {
+    backend_sandbox: Arc<BackendSandbox>,
     user: User,
 }

@@ -14,24 +14,30 @@ use sandkit_e2b_protocol::process::{
     StreamInput, Update,
 };
 
-use super::Visit;
-use super::commands::{Started, Tracked};
-use super::rpc::{Call, reply};
-use crate::failure::{Answer, Failure};
-use crate::fleet::Live;
+use super::UserContext;
+use super::commands::{CommandDescriptor, TrackedCommand};
+use super::rpc::{RpcCall, reply};
+use crate::failure::{ApiResult, Failure};
+use crate::fleet::BackendSandbox;
 
-pub(super) async fn answer(method: &str, visit: Visit, mut call: Call) -> Answer<Response> {
+/// The exit code that envd gives a process that did not exit by itself.
+const NO_EXIT_CODE: i32 = -1;
+
+pub(super) async fn dispatch(method: &str, context: UserContext, mut call: RpcCall) -> ApiResult<Response> {
     match method {
-        "Start" => return start(visit, call).await,
-        "Connect" => return connect(visit.live, call).await,
-        "StreamInput" => return stream_input(&visit.live, call).await,
-        "List" => return reply(list(&visit.live, call.request().await?).await?),
+        "Start" => return start(context, call).await,
+        "Connect" => return connect(context.backend_sandbox, call).await,
+        "StreamInput" => return stream_input(&context.backend_sandbox, call).await,
+        "List" => return reply(list(&context.backend_sandbox, call.request().await?).await?),
         "SendInput" => {
             let SendInput { process, input } = call.request().await?;
-            running(&visit.live, &process).await?.write(input).await?;
+            find_running(&context.backend_sandbox, &process)
+                .await?
+                .write(input)
+                .await?;
         }
         "CloseStdin" => {
-            let found = running(&visit.live, &call.request::<Select>().await?.process).await?;
+            let found = find_running(&context.backend_sandbox, &call.request::<Select>().await?.process).await?;
             if found.has_terminal() == Some(true) {
                 return Err(Failure::invalid(
                     "a terminal's input cannot be closed: send byte 4, which is Ctrl-D",
@@ -41,7 +47,7 @@ pub(super) async fn answer(method: &str, visit: Visit, mut call: Call) -> Answer
         }
         "SendSignal" => {
             let SendSignal { process, signal } = call.request().await?;
-            let process = running(&visit.live, &process).await?.process;
+            let process = find_running(&context.backend_sandbox, &process).await?.process;
             match signal.as_str() {
                 "SIGNAL_SIGKILL" => process.kill().await?,
                 "SIGNAL_SIGTERM" => process.signal(Signal::TERM).await?,
@@ -50,9 +56,9 @@ pub(super) async fn answer(method: &str, visit: Visit, mut call: Call) -> Answer
         }
         "Update" => {
             let Update { process, pty } = call.request().await?;
-            let process = running(&visit.live, &process).await?.process;
+            let process = find_running(&context.backend_sandbox, &process).await?.process;
             if let Some(pty) = pty {
-                process.resize(size_of_terminal(&pty)).await?;
+                process.resize(terminal_size(&pty)).await?;
             }
         }
         other => {
@@ -64,38 +70,42 @@ pub(super) async fn answer(method: &str, visit: Visit, mut call: Call) -> Answer
     reply(Empty {})
 }
 
-fn size_of_terminal(pty: &Pty) -> TerminalSize {
+fn terminal_size(pty: &Pty) -> TerminalSize {
     TerminalSize::new(pty.size.cols, pty.size.rows)
 }
 
-async fn start(visit: Visit, mut call: Call) -> Answer<Response> {
+async fn start(context: UserContext, mut call: RpcCall) -> ApiResult<Response> {
     let Start {
         process: config,
         pty,
         tag,
         stdin,
     } = call.request().await?;
-    let (Visit { live, user }, cwd) = (&visit, visit.resolve(config.cwd.as_deref().unwrap_or_default())?);
+    let UserContext { backend_sandbox, user } = &context;
+    let cwd = context.resolve(config.cwd.as_deref().unwrap_or_default())?;
     let mut command = Command::new(&config.cmd)
         .args(&config.args)
         .cwd(&cwd)
-        .user(&user.acting_as);
+        .user(&user.run_as);
     for name in ["USER", "LOGNAME"]
         .into_iter()
-        .filter(|name| !live.info.env.contains_key(*name))
+        .filter(|name| !backend_sandbox.info.env.contains_key(*name))
     {
         command = command.env(name, &user.name);
     }
-    command = config
-        .envs
-        .iter()
-        .fold(command, |command, (name, value)| command.env(name, value));
-    command = call.timeout()?.into_iter().fold(command, Command::timeout);
-    command = pty.iter().map(size_of_terminal).fold(command, Command::terminal);
+    for (name, value) in &config.envs {
+        command = command.env(name, value);
+    }
+    if let Some(timeout) = call.timeout()? {
+        command = command.timeout(timeout);
+    }
+    if let Some(pty) = &pty {
+        command = command.terminal(terminal_size(pty));
+    }
     if pty.is_some() || stdin != Some(false) {
         command = command.open_stdin();
     }
-    let process = live.sandbox.start(command).await?;
+    let process = backend_sandbox.sandbox.start(command).await?;
     let Some(pid) = process.pid() else {
         return Err(match process.wait().await?.outcome {
             Outcome::NotStarted(NotStarted::NoSuchCwd) => Failure::invalid(format!("cwd '{cwd}' does not exist")),
@@ -103,36 +113,48 @@ async fn start(visit: Visit, mut call: Call) -> Answer<Response> {
             outcome => Failure::invalid(format!("{:?} was {outcome}", config.cmd)),
         });
     };
-    let started = Started {
+    let descriptor = CommandDescriptor {
         id: process.id().clone(),
         config,
         tag,
         has_terminal: pty.is_some(),
         delivered: 0,
     };
-    let tracked = live.commands.add(&live.sandbox, started).await;
-    Ok(respond(call, pid, output(visit.live, process.output(), Some(tracked))))
+    let tracked = backend_sandbox.commands.add(&backend_sandbox.sandbox, descriptor).await;
+    Ok(stream_events(
+        call,
+        pid,
+        output_events(context.backend_sandbox, process.output_events(), Some(tracked)),
+    ))
 }
 
-async fn connect(live: Arc<Live>, mut call: Call) -> Answer<Response> {
-    let Found { process, info, tracked } = find(&live, &call.request::<Select>().await?.process).await?;
+async fn connect(backend_sandbox: Arc<BackendSandbox>, mut call: RpcCall) -> ApiResult<Response> {
+    let SelectedProcess { process, info, tracked } =
+        find(&backend_sandbox, &call.request::<Select>().await?.process).await?;
     let pid = info.pid.unwrap_or_default();
     if let (Some(exit), None) = (&info.exit, &tracked) {
-        return Ok(respond(
+        return Ok(stream_events(
             call,
             pid,
-            stream::iter([end(exit.outcome).map(wire::Event::End)]),
+            stream::iter([end_event(exit.outcome).map(wire::Event::End)]),
         ));
     }
-    let events = process.output_from(
-        tracked
-            .as_ref()
-            .map_or(0, |tracked| tracked.delivered.load(Ordering::Relaxed)),
-    );
-    Ok(respond(call, pid, output(live, events, tracked)))
+    let offset = tracked
+        .as_ref()
+        .map_or(0, |tracked| tracked.delivered.load(Ordering::Relaxed));
+    let events = process.output_from(offset);
+    Ok(stream_events(
+        call,
+        pid,
+        output_events(backend_sandbox, events, tracked),
+    ))
 }
 
-fn respond(call: Call, pid: u32, events: impl Stream<Item = Answer<wire::Event>> + Send + 'static) -> Response {
+fn stream_events(
+    call: RpcCall,
+    pid: u32,
+    events: impl Stream<Item = ApiResult<wire::Event>> + Send + 'static,
+) -> Response {
     let events = stream::iter([Ok(wire::Event::Start { pid })]).chain(events);
     call.stream(
         events.map(|event| Ok(Reply { event: event? })),
@@ -142,33 +164,40 @@ fn respond(call: Call, pid: u32, events: impl Stream<Item = Answer<wire::Event>>
     )
 }
 
-fn output(live: Arc<Live>, events: Events, tracked: Option<Arc<Tracked>>) -> impl Stream<Item = Answer<wire::Event>> {
-    let has_terminal = tracked.as_ref().is_some_and(|tracked| tracked.started.has_terminal);
-    stream::try_unfold((live, events, tracked), move |(live, mut events, tracked)| async move {
-        let event = loop {
-            break match events.next().await.transpose()? {
-                Some(Event::Stdout(data)) if has_terminal => wire::Event::Data(Output::Pty(Base64(data))),
-                Some(Event::Stdout(data)) => wire::Event::Data(Output::Stdout(Base64(data))),
-                Some(Event::Stderr(data)) => wire::Event::Data(Output::Stderr(Base64(data))),
-                Some(Event::Exit(exit)) => {
-                    tracked
-                        .iter()
-                        .for_each(|tracked| live.commands.remove(&tracked.started.id));
-                    wire::Event::End(end(exit.outcome)?)
-                }
-                // What went unread for too long is lost in envd too, and its protocol cannot say so.
-                Some(_) => continue,
-                None => return Ok(None),
+fn output_events(
+    backend_sandbox: Arc<BackendSandbox>,
+    events: Events,
+    tracked: Option<Arc<TrackedCommand>>,
+) -> impl Stream<Item = ApiResult<wire::Event>> {
+    let has_terminal = tracked.as_ref().is_some_and(|tracked| tracked.descriptor.has_terminal);
+    stream::try_unfold(
+        (backend_sandbox, events, tracked),
+        move |(backend_sandbox, mut events, tracked)| async move {
+            let event = loop {
+                break match events.next().await.transpose()? {
+                    Some(Event::Stdout(data)) if has_terminal => wire::Event::Data(Output::Pty(Base64(data))),
+                    Some(Event::Stdout(data)) => wire::Event::Data(Output::Stdout(Base64(data))),
+                    Some(Event::Stderr(data)) => wire::Event::Data(Output::Stderr(Base64(data))),
+                    Some(Event::Exit(exit)) => {
+                        if let Some(tracked) = &tracked {
+                            backend_sandbox.commands.remove(&tracked.descriptor.id);
+                        }
+                        wire::Event::End(end_event(exit.outcome)?)
+                    }
+                    // Skipped output is dropped silently: envd loses it too, and its protocol has no event for that.
+                    Some(_) => continue,
+                    None => return Ok(None),
+                };
             };
-        };
-        if let Some(tracked) = &tracked {
-            tracked.delivered.fetch_max(events.offset(), Ordering::Relaxed);
-        }
-        Ok(Some((event, (live, events, tracked))))
-    })
+            if let Some(tracked) = &tracked {
+                tracked.delivered.fetch_max(events.offset(), Ordering::Relaxed);
+            }
+            Ok(Some((event, (backend_sandbox, events, tracked))))
+        },
+    )
 }
 
-fn end(outcome: Outcome) -> Answer<End> {
+fn end_event(outcome: Outcome) -> ApiResult<End> {
     let (exit_code, exited, status) = match outcome {
         Outcome::Exited(code) => (code, true, format!("exit status {code}")),
         Outcome::TimedOut => {
@@ -178,9 +207,9 @@ fn end(outcome: Outcome) -> Answer<End> {
                 "the command timed out",
             ));
         }
-        Outcome::Signalled(Signal::KILL) => (-1, false, "signal: killed".into()),
-        Outcome::Signalled(Signal::TERM) => (-1, false, "signal: terminated".into()),
-        other => (-1, false, other.to_string()),
+        Outcome::Signalled(Signal::KILL) => (NO_EXIT_CODE, false, "signal: killed".into()),
+        Outcome::Signalled(Signal::TERM) => (NO_EXIT_CODE, false, "signal: terminated".into()),
+        other => (NO_EXIT_CODE, false, other.to_string()),
     };
     Ok(End {
         exit_code,
@@ -190,11 +219,11 @@ fn end(outcome: Outcome) -> Answer<End> {
     })
 }
 
-async fn stream_input(live: &Live, mut call: Call) -> Answer<Response> {
-    let mut chosen = None;
+async fn stream_input(backend_sandbox: &BackendSandbox, mut call: RpcCall) -> ApiResult<Response> {
+    let mut selected = None;
     while let Some(message) = call.next().await? {
-        match (message, &chosen) {
-            (StreamInput::Start(select), _) => chosen = Some(running(live, &select.process).await?),
+        match (message, &selected) {
+            (StreamInput::Start(select), _) => selected = Some(find_running(backend_sandbox, &select.process).await?),
             (StreamInput::Data { input }, Some(found)) => found.write(input).await?,
             (StreamInput::Data { .. }, None) => return Err(Failure::invalid("input came before `start`")),
             (StreamInput::Keepalive(_), _) => {}
@@ -203,24 +232,24 @@ async fn stream_input(live: &Live, mut call: Call) -> Answer<Response> {
     Ok(call.stream(stream::iter([Ok(Empty {})]), Empty {}))
 }
 
-async fn list(live: &Live, _: Empty) -> Answer<Listed> {
-    let listed = live
+async fn list(backend_sandbox: &BackendSandbox, _: Empty) -> ApiResult<Listed> {
+    let listed = backend_sandbox
         .commands
-        .list(&live.sandbox)
+        .list(&backend_sandbox.sandbox)
         .await?
         .into_iter()
         .filter(|(info, _)| info.exit.is_none());
     let described = listed.filter_map(|(info, tracked)| {
-        let known = tracked.map(|tracked| (tracked.started.config.clone(), tracked.started.tag.clone()));
-        let (config, tag) = known.unwrap_or_else(|| {
-            (
+        let (config, tag) = match tracked {
+            Some(tracked) => (tracked.descriptor.config.clone(), tracked.descriptor.tag.clone()),
+            None => (
                 Config {
                     cmd: info.command,
                     ..Config::default()
                 },
                 None,
-            )
-        });
+            ),
+        };
         Some(Info {
             config,
             pid: info.pid?,
@@ -232,19 +261,19 @@ async fn list(live: &Live, _: Empty) -> Answer<Listed> {
     })
 }
 
-struct Found {
+struct SelectedProcess {
     process: Process,
     info: ProcessInfo,
-    tracked: Option<Arc<Tracked>>,
+    tracked: Option<Arc<TrackedCommand>>,
 }
 
-impl Found {
-    /// Unknown for one that was started before a crash of the gateway.
+impl SelectedProcess {
+    /// `None` for a process that was started before a crash of the gateway.
     fn has_terminal(&self) -> Option<bool> {
-        self.tracked.as_ref().map(|tracked| tracked.started.has_terminal)
+        self.tracked.as_ref().map(|tracked| tracked.descriptor.has_terminal)
     }
 
-    async fn write(&self, input: Input) -> Answer<()> {
+    async fn write(&self, input: Input) -> ApiResult<()> {
         match (input, self.has_terminal()) {
             (Input::Stdin(_), Some(true)) => {
                 Err(Failure::invalid("the process has a terminal: send its input as `pty`"))
@@ -266,34 +295,36 @@ impl Found {
     }
 }
 
-/// The newest that matches, whether or not it has ended.
-async fn find(live: &Live, selector: &Selector) -> Answer<Found> {
-    let found = live
+/// The newest process that matches, whether or not it has ended.
+async fn find(backend_sandbox: &BackendSandbox, selector: &Selector) -> ApiResult<SelectedProcess> {
+    let found = backend_sandbox
         .commands
-        .list(&live.sandbox)
+        .list(&backend_sandbox.sandbox)
         .await?
         .into_iter()
         .rfind(|(info, tracked)| match selector {
             Selector::Pid(pid) => info.pid == Some(*pid),
             Selector::Tag(tag) => tracked
                 .as_ref()
-                .is_some_and(|tracked| tracked.started.tag.as_ref() == Some(tag)),
+                .is_some_and(|tracked| tracked.descriptor.tag.as_ref() == Some(tag)),
         });
-    let (info, tracked) = found.ok_or_else(|| no_such(selector))?;
-    Ok(Found {
-        process: live.sandbox.process(info.id.clone()),
+    let (info, tracked) = found.ok_or_else(|| not_found_error(selector))?;
+    Ok(SelectedProcess {
+        process: backend_sandbox.sandbox.process(info.id.clone()),
         info,
         tracked,
     })
 }
 
-async fn running(live: &Live, selector: &Selector) -> Answer<Found> {
-    Some(find(live, selector).await?)
-        .filter(|found| found.info.exit.is_none())
-        .ok_or_else(|| no_such(selector))
+async fn find_running(backend_sandbox: &BackendSandbox, selector: &Selector) -> ApiResult<SelectedProcess> {
+    let found = find(backend_sandbox, selector).await?;
+    if found.info.exit.is_some() {
+        return Err(not_found_error(selector));
+    }
+    Ok(found)
 }
 
-fn no_such(selector: &Selector) -> Failure {
+fn not_found_error(selector: &Selector) -> Failure {
     Failure::not_found(match selector {
         Selector::Pid(pid) => format!("process with pid {pid} not found"),
         Selector::Tag(tag) => format!("process with tag {tag} not found"),

@@ -16,27 +16,27 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio_util::sync::CancellationToken;
 
-use crate::failure::{Answer, Failure};
+use crate::failure::{ApiResult, Failure};
 use crate::fleet::Fleet;
 
-const USUAL_KEEPALIVE: u64 = 90;
+const DEFAULT_KEEPALIVE_SECONDS: u64 = 90;
 
-pub(super) struct Call {
+/// One Connect request, whose body is read on demand.
+pub(super) struct RpcCall {
     pub(super) headers: HeaderMap,
     body: BodyDataStream,
     received: BytesMut,
-    stopping: CancellationToken,
+    shutdown_token: CancellationToken,
 }
 
-impl Call {
+impl RpcCall {
     pub(super) fn new(fleet: &Fleet, request: Request) -> Self {
         let (parts, body) = request.into_parts();
-        let (body, stopping) = (body.into_data_stream(), fleet.stopping.clone());
         Self {
             headers: parts.headers,
-            body,
+            body: body.into_data_stream(),
             received: BytesMut::new(),
-            stopping,
+            shutdown_token: fleet.shutdown_token.clone(),
         }
     }
 
@@ -52,7 +52,7 @@ impl Call {
     }
 
     /// A header's number, unless it is absent or 0.
-    fn number(&self, name: &str) -> Answer<Option<u64>> {
+    fn numeric_header(&self, name: &str) -> ApiResult<Option<u64>> {
         let Some(value) = self.headers.get(name) else {
             return Ok(None);
         };
@@ -61,14 +61,14 @@ impl Call {
         Ok((number > 0).then_some(number.into()))
     }
 
-    pub(super) fn timeout(&self) -> Answer<Option<Duration>> {
-        Ok(self.number(header::TIMEOUT)?.map(Duration::from_millis))
+    pub(super) fn timeout(&self) -> ApiResult<Option<Duration>> {
+        Ok(self.numeric_header(header::TIMEOUT)?.map(Duration::from_millis))
     }
 
     /// The request's one message.
-    pub(super) async fn request<T: DeserializeOwned>(&mut self) -> Answer<T> {
+    pub(super) async fn request<T: DeserializeOwned>(&mut self) -> ApiResult<T> {
         let message = if self.is_stream() { self.next().await? } else { None };
-        // To its end, so that the connection can be used again.
+        // Read the body to its end, so that the connection can be used again.
         while self.receive().await? {
             if self.received.len() > MAX_MESSAGE {
                 return Err(Failure::too_large("the message is over the limit of 8MiB"));
@@ -81,7 +81,7 @@ impl Call {
     }
 
     /// The next message of a stream.
-    pub(super) async fn next<T: DeserializeOwned>(&mut self) -> Answer<Option<T>> {
+    pub(super) async fn next<T: DeserializeOwned>(&mut self) -> ApiResult<Option<T>> {
         loop {
             match connect::take_frame(&mut self.received).map_err(Failure::invalid)? {
                 Some(Frame::Message(json)) => return self.parse(&json).map(Some),
@@ -93,7 +93,8 @@ impl Call {
         }
     }
 
-    async fn receive(&mut self) -> Answer<bool> {
+    /// Appends the body's next chunk to `received`. Returns `false` at the body's end.
+    async fn receive(&mut self) -> ApiResult<bool> {
         let chunk = self
             .body
             .next()
@@ -103,7 +104,7 @@ impl Call {
         Ok(chunk.map(|chunk| self.received.extend_from_slice(&chunk)).is_some())
     }
 
-    fn parse<T: DeserializeOwned>(&self, json: &[u8]) -> Answer<T> {
+    fn parse<T: DeserializeOwned>(&self, json: &[u8]) -> ApiResult<T> {
         if !self.content_type().contains("json") {
             return Err(Failure::unsupported("this server speaks Connect in JSON only"));
         }
@@ -113,16 +114,21 @@ impl Call {
     /// Replies with `messages`, and with `keepalive` in each silence. A failure or a shutdown ends the reply.
     pub(super) fn stream<T: Serialize + 'static>(
         self,
-        messages: impl Stream<Item = Answer<T>> + Send + 'static,
+        messages: impl Stream<Item = ApiResult<T>> + Send + 'static,
         keepalive: T,
     ) -> Response {
-        let silence = Duration::from_secs(self.number(header::KEEPALIVE).ok().flatten().unwrap_or(USUAL_KEEPALIVE));
-        let start = Some((messages.boxed(), connect::message(&keepalive), self.stopping));
+        let keepalive_interval = Duration::from_secs(
+            self.numeric_header(header::KEEPALIVE)
+                .ok()
+                .flatten()
+                .unwrap_or(DEFAULT_KEEPALIVE_SECONDS),
+        );
+        let start = Some((messages.boxed(), connect::message(&keepalive), self.shutdown_token));
         let frames = stream::unfold(start, move |state| async move {
-            let (mut messages, keepalive, stopping) = state?;
+            let (mut messages, keepalive, shutdown_token) = state?;
             let end = |failure: Option<Failure>| Some((connect::end(failure.map(Failure::into_rpc_error)), None));
-            let frame = match stopping
-                .run_until_cancelled(tokio::time::timeout(silence, messages.next()))
+            let frame = match shutdown_token
+                .run_until_cancelled(tokio::time::timeout(keepalive_interval, messages.next()))
                 .await
             {
                 None => {
@@ -134,17 +140,18 @@ impl Call {
                 Some(Ok(Some(Ok(message)))) => connect::message(&message),
                 Some(Ok(last)) => return end(last.and_then(Result::err)),
             };
-            Some((frame, Some((messages, keepalive, stopping))))
+            Some((frame, Some((messages, keepalive, shutdown_token))))
         });
         framed(Body::from_stream(frames.map(Ok::<_, Infallible>)))
     }
 }
 
-pub(super) fn reply(message: impl Serialize) -> Answer<Response> {
+pub(super) fn reply(message: impl Serialize) -> ApiResult<Response> {
     Ok(Json(message).into_response())
 }
 
-pub(super) fn refusal(failure: Failure, is_stream: bool) -> Response {
+/// A stream reports its failure in its last frame, under the status 200. A unary call uses the HTTP status.
+pub(super) fn error_response(failure: Failure, is_stream: bool) -> Response {
     if is_stream {
         return framed(connect::end(Some(failure.into_rpc_error())).into());
     }

@@ -22,71 +22,73 @@ use sandkit_e2b_protocol::filesystem::{Transfer, Written};
 use sandkit_e2b_protocol::{header, signature};
 use tokio_util::io::{ReaderStream, StreamReader};
 
-use super::entries::{METADATA_PREFIX, name, text};
-use super::filesystem::Maker;
-use super::{Visit, addressed, admitted};
-use crate::control::Asked;
-use crate::failure::{Answer, Failure};
+use super::entries::{METADATA_PREFIX, name, to_text};
+use super::filesystem::PathCreator;
+use super::{UserContext, authenticate, target_sandbox};
+use crate::extract::QueryParams;
+use crate::failure::{ApiResult, Failure};
 use crate::fleet::{Fleet, now};
 use crate::keys;
-use crate::server::addressee;
+use crate::target::Target;
 
-const CHUNK: usize = 64 * 1024;
+const CHUNK_SIZE: usize = 64 * 1024;
 /// envd's limit, which is what ext4 can keep.
-const MAX_METADATA: usize = 4096;
+const MAX_METADATA_BYTES: usize = 4096;
 
-async fn visit(fleet: &Arc<Fleet>, headers: &HeaderMap, query: &Transfer, operation: &str) -> Answer<Visit> {
-    let hosted = match query
-        .signature
-        .as_ref()
-        .filter(|_| !headers.contains_key(header::ACCESS_TOKEN))
-    {
-        None => admitted(fleet, headers)?,
-        Some(offered) => {
+/// Authenticates a transfer by its access token if it has one, or else by its URL's signature.
+async fn authenticate_transfer(
+    fleet: &Arc<Fleet>,
+    headers: &HeaderMap,
+    query: &Transfer,
+    operation: &str,
+) -> ApiResult<UserContext> {
+    let hosted = match &query.signature {
+        Some(offered) if !headers.contains_key(header::ACCESS_TOKEN) => {
             // A signed URL need not name its sandbox.
-            let candidates = if addressee(headers).is_some() {
-                vec![addressed(fleet, headers)?]
+            let candidates = if Target::of(headers).is_some() {
+                vec![target_sandbox(fleet, headers)?]
             } else {
                 fleet.all()
             };
             let expiry = query.signature_expiration;
-            let signs = |token: &str| {
-                keys::same(
-                    offered.as_bytes(),
-                    &signature(&query.path, operation, &query.username, token, expiry),
-                )
+            let is_signed_with = |token: &str| {
+                let expected = signature(&query.path, operation, &query.username, token, expiry);
+                keys::constant_time_eq(offered.as_bytes(), &expected)
             };
             let signer = candidates
                 .into_iter()
-                .find(|hosted| hosted.read(|record| signs(&record.access_token)));
+                .find(|hosted| hosted.read(|descriptor| is_signed_with(&descriptor.access_token)));
             let signer = signer.ok_or_else(|| Failure::unauthenticated("invalid signature"))?;
             if expiry.is_some_and(|expiry| expiry < now().timestamp()) {
                 return Err(Failure::unauthenticated("signature is already expired"));
             }
             signer
         }
+        _ => authenticate(fleet, headers)?,
     };
-    let live = hosted.awake(fleet).await?;
-    Ok(Visit {
-        user: live.accounts.user(&live, &query.username).await?,
-        live,
+    let backend_sandbox = hosted.running_or_resumed(fleet).await?;
+    Ok(UserContext {
+        user: backend_sandbox.accounts.user(&backend_sandbox, &query.username).await?,
+        backend_sandbox,
     })
 }
 
 pub(super) async fn download(
     State(fleet): State<Arc<Fleet>>,
-    Asked(query): Asked<Transfer>,
+    QueryParams(query): QueryParams<Transfer>,
     headers: HeaderMap,
-) -> Answer<Response> {
-    let visit = visit(&fleet, &headers, &query, "read").await?;
-    let path = visit.resolve(&query.path)?;
-    let (mut content, mut part) = (visit.files().read_stream(&path).await?, None);
+) -> ApiResult<Response> {
+    let context = authenticate_transfer(&fleet, &headers, &query, "read").await?;
+    let path = context.resolve(&query.path)?;
+    let mut content = context.files().read_stream(&path).await?;
+    let mut content_range = None;
+    // A request for several ranges gets the whole file, as HTTP allows.
     if let Some(wanted) = headers
         .get(RANGE)
         .and_then(|value| value.to_str().ok())
         .filter(|text| !text.contains(','))
     {
-        let size = visit.follow(&path).await.map_or(0, |(_, file)| file.size);
+        let size = context.canonicalize(&path).await.map_or(0, |(_, file)| file.size);
         let range = parse_range(wanted, size).ok_or_else(|| {
             Failure::new(
                 StatusCode::RANGE_NOT_SATISFIABLE,
@@ -94,23 +96,29 @@ pub(super) async fn download(
                 format!("the file has {size} bytes"),
             )
         })?;
-        part = Some((CONTENT_RANGE, format!("bytes {}-{}/{size}", range.start, range.end - 1)));
-        content = cut(content, range);
+        content_range = Some((CONTENT_RANGE, format!("bytes {}-{}/{size}", range.start, range.end - 1)));
+        content = slice_stream(content, range);
     }
-    let status = if part.is_some() {
+    let status = if content_range.is_some() {
         StatusCode::PARTIAL_CONTENT
     } else {
         StatusCode::OK
     };
     // Never shown inline: every sandbox's files come from this one origin.
-    let facts = [
+    let response_headers = [
         (CONTENT_TYPE, "application/octet-stream".to_owned()),
         (
             CONTENT_DISPOSITION,
             format!("attachment; filename*=UTF-8''{}", escape(&name(&path))),
         ),
     ];
-    Ok((status, facts, AppendHeaders(part), Body::from_stream(content)).into_response())
+    Ok((
+        status,
+        response_headers,
+        AppendHeaders(content_range),
+        Body::from_stream(content),
+    )
+        .into_response())
 }
 
 fn parse_range(header: &str, size: u64) -> Option<Range<u64>> {
@@ -122,9 +130,9 @@ fn parse_range(header: &str, size: u64) -> Option<Range<u64>> {
     (!range.is_empty()).then_some(range)
 }
 
-fn cut(content: Streamed<Bytes>, range: Range<u64>) -> Streamed<Bytes> {
-    let parts = content.scan(0, move |passed: &mut u64, chunk| {
-        let start = *passed;
+fn slice_stream(content: Streamed<Bytes>, range: Range<u64>) -> Streamed<Bytes> {
+    let parts = content.scan(0, move |position: &mut u64, chunk| {
+        let start = *position;
         let part = chunk.map(|chunk| {
             let within = |offset: u64| {
                 offset
@@ -133,7 +141,7 @@ fn cut(content: Streamed<Bytes>, range: Range<u64>) -> Streamed<Bytes> {
                     .unwrap_or(usize::MAX)
                     .min(chunk.len())
             };
-            *passed += chunk.len() as u64;
+            *position += chunk.len() as u64;
             chunk.slice(within(range.start)..within(range.end))
         });
         future::ready((start < range.end).then_some(part))
@@ -143,15 +151,16 @@ fn cut(content: Streamed<Bytes>, range: Range<u64>) -> Streamed<Bytes> {
 
 pub(super) async fn upload(
     State(fleet): State<Arc<Fleet>>,
-    Asked(query): Asked<Transfer>,
+    QueryParams(query): QueryParams<Transfer>,
     headers: HeaderMap,
     body: Body,
-) -> Answer<Json<Vec<Written>>> {
-    let visit = visit(&fleet, &headers, &query, "write").await?;
-    let metadata = metadata(&visit, &headers)?;
-    let (limit, received) = (fleet.settings.max_upload, Arc::new(AtomicU64::new(0)));
+) -> ApiResult<Json<Vec<Written>>> {
+    let context = authenticate_transfer(&fleet, &headers, &query, "write").await?;
+    let metadata = metadata(&context, &headers)?;
+    let limit = fleet.settings.max_upload;
+    let received = Arc::new(AtomicU64::new(0));
     let counter = Arc::clone(&received);
-    let content = decoded(&headers, body)?.and_then(move |chunk| {
+    let content = decompressed_body(&headers, body)?.and_then(move |chunk| {
         let total = counter.fetch_add(chunk.len() as u64, Ordering::Relaxed) + chunk.len() as u64;
         future::ready(if total > limit.as_u64() {
             Err(io::ErrorKind::FileTooLarge.into())
@@ -166,7 +175,7 @@ pub(super) async fn upload(
     let written = match multer::parse_boundary(content_type) {
         Ok(boundary) => {
             write_parts(
-                &visit,
+                &context,
                 &query.path,
                 multer::Multipart::new(content, boundary),
                 &metadata,
@@ -174,7 +183,7 @@ pub(super) async fn upload(
             .await
         }
         Err(_) if content_type.starts_with("application/octet-stream") => {
-            write(&visit, &query.path, content, &metadata)
+            write(&context, &query.path, content, &metadata)
                 .await
                 .map(|one| vec![one])
         }
@@ -190,16 +199,16 @@ pub(super) async fn upload(
     written.map(Json)
 }
 
-fn decoded(headers: &HeaderMap, body: Body) -> Answer<BoxStream<'static, io::Result<Bytes>>> {
+fn decompressed_body(headers: &HeaderMap, body: Body) -> ApiResult<BoxStream<'static, io::Result<Bytes>>> {
     let raw = body.into_data_stream().map_err(io::Error::other);
     match headers.get(CONTENT_ENCODING).map(|value| value.as_bytes()) {
         None | Some(b"identity") => Ok(raw.boxed()),
-        Some(b"gzip") => Ok(ReaderStream::with_capacity(GzipDecoder::new(StreamReader::new(raw)), CHUNK).boxed()),
+        Some(b"gzip") => Ok(ReaderStream::with_capacity(GzipDecoder::new(StreamReader::new(raw)), CHUNK_SIZE).boxed()),
         Some(_) => Err(Failure::invalid("an upload's Content-Encoding is gzip or identity")),
     }
 }
 
-fn metadata(visit: &Visit, headers: &HeaderMap) -> Answer<BTreeMap<String, String>> {
+fn metadata(context: &UserContext, headers: &HeaderMap) -> ApiResult<BTreeMap<String, String>> {
     let pairs = headers.iter().filter_map(|(name, value)| {
         Some((
             name.as_str().strip_prefix("x-metadata-")?.to_owned(),
@@ -207,17 +216,22 @@ fn metadata(visit: &Visit, headers: &HeaderMap) -> Answer<BTreeMap<String, Strin
         ))
     });
     let metadata: BTreeMap<String, String> = pairs.collect();
-    if metadata
+    let size: usize = metadata
         .iter()
         .map(|(key, value)| METADATA_PREFIX.len() + key.len() + value.len())
-        .sum::<usize>()
-        > MAX_METADATA
-    {
+        .sum();
+    if size > MAX_METADATA_BYTES {
         return Err(Failure::invalid(format!(
-            "a file's metadata is at most {MAX_METADATA} bytes"
+            "a file's metadata is at most {MAX_METADATA_BYTES} bytes"
         )));
     }
-    if !metadata.is_empty() && !visit.live.sandbox.capabilities().supports(Capability::Attributes) {
+    if !metadata.is_empty()
+        && !context
+            .backend_sandbox
+            .sandbox
+            .capabilities()
+            .supports(Capability::Attributes)
+    {
         return Err(Failure::unsupported(
             "a file's metadata needs the capability `attributes`, which this server's backend lacks",
         ));
@@ -225,13 +239,13 @@ fn metadata(visit: &Visit, headers: &HeaderMap) -> Answer<BTreeMap<String, Strin
     Ok(metadata)
 }
 
-/// With no `path`, each part's file name is one.
+/// Writes each part named `file`. If `path` is empty, each part's file name is its path.
 async fn write_parts(
-    visit: &Visit,
+    context: &UserContext,
     path: &str,
     mut parts: multer::Multipart<'static>,
     metadata: &BTreeMap<String, String>,
-) -> Answer<Vec<Written>> {
+) -> ApiResult<Vec<Written>> {
     let mut written = Vec::new();
     while let Some(part) = parts
         .next_field()
@@ -252,25 +266,26 @@ async fn write_parts(
             path
         }
         .to_owned();
-        written.push(write(visit, &path, part.map_err(io::Error::other), metadata).await?);
+        written.push(write(context, &path, part.map_err(io::Error::other), metadata).await?);
     }
     Ok(written)
 }
 
 async fn write(
-    visit: &Visit,
+    context: &UserContext,
     path: &str,
     content: impl Stream<Item = io::Result<Bytes>> + Send + 'static,
     metadata: &BTreeMap<String, String>,
-) -> Answer<Written> {
+) -> ApiResult<Written> {
     if path.is_empty() {
         return Err(Failure::invalid("the upload names no path"));
     }
-    let (path, files) = (visit.resolve(path)?, visit.files());
-    let maker = Maker::of(visit, &path).await?;
-    maker.files.write_stream(&path, content).await?;
-    maker.hand_over(visit).await?;
-    for stale in visit
+    let path = context.resolve(path)?;
+    let files = context.files();
+    let creator = PathCreator::of(context, &path).await?;
+    creator.files.write_stream(&path, content).await?;
+    creator.chown_to_user(context).await?;
+    for stale in context
         .metadata(&path)
         .await
         .into_keys()
@@ -288,7 +303,7 @@ async fn write(
     Ok(Written {
         name: name(&path),
         kind: "file",
-        path: text(&path),
+        path: to_text(&path),
         metadata: metadata.clone(),
     })
 }

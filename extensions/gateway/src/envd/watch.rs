@@ -9,36 +9,38 @@ use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use sandkit_core::{FileKind, GuestPath, Streamed, WatchEvent, WatchKind};
 use sandkit_e2b_protocol::connect::Empty;
 use sandkit_e2b_protocol::filesystem::{Event, EventType, Events, Watch, WatchReply, Watcher};
+use sandkit_support::lock;
 
-use super::Visit;
+use super::UserContext;
 use super::accounts::User;
-use super::entries::text;
-use super::rpc::Call;
-use crate::failure::{Answer, Failure};
-use crate::fleet::Live;
-use crate::{keys, lock};
+use super::entries::to_text;
+use super::rpc::RpcCall;
+use crate::failure::{ApiResult, Failure};
+use crate::fleet::BackendSandbox;
+use crate::keys;
 
 const MAX_WATCHERS: usize = 64;
-/// The rest wait for the next poll.
+const WATCHER_ID_BYTES: usize = 8;
+/// Events beyond this many wait for the next poll.
 const MAX_POLLED: usize = 10_000;
 
-/// What was asked for.
-struct Subject {
-    /// Weak, since it holds its polled watches.
-    live: Weak<Live>,
+/// The folder that a client watches, with the client's options.
+struct WatchTarget {
+    /// Weak to avoid a reference cycle, since the sandbox owns its polled watchers.
+    backend_sandbox: Weak<BackendSandbox>,
     user: User,
     root: GuestPath,
     options: Watch,
 }
 
-impl Subject {
-    async fn watch(visit: Visit, options: Watch) -> Answer<(Self, Streamed<WatchEvent>)> {
-        let root = visit.resolve(&options.path)?;
-        let changes = visit.files().watch(&root).await?;
+impl WatchTarget {
+    async fn watch(context: UserContext, options: Watch) -> ApiResult<(Self, Streamed<WatchEvent>)> {
+        let root = context.resolve(&options.path)?;
+        let changes = context.files().watch(&root).await?;
         Ok((
             Self {
-                live: Arc::downgrade(&visit.live),
-                user: visit.user,
+                backend_sandbox: Arc::downgrade(&context.backend_sandbox),
+                user: context.user,
                 root,
                 options,
             },
@@ -46,14 +48,14 @@ impl Subject {
         ))
     }
 
-    fn visit(&self) -> Answer<Visit> {
-        Ok(Visit {
-            live: self.live.upgrade().ok_or_else(Failure::not_running)?,
+    fn context(&self) -> ApiResult<UserContext> {
+        Ok(UserContext {
+            backend_sandbox: self.backend_sandbox.upgrade().ok_or_else(Failure::not_running)?,
             user: self.user.clone(),
         })
     }
 
-    async fn translate(&self, WatchEvent { kind, path, .. }: WatchEvent) -> Answer<Vec<Event>> {
+    async fn translate(&self, WatchEvent { kind, path, .. }: WatchEvent) -> ApiResult<Vec<Event>> {
         let names: Vec<_> = path.components().skip(self.root.components().count()).collect();
         if names.len() > 1 && !self.options.recursive {
             return Ok(Vec::new());
@@ -61,18 +63,18 @@ impl Subject {
         let name = if names.is_empty() {
             ".".into()
         } else {
-            text(&names.join(&b'/').into())
+            to_text(&names.join(&b'/').into())
         };
-        let visit = self.visit()?;
+        let context = self.context()?;
         let has_content = async || {
-            visit
+            context
                 .files()
                 .stat(&path)
                 .await
                 .is_ok_and(|new| new.kind == FileKind::File && new.size > 0)
         };
         let kinds = match kind {
-            // A file call makes a file whole, where envd's makes it and then writes.
+            // sandkit creates a file with its content in one step, while envd reports a creation and then a write.
             WatchKind::Created if has_content().await => vec![EventType::Create, EventType::Write],
             WatchKind::Created => vec![EventType::Create],
             WatchKind::Modified => vec![EventType::Write],
@@ -85,7 +87,11 @@ impl Subject {
         let mut events = Vec::new();
         for kind in kinds {
             let has_entry = self.options.include_entry && kind != EventType::Remove;
-            let entry = if has_entry { visit.entry(&path).await.ok() } else { None };
+            let entry = if has_entry {
+                context.entry(&path).await.ok()
+            } else {
+                None
+            };
             events.push(Event {
                 name: name.clone(),
                 kind,
@@ -96,62 +102,74 @@ impl Subject {
     }
 }
 
-pub(super) async fn stream(visit: Visit, mut call: Call) -> Answer<Response> {
-    let (subject, changes) = Subject::watch(visit, call.request().await?).await?;
-    let subject = Arc::new(subject);
+pub(super) async fn stream(context: UserContext, mut call: RpcCall) -> ApiResult<Response> {
+    let (target, changes) = WatchTarget::watch(context, call.request().await?).await?;
+    let target = Arc::new(target);
     let events = changes.map_err(Failure::from).and_then(move |change| {
-        let subject = Arc::clone(&subject);
+        let target = Arc::clone(&target);
         async move {
-            Ok(stream::iter(subject.translate(change).await?).map(|event| Ok(WatchReply::Filesystem(event.into()))))
+            Ok(stream::iter(target.translate(change).await?).map(|event| Ok(WatchReply::Filesystem(event.into()))))
         }
     });
     let replies = stream::iter([Ok(WatchReply::Start(Empty {}))]).chain(events.try_flatten());
     Ok(call.stream(replies, WatchReply::Keepalive(Empty {})))
 }
 
-type Polled = Arc<(Subject, tokio::sync::Mutex<stream::Fuse<Streamed<WatchEvent>>>)>;
+struct PolledWatcher {
+    target: WatchTarget,
+    changes: tokio::sync::Mutex<stream::Fuse<Streamed<WatchEvent>>>,
+}
 
 #[derive(Default)]
-pub(crate) struct Watchers(Mutex<HashMap<String, Polled>>);
+pub(crate) struct Watchers(Mutex<HashMap<String, Arc<PolledWatcher>>>);
 
-pub(super) async fn create(visit: Visit, options: Watch) -> Answer<Watcher> {
-    let (live, watcher_id) = (Arc::clone(&visit.live), keys::random::<8>()?);
-    let (subject, changes) = Subject::watch(visit, options).await?;
-    let mut watchers = lock(&live.watchers.0);
+pub(super) async fn create(context: UserContext, options: Watch) -> ApiResult<Watcher> {
+    let backend_sandbox = Arc::clone(&context.backend_sandbox);
+    let watcher_id = keys::random::<WATCHER_ID_BYTES>()?;
+    let (target, changes) = WatchTarget::watch(context, options).await?;
+    let mut watchers = lock(&backend_sandbox.watchers.0);
     if watchers.len() >= MAX_WATCHERS {
         return Err(Failure::too_many(format!(
             "this sandbox has reached its limit of {MAX_WATCHERS} watchers"
         )));
     }
-    watchers.insert(watcher_id.clone(), Arc::new((subject, changes.fuse().into())));
+    watchers.insert(
+        watcher_id.clone(),
+        Arc::new(PolledWatcher {
+            target,
+            changes: changes.fuse().into(),
+        }),
+    );
     Ok(Watcher { watcher_id })
 }
 
 impl Watchers {
-    pub(super) async fn events(&self, Watcher { watcher_id }: Watcher) -> Answer<Events> {
+    pub(super) async fn events(&self, Watcher { watcher_id }: Watcher) -> ApiResult<Events> {
         let polled = lock(&self.0)
             .get(&watcher_id)
             .cloned()
-            .ok_or_else(|| no_such(&watcher_id))?;
-        let (subject, mut changes, mut events) = (&polled.0, polled.1.lock().await, Vec::new());
-        // A round trip, behind which come the changes that the client has caused so far.
-        subject.visit()?.files().exists(&subject.root).await?;
+            .ok_or_else(|| not_found_error(&watcher_id))?;
+        let target = &polled.target;
+        let mut changes = polled.changes.lock().await;
+        let mut events = Vec::new();
+        // After one round trip to the sandbox, the events for the client's earlier changes have arrived.
+        target.context()?.files().exists(&target.root).await?;
         while events.len() < MAX_POLLED
             && let Some(Some(change)) = tokio::task::unconstrained(changes.next()).now_or_never()
         {
-            events.extend(subject.translate(change?).await?);
+            events.extend(target.translate(change?).await?);
         }
         Ok(Events { events })
     }
 
-    pub(super) fn remove(&self, Watcher { watcher_id }: Watcher) -> Answer<Empty> {
+    pub(super) fn remove(&self, Watcher { watcher_id }: Watcher) -> ApiResult<Empty> {
         lock(&self.0)
             .remove(&watcher_id)
             .map(|_| Empty {})
-            .ok_or_else(|| no_such(&watcher_id))
+            .ok_or_else(|| not_found_error(&watcher_id))
     }
 }
 
-fn no_such(id: &str) -> Failure {
+fn not_found_error(id: &str) -> Failure {
     Failure::not_found(format!("watcher with id {id} not found"))
 }

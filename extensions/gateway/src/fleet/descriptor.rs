@@ -1,4 +1,4 @@
-//! What is stored of a sandbox.
+//! A sandbox's stored description, and the arithmetic of its deadline.
 
 use std::collections::BTreeMap;
 
@@ -6,49 +6,54 @@ use chrono::{DateTime, TimeDelta, Utc};
 use sandkit_core::{Limits, Network, SandboxId, SnapshotId};
 use serde::{Deserialize, Serialize};
 
-use crate::envd::Started;
-use crate::keys::Owner;
+use crate::envd::CommandDescriptor;
+use crate::keys::Tenant;
 use crate::store::Stored;
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Record {
-    /// As clients know it.
+pub(crate) struct SandboxDescriptor {
+    /// The id that clients know, which differs from the backend's id.
     pub(crate) id: String,
-    pub(crate) owner: Owner,
-    pub(crate) place: Place,
+    #[serde(rename = "owner")]
+    pub(crate) tenant: Tenant,
+    #[serde(rename = "place")]
+    pub(crate) backing: Backing,
+    /// The token that envd's routes need.
     pub(crate) access_token: String,
-    /// Set if its ports are private.
+    /// The token that the sandbox's ports need, if they are private.
     pub(crate) traffic_token: Option<String>,
     pub(crate) started_at: DateTime<Utc>,
-    /// When it times out, or while it is paused, when it was.
+    /// When the sandbox times out. While it is paused, the time from which its retention counts.
     pub(crate) end_at: DateTime<Utc>,
     pub(crate) paused: bool,
     pub(crate) limits: Limits,
     pub(crate) network: Network,
     pub(crate) template: String,
     pub(crate) metadata: BTreeMap<String, String>,
+    /// The `Host` header that servers in the sandbox see, in which `${PORT}` stands for the port.
     pub(crate) masked_host: Option<String>,
     pub(crate) lifecycle: Lifecycle,
     /// The commands that ran at the last shutdown.
-    pub(crate) commands: Vec<Started>,
+    pub(crate) commands: Vec<CommandDescriptor>,
 }
 
+/// What represents the sandbox on the backend.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Place {
+pub(crate) enum Backing {
     Sandbox(SandboxId),
-    /// It was paused without its memory.
+    /// The sandbox was paused without its memory, so only a snapshot of its files exists.
     Snapshot(SnapshotId),
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Lifecycle {
     pub(crate) on_timeout: OnTimeout,
-    /// Whether traffic wakes it.
+    /// Whether a request to the paused sandbox resumes it.
     pub(crate) auto_resume: bool,
-    /// How many seconds it was last given, which traffic gives it again.
+    /// The last timeout that was set, in seconds. An automatic resume grants that time again.
     pub(crate) timeout: u32,
-    /// For how many seconds it may stay paused.
+    /// For how many seconds the sandbox may stay paused before it is deleted.
     pub(crate) retention: Option<u32>,
 }
 
@@ -60,8 +65,8 @@ pub(crate) enum OnTimeout {
     PauseWithoutMemory,
 }
 
-impl Record {
-    /// When it times out, or is deleted for having been paused too long.
+impl SandboxDescriptor {
+    /// When the sandbox times out, or is deleted for having been paused too long.
     pub(crate) fn due_at(&self) -> Option<DateTime<Utc>> {
         if self.paused {
             self.lifecycle
@@ -73,7 +78,7 @@ impl Record {
     }
 }
 
-impl Stored for Record {
+impl Stored for SandboxDescriptor {
     const FOLDER: &str = "sandboxes";
 
     fn file_name(&self) -> &str {
@@ -81,11 +86,11 @@ impl Stored for Record {
     }
 }
 
-/// Now, in no finer steps than a client can give back.
+/// The time in whole microseconds, which is as precise as a client can send a time back in a filter.
 pub(crate) fn now() -> DateTime<Utc> {
     chrono::SubsecRound::trunc_subsecs(Utc::now(), 6)
 }
 
-pub(crate) fn in_seconds(seconds: u32) -> DateTime<Utc> {
+pub(crate) fn seconds_from_now(seconds: u32) -> DateTime<Utc> {
     now() + TimeDelta::seconds(seconds.into())
 }

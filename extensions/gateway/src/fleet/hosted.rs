@@ -1,38 +1,58 @@
-//! One sandbox's life: its timeout, pausing, and its end.
+//! One sandbox's lifecycle: its timeout, pausing, resuming and ending.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use sandkit_core::{Error, ErrorKind, Network, Result, Sandbox, SandboxInfo, SnapshotKind, Spec};
+use sandkit_core::{Error, ErrorKind, Network, Result, Sandbox, SandboxInfo, SnapshotId, SnapshotKind, Spec};
+use sandkit_support::{LogFailure, lock};
 use tokio::sync::Notify;
 
-use super::record::in_seconds;
-use super::{Fleet, OnTimeout, Place, Record, Seat, no_such, now};
+use super::descriptor::seconds_from_now;
+use super::{Backing, Fleet, OnTimeout, QuotaSlot, SandboxDescriptor, not_found_error, now};
 use crate::control::Samples;
-use crate::envd::{Accounts, Commands, Started, Watchers};
-use crate::failure::{Answer, Failure};
-use crate::lock;
+use crate::envd::{Accounts, CommandDescriptor, Commands, Watchers};
+use crate::failure::{ApiResult, Failure};
 
 /// How long past its timeout the backend itself ends a sandbox, should no gateway be running.
-pub(super) const MARGIN: Duration = Duration::from_secs(60);
-/// The same, for one that is paused or will be.
-const PAUSED_MARGIN: Duration = Duration::from_secs(30 * 24 * 3600);
-const LOOK_EVERY: Duration = Duration::from_secs(60);
-const RETRY_AFTER: Duration = Duration::from_secs(1);
+pub(super) const LIFETIME_MARGIN: Duration = Duration::from_secs(60);
+/// The margin for a sandbox that is paused, or will be paused at its timeout.
+const PAUSED_LIFETIME_MARGIN: Duration = Duration::from_secs(30 * 24 * 3600);
+const MAX_TIMER_SLEEP: Duration = Duration::from_secs(60);
+const RETRY_DELAY: Duration = Duration::from_secs(1);
 
-pub(crate) struct Hosted {
-    record: Mutex<Record>,
-    /// `None` while it is only a snapshot.
-    live: Mutex<Option<Arc<Live>>>,
-    /// `None` once it has ended.
-    seat: Mutex<Option<Seat>>,
-    /// Held for each change.
-    turn: tokio::sync::Mutex<()>,
+/// Whether a pause or a resume keeps the sandbox's processes and memory, or only its files.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Memory {
+    Keep,
+    Discard,
+}
+
+impl Memory {
+    /// Reads E2B's option `memory`, which defaults to `true`.
+    pub(crate) fn from_option(memory: Option<bool>) -> Self {
+        if memory == Some(false) {
+            Self::Discard
+        } else {
+            Self::Keep
+        }
+    }
+}
+
+/// A sandbox as clients know it. A pause without memory replaces its [`BackendSandbox`], while its id stays.
+pub(crate) struct HostedSandbox {
+    descriptor: Mutex<SandboxDescriptor>,
+    /// `None` while the sandbox is only a snapshot, and after its end.
+    backend_sandbox: Mutex<Option<Arc<BackendSandbox>>>,
+    /// `None` once the sandbox has ended.
+    quota_slot: Mutex<Option<QuotaSlot>>,
+    /// Held for the whole of each change, so that changes run one at a time.
+    change_lock: tokio::sync::Mutex<()>,
+    /// Wakes the timer, whose deadline may have moved.
     changed: Notify,
 }
 
 /// A sandbox on the backend, and what envd would remember of it.
-pub(crate) struct Live {
+pub(crate) struct BackendSandbox {
     pub(crate) sandbox: Sandbox,
     pub(crate) info: SandboxInfo,
     pub(crate) commands: Commands,
@@ -41,17 +61,20 @@ pub(crate) struct Live {
     pub(crate) samples: Samples,
 }
 
-impl Live {
-    /// Tears it down on a failure, since nothing else knows of it.
-    pub(super) async fn started(sandbox: Sandbox, commands: Vec<Started>) -> Result<Arc<Self>> {
-        let live = Self::of(sandbox.clone(), commands).await;
-        if live.is_err() {
-            sandbox.teardown().await.ok();
+impl BackendSandbox {
+    /// Wraps a sandbox that was just spawned. A failure tears the sandbox down, since nothing else knows of it.
+    pub(super) async fn from_spawned(sandbox: Sandbox, commands: Vec<CommandDescriptor>) -> Result<Arc<Self>> {
+        let backend_sandbox = Self::of(sandbox.clone(), commands).await;
+        if backend_sandbox.is_err() {
+            sandbox
+                .teardown()
+                .await
+                .log_failure("tear down a sandbox that failed to start");
         }
-        live
+        backend_sandbox
     }
 
-    async fn of(sandbox: Sandbox, commands: Vec<Started>) -> Result<Arc<Self>> {
+    async fn of(sandbox: Sandbox, commands: Vec<CommandDescriptor>) -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
             info: sandbox.info().await?,
             sandbox,
@@ -63,79 +86,103 @@ impl Live {
     }
 }
 
-impl Hosted {
-    pub(super) fn new(record: Record, live: Option<Arc<Live>>, seat: Seat) -> Arc<Self> {
+impl HostedSandbox {
+    pub(super) fn new(
+        descriptor: SandboxDescriptor,
+        backend_sandbox: Option<Arc<BackendSandbox>>,
+        quota_slot: QuotaSlot,
+    ) -> Arc<Self> {
         Arc::new(Self {
-            record: record.into(),
-            live: live.into(),
-            seat: Some(seat).into(),
-            turn: tokio::sync::Mutex::default(),
+            descriptor: descriptor.into(),
+            backend_sandbox: backend_sandbox.into(),
+            quota_slot: Some(quota_slot).into(),
+            change_lock: tokio::sync::Mutex::default(),
             changed: Notify::new(),
         })
     }
 
-    /// `None` if it ended while no gateway ran.
-    pub(super) async fn find_again(fleet: &Fleet, mut record: Record) -> Result<Option<Arc<Self>>> {
-        let live = match &record.place {
-            Place::Snapshot(_) => None,
-            Place::Sandbox(id) => {
-                let commands = std::mem::take(&mut record.commands);
-                match async { Live::of(fleet.settings.backend.connect(id).await?, commands).await }.await {
+    /// Picks up a sandbox of an earlier run. Returns `None` if the sandbox ended while no gateway ran.
+    pub(super) async fn reconnect(fleet: &Fleet, mut descriptor: SandboxDescriptor) -> Result<Option<Arc<Self>>> {
+        let backend_sandbox = match &descriptor.backing {
+            Backing::Snapshot(_) => None,
+            Backing::Sandbox(id) => {
+                let commands = std::mem::take(&mut descriptor.commands);
+                let connected = async {
+                    let sandbox = fleet.settings.backend.connect(id).await?;
+                    BackendSandbox::of(sandbox, commands).await
+                };
+                match connected.await {
                     Err(error) if error.kind() == ErrorKind::Gone => {
-                        return fleet.store.remove(&record).await.map(|()| None);
+                        tracing::debug!(sandbox = %descriptor.id, "a sandbox ended while no gateway ran");
+                        return fleet.store.remove(&descriptor).await.map(|()| None);
                     }
                     found => Some(found?),
                 }
             }
         };
-        record.paused = live.as_ref().is_none_or(|live| live.info.paused);
+        descriptor.paused = backend_sandbox
+            .as_ref()
+            .is_none_or(|backend_sandbox| backend_sandbox.info.paused);
+        tracing::debug!(sandbox = %descriptor.id, paused = descriptor.paused, "found a sandbox of an earlier run");
+        // An existing sandbox is kept even if the limit has been lowered since.
         Ok(fleet
-            .take_seat(&record.owner, usize::MAX)
+            .reserve_quota_slot(&descriptor.tenant, usize::MAX)
             .ok()
-            .map(|seat| Self::new(record, live, seat)))
+            .map(|quota_slot| Self::new(descriptor, backend_sandbox, quota_slot)))
     }
 
-    pub(crate) fn read<T>(&self, look: impl FnOnce(&Record) -> T) -> T {
-        look(&lock(&self.record))
+    pub(crate) fn read<T>(&self, reader: impl FnOnce(&SandboxDescriptor) -> T) -> T {
+        reader(&lock(&self.descriptor))
+    }
+
+    fn id(&self) -> String {
+        self.read(|descriptor| descriptor.id.clone())
+    }
+
+    fn is_paused(&self) -> bool {
+        self.read(|descriptor| descriptor.paused)
     }
 
     pub(super) fn has_ended(&self) -> bool {
-        lock(&self.seat).is_none()
+        lock(&self.quota_slot).is_none()
     }
 
-    pub(crate) fn live(&self) -> Option<Arc<Live>> {
-        lock(&self.live).clone()
+    pub(crate) fn backend_sandbox(&self) -> Option<Arc<BackendSandbox>> {
+        lock(&self.backend_sandbox).clone()
     }
 
-    pub(crate) fn running(&self) -> Answer<Arc<Live>> {
-        self.live()
-            .filter(|_| !self.read(|record| record.paused))
-            .ok_or_else(Failure::not_running)
+    pub(crate) fn running(&self) -> ApiResult<Arc<BackendSandbox>> {
+        match self.backend_sandbox() {
+            Some(backend_sandbox) if !self.is_paused() => Ok(backend_sandbox),
+            _ => Err(Failure::not_running()),
+        }
     }
 
-    /// Like `running`, and resumes one that traffic may wake.
-    pub(crate) async fn awake(self: &Arc<Self>, fleet: &Arc<Fleet>) -> Answer<Arc<Live>> {
-        let (paused, lifecycle) = self.read(|record| (record.paused, record.lifecycle));
-        if paused && lifecycle.auto_resume && self.live().is_some() {
-            let (hosted, shared) = (Arc::clone(self), Arc::clone(fleet));
+    /// Like `running`, but first resumes a paused sandbox that has `auto_resume`.
+    pub(crate) async fn running_or_resumed(self: &Arc<Self>, fleet: &Arc<Fleet>) -> ApiResult<Arc<BackendSandbox>> {
+        let (paused, lifecycle) = self.read(|descriptor| (descriptor.paused, descriptor.lifecycle));
+        if paused && lifecycle.auto_resume && self.backend_sandbox().is_some() {
+            let hosted = Arc::clone(self);
+            let fleet_handle = Arc::clone(fleet);
             let resumed = fleet
                 .changes
-                .spawn(async move { hosted.connect(&shared, lifecycle.timeout, true).await });
+                .spawn(async move { hosted.connect(&fleet_handle, lifecycle.timeout, Memory::Keep).await });
             resumed.await.map_err(|_| Failure::not_running())??;
         }
         self.running()
     }
 
-    /// Does `work` alone, and stores its result. A sandbox that turns out to be gone is forgotten.
-    pub(super) async fn change<T>(&self, fleet: &Fleet, work: impl Future<Output = Result<T>>) -> Answer<T> {
-        let _turn = self.turn.lock().await;
+    /// Runs `work` under the change lock, and then stores the descriptor. A sandbox that turns out to be gone is
+    /// forgotten.
+    pub(super) async fn change<T>(&self, fleet: &Fleet, work: impl Future<Output = Result<T>>) -> ApiResult<T> {
+        let _change_guard = self.change_lock.lock().await;
         if !self.has_ended() {
             let done = async {
                 let value = work.await?;
                 if !self.has_ended() {
-                    fleet.store.save(&self.read(Record::clone)).await?;
+                    fleet.store.save(&self.read(SandboxDescriptor::clone)).await?;
                     self.changed.notify_one();
-                    self.outlast_the_gateway().await?;
+                    self.extend_backend_lifetime().await?;
                 }
                 Ok::<_, Error>(value)
             };
@@ -144,197 +191,239 @@ impl Hosted {
                 done => return Ok(done?),
             }
         }
-        Err(self.read(|record| no_such(&record.id)))
+        Err(self.read(|descriptor| not_found_error(&descriptor.id)))
     }
 
-    async fn outlast_the_gateway(&self) -> Result<()> {
-        let Some(live) = self.live() else { return Ok(()) };
-        let (remaining, may_pause) = self.read(|record| {
-            let remaining = (record.end_at - now()).to_std().unwrap_or_default();
-            (
-                remaining,
-                record.paused || record.lifecycle.on_timeout != OnTimeout::Kill,
-            )
+    /// Keeps the backend's own deadline a margin past the gateway's, so that the gateway's timer acts first.
+    async fn extend_backend_lifetime(&self) -> Result<()> {
+        let Some(backend_sandbox) = self.backend_sandbox() else {
+            return Ok(());
+        };
+        let (end_at, may_pause) = self.read(|descriptor| {
+            let may_pause = descriptor.paused || descriptor.lifecycle.on_timeout != OnTimeout::Kill;
+            (descriptor.end_at, may_pause)
         });
-        live.sandbox
-            .extend_lifetime(remaining + if may_pause { PAUSED_MARGIN } else { MARGIN })
+        let remaining = (end_at - now()).to_std().unwrap_or_default();
+        let margin = if may_pause {
+            PAUSED_LIFETIME_MARGIN
+        } else {
+            LIFETIME_MARGIN
+        };
+        backend_sandbox
+            .sandbox
+            .extend_lifetime(remaining + margin)
             .await
             .map(drop)
     }
 
-    pub(crate) async fn set_timeout(&self, fleet: &Fleet, seconds: u32) -> Answer<()> {
-        let set = self.change(fleet, async {
-            let mut record = lock(&self.record);
-            if !record.paused {
-                (record.end_at, record.lifecycle.timeout) = (in_seconds(seconds), seconds);
+    pub(crate) async fn set_timeout(&self, fleet: &Fleet, seconds: u32) -> ApiResult<()> {
+        let was_running = self.change(fleet, async {
+            let mut descriptor = lock(&self.descriptor);
+            if !descriptor.paused {
+                descriptor.end_at = seconds_from_now(seconds);
+                descriptor.lifecycle.timeout = seconds;
+                tracing::debug!(sandbox = %descriptor.id, seconds, "set the timeout");
             }
-            Ok(!record.paused)
+            Ok(!descriptor.paused)
         });
-        if set.await? {
+        if was_running.await? {
             Ok(())
         } else {
             Err(Failure::not_found("the sandbox is paused: connect to it first"))
         }
     }
 
-    pub(crate) async fn set_retention(&self, fleet: &Fleet, seconds: Option<u32>) -> Answer<()> {
+    pub(crate) async fn set_retention(&self, fleet: &Fleet, seconds: Option<u32>) -> ApiResult<()> {
         self.change(fleet, async {
-            let mut record = lock(&self.record);
-            record.lifecycle.retention = seconds;
-            if record.paused {
-                record.end_at = now();
+            let mut descriptor = lock(&self.descriptor);
+            descriptor.lifecycle.retention = seconds;
+            if descriptor.paused {
+                descriptor.end_at = now();
             }
             Ok(())
         })
         .await
     }
 
-    /// For one that an earlier gateway gave the internet.
-    pub(super) async fn go_offline(&self) -> Result<()> {
-        let had_network = std::mem::take(&mut lock(&self.record).network) != Network::None;
-        match self.live().filter(|_| had_network) {
-            Some(live) => live.sandbox.set_network(Network::None).await,
-            None => Ok(()),
+    /// Takes the network from a sandbox that an earlier gateway gave the internet.
+    pub(super) async fn remove_network(&self) -> Result<()> {
+        let had_network = std::mem::take(&mut lock(&self.descriptor).network) != Network::None;
+        match self.backend_sandbox() {
+            Some(backend_sandbox) if had_network => backend_sandbox.sandbox.set_network(Network::None).await,
+            _ => Ok(()),
         }
     }
 
-    pub(crate) async fn set_network(&self, fleet: &Fleet, network: Network) -> Answer<()> {
+    pub(crate) async fn set_network(&self, fleet: &Fleet, network: Network) -> ApiResult<()> {
         self.change(fleet, async {
-            if let Some(live) = self.live() {
-                live.sandbox.set_network(network.clone()).await?;
+            if let Some(backend_sandbox) = self.backend_sandbox() {
+                backend_sandbox.sandbox.set_network(network.clone()).await?;
             }
-            lock(&self.record).network = network;
+            lock(&self.descriptor).network = network;
             Ok(())
         })
         .await
     }
 
-    /// Returns whether it was running.
-    pub(crate) async fn pause(&self, fleet: &Fleet, keep_memory: bool) -> Answer<bool> {
+    /// Pauses the sandbox, and returns whether it was running.
+    pub(crate) async fn pause(&self, fleet: &Fleet, memory: Memory) -> ApiResult<bool> {
         self.change(fleet, async {
-            let was_running = !self.read(|record| record.paused);
+            let was_running = !self.is_paused();
             if was_running {
-                self.stop(fleet, keep_memory).await?;
+                self.suspend(fleet, memory).await?;
             }
             Ok(was_running)
         })
         .await
     }
 
-    async fn stop(&self, fleet: &Fleet, keep_memory: bool) -> Result<()> {
-        let Some(live) = self.live() else { return Ok(()) };
-        let kept = if keep_memory {
-            live.sandbox.pause().await.map(|()| None)?
-        } else {
-            Some(live.sandbox.snapshot(SnapshotKind::Files).await?.id)
+    async fn suspend(&self, fleet: &Fleet, memory: Memory) -> Result<()> {
+        let Some(backend_sandbox) = self.backend_sandbox() else {
+            return Ok(());
+        };
+        let snapshot = match memory {
+            Memory::Keep => backend_sandbox.sandbox.pause().await.map(|()| None)?,
+            Memory::Discard => Some(backend_sandbox.sandbox.snapshot(SnapshotKind::Files).await?.id),
         };
         {
-            let mut record = lock(&self.record);
-            (record.paused, record.end_at) = (true, now());
+            let mut descriptor = lock(&self.descriptor);
+            descriptor.paused = true;
+            descriptor.end_at = now();
         }
-        let Some(snapshot) = kept else { return Ok(()) };
-        lock(&self.record).place = Place::Snapshot(snapshot);
-        lock(&self.live).take();
-        // First, so that a crash in between loses no file.
-        fleet.store.save(&self.read(Record::clone)).await?;
-        live.sandbox.teardown().await
+        tracing::debug!(sandbox = %self.id(), ?memory, "paused the sandbox");
+        let Some(snapshot) = snapshot else { return Ok(()) };
+        lock(&self.descriptor).backing = Backing::Snapshot(snapshot);
+        lock(&self.backend_sandbox).take();
+        // The descriptor is stored before the teardown, so that a crash in between loses no file.
+        fleet.store.save(&self.read(SandboxDescriptor::clone)).await?;
+        backend_sandbox.sandbox.teardown().await
     }
 
-    /// Resumes it if need be, and makes at least `seconds` remain. Returns whether it was paused.
-    pub(crate) async fn connect(&self, fleet: &Fleet, seconds: u32, keep_memory: bool) -> Answer<bool> {
+    /// Resumes the sandbox if it is paused, and makes at least `seconds` remain. Returns whether it was paused.
+    pub(crate) async fn connect(&self, fleet: &Fleet, seconds: u32, memory: Memory) -> ApiResult<bool> {
         self.change(fleet, async {
-            let was_paused = self.read(|record| record.paused);
-            if was_paused && !keep_memory {
-                self.stop(fleet, false).await?;
+            let was_paused = self.is_paused();
+            if was_paused && memory == Memory::Discard {
+                self.suspend(fleet, Memory::Discard).await?;
             }
-            match (self.read(|record| record.place.clone()), self.live()) {
-                (Place::Snapshot(snapshot), _) => {
-                    let spec = Spec::snapshot(snapshot.clone()).network(self.read(|record| record.network.clone()));
-                    let spec = fleet.hosted_spec(spec, &self.read(|record| record.id.clone()), seconds);
-                    let started = async { Live::started(fleet.settings.backend.spawn(spec).await?, Vec::new()).await };
-                    // Never `Gone`, which would have the only copy of its files deleted.
-                    let live = started
-                        .await
-                        .map_err(|error| Error::new(ErrorKind::Other, error.to_string()))?;
-                    lock(&self.record).place = Place::Sandbox(live.sandbox.id().clone());
-                    lock(&self.live).replace(live);
-                    fleet.store.save(&self.read(Record::clone)).await?;
-                    fleet.discard(&snapshot).await?;
-                }
-                (_, Some(live)) if was_paused => live.sandbox.resume().await?,
+            match (
+                self.read(|descriptor| descriptor.backing.clone()),
+                self.backend_sandbox(),
+            ) {
+                (Backing::Snapshot(snapshot), _) => self.restore(fleet, snapshot, seconds).await?,
+                (_, Some(backend_sandbox)) if was_paused => backend_sandbox.sandbox.resume().await?,
                 _ => {}
             }
-            let mut record = lock(&self.record);
-            (record.paused, record.end_at) = (false, record.end_at.max(in_seconds(seconds)));
+            let mut descriptor = lock(&self.descriptor);
+            descriptor.paused = false;
+            descriptor.end_at = descriptor.end_at.max(seconds_from_now(seconds));
+            if was_paused {
+                tracing::debug!(sandbox = %descriptor.id, "resumed the sandbox");
+            }
             Ok(was_paused)
         })
         .await
     }
 
-    pub(crate) async fn kill(&self, fleet: &Fleet) -> Answer<()> {
+    /// Starts a new backend sandbox from the snapshot that a pause without memory left, and deletes the snapshot.
+    async fn restore(&self, fleet: &Fleet, snapshot: SnapshotId, timeout_seconds: u32) -> Result<()> {
+        let network = self.read(|descriptor| descriptor.network.clone());
+        let spec = fleet.with_gateway_options(
+            Spec::snapshot(snapshot.clone()).network(network),
+            &self.id(),
+            timeout_seconds,
+        );
+        let spawned =
+            async { BackendSandbox::from_spawned(fleet.settings.backend.spawn(spec).await?, Vec::new()).await };
+        // The kind must never be `Gone`, on which `change` would delete the only copy of the sandbox's files.
+        let backend_sandbox = spawned
+            .await
+            .map_err(|error| Error::new(ErrorKind::Other, error.to_string()))?;
+        lock(&self.descriptor).backing = Backing::Sandbox(backend_sandbox.sandbox.id().clone());
+        lock(&self.backend_sandbox).replace(backend_sandbox);
+        fleet.store.save(&self.read(SandboxDescriptor::clone)).await?;
+        fleet.delete_backend_snapshot(&snapshot).await
+    }
+
+    pub(crate) async fn kill(&self, fleet: &Fleet) -> ApiResult<()> {
         self.change(fleet, self.end(fleet)).await
     }
 
     async fn end(&self, fleet: &Fleet) -> Result<()> {
-        let record = self.read(Record::clone);
-        match (&record.place, self.live()) {
-            (Place::Snapshot(snapshot), _) => fleet.discard(snapshot).await?,
-            (_, Some(live)) => live.sandbox.teardown().await?,
+        let descriptor = self.read(SandboxDescriptor::clone);
+        match (&descriptor.backing, self.backend_sandbox()) {
+            (Backing::Snapshot(snapshot), _) => fleet.delete_backend_snapshot(snapshot).await?,
+            (_, Some(backend_sandbox)) => backend_sandbox.sandbox.teardown().await?,
             _ => {}
         }
-        lock(&fleet.sandboxes).remove(&record.id);
-        lock(&self.live).take();
-        lock(&self.seat).take();
+        lock(&fleet.sandboxes).remove(&descriptor.id);
+        lock(&self.backend_sandbox).take();
+        lock(&self.quota_slot).take();
+        tracing::debug!(sandbox = %descriptor.id, "ended the sandbox");
         self.changed.notify_one();
-        fleet.store.remove(&record).await
+        fleet.store.remove(&descriptor).await
     }
 
     pub(super) async fn save_commands(&self, fleet: &Fleet) -> Result<()> {
-        // A change that has overrun the shutdown stores the record itself.
-        let (Ok(_turn), Some(live)) = (self.turn.try_lock(), self.live()) else {
+        // A change that has overrun the shutdown stores the descriptor itself.
+        let (Ok(_change_guard), Some(backend_sandbox)) = (self.change_lock.try_lock(), self.backend_sandbox()) else {
             return Ok(());
         };
-        let record = Record {
-            commands: live.commands.to_store(),
-            ..self.read(Record::clone)
+        let descriptor = SandboxDescriptor {
+            commands: backend_sandbox.commands.to_store(),
+            ..self.read(SandboxDescriptor::clone)
         };
-        if record.commands.is_empty() {
+        if descriptor.commands.is_empty() {
             Ok(())
         } else {
-            fleet.store.save(&record).await
+            fleet.store.save(&descriptor).await
         }
     }
 
+    /// Starts the task that pauses or ends the sandbox at its deadline.
     pub(super) fn start_timer(self: Arc<Self>, fleet: &Arc<Fleet>) {
-        let shared = Arc::clone(fleet);
+        let fleet_handle = Arc::clone(fleet);
         fleet.changes.spawn(async move {
-            let mut least = Duration::ZERO;
+            let mut min_sleep = Duration::ZERO;
             while !self.has_ended() {
                 let due_in = self
-                    .read(Record::due_at)
+                    .read(SandboxDescriptor::due_at)
                     .map(|due| (due - now()).to_std().unwrap_or_default());
                 tokio::select! {
-                    () = shared.stopping.cancelled() => return,
+                    () = fleet_handle.shutdown_token.cancelled() => return,
                     () = self.changed.notified() => continue,
-                    () = tokio::time::sleep(due_in.unwrap_or(LOOK_EVERY).clamp(least, LOOK_EVERY)) => {}
+                    () = tokio::time::sleep(due_in.unwrap_or(MAX_TIMER_SLEEP).clamp(min_sleep, MAX_TIMER_SLEEP)) => {}
                 }
-                let failure = self.change(&shared, self.act_if_due(&shared)).await.err();
-                least = failure.as_ref().map_or(Duration::ZERO, |_| RETRY_AFTER);
-                if let Some(failure) = failure.filter(|_| !self.has_ended()) {
-                    tracing::warn!(?failure, "a sandbox could not be paused or ended at its timeout");
+                min_sleep = Duration::ZERO;
+                if let Err(failure) = self.change(&fleet_handle, self.enforce_deadline(&fleet_handle)).await
+                    && !self.has_ended()
+                {
+                    min_sleep = RETRY_DELAY;
+                    tracing::warn!(
+                        sandbox = %self.id(),
+                        ?failure,
+                        retry_in = ?RETRY_DELAY,
+                        "a sandbox could not be paused or ended at its timeout"
+                    );
                 }
             }
         });
     }
 
-    async fn act_if_due(&self, fleet: &Fleet) -> Result<()> {
-        let (due, paused, action) = self.read(|record| (record.due_at(), record.paused, record.lifecycle.on_timeout));
-        match action {
-            _ if due.is_none_or(|due| due > now()) => Ok(()),
-            OnTimeout::Pause | OnTimeout::PauseWithoutMemory if !paused => {
-                self.stop(fleet, action == OnTimeout::Pause).await
-            }
-            _ => self.end(fleet).await,
+    async fn enforce_deadline(&self, fleet: &Fleet) -> Result<()> {
+        let (due_at, on_timeout) = self.read(|descriptor| (descriptor.due_at(), descriptor.lifecycle.on_timeout));
+        if due_at.is_none_or(|due_at| due_at > now()) {
+            return Ok(());
+        }
+        tracing::debug!(sandbox = %self.id(), "the sandbox has reached its deadline");
+        if self.is_paused() {
+            // The deadline of a paused sandbox is the end of its retention.
+            return self.end(fleet).await;
+        }
+        match on_timeout {
+            OnTimeout::Kill => self.end(fleet).await,
+            OnTimeout::Pause => self.suspend(fleet, Memory::Keep).await,
+            OnTimeout::PauseWithoutMemory => self.suspend(fleet, Memory::Discard).await,
         }
     }
 }

@@ -2,28 +2,30 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
-use sandkit_core::{Capability, ErrorKind, Limits, Network, Result, Sandbox, SnapshotKind, Spec};
+use sandkit_core::{Capability, ErrorKind, Limits, Network, Result, Sandbox, SandboxInfo, SnapshotKind, Spec};
+use sandkit_support::lock;
 
-use super::hosted::MARGIN;
-use super::record::in_seconds;
-use super::{Fleet, Hosted, ID_BYTES, Lifecycle, Live, Place, Record, Saved, Seat, now};
-use crate::envd::Started;
-use crate::failure::{Answer, Failure};
-use crate::keys::{self, Owner};
-use crate::lock;
+use super::descriptor::seconds_from_now;
+use super::hosted::LIFETIME_MARGIN;
+use super::{
+    BackendSandbox, Backing, Fleet, HostedSandbox, Lifecycle, QuotaSlot, SandboxDescriptor, SnapshotDescriptor, now,
+};
+use crate::envd::CommandDescriptor;
+use crate::failure::{ApiResult, Failure};
+use crate::keys::{self, ID_BYTES, TOKEN_BYTES, Tenant};
 
 /// Who runs commands in E2B's templates.
-const USUAL_USER: &str = "user";
-/// Holds the id that clients know, for `sandkit ls`.
+const DEFAULT_USER: &str = "user";
+/// The label that holds the id that clients know, for `sandkit ls`.
 const ID_LABEL: &str = "sandkit-gateway";
 
 /// What a client asked for.
 #[derive(Clone)]
-pub(crate) struct Order {
-    pub(crate) owner: Owner,
+pub(crate) struct CreateOptions {
+    pub(crate) tenant: Tenant,
     pub(crate) template: String,
     pub(crate) env: BTreeMap<String, String>,
     pub(crate) metadata: BTreeMap<String, String>,
@@ -35,42 +37,52 @@ pub(crate) struct Order {
 }
 
 impl Fleet {
-    pub(crate) async fn create(self: &Arc<Self>, order: Order) -> Answer<Arc<Hosted>> {
-        let seat = self.take_seat(&order.owner, self.settings.max_sandboxes)?;
+    pub(crate) async fn create(self: &Arc<Self>, options: CreateOptions) -> ApiResult<Arc<HostedSandbox>> {
+        let quota_slot = self.reserve_quota_slot(&options.tenant, self.settings.max_sandboxes)?;
         let templates = &self.settings.templates;
-        let fresh = match templates.get(&order.template) {
-            None if templates.is_empty() && order.template == "base" => Some(Spec::new()),
+        let image_spec = match templates.get(&options.template) {
+            None if templates.is_empty() && options.template == "base" => Some(Spec::new()),
             image => image.map(Spec::image),
         };
-        if let Some(spec) = fresh {
-            return self.launch(order, seat, Vec::new(), Source::Image(spec)).await;
+        if let Some(spec) = image_spec {
+            return self.launch(options, quota_slot, Vec::new(), Source::Image(spec)).await;
         }
-        let Saved { snapshot, commands, .. } = self.saved(&order.owner, &order.template).await.ok_or_else(|| {
-            let known = if templates.is_empty() {
-                "base".into()
-            } else {
-                Vec::from_iter(templates.keys().cloned()).join(", ")
-            };
-            Failure::not_found(format!(
-                "template {:?} not found: this server has {known}",
-                order.template
-            ))
-        })?;
-        self.launch(order, seat, commands, Source::Snapshot(Spec::snapshot(snapshot)))
+        let SnapshotDescriptor { snapshot, commands, .. } = self
+            .find_snapshot(&options.tenant, &options.template)
             .await
+            .ok_or_else(|| {
+                let known = if templates.is_empty() {
+                    "base".into()
+                } else {
+                    Vec::from_iter(templates.keys().cloned()).join(", ")
+                };
+                Failure::not_found(format!(
+                    "template {:?} not found: this server has {known}",
+                    options.template
+                ))
+            })?;
+        self.launch(
+            options,
+            quota_slot,
+            commands,
+            Source::Snapshot(Spec::snapshot(snapshot)),
+        )
+        .await
     }
 
     /// Starts each template once, so that a bad one is the operator's error and no client waits for a download.
-    pub(super) async fn try_templates(&self) -> Result<()> {
+    pub(super) async fn check_templates(&self) -> Result<()> {
         let mut specs: Vec<_> = self.settings.templates.values().map(Spec::image).collect();
-        specs.extend(specs.is_empty().then(Spec::new));
+        if specs.is_empty() {
+            specs.push(Spec::new());
+        }
         for spec in specs {
-            self.settings
+            let sandbox = self
+                .settings
                 .backend
-                .spawn(limited(spec, &self.settings.limits))
-                .await?
-                .teardown()
+                .spawn(with_limits(spec, &self.settings.limits))
                 .await?;
+            sandbox.teardown().await?;
         }
         Ok(())
     }
@@ -78,37 +90,37 @@ impl Fleet {
     /// Each clone succeeds or fails alone.
     pub(crate) async fn fork(
         self: &Arc<Self>,
-        source: &Hosted,
+        source: &HostedSandbox,
         count: usize,
         timeout: u32,
-    ) -> Answer<Vec<Answer<Arc<Hosted>>>> {
+    ) -> ApiResult<Vec<ApiResult<Arc<HostedSandbox>>>> {
         let (snapshot, commands) = source.snapshot(self, SnapshotKind::Memory).await?;
-        let order = source.read(|record| Order {
-            owner: record.owner.clone(),
-            template: record.template.clone(),
+        let options = source.read(|descriptor| CreateOptions {
+            tenant: descriptor.tenant.clone(),
+            template: descriptor.template.clone(),
             env: BTreeMap::new(),
-            metadata: record.metadata.clone(),
+            metadata: descriptor.metadata.clone(),
             limits: Limits::default(),
-            network: record.network.clone(),
-            has_private_ports: record.traffic_token.is_some(),
-            masked_host: record.masked_host.clone(),
+            network: descriptor.network.clone(),
+            has_private_ports: descriptor.traffic_token.is_some(),
+            masked_host: descriptor.masked_host.clone(),
             lifecycle: Lifecycle {
                 timeout,
-                ..record.lifecycle
+                ..descriptor.lifecycle
             },
         });
         let clones = join_all((0..count).map(async |_| {
-            let seat = self.take_seat(&order.owner, self.settings.max_sandboxes)?;
+            let quota_slot = self.reserve_quota_slot(&options.tenant, self.settings.max_sandboxes)?;
             self.launch(
-                order.clone(),
-                seat,
+                options.clone(),
+                quota_slot,
                 commands.clone(),
                 Source::Snapshot(Spec::snapshot(snapshot.clone())),
             )
             .await
         }))
         .await;
-        if let Err(error) = self.discard(&snapshot).await {
+        if let Err(error) = self.delete_backend_snapshot(&snapshot).await {
             tracing::warn!(%error, "a fork's snapshot is left behind");
         }
         Ok(clones)
@@ -116,13 +128,13 @@ impl Fleet {
 
     async fn launch(
         self: &Arc<Self>,
-        order: Order,
-        seat: Seat,
-        commands: Vec<Started>,
+        options: CreateOptions,
+        quota_slot: QuotaSlot,
+        commands: Vec<CommandDescriptor>,
         source: Source,
-    ) -> Answer<Arc<Hosted>> {
-        let Order {
-            owner,
+    ) -> ApiResult<Arc<HostedSandbox>> {
+        let CreateOptions {
+            tenant,
             template,
             env,
             metadata,
@@ -131,37 +143,37 @@ impl Fleet {
             has_private_ports,
             masked_host,
             lifecycle,
-        } = order;
+        } = options;
+        let started = Instant::now();
         let id = keys::random::<ID_BYTES>()?;
-        let (access_token, traffic_token) = (
-            keys::random::<32>()?,
-            has_private_ports.then(keys::random::<32>).transpose()?,
-        );
+        let access_token = keys::random::<TOKEN_BYTES>()?;
+        let traffic_token = if has_private_ports {
+            Some(keys::random::<TOKEN_BYTES>()?)
+        } else {
+            None
+        };
         let (Source::Image(spec) | Source::Snapshot(spec)) = &source;
-        let mut spec = env
-            .into_iter()
-            .fold(spec.clone(), |spec, (name, value)| spec.env(name, value));
-        spec = self.hosted_spec(limited(spec, &limits).network(network.clone()), &id, lifecycle.timeout);
+        let mut spec = spec.clone();
+        for (name, value) in env {
+            spec = spec.env(name, value);
+        }
+        spec = with_limits(spec, &limits).network(network.clone());
+        spec = self.with_gateway_options(spec, &id, lifecycle.timeout);
         let sandbox = match source {
-            Source::Image(_) => self.spawn_as_e2b_would(spec).await?,
+            Source::Image(_) => self.spawn_with_e2b_defaults(spec).await?,
             Source::Snapshot(_) => self.settings.backend.spawn(spec).await?,
         };
-        let live = Live::started(sandbox, commands).await?;
-        let (set, usual) = (&live.info.limits, &live.info.default_limits);
-        let mut limits = set.clone();
-        (limits.memory, limits.cpus, limits.disk) = (
-            set.memory.or(usual.memory),
-            set.cpus.or(usual.cpus),
-            set.disk.or(usual.disk),
-        );
-        let record = Record {
+        let backend_sandbox = BackendSandbox::from_spawned(sandbox, commands).await?;
+        let backend_id = backend_sandbox.sandbox.id().clone();
+        let limits = effective_limits(&backend_sandbox.info);
+        let descriptor = SandboxDescriptor {
             id: id.clone(),
-            owner,
-            place: Place::Sandbox(live.sandbox.id().clone()),
+            tenant,
+            backing: Backing::Sandbox(backend_id.clone()),
             access_token,
             traffic_token,
             started_at: now(),
-            end_at: in_seconds(lifecycle.timeout),
+            end_at: seconds_from_now(lifecycle.timeout),
             paused: false,
             limits,
             network,
@@ -171,18 +183,27 @@ impl Fleet {
             lifecycle,
             commands: Vec::new(),
         };
-        let hosted = Hosted::new(record, Some(live), seat);
+        let hosted = HostedSandbox::new(descriptor, Some(backend_sandbox), quota_slot);
+        // An empty change stores the descriptor and sets the backend's deadline.
         if let Err(failure) = hosted.change(self, async { Ok(()) }).await {
-            hosted.kill(self).await.ok();
+            if !hosted.has_ended()
+                && let Err(failure) = hosted.kill(self).await
+            {
+                tracing::warn!(sandbox = %id, ?failure, "cannot end a sandbox that failed to start");
+            }
             return Err(failure);
         }
+        tracing::debug!(sandbox = %id, %backend_id, elapsed = ?started.elapsed(), "created a sandbox");
         lock(&self.sandboxes).insert(id, Arc::clone(&hosted));
         Arc::clone(&hosted).start_timer(self);
         Ok(hosted)
     }
 
-    pub(super) fn hosted_spec(&self, spec: Spec, id: &str, timeout: u32) -> Spec {
-        let spec = spec.detached().lifetime(Duration::from_secs(timeout.into()) + MARGIN);
+    /// Makes the sandbox outlive this process, last a margin past `timeout` seconds, and carry `id` as a label.
+    pub(super) fn with_gateway_options(&self, spec: Spec, id: &str, timeout: u32) -> Spec {
+        let spec = spec
+            .detached()
+            .lifetime(Duration::from_secs(timeout.into()) + LIFETIME_MARGIN);
         if self.settings.supports(Capability::Labels) {
             spec.label(ID_LABEL, id)
         } else {
@@ -190,13 +211,14 @@ impl Fleet {
         }
     }
 
-    /// With `sudo` allowed and as `user`, as far as the backend and the image go.
-    async fn spawn_as_e2b_would(&self, mut spec: Spec) -> Result<Sandbox> {
+    /// Spawns as E2B does, with `sudo` allowed and as the user `user`, as far as the backend and the image allow.
+    async fn spawn_with_e2b_defaults(&self, mut spec: Spec) -> Result<Sandbox> {
         if self.settings.supports(Capability::PrivilegeEscalation) {
             spec = spec.allow_privilege_escalation();
         }
         if self.settings.supports(Capability::User) {
-            match self.settings.backend.spawn(spec.clone().user(USUAL_USER)).await {
+            match self.settings.backend.spawn(spec.clone().user(DEFAULT_USER)).await {
+                // The image has no such user.
                 Err(error) if error.kind() == ErrorKind::InvalidInput => {}
                 spawned => return spawned,
             }
@@ -205,13 +227,32 @@ impl Fleet {
     }
 }
 
-fn limited(mut spec: Spec, limits: &Limits) -> Spec {
-    spec = limits.memory.into_iter().fold(spec, Spec::memory);
-    spec = limits.cpus.into_iter().fold(spec, Spec::cpus);
-    spec = limits.pids.into_iter().fold(spec, Spec::pids);
-    limits.disk.into_iter().fold(spec, Spec::disk)
+fn with_limits(mut spec: Spec, limits: &Limits) -> Spec {
+    if let Some(memory) = limits.memory {
+        spec = spec.memory(memory);
+    }
+    if let Some(cpus) = limits.cpus {
+        spec = spec.cpus(cpus);
+    }
+    if let Some(pids) = limits.pids {
+        spec = spec.pids(pids);
+    }
+    if let Some(disk) = limits.disk {
+        spec = spec.disk(disk);
+    }
+    spec
 }
 
+/// The sandbox's limits, with the backend's defaults for the sizes that E2B reports.
+fn effective_limits(info: &SandboxInfo) -> Limits {
+    let mut limits = info.limits.clone();
+    limits.memory = limits.memory.or(info.default_limits.memory);
+    limits.cpus = limits.cpus.or(info.default_limits.cpus);
+    limits.disk = limits.disk.or(info.default_limits.disk);
+    limits
+}
+
+/// What a sandbox starts from. Only a start from an image gets E2B's default user.
 enum Source {
     Image(Spec),
     Snapshot(Spec),

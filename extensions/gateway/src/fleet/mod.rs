@@ -1,90 +1,93 @@
-//! The gateway's sandboxes: whose they are, and how many there may be.
+//! The gateway's sandboxes and snapshots, with each tenant's quota.
 
+mod descriptor;
 mod hosted;
 mod launch;
-mod record;
 mod snapshots;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-pub(crate) use hosted::{Hosted, Live};
-pub(crate) use launch::Order;
-pub(crate) use record::{Lifecycle, OnTimeout, Place, Record, now};
+pub(crate) use descriptor::{Backing, Lifecycle, OnTimeout, SandboxDescriptor, now};
+pub(crate) use hosted::{BackendSandbox, HostedSandbox, Memory};
+pub(crate) use launch::CreateOptions;
 use sandkit_core::Result;
 use sandkit_core::internal::blocking;
-pub(crate) use snapshots::Saved;
+use sandkit_support::lock;
+pub(crate) use snapshots::SnapshotDescriptor;
 use tokio::sync::OnceCell;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::failure::{Answer, Failure};
-use crate::keys::Owner;
+use crate::Gateway;
+use crate::failure::{ApiResult, Failure};
+use crate::keys::Tenant;
 use crate::store::Store;
-use crate::{Gateway, lock};
-
-/// An id is all that guards a public port, so it cannot be guessed.
-const ID_BYTES: usize = 12;
-
-pub(crate) fn is_id(text: &str) -> bool {
-    text.len() == ID_BYTES * 2 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
-}
 
 /// What each `Idempotency-Key` has made, or is making.
-type Attempts = HashMap<(Owner, String), Arc<OnceCell<Arc<Hosted>>>>;
+type IdempotentCreates = HashMap<(Tenant, String), Arc<OnceCell<Arc<HostedSandbox>>>>;
 
 pub(crate) struct Fleet {
     pub(crate) settings: Gateway,
-    pub(crate) stopping: CancellationToken,
-    /// Changes to sandboxes, which finish even if their client leaves.
+    pub(crate) shutdown_token: CancellationToken,
+    /// The tasks that change sandboxes. A shutdown waits for them, and they finish even if their client leaves.
     pub(crate) changes: TaskTracker,
     store: Store,
-    sandboxes: Mutex<HashMap<String, Arc<Hosted>>>,
-    /// How many sandboxes each owner has, or is starting.
-    seats: Arc<Mutex<HashMap<Owner, usize>>>,
-    attempts: Mutex<Attempts>,
-    snapshots: tokio::sync::Mutex<Vec<Saved>>,
+    sandboxes: Mutex<HashMap<String, Arc<HostedSandbox>>>,
+    /// How many sandboxes each tenant has, or is starting.
+    sandbox_counts: Arc<Mutex<HashMap<Tenant, usize>>>,
+    idempotent_creates: Mutex<IdempotentCreates>,
+    snapshots: tokio::sync::Mutex<Vec<SnapshotDescriptor>>,
 }
 
-/// One sandbox's place within its owner's limit.
-pub(crate) struct Seat(Arc<Mutex<HashMap<Owner, usize>>>, Owner);
+/// Counts one sandbox against its tenant's limit, until dropped.
+pub(crate) struct QuotaSlot {
+    sandbox_counts: Arc<Mutex<HashMap<Tenant, usize>>>,
+    tenant: Tenant,
+}
 
-impl Drop for Seat {
+impl Drop for QuotaSlot {
     fn drop(&mut self) {
-        lock(&self.0).entry(self.1.clone()).and_modify(|taken| *taken -= 1);
+        lock(&self.sandbox_counts)
+            .entry(self.tenant.clone())
+            .and_modify(|count| *count -= 1);
     }
 }
 
 impl Fleet {
+    /// Checks the templates, and reconnects to the sandboxes of an earlier run.
     pub(crate) async fn open(settings: Gateway, store: Store) -> Result<Arc<Self>> {
-        let (records, snapshots, store) = blocking(|| Ok((store.load::<Record>()?, store.load()?, store))).await?;
+        let (descriptors, snapshots, store) =
+            blocking(|| Ok((store.load::<SandboxDescriptor>()?, store.load()?, store))).await?;
         let fleet = Self {
             settings,
-            stopping: CancellationToken::new(),
+            shutdown_token: CancellationToken::new(),
             changes: TaskTracker::new(),
             store,
             sandboxes: Mutex::default(),
-            seats: Arc::default(),
-            attempts: Mutex::default(),
+            sandbox_counts: Arc::default(),
+            idempotent_creates: Mutex::default(),
             snapshots: snapshots.into(),
         };
-        fleet.try_templates().await?;
-        for record in records {
-            if let Some(hosted) = Hosted::find_again(&fleet, record).await? {
+        fleet.check_templates().await?;
+        for descriptor in descriptors {
+            if let Some(hosted) = HostedSandbox::reconnect(&fleet, descriptor).await? {
                 if !fleet.settings.has_internet {
-                    hosted.go_offline().await?;
+                    hosted.remove_network().await?;
                 }
-                lock(&fleet.sandboxes).insert(hosted.read(|record| record.id.clone()), hosted);
+                lock(&fleet.sandboxes).insert(hosted.read(|descriptor| descriptor.id.clone()), hosted);
             }
         }
         Ok(Arc::new(fleet))
     }
 
     pub(crate) fn start_timers(self: &Arc<Self>) {
-        self.all().into_iter().for_each(|hosted| hosted.start_timer(self));
+        for hosted in self.all() {
+            hosted.start_timer(self);
+        }
     }
 
-    /// Notes which commands run, for the next gateway.
+    /// Stores which commands are running, for the next gateway, and unlocks the state folder.
     pub(crate) async fn close(&self) -> Result<()> {
         let saved = self
             .all()
@@ -95,48 +98,54 @@ impl Fleet {
         outcome
     }
 
-    pub(crate) fn all(&self) -> Vec<Arc<Hosted>> {
+    pub(crate) fn all(&self) -> Vec<Arc<HostedSandbox>> {
         lock(&self.sandboxes).values().cloned().collect()
     }
 
-    pub(crate) fn find(&self, id: &str) -> Option<Arc<Hosted>> {
+    pub(crate) fn find(&self, id: &str) -> Option<Arc<HostedSandbox>> {
         lock(&self.sandboxes).get(id).cloned()
     }
 
-    /// Another owner's looks like none at all.
-    pub(crate) fn owned(&self, owner: &Owner, id: &str) -> Answer<Arc<Hosted>> {
+    /// The tenant's sandbox `id`. Another tenant's sandbox gives the same error as a missing one.
+    pub(crate) fn owned(&self, tenant: &Tenant, id: &str) -> ApiResult<Arc<HostedSandbox>> {
         self.find(id)
-            .filter(|hosted| hosted.read(|record| record.owner == *owner))
-            .ok_or_else(|| no_such(id))
+            .filter(|hosted| hosted.read(|descriptor| descriptor.tenant == *tenant))
+            .ok_or_else(|| not_found_error(id))
     }
 
-    /// Does `create` once for each key, for as long as its sandbox lasts.
-    pub(crate) async fn once(
+    /// Runs `create` once for each idempotency key, and gives its sandbox again for as long as that sandbox lasts.
+    pub(crate) async fn create_once(
         &self,
-        key: (Owner, String),
-        create: impl Future<Output = Answer<Arc<Hosted>>>,
-    ) -> Answer<Arc<Hosted>> {
+        tenant: Tenant,
+        key: String,
+        create: impl Future<Output = ApiResult<Arc<HostedSandbox>>>,
+    ) -> ApiResult<Arc<HostedSandbox>> {
         let attempt = {
-            let mut attempts = lock(&self.attempts);
-            attempts.retain(|_, made| Arc::strong_count(made) > 1 || made.get().is_some_and(|one| !one.has_ended()));
-            Arc::clone(attempts.entry(key).or_default())
+            let mut idempotent_creates = lock(&self.idempotent_creates);
+            // Keep the entries that a request is waiting on, and those whose sandbox is alive.
+            idempotent_creates
+                .retain(|_, cell| Arc::strong_count(cell) > 1 || cell.get().is_some_and(|hosted| !hosted.has_ended()));
+            Arc::clone(idempotent_creates.entry((tenant, key)).or_default())
         };
         attempt.get_or_try_init(|| create).await.cloned()
     }
 
-    fn take_seat(&self, owner: &Owner, limit: usize) -> Answer<Seat> {
-        let mut seats = lock(&self.seats);
-        let taken = seats.entry(owner.clone()).or_default();
-        if *taken >= limit {
+    fn reserve_quota_slot(&self, tenant: &Tenant, limit: usize) -> ApiResult<QuotaSlot> {
+        let mut sandbox_counts = lock(&self.sandbox_counts);
+        let count = sandbox_counts.entry(tenant.clone()).or_default();
+        if *count >= limit {
             return Err(Failure::too_many(format!(
                 "this key has reached its limit of {limit} sandboxes: kill one"
             )));
         }
-        *taken += 1;
-        Ok(Seat(Arc::clone(&self.seats), owner.clone()))
+        *count += 1;
+        Ok(QuotaSlot {
+            sandbox_counts: Arc::clone(&self.sandbox_counts),
+            tenant: tenant.clone(),
+        })
     }
 }
 
-pub(crate) fn no_such(id: &str) -> Failure {
+pub(crate) fn not_found_error(id: &str) -> Failure {
     Failure::not_found(format!("sandbox {id:?} was not found"))
 }

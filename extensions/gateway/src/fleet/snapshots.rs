@@ -2,38 +2,41 @@
 
 use chrono::{DateTime, Utc};
 use sandkit_core::{Capability, ErrorKind, Result, SnapshotId, SnapshotKind};
+use sandkit_support::LogFailure;
 use serde::{Deserialize, Serialize};
 
-use super::{Fleet, Hosted, ID_BYTES, now};
-use crate::envd::Started;
-use crate::failure::{Answer, Failure};
-use crate::keys::{self, Owner};
+use super::{Fleet, HostedSandbox, now};
+use crate::envd::CommandDescriptor;
+use crate::failure::{ApiResult, Failure};
+use crate::keys::{self, ID_BYTES, Tenant};
 use crate::store::Stored;
 
-const MAX_PER_KEY: usize = 1000;
-const MAX_NAME: usize = 128;
+const MAX_SNAPSHOTS_PER_TENANT: usize = 1000;
+const MAX_NAME_LENGTH: usize = 128;
 
+/// A snapshot's stored description.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Saved {
+pub(crate) struct SnapshotDescriptor {
     file_name: String,
-    /// `NAME:TAG`, as clients know it.
+    /// `NAME:TAG`, which is the id that clients know.
     pub(crate) id: String,
     pub(crate) is_named: bool,
-    owner: Owner,
-    /// The sandbox that it was taken of.
+    #[serde(rename = "owner")]
+    tenant: Tenant,
+    /// The id of the sandbox that the snapshot was taken of.
     pub(crate) source: String,
     pub(crate) created_at: DateTime<Utc>,
     pub(super) snapshot: SnapshotId,
-    pub(super) commands: Vec<Started>,
+    pub(super) commands: Vec<CommandDescriptor>,
 }
 
-impl Saved {
-    pub(crate) fn answers_to(&self, name: &str) -> bool {
-        self.id == tagged(name)
+impl SnapshotDescriptor {
+    pub(crate) fn has_name(&self, name: &str) -> bool {
+        self.id == normalize_name(name)
     }
 }
 
-impl Stored for Saved {
+impl Stored for SnapshotDescriptor {
     const FOLDER: &str = "snapshots";
 
     fn file_name(&self) -> &str {
@@ -41,7 +44,7 @@ impl Stored for Saved {
     }
 }
 
-fn tagged(name: &str) -> String {
+fn normalize_name(name: &str) -> String {
     let name = name.trim().to_lowercase();
     if name.contains(':') {
         name
@@ -50,9 +53,13 @@ fn tagged(name: &str) -> String {
     }
 }
 
-impl Hosted {
-    /// With the commands that it holds.
-    pub(super) async fn snapshot(&self, fleet: &Fleet, kind: SnapshotKind) -> Answer<(SnapshotId, Vec<Started>)> {
+impl HostedSandbox {
+    /// Takes a snapshot on the backend. Returns its id, and the commands that are running in it.
+    pub(super) async fn snapshot(
+        &self,
+        fleet: &Fleet,
+        kind: SnapshotKind,
+    ) -> ApiResult<(SnapshotId, Vec<CommandDescriptor>)> {
         if kind == SnapshotKind::Memory && !fleet.settings.supports(Capability::MemorySnapshot) {
             return Err(Failure::unsupported(format!(
                 "this server's backend, {}, lacks the capability `memory_snapshot`: take a snapshot without memory, and create sandboxes from that",
@@ -60,16 +67,16 @@ impl Hosted {
             )));
         }
         let taken = self.change(fleet, async {
-            let Some(live) = self.live() else { return Ok(None) };
-            let id = live.sandbox.snapshot(kind).await?.id;
-            Ok(Some((
-                id,
-                if kind == SnapshotKind::Memory {
-                    live.commands.to_store()
-                } else {
-                    Vec::new()
-                },
-            )))
+            let Some(backend_sandbox) = self.backend_sandbox() else {
+                return Ok(None);
+            };
+            let id = backend_sandbox.sandbox.snapshot(kind).await?.id;
+            let commands = if kind == SnapshotKind::Memory {
+                backend_sandbox.commands.to_store()
+            } else {
+                Vec::new()
+            };
+            Ok(Some((id, commands)))
         });
         taken
             .await?
@@ -78,106 +85,106 @@ impl Hosted {
 }
 
 impl Fleet {
-    pub(crate) async fn snapshots_of(&self, owner: &Owner) -> Vec<Saved> {
+    pub(crate) async fn snapshots_of(&self, tenant: &Tenant) -> Vec<SnapshotDescriptor> {
         self.snapshots
             .lock()
             .await
             .iter()
-            .filter(|saved| saved.owner == *owner)
+            .filter(|descriptor| descriptor.tenant == *tenant)
             .cloned()
             .collect()
     }
 
-    pub(super) async fn saved(&self, owner: &Owner, name: &str) -> Option<Saved> {
+    pub(super) async fn find_snapshot(&self, tenant: &Tenant, name: &str) -> Option<SnapshotDescriptor> {
         self.snapshots
             .lock()
             .await
             .iter()
-            .find(|saved| saved.owner == *owner && saved.answers_to(name))
+            .find(|descriptor| descriptor.tenant == *tenant && descriptor.has_name(name))
             .cloned()
     }
 
-    /// A name that is taken moves to the new snapshot.
-    pub(crate) async fn save(&self, source: &Hosted, kind: SnapshotKind, name: Option<String>) -> Answer<Saved> {
-        let (owner, source_id) = source.read(|record| (record.owner.clone(), record.id.clone()));
-        let file_name = keys::random::<ID_BYTES>()?;
-        let id = tagged(name.as_deref().unwrap_or(&file_name));
+    /// Checks that the tenant may have a snapshot with the normalized name `id`.
+    async fn check_new_snapshot(&self, tenant: &Tenant, id: &str) -> ApiResult<()> {
         let is_word = |word: &str| {
-            (1..=MAX_NAME).contains(&word.len()) && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+            (1..=MAX_NAME_LENGTH).contains(&word.len())
+                && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
         };
         if !id.splitn(2, ':').all(is_word) {
             return Err(Failure::invalid(
                 "a snapshot's name is NAME or NAME:TAG, in letters, digits, `-`, `_` and `.`",
             ));
         }
-        if self
-            .settings
-            .templates
-            .keys()
-            .map(String::as_str)
-            .chain(["base"])
-            .any(|template| tagged(template) == id)
-        {
+        let mut templates = self.settings.templates.keys().map(String::as_str).chain(["base"]);
+        if templates.any(|template| normalize_name(template) == id) {
             return Err(Failure::conflict(format!("{id} names one of this server's templates")));
         }
-        if self
-            .snapshots_of(&owner)
-            .await
-            .iter()
-            .filter(|other| other.id != id)
-            .count()
-            >= MAX_PER_KEY
-        {
+        let existing = self.snapshots_of(tenant).await;
+        if existing.iter().filter(|other| other.id != id).count() >= MAX_SNAPSHOTS_PER_TENANT {
             return Err(Failure::too_many(format!(
-                "this key has reached its limit of {MAX_PER_KEY} snapshots"
+                "this key has reached its limit of {MAX_SNAPSHOTS_PER_TENANT} snapshots"
             )));
         }
+        Ok(())
+    }
+
+    /// Takes and stores a snapshot of `source`. A snapshot that has the same name is replaced.
+    pub(crate) async fn create_snapshot(
+        &self,
+        source: &HostedSandbox,
+        kind: SnapshotKind,
+        name: Option<String>,
+    ) -> ApiResult<SnapshotDescriptor> {
+        let (tenant, source_id) = source.read(|descriptor| (descriptor.tenant.clone(), descriptor.id.clone()));
+        let file_name = keys::random::<ID_BYTES>()?;
+        let id = normalize_name(name.as_deref().unwrap_or(&file_name));
+        self.check_new_snapshot(&tenant, &id).await?;
         let (snapshot, commands) = source.snapshot(self, kind).await?;
         let is_named = name.is_some();
-        let saved = Saved {
+        let descriptor = SnapshotDescriptor {
             file_name,
             id,
             is_named,
-            owner,
+            tenant,
             source: source_id,
             created_at: now(),
             snapshot,
             commands,
         };
-        if let Err(error) = self.store.save(&saved).await {
-            self.discard(&saved.snapshot).await.ok();
+        if let Err(error) = self.store.save(&descriptor).await {
+            self.delete_backend_snapshot(&descriptor.snapshot)
+                .await
+                .log_failure("delete a snapshot whose descriptor was not stored");
             return Err(error.into());
         }
-        let mut all = self.snapshots.lock().await;
-        let replaced = all
+        let mut snapshots = self.snapshots.lock().await;
+        let replaced = snapshots
             .iter()
-            .position(|other| other.owner == saved.owner && other.id == saved.id);
-        all.push(saved.clone());
+            .position(|other| other.tenant == descriptor.tenant && other.id == descriptor.id);
+        snapshots.push(descriptor.clone());
         if let Some(index) = replaced {
-            self.forget(&mut all, index).await?;
+            self.delete_snapshot_at(&mut snapshots, index).await?;
         }
-        Ok(saved)
+        tracing::debug!(sandbox = %descriptor.source, snapshot = ?descriptor.id, ?kind, "took a snapshot");
+        Ok(descriptor)
     }
 
-    pub(crate) async fn delete_snapshot(&self, owner: &Owner, name: &str) -> Answer<()> {
-        let mut all = self.snapshots.lock().await;
-        let index = all
+    pub(crate) async fn delete_snapshot(&self, tenant: &Tenant, name: &str) -> ApiResult<()> {
+        let mut snapshots = self.snapshots.lock().await;
+        let index = snapshots
             .iter()
-            .position(|saved| saved.owner == *owner && saved.answers_to(name));
-        Ok(self
-            .forget(
-                &mut all,
-                index.ok_or_else(|| Failure::not_found(format!("snapshot {name:?} not found")))?,
-            )
-            .await?)
+            .position(|descriptor| descriptor.tenant == *tenant && descriptor.has_name(name));
+        let index = index.ok_or_else(|| Failure::not_found(format!("snapshot {name:?} not found")))?;
+        Ok(self.delete_snapshot_at(&mut snapshots, index).await?)
     }
 
-    async fn forget(&self, all: &mut Vec<Saved>, index: usize) -> Result<()> {
-        self.discard(&all[index].snapshot).await?;
-        self.store.remove(&all.remove(index)).await
+    async fn delete_snapshot_at(&self, snapshots: &mut Vec<SnapshotDescriptor>, index: usize) -> Result<()> {
+        self.delete_backend_snapshot(&snapshots[index].snapshot).await?;
+        tracing::debug!(snapshot = ?snapshots[index].id, "deleted a snapshot");
+        self.store.remove(&snapshots.remove(index)).await
     }
 
-    pub(super) async fn discard(&self, snapshot: &SnapshotId) -> Result<()> {
+    pub(super) async fn delete_backend_snapshot(&self, snapshot: &SnapshotId) -> Result<()> {
         match self.settings.backend.delete_snapshot(snapshot).await {
             Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
             _ => Ok(()),

@@ -1,0 +1,78 @@
+//! Sends each request to the control plane, to envd or to a sandbox's port, and logs it.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use axum::Router;
+use axum::extract::{Request, State};
+use axum::http::StatusCode;
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
+use sandkit_core::Capability;
+use sandkit_e2b_protocol::{ENVD_PORT, header};
+
+use crate::failure::Failure;
+use crate::fleet::Fleet;
+use crate::target::Target;
+use crate::{Gateway, control, envd, keys, ports};
+
+pub(crate) fn router(fleet: &Arc<Fleet>) -> Router {
+    control::routes(fleet)
+        .merge(envd::routes())
+        .fallback(unknown_route)
+        .method_not_allowed_fallback(unknown_route)
+        .layer(middleware::from_fn_with_state(Arc::clone(fleet), route_by_target))
+        .layer(middleware::from_fn(log_request))
+        .with_state(Arc::clone(fleet))
+}
+
+/// Never logs the query, because signatures and tokens travel there. For a streamed response, the time runs until
+/// the response's headers.
+async fn log_request(request: Request, next: Next) -> Response {
+    let started = Instant::now();
+    let method = request.method().clone();
+    let path = request.uri().path().to_owned();
+    let sandbox_id = match Target::of(request.headers()) {
+        Some(target) => Some(target.sandbox_id),
+        None => path.split('/').find(|segment| keys::is_id(segment)).map(str::to_owned),
+    };
+    let response = next.run(request).await;
+    tracing::info!(
+        %method,
+        ?path,
+        sandbox = sandbox_id.map(tracing::field::debug),
+        status = response.status().as_u16(),
+        elapsed = ?started.elapsed(),
+        "answered a request"
+    );
+    response
+}
+
+/// Takes the requests whose route does not follow from their path alone.
+async fn route_by_target(State(fleet): State<Arc<Fleet>>, request: Request, next: Next) -> Response {
+    match Target::of(request.headers()) {
+        Some(Target { sandbox_id, port }) if port != ENVD_PORT => {
+            ports::forward(&fleet, &sandbox_id, port, request).await.into_response()
+        }
+        None if request.uri().path() == "/health" => gateway_health(&fleet.settings),
+        _ => next.run(request).await,
+    }
+}
+
+/// Tells sandkit's own `e2b` backend the isolation and capabilities here, for which E2B's protocol has no field.
+fn gateway_health(settings: &Gateway) -> Response {
+    let capabilities: Vec<_> = settings.backend.capabilities().iter().map(Capability::name).collect();
+    let headers = [
+        (header::ISOLATION, settings.backend.isolation().to_string()),
+        (header::CAPABILITIES, capabilities.join(",")),
+    ];
+    (StatusCode::NO_CONTENT, headers).into_response()
+}
+
+async fn unknown_route(request: Request) -> Failure {
+    Failure::unsupported(format!(
+        "this server does not offer {} {}",
+        request.method(),
+        request.uri().path()
+    ))
+}
