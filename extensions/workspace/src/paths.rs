@@ -33,7 +33,7 @@ pub fn relative(path: &GuestPath, folder: &GuestPath) -> Option<GuestPath> {
 }
 
 /// Whether some file system would take one of the names in `path` for `.git`.
-pub fn is_in_git(path: &GuestPath) -> bool {
+pub(crate) fn is_in_git(path: &GuestPath) -> bool {
     // HFS+ ignores these characters. NTFS ignores an alternate data stream's name and trailing dots and spaces,
     // and has 8.3 short names such as `GIT~1`.
     let is_invisible =

@@ -19,6 +19,7 @@ const MAX_SAMPLES: usize = 720;
 const MIN_SAMPLE_INTERVAL: chrono::TimeDelta = chrono::TimeDelta::seconds(1);
 /// What the script sleeps between its two readings.
 const CPU_MEASURING_TIME: Duration = Duration::from_millis(250);
+const SCRIPT_TIMEOUT: Duration = Duration::from_secs(10);
 const TICKS_PER_SECOND: f64 = 100.0;
 
 /// Sums over processes, since on a shared kernel the machine's own figures are the host's.
@@ -67,7 +68,7 @@ pub(super) async fn metrics(
 async fn sample(backend_sandbox: &BackendSandbox, descriptor: &SandboxDescriptor) -> ApiResult<Metric> {
     let output = backend_sandbox
         .sandbox
-        .exec(Command::shell(SCRIPT).timeout(Duration::from_secs(10)))
+        .exec(Command::shell(SCRIPT).timeout(SCRIPT_TIMEOUT))
         .await?;
     parse(&output.stdout_text(), descriptor).ok_or_else(|| {
         let message = format!(

@@ -6,9 +6,8 @@ use std::time::Instant;
 
 use sandkit_core::{ProcessId, ProcessInfo, Result, Sandbox};
 use sandkit_e2b_protocol::process::Config;
-use serde::{Deserialize, Serialize};
-
 use sandkit_support::lock;
+use serde::{Deserialize, Serialize};
 
 /// Each time the list reaches a multiple of this length, commands that ended with no client attached are dropped.
 const PRUNE_INTERVAL: usize = 256;

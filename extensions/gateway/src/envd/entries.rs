@@ -141,7 +141,8 @@ impl UserContext {
 
 /// A workload can set any time, and Protobuf carries only the years 1 to 9999.
 fn timestamp(time: std::time::SystemTime) -> chrono::DateTime<chrono::Utc> {
-    let latest = std::time::UNIX_EPOCH + std::time::Duration::from_secs(253_402_300_799);
+    const END_OF_YEAR_9999: std::time::Duration = std::time::Duration::from_secs(253_402_300_799);
+    let latest = std::time::UNIX_EPOCH + END_OF_YEAR_9999;
     time.clamp(std::time::UNIX_EPOCH, latest).into()
 }
 

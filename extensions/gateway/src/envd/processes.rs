@@ -121,11 +121,8 @@ async fn start(context: UserContext, mut call: RpcCall) -> ApiResult<Response> {
         delivered: 0,
     };
     let tracked = backend_sandbox.commands.add(&backend_sandbox.sandbox, descriptor).await;
-    Ok(stream_events(
-        call,
-        pid,
-        output_events(context.backend_sandbox, process.output_events(), Some(tracked)),
-    ))
+    let events = output_events(context.backend_sandbox, process.output(), Some(tracked));
+    Ok(stream_events(call, pid, events))
 }
 
 async fn connect(backend_sandbox: Arc<BackendSandbox>, mut call: RpcCall) -> ApiResult<Response> {

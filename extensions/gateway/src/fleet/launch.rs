@@ -10,9 +10,7 @@ use sandkit_support::lock;
 
 use super::descriptor::seconds_from_now;
 use super::hosted::LIFETIME_MARGIN;
-use super::{
-    BackendSandbox, Backing, Fleet, HostedSandbox, Lifecycle, QuotaSlot, SandboxDescriptor, SnapshotDescriptor, now,
-};
+use super::{BackendSandbox, Backing, Fleet, HostedSandbox, Lifecycle, QuotaSlot, SandboxDescriptor, now};
 use crate::envd::CommandDescriptor;
 use crate::failure::{ApiResult, Failure};
 use crate::keys::{self, ID_BYTES, TOKEN_BYTES, Tenant};
@@ -47,27 +45,22 @@ impl Fleet {
         if let Some(spec) = image_spec {
             return self.launch(options, quota_slot, Vec::new(), Source::Image(spec)).await;
         }
-        let SnapshotDescriptor { snapshot, commands, .. } = self
-            .find_snapshot(&options.tenant, &options.template)
-            .await
-            .ok_or_else(|| {
-                let known = if templates.is_empty() {
-                    "base".into()
-                } else {
-                    Vec::from_iter(templates.keys().cloned()).join(", ")
-                };
-                Failure::not_found(format!(
-                    "template {:?} not found: this server has {known}",
-                    options.template
-                ))
-            })?;
-        self.launch(
-            options,
-            quota_slot,
-            commands,
-            Source::Snapshot(Spec::snapshot(snapshot)),
-        )
-        .await
+        let Some(descriptor) = self.find_snapshot(&options.tenant, &options.template).await else {
+            return Err(self.unknown_template_error(&options.template));
+        };
+        let source = Source::Snapshot(Spec::snapshot(descriptor.snapshot));
+        self.launch(options, quota_slot, descriptor.commands, source).await
+    }
+
+    fn unknown_template_error(&self, template: &str) -> Failure {
+        let mut names: Vec<_> = self.settings.templates.keys().map(String::as_str).collect();
+        if names.is_empty() {
+            names.push("base");
+        }
+        Failure::not_found(format!(
+            "template {template:?} not found: this server has {}",
+            names.join(", ")
+        ))
     }
 
     /// Starts each template once, so that a bad one is the operator's error and no client waits for a download.

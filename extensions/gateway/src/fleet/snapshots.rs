@@ -115,8 +115,8 @@ impl Fleet {
                 "a snapshot's name is NAME or NAME:TAG, in letters, digits, `-`, `_` and `.`",
             ));
         }
-        let mut templates = self.settings.templates.keys().map(String::as_str).chain(["base"]);
-        if templates.any(|template| normalize_name(template) == id) {
+        let collides_with = |template: &str| normalize_name(template) == id;
+        if collides_with("base") || self.settings.templates.keys().any(|template| collides_with(template)) {
             return Err(Failure::conflict(format!("{id} names one of this server's templates")));
         }
         let existing = self.snapshots_of(tenant).await;
