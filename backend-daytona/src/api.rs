@@ -1,111 +1,167 @@
-//! Requests to the control plane, and what its refusals mean.
+//! Builds and sends requests to Daytona's control plane, and maps Daytona's error codes.
 
 use std::collections::HashSet;
 use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt, future};
-use reqwest::{Method, RequestBuilder, Response};
+use reqwest::{Method, RequestBuilder, Response, StatusCode};
+use sandkit_core::internal::{pages, unless_missing};
 use sandkit_core::{Error, ErrorKind, Result, Streamed};
-use sandkit_remote::http::{Http, Refusal, Repeat, unless_missing};
-use sandkit_remote::pages;
+use sandkit_remote::http::{ErrorResponse, HttpClient, RetryPolicy};
+use sandkit_remote::settings::long_timeout;
 use sandkit_support::Backoff;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-/// About half a minute's worth.
-const TRANSITION_TRIES: u32 = 12;
+/// How often a request is retried while a sandbox changes state. The delays add up to about half a minute.
+const MAX_TRANSITION_RETRIES: u32 = 12;
 
 #[derive(Clone)]
 pub(crate) struct Api {
-    pub(crate) http: Http,
-    pub(crate) deadline: Duration,
-    pub(crate) url: String,
+    pub(crate) http: HttpClient,
+    /// The timeout of an ordinary request.
+    pub(crate) timeout: Duration,
     key: String,
 }
 
 impl Api {
-    pub(crate) fn new(url: String, key: String, deadline: Duration) -> Result<Self> {
+    pub(crate) fn new(url: String, key: String, timeout: Duration) -> Result<Self> {
+        let connect_timeout = timeout / 2;
         Ok(Self {
-            http: Http::new(&key, deadline / 2)?,
-            deadline,
-            url,
+            http: HttpClient::new(url, &key, connect_timeout)?,
+            timeout,
             key,
         })
     }
 
-    pub(crate) fn request(&self, method: Method, path: &str) -> RequestBuilder {
-        self.http
-            .client
-            .request(method, format!("{}{path}", self.url))
-            .bearer_auth(&self.key)
+    pub(crate) fn long_timeout(&self) -> Duration {
+        long_timeout(self.timeout)
     }
 
-    /// Waits out a change of state that stands in the way.
-    pub(crate) async fn send(&self, request: RequestBuilder, repeat: Repeat) -> Result<Response> {
-        for tried in 1..=TRANSITION_TRIES {
+    pub(crate) fn request(&self, method: Method, path: &str) -> RequestBuilder {
+        self.http.request(method, path).bearer_auth(&self.key)
+    }
+
+    /// Sends a request, and retries it while Daytona refuses because the sandbox is changing state.
+    pub(crate) async fn send(&self, request: RequestBuilder, retry: RetryPolicy) -> Result<Response> {
+        for attempts in 1..=MAX_TRANSITION_RETRIES {
             let Some(copy) = request.try_clone() else { break };
-            match self.http.call(copy, self.deadline, repeat, special).await {
+            match self.http.send_checked(copy, self.timeout, retry, vendor_error).await {
                 Err(error) if error.kind() == ErrorKind::NotReady => {
-                    tokio::time::sleep(Backoff::REMOTE_CALL.delay_after(tried)).await
+                    let delay = Backoff::REMOTE_CALL.delay_after(attempts);
+                    tracing::debug!(
+                        cause = "a change of state is in progress",
+                        attempts,
+                        ?delay,
+                        "retrying a request"
+                    );
+                    tokio::time::sleep(delay).await;
                 }
                 sent => return sent,
             }
         }
-        self.http.call(request, self.deadline, repeat, special).await
+        self.http.send_checked(request, self.timeout, retry, vendor_error).await
     }
 
-    /// For a request that can be sent twice.
-    pub(crate) async fn ask<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T> {
-        self.http
-            .json(self.send(request, Repeat::Always).await?, self.deadline)
-            .await
+    /// Sends an idempotent request, and parses the JSON in the response.
+    pub(crate) async fn fetch<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T> {
+        let response = self.send(request, RetryPolicy::Idempotent).await?;
+        self.read_json(response).await
     }
 
-    /// Only the search is said to cover every region, and only the plain list to have the newest. So this reads both.
-    pub(crate) fn all<T: DeserializeOwned + Send + 'static>(
+    pub(crate) async fn read_json<T: DeserializeOwned>(&self, response: Response) -> Result<T> {
+        self.http.read_json(response, self.timeout).await
+    }
+
+    /// Lists the sandboxes or snapshots at `path`, each once.
+    ///
+    /// Only the search is documented to cover every region, and only the plain list to have the newest items, so this
+    /// reads both. A server without the search is accepted.
+    pub(crate) fn list_all<T: DeserializeOwned + Send + 'static>(
         &self,
         path: &str,
         name: Option<String>,
-        id_of: fn(&T) -> String,
+        id_of: fn(&T) -> &str,
     ) -> Streamed<T> {
-        let searched = self.pages(format!("{path}/search"), name.clone());
-        let searched = searched.filter_map(|item| future::ready(unless_missing(item).transpose()));
-        let mut seen = HashSet::new();
-        self.pages(path.into(), name)
+        let searched = self
+            .list_pages(format!("{path}/search"), name.clone())
+            .filter_map(|item| future::ready(unless_missing(item).transpose()));
+        let mut seen_ids = HashSet::new();
+        self.list_pages(path.into(), name)
             .chain(searched)
-            .try_filter(move |item| future::ready(seen.insert(id_of(item))))
+            .try_filter(move |item| future::ready(seen_ids.insert(id_of(item).to_owned())))
             .boxed()
     }
 
-    fn pages<T: DeserializeOwned + Send + 'static>(&self, path: String, name: Option<String>) -> Streamed<T> {
+    fn list_pages<T: DeserializeOwned + Send + 'static>(&self, path: String, name: Option<String>) -> Streamed<T> {
         #[derive(Deserialize)]
         struct Page<T> {
-            #[serde(alias = "snapshots")]
-            sandboxes: Vec<T>,
+            #[serde(rename = "sandboxes", alias = "snapshots")]
+            items: Vec<T>,
             next_cursor: Option<String>,
         }
         let api = self.clone();
         pages(move |cursor| {
             let query = [("name", name.clone()), ("cursor", cursor)];
-            let (request, api) = (api.request(Method::GET, &path).query(&query), api.clone());
+            let request = api.request(Method::GET, &path).query(&query);
+            let api = api.clone();
             async move {
-                let page: Page<T> = api.ask(request).await?;
-                Ok((page.sandboxes, page.next_cursor))
+                let page: Page<T> = api.fetch(request).await?;
+                Ok((page.items, page.next_cursor))
             }
         })
     }
 }
 
-pub(crate) fn special(refusal: &Refusal) -> Option<Error> {
-    let error = |kind| Error::new(kind, refusal.describe());
-    Some(match refusal.code.as_str() {
+/// The error for a code that has a meaning of its own on Daytona's control plane or toolbox.
+pub(crate) fn vendor_error(response: &ErrorResponse) -> Option<Error> {
+    let error = |kind| response.to_error(kind);
+    Some(match response.code.as_str() {
         "IMAGE_NOT_FOUND" | "DEFAULT_IMAGE_NOT_CONFIGURED" => error(ErrorKind::ImageNotFound)
             .with_fix("import the image into Daytona, and name it in `image` or `images`"),
         code if code.ends_with("TRANSITION_IN_PROGRESS") => error(ErrorKind::NotReady).with_retry_safe(true),
         "LIMIT_EXCEEDED" => error(ErrorKind::QuotaExceeded).with_fix("end some sandboxes, or raise the limit"),
         "STDIN_CLOSED" | "STDIN_UNAVAILABLE" | "PROCESS_TERMINAL" => error(ErrorKind::StdinClosed),
         "PROCESS_START_FAILED" => error(ErrorKind::Unsupported).with_fix("sandkit needs `perl` and root in the image"),
-        _ if refusal.status == 401 => error(ErrorKind::Unauthorized).with_fix("check DAYTONA_API_KEY"),
+        _ if response.status == StatusCode::UNAUTHORIZED => {
+            error(ErrorKind::Unauthorized).with_fix("check DAYTONA_API_KEY")
+        }
         _ => return None,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_code_decides_the_kind_before_the_status_does() {
+        let kind = |status, code: &str| {
+            let response = ErrorResponse {
+                status,
+                retry_after: None,
+                message: String::new(),
+                code: code.into(),
+            };
+            vendor_error(&response).map(|error| error.kind())
+        };
+        assert_eq!(
+            kind(StatusCode::NOT_FOUND, "IMAGE_NOT_FOUND"),
+            Some(ErrorKind::ImageNotFound)
+        );
+        assert_eq!(
+            kind(StatusCode::CONFLICT, "SANDBOX_TRANSITION_IN_PROGRESS"),
+            Some(ErrorKind::NotReady)
+        );
+        assert_eq!(
+            kind(StatusCode::CONFLICT, "PROCESS_TERMINAL"),
+            Some(ErrorKind::StdinClosed)
+        );
+        assert_eq!(
+            kind(StatusCode::UNAUTHORIZED, "LIMIT_EXCEEDED"),
+            Some(ErrorKind::QuotaExceeded)
+        );
+        assert_eq!(kind(StatusCode::UNAUTHORIZED, ""), Some(ErrorKind::Unauthorized));
+        assert_eq!(kind(StatusCode::NOT_FOUND, "OTHER"), None);
+    }
 }

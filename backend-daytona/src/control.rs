@@ -1,15 +1,19 @@
-//! Sandboxes and snapshots on the control plane.
+//! Sandboxes and snapshots on Daytona's control plane.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use futures_util::{StreamExt, TryStreamExt};
+use futures_util::{StreamExt, TryStreamExt, future};
 use reqwest::Method;
 use sandkit_core::driver::async_trait;
+use sandkit_core::internal::unless_missing;
 use sandkit_core::{ByteSize, Error, ErrorKind, Limits, Result, Streamed};
-use sandkit_remote::hosted::{Base, Labels, Listed, Machine, Order, Policy, Programs, Vendor, long};
-use sandkit_remote::http::{Repeat, poll, segment, unless_missing};
-use sandkit_remote::{Saved, seconds_until};
+use sandkit_remote::http::{RetryPolicy, path_segment, poll_until};
+use sandkit_remote::lease::seconds_until;
+use sandkit_remote::settings::long_timeout;
+use sandkit_remote::snapshots::StoredSnapshot;
+use sandkit_remote::vendor::{FirewallPolicy, Labels, NewVm, ProcessApi, Vendor, Vm, VmSource, VmSummary};
+use sandkit_support::LogFailure;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
@@ -19,9 +23,11 @@ use crate::network;
 use crate::toolbox::Toolbox;
 
 /// The label that Daytona keeps for itself.
-const NAME_LABEL: &str = "name";
-/// The least time that a sandbox gets to start and become usable.
-const TO_PREPARE: Duration = Duration::from_secs(60);
+const RESERVED_LABEL: &str = "name";
+/// The least time that a new sandbox gets to start and become usable.
+const MIN_TIME_TO_LIVE: Duration = Duration::from_secs(60);
+const VCPUS_PER_CORE: f64 = 2.0;
+const MEBIBYTE: u64 = 1 << 20;
 
 #[derive(Deserialize)]
 struct Sandbox {
@@ -38,7 +44,7 @@ struct Sandbox {
 }
 
 impl Sandbox {
-    fn is_left_over(&self) -> bool {
+    fn has_stopped(&self) -> bool {
         matches!(self.status.as_str(), "stopped" | "failed" | "lost")
     }
 
@@ -46,26 +52,31 @@ impl Sandbox {
         matches!(self.status.as_str(), "deleting" | "deleted")
     }
 
-    fn into_machine(self) -> Machine {
-        let (mut labels, mut limits) = (self.labels.unwrap_or_default(), Limits::default());
-        labels.remove(NAME_LABEL);
-        let size = |mebibytes: u64| ByteSize::bytes(mebibytes.saturating_mul(1 << 20));
-        // A core is two virtual CPUs.
-        limits.cpus = self.cores_max.map(|cores| cores * 2.0);
-        (limits.memory, limits.disk) = (self.memory_max_mib.map(size), self.disk_max_mib.map(size));
-        let image = self.image["id"].as_str().map(Into::into);
-        // Its end is set outright, so the present one is never needed.
-        Machine {
-            id: self.id,
-            door: self.toolbox_proxy_url.unwrap_or_default(),
-            labels,
-            ends_at: UNIX_EPOCH,
-            image,
-            limits,
+    /// `None` unless the sandbox runs.
+    fn into_running_vm(self) -> Option<Vm> {
+        if self.status != "running" {
+            return None;
         }
+        let mut labels = self.labels.unwrap_or_default();
+        labels.remove(RESERVED_LABEL);
+        let from_mebibytes = |size: u64| ByteSize::bytes(size.saturating_mul(MEBIBYTE));
+        let mut limits = Limits::default();
+        limits.cpus = self.cores_max.map(|cores| cores * VCPUS_PER_CORE);
+        limits.memory = self.memory_max_mib.map(from_mebibytes);
+        limits.disk = self.disk_max_mib.map(from_mebibytes);
+        Some(Vm {
+            id: self.id,
+            endpoint: self.toolbox_proxy_url.unwrap_or_default(),
+            labels,
+            // On Daytona `set_deadline` replaces the deadline, and so never reads the current one.
+            deadline: UNIX_EPOCH,
+            image: self.image["id"].as_str().map(Into::into),
+            limits,
+        })
     }
 }
 
+/// The response to a request that creates a sandbox or a snapshot.
 #[derive(Deserialize)]
 struct Created {
     id: String,
@@ -80,194 +91,255 @@ struct Snapshot {
 }
 
 impl Api {
-    async fn sandbox(&self, id: &str) -> Result<Option<Sandbox>> {
-        match self.ask(self.request(Method::GET, &format!("/sandboxes/{id}"))).await {
-            // An id that Daytona would never give.
+    /// The sandbox `id` in any state.
+    async fn get_sandbox(&self, id: &str) -> Result<Option<Sandbox>> {
+        match self.fetch(self.request(Method::GET, &format!("/sandboxes/{id}"))).await {
+            // Daytona refuses an id that does not have the form of its own.
             Err(error) if error.kind() == ErrorKind::InvalidInput => Ok(None),
-            found => unless_missing(found),
+            sandbox => unless_missing(sandbox),
         }
     }
 
-    async fn running(&self, id: &str) -> Result<Option<Machine>> {
-        let failed = |why: &str| {
-            Error::new(
-                ErrorKind::Other,
-                format!("the sandbox did not start: {}", self.http.printable(why)),
-            )
+    /// Asks for a sandbox, and returns its id. The idempotency key makes every attempt return the same sandbox.
+    async fn request_sandbox(&self, new_vm: &NewVm) -> Result<String> {
+        let (path, body) = create_request(new_vm, self.timeout);
+        let request = || {
+            self.request(Method::POST, path)
+                .header("idempotency-key", &new_vm.name)
+                .json(&body)
         };
-        match self.sandbox(id).await?.ok_or_else(|| failed("it was deleted"))? {
-            found if found.is_left_over() || found.is_deleted() => Err(failed(&found.error.unwrap_or(found.status))),
-            found => Ok((found.status == "running").then(|| found.into_machine())),
+        let response = self.send(request(), RetryPolicy::Idempotent).await?;
+        let Created { id } = match self.read_json(response).await {
+            Ok(created) => created,
+            Err(_) => {
+                tracing::debug!(
+                    cause = "the response's body was unreadable",
+                    "asking again for the new sandbox"
+                );
+                self.fetch(request()).await?
+            }
+        };
+        Ok(id)
+    }
+
+    /// Waits until a new sandbox runs with `firewall` in force.
+    async fn wait_until_ready(&self, id: &str, firewall: &FirewallPolicy) -> Result<Vm> {
+        let vm = poll_until("the sandbox to start", self.long_timeout(), || self.check_started(id)).await?;
+        // The request that starts from a snapshot cannot carry a policy. No command runs in the sandbox before this.
+        network::set_firewall(self, id, firewall).await?;
+        Ok(vm)
+    }
+
+    /// The new VM if it runs, `None` while it starts, and an error if it will never run.
+    async fn check_started(&self, id: &str) -> Result<Option<Vm>> {
+        let cause = match self.get_sandbox(id).await? {
+            None => "it was deleted".into(),
+            Some(sandbox) if sandbox.has_stopped() || sandbox.is_deleted() => sandbox.error.unwrap_or(sandbox.status),
+            Some(sandbox) => return Ok(sandbox.into_running_vm()),
+        };
+        let message = format!("the sandbox did not start: {}", self.http.sanitize(&cause));
+        Err(Error::new(ErrorKind::Other, message))
+    }
+
+    /// One attempt to delete a sandbox. `None` asks for another attempt.
+    async fn try_delete(&self, id: &str) -> Result<Option<()>> {
+        let request = self.request(Method::DELETE, &format!("/sandboxes/{id}"));
+        match unless_missing(self.send(request, RetryPolicy::Idempotent).await) {
+            Ok(_) => Ok(Some(())),
+            // Status 409: the sandbox is changing state, possibly because it is already being deleted.
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => match self.get_sandbox(id).await? {
+                Some(sandbox) if !sandbox.is_deleted() => Ok(None),
+                _ => Ok(Some(())),
+            },
+            Err(error) => Err(error),
+        }
+    }
+
+    /// `None` while the snapshot is still being saved.
+    async fn check_snapshot_ready(&self, id: &str) -> Result<Option<()>> {
+        let snapshot: Snapshot = self
+            .fetch(self.request(Method::GET, &format!("/snapshots/{id}")))
+            .await?;
+        match snapshot.status.as_str() {
+            "ready" => Ok(Some(())),
+            "failed" => {
+                let cause = self.http.sanitize(&snapshot.error.unwrap_or_default());
+                Err(Error::new(ErrorKind::Other, format!("the snapshot failed: {cause}")))
+            }
+            _ => Ok(None),
         }
     }
 }
 
+/// The path and body of the request that creates `new_vm`.
+fn create_request(new_vm: &NewVm, request_timeout: Duration) -> (&'static str, Value) {
+    let mut body = json!({
+        "labels": new_vm.labels,
+        // Spelled out, since a project's defaults could stop the sandbox when it is idle, or keep it after its deadline.
+        "lifecycle_policy": {
+            "timeout_seconds": new_vm.time_to_live.max(MIN_TIME_TO_LIVE).as_secs(),
+            "on_timeout": "delete",
+            "idle_expiry_seconds": -1,
+        },
+        "create_timeout_seconds": long_timeout(request_timeout).as_secs(),
+        "wait_seconds": request_timeout.as_secs() / 2,
+    });
+    if let VmSource::Snapshot(id) = &new_vm.source {
+        body["snapshot"] = json!(id);
+        return ("/sandboxes/from-snapshot", body);
+    }
+    body["network_policy"] = network::encode_firewall(&new_vm.firewall);
+    if let VmSource::Image(image) = &new_vm.source {
+        body["image"] = json!(image);
+    }
+    ("/sandboxes", body)
+}
+
 #[async_trait]
 impl Vendor for Api {
-    async fn create(
-        &self,
-        Order {
-            name,
-            base,
-            labels,
-            policy,
-            lasts,
-        }: Order,
-    ) -> Result<Machine> {
-        if labels.contains_key(NAME_LABEL) {
+    async fn create_vm(&self, new_vm: NewVm) -> Result<Vm> {
+        if new_vm.labels.contains_key(RESERVED_LABEL) {
             return Err(Error::new(ErrorKind::InvalidInput, "the label `name` is Daytona's own"));
         }
-        let mut body = json!({
-            "labels": labels,
-            // A project's defaults could else stop it when idle, or keep it after its end.
-            "lifecycle_policy": {"timeout_seconds": lasts.max(TO_PREPARE).as_secs(), "on_timeout": "delete", "idle_expiry_seconds": -1},
-            "create_timeout_seconds": long(self.deadline).as_secs(),
-            "wait_seconds": self.deadline.as_secs() / 2,
-        });
-        let path = match base {
-            Base::Image(image) => {
-                body["network_policy"] = network::rules(&policy);
-                image.into_iter().for_each(|image| body["image"] = image.into());
-                "/sandboxes"
-            }
-            Base::Snapshot(snapshot) => {
-                body["snapshot"] = snapshot.into();
-                "/sandboxes/from-snapshot"
-            }
-        };
-        let request = || {
-            self.request(Method::POST, path)
-                .header("idempotency-key", &name)
-                .json(&body)
-        };
-        let Created { id } = match self
-            .http
-            .json(self.send(request(), Repeat::Always).await?, self.deadline)
-            .await
-        {
-            // The same key gets the same sandbox.
-            Err(_) => self.ask(request()).await?,
-            Ok(created) => created,
-        };
-        let id = segment(&id)?;
-        let ready = async {
-            let machine = poll("the sandbox to start", long(self.deadline), || self.running(id)).await?;
-            // A snapshot is started with no say in its network. Nothing runs in one until this is done.
-            network::set(self, id, &policy).await.map(|()| machine)
-        };
-        let ready = ready.await;
+        let id = self.request_sandbox(&new_vm).await?;
+        let id = path_segment(&id)?;
+        let ready = self.wait_until_ready(id, &new_vm.firewall).await;
         if ready.is_err() {
-            self.delete(id).await.ok();
+            self.delete_vm(id)
+                .await
+                .log_failure("delete the sandbox that did not start");
         }
         ready
     }
 
-    async fn get(&self, id: &str) -> Result<Option<Machine>> {
-        Ok(self
-            .sandbox(id)
-            .await?
-            .filter(|found| found.status == "running")
-            .map(Sandbox::into_machine))
+    async fn get_vm(&self, id: &str) -> Result<Option<Vm>> {
+        Ok(self.get_sandbox(id).await?.and_then(Sandbox::into_running_vm))
     }
 
-    fn list(&self) -> Streamed<Listed> {
-        let listed = |found: Sandbox| Listed {
-            is_left_over: found.is_left_over(),
-            labels: found.labels.unwrap_or_default(),
-            id: found.id,
+    fn list_vms(&self) -> Streamed<VmSummary> {
+        let summarise = |sandbox: Sandbox| VmSummary {
+            has_stopped: sandbox.has_stopped(),
+            labels: sandbox.labels.unwrap_or_default(),
+            id: sandbox.id,
         };
-        self.all("/sandboxes", None, |found: &Sandbox| found.id.clone())
-            .map_ok(listed)
+        let sandboxes = self.list_all("/sandboxes", None, |sandbox: &Sandbox| &sandbox.id);
+        sandboxes.map_ok(summarise).boxed()
+    }
+
+    async fn set_deadline(&self, vm: &Vm, deadline: SystemTime) -> Result<()> {
+        let request = self
+            .request(Method::PATCH, &format!("/sandboxes/{}/lifecycle-policy", vm.id))
+            .json(&json!({"timeout_seconds": seconds_until(deadline), "on_timeout": "delete"}));
+        self.fetch::<IgnoredAny>(request).await?;
+        Ok(())
+    }
+
+    async fn set_labels(&self, vm: &Vm) -> Result<()> {
+        let request = self
+            .request(Method::PUT, &format!("/sandboxes/{}/labels", vm.id))
+            .json(&json!({"labels": vm.labels}));
+        self.fetch::<IgnoredAny>(request).await?;
+        Ok(())
+    }
+
+    async fn get_firewall(&self, vm: &Vm) -> Result<Option<FirewallPolicy>> {
+        network::get_firewall(self, &vm.id).await.map(Some)
+    }
+
+    async fn set_firewall(&self, vm: &Vm, policy: &FirewallPolicy) -> Result<()> {
+        network::set_firewall(self, &vm.id, policy).await
+    }
+
+    async fn delete_vm(&self, id: &str) -> Result<()> {
+        poll_until("the sandbox to be deleted", self.long_timeout(), || self.try_delete(id)).await
+    }
+
+    fn process_api(&self, vm: &Vm) -> Arc<dyn ProcessApi> {
+        Arc::new(Toolbox::new(self.clone(), vm))
+    }
+
+    async fn save_snapshot(&self, vm: &Vm, name: &str) -> Result<()> {
+        let request = self
+            .request(Method::POST, &format!("/sandboxes/{}/snapshots", vm.id))
+            .json(&json!({"name": name}));
+        let response = self.send(request, RetryPolicy::IfUnavailable).await?;
+        let Created { id } = self.read_json(response).await?;
+        let id = path_segment(&id)?;
+        poll_until("the snapshot", self.long_timeout(), || self.check_snapshot_ready(id)).await?;
+        self.delete_vm(&vm.id).await
+    }
+
+    fn list_snapshots(&self, name_hint: Option<String>) -> Streamed<StoredSnapshot> {
+        let snapshots = self.list_all("/snapshots", name_hint.clone(), |snapshot: &Snapshot| &snapshot.id);
+        let is_wanted = move |snapshot: &Snapshot| match &name_hint {
+            // A snapshot that is not ready can still be found by its name, so that it can be deleted.
+            Some(name) => snapshot.name == *name,
+            None => snapshot.status == "ready",
+        };
+        snapshots
+            .try_filter(move |snapshot| future::ready(is_wanted(snapshot)))
+            .map_ok(|Snapshot { id, name, .. }| StoredSnapshot { name, service_id: id })
             .boxed()
     }
 
-    async fn set_end(&self, machine: &Machine, end: SystemTime) -> Result<()> {
-        let request = self.request(Method::PATCH, &format!("/sandboxes/{}/lifecycle-policy", machine.id));
-        self.ask::<IgnoredAny>(request.json(&json!({"timeout_seconds": seconds_until(end), "on_timeout": "delete"})))
-            .await
-            .map(drop)
-    }
-
-    async fn set_labels(&self, machine: &Machine) -> Result<()> {
-        let request = self.request(Method::PUT, &format!("/sandboxes/{}/labels", machine.id));
-        self.ask::<IgnoredAny>(request.json(&json!({"labels": machine.labels})))
-            .await
-            .map(drop)
-    }
-
-    async fn policy(&self, machine: &Machine) -> Result<Option<Policy>> {
-        network::get(self, &machine.id).await.map(Some)
-    }
-
-    async fn set_policy(&self, machine: &Machine, policy: &Policy) -> Result<()> {
-        network::set(self, &machine.id, policy).await
-    }
-
-    async fn delete(&self, id: &str) -> Result<()> {
-        let request = || self.request(Method::DELETE, &format!("/sandboxes/{id}"));
-        let attempt = || async {
-            match self.send(request(), Repeat::Always).await {
-                // It is on its way to another state, which may be this one.
-                Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(self
-                    .sandbox(id)
-                    .await?
-                    .is_none_or(|found| found.is_deleted())
-                    .then_some(())),
-                deleted => unless_missing(deleted).map(|_| Some(())),
-            }
-        };
-        poll("the sandbox to be deleted", long(self.deadline), attempt).await
-    }
-
-    fn programs(&self, machine: &Machine) -> Arc<dyn Programs> {
-        Arc::new(Toolbox::new(self.clone(), machine))
-    }
-
-    async fn save(&self, machine: &Machine, name: &str) -> Result<()> {
-        let request = self
-            .request(Method::POST, &format!("/sandboxes/{}/snapshots", machine.id))
-            .json(&json!({"name": name}));
-        let Created { id } = self
-            .http
-            .json(self.send(request, Repeat::IfRefused).await?, self.deadline)
-            .await?;
-        let path = format!("/snapshots/{}", segment(&id)?);
-        let is_ready = || async {
-            match self.ask(self.request(Method::GET, &path)).await? {
-                Snapshot { status, error, .. } if status == "failed" => {
-                    let why = self.http.printable(&error.unwrap_or_default());
-                    Err(Error::new(ErrorKind::Other, format!("the snapshot failed: {why}")))
-                }
-                Snapshot { status, .. } => Ok((status == "ready").then_some(())),
-            }
-        };
-        poll("the snapshot", long(self.deadline), is_ready).await?;
-        self.delete(&machine.id).await
-    }
-
-    fn saved(&self, name: Option<String>) -> Streamed<Saved> {
-        let listed = self.all("/snapshots", name.clone(), |found: &Snapshot| found.id.clone());
-        // One that is not ready is found by its name, so that it can be deleted.
-        let saved = move |found: Snapshot| {
-            let is_wanted = name
-                .as_ref()
-                .map_or(found.status == "ready", |name| *name == found.name);
-            std::future::ready(Ok(is_wanted.then_some(Saved {
-                name: found.name,
-                handle: found.id,
-            })))
-        };
-        listed.try_filter_map(saved).boxed()
-    }
-
-    async fn discard(&self, saved: &Saved) -> Result<bool> {
-        let request = self.request(Method::DELETE, &format!("/snapshots/{}", segment(&saved.handle)?));
-        match unless_missing(self.send(request, Repeat::Always).await) {
+    async fn delete_snapshot(&self, snapshot: &StoredSnapshot) -> Result<bool> {
+        let path = format!("/snapshots/{}", path_segment(&snapshot.service_id)?);
+        let request = self.request(Method::DELETE, &path);
+        match unless_missing(self.send(request, RetryPolicy::Idempotent).await) {
+            Ok(response) => Ok(response.is_some()),
+            // Status 409: a sandbox uses the snapshot.
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {
                 Err(Error::new(ErrorKind::Unsupported, error.message())
                     .with_fix("tear down the sandboxes that started from it, and try again"))
             }
-            deleted => deleted.map(|found| found.is_some()),
+            Err(error) => Err(error),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_running_sandbox_is_a_vm_and_its_size_is_converted() {
+        let sandbox = |status| {
+            let labels = json!({"name": "reserved", "team": "a"});
+            let json = json!({"id": "one", "status": status, "labels": labels, "cores_max": 1.5, "memory_max_mib": 2});
+            Sandbox::deserialize(json).unwrap()
+        };
+        assert!(sandbox("starting").into_running_vm().is_none());
+        let vm = sandbox("running").into_running_vm().unwrap();
+        assert_eq!(vm.labels, Labels::from([("team".into(), "a".into())]));
+        assert_eq!(vm.limits.cpus, Some(3.0));
+        assert_eq!(vm.limits.memory, Some(ByteSize::bytes(2 << 20)));
+        assert_eq!(vm.limits.disk, None);
+    }
+
+    #[test]
+    fn a_new_sandbox_gets_time_to_start_and_a_policy_unless_it_is_from_a_snapshot() {
+        let request = |source| {
+            let new_vm = NewVm {
+                name: "one".into(),
+                source,
+                labels: Labels::new(),
+                firewall: FirewallPolicy::AllowAll,
+                time_to_live: Duration::from_secs(3),
+            };
+            create_request(&new_vm, Duration::from_secs(30))
+        };
+        let (path, body) = request(VmSource::Image("debian".into()));
+        assert_eq!(path, "/sandboxes");
+        assert_eq!(body["image"], "debian");
+        assert_eq!(body["lifecycle_policy"]["timeout_seconds"], 60);
+        assert_eq!(body["network_policy"], json!({"block_all": false}));
+
+        let (_, body) = request(VmSource::DefaultImage);
+        assert_eq!(body.get("image"), None);
+
+        let (path, body) = request(VmSource::Snapshot("saved".into()));
+        assert_eq!(path, "/sandboxes/from-snapshot");
+        assert_eq!(body["snapshot"], "saved");
+        assert_eq!(body.get("network_policy"), None);
     }
 }

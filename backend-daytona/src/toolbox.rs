@@ -1,4 +1,6 @@
-//! Programs, through the toolbox: the daemon in each sandbox, which takes a token that expires.
+//! The processes in one sandbox, reached through the *toolbox*: Daytona's daemon in each sandbox.
+//!
+//! The toolbox does not take the API key. It takes an access token from the control plane, which expires.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,248 +12,212 @@ use reqwest::header::ACCEPT;
 use reqwest::{Method, RequestBuilder, Response};
 use sandkit_core::driver::async_trait;
 use sandkit_core::{Error, ErrorKind, Result, Streamed};
-use sandkit_remote::hosted::{Machine, Programs, long};
-use sandkit_remote::http::{self, Repeat, segment};
-use sandkit_remote::{Launch, Printed};
+use sandkit_remote::http::{HttpClient, RetryPolicy, as_outcome_unknown, body_lines, path_segment, read_body};
+use sandkit_remote::supervised::{ProgramEvent, ProgramRequest};
+use sandkit_remote::vendor::{ProcessApi, StartedProcess, Vm};
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::sync::Mutex;
 
-use crate::api::{Api, special};
+use crate::api::{Api, vendor_error};
+use crate::log_stream::{LogParser, Process};
 
 #[derive(Clone)]
 pub(crate) struct Toolbox {
     api: Api,
-    id: String,
-    url: String,
-    token: Arc<Mutex<Option<String>>>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Process {
-    id: String,
-    state: String,
-    tag: Option<String>,
-    exit_code: Option<i32>,
-    signal: Option<String>,
+    /// Has the toolbox's URL as its base.
+    http: HttpClient,
+    sandbox_id: String,
+    /// The lock is held while a token is fetched, so that concurrent requests share one token.
+    cached_token: Arc<Mutex<Option<String>>>,
 }
 
 impl Toolbox {
-    pub(crate) fn new(api: Api, machine: &Machine) -> Self {
-        let base = machine.door.trim_end_matches('/');
-        let filled = base
-            .replace("{sandbox_id}", &machine.id)
-            .replace("{sandboxId}", &machine.id);
-        let url = if filled == base {
-            format!("{base}/{}", machine.id)
-        } else {
-            filled
-        };
+    pub(crate) fn new(api: Api, vm: &Vm) -> Self {
         Self {
+            http: api.http.with_base_url(toolbox_url(&vm.endpoint, &vm.id)),
             api,
-            id: machine.id.clone(),
-            url,
-            token: Arc::default(),
+            sandbox_id: vm.id.clone(),
+            cached_token: Arc::default(),
         }
     }
 
-    fn request(&self, method: Method, path: &str) -> RequestBuilder {
-        self.api.http.client.request(method, format!("{}{path}", self.url))
-    }
-
-    async fn token(&self, refused: Option<&String>) -> Result<String> {
+    /// The cached access token, or a new one if there is none or the toolbox has `rejected` the cached one.
+    async fn access_token(&self, rejected: Option<&str>) -> Result<String> {
         #[derive(Deserialize)]
-        struct Minted {
+        struct TokenResponse {
             access_token: String,
         }
-        let mut token = self.token.lock().await;
-        if let Some(token) = token.as_ref().filter(|token| Some(*token) != refused) {
-            return Ok(token.clone());
+        let mut cached_token = self.cached_token.lock().await;
+        if let Some(token) = cached_token.as_deref()
+            && Some(token) != rejected
+        {
+            return Ok(token.into());
         }
         let request = self
             .api
-            .request(Method::POST, &format!("/sandboxes/{}/access-token", self.id));
-        let minted: Minted = self
-            .api
-            .ask(request.json(&json!({"operations": ["toolbox"], "ports": []})))
-            .await?;
-        Ok(token.insert(minted.access_token).clone())
+            .request(Method::POST, &format!("/sandboxes/{}/access-token", self.sandbox_id))
+            .json(&json!({"operations": ["toolbox"], "ports": []}));
+        let TokenResponse { access_token } = self.api.fetch(request).await?;
+        *cached_token = Some(access_token.clone());
+        Ok(access_token)
     }
 
-    async fn send(&self, request: impl Fn() -> RequestBuilder, deadline: Duration, repeat: Repeat) -> Result<Response> {
-        // A token travels in the clear only where the key does.
-        if !self.url.starts_with("https://")
-            && (!self.url.starts_with("http://") || self.api.url.starts_with("https://"))
-        {
-            return Err(self.api.http.malformed("the toolbox has no secure URL"));
+    /// Sends a request with the access token, and once more with a new token if the first has expired.
+    async fn send(
+        &self,
+        build: impl Fn() -> RequestBuilder,
+        timeout: Duration,
+        retry: RetryPolicy,
+    ) -> Result<Response> {
+        if !may_send_token(self.http.base_url(), self.api.http.base_url()) {
+            return Err(self.http.malformed("the toolbox has no secure URL"));
         }
-        let token = self.token(None).await?;
-        match self
-            .api
-            .http
-            .call(request().bearer_auth(&token), deadline, repeat, special)
-            .await
-        {
-            Err(error) if error.kind() == ErrorKind::Unauthorized => {
-                self.api
-                    .http
-                    .call(
-                        request().bearer_auth(self.token(Some(&token)).await?),
-                        deadline,
-                        repeat,
-                        special,
-                    )
-                    .await
-            }
-            sent => sent,
+        let token = self.access_token(None).await?;
+        let request = build().bearer_auth(&token);
+        match self.http.send_checked(request, timeout, retry, vendor_error).await {
+            Err(error) if error.kind() == ErrorKind::Unauthorized => {}
+            sent => return sent,
         }
+        tracing::debug!(cause = "the toolbox rejected its access token", "retrying a request");
+        let new_token = self.access_token(Some(&token)).await?;
+        let request = build().bearer_auth(new_token);
+        self.http.send_checked(request, timeout, retry, vendor_error).await
     }
 
-    async fn post(&self, path: &str, body: serde_json::Value, deadline: Duration, repeat: Repeat) -> Result<()> {
-        let reply = self
-            .send(|| self.request(Method::POST, path).json(&body), deadline, repeat)
-            .await?;
-        // It has been done, whatever becomes of the body.
-        http::whole(reply, self.api.deadline).await.ok();
+    /// Posts an action whose response holds nothing of use.
+    async fn post(&self, path: &str, body: Value, timeout: Duration, retry: RetryPolicy) -> Result<()> {
+        let build = || self.http.request(Method::POST, path).json(&body);
+        let response = self.send(build, timeout, retry).await?;
+        // The action has succeeded. The body is read only to free the connection.
+        read_body(response, self.api.timeout).await.ok();
         Ok(())
     }
 
-    /// Its log from the start, as server-sent events.
-    async fn follow(self, id: String) -> Result<Streamed<Printed>> {
+    /// Streams the log of the process `id` from its start.
+    async fn follow_log(self, id: String) -> Result<Streamed<ProgramEvent>> {
         let path = format!("/processes/{id}/logs?follow=true&encoding=base64");
-        let request = || self.request(Method::GET, &path).header(ACCEPT, "text/event-stream");
-        // The program has started, so whatever keeps its log away is like a cut.
-        let cut = |error: Error| Error::new(ErrorKind::Unreachable, error.message()).with_retry_safe(false);
-        let reply = self
-            .send(request, self.api.deadline, Repeat::Always)
-            .await
-            .map_err(cut)?;
-        let (mut event, mut end) = (Bytes::new(), None);
-        let lines = http::lines(reply, self.api.deadline * 2);
-        let printed = lines.try_filter_map(move |line| {
-            let field = |name: &[u8]| line.strip_prefix(name).map(|value| line.slice_ref(value.trim_ascii()));
-            event = field(b"event:").unwrap_or_else(|| event.clone());
-            future::ready(field(b"data:").map_or(Ok(None), |data| self.read(&event, &data, &mut end)))
-        });
-        Ok(printed.boxed())
-    }
-
-    /// Its last state may come before its last output.
-    fn read(&self, event: &[u8], data: &[u8], end: &mut Option<Printed>) -> Result<Option<Printed>> {
-        #[derive(Deserialize)]
-        struct Frame {
-            channel: String,
-            data: String,
-        }
-        let http = &self.api.http;
-        match event {
-            b"log" => {
-                let frame: Frame = serde_json::from_slice(data).map_err(|cause| http.malformed(cause))?;
-                let data = BASE64_STANDARD
-                    .decode(frame.data)
-                    .map_err(|cause| http.malformed(cause))?
-                    .into();
-                Ok(Some(if frame.channel == "stdout" {
-                    Printed::Stdout(data)
-                } else {
-                    Printed::Stderr(data)
-                }))
-            }
-            b"state" => {
-                let process: Process = serde_json::from_slice(data).map_err(|cause| http.malformed(cause))?;
-                let code = process.exit_code.filter(|_| process.signal.is_none());
-                *end = (process.state == "terminal").then_some(Printed::End(code));
-                Ok(None)
-            }
-            b"eof" => Ok(end.take()),
-            b"warning" => Err(Error::new(
-                ErrorKind::Unreachable,
-                "Daytona dropped output before it was read",
-            )),
-            b"error" => Err(Error::new(
-                ErrorKind::Unreachable,
-                http.printable(&String::from_utf8_lossy(data)),
-            )),
-            _ => Ok(None),
-        }
+        let build = || {
+            self.http
+                .request(Method::GET, &path)
+                .header(ACCEPT, "text/event-stream")
+        };
+        let sent = self.send(build, self.api.timeout, RetryPolicy::Idempotent).await;
+        // The program has started, so any failure to get its log is reported as a cut stream, which can be resumed.
+        let response =
+            sent.map_err(|error| Error::new(ErrorKind::Unreachable, error.message()).with_retry_safe(false))?;
+        let idle_timeout = self.api.timeout * 2;
+        let mut parser = LogParser::new(self.http);
+        let lines = body_lines(response, idle_timeout);
+        Ok(lines
+            .try_filter_map(move |line| future::ready(parser.parse_line(&line)))
+            .boxed())
     }
 }
 
 #[async_trait]
-impl Programs for Toolbox {
-    async fn start(
-        &self,
-        Launch {
-            program,
-            args,
-            env,
-            tag,
-            has_stdin,
-            ..
-        }: Launch,
-    ) -> Result<(String, Streamed<Printed>)> {
+impl ProcessApi for Toolbox {
+    async fn start(&self, request: ProgramRequest) -> Result<StartedProcess> {
+        let mut argv = request.args;
+        argv.insert(0, request.program.into());
         let body = json!({
             "kind": "exec",
-            "argv": ([vec![program.to_owned()], args].concat()),
+            "argv": argv,
             "cwd": "/",
-            "env": env,
+            "env": request.env,
             "user": "root",
-            "tag": tag,
-            "stdin": if has_stdin { "open" } else { "closed" },
+            "tag": request.tag,
+            "stdin": if request.has_stdin { "open" } else { "closed" },
             "keepLogs": "on_exit_ttl",
         });
-        let request = || self.request(Method::POST, "/processes").json(&body);
-        let reply = self.send(request, self.api.deadline, Repeat::IfRefused).await?;
-        let process: Process = self
-            .api
-            .http
-            .json(reply, self.api.deadline)
-            .await
-            .map_err(http::after_start)?;
-        let id = segment(&process.id)?.to_owned();
-        Ok((id.clone(), stream::once(self.clone().follow(id)).try_flatten().boxed()))
+        let build = || self.http.request(Method::POST, "/processes").json(&body);
+        let response = self.send(build, self.api.timeout, RetryPolicy::IfUnavailable).await?;
+        let process: Process = self.api.read_json(response).await.map_err(as_outcome_unknown)?;
+        let id = path_segment(&process.id)?.to_owned();
+        let events = stream::once(self.clone().follow_log(id.clone())).try_flatten().boxed();
+        Ok(StartedProcess { id, events })
     }
 
-    async fn find(&self, tag: &str) -> Result<Option<String>> {
+    async fn find_by_tag(&self, tag: &str) -> Result<Option<String>> {
         #[derive(Deserialize)]
-        struct Listed {
+        struct ProcessList {
             items: Vec<Process>,
         }
-        let request = || {
-            self.request(Method::GET, "/processes")
-                .query(&[("tag", tag), ("state", "running")])
-        };
-        let reply = self.send(request, self.api.deadline, Repeat::Always).await?;
-        let listed: Listed = self.api.http.json(reply, self.api.deadline).await?;
-        Ok(listed
-            .items
-            .into_iter()
-            .find(|process| process.tag.as_deref() == Some(tag))
-            .map(|process| process.id))
+        let query = [("tag", tag), ("state", "running")];
+        let build = || self.http.request(Method::GET, "/processes").query(&query);
+        let response = self.send(build, self.api.timeout, RetryPolicy::Idempotent).await?;
+        let ProcessList { items } = self.api.read_json(response).await?;
+        let tagged = items.into_iter().find(|process| process.tag.as_deref() == Some(tag));
+        Ok(tagged.map(|process| process.id))
     }
 
-    async fn write(&self, id: &str, data: Bytes) -> Result<()> {
-        let body = json!({"data": BASE64_STANDARD.encode(&data), "encoding": "base64", "eof": data.is_empty()});
-        let repeat = if data.is_empty() { Repeat::Always } else { Repeat::Never };
-        self.post(
-            &format!("/processes/{}/stdin", segment(id)?),
-            body,
-            long(self.api.deadline),
-            repeat,
-        )
-        .await
+    async fn write_stdin(&self, id: &str, data: Bytes) -> Result<()> {
+        let is_closing = data.is_empty();
+        let path = format!("/processes/{}/stdin", path_segment(id)?);
+        let body = json!({"data": BASE64_STANDARD.encode(&data), "encoding": "base64", "eof": is_closing});
+        let retry = if is_closing {
+            RetryPolicy::Idempotent
+        } else {
+            RetryPolicy::NonIdempotent
+        };
+        self.post(&path, body, self.api.long_timeout(), retry).await
     }
 
     async fn kill(&self, id: &str) -> Result<()> {
-        let path = format!("/processes/{}/signals", segment(id)?);
-        match self
-            .post(&path, json!({"signal": "SIGKILL"}), self.api.deadline, Repeat::Always)
-            .await
-        {
-            // It has ended already.
+        let path = format!("/processes/{}/signals", path_segment(id)?);
+        let body = json!({"signal": "SIGKILL"});
+        match self.post(&path, body, self.api.timeout, RetryPolicy::Idempotent).await {
+            // The code `PROCESS_TERMINAL` has this kind, and means that the process has already ended.
             Err(error) if error.kind() == ErrorKind::StdinClosed => Ok(()),
             killed => killed,
         }
+    }
+}
+
+/// The URL of one sandbox's toolbox. Daytona's `proxy_url` either has a placeholder for the id, or needs it appended.
+fn toolbox_url(proxy_url: &str, sandbox_id: &str) -> String {
+    let template = proxy_url.trim_end_matches('/');
+    let url = template
+        .replace("{sandbox_id}", sandbox_id)
+        .replace("{sandboxId}", sandbox_id);
+    if url == template {
+        format!("{template}/{sandbox_id}")
+    } else {
+        url
+    }
+}
+
+/// The access token may travel unencrypted only if the user already lets the API key do so.
+fn may_send_token(toolbox_url: &str, api_url: &str) -> bool {
+    let is_https = |url: &str| url.starts_with("https://");
+    is_https(toolbox_url) || (toolbox_url.starts_with("http://") && !is_https(api_url))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_sandbox_id_fills_a_placeholder_or_is_appended() {
+        assert_eq!(
+            toolbox_url("https://proxy.test/toolbox/", "one"),
+            "https://proxy.test/toolbox/one"
+        );
+        assert_eq!(
+            toolbox_url("https://{sandbox_id}.proxy.test", "one"),
+            "https://one.proxy.test"
+        );
+        assert_eq!(
+            toolbox_url("https://proxy.test/{sandboxId}/v2", "one"),
+            "https://proxy.test/one/v2"
+        );
+    }
+
+    #[test]
+    fn a_token_goes_unencrypted_only_where_the_key_does() {
+        assert!(may_send_token("https://proxy.test", "https://api.test"));
+        assert!(may_send_token("http://proxy.test", "http://api.test"));
+        assert!(!may_send_token("http://proxy.test", "https://api.test"));
+        assert!(!may_send_token("/one", "http://api.test"));
     }
 }

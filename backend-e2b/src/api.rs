@@ -1,201 +1,208 @@
-//! Calls to the control plane.
+//! Requests to E2B's control plane.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use reqwest::header::HeaderValue;
 use reqwest::{Method, RequestBuilder, Response, StatusCode};
-use sandkit_core::{Error, ErrorKind, Result, Streamed};
-use sandkit_e2b_protocol::control::{Access, Detail, NewSandbox, Snapshot, encode_filter, escape};
+use sandkit_core::internal::{pages, unless_missing};
+use sandkit_core::{Error, ErrorKind, Result, SandboxId, Streamed};
+use sandkit_e2b_protocol::control::{
+    ActionRequest, NewSandbox, SandboxAccess, SandboxDetail, Snapshot, encode_filter, escape,
+};
 use sandkit_e2b_protocol::header;
-use sandkit_remote::http::{self, Http, Repeat};
-use sandkit_remote::pages;
+use sandkit_remote::http::{HttpClient, RetryPolicy, ServerClock, read_body, retry_after, sensitive_header};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::phrases;
 use crate::settings::Config;
 
 pub(crate) struct Api {
     pub(crate) config: Config,
-    pub(crate) http: Http,
+    pub(crate) http: HttpClient,
     key: HeaderValue,
+}
+
+/// A failed attempt to create a sandbox.
+pub(crate) struct CreateFailure {
+    pub(crate) error: Error,
+    /// Present if E2B said that it is busy (status 503): how long it asked the client to wait, or zero.
+    pub(crate) busy_delay: Option<Duration>,
+}
+
+impl From<Error> for CreateFailure {
+    fn from(error: Error) -> Self {
+        Self {
+            error,
+            busy_delay: None,
+        }
+    }
 }
 
 impl Api {
     pub(crate) fn new(config: Config) -> Result<Arc<Self>> {
-        let key = http::secret(&config.key).ok_or_else(|| {
+        let key = sensitive_header(&config.key).ok_or_else(|| {
             Error::new(ErrorKind::Unavailable, "E2B_API_KEY holds a character that no key has")
                 .with_fix("copy the key again")
         })?;
-        Ok(Arc::new(Self {
-            http: Http::new(&config.key, config.deadline / 2)?,
-            config,
-            key,
-        }))
+        let connect_timeout = config.timeout / 2;
+        let http = HttpClient::new(config.api_url.clone(), &config.key, connect_timeout)?;
+        Ok(Arc::new(Self { config, http, key }))
     }
 
-    pub(crate) fn request(&self, method: Method, path: &str) -> RequestBuilder {
-        self.http
-            .client
-            .request(method, format!("{}{path}", self.config.api_url))
-            .header(header::API_KEY, &self.key)
-    }
-
-    /// Anything but a success is an error.
-    async fn call(&self, request: RequestBuilder, deadline: Duration, repeat: Repeat) -> Result<Response> {
-        let reply = self.http.send(request, deadline, repeat).await?;
-        if reply.status().is_success() {
-            Ok(reply)
-        } else {
-            Err(self.refused(reply, repeat).await)
-        }
-    }
-
-    async fn refused(&self, reply: Response, repeat: Repeat) -> Error {
-        let error = self.http.refusal(reply, self.config.deadline).await.into_error(repeat);
-        if error.kind() == ErrorKind::Unauthorized {
-            error.with_fix("check E2B_API_KEY")
-        } else {
-            error
-        }
-    }
-
-    pub(crate) async fn detail(&self, id: &str) -> Result<Detail> {
-        let request = self.request(Method::GET, &format!("/sandboxes/{id}"));
-        let reply = self.call(request, self.config.deadline, Repeat::Always).await?;
-        let local = http::local_clock(&reply);
-        Ok(in_local_time(self.http.json(reply, self.config.deadline).await?, local))
-    }
-
-    /// Sets something that can be set twice.
-    pub(crate) async fn set(
-        &self,
-        method: Method,
-        path: &str,
-        body: &impl Serialize,
-        deadline: Duration,
-    ) -> Result<()> {
-        let reply = self
-            .call(self.request(method, path).json(body), deadline, Repeat::Always)
-            .await?;
-        http::whole(reply, deadline).await.map(drop)
-    }
-
-    /// Returns whether it was there.
-    async fn delete(&self, path: &str) -> Result<bool> {
-        match self
-            .call(
-                self.request(Method::DELETE, path),
-                self.config.long_deadline(),
-                Repeat::Always,
-            )
-            .await
-        {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
-            deleted => deleted.map(|_| true),
-        }
-    }
-
-    pub(crate) async fn kill(&self, id: &str) -> Result<()> {
-        self.delete(&format!("/sandboxes/{id}")).await.map(drop)
-    }
-
-    /// One that is in use is `Unsupported`.
-    pub(crate) async fn delete_snapshot(&self, id: &str) -> Result<bool> {
-        self.delete(&format!("/templates/{}", escape(id)))
-            .await
-            .map_err(|error| {
-                if error.kind() != ErrorKind::InvalidInput || !error.message().contains("using it") {
-                    return error;
-                }
-                Error::new(
-                    ErrorKind::Unsupported,
-                    "E2B deletes no snapshot while a sandbox that started from it lasts",
-                )
-                .with_fix("tear those down first")
-            })
-    }
-
-    pub(crate) async fn snapshot(&self, id: &str, body: &impl Serialize) -> Result<Snapshot> {
-        let request = self
-            .request(Method::POST, &format!("/sandboxes/{id}/snapshots"))
-            .json(body);
-        let reply = self
-            .call(request, self.config.long_deadline(), Repeat::IfRefused)
-            .await?;
-        self.http.json(reply, self.config.deadline).await
-    }
-
-    /// One try, unless the service says that it did nothing. After a 503, this gives how long to wait.
-    pub(crate) async fn create(&self, body: &NewSandbox, nonce: &str) -> Result<Access, (Error, Option<Duration>)> {
+    /// One attempt to create a sandbox. The request is retried only if it is known to have had no effect.
+    pub(crate) async fn create_sandbox(&self, body: &NewSandbox, nonce: &str) -> Result<SandboxAccess, CreateFailure> {
+        let retry = RetryPolicy::NonIdempotent;
         let request = self
             .request(Method::POST, "/v2/sandboxes")
             .header(header::IDEMPOTENCY_KEY, nonce)
             .json(body);
-        let reply = self
-            .http
-            .send(request, self.config.long_deadline(), Repeat::Never)
-            .await
-            .map_err(|error| (error, None))?;
-        if reply.status().is_success() {
-            return self
-                .http
-                .json(reply, self.config.deadline)
-                .await
-                .map_err(|error| (error, None));
+        let response = self.http.send(request, self.config.long_timeout(), retry).await?;
+        if response.status().is_success() {
+            return Ok(self.read_json(response).await?);
         }
-        let pause =
-            (reply.status() == StatusCode::SERVICE_UNAVAILABLE).then(|| http::retry_after(&reply).unwrap_or_default());
-        Err((self.refused(reply, Repeat::Never).await, pause))
+        let busy_delay = match response.status() {
+            StatusCode::SERVICE_UNAVAILABLE => Some(retry_after(&response).unwrap_or_default()),
+            _ => None,
+        };
+        let error = self.read_error(response, retry).await;
+        Err(CreateFailure { error, busy_delay })
     }
 
-    pub(crate) fn sandboxes<'a>(
+    /// A sandbox's state, with its times by the local clock.
+    pub(crate) async fn get_sandbox(&self, id: &SandboxId) -> Result<SandboxDetail> {
+        let request = self.request(Method::GET, &format!("/sandboxes/{}", id.local()));
+        let response = self.send(request, self.config.timeout, RetryPolicy::Idempotent).await?;
+        let clock = ServerClock::of(&response);
+        Ok(with_local_times(self.read_json(response).await?, clock))
+    }
+
+    /// The team's sandboxes whose metadata has all of `labels`, with their times by the local clock.
+    pub(crate) fn list_sandboxes<'a>(
         self: &Arc<Self>,
         labels: impl Iterator<Item = (&'a str, &'a str)>,
-    ) -> Streamed<Detail> {
+    ) -> Streamed<SandboxDetail> {
         let filter = Some(encode_filter(labels)).filter(|filter| !filter.is_empty());
-        self.list("/v2/sandboxes", ("metadata", filter), |detail, local| {
-            in_local_time(detail, local)
-        })
+        self.list("/v2/sandboxes", ("metadata", filter), with_local_times)
     }
 
-    pub(crate) fn snapshots(self: &Arc<Self>, name: Option<String>) -> Streamed<Snapshot> {
+    /// Sends an idempotent request that changes a sandbox, and whose response holds nothing of use.
+    pub(crate) async fn update(
+        &self,
+        method: Method,
+        path: &str,
+        body: &impl Serialize,
+        timeout: Duration,
+    ) -> Result<()> {
+        let request = self.request(method, path).json(body);
+        let response = self.send(request, timeout, RetryPolicy::Idempotent).await?;
+        read_body(response, timeout).await?;
+        Ok(())
+    }
+
+    /// Ends and deletes a sandbox. Succeeds if the sandbox does not exist.
+    pub(crate) async fn delete_sandbox(&self, id: &SandboxId) -> Result<()> {
+        self.delete(&format!("/sandboxes/{}", id.local())).await?;
+        tracing::debug!(sandbox = %id, "deleted the sandbox");
+        Ok(())
+    }
+
+    pub(crate) async fn create_snapshot(&self, id: &SandboxId, body: &ActionRequest) -> Result<()> {
+        let request = self
+            .request(Method::POST, &format!("/sandboxes/{}/snapshots", id.local()))
+            .json(body);
+        let response = self
+            .send(request, self.config.long_timeout(), RetryPolicy::IfUnavailable)
+            .await?;
+        self.read_json::<Snapshot>(response).await?;
+        Ok(())
+    }
+
+    pub(crate) fn list_snapshots(self: &Arc<Self>, name: Option<String>) -> Streamed<Snapshot> {
         self.list("/snapshots", ("name", name), |snapshot, _| snapshot)
     }
 
+    /// Returns whether the snapshot existed. Fails as `Unsupported` while a sandbox uses the snapshot.
+    pub(crate) async fn delete_snapshot(&self, snapshot_id: &str) -> Result<bool> {
+        match self.delete(&format!("/templates/{}", escape(snapshot_id))).await {
+            Err(error)
+                if error.kind() == ErrorKind::InvalidInput && phrases::error_has(&error, phrases::SNAPSHOT_IN_USE) =>
+            {
+                let message = "E2B deletes no snapshot while a sandbox that started from it lasts";
+                Err(Error::new(ErrorKind::Unsupported, message).with_fix("tear those down first"))
+            }
+            deleted => deleted,
+        }
+    }
+
+    fn request(&self, method: Method, path: &str) -> RequestBuilder {
+        self.http.request(method, path).header(header::API_KEY, &self.key)
+    }
+
+    /// Sends a request, for which any status other than a success is an error.
+    async fn send(&self, request: RequestBuilder, timeout: Duration, retry: RetryPolicy) -> Result<Response> {
+        let response = self.http.send(request, timeout, retry).await?;
+        if response.status().is_success() {
+            return Ok(response);
+        }
+        Err(self.read_error(response, retry).await)
+    }
+
+    async fn read_error(&self, response: Response, retry: RetryPolicy) -> Error {
+        let error = self
+            .http
+            .read_error(response, self.config.timeout)
+            .await
+            .into_error(retry);
+        match error.kind() {
+            ErrorKind::Unauthorized => error.with_fix("check E2B_API_KEY"),
+            _ => error,
+        }
+    }
+
+    async fn read_json<T: DeserializeOwned>(&self, response: Response) -> Result<T> {
+        self.http.read_json(response, self.config.timeout).await
+    }
+
+    /// Returns whether there was anything at `path`.
+    async fn delete(&self, path: &str) -> Result<bool> {
+        let request = self.request(Method::DELETE, path);
+        let sent = self
+            .send(request, self.config.long_timeout(), RetryPolicy::Idempotent)
+            .await;
+        Ok(unless_missing(sent)?.is_some())
+    }
+
+    /// Reads every page of a list. `filter` is a query parameter, and `adjust` corrects an item for the server's clock.
     fn list<T: DeserializeOwned + Send + 'static>(
         self: &Arc<Self>,
         path: &'static str,
         filter: (&'static str, Option<String>),
-        adjust: fn(T, &dyn Fn(SystemTime) -> SystemTime) -> T,
+        adjust: fn(T, ServerClock) -> T,
     ) -> Streamed<T> {
         let api = Arc::clone(self);
-        pages(move |token| {
+        pages(move |page_token| {
             let request = api
                 .request(Method::GET, path)
-                .query(&[filter.clone(), ("nextToken", token)]);
+                .query(&[filter.clone(), ("nextToken", page_token)]);
             let api = Arc::clone(&api);
             async move {
-                let reply = api.call(request, api.config.deadline, Repeat::Always).await?;
-                let next = reply
-                    .headers()
-                    .get(header::NEXT_TOKEN)
-                    .and_then(|token| token.to_str().ok())
-                    .map(String::from);
-                let local = http::local_clock(&reply);
-                let items: Vec<T> = api.http.json(reply, api.config.deadline).await?;
-                Ok((items.into_iter().map(|item| adjust(item, &local)).collect(), next))
+                let response = api.send(request, api.config.timeout, RetryPolicy::Idempotent).await?;
+                let next_token = response.headers().get(header::NEXT_TOKEN);
+                let next_token = next_token.and_then(|token| token.to_str().ok()).map(String::from);
+                let clock = ServerClock::of(&response);
+                let items: Vec<T> = api.read_json(response).await?;
+                let items = items.into_iter().map(|item| adjust(item, clock)).collect();
+                Ok((items, next_token))
             }
         })
     }
 }
 
-fn in_local_time(mut detail: Detail, local: impl Fn(SystemTime) -> SystemTime) -> Detail {
-    for time in [&mut detail.started_at, &mut detail.end_at]
-        .into_iter()
-        .chain(&mut detail.expires_at)
-    {
-        *time = local((*time).into()).into();
-    }
+fn with_local_times(mut detail: SandboxDetail, clock: ServerClock) -> SandboxDetail {
+    detail.started_at = clock.to_local(detail.started_at.into()).into();
+    detail.end_at = clock.to_local(detail.end_at.into()).into();
+    detail.expires_at = detail.expires_at.map(|time| clock.to_local(time.into()).into());
     detail
 }

@@ -1,8 +1,9 @@
-//! The backend's driver: what the service can do, and finding its sandboxes.
+//! The backend's driver: what the server can do, and finding its sandboxes and snapshots.
 
 use std::sync::Arc;
 
 use futures_util::{TryStreamExt, future};
+use reqwest::{Method, StatusCode};
 use sandkit_core::driver::{
     BackendDriver, ConnectRequest, DeleteSnapshotRequest, Description, Done, FindSnapshotRequest, GcRequest,
     ListRequest, Listing, Opened, ProbeRequest, SnapshotsRequest, SpawnRequest, async_trait,
@@ -10,19 +11,23 @@ use sandkit_core::driver::{
 use sandkit_core::{
     Capabilities, Capability, Error, ErrorKind, GcReport, Isolation, Result, SandboxInfo, SnapshotInfo,
 };
+use sandkit_e2b_protocol::control::SandboxDetail;
 use sandkit_e2b_protocol::header;
-use sandkit_remote::Catalog;
-use sandkit_remote::http::Repeat;
+use sandkit_remote::http::RetryPolicy;
+use sandkit_remote::settings::origin;
+use sandkit_remote::snapshots::SnapshotCatalog;
 
+use crate::NAME;
 use crate::api::Api;
-use crate::record::{OnE2b, Record, sandbox_id};
-use crate::remote::Remote;
+use crate::handle::SandboxHandle;
+use crate::metadata::{describe, descriptor_of, is_overdue, sandbox_id};
+use crate::sandbox::E2bSandbox;
 use crate::settings::Config;
-use crate::snapshots::Templates;
-use crate::{NAME, sandbox, spawn};
+use crate::snapshots::TemplateStore;
+use crate::spawn::spawn;
 
-/// What the supervisor, and any server of the protocol, gives.
-const ALWAYS: [Capability; 10] = {
+/// What the supervisor gives on any server of E2B's protocol.
+const ON_ANY_SERVER: [Capability; 10] = {
     use Capability::*;
     [
         NativePrograms,
@@ -37,8 +42,8 @@ const ALWAYS: [Capability; 10] = {
         Detach,
     ]
 };
-/// What E2B has, each with what a gateway's backend needs for it.
-const SERVED: [(Capability, Capability); 9] = {
+/// What E2B itself has. Each is paired with the capability that the backend behind sandkit's gateway needs for it.
+const DEPENDING_ON_SERVER: [(Capability, Capability); 9] = {
     use Capability::*;
     [
         (User, SeveralUsers),
@@ -53,163 +58,172 @@ const SERVED: [(Capability, Capability); 9] = {
     ]
 };
 
+/// What the backend can do on E2B itself.
 pub(crate) fn best_case() -> Description {
-    let all: Capabilities = ALWAYS
-        .into_iter()
-        .chain(SERVED.map(|(capability, _)| capability))
-        .collect();
-    let limits = [Capability::MemoryLimit, Capability::CpuLimit, Capability::DiskLimit];
-    let all = limits
-        .into_iter()
-        .fold(all, |all, limit| all.without(limit, "the template sets the size"));
-    Description::new(NAME, Isolation::VirtualMachine, all)
+    let depending_on_server = DEPENDING_ON_SERVER.map(|(capability, _)| capability);
+    let mut capabilities: Capabilities = ON_ANY_SERVER.into_iter().chain(depending_on_server).collect();
+    for limit in [Capability::MemoryLimit, Capability::CpuLimit, Capability::DiskLimit] {
+        capabilities = capabilities.without(limit, "the template sets the size");
+    }
+    Description::new(NAME, Isolation::VirtualMachine, capabilities)
 }
 
-pub(crate) struct Driver {
+pub(crate) struct E2bBackend {
     api: Arc<Api>,
-    snapshots: Arc<Catalog>,
+    catalog: Arc<SnapshotCatalog>,
     description: Description,
 }
 
-impl Driver {
+impl E2bBackend {
     pub(crate) async fn open(config: Config) -> Result<Self> {
         let api = Api::new(config)?;
-        let gateway = if api.config.is_hosted_by_e2b() {
-            None
-        } else {
-            ask_gateway(&api).await?
-        };
-        let (isolation, served) = gateway.map_or((Isolation::VirtualMachine, None), |(level, served)| {
-            (level, Some(served))
-        });
-        let is_served = |needed: Capability| {
-            served
-                .as_ref()
-                .is_none_or(|names| names.split(',').any(|name| name == needed.name()))
-        };
-        if !is_served(Capability::SeveralUsers) {
-            return Err(Error::new(
-                ErrorKind::Unavailable,
-                "this gateway's backend lacks `several_users`, so nothing can run as root",
-            )
-            .with_fix("serve Docker, or gVisor as root"));
+        let config = &api.config;
+        let mut description = best_case();
+        if !config.is_hosted_by_e2b()
+            && let Some(gateway) = Gateway::detect(&api).await?
+        {
+            description = gateway.restrict(description)?;
         }
-        let (mut description, absent) = (
-            best_case(),
-            SERVED.into_iter().filter(|(_, needed)| !is_served(*needed)),
-        );
-        description.isolation = isolation;
-        description.capabilities = absent.fold(description.capabilities, |all, (capability, needed)| {
-            all.without(capability, format!("the gateway's backend lacks `{needed}`"))
-        });
-        description.lease = Some(api.config.lease);
-        let host = sandkit_remote::settings::origin(&api.config.api_url);
+        description.lease = Some(config.lease);
         description.details = [
-            ("service".into(), host),
-            ("template".into(), api.config.templates.usual.clone()),
+            ("service".into(), origin(&config.api_url)),
+            ("template".into(), config.templates.default_image.clone()),
         ]
         .into();
         Ok(Self {
-            snapshots: Catalog::new(NAME, Templates(Arc::clone(&api))),
+            catalog: SnapshotCatalog::new(NAME, TemplateStore::new(Arc::clone(&api))),
             api,
             description,
         })
     }
 }
 
-/// sandkit's gateway may isolate less than E2B and do less, and says so.
-async fn ask_gateway(api: &Api) -> Result<Option<(Isolation, String)>> {
-    let request = api.http.client.get(format!("{}/health", api.config.api_url));
-    let unavailable =
-        |error: Error| Error::new(ErrorKind::Unavailable, error.message()).with_fix("check E2B_API_URL and E2B_DOMAIN");
-    let reply = api
-        .http
-        .send(request, api.config.deadline, Repeat::Always)
-        .await
-        .map_err(unavailable)?;
-    if reply.status().is_server_error() || reply.status() == reqwest::StatusCode::TOO_MANY_REQUESTS {
-        return Err(unavailable(
-            api.http
-                .refusal(reply, api.config.deadline)
-                .await
-                .into_error(Repeat::Always),
-        ));
+/// What sandkit's own gateway (`sandkit serve`) reports about the backend behind it, which may do less than E2B.
+struct Gateway {
+    isolation: Isolation,
+    /// The names of the backend's capabilities, joined by commas.
+    capabilities: String,
+}
+
+impl Gateway {
+    /// Asks the server's `/health`. `None` if the server is not sandkit's gateway.
+    async fn detect(api: &Api) -> Result<Option<Self>> {
+        let unavailable = |error: Error| {
+            Error::new(ErrorKind::Unavailable, error.message()).with_fix("check E2B_API_URL and E2B_DOMAIN")
+        };
+        let timeout = api.config.timeout;
+        let retry = RetryPolicy::Idempotent;
+        let request = api.http.request(Method::GET, "/health");
+        let response = api.http.send(request, timeout, retry).await.map_err(unavailable)?;
+        if response.status().is_server_error() || response.status() == StatusCode::TOO_MANY_REQUESTS {
+            let error = api.http.read_error(response, timeout).await.into_error(retry);
+            return Err(unavailable(error));
+        }
+        let header_text = |name| response.headers().get(name).and_then(|value| value.to_str().ok());
+        match (header_text(header::ISOLATION), header_text(header::CAPABILITIES)) {
+            (Some(isolation), Some(capabilities)) => Ok(Some(Self {
+                isolation: isolation.parse()?,
+                capabilities: capabilities.into(),
+            })),
+            _ => Ok(None),
+        }
     }
-    let fact = |name| reply.headers().get(name).and_then(|value| value.to_str().ok());
-    let Some((isolation, served)) = fact(header::ISOLATION).zip(fact(header::CAPABILITIES)) else {
-        return Ok(None);
-    };
-    Ok(Some((isolation.parse()?, served.to_owned())))
+
+    fn has(&self, capability: Capability) -> bool {
+        self.capabilities.split(',').any(|name| name == capability.name())
+    }
+
+    /// Removes from `description` what the gateway's backend cannot do.
+    fn restrict(&self, mut description: Description) -> Result<Description> {
+        if !self.has(Capability::SeveralUsers) {
+            let message = "this gateway's backend lacks `several_users`, so nothing can run as root";
+            return Err(Error::new(ErrorKind::Unavailable, message).with_fix("serve Docker, or gVisor as root"));
+        }
+        description.isolation = self.isolation;
+        for (capability, needed) in DEPENDING_ON_SERVER {
+            if !self.has(needed) {
+                let reason = format!("the gateway's backend lacks `{needed}`");
+                description.capabilities = description.capabilities.without(capability, reason);
+            }
+        }
+        Ok(description)
+    }
 }
 
 #[async_trait]
-impl BackendDriver for Driver {
+impl BackendDriver for E2bBackend {
     fn describe(&self) -> Description {
         self.description.clone()
     }
 
     async fn probe(&self, _: ProbeRequest) -> Result<Done> {
-        self.api
-            .sandboxes(std::iter::empty())
-            .try_next()
-            .await
-            .map(|_| Done::new())
+        self.api.list_sandboxes(std::iter::empty()).try_next().await?;
+        Ok(Done::new())
     }
 
     async fn spawn(&self, request: SpawnRequest) -> Result<Opened> {
-        spawn::spawn(&self.api, &self.snapshots, request.spec).await
+        spawn(&self.api, &self.catalog, request.spec).await
     }
 
-    /// Not E2B's own `connect`, which would wake the sandbox and lengthen its life.
+    /// This avoids E2B's own `connect` request, which would resume the sandbox and postpone its deadline.
     async fn connect(&self, ConnectRequest { id, .. }: ConnectRequest) -> Result<Opened> {
         let gone = || Error::new(ErrorKind::Gone, format!("{id} has ended, or never existed"));
-        let detail = match self.api.detail(id.local()).await {
+        let detail = match self.api.get_sandbox(&id).await {
             Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::InvalidInput) => return Err(gone()),
-            found => found?,
+            detail => detail?,
         };
-        let record = Record::of(&detail)?;
-        if record.has_ended(&detail) {
-            self.api.kill(id.local()).await?;
+        let descriptor = descriptor_of(&detail)?;
+        if is_overdue(&detail) {
+            self.api.delete_sandbox(&id).await?;
             return Err(gone());
         }
-        let info = record.describe(&detail)?;
-        let remote = Remote::new(Arc::clone(&self.api), detail.access, record)?;
-        remote.expires_at.send_replace(info.expires_at);
-        Ok(sandbox::Driver::new(remote, Arc::clone(&self.snapshots)).opened(info))
+        let info = describe(&descriptor, &detail)?;
+        let handle = SandboxHandle::new(Arc::clone(&self.api), detail.access, descriptor)?;
+        handle.expires_at.send_replace(info.expires_at);
+        let sandbox = E2bSandbox::new(handle, Arc::clone(&self.catalog));
+        Ok(Opened::new(Arc::new(sandbox), info))
     }
 
-    /// One whose record cannot be read is left out, so that it hides no other.
     async fn list(&self, request: ListRequest) -> Result<Listing<SandboxInfo>> {
+        let details = self.api.list_sandboxes(request.filter.labels());
         Ok(Listing::new(
-            self.api.sandboxes(request.filter.labels()).try_filter_map(|detail| {
-                let record = Record::of(&detail).ok().filter(|record| !record.has_ended(&detail));
-                future::ready(record.map(|record| record.describe(&detail)).transpose())
-            }),
+            details.try_filter_map(|detail| future::ready(describe_for_list(&detail))),
         ))
     }
 
-    /// A running sandbox ends by itself, and a paused one would stay for another hour.
+    /// A running sandbox ends at its deadline by itself, but a paused one would stay for another hour.
     async fn gc(&self, _: GcRequest) -> Result<GcReport> {
+        let details: Vec<_> = self.api.list_sandboxes(std::iter::empty()).try_collect().await?;
         let mut removed = Vec::new();
-        for detail in self.api.sandboxes(std::iter::empty()).try_collect::<Vec<_>>().await? {
-            if Record::of(&detail).is_ok_and(|record| record.has_ended(&detail)) {
+        for detail in details {
+            if descriptor_of(&detail).is_ok() && is_overdue(&detail) {
                 let id = sandbox_id(&detail.access.sandbox_id)?;
-                self.api.kill(id.local()).await?;
+                self.api.delete_sandbox(&id).await?;
                 removed.push(id);
             }
         }
-        self.snapshots.sweep().await.map(|()| GcReport::new(removed))
+        self.catalog.delete_stale_temporaries().await?;
+        Ok(GcReport::new(removed))
     }
 
     async fn snapshots(&self, _: SnapshotsRequest) -> Result<Listing<SnapshotInfo>> {
-        self.snapshots.list().await.map(Listing::of)
+        self.catalog.list().await.map(Listing::of)
     }
 
     async fn find_snapshot(&self, request: FindSnapshotRequest) -> Result<SnapshotInfo> {
-        self.snapshots.find(&request.id).await.map(|(_, info)| info)
+        Ok(self.catalog.find(&request.id).await?.info)
     }
 
     async fn delete_snapshot(&self, request: DeleteSnapshotRequest) -> Result<Done> {
-        self.snapshots.delete(&request.id).await.map(|()| Done::new())
+        self.catalog.delete(&request.id).await?;
+        Ok(Done::new())
+    }
+}
+
+/// `None` for a sandbox that has ended, and for one with an unreadable descriptor, which must not fail the whole list.
+fn describe_for_list(detail: &SandboxDetail) -> Result<Option<SandboxInfo>> {
+    match descriptor_of(detail) {
+        Ok(descriptor) if !is_overdue(detail) => describe(&descriptor, detail).map(Some),
+        _ => Ok(None),
     }
 }

@@ -1,51 +1,90 @@
-//! A sandbox's driver: what E2B does itself, over what the supervisor does.
+//! A sandbox's driver. It handles what E2B does natively, and leaves all else to the supervised driver.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use sandkit_core::driver::{
-    Done, ExecRequest, Execution, ExtendRequest, Extended, InfoRequest, Listing, NetworkRequest, Opened, PauseRequest,
-    ReadRequest, ResumeRequest, SandboxDriver, SnapshotRequest, StatRequest, TeardownRequest, async_trait,
+    Done, ExecRequest, Execution, ExtendRequest, Extended, InfoRequest, Listing, Location, NetworkRequest,
+    PauseRequest, ReadRequest, ResumeRequest, SandboxDriver, SnapshotRequest, StatRequest, TeardownRequest,
+    async_trait,
 };
-use sandkit_core::{ErrorKind, FileKind, Result, SandboxInfo, SnapshotInfo};
-use sandkit_remote::{Catalog, Lease, Supervised};
+use sandkit_core::{ErrorKind, FileKind, Result, SandboxInfo, SnapshotInfo, Streamed};
+use sandkit_remote::lease::Lease;
+use sandkit_remote::snapshots::SnapshotCatalog;
+use sandkit_remote::supervised::SupervisedDriver;
 
 use crate::envd::Envd;
-use crate::remote::Remote;
+use crate::handle::SandboxHandle;
+use crate::snapshots::take_snapshot;
 
-/// After this long without an answer, a read may be waiting for a pipe.
-const SUSPECT_AFTER: Duration = Duration::from_secs(1);
+/// A download that has had no response for this long may be blocked on a pipe or a device.
+const SLOW_DOWNLOAD: Duration = Duration::from_secs(1);
 
-pub(crate) struct Driver {
-    remote: Arc<Remote>,
-    pub(crate) supervised: Supervised,
-    snapshots: Arc<Catalog>,
-    /// Only the owner has one.
+pub(crate) struct E2bSandbox {
+    handle: Arc<SandboxHandle>,
+    envd: Arc<Envd>,
+    pub(crate) supervised: SupervisedDriver,
+    catalog: Arc<SnapshotCatalog>,
+    /// Only the owner has a lease. Dropping the lease deletes the sandbox.
     pub(crate) lease: Option<Lease>,
 }
 
-impl Driver {
-    pub(crate) fn new(remote: Arc<Remote>, snapshots: Arc<Catalog>) -> Self {
-        let supervised = Supervised::new(
-            Arc::new(Envd(Arc::clone(&remote))),
-            remote.record.info(remote.id.clone()),
-        );
+impl E2bSandbox {
+    pub(crate) fn new(handle: Arc<SandboxHandle>, catalog: Arc<SnapshotCatalog>) -> Self {
+        let envd = Envd::new(Arc::clone(&handle));
         Self {
-            remote,
-            supervised,
-            snapshots,
+            handle,
+            supervised: envd.supervised(),
+            envd,
+            catalog,
             lease: None,
         }
     }
 
-    pub(crate) fn opened(self, info: SandboxInfo) -> Opened {
-        Opened::new(Arc::new(self), info)
+    /// Reads a file with envd's download, which is the fastest way. `None` if the download would not keep the contract.
+    ///
+    /// envd always reads as root, and treats a pipe or a device as a regular file.
+    async fn try_download(&self, file: &Location) -> Result<Option<Streamed<Bytes>>> {
+        let default_user = self.handle.initial_info().user;
+        let user = file.user.as_ref().unwrap_or(&default_user);
+        let path = match file.path.to_str() {
+            Some(path) if matches!(user.as_str(), "root" | "0") && looks_like_regular_file(path) => path,
+            _ => return Ok(None),
+        };
+        let is_special_file = async {
+            tokio::time::sleep(SLOW_DOWNLOAD).await;
+            let metadata = self.supervised.stat(StatRequest::new(file.clone())).await;
+            metadata.is_ok_and(|metadata| metadata.kind != FileKind::File)
+        };
+        let download = tokio::select! {
+            download = self.envd.download(path) => download,
+            true = is_special_file => return Ok(None),
+        };
+        match download {
+            // envd's errors about a path are vague. The script gives the exact one.
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    ErrorKind::InvalidInput | ErrorKind::NotFound | ErrorKind::Other
+                ) =>
+            {
+                Ok(None)
+            }
+            download => download,
+        }
     }
 }
 
+fn looks_like_regular_file(path: &str) -> bool {
+    let is_virtual = ["/dev/", "/proc/", "/sys/"]
+        .iter()
+        .any(|prefix| path.starts_with(prefix));
+    !is_virtual && !path.contains("..") && !path.ends_with(['/', '.'])
+}
+
 #[async_trait]
-impl SandboxDriver for Driver {
+impl SandboxDriver for E2bSandbox {
     fn inner(&self) -> Option<&dyn SandboxDriver> {
         Some(&self.supervised)
     }
@@ -63,58 +102,37 @@ impl SandboxDriver for Driver {
     }
 
     async fn extend(&self, request: ExtendRequest) -> Result<Extended> {
-        self.remote
-            .extend(request.remaining, self.lease.is_some())
+        let is_owner = self.lease.is_some();
+        let owner_lease = if is_owner { self.handle.descriptor.lease } else { None };
+        self.handle
+            .extend(request.remaining, owner_lease)
             .await
             .map(Extended::new)
     }
 
     async fn pause(&self, _: PauseRequest) -> Result<Done> {
-        self.remote.pause().await.map(|()| Done::new())
+        self.handle.pause().await?;
+        Ok(Done::new())
     }
 
     async fn resume(&self, _: ResumeRequest) -> Result<Done> {
-        self.remote.resume().await.map(|()| Done::new())
+        self.handle.resume().await?;
+        Ok(Done::new())
     }
 
     async fn set_network(&self, request: NetworkRequest) -> Result<Done> {
-        self.remote.set_network(&request.network).await.map(|()| Done::new())
+        self.handle.set_network(&request.network).await?;
+        Ok(Done::new())
     }
 
     async fn snapshot(&self, request: SnapshotRequest) -> Result<SnapshotInfo> {
-        crate::snapshots::take(&self.snapshots, &self.remote, request).await
+        take_snapshot(&self.catalog, &self.handle, request).await
     }
 
-    /// envd's own download is the fastest. But it reads as root, and takes a pipe or a device for a file.
     async fn read(&self, request: ReadRequest) -> Result<Listing<Bytes>> {
-        let defaults = self.remote.record.info(self.remote.id.clone());
-        let is_root = matches!(
-            request.at.user.as_ref().unwrap_or(&defaults.user).as_str(),
-            "root" | "0"
-        );
-        let is_plain = |path: &&str| {
-            !["/dev/", "/proc/", "/sys/"].iter().any(|top| path.starts_with(top))
-                && !path.contains("..")
-                && !path.ends_with(['/', '.'])
-        };
-        if let Some(path) = request.at.path.to_str().filter(is_plain).filter(|_| is_root) {
-            let is_special = async {
-                tokio::time::sleep(SUSPECT_AFTER).await;
-                let found = self.supervised.stat(StatRequest::new(request.at.clone())).await;
-                found.is_ok_and(|found| found.kind != FileKind::File)
-            };
-            let envd = Envd(Arc::clone(&self.remote));
-            tokio::select! {
-                opened = envd.download(path) => match opened {
-                    // envd words these vaguely, and the script does not.
-                    Err(error) if matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::NotFound | ErrorKind::Other) => {}
-                    Ok(None) => {}
-                    Ok(Some(content)) => return Ok(Listing::new(content)),
-                    Err(error) => return Err(error),
-                },
-                true = is_special => {}
-            }
+        match self.try_download(&request.at).await? {
+            Some(content) => Ok(Listing::new(content)),
+            None => self.supervised.read(request).await,
         }
-        self.supervised.read(request).await
     }
 }

@@ -1,4 +1,4 @@
-//! Snapshots, which E2B keeps as templates.
+//! Takes and stores snapshots, which E2B keeps as templates.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,85 +7,87 @@ use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use sandkit_core::driver::{SnapshotRequest, async_trait};
 use sandkit_core::{ErrorKind, Result, SnapshotInfo, SnapshotKind, Spec, Streamed};
-use sandkit_e2b_protocol::control::{Change, Snapshot};
-use sandkit_remote::{Catalog, Saved, Shelf, Supervised};
+use sandkit_e2b_protocol::control::{ActionRequest, Snapshot};
+use sandkit_remote::descriptor::SandboxDescriptor;
+use sandkit_remote::snapshots::{SnapshotCatalog, SnapshotStore, StoredSnapshot, stored_name};
 
 use crate::api::Api;
+use crate::create::create_sandbox;
 use crate::envd::Envd;
-use crate::record::Record;
-use crate::remote::Remote;
+use crate::handle::SandboxHandle;
 
-pub(crate) struct Templates(pub(crate) Arc<Api>);
+pub(crate) struct TemplateStore {
+    api: Arc<Api>,
+}
+
+impl TemplateStore {
+    pub(crate) fn new(api: Arc<Api>) -> Self {
+        Self { api }
+    }
+}
 
 #[async_trait]
-impl Shelf for Templates {
-    fn saved(&self, name: Option<String>) -> Streamed<Saved> {
-        // A name comes as `TEAM/NAME:TAG`.
-        let each_name = |Snapshot { snapshot_id, names }| {
-            stream::iter(names).map(move |name| {
-                let name = name
-                    .rsplit('/')
-                    .next()
-                    .and_then(|name| name.split(':').next())
-                    .unwrap_or_default();
-                Ok(Saved {
-                    name: name.into(),
-                    handle: snapshot_id.clone(),
+impl SnapshotStore for TemplateStore {
+    fn list(&self, name_hint: Option<String>) -> Streamed<StoredSnapshot> {
+        let one_per_name = |Snapshot { snapshot_id, names }| {
+            stream::iter(names).map(move |full_name| {
+                Ok(StoredSnapshot {
+                    name: bare_name(&full_name).into(),
+                    service_id: snapshot_id.clone(),
                 })
             })
         };
-        self.0.snapshots(name).map_ok(each_name).try_flatten().boxed()
+        self.api
+            .list_snapshots(name_hint)
+            .map_ok(one_per_name)
+            .try_flatten()
+            .boxed()
     }
 
-    async fn discard(&self, saved: &Saved) -> Result<bool> {
-        self.0.delete_snapshot(&saved.handle).await
+    async fn delete(&self, snapshot: &StoredSnapshot) -> Result<bool> {
+        self.api.delete_snapshot(&snapshot.service_id).await
     }
 
-    async fn note_in(&self, handle: &str) -> Result<Bytes> {
-        let record = Record::new(&Spec::new(), handle.into(), self.0.config.lease);
-        let (remote, kill) = crate::spawn::create(&self.0, handle.into(), record, BTreeMap::new()).await?;
-        let note = Supervised::new(
-            Arc::new(Envd(Arc::clone(&remote))),
-            remote.record.info(remote.id.clone()),
-        )
-        .note()
-        .await;
-        kill.run().await;
-        note
+    async fn read_descriptor(&self, service_id: &str) -> Result<Bytes> {
+        let placeholder = SandboxDescriptor::new(&Spec::new(), service_id.into(), self.api.config.lease);
+        let scratch = create_sandbox(&self.api, service_id.into(), placeholder, BTreeMap::new()).await?;
+        let descriptor = Envd::new(scratch.handle).supervised().read_descriptor().await;
+        scratch.delete_on_drop.run().await;
+        descriptor
     }
 }
 
-pub(crate) async fn take(
-    catalog: &Arc<Catalog>,
-    remote: &Arc<Remote>,
+/// The `NAME` in `TEAM/NAME:TAG`.
+fn bare_name(full_name: &str) -> &str {
+    let without_team = full_name.rsplit_once('/').map_or(full_name, |(_, rest)| rest);
+    without_team.split_once(':').map_or(without_team, |(name, _)| name)
+}
+
+pub(crate) async fn take_snapshot(
+    catalog: &Arc<SnapshotCatalog>,
+    handle: &Arc<SandboxHandle>,
     request: SnapshotRequest,
 ) -> Result<SnapshotInfo> {
-    let (source, remote) = (remote.info().await?, Arc::clone(remote));
-    let (entry, memory) = (
-        catalog.enter(source, &request)?,
-        Some(request.kind == SnapshotKind::Memory),
-    );
-    let body = Change {
-        name: Some(Catalog::name_of(&entry.id)),
-        memory,
-        ..Change::default()
+    let source = handle.info().await?;
+    let snapshot = catalog.describe_new(source, &request)?;
+    let body = ActionRequest {
+        name: Some(stored_name(&snapshot.id)),
+        memory: Some(request.kind == SnapshotKind::Memory),
+        ..ActionRequest::default()
     };
-    catalog.keep(entry, async move { save(&remote, &body).await }).await
+    catalog.save(snapshot, save_on_e2b(Arc::clone(handle), body)).await
 }
 
-/// E2B saves only a running sandbox, so a paused one runs for that long.
-async fn save(remote: &Remote, body: &Change) -> Result<()> {
-    let take = async || remote.api.snapshot(remote.id.local(), body).await.map(drop);
-    let refusal = match take().await {
-        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::AlreadyExists) => {
-            remote.explain(error).await
-        }
-        taken => return taken,
-    };
-    if refusal.kind() != ErrorKind::Paused {
-        return Err(refusal);
+/// E2B saves only a running sandbox, so a paused one is resumed for as long as the snapshot takes.
+async fn save_on_e2b(handle: Arc<SandboxHandle>, body: ActionRequest) -> Result<()> {
+    let saved = handle.api.create_snapshot(&handle.id, &body).await;
+    match handle.explain_state_error(saved).await {
+        Err(error) if error.kind() == ErrorKind::Paused => {}
+        saved => return saved,
     }
-    remote.resume().await?;
-    let taken = take().await;
-    remote.pause().await.and(taken)
+    tracing::debug!(sandbox = %handle.id, "resuming the sandbox for its snapshot");
+    handle.resume().await?;
+    let saved = handle.api.create_snapshot(&handle.id, &body).await;
+    handle.pause().await?;
+    saved
 }

@@ -1,21 +1,22 @@
-//! Requests, and what their refusals mean.
+//! Builds and sends requests to Vercel, and maps Vercel's error codes.
 
 use std::time::Duration;
 
 use reqwest::{Method, RequestBuilder, Response};
 use sandkit_core::{Error, ErrorKind, Result};
-use sandkit_remote::http::{Http, Refusal, Repeat};
+use sandkit_remote::http::{ErrorResponse, HttpClient, RetryPolicy};
+use sandkit_remote::settings::long_timeout;
 use serde::de::DeserializeOwned;
 
 use crate::credentials::Credentials;
 
 #[derive(Clone)]
 pub(crate) struct Api {
-    pub(crate) http: Http,
-    pub(crate) deadline: Duration,
+    pub(crate) http: HttpClient,
+    /// The timeout of an ordinary request.
+    pub(crate) timeout: Duration,
     pub(crate) credentials: Credentials,
     pub(crate) region: Option<String>,
-    url: String,
 }
 
 impl Api {
@@ -23,56 +24,68 @@ impl Api {
         url: String,
         credentials: Credentials,
         region: Option<String>,
-        deadline: Duration,
+        timeout: Duration,
     ) -> Result<Self> {
+        let connect_timeout = timeout / 2;
         Ok(Self {
-            http: Http::new(&credentials.token, deadline / 2)?,
-            deadline,
+            http: HttpClient::new(url, &credentials.token, connect_timeout)?,
+            timeout,
             credentials,
             region,
-            url,
         })
+    }
+
+    pub(crate) fn long_timeout(&self) -> Duration {
+        long_timeout(self.timeout)
     }
 
     pub(crate) fn request(&self, method: Method, path: &str) -> RequestBuilder {
         let Credentials { token, team, .. } = &self.credentials;
         self.http
-            .client
-            .request(method, format!("{}{path}", self.url))
+            .request(method, path)
             .bearer_auth(token)
             .query(&[("teamId", team)])
     }
 
-    /// About a sandbox, which outlasts its sessions.
-    pub(crate) fn on_sandbox(&self, method: Method, name: &str) -> RequestBuilder {
+    /// A request about a sandbox. On Vercel a sandbox is a lasting name, and each run of its VM is a *session*.
+    pub(crate) fn sandbox_request(&self, method: Method, name: &str) -> RequestBuilder {
         self.request(method, &format!("/v2/sandboxes/{name}"))
             .query(&[("projectId", &self.credentials.project)])
     }
 
-    pub(crate) fn on_session(&self, method: Method, session: &str, rest: &str) -> RequestBuilder {
-        self.request(method, &format!("/v2/sandboxes/sessions/{session}/{rest}"))
+    /// A request for `path` under a session.
+    pub(crate) fn session_request(&self, method: Method, session_id: &str, path: &str) -> RequestBuilder {
+        self.request(method, &format!("/v2/sandboxes/sessions/{session_id}/{path}"))
     }
 
-    pub(crate) async fn send(&self, request: RequestBuilder, deadline: Duration, repeat: Repeat) -> Result<Response> {
-        self.http.call(request, deadline, repeat, special).await
+    /// Sends a request, for which any status other than a success is an error.
+    pub(crate) async fn send(
+        &self,
+        request: RequestBuilder,
+        timeout: Duration,
+        retry: RetryPolicy,
+    ) -> Result<Response> {
+        self.http.send_checked(request, timeout, retry, vendor_error).await
     }
 
-    pub(crate) async fn ask<T: DeserializeOwned>(&self, request: RequestBuilder, repeat: Repeat) -> Result<T> {
-        self.http
-            .json(self.send(request, self.deadline, repeat).await?, self.deadline)
-            .await
+    /// Sends an ordinary request, and parses the JSON in the response.
+    pub(crate) async fn fetch<T: DeserializeOwned>(&self, request: RequestBuilder, retry: RetryPolicy) -> Result<T> {
+        let response = self.send(request, self.timeout, retry).await?;
+        self.http.read_json(response, self.timeout).await
     }
 }
 
-fn special(refusal: &Refusal) -> Option<Error> {
-    let error = |kind| Error::new(kind, refusal.describe());
-    Some(match (refusal.status.as_u16(), refusal.code.as_str()) {
-        (_, "command_stdin_unavailable") => error(ErrorKind::StdinClosed),
-        (_, "snapshot_not_found") => error(ErrorKind::NotFound),
-        // Whether the sandbox has stopped is asked apart, since this may be only a stream that closed.
-        (410, _) => error(ErrorKind::OutcomeUnknown),
-        (402, _) => error(ErrorKind::QuotaExceeded),
-        (401 | 403, _) => error(ErrorKind::Unauthorized).with_fix("check the token, the team and the project"),
+/// The error for a status or code that has a meaning of its own on Vercel.
+fn vendor_error(response: &ErrorResponse) -> Option<Error> {
+    Some(match (response.status.as_u16(), response.code.as_str()) {
+        (_, "command_stdin_unavailable") => response.to_error(ErrorKind::StdinClosed),
+        (_, "snapshot_not_found") => response.to_error(ErrorKind::NotFound),
+        // This may mean only that a stream has closed. A separate request checks whether the sandbox has stopped.
+        (410, _) => response.to_error(ErrorKind::OutcomeUnknown),
+        (402, _) => response.to_error(ErrorKind::QuotaExceeded),
+        (401 | 403, _) => response
+            .to_error(ErrorKind::Unauthorized)
+            .with_fix("check the token, the team and the project"),
         _ => return None,
     })
 }

@@ -1,27 +1,34 @@
-//! Programs in one session. Their output comes as text, in lines of JSON.
+//! The processes in one session, which Vercel calls commands. Their output comes as text, in lines of JSON.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, future};
-use reqwest::Method;
+use reqwest::{Method, Response, StatusCode};
 use sandkit_core::driver::async_trait;
 use sandkit_core::{Error, ErrorKind, Result, Streamed};
-use sandkit_remote::hosted::{Programs, long};
-use sandkit_remote::http::{self, Repeat, segment};
-use sandkit_remote::{Launch, Printed};
+use sandkit_remote::http::{
+    ErrorResponse, HttpClient, RetryPolicy, as_outcome_unknown, body_lines, path_segment, poll_until,
+};
+use sandkit_remote::supervised::{ProgramEvent, ProgramRequest};
+use sandkit_remote::vendor::{ProcessApi, StartedProcess};
+use sandkit_support::lock;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::api::Api;
 
+const SIGKILL: i32 = 9;
+/// Vercel reports death by a signal as this exit code plus the signal's number. No script of sandkit's exits so high.
+const SIGNAL_EXIT_BASE: i32 = 128;
+
 pub(crate) struct Commands {
     api: Api,
-    session: String,
-    /// For each command that is being written to. Two writes at one offset would lose one.
-    turns: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
+    session_id: String,
+    /// A lock for each command that is being written to. Of two writes at the same offset, one would be lost.
+    stdin_locks: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
 }
 
 #[derive(Deserialize)]
@@ -32,162 +39,186 @@ struct Command {
     exit_code: Option<i32>,
 }
 
+/// One line of a command's stream. The first and last lines have `command`, and the others `stream` and `data`.
 #[derive(Deserialize)]
-struct Line {
+struct StreamLine {
     command: Option<Command>,
     stream: Option<String>,
     #[serde(default)]
     data: Value,
 }
 
-impl Line {
-    fn printed(self, api: &Api) -> Result<Printed> {
-        match (
-            self.command.and_then(|command| command.exit_code),
-            self.stream.as_deref(),
-            self.data,
-        ) {
-            // A signal has no field of its own, and no script of sandkit's exits with such a code.
-            (Some(code), ..) => Ok(Printed::End((0..128).contains(&code).then_some(code))),
-            (_, Some("stdout"), Value::String(text)) => Ok(Printed::Stdout(text.into())),
-            (_, Some("stderr"), Value::String(text)) => Ok(Printed::Stderr(text.into())),
-            (_, Some("error"), said) => Err(Error::new(
-                ErrorKind::Unreachable,
-                api.http.printable(said["message"].as_str().unwrap_or_default()),
-            )),
-            _ => Err(api.http.malformed("a command's stream has a line of no known kind")),
+impl StreamLine {
+    fn into_event(self, http: &HttpClient) -> Result<ProgramEvent> {
+        match self.command.and_then(|command| command.exit_code) {
+            Some(code @ 0..SIGNAL_EXIT_BASE) => return Ok(ProgramEvent::Exit(Some(code))),
+            Some(_) => return Ok(ProgramEvent::Exit(None)),
+            None => {}
+        }
+        match (self.stream.as_deref(), self.data) {
+            (Some("stdout"), Value::String(text)) => Ok(ProgramEvent::Stdout(text.into())),
+            (Some("stderr"), Value::String(text)) => Ok(ProgramEvent::Stderr(text.into())),
+            (Some("error"), error) => {
+                let message = error["message"].as_str().unwrap_or_default();
+                Err(Error::new(ErrorKind::Unreachable, http.sanitize(message)))
+            }
+            _ => Err(http.malformed("a command's stream has a line of no known kind")),
         }
     }
 }
 
 impl Commands {
-    pub(crate) fn new(api: Api, session: String) -> Self {
+    pub(crate) fn new(api: Api, session_id: String) -> Self {
         Self {
             api,
-            session,
-            turns: Mutex::default(),
+            session_id,
+            stdin_locks: Mutex::default(),
         }
     }
 
-    /// Each of these can be sent twice.
-    async fn post(&self, id: &str, action: &str, body: &Value) -> Result<Value> {
-        let request = self
-            .api
-            .on_session(Method::POST, &self.session, &format!("cmd/{}/{action}", segment(id)?));
-        let reply = self
-            .api
-            .send(request.json(body), long(self.api.deadline), Repeat::Always)
-            .await?;
-        self.api.http.json(reply, self.api.deadline).await
+    fn parse_stream(&self, response: Response) -> Streamed<StreamLine> {
+        let http = self.api.http.clone();
+        let idle_timeout = self.api.timeout * 2;
+        body_lines(response, idle_timeout)
+            .try_filter(|line| future::ready(!line.is_empty()))
+            .map(move |line| serde_json::from_slice(&line?).map_err(|cause| http.malformed(cause)))
+            .boxed()
     }
 
-    fn turn(&self, id: &str) -> Arc<tokio::sync::Mutex<()>> {
-        let mut turns = self.turns.lock().unwrap_or_else(PoisonError::into_inner);
-        turns.retain(|_, turn| turn.strong_count() > 0);
-        let turn = turns.get(id).and_then(Weak::upgrade).unwrap_or_default();
-        turns.insert(id.into(), Arc::downgrade(&turn));
-        turn
+    /// Reads the first line of a stream. The command may have started by now, so no failure is safe to retry.
+    async fn read_command_id(&self, lines: &mut Streamed<StreamLine>) -> Result<String> {
+        let Some(line) = lines.try_next().await.map_err(as_outcome_unknown)? else {
+            return Err(Error::new(
+                ErrorKind::OutcomeUnknown,
+                "the service's stream ended early",
+            ));
+        };
+        if let Some(command) = line.command {
+            return Ok(command.id);
+        }
+        match line.into_event(&self.api.http) {
+            Ok(_) => Err(self.api.http.malformed("output before its command")),
+            Err(error) => Err(as_outcome_unknown(error)),
+        }
+    }
+
+    /// Posts an idempotent action on the command `id`.
+    async fn post(&self, id: &str, action: &str, body: &Value) -> Result<Value> {
+        let api = &self.api;
+        let path = format!("cmd/{}/{action}", path_segment(id)?);
+        let request = api.session_request(Method::POST, &self.session_id, &path).json(body);
+        let response = api.send(request, api.long_timeout(), RetryPolicy::Idempotent).await?;
+        api.http.read_json(response, api.timeout).await
+    }
+
+    fn stdin_lock(&self, id: &str) -> Arc<tokio::sync::Mutex<()>> {
+        let mut locks = lock(&self.stdin_locks);
+        locks.retain(|_, stdin_lock| stdin_lock.strong_count() > 0);
+        let stdin_lock = locks.get(id).and_then(Weak::upgrade).unwrap_or_default();
+        locks.insert(id.into(), Arc::downgrade(&stdin_lock));
+        stdin_lock
+    }
+
+    /// How many bytes the command's stdin has had. This is asked before each write, since another client may write too.
+    async fn stdin_offset(&self, id: &str) -> Result<u64> {
+        let status = self.post(id, "stdin", &json!({})).await?;
+        let offset = status["bytesWritten"].as_u64();
+        offset.ok_or_else(|| self.api.http.malformed("it does not say how much input was written"))
     }
 }
 
 #[async_trait]
-impl Programs for Commands {
-    async fn start(
-        &self,
-        Launch {
-            program,
-            mut args,
-            env,
-            tag,
-            has_stdin,
-            ..
-        }: Launch,
-    ) -> Result<(String, Streamed<Printed>)> {
-        // A list shows nothing else by which to find it.
-        args.push(tag);
+impl ProcessApi for Commands {
+    async fn start(&self, request: ProgramRequest) -> Result<StartedProcess> {
+        let api = &self.api;
+        // Vercel's commands have no tags, so the tag goes in as a last argument, which a list of commands shows.
+        let mut args = request.args;
+        args.push(request.tag);
         let body = json!({
-            "command": program,
+            "command": request.program,
             "args": args,
             "cwd": "/",
-            "env": env,
+            "env": request.env,
             "sudo": true,
-            "attachStdin": has_stdin,
+            "attachStdin": request.has_stdin,
             "wait": true,
             "logs": true,
         });
-        let request = self
-            .api
-            .on_session(Method::POST, &self.session, "cmd")
-            .query(&[("wait", "true"), ("logs", "true")]);
-        let reply = self
-            .api
-            .send(request.json(&body), self.api.deadline, Repeat::IfRefused)
-            .await?;
-        let (api, parser) = (self.api.clone(), self.api.clone());
-        let mut lines = http::lines(reply, self.api.deadline * 2)
-            .try_filter(|line| future::ready(!line.is_empty()))
-            .and_then(move |line| {
-                future::ready(serde_json::from_slice::<Line>(&line).map_err(|cause| parser.http.malformed(cause)))
-            });
-        let id = match lines.try_next().await.map_err(http::after_start)? {
-            Some(Line {
-                command: Some(command), ..
-            }) => command.id,
-            Some(other) => {
-                return Err(other
-                    .printed(&api)
-                    .map_or_else(http::after_start, |_| api.http.malformed("output before its command")));
-            }
-            None => {
-                return Err(Error::new(
-                    ErrorKind::OutcomeUnknown,
-                    "the service's stream ended early",
-                ));
-            }
-        };
-        Ok((
-            id,
-            lines.and_then(move |line| future::ready(line.printed(&api))).boxed(),
-        ))
+        let post = api
+            .session_request(Method::POST, &self.session_id, "cmd")
+            .query(&[("wait", "true"), ("logs", "true")])
+            .json(&body);
+        let response = api.send(post, api.timeout, RetryPolicy::IfUnavailable).await?;
+        let mut lines = self.parse_stream(response);
+        let id = self.read_command_id(&mut lines).await?;
+        let http = api.http.clone();
+        let events = lines.map(move |line| line?.into_event(&http)).boxed();
+        Ok(StartedProcess { id, events })
     }
 
-    async fn find(&self, tag: &str) -> Result<Option<String>> {
+    async fn find_by_tag(&self, tag: &str) -> Result<Option<String>> {
         #[derive(Deserialize)]
-        struct Listed {
+        struct CommandList {
             commands: Vec<Command>,
         }
-        let listed: Listed = self
-            .api
-            .ask(self.api.on_session(Method::GET, &self.session, "cmd"), Repeat::Always)
-            .await?;
-        let is_it =
-            |command: &Command| command.exit_code.is_none() && command.args.last().is_some_and(|last| last == tag);
-        Ok(listed.commands.into_iter().find(is_it).map(|command| command.id))
+        let request = self.api.session_request(Method::GET, &self.session_id, "cmd");
+        let CommandList { commands } = self.api.fetch(request, RetryPolicy::Idempotent).await?;
+        let mut running = commands.into_iter().filter(|command| command.exit_code.is_none());
+        let tagged = running.find(|command| command.args.last().is_some_and(|last| last == tag));
+        Ok(tagged.map(|command| command.id))
     }
 
-    /// At an offset, so that the service skips what it has had. That is asked each time, since another client may write too.
-    async fn write(&self, id: &str, data: Bytes) -> Result<()> {
-        let turn = self.turn(id);
-        let _turn = turn.lock().await;
+    /// Each write names its offset, so that Vercel skips the bytes that it already has when the write is retried.
+    async fn write_stdin(&self, id: &str, data: Bytes) -> Result<()> {
+        let stdin_lock = self.stdin_lock(id);
+        let _stdin_guard = stdin_lock.lock().await;
         if data.is_empty() {
-            return self.post(id, "stdin", &json!({"close": true})).await.map(drop);
+            self.post(id, "stdin", &json!({"close": true})).await?;
+            return Ok(());
         }
-        let offset = self.post(id, "stdin", &json!({})).await?["bytesWritten"].as_u64();
-        let offset = offset.ok_or_else(|| self.api.http.malformed("it does not say how much input was written"))?;
+        let offset = self.stdin_offset(id).await?;
         let body = json!({"data": BASE64_STANDARD.encode(data), "offset": offset});
-        let attempt = || async {
+        let try_write = || async {
             match self.post(id, "stdin", &body).await {
-                // The service's words for a command that is slow to read.
-                Err(error) if error.message().contains("answered 504") => Ok(None),
-                written => written.map(|_| Some(())),
+                Ok(_) => Ok(Some(())),
+                Err(error) if is_reader_slow(&error) => Ok(None),
+                Err(error) => Err(error),
             }
         };
-        http::poll("the command to read its input", long(self.api.deadline), attempt)
-            .await
-            .map_err(http::after_start)
+        let written = poll_until("the command to read its input", self.api.long_timeout(), try_write).await;
+        written.map_err(as_outcome_unknown)
     }
 
     async fn kill(&self, id: &str) -> Result<()> {
-        self.post(id, "kill", &json!({"signal": 9})).await.map(drop)
+        self.post(id, "kill", &json!({"signal": SIGKILL})).await?;
+        Ok(())
+    }
+}
+
+/// Vercel answers a write with the status 504 when the command is slow to read its stdin.
+fn is_reader_slow(error: &Error) -> bool {
+    ErrorResponse::source_of(error).is_some_and(|response| response.status == StatusCode::GATEWAY_TIMEOUT)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slow_reader_is_recognised_by_the_status_and_not_by_the_message() {
+        let error = |status, message: &str| {
+            let response = ErrorResponse {
+                status,
+                retry_after: None,
+                message: message.into(),
+                code: String::new(),
+            };
+            response.into_error(RetryPolicy::Idempotent)
+        };
+        assert!(is_reader_slow(&error(StatusCode::GATEWAY_TIMEOUT, "")));
+        assert!(!is_reader_slow(&error(
+            StatusCode::BAD_GATEWAY,
+            "upstream answered 504"
+        )));
     }
 }

@@ -1,6 +1,7 @@
-//! Sandboxes and snapshots. A sandbox of sandkit's has one session, and is never resumed.
+//! Sandboxes and snapshots on Vercel's control plane. A sandbox of sandkit's has one session, and is never resumed.
 //!
-//! A snapshot has no name on Vercel. So the sandbox that it was taken of stays, stopped, and has its id in a tag.
+//! A snapshot has no name on Vercel. So the scratch VM that it was taken of is kept as a stopped sandbox, which has
+//! the snapshot's name and holds the snapshot's id in a tag.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -8,40 +9,49 @@ use std::time::{Duration, SystemTime};
 use futures_util::{StreamExt, TryStreamExt, future};
 use reqwest::Method;
 use sandkit_core::driver::async_trait;
+use sandkit_core::internal::{pages, unless_missing};
 use sandkit_core::{Error, ErrorKind, Result, Streamed};
-use sandkit_remote::hosted::{Base, Listed, Machine, Order, Policy, Programs, Vendor, long};
-use sandkit_remote::http::{Repeat, local_clock, poll, segment, unless_missing};
-use sandkit_remote::{Catalog, Saved, pages};
+use sandkit_remote::http::{RetryPolicy, ServerClock, path_segment, poll_until};
+use sandkit_remote::snapshots::{self, StoredSnapshot};
+use sandkit_remote::vendor::{FirewallPolicy, Labels, NewVm, ProcessApi, Vendor, Vm, VmSource, VmSummary};
+use sandkit_support::LogFailure;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::api::Api;
 use crate::commands::Commands;
-use crate::wire::{self, Found, Sandbox};
+use crate::wire::{Sandbox, SandboxDetail, decode_firewall, encode_firewall, encode_tags};
 
+/// The tag in which a stopped scratch VM holds its snapshot's id.
 const SNAPSHOT_TAG: &str = "sandkit-snapshot";
-/// Less is not worth a request.
-const LEAST_EXTENSION: Duration = Duration::from_secs(1);
+/// What the names of sandkit's VMs have in common: a random name starts with `sk`, and a snapshot's with `sandkit`.
+const VM_NAME_PREFIX: &str = "s";
+/// The shortest time that sandkit asks for. A shorter extension is not worth a request.
+const MIN_DURATION: Duration = Duration::from_secs(1);
 
 impl Api {
-    async fn find(&self, name: &str) -> Result<Option<(Found, impl Fn(SystemTime) -> SystemTime + use<>)>> {
-        let request = self.on_sandbox(Method::GET, name).query(&[("resume", "false")]);
-        let Some(reply) = unless_missing(self.send(request, self.deadline, Repeat::Always).await)? else {
+    /// The sandbox `name` in any state, with the clock by which its times are given.
+    async fn get_sandbox(&self, name: &str) -> Result<Option<(SandboxDetail, ServerClock)>> {
+        let request = self.sandbox_request(Method::GET, name).query(&[("resume", "false")]);
+        let sent = self.send(request, self.timeout, RetryPolicy::Idempotent).await;
+        let Some(response) = unless_missing(sent)? else {
             return Ok(None);
         };
-        let local = local_clock(&reply);
-        Ok(Some((self.http.json(reply, self.deadline).await?, local)))
+        let clock = ServerClock::of(&response);
+        let detail = self.http.read_json(response, self.timeout).await?;
+        Ok(Some((detail, clock)))
     }
 
-    async fn started(&self, name: &str) -> Result<Option<Machine>> {
-        match self.find(name).await? {
-            Some((found, local)) if !found.sandbox.has_stopped() => found.into_machine(local),
+    /// The new VM if it runs, `None` while it starts, and an error if it will never run.
+    async fn check_started(&self, name: &str) -> Result<Option<Vm>> {
+        match self.get_sandbox(name).await? {
+            Some((detail, clock)) if !detail.sandbox.has_stopped() => detail.into_running_vm(clock),
             _ => Err(Error::new(ErrorKind::Other, "the sandbox stopped before it was ready")),
         }
     }
 
-    fn named(&self, prefix: String) -> Streamed<Sandbox> {
+    fn list_sandboxes(&self, name_prefix: String) -> Streamed<Sandbox> {
         #[derive(Deserialize)]
         struct Page {
             sandboxes: Vec<Sandbox>,
@@ -56,7 +66,7 @@ impl Api {
             let query = [
                 ("project", &*api.credentials.project),
                 ("sortBy", "name"),
-                ("namePrefix", &prefix),
+                ("namePrefix", &name_prefix),
             ];
             let request = api
                 .request(Method::GET, "/v2/sandboxes")
@@ -64,131 +74,134 @@ impl Api {
                 .query(&[("cursor", cursor)]);
             let api = api.clone();
             async move {
-                let page: Page = api.ask(request, Repeat::Always).await?;
-                Ok((page.sandboxes, page.pagination.and_then(|rest| rest.next)))
+                let page: Page = api.fetch(request, RetryPolicy::Idempotent).await?;
+                Ok((page.sandboxes, page.pagination.and_then(|pagination| pagination.next)))
             }
         })
+    }
+
+    fn create_body(&self, new_vm: &NewVm) -> Result<Value> {
+        let mut body = json!({
+            "projectId": self.credentials.project,
+            "name": new_vm.name,
+            "timeout": new_vm.time_to_live.max(MIN_DURATION).as_millis(),
+            "tags": encode_tags(&new_vm.labels)?,
+            "networkPolicy": encode_firewall(&new_vm.firewall),
+            // A persistent sandbox is saved when it stops, and could be resumed after its end.
+            "persistent": false,
+        });
+        if let Some(region) = &self.region {
+            body["region"] = json!(region);
+        }
+        match &new_vm.source {
+            VmSource::DefaultImage => {}
+            VmSource::Image(image) => body["image"] = json!(image),
+            VmSource::Snapshot(id) => body["source"] = json!({"type": "snapshot", "snapshotId": id}),
+        }
+        Ok(body)
+    }
+
+    async fn replace_tags(&self, name: &str, labels: &Labels) -> Result<()> {
+        let body = json!({"tags": encode_tags(labels)?});
+        let request = self.sandbox_request(Method::PATCH, name).json(&body);
+        self.fetch::<IgnoredAny>(request, RetryPolicy::Idempotent).await?;
+        Ok(())
     }
 }
 
 #[async_trait]
 impl Vendor for Api {
-    async fn create(
-        &self,
-        Order {
-            name,
-            base,
-            labels,
-            policy,
-            lasts,
-        }: Order,
-    ) -> Result<Machine> {
-        let mut body = json!({
-            "projectId": self.credentials.project,
-            "name": name,
-            "timeout": lasts.max(LEAST_EXTENSION).as_millis(),
-            "tags": wire::tags(&labels)?,
-            "networkPolicy": wire::rules(&policy),
-            // Or it would be saved as it stops, and could be woken.
-            "persistent": false,
-        });
-        self.region.iter().for_each(|region| body["region"] = json!(region));
-        let has_image = matches!(base, Base::Image(Some(_)));
-        match base {
-            Base::Image(image) => image.into_iter().for_each(|image| body["image"] = image.into()),
-            Base::Snapshot(id) => body["source"] = json!({"type": "snapshot", "snapshotId": id}),
-        }
-        let request = self.request(Method::POST, "/v3/sandboxes").json(&body);
-        // Its name is taken after the first try that arrives, so there are never two.
-        if let Err(error) = self.send(request, long(self.deadline), Repeat::Always).await
-            && !matches!(self.find(&name).await, Ok(Some(_)))
+    async fn create_vm(&self, new_vm: NewVm) -> Result<Vm> {
+        let name = &new_vm.name;
+        let request = self
+            .request(Method::POST, "/v3/sandboxes")
+            .json(&self.create_body(&new_vm)?);
+        // The first attempt that arrives takes the name, so a retry cannot create a second sandbox. The retry fails
+        // instead, which is why a failure counts only if no sandbox has the name.
+        if let Err(error) = self.send(request, self.long_timeout(), RetryPolicy::Idempotent).await
+            && !matches!(self.get_sandbox(name).await, Ok(Some(_)))
         {
-            let is_unknown_image = has_image && error.kind() == ErrorKind::NotFound;
-            return Err(if is_unknown_image {
-                Error::new(ErrorKind::ImageNotFound, error.message())
-            } else {
-                error
-            });
+            if matches!(new_vm.source, VmSource::Image(_)) && error.kind() == ErrorKind::NotFound {
+                return Err(Error::new(ErrorKind::ImageNotFound, error.message()));
+            }
+            return Err(error);
         }
-        let started = poll("the sandbox to start", long(self.deadline), || self.started(&name)).await;
+        let started = poll_until("the sandbox to start", self.long_timeout(), || self.check_started(name)).await;
         if started.is_err() {
-            self.delete(&name).await.ok();
+            self.delete_vm(name)
+                .await
+                .log_failure("delete the sandbox that did not start");
         }
         started
     }
 
-    async fn get(&self, id: &str) -> Result<Option<Machine>> {
-        self.find(id)
-            .await?
-            .map_or(Ok(None), |(found, local)| found.into_machine(local))
+    async fn get_vm(&self, id: &str) -> Result<Option<Vm>> {
+        match self.get_sandbox(id).await? {
+            Some((detail, clock)) => detail.into_running_vm(clock),
+            None => Ok(None),
+        }
     }
 
-    fn list(&self) -> Streamed<Listed> {
-        let listed = |found: Sandbox| Listed {
-            labels: found.labels(),
-            is_left_over: found.has_stopped(),
-            id: found.name,
+    fn list_vms(&self) -> Streamed<VmSummary> {
+        let summarise = |sandbox: Sandbox| VmSummary {
+            labels: sandbox.labels(),
+            has_stopped: sandbox.has_stopped(),
+            id: sandbox.name,
         };
-        // Both kinds of name start so.
-        self.named("s".into()).map_ok(listed).boxed()
+        self.list_sandboxes(VM_NAME_PREFIX.into()).map_ok(summarise).boxed()
     }
 
-    /// An end can only be put off, and each request adds to it.
-    async fn set_end(&self, machine: &Machine, end: SystemTime) -> Result<()> {
-        let Some(more) = end
-            .duration_since(machine.ends_at)
-            .ok()
-            .filter(|more| *more >= LEAST_EXTENSION)
-        else {
+    /// Vercel can only postpone a deadline, and each request adds to it.
+    async fn set_deadline(&self, vm: &Vm, deadline: SystemTime) -> Result<()> {
+        let extension = deadline.duration_since(vm.deadline).unwrap_or_default();
+        if extension < MIN_DURATION {
             return Ok(());
+        }
+        let request = self
+            .session_request(Method::POST, &vm.endpoint, "extend-timeout")
+            .json(&json!({"duration": extension.as_millis()}));
+        self.fetch::<IgnoredAny>(request, RetryPolicy::NonIdempotent).await?;
+        Ok(())
+    }
+
+    async fn set_labels(&self, vm: &Vm) -> Result<()> {
+        self.replace_tags(&vm.id, &vm.labels).await
+    }
+
+    async fn get_firewall(&self, vm: &Vm) -> Result<Option<FirewallPolicy>> {
+        let Some((detail, _)) = self.get_sandbox(&vm.id).await? else {
+            return Err(Error::new(ErrorKind::NotFound, "it was deleted"));
         };
-        let request = self.on_session(Method::POST, &machine.door, "extend-timeout");
-        self.ask::<IgnoredAny>(request.json(&json!({"duration": more.as_millis()})), Repeat::Never)
-            .await
-            .map(drop)
+        let session_policy = detail.session.and_then(|session| session.network_policy);
+        let policy = session_policy.or(detail.sandbox.network_policy);
+        Ok(policy.as_ref().map(decode_firewall))
     }
 
-    async fn set_labels(&self, machine: &Machine) -> Result<()> {
+    async fn set_firewall(&self, vm: &Vm, policy: &FirewallPolicy) -> Result<()> {
         let request = self
-            .on_sandbox(Method::PATCH, &machine.id)
-            .json(&json!({"tags": wire::tags(&machine.labels)?}));
-        self.ask::<IgnoredAny>(request, Repeat::Always).await.map(drop)
+            .session_request(Method::POST, &vm.endpoint, "network-policy")
+            .json(&encode_firewall(policy));
+        self.fetch::<IgnoredAny>(request, RetryPolicy::Idempotent).await?;
+        Ok(())
     }
 
-    async fn policy(&self, machine: &Machine) -> Result<Option<Policy>> {
-        let (found, _) = self
-            .find(&machine.id)
-            .await?
-            .ok_or_else(|| Error::new(ErrorKind::NotFound, "it was deleted"))?;
-        let rules = found
-            .session
-            .and_then(|session| session.network_policy)
-            .or(found.sandbox.network_policy);
-        Ok(rules.as_ref().map(wire::policy))
+    async fn delete_vm(&self, id: &str) -> Result<()> {
+        let mut request = self.sandbox_request(Method::DELETE, id);
+        // Without the scratch VM that names it, a snapshot could never be found again.
+        if id.starts_with(snapshots::NAME_PREFIX) {
+            request = request.query(&[("deleteOrphanSnapshots", "true")]);
+        }
+        unless_missing(self.send(request, self.long_timeout(), RetryPolicy::Idempotent).await)?;
+        Ok(())
     }
 
-    async fn set_policy(&self, machine: &Machine, policy: &Policy) -> Result<()> {
-        let request = self
-            .on_session(Method::POST, &machine.door, "network-policy")
-            .json(&wire::rules(policy));
-        self.ask::<IgnoredAny>(request, Repeat::Always).await.map(drop)
+    fn process_api(&self, vm: &Vm) -> Arc<dyn ProcessApi> {
+        Arc::new(Commands::new(self.clone(), vm.endpoint.clone()))
     }
 
-    async fn delete(&self, id: &str) -> Result<()> {
-        let orphans = id.starts_with(Catalog::PREFIX).then_some("true");
-        let request = self
-            .on_sandbox(Method::DELETE, id)
-            .query(&[("deleteOrphanSnapshots", orphans)]);
-        unless_missing(self.send(request, long(self.deadline), Repeat::Always).await).map(drop)
-    }
-
-    fn programs(&self, machine: &Machine) -> Arc<dyn Programs> {
-        Arc::new(Commands::new(self.clone(), machine.door.clone()))
-    }
-
-    async fn save(&self, machine: &Machine, _: &str) -> Result<()> {
+    async fn save_snapshot(&self, vm: &Vm, _name: &str) -> Result<()> {
         #[derive(Deserialize)]
-        struct Taken {
+        struct SnapshotResponse {
             snapshot: Snapshot,
         }
         #[derive(Deserialize)]
@@ -196,42 +209,43 @@ impl Vendor for Api {
             id: String,
             status: String,
         }
+        let never_expire = json!({"expiration": 0});
         let request = self
-            .on_session(Method::POST, &machine.door, "snapshot")
-            .json(&json!({"expiration": 0}));
-        let reply = self.send(request, long(self.deadline), Repeat::IfRefused).await?;
-        let Taken { snapshot } = self.http.json(reply, self.deadline).await?;
+            .session_request(Method::POST, &vm.endpoint, "snapshot")
+            .json(&never_expire);
+        let response = self
+            .send(request, self.long_timeout(), RetryPolicy::IfUnavailable)
+            .await?;
+        let SnapshotResponse { snapshot } = self.http.read_json(response, self.timeout).await?;
         if snapshot.status != "created" {
-            return Err(Error::new(
-                ErrorKind::Other,
-                format!("the snapshot is {}", self.http.printable(&snapshot.status)),
-            ));
+            let status = self.http.sanitize(&snapshot.status);
+            return Err(Error::new(ErrorKind::Other, format!("the snapshot is {status}")));
         }
-        self.set_labels(&Machine {
-            labels: [(SNAPSHOT_TAG.into(), snapshot.id)].into(),
-            ..machine.clone()
-        })
-        .await
+        // This also removes sandkit's own label, so that garbage collection leaves the stopped VM alone.
+        let labels = Labels::from([(SNAPSHOT_TAG.into(), snapshot.id)]);
+        self.replace_tags(&vm.id, &labels).await
     }
 
-    fn saved(&self, name: Option<String>) -> Streamed<Saved> {
-        let saved = |found: Sandbox| {
-            future::ok(found.labels().remove(SNAPSHOT_TAG).map(|handle| Saved {
-                name: found.name,
-                handle,
-            }))
+    fn list_snapshots(&self, name_hint: Option<String>) -> Streamed<StoredSnapshot> {
+        let name_prefix = name_hint.unwrap_or_else(|| snapshots::NAME_PREFIX.into());
+        let snapshot_of = |sandbox: Sandbox| {
+            let service_id = sandbox.labels().remove(SNAPSHOT_TAG)?;
+            Some(StoredSnapshot {
+                name: sandbox.name,
+                service_id,
+            })
         };
-        self.named(name.unwrap_or_else(|| Catalog::PREFIX.into()))
-            .try_filter_map(saved)
+        let sandboxes = self.list_sandboxes(name_prefix);
+        sandboxes
+            .try_filter_map(move |sandbox| future::ok(snapshot_of(sandbox)))
             .boxed()
     }
 
-    async fn discard(&self, saved: &Saved) -> Result<bool> {
-        let request = self.request(
-            Method::DELETE,
-            &format!("/v2/sandboxes/snapshots/{}", segment(&saved.handle)?),
-        );
-        unless_missing(self.send(request, self.deadline, Repeat::Always).await)?;
-        self.delete(segment(&saved.name)?).await.map(|()| true)
+    async fn delete_snapshot(&self, snapshot: &StoredSnapshot) -> Result<bool> {
+        let path = format!("/v2/sandboxes/snapshots/{}", path_segment(&snapshot.service_id)?);
+        let request = self.request(Method::DELETE, &path);
+        unless_missing(self.send(request, self.timeout, RetryPolicy::Idempotent).await)?;
+        self.delete_vm(path_segment(&snapshot.name)?).await?;
+        Ok(true)
     }
 }

@@ -1,4 +1,4 @@
-//! Who calls, found as Vercel's own SDK finds it.
+//! Finds the token, team and project in the environment, as Vercel's own SDK does.
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use sandkit_core::Result;
@@ -15,31 +15,44 @@ pub(crate) struct Credentials {
     pub(crate) project: String,
 }
 
-#[derive(Deserialize)]
-struct Claims {
-    owner_id: String,
-    project_id: String,
-}
-
 impl Credentials {
     pub(crate) fn read(variables: &Variables) -> Result<Self> {
-        let oidc = variables.get("VERCEL_OIDC_TOKEN");
-        let claims = oidc.as_deref().and_then(|token| {
-            let payload = BASE64_URL_SAFE_NO_PAD
-                .decode(token.split('.').nth(1)?.trim_end_matches('='))
-                .ok()?;
-            serde_json::from_slice::<Claims>(&payload).ok()
-        });
-        let token = oidc.map_or_else(|| variables.require("VERCEL_TOKEN", FIX), Ok)?;
-        let named = || {
-            Result::<_>::Ok((
-                variables.require("VERCEL_TEAM_ID", FIX)?,
-                variables.require("VERCEL_PROJECT_ID", FIX)?,
-            ))
+        let oidc_token = variables.get("VERCEL_OIDC_TOKEN");
+        let token_scope = oidc_token.as_deref().and_then(Scope::from_oidc_token);
+        let token = match oidc_token {
+            Some(token) => token,
+            None => variables.require("VERCEL_TOKEN", FIX)?,
         };
-        let (team, project) =
-            named().or_else(|unset| claims.map(|claims| (claims.owner_id, claims.project_id)).ok_or(unset))?;
+        let Scope { team, project } = match Scope::from_variables(variables) {
+            Ok(scope) => scope,
+            Err(unset) => token_scope.ok_or(unset)?,
+        };
         Ok(Self { token, team, project })
+    }
+}
+
+/// The team and project that own the sandboxes. The serialised names are those of an OIDC token's claims.
+#[derive(Deserialize)]
+struct Scope {
+    #[serde(rename = "owner_id")]
+    team: String,
+    #[serde(rename = "project_id")]
+    project: String,
+}
+
+impl Scope {
+    fn from_variables(variables: &Variables) -> Result<Self> {
+        Ok(Self {
+            team: variables.require("VERCEL_TEAM_ID", FIX)?,
+            project: variables.require("VERCEL_PROJECT_ID", FIX)?,
+        })
+    }
+
+    /// The token is a JWT, whose second part holds the claims. Vercel checks the signature.
+    fn from_oidc_token(token: &str) -> Option<Self> {
+        let claims = token.split('.').nth(1)?.trim_end_matches('=');
+        let json = BASE64_URL_SAFE_NO_PAD.decode(claims).ok()?;
+        serde_json::from_slice(&json).ok()
     }
 }
 

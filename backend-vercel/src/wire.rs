@@ -1,20 +1,22 @@
-//! Sandboxes, sessions, tags and network policies as Vercel writes them.
+//! Sandboxes, sessions, tags and network policies in Vercel's JSON.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, UNIX_EPOCH};
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use sandkit_core::{ByteSize, Error, ErrorKind, Limits, Result};
-use sandkit_remote::hosted::{Labels, Machine, Policy};
-use sandkit_remote::http::segment;
+use sandkit_remote::http::{ServerClock, path_segment};
+use sandkit_remote::vendor::{FirewallPolicy, Labels, Vm};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 const MAX_TAGS: usize = 5;
-const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
+const ESCAPED_IN_TAGS: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
+const MEBIBYTE: u64 = 1 << 20;
 
+/// A sandbox with its latest session.
 #[derive(Deserialize)]
-pub(crate) struct Found {
+pub(crate) struct SandboxDetail {
     pub(crate) sandbox: Sandbox,
     pub(crate) session: Option<Session>,
 }
@@ -29,28 +31,28 @@ pub(crate) struct Sandbox {
     pub(crate) network_policy: Option<Value>,
 }
 
+/// One run of a sandbox's VM. Durations are in milliseconds, and times in milliseconds since 1970.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Session {
     id: String,
-    pub(crate) status: String,
-    /// In milliseconds, as all times are.
+    status: String,
+    /// How long after its start the session ends.
     timeout: u64,
     requested_at: u64,
     started_at: Option<u64>,
     vcpus: Option<f64>,
-    memory: Option<u64>,
+    #[serde(rename = "memory")]
+    memory_mib: Option<u64>,
     pub(crate) network_policy: Option<Value>,
 }
 
 impl Sandbox {
+    /// The tags, without the escaping that [`encode_tags`] adds.
     pub(crate) fn labels(&self) -> Labels {
         let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
-        self.tags
-            .iter()
-            .flatten()
-            .map(|(key, value)| (decode(key), decode(value)))
-            .collect()
+        let tags = self.tags.iter().flatten();
+        tags.map(|(key, value)| (decode(key), decode(value))).collect()
     }
 
     pub(crate) fn has_stopped(&self) -> bool {
@@ -58,72 +60,72 @@ impl Sandbox {
     }
 }
 
-impl Found {
-    /// `local` turns the service's times into this machine's.
-    pub(crate) fn into_machine(self, local: impl Fn(SystemTime) -> SystemTime) -> Result<Option<Machine>> {
+impl SandboxDetail {
+    /// `None` unless the sandbox has a running session.
+    pub(crate) fn into_running_vm(self, clock: ServerClock) -> Result<Option<Vm>> {
         let Some(session) = self.session.filter(|session| session.status == "running") else {
             return Ok(None);
         };
         let mut limits = Limits::default();
-        (limits.cpus, limits.memory) = (
-            session.vcpus,
-            session.memory.map(|size| ByteSize::bytes(size.saturating_mul(1 << 20))),
-        );
-        let end = session
-            .started_at
-            .unwrap_or(session.requested_at)
-            .saturating_add(session.timeout);
-        let ends_at = local(UNIX_EPOCH.checked_add(Duration::from_millis(end)).unwrap_or(UNIX_EPOCH));
-        let (labels, door) = (self.sandbox.labels(), segment(&session.id)?.into());
-        Ok(Some(Machine {
+        limits.cpus = session.vcpus;
+        limits.memory = session
+            .memory_mib
+            .map(|size| ByteSize::bytes(size.saturating_mul(MEBIBYTE)));
+        let started_at = session.started_at.unwrap_or(session.requested_at);
+        let deadline = Duration::from_millis(started_at.saturating_add(session.timeout));
+        Ok(Some(Vm {
+            labels: self.sandbox.labels(),
             id: self.sandbox.name,
-            door,
-            labels,
-            ends_at,
+            endpoint: path_segment(&session.id)?.into(),
+            deadline: clock.to_local(UNIX_EPOCH.checked_add(deadline).unwrap_or(UNIX_EPOCH)),
             image: self.sandbox.image,
             limits,
         }))
     }
 }
 
-/// Escaped, since Vercel does not say which characters a tag may have.
-pub(crate) fn tags(labels: &Labels) -> Result<Labels> {
+/// Labels as tags. They are percent-encoded, since Vercel does not say which characters a tag may have.
+pub(crate) fn encode_tags(labels: &Labels) -> Result<Labels> {
     if labels.len() > MAX_TAGS {
-        let message = format!(
-            "Vercel keeps {MAX_TAGS} tags and sandkit needs one, so a sandbox can have {} labels",
-            MAX_TAGS - 1
-        );
+        let max_labels = MAX_TAGS - 1;
+        let message =
+            format!("Vercel keeps {MAX_TAGS} tags and sandkit needs one, so a sandbox can have {max_labels} labels");
         return Err(Error::new(ErrorKind::LimitExceeded, message));
     }
-    let encode = |text: &str| utf8_percent_encode(text, ESCAPED).to_string();
+    let encode = |text: &str| utf8_percent_encode(text, ESCAPED_IN_TAGS).to_string();
     Ok(labels.iter().map(|(key, value)| (encode(key), encode(value))).collect())
 }
 
-pub(crate) fn rules(policy: &Policy) -> Value {
-    match policy {
-        Policy::Open => json!({"mode": "allow-all"}),
-        Policy::Only { domains, blocks } if domains.is_empty() && blocks.is_empty() => json!({"mode": "deny-all"}),
-        Policy::Only { domains, blocks } => {
-            let allow: BTreeMap<_, _> = domains.iter().map(|domain| (domain, json!([]))).collect();
-            json!({"allow": allow, "subnets": {"allow": blocks}})
-        }
+pub(crate) fn encode_firewall(policy: &FirewallPolicy) -> Value {
+    let FirewallPolicy::AllowOnly { domains, cidr_blocks } = policy else {
+        return json!({"mode": "allow-all"});
+    };
+    if domains.is_empty() && cidr_blocks.is_empty() {
+        return json!({"mode": "deny-all"});
+    }
+    let domains: BTreeMap<_, _> = domains.iter().map(|domain| (domain, json!([]))).collect();
+    json!({"allow": domains, "subnets": {"allow": cidr_blocks}})
+}
+
+/// Vercel returns a policy either as [`encode_firewall`] wrote it, or with `allowedDomains` and `allowedCIDRs`.
+pub(crate) fn decode_firewall(policy: &Value) -> FirewallPolicy {
+    if policy["mode"] == "allow-all" {
+        return FirewallPolicy::AllowAll;
+    }
+    FirewallPolicy::AllowOnly {
+        domains: [strings_in(&policy["allow"]), strings_in(&policy["allowedDomains"])].concat(),
+        cidr_blocks: [
+            strings_in(&policy["subnets"]["allow"]),
+            strings_in(&policy["allowedCIDRs"]),
+        ]
+        .concat(),
     }
 }
 
-/// A policy is read back either as it was written, or in a form of its own.
-pub(crate) fn policy(rules: &Value) -> Policy {
-    let texts = |either: [&Value; 2]| -> Vec<String> {
-        let each = |list: &Value| match list {
-            Value::Object(named) => named.keys().cloned().collect(),
-            _ => Vec::deserialize(list).unwrap_or_default(),
-        };
-        either.into_iter().flat_map(each).collect()
-    };
-    if rules["mode"] == "allow-all" {
-        return Policy::Open;
-    }
-    Policy::Only {
-        domains: texts([&rules["allow"], &rules["allowedDomains"]]),
-        blocks: texts([&rules["subnets"]["allow"], &rules["allowedCIDRs"]]),
+/// The keys of an object, or the strings in an array.
+fn strings_in(value: &Value) -> Vec<String> {
+    match value {
+        Value::Object(object) => object.keys().cloned().collect(),
+        _ => Vec::deserialize(value).unwrap_or_default(),
     }
 }

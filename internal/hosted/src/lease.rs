@@ -1,105 +1,280 @@
 //! Keeps a sandbox for as long as its owner lives, and no longer than its lifetime.
+//!
+//! A service ends a sandbox at a deadline. The owner keeps moving that deadline to one lease from now, so the sandbox
+//! outlives a dead owner by one lease at most.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use sandkit_core::driver::async_trait;
 use sandkit_core::{EndCause, Error, ErrorKind, Result, SandboxId};
+use sandkit_support::{CleanupGuard, LogFailure};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
-use crate::CleanupGuard;
+/// How far rounding can put a deadline past the sandbox's expiry. A later deadline is another client's extension.
+const MAX_ROUNDING: Duration = Duration::from_secs(3);
+const RENEWALS_PER_LEASE: u32 = 3;
+/// Sets the shorter interval that follows a failed renewal.
+const RETRIES_PER_LEASE: u32 = 20;
 
-/// An end that is later than the lifetime's by more than this is another client's extension.
-const ROUNDING: Duration = Duration::from_secs(3);
-
-/// In whole seconds, as a service takes it.
-pub fn seconds_until(end: SystemTime) -> u64 {
-    (end.duration_since(SystemTime::now()).unwrap_or_default() + Duration::from_millis(500))
-        .as_secs()
-        .max(1)
+/// The time until `deadline` as a service takes it: rounded to whole seconds, and at least 1.
+pub fn seconds_until(deadline: SystemTime) -> u64 {
+    let remaining = deadline.duration_since(SystemTime::now()).unwrap_or_default();
+    (remaining + Duration::from_millis(500)).as_secs().max(1)
 }
 
-/// The error for a sandbox that has ended, and whose lifetime was to end at `expires_at`.
-pub fn gone(id: &SandboxId, expires_at: SystemTime) -> Error {
-    let error = |why: &str| Error::new(ErrorKind::Gone, format!("{id} has ended: {why}"));
+/// The error for a sandbox that has ended. No service says why, so the cause is inferred from `expires_at`.
+pub fn gone_error(id: &SandboxId, expires_at: SystemTime) -> Error {
+    let error = |cause: &str| Error::new(ErrorKind::Gone, format!("{id} has ended: {cause}"));
     if expires_at < SystemTime::now() + Duration::from_secs(1) {
         return error("its lifetime ran out").with_end_cause(EndCause::Expired);
     }
     error("it was torn down, or its lease ran out")
 }
 
-/// A sandbox that its service ends at a time that can be moved.
+/// A sandbox that its service ends at a deadline, which can be moved.
 #[async_trait]
-pub trait Leased: Send + Sync + 'static {
-    /// Has it end at the time that `choose` makes of its present end.
-    async fn move_end(&self, choose: &(dyn Fn(SystemTime) -> SystemTime + Sync)) -> Result<()>;
+pub trait LeasedSandbox: Send + Sync + 'static {
+    /// Names the sandbox in the log.
+    fn id(&self) -> &SandboxId;
 
-    /// Ends it now. One that has ended is a success.
-    async fn kill(&self) -> Result<()>;
+    /// Sets the deadline to the time that `new_deadline` computes from the current deadline.
+    async fn update_deadline(&self, new_deadline: &(dyn Fn(SystemTime) -> SystemTime + Sync)) -> Result<()>;
+
+    /// Ends and deletes the sandbox. Succeeds if the sandbox has ended already.
+    async fn delete(&self) -> Result<()>;
 }
 
-/// The owner's hold on a sandbox. Dropping it ends the sandbox.
+/// The owner's lease on a sandbox. Dropping the lease deletes the sandbox.
 #[derive(Debug)]
 pub struct Lease {
+    /// Holds the one task that renews. A `JoinSet` aborts its tasks when it is dropped.
     renewal: JoinSet<()>,
-    kill: CleanupGuard,
+    delete_on_drop: CleanupGuard,
 }
 
 impl Lease {
-    /// Keeps moving the sandbox's end to `length` from now, up to `expires_at`, which may be moved later.
-    pub fn hold(sandbox: Arc<dyn Leased>, length: Duration, expires_at: watch::Sender<SystemTime>) -> Self {
+    /// Starts to keep the sandbox's deadline `length` from now, but never past `expires_at`.
+    ///
+    /// The caller may move `expires_at` later, and so does the lease when it finds another client's extension.
+    pub fn start(sandbox: Arc<dyn LeasedSandbox>, length: Duration, expires_at: watch::Sender<SystemTime>) -> Self {
         let mut renewal = JoinSet::new();
-        renewal.spawn(renew(Arc::clone(&sandbox), length, expires_at));
+        renewal.spawn(keep_renewing(Arc::clone(&sandbox), length, expires_at));
         Self {
             renewal,
-            kill: CleanupGuard::new("clean up", async move { sandbox.kill().await }),
+            delete_on_drop: CleanupGuard::new("delete the sandbox", async move { sandbox.delete().await }),
         }
     }
 
-    /// Lets the caller set an end that stays.
+    /// Stops the renewals, so that none overwrites a deadline that the caller sets next.
     pub async fn stop_renewing(&mut self) {
         self.renewal.shutdown().await;
     }
 
-    /// Leaves the sandbox to run until its present end.
+    /// Gives up the lease, and leaves the sandbox to run until its current deadline.
     pub fn release(self) {
-        self.kill.disarm();
+        self.delete_on_drop.disarm();
     }
 
-    /// Ends the sandbox now.
-    pub async fn end(self) {
-        self.kill.run().await;
+    /// Deletes the sandbox, and waits until that is done.
+    pub async fn delete_sandbox(self) {
+        self.delete_on_drop.run().await;
     }
 }
 
-async fn renew(sandbox: Arc<dyn Leased>, length: Duration, expires_at: watch::Sender<SystemTime>) {
-    let remaining = || {
-        expires_at
-            .borrow()
-            .duration_since(SystemTime::now())
-            .unwrap_or_default()
+/// Renews the lease until the sandbox is gone, or deletes the sandbox when it expires.
+async fn keep_renewing(sandbox: Arc<dyn LeasedSandbox>, length: Duration, expires_at: watch::Sender<SystemTime>) {
+    let remaining_lifetime = || {
+        let expires_at = *expires_at.borrow();
+        expires_at.duration_since(SystemTime::now()).unwrap_or_default()
     };
-    let next_end = |present: SystemTime| {
-        if present > *expires_at.borrow() + ROUNDING {
-            expires_at.send_replace(present);
+    let new_deadline = |current_deadline: SystemTime| {
+        let was_extended = current_deadline > *expires_at.borrow() + MAX_ROUNDING;
+        if was_extended {
+            expires_at.send_replace(current_deadline);
         }
         (SystemTime::now() + length).min(*expires_at.borrow())
     };
-    let mut pause = length / 3;
+    let id = sandbox.id();
+    let interval = length / RENEWALS_PER_LEASE;
+    let retry_delay = length / RETRIES_PER_LEASE;
+    let mut delay = interval;
     loop {
-        tokio::time::sleep(pause.min(remaining())).await;
-        // A stalled request must not use up the lease.
-        pause = match tokio::time::timeout(length / 3, sandbox.move_end(&next_end)).await {
-            Ok(Ok(())) => length / 3,
+        tokio::time::sleep(delay.min(remaining_lifetime())).await;
+        // The timeout keeps a stalled request from using up the lease.
+        delay = match tokio::time::timeout(interval, sandbox.update_deadline(&new_deadline)).await {
+            Ok(Ok(())) => {
+                tracing::debug!(sandbox = %id, "renewed the lease");
+                interval
+            }
             Ok(Err(error)) if error.kind() == ErrorKind::Gone => return,
-            failed => {
-                tracing::warn!(?failed, "a sandbox's lease was not renewed");
-                length / 20
+            Ok(Err(error)) => {
+                tracing::warn!(sandbox = %id, %error, ?retry_delay, "cannot renew the lease");
+                retry_delay
+            }
+            Err(_) => {
+                tracing::warn!(sandbox = %id, ?retry_delay, "cannot renew the lease: no answer in {interval:?}");
+                retry_delay
             }
         };
-        if remaining().is_zero() {
-            return drop(sandbox.kill().await);
+        if remaining_lifetime().is_zero() {
+            tracing::debug!(sandbox = %id, "the sandbox has expired");
+            sandbox.delete().await.log_failure("delete the expired sandbox");
+            return;
         }
+    }
+}
+
+/// Tokio's clock is paused in these tests, while `SystemTime` hardly moves.
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+    use std::sync::Mutex;
+
+    use sandkit_support::lock;
+    use tokio::time::{Instant, sleep};
+
+    use super::*;
+
+    const LENGTH: Duration = Duration::from_secs(60);
+    const HOUR: Duration = Duration::from_secs(3600);
+
+    enum Fault {
+        Fail(ErrorKind),
+        Stall,
+    }
+
+    struct FakeSandbox {
+        id: SandboxId,
+        started: Instant,
+        expires_at: watch::Sender<SystemTime>,
+        deadline: Mutex<SystemTime>,
+        /// What happens to the next renewals. Later renewals succeed.
+        faults: Mutex<VecDeque<Fault>>,
+        /// When each renewal was attempted, in seconds since the start.
+        attempts: Mutex<Vec<u64>>,
+        deletions: Mutex<u32>,
+    }
+
+    #[async_trait]
+    impl LeasedSandbox for FakeSandbox {
+        fn id(&self) -> &SandboxId {
+            &self.id
+        }
+
+        async fn update_deadline(&self, new_deadline: &(dyn Fn(SystemTime) -> SystemTime + Sync)) -> Result<()> {
+            lock(&self.attempts).push(self.started.elapsed().as_secs());
+            let fault = lock(&self.faults).pop_front();
+            match fault {
+                Some(Fault::Fail(kind)) => Err(Error::new(kind, "injected")),
+                Some(Fault::Stall) => std::future::pending().await,
+                None => {
+                    let mut deadline = lock(&self.deadline);
+                    *deadline = new_deadline(*deadline);
+                    Ok(())
+                }
+            }
+        }
+
+        async fn delete(&self) -> Result<()> {
+            *lock(&self.deletions) += 1;
+            Ok(())
+        }
+    }
+
+    fn leased(lifetime: Duration, faults: Vec<Fault>) -> (Arc<FakeSandbox>, Lease) {
+        let sandbox = Arc::new(FakeSandbox {
+            id: SandboxId::new("fake", "one").unwrap(),
+            started: Instant::now(),
+            expires_at: watch::Sender::new(SystemTime::now() + lifetime),
+            deadline: Mutex::new(SystemTime::now()),
+            faults: Mutex::new(faults.into()),
+            attempts: Mutex::default(),
+            deletions: Mutex::default(),
+        });
+        let lease = Lease::start(sandbox.clone(), LENGTH, sandbox.expires_at.clone());
+        (sandbox, lease)
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn the_deadline_is_moved_to_one_lease_from_now_three_times_in_a_lease() {
+        let before = SystemTime::now();
+        let (sandbox, _lease) = leased(HOUR, vec![]);
+        sleep(Duration::from_secs(61)).await;
+        assert_eq!(*lock(&sandbox.attempts), [20, 40, 60]);
+        assert!((before + LENGTH..=SystemTime::now() + LENGTH).contains(&*lock(&sandbox.deadline)));
+        assert_eq!(*lock(&sandbox.deletions), 0);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_failed_or_stalled_renewal_is_retried_soon() {
+        let (sandbox, _lease) = leased(HOUR, vec![Fault::Fail(ErrorKind::Unreachable), Fault::Stall]);
+        sleep(Duration::from_secs(70)).await;
+        assert_eq!(*lock(&sandbox.attempts), [20, 23, 46, 66]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn renewals_stop_when_the_sandbox_is_gone() {
+        let (sandbox, _lease) = leased(HOUR, vec![Fault::Fail(ErrorKind::Gone)]);
+        sleep(HOUR).await;
+        assert_eq!(*lock(&sandbox.attempts), [20]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn the_deadline_never_passes_the_expiry() {
+        let (sandbox, _lease) = leased(Duration::from_secs(50), vec![]);
+        sleep(Duration::from_secs(21)).await;
+        assert_eq!(*lock(&sandbox.deadline), *sandbox.expires_at.borrow());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn an_expired_sandbox_is_deleted() {
+        let (sandbox, _lease) = leased(Duration::ZERO, vec![]);
+        sleep(HOUR).await;
+        assert_eq!(*lock(&sandbox.attempts), [0]);
+        assert_eq!(*lock(&sandbox.deletions), 1);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn another_clients_extension_moves_the_expiry_and_rounding_does_not() {
+        let (sandbox, _lease) = leased(HOUR, vec![]);
+        let first_expiry = *sandbox.expires_at.borrow();
+        *lock(&sandbox.deadline) = first_expiry + MAX_ROUNDING;
+        sleep(Duration::from_secs(21)).await;
+        assert_eq!(*sandbox.expires_at.borrow(), first_expiry);
+
+        *lock(&sandbox.deadline) = first_expiry + HOUR;
+        sleep(Duration::from_secs(20)).await;
+        assert_eq!(*sandbox.expires_at.borrow(), first_expiry + HOUR);
+        assert!(*lock(&sandbox.deadline) <= SystemTime::now() + LENGTH);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_released_lease_neither_renews_nor_deletes() {
+        let (sandbox, lease) = leased(HOUR, vec![]);
+        lease.release();
+        sleep(HOUR).await;
+        assert!(lock(&sandbox.attempts).is_empty());
+        assert_eq!(*lock(&sandbox.deletions), 0);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_dropped_lease_deletes_the_sandbox_and_stops_renewing() {
+        let (sandbox, lease) = leased(HOUR, vec![]);
+        drop(lease);
+        sleep(HOUR).await;
+        assert!(lock(&sandbox.attempts).is_empty());
+        assert_eq!(*lock(&sandbox.deletions), 1);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_lease_that_has_stopped_renewing_can_still_delete() {
+        let (sandbox, mut lease) = leased(HOUR, vec![]);
+        lease.stop_renewing().await;
+        sleep(HOUR).await;
+        lease.delete_sandbox().await;
+        assert!(lock(&sandbox.attempts).is_empty());
+        assert_eq!(*lock(&sandbox.deletions), 1);
     }
 }

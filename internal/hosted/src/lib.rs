@@ -1,23 +1,69 @@
-//! What the backends for hosted services share: retries, paging, leases, and closing the gaps
-//! between a service and the contract. Internal to sandkit.
+//! What sandkit's backends for hosted services (E2B, Daytona and Vercel) share.
+//!
+//! A service can create a VM and start a program in it. This crate builds the rest of sandkit's contract on those two
+//! abilities. The crate is internal to sandkit: any release may change it.
+//!
+//! # Modules
+//!
+//! | Module | Job |
+//! |---|---|
+//! | [`supervised`] | Commands, files and ports, through Perl scripts that travel with each request |
+//! | [`vendor`] | A complete backend for a service that implements two traits (Daytona and Vercel) |
+//! | [`snapshots`] | Names, lists and deletes the snapshots that sandkit took on a service |
+//! | [`lease`] | Ends a sandbox soon after its owner has died |
+//! | [`descriptor`] | The stored description from which any client can connect to a sandbox |
+//! | [`http`] | Requests with timeouts, retried only where that is safe |
+//! | [`settings`] | Environment variables and settings that several backends have |
+//!
+//! # Traits
+//!
+//! | Trait | What it is | Daytona and Vercel | E2B |
+//! |---|---|---|---|
+//! | [`Vendor`](vendor::Vendor) | The service's API for VMs and snapshots | Implement it | Not used |
+//! | [`ProcessApi`](vendor::ProcessApi) | The service's API for processes in one VM | Implement it | Not used |
+//! | [`SandboxTransport`](supervised::SandboxTransport) | Carries scripts and their I/O to one sandbox | Get it from [`vendor`] | Implements it |
+//! | [`SnapshotStore`](snapshots::SnapshotStore) | Where the service keeps snapshots | Get it from [`vendor`] | Implements it |
+//! | [`LeasedSandbox`](lease::LeasedSandbox) | A sandbox whose deadline can be moved | Get it from [`vendor`] | Implements it |
+//!
+//! # One `exec` on Vercel
+//!
+//! The request goes down:
+//!
+//! 1. `vendor/sandbox.rs`: the sandbox's driver passes the request to its
+//!    [`SupervisedDriver`](supervised::SupervisedDriver).
+//! 2. `supervised/exec.rs` turns the request into parameters for the script `supervise.pl`.
+//! 3. `supervised/payload.rs` packs the parameters and the stdin, and asks the `SandboxTransport` to start
+//!    `perl -e SCRIPT`.
+//! 4. `vendor/vm_handle.rs` is that transport. It calls the `ProcessApi`, and remembers Vercel's id for the process.
+//! 5. `commands.rs` in `sandkit-vercel` is that `ProcessApi`. It posts the command to Vercel through [`http`].
+//! 6. In the VM, `supervise.pl` runs the user's command, and prints the command's output and exit as frames.
+//!
+//! The output comes back up, through one decoder for each layer:
+//!
+//! 7. `commands.rs` parses Vercel's JSON lines into [`ProgramEvent`](supervised::ProgramEvent)s.
+//! 8. `supervised/base64_output.rs` decodes the script's stdout, because Vercel carries only text.
+//! 9. `supervised/frames.rs` splits the bytes into frames.
+//! 10. `supervised/output.rs` turns the frames into the contract's events, and resumes the stream if it is cut.
+//!
+//! # Terms
+//!
+//! - A *command* is what the user runs. A *program* is what the service starts: always one of sandkit's scripts.
+//! - A *timeout* limits a request. A *deadline* is the time at which the service will end a sandbox.
+//! - A sandbox *expires* at the end of its lifetime. While it has an owner, its deadline is at most one lease away.
 
-mod catalog;
-pub mod hosted;
+#![forbid(unsafe_code)]
+
+pub mod descriptor;
 pub mod http;
-mod lease;
-mod record;
+pub mod lease;
 pub mod settings;
-mod supervised;
+pub mod snapshots;
+pub mod supervised;
+pub mod vendor;
 
-pub use catalog::{Catalog, Saved, Shelf};
-pub use lease::{Lease, Leased, gone, seconds_until};
-pub use record::Record;
 use sandkit_core::Result;
-pub use sandkit_core::internal::{Page, pages, to_the_end};
-pub use sandkit_support::CleanupGuard;
-pub use supervised::{Launch, Manner, Preparation, Printed, Service, Supervised};
 
-/// 24 random characters of hex.
+/// 24 random hexadecimal digits.
 pub fn random_name() -> Result<String> {
     sandkit_core::internal::random::<12>().map(hex::encode)
 }

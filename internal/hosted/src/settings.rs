@@ -1,112 +1,123 @@
-//! Reads the kinds of setting that several backends have.
+//! Reads the environment variables and settings that several hosted backends have.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use sandkit_core::driver::Settings;
-pub use sandkit_core::internal::settings::{invalid, lease, max_lifetime, past_max_lifetime, setting, within_lifetime};
+use sandkit_core::internal::settings::setting;
 use sandkit_core::{Error, ErrorKind, Result};
 
-/// The deadline for an ordinary call.
-pub fn deadline(settings: &Settings) -> Result<Duration> {
+/// The setting `request_timeout`: the timeout of an ordinary request.
+pub fn request_timeout(settings: &Settings) -> Result<Duration> {
     Ok(setting(settings, "request_timeout").duration(30, 1..=3600)?)
 }
 
-/// A vendor's own variables: the environment's, or only those given.
+/// The timeout of a slow operation, such as starting, saving or deleting a VM.
+pub fn long_timeout(request_timeout: Duration) -> Duration {
+    request_timeout * 10
+}
+
+/// Where a backend reads its vendor's environment variables. The default is the process's environment.
 #[derive(Clone, Default)]
-pub struct Variables(Option<BTreeMap<String, String>>);
+pub struct Variables {
+    /// If present, used in place of the process's environment.
+    given: Option<BTreeMap<String, String>>,
+}
 
 impl Variables {
-    /// These, and none of the environment's.
+    /// Reads only the `given` variables, and none from the process's environment.
     pub fn only(given: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>) -> Self {
-        Self(Some(
-            given
-                .into_iter()
-                .map(|(name, value)| (name.into(), value.into()))
-                .collect(),
-        ))
+        let given = given.into_iter().map(|(name, value)| (name.into(), value.into()));
+        Self {
+            given: Some(given.collect()),
+        }
     }
 
-    /// An empty one counts as unset.
+    /// A variable's trimmed value. An empty variable counts as unset.
     pub fn get(&self, name: &str) -> Option<String> {
-        let value = self
-            .0
-            .as_ref()
-            .map_or_else(|| std::env::var(name).ok(), |given| given.get(name).cloned());
-        value
-            .map(|value| value.trim().to_owned())
-            .filter(|value| !value.is_empty())
+        let value = match &self.given {
+            Some(given) => given.get(name)?.clone(),
+            None => std::env::var(name).ok()?,
+        };
+        Some(value.trim().to_owned()).filter(|value| !value.is_empty())
     }
 
-    /// One without which the backend cannot be opened.
+    /// A variable without which the backend is `Unavailable`. The error tells the user `fix`.
     pub fn require(&self, name: &str, fix: &str) -> Result<String> {
         self.get(name)
             .ok_or_else(|| Error::new(ErrorKind::Unavailable, format!("{name} is not set")).with_fix(fix))
     }
 
-    /// One that holds the start of URLs.
-    pub fn url(&self, name: &str) -> Result<Option<String>> {
-        self.get(name).map(|text| base_url(name, &text)).transpose()
+    /// A variable that holds a base URL: see [`parse_base_url`].
+    pub fn base_url(&self, name: &str) -> Result<Option<String>> {
+        self.get(name).map(|text| parse_base_url(name, &text)).transpose()
     }
 }
 
-/// Shows none.
+/// Hides the variables, which hold credentials.
 impl std::fmt::Debug for Variables {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Variables").finish_non_exhaustive()
     }
 }
 
-/// `text` without its last slash. It comes from the variable `name`.
-pub fn base_url(name: &str, text: &str) -> Result<String> {
-    match reqwest::Url::parse(text) {
-        Ok(url) if ["http", "https"].contains(&url.scheme()) => Ok(text.trim_end_matches('/').to_owned()),
-        _ => Err(
-            Error::new(ErrorKind::Unavailable, format!("{name} does not make a URL"))
-                .with_fix("write a URL as http://127.0.0.1:3000, and a domain as example.com"),
-        ),
+/// Checks that `text` is an HTTP or HTTPS URL, and removes its trailing slashes. The error names `variable`.
+pub fn parse_base_url(variable: &str, text: &str) -> Result<String> {
+    let is_http = reqwest::Url::parse(text).is_ok_and(|url| matches!(url.scheme(), "http" | "https"));
+    if !is_http {
+        let error = Error::new(ErrorKind::Unavailable, format!("{variable} does not make a URL"));
+        return Err(error.with_fix("write a URL as http://127.0.0.1:3000, and a domain as example.com"));
     }
+    Ok(text.trim_end_matches('/').to_owned())
 }
 
-/// The scheme and host of a URL, which hold no credential.
+/// The scheme, host and port of `url`, without its user-info, path and query.
 pub fn origin(url: &str) -> String {
     reqwest::Url::parse(url)
         .map(|url| url.origin().ascii_serialization())
         .unwrap_or_default()
 }
 
-/// What a service has in place of images, from the settings `WORD` and `WORDs`.
+/// Maps the image that a spec names to one of the service's own, since a service pulls from no registry.
 #[derive(Debug)]
-pub struct Images {
-    word: &'static str,
-    /// For a spec with no image.
-    pub usual: String,
+pub struct ImageMap {
+    /// The service's word for an image, such as `template`.
+    noun: &'static str,
+    /// The service's image for a spec that names none.
+    pub default_image: String,
+    /// The service's image for each image that a spec may name.
     mapped: BTreeMap<String, String>,
 }
 
-impl Images {
-    /// `word` is the service's name for one.
-    pub fn read(settings: &Settings, word: &'static str, usual: &str) -> Result<Self> {
-        let mapped = setting(settings, &format!("{word}s")).pairs("IMAGE=NAME")?;
+impl ImageMap {
+    /// Reads two settings. If `noun` is `template`, then `template` is the default and `templates` is the map.
+    pub fn from_settings(settings: &Settings, noun: &'static str, default_image: &str) -> Result<Self> {
         Ok(Self {
-            word,
-            usual: settings.get(word).unwrap_or(usual).into(),
-            mapped,
+            noun,
+            default_image: settings.get(noun).unwrap_or(default_image).into(),
+            mapped: setting(settings, &format!("{noun}s")).pairs("IMAGE=NAME")?,
         })
     }
 
-    /// A name that the settings give also stands for itself.
-    pub fn find(&self, backend: &str, image: &str) -> Result<&str> {
-        let Self { word, usual, mapped } = self;
-        let named = || mapped.values().chain([usual]).find(|name| *name == image);
-        mapped.get(image).or_else(named).map(String::as_str).ok_or_else(|| {
-            Error::new(
-                ErrorKind::ImageNotFound,
-                format!("the service runs its own {word}s, and none is set for `{image}`"),
-            )
-            .with_fix(format!(
-                "open `{backend}?{word}s={image}=NAME`, or set the image to `{usual}`"
-            ))
-        })
+    /// The service's image for `image`. A service's image that the settings mention also stands for itself.
+    ///
+    /// # Errors
+    ///
+    /// `ImageNotFound` for any other image.
+    pub fn resolve(&self, backend: &str, image: &str) -> Result<&str> {
+        let Self {
+            noun,
+            default_image,
+            mapped,
+        } = self;
+        if let Some(service_image) = mapped.get(image) {
+            return Ok(service_image);
+        }
+        if let Some(service_image) = mapped.values().chain([default_image]).find(|name| *name == image) {
+            return Ok(service_image);
+        }
+        let message = format!("the service runs its own {noun}s, and none is set for `{image}`");
+        let fix = format!("open `{backend}?{noun}s={image}=NAME`, or set the image to `{default_image}`");
+        Err(Error::new(ErrorKind::ImageNotFound, message).with_fix(fix))
     }
 }

@@ -1,4 +1,4 @@
-//! The control plane. Times are in seconds.
+//! The requests and responses of E2B's control plane. Durations are in seconds.
 
 use std::collections::BTreeMap;
 
@@ -8,21 +8,23 @@ use serde::{Deserialize, Serialize};
 
 use crate::proto_json::is_zero;
 
-/// The least `pausedRetentionSeconds`.
-pub const MIN_RETENTION: u64 = 3600;
-/// In `denyOut`, every address.
-pub const EVERYWHERE: &str = "0.0.0.0/0";
+/// The least `pausedRetentionSeconds` that E2B accepts.
+pub const MIN_RETENTION_SECONDS: u64 = 3600;
+/// The CIDR block that stands for every address in `denyOut`.
+pub const ALL_ADDRESSES: &str = "0.0.0.0/0";
 
-/// The fields that a type does not name, so that none is ignored.
-pub type Others = BTreeMap<String, serde_json::Value>;
+/// Collects the fields that a type does not declare, so that a server can refuse them rather than ignore them.
+pub type UnknownFields = BTreeMap<String, serde_json::Value>;
 
+/// The body of an error response.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ApiError {
     pub code: u16,
     pub message: String,
 }
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+/// The request that creates a sandbox.
+#[derive(Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct NewSandbox {
     #[serde(rename = "templateID")]
@@ -47,11 +49,20 @@ pub struct NewSandbox {
     pub auto_resume: Option<AutoResume>,
     #[serde(skip_serializing_if = "is_zero")]
     pub paused_retention_seconds: Option<u64>,
-    /// Asks for an access token, which the newer route always gives.
+    /// Asks for an envd access token, which `/v2/sandboxes` always gives.
     #[serde(skip_serializing_if = "is_zero")]
     pub secure: Option<bool>,
     #[serde(flatten)]
-    pub others: Others,
+    pub unknown_fields: UnknownFields,
+}
+
+/// Hides the variables and the metadata.
+impl std::fmt::Debug for NewSandbox {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("NewSandbox")
+            .field("template_id", &self.template_id)
+            .finish_non_exhaustive()
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -59,8 +70,8 @@ pub struct AutoResume {
     pub enabled: bool,
 }
 
-/// Part of a new sandbox, and the whole of a change to its network.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+/// A sandbox's network rules: part of [`NewSandbox`], and the whole body of a request that changes them.
+#[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct NetworkConfig {
     #[serde(skip_serializing_if = "is_zero")]
@@ -74,13 +85,24 @@ pub struct NetworkConfig {
     #[serde(skip_serializing_if = "is_zero")]
     pub mask_request_host: Option<String>,
     #[serde(flatten)]
-    pub others: Others,
+    pub unknown_fields: UnknownFields,
 }
 
-/// How to reach a sandbox.
+/// Hides the unknown fields, which may hold headers to inject.
+impl std::fmt::Debug for NetworkConfig {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("NetworkConfig")
+            .field("allow_out", &self.allow_out)
+            .field("deny_out", &self.deny_out)
+            .field("allow_internet_access", &self.allow_internet_access)
+            .finish_non_exhaustive()
+    }
+}
+
+/// The ids, tokens and domain with which a client reaches a sandbox.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Access {
+pub struct SandboxAccess {
     #[serde(rename = "templateID")]
     pub template_id: String,
     #[serde(rename = "sandboxID")]
@@ -96,20 +118,21 @@ pub struct Access {
     pub domain: Option<String>,
 }
 
-/// Shows no token.
-impl std::fmt::Debug for Access {
+/// Hides the tokens.
+impl std::fmt::Debug for SandboxAccess {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Access")
+        f.debug_struct("SandboxAccess")
             .field("sandbox_id", &self.sandbox_id)
             .finish_non_exhaustive()
     }
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+/// A sandbox's state, alone or in a list.
+#[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Detail {
+pub struct SandboxDetail {
     #[serde(flatten)]
-    pub access: Access,
+    pub access: SandboxAccess,
     pub started_at: DateTime<Utc>,
     pub end_at: DateTime<Utc>,
     pub cpu_count: u32,
@@ -118,7 +141,7 @@ pub struct Detail {
     #[serde(rename = "diskSizeMB", default)]
     pub disk_size_mb: u64,
     pub state: State,
-    /// The SDK needs this key and the next even when they are null.
+    /// E2B's SDK needs this key and `expiresAt` to be present, even when they are null.
     pub paused_retention_seconds: Option<u64>,
     /// When a paused sandbox is deleted.
     pub expires_at: Option<DateTime<Utc>>,
@@ -128,6 +151,16 @@ pub struct Detail {
     pub network: Option<NetworkConfig>,
     #[serde(skip_serializing_if = "Option::is_none", skip_deserializing)]
     pub lifecycle: Option<Lifecycle>,
+}
+
+/// Hides the metadata, in which sandkit stores a sandbox's variables.
+impl std::fmt::Debug for SandboxDetail {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("SandboxDetail")
+            .field("access", &self.access)
+            .field("state", &self.state)
+            .finish_non_exhaustive()
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -145,10 +178,10 @@ pub struct Lifecycle {
     pub on_timeout: &'static str,
 }
 
-/// The body of `timeout`, `connect`, `pause`, `snapshots` and `fork`, each of which takes a few of these.
+/// The body of the actions `timeout`, `connect`, `pause`, `snapshots` and `fork`. Each reads only a few of the fields.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Change {
+pub struct ActionRequest {
     #[serde(skip_serializing_if = "is_zero")]
     pub timeout: Option<u64>,
     #[serde(skip_serializing_if = "is_zero")]
@@ -160,9 +193,10 @@ pub struct Change {
     #[serde(skip_serializing_if = "is_zero")]
     pub require_healthy_guest: Option<bool>,
     #[serde(flatten)]
-    pub others: Others,
+    pub unknown_fields: UnknownFields,
 }
 
+/// The request that sets how long a paused sandbox is kept.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Retention {
@@ -177,13 +211,15 @@ pub struct Snapshot {
     pub names: Vec<String>,
 }
 
+/// The outcome for one clone of a fork.
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Forked {
-    Sandbox(Access),
+pub enum ForkResult {
+    Sandbox(SandboxAccess),
     Error(ApiError),
 }
 
+/// One sample of a sandbox's use of resources.
 #[derive(Debug, Clone, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Metric {
@@ -200,25 +236,19 @@ pub struct Metric {
 
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
+/// Percent-encodes every character that is not unreserved in a URL.
 pub fn escape(text: &str) -> String {
     utf8_percent_encode(text, RESERVED).to_string()
 }
 
-/// The value of the query parameter `metadata`. Each part is escaped twice, before the query itself is.
+/// Encodes the query parameter `metadata`. As in E2B's SDK, each key and value is escaped twice, and again in the query.
 pub fn encode_filter<'a>(pairs: impl Iterator<Item = (&'a str, &'a str)>) -> String {
     let pairs = pairs.map(|(key, value)| format!("{}={}", escape(&escape(key)), escape(&escape(value))));
     pairs.collect::<Vec<_>>().join("&")
 }
 
+/// The inverse of [`encode_filter`]. `None` if `filter` is malformed.
 pub fn decode_filter(filter: &str) -> Option<Vec<(String, String)>> {
-    let unescape = |text: &str| {
-        Some(
-            percent_decode_str(&text.replace('+', " "))
-                .decode_utf8()
-                .ok()?
-                .into_owned(),
-        )
-    };
     let decode = |pair: &str| {
         let (key, value) = pair.split_once('=')?;
         Some((unescape(key)?, unescape(value)?))
@@ -228,6 +258,12 @@ pub fn decode_filter(filter: &str) -> Option<Vec<(String, String)>> {
         .filter(|pair| !pair.is_empty())
         .map(decode)
         .collect()
+}
+
+fn unescape(text: &str) -> Option<String> {
+    let with_spaces = text.replace('+', " ");
+    let decoded = percent_decode_str(&with_spaces).decode_utf8().ok()?;
+    Some(decoded.into_owned())
 }
 
 #[cfg(test)]

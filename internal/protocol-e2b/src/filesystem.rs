@@ -1,4 +1,4 @@
-//! envd's `filesystem.Filesystem` service, and `/files`.
+//! The messages of envd's `filesystem.Filesystem` service, and of its `/files` endpoint for uploads and downloads.
 
 use std::collections::BTreeMap;
 
@@ -11,12 +11,13 @@ use crate::proto_json::{as_text, is_zero};
 /// The request of `Stat`, `MakeDir`, `ListDir` and `Remove`.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct AtPath {
+pub struct PathRequest {
     pub path: String,
     #[serde(skip_serializing_if = "is_zero")]
     pub depth: u32,
 }
 
+/// The request of `Move`.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct Move {
@@ -24,21 +25,24 @@ pub struct Move {
     pub destination: String,
 }
 
+/// The response of `Stat`, `MakeDir` and `Move`.
 #[derive(Debug, Serialize)]
 pub struct OneEntry {
     pub entry: Entry,
 }
 
+/// The response of `ListDir`.
 #[derive(Debug, Serialize)]
 pub struct Entries {
     pub entries: Vec<Entry>,
 }
 
+/// The metadata of a file, folder or symlink.
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Entry {
     pub name: String,
-    /// A link's is its target's.
+    /// For a symlink, the type of its target.
     #[serde(rename = "type")]
     pub kind: FileType,
     pub path: String,
@@ -67,6 +71,7 @@ pub enum FileType {
     Directory,
 }
 
+/// The request of `WatchDir` and `CreateWatcher`.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Watch {
@@ -75,6 +80,7 @@ pub struct Watch {
     pub include_entry: bool,
 }
 
+/// One message in the response of `WatchDir`.
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub enum WatchReply {
@@ -83,20 +89,23 @@ pub enum WatchReply {
     Keepalive(Empty),
 }
 
+/// Names a watcher that is polled rather than streamed.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Watcher {
     pub watcher_id: String,
 }
 
+/// The response of `GetWatcherEvents`.
 #[derive(Debug, Serialize)]
 pub struct Events {
     pub events: Vec<Event>,
 }
 
+/// One change under a watched folder.
 #[derive(Debug, Serialize)]
 pub struct Event {
-    /// From the watched folder.
+    /// The path, relative to the watched folder.
     pub name: String,
     #[serde(rename = "type")]
     pub kind: EventType,
@@ -115,18 +124,28 @@ pub enum EventType {
 }
 
 /// The query of `/files`.
-#[derive(Debug, Default, Deserialize)]
+#[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct Transfer {
+pub struct FilesQuery {
     pub path: String,
     pub username: String,
     pub signature: Option<String>,
     pub signature_expiration: Option<i64>,
 }
 
-/// One file of an upload's reply.
+/// Hides the signature.
+impl std::fmt::Debug for FilesQuery {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("FilesQuery")
+            .field("path", &self.path)
+            .field("username", &self.username)
+            .finish_non_exhaustive()
+    }
+}
+
+/// One file in the response to an upload.
 #[derive(Debug, Serialize)]
-pub struct Written {
+pub struct UploadedFile {
     pub name: String,
     #[serde(rename = "type")]
     pub kind: &'static str,

@@ -1,4 +1,4 @@
-//! envd's `process.Process` service.
+//! The messages of envd's `process.Process` service.
 
 use std::collections::BTreeMap;
 
@@ -8,7 +8,8 @@ use crate::Base64;
 use crate::connect::Empty;
 use crate::proto_json::is_zero;
 
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+/// The program that a process runs.
+#[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Config {
     pub cmd: String,
@@ -19,6 +20,14 @@ pub struct Config {
     pub cwd: Option<String>,
 }
 
+/// Hides the arguments and the variables.
+impl std::fmt::Debug for Config {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Config").field("cmd", &self.cmd).finish_non_exhaustive()
+    }
+}
+
+/// The request of `Start`.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Start {
@@ -27,7 +36,7 @@ pub struct Start {
     pub pty: Option<Pty>,
     #[serde(skip_serializing_if = "is_zero")]
     pub tag: Option<String>,
-    /// Open unless it is `false`.
+    /// Whether stdin stays open for `SendInput`. The default is `true`.
     pub stdin: Option<bool>,
 }
 
@@ -44,6 +53,7 @@ pub struct Size {
     pub rows: u16,
 }
 
+/// Names a running process.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Selector {
@@ -57,6 +67,7 @@ pub struct Select {
     pub process: Selector,
 }
 
+/// The request of `SendInput`.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct SendInput {
     pub process: Selector,
@@ -70,6 +81,7 @@ pub enum Input {
     Pty(Base64),
 }
 
+/// One message in the request of `StreamInput`.
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum StreamInput {
@@ -78,6 +90,7 @@ pub enum StreamInput {
     Keepalive(Empty),
 }
 
+/// The request of `SendSignal`.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct SendSignal {
     pub process: Selector,
@@ -85,18 +98,21 @@ pub struct SendSignal {
     pub signal: String,
 }
 
+/// The request of `Update`, which resizes a terminal.
 #[derive(Debug, Deserialize)]
 pub struct Update {
     pub process: Selector,
     pub pty: Option<Pty>,
 }
 
+/// The response of `List`.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Listed {
+pub struct ListResponse {
     pub processes: Vec<Info>,
 }
 
+/// One running process.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Info {
@@ -106,6 +122,7 @@ pub struct Info {
     pub tag: Option<String>,
 }
 
+/// One message in the response of `Start` or `Connect`.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Reply {
     pub event: Event,
@@ -128,7 +145,7 @@ pub enum Output {
     Pty(Base64),
 }
 
-/// After a signal, the code is -1 and `exited` is false.
+/// How a process ended. After a signal, `exit_code` is -1 and `exited` is false.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct End {

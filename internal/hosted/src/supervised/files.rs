@@ -1,160 +1,109 @@
-//! The file calls for which a command for each file would be too slow, or could not keep the contract.
+//! The file calls for which the core's shell scripts would be too slow, or could not keep the contract.
+//!
+//! Each call runs a Perl script as a hidden command, so that the script acts as the caller's user.
 
 use std::time::{Duration, UNIX_EPOCH};
 
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use sandkit_core::driver::{Done, ExecMode, ExecRequest, Listing, Location, TreeItem, UploadRequest, WriteRequest};
-use sandkit_core::internal::script_failure;
-use sandkit_core::{Entry, Event, FileKind, GuestPath, Result, Streamed, WatchEvent, WatchKind};
+use sandkit_core::driver::{Done, ExecRequest, Listing, Location, TreeItem, UploadRequest, WriteRequest};
+use sandkit_core::{Entry, FileKind, GuestPath, Result, Streamed, WatchEvent, WatchKind};
 
-use super::driver::{Errand, unknown};
-use super::frames::{Frames, fields, frame, malformed};
-use super::scripts::{PERL, Script};
-use super::{Printed, Supervised};
+use super::exec::{OnDrop, RunOptions};
+use super::frames::{Frame, FrameReader, encode_fields, encode_frame, kind, malformed};
+use super::scripts::{Script, script_events};
+use super::{SupervisedDriver, unsupported};
 
-const MAX_STDERR: usize = 4096;
-const DATA_STEP: usize = 1 << 20;
+const MAX_FILE_DATA_PER_FRAME: usize = 1 << 20;
 
-/// Runs `script` as `user`, whatever the sandbox's variables would make of Perl.
-pub(super) fn command(script: Script, args: &[&[u8]], user: Option<String>) -> ExecRequest {
-    let first = [PERL.into(), "-e".into(), script.text().into_bytes(), "--".into()];
-    let mut request = ExecRequest::new(
-        first.into_iter().chain(args.iter().map(|arg| arg.to_vec())).collect(),
-        "/".into(),
-    );
-    let variables = [
-        ("LC_ALL", "C"),
-        ("PERL5OPT", ""),
-        ("PATH", "/usr/local/bin:/usr/bin:/bin"),
-    ];
-    request.env = variables.map(|(name, value)| (name.into(), value.into())).into();
-    (request.user, request.mode) = (user, ExecMode::Stream);
-    request
+pub(super) async fn write(driver: &SupervisedDriver, request: WriteRequest) -> Result<Done> {
+    let mut command = Script::Write.as_command(&[request.at.path.as_bytes()], request.at.user);
+    if let Some(mode) = request.mode {
+        command.argv.push(mode.to_string().into_bytes());
+    }
+    send_items(driver, command, request.content.map_ok(TreeItem::Data).boxed()).await
 }
 
-pub(super) fn frames_of(events: Streamed<Event>) -> Frames {
-    Frames::printed(printed_by(events))
+pub(super) async fn upload(driver: &SupervisedDriver, request: UploadRequest) -> Result<Done> {
+    let keep_owners = if request.keep_owners { b"1" } else { b"0" };
+    let command = Script::Upload.as_command(&[request.at.path.as_bytes(), keep_owners], request.at.user);
+    send_items(driver, command, request.items).await
 }
 
-/// What such a command prints. Its failure is an error, typed from its stderr.
-pub(super) fn printed_by(events: Streamed<Event>) -> Streamed<Printed> {
-    let mut stderr = Vec::new();
-    let printed = events.map(move |event| match event? {
-        Event::Stdout(data) => Ok(Printed::Stdout(data)),
-        Event::Stderr(data) => {
-            stderr.extend(data.iter().take(MAX_STDERR - stderr.len()));
-            Ok(Printed::Stderr(data))
+pub(super) async fn watch(driver: &SupervisedDriver, folder: Location) -> Result<Listing<WatchEvent>> {
+    let command = Script::Watch.as_command(&[folder.path.as_bytes()], folder.user);
+    let options = RunOptions {
+        stdin: None,
+        is_hidden: true,
+        on_drop: OnDrop::KillAfter(Duration::ZERO),
+    };
+    let execution = driver.run_command(command, options).await?;
+    let mut frames = FrameReader::new(script_events(execution.events));
+    frames.next_reply().await?;
+    let events = stream::try_unfold(frames, async |mut frames| match frames.next().await? {
+        Some(frame) => Ok(Some((parse_watch_event(frame)?, frames))),
+        None => Ok(None),
+    });
+    Ok(Listing::new(events))
+}
+
+/// Runs `command` with `items` as its stdin. The script prints nothing, and reports only through its exit.
+async fn send_items(driver: &SupervisedDriver, command: ExecRequest, items: Streamed<TreeItem>) -> Result<Done> {
+    let frames = items.map(|item| encode_item(item?).map(|frames| stream::iter(frames).map(Ok)));
+    let end = stream::iter([Ok(encode_frame(kind::END_OF_INPUT, b""))]);
+    let options = RunOptions {
+        stdin: Some(frames.try_flatten().chain(end).boxed()),
+        is_hidden: true,
+        // The script starts only once all of its input has arrived, and a kill would leave its scratch file behind.
+        on_drop: OnDrop::LetFinish,
+    };
+    let execution = driver.run_command(command, options).await?;
+    match FrameReader::new(script_events(execution.events)).next().await? {
+        None => Ok(Done::new()),
+        Some(_) => Err(malformed()),
+    }
+}
+
+fn encode_item(item: TreeItem) -> Result<Vec<Bytes>> {
+    match item {
+        TreeItem::Data(data) => {
+            let chunks = data.chunks(MAX_FILE_DATA_PER_FRAME);
+            Ok(chunks.map(|chunk| encode_frame(kind::FILE_DATA, chunk)).collect())
         }
-        Event::Exit(exit) if exit.outcome.success() => Ok(Printed::End(Some(0))),
-        Event::Exit(exit) => Err(script_failure(&String::from_utf8_lossy(&stderr), exit.outcome)),
-        _ => Err(malformed()),
-    });
-    printed.boxed()
+        TreeItem::Entry(entry) => Ok(vec![encode_entry(&entry)]),
+        _ => Err(unsupported("this part of a tree")),
+    }
 }
 
-/// Once it has all of its input it is left to finish, since a kill would leave a scratch file.
-async fn submit(sandbox: &Supervised, request: ExecRequest, items: Streamed<TreeItem>) -> Result<Done> {
-    let frames = items.map(|item| {
-        let frames: Vec<_> = match item? {
-            TreeItem::Data(data) => data.chunks(DATA_STEP).map(|part| frame(b'd', part)).collect(),
-            TreeItem::Entry(entry) => vec![describe(&entry)],
-            _ => return Err(unknown("this part of a tree")),
-        };
-        Ok(stream::iter(frames).map(Ok))
-    });
-    let input = frames.try_flatten().chain(stream::iter([Ok(frame(b'z', b""))])).boxed();
-    let execution = sandbox
-        .run(
-            request,
-            Errand {
-                input: Some(input),
-                is_hidden: true,
-                grace: Duration::MAX,
-            },
-        )
-        .await?;
-    frames_of(execution.events)
-        .next()
-        .await?
-        .map_or(Ok(Done::new()), |_| Err(malformed()))
-}
-
-fn describe(Entry { path, metadata, .. }: &Entry) -> Bytes {
-    let kind = match metadata.kind {
+/// The order of the fields is the one in which `upload.pl` unpacks them.
+fn encode_entry(Entry { path, metadata, .. }: &Entry) -> Bytes {
+    let file_kind = match metadata.kind {
         FileKind::Folder => "folder",
         FileKind::Symlink => "link",
         _ => "file",
     };
-    let time = metadata.modified.duration_since(UNIX_EPOCH).unwrap_or_default();
-    let numbers = [
-        metadata.mode.into(),
-        metadata.uid.into(),
-        metadata.gid.into(),
-        time.as_secs(),
-        time.subsec_nanos().into(),
-    ];
-    let target = metadata.link_target.as_ref().map_or(&[][..], GuestPath::as_bytes);
-    let mut facts = vec![path.as_bytes().to_vec(), kind.into()];
-    facts.extend(
-        numbers
-            .map(|number: u64| number.to_string().into_bytes())
-            .into_iter()
-            .chain([target.to_vec()]),
-    );
-    frame(b'e', &fields(&facts))
+    let modified = metadata.modified.duration_since(UNIX_EPOCH).unwrap_or_default();
+    let link_target = metadata.link_target.as_ref().map(GuestPath::as_bytes);
+    let fields = encode_fields(&[
+        path.as_bytes(),
+        file_kind.as_bytes(),
+        metadata.mode.to_string().as_bytes(),
+        metadata.uid.to_string().as_bytes(),
+        metadata.gid.to_string().as_bytes(),
+        modified.as_secs().to_string().as_bytes(),
+        modified.subsec_nanos().to_string().as_bytes(),
+        link_target.unwrap_or_default(),
+    ]);
+    encode_frame(kind::TREE_ENTRY, &fields)
 }
 
-pub(super) async fn write(sandbox: &Supervised, WriteRequest { at, content, mode, .. }: WriteRequest) -> Result<Done> {
-    let mode = mode.map(|mode| mode.to_string());
-    let args: Vec<_> = [at.path.as_bytes()]
-        .into_iter()
-        .chain(mode.as_deref().map(str::as_bytes))
-        .collect();
-    submit(
-        sandbox,
-        command(Script::Write, &args, at.user),
-        content.map_ok(TreeItem::Data).boxed(),
-    )
-    .await
-}
-
-pub(super) async fn upload(
-    sandbox: &Supervised,
-    UploadRequest {
-        at, items, keep_owners, ..
-    }: UploadRequest,
-) -> Result<Done> {
-    let args = [at.path.as_bytes(), if keep_owners { b"1" } else { b"0" }];
-    submit(sandbox, command(Script::Upload, &args, at.user), items).await
-}
-
-pub(super) async fn watch(sandbox: &Supervised, at: Location) -> Result<Listing<WatchEvent>> {
-    let request = command(Script::Watch, &[at.path.as_bytes()], at.user);
-    let mut frames = frames_of(
-        sandbox
-            .run(
-                request,
-                Errand {
-                    is_hidden: true,
-                    ..Errand::default()
-                },
-            )
-            .await?
-            .events,
-    );
-    frames.expect(b'r').await?;
-    Ok(Listing::new(stream::try_unfold(frames, async |mut frames| {
-        let Some((letter, path)) = frames.next().await? else {
-            return Ok(None);
-        };
-        let kind = match letter {
-            b'c' => WatchKind::Created,
-            b'm' => WatchKind::Modified,
-            b'd' => WatchKind::Removed,
-            b'v' => WatchKind::Overflowed,
-            _ => return Err(malformed()),
-        };
-        Ok(Some((WatchEvent::new(kind, path.to_vec().into()), frames)))
-    })))
+fn parse_watch_event(frame: Frame) -> Result<WatchEvent> {
+    let change = match frame.kind {
+        kind::PATH_CREATED => WatchKind::Created,
+        kind::PATH_MODIFIED => WatchKind::Modified,
+        kind::PATH_REMOVED => WatchKind::Removed,
+        kind::WATCH_OVERFLOWED => WatchKind::Overflowed,
+        _ => return Err(malformed()),
+    };
+    Ok(WatchEvent::new(change, frame.data.to_vec().into()))
 }

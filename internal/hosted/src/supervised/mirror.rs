@@ -1,52 +1,59 @@
-//! Makes one sandbox's files the same as another's. Only what differs travels, through this process.
+//! Makes one sandbox's files the same as another's. Only the differences travel, through this process.
 
-use std::time::Duration;
+use std::time::Instant;
 
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, future};
 use sandkit_core::{GuestPath, Result, Streamed};
 
-use super::driver::Errand;
-use super::files::{command, printed_by};
-use super::scripts::Script;
-use super::{Printed, Supervised};
+use super::SupervisedDriver;
+use super::exec::{OnDrop, RunOptions};
+use super::scripts::{Script, script_events};
+use super::transport::ProgramEvent;
 
-const MAX_LEFT_OUT: usize = 1 << 16;
+const ROOT: &str = "0:0";
+/// Bounds the list of mounts, which comes from the sandbox.
+const MAX_MOUNT_LIST_BYTES: usize = 1 << 16;
 
-impl Supervised {
-    /// Its workload is stopped while the changes are read, so that they are of one moment. Returns the
-    /// mounts that were left out.
-    pub async fn mirror_to(&self, other: &Self) -> Result<Vec<GuestPath>> {
-        let survey = other.as_root(Script::Survey, None).await?;
-        let changes = self.as_root(Script::Pack, Some(survey)).await?;
-        let printed = other.as_root(Script::Apply, Some(changes)).await?;
-        let keep = |mut all: Vec<u8>, data: Bytes| {
-            all.extend(data.iter().take(MAX_LEFT_OUT - all.len()));
-            future::ok(all)
-        };
-        let paths = printed.try_fold(Vec::new(), keep).await?;
-        Ok(paths
-            .split(|byte| *byte == 0)
-            .filter(|path| !path.is_empty())
-            .map(|path| path.to_vec().into())
-            .collect())
+impl SupervisedDriver {
+    /// Makes the files of `target` the same as this sandbox's, and returns the mounts that were left out.
+    ///
+    /// This sandbox's workload is frozen while the changes are read, so that the copy is of one moment.
+    pub async fn mirror_to(&self, target: &Self) -> Result<Vec<GuestPath>> {
+        let started = Instant::now();
+        let target_files = target.pipe_through(Script::Survey, None).await?;
+        let changes = self.pipe_through(Script::Pack, Some(target_files)).await?;
+        let mut apply_stdout = target.pipe_through(Script::Apply, Some(changes)).await?;
+
+        let mut mount_list = Vec::<u8>::new();
+        while let Some(chunk) = apply_stdout.try_next().await? {
+            let room = MAX_MOUNT_LIST_BYTES - mount_list.len();
+            mount_list.extend(chunk.iter().take(room));
+        }
+        tracing::debug!(
+            sandbox = %self.defaults.id,
+            to = %target.defaults.id,
+            elapsed = ?started.elapsed(),
+            "copied the changed files"
+        );
+        let mounts = mount_list.split(|byte| *byte == b'\0').filter(|path| !path.is_empty());
+        Ok(mounts.map(|path| path.to_vec().into()).collect())
     }
 
-    /// It is never killed, which could leave the workload stopped.
-    async fn as_root(&self, script: Script, input: Option<Streamed<Bytes>>) -> Result<Streamed<Bytes>> {
-        let errand = Errand {
-            input,
+    /// Runs `script` as root with `stdin`, and returns its stdout.
+    async fn pipe_through(&self, script: Script, stdin: Option<Streamed<Bytes>>) -> Result<Streamed<Bytes>> {
+        let options = RunOptions {
+            stdin,
             is_hidden: true,
-            grace: Duration::MAX,
+            // A kill could leave the workload frozen.
+            on_drop: OnDrop::LetFinish,
         };
-        let printed = printed_by(self.run(command(script, &[], Some("0:0".into())), errand).await?.events);
-        let stdout = |printed| {
-            future::ok(if let Printed::Stdout(data) = printed {
-                Some(data)
-            } else {
-                None
-            })
-        };
-        Ok(printed.try_filter_map(stdout).boxed())
+        let command = script.as_command(&[], Some(ROOT.into()));
+        let execution = self.run_command(command, options).await?;
+        let stdout = script_events(execution.events).try_filter_map(|event| match event {
+            ProgramEvent::Stdout(data) => future::ok(Some(data)),
+            _ => future::ok(None),
+        });
+        Ok(stdout.boxed())
     }
 }

@@ -1,174 +1,126 @@
 //! Commands, files and ports that keep the contract, on a service that can only start a program.
 //!
-//! Each command runs under a supervisor in Perl, which every Debian and Ubuntu image has. It comes
-//! with the request, so nothing is installed. It adopts and can kill the whole tree, reports the
-//! main process's end with its signal, and keeps a log from which a cut stream goes on.
+//! Each command runs under a supervisor written in Perl, which every Debian and Ubuntu image has. The script travels
+//! with the request, so nothing is installed. The supervisor is a subreaper, and so can kill the command's whole
+//! process tree. It reports how the main process ended, and keeps a log of the output from which a cut stream resumes.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `driver` | Maps each call of the contract to one of the modules below |
+//! | `exec`, `control`, `output` | Start a command; send it requests and stdin; read its output |
+//! | `files`, `ports`, `mirror` | Run a script as a hidden command to change or watch files, reach a port, or copy a sandbox |
+//! | `scripts` | The Perl source of each script |
+//! | `payload`, `staging` | Get parameters and stdin to a script, in the request or through a file |
+//! | `frames`, `base64_output` | Encode and decode what the scripts read and print |
+//! | `transport` | The trait through which all of the above reaches the service |
 
+mod base64_output;
+mod control;
 mod driver;
+mod exec;
 mod files;
-mod follow;
 mod frames;
 mod mirror;
-mod parcel;
+mod output;
+mod payload;
 mod ports;
 mod scripts;
 mod staging;
-mod text;
+#[cfg(test)]
+mod tests;
+mod transport;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Instant;
 
 use bytes::Bytes;
-use frames::Frames;
-use parcel::Job;
-use sandkit_core::driver::async_trait;
-use sandkit_core::{Result, SandboxInfo, Streamed};
+use frames::FrameReader;
+use payload::ScriptParams;
+use sandkit_core::{Error, ErrorKind, Result, SandboxInfo};
 use scripts::Script;
+pub use transport::{ProgramEvent, ProgramRequest, SandboxTransport, TransportLimits};
+use transport::{StdinMode, cleanup_guard, random_tag};
 
-/// What a service must offer for one sandbox. All of it acts as root.
-#[async_trait]
-pub trait Service: Send + Sync + 'static {
-    /// Starts a program, which outlives the stream. If it may or may not have started, that is
-    /// [`OutcomeUnknown`](sandkit_core::ErrorKind::OutcomeUnknown).
-    async fn launch(&self, launch: Launch) -> Result<Streamed<Printed>>;
-
-    /// Writes to a program's input, or with nothing to write, closes it.
-    async fn feed(&self, tag: &str, data: Bytes) -> Result<()>;
-
-    /// Kills a program, if it still runs.
-    async fn stop(&self, tag: &str) -> Result<()>;
-
-    /// What it can carry.
-    fn manner(&self) -> Manner;
-
-    /// Writes a file.
-    async fn put(&self, path: &str, content: Streamed<Bytes>) -> Result<()> {
-        staging::put(self, path, content).await
-    }
-
-    /// Removes a file, if it is there.
-    async fn delete(&self, path: &str) -> Result<()> {
-        staging::delete(self, path).await
-    }
-
-    /// What is in force now.
-    async fn info(&self) -> Result<SandboxInfo>;
-
-    /// Ends the sandbox.
-    async fn teardown(&self) -> Result<()>;
-}
-
-/// What a service can carry.
-#[derive(Debug, Clone, Copy)]
-pub struct Manner {
-    /// How much of a job and its input may go in the request that starts it, where it takes twice that.
-    pub inline: usize,
-    /// How much input one request carries.
-    pub input_step: usize,
-    /// If it takes a program's output whether or not anyone reads, how much to ask for at a time. Otherwise 0.
-    pub window: u64,
-    /// Whether output that is not UTF-8 would be mangled.
-    pub is_text_only: bool,
-}
-
-fn new_tag() -> Result<String> {
-    Ok(format!("sandkit-{}", crate::random_name()?))
-}
-
-/// A program to start. Starting it twice does no harm.
-#[non_exhaustive]
-pub struct Launch {
-    /// Found in the sandbox's `PATH`.
-    pub program: &'static str,
-    /// Its arguments.
-    pub args: Vec<String>,
-    /// Its variables, over the sandbox's.
-    pub env: BTreeMap<String, String>,
-    /// Names it in later calls.
-    pub tag: String,
-    /// Whether its input is a pipe, or else empty.
-    pub has_stdin: bool,
-}
-
-/// Shows only the tag: the rest holds variables and file content.
-impl std::fmt::Debug for Launch {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Launch").field("tag", &self.tag).finish_non_exhaustive()
-    }
-}
-
-/// What a service tells of a program.
-#[derive(Debug)]
-pub enum Printed {
-    /// Its standard output.
-    Stdout(Bytes),
-    /// Its standard error.
-    Stderr(Bytes),
-    /// Its exit code, or `None` after a signal.
-    End(Option<i32>),
-}
-
-/// What a new sandbox needs besides its [`SandboxInfo`].
-#[derive(Debug, Default)]
-pub struct Preparation {
-    /// Kept in the sandbox, and so in its snapshots: see [`Supervised::note`].
-    pub note: Vec<u8>,
-    /// Whether it has the running processes of another.
+/// What [`SupervisedDriver::prepare`] needs to know besides the sandbox's defaults.
+#[derive(Default)]
+pub struct PrepareOptions {
+    /// The descriptor to write inside the sandbox, and so into its snapshots.
+    pub descriptor_json: String,
+    /// Whether the sandbox was restored with running processes, whose state files must be kept.
     pub has_processes: bool,
-    /// Whether what it has restored goes to its user.
+    /// Whether restored files are given to the sandbox's user.
     pub flatten_owners: bool,
 }
 
-/// A sandbox's driver, but for what only its service can do.
+/// Hides the descriptor, which holds variables.
+impl std::fmt::Debug for PrepareOptions {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("PrepareOptions")
+            .field("has_processes", &self.has_processes)
+            .field("flatten_owners", &self.flatten_owners)
+            .finish_non_exhaustive()
+    }
+}
+
+/// A sandbox driver for commands, files and ports. A backend wraps it to add lifetime, network and snapshots.
 #[derive(Clone)]
-pub struct Supervised {
-    service: Arc<dyn Service>,
+pub struct SupervisedDriver {
+    transport: Arc<dyn SandboxTransport>,
     defaults: Arc<SandboxInfo>,
 }
 
-impl Supervised {
-    /// Commands get the user, variables and privileges of `defaults`.
-    pub fn new(service: Arc<dyn Service>, defaults: SandboxInfo) -> Self {
+impl SupervisedDriver {
+    /// A driver whose commands get the user, variables and privileges in `defaults`.
+    pub fn new(transport: Arc<dyn SandboxTransport>, defaults: SandboxInfo) -> Self {
         Self {
-            service,
+            transport,
             defaults: Arc::new(defaults),
         }
     }
 
-    /// Checks the user, and makes the work folder and the home.
-    pub async fn prepare(&self, preparation: Preparation) -> Result<()> {
-        let job = Job::new()
+    /// Makes a new sandbox usable: checks its user, makes the work folder and the home, and writes the descriptor.
+    pub async fn prepare(&self, options: PrepareOptions) -> Result<()> {
+        let started = Instant::now();
+        let params = ScriptParams::new()
             .with("user", &self.defaults.user)
-            .with("workdir", &self.defaults.workdir);
-        let job = job
-            .with("note", preparation.note)
-            .flag("has_processes", preparation.has_processes);
-        self.ask(Script::Prepare, job.flag("flatten", preparation.flatten_owners))
+            .with("workdir", &self.defaults.workdir)
+            // The scripts call the descriptor "the note".
+            .with("note", options.descriptor_json)
+            .with_flag("has_processes", options.has_processes)
+            .with_flag("flatten", options.flatten_owners);
+        self.start_script(Script::Prepare, params).await?.reply().await?;
+        tracing::debug!(sandbox = %self.defaults.id, elapsed = ?started.elapsed(), "prepared the sandbox");
+        Ok(())
+    }
+
+    /// Reads the descriptor that [`prepare`](Self::prepare) last wrote. The workload may have edited it since.
+    pub async fn read_descriptor(&self) -> Result<Bytes> {
+        // Without parameters, the script only prints the descriptor.
+        self.start_script(Script::Prepare, ScriptParams::new())
             .await?
             .reply()
             .await
-            .map(drop)
     }
 
-    /// The note that was last left in it. Its workload may have changed that.
-    pub async fn note(&self) -> Result<Bytes> {
-        self.ask(Script::Prepare, Job::new()).await?.reply().await
-    }
-
-    /// Runs a script that takes no input, and that is stopped if nobody reads it to the end.
-    async fn ask(&self, script: Script, job: Job) -> Result<Frames> {
-        let (service, tag) = (Arc::clone(&self.service), new_tag()?);
-        let parcel = job.pack(&service, None).await?;
-        let printed = parcel.launch(&*service, script, &tag, false).await?;
-        Ok(Frames::printed(printed).or_else(crate::CleanupGuard::new(
-            "clean up",
-            async move { service.stop(&tag).await },
-        )))
+    /// Starts a script as root, with no stdin and no supervisor. Dropping the reader before the end kills the script.
+    async fn start_script(&self, script: Script, params: ScriptParams) -> Result<FrameReader> {
+        let transport = Arc::clone(&self.transport);
+        let tag = random_tag()?;
+        let payload = params.pack(&transport, None).await?;
+        let events = payload.start(&*transport, script, &tag, StdinMode::Closed).await?;
+        let kill = async move { transport.kill_program(&tag).await };
+        let kill_on_drop = cleanup_guard(&self.transport, "kill the abandoned script", kill);
+        Ok(FrameReader::new(events).with_cleanup(kill_on_drop))
     }
 }
 
-impl std::fmt::Debug for Supervised {
+impl std::fmt::Debug for SupervisedDriver {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_tuple("Supervised").field(&self.defaults.id).finish()
+        f.debug_tuple("SupervisedDriver").field(&self.defaults.id).finish()
     }
+}
+
+/// The error for a variant of one of the contract's enums that is newer than this crate.
+fn unsupported(what: &str) -> Error {
+    Error::new(ErrorKind::Unsupported, format!("a service cannot take {what}"))
 }

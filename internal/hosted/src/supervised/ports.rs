@@ -1,4 +1,4 @@
-//! A connection to a port, carried by a command. So it needs no public URL, and can be any protocol.
+//! A TCP connection into the sandbox, carried by a hidden command. It needs no public URL, and carries any protocol.
 
 use std::time::Duration;
 
@@ -6,34 +6,37 @@ use futures_util::{StreamExt, stream};
 use sandkit_core::driver::Stdin;
 use sandkit_core::{PortStream, Result};
 
-use super::Supervised;
-use super::driver::Errand;
-use super::files::{command, frames_of};
-use super::scripts::Script;
+use super::SupervisedDriver;
+use super::exec::{OnDrop, RunOptions};
+use super::frames::FrameReader;
+use super::scripts::{Script, script_events};
 
-/// Lets what was written just before a drop reach the server.
-const GRACE: Duration = Duration::from_secs(1);
+/// Gives data that was written just before the connection was dropped time to reach the server.
+const KILL_GRACE: Duration = Duration::from_secs(1);
 
-pub(super) async fn dial(sandbox: &Supervised, port: u16) -> Result<PortStream> {
-    let mut request = command(Script::Dial, &[port.to_string().as_bytes()], None);
-    request.stdin = Stdin::Open;
-    let execution = sandbox
-        .run(
-            request,
-            Errand {
-                input: None,
-                is_hidden: true,
-                grace: GRACE,
-            },
-        )
-        .await?;
-    let (mut frames, id, sandbox) = (frames_of(execution.events), execution.id, sandbox.clone());
-    frames.expect(b'r').await?;
+pub(super) async fn dial(driver: &SupervisedDriver, port: u16) -> Result<PortStream> {
+    let mut command = Script::Dial.as_command(&[port.to_string().as_bytes()], None);
+    command.stdin = Stdin::Open;
+    let options = RunOptions {
+        stdin: None,
+        is_hidden: true,
+        on_drop: OnDrop::KillAfter(KILL_GRACE),
+    };
+    let execution = driver.run_command(command, options).await?;
+    let mut frames = FrameReader::new(script_events(execution.events));
+    frames.next_reply().await?;
+
+    // Every later frame has the kind `d`, and holds bytes from the server. An empty frame is the server's end of file.
     let incoming = stream::try_unfold(frames, async |mut frames| {
-        Ok(frames.next().await?.map(|(_, data)| (data, frames)))
+        let frame = frames.next().await?;
+        Ok(frame.map(|frame| (frame.data, frames)))
     });
-    Ok(PortStream::new(incoming.boxed(), move |data| {
-        let (sandbox, id) = (sandbox.clone(), id.clone());
-        async move { sandbox.feed(&id, data).await }
-    }))
+    let driver = driver.clone();
+    let id = execution.id;
+    let send = move |data| {
+        let driver = driver.clone();
+        let id = id.clone();
+        async move { driver.write_stdin(&id, data).await }
+    };
+    Ok(PortStream::new(incoming.boxed(), send))
 }

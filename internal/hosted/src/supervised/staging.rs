@@ -1,81 +1,84 @@
-//! Files for a service whose own file calls do not act as root: through a program's input.
+//! Writes and removes a payload's file through `stage.pl`, for a service whose own file API cannot act as root.
 
 use bytes::{Bytes, BytesMut};
 use futures_util::TryStreamExt;
 use sandkit_core::{Error, ErrorKind, Result, Streamed};
+use sandkit_support::LogFailure;
 
-use super::Service;
-use super::frames::Frames;
-use super::parcel::Job;
+use super::frames::FrameReader;
+use super::payload::ScriptParams;
 use super::scripts::Script;
+use super::transport::{SandboxTransport, StdinMode, check_cleanup, random_tag};
+use crate::http::as_unreachable;
 
-pub(super) async fn put(service: &(impl Service + ?Sized), path: &str, mut content: Streamed<Bytes>) -> Result<()> {
-    let (tag, step) = (super::new_tag()?, service.manner().input_step);
-    let printed = Job::new()
-        .with("path", path)
-        .inline()
-        .launch(service, Script::Stage, &tag, true)
-        .await?;
-    let (mut unsent, mut size) = (BytesMut::new(), 0);
-    let mut is_over = false;
-    while !is_over {
-        let fed = match content.try_next().await {
+/// Sends `content` to the script's stdin. No failure is `OutcomeUnknown`, since nothing has used the file yet.
+pub(super) async fn write_file(
+    transport: &(impl SandboxTransport + ?Sized),
+    path: &str,
+    mut content: Streamed<Bytes>,
+) -> Result<()> {
+    let tag = random_tag()?;
+    let full_chunk = transport.limits().max_stdin_chunk;
+    let payload = ScriptParams::new().with("path", path).pack_inline();
+    let events = payload.start(transport, Script::Stage, &tag, StdinMode::Open).await?;
+
+    let mut unsent = BytesMut::new();
+    let mut total_bytes = 0;
+    let sent = loop {
+        match content.try_next().await {
             Ok(Some(chunk)) => {
-                size += chunk.len();
+                total_bytes += chunk.len();
                 unsent.extend_from_slice(&chunk);
-                feed(service, &tag, &mut unsent, step).await
+                if let Err(error) = send_while_at_least(full_chunk, transport, &tag, &mut unsent).await {
+                    break Err(error);
+                }
             }
             Ok(None) => {
-                is_over = true;
-                feed(service, &tag, &mut unsent, 1)
-                    .await
-                    .and(service.feed(&tag, Bytes::new()).await)
+                let flushed = send_while_at_least(1, transport, &tag, &mut unsent).await;
+                let closed = transport.write_stdin(&tag, Bytes::new()).await;
+                break flushed.and(closed);
             }
             Err(error) => {
-                service.stop(&tag).await.ok();
+                let killed = transport.kill_program(&tag).await;
+                check_cleanup(transport, killed)
+                    .await
+                    .log_failure("stop the failed upload");
                 return Err(error);
             }
-        };
-        match fed {
-            // The script has ended, and says why.
-            Err(error) if matches!(error.kind(), ErrorKind::StdinClosed | ErrorKind::NotFound) => break,
-            fed => fed.map_err(harmless)?,
         }
+    };
+    match sent {
+        // The script has exited early, and its output says why.
+        Err(error) if matches!(error.kind(), ErrorKind::StdinClosed | ErrorKind::NotFound) => {}
+        sent => sent.map_err(as_unreachable)?,
     }
-    let kept = Frames::printed(printed).reply().await.map_err(harmless)?;
-    if kept == size.to_string() {
-        Ok(())
-    } else {
-        Err(Error::new(ErrorKind::Unreachable, "the upload did not arrive whole"))
-    }
-}
 
-/// Leaves fewer than `least` bytes.
-async fn feed(service: &(impl Service + ?Sized), tag: &str, unsent: &mut BytesMut, least: usize) -> Result<()> {
-    while unsent.len() >= least {
-        service
-            .feed(
-                tag,
-                unsent.split_to(unsent.len().min(service.manner().input_step)).freeze(),
-            )
-            .await?;
+    let written_bytes = FrameReader::new(events).reply().await.map_err(as_unreachable)?;
+    if written_bytes != total_bytes.to_string() {
+        return Err(Error::new(ErrorKind::Unreachable, "the upload did not arrive whole"));
     }
     Ok(())
 }
 
-/// Nothing has used the file yet.
-fn harmless(error: Error) -> Error {
-    if error.kind() == ErrorKind::OutcomeUnknown {
-        Error::new(ErrorKind::Unreachable, error.message())
-    } else {
-        error
+/// Sends chunks of `unsent` until fewer than `min_bytes` remain.
+async fn send_while_at_least(
+    min_bytes: usize,
+    transport: &(impl SandboxTransport + ?Sized),
+    tag: &str,
+    unsent: &mut BytesMut,
+) -> Result<()> {
+    while unsent.len() >= min_bytes {
+        let length = unsent.len().min(transport.limits().max_stdin_chunk);
+        transport.write_stdin(tag, unsent.split_to(length).freeze()).await?;
     }
+    Ok(())
 }
 
-pub(super) async fn delete(service: &(impl Service + ?Sized), path: &str) -> Result<()> {
-    let parcel = Job::new().with("path", path).flag("remove", true).inline();
-    Frames::printed(parcel.launch(service, Script::Stage, &super::new_tag()?, false).await?)
-        .reply()
-        .await
-        .map(drop)
+pub(super) async fn remove_file(transport: &(impl SandboxTransport + ?Sized), path: &str) -> Result<()> {
+    let payload = ScriptParams::new().with("path", path).with("remove", "1").pack_inline();
+    let events = payload
+        .start(transport, Script::Stage, &random_tag()?, StdinMode::Closed)
+        .await?;
+    FrameReader::new(events).reply().await?;
+    Ok(())
 }

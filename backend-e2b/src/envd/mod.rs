@@ -1,0 +1,231 @@
+//! Programs and files in one sandbox, through envd: E2B's daemon in each sandbox.
+
+mod client;
+mod events;
+mod pids;
+
+use std::sync::Arc;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Bytes;
+use client::EnvdClient;
+use futures_util::{StreamExt, TryStreamExt};
+use pids::PidCache;
+use reqwest::header::{AUTHORIZATION, CONTENT_TYPE};
+use reqwest::{Method, RequestBuilder};
+use sandkit_core::driver::async_trait;
+use sandkit_core::internal::unless_missing;
+use sandkit_core::{Error, ErrorKind, Result, SandboxInfo, Streamed};
+use sandkit_e2b_protocol::connect::{self, Empty, STREAM_TYPE};
+use sandkit_e2b_protocol::filesystem::PathRequest;
+use sandkit_e2b_protocol::process::{Config, Input, ListResponse, Select, Selector, SendInput, SendSignal, Start};
+use sandkit_e2b_protocol::{Base64, header};
+use sandkit_remote::http::{RetryPolicy, as_unreachable, body_chunks, read_body};
+use sandkit_remote::lease::LeasedSandbox;
+use sandkit_remote::supervised::{ProgramEvent, ProgramRequest, SandboxTransport, SupervisedDriver, TransportLimits};
+
+use crate::handle::SandboxHandle;
+use crate::phrases;
+
+/// An older envd ignores some fields of sandkit's requests.
+const MIN_ENVD_VERSION: [u32; 3] = [0, 5, 7];
+const ROOT: &str = "root";
+
+pub(crate) struct Envd {
+    handle: Arc<SandboxHandle>,
+    client: EnvdClient,
+    pids: PidCache,
+}
+
+impl Envd {
+    pub(crate) fn new(handle: Arc<SandboxHandle>) -> Arc<Self> {
+        Arc::new(Self {
+            client: EnvdClient::new(Arc::clone(&handle)),
+            handle,
+            pids: PidCache::default(),
+        })
+    }
+
+    /// A driver for commands, files and ports, with envd as its transport.
+    pub(crate) fn supervised(self: &Arc<Self>) -> SupervisedDriver {
+        SupervisedDriver::new(Arc::<Self>::clone(self), self.handle.initial_info())
+    }
+
+    /// Reads a file as root. `None` if envd reports an empty file, which it also does for the kernel's virtual files.
+    pub(crate) async fn download(&self, path: &str) -> Result<Option<Streamed<Bytes>>> {
+        let timeout = self.client.timeout;
+        let request = self.file_request(Method::GET, path);
+        let sent = self.client.send(request, timeout, RetryPolicy::IfUnavailable).await;
+        let response = sent.map_err(as_unreachable)?;
+        if response.content_length() == Some(0) {
+            return Ok(None);
+        }
+        let handle = Arc::clone(&self.handle);
+        let content = body_chunks(response, timeout).or_else(move |cut| {
+            let handle = Arc::clone(&handle);
+            async move { Err(handle.why_not_running().await.unwrap_or(cut)) }
+        });
+        Ok(Some(content.boxed()))
+    }
+
+    fn file_request(&self, method: Method, path: &str) -> RequestBuilder {
+        self.client
+            .request(method, "/files")
+            .query(&[("path", path), ("username", ROOT)])
+    }
+
+    /// envd takes the user for a procedure from the name in HTTP basic authentication.
+    fn rpc_as_root(&self, procedure: &str) -> RequestBuilder {
+        let credentials = BASE64_STANDARD.encode(format!("{ROOT}:"));
+        self.client
+            .rpc(procedure)
+            .header(AUTHORIZATION, format!("Basic {credentials}"))
+    }
+
+    /// Sends an ordinary request whose response holds nothing of use.
+    async fn send_action(&self, request: RequestBuilder) -> Result<()> {
+        self.client
+            .send_action(request, self.client.timeout, RetryPolicy::IfUnavailable)
+            .await
+    }
+
+    /// Names the program `tag` by its pid. Fails as `NotFound` if the program has exited.
+    async fn find_process(&self, tag: &str) -> Result<Selector> {
+        if let Some(pid) = self.pids.get(tag) {
+            return Ok(Selector::Pid(pid));
+        }
+        let client = &self.client;
+        let request = client.rpc("/process.Process/List").json(&Empty {});
+        let response = client.send(request, client.timeout, RetryPolicy::IfUnavailable).await?;
+        let ListResponse { processes } = client.http.read_json(response, client.timeout).await?;
+        match processes.iter().find(|process| process.tag.as_deref() == Some(tag)) {
+            Some(process) => Ok(Selector::Pid(process.pid)),
+            None => Err(Error::new(ErrorKind::NotFound, "the program has ended")),
+        }
+    }
+
+    fn check_version(&self) -> Result<()> {
+        let version = &self.handle.access.envd_version;
+        let numbers = version.split('.').map(|part| part.parse().unwrap_or(0));
+        if numbers.ge(MIN_ENVD_VERSION) {
+            return Ok(());
+        }
+        let version = self.client.http.sanitize(version);
+        let message = format!("the template's envd is {version}, and sandkit needs 0.5.7");
+        Err(Error::new(ErrorKind::Unsupported, message).with_fix("build the template again"))
+    }
+}
+
+#[async_trait]
+impl SandboxTransport for Envd {
+    async fn start_program(&self, program: ProgramRequest) -> Result<Streamed<ProgramEvent>> {
+        self.check_version()?;
+        let pid = self.pids.entry(&program.tag);
+        let start = Start {
+            process: Config {
+                cmd: program.program.into(),
+                args: program.args,
+                envs: program.env,
+                cwd: Some("/".into()),
+            },
+            pty: None,
+            tag: Some(program.tag),
+            stdin: Some(program.has_stdin),
+        };
+        let client = &self.client;
+        let keepalive_interval = self.handle.api.config.keepalive_interval();
+        // There is no `connect-timeout-ms` header: at that timeout envd would kill the supervisor and leave its children.
+        let request = self
+            .rpc_as_root("/process.Process/Start")
+            .header(CONTENT_TYPE, STREAM_TYPE)
+            .header(header::KEEPALIVE, keepalive_interval.as_secs())
+            .body(connect::message(&start));
+        let response = client.send(request, client.timeout, RetryPolicy::IfUnavailable).await?;
+        let body = body_chunks(response, keepalive_interval + client.timeout);
+        Ok(events::program_events(body, pid, client.http.clone()))
+    }
+
+    async fn write_stdin(&self, tag: &str, data: Bytes) -> Result<()> {
+        let process = self.find_process(tag).await?;
+        if data.is_empty() {
+            let request = self.client.rpc("/process.Process/CloseStdin").json(&Select { process });
+            return self.send_action(request).await;
+        }
+        let input = Input::Stdin(Base64(data));
+        let request = self
+            .client
+            .rpc("/process.Process/SendInput")
+            .json(&SendInput { process, input });
+        // envd answers only once the program has read the input.
+        let timeout = self.handle.api.config.long_timeout();
+        match self
+            .client
+            .send_action(request, timeout, RetryPolicy::NonIdempotent)
+            .await
+        {
+            Err(error) if error.kind() == ErrorKind::Other && phrases::error_has(&error, phrases::STDIN_CLOSED) => {
+                Err(Error::new(ErrorKind::StdinClosed, error.message()))
+            }
+            written => written,
+        }
+    }
+
+    async fn kill_program(&self, tag: &str) -> Result<()> {
+        let Some(process) = unless_missing(self.find_process(tag).await)? else {
+            return Ok(());
+        };
+        let signal = "SIGNAL_SIGKILL".into();
+        let request = self
+            .client
+            .rpc("/process.Process/SendSignal")
+            .json(&SendSignal { process, signal });
+        unless_missing(self.send_action(request).await)?;
+        Ok(())
+    }
+
+    fn limits(&self) -> TransportLimits {
+        TransportLimits {
+            // A program's arguments and variables may have 1 MiB together.
+            max_inline_bytes: 384 << 10,
+            max_stdin_chunk: 1 << 20,
+            output_window: 0,
+            is_text_only: false,
+        }
+    }
+
+    async fn write_file(&self, path: &str, content: Streamed<Bytes>) -> Result<()> {
+        let client = &self.client;
+        let request = self
+            .file_request(Method::POST, path)
+            .header(CONTENT_TYPE, "application/octet-stream");
+        let response = match client.http.upload(request, content, client.timeout).await {
+            // An error response that comes before the whole body has been sent may be lost with the connection.
+            Err(error) if error.kind() == ErrorKind::Unreachable => {
+                return Err(self.handle.why_not_running().await.unwrap_or(error));
+            }
+            sent => sent?,
+        };
+        let checked = client.check_status(response, RetryPolicy::Idempotent).await;
+        let response = checked.map_err(|rejection| rejection.error)?;
+        read_body(response, client.timeout).await?;
+        Ok(())
+    }
+
+    async fn remove_file(&self, path: &str) -> Result<()> {
+        let body = PathRequest {
+            path: path.into(),
+            depth: 0,
+        };
+        let request = self.rpc_as_root("/filesystem.Filesystem/Remove").json(&body);
+        unless_missing(self.send_action(request).await)?;
+        Ok(())
+    }
+
+    async fn info(&self) -> Result<SandboxInfo> {
+        self.handle.info().await
+    }
+
+    async fn teardown(&self) -> Result<()> {
+        self.handle.delete().await
+    }
+}
