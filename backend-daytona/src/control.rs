@@ -175,7 +175,7 @@ impl Api {
 fn create_request(new_vm: &NewVm, request_timeout: Duration) -> (&'static str, Value) {
     let mut body = json!({
         "labels": new_vm.labels,
-        // Spelled out, since a project's defaults could stop the sandbox when it is idle, or keep it after its deadline.
+        // Spelled out, since a project's defaults could stop an idle sandbox, or keep it after its deadline.
         "lifecycle_policy": {
             "timeout_seconds": new_vm.time_to_live.max(MIN_TIME_TO_LIVE).as_secs(),
             "on_timeout": "delete",

@@ -68,7 +68,7 @@ pub(crate) async fn create_sandbox(
     .await
 }
 
-/// After an unclear failure, looks for the sandbox by its `nonce`. Sends the request again only if E2B said it was busy.
+/// After an unclear failure, looks for the sandbox by its `nonce`. Retries only if E2B said that it was busy.
 async fn create_exactly_once(api: &Arc<Api>, body: &NewSandbox, nonce: &str) -> Result<SandboxAccess> {
     for attempts in 1..=MAX_ATTEMPTS {
         let failure = match api.create_sandbox(body, nonce).await {

@@ -118,8 +118,8 @@ impl SandboxHandle {
 
     /// Moves the expiry to at least `remaining` from now, and returns the expiry.
     ///
-    /// The owner passes its `owner_lease`, and keeps the deadline within that. Any other client sets the deadline to the
-    /// new expiry, which is how the owner learns of the extension at its next renewal.
+    /// The owner passes its `owner_lease`, and keeps the deadline within that. Any other client sets the deadline to
+    /// the new expiry, which is how the owner learns of the extension at its next renewal.
     pub(crate) async fn extend(&self, remaining: Duration, owner_lease: Option<Duration>) -> Result<SystemTime> {
         let _deadline_guard = self.deadline_lock.lock().await;
         let info = self.info().await?;

@@ -134,7 +134,7 @@ impl SandboxTransport for Envd {
         };
         let client = &self.client;
         let keepalive_interval = self.handle.api.config.keepalive_interval();
-        // There is no `connect-timeout-ms` header: at that timeout envd would kill the supervisor and leave its children.
+        // No `connect-timeout-ms` is sent: at that timeout envd would kill the supervisor and leave its children.
         let request = self
             .rpc_as_root("/process.Process/Start")
             .header(CONTENT_TYPE, STREAM_TYPE)

@@ -241,7 +241,7 @@ pub fn escape(text: &str) -> String {
     utf8_percent_encode(text, RESERVED).to_string()
 }
 
-/// Encodes the query parameter `metadata`. As in E2B's SDK, each key and value is escaped twice, and again in the query.
+/// Encodes the query parameter `metadata`. As in E2B's SDK, each key and value is escaped twice beforehand.
 pub fn encode_filter<'a>(pairs: impl Iterator<Item = (&'a str, &'a str)>) -> String {
     let pairs = pairs.map(|(key, value)| format!("{}={}", escape(&escape(key)), escape(&escape(value))));
     pairs.collect::<Vec<_>>().join("&")

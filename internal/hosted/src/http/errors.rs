@@ -83,7 +83,7 @@ pub(super) fn request_error(cause: &reqwest::Error, retry: RetryPolicy) -> Error
     Error::new(kind, describe_failure(cause))
 }
 
-/// The origin and the innermost cause. reqwest's own message has the whole URL, which may hold a file's path or a label.
+/// The origin and the innermost cause. reqwest's message has the whole URL, which may hold a path or a label.
 pub(super) fn describe_failure(failure: &reqwest::Error) -> String {
     let innermost = std::iter::successors(failure.source(), |cause| (*cause).source()).last();
     let cause = innermost.map_or_else(|| "the request failed".into(), ToString::to_string);

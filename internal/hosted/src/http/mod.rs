@@ -161,7 +161,7 @@ impl HttpClient {
 
     /// Sends `content` as the body of an idempotent request.
     ///
-    /// The service has `timeout` to take each chunk, and then to answer. Time spent waiting for `content` is not counted.
+    /// The service has `timeout` to take each chunk, and then to answer. Waiting for `content` does not count.
     pub async fn upload(
         &self,
         request: RequestBuilder,

@@ -99,7 +99,7 @@ impl SnapshotCatalog {
         let id = snapshot.id.clone();
         let saving = to_the_end(async move {
             let delete_on_drop = CleanupGuard::new("delete the unfinished snapshot", async move {
-                unless_missing(catalog.delete(&id).await)
+                unless_missing(catalog.delete(&id).await).map(drop)
             });
             save_on_service.await?;
             Ok(delete_on_drop)

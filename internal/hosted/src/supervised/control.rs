@@ -1,7 +1,7 @@
 //! Requests about a command that has started, and writes to its stdin.
 //!
-//! Each request starts `control.pl`, which relays it to the command's supervisor over a Unix socket. Once the supervisor
-//! has exited, `control.pl` answers from the state file that the supervisor left.
+//! Each request starts `control.pl`, which relays it to the command's supervisor over a Unix socket. Once the
+//! supervisor has exited, `control.pl` answers from the state file that the supervisor left.
 
 use std::ops::RangeInclusive;
 

@@ -1,4 +1,6 @@
-//! Implements the contract's `SandboxDriver`. The other file calls use the core's defaults, which run `sh` through `exec`.
+//! Implements the contract's `SandboxDriver`.
+//!
+//! The file calls that are missing here, such as `stat`, use the core's defaults, which run `sh` through `exec`.
 
 use futures_util::TryStreamExt;
 use sandkit_core::driver::{

@@ -1,7 +1,7 @@
 //! Gets parameters and stdin to a script: inside the request if they are small, and otherwise through a file.
 //!
-//! A *payload* is one `PARAMS` frame followed by the stdin. `job.pl` reads it, and calls the parameters "the job" and the
-//! payload "the parcel".
+//! A *payload* is one `PARAMS` frame followed by the stdin. `job.pl` reads it, and calls the parameters "the job"
+//! and the payload "the parcel".
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -56,7 +56,7 @@ pub struct TransportLimits {
     pub max_stdin_chunk: usize,
     /// How many bytes of output to ask for at a time, or 0 for no limit.
     ///
-    /// A service that buffers output whether or not anyone reads it needs a window, or nothing would slow a command down.
+    /// A service that buffers output whether or not anyone reads it needs a window, to give backpressure.
     pub output_window: u64,
     /// Whether the service would corrupt output that is not UTF-8.
     pub is_text_only: bool,
