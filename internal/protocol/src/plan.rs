@@ -1,51 +1,59 @@
 //! What a client and a keeper say to each other, as lines of JSON.
 //!
-//! The owner starts the keeper with a socket as its stdin, the *lifeline*. It sends a [`Plan`]
-//! as a parcel, with the file of any layer to apply, then [`Call::Publish`], and perhaps [`Call::Detach`]. When the lifeline closes before that,
-//! however the owner ended, the keeper ends the sandbox. Any client can make one [`Call`] on each
-//! connection to the socket in the sandbox's folder.
+//! The owner starts the keeper with a socket as its stdin, the *owner socket*. On it the owner sends:
+//!
+//! 1. A [`LaunchPlan`], with the file descriptor of any layer to apply attached.
+//! 2. [`KeeperRequest::Publish`], once the sandbox is ready.
+//! 3. [`KeeperRequest::Detach`], if the sandbox is to outlive the owner.
+//!
+//! If the owner socket closes before `Detach`, however the owner ended, the keeper ends the sandbox.
+//! Any client can make one [`KeeperRequest`] on each connection to [`KEEPER_SOCKET`].
 
+use std::fmt;
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncRead, AsyncReadExt};
 
-use crate::boot::Boot;
-use crate::layer::Restore;
-use crate::machine::Machine;
-use crate::wire::{Failure, Raw};
+use crate::config::AgentConfig;
+use crate::layer::RestoreOptions;
+use crate::vm::VmPlan;
+use crate::wire::{ByteString, Failure};
 
 /// The keeper's socket, in the sandbox's folder.
-pub const SOCKET: &str = "keeper.sock";
+pub const KEEPER_SOCKET: &str = "keeper.sock";
 /// Where a runtime saves its memory and restores it from, in the sandbox's folder.
-pub const CHECKPOINT: &str = "checkpoint";
+pub const CHECKPOINT_FOLDER: &str = "checkpoint";
 
-/// Everything that the keeper makes, runs and later removes. Since the keeper makes it all, a
-/// client that stops at any moment leaves nothing.
+/// Everything that the keeper creates, runs and later removes. Since the keeper creates it all, a
+/// client that stops at any moment leaves nothing behind.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Plan {
+pub struct LaunchPlan {
     /// The sandbox's own folder.
-    pub folder: Raw,
-    /// What to put in it, in order.
-    pub contents: Vec<Content>,
+    pub folder: ByteString,
+    /// What to create in the folder, in order.
+    pub contents: Vec<PlannedEntry>,
     /// A cached image to hold a shared lock on, which keeps it from being pruned.
-    pub image: Option<Raw>,
+    pub image: Option<ByteString>,
     /// The cgroups for the runtime to run in.
     pub cgroups: Vec<Cgroup>,
     /// The cgroup file that counts out-of-memory kills.
-    pub oom_counter: Option<Raw>,
-    /// What takes the place of the kernel's killer.
+    pub oom_counter: Option<ByteString>,
+    /// A memory limit to enforce in place of the kernel's OOM killer.
     pub memory_watch: Option<MemoryWatch>,
     /// The runtime's command line, which must end by running the agent on the same stdin and stdout.
     /// Every command runs in the sandbox's folder.
-    pub argv: Vec<Raw>,
+    pub argv: Vec<ByteString>,
     /// How clients reach the agent.
     pub transport: Transport,
     /// How the runtime saves its memory, if it can.
-    pub checkpoints: Option<Checkpoints>,
-    /// How to run the runtime, if that is a virtual machine's monitor.
-    pub machine: Option<Machine>,
+    pub checkpoints: Option<CheckpointCommands>,
+    /// How to run the VM, if the runtime is a VMM.
+    #[serde(rename = "machine")]
+    pub vm: Option<VmPlan>,
     /// The agent's settings.
-    pub boot: Boot,
+    #[serde(rename = "boot")]
+    pub config: AgentConfig,
     /// How long the sandbox may live.
     pub lifetime: Duration,
 }
@@ -53,126 +61,151 @@ pub struct Plan {
 /// How clients reach the agent.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Transport {
-    /// The keeper passes it their sockets, and is never in the path of a call.
+    /// The keeper passes each client's socket to the agent, and is never in the path of a call.
     Handover,
-    /// The keeper carries them all over its stdin.
+    /// The keeper tunnels all clients through the agent's stdin.
     TunnelOnStdin,
-    /// The same, for a clone of a sandbox that used the other.
+    /// The keeper tunnels all clients through the agent's stdout. A clone uses the descriptor that its source did not.
     TunnelOnStdout,
-    /// The keeper carries them all over vsock.
+    /// The keeper tunnels all clients through vsock.
     Vsock,
 }
 
-/// The commands around a checkpoint, which ends the runtime.
+/// The command lines that save and restore a checkpoint. Saving ends the runtime.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Checkpoints {
-    /// Saves the memory in [`CHECKPOINT`].
-    pub save: Vec<Raw>,
-    /// Runs the runtime from there.
-    pub restore: Vec<Raw>,
-    /// Runs it afresh on the same files, when one of those has failed.
-    pub restart: Vec<Raw>,
-    /// What a runtime that has ended leaves in the way of the next, in the sandbox's folder.
-    pub stale: Vec<Raw>,
+pub struct CheckpointCommands {
+    /// Saves the memory in [`CHECKPOINT_FOLDER`].
+    pub save: Vec<ByteString>,
+    /// Starts the runtime from the saved memory.
+    pub restore: Vec<ByteString>,
+    /// Starts the runtime afresh on the same files, after a failed save or restore.
+    pub restart: Vec<ByteString>,
+    /// Paths in the sandbox's folder that an ended runtime leaves, and that must go before the next starts.
+    #[serde(rename = "stale")]
+    pub stale_paths: Vec<ByteString>,
 }
 
 /// A memory limit that the keeper and the agent enforce, below the cgroup's own.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct MemoryWatch {
     /// The cgroup's `memory.stat`.
-    pub statistics: Raw,
-    /// What the workload may use.
+    #[serde(rename = "statistics")]
+    pub stat_file: ByteString,
+    /// How many bytes the workload may use.
     pub limit: u64,
-    /// What the runtime may use besides.
-    pub allowance: u64,
+    /// How many more bytes the runtime itself may use.
+    #[serde(rename = "allowance")]
+    pub runtime_overhead: u64,
 }
 
-/// The first argument of the role `root`, which then runs the rest of its arguments.
+/// The first argument of [`Role::PrepareRoot`](crate::Role::PrepareRoot), which then executes its other arguments.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Root {
+pub struct RootSetup {
     /// The folder that will be the sandbox's root.
-    pub target: Raw,
-    /// Whether to make the namespaces for mounting, which the caller otherwise has.
+    pub target: ByteString,
+    /// Whether to create the user and mount namespaces. If not, the process is in suitable ones already.
     pub own_namespaces: bool,
-    /// What to mount on it.
+    /// The overlay to mount on `target`.
     pub overlay: Option<Overlay>,
     /// How to apply the layer that came with the plan.
-    pub restore: Option<Restore>,
-    /// Where the runtime will mount things, free of links. The layer may not redirect them.
-    pub mounted: Vec<Raw>,
-    /// Whether to make [`TMP_HOLDER`](crate::boot::TMP_HOLDER).
-    pub hold_tmp: bool,
+    pub restore: Option<RestoreOptions>,
+    /// The runtime's mount points, with symbolic links resolved. The layer may not redirect them.
+    pub mounted: Vec<ByteString>,
+    /// Whether to create [`TMP_PLACEHOLDER`](crate::config::TMP_PLACEHOLDER).
+    #[serde(rename = "hold_tmp")]
+    pub make_tmp_placeholder: bool,
 }
 
 /// The folders of an overlay.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Overlay {
     /// The image.
-    pub lower: Raw,
+    pub lower: ByteString,
     /// What the sandbox writes.
-    pub upper: Raw,
-    /// The kernel's scratch.
-    pub work: Raw,
+    pub upper: ByteString,
+    /// The overlay's `workdir`, which the kernel uses.
+    pub work: ByteString,
 }
 
-/// Something to make, at a relative path.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub enum Content {
+/// A file or folder to create. The first field of each variant is its relative path.
+#[derive(Clone, Serialize, Deserialize)]
+pub enum PlannedEntry {
     /// A folder.
-    Folder(Raw),
+    Folder(ByteString),
     /// A file with this text.
-    File(Raw, String),
+    File(ByteString, String),
     /// A symbolic link to this target.
-    Link(Raw, Raw),
+    #[serde(rename = "Link")]
+    Symlink(ByteString, ByteString),
     /// A hard link to this file, or else a copy of it.
-    Copy(Raw, Raw),
-    /// A copy of this file that can be written, with its holes.
-    Duplicate(Raw, Raw),
+    #[serde(rename = "Copy")]
+    LinkOrCopy(ByteString, ByteString),
+    /// A writable copy of this file, which keeps its holes.
+    #[serde(rename = "Duplicate")]
+    SparseCopy(ByteString, ByteString),
 }
 
-impl Content {
-    /// The same, inside `folder`.
+impl PlannedEntry {
+    /// The entry's relative path.
+    pub fn path(&self) -> &ByteString {
+        let (Self::Folder(path)
+        | Self::File(path, _)
+        | Self::Symlink(path, _)
+        | Self::LinkOrCopy(path, _)
+        | Self::SparseCopy(path, _)) = self;
+        path
+    }
+
+    /// Moves the entry into `folder`.
     #[must_use]
     pub fn under(mut self, folder: &str) -> Self {
-        let (Self::Folder(name)
-        | Self::File(name, _)
-        | Self::Link(name, _)
-        | Self::Copy(name, _)
-        | Self::Duplicate(name, _)) = &mut self;
-        name.0 = [folder.as_bytes(), b"/", &name.0].concat();
+        let (Self::Folder(path)
+        | Self::File(path, _)
+        | Self::Symlink(path, _)
+        | Self::LinkOrCopy(path, _)
+        | Self::SparseCopy(path, _)) = &mut self;
+        path.0 = [folder.as_bytes(), b"/", &path.0].concat();
         self
     }
 }
 
-/// A cgroup to make and join.
+/// Shows only the path, which hides a file's text.
+impl fmt::Debug for PlannedEntry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("PlannedEntry").field(self.path()).finish_non_exhaustive()
+    }
+}
+
+/// A cgroup to create and join.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Cgroup {
-    /// Its folder.
-    pub path: Raw,
-    /// Files in it and their values, written in order.
+    /// The cgroup's folder.
+    pub path: ByteString,
+    /// The cgroup's files and their values, written in order.
     pub settings: Vec<(String, String)>,
-    /// The same, for files that a kernel may lack.
+    /// Settings whose files a kernel may lack.
     pub optional_settings: Vec<(String, String)>,
     /// The file through which a process joins.
     pub join_file: String,
 }
 
-/// A client's request.
-#[derive(Debug, Serialize, Deserialize)]
-pub enum Call {
-    /// Lifeline only: the sandbox is ready, and this record describes it to other clients.
+/// A client's request to a keeper.
+#[derive(Serialize, Deserialize)]
+pub enum KeeperRequest {
+    /// Owner socket only: the sandbox is ready, and this descriptor describes it to other clients.
     Publish(String),
-    /// Lifeline only: outlive the owner. Has no answer.
+    /// Owner socket only: lets the sandbox outlive the owner. There is no response.
     Detach,
     /// Asks for the status.
     Status,
-    /// Makes at least this much time remain, and asks for the status.
+    /// Makes at least this much of the lifetime remain, and asks for the status.
     Extend(Duration),
-    /// Notes whether the agent has been paused, and asks for the status.
+    /// Notes whether the agent has paused the workload, and asks for the status.
     MarkPaused(bool),
-    /// Keeps a new network policy for the clients, and asks for the status.
+    /// Stores a new network policy for all clients, and asks for the status.
     SetNetwork(String),
-    /// Saves the runtime's memory. After [`Answer::Saved`], a byte or a hang-up has it restored.
+    /// Saves the runtime's memory. After [`KeeperResponse::CheckpointSaved`], the keeper restores the runtime as
+    /// soon as the client sends a byte or hangs up.
     Checkpoint,
     /// Hands this connection to the agent. What follows on it is the agent's protocol.
     Channel,
@@ -182,19 +215,39 @@ pub enum Call {
     Teardown,
 }
 
-/// A keeper's answer.
+/// Shows only the variant, since a descriptor holds the sandbox's key and variables.
+impl fmt::Debug for KeeperRequest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Publish(_) => "Publish",
+            Self::Detach => "Detach",
+            Self::Status => "Status",
+            Self::Extend(_) => "Extend",
+            Self::MarkPaused(_) => "MarkPaused",
+            Self::SetNetwork(_) => "SetNetwork",
+            Self::Checkpoint => "Checkpoint",
+            Self::Channel => "Channel",
+            Self::Watch => "Watch",
+            Self::Teardown => "Teardown",
+        })
+    }
+}
+
+/// A keeper's response to a [`KeeperRequest`].
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Answer {
-    /// The sandbox runs.
+pub enum KeeperResponse {
+    /// The sandbox is running.
     Status(Status),
     /// The sandbox has ended.
-    Ended(Ending),
-    /// Its memory is in [`CHECKPOINT`], with this as the agent's way in, and nothing runs.
-    Saved(Transport),
-    /// It runs again as it did.
+    Ended(EndReason),
+    /// The memory is in [`CHECKPOINT_FOLDER`], and nothing runs. The saved agent was using this transport.
+    #[serde(rename = "Saved")]
+    CheckpointSaved(Transport),
+    /// The sandbox runs again as it did before the checkpoint.
     Restored,
     /// Saving or restoring failed.
-    Trouble {
+    #[serde(rename = "Trouble")]
+    CheckpointFailed {
         /// What happened.
         report: String,
         /// Whether the runtime had to start afresh, with its files and none of its processes.
@@ -202,35 +255,49 @@ pub enum Answer {
     },
 }
 
-/// A running sandbox.
-#[derive(Debug, Serialize, Deserialize)]
+/// The state of a running sandbox.
+#[derive(Serialize, Deserialize)]
 pub struct Status {
-    /// What the owner published, once it has.
-    pub record: Option<String>,
+    /// The sandbox's descriptor, once the owner has published it.
+    #[serde(rename = "record")]
+    pub descriptor: Option<String>,
     /// When the lifetime ends.
     pub expires_at: SystemTime,
-    /// Whether its workload is paused.
+    /// Whether the workload is paused.
     pub paused: bool,
-    /// Whether it is stopped for a checkpoint.
-    pub halted: bool,
+    /// Whether the runtime is stopped for a checkpoint, so that the agent cannot answer.
+    #[serde(rename = "halted")]
+    pub is_checkpointing: bool,
     /// The network policy, if a client has changed it.
     #[serde(default)]
     pub network: Option<String>,
 }
 
+/// Hides the network policy and the descriptor, which holds the sandbox's key and variables.
+impl fmt::Debug for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Status")
+            .field("expires_at", &self.expires_at)
+            .field("paused", &self.paused)
+            .field("is_checkpointing", &self.is_checkpointing)
+            .finish_non_exhaustive()
+    }
+}
+
 /// Why a sandbox ended.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub enum Ending {
-    /// A client, or a signal to the keeper, asked for it.
+pub enum EndReason {
+    /// A client asked for a teardown, or the keeper got a signal.
     TornDown,
-    /// Its owner ended or dropped it.
+    /// The owner exited, or dropped the sandbox.
     OwnerGone,
-    /// Its lifetime ran out.
+    /// The sandbox's lifetime ran out.
     Expired,
-    /// The kernel killed its agent or runtime at the memory limit.
+    /// The OOM killer killed the agent or the runtime.
     OutOfMemory,
     /// The layer could not be applied.
-    Refused(Failure),
+    #[serde(rename = "Refused")]
+    LayerRejected(Failure),
     /// The runtime ended by itself, or the plan could not be carried out.
     Failed {
         /// What happened, with the end of the runtime's stderr.
@@ -238,23 +305,25 @@ pub enum Ending {
     },
 }
 
-/// `value` as one line.
+/// Encodes `value` as one line of JSON.
 pub fn to_line(value: &impl Serialize) -> std::io::Result<Vec<u8>> {
     let mut line = serde_json::to_vec(value)?;
     line.push(b'\n');
     Ok(line)
 }
 
-/// The next line of JSON on `stream`, or `None` at its end. Safe to cancel.
+/// Reads the next line of JSON from `stream`, or returns `None` at its end. Safe to cancel.
+///
+/// `unread` keeps the bytes after that line, and must be passed to the next call.
 pub async fn read_line<T: serde::de::DeserializeOwned>(
-    stream: &mut (impl tokio::io::AsyncRead + Unpin),
+    stream: &mut (impl AsyncRead + Unpin),
     unread: &mut Vec<u8>,
 ) -> std::io::Result<Option<T>> {
     loop {
         if let Some(end) = unread.iter().position(|byte| *byte == b'\n') {
             return Ok(Some(serde_json::from_slice(unread.drain(..=end).as_slice())?));
         }
-        if !matches!(tokio::io::AsyncReadExt::read_buf(stream, unread).await, Ok(1..)) {
+        if !matches!(stream.read_buf(unread).await, Ok(1..)) {
             return Ok(None);
         }
     }

@@ -7,35 +7,37 @@ use std::io::{self, Read};
 
 use tar::{EntryType, Header};
 
-const WHITEOUT: &[u8] = b".wh.";
-const LITERAL: &str = "SANDKIT.literal";
-const XATTR: &str = "SANDKIT.xattr.";
+const WHITEOUT_PREFIX: &[u8] = b".wh.";
+const PAX_LITERAL_KEY: &str = "SANDKIT.literal";
+const PAX_XATTR_PREFIX: &str = "SANDKIT.xattr.";
+/// The name of the pseudo-entry in which GNU tar stores a long name or link target.
+const GNU_LONG_LINK: &[u8] = b"././@LongLink";
 /// The room in a header for a name or a link's target.
 const SHORT_NAME: usize = 100;
-/// What a tar rounds everything up to.
+/// The size of a tar block, to which every header and file is padded.
 pub const BLOCK: usize = 512;
 
-/// One entry.
+/// One entry of a layer, without its content.
 #[derive(Debug, Clone, Default)]
 pub struct Member {
-    /// Its absolute path.
+    /// The absolute path.
     pub path: Vec<u8>,
-    /// What it is.
+    /// The type of entry.
     pub kind: Kind,
-    /// Its permission bits.
+    /// The permission bits.
     pub mode: u32,
-    /// Its user and group.
+    /// The uid and gid.
     pub owner: (u32, u32),
-    /// Seconds and nanoseconds since 1970.
+    /// The modification time, as seconds and nanoseconds since 1970.
     pub modified: (i64, u32),
-    /// Its `user.` attributes, by name.
+    /// The names and values of the extended attributes under `user.`.
     pub xattrs: Vec<(Vec<u8>, Vec<u8>)>,
 }
 
-/// What an entry is.
+/// The type of a [`Member`].
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub enum Kind {
-    /// What the image has there is gone.
+    /// A whiteout: the image's entry at this path is deleted.
     #[default]
     Deleted,
     /// A folder.
@@ -54,98 +56,90 @@ fn folder_and_name(path: &[u8]) -> (&[u8], &[u8]) {
 }
 
 impl Member {
-    /// Appends all that comes before the content.
+    /// Appends the entry's headers to `output`. A file's content and padding must follow.
     pub fn write(&self, output: &mut Vec<u8>) -> io::Result<()> {
+        self.write_pax_attributes(output)?;
+
         let (folder, name) = folder_and_name(&self.path);
-        let (kind, stored, size, link): (_, &[&[u8]], _, &[u8]) = match &self.kind {
-            Kind::Deleted => (EntryType::Regular, &[folder, WHITEOUT, name], 0, b""),
-            Kind::Folder => (EntryType::Directory, &[folder, name, b"/"], 0, b""),
-            Kind::File(size) => (EntryType::Regular, &[folder, name], *size, b""),
-            Kind::Symlink(target) => (EntryType::Symlink, &[folder, name], 0, target),
-            Kind::HardLink(first) => (EntryType::Link, &[folder, name], 0, &first[1..]),
+        let stored_path = match self.kind {
+            Kind::Deleted => [folder, WHITEOUT_PREFIX, name].concat(),
+            Kind::Folder => [folder, name, b"/"].concat(),
+            _ => self.path.clone(),
         };
-        let (seconds, nanos) = self.modified;
-        let mut attributes = Vec::new();
-        if nanos != 0 && seconds >= 0 {
-            attributes.push(("mtime".to_owned(), format!("{seconds}.{nanos:09}")));
-        } else if seconds < 0 {
-            attributes.push(("mtime".to_owned(), seconds.to_string()));
-        }
-        if self.kind != Kind::Deleted && name.starts_with(WHITEOUT) {
-            attributes.push((LITERAL.to_owned(), "1".to_owned()));
-        }
-        attributes.extend(
-            self.xattrs
-                .iter()
-                .map(|(key, value)| (format!("{XATTR}{}", hex::encode(key)), hex::encode(value))),
-        );
+        let (entry_type, link_target): (_, &[u8]) = match &self.kind {
+            Kind::Deleted | Kind::File(_) => (EntryType::Regular, b""),
+            Kind::Folder => (EntryType::Directory, b""),
+            Kind::Symlink(target) => (EntryType::Symlink, target),
+            Kind::HardLink(target) => (EntryType::Link, &target[1..]),
+        };
+        let size = if let Kind::File(size) = self.kind { size } else { 0 };
+        let (uid, gid) = self.owner;
+        let (seconds, _) = self.modified;
 
-        let mut builder = tar::Builder::new(Vec::new());
-        builder.append_pax_extensions(attributes.iter().map(|(key, value)| (key.as_str(), value.as_bytes())))?;
-        output.append(builder.get_mut());
-
-        // The builder would tidy names and targets, and they must stay as they are.
+        // `tar::Builder` would normalise names and link targets, which must stay as they are.
         let mut header = Header::new_gnu();
         let fields = header.as_old_mut();
-        put_name(&stored.concat()[1..], &mut fields.name, EntryType::GNULongName, output);
-        put_name(link, &mut fields.linkname, EntryType::GNULongLink, output);
-        header.set_entry_type(kind);
+        put_name(&stored_path[1..], &mut fields.name, EntryType::GNULongName, output);
+        put_name(link_target, &mut fields.linkname, EntryType::GNULongLink, output);
+        header.set_entry_type(entry_type);
         header.set_size(size);
         header.set_mode(self.mode);
-        header.set_uid(self.owner.0.into());
-        header.set_gid(self.owner.1.into());
+        header.set_uid(uid.into());
+        header.set_gid(gid.into());
         header.set_mtime(seconds.try_into().unwrap_or(0));
         header.set_cksum();
         output.extend(header.as_bytes());
         Ok(())
     }
 
-    /// Reads an entry's description, and refuses a name that could lead anywhere unexpected.
+    /// Appends a PAX header with whatever a plain header cannot hold, if there is any.
+    fn write_pax_attributes(&self, output: &mut Vec<u8>) -> io::Result<()> {
+        let mut attributes = Vec::new();
+        let (seconds, nanos) = self.modified;
+        if seconds < 0 {
+            attributes.push(("mtime".to_owned(), seconds.to_string()));
+        } else if nanos != 0 {
+            attributes.push(("mtime".to_owned(), format!("{seconds}.{nanos:09}")));
+        }
+        let (_, name) = folder_and_name(&self.path);
+        if self.kind != Kind::Deleted && name.starts_with(WHITEOUT_PREFIX) {
+            attributes.push((PAX_LITERAL_KEY.to_owned(), "1".to_owned()));
+        }
+        for (name, value) in &self.xattrs {
+            attributes.push((format!("{PAX_XATTR_PREFIX}{}", hex::encode(name)), hex::encode(value)));
+        }
+        let mut builder = tar::Builder::new(Vec::new());
+        builder.append_pax_extensions(attributes.iter().map(|(key, value)| (key.as_str(), value.as_bytes())))?;
+        output.append(builder.get_mut());
+        Ok(())
+    }
+
+    /// Reads an entry's headers.
+    ///
+    /// # Errors
+    /// `InvalidData` for a malformed entry, and for a name that could lead outside the root.
     pub fn read(entry: &mut tar::Entry<impl Read>) -> io::Result<Self> {
-        let header = entry.header();
-        let id = |number: u64| {
-            u32::try_from(number)
-                .ok()
-                .filter(|id| *id != u32::MAX)
-                .ok_or_else(|| invalid("an owner"))
-        };
-        let mut member = Self {
-            path: absolute(&entry.path_bytes())?,
-            mode: header.mode()? & 0o7777,
-            owner: (id(header.uid()?)?, id(header.gid()?)?),
-            modified: (header.mtime()?.try_into().map_err(|_| invalid("a time"))?, 0),
-            ..Self::default()
-        };
-        let link = entry.link_name_bytes().unwrap_or_default();
-        member.kind = match header.entry_type() {
-            EntryType::Regular => Kind::File(entry.size()),
-            EntryType::Directory => Kind::Folder,
-            EntryType::Symlink => Kind::Symlink(link.into_owned()),
-            EntryType::Link => Kind::HardLink(absolute(&link)?),
-            _ => return Err(invalid("the type of an entry")),
-        };
-        let mut literal = false;
+        let mut member = Self::from_header(entry)?;
+        let mut is_literal = false;
         for attribute in entry.pax_extensions()?.into_iter().flatten() {
             let attribute = attribute?;
-            let (key, value) = (
-                attribute.key().unwrap_or_default(),
-                attribute.value().unwrap_or_default(),
-            );
-            literal |= key == LITERAL;
-            if key == "mtime" {
+            let key = attribute.key().unwrap_or_default();
+            let value = attribute.value().unwrap_or_default();
+            if key == PAX_LITERAL_KEY {
+                is_literal = true;
+            } else if key == "mtime" {
                 member.modified = parse_time(value).ok_or_else(|| invalid("a time"))?;
-            } else if let Some(name) = key.strip_prefix(XATTR) {
-                let pair = hex::decode(name)
-                    .ok()
-                    .filter(|name| is_kept_xattr(name))
-                    .zip(hex::decode(value).ok());
-                member
-                    .xattrs
-                    .push(pair.ok_or_else(|| invalid("an extended attribute"))?);
+            } else if let Some(name) = key.strip_prefix(PAX_XATTR_PREFIX) {
+                let xattr = parse_xattr(name, value).ok_or_else(|| invalid("an extended attribute"))?;
+                member.xattrs.push(xattr);
             }
         }
+        if is_literal {
+            return Ok(member);
+        }
         let (folder, name) = folder_and_name(&member.path);
-        match name.strip_prefix(WHITEOUT).filter(|_| !literal) {
+        match name.strip_prefix(WHITEOUT_PREFIX) {
+            // The last is OCI's opaque whiteout, which sandkit never writes.
             Some(b"" | b"." | b".." | b".wh..opq") => Err(invalid("a deletion")),
             Some(deleted) => Ok(Self {
                 path: [folder, deleted].concat(),
@@ -154,6 +148,38 @@ impl Member {
             None => Ok(member),
         }
     }
+
+    fn from_header(entry: &tar::Entry<impl Read>) -> io::Result<Self> {
+        let header = entry.header();
+        let link_target = entry.link_name_bytes().unwrap_or_default();
+        Ok(Self {
+            path: absolute(&entry.path_bytes())?,
+            mode: header.mode()? & 0o7777,
+            owner: (owner_id(header.uid()?)?, owner_id(header.gid()?)?),
+            modified: (header.mtime()?.try_into().map_err(|_| invalid("a time"))?, 0),
+            kind: match header.entry_type() {
+                EntryType::Regular => Kind::File(entry.size()),
+                EntryType::Directory => Kind::Folder,
+                EntryType::Symlink => Kind::Symlink(link_target.into_owned()),
+                EntryType::Link => Kind::HardLink(absolute(&link_target)?),
+                _ => return Err(invalid("the type of an entry")),
+            },
+            xattrs: Vec::new(),
+        })
+    }
+}
+
+/// Refuses `u32::MAX`, which means "leave unchanged" to `chown`.
+fn owner_id(number: u64) -> io::Result<u32> {
+    match u32::try_from(number) {
+        Ok(id) if id != u32::MAX => Ok(id),
+        _ => Err(invalid("an owner")),
+    }
+}
+
+fn parse_xattr(hex_name: &str, hex_value: &str) -> Option<(Vec<u8>, Vec<u8>)> {
+    let name = hex::decode(hex_name).ok().filter(|name| is_kept_xattr(name))?;
+    Some((name, hex::decode(hex_value).ok()?))
 }
 
 /// Whether an extended attribute is the workload's own, and not the kernel's or an overlay's.
@@ -171,20 +197,23 @@ pub fn padding(size: u64) -> usize {
     usize::try_from(size.next_multiple_of(BLOCK as u64) - size).unwrap_or(0)
 }
 
+/// Writes `name` to a header's `field`. A longer name also gets a GNU pseudo-entry of type `long_form` in `output`.
 fn put_name(name: &[u8], field: &mut [u8; SHORT_NAME], long_form: EntryType, output: &mut Vec<u8>) {
     let fitting = name.len().min(SHORT_NAME);
     field[..fitting].copy_from_slice(&name[..fitting]);
     if name.len() > SHORT_NAME {
-        let (mut header, size) = (Header::new_gnu(), name.len() as u64 + 1);
-        header.as_old_mut().name[..13].copy_from_slice(b"././@LongLink");
+        let size_with_nul = name.len() as u64 + 1;
+        let mut header = Header::new_gnu();
+        header.as_old_mut().name[..GNU_LONG_LINK.len()].copy_from_slice(GNU_LONG_LINK);
         header.set_entry_type(long_form);
-        header.set_size(size);
+        header.set_size(size_with_nul);
         header.set_cksum();
         output.extend(header.as_bytes().iter().chain(name));
-        output.resize(output.len() + 1 + padding(size), 0);
+        output.resize(output.len() + 1 + padding(size_with_nul), 0);
     }
 }
 
+/// Turns a tar's relative name into an absolute path. Refuses NUL bytes, and `.`, `..` or empty components.
 fn absolute(name: &[u8]) -> io::Result<Vec<u8>> {
     let name = name.strip_suffix(b"/").unwrap_or(name);
     if name.contains(&0)
@@ -197,6 +226,7 @@ fn absolute(name: &[u8]) -> io::Result<Vec<u8>> {
     Ok([b"/", name].concat())
 }
 
+/// Parses PAX's `SECONDS[.FRACTION]` as seconds and nanoseconds.
 fn parse_time(text: &str) -> Option<(i64, u32)> {
     let (seconds, fraction) = text.split_once('.').unwrap_or((text, ""));
     Some((seconds.parse().ok()?, format!("{fraction:0<9.9}").parse().ok()?))

@@ -1,13 +1,14 @@
-//! A sandbox's file changes as an OCI layer: finding them, packing them and applying them.
+//! A sandbox's file changes as an OCI layer: the requests to pack and apply one, and its [`format`](mod@format).
 //!
-//! The same code runs in the agent and, where the host holds a sandbox's files, as a role of its own.
+//! sandkit-linux does the work: in the agent, or in [`Role::ReadLayer`](crate::Role::ReadLayer) where the host
+//! holds the sandbox's files.
 
 pub mod format;
 
 use serde::{Deserialize, Serialize};
 
-use crate::plan::Content;
-use crate::wire::{Failure, Raw};
+use crate::plan::PlannedEntry;
+use crate::wire::{ByteString, Failure};
 
 /// Where every runtime mounts something of its own.
 pub const RUNTIME_FOLDERS: [&str; 3] = ["/dev", "/proc", "/sys"];
@@ -15,72 +16,78 @@ pub const RUNTIME_FOLDERS: [&str; 3] = ["/dev", "/proc", "/sys"];
 /// An absolute path that may differ from the image.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Candidate {
-    /// It goes into the layer if it exists.
-    Written(Raw),
-    /// The image has it, so the layer deletes it unless it exists.
-    Inherited(Raw),
+    /// The path goes into the layer if it exists.
+    Written(ByteString),
+    /// The image has the path, so the layer deletes it if it no longer exists.
+    Inherited(ByteString),
 }
 
 /// A sandbox's files as the host sees them.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Disk {
     /// What the sandbox wrote: an overlay's upper folder, or with `skeleton` its whole root.
-    pub written: Raw,
+    pub written: ByteString,
     /// The image's files.
-    pub image: Raw,
-    /// What a root with no overlay began as. It is made at `image` when first needed.
-    pub skeleton: Option<Vec<Content>>,
-    /// Mount points, free of links. What they cover is no part of a layer.
-    pub mounted: Vec<Raw>,
+    pub image: ByteString,
+    /// The initial entries of a root that has no overlay. They are created at `image` when first needed.
+    pub skeleton: Option<Vec<PlannedEntry>>,
+    /// Mount points, with symbolic links resolved. A layer leaves out what they cover.
+    pub mounted: Vec<ByteString>,
     /// The user and group that own every file, on a backend with one user.
     pub sole_owner: Option<(u32, u32)>,
 }
 
-/// What the role `layer` reads from stdin. It ends by writing a [`Report`] to stderr.
+/// What [`Role::ReadLayer`](crate::Role::ReadLayer) reads from stdin. It ends by writing a [`LayerReport`] to stderr.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Job {
+pub enum LayerJob {
     /// Prints the changes as a layer.
     Changes {
-        /// Whose.
+        /// The sandbox's files.
         disk: Disk,
-        /// Whether sandkit's own files are kept, since saved processes may have them open.
-        exact: bool,
+        /// Whether to include the files that the agent made for itself, since saved processes may have them open.
+        #[serde(rename = "exact")]
+        keep_agent_files: bool,
     },
     /// Prints, as a layer, what the image has at these paths.
     Originals {
-        /// Whose image.
+        /// The sandbox's files, of which only the image is read.
         disk: Disk,
-        /// The paths.
-        paths: Vec<Raw>,
+        /// The absolute paths to read.
+        paths: Vec<ByteString>,
     },
     /// Prints the [`Candidate`]s as JSON, whichever way the overlay marks deletions.
-    Survey(Disk),
+    #[serde(rename = "Survey")]
+    ListCandidates(Disk),
 }
 
 /// The pipes and sockets that were left out, or why the job failed.
-pub type Report = Result<Vec<Raw>, Failure>;
+pub type LayerReport = Result<Vec<ByteString>, Failure>;
 
 /// How to apply a layer.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Restore {
-    /// Where it starts in its file.
+pub struct RestoreOptions {
+    /// Where the layer starts in its file.
     pub offset: u64,
-    /// Its size.
+    /// The layer's size in bytes.
     pub length: u64,
-    /// Who will own its files.
-    pub owners: Owners,
+    /// Who will own the layer's files.
+    pub owners: Ownership,
 }
 
 /// Who owns the files of a layer once it is applied.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub enum Owners {
-    /// Whom it names.
-    Kept,
-    /// This user, whomever it names.
-    GivenTo(String),
-    /// The sandbox's one user, and it must name this user and group.
-    Only(u32, u32),
-    /// The sandbox's one user, whomever it names.
-    Flattened,
+pub enum Ownership {
+    /// Each file keeps the owner that the layer names.
+    #[serde(rename = "Kept")]
+    Preserve,
+    /// This user gets every new file.
+    #[serde(rename = "GivenTo")]
+    AssignTo(String),
+    /// The sandbox's only user gets every file. The layer is refused if a new file names another uid or gid than these.
+    #[serde(rename = "Only")]
+    RequireSingle(u32, u32),
+    /// The sandbox's only user gets every file, whatever owner the layer names.
+    #[serde(rename = "Flattened")]
+    Flatten,
 }

@@ -1,147 +1,166 @@
-//! Runs one channel: the handshake, then reading, writing and checking for life.
+//! Multiplexes streams over one channel: the handshake, then reading, writing and pinging.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
+use sandkit_support::lock;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::sync::mpsc;
 
 use super::frame::MAX_REQUEST;
-use super::framing::{FrameReader, Outlet, Written};
+use super::frame_io::{FrameReader, FrameSink, FrameWriter};
 use super::stream::Route;
-use super::{Decoder, Fault, Frame, Item, Key, Kind, MAX_DATA, Receiver, Request, Sender, VERSIONS};
+use super::{Decoder, Fault, Frame, FrameKind, Item, Key, MAX_DATA, Receiver, Request, Sender, VERSIONS};
 
-const PING_EVERY: Duration = Duration::from_secs(5);
-const MISSED_PINGS: u32 = 6;
-/// Past this many unwritten bytes the host stops reading. An agent that gave credit and read nothing
-/// could otherwise have it queue a whole download.
+const PING_INTERVAL: Duration = Duration::from_secs(5);
+const MAX_MISSED_PINGS: u32 = 6;
+pub(super) const UNRESPONSIVE_AFTER: Duration = PING_INTERVAL.saturating_mul(MAX_MISSED_PINGS);
+/// Past this many unwritten bytes the client stops reading. An agent that gave credit and read nothing
+/// could otherwise make the client queue a whole download.
 const MAX_BACKLOG: usize = 32 << 20;
-const LOOK_AT_BACKLOG_EVERY: Duration = Duration::from_millis(5);
-pub(super) const SILENCE_LIMIT: Duration = PING_EVERY.saturating_mul(MISSED_PINGS);
+const BACKLOG_POLL_INTERVAL: Duration = Duration::from_millis(5);
+const MAX_FRAMES_PER_WRITE: usize = 256;
 
-/// The host's end of a channel. It closes when its clones and streams are all dropped.
+/// The client's end of a channel. The channel closes when all clones and streams are dropped.
 #[derive(Debug, Clone)]
 pub struct Connection(Arc<Shared>);
 
-/// A stream that the host opened.
+/// A stream that a client opened, as the agent receives it.
 #[derive(Debug)]
 pub struct Incoming {
     /// The request, or why this agent does not understand it.
     pub request: Result<Request, serde_json::Error>,
-    /// For the reply.
+    /// Sends the reply.
     pub sender: Sender,
-    /// What follows the request.
+    /// Receives what follows the request.
     pub receiver: Receiver,
 }
 
+/// What a connection's handles, streams and I/O task share.
 #[derive(Debug)]
 pub(super) struct Shared {
     outgoing: mpsc::UnboundedSender<Frame>,
     state: Mutex<State>,
-    quiet_ticks: AtomicU32,
+    /// How many pings have been sent since the last frame arrived.
+    unanswered_pings: AtomicU32,
+    /// How many bytes are queued in `outgoing` and not yet written.
     backlog: Arc<AtomicUsize>,
 }
 
 #[derive(Debug, Default)]
 struct State {
     routes: HashMap<u32, Route>,
-    /// Streams on which nobody awaits an answer.
-    standing: HashSet<u32>,
+    /// The streams opened by [`Connection::subscribe`].
+    subscriptions: HashSet<u32>,
     last_id: u32,
     fault: Option<Fault>,
 }
 
 impl State {
+    /// Whether no caller is waiting for a reply.
     fn is_idle(&self) -> bool {
-        self.routes.keys().all(|id| self.standing.contains(id))
+        self.routes.keys().all(|id| self.subscriptions.contains(id))
     }
 }
 
 impl Connection {
-    /// Greets an agent. Returns the connection, and a future to spawn that carries its traffic.
+    /// Does the handshake with an agent. Returns the connection, and its I/O task for the caller to spawn.
     ///
-    /// `is_excused` is asked before a silence counts as a fault.
-    pub async fn dial<R, W, F>(
+    /// When a ping goes unanswered, `is_silence_expected` is asked whether there is a reason, such as a checkpoint.
+    ///
+    /// # Errors
+    /// [`Fault::Disconnected`] if the channel ends, and [`Fault::ProtocolViolation`] if the peer is not a compatible
+    /// agent with this key.
+    pub async fn connect<R, W, F>(
         reader: R,
         writer: W,
         key: Key,
-        is_excused: impl Fn() -> F,
+        is_silence_expected: impl Fn() -> F,
     ) -> Result<(Self, impl Future<Output = ()>), Fault>
     where
         R: AsyncRead + Unpin,
         W: AsyncWrite + Unpin,
         F: Future<Output = bool>,
     {
-        let (mut frames, mut writer) = (FrameReader::new(reader, Decoder::for_host(key)), Written(writer));
-        writer.put(key, &[hello()]).await?;
+        let mut frames = FrameReader::new(reader, Decoder::for_host(key));
+        let mut writer = FrameWriter(writer);
+        writer.write_frames(key, &[hello()]).await?;
         check_hello(&frames.next().await?)?;
         let (shared, outgoing) = Shared::new();
-        let (link, backlog) = (Link(Arc::downgrade(&shared)), Arc::clone(&shared.backlog));
-        let traffic = async move {
+        let task = IoTask(Arc::downgrade(&shared));
+        let backlog = Arc::clone(&shared.backlog);
+        let run_task = async move {
             let fault = tokio::select! {
-                Err(fault) = link.read(frames, None::<fn(Incoming)>) => fault,
+                Err(fault) = task.read_frames(frames, None::<fn(Incoming)>) => fault,
                 fault = write_queued(writer, key, outgoing, &backlog) => fault,
-                Err(fault) = link.check_for_life(is_excused) => fault,
+                Err(fault) = task.ping_agent(is_silence_expected) => fault,
             };
-            link.fail(fault);
+            tracing::debug!(?fault, "the connection to the agent ended");
+            task.fail_all_streams(fault);
         };
-        Ok((Self(shared), traffic))
+        Ok((Self(shared), run_task))
     }
 
-    /// Serves a host as the agent until the channel ends, handing over each stream in the order
+    /// Serves one client as the agent until the channel ends, passing each stream to `accept` in the order
     /// opened. Sends nothing to a peer that has not shown the key.
     pub async fn serve<R, W>(reader: R, writer: W, key: Key, accept: impl Fn(Incoming)) -> Result<(), Fault>
     where
         R: AsyncRead + Unpin,
         W: AsyncWrite + Unpin,
     {
-        Self::serve_into(reader, Written(writer), key, accept).await
+        Self::serve_into(reader, FrameWriter(writer), key, accept).await
     }
 
-    /// The same, for a channel that is one stream of another connection.
-    pub async fn serve_inside(
+    /// Like [`serve`](Self::serve), for a channel that is tunnelled through one stream of another connection.
+    pub async fn serve_tunnelled(
         sender: &Sender,
         receiver: &mut Receiver,
         key: Key,
         accept: impl Fn(Incoming),
     ) -> Result<(), Fault> {
-        let (mut arrivals, reader) = tokio::io::duplex(MAX_DATA);
-        // Its end is the reader's too, once that has had all that came.
-        let inward = async move {
-            while let Ok(Item::Data(data)) = receiver.next().await
-                && arrivals.write_all(&data).await.is_ok()
-            {}
-            drop(arrivals);
+        let (mut pipe_writer, pipe_reader) = tokio::io::duplex(MAX_DATA);
+        let feed_pipe = async move {
+            while let Ok(Item::Data(data)) = receiver.next().await {
+                if pipe_writer.write_all(&data).await.is_err() {
+                    break;
+                }
+            }
+            // The server must still read what is in the pipe, and then ends at its end of file.
+            drop(pipe_writer);
             std::future::pending().await
         };
         tokio::select! {
-            served = Self::serve_into(reader, sender, key, accept) => served,
-            never = inward => never,
+            served = Self::serve_into(pipe_reader, sender, key, accept) => served,
+            never = feed_pipe => never,
         }
     }
 
     async fn serve_into(
         reader: impl AsyncRead + Unpin,
-        mut writer: impl Outlet,
+        mut writer: impl FrameSink,
         key: Key,
         accept: impl Fn(Incoming),
     ) -> Result<(), Fault> {
         let mut frames = FrameReader::new(reader, Decoder::for_agent(key));
-        let greeting = frames.next().await?;
-        writer.put(key, &[hello()]).await?;
-        check_hello(&greeting)?;
+        let client_hello = frames.next().await?;
+        writer.write_frames(key, &[hello()]).await?;
+        check_hello(&client_hello)?;
         let (shared, outgoing) = Shared::new();
-        let (link, backlog) = (Link(Arc::downgrade(&shared)), Arc::clone(&shared.backlog));
+        let task = IoTask(Arc::downgrade(&shared));
+        let backlog = Arc::clone(&shared.backlog);
         tokio::select! {
-            read = link.read(frames, Some(accept)) => read,
+            read = task.read_frames(frames, Some(accept)) => read,
             fault = write_queued(writer, key, outgoing, &backlog) => Err(fault),
         }
     }
 
-    /// Opens a stream.
+    /// Opens a stream with `request`.
+    ///
+    /// # Errors
+    /// [`Fault::TooLarge`] if the request does not fit in a frame, or the fault that ended the connection.
     pub fn open(&self, request: &Request) -> Result<(Sender, Receiver), Fault> {
         let payload = serde_json::to_vec(request)
             .ok()
@@ -151,7 +170,7 @@ impl Connection {
         if let Some(fault) = &state.fault {
             return Err(fault.clone());
         }
-        // The host's ids are odd, which leaves the even ones for streams that an agent opens.
+        // The client's ids are odd, which leaves the even ones for streams that an agent opens.
         let id = loop {
             state.last_id = state.last_id.wrapping_add(1) | 1;
             if !state.routes.contains_key(&state.last_id) {
@@ -160,14 +179,14 @@ impl Connection {
         };
         let (route, sender, receiver) = Route::new(id, &self.0);
         state.routes.insert(id, route);
-        self.0.queue(Frame::new(id, Kind::Open, payload));
+        self.0.queue(Frame::new(id, FrameKind::Open, payload));
         Ok((sender, receiver))
     }
 
-    /// Opens a stream that only waits for news, so that a silent agent is no fault on its account.
-    pub fn open_standing(&self, request: &Request) -> Result<Receiver, Fault> {
+    /// Opens a stream that only waits for events. The agent is not pinged while only such streams are open.
+    pub fn subscribe(&self, request: &Request) -> Result<Receiver, Fault> {
         let (sender, receiver) = self.open(request)?;
-        self.0.state().standing.insert(sender.id);
+        self.0.state().subscriptions.insert(sender.id);
         Ok(receiver)
     }
 
@@ -179,25 +198,23 @@ impl Connection {
 
 impl Shared {
     fn new() -> (Arc<Self>, mpsc::UnboundedReceiver<Frame>) {
-        // Bounded all the same: data waits for credit before it is queued.
+        // The queue is bounded in effect, because data waits for credit before it is queued.
         let (outgoing, queue) = mpsc::unbounded_channel();
-        (
-            Arc::new(Self {
-                outgoing,
-                state: Mutex::default(),
-                quiet_ticks: AtomicU32::new(0),
-                backlog: Arc::default(),
-            }),
-            queue,
-        )
+        let shared = Self {
+            outgoing,
+            state: Mutex::default(),
+            unanswered_pings: AtomicU32::new(0),
+            backlog: Arc::default(),
+        };
+        (Arc::new(shared), queue)
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.state)
     }
 
     pub(super) fn queue(&self, frame: Frame) {
-        self.backlog.fetch_add(weight(&frame), Ordering::Relaxed);
+        self.backlog.fetch_add(queued_size(&frame), Ordering::Relaxed);
         self.outgoing.send(frame).ok();
     }
 
@@ -207,37 +224,37 @@ impl Shared {
 
     pub(super) fn close_stream(&self, id: u32) {
         let mut state = self.state();
-        state.standing.remove(&id);
+        state.subscriptions.remove(&id);
         if state.routes.remove(&id).is_some() {
-            self.queue(Frame::new(id, Kind::Close, Bytes::new()));
+            self.queue(Frame::new(id, FrameKind::Close, Bytes::new()));
         }
     }
 }
 
-/// The traffic's hold on the connection. However the traffic stops, every stream then fails.
-struct Link(Weak<Shared>);
+/// The I/O task's weak reference to the connection. However the task stops, every stream then fails.
+struct IoTask(Weak<Shared>);
 
-impl Link {
+impl IoTask {
     fn shared(&self) -> Result<Arc<Shared>, Fault> {
         self.0.upgrade().ok_or(Fault::Disconnected)
     }
 
-    async fn read(
+    /// Routes incoming frames to their streams. `accept` is `Some` in the agent, and `None` in a client.
+    async fn read_frames(
         &self,
         mut frames: FrameReader<impl AsyncRead + Unpin>,
         accept: Option<impl Fn(Incoming)>,
     ) -> Result<(), Fault> {
         loop {
             while accept.is_none() && self.shared()?.backlog.load(Ordering::Relaxed) > MAX_BACKLOG {
-                tokio::time::sleep(LOOK_AT_BACKLOG_EVERY).await;
+                tokio::time::sleep(BACKLOG_POLL_INTERVAL).await;
             }
             let frame = frames.next().await?;
             let shared = self.shared()?;
-            shared.quiet_ticks.store(0, Ordering::Relaxed);
+            shared.unanswered_pings.store(0, Ordering::Relaxed);
             let mut state = shared.state();
-            // A frame for an unknown stream was on its way when we closed that stream.
             match (frame.kind, state.routes.get(&frame.stream), &accept) {
-                (Kind::Open, None, Some(accept)) => {
+                (FrameKind::Open, None, Some(accept)) => {
                     let (route, sender, receiver) = Route::new(frame.stream, &shared);
                     state.routes.insert(frame.stream, route);
                     drop(state);
@@ -247,38 +264,46 @@ impl Link {
                         receiver,
                     });
                 }
-                (Kind::Hello | Kind::Open, ..) => {
-                    return Err(Fault::Breach(format!("it sent an unexpected {:?}", frame.kind)));
+                (FrameKind::Hello | FrameKind::Open, ..) => {
+                    return Err(Fault::ProtocolViolation(format!(
+                        "it sent an unexpected {:?}",
+                        frame.kind
+                    )));
                 }
-                (Kind::Ping, _, Some(_)) => shared.queue(frame),
-                (Kind::Ping, ..) | (_, None, _) => {}
-                (Kind::Close, ..) => drop(state.routes.remove(&frame.stream)),
-                (Kind::Credit, Some(route), _) => route.grant(&frame.payload)?,
+                (FrameKind::Ping, _, Some(_)) => shared.queue(frame),
+                // The agent's echo has done its job by arriving.
+                (FrameKind::Ping, _, None) => {}
+                // The frame was already on its way when this side closed the stream.
+                (_, None, _) => {}
+                (FrameKind::Close, ..) => drop(state.routes.remove(&frame.stream)),
+                (FrameKind::Credit, Some(route), _) => route.add_credit(&frame.payload)?,
                 (_, Some(route), _) => route.deliver(frame)?,
             }
         }
     }
 
-    /// Counts ticks rather than time, so that a suspended client does not blame the sandbox.
-    async fn check_for_life<F: Future<Output = bool>>(&self, is_excused: impl Fn() -> F) -> Result<(), Fault> {
+    /// Pings the agent while a caller waits, and fails if the agent stays silent.
+    ///
+    /// Missed pings are counted rather than time, so that a suspended client does not blame the sandbox.
+    async fn ping_agent<F: Future<Output = bool>>(&self, is_silence_expected: impl Fn() -> F) -> Result<(), Fault> {
         loop {
-            tokio::time::sleep(PING_EVERY).await;
+            tokio::time::sleep(PING_INTERVAL).await;
             let shared = self.shared()?;
             // An unanswered ping keeps the count going after its caller has given up.
-            if shared.state().is_idle() && shared.quiet_ticks.load(Ordering::Relaxed) == 0 {
+            if shared.state().is_idle() && shared.unanswered_pings.load(Ordering::Relaxed) == 0 {
                 continue;
             }
-            match shared.quiet_ticks.fetch_add(1, Ordering::Relaxed) {
+            match shared.unanswered_pings.fetch_add(1, Ordering::Relaxed) {
                 0 => {}
-                _ if is_excused().await => shared.quiet_ticks.store(1, Ordering::Relaxed),
-                MISSED_PINGS.. => return Err(Fault::Silent),
+                _ if is_silence_expected().await => shared.unanswered_pings.store(1, Ordering::Relaxed),
+                MAX_MISSED_PINGS.. => return Err(Fault::Unresponsive),
                 _ => {}
             }
-            shared.queue(Frame::new(0, Kind::Ping, Bytes::new()));
+            shared.queue(Frame::new(0, FrameKind::Ping, Bytes::new()));
         }
     }
 
-    fn fail(&self, fault: Fault) {
+    fn fail_all_streams(&self, fault: Fault) {
         if let Ok(shared) = self.shared() {
             let mut state = shared.state();
             state.fault.get_or_insert(fault);
@@ -287,46 +312,49 @@ impl Link {
     }
 }
 
-impl Drop for Link {
+impl Drop for IoTask {
     fn drop(&mut self) {
-        self.fail(Fault::Disconnected);
+        self.fail_all_streams(Fault::Disconnected);
     }
 }
 
-fn weight(frame: &Frame) -> usize {
+/// How many bytes a frame adds to the backlog.
+fn queued_size(frame: &Frame) -> usize {
     size_of::<Frame>() + frame.payload.len()
 }
 
 fn hello() -> Frame {
-    Frame::new(0, Kind::Hello, vec![*VERSIONS.start(), *VERSIONS.end()])
+    Frame::new(0, FrameKind::Hello, vec![*VERSIONS.start(), *VERSIONS.end()])
 }
 
 fn check_hello(frame: &Frame) -> Result<(), Fault> {
     match (frame.kind, &frame.payload[..]) {
-        (Kind::Hello, [lowest, highest, ..]) if lowest <= VERSIONS.end() && highest >= VERSIONS.start() => Ok(()),
-        (Kind::Hello, [lowest, highest, ..]) => Err(Fault::Breach(format!(
+        (FrameKind::Hello, [lowest, highest, ..]) if lowest <= VERSIONS.end() && highest >= VERSIONS.start() => Ok(()),
+        (FrameKind::Hello, [lowest, highest, ..]) => Err(Fault::ProtocolViolation(format!(
             "it speaks protocol versions {lowest} to {highest}, and this side {} to {}",
             VERSIONS.start(),
             VERSIONS.end()
         ))),
-        _ => Err(Fault::Breach("it did not begin with a greeting".into())),
+        _ => Err(Fault::ProtocolViolation("it did not begin with a greeting".into())),
     }
 }
 
+/// Writes queued frames in batches, until the queue closes or a write fails.
 async fn write_queued(
-    mut outlet: impl Outlet,
+    mut sink: impl FrameSink,
     key: Key,
     mut queue: mpsc::UnboundedReceiver<Frame>,
     backlog: &AtomicUsize,
 ) -> Fault {
     let mut batch = Vec::new();
-    while queue.recv_many(&mut batch, 256).await > 0 {
-        if outlet.put(key, &batch).await.is_err() {
-            // The reader will end too, after delivering what the other side sent last.
-            tokio::time::sleep(PING_EVERY).await;
+    while queue.recv_many(&mut batch, MAX_FRAMES_PER_WRITE).await > 0 {
+        if sink.write_frames(key, &batch).await.is_err() {
+            // Give the reader time to deliver the peer's last frames. It then ends the connection itself.
+            tokio::time::sleep(PING_INTERVAL).await;
             break;
         }
-        backlog.fetch_sub(batch.drain(..).map(|frame| weight(&frame)).sum(), Ordering::Relaxed);
+        let written_size = batch.drain(..).map(|frame| queued_size(&frame)).sum();
+        backlog.fetch_sub(written_size, Ordering::Relaxed);
     }
     Fault::Disconnected
 }

@@ -7,11 +7,11 @@ use super::Fault;
 
 /// The largest payload, except that of a request.
 pub const MAX_DATA: usize = 256 * 1024;
-/// The largest request: a 1 MiB command, at JSON's worst.
+/// The largest request: a 1 MiB command line in which JSON escapes every byte.
 pub(super) const MAX_REQUEST: usize = 8 << 20;
 /// From this size on, a payload is passed along and not copied.
-pub(super) const LARGE: usize = MAX_DATA / 8;
-const HEADER: usize = 25;
+pub(super) const ZERO_COPY_THRESHOLD: usize = MAX_DATA / 8;
+const HEADER_SIZE: usize = 25;
 
 /// A sandbox's secret. Every frame carries it, so bytes that a workload manages to put on the
 /// channel are never taken for a request or a reply.
@@ -26,7 +26,7 @@ impl std::fmt::Debug for Key {
 
 /// What a frame means.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
+pub enum FrameKind {
     /// First in each direction: the lowest and highest version spoken.
     Hello = 1,
     /// Opens a stream with a request.
@@ -43,11 +43,11 @@ pub enum Kind {
     Close,
     /// Lets the other side send this many more bytes on a stream.
     Credit,
-    /// The host asks for a sign of life, and the agent gives one.
+    /// The client checks that the agent is alive, and the agent echoes the frame.
     Ping,
 }
 
-impl Kind {
+impl FrameKind {
     /// Every kind.
     pub const ALL: [Self; 9] = [
         Self::Hello,
@@ -67,15 +67,15 @@ impl Kind {
 pub struct Frame {
     /// The stream, or 0 for the connection.
     pub stream: u32,
-    /// What it means.
-    pub kind: Kind,
-    /// Its content.
+    /// The type of frame.
+    pub kind: FrameKind,
+    /// The bytes after the header.
     pub payload: Bytes,
 }
 
 impl Frame {
     /// A frame of `kind` on `stream`.
-    pub fn new(stream: u32, kind: Kind, payload: impl Into<Bytes>) -> Self {
+    pub fn new(stream: u32, kind: FrameKind, payload: impl Into<Bytes>) -> Self {
         Self {
             stream,
             kind,
@@ -84,8 +84,8 @@ impl Frame {
     }
 
     /// The bytes that go before the payload.
-    pub fn header(&self, key: Key) -> [u8; HEADER] {
-        let mut header = [0; HEADER];
+    pub fn header(&self, key: Key) -> [u8; HEADER_SIZE] {
+        let mut header = [0; HEADER_SIZE];
         let mut rest = &mut header[..];
         rest.put_slice(&key.0);
         rest.put_u32(self.stream);
@@ -95,7 +95,7 @@ impl Frame {
     }
 }
 
-/// Cuts frames from a byte stream. It judges each header before waiting for its payload.
+/// Splits a byte stream into frames. It validates each header before waiting for the payload.
 #[derive(Debug)]
 pub struct Decoder {
     key: Key,
@@ -103,7 +103,7 @@ pub struct Decoder {
 }
 
 impl Decoder {
-    /// Reads what a host sends.
+    /// The agent's decoder, which reads what a client sends.
     pub fn for_agent(key: Key) -> Self {
         Self {
             key,
@@ -111,7 +111,7 @@ impl Decoder {
         }
     }
 
-    /// Reads what an agent sends.
+    /// The client's decoder, which reads what an agent sends.
     pub fn for_host(key: Key) -> Self {
         Self {
             key,
@@ -121,38 +121,42 @@ impl Decoder {
 
     /// Takes the next whole frame from `buffer`.
     pub fn decode(&self, buffer: &mut BytesMut) -> Result<Option<Frame>, Fault> {
-        let Some(mut header) = buffer.get(..HEADER) else {
+        let Some(mut header) = buffer.get(..HEADER_SIZE) else {
             return Ok(None);
         };
-        // One comparison of the whole key, so that its timing tells nothing.
+        // The key is compared as one integer, so that the timing reveals nothing about it.
         if header.get_u128() != u128::from_be_bytes(self.key.0) {
-            return Err(Fault::Breach(
+            return Err(Fault::ProtocolViolation(
                 "it sent bytes that are not a frame of this sandbox".into(),
             ));
         }
-        let (stream, code, length) = (header.get_u32(), header.get_u8(), header.get_u32() as usize);
-        let kind = Kind::ALL.into_iter().find(|kind| *kind as u8 == code);
-        let kind = kind.ok_or_else(|| Fault::Breach(format!("it sent a frame of unknown kind {code}")))?;
-        let limit = if kind == Kind::Open { self.max_request } else { MAX_DATA };
+        let stream = header.get_u32();
+        let code = header.get_u8();
+        let length = header.get_u32() as usize;
+        let kind = FrameKind::ALL.into_iter().find(|kind| *kind as u8 == code);
+        let kind = kind.ok_or_else(|| Fault::ProtocolViolation(format!("it sent a frame of unknown kind {code}")))?;
+        let limit = if kind == FrameKind::Open {
+            self.max_request
+        } else {
+            MAX_DATA
+        };
         if length > limit {
-            return Err(Fault::Breach(format!(
+            return Err(Fault::ProtocolViolation(format!(
                 "it sent a frame of {length} bytes, over the limit of {limit}"
             )));
         }
-        if let Some(missing) = (HEADER + length)
-            .checked_sub(buffer.len())
-            .filter(|missing| *missing > 0)
-        {
+        let missing = (HEADER_SIZE + length).saturating_sub(buffer.len());
+        if missing > 0 {
             if buffer.capacity() - buffer.len() < missing {
-                // With the next header, which says how much room the next payload needs.
-                buffer.reserve(missing + HEADER);
+                // Includes room for the next header, which says how much room the next payload needs.
+                buffer.reserve(missing + HEADER_SIZE);
             }
             return Ok(None);
         }
-        buffer.advance(HEADER);
+        buffer.advance(HEADER_SIZE);
         let payload = buffer.split_to(length);
         // A small payload that waits in a queue must not pin the whole read buffer.
-        let payload = if length < LARGE {
+        let payload = if length < ZERO_COPY_THRESHOLD {
             Bytes::copy_from_slice(&payload)
         } else {
             payload.freeze()

@@ -1,338 +1,180 @@
-//! Requests and messages, which travel as JSON.
+//! The messages on an open stream. They travel as JSON, and nearly all go from the agent to a client.
 //!
-//! Requests refuse unknown fields, so an older agent never ignores a newer option. Every reply
-//! ends with [`Message::Done`], [`Message::Exit`] or [`Message::Failed`], or is a single message.
+//! Every reply ends with [`Message::Done`], [`Message::Exit`] or [`Message::Failed`], or is a single message.
 
-#![allow(missing_docs, reason = "the fields mirror the documented types of sandkit-core")]
-
-use std::collections::BTreeMap;
-use std::io;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::Raw;
+use super::{ByteString, Failure};
 use crate::layer::Candidate;
 
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub enum Request {
-    /// Answered by `Done` if the agent could set the sandbox up.
-    Check,
-    /// For an agent with no keeper: makes at least this much of the lifetime remain.
-    Extend(Duration),
-    /// For an agent with no keeper: outlive the owner's channel.
-    Detach,
-    /// For an agent in a pod: its owner lives, and will say so again within this long.
-    Renew(Duration),
-    /// For an agent with no keeper: exit.
-    End,
-    /// From a keeper: a client's whole connection follows as this stream's data.
-    Tunnel,
-    /// From a keeper: the sandbox is this many bytes over its memory limit.
-    FreeMemory(u64),
-    /// Stops the workload, and refuses calls on it until `Resume`.
-    Pause,
-    Resume,
-    /// Stops the workload until this stream closes. Answered by `Held`.
-    Hold {
-        /// If its memory is about to be saved, what the runtime can save. Anything else is refused.
-        checkpoint: Option<Saves>,
-    },
-    /// The same, and then candidates follow on the stream, and are answered by a layer as data.
-    Pack,
-    /// The same, from a disk that only the agent can read.
-    PackOwn(Part),
-    /// Answered by the command's output. One that is not tied gets `Started` first.
-    Exec(Exec),
-    /// Something about the command with this id.
-    Process {
-        id: u64,
-        call: ProcessCall,
-    },
-    /// Answered by a `Process` for each command.
-    Processes,
-    /// Answered by `Ready` once connected to this port. Then data flows each way until its `End`.
-    Dial(u16),
-    /// Answered by `Ready`, then by `Knocked` for each connection to this door that this client is to carry.
-    Listen(Door),
-    /// Takes the oldest of those. Data flows each way until its `End`.
-    Take(Door),
-    /// Opens the proxy's door, and points new commands at it.
-    Proxy(Proxy),
-    /// Answered by a `Live` for each process, and then by `Cpu`.
-    Usage,
-    /// Something about a path.
-    File {
-        path: Raw,
-        user: Option<String>,
-        call: FileCall,
-    },
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Exec {
-    /// Chosen by the host, which so needs no answer before it can name the command.
-    pub id: u64,
-    pub argv: Vec<Raw>,
-    pub cwd: Raw,
-    pub env: BTreeMap<String, String>,
-    pub user: Option<String>,
-    pub open_stdin: bool,
-    pub timeout: Option<Duration>,
-    pub terminal: Option<WindowSize>,
-    /// Whether closing the stream early kills the command's tree.
-    pub tied: bool,
-}
-
-/// A port on which the agent accepts connections for the host to carry outward.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Door {
-    /// The proxy's, which all clients share.
-    Proxy,
-    Port(u16),
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Proxy {
-    /// For each command. [`Proxy::URL`] stands for the proxy's.
-    pub variables: BTreeMap<String, String>,
-    /// A certificate to keep at [`Proxy::AUTHORITIES`], after the image's own.
-    pub authority: Option<String>,
-    /// A connection whose command's client has left goes to the client for which this is highest.
-    pub rank: usize,
-}
-
-impl Proxy {
-    pub const URL: &str = "PROXY";
-    /// In memory, so that no diff or snapshot of files has it.
-    pub const AUTHORITIES: &str = "/dev/shm/.sandkit-authorities.pem";
-}
-
-/// One side of an overlay.
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub enum Part {
-    Changes,
-    Image,
-}
-
-/// What some runtimes can save, and others fail at.
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Saves {
-    /// Files that are deleted and still in use.
-    pub deleted_files: bool,
-    /// TCP sockets in an epoll set.
-    pub polled_tcp: bool,
-}
-
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub struct WindowSize {
-    pub columns: u16,
-    pub rows: u16,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub enum ProcessCall {
-    /// Answered by `Ready`, then by the output.
-    Attach {
-        offset: u64,
-    },
-    Wait,
-    /// Data for stdin follows on the stream. With `close`, stdin ends after it.
-    Write {
-        close: bool,
-    },
-    /// The whole of stdin follows on the stream. If that is cut, the command is killed.
-    Supply,
-    Resize(WindowSize),
-    Signal(i32),
-    Kill,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub enum FileCall {
-    /// Answered by `Ready`, then by data.
-    Read,
-    /// The data follows on the stream. Nothing changes unless `End` arrives.
-    Write {
-        mode: Option<u32>,
-    },
-    /// Answered by one `Entry`.
-    Stat,
-    /// Answered by `Ready`, then by entries.
-    List,
-    /// Answered by `Ready`, then by an `Attribute` and its value as data for each.
-    Attributes,
-    SetAttribute {
-        name: String,
-        value: Option<Raw>,
-    },
-    Mkdir,
-    Rename {
-        to: Raw,
-    },
-    Remove {
-        recursive: bool,
-    },
-    /// Answered by `Ready`, then by changes.
-    Watch,
-    /// Entries follow on the stream, each file with its data.
-    Upload {
-        keep_owners: bool,
-    },
-    /// Answered by `Ready`, then by entries and data.
-    Download,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
+/// A control message. Each [`Request`](super::Request) says which messages answer it.
+#[derive(Serialize, Deserialize)]
 pub enum Message {
+    /// The request was accepted, and its results follow.
     Ready,
+    /// The request succeeded.
     Done,
+    /// The request failed.
     Failed(Failure),
-    /// The main process's pid, unless it could not start.
+    /// The pid of a command's main process, or `None` if it could not start.
     Started(Option<u32>),
+    /// The name of an extended attribute, whose value follows as data.
     Attribute(String),
+    /// This many bytes of a command's output are no longer kept.
     Skipped(u64),
+    /// A command's main process has ended.
     Exit(Exit),
+    /// One command in a listing.
     Process {
+        /// The command's [`Exec::id`](super::Exec::id).
         id: u64,
+        /// The start of the command line.
         command: String,
+        /// The pid of the main process, if it started.
         pid: Option<u32>,
+        /// How the main process ended, if it has.
         exit: Option<Exit>,
     },
+    /// A file, folder or link.
     Entry(Entry),
+    /// An event in a watched folder.
     Change {
+        /// What happened.
         kind: ChangeKind,
-        path: Raw,
+        /// The absolute path to which it happened.
+        path: ByteString,
     },
-    /// The workload is stopped. These are the home that the agent may have made, and the mounts that it sees.
-    Held {
-        home: Raw,
-        mounted: Vec<Raw>,
+    /// The workload is frozen.
+    #[serde(rename = "Held")]
+    Frozen {
+        /// The default user's home folder, which the agent may have created.
+        home: ByteString,
+        /// The mount points whose content a layer will lack.
+        mounted: Vec<ByteString>,
     },
+    /// From the client: some of the paths to pack.
     Candidates(Vec<Candidate>),
-    LeftOut(Raw),
-    Knocked,
-    Live {
+    /// A pipe or socket at this path was left out of the layer.
+    LeftOut(ByteString),
+    /// A connection waits for the client's [`Request::Accept`](super::Request::Accept).
+    #[serde(rename = "Knocked")]
+    ConnectionWaiting,
+    /// One running process of the workload.
+    #[serde(rename = "Live")]
+    ProcessUsage {
+        /// The pid in the sandbox.
         pid: u32,
+        /// The start of the command line.
         command: String,
+        /// The user and system CPU time.
         cpu: Duration,
+        /// The resident memory in bytes.
         memory: u64,
     },
-    Cpu(Duration),
+    /// The CPU time of the whole sandbox, including processes that have ended.
+    #[serde(rename = "Cpu")]
+    TotalCpu(Duration),
 }
 
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub struct Exit {
-    pub outcome: Outcome,
-    pub duration: Duration,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Outcome {
-    Exited(i32),
-    Signalled(i32),
-    TimedOut,
-    OutOfMemory,
-    NoSuchProgram,
-    NotExecutable,
-    NoSuchCwd,
-    NoSuchUser,
-    NoResources,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Entry {
-    pub path: Raw,
-    pub kind: EntryKind,
-    pub size: u64,
-    pub mode: u32,
-    pub uid: u32,
-    pub gid: u32,
-    /// Seconds and nanoseconds since 1970.
-    pub modified: (i64, u32),
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum EntryKind {
-    File,
-    Folder,
-    Symlink(Raw),
-    Special,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum ChangeKind {
-    Created,
-    Modified,
-    Removed,
-    Overflowed,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Failure {
-    pub kind: FailureKind,
-    pub message: String,
-    pub path: Option<Raw>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum FailureKind {
-    InvalidInput,
-    Unsupported,
-    NotFound,
-    AlreadyExists,
-    PermissionDenied,
-    NotAFolder,
-    IsAFolder,
-    FolderNotEmpty,
-    ReadOnly,
-    StorageFull,
-    StdinClosed,
-    PortClosed,
-    Paused,
-    InvalidLayer,
-    MixedOwners,
-    Other,
-}
-
-impl Failure {
-    pub fn new(kind: FailureKind, message: impl Into<String>) -> Self {
-        Self {
-            kind,
-            message: message.into(),
-            path: None,
+/// Hides command lines.
+impl std::fmt::Debug for Message {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Ready => write!(f, "Ready"),
+            Self::Done => write!(f, "Done"),
+            Self::Failed(failure) => write!(f, "Failed({failure:?})"),
+            Self::Started(pid) => write!(f, "Started({pid:?})"),
+            Self::Attribute(name) => write!(f, "Attribute({name:?})"),
+            Self::Skipped(bytes) => write!(f, "Skipped({bytes})"),
+            Self::Exit(exit) => write!(f, "{exit:?}"),
+            Self::Process { id, .. } => write!(f, "Process {{ id: {id}, .. }}"),
+            Self::Entry(entry) => write!(f, "{entry:?}"),
+            Self::Change { kind, path } => write!(f, "Change({kind:?}, {path:?})"),
+            Self::Frozen { .. } => write!(f, "Frozen {{ .. }}"),
+            Self::Candidates(candidates) => write!(f, "Candidates({candidates:?})"),
+            Self::LeftOut(path) => write!(f, "LeftOut({path:?})"),
+            Self::ConnectionWaiting => write!(f, "ConnectionWaiting"),
+            Self::ProcessUsage { pid, .. } => write!(f, "ProcessUsage {{ pid: {pid}, .. }}"),
+            Self::TotalCpu(time) => write!(f, "TotalCpu({time:?})"),
         }
     }
 }
 
-impl From<io::Error> for Failure {
-    fn from(cause: io::Error) -> Self {
-        use io::ErrorKind as Io;
-        let kind = match cause.kind() {
-            Io::InvalidInput | Io::InvalidFilename => FailureKind::InvalidInput,
-            Io::NotFound => FailureKind::NotFound,
-            Io::AlreadyExists => FailureKind::AlreadyExists,
-            Io::PermissionDenied => FailureKind::PermissionDenied,
-            Io::NotADirectory => FailureKind::NotAFolder,
-            Io::IsADirectory => FailureKind::IsAFolder,
-            Io::DirectoryNotEmpty => FailureKind::FolderNotEmpty,
-            Io::ReadOnlyFilesystem => FailureKind::ReadOnly,
-            Io::StorageFull | Io::QuotaExceeded => FailureKind::StorageFull,
-            _ => FailureKind::Other,
-        };
-        let message = cause.to_string();
-        Self::new(kind, message.split(" (os error").next().unwrap_or_default())
-    }
+/// The end of a command's main process.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Exit {
+    /// How the process ended.
+    pub outcome: Outcome,
+    /// The time from the request to the end.
+    pub duration: Duration,
 }
 
-impl From<super::Fault> for Failure {
-    fn from(fault: super::Fault) -> Self {
-        Self::new(FailureKind::Other, fault.to_string())
-    }
+/// How a command ended, or why it could not start.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Outcome {
+    /// The process exited with this code.
+    Exited(i32),
+    /// The signal with this number killed the process.
+    Signalled(i32),
+    /// The agent killed the command at its timeout.
+    TimedOut,
+    /// The command was killed at the sandbox's memory limit.
+    OutOfMemory,
+    /// The program was not found.
+    NoSuchProgram,
+    /// The program was found, and could not be executed.
+    NotExecutable,
+    /// The working directory could not be entered.
+    NoSuchCwd,
+    /// The user does not exist, or the agent could not switch to that user.
+    NoSuchUser,
+    /// The sandbox is out of processes, memory or file descriptors.
+    NoResources,
+}
+
+/// The metadata of a path.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Entry {
+    /// The path, relative to the request's path.
+    pub path: ByteString,
+    /// The type of entry.
+    pub kind: EntryKind,
+    /// A file's size in bytes, and 0 for anything else.
+    pub size: u64,
+    /// The permission bits.
+    pub mode: u32,
+    /// The owning user.
+    pub uid: u32,
+    /// The owning group.
+    pub gid: u32,
+    /// The modification time, as seconds and nanoseconds since 1970.
+    pub modified: (i64, u32),
+}
+
+/// The type of an [`Entry`].
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum EntryKind {
+    /// A regular file.
+    File,
+    /// A folder.
+    Folder,
+    /// A symbolic link to this target.
+    Symlink(ByteString),
+    /// A pipe, a socket or a device.
+    Special,
+}
+
+/// What happened to a path in a watched folder.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ChangeKind {
+    /// The path was created, or something was moved to it.
+    Created,
+    /// The path's content or metadata changed.
+    Modified,
+    /// The path was removed or moved away.
+    Removed,
+    /// The inotify queue overflowed, so events were lost.
+    Overflowed,
 }

@@ -1,29 +1,39 @@
 //! The agent's protocol: many streams over one byte channel.
 //!
-//! The host opens a stream with a [`Request`], and both sides then send [`Item`]s on it. Each
+//! The client opens a stream with a [`Request`], and both sides then send [`Item`]s on it. Each
 //! stream has its own flow control, so a stalled reader stalls nothing else. Neither side trusts
-//! the other: sizes are capped, and any breach ends the connection with a [`Fault`].
+//! the other: sizes are capped, and any violation ends the connection with a [`Fault`].
+//!
+//! From the top down, `request` and `message` define what is said, `stream` adds flow control, `connection`
+//! multiplexes the streams, and `frame_io` and `frame` put frames on the channel. Below a connection, `splice`,
+//! `chunked` and `resumable` carry the channel itself where one socket is not enough.
 
+mod byte_string;
+mod chunked;
 mod connection;
+mod failure;
 mod frame;
-mod framing;
-mod leg;
+mod frame_io;
 mod message;
-mod raw;
+mod request;
+mod resumable;
 mod splice;
 mod stream;
-mod tether;
 
+pub use byte_string::ByteString;
+pub use chunked::copy_chunked;
 pub use connection::{Connection, Incoming};
-pub use frame::{Decoder, Frame, Key, Kind, MAX_DATA};
-pub use leg::carry_leg;
-pub use message::*;
-pub use raw::Raw;
+pub use failure::{Failure, FailureKind};
+pub use frame::{Decoder, Frame, FrameKind, Key, MAX_DATA};
+pub use message::{ChangeKind, Entry, EntryKind, Exit, Message, Outcome};
+pub use request::{
+    CheckpointSupport, EgressListener, Exec, FileCall, OverlayPart, ProcessCall, ProxySettings, Request, WindowSize,
+};
+pub use resumable::{Disconnect, ResumableStream};
 pub use splice::splice;
 pub use stream::{Item, Receiver, Sender};
-pub use tether::{Parting, Tether};
 
-/// The protocol versions that this build speaks. A connection uses the highest that both do.
+/// The protocol versions that this build speaks. A connection uses the highest that both sides speak.
 pub const VERSIONS: std::ops::RangeInclusive<u8> = 1..=1;
 
 /// Why a stream or its whole connection can carry no more.
@@ -35,13 +45,13 @@ pub enum Fault {
     /// The channel ended.
     #[error("the channel to the sandbox closed")]
     Disconnected,
-    /// The other side has stopped answering.
-    #[error("the sandbox has not answered for {} s", connection::SILENCE_LIMIT.as_secs())]
-    Silent,
-    /// A message of ours does not fit in a frame.
+    /// The agent has stopped answering pings.
+    #[error("the sandbox has not answered for {} s", connection::UNRESPONSIVE_AFTER.as_secs())]
+    Unresponsive,
+    /// An outgoing request or message does not fit in a frame.
     #[error("the message is too large to send")]
     TooLarge,
-    /// The other side broke the protocol.
+    /// The other side broke the protocol, as this text describes.
     #[error("{0}")]
-    Breach(String),
+    ProtocolViolation(String),
 }

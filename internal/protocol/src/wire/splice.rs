@@ -5,26 +5,34 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use super::{Item, MAX_DATA, Receiver, Sender};
 
-/// Copies both ways until either side ends.
-pub async fn splice(sender: &Sender, receiver: &mut Receiver, other: impl AsyncRead + AsyncWrite) {
-    let (mut reader, mut writer) = tokio::io::split(other);
-    let outward = async {
-        // Grows while reads fill it, so that an idle stream stays small.
-        let mut size = 4096;
+const MIN_READ_SIZE: usize = 4096;
+
+/// Copies both ways between a protocol stream and `socket`, until either ends.
+pub async fn splice(sender: &Sender, receiver: &mut Receiver, socket: impl AsyncRead + AsyncWrite) {
+    let (mut reader, mut writer) = tokio::io::split(socket);
+    let socket_to_stream = async {
+        // The buffer grows while reads fill it, so that an idle stream stays small.
+        let mut read_size = MIN_READ_SIZE;
         loop {
-            let mut data = BytesMut::with_capacity(size);
-            size = (reader.read_buf(&mut data).await.ok().filter(|length| *length > 0)? * 2).clamp(4096, MAX_DATA);
-            sender.data(data.freeze()).await.ok()?;
+            let mut data = BytesMut::with_capacity(read_size);
+            let Ok(length @ 1..) = reader.read_buf(&mut data).await else {
+                return;
+            };
+            read_size = (length * 2).clamp(MIN_READ_SIZE, MAX_DATA);
+            if sender.data(data.freeze()).await.is_err() {
+                return;
+            }
         }
     };
-    let inward = async {
-        while let Item::Data(data) = receiver.next().await.ok()? {
-            writer.write_all(&data).await.ok()?;
+    let stream_to_socket = async {
+        while let Ok(Item::Data(data)) = receiver.next().await {
+            if writer.write_all(&data).await.is_err() {
+                return;
+            }
         }
-        Some(())
     };
-    let _: Option<()> = tokio::select! {
-        ended = inward => ended,
-        ended = outward => ended,
-    };
+    tokio::select! {
+        () = stream_to_socket => {}
+        () = socket_to_stream => {}
+    }
 }

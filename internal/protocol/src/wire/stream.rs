@@ -7,13 +7,14 @@ use bytes::Bytes;
 use tokio::sync::{Semaphore, mpsc};
 
 use super::connection::Shared;
-use super::{Fault, Frame, Kind, MAX_DATA, Message};
+use super::{Fault, Frame, FrameKind, MAX_DATA, Message};
 
-/// How much may be sent on a stream, each way, before the reader takes any.
+/// How many bytes may be sent on a stream, each way, before the reader takes any.
 const WINDOW: u32 = 1 << 20;
 /// Charged for each frame, so that a flood of empty ones is bounded too.
 const FRAME_COST: u32 = 64;
 
+/// How much credit a frame with this payload uses.
 fn cost(payload: &Bytes) -> u32 {
     u32::try_from(payload.len())
         .unwrap_or(u32::MAX)
@@ -34,12 +35,12 @@ pub enum Item {
 }
 
 #[derive(Debug)]
-struct Flow {
-    /// What we may still send. Closed when the stream is.
+struct FlowControl {
+    /// How many bytes this side may still send. The semaphore closes with the stream.
     credit: Semaphore,
-    /// What the other side has sent and not been given back.
+    /// How many bytes the peer has sent for which no credit has been returned.
     received: AtomicU32,
-    /// Has no permits: acquiring it waits for the stream to close.
+    /// A semaphore without permits, so acquiring it waits for the stream to close.
     open: Semaphore,
 }
 
@@ -47,12 +48,12 @@ struct Flow {
 #[derive(Debug)]
 pub(super) struct Route {
     frames: mpsc::UnboundedSender<Frame>,
-    flow: Arc<Flow>,
+    flow: Arc<FlowControl>,
 }
 
 impl Route {
     pub(super) fn new(id: u32, shared: &Arc<Shared>) -> (Self, Sender, Receiver) {
-        let flow = Arc::new(Flow {
+        let flow = Arc::new(FlowControl {
             credit: Semaphore::new(WINDOW as usize),
             received: AtomicU32::new(0),
             open: Semaphore::new(0),
@@ -63,30 +64,30 @@ impl Route {
             shared: Arc::clone(shared),
             flow: Arc::clone(&flow),
         };
-        (
-            Self { frames, flow },
-            sender.clone(),
-            Receiver {
-                sender,
-                queue,
-                taken: 0,
-            },
-        )
+        let receiver = Receiver {
+            sender: sender.clone(),
+            queue,
+            consumed: 0,
+        };
+        (Self { frames, flow }, sender, receiver)
     }
 
+    /// Queues a frame for the stream's receiver.
     pub(super) fn deliver(&self, frame: Frame) -> Result<(), Fault> {
         let cost = cost(&frame.payload);
         if self.flow.received.fetch_add(cost, Ordering::Relaxed) + cost > WINDOW {
-            return Err(Fault::Breach("it sent more than flow control allows".into()));
+            return Err(Fault::ProtocolViolation("it sent more than flow control allows".into()));
         }
         self.frames.send(frame).ok();
         Ok(())
     }
 
-    pub(super) fn grant(&self, payload: &[u8]) -> Result<(), Fault> {
+    /// Adds the credit that the peer returned in a `Credit` frame.
+    pub(super) fn add_credit(&self, payload: &[u8]) -> Result<(), Fault> {
         let amount = payload.try_into().map(u32::from_be_bytes).unwrap_or(u32::MAX) as usize;
-        if amount > WINDOW as usize - self.flow.credit.available_permits().min(WINDOW as usize) {
-            return Err(Fault::Breach("it gave back more credit than it had".into()));
+        let outstanding = (WINDOW as usize).saturating_sub(self.flow.credit.available_permits());
+        if amount > outstanding {
+            return Err(Fault::ProtocolViolation("it gave back more credit than it had".into()));
         }
         self.flow.credit.add_permits(amount);
         Ok(())
@@ -105,7 +106,7 @@ impl Drop for Route {
 pub struct Sender {
     pub(super) id: u32,
     shared: Arc<Shared>,
-    flow: Arc<Flow>,
+    flow: Arc<FlowControl>,
 }
 
 impl Sender {
@@ -114,25 +115,27 @@ impl Sender {
         let payload = serde_json::to_vec(message)
             .ok()
             .filter(|payload| payload.len() <= MAX_DATA);
-        self.send(Kind::Message, payload.ok_or(Fault::TooLarge)?.into()).await
+        self.send(FrameKind::Message, payload.ok_or(Fault::TooLarge)?.into())
+            .await
     }
 
     /// Sends any amount of data.
     pub async fn data(&self, mut data: Bytes) -> Result<(), Fault> {
         while !data.is_empty() {
-            self.send(Kind::Data, data.split_to(data.len().min(MAX_DATA))).await?;
+            self.send(FrameKind::Data, data.split_to(data.len().min(MAX_DATA)))
+                .await?;
         }
         Ok(())
     }
 
     /// Sends up to [`MAX_DATA`] bytes of stderr.
     pub async fn stderr(&self, data: Bytes) -> Result<(), Fault> {
-        self.send(Kind::Stderr, data).await
+        self.send(FrameKind::Stderr, data).await
     }
 
     /// Says that everything has been sent.
     pub async fn end(&self) -> Result<(), Fault> {
-        self.send(Kind::End, Bytes::new()).await
+        self.send(FrameKind::End, Bytes::new()).await
     }
 
     /// Waits until either side has left the stream.
@@ -140,7 +143,7 @@ impl Sender {
         self.flow.open.acquire().await.ok();
     }
 
-    async fn send(&self, kind: Kind, payload: Bytes) -> Result<(), Fault> {
+    async fn send(&self, kind: FrameKind, payload: Bytes) -> Result<(), Fault> {
         self.flow
             .credit
             .acquire_many(cost(&payload))
@@ -161,32 +164,38 @@ impl Sender {
 pub struct Receiver {
     sender: Sender,
     queue: mpsc::UnboundedReceiver<Frame>,
-    taken: u32,
+    /// The cost of the frames read since credit was last returned.
+    consumed: u32,
 }
 
 impl Receiver {
     /// The next item. What arrived before the stream closed is still delivered.
     pub async fn next(&mut self) -> Result<Item, Fault> {
         let frame = self.queue.recv().await.ok_or_else(|| self.sender.fault())?;
-        self.taken += cost(&frame.payload);
-        if self.taken >= WINDOW / 4 {
-            let taken = std::mem::take(&mut self.taken);
-            self.sender.flow.received.fetch_sub(taken, Ordering::Relaxed);
-            self.sender
-                .shared
-                .queue(Frame::new(self.sender.id, Kind::Credit, taken.to_be_bytes().to_vec()));
+        self.consumed += cost(&frame.payload);
+        if self.consumed >= WINDOW / 4 {
+            self.return_credit();
         }
         Ok(match frame.kind {
-            Kind::Data => Item::Data(frame.payload),
-            Kind::Stderr => Item::Stderr(frame.payload),
-            Kind::End => Item::End,
-            _ => {
-                Item::Message(serde_json::from_slice(&frame.payload).map_err(|cause| {
-                    Fault::Breach(format!("it sent a malformed message (at byte {})", cause.column()))
-                })?)
-            }
+            FrameKind::Data => Item::Data(frame.payload),
+            FrameKind::Stderr => Item::Stderr(frame.payload),
+            FrameKind::End => Item::End,
+            _ => Item::Message(parse_message(&frame.payload)?),
         })
     }
+
+    fn return_credit(&mut self) {
+        let amount = std::mem::take(&mut self.consumed);
+        self.sender.flow.received.fetch_sub(amount, Ordering::Relaxed);
+        let frame = Frame::new(self.sender.id, FrameKind::Credit, amount.to_be_bytes().to_vec());
+        self.sender.shared.queue(frame);
+    }
+}
+
+/// The error gives only a position, since serde's own message could quote the payload.
+fn parse_message(payload: &[u8]) -> Result<Message, Fault> {
+    serde_json::from_slice(payload)
+        .map_err(|cause| Fault::ProtocolViolation(format!("it sent a malformed message (at byte {})", cause.column())))
 }
 
 impl Drop for Receiver {

@@ -1,20 +1,22 @@
-//! Moves frames on and off a channel, copying large payloads as little as can be.
+//! Reads frames from a channel and writes them to it, with as little copying of large payloads as possible.
 
 use std::io::IoSlice;
 
 use bytes::BytesMut;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use super::frame::LARGE;
+use super::frame::ZERO_COPY_THRESHOLD;
 use super::{Decoder, Fault, Frame, Key, Sender};
 
-const LEAST_READ: usize = 4096;
+const MIN_READ_SIZE: usize = 4096;
+/// The read buffer grows when it has less room than this.
+const MIN_SPARE_CAPACITY: usize = 1024;
 
 pub(super) struct FrameReader<R> {
     reader: R,
     decoder: Decoder,
     buffer: BytesMut,
-    /// Grows while reads fill it, so that an idle connection stays small.
+    /// Grows while reads fill it, so that an idle connection stays batch.
     read_size: usize,
 }
 
@@ -24,7 +26,7 @@ impl<R: AsyncRead + Unpin> FrameReader<R> {
             reader,
             decoder,
             buffer: BytesMut::new(),
-            read_size: LEAST_READ,
+            read_size: MIN_READ_SIZE,
         }
     }
 
@@ -33,27 +35,29 @@ impl<R: AsyncRead + Unpin> FrameReader<R> {
             if let Some(frame) = self.decoder.decode(&mut self.buffer)? {
                 return Ok(frame);
             }
-            // The decoder makes the room for a large payload, and more would move what has come of it.
-            if self.buffer.len() < LARGE && self.buffer.capacity() - self.buffer.len() < 1024 {
+            // The decoder reserves the room for a large payload. Reserving more would copy the part that has arrived.
+            let spare_capacity = self.buffer.capacity() - self.buffer.len();
+            if self.buffer.len() < ZERO_COPY_THRESHOLD && spare_capacity < MIN_SPARE_CAPACITY {
                 self.buffer.reserve(self.read_size);
             }
             match self.reader.read_buf(&mut self.buffer).await {
                 Ok(0) | Err(_) => return Err(Fault::Disconnected),
-                Ok(length) => self.read_size = (length * 2).clamp(LEAST_READ, LARGE),
+                Ok(length) => self.read_size = (length * 2).clamp(MIN_READ_SIZE, ZERO_COPY_THRESHOLD),
             }
         }
     }
 }
 
-/// Where frames go.
-pub(super) trait Outlet {
-    async fn put(&mut self, key: Key, frames: &[Frame]) -> Result<(), Fault>;
+/// A destination for frames: a byte channel, or a stream of another connection.
+pub(super) trait FrameSink {
+    async fn write_frames(&mut self, key: Key, frames: &[Frame]) -> Result<(), Fault>;
 }
 
-pub(super) struct Written<W>(pub(super) W);
+/// Writes frames to a byte channel.
+pub(super) struct FrameWriter<W>(pub(super) W);
 
-impl<W: AsyncWrite + Unpin> Outlet for Written<W> {
-    async fn put(&mut self, key: Key, frames: &[Frame]) -> Result<(), Fault> {
+impl<W: AsyncWrite + Unpin> FrameSink for FrameWriter<W> {
+    async fn write_frames(&mut self, key: Key, frames: &[Frame]) -> Result<(), Fault> {
         let headers: Vec<_> = frames.iter().map(|frame| frame.header(key)).collect();
         let parts = headers
             .iter()
@@ -71,18 +75,19 @@ impl<W: AsyncWrite + Unpin> Outlet for Written<W> {
     }
 }
 
-impl Outlet for &Sender {
-    async fn put(&mut self, key: Key, frames: &[Frame]) -> Result<(), Fault> {
-        let mut small = BytesMut::new();
+/// Tunnels frames as the data of another connection's stream. Small frames are sent together.
+impl FrameSink for &Sender {
+    async fn write_frames(&mut self, key: Key, frames: &[Frame]) -> Result<(), Fault> {
+        let mut batch = BytesMut::new();
         for frame in frames {
-            small.extend_from_slice(&frame.header(key));
-            if frame.payload.len() < LARGE {
-                small.extend_from_slice(&frame.payload);
+            batch.extend_from_slice(&frame.header(key));
+            if frame.payload.len() < ZERO_COPY_THRESHOLD {
+                batch.extend_from_slice(&frame.payload);
             } else {
-                self.data(small.split().freeze()).await?;
+                self.data(batch.split().freeze()).await?;
                 self.data(frame.payload.clone()).await?;
             }
         }
-        self.data(small.freeze()).await
+        self.data(batch.freeze()).await
     }
 }

@@ -1,0 +1,107 @@
+//! The settings that the agent receives before it serves any client, and the files that it makes for itself.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::layer::RestoreOptions;
+use crate::wire::{ByteString, Key};
+
+/// What the agent writes to an `/etc/hosts` that is missing or empty.
+pub const DEFAULT_HOSTS: &str = "127.0.0.1\tlocalhost sandbox\n::1\tlocalhost\n";
+/// The dynamic loader's list of libraries to preload. The agent writes it on old gVisor.
+pub const PRELOAD_LIST: &str = "/etc/ld.so.preload";
+/// The library that the agent preloads on old gVisor. This path is also the whole text of [`PRELOAD_LIST`]:
+/// a final newline would make the loader write to its mapping of the list, which costs that gVisor a millisecond.
+pub const PRELOAD_LIBRARY: &str = "/dev/.sandkit-stat.so";
+/// Starts the temporary name of a path that a file call is creating.
+pub const STAGED_CREATE_PREFIX: &str = ".sandkit-new-";
+/// Starts the temporary name of a file that will replace an existing one.
+pub const STAGED_REPLACE_PREFIX: &str = ".sandkit-put-";
+/// Keeps `/tmp` from being empty, since gVisor mounts a tmpfs over an empty `/tmp`. The agent removes the file.
+pub const TMP_PLACEHOLDER: &str = "/tmp/.sandkit-holder";
+
+/// The exit code of an agent without a keeper when its owner has left.
+pub const EXIT_OWNER_GONE: i32 = 0;
+/// The exit code of an agent without a keeper when the sandbox's lifetime has run out.
+pub const EXIT_EXPIRED: i32 = 124;
+
+/// Whether `file_name` is the temporary name of something that a file call has not finished writing.
+pub fn is_staged_name(file_name: &[u8]) -> bool {
+    [STAGED_CREATE_PREFIX, STAGED_REPLACE_PREFIX]
+        .iter()
+        .any(|prefix| file_name.starts_with(prefix.as_bytes()))
+}
+
+/// The agent's settings.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct AgentConfig {
+    /// The secret that every frame must carry.
+    pub key: Key,
+    /// The image's environment variables, overridden by the sandbox's.
+    pub env: BTreeMap<String, String>,
+    /// The working directory, which the agent creates if it is missing.
+    pub workdir: ByteString,
+    /// The user that runs commands unless they name another.
+    pub user: String,
+    /// The restrictions that the agent applies itself, where the runtime does not apply them.
+    pub confinement: Option<Confinement>,
+}
+
+/// Hides the key and the variables' values.
+impl fmt::Debug for AgentConfig {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("AgentConfig")
+            .field("env", &self.env.keys())
+            .field("workdir", &self.workdir)
+            .field("user", &self.user)
+            .field("confinement", &self.confinement)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Restrictions that the agent puts on itself, and so on every command.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Confinement {
+    /// Whether to make `/proc` and the device nodes read-only, because the sandbox's user is the host's root and so
+    /// owns them. This needs `CAP_SYS_ADMIN` and `CAP_SETPCAP` in the sandbox's user namespace.
+    #[serde(rename = "shield_host_root")]
+    pub protect_host_files: bool,
+    /// The capabilities to keep, as a bit mask.
+    pub capabilities: u64,
+    /// Whether setuid programs may gain privileges. Loading the seccomp filter then needs `CAP_SYS_ADMIN`.
+    pub allow_escalation: bool,
+    /// A limit on processes and threads, for a runtime whose own kernel hides them from the host's cgroups.
+    pub process_limit: Option<u32>,
+    /// Whether the agent keeps `CAP_SYS_PTRACE` and freezes the workload with ptrace. On gVisor, a SIGSTOP can
+    /// get the process's whole group a SIGHUP.
+    #[serde(rename = "stops_by_tracing")]
+    pub freezes_with_ptrace: bool,
+    /// A seccomp filter, as BPF `(code, jt, jf, k)` instructions.
+    pub seccomp: Vec<(u16, u8, u8, u32)>,
+}
+
+/// The first line of stdin for the agent in a Docker container, where there is no keeper.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ContainerConfig {
+    /// The agent's settings.
+    #[serde(rename = "boot")]
+    pub config: AgentConfig,
+    /// How long the sandbox may live.
+    pub lifetime: Duration,
+    /// Whether the cgroup that the agent sees counts this sandbox's out-of-memory kills.
+    pub memory_is_limited: bool,
+    /// How to apply the layer that follows this line.
+    pub restore: Option<RestoreOptions>,
+    /// The mounts that belong to the sandbox alone, into which the layer may write.
+    pub volumes: Vec<ByteString>,
+    /// A Unix socket on which the owner listens. The agent connects and sends the key. An agent that
+    /// cannot connect prints one byte, and serves the owner on stdin and stdout.
+    #[serde(rename = "shortcut")]
+    pub owner_socket: Option<ByteString>,
+}
