@@ -1,21 +1,29 @@
 //! Looks up users in the root file system of this process.
 
+use std::io::Read;
+
 use sandkit_protocol::accounts::{Account, resolve};
+use sandkit_protocol::wire::{Failure, FailureKind};
 
-/// Resolves `wanted` in this process's root. The files are read afresh, since a command may have added the user.
-pub fn find(wanted: &str) -> Result<Account, sandkit_protocol::wire::Failure> {
-    use std::io::Read;
+use crate::open_regular;
 
-    use sandkit_protocol::wire::{Failure, FailureKind};
+const MAX_TABLE_SIZE: u64 = 4 << 20;
 
-    // A workload may have put a pipe or something endless there.
-    let read = |path: &str| {
-        let mut table = Vec::new();
-        crate::open_regular(path.as_ref())
-            .and_then(|file| file.take(4 << 20).read_to_end(&mut table))
-            .ok();
-        String::from_utf8_lossy(&table).into_owned()
-    };
-    resolve(wanted, &read("/etc/passwd"), &read("/etc/group"))
-        .ok_or_else(|| Failure::new(FailureKind::InvalidInput, format!("the image has no user `{wanted}`")))
+/// Resolves `USER` or `USER:GROUP`. The files are read each time, since a command may have added the user.
+pub fn find(user_spec: &str) -> Result<Account, Failure> {
+    resolve(user_spec, &read_table("/etc/passwd"), &read_table("/etc/group")).ok_or_else(|| {
+        Failure::new(
+            FailureKind::InvalidInput,
+            format!("the image has no user `{user_spec}`"),
+        )
+    })
+}
+
+/// A file that cannot be read counts as empty. A workload may have put a pipe or an endless file there.
+fn read_table(path: &str) -> String {
+    let mut table = Vec::new();
+    if let Ok(file) = open_regular(path.as_ref()) {
+        file.take(MAX_TABLE_SIZE).read_to_end(&mut table).ok();
+    }
+    String::from_utf8_lossy(&table).into_owned()
 }

@@ -8,47 +8,58 @@ use rustix::net::{AddressFamily, SocketType};
 use super::context;
 
 const LOOPBACK: &str = "lo";
+/// `IFF_UP`, in the type of an interface's flags.
 const UP: libc::c_short = 1;
 
-pub fn raise_loopback() -> io::Result<()> {
-    flags(LOOPBACK, Some(UP)).map(drop)
+/// Brings the loopback interface up.
+pub fn enable_loopback() -> io::Result<()> {
+    set_flags(LOOPBACK, UP)
 }
 
-/// Takes down every interface but the loopback.
-pub fn lower_all() -> io::Result<()> {
-    for name in raised()? {
-        flags(&name, Some(flags(&name, None)? & !UP)).map_err(context(format!("cannot take {name} down")))?;
+/// Takes down every interface except the loopback.
+pub fn disable_all() -> io::Result<()> {
+    for name in list_enabled()? {
+        let flags = get_flags(&name)?;
+        set_flags(&name, flags & !UP).map_err(context(format!("cannot take {name} down")))?;
     }
     Ok(())
 }
 
-/// The interfaces that are up, but for the loopback.
-pub fn raised() -> io::Result<Vec<String>> {
+/// The names of the interfaces that are up, except the loopback.
+pub fn list_enabled() -> io::Result<Vec<String>> {
     let table = std::fs::read_to_string("/proc/net/dev").map_err(context("cannot list the interfaces"))?;
-    let mut raised = Vec::new();
+    let mut enabled = Vec::new();
     for name in table.lines().filter_map(|row| Some(row.split_once(':')?.0.trim())) {
-        if name != LOOPBACK && flags(name, None)? & UP != 0 {
-            raised.push(name.to_owned());
+        if name != LOOPBACK && get_flags(name)? & UP != 0 {
+            enabled.push(name.to_owned());
         }
     }
-    Ok(raised)
+    Ok(enabled)
 }
 
-/// Reads an interface's flags, or sets them.
-fn flags(name: &str, wanted: Option<libc::c_short>) -> io::Result<libc::c_short> {
+fn get_flags(name: &str) -> io::Result<libc::c_short> {
+    flags_ioctl(name, None)
+}
+
+fn set_flags(name: &str, flags: libc::c_short) -> io::Result<()> {
+    flags_ioctl(name, Some(flags)).map(drop)
+}
+
+/// Sets an interface's flags if `new_flags` is given, and returns the flags.
+fn flags_ioctl(name: &str, new_flags: Option<libc::c_short>) -> io::Result<libc::c_short> {
     let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;
     // SAFETY: all zeros is a valid request.
     let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
-    for (place, letter) in request.ifr_name.iter_mut().zip(name.bytes().take(libc::IFNAMSIZ - 1)) {
-        *place = libc::c_char::from_ne_bytes([letter]);
+    for (slot, byte) in request.ifr_name.iter_mut().zip(name.bytes().take(libc::IFNAMSIZ - 1)) {
+        *slot = libc::c_char::from_ne_bytes([byte]);
     }
-    request.ifr_ifru.ifru_flags = wanted.unwrap_or(0);
-    let call = if wanted.is_some() {
+    request.ifr_ifru.ifru_flags = new_flags.unwrap_or(0);
+    let call = if new_flags.is_some() {
         libc::SIOCSIFFLAGS
     } else {
         libc::SIOCGIFFLAGS
     };
-    // SAFETY: the request is of the kind that both calls take, and outlives them. Both leave flags in its union.
+    // SAFETY: both ioctls take an `ifreq`, which outlives the call, and both leave flags in its union.
     unsafe {
         match libc::ioctl(socket.as_raw_fd(), call as _, &raw mut request) {
             0 => Ok(request.ifr_ifru.ifru_flags),

@@ -16,8 +16,9 @@ pub fn open_regular(path: &Path) -> io::Result<File> {
     Ok(file)
 }
 
-pub fn require_regular(found: &fs::Metadata) -> io::Result<()> {
-    match found.file_type() {
+/// Fails with `EISDIR` for a folder, and with `InvalidInput` for anything else that is not a regular file.
+pub fn require_regular(metadata: &fs::Metadata) -> io::Result<()> {
+    match metadata.file_type() {
         kind if kind.is_file() => Ok(()),
         kind if kind.is_dir() => Err(rustix::io::Errno::ISDIR.into()),
         _ => Err(io::Error::new(

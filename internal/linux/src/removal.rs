@@ -9,22 +9,31 @@ use std::path::Path;
 use rustix::fs::{AtFlags, Dir, Mode, OFlags, chmodat, fstat, open, openat, unlinkat};
 use rustix::io::Errno;
 
-/// A removal in progress. It follows no link below the parent of its path.
+/// A removal in progress. It follows no symbolic link below the parent of its path.
+#[derive(Debug)]
 pub struct Removal {
+    /// The folder that is being emptied.
     folder: OwnedFd,
     /// What is left to remove in `folder`.
     names: Vec<CString>,
-    above: Vec<Level>,
-    unlock: bool,
+    /// The folders above `folder`, innermost last. They are reopened through `..`.
+    ancestors: Vec<Ancestor>,
+    /// Whether to `chmod` each folder so that its owner can empty it.
+    overrides_modes: bool,
 }
 
-struct Level {
-    identity: (u64, u64),
+#[derive(Debug)]
+struct Ancestor {
+    /// Shows whether `..` still leads to this folder.
+    device_and_inode: (u64, u64),
+    /// The name of the child that is being emptied.
     entered: CString,
+    /// What else is left to remove in this folder.
     names: Vec<CString>,
 }
 
 impl Removal {
+    /// Prepares to remove `path`, which must exist.
     pub fn new(path: &Path) -> io::Result<Self> {
         path.symlink_metadata()?;
         let (parent, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
@@ -36,20 +45,20 @@ impl Removal {
         Ok(Self {
             folder,
             names: vec![CString::new(name.as_bytes())?],
-            above: Vec::new(),
-            unlock: false,
+            ancestors: Vec::new(),
+            overrides_modes: false,
         })
     }
 
     /// Removes everything now, even from folders whose mode shuts their owner out. Only for a
     /// tree that nothing else is changing.
     pub fn force(mut self) -> io::Result<()> {
-        self.unlock = true;
+        self.overrides_modes = true;
         while self.step()? {}
         Ok(())
     }
 
-    /// Deals with one name, and says whether there is more to do.
+    /// Removes one name, or enters or leaves one folder. Returns whether there is more to do.
     pub fn step(&mut self) -> io::Result<bool> {
         if let Some(name) = self.names.pop() {
             match unlinkat(&self.folder, &name, AtFlags::empty()) {
@@ -59,23 +68,24 @@ impl Removal {
             }
             return Ok(true);
         }
-        let Some(level) = self.above.pop() else {
+        let Some(parent) = self.ancestors.pop() else {
             return Ok(false);
         };
         self.folder = openat(&self.folder, c"..", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-        if identity(&self.folder)? != level.identity {
+        if device_and_inode(&self.folder)? != parent.device_and_inode {
             return Err(io::Error::other("a folder was moved while it was being removed"));
         }
-        self.names = level.names;
-        unlinkat(&self.folder, &level.entered, AtFlags::REMOVEDIR)?;
+        self.names = parent.names;
+        unlinkat(&self.folder, &parent.entered, AtFlags::REMOVEDIR)?;
         Ok(true)
     }
 
+    /// Removes the folder `name` if it is empty, and otherwise descends into it.
     fn enter(&mut self, name: CString) -> io::Result<()> {
         if unlinkat(&self.folder, &name, AtFlags::REMOVEDIR).is_ok() {
             return Ok(());
         }
-        if self.unlock {
+        if self.overrides_modes {
             chmodat(&self.folder, &name, Mode::RWXU, AtFlags::empty())?;
         }
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
@@ -85,8 +95,8 @@ impl Removal {
             .collect::<io::Result<Vec<_>>>()?;
         names.retain(|name| !matches!(name.to_bytes(), b"." | b".."));
         let names = std::mem::replace(&mut self.names, names);
-        self.above.push(Level {
-            identity: identity(&self.folder)?,
+        self.ancestors.push(Ancestor {
+            device_and_inode: device_and_inode(&self.folder)?,
             entered: name,
             names,
         });
@@ -95,7 +105,7 @@ impl Removal {
     }
 }
 
-fn identity(folder: impl AsFd) -> io::Result<(u64, u64)> {
+fn device_and_inode(folder: impl AsFd) -> io::Result<(u64, u64)> {
     Ok(fstat(folder).map(|found| (found.st_dev, found.st_ino))?)
 }
 
@@ -106,7 +116,8 @@ mod tests {
     #[test]
     fn removes_a_deep_locked_tree_and_follows_no_link() {
         let base = tempfile::tempdir().unwrap();
-        let (tree, kept) = (base.path().join("tree"), base.path().join("kept"));
+        let tree = base.path().join("tree");
+        let kept = base.path().join("kept");
         std::fs::create_dir_all(kept.join("inner")).unwrap();
         std::fs::create_dir(&tree).unwrap();
         let mut folder = open(&tree, OFlags::RDONLY, Mode::empty()).unwrap();

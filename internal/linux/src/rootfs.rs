@@ -7,20 +7,19 @@ use std::{fs, io};
 use rustix::fs::{StatVfsMountFlags, statvfs};
 use sandkit_protocol::wire::{Failure, FailureKind};
 
+/// Creates a world-writable `/tmp` if the image has none.
 pub fn make_tmp() -> io::Result<()> {
     if Path::new("/tmp").exists() {
         return Ok(());
     }
-    fs::create_dir("/tmp").and_then(|()| fs::set_permissions("/tmp", fs::Permissions::from_mode(0o1777)))
+    fs::create_dir("/tmp")?;
+    fs::set_permissions("/tmp", fs::Permissions::from_mode(0o1777))
 }
 
-/// Linux mounts an overlay read-only, without an error, when it cannot make its work folder.
+/// Fails if the root is read-only. Linux mounts an overlay so, without an error, when it cannot write its `workdir`.
 pub fn require_writable_overlay() -> Result<(), Failure> {
-    if statvfs("/")
-        .map_err(io::Error::from)?
-        .f_flag
-        .contains(StatVfsMountFlags::RDONLY)
-    {
+    let root = statvfs("/").map_err(io::Error::from)?;
+    if root.f_flag.contains(StatVfsMountFlags::RDONLY) {
         let message = "the image was mounted read-only, which happens when SANDKIT_HOME has no space left";
         return Err(Failure::new(FailureKind::StorageFull, message));
     }

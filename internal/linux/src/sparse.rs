@@ -8,32 +8,30 @@ use std::path::Path;
 use rustix::fs::{SeekFrom, ioctl_ficlone, seek};
 use rustix::io::Errno;
 
-const CHUNK: usize = 1 << 20;
-const HOLE: [u8; 16 * 1024] = [0; _];
+const CHUNK_SIZE: usize = 1 << 20;
+/// The smallest run of zeros that becomes a hole.
+const ZEROS: [u8; 16 * 1024] = [0; _];
 
-/// Shares the blocks where the file system can, and otherwise leaves a hole for each run of zeros.
+/// Copies `source` to a new file: as a reflink where the file system can, and otherwise with a hole for each run
+/// of zeros.
 ///
-/// The copy is made as the steps are taken, so that a caller can do other work between them.
+/// Each step of the iterator copies one chunk, so that a caller can do other work between the steps.
 pub fn copy<'a>(source: &'a File, to: &Path) -> io::Result<impl Iterator<Item = io::Result<()>> + use<'a>> {
-    let (target, size) = (File::create_new(to)?, source.metadata()?.len());
-    let (mut offset, mut chunk) = (
-        if ioctl_ficlone(&target, source).is_ok() {
-            size
-        } else {
-            0
-        },
-        vec![0; CHUNK],
-    );
+    let target = File::create_new(to)?;
+    let size = source.metadata()?.len();
+    let is_reflinked = ioctl_ficlone(&target, source).is_ok();
+    let mut offset = if is_reflinked { size } else { 0 };
+    let mut chunk = vec![0; CHUNK_SIZE];
     target.set_len(size)?;
     let mut step = move || {
         offset = match seek(source, SeekFrom::Data(offset)) {
-            Ok(found) if found < size => found,
+            Ok(next_data) if next_data < size => next_data,
             Ok(_) | Err(Errno::NXIO) => return Ok(None),
             Err(cause) => return Err(cause.into()),
         };
         let length = source.read_at(&mut chunk, offset)?;
-        for part in chunk[..length].chunks(HOLE.len()) {
-            if !HOLE.starts_with(part) {
+        for part in chunk[..length].chunks(ZEROS.len()) {
+            if !ZEROS.starts_with(part) {
                 target.write_all_at(part, offset)?;
             }
             offset += part.len() as u64;

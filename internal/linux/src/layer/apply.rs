@@ -6,22 +6,26 @@ use std::os::unix::fs::{PermissionsExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, XattrFlags, lsetxattr, utimensat};
+use sandkit_protocol::layer::Ownership;
+use sandkit_protocol::layer::format::{Kind, Member};
+use sandkit_protocol::wire::{ByteString, Failure, FailureKind, MAX_DATA};
 
-use super::pack::failed_at;
+use super::tree::failed_at;
 use crate::accounts;
 use crate::removal::Removal;
-use sandkit_protocol::layer::Owners;
-use sandkit_protocol::layer::format::{Kind, Member};
-use sandkit_protocol::wire::{Failure, FailureKind, MAX_DATA, Raw};
 
-/// Nothing is made or removed at or under `mounted`, which may be the host's own folders.
-pub fn apply(layer: impl Read, owners: &Owners, mounted: &[Raw]) -> Result<(), Failure> {
+/// Applies `layer`. Nothing is created or removed at or under `mounted`, which may be the host's own folders.
+///
+/// # Errors
+/// `InvalidLayer` for a damaged or unsafe layer, `MixedOwners` if it breaks [`Ownership::RequireSingle`],
+/// `InvalidInput` if it conflicts with a mount, and the kind of any file operation that fails.
+pub fn apply(layer: impl Read, ownership: &Ownership, mounted: &[ByteString]) -> Result<(), Failure> {
     let damaged = |cause: io::Error| Failure::new(FailureKind::InvalidLayer, format!("the layer is damaged: {cause}"));
     let mut applier = Applier {
-        owners,
+        ownership,
         mounted,
         checked_folder: None,
-        unstamped: Vec::new(),
+        deferred: Vec::new(),
         buffer: Vec::new(),
     };
     let mut archive = tar::Archive::new(io::BufReader::with_capacity(MAX_DATA, layer));
@@ -34,13 +38,19 @@ pub fn apply(layer: impl Read, owners: &Owners, mounted: &[Raw]) -> Result<(), F
 }
 
 struct Applier<'a> {
-    owners: &'a Owners,
-    mounted: &'a [Raw],
-    /// A folder that no link leads to.
+    ownership: &'a Ownership,
+    mounted: &'a [ByteString],
+    /// The last folder found to be real: its path has no symbolic link in it.
     checked_folder: Option<PathBuf>,
-    /// What gets its owner, mode and time at the end, and whether it is new.
-    unstamped: Vec<(Member, bool)>,
+    deferred: Vec<DeferredMetadata>,
     buffer: Vec<u8>,
+}
+
+/// An entry that gets its owner, mode and time after the whole layer is applied.
+struct DeferredMetadata {
+    member: Member,
+    /// False for a folder that existed already.
+    is_new: bool,
 }
 
 fn path_of(bytes: &[u8]) -> &Path {
@@ -48,7 +58,7 @@ fn path_of(bytes: &[u8]) -> &Path {
 }
 
 impl Applier<'_> {
-    fn is_covered(&self, path: &Path) -> bool {
+    fn is_under_a_mount(&self, path: &Path) -> bool {
         self.mounted.iter().any(|mount| path.starts_with(mount.as_path()))
     }
 
@@ -58,68 +68,74 @@ impl Applier<'_> {
 
     fn add(&mut self, member: Member, content: impl Read) -> Result<(), Failure> {
         let path = path_of(&member.path);
-        if self.is_covered(path) {
+        if self.is_under_a_mount(path) {
             return Ok(());
         }
-        let refuse = |kind, message: String| {
-            Err(Failure {
-                path: Some(Raw::os(path)),
-                ..Failure::new(kind, message)
-            })
-        };
-        if !self.is_plainly_placed(path) {
-            return match member.kind {
-                Kind::Deleted => Ok(()),
-                _ => refuse(
-                    FailureKind::InvalidLayer,
-                    "the layer puts it where there is no folder".into(),
-                ),
-            };
+        if !self.has_real_parent(path) {
+            if member.kind == Kind::Deleted {
+                return Ok(());
+            }
+            let message = "the layer puts it where there is no folder";
+            return Err(Failure::new(FailureKind::InvalidLayer, message).with_path(path));
         }
         let existing = path.symlink_metadata().ok();
         let is_new = member.kind != Kind::Folder || !existing.as_ref().is_some_and(fs::Metadata::is_dir);
-        match (&member.kind, self.owners) {
-            (Kind::Deleted, _) => {}
-            (kind, _) if *kind != Kind::Folder && self.leads_to_a_mount(path) => {
-                let message = "a mount needs a folder here, and the saved files have none: mount it by its real path";
-                return refuse(FailureKind::InvalidInput, message.into());
+        if member.kind != Kind::Deleted {
+            self.check_placement(&member)
+                .map_err(|failure| failure.with_path(path))?;
+            if is_new {
+                self.check_owner(&member).map_err(|failure| failure.with_path(path))?;
             }
-            (Kind::HardLink(first), _) if self.is_covered(path_of(first)) => {
-                return refuse(
-                    FailureKind::InvalidInput,
-                    "it is a hard link to a file that a mount covers".into(),
-                );
-            }
-            (Kind::HardLink(first), _) if !self.is_plainly_placed(path_of(first)) => {
-                return refuse(
-                    FailureKind::InvalidLayer,
-                    "the layer links it to a file that it lacks".into(),
-                );
-            }
-            (_, Owners::Only(uid, gid)) if is_new && member.owner != (*uid, *gid) => {
-                let (its_uid, its_gid) = member.owner;
-                let message = format!("it belongs to {its_uid}:{its_gid}, and the sandbox's one user is {uid}:{gid}");
-                return refuse(FailureKind::MixedOwners, message);
-            }
-            _ => {}
         }
         if is_new {
-            let cleared = existing.map_or(Ok(()), |_| self.remove(path));
-            cleared
-                .and_then(|()| self.make(path, &member.kind, content))
-                .map_err(failed_at(path))?;
+            if existing.is_some() {
+                self.remove(path).map_err(failed_at(path))?;
+            }
+            self.create(path, &member.kind, content).map_err(failed_at(path))?;
         }
-        match (&member.kind, self.owners) {
+        match (&member.kind, self.ownership) {
             (Kind::Deleted | Kind::HardLink(_), _) => {}
-            // The layer itself may add the user.
-            (Kind::Folder, _) | (_, Owners::GivenTo(_)) => self.unstamped.push((member, is_new)),
-            (_, Owners::Kept) => stamp(&member, Some(member.owner))?,
-            _ => stamp(&member, None)?,
+            // A folder must be filled first. A user must be looked up last, since the layer itself may add that user.
+            (Kind::Folder, _) | (_, Ownership::AssignTo(_)) => self.deferred.push(DeferredMetadata { member, is_new }),
+            (_, Ownership::Preserve) => set_metadata(&member, Some(member.owner))?,
+            _ => set_metadata(&member, None)?,
         }
         Ok(())
     }
 
-    fn is_plainly_placed(&mut self, path: &Path) -> bool {
+    /// Refuses an entry that would redirect a mount, and a hard link whose target is unsafe.
+    fn check_placement(&mut self, member: &Member) -> Result<(), Failure> {
+        if member.kind != Kind::Folder && self.leads_to_a_mount(path_of(&member.path)) {
+            let message = "a mount needs a folder here, and the saved files have none: mount it by its real path";
+            return Err(Failure::new(FailureKind::InvalidInput, message));
+        }
+        let Kind::HardLink(target) = &member.kind else {
+            return Ok(());
+        };
+        if self.is_under_a_mount(path_of(target)) {
+            let message = "it is a hard link to a file that a mount covers";
+            return Err(Failure::new(FailureKind::InvalidInput, message));
+        }
+        if !self.has_real_parent(path_of(target)) {
+            let message = "the layer links it to a file that it lacks";
+            return Err(Failure::new(FailureKind::InvalidLayer, message));
+        }
+        Ok(())
+    }
+
+    fn check_owner(&self, member: &Member) -> Result<(), Failure> {
+        match *self.ownership {
+            Ownership::RequireSingle(uid, gid) if member.owner != (uid, gid) => {
+                let (file_uid, file_gid) = member.owner;
+                let message = format!("it belongs to {file_uid}:{file_gid}, and the sandbox's one user is {uid}:{gid}");
+                Err(Failure::new(FailureKind::MixedOwners, message))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether the parent of `path` is a folder, and is reached through no symbolic link.
+    fn has_real_parent(&mut self, path: &Path) -> bool {
         let folder = path.parent().unwrap_or(path);
         if self.checked_folder.as_deref() != Some(folder) {
             self.checked_folder = folder
@@ -130,9 +146,10 @@ impl Applier<'_> {
         self.checked_folder.is_some()
     }
 
+    /// Removes `path`, except for any mounts below it and the folders that lead to them.
     fn remove(&mut self, path: &Path) -> io::Result<()> {
         self.checked_folder = None;
-        if self.is_covered(path) {
+        if self.is_under_a_mount(path) {
             Ok(())
         } else if self.leads_to_a_mount(path) && path.symlink_metadata()?.is_dir() {
             path.read_dir()?.try_for_each(|entry| self.remove(&entry?.path()))
@@ -141,22 +158,23 @@ impl Applier<'_> {
         }
     }
 
-    fn make(&mut self, path: &Path, kind: &Kind, mut content: impl Read) -> io::Result<()> {
+    fn create(&mut self, path: &Path, kind: &Kind, mut content: impl Read) -> io::Result<()> {
         let size = match kind {
             Kind::Deleted => return Ok(()),
             Kind::Folder => return fs::create_dir(path),
             Kind::Symlink(target) => return symlink(path_of(target), path),
-            Kind::HardLink(first) => return fs::hard_link(path_of(first), path),
+            Kind::HardLink(target) => return fs::hard_link(path_of(target), path),
             Kind::File(size) => *size,
         };
-        let (mut file, mut copied) = (File::create_new(path)?, 0);
+        let mut file = File::create_new(path)?;
+        let mut copied = 0;
         while copied < size {
             self.buffer.clear();
             let length = (&mut content).take(MAX_DATA as u64).read_to_end(&mut self.buffer)?;
             copied += length as u64;
             match length {
                 0 => return Err(io::Error::other("the layer is cut short")),
-                // A sparse file stays so.
+                // A whole chunk of zeros becomes a hole, so that a sparse file stays sparse.
                 MAX_DATA if self.buffer.iter().all(|byte| *byte == 0) => {
                     file.set_len(copied)?;
                     io::Seek::seek(&mut file, io::SeekFrom::End(0))?;
@@ -167,30 +185,42 @@ impl Applier<'_> {
         Ok(())
     }
 
+    /// Sets the deferred metadata, children before their folders.
     fn finish(mut self) -> Result<(), Failure> {
-        let heir = match self.owners {
-            Owners::GivenTo(user) => Some(accounts::find(user).map(|account| (account.uid, account.gid))?),
+        let assigned_owner = match self.ownership {
+            Ownership::AssignTo(user) => Some(accounts::find(user).map(|account| (account.uid, account.gid))?),
             _ => None,
         };
-        while let Some((member, is_new)) = self.unstamped.pop() {
-            // A later entry may have replaced it, or a folder above it.
+        while let Some(DeferredMetadata { member, is_new }) = self.deferred.pop() {
+            // A later entry may have replaced this one, or a folder above it.
             let path = path_of(&member.path);
             let is_link = matches!(member.kind, Kind::Symlink(_));
-            if self.is_plainly_placed(path) && path.symlink_metadata().is_ok_and(|found| found.is_symlink() == is_link)
-            {
-                let kept = matches!(self.owners, Owners::Kept).then_some(member.owner);
-                stamp(&member, kept.or(heir.filter(|_| is_new)))?;
+            let is_intact = self.has_real_parent(path)
+                && path
+                    .symlink_metadata()
+                    .is_ok_and(|metadata| metadata.is_symlink() == is_link);
+            if !is_intact {
+                continue;
             }
+            let owner = match self.ownership {
+                Ownership::Preserve => Some(member.owner),
+                _ if is_new => assigned_owner,
+                _ => None,
+            };
+            set_metadata(&member, owner)?;
         }
         Ok(())
     }
 }
 
-fn stamp(member: &Member, owner: Option<(u32, u32)>) -> Result<(), Failure> {
+/// Sets an entry's extended attributes, mode and time, and its uid and gid if `owner` is given.
+fn set_metadata(member: &Member, owner: Option<(u32, u32)>) -> Result<(), Failure> {
     let path = path_of(&member.path);
-    let stamp = || {
-        // First, because it clears setuid.
-        owner.map_or(Ok(()), |(uid, gid)| lchown(path, Some(uid), Some(gid)))?;
+    let set_all = || {
+        // The owner comes first, because `chown` clears setuid.
+        if let Some((uid, gid)) = owner {
+            lchown(path, Some(uid), Some(gid))?;
+        }
         for (name, value) in &member.xattrs {
             lsetxattr(path, &name[..], value, XattrFlags::empty())?;
         }
@@ -201,15 +231,11 @@ fn stamp(member: &Member, owner: Option<(u32, u32)>) -> Result<(), Failure> {
             tv_sec: member.modified.0,
             tv_nsec: member.modified.1.into(),
         };
-        Ok(utimensat(
-            CWD,
-            path,
-            &Timestamps {
-                last_access: time,
-                last_modification: time,
-            },
-            AtFlags::SYMLINK_NOFOLLOW,
-        )?)
+        let times = Timestamps {
+            last_access: time,
+            last_modification: time,
+        };
+        Ok(utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW)?)
     };
-    stamp().map_err(failed_at(path))
+    set_all().map_err(failed_at(path))
 }

@@ -1,8 +1,15 @@
 //! Finds a sandbox's file changes, packs them as an OCI layer, and applies such a layer.
+//!
+//! [`find_candidates`] lists the paths that may differ from the image, and a [`Packer`] turns them into a tar.
+//! The agent calls both directly. On the host, [`run`] does the same in a process of its own.
 
 mod apply;
+mod candidates;
 mod pack;
 mod role;
-mod survey;
+mod tree;
 
-pub use {apply::apply, pack::Packer, role::run, survey::survey};
+pub use apply::apply;
+pub use candidates::{OpaqueMarks, find_candidates};
+pub use pack::Packer;
+pub use role::run;

@@ -1,143 +1,99 @@
-//! Turns candidates into a layer, a chunk at a time. It follows no link: the tree may be hostile.
+//! Turns candidates into a layer, a chunk at a time. No symbolic link is followed, since the tree may be hostile.
 
 use std::collections::{BTreeMap, HashMap, HashSet, btree_map};
-use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
+use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{
-    AtFlags, Dir, FileType, Mode, OFlags, Stat, fgetxattr, flistxattr, fstat, open, openat, readlinkat, statat,
-};
+use rustix::fs::{AtFlags, FileType, Mode, OFlags, Stat, fgetxattr, flistxattr, fstat, openat, readlinkat, statat};
 use rustix::io::Errno;
-
-use sandkit_protocol::boot::{HOSTS, PRELOAD, SCRATCH_PREFIXES};
+use sandkit_protocol::config::{DEFAULT_HOSTS, PRELOAD_LIBRARY, PRELOAD_LIST, is_staged_name};
 use sandkit_protocol::layer::Candidate;
 use sandkit_protocol::layer::format::{BLOCK, Kind, Member, is_kept_xattr, padding};
-use sandkit_protocol::wire::{Failure, MAX_DATA, Raw};
+use sandkit_protocol::wire::{ByteString, Failure, MAX_DATA};
+
+use super::tree::{SAFE_READ, Tree, failed_at, list_names};
 
 const MAX_LEFT_OUT: usize = 1000;
-const READ: OFlags = OFlags::RDONLY
-    .union(OFlags::NOFOLLOW)
-    .union(OFlags::NONBLOCK)
-    .union(OFlags::NOCTTY)
-    .union(OFlags::CLOEXEC);
+/// Linux's limit for an extended attribute's value, and for a file's list of attribute names.
+const MAX_XATTR_SIZE: usize = 64 * 1024;
+/// The files that the agent may write for its own needs, each with the text that shows that the agent wrote it.
+const AGENT_FILES: [(&str, &str); 2] = [("/etc/hosts", DEFAULT_HOSTS), (PRELOAD_LIST, PRELOAD_LIBRARY)];
 
-pub(super) fn failed_at(path: &Path) -> impl Fn(io::Error) -> Failure {
-    move |cause| Failure {
-        path: Some(Raw::os(path)),
-        ..cause.into()
-    }
+/// What the layer says about one path.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Action {
+    Include,
+    Delete,
 }
 
-/// A folder that stands for a sandbox's root.
-pub(super) struct Tree {
-    root: OwnedFd,
-    last: Option<(PathBuf, OwnedFd)>,
-}
-
-impl Tree {
-    pub(super) fn open(root: &Path) -> Result<Self, Failure> {
-        let root = open(
-            root,
-            OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC,
-            Mode::empty(),
-        );
-        Ok(Self {
-            root: root.map_err(crate::context("cannot open the sandbox's files"))?,
-            last: None,
-        })
-    }
-
-    /// The folder at the absolute `path`, if folders alone lead there.
-    pub(super) fn folder(&mut self, path: &Path) -> io::Result<Option<BorrowedFd<'_>>> {
-        let (mut reached, mut folder) = match self.last.take().filter(|(last, _)| path.starts_with(last)) {
-            Some(nearer) => nearer,
-            None => ("/".into(), self.root.try_clone()?),
-        };
-        for name in path.iter().skip(reached.iter().count()) {
-            folder = match openat(&folder, name, READ | OFlags::DIRECTORY, Mode::empty()) {
-                Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => return Ok(None),
-                opened => opened?,
-            };
-            reached.push(name);
-        }
-        Ok(Some(self.last.insert((reached, folder)).1.as_fd()))
-    }
-}
-
-pub(super) fn names(folder: impl AsFd) -> io::Result<Vec<PathBuf>> {
-    let mut names = Vec::new();
-    for entry in Dir::read_from(folder)? {
-        let entry = entry?;
-        if !matches!(entry.file_name().to_bytes(), b"." | b"..") {
-            names.push(OsStr::from_bytes(entry.file_name().to_bytes()).into());
-        }
-    }
-    Ok(names)
-}
-
-#[derive(Clone, Copy)]
-enum Wanted {
-    AsItIs,
-    Deletion,
-}
-
+/// Produces a layer from a sandbox's files.
+#[derive(Debug)]
 pub struct Packer {
     tree: Tree,
-    remaining: btree_map::IntoIter<PathBuf, Wanted>,
-    /// Replaces every owner.
+    remaining: btree_map::IntoIter<PathBuf, Action>,
+    /// The uid and gid to record for every entry, in place of its own.
     pub sole_owner: Option<(u32, u32)>,
-    /// Whether what the agent made for its own needs is kept.
-    pub exact: bool,
-    /// Pipes and sockets.
-    pub left_out: Vec<Raw>,
+    /// Whether to include the files that the agent made for its own needs.
+    pub keep_agent_files: bool,
+    /// The pipes and sockets that were found, which a layer cannot hold.
+    pub left_out: Vec<ByteString>,
+    /// Maps a device and inode to the first path packed for it, which later hard links refer to.
     first_names: HashMap<(u64, u64), Vec<u8>>,
-    content: Option<Content>,
+    current_file: Option<FileInProgress>,
     finished: bool,
 }
 
-struct Content {
+/// A file whose header is in the layer, and whose content is not yet all there.
+#[derive(Debug)]
+struct FileInProgress {
     path: PathBuf,
     unread: io::Take<File>,
     padding: usize,
 }
 
-impl Packer {
-    pub fn new(root: &Path, candidates: Vec<Candidate>, mounted: &[Raw]) -> Result<Self, Failure> {
-        let (mut tree, mut wanted, mut listings) = (Tree::open(root)?, BTreeMap::new(), HashMap::new());
-        for candidate in candidates {
-            let (Candidate::Written(path) | Candidate::Inherited(path)) = &candidate;
-            let path = path.as_path();
-            let (Candidate::Inherited(_), Some(parent), Some(name)) = (&candidate, path.parent(), path.file_name())
-            else {
-                wanted.entry(path.to_owned()).or_insert(Wanted::AsItIs);
-                continue;
+/// Decides what to do with each candidate. The result is sorted, so each folder precedes its content.
+fn choose_actions(tree: &mut Tree, candidates: Vec<Candidate>) -> Result<BTreeMap<PathBuf, Action>, Failure> {
+    let mut actions = BTreeMap::new();
+    let mut listings: HashMap<PathBuf, HashSet<PathBuf>> = HashMap::new();
+    for candidate in candidates {
+        let (Candidate::Written(path) | Candidate::Inherited(path)) = &candidate;
+        let path = path.as_path();
+        let (Candidate::Inherited(_), Some(parent), Some(name)) = (&candidate, path.parent(), path.file_name()) else {
+            actions.entry(path.to_owned()).or_insert(Action::Include);
+            continue;
+        };
+        // The folder's listing is used because, on fuse-overlayfs, looking a deleted name up can bring it back.
+        if !listings.contains_key(parent) {
+            let names = match tree.folder(parent).map_err(failed_at(parent))? {
+                Some(folder) => list_names(folder).map_err(failed_at(parent))?,
+                None => Vec::new(),
             };
-            // By its folder's listing: on fuse-overlayfs, looking a deleted name up can bring it back.
-            if !listings.contains_key(parent) {
-                let listed = tree
-                    .folder(parent)
-                    .and_then(|folder| folder.map(names).transpose())
-                    .map_err(failed_at(parent))?;
-                listings.insert(parent.to_owned(), listed.into_iter().flatten().collect::<HashSet<_>>());
-            }
-            if !listings[parent].contains(Path::new(name)) {
-                wanted.insert(path.to_owned(), Wanted::Deletion);
-            }
+            listings.insert(parent.to_owned(), names.into_iter().collect());
         }
-        wanted.retain(|path, _| !mounted.iter().any(|mount| path.starts_with(mount.as_path())));
+        if !listings[parent].contains(Path::new(name)) {
+            actions.insert(path.to_owned(), Action::Delete);
+        }
+    }
+    Ok(actions)
+}
+
+impl Packer {
+    /// Prepares to pack `candidates` from the tree at `root`, except those at or under a path in `mounted`.
+    pub fn new(root: &Path, candidates: Vec<Candidate>, mounted: &[ByteString]) -> Result<Self, Failure> {
+        let mut tree = Tree::open(root)?;
+        let mut actions = choose_actions(&mut tree, candidates)?;
+        actions.retain(|path, _| !mounted.iter().any(|mount| path.starts_with(mount.as_path())));
         Ok(Self {
             tree,
-            remaining: wanted.into_iter(),
+            remaining: actions.into_iter(),
             sole_owner: None,
-            exact: false,
+            keep_agent_files: false,
             left_out: Vec::new(),
             first_names: HashMap::new(),
-            content: None,
+            current_file: None,
             finished: false,
         })
     }
@@ -146,15 +102,17 @@ impl Packer {
     pub fn next_chunk(&mut self) -> Result<Option<Vec<u8>>, Failure> {
         let mut chunk = Vec::with_capacity(MAX_DATA + 4 * BLOCK);
         while chunk.len() < MAX_DATA && !self.finished {
-            if let Some(mut content) = self.content.take() {
-                content.copy_some(&mut chunk).map_err(failed_at(&content.path))?;
-                self.content = Some(content).filter(|content| content.unread.limit() > 0);
-            } else if let Some((path, wanted)) = self.remaining.next() {
-                let member = self.describe(&path, wanted);
-                member
-                    .and_then(|member| member.map_or(Ok(()), |member| member.write(&mut chunk)))
-                    .map_err(failed_at(&path))?;
+            if let Some(mut file) = self.current_file.take() {
+                file.fill_chunk(&mut chunk).map_err(failed_at(&file.path))?;
+                if file.unread.limit() > 0 {
+                    self.current_file = Some(file);
+                }
+            } else if let Some((path, action)) = self.remaining.next() {
+                if let Some(member) = self.describe(&path, action).map_err(failed_at(&path))? {
+                    member.write(&mut chunk).map_err(failed_at(&path))?;
+                }
             } else {
+                // Two empty blocks end a tar.
                 chunk.resize(chunk.len() + 2 * BLOCK, 0);
                 self.finished = true;
             }
@@ -162,86 +120,80 @@ impl Packer {
         Ok(Some(chunk).filter(|chunk| !chunk.is_empty()))
     }
 
-    /// The entry for `path`, if it needs one. A file's content is then ready to follow.
-    fn describe(&mut self, path: &Path, wanted: Wanted) -> io::Result<Option<Member>> {
+    /// The entry for `path`, if the layer needs one. For a regular file, this also sets `current_file`.
+    fn describe(&mut self, path: &Path, action: Action) -> io::Result<Option<Member>> {
         let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else {
             return Ok(None);
         };
-        let is_scratch = |name: &OsStr| {
-            SCRATCH_PREFIXES
-                .iter()
-                .any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
-        };
-        let Some(folder) = self
-            .tree
-            .folder(parent)?
-            .filter(|_| self.exact || !path.iter().any(is_scratch))
-        else {
+        let Some(folder) = self.tree.folder(parent)? else {
             return Ok(None);
         };
-        let deleted = Member {
-            path: Raw::os(path).0,
+        if !self.keep_agent_files && path.iter().any(|name| is_staged_name(name.as_encoded_bytes())) {
+            return Ok(None);
+        }
+        let whiteout = Member {
+            path: ByteString::from_os_str(path).0,
             ..Member::default()
         };
-        let Wanted::AsItIs = wanted else {
-            return Ok(Some(deleted));
-        };
-        let mut found = match statat(folder, name, AtFlags::SYMLINK_NOFOLLOW) {
-            // fuse-overlayfs refuses the names of its own marks.
+        if action == Action::Delete {
+            return Ok(Some(whiteout));
+        }
+        let mut stat = match statat(folder, name, AtFlags::SYMLINK_NOFOLLOW) {
+            // fuse-overlayfs answers EINVAL for the names of its own whiteouts.
             Err(Errno::NOENT | Errno::INVAL) => return Ok(None),
-            found => found?,
+            stat => stat?,
         };
         let mut xattrs = Vec::new();
-        let kind = match FileType::from_raw_mode(found.st_mode) {
+        let kind = match FileType::from_raw_mode(stat.st_mode) {
             FileType::Symlink => Kind::Symlink(readlinkat(folder, name, Vec::new())?.into_bytes()),
             FileType::Directory => {
-                xattrs = kept_xattrs(openat(folder, name, READ | OFlags::DIRECTORY, Mode::empty())?)?;
+                xattrs = kept_xattrs(openat(folder, name, SAFE_READ | OFlags::DIRECTORY, Mode::empty())?)?;
                 Kind::Folder
             }
             FileType::RegularFile => {
-                let file = File::from(openat(folder, name, READ, Mode::empty())?);
-                found = fstat(&file)?;
-                let is_the_agents = |(place, text): (&str, &str)| path == Path::new(place) && holds(&file, text);
-                if !self.exact && [("/etc/hosts", HOSTS), PRELOAD].into_iter().any(is_the_agents) {
+                let file = File::from(openat(folder, name, SAFE_READ, Mode::empty())?);
+                stat = fstat(&file)?;
+                if !self.keep_agent_files && is_agent_file(path, &file) {
                     return Ok(None);
                 }
                 xattrs = kept_xattrs(&file)?;
-                self.begin_file(path, file, &found)?
+                self.begin_file(path, file, &stat)?
             }
-            // An overlay marks a deletion with a device.
-            FileType::CharacterDevice => return Ok(Some(deleted)),
+            // An overlay's whiteout is a character device.
+            FileType::CharacterDevice => return Ok(Some(whiteout)),
             _ => {
                 if self.left_out.len() < MAX_LEFT_OUT {
-                    self.left_out.push(Raw::os(path));
+                    self.left_out.push(ByteString::from_os_str(path));
                 }
-                return Ok(Some(deleted));
+                return Ok(Some(whiteout));
             }
         };
         Ok(Some(Member {
             kind,
-            mode: found.st_mode & 0o7777,
-            owner: self.sole_owner.unwrap_or((found.st_uid, found.st_gid)),
-            modified: (found.st_mtime, found.st_mtime_nsec.try_into().unwrap_or(0)),
+            mode: stat.st_mode & 0o7777,
+            owner: self.sole_owner.unwrap_or((stat.st_uid, stat.st_gid)),
+            modified: (stat.st_mtime, stat.st_mtime_nsec.try_into().unwrap_or(0)),
             xattrs,
-            ..deleted
+            ..whiteout
         }))
     }
 
-    fn begin_file(&mut self, path: &Path, file: File, found: &Stat) -> io::Result<Kind> {
-        if FileType::from_raw_mode(found.st_mode) != FileType::RegularFile {
+    /// Returns a hard link if the file is in the layer already. Otherwise queues the file's content.
+    fn begin_file(&mut self, path: &Path, file: File, stat: &Stat) -> io::Result<Kind> {
+        if FileType::from_raw_mode(stat.st_mode) != FileType::RegularFile {
             return Err(changed_meanwhile());
         }
-        if found.st_nlink > 1 {
+        if stat.st_nlink > 1 {
             let first = self
                 .first_names
-                .entry((found.st_dev, found.st_ino))
-                .or_insert_with(|| Raw::os(path).0);
+                .entry((stat.st_dev, stat.st_ino))
+                .or_insert_with(|| ByteString::from_os_str(path).0);
             if first != path.as_os_str().as_encoded_bytes() {
                 return Ok(Kind::HardLink(first.clone()));
             }
         }
-        let size = found.st_size.unsigned_abs();
-        self.content = (size > 0).then(|| Content {
+        let size = stat.st_size.unsigned_abs();
+        self.current_file = (size > 0).then(|| FileInProgress {
             path: path.into(),
             unread: file.take(size),
             padding: padding(size),
@@ -250,8 +202,8 @@ impl Packer {
     }
 }
 
-impl Content {
-    fn copy_some(&mut self, chunk: &mut Vec<u8>) -> io::Result<()> {
+impl FileInProgress {
+    fn fill_chunk(&mut self, chunk: &mut Vec<u8>) -> io::Result<()> {
         let room = (MAX_DATA - chunk.len()) as u64;
         if (&mut self.unread).take(room).read_to_end(chunk)? == 0 {
             return Err(changed_meanwhile());
@@ -267,22 +219,26 @@ fn changed_meanwhile() -> io::Error {
     io::Error::other("it changed while it was being saved")
 }
 
-fn holds(file: &File, text: &str) -> bool {
+fn is_agent_file(path: &Path, file: &File) -> bool {
+    AGENT_FILES
+        .into_iter()
+        .any(|(agent_path, text)| path == Path::new(agent_path) && has_content(file, text))
+}
+
+fn has_content(file: &File, text: &str) -> bool {
     let mut start = vec![0; text.len() + 1];
     file.read_at(&mut start, 0)
         .is_ok_and(|length| start[..length] == *text.as_bytes())
 }
 
 fn kept_xattrs(file: impl AsFd) -> io::Result<Vec<(Vec<u8>, Vec<u8>)>> {
-    /// Linux allows no more for a list or a value.
-    const MOST: usize = 64 * 1024;
-    let mut names = Vec::with_capacity(MOST);
+    let mut names = Vec::with_capacity(MAX_XATTR_SIZE);
     match flistxattr(&file, rustix::buffer::spare_capacity(&mut names)) {
         Err(Errno::OPNOTSUPP) => return Ok(Vec::new()),
         listed => listed?,
     };
     let read = |name: &[u8]| {
-        let mut value = Vec::with_capacity(MOST);
+        let mut value = Vec::with_capacity(MAX_XATTR_SIZE);
         fgetxattr(&file, name, rustix::buffer::spare_capacity(&mut value))?;
         Ok((name.to_vec(), value))
     };

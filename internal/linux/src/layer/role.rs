@@ -1,57 +1,71 @@
-//! The role `layer`: reads a sandbox's files from outside it.
+//! [`Role::ReadLayer`](sandkit_protocol::Role::ReadLayer): reads a sandbox's files from outside the sandbox.
 
+use std::fs::{self, File};
 use std::io::{self, BufRead, Write};
+use std::os::fd::AsFd;
 
-use super::Packer;
-use super::survey::survey;
-use crate as os;
-use sandkit_protocol::layer::{Candidate, Disk, Job, Report};
+use sandkit_protocol::layer::{Candidate, Disk, LayerJob, LayerReport};
 use sandkit_protocol::plan::to_line;
 
+use super::{OpaqueMarks, Packer, find_candidates};
+use crate::{become_namespace_root, planned_entry};
+
+/// Reads a [`LayerJob`] from stdin, writes its output to stdout, and writes a [`LayerReport`] to stderr.
 pub fn run() -> io::Result<()> {
     let mut line = Vec::new();
     io::stdin().lock().read_until(b'\n', &mut line)?;
-    io::stderr().write_all(&to_line(&perform(serde_json::from_slice(&line)?))?)
+    let report = perform(&serde_json::from_slice(&line)?);
+    io::stderr().write_all(&to_line(&report)?)
 }
 
-fn perform(job: Job) -> Report {
-    // A workload can shut even its own user out of a file.
-    os::become_root()?;
-    let (Job::Changes { disk, .. } | Job::Originals { disk, .. } | Job::Survey(disk)) = &job;
-    make_skeleton(disk)?;
-    let mut output = std::fs::File::from(std::os::fd::AsFd::as_fd(&io::stdout()).try_clone_to_owned()?);
-    let (root, candidates, exact) = match &job {
-        Job::Changes { exact, .. } => (&disk.written, survey(disk, true)?, *exact),
-        Job::Originals { paths, .. } => (
-            &disk.image,
-            paths.iter().cloned().map(Candidate::Written).collect(),
-            true,
-        ),
-        Job::Survey(_) => {
-            return Ok(output
-                .write_all(&to_line(&survey(disk, false)?)?)
-                .map(|()| Vec::new())?);
+fn perform(job: &LayerJob) -> LayerReport {
+    // A workload can set a mode that keeps even the file's owner out.
+    become_namespace_root()?;
+    let (LayerJob::Changes { disk, .. } | LayerJob::Originals { disk, .. } | LayerJob::ListCandidates(disk)) = job;
+    create_skeleton(disk)?;
+    let mut output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+    let (root, candidates, keep_agent_files) = match job {
+        LayerJob::Changes { keep_agent_files, .. } => {
+            let candidates = find_candidates(disk, OpaqueMarks::Reliable)?;
+            (&disk.written, candidates, *keep_agent_files)
+        }
+        LayerJob::Originals { paths, .. } => {
+            let candidates = paths.iter().cloned().map(Candidate::Written).collect();
+            (&disk.image, candidates, true)
+        }
+        LayerJob::ListCandidates(_) => {
+            let candidates = find_candidates(disk, OpaqueMarks::Unknown)?;
+            output.write_all(&to_line(&candidates)?)?;
+            return Ok(Vec::new());
         }
     };
     let mut packer = Packer::new(root.as_path(), candidates, &disk.mounted)?;
-    (packer.sole_owner, packer.exact) = (disk.sole_owner, exact);
+    packer.sole_owner = disk.sole_owner;
+    packer.keep_agent_files = keep_agent_files;
     while let Some(chunk) = packer.next_chunk()? {
         output.write_all(&chunk)?;
     }
     Ok(packer.left_out)
 }
 
-fn make_skeleton(disk: &Disk) -> io::Result<()> {
+/// For a root without an overlay, recreates its initial entries so that there is something to compare with.
+fn create_skeleton(disk: &Disk) -> io::Result<()> {
     let image = disk.image.as_path();
-    let Some(skeleton) = disk.skeleton.as_ref().filter(|_| !image.exists()) else {
+    let Some(skeleton) = &disk.skeleton else {
         return Ok(());
     };
+    if image.exists() {
+        return Ok(());
+    }
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
-    let scratch = image.with_extension(std::process::id().to_string());
-    std::fs::create_dir(&scratch)?;
-    skeleton
-        .iter()
-        .try_for_each(|content| crate::content::make_in(content, &scratch))?;
-    // Another job may have been quicker.
-    std::fs::rename(scratch, image).or_else(|cause| if image.exists() { Ok(()) } else { Err(cause) })
+    let staged = image.with_extension(std::process::id().to_string());
+    fs::create_dir(&staged)?;
+    for entry in skeleton {
+        planned_entry::create_in(entry, &staged)?;
+    }
+    match fs::rename(staged, image) {
+        // Another job was quicker.
+        Err(_) if image.exists() => Ok(()),
+        renamed => renamed,
+    }
 }

@@ -1,0 +1,79 @@
+//! Forks this process, and changes its signal mask, namespace and open file descriptors.
+
+use std::io;
+
+use rustix::process::Pid;
+
+use crate::context;
+
+/// The lowest descriptor after stdin, stdout and stderr.
+const FIRST_EXTRA_DESCRIPTOR: i32 = 3;
+
+/// Forks. Returns the child's pid in the parent, and `None` in the child.
+pub fn fork() -> io::Result<Option<Pid>> {
+    // SAFETY: this program never starts a second thread, so the child inherits no held lock.
+    match unsafe { libc::fork() } {
+        -1 => Err(io::Error::last_os_error()),
+        pid => Ok(Pid::from_raw(pid)),
+    }
+}
+
+/// Makes this process a subreaper, which adopts the orphans among its descendants.
+pub fn become_subreaper() -> io::Result<()> {
+    // rustix types the argument as a pid, but the kernel reads it as a flag.
+    Ok(rustix::process::set_child_subreaper(Some(Pid::INIT))?)
+}
+
+/// Blocks every signal that can be blocked, so that a workload's `kill -TERM -1` does no harm.
+pub fn block_signals() {
+    block_signals_except(libc::SIGKILL);
+}
+
+/// Blocks every signal except `allowed`.
+pub fn block_signals_except(allowed: libc::c_int) {
+    let mut blocked = std::mem::MaybeUninit::uninit();
+    // SAFETY: `sigfillset` initialises the set.
+    unsafe {
+        libc::sigfillset(blocked.as_mut_ptr());
+        libc::sigdelset(blocked.as_mut_ptr(), allowed);
+        libc::sigprocmask(libc::SIG_SETMASK, blocked.as_ptr(), std::ptr::null_mut());
+    }
+}
+
+/// Enters a new user namespace in which this user is root. Does nothing if the user is root already.
+pub fn become_namespace_root() -> io::Result<()> {
+    let uid = rustix::process::geteuid().as_raw();
+    let gid = rustix::process::getegid().as_raw();
+    if uid == 0 {
+        return Ok(());
+    }
+    let enter = || {
+        // SAFETY: only `CLONE_FILES` can make `unshare` unsound.
+        unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWUSER) }?;
+        std::fs::write("/proc/self/setgroups", "deny")?;
+        std::fs::write("/proc/self/uid_map", format!("0 {uid} 1"))?;
+        std::fs::write("/proc/self/gid_map", format!("0 {gid} 1"))
+    };
+    enter().map_err(context("cannot make a user namespace"))
+}
+
+/// Closes every file descriptor except stdin, stdout and stderr.
+///
+/// # Safety
+/// No value that owns one of the closed descriptors may be used or dropped afterwards.
+pub unsafe fn close_inherited() -> io::Result<()> {
+    // SAFETY: the caller has given these descriptors up.
+    if unsafe { libc::syscall(libc::SYS_close_range, FIRST_EXTRA_DESCRIPTOR, u32::MAX, 0) } == 0 {
+        return Ok(());
+    }
+    // Older kernels lack `close_range`.
+    let descriptors: Vec<i32> = std::fs::read_dir("/proc/self/fd")?
+        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
+        .filter(|descriptor| *descriptor >= FIRST_EXTRA_DESCRIPTOR)
+        .collect();
+    for descriptor in descriptors {
+        // SAFETY: as above. The listing's own descriptor is closed already, which is harmless.
+        unsafe { libc::close(descriptor) };
+    }
+    Ok(())
+}
