@@ -1,4 +1,4 @@
-//! Builds the library in `preload/`.
+//! Builds the library in `preload/`, which `src/compat/preload.rs` embeds for old versions of gVisor.
 
 use std::env::var;
 use std::error::Error;
@@ -26,15 +26,15 @@ fn main() -> Result<(), Box<dyn Error>> {
         "-Cstrip=symbols",
         "-Ctarget-feature=-crt-static",
     ]);
-    // Every program loads it, and each mapping costs that gVisor a few page faults.
+    // Every program loads the library, and each mapping costs that gVisor a few page faults.
     rustc.args(["-Crelro-level=off", "-Clink-arg=-Wl,-z,noseparate-code"]);
-    // It must name no C library, since it is loaded beside whichever the image has.
+    // The library must name no C library, since it is loaded beside whichever one the image has.
     rustc.args(["-Clink-arg=-nostdlib", "-o", &format!("{}/stat.so", var("OUT_DIR")?)]);
     rustc.args(var("RUSTC_LINKER").map(|linker| format!("-Clinker={linker}")));
-    // Not every linker knows the last flag, which saves one more.
-    let plain: Vec<_> = rustc.get_args().map(ToOwned::to_owned).collect();
+    // `--no-rosegment` saves one more mapping. Not every linker knows it, so a failed build is repeated without it.
+    let portable_args: Vec<_> = rustc.get_args().map(ToOwned::to_owned).collect();
     let is_built = rustc.arg("-Clink-arg=-Wl,--no-rosegment").output()?.status.success()
-        || Command::new(var("RUSTC")?).args(plain).status()?.success();
+        || Command::new(var("RUSTC")?).args(portable_args).status()?.success();
     if is_built {
         Ok(())
     } else {

@@ -1,4 +1,4 @@
-//! What the agent gives up before it runs anything.
+//! Restricts the agent before it runs anything. Every command inherits the restrictions.
 
 use std::os::unix::fs::MetadataExt;
 use std::{fs, io};
@@ -7,11 +7,13 @@ use rustix::fs::{Mode, StatVfsMountFlags, statvfs};
 use rustix::mount::{MountFlags, mount_bind, mount_remount};
 use rustix::process::{DumpableBehavior, Resource, Rlimit, getrlimit, set_dumpable_behavior, setrlimit, umask};
 use rustix::thread::{self, CapabilitySet, CapabilitySets, UnshareFlags};
-
 use sandkit_linux::context;
-use sandkit_protocol::boot::Confinement;
+use sandkit_protocol::config::Confinement;
 
-/// The host's own nodes, which a runtime without privileges can only bind.
+/// Each running command costs the agent a few descriptors, and a login shell allows only 1024.
+const MAX_OPEN_FILES: u64 = 65536;
+const WORLD_READABLE: u32 = 0o004;
+/// The host's own device nodes, which a runtime without privileges can only bind-mount.
 const DEVICES: [&str; 6] = [
     "/dev/null",
     "/dev/zero",
@@ -21,59 +23,70 @@ const DEVICES: [&str; 6] = [
     "/dev/tty",
 ];
 
-pub(super) fn apply(confinement: Option<&Confinement>, retained: CapabilitySet) -> io::Result<()> {
+/// Sets this process up as the agent. `agent_capabilities` are kept by the agent, and given to no command.
+pub(crate) fn apply(confinement: Option<&Confinement>, agent_capabilities: CapabilitySet) -> io::Result<()> {
     thread::set_name(c"sandkit-agent")?;
-    sandkit_linux::adopt_orphans()?;
+    sandkit_linux::become_subreaper()?;
     umask(Mode::from_raw_mode(0o022));
     std::env::set_current_dir("/")?;
-    // Each running command costs the agent a few descriptors, and a login shell allows only 1024.
-    let most = getrlimit(Resource::Nofile).maximum;
-    setrlimit(
-        Resource::Nofile,
-        Rlimit {
-            current: Some(most.unwrap_or(u64::MAX).min(65536)),
-            maximum: most,
-        },
-    )?;
+    raise_open_file_limit()?;
     if let Some(confinement) = confinement {
-        let kept = CapabilitySet::from_bits_retain(confinement.capabilities);
-        if confinement.shield_host_root {
-            shield_host_root()?;
+        if confinement.protect_host_files {
+            protect_host_files()?;
         }
         if !confinement.allow_escalation {
             thread::set_no_new_privs(true)?;
         }
         load_seccomp(&confinement.seccomp).map_err(context("seccomp"))?;
-        let lent = thread::capabilities(None)?.permitted - kept;
-        if lent.contains(CapabilitySet::SETPCAP) {
-            lent.iter().try_for_each(thread::remove_capability_from_bounding_set)?;
-        }
-        thread::set_capabilities(
-            None,
-            CapabilitySets {
-                effective: kept | retained,
-                permitted: kept | retained,
-                inheritable: CapabilitySet::empty(),
-            },
+        drop_capabilities(
+            CapabilitySet::from_bits_retain(confinement.capabilities),
+            agent_capabilities,
         )?;
     }
     hide_from_workload()
 }
 
-/// Keeps commands from tracing the agent or opening its descriptors through `/proc`.
-pub(super) fn hide_from_workload() -> io::Result<()> {
+fn raise_open_file_limit() -> io::Result<()> {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let current = Some(maximum.unwrap_or(u64::MAX).min(MAX_OPEN_FILES));
+    Ok(setrlimit(Resource::Nofile, Rlimit { current, maximum })?)
+}
+
+fn drop_capabilities(workload_capabilities: CapabilitySet, agent_capabilities: CapabilitySet) -> io::Result<()> {
+    // A command cannot regain at `execve` what is missing from the bounding set. Changing that set needs SETPCAP.
+    let withheld = thread::capabilities(None)?.permitted - workload_capabilities;
+    if withheld.contains(CapabilitySet::SETPCAP) {
+        for capability in withheld {
+            thread::remove_capability_from_bounding_set(capability)?;
+        }
+    }
+    let kept = workload_capabilities | agent_capabilities;
+    let sets = CapabilitySets {
+        effective: kept,
+        permitted: kept,
+        inheritable: CapabilitySet::empty(),
+    };
+    Ok(thread::set_capabilities(None, sets)?)
+}
+
+/// Makes this process non-dumpable, which keeps commands from tracing it or opening its descriptors through `/proc`.
+pub(crate) fn hide_from_workload() -> io::Result<()> {
     Ok(set_dumpable_behavior(DumpableBehavior::NotDumpable)?)
 }
 
+/// Makes `/proc` and the device nodes read-only, and covers the files in `/proc` that only root may read.
+///
 /// Owning a file needs no capability, so the host's root could otherwise set the host's sysctls,
 /// change the mode of its `/dev/null`, and read the kernel's private tables.
-fn shield_host_root() -> io::Result<()> {
-    // SAFETY: only `CLONE_FILES` can make this unsound.
+fn protect_host_files() -> io::Result<()> {
+    // SAFETY: only `CLONE_FILES` can make `unshare` unsound.
     unsafe { thread::unshare_unsafe(UnshareFlags::NEWNS) }?;
     DEVICES.into_iter().try_for_each(make_read_only)?;
     for entry in fs::read_dir("/proc")? {
         let entry = entry?;
-        if entry.file_type()?.is_file() && (entry.metadata()?.mode() & 0o004 == 0 || entry.file_name() == "keys") {
+        if entry.file_type()?.is_file()
+            && (entry.metadata()?.mode() & WORLD_READABLE == 0 || entry.file_name() == "keys")
+        {
             mount_bind("/dev/null", entry.path()).map_err(context(entry.path().display()))?;
         }
     }

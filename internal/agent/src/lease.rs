@@ -1,4 +1,4 @@
-//! When an agent with no keeper ends. The sandbox ends with it, its first process.
+//! Decides when an agent without a keeper exits. The agent is the sandbox's first process, so the sandbox ends too.
 
 use std::cell::Cell;
 use std::process::exit;
@@ -6,39 +6,43 @@ use std::rc::Rc;
 use std::time::{Duration, SystemTime};
 
 use sandkit_linux::Deadline;
-use sandkit_protocol::boot::{EXPIRED, OWNER_GONE};
+use sandkit_protocol::config::{EXIT_EXPIRED, EXIT_OWNER_GONE};
 
-pub(super) struct Lease {
-    pub(super) deadline: Deadline,
-    /// In a pod, when an owner that has not renewed counts as gone.
-    pub(super) owner_due: Deadline,
-    pub(super) detached: Cell<bool>,
+pub(crate) struct Lease {
+    /// The end of the sandbox's lifetime.
+    pub(crate) lifetime: Deadline,
+    /// In a pod, the time by which the owner must renew the lease or count as gone.
+    pub(crate) renewal: Deadline,
+    pub(crate) is_detached: Cell<bool>,
 }
 
 impl Lease {
-    pub(super) fn new(lifetime: Duration) -> Rc<Self> {
+    pub(crate) fn new(lifetime: Duration) -> Rc<Self> {
         let now = SystemTime::now();
         Rc::new(Self {
-            deadline: Deadline::new(now + lifetime),
-            owner_due: Deadline::new(now),
-            detached: false.into(),
+            lifetime: Deadline::new(now + lifetime),
+            renewal: Deadline::new(now),
+            is_detached: false.into(),
         })
     }
 
-    pub(super) async fn exit_when_over(&self, owner_gone: impl Future<Output = ()>) -> ! {
+    /// Exits when the lifetime ends, or when `owner_gone` completes and the sandbox is not detached.
+    pub(crate) async fn exit_when_over(&self, owner_gone: impl Future<Output = ()>) -> ! {
         let abandoned = async {
             owner_gone.await;
-            if self.detached.get() {
+            if self.is_detached.get() {
                 std::future::pending().await
             }
         };
-        exit(tokio::select! {
-            () = abandoned => OWNER_GONE,
-            () = self.deadline.passed() => EXPIRED,
-        })
+        let exit_code = tokio::select! {
+            () = abandoned => EXIT_OWNER_GONE,
+            () = self.lifetime.expired() => EXIT_EXPIRED,
+        };
+        exit(exit_code)
     }
 
-    pub(super) fn end(&self) -> ! {
-        exit(OWNER_GONE)
+    /// Exits as if the owner had left.
+    pub(crate) fn exit_now(&self) -> ! {
+        exit(EXIT_OWNER_GONE)
     }
 }

@@ -1,65 +1,71 @@
-//! Acting as a user of the image.
+//! Lets the agent act with the permissions of one of the image's users.
 
 use std::io;
 use std::path::Path;
 
 use rustix::process::{Gid, Uid, getegid, geteuid, getgroups};
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
-
 use sandkit_linux::accounts;
 use sandkit_protocol::accounts::Account;
 use sandkit_protocol::wire::Failure;
 
 #[derive(Debug, Clone)]
-pub(super) struct User {
-    pub(super) account: Account,
-    /// Whether the agent is somebody else, and so must switch.
-    pub(super) is_other: bool,
+pub(crate) struct User {
+    pub(crate) account: Account,
+    /// Whether the agent has another uid or gid, and so must switch to act as this user.
+    pub(crate) differs_from_agent: bool,
 }
 
 impl User {
-    pub(super) fn find(wanted: &str) -> Result<Self, Failure> {
-        let account = accounts::find(wanted)?;
-        let is_other = (account.uid, account.gid) != (geteuid().as_raw(), getegid().as_raw());
-        Ok(Self { account, is_other })
-    }
-
-    /// Does `work` with this user's permissions. A failure names `path`.
-    pub(super) fn at<T>(&self, path: &Path, work: impl FnOnce(&Path) -> io::Result<T>) -> Result<T, Failure> {
-        self.switched(|| work(path)).map_err(|cause| Failure {
-            path: Some(sandkit_protocol::wire::Raw::os(path)),
-            ..cause.into()
+    pub(crate) fn find(user_spec: &str) -> Result<Self, Failure> {
+        let account = accounts::find(user_spec)?;
+        let differs_from_agent = (account.uid, account.gid) != (geteuid().as_raw(), getegid().as_raw());
+        Ok(Self {
+            account,
+            differs_from_agent,
         })
     }
 
-    pub(super) fn switched<T>(&self, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
-        if !self.is_other {
+    /// Runs `work` on `path` with this user's permissions. A failure names `path`.
+    pub(crate) fn act_on<T>(&self, path: &Path, work: impl FnOnce(&Path) -> io::Result<T>) -> Result<T, Failure> {
+        self.impersonate(|| work(path))
+            .map_err(|cause| Failure::from(cause).with_path(path))
+    }
+
+    /// Switches to this user's ids, runs `work`, and switches back.
+    pub(crate) fn impersonate<T>(&self, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+        if !self.differs_from_agent {
             return work();
         }
-        let (uid, gid, groups) = (geteuid(), getegid(), getgroups()?);
-        let ids = Ids::of(&self.account);
-        // The saved ids stay the agent's, which is the way back.
-        set_thread_groups(&ids.groups)?;
-        let switched =
-            set_thread_res_gid(ids.gid, ids.gid, gid).and_then(|()| set_thread_res_uid(ids.uid, ids.uid, uid));
-        let done = switched.map_err(io::Error::from).and_then(|()| work());
-        set_thread_res_uid(uid, uid, uid)?;
-        set_thread_res_gid(gid, gid, gid)?;
-        set_thread_groups(&groups)?;
-        super::confine::hide_from_workload()?;
-        done
+        let agent = Ids {
+            uid: geteuid(),
+            gid: getegid(),
+            groups: getgroups()?,
+        };
+        let user = Ids::of(&self.account);
+        set_thread_groups(&user.groups)?;
+        // The saved uid and gid stay the agent's, which permits the switch back.
+        let switched = set_thread_res_gid(user.gid, user.gid, agent.gid)
+            .and_then(|()| set_thread_res_uid(user.uid, user.uid, agent.uid));
+        let result = switched.map_err(io::Error::from).and_then(|()| work());
+        set_thread_res_uid(agent.uid, agent.uid, agent.uid)?;
+        set_thread_res_gid(agent.gid, agent.gid, agent.gid)?;
+        set_thread_groups(&agent.groups)?;
+        // A change of ids resets the dumpable flag.
+        crate::confine::hide_from_workload()?;
+        result
     }
 }
 
-/// An account as system calls take it.
-pub(super) struct Ids {
-    pub(super) uid: Uid,
-    pub(super) gid: Gid,
-    pub(super) groups: Vec<Gid>,
+/// An account's ids, in the types that system calls take.
+pub(crate) struct Ids {
+    pub(crate) uid: Uid,
+    pub(crate) gid: Gid,
+    pub(crate) groups: Vec<Gid>,
 }
 
 impl Ids {
-    pub(super) fn of(account: &Account) -> Self {
+    pub(crate) fn of(account: &Account) -> Self {
         let groups = account.groups.iter().map(|gid| Gid::from_raw(*gid)).collect();
         Self {
             uid: Uid::from_raw(account.uid),

@@ -1,20 +1,20 @@
-//! Extended attributes under `user.`.
+//! Lists, sets and removes extended attributes. Only those under `user.` are listed.
 
 use std::io;
 use std::path::Path;
 
 use rustix::fs::{XattrFlags, getxattr, listxattr, removexattr, setxattr};
 use rustix::io::Errno;
+use sandkit_protocol::wire::{ByteString, Failure, FailureKind, Message, Sender};
 
 use crate::users::User;
-use sandkit_protocol::wire::{Failure, FailureKind, Message, Raw, Sender};
 
-/// The most that Linux allows in a value, and in a list of names.
-const LONGEST: usize = 64 * 1024;
+/// Linux's limit for an attribute's value, and for a file's list of attribute names.
+const MAX_XATTR_SIZE: usize = 64 * 1024;
 
 pub(super) async fn list(path: &Path, user: &User, sender: &Sender) -> Result<(), Failure> {
-    let mut buffer = vec![0; LONGEST];
-    let length = user.at(path, |path| match listxattr(path, &mut buffer[..]) {
+    let mut buffer = vec![0; MAX_XATTR_SIZE];
+    let length = user.act_on(path, |path| match listxattr(path, &mut buffer[..]) {
         Err(Errno::NOTSUP) => Ok(0),
         listed => Ok(listed?),
     })?;
@@ -27,7 +27,7 @@ pub(super) async fn list(path: &Path, user: &User, sender: &Sender) -> Result<()
         .collect();
     sender.message(&Message::Ready).await?;
     for name in names {
-        let length = user.at(path, |path| match getxattr(path, &name, &mut buffer[..]) {
+        let length = user.act_on(path, |path| match getxattr(path, &name, &mut buffer[..]) {
             Err(Errno::NODATA) => Ok(None),
             read => Ok(Some(read?)),
         })?;
@@ -39,8 +39,9 @@ pub(super) async fn list(path: &Path, user: &User, sender: &Sender) -> Result<()
     Ok(())
 }
 
-pub(super) fn set(path: &Path, user: &User, name: &str, value: Option<Raw>) -> Result<(), Failure> {
-    let kept = user.at(path, |path| {
+/// Sets the attribute, or removes it if `value` is `None`. Removing one that does not exist succeeds.
+pub(super) fn set(path: &Path, user: &User, name: &str, value: Option<ByteString>) -> Result<(), Failure> {
+    let succeeded = user.act_on(path, |path| {
         let changed = match &value {
             Some(value) => setxattr(path, name, &value.0, XattrFlags::empty()),
             None => removexattr(path, name),
@@ -51,7 +52,7 @@ pub(super) fn set(path: &Path, user: &User, name: &str, value: Option<Raw>) -> R
             Err(cause) => Err(io::Error::from(cause)),
         }
     })?;
-    if kept {
+    if succeeded {
         Ok(())
     } else {
         Err(Failure::new(

@@ -1,36 +1,44 @@
-//! Something made under a scratch name, which is removed unless it is moved into place.
+//! Builds a file or tree under a temporary name, and removes it unless it is moved into place.
 
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use crate::users::User;
+use rustix::rand::{GetRandomFlags, getrandom};
 use sandkit_linux::removal::Removal;
-use sandkit_protocol::boot::SCRATCH_PREFIXES;
+use sandkit_protocol::config::{STAGED_CREATE_PREFIX, STAGED_REPLACE_PREFIX};
 use sandkit_protocol::wire::Failure;
 
-/// Watches hide both kinds of name, and tell by them whether a move made or changed its target.
-pub(super) const CREATING: &str = SCRATCH_PREFIXES[0];
-pub(super) const REPLACING: &str = SCRATCH_PREFIXES[1];
+use crate::users::User;
 
+/// What moving a staged path into place will do. The temporary name shows this, so that a watch can report the
+/// move as a creation or as a modification.
+#[derive(Clone, Copy)]
+pub(crate) enum Purpose {
+    Create,
+    Replace,
+}
+
+/// A path that is removed on drop, unless [`move_to`](Self::move_to) has succeeded.
 pub(super) struct Staged<'a> {
     user: &'a User,
     path: PathBuf,
-    kept: bool,
+    is_in_place: bool,
 }
 
 impl<'a> Staged<'a> {
-    pub(super) fn beside(target: &Path, replacing: bool, user: &'a User) -> io::Result<Self> {
-        Ok(Self::at(scratch_beside(target, replacing)?, user))
+    /// Chooses a temporary name in the folder of `target`. The caller creates something there.
+    pub(super) fn beside(target: &Path, purpose: Purpose, user: &'a User) -> io::Result<Self> {
+        Ok(Self::at(target.with_file_name(staged_name(purpose)?), user))
     }
 
-    /// Takes charge of something just made at `path`.
+    /// Takes charge of `path`.
     pub(super) fn at(path: PathBuf, user: &'a User) -> Self {
         Self {
             user,
             path,
-            kept: false,
+            is_in_place: false,
         }
     }
 
@@ -40,17 +48,17 @@ impl<'a> Staged<'a> {
 
     pub(super) fn move_to(&mut self, target: &Path) -> Result<(), Failure> {
         if self.path != target {
-            self.user.at(target, |target| fs::rename(&self.path, target))?;
+            self.user.act_on(target, |target| fs::rename(&self.path, target))?;
         }
-        self.kept = true;
+        self.is_in_place = true;
         Ok(())
     }
 }
 
 impl Drop for Staged<'_> {
     fn drop(&mut self) {
-        if !self.kept {
-            self.user.at(&self.path, |path| Removal::new(path)?.force()).ok();
+        if !self.is_in_place {
+            self.user.act_on(&self.path, |path| Removal::new(path)?.force()).ok();
         }
     }
 }
@@ -65,11 +73,18 @@ pub(super) fn create_private(path: &Path) -> io::Result<File> {
         .open(path)
 }
 
-/// A free name in the folder of `target`.
-pub(crate) fn scratch_beside(target: &Path, replacing: bool) -> io::Result<PathBuf> {
+/// An unused temporary path in `folder`.
+pub(crate) fn staged_path_in(folder: &Path, purpose: Purpose) -> io::Result<PathBuf> {
+    Ok(folder.join(staged_name(purpose)?))
+}
+
+fn staged_name(purpose: Purpose) -> io::Result<String> {
     let mut random = [0; 8];
-    rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::INSECURE)
-        .or_else(|_| rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty()))?;
-    let prefix = if replacing { REPLACING } else { CREATING };
-    Ok(target.with_file_name(format!("{prefix}{:016x}", u64::from_ne_bytes(random))))
+    // `GRND_INSECURE` never blocks, but older kernels lack it.
+    getrandom(&mut random, GetRandomFlags::INSECURE).or_else(|_| getrandom(&mut random, GetRandomFlags::empty()))?;
+    let prefix = match purpose {
+        Purpose::Create => STAGED_CREATE_PREFIX,
+        Purpose::Replace => STAGED_REPLACE_PREFIX,
+    };
+    Ok(format!("{prefix}{:016x}", u64::from_ne_bytes(random)))
 }

@@ -1,17 +1,21 @@
-//! The commands of a sandbox.
+//! Runs a sandbox's commands.
 //!
-//! Each runs under a *shepherd*: a subreaper forked from the agent, which adopts whatever the
-//! command orphans. The command's tree is then exactly the shepherd's descendants, with no need
-//! for process groups or cgroups. Where the kernel has no subreapers, see [`pens`].
+//! Each command runs under a *reaper*: a subreaper forked from the agent, which adopts whatever the command
+//! orphans. The command's process tree is then exactly the reaper's descendants, with no need for process groups
+//! or cgroups. For a kernel without subreapers, see [`CgroupTracker`].
+//!
+//! [`Processes::exec`] registers a [`Command`] and starts a task in [`supervise`]. That task gets pipes from
+//! [`stdio`] and a reaper from [`reaper_pool`]. In its own process, the [`reaper`] starts the program with
+//! [`launch`]. Output goes into an [`output_log`], from which any number of clients read it.
 
 mod command;
-mod crowd;
-mod flock;
+pub(crate) mod cpu_limit;
 mod launch;
-mod log;
 mod oom;
-mod pens;
-mod shepherd;
+mod output_log;
+mod process_limit;
+mod reaper;
+mod reaper_pool;
 mod stdio;
 mod supervise;
 
@@ -19,67 +23,73 @@ use std::cell::RefCell;
 use std::io;
 use std::rc::Rc;
 
-use command::{Command, Tie};
-use flock::Flock;
-pub(super) use oom::OomWatch;
-pub(super) use pens::Pens;
-use stdio::Plumber;
-
-use super::Reply;
-use super::setup::Environment;
+use command::{Command, KillGuard};
+pub(crate) use oom::OomWatch;
+use reaper_pool::ReaperPool;
+use rustix::process::{Pid, Signal, kill_process};
+use sandkit_linux::{context, descendants};
 use sandkit_protocol::wire::{Exec, Failure, FailureKind, Message, Sender};
+use stdio::StdioFactory;
 
-/// How many ended commands stay listed, and how many of those keep their logs.
-const ENDED_KEPT: usize = 64;
-const ENDED_LOGS_KEPT: usize = 16;
+use crate::Reply;
+use crate::compat::CgroupTracker;
+use crate::environment::Environment;
 
-pub(super) struct Processes {
+/// How many ended commands stay known. Foreground and background commands are counted separately.
+const MAX_ENDED_COMMANDS: usize = 64;
+/// How many ended background commands keep their output.
+const MAX_ENDED_LOGS: usize = 16;
+
+/// All the commands of a sandbox.
+///
+/// A *foreground* command is one with [`Exec::kill_on_close`]. Any other is a *background* command.
+pub(crate) struct Processes {
     /// Oldest first.
     commands: RefCell<Vec<Rc<Command>>>,
-    flock: Rc<Flock>,
+    reapers: Rc<ReaperPool>,
     oom: Rc<OomWatch>,
-    plumber: Plumber,
+    stdio: StdioFactory,
 }
 
 impl Processes {
-    pub(super) fn start(oom: OomWatch, pens: Option<Pens>, limit: Option<u32>) -> io::Result<Rc<Self>> {
+    pub(crate) fn start(oom: OomWatch, tracker: Option<CgroupTracker>, limit: Option<u32>) -> io::Result<Rc<Self>> {
         let oom = oom.start();
-        let flock = Flock::start(Rc::clone(&oom), pens)?;
+        let reapers = ReaperPool::start(Rc::clone(&oom), tracker)?;
         if let Some(limit) = limit {
-            let flock = Rc::clone(&flock);
-            crowd::limit_each_user(limit).map_err(sandkit_linux::context("cannot limit the processes"))?;
-            tokio::task::spawn_local(crowd::limit_all_users(limit, move || flock.adopters()));
+            let reapers = Rc::clone(&reapers);
+            process_limit::limit_each_user(limit).map_err(context("cannot limit the processes"))?;
+            tokio::task::spawn_local(process_limit::limit_all_users(limit, move || reapers.workload_roots()));
         }
-        flock.prepare();
+        reapers.prefork();
         Ok(Rc::new(Self {
             commands: RefCell::default(),
-            flock,
+            reapers,
             oom,
-            plumber: Plumber::default(),
+            stdio: StdioFactory::default(),
         }))
     }
 
-    pub(super) async fn exec(self: &Rc<Self>, exec: Exec, environment: &Environment, sender: &Sender) -> Reply {
+    /// Starts a command, sends its output, and returns its exit.
+    pub(crate) async fn exec(self: &Rc<Self>, exec: Exec, environment: &Environment, sender: &Sender) -> Reply {
         let command = Command::new(&exec);
         self.commands.borrow_mut().push(Rc::clone(&command));
         let output = command.log.follow(0);
-        let tied = exec.tied;
-        let mut tie = Tie {
+        let mut kill_guard = KillGuard {
             command: &command,
-            kill: tied,
+            is_armed: command.is_foreground,
         };
-        supervise::begin(self, &command, exec, environment);
-        if !tied {
+        supervise::start(self, &command, exec, environment);
+        if !command.is_foreground {
             command.started().await;
             sender.message(&Message::Started(command.pid.get())).await?;
         }
         let exit = output.send_to(sender).await?;
-        tie.kill = false;
+        kill_guard.is_armed = false;
         self.prune();
         Ok(exit)
     }
 
-    pub(super) fn find(&self, id: u64) -> Result<Rc<Command>, Failure> {
+    pub(crate) fn find(&self, id: u64) -> Result<Rc<Command>, Failure> {
         let found = self.commands.borrow().iter().find(|command| command.id == id).cloned();
         found.ok_or_else(|| {
             Failure::new(
@@ -89,62 +99,69 @@ impl Processes {
         })
     }
 
-    pub(super) async fn list(&self, sender: &Sender) -> Reply {
+    /// Sends a message for each background command, and for each foreground command that still runs.
+    pub(crate) async fn list(&self, sender: &Sender) -> Reply {
         let commands = self.commands.borrow().clone();
-        for command in commands
-            .iter()
-            .filter(|command| !command.tied || command.log.exit().is_none())
-        {
-            sender
-                .message(&Message::Process {
-                    id: command.id,
-                    command: command.title.clone(),
-                    pid: command.pid.get(),
-                    exit: command.log.exit(),
-                })
-                .await?;
+        for command in &commands {
+            let exit = command.log.exit();
+            if command.is_foreground && exit.is_some() {
+                continue;
+            }
+            let message = Message::Process {
+                id: command.id,
+                command: command.command_line.clone(),
+                pid: command.pid.get(),
+                exit,
+            };
+            sender.message(&message).await?;
         }
         Ok(Message::Done)
     }
 
-    pub(super) fn adopters(&self) -> Vec<rustix::process::Pid> {
-        self.flock.adopters()
+    /// The agent and its reapers. Every process of the workload descends from one of them.
+    pub(crate) fn workload_roots(&self) -> Vec<Pid> {
+        self.reapers.workload_roots()
     }
 
     /// Waits until no command is between its request and its first process.
-    pub(super) async fn all_started(&self) {
+    pub(crate) async fn all_started(&self) {
         let commands = self.commands.borrow().clone();
         for command in commands {
             command.started().await;
         }
     }
 
-    /// Does what the kernel's killer would, for a runtime whose kernel has none.
-    pub(super) fn kill_largest(&self, mut bytes_to_free: u64) {
-        for (victim, size) in sandkit_linux::descendants::largest_first(&self.adopters()) {
+    /// Kills the largest processes until enough memory is freed, for a runtime whose kernel has no OOM killer.
+    pub(crate) fn kill_largest(&self, mut bytes_to_free: u64) {
+        for (victim, size) in descendants::largest_first(&self.workload_roots()) {
             self.oom.note_kill();
-            rustix::process::kill_process(victim, rustix::process::Signal::KILL).ok();
-            let Some(rest @ 1..) = bytes_to_free.checked_sub(size) else {
+            kill_process(victim, Signal::KILL).ok();
+            if size >= bytes_to_free {
                 return;
-            };
-            bytes_to_free = rest;
+            }
+            bytes_to_free -= size;
         }
     }
 
-    /// Forgets commands that have nothing left running, beyond the few that are kept.
+    /// Forgets the oldest commands that have nothing left running, and frees output that nobody can ask for.
     fn prune(&self) {
         let mut commands = self.commands.borrow_mut();
-        let (mut started, mut streamed) = (0, 0);
+        let mut ended_foreground = 0;
+        let mut ended_background = 0;
         for index in (0..commands.len()).rev() {
             let command = &commands[index];
             if !command.is_over() {
                 continue;
             }
-            let newer = if command.tied { &mut streamed } else { &mut started };
-            *newer += 1;
-            if *newer > ENDED_KEPT {
+            let ended_count = if command.is_foreground {
+                &mut ended_foreground
+            } else {
+                &mut ended_background
+            };
+            *ended_count += 1;
+            if *ended_count > MAX_ENDED_COMMANDS {
                 commands.remove(index);
-            } else if command.tied || *newer > ENDED_LOGS_KEPT {
+            } else if command.is_foreground || *ended_count > MAX_ENDED_LOGS {
                 command.log.release();
             }
         }

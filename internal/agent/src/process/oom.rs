@@ -1,4 +1,4 @@
-//! Evidence of out-of-memory kills, and steering them away from the agent.
+//! Tells whether the OOM killer ended a command, and steers the OOM killer away from the agent.
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
@@ -7,24 +7,42 @@ use std::os::unix::fs::FileExt;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use sandkit_linux as os;
+use sandkit_linux::oom_kills;
 
-const SAMPLE_EVERY: Duration = Duration::from_millis(500);
-/// The kernel counts kills without naming the victim, so only a recent one explains a death.
-const EVIDENCE_LASTS: Duration = Duration::from_secs(5);
+const SAMPLE_INTERVAL: Duration = Duration::from_millis(500);
+/// The kernel counts kills without naming the victim, so only a kill this recent can explain a death.
+const MAX_KILL_AGE: Duration = Duration::from_secs(5);
+const SCORE_PATH: &str = "/proc/self/oom_score_adj";
+const HIGHEST_SCORE: &[u8] = b"1000";
 
 pub(crate) struct OomWatch {
+    /// The cgroup file that counts the sandbox's OOM kills.
     counter: Option<File>,
-    /// The agent's `oom_score_adj` and its usual value.
-    score: Option<(File, Vec<u8>)>,
-    counted: Cell<u64>,
+    score: Option<AgentScore>,
+    /// The counter's value at the last sample.
+    last_count: Cell<u64>,
+    /// The kills that explain no command's death yet, oldest first.
     unclaimed: RefCell<VecDeque<Kill>>,
 }
 
-/// A kill that explains no death yet.
+/// The agent's `oom_score_adj`, open for writing.
+struct AgentScore {
+    file: File,
+    original_value: Vec<u8>,
+}
+
+impl AgentScore {
+    fn open() -> std::io::Result<Self> {
+        Ok(Self {
+            file: File::options().write(true).open(SCORE_PATH)?,
+            original_value: std::fs::read(SCORE_PATH)?,
+        })
+    }
+}
+
 struct Kill {
-    noted: Instant,
-    expires: Instant,
+    noted_at: Instant,
+    expires_at: Instant,
 }
 
 impl OomWatch {
@@ -34,83 +52,81 @@ impl OomWatch {
             // Otherwise a sandbox at its limit evicts the agent's own code, and stops answering.
             rustix::mm::mlockall(rustix::mm::MlockAllFlags::CURRENT).ok();
         }
-        let path = "/proc/self/oom_score_adj";
-        let score = File::options()
-            .write(true)
-            .open(path)
-            .ok()
-            .zip(std::fs::read(path).ok());
         Self {
-            counted: Cell::new(counter.as_ref().and_then(os::oom_kills).unwrap_or(0)),
+            score: AgentScore::open().ok(),
+            last_count: Cell::new(counter.as_ref().and_then(oom_kills).unwrap_or(0)),
             counter,
-            score,
             unclaimed: RefCell::default(),
         }
     }
 
+    /// Starts a task that samples the counter, so that each kill is noted close to when it happened.
     pub(super) fn start(self) -> Rc<Self> {
         let watch = Rc::new(self);
         let sampler = Rc::clone(&watch);
         tokio::task::spawn_local(async move {
             while sampler.counter.is_some() {
-                tokio::time::sleep(SAMPLE_EVERY).await;
+                tokio::time::sleep(SAMPLE_INTERVAL).await;
                 sampler.sample();
             }
         });
         watch
     }
 
-    /// Forks with the highest score, so that the kernel picks any command before the agent.
-    pub(super) fn as_first_victim<T>(&self, fork: impl FnOnce() -> T) -> T {
-        let Some((score, usual)) = &self.score else {
+    /// Runs `fork` with the highest OOM score. The child inherits it, so the OOM killer picks any command before the
+    /// agent.
+    pub(super) fn with_highest_score<T>(&self, fork: impl FnOnce() -> T) -> T {
+        let Some(score) = &self.score else {
             return fork();
         };
-        let set = |value: &[u8]| score.write_at(value, 0).ok();
-        set(b"1000");
+        score.file.write_at(HIGHEST_SCORE, 0).ok();
         let forked = fork();
-        set(usual);
+        score.file.write_at(&score.original_value, 0).ok();
         forked
     }
 
-    /// Notes new kills, and returns a moment after all that are noted.
+    /// Notes any new kills, and returns a time that no noted kill is later than.
     pub(super) fn sample(&self) -> Instant {
         let now = Instant::now();
-        self.unclaimed.borrow_mut().retain(|kill| kill.expires > now);
-        if let Some(kills) = self.counter.as_ref().and_then(os::oom_kills) {
-            (self.counted.replace(kills)..kills).for_each(|_| self.note_kill_at(now));
+        self.unclaimed.borrow_mut().retain(|kill| kill.expires_at > now);
+        if let Some(count) = self.counter.as_ref().and_then(oom_kills) {
+            let previous_count = self.last_count.replace(count);
+            for _ in previous_count..count {
+                self.note_kill_at(now);
+            }
         }
         now
     }
 
-    /// For a kill that the agent makes itself.
+    /// Notes a kill that the agent makes itself, in place of the OOM killer.
     pub(super) fn note_kill(&self) {
         self.note_kill_at(Instant::now());
     }
 
-    fn note_kill_at(&self, noted: Instant) {
-        self.unclaimed.borrow_mut().push_back(Kill {
-            noted,
-            expires: noted + EVIDENCE_LASTS,
-        });
+    fn note_kill_at(&self, noted_at: Instant) {
+        let expires_at = noted_at + MAX_KILL_AGE;
+        self.unclaimed.borrow_mut().push_back(Kill { noted_at, expires_at });
     }
 
-    /// A command that ran since `since` has ended some other way, so a kill in that time may have
-    /// been of its child. If it was not, the real victim's death is about to be reported.
-    pub(super) fn doubt_kills(&self, since: Instant) {
-        let soon = self.sample() + SAMPLE_EVERY;
-        self.unclaimed
-            .borrow_mut()
-            .iter_mut()
-            .filter(|kill| kill.noted > since)
-            .for_each(|kill| kill.expires = kill.expires.min(soon));
+    /// Shortens the life of the kills after `since`, when a command that started then has ended normally.
+    ///
+    /// The victim may have been a child of that command, and such a kill must not explain a later death. If the victim
+    /// was another command's main process, that death is about to be reported, and still finds the kill.
+    pub(super) fn expire_kills_soon(&self, since: Instant) {
+        let soon = self.sample() + SAMPLE_INTERVAL;
+        for kill in self.unclaimed.borrow_mut().iter_mut() {
+            if kill.noted_at > since {
+                kill.expires_at = kill.expires_at.min(soon);
+            }
+        }
     }
 
-    /// Takes one recent kill that came after `since`, if there is one.
+    /// Uses up one recent kill that came after `since`, and returns whether there was one.
     pub(super) fn claim_kill(&self, since: Instant) -> bool {
         self.sample();
         self.unclaimed
             .borrow_mut()
-            .pop_back_if(|kill| kill.noted > since)
+            .pop_back_if(|kill| kill.noted_at > since)
             .is_some()
     }
 }

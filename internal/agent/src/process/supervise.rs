@@ -1,149 +1,168 @@
-//! Sees one command through, from its start to the end of its last descendant.
+//! Supervises one command, from its start to the end of its last descendant.
 
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use super::Processes;
-use super::command::{Command, Stage};
-use super::launch::Job;
-use super::shepherd::Report;
-use super::stdio::Output;
-use crate::setup::Environment;
 use sandkit_protocol::wire::{Exec, Exit, Outcome};
 
+use super::Processes;
+use super::command::{Command, Stage};
+use super::launch::ProcessSpec;
+use super::reaper::ReaperEvent;
+use super::reaper_pool::Reaper;
+use super::stdio::Output;
+use crate::environment::Environment;
+
 const KILLED: Outcome = Outcome::Signalled(libc::SIGKILL);
-const KILL_AGAIN_AFTER: Duration = Duration::from_millis(20);
+/// How a shell reports that its child was killed.
+const CHILD_KILLED: Outcome = Outcome::Exited(128 + libc::SIGKILL);
+/// A kill is repeated this often until the whole process tree is gone.
+const KILL_RETRY_INTERVAL: Duration = Duration::from_millis(20);
 
 /// Starts `command` in a task of its own, which outlives the request.
-pub(super) fn begin(processes: &Rc<Processes>, command: &Rc<Command>, exec: Exec, environment: &Environment) {
-    let mut run = Run {
+pub(super) fn start(processes: &Rc<Processes>, command: &Rc<Command>, exec: Exec, environment: &Environment) {
+    let mut supervisor = Supervisor {
         processes: Rc::clone(processes),
         command: Rc::clone(command),
-        began: processes.oom.sample(),
+        started_at: processes.oom.sample(),
         outputs: Vec::new(),
     };
     let Ok(user) = environment.user(exec.user.as_deref()) else {
-        return run.finish(Outcome::NoSuchUser);
+        return supervisor.finish(Outcome::NoSuchUser);
     };
-    let Ok((stdio, outputs)) = processes
-        .plumber
-        .connect(&command.stdin, exec.open_stdin, exec.terminal, &user)
-    else {
-        return run.finish(Outcome::NoResources);
+    let Ok(stdio) = processes.stdio.create(&exec, &command.stdin, &user) else {
+        return supervisor.finish(Outcome::NoResources);
     };
-    run.outputs = outputs;
-    let job = Job {
+    supervisor.outputs = stdio.outputs;
+    let child_ends = stdio.child_ends;
+    let spec = ProcessSpec {
         argv: exec.argv,
-        env: environment.variables(&user, exec.terminal.is_some(), exec.env),
+        env: environment.variables(&user, exec.terminal, exec.env),
         cwd: exec.cwd,
-        switch_to: user.is_other.then_some(user.account),
-        terminal: exec.terminal.is_some(),
+        switch_to: user.differs_from_agent.then_some(user.account),
+        has_terminal: exec.terminal.is_some(),
     };
     tokio::task::spawn_local(async move {
-        let pump = async |index: usize| match run.outputs.get(index) {
-            Some(output) => output.pump(&run.command.log).await,
-            None => std::future::pending().await,
-        };
         tokio::select! {
             biased;
-            () = run.supervise(job, stdio, exec.timeout) => {}
-            () = pump(0) => {}
-            () = pump(1) => {}
+            () = supervisor.run(spec, child_ends, exec.timeout) => {}
+            () = supervisor.pump_output(0) => {}
+            () = supervisor.pump_output(1) => {}
         }
     });
 }
 
-struct Run {
+/// Dropping the supervisor marks its command as over.
+struct Supervisor {
     processes: Rc<Processes>,
     command: Rc<Command>,
-    began: Instant,
+    started_at: Instant,
+    /// Stdout and stderr, or only the terminal.
     outputs: Vec<Output>,
 }
 
-impl Run {
-    async fn supervise(&self, job: Job, stdio: [OwnedFd; 3], timeout: Option<Duration>) {
-        let Ok(mut shepherd) = self.processes.flock.assign(&job, stdio).await else {
+impl Supervisor {
+    /// Has a reaper start the command, and follows the reaper's events until the process tree is empty.
+    async fn run(&self, spec: ProcessSpec, child_ends: [OwnedFd; 3], timeout: Option<Duration>) {
+        let reapers = &self.processes.reapers;
+        let Ok(mut reaper) = reapers.assign(&spec, child_ends).await else {
             return self.finish(Outcome::NoResources);
         };
-        drop(job);
+        drop(spec);
         let deadline = tokio::time::sleep(timeout.unwrap_or(Duration::MAX));
         tokio::pin!(deadline);
-        // Once set, the tree is being killed and this is why.
-        let mut verdict = None;
-        let (flock, mut childless) = (&self.processes.flock, false);
+        // Once this is set, the tree is being killed and this is the outcome to report.
+        let mut kill_reason = None;
+        let mut reaper_is_childless = false;
         loop {
-            let report = async {
-                while !childless {
-                    match flock.report(&mut shepherd).await {
-                        Some(Report::Idle) => childless = true,
-                        other => return other,
-                    }
-                }
-                flock.pen_emptied(&shepherd).await;
-                Some(Report::Idle)
-            };
-            let running = self.command.log.exit().is_none();
+            let is_running = self.command.log.exit().is_none();
             tokio::select! {
                 biased;
-                report = report => match report {
-                    Some(Report::Started(leader)) => {
-                        self.command.pid.set(leader.try_into().ok());
-                        self.command.stage.send_replace(Stage::Running(leader));
-                        self.processes.plumber.prepare();
+                event = self.next_event(&mut reaper, &mut reaper_is_childless) => match event {
+                    Some(ReaperEvent::Started(pid)) => {
+                        self.command.pid.set(pid.try_into().ok());
+                        self.command.stage.send_replace(Stage::Running(pid));
+                        self.processes.stdio.prepare_next();
                     }
-                    // A kill is reported once the whole tree is dead.
-                    Some(Report::Ended(_)) if verdict.is_some() => {}
-                    Some(Report::Ended(outcome)) => {
-                        self.finish(self.judge(outcome));
-                        // The caller hears first: under gVisor, tidying up takes a millisecond.
+                    // A kill is reported only once the whole tree is dead.
+                    Some(ReaperEvent::Ended(_)) if kill_reason.is_some() => {}
+                    Some(ReaperEvent::Ended(outcome)) => {
+                        self.finish(self.detect_oom(outcome));
+                        // Lets the exit reach the client first. Under gVisor, the clean-up takes a millisecond.
                         tokio::task::yield_now().await;
                     }
-                    Some(Report::Idle) => break flock.rest(shepherd),
-                    None => break flock.bury(shepherd.pid).await,
+                    Some(ReaperEvent::Idle) => break reapers.keep_for_reuse(reaper),
+                    None => break reapers.wait_until_reaped(reaper.pid).await,
                 },
-                () = &mut deadline, if running && verdict.is_none() => verdict = Some(Outcome::TimedOut),
-                () = self.command.kill_requested.notified(), if verdict.is_none() => verdict = Some(KILLED),
-                () = tokio::time::sleep(KILL_AGAIN_AFTER), if verdict.is_some() => {}
+                () = &mut deadline, if is_running && kill_reason.is_none() => kill_reason = Some(Outcome::TimedOut),
+                () = self.command.kill_requested.notified(), if kill_reason.is_none() => kill_reason = Some(KILLED),
+                () = tokio::time::sleep(KILL_RETRY_INTERVAL), if kill_reason.is_some() => {}
             }
-            if verdict.is_some() {
-                flock.kill_tree(&shepherd);
+            if kill_reason.is_some() {
+                reapers.kill_tree(&reaper);
             }
         }
         if self.command.log.exit().is_none() {
-            self.finish(verdict.unwrap_or_else(|| self.judge(KILLED)));
+            self.finish(kill_reason.unwrap_or_else(|| self.detect_oom(KILLED)));
         }
-        self.drain();
+        self.drain_outputs();
     }
 
-    /// A shell reports its child's kill as 137, so that counts too. Neither does without evidence.
-    fn judge(&self, outcome: Outcome) -> Outcome {
-        let killed = outcome == KILLED || outcome == Outcome::Exited(128 + libc::SIGKILL);
-        if !killed {
-            self.processes.oom.doubt_kills(self.began);
+    /// The reaper's next event, or `None` if the reaper died. `Idle` is held back until the orphans that the reaper
+    /// could not adopt have ended too. Safe to cancel, since `is_childless` remembers that `Idle` has arrived.
+    async fn next_event(&self, reaper: &mut Reaper, is_childless: &mut bool) -> Option<ReaperEvent> {
+        let reapers = &self.processes.reapers;
+        if !*is_childless {
+            match reapers.next_event(reaper).await {
+                Some(ReaperEvent::Idle) => *is_childless = true,
+                other => return other,
+            }
         }
-        if killed && self.processes.oom.claim_kill(self.began) {
+        reapers.wait_for_tracked_orphans(reaper).await;
+        Some(ReaperEvent::Idle)
+    }
+
+    /// Copies one of the outputs to the log. Never returns.
+    async fn pump_output(&self, index: usize) {
+        match self.outputs.get(index) {
+            Some(output) => output.pump(&self.command.log).await,
+            None => std::future::pending().await,
+        }
+    }
+
+    /// Turns a death by SIGKILL into [`Outcome::OutOfMemory`], if a recent OOM kill explains it.
+    fn detect_oom(&self, outcome: Outcome) -> Outcome {
+        let oom = &self.processes.oom;
+        if outcome != KILLED && outcome != CHILD_KILLED {
+            oom.expire_kills_soon(self.started_at);
+            return outcome;
+        }
+        if oom.claim_kill(self.started_at) {
             Outcome::OutOfMemory
         } else {
             outcome
         }
     }
 
+    /// Records the end of the main process, after the output that it wrote.
     fn finish(&self, outcome: Outcome) {
-        self.drain();
+        self.drain_outputs();
         self.command.log.finish(Exit {
             outcome,
-            duration: self.began.elapsed(),
+            duration: self.started_at.elapsed(),
         });
         self.command.stage.send_replace(Stage::Lingering);
     }
 
-    fn drain(&self) {
-        self.outputs.iter().for_each(|output| output.drain(&self.command.log));
+    fn drain_outputs(&self) {
+        for output in &self.outputs {
+            output.drain(&self.command.log);
+        }
     }
 }
 
-impl Drop for Run {
+impl Drop for Supervisor {
     fn drop(&mut self) {
         self.command.stdin.disconnect();
         self.command.stage.send_replace(Stage::Over);

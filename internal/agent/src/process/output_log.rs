@@ -5,15 +5,15 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 
 use bytes::Bytes;
+use sandkit_protocol::wire::{Exit, Message, Sender};
 use tokio::sync::Notify;
 
 use crate::Reply;
-use sandkit_protocol::wire::{Exit, Message, Sender};
 
-/// The least that is kept for readers who come later.
-const KEPT: u64 = 512 * 1024;
-/// How far the command may run ahead of its first reader.
-const LEAD: u64 = 256 * 1024;
+/// At least this many of the latest bytes are kept for readers that attach later.
+const MIN_RETAINED: u64 = 512 * 1024;
+/// How many bytes the command may write ahead of its oldest reader.
+const MAX_READER_LAG: u64 = 256 * 1024;
 /// Small writes are merged up to this size, so that bookkeeping does not dwarf them.
 const MERGE_BELOW: usize = 1024;
 /// Bounds the bookkeeping of a command that switches streams at every byte.
@@ -23,6 +23,30 @@ const MAX_CHUNKS: usize = 16 * 1024;
 pub(super) enum Source {
     Stdout,
     Stderr,
+}
+
+/// The end of a command's main process.
+#[derive(Clone, Copy)]
+struct ExitMark {
+    exit: Exit,
+    /// Where the log ended at that moment. Background processes may write more.
+    offset: u64,
+}
+
+/// What a reader finds at its offset.
+enum Segment {
+    Data(Source, Bytes),
+    /// This many bytes are no longer kept.
+    Skipped(u64),
+}
+
+impl Segment {
+    fn length(&self) -> u64 {
+        match self {
+            Self::Data(_, data) => data.len() as u64,
+            Self::Skipped(length) => *length,
+        }
+    }
 }
 
 struct Chunk {
@@ -37,25 +61,24 @@ impl Chunk {
     }
 }
 
-/// Offsets count the bytes of both streams, in the order that they were read.
+/// A command's output and exit. Offsets count the bytes of both stdout and stderr, in the order that they were read.
 #[derive(Default)]
-pub(super) struct Log {
+pub(super) struct OutputLog {
     chunks: RefCell<VecDeque<Chunk>>,
     end: Cell<u64>,
-    /// The exit, and where the log ended then. Background children may write more.
-    exit: Cell<Option<(Exit, u64)>>,
+    exit: Cell<Option<ExitMark>>,
     /// Each reader's offset, oldest reader first. Only the first holds the command back.
     cursors: RefCell<Vec<Rc<Cell<u64>>>>,
     changed: Notify,
 }
 
-impl Log {
+impl OutputLog {
     pub(super) fn end(&self) -> u64 {
         self.end.get()
     }
 
     pub(super) fn exit(&self) -> Option<Exit> {
-        self.exit.get().map(|(exit, _)| exit)
+        self.exit.get().map(|mark| mark.exit)
     }
 
     pub(super) fn push(&self, source: Source, data: Bytes) {
@@ -68,19 +91,23 @@ impl Log {
             _ => chunks.push_back(Chunk { offset, source, data }),
         }
         drop(chunks);
-        self.trim(KEPT);
+        self.trim(MIN_RETAINED);
         self.changed.notify_waiters();
     }
 
-    /// Drops all that no reader still needs.
+    /// Drops all output that no current reader still needs.
     pub(super) fn release(&self) {
         self.trim(0);
     }
 
-    fn trim(&self, kept: u64) {
-        let (needed_from, mut chunks) = (self.first_cursor(), self.chunks.borrow_mut());
-        while let Some(end) = chunks.front().map(Chunk::end) {
-            if end > needed_from || (end + kept > self.end() && chunks.len() <= MAX_CHUNKS) {
+    /// Drops the oldest chunks that the oldest reader has passed, keeping the last `min_retained` bytes.
+    fn trim(&self, min_retained: u64) {
+        let needed_from = self.first_cursor();
+        let mut chunks = self.chunks.borrow_mut();
+        while let Some(chunk_end) = chunks.front().map(Chunk::end) {
+            let is_unread = chunk_end > needed_from;
+            let is_retained = chunk_end + min_retained > self.end() && chunks.len() <= MAX_CHUNKS;
+            if is_unread || is_retained {
                 break;
             }
             chunks.pop_front();
@@ -92,14 +119,17 @@ impl Log {
     }
 
     /// Waits until the first reader is close enough for more output to be taken.
-    pub(super) async fn has_room(&self) {
-        while self.end() - self.first_cursor() >= LEAD {
+    pub(super) async fn wait_for_room(&self) {
+        while self.end() - self.first_cursor() >= MAX_READER_LAG {
             self.changed.notified().await;
         }
     }
 
     pub(super) fn finish(&self, exit: Exit) {
-        self.exit.set(Some((exit, self.end())));
+        self.exit.set(Some(ExitMark {
+            exit,
+            offset: self.end(),
+        }));
         self.changed.notify_waiters();
     }
 
@@ -112,33 +142,35 @@ impl Log {
         }
     }
 
+    /// Registers a reader that starts at `offset`.
     pub(super) fn follow(self: &Rc<Self>, offset: u64) -> Reader {
         let cursor = Rc::new(Cell::new(offset));
         self.cursors.borrow_mut().push(Rc::clone(&cursor));
         Reader {
             log: Rc::clone(self),
             cursor,
-            end_on_arrival: self.end(),
+            end_when_attached: self.end(),
         }
     }
 
-    /// What follows `offset`: data, or else the number of bytes that are no longer kept.
-    fn read(&self, offset: u64) -> Result<(Source, Bytes), u64> {
+    fn segment_at(&self, offset: u64) -> Segment {
         let chunks = self.chunks.borrow();
         match chunks.get(chunks.partition_point(|chunk| chunk.end() <= offset)) {
-            Some(chunk) if chunk.offset <= offset => Ok((
-                chunk.source,
-                chunk.data.slice(usize::try_from(offset - chunk.offset).unwrap_or(0)..),
-            )),
-            later => Err(later.map_or(self.end(), |chunk| chunk.offset) - offset),
+            Some(chunk) if chunk.offset <= offset => {
+                let start = usize::try_from(offset - chunk.offset).unwrap_or(0);
+                Segment::Data(chunk.source, chunk.data.slice(start..))
+            }
+            Some(later_chunk) => Segment::Skipped(later_chunk.offset - offset),
+            None => Segment::Skipped(self.end() - offset),
         }
     }
 }
 
 pub(super) struct Reader {
-    log: Rc<Log>,
+    log: Rc<OutputLog>,
     cursor: Rc<Cell<u64>>,
-    end_on_arrival: u64,
+    /// Where the log ended when this reader attached. The reader gets at least that much before the exit.
+    end_when_attached: u64,
 }
 
 impl Reader {
@@ -146,22 +178,22 @@ impl Reader {
     pub(super) async fn send_to(self, sender: &Sender) -> Reply {
         loop {
             let offset = self.cursor.get();
-            match self.log.exit.get() {
-                Some((exit, end)) if offset >= end.max(self.end_on_arrival) => return Ok(Message::Exit(exit)),
-                _ if offset == self.log.end() => {
-                    self.log.changed.notified().await;
-                    continue;
-                }
-                _ => {}
+            if let Some(mark) = self.log.exit.get()
+                && offset >= mark.offset.max(self.end_when_attached)
+            {
+                return Ok(Message::Exit(mark.exit));
             }
-            let next = self.log.read(offset);
-            self.cursor
-                .set(offset + next.as_ref().map_or_else(|lost| *lost, |(_, data)| data.len() as u64));
+            if offset == self.log.end() {
+                self.log.changed.notified().await;
+                continue;
+            }
+            let segment = self.log.segment_at(offset);
+            self.cursor.set(offset + segment.length());
             self.log.changed.notify_waiters();
-            match next {
-                Ok((Source::Stdout, data)) => sender.data(data).await?,
-                Ok((Source::Stderr, data)) => sender.stderr(data).await?,
-                Err(lost) => sender.message(&Message::Skipped(lost)).await?,
+            match segment {
+                Segment::Data(Source::Stdout, data) => sender.data(data).await?,
+                Segment::Data(Source::Stderr, data) => sender.stderr(data).await?,
+                Segment::Skipped(length) => sender.message(&Message::Skipped(length)).await?,
             }
         }
     }

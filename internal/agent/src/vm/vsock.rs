@@ -1,4 +1,4 @@
-//! Where the keeper connects.
+//! The vsock socket on which the agent in a VM accepts its keeper's connections.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, accept_with, listen, socket_with};
-
 use sandkit_linux::context;
-use sandkit_protocol::machine::{Arrival, PORT};
+use sandkit_protocol::vm::{AGENT_PORT, VmHello};
 
-/// A machine whose keeper died during the boot must not wait for ever.
-const PATIENCE: Duration = Duration::from_secs(600);
+/// A VM whose keeper died during the boot must not wait for ever.
+const FIRST_KEEPER_TIMEOUT: Duration = Duration::from_secs(600);
+const BACKLOG: i32 = 4;
 
 pub(super) struct Listener(OwnedFd);
 
@@ -24,7 +24,7 @@ impl Listener {
         let address = libc::sockaddr_vm {
             svm_family: family,
             svm_reserved1: 0,
-            svm_port: PORT,
+            svm_port: AGENT_PORT,
             svm_cid: libc::VMADDR_CID_ANY,
             svm_zero: [0; 4],
         };
@@ -33,30 +33,32 @@ impl Listener {
         if unsafe { libc::bind(socket.as_raw_fd(), (&raw const address).cast(), length) } != 0 {
             return Err(io::Error::last_os_error());
         }
-        listen(&socket, 4)?;
-        set_socket_timeout(&socket, Timeout::Recv, Some(PATIENCE))?;
+        listen(&socket, BACKLOG)?;
+        set_socket_timeout(&socket, Timeout::Recv, Some(FIRST_KEEPER_TIMEOUT))?;
         Ok(Self(socket))
     }
 
-    /// From here on it waits only while it is saved, which can take any time.
-    pub(super) fn wait_without_limit(&self) -> io::Result<()> {
+    /// After the first keeper has come, the agent waits only while the VM is being saved, which can take any time.
+    pub(super) fn clear_timeout(&self) -> io::Result<()> {
         Ok(set_socket_timeout(&self.0, Timeout::Recv, None)?)
     }
 
-    /// Blocks. A connection that says nothing only asked whether the machine has booted.
-    pub(super) fn accept_keeper(&self) -> io::Result<(File, Option<Arrival>)> {
+    /// Blocks until a keeper connects. There is no hello if the keeper continues its previous connection.
+    pub(super) fn accept_keeper(&self) -> io::Result<(File, Option<VmHello>)> {
         loop {
             let accepted = rustix::io::retry_on_intr(|| accept_with(&self.0, SocketFlags::CLOEXEC));
-            let (mut keeper, mut length) = (File::from(accepted.map_err(context("no keeper came"))?), [0; 4]);
+            let mut keeper = File::from(accepted.map_err(context("no keeper came"))?);
+            let mut length = [0; 4];
+            // A connection that sends nothing was only checking whether the VM has booted.
             if keeper.read_exact(&mut length).is_ok() {
-                let mut parcel = vec![0; u32::from_be_bytes(length) as usize];
-                keeper.read_exact(&mut parcel)?;
-                return Ok((
-                    keeper,
-                    (!parcel.is_empty())
-                        .then(|| serde_json::from_slice(&parcel))
-                        .transpose()?,
-                ));
+                let mut body = vec![0; u32::from_be_bytes(length) as usize];
+                keeper.read_exact(&mut body)?;
+                let hello = if body.is_empty() {
+                    None
+                } else {
+                    Some(serde_json::from_slice(&body)?)
+                };
+                return Ok((keeper, hello));
             }
         }
     }

@@ -1,0 +1,119 @@
+//! The agent's state, and how it is set up. `dispatch` has the methods that serve clients.
+
+use std::fs::File;
+use std::io;
+use std::rc::Rc;
+use std::time::SystemTime;
+
+use rustix::thread::CapabilitySet;
+use sandkit_linux::{FreezeMethod, context};
+use sandkit_protocol::config::AgentConfig;
+use sandkit_protocol::layer::Disk;
+use sandkit_protocol::wire::{Failure, Key};
+use tokio::sync::Notify;
+
+use crate::compat::{CgroupTracker, preload};
+use crate::egress::Egress;
+use crate::environment::Environment;
+use crate::freeze::FreezeControl;
+use crate::lease::Lease;
+use crate::process::{OomWatch, Processes};
+use crate::{confine, memory};
+
+pub(crate) struct Agent {
+    pub(crate) key: Key,
+    /// An error if the sandbox could not be set up. The agent still serves, so that its client learns the reason.
+    pub(crate) environment: Result<Environment, Failure>,
+    pub(crate) processes: Rc<Processes>,
+    pub(crate) freeze: Rc<FreezeControl>,
+    pub(crate) egress: Rc<Egress>,
+    /// `None` when a keeper decides the sandbox's end.
+    pub(crate) lease: Option<Rc<Lease>>,
+    /// Notified after each request, to have the agent's free memory returned to the kernel.
+    pub(crate) trim_memory: Rc<Notify>,
+    pub(crate) started_at: SystemTime,
+    /// See [`RuntimeOptions::disk`].
+    pub(crate) disk: Option<Disk>,
+}
+
+/// What differs between the runtimes in which the agent runs.
+pub(crate) struct RuntimeOptions {
+    /// The cgroup file that counts this sandbox's OOM kills.
+    pub(crate) oom_counter: Option<File>,
+    pub(crate) lease: Option<Rc<Lease>>,
+    /// The sandbox's overlay, where only the agent can read it.
+    pub(crate) disk: Option<Disk>,
+    /// Capabilities that the agent keeps, and no command gets.
+    pub(crate) agent_capabilities: CapabilitySet,
+}
+
+impl Default for RuntimeOptions {
+    fn default() -> Self {
+        Self {
+            oom_counter: None,
+            lease: None,
+            disk: None,
+            agent_capabilities: CapabilitySet::empty(),
+        }
+    }
+}
+
+impl Agent {
+    /// Confines this process and sets the sandbox up.
+    ///
+    /// `earlier_setup` is the result of the entry module's own steps, such as applying a layer.
+    pub(crate) fn start(
+        config: AgentConfig,
+        options: RuntimeOptions,
+        earlier_setup: Result<(), Failure>,
+    ) -> io::Result<Rc<Self>> {
+        // Both need privileges that confinement takes away.
+        let oom = OomWatch::new(options.oom_counter);
+        let tracker = CgroupTracker::if_needed()?;
+
+        let confinement = config.confinement.as_ref();
+        let mut agent_capabilities = options.agent_capabilities;
+        let mut freeze_method = FreezeMethod::Signal;
+        if confinement.is_some_and(|confinement| confinement.freezes_with_ptrace) {
+            agent_capabilities |= CapabilitySet::SYS_PTRACE;
+            freeze_method = FreezeMethod::Ptrace;
+        }
+        confine::apply(confinement, agent_capabilities).map_err(context("cannot confine the sandbox"))?;
+
+        let process_limit = confinement.and_then(|confinement| confinement.process_limit);
+        let processes = Processes::start(oom, tracker, process_limit)?;
+        let key = config.key;
+        let environment = earlier_setup.and_then(|()| Environment::prepare(config));
+        // An image with no `/etc` to write in has no program that needs the library.
+        preload::install_if_needed().ok();
+        Ok(Rc::new(Self {
+            key,
+            environment,
+            freeze: FreezeControl::start(Rc::clone(&processes), freeze_method),
+            egress: Rc::default(),
+            processes,
+            lease: options.lease,
+            trim_memory: memory::start_trimmer(),
+            started_at: SystemTime::now(),
+            disk: options.disk,
+        }))
+    }
+
+    /// The agent for a clone, which is a sandbox restored from this one's memory. It keeps this agent's processes,
+    /// and takes new settings.
+    pub(crate) async fn for_clone(&self, config: AgentConfig) -> Rc<Self> {
+        self.egress.close_proxy().await;
+        self.freeze.resume();
+        Rc::new(Self {
+            key: config.key,
+            environment: Environment::prepare(config),
+            processes: Rc::clone(&self.processes),
+            freeze: Rc::clone(&self.freeze),
+            egress: Rc::clone(&self.egress),
+            lease: None,
+            trim_memory: Rc::clone(&self.trim_memory),
+            started_at: self.started_at,
+            disk: self.disk.clone(),
+        })
+    }
+}

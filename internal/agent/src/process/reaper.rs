@@ -1,0 +1,123 @@
+//! The code that runs in a reaper's own process: it starts a command, and reaps until no descendant is left.
+
+use std::io::{self, Write};
+use std::os::fd::FromRawFd;
+use std::os::unix::net::UnixStream;
+
+use rustix::io::Errno;
+use rustix::process::{Pid, WaitOptions, WaitStatus, wait};
+use sandkit_linux::{become_subreaper, block_signals, close_inherited};
+use sandkit_protocol::fd_message;
+use sandkit_protocol::plan::to_line;
+use sandkit_protocol::wire::Outcome;
+use serde::{Deserialize, Serialize};
+
+use super::launch;
+
+/// The signals whose disposition the agent changes, through Rust's runtime and Tokio.
+const CHANGED_BY_AGENT: [libc::c_int; 4] = [libc::SIGBUS, libc::SIGCHLD, libc::SIGPIPE, libc::SIGSEGV];
+
+/// What a reaper tells the agent, as one line of JSON each.
+#[derive(Serialize, Deserialize)]
+pub(super) enum ReaperEvent {
+    /// The main process has started, with this pid.
+    Started(i32),
+    /// The main process ended, or never started.
+    Ended(Outcome),
+    /// The reaper has no child left, and can take another command.
+    Idle,
+}
+
+/// Which process adopts a command's orphans.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Adopter {
+    Reaper,
+    /// The kernel has no subreapers, so orphans go to pid 1.
+    Agent,
+}
+
+/// Takes over a process that was just forked from the agent.
+pub(super) fn run(agent: &UnixStream, adopter: Adopter) -> ! {
+    let failed = shed_agent_state(agent, adopter)
+        .and_then(|agent| serve(&agent))
+        .is_err();
+    // SAFETY: ends the process without running the destructors of the agent's state.
+    unsafe { libc::_exit(failed.into()) }
+}
+
+/// Drops the agent's signal handlers and descriptors. Returns the socket to the agent, which is now stdin.
+fn shed_agent_state(agent: &UnixStream, adopter: Adopter) -> io::Result<UnixStream> {
+    block_signals();
+    reset_signal_dispositions(adopter);
+    if adopter == Adopter::Reaper {
+        become_subreaper()?;
+    }
+    rustix::thread::set_name(c"sandkit-reaper")?;
+    rustix::stdio::dup2_stdin(agent)?;
+    rustix::stdio::dup2_stdout(agent)?;
+    // SAFETY: `run` never returns, so the agent's values are never used or dropped, and nothing
+    // else uses descriptor 0.
+    unsafe {
+        close_inherited()?;
+        Ok(UnixStream::from_raw_fd(0))
+    }
+}
+
+/// Restores the default dispositions, which commands then inherit in place of the agent's.
+fn reset_signal_dispositions(adopter: Adopter) {
+    for signal in 1..=libc::SIGRTMAX() {
+        // The gVisor without subreapers also has slow system calls. The agent inherits no ignored signal there, so
+        // it is enough to reset those that the agent changed itself.
+        if adopter == Adopter::Reaper || CHANGED_BY_AGENT.contains(&signal) {
+            // SAFETY: `SIG_DFL` installs no handler.
+            unsafe { libc::signal(signal, libc::SIG_DFL) };
+        }
+    }
+}
+
+/// Runs one command after another, until the agent closes the socket.
+fn serve(mut agent: &UnixStream) -> io::Result<()> {
+    while let Some(message) = fd_message::receive(agent)? {
+        let launched = launch::start(&serde_json::from_slice(&message.body)?, message.descriptors);
+        match launched {
+            Ok(main_pid) => {
+                agent.write_all(&to_line(&ReaperEvent::Started(main_pid.as_raw_pid()))?)?;
+                reap_all(agent, Some(main_pid), Vec::new())?;
+            }
+            Err(outcome) => reap_all(agent, None, to_line(&ReaperEvent::Ended(outcome))?)?,
+        }
+    }
+    Ok(())
+}
+
+/// Reaps until no child is left, and sends `Ended` and `Idle`.
+///
+/// `Ended` waits in `unsent` until the reaper would block. Usually nothing outlives the main process, and both
+/// events then go in one write.
+fn reap_all(mut agent: &UnixStream, mut main_pid: Option<Pid>, mut unsent: Vec<u8>) -> io::Result<()> {
+    loop {
+        let options = if unsent.is_empty() {
+            WaitOptions::empty()
+        } else {
+            WaitOptions::NOHANG
+        };
+        match wait(options) {
+            Ok(Some((pid, status))) if main_pid == Some(pid) => {
+                main_pid = None;
+                unsent = to_line(&ReaperEvent::Ended(outcome_of(status)))?;
+            }
+            Ok(Some(_)) | Err(Errno::INTR) => {}
+            // Other descendants are still running.
+            Ok(None) => agent.write_all(&std::mem::take(&mut unsent))?,
+            // ECHILD: no child is left.
+            Err(_) => return agent.write_all(&[unsent, to_line(&ReaperEvent::Idle)?].concat()),
+        }
+    }
+}
+
+fn outcome_of(status: WaitStatus) -> Outcome {
+    match status.terminating_signal() {
+        Some(signal) => Outcome::Signalled(signal),
+        None => Outcome::Exited(status.exit_status().unwrap_or_default()),
+    }
+}
