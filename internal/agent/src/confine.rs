@@ -81,7 +81,9 @@ pub(crate) fn hide_from_workload() -> io::Result<()> {
 fn protect_host_files() -> io::Result<()> {
     // SAFETY: only `CLONE_FILES` can make `unshare` unsound.
     unsafe { thread::unshare_unsafe(UnshareFlags::NEWNS) }?;
-    DEVICES.into_iter().try_for_each(make_read_only)?;
+    for device in DEVICES {
+        make_read_only(device)?;
+    }
     for entry in fs::read_dir("/proc")? {
         let entry = entry?;
         if entry.file_type()?.is_file()

@@ -32,10 +32,8 @@ pub(crate) async fn pack_root(
     sender: &Sender,
     receiver: &mut Receiver,
 ) -> Reply {
-    let probe = Probe(ByteString::from_os_str(staged_path_in(
-        Path::new("/"),
-        Purpose::Create,
-    )?));
+    let probe_path = staged_path_in(Path::new("/"), Purpose::Create)?;
+    let probe = Probe(ByteString::from_os_str(probe_path));
     fs::write(probe.0.as_path(), "")?;
     let mounted = mount_points()?;
     let is_untouched_engine_file = |point: &ByteString| {
@@ -93,7 +91,7 @@ async fn receive_candidates(receiver: &mut Receiver) -> Result<Vec<Candidate>, F
         match receiver.next().await? {
             Item::Message(Message::Candidates(more)) => candidates.extend(more),
             Item::End => return Ok(candidates),
-            // The client sends something else in place of candidates that do not fit in a frame.
+            // The client sends `Failed` in place of candidates that do not fit in a frame.
             _ => {
                 return Err(Failure::new(
                     FailureKind::InvalidInput,

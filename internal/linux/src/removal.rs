@@ -106,7 +106,8 @@ impl Removal {
 }
 
 fn device_and_inode(folder: impl AsFd) -> io::Result<(u64, u64)> {
-    Ok(fstat(folder).map(|found| (found.st_dev, found.st_ino))?)
+    let stat = fstat(folder)?;
+    Ok((stat.st_dev, stat.st_ino))
 }
 
 #[cfg(test)]

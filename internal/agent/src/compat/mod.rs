@@ -1,10 +1,12 @@
 //! Workarounds that only old versions of gVisor's `runsc` need.
 //!
-//! | Part | Needed by | Can go when |
-//! |---|---|---|
-//! | [`CgroupTracker`] | Versions without `PR_SET_CHILD_SUBREAPER`, such as Debian 12's of December 2022 | Debian 12's `runsc` is no longer supported |
-//! | [`epoll`], and `--wrap=epoll_ctl` in sandkit-host's build script | The same version, after a restore | The same |
-//! | [`preload`], with this crate's `build.rs` and `preload/` | Versions before November 2023 | Those are no longer supported |
+//! | Part | Needed by |
+//! |---|---|
+//! | [`CgroupTracker`] | Versions without `PR_SET_CHILD_SUBREAPER`, such as Debian 12's of December 2022 |
+//! | [`epoll`], and `--wrap=epoll_ctl` in sandkit-host's build script | Debian 12's version, after a restore |
+//! | [`preload`], and this crate's `build.rs` and `preload/` | Versions before November 2023 |
+//!
+//! All three can go when the oldest supported `runsc` is Debian 13's, of July 2024.
 //!
 //! The tracker and the library are used only if a probe finds the defect. The `epoll` workarounds have no probe,
 //! and are active on every version of gVisor.

@@ -108,7 +108,7 @@ impl Watch<'_> {
                 .and_then(|_| Walk::new(&folder, self.user, Depth::Children))
             {
                 Ok(walk) => walk,
-                // Such as an inotify limit.
+                // An inotify limit, for example, must reach the client.
                 Err(failure) if failure.kind == FailureKind::Other => return Err(failure),
                 // The folder has gone, or this user may not list it.
                 Err(_) => continue,

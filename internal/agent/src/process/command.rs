@@ -86,7 +86,8 @@ impl Command {
             ProcessCall::Wait => return Ok(Message::Exit(self.log.exited().await)),
             ProcessCall::Write { close } => self.stdin.write_from(receiver, close).await?,
             ProcessCall::StreamStdin => {
-                // If the stream breaks, the command must neither take half of its input for all of it, nor wait for the rest.
+                // If the stream breaks, the command must neither take half of its input for all of it,
+                // nor wait for the rest.
                 let mut kill_guard = KillGuard {
                     command: self,
                     is_armed: true,

@@ -62,8 +62,8 @@ impl FrameKind {
     ];
 }
 
-/// One unit on the channel.
-#[derive(Debug, Clone, PartialEq, Eq)]
+/// The unit in which everything travels on the channel.
+#[derive(Clone, PartialEq, Eq)]
 pub struct Frame {
     /// The stream, or 0 for the connection.
     pub stream: u32,
@@ -71,6 +71,17 @@ pub struct Frame {
     pub kind: FrameKind,
     /// The bytes after the header.
     pub payload: Bytes,
+}
+
+/// Hides the payload.
+impl std::fmt::Debug for Frame {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Frame")
+            .field("stream", &self.stream)
+            .field("kind", &self.kind)
+            .field("length", &self.payload.len())
+            .finish()
+    }
 }
 
 impl Frame {

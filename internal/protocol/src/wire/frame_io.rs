@@ -16,7 +16,7 @@ pub(super) struct FrameReader<R> {
     reader: R,
     decoder: Decoder,
     buffer: BytesMut,
-    /// Grows while reads fill it, so that an idle connection stays batch.
+    /// How much room to reserve. It grows while reads fill the buffer, so that an idle connection stays small.
     read_size: usize,
 }
 

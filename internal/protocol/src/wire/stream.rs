@@ -22,7 +22,6 @@ fn cost(payload: &Bytes) -> u32 {
 }
 
 /// What a stream carries.
-#[derive(Debug)]
 pub enum Item {
     /// A message.
     Message(Message),
@@ -32,6 +31,18 @@ pub enum Item {
     Stderr(Bytes),
     /// The other side has sent everything.
     End,
+}
+
+/// Hides the data.
+impl std::fmt::Debug for Item {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Message(message) => write!(f, "Message({message:?})"),
+            Self::Data(data) => write!(f, "Data({} bytes)", data.len()),
+            Self::Stderr(data) => write!(f, "Stderr({} bytes)", data.len()),
+            Self::End => write!(f, "End"),
+        }
+    }
 }
 
 #[derive(Debug)]
