@@ -1,93 +1,135 @@
-//! One sandbox's container.
+//! One sandbox's running container: channels to its agent, its changing state, and why it ended.
 
 use std::collections::HashMap;
 use std::pin::Pin;
-use std::sync::{Arc, Mutex, PoisonError};
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, SystemTime};
 
-use bollard::container::LogOutput;
+use bollard::container::{AttachContainerResults, LogOutput};
 use bollard::exec::StartExecResults;
 use bollard::models::ExecConfig;
-use bollard::query_parameters::{EventsOptions, RemoveContainerOptions, RenameContainerOptions};
-use futures_util::{Stream, StreamExt, TryStreamExt, future};
+use bollard::query_parameters::{EventsOptions, RenameContainerOptions};
+use futures_util::stream::BoxStream;
+use futures_util::{StreamExt, TryStreamExt, future};
 use sandkit_core::driver::async_trait;
 use sandkit_core::{Error, ErrorKind, Result, SandboxInfo};
 use sandkit_host::{AgentSandbox, Channel, Launched, Record, Saver, gone};
+use sandkit_protocol::Role;
 use sandkit_protocol::boot::{EXPIRED, OWNER_GONE};
 use sandkit_protocol::plan::Ending;
+use sandkit_support::lock;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, BufWriter};
 use tokio::time::{sleep, timeout};
 use tokio_util::io::StreamReader;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::engine::{Engine, QUICK, SLOW, with_any_state};
-use crate::inventory::Name;
-use crate::shortcut::Shortcut;
-use crate::{Host, agent_volume};
+use crate::agent_volume::PROGRAM_PATH;
+use crate::backend::BackendState;
+use crate::container_name::{NameState, truncate_to_millis};
+use crate::engine::{OPERATION_TIMEOUT, POLL_INTERVAL};
+use crate::owner_socket::OwnerSocket;
 
-const POLL: Duration = Duration::from_millis(50);
-/// A rename has the old name and the new in one URL.
-const MAX_NETWORK: usize = 16 * 1024;
-/// How long after a channel breaks the engine may take to notice the container's end.
-const ENDING_LIMIT: Duration = Duration::from_secs(10);
+/// The policy goes in the container's name, and a rename has both the old and the new name in one URL.
+const MAX_NETWORK_JSON_BYTES: usize = 16 * 1024;
+const MAX_STDERR_BYTES: usize = 2048;
+const STDIN_BUFFER_BYTES: usize = 16 * 1024;
+/// How long after a channel breaks the engine may take to notice that the container has ended.
+const END_NOTICE_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long to wait for each event. The engine keeps the stream of events open after the last one.
+const EVENT_TIMEOUT: Duration = Duration::from_secs(2);
+/// 128 + SIGKILL.
+const KILLED_EXIT_CODE: i32 = 137;
+
+/// The stdin of a container or an exec.
+pub(crate) type AttachedStdin = Pin<Box<dyn AsyncWrite + Send>>;
+/// The interleaved stdout and stderr of a container or an exec.
+type AttachedOutput = BoxStream<'static, Result<LogOutput, bollard::errors::Error>>;
 
 pub(crate) struct Container {
-    pub(crate) host: Arc<Host>,
-    /// The engine's own id for it.
-    pub(crate) id: String,
-    record: Record,
-    /// Its closing tells the agent that the owner has gone.
-    owners_channel: Mutex<Option<Channel>>,
-    /// Reads the attached streams when they are not that channel.
-    listening: Option<AbortOnDropHandle<()>>,
-    /// The start of what the agent printed on stderr, which explains a failure.
-    complaint: Arc<Mutex<Vec<u8>>>,
+    pub(crate) backend: Arc<BackendState>,
+    /// The engine's id for the container, which is not the sandbox's id.
+    pub(crate) container_id: String,
+    descriptor: Record,
+    /// Waits here for the owner's first call. When this channel closes, the agent knows that the owner has gone.
+    owner_channel: Mutex<Option<Channel>>,
+    /// Drains the attached output while the owner's channel is an owner socket, so that stderr is still collected.
+    _drain_task: Option<AbortOnDropHandle<()>>,
+    /// The start of the agent's stderr, which explains a failure.
+    stderr: Arc<Mutex<Vec<u8>>>,
 }
 
 impl Container {
-    pub(crate) fn new(host: Arc<Host>, id: String, record: Record) -> Self {
+    pub(crate) fn new(backend: Arc<BackendState>, container_id: String, descriptor: Record) -> Self {
         Self {
-            host,
-            id,
-            record,
-            owners_channel: Mutex::default(),
-            listening: None,
-            complaint: Arc::default(),
+            backend,
+            container_id,
+            descriptor,
+            owner_channel: Mutex::default(),
+            _drain_task: None,
+            stderr: Arc::default(),
         }
     }
 
-    /// Takes the owner's channel: `shortcut` if the agent calls there, or else the streams attached before the start.
-    pub(crate) async fn own(&mut self, output: impl Output, input: Input, shortcut: Option<Shortcut>) -> Result<()> {
-        let (mut stdout, mut called) = (self.stdout_of(output), None);
-        if let Some(shortcut) = shortcut {
-            let failed = |cause| Error::io("cannot connect to the agent", cause).with_fix("set `channel=engine`");
-            called = tokio::select! {
-                channel = shortcut.accept(self.record.key()) => Some(channel.map_err(failed)?),
-                // It cannot call, or it has ended and a call will say why.
-                _ = stdout.read_u8() => None,
-                () = sleep(SLOW) => return Err(Error::new(ErrorKind::Unreachable, "the sandbox's agent did not start")),
-            };
-        }
-        self.owners_channel = Mutex::new(Some(match called {
+    /// Sets up the owner's channel: over `socket` if the agent connects to it, or else over the attached streams.
+    pub(crate) async fn open_owner_channel(
+        &mut self,
+        streams: AttachContainerResults,
+        socket: Option<OwnerSocket>,
+    ) -> Result<()> {
+        let mut stdout = self.split_off_stderr(streams.output);
+        let socket_channel = match socket {
+            Some(socket) => self.accept_agent(socket, &mut stdout).await?,
+            None => None,
+        };
+        let channel = match socket_channel {
             Some(channel) => {
-                let listen = async move { drop(tokio::io::copy(&mut stdout, &mut tokio::io::sink()).await) };
-                self.listening = Some(AbortOnDropHandle::new(tokio::spawn(listen)));
+                tracing::debug!(sandbox = %self.descriptor.id(), "the channel is an owner socket");
+                let drain = async move {
+                    // An error only means that the container has ended.
+                    tokio::io::copy(&mut stdout, &mut tokio::io::sink()).await.ok();
+                };
+                self._drain_task = Some(AbortOnDropHandle::new(tokio::spawn(drain)));
                 channel
             }
-            None => through_engine(stdout, input),
-        }));
+            None => {
+                tracing::debug!(sandbox = %self.descriptor.id(), "the channel is the attached stdin and stdout");
+                channel_through_engine(stdout, streams.input)
+            }
+        };
+        self.owner_channel = Mutex::new(Some(channel));
         Ok(())
     }
 
-    fn stdout_of<O: Output>(&self, output: O) -> impl AsyncRead + Send + Unpin + use<O> {
-        let complaint = Arc::clone(&self.complaint);
+    /// Waits for the agent to connect to `socket`. Returns `None` if the agent will not.
+    async fn accept_agent(
+        &self,
+        socket: OwnerSocket,
+        stdout: &mut (impl AsyncRead + Unpin),
+    ) -> Result<Option<Channel>> {
+        tokio::select! {
+            accepted = socket.accept(self.descriptor.key()) => match accepted {
+                Ok(channel) => Ok(Some(channel)),
+                Err(cause) => Err(Error::io("cannot connect to the agent", cause).with_fix("set `channel=engine`")),
+            },
+            // A byte means that the agent cannot connect. The end of stdout means that the agent has ended,
+            // and the first call will report why.
+            _ = stdout.read_u8() => Ok(None),
+            () = sleep(OPERATION_TIMEOUT) => {
+                Err(Error::new(ErrorKind::Unreachable, "the sandbox's agent did not start"))
+            }
+        }
+    }
+
+    /// Returns a reader of stdout. Reading from it also collects the start of stderr in `self.stderr`.
+    fn split_off_stderr(&self, output: AttachedOutput) -> impl AsyncRead + Send + Unpin + use<> {
+        let stderr = Arc::clone(&self.stderr);
         let stdout = output.map_err(std::io::Error::other).try_filter_map(move |chunk| {
             future::ok(match chunk {
                 LogOutput::StdOut { message } => Some(message),
                 other => {
-                    let mut complaint = complaint.lock().unwrap_or_else(PoisonError::into_inner);
-                    let room = 2048 - complaint.len();
-                    complaint.extend(other.into_bytes().iter().take(room));
+                    let mut stderr = lock(&stderr);
+                    let free_bytes = MAX_STDERR_BYTES - stderr.len();
+                    stderr.extend(other.into_bytes().iter().take(free_bytes));
                     None
                 }
             })
@@ -95,181 +137,191 @@ impl Container {
         StreamReader::new(stdout)
     }
 
-    /// Its name, while it runs.
-    async fn running_name(&self) -> Result<Option<String>> {
-        let found = self
-            .host
-            .engine
-            .find(
-                QUICK,
-                with_any_state(self.host.engine.api.inspect_container(&self.id, None)),
-            )
-            .await?;
-        Ok(found
-            .filter(|found| found.state.as_ref().is_some_and(|state| state.running == Some(true)))
-            .and_then(|found| found.name))
-    }
-
-    async fn name(&self) -> Result<(String, Name)> {
-        let Some(name) = self.running_name().await? else {
-            return Err(gone(self.cause().await.as_ref()));
-        };
-        let meaning = Name::parse(self.record.id(), &name).ok_or_else(|| {
-            Error::new(
-                ErrorKind::Other,
-                format!("the container was renamed to {name}, which loses its lifetime"),
-            )
-        })?;
-        Ok((name.trim_start_matches('/').to_owned(), meaning))
-    }
-
-    async fn rename(&self, change: impl Fn(Name) -> Name) -> Result<Name> {
-        let engine = &self.host.engine;
-        loop {
-            let (name, old) = self.name().await?;
-            let new = change(old.clone());
-            // By its old name, so that this fails if another client got there first.
-            let renamed = RenameContainerOptions {
-                name: new.of(self.record.id()),
-            };
-            if new == old
-                || engine
-                    .find(SLOW, engine.api.rename_container(&name, renamed))
-                    .await?
-                    .is_some()
-            {
-                return Ok(new);
-            }
-        }
-    }
-
-    /// The container is removed as it ends, so the cause comes from the engine's recent events.
-    async fn cause(&self) -> Option<Ending> {
-        let filters = HashMap::from([("container".to_owned(), vec![self.id.clone()])]);
-        let mut events = self.host.engine.api.events(Some(EventsOptions {
-            since: Some("1".into()),
-            filters: Some(filters),
-            ..Default::default()
-        }));
-        let (mut killed, mut out_of_memory) = (false, false);
-        loop {
-            let event = timeout(Duration::from_secs(2), events.next()).await.ok()??.ok()?;
-            match event.action.as_deref() {
-                Some("kill") => killed = true,
-                Some("oom") => out_of_memory = true,
-                Some("die" | "died") => {
-                    let code: i32 = event.actor?.attributes?.get("exitCode")?.parse().ok()?;
-                    let said = self.complaint.lock().unwrap_or_else(PoisonError::into_inner);
-                    return Some(match code {
-                        EXPIRED => Ending::Expired,
-                        _ if killed => Ending::TornDown,
-                        OWNER_GONE => Ending::OwnerGone,
-                        137 if out_of_memory => Ending::OutOfMemory,
-                        _ => Ending::Failed {
-                            report: format!(
-                                "the agent ended with code {code} {}",
-                                String::from_utf8_lossy(said.trim_ascii())
-                            ),
-                        },
-                    });
-                }
-                _ => {}
-            }
-        }
-    }
-}
-
-fn through_engine(stdout: impl AsyncRead + Send + Unpin + 'static, input: Input) -> Channel {
-    // Each write crosses three processes, so the frames of a call go as one.
-    Channel::new(stdout, BufWriter::with_capacity(16 * 1024, input))
-}
-
-pub(crate) trait Output:
-    Stream<Item = Result<LogOutput, bollard::errors::Error>> + Send + Unpin + 'static
-{
-}
-impl<T: Stream<Item = Result<LogOutput, bollard::errors::Error>> + Send + Unpin + 'static> Output for T {}
-pub(crate) type Input = Pin<Box<dyn AsyncWrite + Send>>;
-
-#[async_trait]
-impl Launched for Container {
-    async fn channel(&self) -> Result<Channel> {
-        if let Some(channel) = self
-            .owners_channel
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .take()
-        {
-            return Ok(channel);
-        }
-        let Engine { api, .. } = &self.host.engine;
+    /// Has the engine exec a relay, which connects its stdin and stdout to the agent.
+    async fn open_relay_channel(&self) -> Result<Channel> {
+        tracing::debug!(sandbox = %self.descriptor.id(), "connecting to the agent through a relay");
+        let engine = &self.backend.engine;
         let relay = ExecConfig {
-            cmd: Some(vec![agent_volume::PROGRAM.into(), "relay".into()]),
+            cmd: Some(vec![PROGRAM_PATH.into(), Role::Relay.argument().into()]),
             attach_stdin: Some(true),
             attach_stdout: Some(true),
             attach_stderr: Some(true),
             ..Default::default()
         };
-        let started = async { api.start_exec(&api.create_exec(&self.id, relay).await?.id, None).await };
-        match self.host.engine.call(SLOW, started).await {
-            Ok(StartExecResults::Attached { output, input }) => Ok(through_engine(self.stdout_of(output), input)),
+        let start_relay = async {
+            let exec = engine.api.create_exec(&self.container_id, relay).await?;
+            engine.api.start_exec(&exec.id, None).await
+        };
+        match engine.call(OPERATION_TIMEOUT, start_relay).await {
+            Ok(StartExecResults::Attached { output, input }) => {
+                Ok(channel_through_engine(self.split_off_stderr(output), input))
+            }
             Ok(StartExecResults::Detached) => Err(Error::new(
                 ErrorKind::Protocol,
                 "the engine gave no stream to the relay",
             )),
             Err(error) if error.kind() == ErrorKind::Unreachable => Err(error),
-            Err(error) => Err(self.name().await.err().unwrap_or(error)),
+            Err(error) => {
+                // If the container has ended, that is the better error.
+                self.read_name().await?;
+                Err(error)
+            }
+        }
+    }
+
+    async fn name_if_running(&self) -> Result<Option<String>> {
+        let Some(container) = self.backend.engine.inspect_container(&self.container_id).await? else {
+            return Ok(None);
+        };
+        let is_running = container.state.is_some_and(|state| state.running == Some(true));
+        Ok(if is_running { container.name } else { None })
+    }
+
+    /// Returns the container's name and the state in it. Fails with `Gone` if the container has ended.
+    async fn read_name(&self) -> Result<(String, NameState)> {
+        let Some(name) = self.name_if_running().await? else {
+            return Err(gone(self.end_reason().await.as_ref()));
+        };
+        let state = NameState::decode(self.descriptor.id(), &name).ok_or_else(|| {
+            Error::new(
+                ErrorKind::Other,
+                format!("the container was renamed to {name}, which loses its lifetime"),
+            )
+        })?;
+        Ok((name.trim_start_matches('/').to_owned(), state))
+    }
+
+    /// Applies `change` to the state in the container's name, as a compare-and-swap, and returns the new state.
+    async fn update_name(&self, change: impl Fn(&mut NameState)) -> Result<NameState> {
+        let engine = &self.backend.engine;
+        loop {
+            let (old_name, old_state) = self.read_name().await?;
+            let mut new_state = old_state.clone();
+            change(&mut new_state);
+            if new_state == old_state {
+                return Ok(new_state);
+            }
+            let options = RenameContainerOptions {
+                name: new_state.encode(self.descriptor.id()),
+            };
+            // The call addresses the container by its old name, so it finds nothing if another client renamed it first.
+            let rename = engine.api.rename_container(&old_name, options);
+            if engine.find(OPERATION_TIMEOUT, rename).await?.is_some() {
+                return Ok(new_state);
+            }
+            tracing::debug!(sandbox = %self.descriptor.id(), "another client renamed the container, so retrying");
+        }
+    }
+
+    /// Reads why the container ended from the engine's recent events, because an ended container is removed at once.
+    async fn end_reason(&self) -> Option<Ending> {
+        let filters = HashMap::from([("container".to_owned(), vec![self.container_id.clone()])]);
+        let mut events = self.backend.engine.api.events(Some(EventsOptions {
+            // A Unix time, early enough to get every event that the engine still has.
+            since: Some("1".into()),
+            filters: Some(filters),
+            ..Default::default()
+        }));
+        let mut history = EventHistory::default();
+        loop {
+            let Ok(Some(Ok(event))) = timeout(EVENT_TIMEOUT, events.next()).await else {
+                return None;
+            };
+            match event.action.as_deref() {
+                Some("kill") => history.was_killed = true,
+                Some("oom") => history.ran_out_of_memory = true,
+                Some("die" | "died") => {
+                    let exit_code = event.actor?.attributes?.get("exitCode")?.parse().ok()?;
+                    return Some(history.end_reason(exit_code, &lock(&self.stderr)));
+                }
+                _ => {}
+            }
+        }
+    }
+
+    async fn wait_until_ended(&self) -> Result<()> {
+        while self.name_if_running().await?.is_some() {
+            sleep(POLL_INTERVAL).await;
+        }
+        Ok(())
+    }
+}
+
+/// What the engine's events said of a container before its exit.
+#[derive(Default)]
+struct EventHistory {
+    was_killed: bool,
+    ran_out_of_memory: bool,
+}
+
+impl EventHistory {
+    fn end_reason(&self, exit_code: i32, stderr: &[u8]) -> Ending {
+        match exit_code {
+            EXPIRED => Ending::Expired,
+            _ if self.was_killed => Ending::TornDown,
+            OWNER_GONE => Ending::OwnerGone,
+            KILLED_EXIT_CODE if self.ran_out_of_memory => Ending::OutOfMemory,
+            _ => {
+                let stderr = String::from_utf8_lossy(stderr.trim_ascii());
+                Ending::Failed {
+                    report: format!("the agent ended with code {exit_code} {stderr}"),
+                }
+            }
+        }
+    }
+}
+
+fn channel_through_engine(stdout: impl AsyncRead + Send + Unpin + 'static, stdin: AttachedStdin) -> Channel {
+    // Each write crosses three processes, so a buffer sends the frames of one call as one write.
+    Channel::new(stdout, BufWriter::with_capacity(STDIN_BUFFER_BYTES, stdin))
+}
+
+#[async_trait]
+impl Launched for Container {
+    async fn channel(&self) -> Result<Channel> {
+        let owner_channel = lock(&self.owner_channel).take();
+        match owner_channel {
+            Some(channel) => Ok(channel),
+            None => self.open_relay_channel().await,
         }
     }
 
     async fn ending(&self) -> Option<Error> {
-        let ended = async {
-            loop {
-                match self.running_name().await {
-                    Ok(Some(_)) => sleep(POLL).await,
-                    Ok(None) => return None,
-                    // The call that was cut may have taken effect.
-                    Err(error) => return Some(error.with_retry_safe(false)),
-                }
-            }
-        };
-        match timeout(ENDING_LIMIT, ended).await.ok()? {
-            Some(unreachable) => Some(unreachable),
-            None => Some(gone(self.cause().await.as_ref())),
+        match timeout(END_NOTICE_TIMEOUT, self.wait_until_ended()).await.ok()? {
+            Ok(()) => Some(gone(self.end_reason().await.as_ref())),
+            // The call that was interrupted may have taken effect.
+            Err(error) => Some(error.with_retry_safe(false)),
         }
     }
 
     async fn info(&self) -> Result<SandboxInfo> {
-        self.name().await.map(|(_, name)| name.info(&self.record))
+        let (_, state) = self.read_name().await?;
+        Ok(state.sandbox_info(&self.descriptor))
     }
 
     async fn extend(&self, agent: &AgentSandbox, remaining: Duration) -> Result<SystemTime> {
-        let wanted = whole_millis(SystemTime::now() + remaining);
+        let new_expiry = truncate_to_millis(SystemTime::now() + remaining);
         agent.extend_lease(remaining).await?;
-        Ok(self
-            .rename(|name| Name {
-                expires_at: name.expires_at.max(wanted),
-                ..name
-            })
-            .await?
-            .expires_at)
+        let state = self
+            .update_name(|state| state.expires_at = state.expires_at.max(new_expiry))
+            .await?;
+        Ok(state.expires_at)
     }
 
-    async fn mark_paused(&self, paused: bool) -> Result<()> {
-        self.rename(|name| Name { paused, ..name }).await.map(drop)
+    async fn mark_paused(&self, is_paused: bool) -> Result<()> {
+        self.update_name(|state| state.is_paused = is_paused).await?;
+        Ok(())
     }
 
-    async fn keep_network(&self, network: String) -> Result<()> {
-        if network.len() > MAX_NETWORK {
-            let message = format!("on a running container, an allow-list can have at most {MAX_NETWORK} bytes");
+    async fn keep_network(&self, network_json: String) -> Result<()> {
+        if network_json.len() > MAX_NETWORK_JSON_BYTES {
+            let message =
+                format!("on a running container, an allow-list can have at most {MAX_NETWORK_JSON_BYTES} bytes");
             return Err(Error::new(ErrorKind::LimitExceeded, message).with_fix("use wildcards, or set it at the spawn"));
         }
-        self.rename(|name| Name {
-            network: Some(network.clone()),
-            ..name
-        })
-        .await
-        .map(drop)
+        self.update_name(|state| state.network_json = Some(network_json.clone()))
+            .await?;
+        Ok(())
     }
 
     fn saver(&self) -> Option<&dyn Saver> {
@@ -277,37 +329,35 @@ impl Launched for Container {
     }
 
     async fn teardown(&self, _: &AgentSandbox) -> Result<()> {
-        remove(&self.host.engine, &self.id).await
+        let started = std::time::Instant::now();
+        self.backend.engine.remove_container(&self.container_id).await?;
+        tracing::debug!(sandbox = %self.descriptor.id(), elapsed = ?started.elapsed(), "removed the container");
+        Ok(())
     }
 }
 
-/// As a container's name keeps it.
-pub(crate) fn whole_millis(time: SystemTime) -> SystemTime {
-    let since = time.duration_since(UNIX_EPOCH).unwrap_or_default();
-    UNIX_EPOCH + Duration::new(since.as_secs(), since.subsec_millis() * 1_000_000)
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-/// Removes a container with its anonymous volumes, and returns once it is gone.
-pub(crate) async fn remove(engine: &Engine, id: &str) -> Result<()> {
-    let removed = async {
-        loop {
-            match engine
-                .api
-                .remove_container(
-                    id,
-                    Some(RemoveContainerOptions {
-                        force: true,
-                        v: true,
-                        link: false,
-                    }),
-                )
-                .await
-            {
-                // The engine is removing it already.
-                Err(bollard::errors::Error::DockerResponseServerError { status_code: 409, .. }) => sleep(POLL).await,
-                settled => return settled,
-            }
-        }
-    };
-    engine.find(SLOW, removed).await.map(drop)
+    #[test]
+    fn the_end_reason_comes_from_the_exit_code_and_the_events() {
+        let quiet = EventHistory::default();
+        let killed = EventHistory {
+            was_killed: true,
+            ran_out_of_memory: true,
+        };
+        let oom = EventHistory {
+            was_killed: false,
+            ran_out_of_memory: true,
+        };
+        assert!(matches!(killed.end_reason(EXPIRED, b""), Ending::Expired));
+        assert!(matches!(killed.end_reason(KILLED_EXIT_CODE, b""), Ending::TornDown));
+        assert!(matches!(oom.end_reason(KILLED_EXIT_CODE, b""), Ending::OutOfMemory));
+        assert!(matches!(oom.end_reason(OWNER_GONE, b""), Ending::OwnerGone));
+        assert!(matches!(
+            quiet.end_reason(KILLED_EXIT_CODE, b" oops\n"),
+            Ending::Failed { report } if report == "the agent ended with code 137 oops"
+        ));
+    }
 }

@@ -1,290 +1,312 @@
-//! A connection to the engine: its version, what it can enforce, and its errors.
+//! The connection to the engine: agreeing on an API version, timeouts, and translating errors.
 
 use std::time::Duration;
+use std::{fmt, io};
 
-use bollard::errors::Error as Failure;
-use bollard::models::SystemInfo;
+use bollard::errors::Error as BollardError;
+use bollard::models::ContainerInspectResponse;
+use bollard::query_parameters::RemoveContainerOptions;
 use bollard::{API_DEFAULT_VERSION, Docker};
-use sandkit_core::driver::Description;
-use sandkit_core::{Capability, Error, ErrorKind, Isolation, Result};
+use sandkit_core::{Error, ErrorKind, Result};
 
-use crate::endpoint::Endpoint;
+use crate::endpoint::{Endpoint, START_ENGINE_FIX};
+use crate::phrases;
 
-pub(crate) const START_IT: &str = "start the engine (`sudo systemctl start docker`), or point DOCKER_HOST at one";
+/// The network that a container joins unless told otherwise.
+pub(crate) const DEFAULT_NETWORK: &str = "bridge";
+
+/// For a call that only looks something up.
+pub(crate) const LOOKUP_TIMEOUT: Duration = Duration::from_secs(30);
+/// For calls that queue on a busy engine, such as creating, starting, listing and removing containers.
+pub(crate) const OPERATION_TIMEOUT: Duration = Duration::from_secs(300);
+/// How often to ask again while waiting for a container to end or to be removed.
+pub(crate) const POLL_INTERVAL: Duration = Duration::from_millis(50);
+/// Each call has its own timeout, so bollard's is set too long to matter.
+const CLIENT_TIMEOUT_SECONDS: u64 = 24 * 3600;
 
 /// Docker 19.03, the first with non-recursive mounts.
-const OLDEST_API: (usize, usize) = (1, 40);
+const MIN_API_VERSION: ApiVersion = ApiVersion::new(1, 40);
+const MAX_API_VERSION: ApiVersion =
+    ApiVersion::new(API_DEFAULT_VERSION.major_version, API_DEFAULT_VERSION.minor_version);
 
-/// Each kind of call has its own deadline, so the client's own is out of the way.
-const CLIENT_TIMEOUT_SECONDS: u64 = 24 * 3600;
-/// For a call that only looks something up.
-pub(crate) const QUICK: Duration = Duration::from_secs(30);
-/// For making, starting and removing containers, which queue on a busy engine.
-pub(crate) const SLOW: Duration = Duration::from_secs(300);
+/// Podman's own container states, each with the nearest of Docker's.
+const PODMAN_STATES: [(&str, &str); 4] = [
+    ("configured", "created"),
+    ("initialized", "created"),
+    ("stopped", "exited"),
+    ("unknown", "dead"),
+];
 
+/// A version of the Docker Engine API.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct ApiVersion {
+    major: usize,
+    minor: usize,
+}
+
+impl ApiVersion {
+    pub(crate) const fn new(major: usize, minor: usize) -> Self {
+        Self { major, minor }
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        let (major, minor) = text.split_once('.')?;
+        Some(Self::new(major.parse().ok()?, minor.parse().ok()?))
+    }
+}
+
+impl fmt::Display for ApiVersion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.major, self.minor)
+    }
+}
+
+/// A Docker or Podman engine.
 #[derive(Clone)]
 pub(crate) struct Engine {
     pub(crate) api: Docker,
     pub(crate) address: String,
-    pub(crate) api_version: (usize, usize),
+    /// The newest API version that both sides speak.
+    pub(crate) api_version: ApiVersion,
     pub(crate) architecture: String,
-    version: String,
+    /// The engine's release, such as `27.3.1`.
+    pub(crate) version: String,
 }
 
 impl Engine {
-    pub(crate) async fn connect(Endpoint { address, certificates }: Endpoint) -> Result<Self> {
-        let api = match (address.split_once("://").map(|(scheme, _)| scheme), certificates) {
-            #[cfg(unix)]
-            (Some("unix"), _) => Docker::connect_with_unix(&address, CLIENT_TIMEOUT_SECONDS, API_DEFAULT_VERSION),
-            (Some("tcp" | "http"), None) => {
-                Docker::connect_with_http(&address, CLIENT_TIMEOUT_SECONDS, API_DEFAULT_VERSION)
-            }
-            (Some("tcp" | "https"), Some(folder)) => {
-                let [key, certificate, authority] = ["key.pem", "cert.pem", "ca.pem"].map(|name| folder.join(name));
-                // bollard panics in a program that has two providers and has chosen neither.
-                rustls::crypto::aws_lc_rs::default_provider().install_default().ok();
-                Docker::connect_with_ssl(
-                    &address,
-                    &key,
-                    &certificate,
-                    &authority,
-                    CLIENT_TIMEOUT_SECONDS,
-                    API_DEFAULT_VERSION,
-                )
-            }
-            _ => {
-                return Err(Error::new(ErrorKind::Unavailable, format!("cannot use the engine address `{address}`"))
-                    .with_fix("use unix:// or tcp://; for ssh, forward the socket: ssh -NL ./docker.sock:/var/run/docker.sock HOST"));
-            }
-        };
-        let unavailable = |error: Error| {
-            Error::new(ErrorKind::Unavailable, error.message()).with_fix(error.fix().unwrap_or(START_IT))
-        };
-        let api = api.map_err(|failure| unavailable(explain(&address, &failure)))?;
-        let found = within(&address, QUICK, api.version()).await.map_err(unavailable)?;
+    pub(crate) async fn connect(endpoint: Endpoint) -> Result<Self> {
+        let api = new_client(&endpoint)?;
+        let address = endpoint.address;
+        let answer = call_with_timeout(&address, LOOKUP_TIMEOUT, api.version()).await;
+        let about = answer.map_err(as_unavailable)?;
 
-        let newest = (API_DEFAULT_VERSION.major_version, API_DEFAULT_VERSION.minor_version);
-        let (its_oldest, its_newest) = (
-            parse_version(found.min_api_version.as_deref()),
-            parse_version(found.api_version.as_deref()),
-        );
-        let api_version = its_newest.min(newest);
-        if api_version < its_oldest.max(OLDEST_API) {
-            let [a, b, c, d] =
-                [its_oldest, its_newest, OLDEST_API, newest].map(|(major, minor)| format!("{major}.{minor}"));
-            return Err(Error::new(
-                ErrorKind::Unavailable,
-                format!("the engine speaks API versions {a} to {b}, and sandkit {c} to {d}"),
-            )
-            .with_fix("upgrade whichever is older"));
+        let api_version = negotiate(about.min_api_version.as_deref(), about.api_version.as_deref())?;
+        if about.os.as_deref() != Some("linux") {
+            let error = Error::new(ErrorKind::Unavailable, "the engine does not run Linux containers");
+            return Err(error.with_fix("switch it to Linux containers"));
         }
-        if found.os.as_deref() != Some("linux") {
-            return Err(
-                Error::new(ErrorKind::Unavailable, "the engine does not run Linux containers")
-                    .with_fix("switch it to Linux containers"),
-            );
-        }
-        // bollard leaves the version out of its paths, which would let a newer engine change their meaning.
-        let prefix = format!("/v{}.{}", api_version.0, api_version.1);
-        let api = api.with_request_modifier(move |mut request| {
-            let (mut parts, path) = (request.uri().clone().into_parts(), request.uri().path_and_query());
-            if let Some(path) = path.filter(|path| !path.path().starts_with("/v1.")) {
-                parts.path_and_query = format!("{prefix}{path}").parse().ok();
-                *request.uri_mut() = parts.try_into().unwrap_or_else(|_| request.uri().clone());
-            }
-            request
-        });
+        let version = about.version.unwrap_or_default();
+        tracing::debug!(?version, %api_version, "connected to the Docker engine");
         Ok(Self {
-            api,
+            api: pin_api_version(api, api_version),
             address,
             api_version,
-            architecture: found.arch.unwrap_or_default(),
-            version: found.version.unwrap_or_default(),
+            architecture: about.arch.unwrap_or_default(),
+            version,
         })
     }
 
-    /// A socket may be forwarded from another machine, whose files are not ours.
-    pub(crate) fn is_on_this_machine(&self, info: &SystemInfo) -> bool {
+    pub(crate) fn uses_unix_socket(&self) -> bool {
         self.address.starts_with("unix://")
-            && info.name.as_deref().map(str::as_bytes) == Some(rustix::system::uname().nodename().to_bytes())
     }
 
-    /// What the engine says that it can enforce. It only warns about a limit that it cannot.
-    pub(crate) fn describe(&self, info: SystemInfo, has_bridge: bool, runtime: Option<&str>) -> Result<Description> {
-        let shares_files = self.is_on_this_machine(&info)
-            || (self.address.starts_with("unix://") && info.operating_system.as_deref() == Some("Docker Desktop"));
-        let mut runtimes: Vec<_> = info.runtimes.unwrap_or_default().into_keys().collect();
-        if let Some(wanted) = runtime.filter(|wanted| !runtimes.iter().any(|known| known == wanted)) {
-            runtimes.sort();
-            return Err(Error::new(
-                ErrorKind::Unavailable,
-                format!("the engine has no runtime named `{wanted}`"),
-            )
-            .with_fix(format!(
-                "use one of {}, or add it to the engine's daemon.json",
-                runtimes.join(", ")
-            )));
-        }
-        let no_cgroup = "the engine has no cgroup controller for it: see the warnings of `docker info`";
-        let probed = [
-            (
-                Capability::Mounts,
-                Some(shares_files),
-                "the engine is on another machine: copy the files in instead",
-            ),
-            (
-                Capability::DirectNetwork,
-                Some(has_bridge),
-                "the engine has no network named bridge: use `public`",
-            ),
-            (
-                Capability::MemoryLimit,
-                info.memory_limit.min(info.swap_limit),
-                no_cgroup,
-            ),
-            (Capability::CpuLimit, info.cpu_cfs_quota, no_cgroup),
-            (Capability::ProcessLimit, info.pids_limit, no_cgroup),
-        ];
-        let (mut description, absent) = (
-            best_case(),
-            probed.into_iter().filter(|(_, present, _)| *present != Some(true)),
-        );
-        description.capabilities = absent.fold(description.capabilities, |all, (capability, _, fix)| {
-            all.without(capability, fix)
-        });
-        let (major, minor) = self.api_version;
-        description.details.insert(
-            "engine".into(),
-            format!("{} at {}, API {major}.{minor}", self.version, self.address),
-        );
-        description.details.insert(
-            "runtime".into(),
-            runtime.map(str::to_owned).or(info.default_runtime).unwrap_or_default(),
-        );
-        Ok(description)
+    /// Awaits a bollard call, and translates its error.
+    ///
+    /// A 404 is [`NotFound`](ErrorKind::NotFound), and a 409 is [`AlreadyExists`](ErrorKind::AlreadyExists).
+    pub(crate) async fn call<T>(
+        &self,
+        timeout: Duration,
+        call: impl Future<Output = Result<T, BollardError>>,
+    ) -> Result<T> {
+        call_with_timeout(&self.address, timeout, call).await
     }
 
-    /// A 404 is [`NotFound`](ErrorKind::NotFound), and a 409 [`AlreadyExists`](ErrorKind::AlreadyExists).
-    pub(crate) async fn call<T>(&self, limit: Duration, call: impl Future<Output = Result<T, Failure>>) -> Result<T> {
-        within(&self.address, limit, call).await
-    }
-
-    /// Like `call`, for something that may not exist.
+    /// Like [`call`](Self::call), but a 404 is `None`.
     pub(crate) async fn find<T>(
         &self,
-        limit: Duration,
-        call: impl Future<Output = Result<T, Failure>>,
+        timeout: Duration,
+        call: impl Future<Output = Result<T, BollardError>>,
     ) -> Result<Option<T>> {
-        match self.call(limit, call).await {
+        match self.call(timeout, call).await {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            found => found.map(Some),
+            result => result.map(Some),
         }
+    }
+
+    pub(crate) async fn inspect_container(&self, container_id: &str) -> Result<Option<ContainerInspectResponse>> {
+        let inspect = accept_podman_states(self.api.inspect_container(container_id, None));
+        self.find(LOOKUP_TIMEOUT, inspect).await
+    }
+
+    /// Removes a container with its anonymous volumes, and returns once the container is gone.
+    pub(crate) async fn remove_container(&self, container_id: &str) -> Result<()> {
+        let remove = async {
+            loop {
+                let options = RemoveContainerOptions {
+                    force: true,
+                    v: true,
+                    link: false,
+                };
+                match self.api.remove_container(container_id, Some(options)).await {
+                    // The engine is already removing the container.
+                    Err(BollardError::DockerResponseServerError { status_code: 409, .. }) => {
+                        tokio::time::sleep(POLL_INTERVAL).await;
+                    }
+                    result => return result,
+                }
+            }
+        };
+        self.find(OPERATION_TIMEOUT, remove).await?;
+        Ok(())
     }
 }
 
-/// Whether a container's upper folder names all that it wrote. It may not where the kernel redirects folders.
-pub(crate) fn has_plain_overlay(info: &SystemInfo) -> bool {
-    let is_native = info
-        .driver_status
-        .iter()
-        .flatten()
-        .any(|row| row[..] == ["Native Overlay Diff", "true"]);
-    is_native || info.driver.as_deref() == Some("fuse-overlayfs")
+fn new_client(Endpoint { address, certificates }: &Endpoint) -> Result<Docker> {
+    let scheme = address.split_once("://").map(|(scheme, _)| scheme);
+    let client = match (scheme, certificates) {
+        #[cfg(unix)]
+        (Some("unix"), _) => Docker::connect_with_unix(address, CLIENT_TIMEOUT_SECONDS, API_DEFAULT_VERSION),
+        (Some("tcp" | "http"), None) => Docker::connect_with_http(address, CLIENT_TIMEOUT_SECONDS, API_DEFAULT_VERSION),
+        (Some("tcp" | "https"), Some(folder)) => {
+            // bollard panics in a program that links two rustls providers and has installed neither.
+            // Installing fails only if the program has already chosen one.
+            rustls::crypto::aws_lc_rs::default_provider().install_default().ok();
+            Docker::connect_with_ssl(
+                address,
+                &folder.join("key.pem"),
+                &folder.join("cert.pem"),
+                &folder.join("ca.pem"),
+                CLIENT_TIMEOUT_SECONDS,
+                API_DEFAULT_VERSION,
+            )
+        }
+        _ => {
+            let message = format!("cannot use the engine address `{address}`");
+            let fix =
+                "use unix:// or tcp://; for ssh, forward the socket: ssh -NL ./docker.sock:/var/run/docker.sock HOST";
+            return Err(Error::new(ErrorKind::Unavailable, message).with_fix(fix));
+        }
+    };
+    client.map_err(|cause| as_unavailable(translate_error(address, &cause)))
 }
 
-/// Reads an answer about containers again if it holds one of Podman's own states, which bollard refuses.
-pub(crate) async fn with_any_state<T: serde::de::DeserializeOwned>(
-    call: impl Future<Output = Result<T, Failure>>,
-) -> Result<T, Failure> {
+/// Any failure of the first contact means that the backend is not available.
+fn as_unavailable(error: Error) -> Error {
+    Error::new(ErrorKind::Unavailable, error.message()).with_fix(error.fix().unwrap_or(START_ENGINE_FIX))
+}
+
+/// Picks the newest API version that both sides speak.
+fn negotiate(engine_min: Option<&str>, engine_max: Option<&str>) -> Result<ApiVersion> {
+    let engine_min = engine_min.and_then(ApiVersion::parse).unwrap_or_default();
+    let engine_max = engine_max.and_then(ApiVersion::parse).unwrap_or_default();
+    let version = engine_max.min(MAX_API_VERSION);
+    if version >= engine_min.max(MIN_API_VERSION) {
+        return Ok(version);
+    }
+    let message = format!(
+        "the engine speaks API versions {engine_min} to {engine_max}, and sandkit {MIN_API_VERSION} to {MAX_API_VERSION}"
+    );
+    Err(Error::new(ErrorKind::Unavailable, message).with_fix("upgrade whichever is older"))
+}
+
+/// Puts the version in each request's path. bollard leaves it out, which lets a newer engine change a call's meaning.
+fn pin_api_version(api: Docker, version: ApiVersion) -> Docker {
+    let prefix = format!("/v{version}");
+    api.with_request_modifier(move |mut request| {
+        if let Some(path) = request.uri().path_and_query()
+            && !path.path().starts_with("/v1.")
+        {
+            let mut parts = request.uri().clone().into_parts();
+            parts.path_and_query = format!("{prefix}{path}").parse().ok();
+            if let Ok(uri) = parts.try_into() {
+                *request.uri_mut() = uri;
+            }
+        }
+        request
+    })
+}
+
+/// Awaits a call about containers. If bollard cannot parse the answer, replaces Podman's own states and parses again.
+pub(crate) async fn accept_podman_states<T: serde::de::DeserializeOwned>(
+    call: impl Future<Output = Result<T, BollardError>>,
+) -> Result<T, BollardError> {
     let mut json = match call.await {
-        Err(Failure::JsonDataError { contents, .. }) => contents,
-        settled => return settled,
+        Err(BollardError::JsonDataError { contents, .. }) => contents,
+        result => return result,
     };
-    for (podmans, dockers) in [
-        ("configured", "created"),
-        ("initialized", "created"),
-        ("stopped", "exited"),
-        ("unknown", "dead"),
-    ] {
+    for (podman_state, docker_state) in PODMAN_STATES {
         for key in ["State", "Status"] {
-            json = json.replace(&format!(r#""{key}":"{podmans}""#), &format!(r#""{key}":"{dockers}""#));
+            json = json.replace(
+                &format!(r#""{key}":"{podman_state}""#),
+                &format!(r#""{key}":"{docker_state}""#),
+            );
         }
     }
     Ok(serde_json::from_str(&json)?)
 }
 
-async fn within<T>(address: &str, limit: Duration, call: impl Future<Output = Result<T, Failure>>) -> Result<T> {
-    let answer = tokio::time::timeout(limit, call).await.map_err(|_| {
-        Error::new(
-            ErrorKind::Unreachable,
-            format!("the Docker engine at {address} did not answer in {} s", limit.as_secs()),
-        )
-        .with_retry_safe(false)
-        .with_fix("check its load and its log, or restart it")
-    })?;
-    answer.map_err(|failure| explain(address, &failure))
+async fn call_with_timeout<T>(
+    address: &str,
+    timeout: Duration,
+    call: impl Future<Output = Result<T, BollardError>>,
+) -> Result<T> {
+    let Ok(answer) = tokio::time::timeout(timeout, call).await else {
+        let message = format!(
+            "the Docker engine at {address} did not answer in {} s",
+            timeout.as_secs()
+        );
+        return Err(Error::new(ErrorKind::Unreachable, message)
+            .with_retry_safe(false)
+            .with_fix("check its load and its log, or restart it"));
+    };
+    answer.map_err(|cause| translate_error(address, &cause))
 }
 
-fn explain(address: &str, failure: &Failure) -> Error {
-    let causes = || std::iter::successors(Some(failure as &dyn std::error::Error), |cause| cause.source());
-    match failure {
-        Failure::DockerResponseServerError { status_code, message } => {
+fn translate_error(address: &str, error: &BollardError) -> Error {
+    match error {
+        BollardError::DockerResponseServerError { status_code, message } => {
             let kind = match status_code {
                 400 => ErrorKind::InvalidInput,
                 401 | 403 => ErrorKind::PermissionDenied,
                 404 => ErrorKind::NotFound,
                 409 => ErrorKind::AlreadyExists,
-                _ if message.contains("no space left") => ErrorKind::StorageFull,
+                _ if phrases::reports_full_disk(message) => ErrorKind::StorageFull,
                 _ => ErrorKind::Other,
             };
             Error::new(kind, message.trim())
         }
-        Failure::DockerStreamError { error } => Error::new(ErrorKind::Other, error.trim()),
-        Failure::JsonDataError { .. } | Failure::JsonSerdeError { .. } => Error::new(
+        BollardError::DockerStreamError { error } => Error::new(ErrorKind::Other, error.trim()),
+        BollardError::JsonDataError { .. } | BollardError::JsonSerdeError { .. } => Error::new(
             ErrorKind::Protocol,
-            format!("the engine's answer is not understood: {failure}"),
+            format!("the engine's answer is not understood: {error}"),
         ),
-        _ => {
-            let denied = causes().any(|cause| {
-                cause
-                    .downcast_ref::<std::io::Error>()
-                    .is_some_and(|io| io.kind() == std::io::ErrorKind::PermissionDenied)
-            });
-            let fix = if denied {
-                "add this user to the `docker` group and log in again, or use a rootless engine"
-            } else {
-                START_IT
-            };
-            let cause = causes().last().map(ToString::to_string).unwrap_or_default();
-            Error::new(
-                ErrorKind::Unreachable,
-                format!("cannot reach the Docker engine at {address}: {cause}"),
-            )
-            .with_fix(fix)
-        }
+        _ => connection_error(address, error),
     }
 }
 
-fn parse_version(text: Option<&str>) -> (usize, usize) {
-    let parse = |(major, minor): (&str, &str)| Some((major.parse().ok()?, minor.parse().ok()?));
-    text.and_then(|text| parse(text.split_once('.')?)).unwrap_or((0, 0))
+fn connection_error(address: &str, error: &BollardError) -> Error {
+    let causes = || std::iter::successors(Some(error as &dyn std::error::Error), |cause| cause.source());
+    let is_denied = causes()
+        .filter_map(|cause| cause.downcast_ref::<io::Error>())
+        .any(|cause| cause.kind() == io::ErrorKind::PermissionDenied);
+    let fix = if is_denied {
+        "add this user to the `docker` group and log in again, or use a rootless engine"
+    } else {
+        START_ENGINE_FIX
+    };
+    let root_cause = causes().last().map(ToString::to_string).unwrap_or_default();
+    let message = format!("cannot reach the Docker engine at {address}: {root_cause}");
+    Error::new(ErrorKind::Unreachable, message).with_fix(fix)
 }
 
-pub(crate) fn best_case() -> Description {
-    use Capability::{CpuLimit, DirectNetwork, MemoryLimit, Mounts, PrivilegeEscalation, ProcessLimit, SeveralUsers};
-    let own = [
-        SeveralUsers,
-        PrivilegeEscalation,
-        Mounts,
-        DirectNetwork,
-        MemoryLimit,
-        CpuLimit,
-        ProcessLimit,
-    ];
-    // Another runtime may isolate more, but its name is no proof of that.
-    Description::new(
-        crate::NAME,
-        Isolation::SharedKernel,
-        sandkit_host::agent_capabilities(own),
-    )
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_newest_common_api_version_is_chosen() {
+        assert_eq!(negotiate(Some("1.12"), Some("1.41")).unwrap(), ApiVersion::new(1, 41));
+        assert_eq!(negotiate(None, Some("1.999")).unwrap(), MAX_API_VERSION);
+    }
+
+    #[test]
+    fn an_engine_with_no_common_api_version_is_unavailable() {
+        for (min, max) in [
+            (Some("1.12"), Some("1.39")),
+            (Some("1.998"), Some("1.999")),
+            (None, None),
+        ] {
+            assert_eq!(negotiate(min, max).unwrap_err().kind(), ErrorKind::Unavailable);
+        }
+    }
 }

@@ -1,7 +1,9 @@
-//! Gets an image into the engine: the engine pulls a reference, and loads a local image once.
+//! Gets images into the engine, and lists and prunes them.
+//!
+//! The engine pulls a registry's image itself. An image on the client's disk is loaded into the engine once.
 
 use std::collections::HashMap;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bollard::auth::DockerCredentials;
 use bollard::models::{ImageConfig, ImageSummary};
@@ -9,52 +11,79 @@ use bollard::query_parameters::{CreateImageOptions, ImportImageOptions, ListImag
 use futures_util::TryStreamExt;
 use sandkit_core::driver::{Layer, Reporter};
 use sandkit_core::{ByteSize, Error, ErrorKind, ImageInfo, Result};
-use sandkit_image::{Config, Freshness, Local, Login, Remote, Source, refusal, require_base, with_retries};
+use sandkit_image::{
+    Config, Freshness, LocalImage, RegistryCredentials, RegistryImage, Source, pull_error, require_base, with_retries,
+};
 use tokio_util::io::ReaderStream;
 
-use crate::Host;
-use crate::engine::{Engine, QUICK, SLOW};
+use crate::backend::BackendState;
+use crate::engine::{Engine, LOOKUP_TIMEOUT, OPERATION_TIMEOUT};
+use crate::phrases;
 
-/// The repository of the images that sandkit loads, and their label, which holds the path.
-const LOADED: &str = "sandkit-local";
+/// The repository under which sandkit loads local images.
+const LOCAL_REPOSITORY: &str = "sandkit-local";
+/// The label that holds the path from which a local image was loaded.
 const SOURCE_LABEL: &str = "sandkit.source";
-/// How long a pull or a load may go without a word. The whole may take any time.
-const SILENCE_LIMIT: Duration = Duration::from_secs(1800);
+/// How long a pull or a load may go without a progress message. The total time has no limit.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(1800);
+const LOAD_CHUNK_BYTES: usize = 1 << 20;
 
-pub(crate) struct Ready {
-    /// The engine's id, so that a tag that moves meanwhile changes nothing.
-    pub(crate) id: String,
-    /// The same on every backend.
+/// An image that is in the engine.
+pub(crate) struct EngineImage {
+    /// Containers are created from this id, so a tag that moves meanwhile changes nothing.
+    pub(crate) engine_id: String,
+    /// The image's [identity](Config::identity), which is the same on every backend.
     pub(crate) identity: String,
     pub(crate) config: Config,
+    /// The image's `VOLUME` folders.
     pub(crate) volumes: Vec<String>,
     pub(crate) info: ImageInfo,
 }
 
-/// The image `name` for a sandbox. Under a layer that names it, that is the image which the name
-/// meant then, if the engine still has it.
-pub(crate) async fn base(host: &Host, name: Option<&str>, layer: Option<&Layer>, progress: &Reporter) -> Result<Ready> {
-    let named = ready(host, name, Freshness::Cached, progress).await;
-    let named = named.and_then(|image| require_base(layer, &image.info.name, &image.identity).map(|()| image));
-    let Some(layer) = layer.filter(|layer| named.is_err() && name == Some(&layer.image)) else {
-        return named;
-    };
-    for summary in host
-        .engine
-        .call(SLOW, host.engine.api.list_images(None::<ListImagesOptions>))
-        .await?
+/// Returns the image `name` for a new sandbox.
+///
+/// A `saved_layer` needs the very image on which it was saved. If the tag has moved or gone since,
+/// that image is searched for by its identity among all of the engine's.
+pub(crate) async fn for_sandbox(
+    backend: &BackendState,
+    name: Option<&str>,
+    saved_layer: Option<&Layer>,
+    progress: &Reporter,
+) -> Result<EngineImage> {
+    let by_name = ensure(backend, name, Freshness::Cached, progress)
+        .await
+        .and_then(|image| {
+            require_base(saved_layer, &image.info.name, &image.identity)?;
+            Ok(image)
+        });
+    if by_name.is_err()
+        && let Some(layer) = saved_layer
+        && name == Some(&layer.image)
+        && let Some(image) = find_base_by_identity(&backend.engine, layer).await?
     {
-        if let Some(image) = inspect(&host.engine, &summary.id, &layer.image)
-            .await?
-            .filter(|image| image.identity == layer.image_id)
-        {
-            return Ok(image);
-        }
+        return Ok(image);
     }
-    named
+    by_name
 }
 
-pub(crate) async fn ready(host: &Host, name: Option<&str>, freshness: Freshness, progress: &Reporter) -> Result<Ready> {
+async fn find_base_by_identity(engine: &Engine, layer: &Layer) -> Result<Option<EngineImage>> {
+    for summary in summaries(engine).await? {
+        if let Some(image) = inspect(engine, &summary.id, &layer.image).await?
+            && image.identity == layer.image_id
+        {
+            return Ok(Some(image));
+        }
+    }
+    Ok(None)
+}
+
+/// Returns the image `name`, after pulling or loading it if need be.
+pub(crate) async fn ensure(
+    backend: &BackendState,
+    name: Option<&str>,
+    freshness: Freshness,
+    progress: &Reporter,
+) -> Result<EngineImage> {
     let name = name.filter(|name| *name != "host").ok_or_else(|| {
         Error::new(
             ErrorKind::Unsupported,
@@ -62,28 +91,44 @@ pub(crate) async fn ready(host: &Host, name: Option<&str>, freshness: Freshness,
         )
         .with_fix("name an image, such as python:3.12")
     })?;
+    let engine = &backend.engine;
     let source = Source::parse(name).await?;
-    let (tag, shown, reuse) = match &source {
+    let (tag, display_name) = match &source {
         Source::Local(local) => (
-            format!("{LOADED}:{}", local.key),
+            format!("{LOCAL_REPOSITORY}:{}", local.fingerprint),
             local.path.display().to_string(),
-            true,
         ),
-        Source::Remote(_) => (name.to_owned(), name.to_owned(), freshness == Freshness::Cached),
+        Source::Remote(_) => (name.to_owned(), name.to_owned()),
     };
-    let present = async || inspect(&host.engine, &tag, &shown).await;
-    if reuse && let Some(ready) = present().await? {
-        return Ok(ready);
+    // A local image's tag changes whenever its files do, so the engine's copy is never stale.
+    let may_reuse = matches!(source, Source::Local(_)) || freshness == Freshness::Cached;
+    if may_reuse && let Some(image) = inspect(engine, &tag, &display_name).await? {
+        tracing::debug!(image = ?name, "the engine already has the image");
+        return Ok(image);
     }
-    let _turn = host.store.turn(&format!("{} {tag}", host.engine.address)).await?;
-    if reuse && let Some(ready) = present().await? {
-        return Ok(ready);
+    let _fetch_lock = backend
+        .image_store
+        .lock_task(&format!("{} {tag}", engine.address))
+        .await?;
+    if may_reuse && let Some(image) = inspect(engine, &tag, &display_name).await? {
+        tracing::debug!(image = ?name, "another spawn has fetched the image");
+        return Ok(image);
     }
+
+    let started = Instant::now();
     match &source {
-        Source::Local(local) => load(host, local, name, &tag, progress).await?,
-        Source::Remote(remote) => with_retries(|| pull(&host.engine, remote, name, progress)).await?,
+        Source::Local(local) => {
+            tracing::debug!(image = ?name, "loading the image into the engine");
+            load(backend, local, name, &tag, progress).await?;
+        }
+        Source::Remote(remote) => {
+            tracing::debug!(image = ?name, "having the engine pull the image");
+            with_retries(|| pull(engine, remote, name, progress)).await?;
+        }
     }
-    present().await?.ok_or_else(|| {
+    tracing::debug!(image = ?name, elapsed = ?started.elapsed(), "the engine has received the image");
+    let image = inspect(engine, &tag, &display_name).await?;
+    image.ok_or_else(|| {
         Error::new(
             ErrorKind::ImageNotFound,
             format!("`{name}` left the engine as soon as it arrived"),
@@ -91,8 +136,8 @@ pub(crate) async fn ready(host: &Host, name: Option<&str>, freshness: Freshness,
     })
 }
 
-async fn inspect(engine: &Engine, tag: &str, shown: &str) -> Result<Option<Ready>> {
-    let Some(found) = engine.find(QUICK, engine.api.inspect_image(tag)).await? else {
+async fn inspect(engine: &Engine, tag_or_id: &str, display_name: &str) -> Result<Option<EngineImage>> {
+    let Some(image) = engine.find(LOOKUP_TIMEOUT, engine.api.inspect_image(tag_or_id)).await? else {
         return Ok(None);
     };
     let ImageConfig {
@@ -101,191 +146,180 @@ async fn inspect(engine: &Engine, tag: &str, shown: &str) -> Result<Option<Ready
         working_dir,
         volumes,
         ..
-    } = found.config.unwrap_or_default();
-    let (config, layers) = (
-        Config { env, user, working_dir },
-        found.root_fs.and_then(|root| root.layers),
-    );
-    Ok(Some(Ready {
-        id: found.id.unwrap_or_else(|| tag.to_owned()),
-        identity: config.identity(&layers.unwrap_or_default()),
+    } = image.config.unwrap_or_default();
+    let config = Config { env, user, working_dir };
+    let layer_digests = image.root_fs.and_then(|root| root.layers).unwrap_or_default();
+    Ok(Some(EngineImage {
+        engine_id: image.id.unwrap_or_else(|| tag_or_id.to_owned()),
+        identity: config.identity(&layer_digests),
         config,
         volumes: volumes.unwrap_or_default(),
-        info: ImageInfo::new(crate::NAME, shown, size(found.size.unwrap_or(0))),
+        info: ImageInfo::new(crate::NAME, display_name, byte_size(image.size.unwrap_or(0))),
     }))
 }
 
-async fn pull(engine: &Engine, remote: &Remote, name: &str, progress: &Reporter) -> Result<()> {
-    let login = Login::find(remote).await?;
-    let credentials = match login.clone() {
-        Login::Anonymous => None,
-        Login::Password(user, password) => Some(DockerCredentials {
-            username: Some(user),
-            password: Some(password),
-            ..Default::default()
-        }),
-        Login::IdentityToken(token) => Some(DockerCredentials {
-            identitytoken: Some(token),
-            ..Default::default()
-        }),
-    };
-    let (repository, version) = remote.parts();
+/// The progress of one layer's download, in bytes.
+struct LayerProgress {
+    done: u64,
+    total: u64,
+}
+
+async fn pull(engine: &Engine, image: &RegistryImage, name: &str, progress: &Reporter) -> Result<()> {
+    let credentials = RegistryCredentials::find(image).await?;
     let options = CreateImageOptions {
-        from_image: Some(repository),
-        tag: Some(version.to_owned()),
+        from_image: Some(image.repository()),
+        tag: Some(image.digest_or_tag().to_owned()),
         ..Default::default()
     };
-    let (mut updates, mut layers) = (
-        engine.api.create_image(Some(options), None, credentials),
-        HashMap::new(),
-    );
-    let step = format!("pulling {name}");
-    let explain = |error: Error| match error.kind() {
+    let mut updates = engine
+        .api
+        .create_image(Some(options), None, to_docker_credentials(credentials.clone()));
+    let as_pull_error = |error: Error| match error.kind() {
         ErrorKind::Unreachable | ErrorKind::StorageFull => error,
-        kind => refusal(remote, &login, classify(kind, error.message()), error.message()),
-    };
-    while let Some(update) = engine.call(SILENCE_LIMIT, updates.try_next()).await.map_err(explain)? {
-        if let Some(detail) = update
-            .progress_detail
-            .filter(|_| update.status.as_deref() == Some("Downloading"))
-        {
-            layers.insert(
-                update.id,
-                (
-                    size(detail.current.unwrap_or(0)).as_u64(),
-                    size(detail.total.unwrap_or(0)).as_u64(),
-                ),
-            );
+        status_kind => {
+            let kind = phrases::pull_failure_kind(status_kind, error.message());
+            pull_error(image, &credentials, kind, error.message())
         }
-        let (done, total) = layers
-            .values()
-            .fold((0, 0), |(done, total), layer| (done + layer.0, total + layer.1));
-        progress.report(&step, done, Some(total).filter(|total| *total > 0));
+    };
+    let step = format!("pulling {name}");
+    let mut layers = HashMap::new();
+    while let Some(update) = engine
+        .call(IDLE_TIMEOUT, updates.try_next())
+        .await
+        .map_err(as_pull_error)?
+    {
+        if update.status.as_deref() == Some("Downloading")
+            && let Some(detail) = update.progress_detail
+        {
+            let done = byte_size(detail.current.unwrap_or(0)).as_u64();
+            let total = byte_size(detail.total.unwrap_or(0)).as_u64();
+            layers.insert(update.id, LayerProgress { done, total });
+        }
+        let done = layers.values().map(|layer| layer.done).sum();
+        let total: u64 = layers.values().map(|layer| layer.total).sum();
+        progress.report(&step, done, if total > 0 { Some(total) } else { None });
     }
     Ok(())
 }
 
-/// The engine passes a registry's answer on only as text.
-fn classify(kind: ErrorKind, message: &str) -> ErrorKind {
-    let says = |phrases: &[&str]| phrases.iter().any(|phrase| message.to_lowercase().contains(phrase));
-    if says(&["toomanyrequests", "too many requests"]) {
-        ErrorKind::Unreachable
-    } else if says(&[
-        "unauthorized",
-        "denied",
-        "no basic auth",
-        "authentication required",
-        "incorrect username",
-    ]) {
-        ErrorKind::Unauthorized
-    } else if says(&[
-        "verification failed",
-        "digest",
-        "no matching manifest",
-        "failed to register layer",
-        "unknown blob",
-    ]) {
-        ErrorKind::InvalidImage
-    } else if kind == ErrorKind::NotFound || says(&["manifest unknown", "not found"]) {
-        ErrorKind::ImageNotFound
-    } else {
-        ErrorKind::Unreachable
+fn to_docker_credentials(credentials: RegistryCredentials) -> Option<DockerCredentials> {
+    match credentials {
+        RegistryCredentials::Anonymous => None,
+        RegistryCredentials::Password { username, password } => Some(DockerCredentials {
+            username: Some(username),
+            password: Some(password),
+            ..Default::default()
+        }),
+        RegistryCredentials::IdentityToken(token) => Some(DockerCredentials {
+            identitytoken: Some(token),
+            ..Default::default()
+        }),
     }
 }
 
-async fn load(
-    Host { engine, store, .. }: &Host,
-    local: &Local,
-    name: &str,
-    tag: &str,
-    progress: &Reporter,
-) -> Result<()> {
-    let (step, progress, mut sent) = (format!("loading {name} into Docker"), progress.clone(), 0);
+/// Sends a local image to the engine, as `docker load` does.
+async fn load(backend: &BackendState, image: &LocalImage, name: &str, tag: &str, progress: &Reporter) -> Result<()> {
+    let engine = &backend.engine;
+    let step = format!("loading {name} into Docker");
     progress.report(&step, 0, None);
-    let archive = store
-        .docker_archive(local, &engine.architecture, tag, SOURCE_LABEL)
+    let archive = backend
+        .image_store
+        .docker_archive(image, &engine.architecture, tag, SOURCE_LABEL)
         .await?;
-    let total = archive.metadata().ok().map(|found| found.len());
-    let chunks = ReaderStream::with_capacity(tokio::fs::File::from_std(archive), 1 << 20).inspect_ok(move |chunk| {
-        sent += chunk.len() as u64;
-        progress.report(&step, sent, total);
+
+    let total_bytes = archive.metadata().ok().map(|metadata| metadata.len());
+    let mut sent_bytes = 0;
+    let progress = progress.clone();
+    let archive = tokio::fs::File::from_std(archive);
+    let chunks = ReaderStream::with_capacity(archive, LOAD_CHUNK_BYTES).inspect_ok(move |chunk| {
+        sent_bytes += chunk.len() as u64;
+        progress.report(&step, sent_bytes, total_bytes);
     });
     let mut updates = std::pin::pin!(
         engine
             .api
             .import_image_stream(ImportImageOptions::default(), chunks, None)
     );
-    let explain = |error: Error| match error.kind() {
+    let as_load_error = |error: Error| match error.kind() {
         ErrorKind::Unreachable | ErrorKind::StorageFull => error,
-        _ => Error::new(
-            ErrorKind::InvalidImage,
-            format!("the engine refused the image `{name}`: {}", error.message()),
-        )
-        .with_fix("build or save it again"),
+        _ => {
+            let message = format!("the engine refused the image `{name}`: {}", error.message());
+            Error::new(ErrorKind::InvalidImage, message).with_fix("build or save it again")
+        }
     };
-    while engine
-        .call(SILENCE_LIMIT, updates.try_next())
+    while let Some(_update) = engine
+        .call(IDLE_TIMEOUT, updates.try_next())
         .await
-        .map_err(explain)?
-        .is_some()
+        .map_err(as_load_error)?
     {}
     Ok(())
 }
 
-/// Each tag in the engine, and for what sandkit loaded, the path that it came from.
-async fn tagged(engine: &Engine) -> Result<Vec<(String, ImageInfo)>> {
-    let summaries = engine
-        .call(SLOW, engine.api.list_images(None::<ListImagesOptions>))
-        .await?;
-    let tags = |image: &ImageSummary| {
-        let describe = |tag: &String| {
-            let path = image.labels.get(SOURCE_LABEL).filter(|_| is_loaded(tag));
-            (
-                tag.clone(),
-                ImageInfo::new(crate::NAME, path.unwrap_or(tag), size(image.size)),
-            )
-        };
-        image
-            .repo_tags
-            .iter()
-            .filter(|tag| !tag.starts_with("<none>"))
-            .map(describe)
-            .collect::<Vec<_>>()
-    };
-    Ok(summaries.iter().flat_map(tags).collect())
+async fn summaries(engine: &Engine) -> Result<Vec<ImageSummary>> {
+    engine
+        .call(OPERATION_TIMEOUT, engine.api.list_images(None::<ListImagesOptions>))
+        .await
 }
 
-/// Podman puts `localhost/` in front.
-fn is_loaded(tag: &str) -> bool {
-    tag.trim_start_matches("localhost/").split(':').next() == Some(LOADED)
+struct TaggedImage {
+    tag: String,
+    /// Names a local image by the path that it came from, and any other image by its tag.
+    info: ImageInfo,
+}
+
+async fn tagged_images(engine: &Engine) -> Result<Vec<TaggedImage>> {
+    let mut images = Vec::new();
+    for summary in summaries(engine).await? {
+        for tag in summary.repo_tags.iter().filter(|tag| !tag.starts_with("<none>")) {
+            let name = match summary.labels.get(SOURCE_LABEL) {
+                Some(path) if is_local_tag(tag) => path,
+                _ => tag,
+            };
+            let info = ImageInfo::new(crate::NAME, name, byte_size(summary.size));
+            images.push(TaggedImage { tag: tag.clone(), info });
+        }
+    }
+    Ok(images)
+}
+
+/// Whether sandkit loaded the image with this tag. Podman puts `localhost/` in front of the repository.
+fn is_local_tag(tag: &str) -> bool {
+    tag.trim_start_matches("localhost/").split(':').next() == Some(LOCAL_REPOSITORY)
 }
 
 pub(crate) async fn list(engine: &Engine) -> Result<Vec<ImageInfo>> {
-    Ok(tagged(engine).await?.into_iter().map(|(_, info)| info).collect())
+    Ok(tagged_images(engine)
+        .await?
+        .into_iter()
+        .map(|image| image.info)
+        .collect())
 }
 
-/// What the engine pulled or built is the user's own, and stays. So do the images whose identity is `needed`.
-pub(crate) async fn prune(engine: &Engine, needed: &[String]) -> Result<Vec<ImageInfo>> {
+/// Removes the unused images that sandkit loaded, except those in `needed_identities`.
+///
+/// Images that the engine pulled or built belong to the user, and stay.
+pub(crate) async fn prune(engine: &Engine, needed_identities: &[String]) -> Result<Vec<ImageInfo>> {
     let mut removed = Vec::new();
-    for (tag, info) in tagged(engine).await?.into_iter().filter(|(tag, _)| is_loaded(tag)) {
-        if inspect(engine, &tag, &tag)
-            .await?
-            .is_some_and(|image| needed.contains(&image.identity))
-        {
+    for TaggedImage { tag, info } in tagged_images(engine).await? {
+        if !is_local_tag(&tag) {
             continue;
         }
-        match engine
-            .find(SLOW, engine.api.remove_image(&tag, None::<RemoveImageOptions>, None))
-            .await
-        {
-            // A container uses it.
+        let image = inspect(engine, &tag, &tag).await?;
+        if image.is_some_and(|image| needed_identities.contains(&image.identity)) {
+            continue;
+        }
+        let remove = engine.api.remove_image(&tag, None::<RemoveImageOptions>, None);
+        match engine.find(OPERATION_TIMEOUT, remove).await {
+            Ok(Some(_)) => removed.push(info),
+            Ok(None) => {}
+            // A 409: a container uses the image.
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
-            gone => removed.extend(gone?.map(|_| info)),
+            Err(error) => return Err(error),
         }
     }
     Ok(removed)
 }
 
-fn size(bytes: i64) -> ByteSize {
+fn byte_size(bytes: i64) -> ByteSize {
     ByteSize::bytes(bytes.try_into().unwrap_or(0))
 }

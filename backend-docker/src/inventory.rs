@@ -1,191 +1,151 @@
-//! Finds sandkit's containers among the engine's.
-//!
-//! Labels cannot change, so the container's name keeps the end of the lifetime, whether it is paused,
-//! and a network policy that has changed.
+//! Finds sandkit's containers among the engine's, to connect to, list or garbage-collect them.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine as _};
 use bollard::models::{ContainerSummary, ContainerSummaryStateEnum as State};
 use bollard::query_parameters::ListContainersOptions;
 use sandkit_core::driver::Opened;
 use sandkit_core::{Result, SandboxId, SandboxInfo};
 use sandkit_host::{AgentSandbox, Record, no_such_sandbox};
 
-use crate::container::{self, Container};
-use crate::engine::{Engine, SLOW, with_any_state};
-use crate::{Host, owner};
+use crate::backend::BackendState;
+use crate::container::Container;
+use crate::container_config::{DESCRIPTOR_LABEL, ID_LABEL, OWNER_LABEL};
+use crate::container_name::NameState;
+use crate::engine::{Engine, OPERATION_TIMEOUT, accept_podman_states};
+use crate::owner;
 
-const ID: &str = "sandkit.id";
-const OWNER: &str = "sandkit.owner";
-const RECORD: &str = "sandkit.record";
-const PAUSED: &str = "-paused";
-
-/// Allows for clients whose clocks differ.
+/// How long `gc` leaves an expired container alone, because clients' clocks differ.
 const EXPIRY_GRACE: Duration = Duration::from_secs(120);
+/// How long `gc` leaves alone a container that has not started: the time to create, attach to and start it.
+const START_GRACE: Duration = OPERATION_TIMEOUT.saturating_mul(3);
 
-pub(crate) fn labels(id: &SandboxId, record: Option<String>) -> HashMap<String, String> {
-    let always = [(ID, id.to_string()), (OWNER, owner::this_process())];
-    always
-        .into_iter()
-        .chain(record.map(|record| (RECORD, record)))
-        .map(|(key, value)| (key.to_owned(), value))
-        .collect()
-}
-
-/// The name of a new container.
-pub(crate) fn name(id: &SandboxId, expires_at: SystemTime) -> String {
-    Name {
-        expires_at,
-        paused: false,
-        network: None,
-    }
-    .of(id)
-}
-
-/// What a container's name says.
-#[derive(Clone, PartialEq)]
-pub(crate) struct Name {
-    pub(crate) expires_at: SystemTime,
-    pub(crate) paused: bool,
-    /// As JSON.
-    pub(crate) network: Option<String>,
-}
-
-impl Name {
-    pub(crate) fn of(&self, id: &SandboxId) -> String {
-        let millis = self
-            .expires_at
-            .duration_since(UNIX_EPOCH)
-            .unwrap_or_default()
-            .as_millis();
-        let network = self
-            .network
-            .as_ref()
-            .map(|json| format!(".{}", BASE64_URL_SAFE_NO_PAD.encode(json)));
-        format!(
-            "sandkit-{}-{millis}{}{}",
-            id.local(),
-            if self.paused { PAUSED } else { "" },
-            network.unwrap_or_default()
-        )
-    }
-
-    /// `None` unless `name` is one that sandkit gave the container of `id`.
-    pub(crate) fn parse(id: &SandboxId, name: &str) -> Option<Self> {
-        let rest = name
-            .trim_start_matches('/')
-            .strip_prefix(&format!("sandkit-{}-", id.local()))?;
-        let (rest, network) = match rest.split_once('.') {
-            Some((rest, network)) => (
-                rest,
-                Some(String::from_utf8(BASE64_URL_SAFE_NO_PAD.decode(network).ok()?).ok()?),
-            ),
-            None => (rest, None),
-        };
-        let millis = rest.strip_suffix(PAUSED).unwrap_or(rest).parse().ok()?;
-        let expires_at = UNIX_EPOCH.checked_add(Duration::from_millis(millis))?;
-        Some(Self {
-            expires_at,
-            paused: rest.ends_with(PAUSED),
-            network,
-        })
-    }
-
-    pub(crate) fn info(&self, record: &Record) -> SandboxInfo {
-        record.info(self.expires_at, self.paused, self.network.as_deref())
-    }
-}
-
-struct Found {
-    id: SandboxId,
-    container: String,
-    name: Name,
+/// One of sandkit's containers in the engine's list: a sandbox, or a helper container.
+struct ListedContainer {
+    sandbox_id: SandboxId,
+    container_id: String,
+    name_state: NameState,
     created_at: SystemTime,
     state: State,
     labels: HashMap<String, String>,
 }
 
-impl Found {
-    /// The name must fit too: a container made from a commit of a sandbox inherits its labels.
-    fn ours(summary: ContainerSummary) -> Option<Self> {
+impl ListedContainer {
+    /// Returns `None` for a container that is not sandkit's.
+    ///
+    /// The name must fit as well as the labels, because a container made from a commit of a sandbox inherits them.
+    fn from_summary(summary: ContainerSummary) -> Option<Self> {
         let labels = summary.labels?;
-        let id = labels.get(ID)?.parse().ok()?;
-        let name = summary.names?.iter().find_map(|name| Name::parse(&id, name))?;
-        let created_at = UNIX_EPOCH.checked_add(Duration::from_secs(summary.created?.try_into().ok()?))?;
+        let sandbox_id = labels.get(ID_LABEL)?.parse().ok()?;
+        let name_state = summary
+            .names?
+            .iter()
+            .find_map(|name| NameState::decode(&sandbox_id, name))?;
+        let created_seconds = summary.created?.try_into().ok()?;
         Some(Self {
-            id,
-            container: summary.id?,
-            name,
-            created_at,
+            sandbox_id,
+            container_id: summary.id?,
+            name_state,
+            created_at: UNIX_EPOCH.checked_add(Duration::from_secs(created_seconds))?,
             state: summary.state?,
             labels,
         })
     }
 
-    fn record(&self) -> Option<Result<Record>> {
-        self.labels
-            .get(RECORD)
-            .filter(|_| self.state == State::RUNNING)
-            .map(|record| Record::decode(record))
+    /// Returns `None` for a helper container, and for a container that is not running.
+    fn descriptor(&self) -> Result<Option<Record>> {
+        match self.labels.get(DESCRIPTOR_LABEL) {
+            Some(encoded) if self.state == State::RUNNING => Record::decode(encoded).map(Some),
+            _ => Ok(None),
+        }
     }
 
-    /// A running agent ends by itself, so this is what never started, or failed to go.
+    /// A running agent ends by itself, so only a container that never started or failed to go away is abandoned.
     fn is_abandoned(&self) -> bool {
-        let past = |moment: SystemTime, margin| moment.elapsed().is_ok_and(|since| since > margin);
+        let is_overdue = |time: SystemTime, grace| time.elapsed().is_ok_and(|elapsed| elapsed > grace);
         match self.state {
             State::EXITED | State::DEAD | State::REMOVING => true,
             State::CREATED => {
-                self.labels.get(OWNER).is_some_and(|owner| owner::is_dead(owner)) || past(self.created_at, 3 * SLOW)
+                let is_owner_dead = self.labels.get(OWNER_LABEL).is_some_and(|owner| owner::is_dead(owner));
+                is_owner_dead || is_overdue(self.created_at, START_GRACE)
             }
-            _ => past(self.name.expires_at, EXPIRY_GRACE),
+            _ => is_overdue(self.name_state.expires_at, EXPIRY_GRACE),
         }
     }
 }
 
-async fn find(engine: &Engine, label: String) -> Result<Vec<Found>> {
+/// `label_filter` is `KEY` or `KEY=VALUE`.
+async fn find_containers(engine: &Engine, label_filter: String) -> Result<Vec<ListedContainer>> {
     let options = ListContainersOptions {
         all: true,
-        filters: Some(HashMap::from([("label".to_owned(), vec![label])])),
+        filters: Some(HashMap::from([("label".to_owned(), vec![label_filter])])),
         ..Default::default()
     };
-    Ok(engine
-        .call(SLOW, with_any_state(engine.api.list_containers(Some(options))))
-        .await?
+    let list = accept_podman_states(engine.api.list_containers(Some(options)));
+    let summaries = engine.call(OPERATION_TIMEOUT, list).await?;
+    Ok(summaries
         .into_iter()
-        .filter_map(Found::ours)
+        .filter_map(ListedContainer::from_summary)
         .collect())
 }
 
-pub(crate) async fn connect(host: &Arc<Host>, id: &SandboxId) -> Result<Opened> {
-    let found = find(&host.engine, format!("{ID}={id}"))
-        .await?
-        .pop()
-        .ok_or_else(|| no_such_sandbox(id))?;
-    let record = found.record().ok_or_else(|| no_such_sandbox(id))??;
-    let container = Container::new(Arc::clone(host), found.container, record.clone());
-    AgentSandbox::found(Arc::new(container), &record, found.name.info(&record))
+pub(crate) async fn connect(backend: &Arc<BackendState>, id: &SandboxId) -> Result<Opened> {
+    let mut matches = find_containers(&backend.engine, format!("{ID_LABEL}={id}")).await?;
+    let listed = matches.pop().ok_or_else(|| no_such_sandbox(id))?;
+    let descriptor = listed.descriptor()?.ok_or_else(|| no_such_sandbox(id))?;
+    let info = listed.name_state.sandbox_info(&descriptor);
+    let container = Container::new(Arc::clone(backend), listed.container_id, descriptor.clone());
+    AgentSandbox::found(Arc::new(container), &descriptor, info)
 }
 
 pub(crate) async fn list(engine: &Engine) -> Result<Vec<SandboxInfo>> {
-    let found = find(engine, ID.to_owned()).await?;
-    found
-        .iter()
-        .filter_map(|found| Some(found.record()?.map(|record| found.name.info(&record))))
-        .collect()
+    let mut sandboxes = Vec::new();
+    for listed in find_containers(engine, ID_LABEL.to_owned()).await? {
+        if let Some(descriptor) = listed.descriptor()? {
+            sandboxes.push(listed.name_state.sandbox_info(&descriptor));
+        }
+    }
+    Ok(sandboxes)
 }
 
+/// Removes the abandoned containers, and returns their sandbox ids.
 pub(crate) async fn gc(engine: &Engine) -> Result<Vec<SandboxId>> {
     let mut removed = Vec::new();
-    for abandoned in find(engine, ID.to_owned())
-        .await?
-        .into_iter()
-        .filter(Found::is_abandoned)
-    {
-        container::remove(engine, &abandoned.container).await?;
-        removed.push(abandoned.id);
+    for listed in find_containers(engine, ID_LABEL.to_owned()).await? {
+        if listed.is_abandoned() {
+            engine.remove_container(&listed.container_id).await?;
+            tracing::debug!(sandbox = %listed.sandbox_id, "removed an abandoned container");
+            removed.push(listed.sandbox_id);
+        }
     }
     Ok(removed)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A container that was created, and that expired, `age` ago.
+    fn container(state: State, age: Duration) -> ListedContainer {
+        let time = SystemTime::now() - age;
+        ListedContainer {
+            sandbox_id: SandboxId::random(crate::NAME).unwrap(),
+            container_id: String::new(),
+            name_state: NameState::new(time),
+            created_at: time,
+            state,
+            labels: HashMap::new(),
+        }
+    }
+
+    #[test]
+    fn a_container_is_abandoned_once_it_has_ended_or_its_grace_has_passed() {
+        assert!(container(State::EXITED, Duration::ZERO).is_abandoned());
+        for (state, grace) in [(State::RUNNING, EXPIRY_GRACE), (State::CREATED, START_GRACE)] {
+            assert!(!container(state, grace / 2).is_abandoned());
+            assert!(container(state, grace * 2).is_abandoned());
+        }
+    }
 }

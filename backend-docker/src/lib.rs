@@ -1,33 +1,50 @@
-//! The Docker backend: a container for each sandbox, of the user's unchanged image.
+//! The Docker backend: one container for each sandbox, made from the user's unchanged image.
 //!
-//! Calls travel to a resident agent over one stream, not through the engine's exec and
-//! archive calls. Most programs reach it as `sandkit::open("docker")`.
+//! Calls travel over one stream to the agent, the container's first process. They do not use the
+//! engine's exec and archive calls. Most programs open this backend with `sandkit::open("docker")`.
+//!
+//! # How a spawn works
+//!
+//! `spawn` gets the image into the engine, creates the container, attaches to it and starts it. It then
+//! writes the agent's configuration to the container's stdin, and waits for the agent to answer.
+//! The agent exits when its owner's channel closes or the lifetime ends, and the engine then removes
+//! the container. Other clients reach the agent by having the engine exec a relay.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `backend` | Opens the backend, and routes each call to the modules below |
+//! | `endpoint`, `engine`, `capabilities` | Find the engine, call it, and work out what it can enforce |
+//! | `phrases` | The engine's wording, where only its text tells what happened |
+//! | `images`, `agent_volume` | Get the image and the agent's program into the engine |
+//! | `spawn`, `container_config`, `start` | Turn a spec into a running container |
+//! | `container`, `owner_socket` | One running container, and the channels to its agent |
+//! | `container_name` | The state that is stored in a container's name |
+//! | `inventory`, `owner` | Find, list and garbage-collect containers |
+//! | `changes` | Reads a container's file changes, for snapshots and diffs |
+
+#![forbid(unsafe_code)]
 
 mod agent_volume;
+mod backend;
+mod capabilities;
+mod changes;
 mod container;
+mod container_config;
+mod container_name;
 mod endpoint;
 mod engine;
 mod images;
 mod inventory;
 mod owner;
-mod saver;
-mod settings;
-mod shortcut;
+mod owner_socket;
+mod phrases;
 mod spawn;
+mod start;
 
 use std::sync::Arc;
 
-use agent_volume::AgentVolume;
-use engine::Engine;
-use sandkit_core::driver::{
-    BackendDriver, BackendFactory, ConnectRequest, DeleteSnapshotRequest, Description, Done, FindSnapshotRequest,
-    GcRequest, ImagesRequest, ListRequest, Listing, Opened, PruneRequest, PullRequest, Settings, SnapshotsRequest,
-    SpawnRequest, async_trait,
-};
-use sandkit_core::internal::{Home, blocking};
-use sandkit_core::{Error, ErrorKind, GcReport, ImageInfo, PruneReport, Result, SandboxInfo, SnapshotInfo};
-use sandkit_host::Snapshots;
-use sandkit_image::{Freshness, Store};
+use sandkit_core::Result;
+use sandkit_core::driver::{BackendDriver, BackendFactory, Description, Settings, async_trait};
 
 const NAME: &str = "docker";
 
@@ -41,12 +58,29 @@ const NAME: &str = "docker";
 /// | `channel` | `engine` keeps every call on the engine's attached streams | `auto`: a socket where one can be mounted |
 /// | `agent` | A static build of the agent for the engine's architecture | `SANDKIT_AGENT`, or the embedded one |
 /// | `home` | The folder for snapshots and caches | `SANDKIT_HOME`, or the XDG folders |
+///
+/// # Errors
+///
+/// Opening fails with [`InvalidInput`](sandkit_core::ErrorKind::InvalidInput) for a bad setting, and with
+/// [`Unavailable`](sandkit_core::ErrorKind::Unavailable) if no engine answers, or if the engine's API version,
+/// operating system, architecture or runtimes do not fit.
+///
+/// # Examples
+///
+/// ```no_run
+/// # async fn example() -> sandkit_core::Result<()> {
+/// let mut registry = sandkit_core::Registry::new();
+/// registry.register(sandkit_docker::Docker::new())?;
+/// let backend = registry.open("docker?runtime=runc").await?;
+/// # Ok(())
+/// # }
+/// ```
 #[derive(Debug, Default)]
 #[non_exhaustive]
 pub struct Docker;
 
 impl Docker {
-    /// The factory, for a [`Registry`](sandkit_core::Registry).
+    /// Creates the factory, to be added to a [`Registry`](sandkit_core::Registry).
     pub fn new() -> Self {
         Self
     }
@@ -67,116 +101,10 @@ impl BackendFactory for Docker {
     }
 
     fn best_case(&self) -> Option<Description> {
-        Some(engine::best_case())
+        Some(capabilities::best_case())
     }
 
     async fn open(&self, settings: Settings) -> Result<Arc<dyn BackendDriver>> {
-        let home = settings.get("home").map_or_else(Home::from_env, Home::at)?;
-        let allows_shortcut = match settings.get("channel") {
-            None | Some("auto") => true,
-            Some("engine") => false,
-            Some(other) => {
-                return Err(
-                    Error::new(ErrorKind::InvalidInput, format!("`{other}` is no kind of `channel`"))
-                        .with_fix("use `auto` or `engine`"),
-                );
-            }
-        };
-        let chosen = settings.clone();
-        let engine =
-            Engine::connect(blocking(move || endpoint::find(chosen.get("host"), chosen.get("context"))).await?).await?;
-        let runtime = settings.get("runtime").map(str::to_owned);
-        let info = engine.call(engine::QUICK, engine.api.info()).await?;
-        let bridge = engine
-            .find(engine::QUICK, engine.api.inspect_network(settings::BRIDGE, None))
-            .await;
-        let has_bridge = matches!(bridge, Ok(Some(_)));
-        let tries_shortcut = allows_shortcut && engine.is_on_this_machine(&info);
-        let (has_plain_overlay, description) = (
-            engine::has_plain_overlay(&info),
-            engine.describe(info, has_bridge, runtime.as_deref())?,
-        );
-        let agent = AgentVolume::for_engine(settings.get("agent"), &engine.architecture).await?;
-        Ok(Arc::new(Driver(Arc::new(Host {
-            engine,
-            description,
-            runtime,
-            agent,
-            has_plain_overlay,
-            tries_shortcut,
-            snapshots: Snapshots::new(home.clone()),
-            store: Store::new(home.clone(), NAME),
-            home,
-        }))))
-    }
-}
-
-/// An engine, and what this client brings to it.
-struct Host {
-    engine: Engine,
-    description: Description,
-    runtime: Option<String>,
-    agent: AgentVolume,
-    has_plain_overlay: bool,
-    tries_shortcut: bool,
-    snapshots: Snapshots,
-    store: Store,
-    home: Home,
-}
-
-struct Driver(Arc<Host>);
-
-#[async_trait]
-impl BackendDriver for Driver {
-    fn describe(&self) -> Description {
-        self.0.description.clone()
-    }
-
-    async fn spawn(&self, request: SpawnRequest) -> Result<Opened> {
-        spawn::spawn(&self.0, request).await
-    }
-
-    async fn connect(&self, request: ConnectRequest) -> Result<Opened> {
-        inventory::connect(&self.0, &request.id).await
-    }
-
-    async fn list(&self, _: ListRequest) -> Result<Listing<SandboxInfo>> {
-        inventory::list(&self.0.engine).await.map(Listing::of)
-    }
-
-    async fn gc(&self, _: GcRequest) -> Result<GcReport> {
-        self.0.snapshots.gc().await?;
-        inventory::gc(&self.0.engine).await.map(GcReport::new)
-    }
-
-    async fn pull(&self, request: PullRequest) -> Result<ImageInfo> {
-        Ok(
-            images::ready(&self.0, Some(&request.image), Freshness::Latest, &request.progress)
-                .await?
-                .info,
-        )
-    }
-
-    async fn images(&self, _: ImagesRequest) -> Result<Listing<ImageInfo>> {
-        images::list(&self.0.engine).await.map(Listing::of)
-    }
-
-    async fn prune(&self, _: PruneRequest) -> Result<PruneReport> {
-        agent_volume::prune(&self.0).await?;
-        images::prune(&self.0.engine, &self.0.snapshots.images().await?)
-            .await
-            .map(PruneReport::new)
-    }
-
-    async fn snapshots(&self, _: SnapshotsRequest) -> Result<Listing<SnapshotInfo>> {
-        self.0.snapshots.list(NAME).await.map(Listing::of)
-    }
-
-    async fn find_snapshot(&self, request: FindSnapshotRequest) -> Result<SnapshotInfo> {
-        self.0.snapshots.find(request.id).await
-    }
-
-    async fn delete_snapshot(&self, request: DeleteSnapshotRequest) -> Result<Done> {
-        self.0.snapshots.delete(request.id).await.map(|()| Done::new())
+        Ok(Arc::new(backend::Driver::open(settings).await?))
     }
 }

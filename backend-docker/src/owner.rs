@@ -1,36 +1,59 @@
-//! Names the process that made a container, so that `gc` can tell when it has died.
+//! Identifies the process that created a container, so that `gc` can tell when that process has died.
+//!
+//! The identifier is `BOOT_ID/PID_NAMESPACE PID START_TIME`. The start time tells a reused pid from the original.
 
 use std::fs;
 
-/// `BOOT/PID_NAMESPACE PID START_TIME`, or nothing where the system has no `/proc`.
+/// Indexes into the fields of `/proc/PID/stat` that follow the program's name.
+const STATE_FIELD: usize = 0;
+const START_TIME_FIELD: usize = 19;
+
+/// This process's identifier, or an empty string on a system with no `/proc`.
 pub(crate) fn this_process() -> String {
-    describe(&std::process::id().to_string()).unwrap_or_default()
+    identify(&std::process::id().to_string()).unwrap_or_default()
 }
 
-/// False too when that cannot be known from here.
-pub(crate) fn is_dead(owner: &str) -> bool {
-    let mut words = owner.split(' ');
-    let (Some(its_machine), Some(pid)) = (words.next(), words.next()) else {
+/// Whether the process with this identifier is known to be dead. One on another machine never is.
+pub(crate) fn is_dead(identifier: &str) -> bool {
+    let mut words = identifier.split(' ');
+    let Some(owner_scope) = words.next() else { return false };
+    let Some(pid) = words.next() else { return false };
+    // Where `hidepid` hides other users' processes, it hides pid 1 too.
+    let sees_all_processes = fs::exists("/proc/1").unwrap_or(false);
+    if !sees_all_processes || pid_scope().as_deref() != Some(owner_scope) {
         return false;
-    };
-    // Where /proc hides other users' processes, it hides the first one too.
-    let sees_all = fs::exists("/proc/1").unwrap_or(false);
-    sees_all && machine().is_some_and(|machine| machine == its_machine) && describe(pid).is_none_or(|now| now != owner)
+    }
+    identify(pid).as_deref() != Some(identifier)
 }
 
-fn machine() -> Option<String> {
-    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
-    Some(format!(
-        "{}/{}",
-        boot.trim(),
-        fs::read_link("/proc/self/ns/pid").ok()?.display()
-    ))
+/// `BOOT_ID/PID_NAMESPACE`. A pid means the same process only within one such scope.
+fn pid_scope() -> Option<String> {
+    let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+    let namespace = fs::read_link("/proc/self/ns/pid").ok()?;
+    Some(format!("{}/{}", boot_id.trim(), namespace.display()))
 }
 
-fn describe(pid: &str) -> Option<String> {
+/// Returns `None` if there is no such process, or if it is a zombie.
+fn identify(pid: &str) -> Option<String> {
     let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
     let stat = String::from_utf8_lossy(&stat);
-    let fields: Vec<_> = stat.rsplit_once(") ")?.1.split(' ').collect();
-    let started = fields.get(19).filter(|_| fields[0] != "Z")?;
-    Some(format!("{} {pid} {started}", machine()?))
+    let (_, after_name) = stat.rsplit_once(") ")?;
+    let fields: Vec<_> = after_name.split(' ').collect();
+    if fields[STATE_FIELD] == "Z" {
+        return None;
+    }
+    let start_time = fields.get(START_TIME_FIELD)?;
+    Some(format!("{} {pid} {start_time}", pid_scope()?))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_live_or_unknown_process_is_not_dead() {
+        for identifier in [this_process().as_str(), "", "another-boot/pid:[1] 1 1"] {
+            assert!(!is_dead(identifier), "{identifier}");
+        }
+    }
 }

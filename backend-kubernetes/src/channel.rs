@@ -1,115 +1,157 @@
-//! A channel to the agent that goes on, with its calls, when the cluster cuts the stream under it.
+//! A channel to the agent that survives, with its calls, when the cluster cuts the exec stream under it.
+//!
+//! The channel is a resumable stream: each side keeps what it has sent until the other side confirms it.
+//! After a cut, this module execs a new relay, and both sides resume from the bytes that were received.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use sandkit_core::{Error, ErrorKind, Result};
 use sandkit_host::Channel;
+use sandkit_protocol::Role;
 use sandkit_protocol::plan::to_line;
 use sandkit_protocol::pod::{Claim, FORGOTTEN, Greeting, KEPT_FOR};
 use sandkit_protocol::wire::{Key, Parting, Tether};
+use sandkit_support::Backoff;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::api::{DEADLINE, printable};
-use crate::manifest::PROGRAM;
-use crate::pod::Place;
+use crate::api::REQUEST_TIMEOUT;
+use crate::api_error::sanitize;
+use crate::names::{PROGRAM_PATH, SANDBOX_CONTAINER};
+use crate::pod_handle::PodHandle;
 use crate::streams;
-use crate::view::SANDBOX;
 
-/// Short enough for a new stream to be there before the calls give up on the agent.
-const SILENCE: Duration = Duration::from_secs(12);
-const FIRST_PAUSE: Duration = Duration::from_millis(50);
-const LONGEST_PAUSE: Duration = Duration::from_secs(1);
-/// How long a stream stays open for its last bytes to arrive.
+/// An exec stream that is silent for this long counts as cut.
+/// That leaves time to reconnect before the calls give up on the agent.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(12);
+const RECONNECT_BACKOFF: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(1));
+/// How long an exec stream stays open after the channel has closed, for its last bytes to arrive.
 const LINGER: Duration = Duration::from_secs(2);
 
-struct Leg {
+/// One exec stream to a relay in the pod.
+struct RelayConnection {
     reader: Box<dyn AsyncRead + Send + Unpin>,
     writer: Box<dyn AsyncWrite + Send + Unpin>,
-    /// By the agent.
-    received: u64,
+    /// How many of the channel's bytes the agent had received when this connection opened.
+    received_by_agent: u64,
 }
 
-pub(crate) async fn open(place: &Arc<Place>, key: Key, claim: Option<Claim>) -> Result<Channel> {
-    let id = u64::from_ne_bytes(sandkit_core::internal::random()?);
-    let mut greeting = Greeting {
+/// Opens a channel. The owner's first channel brings the `agent_config` for which a new agent waits.
+pub(crate) async fn open(handle: &Arc<PodHandle>, key: Key, agent_config: Option<Claim>) -> Result<Channel> {
+    let started = Instant::now();
+    let mut hello = Greeting {
         key,
-        tether: id,
+        tether: u64::from_ne_bytes(sandkit_core::internal::random()?),
         received: 0,
-        claim,
+        claim: agent_config,
     };
-    let (mut leg, place) = (reach(place, &greeting).await?, Arc::clone(place));
-    greeting.claim = None;
-    let (mut tether, ours) = Tether::new();
-    tokio::spawn(async move {
-        while tether
-            .carry(&mut leg.reader, &mut leg.writer, leg.received, SILENCE)
-            .await
-            == Parting::Cut
-        {
-            drop(leg);
-            greeting.received = tether.received();
-            leg = reach(&place, &greeting)
-                .await
-                .ok()
-                .filter(|leg| leg.received != FORGOTTEN)?;
-        }
-        drop(tether);
-        timeout(LINGER, tokio::io::copy(&mut leg.reader, &mut tokio::io::sink()))
-            .await
-            .ok()
-    });
-    let (reader, writer) = tokio::io::split(ours);
+    let connection = connect_with_retries(handle, &hello).await?;
+    tracing::debug!(pod = %handle.name, elapsed = ?started.elapsed(), "attached to the agent");
+    hello.claim = None;
+
+    let (stream, local_end) = Tether::new();
+    tokio::spawn(keep_connected(Arc::clone(handle), stream, connection, hello));
+    let (reader, writer) = tokio::io::split(local_end);
     Ok(Channel::new(reader, writer))
 }
 
-/// Tries for as long as the agent would wait, unless the pod has ended.
-async fn reach(place: &Place, greeting: &Greeting) -> Result<Leg> {
-    let (start, mut pause) = (Instant::now(), FIRST_PAUSE);
+/// Runs `stream` over one connection after another, until the channel closes or cannot be resumed.
+///
+/// Giving up closes the channel, and its calls then report why.
+async fn keep_connected(
+    handle: Arc<PodHandle>,
+    mut stream: Tether,
+    mut connection: RelayConnection,
+    mut hello: Greeting,
+) {
+    let pod = &handle.name;
     loop {
-        place.refuse_if_ended()?;
-        let patience = if greeting.received == 0 { DEADLINE } else { KEPT_FOR / 2 };
-        let silent = |_| {
-            Error::new(
-                ErrorKind::Unreachable,
-                format!("the pod's agent did not answer in {patience:?}"),
-            )
-        };
-        let error = match timeout(patience, greet(place, greeting))
-            .await
-            .map_err(silent)
-            .flatten()
-        {
-            Ok(leg) => return Ok(leg),
-            Err(error) if error.kind() == ErrorKind::Unauthorized => return Err(error),
-            Err(error) => error,
-        };
-        match timeout(KEPT_FOR / 4, place.live()).await {
-            Ok(Err(ended)) if ended.kind() == ErrorKind::Gone => return Err(ended),
-            _ if start.elapsed() > KEPT_FOR => return Err(Error::new(ErrorKind::Unreachable, error.message())),
-            _ => sleep(pause).await,
+        let RelayConnection {
+            reader,
+            writer,
+            received_by_agent,
+        } = &mut connection;
+        if stream.carry(reader, writer, *received_by_agent, IDLE_TIMEOUT).await != Parting::Cut {
+            break;
         }
-        pause = (pause * 2).min(LONGEST_PAUSE);
+        drop(connection);
+        tracing::debug!(%pod, "the stream to the agent was cut, so reconnecting");
+        let started = Instant::now();
+        hello.received = stream.received();
+        connection = match connect_with_retries(&handle, &hello).await {
+            Ok(connection) => connection,
+            Err(error) => {
+                tracing::debug!(%pod, cause = ?error.kind(), "gave up reconnecting to the agent");
+                return;
+            }
+        };
+        if connection.received_by_agent == FORGOTTEN {
+            tracing::debug!(%pod, "the agent can no longer resume the stream");
+            return;
+        }
+        tracing::debug!(%pod, elapsed = ?started.elapsed(), "reconnected to the agent");
+    }
+    drop(stream);
+    timeout(LINGER, tokio::io::copy(&mut connection.reader, &mut tokio::io::sink()))
+        .await
+        .ok();
+}
+
+/// Retries for as long as the agent keeps a cut stream's calls, unless the pod has ended.
+async fn connect_with_retries(handle: &PodHandle, hello: &Greeting) -> Result<RelayConnection> {
+    let started = Instant::now();
+    let mut backoff = RECONNECT_BACKOFF;
+    // When resuming, one stalled attempt must leave time for another before the agent drops the calls.
+    let attempt_timeout = if hello.received == 0 {
+        REQUEST_TIMEOUT
+    } else {
+        KEPT_FOR / 2
+    };
+    loop {
+        handle.fail_if_ended()?;
+        let error = match timeout(attempt_timeout, connect(handle, hello)).await {
+            Ok(Ok(connection)) => return Ok(connection),
+            Ok(Err(error)) if error.kind() == ErrorKind::Unauthorized => return Err(error),
+            Ok(Err(error)) => error,
+            Err(_) => Error::new(
+                ErrorKind::Unreachable,
+                format!("the pod's agent did not answer in {attempt_timeout:?}"),
+            ),
+        };
+        if let Ok(Err(pod_error)) = timeout(KEPT_FOR / 4, handle.get_live()).await
+            && pod_error.kind() == ErrorKind::Gone
+        {
+            return Err(pod_error);
+        }
+        if started.elapsed() > KEPT_FOR {
+            return Err(Error::new(ErrorKind::Unreachable, error.message()));
+        }
+        let delay = backoff.next_delay();
+        tracing::debug!(pod = %handle.name, cause = ?error.message(), ?delay, "retrying the connection to the agent");
+        sleep(delay).await;
     }
 }
 
-async fn greet(place: &Place, greeting: &Greeting) -> Result<Leg> {
-    let (mut reader, mut writer) = streams::open(&place.api, &place.name, SANDBOX, &[PROGRAM, "relay"]).await?;
-    let answered = async {
-        writer.write_all(&to_line(greeting)?).await?;
+/// Execs a relay, sends `hello`, and reads the agent's answer.
+async fn connect(handle: &PodHandle, hello: &Greeting) -> Result<RelayConnection> {
+    let relay = [PROGRAM_PATH, Role::Relay.argument()];
+    let (mut reader, mut writer) =
+        streams::exec_or_attach(&handle.api, &handle.name, SANDBOX_CONTAINER, &relay).await?;
+    let handshake = async {
+        writer.write_all(&to_line(hello)?).await?;
         writer.flush().await?;
         reader.read_u64().await
     };
-    let received = answered.await.map_err(|cause| {
+    let received_by_agent = handshake.await.map_err(|cause| {
         Error::new(
             ErrorKind::Unreachable,
-            format!("cannot reach the pod's agent: {}", printable(&cause.to_string())),
+            format!("cannot reach the pod's agent: {}", sanitize(&cause.to_string())),
         )
     })?;
-    Ok(Leg {
+    Ok(RelayConnection {
         reader: Box::new(reader),
         writer: Box::new(writer),
-        received,
+        received_by_agent,
     })
 }

@@ -1,4 +1,7 @@
-//! Finds sandkit's pods. An id holds its namespace, so that it is all that a client needs.
+//! Finds sandkit's pods, to connect to, list or garbage-collect them.
+//!
+//! A pod is named `sandkit-RANDOM`, and its sandbox's id ends in `NAMESPACE-RANDOM`. So the id is all that
+//! a client needs to find the pod.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,83 +13,87 @@ use sandkit_host::{AgentSandbox, no_such_sandbox};
 
 use crate::NAME;
 use crate::api::Api;
-use crate::client::is_namespace;
-use crate::fate::Fate;
-use crate::manifest::is_label;
-use crate::pod::{Place, Pod};
-use crate::view::{MANAGED, PodView, note};
+use crate::names::{MANAGED_BY_LABEL, MANAGED_BY_VALUE, annotation, is_valid_label, is_valid_namespace};
+use crate::pod_handle::PodHandle;
+use crate::pod_status::PodEnd;
+use crate::pod_view::PodView;
+use crate::sandbox_pod::SandboxPod;
 
-const PREFIX: &str = "sandkit-";
-/// Allows for clients whose clocks differ.
-const GRACE: Duration = Duration::from_secs(120);
+const POD_NAME_PREFIX: &str = "sandkit-";
+/// How long `gc` leaves an overdue pod alone, because clients' clocks differ.
+const EXPIRY_GRACE: Duration = Duration::from_secs(120);
 
-/// With the name of its pod.
-pub(crate) fn new_id(api: &Api) -> Result<(SandboxId, String)> {
-    let name = format!("{PREFIX}{}", SandboxId::random(NAME)?.local());
-    Ok((id_of(api, &name)?, name))
+pub(crate) fn new_pod_name() -> Result<String> {
+    Ok(format!("{POD_NAME_PREFIX}{}", SandboxId::random(NAME)?.local()))
 }
 
-fn id_of(api: &Api, pod: &str) -> Result<SandboxId> {
-    SandboxId::new(NAME, &format!("{}-{}", api.namespace, pod.trim_start_matches(PREFIX)))
+pub(crate) fn sandbox_id(api: &Api, pod_name: &str) -> Result<SandboxId> {
+    let random_part = pod_name.trim_start_matches(POD_NAME_PREFIX);
+    SandboxId::new(NAME, &format!("{}-{random_part}", api.namespace))
 }
 
 pub(crate) async fn connect(api: &Api, id: &SandboxId) -> Result<Opened> {
-    let parts = id
-        .local()
-        .rsplit_once('-')
-        .filter(|(namespace, _)| is_namespace(namespace));
-    let (namespace, rest) = parts.ok_or_else(|| no_such_sandbox(id))?;
-    let (api, name) = (
-        Api {
-            namespace: namespace.into(),
-            ..api.clone()
-        },
-        format!("{PREFIX}{rest}"),
-    );
-    let pod = api.get(&name).await?.ok_or_else(|| no_such_sandbox(id))?;
-    if let Some(fate) = Fate::of(Some(&pod)) {
-        return Err(fate.error());
+    let (namespace, random_part) = match id.local().rsplit_once('-') {
+        Some((namespace, random_part)) if is_valid_namespace(namespace) => (namespace, random_part),
+        _ => return Err(no_such_sandbox(id)),
+    };
+    let api = Api {
+        client: api.client.clone(),
+        namespace: namespace.into(),
+    };
+    let pod_name = format!("{POD_NAME_PREFIX}{random_part}");
+    let pod = api.get(&pod_name).await?.ok_or_else(|| no_such_sandbox(id))?;
+    if let Some(end) = PodEnd::of(&pod) {
+        return Err(end.to_error());
     }
-    let record = pod.record().ok_or_else(|| no_such_sandbox(id))??;
-    let info = pod.info(namespace, &record);
-    AgentSandbox::found(Arc::new(Pod::new(Place::new(api, name), record.clone())), &record, info)
+    let descriptor = pod.descriptor().ok_or_else(|| no_such_sandbox(id))??;
+    let info = pod.sandbox_info(namespace, &descriptor);
+    let sandbox_pod = SandboxPod::new(PodHandle::new(api, pod_name), descriptor.clone(), None);
+    AgentSandbox::found(Arc::new(sandbox_pod), &descriptor, info)
 }
 
-fn selector(filter: &Filter) -> String {
-    let labels = [MANAGED]
-        .into_iter()
-        .chain(filter.labels().filter(|(key, value)| is_label(key, value)));
-    labels
-        .map(|(key, value)| format!("{key}={value}"))
-        .collect::<Vec<_>>()
-        .join(",")
+/// Selects sandkit's pods by those of the filter's labels that Kubernetes can hold.
+fn label_selector(filter: &Filter) -> String {
+    let mut selector = format!("{MANAGED_BY_LABEL}={MANAGED_BY_VALUE}");
+    for (key, value) in filter.labels() {
+        if is_valid_label(key, value) {
+            selector += &format!(",{key}={value}");
+        }
+    }
+    selector
 }
 
-/// One whose record cannot be read is left out, so that it hides no other.
+/// Lists the live sandboxes. A pod with an unreadable descriptor is skipped, so that it cannot fail the whole list.
 pub(crate) fn list(api: &Api, filter: &Filter) -> impl Stream<Item = Result<SandboxInfo>> + use<> {
     let namespace = api.namespace.clone();
-    api.list(selector(filter)).try_filter_map(move |pod| {
-        let record = pod
-            .record()
-            .and_then(Result::ok)
-            .filter(|_| Fate::of(Some(&pod)).is_none());
-        future::ok(record.map(|record| pod.info(&namespace, &record)))
+    api.list(label_selector(filter)).try_filter_map(move |pod| {
+        future::ok(match pod.descriptor() {
+            Some(Ok(descriptor)) if PodEnd::of(&pod).is_none() => Some(pod.sandbox_info(&namespace, &descriptor)),
+            _ => None,
+        })
     })
 }
 
-/// A running agent ends by itself, so this is a pod that has ended, never started, or failed to end.
+/// A running agent ends by itself, so a pod is abandoned only if it has ended, never started, or failed to end.
 fn is_abandoned(pod: &PodView) -> bool {
-    let due = pod.time(note::EXPIRES_AT).or(pod.time(note::START_BY));
-    let is_overdue = due.is_some_and(|due| due.elapsed().is_ok_and(|since| since > GRACE));
-    // Without that annotation, it only has sandkit's label.
-    due.is_some() && pod.metadata.deletion_timestamp.is_none() && (is_overdue || Fate::of(Some(pod)).is_some())
+    let expiry = pod.time_annotation(annotation::EXPIRES_AT);
+    let Some(deadline) = expiry.or(pod.time_annotation(annotation::START_DEADLINE)) else {
+        // The pod has sandkit's label, but sandkit did not create it.
+        return false;
+    };
+    let is_overdue = deadline.elapsed().is_ok_and(|elapsed| elapsed > EXPIRY_GRACE);
+    pod.metadata.deletion_timestamp.is_none() && (is_overdue || PodEnd::of(pod).is_some())
 }
 
+/// Deletes the abandoned pods, and returns their sandbox ids.
 pub(crate) async fn gc(api: &Api) -> Result<Vec<SandboxId>> {
+    let pods: Vec<_> = api.list(label_selector(&Filter::all())).try_collect().await?;
     let mut removed = Vec::new();
-    for pod in api.list(selector(&Filter::all())).try_collect::<Vec<_>>().await? {
-        if is_abandoned(&pod) && api.delete(&pod.metadata.name).await? {
-            removed.push(id_of(api, &pod.metadata.name)?);
+    for pod in pods {
+        let name = &pod.metadata.name;
+        if is_abandoned(&pod) && api.delete(name).await? {
+            tracing::debug!(pod = %name, "deleted an abandoned pod");
+            removed.push(sandbox_id(api, name)?);
         }
     }
     Ok(removed)

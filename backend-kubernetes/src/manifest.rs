@@ -1,93 +1,49 @@
-//! Turns a spec into a pod.
+//! Builds a pod's manifest from a spec, the backend's settings and the operator's template.
 
 use std::collections::BTreeMap;
 use std::time::SystemTime;
 
 use sandkit_core::{Error, ErrorKind, Result, Spec};
 use sandkit_host::{ROOT_CAPABILITIES, shared_memory};
+use sandkit_protocol::Role;
 use sandkit_protocol::pod::UNCLAIMED_FOR;
 use serde_json::{Value, json};
 
-use crate::settings::Seal;
-use crate::view::{DESCRIBE, INSTALL, MANAGED, SANDBOX, SEAL, millis, note};
-use crate::{Cluster, template};
+use crate::backend::Cluster;
+use crate::names::{
+    DESCRIBE_CONTAINER, INSTALL_CONTAINER, MANAGED_BY_LABEL, MANAGED_BY_VALUE, NETWORK_MODE_LABEL, PROGRAM_FOLDER,
+    PROGRAM_PATH, SANDBOX_CONTAINER, annotation, encode_time, is_valid_label,
+};
+use crate::pod_status::{EXIT_NETWORK_STILL_UP, EXIT_UPLOAD_INCOMPLETE};
+use crate::settings::NetworkMode;
+use crate::template;
 
-/// On the container's own `/dev`, so that it is no change to the image.
-const FOLDER: &str = "/dev/.sandkit";
-pub(crate) const PROGRAM: &str = "/dev/.sandkit/sandkit";
+const PROGRAM_VOLUME: &str = "sandkit";
+const SHARED_MEMORY_VOLUME: &str = "sandkit-shm";
 
-pub(crate) fn pod(cluster: &Cluster, name: &str, image: &str, spec: &Spec, seal: Seal) -> Result<Value> {
+pub(crate) fn build(
+    cluster: &Cluster,
+    name: &str,
+    image: &str,
+    spec: &Spec,
+    network_mode: NetworkMode,
+) -> Result<Value> {
     let Cluster { config, agent, .. } = cluster;
-    if let Some(key) = spec.get_labels().keys().find(|key| *key == MANAGED.0) {
-        return Err(Error::new(
-            ErrorKind::InvalidInput,
-            format!("the label `{key}` is sandkit's own on Kubernetes"),
-        ));
+    let labels = pod_labels(spec, network_mode)?;
+    let mut init_containers = vec![install_container(&config.init_image, agent.program.len(), network_mode)];
+    if needs_image_defaults(spec) {
+        init_containers.push(describe_container(image, spec));
     }
-    let labels = spec
-        .get_labels()
-        .iter()
-        .map(|(key, value)| (key.as_str(), value.as_str()));
-    let labels: BTreeMap<_, _> = labels
-        .filter(|(key, value)| is_label(key, value))
-        .chain([MANAGED, (SEAL, seal.name())])
-        .collect();
-
-    let (size, patience) = (agent.program.len(), UNCLAIMED_FOR.as_secs());
-    let mut script = format!(
-        "timeout {patience} head -c {size} >{PROGRAM}
-[ $(wc -c <{PROGRAM}) = {size} ] || {{ echo 'the agent did not arrive' >&2; exit 1; }}
-chmod 555 {PROGRAM}"
-    );
-    if seal == Seal::Down {
-        script += &format!("\n{PROGRAM} offline");
-    }
-    let net_admin = (seal == Seal::Down).then_some("NET_ADMIN");
-    let mut install = container(INSTALL, &config.init_image, &["sh", "-ec", &script], net_admin);
-    (
-        install["stdin"],
-        install["stdinOnce"],
-        install["volumeMounts"][0]["readOnly"],
-    ) = (json!(true), json!(true), json!(false));
-
-    let mut describe = container(DESCRIBE, image, &[PROGRAM, "describe"], []);
-    if spec.get_user().is_none() {
-        describe["securityContext"]["runAsUser"].take();
-        describe["securityContext"]["runAsGroup"].take();
-    }
-    let first = if leaves_to_image(spec) {
-        json!([install, describe])
-    } else {
-        json!([install])
-    };
-
-    let escalation = spec.allows_privilege_escalation();
-    // The agent keeps SETPCAP from commands. Without AUDIT_WRITE, sudo complains on every run.
-    let capabilities = ROOT_CAPABILITIES
-        .into_iter()
-        .chain(["SETPCAP"])
-        .chain(escalation.then_some("AUDIT_WRITE"));
-    let mut sandbox = container(SANDBOX, image, &[PROGRAM, "tethered"], capabilities);
-    sandbox["securityContext"]["allowPrivilegeEscalation"] = escalation.into();
-    let shared = json!({"name": "sandkit-shm", "mountPath": "/dev/shm"});
-    sandbox["volumeMounts"] = json!([sandbox["volumeMounts"][0], shared]);
-    let limits = spec.get_limits();
-    let resources = json!({
-        "memory": limits.memory.map(|limit| limit.as_u64().to_string()),
-        "cpu": limits.cpus.map(|cores| format!("{}m", (cores * 1000.0).round())),
-    });
-    sandbox["resources"] = json!({"limits": resources, "requests": resources});
-
-    let mut pod = config.template.clone();
-    template::merge(&mut pod, json!({"spec": {"nodeSelector": config.node_selector}}))?;
-    let ours = json!({
+    let pull_secrets: Value = config.pull_secrets.iter().map(|name| json!({"name": name})).collect();
+    let shared_memory_size = shared_memory(spec).to_string();
+    let own_fields = json!({
         "apiVersion": "v1",
         "kind": "Pod",
         "metadata": {
             "name": name,
             "namespace": cluster.api.namespace,
             "labels": labels,
-            "annotations": {note::START_BY: millis(SystemTime::now() + config.start_timeout)},
+            "annotations": {annotation::START_DEADLINE: encode_time(SystemTime::now() + config.start_timeout)},
         },
         "spec": {
             "restartPolicy": "Never",
@@ -103,89 +59,225 @@ chmod 555 {PROGRAM}"
             "runtimeClassName": config.runtime_class,
             "nodeSelector": {"kubernetes.io/os": "linux", "kubernetes.io/arch": agent.architecture},
             "tolerations": config.tolerations,
-            "imagePullSecrets": config.pull_secrets.iter().map(|name| json!({"name": name})).collect::<Value>(),
-            "initContainers": first,
-            "containers": [sandbox],
+            "imagePullSecrets": pull_secrets,
+            "initContainers": init_containers,
+            "containers": [sandbox_container(image, spec)],
             "volumes": [
-                {"name": "sandkit", "emptyDir": {}},
-                {"name": "sandkit-shm", "emptyDir": {"medium": "Memory", "sizeLimit": shared_memory(spec).to_string()}},
+                {"name": PROGRAM_VOLUME, "emptyDir": {}},
+                {"name": SHARED_MEMORY_VOLUME, "emptyDir": {"medium": "Memory", "sizeLimit": shared_memory_size}},
             ],
         },
     });
-    template::merge(&mut pod, ours)?;
-    Ok(completed(pod))
+
+    let mut pod = config.template.clone();
+    template::merge(&mut pod, json!({"spec": {"nodeSelector": config.node_selector}}))?;
+    template::merge(&mut pod, own_fields)?;
+    add_defaults(&mut pod["spec"]);
+    Ok(pod)
 }
 
-pub(crate) fn leaves_to_image(spec: &Spec) -> bool {
+/// Whether the spec leaves the user or the working directory to the image, which only the node can read.
+pub(crate) fn needs_image_defaults(spec: &Spec) -> bool {
     spec.get_user().is_none() || spec.get_workdir().is_none()
 }
 
-fn container<'a>(name: &str, image: &str, argv: &[&str], capabilities: impl IntoIterator<Item = &'a str>) -> Value {
+/// sandkit's own labels, and those of the spec's that Kubernetes can hold. The descriptor keeps all of the spec's.
+fn pod_labels(spec: &Spec, network_mode: NetworkMode) -> Result<BTreeMap<&str, &str>> {
+    let mut labels = BTreeMap::new();
+    for (key, value) in spec.get_labels() {
+        if key == MANAGED_BY_LABEL {
+            let message = format!("the label `{key}` is sandkit's own on Kubernetes");
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
+        if is_valid_label(key, value) {
+            labels.insert(key.as_str(), value.as_str());
+        }
+    }
+    labels.insert(MANAGED_BY_LABEL, MANAGED_BY_VALUE);
+    labels.insert(NETWORK_MODE_LABEL, network_mode.name());
+    Ok(labels)
+}
+
+/// The init container that reads the agent's program from its stdin, and takes the network down if need be.
+fn install_container(init_image: &str, program_size: usize, network_mode: NetworkMode) -> Value {
+    let mut script = receive_program_script(PROGRAM_PATH, program_size);
+    let mut capabilities = Vec::new();
+    if network_mode == NetworkMode::InterfacesDown {
+        script.push('\n');
+        script += &disable_network_script(PROGRAM_PATH);
+        capabilities.push("NET_ADMIN");
+    }
+    let mut container = base_container(INSTALL_CONTAINER, init_image, &["sh", "-ec", &script], &capabilities);
+    container["stdin"] = true.into();
+    container["stdinOnce"] = true.into();
+    container["volumeMounts"][0]["readOnly"] = false.into();
+    container
+}
+
+fn receive_program_script(path: &str, size: usize) -> String {
+    let timeout_seconds = UNCLAIMED_FOR.as_secs();
+    format!(
+        "timeout {timeout_seconds} head -c {size} >{path}
+[ $(wc -c <{path}) = {size} ] || {{ echo 'the agent did not arrive' >&2; exit {EXIT_UPLOAD_INCOMPLETE}; }}
+chmod 555 {path}"
+    )
+}
+
+/// The program exits with 1 when it fails, but so do `head` and `chmod`, so that code is replaced by a distinct one.
+/// Any other code, such as the shell's 126 for a program that cannot run, is passed on.
+fn disable_network_script(path: &str) -> String {
+    let role = Role::DisableNetwork.argument();
+    format!("{path} {role} || {{ code=$?; [ $code != 1 ] || code={EXIT_NETWORK_STILL_UP}; exit $code; }}")
+}
+
+/// The init container that reports the user and the working directory with which the image starts.
+fn describe_container(image: &str, spec: &Spec) -> Value {
+    let mut container = base_container(
+        DESCRIBE_CONTAINER,
+        image,
+        &[PROGRAM_PATH, Role::DescribeImage.argument()],
+        &[],
+    );
+    if spec.get_user().is_none() {
+        // To learn the image's user, the container must run as that user.
+        container["securityContext"]["runAsUser"] = Value::Null;
+        container["securityContext"]["runAsGroup"] = Value::Null;
+    }
+    container
+}
+
+fn sandbox_container(image: &str, spec: &Spec) -> Value {
+    let allows_escalation = spec.allows_privilege_escalation();
+    let mut capabilities = ROOT_CAPABILITIES.to_vec();
+    // This capability is for the agent, which does not pass it on to commands.
+    capabilities.push("SETPCAP");
+    if allows_escalation {
+        // Without this capability, sudo complains on every run.
+        capabilities.push("AUDIT_WRITE");
+    }
+    let limits = spec.get_limits();
+    let resources = json!({
+        "memory": limits.memory.map(|limit| limit.as_u64().to_string()),
+        "cpu": limits.cpus.map(|cores| format!("{}m", (cores * 1000.0).round())),
+    });
+    let mut container = base_container(
+        SANDBOX_CONTAINER,
+        image,
+        &[PROGRAM_PATH, Role::PodAgent.argument()],
+        &capabilities,
+    );
+    container["securityContext"]["allowPrivilegeEscalation"] = allows_escalation.into();
+    container["volumeMounts"] = json!([program_mount(), {"name": SHARED_MEMORY_VOLUME, "mountPath": "/dev/shm"}]);
+    container["resources"] = json!({"limits": resources, "requests": resources});
+    container
+}
+
+fn base_container(name: &str, image: &str, argv: &[&str], capabilities: &[&str]) -> Value {
     json!({
         "name": name,
         "image": image,
         "command": argv,
         "terminationMessagePolicy": "FallbackToLogsOnError",
-        "volumeMounts": [{"name": "sandkit", "mountPath": FOLDER, "readOnly": true}],
+        "volumeMounts": [program_mount()],
         "securityContext": {
             // The agent applies the image's user to each command itself.
             "runAsUser": 0,
             "runAsGroup": 0,
             "privileged": false,
             "allowPrivilegeEscalation": false,
-            "capabilities": {"drop": ["ALL"], "add": capabilities.into_iter().collect::<Value>()},
+            "capabilities": {"drop": ["ALL"], "add": capabilities},
         },
     })
 }
 
-/// Adds the defaults that a template may replace.
-fn completed(mut pod: Value) -> Value {
-    let default = |place: &mut Value, usual: Value| {
-        if place.is_null() {
-            *place = usual;
-        }
-    };
-    let spec = &mut pod["spec"];
-    default(
-        &mut spec["securityContext"]["seccompProfile"],
-        json!({"type": "RuntimeDefault"}),
-    );
-    let mut shared = json!({});
-    for list in ["containers", "initContainers"] {
-        let is_ours = |container: &&mut Value| {
-            [SANDBOX, INSTALL, DESCRIBE]
-                .iter()
-                .any(|name| container["name"] == *name)
-        };
-        for container in spec[list].as_array_mut().into_iter().flatten().filter(is_ours) {
-            // A quota wants resources on every container. A pod is charged only for its largest init container.
-            for field in ["resources", "imagePullPolicy"] {
-                default(&mut shared[field], container[field].clone());
-                default(&mut container[field], shared[field].clone());
-            }
-            default(&mut container["imagePullPolicy"], json!("IfNotPresent"));
-        }
-    }
-    pod
+fn program_mount() -> Value {
+    json!({"name": PROGRAM_VOLUME, "mountPath": PROGRAM_FOLDER, "readOnly": true})
 }
 
-/// Whether Kubernetes can hold it.
-pub(crate) fn is_label(key: &str, value: &str) -> bool {
-    let is_word = |word: &str, most: usize, inner: fn(char) -> bool| {
-        let is_edge = |letter: char| letter.is_ascii_alphanumeric();
-        word.len() <= most && word.starts_with(is_edge) && word.ends_with(is_edge) && word.chars().all(inner)
-    };
-    let is_name = |name: &str| {
-        is_word(name, 63, |letter| {
-            letter.is_ascii_alphanumeric() || "-_.".contains(letter)
-        })
-    };
-    let is_domain = |domain: &str| {
-        let is_part = |part| is_word(part, 63, |letter| matches!(letter, 'a'..='z' | '0'..='9' | '-'));
-        domain.len() <= 253 && domain.split('.').all(is_part)
-    };
-    let is_key = key
-        .split_once('/')
-        .map_or_else(|| is_name(key), |(domain, name)| is_domain(domain) && is_name(name));
-    is_key && (value.is_empty() || is_name(value))
+/// Adds the defaults that a template may override, and gives sandkit's init containers the sandbox's resources.
+///
+/// A quota wants resources on every container. Repeating them costs nothing, because a pod is charged only for
+/// the larger of its containers' sum and its largest init container.
+fn add_defaults(pod_spec: &mut Value) {
+    set_if_null(
+        &mut pod_spec["securityContext"]["seccompProfile"],
+        json!({"type": "RuntimeDefault"}),
+    );
+    let mut resources = Value::Null;
+    let mut pull_policy = Value::Null;
+    for sandbox in containers_named(&mut pod_spec["containers"], &[SANDBOX_CONTAINER]) {
+        set_if_null(&mut sandbox["imagePullPolicy"], json!("IfNotPresent"));
+        resources = sandbox["resources"].clone();
+        pull_policy = sandbox["imagePullPolicy"].clone();
+    }
+    for container in containers_named(
+        &mut pod_spec["initContainers"],
+        &[INSTALL_CONTAINER, DESCRIBE_CONTAINER],
+    ) {
+        container["resources"] = resources.clone();
+        container["imagePullPolicy"] = pull_policy.clone();
+    }
+}
+
+fn containers_named<'a>(list: &'a mut Value, names: &'a [&str]) -> impl Iterator<Item = &'a mut Value> {
+    let containers = list.as_array_mut().into_iter().flatten();
+    containers.filter(|container| names.iter().any(|name| container["name"] == *name))
+}
+
+fn set_if_null(field: &mut Value, default: Value) {
+    if field.is_null() {
+        *field = default;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::{Command, Stdio};
+
+    use super::*;
+
+    fn exit_code_of(script: &str) -> Option<i32> {
+        let output = Command::new("sh")
+            .args(["-ec", script])
+            .stdin(Stdio::null())
+            .output()
+            .unwrap();
+        output.status.code()
+    }
+
+    #[test]
+    fn a_short_upload_has_its_own_exit_code() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let path = file.path().to_str().unwrap();
+        assert_eq!(
+            exit_code_of(&receive_program_script(path, 1)),
+            Some(EXIT_UPLOAD_INCOMPLETE)
+        );
+        assert_eq!(exit_code_of(&receive_program_script(path, 0)), Some(0));
+    }
+
+    #[test]
+    fn only_the_programs_own_failure_means_that_the_network_is_still_up() {
+        assert_eq!(exit_code_of(&disable_network_script("true")), Some(0));
+        assert_eq!(
+            exit_code_of(&disable_network_script("false")),
+            Some(EXIT_NETWORK_STILL_UP)
+        );
+        assert_eq!(exit_code_of(&disable_network_script("/no/such/program")), Some(127));
+    }
+
+    #[test]
+    fn only_sandkits_init_containers_get_the_sandboxs_resources() {
+        let mut spec = json!({
+            "containers": [{"name": SANDBOX_CONTAINER, "resources": {"limits": {"cpu": "1"}}}],
+            "initContainers": [{"name": "other"}, {"name": INSTALL_CONTAINER}],
+        });
+        add_defaults(&mut spec);
+        assert_eq!(spec["initContainers"][0], json!({"name": "other"}));
+        assert_eq!(
+            spec["initContainers"][1]["resources"],
+            spec["containers"][0]["resources"]
+        );
+        assert_eq!(spec["initContainers"][1]["imagePullPolicy"], "IfNotPresent");
+    }
 }

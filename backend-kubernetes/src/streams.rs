@@ -10,15 +10,17 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_tungstenite::tungstenite::Message;
 use tokio_util::io::{CopyToBytes, SinkWriter, StreamReader};
 
-use crate::api::{Api, in_time, request};
+use crate::api::{Api, build_request, with_timeout};
 
 const STDIN: u8 = 0;
 const STDOUT: u8 = 1;
-/// Says how the program ended, or why it did not start.
+/// The stream that reports how the program ended, or why it did not start.
 const STATUS: u8 = 3;
 
-/// Runs `argv` in the container, or with none, attaches to it. A failure is an error of the reader.
-pub(crate) async fn open(
+/// Runs `argv` in the container, or attaches to the container's main process if `argv` is empty.
+///
+/// Returns stdout and stdin. The program's end, or its failure to start, comes as a read error.
+pub(crate) async fn exec_or_attach(
     api: &Api,
     pod: &str,
     container: &str,
@@ -27,35 +29,42 @@ pub(crate) async fn open(
     impl AsyncRead + Send + Unpin + use<>,
     impl AsyncWrite + Send + Unpin + use<>,
 )> {
+    let subresource = if argv.is_empty() { "attach" } else { "exec" };
     let mut query = vec![("container", container), ("stdin", "true"), ("stdout", "true")];
-    query.extend(argv.iter().map(|word| ("command", *word)));
-    let path = api.pods(
-        &format!("{pod}/{}", if argv.is_empty() { "attach" } else { "exec" }),
-        &query,
-    );
-    let (sink, messages) = in_time(api.client.connect(request(Method::GET, &path, None)?))
-        .await?
-        .into_stream()
-        .split();
-    let stdout = messages.map_err(io::Error::other).try_filter_map(|message| {
-        let data = if let Message::Binary(data) = message {
-            data
-        } else {
-            Bytes::new()
-        };
-        future::ready(match data.split_first() {
-            Some((&STDOUT, [_, ..])) => Ok(Some(data.slice(1..))),
-            Some((&STATUS, status @ [_, ..])) => {
-                let status: serde_json::Value = serde_json::from_slice(status).unwrap_or_default();
-                Err(io::Error::other(
-                    status["message"].as_str().unwrap_or("it has ended").to_owned(),
-                ))
-            }
-            _ => Ok(None),
-        })
-    });
-    let stdin = sink
+    query.extend(argv.iter().map(|argument| ("command", *argument)));
+    let request = build_request(
+        Method::GET,
+        &api.pods_path(&format!("{pod}/{subresource}"), &query),
+        None,
+    )?;
+    let websocket = with_timeout(api.client.connect(request)).await?.into_stream();
+
+    let (outgoing, incoming) = websocket.split();
+    let stdout = incoming
+        .map_err(io::Error::other)
+        .try_filter_map(|message| future::ready(stdout_data(message)));
+    let stdin = outgoing
         .sink_map_err(io::Error::other)
-        .with(|data: Bytes| future::ok::<_, io::Error>(Message::binary([&[STDIN], &data[..]].concat())));
+        .with(|data: Bytes| future::ok::<_, io::Error>(stdin_message(&data)));
     Ok((StreamReader::new(stdout), SinkWriter::new(CopyToBytes::new(stdin))))
+}
+
+/// Returns `None` for a message that holds no stdout, and an error for the final status.
+fn stdout_data(message: Message) -> io::Result<Option<Bytes>> {
+    let Message::Binary(data) = message else {
+        return Ok(None);
+    };
+    match data.split_first() {
+        Some((&STDOUT, payload)) if !payload.is_empty() => Ok(Some(data.slice(1..))),
+        Some((&STATUS, payload)) if !payload.is_empty() => {
+            let status: serde_json::Value = serde_json::from_slice(payload).unwrap_or_default();
+            let message = status["message"].as_str().unwrap_or("it has ended");
+            Err(io::Error::other(message.to_owned()))
+        }
+        _ => Ok(None),
+    }
+}
+
+fn stdin_message(data: &[u8]) -> Message {
+    Message::binary([&[STDIN], data].concat())
 }

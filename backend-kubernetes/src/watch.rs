@@ -8,20 +8,23 @@ use hyper::Method;
 use kube::api::WatchEvent;
 use sandkit_core::Result;
 
-use crate::api::{Api, DEADLINE, in_time, request};
-use crate::view::PodView;
+use crate::api::{Api, REQUEST_TIMEOUT, build_request, with_timeout};
+use crate::pod_view::PodView;
 
-const AGAIN_AFTER: Duration = Duration::from_millis(250);
+const RESTART_DELAY: Duration = Duration::from_millis(250);
 
-pub(crate) struct Watch {
+type Events = BoxStream<'static, kube::Result<WatchEvent<PodView>>>;
+
+pub(crate) struct PodWatch {
     api: Api,
     name: String,
-    /// `None` once it has been deleted.
+    /// The pod's latest state, or `None` once the pod has been deleted.
     pub(crate) pod: Option<PodView>,
-    events: Option<BoxStream<'static, kube::Result<WatchEvent<PodView>>>>,
+    events: Option<Events>,
 }
 
-impl Watch {
+impl PodWatch {
+    /// Watches for changes after the state `pod`.
     pub(crate) fn new(api: &Api, name: &str, pod: Option<PodView>) -> Self {
         Self {
             api: api.clone(),
@@ -31,35 +34,39 @@ impl Watch {
         }
     }
 
-    /// Returns when `pod` may have changed. Safe to cancel.
-    pub(crate) async fn next(&mut self) -> Result<()> {
-        match self.event().await {
+    /// Returns when [`pod`](Self::pod) may have changed. Cancellation is safe.
+    pub(crate) async fn wait_for_change(&mut self) -> Result<()> {
+        match self.next_event().await {
             Some(WatchEvent::Added(pod) | WatchEvent::Modified(pod)) => self.pod = Some(pod),
             Some(WatchEvent::Deleted(_)) => self.pod = None,
-            // Watches end, go stale and are cut. Asking afresh mends all of that, or tells what is wrong.
+            // A watch may end, go stale or be cut. Reading the pod again either recovers or reports the real error.
             _ => {
+                tracing::debug!(pod = %self.name, delay = ?RESTART_DELAY, "the watch ended, so reading the pod again");
                 self.events = None;
-                tokio::time::sleep(AGAIN_AFTER).await;
+                tokio::time::sleep(RESTART_DELAY).await;
                 self.pod = self.api.get(&self.name).await?;
             }
         }
         Ok(())
     }
 
-    async fn event(&mut self) -> Option<WatchEvent<PodView>> {
+    /// Returns `None` if the watch fails, ends or stays silent.
+    async fn next_event(&mut self) -> Option<WatchEvent<PodView>> {
         if self.events.is_none() {
-            let (selector, since) = (format!("metadata.name={}", self.name), &self.pod.as_ref()?.metadata);
+            let selector = format!("metadata.name={}", self.name);
+            let version = &self.pod.as_ref()?.metadata.resource_version;
             let query = [
                 ("watch", "1"),
                 ("fieldSelector", &selector),
-                ("resourceVersion", &since.resource_version),
+                ("resourceVersion", version),
             ];
-            let request = request(Method::GET, &self.api.pods("", &query), None).ok()?;
-            self.events = Some(in_time(self.api.client.request_events(request)).await.ok()?.boxed());
+            let request = build_request(Method::GET, &self.api.pods_path("", &query), None).ok()?;
+            let events = with_timeout(self.api.client.request_events(request)).await.ok()?;
+            self.events = Some(events.boxed());
         }
-        tokio::time::timeout(DEADLINE, self.events.as_mut()?.next())
-            .await
-            .ok()??
-            .ok()
+        match tokio::time::timeout(REQUEST_TIMEOUT, self.events.as_mut()?.next()).await {
+            Ok(Some(Ok(event))) => Some(event),
+            _ => None,
+        }
     }
 }

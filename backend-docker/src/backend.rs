@@ -1,0 +1,133 @@
+//! Opens the backend, and routes each of its calls to the module that does the work.
+
+use std::sync::Arc;
+
+use sandkit_core::driver::{
+    BackendDriver, ConnectRequest, DeleteSnapshotRequest, Description, Done, FindSnapshotRequest, GcRequest,
+    ImagesRequest, ListRequest, Listing, Opened, PruneRequest, PullRequest, Settings, SnapshotsRequest, SpawnRequest,
+    async_trait,
+};
+use sandkit_core::internal::{Home, blocking};
+use sandkit_core::{Error, ErrorKind, GcReport, ImageInfo, PruneReport, Result, SandboxInfo, SnapshotInfo};
+use sandkit_host::Snapshots;
+use sandkit_image::{Freshness, Store};
+
+use crate::agent_volume::AgentVolume;
+use crate::engine::{Engine, LOOKUP_TIMEOUT};
+use crate::{NAME, capabilities, endpoint, images, inventory, spawn};
+
+/// What all sandboxes of one opened backend share.
+pub(crate) struct BackendState {
+    pub(crate) engine: Engine,
+    /// The OCI runtime that the user chose, if any.
+    pub(crate) runtime: Option<String>,
+    pub(crate) agent_volume: AgentVolume,
+    /// Whether a container's upper folder lists everything that the container wrote.
+    pub(crate) has_plain_overlay: bool,
+    /// Whether to offer the agent an [`OwnerSocket`](crate::owner_socket::OwnerSocket).
+    pub(crate) tries_owner_socket: bool,
+    pub(crate) snapshots: Snapshots,
+    pub(crate) image_store: Store,
+    pub(crate) home: Home,
+}
+
+pub(crate) struct Driver {
+    state: Arc<BackendState>,
+    description: Description,
+}
+
+impl Driver {
+    pub(crate) async fn open(settings: Settings) -> Result<Self> {
+        let home = settings.get("home").map_or_else(Home::from_env, Home::at)?;
+        let allows_owner_socket = allows_owner_socket(&settings)?;
+        let engine = connect_to_engine(settings.clone()).await?;
+        let runtime = settings.get("runtime").map(str::to_owned);
+
+        let system = engine.call(LOOKUP_TIMEOUT, engine.api.info()).await?;
+        let tries_owner_socket = allows_owner_socket && capabilities::is_on_this_machine(&engine, &system);
+        let has_plain_overlay = capabilities::has_plain_overlay(&system);
+        let description = capabilities::describe(&engine, system, runtime.as_deref()).await?;
+        let agent_volume = AgentVolume::for_engine(settings.get("agent"), &engine.architecture).await?;
+
+        let state = Arc::new(BackendState {
+            engine,
+            runtime,
+            agent_volume,
+            has_plain_overlay,
+            tries_owner_socket,
+            snapshots: Snapshots::new(home.clone()),
+            image_store: Store::new(home.clone(), NAME),
+            home,
+        });
+        Ok(Self { state, description })
+    }
+}
+
+fn allows_owner_socket(settings: &Settings) -> Result<bool> {
+    match settings.get("channel") {
+        None | Some("auto") => Ok(true),
+        Some("engine") => Ok(false),
+        Some(other) => {
+            let message = format!("`{other}` is no kind of `channel`");
+            Err(Error::new(ErrorKind::InvalidInput, message).with_fix("use `auto` or `engine`"))
+        }
+    }
+}
+
+async fn connect_to_engine(settings: Settings) -> Result<Engine> {
+    let endpoint = blocking(move || endpoint::find(settings.get("host"), settings.get("context"))).await?;
+    Engine::connect(endpoint).await
+}
+
+#[async_trait]
+impl BackendDriver for Driver {
+    fn describe(&self) -> Description {
+        self.description.clone()
+    }
+
+    async fn spawn(&self, request: SpawnRequest) -> Result<Opened> {
+        spawn::spawn(&self.state, request).await
+    }
+
+    async fn connect(&self, request: ConnectRequest) -> Result<Opened> {
+        inventory::connect(&self.state, &request.id).await
+    }
+
+    async fn list(&self, _: ListRequest) -> Result<Listing<SandboxInfo>> {
+        inventory::list(&self.state.engine).await.map(Listing::of)
+    }
+
+    async fn gc(&self, _: GcRequest) -> Result<GcReport> {
+        self.state.snapshots.gc().await?;
+        inventory::gc(&self.state.engine).await.map(GcReport::new)
+    }
+
+    async fn pull(&self, request: PullRequest) -> Result<ImageInfo> {
+        let image = images::ensure(&self.state, Some(&request.image), Freshness::Latest, &request.progress).await?;
+        Ok(image.info)
+    }
+
+    async fn images(&self, _: ImagesRequest) -> Result<Listing<ImageInfo>> {
+        images::list(&self.state.engine).await.map(Listing::of)
+    }
+
+    async fn prune(&self, _: PruneRequest) -> Result<PruneReport> {
+        self.state.agent_volume.prune_others(&self.state.engine).await?;
+        let snapshot_bases = self.state.snapshots.images().await?;
+        let removed = images::prune(&self.state.engine, &snapshot_bases).await?;
+        Ok(PruneReport::new(removed))
+    }
+
+    async fn snapshots(&self, _: SnapshotsRequest) -> Result<Listing<SnapshotInfo>> {
+        self.state.snapshots.list(NAME).await.map(Listing::of)
+    }
+
+    async fn find_snapshot(&self, request: FindSnapshotRequest) -> Result<SnapshotInfo> {
+        self.state.snapshots.find(request.id).await
+    }
+
+    async fn delete_snapshot(&self, request: DeleteSnapshotRequest) -> Result<Done> {
+        self.state.snapshots.delete(request.id).await?;
+        Ok(Done::new())
+    }
+}

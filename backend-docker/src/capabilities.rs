@@ -1,0 +1,109 @@
+//! Works out what an engine can enforce, from the answer to `docker info`.
+
+use bollard::models::SystemInfo;
+use sandkit_core::driver::Description;
+use sandkit_core::{Capability, Error, ErrorKind, Isolation, Result};
+
+use crate::engine::{DEFAULT_NETWORK, Engine, LOOKUP_TIMEOUT};
+
+/// Describes the backend on an engine that lacks nothing.
+pub(crate) fn best_case() -> Description {
+    let capabilities = sandkit_host::agent_capabilities([
+        Capability::SeveralUsers,
+        Capability::PrivilegeEscalation,
+        Capability::Mounts,
+        Capability::DirectNetwork,
+        Capability::MemoryLimit,
+        Capability::CpuLimit,
+        Capability::ProcessLimit,
+    ]);
+    // Another OCI runtime may isolate more, but a runtime's name is no proof of that.
+    Description::new(crate::NAME, Isolation::SharedKernel, capabilities)
+}
+
+/// Describes the backend on this engine.
+///
+/// An engine only warns about a limit that it cannot enforce, so such limits are left out of the capabilities.
+pub(crate) async fn describe(engine: &Engine, system: SystemInfo, runtime: Option<&str>) -> Result<Description> {
+    let has_default_network = has_default_network(engine).await;
+    if let Some(runtime) = runtime {
+        require_runtime(&system, runtime)?;
+    }
+    let no_cgroup = "the engine has no cgroup controller for it: see the warnings of `docker info`";
+    let limits_memory = system.memory_limit == Some(true) && system.swap_limit == Some(true);
+    let probes = [
+        (
+            Capability::Mounts,
+            sees_our_files(engine, &system),
+            "the engine is on another machine: copy the files in instead",
+        ),
+        (
+            Capability::DirectNetwork,
+            has_default_network,
+            "the engine has no network named bridge: use `public`",
+        ),
+        (Capability::MemoryLimit, limits_memory, no_cgroup),
+        (Capability::CpuLimit, system.cpu_cfs_quota == Some(true), no_cgroup),
+        (Capability::ProcessLimit, system.pids_limit == Some(true), no_cgroup),
+    ];
+    let mut description = best_case();
+    for (capability, is_present, fix) in probes {
+        if !is_present {
+            description.capabilities = description.capabilities.without(capability, fix);
+        }
+    }
+
+    let engine_summary = format!("{} at {}, API {}", engine.version, engine.address, engine.api_version);
+    let runtime = runtime.map(str::to_owned).or(system.default_runtime);
+    description.details.insert("engine".into(), engine_summary);
+    description
+        .details
+        .insert("runtime".into(), runtime.unwrap_or_default());
+    Ok(description)
+}
+
+async fn has_default_network(engine: &Engine) -> bool {
+    let inspect = engine.api.inspect_network(DEFAULT_NETWORK, None);
+    matches!(engine.find(LOOKUP_TIMEOUT, inspect).await, Ok(Some(_)))
+}
+
+fn require_runtime(system: &SystemInfo, wanted: &str) -> Result<()> {
+    let mut runtimes: Vec<_> = system
+        .runtimes
+        .iter()
+        .flatten()
+        .map(|(name, _)| name.as_str())
+        .collect();
+    if runtimes.contains(&wanted) {
+        return Ok(());
+    }
+    runtimes.sort_unstable();
+    let message = format!("the engine has no runtime named `{wanted}`");
+    let fix = format!(
+        "use one of {}, or add it to the engine's daemon.json",
+        runtimes.join(", ")
+    );
+    Err(Error::new(ErrorKind::Unavailable, message).with_fix(fix))
+}
+
+/// Compares host names, because a Unix socket may be forwarded from another machine.
+pub(crate) fn is_on_this_machine(engine: &Engine, system: &SystemInfo) -> bool {
+    let uname = rustix::system::uname();
+    let has_our_host_name = system.name.as_deref().map(str::as_bytes) == Some(uname.nodename().to_bytes());
+    engine.uses_unix_socket() && has_our_host_name
+}
+
+/// Whether bind mounts can work. Docker Desktop's engine is in a VM, with which the host shares its files.
+fn sees_our_files(engine: &Engine, system: &SystemInfo) -> bool {
+    let is_docker_desktop = engine.uses_unix_socket() && system.operating_system.as_deref() == Some("Docker Desktop");
+    is_on_this_machine(engine, system) || is_docker_desktop
+}
+
+/// Whether a container's upper folder lists everything that the container wrote.
+///
+/// That may not hold where overlayfs has `redirect_dir` on. The engine then reports no native diff.
+pub(crate) fn has_plain_overlay(system: &SystemInfo) -> bool {
+    let mut status_rows = system.driver_status.iter().flatten();
+    let has_native_diff = status_rows.any(|row| row[..] == ["Native Overlay Diff", "true"]);
+    has_native_diff || system.driver.as_deref() == Some("fuse-overlayfs")
+}

@@ -1,0 +1,173 @@
+//! Builds the configuration, with its labels, from which the engine creates a container.
+
+use std::collections::HashMap;
+
+use bollard::models::{
+    ContainerCreateBody, HealthConfig, HostConfig, HostConfigLogConfig, Mount, MountBindOptions, MountType,
+};
+use sandkit_core::{Error, ErrorKind, GuestPath, Network, Result, SandboxId, Spec};
+use sandkit_host::{HostMount, ROOT_CAPABILITIES, Record};
+use sandkit_protocol::Role;
+
+use crate::agent_volume::PROGRAM_PATH;
+use crate::backend::BackendState;
+use crate::engine::{ApiVersion, DEFAULT_NETWORK};
+use crate::owner;
+
+/// Holds the sandbox's id. Every container that sandkit creates has this label.
+pub(crate) const ID_LABEL: &str = "sandkit.id";
+/// Identifies the process that created the container.
+pub(crate) const OWNER_LABEL: &str = "sandkit.owner";
+/// Holds the sandbox's descriptor. A helper container has none.
+pub(crate) const DESCRIPTOR_LABEL: &str = "sandkit.record";
+
+const CPU_PERIOD_MICROS: i64 = 100_000;
+/// From this API version on, a read-only mount can cover the mounts below it too.
+const RECURSIVE_READ_ONLY_SINCE: ApiVersion = ApiVersion::new(1, 44);
+
+pub(crate) fn for_sandbox(
+    backend: &BackendState,
+    spec: &Spec,
+    image: &str,
+    host_mounts: &[HostMount],
+    descriptor: &Record,
+) -> Result<ContainerCreateBody> {
+    let mut labels = common_labels(descriptor.id());
+    labels.insert(DESCRIPTOR_LABEL.to_owned(), descriptor.encode()?);
+
+    let mut mounts = vec![backend.agent_volume.mount()];
+    for mount in host_mounts {
+        mounts.extend(engine_mounts(mount, backend.engine.api_version)?);
+    }
+
+    let allows_escalation = spec.allows_privilege_escalation();
+    let mut capabilities: Vec<_> = ROOT_CAPABILITIES.into_iter().map(String::from).collect();
+    if allows_escalation {
+        // Without this capability, sudo complains on every run.
+        capabilities.push("AUDIT_WRITE".into());
+    }
+
+    let limits = spec.get_limits();
+    let memory = limits.memory.map(|limit| limit.as_u64().try_into().unwrap_or(i64::MAX));
+    #[allow(clippy::cast_possible_truncation, reason = "a spec allows at most 4096 cores")]
+    let cpu_quota = limits
+        .cpus
+        .map(|cores| (cores * CPU_PERIOD_MICROS as f64).round() as i64);
+    let has_direct_network = spec.get_network() == Network::Direct;
+    // The engine's own /dev/shm is mounted `noexec`.
+    let shm_options = format!("exec,mode=1777,size={}", sandkit_host::shared_memory(spec));
+
+    let host_config = HostConfig {
+        auto_remove: Some(true),
+        init: Some(false),
+        network_mode: Some(if has_direct_network { DEFAULT_NETWORK } else { "none" }.into()),
+        ipc_mode: Some("private".into()),
+        log_config: Some(no_logging()),
+        cap_drop: Some(vec!["ALL".into()]),
+        cap_add: Some(capabilities),
+        security_opt: Some(vec![format!("no-new-privileges={}", !allows_escalation)]),
+        runtime: backend.runtime.clone(),
+        tmpfs: Some(HashMap::from([("/dev/shm".into(), shm_options)])),
+        memory,
+        // This limit counts memory and swap together, so the sandbox gets no swap.
+        memory_swap: memory,
+        cpu_period: cpu_quota.map(|_| CPU_PERIOD_MICROS),
+        cpu_quota,
+        pids_limit: limits.pids.map(i64::from),
+        mounts: Some(mounts),
+        ..Default::default()
+    };
+    Ok(ContainerCreateBody {
+        host_config: Some(host_config),
+        network_disabled: Some(!has_direct_network),
+        ..for_guest_program(image, Role::ContainerAgent, labels)
+    })
+}
+
+/// A container that runs the guest program in `role`, and whose stdin closes when its one client disconnects.
+pub(crate) fn for_guest_program(image: &str, role: Role, labels: HashMap<String, String>) -> ContainerCreateBody {
+    ContainerCreateBody {
+        image: Some(image.to_owned()),
+        entrypoint: Some(vec![PROGRAM_PATH.into()]),
+        cmd: Some(vec![role.argument().into()]),
+        // The agent applies the image's user and working directory to each command itself.
+        user: Some("0:0".into()),
+        working_dir: Some("/".into()),
+        hostname: Some("sandbox".into()),
+        healthcheck: Some(HealthConfig {
+            test: Some(vec!["NONE".into()]),
+            ..Default::default()
+        }),
+        // Spares the engine a network set-up that takes longer than all the rest of the start.
+        network_disabled: Some(true),
+        attach_stdin: Some(true),
+        attach_stdout: Some(true),
+        attach_stderr: Some(true),
+        open_stdin: Some(true),
+        // The engine closes the agent's stdin when the owner's connection drops.
+        stdin_once: Some(true),
+        labels: Some(labels),
+        ..Default::default()
+    }
+}
+
+/// The labels by which `gc` finds a container, whether it is a sandbox or a helper.
+pub(crate) fn common_labels(id: &SandboxId) -> HashMap<String, String> {
+    HashMap::from([
+        (ID_LABEL.to_owned(), id.to_string()),
+        (OWNER_LABEL.to_owned(), owner::this_process()),
+    ])
+}
+
+/// Keeps the engine from logging stdout, which carries the user's files and commands.
+pub(crate) fn no_logging() -> HostConfigLogConfig {
+    HostConfigLogConfig {
+        typ: Some("none".into()),
+        config: None,
+    }
+}
+
+/// Returns the bind mount, followed by an empty tmpfs over each of its hidden folders.
+fn engine_mounts(mount: &HostMount, api_version: ApiVersion) -> Result<Vec<Mount>> {
+    let mut mounts = vec![Mount {
+        typ: Some(MountType::BIND),
+        source: Some(require_utf8(mount.host.as_os_str().as_encoded_bytes().into())?),
+        target: Some(require_utf8(mount.guest.clone())?),
+        read_only: Some(!mount.writable),
+        bind_options: if mount.writable {
+            None
+        } else {
+            Some(read_only_options(api_version))
+        },
+        ..Default::default()
+    }];
+    for hidden in &mount.hidden {
+        mounts.push(Mount {
+            typ: Some(MountType::TMPFS),
+            target: Some(require_utf8(mount.guest.join(hidden.as_os_str().as_encoded_bytes()))?),
+            read_only: Some(true),
+            ..Default::default()
+        });
+    }
+    Ok(mounts)
+}
+
+fn read_only_options(api_version: ApiVersion) -> MountBindOptions {
+    let mut options = MountBindOptions::default();
+    if api_version >= RECURSIVE_READ_ONLY_SINCE {
+        options.read_only_force_recursive = Some(true);
+    } else {
+        // An older engine would leave submounts writable, so they are left out.
+        options.non_recursive = Some(true);
+    }
+    options
+}
+
+fn require_utf8(path: GuestPath) -> Result<String> {
+    match path.to_str() {
+        Some(text) => Ok(text.to_owned()),
+        None => {
+            Err(Error::new(ErrorKind::Unsupported, "Docker cannot mount a path that is not UTF-8").with_path(&path))
+        }
+    }
+}
