@@ -14,22 +14,8 @@ use sandkit_image::{Freshness, Store};
 
 use crate::agent_volume::AgentVolume;
 use crate::engine::{Engine, LOOKUP_TIMEOUT};
+use crate::state::BackendState;
 use crate::{NAME, capabilities, endpoint, images, inventory, spawn};
-
-/// What all sandboxes of one opened backend share.
-pub(crate) struct BackendState {
-    pub(crate) engine: Engine,
-    /// The OCI runtime that the user chose, if any.
-    pub(crate) runtime: Option<String>,
-    pub(crate) agent_volume: AgentVolume,
-    /// Whether a container's upper folder lists everything that the container wrote.
-    pub(crate) has_plain_overlay: bool,
-    /// Whether to offer the agent an [`OwnerSocket`](crate::owner_socket::OwnerSocket).
-    pub(crate) tries_owner_socket: bool,
-    pub(crate) snapshots: Snapshots,
-    pub(crate) image_store: Store,
-    pub(crate) home: Home,
-}
 
 pub(crate) struct Driver {
     state: Arc<BackendState>,

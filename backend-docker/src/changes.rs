@@ -18,12 +18,12 @@ use sandkit_protocol::plan::to_line;
 use sandkit_protocol::wire::Raw;
 use tokio::io::AsyncWriteExt;
 
-use crate::backend::BackendState;
 use crate::container::Container;
 use crate::container_config::{common_labels, for_guest_program, no_logging};
 use crate::container_name::NameState;
 use crate::engine::{Engine, OPERATION_TIMEOUT};
 use crate::start::{NewContainer, StartedContainer, start};
+use crate::state::BackendState;
 
 /// Where a helper container sees the sandbox's upper folder.
 const UPPER_MOUNT_POINT: &str = "/dev/.written";

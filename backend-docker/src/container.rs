@@ -24,10 +24,10 @@ use tokio_util::io::StreamReader;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::agent_volume::PROGRAM_PATH;
-use crate::backend::BackendState;
 use crate::container_name::{NameState, truncate_to_millis};
 use crate::engine::{OPERATION_TIMEOUT, POLL_INTERVAL};
 use crate::owner_socket::OwnerSocket;
+use crate::state::BackendState;
 
 /// The policy goes in the container's name, and a rename has both the old and the new name in one URL.
 const MAX_NETWORK_JSON_BYTES: usize = 16 * 1024;

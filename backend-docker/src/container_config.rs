@@ -10,9 +10,9 @@ use sandkit_host::{HostMount, ROOT_CAPABILITIES, Record};
 use sandkit_protocol::Role;
 
 use crate::agent_volume::PROGRAM_PATH;
-use crate::backend::BackendState;
 use crate::engine::{ApiVersion, DEFAULT_NETWORK};
 use crate::owner;
+use crate::state::BackendState;
 
 /// Holds the sandbox's id. Every container that sandkit creates has this label.
 pub(crate) const ID_LABEL: &str = "sandkit.id";

@@ -31,10 +31,9 @@ pub(crate) fn find(host: Option<&str>, context: Option<&str>) -> Result<Endpoint
         (None, Some(_)) => None,
     };
     if let Some(address) = address {
-        let certificates = match env_var("DOCKER_TLS_VERIFY") {
-            Some(_) => Some(env_var("DOCKER_CERT_PATH").map_or(config_folder, PathBuf::from)),
-            None => None,
-        };
+        let uses_tls = env_var("DOCKER_TLS_VERIFY").is_some();
+        let tls_folder = env_var("DOCKER_CERT_PATH").map_or(config_folder, PathBuf::from);
+        let certificates = if uses_tls { Some(tls_folder) } else { None };
         return Ok(Endpoint { address, certificates });
     }
     let context = match context.map(str::to_owned).or_else(|| env_var("DOCKER_CONTEXT")) {

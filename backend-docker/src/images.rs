@@ -16,9 +16,9 @@ use sandkit_image::{
 };
 use tokio_util::io::ReaderStream;
 
-use crate::backend::BackendState;
 use crate::engine::{Engine, LOOKUP_TIMEOUT, OPERATION_TIMEOUT};
 use crate::phrases;
+use crate::state::BackendState;
 
 /// The repository under which sandkit loads local images.
 const LOCAL_REPOSITORY: &str = "sandkit-local";

@@ -10,12 +10,12 @@ use sandkit_core::driver::Opened;
 use sandkit_core::{Result, SandboxId, SandboxInfo};
 use sandkit_host::{AgentSandbox, Record, no_such_sandbox};
 
-use crate::backend::BackendState;
 use crate::container::Container;
 use crate::container_config::{DESCRIPTOR_LABEL, ID_LABEL, OWNER_LABEL};
 use crate::container_name::NameState;
 use crate::engine::{Engine, OPERATION_TIMEOUT, accept_podman_states};
 use crate::owner;
+use crate::state::BackendState;
 
 /// How long `gc` leaves an expired container alone, because clients' clocks differ.
 const EXPIRY_GRACE: Duration = Duration::from_secs(120);

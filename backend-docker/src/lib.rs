@@ -12,7 +12,7 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `backend` | Opens the backend, and routes each call to the modules below |
+//! | `backend`, `state` | Open the backend, and route each call to the modules below |
 //! | `endpoint`, `engine`, `capabilities` | Find the engine, call it, and work out what it can enforce |
 //! | `phrases` | The engine's wording, where only its text tells what happened |
 //! | `images`, `agent_volume` | Get the image and the agent's program into the engine |
@@ -40,6 +40,7 @@ mod owner_socket;
 mod phrases;
 mod spawn;
 mod start;
+mod state;
 
 use std::sync::Arc;
 

@@ -13,12 +13,12 @@ use sandkit_protocol::plan::to_line;
 use sandkit_protocol::wire::Raw;
 use tokio::io::AsyncWriteExt;
 
-use crate::backend::BackendState;
 use crate::container::{AttachedStdin, Container};
 use crate::container_name::{NameState, truncate_to_millis};
 use crate::engine::OPERATION_TIMEOUT;
 use crate::owner_socket::{self, OwnerSocket};
 use crate::start::{NewContainer, StartedContainer, start};
+use crate::state::BackendState;
 use crate::{container_config, images};
 
 const LAYER_CHUNK_BYTES: u64 = 1 << 20;

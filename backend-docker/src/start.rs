@@ -10,10 +10,10 @@ use sandkit_core::{Error, ErrorKind, Result, SandboxId};
 use sandkit_support::CleanupGuard;
 
 use crate::agent_volume::PROGRAM_PATH;
-use crate::backend::BackendState;
 use crate::container_name::NameState;
 use crate::engine::{Engine, OPERATION_TIMEOUT};
 use crate::phrases;
+use crate::state::BackendState;
 
 /// A container to create.
 #[derive(Clone)]

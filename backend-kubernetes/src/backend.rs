@@ -1,80 +1,13 @@
-//! Opens the backend, and routes each of its calls to the module that does the work.
+//! Routes each of the backend's calls to the module that does the work.
 
 use sandkit_core::driver::{
-    BackendDriver, ConnectRequest, Description, Done, GcRequest, ListRequest, Listing, Opened, ProbeRequest, Settings,
+    BackendDriver, ConnectRequest, Description, Done, GcRequest, ListRequest, Listing, Opened, ProbeRequest,
     SpawnRequest, async_trait,
 };
-use sandkit_core::{Capability, Error, ErrorKind, GcReport, Isolation, Result, SandboxInfo};
-use sandkit_host::{PortableAgent, agent_capabilities};
+use sandkit_core::{GcReport, Result, SandboxInfo};
 
-use crate::api::Api;
-use crate::client::{self, ClusterConnection};
-use crate::settings::{Config, NetworkMode};
-use crate::{NAME, inventory, probe, spawn};
-
-/// The opened backend: one namespace of a cluster, with this client's settings and build of the agent.
-pub(crate) struct Cluster {
-    pub(crate) api: Api,
-    pub(crate) config: Config,
-    pub(crate) agent: PortableAgent,
-    description: Description,
-}
-
-impl Cluster {
-    pub(crate) async fn open(settings: &Settings) -> Result<Self> {
-        let config = Config::read(settings).await?;
-        let agent = PortableAgent::load(settings.get("agent")).await?;
-        let ClusterConnection { api, server, context } = client::connect(settings).await?;
-        let version = api.version().await.map_err(|error| match error.kind() {
-            ErrorKind::Unauthorized => error,
-            _ => Error::new(ErrorKind::Unavailable, format!("{server}: {}", error.message()))
-                .with_fix("check that `kubectl version` reaches the cluster"),
-        })?;
-        tracing::debug!(%server, ?version, namespace = %api.namespace, "connected to the cluster");
-
-        let mut description = describe(config.network_mode);
-        description.lease = Some(config.lease);
-        let details = [
-            ("cluster", Some(format!("Kubernetes {version} at {server}"))),
-            ("namespace", Some(api.namespace.clone())),
-            ("network", Some(config.network_mode.name().into())),
-            ("kubeconfig", settings.get("kubeconfig").map(Into::into)),
-            ("context", context),
-            ("runtime_class", config.runtime_class.clone()),
-        ];
-        description.details = details
-            .into_iter()
-            .filter_map(|(key, value)| Some((key.into(), value?)))
-            .collect();
-        Ok(Self {
-            api,
-            config,
-            agent,
-            description,
-        })
-    }
-}
-
-/// Describes what the backend can do in `network_mode`, on any cluster.
-pub(crate) fn describe(network_mode: NetworkMode) -> Description {
-    use Capability::*;
-    let no_layers = "a cluster shows no container's changes: export chosen folders instead";
-    let no_disk_limit = "a pod past its `ephemeral-storage` is evicted, not stopped: set that in `pod_template`";
-    let mut capabilities =
-        agent_capabilities([SeveralUsers, PrivilegeEscalation, MemoryLimit, CpuLimit, DirectNetwork])
-            .without(FilesSnapshot, no_layers)
-            .without(LayerArchives, no_layers)
-            .without(Diff, no_layers)
-            .without(Images, "each node pulls images for itself")
-            .without(ProcessLimit, "the kubelet's `podPidsLimit` sets it for a whole node")
-            .without(DiskLimit, no_disk_limit);
-    if network_mode == NetworkMode::Open {
-        for capability in [AllowList, PublicNetwork, ProxiedEgress, Secrets] {
-            capabilities = capabilities.without(capability, "`network=cluster` leaves the network open");
-        }
-    }
-    Description::new(NAME, Isolation::SharedKernel, capabilities)
-}
+use crate::cluster::Cluster;
+use crate::{inventory, probe, spawn};
 
 #[async_trait]
 impl BackendDriver for Cluster {

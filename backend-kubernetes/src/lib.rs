@@ -12,7 +12,8 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `backend`, `settings`, `probe` | Open the backend, read its settings, and check the account's rights |
+//! | `backend` | Routes each call to the modules below |
+//! | `cluster`, `settings`, `probe` | Open the backend, read its settings, and check the account's rights |
 //! | `client`, `api`, `api_error` | Find the cluster, call its API server, and translate its errors |
 //! | `watch`, `streams` | Follow a pod's changes; exec in or attach to a container |
 //! | `phrases` | The cluster's wording, where only its text tells what happened |
@@ -29,6 +30,7 @@ mod api_error;
 mod backend;
 mod channel;
 mod client;
+mod cluster;
 mod inventory;
 mod manifest;
 mod names;
@@ -92,10 +94,10 @@ impl BackendFactory for Kubernetes {
     }
 
     fn best_case(&self) -> Option<Description> {
-        Some(backend::describe(settings::NetworkMode::InterfacesDown))
+        Some(cluster::describe(settings::NetworkMode::InterfacesDown))
     }
 
     async fn open(&self, settings: Settings) -> Result<Arc<dyn BackendDriver>> {
-        Ok(Arc::new(backend::Cluster::open(&settings).await?))
+        Ok(Arc::new(cluster::Cluster::open(&settings).await?))
     }
 }

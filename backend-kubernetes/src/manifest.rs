@@ -9,7 +9,7 @@ use sandkit_protocol::Role;
 use sandkit_protocol::pod::UNCLAIMED_FOR;
 use serde_json::{Value, json};
 
-use crate::backend::Cluster;
+use crate::cluster::Cluster;
 use crate::names::{
     DESCRIBE_CONTAINER, INSTALL_CONTAINER, MANAGED_BY_LABEL, MANAGED_BY_VALUE, NETWORK_MODE_LABEL, PROGRAM_FOLDER,
     PROGRAM_PATH, SANDBOX_CONTAINER, annotation, encode_time, is_valid_label,

@@ -6,7 +6,7 @@ use sandkit_core::{Error, ErrorKind, Result, Spec};
 use serde_json::{Value, json};
 
 use crate::api::Api;
-use crate::backend::Cluster;
+use crate::cluster::Cluster;
 use crate::{inventory, manifest};
 
 /// The verbs that sandkit needs on each subresource of pods. The empty subresource is the pod itself.

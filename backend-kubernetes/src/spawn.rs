@@ -13,7 +13,7 @@ use sandkit_protocol::pod::{Claim, ImageFacts};
 use sandkit_support::CleanupGuard;
 use serde_json::{Value, json};
 
-use crate::backend::Cluster;
+use crate::cluster::Cluster;
 use crate::names::{DESCRIBE_CONTAINER, annotation, encode_time};
 use crate::pod_handle::PodHandle;
 use crate::pod_view::PodView;

@@ -7,7 +7,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::api_error::sanitize;
-use crate::backend::Cluster;
+use crate::cluster::Cluster;
 use crate::names::{INSTALL_CONTAINER, SANDBOX_CONTAINER};
 use crate::pod_handle::PodHandle;
 use crate::pod_status::{PodEnd, start_error, unschedulable_error};
@@ -129,7 +129,7 @@ async fn upload(handle: &PodHandle, program: &[u8]) -> Result<()> {
             // The API server cannot reach a node at once when that node has just joined.
             Err(error) if error.is_retry_safe() && attempts < MAX_ATTACH_ATTEMPTS => {
                 let delay = Backoff::REMOTE_CALL.delay_after(attempts);
-                tracing::debug!(pod = %handle.name, cause = ?error.message(), ?delay, "retrying the attach for the upload");
+                tracing::debug!(pod = %handle.name, cause = ?error.message(), ?delay, "retrying the upload's attach");
                 sleep(delay).await;
             }
             result => break result?,

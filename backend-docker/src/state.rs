@@ -1,0 +1,23 @@
+//! The state of an opened backend.
+
+use sandkit_core::internal::Home;
+use sandkit_host::Snapshots;
+use sandkit_image::Store;
+
+use crate::agent_volume::AgentVolume;
+use crate::engine::Engine;
+
+/// What all sandboxes of one opened backend share.
+pub(crate) struct BackendState {
+    pub(crate) engine: Engine,
+    /// The OCI runtime that the user chose, if any.
+    pub(crate) runtime: Option<String>,
+    pub(crate) agent_volume: AgentVolume,
+    /// Whether a container's upper folder lists everything that the container wrote.
+    pub(crate) has_plain_overlay: bool,
+    /// Whether to offer the agent an [`OwnerSocket`](crate::owner_socket::OwnerSocket).
+    pub(crate) tries_owner_socket: bool,
+    pub(crate) snapshots: Snapshots,
+    pub(crate) image_store: Store,
+    pub(crate) home: Home,
+}
