@@ -1,6 +1,7 @@
-//! Answers the sandbox's HTTP: as a proxy, and inside TLS to a host that has a secret.
+//! Serves the sandbox's HTTP requests: those to the proxy, and those inside intercepted TLS.
 
 use std::convert::Infallible;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,271 +13,351 @@ use hyper::ext::ReasonPhrase;
 use hyper::header::{CONNECTION, CONTENT_TYPE, HOST, HeaderValue, PROXY_AUTHORIZATION};
 use hyper::http::uri::Authority;
 use hyper::service::service_fn;
-use hyper::{Method, Request, StatusCode, Uri};
+use hyper::{HeaderMap, Method, Request, StatusCode, Uri};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::sync::Mutex;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use crate::link::Link;
-use crate::route::Relay;
-use crate::visit::{Refusal, Visit};
-use crate::{Io, Target, secrets, tunnel};
+use crate::guest_connection::{GuestConnection, Refusal};
+use crate::route::{Traffic, UpstreamTarget};
+use crate::server_connection::ServerConnection;
+use crate::target::{HTTP_PORT, HTTPS_PORT, Target};
+use crate::{Io, secrets, tunnel};
 
-/// How long a connection may hold its place between requests.
+/// How long a connection may keep its slot between requests.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
+/// How much of an invalid host name is reported.
+const MAX_REPORTED_HOST_CHARS: usize = 256;
+/// A `CONNECT` must name its port, and no target has this one.
+const NO_DEFAULT_PORT: u16 = 0;
 
+/// The body is either the server's, or the proxy's own.
 type Response = hyper::Response<Either<Incoming, Full<Bytes>>>;
 
-/// The server that the last request went to, for the next to use.
-struct Server {
+/// An HTTP connection to a server. It is kept after a request, in case the next one has the same target.
+struct HttpClient {
     target: Target,
     sender: SendRequest<Incoming>,
-    relay: Option<Relay>,
-    /// Closes it, even with a request half sent.
-    closer: Option<DropGuard>,
+    upstream: Option<UpstreamTarget>,
+    /// Closes the connection when dropped, even if a request is half sent.
+    close_guard: Option<DropGuard>,
 }
 
-pub(crate) async fn serve_proxy(visit: &Visit, guest: impl Io) {
-    let (visit, last) = (visit.clone(), Arc::new(Mutex::new(None)));
+/// The server's side of an intercepted TLS connection.
+struct InterceptedServer {
+    /// The connection that the `CONNECT` opened, until the first request uses it.
+    unused_connection: Option<ServerConnection>,
+    client: Option<HttpClient>,
+}
+
+/// Serves HTTP's proxy protocol: `CONNECT`, and plain requests with absolute URLs.
+pub(crate) async fn serve_proxy(connection: &GuestConnection, guest: impl Io) {
+    let connection = connection.clone();
+    let last_client = Arc::new(Mutex::new(None));
     serve(guest, move |request| {
-        let (visit, last) = (visit.clone(), Arc::clone(&last));
+        let connection = connection.clone();
+        let last_client = Arc::clone(&last_client);
         async move {
             if request.method() == Method::CONNECT {
-                return connect(&visit, request).await;
+                return open_tunnel(&connection, request).await;
             }
-            pass_plainly(&visit, request, &mut *last.lock().await).await
+            forward_plain(&connection, request, &mut *last_client.lock().await).await
         }
     })
     .await;
 }
 
-/// `link` is the connection that the `CONNECT` made.
-pub(crate) async fn serve_secretly(visit: &Visit, guest: impl Io, target: Target, link: Link) {
-    let (visit, state) = (visit.clone(), Arc::new(Mutex::new((Some(link), None))));
+/// Serves the requests inside intercepted TLS to `target`. `server` is the connection that the `CONNECT` opened.
+pub(crate) async fn serve_intercepted(
+    connection: &GuestConnection,
+    guest: impl Io,
+    target: Target,
+    server: ServerConnection,
+) {
+    let connection = connection.clone();
+    let server = Arc::new(Mutex::new(InterceptedServer {
+        unused_connection: Some(server),
+        client: None,
+    }));
     serve(guest, move |request| {
-        let (visit, target, state) = (visit.clone(), target.clone(), Arc::clone(&state));
-        async move {
-            let (unused, last) = &mut *state.lock().await;
-            pass_secretly(&visit, request, &target, unused, last).await
-        }
+        let connection = connection.clone();
+        let target = target.clone();
+        let server = Arc::clone(&server);
+        async move { forward_with_secrets(&connection, request, &target, &mut *server.lock().await).await }
     })
     .await;
 }
 
-async fn serve<F>(guest: impl Io, answer: impl Fn(Request<Incoming>) -> F + Send + 'static)
+async fn serve<F>(guest: impl Io, handle_request: impl Fn(Request<Incoming>) -> F + Send + 'static)
 where
     F: Future<Output = Result<Response, Refusal>> + Send + 'static,
 {
     let service = service_fn(move |request| {
-        let answered = answer(request);
-        async move { Ok::<_, Infallible>(answered.await.unwrap_or_else(explain)) }
+        let response = handle_request(request);
+        async move { Ok::<_, Infallible>(response.await.unwrap_or_else(refusal_response)) }
     });
-    let mut server = hyper::server::conn::http1::Builder::new();
-    server.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT);
-    server
+    let mut builder = hyper::server::conn::http1::Builder::new();
+    builder
+        .timer(TokioTimer::new())
+        .header_read_timeout(IDLE_TIMEOUT)
         .half_close(true)
         .preserve_header_case(true)
         .auto_date_header(false);
-    server
+    // An error here is the workload's doing: bad HTTP, an idle connection or a reset.
+    builder
         .serve_connection(TokioIo::new(guest), service)
         .with_upgrades()
         .await
         .ok();
 }
 
-/// After a `CONNECT`, most clients show the status line and not the body.
-fn explain(Refusal { status, message }: Refusal) -> Response {
+fn refusal_response(Refusal { status, message }: Refusal) -> Response {
     let mut response = Response::new(Either::Right(Full::from(format!("{message}\n"))));
     *response.status_mut() = status;
-    response
-        .headers_mut()
-        .insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
-    response
-        .headers_mut()
-        .insert(CONNECTION, HeaderValue::from_static("close"));
+    let headers = response.headers_mut();
+    headers.insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
+    headers.insert(CONNECTION, HeaderValue::from_static("close"));
+    // After a failed `CONNECT`, most programs show the status line and not the body.
     if let Ok(reason) = ReasonPhrase::try_from(message) {
         response.extensions_mut().insert(reason);
     }
     response
 }
 
-fn target_of(visit: &Visit, uri: &Uri, default_port: u16) -> Result<Target, Refusal> {
-    uri.authority()
-        .and_then(|authority| Target::of(authority, default_port))
-        .ok_or_else(|| {
-            let asked = Target {
-                host: uri.host().unwrap_or_default().chars().take(256).collect(),
-                port: uri.port_u16().unwrap_or(default_port),
-            };
-            visit.refuse(
-                &asked,
-                StatusCode::BAD_REQUEST,
-                "a request to the proxy must name a host and a port".into(),
-            )
-        })
+fn parse_target(connection: &GuestConnection, uri: &Uri, default_port: u16) -> Result<Target, Refusal> {
+    if let Some(target) = uri
+        .authority()
+        .and_then(|authority| Target::from_uri_authority(authority, default_port))
+    {
+        return Ok(target);
+    }
+    let invalid_target = Target {
+        host: uri
+            .host()
+            .unwrap_or_default()
+            .chars()
+            .take(MAX_REPORTED_HOST_CHARS)
+            .collect(),
+        port: uri.port_u16().unwrap_or(default_port),
+    };
+    let reason = "a request to the proxy must name a host and a port";
+    Err(connection.refuse(&invalid_target, StatusCode::BAD_REQUEST, reason))
 }
 
-async fn connect(visit: &Visit, request: Request<Incoming>) -> Result<Response, Refusal> {
-    let target = target_of(visit, request.uri(), 0)?;
-    let (link, same) = (visit.connect(&target, false).await?, visit.clone());
-    visit.spawn(async move {
+/// Handles a `CONNECT`.
+async fn open_tunnel(connection: &GuestConnection, request: Request<Incoming>) -> Result<Response, Refusal> {
+    let target = parse_target(connection, request.uri(), NO_DEFAULT_PORT)?;
+    let server = connection.connect(&target, Traffic::Tunnel).await?;
+    let task_connection = connection.clone();
+    connection.spawn(async move {
         if let Ok(guest) = hyper::upgrade::on(request).await {
-            // Boxed, since it may serve requests in turn.
-            let carried: std::pin::Pin<Box<dyn Future<Output = ()> + Send>> =
-                Box::pin(tunnel::carry(&same, TokioIo::new(guest), link, target));
-            carried.await;
+            // The box erases the future's type, because a tunnel calls back into this module to serve requests.
+            let tunnel: Pin<Box<dyn Future<Output = ()> + Send>> = Box::pin(tunnel::copy_or_intercept(
+                &task_connection,
+                TokioIo::new(guest),
+                server,
+                target,
+            ));
+            tunnel.await;
         }
     });
     Ok(Response::new(Either::Right(Full::default())))
 }
 
-async fn pass_plainly(
-    visit: &Visit,
+/// Handles a request for an `http://` URL. No secret is ever put in one.
+async fn forward_plain(
+    connection: &GuestConnection,
     mut request: Request<Incoming>,
-    last: &mut Option<Server>,
+    last_client: &mut Option<HttpClient>,
 ) -> Result<Response, Refusal> {
     let is_http = request.uri().scheme_str() == Some("http");
-    let target = target_of(visit, request.uri(), if is_http { 80 } else { 443 })?;
+    let target = parse_target(connection, request.uri(), if is_http { HTTP_PORT } else { HTTPS_PORT })?;
     if !is_http {
-        return Err(visit.refuse(
-            &target,
-            StatusCode::BAD_REQUEST,
-            "anything but http:// needs a CONNECT".into(),
-        ));
+        return Err(connection.refuse(&target, StatusCode::BAD_REQUEST, "anything but http:// needs a CONNECT"));
     }
-    let server = match reusable(last, &target).await {
-        Some(server) => server,
+    let client = match take_reusable(last_client, &target).await {
+        Some(client) => client,
         None => {
-            let link = visit.connect(&target, true).await?;
-            shake_hands(visit, &target, link.relay(), link).await?
+            let server = connection.connect(&target, Traffic::PlainHttp).await?;
+            HttpClient::handshake(connection, &target, server.upstream(), server).await?
         }
     };
-    // Another host's name here could reach that host through a shared front end.
-    let host = target.to_string();
-    let host = HeaderValue::try_from(host.strip_suffix(":80").unwrap_or(&host));
-    let headers = request.headers_mut();
+    replace_proxy_headers(request.headers_mut(), &client);
+    if request.method() == Method::TRACE && client.upstream.is_some() {
+        let reason = "a TRACE could echo the login of the host's proxy";
+        return Err(connection.refuse(&target, StatusCode::METHOD_NOT_ALLOWED, reason));
+    }
+    last_client.insert(client).send(connection, request).await
+}
+
+fn replace_proxy_headers(headers: &mut HeaderMap, client: &HttpClient) {
     headers.remove(PROXY_AUTHORIZATION);
     headers.remove("proxy-connection");
+    // The workload's own `Host` could reach a forbidden site through a front end that the two sites share.
     headers.remove(HOST);
-    headers.extend(host.ok().map(|host| (HOST, host)));
-    headers.extend(
-        server
-            .relay
-            .iter()
-            .filter_map(|relay| Some((PROXY_AUTHORIZATION, relay.login.clone()?))),
-    );
-    if request.method() == Method::TRACE && server.relay.is_some() {
-        return Err(visit.refuse(
-            &target,
-            StatusCode::METHOD_NOT_ALLOWED,
-            "a TRACE could echo the login of the host's proxy".into(),
-        ));
+    let host = client.target.to_string();
+    if let Ok(host) = HeaderValue::try_from(host.strip_suffix(":80").unwrap_or(&host)) {
+        headers.insert(HOST, host);
     }
-    exchange(visit, request, last.insert(server)).await
+    if let Some(UpstreamTarget {
+        authorization: Some(authorization),
+        ..
+    }) = &client.upstream
+    {
+        headers.insert(PROXY_AUTHORIZATION, authorization.clone());
+    }
 }
 
-async fn pass_secretly(
-    visit: &Visit,
+/// Handles a request inside intercepted TLS: inserts the secrets' values, and sends it over verified TLS.
+async fn forward_with_secrets(
+    connection: &GuestConnection,
     mut request: Request<Incoming>,
     target: &Target,
-    unused: &mut Option<Link>,
-    last: &mut Option<Server>,
+    server: &mut InterceptedServer,
 ) -> Result<Response, Refusal> {
-    // A front end could take what comes before an `@` for the host.
-    let names_target =
-        |named: Authority| !named.as_str().contains('@') && Target::of(&named, 443).as_ref() == Some(target);
-    let mut hosts = request
-        .headers()
-        .get_all(HOST)
-        .iter()
-        .map(|host| host.as_bytes().try_into().ok().is_some_and(names_target));
-    if (hosts.next(), hosts.next()) != (Some(true), None)
-        || !request.uri().authority().cloned().is_none_or(names_target)
-    {
-        return Err(visit.refuse(
-            target,
-            StatusCode::MISDIRECTED_REQUEST,
-            "it has a secret, and the request names another host".into(),
-        ));
+    if !names_only_target(&request, target) {
+        let reason = "it has a secret, and the request names another host";
+        return Err(connection.refuse(target, StatusCode::MISDIRECTED_REQUEST, reason));
     }
     if matches!(*request.method(), Method::TRACE | Method::CONNECT) {
-        return Err(visit.refuse(
-            target,
-            StatusCode::METHOD_NOT_ALLOWED,
-            format!("a {} could reveal its secret", request.method()),
-        ));
+        let reason = format!("a {} could reveal its secret", request.method());
+        return Err(connection.refuse(target, StatusCode::METHOD_NOT_ALLOWED, reason));
     }
-    secrets::fill(request.headers_mut(), &visit.proxy.0.secrets.meant_for(target))
-        .map_err(|reason| visit.refuse(target, StatusCode::FORBIDDEN, reason))?;
-    let server = match reusable(last, target).await {
-        Some(server) => server,
+    secrets::insert_values(
+        request.headers_mut(),
+        &connection.proxy.state.secrets.for_target(target),
+    )
+    .map_err(|reason| connection.refuse(target, StatusCode::FORBIDDEN, reason))?;
+    let client = match take_reusable(&mut server.client, target).await {
+        Some(client) => client,
         None => {
-            let link = match unused.take() {
-                Some(link) => link,
-                None => visit.connect(target, false).await?,
+            let stream = match server.unused_connection.take() {
+                Some(stream) => stream,
+                None => connection.connect(target, Traffic::Tunnel).await?,
             };
-            shake_hands(visit, target, None, tunnel::verified(visit, link, target).await?).await?
+            let tls = tunnel::connect_tls(connection, stream, target).await?;
+            HttpClient::handshake(connection, target, None, tls).await?
         }
     };
-    exchange(visit, request, last.insert(server)).await
+    server.client.insert(client).send(connection, request).await
 }
 
-async fn reusable(last: &mut Option<Server>, target: &Target) -> Option<Server> {
-    let mut server = last.take().filter(|server| server.target == *target)?;
-    server.sender.ready().await.ok().map(|()| server)
+/// Whether the request has exactly one `Host` header, and both that header and the URL name `target`.
+fn names_only_target<B>(request: &Request<B>, target: &Target) -> bool {
+    let is_target = |authority: &Authority| {
+        // A front end could take what comes before an `@` for the host.
+        !authority.as_str().contains('@') && Target::from_uri_authority(authority, HTTPS_PORT).as_ref() == Some(target)
+    };
+    let hosts: Vec<_> = request.headers().get_all(HOST).iter().collect();
+    let [host] = hosts[..] else {
+        return false;
+    };
+    Authority::try_from(host.as_bytes()).is_ok_and(|host| is_target(&host))
+        && request.uri().authority().is_none_or(is_target)
 }
 
-async fn shake_hands(visit: &Visit, target: &Target, relay: Option<Relay>, server: impl Io) -> Result<Server, Refusal> {
-    let shaken = hyper::client::conn::http1::Builder::new()
-        .preserve_header_case(true)
-        .handshake(TokioIo::new(server))
-        .await;
-    let (sender, connection) =
-        shaken.map_err(|cause| visit.refuse(target, StatusCode::BAD_GATEWAY, cause.to_string()))?;
-    let closed = CancellationToken::new();
-    visit.spawn(closed.clone().run_until_cancelled_owned(connection.with_upgrades()));
-    Ok(Server {
-        target: target.clone(),
-        sender,
-        relay,
-        closer: Some(closed.drop_guard()),
-    })
+/// Takes the previous request's client, and returns it if it leads to `target` and is still open.
+async fn take_reusable(last_client: &mut Option<HttpClient>, target: &Target) -> Option<HttpClient> {
+    let mut client = last_client.take().filter(|client| client.target == *target)?;
+    client.sender.ready().await.ok()?;
+    Some(client)
 }
 
-async fn exchange(visit: &Visit, mut request: Request<Incoming>, server: &mut Server) -> Result<Response, Refusal> {
-    let failed = |reason: String| visit.refuse(&server.target, StatusCode::BAD_GATEWAY, reason);
-    let origin = server
-        .relay
-        .as_ref()
-        .map(|relay| format!("http://{}", relay.target))
-        .unwrap_or_default();
-    let query = request
-        .uri()
-        .query()
-        .map(|query| format!("?{query}"))
-        .unwrap_or_default();
-    let uri = format!("{origin}{}{query}", request.uri().path()).parse::<Uri>();
-    *request.uri_mut() = uri.map_err(|cause| failed(cause.to_string()))?;
-    let guest = hyper::upgrade::on(&mut request);
-    let mut response = server
-        .sender
-        .send_request(request)
-        .await
-        .map_err(|cause| failed(cause.to_string()))?;
-    if response.status() == StatusCode::SWITCHING_PROTOCOLS {
-        // The server could be made to say so, and the host's proxy would then take the next bytes for a request.
-        if server.relay.is_some() {
-            return Err(failed(
-                "through the host's own proxy, an upgrade needs a CONNECT".into(),
-            ));
-        }
-        server.closer.take().map(DropGuard::disarm);
-        let upgraded = hyper::upgrade::on(&mut response);
-        visit.spawn(async move {
-            if let Ok((guest, server)) = tokio::try_join!(guest, upgraded) {
-                tunnel::copy(TokioIo::new(guest), TokioIo::new(server)).await;
-            }
-        });
+impl HttpClient {
+    async fn handshake(
+        connection: &GuestConnection,
+        target: &Target,
+        upstream: Option<UpstreamTarget>,
+        stream: impl Io,
+    ) -> Result<Self, Refusal> {
+        let (sender, driver) = hyper::client::conn::http1::Builder::new()
+            .preserve_header_case(true)
+            .handshake(TokioIo::new(stream))
+            .await
+            .map_err(|cause| connection.refuse(target, StatusCode::BAD_GATEWAY, cause.to_string()))?;
+        let close = CancellationToken::new();
+        connection.spawn(close.clone().run_until_cancelled_owned(driver.with_upgrades()));
+        Ok(Self {
+            target: target.clone(),
+            sender,
+            upstream,
+            close_guard: Some(close.drop_guard()),
+        })
     }
-    Ok(response.map(Either::Left))
+
+    /// Sends the request and returns the response. After an upgrade, as to a WebSocket, a task copies the bytes.
+    async fn send(
+        &mut self,
+        connection: &GuestConnection,
+        mut request: Request<Incoming>,
+    ) -> Result<Response, Refusal> {
+        let bad_gateway = |reason: String| connection.refuse(&self.target, StatusCode::BAD_GATEWAY, reason);
+        let uri = self.outgoing_uri(request.uri()).parse::<Uri>();
+        *request.uri_mut() = uri.map_err(|cause| bad_gateway(cause.to_string()))?;
+        let guest_upgrade = hyper::upgrade::on(&mut request);
+        let mut response = self
+            .sender
+            .send_request(request)
+            .await
+            .map_err(|cause| bad_gateway(cause.to_string()))?;
+        if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+            // The workload could make a server send this status. The upstream proxy would then take
+            // the workload's next bytes for a new request, which no policy has checked.
+            if self.upstream.is_some() {
+                return Err(bad_gateway(
+                    "through the host's own proxy, an upgrade needs a CONNECT".into(),
+                ));
+            }
+            if let Some(guard) = self.close_guard.take() {
+                guard.disarm();
+            }
+            let server_upgrade = hyper::upgrade::on(&mut response);
+            connection.spawn(async move {
+                if let Ok((guest, server)) = tokio::try_join!(guest_upgrade, server_upgrade) {
+                    tunnel::copy(TokioIo::new(guest), TokioIo::new(server)).await;
+                }
+            });
+        }
+        Ok(response.map(Either::Left))
+    }
+
+    /// A server gets the path and the query. An upstream proxy gets an absolute URL.
+    fn outgoing_uri(&self, uri: &Uri) -> String {
+        let origin = self
+            .upstream
+            .as_ref()
+            .map(|upstream| format!("http://{}", upstream.target))
+            .unwrap_or_default();
+        let query = uri.query().map(|query| format!("?{query}")).unwrap_or_default();
+        format!("{origin}{}{query}", uri.path())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_request_with_a_secret_must_name_its_target_once_and_no_other() {
+        let target = Target::new("a.test", HTTPS_PORT).unwrap();
+        for (uri, hosts, expected) in [
+            ("/", &["a.test"][..], true),
+            ("https://a.test/", &["A.test:443"], true),
+            ("/", &[], false),
+            ("/", &["a.test", "a.test"], false),
+            ("/", &["b.test"], false),
+            ("/", &["b.test@a.test"], false),
+            ("https://b.test/", &["a.test"], false),
+        ] {
+            let mut request = Request::get(uri);
+            for host in hosts {
+                request = request.header(HOST, *host);
+            }
+            assert_eq!(
+                names_only_target(&request.body(()).unwrap(), &target),
+                expected,
+                "{uri} {hosts:?}"
+            );
+        }
+    }
 }

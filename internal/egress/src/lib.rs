@@ -1,26 +1,45 @@
-//! The proxy through which a sandbox reaches the outside. It runs on the host, and trusts nothing
-//! that it is sent. Internal: any release may change it.
+//! The proxy through which a sandbox reaches the outside. It runs on the host, and trusts nothing that it is sent.
+//!
+//! This crate is internal to sandkit: any release may change it.
+//!
+//! The client hands each connection from the sandbox to [`ConnectionSlot::serve`]. The proxy reads an HTTP proxy
+//! request, checks its target against the sandbox's [`Policy`], connects, and copies bytes. For a host that has
+//! a secret, the proxy terminates TLS with the sandbox's own CA, and replaces the secret's placeholder in headers.
+//!
+//! An *upstream proxy* is one that the host itself must use, such as one that `HTTPS_PROXY` names.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `proxy` | The shared state, and the periodic check of open connections against the policy |
+//! | `open_connections`, `observers` | Track open connections; report them to the audit log |
+//! | `guest_connection`, `server_connection` | The sandbox's side and the server's side of a connection |
+//! | `http`, `tunnel` | Serve HTTP requests; copy a tunnel's bytes or intercept its TLS |
+//! | `target`, `policy`, `route` | Parse a target, decide on it, and connect to it |
+//! | `secrets`, `ca` | Insert secrets' values; sign certificates for intercepted hosts |
 
-mod authority;
+#![forbid(unsafe_code)]
+
+mod ca;
+mod guest_connection;
 mod http;
-mod link;
+mod observers;
+mod open_connections;
 mod policy;
 mod proxy;
 mod route;
 mod secrets;
+mod server_connection;
 mod target;
 mod tunnel;
-mod visit;
 
-pub use authority::Authority;
-pub use policy::Policy;
-pub use proxy::{Place, Proxy, Surroundings};
-pub use route::has_upstream;
-pub use target::{HOST_ALIAS, Target};
 use tokio::io::{AsyncRead, AsyncWrite};
 
-/// A connection, from the sandbox or to a server.
+pub use ca::CertificateAuthority;
+pub use policy::Policy;
+pub use proxy::{ConnectionSlot, Proxy, ProxyEnvironment};
+pub use route::has_upstream_proxy;
+pub use target::{HOST_ALIAS, Target};
+
+/// A byte stream, from the sandbox or to a server.
 pub trait Io: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Io for T {}
-
-use sandkit_support::lock;

@@ -1,4 +1,4 @@
-//! Which names and addresses a network allows. Nothing here sends anything.
+//! Decides which names and addresses a sandbox's network policy allows. Nothing here sends any traffic.
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::LazyLock;
@@ -6,161 +6,190 @@ use std::sync::LazyLock;
 use ipnet::IpNet;
 use sandkit_core::{Error, Network, Result};
 
-use crate::target::{HOST_ALIAS, Target, address_of};
+use crate::target::{HOST_ALIAS, Target, literal_address};
 
-/// What IANA's special-purpose registries do not mark as globally reachable, with multicast and
-/// with the IPv6 blocks that tunnel to an IPv4 address.
-static NOT_PUBLIC: LazyLock<Vec<IpNet>> = LazyLock::new(|| {
+/// The CIDR blocks that IANA's special-purpose registries do not mark as globally reachable, together with
+/// multicast and the IPv6 blocks that tunnel to an IPv4 address.
+static PRIVATE_BLOCKS: LazyLock<Vec<IpNet>> = LazyLock::new(|| {
     "0.0.0.0/8 10.0.0.0/8 100.64.0.0/10 127.0.0.0/8 169.254.0.0/16 172.16.0.0/12 192.0.0.0/24 192.0.2.0/24 \
      192.88.99.0/24 192.168.0.0/16 198.18.0.0/15 198.51.100.0/24 203.0.113.0/24 224.0.0.0/3 \
      ::/3 4000::/2 8000::/1 2001::/23 2001:db8::/32 2002::/16 3fff::/20"
         .split_whitespace()
-        .chain([AZURE_HOST])
+        .chain([AZURE_WIRE_SERVER])
         .filter_map(|block| block.parse().ok())
         .collect()
 });
-/// Public in form, and yet the way to a virtual machine's host on Azure.
-const AZURE_HOST: &str = "168.63.129.16/32";
-const NAT64: [u16; 6] = [0x64, 0xff9b, 0, 0, 0, 0];
+/// This address looks public, but on Azure it leads to the VM's own host.
+const AZURE_WIRE_SERVER: &str = "168.63.129.16/32";
+/// An IPv6 address with this prefix leads to the IPv4 address in its last four bytes.
+const NAT64_PREFIX: [u16; 6] = [0x64, 0xff9b, 0, 0, 0, 0];
 
 fn is_public(address: IpAddr) -> bool {
     match address.to_canonical() {
-        IpAddr::V6(wide) if wide.segments().starts_with(&NAT64) => {
-            let [.., a, b, c, d] = wide.octets();
+        IpAddr::V6(ipv6) if ipv6.segments().starts_with(&NAT64_PREFIX) => {
+            let [.., a, b, c, d] = ipv6.octets();
             is_public(Ipv4Addr::new(a, b, c, d).into())
         }
-        address => !NOT_PUBLIC.iter().any(|block| block.contains(&address)),
+        address => !PRIVATE_BLOCKS.iter().any(|block| block.contains(&address)),
     }
 }
 
-/// A network's rules, ready to be asked.
+/// The parsed rules of a [`Network`].
+///
+/// A private address, or one of the host's own, is allowed only by a rule that names it explicitly.
 #[derive(Debug, Clone)]
 pub struct Policy {
-    is_public: bool,
-    /// The host's addresses. A connection to one is local, and passes behind any firewall.
-    own: Vec<IpAddr>,
-    rules: Vec<(Pattern, Option<u16>)>,
+    allows_all_public: bool,
+    /// These count as private even if they are public, because a local connection bypasses any outer firewall.
+    host_addresses: Vec<IpAddr>,
+    rules: Vec<Rule>,
+}
+
+#[derive(Debug, Clone)]
+struct Rule {
+    pattern: Pattern,
+    /// `None` allows every port.
+    port: Option<u16>,
 }
 
 #[derive(Debug, Clone)]
 enum Pattern {
-    Name(String),
-    /// With its leading dot.
-    Below(String),
-    Block(IpNet),
+    ExactName(String),
+    /// The rule `*.example.com`, stored as `.example.com`.
+    NameSuffix(String),
+    Cidr(IpNet),
+}
+
+impl Pattern {
+    fn parse(host: String) -> Self {
+        if let Some(address) = literal_address(&host) {
+            Self::Cidr(address.into())
+        } else if let Ok(block) = host.parse() {
+            Self::Cidr(block)
+        } else if let Some(suffix) = host.strip_prefix('*') {
+            Self::NameSuffix(suffix.to_owned())
+        } else {
+            Self::ExactName(host)
+        }
+    }
 }
 
 impl Policy {
-    /// `direct` allows nothing here, since it does not use the proxy.
+    /// Parses the rules of `network`. The network `direct` allows nothing here, because it does not use the proxy.
     pub fn new(network: &Network) -> Result<Self> {
-        let pattern = |host: String| match (
-            address_of(&host).map(IpNet::from).or(host.parse().ok()),
-            host.strip_prefix('*'),
-        ) {
-            (Some(block), _) => Pattern::Block(block),
-            (None, Some(domain)) => Pattern::Below(domain.to_owned()),
-            (None, None) => Pattern::Name(host),
-        };
-        let rules = network
+        let allows_all_public = *network == Network::Public;
+        let rules: Vec<_> = network
             .destinations()?
             .into_iter()
-            .map(|rule| (pattern(rule.host), rule.port))
+            .map(|destination| Rule {
+                pattern: Pattern::parse(destination.host),
+                port: destination.port,
+            })
             .collect();
-        let mut policy = Self {
-            is_public: *network == Network::Public,
-            own: Vec::new(),
-            rules,
-        };
-        // Going offline must not be able to fail.
-        if policy.is_public || !policy.rules.is_empty() {
-            let own = if_addrs::get_if_addrs().map_err(|cause| Error::io("cannot list the host's addresses", cause))?;
-            policy.own = own.iter().map(if_addrs::Interface::ip).collect();
+        let mut host_addresses = Vec::new();
+        // A policy that allows nothing skips this step, so that going offline cannot fail.
+        if allows_all_public || !rules.is_empty() {
+            let interfaces =
+                if_addrs::get_if_addrs().map_err(|cause| Error::io("cannot list the host's addresses", cause))?;
+            host_addresses.extend(interfaces.iter().map(if_addrs::Interface::ip));
         }
-        Ok(policy)
+        Ok(Self {
+            allows_all_public,
+            host_addresses,
+            rules,
+        })
     }
 
-    /// Whether a rule opens an address that is not public, such as the host's own.
-    pub fn reaches_inward(&self) -> bool {
+    /// Whether any rule allows a private address, or one of the host's own.
+    pub fn allows_private_addresses(&self) -> bool {
         self.rules
             .iter()
-            .any(|(pattern, _)| matches!(pattern, Pattern::Block(block) if self.names_inner(block)))
+            .any(|rule| matches!(&rule.pattern, Pattern::Cidr(block) if self.is_private_block(block)))
     }
 
-    /// Whether `target` may be tried, or else why not. A name that is refused here is never looked
-    /// up, since a look-up could carry data out.
-    pub fn admit(&self, target: &Target) -> Result<(), String> {
-        let is_listed = match target.address() {
-            Some(address) => self.blocks(target.port).any(|block| block.contains(&address)),
-            None => self.lists_by_name(target),
-        };
-        match (is_listed || self.is_public, self.rules.is_empty()) {
-            (true, _) => target
-                .address()
-                .map_or(Ok(()), |address| self.admit_address(address, target.port)),
-            (false, true) => Err("the sandbox's network is off".into()),
-            (false, false) => Err("it is not on the sandbox's allow-list".into()),
-        }
-    }
-
-    /// Whether an admitted name may lead to `address`.
-    pub(crate) fn admit_address(&self, address: IpAddr, port: u16) -> Result<(), String> {
-        let address = address.to_canonical();
-        let is_outer = is_public(address) && !self.own.contains(&address);
-        if is_outer
-            || self
-                .blocks(port)
-                .any(|block| self.names_inner(block) && block.contains(&address))
-        {
-            return Ok(());
-        }
-        // Which address would tell the workload about the host's network.
-        let hint = if address.is_loopback() {
-            format!("; the host's own is {HOST_ALIAS}")
-        } else {
-            String::new()
-        };
-        Err(format!(
-            "its address is not public or is the host's, and no rule names that address{hint}"
-        ))
-    }
-
-    fn lists_by_name(&self, target: &Target) -> bool {
-        let covers = |pattern: &Pattern| matches!(pattern, Pattern::Below(domain) if target.host.ends_with(domain));
-        self.lists_exactly(target) || self.on(target.port).any(covers)
-    }
-
-    pub(crate) fn lists_exactly(&self, target: &Target) -> bool {
-        self.on(target.port)
-            .any(|pattern| matches!(pattern, Pattern::Name(name) if *name == target.host))
-    }
-
-    /// Whether a rule has a whole name, which the host's own proxy would be left to resolve.
+    /// Whether any rule is a name without a wildcard. An upstream proxy is left to resolve such a name itself.
     pub fn has_exact_name(&self) -> bool {
         self.rules
             .iter()
-            .any(|(pattern, _)| matches!(pattern, Pattern::Name(_)))
+            .any(|rule| matches!(rule.pattern, Pattern::ExactName(_)))
     }
 
-    /// A block such as 0.0.0.0/0 covers inner addresses without naming them.
-    fn names_inner(&self, block: &IpNet) -> bool {
-        NOT_PUBLIC.iter().any(|private| private.contains(block))
-            || self.own.iter().any(|own| IpNet::from(*own) == *block)
+    /// Checks whether `target` may be tried, and gives the reason if not.
+    ///
+    /// A name that is refused here must never be resolved, because a DNS query could carry data out.
+    pub fn admit(&self, target: &Target) -> Result<(), String> {
+        let address = target.address();
+        let is_listed = match address {
+            Some(address) => self.blocks_for(target.port).any(|block| block.contains(&address)),
+            None => self.lists_exactly(target) || self.lists_by_wildcard(target),
+        };
+        if !is_listed && !self.allows_all_public {
+            let reason = if self.rules.is_empty() {
+                "the sandbox's network is off"
+            } else {
+                "it is not on the sandbox's allow-list"
+            };
+            return Err(reason.into());
+        }
+        match address {
+            Some(address) => self.admit_address(address, target.port),
+            None => Ok(()),
+        }
     }
 
-    fn on(&self, port: u16) -> impl Iterator<Item = &Pattern> {
+    /// Checks whether a target that was admitted may lead to `address`.
+    pub(crate) fn admit_address(&self, address: IpAddr, port: u16) -> Result<(), String> {
+        let address = address.to_canonical();
+        if is_public(address) && !self.host_addresses.contains(&address) {
+            return Ok(());
+        }
+        if self
+            .blocks_for(port)
+            .any(|block| self.is_private_block(block) && block.contains(&address))
+        {
+            return Ok(());
+        }
+        // The reason leaves the address out, which would tell the workload about the host's network.
+        let mut reason = "its address is not public or is the host's, and no rule names that address".to_owned();
+        if address.is_loopback() {
+            reason += &format!("; the host's own is {HOST_ALIAS}");
+        }
+        Err(reason)
+    }
+
+    /// Whether a rule without a wildcard has the target's name.
+    pub(crate) fn lists_exactly(&self, target: &Target) -> bool {
+        self.patterns_for(target.port)
+            .any(|pattern| matches!(pattern, Pattern::ExactName(name) if *name == target.host))
+    }
+
+    fn lists_by_wildcard(&self, target: &Target) -> bool {
+        self.patterns_for(target.port)
+            .any(|pattern| matches!(pattern, Pattern::NameSuffix(suffix) if target.host.ends_with(suffix)))
+    }
+
+    /// Whether `block` is wholly private, or is exactly one of the host's addresses.
+    ///
+    /// A wide block such as 0.0.0.0/0 covers private addresses, but does not name them explicitly.
+    fn is_private_block(&self, block: &IpNet) -> bool {
+        PRIVATE_BLOCKS.iter().any(|private| private.contains(block))
+            || self
+                .host_addresses
+                .iter()
+                .any(|address| IpNet::from(*address) == *block)
+    }
+
+    fn patterns_for(&self, port: u16) -> impl Iterator<Item = &Pattern> {
         self.rules
             .iter()
-            .filter(move |(_, only)| only.is_none_or(|only| only == port))
-            .map(|(pattern, _)| pattern)
+            .filter(move |rule| rule.port.is_none_or(|rule_port| rule_port == port))
+            .map(|rule| &rule.pattern)
     }
 
-    fn blocks(&self, port: u16) -> impl Iterator<Item = &IpNet> {
-        self.on(port).filter_map(|pattern| {
-            if let Pattern::Block(block) = pattern {
-                Some(block)
-            } else {
-                None
-            }
+    fn blocks_for(&self, port: u16) -> impl Iterator<Item = &IpNet> {
+        self.patterns_for(port).filter_map(|pattern| match pattern {
+            Pattern::Cidr(block) => Some(block),
+            _ => None,
         })
     }
 }
@@ -215,7 +244,7 @@ mod tests {
 
     #[test]
     fn every_listed_block_parses() {
-        assert_eq!(NOT_PUBLIC.len(), 22);
+        assert_eq!(PRIVATE_BLOCKS.len(), 22);
     }
 
     #[test]
@@ -224,7 +253,7 @@ mod tests {
             Policy::new(&Network::Public).unwrap(),
             allowing(&["0.0.0.0/0", "::/0", "a.com"]),
         ] {
-            assert!(!policy.reaches_inward() && !admits(&policy, HOST_ALIAS, 80));
+            assert!(!policy.allows_private_addresses() && !admits(&policy, HOST_ALIAS, 80));
             for (addresses, expected) in [(&PRIVATE[..], false), (&PUBLIC, true)] {
                 for address in addresses {
                     assert_eq!(admits(&policy, address, 80), expected, "{address}");
@@ -241,7 +270,7 @@ mod tests {
     #[test]
     fn a_rule_opens_the_private_addresses_and_the_port_that_it_names() {
         let policy = allowing(&["127.0.0.1:8000", "10.1.0.0/16", "[::1]:9", "db.corp"]);
-        assert!(policy.reaches_inward());
+        assert!(policy.allows_private_addresses());
         for (host, port, expected) in [
             ("127.0.0.1", 8000, true),
             (HOST_ALIAS, 8000, true),
@@ -266,14 +295,16 @@ mod tests {
     #[test]
     fn the_hosts_public_address_needs_its_own_rule() {
         let on_host = |policy| Policy {
-            own: vec!["1.1.1.1".parse().unwrap()],
+            host_addresses: vec!["1.1.1.1".parse().unwrap()],
             ..policy
         };
         for policy in [Policy::new(&Network::Public).unwrap(), allowing(&["1.1.1.0/24"])].map(on_host) {
-            assert!(!admits(&policy, "1.1.1.1", 22) && admits(&policy, "1.1.1.2", 22) && !policy.reaches_inward());
+            assert!(
+                !admits(&policy, "1.1.1.1", 22) && admits(&policy, "1.1.1.2", 22) && !policy.allows_private_addresses()
+            );
         }
         let named = on_host(allowing(&["1.1.1.1"]));
-        assert!(admits(&named, "1.1.1.1", 22) && named.reaches_inward());
+        assert!(admits(&named, "1.1.1.1", 22) && named.allows_private_addresses());
     }
 
     #[test]

@@ -1,184 +1,265 @@
-//! Makes the connection to an allowed target, directly or through the host's own proxy.
+//! Checks a target against the policy, resolves it, and connects to it directly or through an upstream proxy.
 
 use std::net::IpAddr;
 use std::time::Duration;
 
 use http_body_util::Empty;
 use hyper::header::{HOST, HeaderValue, PROXY_AUTHORIZATION};
-use hyper::{Request, StatusCode};
+use hyper::{Request, StatusCode, Uri};
 use hyper_util::client::proxy::matcher::{Intercept, Matcher};
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 
-use crate::visit::Visit;
-use crate::{Io, Policy, Target};
+use crate::Io;
+use crate::policy::Policy;
+use crate::proxy::Proxy;
+use crate::target::{HTTP_PORT, Target};
 
-/// How long one address has to itself before the next is tried too.
-const HEAD_START: Duration = Duration::from_millis(250);
+/// How long one address is tried alone before the next is tried too, as in Happy Eyeballs (RFC 8305).
+const NEXT_ADDRESS_DELAY: Duration = Duration::from_millis(250);
 const MAX_ADDRESSES: usize = 4;
 
-type Failure = (StatusCode, String);
+/// What a connection will carry. This decides how an upstream proxy is used.
+#[derive(Clone, Copy)]
+pub(crate) enum Traffic {
+    /// Plain HTTP requests, which an upstream proxy takes directly.
+    PlainHttp,
+    /// Any bytes, for which an upstream proxy needs a `CONNECT`.
+    Tunnel,
+}
 
+/// An open connection towards a target.
 pub(crate) struct Route {
-    pub(crate) server: Box<dyn Io>,
-    /// Unless the host's proxy chose it.
+    pub(crate) stream: Box<dyn Io>,
+    /// The target's address, unless an upstream proxy resolves the name.
     pub(crate) address: Option<IpAddr>,
-    /// Set if `server` is the host's proxy, awaiting plain requests.
-    pub(crate) relay: Option<Relay>,
+    /// Set if `stream` ends at an upstream proxy, which needs requests with absolute URLs.
+    pub(crate) upstream: Option<UpstreamTarget>,
 }
 
+/// What to ask an upstream proxy for.
 #[derive(Clone)]
-pub(crate) struct Relay {
-    /// What to ask it for.
+pub(crate) struct UpstreamTarget {
     pub(crate) target: Target,
-    pub(crate) login: Option<HeaderValue>,
+    pub(crate) authorization: Option<HeaderValue>,
 }
 
-pub(crate) async fn open(visit: &Visit, target: &Target, is_http: bool) -> Result<Route, Failure> {
-    let forbidden = |reason| (StatusCode::FORBIDDEN, reason);
-    let policy = visit
-        .proxy
-        .policy()
-        .await
-        .map_err(|_| forbidden("the sandbox's policy cannot be read just now".into()))?;
-    policy.admit(target).map_err(forbidden)?;
-    let surroundings = &visit.proxy.0.surroundings;
-    let found = match target.address() {
-        Some(address) => Ok(vec![address]),
-        None => visit.proxy.resolve(&target.host).await,
-    };
-    let url = format!("{}://{target}", if is_http { "http" } else { "https" });
-    let upstream = url.parse().ok().and_then(|url| surroundings.upstream().intercept(&url));
-    let is_named = policy.lists_exactly(target);
-    let addresses = match found {
-        Ok(found) if !found.is_empty() => admitted(&policy, found, target.port).map_err(forbidden)?,
-        // Behind a proxy, a host may have no names of its own.
-        _ if is_named && upstream.is_some() => Vec::new(),
-        _ if upstream.is_some() => {
-            return Err(unreachable(
-                "its name does not resolve here: for the host's own proxy, list it in full",
-            ));
-        }
-        _ => return Err(unreachable("its name does not resolve")),
-    };
-    let Some(upstream) = upstream.filter(|_| !addresses.iter().any(IpAddr::is_loopback)) else {
-        let (server, address) = first_to_answer(addresses, target.port).await?;
-        return Ok(Route {
-            server: Box::new(server),
-            address: Some(address),
-            relay: None,
-        });
-    };
-    // Such proxies filter by name. But a name that the workload chose could resolve anywhere the second time.
-    let address = addresses.first().copied().filter(|_| !is_named);
-    let asked = Target {
-        host: address.map_or_else(|| target.host.clone(), |address| address.to_string()),
-        port: target.port,
-    };
-    let (server, relay) = (
-        reach(&upstream).await?,
-        Relay {
-            target: asked,
-            login: upstream.basic_auth().cloned(),
-        },
-    );
-    if is_http {
-        return Ok(Route {
-            server: Box::new(server),
-            address,
-            relay: Some(relay),
-        });
+pub(crate) struct RouteError {
+    pub(crate) status: StatusCode,
+    /// The workload sees this text.
+    pub(crate) reason: String,
+}
+
+fn forbidden(reason: impl ToString) -> RouteError {
+    RouteError {
+        status: StatusCode::FORBIDDEN,
+        reason: reason.to_string(),
     }
-    Ok(Route {
-        server: tunnel_through(server, relay).await?,
-        address,
-        relay: None,
+}
+
+fn bad_gateway(reason: impl ToString) -> RouteError {
+    RouteError {
+        status: StatusCode::BAD_GATEWAY,
+        reason: reason.to_string(),
+    }
+}
+
+pub(crate) async fn open(proxy: &Proxy, target: &Target, traffic: Traffic) -> Result<Route, RouteError> {
+    let policy = proxy
+        .read_policy()
+        .await
+        .map_err(|_| forbidden("the sandbox's policy cannot be read just now"))?;
+    policy.admit(target).map_err(forbidden)?;
+    let resolved = match target.address() {
+        Some(address) => vec![address],
+        None => proxy.resolve(&target.host).await.unwrap_or_default(),
+    };
+    let upstream = upstream_for(proxy, target, traffic);
+    let is_listed_exactly = policy.lists_exactly(target);
+    let addresses = if !resolved.is_empty() {
+        allowed_addresses(&policy, resolved, target.port)?
+    } else if upstream.is_none() {
+        return Err(bad_gateway("its name does not resolve"));
+    } else if is_listed_exactly {
+        // Behind an upstream proxy, the host may have no DNS of its own.
+        Vec::new()
+    } else {
+        return Err(bad_gateway(
+            "its name does not resolve here: for the host's own proxy, list it in full",
+        ));
+    };
+
+    match upstream {
+        Some(upstream) if !addresses.iter().any(IpAddr::is_loopback) => {
+            // Upstream proxies filter by name, so a name that the user listed is passed on. Any other name may be
+            // the workload's own, and could resolve anywhere the second time, so the checked address is passed instead.
+            let address = if is_listed_exactly {
+                None
+            } else {
+                addresses.first().copied()
+            };
+            open_through_upstream(&upstream, target, address, traffic).await
+        }
+        _ => connect_to_any(addresses, target.port).await,
+    }
+}
+
+/// Whether this process's environment names an upstream proxy.
+pub fn has_upstream_proxy() -> bool {
+    let matcher = Matcher::from_env();
+    ["http://a.invalid", "https://a.invalid"]
+        .into_iter()
+        .any(|url| matcher.intercept(&Uri::from_static(url)).is_some())
+}
+
+fn upstream_for(proxy: &Proxy, target: &Target, traffic: Traffic) -> Option<Intercept> {
+    let scheme = match traffic {
+        Traffic::PlainHttp => "http",
+        Traffic::Tunnel => "https",
+    };
+    let url = format!("{scheme}://{target}").parse().ok()?;
+    proxy.state.environment.upstream().intercept(&url)
+}
+
+/// Returns the first few addresses that the policy allows, in the order in which to try them.
+fn allowed_addresses(policy: &Policy, resolved: Vec<IpAddr>, port: u16) -> Result<Vec<IpAddr>, RouteError> {
+    let mut allowed = Vec::new();
+    let mut last_reason = String::new();
+    for address in resolved {
+        match policy.admit_address(address, port) {
+            Ok(()) => allowed.push(address),
+            Err(reason) => last_reason = reason,
+        }
+    }
+    let Some(first) = allowed.first() else {
+        return Err(forbidden(last_reason));
+    };
+    // The other address family comes second, because the host may have a route for only IPv4 or only IPv6.
+    if let Some(other_family) = allowed.iter().position(|address| address.is_ipv4() != first.is_ipv4()) {
+        allowed.swap(1, other_family);
+    }
+    allowed.truncate(MAX_ADDRESSES);
+    Ok(allowed)
+}
+
+/// Races staggered connection attempts, and returns the first that succeeds.
+async fn connect_to_any(addresses: Vec<IpAddr>, port: u16) -> Result<Route, RouteError> {
+    let mut untried = addresses.into_iter();
+    let mut attempts = JoinSet::new();
+    let mut last_reason = String::new();
+    loop {
+        if let Some(address) = untried.next() {
+            attempts.spawn(async move { (address, TcpStream::connect((address, port)).await) });
+        }
+        let Ok(finished) = tokio::time::timeout(NEXT_ADDRESS_DELAY, attempts.join_next()).await else {
+            continue;
+        };
+        match finished {
+            Some(Ok((address, Ok(stream)))) => {
+                stream.set_nodelay(true).map_err(bad_gateway)?;
+                return Ok(Route {
+                    stream: Box::new(stream),
+                    address: Some(address),
+                    upstream: None,
+                });
+            }
+            Some(Ok((_, Err(cause)))) => last_reason = cause.kind().to_string(),
+            Some(Err(_join_error)) => {}
+            None => return Err(bad_gateway(last_reason)),
+        }
+    }
+}
+
+/// Asks the upstream proxy for `address` if there is one, or else for the target's name.
+async fn open_through_upstream(
+    upstream: &Intercept,
+    target: &Target,
+    address: Option<IpAddr>,
+    traffic: Traffic,
+) -> Result<Route, RouteError> {
+    let stream = connect_to_upstream(upstream).await?;
+    let host = address.map_or_else(|| target.host.clone(), |address| address.to_string());
+    let upstream_target = UpstreamTarget {
+        target: Target {
+            host,
+            port: target.port,
+        },
+        authorization: upstream.basic_auth().cloned(),
+    };
+    Ok(match traffic {
+        Traffic::PlainHttp => Route {
+            stream: Box::new(stream),
+            address,
+            upstream: Some(upstream_target),
+        },
+        Traffic::Tunnel => Route {
+            stream: send_connect(stream, upstream_target).await?,
+            address,
+            upstream: None,
+        },
     })
 }
 
-/// Whether this process sends its connections through a proxy of the host's own.
-pub fn has_upstream() -> bool {
-    ["http://a.invalid", "https://a.invalid"]
-        .into_iter()
-        .any(|url| Matcher::from_env().intercept(&hyper::Uri::from_static(url)).is_some())
-}
-
-fn unreachable(reason: impl ToString) -> Failure {
-    (StatusCode::BAD_GATEWAY, reason.to_string())
-}
-
-fn admitted(policy: &Policy, mut found: Vec<IpAddr>, port: u16) -> Result<Vec<IpAddr>, String> {
-    let mut refusal = String::new();
-    found.retain(|address| {
-        policy
-            .admit_address(*address, port)
-            .map_err(|reason| refusal = reason)
-            .is_ok()
-    });
-    // Both families get a turn, since a host may have a route for only one.
-    if let Some(other) = found.iter().position(|address| address.is_ipv4() != found[0].is_ipv4()) {
-        found.swap(1, other);
-    }
-    found.truncate(MAX_ADDRESSES);
-    if found.is_empty() { Err(refusal) } else { Ok(found) }
-}
-
-async fn first_to_answer(addresses: Vec<IpAddr>, port: u16) -> Result<(TcpStream, IpAddr), Failure> {
-    let (mut untried, mut attempts, mut failure) = (addresses.into_iter(), JoinSet::new(), String::new());
-    loop {
-        if let Some(address) = untried.next() {
-            attempts.spawn(async move {
-                TcpStream::connect((address, port))
-                    .await
-                    .map(|server| (server, address))
-            });
-        }
-        match tokio::time::timeout(HEAD_START, attempts.join_next()).await {
-            Ok(Some(Ok(Ok((server, address))))) => {
-                return server
-                    .set_nodelay(true)
-                    .map(|()| (server, address))
-                    .map_err(unreachable);
-            }
-            Ok(Some(Ok(Err(cause)))) => failure = cause.kind().to_string(),
-            Ok(None) => return Err(unreachable(failure)),
-            _ => {}
-        }
-    }
-}
-
-/// Its address is not for the workload to learn, so no reason holds it.
-async fn reach(upstream: &Intercept) -> Result<TcpStream, Failure> {
+/// No error names the upstream proxy's address, which the workload must not learn.
+async fn connect_to_upstream(upstream: &Intercept) -> Result<TcpStream, RouteError> {
     let url = upstream.uri();
-    let host = url.host().filter(|_| url.scheme_str() == Some("http"));
-    let host = host.ok_or_else(|| unreachable("the host's own proxy must be an http:// one"))?;
-    let server = TcpStream::connect((host.trim_matches(['[', ']']), url.port_u16().unwrap_or(80))).await;
-    server
-        .and_then(|server| server.set_nodelay(true).map(|()| server))
-        .map_err(|cause| unreachable(format!("the host's own proxy does not answer: {}", cause.kind())))
+    let host = match url.host() {
+        Some(host) if url.scheme_str() == Some("http") => host.trim_matches(['[', ']']),
+        _ => return Err(bad_gateway("the host's own proxy must be an http:// one")),
+    };
+    let no_answer =
+        |cause: std::io::Error| bad_gateway(format!("the host's own proxy does not answer: {}", cause.kind()));
+    let stream = TcpStream::connect((host, url.port_u16().unwrap_or(HTTP_PORT)))
+        .await
+        .map_err(no_answer)?;
+    stream.set_nodelay(true).map_err(no_answer)?;
+    Ok(stream)
 }
 
-async fn tunnel_through(server: TcpStream, Relay { target, login }: Relay) -> Result<Box<dyn Io>, Failure> {
-    let broken = |cause: hyper::Error| unreachable(format!("the host's own proxy failed: {cause}"));
-    let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(server))
+/// Sends a `CONNECT` to the upstream proxy, and returns the tunnel.
+async fn send_connect(stream: TcpStream, upstream: UpstreamTarget) -> Result<Box<dyn Io>, RouteError> {
+    let upstream_error = |cause: hyper::Error| bad_gateway(format!("the host's own proxy failed: {cause}"));
+    let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream))
         .await
-        .map_err(broken)?;
-    let mut request = Request::connect(target.to_string()).header(HOST, target.to_string());
-    request = login
-        .into_iter()
-        .fold(request, |request, login| request.header(PROXY_AUTHORIZATION, login));
-    let request = request.body(Empty::<bytes::Bytes>::new()).map_err(unreachable)?;
-    let opened = async {
-        let response = sender.send_request(request).await.map_err(broken)?;
+        .map_err(upstream_error)?;
+    let target = upstream.target.to_string();
+    let mut request = Request::connect(&target).header(HOST, &target);
+    if let Some(authorization) = upstream.authorization {
+        request = request.header(PROXY_AUTHORIZATION, authorization);
+    }
+    let request = request.body(Empty::<bytes::Bytes>::new()).map_err(bad_gateway)?;
+    let open_tunnel = async {
+        let response = sender.send_request(request).await.map_err(upstream_error)?;
         if !response.status().is_success() {
-            return Err(unreachable(format!(
+            return Err(bad_gateway(format!(
                 "the host's own proxy answered {}",
                 response.status()
             )));
         }
-        Ok(Box::new(TokioIo::new(hyper::upgrade::on(response).await.map_err(broken)?)) as Box<dyn Io>)
+        hyper::upgrade::on(response).await.map_err(upstream_error)
     };
-    let carried = async { connection.with_upgrades().await.map_err(broken) };
-    Ok(tokio::try_join!(opened, carried)?.0)
+    let drive_connection = async { connection.with_upgrades().await.map_err(upstream_error) };
+    let (tunnel, ()) = tokio::try_join!(open_tunnel, drive_connection)?;
+    Ok(Box::new(TokioIo::new(tunnel)))
+}
+
+#[cfg(test)]
+mod tests {
+    use sandkit_core::Network;
+
+    use super::*;
+
+    #[test]
+    fn forbidden_addresses_are_dropped_and_the_other_family_comes_second() {
+        let policy = Policy::new(&Network::Public).unwrap();
+        let parse =
+            |addresses: &[&str]| -> Vec<IpAddr> { addresses.iter().map(|text| text.parse().unwrap()).collect() };
+        let allowed = |addresses| allowed_addresses(&policy, parse(addresses), 443).ok();
+        assert_eq!(
+            allowed(&["10.0.0.1", "1.1.1.1", "1.1.1.2", "2606:4700::1"]),
+            Some(parse(&["1.1.1.1", "2606:4700::1", "1.1.1.2"]))
+        );
+        assert_eq!(allowed(&["10.0.0.1"]), None);
+    }
 }

@@ -1,4 +1,4 @@
-//! Puts secrets' values in place of their placeholders, and says whom to trust with them.
+//! Replaces secrets' placeholders with their values, and decides which servers' certificates to trust with them.
 
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -10,11 +10,14 @@ use rustls::pki_types::pem::PemObject;
 use rustls::{ClientConfig, RootCertStore};
 use rustls_platform_verifier::BuilderVerifierExt;
 use sandkit_core::{Destination, Error, ErrorKind, Result, Secret};
+use sandkit_support::lock;
 
-use crate::{Target, lock};
+use crate::target::Target;
 
-/// Parts of the names of headers that servers commonly send back, or show in a log of their own.
-const ECHOED: [&str; 10] = [
+/// So that a request full of placeholders cannot grow to fill the host's memory.
+const MAX_REPLACEMENTS_PER_HEADER: usize = 4;
+/// Servers commonly echo or log headers whose names hold one of these, so by default such headers get no secret.
+const ECHOED_HEADERS: [&str; 10] = [
     "origin",
     "referer",
     "user-agent",
@@ -28,131 +31,169 @@ const ECHOED: [&str; 10] = [
 ];
 
 #[derive(Default)]
-pub(crate) struct Secrets(Mutex<Vec<Secret>>);
+pub(crate) struct Secrets {
+    list: Mutex<Vec<Secret>>,
+}
 
 impl Secrets {
-    /// Adds `secret`, in place of the same one.
-    pub(crate) fn keep(&self, secret: Secret) -> Result<()> {
-        secret.authorities().map(|pem| roots(pem, &secret)).transpose()?;
-        let mut secrets = lock(&self.0);
-        secrets.retain(|other| !other.is_same_as(&secret));
-        secrets.push(secret);
+    /// Adds `secret`, in place of any earlier copy. Fails if its CA certificates do not parse.
+    pub(crate) fn add(&self, secret: Secret) -> Result<()> {
+        if let Some(pem) = secret.authorities() {
+            parse_ca_certificates(pem, &secret)?;
+        }
+        let mut list = lock(&self.list);
+        list.retain(|other| !other.is_same_as(&secret));
+        list.push(secret);
         Ok(())
     }
 
     pub(crate) fn all(&self) -> Vec<Secret> {
-        lock(&self.0).clone()
+        lock(&self.list).clone()
     }
 
-    pub(crate) fn meant_for(&self, target: &Target) -> Vec<Secret> {
-        let is_for = |secret: &Secret| {
-            let rule = secret.host().parse::<Destination>().ok()?;
-            Some(Target::new(&rule.host, rule.port.unwrap_or(target.port))? == *target)
-        };
-        lock(&self.0)
+    /// The secrets that may be sent to `target`.
+    pub(crate) fn for_target(&self, target: &Target) -> Vec<Secret> {
+        lock(&self.list)
             .iter()
-            .filter(|secret| is_for(secret) == Some(true))
+            .filter(|secret| is_for_target(secret, target))
             .cloned()
             .collect()
     }
 }
 
-fn roots(pem: &str, secret: &Secret) -> Result<RootCertStore> {
-    let mut roots = RootCertStore::empty();
-    let mut certificates = CertificateDer::pem_slice_iter(pem.as_bytes());
-    if certificates.all(|found| found.is_ok_and(|found| roots.add(found).is_ok())) && !roots.is_empty() {
-        return Ok(roots);
-    }
-    Err(Error::new(
-        ErrorKind::InvalidInput,
-        format!("what {secret} is to trust is not a list of PEM certificates"),
-    ))
+/// A secret whose host has no port is for every port.
+fn is_for_target(secret: &Secret, target: &Target) -> bool {
+    let Ok(destination) = secret.host().parse::<Destination>() else {
+        return false;
+    };
+    Target::new(&destination.host, destination.port.unwrap_or(target.port)).as_ref() == Some(target)
 }
 
-/// Whom to trust with `secrets`, which are all for one host. Blocks.
-pub(crate) fn trust(secrets: &[Secret]) -> Result<Arc<ClientConfig>> {
-    static THIS_MACHINES: OnceLock<Arc<ClientConfig>> = OnceLock::new();
-    let failed = |cause: rustls::Error| {
+fn parse_ca_certificates(pem: &str, secret: &Secret) -> Result<RootCertStore> {
+    let invalid = || {
+        Error::new(
+            ErrorKind::InvalidInput,
+            format!("what {secret} is to trust is not a list of PEM certificates"),
+        )
+    };
+    let mut roots = RootCertStore::empty();
+    for certificate in CertificateDer::pem_slice_iter(pem.as_bytes()) {
+        let certificate = certificate.map_err(|_| invalid())?;
+        roots.add(certificate).map_err(|_| invalid())?;
+    }
+    if roots.is_empty() {
+        return Err(invalid());
+    }
+    Ok(roots)
+}
+
+/// The TLS configuration for the one host that gets `secrets`. Blocks.
+///
+/// The configuration trusts the secrets' own CA certificates if they have any, and otherwise the system's.
+pub(crate) fn tls_client_config(secrets: &[Secret]) -> Result<Arc<ClientConfig>> {
+    static SYSTEM_CONFIG: OnceLock<Arc<ClientConfig>> = OnceLock::new();
+    let setup_error = |cause: rustls::Error| {
         Error::new(
             ErrorKind::Other,
             format!("the host has no authorities to trust: {cause}"),
         )
     };
-    let config = ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
+    let builder = ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
         .with_safe_default_protocol_versions()
-        .map_err(failed)?;
-    let mut valued = secrets.iter().filter(|secret| secret.reveal().is_some());
-    let first = valued.next();
-    if valued.any(|other| other.authorities() != first.and_then(Secret::authorities)) {
+        .map_err(setup_error)?;
+    if let Some(roots) = custom_ca_certificates(secrets)? {
+        return Ok(builder.with_root_certificates(roots).with_no_client_auth().into());
+    }
+    if let Some(config) = SYSTEM_CONFIG.get() {
+        return Ok(Arc::clone(config));
+    }
+    let config = builder
+        .with_platform_verifier()
+        .map_err(setup_error)?
+        .with_no_client_auth();
+    Ok(Arc::clone(SYSTEM_CONFIG.get_or_init(|| config.into())))
+}
+
+/// The CA certificates on which all the secrets that have a value must agree.
+fn custom_ca_certificates(secrets: &[Secret]) -> Result<Option<RootCertStore>> {
+    let mut with_values = secrets.iter().filter(|secret| secret.reveal().is_some());
+    let Some(first) = with_values.next() else {
+        return Ok(None);
+    };
+    if with_values.any(|other| other.authorities() != first.authorities()) {
         return Err(Error::new(
             ErrorKind::InvalidInput,
             "its secrets trust different authorities",
         ));
     }
-    match (
-        first.and_then(|secret| Some((secret.authorities()?, secret))),
-        THIS_MACHINES.get(),
-    ) {
-        (Some((pem, secret)), _) => Ok(config
-            .with_root_certificates(roots(pem, secret)?)
-            .with_no_client_auth()
-            .into()),
-        (None, Some(known)) => Ok(Arc::clone(known)),
-        (None, None) => {
-            let config = config.with_platform_verifier().map_err(failed)?.with_no_client_auth();
-            Ok(Arc::clone(THIS_MACHINES.get_or_init(|| config.into())))
-        }
-    }
+    first
+        .authorities()
+        .map(|pem| parse_ca_certificates(pem, first))
+        .transpose()
 }
 
-/// Fails, with the reason, if a placeholder's value is not at hand.
-pub(crate) fn fill(headers: &mut HeaderMap, secrets: &[Secret]) -> Result<(), String> {
+/// Replaces the placeholders in `headers`. Fails, with the reason, if this client lacks a placeholder's value.
+pub(crate) fn insert_values(headers: &mut HeaderMap, secrets: &[Secret]) -> Result<(), String> {
     for (name, value) in headers {
-        let may_hold = |secret: &&Secret| match secret.headers() {
-            [] => !ECHOED.iter().any(|part| name.as_str().contains(part)),
-            chosen => chosen.iter().any(|chosen| chosen == name.as_str()),
-        };
-        let secrets: Vec<_> = secrets.iter().filter(may_hold).collect();
         let Ok(text) = str::from_utf8(value.as_bytes()) else {
             continue;
         };
-        // git and pip send a token as a password.
-        let login = text
-            .split_once(' ')
-            .filter(|(scheme, _)| name == AUTHORIZATION && scheme.eq_ignore_ascii_case("basic"));
-        let filled = match login
-            .and_then(|(_, login)| String::from_utf8(BASE64_STANDARD.decode(login.trim()).ok()?).ok())
-        {
-            Some(login) => filled(&login, &secrets)?.map(|login| format!("Basic {}", BASE64_STANDARD.encode(login))),
-            None => filled(text, &secrets)?,
+        let secrets: Vec<_> = secrets
+            .iter()
+            .filter(|secret| may_go_in_header(secret, name.as_str()))
+            .collect();
+        // git and pip send a token as the password of Basic authentication, where Base64 hides the placeholder.
+        let basic_credentials = if name == AUTHORIZATION {
+            decode_basic_auth(text)
+        } else {
+            None
         };
-        if let Some(filled) = filled {
-            *value = HeaderValue::try_from(filled).map_err(|_| "a secret does not fit in a header")?;
+        let new_text = match basic_credentials {
+            Some(credentials) => replace_placeholders(&credentials, &secrets)?
+                .map(|credentials| format!("Basic {}", BASE64_STANDARD.encode(credentials))),
+            None => replace_placeholders(text, &secrets)?,
+        };
+        if let Some(new_text) = new_text {
+            *value = HeaderValue::try_from(new_text).map_err(|_| "a secret does not fit in a header")?;
             value.set_sensitive(true);
         }
     }
     Ok(())
 }
 
-/// `None` if `text` has no placeholder.
-fn filled(text: &str, secrets: &[&Secret]) -> Result<Option<String>, String> {
-    /// So that a request of placeholders cannot grow to fill the host's memory.
-    const MOST_IN_ONE_HEADER: usize = 4;
-    let mut filled: Option<String> = None;
-    for secret in secrets.iter().filter(|secret| text.contains(&secret.placeholder())) {
+fn may_go_in_header(secret: &Secret, header_name: &str) -> bool {
+    match secret.headers() {
+        [] => !ECHOED_HEADERS.iter().any(|part| header_name.contains(part)),
+        allowed_names => allowed_names.iter().any(|allowed| allowed == header_name),
+    }
+}
+
+/// Returns the `USER:PASSWORD` of a `Basic` authorization.
+fn decode_basic_auth(authorization: &str) -> Option<String> {
+    let (scheme, base64) = authorization.split_once(' ')?;
+    if !scheme.eq_ignore_ascii_case("basic") {
+        return None;
+    }
+    String::from_utf8(BASE64_STANDARD.decode(base64.trim()).ok()?).ok()
+}
+
+/// Returns `None` if `text` has no placeholder.
+fn replace_placeholders(text: &str, secrets: &[&Secret]) -> Result<Option<String>, String> {
+    let mut replaced: Option<String> = None;
+    for secret in secrets {
+        let placeholder = secret.placeholder();
+        if !text.contains(&placeholder) {
+            continue;
+        }
         let value = secret.reveal().ok_or_else(|| {
             format!(
                 "this client of the sandbox lacks the value of {secret}: supply it again, as with --secret {secret}"
             )
         })?;
-        filled = Some(
-            filled
-                .as_deref()
-                .unwrap_or(text)
-                .replacen(&secret.placeholder(), value, MOST_IN_ONE_HEADER),
-        );
+        let current = replaced.as_deref().unwrap_or(text);
+        replaced = Some(current.replacen(&placeholder, value, MAX_REPLACEMENTS_PER_HEADER));
     }
-    Ok(filled)
+    Ok(replaced)
 }
 
 #[cfg(test)]
@@ -168,7 +209,7 @@ mod tests {
                 .iter()
                 .map(|name| (name.parse().unwrap(), secret.placeholder().parse().unwrap()))
                 .collect();
-            fill(&mut headers, &[secret]).unwrap();
+            insert_values(&mut headers, &[secret]).unwrap();
             names.map(|name| headers[name] == "value")
         };
         assert_eq!(filled_with(secret.clone()), [true, true, false, false]);

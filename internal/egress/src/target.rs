@@ -1,4 +1,4 @@
-//! Where a sandbox asks to connect.
+//! The host and port to which a sandbox asks to connect.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr};
@@ -9,9 +9,12 @@ use sandkit_core::Destination;
 /// The name under which a sandbox reaches the host's 127.0.0.1.
 pub const HOST_ALIAS: &str = "host.sandkit.internal";
 
-const MAX_NAME: usize = 253;
+pub(crate) const HTTP_PORT: u16 = 80;
+pub(crate) const HTTPS_PORT: u16 = 443;
+/// The limit that DNS sets.
+const MAX_NAME_LENGTH: usize = 253;
 
-/// A host and a port, in one spelling.
+/// A host and a port, in canonical form, so that equal targets compare as equal.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Target {
     pub(crate) host: String,
@@ -19,41 +22,44 @@ pub struct Target {
 }
 
 impl Target {
-    /// `None` unless `host` is one name or address.
+    /// Returns `None` unless `host` is a single name or IP address, and `port` is not 0.
     pub fn new(host: &str, port: u16) -> Option<Self> {
-        let bare = host
+        if port == 0 {
+            return None;
+        }
+        let without_brackets = host
             .strip_prefix('[')
             .and_then(|rest| rest.strip_suffix(']'))
             .unwrap_or(host);
-        let host = match bare.parse::<IpAddr>() {
+        let host = match without_brackets.parse::<IpAddr>() {
             Ok(address) => address.to_canonical().to_string(),
-            Err(_) if host.len() > MAX_NAME || host.contains(['*', '/', ':']) => return None,
+            Err(_) if host.len() > MAX_NAME_LENGTH || host.contains(['*', '/', ':']) => return None,
             Err(_) => host.parse::<Destination>().ok()?.host,
         };
-        (port != 0).then_some(Self { host, port })
+        Some(Self { host, port })
     }
 
-    pub(crate) fn of(authority: &uri::Authority, default_port: u16) -> Option<Self> {
-        // A port that is no number must not pass for none.
+    /// Parses the `HOST[:PORT]` of a URL or a `Host` header.
+    pub(crate) fn from_uri_authority(authority: &uri::Authority, default_port: u16) -> Option<Self> {
+        // `port_u16` is `None` for an invalid port too, which must not get the default.
         let has_port = !authority.as_str().ends_with(authority.host());
-        Self::new(
-            authority.host(),
-            if has_port { authority.port_u16()? } else { default_port },
-        )
+        let port = if has_port { authority.port_u16()? } else { default_port };
+        Self::new(authority.host(), port)
     }
 
-    /// Its address, if that needs no look-up.
+    /// The target's IP address, if that is known without a DNS lookup.
     pub(crate) fn address(&self) -> Option<IpAddr> {
-        address_of(&self.host)
+        literal_address(&self.host)
     }
 }
 
-pub(crate) fn address_of(host: &str) -> Option<IpAddr> {
+/// The address that `host` stands for, if `host` is an IP address or [`HOST_ALIAS`].
+pub(crate) fn literal_address(host: &str) -> Option<IpAddr> {
     if host == HOST_ALIAS {
-        Some(Ipv4Addr::LOCALHOST.into())
-    } else {
-        host.parse().ok().map(|found: IpAddr| found.to_canonical())
+        return Some(Ipv4Addr::LOCALHOST.into());
     }
+    let address: IpAddr = host.parse().ok()?;
+    Some(address.to_canonical())
 }
 
 impl fmt::Display for Target {

@@ -1,65 +1,94 @@
-//! What an image says about running it.
+//! The parts of an image's configuration that affect a sandbox, and the image's identity.
 
 use std::collections::BTreeMap;
+use std::fmt;
 
 use sandkit_core::driver::Layer;
 use sandkit_core::{Error, ErrorKind, GuestPath, Result, SandboxInfo, Spec};
 use serde::{Deserialize, Serialize};
 
-/// An image's `ENV`, `USER` and `WORKDIR`, under their names in its configuration. Its entry point
-/// and command are never run.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+use crate::digest::Digest;
+
+/// `sha256:` and 12 hex digits.
+const SHORT_IDENTITY_LENGTH: usize = 19;
+
+/// An image's `ENV`, `USER` and `WORKDIR`. The image's entry point and command are never run.
+#[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub struct Config {
-    /// `NAME=VALUE` pairs.
+    /// Environment variables, as `NAME=VALUE`.
     pub env: Option<Vec<String>>,
-    /// Who runs commands.
+    /// The user who runs commands.
     pub user: Option<String>,
-    /// Where they run.
+    /// The working directory of commands.
     pub working_dir: Option<String>,
 }
 
 impl Config {
-    /// Tells the image with this configuration and these layers from any other, however it is stored.
-    /// Each layer is the digest of its plain tar.
-    pub fn identity(&self, layers: &[String]) -> String {
+    /// A digest that identifies the image with this configuration and these layers, however the image is stored.
+    ///
+    /// `layer_digests` are those of the uncompressed tars.
+    pub fn identity(&self, layer_digests: &[String]) -> String {
         let Self { env, user, working_dir } = self;
-        let facts = (
-            layers,
+        let hashed_fields = serde_json::json!([
+            layer_digests,
             env.as_deref().unwrap_or_default(),
             user.as_deref().unwrap_or_default(),
             working_dir.as_deref().unwrap_or_default(),
-        );
-        crate::digest::Digest::of(serde_json::json!(facts).to_string()).to_string()
+        ]);
+        Digest::of(hashed_fields.to_string()).to_string()
     }
 
-    /// Fills in what `spec` leaves to the image, and returns the variables for every command.
+    /// Sets the user and the working directory in `info` where `spec` leaves them to the image.
+    ///
+    /// Returns the environment of every command: the image's variables, overridden by the spec's.
     pub fn apply(self, spec: &Spec, info: &mut SandboxInfo) -> BTreeMap<String, String> {
-        if let Some(user) = self.user.filter(|user| !user.is_empty() && spec.get_user().is_none()) {
+        let user = self.user.unwrap_or_default();
+        if spec.get_user().is_none() && !user.is_empty() {
             info.user = user;
         }
-        if let Some(folder) = self
-            .working_dir
-            .filter(|folder| !folder.is_empty() && spec.get_workdir().is_none())
-        {
-            info.workdir = GuestPath::from("/").join(folder);
+        let working_dir = self.working_dir.unwrap_or_default();
+        if spec.get_workdir().is_none() && !working_dir.is_empty() {
+            info.workdir = GuestPath::from("/").join(working_dir);
         }
-        let pairs = self.env.iter().flatten().filter_map(|pair| pair.split_once('='));
-        pairs
-            .map(|(name, value)| (name.to_owned(), value.to_owned()))
-            .chain(spec.get_env().clone())
-            .collect()
+        let mut env = BTreeMap::new();
+        for (name, value) in self.env.iter().flatten().filter_map(|pair| pair.split_once('=')) {
+            env.insert(name.to_owned(), value.to_owned());
+        }
+        env.extend(spec.get_env().clone());
+        env
     }
 }
 
-/// Refuses to put `layer` over the image with this name and identity, unless it was made there.
-pub fn require_base(layer: Option<&Layer>, name: &str, identity: &str) -> Result<()> {
-    let Some(Layer { image, image_id, .. }) = layer.filter(|layer| layer.image_id != identity) else {
+/// Shows only the names of the variables, because a value may be a credential.
+impl fmt::Debug for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let env_names: Vec<_> = self
+            .env
+            .iter()
+            .flatten()
+            .filter_map(|pair| pair.split('=').next())
+            .collect();
+        f.debug_struct("Config")
+            .field("env", &env_names)
+            .field("user", &self.user)
+            .field("working_dir", &self.working_dir)
+            .finish()
+    }
+}
+
+/// Fails with `ImageMismatch` if `saved_layer` was saved on any image but the one with this `identity`.
+pub fn require_base(saved_layer: Option<&Layer>, name: &str, identity: &str) -> Result<()> {
+    let Some(layer) = saved_layer.filter(|layer| layer.image_id != identity) else {
         return Ok(());
     };
-    let [then, now] = [image_id, identity].map(|id| id.chars().take(19).collect::<String>());
-    let message =
-        format!("the saved files are for another base image: `{image}` as it was ({then}), and not `{name}` ({now})");
+    let shorten = |identity: &str| identity.chars().take(SHORT_IDENTITY_LENGTH).collect::<String>();
+    let message = format!(
+        "the saved files are for another base image: `{}` as it was ({}), and not `{name}` ({})",
+        layer.image,
+        shorten(&layer.image_id),
+        shorten(identity)
+    );
     Err(
         Error::new(ErrorKind::ImageMismatch, message.replace(char::is_control, " "))
             .with_fix("set `image` to a copy of the original, or move chosen folders instead"),
@@ -70,7 +99,7 @@ pub fn require_base(layer: Option<&Layer>, name: &str, identity: &str) -> Result
 mod tests {
     use super::*;
 
-    /// Archives and snapshots store it, so it may never change.
+    /// Archives and snapshots store the identity, so its formula may never change.
     #[test]
     fn the_identity_is_as_documented() {
         let config = Config {
@@ -78,7 +107,7 @@ mod tests {
             user: None,
             working_dir: Some("/w".into()),
         };
-        let described = crate::digest::Digest::of(r#"[["sha256:ab"],["A=1"],"","/w"]"#);
+        let described = Digest::of(r#"[["sha256:ab"],["A=1"],"","/w"]"#);
         assert_eq!(config.identity(&["sha256:ab".into()]), described.to_string());
     }
 }

@@ -1,13 +1,15 @@
-//! Content addresses.
+//! SHA-256 digests, by which images name and verify their content.
 
 use std::{fmt, io};
 
 use serde::Deserialize;
 use sha2::{Digest as _, Sha256};
 
-use crate::failure::invalid;
+use crate::error::invalid;
 
-/// A SHA-256 in hex, which is safe to use as a file name.
+pub(crate) const SHA256_HEX_LENGTH: usize = 64;
+
+/// A SHA-256 digest. Its [`hex`](Self::hex) form is safe to use as a file name.
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "String")]
 pub(crate) struct Digest(String);
@@ -21,14 +23,14 @@ impl Digest {
         &self.0
     }
 
+    /// Fails unless the content's `actual` digest is this one.
     pub(crate) fn verify(&self, actual: &Self) -> io::Result<()> {
-        if self == actual {
-            Ok(())
-        } else {
-            Err(invalid(format!(
+        if self != actual {
+            return Err(invalid(format!(
                 "{self} is corrupt: its content has the digest {actual}"
-            )))
+            )));
         }
+        Ok(())
     }
 }
 
@@ -42,11 +44,12 @@ impl TryFrom<String> for Digest {
     type Error = io::Error;
 
     fn try_from(text: String) -> io::Result<Self> {
-        let hex = text
-            .strip_prefix("sha256:")
-            .filter(|hex| hex.len() == 64 && hex.bytes().all(|digit| digit.is_ascii_hexdigit()));
-        hex.map(|hex| Self(hex.to_lowercase()))
-            .ok_or_else(|| invalid(format!("`{text}` is not a SHA-256 digest")))
+        let is_sha256 =
+            |hex: &str| hex.len() == SHA256_HEX_LENGTH && hex.bytes().all(|digit| digit.is_ascii_hexdigit());
+        match text.strip_prefix("sha256:") {
+            Some(hex) if is_sha256(hex) => Ok(Self(hex.to_lowercase())),
+            _ => Err(invalid(format!("`{text}` is not a SHA-256 digest"))),
+        }
     }
 }
 

@@ -1,6 +1,6 @@
 //! Makes an image into an ext4 disk, without root and without mounting anything.
 //!
-//! `mke2fs` copies the unpacked files, which this user owns. `debugfs` then gives each its real owner and mode.
+//! `mke2fs` copies the unpacked files, which this user owns. `debugfs` then gives each file its real owner and mode.
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -11,132 +11,175 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use crate::failure::invalid;
+use crate::error::invalid;
+use crate::unpack::{FileOwner, FileOwners};
 
-const BLOCK: u64 = 4096;
+const BLOCK_BYTES: u64 = 4096;
+const SPARE_BLOCKS: u64 = 2048;
+const SPARE_INODES: u64 = 64;
 
 /// The programs of e2fsprogs that make a disk.
 #[derive(Debug, Clone)]
 pub struct DiskTools {
-    /// Its `mke2fs`.
+    /// The path of `mke2fs`.
     pub mke2fs: PathBuf,
-    /// Its `debugfs`.
+    /// The path of `debugfs`.
     pub debugfs: PathBuf,
 }
 
-/// The owners that an image gives, by where they were unpacked. The rest are root's.
-pub(crate) type Owners = BTreeMap<PathBuf, (u32, u32)>;
-
-/// What a backend checks of a folder, and cannot see in a disk.
+/// Checks that `/dev`, `/proc` and `/sys` are folders or absent. A backend cannot check that once they are in a disk.
 pub(crate) fn require_mount_points(root: &Path) -> io::Result<()> {
-    let is_wrong = |name: &&str| root.join(name).symlink_metadata().is_ok_and(|found| !found.is_dir());
-    ["dev", "proc", "sys"]
-        .into_iter()
-        .find(is_wrong)
-        .map_or(Ok(()), |name| {
-            Err(invalid(format!("the image's /{name} is not a folder")))
-        })
+    for name in ["dev", "proc", "sys"] {
+        if root
+            .join(name)
+            .symlink_metadata()
+            .is_ok_and(|metadata| !metadata.is_dir())
+        {
+            return Err(invalid(format!("the image's /{name} is not a folder")));
+        }
+    }
+    Ok(())
 }
 
-/// Writes what `tree` holds to `disk`. It opens up the modes in `tree`.
-pub(crate) fn write(tools: &DiskTools, tree: &Path, owners: &Owners, disk: &Path) -> io::Result<()> {
-    let (mut script, mut blocks, mut inodes, mut unvisited) = (Script::default(), 0, 0_u64, vec![tree.to_owned()]);
-    // The names of a hard link share one owner.
-    let owners: BTreeMap<_, _> = owners
-        .iter()
-        .filter_map(|(path, owner)| Some((path.symlink_metadata().ok()?.ino(), *owner)))
-        .collect();
-    while let Some(path) = unvisited.pop() {
-        let found = path.symlink_metadata()?;
-        let (uid, gid) = owners.get(&found.ino()).copied().unwrap_or((0, 0));
-        let needed = if found.is_dir() { 0o500 } else { 0o400 };
-        let fields = [
-            ("uid", uid, found.uid() != uid),
-            ("gid", gid, found.gid() != gid),
-            ("mode", found.mode(), found.mode() & needed != needed),
-        ];
-        for (field, value, _) in fields.into_iter().filter(|(.., differs)| *differs) {
-            script.set(path.strip_prefix(tree).unwrap_or(&path), field, value)?;
-        }
-        if found.mode() & needed != needed {
-            fs::set_permissions(&path, Permissions::from_mode(found.mode() | needed))?;
-        }
-        if found.is_dir() {
-            unvisited.extend(
-                path.read_dir()?
-                    .map(|entry| Ok(entry?.path()))
-                    .collect::<io::Result<Vec<_>>>()?,
-            );
-        }
-        (blocks, inodes) = (blocks + found.len().div_ceil(BLOCK) + 1, inodes + 1);
-    }
+/// Writes the content of the folder `tree` to the new file `disk`. Files in `tree` are made readable on the way.
+pub(crate) fn write(tools: &DiskTools, tree: &Path, owners: &FileOwners, disk: &Path) -> io::Result<()> {
+    let PreparedTree { script, blocks, inodes } = prepare_tree(tree, owners)?;
     let script_file = disk.with_extension("script");
     fs::write(&script_file, script.text)?;
-    File::create_new(disk)?.set_len((blocks + blocks / 10 + inodes / 8 + 2048) * BLOCK)?;
-    let options = format!(
-        "-q -t ext4 -b {BLOCK} -m 0 -O ^has_journal,^resize_inode -N {} -d",
-        inodes + 64
-    );
+
+    // A generous allowance for the file system's own structures, such as the inode table.
+    let overhead_blocks = blocks / 10 + inodes / 8 + SPARE_BLOCKS;
+    File::create_new(disk)?.set_len((blocks + overhead_blocks) * BLOCK_BYTES)?;
+    let inode_count = inodes + SPARE_INODES;
+    let options = format!("-q -t ext4 -b {BLOCK_BYTES} -m 0 -O ^has_journal,^resize_inode -N {inode_count} -d");
     run(Command::new(&tools.mke2fs).args(options.split(' ')).args([tree, disk]))?;
-    // It succeeds whatever its commands do, and complains after its banner.
-    let said = run(Command::new(&tools.debugfs)
+
+    // debugfs exits with 0 even if its commands fail. Errors show as lines of stderr after its one-line banner.
+    let stderr = run(Command::new(&tools.debugfs)
         .args(["-w", "-f"])
         .args([&script_file, disk]))?;
-    said.lines().nth(1).map_or(Ok(()), |complaint| {
-        Err(io::Error::other(format!("debugfs: {complaint}")))
-    })?;
+    if let Some(error) = stderr.lines().nth(1) {
+        return Err(io::Error::other(format!("debugfs: {error}")));
+    }
     fs::remove_file(script_file)?;
-    // A jailed monitor is another user.
+    // A jailed VMM runs as another user.
     fs::set_permissions(disk, Permissions::from_mode(0o444))
 }
 
-/// Commands for `debugfs`. It would take the end of a line of over 1,023 bytes for another command,
-/// which can run programs, so no line has more than one name.
+/// How large a tree is, and the script that corrects its owners and modes in the disk.
 #[derive(Default)]
-struct Script {
-    text: Vec<u8>,
-    folder: PathBuf,
+struct PreparedTree {
+    script: DebugfsScript,
+    blocks: u64,
+    inodes: u64,
 }
 
-impl Script {
-    fn set(&mut self, path: &Path, field: &str, value: u32) -> io::Result<()> {
+/// Walks `tree`, and makes each file readable for `mke2fs`.
+fn prepare_tree(tree: &Path, owners: &FileOwners) -> io::Result<PreparedTree> {
+    // All names of a hard link share one owner.
+    let owners_by_inode: BTreeMap<_, _> = owners
+        .iter()
+        .filter_map(|(path, owner)| Some((path.symlink_metadata().ok()?.ino(), *owner)))
+        .collect();
+    let mut prepared = PreparedTree::default();
+    let mut unvisited = vec![tree.to_owned()];
+    while let Some(path) = unvisited.pop() {
+        let metadata = path.symlink_metadata()?;
+        let path_in_disk = path.strip_prefix(tree).unwrap_or(&path);
+        let owner = owners_by_inode.get(&metadata.ino()).unwrap_or(&FileOwner::ROOT);
+        if metadata.uid() != owner.uid {
+            prepared.script.set_inode_field(path_in_disk, "uid", owner.uid)?;
+        }
+        if metadata.gid() != owner.gid {
+            prepared.script.set_inode_field(path_in_disk, "gid", owner.gid)?;
+        }
+        let read_bits = if metadata.is_dir() { 0o500 } else { 0o400 };
+        if metadata.mode() & read_bits != read_bits {
+            prepared.script.set_inode_field(path_in_disk, "mode", metadata.mode())?;
+            fs::set_permissions(&path, Permissions::from_mode(metadata.mode() | read_bits))?;
+        }
+        if metadata.is_dir() {
+            for child in path.read_dir()? {
+                unvisited.push(child?.path());
+            }
+        }
+        prepared.blocks += metadata.len().div_ceil(BLOCK_BYTES) + 1;
+        prepared.inodes += 1;
+    }
+    Ok(prepared)
+}
+
+/// Commands for `debugfs`.
+///
+/// `debugfs` takes the rest of a line of over 1,023 bytes for another command, and a command can run programs.
+/// So no line holds a whole path: the script changes folder one name at a time.
+#[derive(Default)]
+struct DebugfsScript {
+    text: Vec<u8>,
+    current_folder: PathBuf,
+}
+
+impl DebugfsScript {
+    fn set_inode_field(&mut self, path: &Path, field: &str, value: u32) -> io::Result<()> {
         if path.as_os_str().as_bytes().iter().any(|byte| b"\n\r".contains(byte)) {
             return Err(invalid(format!(
                 "{path:?} has a line break in its name, so its owner cannot be set"
             )));
         }
         let folder = path.parent().unwrap_or(path);
-        if self.folder != folder {
+        if self.current_folder != folder {
             self.text.extend(b"cd /\n");
-            folder.iter().for_each(|name| self.add("cd", name, ""));
-            self.folder = folder.to_owned();
+            for name in folder {
+                self.add_line("cd", name, "");
+            }
+            self.current_folder = folder.to_owned();
         }
-        self.add(
-            "sif",
-            path.file_name().unwrap_or(".".as_ref()),
-            &format!(" {field} {value}"),
-        );
+        let name = path.file_name().unwrap_or(".".as_ref());
+        // `sif` is short for `set_inode_field`.
+        self.add_line("sif", name, &format!(" {field} {value}"));
         Ok(())
     }
 
-    fn add(&mut self, command: &str, name: &OsStr, rest: &str) {
-        let quoted = name
-            .as_bytes()
-            .split(|byte| *byte == b'"')
-            .collect::<Vec<_>>()
-            .join(&b"\"\""[..]);
-        self.text
-            .extend([command.as_bytes(), b" \"./", &quoted, b"\"", rest.as_bytes(), b"\n"].concat());
+    /// Adds the line `COMMAND "./NAME"ARGUMENTS`. A quote in the name is escaped by doubling it.
+    fn add_line(&mut self, command: &str, name: &OsStr, arguments: &str) {
+        self.text.extend(command.as_bytes());
+        self.text.extend(b" \"./");
+        for &byte in name.as_bytes() {
+            if byte == b'"' {
+                self.text.push(b'"');
+            }
+            self.text.push(byte);
+        }
+        self.text.push(b'"');
+        self.text.extend(arguments.as_bytes());
+        self.text.push(b'\n');
     }
 }
 
-/// Returns its stderr.
+/// Runs `command` to its end, and returns its stderr.
 fn run(command: &mut Command) -> io::Result<String> {
     let output = command.stdin(Stdio::null()).stdout(Stdio::null()).output()?;
-    let said = String::from_utf8_lossy(output.stderr.trim_ascii()).into_owned();
-    if output.status.success() {
-        Ok(said)
-    } else {
-        Err(io::Error::other(format!("{}: {said}", command.get_program().display())))
+    let stderr = String::from_utf8_lossy(output.stderr.trim_ascii()).into_owned();
+    if !output.status.success() {
+        return Err(io::Error::other(format!(
+            "{}: {stderr}",
+            command.get_program().display()
+        )));
+    }
+    Ok(stderr)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_script_has_one_quoted_name_to_a_line() {
+        let mut script = DebugfsScript::default();
+        script.set_inode_field("a/b\"c".as_ref(), "uid", 1).unwrap();
+        script.set_inode_field("a/d".as_ref(), "gid", 2).unwrap();
+        assert!(script.set_inode_field("a/e\nf".as_ref(), "uid", 1).is_err());
+        let expected = "cd /\ncd \"./a\"\nsif \"./b\"\"c\" uid 1\nsif \"./d\" gid 2\n";
+        assert_eq!(String::from_utf8(script.text).unwrap(), expected);
     }
 }

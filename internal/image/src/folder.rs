@@ -1,6 +1,7 @@
-//! A root file system that is a folder on the host.
+//! Reads an image that is a folder on the host: its fingerprint, and its content as a tar stream.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::fs::Metadata;
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
@@ -10,36 +11,38 @@ use std::thread::JoinHandle;
 use sha2::{Digest, Sha256};
 use walkdir::WalkDir;
 
-/// Changes when the file or anything in the folder does. It reads no content.
+use crate::error::with_path;
+
+/// A hash that changes when the file at `path`, or anything in that folder, does. It covers only metadata.
 pub(crate) fn fingerprint(path: &Path) -> io::Result<String> {
     let mut hasher = Sha256::new();
     for entry in walk(path) {
         let entry = entry?;
-        let found = entry.metadata()?;
+        let metadata = entry.metadata()?;
         hasher.update(entry.path().as_os_str().as_encoded_bytes());
         hasher.update(format!(
             "\0{} {} {}.{}\0",
-            found.ino(),
-            found.len(),
-            found.ctime(),
-            found.ctime_nsec()
+            metadata.ino(),
+            metadata.len(),
+            metadata.ctime(),
+            metadata.ctime_nsec()
         ));
     }
     Ok(hex::encode(hasher.finalize()))
 }
 
-/// Stays on one file system, so that a mounted `/proc` is not taken for content.
+/// The walk stays on one file system, so that a mounted `/proc` is not taken for content.
 fn walk(root: &Path) -> WalkDir {
     WalkDir::new(root).same_file_system(true).sort_by_file_name()
 }
 
-/// The folder as a tar stream, made by another thread as it is read.
+/// Returns the folder as a tar stream, which another thread writes while the caller reads.
 pub(crate) fn as_tar(root: PathBuf) -> io::Result<impl Read + Send> {
-    let (pipe, writer) = io::pipe()?;
-    let writing = std::thread::Builder::new().spawn(move || write_tar(&root, io::BufWriter::new(writer)))?;
-    Ok(Produced {
-        pipe: io::BufReader::new(pipe),
-        writing: Some(writing),
+    let (reader, writer) = io::pipe()?;
+    let writer_thread = std::thread::Builder::new().spawn(move || write_tar(&root, io::BufWriter::new(writer)))?;
+    Ok(TarReader {
+        pipe: io::BufReader::new(reader),
+        writer_thread: Some(writer_thread),
     })
 }
 
@@ -47,52 +50,62 @@ fn write_tar(root: &Path, output: impl Write) -> io::Result<()> {
     let mut builder = tar::Builder::new(output);
     builder.follow_symlinks(false);
     builder.sparse(false);
-    append_all(root, &mut builder)?;
-    builder.into_inner()?.flush()
-}
-
-fn append_all(root: &Path, builder: &mut tar::Builder<impl Write>) -> io::Result<()> {
-    let mut first_names = HashMap::new();
+    let mut first_names_by_inode = HashMap::new();
     for entry in walk(root).min_depth(1) {
         let entry = entry?;
-        let (found, name) = (
-            entry.metadata()?,
-            entry.path().strip_prefix(root).map_err(io::Error::other)?,
-        );
-        let kind = found.file_type();
+        let metadata = entry.metadata()?;
+        let name = entry.path().strip_prefix(root).map_err(io::Error::other)?;
+        let kind = metadata.file_type();
         if kind.is_socket() || kind.is_block_device() || kind.is_char_device() || kind.is_fifo() {
             continue;
         }
-        let first = (kind.is_file() && found.nlink() > 1)
-            .then(|| first_names.entry(found.ino()).or_insert_with(|| name.to_owned()));
-        match first.filter(|first| *first != name) {
-            Some(first) => builder.append_link(&mut hard_link_header(&found), name, first),
+        let appended = match hard_link_target(&mut first_names_by_inode, name, &metadata) {
+            Some(target) => builder.append_link(&mut hard_link_header(&metadata), name, target),
             None => builder.append_path_with_name(entry.path(), name),
-        }
-        .map_err(|cause| io::Error::new(cause.kind(), format!("{}: {cause}", entry.path().display())))?;
+        };
+        appended.map_err(|cause| with_path(entry.path(), cause))?;
     }
-    Ok(())
+    builder.into_inner()?.flush()
 }
 
-fn hard_link_header(found: &Metadata) -> tar::Header {
+/// Returns the name under which the same file was seen before, or else remembers `name` as its first.
+fn hard_link_target(
+    first_names_by_inode: &mut HashMap<u64, PathBuf>,
+    name: &Path,
+    metadata: &Metadata,
+) -> Option<PathBuf> {
+    if !metadata.is_file() || metadata.nlink() <= 1 {
+        return None;
+    }
+    match first_names_by_inode.entry(metadata.ino()) {
+        Entry::Occupied(first_name) => Some(first_name.get().clone()),
+        Entry::Vacant(slot) => {
+            slot.insert(name.to_owned());
+            None
+        }
+    }
+}
+
+fn hard_link_header(metadata: &Metadata) -> tar::Header {
     let mut header = tar::Header::new_gnu();
-    header.set_metadata(found);
+    header.set_metadata(metadata);
     header.set_entry_type(tar::EntryType::Link);
     header.set_size(0);
     header
 }
 
-/// Ends with the producing thread's error, if it had one.
-struct Produced {
+/// Reads the tar from a pipe. At the pipe's end, reports the writing thread's error if it had one.
+struct TarReader {
     pipe: io::BufReader<io::PipeReader>,
-    writing: Option<JoinHandle<io::Result<()>>>,
+    writer_thread: Option<JoinHandle<io::Result<()>>>,
 }
 
-impl Read for Produced {
+impl Read for TarReader {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let length = self.pipe.read(buffer)?;
-        if let Some(writing) = self.writing.take_if(|_| length == 0 && !buffer.is_empty()) {
-            writing
+        let is_at_end = length == 0 && !buffer.is_empty();
+        if is_at_end && let Some(thread) = self.writer_thread.take() {
+            thread
                 .join()
                 .map_err(|_| io::Error::other("reading the folder was interrupted"))??;
         }

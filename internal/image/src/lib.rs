@@ -1,28 +1,48 @@
 //! Finds, pulls, verifies, unpacks and caches images.
 //!
 //! This crate is internal to sandkit: any release may change it.
+//!
+//! [`Source::parse`] tells a path from a registry reference. [`Store::root`] then returns the image from the cache,
+//! after reading or pulling its layers and unpacking them if need be.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `source` | Parses an image's name |
+//! | `store`, `cache`, `file_lock` | The cache's interface, its folders, and locks between processes |
+//! | `registry`, `credentials`, `pull` | Pull from a registry; retries and errors that Docker's pulls share |
+//! | `local`, `folder` | Read an image that is a path |
+//! | `manifest`, `config`, `digest` | The JSON that describes an image, and content digests |
+//! | `layer`, `unpack`, `links` | Read layers, and unpack them without leaving the image's root |
+//! | `disk`, `docker_archive` | Write an image as an ext4 disk, or as an archive for `docker load` |
+//! | `error` | Turns I/O errors into errors about an image |
 
+#![forbid(unsafe_code)]
+
+mod cache;
 mod config;
 mod credentials;
 mod digest;
 mod disk;
-mod failure;
+mod docker_archive;
+mod error;
+mod file_lock;
 mod folder;
 mod layer;
-mod layout;
 mod links;
+mod local;
 mod manifest;
+mod pull;
 mod registry;
-mod save;
 mod source;
 mod store;
 mod unpack;
 
+pub use cache::{Freshness, ImageFormat};
 pub use config::{Config, require_base};
-pub use credentials::Login;
+pub use credentials::RegistryCredentials;
 pub use disk::DiskTools;
 pub use links::resolve_links;
 pub use manifest::own_architecture;
-pub use registry::{refusal, with_retries};
-pub use source::{Local, Remote, Source};
-pub use store::{Form, Freshness, Root, Store};
+pub use pull::{pull_error, with_retries};
+pub use source::{LocalImage, RegistryImage, Source};
+pub use store::{Store, UnpackedImage};

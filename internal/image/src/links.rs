@@ -4,23 +4,28 @@ use std::ffi::OsString;
 use std::io;
 use std::path::{Component, Path, PathBuf};
 
-/// The absolute form of `path` with no link and no `..` in it, which need not exist.
+/// The kernel's own limit, beyond which it fails with `ELOOP`.
+const MAX_LINKS: u32 = 40;
+
+/// Resolves `path` inside an image to an absolute path with no symbolic link and no `..`. The path need not exist.
 ///
-/// `on_host` says where such a path really is. Absolute links and `..` stop at the image's root,
-/// so the result never leads out of it.
-pub fn resolve_links(path: &Path, on_host: impl Fn(&Path) -> PathBuf) -> io::Result<PathBuf> {
-    let (mut resolved, mut remaining, mut followed) = (PathBuf::from("/"), names_last_first(path), 0);
+/// `to_host_path` maps a resolved path in the image to the host's path for it. Absolute links and `..` stop at
+/// the image's root, so the result never leads out of the image.
+pub fn resolve_links(path: &Path, to_host_path: impl Fn(&Path) -> PathBuf) -> io::Result<PathBuf> {
+    let mut resolved = PathBuf::from("/");
+    let mut remaining = reversed_components(path);
+    let mut links_followed = 0;
     while let Some(name) = remaining.pop() {
         if name == ".." {
             resolved.pop();
             continue;
         }
         resolved.push(name);
-        let Ok(target) = on_host(&resolved).read_link() else {
+        let Ok(target) = to_host_path(&resolved).read_link() else {
             continue;
         };
-        followed += 1;
-        if followed > 40 {
+        links_followed += 1;
+        if links_followed > MAX_LINKS {
             return Err(io::Error::new(
                 io::ErrorKind::InvalidData,
                 "too many levels of symbolic links",
@@ -30,12 +35,13 @@ pub fn resolve_links(path: &Path, on_host: impl Fn(&Path) -> PathBuf) -> io::Res
         if target.has_root() {
             resolved = PathBuf::from("/");
         }
-        remaining.extend(names_last_first(&target));
+        remaining.extend(reversed_components(&target));
     }
     Ok(resolved)
 }
 
-fn names_last_first(path: &Path) -> Vec<OsString> {
+/// The names and `..`s of `path`, last first, for use as a stack.
+fn reversed_components(path: &Path) -> Vec<OsString> {
     let names = path
         .components()
         .rev()
@@ -43,7 +49,7 @@ fn names_last_first(path: &Path) -> Vec<OsString> {
     names.map(|part| part.as_os_str().to_owned()).collect()
 }
 
-/// Where the absolute `path` is in the image unpacked at `root`.
-pub(crate) fn under(root: &Path, path: &Path) -> PathBuf {
+/// The host's path for `path` in the image that is unpacked at `root`.
+pub(crate) fn host_path(root: &Path, path: &Path) -> PathBuf {
     root.join(path.strip_prefix("/").unwrap_or(path))
 }

@@ -6,148 +6,160 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
-use crate::Config;
-use crate::digest::Digest;
-use crate::failure::invalid;
-use crate::layer::Layer;
-use crate::links::{resolve_links, under};
-use crate::manifest::{self, Image, MAX_INDEXES, MAX_JSON, Manifest};
-use crate::unpack::unpack;
+use crate::config::Config;
+use crate::digest::{Digest, SHA256_HEX_LENGTH};
+use crate::error::invalid;
+use crate::layer::ImageLayer;
+use crate::links::{host_path, resolve_links};
+use crate::manifest::{self, Image, MAX_INDEX_DEPTH, MAX_JSON_BYTES, Manifest};
+use crate::unpack::{Ownership, unpack};
 
-const OCI_MARK: &str = "oci-layout";
-const DOCKER_LIST: &str = "manifest.json";
+const OCI_LAYOUT_FILE: &str = "oci-layout";
+const OCI_INDEX_FILE: &str = "index.json";
+const DOCKER_MANIFEST_FILE: &str = "manifest.json";
+/// The top-level names in an image archive, besides those that are digests.
+const IMAGE_ARCHIVE_NAMES: [&str; 6] = [
+    OCI_LAYOUT_FILE,
+    OCI_INDEX_FILE,
+    DOCKER_MANIFEST_FILE,
+    "blobs",
+    "ingest",
+    "repositories",
+];
 
-/// The members of an archive are unpacked into `scratch`, which must outlive the result.
+/// Reads the image at `path`. An image archive is extracted into `scratch`, which must outlive the result.
 pub(crate) fn read(path: &Path, scratch: &Path, architecture: &str) -> io::Result<Image> {
-    let whole = if path.is_dir() {
-        Layer::Folder(path.to_owned())
+    let (as_layer, folder) = if path.is_dir() {
+        (ImageLayer::Folder(path.to_owned()), path)
     } else {
-        Layer::Tar(path.to_owned(), None)
+        let tar = ImageLayer::Tar {
+            path: path.to_owned(),
+            digest: None,
+        };
+        if !may_be_image_archive(&tar)? {
+            return Ok(root_file_system(tar));
+        }
+        unpack(std::slice::from_ref(&tar), scratch, Ownership::CurrentUser, |_| ())?;
+        (tar, scratch)
     };
-    let folder = if path.is_dir() {
-        path
-    } else if may_hold_layers(&whole)? {
-        unpack(std::slice::from_ref(&whole), scratch, false, |_| ())?;
-        scratch
+    let image_folder = ImageFolder { path: folder };
+    // Docker's manifest is preferred, because the OCI index beside it may name platforms that were not saved.
+    if let Some(manifests) = image_folder.docker_manifests() {
+        image_folder.read_docker_save(&manifests, architecture)
+    } else if folder.join(OCI_LAYOUT_FILE).exists() {
+        image_folder.read_oci_layout(architecture)
     } else {
-        return Ok(Image {
-            layers: vec![whole],
-            config: Config::default(),
-        });
-    };
-    let members = Members(folder);
-    // Docker's own list comes first: the index beside it may name platforms that were not saved.
-    match members.docker_list() {
-        Some(list) => members.saved(&list, architecture),
-        None if folder.join(OCI_MARK).exists() => members.layout(architecture),
-        None => Ok(Image {
-            layers: vec![whole],
-            config: Config::default(),
-        }),
+        Ok(root_file_system(as_layer))
     }
 }
 
-/// Whether a folder is plainly an image of some form.
-pub(crate) fn looks_like_image(folder: &Path) -> bool {
-    [OCI_MARK, "usr", "sbin"].iter().any(|name| folder.join(name).exists()) || Members(folder).docker_list().is_some()
+fn root_file_system(layer: ImageLayer) -> Image {
+    Image {
+        layers: vec![layer],
+        config: Config::default(),
+    }
 }
 
-/// A root file system gives itself away with its first name, so this reads little of one.
-fn may_hold_layers(whole: &Layer) -> io::Result<bool> {
-    let mut archive = tar::Archive::new(whole.open()?);
+/// Whether a folder is plainly an image, in any of the three forms.
+pub(crate) fn looks_like_image(folder: &Path) -> bool {
+    let has_marker = [OCI_LAYOUT_FILE, "usr", "sbin"]
+        .iter()
+        .any(|name| folder.join(name).exists());
+    has_marker || ImageFolder { path: folder }.docker_manifests().is_some()
+}
+
+/// Tells an image archive from a root file system by the tar's first name, so that little of the tar is read.
+fn may_be_image_archive(tar: &ImageLayer) -> io::Result<bool> {
+    let mut archive = tar::Archive::new(tar.open()?);
     for entry in archive.entries()?.map_while(Result::ok) {
         let name = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
-        let Some(top) = name.split('/').find(|part| !matches!(*part, "" | ".")) else {
+        let Some(top_name) = name.split('/').find(|part| !matches!(*part, "" | ".")) else {
             continue;
         };
-        let is_digest = top
+        let hex_digits = top_name
             .trim_start_matches("sha256:")
             .bytes()
-            .take_while(u8::is_ascii_hexdigit)
-            .count()
-            == 64;
-        return Ok(is_digest || [OCI_MARK, DOCKER_LIST, "blobs", "index.json", "ingest", "repositories"].contains(&top));
+            .take_while(u8::is_ascii_hexdigit);
+        return Ok(hex_digits.count() == SHA256_HEX_LENGTH || IMAGE_ARCHIVE_NAMES.contains(&top_name));
     }
     Ok(false)
 }
 
+/// One image in the `manifest.json` that `docker save` writes. The fields name files in the archive.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Saved {
+struct DockerManifest {
     config: String,
     layers: Vec<String>,
 }
 
-struct Members<'a>(&'a Path);
+/// A folder that may hold an OCI layout or an extracted `docker save` archive.
+struct ImageFolder<'a> {
+    path: &'a Path,
+}
 
-impl Members<'_> {
-    /// No name or link leads out of the folder.
+impl ImageFolder<'_> {
+    /// Returns the path of the file `name`. Neither `..` nor a symbolic link can lead out of the folder.
     fn file(&self, name: &str) -> io::Result<PathBuf> {
-        let path = under(self.0, &resolve_links(name.as_ref(), |path| under(self.0, path))?);
-        if path.is_file() {
-            Ok(path)
-        } else {
-            Err(invalid(format!("it lacks {name}")))
+        let resolved = resolve_links(name.as_ref(), |path| host_path(self.path, path))?;
+        let path = host_path(self.path, &resolved);
+        if !path.is_file() {
+            return Err(invalid(format!("it lacks {name}")));
         }
+        Ok(path)
     }
 
-    fn json(&self, name: &str) -> io::Result<Vec<u8>> {
+    fn read_json(&self, name: &str) -> io::Result<Vec<u8>> {
         let mut json = Vec::new();
-        File::open(self.file(name)?)?.take(MAX_JSON).read_to_end(&mut json)?;
+        File::open(self.file(name)?)?
+            .take(MAX_JSON_BYTES)
+            .read_to_end(&mut json)?;
         Ok(json)
     }
 
-    /// Other things are named `manifest.json` too.
-    fn docker_list(&self) -> Option<Vec<Saved>> {
-        serde_json::from_slice::<Vec<Saved>>(&self.json(DOCKER_LIST).ok()?)
-            .ok()
-            .filter(|list| !list.is_empty())
+    fn read_json_blob(&self, digest: &Digest) -> io::Result<Vec<u8>> {
+        let json = self.read_json(&blob_name(digest))?;
+        digest.verify(&Digest::of(&json))?;
+        Ok(json)
     }
 
-    fn verified_json(&self, digest: &Digest) -> io::Result<Vec<u8>> {
-        let json = self.json(&blob(digest))?;
-        digest.verify(&Digest::of(&json)).map(|()| json)
+    /// A `manifest.json` that does not parse is no error, because many other files have that name.
+    fn docker_manifests(&self) -> Option<Vec<DockerManifest>> {
+        let json = self.read_json(DOCKER_MANIFEST_FILE).ok()?;
+        let manifests: Vec<_> = serde_json::from_slice(&json).ok()?;
+        if manifests.is_empty() { None } else { Some(manifests) }
     }
 
-    fn saved(&self, list: &[Saved], architecture: &str) -> io::Result<Image> {
-        let [saved] = list else {
-            return Err(manifest::several_images());
+    fn read_docker_save(&self, manifests: &[DockerManifest], architecture: &str) -> io::Result<Image> {
+        let [manifest] = manifests else {
+            return Err(manifest::several_images_error());
         };
-        let configuration = self.json(&saved.config)?;
-        // The file is named by its digest.
-        let stem = saved
-            .config
-            .rsplit(['/', ':'])
-            .next()
-            .unwrap_or_default()
-            .trim_end_matches(".json");
-        if let Ok(digest) = Digest::try_from(format!("sha256:{stem}")) {
-            digest.verify(&Digest::of(&configuration))?;
+        let config_json = self.read_json(&manifest.config)?;
+        // Docker names the configuration's file by its digest.
+        let file_name = manifest.config.rsplit(['/', ':']).next().unwrap_or_default();
+        if let Ok(digest) = Digest::try_from(format!("sha256:{}", file_name.trim_end_matches(".json"))) {
+            digest.verify(&Digest::of(&config_json))?;
         }
-        Image::new(
-            &configuration,
-            saved
-                .layers
-                .iter()
-                .map(|name| self.file(name))
-                .collect::<io::Result<_>>()?,
-            architecture,
-        )
+        let layer_files = manifest
+            .layers
+            .iter()
+            .map(|name| self.file(name))
+            .collect::<io::Result<_>>()?;
+        Image::new(&config_json, layer_files, architecture)
     }
 
-    fn layout(&self, architecture: &str) -> io::Result<Image> {
-        let mut json = self.json("index.json")?;
-        for _ in 0..=MAX_INDEXES {
+    fn read_oci_layout(&self, architecture: &str) -> io::Result<Image> {
+        let mut json = self.read_json(OCI_INDEX_FILE)?;
+        for _ in 0..=MAX_INDEX_DEPTH {
             match manifest::parse(&json, "manifest")? {
                 Manifest::Index { manifests } => {
-                    json = self.verified_json(&manifest::choose(&manifests, architecture)?.digest)?
+                    let chosen = manifest::choose_for_platform(&manifests, architecture)?;
+                    json = self.read_json_blob(&chosen.digest)?;
                 }
                 Manifest::Image { config, layers } => {
-                    let files = layers
-                        .iter()
-                        .map(|layer| self.file(&blob(&layer.digest)))
-                        .collect::<io::Result<_>>()?;
-                    return Image::new(&self.verified_json(&config.digest)?, files, architecture);
+                    let layer_files = layers.iter().map(|layer| self.file(&blob_name(&layer.digest)));
+                    let layer_files = layer_files.collect::<io::Result<_>>()?;
+                    return Image::new(&self.read_json_blob(&config.digest)?, layer_files, architecture);
                 }
             }
         }
@@ -155,6 +167,6 @@ impl Members<'_> {
     }
 }
 
-fn blob(digest: &Digest) -> String {
+fn blob_name(digest: &Digest) -> String {
     format!("blobs/sha256/{}", digest.hex())
 }

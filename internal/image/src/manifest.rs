@@ -1,4 +1,4 @@
-//! The JSON that describes an image, the same in a registry and in an OCI layout.
+//! The JSON that describes an image, which is the same in a registry and in an OCI layout.
 
 use std::io;
 use std::path::PathBuf;
@@ -6,15 +6,15 @@ use std::path::PathBuf;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use crate::Config;
+use crate::config::Config;
 use crate::digest::Digest;
-use crate::failure::invalid;
-use crate::layer::Layer;
+use crate::error::invalid;
+use crate::layer::ImageLayer;
 
-/// The most that a manifest or a configuration may weigh.
-pub(crate) const MAX_JSON: u64 = 16 << 20;
+/// The size limit for a manifest or a configuration.
+pub(crate) const MAX_JSON_BYTES: u64 = 16 << 20;
 /// How deep indexes may nest.
-pub(crate) const MAX_INDEXES: usize = 4;
+pub(crate) const MAX_INDEX_DEPTH: usize = 4;
 
 /// This machine's architecture, as images name it.
 pub fn own_architecture() -> &'static str {
@@ -25,14 +25,15 @@ pub fn own_architecture() -> &'static str {
     }
 }
 
-/// An image whose layers are at hand.
+/// An image whose layers are files or folders on this machine.
 pub(crate) struct Image {
-    pub(crate) layers: Vec<Layer>,
+    pub(crate) layers: Vec<ImageLayer>,
     pub(crate) config: Config,
 }
 
 impl Image {
-    pub(crate) fn new(configuration: &[u8], layer_files: Vec<PathBuf>, architecture: &str) -> io::Result<Self> {
+    /// Checks that the configuration is for `architecture`, and pairs each layer with its stated digest.
+    pub(crate) fn new(config_json: &[u8], layer_files: Vec<PathBuf>, architecture: &str) -> io::Result<Self> {
         #[derive(Deserialize)]
         struct Configuration {
             #[serde(flatten)]
@@ -49,9 +50,9 @@ impl Image {
             platform,
             config,
             rootfs,
-        } = parse(configuration, "configuration")?;
-        if !platform.is(architecture) {
-            return Err(no_such_platform([&platform], architecture));
+        } = parse(config_json, "configuration")?;
+        if !platform.runs_on(architecture) {
+            return Err(wrong_platform_error([&platform], architecture));
         }
         let digests = rootfs.diff_ids.unwrap_or_default();
         if digests.len() != layer_files.len() {
@@ -62,7 +63,10 @@ impl Image {
         let layers = layer_files
             .into_iter()
             .zip(digests)
-            .map(|(file, digest)| Layer::Tar(file, Some(digest)));
+            .map(|(path, digest)| ImageLayer::Tar {
+                path,
+                digest: Some(digest),
+            });
         Ok(Self {
             layers: layers.collect(),
             config: config.unwrap_or_default(),
@@ -70,20 +74,17 @@ impl Image {
     }
 }
 
+/// An image's manifest, or an index of the manifests for several platforms.
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "expected an image manifest or an index with SHA-256 digests")]
 pub(crate) enum Manifest {
-    Image {
-        config: Descriptor,
-        layers: Vec<Descriptor>,
-    },
-    Index {
-        manifests: Vec<Descriptor>,
-    },
+    Image { config: BlobRef, layers: Vec<BlobRef> },
+    Index { manifests: Vec<BlobRef> },
 }
 
+/// A reference to a blob or a manifest. The OCI specification calls this a content descriptor.
 #[derive(Clone, Deserialize)]
-pub(crate) struct Descriptor {
+pub(crate) struct BlobRef {
     pub(crate) digest: Digest,
     pub(crate) size: u64,
     platform: Option<Platform>,
@@ -98,34 +99,41 @@ struct Platform {
 }
 
 impl Platform {
-    fn is(&self, architecture: &str) -> bool {
+    /// An empty field matches anything.
+    fn runs_on(&self, architecture: &str) -> bool {
         matches!(&*self.os, "linux" | "") && (self.architecture == architecture || self.architecture.is_empty())
     }
 }
 
-/// The one entry of an index that runs on `architecture`.
-pub(crate) fn choose<'a>(entries: &'a [Descriptor], architecture: &str) -> io::Result<&'a Descriptor> {
-    let variant = |entry: &'a Descriptor| entry.platform.as_ref().map_or("", |platform| &platform.variant);
-    let fitting = || {
-        entries
-            .iter()
-            .filter(|entry| entry.platform.as_ref().is_none_or(|platform| platform.is(architecture)))
+/// Picks the entry of an index that runs on `architecture`.
+pub(crate) fn choose_for_platform<'a>(entries: &'a [BlobRef], architecture: &str) -> io::Result<&'a BlobRef> {
+    let can_run = |entry: &&BlobRef| {
+        entry
+            .platform
+            .as_ref()
+            .is_none_or(|platform| platform.runs_on(architecture))
     };
-    // The lowest variant asks the least of the processor.
-    let chosen = fitting().min_by_key(|entry| variant(entry));
-    let chosen = chosen
-        .ok_or_else(|| no_such_platform(entries.iter().filter_map(|entry| entry.platform.as_ref()), architecture))?;
-    if fitting().any(|other| other.platform.is_none() && other.digest != chosen.digest) {
-        return Err(several_images());
+    let variant = |entry: &&'a BlobRef| entry.platform.as_ref().map_or("", |platform| &platform.variant);
+    // The lowest variant, such as `v1` of amd64, asks the least of the processor.
+    let Some(chosen) = entries.iter().filter(can_run).min_by_key(variant) else {
+        let offered = entries.iter().filter_map(|entry| entry.platform.as_ref());
+        return Err(wrong_platform_error(offered, architecture));
+    };
+    // An entry with no platform is a separate image, and not another build of the chosen one.
+    if entries
+        .iter()
+        .any(|other| other.platform.is_none() && other.digest != chosen.digest)
+    {
+        return Err(several_images_error());
     }
     Ok(chosen)
 }
 
-pub(crate) fn several_images() -> io::Error {
+pub(crate) fn several_images_error() -> io::Error {
     invalid("it holds several images, and must hold one")
 }
 
-fn no_such_platform<'a>(offered: impl IntoIterator<Item = &'a Platform>, architecture: &str) -> io::Error {
+fn wrong_platform_error<'a>(offered: impl IntoIterator<Item = &'a Platform>, architecture: &str) -> io::Error {
     let offered: Vec<_> = offered
         .into_iter()
         .map(|platform| format!("{}/{}", platform.os, platform.architecture))
@@ -136,6 +144,6 @@ fn no_such_platform<'a>(offered: impl IntoIterator<Item = &'a Platform>, archite
     ))
 }
 
-pub(crate) fn parse<T: DeserializeOwned>(json: &[u8], what: &str) -> io::Result<T> {
-    serde_json::from_slice(json).map_err(|cause| invalid(format!("its {what} is malformed: {cause}")))
+pub(crate) fn parse<T: DeserializeOwned>(json: &[u8], document_name: &str) -> io::Result<T> {
+    serde_json::from_slice(json).map_err(|cause| invalid(format!("its {document_name} is malformed: {cause}")))
 }

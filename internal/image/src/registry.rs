@@ -1,26 +1,31 @@
-//! Pulls an image from a registry into the store's blobs.
+//! Downloads an image from a registry into the cache's folder of blobs.
 
+use std::io;
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
+use oci_client::Client;
 use oci_client::client::{ClientConfig, ClientProtocol};
-use oci_client::errors::{OciDistributionError as Failure, OciErrorCode as Code};
+use oci_client::errors::{DigestError, OciDistributionError as OciError, OciErrorCode};
 use oci_client::manifest::{
     IMAGE_MANIFEST_LIST_MEDIA_TYPE, IMAGE_MANIFEST_MEDIA_TYPE, OCI_IMAGE_INDEX_MEDIA_TYPE, OCI_IMAGE_MEDIA_TYPE,
 };
 use oci_client::secrets::RegistryAuth;
-use oci_client::{Client, Reference};
 use sandkit_core::driver::Reporter;
 use sandkit_core::{Error, ErrorKind, Result};
 use sha2::{Digest as _, Sha256};
 use tokio::io::AsyncWriteExt;
 
+use crate::credentials::RegistryCredentials;
 use crate::digest::Digest;
-use crate::failure::{invalid, unusable};
-use crate::manifest::{self, Descriptor, Image, MAX_INDEXES, MAX_JSON, Manifest, own_architecture};
-use crate::{Login, Remote};
+use crate::error::{image_error, invalid};
+use crate::file_lock::lock_beside;
+use crate::manifest::{self, BlobRef, Image, MAX_INDEX_DEPTH, MAX_JSON_BYTES, Manifest, own_architecture};
+use crate::pull::pull_error;
+use crate::source::RegistryImage;
 
 const MEDIA_TYPES: [&str; 4] = [
     OCI_IMAGE_MEDIA_TYPE,
@@ -28,271 +33,270 @@ const MEDIA_TYPES: [&str; 4] = [
     IMAGE_MANIFEST_MEDIA_TYPE,
     IMAGE_MANIFEST_LIST_MEDIA_TYPE,
 ];
-const ATTEMPTS: u32 = 4;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+/// This limits silence and not the total time, so that a slow but healthy pull is never cut off.
+const READ_TIMEOUT: Duration = Duration::from_secs(300);
+const PARALLEL_DOWNLOADS: usize = 3;
 
-/// Repeats a pull that failed in a way that may pass, with growing pauses of random length.
-pub async fn with_retries<T, F: Future<Output = Result<T>>>(attempt: impl Fn() -> F) -> Result<T> {
-    for failures in 1..ATTEMPTS {
-        match attempt().await {
-            Err(error) if error.is_retry_safe() => {
-                let pause = Duration::from_millis(200 + u64::from(getrandom::u32().unwrap_or(0) % 200));
-                tokio::time::sleep(pause * (1 << failures)).await;
-            }
-            settled => return settled,
-        }
-    }
-    attempt().await
-}
-
-/// Words a registry's refusal the same way, whoever did the pull. `kind` is what the registry said.
-pub fn refusal(image: &Remote, login: &Login, kind: ErrorKind, detail: &str) -> Error {
-    let (name, registry) = (&image.name, image.reference.registry());
-    let (kind, fix) = match (kind, login) {
-        // Registries do not tell strangers whether a repository exists.
-        (ErrorKind::Unauthorized, Login::Anonymous) => (
-            ErrorKind::ImageNotFound,
-            format!("check the name, or run `docker login {registry}` if the image is private"),
-        ),
-        (ErrorKind::Unauthorized, _) => (
-            kind,
-            format!("the login was refused for this image: check the name, or run `docker login {registry}` again"),
-        ),
-        (ErrorKind::ImageNotFound, _) => (kind, "check the name and the tag".to_owned()),
-        (ErrorKind::InvalidImage, _) => (kind, "build and push the image again".to_owned()),
-        _ => (
-            kind,
-            format!("check that {registry} is up and within its rate limit, and try again"),
-        ),
-    };
-    Error::new(
-        kind,
-        format!("cannot pull `{name}`: {}", detail.replace(char::is_control, " ")),
-    )
-    .with_fix(fix)
-}
-
-pub(crate) struct Pull<'a> {
-    image: &'a Remote,
-    login: Login,
+/// A client for the registry of one image.
+pub(crate) struct RegistryClient<'a> {
+    image: &'a RegistryImage,
+    credentials: RegistryCredentials,
     client: Client,
 }
 
-/// An image's manifest for this machine.
-pub(crate) struct Resolved {
+/// An image's manifest for this machine's platform.
+pub(crate) struct PlatformManifest {
     pub(crate) digest: Digest,
-    config: Descriptor,
-    layers: Vec<Descriptor>,
+    config: BlobRef,
+    layers: Vec<BlobRef>,
 }
 
-impl<'a> Pull<'a> {
-    /// Asks the registry what the reference means now.
-    pub(crate) async fn resolve(image: &'a Remote) -> Result<(Self, Resolved)> {
-        let login = Login::find(image).await?;
-        let attempt = async |protocol| {
-            let pull = Self::new(image, login.clone(), protocol)?;
-            let resolved = pull.manifest().await?;
-            Ok::<_, Error>((pull, resolved))
+impl<'a> RegistryClient<'a> {
+    /// Asks the registry which manifest the reference means now.
+    pub(crate) async fn resolve(image: &'a RegistryImage) -> Result<(Self, PlatformManifest)> {
+        let started = Instant::now();
+        let credentials = RegistryCredentials::find(image).await?;
+        let resolve_over = async |protocol| {
+            let registry = Self::new(image, credentials.clone(), protocol)?;
+            let manifest = registry.fetch_manifest().await?;
+            Ok::<_, Error>((registry, manifest))
         };
-        match attempt(ClientProtocol::Https).await {
-            // As Docker does, and only for this machine itself.
+        let (registry, manifest) = match resolve_over(ClientProtocol::Https).await {
+            // As in Docker, a registry on the loopback interface may speak plain HTTP.
             Err(error) if error.kind() == ErrorKind::Unreachable && is_loopback(image.reference.registry()) => {
-                attempt(ClientProtocol::Http).await
+                tracing::debug!(image = ?image.name, "HTTPS to the loopback registry failed, so trying HTTP");
+                resolve_over(ClientProtocol::Http).await?
             }
-            settled => settled,
-        }
+            result => result?,
+        };
+        tracing::debug!(
+            image = ?image.name, digest = %manifest.digest, elapsed = ?started.elapsed(),
+            "looked the image up in its registry"
+        );
+        Ok((registry, manifest))
     }
 
-    fn new(image: &'a Remote, login: Login, protocol: ClientProtocol) -> Result<Self> {
-        if matches!(login, Login::IdentityToken(_)) {
-            return Err(Error::new(
-                ErrorKind::Unsupported,
-                format!(
-                    "the login for `{}` is an identity token, which only Docker can use",
-                    image.name
-                ),
-            )
-            .with_fix("log in with a password or an access token, or use the docker backend"));
+    fn new(image: &'a RegistryImage, credentials: RegistryCredentials, protocol: ClientProtocol) -> Result<Self> {
+        if matches!(credentials, RegistryCredentials::IdentityToken(_)) {
+            let message = format!(
+                "the login for `{}` is an identity token, which only Docker can use",
+                image.name
+            );
+            return Err(Error::new(ErrorKind::Unsupported, message)
+                .with_fix("log in with a password or an access token, or use the docker backend"));
         }
-        // Limits on silence, not on the whole, so that a slow but healthy pull is never cut off.
-        let (connect_timeout, read_timeout) = (Some(Duration::from_secs(30)), Some(Duration::from_secs(300)));
-        let client = Client::try_from(ClientConfig {
+        let config = ClientConfig {
             protocol,
-            connect_timeout,
-            read_timeout,
+            connect_timeout: Some(CONNECT_TIMEOUT),
+            read_timeout: Some(READ_TIMEOUT),
             ..ClientConfig::default()
-        })
-        .map_err(|failure| {
+        };
+        let client = Client::try_from(config).map_err(|cause| {
             Error::new(
                 ErrorKind::Unavailable,
-                format!("cannot set up TLS: {}", with_causes(&failure)),
+                format!("cannot set up TLS: {}", message_with_causes(&cause)),
             )
             .with_fix("install the system's CA certificates")
         })?;
-        Ok(Self { image, login, client })
+        Ok(Self {
+            image,
+            credentials,
+            client,
+        })
     }
 
-    async fn manifest(&self) -> Result<Resolved> {
-        let auth = match &self.login {
-            Login::Password(user, password) => RegistryAuth::Basic(user.clone(), password.clone()),
+    /// Follows indexes down to the manifest for this machine's platform.
+    async fn fetch_manifest(&self) -> Result<PlatformManifest> {
+        let auth = match &self.credentials {
+            RegistryCredentials::Password { username, password } => {
+                RegistryAuth::Basic(username.clone(), password.clone())
+            }
             _ => RegistryAuth::Anonymous,
         };
-        let (mut reference, broken): (Reference, _) = (self.image.reference.clone(), unusable(&self.image.name));
-        for _ in 0..=MAX_INDEXES {
-            let (json, _) = self
-                .client
-                .pull_manifest_raw(&reference, &auth, &MEDIA_TYPES)
-                .await
-                .map_err(|failure| self.explain(&failure))?;
+        let bad_image = image_error(&self.image.name);
+        let mut reference = self.image.reference.clone();
+        for _ in 0..=MAX_INDEX_DEPTH {
+            let answer = self.client.pull_manifest_raw(&reference, &auth, &MEDIA_TYPES).await;
+            let (json, _) = answer.map_err(|cause| self.translate_error(&cause))?;
             let digest = Digest::of(&json);
             if let Some(pinned) = reference.digest() {
-                Digest::try_from(pinned.to_owned())
-                    .and_then(|pinned| pinned.verify(&digest))
-                    .map_err(&broken)?;
+                let pinned = Digest::try_from(pinned.to_owned()).map_err(&bad_image)?;
+                pinned.verify(&digest).map_err(&bad_image)?;
             }
-            match manifest::parse(&json, "manifest").map_err(&broken)? {
-                Manifest::Image { config, layers } => return Ok(Resolved { digest, config, layers }),
+            match manifest::parse(&json, "manifest").map_err(&bad_image)? {
+                Manifest::Image { config, layers } => return Ok(PlatformManifest { digest, config, layers }),
                 Manifest::Index { manifests } => {
-                    let chosen = manifest::choose(&manifests, own_architecture()).map_err(&broken)?;
+                    let chosen = manifest::choose_for_platform(&manifests, own_architecture()).map_err(&bad_image)?;
                     reference = reference.clone_with_digest(chosen.digest.to_string());
                 }
             }
         }
-        Err(broken(invalid("its indexes nest too deeply")))
+        Err(bad_image(invalid("its indexes nest too deeply")))
     }
 
-    /// Downloads whichever blobs `folder` lacks.
-    pub(crate) async fn download(&self, resolved: &Resolved, folder: &Path, progress: &Reporter) -> Result<Image> {
-        let broken = unusable(&self.image.name);
-        if resolved.config.size > MAX_JSON {
-            return Err(broken(invalid("its configuration is too large")));
+    /// Downloads whichever of the image's blobs `folder` lacks.
+    pub(crate) async fn download(
+        &self,
+        manifest: &PlatformManifest,
+        folder: &Path,
+        progress: &Reporter,
+    ) -> Result<Image> {
+        let started = Instant::now();
+        let PlatformManifest { config, layers, .. } = manifest;
+        let bad_image = image_error(&self.image.name);
+        if config.size > MAX_JSON_BYTES {
+            return Err(bad_image(invalid("its configuration is too large")));
         }
-        let total = resolved
-            .layers
+        let step = format!("pulling {}", self.image.name);
+        let total_bytes = layers
             .iter()
-            .fold(resolved.config.size, |total, layer| total.saturating_add(layer.size));
-        let (step, done) = (format!("pulling {}", self.image.name), AtomicU64::new(0));
-        let count = |bytes| progress.report(&step, done.fetch_add(bytes, Ordering::Relaxed) + bytes, Some(total));
+            .fold(config.size, |total, layer| total.saturating_add(layer.size));
+        let done_bytes = AtomicU64::new(0);
+        let add_progress = |bytes| {
+            let done = done_bytes.fetch_add(bytes, Ordering::Relaxed) + bytes;
+            progress.report(&step, done, Some(total_bytes));
+        };
 
-        let configuration = tokio::fs::read(self.blob(&resolved.config, folder, &count).await?)
-            .await
-            .map_err(&broken)?;
-        let paths = resolved
-            .layers
+        // The configuration comes first, so that an image for another platform costs no download of layers.
+        let config_path = self.ensure_blob(config, folder, &add_progress).await?;
+        let config_json = tokio::fs::read(config_path).await.map_err(&bad_image)?;
+        let layer_paths = layers.iter().map(|layer| folder.join(layer.digest.hex())).collect();
+        let image = Image::new(&config_json, layer_paths, own_architecture()).map_err(&bad_image)?;
+
+        let downloads: Vec<_> = layers
             .iter()
-            .map(|layer| folder.join(layer.digest.hex()))
+            .map(|layer| self.ensure_blob(layer, folder, &add_progress))
             .collect();
-        // Before the layers, so that an image for another platform costs no download.
-        let image = Image::new(&configuration, paths, own_architecture()).map_err(&broken)?;
-        let downloads: Vec<_> = resolved
-            .layers
-            .iter()
-            .map(|layer| self.blob(layer, folder, &count))
-            .collect();
-        stream::iter(downloads)
-            .buffer_unordered(3)
-            .try_for_each(async |_| Ok(()))
-            .await?;
+        let mut downloads = stream::iter(downloads).buffer_unordered(PARALLEL_DOWNLOADS);
+        while let Some(_path) = downloads.try_next().await? {}
+        let elapsed = started.elapsed();
+        tracing::debug!(image = ?self.image.name, bytes = total_bytes, ?elapsed, "pulled the image");
         Ok(image)
     }
 
-    async fn blob(&self, blob: &Descriptor, folder: &Path, count: &(impl Fn(u64) + Sync)) -> Result<PathBuf> {
-        let (path, broken) = (folder.join(blob.digest.hex()), unusable(&self.image.name));
-        // Images share layers, so another pull may be at this one.
-        let _turn = crate::store::lock_beside(&path).await.map_err(&broken)?;
+    /// Returns the blob's path in `folder`, after downloading the blob if need be.
+    async fn ensure_blob(
+        &self,
+        blob: &BlobRef,
+        folder: &Path,
+        add_progress: &(impl Fn(u64) + Sync),
+    ) -> Result<PathBuf> {
+        let bad_image = image_error(&self.image.name);
+        let path = folder.join(blob.digest.hex());
+        // Images share layers, so another pull may be downloading this blob.
+        let _blob_lock = lock_beside(&path).await.map_err(&bad_image)?;
         if path.exists() {
-            count(blob.size);
+            tracing::debug!(digest = %blob.digest, "the blob is in the cache");
+            add_progress(blob.size);
             return Ok(path);
         }
-        let partial = Partial(path.with_extension("partial"));
-        let mut file = tokio::fs::File::create(&partial.0).await.map_err(&broken)?;
-        let digest = blob.digest.to_string();
-        let mut chunks = self
-            .client
-            .pull_blob_stream(&self.image.reference, digest.as_str())
-            .await
-            .map_err(|failure| self.explain(&failure))?;
-        let (mut hasher, mut length) = (Sha256::new(), 0);
-        // The stream's own check of the digest comes after the last byte, and ours says more.
-        while length < blob.size {
-            let cut = |detail: String| {
-                refusal(
-                    self.image,
-                    &self.login,
-                    ErrorKind::Unreachable,
-                    &format!("the download was cut: {detail}"),
-                )
-            };
-            let chunk = chunks
-                .next()
-                .await
-                .ok_or_else(|| cut("it ended early".into()))?
-                .map_err(|cause| {
-                    let is_mismatch = cause
-                        .get_ref()
-                        .is_some_and(|inner| inner.is::<oci_client::errors::DigestError>());
-                    if is_mismatch {
-                        broken(invalid(format!("{digest} is corrupt: it is too short")))
-                    } else {
-                        cut(with_causes(&cause))
-                    }
-                })?;
-            hasher.update(&chunk);
-            file.write_all(&chunk).await.map_err(&broken)?;
-            length += chunk.len() as u64;
-            count(chunk.len() as u64);
-        }
-        file.flush().await.map_err(&broken)?;
-        blob.digest.verify(&hasher.into()).map_err(&broken)?;
-        tokio::fs::rename(&partial.0, &path).await.map_err(&broken)?;
+        let partial = PartialDownload {
+            path: path.with_extension("partial"),
+        };
+        self.download_blob(blob, &partial.path, add_progress).await?;
+        tokio::fs::rename(&partial.path, &path).await.map_err(&bad_image)?;
         Ok(path)
     }
 
-    fn explain(&self, failure: &Failure) -> Error {
-        let of_status = |status: u16| match status {
+    async fn download_blob(&self, blob: &BlobRef, path: &Path, add_progress: &(impl Fn(u64) + Sync)) -> Result<()> {
+        let bad_image = image_error(&self.image.name);
+        let mut file = tokio::fs::File::create(path).await.map_err(&bad_image)?;
+        let digest = blob.digest.to_string();
+        let answer = self
+            .client
+            .pull_blob_stream(&self.image.reference, digest.as_str())
+            .await;
+        let mut chunks = answer.map_err(|cause| self.translate_error(&cause))?;
+        let mut hasher = Sha256::new();
+        let mut length = 0;
+        // Stopping at the stated size skips oci-client's check of the digest. The check below gives a clearer error.
+        while length < blob.size {
+            let chunk = match chunks.next().await {
+                Some(Ok(chunk)) => chunk,
+                Some(Err(cause)) if is_digest_mismatch(&cause) => {
+                    return Err(bad_image(invalid(format!("{digest} is corrupt: it is too short"))));
+                }
+                Some(Err(cause)) => return Err(self.interrupted_error(&message_with_causes(&cause))),
+                None => return Err(self.interrupted_error("it ended early")),
+            };
+            hasher.update(&chunk);
+            file.write_all(&chunk).await.map_err(&bad_image)?;
+            length += chunk.len() as u64;
+            add_progress(chunk.len() as u64);
+        }
+        file.flush().await.map_err(&bad_image)?;
+        blob.digest.verify(&hasher.into()).map_err(&bad_image)
+    }
+
+    fn interrupted_error(&self, detail: &str) -> Error {
+        let detail = format!("the download was cut: {detail}");
+        pull_error(self.image, &self.credentials, ErrorKind::Unreachable, &detail)
+    }
+
+    fn translate_error(&self, error: &OciError) -> Error {
+        let kind_of_status = |status: u16| match status {
             401 | 403 => ErrorKind::Unauthorized,
             404 => ErrorKind::ImageNotFound,
             _ => ErrorKind::Unreachable,
         };
-        let kind = match failure {
-            Failure::AuthenticationFailure(_) | Failure::UnauthorizedError { .. } => ErrorKind::Unauthorized,
-            Failure::RegistryError { envelope, .. } => match envelope.errors.first().map(|error| &error.code) {
-                Some(Code::Unauthorized | Code::Denied) => ErrorKind::Unauthorized,
-                Some(Code::Toomanyrequests) => ErrorKind::Unreachable,
-                Some(Code::BlobUnknown) => ErrorKind::InvalidImage,
+        let kind = match error {
+            OciError::AuthenticationFailure(_) | OciError::UnauthorizedError { .. } => ErrorKind::Unauthorized,
+            OciError::RegistryError { envelope, .. } => match envelope.errors.first().map(|error| &error.code) {
+                Some(OciErrorCode::Unauthorized | OciErrorCode::Denied) => ErrorKind::Unauthorized,
+                Some(OciErrorCode::Toomanyrequests) => ErrorKind::Unreachable,
+                Some(OciErrorCode::BlobUnknown) => ErrorKind::InvalidImage,
                 _ => ErrorKind::ImageNotFound,
             },
-            Failure::ServerError { code, .. } => of_status(*code),
-            Failure::RequestError(cause) => cause
-                .status()
-                .map_or(ErrorKind::Unreachable, |status| of_status(status.as_u16())),
-            Failure::ImageManifestNotFoundError(_) => ErrorKind::ImageNotFound,
+            OciError::ServerError { code, .. } => kind_of_status(*code),
+            OciError::RequestError(cause) => match cause.status() {
+                Some(status) => kind_of_status(status.as_u16()),
+                None => ErrorKind::Unreachable,
+            },
+            OciError::ImageManifestNotFoundError(_) => ErrorKind::ImageNotFound,
             _ => ErrorKind::InvalidImage,
         };
-        refusal(self.image, &self.login, kind, &with_causes(failure))
+        pull_error(self.image, &self.credentials, kind, &message_with_causes(error))
     }
 }
 
-/// Removes a download that did not finish, however that came about.
-struct Partial(PathBuf);
+/// Removes the file of a download that failed or was cancelled.
+///
+/// The removal is synchronous, because it must happen before the blob's lock is released.
+struct PartialDownload {
+    path: PathBuf,
+}
 
-impl Drop for Partial {
+impl Drop for PartialDownload {
     fn drop(&mut self) {
-        std::fs::remove_file(&self.0).ok();
+        // A finished download has been renamed, so there is no file to remove.
+        std::fs::remove_file(&self.path).ok();
     }
 }
 
-fn with_causes(error: &(dyn std::error::Error + 'static)) -> String {
-    let mut messages: Vec<_> = std::iter::successors(Some(error), |error| error.source())
-        .map(ToString::to_string)
-        .collect();
+fn is_digest_mismatch(error: &io::Error) -> bool {
+    error.get_ref().is_some_and(|inner| inner.is::<DigestError>())
+}
+
+fn message_with_causes(error: &(dyn std::error::Error + 'static)) -> String {
+    let causes = std::iter::successors(Some(error), |error| error.source());
+    let mut messages: Vec<_> = causes.map(ToString::to_string).collect();
     messages.dedup();
     messages.join(": ")
 }
 
 fn is_loopback(registry: &str) -> bool {
-    let host = registry.rsplit_once(':').map_or(registry, |(host, _)| host);
-    host == "localhost"
-        || host
-            .parse::<std::net::IpAddr>()
-            .is_ok_and(|address| address.is_loopback())
+    let host = registry.rsplit_once(':').map_or(registry, |(host, _port)| host);
+    host == "localhost" || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_registry_on_this_machine_may_speak_plain_http() {
+        assert!(is_loopback("localhost") && is_loopback("127.0.0.1:5000"));
+        assert!(!is_loopback("localhost.example.com") && !is_loopback("10.0.0.1:5000"));
+    }
 }

@@ -1,4 +1,4 @@
-//! Tells a path from a registry reference.
+//! Parses an image's name, which is either a path or a registry reference.
 
 use std::path::{Path, PathBuf};
 
@@ -6,80 +6,92 @@ use oci_client::Reference;
 use sandkit_core::internal::blocking;
 use sandkit_core::{Error, ErrorKind, Result};
 
-use crate::failure::unusable;
+use crate::error::image_error;
+use crate::{folder, local};
 
-const FORMS: &str = "name a registry reference such as python:3.12, or the path of a root file system, a `docker save` archive or an OCI layout";
+const NAME_FIX: &str = "name a registry reference such as python:3.12, or the path of a root file system, a `docker save` archive or an OCI layout";
+const ARCHIVE_EXTENSIONS: [&str; 4] = [".tar", ".tgz", ".gz", ".zst"];
 
 /// Where an image comes from.
 #[derive(Debug, Clone)]
 pub enum Source {
-    /// A file or folder.
-    Local(Local),
+    /// A file or folder on the client's disk.
+    Local(LocalImage),
     /// A registry.
-    Remote(Remote),
+    Remote(RegistryImage),
 }
 
 /// An image on the client's disk.
 #[derive(Debug, Clone)]
-pub struct Local {
+pub struct LocalImage {
+    /// The name as the user wrote it.
     pub(crate) name: String,
-    /// Its absolute path.
+    /// The image's absolute path.
     pub path: PathBuf,
-    /// Changes whenever it does.
-    pub key: String,
+    /// A hash that changes whenever the image's files do.
+    pub fingerprint: String,
 }
 
 /// An image in a registry.
 #[derive(Debug, Clone)]
-pub struct Remote {
+pub struct RegistryImage {
+    /// The name as the user wrote it.
     pub(crate) name: String,
     pub(crate) reference: Reference,
 }
 
-impl Remote {
-    /// The repository with its registry, and the digest or else the tag.
-    pub fn parts(&self) -> (String, &str) {
-        let version = self.reference.digest().or(self.reference.tag()).unwrap_or("latest");
-        (
-            format!("{}/{}", self.reference.registry(), self.reference.repository()),
-            version,
-        )
+impl RegistryImage {
+    /// The repository with its registry, such as `docker.io/library/python`.
+    pub fn repository(&self) -> String {
+        format!("{}/{}", self.reference.registry(), self.reference.repository())
+    }
+
+    /// The digest if the reference has one, or else the tag.
+    pub fn digest_or_tag(&self) -> &str {
+        self.reference.digest().or(self.reference.tag()).unwrap_or("latest")
     }
 }
 
 impl Source {
-    /// `name` is a path if it is written as one, ends as an archive does, or is plainly an image
-    /// on disk. So a project's folder named `python` does not hide the image of that name.
+    /// Decides whether `name` is a path or a registry reference.
+    ///
+    /// `name` is a path if it is written as one, has an archive's extension, or names a folder that is plainly
+    /// an image. So a project's folder named `python` does not hide the image of that name.
     pub async fn parse(name: &str) -> Result<Self> {
         let name = name.to_owned();
-        blocking(move || {
-            let path = Path::new(&name);
-            let is_archive = [".tar", ".tgz", ".gz", ".zst"]
-                .iter()
-                .any(|ending| name.ends_with(ending))
-                && !name.contains(':');
-            let is_written_as_path = name.starts_with(['.', '/', '~']) || name.ends_with('/');
-            let is_path = is_archive || is_written_as_path || crate::layout::looks_like_image(path);
-            match (!is_path).then(|| Reference::try_from(name.as_str())) {
-                Some(Ok(reference)) => Ok(Self::Remote(Remote { name, reference })),
-                Some(Err(cause)) if !path.exists() => Err(Error::new(
-                    ErrorKind::InvalidInput,
-                    format!("`{name}` is not an image's name: {cause}"),
-                )
-                .with_fix(FORMS)),
-                _ => {
-                    let path = path.canonicalize().map_err(|cause| {
-                        Error::new(
-                            ErrorKind::ImageNotFound,
-                            format!("cannot find the image `{name}`: {cause}"),
-                        )
-                        .with_fix(FORMS)
-                    })?;
-                    let key = crate::folder::fingerprint(&path).map_err(unusable(&name))?;
-                    Ok(Self::Local(Local { name, path, key }))
+        blocking(move || Self::parse_blocking(name)).await
+    }
+
+    fn parse_blocking(name: String) -> Result<Self> {
+        let path = Path::new(&name);
+        if !is_written_as_path(&name) && !local::looks_like_image(path) {
+            match Reference::try_from(name.as_str()) {
+                Ok(reference) => return Ok(Self::Remote(RegistryImage { name, reference })),
+                Err(_) if path.exists() => {}
+                Err(cause) => {
+                    let message = format!("`{name}` is not an image's name: {cause}");
+                    return Err(Error::new(ErrorKind::InvalidInput, message).with_fix(NAME_FIX));
                 }
             }
-        })
-        .await
+        }
+        let path = path.canonicalize().map_err(|cause| {
+            Error::new(
+                ErrorKind::ImageNotFound,
+                format!("cannot find the image `{name}`: {cause}"),
+            )
+            .with_fix(NAME_FIX)
+        })?;
+        let fingerprint = folder::fingerprint(&path).map_err(image_error(&name))?;
+        Ok(Self::Local(LocalImage {
+            name,
+            path,
+            fingerprint,
+        }))
     }
+}
+
+fn is_written_as_path(name: &str) -> bool {
+    // With a colon, the extension could be the end of a tag.
+    let is_archive = ARCHIVE_EXTENSIONS.iter().any(|extension| name.ends_with(extension)) && !name.contains(':');
+    is_archive || name.starts_with(['.', '/', '~']) || name.ends_with('/')
 }

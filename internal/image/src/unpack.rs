@@ -1,4 +1,4 @@
-//! Unpacks layers into a folder, without root and without ever writing outside it.
+//! Unpacks layers into a folder, without needing root and without ever writing outside that folder.
 
 use std::collections::{BTreeMap, HashSet};
 use std::ffi::OsStr;
@@ -11,231 +11,305 @@ use std::path::{Component, Path, PathBuf};
 use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps, mknodat, utimensat};
 use tar::EntryType;
 
-use crate::disk::Owners;
-use crate::failure::invalid;
-use crate::layer::Layer;
-use crate::links::{resolve_links, under};
+use crate::error::invalid;
+use crate::layer::ImageLayer;
+use crate::links::{host_path, resolve_links};
 
-/// Marks its folder as hiding all that the layers below put there.
-const OPAQUE: &[u8] = b".wh..wh..opq";
-/// Starts the name of a file that deletes its namesake from the layers below.
-const WHITEOUT: &[u8] = b".wh.";
+/// A file of this name hides everything that lower layers put in its folder.
+const OPAQUE_WHITEOUT: &[u8] = b".wh..wh..opq";
+/// A file named `.wh.NAME` deletes `NAME` from the lower layers.
+const WHITEOUT_PREFIX: &[u8] = b".wh.";
 
-pub(crate) struct Unpacked {
-    /// The bytes of its files.
-    pub(crate) size: u64,
-    pub(crate) layer_digests: Vec<String>,
-    pub(crate) owners: Owners,
+/// Who owns the unpacked files.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Ownership {
+    CurrentUser,
+    /// The owners that the image gives. This needs root.
+    FromImage,
 }
 
-/// Makes `root`. Devices and extended attributes are left out. Keeping owners needs root.
-pub(crate) fn unpack(layers: &[Layer], root: &Path, keep_owners: bool, progress: impl Fn(u64)) -> io::Result<Unpacked> {
-    make_folders(root)?;
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct FileOwner {
+    pub(crate) uid: u32,
+    pub(crate) gid: u32,
+}
+
+impl FileOwner {
+    pub(crate) const ROOT: Self = Self { uid: 0, gid: 0 };
+}
+
+/// The owners that an image gives to its files, by host path. Files that belong to root are left out.
+pub(crate) type FileOwners = BTreeMap<PathBuf, FileOwner>;
+
+pub(crate) struct UnpackSummary {
+    /// The total size of the regular files, in bytes.
+    pub(crate) size: u64,
+    pub(crate) layer_digests: Vec<String>,
+    pub(crate) owners: FileOwners,
+}
+
+/// Creates `root` and unpacks `layers` into it, lowest first. Devices and extended attributes are left out.
+pub(crate) fn unpack(
+    layers: &[ImageLayer],
+    root: &Path,
+    ownership: Ownership,
+    report_bytes: impl Fn(u64),
+) -> io::Result<UnpackSummary> {
+    create_folders(root)?;
     let mut unpacker = Unpacker {
         root,
-        keep_owners,
-        owners: Owners::new(),
-        folders: BTreeMap::new(),
-        in_this_layer: HashSet::new(),
+        ownership,
+        owners: FileOwners::new(),
+        folder_attributes: BTreeMap::new(),
+        paths_in_this_layer: HashSet::new(),
         size: 0,
     };
-    let mut digests = Vec::new();
+    let mut layer_digests = Vec::new();
     for layer in layers {
-        unpacker.in_this_layer.clear();
+        unpacker.paths_in_this_layer.clear();
         let digest = layer.read_entries(io::sink(), |name, entry| {
-            unpacker.add(name, entry)?;
-            progress(unpacker.size);
+            unpacker.apply_entry(name, entry)?;
+            report_bytes(unpacker.size);
             Ok(())
         })?;
-        digests.push(digest.to_string());
+        layer_digests.push(digest.to_string());
     }
-    unpacker.stamp_folders()?;
-    Ok(Unpacked {
+    // Children come before their parents, whose modes may block the way to them.
+    for (folder, attributes) in unpacker.folder_attributes.iter().rev() {
+        attributes.apply(folder)?;
+    }
+    Ok(UnpackSummary {
         size: unpacker.size,
-        layer_digests: digests,
+        layer_digests,
         owners: unpacker.owners,
     })
 }
 
 struct Unpacker<'a> {
     root: &'a Path,
-    keep_owners: bool,
-    owners: Owners,
-    /// Modes and times for the end, since a folder may shut out even its owner.
-    folders: BTreeMap<PathBuf, (u32, u64)>,
-    /// What a whiteout of the same layer must leave.
-    in_this_layer: HashSet<PathBuf>,
+    ownership: Ownership,
+    owners: FileOwners,
+    /// These are applied at the very end, because a folder's mode may shut out even its owner.
+    folder_attributes: BTreeMap<PathBuf, Attributes>,
+    /// A whiteout applies only to lower layers, so it must leave these paths alone.
+    paths_in_this_layer: HashSet<PathBuf>,
     size: u64,
 }
 
 impl Unpacker<'_> {
-    /// Where `name` goes. Links among its parents are followed inside the image; it is not.
-    fn locate(&self, name: &Path) -> io::Result<PathBuf> {
+    /// The host path for the entry `name`. Symbolic links among its parents are followed inside the image.
+    fn destination(&self, name: &Path) -> io::Result<PathBuf> {
         if name.components().any(|part| part == Component::ParentDir) {
             return Err(invalid("a name may not hold `..`"));
         }
-        let (Some(parent), Some(last)) = (name.parent(), name.file_name()) else {
+        let Some((parent, file_name)) = name.parent().zip(name.file_name()) else {
             return Ok(self.root.to_owned());
         };
-        Ok(under(self.root, &resolve_links(parent, |path| under(self.root, path))?).join(last))
+        let parent = resolve_links(parent, |path| host_path(self.root, path))?;
+        Ok(host_path(self.root, &parent).join(file_name))
     }
 
-    fn add(&mut self, name: &Path, entry: &mut tar::Entry<impl Read>) -> io::Result<()> {
-        let (path, stated) = (self.locate(name)?, entry.header().entry_type());
-        // Old archives mark a folder only by its slash.
-        let kind = if stated.is_file() && entry.path_bytes().ends_with(b"/") {
-            EntryType::Directory
-        } else {
-            stated
-        };
-        let Some(parent) = path
-            .parent()
-            .filter(|_| path != self.root && kind != EntryType::XGlobalHeader)
-        else {
+    fn apply_entry(&mut self, name: &Path, entry: &mut tar::Entry<impl Read>) -> io::Result<()> {
+        let path = self.destination(name)?;
+        let kind = entry_type(entry);
+        if path == self.root || kind == EntryType::XGlobalHeader {
+            return Ok(());
+        }
+        let Some(parent) = path.parent() else {
             return Ok(());
         };
-        let (mode, modified) = (entry.header().mode()? & 0o7777, entry.header().mtime().unwrap_or(0));
-        let last = path.file_name().unwrap_or_default().as_bytes();
-        make_folders(parent)?;
-        self.note_made(parent);
-        match last.strip_prefix(WHITEOUT) {
-            Some(_) if last == OPAQUE => return self.hide_below(parent),
-            Some(b"" | b"." | b"..") => return Err(invalid("a whiteout names nothing")),
-            Some(hidden) => return self.hide(&parent.join(OsStr::from_bytes(hidden))),
-            None => self.note_made(&path),
+        let attributes = Attributes::of(entry.header())?;
+        create_folders(parent)?;
+        self.mark_in_this_layer(parent);
+
+        let file_name = path.file_name().unwrap_or_default().as_bytes();
+        match file_name.strip_prefix(WHITEOUT_PREFIX) {
+            Some(_) if file_name == OPAQUE_WHITEOUT => self.white_out_children(parent),
+            Some(b"" | b"." | b"..") => Err(invalid("a whiteout names nothing")),
+            Some(deleted_name) => self.white_out(&parent.join(OsStr::from_bytes(deleted_name))),
+            None => self.create(&path, kind, attributes, entry),
         }
-        if !(kind.is_dir() && path.symlink_metadata().is_ok_and(|found| found.is_dir())) {
-            self.remove(&path)?;
+    }
+
+    /// Creates the entry at `path`, replacing what is there. A folder over a folder keeps the old one's content.
+    fn create(
+        &mut self,
+        path: &Path,
+        kind: EntryType,
+        attributes: Attributes,
+        entry: &mut tar::Entry<impl Read>,
+    ) -> io::Result<()> {
+        self.mark_in_this_layer(path);
+        let merges_folders = kind.is_dir() && path.symlink_metadata().is_ok_and(|existing| existing.is_dir());
+        if !merges_folders {
+            self.remove(path)?;
         }
-        let link = || {
-            entry
-                .link_name()?
-                .map(|target| target.into_owned())
-                .ok_or_else(|| invalid("a link has no target"))
-        };
         match kind {
             EntryType::Directory => {
-                self.folders.insert(path.clone(), (mode, modified));
-                return make_folders(&path).and_then(|()| self.give(&path, entry.header()));
+                self.folder_attributes.insert(path.to_owned(), attributes);
+                create_folders(path)?;
+                return self.set_owner(path, entry.header());
             }
             EntryType::Link => {
-                let original = self.locate(&link()?)?;
-                self.owners
-                    .extend(self.owners.get(&original).map(|owner| (path.clone(), *owner)));
-                return fs::hard_link(original, &path);
+                let original = self.destination(&link_target(entry)?)?;
+                if let Some(&owner) = self.owners.get(&original) {
+                    self.owners.insert(path.to_owned(), owner);
+                }
+                return fs::hard_link(original, path);
             }
             EntryType::Char | EntryType::Block => return Ok(()),
-            EntryType::Symlink => symlink(link()?, &path)?,
-            EntryType::Fifo => mknodat(CWD, &path, FileType::Fifo, Mode::empty(), 0)?,
+            EntryType::Symlink => symlink(link_target(entry)?, path)?,
+            EntryType::Fifo => mknodat(CWD, path, FileType::Fifo, Mode::empty(), 0)?,
             _ => {
-                if io::copy(entry, &mut File::create_new(&path)?)? < entry.size() {
+                let copied_bytes = io::copy(entry, &mut File::create_new(path)?)?;
+                if copied_bytes < entry.size() {
                     return Err(invalid("the archive is cut short"));
                 }
                 self.size += entry.size();
             }
         }
-        self.give(&path, entry.header())?;
-        stamp(&path, (!kind.is_symlink()).then_some(mode), modified)
-    }
-
-    fn give(&mut self, path: &Path, header: &tar::Header) -> io::Result<()> {
-        // Some tools leave the field blank for root.
-        let id = |number: io::Result<u64>| {
-            u32::try_from(number.unwrap_or(0)).map_err(|_| invalid("its owner is out of range"))
-        };
-        let (uid, gid) = (id(header.uid())?, id(header.gid())?);
-        if (uid, gid) == (0, 0) {
-            self.owners.remove(path)
+        // The owner comes before the mode, because chown clears the setuid bit.
+        self.set_owner(path, entry.header())?;
+        if kind.is_symlink() {
+            // A symbolic link has no mode, and chmod would follow it.
+            attributes.apply_time(path)
         } else {
-            self.owners.insert(path.to_owned(), (uid, gid))
-        };
-        if self.keep_owners {
-            lchown(path, Some(uid), Some(gid))
-        } else {
-            Ok(())
+            attributes.apply(path)
         }
     }
 
-    fn note_made(&mut self, path: &Path) {
-        for made in path.ancestors().take_while(|made| *made != self.root) {
-            if !self.in_this_layer.insert(made.to_owned()) {
+    /// Notes the entry's owner, and applies that owner under [`Ownership::FromImage`].
+    fn set_owner(&mut self, path: &Path, header: &tar::Header) -> io::Result<()> {
+        // Some tools leave the field blank for root.
+        let to_id = |field: io::Result<u64>| {
+            u32::try_from(field.unwrap_or(0)).map_err(|_| invalid("its owner is out of range"))
+        };
+        let owner = FileOwner {
+            uid: to_id(header.uid())?,
+            gid: to_id(header.gid())?,
+        };
+        if owner == FileOwner::ROOT {
+            self.owners.remove(path);
+        } else {
+            self.owners.insert(path.to_owned(), owner);
+        }
+        if self.ownership == Ownership::FromImage {
+            lchown(path, Some(owner.uid), Some(owner.gid))?;
+        }
+        Ok(())
+    }
+
+    /// Marks `path` and its ancestors.
+    fn mark_in_this_layer(&mut self, path: &Path) {
+        for ancestor in path.ancestors().take_while(|ancestor| *ancestor != self.root) {
+            if !self.paths_in_this_layer.insert(ancestor.to_owned()) {
                 break;
             }
         }
     }
 
-    /// Removes what lower layers have at `path`.
-    fn hide(&mut self, path: &Path) -> io::Result<()> {
-        if !self.in_this_layer.contains(path) {
+    /// Removes what the lower layers have at `path`.
+    fn white_out(&mut self, path: &Path) -> io::Result<()> {
+        if !self.paths_in_this_layer.contains(path) {
             return self.remove(path);
         }
         if path.symlink_metadata()?.is_dir() {
-            self.hide_below(path)
-        } else {
-            Ok(())
+            self.white_out_children(path)?;
         }
+        Ok(())
     }
 
-    fn hide_below(&mut self, folder: &Path) -> io::Result<()> {
-        folder.read_dir()?.try_for_each(|entry| self.hide(&entry?.path()))
+    fn white_out_children(&mut self, folder: &Path) -> io::Result<()> {
+        for child in folder.read_dir()? {
+            self.white_out(&child?.path())?;
+        }
+        Ok(())
     }
 
-    /// Also forgets the folders removed: a link may take their place, and must not be followed.
+    /// Also forgets the attributes of removed folders. A symbolic link may take a folder's place, and applying
+    /// the attributes would then follow that link.
     fn remove(&mut self, path: &Path) -> io::Result<()> {
-        if self.folders.contains_key(path) || path.is_dir() {
-            self.folders.retain(|folder, _| !folder.starts_with(path));
+        if self.folder_attributes.contains_key(path) || path.is_dir() {
+            self.folder_attributes.retain(|folder, _| !folder.starts_with(path));
             self.owners.retain(|owned, _| !owned.starts_with(path));
         }
         self.owners.remove(path);
         remove_tree(path)
     }
+}
 
-    fn stamp_folders(&self) -> io::Result<()> {
-        self.folders
-            .iter()
-            .rev()
-            .try_for_each(|(folder, (mode, modified))| stamp(folder, Some(*mode), *modified))
+fn entry_type(entry: &tar::Entry<impl Read>) -> EntryType {
+    let stated = entry.header().entry_type();
+    // Old archives mark a folder only by a trailing slash.
+    if stated.is_file() && entry.path_bytes().ends_with(b"/") {
+        EntryType::Directory
+    } else {
+        stated
     }
 }
 
-/// With mode 755 whatever the umask, as runtimes make the folders that a layer only implies.
-fn make_folders(path: &Path) -> io::Result<()> {
+fn link_target(entry: &tar::Entry<impl Read>) -> io::Result<PathBuf> {
+    let target = entry.link_name()?.ok_or_else(|| invalid("a link has no target"))?;
+    Ok(target.into_owned())
+}
+
+/// An entry's mode and modification time.
+#[derive(Clone, Copy)]
+struct Attributes {
+    mode: u32,
+    modified_seconds: u64,
+}
+
+impl Attributes {
+    fn of(header: &tar::Header) -> io::Result<Self> {
+        Ok(Self {
+            mode: header.mode()? & 0o7777,
+            modified_seconds: header.mtime().unwrap_or(0),
+        })
+    }
+
+    fn apply(self, path: &Path) -> io::Result<()> {
+        self.apply_time(path)?;
+        fs::set_permissions(path, Permissions::from_mode(self.mode))
+    }
+
+    fn apply_time(self, path: &Path) -> io::Result<()> {
+        let time = Timespec {
+            tv_sec: self.modified_seconds.try_into().unwrap_or(0),
+            tv_nsec: 0,
+        };
+        let times = Timestamps {
+            last_access: time,
+            last_modification: time,
+        };
+        Ok(utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW)?)
+    }
+}
+
+/// Creates missing folders with mode 755 whatever the umask, as runtimes do for folders that a layer only implies.
+fn create_folders(path: &Path) -> io::Result<()> {
     let missing: Vec<_> = path
         .ancestors()
         .take_while(|folder| folder.symlink_metadata().is_err())
         .collect();
-    missing.into_iter().rev().try_for_each(|folder| {
+    for folder in missing.into_iter().rev() {
         fs::create_dir(folder)?;
-        fs::set_permissions(folder, Permissions::from_mode(0o755))
-    })
+        fs::set_permissions(folder, Permissions::from_mode(0o755))?;
+    }
+    Ok(())
 }
 
-fn stamp(path: &Path, mode: Option<u32>, modified: u64) -> io::Result<()> {
-    let time = Timespec {
-        tv_sec: modified.try_into().unwrap_or(0),
-        tv_nsec: 0,
-    };
-    utimensat(
-        CWD,
-        path,
-        &Timestamps {
-            last_access: time,
-            last_modification: time,
-        },
-        AtFlags::SYMLINK_NOFOLLOW,
-    )?;
-    mode.map_or(Ok(()), |mode| fs::set_permissions(path, Permissions::from_mode(mode)))
-}
-
-/// Removes whatever is at `path`, even folders that shut their owner out.
+/// Removes whatever is at `path`, even folders whose mode shuts their owner out.
 pub(crate) fn remove_tree(path: &Path) -> io::Result<()> {
-    let Ok(found) = path.symlink_metadata() else {
+    let Ok(metadata) = path.symlink_metadata() else {
         return Ok(());
     };
-    if !found.is_dir() {
+    if !metadata.is_dir() {
         return fs::remove_file(path);
     }
     fs::set_permissions(path, Permissions::from_mode(0o700))?;
-    path.read_dir()?.try_for_each(|entry| remove_tree(&entry?.path()))?;
+    for child in path.read_dir()? {
+        remove_tree(&child?.path())?;
+    }
     fs::remove_dir(path)
 }

@@ -1,0 +1,360 @@
+//! The image cache on disk. An entry is made once, however many processes ask for it, and appears atomically.
+//!
+//! ```text
+//! images-v1/lock          locked shared to add or read, and exclusively to prune
+//!           blobs/HEX     verified downloads
+//!           tags/HEX      the key of the entry to which a reference last resolved
+//!           roots/KEY/    an entry: `files` and `image.json`; a shared lock on `files` means "in use"
+//!           owned/KEY/    an entry whose files keep the owners that the image gives them
+//!           disks/KEY/    an entry whose `files` is an ext4 disk, with the image in its `/files`
+//! ```
+//!
+//! An entry's key is the digest of its manifest, or a local image's fingerprint.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use sandkit_core::driver::Reporter;
+use sandkit_core::internal::{Home, blocking};
+use sandkit_core::{ByteSize, ImageInfo, Result};
+use sandkit_support::LogFailure;
+use serde::{Deserialize, Serialize};
+
+use crate::config::Config;
+use crate::digest::Digest;
+use crate::disk::{self, DiskTools};
+use crate::error::{cache_error, image_error};
+use crate::file_lock::lock_beside;
+use crate::local;
+use crate::manifest::{Image, own_architecture};
+use crate::pull::with_retries;
+use crate::registry::RegistryClient;
+use crate::source::{LocalImage, RegistryImage};
+use crate::unpack::{Ownership, remove_tree, unpack};
+
+const BLOBS: &str = "blobs";
+const TAGS: &str = "tags";
+const FOLDER_ENTRIES: &str = "roots";
+const OWNED_ENTRIES: &str = "owned";
+const DISK_ENTRIES: &str = "disks";
+const ENTRY_FOLDERS: [&str; 3] = [FOLDER_ENTRIES, OWNED_ENTRIES, DISK_ENTRIES];
+pub(crate) const FILES: &str = "files";
+const METADATA: &str = "image.json";
+/// The extension of anything that is still being written or removed.
+const PARTIAL: &str = "partial";
+
+/// Whether a cached tag may be used without asking the registry.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Freshness {
+    /// Use the cached image, if there is one.
+    Cached,
+    /// Ask the registry what the tag means now.
+    Latest,
+}
+
+/// The form in which a runtime needs an image.
+#[derive(Debug, Clone)]
+pub enum ImageFormat {
+    /// A folder whose files all belong to the current user.
+    Folder,
+    /// A folder whose files keep the image's owners. Making one needs root.
+    FolderWithOwners,
+    /// An ext4 disk whose files keep the image's owners.
+    Disk(DiskTools),
+}
+
+/// An entry's `image.json`.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct EntryMetadata {
+    name: String,
+    #[serde(rename = "id")]
+    pub(crate) identity: String,
+    size: u64,
+    pub(crate) config: Config,
+}
+
+impl EntryMetadata {
+    pub(crate) fn read(entry: &Path) -> io::Result<Self> {
+        Ok(serde_json::from_slice(&fs::read(entry.join(METADATA))?)?)
+    }
+
+    pub(crate) fn info(&self, backend: &str) -> ImageInfo {
+        ImageInfo::new(backend, &self.name, ByteSize::bytes(self.size))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum CacheLock {
+    /// To read or add entries. Keeps a prune from running.
+    Shared,
+    /// To prune.
+    Exclusive,
+}
+
+/// The cache's folder, locked for as long as this value lives.
+pub(crate) struct Cache {
+    folder: PathBuf,
+    format: ImageFormat,
+    lock: File,
+}
+
+impl Cache {
+    /// Blocks until it has the lock.
+    pub(crate) fn open(home: &Home, format: ImageFormat, lock: CacheLock) -> Result<Self> {
+        let folder = home.cache_folder("images-v1")?;
+        let lock = create_and_lock(&folder, lock).map_err(cache_error(&folder))?;
+        Ok(Self { folder, format, lock })
+    }
+
+    /// Returns the entry for a registry's image, after pulling the image if need be.
+    pub(crate) async fn ensure_pulled(
+        &self,
+        image: &RegistryImage,
+        freshness: Freshness,
+        progress: &Reporter,
+    ) -> Result<PathBuf> {
+        let tag_file = self.folder.join(TAGS).join(Digest::of(image.reference.whole()).hex());
+        let cached_entry = || match freshness {
+            Freshness::Cached => entry_of_tag(&self.entries_folder(), &tag_file),
+            Freshness::Latest => None,
+        };
+        if let Some(entry) = cached_entry() {
+            tracing::debug!(image = ?image.name, "the image is in the cache");
+            return Ok(entry);
+        }
+        let _tag_lock = lock_beside(&tag_file).await.map_err(image_error(&image.name))?;
+        if let Some(entry) = cached_entry() {
+            tracing::debug!(image = ?image.name, "another spawn has pulled the image");
+            return Ok(entry);
+        }
+        let entry = with_retries(|| self.pull(image, progress)).await?;
+        write_tag(&tag_file, &entry).map_err(image_error(&image.name))?;
+        Ok(entry)
+    }
+
+    async fn pull(&self, image: &RegistryImage, progress: &Reporter) -> Result<PathBuf> {
+        let (registry, manifest) = RegistryClient::resolve(image).await?;
+        let entry = self.entries_folder().join(manifest.digest.hex());
+        if entry.exists() {
+            tracing::debug!(image = ?image.name, "the cached image is up to date");
+            return Ok(entry);
+        }
+        let content = registry.download(&manifest, &self.folder.join(BLOBS), progress).await?;
+        self.ensure_unpacked(entry, &image.name, image.name.clone(), progress, |_| Ok(content))
+            .await
+    }
+
+    /// Returns the entry for a local image, after unpacking the image if need be.
+    pub(crate) async fn ensure_local(&self, image: &LocalImage, progress: &Reporter) -> Result<PathBuf> {
+        let entry = self.entries_folder().join(&image.fingerprint);
+        let listed_name = image.path.display().to_string();
+        let path = image.path.clone();
+        let read_image = move |scratch: &Path| local::read(&path, scratch, own_architecture());
+        self.ensure_unpacked(entry, &image.name, listed_name, progress, read_image)
+            .await
+    }
+
+    /// Makes `entry` unless it exists. `read_image` is given a path at which it may make a scratch folder.
+    async fn ensure_unpacked(
+        &self,
+        entry: PathBuf,
+        name: &str,
+        listed_name: String,
+        progress: &Reporter,
+        read_image: impl FnOnce(&Path) -> io::Result<Image> + Send + 'static,
+    ) -> Result<PathBuf> {
+        if entry.exists() {
+            tracing::debug!(image = ?name, "the image is in the cache");
+            return Ok(entry);
+        }
+        let entry_lock = lock_beside(&entry).await.map_err(image_error(name))?;
+        let cache_lock = self.lock.try_clone().map_err(image_error(name))?;
+        let builder = EntryBuilder {
+            name: name.to_owned(),
+            listed_name,
+            format: self.format.clone(),
+            progress: progress.clone(),
+        };
+        blocking(move || {
+            // This work goes on if the caller is cancelled, so it must hold both locks itself.
+            let _locks = (entry_lock, cache_lock);
+            if !entry.exists() {
+                with_scratch_folder(&entry, |scratch| {
+                    let image = read_image(&scratch.join("members"))?;
+                    fs::rename(builder.build(image, scratch)?, &entry)
+                })
+                .map_err(image_error(&builder.name))?;
+            }
+            Ok(entry)
+        })
+        .await
+    }
+
+    /// The path beside which a Docker archive of `image` is locked and built. A prune removes what is left there.
+    pub(crate) fn archive_work_path(&self, image: &LocalImage) -> PathBuf {
+        self.folder
+            .join(FOLDER_ENTRIES)
+            .join(format!("{}-archive", image.fingerprint))
+    }
+
+    pub(crate) fn find_by_identity(&self, identity: &str) -> Result<Option<PathBuf>> {
+        let is_match = |entry: &PathBuf| EntryMetadata::read(entry).is_ok_and(|metadata| metadata.identity == identity);
+        Ok(self.entries()?.into_iter().find(is_match))
+    }
+
+    pub(crate) fn list(&self, backend: &str) -> Result<Vec<ImageInfo>> {
+        let entries = self.entries()?;
+        let readable = entries.iter().filter_map(|entry| EntryMetadata::read(entry).ok());
+        Ok(readable.map(|metadata| metadata.info(backend)).collect())
+    }
+
+    /// Needs [`CacheLock::Exclusive`]. Returns the images that were removed.
+    pub(crate) fn prune(&self, backend: &str, needed_identities: &[String]) -> Result<Vec<ImageInfo>> {
+        let mut removed = Vec::new();
+        for entry in self.entries()? {
+            let metadata = EntryMetadata::read(&entry).ok();
+            let is_needed = metadata
+                .as_ref()
+                .is_some_and(|metadata| needed_identities.contains(&metadata.identity));
+            if is_needed || is_in_use(&entry) {
+                continue;
+            }
+            remove_entry(&entry).map_err(cache_error(&self.folder))?;
+            removed.extend(metadata.map(|metadata| metadata.info(backend)));
+        }
+        self.remove_stale_tags_and_all_blobs()
+            .map_err(cache_error(&self.folder))?;
+        Ok(removed)
+    }
+
+    fn remove_stale_tags_and_all_blobs(&self) -> io::Result<()> {
+        for tag_file in list_folder(&self.folder.join(TAGS))? {
+            let has_entry = |entries: &&str| entry_of_tag(&self.folder.join(entries), &tag_file).is_some();
+            if !ENTRY_FOLDERS.iter().any(has_entry) {
+                fs::remove_file(&tag_file)?;
+            }
+        }
+        list_folder(&self.folder.join(BLOBS))?
+            .into_iter()
+            .try_for_each(fs::remove_file)
+    }
+
+    /// The folder of the entries in this cache's format.
+    fn entries_folder(&self) -> PathBuf {
+        self.folder.join(match self.format {
+            ImageFormat::Folder => FOLDER_ENTRIES,
+            ImageFormat::FolderWithOwners => OWNED_ENTRIES,
+            ImageFormat::Disk(_) => DISK_ENTRIES,
+        })
+    }
+
+    /// Everything in the entries' folder, including lock files and partial entries.
+    fn entries(&self) -> Result<Vec<PathBuf>> {
+        list_folder(&self.entries_folder()).map_err(cache_error(&self.folder))
+    }
+}
+
+/// Unpacks an image into a new entry.
+struct EntryBuilder {
+    /// The image's name as the user wrote it, for progress and errors.
+    name: String,
+    listed_name: String,
+    format: ImageFormat,
+    progress: Reporter,
+}
+
+impl EntryBuilder {
+    /// Builds the entry inside `scratch`, and returns its path.
+    fn build(&self, image: Image, scratch: &Path) -> io::Result<PathBuf> {
+        let entry = scratch.join("entry");
+        let (unpack_folder, ownership) = match self.format {
+            ImageFormat::Folder => (entry.clone(), Ownership::CurrentUser),
+            ImageFormat::FolderWithOwners => (entry.clone(), Ownership::FromImage),
+            ImageFormat::Disk(_) => (scratch.join("tree"), Ownership::CurrentUser),
+        };
+        let root = unpack_folder.join(FILES);
+        let started = Instant::now();
+        let step = format!("unpacking {}", self.name);
+        let unpacked = unpack(&image.layers, &root, ownership, |bytes| {
+            self.progress.report(&step, bytes, None)
+        })?;
+        tracing::debug!(image = ?self.name, bytes = unpacked.size, elapsed = ?started.elapsed(), "unpacked the image");
+
+        if let ImageFormat::Disk(tools) = &self.format {
+            let started = Instant::now();
+            self.progress
+                .report(format_args!("making a disk of {}", self.name), 0, None);
+            disk::require_mount_points(&root)?;
+            fs::create_dir(&entry)?;
+            disk::write(tools, &unpack_folder, &unpacked.owners, &entry.join(FILES))?;
+            tracing::debug!(image = ?self.name, elapsed = ?started.elapsed(), "made a disk of the image");
+        }
+        let metadata = EntryMetadata {
+            name: self.listed_name.clone(),
+            identity: image.config.identity(&unpacked.layer_digests),
+            size: unpacked.size,
+            config: image.config,
+        };
+        fs::write(entry.join(METADATA), serde_json::to_vec(&metadata)?)?;
+        Ok(entry)
+    }
+}
+
+fn create_and_lock(folder: &Path, lock: CacheLock) -> io::Result<File> {
+    for subfolder in [BLOBS, TAGS].into_iter().chain(ENTRY_FOLDERS) {
+        fs::create_dir_all(folder.join(subfolder))?;
+    }
+    let file = File::options().append(true).create(true).open(folder.join("lock"))?;
+    match lock {
+        CacheLock::Shared => file.lock_shared()?,
+        CacheLock::Exclusive => file.lock()?,
+    }
+    Ok(file)
+}
+
+fn list_folder(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    folder.read_dir()?.map(|entry| Ok(entry?.path())).collect()
+}
+
+/// The entry that a tag's file names, if `entries_folder` has that entry.
+fn entry_of_tag(entries_folder: &Path, tag_file: &Path) -> Option<PathBuf> {
+    let key = fs::read_to_string(tag_file).ok()?;
+    Some(entries_folder.join(key)).filter(|entry| entry.join(METADATA).exists())
+}
+
+fn write_tag(tag_file: &Path, entry: &Path) -> io::Result<()> {
+    let partial = tag_file.with_extension(PARTIAL);
+    fs::write(&partial, entry.file_name().unwrap_or_default().as_encoded_bytes())?;
+    fs::rename(&partial, tag_file)
+}
+
+fn is_in_use(entry: &Path) -> bool {
+    File::open(entry.join(FILES)).is_ok_and(|files| files.try_lock().is_err())
+}
+
+/// Renames a folder before removing it, so that an interrupted removal leaves no half image under the entry's name.
+fn remove_entry(entry: &Path) -> io::Result<()> {
+    let partial = entry.with_extension(PARTIAL);
+    if entry.is_dir() && entry != partial {
+        remove_tree(&partial)?;
+        fs::rename(entry, &partial)?;
+    }
+    remove_tree(&partial)?;
+    remove_tree(entry)
+}
+
+/// Gives `work` an empty folder beside `path`, and removes that folder whether or not the work succeeds.
+pub(crate) fn with_scratch_folder<T>(path: &Path, work: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
+    let scratch = path.with_extension(PARTIAL);
+    remove_tree(&scratch)?;
+    let result = fs::create_dir(&scratch).and_then(|()| work(&scratch));
+    let removal = remove_tree(&scratch);
+    if result.is_ok() {
+        removal?;
+    } else {
+        removal.log_failure("remove an image's scratch folder");
+    }
+    result
+}
