@@ -178,6 +178,9 @@ impl Bench {
             let message = format!("`runs` is at most {MAX_RUNS}, and a `count` at most {MAX_COUNT}");
             return Err(Error::new(ErrorKind::LimitExceeded, message));
         }
+        if self.suite == Suite::Calls {
+            backends.iter().try_for_each(calls::check_baseline_is_built)?;
+        }
         calls::validate(&self.calls).and_then(|()| tasks::validate(&self.tasks))
     }
 

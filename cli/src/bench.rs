@@ -1,186 +1,154 @@
-//! `bench`.
+//! `bench`: runs a benchmark suite, or reads a stored report, and writes the report in each form that was asked for.
 
-use std::num::NonZero;
+use std::io;
 use std::path::{Path, PathBuf};
 
-use clap::Args;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{Resource, getrlimit, setrlimit};
 use sandkit::{Backend, Error, ErrorKind, Result};
-use sandkit_bench::{Bench, Report, Suite, Task};
+use sandkit_bench::{Bench, Report, Task};
 
-use crate::args::{Format, SpecArgs};
-use crate::lifecycle::Choice;
-use crate::{config, print, progress};
+use crate::args::BenchArgs;
+use crate::backends::{self, Choice};
+use crate::config::{self, set_if_some};
+use crate::{print, progress};
 
-#[derive(Debug, Args)]
-pub(crate) struct BenchArgs {
-    /// tasks, calls or scale
-    #[arg(long, default_value = "tasks")]
-    suite: Suite,
-    /// Only this task: a TOML file, or repair, web_app, data_job, rollouts, hung_command, missing_dependency or dead_preview
-    #[arg(long, value_name = "NAME_OR_FILE")]
-    task: Vec<PathBuf>,
-    /// Only these calls: exec, write, read, stream, start, pooled_start, replay, upload
-    #[arg(long, value_name = "NAME,…", value_delimiter = ',')]
-    call: Vec<String>,
-    /// How many sandboxes `scale` has at once [default: 1,10,100]
-    #[arg(long, value_name = "N,…", value_delimiter = ',')]
-    count: Vec<NonZero<usize>>,
-    /// Runs of each thing [default: 5 of a task, 3 of a count, at least 3 of a call]
-    #[arg(long, value_name = "N")]
-    runs: Option<NonZero<usize>>,
-    /// Measure nothing, and show the report that --json printed
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["suite", "task", "call", "count", "runs", "SpecArgs"])]
-    from: Option<PathBuf>,
-    /// Also say what moved since this report
-    #[arg(long, value_name = "OLD.json")]
-    compare: Option<PathBuf>,
-    /// Also write the table as CSV
-    #[arg(long, value_name = "FILE")]
-    csv: Option<PathBuf>,
-    /// Also write a page with a chart
-    #[arg(long, value_name = "FILE")]
-    html: Option<PathBuf>,
-    /// Also write the chart alone
-    #[arg(long, value_name = "FILE")]
-    svg: Option<PathBuf>,
-    #[command(flatten)]
-    format: Format,
-    #[command(flatten)]
-    spec: SpecArgs,
+const MAX_OPEN_FILES: u64 = 65536;
+
+/// A file that `--csv`, `--html` or `--svg` asks for.
+struct ReportFile {
+    path: PathBuf,
+    render: fn(&Report) -> String,
 }
-
-type Render = fn(&Report) -> String;
 
 /// Exits with 1 when a run fails.
 pub(crate) async fn bench(choice: &Choice, args: BenchArgs) -> Result<u8> {
-    let files = [
-        (args.csv, Report::csv as Render),
-        (args.html, Report::html),
-        (args.svg, Report::svg),
-    ];
-    let files: Vec<_> = files
-        .into_iter()
-        .filter_map(|(file, render)| Some((file?, render)))
-        .collect();
-    // Every mistake is found before the minutes of measuring.
-    files.iter().try_for_each(|(file, _)| check_writable(file))?;
-    let old = args.compare.map(Report::from_file).transpose()?;
-    let report = match args.from {
+    // Mistakes in the arguments are found before the minutes of measuring.
+    let files = report_files(&args);
+    for file in &files {
+        check_writable(&file.path).map_err(|cause| write_error(&file.path, cause))?;
+    }
+    let old_report = args.compare.as_ref().map(Report::from_file).transpose()?;
+    let wants_json = args.format.json;
+    let report = match &args.from {
         Some(file) => Report::from_file(file)?,
-        None => {
-            if let Some(other) = old.as_ref().map(Report::suite).filter(|other| *other != args.suite) {
-                let message = format!("the old report is of the suite `{other}`");
-                return Err(Error::new(ErrorKind::InvalidInput, message).with_fix(format!("add `--suite {other}`")));
-            }
-            let mut bench = Bench::new(args.suite, config::spec(args.spec)?)
-                .on_progress(|now| progress::status(&format!("{}: {}", now.backend, now.doing)));
-            bench = args
-                .task
-                .iter()
-                .try_fold(bench, |bench, named| task(named).map(|task| bench.task(task)))?;
-            bench = args.call.into_iter().fold(bench, Bench::call);
-            bench = args.count.into_iter().fold(bench, Bench::count);
-            allow_many_sandboxes();
-            args.runs
-                .into_iter()
-                .fold(bench, Bench::runs)
-                .run(&open_each(choice).await?)
-                .await?
-        }
+        None => measure(choice, args, old_report.as_ref()).await?,
     };
-    let printed = print::line(if args.format.json {
-        report.json()
-    } else {
-        report.table()
-    });
-    for (file, render) in files {
-        std::fs::write(&file, render(&report)).map_err(|cause| unwritable(&file, cause))?;
-    }
-    match old.map(|old| report.compare(&old)).transpose()? {
-        Some(moved) if args.format.json => print::note(moved),
-        Some(moved) => drop(print::line(format_args!("\n{moved}"))?),
-        None => {}
-    }
-    Ok(printed?.max((report.failures() > 0).into()))
-}
 
-/// A bare word is a task that is built in.
-fn task(named: &Path) -> Result<Task> {
-    match named.to_str().filter(|name| !name.contains(['.', '/'])) {
-        Some(name) => Task::built_in(name),
-        None => Task::from_file(named),
+    // The files are written even if stdout has failed.
+    let printed = print::line(if wants_json { report.json() } else { report.table() });
+    for ReportFile { path, render } in files {
+        std::fs::write(&path, render(&report)).map_err(|cause| write_error(&path, cause))?;
     }
-}
-
-async fn open_each(choice: &Choice) -> Result<Vec<Backend>> {
-    let mut backends = Vec::new();
-    for name in names_in(choice.named().unwrap_or("auto")) {
-        if name.is_empty() {
-            return Err(Error::new(
-                ErrorKind::InvalidInput,
-                "--backend has an empty name between its commas",
-            ));
+    if let Some(old_report) = old_report {
+        let comparison = report.compare(&old_report)?;
+        if wants_json {
+            print::note(comparison);
+        } else {
+            print::line(format_args!("\n{comparison}"))?;
         }
-        backends.push(
-            Choice::new(Some(name))
-                .open_one()
-                .await?
-                .on_progress(progress::listener()),
-        );
     }
-    Ok(backends)
+    match printed? {
+        0 if report.failures() > 0 => Ok(1),
+        code => Ok(code),
+    }
 }
 
-/// A setting's value may hold commas too, so after a `?` only a backend's name starts the next one.
-fn names_in(list: &str) -> Vec<String> {
-    let (registry, mut names) = (sandkit::registry(), Vec::<String>::new());
-    let is_backend = |part: &str| {
-        registry
-            .names()
-            .chain(["auto"])
-            .any(|name| part.split('?').next() == Some(name))
-    };
+fn report_files(args: &BenchArgs) -> Vec<ReportFile> {
+    let report_file = |path: &Option<PathBuf>, render| path.clone().map(|path| ReportFile { path, render });
+    let files = [
+        report_file(&args.csv, Report::csv),
+        report_file(&args.html, Report::html),
+        report_file(&args.svg, Report::svg),
+    ];
+    files.into_iter().flatten().collect()
+}
+
+async fn measure(choice: &Choice, args: BenchArgs, old_report: Option<&Report>) -> Result<Report> {
+    if let Some(old_suite) = old_report.map(Report::suite)
+        && old_suite != args.suite
+    {
+        let message = format!("the old report is of the suite `{old_suite}`");
+        return Err(Error::new(ErrorKind::InvalidInput, message).with_fix(format!("add `--suite {old_suite}`")));
+    }
+    let mut bench = Bench::new(args.suite, config::spec(args.spec)?)
+        .on_progress(|status| progress::status(&format!("{}: {}", status.backend, status.doing)));
+    for name_or_file in args.task {
+        bench = bench.task(load_task(&name_or_file)?);
+    }
+    for call in args.call {
+        bench = bench.call(call);
+    }
+    for count in args.count {
+        bench = bench.count(count);
+    }
+    bench = set_if_some(bench, args.runs, Bench::runs);
+    raise_open_file_limit();
+    bench.run(&open_backends(choice).await?).await
+}
+
+/// A word with no dot and no slash names a built-in task. Anything else is a file.
+fn load_task(name_or_file: &Path) -> Result<Task> {
+    match name_or_file.to_str() {
+        Some(name) if !name.contains(['.', '/']) => Task::built_in(name),
+        _ => Task::from_file(name_or_file),
+    }
+}
+
+async fn open_backends(choice: &Choice) -> Result<Vec<Backend>> {
+    let mut opened = Vec::new();
+    for name_and_settings in split_backend_list(choice.named().unwrap_or("auto")) {
+        if name_and_settings.is_empty() {
+            let message = "--backend has an empty name between its commas";
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
+        let backend = Choice::new(Some(name_and_settings)).open_one().await?;
+        opened.push(backend.on_progress(progress::listener()));
+    }
+    Ok(opened)
+}
+
+/// Splits `A,B,…`. A setting's value may hold commas too, so after a `?` only a backend's name starts a new item.
+fn split_backend_list(list: &str) -> Vec<String> {
+    let mut items: Vec<String> = Vec::new();
     for part in list.split(',').map(str::trim) {
-        match names.last_mut() {
-            Some(last) if last.contains('?') && !is_backend(part) => last.extend([",", part]),
-            _ => names.push(part.into()),
+        let name = backends::name_of(part);
+        let names_a_backend = name == "auto" || backends::is_registered(name);
+        match items.last_mut() {
+            Some(previous) if previous.contains('?') && !names_a_backend => previous.extend([",", part]),
+            _ => items.push(part.into()),
         }
     }
-    names
+    items
 }
 
-/// Each sandbox takes a few descriptors, and a login shell allows 1024.
-fn allow_many_sandboxes() {
-    let most = getrlimit(Resource::Nofile).maximum;
-    setrlimit(
-        Resource::Nofile,
-        Rlimit {
-            current: Some(most.unwrap_or(u64::MAX).min(65536)),
-            maximum: most,
-        },
-    )
-    .ok();
+/// Each sandbox takes a few file descriptors, and a login shell's soft limit is only 1024.
+fn raise_open_file_limit() {
+    let mut limit = getrlimit(Resource::Nofile);
+    limit.current = Some(limit.maximum.unwrap_or(u64::MAX).min(MAX_OPEN_FILES));
+    // The old limit is enough for most benchmarks.
+    setrlimit(Resource::Nofile, limit).ok();
 }
 
-/// Leaves the file as it was.
-fn check_writable(file: &Path) -> Result<()> {
-    let is_new = file.symlink_metadata().is_err();
-    let opened = std::fs::File::options().append(true).create(true).open(file);
-    opened
-        .and_then(|_| if is_new { std::fs::remove_file(file) } else { Ok(()) })
-        .map_err(|cause| unwritable(file, cause))
+/// Checks that `path` can be written, without changing an existing file or leaving a new one.
+fn check_writable(path: &Path) -> io::Result<()> {
+    let is_new = path.symlink_metadata().is_err();
+    std::fs::File::options().append(true).create(true).open(path)?;
+    if is_new {
+        std::fs::remove_file(path)?;
+    }
+    Ok(())
 }
 
-fn unwritable(file: &Path, cause: std::io::Error) -> Error {
-    Error::io(format_args!("cannot write {}", file.display()), cause)
+fn write_error(path: &Path, cause: io::Error) -> Error {
+    Error::io(format_args!("cannot write {}", path.display()), cause)
 }
 
 #[cfg(test)]
 mod tests {
     #[test]
     fn a_comma_in_a_setting_starts_no_backend() {
-        let names = super::names_in("docker, e2b?templates=a=x,b=y,gvisor?terminal=basic,virtual");
+        crate::features::register_placeholder_backends();
+        let names = super::split_backend_list("docker, e2b?templates=a=x,b=y,gvisor?terminal=basic,virtual");
         assert_eq!(
             names,
             ["docker", "e2b?templates=a=x,b=y", "gvisor?terminal=basic", "virtual"]

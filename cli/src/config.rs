@@ -1,16 +1,18 @@
-//! Builds a spec from a file and flags.
+//! Builds a `Spec` from a `--config` file and flags.
 
 use std::path::Path;
 
 use sandkit::{ByteSize, Error, ErrorKind, Network, Result, Spec};
 
 use crate::args::SpecArgs;
-use crate::values::Saved;
+use crate::features;
+use crate::values::RestoreSource;
 
-const MAX_SIZE: ByteSize = ByteSize::mib(1);
+const MAX_FILE_SIZE: ByteSize = ByteSize::mib(1);
 
+/// The spec in the `--config` file, if there is one, with the flags applied over it.
 pub(crate) fn spec(args: SpecArgs) -> Result<Spec> {
-    // No `..`: a new flag does not compile until it is applied here.
+    // The pattern has no `..`, so a new flag does not compile until it is applied here.
     let SpecArgs {
         image,
         env,
@@ -33,79 +35,97 @@ pub(crate) fn spec(args: SpecArgs) -> Result<Spec> {
         files_only,
         config,
     } = args;
-    let mut spec = config.as_deref().map(read).transpose()?.unwrap_or_default();
-    spec = image.into_iter().fold(spec, Spec::with_image);
-    spec = workdir.into_iter().fold(spec, Spec::workdir);
-    spec = user.into_iter().fold(spec, Spec::user);
-    spec = memory.into_iter().fold(spec, Spec::memory);
-    spec = cpus.into_iter().fold(spec, Spec::cpus);
-    spec = pids.into_iter().fold(spec, Spec::pids);
-    spec = disk.into_iter().fold(spec, Spec::disk);
-    spec = lifetime.into_iter().fold(spec, Spec::lifetime);
-    spec = min_isolation.into_iter().fold(spec, Spec::min_isolation);
-    spec = mount.into_iter().fold(spec, Spec::mount);
-    spec = network.into_iter().fold(spec, Spec::network);
+    let mut spec = match config {
+        Some(path) => read_spec_file(&path)?,
+        None => Spec::default(),
+    };
+    spec = set_if_some(spec, image, Spec::with_image);
+    spec = set_if_some(spec, workdir, Spec::workdir);
+    spec = set_if_some(spec, user, Spec::user);
+    spec = set_if_some(spec, memory, Spec::memory);
+    spec = set_if_some(spec, cpus, Spec::cpus);
+    spec = set_if_some(spec, pids, Spec::pids);
+    spec = set_if_some(spec, disk, Spec::disk);
+    spec = set_if_some(spec, lifetime, Spec::lifetime);
+    spec = set_if_some(spec, min_isolation, Spec::min_isolation);
+    spec = set_if_some(spec, network, Spec::network);
+    spec = set_if_some(spec, after_restore, Spec::after_restore);
     if !allow.is_empty() {
         spec = spec.network(Network::Allow(allow));
     }
-    // Not by clap, whose complaint would quote a value that was typed there by mistake.
-    spec = secret
-        .iter()
-        .try_fold(spec, |spec, text| text.parse().map(|secret| spec.secret(secret)))?;
-    spec = env.into_iter().fold(spec, |spec, (name, value)| spec.env(name, value));
-    spec = label
-        .into_iter()
-        .fold(spec, |spec, (key, value)| spec.label(key, value));
-    spec = after_restore.into_iter().fold(spec, Spec::after_restore);
-    let switches = [
-        (
-            allow_privilege_escalation,
-            Spec::allow_privilege_escalation as fn(Spec) -> Spec,
-        ),
-        (flatten_owners, Spec::flatten_owners),
-        (files_only, Spec::files_only),
-    ];
-    with_values(
-        switches
-            .into_iter()
-            .filter(|(is_on, _)| *is_on)
-            .fold(spec, |spec, (_, set)| set(spec)),
-    )
+    for mount in mount {
+        spec = spec.mount(mount);
+    }
+    // Clap does not parse `--secret`, because clap's error would quote a secret's value typed there by mistake.
+    for name_and_host in secret {
+        spec = spec.secret(name_and_host.parse()?);
+    }
+    for (name, value) in env {
+        spec = spec.env(name, value);
+    }
+    for (key, value) in label {
+        spec = spec.label(key, value);
+    }
+    if allow_privilege_escalation {
+        spec = spec.allow_privilege_escalation();
+    }
+    if flatten_owners {
+        spec = spec.flatten_owners();
+    }
+    if files_only {
+        spec = spec.files_only();
+    }
+    read_secret_values(spec)
 }
 
-/// Gives each secret its value, from this process's variables.
-fn with_values(spec: Spec) -> Result<Spec> {
-    let secrets = spec.get_secrets().to_vec();
-    secrets
-        .into_iter()
-        .try_fold(spec, |spec, secret| Ok(spec.secret(secret.read_from_env()?)))
-}
-
-pub(crate) fn spec_from(saved: Option<Saved>, args: SpecArgs) -> Result<Spec> {
-    spec(args).map(|spec| match saved {
-        Some(Saved::Snapshot(id)) => spec.with_snapshot(id),
-        Some(Saved::Archive(file)) => spec.with_archive(file),
+/// Builds a [`spec`] that starts from the snapshot or archive in `--from`, if there is one.
+pub(crate) fn spec_from(source: Option<RestoreSource>, args: SpecArgs) -> Result<Spec> {
+    let spec = spec(args)?;
+    Ok(match source {
+        Some(RestoreSource::Snapshot(id)) => spec.with_snapshot(id),
+        Some(RestoreSource::Archive(file)) => {
+            features::fall_back_before_reading(&file)?;
+            spec.with_archive(file)
+        }
         None => spec,
     })
 }
 
-fn read(path: &Path) -> Result<Spec> {
-    parse(&sandkit::internal::read_text(path, MAX_SIZE)?).map_err(|reason| {
-        Error::new(
-            ErrorKind::InvalidInput,
-            format!("{}: {}", path.display(), reason.trim_end()),
-        )
+/// Calls a builder's `setter` with the value of an optional flag, if the flag was given.
+pub(crate) fn set_if_some<B, V>(builder: B, value: Option<V>, setter: impl FnOnce(B, V) -> B) -> B {
+    match value {
+        Some(value) => setter(builder, value),
+        None => builder,
+    }
+}
+
+/// Gives each secret its value, from this process's environment.
+fn read_secret_values(mut spec: Spec) -> Result<Spec> {
+    let secrets = spec.get_secrets().to_vec();
+    for secret in secrets {
+        spec = spec.secret(secret.read_from_env()?);
+    }
+    Ok(spec)
+}
+
+fn read_spec_file(path: &Path) -> Result<Spec> {
+    features::fall_back_before_reading(path)?;
+    let text = sandkit::internal::read_text(path, MAX_FILE_SIZE)?;
+    parse_spec(&text).map_err(|reason| {
+        let message = format!("{}: {}", path.display(), reason.trim_end());
+        Error::new(ErrorKind::InvalidInput, message)
     })
 }
 
-fn parse(text: &str) -> Result<Spec, String> {
-    // Probably a failed export, and running without its limits would be worse than stopping.
+/// Parses JSON or TOML.
+fn parse_spec(text: &str) -> Result<Spec, String> {
+    // Whatever wrote an empty file has probably failed, and running without its limits is worse than stopping.
     if text.trim().is_empty() {
         return Err("it is empty".into());
     }
     // A TOML document cannot start with a brace.
     if text.trim_start().starts_with('{') {
-        // The position comes last, and must not trail a line of advice.
+        // serde_json appends the line and column, which would read as part of a fix that had a line of its own.
         serde_json::from_str(text).map_err(|cause| cause.to_string().replace("\n  fix: ", "; "))
     } else {
         toml::from_str(text).map_err(|cause| cause.to_string())

@@ -1,65 +1,73 @@
-//! `conformance`.
+//! `conformance`: runs the conformance suite against one backend.
 
 use sandkit::{ErrorKind, Result};
 use sandkit_conformance::{CheckResult, Report, Suite, Verdict};
 
-use crate::args::ConformanceArgs;
-use crate::lifecycle::Choice;
+use crate::args::{ConformanceArgs, Format};
+use crate::backends::Choice;
+use crate::config::set_if_some;
 use crate::print;
 
 /// Exits with 1 when a check fails or the backend is absent.
 pub(crate) async fn conformance(choice: &Choice, args: ConformanceArgs) -> Result<u8> {
-    let json = args.format.json;
-    let show = |check: &CheckResult| {
-        let verdict = match check.result {
-            Verdict::Passed => "ok",
-            Verdict::Skipped => "skip",
-            _ => "FAIL",
-        };
-        let line = format!(
-            "{verdict:4}  {}{}",
-            check.name,
-            check
-                .reason
-                .as_ref()
-                .map(|reason| format!(": {reason}"))
-                .unwrap_or_default()
-        );
-        if json {
-            print::note(line)
-        } else {
-            drop(print::line(line))
-        }
-    };
     let report = match choice.open_one().await {
         Ok(backend) => {
-            let suite = Suite::new(backend)
+            let mut suite = Suite::new(backend)
                 .filter(args.filter.unwrap_or_default())
                 .scale(args.scale)
                 .rerun_as_owner();
-            let suite = if args.quick { suite.quick() } else { suite };
-            args.image.into_iter().fold(suite, Suite::image).run(show).await?
+            if args.quick {
+                suite = suite.quick();
+            }
+            suite = set_if_some(suite, args.image, Suite::image);
+            suite.run(|check| print_check(check, &args.format)).await?
         }
         Err(error) if error.kind() == ErrorKind::InvalidInput => return Err(error),
         Err(error) => {
             let report = Report::absent(choice.named().unwrap_or("auto"), &error);
-            report.checks.iter().for_each(show);
+            for check in &report.checks {
+                print_check(check, &args.format);
+            }
             report
         }
     };
-    if json {
+    if args.format.json {
         print::line(serde_json::json!(report))?;
     } else {
-        let scale = if report.scale > 1 {
-            format!(", at scale {}", report.scale)
-        } else {
-            String::new()
-        };
-        let quick = if report.quick { ", in a quick run" } else { "" };
-        print::line(format_args!(
-            "{}: {} passed, {} failed, {} skipped{scale}{quick}",
-            report.backend, report.passed, report.failed, report.skipped
-        ))?;
+        print::line(summary(&report))?;
     }
-    Ok((report.failed > 0).into())
+    Ok(if report.failed > 0 { 1 } else { 0 })
+}
+
+/// With `--json`, the line goes to stderr, so that stdout holds only the report.
+fn print_check(check: &CheckResult, format: &Format) {
+    let verdict = match check.result {
+        Verdict::Passed => "ok",
+        Verdict::Skipped => "skip",
+        _ => "FAIL",
+    };
+    let mut line = format!("{verdict:4}  {}", check.name);
+    if let Some(reason) = &check.reason {
+        line += &format!(": {reason}");
+    }
+    if format.json {
+        print::note(line);
+    } else {
+        // If stdout is broken, printing the summary reports that.
+        print::line(line).ok();
+    }
+}
+
+fn summary(report: &Report) -> String {
+    let mut summary = format!(
+        "{}: {} passed, {} failed, {} skipped",
+        report.backend, report.passed, report.failed, report.skipped
+    );
+    if report.scale > 1 {
+        summary += &format!(", at scale {}", report.scale);
+    }
+    if report.quick {
+        summary += ", in a quick run";
+    }
+    summary
 }

@@ -1,107 +1,167 @@
 //! The `sandkit` program: parses arguments, calls the library and prints.
+//!
+//! [`main`] parses the command line ([`args`]), starts [`logging`] and calls [`dispatch`], which has one function for
+//! each command. Every such function returns the program's exit code. The commands share these modules:
+//!
+//! - [`backends`] opens the backend that the user chose, and [`features`] refuses what this build leaves out.
+//! - [`config`] builds a `Spec` from a file and flags, and [`checkout`] spawns that spec, in a workspace if asked.
+//! - [`exec`] connects a command in a sandbox to this program's [`streams`] and [`terminal`].
+//! - [`mod@print`] and [`progress`] write for the user, and [`signals`] handles Ctrl-C.
 
 mod args;
+mod backends;
+#[cfg(feature = "bench")]
 mod bench;
+#[cfg_attr(not(feature = "workspaces"), path = "checkout_disabled.rs")]
 mod checkout;
 mod config;
+#[cfg(feature = "conformance")]
 mod conformance;
 mod copy;
 mod doctor;
 mod exec;
+mod features;
 mod images;
+#[cfg(all(feature = "firecracker", target_os = "linux"))]
+mod kernel;
 mod lifecycle;
 mod log;
+mod logging;
+#[cfg(feature = "mcp")]
 mod mcp;
 mod print;
 mod progress;
 mod run;
+#[cfg(feature = "serve")]
 mod serve;
 mod signals;
 mod snapshots;
 mod streams;
 mod terminal;
 mod values;
+#[cfg(feature = "workspaces")]
 mod workspaces;
 
 use std::process::ExitCode;
 
 use args::{Action, Cli};
+use backends::Choice;
 use clap::{CommandFactory, Parser};
 use sandkit::{Error, Result};
+use signals::unless_interrupted;
 use tokio::runtime::Builder;
+use tracing::level_filters::LevelFilter;
 
-/// sandkit's own failure, as `timeout` and `docker run` number it.
+/// The exit code for a failure of sandkit itself, as `timeout` and `docker run` number it.
 const OWN_FAILURE: u8 = 125;
 
 fn main() -> ExitCode {
+    // The parser of `--from` looks backends up by name, so the placeholders come first.
+    features::register_placeholder_backends();
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
-        Err(complaint) => {
-            complaint.print().ok();
-            // Clap's usual 2 could be taken for the command's own code.
-            return if complaint.use_stderr() {
-                OWN_FAILURE.into()
-            } else {
-                ExitCode::SUCCESS
-            };
+        Err(error_or_help) => {
+            error_or_help.print().ok();
+            // Clap's own exit code, 2, could be taken for the exit code of the command in the sandbox.
+            let code = if error_or_help.use_stderr() { OWN_FAILURE } else { 0 };
+            return code.into();
         }
     };
-    // One thread starts soonest, and only a server has work for more.
+    match run_to_completion(cli) {
+        Ok(code) => code.into(),
+        Err(error) => {
+            print::note(error);
+            OWN_FAILURE.into()
+        }
+    }
+}
+
+fn run_to_completion(cli: Cli) -> Result<u8> {
     let is_server = matches!(cli.action, Action::Serve(_) | Action::Mcp(_));
-    let runtime = if is_server {
+    let default_log_level = if cli.verbose {
+        LevelFilter::DEBUG
+    } else if is_server {
+        LevelFilter::WARN
+    } else {
+        LevelFilter::OFF
+    };
+    logging::init(default_log_level)?;
+
+    // A single-threaded runtime starts soonest, and only a server has work for more threads.
+    let mut builder = if is_server {
         Builder::new_multi_thread()
     } else {
         Builder::new_current_thread()
-    }
-    .enable_all()
-    .build();
-    let code = runtime
-        .map_err(|cause| Error::io("cannot start", cause))
-        .and_then(|runtime| {
-            let code = runtime.block_on(perform(cli));
-            signals::shut_down(runtime);
-            code
-        });
-    code.unwrap_or_else(|error| {
-        print::note(error);
-        OWN_FAILURE
-    })
-    .into()
+    };
+    let runtime = builder
+        .enable_all()
+        .build()
+        .map_err(|cause| Error::io("cannot start", cause))?;
+    let code = runtime.block_on(dispatch(&Choice::new(cli.backend), cli.action));
+    signals::shut_down(runtime);
+    code
 }
 
-async fn perform(Cli { backend, action }: Cli) -> Result<u8> {
-    let backend = lifecycle::Choice::new(backend);
+async fn dispatch(choice: &Choice, action: Action) -> Result<u8> {
     match action {
-        Action::Run(args) => run::run(&backend, args).await,
-        Action::Create(args) => signals::unless_interrupted(lifecycle::create(&backend, args)).await,
-        Action::Exec(args) => signals::unless_interrupted(run::exec(&backend, args)).await,
-        Action::Cp(args) => signals::unless_interrupted(copy::cp(&backend, args)).await,
-        Action::Ls(args) => lifecycle::ls(&backend, args).await,
-        Action::Rm { ids } => lifecycle::rm(&backend, &ids).await,
-        Action::Gc(format) => lifecycle::gc(&backend, &format).await,
-        Action::Pause { id } => backend.connect(&id).await?.pause().await.map(|()| 0),
-        Action::Resume { id } => backend.connect(&id).await?.resume().await.map(|()| 0),
-        Action::Snapshot(args) => signals::unless_interrupted(snapshots::snapshot(&backend, args)).await,
-        Action::Snapshots(args) => snapshots::snapshots(&backend, args).await,
-        Action::Fork(args) => signals::unless_interrupted(snapshots::fork(&backend, args)).await,
-        Action::Export(args) => signals::unless_interrupted(snapshots::export(&backend, args)).await,
-        Action::Migrate(args) => signals::unless_interrupted(snapshots::migrate(&backend, args)).await,
-        Action::Diff(args) => snapshots::diff(&backend, args).await,
-        Action::Log(args) => log::log(&backend, args).await,
-        Action::Workspaces(args) => signals::unless_interrupted(workspaces::workspaces(&backend, args)).await,
-        Action::Images(args) => signals::unless_interrupted(images::images(&backend, args)).await,
-        #[cfg(target_os = "linux")]
-        Action::Kernel { package, format } => images::kernel(&backend, package, &format).await,
-        Action::Expose(args) => signals::unless_interrupted(lifecycle::expose(&backend, args)).await,
-        Action::Serve(args) => serve::serve(&backend, args).await,
-        Action::Mcp(args) => mcp::mcp(&backend, args).await,
-        Action::Doctor(format) => doctor::doctor(&backend, &format).await,
-        Action::Conformance(args) => conformance::conformance(&backend, args).await,
-        Action::Bench(args) => signals::unless_interrupted(bench::bench(&backend, args)).await,
-        Action::Completions { shell } => {
-            let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Cli::command(), "sandkit", &mut script);
-            print::line(String::from_utf8_lossy(script.trim_ascii_end()))
-        }
+        Action::Run(args) => run::run(choice, args).await,
+        Action::Create(args) => unless_interrupted(lifecycle::create(choice, args)).await,
+        Action::Exec(args) => unless_interrupted(run::exec(choice, args)).await,
+        Action::Cp(args) => unless_interrupted(copy::cp(choice, args)).await,
+        Action::Ls(args) => lifecycle::ls(choice, args).await,
+        Action::Rm { ids } => lifecycle::rm(choice, &ids).await,
+        Action::Gc(format) => lifecycle::gc(choice, &format).await,
+        Action::Pause { id } => choice.connect(&id).await?.pause().await.map(|()| 0),
+        Action::Resume { id } => choice.connect(&id).await?.resume().await.map(|()| 0),
+        Action::Snapshot(args) => unless_interrupted(snapshots::snapshot(choice, args)).await,
+        Action::Snapshots(args) => snapshots::snapshots(choice, args).await,
+        Action::Fork(args) => unless_interrupted(snapshots::fork(choice, args)).await,
+        Action::Export(args) => unless_interrupted(snapshots::export(choice, args)).await,
+        Action::Migrate(args) => unless_interrupted(snapshots::migrate(choice, args)).await,
+        Action::Diff(args) => snapshots::diff(choice, args).await,
+        Action::Log(args) => log::log(choice, args).await,
+        Action::Images(args) => unless_interrupted(images::images(choice, args)).await,
+        Action::Expose(args) => unless_interrupted(lifecycle::expose(choice, args)).await,
+        Action::Doctor(format) => doctor::doctor(choice, &format).await,
+        Action::Completions { shell } => print_completions(shell),
+
+        #[cfg(feature = "workspaces")]
+        Action::Workspaces(args) => unless_interrupted(workspaces::workspaces(choice, args)).await,
+        #[cfg(not(feature = "workspaces"))]
+        Action::Workspaces(_) => Err(features::fall_back_or_refuse("the command `workspaces`", "workspaces")),
+
+        #[cfg(all(target_os = "linux", feature = "firecracker"))]
+        Action::Kernel { package, format } => kernel::kernel(choice, package, &format).await,
+        #[cfg(all(target_os = "linux", not(feature = "firecracker")))]
+        Action::Kernel { .. } => Err(features::fall_back_or_refuse("the command `kernel`", "firecracker")),
+
+        #[cfg(feature = "serve")]
+        Action::Serve(args) => serve::serve(choice, args).await,
+        #[cfg(not(feature = "serve"))]
+        Action::Serve(_) => Err(features::fall_back_or_refuse("the command `serve`", "serve")),
+
+        #[cfg(feature = "mcp")]
+        Action::Mcp(args) => mcp::mcp(choice, args).await,
+        #[cfg(not(feature = "mcp"))]
+        Action::Mcp(_) => Err(features::fall_back_or_refuse("the command `mcp`", "mcp")),
+
+        #[cfg(feature = "conformance")]
+        Action::Conformance(args) => conformance::conformance(choice, args).await,
+        #[cfg(not(feature = "conformance"))]
+        Action::Conformance(_) => Err(features::fall_back_or_refuse(
+            "the command `conformance`",
+            "conformance",
+        )),
+
+        #[cfg(feature = "bench")]
+        Action::Bench(args) => unless_interrupted(bench::bench(choice, args)).await,
+        #[cfg(not(feature = "bench"))]
+        Action::Bench(_) => Err(features::fall_back_or_refuse("the command `bench`", "bench")),
     }
+}
+
+fn print_completions(shell: clap_complete::Shell) -> Result<u8> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "sandkit", &mut script);
+    print::line(String::from_utf8_lossy(script.trim_ascii_end()))
 }

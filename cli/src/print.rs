@@ -1,4 +1,4 @@
-//! Results go to stdout, and messages to stderr.
+//! Prints results to stdout and messages to stderr, and formats the values in them.
 
 use std::fmt::Display;
 use std::io;
@@ -6,23 +6,25 @@ use std::time::{Duration, SystemTime};
 
 use sandkit::{Error, Result};
 
+use crate::progress;
 use crate::streams::write_now;
 
-/// What a shell reports for a program that wrote to a closed pipe.
+/// The exit code that a shell reports for a program that wrote to a closed pipe: 128 plus SIGPIPE.
 pub(crate) const BROKEN_PIPE: u8 = 128 + 13;
 
-/// Prints a result, and gives the exit code.
+/// Prints a line to stdout, and returns the exit code: 0 or [`BROKEN_PIPE`].
 pub(crate) fn line(text: impl Display) -> Result<u8> {
     lines([text])
 }
 
+/// Prints lines to stdout, and returns the exit code: 0 or [`BROKEN_PIPE`].
 pub(crate) fn lines(texts: impl IntoIterator<Item = impl Display>) -> Result<u8> {
-    crate::progress::clear();
-    let whole: String = texts.into_iter().map(|text| text.to_string() + "\n").collect();
-    code_after(write_now(io::stdout(), whole.as_bytes()))
+    progress::clear();
+    let output: String = texts.into_iter().map(|text| text.to_string() + "\n").collect();
+    code_after(write_now(io::stdout(), output.as_bytes()))
 }
 
-/// A reader that has had enough, such as `head`, is no error.
+/// The exit code after a write. A reader that closes the pipe early, such as `head`, gives [`BROKEN_PIPE`] and no error.
 pub(crate) fn code_after(written: io::Result<()>) -> Result<u8> {
     match written {
         Ok(()) => Ok(0),
@@ -31,8 +33,9 @@ pub(crate) fn code_after(written: io::Result<()>) -> Result<u8> {
     }
 }
 
+/// Prints `sandkit: TEXT` to stderr.
 pub(crate) fn note(text: impl Display) {
-    crate::progress::clear();
+    progress::clear();
     write_now(io::stderr(), format!("sandkit: {text}\n").as_bytes()).ok();
 }
 
@@ -40,28 +43,30 @@ pub(crate) fn megabytes(bytes: u64) -> String {
     format!("{:.1} MB", bytes as f64 / 1e6)
 }
 
-pub(crate) fn span(from: SystemTime, to: SystemTime) -> String {
-    humantime::format_duration(Duration::from_secs(
-        to.duration_since(from).unwrap_or_default().as_secs(),
-    ))
-    .to_string()
+pub(crate) fn milliseconds(duration: Duration) -> u64 {
+    duration.as_millis().try_into().unwrap_or(u64::MAX)
 }
 
+/// Formats the whole seconds from `from` to `to`, as in `1h 5s`.
+pub(crate) fn time_between(from: SystemTime, to: SystemTime) -> String {
+    let seconds = to.duration_since(from).unwrap_or_default().as_secs();
+    humantime::format_duration(Duration::from_secs(seconds)).to_string()
+}
+
+/// Formats a timestamp as RFC 3339.
 pub(crate) fn time(time: SystemTime) -> String {
     humantime::format_rfc3339_seconds(time).to_string()
 }
 
-/// Rows with their columns aligned.
+/// Formats rows with their columns aligned.
 pub(crate) fn table<const N: usize>(rows: &[[String; N]]) -> String {
-    let widths: [usize; N] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
-    let lines = rows.iter().map(|row| {
-        let padded: String = row
-            .iter()
-            .zip(widths)
-            .map(|(cell, width)| format!("{cell:width$}  "))
-            .collect();
-        padded.trim_end().to_owned()
-    });
-    lines.collect::<Vec<_>>().join("\n")
+    let column_width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: [usize; N] = std::array::from_fn(column_width);
+    let mut lines = Vec::new();
+    for row in rows {
+        let cells = row.iter().zip(widths);
+        let padded: String = cells.map(|(cell, width)| format!("{cell:width$}  ")).collect();
+        lines.push(padded.trim_end().to_owned());
+    }
+    lines.join("\n")
 }

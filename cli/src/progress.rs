@@ -1,44 +1,61 @@
-//! Shows slow steps on stderr.
+//! Shows slow steps, such as an image pull, on stderr.
+//!
+//! On a terminal, a status line leaves the cursor at its start, so that the next output can erase it with [`clear`].
 
 use std::io::{IsTerminal, Write, stderr};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use sandkit::Progress;
+use sandkit_support::lock;
 
 use crate::print;
 
-/// A line for each step. On a terminal a counter follows, with the cursor left at its start, so
-/// that [`clear`] can take it away.
+/// The ANSI sequence that erases from the cursor to the end of the line.
+const ERASE_LINE: &str = "\x1b[K";
+const MIN_REDRAW_INTERVAL: Duration = Duration::from_millis(100);
+
+struct DisplayState {
+    step: String,
+    drawn_at: Instant,
+}
+
+/// A listener that prints a line for each step, followed on a terminal by a byte counter.
 pub(crate) fn listener() -> impl Fn(&Progress) + Send + Sync {
-    let (shown, on_terminal) = (Mutex::new((String::new(), Instant::now())), stderr().is_terminal());
+    let is_terminal = stderr().is_terminal();
+    let state = Mutex::new(DisplayState {
+        step: String::new(),
+        drawn_at: Instant::now(),
+    });
     move |progress| {
-        let (step, drawn_at) = &mut *shown.lock().unwrap_or_else(PoisonError::into_inner);
-        if *step != progress.step {
-            step.clone_from(&progress.step);
-            print::note(step);
-        } else if on_terminal && drawn_at.elapsed() > Duration::from_millis(100) {
-            *drawn_at = Instant::now();
-            let total = progress
-                .total
-                .map(|total| format!(" of {}", print::megabytes(total)))
-                .unwrap_or_default();
-            write!(stderr(), "\x1b[K  {}{total}\r", print::megabytes(progress.done)).ok();
+        let mut state = lock(&state);
+        if state.step != progress.step {
+            state.step.clone_from(&progress.step);
+            print::note(&state.step);
+        } else if is_terminal && state.drawn_at.elapsed() > MIN_REDRAW_INTERVAL {
+            state.drawn_at = Instant::now();
+            let done = print::megabytes(progress.done);
+            match progress.total {
+                Some(total) => status(&format!("  {done} of {}", print::megabytes(total))),
+                None => status(&format!("  {done}")),
+            }
         }
     }
 }
 
-/// A line that on a terminal the next one replaces.
+/// Shows a status line. On a terminal, it replaces the previous status line.
 pub(crate) fn status(line: &str) {
     if stderr().is_terminal() {
-        drop(write!(stderr(), "\x1b[K{line}\r"))
+        // One write, so that a log line from another thread cannot land inside the status line.
+        stderr().write_all(format!("{ERASE_LINE}{line}\r").as_bytes()).ok();
     } else {
-        print::note(line)
+        print::note(line);
     }
 }
 
+/// Erases the status line.
 pub(crate) fn clear() {
     if stderr().is_terminal() {
-        write!(stderr(), "\x1b[K").ok();
+        stderr().write_all(ERASE_LINE.as_bytes()).ok();
     }
 }

@@ -1,85 +1,84 @@
-//! `run` and `exec`.
+//! `run` and `exec`: run one command, in a new sandbox or in an existing one.
 
-use sandkit::{Error, ErrorKind, Result, Secret, Spec};
+use sandkit::{Command, Error, ErrorKind, Result, Sandbox, Secret, Spec};
 
-use crate::args::{ExecArgs, RunArgs};
+use crate::args::{CommandArgs, ExecArgs, RunArgs};
+use crate::backends::Choice;
 use crate::checkout::{self, Started};
-use crate::lifecycle::Choice;
-use crate::values::Timeout;
-use crate::{config, copy, exec, signals};
+use crate::config::{self, set_if_some};
+use crate::values::{CopyPaths, Timeout};
+use crate::{OWN_FAILURE, copy, exec, features, print, progress, signals};
 
-pub(crate) async fn run(
-    backend: &Choice,
-    RunArgs {
-        copy_in,
-        copy_out,
-        command,
-        start,
-        spec,
-    }: RunArgs,
-) -> Result<u8> {
-    let spec = outlasting(config::spec_from(start.from, spec)?, command.timeout)?;
+pub(crate) async fn run(choice: &Choice, args: RunArgs) -> Result<u8> {
+    let spec = config::spec_from(args.start.from, args.spec)?;
+    let spec = fit_lifetime_to_timeout(spec, args.command.timeout)?;
+    // The sandbox is kept outside the future that an interrupt drops, so that the teardown below still runs.
     let mut started = None;
     let code = signals::unless_interrupted(async {
-        let sandbox = &started
-            .insert(Started::spawn(backend, spec, start.workspace).await?)
-            .sandbox;
-        crate::progress::clear();
-        for (host, guest) in copy_in {
-            copy::upload(&sandbox.files(), &host, guest.into()).await?;
-        }
-        let mut code = exec::execute(sandbox, exec::command(&command), &command).await?;
-        // One that is missing must not cost the others.
-        for (guest, host) in copy_out {
-            if let Err(error) = copy::download(&sandbox.files(), guest.into(), &host).await {
-                crate::print::note(error);
-                code = if code == 0 { crate::OWN_FAILURE } else { code };
-            }
-        }
-        Ok(code)
+        let spawned = Started::spawn(choice, spec, args.start.workspace).await?;
+        let sandbox = &started.insert(spawned).sandbox;
+        progress::clear();
+        copy_and_execute(sandbox, args.copy_in, &args.command, args.copy_out).await
     })
     .await;
     Started::end_after(started, code).await
 }
 
-/// A sandbox that ended before the timeout would take the command's outcome with it.
-fn outlasting(spec: Spec, timeout: Option<Timeout>) -> Result<Spec> {
-    match timeout {
-        Some(Timeout::After(timeout)) if timeout >= spec.get_lifetime() => {
-            if spec.sets_lifetime() {
-                return Err(
-                    Error::new(ErrorKind::InvalidInput, "the timeout is not shorter than the lifetime")
-                        .with_fix("raise --lifetime"),
-                );
-            }
-            let lifetime = timeout.saturating_add(spec.get_lifetime());
-            Ok(spec.lifetime(lifetime))
-        }
-        _ => Ok(spec),
+async fn copy_and_execute(
+    sandbox: &Sandbox,
+    copy_in: Vec<CopyPaths>,
+    command_args: &CommandArgs,
+    copy_out: Vec<CopyPaths>,
+) -> Result<u8> {
+    for CopyPaths { host, guest } in copy_in {
+        copy::upload(&sandbox.files(), &host, guest.into()).await?;
     }
+    let mut code = exec::execute(sandbox, exec::build_command(command_args), command_args).await?;
+    // A path that is missing must not stop the other paths from being copied.
+    for CopyPaths { host, guest } in copy_out {
+        if let Err(error) = copy::download(&sandbox.files(), guest.into(), &host).await {
+            print::note(error);
+            if code == 0 {
+                code = OWN_FAILURE;
+            }
+        }
+    }
+    Ok(code)
 }
 
-pub(crate) async fn exec(
-    backend: &Choice,
-    ExecArgs {
-        id,
-        env,
-        user,
-        secret,
-        command: args,
-    }: ExecArgs,
-) -> Result<u8> {
-    let command = env
-        .into_iter()
-        .fold(exec::command(&args), |command, (name, value)| command.env(name, value));
-    let secrets = secret
-        .iter()
-        .map(|text| text.parse::<Secret>()?.read_from_env())
-        .collect::<Result<Vec<_>>>()?;
-    let sandbox = backend.connect(&id).await?;
+/// Makes the sandbox outlive the command's timeout. If the sandbox ended first, the command's outcome would be lost.
+fn fit_lifetime_to_timeout(spec: Spec, timeout: Option<Timeout>) -> Result<Spec> {
+    let Some(Timeout::After(timeout)) = timeout else {
+        return Ok(spec);
+    };
+    let lifetime = spec.get_lifetime();
+    if timeout < lifetime {
+        return Ok(spec);
+    }
+    if spec.sets_lifetime() {
+        let error = Error::new(ErrorKind::InvalidInput, "the timeout is not shorter than the lifetime");
+        return Err(error.with_fix("raise --lifetime"));
+    }
+    Ok(spec.lifetime(timeout.saturating_add(lifetime)))
+}
+
+pub(crate) async fn exec(choice: &Choice, args: ExecArgs) -> Result<u8> {
+    features::fall_back_if_workspaces_exist()?;
+    let mut command = exec::build_command(&args.command);
+    for (name, value) in args.env {
+        command = command.env(name, value);
+    }
+    command = set_if_some(command, args.user, Command::user);
+    let mut secrets = Vec::new();
+    for name_and_host in args.secret {
+        secrets.push(name_and_host.parse::<Secret>()?.read_from_env()?);
+    }
+
+    let sandbox = choice.connect(&args.id).await?;
     for secret in secrets {
         sandbox.supply_secret(secret).await?;
     }
-    let code = exec::execute(&sandbox, user.into_iter().fold(command, sandkit::Command::user), &args).await?;
-    checkout::save(&sandbox).await.map(|()| code)
+    let code = exec::execute(&sandbox, command, &args.command).await?;
+    checkout::save(&sandbox).await?;
+    Ok(code)
 }

@@ -1,59 +1,77 @@
-//! Ctrl-C and its relatives.
+//! Handles SIGINT (Ctrl-C), SIGTERM and SIGHUP.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use sandkit::{Error, Result};
+use tokio::runtime::Runtime;
 use tokio::signal::unix::{SignalKind, signal};
 
-static INTERRUPTED: AtomicBool = AtomicBool::new(false);
+// The exit codes that a shell reports: 128 plus the signal's number.
+const SIGHUP_EXIT_CODE: u8 = 128 + 1;
+const SIGINT_EXIT_CODE: u8 = 128 + 2;
+const SIGTERM_EXIT_CODE: u8 = 128 + 15;
 
-/// Listens from now on, and gives the number of the first signal to stop.
-pub(crate) fn interrupted() -> Result<impl Future<Output = u8>> {
+const TASK_CLEANUP_TIMEOUT: Duration = Duration::from_secs(10);
+const TASK_POLL_INTERVAL: Duration = Duration::from_millis(10);
+const THREAD_CLEANUP_TIMEOUT: Duration = Duration::from_millis(500);
+
+static WAS_INTERRUPTED: AtomicBool = AtomicBool::new(false);
+
+/// Installs the signal handlers now. The future gives the exit code for the first signal that arrives.
+pub(crate) fn listen_for_interrupt() -> Result<impl Future<Output = u8>> {
     let listen = |kind| signal(kind).map_err(|cause| Error::io("cannot listen for signals", cause));
-    let (mut interrupt, mut terminate) = (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
-    // Listening would undo `nohup`.
-    let mut hangup = (!is_ignored(libc::SIGHUP))
-        .then(|| listen(SignalKind::hangup()))
-        .transpose()?;
+    let mut interrupt = listen(SignalKind::interrupt())?;
+    let mut terminate = listen(SignalKind::terminate())?;
+    // `nohup` sets SIGHUP to be ignored, and a handler would undo that.
+    let mut hangup = if is_ignored(libc::SIGHUP) {
+        None
+    } else {
+        Some(listen(SignalKind::hangup())?)
+    };
     Ok(async move {
         tokio::select! {
-            Some(_) = async { hangup.as_mut()?.recv().await } => 1,
-            _ = interrupt.recv() => 2,
-            _ = terminate.recv() => 15,
+            Some(()) = async { hangup.as_mut()?.recv().await } => SIGHUP_EXIT_CODE,
+            _ = interrupt.recv() => SIGINT_EXIT_CODE,
+            _ = terminate.recv() => SIGTERM_EXIT_CODE,
         }
     })
 }
 
 fn is_ignored(signal: libc::c_int) -> bool {
-    // SAFETY: all zeros is a valid `sigaction`, and with no new action the call only fills that in.
+    // SAFETY: all zeros is a valid `sigaction`, and with a null new action the call only writes to `action`.
     unsafe {
         let mut action: libc::sigaction = std::mem::zeroed();
         libc::sigaction(signal, std::ptr::null(), &raw mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
     }
 }
 
-/// Runs `work`, or drops it at an interrupt and gives the code for that signal. Dropping a call
-/// kills its command, or cancels its spawn or its write.
+/// Runs `work`. If a signal comes first, drops `work` and returns that signal's exit code.
+///
+/// Dropping a library call kills its command, or cancels its spawn or its write.
 pub(crate) async fn unless_interrupted(work: impl Future<Output = Result<u8>>) -> Result<u8> {
-    let interrupted = interrupted()?;
-    let signal = tokio::select! {
-        code = work => return code,
-        signal = interrupted => signal,
+    let interrupt = listen_for_interrupt()?;
+    let exit_code = tokio::select! {
+        result = work => return result,
+        exit_code = interrupt => exit_code,
     };
-    INTERRUPTED.store(true, Ordering::Relaxed);
-    Ok(128 + signal)
+    tracing::debug!(exit_code, "interrupted by a signal");
+    WAS_INTERRUPTED.store(true, Ordering::Relaxed);
+    Ok(exit_code)
 }
 
-/// Waits only after an interrupt, when background tasks and threads are undoing the cancelled
-/// call. Otherwise all that can be left is a read of stdin, which may never return.
-pub(crate) fn shut_down(runtime: tokio::runtime::Runtime) {
-    if !INTERRUPTED.load(Ordering::Relaxed) {
+/// Shuts the Tokio runtime down.
+///
+/// After an interrupt, this waits for the background tasks and threads that undo the cancelled call. Otherwise all
+/// that can be left is a read of stdin, which may never return.
+pub(crate) fn shut_down(runtime: Runtime) {
+    if !WAS_INTERRUPTED.load(Ordering::Relaxed) {
         return runtime.shutdown_background();
     }
-    let (start, tasks) = (Instant::now(), runtime.metrics());
-    while tasks.num_alive_tasks() > 0 && start.elapsed() < Duration::from_secs(10) {
-        runtime.block_on(async { tokio::time::sleep(Duration::from_millis(10)).await });
+    let started = Instant::now();
+    let metrics = runtime.metrics();
+    while metrics.num_alive_tasks() > 0 && started.elapsed() < TASK_CLEANUP_TIMEOUT {
+        runtime.block_on(async { tokio::time::sleep(TASK_POLL_INTERVAL).await });
     }
-    runtime.shutdown_timeout(Duration::from_millis(500));
+    runtime.shutdown_timeout(THREAD_CLEANUP_TIMEOUT);
 }

@@ -1,4 +1,4 @@
-//! `snapshot`, `snapshots`, `fork`, `export`, `migrate` and `diff`.
+//! `snapshot`, `snapshots`, `fork`, `export`, `migrate` and `diff`: save, copy and compare a sandbox's state.
 
 use std::time::SystemTime;
 
@@ -8,23 +8,25 @@ use sandkit::{
 use serde_json::{Value, json};
 
 use crate::args::{
-    DiffArgs, ExportArgs, Folders, ForkArgs, ListFormat, MigrateArgs, SnapshotArgs, SnapshotsAction, SnapshotsArgs,
+    DiffArgs, ExportArgs, FolderArgs, ForkArgs, ListFormat, MigrateArgs, SnapshotArgs, SnapshotsAction, SnapshotsArgs,
 };
-use crate::lifecycle::{Choice, announce, remove_each};
-use crate::{config, print};
+use crate::backends::{self, Choice};
+use crate::config::{self, set_if_some};
+use crate::lifecycle::{print_or_tear_down, remove_each};
+use crate::{features, print, progress};
 
-const LEFT_OUT_SHOWN: usize = 10;
+const MAX_LEFT_OUT_PATHS_SHOWN: usize = 10;
 
 pub(crate) async fn snapshot(choice: &Choice, SnapshotArgs { id, kind, format }: SnapshotArgs) -> Result<u8> {
     let backend = choice.open_for_id(id.backend()).await?;
     let snapshot = backend.connect(&id).await?.snapshot(kind).await?;
     report_left_out(&snapshot.left_out);
     let printed = if format.json {
-        print::line(describe(&snapshot))
+        print::line(snapshot_json(&snapshot))
     } else {
         print::line(&snapshot.id)
     };
-    // Nobody knows its id.
+    // If the id was not printed, nobody can use the snapshot.
     if !matches!(printed, Ok(0)) {
         backend.delete_snapshot(&snapshot.id).await?;
     }
@@ -33,36 +35,40 @@ pub(crate) async fn snapshot(choice: &Choice, SnapshotArgs { id, kind, format }:
 
 pub(crate) async fn snapshots(choice: &Choice, args: SnapshotsArgs) -> Result<u8> {
     match args.action.unwrap_or(SnapshotsAction::Ls(args.listing)) {
-        SnapshotsAction::Ls(listing) => list(&choice.open().await?.snapshots().await?, &listing),
+        SnapshotsAction::Ls(listing) => {
+            let snapshots = choice.open().await?.snapshots().await?;
+            print_snapshots(&snapshots, &listing)
+        }
         SnapshotsAction::Rm { ids } => {
+            features::fall_back_unless_built(ids.iter().map(SnapshotId::backend))?;
             let remove = async |id: &SnapshotId| choice.open_for_id(id.backend()).await?.delete_snapshot(id).await;
             Ok(remove_each(&ids, remove, (ErrorKind::NotFound, "does not exist")).await)
         }
     }
 }
 
-fn list(snapshots: &[SnapshotInfo], listing: &ListFormat) -> Result<u8> {
+fn print_snapshots(snapshots: &[SnapshotInfo], listing: &ListFormat) -> Result<u8> {
     if listing.format.json {
-        return print::line(snapshots.iter().map(describe).collect::<Value>());
+        return print::line(snapshots.iter().map(snapshot_json).collect::<Value>());
     }
     if listing.quiet {
         return print::lines(snapshots.iter().map(|snapshot| &snapshot.id));
     }
     let mut rows = vec![["ID", "KIND", "SIZE", "AGE", "SOURCE", "IMAGE"].map(String::from)];
-    rows.extend(snapshots.iter().map(|snapshot| {
-        [
+    for snapshot in snapshots {
+        rows.push([
             snapshot.id.to_string(),
             snapshot.kind.to_string(),
             print::megabytes(snapshot.size.as_u64()),
-            print::span(snapshot.created_at, SystemTime::now()),
+            print::time_between(snapshot.created_at, SystemTime::now()),
             snapshot.source.id.to_string(),
             snapshot.source.image.clone(),
-        ]
-    }));
+        ]);
+    }
     print::line(print::table(&rows))
 }
 
-fn describe(snapshot: &SnapshotInfo) -> Value {
+fn snapshot_json(snapshot: &SnapshotInfo) -> Value {
     json!({
         "id": snapshot.id,
         "backend": snapshot.id.backend(),
@@ -76,23 +82,25 @@ fn describe(snapshot: &SnapshotInfo) -> Value {
 }
 
 pub(crate) async fn fork(choice: &Choice, args: ForkArgs) -> Result<u8> {
-    let options = args
-        .kind
-        .into_iter()
-        .fold(Fork::new().spec(config::spec(args.spec)?.detached()), Fork::kind);
+    let spec = config::spec(args.spec)?.detached();
+    let options = set_if_some(Fork::new().spec(spec), args.kind, Fork::kind);
     let forked = choice.connect(&args.id).await?.fork_with(args.count, options).await?;
     report_left_out(&forked.left_out);
-    let as_json = |mut clones: Vec<Value>| {
+    let build_json = |mut clones: Vec<Value>| {
         for clone in &mut clones {
-            (clone["kind"], clone["left_out"]) = (json!(forked.kind), json!(forked.left_out));
+            clone["kind"] = json!(forked.kind);
+            clone["left_out"] = json!(forked.left_out);
         }
         clones.into()
     };
-    announce(&forked.sandboxes, &args.format, as_json).await
+    print_or_tear_down(&forked.sandboxes, &args.format, build_json).await
 }
 
 pub(crate) async fn export(choice: &Choice, args: ExportArgs) -> Result<u8> {
-    let options = paths(args.folders).fold(Export::new(), Export::folder);
+    let mut options = Export::new();
+    for folder in guest_paths(args.folders) {
+        options = options.folder(folder);
+    }
     let archive = choice.connect(&args.id).await?.export_with(&args.file, options).await?;
     report_left_out(&archive.left_out);
     if args.format.json {
@@ -103,18 +111,20 @@ pub(crate) async fn export(choice: &Choice, args: ExportArgs) -> Result<u8> {
 }
 
 pub(crate) async fn migrate(choice: &Choice, args: MigrateArgs) -> Result<u8> {
-    let options = paths(args.folders).fold(
-        Migration::new().spec(config::spec(args.spec)?.detached()),
-        Migration::folder,
-    );
-    let target = crate::log::recorded(sandkit::open(&args.to).await?.on_progress(crate::progress::listener()))?;
+    let mut options = Migration::new().spec(config::spec(args.spec)?.detached());
+    for folder in guest_paths(args.folders) {
+        options = options.folder(folder);
+    }
+    let target = backends::open(&args.to).await?.on_progress(progress::listener());
+    let target = backends::recorded(target)?;
     let migrated = choice.connect(&args.id).await?.migrate_with(&target, options).await?;
     report_left_out(&migrated.left_out);
-    let as_json = |mut only: Vec<Value>| {
-        only[0]["left_out"] = json!(migrated.left_out);
-        only.remove(0)
+    let build_json = |mut objects: Vec<Value>| {
+        let mut sandbox = objects.remove(0);
+        sandbox["left_out"] = json!(migrated.left_out);
+        sandbox
     };
-    announce(std::slice::from_ref(&migrated.sandbox), &args.format, as_json).await
+    print_or_tear_down(std::slice::from_ref(&migrated.sandbox), &args.format, build_json).await
 }
 
 pub(crate) async fn diff(choice: &Choice, DiffArgs { id, since, format }: DiffArgs) -> Result<u8> {
@@ -133,18 +143,16 @@ pub(crate) async fn diff(choice: &Choice, DiffArgs { id, since, format }: DiffAr
     }))
 }
 
-fn paths(folders: Folders) -> impl Iterator<Item = GuestPath> {
+fn guest_paths(folders: FolderArgs) -> impl Iterator<Item = GuestPath> {
     folders.path.into_iter().map(|path| path.into_encoded_bytes().into())
 }
 
 fn report_left_out(paths: &[GuestPath]) {
-    for path in paths.iter().take(LEFT_OUT_SHOWN) {
+    for path in paths.iter().take(MAX_LEFT_OUT_PATHS_SHOWN) {
         print::note(format_args!("{path} is left out: it is a mount, a socket or a pipe"));
     }
-    if paths.len() > LEFT_OUT_SHOWN {
-        print::note(format_args!(
-            "so are {} more, which --json lists",
-            paths.len() - LEFT_OUT_SHOWN
-        ));
+    let not_shown = paths.len().saturating_sub(MAX_LEFT_OUT_PATHS_SHOWN);
+    if not_shown > 0 {
+        print::note(format_args!("so are {not_shown} more, which --json lists"));
     }
 }

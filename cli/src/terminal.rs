@@ -1,36 +1,42 @@
-//! The user's own terminal.
+//! The mode and size of the user's terminal.
 
-use std::io::stdin;
+use std::io::{stderr, stdin, stdout};
 
-use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
+use rustix::termios::{OptionalActions, OutputModes, Termios, tcgetattr, tcgetwinsize, tcsetattr};
 use sandkit::TerminalSize;
 
-/// Passes every key on, Ctrl-C included, until dropped.
-pub(crate) struct RawMode(Termios);
+/// Keeps the terminal in raw mode until dropped, so that every key, Ctrl-C included, reaches the sandbox.
+pub(crate) struct RawMode {
+    original: Termios,
+}
 
 impl RawMode {
-    /// `None` when stdin is no terminal.
+    /// Returns `None` if stdin is not a terminal.
     pub(crate) fn enter() -> Option<Self> {
-        let usual = tcgetattr(stdin()).ok()?;
-        let mut raw = usual.clone();
+        let original = tcgetattr(stdin()).ok()?;
+        let mut raw = original.clone();
         raw.make_raw();
         tcsetattr(stdin(), OptionalActions::Now, &raw).ok()?;
-        Some(Self(usual))
+        Some(Self { original })
     }
 }
 
 impl Drop for RawMode {
     fn drop(&mut self) {
-        tcsetattr(stdin(), OptionalActions::Now, &self.0).ok();
+        // This fails only if the terminal has hung up.
+        tcsetattr(stdin(), OptionalActions::Now, &self.original).ok();
     }
 }
 
+/// Whether stderr is a terminal with output processing off, as in raw mode.
+pub(crate) fn is_stderr_raw() -> bool {
+    tcgetattr(stderr()).is_ok_and(|modes| !modes.output_modes.contains(OutputModes::OPOST))
+}
+
+/// The size of the terminal on stdout or stdin, or else the default size.
 pub(crate) fn size() -> TerminalSize {
-    let found = tcgetwinsize(std::io::stdout())
-        .or_else(|_| tcgetwinsize(stdin()))
-        .ok()
-        .filter(|size| size.ws_col > 0);
-    found.map_or_else(TerminalSize::default, |size| {
-        TerminalSize::new(size.ws_col, size.ws_row)
-    })
+    match tcgetwinsize(stdout()).or_else(|_| tcgetwinsize(stdin())) {
+        Ok(size) if size.ws_col > 0 => TerminalSize::new(size.ws_col, size.ws_row),
+        _ => TerminalSize::default(),
+    }
 }

@@ -6,6 +6,9 @@ use std::time::Duration;
 
 use sandkit::{Error, ErrorKind, Mount, Result, SandboxId, SnapshotId};
 
+use crate::backends;
+
+/// The value of `--timeout`.
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Timeout {
     After(Duration),
@@ -20,74 +23,107 @@ pub(crate) fn timeout(text: &str) -> Result<Timeout> {
     }
 }
 
+/// The value of `--from`.
 #[derive(Debug, Clone)]
-pub(crate) enum Saved {
+pub(crate) enum RestoreSource {
     Snapshot(SnapshotId),
     Archive(PathBuf),
 }
 
-/// A file wins over an id, since `my-snap-1` is a likely name for one.
-pub(crate) fn saved(text: OsString) -> Result<Saved> {
-    let id = text
-        .to_str()
-        .filter(|text| !Path::new(text).is_file())
-        .unwrap_or_default();
-    match (id.parse(), id.parse::<SandboxId>()) {
-        (Ok(snapshot), _) => Ok(Saved::Snapshot(snapshot)),
-        (_, Ok(sandbox)) if sandkit::registry().names().any(|name| name == sandbox.backend()) => Err(Error::new(
-            ErrorKind::InvalidInput,
-            "that is a sandbox's id, and no snapshot or file",
-        )
-        .with_fix(format!("copy it with `sandkit fork {sandbox}`"))),
-        _ => Ok(Saved::Archive(text.into())),
+pub(crate) fn restore_source(text: OsString) -> Result<RestoreSource> {
+    // An existing file wins over an id, since a likely file name such as `my-snap-1` also parses as an id.
+    if !Path::new(&text).is_file()
+        && let Some(id) = text.to_str()
+    {
+        if let Ok(snapshot) = id.parse() {
+            return Ok(RestoreSource::Snapshot(snapshot));
+        }
+        if let Ok(sandbox) = id.parse::<SandboxId>()
+            && backends::is_registered(sandbox.backend())
+        {
+            let message = "that is a sandbox's id, and no snapshot or file";
+            let fix = format!("copy it with `sandkit fork {sandbox}`");
+            return Err(Error::new(ErrorKind::InvalidInput, message).with_fix(fix));
+        }
+    }
+    Ok(RestoreSource::Archive(text.into()))
+}
+
+pub(crate) fn key_and_value(text: &str) -> Result<(String, String)> {
+    match text.split_once('=') {
+        Some((key, value)) if !key.is_empty() => Ok((key.to_owned(), value.to_owned())),
+        _ => Err(malformed("KEY=VALUE")),
     }
 }
 
-pub(crate) fn pair(text: &str) -> Result<(String, String)> {
-    let (key, value) = text
-        .split_once('=')
-        .filter(|(key, _)| !key.is_empty())
-        .ok_or_else(|| malformed("KEY=VALUE"))?;
-    Ok((key.to_owned(), value.to_owned()))
+/// The value of `--copy-in` or `--copy-out`.
+///
+/// Only the host path may hold colons, since the user cannot always choose that path.
+#[derive(Debug, Clone)]
+pub(crate) struct CopyPaths {
+    pub(crate) host: PathBuf,
+    pub(crate) guest: String,
 }
 
-/// The host's side may hold colons, since the user cannot always choose it.
-pub(crate) fn host_and_guest(text: &str) -> Result<(PathBuf, String)> {
-    let (host, guest) = both(text.rsplit_once(':')).ok_or_else(|| malformed("HOST:GUEST"))?;
-    Ok((host.into(), guest.into()))
-}
-
-pub(crate) fn guest_and_host(text: &str) -> Result<(String, PathBuf)> {
-    let (guest, host) = both(text.split_once(':')).ok_or_else(|| malformed("GUEST:HOST"))?;
-    Ok((guest.into(), host.into()))
-}
-
-pub(crate) fn mount(text: &str) -> Result<Mount> {
-    let writable = text.strip_suffix(":rw");
-    let paths = both(writable.or(text.strip_suffix(":ro")).unwrap_or(text).rsplit_once(':'));
-    let (host, guest) = paths
-        .filter(|(_, guest)| guest.starts_with('/'))
-        .ok_or_else(|| malformed("HOST:/GUEST or HOST:/GUEST:rw"))?;
-    Ok(if writable.is_some() {
-        Mount::writable(host, guest)
-    } else {
-        Mount::read_only(host, guest)
+pub(crate) fn host_and_guest(text: &str) -> Result<CopyPaths> {
+    let (host, guest) = text
+        .rsplit_once(':')
+        .filter(has_both_parts)
+        .ok_or_else(|| malformed("HOST:GUEST"))?;
+    Ok(CopyPaths {
+        host: host.into(),
+        guest: guest.into(),
     })
 }
 
-pub(crate) fn forward(text: &str) -> Result<(u16, String)> {
-    let parts = text
+pub(crate) fn guest_and_host(text: &str) -> Result<CopyPaths> {
+    let (guest, host) = text
         .split_once(':')
-        .and_then(|(port, target)| Some((port.parse().ok()?, target.to_owned())));
-    parts
-        .filter(|(_, target)| target.contains(':'))
-        .ok_or_else(|| malformed("5432:db.example.com:5432"))
+        .filter(has_both_parts)
+        .ok_or_else(|| malformed("GUEST:HOST"))?;
+    Ok(CopyPaths {
+        host: host.into(),
+        guest: guest.into(),
+    })
 }
 
-fn both<'a>(parts: Option<(&'a str, &'a str)>) -> Option<(&'a str, &'a str)> {
-    parts.filter(|(first, second)| !first.is_empty() && !second.is_empty())
+pub(crate) fn mount(text: &str) -> Result<Mount> {
+    let is_writable = text.ends_with(":rw");
+    let paths = text.strip_suffix(":rw").or(text.strip_suffix(":ro")).unwrap_or(text);
+    let (host, guest) = paths
+        .rsplit_once(':')
+        .filter(|(host, guest)| !host.is_empty() && guest.starts_with('/'))
+        .ok_or_else(|| malformed("HOST:/GUEST or HOST:/GUEST:rw"))?;
+    if is_writable {
+        Ok(Mount::writable(host, guest))
+    } else {
+        Ok(Mount::read_only(host, guest))
+    }
 }
 
-fn malformed(form: &str) -> Error {
-    Error::new(ErrorKind::InvalidInput, format!("write it as {form}"))
+/// The value of `--forward`.
+#[derive(Debug, Clone)]
+pub(crate) struct PortForward {
+    pub(crate) guest_port: u16,
+    /// `HOST:PORT`.
+    pub(crate) target: String,
+}
+
+pub(crate) fn port_forward(text: &str) -> Result<PortForward> {
+    if let Some((guest_port, target)) = text.split_once(':')
+        && let Ok(guest_port) = guest_port.parse()
+        && target.contains(':')
+    {
+        let target = target.to_owned();
+        return Ok(PortForward { guest_port, target });
+    }
+    Err(malformed("5432:db.example.com:5432"))
+}
+
+fn has_both_parts((left, right): &(&str, &str)) -> bool {
+    !left.is_empty() && !right.is_empty()
+}
+
+fn malformed(expected_form: &str) -> Error {
+    Error::new(ErrorKind::InvalidInput, format!("write it as {expected_form}"))
 }

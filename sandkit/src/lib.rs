@@ -1,22 +1,61 @@
-//! Runs an agent's commands in a sandbox, and changes the kind of sandbox with one string.
+//! Runs an AI agent's commands in a sandbox. One string chooses the kind of sandbox.
 //!
 //! The same call gives the same result on every backend, or is refused by name.
+//!
+//! # A first program
+//!
+//! Calls need a Tokio runtime with I/O and time enabled. This program also needs `bwrap` and Python on a Linux host.
+//!
+//! ```toml
+//! [dependencies]
+//! sandkit = { version = "0.1", default-features = false, features = ["bubblewrap"] }
+//! tokio = { version = "1", features = ["macros", "rt-multi-thread"] }
+//! ```
 //!
 //! ```
 //! use sandkit::{Command, Spec};
 //!
-//! # #[tokio::main] async fn main() -> sandkit::Result<()> {
-//! let backend = sandkit::open("bubblewrap").await?;
-//! let sandbox = backend.spawn(Spec::image("host")).await?;
-//! sandbox.files().write("hello.py", "print(6 * 7)").await?;
-//! let output = sandbox.exec(Command::shell("python3 hello.py")).await?;
-//! assert_eq!(output.stdout_text(), "42\n");
-//! sandbox.teardown().await?;
-//! # Ok(()) }
+//! #[tokio::main]
+//! async fn main() -> sandkit::Result<()> {
+//!     let backend = sandkit::open("bubblewrap").await?;
+//!     // The image `host` shows the host's programs, read-only, so nothing is downloaded.
+//!     let sandbox = backend.spawn(Spec::image("host")).await?;
+//!
+//!     sandbox.files().write("hello.py", "print(6 * 7)").await?;
+//!     let output = sandbox.exec(Command::shell("python3 hello.py")).await?;
+//!     assert_eq!(output.stdout_text(), "42\n");
+//!
+//!     sandbox.teardown().await
+//! }
 //! ```
 //!
-//! Calls need a Tokio runtime with I/O and time enabled. Each built-in backend is a cargo feature
-//! of its name, and so is `tools`; [`register`] adds a backend of your own.
+//! [`open`] gives a [`Backend`], which spawns a [`Sandbox`] from a [`Spec`]. A sandbox runs a [`Command`] and offers
+//! its [`Files`]. Every failure is an [`Error`] with an [`ErrorKind`]. [`register`] adds a backend of your own.
+//!
+//! # Cargo features
+//!
+//! Every backend and `tools` are on by default. For a much shorter build, set `default-features = false` and name
+//! the features that you use.
+//!
+//! | Feature | What it adds | Platforms |
+//! |---|---|---|
+//! | `bubblewrap` | Sandboxes in Linux namespaces | Linux |
+//! | `docker` | Containers on a Docker engine | Unix |
+//! | `gvisor` | Sandboxes on gVisor's user-space kernel | Linux |
+//! | `firecracker` | Firecracker microVMs | Linux |
+//! | `local` | The four backends above, which are those that `auto` chooses from | As above |
+//! | `kubernetes` | Pods on a cluster. Turns on `k8s-openapi/latest` | Unix |
+//! | `kubernetes-any-version` | The same backend, for a program that turns on another of `k8s-openapi`'s version features | Unix |
+//! | `e2b`, `daytona`, `vercel` | Sandboxes on those hosted services | Any |
+//! | `virtual` | A shell and a file system inside this process, with no native programs | Any |
+//! | `tools` | The module `tools`: tools for a model, and workspaces | Any |
+//!
+//! # Logging
+//!
+//! sandkit emits [`tracing`](https://docs.rs/tracing) events, whose targets start with `sandkit`: `debug` for each
+//! phase and retry, and `warn` for a failure that no caller receives. Install a subscriber to see them.
+
+#![forbid(unsafe_code)]
 
 use std::sync::{LazyLock, PoisonError, RwLock};
 
@@ -38,7 +77,7 @@ pub mod backends {
     pub use sandkit_firecracker::Firecracker;
     #[cfg(all(feature = "gvisor", target_os = "linux"))]
     pub use sandkit_gvisor::Gvisor;
-    #[cfg(all(feature = "kubernetes", unix))]
+    #[cfg(all(feature = "kubernetes-any-version", unix))]
     pub use sandkit_kubernetes::Kubernetes;
     #[cfg(feature = "vercel")]
     pub use sandkit_vercel::Vercel;
@@ -46,11 +85,11 @@ pub mod backends {
     pub use sandkit_virtual::Virtual;
 }
 
-static REGISTRY: LazyLock<RwLock<Registry>> = LazyLock::new(|| RwLock::new(built_in()));
+static REGISTRY: LazyLock<RwLock<Registry>> = LazyLock::new(|| RwLock::new(built_in_registry()));
 
 #[allow(unused_mut, reason = "every backend may be switched off")]
-fn built_in() -> Registry {
-    // Their names are valid and distinct, so none is refused.
+fn built_in_registry() -> Registry {
+    // `auto` prefers backends in this order. The built-in names are valid, so no registration fails.
     let mut registry = Registry::new();
     #[cfg(all(feature = "bubblewrap", target_os = "linux"))]
     registry.register(backends::Bubblewrap::new()).ok();
@@ -60,7 +99,7 @@ fn built_in() -> Registry {
     registry.register(backends::Gvisor::new()).ok();
     #[cfg(all(feature = "firecracker", target_os = "linux"))]
     registry.register(backends::Firecracker::new()).ok();
-    #[cfg(all(feature = "kubernetes", unix))]
+    #[cfg(all(feature = "kubernetes-any-version", unix))]
     registry.register(backends::Kubernetes::new()).ok();
     #[cfg(feature = "e2b")]
     registry.register(backends::E2b::new()).ok();
@@ -73,19 +112,40 @@ fn built_in() -> Registry {
     registry
 }
 
-/// Opens a backend: `NAME`, `NAME?KEY=VALUE&…`, or `auto` for the first local one that can honour
-/// each spec. One whose runtime is missing is [`Unavailable`](ErrorKind::Unavailable), with the fix.
+/// Opens a backend: `NAME`, `NAME?KEY=VALUE&…`, or `auto` for the first local backend that can honour each spec.
+///
+/// ```no_run
+/// # async fn example() -> sandkit::Result<()> {
+/// let local = sandkit::open("auto").await?;
+/// let docker = sandkit::open("docker?host=unix:///run/docker.sock").await?;
+/// # Ok(()) }
+/// ```
+///
+/// # Errors
+///
+/// - [`InvalidInput`](ErrorKind::InvalidInput) if no backend has that name, or a setting is wrong.
+/// - [`Unavailable`](ErrorKind::Unavailable), with the fix, if the backend's runtime is missing.
 pub async fn open(backend: &str) -> Result<Backend> {
     registry().open(backend).await
 }
 
-/// Opens the running sandbox `id` on the backend that it names, with that backend's default settings.
+/// Opens the running sandbox `id` on the backend that the id names, with that backend's default settings.
+///
+/// # Errors
+///
+/// [`Gone`](ErrorKind::Gone) if the sandbox has ended, or any error of [`open`].
 pub async fn connect(id: &SandboxId) -> Result<Sandbox> {
     open(id.backend()).await?.connect(id).await
 }
 
-/// Makes your own backend available to [`open`] throughout this process. It replaces any of the same name, so
-/// a backend that a later release builds in never displaces yours.
+/// Makes your own backend available to [`open`] throughout this process.
+///
+/// Your backend replaces any of the same name, so a backend that a later release builds in never displaces yours.
+///
+/// # Errors
+///
+/// [`InvalidInput`](ErrorKind::InvalidInput) if the name is malformed, or [`AlreadyExists`](ErrorKind::AlreadyExists)
+/// if the name is `auto`.
 pub fn register(factory: impl driver::BackendFactory) -> Result<()> {
     REGISTRY
         .write()

@@ -7,6 +7,7 @@ mod side;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+pub(crate) use baselines::check_baseline_is_built;
 use sandkit_core::{Backend, Command, Pool, PoolOptions, Result};
 use side::{Ours, Side};
 
@@ -59,7 +60,7 @@ pub(crate) fn validate(chosen: &[String]) -> Result<()> {
 
 pub(crate) async fn measure(bench: &Bench, backend: &Backend, measured: &mut Measured) -> Result<()> {
     let ours = Ours::start(backend, &bench.spec).await?;
-    let baseline = baselines::beside(backend, &ours.sandbox).await?;
+    let baseline = baselines::start(backend, &ours.sandbox).await?;
     if baseline.is_none() {
         measured
             .caveats

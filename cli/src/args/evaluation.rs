@@ -1,0 +1,69 @@
+//! The arguments of the commands that evaluate a backend: `conformance` and `bench`.
+
+use std::num::NonZero;
+use std::path::PathBuf;
+
+use clap::Args;
+#[cfg(feature = "bench")]
+use sandkit_bench::Suite;
+
+use super::{Format, SpecArgs};
+
+/// A build without `bench` accepts any suite's name, and then refuses the command.
+#[cfg(not(feature = "bench"))]
+type Suite = String;
+
+#[derive(Args)]
+pub(crate) struct ConformanceArgs {
+    /// Run only the checks whose names hold this text
+    pub(crate) filter: Option<String>,
+    /// The image to check with; it needs sh, bash, coreutils, grep, setsid and python3
+    #[arg(long)]
+    pub(crate) image: Option<String>,
+    /// For a host this many times slower: multiplies time limits and divides data sizes
+    #[arg(long, value_name = "N", default_value = "1")]
+    pub(crate) scale: std::num::NonZeroU32,
+    /// Run each check with its least data and its fewest rounds
+    #[arg(long)]
+    pub(crate) quick: bool,
+    #[command(flatten)]
+    pub(crate) format: Format,
+}
+
+#[derive(Args)]
+pub(crate) struct BenchArgs {
+    /// tasks, calls or scale
+    #[arg(long, default_value = "tasks")]
+    pub(crate) suite: Suite,
+    /// Only this task: a TOML file, or repair, web_app, data_job, rollouts, hung_command, missing_dependency or dead_preview
+    #[arg(long, value_name = "NAME_OR_FILE")]
+    pub(crate) task: Vec<PathBuf>,
+    /// Only these calls: exec, write, read, stream, start, pooled_start, replay, upload
+    #[arg(long, value_name = "NAME,…", value_delimiter = ',')]
+    pub(crate) call: Vec<String>,
+    /// How many sandboxes `scale` has at once [default: 1,10,100]
+    #[arg(long, value_name = "N,…", value_delimiter = ',')]
+    pub(crate) count: Vec<NonZero<usize>>,
+    /// Runs of each thing [default: 5 of a task, 3 of a count, at least 3 of a call]
+    #[arg(long, value_name = "N")]
+    pub(crate) runs: Option<NonZero<usize>>,
+    /// Measure nothing, and show the report that --json printed
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["suite", "task", "call", "count", "runs", "SpecArgs"])]
+    pub(crate) from: Option<PathBuf>,
+    /// Also say what moved since this report
+    #[arg(long, value_name = "OLD.json")]
+    pub(crate) compare: Option<PathBuf>,
+    /// Also write the table as CSV
+    #[arg(long, value_name = "FILE")]
+    pub(crate) csv: Option<PathBuf>,
+    /// Also write a page with a chart
+    #[arg(long, value_name = "FILE")]
+    pub(crate) html: Option<PathBuf>,
+    /// Also write the chart alone
+    #[arg(long, value_name = "FILE")]
+    pub(crate) svg: Option<PathBuf>,
+    #[command(flatten)]
+    pub(crate) format: Format,
+    #[command(flatten)]
+    pub(crate) spec: SpecArgs,
+}

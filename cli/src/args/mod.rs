@@ -1,0 +1,143 @@
+//! The command line, with one file of arguments for each group of commands.
+//!
+//! Clap turns the doc comments here into the help text. Every build defines every command, so `--help` is the same
+//! whichever Cargo features are on. Nothing here derives `Debug`, since arguments hold keys and variables' values.
+
+mod evaluation;
+mod format;
+mod images;
+mod run;
+mod sandboxes;
+mod servers;
+mod snapshots;
+mod spec;
+#[cfg(not(feature = "workspaces"))]
+mod workspaces;
+
+use std::path::PathBuf;
+
+use clap::{Parser, Subcommand};
+use sandkit::SandboxId;
+
+pub(crate) use self::evaluation::{BenchArgs, ConformanceArgs};
+pub(crate) use self::format::{Format, ListFormat};
+pub(crate) use self::images::{ImagesAction, ImagesArgs};
+pub(crate) use self::run::{CommandArgs, ExecArgs, RunArgs};
+pub(crate) use self::sandboxes::{CpArgs, CreateArgs, ExposeArgs, LogArgs, LsArgs};
+pub(crate) use self::servers::{McpArgs, ServeArgs};
+pub(crate) use self::snapshots::{
+    DiffArgs, ExportArgs, FolderArgs, ForkArgs, MigrateArgs, SnapshotArgs, SnapshotsAction, SnapshotsArgs,
+};
+pub(crate) use self::spec::{SpecArgs, StartArgs};
+#[cfg(not(feature = "workspaces"))]
+pub(crate) use self::workspaces::{WorkspaceArgs, WorkspacesArgs};
+#[cfg(feature = "workspaces")]
+pub(crate) use crate::{checkout::WorkspaceArgs, workspaces::WorkspacesArgs};
+
+const EXIT_CODES_HELP: &str = "Exits with the command's code: 124 on timeout, 125 for sandkit's own failure, 126 and 127 as a shell does, 128+N on signal N.";
+
+const INHERITANCE_HELP: &str = "Whatever no flag sets comes from the source.";
+
+/// Runs untrusted commands in a sandbox
+#[derive(Parser)]
+#[command(
+    name = "sandkit",
+    version,
+    after_help = "State and caches live under SANDKIT_HOME, or else in the XDG folders. SANDKIT_RECORD=off keeps no record."
+)]
+pub(crate) struct Cli {
+    /// A backend's name, with any settings as NAME?KEY=VALUE [default: auto]
+    #[arg(
+        long,
+        global = true,
+        env = "SANDKIT_BACKEND",
+        hide_env_values = true,
+        value_name = "NAME"
+    )]
+    pub(crate) backend: Option<String>,
+    /// Log each step to stderr; a filter in SANDKIT_LOG, such as `trace`, wins over this
+    #[arg(long, global = true)]
+    pub(crate) verbose: bool,
+    #[command(subcommand)]
+    pub(crate) action: Action,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Action {
+    /// Run a command in a new sandbox, and tear it down
+    #[command(after_help = EXIT_CODES_HELP)]
+    Run(RunArgs),
+    /// Start a detached sandbox, and print its id
+    Create(CreateArgs),
+    /// Run a command in an existing sandbox
+    #[command(after_help = EXIT_CODES_HELP)]
+    Exec(ExecArgs),
+    /// Copy a file or a tree into or out of a sandbox
+    #[command(after_help = "A tree's contents go into TARGET, which is made if missing. Nothing is deleted.")]
+    Cp(CpArgs),
+    /// List running sandboxes
+    Ls(LsArgs),
+    /// Tear sandboxes down
+    Rm {
+        /// The sandboxes
+        #[arg(required = true, value_name = "ID")]
+        ids: Vec<SandboxId>,
+    },
+    /// Remove what dead owners left behind
+    Gc(Format),
+    /// Stop a sandbox's processes where they are
+    Pause {
+        /// The sandbox
+        id: SandboxId,
+    },
+    /// Let a paused sandbox go on
+    Resume {
+        /// The sandbox
+        id: SandboxId,
+    },
+    /// Save a sandbox's state, and print the snapshot's id
+    Snapshot(SnapshotArgs),
+    /// List and delete snapshots
+    Snapshots(SnapshotsArgs),
+    /// Start detached copies of a sandbox, and print their ids
+    #[command(after_help = INHERITANCE_HELP)]
+    Fork(ForkArgs),
+    /// Write a sandbox's files to an archive, which `create --from` restores on any backend
+    Export(ExportArgs),
+    /// Copy a sandbox to another backend, and print the new id; the source goes on
+    #[command(after_help = INHERITANCE_HELP)]
+    Migrate(MigrateArgs),
+    /// List the paths that were added (A), changed (C) and deleted (D)
+    Diff(DiffArgs),
+    /// Print what happened in a sandbox, even one that has ended; with no id, list those that have a record
+    Log(LogArgs),
+    /// List, create, compare and apply workspaces, whose files outlive their sandboxes
+    Workspaces(WorkspacesArgs),
+    /// List, pull and prune images
+    Images(ImagesArgs),
+    /// Prepare Firecracker's guest kernel, and print its version
+    #[cfg(target_os = "linux")]
+    Kernel {
+        /// A Debian package such as linux-image-VERSION-cloud-amd64, or an ELF kernel with its drivers built in
+        package: PathBuf,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Print a loopback URL for a server in a sandbox, and forward to it until interrupted
+    Expose(ExposeArgs),
+    /// Serve a backend over E2B's protocol, and print the variables that point a client at it
+    Serve(ServeArgs),
+    /// Give an MCP client tools to work in a new sandbox, over stdin and stdout
+    Mcp(McpArgs),
+    /// Say which backends work here, what they can do, and how to fix the rest
+    Doctor(Format),
+    /// Check a backend against the contract
+    Conformance(ConformanceArgs),
+    /// Measure how long tasks and calls take on the backends in --backend A,B,…
+    Bench(BenchArgs),
+    /// Print a completion script
+    Completions {
+        /// The shell that will load it
+        shell: clap_complete::Shell,
+    },
+}

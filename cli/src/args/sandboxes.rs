@@ -1,0 +1,60 @@
+//! The arguments of the commands that manage sandboxes: `create`, `ls`, `cp`, `expose` and `log`.
+
+use std::ffi::OsString;
+
+use clap::Args;
+use sandkit::SandboxId;
+
+use super::{Format, ListFormat, SpecArgs, StartArgs};
+use crate::values;
+
+#[derive(Args)]
+pub(crate) struct CreateArgs {
+    #[command(flatten)]
+    pub(crate) format: Format,
+    #[command(flatten)]
+    pub(crate) start: StartArgs,
+    #[command(flatten)]
+    pub(crate) spec: SpecArgs,
+}
+
+#[derive(Args)]
+pub(crate) struct LsArgs {
+    /// List only sandboxes with this label
+    #[arg(long, value_name = "K=V", value_parser = values::key_and_value)]
+    pub(crate) label: Vec<(String, String)>,
+    #[command(flatten)]
+    pub(crate) listing: ListFormat,
+}
+
+#[derive(Args)]
+pub(crate) struct CpArgs {
+    /// A host path, ID:PATH, or - for stdin
+    pub(crate) source: OsString,
+    /// A host path, ID:PATH, or - for stdout
+    pub(crate) target: OsString,
+}
+
+#[derive(Args)]
+pub(crate) struct ExposeArgs {
+    /// The sandbox
+    pub(crate) id: SandboxId,
+    /// The port that its server listens on
+    pub(crate) port: u16,
+    #[command(flatten)]
+    pub(crate) format: Format,
+}
+
+#[derive(Args)]
+pub(crate) struct LogArgs {
+    /// The sandbox
+    pub(crate) id: Option<SandboxId>,
+    /// Go on printing until the sandbox ends
+    #[arg(short, long, requires = "id")]
+    pub(crate) follow: bool,
+    /// Print its live processes and what it uses now, and not its record
+    #[arg(long, requires = "id", conflicts_with = "follow")]
+    pub(crate) usage: bool,
+    #[command(flatten)]
+    pub(crate) format: Format,
+}

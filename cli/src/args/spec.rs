@@ -1,0 +1,85 @@
+//! The flags that describe a new sandbox, which several commands share.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::Args;
+use clap::builder::{OsStringValueParser, TypedValueParser};
+use sandkit::{ByteSize, Isolation, Mount, Network};
+
+use super::WorkspaceArgs;
+use crate::values::{self, RestoreSource};
+
+#[derive(Args)]
+pub(crate) struct StartArgs {
+    /// Start from a snapshot, or from a file that `export` wrote
+    #[arg(long, value_name = "SNAPSHOT_OR_ARCHIVE", value_parser = OsStringValueParser::new().try_map(values::restore_source))]
+    pub(crate) from: Option<RestoreSource>,
+    #[command(flatten)]
+    pub(crate) workspace: WorkspaceArgs,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Sandbox")]
+pub(crate) struct SpecArgs {
+    /// A registry reference, `host`, or the path of a root file system, `docker save` archive or OCI layout
+    #[arg(long)]
+    pub(crate) image: Option<String>,
+    /// Set a variable for every command
+    #[arg(long, value_name = "K=V", value_parser = values::key_and_value)]
+    pub(crate) env: Vec<(String, String)>,
+    /// The work folder [default: the image's, or /workspace]
+    #[arg(long, value_name = "DIR")]
+    pub(crate) workdir: Option<String>,
+    /// Who runs commands: a name or a uid, with an optional :GROUP
+    #[arg(long)]
+    pub(crate) user: Option<String>,
+    /// Limit memory
+    #[arg(long, value_name = "512MiB")]
+    pub(crate) memory: Option<ByteSize>,
+    /// Limit CPU time, in cores
+    #[arg(long, value_name = "1.5")]
+    pub(crate) cpus: Option<f64>,
+    /// Limit processes and threads
+    #[arg(long, value_name = "N")]
+    pub(crate) pids: Option<u32>,
+    /// Limit the bytes written
+    #[arg(long, value_name = "1GiB")]
+    pub(crate) disk: Option<ByteSize>,
+    /// End the sandbox after this long [default: 1h]
+    #[arg(long, value_name = "10m", value_parser = sandkit::parse_duration)]
+    pub(crate) lifetime: Option<Duration>,
+    /// Add a label
+    #[arg(long, value_name = "K=V", value_parser = values::key_and_value)]
+    pub(crate) label: Vec<(String, String)>,
+    /// Show a host folder or file, read-only unless :rw follows
+    #[arg(long, value_name = "HOST:GUEST[:rw]", value_parser = values::mount)]
+    pub(crate) mount: Vec<Mount>,
+    /// What the sandbox may contact [default: none]
+    #[arg(long, value_name = "none|public|direct")]
+    pub(crate) network: Option<Network>,
+    /// Let it contact only this host, *.DOMAIN, address or CIDR block; may be repeated
+    #[arg(long, value_name = "HOST[:PORT]", conflicts_with = "network")]
+    pub(crate) allow: Vec<String>,
+    /// Show it a placeholder for the variable NAME, and send the value only to HOST, over HTTPS
+    #[arg(long, value_name = "NAME@HOST")]
+    pub(crate) secret: Vec<String>,
+    /// Refuse a weaker backend: in-process, shared-kernel, user-space-kernel or virtual-machine
+    #[arg(long, value_name = "LEVEL")]
+    pub(crate) min_isolation: Option<Isolation>,
+    /// Let setuid programs such as sudo gain privileges
+    #[arg(long)]
+    pub(crate) allow_privilege_escalation: bool,
+    /// Run this shell line first in each sandbox that is restored or forked, as to reseed a process
+    #[arg(long, value_name = "LINE")]
+    pub(crate) after_restore: Option<String>,
+    /// Give every restored file to the sandbox's user
+    #[arg(long)]
+    pub(crate) flatten_owners: bool,
+    /// Restore the files of a memory snapshot, and not its processes
+    #[arg(long)]
+    pub(crate) files_only: bool,
+    /// Read the spec from a TOML or JSON file; flags win over it
+    #[arg(long, value_name = "FILE")]
+    pub(crate) config: Option<PathBuf>,
+}

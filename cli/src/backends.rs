@@ -1,0 +1,90 @@
+//! Opens the backend that the user chose, or the backend that an id names.
+
+use sandkit::{Backend, Error, ErrorKind, Records, Result, Sandbox, SandboxId};
+
+use crate::{features, progress};
+
+/// The value of `--backend` or `SANDKIT_BACKEND`.
+pub(crate) struct Choice {
+    /// `NAME` or `NAME?KEY=VALUE&…`, or `None` for `auto`.
+    named: Option<String>,
+}
+
+impl Choice {
+    pub(crate) fn new(named: Option<String>) -> Self {
+        Self {
+            named: named.filter(|named| !matches!(named.trim(), "" | "auto")),
+        }
+    }
+
+    /// The backend that the user named, with its settings. `None` means `auto`.
+    pub(crate) fn named(&self) -> Option<&str> {
+        self.named.as_deref()
+    }
+
+    /// Opens the chosen backend, which shows its progress on stderr.
+    pub(crate) async fn open(&self) -> Result<Backend> {
+        let backend = open(self.named().unwrap_or("auto")).await?;
+        Ok(backend.on_progress(progress::listener()))
+    }
+
+    /// Opens a single backend: for `auto`, the first that is usable.
+    #[cfg(any(feature = "bench", feature = "conformance", feature = "serve"))]
+    pub(crate) async fn open_one(&self) -> Result<Backend> {
+        let backend = self.open().await?;
+        Ok(Backend::new(backend.driver()))
+    }
+
+    /// Opens the backend that an id names. The user's settings apply only if the user chose that same backend.
+    pub(crate) async fn open_for_id(&self, id_backend: &str) -> Result<Backend> {
+        let Some(named) = self.named() else {
+            return open(id_backend).await;
+        };
+        if !is_registered(name_of(named)) {
+            // Opening an unknown backend gives the library's error, which lists the known ones.
+            self.open().await?;
+        }
+        open(if name_of(named) == id_backend {
+            named
+        } else {
+            id_backend
+        })
+        .await
+    }
+
+    /// Connects to a running sandbox, and records what is done in it.
+    pub(crate) async fn connect(&self, id: &SandboxId) -> Result<Sandbox> {
+        let backend = self.open_for_id(id.backend()).await?;
+        recorded(backend)?.connect(id).await
+    }
+}
+
+/// Opens `NAME` or `NAME?KEY=VALUE&…`.
+pub(crate) async fn open(name_and_settings: &str) -> Result<Backend> {
+    // The registry checks the settings first, and a missing backend's placeholder knows none.
+    features::require_backend(name_of(name_and_settings.trim()))?;
+    sandkit::open(name_and_settings).await
+}
+
+/// The `NAME` in `NAME?KEY=VALUE&…`.
+pub(crate) fn name_of(name_and_settings: &str) -> &str {
+    name_and_settings
+        .split_once('?')
+        .map_or(name_and_settings, |(name, _settings)| name)
+}
+
+pub(crate) fn is_registered(name: &str) -> bool {
+    sandkit::registry().names().any(|known| known == name)
+}
+
+/// Makes `backend` keep a record (the audit log) of each sandbox, unless `SANDKIT_RECORD` is `off`.
+pub(crate) fn recorded(backend: Backend) -> Result<Backend> {
+    match std::env::var_os("SANDKIT_RECORD").unwrap_or_default().to_str() {
+        Some("" | "on") => Ok(backend.with_records(&Records::from_env()?)),
+        Some("off") => Ok(backend),
+        _ => Err(Error::new(
+            ErrorKind::InvalidInput,
+            "SANDKIT_RECORD must be `on` or `off`",
+        )),
+    }
+}

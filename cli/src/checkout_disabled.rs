@@ -1,0 +1,47 @@
+//! Takes the place of `checkout.rs` in a build without the feature `workspaces`.
+
+use sandkit::{Result, Sandbox, SandboxId, Spec};
+
+use crate::args::WorkspaceArgs;
+use crate::backends::{self, Choice};
+use crate::{features, print};
+
+/// A new sandbox.
+pub(crate) struct Started {
+    pub(crate) sandbox: Sandbox,
+}
+
+impl Started {
+    pub(crate) async fn spawn(choice: &Choice, spec: Spec, args: WorkspaceArgs) -> Result<Self> {
+        if args.workspace.is_some() {
+            return Err(features::fall_back_or_refuse("the flag --workspace", "workspaces"));
+        }
+        let backend = backends::recorded(choice.open().await?)?;
+        let sandbox = backend.spawn(spec).await?;
+        Ok(Self { sandbox })
+    }
+
+    /// Tears the sandbox down, if one was started. `code` is the result of the work in that sandbox.
+    pub(crate) async fn end_after(started: Option<Self>, code: Result<u8>) -> Result<u8> {
+        let Some(Self { sandbox }) = started else {
+            return code;
+        };
+        match (code, sandbox.teardown().await) {
+            (Err(work_error), Err(teardown_error)) => {
+                print::note(work_error);
+                Err(teardown_error)
+            }
+            (code, teardown) => teardown.and(code),
+        }
+    }
+}
+
+/// Does nothing, since this build has no workspace to save.
+pub(crate) async fn save(_: &Sandbox) -> Result<()> {
+    Ok(())
+}
+
+/// Tears a sandbox down.
+pub(crate) async fn remove(choice: &Choice, id: &SandboxId) -> Result<()> {
+    choice.connect(id).await?.teardown().await
+}
