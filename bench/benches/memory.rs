@@ -8,12 +8,13 @@ use std::fs::File;
 use std::io::Write;
 use std::time::Instant;
 
-use futures_util::{TryStreamExt, future};
+use futures_util::TryStreamExt;
 use sandkit::{Command, Event, Sandbox, Spec};
 
 const SIZE: u64 = 2 << 30;
 
-fn mib(status: &str, field: &str) -> f64 {
+/// A field of `/proc/PID/status`, in MiB.
+fn status_field_mib(status: &str, field: &str) -> f64 {
     let kib = status.lines().find_map(|line| {
         line.strip_prefix(field)?
             .trim()
@@ -24,16 +25,18 @@ fn mib(status: &str, field: &str) -> f64 {
     kib.unwrap() / 1024.0
 }
 
+/// Runs `work`, and prints a row with its time and the memory use afterwards.
 async fn report(step: &str, sandbox: &Sandbox, work: impl Future<Output = ()>) {
-    let start = Instant::now();
+    let started = Instant::now();
     work.await;
-    let (taken, client) = (start.elapsed(), std::fs::read_to_string("/proc/self/status").unwrap());
+    let elapsed = started.elapsed();
+    let client = std::fs::read_to_string("/proc/self/status").unwrap();
     let agent = sandbox.files().read_text("/proc/1/status").await.unwrap();
     println!(
-        "{step:16} {taken:>8.1?} {:>12.1} {:>11.1} {:>10.1}",
-        mib(&client, "VmHWM:"),
-        mib(&agent, "VmHWM:"),
-        mib(&agent, "VmRSS:")
+        "{step:16} {elapsed:>8.1?} {:>12.1} {:>11.1} {:>10.1}",
+        status_field_mib(&client, "VmHWM:"),
+        status_field_mib(&agent, "VmHWM:"),
+        status_field_mib(&agent, "VmRSS:")
     );
 }
 
@@ -45,10 +48,15 @@ async fn measure() {
         .spawn(std::env::var("SANDKIT_TEST_IMAGE").map_or(Spec::new(), Spec::image))
         .await
         .unwrap();
-    let (files, folder) = (sandbox.files(), tempfile::tempdir().unwrap());
-    let (original, copy) = (folder.path().join("original"), folder.path().join("copy"));
+    let files = sandbox.files();
+    let folder = tempfile::tempdir().unwrap();
+    let original = folder.path().join("original");
+    let copy = folder.path().join("copy");
     let mut file = File::create(&original).unwrap();
-    (0..SIZE >> 20).for_each(|index| file.write_all(&index.to_le_bytes().repeat(1 << 17)).unwrap());
+    // Each MiB repeats its own index, so that `cmp` notices a block that is out of place.
+    for index in 0..SIZE >> 20 {
+        file.write_all(&index.to_le_bytes().repeat(1 << 17)).unwrap();
+    }
     let flood = || Command::new("head").args(["-c", &SIZE.to_string(), "/dev/zero"]);
 
     println!(
@@ -60,18 +68,14 @@ async fn measure() {
     })
     .await;
     report("output, streamed", &sandbox, async {
-        let (_, events) = sandbox.stream(flood()).await.unwrap();
-        let count = |total, event| {
-            future::ok(
-                total
-                    + if let Event::Stdout(data) = event {
-                        data.len() as u64
-                    } else {
-                        0
-                    },
-            )
-        };
-        assert_eq!(events.try_fold(0, count).await.unwrap(), SIZE);
+        let (_, mut events) = sandbox.stream(flood()).await.unwrap();
+        let mut bytes = 0;
+        while let Some(event) = events.try_next().await.unwrap() {
+            if let Event::Stdout(data) = event {
+                bytes += data.len() as u64;
+            }
+        }
+        assert_eq!(bytes, SIZE);
     })
     .await;
     report("upload", &sandbox, async {

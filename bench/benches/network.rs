@@ -37,18 +37,14 @@ while length := server.recv_into(buffer): size += length
 assert size > 256 << 20
 print(time.monotonic() - start)";
 
-fn seconds(printed: &[u8]) -> Duration {
+fn parse_seconds(printed: &[u8]) -> Duration {
     Duration::from_secs_f64(str::from_utf8(printed).unwrap().trim().parse().unwrap())
 }
 
 fn download_on_host(port: u16) -> Duration {
-    seconds(
-        &std::process::Command::new(PYTHON)
-            .args(["-c", CLIENT, "direct", &port.to_string()])
-            .output()
-            .unwrap()
-            .stdout,
-    )
+    let args = ["-c", CLIENT, "direct", &port.to_string()];
+    let output = std::process::Command::new(PYTHON).args(args).output().unwrap();
+    parse_seconds(&output.stdout)
 }
 
 fn main() {
@@ -64,7 +60,7 @@ fn main() {
         .unwrap()
         .parse()
         .unwrap();
-    // A thread of its own carries the preview while this one waits for the client.
+    // A worker thread serves the preview while the main thread waits for the client.
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(1)
         .enable_all()
@@ -85,10 +81,10 @@ fn main() {
     });
 
     let mut comparisons = Comparisons::from_args();
-    for way in ["tunnel", "http"] {
-        let client = || Command::new(PYTHON).args(["-c", CLIENT, way, &port.to_string()]);
-        let inside = || seconds(&runtime.block_on(sandbox.exec(client())).unwrap().stdout);
-        comparisons.compare(&format!("egress_{way}"), inside, || download_on_host(port));
+    for route in ["tunnel", "http"] {
+        let client = || Command::new(PYTHON).args(["-c", CLIENT, route, &port.to_string()]);
+        let inside = || parse_seconds(&runtime.block_on(sandbox.exec(client())).unwrap().stdout);
+        comparisons.compare(&format!("egress_{route}"), inside, || download_on_host(port));
     }
     comparisons.compare(
         "preview",

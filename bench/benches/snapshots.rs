@@ -1,5 +1,5 @@
 //! A files snapshot on an image of ten times the bytes and files, beside the same on the image itself.
-//! Also a start from saved memory, beside a fresh one.
+//! Also a start from a memory snapshot, beside a fresh one.
 //!
 //! `SANDKIT_TEST_IMAGE` names a tar of a root file system. This needs 50 times its size in free disk.
 
@@ -14,12 +14,12 @@ use common::Comparisons;
 use sandkit::{Backend, Capability, Command, Sandbox, SnapshotKind, Spec};
 use tokio::runtime::Runtime;
 
-/// 1,000 small files, 10 MB in one, an edit of the image's and a deletion.
+/// Adds 1,000 small files and one of 10 MB, edits one of the image's files and deletes another.
 const CHANGES: &str = "for n in $(seq 1000); do echo $n >$n; done; head -c 10000000 /dev/urandom >large
     echo >>/etc/passwd; rm /usr/bin/tac";
-const MAKE_TENFOLD: &str = r#"mkdir root; tar xf "$1" -C root --exclude=./dev/*; tar cf tenfold.tar -C root .
+const MAKE_TENFOLD_IMAGE: &str = r#"mkdir root; tar xf "$1" -C root --exclude=./dev/*; tar cf tenfold.tar -C root .
     for n in $(seq 9); do tar rf tenfold.tar -C root --transform "s,^\.,./copy$n,S" .; done; rm -rf root"#;
-const UNLOAD: &str = r#"docker rmi $(docker images -q --filter "label=sandkit.source=$1")"#;
+const REMOVE_DOCKER_IMAGE: &str = r#"docker rmi $(docker images -q --filter "label=sandkit.source=$1")"#;
 
 fn shell(folder: &Path, line: &str, argument: &Path) {
     let status = std::process::Command::new("sh")
@@ -30,28 +30,28 @@ fn shell(folder: &Path, line: &str, argument: &Path) {
     assert!(status.unwrap().success(), "{line}");
 }
 
-async fn changed(backend: &Backend, image: &Path) -> Sandbox {
+async fn spawn_with_changes(backend: &Backend, image: &Path) -> Sandbox {
     let sandbox = backend.spawn(Spec::image(image.to_str().unwrap())).await.unwrap();
     assert!(sandbox.exec(Command::shell(CHANGES)).await.unwrap().success());
     sandbox
 }
 
 fn time_snapshot(runtime: &Runtime, backend: &Backend, sandbox: &Sandbox) -> Duration {
-    let start = Instant::now();
+    let started = Instant::now();
     let snapshot = runtime.block_on(sandbox.snapshot(SnapshotKind::Files)).unwrap();
-    let taken = start.elapsed();
+    let elapsed = started.elapsed();
     runtime.block_on(backend.delete_snapshot(&snapshot.id)).unwrap();
-    taken
+    elapsed
 }
 
 /// From asking for a sandbox to the result of its first command.
 async fn time_start(backend: &Backend, spec: Spec) -> Duration {
-    let start = Instant::now();
+    let started = Instant::now();
     let sandbox = backend.spawn(spec).await.unwrap();
     assert!(sandbox.exec(Command::new("/bin/true")).await.unwrap().success());
-    let taken = start.elapsed();
+    let elapsed = started.elapsed();
     sandbox.teardown().await.unwrap();
-    taken
+    elapsed
 }
 
 fn main() {
@@ -60,8 +60,9 @@ fn main() {
         .build()
         .unwrap();
     let image = std::env::var("SANDKIT_TEST_IMAGE").expect("set SANDKIT_TEST_IMAGE to a tar of a root file system");
-    let (image, folder) = (std::fs::canonicalize(image).unwrap(), tempfile::tempdir().unwrap());
-    shell(folder.path(), MAKE_TENFOLD, &image);
+    let image = std::fs::canonicalize(image).unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    shell(folder.path(), MAKE_TENFOLD_IMAGE, &image);
     let tenfold = folder.path().join("tenfold.tar");
 
     let mut comparisons = Comparisons::from_args();
@@ -69,23 +70,24 @@ fn main() {
         let backend = runtime
             .block_on(sandkit::open(&format!("{name}?home={}", folder.path().display())))
             .unwrap();
-        let [large, small] = [&tenfold, &image].map(|image| runtime.block_on(changed(&backend, image)));
+        let [large, small] = [&tenfold, &image].map(|image| runtime.block_on(spawn_with_changes(&backend, image)));
         let time = |sandbox| time_snapshot(&runtime, &backend, sandbox);
         comparisons.compare(&format!("tenfold_{name}"), || time(&large), || time(&small));
         if backend.capabilities().supports(Capability::MemorySnapshot) {
-            let saved = runtime.block_on(small.snapshot(SnapshotKind::Memory)).unwrap().id;
+            let snapshot = runtime.block_on(small.snapshot(SnapshotKind::Memory)).unwrap().id;
             let start = |spec| runtime.block_on(time_start(&backend, spec));
-            let (restore, fresh) = (Spec::snapshot(saved), Spec::image(image.to_str().unwrap()));
+            let restore = Spec::snapshot(snapshot);
+            let fresh = Spec::image(image.to_str().unwrap());
             comparisons.compare(
                 &format!("restore_{name}"),
                 || start(restore.clone()),
                 || start(fresh.clone()),
             );
         }
-        [large, small]
-            .iter()
-            .for_each(|sandbox| runtime.block_on(sandbox.teardown()).unwrap());
+        for sandbox in [large, small] {
+            runtime.block_on(sandbox.teardown()).unwrap();
+        }
     }
-    shell(folder.path(), UNLOAD, &tenfold);
+    shell(folder.path(), REMOVE_DOCKER_IMAGE, &tenfold);
     comparisons.finish();
 }

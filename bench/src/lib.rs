@@ -1,4 +1,4 @@
-//! Measures how long an agent waits on a backend: whole tasks, single calls, and many sandboxes at once.
+//! Measures how long an AI agent waits on a backend: whole tasks, single calls, and many sandboxes at once.
 //!
 //! ```no_run
 //! # async fn example(backend: sandkit_core::Backend) -> sandkit_core::Result<()> {
@@ -8,6 +8,16 @@
 //! # Ok(())
 //! # }
 //! ```
+//!
+//! [`Bench::run`] calls one of the modules `tasks`, `calls` and `scale` for each backend, as the [`Suite`] says. Each
+//! adds series of timed runs to a [`Report`], which the module `report` stores, compares and renders. `workload` holds
+//! the commands that several suites time.
+//!
+//! # Cargo features
+//!
+//! `docker-baseline` and `kubernetes-baseline` are on by default. Without one, [`Suite::Calls`] refuses that backend.
+
+#![forbid(unsafe_code)]
 
 mod calls;
 mod report;
@@ -21,7 +31,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 pub use report::Report;
-use report::{Measured, Series};
+use report::{BackendResults, Series};
 use sandkit_core::{Backend, Error, ErrorKind, Result, Spec};
 use serde::{Deserialize, Serialize};
 pub use tasks::Task;
@@ -36,7 +46,7 @@ const MAX_COUNT: usize = 4096;
 pub enum Suite {
     /// Real work with a checked result, by phase, cold and warm.
     Tasks,
-    /// Single calls, each beside the same done without sandkit.
+    /// Single calls, each compared with a baseline that does the same without sandkit.
     Calls,
     /// Many sandboxes at once, and ten times the files or output.
     Scale,
@@ -59,7 +69,7 @@ impl FromStr for Suite {
         let named = [Self::Tasks, Self::Calls, Self::Scale]
             .into_iter()
             .find(|suite| suite.to_string() == text);
-        named.ok_or_else(|| invalid("the suites are tasks, calls and scale"))
+        named.ok_or_else(|| invalid_input("the suites are tasks, calls and scale"))
     }
 }
 
@@ -78,99 +88,105 @@ pub struct Bench {
 impl Bench {
     /// Runs `suite` in sandboxes of `spec`.
     pub fn new(suite: Suite, spec: Spec) -> Self {
-        let (runs, tasks, calls, counts) = Default::default();
         Self {
             suite,
             spec,
-            runs,
-            tasks,
-            calls,
-            counts,
+            runs: None,
+            tasks: Vec::new(),
+            calls: Vec::new(),
+            counts: Vec::new(),
             progress: Arc::new(|_| ()),
         }
     }
 
-    /// How often each thing is measured: 5 times for a task, at least 3 for a call, and 3 for a count.
+    /// Sets the number of runs. The default is 5 for a task, at least 3 for a call, and 3 for a count.
     #[must_use]
     pub fn runs(mut self, runs: NonZero<usize>) -> Self {
         self.runs = Some(runs);
         self
     }
 
-    /// Adds a task to [`Suite::Tasks`], which without any has all that are built in.
+    /// Adds a task to [`Suite::Tasks`]. If none is added, every built-in task runs.
     #[must_use]
     pub fn task(mut self, task: Task) -> Self {
         self.tasks.push(task);
         self
     }
 
-    /// Adds a call to [`Suite::Calls`], which without any has them all.
+    /// Adds a call to [`Suite::Calls`]. If none is added, every call is measured.
     #[must_use]
     pub fn call(mut self, name: impl Into<String>) -> Self {
         self.calls.push(name.into());
         self
     }
 
-    /// Adds a number of sandboxes, up to 4,096, to [`Suite::Scale`], which without any has 1, 10 and 100.
+    /// Adds a number of sandboxes, up to 4,096, to [`Suite::Scale`]. If none is added, it uses 1, 10 and 100.
     #[must_use]
     pub fn count(mut self, sandboxes: NonZero<usize>) -> Self {
         self.counts.push(sandboxes);
         self
     }
 
-    /// Has `listener` told what is being measured. It must not block.
+    /// Calls `listener` as each measurement starts. The listener must not block.
     #[must_use]
     pub fn on_progress(mut self, listener: impl Fn(&Status) + Send + Sync + 'static) -> Self {
         self.progress = Arc::new(listener);
         self
     }
 
-    /// Measures each backend in turn. It is an error if one cannot start the spec; any later failure is in the report.
+    /// Measures each backend in turn.
     ///
     /// The baselines block their thread, so run nothing else on this runtime.
+    ///
+    /// # Errors
+    ///
+    /// - [`InvalidInput`](ErrorKind::InvalidInput) or [`LimitExceeded`](ErrorKind::LimitExceeded) for bad settings.
+    /// - [`Unsupported`](ErrorKind::Unsupported) if this build leaves out a baseline that the suite needs.
+    /// - The backend's own error if it cannot spawn the spec. Any later failure is in the report instead.
     pub async fn run(&self, backends: &[Backend]) -> Result<Report> {
         self.validate(backends)?;
-        let (mut report, mut ready) = (Report::new(self.suite), Vec::new());
+        let mut report = Report::new(self.suite);
+        // One spawn on each backend comes first, so that no run pays for a pull and a refused spec costs no measuring.
+        let mut empty_results = Vec::new();
         for backend in backends {
-            // So that no run pays for a pull, and a spec that is refused costs no measuring.
-            self.tell(backend, "getting the image ready");
-            let first = backend.spawn(self.spec.clone()).await?;
-            ready.push(Measured::new(backend, &first.info().await?));
-            first.teardown().await?;
+            self.report_status(backend, "getting the image ready");
+            let sandbox = backend.spawn(self.spec.clone()).await?;
+            empty_results.push(BackendResults::new(backend, &sandbox.info().await?));
+            sandbox.teardown().await?;
         }
-        for (backend, mut measured) in backends.iter().zip(ready) {
+        for (backend, mut results) in backends.iter().zip(empty_results) {
             let finished = match self.suite {
-                Suite::Tasks => tasks::measure(self, backend, &mut measured).await,
-                Suite::Calls => calls::measure(self, backend, &mut measured).await,
-                Suite::Scale => scale::measure(self, backend, &mut measured).await,
+                Suite::Tasks => tasks::measure(self, backend, &mut results).await,
+                Suite::Calls => calls::measure(self, backend, &mut results).await,
+                Suite::Scale => scale::measure(self, backend, &mut results).await,
             };
             if let Err(error) = finished {
-                let mut rest = Series::new("the rest", "not measured");
-                rest.fail(error);
-                measured.series.push(rest);
+                let mut unmeasured = Series::new("the rest", "not measured");
+                unmeasured.fail(error);
+                results.series.push(unmeasured);
             }
-            report.add(measured);
+            report.add(results);
         }
         Ok(report)
     }
 
     fn validate(&self, backends: &[Backend]) -> Result<()> {
-        let chosen = [
-            ("task", Suite::Tasks, self.tasks.len()),
-            ("call", Suite::Calls, self.calls.len()),
-            ("count", Suite::Scale, self.counts.len()),
+        let suite_options = [
+            ("task", Suite::Tasks, !self.tasks.is_empty()),
+            ("call", Suite::Calls, !self.calls.is_empty()),
+            ("count", Suite::Scale, !self.counts.is_empty()),
         ];
-        if let Some((option, suite, _)) = chosen
-            .into_iter()
-            .find(|(_, suite, set)| *set > 0 && *suite != self.suite)
-        {
-            return Err(invalid(format!(
-                "`{option}` belongs to the suite `{suite}`, and this is `{}`",
-                self.suite
-            )));
+        for (option, suite, is_set) in suite_options {
+            if is_set && suite != self.suite {
+                let message = format!(
+                    "`{option}` belongs to the suite `{suite}`, and this is `{}`",
+                    self.suite
+                );
+                return Err(invalid_input(message));
+            }
         }
         if backends.is_empty() || self.spec.is_detached() {
-            return Err(invalid(
+            return Err(invalid_input(
                 "a benchmark needs a backend, and a spec that is not `detached`",
             ));
         }
@@ -181,17 +197,18 @@ impl Bench {
         if self.suite == Suite::Calls {
             backends.iter().try_for_each(calls::check_baseline_is_built)?;
         }
-        calls::validate(&self.calls).and_then(|()| tasks::validate(&self.tasks))
+        calls::validate(&self.calls)?;
+        tasks::validate(&self.tasks)
     }
 
-    fn runs_or(&self, usual: usize) -> usize {
-        self.runs.map_or(usual, NonZero::get)
+    fn runs_or(&self, default_runs: usize) -> usize {
+        self.runs.map_or(default_runs, NonZero::get)
     }
 
-    fn tell(&self, backend: &Backend, what: impl fmt::Display) {
+    fn report_status(&self, backend: &Backend, activity: impl fmt::Display) {
         (self.progress)(&Status {
             backend: backend.name().into(),
-            doing: what.to_string(),
+            doing: activity.to_string(),
         });
     }
 }
@@ -202,7 +219,7 @@ impl Bench {
 pub struct Status {
     /// The backend's name.
     pub backend: String,
-    /// A few words for people.
+    /// A short description of the present step, such as `repair, cold, 1 of 5`.
     pub doing: String,
 }
 
@@ -215,15 +232,15 @@ impl fmt::Debug for Bench {
     }
 }
 
-fn invalid(message: impl Into<String>) -> Error {
+fn invalid_input(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidInput, message)
 }
 
-/// A result that is not the expected one.
-fn wrong(message: impl Into<String>) -> Error {
+/// The error for a run that did not give the expected result.
+fn check_failed(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::Other, message)
 }
 
-fn in_scratch(cause: std::io::Error) -> Error {
+fn temp_folder_error(cause: std::io::Error) -> Error {
     Error::io("cannot use a temporary folder", cause)
 }

@@ -1,130 +1,154 @@
-//! Many sandboxes at once, and ten times the files or the output.
+//! The suite `scale`: many sandboxes at once, and ten times the files or the output.
 
 use std::num::NonZero;
-use std::time::Instant;
+use std::path::Path;
+use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
 use sandkit_core::{Backend, Command, Result, Sandbox};
 
 use crate::Bench;
-use crate::report::{Measured, Series, median, used_memory};
-use crate::workload::{self, COUNT_AND_REMOVE, TRUE, count_output, expect, first_result, succeed, timed};
+use crate::report::{BackendResults, Series, median, used_memory};
+use crate::workload::{
+    self, COUNT_AND_REMOVE, TRUE_PROGRAM, count_output, exec_successfully, expect_equal, time_to_first_result, timed,
+};
 
-const USUAL_COUNTS: [usize; 3] = [1, 10, 100];
-const USUAL_RUNS: usize = 3;
-const FILES: [usize; 2] = [1000, 10_000];
-const MEBIBYTES: [u64; 2] = [32, 320];
+const DEFAULT_COUNTS: [usize; 3] = [1, 10, 100];
+const DEFAULT_RUNS: usize = 3;
+const UPLOAD_FILE_COUNTS: [usize; 2] = [1000, 10_000];
+const OUTPUT_SIZES_MIB: [u64; 2] = [32, 320];
+const BYTES_PER_MIB: f64 = 1024.0 * 1024.0;
 
-pub(crate) async fn measure(bench: &Bench, backend: &Backend, measured: &mut Measured) -> Result<()> {
+/// A series with the size of its work: a number of sandboxes, of files or of MiB.
+struct SizedSeries {
+    size: u64,
+    series: Series,
+}
+
+pub(crate) async fn measure(bench: &Bench, backend: &Backend, results: &mut BackendResults) -> Result<()> {
     let mut counts: Vec<_> = bench.counts.iter().copied().map(NonZero::get).collect();
-    counts.extend(USUAL_COUNTS.iter().filter(|_| bench.counts.is_empty()));
+    if counts.is_empty() {
+        counts.extend(DEFAULT_COUNTS);
+    }
     counts.sort_unstable();
     counts.dedup();
-    let mut all = Vec::new();
+    let mut starts = Vec::new();
     for count in counts {
-        bench.tell(backend, format_args!("{count} at once"));
-        all.push((count as u64, crowd(bench, backend, count).await));
+        bench.report_status(backend, format_args!("{count} at once"));
+        starts.push(SizedSeries {
+            size: count as u64,
+            series: measure_concurrent_starts(bench, backend, count).await,
+        });
     }
-    measured.series.extend(with_tenfold_costs(all, |series| {
-        series.figures.get("all_started_ms").copied()
-    }));
+    let all_started_ms = |series: &Series| series.figures.get("all_started_ms").copied();
+    results.series.extend(with_tenfold_costs(starts, all_started_ms));
+    measure_uploads_and_output(bench, backend, results).await
+}
 
+async fn measure_uploads_and_output(bench: &Bench, backend: &Backend, results: &mut BackendResults) -> Result<()> {
     let sandbox = backend.spawn(bench.spec.clone()).await?;
-    bench.tell(backend, "ten times the files and the output");
-    let (mut uploads, mut floods) = (Vec::new(), Vec::new());
-    for (files, mebibytes) in FILES.into_iter().zip(MEBIBYTES) {
-        let (mut upload, mut flood) = (Series::new("files", files), Series::new("output_mib", mebibytes));
-        let (tree, line) = (workload::tree_of(files)?, workload::flood(mebibytes));
-        for _ in 0..bench.runs_or(USUAL_RUNS) {
-            let uploaded = async {
-                let taken = timed(sandbox.files().upload_dir(&tree, "tree")).await?;
-                let counted = succeed(&sandbox, Command::shell(COUNT_AND_REMOVE)).await?;
-                workload::expect_count("the upload", &counted.stdout, files).map(|()| taken)
-            };
-            upload.record(uploaded.await);
-            flood.record(timed(async { expect("it", count_output(&sandbox, &line).await?, mebibytes << 20) }).await);
+    bench.report_status(backend, "ten times the files and the output");
+    let mut uploads = Vec::new();
+    let mut outputs = Vec::new();
+    for (files, mebibytes) in UPLOAD_FILE_COUNTS.into_iter().zip(OUTPUT_SIZES_MIB) {
+        let mut upload = Series::new("files", files);
+        let mut output = Series::new("output_mib", mebibytes);
+        let tree = workload::create_file_tree(files)?;
+        let line = workload::flood_line(mebibytes);
+        for _ in 0..bench.runs_or(DEFAULT_RUNS) {
+            upload.record(time_upload(&sandbox, tree.path(), files).await);
+            let read_output = async { expect_equal("it", count_output(&sandbox, &line).await?, mebibytes << 20) };
+            output.record(timed(read_output).await);
         }
-        uploads.push((files as u64, upload));
-        floods.push((mebibytes, flood));
+        uploads.push(SizedSeries {
+            size: files as u64,
+            series: upload,
+        });
+        outputs.push(SizedSeries {
+            size: mebibytes,
+            series: output,
+        });
     }
-    for sized in [uploads, floods] {
-        measured.series.extend(with_tenfold_costs(sized, Series::median));
-    }
+    results.series.extend(with_tenfold_costs(uploads, Series::median));
+    results.series.extend(with_tenfold_costs(outputs, Series::median));
     sandbox.teardown().await
 }
 
-/// Notes on each series how many times longer it took than the one of a tenth of its size.
-fn with_tenfold_costs(
-    sized: Vec<(u64, Series)>,
-    time: impl Fn(&Series) -> Option<f64>,
-) -> impl Iterator<Item = Series> {
-    let times: Vec<_> = sized.iter().map(|(size, series)| (*size, time(series))).collect();
-    sized.into_iter().map(move |(size, mut series)| {
-        let tenth = times
-            .iter()
-            .find(|(other, _)| other * 10 == size)
-            .and_then(|(_, time)| *time);
-        series.figures.extend(
-            time(&series)
-                .zip(tenth)
-                .map(|(whole, tenth)| ("tenfold_cost".into(), whole / tenth)),
-        );
-        series
-    })
+async fn time_upload(sandbox: &Sandbox, tree: &Path, files: usize) -> Result<Duration> {
+    let elapsed = timed(sandbox.files().upload_dir(tree, "tree")).await?;
+    let counted = exec_successfully(sandbox, Command::shell(COUNT_AND_REMOVE)).await?;
+    workload::expect_count("the upload", &counted.stdout, files)?;
+    Ok(elapsed)
 }
 
-/// Asks for all at the same moment. Each one's time runs from then to its first result.
-async fn crowd(bench: &Bench, backend: &Backend, count: usize) -> Series {
-    let (mut series, mut totals, mut sizes) = (Series::new("sandboxes", count), Vec::new(), Vec::new());
-    for _ in 0..bench.runs_or(USUAL_RUNS) {
-        let (used_before, start) = (used_memory(), Instant::now());
-        let one = async |_| {
-            first_result(backend.spawn(bench.spec.clone()))
-                .await
-                .map(|(one, _)| (one, start.elapsed()))
-        };
-        let started = join_all((0..count).map(one)).await;
-        let (total, used_after, mut live) = (start.elapsed(), used_memory(), Vec::new());
-        for outcome in started {
-            series.record(outcome.map(|(sandbox, taken)| {
-                live.push(sandbox);
-                taken
-            }));
-        }
-        if live.len() == count {
-            totals.push(total.as_secs_f64());
-            let used = used_before
-                .zip(used_after)
-                .map(|(before, after)| after.saturating_sub(before));
-            sizes.extend(used.map(|bytes| bytes as f64 / f64::from(1 << 20) / count as f64));
-        }
-        // All must answer while all are live.
-        let answers = join_all(
-            live.iter()
-                .map(async |sandbox| succeed(sandbox, Command::new(TRUE)).await.map(drop)),
-        )
-        .await;
-        let ends = join_all(live.iter().map(Sandbox::teardown)).await;
-        answers
-            .into_iter()
-            .chain(ends)
-            .filter_map(Result::err)
-            .for_each(|error| series.fail(error));
+/// Gives each series the figure `tenfold_cost`: its time, divided by the time of the series a tenth of its size.
+fn with_tenfold_costs(all: Vec<SizedSeries>, time_of: impl Fn(&Series) -> Option<f64>) -> Vec<Series> {
+    let tenfold_cost = |large: &SizedSeries| {
+        let small = all.iter().find(|small| small.size * 10 == large.size)?;
+        Some(time_of(&large.series)? / time_of(&small.series)?)
+    };
+    let costs: Vec<_> = all.iter().map(tenfold_cost).collect();
+    let mut annotated = Vec::new();
+    for (SizedSeries { mut series, .. }, cost) in all.into_iter().zip(costs) {
+        series.set_figure("tenfold_cost", cost);
+        annotated.push(series);
     }
-    // A service's sandboxes take none of this machine's memory.
-    let is_here = backend.driver().describe().lease.is_none();
-    let figures = [
-        ("all_started_ms", median(&totals).map(|seconds| seconds * 1000.0)),
-        (
-            "starts_per_second",
-            median(&totals).map(|seconds| count as f64 / seconds),
-        ),
-        ("host_mib_each", median(&sizes).filter(|_| is_here)),
-    ];
-    series.figures.extend(
-        figures
-            .into_iter()
-            .filter_map(|(name, value)| Some((name.into(), value?))),
+    annotated
+}
+
+/// Spawns `count` sandboxes at the same moment. Each sandbox's time runs from that moment to its first result.
+async fn measure_concurrent_starts(bench: &Bench, backend: &Backend, count: usize) -> Series {
+    let mut series = Series::new("sandboxes", count);
+    let mut seconds_to_start_all = Vec::new();
+    let mut mib_per_sandbox = Vec::new();
+    for _ in 0..bench.runs_or(DEFAULT_RUNS) {
+        let memory_before = used_memory();
+        let started = Instant::now();
+        let start_one = async |_| -> Result<_> {
+            let (sandbox, _) = time_to_first_result(backend.spawn(bench.spec.clone())).await?;
+            Ok((sandbox, started.elapsed()))
+        };
+        let outcomes = join_all((0..count).map(start_one)).await;
+        let total_time = started.elapsed();
+        let memory_after = used_memory();
+
+        let mut sandboxes = Vec::new();
+        for outcome in outcomes {
+            match outcome {
+                Ok((sandbox, elapsed)) => {
+                    sandboxes.push(sandbox);
+                    series.record(Ok(elapsed));
+                }
+                Err(error) => series.fail(error),
+            }
+        }
+        if sandboxes.len() == count {
+            seconds_to_start_all.push(total_time.as_secs_f64());
+            if let Some((before, after)) = memory_before.zip(memory_after) {
+                mib_per_sandbox.push(after.saturating_sub(before) as f64 / BYTES_PER_MIB / count as f64);
+            }
+        }
+        check_and_tear_down(&sandboxes, &mut series).await;
+    }
+    let median_seconds = median(&seconds_to_start_all);
+    series.set_figure("all_started_ms", median_seconds.map(|seconds| seconds * 1000.0));
+    series.set_figure(
+        "starts_per_second",
+        median_seconds.map(|seconds| count as f64 / seconds),
     );
+    // A backend with leases runs its sandboxes elsewhere, where they take none of this machine's memory.
+    if backend.driver().describe().lease.is_none() {
+        series.set_figure("host_mib_each", median(&mib_per_sandbox));
+    }
     series
+}
+
+/// Checks that every sandbox answers while all are running, and then tears them down. Failures go to `series`.
+async fn check_and_tear_down(sandboxes: &[Sandbox], series: &mut Series) {
+    let run_true = async |sandbox| exec_successfully(sandbox, Command::new(TRUE_PROGRAM)).await.map(drop);
+    let answers = join_all(sandboxes.iter().map(run_true)).await;
+    let teardowns = join_all(sandboxes.iter().map(Sandbox::teardown)).await;
+    for error in answers.into_iter().chain(teardowns).filter_map(Result::err) {
+        series.fail(error);
+    }
 }

@@ -6,21 +6,41 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use sandkit::{Backend, Capability, Command, Filter, Network, Outcome, Quota, Result, Spec};
 
-/// Each stands in for an agent's work. The last one's sandbox ends too soon, which is no fault of the agent's.
-const ATTEMPTS: [(&str, &str, Duration); 4] = [
-    ("right", "echo 'print(6 * 7)' >answer.py", Duration::from_secs(600)),
-    ("wrong", "echo 'print(6 + 7)' >answer.py", Duration::from_secs(600)),
-    (
-        "endless",
-        "echo 'import time; time.sleep(600)' >answer.py",
-        Duration::from_secs(600),
-    ),
-    ("unlucky", "sleep 600", Duration::from_secs(2)),
+/// A shell line that takes the place of an AI agent's work, with the lifetime of its sandbox.
+struct Attempt {
+    name: &'static str,
+    work: &'static str,
+    lifetime: Duration,
+}
+
+const AMPLE_LIFETIME: Duration = Duration::from_secs(600);
+const ATTEMPTS: [Attempt; 4] = [
+    Attempt {
+        name: "right",
+        work: "echo 'print(6 * 7)' >answer.py",
+        lifetime: AMPLE_LIFETIME,
+    },
+    Attempt {
+        name: "wrong",
+        work: "echo 'print(6 + 7)' >answer.py",
+        lifetime: AMPLE_LIFETIME,
+    },
+    Attempt {
+        name: "endless",
+        work: "echo 'import time; time.sleep(600)' >answer.py",
+        lifetime: AMPLE_LIFETIME,
+    },
+    // This sandbox ends too soon, which is not the AI agent's fault.
+    Attempt {
+        name: "unlucky",
+        work: "sleep 600",
+        lifetime: Duration::from_secs(2),
+    },
 ];
 
-/// An `Ok` is the agent's result, and an `Err` is the harness's trouble.
+/// `Ok` holds the attempt's verdict. `Err` means that the sandbox failed, so the attempt must not be scored.
 async fn grade(backend: &Backend, spec: Spec, work: &str) -> Result<&'static str> {
-    // Set-up may need an index. The attempt must not have one.
+    // The setup may need a package index, but the attempt itself must have no network.
     let sandbox = backend.spawn(spec.allow("index.example.com")).await?;
     sandbox.exec(Command::shell("mkdir logs")).await?;
     sandbox.set_network(Network::None).await?;
@@ -45,20 +65,21 @@ async fn grade(backend: &Backend, spec: Spec, work: &str) -> Result<&'static str
 #[tokio::main]
 async fn main() -> Result<()> {
     let mut args = std::env::args().skip(1);
-    let backend = sandkit::open(&args.next().unwrap_or_else(|| "auto".into())).await?;
+    let backend_name = args.next().unwrap_or_else(|| "auto".into());
     let image = args.next().unwrap_or_else(|| "host".into());
+    let backend = sandkit::open(&backend_name).await?;
     backend.probe().await?;
     if image != "host" && backend.capabilities().supports(Capability::Images) {
         backend.pull(&image).await?;
     }
 
-    // Spawns wait their turn under the cap.
+    // The quota allows two sandboxes at once, and further spawns wait.
     let run = format!("sweep-{}", std::process::id());
     let backend = backend.with_quota(&Quota::new(&run).sandboxes(2).wait(Duration::from_secs(3600)));
     let spec = Spec::image(image).label("run", &run);
-    let graded =
-        join_all(ATTEMPTS.map(|(_, work, lifetime)| grade(&backend, spec.clone().lifetime(lifetime), work))).await;
-    for ((name, ..), verdict) in ATTEMPTS.iter().zip(graded) {
+    let gradings = ATTEMPTS.map(|attempt| grade(&backend, spec.clone().lifetime(attempt.lifetime), attempt.work));
+    let verdicts = join_all(gradings).await;
+    for (Attempt { name, .. }, verdict) in ATTEMPTS.iter().zip(verdicts) {
         match verdict {
             Ok(verdict) => println!("{name}: {verdict}"),
             Err(error) => println!("{name}: not scored ({:?})", error.kind()),
@@ -66,9 +87,7 @@ async fn main() -> Result<()> {
     }
 
     backend.gc().await?;
-    println!(
-        "left running: {}",
-        backend.list(Filter::all().label("run", run)).await?.len()
-    );
+    let left_running = backend.list(Filter::all().label("run", run)).await?;
+    println!("left running: {}", left_running.len());
     Ok(())
 }

@@ -14,7 +14,7 @@ class Leap(unittest.TestCase):
         self.assertEqual([year for year in (1900, 2000, 2023, 2024, 2100) if is_leap(year)], [2000, 2024])
 ";
 
-/// These stand in for what a model would propose.
+/// Fixed expressions take the place of the fixes that a model would propose.
 const FIXES: [&str; 8] = [
     "year % 2 == 0",
     "year % 4 == 0",
@@ -39,10 +39,10 @@ async fn passes(clone: &Sandbox, fix: &str) -> Result<bool> {
 #[tokio::main]
 async fn main() -> Result<ExitCode> {
     let mut args = std::env::args().skip(1);
-    let backend = sandkit::open(&args.next().unwrap_or_else(|| "auto".into())).await?;
-    let base = backend
-        .spawn(Spec::image(args.next().unwrap_or_else(|| "host".into())))
-        .await?;
+    let backend_name = args.next().unwrap_or_else(|| "auto".into());
+    let image = args.next().unwrap_or_else(|| "host".into());
+    let backend = sandkit::open(&backend_name).await?;
+    let base = backend.spawn(Spec::image(image)).await?;
     base.files().write("test_leap.py", TESTS).await?;
 
     let mut clones = base.fork(FIXES.len()).await?;

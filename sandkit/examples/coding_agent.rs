@@ -1,7 +1,7 @@
-//! A coding agent on one repository, from the upload to the patch:
+//! An AI coding agent on one repository, from the upload to the patch:
 //! `cargo run --example coding_agent [BACKEND [IMAGE]]`
 //!
-//! The image needs Python and git. A fixed list of steps stands in for the model.
+//! The image needs Python and git. A fixed list of steps takes the place of the model.
 
 use std::time::Duration;
 
@@ -19,8 +19,10 @@ class Mean(unittest.TestCase):
 #[tokio::main]
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mut args = std::env::args().skip(1);
-    let backend = sandkit::open(&args.next().unwrap_or_else(|| "auto".into())).await?;
-    let mut spec = Spec::image(args.next().unwrap_or_else(|| "host".into())).lifetime(Duration::from_secs(600));
+    let backend_name = args.next().unwrap_or_else(|| "auto".into());
+    let image = args.next().unwrap_or_else(|| "host".into());
+    let backend = sandkit::open(&backend_name).await?;
+    let mut spec = Spec::image(image).lifetime(Duration::from_secs(600));
     if backend.capabilities().supports(Capability::MemoryLimit) {
         spec = spec.memory(ByteSize::gib(1));
     }
@@ -44,7 +46,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         println!("$ {line}: {}", session.exec(command).await?.outcome);
     }
 
-    // Output can be watched as it comes. Dropping the stream kills a command that has shown enough.
+    // Output can be watched as it comes. Dropping the stream kills the command.
     let (_, mut output) = sandbox
         .stream(Command::shell("grep -n // stats.py; sleep 600").cwd("repo"))
         .await?;
@@ -54,17 +56,11 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     drop(output);
 
     let files = sandbox.files();
-    files
-        .write(
-            "repo/stats.py",
-            files.read_text("repo/stats.py").await?.replace("//", "/"),
-        )
-        .await?;
+    let code = files.read_text("repo/stats.py").await?;
+    files.write("repo/stats.py", code.replace("//", "/")).await?;
     sandbox.extend_lifetime(Duration::from_secs(1200)).await?;
-    println!(
-        "$ python3 -m unittest: {}",
-        session.run("python3 -m unittest").await?.outcome
-    );
+    let tests = session.run("python3 -m unittest").await?;
+    println!("$ python3 -m unittest: {}", tests.outcome);
     print!("{}", session.run("git diff").await?.stdout_text());
     Ok(sandbox.teardown().await?)
 }

@@ -13,15 +13,15 @@ use sandkit::{Command, Event, Spec};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
-/// Ends each answer with a NUL byte.
+/// Runs each line of stdin as Python, and ends each answer with a NUL byte.
 const REPL: &str = "import sys
 for line in sys.stdin:
     try: exec(line, globals())
     except Exception as error: print(repr(error))
     print(end='\\0', flush=True)";
 const IDLE_LIFETIME: Duration = Duration::from_secs(24 * 3600);
-/// How much of the process's output has been passed on. A real service would keep this beside the id.
-const OFFSET: &str = "/tmp/offset";
+/// Holds how many bytes of the REPL's output have been read. A real service would store that with the sandbox's id.
+const OFFSET_FILE: &str = "/tmp/offset";
 
 async fn open(backend: &str, image: &str) -> Result<()> {
     let spec = Spec::image(image)
@@ -33,7 +33,7 @@ async fn open(backend: &str, image: &str) -> Result<()> {
         .start(Command::new("python3").args(["-c", REPL]).open_stdin())
         .await?
         .release_output();
-    sandbox.files().write(OFFSET, "0").await?;
+    sandbox.files().write(OFFSET_FILE, "0").await?;
     sandbox.pause().await?;
     println!("{}", sandbox.id());
     Ok(())
@@ -50,10 +50,9 @@ async fn ask(id: &str, line: &str) -> Result<()> {
         .find(|process| process.exit.is_none());
     let repl = sandbox.process(running.ok_or("the session's Python has ended")?.id);
 
-    let (mut output, mut answer) = (
-        repl.output_from(sandbox.files().read_text(OFFSET).await?.parse()?),
-        Vec::new(),
-    );
+    let offset = sandbox.files().read_text(OFFSET_FILE).await?.parse()?;
+    let mut output = repl.output_from(offset);
+    let mut answer = Vec::new();
     repl.write(format!("{line}\n")).await?;
     while answer.pop_if(|last| *last == 0).is_none() {
         match output.next().await.transpose()? {
@@ -62,7 +61,7 @@ async fn ask(id: &str, line: &str) -> Result<()> {
         }
     }
     print!("{}", String::from_utf8_lossy(&answer));
-    sandbox.files().write(OFFSET, output.offset().to_string()).await?;
+    sandbox.files().write(OFFSET_FILE, output.offset().to_string()).await?;
     Ok(sandbox.pause().await?)
 }
 

@@ -1,7 +1,7 @@
 //! Gives each of three sub-agents its own fork, with tools, and a narrower network than their parent's:
 //! `cargo run --example sub_agents [BACKEND [IMAGE]]`
 //!
-//! Three servers on this machine's loopback stand in for a documentation site, a package index and an issue tracker.
+//! Three mock servers on loopback play a documentation site, a package index and an issue tracker.
 
 use futures_util::future::try_join_all;
 use sandkit::tools::Tools;
@@ -19,7 +19,8 @@ for port in sys.argv[1:]:
     except urllib.error.URLError: pass
 ";
 
-async fn serve(name: &'static str) -> Result<u16> {
+/// Starts an HTTP server that answers every request with `name`, and returns its port.
+async fn start_mock_site(name: &'static str) -> Result<u16> {
     let listener = TcpListener::bind("127.0.0.1:0").await?;
     let port = listener.local_addr()?.port();
     tokio::spawn(async move {
@@ -33,7 +34,7 @@ async fn serve(name: &'static str) -> Result<u16> {
     Ok(port)
 }
 
-fn only(ports: &[u16]) -> Network {
+fn allow_only(ports: &[u16]) -> Network {
     if ports.is_empty() {
         Network::None
     } else {
@@ -41,7 +42,7 @@ fn only(ports: &[u16]) -> Network {
     }
 }
 
-/// Stands in for a model, which would be offered `tools.definitions()`. It tries every site, and notes what it reached.
+/// Tries every site, and prints those that it reached. A real model would choose its calls from `tools.definitions()`.
 async fn agent(name: &str, sandbox: &Sandbox, [docs, index, tracker]: [u16; 3]) -> Result<()> {
     let tools = Tools::new(sandbox).await?;
     let command = format!("python3 survey.py {docs} {index} {tracker} >>{name}.txt");
@@ -50,13 +51,8 @@ async fn agent(name: &str, sandbox: &Sandbox, [docs, index, tracker]: [u16; 3]) 
         return Err(output.text.into());
     }
     let reached = sandbox.files().read_text(format!("{name}.txt")).await?;
-    let files: Vec<_> = sandbox
-        .files()
-        .list(".")
-        .await?
-        .iter()
-        .map(|entry| entry.path.to_string())
-        .collect();
+    let entries = sandbox.files().list(".").await?;
+    let files: Vec<_> = entries.iter().map(|entry| entry.path.to_string()).collect();
     println!(
         "{name} reached {:?} and has {files:?}",
         reached.lines().collect::<Vec<_>>()
@@ -67,9 +63,14 @@ async fn agent(name: &str, sandbox: &Sandbox, [docs, index, tracker]: [u16; 3]) 
 #[tokio::main]
 async fn main() -> Result<()> {
     let mut args = std::env::args().skip(1);
-    let backend = sandkit::open(&args.next().unwrap_or_else(|| "auto".into())).await?;
-    let sites @ [docs, index, _] = [serve("docs").await?, serve("index").await?, serve("tracker").await?];
-    let spec = Spec::image(args.next().unwrap_or_else(|| "host".into())).network(only(&sites));
+    let backend_name = args.next().unwrap_or_else(|| "auto".into());
+    let image = args.next().unwrap_or_else(|| "host".into());
+    let backend = sandkit::open(&backend_name).await?;
+    let docs = start_mock_site("docs").await?;
+    let index = start_mock_site("index").await?;
+    let tracker = start_mock_site("tracker").await?;
+    let sites = [docs, index, tracker];
+    let spec = Spec::image(image).network(allow_only(&sites));
     let parent = backend.spawn(spec).await?;
     parent.files().write("survey.py", SURVEY).await?;
     agent("parent", &parent, sites).await?;
@@ -82,9 +83,9 @@ async fn main() -> Result<()> {
         Result::Ok(forked.sandboxes[0].teardown().await?)
     };
     let roles = [
-        ("researcher", only(&[docs])),
-        ("builder", only(&[index])),
-        ("reviewer", only(&[])),
+        ("researcher", allow_only(&[docs])),
+        ("builder", allow_only(&[index])),
+        ("reviewer", allow_only(&[])),
     ];
     try_join_all(roles.map(|(name, network)| sub_agent(name, network))).await?;
     parent.teardown().await?;

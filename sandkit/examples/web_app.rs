@@ -1,7 +1,7 @@
 //! Installs Bottle from one allowed index, goes offline, serves a page, edits it, restarts, and prints the record:
 //! `cargo run --example web_app -- IMAGE INDEX_URL RULE…`
 //!
-//! The image needs Python and pip. The rules allow the index, and any host that it keeps its files on.
+//! The image needs Python and pip. The rules must allow the package index, and any host that serves the index's files.
 
 use sandkit::{ByteSize, Command, Network, Preview, Ready, Records, Sandbox, Spec};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -16,12 +16,8 @@ async fn install(sandbox: &Sandbox, index: &str) -> Result<()> {
     let pip = Command::shell(r#"python3 -m pip install -q --no-cache-dir --no-compile --target . -i "$1" $2 bottle"#);
     // pip ignores an index in plain HTTP unless it is told to trust it.
     let host = index.strip_prefix("http://").and_then(|rest| rest.split('/').next());
-    let installed = sandbox
-        .exec(
-            pip.arg(index)
-                .arg(host.map(|host| format!("--trusted-host={host}")).unwrap_or_default()),
-        )
-        .await?;
+    let trust_flag = host.map(|host| format!("--trusted-host={host}")).unwrap_or_default();
+    let installed = sandbox.exec(pip.arg(index).arg(trust_flag)).await?;
     if installed.success() {
         Ok(())
     } else {
@@ -29,7 +25,7 @@ async fn install(sandbox: &Sandbox, index: &str) -> Result<()> {
     }
 }
 
-async fn look_at(sandbox: &Sandbox, preview: &Preview, greeting: &str) -> Result<()> {
+async fn serve_and_fetch_page(sandbox: &Sandbox, preview: &Preview, greeting: &str) -> Result<()> {
     sandbox
         .files()
         .write("app.py", APP.replace("GREETING", greeting))
@@ -37,7 +33,8 @@ async fn look_at(sandbox: &Sandbox, preview: &Preview, greeting: &str) -> Result
     let server = sandbox.start(Command::shell("python3 -B app.py")).await?;
     server.wait_ready(Ready::http(8000, "/", 200)).await?;
 
-    let (mut browser, mut page) = (tokio::net::TcpStream::connect(preview.address()).await?, String::new());
+    let mut browser = tokio::net::TcpStream::connect(preview.address()).await?;
+    let mut page = String::new();
     browser.write_all(b"GET / HTTP/1.0\r\n\r\n").await?;
     browser.read_to_string(&mut page).await?;
     println!(
@@ -65,20 +62,20 @@ async fn main() -> Result<()> {
     let backend = sandkit::open("auto").await?.with_records(&records);
     let sandbox = backend.spawn(Spec::image(image).network(Network::allow(rules))).await?;
 
-    let built = async {
+    let build_app = async {
         install(&sandbox, index).await?;
         sandbox.set_network(Network::None).await?;
         // The URL stays the same while servers come and go.
         let preview = sandbox.expose(8000).await?;
-        look_at(&sandbox, &preview, "Hello").await?;
-        look_at(&sandbox, &preview, "Goodbye").await
+        serve_and_fetch_page(&sandbox, &preview, "Hello").await?;
+        serve_and_fetch_page(&sandbox, &preview, "Goodbye").await
     };
-    let built = built.await;
+    let result = build_app.await;
 
-    // The record names any host that was refused.
+    // The record (the audit log) names any host that was refused.
     sandbox.teardown().await?;
     for entry in records.read(sandbox.id()).await? {
         println!("{entry}");
     }
-    built
+    result
 }

@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 use criterion::Criterion;
 
 /// How long the two sides of one comparison take turns for.
-const INTERLEAVED_FOR: Duration = Duration::from_secs(10);
+const MIN_INTERLEAVED_TIME: Duration = Duration::from_secs(10);
 /// A turn is more than one call, so that neither side mostly pays for the work that the other leaves behind.
-const TURN: Duration = Duration::from_millis(100);
-const LEAST_ROUNDS: usize = 30;
+const TURN_DURATION: Duration = Duration::from_millis(100);
+const MIN_ROUNDS: usize = 30;
 
 /// Runs comparisons under criterion, and prints their ratios at the end.
 pub(crate) struct Comparisons {
@@ -36,36 +36,38 @@ impl Comparisons {
     pub(crate) fn compare(
         &mut self,
         name: &str,
-        mut ours: impl FnMut() -> Duration,
+        mut sandkit: impl FnMut() -> Duration,
         mut baseline: impl FnMut() -> Duration,
     ) {
-        let (mut group, mut chosen) = (self.criterion.benchmark_group(name), false);
-        for (side, once) in [
-            ("sandkit", &mut ours as &mut dyn FnMut() -> Duration),
+        let mut group = self.criterion.benchmark_group(name);
+        let mut matches_filter = false;
+        for (side, time_once) in [
+            ("sandkit", &mut sandkit as &mut dyn FnMut() -> Duration),
             ("baseline", &mut baseline),
         ] {
             group.bench_function(side, |bencher| {
-                chosen = true;
-                bencher.iter_custom(|rounds| (0..rounds).map(|_| once()).sum());
+                matches_filter = true;
+                bencher.iter_custom(|rounds| (0..rounds).map(|_| time_once()).sum());
             });
         }
         group.finish();
-        if !chosen {
+        if !matches_filter {
             return;
         }
-        let (start, mut our_times, mut baseline_times) = (Instant::now(), Vec::new(), Vec::new());
-        while baseline_times.len().min(our_times.len()) < LEAST_ROUNDS || start.elapsed() < INTERLEAVED_FOR {
-            take_turn(&mut ours, &mut our_times);
+        let started = Instant::now();
+        let mut sandkit_times = Vec::new();
+        let mut baseline_times = Vec::new();
+        while baseline_times.len().min(sandkit_times.len()) < MIN_ROUNDS || started.elapsed() < MIN_INTERLEAVED_TIME {
+            take_turn(&mut sandkit, &mut sandkit_times);
             take_turn(&mut baseline, &mut baseline_times);
         }
-        let (rounds, ours, baseline) = (
-            our_times.len().min(baseline_times.len()),
-            median(our_times),
-            median(baseline_times),
-        );
-        let (cost, speed) = (ours.div_duration_f64(baseline), baseline.div_duration_f64(ours));
+        let rounds = sandkit_times.len().min(baseline_times.len());
+        let sandkit = median(sandkit_times);
+        let baseline = median(baseline_times);
+        let cost = sandkit.div_duration_f64(baseline);
+        let speed = baseline.div_duration_f64(sandkit);
         self.lines.push(format!(
-            "{name:20} {ours:>10.1?} {baseline:>10.1?} {cost:>10.3} {speed:>10.2} {rounds:>7}"
+            "{name:20} {sandkit:>10.1?} {baseline:>10.1?} {cost:>10.3} {speed:>10.2} {rounds:>7}"
         ));
     }
 
@@ -80,11 +82,11 @@ impl Comparisons {
     }
 }
 
-fn take_turn(once: &mut impl FnMut() -> Duration, times: &mut Vec<Duration>) {
-    let start = Instant::now();
-    times.push(once());
-    while start.elapsed() < TURN {
-        times.push(once());
+fn take_turn(time_once: &mut impl FnMut() -> Duration, times: &mut Vec<Duration>) {
+    let started = Instant::now();
+    times.push(time_once());
+    while started.elapsed() < TURN_DURATION {
+        times.push(time_once());
     }
 }
 

@@ -1,25 +1,26 @@
-//! Single calls, each beside its baseline, in turns.
+//! The suite `calls`: times single calls, with sandkit and a baseline taking turns.
 
 mod baselines;
 mod replay;
-mod side;
+mod target;
 
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 pub(crate) use baselines::check_baseline_is_built;
 use sandkit_core::{Backend, Command, Pool, PoolOptions, Result};
-use side::{Ours, Side};
+use target::{SandkitTarget, Target};
 
-use crate::report::{Measured, Series};
-use crate::workload::{self, COUNT_AND_REMOVE, SHELL, TRUE, expect, first_result, timed};
-use crate::{Bench, invalid};
+use crate::report::{BackendResults, Series};
+use crate::workload::{self, COUNT_AND_REMOVE, SHELL, TRUE_PROGRAM, expect_equal, time_to_first_result, timed};
+use crate::{Bench, invalid_input};
 
-const USUAL_RUNS: usize = 3;
-const TURNS_FOR: Duration = Duration::from_millis(2500);
-/// A turn is more than one call, so that neither side mostly pays for the work that the other leaves behind.
-const TURN: Duration = Duration::from_millis(100);
-const CALLS_PER_TURN: usize = 100;
+const DEFAULT_RUNS: usize = 3;
+/// The least time for which one call is measured.
+const MIN_MEASURING_TIME: Duration = Duration::from_millis(2500);
+/// A turn is more than one call, so that neither target mostly pays for the work that the other leaves behind.
+const TURN_DURATION: Duration = Duration::from_millis(100);
+const MAX_CALLS_PER_TURN: usize = 100;
 const SMALL_FILE: [u8; 1024] = [b'x'; 1024];
 const STREAMED_MIB: u64 = 256;
 const UPLOADED_FILES: usize = 10_000;
@@ -49,70 +50,80 @@ const CALLS: [(&str, Call); 8] = [
 
 pub(crate) fn validate(chosen: &[String]) -> Result<()> {
     let names = CALLS.map(|(name, _)| name);
-    let unknown = chosen.iter().find(|name| !names.contains(&name.as_str()));
-    unknown.map_or(Ok(()), |name| {
-        Err(invalid(format!(
-            "there is no call {name:?}: there are {}",
+    match chosen.iter().find(|name| !names.contains(&name.as_str())) {
+        Some(unknown) => Err(invalid_input(format!(
+            "there is no call {unknown:?}: there are {}",
             names.join(", ")
-        )))
-    })
+        ))),
+        None => Ok(()),
+    }
 }
 
-pub(crate) async fn measure(bench: &Bench, backend: &Backend, measured: &mut Measured) -> Result<()> {
-    let ours = Ours::start(backend, &bench.spec).await?;
-    let baseline = baselines::start(backend, &ours.sandbox).await?;
+pub(crate) async fn measure(bench: &Bench, backend: &Backend, results: &mut BackendResults) -> Result<()> {
+    let sandkit = SandkitTarget::start(backend, &bench.spec).await?;
+    let baseline = baselines::start(backend, &sandkit.sandbox).await?;
     if baseline.is_none() {
-        measured
-            .caveats
-            .push("There is no baseline for this backend, so there are no ratios.".into());
+        let caveat = "There is no baseline for this backend, so there are no ratios.";
+        results.caveats.push(caveat.into());
     }
-    let compared = compare(bench, &ours, baseline.as_deref(), measured).await;
-    let closed = match baseline {
+    let measured = measure_chosen_calls(bench, &sandkit, baseline.as_deref(), results).await;
+    let baseline_closed = match baseline {
         Some(baseline) => baseline.close().await,
         None => Ok(()),
     };
-    compared.and(closed).and(ours.close().await)
+    let sandkit_closed = sandkit.close().await;
+    measured.and(baseline_closed).and(sandkit_closed)
 }
 
-async fn compare(bench: &Bench, ours: &Ours, baseline: Option<&dyn Side>, measured: &mut Measured) -> Result<()> {
-    let backend = &ours.backend;
-    // Only the host has a baseline for `upload`, and elsewhere it would take most of the minute.
-    let is_usual = |call| call != Call::Upload || backend.name() == "bubblewrap";
+async fn measure_chosen_calls(
+    bench: &Bench,
+    sandkit: &SandkitTarget,
+    baseline: Option<&dyn Target>,
+    results: &mut BackendResults,
+) -> Result<()> {
+    let backend = &sandkit.backend;
     for (name, call) in CALLS {
-        let is_wanted = if bench.calls.is_empty() {
-            is_usual(call)
+        // Only bubblewrap has a baseline for `upload`, and on other backends it would take most of the suite's time.
+        let is_default = call != Call::Upload || backend.name() == "bubblewrap";
+        let is_chosen = if bench.calls.is_empty() {
+            is_default
         } else {
             bench.calls.iter().any(|chosen| chosen == name)
         };
-        if !is_wanted {
+        if !is_chosen {
             continue;
         }
-        bench.tell(backend, name);
-        let options = PoolOptions::new(bench.spec.clone(), 1).check(Command::new(TRUE));
+        bench.report_status(backend, name);
         let pool = if call == Call::PooledStart {
+            let options = PoolOptions::new(bench.spec.clone(), 1).check(Command::new(TRUE_PROGRAM));
             Some(backend.pool(options).await?)
         } else {
             None
         };
-        let tree = workload::tree_of(if call == Call::Upload { UPLOADED_FILES } else { 0 })?;
-        let mut turns = vec![Turns {
-            side: ours,
+        let tree = workload::create_file_tree(if call == Call::Upload { UPLOADED_FILES } else { 0 })?;
+
+        let mut samplers = vec![Sampler {
+            target: sandkit,
             pool: pool.as_ref(),
             series: Series::new(name, "sandkit"),
         }];
-        let baseline = baseline.filter(|_| is_usual(call));
-        turns.extend(baseline.map(|side| Turns {
-            side,
-            pool: None,
-            series: Series::new(name, "baseline"),
-        }));
-        alternate(&mut turns, call, tree.path(), bench.runs_or(USUAL_RUNS)).await;
-        if let [ours, baseline] = &turns[..] {
-            measured
-                .ratios
-                .extend(baseline.series.over(&ours.series).map(|ratio| (name.into(), ratio)));
+        if is_default && let Some(baseline) = baseline {
+            samplers.push(Sampler {
+                target: baseline,
+                pool: None,
+                series: Series::new(name, "baseline"),
+            });
         }
-        measured.series.extend(turns.into_iter().map(|turns| turns.series));
+        take_turns(&mut samplers, call, tree.path(), bench.runs_or(DEFAULT_RUNS)).await;
+
+        if let [sandkit, baseline] = &samplers[..]
+            && let Some(ratio) = baseline.series.median_ratio(&sandkit.series)
+        {
+            results.ratios.insert(name.into(), ratio);
+        }
+        results
+            .series
+            .extend(samplers.into_iter().map(|sampler| sampler.series));
         if let Some(pool) = pool {
             pool.shutdown().await?;
         }
@@ -120,26 +131,25 @@ async fn compare(bench: &Bench, ours: &Ours, baseline: Option<&dyn Side>, measur
     Ok(())
 }
 
-struct Turns<'a> {
-    side: &'a dyn Side,
-    pool: Option<&'a Pool>,
-    series: Series,
-}
-
+/// Alternates between the samplers, so that a change in the machine's load falls on all of them.
+///
 /// Stops at the first failure, which would only repeat.
-async fn alternate(sides: &mut [Turns<'_>], call: Call, tree: &Path, least: usize) {
-    for turns in &mut *sides {
-        if let Err(error) = turns.set_up(call).await {
-            return turns.series.fail(error);
+async fn take_turns(samplers: &mut [Sampler<'_>], call: Call, tree: &Path, min_runs: usize) {
+    for sampler in &mut *samplers {
+        if let Err(error) = sampler.set_up(call).await {
+            return sampler.series.fail(error);
         }
     }
-    let start = Instant::now();
-    while start.elapsed() < TURNS_FOR || sides.iter().any(|turns| turns.series.runs() < least) {
-        for turns in &mut *sides {
-            let turn = Instant::now();
-            for _ in (0..CALLS_PER_TURN).take_while(|_| turn.elapsed() < TURN) {
-                turns.series.record(turns.once(call, tree).await);
-                if turns.series.has_failed() {
+    let started = Instant::now();
+    while started.elapsed() < MIN_MEASURING_TIME || samplers.iter().any(|sampler| sampler.series.runs() < min_runs) {
+        for sampler in &mut *samplers {
+            let turn_started = Instant::now();
+            for _ in 0..MAX_CALLS_PER_TURN {
+                if turn_started.elapsed() >= TURN_DURATION {
+                    break;
+                }
+                sampler.series.record(sampler.time_call(call, tree).await);
+                if sampler.series.has_failed() {
                     return;
                 }
             }
@@ -147,38 +157,49 @@ async fn alternate(sides: &mut [Turns<'_>], call: Call, tree: &Path, least: usiz
     }
 }
 
-impl Turns<'_> {
+/// Collects the times of one call on one target.
+struct Sampler<'a> {
+    target: &'a dyn Target,
+    /// Only sandkit's `pooled_start` has a pool. The baseline for that call is an ordinary start.
+    pool: Option<&'a Pool>,
+    series: Series,
+}
+
+impl Sampler<'_> {
     async fn set_up(&self, call: Call) -> Result<()> {
-        self.side.exec(&[SHELL, "-c", "rm -f file replay-*"]).await?;
+        self.target.exec(&[SHELL, "-c", "rm -f file replay-*"]).await?;
         match call {
-            Call::Write | Call::Read => self.side.write("file", &SMALL_FILE).await,
-            Call::Replay => replay::set_up(self.side).await,
+            Call::Write | Call::Read => self.target.write("file", &SMALL_FILE).await,
+            Call::Replay => replay::set_up(self.target).await,
             _ => Ok(()),
         }
     }
 
-    async fn once(&self, call: Call, tree: &Path) -> Result<Duration> {
-        let side = self.side;
+    /// Makes `call` once and checks its result. `tree` is the host folder that `upload` copies.
+    async fn time_call(&self, call: Call, tree: &Path) -> Result<Duration> {
+        let target = self.target;
         match (call, self.pool) {
-            (Call::Exec, _) => timed(side.exec(&[TRUE])).await,
-            (Call::Write, _) => timed(side.write("file", &SMALL_FILE)).await,
-            (Call::Read, _) => timed(async { expect("a read", &*side.read("file").await?, &SMALL_FILE) }).await,
+            (Call::Exec, _) => timed(target.exec(&[TRUE_PROGRAM])).await,
+            (Call::Write, _) => timed(target.write("file", &SMALL_FILE)).await,
+            (Call::Read, _) => timed(async { expect_equal("a read", &*target.read("file").await?, &SMALL_FILE) }).await,
             (Call::Stream, _) => {
-                let line = workload::flood(STREAMED_MIB);
-                timed(async { expect("a stream", side.count_output(&line).await?, STREAMED_MIB << 20) }).await
+                let line = workload::flood_line(STREAMED_MIB);
+                timed(async { expect_equal("a stream", target.count_output(&line).await?, STREAMED_MIB << 20) }).await
             }
             (Call::PooledStart, Some(pool)) => {
-                let (sandbox, taken) = first_result(pool.take()).await?;
+                let (sandbox, elapsed) = time_to_first_result(pool.take()).await?;
                 sandbox.teardown().await?;
-                // Now, so that the refill does not run in the baseline's turn.
-                pool.fill().await.map(|()| taken)
+                // Waiting for the refill keeps it out of the baseline's turn.
+                pool.fill().await?;
+                Ok(elapsed)
             }
-            (Call::Start | Call::PooledStart, _) => side.time_start().await,
-            (Call::Replay, _) => timed(replay::run(side)).await,
+            (Call::Start | Call::PooledStart, _) => target.time_start().await,
+            (Call::Replay, _) => timed(replay::run(target)).await,
             (Call::Upload, _) => {
-                let taken = timed(side.upload(tree)).await?;
-                let counted = side.exec(&[SHELL, "-c", COUNT_AND_REMOVE]).await?;
-                workload::expect_count("the upload", &counted, UPLOADED_FILES).map(|()| taken)
+                let elapsed = timed(target.upload(tree)).await?;
+                let counted = target.exec(&[SHELL, "-c", COUNT_AND_REMOVE]).await?;
+                workload::expect_count("the upload", &counted, UPLOADED_FILES)?;
+                Ok(elapsed)
             }
         }
     }

@@ -1,78 +1,104 @@
-//! What moved between two reports.
+//! Compares two reports, and lists the changes that are larger than the noise.
 
 use sandkit_core::Result;
 use sandkit_core::internal::escaped;
 
-use super::{Measured, Report, Series, number};
-use crate::invalid;
+use super::{Report, Series, format_number, series_label};
+use crate::invalid_input;
 
-const LEAST_RUNS: usize = 3;
-/// Runs that follow each other are more alike than those of two days, so a smaller step proves nothing.
-const LEAST_FACTOR: f64 = 1.1;
+const MIN_RUNS: usize = 3;
+/// Consecutive runs vary less than runs on different days, so a smaller factor proves nothing.
+const MIN_FACTOR: f64 = 1.1;
 
-/// Says how, if it moved beyond the noise or cannot be compared.
-fn movement(old: &Series, new: &Series) -> Option<String> {
+/// Describes the change from `old` to `new`. Returns `None` if the change is within the noise.
+fn describe_change(old: &Series, new: &Series) -> Option<String> {
     if old.failures.len() != new.failures.len() {
         return Some(format!("{} failures, from {}", new.failures.len(), old.failures.len()));
     }
-    if old.runs().min(new.runs()) < LEAST_RUNS {
-        return (old.runs() + new.runs() > 0).then(|| format!("not compared, with fewer than {LEAST_RUNS} runs"));
+    if old.runs().min(new.runs()) < MIN_RUNS {
+        if old.runs() + new.runs() == 0 {
+            return None;
+        }
+        return Some(format!("not compared, with fewer than {MIN_RUNS} runs"));
     }
-    let is_beyond = |slow: &Series, fast: &Series| {
-        let factor = slow.median()? / fast.median()?;
-        (factor > LEAST_FACTOR && slow.percentile(25) > fast.percentile(75)).then_some(factor)
+    let (factor, direction) = match significant_slowdown(new, old) {
+        Some(factor) => (factor, "slower"),
+        None => (significant_slowdown(old, new)?, "faster"),
     };
-    let (factor, way) = is_beyond(new, old)
-        .map(|factor| (factor, "slower"))
-        .or(is_beyond(old, new).map(|factor| (factor, "faster")))?;
     Some(format!(
-        "{}× {way}: {} ms, from {}",
-        number(factor),
-        number(new.median()?),
-        number(old.median()?)
+        "{}× {direction}: {} ms, from {}",
+        format_number(factor),
+        format_number(new.median()?),
+        format_number(old.median()?)
     ))
 }
 
-fn key((backend, series): (&Measured, &Series)) -> String {
-    format!("{} {} {}", backend.name, series.name, series.case)
+/// How many times slower `slow` is than `fast`, if by more than [`MIN_FACTOR`] and with no interquartile overlap.
+fn significant_slowdown(slow: &Series, fast: &Series) -> Option<f64> {
+    let factor = slow.median()? / fast.median()?;
+    let is_significant = factor > MIN_FACTOR && slow.percentile(25) > fast.percentile(75);
+    is_significant.then_some(factor)
 }
 
 impl Report {
-    /// A line for each thing that moved since `old`: its median by more than a tenth, with the
-    /// middle halves of its runs apart. So is each change in failures, and each thing that only one has.
+    /// Lists what changed since the report `old`, with a line for each series.
+    ///
+    /// A series is listed if its median moved by more than 10% and the two interquartile ranges do not overlap, if its
+    /// number of failures changed, or if only one of the reports has it.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](sandkit_core::ErrorKind::InvalidInput) if the reports are of different suites.
     pub fn compare(&self, old: &Self) -> Result<String> {
         if old.suite() != self.suite() {
-            return Err(invalid(format!(
+            return Err(invalid_input(format!(
                 "the old report is of the suite `{}`, and this is `{}`",
                 old.suite(),
                 self.suite()
             )));
         }
-        let mut changes = Vec::new();
-        for new in self.all() {
-            let change = old
-                .all()
-                .find(|old| key(*old) == key(new))
-                .map_or(Some("new".into()), |old| movement(old.1, new.1));
-            changes.extend(change.map(|change| format!("  {}: {change}", key(new))));
-        }
-        let lost = old.all().map(key).filter(|old| self.all().all(|new| key(new) != *old));
-        changes.extend(lost.map(|old| format!("  {old}: not measured now")));
-
-        let mut lines = vec![format!("Since {} (sandkit {}):", old.0.started_at, old.0.sandkit)];
-        if old.0.machine != self.0.machine || old.0.optimised != self.0.optimised {
+        let changes = self.changes_since(old);
+        let mut lines = vec![format!("Since {} (sandkit {}):", old.data.started_at, old.data.sandkit)];
+        if old.data.machine != self.data.machine || old.data.optimised != self.data.optimised {
             lines.push(format!(
                 "  That was another machine or kind of build: {}",
-                old.0.machine
+                old.data.machine
             ));
         }
-        lines.extend(changes.is_empty().then(|| "  Nothing moved beyond the noise.".into()));
-        Ok(lines
-            .iter()
-            .chain(&changes)
-            .map(|line| escaped(line))
-            .collect::<Vec<_>>()
-            .join("\n"))
+        if changes.is_empty() {
+            lines.push("  Nothing moved beyond the noise.".into());
+        }
+        lines.extend(changes);
+        let lines: Vec<_> = lines.iter().map(|line| escaped(line)).collect();
+        Ok(lines.join("\n"))
+    }
+
+    fn changes_since(&self, old: &Self) -> Vec<String> {
+        let mut changes = Vec::new();
+        for (backend, series) in self.all_series() {
+            let label = series_label(backend, series);
+            let change = match old.find_series(&label) {
+                Some(old_series) => describe_change(old_series, series),
+                None => Some("new".into()),
+            };
+            if let Some(change) = change {
+                changes.push(format!("  {label}: {change}"));
+            }
+        }
+        for (backend, old_series) in old.all_series() {
+            let label = series_label(backend, old_series);
+            if self.find_series(&label).is_none() {
+                changes.push(format!("  {label}: not measured now"));
+            }
+        }
+        changes
+    }
+
+    fn find_series(&self, label: &str) -> Option<&Series> {
+        let (_, series) = self
+            .all_series()
+            .find(|(backend, series)| series_label(backend, series) == label)?;
+        Some(series)
     }
 }
 
@@ -101,7 +127,7 @@ mod tests {
                 Some("1 failures, from 0"),
             ),
         ] {
-            assert_eq!(movement(&old, &new).as_deref(), expected);
+            assert_eq!(describe_change(&old, &new).as_deref(), expected);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! What a benchmark found, and its stored form.
+//! A benchmark's results and their JSON form. The submodules render and compare reports.
 
 mod chart;
 mod compare;
@@ -20,53 +20,59 @@ pub(crate) use series::{Phase, Phases, Series, median};
 use crate::Suite;
 
 const VERSION: u64 = 1;
-const MAX_SIZE: sandkit_core::ByteSize = sandkit_core::ByteSize::mib(256);
+const MAX_FILE_SIZE: sandkit_core::ByteSize = sandkit_core::ByteSize::mib(256);
 
-/// The results of [`Bench::run`](crate::Bench::run). Its figures are in its [JSON](Self::json).
+/// The results of [`Bench::run`](crate::Bench::run). Read the figures from [`json`](Self::json).
 #[derive(Debug, Clone)]
-pub struct Report(Stored);
+pub struct Report {
+    data: ReportData,
+}
 
+/// The content of the JSON form.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-struct Stored {
+struct ReportData {
     version: u64,
     suite: Suite,
+    /// The version of sandkit that was measured.
     sandkit: String,
     optimised: bool,
     started_at: String,
     machine: Machine,
-    /// The first backend's.
+    /// A copy of the first backend's ratios.
     ratios: BTreeMap<String, f64>,
-    backends: Vec<Measured>,
+    backends: Vec<BackendResults>,
 }
 
 /// One backend's results.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Measured {
+pub(crate) struct BackendResults {
     name: String,
     isolation: String,
     details: BTreeMap<String, String>,
     image: String,
     pub(crate) caveats: Vec<String>,
-    /// The baseline's median time over sandkit's.
+    /// For each call, the baseline's median time over sandkit's.
     pub(crate) ratios: BTreeMap<String, f64>,
     pub(crate) series: Vec<Series>,
 }
 
-impl Measured {
+impl BackendResults {
     pub(crate) fn new(backend: &Backend, sandbox: &SandboxInfo) -> Self {
         let host = backend
             .details()
             .get("service")
             .and_then(|url| Some(reqwest::Url::parse(url).ok()?.host_str()?.to_owned()));
         let is_local = host.is_some_and(|host| host.starts_with("127.") || matches!(&*host, "localhost" | "[::1]"));
+        let mut caveats = Vec::new();
+        if is_local {
+            caveats.push("Against a server on this machine, and not the hosted service.".into());
+        }
         Self {
             name: backend.name().into(),
             isolation: backend.isolation().to_string(),
             details: backend.details().clone(),
             image: sandbox.image.clone(),
-            caveats: Vec::from_iter(
-                is_local.then(|| "Against a server on this machine, and not the hosted service.".into()),
-            ),
+            caveats,
             ratios: BTreeMap::new(),
             series: Vec::new(),
         }
@@ -75,112 +81,110 @@ impl Measured {
 
 impl Report {
     pub(crate) fn new(suite: Suite) -> Self {
-        Self(Stored {
+        let data = ReportData {
             version: VERSION,
             suite,
             sandkit: env!("CARGO_PKG_VERSION").into(),
             optimised: !cfg!(debug_assertions),
             started_at: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
-            machine: Machine::this(),
+            machine: Machine::current(),
             ratios: BTreeMap::new(),
             backends: Vec::new(),
-        })
+        };
+        Self { data }
     }
 
-    /// The same backend with other settings gets a number after its name.
-    pub(crate) fn add(&mut self, mut measured: Measured) {
-        let Stored { backends, ratios, .. } = &mut self.0;
-        match backends
-            .iter()
-            .filter(|other| other.name.split('#').next() == Some(&measured.name))
-            .count()
-        {
-            0 if backends.is_empty() => ratios.clone_from(&measured.ratios),
-            0 => {}
-            earlier => measured.name = format!("{}#{}", measured.name, earlier + 1),
+    /// Adds one backend's results. A backend that comes again, with other settings, is named `NAME#2`, `NAME#3`, ….
+    pub(crate) fn add(&mut self, mut results: BackendResults) {
+        if self.data.backends.is_empty() {
+            self.data.ratios.clone_from(&results.ratios);
         }
-        for series in &mut measured.series {
-            let usual = [("median_ms", series.median()), ("p99_ms", series.percentile(99))];
-            series.figures.extend(
-                usual
-                    .into_iter()
-                    .filter_map(|(name, value)| Some((name.into(), value?))),
-            );
+        let has_same_name = |other: &&BackendResults| other.name.split('#').next() == Some(&results.name);
+        let earlier_count = self.data.backends.iter().filter(has_same_name).count();
+        if earlier_count > 0 {
+            results.name = format!("{}#{}", results.name, earlier_count + 1);
         }
-        backends.push(measured);
+        for series in &mut results.series {
+            series.set_figure("median_ms", series.median());
+            series.set_figure("p99_ms", series.percentile(99));
+        }
+        self.data.backends.push(results);
     }
 
-    /// Reads a file that holds [`json`](Self::json).
+    /// Reads a file that holds the output of [`json`](Self::json).
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidData`](sandkit_core::ErrorKind::InvalidData) if the file is not a report, or is of another version. An
+    /// I/O error if the file cannot be read.
     pub fn from_file(file: impl AsRef<Path>) -> Result<Self> {
         #[derive(Deserialize)]
         struct Versioned {
             version: u64,
         }
-        let (text, name) = (
-            sandkit_core::internal::read_text(file.as_ref(), MAX_SIZE)?,
-            file.as_ref().display(),
-        );
-        let unusable = |message: String| sandkit_core::Error::new(sandkit_core::ErrorKind::InvalidData, message);
-        let malformed = |cause| unusable(format!("{name} is not a benchmark's report: {cause}"));
+        let text = sandkit_core::internal::read_text(file.as_ref(), MAX_FILE_SIZE)?;
+        let name = file.as_ref().display();
+        let invalid_data = |message: String| sandkit_core::Error::new(sandkit_core::ErrorKind::InvalidData, message);
+        let malformed = |cause| invalid_data(format!("{name} is not a benchmark's report: {cause}"));
         match serde_json::from_str::<Versioned>(&text).map_err(malformed)?.version {
-            VERSION => serde_json::from_str(&text).map(Self).map_err(malformed),
-            other => Err(unusable(format!(
+            VERSION => serde_json::from_str(&text).map(|data| Self { data }).map_err(malformed),
+            other => Err(invalid_data(format!(
                 "{name} is a report of version {other}, and this sandkit reads {VERSION}"
             ))
             .with_fix("upgrade sandkit")),
         }
     }
 
-    /// Every run's time, with the ratios.
+    /// The report as JSON, with every run's time and the ratios.
     pub fn json(&self) -> String {
-        serde_json::json!(self.0).to_string()
+        serde_json::json!(self.data).to_string()
     }
 
     /// What was measured.
     pub fn suite(&self) -> Suite {
-        self.0.suite
+        self.data.suite
     }
 
     /// How many runs failed.
     pub fn failures(&self) -> usize {
-        self.all().map(|(_, series)| series.failures.len()).sum()
+        self.all_series().map(|(_, series)| series.failures.len()).sum()
     }
 
-    fn all(&self) -> impl Iterator<Item = (&Measured, &Series)> {
-        self.0
+    fn all_series(&self) -> impl Iterator<Item = (&BackendResults, &Series)> {
+        self.data
             .backends
             .iter()
             .flat_map(|backend| backend.series.iter().map(move |series| (backend, series)))
     }
 
-    /// What holds for every figure.
-    fn caveats(&self) -> impl Iterator<Item = &'static str> {
-        let all = [
-            (
-                self.0.machine.emulated,
-                "The machine is emulated, so these times are no runtime's real speed.",
-            ),
-            (!self.0.optimised, "This is an unoptimised build of sandkit."),
-        ];
-        all.into_iter().filter_map(|(holds, caveat)| holds.then_some(caveat))
+    /// The warnings that apply to every figure in the report.
+    fn caveats(&self) -> Vec<String> {
+        let mut caveats = Vec::new();
+        if self.data.machine.emulated {
+            caveats.push("The machine is emulated, so these times are no runtime's real speed.".into());
+        }
+        if !self.data.optimised {
+            caveats.push("This is an unoptimised build of sandkit.".into());
+        }
+        caveats
     }
 
-    /// The lines that say what ran where.
-    fn setting(&self) -> Vec<String> {
-        let Stored {
+    /// The lines that name the suite, the machine and the backends.
+    fn context_lines(&self) -> Vec<String> {
+        let ReportData {
             suite,
             sandkit,
             started_at,
             machine,
             backends,
             ..
-        } = &self.0;
+        } = &self.data;
         let mut lines = vec![
             format!("Suite {suite}, sandkit {sandkit}, {started_at}"),
             format!("Machine: {machine}"),
         ];
-        lines.extend(self.caveats().map(String::from));
-        for Measured {
+        lines.extend(self.caveats());
+        for BackendResults {
             name,
             isolation,
             details,
@@ -197,30 +201,32 @@ impl Report {
     }
 
     /// A line for each different failure, and for each skip.
-    fn troubles(&self) -> Vec<String> {
+    fn failure_lines(&self) -> Vec<String> {
         let mut lines = Vec::new();
-        for (backend, series) in self.all() {
-            let (place, mut counts) = (
-                format!("{} {} {}", backend.name, series.name, series.case),
-                BTreeMap::new(),
-            );
-            series
-                .failures
-                .iter()
-                .for_each(|failure| *counts.entry(failure).or_insert(0) += 1);
-            lines.extend(
-                counts
-                    .into_iter()
-                    .map(|(failure, count)| format!("FAILED {count} × {place}: {failure}")),
-            );
-            lines.extend(series.skipped.iter().map(|reason| format!("Skipped {place}: {reason}")));
+        for (backend, series) in self.all_series() {
+            let label = series_label(backend, series);
+            let mut counts = BTreeMap::new();
+            for failure in &series.failures {
+                *counts.entry(failure).or_insert(0) += 1;
+            }
+            for (failure, count) in counts {
+                lines.push(format!("FAILED {count} × {label}: {failure}"));
+            }
+            if let Some(reason) = &series.skipped {
+                lines.push(format!("Skipped {label}: {reason}"));
+            }
         }
         lines
     }
 }
 
-/// With three significant digits, or more before the point.
-fn number(value: f64) -> String {
+/// Identifies a series within a report, as in `docker repair cold`.
+fn series_label(backend: &BackendResults, series: &Series) -> String {
+    format!("{} {} {}", backend.name, series.name, series.case)
+}
+
+/// Formats `value` with three significant digits, or with more if they all come before the decimal point.
+fn format_number(value: f64) -> String {
     let decimals = [100.0, 10.0, 1.0].into_iter().filter(|bound| value < *bound).count();
     format!("{value:.decimals$}")
 }

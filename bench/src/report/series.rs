@@ -1,4 +1,4 @@
-//! The runs of one thing.
+//! A series: the times of repeated runs of one task, call or size, and their statistics.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -40,13 +40,15 @@ pub(crate) struct Series {
     pub(super) name: String,
     /// `cold` or `warm`, `sandkit` or `baseline`, or a size.
     pub(super) case: String,
-    /// Of the runs that gave the right result, in order.
+    /// The times of the runs that gave the right result, in order.
     pub(super) times_ms: Vec<f64>,
     /// For each phase, its time in each of those runs.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub(super) phases_ms: BTreeMap<Phase, Vec<f64>>,
+    /// Derived numbers by name, such as `p99_ms`.
     pub(crate) figures: BTreeMap<String, f64>,
     pub(super) failures: Vec<String>,
+    /// Why the series was skipped, if it was.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) skipped: Option<String>,
 }
@@ -55,13 +57,12 @@ fn millis(time: Duration) -> f64 {
     time.as_nanos() as f64 / 1e6
 }
 
-/// The least value that `percent` of them do not pass.
+/// The nearest-rank percentile: the smallest value that at least `percent` of `values` do not exceed.
 fn percentile(values: &[f64], percent: usize) -> Option<f64> {
     let mut sorted = values.to_vec();
     sorted.sort_unstable_by(f64::total_cmp);
-    sorted
-        .get((values.len() * percent).div_ceil(100).saturating_sub(1))
-        .copied()
+    let rank = (values.len() * percent).div_ceil(100);
+    sorted.get(rank.saturating_sub(1)).copied()
 }
 
 pub(crate) fn median(values: &[f64]) -> Option<f64> {
@@ -91,6 +92,13 @@ impl Series {
         self.record(run.map(|phases| phases.values().sum()));
     }
 
+    /// Stores the figure `name`, if it has a value.
+    pub(crate) fn set_figure(&mut self, name: &str, value: Option<f64>) {
+        if let Some(value) = value {
+            self.figures.insert(name.into(), value);
+        }
+    }
+
     pub(crate) fn fail(&mut self, error: Error) {
         self.failures.push(error.to_string());
     }
@@ -113,17 +121,18 @@ impl Series {
 
     /// The phase's time in the median run, so that the phases add up to the median.
     pub(super) fn phase(&self, phase: Phase) -> Option<f64> {
-        let middle = self.median()?;
-        self.phases_ms
-            .get(&phase)?
-            .get(self.times_ms.iter().position(|time| *time == middle)?)
-            .copied()
+        let median = self.median()?;
+        let median_run = self.times_ms.iter().position(|time| *time == median)?;
+        self.phases_ms.get(&phase)?.get(median_run).copied()
     }
 
-    /// This one's median over the other's, if neither failed.
-    pub(crate) fn over(&self, other: &Self) -> Option<f64> {
-        Some(self.median()? / other.median()?)
-            .filter(|ratio| ratio.is_finite() && !self.has_failed() && !other.has_failed())
+    /// This series' median divided by `other`'s, if neither series has a failure.
+    pub(crate) fn median_ratio(&self, other: &Self) -> Option<f64> {
+        if self.has_failed() || other.has_failed() {
+            return None;
+        }
+        let ratio = self.median()? / other.median()?;
+        ratio.is_finite().then_some(ratio)
     }
 }
 

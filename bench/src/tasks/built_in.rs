@@ -9,7 +9,7 @@ use zip::ZipWriter;
 use zip::write::SimpleFileOptions;
 
 use super::Task;
-use crate::{in_scratch, invalid};
+use crate::{invalid_input, temp_folder_error};
 
 macro_rules! embedded {
     ($($name:literal),+) => { [$(($name, include_str!(concat!("../../tasks/", $name)))),+] };
@@ -38,29 +38,36 @@ const WHEEL_FILES: [(&str, &str); 4] = [
     ),
     ("tally-1.0.dist-info/RECORD", "tally.py,,\n"),
 ];
-/// The index is a folder in the sandbox, so that a backend with no way to this host does the same work.
-const INSTALL: &str = r#"exec python3 -m pip install --quiet --no-cache-dir --disable-pip-version-check \
+/// The script `repo/install`. The package index is a folder in the sandbox, so that a backend that cannot reach this
+/// host does the same work.
+const INSTALL_SCRIPT: &str = r#"exec python3 -m pip install --quiet --no-cache-dir --disable-pip-version-check \
   --index-url "file://$PWD/index" --target deps --requirement requirements.txt"#;
-const SALES: usize = 100_000;
+const SALES_ROWS: usize = 100_000;
 
 pub(super) fn names() -> impl Iterator<Item = &'static str> {
     TASKS.into_iter().map(|(file, _)| file.trim_end_matches(".toml"))
 }
 
 impl Task {
-    /// One of `repair`, `web_app`, `data_job`, `rollouts`, `hung_command`, `missing_dependency` and `dead_preview`.
+    /// Loads the built-in task `name`: one of `repair`, `web_app`, `data_job`, `rollouts`,
+    /// `hung_command`, `missing_dependency` and `dead_preview`.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](sandkit_core::ErrorKind::InvalidInput) for any other name.
     pub fn built_in(name: &str) -> Result<Self> {
-        let Some((_, (_, text))) = names().zip(TASKS).find(|(known, _)| *known == name) else {
+        let Some((_, text)) = TASKS
+            .into_iter()
+            .find(|(file, _)| file.strip_suffix(".toml") == Some(name))
+        else {
             let known = names().collect::<Vec<_>>().join(", ");
-            return Err(
-                invalid(format!("there is no task {name:?}")).with_fix(format!("name a TOML file, or one of {known}"))
-            );
+            return Err(invalid_input(format!("there is no task {name:?}"))
+                .with_fix(format!("name a TOML file, or one of {known}")));
         };
-        let scratch = tempfile::tempdir()
-            .and_then(|folder| write_files(folder.path()).map(|()| folder))
-            .map_err(in_scratch)?;
-        let mut task = Self::parse(text, name, scratch.path()).map_err(invalid)?;
-        task.scratch = Some(Arc::new(scratch));
+        let temp_folder = tempfile::tempdir().map_err(temp_folder_error)?;
+        write_files(temp_folder.path()).map_err(temp_folder_error)?;
+        let mut task = Self::parse(text, name, temp_folder.path()).map_err(invalid_input)?;
+        task.temp_folder = Some(Arc::new(temp_folder));
         Ok(task)
     }
 }
@@ -72,19 +79,20 @@ fn write_files(folder: &Path) -> io::Result<()> {
         wheel.write_all(text.as_bytes())?;
     }
     let sale = |row: usize| format!("{},{}\n", ["north", "east", "south", "west"][row % 4], row % 100);
-    let made = [
+    let generated = [
         (format!("repo/index/tally/{WHEEL}"), wheel.finish()?.into_inner()),
         (
             "repo/index/tally/index.html".into(),
             format!("<!DOCTYPE html><a href='{WHEEL}'>{WHEEL}</a>").into(),
         ),
         ("repo/requirements.txt".into(), "tally==1.0\n".into()),
-        ("repo/install".into(), INSTALL.into()),
-        ("sales.csv".into(), (0..SALES).map(sale).collect::<String>().into()),
+        ("repo/install".into(), INSTALL_SCRIPT.into()),
+        ("sales.csv".into(), (0..SALES_ROWS).map(sale).collect::<String>().into()),
     ];
     std::fs::create_dir_all(folder.join("repo/index/tally"))?;
     let embedded = FILES.map(|(name, text)| (name.to_owned(), text.into()));
-    made.into_iter()
-        .chain(embedded)
-        .try_for_each(|(name, content)| std::fs::write(folder.join(name), content))
+    for (name, content) in generated.into_iter().chain(embedded) {
+        std::fs::write(folder.join(name), content)?;
+    }
+    Ok(())
 }

@@ -1,4 +1,4 @@
-//! For Docker: the engine's own API, through one reused bollard client.
+//! The baseline for Docker: the engine's own API, through one reused bollard client.
 
 use std::collections::HashMap;
 use std::io::Read;
@@ -14,14 +14,16 @@ use bollard::query_parameters::{
 use futures_util::TryStreamExt;
 use sandkit_core::driver::async_trait;
 use sandkit_core::{Error, Result, SandboxId};
+use sandkit_support::LogFailure;
 
-use crate::calls::side::Side;
-use crate::workload::{SHELL, TRUE, expect};
-use crate::wrong;
+use crate::calls::target::Target;
+use crate::check_failed;
+use crate::workload::{SHELL, TRUE_PROGRAM, expect_equal};
 
-const FOLDER: &str = "/tmp";
-/// With `auto_remove`, so that an interrupted benchmark leaves nothing for long.
-const LIVES_FOR: &str = "3600";
+const WORK_FOLDER: &str = "/tmp";
+const OUTPUT_BUFFER_SIZE: usize = 256 * 1024;
+/// The container ends and removes itself after this long, so that an interrupted benchmark leaves nothing behind.
+const LIFETIME_SECONDS: &str = "3600";
 
 pub(super) struct Engine {
     api: Docker,
@@ -29,18 +31,18 @@ pub(super) struct Engine {
     container: String,
 }
 
-fn failed(cause: impl std::fmt::Display) -> Error {
-    wrong(format!("the baseline's call to the engine failed: {cause}"))
+fn api_error(cause: impl std::fmt::Display) -> Error {
+    check_failed(format!("the baseline's call to the engine failed: {cause}"))
 }
 
 impl Engine {
-    /// Uses the very image that `sandbox` runs.
+    /// Starts a container from the same image id that `sandbox` runs.
     pub(super) async fn start(address: &str, sandbox: &SandboxId) -> Result<Self> {
         let api = Docker::connect_with_host(address)
-            .map_err(failed)?
+            .map_err(api_error)?
             .negotiate_version()
             .await
-            .map_err(failed)?;
+            .map_err(api_error)?;
         let filters = Some(HashMap::from([("label".into(), vec![format!("sandkit.id={sandbox}")])]));
         let listed = api
             .list_containers(Some(ListContainersOptions {
@@ -48,8 +50,11 @@ impl Engine {
                 ..Default::default()
             }))
             .await;
-        let image = listed.map_err(failed)?.pop().and_then(|container| container.image_id);
-        let image = image.ok_or_else(|| failed("it does not list the sandbox"))?;
+        let image = listed
+            .map_err(api_error)?
+            .pop()
+            .and_then(|container| container.image_id);
+        let image = image.ok_or_else(|| api_error("it does not list the sandbox"))?;
         let mut engine = Self {
             api,
             image,
@@ -59,6 +64,7 @@ impl Engine {
         Ok(engine)
     }
 
+    /// Starts a container, and returns its id.
     async fn launch(&self) -> Result<String> {
         let host = HostConfig {
             network_mode: Some("none".into()),
@@ -67,48 +73,45 @@ impl Engine {
         };
         let body = ContainerCreateBody {
             image: Some(self.image.clone()),
-            entrypoint: Some(vec!["sleep".into(), LIVES_FOR.into()]),
+            entrypoint: Some(vec!["sleep".into(), LIFETIME_SECONDS.into()]),
             network_disabled: Some(true),
             host_config: Some(host),
             ..Default::default()
         };
-        let id = self.api.create_container(None, body).await.map_err(failed)?.id;
+        let id = self.api.create_container(None, body).await.map_err(api_error)?.id;
         match self.api.start_container(&id, None).await {
             Ok(()) => Ok(id),
             Err(cause) => {
-                self.remove(&id).await.ok();
-                Err(failed(cause))
+                self.remove(&id).await.log_failure("remove the baseline's container");
+                Err(api_error(cause))
             }
         }
     }
 
-    async fn run(&self, container: &str, argv: &[&str], mut take: impl FnMut(&[u8]) + Send) -> Result<()> {
+    async fn run(&self, container: &str, argv: &[&str], mut on_stdout: impl FnMut(&[u8]) + Send) -> Result<()> {
         let config = ExecConfig {
             cmd: Some(argv.iter().copied().map(String::from).collect()),
-            working_dir: Some(FOLDER.into()),
+            working_dir: Some(WORK_FOLDER.into()),
             attach_stdout: Some(true),
             attach_stderr: Some(true),
             ..Default::default()
         };
-        let exec = self.api.create_exec(container, config).await.map_err(failed)?.id;
+        let exec = self.api.create_exec(container, config).await.map_err(api_error)?.id;
         let options = StartExecOptions {
-            output_capacity: Some(1 << 18),
+            output_capacity: Some(OUTPUT_BUFFER_SIZE),
             ..Default::default()
         };
         if let StartExecResults::Attached { mut output, .. } =
-            self.api.start_exec(&exec, Some(options)).await.map_err(failed)?
+            self.api.start_exec(&exec, Some(options)).await.map_err(api_error)?
         {
-            while let Some(printed) = output.try_next().await.map_err(failed)? {
-                if let LogOutput::StdOut { message } = printed {
-                    take(&message);
+            while let Some(frame) = output.try_next().await.map_err(api_error)? {
+                if let LogOutput::StdOut { message } = frame {
+                    on_stdout(&message);
                 }
             }
         }
-        expect(
-            argv[0],
-            self.api.inspect_exec(&exec).await.map_err(failed)?.exit_code,
-            Some(0),
-        )
+        let exit_code = self.api.inspect_exec(&exec).await.map_err(api_error)?.exit_code;
+        expect_equal(argv[0], exit_code, Some(0))
     }
 
     async fn remove(&self, container: &str) -> Result<()> {
@@ -120,12 +123,12 @@ impl Engine {
         self.api
             .remove_container(container, Some(options))
             .await
-            .map_err(failed)
+            .map_err(api_error)
     }
 }
 
 #[async_trait]
-impl Side for Engine {
+impl Target for Engine {
     async fn exec(&self, argv: &[&str]) -> Result<Vec<u8>> {
         let mut stdout = Vec::new();
         self.run(&self.container, argv, |data| stdout.extend_from_slice(data))
@@ -141,43 +144,48 @@ impl Side for Engine {
     }
 
     async fn write(&self, name: &str, content: &[u8]) -> Result<()> {
-        let (mut archive, mut header) = (tar::Builder::new(Vec::new()), tar::Header::new_gnu());
+        let mut archive = tar::Builder::new(Vec::new());
+        let mut header = tar::Header::new_gnu();
         header.set_size(content.len() as u64);
         header.set_mode(0o644);
-        archive.append_data(&mut header, name, content).map_err(failed)?;
-        let body = bollard::body_full(archive.into_inner().map_err(failed)?.into());
+        archive.append_data(&mut header, name, content).map_err(api_error)?;
+        let body = bollard::body_full(archive.into_inner().map_err(api_error)?.into());
         let options = UploadToContainerOptions {
-            path: FOLDER.into(),
+            path: WORK_FOLDER.into(),
             ..Default::default()
         };
         self.api
             .upload_to_container(&self.container, Some(options), body)
             .await
-            .map_err(failed)
+            .map_err(api_error)
     }
 
     async fn read(&self, name: &str) -> Result<Vec<u8>> {
         let options = DownloadFromContainerOptions {
-            path: format!("{FOLDER}/{name}"),
+            path: format!("{WORK_FOLDER}/{name}"),
         };
         let chunks = self
             .api
             .download_from_container(&self.container, Some(options))
             .try_collect::<Vec<_>>();
-        let (archive, mut content) = (chunks.await.map_err(failed)?.concat(), Vec::new());
-        for entry in tar::Archive::new(&archive[..]).entries().map_err(failed)? {
+        let archive = chunks.await.map_err(api_error)?.concat();
+        let mut content = Vec::new();
+        for entry in tar::Archive::new(&archive[..]).entries().map_err(api_error)? {
             entry
                 .and_then(|mut entry| entry.read_to_end(&mut content))
-                .map_err(failed)?;
+                .map_err(api_error)?;
         }
         Ok(content)
     }
 
     async fn time_start(&self) -> Result<Duration> {
-        let start = Instant::now();
+        let started = Instant::now();
         let container = self.launch().await?;
-        let taken = self.run(&container, &[TRUE], |_| ()).await.map(|()| start.elapsed());
-        self.remove(&container).await.and(taken)
+        let elapsed = self
+            .run(&container, &[TRUE_PROGRAM], |_| ())
+            .await
+            .map(|()| started.elapsed());
+        self.remove(&container).await.and(elapsed)
     }
 
     async fn close(&self) -> Result<()> {

@@ -1,4 +1,4 @@
-//! For bubblewrap: the host with no sandbox, and a bare `bwrap` for a start.
+//! The baseline for bubblewrap: the host with no sandbox, and a bare `bwrap` for a start.
 
 use std::path::Path;
 use std::process::Command;
@@ -9,12 +9,12 @@ use sandkit_core::driver::async_trait;
 use tempfile::TempDir;
 
 use super::program::{PATH, count_output, stdout_of};
-use crate::calls::side::Side;
-use crate::in_scratch;
+use crate::calls::target::Target;
+use crate::temp_folder_error;
 use crate::workload::{SHELL, timed};
 
-/// The least that runs `true` in the same namespaces.
-const BARE: &str = "--unshare-all --ro-bind /usr /usr --symlink usr/lib /lib --symlink usr/lib64 /lib64 --proc /proc --dev /dev /usr/bin/true";
+/// The fewest arguments that run `true` in the same kinds of namespace as the backend uses.
+const MINIMAL_BWRAP_ARGS: &str = "--unshare-all --ro-bind /usr /usr --symlink usr/lib /lib --symlink usr/lib64 /lib64 --proc /proc --dev /dev /usr/bin/true";
 
 pub(super) struct Host {
     bwrap: String,
@@ -25,7 +25,7 @@ impl Host {
     pub(super) fn new(bwrap: &str) -> Result<Self> {
         Ok(Self {
             bwrap: bwrap.into(),
-            folder: tempfile::tempdir().map_err(in_scratch)?,
+            folder: tempfile::tempdir().map_err(temp_folder_error)?,
         })
     }
 
@@ -41,7 +41,7 @@ impl Host {
 }
 
 #[async_trait]
-impl Side for Host {
+impl Target for Host {
     async fn exec(&self, argv: &[&str]) -> Result<Vec<u8>> {
         stdout_of(&mut self.command(argv))
     }
@@ -51,17 +51,23 @@ impl Side for Host {
     }
 
     async fn write(&self, name: &str, content: &[u8]) -> Result<()> {
-        std::fs::write(self.folder.path().join(name), content).map_err(in_scratch)
+        std::fs::write(self.folder.path().join(name), content).map_err(temp_folder_error)
     }
 
     async fn read(&self, name: &str) -> Result<Vec<u8>> {
-        std::fs::read(self.folder.path().join(name)).map_err(in_scratch)
+        std::fs::read(self.folder.path().join(name)).map_err(temp_folder_error)
     }
 
     async fn list(&self) -> Result<Vec<String>> {
-        let entries = std::fs::read_dir(&self.folder).map_err(in_scratch)?;
+        let entries = std::fs::read_dir(&self.folder).map_err(temp_folder_error)?;
         entries
-            .map(|entry| Ok(entry.map_err(in_scratch)?.file_name().to_string_lossy().into_owned()))
+            .map(|entry| {
+                Ok(entry
+                    .map_err(temp_folder_error)?
+                    .file_name()
+                    .to_string_lossy()
+                    .into_owned())
+            })
             .collect()
     }
 
@@ -71,7 +77,7 @@ impl Side for Host {
     }
 
     async fn time_start(&self) -> Result<Duration> {
-        timed(async { stdout_of(self.command(&[&self.bwrap]).args(BARE.split(' '))) }).await
+        timed(async { stdout_of(self.command(&[&self.bwrap]).args(MINIMAL_BWRAP_ARGS.split(' '))) }).await
     }
 
     async fn close(&self) -> Result<()> {

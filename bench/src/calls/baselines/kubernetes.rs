@@ -1,4 +1,4 @@
-//! For Kubernetes: the API's own exec call, through one reused kube client, with `cat` for files.
+//! The baseline for Kubernetes: the API's own exec call, through one reused kube client, with `cat` for files.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -10,127 +10,135 @@ use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Api, Client, Config, ResourceExt};
 use sandkit_core::driver::async_trait;
 use sandkit_core::{Error, Result, Sandbox};
+use sandkit_support::LogFailure;
 use serde_json::json;
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 
-use crate::calls::side::Side;
-use crate::workload::{SHELL, TRUE, expect};
-use crate::wrong;
+use crate::calls::target::Target;
+use crate::check_failed;
+use crate::workload::{SHELL, TRUE_PROGRAM, expect_equal};
 
-/// So that an interrupted benchmark leaves nothing running for long.
-const LIVES_FOR: &str = "3600";
-const WRITE_TRIES: usize = 4;
-const BUFFER: usize = 1 << 18;
+/// The pod ends after this long, so that an interrupted benchmark leaves nothing running for long.
+const LIFETIME_SECONDS: &str = "3600";
+const MAX_WRITE_ATTEMPTS: usize = 4;
+const OUTPUT_BUFFER_SIZE: usize = 256 * 1024;
 
 pub(super) struct Cluster {
     pods: Api<Pod>,
-    model: Pod,
+    template: Pod,
     pod: String,
 }
 
-fn failed(cause: impl std::fmt::Display) -> Error {
-    wrong(format!("the baseline's call to the cluster failed: {cause}"))
+fn api_error(cause: impl std::fmt::Display) -> Error {
+    check_failed(format!("the baseline's call to the cluster failed: {cause}"))
+}
+
+/// The client configuration that the backend uses, found from the backend's `details`.
+async fn client_config(details: &BTreeMap<String, String>) -> Result<Config> {
+    let Some(context) = details.get("context") else {
+        return Config::incluster().map_err(api_error);
+    };
+    let kubeconfig = match details.get("kubeconfig") {
+        Some(path) => Kubeconfig::read_from(path),
+        None => Kubeconfig::read(),
+    };
+    let options = KubeConfigOptions {
+        context: Some(context.clone()),
+        ..KubeConfigOptions::default()
+    };
+    Config::from_custom_kubeconfig(kubeconfig.map_err(api_error)?, &options)
+        .await
+        .map_err(api_error)
 }
 
 impl Cluster {
-    /// Uses the image and the kind of node that `sandbox` has.
+    /// Starts a pod with the image and the kind of node that `sandbox` has.
     pub(super) async fn start(details: &BTreeMap<String, String>, sandbox: &Sandbox) -> Result<Self> {
-        let config = match details.get("context") {
-            Some(context) => {
-                let found = details
-                    .get("kubeconfig")
-                    .map_or_else(Kubeconfig::read, Kubeconfig::read_from);
-                let options = KubeConfigOptions {
-                    context: Some(context.clone()),
-                    ..KubeConfigOptions::default()
-                };
-                Config::from_custom_kubeconfig(found.map_err(failed)?, &options)
-                    .await
-                    .map_err(failed)?
-            }
-            None => Config::incluster().map_err(failed)?,
-        };
+        let config = client_config(details).await?;
         let info = sandbox.info().await?;
-        let place = info.details.get("pod").and_then(|pod| pod.split_once('/'));
-        let (namespace, name) = place.ok_or_else(|| wrong("the sandbox does not name its pod"))?;
-        let pods = Api::<Pod>::namespaced(Client::try_from(config).map_err(failed)?, namespace);
-        let theirs = pods.get(name).await.map_err(failed)?.spec.unwrap_or_default();
+        let namespaced_name = info.details.get("pod").and_then(|pod| pod.split_once('/'));
+        let (namespace, name) = namespaced_name.ok_or_else(|| check_failed("the sandbox does not name its pod"))?;
+        let pods = Api::<Pod>::namespaced(Client::try_from(config).map_err(api_error)?, namespace);
+        let sandbox_pod = pods.get(name).await.map_err(api_error)?.spec.unwrap_or_default();
         let container = json!({
             "name": "baseline",
             "image": info.image,
             "imagePullPolicy": "IfNotPresent",
-            "command": ["sleep", LIVES_FOR],
+            "command": ["sleep", LIFETIME_SECONDS],
             "workingDir": "/tmp",
-            "resources": theirs.containers.iter().find(|container| container.name == "sandbox").map(|found| &found.resources),
+            "resources": sandbox_pod.containers.iter().find(|container| container.name == "sandbox").map(|found| &found.resources),
         });
         let spec = json!({
             "containers": [container],
             "restartPolicy": "Never",
             "automountServiceAccountToken": false,
-            "runtimeClassName": theirs.runtime_class_name,
-            "nodeSelector": theirs.node_selector,
-            "tolerations": theirs.tolerations,
-            "imagePullSecrets": theirs.image_pull_secrets,
+            "runtimeClassName": sandbox_pod.runtime_class_name,
+            "nodeSelector": sandbox_pod.node_selector,
+            "tolerations": sandbox_pod.tolerations,
+            "imagePullSecrets": sandbox_pod.image_pull_secrets,
         });
-        let model = serde_json::from_value(json!({"metadata": {"generateName": "sandkit-baseline-"}, "spec": spec}));
+        let template = serde_json::from_value(json!({"metadata": {"generateName": "sandkit-baseline-"}, "spec": spec}));
         let mut cluster = Self {
             pods,
-            model: model.map_err(failed)?,
+            template: template.map_err(api_error)?,
             pod: String::new(),
         };
         cluster.pod = cluster.launch().await?;
         Ok(cluster)
     }
 
+    /// Creates a pod, waits until it runs, and returns its name.
     async fn launch(&self) -> Result<String> {
         let created = self
             .pods
-            .create(&PostParams::default(), &self.model)
+            .create(&PostParams::default(), &self.template)
             .await
-            .map_err(failed)?;
-        let (name, version) = (created.name_any(), created.resource_version().unwrap_or_default());
+            .map_err(api_error)?;
+        let name = created.name_any();
+        let version = created.resource_version().unwrap_or_default();
         let running = async {
-            let only = WatchParams::default().fields(&format!("metadata.name={name}"));
-            let mut events = std::pin::pin!(self.pods.watch(&only, &version).await.map_err(failed)?);
-            while let Some(WatchEvent::Modified(pod)) = events.try_next().await.map_err(failed)? {
+            let watch_params = WatchParams::default().fields(&format!("metadata.name={name}"));
+            let mut events = std::pin::pin!(self.pods.watch(&watch_params, &version).await.map_err(api_error)?);
+            while let Some(WatchEvent::Modified(pod)) = events.try_next().await.map_err(api_error)? {
                 if let Some(phase) = pod
                     .status
                     .and_then(|status| status.phase)
                     .filter(|phase| phase != "Pending")
                 {
-                    return expect("the baseline's pod", phase.as_str(), "Running");
+                    return expect_equal("the baseline's pod", phase.as_str(), "Running");
                 }
             }
-            Err(failed("its pod did not start"))
+            Err(api_error("its pod did not start"))
         };
         if let Err(error) = running.await {
-            self.remove(&name).await.ok();
+            self.remove(&name).await.log_failure("delete the baseline's pod");
             return Err(error);
         }
         Ok(name)
     }
 
+    /// Runs `argv` in `pod`, and returns how many bytes of stdout went to `output`.
     async fn run(&self, pod: &str, argv: &[&str], input: &[u8], output: &mut (impl AsyncWrite + Unpin)) -> Result<u64> {
         let streams = AttachParams::default()
             .stdin(!input.is_empty())
             .stderr(false)
-            .max_stdout_buf_size(BUFFER);
-        let mut process = self.pods.exec(pod, argv.to_vec(), &streams).await.map_err(failed)?;
+            .max_stdout_buf_size(OUTPUT_BUFFER_SIZE);
+        let mut process = self.pods.exec(pod, argv.to_vec(), &streams).await.map_err(api_error)?;
         let mut stdin = process.stdin();
         if let Some(stdin) = &mut stdin {
-            stdin.write_all(input).await.map_err(failed)?;
+            stdin.write_all(input).await.map_err(api_error)?;
         }
         let (stdout, status) = process
             .stdout()
             .zip(process.take_status())
-            .ok_or_else(|| failed("it gave no streams"))?;
-        let mut stdout = tokio::io::BufReader::with_capacity(BUFFER, stdout);
-        let bytes = tokio::io::copy_buf(&mut stdout, output).await.map_err(failed)?;
+            .ok_or_else(|| api_error("it gave no streams"))?;
+        let mut stdout = tokio::io::BufReader::with_capacity(OUTPUT_BUFFER_SIZE, stdout);
+        let bytes = tokio::io::copy_buf(&mut stdout, output).await.map_err(api_error)?;
         let status = status.await.unwrap_or_default();
         if status.status.as_deref() == Some("Success") {
             Ok(bytes)
         } else {
-            Err(failed(status.message.unwrap_or_default()))
+            Err(api_error(status.message.unwrap_or_default()))
         }
     }
 
@@ -139,12 +147,12 @@ impl Cluster {
             .delete(pod, &DeleteParams::default().grace_period(0))
             .await
             .map(drop)
-            .map_err(failed)
+            .map_err(api_error)
     }
 }
 
 #[async_trait]
-impl Side for Cluster {
+impl Target for Cluster {
     async fn exec(&self, argv: &[&str]) -> Result<Vec<u8>> {
         let mut stdout = Vec::new();
         self.run(&self.pod, argv, b"", &mut stdout).await.map(|_| stdout)
@@ -155,7 +163,8 @@ impl Side for Cluster {
             .await
     }
 
-    /// By its length, since not every cluster can close stdin. An exec's stdin now and then ends early, so that is checked.
+    /// `head -c` ends the input by its length, since not every cluster can close stdin. An exec's stdin sometimes
+    /// ends early, so the length that arrived is checked and the write is retried.
     async fn write(&self, name: &str, content: &[u8]) -> Result<()> {
         let argv = [
             SHELL,
@@ -169,7 +178,7 @@ impl Side for Cluster {
                 .await
                 .map(drop)
         };
-        for _ in 1..WRITE_TRIES {
+        for _ in 1..MAX_WRITE_ATTEMPTS {
             if attempt().await.is_ok() {
                 return Ok(());
             }
@@ -182,13 +191,13 @@ impl Side for Cluster {
     }
 
     async fn time_start(&self) -> Result<Duration> {
-        let start = Instant::now();
+        let started = Instant::now();
         let pod = self.launch().await?;
-        let taken = self
-            .run(&pod, &[TRUE], b"", &mut tokio::io::sink())
+        let elapsed = self
+            .run(&pod, &[TRUE_PROGRAM], b"", &mut tokio::io::sink())
             .await
-            .map(|_| start.elapsed());
-        self.remove(&pod).await.and(taken)
+            .map(|_| started.elapsed());
+        self.remove(&pod).await.and(elapsed)
     }
 
     async fn close(&self) -> Result<()> {

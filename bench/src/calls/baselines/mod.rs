@@ -10,8 +10,8 @@ mod runsc;
 
 use sandkit_core::{Backend, Error, ErrorKind, Result, Sandbox};
 
-use super::side::Side;
-use crate::wrong;
+use super::target::Target;
+use crate::check_failed;
 
 /// Fails if `backend` has a baseline that this build's Cargo features leave out.
 pub(crate) fn check_baseline_is_built(backend: &Backend) -> Result<()> {
@@ -27,8 +27,8 @@ pub(crate) fn check_baseline_is_built(backend: &Backend) -> Result<()> {
 }
 
 /// Starts the baseline on the same runtime and image as `sandbox`. Returns `None` if `backend` has no baseline.
-pub(super) async fn start(backend: &Backend, sandbox: &Sandbox) -> Result<Option<Box<dyn Side>>> {
-    let baseline: Box<dyn Side> = match backend.name() {
+pub(super) async fn start(backend: &Backend, sandbox: &Sandbox) -> Result<Option<Box<dyn Target>>> {
+    let baseline: Box<dyn Target> = match backend.name() {
         "bubblewrap" => Box::new(host::Host::new(location_in_details(backend, "runtime")?)?),
         #[cfg(feature = "docker-baseline")]
         "docker" => {
@@ -40,7 +40,7 @@ pub(super) async fn start(backend: &Backend, sandbox: &Sandbox) -> Result<Option
             let platform = backend
                 .details()
                 .get("platform")
-                .ok_or_else(|| wrong("gvisor does not name its platform"))?;
+                .ok_or_else(|| check_failed("gvisor does not name its platform"))?;
             let program = location_in_details(backend, "runtime")?;
             let image = sandbox.info().await?.image;
             Box::new(runsc::Runsc::start(program, platform, &image).await?)
@@ -58,6 +58,6 @@ fn location_in_details<'a>(backend: &'a Backend, key: &str) -> Result<&'a str> {
         .details()
         .get(key)
         .and_then(|detail| detail.split_once(" at "))
-        .ok_or_else(|| wrong(format!("{} does not say where its {key} is", backend.name())))?;
+        .ok_or_else(|| check_failed(format!("{} does not say where its {key} is", backend.name())))?;
     Ok(location)
 }

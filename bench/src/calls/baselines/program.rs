@@ -1,65 +1,64 @@
-//! Runs a host's program in the quickest way there is: blocking, with no runtime in between.
+//! Runs a program on the host in the quickest way: with blocking calls, and no async runtime in between.
 
 use std::io::{self, Read, Write};
 use std::process::{Command, Output, Stdio};
 
 use sandkit_core::{Error, Result};
 
+use crate::check_failed;
 use crate::workload::excerpt;
-use crate::wrong;
 
 pub(super) const PATH: &str = "/usr/local/bin:/usr/bin:/bin";
+const READ_BUFFER_SIZE: usize = 1024 * 1024;
 
-fn checked(command: &Command, output: io::Result<Output>) -> Result<Vec<u8>> {
-    let program = command.get_program().display();
-    let Output { status, stdout, stderr } =
-        output.map_err(|cause| Error::io(format!("cannot run {program}"), cause))?;
-    let failure = || {
-        wrong(format!(
-            "{program} failed ({status}): {}",
-            excerpt(&String::from_utf8_lossy(&stderr))
-        ))
-    };
-    if status.success() { Ok(stdout) } else { Err(failure()) }
-}
-
+/// Runs `command`, which must succeed, and returns its stdout.
 pub(super) fn stdout_of(command: &mut Command) -> Result<Vec<u8>> {
     let output = command.output();
-    checked(command, output)
+    stdout_if_successful(command, output)
 }
 
-/// `input` must fit in a pipe.
-pub(super) fn feed(command: &mut Command, input: &[u8]) -> Result<()> {
-    // `runsc` would leave a stream that it inherits non-blocking.
-    let output = command
+/// Runs `command`, which must succeed, with `input` on its stdin. `input` must fit in a pipe's buffer.
+pub(super) fn run_with_stdin(command: &mut Command, input: &[u8]) -> Result<()> {
+    // No stream is inherited, because `runsc` would leave that stream non-blocking.
+    command
         .stdin(Stdio::piped())
         .stdout(Stdio::null())
-        .stderr(Stdio::piped())
-        .spawn()
-        .and_then(|mut child| {
-            let written = child.stdin.take().map_or(Ok(()), |mut stdin| stdin.write_all(input));
-            child.wait_with_output().and_then(|output| written.map(|()| output))
-        });
-    checked(command, output).map(drop)
+        .stderr(Stdio::piped());
+    let output = command.spawn().and_then(|mut child| {
+        let written = child.stdin.take().map_or(Ok(()), |mut stdin| stdin.write_all(input));
+        let output = child.wait_with_output()?;
+        written?;
+        Ok(output)
+    });
+    stdout_if_successful(command, output).map(drop)
 }
 
+/// Runs `command`, which must succeed, and counts the bytes on its stdout.
 pub(super) fn count_output(command: &mut Command) -> Result<u64> {
-    let (mut buffer, mut bytes) = (vec![0; 1 << 20], 0);
-    let output = command
+    let mut buffer = vec![0; READ_BUFFER_SIZE];
+    let mut bytes = 0;
+    command
         .stdin(Stdio::null())
         .stdout(Stdio::piped())
-        .stderr(Stdio::piped())
-        .spawn()
-        .and_then(|mut child| {
-            while let Some(length @ 1..) = child
-                .stdout
-                .as_mut()
-                .map(|stdout| stdout.read(&mut buffer))
-                .transpose()?
-            {
+        .stderr(Stdio::piped());
+    let output = command.spawn().and_then(|mut child| {
+        if let Some(stdout) = &mut child.stdout {
+            while let length @ 1.. = stdout.read(&mut buffer)? {
                 bytes += length as u64;
             }
-            child.wait_with_output()
-        });
-    checked(command, output).map(|_| bytes)
+        }
+        child.wait_with_output()
+    });
+    stdout_if_successful(command, output)?;
+    Ok(bytes)
+}
+
+fn stdout_if_successful(command: &Command, output: io::Result<Output>) -> Result<Vec<u8>> {
+    let program = command.get_program().display();
+    let output = output.map_err(|cause| Error::io(format!("cannot run {program}"), cause))?;
+    if output.status.success() {
+        return Ok(output.stdout);
+    }
+    let stderr = excerpt(&String::from_utf8_lossy(&output.stderr));
+    Err(check_failed(format!("{program} failed ({}): {stderr}", output.status)))
 }

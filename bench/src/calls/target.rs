@@ -1,4 +1,4 @@
-//! What sandkit and each baseline must do.
+//! The operations that the suite `calls` times, and their implementation through sandkit.
 
 use std::path::Path;
 use std::time::Duration;
@@ -6,14 +6,15 @@ use std::time::Duration;
 use sandkit_core::driver::async_trait;
 use sandkit_core::{Backend, Command, Error, ErrorKind, Result, Sandbox, Spec};
 
-use crate::workload::{count_output, first_result, succeed};
+use crate::workload::{count_output, exec_successfully, time_to_first_result};
 
-/// One live sandbox, whose names are relative to a work folder.
+/// One running sandbox, driven by sandkit or by a baseline. File names are relative to its work folder.
 #[async_trait]
-pub(super) trait Side: Send + Sync {
-    /// The stdout of a program that must succeed.
+pub(super) trait Target: Send + Sync {
+    /// Runs a program that must succeed, and returns its stdout.
     async fn exec(&self, argv: &[&str]) -> Result<Vec<u8>>;
 
+    /// Runs a shell line, and counts the bytes on its stdout.
     async fn count_output(&self, line: &str) -> Result<u64>;
 
     async fn write(&self, name: &str, content: &[u8]) -> Result<()>;
@@ -21,30 +22,28 @@ pub(super) trait Side: Send + Sync {
     async fn read(&self, name: &str) -> Result<Vec<u8>>;
 
     async fn list(&self) -> Result<Vec<String>> {
-        Ok(String::from_utf8_lossy(&self.exec(&["/bin/ls"]).await?)
-            .lines()
-            .map(String::from)
-            .collect())
+        let stdout = self.exec(&["/bin/ls"]).await?;
+        Ok(String::from_utf8_lossy(&stdout).lines().map(String::from).collect())
     }
 
-    /// Copies a host's folder to `tree`.
+    /// Copies a host folder to the folder `tree` in the sandbox.
     async fn upload(&self, _: &Path) -> Result<()> {
         Err(Error::new(ErrorKind::Unsupported, "this baseline has no upload"))
     }
 
-    /// From asking for another sandbox to the result of its first command.
+    /// Times a start: from the request for another sandbox to the result of its first command.
     async fn time_start(&self) -> Result<Duration>;
 
     async fn close(&self) -> Result<()>;
 }
 
-pub(super) struct Ours {
+pub(super) struct SandkitTarget {
     pub(super) backend: Backend,
     spec: Spec,
     pub(super) sandbox: Sandbox,
 }
 
-impl Ours {
+impl SandkitTarget {
     pub(super) async fn start(backend: &Backend, spec: &Spec) -> Result<Self> {
         Ok(Self {
             sandbox: backend.spawn(spec.clone()).await?,
@@ -55,11 +54,10 @@ impl Ours {
 }
 
 #[async_trait]
-impl Side for Ours {
+impl Target for SandkitTarget {
     async fn exec(&self, argv: &[&str]) -> Result<Vec<u8>> {
-        Ok(succeed(&self.sandbox, Command::new(argv[0]).args(&argv[1..]))
-            .await?
-            .stdout)
+        let command = Command::new(argv[0]).args(&argv[1..]);
+        Ok(exec_successfully(&self.sandbox, command).await?.stdout)
     }
 
     async fn count_output(&self, line: &str) -> Result<u64> {
@@ -87,8 +85,8 @@ impl Side for Ours {
     }
 
     async fn time_start(&self) -> Result<Duration> {
-        let (sandbox, taken) = first_result(self.backend.spawn(self.spec.clone())).await?;
-        sandbox.teardown().await.map(|()| taken)
+        let (sandbox, elapsed) = time_to_first_result(self.backend.spawn(self.spec.clone())).await?;
+        sandbox.teardown().await.map(|()| elapsed)
     }
 
     async fn close(&self) -> Result<()> {

@@ -1,4 +1,4 @@
-//! A task, as its TOML file describes it.
+//! Parses and validates a task's TOML file.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -8,12 +8,12 @@ use sandkit_core::{Error, Result, parse_duration};
 use serde::Deserialize;
 use tempfile::TempDir;
 
-use crate::invalid;
+use crate::invalid_input;
 use crate::report::Phase;
 
-const MAX_SIZE: sandkit_core::ByteSize = sandkit_core::ByteSize::mib(1);
+const MAX_FILE_SIZE: sandkit_core::ByteSize = sandkit_core::ByteSize::mib(1);
 const MAX_CLONES: usize = 1024;
-const USUAL_TIMEOUT: Duration = Duration::from_secs(600);
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 /// Each action, with the other keys that it takes.
 const ACTIONS: [(&str, &[&str]); 8] = [
     ("upload", &["to"]),
@@ -30,22 +30,24 @@ const ACTIONS: [(&str, &[&str]); 8] = [
 #[derive(Debug, Clone)]
 pub struct Task {
     pub(super) name: String,
-    /// What a warm sandbox has done already.
+    /// The steps that a warm sandbox has done before its run is timed.
     pub(super) setup: Vec<Step>,
     pub(super) steps: Vec<Step>,
-    /// The files of one that is built in.
-    pub(super) scratch: Option<Arc<TempDir>>,
+    /// Holds the files that a built-in task uploads.
+    pub(super) temp_folder: Option<Arc<TempDir>>,
 }
 
 #[derive(Debug, Clone)]
 pub(super) struct Step {
-    /// Such as `step 2`.
-    pub(super) place: String,
+    /// Names the step in errors, as in `step 2`.
+    pub(super) label: String,
+    /// Where the step starts in the TOML file.
     line: usize,
     pub(super) action: Action,
     pub(super) phase: Phase,
     pub(super) cwd: Option<String>,
     pub(super) timeout: Duration,
+    /// Texts that the step's output must hold.
     pub(super) contains: Vec<String>,
 }
 
@@ -61,6 +63,20 @@ pub(super) enum Action {
     Fork(usize),
 }
 
+impl Action {
+    /// The phase that the action's time counts towards, unless its step sets `phase`.
+    fn default_phase(&self) -> Phase {
+        match self {
+            Self::Upload { .. } | Self::Write { .. } => Phase::Upload,
+            Self::Run { .. } | Self::Serve { .. } | Self::Kill => Phase::Run,
+            Self::Get(_) => Phase::HealthCheck,
+            Self::Download(_) => Phase::Download,
+            Self::Fork(_) => Phase::Start,
+        }
+    }
+}
+
+/// The outcome that a `run` step must have.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Expect {
@@ -72,7 +88,7 @@ pub(super) enum Expect {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Written {
+struct TaskFile {
     name: Option<String>,
     #[serde(default)]
     setup: Vec<toml::Spanned<toml::Table>>,
@@ -82,50 +98,55 @@ struct Written {
 
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "a string or a list of strings")]
-enum Texts {
+enum StringOrList {
     One(String),
     Many(Vec<String>),
 }
 
 impl Task {
-    /// Reads a task's TOML file. Its uploads are relative to that file's folder.
+    /// Reads a task's TOML file. The paths of its uploads are relative to that file's folder.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](sandkit_core::ErrorKind::InvalidInput), with the line, if the task is malformed. An I/O error
+    /// if the file cannot be read.
     pub fn from_file(file: impl AsRef<Path>) -> Result<Self> {
         let file = file.as_ref();
-        let text = sandkit_core::internal::read_text(file, MAX_SIZE)?;
+        let text = sandkit_core::internal::read_text(file, MAX_FILE_SIZE)?;
         let name = file.file_stem().unwrap_or_default().to_string_lossy();
         let folder = std::path::absolute(file).map_err(|cause| Error::io("cannot find the current folder", cause))?;
         Self::parse(&text, &name, folder.parent().unwrap_or(&folder))
-            .map_err(|reason| invalid(format!("{}: {}", file.display(), reason.trim_end())))
+            .map_err(|reason| invalid_input(format!("{}: {}", file.display(), reason.trim_end())))
     }
 
-    /// Its name in reports.
+    /// The task's name in reports.
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    pub(super) fn parse(text: &str, usual_name: &str, folder: &Path) -> Result<Self, String> {
+    pub(super) fn parse(text: &str, default_name: &str, folder: &Path) -> Result<Self, String> {
         // The parser keeps a CR inside a string of several lines, where a shell would take it for part of a word.
         let text = text.replace("\r\n", "\n");
-        let Written { name, setup, step } = toml::from_str(&text).map_err(|cause| cause.to_string())?;
-        let read_all = |list: &str, tables: Vec<toml::Spanned<toml::Table>>| {
-            let read = |(number, table): (usize, toml::Spanned<toml::Table>)| {
-                let (place, line) = (
-                    format!("{list} {number}"),
-                    text[..table.span().start].split('\n').count(),
-                );
-                let step = Keys(table.into_inner()).into_step(&place, line, folder);
-                step.map_err(|reason| format!("line {line}, {place}: {reason}"))
-            };
-            (1..).zip(tables).map(read).collect::<Result<Vec<_>, _>>()
+        let TaskFile { name, setup, step } = toml::from_str(&text).map_err(|cause| cause.to_string())?;
+        let parse_steps = |list_name: &str, tables: Vec<toml::Spanned<toml::Table>>| -> Result<Vec<Step>, String> {
+            let mut steps = Vec::new();
+            for (index, table) in tables.into_iter().enumerate() {
+                let label = format!("{list_name} {}", index + 1);
+                let line = text[..table.span().start].split('\n').count();
+                let step = StepTable(table.into_inner()).into_step(&label, line, folder);
+                steps.push(step.map_err(|reason| format!("line {line}, {label}: {reason}"))?);
+            }
+            Ok(steps)
         };
-        let name = name.unwrap_or_else(|| usual_name.into());
+        let name = name.unwrap_or_else(|| default_name.into());
         let task = Self {
             name,
-            setup: read_all("setup", setup)?,
-            steps: read_all("step", step)?,
-            scratch: None,
+            setup: parse_steps("setup", setup)?,
+            steps: parse_steps("step", step)?,
+            temp_folder: None,
         };
-        task.validate().map(|()| task)
+        task.validate()?;
+        Ok(task)
     }
 
     fn validate(&self) -> Result<(), String> {
@@ -135,43 +156,49 @@ impl Task {
         if self.steps.is_empty() {
             return Err("it has no `[[step]]`".into());
         }
-        let is_plain = |step: &&Step| {
+        let suits_setup = |step: &&Step| {
             matches!(
                 step.action,
                 Action::Upload { .. } | Action::Write { .. } | Action::Run { .. }
             )
         };
-        if let Some(step) = self.setup.iter().find(|step| !is_plain(step)) {
+        if let Some(step) = self.setup.iter().find(|step| !suits_setup(step)) {
             return Err(format!(
                 "line {}, {}: a setup can only `upload`, `write` and `run`",
-                step.line, step.place
+                step.line, step.label
             ));
         }
-        let (mut is_serving, mut has_forked) = (false, false);
+        let mut is_serving = false;
+        let mut has_forked = false;
         for Step {
-            place, line, action, ..
+            label, line, action, ..
         } in &self.steps
         {
-            (is_serving, has_forked) = match action {
+            match action {
                 Action::Get(_) | Action::Kill if !is_serving => {
-                    return Err(format!("line {line}, {place}: no server runs: `serve` one first"));
+                    return Err(format!("line {line}, {label}: no server runs: `serve` one first"));
                 }
                 Action::Fork(_) if has_forked => {
-                    return Err(format!("line {line}, {place}: a task can `fork` only once"));
+                    return Err(format!("line {line}, {label}: a task can `fork` only once"));
                 }
-                Action::Serve { .. } => (true, has_forked),
-                Action::Kill => (false, has_forked),
-                Action::Fork(_) => (false, true),
-                _ => (is_serving, has_forked),
-            };
+                Action::Serve { .. } => is_serving = true,
+                Action::Kill => is_serving = false,
+                Action::Fork(_) => {
+                    // A clone has its source's files, but not its processes.
+                    is_serving = false;
+                    has_forked = true;
+                }
+                _ => {}
+            }
         }
         Ok(())
     }
 }
 
-struct Keys(toml::Table);
+/// The TOML table of one step. Reading a key removes that key.
+struct StepTable(toml::Table);
 
-impl Keys {
+impl StepTable {
     fn optional<T: serde::de::DeserializeOwned>(&mut self, key: &str) -> Result<Option<T>, String> {
         let value = self.0.remove(key).map(toml::Value::try_into).transpose();
         value.map_err(|cause| format!("`{key}`: {}", cause.message()))
@@ -186,13 +213,13 @@ impl Keys {
             .into_iter()
             .filter(|(action, _)| self.0.contains_key(*action))
             .collect();
-        let [(action, others)] = given[..] else {
+        let [(action, action_keys)] = given[..] else {
             return Err(format!(
                 "it needs exactly one of `{}`",
                 ACTIONS.map(|(action, _)| action).join("`, `")
             ));
         };
-        let known = [others, &["phase"]].concat();
+        let known = [action_keys, &["phase"]].concat();
         match self
             .0
             .keys()
@@ -203,68 +230,58 @@ impl Keys {
         }
     }
 
-    fn action(&mut self, folder: &Path) -> Result<(Action, Phase), String> {
+    /// `folder` is where the relative path of an upload starts.
+    fn action(&mut self, folder: &Path) -> Result<Action, String> {
         Ok(match self.action_name()? {
             "upload" => {
                 let from = folder.join(self.required::<String>("upload")?);
-                let found = from
+                let metadata = from
                     .metadata()
                     .map_err(|cause| format!("cannot read {}: {cause}", from.display()))?;
-                (
-                    Action::Upload {
-                        from,
-                        is_folder: found.is_dir(),
-                        to: self.required("to")?,
-                    },
-                    Phase::Upload,
-                )
+                Action::Upload {
+                    from,
+                    is_folder: metadata.is_dir(),
+                    to: self.required("to")?,
+                }
             }
-            "write" => (
-                Action::Write {
-                    path: self.required("write")?,
-                    text: self.required("text")?,
-                },
-                Phase::Upload,
-            ),
-            "run" => (
-                Action::Run {
-                    line: self.required("run")?,
-                    expect: self.optional("expect")?.unwrap_or_default(),
-                },
-                Phase::Run,
-            ),
+            "write" => Action::Write {
+                path: self.required("write")?,
+                text: self.required("text")?,
+            },
+            "run" => Action::Run {
+                line: self.required("run")?,
+                expect: self.optional("expect")?.unwrap_or_default(),
+            },
             "serve" => {
                 let port = self.required::<std::num::NonZeroU16>("port")?.get();
-                (
-                    Action::Serve {
-                        line: self.required("serve")?,
-                        port,
-                    },
-                    Phase::Run,
-                )
+                Action::Serve {
+                    line: self.required("serve")?,
+                    port,
+                }
             }
             "get" => {
-                let path = Some(self.required::<String>("get")?).filter(|path| path.starts_with('/'));
-                (
-                    Action::Get(path.ok_or("`get` is a path that starts with `/`")?),
-                    Phase::HealthCheck,
-                )
+                let path: String = self.required("get")?;
+                if !path.starts_with('/') {
+                    return Err("`get` is a path that starts with `/`".into());
+                }
+                Action::Get(path)
             }
-            "kill" if self.required("kill")? => (Action::Kill, Phase::Run),
+            "kill" if self.required("kill")? => Action::Kill,
             "kill" => return Err("`kill` can only be `true`".into()),
-            "download" => (Action::Download(self.required("download")?), Phase::Download),
+            "download" => Action::Download(self.required("download")?),
             _ => {
-                let count = Some(self.required("fork")?).filter(|count| (1..=MAX_CLONES).contains(count));
-                (
-                    Action::Fork(count.ok_or(format!("`fork` is from 1 to {MAX_CLONES}"))?),
-                    Phase::Start,
-                )
+                let count = self.required("fork")?;
+                if !(1..=MAX_CLONES).contains(&count) {
+                    return Err(format!("`fork` is from 1 to {MAX_CLONES}"));
+                }
+                Action::Fork(count)
             }
         })
     }
 
-    fn into_step(mut self, place: &str, line: usize, folder: &Path) -> Result<Step, String> {
-        let (action, usual_phase) = self.action(folder)?;
+    fn into_step(mut self, label: &str, line: usize, folder: &Path) -> Result<Step, String> {
+        let action = self.action(folder)?;
+        let default_phase = action.default_phase();
         let timeout = self
             .optional::<String>("timeout")?
             .map(|text| parse_duration(&text))
@@ -273,17 +290,17 @@ impl Keys {
             return Err("`timeout` must be more than zero".into());
         }
         Ok(Step {
-            place: place.into(),
+            label: label.into(),
             line,
             action,
-            phase: self.optional("phase")?.unwrap_or(usual_phase),
+            phase: self.optional("phase")?.unwrap_or(default_phase),
             cwd: self.optional("cwd")?,
             timeout: timeout
                 .map_err(|error| format!("`timeout`: {}", error.message()))?
-                .unwrap_or(USUAL_TIMEOUT),
+                .unwrap_or(DEFAULT_TIMEOUT),
             contains: match self.optional("contains")? {
-                Some(Texts::One(text)) => vec![text],
-                Some(Texts::Many(texts)) => texts,
+                Some(StringOrList::One(text)) => vec![text],
+                Some(StringOrList::Many(texts)) => texts,
                 None => Vec::new(),
             },
         })
