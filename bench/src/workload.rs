@@ -19,7 +19,7 @@ pub(crate) async fn timed<T>(work: impl Future<Output = Result<T>>) -> Result<Du
     work.await.map(|_| started.elapsed())
 }
 
-pub(crate) fn expect<T: PartialEq + Debug>(what: &str, actual: T, expected: T) -> Result<()> {
+pub(crate) fn expect_equal<T: PartialEq + Debug>(what: &str, actual: T, expected: T) -> Result<()> {
     if actual == expected {
         Ok(())
     } else {
