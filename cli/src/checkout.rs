@@ -1,22 +1,11 @@
 //! The option `--workspace`, and what other commands print when their sandbox has a workspace.
 
-use clap::Args;
 use sandkit::tools::{Checkout, Saved, Seed, WorkspaceClient, WorkspaceManager, WorkspaceNotice, Workspaces};
 use sandkit::{Result, Sandbox, SandboxId, Spec};
 
-use crate::lifecycle::Choice;
-use crate::{log, print};
-
-#[derive(Debug, Args)]
-#[command(next_help_heading = "Workspace")]
-pub(crate) struct WorkspaceArgs {
-    /// Keep the work folder's files under this name, from one sandbox to the next; it is made if missing
-    #[arg(long, value_name = "NAME")]
-    workspace: Option<String>,
-    /// Start a missing workspace from this host folder or git repository
-    #[arg(long, value_name = "FOLDER_OR_URL", requires = "workspace")]
-    workspace_from: Option<String>,
-}
+use crate::args::WorkspaceArgs;
+use crate::backends::{self, Choice};
+use crate::print;
 
 /// Reaches sandboxes with the user's backend settings, and prints notices on stderr.
 impl WorkspaceClient for &Choice {
@@ -37,7 +26,7 @@ pub(crate) struct Started {
 
 impl Started {
     pub(crate) async fn spawn(choice: &Choice, spec: Spec, args: WorkspaceArgs) -> Result<Self> {
-        let backend = log::recorded(choice.open().await?)?;
+        let backend = backends::recorded(choice.open().await?)?;
         let Some(name) = args.workspace else {
             return Ok(Self {
                 sandbox: backend.spawn(spec).await?,

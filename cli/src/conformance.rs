@@ -13,7 +13,7 @@ pub(crate) async fn conformance(choice: &Choice, args: ConformanceArgs) -> Resul
     let report = match choice.open_one().await {
         Ok(backend) => {
             let mut suite = Suite::new(backend)
-                .filter(args.filter.unwrap_or_default())
+                .filter_any(args.filters)
                 .scale(args.scale)
                 .rerun_as_owner();
             if args.quick {

@@ -33,7 +33,7 @@ impl Location {
 }
 
 pub(crate) async fn cp(choice: &Choice, args: CpArgs) -> Result<u8> {
-    features::fall_back_if_workspaces_exist()?;
+    features::require_workspaces_if_any_exist()?;
     match (Location::parse(&args.source), Location::parse(&args.target)) {
         (Location::Host(host), Location::Guest(id, guest)) => {
             let sandbox = choice.connect(&id).await?;

@@ -90,15 +90,22 @@ pub(crate) fn fall_back_unless_built<'a>(backend_names: impl IntoIterator<Item =
     }
 }
 
-/// Falls back now if this build cannot save workspaces and the home has any, since a detached sandbox may hold one.
-pub(crate) fn fall_back_if_workspaces_exist() -> Result<()> {
+/// Falls back or fails if this build cannot save workspaces and the home has any.
+///
+/// A detached sandbox may hold one of them, and a command on that sandbox would then lose the unsaved changes.
+pub(crate) fn require_workspaces_if_any_exist() -> Result<()> {
     if cfg!(feature = "workspaces") {
         return Ok(());
     }
-    match Home::from_env() {
-        Ok(home) if home.state_path(WORKSPACES_FOLDER).exists() => fall_back_if_possible("workspaces"),
-        _ => Ok(()),
+    let Ok(home) = Home::from_env() else {
+        return Ok(());
+    };
+    let entries = home.state_path(WORKSPACES_FOLDER).read_dir();
+    if entries.is_ok_and(|mut entries| entries.next().is_some()) {
+        let subject = "workspaces, and this command may have to save one of yours";
+        return Err(fall_back_or_refuse(subject, "workspaces"));
     }
+    Ok(())
 }
 
 /// Falls back or fails if this build leaves out the backend `name`.

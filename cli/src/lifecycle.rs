@@ -8,7 +8,7 @@ use sandkit::{ErrorKind, Filter, Result, Sandbox, SandboxId, SandboxInfo};
 use serde_json::{Value, json};
 
 use crate::args::{CreateArgs, ExposeArgs, Format, LsArgs};
-pub(crate) use crate::backends::Choice;
+use crate::backends::Choice;
 use crate::checkout::{self, Started};
 use crate::{OWN_FAILURE, backends, config, features, print};
 
@@ -102,7 +102,7 @@ fn sandbox_json(info: &SandboxInfo) -> Value {
 /// Tears each sandbox down. A sandbox that has already ended is not a failure.
 pub(crate) async fn rm(choice: &Choice, ids: &[SandboxId]) -> Result<u8> {
     features::fall_back_unless_built(ids.iter().map(SandboxId::backend))?;
-    features::fall_back_if_workspaces_exist()?;
+    features::require_workspaces_if_any_exist()?;
     let remove = async |id: &SandboxId| checkout::remove(choice, id).await;
     Ok(remove_each(ids, remove, (ErrorKind::Gone, "is not running")).await)
 }

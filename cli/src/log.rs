@@ -10,8 +10,6 @@ use serde_json::{Value, json};
 
 use crate::args::{Format, LogArgs};
 use crate::backends::Choice;
-#[cfg(feature = "workspaces")]
-pub(crate) use crate::backends::recorded;
 use crate::{features, print};
 
 /// How long `--follow` waits for an entry before it checks whether the sandbox still runs.

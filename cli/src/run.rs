@@ -63,7 +63,7 @@ fn fit_lifetime_to_timeout(spec: Spec, timeout: Option<Timeout>) -> Result<Spec>
 }
 
 pub(crate) async fn exec(choice: &Choice, args: ExecArgs) -> Result<u8> {
-    features::fall_back_if_workspaces_exist()?;
+    features::require_workspaces_if_any_exist()?;
     let mut command = exec::build_command(&args.command);
     for (name, value) in args.env {
         command = command.env(name, value);

@@ -3,93 +3,15 @@
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
-use clap::{Args, Subcommand};
 use sandkit::tools::{Apply, Patch, Seed, Version, Workspace, WorkspaceInfo, WorkspaceManager, Workspaces};
 use sandkit::{Error, ErrorKind, Result};
 use serde_json::{Value, json};
 
 use crate::checkout::report_left_out;
-use crate::lifecycle::{Choice, remove_each};
+use crate::args::{WorkspacesAction, WorkspacesArgs};
+use crate::backends::Choice;
+use crate::lifecycle::remove_each;
 use crate::{print, streams};
-
-#[derive(Debug, Args)]
-pub(crate) struct WorkspacesArgs {
-    #[command(subcommand)]
-    action: Option<Action>,
-    /// Print JSON
-    #[arg(long, global = true)]
-    json: bool,
-}
-
-#[derive(Debug, Subcommand)]
-enum Action {
-    /// List the workspaces (the default)
-    Ls,
-    /// Make a workspace, for --workspace on run, create and mcp
-    Create {
-        /// Its name
-        name: String,
-        /// Start from a host folder, without what git ignores there, or from a git repository [default: nothing]
-        #[arg(long, value_name = "FOLDER_OR_URL")]
-        from: Option<String>,
-        /// Take this branch, tag or commit of the repository
-        #[arg(long, requires = "from")]
-        revision: Option<String>,
-    },
-    /// Print a workspace's changes as a patch
-    Diff {
-        /// The workspace
-        name: String,
-        /// Compare with this version or snapshot [default: what the host's folder was last given]
-        #[arg(long, value_name = "VERSION")]
-        since: Option<String>,
-    },
-    /// Show a workspace's changes, ask, and write them to the folder that it started from
-    #[command(
-        after_help = "Exits with 1 if the answer is no. If the host has changed the same files, nothing is written."
-    )]
-    Apply {
-        /// The workspace
-        name: String,
-        /// Write to this copy of its first files instead, such as a clone of its repository
-        #[arg(long, value_name = "FOLDER")]
-        to: Option<PathBuf>,
-        /// Leave the host's own at this path, as when you merged it by hand; may be repeated
-        #[arg(long, value_name = "PATH")]
-        keep: Vec<String>,
-        /// Do not ask
-        #[arg(short, long)]
-        yes: bool,
-    },
-    /// List a workspace's versions, oldest first
-    Versions {
-        /// The workspace
-        name: String,
-    },
-    /// Give a workspace the files of an earlier version
-    Rollback {
-        /// The workspace
-        name: String,
-        /// A version's number, a snapshot's name, or `start` [default: the version before the last]
-        version: Option<String>,
-    },
-    /// Save a workspace from the detached sandbox that has it
-    Save {
-        /// The workspace
-        name: String,
-    },
-    /// Free a workspace from its detached sandbox, without saving
-    Release {
-        /// The workspace
-        name: String,
-    },
-    /// Delete workspaces, with all their versions
-    Rm {
-        /// The workspaces
-        #[arg(required = true, value_name = "NAME")]
-        names: Vec<String>,
-    },
-}
 
 #[derive(Clone, Copy, PartialEq)]
 enum OutputFormat {
@@ -112,9 +34,9 @@ pub(crate) async fn workspaces(choice: &Choice, args: WorkspacesArgs) -> Result<
     } else {
         OutputFormat::Text
     };
-    match args.action.unwrap_or(Action::Ls) {
-        Action::Ls => list(&store, format).await,
-        Action::Create { name, from, revision } => {
+    match args.action.unwrap_or(WorkspacesAction::Ls) {
+        WorkspacesAction::Ls => list(&store, format).await,
+        WorkspacesAction::Create { name, from, revision } => {
             let seed = match from {
                 Some(location) => Seed::from_location(location, revision),
                 None => Seed::empty(),
@@ -125,7 +47,7 @@ pub(crate) async fn workspaces(choice: &Choice, args: WorkspacesArgs) -> Result<
                 OutputFormat::Text => print::line(info.name),
             }
         }
-        Action::Diff { name, since } => {
+        WorkspacesAction::Diff { name, since } => {
             let workspace = store.open(&name).await?;
             let patch = match since {
                 Some(version) => workspace.diff_since(&version).await?,
@@ -133,7 +55,7 @@ pub(crate) async fn workspaces(choice: &Choice, args: WorkspacesArgs) -> Result<
             };
             print_patch(&patch, format)
         }
-        Action::Apply { name, to, keep, yes } => {
+        WorkspacesAction::Apply { name, to, keep, yes } => {
             let prepared = prepare_apply(&store.open(&name).await?, to, keep).await?;
             let confirmation = if yes {
                 Confirmation::AssumeYes
@@ -142,20 +64,20 @@ pub(crate) async fn workspaces(choice: &Choice, args: WorkspacesArgs) -> Result<
             };
             apply(prepared, confirmation, format).await
         }
-        Action::Versions { name } => {
+        WorkspacesAction::Versions { name } => {
             let info = store.open(&name).await?.info().await?;
             print_versions(&info.versions, format)
         }
-        Action::Rollback { name, version } => {
+        WorkspacesAction::Rollback { name, version } => {
             let new_version = manager.rollback(&name, version.as_deref()).await?;
             print_version(&new_version, format)
         }
-        Action::Save { name } => {
+        WorkspacesAction::Save { name } => {
             let saved = manager.save(&name).await?;
             report_left_out(&saved);
             print_version(&saved.version, format)
         }
-        Action::Release { name } => {
+        WorkspacesAction::Release { name } => {
             let workspace = store.open(&name).await?;
             match workspace.holder().await? {
                 Some(holder) => workspace.release(&holder).await?,
@@ -163,7 +85,7 @@ pub(crate) async fn workspaces(choice: &Choice, args: WorkspacesArgs) -> Result<
             }
             Ok(0)
         }
-        Action::Rm { names } => {
+        WorkspacesAction::Rm { names } => {
             let remove = async |name: &String| manager.remove(name).await;
             Ok(remove_each(&names, remove, (ErrorKind::NotFound, "is no workspace")).await)
         }

@@ -15,8 +15,9 @@ type Suite = String;
 
 #[derive(Args)]
 pub(crate) struct ConformanceArgs {
-    /// Run only the checks whose names hold this text
-    pub(crate) filter: Option<String>,
+    /// Run only the checks whose names hold any of these texts
+    #[arg(value_name = "FILTER")]
+    pub(crate) filters: Vec<String>,
     /// The image to check with; it needs sh, bash, coreutils, grep, setsid and python3
     #[arg(long)]
     pub(crate) image: Option<String>,

@@ -7,6 +7,7 @@ mod commands;
 mod common;
 mod docker_engine;
 mod images;
+mod logging;
 mod manual;
 mod mcp;
 mod messages;

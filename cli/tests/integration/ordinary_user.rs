@@ -1,4 +1,4 @@
-//! The contract through `sandkit conformance`, without root.
+//! The parts of the contract that the absence of root can affect, through `sandkit conformance`.
 
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Output};
@@ -47,37 +47,42 @@ fn a_host_mount_that_goes_meanwhile_costs_no_snapshot() {
     assert!(machine.read("tries").len() > 2);
 }
 
-#[test]
-fn the_contract_holds_without_root() {
+/// Without root there is one user id, no cgroup, and a user namespace around whatever reads a sandbox's files.
+const AFFECTED_GROUPS: &str = "archives:: capabilities:: diff:: files:: isolation:: limits:: mounts:: snapshots:: users::";
+/// The reasons for which any backend may skip a check without root.
+const EXCUSES: [&str; 4] = ["_limit`", "`several_users`", "`memory_snapshot`", "requires none"];
+
+/// Runs those groups with more `arguments`. Every check must pass, or be skipped with an excuse.
+fn assert_contract_holds(arguments: &str, more_excuses: &[&str]) {
     let machine = ordinary_machine();
-    for words in [
-        "",
-        "--image image.tar",
-        "--image image.tar --backend bubblewrap?program=old-bwrap",
-        "--image image.tar --backend gvisor",
-    ] {
-        let command = machine.command(&format!("conformance --quick --json {words}"), None);
-        let report = json(without_root(command).unwrap().stdout);
-        for check in report["checks"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .filter(|check| check["result"] != "passed")
-        {
-            let may_skip = ["_limit`", "`several_users`", "`memory_snapshot`", "requires none"]
-                .iter()
-                .chain(if words.ends_with("gvisor") {
-                    &["`user`", "`terminal`", "host's kernel", "no extended attributes"][..]
-                } else {
-                    &[]
-                })
-                .any(|excuse| check["reason"].as_str().unwrap().contains(excuse));
-            assert!(check["result"] == "skipped" && may_skip, "{words}: {check}");
-        }
-        assert!(
-            report["passed"].as_u64().unwrap() > 120 && report["quick"] == true,
-            "{report}"
-        );
-        assert_eq!(machine.sandbox_folders(), 0);
+    let command = machine.command(&format!("conformance --quick --json {AFFECTED_GROUPS} {arguments}"), None);
+    let report = json(without_root(command).unwrap().stdout);
+    for check in report["checks"].as_array().unwrap() {
+        let reason = check["reason"].as_str().unwrap_or_default();
+        let is_excused = EXCUSES.iter().chain(more_excuses).any(|excuse| reason.contains(excuse));
+        assert!(check["result"] == "passed" || (check["result"] == "skipped" && is_excused), "{check}");
     }
+    assert!(report["passed"].as_u64().unwrap() > 45 && report["quick"] == true, "{report}");
+    assert_eq!(machine.sandbox_folders(), 0);
+}
+
+#[test]
+fn the_contract_holds_on_the_host_image() {
+    assert_contract_holds("", &[]);
+}
+
+#[test]
+fn the_contract_holds_on_an_image() {
+    assert_contract_holds("--image image.tar forks:: images:: lifetime:: pause:: secrets:: terminal:: trees::", &[]);
+}
+
+#[test]
+fn the_contract_holds_without_overlay_flags() {
+    assert_contract_holds("--image image.tar --backend bubblewrap?program=old-bwrap images::", &[]);
+}
+
+#[test]
+fn the_contract_holds_on_gvisor() {
+    let excuses = ["`user`", "`terminal`", "host's kernel", "no extended attributes"];
+    assert_contract_holds("--image image.tar --backend gvisor images:: lifetime:: pause::", &excuses);
 }

@@ -1,10 +1,8 @@
 //! `--verbose` and `SANDKIT_LOG`: what the diagnostic log holds, and what it must never hold.
 
-mod common;
-
 use std::process::{Command, Output};
 
-use common::{BACKENDS, Machine, test_image};
+use crate::common::{BACKENDS, Machine, test_image};
 
 fn run_command(machine: &Machine, backend: &str, flags: &str, script: &str) -> Command {
     let words = format!("run --backend {backend} --image {} {flags}", test_image());
