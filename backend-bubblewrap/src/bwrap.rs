@@ -6,17 +6,18 @@ use std::process::Command;
 
 use sandkit_core::{Error, ErrorKind, Result};
 
-const INSTALL: &str =
+const INSTALL_FIX: &str =
     "install it (`apt install bubblewrap`, `dnf install bubblewrap`), or name it: bubblewrap?program=PATH";
 
 pub(crate) struct Bwrap {
     pub(crate) path: PathBuf,
+    /// The major and minor numbers.
     version: (u32, u32),
 }
 
 impl Bwrap {
     pub(crate) fn find(chosen: Option<&str>) -> Result<Self> {
-        let unavailable = |message: String| Error::new(ErrorKind::Unavailable, message).with_fix(INSTALL);
+        let unavailable = |message: String| Error::new(ErrorKind::Unavailable, message).with_fix(INSTALL_FIX);
         let path = sandkit_host::find_program(chosen, "bwrap");
         let path =
             path.ok_or_else(|| unavailable("bubblewrap is not installed: there is no `bwrap` on PATH".into()))?;
@@ -24,6 +25,7 @@ impl Bwrap {
         let output = output.map_err(|cause| unavailable(format!("cannot run {}: {cause}", path.display())))?;
         let version = parse_version(&String::from_utf8_lossy(&output.stdout))
             .ok_or_else(|| unavailable(format!("{} does not report a version of bubblewrap", path.display())))?;
+        tracing::debug!(?path, ?version, "found bwrap");
         Ok(Self { path, version })
     }
 
@@ -35,18 +37,18 @@ impl Bwrap {
         self.version >= (0, 7)
     }
 
-    /// Turns a sandbox that ended while starting into the cause and the narrowest fix.
-    pub(crate) fn explain(&self, error: Error) -> Error {
+    /// Turns the error of a sandbox that ended while starting into its cause and the narrowest fix. Blocks.
+    pub(crate) fn explain_failed_start(&self, error: Error) -> Error {
         if error.kind() != ErrorKind::Gone || error.fix().is_some() {
             return error;
         }
-        let apparmor = std::fs::read("/proc/sys/kernel/apparmor_restrict_unprivileged_userns")
+        let apparmor_restricts = std::fs::read("/proc/sys/kernel/apparmor_restrict_unprivileged_userns")
             .is_ok_and(|value| value.starts_with(b"1"));
         let message = format!("bubblewrap could not start the sandbox: {}", error.message());
-        if sandkit_host::met_vanished_mount(&error) {
+        if sandkit_host::is_vanished_mount(&error) {
             return Error::new(ErrorKind::Unavailable, message).with_retry_safe(true);
         }
-        match fix_for(error.message(), &self.path, apparmor) {
+        match fix_for(sandkit_host::without_keeper_log(&error), &self.path, apparmor_restricts) {
             Some(fix) => Error::new(ErrorKind::Unavailable, message).with_fix(fix),
             None => Error::new(ErrorKind::Other, message),
         }
@@ -58,36 +60,33 @@ fn parse_version(text: &str) -> Option<(u32, u32)> {
     Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
 }
 
+/// The fix for the failure that bwrap's stderr, in `report`, describes. Every phrase of bwrap's that has a fix is here.
 fn fix_for(report: &str, bwrap: &Path, apparmor_restricts: bool) -> Option<String> {
-    let says = |phrases: &[&str]| phrases.iter().any(|phrase| report.contains(phrase));
-    let refused_namespace = says(&["new namespace", "user namespace"]);
-    Some(
-        if says(&["RTM_NEWADDR", "setting up uid map"]) || (refused_namespace && apparmor_restricts) {
-            format!(
-                "AppArmor restricts user namespaces here, as on Ubuntu 24.04. Allow them for bubblewrap alone: as root, write \
-             `abi <abi/4.0>, profile bwrap {} flags=(unconfined) {{ userns, }}` to /etc/apparmor.d/bwrap, and run \
-             `apparmor_parser -r /etc/apparmor.d/bwrap`",
-                bwrap.display()
-            )
-        } else if says(&["ENOSPC"]) {
-            "the host allows no more namespaces: raise the sysctl user.max_user_namespaces".into()
-        } else if refused_namespace {
-            "this process may not make user namespaces. In a container, start it with a seccomp profile that allows them \
+    let mentions = |phrases: &[&str]| phrases.iter().any(|phrase| report.contains(phrase));
+    let refused_namespace = mentions(&["new namespace", "user namespace"]);
+    let fix = if mentions(&["RTM_NEWADDR", "setting up uid map"]) || (refused_namespace && apparmor_restricts) {
+        return Some(format!(
+            "AppArmor restricts user namespaces here, as on Ubuntu 24.04. Allow them for bubblewrap alone: as root, \
+             write `abi <abi/4.0>, profile bwrap {} flags=(unconfined) {{ userns, }}` to /etc/apparmor.d/bwrap, and \
+             run `apparmor_parser -r /etc/apparmor.d/bwrap`",
+            bwrap.display()
+        ));
+    } else if mentions(&["ENOSPC"]) {
+        "the host allows no more namespaces: raise the sysctl user.max_user_namespaces"
+    } else if refused_namespace {
+        "this process may not make user namespaces. In a container, start it with a seccomp profile that allows them \
          (`--security-opt seccomp=unconfined` does); on a host, set the sysctl kernel.unprivileged_userns_clone=1"
-            .into()
-        } else if says(&["mount proc", "make / slave"]) {
-            "this container hides parts of /proc or forbids mounts: start it with `--security-opt systempaths=unconfined \
+    } else if mentions(&["mount proc", "make / slave"]) {
+        "this container hides parts of /proc or forbids mounts: start it with `--security-opt systempaths=unconfined \
          --security-opt apparmor=unconfined`"
-            .into()
-        } else if says(&["overlay"]) {
-            "an image needs Linux 5.11 or later, and SANDKIT_HOME on a local file system that is not itself an overlay"
-                .into()
-        } else if says(&["setuid"]) {
-            "use a bubblewrap that is not installed setuid".into()
-        } else {
-            return None;
-        },
-    )
+    } else if mentions(&["overlay"]) {
+        "an image needs Linux 5.11 or later, and SANDKIT_HOME on a local file system that is not itself an overlay"
+    } else if mentions(&["setuid"]) {
+        "use a bubblewrap that is not installed setuid"
+    } else {
+        return None;
+    };
+    Some(fix.to_owned())
 }
 
 impl fmt::Display for Bwrap {

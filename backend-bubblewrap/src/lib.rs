@@ -1,8 +1,12 @@
 //! The bubblewrap backend: Linux namespaces and a seccomp filter, with no daemon and no root.
 //!
 //! Most programs reach it as `sandkit::open("bubblewrap")`.
+//!
+//! Opening the backend finds `bwrap` (module `bwrap`). For each spawn, the module `launch` builds bwrap's
+//! command line, and sandkit-host has a keeper process run that command.
 
 #![cfg(target_os = "linux")]
+#![forbid(unsafe_code)]
 
 mod bwrap;
 mod launch;
@@ -13,7 +17,7 @@ use bwrap::Bwrap;
 use sandkit_core::driver::{BackendDriver, BackendFactory, Description, Settings, async_trait};
 use sandkit_core::internal::{Home, blocking};
 use sandkit_core::{Capability, Error, Isolation, Result};
-use sandkit_host::{Cgroups, Form, Launch, LocalBackend, LocalRuntime, Start, agent_capabilities};
+use sandkit_host::{Cgroups, Form, LocalBackend, LocalRuntime, RuntimePlan, SpawnContext, agent_capabilities};
 use sandkit_protocol::wire::Raw;
 
 /// Opens the backend named `bubblewrap`.
@@ -61,13 +65,14 @@ impl BackendFactory for Bubblewrap {
     }
 }
 
+/// What the backend can do on a host that lacks nothing.
 fn best_case() -> Description {
     use Capability::{CpuLimit, MemoryLimit, Mounts, PrivilegeEscalation, ProcessLimit, SeveralUsers};
-    let one_user = "bubblewrap maps a single user: set `user` for the whole sandbox, or use another backend";
+    let single_user_fix = "bubblewrap maps a single user: set `user` for the whole sandbox, or use another backend";
     let capabilities = agent_capabilities([Mounts, MemoryLimit, CpuLimit, ProcessLimit]);
     let capabilities = capabilities
-        .without(SeveralUsers, one_user)
-        .without(PrivilegeEscalation, one_user);
+        .without(SeveralUsers, single_user_fix)
+        .without(PrivilegeEscalation, single_user_fix);
     Description::new(Bwrap::NAME, Isolation::SharedKernel, capabilities)
 }
 
@@ -81,19 +86,19 @@ impl LocalRuntime for Bwrap {
         description
     }
 
-    fn image_form(&self) -> Form {
+    fn image_format(&self) -> Form {
         Form::Folder
     }
 
-    fn namespace_lender(&self) -> Vec<Raw> {
-        launch::lender(self, &[])
+    fn user_namespace_prefix(&self) -> Vec<Raw> {
+        launch::user_namespace_prefix(self, &[])
     }
 
-    fn plan(&self, start: Start) -> Result<Launch> {
-        launch::plan(self, start)
+    fn plan(&self, context: &SpawnContext) -> Result<RuntimePlan> {
+        launch::plan(self, context)
     }
 
     fn diagnose(&self, error: Error) -> Error {
-        self.explain(error)
+        self.explain_failed_start(error)
     }
 }

@@ -1,4 +1,4 @@
-//! What Firecracker needs of this host. Nothing here opens `/dev/kvm`.
+//! Finds and checks what Firecracker needs of this host. Nothing here opens `/dev/kvm`.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -11,13 +11,13 @@ use sandkit_host::{DiskTools, LocalRuntime, find_program};
 
 use crate::kernel::Kernel;
 
-const INSTALL: &str = "put the release's `firecracker` and `jailer` on PATH, or name one: firecracker?program=PATH";
+const INSTALL_FIX: &str = "put the release's `firecracker` and `jailer` on PATH, or name one: firecracker?program=PATH";
 
 #[derive(Debug)]
 pub(crate) struct Installation {
     pub(crate) program: PathBuf,
     pub(crate) version: String,
-    /// These two may be missing, since a running sandbox needs neither.
+    /// The jailer and the kernel may be missing, since a client of a running sandbox needs neither.
     pub(crate) jailer: Result<Option<PathBuf>>,
     pub(crate) kernel: Result<Kernel>,
     pub(crate) tools: DiskTools,
@@ -25,12 +25,12 @@ pub(crate) struct Installation {
     pub(crate) home: Home,
 }
 
-fn missing(what: impl Into<String>, fix: &str) -> Error {
-    Error::new(ErrorKind::Unavailable, what).with_fix(fix)
+fn unavailable(message: impl Into<String>, fix: &str) -> Error {
+    Error::new(ErrorKind::Unavailable, message).with_fix(fix)
 }
 
 impl Installation {
-    /// The error lists all that is missing.
+    /// Checks the host. The error lists everything that is missing, and not only the first thing.
     pub(crate) fn find(settings: &Settings, home: &Home) -> Result<Self> {
         let default_memory = settings.get("memory").map_or(Ok(ByteSize::gib(1)), str::parse)?;
         let checks_cpu = match settings.get("cpu_check") {
@@ -44,22 +44,22 @@ impl Installation {
             }
         };
         let cpu = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-        let kvm = if checks_cpu && cfg!(target_arch = "x86_64") {
+        let virtualisation = if checks_cpu && cfg!(target_arch = "x86_64") {
             require_virtualisation(&cpu)
         } else {
             Ok(())
-        }
-        .and_then(|()| require_kvm());
+        };
+        let kvm = virtualisation.and_then(|()| require_kvm());
         let chosen = settings
             .get("program")
             .map(str::to_owned)
             .or(std::env::var("SANDKIT_FIRECRACKER").ok());
-        let program = program(chosen.as_deref());
+        let program = find_firecracker(chosen.as_deref());
         let jailer = program
             .as_ref()
-            .map_or(Ok(None), |(path, _)| jailer(settings.get("jailer"), path));
+            .map_or(Ok(None), |(path, _)| find_jailer(settings.get("jailer"), path));
         let kernel = Kernel::find(settings.get("kernel"), home);
-        match (kvm, program, disk_tools()) {
+        match (kvm, program, find_disk_tools()) {
             (Ok(()), Ok((program, version)), Ok(tools)) => Ok(Self {
                 program,
                 version,
@@ -69,7 +69,7 @@ impl Installation {
                 default_memory,
                 home: home.clone(),
             }),
-            (kvm, program, tools) => Err(all_missing(
+            (kvm, program, tools) => Err(combine_errors(
                 [kvm.err(), program.err(), jailer.err(), kernel.err(), tools.err()]
                     .iter()
                     .flatten(),
@@ -77,21 +77,24 @@ impl Installation {
         }
     }
 
-    /// Fails unless a new sandbox has all that it needs, in folders that will do.
+    /// Fails unless a new sandbox has all that it needs, and the state folder's file system suits a VM.
     pub(crate) fn require_ready(&self) -> Result<()> {
-        let ((jailer, kernel), state) = (self.for_starting()?, self.home.state_folder(Self::NAME)?);
-        let link = tempfile::Builder::new().make_in(&state, |link| std::fs::hard_link(kernel.program(), link));
+        let (jailer, kernel) = self.jailer_and_kernel()?;
+        let state = self.home.state_folder(Self::NAME)?;
+        let link = tempfile::Builder::new().make_in(&state, |link| std::fs::hard_link(kernel.vmlinux(), link));
         if link.is_err_and(|cause| cause.kind() == std::io::ErrorKind::CrossesDevices) {
-            let fault = "the state and cache folders are on two file systems, so each start would copy the image";
-            return Err(missing(fault, "set SANDKIT_HOME"));
+            let message = "the state and cache folders are on two file systems, so each start would copy the image";
+            return Err(unavailable(message, "set SANDKIT_HOME"));
         }
-        if jailer.is_some() && statvfs(&state).is_ok_and(|found| found.f_flag.contains(StatVfsMountFlags::NODEV)) {
-            let fault = format!(
+        if jailer.is_some()
+            && statvfs(&state).is_ok_and(|file_system| file_system.f_flag.contains(StatVfsMountFlags::NODEV))
+        {
+            let message = format!(
                 "the jailer makes devices in {}, which is mounted `nodev`",
                 state.display()
             );
-            return Err(missing(
-                fault,
+            return Err(unavailable(
+                message,
                 "set SANDKIT_HOME to another folder, or do without: firecracker?jailer=none",
             ));
         }
@@ -99,24 +102,24 @@ impl Installation {
     }
 
     /// The jailer and the kernel, for a new sandbox.
-    pub(crate) fn for_starting(&self) -> Result<(Option<&Path>, &Kernel)> {
+    pub(crate) fn jailer_and_kernel(&self) -> Result<(Option<&Path>, &Kernel)> {
         match (&self.jailer, &self.kernel) {
             (Ok(jailer), Ok(kernel)) => Ok((jailer.as_deref(), kernel)),
-            (jailer, kernel) => Err(all_missing(
+            (jailer, kernel) => Err(combine_errors(
                 [jailer.as_ref().err(), kernel.as_ref().err()].into_iter().flatten(),
             )),
         }
     }
 }
 
-fn all_missing<'a>(faults: impl Iterator<Item = &'a Error>) -> Error {
-    let (causes, fixes): (Vec<_>, Vec<_>) = faults
-        .map(|fault| (fault.message(), fault.fix().unwrap_or_default()))
+fn combine_errors<'a>(errors: impl Iterator<Item = &'a Error>) -> Error {
+    let (causes, fixes): (Vec<_>, Vec<_>) = errors
+        .map(|error| (error.message(), error.fix().unwrap_or_default()))
         .unzip();
-    missing(causes.join("; "), &fixes.join("; "))
+    unavailable(causes.join("; "), &fixes.join("; "))
 }
 
-/// Some hosts have the device all the same, and may not survive its use.
+/// Some hosts have `/dev/kvm` though the CPU lacks virtualisation, and using the device may crash them.
 fn require_virtualisation(cpuinfo: &str) -> Result<()> {
     let mut flags = cpuinfo
         .lines()
@@ -125,7 +128,7 @@ fn require_virtualisation(cpuinfo: &str) -> Result<()> {
     if flags.any(|flag| flag == "vmx" || flag == "svm") {
         return Ok(());
     }
-    Err(missing(
+    Err(unavailable(
         "the CPU reports neither vmx nor svm",
         "turn virtualisation on, in the firmware or for this virtual machine",
     ))
@@ -133,70 +136,78 @@ fn require_virtualisation(cpuinfo: &str) -> Result<()> {
 
 fn require_kvm() -> Result<()> {
     access("/dev/kvm", Access::READ_OK | Access::WRITE_OK).map_err(|cause| match cause {
-        rustix::io::Errno::NOENT => missing("there is no /dev/kvm", "load the module kvm_intel or kvm_amd"),
-        _ => missing("this user may not use /dev/kvm", "join the group `kvm`"),
+        rustix::io::Errno::NOENT => unavailable("there is no /dev/kvm", "load the module kvm_intel or kvm_amd"),
+        _ => unavailable("this user may not use /dev/kvm", "join the group `kvm`"),
     })
 }
 
-/// Its path and its version.
-fn program(chosen: Option<&str>) -> Result<(PathBuf, String)> {
-    let program =
-        find_program(chosen, "firecracker").ok_or_else(|| missing("there is no `firecracker` on PATH", INSTALL))?;
-    let cannot_run = |cause| missing(format!("cannot run {}: {cause}", program.display()), INSTALL);
+/// The real path of `firecracker`, and its version.
+fn find_firecracker(chosen: Option<&str>) -> Result<(PathBuf, String)> {
+    let program = find_program(chosen, "firecracker")
+        .ok_or_else(|| unavailable("there is no `firecracker` on PATH", INSTALL_FIX))?;
+    let cannot_run = |cause| unavailable(format!("cannot run {}: {cause}", program.display()), INSTALL_FIX);
     // The jailer names its folder after the real file.
     let real = program.canonicalize().map_err(cannot_run)?;
-    let said = Command::new(&real)
+    let stdout = Command::new(&real)
         .arg("--version")
         .output()
         .map_err(cannot_run)?
         .stdout;
-    let version = String::from_utf8_lossy(&said)
+    let version = String::from_utf8_lossy(&stdout)
         .lines()
         .next()
         .filter(|line| line.starts_with("Firecracker v"))
         .map(str::to_owned);
     let version = version.ok_or_else(|| {
-        missing(
+        unavailable(
             format!("{} does not report a version of Firecracker", program.display()),
-            INSTALL,
+            INSTALL_FIX,
         )
     })?;
     Ok((real, version))
 }
 
-fn jailer(chosen: Option<&str>, firecracker: &Path) -> Result<Option<PathBuf>> {
+/// The jailer to use. Root must use one unless `chosen` is `none`, and no other user can.
+fn find_jailer(chosen: Option<&str>, firecracker: &Path) -> Result<Option<PathBuf>> {
     match (chosen, rustix::process::geteuid().is_root()) {
         (Some("none"), _) | (None, false) => return Ok(None),
-        (Some(_), false) => return Err(missing("the jailer needs root", "run as root, or leave `jailer` out")),
+        (Some(_), false) => {
+            return Err(unavailable(
+                "the jailer needs root",
+                "run as root, or leave `jailer` out",
+            ));
+        }
         (_, true) => {}
     }
-    // A release names them `firecracker-VERSION-ARCH` and `jailer-VERSION-ARCH`.
+    // A release names the programs `firecracker-VERSION-ARCH` and `jailer-VERSION-ARCH`.
     let name = firecracker
         .file_name()
         .unwrap_or_default()
         .to_string_lossy()
         .replacen("firecracker", "jailer", 1);
-    let beside = Some(firecracker.with_file_name(name)).filter(|beside| beside != firecracker && beside.is_file());
-    let found = beside
-        .filter(|_| chosen.is_none())
-        .or_else(|| find_program(chosen, "jailer"));
+    let sibling = firecracker.with_file_name(name);
+    let found = if chosen.is_none() && sibling != firecracker && sibling.is_file() {
+        Some(sibling)
+    } else {
+        find_program(chosen, "jailer")
+    };
     let fix = "put it beside `firecracker`, or do without: firecracker?jailer=none";
     found
         .filter(|jailer| jailer.is_file())
         .map(Some)
-        .ok_or_else(|| missing("there is no `jailer`, which root must use", fix))
+        .ok_or_else(|| unavailable("there is no `jailer`, which root must use", fix))
 }
 
-fn disk_tools() -> Result<DiskTools> {
+fn find_disk_tools() -> Result<DiskTools> {
     // An ordinary user's PATH lacks these folders.
     let find = |name| {
-        let usual = ["/usr/sbin", "/sbin"]
+        let in_sbin = ["/usr/sbin", "/sbin"]
             .into_iter()
             .map(|folder| Path::new(folder).join(name))
             .find(|path| path.is_file());
         find_program(None, name)
-            .or(usual)
-            .ok_or_else(|| missing(format!("there is no `{name}`"), "install e2fsprogs"))
+            .or(in_sbin)
+            .ok_or_else(|| unavailable(format!("there is no `{name}`"), "install e2fsprogs"))
     };
     Ok(DiskTools {
         mke2fs: find("mke2fs")?,

@@ -1,224 +1,270 @@
-//! Turns a spec into a machine.
+//! Plans a sandbox on Firecracker: the VM's size, its files, and the API calls that start it.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use sandkit_core::{ByteSize, Error, ErrorKind, Limits, Result};
-use sandkit_host::{Launch, MemoryTerms, Start};
-use sandkit_protocol::machine::{API_SOCKET, Booted, Furnishing, IMAGE_DISK, MEMORY, Machine, OWN_DISK, STATE};
+use sandkit_host::{
+    CgroupPlan, CpuLimitOnRestore, GuestKernel, MemorySnapshotConfig, RuntimePlan, SavedMemory, SpawnContext,
+};
+use sandkit_protocol::machine::{
+    API_SOCKET, ApiCall, Booted, Furnishing, IMAGE_DISK, MEMORY, Machine, OWN_DISK, STATE,
+};
 use sandkit_protocol::plan::{Content, Transport};
 use sandkit_protocol::wire::Raw;
 
-use crate::api::{self, Size};
+use crate::api::{self, VmSize};
 use crate::installation::Installation;
 use crate::kernel::{Kernel, fingerprint};
 
-/// The cache of machines that have only booted.
-pub(crate) const BOOTED: &str = "booted-v1";
-/// The jailer's name for every machine, since each has a folder of its own.
-const JAIL_ID: &str = "vm";
-const MAX_CPUS: u8 = 32;
-/// What the guest's kernel gets besides the limit, with a 32nd of that for its page tables.
-const KERNEL_MEMORY_MIB: u64 = 96;
-/// It is sparse.
+/// The cache of boot snapshots: VMs that were saved right after booting, which later spawns load.
+pub(crate) const BOOT_SNAPSHOT_CACHE: &str = "booted-v1";
+/// The size of the writable disk, which is a sparse file.
 pub(crate) const DEFAULT_DISK: ByteSize = ByteSize::gib(32);
-const PATIENCE: Duration = Duration::from_secs(120);
+/// The id that the jailer gets. Every VM can have the same id, since each has a chroot base of its own.
+const JAIL_ID: &str = "vm";
+/// Each jailed VMM runs as a random uid from here up, far from any real user's.
+const FIRST_JAIL_UID: u32 = 0x6000_0000;
+const JAIL_UID_COUNT: u32 = 1 << 28;
+const MAX_CPUS: u8 = 32;
+/// What the guest's kernel gets besides the memory limit.
+const KERNEL_MEMORY_MIB: u64 = 96;
+/// The guest's kernel also gets one part in this many of the limit, for its page tables.
+const PAGE_TABLE_RATIO: u64 = 32;
+/// How long the VMM and the guest may take to answer.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(120);
 const CPU_PERIOD_MICROS: f64 = 100_000.0;
-/// Each jailed monitor becomes a random user from here up, far from any that exists.
-const FIRST_JAIL_USER: u32 = 0x6000_0000;
 
-pub(crate) fn plan(installed: &Installation, mut start: Start) -> Result<Launch> {
-    let image = start.image().map(Path::to_owned).ok_or_else(|| {
-        Error::new(
-            ErrorKind::Unsupported,
-            "Firecracker has no default image, and cannot run `host`",
-        )
-        .with_fix("name an image, such as python:3.12")
-    })?;
-    let (jailer, kernel) = installed.for_starting()?;
-    let terms = MemoryTerms::new(installed.version.clone(), None, None);
-    let (saved, limits) = (start.take_memory(&terms, true)?, start.info.limits.clone());
-    // Saved processes stay in a machine of the size that they had.
-    let defaults = saved.as_ref().map_or_else(
-        || defaults(installed, &limits),
-        |saved| saved.source.default_limits.clone(),
-    );
-    let memory = limits.memory.or(defaults.memory).unwrap_or(installed.default_memory);
-    start.info.default_limits = defaults;
-    let (size, disk) = (size(&limits, memory)?, limits.disk.unwrap_or(DEFAULT_DISK));
-
-    // As the jailer lays it out.
-    let folder = Path::new(installed.program.file_name().unwrap_or_default())
-        .join(JAIL_ID)
-        .join("root");
-    let mut contents: Vec<_> = folder
-        .ancestors()
-        .take(3)
-        .map(|folder| Content::Folder(Raw::os(folder)))
-        .collect();
-    contents.reverse();
-    let place = |name: &str| Raw::os(folder.join(name));
-    let mut link = |name: &str, source: &Path| {
-        contents.push(if name == OWN_DISK {
-            Content::Duplicate
-        } else {
-            Content::Copy
-        }(place(name), Raw::os(source)));
+pub(crate) fn plan(installation: &Installation, context: &SpawnContext) -> Result<RuntimePlan> {
+    let Some(image) = context.image() else {
+        let message = "Firecracker has no default image, and cannot run `host`";
+        return Err(Error::new(ErrorKind::Unsupported, message).with_fix("name an image, such as python:3.12"));
     };
-    let (mut calls, mut cached) = (api::load(), None);
-    if let Some(saved) = &saved {
-        saved.files.iter().for_each(|(name, source)| link(name, source));
-    } else {
-        let (initramfs, booted) = booted(installed, kernel, &image, size, disk)?;
-        link(IMAGE_DISK, &image);
-        if [STATE, MEMORY].iter().all(|name| booted.join(name).exists()) {
-            [STATE, MEMORY]
-                .into_iter()
-                .for_each(|name| link(name, &booted.join(name)));
-            cached = Some(Booted::Load(Raw::os(booted)));
-        } else {
-            // Its removal may have been cut short.
-            std::fs::remove_dir_all(&booted).ok();
-            link(api::KERNEL, &kernel.program());
-            link(api::INITRAMFS, &initramfs);
-            (calls, cached) = (api::boot(size), Some(Booted::KeepAs(Raw::os(booted))));
-        }
-    }
-    let owner = jailer
-        .map(|_| getrandom::u32().map(|random| FIRST_JAIL_USER + (random >> 4)))
-        .transpose();
-    let owner =
-        owner.map_err(|cause| Error::new(ErrorKind::Other, format!("the system gave no random bytes: {cause}")))?;
-    let restore = start.root().restore.filter(|_| saved.is_none());
-    let machine = Machine {
-        format: saved
-            .is_none()
-            .then(|| format_command(installed, place(OWN_DISK), disk)),
-        folder: Raw::os(&folder),
-        owner,
-        start: calls,
+    let (jailer, kernel) = installation.jailer_and_kernel()?;
+    let memory_config = MemorySnapshotConfig::new(installation.version.clone(), None, None);
+    let saved_memory = context.saved_memory(&memory_config, CpuLimitOnRestore::Fixed)?;
+
+    let limits = &context.info.limits;
+    let default_limits = match saved_memory {
+        // Saved processes stay in a VM of the size that they had.
+        Some(saved) => saved.source.default_limits.clone(),
+        None => default_limits(installation, limits),
+    };
+    let memory = limits
+        .memory
+        .or(default_limits.memory)
+        .unwrap_or(installation.default_memory);
+    let size = vm_size(limits, memory)?;
+    let disk_size = limits.disk.unwrap_or(DEFAULT_DISK);
+
+    let vmm_folder = vmm_folder(installation);
+    let source = match saved_memory {
+        Some(saved) => VmSource::clone_of(saved),
+        None => VmSource::fresh(installation, kernel, image, size, disk_size)?,
+    };
+    let jail = jailer.map(Jail::with_random_uid).transpose()?;
+    // A clone's writable disk is a copy of its source's, so the disk needs neither formatting nor a layer.
+    let (format_disk, layer) = match saved_memory {
+        Some(_) => (None, None),
+        None => (
+            Some(format_command(installation, &vmm_folder.join(OWN_DISK), disk_size)),
+            context.restore_options(None),
+        ),
+    };
+    let vm = Machine {
+        folder: Raw::os(&vmm_folder),
+        owner: jail.as_ref().map(|jail| jail.uid),
+        format: format_disk,
+        start: source.start_calls,
         save: api::save(),
         resume: api::resume(),
-        booted: cached,
-        patience: PATIENCE,
+        booted: source.boot_snapshot,
+        patience: ANSWER_TIMEOUT,
         furnishing: Furnishing {
-            limits: cgroup_settings(&limits, memory),
+            limits: guest_cgroup_settings(limits, memory),
             shared_memory: memory.as_u64() / 2,
-            restore,
+            restore: layer,
         },
     };
-    let (argv, confinement) = (
-        command_line(installed, &start.folder, jailer.zip(owner)),
-        start.confinement(false)?,
-    );
-    let mut launch = start.launch(argv, confinement)?;
-    let plan = &mut launch.plan;
-    (plan.contents, plan.transport, plan.machine) = (contents, Transport::Vsock, Some(machine));
-    // The guest's own kernel enforces the limits.
-    (plan.cgroups, plan.oom_counter) = (Vec::new(), None);
-    (launch.record.disk, launch.record.memory) = (None, Some(terms));
-    Ok(launch)
-}
-
-/// A machine always has a size, whatever the spec sets.
-fn defaults(installed: &Installation, set: &Limits) -> Limits {
-    let mut defaults = Limits::default();
-    defaults.memory = set.memory.is_none().then_some(installed.default_memory);
-    defaults.cpus = set.cpus.is_none().then_some(1.0);
-    defaults.disk = set.disk.is_none().then_some(DEFAULT_DISK);
-    defaults
-}
-
-fn size(limits: &Limits, memory: ByteSize) -> Result<Size> {
-    let wanted = limits.cpus.unwrap_or(1.0);
-    let cpus = (1..=MAX_CPUS).find(|cpus| f64::from(*cpus) >= wanted).ok_or_else(|| {
-        Error::new(
-            ErrorKind::Unsupported,
-            format!("`cpus` is {wanted}, and Firecracker has at most {MAX_CPUS}"),
-        )
-        .with_fix("lower it")
-    })?;
-    let mib = memory.as_u64().div_ceil(1 << 20);
-    Ok(Size {
-        cpus,
-        memory_mib: (mib + mib / 32 + KERNEL_MEMORY_MIB)
-            .next_multiple_of(2)
-            .try_into()
-            .unwrap_or(isize::MAX),
+    Ok(RuntimePlan {
+        contents: contents(&vmm_folder, &source.files),
+        // The guest's own kernel enforces the limits.
+        cgroups: CgroupPlan::default(),
+        argv: command_line(installation, &context.folder, jail),
+        transport: Transport::Vsock,
+        checkpoint_commands: None,
+        vm: Some(vm),
+        confinement: context.confinement(GuestKernel::Linux)?,
+        disk: None,
+        memory_snapshots: Some(memory_config),
+        default_limits,
     })
 }
 
-/// The initramfs, and where a machine that has booted from it with these devices is kept.
-fn booted(
-    installed: &Installation,
-    kernel: &Kernel,
-    image: &Path,
-    size: Size,
-    disk: ByteSize,
-) -> Result<(PathBuf, PathBuf)> {
-    let cache = installed.home.cache_folder(BOOTED)?;
-    let find = || {
-        let initramfs = kernel.initramfs()?;
-        // A saved machine suits only the CPU and the host kernel that it ran on.
-        let host = std::fs::read_to_string("/proc/sys/kernel/osrelease")?;
-        let cpu = std::fs::read_to_string("/proc/cpuinfo")?
-            .lines()
-            .find(|line| line.starts_with("flags") || line.starts_with("Features"))
-            .map(str::to_owned);
-        let key = fingerprint(
-            &[&installed.program, &initramfs, image],
-            (api::boot(size), disk, host, cpu),
-        )?;
-        Ok((initramfs, cache.join(key)))
-    };
-    find().map_err(|cause| Error::io("cannot prepare the guest's kernel", cause))
+/// What a VM starts from: saved memory, a boot snapshot, or a kernel.
+struct VmSource {
+    /// Each file's name in the VMM's folder, and its source.
+    files: Vec<(String, PathBuf)>,
+    start_calls: Vec<ApiCall>,
+    boot_snapshot: Option<Booted>,
 }
 
-fn format_command(installed: &Installation, disk: Raw, size: ByteSize) -> Vec<Raw> {
-    // Nothing has to survive a crash of the guest.
+impl VmSource {
+    fn clone_of(saved: &SavedMemory) -> Self {
+        Self {
+            files: saved.files.clone(),
+            start_calls: api::load(),
+            boot_snapshot: None,
+        }
+    }
+
+    /// Loads the boot snapshot for these devices if there is one. Otherwise boots, and has the keeper save one.
+    fn fresh(
+        installation: &Installation,
+        kernel: &Kernel,
+        image: &Path,
+        size: VmSize,
+        disk_size: ByteSize,
+    ) -> Result<Self> {
+        let cache = installation.home.cache_folder(BOOT_SNAPSHOT_CACHE)?;
+        let cannot_prepare = |cause| Error::io("cannot prepare the guest's kernel", cause);
+        let initramfs = kernel.initramfs().map_err(cannot_prepare)?;
+        let key = boot_snapshot_key(&[&installation.program, &initramfs, image], size, disk_size);
+        let snapshot = cache.join(key.map_err(cannot_prepare)?);
+
+        let mut files = vec![(IMAGE_DISK.to_owned(), image.to_owned())];
+        let snapshot_files = [STATE, MEMORY].map(|name| (name.to_owned(), snapshot.join(name)));
+        if snapshot_files.iter().all(|(_, path)| path.exists()) {
+            tracing::debug!(?snapshot, "the VM will be loaded from a boot snapshot");
+            files.extend(snapshot_files);
+            return Ok(Self {
+                files,
+                start_calls: api::load(),
+                boot_snapshot: Some(Booted::Load(Raw::os(snapshot))),
+            });
+        }
+        tracing::debug!(kernel = ?kernel.name, "the VM will boot, since there is no boot snapshot for it");
+        // An interrupted removal may have left half a snapshot. Usually there is no such folder.
+        std::fs::remove_dir_all(&snapshot).ok();
+        files.push((api::KERNEL.to_owned(), kernel.vmlinux()));
+        files.push((api::INITRAMFS.to_owned(), initramfs));
+        Ok(Self {
+            files,
+            start_calls: api::boot(size),
+            boot_snapshot: Some(Booted::KeepAs(Raw::os(snapshot))),
+        })
+    }
+}
+
+/// A saved VM suits only the same `files` and devices, on the same CPU and host kernel.
+fn boot_snapshot_key(files: &[&Path], size: VmSize, disk_size: ByteSize) -> std::io::Result<String> {
+    let host_kernel = std::fs::read_to_string("/proc/sys/kernel/osrelease")?;
+    let cpuinfo = std::fs::read_to_string("/proc/cpuinfo")?;
+    let cpu_features = cpuinfo
+        .lines()
+        .find(|line| line.starts_with("flags") || line.starts_with("Features"));
+    fingerprint(files, (api::boot(size), disk_size, host_kernel, cpu_features))
+}
+
+/// The jailer, and the uid and gid as which it runs the VMM.
+struct Jail<'a> {
+    jailer: &'a Path,
+    uid: u32,
+}
+
+impl<'a> Jail<'a> {
+    fn with_random_uid(jailer: &'a Path) -> Result<Self> {
+        let random = getrandom::u32()
+            .map_err(|cause| Error::new(ErrorKind::Other, format!("the system gave no random bytes: {cause}")))?;
+        let uid = FIRST_JAIL_UID + random % JAIL_UID_COUNT;
+        Ok(Self { jailer, uid })
+    }
+}
+
+/// The VMM's folder in the sandbox's folder. It is where the jailer makes its chroot, with or without a jailer.
+fn vmm_folder(installation: &Installation) -> PathBuf {
+    let program_name = installation.program.file_name().unwrap_or_default();
+    Path::new(program_name).join(JAIL_ID).join("root")
+}
+
+/// The VMM's folder with its parents, and the `files` in it.
+fn contents(vmm_folder: &Path, files: &[(String, PathBuf)]) -> Vec<Content> {
+    let mut contents = Vec::new();
+    let mut folder = PathBuf::new();
+    for component in vmm_folder.components() {
+        folder.push(component);
+        contents.push(Content::Folder(Raw::os(&folder)));
+    }
+    for (name, source) in files {
+        let target = Raw::os(vmm_folder.join(name));
+        // The VM writes to its own disk, so that one file cannot be a hard link.
+        contents.push(if name == OWN_DISK {
+            Content::Duplicate(target, Raw::os(source))
+        } else {
+            Content::Copy(target, Raw::os(source))
+        });
+    }
+    contents
+}
+
+/// A VM always has a size, so it has a default for each of these limits that `requested` leaves out.
+fn default_limits(installation: &Installation, requested: &Limits) -> Limits {
+    let mut defaults = Limits::default();
+    defaults.memory = requested.memory.is_none().then_some(installation.default_memory);
+    defaults.cpus = requested.cpus.is_none().then_some(1.0);
+    defaults.disk = requested.disk.is_none().then_some(DEFAULT_DISK);
+    defaults
+}
+
+fn vm_size(limits: &Limits, memory: ByteSize) -> Result<VmSize> {
+    let requested = limits.cpus.unwrap_or(1.0);
+    let Some(cpus) = (1..=MAX_CPUS).find(|cpus| f64::from(*cpus) >= requested) else {
+        let message = format!("`cpus` is {requested}, and Firecracker has at most {MAX_CPUS}");
+        return Err(Error::new(ErrorKind::Unsupported, message).with_fix("lower it"));
+    };
+    let workload_mib = memory.as_u64().div_ceil(1 << 20);
+    let total_mib = (workload_mib + workload_mib / PAGE_TABLE_RATIO + KERNEL_MEMORY_MIB).next_multiple_of(2);
+    Ok(VmSize {
+        cpus,
+        memory_mib: total_mib.try_into().unwrap_or(isize::MAX),
+    })
+}
+
+fn format_command(installation: &Installation, disk: &Path, size: ByteSize) -> Vec<Raw> {
+    // The file system has no journal and no backup superblocks, since nothing has to survive a crash of the guest.
     let options = "-q -t ext4 -b 4096 -m 0 -i 16384 -O ^has_journal,^resize_inode,sparse_super2 \
                    -E lazy_itable_init=1,nodiscard,num_backup_sb=0";
-    [Raw::os(&installed.tools.mke2fs)]
-        .into_iter()
-        .chain(options.split(' ').map(Raw::os))
-        .chain([disk, Raw::os(format!("{}k", size.as_u64() >> 10))])
-        .collect()
+    let mut argv = vec![Raw::os(&installation.tools.mke2fs)];
+    argv.extend(options.split(' ').map(Raw::os));
+    argv.push(Raw::os(disk));
+    argv.push(Raw::os(format!("{}k", size.as_u64() / 1024)));
+    argv
 }
 
-fn cgroup_settings(limits: &Limits, memory: ByteSize) -> Vec<(String, String)> {
-    let settings = [
-        ("memory.max", Some(memory.as_u64().to_string())),
-        (
-            "cpu.max",
-            limits
-                .cpus
-                .map(|cores| format!("{:.0} {CPU_PERIOD_MICROS}", cores * CPU_PERIOD_MICROS)),
-        ),
-        ("pids.max", limits.pids.map(|limit| limit.to_string())),
-    ];
+/// The files and values of the workload's cgroup, in the guest's own kernel.
+fn guest_cgroup_settings(limits: &Limits, memory: ByteSize) -> Vec<(String, String)> {
+    let mut settings = vec![("memory.max".to_owned(), memory.as_u64().to_string())];
+    if let Some(cores) = limits.cpus {
+        let quota = format!("{:.0} {CPU_PERIOD_MICROS}", cores * CPU_PERIOD_MICROS);
+        settings.push(("cpu.max".to_owned(), quota));
+    }
+    if let Some(pids) = limits.pids {
+        settings.push(("pids.max".to_owned(), pids.to_string()));
+    }
     settings
-        .into_iter()
-        .filter_map(|(file, value)| Some((file.to_owned(), value?)))
-        .collect()
 }
 
-fn command_line(installed: &Installation, folder: &Path, jail: Option<(&Path, u32)>) -> Vec<Raw> {
+fn command_line(installation: &Installation, sandbox_folder: &Path, jail: Option<Jail>) -> Vec<Raw> {
     let mut argv = Vec::new();
-    match jail.map(|(jailer, id)| (jailer, id.to_string())) {
-        Some((jailer, id)) => {
-            argv.extend(
-                [
-                    jailer,
-                    "--exec-file".as_ref(),
-                    &installed.program,
-                    "--chroot-base-dir".as_ref(),
-                    folder,
-                ]
-                .map(Raw::os),
-            );
-            argv.extend(["--id", JAIL_ID, "--uid", &id, "--gid", &id, "--"].map(Raw::os));
+    match jail {
+        Some(Jail { jailer, uid }) => {
+            let uid = uid.to_string();
+            argv.push(Raw::os(jailer));
+            argv.extend([Raw::os("--exec-file"), Raw::os(&installation.program)]);
+            argv.extend([Raw::os("--chroot-base-dir"), Raw::os(sandbox_folder)]);
+            argv.extend(["--id", JAIL_ID, "--uid", &uid, "--gid", &uid, "--"].map(Raw::os));
         }
-        None => argv.push(Raw::os(&installed.program)),
+        None => argv.push(Raw::os(&installation.program)),
     }
     argv.extend(["--api-sock", API_SOCKET, "--level", "Error"].map(Raw::os));
     argv

@@ -1,8 +1,13 @@
 //! The Firecracker backend: a virtual machine for each sandbox, with the agent as its first process.
 //!
 //! Most programs reach it as `sandkit::open("firecracker")`.
+//!
+//! Opening the backend checks the host (module `installation`) and finds the guest's `kernel`. For each
+//! spawn, `launch` plans the VM's files and the `api` calls that boot or load it, and sandkit-host has a
+//! keeper process run the VMM and make those calls.
 
 #![cfg(target_os = "linux")]
+#![forbid(unsafe_code)]
 
 mod api;
 mod installation;
@@ -16,7 +21,7 @@ use installation::Installation;
 use sandkit_core::driver::{BackendDriver, BackendFactory, Description, Settings, async_trait};
 use sandkit_core::internal::{Home, blocking};
 use sandkit_core::{Capability, Error, ErrorKind, Isolation, Result};
-use sandkit_host::{Cgroups, Form, Launch, LocalBackend, LocalRuntime, Start, agent_capabilities};
+use sandkit_host::{Cgroups, Form, LocalBackend, LocalRuntime, RuntimePlan, SpawnContext, agent_capabilities};
 
 /// Opens the backend named `firecracker`.
 ///
@@ -38,7 +43,7 @@ impl Firecracker {
         Self
     }
 
-    /// Makes the kernel in a Debian package, or an ELF one, the default one in `home`, and returns its version.
+    /// Makes the kernel in a Debian package, or an ELF kernel, the default in `home`. Returns the kernel's version.
     #[doc(hidden)]
     pub async fn prepare_kernel(package: impl Into<PathBuf>, home: Home) -> Result<String> {
         let package = package.into();
@@ -73,11 +78,12 @@ impl BackendFactory for Firecracker {
     }
 }
 
+/// What the backend can do on a host that lacks nothing.
 fn best_case() -> Description {
     use Capability::{
         CpuLimit, DiskLimit, MemoryLimit, MemorySnapshot, Mounts, PrivilegeEscalation, ProcessLimit, SeveralUsers,
     };
-    let own = [
+    let backend_specific = [
         SeveralUsers,
         PrivilegeEscalation,
         MemorySnapshot,
@@ -86,8 +92,8 @@ fn best_case() -> Description {
         ProcessLimit,
         DiskLimit,
     ];
-    let capabilities =
-        agent_capabilities(own).without(Mounts, "Firecracker shares no folder with its guest: upload the files");
+    let capabilities = agent_capabilities(backend_specific)
+        .without(Mounts, "Firecracker shares no folder with its guest: upload the files");
     Description::new(Installation::NAME, Isolation::VirtualMachine, capabilities)
 }
 
@@ -106,7 +112,7 @@ impl LocalRuntime for Installation {
                 launch::DEFAULT_DISK
             ),
         );
-        if let Ok((jailer, kernel)) = self.for_starting() {
+        if let Ok((jailer, kernel)) = self.jailer_and_kernel() {
             detail(
                 "jailer",
                 jailer.map_or("not in use".into(), |jailer| jailer.display().to_string()),
@@ -116,20 +122,20 @@ impl LocalRuntime for Installation {
         description
     }
 
-    fn image_form(&self) -> Form {
+    fn image_format(&self) -> Form {
         Form::Disk(self.tools.clone())
     }
 
-    fn can_start(&self) -> Result<()> {
+    fn check_can_spawn(&self) -> Result<()> {
         self.require_ready()
     }
 
-    fn plan(&self, start: Start) -> Result<Launch> {
-        launch::plan(self, start)
+    fn plan(&self, context: &SpawnContext) -> Result<RuntimePlan> {
+        launch::plan(self, context)
     }
 
     fn prune(&self) -> Result<()> {
-        let folder = self.home.cache_folder(launch::BOOTED)?;
+        let folder = self.home.cache_folder(launch::BOOT_SNAPSHOT_CACHE)?;
         std::fs::remove_dir_all(&folder)
             .map_err(|cause| Error::io(format_args!("cannot remove {}", folder.display()), cause))
     }

@@ -3,41 +3,43 @@
 use std::path::Path;
 
 use sandkit_core::{Error, ErrorKind, Result};
-use sandkit_host::{AGENT, Bind, ROOT_CAPABILITIES, Start, shared_memory};
+use sandkit_host::{AGENT_PATH, Bind, ROOT_CAPABILITIES, SpawnContext, shared_memory_size};
+use sandkit_protocol::Role;
 use serde_json::{Value, json};
 
-/// The agent sets the sandbox up with these, and keeps only the last. No command gets them.
-const LENT_CAPABILITIES: [&str; 3] = ["SYS_ADMIN", "SETPCAP", "SYS_PTRACE"];
+/// The agent sets the sandbox up with these, and keeps only `SYS_PTRACE`. No command gets them.
+const SETUP_CAPABILITIES: [&str; 3] = ["SYS_ADMIN", "SETPCAP", "SYS_PTRACE"];
 const MAX_OPEN_FILES: u64 = 1 << 20;
 
-/// `agent` is the agent's program on the host.
-pub(crate) fn config(start: &Start, agent: &Path) -> Result<String> {
+/// The text of `config.json`. `agent` is the path of the agent's program on the host.
+pub(crate) fn config(context: &SpawnContext, agent: &Path) -> Result<String> {
     let capabilities: Vec<_> = ROOT_CAPABILITIES
         .iter()
-        .chain(&LENT_CAPABILITIES)
+        .chain(&SETUP_CAPABILITIES)
         .map(|name| format!("CAP_{name}"))
         .collect();
+    let shm_size = format!("size={}", shared_memory_size(&context.spec));
     let mut mounts = vec![
-        json!({ "destination": "/dev/shm", "type": "tmpfs", "options": ["mode=1777", format!("size={}", shared_memory(&start.spec))] }),
-        bind(&Bind {
+        json!({ "destination": "/dev/shm", "type": "tmpfs", "options": ["mode=1777", shm_size] }),
+        oci_mount(&Bind {
             host: Some(agent.to_owned()),
-            guest: AGENT.into(),
+            guest: AGENT_PATH.into(),
             writable: false,
         })?,
     ];
-    for mount in &start.layout.binds {
-        mounts.push(bind(mount)?);
+    for mount in &context.layout.binds {
+        mounts.push(oci_mount(mount)?);
     }
     let namespaces = ["pid", "network", "ipc", "uts", "mount"].map(|kind| json!({ "type": kind }));
     let config = json!({
         "ociVersion": "1.0.2",
         "hostname": "sandbox",
-        "root": { "path": text(start.root().target.as_path())? },
+        "root": { "path": utf8_path(&context.root_folder())? },
         "process": {
-            "args": [AGENT, "tunnelled"],
+            "args": [AGENT_PATH, Role::TunnelAgent.argument()],
             "cwd": "/",
             "user": { "uid": 0, "gid": 0 },
-            "noNewPrivileges": !start.info.privilege_escalation,
+            "noNewPrivileges": !context.info.privilege_escalation,
             "capabilities": { "bounding": capabilities, "effective": capabilities, "permitted": capabilities },
             "rlimits": [{ "type": "RLIMIT_NOFILE", "soft": MAX_OPEN_FILES, "hard": MAX_OPEN_FILES }],
         },
@@ -47,17 +49,17 @@ pub(crate) fn config(start: &Start, agent: &Path) -> Result<String> {
     Ok(config.to_string())
 }
 
-fn bind(Bind { host, guest, writable }: &Bind) -> Result<Value> {
+fn oci_mount(Bind { host, guest, writable }: &Bind) -> Result<Value> {
     Ok(match host {
         Some(host) => {
             let options = ["rbind", if *writable { "rw" } else { "ro" }];
-            json!({ "destination": text(guest)?, "type": "bind", "source": text(host)?, "options": options })
+            json!({ "destination": utf8_path(guest)?, "type": "bind", "source": utf8_path(host)?, "options": options })
         }
-        None => json!({ "destination": text(guest)?, "type": "tmpfs", "options": ["ro", "mode=755"] }),
+        None => json!({ "destination": utf8_path(guest)?, "type": "tmpfs", "options": ["ro", "mode=755"] }),
     })
 }
 
-fn text(path: &Path) -> Result<&str> {
+fn utf8_path(path: &Path) -> Result<&str> {
     path.to_str().ok_or_else(|| {
         Error::new(
             ErrorKind::Unsupported,

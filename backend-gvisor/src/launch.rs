@@ -1,90 +1,167 @@
-//! Turns a spec into the commands that run, save and restore a sandbox.
+//! Plans a sandbox on gVisor: its files, and the commands that run, save and restore it.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use sandkit_core::{Error, ErrorKind, Result};
-use sandkit_host::{Launch, MemoryTerms, Start};
+use sandkit_core::{Error, ErrorKind, Limits, Result};
+use sandkit_host::{
+    CpuLimitOnRestore, GuestKernel, MemorySnapshotConfig, RuntimePlan, SavedMemory, SoleOwner, SpawnContext,
+};
+use sandkit_protocol::layer::Restore;
 use sandkit_protocol::plan::{CHECKPOINT, Checkpoints, Content, Root, Transport};
 use sandkit_protocol::wire::Raw;
 
 use crate::bundle;
-use crate::runsc::{Runsc, STATE};
+use crate::runsc::{Runsc, STATE_FOLDER};
 
-/// The agent's program, in the sandbox's folder. Saved memory needs the very one that it ran.
-const AGENT_COPY: &str = "agent";
-/// Added to a memory limit for gVisor's own kernel, so that the workload gets what it was promised.
-const KERNEL_MEMORY: u64 = 96 << 20;
-/// What a hog may take on top of that before it is dead, and so where the host ends the whole sandbox.
-const MEMORY_MARGIN: u64 = 256 << 20;
+/// The agent's program, in the sandbox's folder. Saved memory can be restored only with the very program that ran.
+const AGENT_FILE: &str = "agent";
+/// Added to a memory limit for gVisor's own kernel, so that the workload gets the whole limit.
+const KERNEL_MEMORY_BYTES: u64 = 96 << 20;
+/// How far a process may overshoot the limit before it is killed. Beyond that, the host's OOM killer ends the sandbox.
+const MEMORY_MARGIN_BYTES: u64 = 256 << 20;
 
-pub(crate) fn plan(runsc: &Runsc, mut start: Start) -> Result<Launch> {
-    if !runsc.is_root {
-        start.sole_owner = Some((0, 0));
-        if start.account().map(|account| (account.uid, account.gid))? != (0, 0) {
-            let message = format!(
-                "the image's user `{}` needs the capability `user`, which is absent here",
-                start.info.user
-            );
-            return Err(Error::new(ErrorKind::Unsupported, message).with_fix("run sandkit as root"));
-        }
-    }
-    let terms = MemoryTerms::new(runsc.version().to_owned(), Some(AGENT_COPY.into()), Some(runsc.saves()));
-    let memory = start.take_memory(&terms, false)?;
+pub(crate) fn plan(runsc: &Runsc, context: &SpawnContext) -> Result<RuntimePlan> {
+    let sole_owner = sole_owner(runsc, context)?;
+    let memory_config = MemorySnapshotConfig::new(
+        runsc.version().to_owned(),
+        Some(AGENT_FILE.into()),
+        Some(runsc.checkpoint_support()),
+    );
+    let saved_memory = context.saved_memory(&memory_config, CpuLimitOnRestore::MayChange)?;
 
-    let (id, setuid) = (start.info.id.to_string(), start.info.privilege_escalation);
-    let image_path = format!("--image-path={CHECKPOINT}");
-    let root = Root {
-        own_namespaces: true,
-        ..start.root()
+    let commands = Commands { runsc, context };
+    let layer = context.restore_options(sole_owner);
+    let argv = match saved_memory {
+        Some(_) => commands.restore(layer)?,
+        None => commands.run(layer)?,
     };
-    let command = |root: Root, words: &[&str]| {
-        Ok::<_, Error>([&start.preparing(&root)?[..], &runsc.command(setuid, words)].concat())
-    };
-    let run = |root| command(Root { hold_tmp: true, ..root }, &["run", &id]);
-    let restore = |root| command(root, &["restore", &image_path, &id]);
-    let as_it_is = Root {
-        restore: None,
-        ..root.clone()
-    };
-    let checkpoints = Checkpoints {
-        save: runsc.command(setuid, &["checkpoint", &image_path, &id]),
-        restore: restore(as_it_is.clone())?,
-        restart: run(as_it_is)?,
-        stale: vec![Raw::os(STATE), Start::stale_overlay()],
-    };
-    let argv = if memory.is_some() { restore(root)? } else { run(root)? };
-
-    let mut contents = vec![Content::File(
-        Raw::os("config.json"),
-        bundle::config(&start, &start.folder.join(AGENT_COPY))?,
-    )];
-    match &memory {
-        None => contents.push(Content::Copy(Raw::os(AGENT_COPY), Raw::os(start.program))),
-        Some(memory) => {
-            contents.push(Content::Folder(Raw::os(CHECKPOINT)));
-            contents.extend(memory.files.iter().map(|(name, source)| {
-                let name = if Some(name) == memory.terms.agent.as_ref() {
-                    AGENT_COPY.into()
-                } else {
-                    Path::new(CHECKPOINT).join(name)
-                };
-                Content::Copy(Raw::os(name), Raw::os(source))
-            }));
-        }
-    }
-    let (cgroups, oom_counter, watch) =
-        start
-            .cgroups
-            .plan_with_watch(&start.info.id, &start.info.limits, KERNEL_MEMORY, MEMORY_MARGIN);
-    let confinement = start.confinement(true)?;
-    let mut launch = start.launch(argv, confinement)?;
-    let plan = &mut launch.plan;
-    plan.contents.extend(contents);
-    (plan.cgroups, plan.oom_counter, plan.memory_watch) = (cgroups, oom_counter, watch);
-    plan.transport = match memory.map(|memory| memory.transport) {
+    // A clone's tunnel is on the other stream than its source's, which is how its agent knows that it is a clone.
+    let transport = match saved_memory.map(|memory| memory.transport) {
         Some(Transport::TunnelOnStdin) => Transport::TunnelOnStdout,
         _ => Transport::TunnelOnStdin,
     };
-    (plan.checkpoints, launch.record.memory) = runsc.is_root.then_some((checkpoints, terms)).unzip();
-    Ok(launch)
+    // runsc restores memory only as root.
+    let (checkpoint_commands, memory_snapshots) = if runsc.is_root {
+        (Some(commands.for_checkpoints()?), Some(memory_config))
+    } else {
+        (None, None)
+    };
+    let info = &context.info;
+    Ok(RuntimePlan {
+        contents: contents(context, saved_memory)?,
+        cgroups: context.cgroups.plan_with_memory_watch(
+            &info.id,
+            &info.limits,
+            KERNEL_MEMORY_BYTES,
+            MEMORY_MARGIN_BYTES,
+        ),
+        argv,
+        transport,
+        checkpoint_commands,
+        vm: None,
+        confinement: context.confinement(GuestKernel::Gvisor)?,
+        disk: Some(context.disk(sole_owner)),
+        memory_snapshots,
+        default_limits: Limits::default(),
+    })
+}
+
+/// A rootless runsc maps only the sandbox's root, so any other user is refused.
+fn sole_owner(runsc: &Runsc, context: &SpawnContext) -> Result<SoleOwner> {
+    if runsc.is_root {
+        return Ok(None);
+    }
+    let account = context.account()?;
+    if account.uid != 0 || account.gid != 0 {
+        let message = format!(
+            "the image's user `{}` needs the capability `user`, which is absent here",
+            context.info.user
+        );
+        return Err(Error::new(ErrorKind::Unsupported, message).with_fix("run sandkit as root"));
+    }
+    Ok(Some((0, 0)))
+}
+
+/// The OCI bundle, the agent's program, and any saved memory.
+fn contents(context: &SpawnContext, saved_memory: Option<&SavedMemory>) -> Result<Vec<Content>> {
+    let mut contents = context.root_contents();
+    let config = bundle::config(context, &context.folder.join(AGENT_FILE))?;
+    contents.push(Content::File(Raw::os("config.json"), config));
+    let Some(memory) = saved_memory else {
+        contents.push(Content::Copy(Raw::os(AGENT_FILE), Raw::os(context.program)));
+        return Ok(contents);
+    };
+    contents.push(Content::Folder(Raw::os(CHECKPOINT)));
+    for (name, source) in &memory.files {
+        let target = if Some(name) == memory.config.agent_file.as_ref() {
+            PathBuf::from(AGENT_FILE)
+        } else {
+            Path::new(CHECKPOINT).join(name)
+        };
+        contents.push(Content::Copy(Raw::os(target), Raw::os(source)));
+    }
+    Ok(contents)
+}
+
+/// Builds the command lines for one sandbox.
+struct Commands<'a> {
+    runsc: &'a Runsc,
+    context: &'a SpawnContext<'a>,
+}
+
+impl Commands<'_> {
+    /// Mounts the root, applies any `layer`, and starts a fresh agent.
+    fn run(&self, layer: Option<Restore>) -> Result<Vec<Raw>> {
+        let setup = Root {
+            hold_tmp: true,
+            ..self.root_setup(layer)
+        };
+        let mut argv = self.context.prepare_root_prefix(&setup)?;
+        argv.extend(self.runsc_command(&["run"]));
+        Ok(argv)
+    }
+
+    /// Mounts the root, applies any `layer`, and restores the memory in the checkpoint folder.
+    fn restore(&self, layer: Option<Restore>) -> Result<Vec<Raw>> {
+        let mut argv = self.context.prepare_root_prefix(&self.root_setup(layer))?;
+        argv.extend(self.runsc_command(&["restore", &image_path_flag()]));
+        Ok(argv)
+    }
+
+    /// After a checkpoint the sandbox's files are in place already, so these commands apply no layer.
+    fn for_checkpoints(&self) -> Result<Checkpoints> {
+        Ok(Checkpoints {
+            save: self.runsc_command(&["checkpoint", &image_path_flag()]),
+            restore: self.restore(None)?,
+            restart: self.run(None)?,
+            stale: vec![Raw::os(STATE_FOLDER), SpawnContext::stale_overlay_path()],
+        })
+    }
+
+    fn root_setup(&self, layer: Option<Restore>) -> Root {
+        Root {
+            target: Raw::os(self.context.root_folder()),
+            own_namespaces: true,
+            overlay: self.context.overlay(),
+            restore: layer,
+            mounted: self.context.layout.mount_points(),
+            hold_tmp: false,
+        }
+    }
+
+    /// `runsc FLAG… SUBCOMMAND… ID`.
+    fn runsc_command(&self, subcommand: &[&str]) -> Vec<Raw> {
+        let mut argv = self.runsc.base_command();
+        if self.context.info.privilege_escalation {
+            argv.push(Raw::os("--allow-suid"));
+        }
+        argv.extend(subcommand.iter().map(Raw::os));
+        argv.push(Raw::os(self.context.info.id.as_str()));
+        argv
+    }
+}
+
+/// runsc calls saved memory an image.
+fn image_path_flag() -> String {
+    format!("--image-path={CHECKPOINT}")
 }

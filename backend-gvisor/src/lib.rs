@@ -1,8 +1,13 @@
-//! The gVisor backend: each sandbox has a kernel of its own, which `runsc` runs in user space.
+//! The gVisor backend: each sandbox has a kernel of its backend_specific, which `runsc` runs in user space.
 //!
 //! Most programs reach it as `sandkit::open("gvisor")`.
+//!
+//! Opening the backend finds `runsc` and learns what that build can do (module `runsc`). For each spawn,
+//! `launch` plans the commands, `bundle` writes the OCI configuration, and sandkit-host has a keeper
+//! process run them.
 
 #![cfg(target_os = "linux")]
+#![forbid(unsafe_code)]
 
 mod bundle;
 mod launch;
@@ -14,7 +19,7 @@ use runsc::Runsc;
 use sandkit_core::driver::{BackendDriver, BackendFactory, Description, Settings, async_trait};
 use sandkit_core::internal::{Home, blocking};
 use sandkit_core::{Capability, Error, Isolation, Result};
-use sandkit_host::{Cgroups, Form, Launch, LocalBackend, LocalRuntime, Start, agent_capabilities};
+use sandkit_host::{Cgroups, Form, LocalBackend, LocalRuntime, RuntimePlan, SpawnContext, agent_capabilities};
 
 /// Opens the backend named `gvisor`.
 ///
@@ -63,9 +68,10 @@ impl BackendFactory for Gvisor {
     }
 }
 
+/// What the backend can do on a host that lacks nothing.
 fn best_case() -> Description {
     use Capability::{CpuLimit, MemoryLimit, MemorySnapshot, Mounts, PrivilegeEscalation, ProcessLimit, SeveralUsers};
-    let own = [
+    let backend_specific = [
         Mounts,
         SeveralUsers,
         PrivilegeEscalation,
@@ -74,43 +80,41 @@ fn best_case() -> Description {
         CpuLimit,
         ProcessLimit,
     ];
-    Description::new(Runsc::NAME, Isolation::UserSpaceKernel, agent_capabilities(own))
+    Description::new(
+        Runsc::NAME,
+        Isolation::UserSpaceKernel,
+        agent_capabilities(backend_specific),
+    )
 }
 
 impl LocalRuntime for Runsc {
     const NAME: &'static str = "gvisor";
 
     fn describe(&self, cgroups: &Cgroups) -> Description {
-        let one_user = "without root, gVisor maps a single user: run sandkit as root";
-        let old_terminals = "this runsc's terminals lack /dev/tty, and in 2022 Ctrl-C and Ctrl-D too: upgrade to one \
-                             from October 2024 or later, or accept that with gvisor?terminal=basic";
-        let conditional = [
-            (
-                Capability::Terminal,
-                self.has_whole_terminals() || self.accepts_basic_terminals,
-                old_terminals,
-            ),
-            (Capability::User, self.is_root, one_user),
-            (Capability::SeveralUsers, self.is_root, one_user),
-            (
-                Capability::MemorySnapshot,
-                self.is_root,
-                "runsc restores memory only as root: run sandkit as root",
-            ),
-            match self.honours_setuid() {
-                true => (Capability::PrivilegeEscalation, self.is_root, one_user),
-                false => (
-                    Capability::PrivilegeEscalation,
-                    false,
-                    "this runsc ignores setuid: upgrade to one with --allow-suid",
-                ),
-            },
-        ];
         let mut description = best_case();
-        // The sandbox's own kernel limits its processes.
-        let limited = cgroups.declare(description.capabilities).with(Capability::ProcessLimit);
-        let absent = conditional.into_iter().filter(|(_, present, _)| !present);
-        description.capabilities = absent.fold(limited, |all, (capability, _, fix)| all.without(capability, fix));
+        // gVisor's own kernel limits processes, so that limit needs no cgroup on the host.
+        let mut capabilities = cgroups.declare(description.capabilities).with(Capability::ProcessLimit);
+        if !self.has_whole_terminals() && !self.accepts_basic_terminals {
+            let fix = "this runsc's terminals lack /dev/tty, and in 2022 Ctrl-C and Ctrl-D too: upgrade to one \
+                       from October 2024 or later, or accept that with gvisor?terminal=basic";
+            capabilities = capabilities.without(Capability::Terminal, fix);
+        }
+        if !self.is_root {
+            let single_user_fix = "without root, gVisor maps a single user: run sandkit as root";
+            let memory_fix = "runsc restores memory only as root: run sandkit as root";
+            capabilities = capabilities
+                .without(Capability::User, single_user_fix)
+                .without(Capability::SeveralUsers, single_user_fix)
+                .without(Capability::MemorySnapshot, memory_fix);
+            if self.honours_setuid() {
+                capabilities = capabilities.without(Capability::PrivilegeEscalation, single_user_fix);
+            }
+        }
+        if !self.honours_setuid() {
+            let fix = "this runsc ignores setuid: upgrade to one with --allow-suid";
+            capabilities = capabilities.without(Capability::PrivilegeEscalation, fix);
+        }
+        description.capabilities = capabilities;
         description.details.insert(
             "runtime".into(),
             format!("{} at {}", self.version(), self.path.display()),
@@ -119,7 +123,7 @@ impl LocalRuntime for Runsc {
         description
     }
 
-    fn image_form(&self) -> Form {
+    fn image_format(&self) -> Form {
         if self.is_root {
             Form::FolderWithOwners
         } else {
@@ -127,8 +131,8 @@ impl LocalRuntime for Runsc {
         }
     }
 
-    fn plan(&self, start: Start) -> Result<Launch> {
-        launch::plan(self, start)
+    fn plan(&self, context: &SpawnContext) -> Result<RuntimePlan> {
+        launch::plan(self, context)
     }
 
     fn diagnose(&self, error: Error) -> Error {

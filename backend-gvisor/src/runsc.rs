@@ -11,35 +11,37 @@ use sandkit_core::{Error, ErrorKind, Result};
 use sandkit_protocol::wire::{Raw, Saves};
 use serde::{Deserialize, Serialize};
 
-const INSTALL: &str = "install it (`apt install runsc`), or name it: gvisor?program=PATH";
-/// Without these there is no keeping it off the host's cgroups and its own overlay. They date from late 2022.
+const INSTALL_FIX: &str = "install it (`apt install runsc`), or name it: gvisor?program=PATH";
+/// These flags stop runsc from making its own cgroups and its own overlay. They date from late 2022.
 const NEEDED_FLAGS: [&str; 2] = ["ignore-cgroups", "overlay2"];
-/// The dates from which it is known to do what no flag tells of.
+// Features that no flag reveals, each with the date (YYYYMMDD) of the earliest release known to have it.
 const SAVES_POLLED_TCP: u32 = 20_240_729;
 const HAS_WHOLE_TERMINALS: u32 = 20_241_007;
 const SAVES_DELETED_FILES: u32 = 20_250_721;
-/// Its state, in the sandbox's folder.
-pub(crate) const STATE: &str = "runsc";
+/// A smaller `runsc` is taken to be a wrapper script.
+const MIN_BINARY_BYTES: u64 = 1 << 20;
+/// The folder for runsc's own state, in the sandbox's folder.
+pub(crate) const STATE_FOLDER: &str = "runsc";
 
 #[derive(Debug)]
 pub(crate) struct Runsc {
     pub(crate) path: PathBuf,
     pub(crate) platform: String,
     pub(crate) is_root: bool,
-    /// Whether the user will take a terminal that is not whole.
+    /// Whether the user has set `terminal=basic`, and so accepts the terminals of an old runsc.
     pub(crate) accepts_basic_terminals: bool,
-    build: Build,
+    build: BuildInfo,
 }
 
-/// What one `runsc` says about itself.
+/// What one `runsc` mentions about itself.
 #[derive(Debug, Serialize, Deserialize)]
-struct Build {
+struct BuildInfo {
     version: String,
     flags: BTreeSet<String>,
     has_systrap: bool,
 }
 
-impl Build {
+impl BuildInfo {
     fn parse(version: &str, help: &str) -> Option<Self> {
         let names = help
             .lines()
@@ -56,42 +58,44 @@ impl Build {
         })
     }
 
-    /// Asking takes longer than most calls, so the answer is kept until the program changes.
-    fn of(path: &Path, home: &Home) -> Result<Self> {
-        let unavailable = |message: String| Error::new(ErrorKind::Unavailable, message).with_fix(INSTALL);
+    /// Runs runsc to learn its version and flags. That is slow, so the result is cached until the file changes.
+    fn load(path: &Path, home: &Home) -> Result<Self> {
+        let unavailable = |message: String| Error::new(ErrorKind::Unavailable, message).with_fix(INSTALL_FIX);
         let cannot_run = |cause| unavailable(format!("cannot run {}: {cause}", path.display()));
-        let (found, folder) = (path.metadata().map_err(cannot_run)?, home.cache_folder("runsc-v1")?);
-        let cached = folder.join(format!(
+        let metadata = path.metadata().map_err(cannot_run)?;
+        let folder = home.cache_folder("runsc-v1")?;
+        let cache_file = folder.join(format!(
             "{}-{}-{}.{}.json",
-            found.dev(),
-            found.ino(),
-            found.ctime(),
-            found.ctime_nsec()
+            metadata.dev(),
+            metadata.ino(),
+            metadata.ctime(),
+            metadata.ctime_nsec()
         ));
-        if let Some(build) = std::fs::read(&cached)
+        if let Some(build) = std::fs::read(&cache_file)
             .ok()
             .and_then(|json| serde_json::from_slice(&json).ok())
         {
             return Ok(build);
         }
-        let ask = |question| {
-            let output = Command::new(path).arg(question).output().map_err(cannot_run)?;
+        let output_of = |argument| {
+            let output = Command::new(path).arg(argument).output().map_err(cannot_run)?;
             Ok::<_, Error>(String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned())
         };
-        let build = Self::parse(&ask("--version")?, &ask("flags")?)
+        let build = Self::parse(&output_of("--version")?, &output_of("flags")?)
             .ok_or_else(|| unavailable(format!("{} does not report a version of runsc", path.display())))?;
-        // A script may stand for another program tomorrow.
-        let is_script = found.len() < 1 << 20;
-        if let Some(scratch) = tempfile::NamedTempFile::new_in(folder).ok().filter(|_| !is_script) {
-            serde_json::to_writer(&scratch, &build)
-                .map(|()| scratch.persist(cached))
-                .ok();
+        // A script is not cached, since it may run another runsc tomorrow. A failure to cache costs only time.
+        let is_script = metadata.len() < MIN_BINARY_BYTES;
+        if !is_script
+            && let Ok(scratch) = tempfile::NamedTempFile::new_in(folder)
+            && serde_json::to_writer(&scratch, &build).is_ok()
+        {
+            scratch.persist(cache_file).ok();
         }
         Ok(build)
     }
 
-    /// One that names no date is taken to be old.
-    fn is_from(&self, earliest: u32) -> bool {
+    /// Whether the version's date is `earliest` or later. A version that names no date is taken to be old.
+    fn is_dated_from(&self, earliest: u32) -> bool {
         let date = self
             .version
             .split(|c: char| !c.is_ascii_digit())
@@ -117,9 +121,9 @@ impl Runsc {
                 ErrorKind::Unavailable,
                 "gVisor is not installed: there is no `runsc` on PATH",
             )
-            .with_fix(INSTALL)
+            .with_fix(INSTALL_FIX)
         })?;
-        let build = Build::of(&path, home)?;
+        let build = BuildInfo::load(&path, home)?;
         if let Some(flag) = NEEDED_FLAGS.into_iter().find(|flag| !build.flags.contains(*flag)) {
             return Err(Error::new(
                 ErrorKind::Unavailable,
@@ -127,15 +131,21 @@ impl Runsc {
             )
             .with_fix("upgrade to a release from December 2022 or later"));
         }
-        let known = &["systrap", "ptrace", "kvm"][usize::from(!build.has_systrap)..];
-        let platform = settings.get("platform").unwrap_or(known[0]);
-        if !known.contains(&platform) {
+        // The first one is the default.
+        let platforms: &[&str] = if build.has_systrap {
+            &["systrap", "ptrace", "kvm"]
+        } else {
+            &["ptrace", "kvm"]
+        };
+        let platform = settings.get("platform").unwrap_or(platforms[0]);
+        if !platforms.contains(&platform) {
             return Err(Error::new(
                 ErrorKind::InvalidInput,
                 format!("{} has no platform `{platform}`", build.version),
             )
-            .with_fix(format!("use one of {}", known.join(", "))));
+            .with_fix(format!("use one of {}", platforms.join(", "))));
         }
+        tracing::debug!(?path, version = ?build.version, platform, "found runsc");
         Ok(Self {
             path,
             platform: platform.to_owned(),
@@ -153,66 +163,58 @@ impl Runsc {
         self.build.flags.contains("allow-suid")
     }
 
-    /// Before, `/dev/tty` does not open. In 2022, Ctrl-C and Ctrl-D do nothing either.
+    /// In older releases `/dev/tty` does not open, and in those of 2022 Ctrl-C and Ctrl-D do nothing either.
     pub(crate) fn has_whole_terminals(&self) -> bool {
-        self.build.is_from(HAS_WHOLE_TERMINALS)
+        self.build.is_dated_from(HAS_WHOLE_TERMINALS)
     }
 
-    pub(crate) fn saves(&self) -> Saves {
+    pub(crate) fn checkpoint_support(&self) -> Saves {
         Saves {
-            deleted_files: self.build.is_from(SAVES_DELETED_FILES),
-            polled_tcp: self.build.is_from(SAVES_POLLED_TCP),
+            deleted_files: self.build.is_dated_from(SAVES_DELETED_FILES),
+            polled_tcp: self.build.is_dated_from(SAVES_POLLED_TCP),
         }
     }
 
-    /// A command line, to run in the sandbox's folder.
-    pub(crate) fn command(&self, allow_setuid: bool, words: &[&str]) -> Vec<Raw> {
-        // Through the current folder, because a socket's path may have only 107 bytes.
-        let (state, platform) = (
-            format!("--root=/proc/self/cwd/{STATE}"),
-            format!("--platform={}", self.platform),
-        );
-        let always = [
-            &*state,
-            &platform,
-            "--network=none",
-            "--ignore-cgroups",
-            "--overlay2=none",
+    /// runsc and the global flags of every command. The command must run in the sandbox's folder.
+    pub(crate) fn base_command(&self) -> Vec<Raw> {
+        let mut argv = vec![
+            Raw::os(&self.path),
+            // The folder is named through `/proc`, because a socket's path may have only 107 bytes.
+            Raw::os(format!("--root=/proc/self/cwd/{STATE_FOLDER}")),
+            Raw::os(format!("--platform={}", self.platform)),
         ];
-        let where_known = [
-            // Files stay behind the gofer, so that the sandbox's kernel needs no access to the host's.
-            ("directfs", "--directfs=false"),
-            ("host-settings", "--host-settings=ignore"),
-            ("gofer-network-namespace", "--gofer-network-namespace=new"),
+        argv.extend(["--network=none", "--ignore-cgroups", "--overlay2=none"].map(Raw::os));
+        let newer_flags = [
+            // Files stay behind the gofer, so that gVisor's kernel needs no access to the host's files.
+            ("directfs", "false"),
+            ("host-settings", "ignore"),
+            ("gofer-network-namespace", "new"),
         ];
-        let where_known = where_known
-            .into_iter()
-            .filter(|(name, _)| self.build.flags.contains(*name))
-            .map(|(_, flag)| flag);
-        let chosen = [(!self.is_root, "--rootless"), (allow_setuid, "--allow-suid")]
-            .into_iter()
-            .filter(|(wanted, _)| *wanted);
-        let words = always
-            .into_iter()
-            .chain(where_known)
-            .chain(chosen.map(|(_, flag)| flag))
-            .chain(words.iter().copied());
-        [Raw::os(&self.path)].into_iter().chain(words.map(Raw::os)).collect()
+        for (name, value) in newer_flags {
+            if self.build.flags.contains(name) {
+                argv.push(Raw::os(format!("--{name}={value}")));
+            }
+        }
+        if !self.is_root {
+            argv.push(Raw::os("--rootless"));
+        }
+        argv
     }
 }
 
-/// Turns a sandbox that ended while starting into the cause and the narrowest fix.
+/// Turns the error of a sandbox that ended while starting into its cause and the narrowest fix.
 pub(crate) fn diagnose(error: Error) -> Error {
     if error.kind() != ErrorKind::Gone || error.fix().is_some() {
         return error;
     }
-    let says = |phrases: &[&str]| phrases.iter().any(|phrase| error.message().contains(phrase));
+    let report = sandkit_host::without_keeper_log(&error);
+    let mentions = |phrases: &[&str]| phrases.iter().any(|phrase| report.contains(phrase));
     let message = format!("gVisor could not start the sandbox: {}", error.message());
-    let fix = if says(&["user namespace"]) {
+    let fix = if mentions(&["user namespace"]) {
         "this user may not make user namespaces, as on stock Ubuntu 24.04: run sandkit as root"
-    } else if says(&["new namespace"]) {
+    } else if mentions(&["new namespace"]) {
         "this process may not make namespaces: in a container, start it with `--privileged`"
-    } else if says(&["overlay"]) {
+    } else if mentions(&["overlay"]) {
         "an image needs Linux 5.11 or later, and SANDKIT_HOME on a local file system that is not itself an overlay"
     } else {
         return Error::new(ErrorKind::Other, message);
@@ -230,7 +232,7 @@ mod tests {
             .map(|flag| format!("\n  -{flag} value\n    \tsystrap or not"))
             .collect();
         let help = format!("Usage:\n  -platform string\n    \tone of {platforms}{help}");
-        let build = Build::parse(&format!("runsc version {version}\nspec: 1.0\n"), &help).unwrap();
+        let build = BuildInfo::parse(&format!("runsc version {version}\nspec: 1.0\n"), &help).unwrap();
         Runsc {
             path: "runsc".into(),
             platform: "p".into(),
@@ -248,17 +250,17 @@ mod tests {
             &["overlay2", "directfs", "allow-suid"],
             "systrap (default), ptrace, kvm",
         );
-        let facts = |runsc: &Runsc| {
-            let has_directfs = runsc.command(false, &[]).contains(&Raw::os("--directfs=false"));
+        let features = |runsc: &Runsc| {
+            let has_directfs = runsc.base_command().contains(&Raw::os("--directfs=false"));
             [
                 has_directfs,
                 runsc.build.has_systrap,
                 runsc.honours_setuid(),
                 runsc.has_whole_terminals(),
-                runsc.saves().deleted_files,
+                runsc.checkpoint_support().deleted_files,
             ]
         };
-        assert_eq!((facts(&old), facts(&new)), ([false; 5], [true; 5]));
-        assert!(!runsc("VERSION_MISSING", &[], "").saves().deleted_files);
+        assert_eq!((features(&old), features(&new)), ([false; 5], [true; 5]));
+        assert!(!runsc("VERSION_MISSING", &[], "").checkpoint_support().deleted_files);
     }
 }

@@ -1,24 +1,25 @@
 //! The requests to Firecracker's API, in firecracker-rs-sdk's types. The keeper sends them.
 //!
-//! Every path is relative to the monitor's folder, so a snapshot loads in any other, jailed or not.
+//! Every path is relative to the VMM's folder, so a snapshot loads in any other VMM's folder, jailed or not.
 
 use firecracker_rs_sdk::models::{
     ActionType, BackendType, BootSource, Drive, InstanceActionInfo, MachineConfiguration, MemoryBackend,
     SnapshotCreateParams, SnapshotLoadParams, SnapshotType, VM_STATE_PAUSED, VM_STATE_RESUMED, Vsock,
 };
+use sandkit_protocol::Role;
 use sandkit_protocol::machine::{ApiCall, IMAGE_DISK, MEMORY, OWN_DISK, STATE, VSOCK};
 use serde::Serialize;
 
 pub(crate) const KERNEL: &str = "vmlinux";
 pub(crate) const INITRAMFS: &str = "initramfs";
-/// The default has `nomodule`. A restart, even after a panic, ends the monitor. The last word is the agent's role.
-const BOOT_ARGUMENTS: &str =
-    "console=ttyS0 reboot=k panic=-1 quiet i8042.noaux i8042.nomux i8042.dumbkbd swiotlb=noforce -- machine";
-/// The first that a guest may have. No other machine shares its vsock.
-const GUEST_ADDRESS: u32 = 3;
+/// Replaces Firecracker's default, which has `nomodule`. With `reboot=k panic=-1`, a kernel panic ends the VMM.
+const KERNEL_ARGUMENTS: &str =
+    "console=ttyS0 reboot=k panic=-1 quiet i8042.noaux i8042.nomux i8042.dumbkbd swiotlb=noforce";
+/// The lowest vsock context id that a guest may have. Every VM can use it, since no two share a vsock device.
+const GUEST_CID: u32 = 3;
 
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Size {
+pub(crate) struct VmSize {
     pub(crate) cpus: u8,
     pub(crate) memory_mib: isize,
 }
@@ -31,14 +32,20 @@ fn call(method: &str, path: &str, body: impl Serialize) -> ApiCall {
     }
 }
 
-fn drive(name: &str, file: &str, is_read_only: bool) -> ApiCall {
+#[derive(PartialEq)]
+enum Access {
+    ReadOnly,
+    Writable,
+}
+
+fn drive(name: &str, file: &str, access: Access) -> ApiCall {
     let drive = Drive {
         drive_id: name.into(),
         partuuid: None,
-        // The agent mounts them, by their order.
+        // The agent mounts the drives itself, and knows them by their order.
         is_root_device: false,
         cache_type: None,
-        is_read_only,
+        is_read_only: access == Access::ReadOnly,
         path_on_host: file.into(),
         rate_limiter: None,
         io_engine: None,
@@ -47,7 +54,8 @@ fn drive(name: &str, file: &str, is_read_only: bool) -> ApiCall {
     call("PUT", &format!("/drives/{name}"), drive)
 }
 
-pub(crate) fn boot(Size { cpus, memory_mib }: Size) -> Vec<ApiCall> {
+/// Configures a new VM, and boots it.
+pub(crate) fn boot(VmSize { cpus, memory_mib }: VmSize) -> Vec<ApiCall> {
     let machine = MachineConfiguration {
         cpu_template: None,
         smt: None,
@@ -57,20 +65,21 @@ pub(crate) fn boot(Size { cpus, memory_mib }: Size) -> Vec<ApiCall> {
         huge_pages: None,
     };
     let source = BootSource {
-        boot_args: Some(BOOT_ARGUMENTS.into()),
+        // The kernel passes what follows `--` to init, which is the agent.
+        boot_args: Some(format!("{KERNEL_ARGUMENTS} -- {}", Role::VmAgent.argument())),
         initrd_path: Some(INITRAMFS.into()),
         kernel_image_path: KERNEL.into(),
     };
     vec![
         call("PUT", "/machine-config", machine),
         call("PUT", "/boot-source", source),
-        drive("image", IMAGE_DISK, true),
-        drive("own", OWN_DISK, false),
+        drive("image", IMAGE_DISK, Access::ReadOnly),
+        drive("own", OWN_DISK, Access::Writable),
         call(
             "PUT",
             "/vsock",
             Vsock {
-                guest_cid: GUEST_ADDRESS,
+                guest_cid: GUEST_CID,
                 uds_path: VSOCK.into(),
                 vsock_id: None,
             },
@@ -85,6 +94,7 @@ pub(crate) fn boot(Size { cpus, memory_mib }: Size) -> Vec<ApiCall> {
     ]
 }
 
+/// Loads a saved VM, and resumes it.
 pub(crate) fn load() -> Vec<ApiCall> {
     let snapshot = SnapshotLoadParams {
         enable_diff_snapshots: None,
@@ -99,7 +109,9 @@ pub(crate) fn load() -> Vec<ApiCall> {
     vec![call("PUT", "/snapshot/load", snapshot)]
 }
 
-/// A machine is paused for this alone: in 1.16, one that resumes without a snapshot is deaf to new connections.
+/// Pauses the VM, and saves it.
+///
+/// Nothing else may pause a VM: in Firecracker 1.16, a VM that resumes without a save accepts no new vsock connection.
 pub(crate) fn save() -> Vec<ApiCall> {
     let snapshot = SnapshotCreateParams {
         mem_file_path: MEMORY.into(),

@@ -4,8 +4,8 @@ use serde_json::{Value, json};
 
 use super::*;
 
-/// The fields that it gives each route and nested object. A star marks those that it requires.
-const DESCRIBED: [(&str, &str); 9] = [
+/// The fields of each route and nested object in that description. A star marks a required field.
+const SCHEMA: [(&str, &str); 9] = [
     (
         "PUT /machine-config",
         "*mem_size_mib=0.. *vcpu_count=1..32 smt=boolean track_dirty_pages=boolean huge_pages=None|2M",
@@ -32,8 +32,8 @@ const DESCRIBED: [(&str, &str); 9] = [
     ("MemoryBackend", "*backend_type=File|Uffd *backend_path=string"),
 ];
 
-fn fits(name: &str, value: &Value) -> bool {
-    if let Some(((_, fields), sent)) = DESCRIBED
+fn matches_schema(name: &str, value: &Value) -> bool {
+    if let Some(((_, fields), sent)) = SCHEMA
         .iter()
         .find(|(route, _)| name.starts_with(route))
         .zip(value.as_object())
@@ -42,7 +42,7 @@ fn fits(name: &str, value: &Value) -> bool {
         let kind_of = |key: &str| fields.iter().find(|(field, _)| field.trim_start_matches('*') == key);
         return sent
             .iter()
-            .all(|(key, value)| kind_of(key).is_some_and(|(_, kind)| fits(kind, value)))
+            .all(|(key, value)| kind_of(key).is_some_and(|(_, kind)| matches_schema(kind, value)))
             && fields
                 .iter()
                 .filter_map(|(field, _)| field.strip_prefix('*'))
@@ -51,9 +51,9 @@ fn fits(name: &str, value: &Value) -> bool {
     match (name, name.split_once("..")) {
         ("string", _) => value.is_string(),
         ("boolean", _) => value.is_boolean(),
-        (_, Some((least, most))) => value
+        (_, Some((min, max))) => value
             .as_u64()
-            .is_some_and(|number| (least.parse().unwrap()..=most.parse().unwrap_or(u64::MAX)).contains(&number)),
+            .is_some_and(|number| (min.parse().unwrap()..=max.parse().unwrap_or(u64::MAX)).contains(&number)),
         (choices, None) => choices.split('|').any(|choice| value == choice),
     }
 }
@@ -61,7 +61,7 @@ fn fits(name: &str, value: &Value) -> bool {
 #[test]
 fn every_request_keeps_to_the_description() {
     let calls = [
-        boot(Size {
+        boot(VmSize {
             cpus: 2,
             memory_mib: 512,
         }),
@@ -71,7 +71,10 @@ fn every_request_keeps_to_the_description() {
     ]
     .concat();
     let lines = calls.iter().map(|ApiCall { method, path, body }| {
-        assert!(fits(&format!("{method} {path}"), body), "{method} {path} {body}");
+        assert!(
+            matches_schema(&format!("{method} {path}"), body),
+            "{method} {path} {body}"
+        );
         format!("{method} {path} {body}")
     });
     insta::assert_snapshot!(lines.collect::<Vec<_>>().join("\n"));
@@ -95,6 +98,6 @@ fn a_request_that_strays_is_noticed() {
         ),
         ("PUT /nowhere", json!({})),
     ] {
-        assert!(!fits(route, &body), "{route}");
+        assert!(!matches_schema(route, &body), "{route}");
     }
 }

@@ -1,10 +1,10 @@
 //! The guest's kernel, and the initramfs that holds its drivers and the agent.
 //!
 //! ```text
-//! kernels-v1/KEY/vmlinux    an ELF file, which is all that Firecracker 1.16 boots
+//! kernels-v1/KEY/vmlinux    an ELF_MAGIC file, which is all that Firecracker 1.16 boots
 //!                modules/   numbered in the order of loading
-//!                name
-//!            default        a link to one of them
+//!                name       the kernel's version, or the path of an ELF kernel
+//!            default        a symbolic link to one KEY
 //! ```
 
 mod package;
@@ -21,11 +21,14 @@ use sandkit_protocol::machine::MODULES;
 use sha2::{Digest, Sha256};
 
 const CACHE: &str = "kernels-v1";
-const PROGRAM: &str = "vmlinux";
-const NAME: &str = "name";
-const DEFAULT: &str = "default";
-const ELF: &[u8] = b"\x7fELF";
-const PREPARE: &str = "run `sandkit kernel PACKAGE.deb` on a package such as Debian's linux-image-VERSION-cloud-amd64";
+const VMLINUX: &str = "vmlinux";
+const NAME_FILE: &str = "name";
+const DEFAULT_LINK: &str = "default";
+const ELF_MAGIC: &[u8] = b"\x7fELF";
+/// A Debian package is an `ar` archive.
+const AR_MAGIC: &[u8] = b"!<arch>\n";
+const PREPARE_FIX: &str =
+    "run `sandkit kernel PACKAGE.deb` on a package such as Debian's linux-image-VERSION-cloud-amd64";
 
 #[derive(Debug)]
 pub(crate) struct Kernel {
@@ -33,27 +36,40 @@ pub(crate) struct Kernel {
     pub(crate) name: String,
 }
 
-/// Changes whenever one of `files` does, or `rest`.
-pub(crate) fn fingerprint(files: &[&Path], rest: impl std::fmt::Debug) -> io::Result<String> {
-    let facts = files.iter().map(|file| {
-        file.metadata()
-            .map(|found| (file, found.ino(), found.len(), found.mtime(), found.mtime_nsec()))
+/// A cache key that changes whenever one of `files` is replaced or modified, or `settings` change.
+pub(crate) fn fingerprint(files: &[&Path], settings: impl std::fmt::Debug) -> io::Result<String> {
+    let identities = files.iter().map(|file| {
+        file.metadata().map(|metadata| {
+            (
+                file,
+                metadata.ino(),
+                metadata.len(),
+                metadata.mtime(),
+                metadata.mtime_nsec(),
+            )
+        })
     });
     Ok(hex::encode(
-        &Sha256::digest(format!("{:?} {rest:?}", facts.collect::<io::Result<Vec<_>>>()?))[..16],
+        &Sha256::digest(format!(
+            "{:?} {settings:?}",
+            identities.collect::<io::Result<Vec<_>>>()?
+        ))[..16],
     ))
 }
 
-/// Returns its name.
+/// Prepares the kernel in `source` and makes it the default. Returns the kernel's name.
 pub(crate) fn make_default(source: &Path, home: &Home) -> Result<String> {
     let kernel = Kernel::prepare(source, home)?;
     let link = || {
         let scratch = tempfile::tempdir_in(kernel.folder.with_file_name(""))?;
         symlink(
             kernel.folder.file_name().unwrap_or_default(),
-            scratch.path().join(DEFAULT),
+            scratch.path().join(DEFAULT_LINK),
         )?;
-        fs::rename(scratch.path().join(DEFAULT), kernel.folder.with_file_name(DEFAULT))
+        fs::rename(
+            scratch.path().join(DEFAULT_LINK),
+            kernel.folder.with_file_name(DEFAULT_LINK),
+        )
     };
     link()
         .map_err(|cause| Error::io("cannot make the kernel the default", cause))
@@ -64,18 +80,20 @@ impl Kernel {
     pub(crate) fn find(chosen: Option<&str>, home: &Home) -> Result<Self> {
         match chosen {
             Some(source) => Self::prepare(source.as_ref(), home),
-            None => Self::at(&home.cache_folder(CACHE)?.join(DEFAULT))
-                .map_err(|_| Error::new(ErrorKind::Unavailable, "no guest kernel has been prepared").with_fix(PREPARE)),
+            None => Self::open(&home.cache_folder(CACHE)?.join(DEFAULT_LINK)).map_err(|_| {
+                Error::new(ErrorKind::Unavailable, "no guest kernel has been prepared").with_fix(PREPARE_FIX)
+            }),
         }
     }
 
-    fn at(folder: &Path) -> io::Result<Self> {
+    fn open(folder: &Path) -> io::Result<Self> {
         Ok(Self {
-            name: fs::read_to_string(folder.join(NAME))?,
+            name: fs::read_to_string(folder.join(NAME_FILE))?,
             folder: folder.canonicalize()?,
         })
     }
 
+    /// Unpacks `source` into the cache, unless it is there.
     fn prepare(source: &Path, home: &Home) -> Result<Self> {
         let cache = home.cache_folder(CACHE)?;
         let prepare = || {
@@ -83,22 +101,22 @@ impl Kernel {
             if !folder.exists() {
                 let scratch = tempfile::tempdir_in(&cache)?;
                 unpack(source, scratch.path())?;
-                // Another process may have been quicker.
+                // Another process may have unpacked the same kernel meanwhile.
                 fs::rename(scratch.path(), &folder)
                     .or_else(|cause| if folder.exists() { Ok(()) } else { Err(cause) })?;
             }
-            Self::at(&folder)
+            Self::open(&folder)
         };
         prepare().map_err(|cause| {
-            Error::io(format_args!("cannot use {} as a kernel", source.display()), cause).with_fix(PREPARE)
+            Error::io(format_args!("cannot use {} as a kernel", source.display()), cause).with_fix(PREPARE_FIX)
         })
     }
 
-    pub(crate) fn program(&self) -> PathBuf {
-        self.folder.join(PROGRAM)
+    pub(crate) fn vmlinux(&self) -> PathBuf {
+        self.folder.join(VMLINUX)
     }
 
-    /// Made once for each build of the agent.
+    /// The path of the initramfs, which is made once for each build of the agent.
     pub(crate) fn initramfs(&self) -> io::Result<PathBuf> {
         let path = self.folder.join(format!("initramfs-{}", GuestProgram::HASH));
         if path.exists() {
@@ -121,35 +139,39 @@ impl Kernel {
             .map(|(name, mode, content)| (cpio::NewcBuilder::new(&name).mode(mode), io::Cursor::new(content)));
         let mut scratch = tempfile::NamedTempFile::new_in(&self.folder)?;
         scratch.write_all(&cpio::write_cpio(members, Vec::new())?)?;
-        open_to_jail(scratch.path())?;
-        // The first one stays, since booted machines are known by it.
+        make_world_readable(scratch.path())?;
+        // If another process made the file meanwhile, that file stays: its inode is in the keys of boot snapshots.
         scratch.persist_noclobber(&path).ok();
         Ok(path)
     }
 }
 
 fn unpack(source: &Path, folder: &Path) -> io::Result<()> {
-    let mut start = Vec::new();
-    File::open(source)?.take(8).read_to_end(&mut start)?;
-    let package::Contents { name, program, modules } = match start.starts_with(ELF) {
-        true => package::Contents {
+    let mut magic = Vec::new();
+    File::open(source)?
+        .take(AR_MAGIC.len() as u64)
+        .read_to_end(&mut magic)?;
+    let package::Contents { name, vmlinux, modules } = if magic.starts_with(ELF_MAGIC) {
+        package::Contents {
             name: source.canonicalize()?.display().to_string(),
-            program: fs::read(source)?,
+            vmlinux: fs::read(source)?,
             modules: Vec::new(),
-        },
-        false if start == b"!<arch>\n" => package::read(File::open(source)?)?,
-        false => return Err(package::invalid("it is neither an ELF kernel nor a Debian package")),
+        }
+    } else if magic == AR_MAGIC {
+        package::read(File::open(source)?)?
+    } else {
+        return Err(package::invalid("it is neither an ELF kernel nor a Debian package"));
     };
     fs::create_dir(folder.join(MODULES))?;
     for (index, (name, module)) in modules.iter().enumerate() {
         fs::write(folder.join(MODULES).join(format!("{index:02}-{name}.ko")), module)?;
     }
-    fs::write(folder.join(PROGRAM), program)?;
-    open_to_jail(&folder.join(PROGRAM))?;
-    fs::write(folder.join(NAME), name)
+    fs::write(folder.join(VMLINUX), vmlinux)?;
+    make_world_readable(&folder.join(VMLINUX))?;
+    fs::write(folder.join(NAME_FILE), name)
 }
 
-/// A jailed monitor is another user.
-fn open_to_jail(file: &Path) -> io::Result<()> {
+/// A jailed VMM runs as another user.
+fn make_world_readable(file: &Path) -> io::Result<()> {
     fs::set_permissions(file, Permissions::from_mode(0o444))
 }

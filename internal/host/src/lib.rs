@@ -1,38 +1,48 @@
-//! What the backends that launch a runtime share.
+//! What the backends that run sandkit's agent share: bubblewrap, gVisor, Firecracker, Docker and Kubernetes.
 //!
-//! Each runs the same static agent. [`AgentSandbox`] implements the whole sandbox contract over
-//! the agent's channel, so a backend only has to launch, connect and destroy: see [`Launched`].
+//! [`AgentSandbox`] implements the whole sandbox contract over a channel to the agent. So a backend
+//! only has to start, find and destroy sandboxes, and implement [`SandboxInstance`] for each one.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `client` | Turns each call of the contract into a request to the agent, and carries egress connections |
+//! | `local` | The backend for a runtime on this host, under a keeper. `local::spawn` has the spawn from top to bottom |
+//! | `snapshots` | Stores snapshots, opens them for a restore, and compares layers |
+//! | `descriptor` | A sandbox's stored description, from which any client can connect |
+//! | `program` | The embedded static program, which is both the agent and the keeper |
+//! | `mounts`, `end_error`, `layer_report` | Steps and errors that must be the same on every backend |
 //!
 //! This crate is internal to sandkit: any release may change it.
 
+#![forbid(unsafe_code)]
 #![cfg_attr(
     not(target_os = "linux"),
     allow(dead_code, reason = "some of it serves only Linux's backends")
 )]
 
 mod client;
-mod ending;
-#[cfg(target_os = "linux")]
-mod keeper;
-mod layer_job;
+mod descriptor;
+mod end_error;
+mod layer_report;
 #[cfg(target_os = "linux")]
 mod local;
 mod mounts;
 mod program;
-mod record;
 mod snapshots;
 
 pub use client::{
-    AgentSandbox, Changes, Channel, Checkpoint, Held, Launched, ROOT_CAPABILITIES, Saver, agent_capabilities,
+    AgentSandbox, Channel, FileChanges, FrozenWorkload, MemoryCheckpoint, ROOT_CAPABILITIES, SandboxInstance,
+    SnapshotSource, agent_capabilities,
 };
-pub use ending::{gone, no_such_sandbox};
+pub use descriptor::{MemorySnapshotConfig, SandboxDescriptor};
+pub use end_error::{gone_error, no_such_sandbox, without_keeper_log};
+pub use layer_report::parse_layer_report;
 #[cfg(target_os = "linux")]
-pub use keeper::Launch;
-pub use layer_job::layer_job_outcome;
-#[cfg(target_os = "linux")]
-pub use local::{AGENT, Bind, Cgroups, Layout, LocalBackend, LocalRuntime, Start, find_program};
-pub use mounts::{HostMount, host_mounts, met_vanished_mount, shared_memory};
+pub use local::{
+    AGENT_PATH, Bind, CgroupPlan, Cgroups, CpuLimitOnRestore, GuestKernel, Layout, LocalBackend, LocalRuntime,
+    RuntimePlan, SoleOwner, SpawnContext, find_program, is_vanished_mount,
+};
+pub use mounts::{HostMount, resolve_mounts, shared_memory_size};
 pub use program::{GuestProgram, PortableAgent};
-pub use record::{MemoryTerms, Record};
 pub use sandkit_image::{DiskTools, Form};
-pub use snapshots::{Restoring, SavedMemory, Snapshots};
+pub use snapshots::{RestoreSource, SavedMemory, SnapshotStore};

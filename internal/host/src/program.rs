@@ -1,4 +1,4 @@
-//! The embedded static program.
+//! The embedded static program: installs it on this host, or loads one to send to another machine.
 
 use std::borrow::Cow;
 use std::path::PathBuf;
@@ -6,24 +6,29 @@ use std::path::PathBuf;
 use sandkit_core::internal::{Home, blocking, read_capped};
 use sandkit_core::{ByteSize, Error, ErrorKind, Result};
 
+const MAX_AGENT_SIZE: ByteSize = ByteSize::mib(64);
+// The ELF machine numbers.
+const EM_X86_64: u8 = 62;
+const EM_AARCH64: u8 = 183;
+
 /// The program that is the agent in a sandbox and the keeper on the host.
 #[derive(Debug)]
 pub struct GuestProgram;
 
 impl GuestProgram {
-    /// Its bytes. On a system other than Linux there are none, unless the build was given them.
+    /// The program's bytes. Empty on a system other than Linux, unless the build had `SANDKIT_GUEST_PREBUILT`.
     pub const BYTES: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/sandkit-guest"));
-    /// Differs between builds that differ.
+    /// A hash of [`BYTES`](Self::BYTES), which tells one build's program from another's.
     pub const HASH: &str = env!("SANDKIT_GUEST_HASH");
 
-    /// Puts it in the cache unless it is there, and returns its path. Blocks.
+    /// Writes the program to the cache unless it is there, and returns its path. Blocks.
     pub fn install(home: &Home) -> Result<PathBuf> {
         let path = home
             .cache_folder("guest")?
             .join(format!("sandkit-guest-{}", Self::HASH));
         if path
             .metadata()
-            .is_ok_and(|found| found.len() == Self::BYTES.len() as u64)
+            .is_ok_and(|metadata| metadata.len() == Self::BYTES.len() as u64)
         {
             return Ok(path);
         }
@@ -35,6 +40,7 @@ impl GuestProgram {
             std::fs::rename(&scratch, &path)
         };
         install().map_err(|cause| {
+            // The failure may have come before the file was created.
             std::fs::remove_file(&scratch).ok();
             Error::io(format_args!("cannot write {}", path.display()), cause)
         })?;
@@ -44,31 +50,32 @@ impl GuestProgram {
 
 /// The program to send to another machine.
 pub struct PortableAgent {
-    /// Its bytes, which are borrowed if it is the embedded one.
+    /// The program's bytes, which are borrowed if the program is the embedded one.
     pub program: Cow<'static, [u8]>,
     /// `amd64` or `arm64`.
     pub architecture: &'static str,
 }
 
 impl PortableAgent {
-    /// What to do when it is missing, or of another architecture.
+    /// The fix for an error about an agent that is missing, or is of another architecture.
     pub const FIX: &str = "set SANDKIT_AGENT to one that was built on Linux for the target's architecture, \
         as `Other systems` in docs/choosing.md shows";
 
-    /// The file `chosen`, or else `SANDKIT_AGENT`, or else the embedded one.
+    /// Loads the file `chosen`, or else the file that `SANDKIT_AGENT` names, or else the embedded program.
     pub async fn load(chosen: Option<&str>) -> Result<Self> {
         let chosen = chosen
             .map(std::ffi::OsString::from)
             .or_else(|| std::env::var_os("SANDKIT_AGENT"));
         let program: Cow<[u8]> = match chosen.filter(|path| !path.is_empty()) {
-            Some(path) => blocking(move || read_capped(path.as_ref(), ByteSize::mib(64)))
+            Some(path) => blocking(move || read_capped(path.as_ref(), MAX_AGENT_SIZE))
                 .await?
                 .into(),
             None => GuestProgram::BYTES.into(),
         };
+        // An ELF header has `e_machine` in its bytes 18 and 19.
         let architecture = match program.get(..20) {
-            Some([0x7f, b'E', b'L', b'F', .., 62, 0]) => "amd64",
-            Some([0x7f, b'E', b'L', b'F', .., 183, 0]) => "arm64",
+            Some([0x7f, b'E', b'L', b'F', .., EM_X86_64, 0]) => "amd64",
+            Some([0x7f, b'E', b'L', b'F', .., EM_AARCH64, 0]) => "arm64",
             _ => {
                 let error = Error::new(ErrorKind::Unavailable, "there is no agent for Linux on amd64 or arm64");
                 return Err(error.with_fix(Self::FIX));

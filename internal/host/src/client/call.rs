@@ -1,4 +1,4 @@
-//! One request's stream, with its faults turned into errors.
+//! The stream of one request to the agent: sends the request's body, and reads the reply.
 
 use std::collections::BTreeMap;
 
@@ -10,9 +10,10 @@ use sandkit_protocol::wire::{Failure, Fault, Item, Message, Receiver, Sender};
 
 use super::{AgentSandbox, convert};
 
-/// More than any file system keeps on one file, or than a list of live processes takes.
-const MAX_REPLY: usize = 16 << 20;
+/// Bounds a reply that is collected in memory: a file's extended attributes, or the list of processes.
+const MAX_REPLY_BYTES: usize = 16 << 20;
 
+/// A request in progress. The call keeps its sandbox alive.
 pub(super) struct Call {
     sandbox: AgentSandbox,
     sender: Sender,
@@ -30,51 +31,53 @@ impl Call {
 
     async fn next(&mut self) -> Result<Item> {
         match self.receiver.next().await {
-            Ok(Item::Message(Message::Failed(failure))) => Err(convert::failure(failure)),
+            Ok(Item::Message(Message::Failed(failure))) => Err(convert::failure_to_error(failure)),
             Ok(item) => Ok(item),
-            Err(fault) => Err(self.sandbox.explain(fault).await),
+            Err(fault) => Err(self.sandbox.fault_to_error(fault).await),
         }
     }
 
-    /// The next message, if `pick` accepts it.
-    pub(super) async fn expect<T>(&mut self, pick: impl FnOnce(Message) -> Option<T>) -> Result<T> {
-        let picked = match self.next().await? {
-            Item::Message(message) => pick(message),
+    /// The next message, if `extract` accepts it.
+    pub(super) async fn expect<T>(&mut self, extract: impl FnOnce(Message) -> Option<T>) -> Result<T> {
+        let extracted = match self.next().await? {
+            Item::Message(message) => extract(message),
             _ => None,
         };
-        match picked {
+        match extracted {
             Some(value) => Ok(value),
-            None => Err(self.out_of_place().await),
+            None => Err(self.unexpected_reply().await),
         }
     }
 
-    async fn out_of_place(&self) -> Error {
+    async fn unexpected_reply(&self) -> Error {
         self.sandbox
-            .explain(Fault::Breach("its reply does not fit the call".into()))
+            .fault_to_error(Fault::Breach("its reply does not fit the call".into()))
             .await
     }
 
+    /// Expects the final answer `Done`.
     pub(super) async fn done(mut self) -> Result<Done> {
         self.expect(|message| matches!(message, Message::Done).then(Done::new))
             .await
     }
 
+    /// Expects `Ready`, with which the agent accepts a request before it streams the reply.
     pub(super) async fn ready(mut self) -> Result<Self> {
         self.expect(|message| matches!(message, Message::Ready).then_some(()))
             .await?;
         Ok(self)
     }
 
-    /// The rest of the reply, up to `Done`. `pick` must accept each item.
-    pub(super) fn listing<T: Send + 'static>(self, pick: fn(Item) -> Option<T>) -> Listing<T> {
+    /// The rest of the reply, up to `Done`. `extract` must accept each item.
+    pub(super) fn listing<T: Send + 'static>(self, extract: fn(Item) -> Option<T>) -> Listing<T> {
         let items = stream::try_unfold(self, move |mut call| async move {
             let item = call.next().await?;
             if matches!(item, Item::Message(Message::Done)) {
                 return Ok(None);
             }
-            match pick(item) {
+            match extract(item) {
                 Some(value) => Ok(Some((value, call))),
-                None => Err(call.out_of_place().await),
+                None => Err(call.unexpected_reply().await),
             }
         });
         Listing::new(items.fuse())
@@ -82,8 +85,9 @@ impl Call {
 
     /// The rest of the reply, which is names that are each followed by a value.
     pub(super) async fn attributes(mut self) -> Result<Attributes> {
-        let (mut values, mut size) = (Vec::<(String, Vec<u8>)>::new(), 0);
-        while size < MAX_REPLY {
+        let mut values = Vec::<(String, Vec<u8>)>::new();
+        let mut size = 0;
+        while size < MAX_REPLY_BYTES {
             match (self.next().await?, values.last_mut()) {
                 (Item::Message(Message::Done), _) => return Ok(Attributes::new(BTreeMap::from_iter(values))),
                 (Item::Message(Message::Attribute(name)), _) => {
@@ -97,12 +101,14 @@ impl Call {
                 _ => break,
             }
         }
-        Err(self.out_of_place().await)
+        Err(self.unexpected_reply().await)
     }
 
+    /// The rest of the reply, which is one message for each process and then the total CPU time.
     pub(super) async fn usage(mut self) -> Result<Usage> {
-        let (mut processes, mut size) = (Vec::new(), 0);
-        while size < MAX_REPLY {
+        let mut processes = Vec::new();
+        let mut size = 0;
+        while size < MAX_REPLY_BYTES {
             match self.next().await? {
                 Item::Message(Message::Cpu(cpu)) => return Ok(Usage::new(cpu, processes)),
                 Item::Message(Message::Live {
@@ -117,10 +123,10 @@ impl Call {
                 _ => break,
             }
         }
-        Err(self.out_of_place().await)
+        Err(self.unexpected_reply().await)
     }
 
-    /// The rest of the call as a connection.
+    /// The rest of the call as a TCP connection. In both directions, an empty chunk stands for a half-close.
     pub(super) fn into_port_stream(self) -> PortStream {
         let sender = self.sender.clone();
         let incoming = self.listing(|item| {
@@ -147,11 +153,9 @@ impl Call {
     pub(super) async fn send_all(&self, messages: impl Iterator<Item = Message>) {
         for message in messages {
             if self.sender.message(&message).await.is_err() {
-                return self
-                    .sender
-                    .message(&Message::Failed(Failure::from(Fault::TooLarge)))
-                    .await
-                    .unwrap_or(());
+                let abort = Message::Failed(Failure::from(Fault::TooLarge));
+                self.sender.message(&abort).await.ok();
+                return;
             }
         }
         self.sender.end().await.ok();
@@ -170,18 +174,19 @@ impl Call {
                 let sent = match item {
                     TreeItem::Data(data) => sender.data(data).await,
                     TreeItem::Entry(entry) => sender.message(&Message::Entry(convert::entry_to_wire(entry))).await,
-                    _ => return Err(convert::unknown("a tree item")),
+                    _ => return Err(convert::unsupported("a tree item")),
                 };
                 match sent {
                     Ok(()) => {}
-                    Err(Fault::TooLarge) => return Err(convert::unknown("a name this long")),
-                    // The answer, or its absence, says why.
+                    Err(Fault::TooLarge) => return Err(convert::unsupported("a name this long")),
+                    // The stream has closed. The agent's answer, or the broken connection, says why.
                     Err(_) => return Ok(()),
                 }
             }
             sender.end().await.ok();
             Ok(())
         };
-        Ok(tokio::try_join!(sending, self.done())?.1)
+        let ((), done) = tokio::try_join!(sending, self.done())?;
+        Ok(done)
     }
 }

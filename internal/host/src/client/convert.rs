@@ -1,4 +1,6 @@
-//! Between the contract's types and the wire's. What comes from the guest may be anything.
+//! Converts between the contract's types and the wire's. No value from the guest is trusted.
+//!
+//! A function that takes an [`Item`] returns `None` if the item does not belong in that kind of reply.
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -9,19 +11,21 @@ use sandkit_core::{
 };
 use sandkit_protocol::wire::{self, EntryKind, FailureKind, Item, Message, Raw};
 
-/// For what a later core may add and this client cannot carry.
-pub(super) fn unknown(what: &str) -> Error {
+const PERMISSION_BITS: u32 = 0o7777;
+
+/// The error for a variant that a later release of the core may add, or a value that the protocol cannot hold.
+pub(super) fn unsupported(what: &str) -> Error {
     Error::new(
         ErrorKind::Unsupported,
         format!("the agent's protocol cannot carry {what}"),
     )
 }
 
-pub(super) fn raw(path: &GuestPath) -> Raw {
+pub(super) fn path_to_wire(path: &GuestPath) -> Raw {
     Raw(path.as_bytes().to_vec())
 }
 
-pub(super) fn window(size: TerminalSize) -> wire::WindowSize {
+pub(super) fn window_size(size: TerminalSize) -> wire::WindowSize {
     wire::WindowSize {
         columns: size.columns,
         rows: size.rows,
@@ -32,11 +36,11 @@ pub(super) fn process_id(id: u64) -> ProcessId {
     ProcessId::new(format!("{id:016x}"))
 }
 
-pub(super) fn process_number(id: &ProcessId) -> Result<u64> {
+pub(super) fn process_id_to_wire(id: &ProcessId) -> Result<u64> {
     u64::from_str_radix(id.as_str(), 16).map_err(|_| Error::new(ErrorKind::NotFound, format!("no such process: {id}")))
 }
 
-pub(crate) fn failure(failure: wire::Failure) -> Error {
+pub(crate) fn failure_to_error(failure: wire::Failure) -> Error {
     let message = failure.message.replace(char::is_control, " ");
     let kind = match failure.kind {
         FailureKind::InvalidInput => ErrorKind::InvalidInput,
@@ -92,7 +96,7 @@ pub(super) fn event(item: Item) -> Option<Event> {
     }
 }
 
-pub(super) fn process(item: Item) -> Option<ProcessInfo> {
+pub(super) fn process_info(item: Item) -> Option<ProcessInfo> {
     let Item::Message(Message::Process {
         id,
         command,
@@ -107,7 +111,7 @@ pub(super) fn process(item: Item) -> Option<ProcessInfo> {
     Some(info)
 }
 
-pub(super) fn change(item: Item) -> Option<WatchEvent> {
+pub(super) fn watch_event(item: Item) -> Option<WatchEvent> {
     let Item::Message(Message::Change { kind, path }) = item else {
         return None;
     };
@@ -141,9 +145,12 @@ pub(super) fn entry(item: Item) -> Option<Entry> {
         EntryKind::Symlink(target) => (FileKind::Symlink, Some(target.0.into())),
         EntryKind::Special => (FileKind::Special, None),
     };
-    let mut metadata = Metadata::new(kind, entry.mode & 0o7777);
-    (metadata.size, metadata.uid, metadata.gid, metadata.link_target) = (entry.size, entry.uid, entry.gid, link_target);
-    metadata.modified = time(entry.modified).unwrap_or(UNIX_EPOCH);
+    let mut metadata = Metadata::new(kind, entry.mode & PERMISSION_BITS);
+    metadata.size = entry.size;
+    metadata.uid = entry.uid;
+    metadata.gid = entry.gid;
+    metadata.link_target = link_target;
+    metadata.modified = time_from_wire(entry.modified).unwrap_or(UNIX_EPOCH);
     Some(Entry::new(entry.path.0.into(), metadata))
 }
 
@@ -151,7 +158,7 @@ pub(super) fn entry_to_wire(Entry { path, metadata, .. }: Entry) -> wire::Entry 
     let kind = match (metadata.kind, &metadata.link_target) {
         (FileKind::File, _) => EntryKind::File,
         (FileKind::Folder, _) => EntryKind::Folder,
-        (FileKind::Symlink, Some(target)) => EntryKind::Symlink(raw(target)),
+        (FileKind::Symlink, Some(target)) => EntryKind::Symlink(path_to_wire(target)),
         _ => EntryKind::Special,
     };
     let Metadata {
@@ -168,7 +175,7 @@ pub(super) fn entry_to_wire(Entry { path, metadata, .. }: Entry) -> wire::Entry 
         Err(before) => (-seconds(before.duration()), 0),
     };
     wire::Entry {
-        path: raw(&path),
+        path: path_to_wire(&path),
         kind,
         size,
         mode,
@@ -178,7 +185,7 @@ pub(super) fn entry_to_wire(Entry { path, metadata, .. }: Entry) -> wire::Entry 
     }
 }
 
-fn time((seconds, nanos): (i64, u32)) -> Option<SystemTime> {
+fn time_from_wire((seconds, nanos): (i64, u32)) -> Option<SystemTime> {
     let whole = Duration::from_secs(seconds.unsigned_abs());
     let second = if seconds < 0 {
         UNIX_EPOCH.checked_sub(whole)

@@ -1,4 +1,4 @@
-//! Each call of the contract as a request to the agent.
+//! Implements each method of the contract as a request to the agent.
 
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt};
@@ -19,18 +19,18 @@ use sandkit_protocol::wire::{Exec, FileCall, Item, Message, ProcessCall, Raw, Re
 use super::{AgentSandbox, Call, convert};
 
 impl AgentSandbox {
-    async fn file(&self, at: Location, call: FileCall) -> Result<Call> {
+    async fn file_call(&self, at: Location, call: FileCall) -> Result<Call> {
         self.call(&Request::File {
-            path: convert::raw(&at.path),
+            path: convert::path_to_wire(&at.path),
             user: at.user,
             call,
         })
         .await
     }
 
-    async fn process(&self, id: &ProcessId, call: ProcessCall) -> Result<Call> {
+    async fn process_call(&self, id: &ProcessId, call: ProcessCall) -> Result<Call> {
         self.call(&Request::Process {
-            id: convert::process_number(id)?,
+            id: convert::process_id_to_wire(id)?,
             call,
         })
         .await
@@ -44,34 +44,31 @@ impl SandboxDriver for AgentSandbox {
             Stdin::Closed => (false, None),
             Stdin::Data(data) => (true, Some(data)),
             Stdin::Open => (true, None),
-            _ => return Err(convert::unknown("this kind of stdin")),
+            _ => return Err(convert::unsupported("this kind of stdin")),
         };
         let id = u64::from_ne_bytes(sandkit_core::internal::random()?);
-        let started = request.mode == ExecMode::Start;
+        let is_background = request.mode == ExecMode::Start;
         let exec = Exec {
             id,
             argv: request.argv.into_iter().map(Raw).collect(),
-            cwd: convert::raw(&request.cwd),
+            cwd: convert::path_to_wire(&request.cwd),
             env: request.env,
             user: request.user,
             open_stdin,
             timeout: request.timeout,
-            terminal: request.terminal.map(convert::window),
-            tied: !started,
+            terminal: request.terminal.map(convert::window_size),
+            tied: !is_background,
         };
         let mut call = self.call(&Request::Exec(exec)).await?;
         let id = convert::process_id(id);
         if let Some(input) = input {
-            // A command may end without reading it all, so the answer does not matter.
-            tokio::spawn(self.process(&id, ProcessCall::Supply).await?.submit_bytes(input));
+            // A command may end without reading all its input, so the answer does not matter.
+            tokio::spawn(self.process_call(&id, ProcessCall::Supply).await?.submit_bytes(input));
         }
-        let pid = if started {
-            call.expect(|message| {
-                if let Message::Started(pid) = message {
-                    Some(pid)
-                } else {
-                    None
-                }
+        let pid = if is_background {
+            call.expect(|message| match message {
+                Message::Started(pid) => Some(pid),
+                _ => None,
             })
             .await?
         } else {
@@ -83,29 +80,29 @@ impl SandboxDriver for AgentSandbox {
     }
 
     async fn teardown(&self, _: TeardownRequest) -> Result<Done> {
-        // First, so that whoever observes the connections sees them close before this returns.
+        // The proxy closes its connections first, so that an observer has seen them close when teardown returns.
         if let Ok(egress) = self.egress() {
             egress.proxy.enforce(&Network::None).await?;
         }
-        self.0.launched.teardown(self).await.map(|()| Done::new())
+        self.0.instance.teardown(self).await.map(|()| Done::new())
     }
 
     async fn info(&self, _: InfoRequest) -> Result<SandboxInfo> {
-        self.0.launched.info().await
+        self.0.instance.info().await
     }
 
     async fn extend(&self, request: ExtendRequest) -> Result<Extended> {
-        self.0.launched.extend(self, request.remaining).await.map(Extended::new)
+        self.0.instance.extend(self, request.remaining).await.map(Extended::new)
     }
 
     async fn pause(&self, _: PauseRequest) -> Result<Done> {
         self.call(&Request::Pause).await?.done().await?;
-        self.0.launched.mark_paused(true).await.map(|()| Done::new())
+        self.0.instance.mark_paused(true).await.map(|()| Done::new())
     }
 
     async fn resume(&self, _: ResumeRequest) -> Result<Done> {
         self.call(&Request::Resume).await?.done().await?;
-        self.0.launched.mark_paused(false).await.map(|()| Done::new())
+        self.0.instance.mark_paused(false).await.map(|()| Done::new())
     }
 
     async fn snapshot(&self, request: SnapshotRequest) -> Result<SnapshotInfo> {
@@ -113,7 +110,7 @@ impl SandboxDriver for AgentSandbox {
     }
 
     async fn layer(&self, _: LayerRequest) -> Result<Listing<LayerItem>> {
-        Ok(Listing::new(self.saver()?.changes(self).await?.items))
+        Ok(Listing::new(self.snapshot_source()?.changes(self).await?.items))
     }
 
     async fn diff(&self, request: DiffRequest) -> Result<Listing<Difference>> {
@@ -124,12 +121,12 @@ impl SandboxDriver for AgentSandbox {
         let (call, input) = match request.action {
             Control::Write(data) => (ProcessCall::Write { close: false }, Some(data)),
             Control::CloseStdin => (ProcessCall::Write { close: true }, Some(Bytes::new())),
-            Control::Resize(size) => (ProcessCall::Resize(convert::window(size)), None),
+            Control::Resize(size) => (ProcessCall::Resize(convert::window_size(size)), None),
             Control::Signal(signal) => (ProcessCall::Signal(signal.number()), None),
             Control::Kill => (ProcessCall::Kill, None),
-            _ => return Err(convert::unknown("this action")),
+            _ => return Err(convert::unsupported("this action")),
         };
-        let call = self.process(&request.id, call).await?;
+        let call = self.process_call(&request.id, call).await?;
         match input {
             Some(data) => call.submit_bytes(data).await,
             None => call.done().await,
@@ -137,20 +134,17 @@ impl SandboxDriver for AgentSandbox {
     }
 
     async fn wait(&self, request: WaitRequest) -> Result<Exit> {
-        let mut call = self.process(&request.id, ProcessCall::Wait).await?;
-        call.expect(|message| {
-            if let Message::Exit(exit) = message {
-                Some(convert::exit(exit))
-            } else {
-                None
-            }
+        let mut call = self.process_call(&request.id, ProcessCall::Wait).await?;
+        call.expect(|message| match message {
+            Message::Exit(exit) => Some(convert::exit(exit)),
+            _ => None,
         })
         .await
     }
 
     async fn attach(&self, request: AttachRequest) -> Result<Execution> {
         let call = self
-            .process(&request.id, ProcessCall::Attach { offset: request.offset })
+            .process_call(&request.id, ProcessCall::Attach { offset: request.offset })
             .await?;
         Ok(Execution::new(
             request.id,
@@ -159,20 +153,16 @@ impl SandboxDriver for AgentSandbox {
     }
 
     async fn processes(&self, _: ProcessesRequest) -> Result<Listing<ProcessInfo>> {
-        Ok(self.call(&Request::Processes).await?.listing(convert::process))
+        Ok(self.call(&Request::Processes).await?.listing(convert::process_info))
     }
 
     async fn watch(&self, request: WatchRequest) -> Result<Listing<WatchEvent>> {
-        Ok(self
-            .file(request.at, FileCall::Watch)
-            .await?
-            .ready()
-            .await?
-            .listing(convert::change))
+        let call = self.file_call(request.at, FileCall::Watch).await?;
+        Ok(call.ready().await?.listing(convert::watch_event))
     }
 
     async fn attributes(&self, request: AttributesRequest) -> Result<Attributes> {
-        self.file(request.at, FileCall::Attributes)
+        self.file_call(request.at, FileCall::Attributes)
             .await?
             .ready()
             .await?
@@ -185,17 +175,12 @@ impl SandboxDriver for AgentSandbox {
             name: request.name,
             value: request.value.map(Raw),
         };
-        self.file(request.at, call).await?.done().await
+        self.file_call(request.at, call).await?.done().await
     }
 
     async fn dial(&self, request: DialRequest) -> Result<Dialled> {
-        Ok(Dialled::new(
-            self.call(&Request::Dial(request.port))
-                .await?
-                .ready()
-                .await?
-                .into_port_stream(),
-        ))
+        let call = self.call(&Request::Dial(request.port)).await?;
+        Ok(Dialled::new(call.ready().await?.into_port_stream()))
     }
 
     async fn set_network(&self, request: NetworkRequest) -> Result<Done> {
@@ -208,7 +193,7 @@ impl SandboxDriver for AgentSandbox {
 
     async fn supply_secret(&self, request: SecretRequest) -> Result<Done> {
         self.egress()?.proxy.keep(request.secret)?;
-        self.open_proxy().await.map(|()| Done::new())
+        self.enable_proxy().await.map(|()| Done::new())
     }
 
     async fn observe(&self, request: ObserveRequest) -> Result<Done> {
@@ -221,21 +206,19 @@ impl SandboxDriver for AgentSandbox {
     }
 
     async fn read(&self, request: ReadRequest) -> Result<Listing<Bytes>> {
-        Ok(self
-            .file(request.at, FileCall::Read)
-            .await?
-            .ready()
-            .await?
-            .listing(convert::data))
+        let call = self.file_call(request.at, FileCall::Read).await?;
+        Ok(call.ready().await?.listing(convert::data))
     }
 
     async fn write(&self, request: WriteRequest) -> Result<Done> {
-        let call = self.file(request.at, FileCall::Write { mode: request.mode }).await?;
+        let call = self
+            .file_call(request.at, FileCall::Write { mode: request.mode })
+            .await?;
         call.submit(request.content.map_ok(TreeItem::Data).boxed()).await
     }
 
     async fn stat(&self, request: StatRequest) -> Result<Metadata> {
-        let mut call = self.file(request.at, FileCall::Stat).await?;
+        let mut call = self.file_call(request.at, FileCall::Stat).await?;
         Ok(call
             .expect(|message| convert::entry(Item::Message(message)))
             .await?
@@ -243,60 +226,37 @@ impl SandboxDriver for AgentSandbox {
     }
 
     async fn read_dir(&self, request: ReadDirRequest) -> Result<Listing<Entry>> {
-        Ok(self
-            .file(request.at, FileCall::List)
-            .await?
-            .ready()
-            .await?
-            .listing(convert::entry))
+        let call = self.file_call(request.at, FileCall::List).await?;
+        Ok(call.ready().await?.listing(convert::entry))
     }
 
     async fn mkdir(&self, request: MkdirRequest) -> Result<Done> {
-        self.file(request.at, FileCall::Mkdir).await?.done().await
+        self.file_call(request.at, FileCall::Mkdir).await?.done().await
     }
 
     async fn rename(&self, request: RenameRequest) -> Result<Done> {
-        self.file(
-            request.at,
-            FileCall::Rename {
-                to: convert::raw(&request.to),
-            },
-        )
-        .await?
-        .done()
-        .await
+        let call = FileCall::Rename {
+            to: convert::path_to_wire(&request.to),
+        };
+        self.file_call(request.at, call).await?.done().await
     }
 
     async fn remove(&self, request: RemoveRequest) -> Result<Done> {
-        self.file(
-            request.at,
-            FileCall::Remove {
-                recursive: request.recursive,
-            },
-        )
-        .await?
-        .done()
-        .await
+        let call = FileCall::Remove {
+            recursive: request.recursive,
+        };
+        self.file_call(request.at, call).await?.done().await
     }
 
     async fn upload(&self, request: UploadRequest) -> Result<Done> {
-        self.file(
-            request.at,
-            FileCall::Upload {
-                keep_owners: request.keep_owners,
-            },
-        )
-        .await?
-        .submit(request.items)
-        .await
+        let call = FileCall::Upload {
+            keep_owners: request.keep_owners,
+        };
+        self.file_call(request.at, call).await?.submit(request.items).await
     }
 
     async fn download(&self, request: DownloadRequest) -> Result<Listing<TreeItem>> {
-        Ok(self
-            .file(request.at, FileCall::Download)
-            .await?
-            .ready()
-            .await?
-            .listing(convert::tree_item))
+        let call = self.file_call(request.at, FileCall::Download).await?;
+        Ok(call.ready().await?.listing(convert::tree_item))
     }
 }

@@ -1,8 +1,11 @@
-//! Carries the connections that the agent accepts to this client's proxy.
+//! Carries the connections that the agent accepts to this client's egress proxy.
+//!
+//! The client subscribes to an egress listener of the agent, which announces each connection that it
+//! accepts. The client takes the connection as a new stream of the channel, and the proxy serves it.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -11,15 +14,18 @@ use sandkit_core::driver::{ForwardRequest, Forwarding, async_trait};
 use sandkit_core::{Error, ErrorKind, Network, Result, SandboxInfo, Secret};
 use sandkit_egress::{Policy, Proxy, Surroundings, Target};
 use sandkit_protocol::wire::{self, Connection, Door, Item, Message, Receiver, Request};
+use sandkit_support::{Backoff, lock};
 use tokio::task::JoinSet;
+use tracing::debug;
 
-use super::pipe::Pipe;
-use super::{AgentSandbox, GREETING_LIMIT, Inner, Launched, convert};
-use crate::Record;
+use super::byte_stream::ByteStream;
+use super::{AgentSandbox, HANDSHAKE_TIMEOUT, Inner, SandboxInstance, convert};
+use crate::SandboxDescriptor;
 
 const PROXY_VARIABLES: [&str; 4] = ["http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"];
-const OWN_LOOPBACK: &str = "localhost,127.0.0.1,::1,0.0.0.0";
-const AUTHORITY_VARIABLES: [&str; 8] = [
+const NO_PROXY_HOSTS: &str = "localhost,127.0.0.1,::1,0.0.0.0";
+/// The variables through which common programs find their trusted CA certificates.
+const CA_BUNDLE_VARIABLES: [&str; 8] = [
     "SSL_CERT_FILE",
     "CURL_CA_BUNDLE",
     "REQUESTS_CA_BUNDLE",
@@ -29,84 +35,101 @@ const AUTHORITY_VARIABLES: [&str; 8] = [
     "CARGO_HTTP_CAINFO",
     "AWS_CA_BUNDLE",
 ];
-const CONNECT_AGAIN_AFTER: Duration = Duration::from_millis(100);
+const RECONNECT_DELAY: Duration = Duration::from_millis(100);
+const MAX_RECONNECT_DELAY: Duration = Duration::from_secs(10);
 /// More than an honest agent announces while the proxy is full.
-const MAX_KNOCKS: usize = 1024;
+const MAX_PENDING_CONNECTIONS: usize = 1024;
 /// How long a server has to take what the workload sent before it closed.
-const LAST_BYTES_WITHIN: Duration = Duration::from_secs(60);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// One client's proxy for one sandbox.
 pub(super) struct Egress {
     pub(super) proxy: Proxy,
+    /// What the agent adds to the environment of this client's commands.
     variables: BTreeMap<String, String>,
+    /// Whether the sandbox has the network `direct`, which bypasses the proxy.
     is_direct: bool,
     /// Whether this client knows that the sandbox uses the proxy.
-    is_on: AtomicBool,
+    is_proxy_in_use: AtomicBool,
+    /// Aborted when the client is dropped.
     tasks: Mutex<JoinSet<()>>,
 }
 
-/// Weak, so that open connections do not keep alive a sandbox whose handles are all dropped.
-struct Kept(Weak<dyn Launched>);
+/// Gives the proxy the current network policy.
+///
+/// The reference is weak, so that open connections do not keep alive a sandbox whose handles are all dropped.
+struct PolicySource(Weak<dyn SandboxInstance>);
 
 #[async_trait]
-impl Surroundings for Kept {
+impl Surroundings for PolicySource {
     async fn network(&self) -> Result<Network> {
-        Ok(self.0.upgrade().ok_or_else(|| crate::gone(None))?.info().await?.network)
+        let instance = self.0.upgrade().ok_or_else(|| crate::gone_error(None))?;
+        Ok(instance.info().await?.network)
     }
 }
 
 impl Egress {
     pub(super) fn new(
-        launched: &Arc<dyn Launched>,
-        record: &Record,
+        instance: &Arc<dyn SandboxInstance>,
+        descriptor: &SandboxDescriptor,
         info: &SandboxInfo,
         secrets: &[Secret],
     ) -> Result<Self> {
-        let proxy = Proxy::new(Kept(Arc::downgrade(launched)), record.authority.clone());
-        secrets.iter().try_for_each(|secret| proxy.keep(secret.clone()))?;
-        let trust = AUTHORITY_VARIABLES
-            .map(|name| (name, wire::Proxy::AUTHORITIES))
-            .into_iter();
-        let variables = (PROXY_VARIABLES.map(|name| (name, wire::Proxy::URL)).into_iter())
-            .chain([
-                ("no_proxy", OWN_LOOPBACK),
-                ("NO_PROXY", OWN_LOOPBACK),
-                ("NODE_USE_ENV_PROXY", "1"),
-            ])
-            .chain(trust.filter(|_| !secrets.is_empty()))
-            .filter(|(name, _)| !info.env.contains_key(*name))
-            .map(|(name, value)| (name.to_owned(), value.to_owned()))
-            .chain(
-                secrets
-                    .iter()
-                    .map(|secret| (secret.name().to_owned(), secret.placeholder())),
-            )
-            .collect();
-        let is_on = matches!(info.network, Network::Allow(_) | Network::Public) || !secrets.is_empty();
+        let proxy = Proxy::new(PolicySource(Arc::downgrade(instance)), descriptor.ca.clone());
+        for secret in secrets {
+            proxy.keep(secret.clone())?;
+        }
+        let is_proxy_in_use = matches!(info.network, Network::Allow(_) | Network::Public) || !secrets.is_empty();
         Ok(Self {
             proxy,
-            variables,
+            variables: proxy_variables(info, secrets),
             is_direct: info.network == Network::Direct,
-            is_on: is_on.into(),
+            is_proxy_in_use: is_proxy_in_use.into(),
             tasks: Mutex::default(),
         })
     }
 
-    fn opening(&self) -> Request {
+    /// The request that has the agent point this client's commands at the proxy.
+    fn proxy_settings(&self) -> Request {
         Request::Proxy(wire::Proxy {
             variables: self.variables.clone(),
             authority: self
                 .proxy
                 .authority()
                 .map(|authority| authority.certificate().to_owned()),
+            // The agent prefers the client that knows the values of the most secrets.
             rank: self.proxy.secrets().iter().filter_map(Secret::reveal).count(),
         })
     }
 
     fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        let mut tasks = self.tasks.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut tasks = lock(&self.tasks);
         while tasks.try_join_next().is_some() {}
         tasks.spawn(task);
     }
+}
+
+/// The variables that point programs at the proxy, unless the spec sets them, and a placeholder for each secret.
+fn proxy_variables(info: &SandboxInfo, secrets: &[Secret]) -> BTreeMap<String, String> {
+    let mut defaults = vec![
+        ("no_proxy", NO_PROXY_HOSTS),
+        ("NO_PROXY", NO_PROXY_HOSTS),
+        ("NODE_USE_ENV_PROXY", "1"),
+    ];
+    defaults.extend(PROXY_VARIABLES.map(|name| (name, wire::Proxy::URL)));
+    if !secrets.is_empty() {
+        defaults.extend(CA_BUNDLE_VARIABLES.map(|name| (name, wire::Proxy::AUTHORITIES)));
+    }
+    let mut variables = BTreeMap::new();
+    for (name, value) in defaults {
+        if !info.env.contains_key(name) {
+            variables.insert(name.to_owned(), value.to_owned());
+        }
+    }
+    for secret in secrets {
+        variables.insert(secret.name().to_owned(), secret.placeholder());
+    }
+    variables
 }
 
 impl AgentSandbox {
@@ -118,35 +141,38 @@ impl AgentSandbox {
     }
 
     /// Connects in the background, if the sandbox uses the proxy.
-    pub(super) fn carry_soon(&self) {
-        self.0
-            .egress
-            .iter()
-            .for_each(|egress| egress.spawn(connect_if_on(Arc::downgrade(&self.0), Duration::ZERO)));
+    pub(super) fn connect_egress_in_background(&self) {
+        if let Some(egress) = &self.0.egress {
+            egress.spawn(connect_if_proxy_in_use(Arc::downgrade(&self.0), Duration::ZERO));
+        }
     }
 
     /// Offers to carry connections, even with the network off, since another client may turn it on.
-    /// The agent takes requests in order, so this comes before any command.
-    pub(super) fn carry_on(&self, connection: &Connection) {
+    /// The agent takes requests in order, so the offer comes before any command.
+    pub(super) fn serve_egress_on(&self, connection: &Connection) {
         let Some(egress) = self.0.egress.as_ref().filter(|egress| !egress.is_direct) else {
             return;
         };
-        let Ok(knocks) = connection.open_standing(&Request::Listen(Door::Proxy)) else {
+        let Ok(announcements) = connection.open_standing(&Request::Listen(Door::Proxy)) else {
             return;
         };
-        let opening = egress
-            .is_on
-            .load(Ordering::Relaxed)
-            .then(|| connection.open(&egress.opening()));
-        let (connection, proxy, sandbox) = (connection.clone(), egress.proxy.clone(), Arc::downgrade(&self.0));
+        let settings_call = if egress.is_proxy_in_use.load(Ordering::Relaxed) {
+            connection.open(&egress.proxy_settings()).ok()
+        } else {
+            None
+        };
+        let connection = connection.clone();
+        let proxy = egress.proxy.clone();
+        let sandbox = Arc::downgrade(&self.0);
         egress.spawn(async move {
-            if let Some(Ok((_, mut answer))) = opening {
+            if let Some((_, mut answer)) = settings_call {
                 answer.next().await.ok();
             }
-            answer_knocks(&connection, knocks, Door::Proxy, &proxy, None).await;
-            // As after a snapshot of memory. What runs must not have to wait for the next call.
-            if connection.fault().is_some() {
-                connect_if_on(sandbox, CONNECT_AGAIN_AFTER).await;
+            accept_connections(&connection, announcements, Door::Proxy, &proxy, None).await;
+            // A memory snapshot may break the channel. Running commands must not have to wait for the client's next call.
+            if let Some(fault) = connection.fault() {
+                debug!(cause = ?fault.to_string(), "the channel that carries egress has closed");
+                connect_if_proxy_in_use(sandbox, RECONNECT_DELAY).await;
             }
         });
     }
@@ -154,7 +180,7 @@ impl AgentSandbox {
     pub(super) async fn change_network(&self, network: Network) -> Result<()> {
         let egress = self.egress()?;
         match (egress.is_direct, &network) {
-            (true, Network::Direct) => return self.0.launched.info().await.map(drop),
+            (true, Network::Direct) => return self.0.instance.info().await.map(drop),
             (true, _) | (_, Network::Direct) => {
                 let message = "the network `direct` is set at the spawn, and cannot be given or taken later";
                 return Err(
@@ -165,20 +191,20 @@ impl AgentSandbox {
         }
         let json =
             serde_json::to_string(&network).map_err(|cause| Error::io("cannot encode the network", cause.into()))?;
-        self.0.launched.keep_network(json).await?;
+        self.0.instance.store_network_policy(json).await?;
         egress.proxy.enforce(&network).await?;
-        // Last, so that an agent that does not answer cannot keep a wider policy.
+        // The agent is told last, so that an agent that does not answer cannot keep a wider policy in force.
         if network == Network::None {
             Ok(())
         } else {
-            self.open_proxy().await
+            self.enable_proxy().await
         }
     }
 
-    pub(super) async fn open_proxy(&self) -> Result<()> {
+    pub(super) async fn enable_proxy(&self) -> Result<()> {
         let egress = self.egress()?;
-        self.call(&egress.opening()).await?.done().await?;
-        egress.is_on.store(true, Ordering::Relaxed);
+        self.call(&egress.proxy_settings()).await?.done().await?;
+        egress.is_proxy_in_use.store(true, Ordering::Relaxed);
         Ok(())
     }
 
@@ -188,7 +214,7 @@ impl AgentSandbox {
             port, host, host_port, ..
         }: ForwardRequest,
     ) -> Result<Forwarding> {
-        let target = Target::new(&host, host_port).ok_or_else(|| convert::unknown("this target"))?;
+        let target = Target::new(&host, host_port).ok_or_else(|| convert::unsupported("this target"))?;
         if self.egress()?.is_direct {
             return Err(Error::new(
                 ErrorKind::Unsupported,
@@ -196,7 +222,7 @@ impl AgentSandbox {
             )
             .with_fix(format!("connect to {target} itself")));
         }
-        Policy::new(&self.0.launched.info().await?.network)?
+        Policy::new(&self.0.instance.info().await?.network)?
             .admit(&target)
             .map_err(|reason| {
                 Error::new(
@@ -205,18 +231,22 @@ impl AgentSandbox {
                 )
                 .with_fix(format!("allow {target}"))
             })?;
-        let (sandbox, proxy, mut task) = (self.clone(), self.egress()?.proxy.clone(), JoinSet::new());
+        let sandbox = self.clone();
+        let proxy = self.egress()?.proxy.clone();
+        // Dropping the set aborts the task, which ends the forwarding.
+        let mut task = JoinSet::new();
         let mut listening: Result<_> = Ok(self.listen(port).await?);
         task.spawn(async move {
             loop {
                 match listening {
-                    Ok((connection, knocks)) => {
-                        answer_knocks(&connection, knocks, Door::Port(port), &proxy, Some(&target)).await;
+                    Ok((connection, announcements)) => {
+                        accept_connections(&connection, announcements, Door::Port(port), &proxy, Some(&target)).await;
                     }
                     Err(error) if error.kind() == ErrorKind::Gone => return,
-                    Err(_) => {}
+                    Err(error) => debug!(port, cause = ?error.message(), "cannot listen on a forwarded port"),
                 }
-                tokio::time::sleep(CONNECT_AGAIN_AFTER).await;
+                debug!(port, delay = ?RECONNECT_DELAY, "listening on a forwarded port again");
+                tokio::time::sleep(RECONNECT_DELAY).await;
                 listening = sandbox.listen(port).await;
             }
         });
@@ -224,37 +254,40 @@ impl AgentSandbox {
     }
 
     async fn listen(&self, port: u16) -> Result<(Connection, Receiver)> {
-        let connection = self.connection(GREETING_LIMIT).await?;
+        let connection = self.connection(HANDSHAKE_TIMEOUT).await?;
         let answered = async {
-            let (_, mut knocks) = connection.open(&Request::Listen(Door::Port(port)))?;
-            Ok((knocks.next().await?, knocks))
+            let (_, mut announcements) = connection.open(&Request::Listen(Door::Port(port)))?;
+            Ok((announcements.next().await?, announcements))
         };
         match answered.await {
-            Ok((Item::Message(Message::Failed(failure)), _)) => Err(convert::failure(failure)),
-            Ok((_, knocks)) => Ok((connection, knocks)),
-            Err(fault) => Err(self.explain(fault).await),
+            Ok((Item::Message(Message::Failed(failure)), _)) => Err(convert::failure_to_error(failure)),
+            Ok((_, announcements)) => Ok((connection, announcements)),
+            Err(fault) => Err(self.fault_to_error(fault).await),
         }
     }
 }
 
-/// Boxed, since connecting spawns it again.
-fn connect_if_on(sandbox: Weak<Inner>, mut pause: Duration) -> BoxFuture<'static, ()> {
-    const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+/// Connects to the agent after `delay`, and retries until the sandbox is gone or no longer uses the proxy.
+///
+/// The future is boxed because it is recursive: a new connection spawns it again.
+fn connect_if_proxy_in_use(sandbox: Weak<Inner>, mut delay: Duration) -> BoxFuture<'static, ()> {
+    let mut backoff = Backoff::new((delay * 2).max(RECONNECT_DELAY), MAX_RECONNECT_DELAY);
     async move {
         loop {
-            tokio::time::sleep(pause).await;
+            tokio::time::sleep(delay).await;
             let Some(sandbox) = sandbox.upgrade().map(AgentSandbox) else {
                 return;
             };
-            if !sandbox
+            let is_proxy_in_use = sandbox
                 .egress()
-                .is_ok_and(|egress| egress.is_on.load(Ordering::Relaxed))
-            {
+                .is_ok_and(|egress| egress.is_proxy_in_use.load(Ordering::Relaxed));
+            if !is_proxy_in_use {
                 return;
             }
-            match sandbox.connection(GREETING_LIMIT).await {
+            match sandbox.connection(HANDSHAKE_TIMEOUT).await {
                 Err(error) if error.kind() != ErrorKind::Gone => {
-                    pause = (pause * 2).clamp(CONNECT_AGAIN_AFTER, LONGEST_PAUSE)
+                    delay = backoff.next_delay();
+                    debug!(cause = ?error.message(), ?delay, "retrying the connection that carries egress");
                 }
                 _ => return,
             }
@@ -263,42 +296,45 @@ fn connect_if_on(sandbox: Weak<Inner>, mut pause: Duration) -> BoxFuture<'static
     .boxed()
 }
 
-/// Returns when the agent stops announcing connections. Those that are open end with it.
-async fn answer_knocks(
+/// Carries each connection that the agent announces. When the announcements end, the open connections are cut.
+async fn accept_connections(
     connection: &Connection,
-    mut knocks: Receiver,
-    door: Door,
+    mut announcements: Receiver,
+    listener: Door,
     proxy: &Proxy,
     target: Option<&Target>,
 ) {
-    let mut carried = JoinSet::new();
+    let mut connections = JoinSet::new();
     loop {
         tokio::select! {
-            knock = knocks.next(), if carried.len() < MAX_KNOCKS => match knock {
-                Ok(Item::Message(Message::Ready)) => {}
-                Ok(Item::Message(Message::Knocked)) => {
-                    let (connection, proxy, target) = (connection.clone(), proxy.clone(), target.cloned());
-                    carried.spawn(async move { carry(&connection, door, &proxy, target).await });
+                    announcement = announcements.next(), if connections.len() < MAX_PENDING_CONNECTIONS => match announcement {
+                        Ok(Item::Message(Message::Ready)) => {}
+                        Ok(Item::Message(Message::Knocked)) => {
+                            let connection = connection.clone();
+        let proxy = proxy.clone();
+        let target = target.cloned();
+                            connections.spawn(async move { carry(&connection, listener, &proxy, target).await });
+                        }
+                        _ => return,
+                    },
+                    Some(_) = connections.join_next() => {}
                 }
-                _ => return,
-            },
-            Some(_) = carried.join_next() => {}
-        }
     }
 }
 
-async fn carry(connection: &Connection, door: Door, proxy: &Proxy, target: Option<Target>) {
-    let Some(place) = proxy.room().await else { return };
-    let Ok((sender, receiver)) = connection.open(&Request::Take(door)) else {
+/// Takes one waiting connection from `listener`, once the proxy has a free slot.
+async fn carry(connection: &Connection, listener: Door, proxy: &Proxy, target: Option<Target>) {
+    let Some(slot) = proxy.room().await else { return };
+    let Ok((sender, receiver)) = connection.open(&Request::Take(listener)) else {
         return;
     };
-    // The proxy may be waiting on a silent server, and would not notice.
+    // The proxy may be waiting on a silent server, and would not notice that the workload has closed its end.
     let abandoned = async {
         sender.closed().await;
-        tokio::time::sleep(LAST_BYTES_WITHIN).await;
+        tokio::time::sleep(DRAIN_TIMEOUT).await;
     };
     tokio::select! {
-        () = place.serve(Pipe::new((sender.clone(), receiver)), target) => {}
+        () = slot.serve(ByteStream::new(sender.clone(), receiver), target) => {}
         () = abandoned => {}
     }
 }

@@ -1,5 +1,6 @@
-//! Finds where this user may make cgroups, v1 or v2, and words limits for them.
+//! Finds where this user may create cgroups, v1 or v2, and turns a sandbox's limits into cgroup settings.
 
+use std::cmp::Reverse;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -9,26 +10,42 @@ use sandkit_protocol::plan::{Cgroup, MemoryWatch};
 use sandkit_protocol::wire::Raw;
 
 const CPU_PERIOD_MICROS: f64 = 100_000.0;
-/// A kernel that does not account for swap lacks these.
-const V1_SWAP: &str = "memory.memsw.limit_in_bytes";
-const V2_SWAP: &str = "memory.swap.max";
+// A kernel that does not account for swap lacks these two files.
+const V1_SWAP_LIMIT: &str = "memory.memsw.limit_in_bytes";
+const V2_SWAP_LIMIT: &str = "memory.swap.max";
+/// Each controller, with the limit that it enforces.
 const CONTROLLERS: [(&str, Capability); 3] = [
     ("memory", Capability::MemoryLimit),
     ("cpu", Capability::CpuLimit),
     ("pids", Capability::ProcessLimit),
 ];
 
-/// For each controller that can be had, the cgroup under which sandboxes get theirs.
+/// For each controller that this user can use, the cgroup under which sandboxes get their own.
 #[derive(Debug, Default)]
 pub struct Cgroups {
-    parents: Vec<Parent>,
+    parents: Vec<ParentCgroup>,
+}
+
+/// One sandbox's cgroups on the host. The default is none.
+#[derive(Debug, Default)]
+pub struct CgroupPlan {
+    pub(super) cgroups: Vec<Cgroup>,
+    /// The file that will count the OOM killer's kills.
+    pub(super) oom_counter: Option<Raw>,
+    pub(super) memory_watch: Option<MemoryWatch>,
 }
 
 #[derive(Debug)]
-struct Parent {
+struct ParentCgroup {
     controller: &'static str,
     path: PathBuf,
-    unified: bool,
+    version: Version,
+}
+
+#[derive(Debug, Clone, Copy)]
+enum Version {
+    V1,
+    V2,
 }
 
 impl Cgroups {
@@ -38,182 +55,195 @@ impl Cgroups {
         Self::from_tables(&read("/proc/self/mountinfo"), &read("/proc/self/cgroup"))
     }
 
-    fn from_tables(mounts: &str, memberships: &str) -> Self {
-        let names = CONTROLLERS.map(|(name, _)| name);
-        // A v2 cgroup that holds processes cannot hand controllers down, so ours go under the
-        // nearest ancestor that hands down the most.
-        let unified = own_cgroup(mounts, memberships, None).and_then(|(root, own)| {
-            let offers = own
-                .ancestors()
-                .take_while(|folder| folder.starts_with(&root))
-                .filter(|folder| is_writable(folder))
-                .map(|folder| {
-                    let enabled = fs::read_to_string(folder.join("cgroup.subtree_control")).unwrap_or_default();
-                    (
-                        folder.to_owned(),
-                        names
-                            .into_iter()
-                            .filter(|name| enabled.split_whitespace().any(|word| word == *name))
-                            .collect::<Vec<_>>(),
-                    )
-                });
-            offers.min_by_key(|(_, offered)| std::cmp::Reverse(offered.len()))
-        });
-        let parents = names.into_iter().filter_map(|controller| {
-            match (own_cgroup(mounts, memberships, Some(controller)), &unified) {
-                (Some((_, path)), _) => is_writable(&path).then_some(Parent {
-                    controller,
-                    path,
-                    unified: false,
-                }),
-                (None, Some((path, offered))) if offered.contains(&controller) => Some(Parent {
-                    controller,
-                    path: path.clone(),
-                    unified: true,
-                }),
-                _ => None,
-            }
-        });
-        Self {
-            parents: parents.collect(),
+    fn from_tables(mountinfo: &str, memberships: &str) -> Self {
+        let v2_parent = OwnCgroup::find(mountinfo, memberships, None).and_then(|own| own.best_v2_parent());
+        let mut parents = Vec::new();
+        for (controller, _) in CONTROLLERS {
+            let (path, version) = match (OwnCgroup::find(mountinfo, memberships, Some(controller)), &v2_parent) {
+                (Some(own), _) if is_writable(&own.path) => (own.path, Version::V1),
+                (None, Some((path, delegated))) if delegated.contains(&controller) => (path.clone(), Version::V2),
+                _ => continue,
+            };
+            parents.push(ParentCgroup {
+                controller,
+                path,
+                version,
+            });
         }
+        Self { parents }
     }
 
-    /// Adds the limits that can be enforced to `capabilities`, and the fix for the others.
-    pub fn declare(&self, capabilities: Capabilities) -> Capabilities {
-        CONTROLLERS.into_iter().fold(capabilities, |capabilities, (controller, capability)| match self.parent(controller) {
-            Some(_) => capabilities.with(capability),
-            None => capabilities.without(
-                capability,
-                format!("this user cannot make a cgroup with the {controller} controller: run as root or under `systemd-run --user --scope`; in a container, move its processes to a child cgroup and write +{controller} to cgroup.subtree_control"),
-            ),
-        })
+    /// Adds the limits that can be enforced to `capabilities`, and a fix for each of the others.
+    pub fn declare(&self, mut capabilities: Capabilities) -> Capabilities {
+        for (controller, capability) in CONTROLLERS {
+            capabilities = if self.parents.iter().any(|parent| parent.controller == controller) {
+                capabilities.with(capability)
+            } else {
+                let fix = format!(
+                    "this user cannot make a cgroup with the {controller} controller: run as root or under \
+                     `systemd-run --user --scope`; in a container, move its processes to a child cgroup and write \
+                     +{controller} to cgroup.subtree_control"
+                );
+                capabilities.without(capability, fix)
+            };
+        }
+        capabilities
     }
 
-    fn parent(&self, controller: &str) -> Option<&Parent> {
-        self.parents.iter().find(|parent| parent.controller == controller)
-    }
-
-    /// The cgroups that enforce `limits`, and the file that will count out-of-memory kills.
-    pub(super) fn plan(&self, id: &SandboxId, limits: &Limits) -> (Vec<Cgroup>, Option<Raw>) {
-        let (mut cgroups, mut oom_counter) = (Vec::<Cgroup>::new(), None);
+    /// The cgroups with which the host's kernel enforces `limits`.
+    pub fn plan(&self, id: &SandboxId, limits: &Limits) -> CgroupPlan {
+        let mut plan = CgroupPlan::default();
         for parent in &self.parents {
-            let Some(settings) = self.settings(parent, limits) else {
+            let Some(settings) = parent.settings(limits) else {
                 continue;
             };
             let path = parent.path.join(format!("sandkit-{id}"));
             if parent.controller == "memory" {
-                oom_counter = Some(Raw::os(path.join(if parent.unified {
-                    "memory.events"
-                } else {
-                    "memory.oom_control"
-                })));
+                let file = match parent.version {
+                    Version::V1 => "memory.oom_control",
+                    Version::V2 => "memory.events",
+                };
+                plan.oom_counter = Some(Raw::os(path.join(file)));
             }
-            let known = cgroups.iter().position(|cgroup| cgroup.path.as_path() == path);
-            let index = known.unwrap_or_else(|| {
-                // Moving one thread through `tasks` avoids a global lock that costs milliseconds.
-                let join_file = if parent.unified { "cgroup.procs" } else { "tasks" }.to_owned();
-                cgroups.push(Cgroup {
-                    path: Raw::os(path),
-                    settings: Vec::new(),
-                    optional_settings: Vec::new(),
-                    join_file,
-                });
-                cgroups.len() - 1
-            });
+            let cgroup = plan.cgroup_at(path, parent.version);
             for (file, value) in settings {
-                let Cgroup {
-                    settings,
-                    optional_settings,
-                    ..
-                } = &mut cgroups[index];
-                if [V1_SWAP, V2_SWAP].contains(&file) {
-                    optional_settings
+                if [V1_SWAP_LIMIT, V2_SWAP_LIMIT].contains(&file) {
+                    cgroup.optional_settings.push((file.to_owned(), value));
                 } else {
-                    settings
+                    cgroup.settings.push((file.to_owned(), value));
                 }
-                .push((file.to_owned(), value));
             }
         }
-        (cgroups, oom_counter)
+        plan
     }
 
-    /// The same for a runtime with a kernel of its own, which limits processes itself and may use
-    /// `allowance` besides the workload's memory. The cap is `margin` over both, which leaves time to kill a hog.
-    pub fn plan_with_watch(
-        &self,
-        id: &SandboxId,
-        limits: &Limits,
-        allowance: u64,
-        margin: u64,
-    ) -> (Vec<Cgroup>, Option<Raw>, Option<MemoryWatch>) {
-        let (limit, mut capped) = (limits.memory.map(ByteSize::as_u64), limits.clone());
-        (capped.memory, capped.pids) = (
-            limit.map(|limit| ByteSize::bytes(limit.saturating_add(allowance + margin))),
-            None,
-        );
-        let (cgroups, oom_counter) = self.plan(id, &capped);
-        let statistics = oom_counter
-            .as_ref()
-            .map(|counter| Raw::os(counter.as_path().with_file_name("memory.stat")));
-        (
-            cgroups,
-            oom_counter,
-            statistics.zip(limit).map(|(statistics, limit)| MemoryWatch {
-                statistics,
+    /// The cgroups for gVisor, whose own kernel limits processes, and whose memory limit the keeper enforces.
+    ///
+    /// The runtime may use `overhead` bytes besides the workload's limit. The cgroup's hard limit is
+    /// `margin` bytes above both, which gives the keeper time to have a process killed.
+    pub fn plan_with_memory_watch(&self, id: &SandboxId, limits: &Limits, overhead: u64, margin: u64) -> CgroupPlan {
+        let workload_limit = limits.memory.map(ByteSize::as_u64);
+        let mut host_limits = limits.clone();
+        host_limits.memory = workload_limit.map(|limit| ByteSize::bytes(limit.saturating_add(overhead + margin)));
+        host_limits.pids = None;
+        let mut plan = self.plan(id, &host_limits);
+        if let (Some(oom_counter), Some(limit)) = (&plan.oom_counter, workload_limit) {
+            plan.memory_watch = Some(MemoryWatch {
+                statistics: Raw::os(oom_counter.as_path().with_file_name("memory.stat")),
                 limit,
-                allowance,
-            }),
-        )
+                allowance: overhead,
+            });
+        }
+        plan
     }
+}
 
-    fn settings(&self, parent: &Parent, limits: &Limits) -> Option<Vec<(&'static str, String)>> {
+impl CgroupPlan {
+    /// The planned cgroup at `path`, which is added if it is new. Controllers of one hierarchy share a cgroup.
+    fn cgroup_at(&mut self, path: PathBuf, version: Version) -> &mut Cgroup {
+        let existing = self.cgroups.iter().position(|cgroup| cgroup.path.as_path() == path);
+        let index = existing.unwrap_or(self.cgroups.len());
+        if existing.is_none() {
+            let join_file = match version {
+                // Moving one thread through `tasks` avoids a global lock that costs milliseconds.
+                Version::V1 => "tasks",
+                Version::V2 => "cgroup.procs",
+            };
+            self.cgroups.push(Cgroup {
+                path: Raw::os(path),
+                settings: Vec::new(),
+                optional_settings: Vec::new(),
+                join_file: join_file.to_owned(),
+            });
+        }
+        &mut self.cgroups[index]
+    }
+}
+
+impl ParentCgroup {
+    /// The controller's files and their values. `None` if `limits` has nothing for this controller.
+    fn settings(&self, limits: &Limits) -> Option<Vec<(&'static str, String)>> {
         let bytes = || limits.memory.map(|limit| limit.as_u64().to_string());
         let quota = || limits.cpus.map(|cores| format!("{:.0}", cores * CPU_PERIOD_MICROS));
-        Some(match (parent.controller, parent.unified) {
-            ("memory", true) => vec![("memory.max", bytes()?), (V2_SWAP, "0".into())],
-            ("memory", false) => {
-                vec![
-                    ("memory.limit_in_bytes", bytes()?),
-                    ("memory.swappiness", "0".into()),
-                    (V1_SWAP, bytes()?),
-                ]
-            }
-            ("cpu", true) => vec![("cpu.max", format!("{} {CPU_PERIOD_MICROS}", quota()?))],
-            ("cpu", false) => {
-                vec![
-                    ("cpu.cfs_period_us", CPU_PERIOD_MICROS.to_string()),
-                    ("cpu.cfs_quota_us", quota()?),
-                ]
-            }
+        Some(match (self.controller, self.version) {
+            ("memory", Version::V2) => vec![("memory.max", bytes()?), (V2_SWAP_LIMIT, "0".into())],
+            ("memory", Version::V1) => vec![
+                ("memory.limit_in_bytes", bytes()?),
+                ("memory.swappiness", "0".into()),
+                (V1_SWAP_LIMIT, bytes()?),
+            ],
+            ("cpu", Version::V2) => vec![("cpu.max", format!("{} {CPU_PERIOD_MICROS}", quota()?))],
+            ("cpu", Version::V1) => vec![
+                ("cpu.cfs_period_us", CPU_PERIOD_MICROS.to_string()),
+                ("cpu.cfs_quota_us", quota()?),
+            ],
             _ => vec![("pids.max", limits.pids?.to_string())],
         })
     }
 }
 
-fn is_writable(cgroup: &Path) -> bool {
-    [cgroup, &cgroup.join("cgroup.procs")]
-        .into_iter()
-        .all(|path| access(path, Access::WRITE_OK).is_ok())
+/// This process's cgroup in one hierarchy.
+struct OwnCgroup {
+    /// The hierarchy's mount point.
+    mount_point: PathBuf,
+    path: PathBuf,
 }
 
-/// The mount point of the v1 hierarchy of `controller`, or of v2, and this process's cgroup in it.
-fn own_cgroup(mounts: &str, memberships: &str, controller: Option<&str>) -> Option<(PathBuf, PathBuf)> {
-    let has = |list: &str| list.split(',').any(|name| name == controller.unwrap_or(""));
-    let own = memberships.lines().find_map(|line| {
-        let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-        has(controllers).then_some(Path::new(path))
-    })?;
-    mounts.lines().find_map(|line| {
-        let (mount, source) = line.split_once(" - ")?;
-        let (mount, source): (Vec<_>, Vec<_>) = (mount.split(' ').collect(), source.split(' ').collect());
-        let fits = match controller {
-            Some(_) => *source.first()? == "cgroup" && has(source.get(2)?),
-            None => *source.first()? == "cgroup2",
-        };
-        let (below_root, point) = (own.strip_prefix(mount.get(3)?).ok()?, Path::new(mount.get(4)?));
-        fits.then(|| (point.to_owned(), point.join(below_root)))
-    })
+impl OwnCgroup {
+    /// Looks in the v1 hierarchy of `controller`, or for `None` in the v2 hierarchy.
+    fn find(mountinfo: &str, memberships: &str, controller: Option<&str>) -> Option<Self> {
+        // In `/proc/self/cgroup`, the v2 hierarchy has an empty list of controllers.
+        let has_controller = |list: &str| list.split(',').any(|name| name == controller.unwrap_or(""));
+        let membership = memberships.lines().find_map(|line| {
+            let (_hierarchy_id, rest) = line.split_once(':')?;
+            let (controllers, path) = rest.split_once(':')?;
+            has_controller(controllers).then_some(Path::new(path))
+        })?;
+        mountinfo.lines().find_map(|line| {
+            // A line is `ID PARENT DEVICE ROOT MOUNT_POINT … - TYPE SOURCE OPTIONS`.
+            let (mount, file_system) = line.split_once(" - ")?;
+            let mut file_system = file_system.split(' ');
+            let is_wanted = match controller {
+                Some(_) => file_system.next()? == "cgroup" && has_controller(file_system.nth(1)?),
+                None => file_system.next()? == "cgroup2",
+            };
+            if !is_wanted {
+                return None;
+            }
+            let mut mount = mount.split(' ');
+            let below_root = membership.strip_prefix(mount.nth(3)?).ok()?;
+            let mount_point = PathBuf::from(mount.next()?);
+            Some(Self {
+                path: mount_point.join(below_root),
+                mount_point,
+            })
+        })
+    }
+
+    /// The nearest writable ancestor that delegates the most controllers, with those controllers.
+    ///
+    /// A v2 cgroup that holds processes, as this process's own does, cannot delegate controllers to children.
+    fn best_v2_parent(&self) -> Option<(PathBuf, Vec<&'static str>)> {
+        self.path
+            .ancestors()
+            .take_while(|folder| folder.starts_with(&self.mount_point))
+            .filter(|folder| is_writable(folder))
+            .map(|folder| (folder.to_owned(), delegated_controllers(folder)))
+            // Of equal candidates, `min_by_key` returns the first, and `max_by_key` the last.
+            .min_by_key(|(_, controllers)| Reverse(controllers.len()))
+    }
+}
+
+fn delegated_controllers(cgroup: &Path) -> Vec<&'static str> {
+    let enabled = fs::read_to_string(cgroup.join("cgroup.subtree_control")).unwrap_or_default();
+    let names = CONTROLLERS.into_iter().map(|(name, _)| name);
+    names
+        .filter(|name| enabled.split_whitespace().any(|word| word == *name))
+        .collect()
+}
+
+fn is_writable(cgroup: &Path) -> bool {
+    access(cgroup, Access::WRITE_OK).is_ok() && access(cgroup.join("cgroup.procs"), Access::WRITE_OK).is_ok()
 }
 
 #[cfg(test)]
@@ -222,21 +252,21 @@ mod tests {
 
     use super::*;
 
-    /// Plain folders stand in for the kernel's, so that both versions are covered on any host.
+    /// Plain folders mock the kernel's, so that both versions are covered on any host.
     fn hierarchy(cgroups: &[(&str, &str)]) -> tempfile::TempDir {
         let root = tempfile::tempdir().unwrap();
-        for (path, handed_down) in cgroups {
+        for (path, delegated) in cgroups {
             let folder = root.path().join(path);
             fs::create_dir_all(&folder).unwrap();
             fs::write(folder.join("cgroup.procs"), "").unwrap();
-            fs::write(folder.join("cgroup.subtree_control"), handed_down).unwrap();
+            fs::write(folder.join("cgroup.subtree_control"), delegated).unwrap();
         }
         root
     }
 
     fn planned(cgroups: &Cgroups, root: &Path) -> Vec<String> {
         let limits = Spec::new().memory(ByteSize::mib(64)).cpus(0.5).pids(20).get_limits();
-        let (planned, _) = cgroups.plan(&"b-1".parse().unwrap(), &limits);
+        let planned = cgroups.plan(&"b-1".parse().unwrap(), &limits).cgroups;
         let lines = planned.iter().flat_map(|cgroup| {
             let path = cgroup.path.as_path().strip_prefix(root).unwrap().display();
             cgroup

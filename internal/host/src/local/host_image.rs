@@ -11,15 +11,15 @@ use super::Layout;
 
 pub(super) const NAME: &str = "host";
 
-/// The image's own users. The host's list is its own business.
+/// The image's own users, so that a sandbox does not learn the host's.
 pub(super) const PASSWD: &str =
     "root:x:0:0:root:/root:/bin/sh\nuser:x:1000:1000::/home/user:/bin/sh\nnobody:x:65534:65534::/nonexistent:/bin/sh\n";
 pub(super) const GROUP: &str = "root:x:0:\nuser:x:1000:\nnogroup:x:65534:\n";
 
-const PROGRAMS: [&str; 7] = ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"];
+const PROGRAM_FOLDERS: [&str; 7] = ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"];
 
 /// What programs need from `/etc`. Everything else there stays out, since it may hold a secret.
-const SETTINGS: [&str; 15] = [
+const ETC_ENTRIES: [&str; 15] = [
     "alternatives",
     "ca-certificates/extracted",
     "crypto-policies",
@@ -38,48 +38,49 @@ const SETTINGS: [&str; 15] = [
 ];
 
 /// Settings of locally installed programs, which may hold credentials.
-const LOCAL_SETTINGS: &str = "/usr/local/etc";
+const LOCAL_ETC: &str = "/usr/local/etc";
 
+/// The host's paths as read-only mounts on an almost empty root. Blocks.
 pub(super) fn layout() -> Layout {
     let mut layout = Layout::plain();
-    let inside = |path: &Path| Raw::os(path.strip_prefix("/").unwrap_or(path));
     layout.skeleton.extend([
-        Content::Folder(inside("/etc".as_ref())),
-        Content::File(inside("/etc/passwd".as_ref()), PASSWD.into()),
-        Content::File(inside("/etc/group".as_ref()), GROUP.into()),
+        Content::Folder(Raw::os("etc")),
+        Content::File(Raw::os("etc/passwd"), PASSWD.into()),
+        Content::File(Raw::os("etc/group"), GROUP.into()),
     ]);
-    let settings = SETTINGS
-        .into_iter()
-        .map(|name| Path::new("/etc").join(name))
-        .chain(java_settings());
-    let mut made = HashSet::from(["/", "/etc"].map(PathBuf::from));
-    for path in PROGRAMS.into_iter().map(PathBuf::from).chain(settings) {
-        // A link costs far less to make than a mount.
-        match path.read_link() {
-            Ok(target)
-                if path.components().count() <= 3 && path.canonicalize().is_ok_and(|real| real.starts_with("/usr")) =>
-            {
-                layout.skeleton.push(Content::Link(inside(&path), Raw::os(target)));
+    let mut existing_folders = HashSet::from(["/", "/etc"].map(PathBuf::from));
+    let programs = PROGRAM_FOLDERS.into_iter().map(PathBuf::from);
+    let settings = ETC_ENTRIES.into_iter().map(|name| Path::new("/etc").join(name));
+    for path in programs.chain(settings).chain(java_settings()) {
+        if let Some(target) = link_into_usr(&path) {
+            // A symbolic link costs far less to make than a mount.
+            layout.skeleton.push(Content::Link(relative(&path), Raw::os(target)));
+        } else if path.exists() {
+            // The mount's parent folders are part of the skeleton, so that a diff does not show them as added.
+            let parents: Vec<_> = path.ancestors().skip(1).collect();
+            for parent in parents.into_iter().rev() {
+                if existing_folders.insert(parent.to_owned()) {
+                    layout.skeleton.push(Content::Folder(relative(parent)));
+                }
             }
-            _ if path.exists() => {
-                // Made here, so that they are no change of the sandbox's.
-                let above: Vec<_> = path
-                    .ancestors()
-                    .skip(1)
-                    .filter(|folder| made.insert(folder.to_path_buf()))
-                    .collect();
-                layout
-                    .skeleton
-                    .extend(above.into_iter().rev().map(|folder| Content::Folder(inside(folder))));
-                layout.show(&path);
-            }
-            _ => {}
+            layout.bind_read_only(&path);
         }
     }
-    if fs::symlink_metadata(LOCAL_SETTINGS).is_ok_and(|found| found.is_dir()) {
-        layout.hide(LOCAL_SETTINGS.into());
+    if fs::symlink_metadata(LOCAL_ETC).is_ok_and(|metadata| metadata.is_dir()) {
+        layout.hide(LOCAL_ETC.into());
     }
     layout
+}
+
+/// The target of `path`, if `path` is a symbolic link directly in `/` or `/etc` that leads into `/usr`.
+fn link_into_usr(path: &Path) -> Option<PathBuf> {
+    let target = path.read_link().ok()?;
+    let is_shallow = path.components().count() <= 3;
+    (is_shallow && path.canonicalize().ok()?.starts_with("/usr")).then_some(target)
+}
+
+fn relative(path: &Path) -> Raw {
+    Raw::os(path.strip_prefix("/").unwrap_or(path))
 }
 
 /// Debian keeps each JDK's settings in `/etc/java-VERSION-openjdk`.

@@ -12,15 +12,17 @@ use sandkit_protocol::wire::Raw;
 
 use crate::HostMount;
 
-/// Where the agent appears: on the sandbox's own `/dev`, so that it is no change to the image.
-pub const AGENT: &str = "/dev/.sandkit";
+/// Where the agent's program is mounted: on the sandbox's own `/dev`, so that no diff or snapshot sees it.
+pub const AGENT_PATH: &str = "/dev/.sandkit";
+
+const MAX_SMALL_FILE_BYTES: u64 = 4 << 20;
 
 /// A sandbox's file system.
 #[derive(Debug)]
 pub struct Layout {
-    /// The unpacked image that an overlay shows. Without one the root is a plain folder.
-    pub(super) lower: Option<PathBuf>,
-    /// What such a folder starts with.
+    /// The image in the cache. `None` for the image `host`, whose root is a plain folder and no overlay.
+    pub(super) image: Option<PathBuf>,
+    /// The files that a plain root folder starts with.
     pub(super) skeleton: Vec<Content>,
     /// What is mounted on the root, outermost first.
     pub binds: Vec<Bind>,
@@ -29,31 +31,32 @@ pub struct Layout {
 /// One mount.
 #[derive(Debug)]
 pub struct Bind {
-    /// Its source. `None` hides what is there behind an empty folder.
+    /// The source. `None` hides the target behind an empty folder.
     pub host: Option<PathBuf>,
-    /// Its target, free of links.
+    /// The target, free of symbolic links.
     pub guest: PathBuf,
-    /// Whether the sandbox can change it.
+    /// Whether the sandbox can change the mounted files.
     pub writable: bool,
 }
 
 impl Layout {
     pub(super) fn plain() -> Self {
         Self {
-            lower: None,
+            image: None,
             skeleton: Vec::new(),
             binds: Vec::new(),
         }
     }
 
-    pub(super) fn overlay(lower: PathBuf) -> Self {
+    pub(super) fn overlay(image: PathBuf) -> Self {
         Self {
-            lower: Some(lower),
+            image: Some(image),
             ..Self::plain()
         }
     }
 
-    pub(super) fn mounted(&self) -> Vec<Raw> {
+    /// The targets of the runtime's own mounts and of the binds.
+    pub fn mount_points(&self) -> Vec<Raw> {
         RUNTIME_FOLDERS
             .map(Raw::os)
             .into_iter()
@@ -61,8 +64,8 @@ impl Layout {
             .collect()
     }
 
-    /// Shows a host path at the same place, read-only.
-    pub(super) fn show(&mut self, path: &Path) {
+    /// Mounts a host path read-only, at the same path in the sandbox.
+    pub(super) fn bind_read_only(&mut self, path: &Path) {
         self.binds.push(Bind {
             host: Some(path.to_owned()),
             guest: path.to_owned(),
@@ -78,21 +81,22 @@ impl Layout {
         });
     }
 
-    pub(super) fn mount(&mut self, mounts: Vec<HostMount>) -> Result<()> {
-        let first = self.binds.len();
+    /// Adds the spec's mounts, which must be sorted outermost first.
+    pub(super) fn add_mounts(&mut self, mounts: Vec<HostMount>) -> Result<()> {
+        let first_added = self.binds.len();
         for mount in mounts {
             let refuse = |reason: &str| {
                 Error::new(ErrorKind::InvalidInput, format!("cannot mount there: {reason}")).with_path(&mount.guest)
             };
-            // A runtime may follow the image's links while the host's files are still in reach.
+            // A runtime would follow the image's symbolic links before it changes root, and so could reach the host's files.
             let guest = self.resolve(Path::new(OsStr::from_bytes(mount.guest.as_bytes())))?;
-            if guest.starts_with("/proc") || Path::new(AGENT).starts_with(&guest) {
+            if guest.starts_with("/proc") || Path::new(AGENT_PATH).starts_with(&guest) {
                 return Err(refuse("the sandbox needs that place itself"));
             }
-            if self.covering(&guest).is_some_and(|outer| !outer.writable) && !self.on_host(&guest).exists() {
+            if self.innermost_bind(&guest).is_some_and(|outer| !outer.writable) && !self.host_path(&guest).exists() {
                 return Err(refuse("it is inside a read-only mount that lacks it").with_fix("mount it somewhere else"));
             }
-            if self.binds[first..]
+            if self.binds[first_added..]
                 .iter()
                 .any(|earlier| earlier.guest.starts_with(&guest))
             {
@@ -104,35 +108,37 @@ impl Layout {
                 guest: guest.clone(),
                 writable: mount.writable,
             });
-            mount
-                .hidden
-                .into_iter()
-                .for_each(|inside| self.hide(guest.join(inside)));
+            for folder in mount.hidden {
+                self.hide(guest.join(folder));
+            }
         }
         Ok(())
     }
 
-    /// Reads a small file as the sandbox will see it. One that is missing is empty.
-    pub(super) fn read(&self, guest: &str) -> String {
-        let path = self.resolve(Path::new(guest)).map(|path| self.on_host(&path)).ok();
-        let small = path.filter(|path| {
-            path.metadata()
-                .is_ok_and(|found| found.is_file() && found.len() < 4 << 20)
-        });
-        String::from_utf8_lossy(&small.and_then(|path| std::fs::read(path).ok()).unwrap_or_default()).into_owned()
+    /// Reads a small file as the sandbox will see it. A file that is missing or too large reads as empty.
+    pub(super) fn read_small_file(&self, guest: &str) -> String {
+        let read = || {
+            let path = self.host_path(&self.resolve(Path::new(guest)).ok()?);
+            let metadata = path.metadata().ok()?;
+            if !metadata.is_file() || metadata.len() >= MAX_SMALL_FILE_BYTES {
+                return None;
+            }
+            std::fs::read(path).ok()
+        };
+        String::from_utf8_lossy(&read().unwrap_or_default()).into_owned()
     }
 
     /// Refuses an image that would redirect the mounts that every sandbox has.
     pub(super) fn check_image(&self) -> Result<()> {
-        for place in RUNTIME_FOLDERS.map(Path::new) {
+        for folder in RUNTIME_FOLDERS.map(Path::new) {
             if self
-                .on_host(place)
+                .host_path(folder)
                 .symlink_metadata()
-                .is_ok_and(|found| !found.is_dir())
+                .is_ok_and(|metadata| !metadata.is_dir())
             {
                 return Err(Error::new(
                     ErrorKind::InvalidImage,
-                    format!("the image's {} is not a folder", place.display()),
+                    format!("the image's {} is not a folder", folder.display()),
                 )
                 .with_fix("remove it from the image"));
             }
@@ -140,21 +146,23 @@ impl Layout {
         Ok(())
     }
 
+    /// Follows the symbolic links in `guest` as the sandbox would.
     fn resolve(&self, guest: &Path) -> Result<PathBuf> {
-        resolve_links(guest, |path| self.on_host(path))
+        resolve_links(guest, |path| self.host_path(path))
             .map_err(|cause| Error::io(format_args!("cannot resolve {}", guest.display()), cause))
     }
 
-    fn covering(&self, guest: &Path) -> Option<&Bind> {
+    fn innermost_bind(&self, guest: &Path) -> Option<&Bind> {
         self.binds.iter().rfind(|bind| guest.starts_with(&bind.guest))
     }
 
-    /// Where a link-free guest path is on the host. What is not there yet gives an empty path.
-    fn on_host(&self, guest: &Path) -> PathBuf {
-        let (host, top) = self
-            .covering(guest)
-            .map_or((&self.lower, Path::new("/")), |bind| (&bind.host, &bind.guest));
-        let (Some(host), Ok(rest)) = (host, guest.strip_prefix(top)) else {
+    /// Where a guest path that is free of symbolic links is on the host. Empty if no host folder backs the path.
+    fn host_path(&self, guest: &Path) -> PathBuf {
+        let (source, target) = match self.innermost_bind(guest) {
+            Some(bind) => (&bind.host, bind.guest.as_path()),
+            None => (&self.image, Path::new("/")),
+        };
+        let (Some(host), Ok(rest)) = (source, guest.strip_prefix(target)) else {
             return PathBuf::new();
         };
         host.components().chain(rest.components()).collect()

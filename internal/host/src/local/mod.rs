@@ -1,235 +1,162 @@
-//! A backend whose runtime runs on this host, under a keeper, on images from the cache.
+//! The backend for a runtime that runs on this host, under a keeper, on images from the cache.
+//!
+//! `spawn` prepares a `context`, from which the `runtime` plans the launch, and then starts a keeper.
+//! `instance` adapts that keeper to the traits that the agent's client needs.
 
 mod cgroups;
+mod context;
 mod host_image;
+mod instance;
+mod layer_process;
 mod layout;
+mod runtime;
 mod seccomp;
-mod start;
+mod spawn;
 
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Instant;
 
-pub use cgroups::Cgroups;
-pub use layout::{AGENT, Bind, Layout};
+use futures_util::TryStreamExt;
 use sandkit_core::driver::{
     BackendDriver, ConnectRequest, DeleteSnapshotRequest, Description, Done, FindSnapshotRequest, GcRequest,
-    ImagesRequest, ListRequest, Listing, Opened, ProbeRequest, PruneRequest, PullRequest, Reporter, SnapshotsRequest,
+    ImagesRequest, ListRequest, Listing, Opened, ProbeRequest, PruneRequest, PullRequest, SnapshotsRequest,
     SpawnRequest, TeardownRequest, async_trait,
 };
 use sandkit_core::internal::{Home, blocking};
-use sandkit_core::{
-    ByteSize, Error, ErrorKind, GcReport, ImageInfo, PruneReport, Result, SandboxInfo, SnapshotInfo, Spec,
-};
-use sandkit_image::{Form, Freshness, Store, require_base};
+use sandkit_core::{ByteSize, GcReport, ImageInfo, PruneReport, Result, SandboxInfo, SnapshotInfo, Spec};
+use sandkit_image::{Form, Freshness, Store};
+use sandkit_keeper::client::Keepers;
 use sandkit_protocol::wire::Raw;
-pub use start::Start;
 
-use crate::keeper::{Keepers, Launch};
+pub use self::cgroups::{CgroupPlan, Cgroups};
+pub use self::context::{CpuLimitOnRestore, SoleOwner, SpawnContext};
+use self::instance::{KeptSandbox, info_from_status};
+pub use self::layout::{AGENT_PATH, Bind, Layout};
+pub use self::runtime::{LocalRuntime, RuntimePlan, find_program, is_vanished_mount};
+pub use self::seccomp::GuestKernel;
+use crate::{AgentSandbox, GuestProgram, SandboxDescriptor, SnapshotStore, no_such_sandbox};
 
-/// What differs between such backends.
-pub trait LocalRuntime: Send + Sync + 'static {
-    /// The backend's name.
-    const NAME: &'static str;
-
-    /// What it can do here.
-    fn describe(&self, cgroups: &Cgroups) -> Description;
-
-    /// How it takes an image. Only a folder can stand beside the image `host`.
-    fn image_form(&self) -> Form;
-
-    /// The start of a command line that runs the rest as root of a user namespace, on a host that
-    /// may allow those to this runtime alone.
-    fn namespace_lender(&self) -> Vec<Raw> {
-        Vec::new()
-    }
-
-    /// Fails if it can reach running sandboxes, and lacks something to start one. Blocks.
-    fn can_start(&self) -> Result<()> {
-        Ok(())
-    }
-
-    /// Plans a sandbox. Blocks.
-    fn plan(&self, start: Start) -> Result<Launch>;
-
-    /// Removes what it has cached besides images. Blocks.
-    fn prune(&self) -> Result<()> {
-        Ok(())
-    }
-
-    /// Turns a sandbox that ended while starting into the cause and the fix. One that is
-    /// unavailable and safe to retry is started again, a few times.
-    fn diagnose(&self, error: Error) -> Error;
+/// The driver of a backend whose runtime is `R`.
+#[derive(Debug)]
+pub struct LocalBackend<R> {
+    runtime: Arc<R>,
+    host: Arc<LocalHost>,
 }
 
-/// A runtime that has no room just ends, often in words that point elsewhere. By now the failed
-/// start has given a little back.
-fn is_nearly_full(folder: &Path) -> bool {
-    rustix::fs::statvfs(folder).is_ok_and(|disk| {
-        // A total of zero means that it is not counted.
-        (disk.f_blocks > 0 && disk.f_bavail.saturating_mul(disk.f_frsize) < 1 << 20)
-            || (disk.f_files > 0 && disk.f_favail < 64)
-    })
-}
-
-/// The driver of such a backend.
+/// What one backend's sandboxes share on this host.
 #[derive(Debug)]
-pub struct LocalBackend<R>(Arc<R>, Arc<Site>);
-
-#[derive(Debug)]
-struct Site {
+struct LocalHost {
     home: Home,
     keepers: Keepers,
     cgroups: Cgroups,
-    store: Store,
+    images: Store,
+    snapshots: SnapshotStore,
+    /// See [`LocalRuntime::user_namespace_prefix`].
+    user_namespace_prefix: Vec<Raw>,
 }
 
 impl<R: LocalRuntime> LocalBackend<R> {
-    /// Prepares its folders in `home`. Blocks.
+    /// Installs the static program in `home`, creates the backend's state folder, and probes the cgroups. Blocks.
     pub fn new(runtime: R, home: Home) -> Result<Self> {
-        let store = Store::new(home.clone(), R::NAME).in_form(runtime.image_form());
-        let keepers = Keepers::new(&home, R::NAME, runtime.namespace_lender())?;
-        Ok(Self(
-            runtime.into(),
-            Site {
-                keepers,
-                cgroups: Cgroups::probe(),
-                store,
-                home,
-            }
-            .into(),
-        ))
-    }
-
-    async fn launch(&self, spec: Spec, progress: &Reporter) -> Result<Opened> {
-        let (runtime, site) = (Arc::clone(&self.0), Arc::clone(&self.1));
-        let restoring = site.keepers.snapshots.restoring(&spec).await?;
-        let layer = restoring.as_ref().map(|restoring| &restoring.layer);
-        let root = match spec.get_image().filter(|name| *name != host_image::NAME) {
-            Some(name) => Some(site.store.base(name, layer, progress).await?),
-            None => require_base(layer, host_image::NAME, host_image::NAME).map(|()| None)?,
+        let started = Instant::now();
+        let host = LocalHost {
+            images: Store::new(home.clone(), R::NAME).in_form(runtime.image_format()),
+            keepers: Keepers::new(GuestProgram::install(&home)?, home.state_folder(R::NAME)?),
+            cgroups: Cgroups::probe(),
+            snapshots: SnapshotStore::new(home.clone()),
+            user_namespace_prefix: runtime.user_namespace_prefix(),
+            home,
         };
-        let secrets = spec.get_secrets().to_vec();
-        // The image stays locked against pruning until the keeper holds it too.
-        let (launch, _root) = blocking(move || {
-            Ok((
-                runtime.plan(Start::new(R::NAME, &site, spec, root.as_ref(), restoring)?)?,
-                root,
-            ))
+        tracing::debug!(backend = R::NAME, elapsed = ?started.elapsed(), cgroups = ?host.cgroups, "prepared the host");
+        Ok(Self {
+            runtime: Arc::new(runtime),
+            host: Arc::new(host),
         })
-        .await?;
-        self.1
-            .keepers
-            .launch(launch, &secrets)
-            .await
-            .map_err(|error| self.diagnose(error))
     }
 
-    fn diagnose(&self, error: Error) -> Error {
-        if error.kind() == ErrorKind::Gone && is_nearly_full(&self.1.home.state_path(R::NAME)) {
-            return Error::new(
-                ErrorKind::StorageFull,
-                format!("SANDKIT_HOME has no space left: {}", error.message()),
-            )
-            .with_fix("free some room, or move it");
-        }
-        self.0.diagnose(error)
+    async fn check_can_spawn(&self) -> Result<()> {
+        let runtime = Arc::clone(&self.runtime);
+        blocking(move || runtime.check_can_spawn()).await
     }
-
-    async fn can_start(&self) -> Result<()> {
-        let runtime = Arc::clone(&self.0);
-        blocking(move || runtime.can_start()).await
-    }
-}
-
-/// The program that was chosen, or else the one of this name on `PATH`.
-pub fn find_program(chosen: Option<&str>, name: &str) -> Option<PathBuf> {
-    let on_path = || {
-        let folders = std::env::var_os("PATH").unwrap_or_default();
-        // A relative folder could hold a program that a sandbox wrote.
-        let folders = std::env::split_paths(&folders).filter(|folder| folder.is_absolute());
-        folders.map(|folder| folder.join(name)).find(|path| Path::is_file(path))
-    };
-    chosen.and_then(|path| std::path::absolute(path).ok()).or_else(on_path)
 }
 
 #[async_trait]
 impl<R: LocalRuntime> BackendDriver for LocalBackend<R> {
     fn describe(&self) -> Description {
-        self.0.describe(&self.1.cgroups)
+        self.runtime.describe(&self.host.cgroups)
     }
 
-    async fn spawn(&self, SpawnRequest { spec, progress, .. }: SpawnRequest) -> Result<Opened> {
-        self.can_start().await?;
-        let mut retries = 0..4;
-        loop {
-            match self.launch(spec.clone(), &progress).await {
-                Err(error)
-                    if error.kind() == ErrorKind::Unavailable && error.is_retry_safe() && retries.next().is_some() => {}
-                settled => return settled,
-            }
-        }
+    async fn spawn(&self, request: SpawnRequest) -> Result<Opened> {
+        self.check_can_spawn().await?;
+        spawn::spawn(&self.runtime, &self.host, &request.spec, &request.progress).await
     }
 
     async fn probe(&self, _: ProbeRequest) -> Result<Done> {
-        // There is no image to try it with.
-        if matches!(self.0.image_form(), Form::Disk(_)) {
-            return self.can_start().await.map(|()| Done::new());
+        // A runtime that takes disks cannot run the image `host`, so there is no image for a trial spawn.
+        if matches!(self.runtime.image_format(), Form::Disk(_)) {
+            self.check_can_spawn().await?;
+            return Ok(Done::new());
         }
-        self.spawn(SpawnRequest::new(Spec::new()))
-            .await?
-            .driver
-            .teardown(TeardownRequest::new())
-            .await
+        let trial = self.spawn(SpawnRequest::new(Spec::new())).await?;
+        trial.driver.teardown(TeardownRequest::new()).await
     }
 
     async fn connect(&self, request: ConnectRequest) -> Result<Opened> {
-        self.1.keepers.connect(&request.id).await
+        let missing = || no_such_sandbox(&request.id);
+        let (keeper, status) = self.host.keepers.connect(&request.id).await?.ok_or_else(missing)?;
+        // A sandbox that is still starting has no descriptor yet.
+        let descriptor = SandboxDescriptor::decode(status.record.as_ref().ok_or_else(missing)?)?;
+        let info = info_from_status(&descriptor, &status);
+        let instance = KeptSandbox::new(Arc::clone(&self.host), keeper, descriptor.clone());
+        AgentSandbox::open_existing(instance, &descriptor, info)
     }
 
     async fn list(&self, _: ListRequest) -> Result<Listing<SandboxInfo>> {
-        self.1.keepers.list().await
+        let statuses = self.host.keepers.list().await?;
+        Ok(Listing::new(statuses.try_filter_map(|status| async move {
+            // A sandbox that is still starting has no descriptor yet.
+            let Some(json) = &status.record else { return Ok(None) };
+            Ok(Some(info_from_status(&SandboxDescriptor::decode(json)?, &status)))
+        })))
     }
 
     async fn gc(&self, _: GcRequest) -> Result<GcReport> {
-        self.1.keepers.snapshots.gc().await?;
-        self.1.keepers.gc().await
+        self.host.snapshots.gc().await?;
+        self.host.keepers.sweep().await.map(GcReport::new)
     }
 
     async fn pull(&self, request: PullRequest) -> Result<ImageInfo> {
         if request.image == host_image::NAME {
             return Ok(ImageInfo::new(R::NAME, request.image, ByteSize::bytes(0)));
         }
-        Ok(self
-            .1
-            .store
+        let images = &self.host.images;
+        let image = images
             .root(&request.image, Freshness::Latest, &request.progress)
-            .await?
-            .info)
+            .await?;
+        Ok(image.info)
     }
 
     async fn images(&self, _: ImagesRequest) -> Result<Listing<ImageInfo>> {
-        self.1.store.list().await.map(Listing::of)
+        self.host.images.list().await.map(Listing::of)
     }
 
     async fn prune(&self, _: PruneRequest) -> Result<PruneReport> {
-        let runtime = Arc::clone(&self.0);
+        let runtime = Arc::clone(&self.runtime);
         blocking(move || runtime.prune()).await?;
-        self.1
-            .store
-            .prune(self.1.keepers.snapshots.images().await?)
-            .await
-            .map(PruneReport::new)
+        let needed_by_snapshots = self.host.snapshots.images().await?;
+        self.host.images.prune(needed_by_snapshots).await.map(PruneReport::new)
     }
 
     async fn snapshots(&self, _: SnapshotsRequest) -> Result<Listing<SnapshotInfo>> {
-        self.1.keepers.snapshots.list(R::NAME).await.map(Listing::of)
+        self.host.snapshots.list(R::NAME).await.map(Listing::of)
     }
 
     async fn find_snapshot(&self, request: FindSnapshotRequest) -> Result<SnapshotInfo> {
-        self.1.keepers.snapshots.find(request.id).await
+        self.host.snapshots.find(request.id).await
     }
 
     async fn delete_snapshot(&self, request: DeleteSnapshotRequest) -> Result<Done> {
-        self.1.keepers.snapshots.delete(request.id).await.map(|()| Done::new())
+        self.host.snapshots.delete(request.id).await?;
+        Ok(Done::new())
     }
 }

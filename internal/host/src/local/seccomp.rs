@@ -9,7 +9,22 @@ use seccompiler::SeccompCmpArgLen::Dword;
 use seccompiler::SeccompCmpOp::{Eq, MaskedEq, Ne};
 use seccompiler::{BackendError, BpfProgram, SeccompAction, SeccompCondition, SeccompFilter, SeccompRule};
 
+/// The kernel that the agent runs on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum GuestKernel {
+    /// The host's Linux, or a VM's.
+    Linux,
+    /// gVisor's kernel, where the agent must itself provide some protections that Linux has.
+    Gvisor,
+}
+
+/// BPF instructions, as `(code, jt, jf, k)`.
 type Program = Vec<(u16, u8, u8, u32)>;
+
+const AGENT_PID: u64 = 1;
+/// The ioctls that put input into a terminal.
+const TIOCSTI: u64 = 0x5412;
+const TIOCLINUX: u64 = 0x541c;
 
 const FORBIDDEN: [libc::c_long; 30] = [
     libc::SYS_acct,
@@ -44,27 +59,27 @@ const FORBIDDEN: [libc::c_long; 30] = [
     libc::SYS_userfaultfd,
 ];
 
-/// With `guard_first_process`, no signal may be sent to the agent, which Linux would itself ensure.
-pub(super) fn program(guard_first_process: bool) -> Result<Program, BackendError> {
-    let when = |argument, test, value| SeccompCondition::new(argument, Dword, test, value);
+/// Compiles the filter for this machine's architecture. A call that matches a rule fails with EPERM.
+pub(super) fn program(kernel: GuestKernel) -> Result<Program, BackendError> {
+    let argument_test = |argument, test, value| SeccompCondition::new(argument, Dword, test, value);
     let new_user = u64::from(libc::CLONE_NEWUSER.unsigned_abs());
-    let makes_user_namespace = vec![SeccompRule::new(vec![when(0, MaskedEq(new_user), new_user)?])?];
-    // TIOCSTI and TIOCLINUX type into a terminal.
-    let types_input = [0x5412, 0x541c].map(|request| SeccompRule::new(vec![when(1, Eq, request)?]));
+    let makes_user_namespace = vec![SeccompRule::new(vec![argument_test(0, MaskedEq(new_user), new_user)?])?];
+    let injects_input = [TIOCSTI, TIOCLINUX].map(|request| SeccompRule::new(vec![argument_test(1, Eq, request)?]));
     // A network namespace does not confine every family: vsock reaches the hypervisor.
     let other_family = [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK]
-        .map(|family| when(0, Ne, family.unsigned_abs().into()));
+        .map(|family| argument_test(0, Ne, family.unsigned_abs().into()));
 
     let mut rules: BTreeMap<_, _> = FORBIDDEN.into_iter().map(|call| (call, Vec::new())).collect();
     rules.insert(libc::SYS_clone, makes_user_namespace.clone());
     rules.insert(libc::SYS_unshare, makes_user_namespace);
-    rules.insert(libc::SYS_ioctl, types_input.into_iter().collect::<Result<_, _>>()?);
+    rules.insert(libc::SYS_ioctl, injects_input.into_iter().collect::<Result<_, _>>()?);
     rules.insert(
         libc::SYS_socket,
         vec![SeccompRule::new(other_family.into_iter().collect::<Result<_, _>>()?)?],
     );
-    if guard_first_process {
-        for (call, signal) in [
+    if kernel == GuestKernel::Gvisor {
+        // Linux shields pid 1 from signals sent inside its pid namespace, and gVisor does not. Signal 0 stays allowed.
+        for (call, signal_argument) in [
             (libc::SYS_kill, 1),
             (libc::SYS_tkill, 1),
             (libc::SYS_tgkill, 2),
@@ -72,7 +87,10 @@ pub(super) fn program(guard_first_process: bool) -> Result<Program, BackendError
         ] {
             rules.insert(
                 call,
-                vec![SeccompRule::new(vec![when(0, Eq, 1)?, when(signal, Ne, 0)?])?],
+                vec![SeccompRule::new(vec![
+                    argument_test(0, Eq, AGENT_PID)?,
+                    argument_test(signal_argument, Ne, 0)?,
+                ])?],
             );
         }
     }
@@ -80,14 +98,16 @@ pub(super) fn program(guard_first_process: bool) -> Result<Program, BackendError
     let filter = SeccompFilter::new(rules, SeccompAction::Allow, refuse, std::env::consts::ARCH.try_into()?)?;
     let compiled = BpfProgram::try_from(filter)?
         .into_iter()
-        .map(|step| (step.code, step.jt, step.jf, step.k));
+        .map(|instruction| (instruction.code, instruction.jt, instruction.jf, instruction.k));
     // Jumps are relative, so the two parts join into one program.
-    Ok(absent_calls().into_iter().chain(compiled).collect())
+    Ok(enosys_prefix().into_iter().chain(compiled).collect())
 }
 
-/// Reports two kinds of call as not implemented, and falls through for the rest. `clone3` hides
+/// Fails `clone3` and x32 calls with ENOSYS, and falls through for the rest.
+///
+/// `clone3` hides
 /// its flags from a filter, and callers then use `clone`. The x32 numbers would slip past every rule.
-fn absent_calls() -> Program {
+fn enosys_prefix() -> Program {
     const LOAD_WORD: u16 = 0x20;
     const JUMP_IF_AT_LEAST: u16 = 0x35;
     const JUMP_IF_EQUAL: u16 = 0x15;

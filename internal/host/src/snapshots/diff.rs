@@ -14,19 +14,28 @@ use sandkit_protocol::wire::Raw;
 use sha2::{Digest, Sha256};
 use tokio::sync::mpsc;
 
-/// The guest decides how long a layer is, and an index is held in memory.
-const MAX_NAME_BYTES: usize = 256 << 20;
+use super::layer_reader::for_each_member;
 
+/// The guest decides how long a layer is, and an index is held in memory.
+const MAX_INDEX_BYTES: usize = 256 << 20;
+/// What an entry takes in memory besides its path.
+const ENTRY_OVERHEAD_BYTES: usize = 128;
+const HASH_BUFFER_BYTES: usize = 64 << 10;
+/// How much may follow a tar file's end mark.
+const MAX_PADDING_BYTES: u64 = 1 << 20;
+const QUEUED_CHUNKS: usize = 8;
+
+/// What a diff compares at one path.
 #[derive(Clone, PartialEq)]
-struct Facts {
-    /// A hash of a file's content or of a link's target.
-    shape: Shape,
+struct FileState {
+    content: Content,
     mode: u32,
     owner: (u32, u32),
 }
 
+/// A file's kind, with the SHA-256 of a regular file's bytes or of a symbolic link's target.
 #[derive(Clone, PartialEq)]
-enum Shape {
+enum Content {
     Folder,
     File([u8; 32]),
     Symlink([u8; 32]),
@@ -34,38 +43,40 @@ enum Shape {
 
 /// What a layer has at each path, or `None` where it deletes.
 #[derive(Default)]
-pub(crate) struct Index(BTreeMap<PathBuf, Option<Facts>>);
+pub(crate) struct LayerIndex(BTreeMap<PathBuf, Option<FileState>>);
 
-impl Index {
-    /// Blocks.
+impl LayerIndex {
+    /// Indexes a layer. Blocks.
     pub(crate) fn read(layer: impl Read) -> Result<Self> {
-        let (mut index, mut weight, mut buffer) = (BTreeMap::<PathBuf, Option<Facts>>::new(), 0, vec![0; 1 << 16]);
-        let read = super::read_layer(layer, |member, content| {
-            weight += member.path.len() + 128;
-            if weight > MAX_NAME_BYTES {
+        let mut index = BTreeMap::<PathBuf, Option<FileState>>::new();
+        let mut index_bytes = 0;
+        let mut buffer = vec![0; HASH_BUFFER_BYTES];
+        let read = for_each_member(layer, |member, bytes| {
+            index_bytes += member.path.len() + ENTRY_OVERHEAD_BYTES;
+            if index_bytes > MAX_INDEX_BYTES {
                 return Err(io::ErrorKind::OutOfMemory.into());
             }
-            let facts = |shape| {
-                Some(Facts {
-                    shape,
+            let state = |content| {
+                Some(FileState {
+                    content,
                     mode: member.mode,
                     owner: member.owner,
                 })
             };
-            let found = match member.kind {
+            let entry = match member.kind {
                 Kind::Deleted => None,
-                Kind::Folder => facts(Shape::Folder),
-                Kind::Symlink(target) => facts(Shape::Symlink(Sha256::digest(target).into())),
+                Kind::Folder => state(Content::Folder),
+                Kind::Symlink(target) => state(Content::Symlink(Sha256::digest(target).into())),
                 Kind::HardLink(first) => index.get(Raw(first).as_path()).cloned().flatten(),
                 Kind::File(_) => {
                     let mut hasher = Sha256::new();
-                    while let length @ 1.. = content.read(&mut buffer)? {
+                    while let length @ 1.. = bytes.read(&mut buffer)? {
                         hasher.update(&buffer[..length]);
                     }
-                    facts(Shape::File(hasher.finalize().into()))
+                    state(Content::File(hasher.finalize().into()))
                 }
             };
-            index.insert(Raw(member.path).as_path().to_owned(), found);
+            index.insert(Raw(member.path).as_path().to_owned(), entry);
             Ok(())
         });
         read.map(|()| Self(index)).map_err(|cause| match cause.kind() {
@@ -82,11 +93,12 @@ impl Index {
         })
     }
 
+    /// Indexes a layer as it arrives.
     pub(crate) async fn receive(mut items: Streamed<LayerItem>) -> Result<Self> {
-        let (sender, receiver) = mpsc::channel(8);
-        let feed = async move {
+        let (sender, receiver) = mpsc::channel(QUEUED_CHUNKS);
+        let forward = async move {
             while let Some(item) = items.try_next().await? {
-                // The reader stops at the end mark, and the stream must still end well.
+                // Sending fails once the reader has stopped, and then the reader's result is what counts.
                 if let LayerItem::Data(data) = item
                     && sender.send(data).await.is_err()
                 {
@@ -96,13 +108,17 @@ impl Index {
             Ok(())
         };
         let read = blocking(move || {
-            let mut chunks = Chunks(receiver, Bytes::new());
+            let mut chunks = ChannelReader {
+                receiver,
+                current: Bytes::new(),
+            };
             let index = Self::read(&mut chunks)?;
-            io::copy(&mut chunks.take(1 << 20), &mut io::sink()).ok();
+            // The stream is read to its end, because an error after the end mark must still fail the diff.
+            io::copy(&mut chunks.take(MAX_PADDING_BYTES), &mut io::sink()).ok();
             Ok(index)
         });
-        let (fed, index): (Result<()>, _) = tokio::join!(feed, read);
-        fed.and(index)
+        let (forwarded, index): (Result<()>, _) = tokio::join!(forward, read);
+        forwarded.and(index)
     }
 
     pub(crate) fn paths(&self) -> impl Iterator<Item = &PathBuf> {
@@ -110,57 +126,69 @@ impl Index {
     }
 
     /// What is at `path` when this layer lies over `image`.
-    fn over<'a>(&'a self, image: &'a Self, path: &Path) -> Option<&'a Facts> {
-        let hides = |above: &Path| self.0.get(above).is_some_and(|found| !is_folder(found.as_ref()));
+    fn lookup<'a>(&'a self, image: &'a Self, path: &Path) -> Option<&'a FileState> {
+        let hides_children = |above: &Path| self.0.get(above).is_some_and(|entry| !is_folder(entry.as_ref()));
         match self.0.get(path) {
-            Some(found) => found.as_ref(),
-            None if path.ancestors().skip(1).any(hides) => None,
+            Some(entry) => entry.as_ref(),
+            None if path.ancestors().skip(1).any(hides_children) => None,
             None => image.0.get(path)?.as_ref(),
         }
     }
 }
 
-fn is_folder(found: Option<&Facts>) -> bool {
-    found.is_some_and(|facts| facts.shape == Shape::Folder)
+fn is_folder(entry: Option<&FileState>) -> bool {
+    entry.is_some_and(|state| state.content == Content::Folder)
 }
 
-/// `image` must cover the paths of both layers. A folder that leads to one of `given` is no addition.
-pub(crate) fn compare(image: &Index, then: &Index, now: &Index, given: &[PathBuf]) -> Vec<Difference> {
-    let is_given = |path: &Path, facts| is_folder(facts) && given.iter().any(|given| given.starts_with(path));
-    let is_sandkits = |path: &Path| path.as_os_str().as_encoded_bytes().starts_with(b"/tmp/.sandkit-");
-    let went_with_its_folder = |path: &Path| {
-        let has_gone = |folder: &Path| is_folder(then.over(image, folder)) && !is_folder(now.over(image, folder));
+/// The differences from the layer `old` to the layer `new`. `image` must cover the paths of both.
+///
+/// A folder that leads to one of `provided_folders` was made by sandkit, and does not count as added.
+pub(crate) fn compare(
+    image: &LayerIndex,
+    old: &LayerIndex,
+    new: &LayerIndex,
+    provided_folders: &[PathBuf],
+) -> Vec<Difference> {
+    let is_provided =
+        |path: &Path, state| is_folder(state) && provided_folders.iter().any(|folder| folder.starts_with(path));
+    let is_agents_own = |path: &Path| path.as_os_str().as_encoded_bytes().starts_with(b"/tmp/.sandkit-");
+    let parent_was_deleted = |path: &Path| {
+        let has_gone = |folder: &Path| is_folder(old.lookup(image, folder)) && !is_folder(new.lookup(image, folder));
         path.parent().is_some_and(has_gone)
     };
-    let paths: BTreeSet<_> = then
+    let paths: BTreeSet<_> = old
         .paths()
-        .chain(now.paths())
-        .filter(|path| !is_sandkits(path))
+        .chain(new.paths())
+        .filter(|path| !is_agents_own(path))
         .collect();
-    let differ = |path: &PathBuf| {
-        let kind = match (then.over(image, path), now.over(image, path)) {
+    let difference_at = |path: &PathBuf| {
+        let kind = match (old.lookup(image, path), new.lookup(image, path)) {
             (before, after) if before == after => return None,
-            (None, after) if is_given(path, after) => return None,
+            (None, after) if is_provided(path, after) => return None,
             (None, _) => DifferenceKind::Added,
-            (_, None) if went_with_its_folder(path) => return None,
+            (_, None) if parent_was_deleted(path) => return None,
             (_, None) => DifferenceKind::Deleted,
             _ => DifferenceKind::Changed,
         };
         Some(Difference::new(kind, Raw::os(path).0.into()))
     };
-    paths.into_iter().filter_map(differ).collect()
+    paths.into_iter().filter_map(difference_at).collect()
 }
 
-struct Chunks(mpsc::Receiver<Bytes>, Bytes);
+/// Lets a blocking thread read the chunks that an async task sends.
+struct ChannelReader {
+    receiver: mpsc::Receiver<Bytes>,
+    current: Bytes,
+}
 
-impl Read for Chunks {
+impl Read for ChannelReader {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        while self.1.is_empty() {
-            let Some(next) = self.0.blocking_recv() else {
+        while self.current.is_empty() {
+            let Some(next) = self.receiver.blocking_recv() else {
                 return Ok(0);
             };
-            self.1 = next;
+            self.current = next;
         }
-        (&mut self.1).reader().read(buffer)
+        (&mut self.current).reader().read(buffer)
     }
 }

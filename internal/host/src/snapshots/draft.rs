@@ -1,49 +1,64 @@
-//! A snapshot that is being taken.
+//! Writes a new snapshot, and removes it again unless it is finished.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::path::PathBuf;
-use std::sync::PoisonError;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::SystemTime;
 
+use bytes::Bytes;
 use futures_util::TryStreamExt;
 use sandkit_core::driver::LayerItem;
 use sandkit_core::internal::blocking;
 use sandkit_core::{Error, Result, SandboxInfo, SnapshotId, SnapshotInfo, Streamed};
 use sandkit_protocol::plan::Transport;
+use sandkit_support::{CleanupGuard, lock};
 
-use super::{DESCRIPTION, Description, LAYER, MEMORY, Memory, Snapshots, VERSION, failed_in};
-use crate::MemoryTerms;
-use crate::record::Facts;
+use super::{
+    LAYER_FILE, MANIFEST_FILE, MEMORY_FOLDER, Manifest, MemoryManifest, SnapshotStore, VERSION, cannot_use,
+    remove_folder,
+};
+use crate::MemorySnapshotConfig;
+use crate::descriptor::StoredInfo;
 
-/// The guest decides how many there are.
+/// Bounds the manifest's list of left-out paths, whose length the guest decides.
 const MAX_LEFT_OUT: usize = 2000;
+/// How many chunks of a layer are written in one trip to a blocking thread.
+const CHUNKS_PER_WRITE: usize = 16;
 
-/// Removed when dropped, unless it has reached its caller.
-pub(crate) struct Draft {
-    snapshots: Snapshots,
-    id: SnapshotId,
-    folder: PathBuf,
-    lock: Option<File>,
-    description: Description,
+/// The memory that a runtime has saved, before it is added to a snapshot.
+pub(crate) struct MemoryFiles {
+    /// The folder that holds the runtime's files.
+    pub(crate) folder: PathBuf,
+    /// The agent's program, if a restore needs the very one that ran.
+    pub(crate) agent_program: Option<PathBuf>,
+    pub(crate) config: MemorySnapshotConfig,
+    pub(crate) transport: Transport,
 }
 
-impl Snapshots {
+/// A snapshot that is being written. Dropping the draft removes its folder.
+pub(crate) struct Draft {
+    store: SnapshotStore,
+    id: SnapshotId,
+    folder: PathBuf,
+    /// Shared with `removal`, so that the folder stays locked until it is gone.
+    folder_lock: Arc<File>,
+    manifest: Manifest,
+    removal: CleanupGuard,
+}
+
+impl SnapshotStore {
+    /// Creates the folder for a new snapshot of the sandbox `source`.
     pub(crate) async fn begin(&self, source: SandboxInfo, temporary: bool) -> Result<Draft> {
-        self.with(move |snapshots| {
-            let (id, parent) = (SnapshotId::random(source.id.backend())?, snapshots.folder()?);
+        self.run_blocking(move |store| {
+            let id = SnapshotId::random(source.id.backend())?;
+            let parent = store.folder()?;
             let folder = parent.join(id.as_str());
-            let claim = || {
-                let parent = File::open(&parent)?;
-                parent.lock_shared()?;
-                fs::create_dir(&folder)?;
-                let lock = File::open(&folder)?;
-                lock.lock().map(|()| lock)
-            };
-            let description = Description {
+            let folder_lock = Arc::new(create_locked(&parent, &folder).map_err(cannot_use(&parent))?);
+            let manifest = Manifest {
                 version: VERSION,
                 source_expires_at: source.expires_at,
-                source: Facts::of(source),
+                source: StoredInfo::new(source),
                 created_at: SystemTime::now(),
                 temporary,
                 layer_size: 0,
@@ -51,21 +66,58 @@ impl Snapshots {
                 memory: None,
             };
             Ok(Draft {
-                snapshots: snapshots.clone(),
+                store: store.clone(),
+                removal: removal_guard(folder.clone(), Arc::clone(&folder_lock)),
                 id,
-                lock: Some(claim().map_err(failed_in(&parent))?),
                 folder,
-                description,
+                folder_lock,
+                manifest,
             })
         })
         .await
     }
 }
 
+fn create_locked(parent: &Path, folder: &Path) -> io::Result<File> {
+    // The lock on the parent keeps `gc` away until the new folder has its own lock.
+    let parent = File::open(parent)?;
+    parent.lock_shared()?;
+    fs::create_dir(folder)?;
+    let folder_lock = File::open(folder)?;
+    folder_lock.lock()?;
+    Ok(folder_lock)
+}
+
+fn removal_guard(folder: PathBuf, folder_lock: Arc<File>) -> CleanupGuard {
+    CleanupGuard::blocking("remove an unfinished snapshot", move || {
+        let _folder_lock = folder_lock;
+        remove_folder(&folder)
+    })
+}
+
+/// A manifest that its caller has not received yet. Dropping this value unlinks the manifest at
+/// once, so that no listing shows a cancelled snapshot while its folder awaits removal.
+struct PendingManifest {
+    path: Option<PathBuf>,
+}
+
+impl Drop for PendingManifest {
+    fn drop(&mut self) {
+        if let Some(path) = &self.path {
+            // The manifest may not have been written, and the folder's removal reports any real failure.
+            fs::remove_file(path).ok();
+        }
+    }
+}
+
 impl Draft {
-    async fn step(mut self, work: impl FnOnce(&mut Self) -> io::Result<()> + Send + 'static) -> Result<Self> {
+    /// Runs `work` on a blocking thread, which owns the draft meanwhile. So removal never races with a write.
+    async fn write<T: Send + 'static>(
+        mut self,
+        work: impl FnOnce(&mut Self) -> io::Result<T> + Send + 'static,
+    ) -> Result<(T, Self)> {
         blocking(move || match work(&mut self) {
-            Ok(()) => Ok(self),
+            Ok(value) => Ok((value, self)),
             Err(cause) => Err(Error::io(
                 format_args!("cannot write the snapshot in {}", self.folder.display()),
                 cause,
@@ -74,108 +126,97 @@ impl Draft {
         .await
     }
 
+    /// Adds the sandbox's file changes.
     pub(crate) async fn with_layer(mut self, mut items: Streamed<LayerItem>) -> Result<Self> {
-        let mut batch = Vec::new();
-        loop {
-            let item = items.try_next().await?;
-            let (is_end, left_out) = (item.is_none(), &mut self.description.left_out);
+        let mut chunks = Vec::new();
+        while let Some(item) = items.try_next().await? {
+            let left_out = &mut self.manifest.left_out;
             match item {
-                Some(LayerItem::Data(data)) => batch.push(data),
-                Some(LayerItem::LeftOut(path)) if left_out.len() < MAX_LEFT_OUT => left_out.push(path),
+                LayerItem::Data(data) => chunks.push(data),
+                LayerItem::LeftOut(path) if left_out.len() < MAX_LEFT_OUT => left_out.push(path),
                 _ => {}
             }
-            if is_end || batch.len() >= 16 {
-                let batch = std::mem::take(&mut batch);
-                self = self
-                    .step(move |draft| {
-                        draft.description.layer_size += batch.iter().map(|data| data.len() as u64).sum::<u64>();
-                        let mut file = File::options()
-                            .append(true)
-                            .create(true)
-                            .open(draft.folder.join(LAYER))?;
-                        batch.iter().try_for_each(|data| file.write_all(data))
-                    })
-                    .await?;
-            }
-            if is_end {
-                return Ok(self);
+            if chunks.len() >= CHUNKS_PER_WRITE {
+                self = self.append_to_layer(std::mem::take(&mut chunks)).await?;
             }
         }
+        self.append_to_layer(chunks).await
     }
 
-    /// Adds what a runtime saved in `checkpoint`, and the agent's program.
-    pub(crate) async fn with_memory(
-        self,
-        checkpoint: PathBuf,
-        agent: Option<PathBuf>,
-        terms: MemoryTerms,
-        transport: Transport,
-    ) -> Result<Self> {
-        self.step(move |draft| {
-            let (folder, mut files, mut room) = (draft.folder.join(MEMORY), Vec::new(), 0);
-            fs::create_dir(&folder)?;
-            for source in checkpoint
-                .read_dir()?
-                .map(|entry| entry.map(|entry| entry.path()))
-                .chain(agent.map(Ok))
-            {
-                let source = source?;
-                let name = source.file_name().unwrap_or_default().to_string_lossy().into_owned();
-                fs::hard_link(&source, folder.join(&name))
-                    .or_else(|_| fs::copy(&source, folder.join(&name)).map(drop))?;
-                let found = source.metadata()?;
-                room += room_taken(&found);
-                files.push((name, found.len()));
+    async fn append_to_layer(self, chunks: Vec<Bytes>) -> Result<Self> {
+        let append = move |draft: &mut Self| {
+            let mut file = File::options()
+                .append(true)
+                .create(true)
+                .open(draft.folder.join(LAYER_FILE))?;
+            for chunk in chunks {
+                file.write_all(&chunk)?;
+                draft.manifest.layer_size += chunk.len() as u64;
             }
-            draft.description.memory = Some(Memory {
-                terms,
-                transport,
+            Ok(())
+        };
+        let ((), draft) = self.write(append).await?;
+        Ok(draft)
+    }
+
+    /// Adds the runtime's saved memory, by hard link where possible.
+    pub(crate) async fn with_memory(self, memory: MemoryFiles) -> Result<Self> {
+        let add = move |draft: &mut Self| {
+            let folder = draft.folder.join(MEMORY_FOLDER);
+            fs::create_dir(&folder)?;
+            let mut sources = Vec::new();
+            for entry in memory.folder.read_dir()? {
+                sources.push(entry?.path());
+            }
+            sources.extend(memory.agent_program);
+
+            let mut files = Vec::new();
+            let mut disk_usage = 0;
+            for source in sources {
+                let name = source.file_name().unwrap_or_default().to_string_lossy().into_owned();
+                if fs::hard_link(&source, folder.join(&name)).is_err() {
+                    fs::copy(&source, folder.join(&name))?;
+                }
+                let metadata = source.metadata()?;
+                disk_usage += size_without_holes(&metadata);
+                files.push((name, metadata.len()));
+            }
+            draft.manifest.memory = Some(MemoryManifest {
+                config: memory.config,
+                transport: memory.transport,
                 files,
-                room,
+                disk_usage,
             });
             Ok(())
-        })
-        .await
+        };
+        let ((), draft) = self.write(add).await?;
+        Ok(draft)
     }
 
+    /// Writes the manifest, which makes the draft a snapshot.
     pub(crate) async fn finish(self) -> Result<SnapshotInfo> {
-        let publish = |draft: &mut Self| {
+        let write_manifest = |draft: &mut Self| {
             let scratch = draft.folder.join("description");
-            fs::write(&scratch, serde_json::to_vec_pretty(&draft.description)?)?;
-            fs::rename(scratch, draft.folder.join(DESCRIPTION))
+            let path = draft.folder.join(MANIFEST_FILE);
+            fs::write(&scratch, serde_json::to_vec_pretty(&draft.manifest)?)?;
+            fs::rename(scratch, &path)?;
+            Ok(PendingManifest { path: Some(path) })
         };
-        let mut draft = self.step(publish).await?;
+        let (mut pending, draft) = self.write(write_manifest).await?;
         // Nothing is awaited from here on, so a cancelled call never leaves a snapshot.
-        if let Some(lock) = draft.lock.take().filter(|_| draft.description.temporary) {
-            draft
-                .snapshots
-                .held
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner)
-                .insert(draft.id.clone(), lock);
+        pending.path = None;
+        draft.removal.disarm();
+        if draft.manifest.temporary {
+            lock(&draft.store.temporary_locks).insert(draft.id.clone(), draft.folder_lock);
         }
-        Ok(draft.description.info(draft.id.clone()))
+        Ok(draft.manifest.info(draft.id))
     }
 }
 
-/// Without its holes.
-fn room_taken(file: &fs::Metadata) -> u64 {
+fn size_without_holes(file: &fs::Metadata) -> u64 {
+    // `st_blocks` counts units of 512 bytes.
     #[cfg(unix)]
     return file.len().min(std::os::unix::fs::MetadataExt::blocks(file) * 512);
     #[cfg(not(unix))]
     file.len()
-}
-
-impl Drop for Draft {
-    fn drop(&mut self) {
-        let (Some(lock), folder) = (self.lock.take(), self.folder.clone()) else {
-            return;
-        };
-        fs::remove_file(folder.join(DESCRIPTION)).ok();
-        let remove = move || drop((super::remove(&folder), lock));
-        match tokio::runtime::Handle::try_current() {
-            Ok(runtime) => drop(runtime.spawn_blocking(remove)),
-            Err(_) => remove(),
-        }
-    }
 }

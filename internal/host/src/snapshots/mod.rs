@@ -1,96 +1,100 @@
-//! The snapshots of every launched backend. Each is there whole or not at all.
+//! Stores the snapshots of every backend that runs the agent. A snapshot is there whole or not at all.
 //!
 //! ```text
-//! snapshots-v1/ID/snapshot.json   what it is
+//! snapshots-v1/ID/snapshot.json   the manifest
 //!              ID/layer.tar       the file changes
 //!              ID/memory/         the runtime's own files, and the agent that was running
 //! ```
 //!
-//! Until `snapshot.json` exists, and for as long as a fork's own snapshot does, its maker holds a
-//! lock on the folder. One that can be locked then is garbage.
+//! The process that takes a snapshot holds a `flock` on the folder until the manifest exists. For the
+//! temporary snapshot of a fork, it holds the lock until the snapshot is deleted. So an unfinished or
+//! temporary snapshot that can be locked is garbage.
 
 mod diff;
 mod draft;
-mod restoring;
+mod layer_reader;
+mod restore;
 
 use std::collections::HashMap;
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
-pub(crate) use diff::{Index, compare};
-pub use restoring::{Restoring, SavedMemory};
+pub(crate) use diff::{LayerIndex, compare};
+pub(crate) use draft::MemoryFiles;
+pub use restore::{RestoreSource, SavedMemory};
 use sandkit_core::internal::{Home, blocking};
 use sandkit_core::{ByteSize, Error, ErrorKind, GuestPath, Result, SnapshotId, SnapshotInfo, SnapshotKind};
-use sandkit_protocol::layer::format::Member;
 use sandkit_protocol::plan::Transport;
+use sandkit_support::lock;
 use serde::{Deserialize, Serialize};
 
-use crate::MemoryTerms;
-use crate::record::Facts;
+use crate::MemorySnapshotConfig;
+use crate::descriptor::StoredInfo;
 
 const VERSION: u32 = 1;
-const DESCRIPTION: &str = "snapshot.json";
-const LAYER: &str = "layer.tar";
-const MEMORY: &str = "memory";
+const MANIFEST_FILE: &str = "snapshot.json";
+const LAYER_FILE: &str = "layer.tar";
+const MEMORY_FOLDER: &str = "memory";
 
+/// The content of `snapshot.json`.
 #[derive(Serialize, Deserialize)]
-struct Description {
+struct Manifest {
     version: u32,
-    source: Facts,
+    source: StoredInfo,
     source_expires_at: SystemTime,
     created_at: SystemTime,
+    /// Whether the snapshot exists only for a fork, and is left out of listings.
     temporary: bool,
     layer_size: u64,
     left_out: Vec<GuestPath>,
-    memory: Option<Memory>,
+    memory: Option<MemoryManifest>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-struct Memory {
+struct MemoryManifest {
     #[serde(flatten)]
-    terms: MemoryTerms,
+    config: MemorySnapshotConfig,
     transport: Transport,
     /// Each file's name and size.
     files: Vec<(String, u64)>,
-    /// What they take on disk.
-    room: u64,
+    /// What the files take on disk, without their holes.
+    #[serde(rename = "room")]
+    disk_usage: u64,
 }
 
-impl Description {
+impl Manifest {
     fn info(&self, id: SnapshotId) -> SnapshotInfo {
         let kind = if self.memory.is_some() {
             SnapshotKind::Memory
         } else {
             SnapshotKind::Files
         };
-        let mut info = SnapshotInfo::new(id, kind, self.source.info(self.source_expires_at, false));
-        let memory = self.memory.as_ref().map_or(0, |memory| memory.room);
-        (info.created_at, info.size, info.left_out) = (
-            self.created_at,
-            ByteSize::bytes(self.layer_size + memory),
-            self.left_out.clone(),
-        );
+        let memory_size = self.memory.as_ref().map_or(0, |memory| memory.disk_usage);
+        let mut info = SnapshotInfo::new(id, kind, self.source.to_info(self.source_expires_at));
+        info.created_at = self.created_at;
+        info.size = ByteSize::bytes(self.layer_size + memory_size);
+        info.left_out = self.left_out.clone();
         info
     }
 }
 
-/// The snapshots in one home.
+/// The snapshots in one sandkit home folder.
 #[derive(Debug, Clone)]
-pub struct Snapshots {
+pub struct SnapshotStore {
     home: Home,
-    /// The locks on this process's temporary ones.
-    held: Arc<Mutex<HashMap<SnapshotId, File>>>,
+    /// The locks on the folders of this process's temporary snapshots.
+    temporary_locks: Arc<Mutex<HashMap<SnapshotId, Arc<File>>>>,
 }
 
-impl Snapshots {
-    /// Those in `home`. Nothing is made yet.
+impl SnapshotStore {
+    /// The store in `home`. Creates no folder yet.
     pub fn new(home: Home) -> Self {
         Self {
             home,
-            held: Arc::default(),
+            temporary_locks: Arc::default(),
         }
     }
 
@@ -98,29 +102,34 @@ impl Snapshots {
         self.home.state_folder("snapshots-v1")
     }
 
-    async fn with<T: Send + 'static>(&self, work: impl FnOnce(&Self) -> Result<T> + Send + 'static) -> Result<T> {
-        let snapshots = self.clone();
-        blocking(move || work(&snapshots)).await
+    /// Runs `work` on a thread that may block.
+    async fn run_blocking<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let store = self.clone();
+        blocking(move || work(&store)).await
     }
 
     fn ids(&self) -> Result<Vec<SnapshotId>> {
         let folder = self.folder()?;
-        let entries = folder.read_dir().map_err(failed_in(&folder))?;
+        let entries = folder.read_dir().map_err(cannot_use(&folder))?;
         Ok(entries
             .flatten()
             .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
             .collect())
     }
 
-    fn describe(&self, id: &SnapshotId) -> Result<(Description, PathBuf)> {
+    /// The manifest of `id`, and the snapshot's folder. Blocks.
+    fn read_manifest(&self, id: &SnapshotId) -> Result<(Manifest, PathBuf)> {
         #[derive(Deserialize)]
-        struct Label {
+        struct VersionOnly {
             version: u64,
         }
 
         let folder = self.folder()?.join(id.as_str());
-        let json = fs::read(folder.join(DESCRIPTION)).map_err(unreadable(id))?;
-        if let Ok(Label { version }) = serde_json::from_slice(&json)
+        let json = fs::read(folder.join(MANIFEST_FILE)).map_err(unreadable(id))?;
+        if let Ok(VersionOnly { version }) = serde_json::from_slice(&json)
             && version > VERSION.into()
         {
             let message =
@@ -133,95 +142,98 @@ impl Snapshots {
         ))
     }
 
-    /// Describes one, of whichever backend.
+    /// Describes a snapshot, whichever backend took it.
     pub async fn find(&self, id: SnapshotId) -> Result<SnapshotInfo> {
-        self.with(|snapshots| Ok(snapshots.describe(&id)?.0.info(id))).await
+        self.run_blocking(|store| Ok(store.read_manifest(&id)?.0.info(id)))
+            .await
     }
 
-    fn readable(&self) -> Result<Vec<(SnapshotId, Description)>> {
-        let read = |id: SnapshotId| match self.describe(&id) {
-            // One that is damaged must not hide the others. Using it says what is wrong.
+    fn read_all_manifests(&self) -> Result<Vec<(SnapshotId, Manifest)>> {
+        let read = |id: SnapshotId| match self.read_manifest(&id) {
+            // A damaged snapshot must not hide the others. An attempt to use it reports the damage.
             Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::InvalidData) => None,
-            described => Some(described.map(|(description, _)| (id, description))),
+            result => Some(result.map(|(manifest, _)| (id, manifest))),
         };
         self.ids()?.into_iter().filter_map(read).collect()
     }
 
-    /// Those that `backend` took.
+    /// The snapshots that `backend` took.
     pub async fn list(&self, backend: &'static str) -> Result<Vec<SnapshotInfo>> {
-        let all = self.with(Self::readable).await?.into_iter();
+        let all = self.run_blocking(Self::read_all_manifests).await?.into_iter();
         Ok(all
-            .filter(|(id, found)| id.backend() == backend && !found.temporary)
-            .map(|(id, found)| found.info(id))
+            .filter(|(id, manifest)| id.backend() == backend && !manifest.temporary)
+            .map(|(id, manifest)| manifest.info(id))
             .collect())
     }
 
-    /// The ids of the images that they rest on.
+    /// The ids of the images that the snapshots' layers apply to.
     pub async fn images(&self) -> Result<Vec<String>> {
         Ok(self
-            .with(Self::readable)
+            .run_blocking(Self::read_all_manifests)
             .await?
             .into_iter()
-            .map(|(id, found)| found.info(id).source.image_id)
+            .map(|(id, manifest)| manifest.info(id).source.image_id)
             .collect())
     }
 
-    /// Deletes one, even a damaged one.
+    /// Deletes a snapshot, even a damaged one.
     pub async fn delete(&self, id: SnapshotId) -> Result<()> {
-        self.with(move |snapshots| {
-            let folder = snapshots.folder()?.join(id.as_str());
-            let _lock = snapshots
-                .held
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner)
-                .remove(&id);
-            // First, so that what an interruption leaves is garbage.
-            fs::remove_file(folder.join(DESCRIPTION)).map_err(unreadable(&id))?;
-            remove(&folder).map_err(failed_in(&folder))
+        self.run_blocking(move |store| {
+            let folder = store.folder()?.join(id.as_str());
+            let _folder_lock = lock(&store.temporary_locks).remove(&id);
+            // The manifest goes first, so that `gc` removes whatever an interruption leaves.
+            fs::remove_file(folder.join(MANIFEST_FILE)).map_err(unreadable(&id))?;
+            remove_folder(&folder).map_err(cannot_use(&folder))
         })
         .await
     }
 
-    /// Removes what dead processes were making or using.
+    /// Removes the unfinished and temporary snapshots of processes that have died.
     pub async fn gc(&self) -> Result<()> {
-        self.with(|snapshots| {
-            let parent = snapshots.folder()?;
-            for id in snapshots.ids()? {
-                let is_garbage = || match snapshots.describe(&id) {
-                    Ok((found, _)) => found.temporary,
-                    Err(error) => error.kind() == ErrorKind::NotFound,
-                };
-                let sweep = |folder: &Path| {
-                    // Once this has been held, its maker is not between making the folder and locking it.
-                    File::open(&parent)?.lock()?;
-                    let Ok(lock) = File::open(folder) else { return Ok(()) };
-                    if lock.try_lock().is_ok() && is_garbage() {
-                        remove(folder)
-                    } else {
-                        Ok(())
-                    }
-                };
-                if is_garbage() {
-                    sweep(&parent.join(id.as_str())).map_err(failed_in(&parent))?;
+        self.run_blocking(|store| {
+            let parent = store.folder()?;
+            for id in store.ids()? {
+                if store.needs_live_creator(&id) {
+                    store.remove_if_abandoned(&parent, &id).map_err(cannot_use(&parent))?;
                 }
             }
             Ok(())
         })
         .await
     }
-}
 
-fn remove(folder: &Path) -> io::Result<()> {
-    fs::remove_dir_all(folder).or_else(|cause| {
-        if cause.kind() == io::ErrorKind::NotFound {
-            Ok(())
-        } else {
-            Err(cause)
+    /// Whether the snapshot is unfinished or temporary. Blocks.
+    fn needs_live_creator(&self, id: &SnapshotId) -> bool {
+        match self.read_manifest(id) {
+            Ok((manifest, _)) => manifest.temporary,
+            Err(error) => error.kind() == ErrorKind::NotFound,
         }
-    })
+    }
+
+    fn remove_if_abandoned(&self, parent: &Path, id: &SnapshotId) -> io::Result<()> {
+        // Once the parent has been locked, no process is between creating this folder and locking it.
+        File::open(parent)?.lock()?;
+        let folder = parent.join(id.as_str());
+        let Ok(folder_lock) = File::open(&folder) else {
+            return Ok(());
+        };
+        // The snapshot may have been finished since the first look.
+        if folder_lock.try_lock().is_ok() && self.needs_live_creator(id) {
+            tracing::debug!(snapshot = %id, "removing an abandoned snapshot");
+            remove_folder(&folder)?;
+        }
+        Ok(())
+    }
 }
 
-fn failed_in(folder: &Path) -> impl Fn(io::Error) -> Error {
+fn remove_folder(folder: &Path) -> io::Result<()> {
+    match fs::remove_dir_all(folder) {
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(()),
+        removed => removed,
+    }
+}
+
+fn cannot_use(folder: &Path) -> impl Fn(io::Error) -> Error {
     move |cause| Error::io(format_args!("cannot use {}", folder.display()), cause)
 }
 
@@ -239,34 +251,4 @@ fn damaged(id: &SnapshotId, reason: impl std::fmt::Display) -> Error {
         format!("the snapshot {id} is damaged: {reason}"),
     )
     .with_fix(format!("delete it: sandkit snapshots rm {id}"))
-}
-
-/// Visits each member of a layer that may be hostile, with its content.
-fn read_layer(layer: impl Read, mut visit: impl FnMut(Member, &mut dyn Read) -> io::Result<()>) -> io::Result<()> {
-    /// The tar reader holds names and attributes in memory, however long they claim to be.
-    const MAX_DESCRIPTION: u64 = 4 << 20;
-    struct Rationed<'a, R>(R, &'a std::cell::Cell<u64>);
-    impl<R: Read> Read for Rationed<'_, R> {
-        fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-            let length = self.0.read(buffer)?;
-            let left = self
-                .1
-                .get()
-                .checked_sub(length as u64)
-                .ok_or_else(|| io::Error::other("an entry's description is too long"))?;
-            self.1.set(left);
-            Ok(length)
-        }
-    }
-
-    let ration = std::cell::Cell::new(MAX_DESCRIPTION);
-    let mut archive = tar::Archive::new(Rationed(io::BufReader::with_capacity(1 << 18, layer), &ration));
-    for entry in archive.entries()? {
-        let mut entry = entry?;
-        ration.set(entry.size().saturating_add(MAX_DESCRIPTION));
-        visit(Member::read(&mut entry)?, &mut entry)?;
-        io::copy(&mut entry, &mut io::sink())?;
-        ration.set(MAX_DESCRIPTION);
-    }
-    Ok(())
 }

@@ -1,213 +1,170 @@
-//! The keeper: a host process that makes one sandbox, outlives its clients and removes it.
+//! The keeper process, from its start to its exit.
+//!
+//! [`run`] reads a launch plan from the owner socket, creates the sandbox's folder and cgroups
+//! (`host_resources`), and starts the runtime: bwrap or runsc under `supervisor`, Firecracker under
+//! `vm`. `service` then answers clients, and `agent_link` connects them to the agent. When the sandbox
+//! ends, the keeper tells the clients why, kills every descendant, and removes what it created.
+//!
+//! [`sweep`] and [`prepare_root_and_exec`] are two other roles of the static program that run on the host.
 
-mod cord;
-mod footprint;
-mod link;
-mod machine;
-mod memory;
-mod monitor;
-mod root;
-mod runtime;
-mod straggler;
+mod agent_link;
+mod host_resources;
+mod layer_reader;
+mod log;
+mod memory_watch;
+mod prepare_root;
+mod process;
+mod restorable_stream;
+mod runtime_state;
+mod service;
 mod supervisor;
+mod vm;
+mod vmm;
+mod vmm_pid_file;
 
-use std::cell::RefCell;
+use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::net::UnixStream as StdStream;
+use std::os::unix::net::UnixStream as StdUnixStream;
+use std::path::Path;
 use std::pin::Pin;
 use std::rc::Rc;
-use std::time::{Duration, SystemTime};
 
-use footprint::Footprint;
-pub use footprint::sweep;
-pub use root::prepare_root_and_exec;
-use supervisor::{Supervisor, View};
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::net::{UnixListener, UnixStream};
-use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::{Notify, mpsc};
-
-use sandkit_linux::{self as os, Deadline};
 use sandkit_protocol::parcel;
-use sandkit_protocol::plan::{Answer, Call, Ending, Plan, Status, to_line};
+use sandkit_protocol::plan::{Answer, Ending, Plan, to_line};
+use tokio::net::UnixStream;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc;
 
-/// Fits the longest allow-list.
-const MAX_CALL: usize = 1 << 20;
+use self::host_resources::HostResources;
+pub use self::host_resources::sweep;
+use self::log::log;
+pub use self::prepare_root::prepare_root_and_exec;
+use self::runtime_state::{CheckpointRequests, RuntimeState};
+use self::service::{Service, Watchers};
+use self::supervisor::Supervisor;
+use self::vm::VmSupervisor;
+use crate::log_tail;
 
+/// Runs the keeper until its sandbox has ended and has been removed. Stdin is the owner socket.
 pub fn run() -> io::Result<()> {
-    // The owner reaps this first process at once, and so never has a zombie to mind.
-    if os::fork()?.is_some() {
+    // The parent exits at once. The owner reaps the parent, and so never has a zombie keeper.
+    if sandkit_linux::fork()?.is_some() {
         return Ok(());
     }
-    // SAFETY: nothing has been opened yet. What the owner leaked must not reach the sandbox.
-    unsafe { os::close_inherited() }?;
+    become_daemon()?;
+    log::capture_panics();
+
+    let mut owner_socket = StdUnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let mut plan_message = parcel::receive(&owner_socket)?.ok_or(io::ErrorKind::UnexpectedEof)?;
+    let plan: Plan = serde_json::from_slice(&plan_message.body)?;
+    let layer = plan_message.descriptors.pop();
+
+    let watchers = Watchers::default();
+    let mut resources = None;
+    let outcome = sandkit_linux::block_on(async {
+        let resources = resources.insert(HostResources::create_folder(plan.folder.as_path())?);
+        run_sandbox(&plan, layer, resources, &owner_socket, Rc::clone(&watchers)).await
+    });
+
+    let announcement = to_line(&Answer::Ended(end_reason(outcome)))?;
+    for watcher in watchers.borrow_mut().iter_mut().chain([&mut owner_socket]) {
+        // The client may have exited.
+        watcher.write_all(&announcement).ok();
+    }
+    process::kill_descendants();
+    let removed = resources.map_or(Ok(()), HostResources::remove);
+    log::log_failure("clean up", removed.as_ref());
+    removed
+}
+
+/// Leaves the owner's session, file descriptors and working directory, and becomes a subreaper.
+fn become_daemon() -> io::Result<()> {
+    // SAFETY: nothing has been opened yet. Descriptors that the owner leaked must not reach the sandbox.
+    unsafe { sandkit_linux::close_inherited() }?;
     rustix::process::setsid()?;
-    os::adopt_orphans()?;
+    sandkit_linux::adopt_orphans()?;
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
     rustix::thread::set_name(c"sandkit-keeper")?;
-    std::env::set_current_dir("/")?;
-
-    let mut lifeline = StdStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let mut parcel = parcel::receive(&lifeline)?.ok_or(io::ErrorKind::UnexpectedEof)?;
-    let plan: Plan = serde_json::from_slice(&parcel.body)?;
-
-    let watchers = Rc::new(RefCell::new(Vec::new()));
-    let mut footprint = None;
-    let kept = os::block_on(async {
-        let footprint = footprint.insert(Footprint::claim(plan.folder.as_path())?);
-        keep(
-            &plan,
-            parcel.descriptors.pop(),
-            footprint,
-            &lifeline,
-            Rc::clone(&watchers),
-        )
-        .await
-    });
-    let ending = kept.unwrap_or_else(|cause| Ending::Failed {
-        report: cause.to_string(),
-    });
-    let notice = to_line(&Answer::Ended(ending))?;
-    for watcher in watchers.borrow_mut().iter_mut().chain([&mut lifeline]) {
-        watcher.write_all(&notice).ok();
-    }
-    runtime::kill_all();
-    footprint.map_or(Ok(()), Footprint::remove)
+    std::env::set_current_dir("/")
 }
 
-struct Keeper {
-    record: RefCell<Option<String>>,
-    network: RefCell<Option<String>>,
-    deadline: Deadline,
-    runtime: Rc<View>,
-    checkpoints: mpsc::UnboundedSender<UnixStream>,
-    /// Connections that are told the ending, and close when the keeper exits.
-    watchers: Rc<RefCell<Vec<StdStream>>>,
-    teardown: Notify,
-}
-
-async fn keep(
+/// Carries out `plan`, and serves clients until something ends the sandbox.
+async fn run_sandbox(
     plan: &Plan,
     layer: Option<OwnedFd>,
-    footprint: &Footprint,
-    lifeline: &StdStream,
-    watchers: Rc<RefCell<Vec<StdStream>>>,
+    resources: &HostResources,
+    owner_socket: &StdUnixStream,
+    watchers: Watchers,
 ) -> io::Result<Ending> {
-    let mut terminate = signal(SignalKind::terminate())?;
-    let _image = plan.image.as_ref().map(|image| hold(image.as_path())).transpose()?;
-    footprint.build(plan)?;
-    let listener = footprint.listen()?;
-    let (checkpoints, requests) = mpsc::unbounded_channel();
-    let (view, run): (_, Pin<Box<dyn Future<Output = io::Result<Ending>>>>) = match &plan.machine {
-        Some(machine) => machine::Driver::new(plan, machine)
-            .map(|driver| (Rc::clone(&driver.view), Box::pin(driver.run(layer, requests)) as _))?,
-        None => Supervisor::start(plan, layer)
-            .map(|supervisor| (Rc::clone(&supervisor.view), Box::pin(supervisor.run(requests)) as _))?,
+    let mut sigterm = signal(SignalKind::terminate())?;
+    let _image_lock = match &plan.image {
+        Some(image) => Some(lock_against_pruning(image.as_path())?),
+        None => None,
     };
-    let keeper = Rc::new(Keeper {
-        record: RefCell::default(),
-        network: RefCell::default(),
-        deadline: Deadline::new(SystemTime::now() + plan.lifetime),
-        runtime: view,
-        checkpoints,
-        watchers,
-        teardown: Notify::new(),
-    });
-    lifeline.set_nonblocking(true)?;
-    let lifeline = UnixStream::from_std(lifeline.try_clone()?)?;
+    resources.create_contents(plan)?;
+    resources.create_cgroups(plan)?;
+    let listener = resources.listen()?;
+    log!("created the sandbox's files and {} cgroups", plan.cgroups.len());
+
+    let (checkpoint_sender, checkpoint_requests) = mpsc::unbounded_channel();
+    let (runtime_state, runtime_end) = start_runtime(plan, layer, checkpoint_requests)?;
+    // The file comes last, so that on a nearly full disk the plan's own files get the room.
+    log::create_file(plan.folder.as_path());
+
+    let service = Service::new(plan.lifetime, runtime_state, checkpoint_sender, watchers);
+    owner_socket.set_nonblocking(true)?;
+    let owner_socket = UnixStream::from_std(owner_socket.try_clone()?)?;
     Ok(tokio::select! {
         biased;
-        ending = run => ending?,
-        () = keeper.owner_gone(lifeline) => Ending::OwnerGone,
-        () = keeper.deadline.passed() => Ending::Expired,
-        () = keeper.teardown.notified() => Ending::TornDown,
-        _ = terminate.recv() => Ending::TornDown,
-        ending = Rc::clone(&keeper).accept(listener) => ending,
+        reason = runtime_end => reason?,
+        () = service.serve_owner(owner_socket) => Ending::OwnerGone,
+        () = service.deadline.passed() => Ending::Expired,
+        () = service.teardown_requested.notified() => Ending::TornDown,
+        _ = sigterm.recv() => {
+            log!("received SIGTERM");
+            Ending::TornDown
+        }
+        never = Rc::clone(&service).accept_clients(listener) => never,
     })
 }
 
-fn hold(image: &std::path::Path) -> io::Result<std::fs::File> {
-    let folder = std::fs::File::open(image)?;
-    folder.lock_shared().map(|()| folder)
+/// Supervises the runtime while it is polled, and completes when the runtime has ended.
+type RuntimeEnd<'a> = Pin<Box<dyn Future<Output = io::Result<Ending>> + 'a>>;
+
+fn start_runtime(
+    plan: &Plan,
+    layer: Option<OwnedFd>,
+    checkpoint_requests: CheckpointRequests,
+) -> io::Result<(Rc<RuntimeState>, RuntimeEnd<'_>)> {
+    if let Some(vm_plan) = &plan.machine {
+        let supervisor = VmSupervisor::new(plan, vm_plan)?;
+        let state = Rc::clone(&supervisor.state);
+        Ok((state, Box::pin(supervisor.run(layer, checkpoint_requests))))
+    } else {
+        let supervisor = Supervisor::start(plan, layer)?;
+        let state = Rc::clone(&supervisor.state);
+        Ok((state, Box::pin(supervisor.run(checkpoint_requests))))
+    }
 }
 
-impl Keeper {
-    /// Ends when the owner does, and never once the sandbox is detached.
-    async fn owner_gone(&self, lifeline: UnixStream) {
-        let mut lifeline = BufReader::new(lifeline);
-        loop {
-            // The answer may not be deliverable while a last call is still there to read.
-            self.send_status(lifeline.get_mut()).await.ok();
-            let mut line = Vec::new();
-            lifeline.read_until(b'\n', &mut line).await.ok();
-            match serde_json::from_slice(&line) {
-                Ok(Call::Publish(record)) => *self.record.borrow_mut() = Some(record),
-                Ok(Call::Detach) => std::future::pending().await,
-                _ => return,
-            }
-        }
-    }
+fn lock_against_pruning(image: &Path) -> io::Result<File> {
+    let lock = File::open(image)?;
+    lock.lock_shared()?;
+    Ok(lock)
+}
 
-    async fn accept(self: Rc<Self>, listener: UnixListener) -> Ending {
-        loop {
-            match listener.accept().await {
-                Ok((client, _)) => drop(tokio::task::spawn_local(Rc::clone(&self).answer(client))),
-                Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
-            }
+/// Logs why the sandbox ends, and returns the reason for clients. A failure's report quotes the log.
+fn end_reason(outcome: io::Result<Ending>) -> Ending {
+    let failure = match outcome {
+        Ok(Ending::Failed { report }) => report,
+        Err(cause) => cause.to_string(),
+        Ok(reason) => {
+            log!("the sandbox ends: {reason:?}");
+            return reason;
         }
-    }
-
-    async fn answer(self: Rc<Self>, mut client: UnixStream) -> io::Result<()> {
-        // A byte at a time: what follows the line may belong to the agent.
-        let mut line = Vec::new();
-        while line.last() != Some(&b'\n') && line.len() < MAX_CALL {
-            line.push(client.read_u8().await?);
-        }
-        match serde_json::from_slice(&line)? {
-            Call::Channel => {
-                let link = self.runtime.link.borrow().clone();
-                return link.serve(client).await;
-            }
-            Call::Checkpoint => {
-                return self
-                    .checkpoints
-                    .send(client)
-                    .map_err(|_| io::ErrorKind::BrokenPipe.into());
-            }
-            Call::MarkPaused(paused) => {
-                self.runtime.paused.set(paused);
-                return self.send_status(&mut client).await;
-            }
-            Call::SetNetwork(network) => {
-                self.network.replace(Some(network));
-                return self.send_status(&mut client).await;
-            }
-            Call::Status => return self.send_status(&mut client).await,
-            Call::Extend(remaining) => {
-                self.deadline.extend(remaining);
-                return self.send_status(&mut client).await;
-            }
-            Call::Watch => self.send_status(&mut client).await?,
-            Call::Teardown => self.teardown.notify_one(),
-            Call::Publish(_) | Call::Detach => return Ok(()),
-        }
-        let mut watchers = self.watchers.borrow_mut();
-        watchers.retain(|watcher| {
-            io::Read::read(&mut &*watcher, &mut [0]).is_err_and(|cause| cause.kind() == io::ErrorKind::WouldBlock)
-        });
-        watchers.push(client.into_std()?);
-        Ok(())
-    }
-
-    async fn send_status(&self, client: &mut UnixStream) -> io::Result<()> {
-        let status = Status {
-            record: self.record.borrow().clone(),
-            expires_at: self.deadline.at(),
-            paused: self.runtime.paused.get(),
-            halted: self.runtime.halted.get(),
-            network: self.network.borrow().clone(),
-        };
-        client.write_all(&to_line(&Answer::Status(status))?).await
-    }
+    };
+    let report = log_tail::append_to_report(&failure, &log::tail());
+    log!("the sandbox ends: {failure}");
+    Ending::Failed { report }
 }

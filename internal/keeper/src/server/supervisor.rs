@@ -1,218 +1,228 @@
-//! Runs the runtime to its end, and stops and restores it for each checkpoint.
+//! Runs bwrap or runsc until it exits. For each checkpoint, has runsc save itself and then restores it.
 
-use std::cell::{Cell, RefCell};
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::OwnedFd;
-use std::process::ExitStatus;
+use std::path::Path;
 use std::rc::Rc;
 use std::time::Duration;
 
+use sandkit_linux::removal::Removal;
+use sandkit_protocol::plan::{Answer, CHECKPOINT, Checkpoints, Ending, Plan, Transport, to_line};
+use sandkit_protocol::wire::Request;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
-use tokio::sync::mpsc;
 
-use super::link::Link;
-use super::runtime::{Running, kill_all, report};
-use sandkit_linux::{self as os, removal::Removal};
-use sandkit_protocol::plan::{Answer, CHECKPOINT, Checkpoints, Ending, Plan, Transport, to_line};
-use sandkit_protocol::wire::{Raw, Request};
+use super::agent_link::AgentLink;
+use super::log::{log, log_failure};
+use super::memory_watch;
+use super::process::{ChildProcess, ProcessExit, kill_descendants};
+use super::runtime_state::{CheckpointRequests, RuntimeState};
 
-/// How long a runtime may take to come back, with all its memory to read.
-const RESTORE_LIMIT: Duration = Duration::from_secs(600);
-/// How long one that failed to save itself gets to show that it still runs.
-const SURVIVAL_LIMIT: Duration = Duration::from_secs(5);
-
-/// What the rest of the keeper sees of the runtime.
-pub(super) struct View {
-    pub(super) link: RefCell<Rc<Link>>,
-    /// Whether it is stopped for a checkpoint, so that its silence is no fault.
-    pub(super) halted: Cell<bool>,
-    pub(super) paused: Cell<bool>,
-}
-
-impl View {
-    pub(super) fn new(link: Link) -> Rc<Self> {
-        Rc::new(Self {
-            link: RefCell::new(link.into()),
-            halted: Cell::new(false),
-            paused: Cell::new(false),
-        })
-    }
-}
+/// How long a restored runtime may take to answer. The runtime first reads all of its saved memory.
+const RESTORE_TIMEOUT: Duration = Duration::from_secs(600);
+/// How long the agent gets, after a failed save, to show that the runtime still runs.
+const LIVENESS_TIMEOUT: Duration = Duration::from_secs(5);
+/// bwrap and runsc exit with this code when SIGKILL ends the sandbox's first process.
+const KILLED_EXIT_CODE: i32 = 128 + libc::SIGKILL;
 
 pub(super) struct Supervisor<'a> {
     plan: &'a Plan,
-    pub(super) view: Rc<View>,
-    runtime: Running,
+    pub(super) state: Rc<RuntimeState>,
+    runtime: ChildProcess,
+    /// The cgroup file that counts the OOM killer's kills.
     oom_counter: Option<File>,
+}
+
+/// The result of asking the agent whether it runs.
+enum Liveness {
+    Answered,
+    Silent,
+    RuntimeExited(ProcessExit),
 }
 
 impl<'a> Supervisor<'a> {
     pub(super) fn start(plan: &'a Plan, layer: Option<OwnedFd>) -> io::Result<Self> {
-        let oom_counter = plan
-            .oom_counter
-            .as_ref()
-            .map(|path| File::open(path.as_path()))
-            .transpose()?;
-        let (link, streams) = Link::new(plan, plan.transport)?;
-        let runtime = Running::runtime(plan, &plan.argv, streams, layer)?;
+        let oom_counter = match &plan.oom_counter {
+            Some(path) => Some(File::open(path.as_path())?),
+            None => None,
+        };
+        let (link, stdio) = AgentLink::over_stdio(plan, plan.transport)?;
+        let runtime = ChildProcess::start_runtime(plan, &plan.argv, stdio, layer)?;
         Ok(Self {
             plan,
-            view: View::new(link),
+            state: RuntimeState::new(link),
             runtime,
             oom_counter,
         })
     }
 
-    fn link(&self) -> Rc<Link> {
-        self.view.link.borrow().clone()
-    }
-
-    /// Each of `checkpoints` is a client that asked for one.
-    pub(super) async fn run(mut self, mut checkpoints: mpsc::UnboundedReceiver<UnixStream>) -> io::Result<Ending> {
-        if let Err(end) = self.come_up().await {
-            return Ok(self.ending(&end));
+    /// Enforces the memory limit and takes checkpoints, until the runtime exits.
+    pub(super) async fn run(mut self, mut checkpoint_requests: CheckpointRequests) -> io::Result<Ending> {
+        if let Err(exit) = self.configure_agent().await {
+            return Ok(self.end_reason(&exit));
         }
+        let plan = self.plan;
         loop {
-            let (plan, link) = (self.plan, self.link());
-            let watch = async {
-                match &plan.memory_watch {
-                    Some(watch) => super::memory::enforce(watch, &link).await,
-                    None => std::future::pending().await,
-                }
-            };
+            let link = self.state.link();
             let mut client = tokio::select! {
-                end = self.runtime.ended() => return Ok(self.ending(&end)),
-                () = watch => continue,
-                Some(client) = checkpoints.recv() => client,
+                exit = self.runtime.wait() => return Ok(self.end_reason(&exit)),
+                never = memory_watch::enforce(plan.memory_watch.as_ref(), &link) => never,
+                Some(client) = checkpoint_requests.recv() => client,
             };
             let Some(commands) = &plan.checkpoints else { continue };
-            self.view.halted.set(true);
 
+            self.state.is_frozen.set(true);
             let answer = self.checkpoint(commands, &mut client).await?;
-            self.view.halted.set(false);
-            self.remove(&Raw::os(CHECKPOINT))?;
+            self.state.is_frozen.set(false);
+            self.remove(CHECKPOINT)?;
+            // The client may have cancelled its snapshot.
             client.write_all(&to_line(&answer)?).await.ok();
         }
     }
 
-    /// Greets a runtime that has just been started, unless it ends first.
-    async fn come_up(&mut self) -> Result<(), (ExitStatus, String)> {
-        let (plan, link) = (self.plan, self.link());
-
+    /// Sends the agent of a new runtime its configuration. Fails if the runtime exits first.
+    async fn configure_agent(&mut self) -> Result<(), ProcessExit> {
+        let link = self.state.link();
         tokio::select! {
             biased;
-            () = link.greet(plan, self.oom_counter.as_ref()) => {}
-            end = self.runtime.ended() => return Err(end),
+            () = link.send_agent_config(self.plan, self.oom_counter.as_ref()) => {}
+            exit = self.runtime.wait() => return Err(exit),
         }
-        if plan.checkpoints.is_some() {
-            self.remove(&Raw::os(CHECKPOINT)).ok();
+        if self.plan.checkpoints.is_some() {
+            // A runtime that was started from saved memory has read all of that memory by now.
+            log_failure("remove the restored memory", self.remove(CHECKPOINT));
         }
         Ok(())
     }
 
+    /// Saves the runtime, lets `client` read the files, and restores the runtime. Returns the client's last answer.
     async fn checkpoint(&mut self, commands: &Checkpoints, client: &mut UnixStream) -> io::Result<Answer> {
+        log!("taking a checkpoint");
         fs::create_dir(self.plan.folder.as_path().join(CHECKPOINT))?;
-        self.link().tunnel()?.keep_still(true);
-        let mut saving = Running::control(self.plan, &commands.save)?;
-        let (saved, mut crash) = tokio::select! {
-            saved = saving.ended() => (saved, None),
-            end = self.runtime.ended() => (saving.ended().await, Some(end)),
+        let link = self.state.link();
+        let tunnel = link.tunnel()?;
+
+        tunnel.suspend_traffic();
+        let mut save_command = ChildProcess::start_tool("the save command", self.plan, &commands.save)?;
+        let (save_exit, runtime_exit) = tokio::select! {
+            save_exit = save_command.wait() => (save_exit, None),
+            runtime_exit = self.runtime.wait() => (save_command.wait().await, Some(runtime_exit)),
         };
-        self.link().tunnel()?.keep_still(false);
-        if !saved.0.success() {
-            if crash.is_none() {
-                match self.answers(SURVIVAL_LIMIT).await {
-                    Ok(()) => {
-                        return Ok(Answer::Trouble {
-                            report: report("saving", &saved),
-                            restarted: false,
-                        });
-                    }
-                    Err(end) => crash = end,
-                }
-            }
-            let panic = crash
-                .filter(|(_, said)| !said.is_empty())
-                .map(|end| report("the runtime", &end));
-            return self
-                .restart(commands, panic.unwrap_or_else(|| report("saving", &saved)))
-                .await;
+        tunnel.resume_traffic();
+        if !save_exit.status.success() {
+            return self.recover_from_failed_save(commands, &save_exit, runtime_exit).await;
         }
-        self.clear_away(commands)?;
-        client
-            .write_all(&to_line(&Answer::Saved(self.link().tunnel()?.transport))?)
-            .await
-            .ok();
+        self.clean_up_runtime(commands)?;
+
+        // The client sends a byte once it has read the files. A client that hangs up gets the same restore.
+        client.write_all(&to_line(&Answer::Saved(tunnel.transport))?).await.ok();
         client.read_u8().await.ok();
 
-        self.runtime = Running::runtime(self.plan, &commands.restore, self.link().tunnel()?.streams()?, None)?;
-        match self.answers(RESTORE_LIMIT).await {
-            Ok(()) => Ok(Answer::Restored),
-            Err(end) => {
-                let why = end.map_or_else(
-                    || "the restored runtime does not answer".into(),
-                    |end| report("restoring", &end),
-                );
-                self.restart(commands, why).await
+        log!("restoring the checkpoint");
+        self.runtime = ChildProcess::start_runtime(self.plan, &commands.restore, tunnel.next_stdio()?, None)?;
+        let failure = match self.check_liveness(RESTORE_TIMEOUT).await {
+            Liveness::Answered => {
+                log!("restored the checkpoint");
+                return Ok(Answer::Restored);
             }
-        }
+            Liveness::Silent => "the restored runtime does not answer".into(),
+            Liveness::RuntimeExited(exit) => exit.report("restoring"),
+        };
+        self.restart(commands, failure).await
     }
 
-    /// The error holds the runtime's end, if it has ended.
-    async fn answers(&mut self, limit: Duration) -> Result<(), Option<(ExitStatus, String)>> {
-        let link = self.link();
+    /// Goes on with the runtime if it survived the failed save, and restarts it otherwise.
+    async fn recover_from_failed_save(
+        &mut self,
+        commands: &Checkpoints,
+        save_exit: &ProcessExit,
+        runtime_exit: Option<ProcessExit>,
+    ) -> io::Result<Answer> {
+        let liveness = match runtime_exit {
+            Some(exit) => Liveness::RuntimeExited(exit),
+            None => self.check_liveness(LIVENESS_TIMEOUT).await,
+        };
+        let failure = match liveness {
+            Liveness::Answered => {
+                log!("the checkpoint failed, and the runtime goes on");
+                return Ok(Answer::Trouble {
+                    report: save_exit.report("saving"),
+                    restarted: false,
+                });
+            }
+            // The runtime's panic message says more than the save command can.
+            Liveness::RuntimeExited(exit) if !exit.stderr.is_empty() => exit.report("the runtime"),
+            Liveness::RuntimeExited(_) | Liveness::Silent => save_exit.report("saving"),
+        };
+        self.restart(commands, failure).await
+    }
+
+    async fn check_liveness(&mut self, timeout: Duration) -> Liveness {
+        let link = self.state.link();
         tokio::select! {
-            alive = link.ask(&Request::Check, limit) => if alive { Ok(()) } else { Err(None) },
-            end = self.runtime.ended() => Err(Some(end)),
+            answered = link.request(&Request::Check, timeout) => {
+                if answered { Liveness::Answered } else { Liveness::Silent }
+            }
+            exit = self.runtime.wait() => Liveness::RuntimeExited(exit),
         }
     }
 
-    /// The processes are lost, but the files need not be.
-    async fn restart(&mut self, commands: &Checkpoints, why: String) -> io::Result<Answer> {
-        self.clear_away(commands)?;
-        self.remove(&Raw::os(CHECKPOINT))?;
-        let (link, streams) = Link::new(self.plan, Transport::TunnelOnStdin)?;
-        self.runtime = Running::runtime(self.plan, &commands.restart, streams, None)?;
-        self.view.link.replace(link.into()).tunnel()?.hang_up();
-        self.view.paused.set(false);
-        self.come_up()
-            .await
-            .map_err(|end| io::Error::other(format!("{why}; then {}", report("a new runtime", &end))))?;
+    /// Starts a fresh runtime on the sandbox's files, after `failure` has lost the sandbox's processes.
+    async fn restart(&mut self, commands: &Checkpoints, failure: String) -> io::Result<Answer> {
+        log!("restarting the runtime without its processes: {failure}");
+        self.clean_up_runtime(commands)?;
+        self.remove(CHECKPOINT)?;
+        let (link, stdio) = AgentLink::over_stdio(self.plan, Transport::TunnelOnStdin)?;
+        self.runtime = ChildProcess::start_runtime(self.plan, &commands.restart, stdio, None)?;
+        self.state.replace_link(link).tunnel()?.disconnect_clients();
+        self.state.is_paused.set(false);
+        if let Err(exit) = self.configure_agent().await {
+            let second_failure = exit.report("a new runtime");
+            return Err(io::Error::other(format!("{failure}; then {second_failure}")));
+        }
         Ok(Answer::Trouble {
-            report: why,
+            report: failure,
             restarted: true,
         })
     }
 
-    fn clear_away(&self, commands: &Checkpoints) -> io::Result<()> {
-        kill_all();
-        commands.stale.iter().try_for_each(|name| self.remove(name))
+    /// Kills what is left of the runtime, and removes the files that would obstruct the next runtime.
+    fn clean_up_runtime(&self, commands: &Checkpoints) -> io::Result<()> {
+        kill_descendants();
+        for name in &commands.stale {
+            self.remove(name.as_path())?;
+        }
+        Ok(())
     }
 
-    fn remove(&self, name: &Raw) -> io::Result<()> {
-        match Removal::new(&self.plan.folder.as_path().join(name.as_path())) {
+    /// Removes `name` from the sandbox's folder, if it is there.
+    fn remove(&self, name: impl AsRef<Path>) -> io::Result<()> {
+        match Removal::new(&self.plan.folder.as_path().join(name)) {
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(()),
             removal => removal?.force(),
         }
     }
 
-    fn ending(&self, end: &(ExitStatus, String)) -> Ending {
-        let killed = end.0.code().is_none_or(|code| code == 128 + libc::SIGKILL) || self.plan.memory_watch.is_some();
-        if killed
-            && self
-                .oom_counter
-                .as_ref()
-                .and_then(os::oom_kills)
-                .is_some_and(|kills| kills > 0)
-        {
-            return Ending::OutOfMemory;
+    fn end_reason(&self, exit: &ProcessExit) -> Ending {
+        let oom_kills = self
+            .oom_counter
+            .as_ref()
+            .and_then(sandkit_linux::oom_kills)
+            .unwrap_or(0);
+        if oom_kills > 0 {
+            log!("the OOM killer has killed {oom_kills} processes in the sandbox's cgroup");
+            let was_killed = exit.status.code().is_none_or(|code| code == KILLED_EXIT_CODE);
+            // Under a memory watch the host sees only the runtime's own processes, so any kill was fatal.
+            if was_killed || self.plan.memory_watch.is_some() {
+                return Ending::OutOfMemory;
+            }
         }
-        match end.1.lines().last().map(serde_json::from_str) {
+        // `prepare_root_and_exec` reports a layer that it cannot apply as JSON, on the last line of stderr.
+        match exit.stderr.lines().last().map(serde_json::from_str) {
             Some(Ok(failure)) => Ending::Refused(failure),
             _ => Ending::Failed {
-                report: report("the runtime", end),
+                report: exit.report("the runtime"),
             },
         }
     }

@@ -1,4 +1,6 @@
-//! One stream of the channel as a byte stream. Unlike a call, it does not keep its sandbox alive.
+//! Adapts one stream of the channel to `AsyncRead` and `AsyncWrite`, for the egress proxy.
+//!
+//! Unlike a call, such a stream does not keep its sandbox alive.
 
 use std::io;
 use std::pin::Pin;
@@ -12,23 +14,25 @@ use sandkit_protocol::wire::{Fault, Item, MAX_DATA, Receiver, Sender};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_util::io::StreamReader;
 
-pub(super) struct Pipe {
+pub(super) struct ByteStream {
     reader: StreamReader<BoxStream<'static, io::Result<Bytes>>, Bytes>,
     sender: Sender,
     /// A write that waits for the other side to have room.
     sending: Option<BoxFuture<'static, Result<(), Fault>>>,
-    is_shut: bool,
+    is_shut_down: bool,
 }
 
-impl Pipe {
-    pub(super) fn new((sender, receiver): (Sender, Receiver)) -> Self {
-        // The receiver is kept past the end, since dropping it closes both directions.
+impl ByteStream {
+    pub(super) fn new(sender: Sender, receiver: Receiver) -> Self {
+        // Dropping the receiver would close both directions, so `chunks` never finishes. It reports a
+        // half-close as `UnexpectedEof`, which `poll_read` turns back into an ordinary end of file.
         let chunks = stream::unfold((receiver, false), async |(mut receiver, has_ended)| {
-            let chunk = match if has_ended {
+            let item = if has_ended {
                 Ok(Item::End)
             } else {
                 receiver.next().await
-            } {
+            };
+            let chunk = match item {
                 Ok(Item::Data(data)) => Ok(data),
                 Ok(Item::End) => Err(io::ErrorKind::UnexpectedEof.into()),
                 _ => Err(io::Error::from(io::ErrorKind::ConnectionReset)),
@@ -42,30 +46,28 @@ impl Pipe {
             reader: StreamReader::new(chunks.boxed()),
             sender,
             sending: None,
-            is_shut: false,
+            is_shut_down: false,
         }
     }
 }
 
-impl AsyncRead for Pipe {
+impl AsyncRead for ByteStream {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        let read = ready!(Pin::new(&mut self.reader).poll_read(cx, buffer));
-        Poll::Ready(read.or_else(|cause| {
-            if cause.kind() == io::ErrorKind::UnexpectedEof {
-                Ok(())
-            } else {
-                Err(cause)
-            }
-        }))
+        match ready!(Pin::new(&mut self.reader).poll_read(cx, buffer)) {
+            Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => Poll::Ready(Ok(())),
+            read => Poll::Ready(read),
+        }
     }
 }
 
-impl AsyncWrite for Pipe {
+impl AsyncWrite for ByteStream {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
         ready!(self.as_mut().poll_flush(cx))?;
         let length = data.len().min(MAX_DATA);
-        let (sender, data) = (self.sender.clone(), Bytes::copy_from_slice(&data[..length]));
+        let sender = self.sender.clone();
+        let data = Bytes::copy_from_slice(&data[..length]);
         self.sending = Some(async move { sender.data(data).await }.boxed());
+        // Starts the send. If it has to wait, the next write or flush finishes it.
         let _started = self.poll_flush(cx)?;
         Poll::Ready(Ok(length))
     }
@@ -81,7 +83,7 @@ impl AsyncWrite for Pipe {
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         ready!(self.as_mut().poll_flush(cx))?;
-        if !std::mem::replace(&mut self.is_shut, true) {
+        if !std::mem::replace(&mut self.is_shut_down, true) {
             let sender = self.sender.clone();
             self.sending = Some(async move { sender.end().await }.boxed());
         }

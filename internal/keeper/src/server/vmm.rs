@@ -1,4 +1,4 @@
-//! Talks to a virtual machine's monitor: its HTTP API, and its door to the guest's vsock.
+//! Talks to the VMM: to its HTTP API, and through its Unix socket to the guest's vsock.
 
 use std::fs::File;
 use std::io;
@@ -9,28 +9,34 @@ use std::time::Duration;
 use http_body_util::{BodyExt, Limited};
 use hyper_util::rt::TokioIo;
 use rustix::fs::{FileType, Mode, OFlags, fstat, openat};
+use sandkit_protocol::machine::{API_SOCKET, ApiCall, PORT, VSOCK};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::time::{sleep, timeout};
 
-use sandkit_protocol::machine::{API_SOCKET, ApiCall, PORT, VSOCK};
+const RETRY_DELAY: Duration = Duration::from_millis(5);
+/// The VMM may never answer a `CONNECT` that arrives before the guest has loaded its vsock driver.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
+/// Fits `OK PORT` and its newline.
+const MAX_HANDSHAKE_BYTES: usize = 32;
+const MAX_ERROR_BODY_BYTES: usize = 1 << 16;
 
-const RETRY_AFTER: Duration = Duration::from_millis(5);
-/// The monitor holds a request that comes before the guest's driver, and may never answer it.
-const KNOCK_LIMIT: Duration = Duration::from_secs(5);
+pub(super) struct VmmClient {
+    /// The VMM's folder, held open because a socket's path may have only 107 bytes.
+    folder: File,
+}
 
-/// Its folder, held open because a socket's path may have only 107 bytes.
-pub(super) struct Monitor(File);
-
-impl Monitor {
-    pub(super) fn at(folder: &Path) -> io::Result<Self> {
-        File::open(folder).map(Self)
+impl VmmClient {
+    pub(super) fn new(folder: &Path) -> io::Result<Self> {
+        Ok(Self {
+            folder: File::open(folder)?,
+        })
     }
 
-    /// A monitor that its guest has taken over could put a link to anything in its folder.
+    /// Opens `name` only if it is of type `kind`. A VMM that its guest has taken over could plant a symbolic link.
     fn open(&self, name: &str, access: OFlags, kind: FileType) -> io::Result<File> {
         let opened = openat(
-            &self.0,
+            &self.folder,
             name,
             access | OFlags::NOFOLLOW | OFlags::CLOEXEC,
             Mode::empty(),
@@ -41,11 +47,11 @@ impl Monitor {
         Ok(opened.into())
     }
 
-    pub(super) fn file(&self, name: &str) -> io::Result<File> {
+    pub(super) fn open_file(&self, name: &str) -> io::Result<File> {
         self.open(name, OFlags::RDONLY | OFlags::NONBLOCK, FileType::RegularFile)
     }
 
-    /// Waits for as long as it takes the socket to listen.
+    /// Waits, with no timeout, until the VMM listens on the socket `name`.
     async fn connect(&self, name: &str) -> UnixStream {
         loop {
             if let Ok(socket) = self.open(name, OFlags::PATH, FileType::Socket)
@@ -53,15 +59,15 @@ impl Monitor {
             {
                 return stream;
             }
-            sleep(RETRY_AFTER).await;
+            sleep(RETRY_DELAY).await;
         }
     }
 
-    /// On a connection of its own, so that no reply can be taken for another call's.
+    /// Makes an API call on a new connection, so that no reply can be taken for another call's.
     pub(super) async fn call(&self, ApiCall { method, path, body }: &ApiCall) -> io::Result<()> {
         let exchange = async {
-            let (mut sender, connection) =
-                hyper::client::conn::http1::handshake(TokioIo::new(self.connect(API_SOCKET).await)).await?;
+            let socket = TokioIo::new(self.connect(API_SOCKET).await);
+            let (mut sender, connection) = hyper::client::conn::http1::handshake(socket).await?;
             tokio::task::spawn_local(connection);
             let request = hyper::Request::builder()
                 .method(method.as_str())
@@ -71,29 +77,30 @@ impl Monitor {
             if head.status.is_success() {
                 return Ok(());
             }
-            let said = Limited::new(body, 1 << 16).collect().await?.to_bytes();
-            let said: serde_json::Value = serde_json::from_slice(&said).unwrap_or_default();
-            Err(said["fault_message"].as_str().unwrap_or(head.status.as_str()).into())
+            let body = Limited::new(body, MAX_ERROR_BODY_BYTES).collect().await?.to_bytes();
+            let error: serde_json::Value = serde_json::from_slice(&body).unwrap_or_default();
+            Err(error["fault_message"].as_str().unwrap_or(head.status.as_str()).into())
         };
-        let failed =
+        let name_the_call =
             |cause: Box<dyn std::error::Error + Send + Sync>| io::Error::other(format!("{method} {path}: {cause}"));
-        exchange.await.map_err(failed)
+        exchange.await.map_err(name_the_call)
     }
 
-    /// Waits for as long as it takes the guest to listen.
-    pub(super) async fn reach_guest(&self) -> UnixStream {
-        let knock = async || {
-            let (mut stream, mut reply) = (self.connect(VSOCK).await, Vec::new());
+    /// Waits, with no timeout, until the agent listens on vsock.
+    pub(super) async fn connect_to_guest(&self) -> UnixStream {
+        let handshake = async || {
+            let mut stream = self.connect(VSOCK).await;
+            let mut reply = Vec::new();
             stream.write_all(format!("CONNECT {PORT}\n").as_bytes()).await.ok()?;
-            while reply.last() != Some(&b'\n') && reply.len() < 32 {
+            while reply.last() != Some(&b'\n') && reply.len() < MAX_HANDSHAKE_BYTES {
                 reply.push(stream.read_u8().await.ok()?);
             }
             reply.starts_with(b"OK ").then_some(stream)
         };
         loop {
-            match timeout(KNOCK_LIMIT, knock()).await {
+            match timeout(HANDSHAKE_TIMEOUT, handshake()).await {
                 Ok(Some(stream)) => return stream,
-                _ => sleep(RETRY_AFTER).await,
+                _ => sleep(RETRY_DELAY).await,
             }
         }
     }

@@ -1,0 +1,76 @@
+//! What a backend provides for each running sandbox.
+
+use std::time::{Duration, SystemTime};
+
+use sandkit_core::driver::async_trait;
+use sandkit_core::{Error, ErrorKind, Result, SandboxInfo};
+use tokio::io::{AsyncRead, AsyncWrite};
+
+use super::{AgentSandbox, SnapshotSource};
+
+/// A byte stream to an agent.
+pub struct Channel {
+    pub(super) reader: Box<dyn AsyncRead + Send + Unpin>,
+    pub(super) writer: Box<dyn AsyncWrite + Send + Unpin>,
+}
+
+impl Channel {
+    /// Joins the stream's two directions.
+    pub fn new(
+        reader: impl AsyncRead + Send + Unpin + 'static,
+        writer: impl AsyncWrite + Send + Unpin + 'static,
+    ) -> Self {
+        Self {
+            reader: Box::new(reader),
+            writer: Box::new(writer),
+        }
+    }
+}
+
+/// A backend's part in one running sandbox.
+///
+/// Dropping the owner's instance ends the sandbox, unless the sandbox is detached.
+#[async_trait]
+pub trait SandboxInstance: Send + Sync + 'static {
+    /// Opens a new channel to the agent.
+    async fn channel(&self) -> Result<Channel>;
+
+    /// The error that says how the sandbox ended, or `None` if the sandbox runs on. Called after a channel breaks.
+    async fn end_error(&self) -> Option<Error>;
+
+    /// The sandbox's current info.
+    async fn info(&self) -> Result<SandboxInfo>;
+
+    /// Makes at least `remaining` of the lifetime remain, and returns the new deadline.
+    async fn extend(&self, agent: &AgentSandbox, remaining: Duration) -> Result<SystemTime>;
+
+    /// Ends the sandbox and removes all of it. Idempotent.
+    async fn teardown(&self, agent: &AgentSandbox) -> Result<()>;
+
+    /// Notes whether the workload is paused, for `info` and `list`.
+    async fn mark_paused(&self, paused: bool) -> Result<()>;
+
+    /// Stores a new network policy, as JSON, where `info` reads it and the sandbox cannot change it.
+    async fn store_network_policy(&self, _policy: String) -> Result<()> {
+        Err(Error::new(
+            ErrorKind::Unsupported,
+            "this sandbox's network cannot change",
+        ))
+    }
+
+    /// Whether the agent is stopped for a checkpoint just now, so that its silence is no fault.
+    async fn is_frozen(&self) -> bool {
+        false
+    }
+
+    /// Access to the sandbox's files and memory, on a backend that has snapshots.
+    fn snapshot_source(&self) -> Option<&dyn SnapshotSource> {
+        None
+    }
+}
+
+impl std::fmt::Debug for Channel {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Channel").finish_non_exhaustive()
+    }
+}

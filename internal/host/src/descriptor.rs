@@ -1,0 +1,288 @@
+//! A sandbox's descriptor: what its owner stores, so that other clients can describe the sandbox and connect.
+//!
+//! The descriptor is stored as JSON, and a later release may read a detached sandbox's.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::SystemTime;
+
+use sandkit_core::internal::random;
+use sandkit_core::{
+    Error, ErrorKind, GuestPath, Limits, Mount, Network, Result, SandboxId, SandboxInfo, Secret, Shell, Spec,
+};
+use sandkit_egress::Authority;
+use sandkit_protocol::boot::Boot;
+use sandkit_protocol::layer::Disk;
+use sandkit_protocol::wire::{Key, Raw, Saves};
+use serde::{Deserialize, Serialize};
+
+const VERSION: u32 = 1;
+
+/// A sandbox's stored description, with the key to its agent.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct SandboxDescriptor {
+    version: u32,
+    key: Key,
+    #[serde(flatten)]
+    stored_info: StoredInfo,
+    /// Where the sandbox's files are, if this host can read them.
+    pub disk: Option<Disk>,
+    /// How the sandbox's memory is saved, if it can be.
+    pub memory: Option<MemorySnapshotConfig>,
+    /// The CA with which the proxy intercepts TLS. Only a sandbox with secrets has one.
+    #[serde(default, rename = "authority")]
+    pub(crate) ca: Option<Authority>,
+}
+
+/// How a runtime saves memory, and what a restore of that memory needs.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct MemorySnapshotConfig {
+    /// The runtime's name and version. No other runtime can restore the memory.
+    #[serde(rename = "runtime")]
+    pub runtime_version: String,
+    /// The name of the agent's program in the sandbox's folder, if a snapshot must include the program.
+    #[serde(rename = "agent")]
+    pub agent_file: Option<String>,
+    /// What the runtime can save. `None` means everything.
+    #[serde(rename = "saves")]
+    pub support: Option<Saves>,
+    /// The CA whose certificate the saved processes may have loaded. Only a snapshot's copy has one.
+    #[serde(default, rename = "authority")]
+    pub(crate) ca: Option<Authority>,
+}
+
+impl MemorySnapshotConfig {
+    /// The configuration for a sandbox that is about to start.
+    pub fn new(runtime_version: String, agent_file: Option<String>, support: Option<Saves>) -> Self {
+        Self {
+            runtime_version,
+            agent_file,
+            support,
+            ca: None,
+        }
+    }
+}
+
+/// The stored form of the fields of a [`SandboxInfo`] that never change.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct StoredInfo {
+    id: SandboxId,
+    image: String,
+    image_id: String,
+    env: BTreeMap<String, String>,
+    user: String,
+    workdir: GuestPath,
+    shell: Shell,
+    labels: BTreeMap<String, String>,
+    mounts: Vec<StoredMount>,
+    after_restore: Option<String>,
+    limits: Limits,
+    #[serde(default)]
+    default_limits: Limits,
+    #[serde(default)]
+    network: Network,
+    #[serde(default)]
+    secrets: Vec<Secret>,
+    privilege_escalation: bool,
+    detached: bool,
+    created_at: SystemTime,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+struct StoredMount {
+    host: Raw,
+    guest: GuestPath,
+    writable: bool,
+}
+
+impl StoredMount {
+    fn new(mount: &Mount) -> Self {
+        Self {
+            host: Raw::os(mount.host()),
+            guest: mount.guest().clone(),
+            writable: mount.is_writable(),
+        }
+    }
+
+    fn to_mount(&self) -> Mount {
+        if self.writable {
+            Mount::writable(self.host.as_path(), &self.guest)
+        } else {
+            Mount::read_only(self.host.as_path(), &self.guest)
+        }
+    }
+}
+
+impl StoredInfo {
+    pub(crate) fn new(info: SandboxInfo) -> Self {
+        Self {
+            id: info.id,
+            image: info.image,
+            image_id: info.image_id,
+            env: info.env,
+            user: info.user,
+            workdir: info.workdir,
+            shell: info.shell,
+            labels: info.labels,
+            mounts: info.mounts.iter().map(StoredMount::new).collect(),
+            after_restore: info.after_restore,
+            limits: info.limits,
+            default_limits: info.default_limits,
+            network: info.network,
+            secrets: info.secrets,
+            privilege_escalation: info.privilege_escalation,
+            detached: info.detached,
+            created_at: info.created_at,
+        }
+    }
+
+    /// The info of a sandbox that is not paused, and whose lifetime ends at `expires_at`.
+    pub(crate) fn to_info(&self, expires_at: SystemTime) -> SandboxInfo {
+        let stored = self.clone();
+        // `SandboxInfo` is non-exhaustive, so this crate cannot write it as a struct literal.
+        let mut info = SandboxInfo::new(stored.id, &Spec::new());
+        info.image = stored.image;
+        info.image_id = stored.image_id;
+        info.env = stored.env;
+        info.user = stored.user;
+        info.workdir = stored.workdir;
+        info.shell = stored.shell;
+        info.labels = stored.labels;
+        info.mounts = stored.mounts.iter().map(StoredMount::to_mount).collect();
+        info.after_restore = stored.after_restore;
+        info.limits = stored.limits;
+        info.default_limits = stored.default_limits;
+        info.network = stored.network;
+        info.secrets = stored.secrets;
+        info.privilege_escalation = stored.privilege_escalation;
+        info.detached = stored.detached;
+        info.created_at = stored.created_at;
+        info.expires_at = expires_at;
+        info
+    }
+}
+
+/// Leaves out the values of variables, and the `after_restore` shell line.
+impl fmt::Debug for StoredInfo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("StoredInfo")
+            .field("id", &self.id)
+            .field("image", &self.image)
+            .field("env", &self.env.keys())
+            .finish_non_exhaustive()
+    }
+}
+
+impl SandboxDescriptor {
+    /// Describes a new sandbox. Generates its key, and a CA if the sandbox has secrets.
+    pub fn new(info: SandboxInfo) -> Result<Self> {
+        let ca = if info.secrets.is_empty() {
+            None
+        } else {
+            Some(Authority::generate()?)
+        };
+        Ok(Self {
+            version: VERSION,
+            key: Key(random()?),
+            stored_info: StoredInfo::new(info),
+            disk: None,
+            memory: None,
+            ca,
+        })
+    }
+
+    /// What to store with a snapshot of the sandbox's memory.
+    pub(crate) fn memory_snapshot_config(&self) -> Option<MemorySnapshotConfig> {
+        Some(MemorySnapshotConfig {
+            ca: self.ca.clone(),
+            ..self.memory.clone()?
+        })
+    }
+
+    /// The key that the agent requires in every frame.
+    pub fn key(&self) -> Key {
+        self.key
+    }
+
+    /// The configuration for the sandbox's agent, whose commands get the variables `env`.
+    pub fn agent_config(&self, env: BTreeMap<String, String>) -> Boot {
+        Boot {
+            key: self.key,
+            env,
+            workdir: Raw(self.stored_info.workdir.as_bytes().to_vec()),
+            user: self.stored_info.user.clone(),
+            confinement: None,
+        }
+    }
+
+    /// The sandbox's id.
+    pub fn id(&self) -> &SandboxId {
+        &self.stored_info.id
+    }
+
+    /// Whether the sandbox outlives its owner.
+    pub fn is_detached(&self) -> bool {
+        self.stored_info.detached
+    }
+
+    /// The targets of the sandbox's mounts.
+    pub(crate) fn mount_targets(&self) -> impl Iterator<Item = &GuestPath> {
+        self.stored_info.mounts.iter().map(|mount| &mount.guest)
+    }
+
+    /// The sandbox's info, given what can change. `network_policy` is JSON, if the policy has changed since the spawn.
+    pub fn info(&self, expires_at: SystemTime, paused: bool, network_policy: Option<&str>) -> SandboxInfo {
+        let mut info = self.stored_info.to_info(expires_at);
+        info.paused = paused;
+        if let Some(json) = network_policy {
+            info.network = serde_json::from_str(json).unwrap_or_else(|_| {
+                // serde's error may quote the policy, so the log leaves the error out.
+                tracing::warn!(
+                    sandbox = %self.id(),
+                    "the network policy is damaged or comes from a newer sandkit, so this client allows no connection"
+                );
+                Network::None
+            });
+        }
+        info
+    }
+
+    /// The descriptor as JSON.
+    pub fn encode(&self) -> Result<String> {
+        serde_json::to_string(self).map_err(|cause| Error::io("cannot encode the sandbox's record", cause.into()))
+    }
+
+    /// Parses a descriptor of this release or of an earlier one.
+    pub fn decode(json: &str) -> Result<Self> {
+        match serde_json::from_str::<Self>(json) {
+            Ok(descriptor) if descriptor.version <= VERSION => Ok(descriptor),
+            _ => {
+                let message = "the sandbox's record is damaged, or comes from a newer sandkit";
+                Err(Error::new(ErrorKind::Protocol, message).with_fix("upgrade sandkit"))
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn descriptor(spec: &Spec) -> SandboxDescriptor {
+        SandboxDescriptor::new(SandboxInfo::new("b-1".parse().unwrap(), spec)).unwrap()
+    }
+
+    #[test]
+    fn a_network_policy_that_cannot_be_read_allows_nothing() {
+        let descriptor = descriptor(&Spec::new().network(Network::Public));
+        let network = |policy| descriptor.info(SystemTime::now(), false, policy).network;
+        assert_eq!(network(None), Network::Public);
+        assert_eq!(network(Some(r#""from-the-future""#)), Network::None);
+    }
+
+    #[test]
+    fn debug_shows_the_names_of_variables_and_not_their_values() {
+        let text = format!("{:?}", descriptor(&Spec::new().env("TOKEN", "hunter2")));
+        assert!(text.contains("TOKEN") && !text.contains("hunter2"), "{text}");
+    }
+}

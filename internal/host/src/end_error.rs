@@ -1,0 +1,88 @@
+//! The errors that say why a sandbox is gone, in the same words on every backend.
+
+use std::fmt;
+
+use sandkit_core::{EndCause, Error, ErrorKind, SandboxId};
+use sandkit_protocol::plan::Ending;
+
+/// The error for a sandbox that ended for `reason`, or for an unknown reason.
+pub fn gone_error(reason: Option<&Ending>) -> Error {
+    let gone = |message: &str| Error::new(ErrorKind::Gone, message);
+    match reason {
+        Some(Ending::TornDown) => gone("the sandbox was torn down").with_end_cause(EndCause::TornDown),
+        Some(Ending::OwnerGone) => gone("the sandbox ended with its owner")
+            .with_fix("spawn it as `detached`")
+            .with_end_cause(EndCause::OwnerGone),
+        Some(Ending::Expired) => gone("the sandbox's lifetime ran out")
+            .with_fix("set a longer `lifetime`, or extend it")
+            .with_end_cause(EndCause::Expired),
+        Some(Ending::OutOfMemory) => gone("the sandbox died at its memory limit")
+            .with_fix("raise `memory`")
+            .with_end_cause(EndCause::OutOfMemory),
+        Some(Ending::Refused(failure)) => crate::client::failure_to_error(failure.clone()),
+        Some(Ending::Failed { report }) => gone(&report.replace(char::is_control, " ")),
+        None => gone("the sandbox has ended, and the cause is not on record")
+            .with_fix("`sandkit gc` removes anything that it left"),
+    }
+}
+
+/// The error for connecting to a sandbox that is not running.
+pub fn no_such_sandbox(id: &SandboxId) -> Error {
+    let message = format!("there is no sandbox {id}: it has ended, or never existed");
+    Error::new(ErrorKind::Gone, message).with_fix("`sandkit ls` lists the running ones")
+}
+
+/// [`gone_error`] for an unexpected end, with a quote of the end of the keeper's log if there is one.
+pub(crate) fn gone_error_with_log(reason: Option<&Ending>, log_tail: &str) -> Error {
+    let error = gone_error(reason);
+    if log_tail.is_empty() {
+        return error;
+    }
+    let log_tail = log_tail.replace(char::is_control, " ");
+    let message = format!("{}; the keeper's log ends: {log_tail}", error.message());
+    let quoting = Error::new(error.kind(), message).with_source(UnquotedMessage(error.message().to_owned()));
+    match error.fix() {
+        Some(fix) => quoting.with_fix(fix),
+        None => quoting,
+    }
+}
+
+/// The message of `error`, without any quote of the keeper's log.
+///
+/// A backend looks for its runtime's phrases in this text, so that no other line of the log can sway a diagnosis.
+pub fn without_keeper_log(error: &Error) -> &str {
+    match std::error::Error::source(error).and_then(|source| source.downcast_ref()) {
+        Some(UnquotedMessage(message)) => message,
+        None => error.message(),
+    }
+}
+
+/// The source of an error that quotes the keeper's log: the same message without the quote.
+#[derive(Debug)]
+struct UnquotedMessage(String);
+
+impl fmt::Display for UnquotedMessage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for UnquotedMessage {}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_log_is_quoted_after_the_report_and_can_be_left_out_again() {
+        let report = "bwrap: no\nway".to_owned();
+        let failed = Ending::Failed { report };
+        let error = gone_error_with_log(Some(&failed), "one | \x1btwo");
+        assert_eq!(error.message(), "bwrap: no way; the keeper's log ends: one |  two");
+        assert_eq!(without_keeper_log(&error), "bwrap: no way");
+        assert_eq!((error.kind(), error.fix()), (ErrorKind::Gone, None));
+
+        assert_eq!(gone_error_with_log(Some(&failed), "").message(), "bwrap: no way");
+        assert_eq!(gone_error_with_log(None, "one").fix(), gone_error(None).fix());
+    }
+}

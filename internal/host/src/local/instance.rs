@@ -1,0 +1,181 @@
+//! Adapts a keeper's client to [`SandboxInstance`] and [`SnapshotSource`].
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use futures_util::{StreamExt, TryFutureExt, stream};
+use sandkit_core::driver::{LayerItem, async_trait};
+use sandkit_core::{Error, ErrorKind, Result, SandboxInfo, Streamed};
+use sandkit_keeper::client::{KeeperError, KeeperHandle};
+use sandkit_protocol::layer::Job;
+use sandkit_protocol::plan::{Call, Status};
+use sandkit_protocol::wire::{Part, Raw, Request};
+
+use super::LocalHost;
+use super::layer_process::read_layer;
+use crate::end_error::gone_error_with_log;
+use crate::snapshots::MemoryFiles;
+use crate::{
+    AgentSandbox, Channel, FileChanges, MemoryCheckpoint, SandboxDescriptor, SandboxInstance, SnapshotSource,
+    SnapshotStore, gone_error,
+};
+
+/// One sandbox that a keeper owns.
+pub(super) struct KeptSandbox {
+    host: Arc<LocalHost>,
+    pub(super) keeper: KeeperHandle,
+    descriptor: SandboxDescriptor,
+}
+
+pub(super) fn to_error(error: KeeperError) -> Error {
+    match error {
+        KeeperError::Ended { reason, log_tail } => gone_error_with_log(reason.as_ref(), &log_tail),
+        KeeperError::Other(error) => error,
+    }
+}
+
+pub(super) fn info_from_status(descriptor: &SandboxDescriptor, status: &Status) -> SandboxInfo {
+    descriptor.info(status.expires_at, status.paused, status.network.as_deref())
+}
+
+impl KeptSandbox {
+    pub(super) fn new(host: Arc<LocalHost>, keeper: KeeperHandle, descriptor: SandboxDescriptor) -> Arc<Self> {
+        Arc::new(Self {
+            host,
+            keeper,
+            descriptor,
+        })
+    }
+
+    async fn request(&self, request: Call) -> Result<Status> {
+        self.keeper.request(request).await.map_err(to_error)
+    }
+
+    /// Runs a job that reads the sandbox's file changes on the host. The mounts are listed as left out.
+    async fn read_changes(&self, job: Job) -> Result<Streamed<LayerItem>> {
+        let mount_targets = self.descriptor.mount_targets().cloned();
+        let mounts: Vec<_> = mount_targets.map(LayerItem::LeftOut).map(Ok).collect();
+        let layer = read_layer(&self.host, &job).await?;
+        // If the sandbox ends during the read, its keeper removes the files, and the layer is incomplete.
+        let is_running = self.keeper.is_running();
+        let final_check = async move {
+            if is_running.await? {
+                Ok(stream::empty())
+            } else {
+                Err(gone_error(None))
+            }
+        };
+        Ok(stream::iter(mounts)
+            .chain(layer)
+            .chain(final_check.try_flatten_stream())
+            .boxed())
+    }
+}
+
+#[async_trait]
+impl SandboxInstance for KeptSandbox {
+    async fn channel(&self) -> Result<Channel> {
+        let (reader, writer) = self.keeper.connect_to_agent().await.map_err(to_error)?.into_split();
+        Ok(Channel::new(reader, writer))
+    }
+
+    async fn end_error(&self) -> Option<Error> {
+        self.keeper.wait_for_end().await.map(to_error)
+    }
+
+    async fn info(&self) -> Result<SandboxInfo> {
+        Ok(info_from_status(&self.descriptor, &self.request(Call::Status).await?))
+    }
+
+    async fn extend(&self, _: &AgentSandbox, remaining: Duration) -> Result<SystemTime> {
+        Ok(self.request(Call::Extend(remaining)).await?.expires_at)
+    }
+
+    async fn mark_paused(&self, paused: bool) -> Result<()> {
+        self.request(Call::MarkPaused(paused)).await.map(drop)
+    }
+
+    async fn store_network_policy(&self, policy: String) -> Result<()> {
+        self.request(Call::SetNetwork(policy)).await.map(drop)
+    }
+
+    async fn is_frozen(&self) -> bool {
+        matches!(self.keeper.status_if_running().await, Ok(Some(status)) if status.halted)
+    }
+
+    fn snapshot_source(&self) -> Option<&dyn SnapshotSource> {
+        Some(self)
+    }
+
+    async fn teardown(&self, _: &AgentSandbox) -> Result<()> {
+        self.keeper.teardown().await
+    }
+}
+
+/// The host reads the files of a sandbox whose descriptor has a `disk`. A VM has none, so its agent reads them.
+#[async_trait]
+impl SnapshotSource for KeptSandbox {
+    fn snapshot_store(&self) -> &SnapshotStore {
+        &self.host.snapshots
+    }
+
+    async fn changes(&self, agent: &AgentSandbox) -> Result<FileChanges> {
+        let Some(disk) = self.descriptor.disk.clone() else {
+            return agent.pack_from_guest_disk(Part::Changes, Vec::new()).await;
+        };
+        let frozen = agent.freeze(&Request::Hold { checkpoint: None }).await?;
+        let mut provided_folders = disk.mounted.clone();
+        provided_folders.push(frozen.home.clone());
+        let items = self.read_changes(Job::Changes { disk, exact: false }).await?;
+        // The closure owns `frozen`, so the workload stays frozen until the stream is dropped.
+        let items = items.inspect(move |_| {
+            let _frozen = &frozen;
+        });
+        Ok(FileChanges {
+            items: items.boxed(),
+            provided_folders,
+        })
+    }
+
+    async fn image_files(&self, agent: &AgentSandbox, paths: Vec<Raw>) -> Result<Streamed<LayerItem>> {
+        match self.descriptor.disk.clone() {
+            Some(disk) => read_layer(&self.host, &Job::Originals { disk, paths }).await,
+            None => Ok(agent.pack_from_guest_disk(Part::Image, paths).await?.items),
+        }
+    }
+
+    async fn checkpoint(&self, agent: &AgentSandbox) -> Result<MemoryCheckpoint> {
+        let Some(config) = self.descriptor.memory_snapshot_config() else {
+            let message = "this sandbox was started where memory cannot be saved";
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        };
+        let freeze = Request::Hold {
+            checkpoint: config.support,
+        };
+        let frozen = agent.freeze(&freeze).await.map_err(|error| match error.kind() {
+            // A process holds something that this runtime cannot save, such as a deleted file.
+            ErrorKind::Unsupported => {
+                error.with_fix("wait until it lets go, choose the kind `files`, or upgrade the runtime")
+            }
+            _ => error,
+        })?;
+        let checkpoint = self.keeper.checkpoint().await.map_err(to_error)?;
+        let files = match self.descriptor.disk.clone() {
+            Some(disk) => self.read_changes(Job::Changes { disk, exact: true }).await?,
+            None => agent.pack_from_guest_disk(Part::Changes, Vec::new()).await?.items,
+        };
+        Ok(MemoryCheckpoint {
+            files,
+            memory: MemoryFiles {
+                folder: checkpoint.folder.clone(),
+                agent_program: config.agent_file.as_ref().map(|name| self.keeper.folder().join(name)),
+                transport: checkpoint.transport,
+                config,
+            },
+            resume: Box::pin(async move {
+                let _frozen = frozen;
+                checkpoint.release().await.map_err(to_error)
+            }),
+        })
+    }
+}

@@ -1,0 +1,167 @@
+//! Spawns a sandbox under a keeper. [`spawn_once`] has the steps in order.
+
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Instant;
+
+use sandkit_core::driver::{Opened, Reporter};
+use sandkit_core::internal::blocking;
+use sandkit_core::{Error, ErrorKind, Result, Secret, Spec};
+use sandkit_image::require_base;
+use tracing::debug;
+
+use super::context::{Launch, SpawnContext};
+use super::instance::{KeptSandbox, info_from_status, to_error};
+use super::{LocalHost, LocalRuntime, host_image};
+use crate::{AgentSandbox, RestoreSource};
+
+/// How often a start is repeated after a failure that the runtime calls transient.
+const MAX_RETRIES: u32 = 4;
+/// With less free than this, a failed start is put down to the full disk.
+const MIN_FREE_BYTES: u64 = 1 << 20;
+const MIN_FREE_INODES: u64 = 64;
+
+/// Spawns a sandbox, and tries again after a transient failure such as a vanished mount.
+pub(super) async fn spawn<R: LocalRuntime>(
+    runtime: &Arc<R>,
+    host: &Arc<LocalHost>,
+    spec: &Spec,
+    progress: &Reporter,
+) -> Result<Opened> {
+    let mut retries = 0;
+    loop {
+        match spawn_once(runtime, host, spec, progress).await {
+            Err(error) if error.kind() == ErrorKind::Unavailable && error.is_retry_safe() && retries < MAX_RETRIES => {
+                retries += 1;
+                debug!(retries, cause = ?error.message(), "retrying the spawn at once");
+            }
+            outcome => return outcome,
+        }
+    }
+}
+
+async fn spawn_once<R: LocalRuntime>(
+    runtime: &Arc<R>,
+    host: &Arc<LocalHost>,
+    spec: &Spec,
+    progress: &Reporter,
+) -> Result<Opened> {
+    let started = Instant::now();
+    let restore_source = host.snapshots.restore_source(spec).await?;
+    // `image` holds a lock against pruning. The lock must last until the keeper has taken its own.
+    let image = prepare_image(host, spec, restore_source.as_ref(), progress).await?;
+    debug!(backend = R::NAME, elapsed = ?started.elapsed(), "the image is ready");
+
+    let (launch, _image) = {
+        let runtime = Arc::clone(runtime);
+        let host = Arc::clone(host);
+        let spec = spec.clone();
+        blocking(move || {
+            let context = SpawnContext::new(R::NAME, &host, spec, image.as_ref(), restore_source)?;
+            let runtime_plan = runtime.plan(&context)?;
+            Ok((context.into_launch(runtime_plan)?, image))
+        })
+        .await?
+    };
+    log_plan(&launch, started);
+
+    match start_sandbox(host, launch, spec.get_secrets(), started).await {
+        Ok(opened) => Ok(opened),
+        Err(error) => {
+            let runtime = Arc::clone(runtime);
+            let state_folder = host.home.state_path(R::NAME);
+            blocking(move || Err(diagnose(&*runtime, &state_folder, error))).await
+        }
+    }
+}
+
+/// Finds the spec's image in the cache, or pulls it. Returns `None` for the image `host`.
+async fn prepare_image(
+    host: &LocalHost,
+    spec: &Spec,
+    restore_source: Option<&RestoreSource>,
+    progress: &Reporter,
+) -> Result<Option<sandkit_image::Root>> {
+    let layer = restore_source.map(|source| &source.layer);
+    match spec.get_image() {
+        Some(name) if name != host_image::NAME => Ok(Some(host.images.base(name, layer, progress).await?)),
+        _ => {
+            require_base(layer, host_image::NAME, host_image::NAME)?;
+            Ok(None)
+        }
+    }
+}
+
+fn log_plan(launch: &Launch, started: Instant) {
+    let id = launch.descriptor.id();
+    for cgroup in &launch.plan.cgroups {
+        debug!(sandbox = %id, path = ?cgroup.path.as_path(), settings = ?cgroup.settings, "planned a cgroup");
+    }
+    // The agent gets its key and variables over a socket, so the command line holds neither.
+    let argv = || Vec::from_iter(launch.plan.argv.iter().map(|argument| argument.as_path()));
+    debug!(sandbox = %id, elapsed = ?started.elapsed(), argv = ?argv(), "planned the launch");
+}
+
+/// Starts the keeper, and has it start the sandbox. If that fails, nothing of the sandbox is left.
+async fn start_sandbox(host: &Arc<LocalHost>, launch: Launch, secrets: &[Secret], started: Instant) -> Result<Opened> {
+    let id = launch.descriptor.id();
+    let keeper = host.keepers.start(id).await?;
+    debug!(sandbox = %id, elapsed = ?started.elapsed(), folder = ?keeper.folder(), "started the keeper");
+
+    let instance = KeptSandbox::new(Arc::clone(host), keeper, launch.descriptor.clone());
+    let opened = run_and_publish(&instance, &launch, secrets, started).await;
+    if opened.is_err() {
+        debug!(sandbox = %id, elapsed = ?started.elapsed(), "the sandbox did not start");
+        instance.keeper.abandon().await;
+    }
+    opened
+}
+
+async fn run_and_publish(
+    instance: &Arc<KeptSandbox>,
+    launch: &Launch,
+    secrets: &[Secret],
+    started: Instant,
+) -> Result<Opened> {
+    let keeper = &instance.keeper;
+    let descriptor = &launch.descriptor;
+    let id = descriptor.id();
+
+    let layer_file = launch.layer.as_ref().map(|layer| layer.file.as_fd());
+    keeper.send_plan(&launch.plan, layer_file).await.map_err(to_error)?;
+    debug!(sandbox = %id, elapsed = ?started.elapsed(), "the keeper has created the folder and the cgroups");
+
+    let sandbox = AgentSandbox::for_owner(Arc::clone(instance) as _, descriptor, secrets)?;
+    sandbox.wait_until_ready(launch.bytes_to_restore).await?;
+    debug!(sandbox = %id, elapsed = ?started.elapsed(), "the agent is ready");
+
+    let status = keeper.publish(descriptor.encode()?).await.map_err(to_error)?;
+    // Detaching is the last thing awaited, so a cancelled spawn never leaves a detached sandbox.
+    if descriptor.is_detached() {
+        keeper.detach().await?;
+    }
+    debug!(sandbox = %id, elapsed = ?started.elapsed(), detached = descriptor.is_detached(), "published the sandbox");
+    Ok(Opened::new(Arc::new(sandbox), info_from_status(descriptor, &status)))
+}
+
+/// Explains a failed start. Blocks.
+fn diagnose(runtime: &impl LocalRuntime, state_folder: &Path, error: Error) -> Error {
+    // A runtime that runs out of disk just exits, often with a message that points elsewhere.
+    if error.kind() == ErrorKind::Gone && is_nearly_full(state_folder) {
+        let message = format!("SANDKIT_HOME has no space left: {}", error.message());
+        return Error::new(ErrorKind::StorageFull, message).with_fix("free some room, or move it");
+    }
+    runtime.diagnose(error)
+}
+
+/// A disk that was full is only nearly full by now, because the failed start's files have been removed.
+fn is_nearly_full(folder: &Path) -> bool {
+    let Ok(disk) = rustix::fs::statvfs(folder) else {
+        return false;
+    };
+    // A file system that does not count blocks or inodes reports a total of zero.
+    let lacks_bytes = disk.f_blocks > 0 && disk.f_bavail.saturating_mul(disk.f_frsize) < MIN_FREE_BYTES;
+    let lacks_inodes = disk.f_files > 0 && disk.f_favail < MIN_FREE_INODES;
+    lacks_bytes || lacks_inodes
+}

@@ -1,0 +1,123 @@
+//! The keeper's client, which runs in the user's process.
+//!
+//! [`Keepers`] starts, finds and sweeps the keepers of one backend. A [`KeeperHandle`] makes
+//! requests of one keeper. An owner calls [`Keepers::start`], [`KeeperHandle::send_plan`] and, once
+//! the agent answers, [`KeeperHandle::publish`].
+
+#![forbid(unsafe_code)]
+
+mod checkpoint;
+mod connection;
+mod error;
+mod handle;
+mod program;
+
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream as StdUnixStream;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+use sandkit_core::internal::blocking;
+use sandkit_core::{Error, Result, SandboxId};
+use sandkit_protocol::plan::{Call, Status};
+
+pub use self::checkpoint::OpenCheckpoint;
+use self::connection::{KeeperConnection, unreachable_error};
+pub use self::error::KeeperError;
+pub use self::handle::KeeperHandle;
+use self::program::Program;
+
+/// How many keepers a listing asks at a time.
+const LIST_CONCURRENCY: usize = 16;
+/// How many folders go on one sweep's command line.
+const SWEEP_BATCH_SIZE: usize = 256;
+
+/// The keepers of one backend's sandboxes. Each keeper has a folder that is named by its sandbox's id.
+#[derive(Debug, Clone)]
+pub struct Keepers {
+    program: Program,
+    /// The parent of the sandboxes' folders. It has the backend's name.
+    state_folder: Arc<Path>,
+}
+
+impl Keepers {
+    /// The keepers that run the static `program`, and have their folders in the existing `state_folder`.
+    pub fn new(program: PathBuf, state_folder: PathBuf) -> Self {
+        Self {
+            program: Program { path: program.into() },
+            state_folder: state_folder.into(),
+        }
+    }
+
+    /// The path of the static program, which is also the agent.
+    pub fn program(&self) -> &Path {
+        &self.program.path
+    }
+
+    /// The folder that the keeper of `id` creates.
+    pub fn folder_of(&self, id: &SandboxId) -> PathBuf {
+        self.state_folder.join(id.as_str())
+    }
+
+    /// Starts a keeper, which waits for its launch plan. The handle holds the owner socket.
+    pub async fn start(&self, id: &SandboxId) -> Result<KeeperHandle> {
+        let (owner_end, keeper_end) = StdUnixStream::pair().map_err(unreachable_error)?;
+        let owner_socket = KeeperConnection::new(owner_end).map_err(unreachable_error)?;
+        self.program.start_keeper(OwnedFd::from(keeper_end).into()).await?;
+        Ok(KeeperHandle::new(
+            self.program.clone(),
+            self.folder_of(id),
+            owner_socket,
+        ))
+    }
+
+    /// Connects to the keeper of `id`, if one runs.
+    pub async fn connect(&self, id: &SandboxId) -> Result<Option<(KeeperHandle, Status)>> {
+        let folder = self.folder_of(id);
+        let Some((connection, status)) = KeeperConnection::request_status(&folder, &Call::Watch).await? else {
+            return Ok(None);
+        };
+        Ok(Some((
+            KeeperHandle::new(self.program.clone(), folder, connection),
+            status,
+        )))
+    }
+
+    /// The status of each keeper that runs.
+    pub async fn list(&self) -> Result<impl Stream<Item = Result<Status>> + Send + use<>> {
+        let answers = stream::iter(self.sandbox_folders().await?)
+            .map(|folder| async move { KeeperConnection::request_status(&folder, &Call::Status).await })
+            .buffered(LIST_CONCURRENCY);
+        Ok(answers.try_filter_map(|answer| async move { Ok(answer.map(|(_, status)| status)) }))
+    }
+
+    /// Removes what dead keepers left, and returns the ids of their sandboxes.
+    pub async fn sweep(&self) -> Result<Vec<SandboxId>> {
+        let mut removed = Vec::new();
+        for folders in self.sandbox_folders().await?.chunks(SWEEP_BATCH_SIZE) {
+            removed.extend(self.program.sweep(folders).await?);
+        }
+        Ok(removed)
+    }
+
+    /// The folders that are named like this backend's ids. No other folder may ever be swept.
+    async fn sandbox_folders(&self) -> Result<Vec<PathBuf>> {
+        let state_folder = Arc::clone(&self.state_folder);
+        blocking(move || {
+            let cannot_list = |cause| Error::io(format_args!("cannot list {}", state_folder.display()), cause);
+            let mut folders = Vec::new();
+            for entry in state_folder.read_dir().map_err(cannot_list)?.flatten() {
+                let id = entry
+                    .file_name()
+                    .to_str()
+                    .and_then(|name| name.parse::<SandboxId>().ok());
+                if id.is_some_and(|id| state_folder.ends_with(id.backend())) {
+                    folders.push(entry.path());
+                }
+            }
+            Ok(folders)
+        })
+        .await
+    }
+}

@@ -1,0 +1,167 @@
+//! Creates and removes what a sandbox has on the host: one folder, and its cgroups.
+//!
+//! The keeper holds a `flock` on the folder for as long as the keeper lives. So a folder that can be
+//! locked has no keeper, and that is all that a sweep needs to know.
+
+use std::ffi::OsString;
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use sandkit_linux::context;
+use sandkit_linux::removal::Removal;
+use sandkit_protocol::plan::{Plan, SOCKET};
+use sandkit_protocol::wire::Raw;
+use tokio::net::UnixListener;
+
+use super::vmm_pid_file;
+
+/// Lists the sandbox's cgroups, and is written before they are created. The name carries the format's version.
+const CGROUP_LIST: &str = "cgroups.v1.json";
+/// Removing a cgroup gives EBUSY while its processes are still dying.
+const MAX_BUSY_RETRIES: u32 = 1000;
+const BUSY_RETRY_DELAY: Duration = Duration::from_millis(10);
+
+pub(super) struct HostResources {
+    folder: PathBuf,
+    /// The folder, open and locked.
+    lock: File,
+}
+
+/// What a sweep does with a folder whose keeper is alive.
+#[derive(Clone, Copy)]
+enum LiveKeeper {
+    Skip,
+    WaitForExit,
+}
+
+impl HostResources {
+    /// Creates the sandbox's folder, and locks it.
+    pub(super) fn create_folder(folder: &Path) -> io::Result<Self> {
+        let create = || -> io::Result<Self> {
+            // The lock on the parent keeps a sweep away until the new folder has its own lock.
+            let parent = open_parent(folder)?;
+            parent.lock_shared()?;
+            fs::DirBuilder::new().mode(0o700).create(folder)?;
+            let lock = File::open(folder)?;
+            lock.lock()?;
+            let folder = folder.to_owned();
+            Ok(Self { folder, lock })
+        };
+        create().map_err(context(format!("cannot create {}", folder.display())))
+    }
+
+    /// Takes over the folder of a dead keeper. Returns `None` if the folder is gone, or is skipped.
+    fn take_over(folder: &Path, live_keeper: LiveKeeper) -> io::Result<Option<Self>> {
+        let lock = match File::open(folder) {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(None),
+            opened => opened?,
+        };
+        // Once the parent has been locked, no keeper is between creating this folder and locking it.
+        open_parent(folder)?.lock()?;
+        match live_keeper {
+            LiveKeeper::WaitForExit => lock.lock()?,
+            LiveKeeper::Skip => match lock.try_lock() {
+                Ok(()) => {}
+                Err(TryLockError::WouldBlock) => return Ok(None),
+                Err(TryLockError::Error(cause)) => return Err(cause),
+            },
+        }
+        if !folder.exists() {
+            return Ok(None);
+        }
+        let folder = folder.to_owned();
+        Ok(Some(Self { folder, lock }))
+    }
+
+    pub(super) fn create_contents(&self, plan: &Plan) -> io::Result<()> {
+        for content in &plan.contents {
+            sandkit_linux::content::make_in(content, &self.folder)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn create_cgroups(&self, plan: &Plan) -> io::Result<()> {
+        if !plan.cgroups.is_empty() {
+            let paths: Vec<_> = plan.cgroups.iter().map(|cgroup| &cgroup.path).collect();
+            fs::write(self.folder.join(CGROUP_LIST), serde_json::to_vec(&paths)?)?;
+        }
+        for cgroup in &plan.cgroups {
+            let path = cgroup.path.as_path();
+            fs::create_dir(path).map_err(context(format!("cannot create the cgroup {}", path.display())))?;
+            let supported = cgroup
+                .optional_settings
+                .iter()
+                .filter(|(file, _)| path.join(file).exists());
+            for (file, value) in cgroup.settings.iter().chain(supported) {
+                fs::write(path.join(file), value).map_err(context(format!("cannot set {file} to {value}")))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Creates the socket on which clients reach the keeper.
+    pub(super) fn listen(&self) -> io::Result<UnixListener> {
+        // The folder is named by file descriptor, because a socket's path may have only 107 bytes.
+        UnixListener::bind(format!("/proc/self/fd/{}/{SOCKET}", self.lock.as_raw_fd()))
+    }
+
+    /// Removes everything. The folder goes last, so that a later sweep can finish an interrupted removal.
+    pub(super) fn remove(self) -> io::Result<()> {
+        vmm_pid_file::kill_vmm(&self.folder);
+        // If the list is missing or truncated, the keeper stopped before it created any cgroup.
+        let cgroup_list = fs::read(self.folder.join(CGROUP_LIST)).unwrap_or_default();
+        for cgroup in serde_json::from_slice::<Vec<Raw>>(&cgroup_list).unwrap_or_default() {
+            remove_cgroup(cgroup.as_path())?;
+        }
+        Removal::new(&self.folder)
+            .and_then(Removal::force)
+            .map_err(context(format!("cannot remove {}", self.folder.display())))
+    }
+}
+
+fn open_parent(path: &Path) -> io::Result<File> {
+    File::open(path.parent().ok_or(io::ErrorKind::InvalidInput)?)
+}
+
+fn remove_cgroup(path: &Path) -> io::Result<()> {
+    let mut retries = 0;
+    loop {
+        match fs::remove_dir(path) {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(()),
+            Err(cause) if cause.kind() == io::ErrorKind::ResourceBusy && retries < MAX_BUSY_RETRIES => {
+                retries += 1;
+                std::thread::sleep(BUSY_RETRY_DELAY);
+            }
+            removed => return removed.map_err(context(format!("cannot remove the cgroup {}", path.display()))),
+        }
+    }
+}
+
+/// Takes the arguments `[--wait] FOLDER…`, removes each folder whose keeper is dead, and prints the folder's name.
+///
+/// With `--wait`, waits for live keepers to exit. A failure is returned only after every folder has been tried.
+pub fn sweep(args: &[OsString]) -> io::Result<()> {
+    let (live_keeper, folders) = match args {
+        [flag, folders @ ..] if flag == "--wait" => (LiveKeeper::WaitForExit, folders),
+        folders => (LiveKeeper::Skip, folders),
+    };
+    let mut outcome = Ok(());
+    for folder in folders {
+        if let Err(cause) = sweep_folder(Path::new(folder), live_keeper) {
+            outcome = Err(cause);
+        }
+    }
+    outcome
+}
+
+fn sweep_folder(folder: &Path, live_keeper: LiveKeeper) -> io::Result<()> {
+    if let Some(resources) = HostResources::take_over(folder, live_keeper)? {
+        resources.remove()?;
+        println!("{}", folder.file_name().unwrap_or_default().display());
+    }
+    Ok(())
+}

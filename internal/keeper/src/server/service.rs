@@ -1,0 +1,161 @@
+//! Answers the owner on the owner socket, and any client on the socket in the sandbox's folder.
+
+use std::cell::RefCell;
+use std::io::{self, Read};
+use std::os::unix::net::UnixStream as StdUnixStream;
+use std::rc::Rc;
+use std::time::{Duration, SystemTime};
+
+use sandkit_linux::Deadline;
+use sandkit_protocol::plan::{Answer, Call, Status, to_line};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::{Notify, mpsc};
+use tokio::task::spawn_local;
+
+use super::log::log;
+use super::runtime_state::RuntimeState;
+
+/// Fits a network policy with the longest allow-list.
+const MAX_REQUEST_BYTES: usize = 1 << 20;
+/// The pause after `accept` fails, as it does while the keeper is out of file descriptors.
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
+
+/// The connections that are told why the sandbox ended. They close when the keeper exits.
+pub(super) type Watchers = Rc<RefCell<Vec<StdUnixStream>>>;
+
+pub(super) struct Service {
+    /// The end of the sandbox's lifetime.
+    pub(super) deadline: Deadline,
+    pub(super) teardown_requested: Notify,
+    /// The sandbox's descriptor as JSON, once the owner has published it.
+    descriptor: RefCell<Option<String>>,
+    /// The network policy as JSON, once a client has changed it.
+    network_policy: RefCell<Option<String>>,
+    runtime: Rc<RuntimeState>,
+    checkpoint_requests: mpsc::UnboundedSender<UnixStream>,
+    watchers: Watchers,
+}
+
+impl Service {
+    pub(super) fn new(
+        lifetime: Duration,
+        runtime: Rc<RuntimeState>,
+        checkpoint_requests: mpsc::UnboundedSender<UnixStream>,
+        watchers: Watchers,
+    ) -> Rc<Self> {
+        Rc::new(Self {
+            deadline: Deadline::new(SystemTime::now() + lifetime),
+            teardown_requested: Notify::new(),
+            descriptor: RefCell::default(),
+            network_policy: RefCell::default(),
+            runtime,
+            checkpoint_requests,
+            watchers,
+        })
+    }
+
+    /// Returns when the owner closes its socket. Never returns once the sandbox is detached.
+    pub(super) async fn serve_owner(&self, socket: UnixStream) {
+        let mut socket = BufReader::new(socket);
+        loop {
+            // An owner that has exited cannot receive the status, but its `Detach` may still be there to read.
+            self.send_status(socket.get_mut()).await.ok();
+            let mut line = Vec::new();
+            socket.read_until(b'\n', &mut line).await.ok();
+            match serde_json::from_slice(&line) {
+                Ok(Call::Publish(descriptor)) => {
+                    log!("the sandbox is ready");
+                    self.descriptor.replace(Some(descriptor));
+                }
+                Ok(Call::Detach) => {
+                    log!("the sandbox is detached from its owner");
+                    std::future::pending().await
+                }
+                _ => return,
+            }
+        }
+    }
+
+    pub(super) async fn accept_clients(self: Rc<Self>, listener: UnixListener) -> ! {
+        loop {
+            match listener.accept().await {
+                Ok((client, _)) => {
+                    spawn_local(Rc::clone(&self).serve_client(client));
+                }
+                Err(cause) => {
+                    log!("cannot accept a client: {cause}");
+                    tokio::time::sleep(ACCEPT_RETRY_DELAY).await;
+                }
+            }
+        }
+    }
+
+    /// Serves the one request that a connection may make.
+    async fn serve_client(self: Rc<Self>, mut client: UnixStream) -> io::Result<()> {
+        match read_request(&mut client).await? {
+            Call::Channel => self.runtime.link().connect_client(client).await,
+            Call::Checkpoint => {
+                let queued = self.checkpoint_requests.send(client);
+                queued.map_err(|_| io::ErrorKind::BrokenPipe.into())
+            }
+            Call::MarkPaused(is_paused) => {
+                self.runtime.is_paused.set(is_paused);
+                self.send_status(&mut client).await
+            }
+            Call::SetNetwork(policy) => {
+                self.network_policy.replace(Some(policy));
+                self.send_status(&mut client).await
+            }
+            Call::Status => self.send_status(&mut client).await,
+            Call::Extend(remaining) => {
+                self.deadline.extend(remaining);
+                self.send_status(&mut client).await
+            }
+            Call::Watch => {
+                self.send_status(&mut client).await?;
+                self.add_watcher(client)
+            }
+            Call::Teardown => {
+                self.teardown_requested.notify_one();
+                self.add_watcher(client)
+            }
+            // Only the owner socket takes these.
+            Call::Publish(_) | Call::Detach => Ok(()),
+        }
+    }
+
+    /// Also drops the watchers that have hung up, so that their file descriptors do not pile up.
+    fn add_watcher(&self, client: UnixStream) -> io::Result<()> {
+        let mut watchers = self.watchers.borrow_mut();
+        watchers.retain(is_still_open);
+        watchers.push(client.into_std()?);
+        Ok(())
+    }
+
+    async fn send_status(&self, client: &mut UnixStream) -> io::Result<()> {
+        let status = Status {
+            record: self.descriptor.borrow().clone(),
+            expires_at: self.deadline.at(),
+            paused: self.runtime.is_paused.get(),
+            halted: self.runtime.is_frozen.get(),
+            network: self.network_policy.borrow().clone(),
+        };
+        client.write_all(&to_line(&Answer::Status(status))?).await
+    }
+}
+
+/// Reads a byte at a time, because what follows the request's line may be meant for the agent.
+async fn read_request(client: &mut UnixStream) -> io::Result<Call> {
+    let mut line = Vec::new();
+    while line.last() != Some(&b'\n') && line.len() < MAX_REQUEST_BYTES {
+        line.push(client.read_u8().await?);
+    }
+    Ok(serde_json::from_slice(&line)?)
+}
+
+/// A watcher sends nothing, so reading its non-blocking socket gives EAGAIN until the watcher hangs up.
+fn is_still_open(mut watcher: &StdUnixStream) -> bool {
+    let read = watcher.read(&mut [0]);
+    read.is_err_and(|cause| cause.kind() == io::ErrorKind::WouldBlock)
+}
