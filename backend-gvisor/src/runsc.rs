@@ -33,7 +33,7 @@ pub(crate) struct Runsc {
     build: BuildInfo,
 }
 
-/// What one `runsc` mentions about itself.
+/// What one `runsc` reports about itself.
 #[derive(Debug, Serialize, Deserialize)]
 struct BuildInfo {
     version: String,

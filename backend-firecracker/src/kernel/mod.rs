@@ -1,7 +1,7 @@
 //! The guest's kernel, and the initramfs that holds its drivers and the agent.
 //!
 //! ```text
-//! kernels-v1/KEY/vmlinux    an ELF_MAGIC file, which is all that Firecracker 1.16 boots
+//! kernels-v1/KEY/vmlinux    an ELF file, which is all that Firecracker 1.16 boots
 //!                modules/   numbered in the order of loading
 //!                name       the kernel's version, or the path of an ELF kernel
 //!            default        a symbolic link to one KEY

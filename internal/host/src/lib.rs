@@ -6,7 +6,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `client` | Turns each call of the contract into a request to the agent, and carries egress connections |
-//! | `local` | The backend for a runtime on this host, under a keeper. `local::spawn` has the spawn from top to bottom |
+//! | `local` | The backend for a runtime on this host, under a keeper. `local::spawn` has a spawn's steps |
 //! | `snapshots` | Stores snapshots, opens them for a restore, and compares layers |
 //! | `descriptor` | A sandbox's stored description, from which any client can connect |
 //! | `program` | The embedded static program, which is both the agent and the keeper |

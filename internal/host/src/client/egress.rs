@@ -169,7 +169,7 @@ impl AgentSandbox {
                 answer.next().await.ok();
             }
             accept_connections(&connection, announcements, Door::Proxy, &proxy, None).await;
-            // A memory snapshot may break the channel. Running commands must not have to wait for the client's next call.
+            // A memory snapshot may break the channel. Running commands must not wait for the client's next call.
             if let Some(fault) = connection.fault() {
                 debug!(cause = ?fault.to_string(), "the channel that carries egress has closed");
                 connect_if_proxy_in_use(sandbox, RECONNECT_DELAY).await;
@@ -306,19 +306,21 @@ async fn accept_connections(
 ) {
     let mut connections = JoinSet::new();
     loop {
-        tokio::select! {
-                    announcement = announcements.next(), if connections.len() < MAX_PENDING_CONNECTIONS => match announcement {
-                        Ok(Item::Message(Message::Ready)) => {}
-                        Ok(Item::Message(Message::Knocked)) => {
-                            let connection = connection.clone();
-        let proxy = proxy.clone();
-        let target = target.cloned();
-                            connections.spawn(async move { carry(&connection, listener, &proxy, target).await });
-                        }
-                        _ => return,
-                    },
-                    Some(_) = connections.join_next() => {}
-                }
+        let has_room = connections.len() < MAX_PENDING_CONNECTIONS;
+        let announcement = tokio::select! {
+            announcement = announcements.next(), if has_room => announcement,
+            Some(_) = connections.join_next() => continue,
+        };
+        match announcement {
+            Ok(Item::Message(Message::Ready)) => {}
+            Ok(Item::Message(Message::Knocked)) => {
+                let connection = connection.clone();
+                let proxy = proxy.clone();
+                let target = target.cloned();
+                connections.spawn(async move { carry(&connection, listener, &proxy, target).await });
+            }
+            _ => return,
+        }
     }
 }
 

@@ -64,12 +64,8 @@ impl AgentSandbox {
         descriptor: &SandboxDescriptor,
         secrets: &[Secret],
     ) -> Result<Self> {
-        Self::with_proxy(
-            instance,
-            descriptor,
-            &descriptor.info(SystemTime::now(), false, None),
-            secrets,
-        )
+        let info = descriptor.info(SystemTime::now(), false, None);
+        Self::with_proxy(instance, descriptor, &info, secrets)
     }
 
     /// A client of a sandbox that already runs. Connects at once if running commands may need the egress proxy.
@@ -219,15 +215,16 @@ impl AgentSandbox {
     }
 
     async fn fault_to_error(&self, fault: Fault) -> Error {
-        let replace_it = "tear this sandbox down and spawn another";
+        let respawn_fix = "tear this sandbox down and spawn another";
         match fault {
             Fault::TooLarge => Error::new(ErrorKind::LimitExceeded, fault.to_string()),
             Fault::Breach(_) | Fault::StreamClosed => {
-                Error::new(ErrorKind::Protocol, format!("the sandbox broke the protocol: {fault}")).with_fix(replace_it)
+                Error::new(ErrorKind::Protocol, format!("the sandbox broke the protocol: {fault}"))
+                    .with_fix(respawn_fix)
             }
             Fault::Silent => Error::new(ErrorKind::Unreachable, fault.to_string())
                 .with_retry_safe(false)
-                .with_fix(replace_it),
+                .with_fix(respawn_fix),
             Fault::Disconnected => match self.0.instance.end_error().await {
                 Some(error) => error,
                 None => Error::new(ErrorKind::OutcomeUnknown, fault.to_string())

@@ -98,7 +98,9 @@ impl AgentSandbox {
         self.freeze(&Request::Pack).await
     }
 
-    /// Has a VM's agent pack the file changes, or `paths` of the image. The host never parses a disk that a guest wrote.
+    /// Has a VM's agent pack the file changes, or `paths` of the image.
+    ///
+    /// The host never parses a disk that a guest wrote.
     pub(crate) async fn pack_from_guest_disk(&self, part: Part, paths: Vec<Raw>) -> Result<FileChanges> {
         self.freeze(&Request::PackOwn(part))
             .await?

@@ -88,7 +88,7 @@ impl Layout {
             let refuse = |reason: &str| {
                 Error::new(ErrorKind::InvalidInput, format!("cannot mount there: {reason}")).with_path(&mount.guest)
             };
-            // A runtime would follow the image's symbolic links before it changes root, and so could reach the host's files.
+            // A runtime may follow the image's symbolic links before it changes root, and so reach the host's files.
             let guest = self.resolve(Path::new(OsStr::from_bytes(mount.guest.as_bytes())))?;
             if guest.starts_with("/proc") || Path::new(AGENT_PATH).starts_with(&guest) {
                 return Err(refuse("the sandbox needs that place itself"));

@@ -136,10 +136,8 @@ impl SnapshotStore {
                 format!("the snapshot {id} is of a newer version, {version}, and this sandkit reads up to {VERSION}");
             return Err(Error::new(ErrorKind::InvalidData, message).with_fix("upgrade sandkit"));
         }
-        Ok((
-            serde_json::from_slice(&json).map_err(|cause| damaged(id, cause))?,
-            folder,
-        ))
+        let manifest = serde_json::from_slice(&json).map_err(|cause| damaged(id, cause))?;
+        Ok((manifest, folder))
     }
 
     /// Describes a snapshot, whichever backend took it.
@@ -149,12 +147,16 @@ impl SnapshotStore {
     }
 
     fn read_all_manifests(&self) -> Result<Vec<(SnapshotId, Manifest)>> {
-        let read = |id: SnapshotId| match self.read_manifest(&id) {
-            // A damaged snapshot must not hide the others. An attempt to use it reports the damage.
-            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::InvalidData) => None,
-            result => Some(result.map(|(manifest, _)| (id, manifest))),
-        };
-        self.ids()?.into_iter().filter_map(read).collect()
+        let mut manifests = Vec::new();
+        for id in self.ids()? {
+            match self.read_manifest(&id) {
+                Ok((manifest, _)) => manifests.push((id, manifest)),
+                // A damaged snapshot must not hide the others. An attempt to use it reports the damage.
+                Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::InvalidData) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(manifests)
     }
 
     /// The snapshots that `backend` took.
@@ -168,12 +170,8 @@ impl SnapshotStore {
 
     /// The ids of the images that the snapshots' layers apply to.
     pub async fn images(&self) -> Result<Vec<String>> {
-        Ok(self
-            .run_blocking(Self::read_all_manifests)
-            .await?
-            .into_iter()
-            .map(|(id, manifest)| manifest.info(id).source.image_id)
-            .collect())
+        let all = self.run_blocking(Self::read_all_manifests).await?.into_iter();
+        Ok(all.map(|(id, manifest)| manifest.info(id).source.image_id).collect())
     }
 
     /// Deletes a snapshot, even a damaged one.

@@ -86,7 +86,7 @@ impl AgentLink {
             (Self::Handover(socket), Ok(config)) => {
                 let oom_counter = oom_counter.map(AsFd::as_fd);
                 let mut socket = socket.lock().await;
-                parcel::send(&mut *socket, &config, oom_counter.as_slice()).await.ok();
+                parcel::send(&mut socket, &config, oom_counter.as_slice()).await.ok();
             }
             // A tunnel sends the configuration as the preamble of its first request.
             _ => {
