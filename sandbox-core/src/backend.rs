@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Instant;
 
 use futures_util::{StreamExt, TryFutureExt, TryStreamExt, future, stream};
 
-use crate::choice::{Choice, Driver};
+use crate::candidates::{Candidates, SharedDriver};
 use crate::driver::{
     BackendDriver, ConnectRequest, DeleteSnapshotRequest, Description, GcRequest, ImagesRequest, ListRequest,
     ProbeRequest, PruneRequest, PullRequest, Reporter, SnapshotsRequest, SpawnRequest,
@@ -17,8 +18,8 @@ use crate::{
 
 /// Spawns, finds and collects sandboxes. Clones share the backend.
 ///
-/// `auto` describes itself as the backend that it prefers, and turns to the others for a spec that
-/// this one cannot honour.
+/// The backend `auto` describes itself as the local backend that it prefers. It falls back to the other local backends
+/// for a spec that the preferred one cannot honour.
 ///
 /// ```
 /// # use sandkit_core::*;
@@ -31,45 +32,48 @@ use crate::{
 /// ```
 #[derive(Clone)]
 pub struct Backend {
-    choice: Arc<Choice>,
+    candidates: Arc<Candidates>,
     description: Arc<Description>,
     progress: Reporter,
 }
 
 impl Backend {
-    /// A handle on your own backend.
+    /// Makes a handle on a driver of your own.
     pub fn new(driver: Arc<dyn BackendDriver>) -> Self {
-        Self::of(Choice::only(driver))
+        Self::from_candidates(Candidates::single(driver))
     }
 
-    pub(crate) fn of(choice: Choice) -> Self {
+    pub(crate) fn from_candidates(candidates: Candidates) -> Self {
         Self {
-            description: choice.preferred.describe().into(),
-            choice: choice.into(),
+            description: candidates.preferred.describe().into(),
+            candidates: candidates.into(),
             progress: Reporter::default(),
         }
     }
 
-    /// One of this handle's drivers alone.
-    pub(crate) fn with_driver(&self, driver: Driver) -> Self {
+    /// A handle that uses only `driver`, and keeps this handle's progress listener.
+    pub(crate) fn with_driver(&self, driver: SharedDriver) -> Self {
         Self {
             progress: self.progress.clone(),
             ..Self::new(driver)
         }
     }
 
-    pub(crate) async fn named(&self, name: &str) -> Option<Result<Driver>> {
-        self.choice.named(name).await
+    /// The driver that took the snapshot `id`, or else the preferred driver, which may be able to read the snapshot.
+    pub(crate) async fn driver_for_snapshot(&self, id: &SnapshotId) -> Result<SharedDriver> {
+        let named = self.candidates.driver_named(id.backend()).await;
+        named.unwrap_or_else(|| Ok(self.driver()))
     }
 
-    /// Has `listener` told of slow steps in `spawn` and `pull`. It must not block.
+    /// Calls `listener` with the progress of slow steps in `spawn` and `pull`. The listener must not block.
     #[must_use]
     pub fn on_progress(mut self, listener: impl Fn(&Progress) + Send + Sync + 'static) -> Self {
         self.progress = Reporter::new(listener);
         self
     }
 
-    /// This backend with `wrapper` around its driver, or for `auto`, around each that it may pick.
+    /// Returns this backend with `wrapper` around its driver. For `auto`, the wrapper goes around each driver that may
+    /// be picked.
     #[must_use]
     pub fn wrapped(
         &self,
@@ -77,26 +81,26 @@ impl Backend {
     ) -> Self {
         Self {
             progress: self.progress.clone(),
-            ..Self::of(self.choice.wrapped(Arc::new(wrapper)))
+            ..Self::from_candidates(self.candidates.wrapped(Arc::new(wrapper)))
         }
     }
 
     /// The driver behind this handle, for a wrapper to forward to.
     pub fn driver(&self) -> Arc<dyn BackendDriver> {
-        Arc::clone(&self.choice.preferred)
+        Arc::clone(&self.candidates.preferred)
     }
 
-    /// Its name, as [`Registry::open`](crate::Registry::open) takes it.
+    /// The backend's name, as [`Registry::open`](crate::Registry::open) takes it.
     pub fn name(&self) -> &str {
         &self.description.name
     }
 
-    /// What stands between its workloads and the host.
+    /// How strongly the backend isolates workloads from the host.
     pub fn isolation(&self) -> Isolation {
         self.description.isolation
     }
 
-    /// What it can do on this host, for this user.
+    /// What the backend can do on this host, for this user.
     pub fn capabilities(&self) -> &Capabilities {
         &self.description.capabilities
     }
@@ -106,98 +110,132 @@ impl Backend {
         &self.description.details
     }
 
-    /// Proves that the runtime really works on this host, or says why not and how to fix it.
+    /// Checks that the runtime really works on this host. If it does not, the error says why, and how to fix it.
     pub async fn probe(&self) -> Result<()> {
-        self.choice
-            .first_able("probe", |driver| async move {
+        self.candidates
+            .try_in_order("probe", |driver| async move {
                 driver.probe(ProbeRequest::new()).await.map(drop)
             })
             .await
     }
 
-    /// Starts a sandbox, fresh or from a saved state, fetching its image first if need be.
-    /// An option that cannot be enforced is
-    /// [`Unsupported`](crate::ErrorKind::Unsupported). Dropping the future leaves nothing behind.
+    /// Starts a sandbox from an image, a snapshot or an archive, and pulls the image first if need be. Dropping the
+    /// future leaves nothing behind.
+    ///
+    /// ```no_run
+    /// # use sandkit_core::*;
+    /// # async fn example(backend: Backend) -> Result<()> {
+    /// let spec = Spec::image("python:3.12").memory(ByteSize::gib(2)).allow("pypi.org");
+    /// let sandbox = backend.spawn(spec).await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) for a spec that no backend could accept.
+    /// - [`Unsupported`](crate::ErrorKind::Unsupported) for an option that this backend cannot enforce.
+    /// - [`Unavailable`](crate::ErrorKind::Unavailable) if the runtime cannot run here.
+    /// - [`ImageNotFound`](crate::ErrorKind::ImageNotFound), [`InvalidImage`](crate::ErrorKind::InvalidImage) or
+    ///   [`Unauthorized`](crate::ErrorKind::Unauthorized) if the image cannot be used.
+    /// - [`QuotaExceeded`](crate::ErrorKind::QuotaExceeded) if a quota has no room.
+    /// - For a snapshot or an archive, also [`NotFound`](crate::ErrorKind::NotFound),
+    ///   [`InvalidData`](crate::ErrorKind::InvalidData), [`ImageMismatch`](crate::ErrorKind::ImageMismatch) and
+    ///   [`HookFailed`](crate::ErrorKind::HookFailed).
     pub async fn spawn(&self, mut spec: Spec) -> Result<Sandbox> {
         let spawned = async {
             match spec.take_source()? {
                 Some(source) => Box::pin(self.restore(source, spec)).await,
-                None => self.spawn_fresh(spec).await,
+                None => self.spawn_on_first_capable(spec).await,
             }
         };
         spawned.await.map_err(|error| error.during(self.name(), "spawn"))
     }
 
-    pub(crate) async fn spawn_fresh(&self, spec: Spec) -> Result<Sandbox> {
+    /// Gives `spec` to the first driver that can honour it. Any snapshot or archive has been resolved by now.
+    pub(crate) async fn spawn_on_first_capable(&self, spec: Spec) -> Result<Sandbox> {
         spec.validate()?;
-        let attempt = |driver: Driver| {
-            let mut request = SpawnRequest::new(spec.clone());
-            request.progress = self.progress.clone();
-            async move {
-                request.spec.check_against(&driver.describe())?;
-                let secrets = request.spec.get_secrets().to_vec();
-                let sandbox = Sandbox::new(driver.spawn(request).await?, self.with_driver(driver));
-                *sandbox.supplied() = secrets;
-                Ok(sandbox)
-            }
-        };
-        self.choice.first_able("spawn", attempt).await
+        let attempt = |driver| self.spawn_on(driver, spec.clone());
+        self.candidates.try_in_order("spawn", attempt).await
     }
 
-    /// A handle on a running sandbox, from any process. It does not keep the sandbox alive.
+    async fn spawn_on(&self, driver: SharedDriver, spec: Spec) -> Result<Sandbox> {
+        spec.check_against(&driver.describe())?;
+        let secrets = spec.get_secrets().to_vec();
+        let mut request = SpawnRequest::new(spec);
+        request.progress = self.progress.clone();
+
+        let started = Instant::now();
+        tracing::debug!("spawning a sandbox");
+        let opened = driver.spawn(request).await.inspect_err(|error| {
+            tracing::debug!(kind = ?error.kind(), elapsed = ?started.elapsed(), "the spawn failed");
+        })?;
+        let sandbox = Sandbox::new(opened, self.with_driver(driver));
+        *sandbox.supplied_secrets() = secrets;
+        tracing::debug!(sandbox = %sandbox.id(), elapsed = ?started.elapsed(), "the sandbox is ready");
+        Ok(sandbox)
+    }
+
+    /// Connects to a running sandbox, from any process. The handle does not keep the sandbox alive.
+    ///
+    /// # Errors
+    ///
+    /// [`Gone`](crate::ErrorKind::Gone) if the sandbox has ended or never existed,
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for another backend's id, and
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) without [`Capability::Detach`].
     pub async fn connect(&self, id: &SandboxId) -> Result<Sandbox> {
         let connected = async {
-            let driver = self.named(id.backend()).await.ok_or_else(|| {
-                Error::invalid(format!("{id} belongs to another backend")).with_fix(format!("open `{}`", id.backend()))
-            })??;
+            let Some(driver) = self.candidates.driver_named(id.backend()).await.transpose()? else {
+                let error = Error::invalid(format!("{id} belongs to another backend"));
+                return Err(error.with_fix(format!("open `{}`", id.backend())));
+            };
             driver
                 .describe()
                 .capabilities
                 .require(Capability::Detach, "`connect`")?;
-            Ok(Sandbox::new(
-                driver.connect(ConnectRequest::new(id.clone())).await?,
-                self.with_driver(driver),
-            ))
+            let started = Instant::now();
+            let opened = driver.connect(ConnectRequest::new(id.clone())).await?;
+            tracing::debug!(sandbox = %id, elapsed = ?started.elapsed(), "connected to the sandbox");
+            Ok(Sandbox::new(opened, self.with_driver(driver)))
         };
         connected
             .await
             .map_err(|error: Error| error.during(id.backend(), "connect"))
     }
 
-    /// The running sandboxes that match `filter`.
+    /// Lists the running sandboxes that match `filter`.
     pub async fn list(&self, filter: Filter) -> Result<Vec<SandboxInfo>> {
         self.list_stream(filter).try_collect().await
     }
 
-    /// Like [`list`](Self::list), fetched as the stream is read.
+    /// Like [`list`](Self::list), but fetches the sandboxes as the stream is read.
     pub fn list_stream(&self, filter: Filter) -> Streamed<SandboxInfo> {
-        let (backend, wanted) = (self.clone(), filter.clone());
+        let backend = self.clone();
+        let hint = filter.clone();
         let listings = async move {
-            let list = |driver: Driver| {
-                let request = ListRequest::new(filter.clone());
+            let list = |driver: SharedDriver| {
+                let request = ListRequest::new(hint.clone());
                 async move { Ok(driver.list(request).await?.items) }
             };
-            Ok(stream::iter(backend.on_each("list", Capability::Labels, list).await?).flatten())
+            Ok(stream::iter(backend.for_each_driver("list", Capability::Labels, list).await?).flatten())
         };
         listings
             .try_flatten_stream()
-            .try_filter(move |info| future::ready(wanted.matches(info)))
+            .try_filter(move |info| future::ready(filter.matches(info)))
             .boxed()
     }
 
-    /// Removes what dead owners left behind, and nothing else.
+    /// Removes the remains of sandboxes whose owners have died, and nothing else.
     pub async fn gc(&self) -> Result<GcReport> {
-        let reports = self.on_each("gc", Capability::Labels, |driver| async move {
-            driver.gc(GcRequest::new()).await
-        });
+        let collect = |driver: SharedDriver| async move { driver.gc(GcRequest::new()).await };
+        let reports = self.for_each_driver("gc", Capability::Labels, collect).await?;
         Ok(GcReport::new(
-            reports.await?.into_iter().flat_map(|report| report.removed).collect(),
+            reports.into_iter().flat_map(|report| report.removed).collect(),
         ))
     }
 
-    /// The snapshots that this backend has taken, oldest first.
+    /// Lists the snapshots that this backend has taken, oldest first.
     pub async fn snapshots(&self) -> Result<Vec<SnapshotInfo>> {
-        let list = |driver: Driver| async move {
+        let list = |driver: SharedDriver| async move {
             driver
                 .snapshots(SnapshotsRequest::new())
                 .await?
@@ -205,19 +243,22 @@ impl Backend {
                 .try_collect::<Vec<_>>()
                 .await
         };
-        let mut listed = self
-            .on_each("snapshots", Capability::FilesSnapshot, list)
+        let mut snapshots = self
+            .for_each_driver("snapshots", Capability::FilesSnapshot, list)
             .await?
             .concat();
-        listed.sort_by_key(|snapshot| snapshot.created_at);
-        Ok(listed)
+        snapshots.sort_by_key(|snapshot| snapshot.created_at);
+        Ok(snapshots)
     }
 
-    /// Deletes a snapshot. Sandboxes that started from it go on. One that does not exist is
-    /// [`NotFound`](crate::ErrorKind::NotFound).
+    /// Deletes a snapshot. Sandboxes that started from the snapshot keep running.
+    ///
+    /// # Errors
+    ///
+    /// [`NotFound`](crate::ErrorKind::NotFound) if there is no such snapshot.
     pub async fn delete_snapshot(&self, id: &SnapshotId) -> Result<()> {
         let deleted = async {
-            let driver = self.holder_of(id).await?;
+            let driver = self.driver_for_snapshot(id).await?;
             driver
                 .describe()
                 .capabilities
@@ -232,10 +273,15 @@ impl Backend {
             .map_err(|error| error.during(id.backend(), "delete_snapshot"))
     }
 
-    /// Gets `image` ready, so that no spawn has to wait for it. Unlike `spawn`, this asks the
-    /// registry again what a tag means.
+    /// Pulls and unpacks `image`, so that no spawn has to wait for it. Unlike `spawn`, this call always asks the
+    /// registry which image a tag names.
+    ///
+    /// # Errors
+    ///
+    /// [`ImageNotFound`](crate::ErrorKind::ImageNotFound), [`InvalidImage`](crate::ErrorKind::InvalidImage) or
+    /// [`Unauthorized`](crate::ErrorKind::Unauthorized).
     pub async fn pull(&self, image: &str) -> Result<ImageInfo> {
-        let attempt = |driver: Driver| {
+        let attempt = |driver: SharedDriver| {
             let mut request = PullRequest::new(image.to_owned());
             request.progress = self.progress.clone();
             async move {
@@ -243,12 +289,12 @@ impl Backend {
                 driver.pull(request).await
             }
         };
-        self.choice.first_able("pull", attempt).await
+        self.candidates.try_in_order("pull", attempt).await
     }
 
-    /// The images that are ready.
+    /// Lists the images that can start without a pull.
     pub async fn images(&self) -> Result<Vec<ImageInfo>> {
-        let list = |driver: Driver| async move {
+        let list = |driver: SharedDriver| async move {
             driver
                 .images(ImagesRequest::new())
                 .await?
@@ -256,35 +302,35 @@ impl Backend {
                 .try_collect::<Vec<_>>()
                 .await
         };
-        Ok(self.on_each("images", Capability::Images, list).await?.concat())
+        Ok(self.for_each_driver("images", Capability::Images, list).await?.concat())
     }
 
     /// Removes sandkit's own copies of images, except those that a sandbox or a snapshot needs.
     pub async fn prune_images(&self) -> Result<PruneReport> {
-        let prune = |driver: Driver| async move { driver.prune(PruneRequest::new()).await };
-        let reports = self.on_each("prune_images", Capability::Images, prune).await?;
+        let prune = |driver: SharedDriver| async move { driver.prune(PruneRequest::new()).await };
+        let reports = self.for_each_driver("prune_images", Capability::Images, prune).await?;
         Ok(PruneReport::new(
             reports.into_iter().flat_map(|report| report.removed).collect(),
         ))
     }
 
-    /// Does `work` on each usable driver that has the capability. The preferred one must.
-    async fn on_each<T, F>(
+    /// Runs `work` on each available driver that has `capability`. Fails if the preferred driver lacks the capability.
+    async fn for_each_driver<T, F>(
         &self,
         operation: &'static str,
-        needs: Capability,
-        work: impl Fn(Driver) -> F,
+        capability: Capability,
+        work: impl Fn(SharedDriver) -> F,
     ) -> Result<Vec<T>>
     where
         F: Future<Output = Result<T>>,
     {
         self.capabilities()
-            .require(needs, &format!("`{operation}`"))
+            .require(capability, &format!("`{operation}`"))
             .map_err(|error| error.during(self.name(), operation))?;
         let mut results = Vec::new();
-        for driver in self.choice.usable().await? {
+        for driver in self.candidates.available().await? {
             let Description { name, capabilities, .. } = driver.describe();
-            if capabilities.supports(needs) {
+            if capabilities.supports(capability) {
                 results.push(work(driver).await.map_err(|error| error.during(&name, operation))?);
             }
         }
@@ -310,14 +356,14 @@ impl Filter {
         Self::default()
     }
 
-    /// Also requires this label.
+    /// Also requires a sandbox to have this label.
     #[must_use]
     pub fn label(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
         self.labels.push((key.into(), value.into()));
         self
     }
 
-    /// The labels required.
+    /// The labels that a sandbox must have.
     pub fn labels(&self) -> impl Iterator<Item = (&str, &str)> {
         self.labels.iter().map(|(key, value)| (key.as_str(), value.as_str()))
     }

@@ -9,8 +9,7 @@ use crate::{Error, ErrorKind, Result};
 
 macro_rules! capabilities {
     ($($(#[$doc:meta])+ $variant:ident = $name:literal,)+) => {
-        /// Something that not every backend can do. Using one that is absent is
-        /// [`Unsupported`](ErrorKind::Unsupported).
+        /// A feature that not every backend has. Using an absent one fails as [`Unsupported`](ErrorKind::Unsupported).
         #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
         #[non_exhaustive]
         pub enum Capability {
@@ -33,7 +32,7 @@ macro_rules! capabilities {
     };
 }
 
-// A new one goes last, since each has its number from its place.
+// Add a new capability at the end: a variant's position is its discriminant, which users can see.
 capabilities! {
     /// Runs the image's own Linux programs.
     NativePrograms = "native_programs",
@@ -53,17 +52,18 @@ capabilities! {
     Ports = "ports",
     /// Lets the sandbox contact chosen hosts.
     AllowList = "allow_list",
-    /// Lets it contact the public internet.
+    /// Lets the sandbox contact the public internet.
     PublicNetwork = "public_network",
-    /// Gives it the runtime's or the service's own network.
+    /// Gives the sandbox the runtime's or the service's own network.
     DirectNetwork = "direct_network",
-    /// Carries its connections through sandkit's proxy, which also forwards ports, reaches the host and feeds the record.
+    /// Carries the sandbox's connections through sandkit's egress proxy, which also forwards ports, reaches the host
+    /// and reports to the record.
     ProxiedEgress = "proxied_egress",
-    /// Adds credentials to its requests, without showing them to it.
+    /// Adds credentials to the sandbox's requests, without showing them to the sandbox.
     Secrets = "secrets",
-    /// Lists its live processes, and the CPU time and memory used.
+    /// Lists the sandbox's live processes, and the CPU time and memory used.
     Usage = "usage",
-    /// Labels, lists and collects sandboxes.
+    /// Labels, lists and garbage-collects sandboxes.
     Labels = "labels",
     /// Sets and extends a sandbox's lifetime.
     Lifetime = "lifetime",
@@ -75,7 +75,7 @@ capabilities! {
     SeveralUsers = "several_users",
     /// Lets setuid programs such as `sudo` gain privileges, when the spec asks.
     PrivilegeEscalation = "privilege_escalation",
-    /// Shows host folders and files in the sandbox.
+    /// Mounts host folders and files in the sandbox.
     Mounts = "mounts",
     /// Pulls, lists and prunes images.
     Images = "images",
@@ -123,7 +123,7 @@ impl Capabilities {
         self
     }
 
-    /// Removes `capability`. A refusal will offer `fix`.
+    /// Removes `capability`. The error for using it will suggest `fix`.
     #[must_use]
     pub fn without(mut self, capability: Capability, fix: impl Into<String>) -> Self {
         self.0.insert(capability, Support::Absent { fix: fix.into() });
@@ -148,7 +148,7 @@ impl Capabilities {
         }
     }
 
-    /// Refuses `option`, by name, unless `capability` is present.
+    /// Fails as `Unsupported`, naming `option`, unless `capability` is present.
     pub(crate) fn require(&self, capability: Capability, option: &str) -> Result<()> {
         if self.supports(capability) {
             return Ok(());
@@ -166,7 +166,7 @@ impl FromIterator<Capability> for Capabilities {
     }
 }
 
-/// What stands between the workload and the host, weakest first. The numbers leave room for levels between.
+/// How strongly a workload is isolated from the host, weakest first. The numbers leave room for new levels.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 #[non_exhaustive]

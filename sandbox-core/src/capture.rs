@@ -1,4 +1,4 @@
-//! Collects output in bounded memory.
+//! Collects a command's output in bounded memory.
 
 use std::collections::VecDeque;
 
@@ -8,7 +8,8 @@ use crate::{ByteSize, Error, ErrorKind, Event, Output, Result};
 
 /// Reads `events` to their exit, keeping at most `cap` of each stream.
 pub(crate) async fn collect(mut events: impl Stream<Item = Result<Event>> + Unpin, cap: ByteSize) -> Result<Output> {
-    let (mut stdout, mut stderr) = (HeadAndTail::new(cap), HeadAndTail::new(cap));
+    let mut stdout = HeadAndTail::new(cap);
+    let mut stderr = HeadAndTail::new(cap);
     while let Some(event) = events.next().await {
         match event? {
             Event::Stdout(data) => stdout.push(&data),
@@ -29,9 +30,10 @@ pub(crate) async fn collect(mut events: impl Stream<Item = Result<Event>> + Unpi
             }
         }
     }
-    Err(crate::events::ended_early())
+    Err(crate::events::missing_exit_error())
 }
 
+/// Keeps the start and the end of a stream, and counts the bytes dropped between them.
 struct HeadAndTail {
     head: Vec<u8>,
     tail: VecDeque<u8>,
@@ -76,10 +78,13 @@ mod tests {
     fn the_result_does_not_depend_on_chunking() {
         let data: Vec<u8> = (0..=255).collect();
         for cap in [0_u8, 1, 7, 100, 255] {
-            let (head, tail) = (usize::from(cap / 2), usize::from(cap - cap / 2));
+            let head = usize::from(cap / 2);
+            let tail = usize::from(cap - cap / 2);
             for chunk in [1, 3, 64, 256] {
                 let mut capture = HeadAndTail::new(ByteSize::bytes(cap.into()));
-                data.chunks(chunk).for_each(|part| capture.push(part));
+                for part in data.chunks(chunk) {
+                    capture.push(part);
+                }
                 assert_eq!(capture.dropped, 256 - u64::from(cap));
                 assert_eq!(capture.into_bytes(), [&data[..head], &data[256 - tail..]].concat());
             }

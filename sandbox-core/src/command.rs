@@ -1,28 +1,33 @@
-//! What to run, and how.
+//! Describes a command, and turns it into a driver's request.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::time::Duration;
 
 use bytes::Bytes;
 
 use crate::driver::{ExecMode, ExecRequest, Stdin};
-use crate::shell::MAX_ARGUMENT;
+use crate::redact::{Redacted, VariableNames};
+use crate::shell::MAX_ARGUMENT_BYTES;
 use crate::{ByteSize, Capability, Error, ErrorKind, GuestPath, Result, Sandbox, Shell};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 const DEFAULT_OUTPUT_CAP: ByteSize = ByteSize::mib(8);
-/// Half of what Linux allows by default, which leaves room for the image's variables.
-const MAX_COMMAND: usize = 1 << 20;
+/// Half of Linux's default `ARG_MAX`, which leaves room for the image's variables.
+const MAX_COMMAND_BYTES: usize = 1 << 20;
+/// An allowance for the pointer and the terminator that each argument or variable costs in `execve`.
+pub(crate) const STRING_OVERHEAD_BYTES: usize = 10;
 
 /// A program with its arguments, or a shell line.
 ///
 /// ```
 /// # use sandkit_core::Command;
-/// # use std::time::Duration;
 /// let tests = Command::new("python3").args(["-m", "unittest"]).timeout(Duration::from_secs(60));
 /// let count = Command::shell("grep -c TEXT | tee count").stdin("some TEXT\n");
 /// ```
-#[derive(Debug, Clone)]
+///
+/// `Debug` shows the program's name and the variables' names, but no argument, shell line, value or input.
+#[derive(Clone)]
 pub struct Command {
     pub(crate) program: Program,
     pub(crate) args: Vec<Vec<u8>>,
@@ -36,10 +41,10 @@ pub struct Command {
     output_cap: Option<ByteSize>,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 pub(crate) enum Program {
     Named(Vec<u8>),
-    Line(Vec<u8>),
+    ShellLine(Vec<u8>),
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -49,18 +54,31 @@ enum Timeout {
     Never,
 }
 
+impl Timeout {
+    /// The time limit of a command that runs in `mode`.
+    fn resolve(self, mode: ExecMode) -> Result<Option<Duration>> {
+        match self {
+            Self::After(limit) if limit.is_zero() => Err(Error::invalid("a timeout of zero would let nothing run")
+                .with_fix("for no limit, say so: `no_timeout`, or `--timeout none`")),
+            Self::After(limit) => Ok(Some(limit)),
+            Self::Default if mode != ExecMode::Start => Ok(Some(DEFAULT_TIMEOUT)),
+            Self::Default | Self::Never => Ok(None),
+        }
+    }
+}
+
 impl Command {
     /// Runs `program` with no shell. A name without a slash is looked up in the command's `PATH`.
     pub fn new(program: impl AsRef<[u8]>) -> Self {
-        Self::of(Program::Named(program.as_ref().to_vec()))
+        Self::with_program(Program::Named(program.as_ref().to_vec()))
     }
 
     /// Runs `line` in the sandbox's shell. Any [`arg`](Self::arg) becomes `$1`, `$2` and so on.
     pub fn shell(line: impl AsRef<[u8]>) -> Self {
-        Self::of(Program::Line(line.as_ref().to_vec()))
+        Self::with_program(Program::ShellLine(line.as_ref().to_vec()))
     }
 
-    fn of(program: Program) -> Self {
+    fn with_program(program: Program) -> Self {
         Self {
             program,
             args: Vec::new(),
@@ -95,14 +113,14 @@ impl Command {
         self
     }
 
-    /// Runs in `folder`. A relative one starts at the work folder.
+    /// Runs the command in `folder`. A relative path starts at the work folder.
     #[must_use]
     pub fn cwd(mut self, folder: impl Into<GuestPath>) -> Self {
         self.cwd = Some(folder.into());
         self
     }
 
-    /// Sets a variable, over the sandbox's and the image's.
+    /// Sets an environment variable, which overrides the sandbox's and the image's.
     #[must_use]
     pub fn env(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
         self.env.insert(name.into(), value.into());
@@ -130,7 +148,7 @@ impl Command {
         self
     }
 
-    /// Kills the command's whole tree after `limit`. The default is 10 minutes, and none for
+    /// Kills the command's whole process tree after `limit`. The default is 10 minutes, and none for
     /// [`Sandbox::start`].
     #[must_use]
     pub fn timeout(mut self, limit: Duration) -> Self {
@@ -160,13 +178,13 @@ impl Command {
         self
     }
 
-    pub(crate) fn cap(&self) -> ByteSize {
+    pub(crate) fn effective_output_cap(&self) -> ByteSize {
         self.output_cap.unwrap_or(DEFAULT_OUTPUT_CAP)
     }
 
     /// Checks every option against `sandbox`, and resolves the defaults.
     pub(crate) fn into_request(self, sandbox: &Sandbox, mode: ExecMode) -> Result<ExecRequest> {
-        // No `..`: a new option does not compile until it is handled here.
+        // This pattern has no `..`, so a new option does not compile until it is handled here.
         let Self {
             program,
             args,
@@ -186,43 +204,36 @@ impl Command {
         if !matches!(stdin, Stdin::Closed) {
             capabilities.require(Capability::Stdin, "`stdin`")?;
         }
-        let collected = mode == ExecMode::Collect;
-        if collected && matches!(stdin, Stdin::Open) {
+        let collects_output = mode == ExecMode::Collect;
+        if collects_output && matches!(stdin, Stdin::Open) {
             return Err(
                 Error::invalid("`exec` gives no handle through which to write to `open_stdin`")
                     .with_fix("supply the input with `stdin`, or use `start`"),
             );
         }
-        if !collected && output_cap.is_some() {
+        if !collects_output && output_cap.is_some() {
             return Err(Error::invalid("streamed output has no `output_cap`").with_fix("leave it out, or use `exec`"));
         }
-        let timeout = match timeout {
-            Timeout::After(limit) if limit.is_zero() => {
-                return Err(Error::invalid("a timeout of zero would let nothing run")
-                    .with_fix("for no limit, say so: `no_timeout`, or `--timeout none`"));
-            }
-            Timeout::After(limit) => Some(limit),
-            Timeout::Default if mode != ExecMode::Start => Some(DEFAULT_TIMEOUT),
-            Timeout::Default | Timeout::Never => None,
-        };
-        let (argv, line) = match (program, shell) {
+        let timeout = timeout.resolve(mode)?;
+        let (argv, shell_line) = match (program, shell) {
             (Program::Named(_), Some(_)) => {
                 return Err(Error::invalid("`with_shell` applies only to `Command::shell`"));
             }
             (Program::Named(name), None) => ([vec![name], args].concat(), None),
-            (Program::Line(line), shell) => {
-                let shell = shell.as_ref().unwrap_or(&sandbox.defaults().shell);
+            (Program::ShellLine(line), shell) => {
+                let shell = shell.as_ref().unwrap_or(&sandbox.initial_info().shell);
                 shell.validate()?;
-                let line = with_parameters(line, &args);
-                (shell.run(&line), Some(line))
+                let line = with_positional_parameters(line, &args);
+                (shell.argv_for_line(&line), Some(line))
             }
         };
         validate_env(&env)?;
         validate_argv(&argv, &env)?;
-        let mut request = ExecRequest::new(argv, sandbox.resolve(cwd.unwrap_or_else(|| sandbox.workdir().clone()))?);
-        request.shell_line = line;
+        let cwd = sandbox.resolve(cwd.unwrap_or_else(|| sandbox.workdir().clone()))?;
+        let mut request = ExecRequest::new(argv, cwd);
+        request.shell_line = shell_line;
         request.env = env;
-        request.user = sandbox.other_user(user)?;
+        request.user = sandbox.user_override(user)?;
         request.stdin = stdin;
         request.timeout = timeout;
         request.terminal = terminal;
@@ -231,8 +242,29 @@ impl Command {
     }
 }
 
-/// `line`, preceded on the same line (so that line numbers hold) by its positional parameters.
-pub(crate) fn with_parameters(line: Vec<u8>, args: &[Vec<u8>]) -> Vec<u8> {
+impl fmt::Debug for Command {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("Command");
+        match &self.program {
+            Program::Named(name) => fields.field("program", &String::from_utf8_lossy(name)),
+            Program::ShellLine(line) => fields.field("shell_line", &Redacted::new(line)),
+        };
+        fields
+            .field("args", &self.args.iter().map(Redacted::new).collect::<Vec<_>>())
+            .field("shell", &self.shell)
+            .field("cwd", &self.cwd)
+            .field("env", &VariableNames(&self.env))
+            .field("user", &self.user)
+            .field("stdin", &self.stdin)
+            .field("timeout", &self.timeout)
+            .field("terminal", &self.terminal)
+            .field("output_cap", &self.output_cap)
+            .finish()
+    }
+}
+
+/// Prefixes `line` with a `set --` of `args`. No newline is added, so the shell's line numbers stay right.
+pub(crate) fn with_positional_parameters(line: Vec<u8>, args: &[Vec<u8>]) -> Vec<u8> {
     if args.is_empty() {
         return line;
     }
@@ -246,15 +278,14 @@ fn validate_argv(argv: &[Vec<u8>], env: &BTreeMap<String, String>) -> Result<()>
             Error::invalid("a command cannot hold a NUL byte").with_fix("pass binary data through stdin or a file")
         );
     }
-    if argv.iter().any(|arg| arg.len() > MAX_ARGUMENT) {
+    if argv.iter().any(|arg| arg.len() > MAX_ARGUMENT_BYTES) {
         return Err(too_long("one argument", "128KiB"));
     }
-    // Each string also costs the kernel a pointer and a terminator.
     let lengths = argv
         .iter()
         .map(Vec::len)
         .chain(env.iter().map(|(name, value)| name.len() + value.len()));
-    if lengths.map(|length| length + 10).sum::<usize>() > MAX_COMMAND {
+    if lengths.map(|length| length + STRING_OVERHEAD_BYTES).sum::<usize>() > MAX_COMMAND_BYTES {
         return Err(too_long("the command with its variables", "1MiB"));
     }
     Ok(())
@@ -266,7 +297,7 @@ pub(crate) fn validate_env(env: &BTreeMap<String, String>) -> Result<()> {
             return Err(Error::invalid(format!("{name:?} is not a valid variable"))
                 .with_fix("a name is not empty and holds no `=`; neither it nor its value holds a NUL byte"));
         }
-        if name.len() + value.len() >= MAX_ARGUMENT {
+        if name.len() + value.len() >= MAX_ARGUMENT_BYTES {
             return Err(too_long(&format!("the variable {name}"), "128KiB"));
         }
     }
@@ -282,9 +313,9 @@ fn too_long(what: &str, limit: &str) -> Error {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct TerminalSize {
-    /// Its width.
+    /// The width.
     pub columns: u16,
-    /// Its height.
+    /// The height.
     pub rows: u16,
 }
 

@@ -7,7 +7,7 @@ use crate::GuestPath;
 /// The result of any sandkit call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// What went wrong, for a program to act on.
+/// What went wrong, for a program to match on.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
@@ -19,7 +19,7 @@ pub enum ErrorKind {
     Unavailable,
     /// The image does not exist.
     ImageNotFound,
-    /// The image exists but cannot be used: it is cut short, corrupt or of an unknown form.
+    /// The image exists but cannot be used: it is truncated, corrupt or in an unknown format.
     InvalidImage,
     /// The saved files were made on another image.
     ImageMismatch,
@@ -36,7 +36,7 @@ pub enum ErrorKind {
     /// The sandbox, or a service that the call needs, does not answer. [`Error::is_retry_safe`] says whether the
     /// call is known to have had no effect.
     Unreachable,
-    /// The sandbox lives, but the call was cut and may or may not have taken effect.
+    /// The sandbox is alive, but the call was interrupted and may or may not have taken effect.
     OutcomeUnknown,
     /// The other side broke the protocol.
     Protocol,
@@ -66,15 +66,15 @@ pub enum ErrorKind {
     QuotaExceeded,
     /// No machine of a cluster took the sandbox.
     Unschedulable,
-    /// A service asks for fewer calls or fewer sandboxes, and went on asking when it was tried again.
+    /// A service's rate limit refused the call, and refused its retries too.
     RateLimited,
-    /// Some of a command's output was lost on its way. The command may still run.
+    /// Some of a command's output was lost in transit. The command may still be running.
     OutputLost,
     /// Another writer has the workspace.
     InUse,
     /// The host's files have changed where a workspace's have, and nothing was written.
     Conflict,
-    /// A stated limit on a size or a count was passed.
+    /// A documented limit on a size or a count was exceeded.
     LimitExceeded,
     /// Anything else. A later release may give the same fault a kind of its own.
     Other,
@@ -84,15 +84,15 @@ pub enum ErrorKind {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum EndCause {
-    /// A client or an operator ended it.
+    /// A client or an operator ended the sandbox.
     TornDown,
-    /// Its owner ended, or let its lease run out.
+    /// The sandbox's owner exited, or stopped renewing its lease.
     OwnerGone,
-    /// Its lifetime ran out.
+    /// The sandbox's lifetime ran out.
     Expired,
-    /// It died whole at its memory limit.
+    /// The whole sandbox was killed at its memory limit.
     OutOfMemory,
-    /// Its cluster took its machine or its resources back.
+    /// The cluster evicted the sandbox, or took its node away.
     Evicted,
 }
 
@@ -143,7 +143,7 @@ struct Details {
 }
 
 impl Error {
-    /// An error whose `message` names the cause. Only `Unreachable` starts as safe to retry.
+    /// Makes an error whose `message` names the cause. Only `Unreachable` is safe to retry by default.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         Self(Box::new(Details {
             kind,
@@ -167,7 +167,7 @@ impl Error {
         Self::new(ErrorKind::InvalidInput, message)
     }
 
-    /// Says what the user can do about it.
+    /// Sets the fix: what the user can do about the error.
     #[must_use]
     pub fn with_fix(mut self, fix: impl Into<String>) -> Self {
         self.0.fix = Some(fix.into());
@@ -202,11 +202,22 @@ impl Error {
         self
     }
 
-    /// The outermost call is the one that the user made, so it names the operation.
+    /// Names the backend and the operation. The innermost caller knows the backend, so the first name stays. The
+    /// outermost call is the one that the user made, so the last operation stays.
     pub(crate) fn during(mut self, backend: &str, operation: &'static str) -> Self {
         self.0.backend.get_or_insert_with(|| backend.to_owned());
         self.0.operation = Some(operation);
         self
+    }
+
+    /// The message for a log. The kinds whose messages quote a command's output get a fixed text, because output may
+    /// hold a secret.
+    pub(crate) fn log_text(&self) -> &str {
+        match self.kind() {
+            ErrorKind::HookFailed => "the `after_restore` hook failed",
+            ErrorKind::NotReady => "a readiness check failed",
+            _ => self.message(),
+        }
     }
 
     /// What went wrong.
@@ -234,7 +245,7 @@ impl Error {
         self.0.path.as_ref()
     }
 
-    /// What the user can do about it.
+    /// What the user can do about the error.
     pub fn fix(&self) -> Option<&str> {
         self.0.fix.as_deref()
     }
@@ -259,11 +270,14 @@ impl fmt::Display for Error {
             write!(f, "{path}: ")?;
         }
         f.write_str(self.message())?;
-        self.fix().map_or(Ok(()), |fix| write!(f, "\n  fix: {fix}"))
+        if let Some(fix) = self.fix() {
+            write!(f, "\n  fix: {fix}")?;
+        }
+        Ok(())
     }
 }
 
-/// Readable, because `main` prints it when it returns an error.
+/// Shows the kind and the `Display` form, because `main` prints `Debug` when it returns an error.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:?}: {self}", self.kind())

@@ -3,12 +3,13 @@
 use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use std::time::Instant;
 
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream};
 
 use crate::driver::ExecRequest;
-use crate::{Error, ErrorKind, Exit, GuestPath, NotStarted, Outcome, Result, Sandbox, Streamed};
+use crate::{Error, ErrorKind, Exit, GuestPath, NotStarted, Outcome, ProcessId, Result, Sandbox, SandboxId, Streamed};
 
 /// One step in a command's output.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -18,7 +19,7 @@ pub enum Event {
     Stdout(Bytes),
     /// Bytes on standard error.
     Stderr(Bytes),
-    /// This many bytes left the process's log before this reader reached them.
+    /// This many bytes were dropped from the process's log before this reader reached them.
     Skipped(u64),
     /// The main process ended. Always the last event.
     Exit(Exit),
@@ -42,7 +43,7 @@ impl Events {
         }
     }
 
-    /// The next event, or `None` after the last.
+    /// Waits for the next event. Returns `None` after the last.
     pub async fn next(&mut self) -> Option<Result<Event>> {
         StreamExt::next(self).await
     }
@@ -52,8 +53,8 @@ impl Events {
         crate::capture::collect(self, cap).await
     }
 
-    /// How many bytes of both streams lie before the next event: where
-    /// [`Process::output_from`](crate::Process::output_from) would resume.
+    /// The number of bytes, of stdout and stderr together, before the next event. Give it to
+    /// [`Process::output_from`](crate::Process::output_from) to resume there.
     pub fn offset(&self) -> u64 {
         self.offset
     }
@@ -66,7 +67,7 @@ impl Stream for Events {
         let Some(source) = &mut self.source else {
             return Poll::Ready(None);
         };
-        let event = ready!(source.poll_next_unpin(cx)).unwrap_or_else(|| Err(ended_early()));
+        let event = ready!(source.poll_next_unpin(cx)).unwrap_or_else(|| Err(missing_exit_error()));
         match &event {
             Ok(Event::Stdout(data) | Event::Stderr(data)) => {
                 self.offset = self.offset.saturating_add(data.len() as u64)
@@ -88,22 +89,40 @@ impl fmt::Debug for Events {
     }
 }
 
-pub(crate) fn ended_early() -> Error {
+pub(crate) fn missing_exit_error() -> Error {
     Error::new(
         ErrorKind::OutcomeUnknown,
         "the command's output ended before it reported an exit",
     )
 }
 
-/// Words the reason that a command did not start, so that every backend says the same.
-pub(crate) struct StartExplainer {
+/// Logs how the command behind `events` ends.
+pub(crate) fn log_outcome(
+    events: Streamed<Event>,
+    sandbox: SandboxId,
+    process: ProcessId,
+    started: Instant,
+) -> Streamed<Event> {
+    Box::pin(events.inspect(move |event| match event {
+        Ok(Event::Exit(exit)) => {
+            tracing::debug!(%sandbox, process = ?process.as_str(), elapsed = ?started.elapsed(), "command ended: {}", exit.outcome);
+        }
+        Err(error) => {
+            tracing::debug!(%sandbox, process = ?process.as_str(), kind = ?error.kind(), "lost the command's output");
+        }
+        Ok(_) => {}
+    }))
+}
+
+/// Writes the reason that a command did not start, so that the wording is the same on every backend.
+pub(crate) struct StartFailureExplainer {
     program: GuestPath,
     is_shell: bool,
     cwd: GuestPath,
     user: String,
 }
 
-impl StartExplainer {
+impl StartFailureExplainer {
     pub(crate) fn new(request: &ExecRequest) -> Self {
         Self {
             program: request.argv.first().map_or(&[][..], Vec::as_slice).into(),
@@ -113,7 +132,11 @@ impl StartExplainer {
         }
     }
 
-    /// Puts the reason on stderr, ahead of an exit that says "not started".
+    pub(crate) fn program(&self) -> &GuestPath {
+        &self.program
+    }
+
+    /// Inserts the reason as stderr, ahead of an exit whose outcome is [`Outcome::NotStarted`].
     pub(crate) fn wrap(self, events: Streamed<Event>) -> Streamed<Event> {
         Box::pin(events.flat_map(move |event| {
             let explanation = match &event {

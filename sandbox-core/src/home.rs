@@ -1,4 +1,4 @@
-//! Where sandkit keeps things on the host.
+//! The folders on the host in which sandkit keeps its state and its caches.
 
 use std::path::{Path, PathBuf};
 
@@ -14,12 +14,12 @@ pub struct Home {
 impl Home {
     /// Reads the environment. Nothing is created.
     pub fn from_env() -> Result<Self> {
-        if let Some(home) = variable("SANDKIT_HOME") {
+        if let Some(home) = path_from_env("SANDKIT_HOME") {
             return Self::at(home);
         }
-        let folder = |xdg: &str, usual: &str| {
-            let base = variable(xdg).filter(|path| path.is_absolute());
-            base.or_else(|| Some(std::env::home_dir()?.join(usual)))
+        let folder = |xdg_variable: &str, default_in_home: &str| {
+            let base = path_from_env(xdg_variable).filter(|path| path.is_absolute());
+            base.or_else(|| Some(std::env::home_dir()?.join(default_in_home)))
                 .map(|base| base.join("sandkit"))
                 .ok_or_else(|| {
                     Error::new(ErrorKind::Unavailable, "this user has no home folder")
@@ -52,24 +52,25 @@ impl Home {
         self.state.join(name)
     }
 
-    /// Creates, private to this user, and returns the folder `name` for live state. Blocks.
+    /// Creates and returns the folder `name` for live state, private to this user. Blocks.
     pub fn state_folder(&self, name: &str) -> Result<PathBuf> {
-        private_folder(self.state.join(name))
+        create_private_folder(self.state.join(name))
     }
 
-    /// The same, for what can be made again.
+    /// Like [`state_folder`](Self::state_folder), but for files that can be made again. Blocks.
     pub fn cache_folder(&self, name: &str) -> Result<PathBuf> {
-        private_folder(self.cache.join(name))
+        create_private_folder(self.cache.join(name))
     }
 }
 
-fn variable(name: &str) -> Option<PathBuf> {
+fn path_from_env(name: &str) -> Option<PathBuf> {
     std::env::var_os(name)
         .filter(|value| !value.is_empty())
         .map(PathBuf::from)
 }
 
-pub(crate) fn private_folder(path: PathBuf) -> Result<PathBuf> {
+/// Creates `path` and its parents with the mode 700, and returns `path`. Blocks.
+pub(crate) fn create_private_folder(path: PathBuf) -> Result<PathBuf> {
     let mut builder = std::fs::DirBuilder::new();
     #[cfg(unix)]
     std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
@@ -77,22 +78,24 @@ pub(crate) fn private_folder(path: PathBuf) -> Result<PathBuf> {
         Error::io(format!("cannot create {}", path.display()), cause)
             .with_fix("set SANDKIT_HOME to a folder that this user can write")
     })?;
-    // Its parent's setgid bit would pass on to every folder that a sandbox makes.
     #[cfg(unix)]
-    {
-        use std::os::unix::fs::PermissionsExt;
-        const SETGID: u32 = 0o2000;
-        if let Some(mode) = path
-            .metadata()
-            .ok()
-            .map(|found| found.permissions().mode())
-            .filter(|mode| mode & SETGID != 0)
-        {
-            std::fs::set_permissions(&path, std::fs::Permissions::from_mode(mode & !SETGID))
-                .map_err(|cause| Error::io(format!("cannot clear the setgid bit of {}", path.display()), cause))?;
-        }
-    }
+    clear_setgid_bit(&path)?;
     Ok(path)
+}
+
+/// A new folder inherits its parent's setgid bit, and would pass it on to every folder that a sandbox makes.
+#[cfg(unix)]
+fn clear_setgid_bit(folder: &Path) -> Result<()> {
+    use std::os::unix::fs::PermissionsExt;
+    const SETGID: u32 = 0o2000;
+
+    let Ok(metadata) = folder.metadata() else { return Ok(()) };
+    let mode = metadata.permissions().mode();
+    if mode & SETGID == 0 {
+        return Ok(());
+    }
+    std::fs::set_permissions(folder, std::fs::Permissions::from_mode(mode & !SETGID))
+        .map_err(|cause| Error::io(format!("cannot clear the setgid bit of {}", folder.display()), cause))
 }
 
 #[cfg(all(test, unix))]

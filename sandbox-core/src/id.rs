@@ -1,10 +1,12 @@
-//! Names for sandboxes and processes.
+//! Ids for sandboxes and processes.
 
 use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
+
+const MAX_LOCAL_ID_BYTES: usize = 128;
 
 /// A sandbox's id, `BACKEND-LOCAL`. It holds no colon and no credential, and is safe to store.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -14,20 +16,23 @@ pub struct SandboxId(String);
 impl SandboxId {
     /// The id of the sandbox that `backend` knows as `local` (letters, digits, `-` and `_`, not starting with `snap-`).
     pub fn new(backend: &str, local: &str) -> Result<Self> {
-        if local.starts_with(crate::snapshot::MARK) {
+        if local.starts_with(crate::snapshot::LOCAL_ID_PREFIX) {
             return Err(Error::invalid(format!(
                 "`{backend}-{local}` names a snapshot, and not a sandbox"
             )));
         }
-        Self::of_either(backend, local)
+        Self::from_parts(backend, local)
     }
 
-    /// A snapshot's id has the same form.
-    pub(crate) fn of_either(backend: &str, local: &str) -> Result<Self> {
+    /// Validates the form that the ids of sandboxes and of snapshots share.
+    pub(crate) fn from_parts(backend: &str, local: &str) -> Result<Self> {
         let id = format!("{backend}-{local}");
-        let allowed = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '_';
-        if !is_backend_name(backend) || !(1..=128).contains(&local.len()) || !local.chars().all(allowed) {
-            return Err(malformed(&id));
+        let is_allowed = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '_';
+        if !is_backend_name(backend)
+            || !(1..=MAX_LOCAL_ID_BYTES).contains(&local.len())
+            || !local.chars().all(is_allowed)
+        {
+            return Err(malformed_id_error(&id));
         }
         Ok(Self(id))
     }
@@ -60,11 +65,20 @@ pub(crate) fn is_backend_name(name: &str) -> bool {
             .all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '_')
 }
 
+/// Sixteen random hexadecimal digits.
 pub(crate) fn random_name() -> Result<String> {
-    crate::internal::random::<8>().map(hex::encode)
+    random::<8>().map(hex::encode)
 }
 
-fn malformed(text: &str) -> Error {
+/// Bytes from the operating system's secure random generator.
+pub fn random<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes)
+        .map_err(|cause| Error::new(ErrorKind::Other, format!("the system gave no random bytes: {cause}")))?;
+    Ok(bytes)
+}
+
+fn malformed_id_error(text: &str) -> Error {
     Error::invalid(format!("`{text}` is not a sandbox id"))
         .with_fix("an id looks like bubblewrap-0123456789abcdef; `sandkit ls` lists them")
 }
@@ -73,7 +87,7 @@ impl FromStr for SandboxId {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let (backend, local) = text.split_once('-').ok_or_else(|| malformed(text))?;
+        let (backend, local) = text.split_once('-').ok_or_else(|| malformed_id_error(text))?;
         Self::new(backend, local)
     }
 }
@@ -124,7 +138,6 @@ impl fmt::Display for ProcessId {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::ErrorKind;
 
     #[test]
     fn an_id_names_its_backend() {

@@ -1,4 +1,4 @@
-//! Getting images ready, and what a backend keeps of them.
+//! The images that a backend has stored, and the progress of a pull.
 
 use std::fmt;
 use std::sync::Arc;
@@ -9,11 +9,11 @@ use crate::ByteSize;
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ImageInfo {
-    /// The backend that holds it.
+    /// The backend that holds the image.
     pub backend: String,
-    /// The reference or path that it came from.
+    /// The reference or path that the image came from.
     pub name: String,
-    /// The size of its files.
+    /// The size of the image's files.
     pub size: ByteSize,
 }
 
@@ -43,11 +43,11 @@ impl PruneReport {
     }
 }
 
-/// News of a slow step, such as pulling or unpacking an image.
+/// The progress of a slow step, such as pulling or unpacking an image.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Progress {
-    /// What is being done, in words. It stays the same throughout a step.
+    /// The step, in words. The text stays the same throughout a step.
     pub step: String,
     /// Bytes so far.
     pub done: u64,
@@ -55,7 +55,7 @@ pub struct Progress {
     pub total: Option<u64>,
 }
 
-/// Where a backend sends its [`Progress`]. The default discards it.
+/// The listener to which a backend sends its [`Progress`]. The default discards all reports.
 #[derive(Clone, Default)]
 pub struct Reporter(Option<Arc<Listener>>);
 

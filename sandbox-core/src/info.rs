@@ -1,20 +1,22 @@
-//! What is in force in a sandbox.
+//! A sandbox's settings and state.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::time::SystemTime;
 
+use crate::redact::{Redacted, VariableNames};
 use crate::{GuestPath, Limits, Mount, Network, SandboxId, Secret, Shell, Spec};
 
-/// A sandbox as it really is, with every default resolved.
-#[derive(Debug, Clone)]
+/// A sandbox's actual settings and state, with every default resolved. `Debug` hides the variables' values.
+#[derive(Clone)]
 #[non_exhaustive]
 pub struct SandboxInfo {
-    /// Its id.
+    /// The sandbox's id.
     pub id: SandboxId,
-    /// The image that it runs. A path is absolute.
+    /// The image's reference, or its absolute path on the host.
     pub image: String,
-    /// Tells that image from any other, whatever its name, and is the same on every backend that
-    /// has [`LayerArchives`](crate::Capability::LayerArchives). Otherwise it may be empty.
+    /// Identifies the image's content, whatever its name. The id is the same on every backend that has
+    /// [`LayerArchives`](crate::Capability::LayerArchives), and may be empty on the others.
     pub image_id: String,
     /// The spec's variables, without the image's.
     pub env: BTreeMap<String, String>,
@@ -24,36 +26,36 @@ pub struct SandboxInfo {
     pub workdir: GuestPath,
     /// The shell for command lines.
     pub shell: Shell,
-    /// Its labels.
+    /// The sandbox's labels.
     pub labels: BTreeMap<String, String>,
-    /// Its mounts.
+    /// The mounted host folders and files.
     pub mounts: Vec<Mount>,
-    /// What its clones run first.
+    /// The shell line that each restored copy runs first: see [`Spec::after_restore`].
     pub after_restore: Option<String>,
-    /// The limits that its spec set, which its copies inherit.
+    /// The limits that the spec set, which forks and restores inherit.
     pub limits: Limits,
-    /// The backend's own, which are in force where the spec set none.
+    /// The backend's own limits, which apply where the spec set none.
     pub default_limits: Limits,
-    /// What it may contact.
+    /// What the sandbox may contact.
     pub network: Network,
-    /// Its secrets, without their values.
+    /// The sandbox's secrets, without their values.
     pub secrets: Vec<Secret>,
     /// Whether setuid programs can gain privileges.
     pub privilege_escalation: bool,
-    /// Whether it outlives its owner.
+    /// Whether the sandbox outlives its owner.
     pub detached: bool,
-    /// Whether it is paused.
+    /// Whether the sandbox is paused.
     pub paused: bool,
-    /// When it started.
+    /// When the sandbox started.
     pub created_at: SystemTime,
-    /// When its lifetime ends.
+    /// When the sandbox's lifetime ends.
     pub expires_at: SystemTime,
-    /// Facts for people that only its backend has, such as its pod.
+    /// Backend-specific facts for people to read, such as the name of the pod.
     pub details: BTreeMap<String, String>,
 }
 
 impl SandboxInfo {
-    /// A sandbox that starts now as `spec` asks. The backend then fills in what the image decides.
+    /// Describes a sandbox that starts now as `spec` asks. The backend then fills in the fields that the image decides.
     pub fn new(id: SandboxId, spec: &Spec) -> Self {
         let now = SystemTime::now();
         Self {
@@ -78,5 +80,32 @@ impl SandboxInfo {
             expires_at: now.checked_add(spec.get_lifetime()).unwrap_or(now),
             details: BTreeMap::new(),
         }
+    }
+}
+
+impl fmt::Debug for SandboxInfo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SandboxInfo")
+            .field("id", &self.id)
+            .field("image", &self.image)
+            .field("image_id", &self.image_id)
+            .field("env", &VariableNames(&self.env))
+            .field("user", &self.user)
+            .field("workdir", &self.workdir)
+            .field("shell", &self.shell)
+            .field("labels", &self.labels)
+            .field("mounts", &self.mounts)
+            .field("after_restore", &self.after_restore.as_ref().map(Redacted::new))
+            .field("limits", &self.limits)
+            .field("default_limits", &self.default_limits)
+            .field("network", &self.network)
+            .field("secrets", &self.secrets)
+            .field("privilege_escalation", &self.privilege_escalation)
+            .field("detached", &self.detached)
+            .field("paused", &self.paused)
+            .field("created_at", &self.created_at)
+            .field("expires_at", &self.expires_at)
+            .field("details", &self.details)
+            .finish()
     }
 }

@@ -1,25 +1,99 @@
-//! The sandkit contract: what a sandbox is asked to do, and what comes back.
+//! The sandkit contract: the handles that a program calls, and the traits that a backend implements.
 //!
-//! Programs use the handles ([`Backend`], [`Sandbox`], [`Files`], [`Process`], [`Session`]),
-//! usually through the `sandkit` crate. Backends implement the traits in [`driver`].
+//! Most programs depend on the `sandkit` crate, which re-exports this one and adds the built-in backends. The same
+//! call gives the same result on every backend, or is refused as [`ErrorKind::Unsupported`] with the option's name.
+//! Calls need a Tokio runtime with I/O and time enabled.
+//!
+//! # Running a command
+//!
+//! A [`Backend`] spawns a [`Sandbox`] from a [`Spec`], and the sandbox runs [`Command`]s.
+//!
+//! ```no_run
+//! use sandkit_core::{Backend, ByteSize, Command, Result, Spec};
+//!
+//! async fn run_script(backend: &Backend) -> Result<()> {
+//!     let sandbox = backend.spawn(Spec::image("python:3.12").memory(ByteSize::gib(1))).await?;
+//!     sandbox.files().write("main.py", "print(6 * 7)").await?;
+//!     let output = sandbox.exec(Command::new("python3").arg("main.py")).await?;
+//!     println!("{}: {}", output.outcome, output.stdout_text());
+//!     sandbox.teardown().await
+//! }
+//! ```
+//!
+//! # Which call to use
+//!
+//! | To | Use |
+//! |---|---|
+//! | Run a command and collect its output | [`Sandbox::exec`] |
+//! | Read the output as it comes | [`Sandbox::stream`] |
+//! | Run a server, and reach it | [`Sandbox::start`], [`Process::wait_ready`], [`Sandbox::expose`] |
+//! | Keep a shell's folder and variables between commands | [`Sandbox::session`] |
+//! | Read, write and copy files | [`Sandbox::files`] |
+//! | Let the sandbox contact chosen hosts | [`Spec::allow`], [`Spec::secret`] |
+//! | Save, copy or move a sandbox | [`Sandbox::snapshot`], [`Sandbox::fork`], [`Sandbox::export`], [`Sandbox::migrate`] |
+//! | Keep a sandbox after this process ends | [`Spec::detached`], [`Backend::connect`] |
+//! | Have sandboxes ready in advance | [`Backend::pool`] |
+//! | Limit a tenant, or keep an audit log | [`Backend::with_quota`], [`Backend::with_records`] |
+//!
+//! # Failures
+//!
+//! A command that fails is not an error: its [`Outcome`] says how it ended. An [`Error`] means that sandkit or the
+//! sandbox failed. Match on [`Error::kind`], ask [`Error::is_retry_safe`] before repeating a call, and show people the
+//! error's `Display` form, which includes the fix. The wording of a message may change in any release.
+//!
+//! Besides the kinds that its own documentation names, any call on a sandbox can fail as:
+//!
+//! - [`Gone`](ErrorKind::Gone), once the sandbox has ended;
+//! - [`Paused`](ErrorKind::Paused), for a command or a file call while the sandbox is paused;
+//! - [`Unreachable`](ErrorKind::Unreachable) or [`OutcomeUnknown`](ErrorKind::OutcomeUnknown), when the connection fails;
+//! - [`Unsupported`](ErrorKind::Unsupported), when the backend lacks a [`Capability`] that the call needs.
+//!
+//! # Cancellation and clean-up
+//!
+//! Dropping a call's future cancels the call: a spawn leaves nothing behind, and `exec` kills the command's process
+//! tree. The process that spawns a sandbox is its *owner*. Unless the sandbox is detached, it ends when the owner drops
+//! its last handle or dies. [`Sandbox::teardown`] ends it at once, and reports any failure.
+//!
+//! # Logging
+//!
+//! sandkit logs through `tracing`: each spawn, command, snapshot and teardown at `debug`, and each failure that no
+//! caller receives at `warn`. Logs hold no secrets, variables' values, input or commands' arguments.
+//!
+//! # Writing a backend
+//!
+//! Implement the traits in [`driver`], and add the backend to a [`Registry`].
+
+// How a call flows: a handle (`backend`, `sandbox`, `process`, `session`, `files`) validates the call, checks the
+// capabilities and resolves the defaults. It then passes a request to a trait in `driver`. `quota` and `record` are
+// drivers that wrap other drivers. `registry` opens a backend, and `candidates` holds the drivers that `auto` may pick.
+//
+// Saved states: `snapshot`, `fork`, `export` and `migrate` save one, `archive` is the file format, and `restore` starts
+// a sandbox from one. The other modules hold the value types, and the methods of `Sandbox` that concern them.
+
+#![deny(unsafe_code)]
 
 mod archive;
 mod backend;
+mod candidates;
 mod capability;
 mod capture;
-mod choice;
 mod command;
-mod copies;
+mod diff;
 pub mod driver;
 mod error;
 mod events;
+mod export;
 mod files;
+mod fork;
+mod guards;
 mod home;
 mod id;
 mod images;
 mod info;
 #[doc(hidden)]
 pub mod internal;
+mod listing;
+mod migrate;
 mod network;
 mod outcome;
 mod path;
@@ -29,6 +103,7 @@ mod process;
 mod quota;
 mod readiness;
 pub mod record;
+mod redact;
 mod registry;
 mod restore;
 mod sandbox;
@@ -45,14 +120,17 @@ pub use backend::{Backend, Filter, GcReport};
 pub use bytes::Bytes;
 pub use capability::{Capabilities, Capability, Isolation};
 pub use command::{Command, TerminalSize};
-pub use copies::{Export, Fork, Forked, Migrated, Migration};
+pub use diff::{Difference, DifferenceKind};
 pub use driver::TreeItem;
 pub use error::{EndCause, Error, ErrorKind, Result};
 pub use events::{Event, Events};
+pub use export::Export;
 pub use files::{Entry, FileKind, Files, Metadata, Transfer, WatchEvent, WatchKind};
+pub use fork::{Fork, Forked};
 pub use id::{ProcessId, SandboxId};
 pub use images::{ImageInfo, Progress, PruneReport};
 pub use info::SandboxInfo;
+pub use migrate::{Migrated, Migration};
 pub use network::{Destination, Forward, Network};
 pub use outcome::{Exit, NotStarted, Outcome, Output};
 pub use path::GuestPath;
@@ -67,12 +145,10 @@ pub use sandbox::Sandbox;
 pub use secret::Secret;
 pub use session::Session;
 pub use shell::Shell;
-pub use snapshot::{Difference, DifferenceKind, SnapshotId, SnapshotInfo, SnapshotKind};
+pub use snapshot::{SnapshotId, SnapshotInfo, SnapshotKind};
 pub use spec::{Limits, Mount, Spec};
 pub use units::{ByteSize, parse_duration};
 pub use usage::{ProcessUsage, Usage};
 
 /// An owned stream of values that ends at its first error.
 pub type Streamed<T> = std::pin::Pin<Box<dyn futures_util::Stream<Item = Result<T>> + Send>>;
-
-use sandkit_support::lock;

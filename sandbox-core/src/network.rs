@@ -1,4 +1,4 @@
-//! What a sandbox may contact.
+//! The network policy, which says what a sandbox may contact, and ports forwarded out of a sandbox.
 
 use std::net::{IpAddr, SocketAddr};
 use std::{fmt, str::FromStr};
@@ -9,16 +9,18 @@ use crate::driver::{ForwardRequest, Forwarding, NetworkRequest};
 use crate::{Capabilities, Capability, Error, Result, Sandbox};
 
 const MAX_RULES: usize = 1000;
+const MAX_DNS_LABEL_BYTES: usize = 63;
 
 /// What a sandbox may contact, besides its own loopback.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Network {
-    /// Nothing.
+    /// No host at all.
     #[default]
     None,
-    /// Only these: a host, `*.DOMAIN` or an address, each with an optional `:PORT`, or a CIDR block.
+    /// Only what these rules match. A rule is a host, `*.DOMAIN` or an address, each with an optional `:PORT`, or a
+    /// CIDR block.
     Allow(Vec<String>),
     /// The public internet, and no private address.
     Public,
@@ -27,12 +29,17 @@ pub enum Network {
 }
 
 impl Network {
-    /// Only `rules`.
+    /// An allow-list of `rules`.
     pub fn allow(rules: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self::Allow(rules.into_iter().map(Into::into).collect())
     }
 
-    /// The rules of an allow-list, taken apart.
+    /// Parses the rules of an allow-list. Any other kind of network has none.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for a malformed rule, or for an allow-list with no rule or with
+    /// over 1000.
     pub fn destinations(&self) -> Result<Vec<Destination>> {
         match self {
             Self::Allow(rules) if !(1..=MAX_RULES).contains(&rules.len()) => {
@@ -85,7 +92,7 @@ impl FromStr for Network {
 pub struct Destination {
     /// A name in lower case, `*.DOMAIN`, an address or a CIDR block.
     pub host: String,
-    /// The one port, or else any.
+    /// The only port allowed, or `None` for any.
     pub port: Option<u16>,
 }
 
@@ -93,8 +100,8 @@ impl FromStr for Destination {
     type Err = Error;
 
     fn from_str(rule: &str) -> Result<Self> {
-        parse(&rule.trim().to_lowercase())
-            .filter(|found| found.port != Some(0))
+        parse_rule(&rule.trim().to_lowercase())
+            .filter(|destination| destination.port != Some(0))
             .ok_or_else(|| {
                 Error::invalid(format!("`{rule}` is not a rule for `allow`"))
                     .with_fix("write example.com, *.example.com, example.com:443, 192.0.2.1 or 192.0.2.0/24")
@@ -102,14 +109,17 @@ impl FromStr for Destination {
     }
 }
 
-fn parse(rule: &str) -> Option<Destination> {
-    if let Some((address, bits)) = rule.split_once('/') {
-        let widest = if address.parse::<IpAddr>().ok()?.is_ipv4() {
+fn parse_rule(rule: &str) -> Option<Destination> {
+    if let Some((address, prefix_length)) = rule.split_once('/') {
+        let max_prefix_length = if address.parse::<IpAddr>().ok()?.is_ipv4() {
             32
         } else {
             128
         };
-        return (bits.parse::<u8>().ok()? <= widest).then(|| Destination {
+        if prefix_length.parse::<u8>().ok()? > max_prefix_length {
+            return None;
+        }
+        return Some(Destination {
             host: rule.into(),
             port: None,
         });
@@ -126,23 +136,31 @@ fn parse(rule: &str) -> Option<Destination> {
             port: Some(address.port()),
         });
     }
+    parse_host_name_rule(rule)
+}
+
+fn parse_host_name_rule(rule: &str) -> Option<Destination> {
     let (host, port) = match rule.split_once(':') {
         Some((host, port)) => (host, Some(port.parse().ok()?)),
         None => (rule, None),
     };
     let host = host.strip_suffix('.').unwrap_or(host);
     let is_label = |label: &str| {
-        (1..=63).contains(&label.len()) && label.chars().all(|c| c.is_ascii_alphanumeric() || c == '-' || c == '_')
+        (1..=MAX_DNS_LABEL_BYTES).contains(&label.len())
+            && label.chars().all(|c| c.is_ascii_alphanumeric() || c == '-' || c == '_')
     };
     let labels = || host.strip_prefix("*.").unwrap_or(host).split('.');
     let is_mistyped_address = labels().next_back()?.chars().all(|c| c.is_ascii_digit());
-    (labels().all(is_label) && !is_mistyped_address).then(|| Destination {
+    if is_mistyped_address || !labels().all(is_label) {
+        return None;
+    }
+    Some(Destination {
         host: host.into(),
         port,
     })
 }
 
-/// A port inside a sandbox that leads to an outside address. Dropping it ends its connections.
+/// A port inside a sandbox that is forwarded to an outside address. Dropping this value closes the port's connections.
 #[derive(Debug)]
 #[must_use = "dropping it stops the forwarding"]
 pub struct Forward {
@@ -151,8 +169,8 @@ pub struct Forward {
 }
 
 impl Sandbox {
-    /// Has `port` on the sandbox's loopback lead to `target`, a `HOST:PORT` that its network allows,
-    /// for clients that know no proxy.
+    /// Forwards `port` on the sandbox's loopback to `target`, a `HOST:PORT` that the sandbox's network allows. This is
+    /// for programs that cannot use a proxy.
     pub async fn forward(&self, port: u16, target: &str) -> Result<Forward> {
         self.call("forward", async {
             self.capabilities().require(Capability::ProxiedEgress, "`forward`")?;
@@ -174,8 +192,8 @@ impl Sandbox {
         .await
     }
 
-    /// Replaces what the sandbox may contact, as to go offline after an install. With
-    /// [`ProxiedEgress`](Capability::ProxiedEgress), this ends the connections that are no longer allowed.
+    /// Replaces what the sandbox may contact, for example to go offline after an install. With
+    /// [`ProxiedEgress`](Capability::ProxiedEgress), this call closes the connections that are no longer allowed.
     pub async fn set_network(&self, network: Network) -> Result<()> {
         self.call("set_network", async {
             network.destinations()?;
@@ -186,6 +204,7 @@ impl Sandbox {
                 Capability::DirectNetwork,
             ];
             if !modes.into_iter().any(|mode| self.capabilities().supports(mode)) {
+                // Such a backend has only `Network::None`, so there is nothing to change. The sandbox must still be alive.
                 return self.info().await.map(drop);
             }
             self.driver().set_network(NetworkRequest::new(network)).await.map(drop)

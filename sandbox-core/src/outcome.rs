@@ -8,15 +8,15 @@ use crate::Signal;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Outcome {
-    /// It exited with this code.
+    /// The command exited with this code.
     Exited(i32),
-    /// This signal ended it.
+    /// This signal ended the command.
     Signalled(Signal),
-    /// Its timeout passed, and its whole tree was killed.
+    /// The command's timeout passed, and its whole process tree was killed.
     TimedOut,
-    /// The kernel killed it for passing the memory limit. Claimed only on the kernel's evidence.
+    /// The OOM killer ended the command at the memory limit. sandkit reports this only when the kernel confirms it.
     OutOfMemory,
-    /// It never ran. Its stderr has the reason in words.
+    /// The command never ran. Its stderr has the reason in words.
     NotStarted(NotStarted),
 }
 
@@ -37,7 +37,7 @@ pub enum NotStarted {
 }
 
 impl Outcome {
-    /// As JSON has it: `exited`, `signalled`, `timed_out`, `out_of_memory` or `not_started`.
+    /// The outcome's name in JSON: `exited`, `signalled`, `timed_out`, `out_of_memory` or `not_started`.
     pub fn name(self) -> &'static str {
         match self {
             Self::Exited(_) => "exited",
@@ -48,7 +48,7 @@ impl Outcome {
         }
     }
 
-    /// The signal that ended it, if one did.
+    /// The signal that ended the command, if one did.
     pub fn signal(self) -> Option<Signal> {
         if let Self::Signalled(signal) = self {
             Some(signal)
@@ -57,12 +57,12 @@ impl Outcome {
         }
     }
 
-    /// Whether it exited with code 0.
+    /// Whether the command exited with code 0.
     pub fn success(self) -> bool {
         self == Self::Exited(0)
     }
 
-    /// The exit code, if it exited.
+    /// The exit code, if the command exited.
     pub fn code(self) -> Option<i32> {
         match self {
             Self::Exited(code) => Some(code),
@@ -99,9 +99,9 @@ impl fmt::Display for NotStarted {
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Exit {
-    /// How it ended.
+    /// How the command ended.
     pub outcome: Outcome,
-    /// How long its main process ran.
+    /// How long the main process ran.
     pub duration: Duration,
 }
 
@@ -114,13 +114,14 @@ impl Exit {
 
 /// A finished command with its collected output.
 ///
-/// A stream that passed its cap holds its head directly followed by its tail, half the cap each.
+/// A stream that exceeded [`Command::output_cap`](crate::Command::output_cap) holds its start directly followed by its
+/// end, half the cap each.
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Output {
-    /// How it ended.
+    /// How the command ended.
     pub outcome: Outcome,
-    /// How long its main process ran.
+    /// How long the main process ran.
     pub duration: Duration,
     /// Standard output, byte for byte.
     pub stdout: Vec<u8>,
@@ -133,7 +134,7 @@ pub struct Output {
 }
 
 impl Output {
-    /// Whether it exited with code 0.
+    /// Whether the command exited with code 0.
     pub fn success(&self) -> bool {
         self.outcome.success()
     }

@@ -23,12 +23,12 @@ impl GuestPath {
         std::str::from_utf8(&self.0).ok()
     }
 
-    /// Whether it starts at the root.
+    /// Whether the path starts at the root.
     pub fn is_absolute(&self) -> bool {
         self.0.starts_with(b"/")
     }
 
-    /// `other` taken from this folder. An absolute `other` stands as it is.
+    /// Appends `other` to this path. An absolute `other` replaces the path.
     #[must_use]
     pub fn join(&self, other: impl Into<GuestPath>) -> Self {
         let other = other.into();
@@ -55,13 +55,18 @@ impl GuestPath {
         self.components().last().filter(|name| *name != b"..").map(Self::from)
     }
 
-    /// Whether it is `folder` or lies under it, going by the names alone.
+    /// Whether the path is `folder` or lies under it. Only the names are compared, and no link is followed.
     pub fn starts_with(&self, folder: &GuestPath) -> bool {
         let mut names = self.components();
         self.is_absolute() == folder.is_absolute() && folder.components().all(|name| names.next() == Some(name))
     }
 
-    /// The folder and the last name of a tidy, absolute path.
+    /// The path as an absolute one, without `.` and without repeated or trailing slashes. Any `..` stays.
+    pub(crate) fn normalized(&self) -> Self {
+        self.components().fold(Self::from("/"), |path, name| path.join(name))
+    }
+
+    /// The parent and the last name of a [normalized](Self::normalized) path.
     pub(crate) fn split_last(&self) -> (Self, Self) {
         let slash = self.0.iter().rposition(|byte| *byte == b'/').unwrap_or(0);
         (self.0[..slash.max(1)].into(), self.0[slash + 1..].into())
@@ -108,10 +113,10 @@ impl fmt::Display for GuestPath {
         for chunk in self.0.utf8_chunks() {
             for c in chunk.valid().chars() {
                 if c.is_control() {
-                    write!(f, "{}", c.escape_default())
+                    write!(f, "{}", c.escape_default())?;
                 } else {
-                    write!(f, "{c}")
-                }?;
+                    write!(f, "{c}")?;
+                }
             }
             write!(f, "{}", chunk.invalid().escape_ascii())?;
         }
@@ -139,13 +144,13 @@ impl<'de> Deserialize<'de> for GuestPath {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         #[derive(Deserialize)]
         #[serde(untagged, expecting = "expected a path")]
-        enum Form {
+        enum SerializedPath {
             Text(String),
             Bytes(Vec<u8>),
         }
-        Ok(match Form::deserialize(deserializer)? {
-            Form::Text(text) => text.into(),
-            Form::Bytes(bytes) => Self(bytes),
+        Ok(match SerializedPath::deserialize(deserializer)? {
+            SerializedPath::Text(text) => text.into(),
+            SerializedPath::Bytes(bytes) => Self(bytes),
         })
     }
 }

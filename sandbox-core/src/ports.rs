@@ -1,4 +1,4 @@
-//! Reaching a server inside a sandbox.
+//! Connections from the host to a server inside a sandbox.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::pin::{Pin, pin};
@@ -9,103 +9,124 @@ use std::{fmt, io};
 
 use bytes::Bytes;
 use futures_util::{TryStreamExt, future};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, DuplexStream, ReadBuf};
-use tokio::net::TcpListener;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, DuplexStream, ReadBuf, ReadHalf, WriteHalf};
+use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
 use crate::driver::DialRequest;
 use crate::{Capability, Error, ErrorKind, Result, Sandbox, Streamed};
 
-const BUFFER: usize = 256 * 1024;
-const COPY_BUFFER: usize = 128 * 1024;
-/// How long to wait when the host has no descriptor left for a connection.
-const ACCEPT_AGAIN_AFTER: Duration = Duration::from_millis(100);
+const STREAM_BUFFER_BYTES: usize = 256 * 1024;
+const COPY_BUFFER_BYTES: usize = 128 * 1024;
+/// How long to wait after `accept` fails, as it does when the host has no file descriptor left.
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
 
 /// A TCP connection to a server in a sandbox. Shutting it down ends only the sending side.
 pub struct PortStream {
-    near: DuplexStream,
-    /// Why it ended, if that was not the server's doing.
+    /// The caller's end of an in-memory pipe. A task relays the other end to and from the sandbox.
+    pipe: DuplexStream,
+    /// Why the connection ended, unless the server closed it.
     failure: Arc<OnceLock<String>>,
-    /// Tells a drop from a shutdown.
-    _held: oneshot::Sender<()>,
+    /// Lets the relay task tell a drop from a shutdown: the pipe shows an end of file for both.
+    _drop_signal: oneshot::Sender<()>,
 }
 
 impl PortStream {
-    /// A connection that gets `incoming` and sends through `send`. Either way, an empty chunk ends
-    /// that direction. `incoming` is dropped when the connection is over.
+    /// Makes a connection that receives `incoming` and sends through `send`. In either direction, an empty chunk is the
+    /// end of file. `incoming` is dropped when the connection is over.
     pub fn new<F>(mut incoming: Streamed<Bytes>, send: impl Fn(Bytes) -> F + Send + Sync + 'static) -> Self
     where
         F: Future<Output = Result<()>> + Send,
     {
-        let ((near, far), (held, dropped)) = (tokio::io::duplex(BUFFER), oneshot::channel());
-        let ((mut reader, mut writer), failure) = (tokio::io::split(far), Arc::new(OnceLock::new()));
-        let noted = Arc::clone(&failure);
+        let (pipe, relay_end) = tokio::io::duplex(STREAM_BUFFER_BYTES);
+        let (mut reader, mut writer) = tokio::io::split(relay_end);
+        let (drop_signal, dropped) = oneshot::channel();
+        let failure = Arc::new(OnceLock::new());
+        let relay_failure = Arc::clone(&failure);
+        // The task owns the pipe's halves, so that the caller sees the end of file only after `failure` is set.
         tokio::spawn(async move {
-            let inward = pin!(async {
-                let (mut data, mut is_read) = (vec![0; BUFFER], true);
-                loop {
-                    let length = reader.read(&mut data).await.unwrap_or(0);
-                    if is_read && let Err(error) = send(Bytes::copy_from_slice(&data[..length])).await {
-                        // A server that has stopped reading may still answer.
-                        if !matches!(error.kind(), ErrorKind::PortClosed | ErrorKind::StdinClosed) {
-                            return Err(error);
-                        }
-                        is_read = false;
-                    }
-                    if length == 0 {
-                        dropped.await.ok();
-                        return Ok(());
-                    }
-                }
-            });
-            let outward = pin!(async {
-                while let Some(data) = incoming.try_next().await? {
-                    let passed = if data.is_empty() {
-                        writer.shutdown().await
-                    } else {
-                        writer.write_all(&data).await
-                    };
-                    if passed.is_err() {
-                        break;
-                    }
-                }
+            let to_server = pin!(async {
+                relay_to_server(&mut reader, &send).await?;
+                // After a shutdown, the server's reply is still wanted.
+                dropped.await.ok();
                 Ok(())
             });
-            if let (Err(error), _) = future::select(inward, outward).await.factor_first() {
-                noted.get_or_init(|| error.to_string());
+            let from_server = pin!(relay_from_server(&mut incoming, &mut writer));
+            if let (Err(error), _) = future::select(to_server, from_server).await.factor_first() {
+                relay_failure.get_or_init(|| error.to_string());
             }
         });
         Self {
-            near,
+            pipe,
             failure,
-            _held: held,
+            _drop_signal: drop_signal,
         }
     }
 }
 
+/// Sends what the caller writes, and then an empty chunk for the end of file.
+async fn relay_to_server<F>(reader: &mut ReadHalf<DuplexStream>, send: &impl Fn(Bytes) -> F) -> Result<()>
+where
+    F: Future<Output = Result<()>>,
+{
+    let mut buffer = vec![0; STREAM_BUFFER_BYTES];
+    let mut is_server_reading = true;
+    loop {
+        let length = reader.read(&mut buffer).await.unwrap_or(0);
+        if is_server_reading && let Err(error) = send(Bytes::copy_from_slice(&buffer[..length])).await {
+            // A server that has stopped reading may still answer.
+            if !matches!(error.kind(), ErrorKind::PortClosed | ErrorKind::StdinClosed) {
+                return Err(error);
+            }
+            is_server_reading = false;
+        }
+        if length == 0 {
+            return Ok(());
+        }
+    }
+}
+
+/// Passes the server's bytes to the caller, until the connection is over or the caller has dropped it.
+async fn relay_from_server(incoming: &mut Streamed<Bytes>, writer: &mut WriteHalf<DuplexStream>) -> Result<()> {
+    while let Some(data) = incoming.try_next().await? {
+        let written = if data.is_empty() {
+            writer.shutdown().await
+        } else {
+            writer.write_all(&data).await
+        };
+        if written.is_err() {
+            break;
+        }
+    }
+    Ok(())
+}
+
 impl AsyncRead for PortStream {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        let room = buffer.remaining();
-        ready!(Pin::new(&mut self.near).poll_read(cx, buffer))?;
-        match self.failure.get().filter(|_| room > 0 && buffer.remaining() == room) {
-            Some(why) => Poll::Ready(Err(io::Error::new(io::ErrorKind::ConnectionAborted, why.clone()))),
-            None => Poll::Ready(Ok(())),
+        let capacity_before = buffer.remaining();
+        ready!(Pin::new(&mut self.pipe).poll_read(cx, buffer))?;
+        let is_end_of_file = capacity_before > 0 && buffer.remaining() == capacity_before;
+        match self.failure.get() {
+            Some(failure) if is_end_of_file => {
+                Poll::Ready(Err(io::Error::new(io::ErrorKind::ConnectionAborted, failure.clone())))
+            }
+            _ => Poll::Ready(Ok(())),
         }
     }
 }
 
 impl AsyncWrite for PortStream {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.near).poll_write(cx, data)
+        Pin::new(&mut self.pipe).poll_write(cx, data)
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.near).poll_flush(cx)
+        Pin::new(&mut self.pipe).poll_flush(cx)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.near).poll_shutdown(cx)
+        Pin::new(&mut self.pipe).poll_shutdown(cx)
     }
 }
 
@@ -115,21 +136,21 @@ impl fmt::Debug for PortStream {
     }
 }
 
-/// A port of a sandbox, forwarded from the host's loopback. Dropping it ends its connections.
+/// A port on the host's loopback that is forwarded into a sandbox. Dropping this value closes the port's connections.
 #[derive(Debug)]
 #[must_use = "dropping it stops the forwarding"]
 pub struct Preview {
     address: SocketAddr,
     sandbox: Sandbox,
     port: u16,
-    _forwarding: JoinSet<()>,
+    _accept_task: JoinSet<()>,
 }
 
-/// Whether a [`Preview`] leads anywhere.
+/// Whether a [`Preview`] reaches a server.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum PreviewState {
-    /// A server accepts its connections.
+    /// A server in the sandbox accepts connections on the port.
     Serving,
     /// Nothing listens on the port. Start a server there, and the same URL serves again.
     Stopped,
@@ -140,17 +161,17 @@ pub enum PreviewState {
 }
 
 impl Preview {
-    /// Such as `http://127.0.0.1:41234`.
+    /// The preview's URL, such as `http://127.0.0.1:41234`.
     pub fn url(&self) -> String {
         format!("http://{}", self.address)
     }
 
-    /// Where it listens. It carries any protocol over TCP.
+    /// The address on the host. The preview carries any protocol over TCP.
     pub fn address(&self) -> SocketAddr {
         self.address
     }
 
-    /// Finds its state by trying a connection.
+    /// Finds the preview's state by trying a connection.
     pub async fn state(&self) -> Result<PreviewState> {
         match self.sandbox.dial(self.port).await {
             Ok(_) => Ok(PreviewState::Serving),
@@ -165,37 +186,43 @@ impl Preview {
 }
 
 impl Sandbox {
-    /// Connects to `port` at any of the sandbox's own addresses. If nothing listens there, that is
-    /// [`PortClosed`](ErrorKind::PortClosed).
+    /// Connects to `port` at any of the sandbox's own addresses.
+    ///
+    /// # Errors
+    ///
+    /// [`PortClosed`](ErrorKind::PortClosed) if nothing listens on the port.
     pub async fn dial(&self, port: u16) -> Result<PortStream> {
         self.call("dial", async {
-            self.admit_port(port, "`dial`")?;
+            self.validate_port(port, "`dial`")?;
             Ok(self.driver().dial(DialRequest::new(port)).await?.stream)
         })
         .await
     }
 
-    /// Forwards a free port of the host's loopback to `port`, where a server may start later.
-    /// Every user of the host can connect to it.
+    /// Forwards a free port of the host's loopback to `port` in the sandbox, where a server may start later. Every user
+    /// of the host can connect to the forwarded port.
     pub async fn expose(&self, port: u16) -> Result<Preview> {
         self.call("expose", async {
-            self.admit_port(port, "`expose`")?;
+            self.validate_port(port, "`expose`")?;
             self.info().await?;
-            let failed = |cause| Error::io("cannot listen on the host's loopback", cause);
-            let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.map_err(failed)?;
-            let (address, mut forwarding) = (listener.local_addr().map_err(failed)?, JoinSet::new());
-            forwarding.spawn(forward(listener, self.clone(), port));
+            let listen_error = |cause| Error::io("cannot listen on the host's loopback", cause);
+            let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))
+                .await
+                .map_err(listen_error)?;
+            let address = listener.local_addr().map_err(listen_error)?;
+            let mut accept_task = JoinSet::new();
+            accept_task.spawn(serve_preview(listener, self.clone(), port));
             Ok(Preview {
                 address,
                 sandbox: self.clone(),
                 port,
-                _forwarding: forwarding,
+                _accept_task: accept_task,
             })
         })
         .await
     }
 
-    fn admit_port(&self, port: u16, operation: &str) -> Result<()> {
+    fn validate_port(&self, port: u16, operation: &str) -> Result<()> {
         self.capabilities().require(Capability::Ports, operation)?;
         if port == 0 {
             Err(Error::invalid("a port must be from 1 to 65535"))
@@ -205,24 +232,34 @@ impl Sandbox {
     }
 }
 
-async fn forward(listener: TcpListener, sandbox: Sandbox, port: u16) {
+/// Connects each of the host's connections to `port` in the sandbox. Dropping the future closes them all.
+async fn serve_preview(listener: TcpListener, sandbox: Sandbox, port: u16) {
     let mut connections = JoinSet::new();
     loop {
-        let Ok((mut client, _)) = listener.accept().await else {
-            tokio::time::sleep(ACCEPT_AGAIN_AFTER).await;
-            continue;
-        };
-        while connections.try_join_next().is_some() {}
-        let sandbox = sandbox.clone();
-        connections.spawn(async move {
-            client.set_nodelay(true).ok();
-            match sandbox.dial(port).await {
-                Ok(mut server) => drop(
-                    tokio::io::copy_bidirectional_with_sizes(&mut client, &mut server, COPY_BUFFER, COPY_BUFFER).await,
-                ),
-                Err(error) => tracing::debug!(%error, "a preview's connection was turned away"),
+        match listener.accept().await {
+            Ok((client, _)) => {
+                // A finished task stays in the set until it is joined.
+                while connections.try_join_next().is_some() {}
+                connections.spawn(relay_connection(client, sandbox.clone(), port));
             }
-        });
+            Err(error) => {
+                tracing::debug!(%error, delay = ?ACCEPT_RETRY_DELAY, "a preview cannot accept a connection, and will retry");
+                tokio::time::sleep(ACCEPT_RETRY_DELAY).await;
+            }
+        }
+    }
+}
+
+async fn relay_connection(mut client: TcpStream, sandbox: Sandbox, port: u16) {
+    client.set_nodelay(true).ok();
+    match sandbox.dial(port).await {
+        Ok(mut server) => {
+            // Either side may reset the connection, which is an ordinary end.
+            tokio::io::copy_bidirectional_with_sizes(&mut client, &mut server, COPY_BUFFER_BYTES, COPY_BUFFER_BYTES)
+                .await
+                .ok();
+        }
+        Err(error) => tracing::debug!(error = ?error.log_text(), port, "a preview cannot reach its server"),
     }
 }
 

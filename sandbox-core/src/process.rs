@@ -4,8 +4,10 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use bytes::Bytes;
 use futures_util::{StreamExt, TryFutureExt, TryStreamExt};
+use sandkit_support::lock;
 
 use crate::driver::{AttachRequest, Control, ControlRequest, WaitRequest};
+use crate::redact::Redacted;
 use crate::{Capability, Event, Events, Exit, ProcessId, Result, Sandbox, Streamed, TerminalSize};
 
 /// A command started with [`Sandbox::start`]. Dropping the handle leaves it running.
@@ -29,21 +31,21 @@ pub struct Process {
     pid: Option<u32>,
     /// The stream opened with the command, until someone takes it.
     first_output: Arc<Mutex<Option<Streamed<Event>>>>,
-    /// Known here once any reader saw it, so `wait` still answers after the sandbox forgets.
+    /// The exit, once any reader has seen it, so that `wait` still answers after the sandbox has forgotten the command.
     exit: Arc<OnceLock<Exit>>,
 }
 
 impl Process {
     pub(crate) fn new(sandbox: Sandbox, id: ProcessId, pid: Option<u32>, output: Option<Streamed<Event>>) -> Self {
         let exit = Arc::new(OnceLock::new());
-        let seen = Arc::clone(&exit);
+        let observed_exit = Arc::clone(&exit);
         let output = output.map(|events| {
-            let noted = events.inspect_ok(move |event| {
+            let observed = events.inspect_ok(move |event| {
                 if let Event::Exit(exit) = event {
-                    seen.get_or_init(|| exit.clone());
+                    observed_exit.get_or_init(|| exit.clone());
                 }
             });
-            noted.boxed()
+            observed.boxed()
         });
         Self {
             sandbox,
@@ -54,19 +56,19 @@ impl Process {
         }
     }
 
-    /// Its id, by which any client can get a handle with [`Sandbox::process`].
+    /// The command's id, with which any client can get a handle from [`Sandbox::process`].
     pub fn id(&self) -> &ProcessId {
         &self.id
     }
 
-    /// Its main process's pid inside the sandbox. The handle from [`Sandbox::start`] knows it if the
-    /// command started; for any other, see [`Sandbox::processes`].
+    /// The main process's pid inside the sandbox. Only the handle from [`Sandbox::start`] knows the pid, and only if
+    /// the command started. For any other handle, see [`Sandbox::processes`].
     pub fn pid(&self) -> Option<u32> {
         self.pid
     }
 
-    /// Its output from the start. The first call on the handle that started it misses nothing;
-    /// any other is [`output_from(0)`](Self::output_from).
+    /// Streams the command's output from the start. The first call on the handle that started the command misses
+    /// nothing. Any other call is the same as [`output_from(0)`](Self::output_from).
     pub fn output(&self) -> Events {
         match self.take_first_output() {
             Some(events) => Events::new(self.sandbox.clone(), events, 0),
@@ -74,12 +76,12 @@ impl Process {
         }
     }
 
-    /// Its output from `offset` in its log, which holds at least the last 512 KiB.
+    /// Streams the output from `offset` in the command's log, which holds at least the last 512 KiB.
     ///
-    /// The reader that has been there longest applies back-pressure. Any other that falls behind
-    /// the log gets [`Event::Skipped`].
+    /// The oldest reader applies back-pressure. Any other reader that falls behind the log gets [`Event::Skipped`].
     pub fn output_from(&self, offset: u64) -> Events {
-        let (sandbox, request) = (self.sandbox.clone(), AttachRequest::new(self.id.clone(), offset));
+        let sandbox = self.sandbox.clone();
+        let request = AttachRequest::new(self.id.clone(), offset);
         let attached = async move {
             sandbox
                 .capabilities()
@@ -89,7 +91,8 @@ impl Process {
         Events::new(self.sandbox.clone(), attached.try_flatten_stream().boxed(), offset)
     }
 
-    /// Lets the command run with nobody reading, as a server should. Its log keeps the recent output.
+    /// Lets the command run with nobody reading its output, as a server should. The command's log keeps the recent
+    /// output.
     pub fn release_output(&self) {
         drop(self.take_first_output());
     }
@@ -99,10 +102,14 @@ impl Process {
     }
 
     fn take_first_output(&self) -> Option<Streamed<Event>> {
-        crate::lock(&self.first_output).take()
+        lock(&self.first_output).take()
     }
 
     /// Waits for the main process to end. Output that nobody has taken is released.
+    ///
+    /// # Errors
+    ///
+    /// [`NotFound`](crate::ErrorKind::NotFound) if the sandbox does not know the command.
     pub async fn wait(&self) -> Result<Exit> {
         self.release_output();
         if let Some(exit) = self.exit.get() {
@@ -117,18 +124,22 @@ impl Process {
     }
 
     /// Writes to the standard input that [`Command::open_stdin`](crate::Command::open_stdin) kept open.
+    ///
+    /// # Errors
+    ///
+    /// [`StdinClosed`](crate::ErrorKind::StdinClosed) if the process no longer reads its input.
     pub async fn write(&self, data: impl Into<Bytes>) -> Result<()> {
         self.control("write", Capability::Stdin, Control::Write(data.into()))
             .await
     }
 
-    /// Ends standard input.
+    /// Closes the command's standard input.
     pub async fn close_stdin(&self) -> Result<()> {
         self.control("close_stdin", Capability::Stdin, Control::CloseStdin)
             .await
     }
 
-    /// Resizes its terminal.
+    /// Resizes the command's terminal.
     pub async fn resize(&self, size: TerminalSize) -> Result<()> {
         self.control("resize", Capability::Terminal, Control::Resize(size))
             .await
@@ -141,14 +152,16 @@ impl Process {
             .await
     }
 
-    /// Kills the command's whole tree, with any children that outlived the main process.
+    /// Kills the command's whole process tree, with any children that outlived the main process.
     pub async fn kill(&self) -> Result<()> {
         self.control("kill", Capability::Processes, Control::Kill).await
     }
 
-    async fn control(&self, operation: &'static str, needs: Capability, action: Control) -> Result<()> {
+    async fn control(&self, operation: &'static str, capability: Capability, action: Control) -> Result<()> {
         let done = self.sandbox.call(operation, async {
-            self.sandbox.capabilities().require(needs, &format!("`{operation}`"))?;
+            self.sandbox
+                .capabilities()
+                .require(capability, &format!("`{operation}`"))?;
             self.sandbox
                 .driver()
                 .control(ControlRequest::new(self.id.clone(), action))
@@ -168,16 +181,16 @@ impl std::fmt::Debug for Process {
 }
 
 /// A command as [`Sandbox::processes`] lists it.
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 #[non_exhaustive]
 pub struct ProcessInfo {
-    /// Its id.
+    /// The command's id.
     pub id: ProcessId,
-    /// Its arguments, joined by spaces and cut to 1 KiB, for display.
+    /// The command's arguments, joined by spaces and cut to 1 KiB, for display. `Debug` hides them.
     pub command: String,
-    /// Its main process's pid inside the sandbox, unless it has not started.
+    /// The main process's pid inside the sandbox, unless the command has not started.
     pub pid: Option<u32>,
-    /// Its end, or `None` while it runs.
+    /// The command's exit, or `None` while it runs.
     pub exit: Option<Exit>,
 }
 
@@ -190,6 +203,17 @@ impl ProcessInfo {
             pid: None,
             exit,
         }
+    }
+}
+
+impl std::fmt::Debug for ProcessInfo {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("ProcessInfo")
+            .field("id", &self.id)
+            .field("command", &Redacted::new(&self.command))
+            .field("pid", &self.pid)
+            .field("exit", &self.exit)
+            .finish()
     }
 }
 
@@ -217,12 +241,12 @@ impl Signal {
     /// `SIGSTOP`.
     pub const STOP: Self = Self(19);
 
-    /// The signal that Linux numbers so.
+    /// The signal that has this number on Linux.
     pub const fn from_number(number: i32) -> Self {
         Self(number)
     }
 
-    /// Its number on Linux.
+    /// The signal's number on Linux.
     pub const fn number(self) -> i32 {
         self.0
     }

@@ -1,4 +1,4 @@
-//! Waiting for a server to come up.
+//! Waits for a process to become ready: to open a port, answer a request or print a text.
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -6,58 +6,61 @@ use std::pin::pin;
 use std::time::Duration;
 
 use futures_util::future::select;
+use sandkit_support::Backoff;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
-use crate::{Error, ErrorKind, Event, Process, Result, Sandbox};
+use crate::events::missing_exit_error;
+use crate::internal::escaped;
+use crate::{Error, ErrorKind, Event, Outcome, Process, Result, Sandbox};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
-const LOG_TAIL: usize = 4096;
-const FIRST_PAUSE: Duration = Duration::from_millis(10);
-const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+/// How much of the process's latest output an error quotes.
+const OUTPUT_TAIL_BYTES: usize = 4096;
+const PROBE_BACKOFF: Backoff = Backoff::new(Duration::from_millis(10), Duration::from_millis(250));
 
 /// What [`Process::wait_ready`] waits for.
 #[derive(Debug, Clone)]
 pub struct Ready {
-    sign: Sign,
+    condition: Condition,
     timeout: Duration,
 }
 
-#[derive(Debug, Clone)]
-enum Sign {
+#[derive(Clone)]
+enum Condition {
     Port(u16),
     Http { port: u16, path: String, status: u16 },
-    Line(String),
+    Output(String),
 }
 
 impl Ready {
-    /// Something accepts connections on `port`.
+    /// Waits until something accepts connections on `port`.
     pub fn port(port: u16) -> Self {
-        Self::on(Sign::Port(port))
+        Self::with_condition(Condition::Port(port))
     }
 
-    /// A `GET` of `path` on `port` is answered with `status`.
+    /// Waits until a `GET` of `path` on `port` is answered with `status`.
     pub fn http(port: u16, path: impl Into<String>, status: u16) -> Self {
-        Self::on(Sign::Http {
+        Self::with_condition(Condition::Http {
             port,
             path: path.into(),
             status,
         })
     }
 
-    /// The process has printed `text`, on either stream.
+    /// Waits until the process has printed `text`, on stdout or stderr.
     pub fn output(text: impl Into<String>) -> Self {
-        Self::on(Sign::Line(text.into()))
+        Self::with_condition(Condition::Output(text.into()))
     }
 
-    fn on(sign: Sign) -> Self {
+    fn with_condition(condition: Condition) -> Self {
         Self {
-            sign,
+            condition,
             timeout: DEFAULT_TIMEOUT,
         }
     }
 
-    /// Gives up after this long, and not after a minute.
+    /// Sets how long to wait. The default is a minute.
     #[must_use]
     pub fn timeout(mut self, limit: Duration) -> Self {
         self.timeout = limit;
@@ -65,10 +68,10 @@ impl Ready {
     }
 }
 
-impl Sign {
+impl Condition {
     fn validate(&self) -> Result<()> {
         match self {
-            Self::Line(text) if text.is_empty() => Err(Error::invalid("the line to wait for is empty")),
+            Self::Output(text) if text.is_empty() => Err(Error::invalid("the line to wait for is empty")),
             Self::Http { path, .. } if !path.starts_with('/') || !path.chars().all(|c| c.is_ascii_graphic()) => {
                 Err(Error::invalid(format!("{path:?} is not a URL's path"))
                     .with_fix("start it with `/`, and escape it"))
@@ -80,112 +83,136 @@ impl Sign {
         }
     }
 
-    /// Returns once the server shows it. `last` is the latest status that was not the one.
-    async fn probe(&self, sandbox: &Sandbox, last: &mut Option<u16>) -> Result<()> {
+    /// Polls the server until the condition holds, and keeps the latest HTTP status in `last_status`. Never returns for
+    /// a condition on the output.
+    async fn probe(&self, sandbox: &Sandbox, last_status: &mut Option<u16>) -> Result<()> {
         let (Self::Port(port) | Self::Http { port, .. }) = self else {
             return std::future::pending().await;
         };
-        let mut pause = FIRST_PAUSE;
+        let mut backoff = PROBE_BACKOFF;
         loop {
             match (sandbox.dial(*port).await, self) {
                 (Ok(server), Self::Http { path, status, .. }) => {
-                    *last = status_of(server, *port, path).await.or(*last);
-                    if *last == Some(*status) {
+                    *last_status = fetch_status(server, *port, path).await.or(*last_status);
+                    if *last_status == Some(*status) {
                         return Ok(());
                     }
                 }
                 (Err(error), _) if error.kind() == ErrorKind::PortClosed => {}
                 (dialled, _) => return dialled.map(drop),
             }
-            sleep(pause).await;
-            pause = (pause * 2).min(LONGEST_PAUSE);
+            backoff.wait().await;
         }
     }
 }
 
-impl fmt::Display for Sign {
+impl fmt::Display for Condition {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Port(port) => write!(f, "port {port}"),
             Self::Http { port, path, status } => write!(f, "the status {status} from {path} on port {port}"),
-            Self::Line(text) => write!(f, "the line {text:?}"),
+            Self::Output(text) => write!(f, "the line {text:?}"),
         }
     }
 }
 
-async fn status_of(mut server: crate::PortStream, port: u16, path: &str) -> Option<u16> {
+/// Hides a URL's query, which may hold a token.
+impl fmt::Debug for Condition {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Port(port) => f.debug_tuple("Port").field(port).finish(),
+            Self::Http { port, path, status } => {
+                let path = path.split('?').next().unwrap_or_default();
+                f.debug_struct("Http")
+                    .field("port", port)
+                    .field("path", &path)
+                    .field("status", status)
+                    .finish()
+            }
+            Self::Output(text) => f.debug_tuple("Output").field(text).finish(),
+        }
+    }
+}
+
+async fn fetch_status(mut server: crate::PortStream, port: u16, path: &str) -> Option<u16> {
     let request = format!("GET {path} HTTP/1.1\r\nHost: localhost:{port}\r\nAccept: */*\r\nConnection: close\r\n\r\n");
     server.write_all(request.as_bytes()).await.ok()?;
-    let mut start = [0; "HTTP/1.1 200".len()];
-    server.read_exact(&mut start).await.ok()?;
-    str::from_utf8(&start)
-        .ok()?
-        .strip_prefix("HTTP/")?
-        .split_once(' ')?
-        .1
-        .parse()
-        .ok()
+    let mut status_line = [0; "HTTP/1.1 200".len()];
+    server.read_exact(&mut status_line).await.ok()?;
+    let version_and_status = str::from_utf8(&status_line).ok()?.strip_prefix("HTTP/")?;
+    let (_, status) = version_and_status.split_once(' ')?;
+    status.parse().ok()
+}
+
+/// How a wait ended before its timeout.
+enum WaitResult {
+    Ready,
+    Ended(Outcome),
 }
 
 impl Process {
-    /// Waits until the process shows that it is ready.
+    /// Waits until the process is ready.
     ///
-    /// If it ends first, this fails at once as [`NotReady`](ErrorKind::NotReady), with the end of its
-    /// output; so does running out of time, which leaves it running. This reads its output and then
-    /// releases it, so it needs no other reader.
-    pub async fn wait_ready(&self, Ready { sign, timeout: limit }: Ready) -> Result<()> {
-        let waited = async {
-            sign.validate()?;
-            let (mut log, mut last_status) = (VecDeque::new(), None);
-            let settled = timeout(limit, async {
-                let probed = async { sign.probe(self.sandbox(), &mut last_status).await.map(|()| None) };
-                select(pin!(self.read_for(&sign, &mut log)), pin!(probed))
-                    .await
-                    .factor_first()
-                    .0
-            });
-            let trouble = match settled.await {
-                Ok(Ok(None)) => return Ok(()),
-                Ok(Ok(Some(outcome))) => format!("its end came first ({outcome})"),
-                Ok(Err(error)) => return Err(error),
-                Err(_) => format!("{} passed", humantime::format_duration(limit)),
-            };
-            let status = last_status
-                .map(|status| format!("; the last status was {status}"))
-                .unwrap_or_default();
-            let printed = String::from_utf8_lossy(log.make_contiguous());
-            let lines: String = printed
-                .lines()
-                .map(|line| format!("\n  | {}", crate::internal::escaped(line)))
-                .collect();
-            Err(Error::new(
-                ErrorKind::NotReady,
-                format!("the process never gave {sign}: {trouble}{status}{lines}"),
-            ))
-        };
-        self.sandbox().call("wait_ready", waited).await
+    /// This call reads the process's output and then releases it, so the process needs no other reader.
+    ///
+    /// # Errors
+    ///
+    /// [`NotReady`](ErrorKind::NotReady), with the end of the output, as soon as the process ends or the timeout passes.
+    /// After a timeout the process keeps running.
+    pub async fn wait_ready(&self, ready: Ready) -> Result<()> {
+        self.sandbox().call("wait_ready", self.wait_for_condition(ready)).await
     }
 
-    /// Keeps the end of the output in `log`, until the line comes or else the process ends.
-    async fn read_for(&self, sign: &Sign, log: &mut VecDeque<u8>) -> Result<Option<crate::Outcome>> {
-        let (mut events, mut recent) = (self.output(), [Vec::new(), Vec::new()]);
+    async fn wait_for_condition(&self, ready: Ready) -> Result<()> {
+        let condition = &ready.condition;
+        condition.validate()?;
+        let mut output_tail = VecDeque::new();
+        let mut last_status = None;
+        let waiting = async {
+            let reading = pin!(self.watch_output(condition, &mut output_tail));
+            let probing = pin!(async {
+                condition.probe(self.sandbox(), &mut last_status).await?;
+                Ok(WaitResult::Ready)
+            });
+            let (result, _) = select(reading, probing).await.factor_first();
+            result
+        };
+        let cause = match timeout(ready.timeout, waiting).await {
+            Ok(Ok(WaitResult::Ready)) => return Ok(()),
+            Ok(Ok(WaitResult::Ended(outcome))) => format!("its end came first ({outcome})"),
+            Ok(Err(error)) => return Err(error),
+            Err(_) => format!("{} passed", humantime::format_duration(ready.timeout)),
+        };
+        let mut message = format!("the process never gave {condition}: {cause}");
+        if let Some(status) = last_status {
+            message += &format!("; the last status was {status}");
+        }
+        for line in String::from_utf8_lossy(output_tail.make_contiguous()).lines() {
+            message += &format!("\n  | {}", escaped(line));
+        }
+        Err(Error::new(ErrorKind::NotReady, message))
+    }
+
+    /// Reads the output until the awaited text appears or the process ends, and keeps the latest output in `tail`.
+    async fn watch_output(&self, condition: &Condition, tail: &mut VecDeque<u8>) -> Result<WaitResult> {
+        let mut events = self.output();
+        // The text may be split across chunks, so each stream's last bytes are searched again with its next chunk.
+        let mut recent_stdout = Vec::new();
+        let mut recent_stderr = Vec::new();
         loop {
-            let (data, recent) = match events
-                .next()
-                .await
-                .unwrap_or_else(|| Err(crate::events::ended_early()))?
-            {
-                Event::Stdout(data) => (data, &mut recent[0]),
-                Event::Stderr(data) => (data, &mut recent[1]),
+            let event = events.next().await.ok_or_else(missing_exit_error)??;
+            let (data, recent) = match event {
+                Event::Stdout(data) => (data, &mut recent_stdout),
+                Event::Stderr(data) => (data, &mut recent_stderr),
                 Event::Skipped(_) => continue,
-                Event::Exit(exit) => return Ok(Some(exit.outcome)),
+                Event::Exit(exit) => return Ok(WaitResult::Ended(exit.outcome)),
             };
-            log.extend(&data[data.len().saturating_sub(LOG_TAIL)..]);
-            log.drain(..log.len().saturating_sub(LOG_TAIL));
-            if let Sign::Line(text) = sign {
+            tail.extend(&data[data.len().saturating_sub(OUTPUT_TAIL_BYTES)..]);
+            tail.drain(..tail.len().saturating_sub(OUTPUT_TAIL_BYTES));
+            if let Condition::Output(text) = condition {
                 recent.extend_from_slice(&data);
                 if recent.windows(text.len()).any(|window| window == text.as_bytes()) {
-                    return Ok(None);
+                    return Ok(WaitResult::Ready);
                 }
                 recent.drain(..recent.len().saturating_sub(text.len()));
             }

@@ -1,15 +1,15 @@
-//! Turns a string into a backend.
+//! Opens a backend from a string such as `docker?host=…`.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::choice::{self, Choice};
+use crate::candidates::{Candidates, open_driver};
 use crate::driver::{BackendFactory, Description, Settings};
 use crate::{Backend, Error, ErrorKind, Result};
 
 const AUTO: &str = "auto";
 const VIRTUAL: &str = "virtual";
-const USE_VIRTUAL: &str = "use the backend `virtual`, which needs nothing installed but runs no native programs";
+const USE_VIRTUAL_FIX: &str = "use the backend `virtual`, which needs nothing installed but runs no native programs";
 
 /// The backends that can be opened by name.
 #[derive(Clone, Default)]
@@ -23,7 +23,12 @@ impl Registry {
         Self::default()
     }
 
-    /// Adds a backend, in place of any of the same name. `auto` prefers those registered first.
+    /// Adds a backend, in place of any of the same name. `auto` prefers the backends that were registered first.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](ErrorKind::InvalidInput) for a malformed name, and [`AlreadyExists`](ErrorKind::AlreadyExists)
+    /// for the name `auto`.
     pub fn register(&mut self, factory: impl BackendFactory) -> Result<()> {
         let name = factory.name();
         if !crate::id::is_backend_name(name) {
@@ -36,9 +41,9 @@ impl Registry {
                 format!("the backend name `{name}` is taken"),
             ));
         }
-        let place = self.names().position(|known| known == name);
-        match place {
-            Some(place) => self.factories[place] = Arc::new(factory),
+        let index = self.names().position(|known| known == name);
+        match index {
+            Some(index) => self.factories[index] = Arc::new(factory),
             None => self.factories.push(Arc::new(factory)),
         }
         Ok(())
@@ -49,42 +54,53 @@ impl Registry {
         self.factories.iter().map(|factory| factory.name())
     }
 
-    /// What the backend `name` can do at best, if it says. Unlike opening it, this needs no runtime.
+    /// What the backend `name` can do at best, if its factory says so. Unlike opening the backend, this needs no
+    /// runtime.
     pub fn best_case(&self, name: &str) -> Option<Description> {
-        self.factories
-            .iter()
-            .find(|factory| factory.name() == name)?
-            .best_case()
+        self.factory(name)?.best_case()
     }
 
     /// Opens `NAME` or `NAME?KEY=VALUE&…`, with values encoded as in a URL.
     ///
-    /// `auto` picks, for each spec, the first local backend that can honour all of it.
+    /// `auto` picks, for each spec, the first local backend that can honour every option.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](ErrorKind::InvalidInput) for an unknown name or setting, and
+    /// [`Unavailable`](ErrorKind::Unavailable), with the fix, if the backend's runtime is missing.
     pub async fn open(&self, backend: &str) -> Result<Backend> {
-        let (name, query) = backend.trim().split_once('?').unwrap_or((backend.trim(), ""));
+        let backend = backend.trim();
+        let (name, query) = backend.split_once('?').unwrap_or((backend, ""));
         if name == AUTO {
             parse_settings(name, query, &[])?;
-            let local = self
-                .factories
-                .iter()
-                .filter(|factory| factory.joins_auto())
-                .cloned()
-                .collect();
-            let last_resort = self.names().any(|name| name == VIRTUAL).then_some(USE_VIRTUAL);
-            return Choice::among(local, last_resort).await.map(Backend::of);
+            return self.open_auto().await;
         }
-        let factory = self
+        let Some(factory) = self.factory(name) else {
+            let known: Vec<_> = [AUTO].into_iter().chain(self.names()).collect();
+            let error = Error::invalid(format!("there is no backend named `{name}`"));
+            return Err(error.with_fix(format!("use one of {}", known.join(", "))));
+        };
+        let settings = parse_settings(name, query, factory.settings())?;
+        open_driver(factory, settings).await.map(Backend::new)
+    }
+
+    async fn open_auto(&self) -> Result<Backend> {
+        let local_factories = self
             .factories
             .iter()
+            .filter(|factory| factory.joins_auto())
+            .cloned()
+            .collect();
+        let last_resort_fix = self.factory(VIRTUAL).is_some().then_some(USE_VIRTUAL_FIX);
+        let candidates = Candidates::open_first_available(local_factories, last_resort_fix).await?;
+        Ok(Backend::from_candidates(candidates))
+    }
+
+    fn factory(&self, name: &str) -> Option<&dyn BackendFactory> {
+        self.factories
+            .iter()
+            .map(Arc::as_ref)
             .find(|factory| factory.name() == name)
-            .ok_or_else(|| {
-                let known: Vec<_> = [AUTO].into_iter().chain(self.names()).collect();
-                Error::invalid(format!("there is no backend named `{name}`"))
-                    .with_fix(format!("use one of {}", known.join(", ")))
-            })?;
-        choice::open(&**factory, parse_settings(name, query, factory.settings())?)
-            .await
-            .map(Backend::new)
     }
 }
 

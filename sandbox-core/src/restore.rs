@@ -1,91 +1,25 @@
 //! Starts a sandbox from a snapshot or an archive.
 
-use std::collections::BTreeMap;
+use std::time::Instant;
 
-use serde::{Deserialize, Serialize};
-
-use crate::archive::{Archive, Contents};
-use crate::choice::Driver;
+use crate::archive::{Archive, Contents, restore_folders};
 use crate::driver::{FindSnapshotRequest, Layer, Origin};
-use crate::spec::Source;
-use crate::{
-    Backend, Command, Error, ErrorKind, GuestPath, Result, Sandbox, SandboxInfo, Shell, SnapshotId, SnapshotKind, Spec,
-};
+use crate::guards::TeardownGuard;
+use crate::spec::{ExecDefaults, RestoreSource};
+use crate::{Backend, Command, Error, ErrorKind, Result, Sandbox, SandboxInfo, SnapshotId, SnapshotKind, Spec};
 
-/// How commands run in a sandbox. It travels with the files, and grants nothing.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Habits {
-    pub(crate) image: String,
-    pub(crate) env: BTreeMap<String, String>,
-    pub(crate) user: String,
-    pub(crate) workdir: GuestPath,
-    pub(crate) shell: Shell,
-    pub(crate) after_restore: Option<String>,
-}
-
-impl Habits {
-    pub(crate) fn of(info: &SandboxInfo) -> Self {
-        let SandboxInfo {
-            image,
-            env,
-            user,
-            workdir,
-            shell,
-            after_restore,
-            ..
-        } = info.clone();
-        Self {
-            image,
-            env,
-            user,
-            workdir,
-            shell,
-            after_restore,
-        }
-    }
-}
-
-/// Tears a sandbox down, even a detached one, unless it reaches its caller.
-#[derive(Debug)]
-pub struct Unclaimed(Sandbox, bool);
-
-impl Unclaimed {
-    /// Guards `sandbox`.
-    pub fn new(sandbox: Sandbox) -> Self {
-        Self(sandbox, false)
-    }
-
-    /// Hands it over.
-    pub fn claim(mut self) -> Sandbox {
-        self.1 = true;
-        self.0.clone()
-    }
-}
-
-impl Drop for Unclaimed {
-    fn drop(&mut self) {
-        if let (Self(sandbox, false), Ok(runtime)) = (&*self, tokio::runtime::Handle::try_current()) {
-            let sandbox = sandbox.clone();
-            runtime.spawn(async move { sandbox.teardown().await });
-        }
-    }
-}
+/// How much of a failed hook's stderr an error quotes.
+const MAX_HOOK_STDERR_CHARS: usize = 2000;
 
 impl Backend {
-    pub(crate) async fn restore(&self, source: Source, spec: Spec) -> Result<Sandbox> {
+    pub(crate) async fn restore(&self, source: RestoreSource, spec: Spec) -> Result<Sandbox> {
         match source {
-            Source::Snapshot(id) => {
-                self.with_driver(self.holder_of(&id).await?)
-                    .restore_snapshot(id, spec)
-                    .await
+            RestoreSource::Snapshot(id) => {
+                let backend = self.with_driver(self.driver_for_snapshot(&id).await?);
+                backend.restore_snapshot(id, spec).await
             }
-            Source::Archive(path) => self.restore_archive(Archive::open(path).await?, spec).await,
+            RestoreSource::Archive(path) => self.restore_archive(Archive::open(path).await?, spec).await,
         }
-    }
-
-    /// The driver that took `id`, or else the preferred one, which may be able to read it.
-    pub(crate) async fn holder_of(&self, id: &SnapshotId) -> Result<Driver> {
-        self.named(id.backend()).await.unwrap_or_else(|| Ok(self.driver()))
     }
 
     async fn restore_snapshot(&self, id: SnapshotId, spec: Spec) -> Result<Sandbox> {
@@ -95,57 +29,52 @@ impl Backend {
             .driver()
             .find_snapshot(FindSnapshotRequest::new(id.clone()))
             .await?;
-        let kind = if spec.is_files_only() {
-            SnapshotKind::Files
-        } else {
-            snapshot.kind
-        };
+        let kind = spec.kind_to_restore(snapshot.kind);
         if kind == SnapshotKind::Memory && id.backend() != self.name() {
-            return Err(Error::new(
-                ErrorKind::Unsupported,
-                format!("{id} holds memory, which only `{}` can restore", id.backend()),
-            )
-            .with_fix("set `files_only`"));
+            let message = format!("{id} holds memory, which only `{}` can restore", id.backend());
+            return Err(Error::new(ErrorKind::Unsupported, message).with_fix("set `files_only`"));
         }
+        tracing::debug!(snapshot = %id, %kind, "restoring a snapshot");
         let spec = spec
-            .with_habits(Habits::of(&snapshot.source), self)
-            .with_powers_of(&snapshot.source);
-        finish(
-            self.spawn_fresh(spec.with_origin(Origin::Snapshot { id, kind }))
-                .await?,
-            async { Ok(()) },
-        )
-        .await
+            .inherit_exec_defaults(ExecDefaults::of(&snapshot.source), self.capabilities())
+            .inherit_limits_and_access(&snapshot.source);
+        self.spawn_from_origin(Origin::Snapshot { id, kind }, spec).await
     }
 
     pub(crate) async fn restore_archive(&self, archive: Archive, spec: Spec) -> Result<Sandbox> {
+        tracing::debug!("restoring an archive");
         let is_image_inherited = spec.get_image().is_none();
-        let spec = spec.with_habits(archive.habits.clone(), self);
+        let spec = spec.inherit_exec_defaults(archive.exec_defaults.clone(), self.capabilities());
         match archive.contents {
             Contents::Layer => {
-                let layer = Layer::new(archive.files, archive.habits.image, archive.image_id);
-                finish(self.spawn_fresh(spec.with_origin(Origin::Layer(layer))).await?, async {
-                    Ok(())
-                })
-                .await
+                let layer = Layer::new(archive.files, archive.exec_defaults.image, archive.image_id);
+                self.spawn_from_origin(Origin::Layer(layer), spec).await
             }
             Contents::Folders { folders } => {
-                let flatten = spec.flattens_owners();
-                let sandbox = self.spawn_fresh(spec).await?;
-                let fill = async {
+                let flatten_owners = spec.flattens_owners();
+                let sandbox = self.spawn_on_first_capable(spec).await?;
+                let remaining_steps = async {
                     if is_image_inherited {
-                        refuse_other_host_files(sandbox.defaults(), &archive.image_id)?;
+                        check_host_image_matches(sandbox.initial_info(), &archive.image_id)?;
                     }
-                    crate::archive::restore_folders(&sandbox, archive.files, &folders, flatten).await
+                    restore_folders(&sandbox, archive.files, &folders, flatten_owners).await?;
+                    run_after_restore_hook(&sandbox).await
                 };
-                finish(sandbox.clone(), fill).await
+                finish_or_tear_down(&sandbox, remaining_steps).await
             }
         }
     }
+
+    /// Spawns a sandbox whose files the driver restores, and runs the hook.
+    async fn spawn_from_origin(&self, origin: Origin, spec: Spec) -> Result<Sandbox> {
+        let sandbox = self.spawn_on_first_capable(spec.with_origin(origin)).await?;
+        finish_or_tear_down(&sandbox, run_after_restore_hook(&sandbox)).await
+    }
 }
 
-/// An archive may come from anyone. It gets a path on this host as its image only if its maker had those very files.
-fn refuse_other_host_files(sandbox: &SandboxInfo, image_id: &str) -> Result<()> {
+/// An archive may come from anyone, and may name a path on this host as its image. The archive is accepted only if its
+/// `image_id` shows that its maker already had the files at that path.
+fn check_host_image_matches(sandbox: &SandboxInfo, image_id: &str) -> Result<()> {
     if std::path::Path::new(&sandbox.image).is_absolute() && sandbox.image_id != image_id {
         let message = format!(
             "the archive names {:?} as its image, and was made on another base image",
@@ -156,35 +85,33 @@ fn refuse_other_host_files(sandbox: &SandboxInfo, image_id: &str) -> Result<()> 
     Ok(())
 }
 
-/// Completes a restore with `fill` and the hook. If either fails, no sandbox is left.
-async fn finish(sandbox: Sandbox, fill: impl Future<Output = Result<()>>) -> Result<Sandbox> {
-    let unclaimed = Unclaimed::new(sandbox.clone());
-    if let Err(error) = async {
-        fill.await?;
-        run_hook(&sandbox).await
-    }
-    .await
-    {
-        sandbox.teardown().await.ok();
+/// Runs the last steps of a restore. If they fail or are cancelled, `sandbox` is torn down.
+async fn finish_or_tear_down(sandbox: &Sandbox, steps: impl Future<Output = Result<()>>) -> Result<Sandbox> {
+    let guard = TeardownGuard::new(sandbox.clone());
+    if let Err(error) = steps.await {
+        guard.tear_down().await;
         return Err(error);
     }
-    Ok(unclaimed.claim())
+    Ok(guard.keep())
 }
 
-async fn run_hook(sandbox: &Sandbox) -> Result<()> {
-    let Some(line) = &sandbox.defaults().after_restore else {
+async fn run_after_restore_hook(sandbox: &Sandbox) -> Result<()> {
+    let Some(line) = &sandbox.initial_info().after_restore else {
         return Ok(());
     };
-    let output = sandbox
-        .exec(Command::shell(line).env("SANDKIT_SANDBOX_ID", sandbox.id().as_str()))
-        .await?;
+    let started = Instant::now();
+    let command = Command::shell(line).env("SANDKIT_SANDBOX_ID", sandbox.id().as_str());
+    let output = sandbox.exec(command).await?;
+    tracing::debug!(sandbox = %sandbox.id(), elapsed = ?started.elapsed(), "ran the `after_restore` hook");
     if output.success() {
         return Ok(());
     }
-    let said: String = output.stderr_text().trim().chars().take(2000).collect();
-    Err(Error::new(
-        ErrorKind::HookFailed,
-        format!("the `after_restore` hook {}: {said:?}", output.outcome),
-    )
-    .with_fix("set `after_restore` to a line that succeeds"))
+    let stderr: String = output
+        .stderr_text()
+        .trim()
+        .chars()
+        .take(MAX_HOOK_STDERR_CHARS)
+        .collect();
+    let message = format!("the `after_restore` hook {}: {stderr:?}", output.outcome);
+    Err(Error::new(ErrorKind::HookFailed, message).with_fix("set `after_restore` to a line that succeeds"))
 }

@@ -1,16 +1,17 @@
 //! A handle on one sandbox.
 
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
-use futures_util::TryStreamExt;
+use sandkit_support::lock;
 use tracing::Instrument;
 
 use crate::driver::{
     ExecMode, ExecRequest, Execution, ExtendRequest, InfoRequest, Opened, PauseRequest, ProcessesRequest,
     ResumeRequest, SandboxDriver, TeardownRequest,
 };
-use crate::events::StartExplainer;
+use crate::events::{StartFailureExplainer, log_outcome};
+use crate::listing::collect_bounded;
 use crate::{
     Backend, Capabilities, Capability, Command, Error, ErrorKind, Events, Files, GuestPath, Output, Process, ProcessId,
     ProcessInfo, Result, SandboxId, SandboxInfo, Secret, Session, Shell, capture,
@@ -19,10 +20,10 @@ use crate::{
 /// How long past a command's timeout its sandbox may take to report it.
 const TIMEOUT_GRACE: Duration = Duration::from_secs(30);
 
-/// A running sandbox. Clones refer to the same one.
+/// A handle on a running sandbox. Clones of the handle refer to the same sandbox.
 ///
-/// End it with [`teardown`](Self::teardown). Unless it is detached, it also ends, in the
-/// background, when the last handle from `spawn` is dropped or that process dies.
+/// End the sandbox with [`teardown`](Self::teardown). Unless the sandbox is detached, it also ends, in the background,
+/// when the last handle from `spawn` is dropped or the process that spawned it dies.
 ///
 /// ```
 /// # use sandkit_core::*;
@@ -33,58 +34,79 @@ const TIMEOUT_GRACE: Duration = Duration::from_secs(30);
 /// # Ok(()) }
 /// ```
 #[derive(Clone)]
-pub struct Sandbox(Arc<Inner>);
+pub struct Sandbox(Arc<SandboxState>);
 
-struct Inner {
+struct SandboxState {
     driver: Arc<dyn SandboxDriver>,
-    defaults: SandboxInfo,
+    /// The sandbox's description at the spawn or the connect, which holds the defaults for commands.
+    initial_info: SandboxInfo,
     backend: Backend,
-    /// Its secrets as this client was given them, for its copies.
-    supplied: Mutex<Vec<Secret>>,
+    /// The secrets whose values this client has. Forks and migrations inherit them.
+    supplied_secrets: Mutex<Vec<Secret>>,
 }
 
 impl Sandbox {
     pub(crate) fn new(opened: Opened, backend: Backend) -> Self {
-        Self(Arc::new(Inner {
+        Self(Arc::new(SandboxState {
             driver: opened.driver,
-            defaults: opened.info,
+            initial_info: opened.info,
             backend,
-            supplied: Mutex::default(),
+            supplied_secrets: Mutex::default(),
         }))
     }
 
-    /// Its id, for [`Backend::connect`](crate::Backend::connect).
+    /// The sandbox's id, for [`Backend::connect`].
     pub fn id(&self) -> &SandboxId {
-        &self.0.defaults.id
+        &self.0.initial_info.id
     }
 
-    /// Where commands run and relative paths start.
+    /// The work folder, where commands run and relative paths start.
     pub fn workdir(&self) -> &GuestPath {
-        &self.0.defaults.workdir
+        &self.0.initial_info.workdir
     }
 
-    /// What its backend can do.
+    /// What the sandbox's backend can do.
     pub fn capabilities(&self) -> &Capabilities {
         self.0.backend.capabilities()
     }
 
-    /// What is in force now. Fails as [`Gone`](ErrorKind::Gone) once the sandbox has ended.
+    /// Fetches the sandbox's current settings and state.
+    ///
+    /// # Errors
+    ///
+    /// [`Gone`](ErrorKind::Gone) once the sandbox has ended.
     pub async fn info(&self) -> Result<SandboxInfo> {
         self.call("info", self.driver().info(InfoRequest::new())).await
     }
 
     /// Runs `command` until its main process ends, and collects its output.
     ///
-    /// A command that fails is an `Ok`. Dropping the future kills the command's whole tree.
+    /// A command that fails, times out or cannot start is an `Ok`: see [`Output::outcome`]. Dropping the future kills
+    /// the command's whole process tree.
+    ///
+    /// ```no_run
+    /// # use sandkit_core::*;
+    /// # async fn example(sandbox: Sandbox) -> Result<()> {
+    /// let output = sandbox.exec(Command::new("make").arg("test")).await?;
+    /// if !output.success() {
+    ///     eprintln!("make {}: {}", output.outcome, output.stderr_text());
+    /// }
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](ErrorKind::InvalidInput) or [`LimitExceeded`](ErrorKind::LimitExceeded) for a malformed or
+    /// oversized command, and [`OutcomeUnknown`](ErrorKind::OutcomeUnknown) if the command's exit never arrives.
     pub async fn exec(&self, command: Command) -> Result<Output> {
         self.call("exec", async {
-            let cap = command.cap();
+            let cap = command.effective_output_cap();
             let request = command.into_request(self, ExecMode::Collect)?;
-            let deadline = request
+            let time_limit = request
                 .timeout
                 .map_or(Duration::MAX, |limit| limit.saturating_add(TIMEOUT_GRACE));
-            let collected = async { capture::collect(self.launch(request).await?.events, cap).await };
-            tokio::time::timeout(deadline, collected).await.unwrap_or_else(|_| {
+            let collected = async { capture::collect(self.send_command(request).await?.events, cap).await };
+            tokio::time::timeout(time_limit, collected).await.unwrap_or_else(|_| {
                 Err(Error::new(
                     ErrorKind::OutcomeUnknown,
                     "the sandbox did not end the command at its timeout",
@@ -95,8 +117,26 @@ impl Sandbox {
         .await
     }
 
-    /// Like [`exec`](Self::exec), but gives all the output as it comes, and a handle for input and
-    /// signals. Dropping the [`Events`] before the exit kills the command's whole tree.
+    /// Like [`exec`](Self::exec), but returns all the output as it comes, and a handle for input and signals. Dropping
+    /// the [`Events`] before the exit kills the command's whole process tree.
+    ///
+    /// ```no_run
+    /// # use sandkit_core::*;
+    /// # async fn example(sandbox: Sandbox) -> Result<()> {
+    /// let (_process, mut events) = sandbox.stream(Command::shell("make test")).await?;
+    /// while let Some(event) = events.next().await {
+    ///     match event? {
+    ///         Event::Stdout(data) => print!("{}", String::from_utf8_lossy(&data)),
+    ///         Event::Exit(exit) => println!("make {}", exit.outcome),
+    ///         _ => {}
+    ///     }
+    /// }
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// The same as for [`exec`](Self::exec). A failure after the command has been sent comes through the [`Events`].
     pub async fn stream(&self, command: Command) -> Result<(Process, Events)> {
         let process = self
             .call("stream", self.open_process(command, ExecMode::Stream))
@@ -105,9 +145,15 @@ impl Sandbox {
         Ok((process, events))
     }
 
-    /// Starts `command`, which then runs whatever becomes of the handle or of this client.
-    /// The exception is a client that leaves while [`Command::stdin`] is still being sent: the
-    /// command is killed rather than given half of its input.
+    /// Starts `command` in the background. It keeps running if the handle is dropped or this client disconnects.
+    ///
+    /// The exception is a client that disconnects while [`Command::stdin`] is still being sent: the command is killed
+    /// rather than given half of its input.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](ErrorKind::Unsupported) without [`Capability::Processes`], and otherwise the same as for
+    /// [`exec`](Self::exec).
     pub async fn start(&self, command: Command) -> Result<Process> {
         self.call("start", async {
             self.capabilities().require(Capability::Processes, "`start`")?;
@@ -117,7 +163,7 @@ impl Sandbox {
     }
 
     async fn open_process(&self, command: Command, mode: ExecMode) -> Result<Process> {
-        let execution = self.launch(command.into_request(self, mode)?).await?;
+        let execution = self.send_command(command.into_request(self, mode)?).await?;
         Ok(Process::new(
             self.clone(),
             execution.id,
@@ -126,40 +172,45 @@ impl Sandbox {
         ))
     }
 
-    async fn launch(&self, request: ExecRequest) -> Result<Execution> {
-        let explainer = StartExplainer::new(&request);
+    async fn send_command(&self, request: ExecRequest) -> Result<Execution> {
+        let explainer = StartFailureExplainer::new(&request);
+        let started = Instant::now();
+        tracing::debug!(sandbox = %self.id(), program = ?explainer.program(), mode = ?request.mode, "starting a command");
         let mut execution = self.driver().exec(request).await?;
         execution.events = explainer.wrap(execution.events);
+        if tracing::enabled!(tracing::Level::DEBUG) {
+            execution.events = log_outcome(execution.events, self.id().clone(), execution.id.clone(), started);
+        }
         Ok(execution)
     }
 
-    /// The commands that run now, and the last 64 started with [`start`](Self::start) that have ended.
+    /// Lists the running commands, and the last 64 commands from [`start`](Self::start) that have ended.
     pub async fn processes(&self) -> Result<Vec<ProcessInfo>> {
         self.call("processes", async {
             self.capabilities().require(Capability::Attach, "`processes`")?;
             let listing = self.driver().processes(ProcessesRequest::new()).await?;
-            crate::files::bounded(listing.items).try_collect().await
+            collect_bounded(listing.items).await
         })
         .await
     }
 
-    /// A handle on a command that any client started. If there is none, its calls are
+    /// Returns a handle on a command that any client started. If there is no such command, the handle's calls fail as
     /// [`NotFound`](ErrorKind::NotFound).
     pub fn process(&self, id: ProcessId) -> Process {
         Process::new(self.clone(), id, None, None)
     }
 
-    /// Opens a session in the sandbox's shell.
+    /// Opens a [`Session`], which keeps the shell's folder and variables between commands.
     pub async fn session(&self) -> Result<Session> {
-        self.session_with(self.0.defaults.shell.clone()).await
+        self.session_with(self.0.initial_info.shell.clone()).await
     }
 
-    /// Opens a session in `shell`.
+    /// Opens a [`Session`] in `shell`, in place of the sandbox's shell.
     pub async fn session_with(&self, shell: Shell) -> Result<Session> {
         self.call("session", Session::open(self.clone(), shell)).await
     }
 
-    /// Its files.
+    /// Returns a handle for reading, writing and copying the sandbox's files.
     pub fn files(&self) -> Files {
         Files::new(self.clone())
     }
@@ -174,8 +225,8 @@ impl Sandbox {
         .await
     }
 
-    /// Stops its processes where they are. Calls on its commands and files then fail as
-    /// [`Paused`](ErrorKind::Paused), and those in flight wait. Timeouts and the lifetime keep running.
+    /// Freezes the sandbox's processes. Calls on its commands and files then fail as [`Paused`](ErrorKind::Paused), and
+    /// calls in flight wait. Timeouts and the lifetime keep running.
     pub async fn pause(&self) -> Result<()> {
         self.call("pause", async {
             self.capabilities().require(Capability::Pause, "`pause`")?;
@@ -184,7 +235,7 @@ impl Sandbox {
         .await
     }
 
-    /// Undoes [`pause`](Self::pause), whichever client asked for that. Both are safe to call again.
+    /// Undoes [`pause`](Self::pause), whichever client paused the sandbox. Both calls are safe to repeat.
     pub async fn resume(&self) -> Result<()> {
         self.call("resume", async {
             self.capabilities().require(Capability::Pause, "`resume`")?;
@@ -193,11 +244,13 @@ impl Sandbox {
         .await
     }
 
-    /// Ends every process and removes everything the sandbox had. Safe to call again.
+    /// Ends every process, and removes everything that the sandbox had. A sandbox that has already ended is a success.
     pub async fn teardown(&self) -> Result<()> {
+        let started = Instant::now();
         self.call("teardown", self.driver().teardown(TeardownRequest::new()))
-            .await
-            .map(drop)
+            .await?;
+        tracing::debug!(sandbox = %self.id(), elapsed = ?started.elapsed(), "tore the sandbox down");
+        Ok(())
     }
 
     pub(crate) fn driver(&self) -> &dyn SandboxDriver {
@@ -208,15 +261,15 @@ impl Sandbox {
         &self.0.backend
     }
 
-    pub(crate) fn supplied(&self) -> MutexGuard<'_, Vec<Secret>> {
-        crate::lock(&self.0.supplied)
+    pub(crate) fn supplied_secrets(&self) -> MutexGuard<'_, Vec<Secret>> {
+        lock(&self.0.supplied_secrets)
     }
 
-    pub(crate) fn defaults(&self) -> &SandboxInfo {
-        &self.0.defaults
+    pub(crate) fn initial_info(&self) -> &SandboxInfo {
+        &self.0.initial_info
     }
 
-    /// Runs one operation in its span, and names it in any error.
+    /// Runs `work` in a tracing span, and adds the backend's and the operation's names to any error.
     pub(crate) async fn call<T>(&self, operation: &'static str, work: impl Future<Output = Result<T>>) -> Result<T> {
         let span = tracing::debug_span!("sandbox", id = %self.id(), operation);
         work.instrument(span)
@@ -224,16 +277,17 @@ impl Sandbox {
             .map_err(|error| error.during(self.id().backend(), operation))
     }
 
+    /// Validates `path`, and makes it absolute.
     pub(crate) fn resolve(&self, path: GuestPath) -> Result<GuestPath> {
         path.validate()?;
         Ok(self.workdir().join(path))
     }
 
-    /// `user`, unless it is the sandbox's own, which needs no capability.
-    pub(crate) fn other_user(&self, user: Option<String>) -> Result<Option<String>> {
+    /// The user that a single call must switch to, or `None` if `user` is the sandbox's own, which needs no capability.
+    pub(crate) fn user_override(&self, user: Option<String>) -> Result<Option<String>> {
         let is_root = |user: &str| matches!(user, "root" | "0");
-        let own = &self.0.defaults.user;
-        let other = user.filter(|user| user != own && !(is_root(user) && is_root(own)));
+        let sandbox_user = &self.0.initial_info.user;
+        let other = user.filter(|user| user != sandbox_user && !(is_root(user) && is_root(sandbox_user)));
         if other.is_some() {
             self.capabilities()
                 .require(Capability::SeveralUsers, "`user` on a single call")?;

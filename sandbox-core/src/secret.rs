@@ -8,25 +8,26 @@ use serde::{Deserialize, Serialize};
 use crate::driver::SecretRequest;
 use crate::{Capability, Destination, Error, ErrorKind, Result, Sandbox};
 
-const MAX_VALUE: usize = 16 * 1024;
+const MAX_VALUE_BYTES: usize = 16 * 1024;
 
-/// A credential for one host. The sandbox's variable of that name holds a placeholder, and the
-/// proxy puts the value in its place in the headers of HTTPS requests to that host.
+/// A credential for one host. The sandbox's variable of that name holds a placeholder. The egress proxy replaces the
+/// placeholder with the value in the headers of HTTPS requests to that host.
 ///
-/// The value stays in this process's memory. A secret prints, serialises and parses as `NAME@HOST`,
-/// without it. A host that echoes headers back reveals it.
+/// The value stays in this process's memory. A secret prints, serialises and parses as `NAME@HOST`, without the value.
+/// A host that echoes headers back reveals the value to the sandbox.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub struct Secret {
     name: String,
     host: String,
     value: Option<Arc<str>>,
-    authorities: Option<Arc<str>>,
+    ca_certificates: Option<Arc<str>>,
     headers: Vec<String>,
 }
 
 impl Secret {
-    /// `host` is one name or address, with an optional `:PORT`. The network must allow it too.
+    /// Makes a secret. `host` is one name or address, with an optional `:PORT`, and the sandbox's network must allow it
+    /// too.
     pub fn new(name: impl Into<String>, host: impl AsRef<str>, value: impl AsRef<str>) -> Self {
         Self {
             value: Some(value.as_ref().into()),
@@ -39,12 +40,16 @@ impl Secret {
             name,
             host: host.trim().to_lowercase(),
             value: None,
-            authorities: None,
+            ca_certificates: None,
             headers: Vec::new(),
         }
     }
 
-    /// Takes its value from this process's variable of the same name.
+    /// Reads the value from this process's environment variable of the same name.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the variable is not set, or is not Unicode.
     pub fn read_from_env(self) -> Result<Self> {
         let value = std::env::var(&self.name).map_err(|_| {
             Error::invalid(format!(
@@ -59,54 +64,54 @@ impl Secret {
         })
     }
 
-    /// Verifies the host against these PEM certificates, in place of this machine's authorities.
+    /// Verifies the host against these PEM-encoded CA certificates, in place of this machine's.
     #[must_use]
     pub fn trusting(self, certificates: impl AsRef<str>) -> Self {
         Self {
-            authorities: Some(certificates.as_ref().into()),
+            ca_certificates: Some(certificates.as_ref().into()),
             ..self
         }
     }
 
-    /// Fills it in only in this header, and in others named likewise. Otherwise that is any header
-    /// but a few that servers are known to echo, such as `Origin`.
+    /// Restricts the value to `header`, and to the headers from other calls of this method. By default the proxy fills
+    /// in any header, except a few that servers are known to echo, such as `Origin`.
     #[must_use]
     pub fn only_in(mut self, header: impl AsRef<str>) -> Self {
         self.headers.push(header.as_ref().trim().to_lowercase());
         self
     }
 
-    /// What [`only_in`](Self::only_in) set, in lower case.
+    /// The headers that [`only_in`](Self::only_in) added, in lower case.
     pub fn headers(&self) -> &[String] {
         &self.headers
     }
 
-    /// The variable that holds its placeholder.
+    /// The name of the variable that holds the placeholder.
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    /// The host that gets it.
+    /// The host that receives the value.
     pub fn host(&self) -> &str {
         &self.host
     }
 
-    /// What the sandbox sees.
+    /// The text that the sandbox sees in place of the value.
     pub fn placeholder(&self) -> String {
         format!("sandkit-secret-{}-placeholder", self.name)
     }
 
-    /// The value, for a backend's proxy. One that was parsed, or came from `info`, has none.
+    /// The value, for a backend's proxy. A secret that was parsed, or that came from [`Sandbox::info`], has none.
     pub fn reveal(&self) -> Option<&str> {
         self.value.as_deref()
     }
 
-    /// What [`trusting`](Self::trusting) set.
+    /// The CA certificates that [`trusting`](Self::trusting) set.
     pub fn authorities(&self) -> Option<&str> {
-        self.authorities.as_deref()
+        self.ca_certificates.as_deref()
     }
 
-    /// Whether the two have one name and one host.
+    /// Whether both secrets have the same name and host.
     pub fn is_same_as(&self, other: &Self) -> bool {
         self.name == other.name && self.host == other.host
     }
@@ -115,14 +120,14 @@ impl Secret {
         Self::declared(self.name.clone(), &self.host)
     }
 
-    /// Quotes nothing that is not known to be a name or a host, since it may be a misplaced value.
+    /// The errors quote only text that is known to be a name or a host, because other text may be a misplaced value.
     pub(crate) fn validate(&self) -> Result<()> {
         let is_name = self.name.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_')
             && self.name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
         let is_host = self
             .host
             .parse::<Destination>()
-            .is_ok_and(|found| !found.host.contains(['*', '/']));
+            .is_ok_and(|destination| !destination.host.contains(['*', '/']));
         if !is_name || !is_host {
             return Err(
                 Error::invalid("a secret is the name of a variable and one host, with no wildcard or block")
@@ -130,17 +135,17 @@ impl Secret {
             );
         }
         match self.reveal() {
-            Some(value) if !(1..=MAX_VALUE).contains(&value.len()) || value.contains(char::is_control) => {
+            Some(value) if !(1..=MAX_VALUE_BYTES).contains(&value.len()) || value.contains(char::is_control) => {
                 Err(Error::invalid(format!(
-                    "the value of {self} must be 1 to {MAX_VALUE} bytes on one line"
+                    "the value of {self} must be 1 to {MAX_VALUE_BYTES} bytes on one line"
                 )))
             }
             _ => Ok(()),
         }
     }
 
-    /// Adds this to `secrets`, in place of the same one.
-    pub(crate) fn join(self, secrets: &mut Vec<Self>) {
+    /// Adds this secret to `secrets`, in place of any with the same name and host.
+    pub(crate) fn replace_or_add_to(self, secrets: &mut Vec<Self>) {
         secrets.retain(|other| !other.is_same_as(&self));
         secrets.push(self);
     }
@@ -184,8 +189,13 @@ impl From<Secret> for String {
 }
 
 impl Sandbox {
-    /// Gives this client the value of a secret that the sandbox was spawned with: after `connect`
-    /// or a restore, which bring no values, or to rotate it.
+    /// Gives this client the value of a secret that the sandbox was spawned with. Use it to rotate the value, or after
+    /// a `connect` or a restore, which bring no values.
+    ///
+    /// # Errors
+    ///
+    /// [`NotFound`](ErrorKind::NotFound) if the sandbox has no such secret, and
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if `secret` has no value.
     pub async fn supply_secret(&self, secret: Secret) -> Result<()> {
         self.call("supply_secret", async {
             self.capabilities().require(Capability::Secrets, "`secret`")?;
@@ -193,19 +203,15 @@ impl Sandbox {
             if secret.reveal().is_none() {
                 return Err(Error::invalid(format!("{secret} has no value")).with_fix("use `read_from_env` or `new`"));
             }
-            if !self
-                .defaults()
-                .secrets
-                .iter()
-                .any(|declared| declared.is_same_as(&secret))
-            {
+            let declared_secrets = &self.initial_info().secrets;
+            if !declared_secrets.iter().any(|declared| declared.is_same_as(&secret)) {
                 return Err(
                     Error::new(ErrorKind::NotFound, format!("the sandbox has no secret {secret}"))
                         .with_fix("give it when the sandbox is created"),
                 );
             }
             self.driver().supply_secret(SecretRequest::new(secret.clone())).await?;
-            secret.join(&mut self.supplied());
+            secret.replace_or_add_to(&mut self.supplied_secrets());
             Ok(())
         })
         .await

@@ -1,15 +1,18 @@
-//! A shell that remembers.
+//! Sessions: shell commands that share their folder, variables and options.
+//!
+//! `session.sh` loads and saves that state, in a folder inside the sandbox.
 
 use std::sync::Arc;
 
 use tokio::sync::Mutex;
 
-use crate::command::{Program, with_parameters};
+use crate::command::{Program, with_positional_parameters};
 use crate::shell::quote;
-use crate::{Command, Error, ErrorKind, Outcome, Output, Result, Sandbox, Shell};
+use crate::{Command, Error, ErrorKind, FileKind, Outcome, Output, Result, Sandbox, Shell};
 
 const PROLOGUE: &str = include_str!("session.sh");
-const STATE_LOST: &str = "sandkit: session state lost";
+/// The exit code of a call that finds no saved state. The caller's own line may exit with this code too.
+const STATE_LOST_EXIT_CODE: i32 = 125;
 
 /// A shell that keeps its folder, variables, options and umask between calls, and in bash its
 /// functions and aliases too.
@@ -33,8 +36,9 @@ const STATE_LOST: &str = "sandkit: session state lost";
 pub struct Session {
     sandbox: Sandbox,
     shell: Shell,
-    folder: String,
-    turn: Arc<Mutex<()>>,
+    state_folder: String,
+    /// Makes the calls of all clones run one at a time.
+    call_lock: Arc<Mutex<()>>,
 }
 
 impl Session {
@@ -50,8 +54,8 @@ impl Session {
         Ok(Self {
             sandbox,
             shell,
-            folder,
-            turn: Arc::default(),
+            state_folder: folder,
+            call_lock: Arc::default(),
         })
     }
 
@@ -60,22 +64,25 @@ impl Session {
         self.exec(Command::shell(line)).await
     }
 
-    /// Runs a [`Command::shell`] with its stdin, timeout, terminal and output cap. The session
-    /// decides the shell, folder, variables and user, so it refuses a command that sets them.
+    /// Runs a [`Command::shell`] with its stdin, timeout, terminal and output cap.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](ErrorKind::InvalidInput) for a command that is no shell line, or that sets the shell, folder,
+    /// variables or user, which the session decides. [`NotFound`](ErrorKind::NotFound) once the session has been closed
+    /// or its state deleted.
     pub async fn exec(&self, command: Command) -> Result<Output> {
         self.sandbox
             .call("session", async {
-                let command = self.wrap(command)?;
-                let _turn = self.turn.lock().await;
+                let command = self.with_state_handling(command)?;
+                let _guard = self.call_lock.lock().await;
                 let output = self.sandbox.exec(command).await?;
-                if output.outcome == Outcome::Exited(125)
-                    && output.stderr.trim_ascii_end().ends_with(STATE_LOST.as_bytes())
-                {
+                if output.outcome == Outcome::Exited(STATE_LOST_EXIT_CODE) && self.is_state_lost().await {
                     return Err(Error::new(
                         ErrorKind::NotFound,
                         "the session has ended: it was closed, or its state was deleted",
                     )
-                    .with_path(&self.folder)
+                    .with_path(&self.state_folder)
                     .with_fix("open a new session"));
                 }
                 Ok(output)
@@ -83,10 +90,22 @@ impl Session {
             .await
     }
 
-    fn wrap(&self, mut command: Command) -> Result<Command> {
+    /// Whether the state file is known to be gone. In case of doubt, the caller gets the command's own output.
+    async fn is_state_lost(&self) -> bool {
+        match self.sandbox.files().stat(format!("{}/state", self.state_folder)).await {
+            Ok(metadata) => matches!(metadata.kind, FileKind::Folder | FileKind::Special),
+            Err(error) => matches!(
+                error.kind(),
+                ErrorKind::NotFound | ErrorKind::NotAFolder | ErrorKind::PermissionDenied
+            ),
+        }
+    }
+
+    /// Rewrites `command`, so that it loads the session's state, runs the caller's line, and saves the state.
+    fn with_state_handling(&self, mut command: Command) -> Result<Command> {
         let sets_context = command.cwd.is_some() || command.user.is_some() || command.shell.is_some();
         let line = match &command.program {
-            Program::Line(line) if !sets_context && command.env.is_empty() => line.clone(),
+            Program::ShellLine(line) if !sets_context && command.env.is_empty() => line.clone(),
             _ => {
                 return Err(Error::invalid(
                     "a session takes a shell line with no `cwd`, `env`, `user` or `with_shell`",
@@ -94,22 +113,22 @@ impl Session {
                 .with_fix("use `cd` and `export` in the line, or `Sandbox::exec`"));
             }
         };
-        let line = with_parameters(line, &std::mem::take(&mut command.args));
+        let line = with_positional_parameters(line, &std::mem::take(&mut command.args));
         // Options load last, with stderr hidden, so that `set -x` traces only the caller's line.
         let before = format!(
-            "__sandkit={}; [ -f $__sandkit/state ] || {{ echo {STATE_LOST} >&2; exit 125; }}; \
+            "__sandkit={}; [ -f $__sandkit/state ] || {{ echo sandkit: session state lost >&2; exit {STATE_LOST_EXIT_CODE}; }}; \
              . $__sandkit/prologue; {{ . \"$__sandkit/options\"; }} 2>/dev/null; eval ",
-            self.folder
+            self.state_folder
         );
         // The line may have replaced the trap that saves the state.
         let after = "; { __sandkit_save; } 2>/dev/null";
-        command.program = Program::Line([before.as_bytes(), &quote(&line), after.as_bytes()].concat());
+        command.program = Program::ShellLine([before.as_bytes(), &quote(&line), after.as_bytes()].concat());
         Ok(command.with_shell(self.shell.clone()))
     }
 
-    /// Removes the saved state. Background processes live on. Safe to call again.
+    /// Removes the saved state. Background processes keep running. Safe to call again.
     pub async fn close(&self) -> Result<()> {
-        let _turn = self.turn.lock().await;
-        self.sandbox.files().remove_all(&self.folder).await
+        let _guard = self.call_lock.lock().await;
+        self.sandbox.files().remove_all(&self.state_folder).await
     }
 }

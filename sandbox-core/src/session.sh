@@ -2,7 +2,8 @@
 # Sourced ahead of each line of a session: loads the state kept in the folder $__sandkit, and saves
 # it again on exit.
 
-# A line of a value may pass for a name. That does no harm, since the state restores all it holds.
+# Prints the names of the exported variables. A line of a multi-line value may be mistaken for a name. Unsetting such a
+# name is harmless, because loading the state sets every variable of the session again.
 __sandkit_exported_names() {
   export -p | while IFS='=' read -r __sandkit_name _; do
     case ${__sandkit_name##* } in
@@ -68,7 +69,7 @@ __sandkit_save() {
 if [ -n "${BASH_VERSION-}" ]; then shopt -s expand_aliases; fi
 trap '{ __sandkit_save; } 2>/dev/null' EXIT
 if [ -s "$__sandkit/state" ]; then
-  # What the session unset must not come back from the sandbox's own environment.
+  # A variable that the session has unset must not come back from the sandbox's own environment.
   # shellcheck disable=SC2046
   unset $(__sandkit_exported_names)
   . "$__sandkit/state"

@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-/// Linux refuses one argument of 128 KiB or more.
-pub(crate) const MAX_ARGUMENT: usize = 128 * 1024 - 1;
+/// Linux refuses a single argument of 128 KiB or more (`MAX_ARG_STRLEN`).
+pub(crate) const MAX_ARGUMENT_BYTES: usize = 128 * 1024 - 1;
 
 /// A POSIX shell and the flags that make it run the next argument. The default is `/bin/sh -c`.
 ///
@@ -14,7 +14,7 @@ pub(crate) const MAX_ARGUMENT: usize = 128 * 1024 - 1;
 pub struct Shell(Vec<String>);
 
 impl Shell {
-    /// The program and its flags.
+    /// Makes a shell from the program and its flags.
     pub fn new(argv: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self(argv.into_iter().map(Into::into).collect())
     }
@@ -39,16 +39,17 @@ impl Shell {
         Ok(())
     }
 
-    /// The argv that runs `line`. A line too long for one argument is joined again by the shell.
-    pub(crate) fn run(&self, line: &[u8]) -> Vec<Vec<u8>> {
+    /// The argv that runs `line`. A line too long for one argument is split over several, which the shell concatenates
+    /// and evaluates.
+    pub(crate) fn argv_for_line(&self, line: &[u8]) -> Vec<Vec<u8>> {
         let mut argv: Vec<Vec<u8>> = self.0.iter().map(|word| word.clone().into_bytes()).collect();
-        if line.len() <= MAX_ARGUMENT {
+        if line.len() <= MAX_ARGUMENT_BYTES {
             argv.push(line.to_vec());
             return argv;
         }
-        let parts = line.chunks(MAX_ARGUMENT);
-        let joined: String = (1..=parts.len()).map(|index| format!("${{{index}}}")).collect();
-        argv.extend([format!("eval \"set --;{joined}\"").into_bytes(), b"sh".to_vec()]);
+        let parts = line.chunks(MAX_ARGUMENT_BYTES);
+        let parameters: String = (1..=parts.len()).map(|index| format!("${{{index}}}")).collect();
+        argv.extend([format!("eval \"set --;{parameters}\"").into_bytes(), b"sh".to_vec()]);
         argv.extend(parts.map(<[u8]>::to_vec));
         argv
     }
@@ -60,7 +61,7 @@ impl Default for Shell {
     }
 }
 
-/// `word` as a shell reads it literally.
+/// Quotes `word`, so that a shell reads it literally.
 pub(crate) fn quote(word: &[u8]) -> Vec<u8> {
     let escaped = word
         .split(|byte| *byte == b'\'')

@@ -1,13 +1,15 @@
-//! Saved states of a sandbox, and how its files differ from one.
+//! Snapshots: a sandbox's state at one moment, kept by its backend.
 
-use std::time::SystemTime;
+use std::time::{Instant, SystemTime};
 use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{ByteSize, Capability, Error, GuestPath, Result, SandboxId, SandboxInfo};
+use crate::driver::SnapshotRequest;
+use crate::{ByteSize, Capability, Error, GuestPath, Result, Sandbox, SandboxId, SandboxInfo};
 
-pub(crate) const MARK: &str = "snap-";
+/// Tells a snapshot's id from a sandbox's.
+pub(crate) const LOCAL_ID_PREFIX: &str = "snap-";
 
 /// A snapshot's id, `BACKEND-snap-LOCAL`. It holds no colon and no credential, and is safe to store.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -17,7 +19,7 @@ pub struct SnapshotId(SandboxId);
 impl SnapshotId {
     /// The id of the snapshot that `backend` knows as `local` (letters, digits, `-` and `_`).
     pub fn new(backend: &str, local: &str) -> Result<Self> {
-        format!("{backend}-{MARK}{local}").parse()
+        format!("{backend}-{LOCAL_ID_PREFIX}{local}").parse()
     }
 
     /// A fresh id on `backend`.
@@ -25,14 +27,14 @@ impl SnapshotId {
         Self::new(backend, &crate::id::random_name()?)
     }
 
-    /// The name of the backend that took it.
+    /// The name of the backend that took the snapshot.
     pub fn backend(&self) -> &str {
         self.0.backend()
     }
 
     /// The part that the backend chose.
     pub fn local(&self) -> &str {
-        &self.0.local()[MARK.len()..]
+        &self.0.local()[LOCAL_ID_PREFIX.len()..]
     }
 
     /// The whole id.
@@ -47,8 +49,8 @@ impl FromStr for SnapshotId {
     fn from_str(text: &str) -> Result<Self> {
         let id = text
             .split_once('-')
-            .and_then(|(backend, local)| SandboxId::of_either(backend, local).ok());
-        let id = id.filter(|id| id.local().starts_with(MARK) && id.local() != MARK);
+            .and_then(|(backend, local)| SandboxId::from_parts(backend, local).ok());
+        let id = id.filter(|id| id.local().starts_with(LOCAL_ID_PREFIX) && id.local() != LOCAL_ID_PREFIX);
         id.map(Self).ok_or_else(|| {
             Error::invalid(format!("`{text}` is not a snapshot id"))
                 .with_fix("an id looks like gvisor-snap-0123456789abcdef; `sandkit snapshots` lists them")
@@ -83,7 +85,7 @@ impl fmt::Display for SnapshotId {
 pub enum SnapshotKind {
     /// Every file change since the image.
     Files,
-    /// Those, and the running processes.
+    /// The file changes and the running processes.
     Memory,
 }
 
@@ -118,21 +120,21 @@ impl FromStr for SnapshotKind {
     }
 }
 
-/// A snapshot. It lasts until it is deleted, whatever becomes of its source.
+/// Describes a snapshot. A snapshot lasts until it is deleted, even after its source has ended.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct SnapshotInfo {
-    /// Its id, for [`Spec::snapshot`](crate::Spec::snapshot).
+    /// The snapshot's id, for [`Spec::snapshot`](crate::Spec::snapshot).
     pub id: SnapshotId,
-    /// What it holds.
+    /// What the snapshot holds.
     pub kind: SnapshotKind,
-    /// The sandbox that it was taken of, as that was then.
+    /// The source sandbox, as it was when the snapshot was taken.
     pub source: SandboxInfo,
-    /// When it was taken.
+    /// When the snapshot was taken.
     pub created_at: SystemTime,
-    /// The room that it takes.
+    /// The storage that the snapshot uses.
     pub size: ByteSize,
-    /// What it does not hold: mounts, and the first 1,000 pipes and sockets.
+    /// The paths that the snapshot lacks: mounts, and the first 1,000 pipes and sockets.
     pub left_out: Vec<GuestPath>,
 }
 
@@ -150,32 +152,41 @@ impl SnapshotInfo {
     }
 }
 
-/// How a path differs.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum DifferenceKind {
-    /// It is new. Each path in a new folder is listed too.
-    Added,
-    /// Its content, kind, mode, owner or link target differs. A new time alone is no change.
-    Changed,
-    /// It is gone. What a deleted folder held is not listed.
-    Deleted,
-}
+impl Sandbox {
+    /// Saves the sandbox's state at one moment, for [`Spec::snapshot`](crate::Spec::snapshot). The sandbox's processes
+    /// are frozen meanwhile, and then continue.
+    ///
+    /// ```no_run
+    /// # use sandkit_core::*;
+    /// # async fn example(backend: Backend, sandbox: Sandbox) -> Result<()> {
+    /// let snapshot = sandbox.snapshot(SnapshotKind::Files).await?;
+    /// let restored = backend.spawn(Spec::snapshot(snapshot.id.clone())).await?;
+    /// backend.delete_snapshot(&snapshot.id).await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the backend cannot take this `kind` of snapshot.
+    pub async fn snapshot(&self, kind: SnapshotKind) -> Result<SnapshotInfo> {
+        self.call("snapshot", self.take_snapshot(SnapshotRequest::new(kind)))
+            .await
+    }
 
-/// One line of [`Sandbox::diff`](crate::Sandbox::diff).
-#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub struct Difference {
-    /// How it differs.
-    pub kind: DifferenceKind,
-    /// What differs: an absolute path in a sandbox, and a relative one in a workspace.
-    pub path: GuestPath,
-}
-
-impl Difference {
-    /// `path` differs as `kind` says.
-    pub fn new(kind: DifferenceKind, path: GuestPath) -> Self {
-        Self { kind, path }
+    pub(crate) async fn take_snapshot(&self, request: SnapshotRequest) -> Result<SnapshotInfo> {
+        let kind = request.kind;
+        self.capabilities()
+            .require(kind.capability(), &format!("a `{kind}` snapshot"))?;
+        let started = Instant::now();
+        let snapshot = self.driver().snapshot(request).await?;
+        tracing::debug!(
+            sandbox = %self.id(),
+            snapshot = %snapshot.id,
+            %kind,
+            size = %snapshot.size,
+            elapsed = ?started.elapsed(),
+            "took a snapshot"
+        );
+        Ok(snapshot)
     }
 }

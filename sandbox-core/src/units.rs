@@ -61,38 +61,36 @@ impl FromStr for ByteSize {
     }
 }
 
+/// Parses a trimmed, lower-case size. The arithmetic is in integers, so that `1.1GB` is exact.
 fn parse_size(text: &str) -> Option<u64> {
     let number = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
-    let unit = &text[number.len()..];
-    let short = ["", "k", "m", "g", "t"].into_iter().zip([
-        ["", ""],
-        ["kilo", "kibi"],
-        ["mega", "mebi"],
-        ["giga", "gibi"],
-        ["tera", "tebi"],
-    ]);
-    let mut spellings = short
-        .flat_map(|(letter, [decimal, binary])| [(decimal, format!("{letter}b")), (binary, format!("{letter}ib"))]);
-    let spelled = spellings.find(|(prefix, _)| matches!(unit.strip_prefix(prefix), Some("byte" | "bytes")));
-    let unit = spelled.as_ref().map_or(unit, |(_, short)| short);
-    let factor: u128 = match unit.as_bytes() {
-        [] | b"b" => 1,
-        [prefix, rest @ ..] => {
-            let power = (1..).zip(b"kmgt").find(|(_, known)| *known == prefix)?.0;
-            match rest {
-                b"b" => 1000_u128.pow(power),
-                b"" | b"i" | b"ib" => 1024_u128.pow(power),
-                _ => return None,
-            }
-        }
-    };
-    let (whole, fraction) = number.trim_end().split_once('.').unwrap_or((number.trim_end(), ""));
+    let factor = bytes_per_unit(&text[number.len()..])?;
+    let number = number.trim_end();
+    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
     let digits: u64 = format!("{whole}{fraction}").parse().ok()?;
     let scale = 10_u128.checked_pow(fraction.len().try_into().ok()?)?;
-    if factor == 1 && scale != 1 {
+    let is_fraction_of_a_byte = factor == 1 && scale != 1;
+    if is_fraction_of_a_byte {
         return None;
     }
     (u128::from(digits) * factor / scale).try_into().ok()
+}
+
+fn bytes_per_unit(unit: &str) -> Option<u128> {
+    const KILO: u128 = 1000;
+    const KIBI: u128 = 1024;
+    Some(match unit {
+        "" | "b" | "byte" | "bytes" => 1,
+        "kb" | "kilobyte" | "kilobytes" => KILO,
+        "mb" | "megabyte" | "megabytes" => KILO.pow(2),
+        "gb" | "gigabyte" | "gigabytes" => KILO.pow(3),
+        "tb" | "terabyte" | "terabytes" => KILO.pow(4),
+        "k" | "ki" | "kib" | "kibibyte" | "kibibytes" => KIBI,
+        "m" | "mi" | "mib" | "mebibyte" | "mebibytes" => KIBI.pow(2),
+        "g" | "gi" | "gib" | "gibibyte" | "gibibytes" => KIBI.pow(3),
+        "t" | "ti" | "tib" | "tebibyte" | "tebibytes" => KIBI.pow(4),
+        _ => return None,
+    })
 }
 
 impl Serialize for ByteSize {
@@ -112,7 +110,7 @@ pub fn parse_duration(text: &str) -> Result<Duration> {
     Ok(sandkit_support::parse_duration(text)?)
 }
 
-/// A string or a whole number, as text: config files have both `user = "ann"` and `user = 1000`.
+/// Deserialises a string or a whole number as text, because config files have both `user = "ann"` and `user = 1000`.
 pub(crate) fn scalar_text<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
     struct Scalar;
 

@@ -1,24 +1,26 @@
-//! What a sandbox runs and uses.
+//! A sandbox's live processes, and the CPU time and memory that they use.
 
+use std::fmt;
 use std::time::Duration;
 
 use crate::driver::UsageRequest;
+use crate::redact::Redacted;
 use crate::{ByteSize, Capability, Result, Sandbox};
 
-/// A sandbox at one moment, as its guest reports it.
+/// A sandbox's resource usage at one moment, as the guest reports it.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Usage {
-    /// The CPU time of all its processes so far, those that have ended included.
+    /// The CPU time of all the sandbox's processes so far, including those that have ended.
     pub cpu: Duration,
-    /// The sum of its live processes' resident memory, in which a shared page counts for each.
+    /// The sum of the live processes' resident memory. A shared page counts once for each process.
     pub memory: ByteSize,
     /// Every live process of the workload, by pid.
     pub processes: Vec<ProcessUsage>,
 }
 
 impl Usage {
-    /// Sums the memory of `processes`.
+    /// A usage whose memory is the sum over `processes`.
     pub fn new(cpu: Duration, processes: Vec<ProcessUsage>) -> Self {
         let memory = processes
             .iter()
@@ -33,21 +35,22 @@ impl Usage {
 }
 
 /// One live process.
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 #[non_exhaustive]
 pub struct ProcessUsage {
-    /// Its pid inside the sandbox.
+    /// The process's pid inside the sandbox.
     pub pid: u32,
-    /// Its arguments, joined by spaces and cut to 1 KiB. The workload chooses them, so escape them for display.
+    /// The process's arguments, joined by spaces and cut to 1 KiB. The workload chooses them, so escape them for
+    /// display. `Debug` hides them.
     pub command: String,
-    /// Its own CPU time.
+    /// The process's own CPU time.
     pub cpu: Duration,
-    /// Its resident memory.
+    /// The process's resident memory.
     pub memory: ByteSize,
 }
 
 impl ProcessUsage {
-    /// With these figures.
+    /// Describes the process `pid`.
     pub fn new(pid: u32, command: String, cpu: Duration, memory: ByteSize) -> Self {
         Self {
             pid,
@@ -58,8 +61,20 @@ impl ProcessUsage {
     }
 }
 
+impl fmt::Debug for ProcessUsage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ProcessUsage")
+            .field("pid", &self.pid)
+            .field("command", &Redacted::new(&self.command))
+            .field("cpu", &self.cpu)
+            .field("memory", &self.memory)
+            .finish()
+    }
+}
+
 impl Sandbox {
-    /// Its live processes, whoever started them, and the CPU time and memory that it has used.
+    /// Reports the sandbox's live processes, whoever started them, and the CPU time and memory that the sandbox has
+    /// used.
     pub async fn usage(&self) -> Result<Usage> {
         self.call("usage", async {
             self.capabilities().require(Capability::Usage, "`usage`")?;

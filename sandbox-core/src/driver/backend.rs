@@ -23,17 +23,17 @@ pub trait BackendFactory: Send + Sync + 'static {
         &[]
     }
 
-    /// Whether `auto` may pick it: true for a local backend that runs native programs.
+    /// Whether `auto` may pick this backend: true for a local backend that runs native programs.
     fn joins_auto(&self) -> bool {
         false
     }
 
-    /// Its isolation and capabilities where the host, the runtime and the settings allow the most.
+    /// The backend's isolation and capabilities on the most capable host, runtime and settings.
     fn best_case(&self) -> Option<Description> {
         None
     }
 
-    /// Finds the runtime and learns what it can do here. A missing one is
+    /// Finds the runtime, and learns what it can do on this host. A missing runtime is
     /// [`Unavailable`](crate::ErrorKind::Unavailable), with the fix.
     async fn open(&self, settings: Settings) -> Result<Arc<dyn BackendDriver>>;
 }
@@ -56,10 +56,10 @@ impl std::fmt::Debug for Settings {
     }
 }
 
-/// One kind of sandbox.
+/// Spawns and manages one kind of sandbox.
 #[async_trait]
 pub trait BackendDriver: Send + Sync + 'static {
-    /// What it is and can do. Cheap, and the same every time.
+    /// Describes the backend. The call must be cheap, and give the same answer every time.
     fn describe(&self) -> Description;
 
     /// Starts a sandbox. If the future is dropped, nothing may be left behind.
@@ -70,7 +70,7 @@ pub trait BackendDriver: Send + Sync + 'static {
         None
     }
 
-    /// Proves that the runtime works, more thoroughly than opening it did.
+    /// Checks that the runtime works, more thoroughly than [`BackendFactory::open`] did.
     async fn probe(&self, request: ProbeRequest) -> Result<Done> {
         match self.inner() {
             Some(inner) => inner.probe(request).await,
@@ -86,22 +86,22 @@ pub trait BackendDriver: Send + Sync + 'static {
             .await
     }
 
-    /// The running sandboxes. The filter is a hint, since the handle applies it too.
+    /// Lists the running sandboxes. The filter is only a hint, because the handle applies it too.
     async fn list(&self, request: ListRequest) -> Result<Listing<SandboxInfo>> {
         self.inner().ok_or_else(|| unsupported("list"))?.list(request).await
     }
 
-    /// Removes what dead owners left.
+    /// Removes the remains of sandboxes whose owners have died.
     async fn gc(&self, request: GcRequest) -> Result<GcReport> {
         self.inner().ok_or_else(|| unsupported("gc"))?.gc(request).await
     }
 
-    /// Gets an image ready.
+    /// Pulls and unpacks an image.
     async fn pull(&self, request: PullRequest) -> Result<ImageInfo> {
         self.inner().ok_or_else(|| unsupported("pull"))?.pull(request).await
     }
 
-    /// The images that are ready.
+    /// Lists the images that can start without a pull.
     async fn images(&self, request: ImagesRequest) -> Result<Listing<ImageInfo>> {
         self.inner().ok_or_else(|| unsupported("images"))?.images(request).await
     }
@@ -111,7 +111,7 @@ pub trait BackendDriver: Send + Sync + 'static {
         self.inner().ok_or_else(|| unsupported("prune"))?.prune(request).await
     }
 
-    /// The snapshots that this backend took.
+    /// Lists the snapshots that this backend took.
     async fn snapshots(&self, request: SnapshotsRequest) -> Result<Listing<SnapshotInfo>> {
         self.inner()
             .ok_or_else(|| unsupported("snapshots"))?
@@ -140,11 +140,11 @@ pub trait BackendDriver: Send + Sync + 'static {
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Description {
-    /// Its name, which starts each of its ids.
+    /// The backend's name, which starts each of its ids.
     pub name: String,
-    /// What stands between its workloads and the host.
+    /// How strongly the backend isolates workloads from the host.
     pub isolation: Isolation,
-    /// What it can do.
+    /// What the backend can do.
     pub capabilities: Capabilities,
     /// Facts for people, such as the runtime's version.
     pub details: BTreeMap<String, String>,
@@ -168,16 +168,16 @@ impl Description {
 extensible! {
     /// Asks for a sandbox.
     SpawnRequest(
-        /// What it should be.
+        /// The sandbox's spec.
         spec: Spec,
     ) {
         /// Where to report slow steps.
         progress: Reporter,
     };
 
-    /// Asks for an image, afresh if a tag names it.
+    /// Asks for an image to be pulled. A tag is resolved again, even if its image is stored.
     PullRequest(
-        /// Its reference or path.
+        /// The image's reference or path.
         image: String,
     ) {
         /// Where to report slow steps.
@@ -187,30 +187,30 @@ extensible! {
     /// Asks for the images that are ready.
     ImagesRequest();
 
-    /// Asks for unused images to go.
+    /// Asks for unused images to be removed.
     PruneRequest();
 
     /// Asks for a running sandbox.
     ConnectRequest(
-        /// Which one.
+        /// The sandbox's id.
         id: SandboxId,
     );
 
     /// A sandbox that is ready for calls.
     Opened(
-        /// Serves its calls.
+        /// The driver that serves the sandbox's calls.
         driver: Arc<dyn SandboxDriver>,
-        /// What is in force.
+        /// The sandbox's settings and state.
         info: SandboxInfo,
     );
 
     /// Asks for the running sandboxes.
     ListRequest(
-        /// Which ones.
+        /// The labels that the sandboxes must have.
         filter: Filter,
     );
 
-    /// Asks for a sweep.
+    /// Asks for garbage collection.
     GcRequest();
 
     /// Asks whether the runtime works.

@@ -1,10 +1,12 @@
 //! Requests and replies about commands.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::time::Duration;
 
 use bytes::Bytes;
 
+use crate::redact::Redacted;
 use crate::{Event, GuestPath, ProcessId, Signal, Streamed, TerminalSize};
 
 extensible! {
@@ -17,28 +19,29 @@ extensible! {
     ) {
         /// The bare line, for a backend that is itself the shell.
         shell_line: Option<Vec<u8>>,
-        /// Variables that beat the sandbox's and the image's.
+        /// Environment variables, which override the sandbox's and the image's.
         env: BTreeMap<String, String>,
-        /// Who runs it, if not the sandbox's user.
+        /// The user who runs the command, if not the sandbox's user.
         user: Option<String>,
-        /// Its standard input.
+        /// The command's standard input.
         stdin: Stdin,
-        /// When to kill its whole tree and report a timeout.
+        /// How long the command may run before the driver kills its process tree and reports a timeout.
         timeout: Option<Duration>,
         /// The terminal to run on.
         terminal: Option<TerminalSize>,
-        /// How the caller will use it.
+        /// Which call asked for the command.
         mode: ExecMode,
     };
 
-    /// A command's output. One that did not start has just an exit; the handle words the reason.
+    /// A command that has been sent. If it could not start, its only event is the exit, and the handle adds the reason
+    /// as stderr.
     Execution(
         /// Names the command in later requests.
         id: ProcessId,
-        /// Its output, ending with its exit.
+        /// The command's output, ending with its exit.
         events: Streamed<Event>,
     ) {
-        /// Its main process's pid inside the sandbox, for [`ExecMode::Start`].
+        /// The main process's pid inside the sandbox, for [`ExecMode::Start`].
         pid: Option<u32>,
     };
 
@@ -46,11 +49,11 @@ extensible! {
     AttachRequest(
         /// The command.
         id: ProcessId,
-        /// How many bytes of both streams to pass over.
+        /// How many bytes to skip, of stdout and stderr together.
         offset: u64,
     );
 
-    /// Asks for a command's end.
+    /// Asks to wait for a command's exit.
     WaitRequest(
         /// The command.
         id: ProcessId,
@@ -82,7 +85,7 @@ pub enum ExecMode {
 }
 
 /// A command's standard input.
-#[derive(Debug, Clone, Default)]
+#[derive(Clone, Default)]
 #[non_exhaustive]
 pub enum Stdin {
     /// At end of file.
@@ -94,18 +97,40 @@ pub enum Stdin {
     Open,
 }
 
+impl fmt::Debug for Stdin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Closed => f.write_str("Closed"),
+            Self::Data(data) => f.debug_tuple("Data").field(&Redacted::new(data)).finish(),
+            Self::Open => f.write_str("Open"),
+        }
+    }
+}
+
 /// Something to do to a command.
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 #[non_exhaustive]
 pub enum Control {
-    /// Write to its standard input.
+    /// Write to the command's standard input.
     Write(Bytes),
-    /// End its standard input.
+    /// Close the command's standard input.
     CloseStdin,
-    /// Resize its terminal.
+    /// Resize the command's terminal.
     Resize(TerminalSize),
-    /// Signal its process group.
+    /// Signal the command's process group.
     Signal(Signal),
-    /// Kill its whole tree.
+    /// Kill the command's whole process tree.
     Kill,
+}
+
+impl fmt::Debug for Control {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Write(data) => f.debug_tuple("Write").field(&Redacted::new(data)).finish(),
+            Self::CloseStdin => f.write_str("CloseStdin"),
+            Self::Resize(size) => f.debug_tuple("Resize").field(size).finish(),
+            Self::Signal(signal) => f.debug_tuple("Signal").field(signal).finish(),
+            Self::Kill => f.write_str("Kill"),
+        }
+    }
 }

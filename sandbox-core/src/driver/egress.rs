@@ -12,19 +12,19 @@ extensible! {
         network: Network,
     );
 
-    /// Asks for a port inside to lead to an address outside.
+    /// Asks for a port inside the sandbox to be forwarded to an address outside.
     ForwardRequest(
         /// The port on the sandbox's loopback.
         port: u16,
-        /// The name or address that it leads to.
+        /// The target's name or address.
         host: String,
-        /// The port there.
+        /// The target's port.
         host_port: u16,
     );
 
     /// A port that is being forwarded.
     Forwarding(
-        /// Dropped to stop it.
+        /// Stops the forwarding when dropped.
         guard: Box<dyn Send + Sync>,
     );
 
@@ -34,9 +34,9 @@ extensible! {
         secret: Secret,
     );
 
-    /// Asks to be told of the connections that this client carries.
+    /// Asks to be told of the connections that this client's proxy carries.
     ObserveRequest(
-        /// Called as each is opened, closed or refused.
+        /// Called when a connection is opened, closed or refused. The record's observer does not block.
         observer: Arc<dyn Fn(Activity) + Send + Sync>,
     );
 }

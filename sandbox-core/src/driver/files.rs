@@ -1,7 +1,10 @@
 //! Requests about files.
 
+use std::fmt;
+
 use bytes::Bytes;
 
+use crate::redact::Redacted;
 use crate::{Entry, GuestPath, Streamed};
 
 /// An absolute path, and whose permissions apply to it.
@@ -10,7 +13,7 @@ use crate::{Entry, GuestPath, Streamed};
 pub struct Location {
     /// The path.
     pub path: GuestPath,
-    /// Who acts, if not the sandbox's user.
+    /// The user whose permissions apply, if not the sandbox's user.
     pub user: Option<String>,
 }
 
@@ -21,14 +24,23 @@ impl Location {
     }
 }
 
-/// One step of a tree on the move.
-#[derive(Debug, Clone)]
+/// One item of a folder tree that is being uploaded or downloaded.
+#[derive(Clone)]
 #[non_exhaustive]
 pub enum TreeItem {
     /// The next entry, relative to the tree's root. A folder comes before what it holds.
     Entry(Entry),
-    /// More of the last entry, which is a file.
+    /// The next chunk of the last entry's content. That entry is a file.
     Data(Bytes),
+}
+
+impl fmt::Debug for TreeItem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Entry(entry) => f.debug_tuple("Entry").field(entry).finish(),
+            Self::Data(data) => f.debug_tuple("Data").field(&Redacted::new(data)).finish(),
+        }
+    }
 }
 
 extensible! {
@@ -38,14 +50,14 @@ extensible! {
         at: Location,
     );
 
-    /// Asks for a file to be replaced at once, following links and making its parents.
+    /// Asks for a file to be replaced atomically, following links and creating its parents.
     WriteRequest(
         /// The file.
         at: Location,
-        /// Its content. If this fails or the call is dropped, the old content stays.
+        /// The new content. If this stream fails or the call is dropped, the old content stays.
         content: Streamed<Bytes>,
     ) {
-        /// Its permission bits. Otherwise an existing file keeps its own, and a new one gets 644.
+        /// The permission bits. Without them, an existing file keeps its own, and a new file gets 644.
         mode: Option<u32>,
     };
 
@@ -80,7 +92,7 @@ extensible! {
         /// The path.
         at: Location,
     ) {
-        /// Whether a folder's content goes too.
+        /// Whether a folder's contents are removed too.
         recursive: bool,
     };
 
@@ -98,17 +110,17 @@ extensible! {
 
     /// A path's extended attributes.
     Attributes(
-        /// Each value by its whole name.
+        /// Each value by its full name, including `user.`.
         values: std::collections::BTreeMap<String, Vec<u8>>,
     );
 
-    /// Asks for one of them to change.
+    /// Asks for an extended attribute to be set or removed.
     SetAttributeRequest(
         /// The file or folder.
         at: Location,
-        /// Its whole name.
+        /// The attribute's full name, including `user.`.
         name: String,
-        /// Its value, or `None` to remove it if it is there.
+        /// The new value, or `None` to remove the attribute if it exists.
         value: Option<Vec<u8>>,
     );
 

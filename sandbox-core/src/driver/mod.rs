@@ -1,4 +1,4 @@
-//! What a backend implements.
+//! The traits that a backend implements, with their requests and replies.
 //!
 //! A backend needs [`BackendDriver::describe`] and [`BackendDriver::spawn`], and [`SandboxDriver::exec`],
 //! [`SandboxDriver::info`] and [`SandboxDriver::teardown`] to start with. File calls have a default built on `exec`, and
@@ -7,32 +7,33 @@
 //! The handles check each request before a driver sees it: paths are absolute, and no option
 //! arrives whose [`Capability`](crate::Capability) the backend did not declare.
 //!
-//! A wrapper returns what it wraps from `inner`. Every method that it does not override, those
-//! of later releases included, then forwards there.
+//! A wrapper returns the driver that it wraps from `inner`. Every method that the wrapper does not override then
+//! forwards to that driver, including the methods that later releases add.
 
-/// A request or reply that can gain fields. `new` takes those in parentheses and defaults the rest.
+/// Declares requests and replies that can gain fields. `new` takes the fields in parentheses, and gives the fields in
+/// braces their defaults.
 macro_rules! extensible {
     ($(
         $(#[$meta:meta])*
-        $name:ident($($(#[$needed_meta:meta])* $needed:ident: $needed_type:ty),* $(,)?)
-        $({ $($(#[$other_meta:meta])* $other:ident: $other_type:ty),* $(,)? })?;
+        $name:ident($($(#[$required_meta:meta])* $required:ident: $required_type:ty),* $(,)?)
+        $({ $($(#[$optional_meta:meta])* $optional:ident: $optional_type:ty),* $(,)? })?;
     )+) => {$(
         $(#[$meta])*
         #[non_exhaustive]
         pub struct $name {
-            $($(#[$needed_meta])* pub $needed: $needed_type,)*
-            $($($(#[$other_meta])* pub $other: $other_type,)*)?
+            $($(#[$required_meta])* pub $required: $required_type,)*
+            $($($(#[$optional_meta])* pub $optional: $optional_type,)*)?
         }
 
         impl $name {
-            /// Sets these fields, and leaves any others at their defaults.
+            /// Sets the required fields, and leaves any others at their defaults.
             #[allow(clippy::new_without_default, reason = "`Default` would be one more promise")]
-            pub fn new($($needed: $needed_type),*) -> Self {
-                Self { $($needed,)* $($($other: Default::default(),)*)? }
+            pub fn new($($required: $required_type),*) -> Self {
+                Self { $($required,)* $($($optional: Default::default(),)*)? }
             }
         }
 
-        /// Shows no field: they hold streams, variables and file content.
+        /// Shows no field, because the fields hold streams, variables and file content.
         impl std::fmt::Debug for $name {
             fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
                 f.debug_struct(stringify!($name)).finish_non_exhaustive()
@@ -85,12 +86,12 @@ pub struct Listing<T> {
 }
 
 impl<T: Send + 'static> Listing<T> {
-    /// Values that arrive over time.
+    /// A listing whose values arrive over time.
     pub fn new(items: impl futures_util::Stream<Item = crate::Result<T>> + Send + 'static) -> Self {
         Self { items: Box::pin(items) }
     }
 
-    /// Values already at hand.
+    /// A listing whose values are all known already.
     pub fn of(items: Vec<T>) -> Self {
         Self::new(futures_util::stream::iter(items.into_iter().map(Ok)))
     }

@@ -11,13 +11,13 @@ use super::{
     ResumeRequest, SecretRequest, SetAttributeRequest, SnapshotRequest, StatRequest, TreeItem, UploadRequest,
     WaitRequest, WatchRequest, WriteRequest, async_trait, unsupported,
 };
-use crate::files::on_exec;
+use crate::files::via_exec;
 use crate::{
     Difference, Entry, Exit, Metadata, PortStream, ProcessInfo, Result, SandboxInfo, SnapshotInfo, Usage, WatchEvent,
 };
 
-/// One running sandbox. Dropping the driver that `spawn` made ends it without blocking, unless it
-/// is detached.
+/// Serves the calls on one running sandbox. Unless the sandbox is detached, dropping the driver that `spawn` made must
+/// end the sandbox, without blocking.
 ///
 /// The default file calls need a POSIX shell, coreutils or BusyBox in the image, and
 /// [`Capability::Stdin`](crate::Capability::Stdin). They run a command for each
@@ -27,10 +27,10 @@ pub trait SandboxDriver: Send + Sync + 'static {
     /// Runs a command.
     async fn exec(&self, request: ExecRequest) -> Result<Execution>;
 
-    /// Ends the sandbox. One that has ended already is a success.
+    /// Ends the sandbox. A sandbox that has already ended is a success.
     async fn teardown(&self, request: TeardownRequest) -> Result<Done>;
 
-    /// What is in force now.
+    /// Reports the sandbox's current settings and state.
     async fn info(&self, request: InfoRequest) -> Result<SandboxInfo>;
 
     /// For a wrapper, the sandbox to which the defaults forward.
@@ -43,17 +43,17 @@ pub trait SandboxDriver: Send + Sync + 'static {
         self.inner().ok_or_else(|| unsupported("extend"))?.extend(request).await
     }
 
-    /// Stops the workload. Calls on it then fail as [`Paused`](crate::ErrorKind::Paused).
+    /// Freezes the workload. Commands and file calls then fail as [`Paused`](crate::ErrorKind::Paused).
     async fn pause(&self, request: PauseRequest) -> Result<Done> {
         self.inner().ok_or_else(|| unsupported("pause"))?.pause(request).await
     }
 
-    /// Lets the workload go on.
+    /// Lets a paused workload continue.
     async fn resume(&self, request: ResumeRequest) -> Result<Done> {
         self.inner().ok_or_else(|| unsupported("resume"))?.resume(request).await
     }
 
-    /// Takes a snapshot. If the future is dropped, none may be left behind.
+    /// Takes a snapshot. If the future is dropped, no snapshot may be left behind.
     async fn snapshot(&self, request: SnapshotRequest) -> Result<SnapshotInfo> {
         self.inner()
             .ok_or_else(|| unsupported("snapshot"))?
@@ -61,7 +61,7 @@ pub trait SandboxDriver: Send + Sync + 'static {
             .await
     }
 
-    /// Streams the file changes.
+    /// Streams the file changes since the image, as an OCI layer.
     async fn layer(&self, request: LayerRequest) -> Result<Listing<LayerItem>> {
         self.inner().ok_or_else(|| unsupported("layer"))?.layer(request).await
     }
@@ -71,7 +71,7 @@ pub trait SandboxDriver: Send + Sync + 'static {
         self.inner().ok_or_else(|| unsupported("diff"))?.diff(request).await
     }
 
-    /// Feeds, resizes, signals or kills a command.
+    /// Writes to a command's input, resizes its terminal, signals it or kills it.
     async fn control(&self, request: ControlRequest) -> Result<Done> {
         self.inner()
             .ok_or_else(|| unsupported("control"))?
@@ -110,7 +110,7 @@ pub trait SandboxDriver: Send + Sync + 'static {
             .await
     }
 
-    /// Sets or removes one.
+    /// Sets or removes an extended attribute.
     async fn set_attribute(&self, request: SetAttributeRequest) -> Result<Done> {
         self.inner()
             .ok_or_else(|| unsupported("set_attribute"))?
@@ -139,7 +139,7 @@ pub trait SandboxDriver: Send + Sync + 'static {
             .await
     }
 
-    /// Takes a secret's value.
+    /// Stores a secret's value for this client's proxy.
     async fn supply_secret(&self, request: SecretRequest) -> Result<Done> {
         self.inner()
             .ok_or_else(|| unsupported("supply_secret"))?
@@ -155,16 +155,16 @@ pub trait SandboxDriver: Send + Sync + 'static {
             .await
     }
 
-    /// Lists the live processes, and what has been used.
+    /// Reports the live processes, and the CPU time and memory used.
     async fn usage(&self, request: UsageRequest) -> Result<Usage> {
         self.inner().ok_or_else(|| unsupported("usage"))?.usage(request).await
     }
 
-    /// Reads a file. A missing or forbidden one fails here, not in the stream.
+    /// Reads a file. A missing or forbidden file must fail this call, and not the stream.
     async fn read(&self, request: ReadRequest) -> Result<Listing<Bytes>> {
         match self.inner() {
             Some(inner) => inner.read(request).await,
-            None => on_exec::read(self, &request.at).await.map(Listing::new),
+            None => via_exec::read(self, &request.at).await.map(Listing::new),
         }
     }
 
@@ -172,7 +172,7 @@ pub trait SandboxDriver: Send + Sync + 'static {
     async fn write(&self, request: WriteRequest) -> Result<Done> {
         match self.inner() {
             Some(inner) => inner.write(request).await,
-            None => on_exec::write(self, request).await,
+            None => via_exec::write(self, request).await,
         }
     }
 
@@ -180,7 +180,7 @@ pub trait SandboxDriver: Send + Sync + 'static {
     async fn stat(&self, request: StatRequest) -> Result<Metadata> {
         match self.inner() {
             Some(inner) => inner.stat(request).await,
-            None => on_exec::stat(self, &request.at).await,
+            None => via_exec::stat(self, &request.at).await,
         }
     }
 
@@ -188,7 +188,7 @@ pub trait SandboxDriver: Send + Sync + 'static {
     async fn read_dir(&self, request: ReadDirRequest) -> Result<Listing<Entry>> {
         match self.inner() {
             Some(inner) => inner.read_dir(request).await,
-            None => on_exec::read_dir(self, &request.at).await.map(Listing::of),
+            None => via_exec::read_dir(self, &request.at).await.map(Listing::of),
         }
     }
 
@@ -196,7 +196,7 @@ pub trait SandboxDriver: Send + Sync + 'static {
     async fn mkdir(&self, request: MkdirRequest) -> Result<Done> {
         match self.inner() {
             Some(inner) => inner.mkdir(request).await,
-            None => on_exec::mkdir(self, &request.at).await,
+            None => via_exec::mkdir(self, &request.at).await,
         }
     }
 
@@ -204,7 +204,7 @@ pub trait SandboxDriver: Send + Sync + 'static {
     async fn rename(&self, request: RenameRequest) -> Result<Done> {
         match self.inner() {
             Some(inner) => inner.rename(request).await,
-            None => on_exec::rename(self, request).await,
+            None => via_exec::rename(self, request).await,
         }
     }
 
@@ -212,7 +212,7 @@ pub trait SandboxDriver: Send + Sync + 'static {
     async fn remove(&self, request: RemoveRequest) -> Result<Done> {
         match self.inner() {
             Some(inner) => inner.remove(request).await,
-            None => on_exec::remove(self, request).await,
+            None => via_exec::remove(self, request).await,
         }
     }
 
@@ -220,7 +220,7 @@ pub trait SandboxDriver: Send + Sync + 'static {
     async fn upload(&self, request: UploadRequest) -> Result<Done> {
         match self.inner() {
             Some(inner) => inner.upload(request).await,
-            None => on_exec::upload(self, request).await,
+            None => via_exec::upload(self, request).await,
         }
     }
 
@@ -228,7 +228,7 @@ pub trait SandboxDriver: Send + Sync + 'static {
     async fn download(&self, request: DownloadRequest) -> Result<Listing<TreeItem>> {
         match self.inner() {
             Some(inner) => inner.download(request).await,
-            None => on_exec::download(self, &request.at).await.map(Listing::new),
+            None => via_exec::download(self, &request.at).await.map(Listing::new),
         }
     }
 }
@@ -237,7 +237,7 @@ extensible! {
     /// Asks for the sandbox to end.
     TeardownRequest();
 
-    /// Asks what is in force.
+    /// Asks for the sandbox's current settings and state.
     InfoRequest();
 
     /// Asks for a TCP connection to a server in the sandbox, whichever address it is bound to.
@@ -248,14 +248,14 @@ extensible! {
 
     /// A connection that has been made.
     Dialled(
-        /// Its bytes.
+        /// The connection's byte stream.
         stream: PortStream,
     );
 
-    /// Asks what runs, and what has been used.
+    /// Asks for the live processes, and the CPU time and memory used.
     UsageRequest();
 
-    /// Asks for a longer life.
+    /// Asks for a longer lifetime.
     ExtendRequest(
         /// The least time that should remain.
         remaining: Duration,
@@ -263,7 +263,7 @@ extensible! {
 
     /// The lifetime after an extension.
     Extended(
-        /// When it ends.
+        /// When the lifetime ends.
         expires_at: SystemTime,
     );
 }

@@ -1,11 +1,13 @@
-//! Requests and replies about saved states.
+//! Requests and replies about snapshots, layers, diffs and pausing.
 
+use std::fmt;
 use std::fs::File;
 use std::io::{self, Read};
 use std::sync::Arc;
 
 use bytes::Bytes;
 
+use crate::redact::Redacted;
 use crate::{GuestPath, SnapshotId, SnapshotKind};
 
 /// What a new sandbox starts from, besides its image: see [`Spec::get_origin`](crate::Spec::get_origin).
@@ -15,9 +17,9 @@ pub enum Origin {
     /// A snapshot.
     #[non_exhaustive]
     Snapshot {
-        /// Which one.
+        /// The snapshot's id.
         id: SnapshotId,
-        /// How much of it.
+        /// Whether to restore the files alone, or the processes too.
         kind: SnapshotKind,
     },
     /// An archive's changes.
@@ -28,11 +30,11 @@ pub enum Origin {
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Layer {
-    /// The plain tar, whose checksum has been verified.
+    /// The uncompressed tar, whose checksum has been verified.
     pub tar: Section,
-    /// The image's name then, which may mean another image now.
+    /// The image's name at the export. The name may mean another image now.
     pub image: String,
-    /// Its [`image_id`](crate::SandboxInfo::image_id). Any other image is
+    /// The image's [`image_id`](crate::SandboxInfo::image_id). Restoring on any other image is
     /// [`ImageMismatch`](crate::ErrorKind::ImageMismatch).
     pub image_id: String,
 }
@@ -45,17 +47,17 @@ impl Layer {
     }
 }
 
-/// Stored bytes. Reading uses them up, and does not affect a clone.
+/// A range of bytes in a host file. Reading blocks and advances through the range, and does not affect a clone.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Section {
     /// The file.
     #[doc(hidden)]
     pub file: Arc<File>,
-    /// Where the part starts.
+    /// Where the unread bytes start.
     #[doc(hidden)]
     pub offset: u64,
-    /// Its size.
+    /// The number of unread bytes.
     #[doc(hidden)]
     pub length: u64,
 }
@@ -78,43 +80,54 @@ impl Read for Section {
         if length == 0 && wanted > 0 {
             return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the file is cut short"));
         }
-        (self.offset, self.length) = (self.offset + length as u64, self.length - length as u64);
+        self.offset += length as u64;
+        self.length -= length as u64;
         Ok(length)
     }
 }
 
-/// One step of a layer on the move.
-#[derive(Debug, Clone)]
+/// One item of a layer that is being streamed.
+#[derive(Clone)]
 #[non_exhaustive]
 pub enum LayerItem {
-    /// More of the tar.
+    /// The next chunk of the tar.
     Data(Bytes),
-    /// Something that it does not hold, such as a mount.
+    /// A path that the layer does not hold, such as a mount.
     LeftOut(GuestPath),
 }
 
+impl fmt::Debug for LayerItem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Data(data) => f.debug_tuple("Data").field(&Redacted::new(data)).finish(),
+            Self::LeftOut(path) => f.debug_tuple("LeftOut").field(path).finish(),
+        }
+    }
+}
+
 extensible! {
-    /// Asks for a snapshot of one moment. The sandbox goes on.
+    /// Asks for a snapshot of one moment. The sandbox keeps running.
     SnapshotRequest(
-        /// What it should hold.
+        /// What the snapshot should hold.
         kind: SnapshotKind,
     ) {
-        /// Whether the caller will delete it at once, so that it is garbage if the caller dies.
+        /// Whether the caller will soon delete the snapshot, as a fork does. If the caller dies, `gc` may remove such a
+        /// snapshot.
         temporary: bool,
     };
 
     /// Asks for the backend's snapshots.
     SnapshotsRequest();
 
-    /// Asks about one snapshot. One that does not exist is [`NotFound`](crate::ErrorKind::NotFound).
+    /// Asks about one snapshot. A snapshot that does not exist is [`NotFound`](crate::ErrorKind::NotFound).
     FindSnapshotRequest(
-        /// Which one.
+        /// The snapshot's id.
         id: SnapshotId,
     );
 
-    /// Asks for a snapshot to go. Sandboxes that started from it go on.
+    /// Asks for a snapshot to be deleted. Sandboxes that started from the snapshot keep running.
     DeleteSnapshotRequest(
-        /// Which one.
+        /// The snapshot's id.
         id: SnapshotId,
     );
 
@@ -123,13 +136,13 @@ extensible! {
 
     /// Asks how the files differ, in any order.
     DiffRequest() {
-        /// From this snapshot, and not from the image.
+        /// The snapshot to compare with, in place of the image.
         since: Option<SnapshotId>,
     };
 
-    /// Asks for the workload to stop. One that is paused already is a success.
+    /// Asks for the workload to be frozen. A sandbox that is already paused is a success.
     PauseRequest();
 
-    /// Asks for it to go on. One that is not paused is a success.
+    /// Asks for the workload to continue. A sandbox that is not paused is a success.
     ResumeRequest();
 }

@@ -1,4 +1,4 @@
-//! Extended attributes.
+//! Reads and sets files' extended attributes.
 
 use std::collections::BTreeMap;
 
@@ -6,12 +6,13 @@ use super::Files;
 use crate::driver::{AttributesRequest, SetAttributeRequest};
 use crate::{Capability, Error, GuestPath, Result};
 
-/// Linux's own limits.
-const MAX_NAME: usize = 255;
-const MAX_VALUE: usize = 64 * 1024;
+/// Linux's `XATTR_NAME_MAX`.
+const MAX_NAME_BYTES: usize = 255;
+/// Linux's `XATTR_SIZE_MAX`.
+const MAX_VALUE_BYTES: usize = 64 * 1024;
 
 impl Files {
-    /// The extended attributes of a file or folder whose names start with `user.`, following links.
+    /// Reads the extended attributes whose names start with `user.`, of a file or a folder. Links are followed.
     pub async fn attributes(&self, path: impl Into<GuestPath>) -> Result<BTreeMap<String, Vec<u8>>> {
         self.call("attributes", path.into(), async |at| {
             self.sandbox
@@ -22,13 +23,14 @@ impl Files {
         .await
     }
 
-    /// Sets one. Its name starts with `user.`, and its file system may allow as little as 4 KiB in all.
+    /// Sets an extended attribute. `name` must start with `user.`. A file system may allow as little as 4 KiB for all
+    /// of a file's attributes.
     pub async fn set_attribute(&self, path: impl Into<GuestPath>, name: &str, value: impl AsRef<[u8]>) -> Result<()> {
         self.change_attribute("set_attribute", path.into(), name, Some(value.as_ref().to_vec()))
             .await
     }
 
-    /// Removes one. A missing one is fine.
+    /// Removes an extended attribute. A missing attribute is a success.
     pub async fn remove_attribute(&self, path: impl Into<GuestPath>, name: &str) -> Result<()> {
         self.change_attribute("remove_attribute", path.into(), name, None).await
     }
@@ -44,12 +46,15 @@ impl Files {
             self.sandbox
                 .capabilities()
                 .require(Capability::Attributes, &format!("`{operation}`"))?;
-            if name.strip_prefix("user.").is_none_or(str::is_empty) || name.len() > MAX_NAME || name.contains('\0') {
+            if name.strip_prefix("user.").is_none_or(str::is_empty)
+                || name.len() > MAX_NAME_BYTES
+                || name.contains('\0')
+            {
                 return Err(Error::invalid(format!(
-                    "{name:?} is not `user.` and a name, in at most {MAX_NAME} bytes"
+                    "{name:?} is not `user.` and a name, in at most {MAX_NAME_BYTES} bytes"
                 )));
             }
-            if value.as_ref().is_some_and(|value| value.len() > MAX_VALUE) {
+            if value.as_ref().is_some_and(|value| value.len() > MAX_VALUE_BYTES) {
                 return Err(Error::invalid("an attribute holds at most 64KiB"));
             }
             self.driver()

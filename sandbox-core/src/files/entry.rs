@@ -1,10 +1,12 @@
-//! What file calls report.
+//! The values that file calls return.
 
 use std::time::SystemTime;
 
 use crate::GuestPath;
 
-/// What is at a path.
+const MAX_SKIPPED_PATHS: usize = 1000;
+
+/// The type of a file.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum FileKind {
@@ -18,28 +20,28 @@ pub enum FileKind {
     Special,
 }
 
-/// Facts about a path.
+/// A file's type, size, permissions, owner and modification time.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Metadata {
-    /// What it is.
+    /// The type of the file.
     pub kind: FileKind,
     /// A file's length in bytes, and 0 for anything else.
     pub size: u64,
-    /// Its permission bits, such as `0o644`.
+    /// The permission bits, such as `0o644`.
     pub mode: u32,
-    /// Its owner.
+    /// The owner's user id.
     pub uid: u32,
-    /// Its group.
+    /// The group id.
     pub gid: u32,
-    /// When its content last changed.
+    /// When the content last changed.
     pub modified: SystemTime,
     /// Where a link points.
     pub link_target: Option<GuestPath>,
 }
 
 impl Metadata {
-    /// An empty `kind` of thing that root made just now.
+    /// Metadata with a size of 0, root as the owner, and the present as the modification time.
     pub fn new(kind: FileKind, mode: u32) -> Self {
         Self {
             kind,
@@ -53,13 +55,13 @@ impl Metadata {
     }
 }
 
-/// Something in a folder.
+/// A file, folder or link in a folder.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Entry {
-    /// Its path from the folder that was listed or copied.
+    /// The path, relative to the folder that was listed or copied.
     pub path: GuestPath,
-    /// What it is.
+    /// The entry's metadata.
     pub metadata: Metadata,
 }
 
@@ -74,13 +76,13 @@ impl Entry {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum WatchKind {
-    /// It was made, or moved here.
+    /// The path was created, or something was moved to it.
     Created,
-    /// Its content or metadata changed.
+    /// The path's content or metadata changed.
     Modified,
-    /// It was deleted, or moved away.
+    /// The path was deleted, or moved away.
     Removed,
-    /// Changes under it came faster than they were read, and some are lost. List it again.
+    /// Changes under the path came faster than they were read, and some are lost. List the folder again.
     Overflowed,
 }
 
@@ -90,7 +92,7 @@ pub enum WatchKind {
 pub struct WatchEvent {
     /// What happened.
     pub kind: WatchKind,
-    /// To what, as an absolute path.
+    /// The absolute path that changed.
     pub path: GuestPath,
 }
 
@@ -101,7 +103,7 @@ impl WatchEvent {
     }
 }
 
-/// What copying a tree did.
+/// A summary of an upload or a download of a tree.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Transfer {
@@ -115,13 +117,13 @@ pub struct Transfer {
 
 impl Transfer {
     /// Counts `entry`, and says whether it can be copied.
-    pub(super) fn admit(&mut self, entry: &Entry) -> bool {
-        let copyable = entry.metadata.kind != FileKind::Special;
-        if copyable {
+    pub(super) fn count_if_copyable(&mut self, entry: &Entry) -> bool {
+        let is_copyable = entry.metadata.kind != FileKind::Special;
+        if is_copyable {
             self.entries += 1;
-        } else if self.skipped.len() < 1000 {
+        } else if self.skipped.len() < MAX_SKIPPED_PATHS {
             self.skipped.push(entry.path.clone());
         }
-        copyable
+        is_copyable
     }
 }

@@ -11,13 +11,15 @@ use tokio::sync::mpsc;
 use crate::driver::TreeItem;
 use crate::{Entry, Error, ErrorKind, FileKind, GuestPath, Metadata, Result, Streamed, Transfer};
 
-const CHUNK: u64 = 256 * 1024;
+const CHUNK_BYTES: u64 = 256 * 1024;
+/// How many items a blocking thread may read ahead of the upload.
+const CHANNEL_CAPACITY: usize = 32;
 
 /// A file's content and mode.
-pub(super) async fn file(path: PathBuf) -> Result<(Streamed<Bytes>, u32)> {
-    let found = tokio::fs::metadata(&path).await.map_err(unreadable(&path))?;
-    if found.is_dir() {
-        return Err(unreadable(&path)(io::ErrorKind::IsADirectory.into()).with_fix("use `upload_dir`"));
+pub(super) async fn stream_file(path: PathBuf) -> Result<(Streamed<Bytes>, u32)> {
+    let host_metadata = tokio::fs::metadata(&path).await.map_err(read_error(&path))?;
+    if host_metadata.is_dir() {
+        return Err(read_error(&path)(io::ErrorKind::IsADirectory.into()).with_fix("use `upload_dir`"));
     }
     let (sender, chunks) = channel();
     tokio::task::spawn_blocking(move || {
@@ -25,18 +27,18 @@ pub(super) async fn file(path: PathBuf) -> Result<(Streamed<Bytes>, u32)> {
             sender.blocking_send(Err(error)).ok();
         }
     });
-    Ok((chunks, mode_of(&found)))
+    Ok((chunks, permission_bits(&host_metadata)))
 }
 
 /// The items of the tree under `root`, and a summary to await once they are consumed.
-pub(super) async fn tree(root: PathBuf) -> Result<(Streamed<TreeItem>, impl Future<Output = Result<Transfer>>)> {
-    if !tokio::fs::metadata(&root).await.map_err(unreadable(&root))?.is_dir() {
-        return Err(unreadable(&root)(io::ErrorKind::NotADirectory.into()).with_fix("use `upload_file`"));
+pub(super) async fn stream_tree(root: PathBuf) -> Result<(Streamed<TreeItem>, impl Future<Output = Result<Transfer>>)> {
+    if !tokio::fs::metadata(&root).await.map_err(read_error(&root))?.is_dir() {
+        return Err(read_error(&root)(io::ErrorKind::NotADirectory.into()).with_fix("use `upload_file`"));
     }
     let (sender, items) = channel();
     let walker = tokio::task::spawn_blocking(move || {
         let mut transfer = Transfer::default();
-        if let Err(error) = walk(&root, &sender, &mut transfer) {
+        if let Err(error) = send_tree(&root, &sender, &mut transfer) {
             sender.blocking_send(Err(error)).ok();
         }
         transfer
@@ -48,22 +50,22 @@ pub(super) async fn tree(root: PathBuf) -> Result<(Streamed<TreeItem>, impl Futu
     }))
 }
 
-fn walk(root: &Path, sender: &mpsc::Sender<Result<TreeItem>>, transfer: &mut Transfer) -> Result<()> {
-    for found in walkdir::WalkDir::new(root).min_depth(1) {
-        let found = found.map_err(|cause| {
+fn send_tree(root: &Path, sender: &mpsc::Sender<Result<TreeItem>>, transfer: &mut Transfer) -> Result<()> {
+    for dir_entry in walkdir::WalkDir::new(root).min_depth(1) {
+        let dir_entry = dir_entry.map_err(|cause| {
             let path = cause.path().unwrap_or(root).to_owned();
-            unreadable(&path)(
+            read_error(&path)(
                 cause
                     .into_io_error()
                     .unwrap_or_else(|| io::Error::other("a loop of links")),
             )
         })?;
-        let path = found.path();
+        let path = dir_entry.path();
         let entry = Entry::new(
             guest_path(path.strip_prefix(root).unwrap_or(path)),
-            describe(path).map_err(unreadable(path))?,
+            entry_metadata(path).map_err(read_error(path))?,
         );
-        if !transfer.admit(&entry) {
+        if !transfer.count_if_copyable(&entry) {
             continue;
         }
         let kind = entry.metadata.kind;
@@ -79,42 +81,47 @@ fn walk(root: &Path, sender: &mpsc::Sender<Result<TreeItem>>, transfer: &mut Tra
 }
 
 fn read_chunks(path: &Path, mut deliver: impl FnMut(Bytes) -> Result<()>) -> Result<()> {
-    let file = File::open(path).map_err(unreadable(path))?;
-    let expected = file.metadata().map_err(unreadable(path))?.len().min(CHUNK);
+    let file = File::open(path).map_err(read_error(path))?;
+    let expected = file.metadata().map_err(read_error(path))?.len().min(CHUNK_BYTES);
     loop {
         let mut chunk = Vec::with_capacity(usize::try_from(expected).unwrap_or(0));
-        let length = (&file).take(CHUNK).read_to_end(&mut chunk).map_err(unreadable(path))?;
+        let length = (&file)
+            .take(CHUNK_BYTES)
+            .read_to_end(&mut chunk)
+            .map_err(read_error(path))?;
         if length > 0 {
             deliver(chunk.into())?;
         }
-        if (length as u64) < CHUNK {
+        if (length as u64) < CHUNK_BYTES {
             return Ok(());
         }
     }
 }
 
-fn describe(path: &Path) -> io::Result<Metadata> {
-    let found = fs::symlink_metadata(path)?;
-    let mut metadata = Metadata::new(FileKind::Special, mode_of(&found));
-    metadata.modified = found.modified()?;
-    if found.is_file() {
-        (metadata.kind, metadata.size) = (FileKind::File, found.len());
-    } else if found.is_dir() {
+fn entry_metadata(path: &Path) -> io::Result<Metadata> {
+    let host_metadata = fs::symlink_metadata(path)?;
+    let mut metadata = Metadata::new(FileKind::Special, permission_bits(&host_metadata));
+    metadata.modified = host_metadata.modified()?;
+    if host_metadata.is_file() {
+        metadata.kind = FileKind::File;
+        metadata.size = host_metadata.len();
+    } else if host_metadata.is_dir() {
         metadata.kind = FileKind::Folder;
-    } else if found.is_symlink() {
-        (metadata.kind, metadata.link_target) = (FileKind::Symlink, Some(guest_path(&fs::read_link(path)?)));
+    } else if host_metadata.is_symlink() {
+        metadata.kind = FileKind::Symlink;
+        metadata.link_target = Some(guest_path(&fs::read_link(path)?));
     }
     Ok(metadata)
 }
 
 #[cfg(unix)]
-pub(super) fn mode_of(found: &fs::Metadata) -> u32 {
-    std::os::unix::fs::MetadataExt::mode(found) & 0o7777
+pub(super) fn permission_bits(host_metadata: &fs::Metadata) -> u32 {
+    std::os::unix::fs::MetadataExt::mode(host_metadata) & super::PERMISSION_BITS
 }
 
 #[cfg(not(unix))]
-pub(super) fn mode_of(found: &fs::Metadata) -> u32 {
-    if found.is_dir() { 0o755 } else { 0o644 }
+pub(super) fn permission_bits(host_metadata: &fs::Metadata) -> u32 {
+    if host_metadata.is_dir() { 0o755 } else { 0o644 }
 }
 
 fn guest_path(path: &Path) -> GuestPath {
@@ -126,7 +133,7 @@ fn guest_path(path: &Path) -> GuestPath {
 }
 
 fn channel<T: Send + 'static>() -> (mpsc::Sender<Result<T>>, Streamed<T>) {
-    let (sender, mut receiver) = mpsc::channel(32);
+    let (sender, mut receiver) = mpsc::channel(CHANNEL_CAPACITY);
     (sender, stream::poll_fn(move |cx| receiver.poll_recv(cx)).boxed())
 }
 
@@ -136,6 +143,6 @@ fn send<T>(sender: &mpsc::Sender<Result<T>>, item: T) -> Result<()> {
         .map_err(|_| Error::new(ErrorKind::Other, "the upload was cancelled"))
 }
 
-fn unreadable(path: &Path) -> impl Fn(io::Error) -> Error {
+fn read_error(path: &Path) -> impl Fn(io::Error) -> Error {
     move |cause| Error::io(format_args!("cannot read {} on the host", path.display()), cause)
 }

@@ -1,4 +1,4 @@
-//! Writes what a guest sends onto the host. Nothing in it is trusted.
+//! Writes a download onto the host. Nothing that the guest sends is trusted.
 //!
 //! Every access goes through a `cap_std` folder handle, which no name or link can lead out of.
 
@@ -9,17 +9,21 @@ use std::time::SystemTime;
 use bytes::Bytes;
 use cap_std::fs::{Dir, OpenOptions};
 use futures_util::{StreamExt, TryStreamExt};
+use sandkit_support::LogFailure;
 use tokio::sync::mpsc;
 
 use crate::driver::TreeItem;
 use crate::internal::host_path;
 use crate::{Entry, Error, ErrorKind, FileKind, GuestPath, Metadata, Result, Streamed, Transfer};
 
+/// How many items the download may run ahead of the blocking thread that writes them.
+const CHANNEL_CAPACITY: usize = 32;
+
 /// Replaces the host file `path` with `content`.
-pub(super) async fn file(path: PathBuf, metadata: Metadata, content: Streamed<Bytes>) -> Result<()> {
+pub(super) async fn write_file(path: PathBuf, metadata: Metadata, content: Streamed<Bytes>) -> Result<()> {
     let name = path
         .file_name()
-        .ok_or_else(|| unwritable(&path)(io::ErrorKind::IsADirectory.into()))?
+        .ok_or_else(|| write_error(&path)(io::ErrorKind::IsADirectory.into()))?
         .into();
     let folder = path
         .parent()
@@ -29,7 +33,7 @@ pub(super) async fn file(path: PathBuf, metadata: Metadata, content: Streamed<By
     // A link may be one that a guest made, and a device such as /dev/null must not be replaced.
     if tokio::fs::symlink_metadata(&path)
         .await
-        .is_ok_and(|found| !found.is_file() && !found.is_dir())
+        .is_ok_and(|existing| !existing.is_file() && !existing.is_dir())
     {
         return Err(
             Error::invalid(format!("{path:?} on the host is a link, a device or a pipe"))
@@ -43,20 +47,21 @@ pub(super) async fn file(path: PathBuf, metadata: Metadata, content: Streamed<By
 }
 
 /// Merges `items` into the host folder `root`.
-pub(super) async fn tree(root: PathBuf, items: Streamed<TreeItem>) -> Result<Transfer> {
+pub(super) async fn write_tree(root: PathBuf, items: Streamed<TreeItem>) -> Result<Transfer> {
     write_items(root, items, |_| Ok(())).await
 }
 
+/// Feeds `items` to a [`TreeWriter`] on a blocking thread. `initialize` runs on that thread before the first item.
 async fn write_items(
     root: PathBuf,
     mut items: Streamed<TreeItem>,
-    first: impl FnOnce(&mut Writer) -> Result<()> + Send + 'static,
+    initialize: impl FnOnce(&mut TreeWriter) -> Result<()> + Send + 'static,
 ) -> Result<Transfer> {
     // `None` marks a complete stream. Without it the file in progress is discarded.
-    let (sender, mut receiver) = mpsc::channel::<Option<TreeItem>>(32);
+    let (sender, mut receiver) = mpsc::channel::<Option<TreeItem>>(CHANNEL_CAPACITY);
     let writing = tokio::task::spawn_blocking(move || {
-        let mut writer = Writer::open(root)?;
-        first(&mut writer)?;
+        let mut writer = TreeWriter::open(root)?;
+        initialize(&mut writer)?;
         while let Some(item) = receiver.blocking_recv() {
             match item {
                 Some(item) => writer.accept(item)?,
@@ -68,8 +73,8 @@ async fn write_items(
     let received = async move {
         loop {
             let item = items.try_next().await?;
-            let last = item.is_none();
-            if sender.send(item).await.is_err() || last {
+            let is_last = item.is_none();
+            if sender.send(item).await.is_err() || is_last {
                 return Ok::<_, Error>(());
             }
         }
@@ -81,12 +86,15 @@ async fn write_items(
     received.and(written)
 }
 
-struct Writer {
+/// Writes a stream of tree items under one host folder.
+struct TreeWriter {
     root: Dir,
     root_path: PathBuf,
-    scratch_name: String,
+    /// The name under which each file or link is made, beside its target, before it is renamed into place.
+    temp_name: String,
     pending: Option<PendingFile>,
-    /// The folders that lead to the last entry. Their modes and times are set on leaving them.
+    /// The ancestors of the last entry. A folder's mode and time are set only after its last entry, because writing an
+    /// entry changes the time and the mode may forbid it.
     open_folders: Vec<(PathBuf, Metadata)>,
     transfer: Transfer,
 }
@@ -98,14 +106,14 @@ struct PendingFile {
     modified: SystemTime,
 }
 
-impl Writer {
+impl TreeWriter {
     fn open(root_path: PathBuf) -> Result<Self> {
         let opened = std::fs::create_dir_all(&root_path)
             .and_then(|()| Dir::open_ambient_dir(&root_path, cap_std::ambient_authority()));
         Ok(Self {
-            root: opened.map_err(unwritable(&root_path))?,
+            root: opened.map_err(write_error(&root_path))?,
             root_path,
-            scratch_name: format!(".sandkit-{}", crate::id::random_name()?),
+            temp_name: format!(".sandkit-{}", crate::id::random_name()?),
             pending: None,
             open_folders: Vec::new(),
             transfer: Transfer::default(),
@@ -124,7 +132,7 @@ impl Writer {
                 pending
                     .file
                     .write_all(&data)
-                    .map_err(|cause| unwritable(&self.root_path.join(&pending.path))(cause))
+                    .map_err(|cause| write_error(&self.root_path.join(&pending.path))(cause))
             }
         }
     }
@@ -133,16 +141,16 @@ impl Writer {
         self.commit_file()?;
         let path = relative_path(&entry.path)?;
         self.leave_folders(&path)?;
-        if !self.transfer.admit(&entry) {
+        if !self.transfer.count_if_copyable(&entry) {
             return Ok(());
         }
         match (entry.metadata.kind, &entry.metadata.link_target) {
             (FileKind::Folder, _) => {
-                self.make_folder(&path).map_err(self.failed(&path))?;
+                self.make_folder(&path).map_err(self.write_error_at(&path))?;
                 self.open_folders.push((path, entry.metadata));
                 Ok(())
             }
-            (FileKind::Symlink, Some(target)) => self.make_link(&path, target).map_err(self.failed(&path)),
+            (FileKind::Symlink, Some(target)) => self.make_link(&path, target).map_err(self.write_error_at(&path)),
             _ => self.begin_file(path, &entry.metadata),
         }
     }
@@ -152,7 +160,7 @@ impl Writer {
             Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => {
                 // An earlier download may have left it read-only.
                 let folder = self.open_folder(path)?;
-                set_mode(&folder, super::host_read::mode_of(&folder.metadata()?) | 0o700)
+                set_mode(&folder, super::host_read::permission_bits(&folder.metadata()?) | 0o700)
             }
             made => made,
         }
@@ -163,20 +171,20 @@ impl Writer {
     }
 
     fn make_link(&self, path: &Path, target: &GuestPath) -> io::Result<()> {
-        let scratch = path.with_file_name(&self.scratch_name);
+        let temp_path = path.with_file_name(&self.temp_name);
         #[cfg(unix)]
-        self.root.symlink_contents(host_path(target)?, &scratch)?;
+        self.root.symlink_contents(host_path(target)?, &temp_path)?;
         #[cfg(not(unix))]
-        self.root.symlink_file(host_path(target)?, &scratch)?;
-        self.move_into_place(&scratch, path)
+        self.root.symlink_file(host_path(target)?, &temp_path)?;
+        self.move_into_place(&temp_path, path)
     }
 
     fn begin_file(&mut self, path: PathBuf, metadata: &Metadata) -> Result<()> {
-        let scratch = path.with_file_name(&self.scratch_name);
+        let temp_path = path.with_file_name(&self.temp_name);
         let file = self
             .root
-            .open_with(scratch, OpenOptions::new().write(true).create_new(true));
-        let file = file.map_err(self.failed(&path))?.into_std();
+            .open_with(temp_path, OpenOptions::new().write(true).create_new(true));
+        let file = file.map_err(self.write_error_at(&path))?.into_std();
         self.pending = Some(PendingFile {
             file,
             path,
@@ -186,7 +194,8 @@ impl Writer {
         Ok(())
     }
 
-    /// A rename replaces a link or a hard link at the target instead of writing through it.
+    /// Moves the finished file into place. A rename replaces a symbolic or hard link at the target, instead of writing
+    /// through the link.
     fn commit_file(&mut self) -> Result<()> {
         let Some(PendingFile {
             file,
@@ -197,31 +206,43 @@ impl Writer {
         else {
             return Ok(());
         };
-        let stamped = set_mode(file, *mode).and_then(|()| file.set_modified(*modified));
-        stamped
-            .and_then(|()| self.move_into_place(&path.with_file_name(&self.scratch_name), path))
-            .map_err(self.failed(path))?;
+        let commit = || {
+            set_mode(file, *mode)?;
+            file.set_modified(*modified)?;
+            self.move_into_place(&path.with_file_name(&self.temp_name), path)
+        };
+        commit().map_err(self.write_error_at(path))?;
         self.pending = None;
         Ok(())
     }
 
-    fn move_into_place(&self, scratch: &Path, path: &Path) -> io::Result<()> {
+    fn move_into_place(&self, temp_path: &Path, path: &Path) -> io::Result<()> {
         self.root
-            .rename(scratch, &self.root, path)
-            .inspect_err(|_| drop(self.root.remove_file(scratch)))
+            .rename(temp_path, &self.root, path)
+            .inspect_err(|_| self.remove_temp_file(temp_path))
     }
 
-    /// Finishes each open folder that does not hold `next`.
+    fn remove_temp_file(&self, temp_path: &Path) {
+        match self.root.remove_file(temp_path) {
+            // A failed `move_into_place` has removed the file already.
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => {}
+            removed => removed.log_failure("remove a partly downloaded file"),
+        }
+    }
+
+    /// Sets the mode and time of each open folder that is no ancestor of `next`.
     fn leave_folders(&mut self, next: &Path) -> Result<()> {
         let holds_next = |folder: &Path| next != folder && next.starts_with(folder);
         while let Some((path, metadata)) = self.open_folders.pop_if(|(folder, _)| !holds_next(folder)) {
             if cfg!(unix) {
-                let stamp = |folder: std::fs::File| {
+                let set_time_and_mode = |folder: std::fs::File| {
                     folder
                         .set_modified(metadata.modified)
                         .and_then(|()| set_mode(&folder, metadata.mode))
                 };
-                self.open_folder(&path).and_then(stamp).map_err(self.failed(&path))?;
+                self.open_folder(&path)
+                    .and_then(set_time_and_mode)
+                    .map_err(self.write_error_at(&path))?;
             }
         }
         Ok(())
@@ -233,26 +254,24 @@ impl Writer {
         Ok(std::mem::take(&mut self.transfer))
     }
 
-    fn failed<'a>(&'a self, path: &'a Path) -> impl Fn(io::Error) -> Error + 'a {
-        move |cause| unwritable(&self.root_path.join(path))(cause)
+    fn write_error_at<'a>(&'a self, path: &'a Path) -> impl Fn(io::Error) -> Error + 'a {
+        move |cause| write_error(&self.root_path.join(path))(cause)
     }
 }
 
-impl Drop for Writer {
+impl Drop for TreeWriter {
     fn drop(&mut self) {
         if let Some(pending) = self.pending.take() {
-            self.root
-                .remove_file(pending.path.with_file_name(&self.scratch_name))
-                .ok();
+            self.remove_temp_file(&pending.path.with_file_name(&self.temp_name));
         }
     }
 }
 
 fn relative_path(path: &GuestPath) -> Result<PathBuf> {
-    let plain = |host: &PathBuf| {
+    let is_plain_relative = |host: &PathBuf| {
         host.components().all(|part| matches!(part, Component::Normal(_))) && host.file_name().is_some()
     };
-    host_path(path).ok().filter(plain).ok_or_else(|| {
+    host_path(path).ok().filter(is_plain_relative).ok_or_else(|| {
         Error::new(
             ErrorKind::Protocol,
             format!("the guest sent the name {path:?}, which is not inside the folder"),
@@ -260,7 +279,7 @@ fn relative_path(path: &GuestPath) -> Result<PathBuf> {
     })
 }
 
-/// A guest must not leave a setuid program on the host.
+/// Sets `mode` without setuid and setgid, because a guest must not leave a setuid program on the host.
 #[cfg(unix)]
 fn set_mode(file: &std::fs::File, mode: u32) -> io::Result<()> {
     file.set_permissions(std::os::unix::fs::PermissionsExt::from_mode(mode & 0o1777))
@@ -271,7 +290,7 @@ fn set_mode(_: &std::fs::File, _: u32) -> io::Result<()> {
     Ok(())
 }
 
-fn unwritable(path: &Path) -> impl Fn(io::Error) -> Error {
+fn write_error(path: &Path) -> impl Fn(io::Error) -> Error {
     move |cause| Error::io(format_args!("cannot write {path:?} on the host"), cause)
 }
 
@@ -305,7 +324,7 @@ mod tests {
             vec![TreeItem::Data("x".into())],
         ] {
             let shown = format!("{items:?}");
-            let written = tree(base.path().join("target"), stream::iter(items).map(Ok).boxed()).await;
+            let written = write_tree(base.path().join("target"), stream::iter(items).map(Ok).boxed()).await;
             assert!(written.is_err(), "{shown}");
             assert_eq!(std::fs::read_dir(&outside).unwrap().count(), 0, "{shown}");
             assert_eq!(std::fs::metadata(&outside).unwrap().permissions(), before, "{shown}");
@@ -321,7 +340,7 @@ mod tests {
             Ok(TreeItem::Data("new".into())),
             Err(Error::new(ErrorKind::Gone, "cut")),
         ];
-        let error = tree(target.path().to_owned(), stream::iter(items).boxed())
+        let error = write_tree(target.path().to_owned(), stream::iter(items).boxed())
             .await
             .unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Gone);

@@ -4,31 +4,38 @@ mod attributes;
 mod entry;
 mod host_read;
 mod host_write;
-pub(crate) mod on_exec;
+mod transfer;
+pub(crate) mod via_exec;
 
 use std::collections::VecDeque;
-use std::path::Path;
 
 use bytes::Bytes;
 pub use entry::{Entry, FileKind, Metadata, Transfer, WatchEvent, WatchKind};
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 
 use crate::driver::{
-    DownloadRequest, Location, MkdirRequest, ReadDirRequest, ReadRequest, RemoveRequest, RenameRequest, SandboxDriver,
-    StatRequest, TreeItem, UploadRequest, WatchRequest, WriteRequest,
+    Location, MkdirRequest, ReadDirRequest, ReadRequest, RemoveRequest, RenameRequest, SandboxDriver, StatRequest,
+    WatchRequest, WriteRequest,
 };
+use crate::listing::collect_bounded;
 use crate::{ByteSize, Capability, Error, ErrorKind, GuestPath, Result, Sandbox, Streamed};
 
-/// The guest decides how large a file or a listing is, so what is held in memory has a limit.
-const MAX_READ: ByteSize = ByteSize::mib(256);
-const MAX_LISTED: usize = 1_000_000;
-/// As many as Linux follows.
-const MAX_LINKS: usize = 40;
+/// The guest decides how large a file is, so `read` limits what it holds in memory.
+const MAX_READ_SIZE: ByteSize = ByteSize::mib(256);
+/// The permission bits of a mode, with setuid, setgid and sticky.
+pub(crate) const PERMISSION_BITS: u32 = 0o7777;
+/// Linux's `MAXSYMLINKS`.
+const MAX_SYMLINK_HOPS: usize = 40;
 
 /// A sandbox's files, which its commands see too. A relative path starts at the work folder.
 ///
-/// Calls act as the sandbox's user, or as the one given to [`as_user`](Self::as_user). Errors
-/// carry the path.
+/// Calls act as the sandbox's user, or as the user given to [`as_user`](Self::as_user).
+///
+/// Errors carry the path, and have the same kinds on every backend: [`NotFound`](ErrorKind::NotFound),
+/// [`PermissionDenied`](ErrorKind::PermissionDenied), [`NotAFolder`](ErrorKind::NotAFolder),
+/// [`IsAFolder`](ErrorKind::IsAFolder), [`AlreadyExists`](ErrorKind::AlreadyExists),
+/// [`FolderNotEmpty`](ErrorKind::FolderNotEmpty), [`ReadOnly`](ErrorKind::ReadOnly) and
+/// [`StorageFull`](ErrorKind::StorageFull).
 ///
 /// ```
 /// # use sandkit_core::*;
@@ -45,28 +52,40 @@ pub struct Files {
     user: Option<String>,
 }
 
+#[derive(PartialEq)]
+enum Removal {
+    Single,
+    Recursive,
+}
+
 impl Files {
     pub(crate) fn new(sandbox: Sandbox) -> Self {
         Self { sandbox, user: None }
     }
 
-    /// The same files with the permissions of `user`, who also owns what is made.
+    /// Makes the calls act with the permissions of `user`, who also owns the files that they create.
     #[must_use]
     pub fn as_user(mut self, user: impl Into<String>) -> Self {
         self.user = Some(user.into());
         self
     }
 
-    /// Reads a file of up to 256 MiB. For more, use [`read_stream`](Self::read_stream).
+    /// Reads a whole file, following links.
+    ///
+    /// # Errors
+    ///
+    /// [`NotFound`](ErrorKind::NotFound), [`IsAFolder`](ErrorKind::IsAFolder) or
+    /// [`PermissionDenied`](ErrorKind::PermissionDenied). A file of over 256 MiB is
+    /// [`LimitExceeded`](ErrorKind::LimitExceeded): use [`read_stream`](Self::read_stream).
     pub async fn read(&self, path: impl Into<GuestPath>) -> Result<Vec<u8>> {
         self.call("read", path.into(), async |at| {
             let mut chunks = self.driver().read(ReadRequest::new(at)).await?.items;
             let mut content = Vec::new();
             while let Some(chunk) = chunks.try_next().await? {
-                if (content.len() + chunk.len()) as u64 > MAX_READ.as_u64() {
+                if (content.len() + chunk.len()) as u64 > MAX_READ_SIZE.as_u64() {
                     return Err(Error::new(
                         ErrorKind::LimitExceeded,
-                        format!("`read` holds at most {MAX_READ} in memory"),
+                        format!("`read` holds at most {MAX_READ_SIZE} in memory"),
                     )
                     .with_fix("use `read_stream` or `download_file`"));
                 }
@@ -77,7 +96,7 @@ impl Files {
         .await
     }
 
-    /// Reads a file that must be UTF-8.
+    /// Like [`read`](Self::read), for text. A file that is not UTF-8 is [`InvalidInput`](ErrorKind::InvalidInput).
     pub async fn read_text(&self, path: impl Into<GuestPath>) -> Result<String> {
         self.call("read", path.into(), async |at| {
             String::from_utf8(self.read(at.path).await?)
@@ -94,8 +113,14 @@ impl Files {
         .await
     }
 
-    /// Replaces a file's content at once, making missing parents. An existing file keeps its mode
-    /// and owner; a new one gets mode 644. If the call fails or is dropped, the old content stays.
+    /// Replaces a file's content atomically, and creates missing parents. An existing file keeps its mode and owner,
+    /// and a new file gets mode 644. If the call fails or is dropped, the old content stays.
+    ///
+    /// # Errors
+    ///
+    /// [`IsAFolder`](ErrorKind::IsAFolder), [`NotAFolder`](ErrorKind::NotAFolder),
+    /// [`PermissionDenied`](ErrorKind::PermissionDenied), [`ReadOnly`](ErrorKind::ReadOnly) or
+    /// [`StorageFull`](ErrorKind::StorageFull).
     pub async fn write(&self, path: impl Into<GuestPath>, content: impl AsRef<[u8]>) -> Result<()> {
         self.write_from(path.into(), one_chunk(content.as_ref()), None).await
     }
@@ -118,7 +143,10 @@ impl Files {
         content: impl Stream<Item = Result<Bytes, E>> + Send + 'static,
     ) -> Result<()> {
         let content = content.map_err(|cause| {
-            let cause = cause.into().downcast().map_or_else(std::io::Error::other, |own| *own);
+            let cause = cause
+                .into()
+                .downcast()
+                .map_or_else(std::io::Error::other, |io_error| *io_error);
             Error::io("cannot read the content to write", cause)
         });
         self.write_from(path.into(), content.boxed(), None).await
@@ -126,7 +154,9 @@ impl Files {
 
     async fn write_from(&self, path: GuestPath, content: Streamed<Bytes>, mode: Option<u32>) -> Result<()> {
         self.call("write", path, async |at| {
-            if let Some(mode) = mode.filter(|mode| *mode > 0o7777) {
+            if let Some(mode) = mode
+                && mode > PERMISSION_BITS
+            {
                 return Err(Error::invalid(format!("{mode:#o} is not a set of permission bits")));
             }
             let mut request = WriteRequest::new(at, content);
@@ -136,8 +166,8 @@ impl Files {
         .await
     }
 
-    /// Describes a path. A link is described, not followed; end the path with `/.` to follow one
-    /// to a folder.
+    /// Returns a path's metadata. A symbolic link is not followed; to follow a link to a folder, end the path with
+    /// `/.`.
     pub async fn stat(&self, path: impl Into<GuestPath>) -> Result<Metadata> {
         self.call("stat", path.into(), async |at| {
             self.driver().stat(StatRequest::new(at)).await
@@ -153,12 +183,14 @@ impl Files {
         }
     }
 
-    /// Where `path` leads, with no link and no `..` left in it. What does not exist is taken as it is named.
+    /// Resolves every symbolic link and `..` in `path`. Names that do not exist are kept as they are.
     pub async fn real_path(&self, path: impl Into<GuestPath>) -> Result<GuestPath> {
         let names = |path: &GuestPath| path.components().map(GuestPath::from).collect::<VecDeque<_>>();
         self.call("real_path", path.into(), async |at| {
-            let (mut real, mut ahead, mut hops) = (GuestPath::from("/"), names(&at.path), 0..MAX_LINKS);
-            while let Some(name) = ahead.pop_front() {
+            let mut real = GuestPath::from("/");
+            let mut unresolved = names(&at.path);
+            let mut hops = 0;
+            while let Some(name) = unresolved.pop_front() {
                 let next = if name == ".." {
                     real.split_last().0
                 } else {
@@ -172,28 +204,32 @@ impl Files {
                     real = next;
                     continue;
                 };
-                hops.next()
-                    .ok_or_else(|| Error::invalid("it leads through too many links"))?;
-                ahead = names(&target).into_iter().chain(ahead).collect();
-                real = if target.is_absolute() { "/".into() } else { real };
+                hops += 1;
+                if hops > MAX_SYMLINK_HOPS {
+                    return Err(Error::invalid("it leads through too many links"));
+                }
+                unresolved = names(&target).into_iter().chain(unresolved).collect();
+                if target.is_absolute() {
+                    real = "/".into();
+                }
             }
             Ok(real)
         })
         .await
     }
 
-    /// A folder's entries, sorted by name. For over a million, use [`list_stream`](Self::list_stream).
+    /// Lists a folder's entries, sorted by name. For over a million, use [`list_stream`](Self::list_stream).
     pub async fn list(&self, path: impl Into<GuestPath>) -> Result<Vec<Entry>> {
         self.call("list", path.into(), async |at| {
             let listing = self.driver().read_dir(ReadDirRequest::new(at)).await?;
-            let mut entries: Vec<Entry> = bounded(listing.items).try_collect().await?;
+            let mut entries = collect_bounded(listing.items).await?;
             entries.sort_unstable_by(|a, b| a.path.cmp(&b.path));
             Ok(entries)
         })
         .await
     }
 
-    /// A folder's entries in any order, in bounded memory.
+    /// Streams a folder's entries in any order, in bounded memory.
     pub async fn list_stream(&self, path: impl Into<GuestPath>) -> Result<Streamed<Entry>> {
         self.call_stream("list", path.into(), async |at| {
             Ok(self.driver().read_dir(ReadDirRequest::new(at)).await?.items)
@@ -201,7 +237,7 @@ impl Files {
         .await
     }
 
-    /// Makes a folder and its parents. One that exists is fine.
+    /// Creates a folder and its parents. A folder that already exists is a success.
     pub async fn mkdir(&self, path: impl Into<GuestPath>) -> Result<()> {
         self.call("mkdir", path.into(), async |at| {
             self.driver().mkdir(MkdirRequest::new(at)).await.map(drop)
@@ -209,7 +245,7 @@ impl Files {
         .await
     }
 
-    /// Moves a file or folder, even across file systems. It replaces a file or an empty folder at `to`.
+    /// Moves a file or folder, even across file systems. A file or an empty folder at `to` is replaced.
     pub async fn rename(&self, from: impl Into<GuestPath>, to: impl Into<GuestPath>) -> Result<()> {
         let to = to.into();
         self.call("rename", from.into(), async |at| {
@@ -223,22 +259,22 @@ impl Files {
 
     /// Removes a file, a link or an empty folder.
     pub async fn remove(&self, path: impl Into<GuestPath>) -> Result<()> {
-        self.remove_with(path.into(), false).await
+        self.remove_path(path.into(), Removal::Single).await
     }
 
-    /// Removes a path and all under it, following no link. A missing one is fine.
+    /// Removes a path and everything under it, following no link. A missing path is a success.
     pub async fn remove_all(&self, path: impl Into<GuestPath>) -> Result<()> {
-        match self.remove_with(path.into(), true).await {
+        match self.remove_path(path.into(), Removal::Recursive).await {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
             done => done,
         }
     }
 
-    async fn remove_with(&self, path: GuestPath, recursive: bool) -> Result<()> {
+    async fn remove_path(&self, path: GuestPath, removal: Removal) -> Result<()> {
         self.call("remove", path, async |at| {
             let mut request = RemoveRequest::new(at);
-            request.at.path = removable(&request.at.path)?;
-            request.recursive = recursive;
+            request.at.path = removal_path(&request.at.path)?;
+            request.recursive = removal == Removal::Recursive;
             self.driver().remove(request).await.map(drop)
         })
         .await
@@ -248,97 +284,8 @@ impl Files {
     pub async fn watch(&self, path: impl Into<GuestPath>) -> Result<Streamed<WatchEvent>> {
         self.call_stream("watch", path.into(), async |at| {
             self.sandbox.capabilities().require(Capability::Watch, "`watch`")?;
-            Ok(self
-                .driver()
-                .watch(WatchRequest::new(Location::new(tidy(&at.path), at.user)))
-                .await?
-                .items)
-        })
-        .await
-    }
-
-    /// Copies a host file in, with its mode.
-    pub async fn upload_file(&self, host: impl AsRef<Path>, guest: impl Into<GuestPath>) -> Result<()> {
-        let (host, guest) = (host.as_ref().to_owned(), guest.into());
-        self.sandbox
-            .call("upload", async {
-                let (content, mode) = host_read::file(host).await?;
-                self.write_from(guest, content, Some(mode)).await
-            })
-            .await
-    }
-
-    /// Copies a file out, with its mode less setuid and setgid. The host's file is replaced at
-    /// once; a link or a device there is refused.
-    pub async fn download_file(&self, guest: impl Into<GuestPath>, host: impl AsRef<Path>) -> Result<()> {
-        let host = host.as_ref().to_owned();
-        self.call("download", guest.into(), async |at| {
-            let content = self.driver().read(ReadRequest::new(at.clone())).await?.items;
-            host_write::file(host, self.stat_through_links(at.path).await?, content).await
-        })
-        .await
-    }
-
-    async fn stat_through_links(&self, mut path: GuestPath) -> Result<Metadata> {
-        for _ in 0..MAX_LINKS {
-            let metadata = self.stat(&path).await?;
-            let Some(target) = &metadata.link_target else {
-                return Ok(metadata);
-            };
-            path = path.split_last().0.join(target);
-        }
-        Err(Error::new(ErrorKind::Other, "too many levels of symbolic links"))
-    }
-
-    /// Copies the content of a host folder into `guest`, which is made if missing. Modes, times,
-    /// symbolic links and empty folders are kept, and nothing is deleted.
-    pub async fn upload_dir(&self, host: impl AsRef<Path>, guest: impl Into<GuestPath>) -> Result<Transfer> {
-        let host = host.as_ref().to_owned();
-        let guest = guest.into();
-        self.sandbox
-            .call("upload", async {
-                let (items, summary) = host_read::tree(host).await?;
-                self.call("upload", guest, async |at| {
-                    self.driver().upload(UploadRequest::new(at, items)).await
-                })
-                .await?;
-                summary.await
-            })
-            .await
-    }
-
-    /// Copies the content of a guest folder into `host`, as [`upload_dir`](Self::upload_dir) does.
-    ///
-    /// Nothing is written outside `host`, whatever links or names the guest made, and setuid and
-    /// setgid bits are dropped.
-    pub async fn download_dir(&self, guest: impl Into<GuestPath>, host: impl AsRef<Path>) -> Result<Transfer> {
-        let host = host.as_ref().to_owned();
-        self.call("download", guest.into(), async |at| {
-            host_write::tree(host, self.driver().download(DownloadRequest::new(at)).await?.items).await
-        })
-        .await
-    }
-
-    /// The tree under a guest folder, in bounded memory. The guest chooses the names and their
-    /// order, so check them before they reach a file system.
-    pub async fn read_tree(&self, guest: impl Into<GuestPath>) -> Result<Streamed<TreeItem>> {
-        self.call_stream("download", guest.into(), async |at| {
-            Ok(self.driver().download(DownloadRequest::new(at)).await?.items)
-        })
-        .await
-    }
-
-    /// Like [`upload_dir`](Self::upload_dir), for a tree that is not a folder on the host.
-    pub async fn write_tree(
-        &self,
-        guest: impl Into<GuestPath>,
-        items: impl Stream<Item = Result<TreeItem>> + Send + 'static,
-    ) -> Result<()> {
-        self.call("upload", guest.into(), async |at| {
-            self.driver()
-                .upload(UploadRequest::new(at, items.boxed()))
-                .await
-                .map(drop)
+            let request = WatchRequest::new(Location::new(at.path.normalized(), at.user));
+            Ok(self.driver().watch(request).await?.items)
         })
         .await
     }
@@ -347,6 +294,7 @@ impl Files {
         self.sandbox.driver()
     }
 
+    /// Resolves `path` and the user, runs `work`, and adds the path and the operation to any error.
     async fn call<T>(
         &self,
         operation: &'static str,
@@ -355,14 +303,17 @@ impl Files {
     ) -> Result<T> {
         self.sandbox
             .call(operation, async {
-                let at = Location::new(self.sandbox.resolve(path)?, self.sandbox.other_user(self.user.clone())?);
+                let at = Location::new(
+                    self.sandbox.resolve(path)?,
+                    self.sandbox.user_override(self.user.clone())?,
+                );
                 let path = at.path.clone();
-                work(at).await.map_err(|error| named(error, &path))
+                work(at).await.map_err(|error| with_default_path(error, &path))
             })
             .await
     }
 
-    /// Like `call`, and labels the errors that come later. The stream keeps the sandbox alive.
+    /// Like `call`, and does the same for errors in the stream. The stream keeps the sandbox alive.
     async fn call_stream<T: 'static>(
         &self,
         operation: &'static str,
@@ -374,14 +325,14 @@ impl Files {
             let path = at.path.clone();
             let items = work(at).await?;
             Ok(items
-                .map_err(move |error| named(error, &path).during(sandbox.id().backend(), operation))
+                .map_err(move |error| with_default_path(error, &path).during(sandbox.id().backend(), operation))
                 .boxed())
         })
         .await
     }
 }
 
-fn named(error: Error, path: &GuestPath) -> Error {
+fn with_default_path(error: Error, path: &GuestPath) -> Error {
     if error.path().is_some() {
         error
     } else {
@@ -394,31 +345,11 @@ fn one_chunk(content: &[u8]) -> Streamed<Bytes> {
 }
 
 /// `path` without the trailing `/` or `/.` that would make a removal follow a link.
-fn removable(path: &GuestPath) -> Result<GuestPath> {
+fn removal_path(path: &GuestPath) -> Result<GuestPath> {
     if path.file_name().is_none() {
         return Err(Error::invalid(
             "the root, or a path that ends in `..`, cannot be removed",
         ));
     }
-    Ok(tidy(path))
-}
-
-/// An absolute path without `.` and spare slashes.
-pub(crate) fn tidy(path: &GuestPath) -> GuestPath {
-    path.components()
-        .fold(GuestPath::from("/"), |joined, name| joined.join(name))
-}
-
-/// Fails once `items` has more than is safe to collect.
-pub(crate) fn bounded<T: Send + 'static>(items: Streamed<T>) -> impl Stream<Item = Result<T>> {
-    items.enumerate().map(|(index, item)| {
-        if index < MAX_LISTED {
-            return item;
-        }
-        Err(Error::new(
-            ErrorKind::LimitExceeded,
-            format!("the listing has over {MAX_LISTED} entries"),
-        )
-        .with_fix("stream it"))
-    })
+    Ok(path.normalized())
 }

@@ -24,26 +24,26 @@ pub fn invalid(message: String, fix: &str) -> Error {
     Error::invalid(message).with_fix(fix)
 }
 
-/// How long a sandbox outlives an owner that has died.
+/// The setting `lease`: how long a sandbox outlives an owner that has died.
 pub fn lease(settings: &Settings) -> Result<Duration> {
     Ok(setting(settings, "lease").duration(60, 3..=3600)?)
 }
 
-/// The longest that a sandbox can live. The default is in seconds.
-pub fn max_lifetime(settings: &Settings, usual: u64) -> Result<Duration> {
-    Ok(setting(settings, "max_lifetime").duration(usual, 1..=366 * 24 * 3600)?)
+/// The setting `max_lifetime`: the longest that a sandbox can live.
+pub fn max_lifetime(settings: &Settings, default_seconds: u64) -> Result<Duration> {
+    Ok(setting(settings, "max_lifetime").duration(default_seconds, 1..=crate::spec::MAX_LIFETIME.as_secs())?)
 }
 
-/// Shortens the default lifetime to `most`, and refuses a chosen one that is longer.
-pub fn within_lifetime(spec: Spec, most: Duration) -> Result<Spec> {
+/// Shortens the default lifetime to `max_lifetime`, and refuses a longer lifetime that the spec sets.
+pub fn within_lifetime(spec: Spec, max_lifetime: Duration) -> Result<Spec> {
     match spec.get_lifetime() {
-        lifetime if lifetime <= most => Ok(spec),
+        lifetime if lifetime <= max_lifetime => Ok(spec),
         _ if spec.sets_lifetime() => Err(past_max_lifetime()),
-        _ => Ok(spec.lifetime(most)),
+        _ => Ok(spec.lifetime(max_lifetime)),
     }
 }
 
-/// The refusal of such a lifetime.
+/// The error for a lifetime that is longer than the setting `max_lifetime`.
 pub fn past_max_lifetime() -> Error {
     Error::new(
         ErrorKind::LimitExceeded,

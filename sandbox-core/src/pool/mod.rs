@@ -1,5 +1,8 @@
-//! Sandboxes that are started before they are asked for.
+//! A pool of sandboxes that are started before they are needed.
+//!
+//! The pool is a queue of slots. Each `slot` is a task that holds one sandbox, which it gets from the shared `factory`.
 
+mod factory;
 mod options;
 mod slot;
 
@@ -7,16 +10,21 @@ use std::collections::VecDeque;
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
+use factory::{SandboxFactory, shut_down_error};
 pub use options::PoolOptions;
-use slot::{Nursery, Slot, Stage};
+use sandkit_support::lock;
+use slot::{Slot, Stage};
 use tokio::sync::watch;
 
-use crate::{Backend, Error, ErrorKind, Result, Sandbox, lock};
+use crate::{Backend, Error, ErrorKind, Result, Sandbox};
+
+/// Every waiting sandbox may be dead. A take tries all of those, and then this many new ones.
+const EXTRA_TAKE_ATTEMPTS: usize = 3;
 
 /// Keeps sandboxes ready, and replaces each one that is taken. Clones share the pool.
 ///
-/// A sandbox is handed out once and never comes back, so none serves two users. Dropping the last
-/// handle tears the waiting ones down in the background.
+/// A sandbox is handed out once and never comes back, so none serves two users. Dropping the last handle tears the
+/// waiting sandboxes down in the background.
 ///
 /// ```no_run
 /// # use sandkit_core::*;
@@ -29,29 +37,31 @@ use crate::{Backend, Error, ErrorKind, Result, Sandbox, lock};
 /// # }
 /// ```
 #[derive(Clone)]
-pub struct Pool(Arc<Inner>);
+pub struct Pool(Arc<PoolState>);
 
-struct Inner {
-    nursery: Arc<Nursery>,
+struct PoolState {
+    factory: Arc<SandboxFactory>,
     /// Oldest first.
     slots: Mutex<VecDeque<Slot>>,
-    /// Each slot's task holds a receiver until it has ended.
+    /// Each slot's task holds a receiver until the task ends, so `shutdown` can wait for all of them.
     is_closed: watch::Sender<bool>,
 }
 
-fn shut_down() -> Error {
-    Error::new(ErrorKind::Gone, "the pool has been shut down")
-}
-
 impl Backend {
-    /// Starts a pool, and returns once its first sandbox is ready. If that one fails, so does this.
+    /// Starts a pool, and returns once its first sandbox is ready.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](ErrorKind::InvalidInput) for invalid options, and any error from spawning, preparing or
+    /// checking the first sandbox.
     pub async fn pool(&self, options: PoolOptions) -> Result<Pool> {
         let started = async {
             options.validate()?;
-            let (nursery, is_closed) = (Arc::new(Nursery::new(self.clone(), options)), watch::Sender::new(false));
-            let first = Slot::holding(nursery.start().await?, &nursery, is_closed.subscribe());
-            let pool = Pool(Arc::new(Inner {
-                nursery,
+            let factory = Arc::new(SandboxFactory::new(self.clone(), options));
+            let is_closed = watch::Sender::new(false);
+            let first = Slot::spawn(Some(factory.start().await?), &factory, is_closed.subscribe());
+            let pool = Pool(Arc::new(PoolState {
+                factory,
                 slots: VecDeque::from([first]).into(),
                 is_closed,
             }));
@@ -63,15 +73,19 @@ impl Backend {
 }
 
 impl Pool {
-    /// A prepared sandbox that has just answered. If none is ready, this waits for one of its own,
-    /// and fails as its spawn or its preparation does.
+    /// Takes a prepared sandbox, after checking that it still answers. If none is ready, waits for one.
     ///
-    /// It is the caller's as if from [`Backend::spawn`], and its lifetime counts from now.
+    /// The caller owns the sandbox as if it came from [`Backend::spawn`], and its lifetime counts from now.
+    ///
+    /// # Errors
+    ///
+    /// [`Gone`](ErrorKind::Gone) after [`shutdown`](Self::shutdown), [`Unreachable`](ErrorKind::Unreachable) if every
+    /// sandbox dies before it can be taken, and any error from spawning or preparing the sandbox that this call waits
+    /// for.
     pub async fn take(&self) -> Result<Sandbox> {
         let taken = async {
-            // All that wait may be dead, but hardly the new ones too.
-            for _ in 0..self.0.nursery.options.size + 3 {
-                if let Some(sandbox) = self.soonest().await? {
+            for _ in 0..self.0.factory.options.size + EXTRA_TAKE_ATTEMPTS {
+                if let Some(sandbox) = self.claim_first_ready().await? {
                     return Ok(sandbox);
                 }
             }
@@ -82,69 +96,82 @@ impl Pool {
         };
         taken
             .await
-            .map_err(|error: Error| error.during(self.0.nursery.backend.name(), "take"))
+            .map_err(|error: Error| error.during(self.0.factory.backend.name(), "take"))
     }
 
-    /// How many are waiting to be taken.
+    /// The number of sandboxes that are ready to be taken.
     pub fn ready(&self) -> usize {
         lock(&self.0.slots).iter().filter(|slot| slot.is_ready()).count()
     }
 
-    /// Fills the pool, and waits until no sandbox is still starting, or until a start fails. The pool then keeps trying.
+    /// Fills the pool, and waits until no sandbox is still starting.
+    ///
+    /// # Errors
+    ///
+    /// The error of the first start that fails, after which the pool keeps trying in the background.
     pub async fn fill(&self) -> Result<()> {
-        let nursery = &self.0.nursery;
-        nursery.take_failure();
+        let factory = &self.0.factory;
+        lock(&factory.refill_error).take();
         let filled = async {
             self.top_up(&mut lock(&self.0.slots));
             loop {
-                let changed = nursery.changed.notified();
-                self.refuse_if_closed()?;
-                if !lock(&self.0.slots)
-                    .iter()
-                    .any(|slot| slot.is_alive() && slot.stage() == Stage::Starting)
-                {
+                let changed = factory.slots_changed.notified();
+                self.ensure_open()?;
+                if !self.has_starting_slot() {
                     return Ok(());
                 }
                 changed.await;
-                nursery.take_failure().map_or(Ok(()), Err)?;
+                if let Some(error) = lock(&factory.refill_error).take() {
+                    return Err(error);
+                }
             }
         };
         filled
             .await
-            .map_err(|error: Error| error.during(nursery.backend.name(), "fill"))
+            .map_err(|error: Error| error.during(factory.backend.name(), "fill"))
     }
 
-    /// Tears down every sandbox that was not taken, and waits for that. Later takes are
-    /// [`Gone`](ErrorKind::Gone). Safe to call again.
+    /// Tears down every sandbox that was not taken, and waits for that. Safe to call again.
+    ///
+    /// # Errors
+    ///
+    /// The first error from tearing down any of the pool's sandboxes.
     pub async fn shutdown(&self) -> Result<()> {
         self.0.is_closed.send_replace(true);
         lock(&self.0.slots).clear();
         self.0.is_closed.closed().await;
-        let failure = lock(&self.0.nursery.failed_teardown).take();
-        failure.map_or(Ok(()), |error| {
-            Err(error.during(self.0.nursery.backend.name(), "shutdown"))
-        })
+        match lock(&self.0.factory.teardown_error).take() {
+            Some(error) => Err(error.during(self.0.factory.backend.name(), "shutdown")),
+            None => Ok(()),
+        }
     }
 
-    fn refuse_if_closed(&self) -> Result<()> {
+    fn has_starting_slot(&self) -> bool {
+        lock(&self.0.slots)
+            .iter()
+            .any(|slot| slot.is_alive() && slot.stage() == Stage::Starting)
+    }
+
+    fn ensure_open(&self) -> Result<()> {
         if *self.0.is_closed.borrow() {
-            Err(shut_down())
+            Err(shut_down_error())
         } else {
             Ok(())
         }
     }
 
-    /// Claims the best slot, and turns to another that is ready before it.
-    async fn soonest(&self) -> Result<Option<Sandbox>> {
-        let slot = self.next_slot()?;
+    /// Claims the best slot, but switches to another slot if that one is ready first. Returns `None` if the claimed
+    /// sandbox is dead.
+    async fn claim_first_ready(&self) -> Result<Option<Sandbox>> {
+        let slot = self.remove_best_slot()?;
         if slot.is_ready() {
             return slot.claim().await;
         }
-        let other = async {
+        let other_ready = async {
             loop {
-                let changed = self.0.nursery.changed.notified();
+                let changed = self.0.factory.slots_changed.notified();
                 if self.ready() > 0 {
-                    return self.next_slot();
+                    return self.remove_best_slot();
                 }
                 changed.await;
             }
@@ -152,35 +179,36 @@ impl Pool {
         let other = tokio::select! {
             biased;
             claimed = slot.claim() => return claimed,
-            other = other => other?,
+            other = other_ready => other?,
         };
         other.claim().await
     }
 
-    fn next_slot(&self) -> Result<Slot> {
+    /// Removes the oldest ready slot, or else the oldest slot, and starts a replacement.
+    fn remove_best_slot(&self) -> Result<Slot> {
         let mut slots = lock(&self.0.slots);
-        self.refuse_if_closed()?;
+        self.ensure_open()?;
         slots.retain(Slot::is_alive);
         let best = slots.iter().position(Slot::is_ready).unwrap_or(0);
-        let slot = slots.remove(best).unwrap_or_else(|| self.empty_slot());
+        let slot = slots.remove(best).unwrap_or_else(|| self.spawn_empty_slot());
         self.top_up(&mut slots);
         Ok(slot)
     }
 
     fn top_up(&self, slots: &mut VecDeque<Slot>) {
         slots.retain(Slot::is_alive);
-        slots.resize_with(self.0.nursery.options.size, || self.empty_slot());
+        slots.resize_with(self.0.factory.options.size, || self.spawn_empty_slot());
     }
 
-    fn empty_slot(&self) -> Slot {
-        Slot::empty(&self.0.nursery, self.0.is_closed.subscribe())
+    fn spawn_empty_slot(&self) -> Slot {
+        Slot::spawn(None, &self.0.factory, self.0.is_closed.subscribe())
     }
 }
 
 impl fmt::Debug for Pool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Pool")
-            .field("backend", &self.0.nursery.backend)
+            .field("backend", &self.0.factory.backend)
             .field("ready", &self.ready())
             .finish()
     }

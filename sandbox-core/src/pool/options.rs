@@ -1,4 +1,4 @@
-//! What a pool holds.
+//! The options of a pool.
 
 use std::fmt;
 use std::sync::Arc;
@@ -12,7 +12,7 @@ use crate::{Command, Error, Result, Sandbox, Spec};
 const MAX_SIZE: usize = 4096;
 const DEFAULT_CHECK_EVERY: Duration = Duration::from_secs(30);
 const DEFAULT_IDLE: Duration = Duration::from_secs(600);
-const LONGEST_WAIT: Duration = Duration::from_secs(366 * 24 * 3600);
+const MAX_IDLE: Duration = Duration::from_secs(366 * 24 * 3600);
 
 type Preparation = dyn Fn(Sandbox) -> BoxFuture<'static, Result<()>> + Send + Sync;
 
@@ -40,7 +40,7 @@ impl PoolOptions {
         }
     }
 
-    /// Runs on each sandbox before it counts as ready. One on which it fails is torn down.
+    /// Runs `preparation` on each sandbox before the sandbox counts as ready. If it fails, the sandbox is torn down.
     #[must_use]
     pub fn prepare<F>(mut self, preparation: impl Fn(Sandbox) -> F + Send + Sync + 'static) -> Self
     where
@@ -50,24 +50,26 @@ impl PoolOptions {
         self
     }
 
-    /// A command that must succeed in a waiting sandbox, or that is replaced. Without one, it must only answer.
+    /// Sets a health check: a waiting sandbox in which `command` fails is replaced. Without a check, a sandbox only has
+    /// to answer.
     #[must_use]
     pub fn check(mut self, command: Command) -> Self {
         self.check = Some(command);
         self
     }
 
-    /// How often a waiting sandbox is checked: every 30 s unless set, and thrice in a lifetime at least.
+    /// Sets how often a waiting sandbox is checked: every 30 s unless set, and at least three times in a lifetime.
     #[must_use]
     pub fn check_every(mut self, interval: Duration) -> Self {
         self.check_every = interval;
         self
     }
 
-    /// Tears down a sandbox that has waited this long: 10 minutes unless set. The next take fills the pool again.
+    /// Tears down a sandbox that has waited this long without being taken: 10 minutes unless set. The next take fills
+    /// the pool again.
     #[must_use]
-    pub fn idle(mut self, most: Duration) -> Self {
-        self.idle = most.min(LONGEST_WAIT);
+    pub fn idle(mut self, limit: Duration) -> Self {
+        self.idle = limit.min(MAX_IDLE);
         self
     }
 

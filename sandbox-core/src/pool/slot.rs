@@ -1,138 +1,22 @@
-//! One place in a pool: a task that starts a sandbox, keeps it well, and gives it away once.
+//! One slot of a pool: a task that starts a sandbox, keeps it healthy, and hands it to one taker.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use sandkit_support::{Backoff, lock};
 use tokio::sync::oneshot::error::TryRecvError;
-use tokio::sync::{Notify, Semaphore, oneshot, watch};
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::sync::{oneshot, watch};
+use tokio::time::{Instant, sleep, sleep_until};
 
-use super::{PoolOptions, shut_down};
-use crate::{Backend, Capability, Error, ErrorKind, Result, Sandbox, lock};
+use super::factory::{SandboxFactory, ping};
+use crate::{ErrorKind, Result, Sandbox};
 
-/// Background starts share the host with the sandboxes that are in use.
-const STARTING_AT_ONCE: usize = 4;
-const LEAST_GIVING_WAY: Duration = Duration::from_millis(25);
-const MOST_GIVING_WAY: Duration = Duration::from_millis(100);
-const FIRST_RETRY: Duration = Duration::from_millis(250);
-const LONGEST_RETRY: Duration = Duration::from_secs(30);
-/// A spawn that is cancelled cleans up only in the background, so a shutdown first lets it finish.
-const FINISH_WITHIN: Duration = Duration::from_secs(30);
-const ANSWER_WITHIN: Duration = Duration::from_secs(30);
+/// The delays between one slot's attempts to start a sandbox.
+const RETRY_BACKOFF: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(30));
+/// Each health check restarts the lifetime, so several checks must fit in one lifetime.
+const MIN_CHECKS_PER_LIFETIME: u32 = 3;
 
-/// What a pool's slots share.
-pub(super) struct Nursery {
-    pub(super) backend: Backend,
-    pub(super) options: PoolOptions,
-    pub(super) changed: Notify,
-    pub(super) failed_teardown: Mutex<Option<Error>>,
-    failed_start: Mutex<Option<Error>>,
-    last_spawn_took: Mutex<Duration>,
-    turns: Semaphore,
-}
-
-impl Nursery {
-    pub(super) fn new(backend: Backend, options: PoolOptions) -> Self {
-        let (changed, failed_teardown, failed_start, last_spawn_took) = Default::default();
-        let turns = Semaphore::new(STARTING_AT_ONCE);
-        Self {
-            backend,
-            options,
-            changed,
-            failed_teardown,
-            failed_start,
-            last_spawn_took,
-            turns,
-        }
-    }
-
-    /// How long the work that follows a take waits, so that the taker's first calls go first. Where
-    /// a spawn is slow, so are they.
-    fn giving_way(&self) -> Duration {
-        (*lock(&self.last_spawn_took) / 2).clamp(LEAST_GIVING_WAY, MOST_GIVING_WAY)
-    }
-
-    pub(super) fn take_failure(&self) -> Option<Error> {
-        lock(&self.failed_start).take()
-    }
-
-    pub(super) async fn start(&self) -> Result<Sandbox> {
-        self.start_unless(std::future::pending()).await
-    }
-
-    async fn start_unless(&self, closed: impl Future<Output = ()>) -> Result<Sandbox> {
-        let (spawn, began) = (self.backend.spawn(self.options.spec.clone()), Instant::now());
-        tokio::pin!(spawn, closed);
-        let (sandbox, is_wanted) = tokio::select! {
-            biased;
-            () = &mut closed => (timeout(FINISH_WITHIN, spawn).await.map_err(|_| shut_down())??, false),
-            spawned = &mut spawn => (spawned?, true),
-        };
-        *lock(&self.last_spawn_took) = began.elapsed();
-        let prepared = tokio::select! {
-            prepared = self.prepare(&sandbox), if is_wanted => prepared,
-            () = closed, if is_wanted => Err(shut_down()),
-            else => Err(shut_down()),
-        };
-        if prepared.is_err() {
-            self.discard(&sandbox).await;
-        }
-        prepared.map(|()| sandbox)
-    }
-
-    async fn prepare(&self, sandbox: &Sandbox) -> Result<()> {
-        if let Some(preparation) = &self.options.preparation {
-            preparation(sandbox.clone()).await?;
-        }
-        self.check(sandbox).await
-    }
-
-    async fn check(&self, sandbox: &Sandbox) -> Result<()> {
-        self.renew(sandbox, Instant::now()).await?;
-        let Some(command) = self.options.check.clone() else {
-            return answers(sandbox).await;
-        };
-        let output = sandbox.exec(command).await?;
-        if output.success() {
-            return Ok(());
-        }
-        let said = output.stderr_text();
-        let said = crate::internal::escaped(said.lines().last().unwrap_or_default());
-        Err(Error::new(
-            ErrorKind::NotReady,
-            format!("the pool's check failed ({}) {said}", output.outcome),
-        ))
-    }
-
-    /// Makes the lifetime count from `start`, so that waiting does not use it up.
-    async fn renew(&self, sandbox: &Sandbox, start: Instant) -> Result<()> {
-        let remaining = self.options.spec.get_lifetime().saturating_sub(start.elapsed());
-        if sandbox.capabilities().supports(Capability::Lifetime) && !remaining.is_zero() {
-            match sandbox.extend_lifetime(remaining).await {
-                // A backend's ceiling may shorten the default, and no lifetime that was chosen.
-                Err(error) if error.kind() == ErrorKind::LimitExceeded && !self.options.spec.sets_lifetime() => {}
-                extended => drop(extended?),
-            }
-        }
-        Ok(())
-    }
-
-    async fn discard(&self, sandbox: &Sandbox) {
-        if let Err(error) = sandbox.teardown().await {
-            lock(&self.failed_teardown).get_or_insert(error);
-        }
-    }
-}
-
-async fn answers(sandbox: &Sandbox) -> Result<()> {
-    let silent = |_| Error::new(ErrorKind::Unreachable, "the sandbox does not answer");
-    timeout(ANSWER_WITHIN, sandbox.files().stat("/"))
-        .await
-        .map_err(silent)?
-        .map(drop)
-}
-
-/// Where a claimed slot sends its sandbox. Dropped, it sends the taker on to the next slot.
+/// The channel on which a claimed slot sends its sandbox. If the slot drops it, the taker tries another slot.
 type Taker = oneshot::Sender<Result<Sandbox>>;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -142,39 +26,38 @@ pub(super) enum Stage {
     Checking,
 }
 
+/// The pool's handle on a [`SlotTask`]. Dropping the handle makes the task discard its sandbox.
 pub(super) struct Slot {
-    claim: oneshot::Sender<Taker>,
+    claim_sender: oneshot::Sender<Taker>,
     stage: Arc<Mutex<Stage>>,
 }
 
 impl Slot {
-    pub(super) fn empty(nursery: &Arc<Nursery>, is_closed: watch::Receiver<bool>) -> Self {
-        Self::tending(None, nursery, is_closed)
-    }
-
-    pub(super) fn holding(sandbox: Sandbox, nursery: &Arc<Nursery>, is_closed: watch::Receiver<bool>) -> Self {
-        Self::tending(Some(sandbox), nursery, is_closed)
-    }
-
-    fn tending(sandbox: Option<Sandbox>, nursery: &Arc<Nursery>, is_closed: watch::Receiver<bool>) -> Self {
-        let stage = Arc::new(Mutex::new(if sandbox.is_some() {
+    /// Starts a slot's task, which starts a sandbox of its own unless it is given one.
+    pub(super) fn spawn(
+        sandbox: Option<Sandbox>,
+        factory: &Arc<SandboxFactory>,
+        is_closed: watch::Receiver<bool>,
+    ) -> Self {
+        let stage = if sandbox.is_some() {
             Stage::Ready
         } else {
             Stage::Starting
-        }));
-        let (claim, claimed) = oneshot::channel();
-        let tender = Tender {
-            nursery: Arc::clone(nursery),
-            claimed,
+        };
+        let stage = Arc::new(Mutex::new(stage));
+        let (claim_sender, claim_receiver) = oneshot::channel();
+        let task = SlotTask {
+            factory: Arc::clone(factory),
+            claim_receiver,
             stage: Arc::clone(&stage),
             is_closed,
         };
-        tokio::spawn(tender.run(sandbox));
-        Self { claim, stage }
+        tokio::spawn(task.run(sandbox));
+        Self { claim_sender, stage }
     }
 
     pub(super) fn is_alive(&self) -> bool {
-        !self.claim.is_closed()
+        !self.claim_sender.is_closed()
     }
 
     pub(super) fn is_ready(&self) -> bool {
@@ -185,146 +68,167 @@ impl Slot {
         *lock(&self.stage)
     }
 
-    /// `None` if its sandbox turns out to be dead or expired.
+    /// Waits for the slot's sandbox. Returns `None` if the sandbox turns out to be dead or expired.
     pub(super) async fn claim(self) -> Result<Option<Sandbox>> {
         let (taker, delivery) = oneshot::channel();
-        self.claim.send(taker).ok();
+        self.claim_sender.send(taker).ok();
         delivery.await.ok().transpose()
     }
 }
 
-struct Tender {
-    nursery: Arc<Nursery>,
-    claimed: oneshot::Receiver<Taker>,
+struct SlotTask {
+    factory: Arc<SandboxFactory>,
+    claim_receiver: oneshot::Receiver<Taker>,
     stage: Arc<Mutex<Stage>>,
     is_closed: watch::Receiver<bool>,
 }
 
-/// Also when the pool is dropped.
-async fn closed(is_closed: &mut watch::Receiver<bool>) {
+/// What a slot does after it has stopped holding a sandbox.
+#[derive(PartialEq)]
+enum NextStep {
+    Replace,
+    End,
+}
+
+/// Completes when the pool is shut down or dropped.
+async fn pool_closed(is_closed: &mut watch::Receiver<bool>) {
     is_closed.wait_for(|is_closed| *is_closed).await.ok();
 }
 
-impl Tender {
+impl SlotTask {
     async fn run(mut self, mut sandbox: Option<Sandbox>) {
-        let nursery = Arc::clone(&self.nursery);
-        // A successor keeps the expiry, or a check that keeps failing would never let the pool go idle.
-        let (mut pause, mut expiry, made_at) = (nursery.giving_way(), None, Instant::now());
+        let factory = Arc::clone(&self.factory);
+        let created_at = Instant::now();
+        let mut delay = factory.delay_after_take();
+        let mut backoff = RETRY_BACKOFF;
+        // A replacement keeps the deadline. Otherwise a check that keeps failing would never let the pool go idle.
+        let mut idle_deadline = None;
         loop {
             if let Some(sandbox) = sandbox.take() {
-                let expiry = *expiry.get_or_insert_with(|| Instant::now() + nursery.options.idle);
-                if !self.keep(sandbox, expiry).await {
+                let deadline = *idle_deadline.get_or_insert_with(|| Instant::now() + factory.options.idle);
+                if self.hold_until_taken(sandbox, deadline).await == NextStep::End {
                     return;
                 }
             }
-            let turn = async {
-                sleep(pause).await;
-                nursery.turns.acquire().await
+            let permit = async {
+                sleep(delay).await;
+                factory.refill_permits.acquire().await
             };
-            let _turn = tokio::select! {
+            let _permit = tokio::select! {
                 biased;
-                () = closed(&mut self.is_closed) => return,
-                taker = &mut self.claimed => return self.start_for(taker.ok()).await,
-                turn = turn => turn,
+                () = pool_closed(&mut self.is_closed) => return,
+                taker = &mut self.claim_receiver => return self.start_for_taker(taker.ok()).await,
+                permit = permit => permit,
             };
-            pause = (pause * 2).clamp(FIRST_RETRY, LONGEST_RETRY);
-            match nursery.start_unless(closed(&mut self.is_closed)).await {
-                Ok(started) => sandbox = Some(started),
-                Err(error) => {
-                    match self.claimed.try_recv() {
-                        Ok(taker) => return drop(taker.send(Err(error))),
-                        Err(TryRecvError::Closed) => return,
-                        Err(TryRecvError::Empty) => {}
-                    }
-                    tracing::warn!(%error, "a pool could not start a sandbox");
-                    *lock(&nursery.failed_start) = Some(error);
-                    nursery.changed.notify_waiters();
-                    if expiry.unwrap_or(made_at + nursery.options.idle) <= Instant::now() {
-                        return;
-                    }
+            delay = backoff.next_delay();
+            tracing::debug!("refilling the pool");
+            let error = match factory.start_unless(pool_closed(&mut self.is_closed)).await {
+                Ok(started) => {
+                    sandbox = Some(started);
+                    continue;
                 }
+                Err(error) => error,
+            };
+            match self.claim_receiver.try_recv() {
+                Ok(taker) => return drop(taker.send(Err(error))),
+                Err(TryRecvError::Closed) => return,
+                Err(TryRecvError::Empty) => {}
             }
+            tracing::warn!(kind = ?error.kind(), error = ?error.log_text(), "a pool could not start a sandbox");
+            *lock(&factory.refill_error) = Some(error);
+            factory.slots_changed.notify_waiters();
+            if idle_deadline.unwrap_or(created_at + factory.options.idle) <= Instant::now() {
+                return;
+            }
+            tracing::debug!(?delay, "the pool will retry the refill");
         }
     }
 
-    async fn start_for(mut self, taker: Option<Taker>) {
+    /// Starts a sandbox without the delay or the permit of a refill, because a taker is waiting for it.
+    async fn start_for_taker(mut self, taker: Option<Taker>) {
         let Some(mut taker) = taker else { return };
-        let unwanted = async {
+        tracing::debug!("the pool has no sandbox ready, and starts one for the taker");
+        let cancelled = async {
             tokio::select! {
-                () = closed(&mut self.is_closed) => {}
+                () = pool_closed(&mut self.is_closed) => {}
                 () = taker.closed() => {}
             }
         };
-        let started = self.nursery.start_unless(unwanted).await;
-        if let Err(Ok(unwanted)) = taker.send(started) {
-            self.nursery.discard(&unwanted).await;
+        let started = self.factory.start_unless(cancelled).await;
+        if let Err(Ok(undelivered)) = taker.send(started) {
+            self.factory.discard(&undelivered).await;
         }
     }
 
-    /// Returns whether the sandbox failed its check, and needs a successor.
-    async fn keep(&mut self, sandbox: Sandbox, expiry: Instant) -> bool {
-        let nursery = Arc::clone(&self.nursery);
-        let interval = nursery.options.check_every.min(nursery.options.spec.get_lifetime() / 3);
-        let failure = loop {
+    /// Checks `sandbox` at intervals, until it is taken, fails a check or has waited too long, or the pool closes.
+    async fn hold_until_taken(&mut self, sandbox: Sandbox, idle_deadline: Instant) -> NextStep {
+        let factory = Arc::clone(&self.factory);
+        let max_interval = factory.options.spec.get_lifetime() / MIN_CHECKS_PER_LIFETIME;
+        let interval = factory.options.check_every.min(max_interval);
+        let next_step = loop {
             *lock(&self.stage) = Stage::Ready;
-            nursery.changed.notify_waiters();
+            factory.slots_changed.notify_waiters();
             tokio::select! {
                 biased;
-                () = closed(&mut self.is_closed) => break None,
-                taker = &mut self.claimed => {
+                () = pool_closed(&mut self.is_closed) => break NextStep::End,
+                taker = &mut self.claim_receiver => {
                     self.hand_over(sandbox, taker.ok()).await;
-                    return false;
+                    return NextStep::End;
                 }
-                () = sleep_until(expiry) => break None,
+                () = sleep_until(idle_deadline) => {
+                    tracing::debug!(sandbox = %sandbox.id(), "a pool's sandbox has waited too long");
+                    break NextStep::End;
+                }
                 () = sleep(interval) => {}
             }
             *lock(&self.stage) = Stage::Checking;
-            tokio::select! {
-                () = closed(&mut self.is_closed) => break None,
-                checked = nursery.check(&sandbox) => if let Err(error) = checked { break Some(error) },
+            let health = tokio::select! {
+                () = pool_closed(&mut self.is_closed) => break NextStep::End,
+                health = factory.check_health(&sandbox) => health,
+            };
+            if let Err(error) = health {
+                tracing::warn!(sandbox = %sandbox.id(), error = ?error.log_text(), "a pool replaces a sandbox");
+                break NextStep::Replace;
             }
         };
         *lock(&self.stage) = Stage::Starting;
-        match &failure {
-            Some(error) => tracing::warn!(%error, id = %sandbox.id(), "a pool replaces a sandbox"),
-            None => self.stop_taking_claims(),
+        if next_step == NextStep::End {
+            self.refuse_claims();
         }
-        nursery.discard(&sandbox).await;
-        failure.is_some()
+        factory.discard(&sandbox).await;
+        next_step
     }
 
-    /// A taker that has just come goes on to the next slot.
-    fn stop_taking_claims(&mut self) {
-        self.claimed.close();
-        drop(self.claimed.try_recv());
+    /// Closes the slot to takers. A taker whose claim has just arrived tries another slot.
+    fn refuse_claims(&mut self) {
+        self.claim_receiver.close();
+        drop(self.claim_receiver.try_recv());
     }
 
+    /// Gives `sandbox` to `taker` if the sandbox still answers, and otherwise discards it.
     async fn hand_over(&self, sandbox: Sandbox, taker: Option<Taker>) {
-        let (answered, taken_at) = (answers(&sandbox).await, Instant::now());
-        if taker
-            .filter(|_| answered.is_ok())
-            .is_none_or(|taker| taker.send(Ok(sandbox.clone())).is_err())
-        {
-            return self.nursery.discard(&sandbox).await;
+        let is_alive = ping(&sandbox).await.is_ok();
+        let taken_at = Instant::now();
+        // The taker is sent to or dropped here, so that it does not wait for the teardown of a dead sandbox.
+        let is_delivered = taker.is_some_and(|taker| is_alive && taker.send(Ok(sandbox.clone())).is_ok());
+        if !is_delivered {
+            return self.factory.discard(&sandbox).await;
         }
-        sleep(self.nursery.giving_way()).await;
-        // Its user may have ended it already.
-        if let Some(error) = self
-            .nursery
-            .renew(&sandbox, taken_at)
-            .await
-            .err()
-            .filter(|error| error.kind() != ErrorKind::Gone)
+        tracing::debug!(sandbox = %sandbox.id(), "took a sandbox from the pool");
+        sleep(self.factory.delay_after_take()).await;
+        // `Gone` is no failure: the taker may have ended the sandbox already.
+        if let Err(error) = self.factory.restart_lifetime(&sandbox, taken_at).await
+            && error.kind() != ErrorKind::Gone
         {
-            tracing::warn!(%error, id = %sandbox.id(), "a taken sandbox's lifetime counts from its last check");
+            tracing::warn!(sandbox = %sandbox.id(), error = ?error.log_text(), "a taken sandbox's lifetime counts from its last check");
         }
     }
 }
 
-/// `fill` looks again whenever a slot ends.
-impl Drop for Tender {
+/// Wakes `Pool::fill`, which must not wait for a slot that has ended.
+impl Drop for SlotTask {
     fn drop(&mut self) {
-        self.stop_taking_claims();
-        self.nursery.changed.notify_waiters();
+        self.refuse_claims();
+        self.factory.slots_changed.notify_waiters();
     }
 }

@@ -1,20 +1,25 @@
-//! The wrapper that gives each sandbox of a backend a record.
+//! The wrapper around a backend's driver that gives each sandbox a record.
 
 use std::sync::Arc;
 
-use super::sandbox::Recorded;
-use super::writer::{Writer, cut, missing};
+use sandkit_support::CleanupGuard;
+
+use super::sandbox::{Ownership, RecordedSandbox};
+use super::truncate::truncate;
+use super::writer::RecordWriter;
+use super::writer_thread::WriterThread;
 use super::{Activity, Records};
-use crate::choice::Driver;
 use crate::driver::{
     BackendDriver, ConnectRequest, Description, GcRequest, ObserveRequest, Opened, Origin, SpawnRequest,
     TeardownRequest, async_trait,
 };
-use crate::restore::Unclaimed;
-use crate::{Backend, Capability, Error, GcReport, Result, Sandbox, SandboxInfo};
+use crate::{Backend, Capability, Error, GcReport, Network, Result, SandboxInfo};
+
+/// Pruning lists the whole folder, so only about one spawn in this many does it.
+const SPAWNS_PER_PRUNE: u32 = 16;
 
 /// The parts of a record that not every backend can supply.
-const OPTIONAL: [(&str, Capability); 3] = [
+const OPTIONAL_PARTS: [(&str, Capability); 3] = [
     ("connections", Capability::ProxiedEgress),
     ("diff", Capability::Diff),
     ("usage", Capability::Usage),
@@ -24,12 +29,13 @@ impl Backend {
     /// This backend, with what is done through it written to `records`: commands, file calls,
     /// connections, calls on the sandbox, and at the teardown its usage and its changed files.
     ///
-    /// A client that connects without this leaves no trace there.
+    /// A call returns only after its entry has been written. A client that connects without this wrapper leaves no
+    /// trace in the record.
     #[must_use]
     pub fn with_records(&self, records: &Records) -> Self {
         let records = records.clone();
         self.wrapped(move |inner| {
-            Arc::new(Recording {
+            Arc::new(RecordingBackend {
                 inner,
                 records: records.clone(),
             })
@@ -37,55 +43,65 @@ impl Backend {
     }
 }
 
-struct Recording {
-    inner: Driver,
+struct RecordingBackend {
+    inner: Arc<dyn BackendDriver>,
     records: Records,
 }
 
-impl Recording {
-    async fn record(&self, Opened { driver, info }: Opened, writer: Writer, is_owner: bool) -> Result<Opened> {
-        let (writer, capabilities) = (Arc::new(writer), self.describe().capabilities);
-        if capabilities.supports(Capability::ProxiedEgress) {
+impl RecordingBackend {
+    /// Wraps a sandbox's driver, and subscribes to the connections that its proxy carries.
+    async fn wrap_sandbox(&self, opened: Opened, writer: RecordWriter, ownership: Ownership) -> Result<Opened> {
+        let writer = Arc::new(writer);
+        if self.describe().capabilities.supports(Capability::ProxiedEgress) {
             let writer = Arc::clone(&writer);
-            driver
-                .observe(ObserveRequest::new(Arc::new(move |activity| writer.write(activity))))
-                .await?;
+            let observer = Arc::new(move |activity| writer.queue_or_count(activity));
+            opened.driver.observe(ObserveRequest::new(observer)).await?;
         }
-        Ok(Opened::new(
-            Arc::new(Recorded::new(
-                driver,
-                writer,
-                capabilities,
-                self.records.diff_timeout,
-                is_owner,
-            )),
-            info,
-        ))
+        let backend = Arc::clone(&self.inner);
+        let recorded = RecordedSandbox::new(opened.driver, backend, writer, self.records.diff_timeout, ownership);
+        Ok(Opened::new(Arc::new(recorded), opened.info))
     }
 
-    /// The entries that start a record.
-    fn opening(&self, info: &SandboxInfo, from: Option<String>) -> impl Iterator<Item = Activity> + use<> {
-        let (image, network, secrets) = (cut(&info.image), info.network.clone(), info.secrets.clone());
+    /// The entries that start the record of a new sandbox.
+    fn first_entries(&self, info: &SandboxInfo, restored_from: Option<String>) -> Vec<Activity> {
+        let mut entries = vec![Activity::Spawned {
+            image: truncate(&info.image),
+            from: restored_from,
+            network: info.network.clone(),
+            secrets: info.secrets.clone(),
+        }];
+        entries.extend(self.missing_parts(info));
+        entries
+    }
+
+    /// A `Missing` entry for each part of the record that this backend or this sandbox cannot supply.
+    fn missing_parts(&self, info: &SandboxInfo) -> Vec<Activity> {
         let Description { name, capabilities, .. } = self.describe();
-        let absent = OPTIONAL
-            .into_iter()
-            .filter(move |(_, needed)| !capabilities.supports(*needed));
-        let absent = absent.map(move |(part, needed)| missing(part, format!("{name} lacks the capability `{needed}`")));
-        let is_direct = network == crate::Network::Direct;
-        [Activity::Spawned {
-            image,
-            from,
-            network,
-            secrets,
-        }]
-        .into_iter()
-        .chain(absent)
-        .chain(is_direct.then(|| missing("connections", "the network `direct` goes around the proxy")))
+        let mut entries = Vec::new();
+        for (part, capability) in OPTIONAL_PARTS {
+            if !capabilities.supports(capability) {
+                entries.push(Activity::missing(
+                    part,
+                    format!("{name} lacks the capability `{capability}`"),
+                ));
+            }
+        }
+        if info.network == Network::Direct {
+            entries.push(Activity::missing(
+                "connections",
+                "the network `direct` goes around the proxy",
+            ));
+        }
+        entries
     }
 }
 
+fn writer_thread() -> Result<WriterThread> {
+    WriterThread::shared().map_err(|cause| Error::io("cannot start the thread that writes records", cause))
+}
+
 #[async_trait]
-impl BackendDriver for Recording {
+impl BackendDriver for RecordingBackend {
     fn describe(&self) -> Description {
         self.inner.describe()
     }
@@ -95,50 +111,58 @@ impl BackendDriver for Recording {
     }
 
     async fn spawn(&self, request: SpawnRequest) -> Result<Opened> {
-        self.records
-            .prepare(getrandom::u32().is_ok_and(|number| number % 16 == 0))
-            .await?;
-        let from = request.spec.get_origin().map(|origin| match origin {
+        self.records.create_folder().await?;
+        if getrandom::u32().is_ok_and(|number| number % SPAWNS_PER_PRUNE == 0) {
+            self.records.prune().await?;
+        }
+        let thread = writer_thread()?;
+        let restored_from = request.spec.get_origin().map(|origin| match origin {
             Origin::Snapshot { id, .. } => id.to_string(),
             Origin::Layer(_) => "an archive".into(),
         });
         let opened = self.inner.spawn(request).await?;
-        let same = Opened::new(Arc::clone(&opened.driver), opened.info.clone());
-        let unclaimed = Unclaimed::new(Sandbox::new(same, Backend::new(Arc::clone(&self.inner))));
-        let writer = Writer::new(&self.records, &opened.info.id);
-        if let Err(cause) = self
-            .opening(&opened.info, from)
-            .try_for_each(|activity| writer.try_write(activity))
+        let driver = Arc::clone(&opened.driver);
+        let teardown = CleanupGuard::new("tear down a sandbox that has no record", async move {
+            driver.teardown(TeardownRequest::new()).await.map(drop)
+        });
+
+        let writer = RecordWriter::new(thread, &self.records, &opened.info.id);
+        if let Err(cause) = writer
+            .try_write_all(self.first_entries(&opened.info, restored_from))
+            .await
         {
-            opened.driver.teardown(TeardownRequest::new()).await.ok();
-            return Err(Error::io(
-                format_args!("cannot write {}", self.records.path(&opened.info.id).display()),
-                cause,
-            ));
+            teardown.run().await;
+            let path = self.records.path(&opened.info.id);
+            return Err(Error::io(format_args!("cannot write {}", path.display()), cause));
         }
-        let is_owner = !opened.info.detached;
-        let recorded = self.record(opened, writer, is_owner).await?;
-        unclaimed.claim();
+        let ownership = if opened.info.detached {
+            Ownership::NotOwner
+        } else {
+            Ownership::Owner
+        };
+        let recorded = self.wrap_sandbox(opened, writer, ownership).await?;
+        teardown.disarm();
         Ok(recorded)
     }
 
     async fn connect(&self, request: ConnectRequest) -> Result<Opened> {
-        self.records.prepare(false).await?;
+        self.records.create_folder().await?;
+        let thread = writer_thread()?;
         let opened = self.inner.connect(request).await?;
-        let writer = Writer::new(&self.records, &opened.info.id);
-        if tokio::fs::try_exists(self.records.path(&opened.info.id))
-            .await
-            .is_ok_and(|exists| !exists)
-        {
-            self.opening(&opened.info, None)
-                .skip(1)
-                .for_each(|activity| writer.write(activity));
+        let writer = RecordWriter::new(thread, &self.records, &opened.info.id);
+        let has_record = tokio::fs::try_exists(self.records.path(&opened.info.id)).await;
+        if matches!(has_record, Ok(false)) {
+            for activity in self.missing_parts(&opened.info) {
+                writer.queue(activity);
+            }
+            writer.flush().await;
         }
-        self.record(opened, writer, false).await
+        self.wrap_sandbox(opened, writer, Ownership::NotOwner).await
     }
 
     async fn gc(&self, request: GcRequest) -> Result<GcReport> {
-        self.records.prepare(true).await?;
+        self.records.create_folder().await?;
+        self.records.prune().await?;
         self.inner.gc(request).await
     }
 }

@@ -1,22 +1,9 @@
-//! Entries as lines for people.
+//! Formats a record's entries as lines for people.
 
 use std::fmt;
 
 use super::{Activity, Entry, Witness};
-
-/// `text` with whatever could drive a terminal or hide other text escaped.
-pub fn escaped(text: &str) -> String {
-    let is_plain = |c: char| matches!(c, '"' | '\'' | '\\') || c.escape_debug().len() == 1;
-    text.chars()
-        .map(|c| {
-            if is_plain(c) {
-                c.to_string()
-            } else {
-                c.escape_debug().to_string()
-            }
-        })
-        .collect()
-}
+use crate::internal::escaped;
 
 impl fmt::Display for Entry {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -36,9 +23,8 @@ impl fmt::Display for Entry {
     }
 }
 
+/// The word for the kind of `activity`, and its details.
 fn describe(activity: &Activity) -> (&str, String) {
-    let part =
-        |words: &str, value: &Option<String>| value.iter().map(|value| format!("{words}{value}")).collect::<String>();
     match activity {
         Activity::Spawned {
             image,
@@ -49,10 +35,10 @@ fn describe(activity: &Activity) -> (&str, String) {
             let secrets: String = secrets.iter().map(|secret| format!("; secret {secret}")).collect();
             (
                 "spawned",
-                format!("{image}{}; network: {network}{secrets}", part(" from ", from)),
+                format!("{image}{}; network: {network}{secrets}", prefixed(" from ", from)),
             )
         }
-        Activity::Lifecycle { call, detail, error } => (call, format!("{detail}{}", part(" failed: ", error))),
+        Activity::Lifecycle { call, detail, error } => (call, format!("{detail}{}", prefixed(" failed: ", error))),
         Activity::Ended { cause } => ("ended", cause.clone()),
         Activity::Command {
             process,
@@ -62,14 +48,14 @@ fn describe(activity: &Activity) -> (&str, String) {
             error,
         } => {
             let process = process.as_ref().map_or("-", |id| id.as_str());
-            let words: Vec<_> = argv.iter().map(|word| quoted(word)).collect();
+            let words: Vec<_> = argv.iter().map(|word| shell_quoted(word)).collect();
             (
                 "command",
                 format!(
                     "[{process}] {} (in {cwd}{}){}",
                     words.join(" "),
-                    part(" as ", user),
-                    part(" failed: ", error)
+                    prefixed(" as ", user),
+                    prefixed(" failed: ", error)
                 ),
             )
         }
@@ -80,7 +66,7 @@ fn describe(activity: &Activity) -> (&str, String) {
             signal,
             duration_ms,
         } => {
-            let number = part(" ", &code.or(*signal).map(|number| number.to_string()));
+            let number = prefixed(" ", &code.or(*signal).map(|number| number.to_string()));
             ("exit", format!("[{process}] {outcome}{number} after {duration_ms} ms"))
         }
         Activity::File {
@@ -93,12 +79,12 @@ fn describe(activity: &Activity) -> (&str, String) {
             "file",
             format!(
                 "{call} {path}{}{}{}",
-                part(" to ", to),
-                part(" as ", user),
-                part(" failed: ", error)
+                prefixed(" to ", to),
+                prefixed(" as ", user),
+                prefixed(" failed: ", error)
             ),
         ),
-        Activity::Allowed { host, port, address } => ("allowed", format!("{host}:{port}{}", part(" at ", address))),
+        Activity::Allowed { host, port, address } => ("allowed", format!("{host}:{port}{}", prefixed(" at ", address))),
         Activity::Closed {
             host,
             port,
@@ -131,11 +117,19 @@ fn describe(activity: &Activity) -> (&str, String) {
     }
 }
 
-fn quoted(word: &str) -> String {
+fn shell_quoted(word: &str) -> String {
     let is_bare = !word.is_empty() && word.chars().all(|c| c.is_alphanumeric() || "-_./=:,@%+".contains(c));
     if is_bare {
         word.to_owned()
     } else {
         format!("'{}'", word.replace('\'', r"'\''"))
     }
+}
+
+/// `prefix` followed by `value`, or nothing if there is no value.
+fn prefixed(prefix: &str, value: &Option<String>) -> String {
+    value
+        .as_ref()
+        .map(|value| format!("{prefix}{value}"))
+        .unwrap_or_default()
 }

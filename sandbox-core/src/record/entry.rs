@@ -4,6 +4,7 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
+use super::truncate::truncate;
 use crate::{DifferenceKind, Network, ProcessId, Secret};
 
 pub(super) const VERSION: u32 = 1;
@@ -13,28 +14,29 @@ pub(super) const VERSION: u32 = 1;
 #[non_exhaustive]
 pub struct Entry {
     pub(super) version: u32,
-    /// When the host wrote it.
+    /// When the host recorded the entry.
     #[serde(with = "rfc3339")]
     pub time: SystemTime,
-    /// How far it can be trusted.
+    /// Who observed the activity, and so how far the entry can be trusted.
     pub witness: Witness,
     /// What happened.
     #[serde(flatten)]
     pub activity: Activity,
 }
 
-/// Whose word an entry rests on.
+/// Who observed an entry's activity.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Witness {
-    /// The host asked for it or saw it, whatever the sandbox says. A call's `error` is still the sandbox's answer.
+    /// The host requested or saw the activity, whatever the sandbox says. A call's `error` is still the sandbox's
+    /// answer.
     Host,
-    /// The sandbox reported it, so a workload that took over the sandbox could have made it up.
+    /// The sandbox reported the activity, so a workload that took over the sandbox could have made it up.
     Guest,
 }
 
-/// What an entry tells. Texts are cut to 4 KiB, and bytes that are not UTF-8 are escaped.
+/// What happened in a sandbox. Texts are cut to 4 KiB, and bytes that are not UTF-8 are escaped.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 #[non_exhaustive]
@@ -93,7 +95,7 @@ pub enum Activity {
         port: u16,
         address: Option<String>,
     },
-    /// It closed, after the sandbox had `sent` and `received` so many bytes.
+    /// A connection closed, after the sandbox had `sent` and `received` these numbers of bytes.
     #[non_exhaustive]
     Closed {
         host: String,
@@ -126,9 +128,9 @@ pub enum Activity {
     Unknown,
 }
 
-/// For a backend's proxy to report.
+/// Constructors for the activities that a backend's proxy reports.
 impl Activity {
-    /// An [`Allowed`](Self::Allowed).
+    /// Makes an [`Allowed`](Self::Allowed) activity.
     pub fn allowed(host: String, port: u16, address: Option<std::net::IpAddr>) -> Self {
         Self::Allowed {
             host,
@@ -137,7 +139,7 @@ impl Activity {
         }
     }
 
-    /// A [`Closed`](Self::Closed).
+    /// Makes a [`Closed`](Self::Closed) activity.
     pub fn closed(host: String, port: u16, sent: u64, received: u64, duration: std::time::Duration) -> Self {
         Self::Closed {
             host,
@@ -148,22 +150,33 @@ impl Activity {
         }
     }
 
-    /// A [`Refused`](Self::Refused).
+    /// Makes a [`Refused`](Self::Refused) activity.
     pub fn refused(host: String, port: u16, reason: String) -> Self {
         Self::Refused { host, port, reason }
+    }
+
+    pub(super) fn missing(part: &str, reason: impl AsRef<str>) -> Self {
+        Self::Missing {
+            part: part.into(),
+            reason: truncate(reason.as_ref()),
+        }
     }
 }
 
 impl Entry {
     pub(super) fn now(activity: Activity) -> Self {
-        let is_reported = matches!(
+        Self::new(activity, SystemTime::now())
+    }
+
+    pub(super) fn new(activity: Activity, time: SystemTime) -> Self {
+        let is_from_guest = matches!(
             activity,
             Activity::Exit { .. } | Activity::Changed { .. } | Activity::Usage { .. }
         );
-        let witness = if is_reported { Witness::Guest } else { Witness::Host };
+        let witness = if is_from_guest { Witness::Guest } else { Witness::Host };
         Self {
             version: VERSION,
-            time: SystemTime::now(),
+            time,
             witness,
             activity,
         }

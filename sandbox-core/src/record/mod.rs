@@ -1,4 +1,6 @@
-//! The record of what happened in a sandbox, kept on the host as JSON Lines.
+//! The record: an audit log of what happened in a sandbox, kept on the host as JSON Lines.
+//!
+//! [`Backend::with_records`](crate::Backend::with_records) turns recording on, and [`Records`] reads the result.
 //!
 //! ```no_run
 //! # async fn example(backend: sandkit_core::Backend) -> sandkit_core::Result<()> {
@@ -14,13 +16,20 @@
 //! # }
 //! ```
 
+// An entry's way to the disk: `backend` and `sandbox` wrap the drivers and make an `Activity` of each call. The
+// sandbox's `writer` queues the activity for the process's one `writer_thread`, on which `file` appends it.
 mod backend;
-pub(crate) mod display;
+mod display;
 mod entry;
-mod exits;
+mod file;
+mod file_call;
+mod running;
 mod sandbox;
 mod store;
+mod summary;
+mod truncate;
 mod writer;
+mod writer_thread;
 
 pub use entry::{Activity, Entry, Witness};
 pub use store::Records;

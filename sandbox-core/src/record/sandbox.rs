@@ -1,195 +1,218 @@
-//! The wrapper that writes down each call on one sandbox.
+//! The wrapper around a sandbox's driver that records each call.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::{StreamExt, TryStreamExt};
+use sandkit_support::lock;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 use super::Activity;
-use super::entry::millis;
-use super::exits::Running;
-use super::writer::{Writer, cut, cut_all, missing};
+use super::file::Budget;
+use super::file_call::FileCall;
+use super::running::RunningCommands;
+use super::summary::{REPLY_TIMEOUT, record_summary};
+use super::truncate::{truncate, truncate_list};
+use super::writer::RecordWriter;
 use crate::driver::{
-    Attributes, AttributesRequest, Control, ControlRequest, DialRequest, Dialled, DiffRequest, Done, DownloadRequest,
+    Attributes, AttributesRequest, BackendDriver, Control, ControlRequest, DialRequest, Dialled, Done, DownloadRequest,
     ExecMode, ExecRequest, Execution, ExtendRequest, Extended, ForwardRequest, Forwarding, InfoRequest, LayerItem,
     LayerRequest, Listing, Location, MkdirRequest, NetworkRequest, PauseRequest, ReadDirRequest, ReadRequest,
     RemoveRequest, RenameRequest, ResumeRequest, SandboxDriver, SecretRequest, SetAttributeRequest, SnapshotRequest,
-    StatRequest, TeardownRequest, TreeItem, UploadRequest, UsageRequest, WaitRequest, WatchRequest, WriteRequest,
-    async_trait,
+    StatRequest, TeardownRequest, TreeItem, UploadRequest, WaitRequest, WatchRequest, WriteRequest, async_trait,
 };
+use crate::guards::snapshot_deletion_guard;
 use crate::{
-    Capabilities, Capability, Entry, ErrorKind, Exit, GuestPath, Metadata, Result, SandboxInfo, SnapshotInfo,
-    WatchEvent, lock,
+    Capabilities, Capability, Entry, ErrorKind, Exit, GuestPath, Metadata, ProcessId, Result, SandboxInfo,
+    SnapshotInfo, WatchEvent,
 };
 
-/// A sandbox that has stopped answering must still be torn down soon.
-const USAGE_TIMEOUT: Duration = Duration::from_secs(5);
-
-pub(super) struct Recorded {
-    inner: Arc<dyn SandboxDriver>,
-    writer: Arc<Writer>,
-    capabilities: Capabilities,
-    diff_timeout: Duration,
-    /// Whether dropping this ends the sandbox.
-    is_owner: bool,
-    has_summed_up: AtomicBool,
-    has_ended: AtomicBool,
-    running: Arc<Running>,
-    /// Waits for started commands, whose callers may not.
-    waiters: Mutex<JoinSet<()>>,
+/// Whether dropping a client's driver ends the sandbox.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Ownership {
+    Owner,
+    NotOwner,
 }
 
-/// A call in flight, which is written down even if its caller leaves.
-struct Pending<'a, F: FnMut(Option<String>) -> Activity> {
-    writer: &'a Writer,
-    activity: F,
+/// Records each call on `inner`. A call returns only after its entry has been written.
+pub(super) struct RecordedSandbox {
+    inner: Arc<dyn SandboxDriver>,
+    backend: Arc<dyn BackendDriver>,
+    writer: Arc<RecordWriter>,
+    capabilities: Capabilities,
+    diff_timeout: Duration,
+    ownership: Ownership,
+    has_summary: AtomicBool,
+    has_ended: AtomicBool,
+    running: Arc<RunningCommands>,
+    /// Tasks that wait for the commands from `start`, whose callers may never do so.
+    exit_waiters: Mutex<JoinSet<()>>,
+}
+
+/// A call in flight. Dropping it queues the call's entry, so a cancelled call is recorded too.
+struct PendingCall<F: FnMut(Option<String>)> {
+    queue_entry: F,
     error: Option<String>,
 }
 
-impl<F: FnMut(Option<String>) -> Activity> Drop for Pending<'_, F> {
+impl<F: FnMut(Option<String>)> Drop for PendingCall<F> {
     fn drop(&mut self) {
-        self.writer.write((self.activity)(self.error.take()));
+        (self.queue_entry)(self.error.take());
     }
 }
 
-impl Recorded {
+/// Runs `call`, and then gives `queue_entry` the call's error, if any, even when the future is dropped.
+async fn with_entry<T>(call: impl Future<Output = Result<T>>, queue_entry: impl FnMut(Option<String>)) -> Result<T> {
+    let mut pending = PendingCall {
+        queue_entry,
+        error: Some("it was cancelled".into()),
+    };
+    let result = call.await;
+    pending.error = result.as_ref().err().map(|error| truncate(error.message()));
+    result
+}
+
+impl RecordedSandbox {
     pub(super) fn new(
         inner: Arc<dyn SandboxDriver>,
-        writer: Arc<Writer>,
-        capabilities: Capabilities,
+        backend: Arc<dyn BackendDriver>,
+        writer: Arc<RecordWriter>,
         diff_timeout: Duration,
-        is_owner: bool,
+        ownership: Ownership,
     ) -> Self {
-        let running = Running::new(Arc::clone(&writer));
-        let (has_summed_up, has_ended, waiters) = Default::default();
         Self {
             inner,
+            capabilities: backend.describe().capabilities,
+            backend,
+            running: RunningCommands::new(Arc::clone(&writer)),
             writer,
-            capabilities,
             diff_timeout,
-            is_owner,
-            has_summed_up,
-            has_ended,
-            running,
-            waiters,
+            ownership,
+            has_summary: AtomicBool::new(false),
+            has_ended: AtomicBool::new(false),
+            exit_waiters: Mutex::default(),
         }
     }
 
-    async fn noted<T>(
-        &self,
-        work: impl Future<Output = Result<T>>,
-        activity: impl FnMut(Option<String>) -> Activity,
-    ) -> Result<T> {
-        let mut pending = Pending {
-            writer: &self.writer,
-            activity,
-            error: Some("it was cancelled".into()),
-        };
+    /// Runs `work`, and waits until the entries that it queued have been written.
+    async fn flush_after<T>(&self, work: impl Future<Output = T>) -> T {
         let result = work.await;
-        pending.error = result.as_ref().err().map(|error| cut(error.message()));
+        self.writer.flush().await;
         result
     }
 
-    async fn file<T>(
+    async fn record_file_call<T>(
         &self,
-        call: &str,
-        (Location { path, user }, to): (Location, Option<GuestPath>),
+        call: FileCall,
+        at: Location,
         work: impl Future<Output = Result<T>>,
     ) -> Result<T> {
-        self.noted(work, |error| {
-            let (path, to, user) = (cut(&path), to.as_ref().map(cut), user.as_ref().map(cut));
-            Activity::File {
-                call: call.into(),
-                path,
-                to,
-                user,
-                error,
-            }
-        })
-        .await
+        let queue_entry = |error| self.queue_file_call(call, &at, None, error);
+        self.flush_after(with_entry(work, queue_entry)).await
     }
 
-    async fn lifecycle<T>(&self, call: &str, detail: String, work: impl Future<Output = Result<T>>) -> Result<T> {
-        self.noted(work, |error| Activity::Lifecycle {
-            call: call.into(),
-            detail: cut(&detail),
+    fn queue_file_call(&self, call: FileCall, at: &Location, to: Option<&GuestPath>, error: Option<String>) {
+        let activity = Activity::File {
+            call: call.name().into(),
+            path: truncate(&at.path),
+            to: to.map(truncate),
+            user: at.user.as_ref().map(truncate),
             error,
-        })
-        .await
+        };
+        self.writer.queue_with_budget(activity, Budget::of_file_call(call));
     }
 
-    /// Writes what can only be learnt while the sandbox lives.
-    async fn sum_up(&self) {
-        let usage = async {
-            let usage = self.inner.usage(UsageRequest::new()).await?;
-            let processes = cut_all(
-                usage
-                    .processes
-                    .iter()
-                    .map(|process| format!("{} {}", process.pid, process.command)),
-            );
-            self.writer.write(Activity::Usage {
-                cpu_ms: millis(usage.cpu),
-                memory: usage.memory.as_u64(),
-                processes,
+    async fn record_lifecycle_call<T>(
+        &self,
+        call: &str,
+        detail: &str,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let queue_entry = |error| {
+            self.writer.queue(Activity::Lifecycle {
+                call: call.into(),
+                detail: truncate(detail),
+                error,
             });
-            Ok(())
         };
-        self.part("usage", Capability::Usage, USAGE_TIMEOUT, usage).await;
-        let diff = async {
-            let mut changes = self.inner.diff(DiffRequest::new()).await?.items;
-            while let Some(change) = changes.try_next().await? {
-                self.writer.write(Activity::Changed {
-                    kind: change.kind,
-                    path: cut(change.path),
-                });
-                tokio::task::coop::consume_budget().await;
+        self.flush_after(with_entry(work, queue_entry)).await
+    }
+
+    /// Sends a command, queues its entry, and arranges for its exit to be recorded.
+    async fn start_command(&self, request: ExecRequest) -> Result<Execution> {
+        let argv = truncate_list(request.argv.iter());
+        let cwd = truncate(&request.cwd);
+        let user = request.user.as_ref().map(truncate);
+        let mode = request.mode;
+        let process = OnceLock::new();
+        let send = async {
+            let execution = self.inner.exec(request).await?;
+            process.get_or_init(|| execution.id.clone());
+            Ok(execution)
+        };
+        let queue_entry = |error| {
+            self.writer.queue(Activity::Command {
+                process: process.get().cloned(),
+                argv: argv.clone(),
+                cwd: cwd.clone(),
+                user: user.clone(),
+                error,
+            });
+        };
+        let mut execution = with_entry(send, queue_entry).await?;
+        execution.events = self.running.track(execution.id.clone(), mode, execution.events);
+        if mode == ExecMode::Start {
+            self.spawn_exit_waiter(execution.id.clone());
+        }
+        Ok(execution)
+    }
+
+    fn spawn_exit_waiter(&self, process: ProcessId) {
+        let sandbox = Arc::clone(&self.inner);
+        let running = Arc::clone(&self.running);
+        let mut waiters = lock(&self.exit_waiters);
+        // A finished task stays in the set until it is joined.
+        while waiters.try_join_next().is_some() {}
+        waiters.spawn(async move {
+            if let Ok(exit) = sandbox.wait(WaitRequest::new(process.clone())).await {
+                running.record_exit(&process, &exit);
             }
-            Ok(())
-        };
-        self.part("diff", Capability::Diff, self.diff_timeout, diff).await;
+        });
     }
 
-    async fn part(&self, part: &str, needs: Capability, limit: Duration, work: impl Future<Output = Result<()>>) {
-        let reason = match (self.capabilities.supports(needs), limit.is_zero()) {
-            (false, _) => return,
-            (true, true) => "it was not asked for".into(),
-            (true, false) => match timeout(limit, work).await {
-                Ok(Ok(())) => return,
-                Ok(Err(error)) => error.message().to_owned(),
-                Err(_) => format!("it took longer than {}", humantime::format_duration(limit)),
-            },
-        };
-        self.writer.write(missing(part, reason));
+    async fn record_summary_or_end(&self) {
+        match timeout(REPLY_TIMEOUT, self.inner.info(InfoRequest::new())).await {
+            Ok(Err(error)) if error.kind() == ErrorKind::Gone => self.record_end(error.message()),
+            _ => record_summary(&*self.inner, &self.writer, &self.capabilities, self.diff_timeout).await,
+        }
     }
 
-    fn end(&self, cause: &str) {
+    /// Queues the record's last entries, once.
+    fn record_end(&self, cause: &str) {
         if !self.has_ended.swap(true, Ordering::Relaxed) {
-            self.running.cancel_all();
-            self.writer.account();
-            self.writer.write(Activity::Ended { cause: cut(cause) });
+            self.running.record_all_cancelled();
+            self.writer.queue_omitted_counts();
+            self.writer.queue(Activity::Ended { cause: truncate(cause) });
         }
     }
 }
 
-impl Drop for Recorded {
+impl Drop for RecordedSandbox {
     fn drop(&mut self) {
-        if self.is_owner {
-            if !*self.has_summed_up.get_mut() && self.capabilities.supports(Capability::Diff) {
-                self.writer.write(missing("diff", "only `teardown` takes it"));
+        if self.ownership == Ownership::Owner {
+            if !*self.has_summary.get_mut() && self.capabilities.supports(Capability::Diff) {
+                self.writer.queue(Activity::missing("diff", "only `teardown` takes it"));
             }
-            self.end("its owner dropped it");
+            self.record_end("its owner dropped it");
         }
-        self.running.leave();
+        self.running.record_client_left();
     }
 }
 
 #[async_trait]
-impl SandboxDriver for Recorded {
+impl SandboxDriver for RecordedSandbox {
     fn inner(&self) -> Option<&dyn SandboxDriver> {
         Some(&*self.inner)
     }
@@ -199,50 +222,15 @@ impl SandboxDriver for Recorded {
     }
 
     async fn exec(&self, request: ExecRequest) -> Result<Execution> {
-        let (argv, cwd, user) = (
-            cut_all(request.argv.iter()),
-            cut(&request.cwd),
-            request.user.as_ref().map(cut),
-        );
-        let (is_tied, sent) = (request.mode != ExecMode::Start, Mutex::new(None));
-        let work = async {
-            self.inner
-                .exec(request)
-                .await
-                .inspect(|started| *lock(&sent) = Some(started.id.clone()))
-        };
-        let command = |error| {
-            let (argv, cwd, user) = (argv.clone(), cwd.clone(), user.clone());
-            Activity::Command {
-                process: lock(&sent).take(),
-                argv,
-                cwd,
-                user,
-                error,
-            }
-        };
-        let mut execution = self.noted(work, command).await?;
-        let reader = self.running.add(execution.id.clone(), is_tied);
-        if !is_tied {
-            let (inner, running, process) = (Arc::clone(&self.inner), Arc::clone(&self.running), execution.id.clone());
-            let mut waiters = lock(&self.waiters);
-            while waiters.try_join_next().is_some() {}
-            waiters.spawn(async move {
-                if let Ok(exit) = inner.wait(WaitRequest::new(process.clone())).await {
-                    running.exited(&process, &exit);
-                }
-            });
-        }
-        execution.events = execution.events.inspect(move |event| reader.see(event)).boxed();
-        Ok(execution)
+        self.flush_after(self.start_command(request)).await
     }
 
     async fn wait(&self, request: WaitRequest) -> Result<Exit> {
         let process = request.id.clone();
-        self.inner
-            .wait(request)
-            .await
-            .inspect(|exit| self.running.exited(&process, exit))
+        let exit = self.inner.wait(request).await?;
+        self.running.record_exit(&process, &exit);
+        self.writer.flush().await;
+        Ok(exit)
     }
 
     async fn control(&self, request: ControlRequest) -> Result<Done> {
@@ -251,138 +239,145 @@ impl SandboxDriver for Recorded {
             Control::Kill => ("kill", format!("[{}]", request.id)),
             _ => return self.inner.control(request).await,
         };
-        self.lifecycle(call, detail, self.inner.control(request)).await
+        self.record_lifecycle_call(call, &detail, self.inner.control(request))
+            .await
     }
 
     async fn teardown(&self, request: TeardownRequest) -> Result<Done> {
-        if !self.has_summed_up.swap(true, Ordering::Relaxed) {
-            match timeout(USAGE_TIMEOUT, self.inner.info(InfoRequest::new())).await {
-                Ok(Err(error)) if error.kind() == ErrorKind::Gone => self.end(error.message()),
-                _ => self.sum_up().await,
-            }
+        if !self.has_summary.swap(true, Ordering::Relaxed) {
+            self.record_summary_or_end().await;
         }
-        self.inner.teardown(request).await.inspect(|_| self.end("torn down"))
+        let result = self.inner.teardown(request).await;
+        if result.is_ok() {
+            self.record_end("torn down");
+        }
+        self.writer.flush().await;
+        result
     }
 
     async fn extend(&self, request: ExtendRequest) -> Result<Extended> {
         let detail = humantime::format_duration(request.remaining).to_string();
-        self.lifecycle("extend", detail, self.inner.extend(request)).await
+        self.record_lifecycle_call("extend", &detail, self.inner.extend(request))
+            .await
     }
 
     async fn pause(&self, request: PauseRequest) -> Result<Done> {
-        self.lifecycle("pause", String::new(), self.inner.pause(request)).await
+        self.record_lifecycle_call("pause", "", self.inner.pause(request)).await
     }
 
     async fn resume(&self, request: ResumeRequest) -> Result<Done> {
-        self.lifecycle("resume", String::new(), self.inner.resume(request))
+        self.record_lifecycle_call("resume", "", self.inner.resume(request))
             .await
     }
 
     async fn snapshot(&self, request: SnapshotRequest) -> Result<SnapshotInfo> {
         let call = if request.temporary { "fork" } else { "snapshot" };
-        self.lifecycle(call, request.kind.to_string(), self.inner.snapshot(request))
-            .await
+        let detail = request.kind.to_string();
+        // A caller that is cancelled while the entry is being written must leave no snapshot behind.
+        let take_guarded = async {
+            let snapshot = self.inner.snapshot(request).await?;
+            let guard = snapshot_deletion_guard(Arc::clone(&self.backend), snapshot.id.clone());
+            Ok((snapshot, guard))
+        };
+        let (snapshot, guard) = self.record_lifecycle_call(call, &detail, take_guarded).await?;
+        guard.disarm();
+        Ok(snapshot)
     }
 
     async fn layer(&self, request: LayerRequest) -> Result<Listing<LayerItem>> {
-        self.lifecycle("export", String::new(), self.inner.layer(request)).await
+        self.record_lifecycle_call("export", "", self.inner.layer(request))
+            .await
     }
 
     async fn dial(&self, request: DialRequest) -> Result<Dialled> {
-        // Not those that fail, since a wait for a port makes many.
+        // Failed dials are not recorded, because waiting for a port makes many.
         let port = request.port;
-        self.inner
-            .dial(request)
-            .await
-            .inspect(|_| self.writer.write(Activity::Inbound { port }))
+        let dialled = self.inner.dial(request).await?;
+        self.writer.queue(Activity::Inbound { port });
+        self.writer.flush().await;
+        Ok(dialled)
     }
 
     async fn set_network(&self, request: NetworkRequest) -> Result<Done> {
-        self.lifecycle(
-            "set_network",
-            request.network.to_string(),
-            self.inner.set_network(request),
-        )
-        .await
+        let detail = request.network.to_string();
+        self.record_lifecycle_call("set_network", &detail, self.inner.set_network(request))
+            .await
     }
 
     async fn forward(&self, request: ForwardRequest) -> Result<Forwarding> {
         let detail = format!("{} to {}:{}", request.port, request.host, request.host_port);
-        self.lifecycle("forward", detail, self.inner.forward(request)).await
+        self.record_lifecycle_call("forward", &detail, self.inner.forward(request))
+            .await
     }
 
     async fn supply_secret(&self, request: SecretRequest) -> Result<Done> {
-        self.lifecycle(
-            "supply_secret",
-            request.secret.to_string(),
-            self.inner.supply_secret(request),
-        )
-        .await
+        let detail = request.secret.to_string();
+        self.record_lifecycle_call("supply_secret", &detail, self.inner.supply_secret(request))
+            .await
     }
 
     async fn rename(&self, request: RenameRequest) -> Result<Done> {
-        self.file(
-            "rename",
-            (request.at.clone(), Some(request.to.clone())),
-            self.inner.rename(request),
-        )
-        .await
+        let at = request.at.clone();
+        let to = request.to.clone();
+        let queue_entry = |error| self.queue_file_call(FileCall::Rename, &at, Some(&to), error);
+        self.flush_after(with_entry(self.inner.rename(request), queue_entry))
+            .await
     }
 
     async fn read(&self, request: ReadRequest) -> Result<Listing<Bytes>> {
-        self.file("read", (request.at.clone(), None), self.inner.read(request))
+        self.record_file_call(FileCall::Read, request.at.clone(), self.inner.read(request))
             .await
     }
 
     async fn write(&self, request: WriteRequest) -> Result<Done> {
-        self.file("write", (request.at.clone(), None), self.inner.write(request))
+        self.record_file_call(FileCall::Write, request.at.clone(), self.inner.write(request))
             .await
     }
 
     async fn stat(&self, request: StatRequest) -> Result<Metadata> {
-        self.file("stat", (request.at.clone(), None), self.inner.stat(request))
+        self.record_file_call(FileCall::Stat, request.at.clone(), self.inner.stat(request))
             .await
     }
 
     async fn read_dir(&self, request: ReadDirRequest) -> Result<Listing<Entry>> {
-        self.file("list", (request.at.clone(), None), self.inner.read_dir(request))
+        self.record_file_call(FileCall::List, request.at.clone(), self.inner.read_dir(request))
             .await
     }
 
     async fn mkdir(&self, request: MkdirRequest) -> Result<Done> {
-        self.file("mkdir", (request.at.clone(), None), self.inner.mkdir(request))
+        self.record_file_call(FileCall::Mkdir, request.at.clone(), self.inner.mkdir(request))
             .await
     }
 
     async fn remove(&self, request: RemoveRequest) -> Result<Done> {
-        self.file("remove", (request.at.clone(), None), self.inner.remove(request))
+        self.record_file_call(FileCall::Remove, request.at.clone(), self.inner.remove(request))
             .await
     }
 
     async fn upload(&self, request: UploadRequest) -> Result<Done> {
-        self.file("upload", (request.at.clone(), None), self.inner.upload(request))
+        self.record_file_call(FileCall::Upload, request.at.clone(), self.inner.upload(request))
             .await
     }
 
     async fn download(&self, request: DownloadRequest) -> Result<Listing<TreeItem>> {
-        self.file("download", (request.at.clone(), None), self.inner.download(request))
+        self.record_file_call(FileCall::Download, request.at.clone(), self.inner.download(request))
             .await
     }
 
     async fn watch(&self, request: WatchRequest) -> Result<Listing<WatchEvent>> {
-        self.file("watch", (request.at.clone(), None), self.inner.watch(request))
+        self.record_file_call(FileCall::Watch, request.at.clone(), self.inner.watch(request))
             .await
     }
 
     async fn attributes(&self, request: AttributesRequest) -> Result<Attributes> {
-        self.file("attributes", (request.at.clone(), None), self.inner.attributes(request))
+        self.record_file_call(FileCall::Attributes, request.at.clone(), self.inner.attributes(request))
             .await
     }
 
     async fn set_attribute(&self, request: SetAttributeRequest) -> Result<Done> {
-        self.file(
-            "set_attribute",
-            (request.at.clone(), None),
+        self.record_file_call(
+            FileCall::SetAttribute,
+            request.at.clone(),
             self.inner.set_attribute(request),
         )
         .await

@@ -1,23 +1,25 @@
-//! The folder of records: reading them, and bounding it.
+//! The folder of records: reading them, and pruning the oldest.
 
 use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use futures_util::{StreamExt, TryFutureExt, TryStreamExt, stream};
+use sandkit_support::LogFailure;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 
 use super::entry::VERSION;
+use super::writer_thread::flush_all_records;
 use super::{Activity, Entry};
 use crate::internal::{Home, blocking};
 use crate::{ByteSize, Error, ErrorKind, Result, SandboxId, Streamed};
 
 const EXTENSION: &str = "jsonl";
 const MAX_RECORDS: usize = 4096;
-const MIN_SIZE: ByteSize = ByteSize::bytes(64 * 1024);
-/// Longer than any that is written.
-const MAX_LINE: u64 = 1 << 20;
-const POLL: Duration = Duration::from_millis(100);
+const MIN_RECORD_SIZE: ByteSize = ByteSize::bytes(64 * 1024);
+/// Longer than any line that sandkit writes.
+const MAX_LINE_BYTES: u64 = 1 << 20;
+const FOLLOW_POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// A folder with a record for each sandbox. See [`Backend::with_records`](crate::Backend::with_records).
 #[derive(Debug, Clone)]
@@ -34,27 +36,26 @@ impl Records {
         Ok(Self::at(Home::from_env()?.state_path("records")))
     }
 
-    /// Another folder, which is made when it is needed.
+    /// Records in `folder`, which is created when it is first needed.
     pub fn at(folder: impl Into<PathBuf>) -> Self {
-        let (max_size, max_total) = (ByteSize::mib(64), ByteSize::gib(1));
         Self {
             folder: folder.into(),
-            max_size,
-            max_total,
+            max_size: ByteSize::mib(64),
+            max_total: ByteSize::gib(1),
             diff_timeout: Duration::from_secs(10),
         }
     }
 
-    /// Bounds one record: 64 MiB unless set, and at least 64 KiB. It keeps its oldest entries, and
-    /// says what it leaves out. Connections, which the workload can make at will, stop at half of it.
+    /// Limits the size of one record: 64 MiB unless set, and at least 64 KiB. A full record keeps its oldest entries,
+    /// and says what it leaves out. Connections, which the workload can make at will, stop at half of the limit.
     #[must_use]
     pub fn max_size(mut self, size: ByteSize) -> Self {
         self.max_size = size;
         self
     }
 
-    /// Bounds the folder: 1 GiB unless set. Past that or 4096 records, those written to longest
-    /// ago are removed, by `gc` and by about one spawn in sixteen.
+    /// Limits the size of the folder: 1 GiB unless set. Past that size or 4096 records, the least recently written
+    /// records are removed, by `gc` and by about one spawn in sixteen.
     #[must_use]
     pub fn max_total(mut self, size: ByteSize) -> Self {
         self.max_total = size;
@@ -73,63 +74,74 @@ impl Records {
         self.folder.join(format!("{id}.{EXTENSION}"))
     }
 
-    /// The sandboxes that have a record, the one written to last at the end.
+    /// Lists the sandboxes that have a record, from the least to the most recently written.
     pub async fn list(&self) -> Result<Vec<SandboxId>> {
+        flush_all_records().await;
         let folder = self.folder.clone();
-        Ok(blocking(move || survey(&folder))
-            .await?
-            .into_iter()
-            .map(|(.., id)| id)
-            .collect())
+        let stored = blocking(move || list_oldest_first(&folder)).await?;
+        Ok(stored.into_iter().map(|record| record.id).collect())
     }
 
-    /// The record of `id` so far, or [`NotFound`](ErrorKind::NotFound).
+    /// Reads the record of `id`, with everything that this process recorded before the call.
+    ///
+    /// # Errors
+    ///
+    /// [`NotFound`](ErrorKind::NotFound) if there is no such record, and [`InvalidData`](ErrorKind::InvalidData) if a
+    /// newer sandkit wrote it.
     pub async fn read(&self, id: &SandboxId) -> Result<Vec<Entry>> {
-        self.entries(id, false).try_collect().await
+        self.entries(id, AtEndOfFile::Stop).try_collect().await
     }
 
-    /// The record of `id` from its start and as it grows, up to [`Activity::Ended`]. A sandbox that
-    /// expires, or whose owner is killed, has nobody to write that.
+    /// Streams the record of `id` from its start and as it grows, up to [`Activity::Ended`]. That entry never comes for
+    /// a sandbox that expires, or whose owner is killed.
     pub fn follow(&self, id: &SandboxId) -> Streamed<Entry> {
-        self.entries(id, true)
+        self.entries(id, AtEndOfFile::Wait)
     }
 
-    fn entries(&self, id: &SandboxId, follows: bool) -> Streamed<Entry> {
-        let (path, id) = (self.path(id), id.clone());
+    fn entries(&self, id: &SandboxId, at_end: AtEndOfFile) -> Streamed<Entry> {
+        let path = self.path(id);
+        let id = id.clone();
         let opened = async move {
+            flush_all_records().await;
             let file = tokio::fs::File::open(&path).await.map_err(|cause| match cause.kind() {
                 io::ErrorKind::NotFound => Error::new(ErrorKind::NotFound, format!("there is no record of {id}"))
                     .with_fix("check the id; a program records its sandboxes with `Backend::with_records`"),
                 _ => Error::io(format_args!("cannot read {}", path.display()), cause),
             })?;
-            Ok(stream::try_unfold(
-                Some(BufReader::new(file)),
-                move |reader| async move {
-                    let Some(mut reader) = reader else { return Ok(None) };
-                    Ok(next_entry(&mut reader, follows).await?.map(|entry| {
-                        let is_last = follows && matches!(entry.activity, Activity::Ended { .. });
-                        (entry, (!is_last).then_some(reader))
-                    }))
-                },
-            ))
+            let reader = EntryReader {
+                file: BufReader::new(file),
+                at_end,
+                is_finished: false,
+            };
+            Ok(stream::try_unfold(reader, |mut reader| async move {
+                Ok(reader.next_entry().await?.map(|entry| (entry, reader)))
+            }))
         };
         opened.try_flatten_stream().boxed()
     }
 
-    /// Makes the folder, and with `prunes` bounds it.
-    pub(super) async fn prepare(&self, prunes: bool) -> Result<()> {
-        if self.max_size < MIN_SIZE {
+    /// Checks the settings, and creates the folder.
+    pub(super) async fn create_folder(&self) -> Result<()> {
+        if self.max_size < MIN_RECORD_SIZE {
             return Err(Error::invalid("a record's `max_size` must be at least 64KiB"));
         }
+        let folder = self.folder.clone();
+        blocking(move || crate::home::create_private_folder(folder).map(drop)).await
+    }
+
+    /// Removes the oldest records that are over the folder's limits. The newest record always stays.
+    pub(super) async fn prune(&self) -> Result<()> {
         let records = self.clone();
         blocking(move || {
-            let (folder, mut total) = (crate::home::private_folder(records.folder.clone())?, 0_u64);
-            let found = if prunes { survey(&folder)? } else { Vec::new() };
-            for (newer, (_, size, id)) in found.iter().rev().enumerate() {
-                total = total.saturating_add(*size);
-                if newer >= MAX_RECORDS || (newer > 0 && total > records.max_total.as_u64()) {
-                    // Another process may be pruning too.
-                    std::fs::remove_file(records.path(id)).ok();
+            let mut total_size = 0_u64;
+            for (newer_count, record) in list_oldest_first(&records.folder)?.iter().rev().enumerate() {
+                total_size = total_size.saturating_add(record.size);
+                if newer_count >= MAX_RECORDS || (newer_count > 0 && total_size > records.max_total.as_u64()) {
+                    match std::fs::remove_file(records.path(&record.id)) {
+                        // Another process may be pruning too.
+                        Err(cause) if cause.kind() == io::ErrorKind::NotFound => {}
+                        removed => removed.log_failure("remove an old record"),
+                    }
                 }
             }
             Ok(())
@@ -138,55 +150,88 @@ impl Records {
     }
 }
 
-async fn next_entry(reader: &mut BufReader<tokio::fs::File>, follows: bool) -> Result<Option<Entry>> {
-    let mut line = Vec::new();
-    while !line.ends_with(b"\n") && (line.len() as u64) < MAX_LINE {
-        let read = (&mut *reader).take(MAX_LINE).read_until(b'\n', &mut line).await;
-        match read.map_err(|cause| Error::io("cannot read the record", cause))? {
-            0 if follows => tokio::time::sleep(POLL).await,
-            0 => return Ok(None),
-            _ => {}
+#[derive(Clone, Copy, PartialEq)]
+enum AtEndOfFile {
+    Stop,
+    /// Waits for more entries, until `Ended` has been read.
+    Wait,
+}
+
+struct EntryReader {
+    file: BufReader<tokio::fs::File>,
+    at_end: AtEndOfFile,
+    is_finished: bool,
+}
+
+impl EntryReader {
+    async fn next_entry(&mut self) -> Result<Option<Entry>> {
+        if self.is_finished {
+            return Ok(None);
         }
+        let mut line = Vec::new();
+        while !line.ends_with(b"\n") && (line.len() as u64) < MAX_LINE_BYTES {
+            let read = (&mut self.file).take(MAX_LINE_BYTES).read_until(b'\n', &mut line).await;
+            if read.map_err(|cause| Error::io("cannot read the record", cause))? == 0 {
+                match self.at_end {
+                    AtEndOfFile::Wait => tokio::time::sleep(FOLLOW_POLL_INTERVAL).await,
+                    AtEndOfFile::Stop => return Ok(None),
+                }
+            }
+        }
+        let entry = parse_entry(&line)?;
+        self.is_finished = self.at_end == AtEndOfFile::Wait && matches!(entry.activity, Activity::Ended { .. });
+        Ok(Some(entry))
     }
+}
+
+fn parse_entry(line: &[u8]) -> Result<Entry> {
     #[derive(serde::Deserialize)]
     struct Versioned {
         version: u32,
     }
-    if let Ok(Versioned { version }) = serde_json::from_slice(&line)
+
+    if let Ok(Versioned { version }) = serde_json::from_slice(line)
         && version > VERSION
     {
         let message = format!("the record has version {version}, and this sandkit reads up to {VERSION}");
         return Err(Error::new(ErrorKind::InvalidData, message).with_fix("upgrade sandkit"));
     }
-    // A full disk can tear a line, which must not cost the others.
-    Ok(Some(serde_json::from_slice(&line).unwrap_or_else(|_| {
-        Entry::now(Activity::Missing {
-            part: "entries".into(),
-            reason: "a line of the record is damaged".into(),
-        })
-    })))
+    // A full disk can cut a line short, and the other lines must stay readable.
+    let damaged = |_| Entry::now(Activity::missing("entries", "a line of the record is damaged"));
+    Ok(serde_json::from_slice(line).unwrap_or_else(damaged))
 }
 
-/// Each record's last write, size and sandbox, oldest first.
-fn survey(folder: &Path) -> Result<Vec<(SystemTime, u64, SandboxId)>> {
+/// A record's file in the folder. The order of the fields sorts the least recently written first.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct StoredRecord {
+    modified: SystemTime,
+    size: u64,
+    id: SandboxId,
+}
+
+impl StoredRecord {
+    /// Returns `None` for a file that is not a record, or that has just been removed.
+    fn from_dir_entry(entry: std::fs::DirEntry) -> Option<Self> {
+        let file_name = entry.file_name();
+        let stem = file_name.to_str()?.strip_suffix(EXTENSION)?.strip_suffix('.')?;
+        let id = stem.parse().ok()?;
+        let metadata = entry.metadata().ok()?;
+        Some(Self {
+            modified: metadata.modified().ok()?,
+            size: metadata.len(),
+            id,
+        })
+    }
+}
+
+fn list_oldest_first(folder: &Path) -> Result<Vec<StoredRecord>> {
     let entries = match folder.read_dir() {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
         entries => entries.map_err(|cause| Error::io(format_args!("cannot list {}", folder.display()), cause))?,
     };
-    let describe = |entry: std::fs::DirEntry| {
-        let id = entry
-            .file_name()
-            .to_str()?
-            .strip_suffix(EXTENSION)?
-            .strip_suffix('.')?
-            .parse()
-            .ok()?;
-        let found = entry.metadata().ok()?;
-        Some((found.modified().ok()?, found.len(), id))
-    };
-    let mut found: Vec<_> = entries.flatten().filter_map(describe).collect();
-    found.sort_unstable();
-    Ok(found)
+    let mut records: Vec<_> = entries.flatten().filter_map(StoredRecord::from_dir_entry).collect();
+    records.sort_unstable();
+    Ok(records)
 }
 
 #[cfg(test)]
@@ -205,7 +250,7 @@ mod tests {
                 .unwrap();
         }
         std::fs::write(folder.path().join("notes.txt"), [0; 100]).unwrap();
-        records.prepare(true).await.unwrap();
+        records.prune().await.unwrap();
         assert_eq!(records.list().await.unwrap(), ids[1..]);
         assert!(folder.path().join("notes.txt").exists());
     }

@@ -1,138 +1,258 @@
-//! Appends to one record, within its bound.
+//! Queues one record's entries for the writer thread.
+//!
+//! Queueing never blocks, so a `Drop` or the proxy's callback may do it. The queue is bounded in two ways:
+//!
+//! - An async call queues its entry and then waits in [`RecordWriter::flush`]. So each call in flight has about one
+//!   entry queued, and a client that is killed has lost no entry of a call that returned.
+//! - The proxy cannot wait, and the workload decides how many entries it makes. Past [`MAX_QUEUED`], those entries
+//!   are counted, and the record says how many it lacks.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::{self, Write};
-use std::path::PathBuf;
-use std::sync::Mutex;
+use std::io;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::SystemTime;
 
+use sandkit_support::lock;
+
+use super::file::{Budget, RecordFile};
+use super::writer_thread::WriterThread;
 use super::{Activity, Entry, Records};
-use crate::{SandboxId, lock};
+use crate::SandboxId;
 
-const MAX_TEXT: usize = 4096;
+/// How many entries one record may have in the queue before the proxy's are only counted.
+const MAX_QUEUED: usize = 4096;
+/// How many entries a long listing may queue at a time. The rest of the queue stays free for the proxy.
+const MAX_QUEUED_IN_BULK: usize = 256;
 
-/// Each entry is one append, made at once. So several processes share a record without a lock,
-/// and one that is killed has lost nothing.
-pub(super) struct Writer {
-    path: PathBuf,
-    max_size: u64,
-    /// How many entries of each part found no room.
-    left_out: Mutex<BTreeMap<&'static str, u64>>,
+/// Writes one sandbox's record, in the order of the calls.
+pub(super) struct RecordWriter {
+    thread: WriterThread,
+    state: Arc<State>,
 }
 
-impl Writer {
-    pub(super) fn new(records: &Records, id: &SandboxId) -> Self {
+/// What a writer shares with its queued tasks.
+struct State {
+    file: RecordFile,
+    queued_count: AtomicUsize,
+    /// The numbers of entries that found the queue full. For each key, one queued task will write the number down.
+    overflow_counts: Mutex<BTreeMap<Budget, u64>>,
+}
+
+impl RecordWriter {
+    pub(super) fn new(thread: WriterThread, records: &Records, id: &SandboxId) -> Self {
+        let state = State {
+            file: RecordFile::new(records.path(id), records.max_size.as_u64()),
+            queued_count: AtomicUsize::new(0),
+            overflow_counts: Mutex::default(),
+        };
         Self {
-            path: records.path(id),
-            max_size: records.max_size.as_u64(),
-            left_out: Mutex::default(),
+            thread,
+            state: Arc::new(state),
         }
     }
 
-    pub(super) fn write(&self, activity: Activity) {
-        if let Err(error) = self.try_write(activity) {
-            tracing::warn!(%error, path = %self.path.display(), "an entry is lost from the record");
+    /// Queues an entry that one of the client's own calls made.
+    pub(super) fn queue(&self, activity: Activity) {
+        let budget = Budget::of(&activity);
+        self.queue_with_budget(activity, budget);
+    }
+
+    pub(super) fn queue_with_budget(&self, activity: Activity, budget: Budget) {
+        let entry = Entry::now(activity);
+        self.submit(move |state| state.file.append(&entry, budget));
+    }
+
+    /// Queues one entry of a long listing, and waits if the writer thread has fallen behind.
+    pub(super) async fn queue_in_bulk(&self, activity: Activity) {
+        self.queue(activity);
+        if self.queued_count() >= MAX_QUEUED_IN_BULK {
+            self.flush().await;
         }
     }
 
-    pub(super) fn try_write(&self, activity: Activity) -> io::Result<()> {
-        let (part, sixteenths) = share(&activity);
-        let appended = self.append(activity, sixteenths);
-        if !matches!(appended, Ok(true)) {
-            let count = *lock(&self.left_out)
-                .entry(part)
-                .and_modify(|count| *count += 1)
-                .or_insert(1);
-            if count == 1 && appended.is_ok() {
-                self.append(missing(part, "the record has no room for more of them"), 15)?;
+    /// Queues an entry that the workload caused, or counts it if the queue is full.
+    pub(super) fn queue_or_count(&self, activity: Activity) {
+        if self.queued_count() < MAX_QUEUED {
+            return self.queue(activity);
+        }
+        let budget = Budget::of(&activity);
+        let mut overflow_counts = lock(&self.state.overflow_counts);
+        let count = overflow_counts.entry(budget).or_default();
+        *count += 1;
+        if *count == 1 {
+            let time = SystemTime::now();
+            self.submit(move |state| {
+                let count = lock(&state.overflow_counts).remove(&budget).unwrap_or_default();
+                state.file.append_overflow(budget, count, time);
+            });
+        }
+    }
+
+    /// Queues the numbers of entries that have found no room in the record.
+    pub(super) fn queue_omitted_counts(&self) {
+        let time = SystemTime::now();
+        self.submit(move |state| state.file.append_omitted_counts(time));
+    }
+
+    /// Waits until every entry that is queued for this record has been written.
+    pub(super) async fn flush(&self) {
+        if self.queued_count() > 0 {
+            self.thread.flush().await;
+        }
+    }
+
+    /// Writes `activities`, and returns the first failure in place of logging it.
+    pub(super) async fn try_write_all(&self, activities: Vec<Activity>) -> io::Result<()> {
+        let state = Arc::clone(&self.state);
+        let entries: Vec<_> = activities.into_iter().map(Entry::now).collect();
+        let write_all = move || {
+            for entry in &entries {
+                state.file.try_append(entry, Budget::of(&entry.activity))?;
             }
-        }
-        appended.map(drop)
+            Ok(())
+        };
+        self.thread.run(write_all).await
     }
 
-    /// Writes down how many entries were left out.
-    pub(super) fn account(&self) {
-        for (part, count) in std::mem::take(&mut *lock(&self.left_out)) {
-            self.append(missing(part, format!("entries left out: {count}")), 15)
-                .ok();
-        }
+    fn queued_count(&self) -> usize {
+        self.state.queued_count.load(Ordering::Acquire)
     }
 
-    /// Whether it fitted within so many sixteenths of the bound.
-    fn append(&self, activity: Activity, sixteenths: u64) -> io::Result<bool> {
-        let is_start = matches!(activity, Activity::Spawned { .. });
-        let mut line = serde_json::to_vec(&Entry::now(activity))?;
-        line.push(b'\n');
-        let mut options = File::options();
-        #[cfg(unix)]
-        std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
-        let mut file = options.append(true).create(true).open(&self.path)?;
-        let size = file.metadata()?.len();
-        if size == 0 && !is_start {
-            let gap = Entry::now(missing(
-                "entries",
-                "nothing earlier was recorded, or it has been pruned",
-            ));
-            line = [serde_json::to_vec(&gap)?, vec![b'\n'], line].concat();
-        }
-        let fits = size + line.len() as u64 <= self.max_size / 16 * sixteenths;
-        if fits {
-            file.write_all(&line)?;
-        }
-        Ok(fits)
+    fn submit(&self, task: impl FnOnce(&State) + Send + 'static) {
+        let state = Arc::clone(&self.state);
+        state.queued_count.fetch_add(1, Ordering::AcqRel);
+        self.thread.submit(move || {
+            task(&state);
+            state.queued_count.fetch_sub(1, Ordering::AcqRel);
+        });
     }
 }
 
-impl Drop for Writer {
+impl Drop for RecordWriter {
     fn drop(&mut self) {
-        self.account();
+        self.queue_omitted_counts();
     }
 }
 
-/// An entry's part, and how far it may fill the record. What a workload can multiply stops first.
-fn share(activity: &Activity) -> (&'static str, u64) {
-    match activity {
-        Activity::Refused { .. } => ("refusals", 4),
-        Activity::File { call, .. } if matches!(&**call, "read" | "stat" | "list") => ("reads", 6),
-        Activity::Allowed { .. } | Activity::Closed { .. } | Activity::Inbound { .. } => ("connections", 8),
-        Activity::File { .. } => ("files", 10),
-        Activity::Command { .. } | Activity::Exit { .. } => ("commands", 12),
-        Activity::Changed { .. } => ("diff", 13),
-        Activity::Ended { .. } => ("entries", 16),
-        _ => ("entries", 14),
-    }
-}
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+    use std::time::Duration;
 
-pub(super) fn missing(part: &str, reason: impl AsRef<str>) -> Activity {
-    Activity::Missing {
-        part: part.into(),
-        reason: cut(reason.as_ref()),
-    }
-}
+    use futures_util::FutureExt;
 
-pub(super) fn cut(text: impl AsRef<[u8]>) -> String {
-    let bytes = text.as_ref();
-    let kept = bytes[..bytes.len().min(MAX_TEXT)].utf8_chunks();
-    let kept: String = kept
-        .map(|chunk| format!("{}{}", chunk.valid(), chunk.invalid().escape_ascii()))
-        .collect();
-    if bytes.len() > MAX_TEXT {
-        format!("{kept}… ({} bytes)", bytes.len())
-    } else {
-        kept
-    }
-}
+    use super::*;
+    use crate::ByteSize;
+    use crate::record::file_call::FileCall;
 
-/// The first of `texts`, up to a few times the length of one, and then how many follow.
-pub(super) fn cut_all(texts: impl ExactSizeIterator<Item = impl AsRef<[u8]>>) -> Vec<String> {
-    let (count, mut size) = (texts.len(), 0);
-    let mut kept: Vec<_> = texts
-        .map(cut)
-        .take_while(|text| {
-            size += text.len() + 4;
-            size <= 6 * MAX_TEXT
-        })
-        .collect();
-    kept.extend((kept.len() < count).then(|| format!("… ({} more)", count - kept.len())));
-    kept
+    fn id() -> SandboxId {
+        SandboxId::new("test", "a").unwrap()
+    }
+
+    fn refusal() -> Activity {
+        Activity::refused("example.com".into(), 443, "not allowed".into())
+    }
+
+    fn ended() -> Activity {
+        Activity::Ended {
+            cause: "torn down".into(),
+        }
+    }
+
+    /// Stalls `thread`, as a slow disk would, until the result is dropped.
+    fn stall(thread: &WriterThread) -> mpsc::Sender<()> {
+        let (sender, released) = mpsc::channel();
+        thread.submit(move || while released.recv().is_ok() {});
+        sender
+    }
+
+    fn count_lines(records: &Records, text: &str) -> usize {
+        std::fs::read_to_string(records.path(&id()))
+            .unwrap()
+            .matches(text)
+            .count()
+    }
+
+    #[tokio::test]
+    async fn a_full_queue_counts_the_proxys_entries_and_keeps_the_clients() {
+        let folder = tempfile::tempdir().unwrap();
+        let records = Records::at(folder.path());
+        let thread = WriterThread::start().unwrap();
+        let writer = RecordWriter::new(thread.clone(), &records, &id());
+        let stalled = stall(&thread);
+        for _ in 0..MAX_QUEUED + 7 {
+            writer.queue_or_count(refusal());
+        }
+        writer.queue(ended());
+        assert_eq!(writer.queued_count(), MAX_QUEUED + 2);
+        assert!(writer.flush().now_or_never().is_none());
+
+        drop(stalled);
+        writer.flush().await;
+        assert_eq!(count_lines(&records, r#""type":"refused""#), MAX_QUEUED);
+        assert_eq!(count_lines(&records, r#""refusals","reason":"entries left out: 7,"#), 1);
+        assert_eq!(count_lines(&records, r#""type":"ended""#), 1);
+    }
+
+    #[tokio::test]
+    async fn a_flood_of_reads_stops_at_its_budget_and_is_counted() {
+        let folder = tempfile::tempdir().unwrap();
+        let records = Records::at(folder.path()).max_size(ByteSize::kib(64));
+        let writer = RecordWriter::new(WriterThread::start().unwrap(), &records, &id());
+        for call in [FileCall::Stat; 1000].into_iter().chain([FileCall::Write]) {
+            let activity = Activity::File {
+                call: call.name().into(),
+                path: "/a".into(),
+                to: None,
+                user: None,
+                error: None,
+            };
+            writer.queue_with_budget(activity, Budget::of_file_call(call));
+        }
+        writer.queue_omitted_counts();
+        writer.flush().await;
+        let omitted = 1000 - count_lines(&records, r#""call":"stat""#);
+        assert_eq!(
+            count_lines(&records, &format!(r#""reads","reason":"entries left out: {omitted}""#)),
+            1
+        );
+        assert_eq!(count_lines(&records, "no room for more"), 1);
+        assert_eq!(count_lines(&records, r#""call":"write""#), 1);
+        assert!(records.path(&id()).metadata().unwrap().len() < 25 * 1024);
+    }
+
+    /// Queues an entry that the process's writer thread reaches only after a delay.
+    fn queue_late_entry(records: &Records) {
+        let thread = WriterThread::shared().unwrap();
+        thread.submit(|| std::thread::sleep(Duration::from_millis(200)));
+        RecordWriter::new(thread, records, &id()).queue(ended());
+    }
+
+    #[tokio::test]
+    async fn a_reader_sees_what_was_queued_before_its_call() {
+        let folder = tempfile::tempdir().unwrap();
+        let records = Records::at(folder.path());
+        queue_late_entry(&records);
+        let entries = records.read(&id()).await.unwrap();
+        assert!(matches!(entries.last().unwrap().activity, Activity::Ended { .. }));
+    }
+
+    #[cfg(unix)]
+    #[test]
+    fn a_process_that_exits_writes_its_queue_first() {
+        const CHILD_FOLDER: &str = "SANDKIT_TEST_RECORD_FOLDER";
+        if let Some(folder) = std::env::var_os(CHILD_FOLDER) {
+            queue_late_entry(&Records::at(folder));
+            std::process::exit(0);
+        }
+        let folder = tempfile::tempdir().unwrap();
+        let child = std::process::Command::new(std::env::current_exe().unwrap())
+            .arg("a_process_that_exits_writes_its_queue_first")
+            .env(CHILD_FOLDER, folder.path())
+            .output()
+            .unwrap();
+        assert!(child.status.success());
+        assert_eq!(count_lines(&Records::at(folder.path()), r#""type":"ended""#), 1);
+    }
 }

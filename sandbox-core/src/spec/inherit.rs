@@ -1,33 +1,61 @@
-//! A spec that starts from a saved state, and what it takes from there.
+//! The options for starting from a snapshot or an archive, and the settings that a spec inherits from its source.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::time::Duration;
 
-use super::Spec;
+use serde::{Deserialize, Serialize};
+
+use super::{DEFAULT_LIFETIME, MAX_LIFETIME, Spec};
 use crate::driver::Origin;
-use crate::restore::Habits;
-use crate::{Backend, Capability, Error, Result, SandboxInfo, Secret, SnapshotId};
+use crate::{Capabilities, Capability, Error, GuestPath, Result, SandboxInfo, Secret, Shell, SnapshotId, SnapshotKind};
 
-/// The saved state that the caller named.
+/// The settings that decide how commands run. They grant no access, so even an untrusted archive may supply them.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct ExecDefaults {
+    pub(crate) image: String,
+    env: BTreeMap<String, String>,
+    user: String,
+    workdir: GuestPath,
+    shell: Shell,
+    after_restore: Option<String>,
+}
+
+impl ExecDefaults {
+    pub(crate) fn of(info: &SandboxInfo) -> Self {
+        Self {
+            image: info.image.clone(),
+            env: info.env.clone(),
+            user: info.user.clone(),
+            workdir: info.workdir.clone(),
+            shell: info.shell.clone(),
+            after_restore: info.after_restore.clone(),
+        }
+    }
+}
+
+/// The snapshot or the archive that the caller named. A restore resolves it to an [`Origin`] for the driver.
 #[derive(Debug, Clone)]
-pub(crate) enum Source {
+pub(crate) enum RestoreSource {
     Snapshot(SnapshotId),
     Archive(PathBuf),
 }
 
 /// Starting from a saved state.
 impl Spec {
-    /// A sandbox that starts as the snapshot `id` was taken.
+    /// A sandbox that starts in the state that the snapshot `id` saved.
     ///
-    /// Unless this spec sets its own, it has the source's image, variables, user, work folder,
-    /// shell, hook, limits, network and right to gain privileges. It does not have its labels, lifetime or mounts,
-    /// and has its secrets without their values.
+    /// Unless this spec sets its own, the sandbox inherits the source's image, variables, user, work folder, shell,
+    /// `after_restore` hook, limits, network and right to gain privileges. It inherits the secrets without their
+    /// values. It does not inherit the labels, lifetime or mounts.
     pub fn snapshot(id: SnapshotId) -> Self {
         Self::new().with_snapshot(id)
     }
 
     /// A sandbox with the files of an archive from [`Sandbox::export`](crate::Sandbox::export).
     ///
-    /// It inherits as from a snapshot, except limits, network and privileges: a file may come from anyone.
+    /// The sandbox inherits the same settings as from a snapshot, except for limits, network and privileges, because an
+    /// archive may come from anyone.
     pub fn archive(file: impl Into<PathBuf>) -> Self {
         Self::new().with_archive(file)
     }
@@ -35,21 +63,21 @@ impl Spec {
     /// Starts from this snapshot, in place of any other or of an archive.
     #[must_use]
     pub fn with_snapshot(mut self, id: SnapshotId) -> Self {
-        self.source = Some(Source::Snapshot(id));
+        self.source = Some(RestoreSource::Snapshot(id));
         self
     }
 
     /// Starts from this archive, in place of any other or of a snapshot.
     #[must_use]
     pub fn with_archive(mut self, file: impl Into<PathBuf>) -> Self {
-        self.source = Some(Source::Archive(file.into()));
+        self.source = Some(RestoreSource::Archive(file.into()));
         self
     }
 
-    /// Runs a shell line in each restored sandbox before it is handed over, as to reseed a process
-    /// that was cloned. `SANDKIT_SANDBOX_ID` holds the new id. If the line fails, so does the restore.
+    /// Runs a shell line in each restored sandbox before the sandbox is returned, for example to reseed a cloned
+    /// process's random generator. `SANDKIT_SANDBOX_ID` holds the new id. If the line fails, so does the restore.
     ///
-    /// On a fresh sandbox, it is kept for that sandbox's clones.
+    /// A sandbox that starts from an image does not run the line, and keeps it for its clones.
     #[must_use]
     pub fn after_restore(mut self, line: impl Into<String>) -> Self {
         self.after_restore = Some(line.into());
@@ -71,12 +99,12 @@ impl Spec {
         self
     }
 
-    /// What to restore. A driver sees one only if it has declared the capability for it.
+    /// The state to restore. A driver gets one only if it has declared the capability for that kind of state.
     pub fn get_origin(&self) -> Option<&Origin> {
         self.origin.as_ref()
     }
 
-    /// The hook, which the handles run.
+    /// The `after_restore` hook. sandkit runs the hook, so a driver only has to store it.
     pub fn get_after_restore(&self) -> Option<&str> {
         self.after_restore.as_deref()
     }
@@ -86,26 +114,27 @@ impl Spec {
         self.flatten_owners
     }
 
-    pub(crate) fn is_files_only(&self) -> bool {
-        self.files_only
+    /// How much of a snapshot of this `kind` the spec restores.
+    pub(crate) fn kind_to_restore(&self, kind: SnapshotKind) -> SnapshotKind {
+        if self.files_only { SnapshotKind::Files } else { kind }
     }
 
-    /// Takes the saved state out, and refuses the options that would mean nothing without one.
-    pub(crate) fn take_source(&mut self) -> Result<Option<Source>> {
-        let source = self.source.take();
-        let idle = [(self.flatten_owners, "flatten_owners"), (self.files_only, "files_only")]
-            .into_iter()
-            .find(|(set, _)| *set);
-        match idle.filter(|_| source.is_none() && self.origin.is_none()) {
-            Some((_, option)) => Err(Error::invalid(format!(
-                "`{option}` needs a snapshot or an archive to start from"
-            ))),
-            None => Ok(source),
+    /// Removes and returns the snapshot or the archive. Without one, refuses the options that only a restore uses.
+    pub(crate) fn take_source(&mut self) -> Result<Option<RestoreSource>> {
+        if self.source.is_none() && self.origin.is_none() {
+            for (option, is_set) in [("flatten_owners", self.flatten_owners), ("files_only", self.files_only)] {
+                if is_set {
+                    return Err(Error::invalid(format!(
+                        "`{option}` needs a snapshot or an archive to start from"
+                    )));
+                }
+            }
         }
+        Ok(self.source.take())
     }
 
-    /// For a spec that only changes what a fork or a migration inherits.
-    pub(crate) fn validate_as_changes(&self) -> Result<()> {
+    /// Validates a spec that only overrides what a fork or a migration inherits.
+    pub(crate) fn validate_as_overrides(&self) -> Result<()> {
         match self.source {
             Some(_) => Err(Error::invalid(
                 "the new sandbox starts from this one, so its spec cannot name a snapshot or an archive",
@@ -119,76 +148,68 @@ impl Spec {
         self
     }
 
-    pub(crate) fn with_habits(
-        mut self,
-        Habits {
+    /// Takes from `defaults` each setting that this spec leaves unset.
+    pub(crate) fn inherit_exec_defaults(mut self, defaults: ExecDefaults, capabilities: &Capabilities) -> Self {
+        let ExecDefaults {
             image,
-            mut env,
+            env,
             user,
             workdir,
             shell,
             after_restore,
-        }: Habits,
-        backend: &Backend,
-    ) -> Self {
-        env.append(&mut self.env);
-        Self {
-            image: self.image.or(Some(image).filter(|image| !image.is_empty())),
-            env,
-            user: self
-                .user
-                .or(Some(user).filter(|user| user != "root" || backend.capabilities().supports(Capability::User))),
-            workdir: self.workdir.or(Some(workdir)),
-            shell: self.shell.or(Some(shell)),
-            after_restore: self.after_restore.or(after_restore),
-            ..self
+        } = defaults;
+        if !image.is_empty() {
+            self.image.get_or_insert(image);
         }
+        // Root is the default, and naming any user would be refused by a backend that cannot choose one.
+        if user != "root" || capabilities.supports(Capability::User) {
+            self.user.get_or_insert(user);
+        }
+        self.env = env.into_iter().chain(self.env).collect();
+        self.workdir.get_or_insert(workdir);
+        self.shell.get_or_insert(shell);
+        self.after_restore = self.after_restore.or(after_restore);
+        self
     }
 
-    /// Those of `secrets` that this spec does not give anew.
-    pub(crate) fn with_secrets(mut self, secrets: &[Secret]) -> Self {
-        let is_new = |secret: &&Secret| !self.secrets.iter().any(|own| own.is_same_as(secret));
-        let inherited: Vec<_> = secrets.iter().filter(is_new).cloned().collect();
+    /// Adds each of `secrets` for whose name and host this spec has no secret of its own.
+    pub(crate) fn inherit_secrets(mut self, secrets: &[Secret]) -> Self {
+        let mut inherited = secrets.to_vec();
+        inherited.retain(|secret| !self.secrets.iter().any(|own| own.is_same_as(secret)));
         self.secrets.extend(inherited);
         self
     }
 
-    /// Its limits, its network, the names of its secrets, and its right to gain privileges.
-    pub(crate) fn with_powers_of(self, source: &SandboxInfo) -> Self {
-        Self {
-            memory: self.memory.or(source.limits.memory),
-            cpus: self.cpus.or(source.limits.cpus),
-            pids: self.pids.or(source.limits.pids),
-            disk: self.disk.or(source.limits.disk),
-            network: self
-                .network
-                .or_else(|| self.allow.is_empty().then(|| source.network.clone())),
-            allow_privilege_escalation: self.allow_privilege_escalation || source.privilege_escalation,
-            ..self
+    /// Inherits the limits, the network, the secrets' names and the right to gain privileges.
+    pub(crate) fn inherit_limits_and_access(mut self, source: &SandboxInfo) -> Self {
+        self.memory = self.memory.or(source.limits.memory);
+        self.cpus = self.cpus.or(source.limits.cpus);
+        self.pids = self.pids.or(source.limits.pids);
+        self.disk = self.disk.or(source.limits.disk);
+        if !self.sets_network() {
+            self.network = Some(source.network.clone());
         }
-        .with_secrets(&source.secrets)
+        self.allow_privilege_escalation |= source.privilege_escalation;
+        self.inherit_secrets(&source.secrets)
     }
 
-    /// Its labels, and as long a life as it was given.
-    pub(crate) fn with_role_of(mut self, source: &SandboxInfo) -> Self {
-        let given = source.expires_at.duration_since(source.created_at).unwrap_or_default();
-        let given = std::time::Duration::from_secs((given + std::time::Duration::from_millis(500)).as_secs().max(1));
-        self.lifetime = self
-            .lifetime
-            .or(Some(given.min(super::MAX_LIFETIME)).filter(|given| *given != super::DEFAULT_LIFETIME));
+    /// Inherits the labels, and the source's whole lifetime, rounded to seconds.
+    pub(crate) fn inherit_labels_and_lifetime(mut self, source: &SandboxInfo) -> Self {
+        let exact = source.expires_at.duration_since(source.created_at).unwrap_or_default();
+        let seconds = (exact + Duration::from_millis(500)).as_secs();
+        let lifetime = Duration::from_secs(seconds.max(1)).min(MAX_LIFETIME);
+        // The default stays unset, because setting a lifetime needs a capability.
+        if lifetime != DEFAULT_LIFETIME {
+            self.lifetime.get_or_insert(lifetime);
+        }
         self.labels = source.labels.clone().into_iter().chain(self.labels).collect();
         self
     }
 
-    /// Its mounts, but for those whose place this spec takes.
-    pub(crate) fn with_mounts_of(mut self, source: &SandboxInfo) -> Self {
-        let is_free = |mount: &&super::Mount| {
-            !self
-                .mounts
-                .iter()
-                .any(|own| own.guest.components().eq(mount.guest.components()))
-        };
-        let inherited: Vec<_> = source.mounts.iter().filter(is_free).cloned().collect();
+    /// Inherits each mount at whose target this spec mounts nothing.
+    pub(crate) fn inherit_mounts(mut self, source: &SandboxInfo) -> Self {
+        let mut inherited = source.mounts.clone();
+        inherited.retain(|mount| !self.mounts.iter().any(|own| own.has_same_target(mount)));
         self.mounts.extend(inherited);
         self
     }

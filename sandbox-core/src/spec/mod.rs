@@ -1,28 +1,26 @@
-//! What a sandbox should be.
+//! [`Spec`], the description from which a sandbox is spawned.
 
-mod file;
+mod deserialize;
 mod inherit;
+mod mount;
+mod validate;
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::fmt;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-pub(crate) use inherit::Source;
+pub(crate) use inherit::{ExecDefaults, RestoreSource};
+pub use mount::Mount;
 use serde::{Deserialize, Serialize};
+pub(crate) use validate::validate_lifetime;
 
-use crate::command::validate_env;
-use crate::driver::{Description, Origin};
-use crate::{ByteSize, Capability, Error, ErrorKind, GuestPath, Isolation, Network, Result, Secret, Shell};
+use crate::driver::Origin;
+use crate::redact::{Redacted, VariableNames};
+use crate::{ByteSize, GuestPath, Isolation, Network, Secret, Shell};
 
 const DEFAULT_LIFETIME: Duration = Duration::from_secs(3600);
-const MAX_LIFETIME: Duration = Duration::from_secs(366 * 24 * 3600);
-const MIN_MEMORY: ByteSize = ByteSize::mib(16);
-const MAX_ENV: ByteSize = ByteSize::kib(512);
-const MAX_LABELS: ByteSize = ByteSize::kib(64);
-const MIN_PIDS: u32 = 8;
-/// The most that Linux can number.
-const MAX_PIDS: u32 = 1 << 22;
+pub(crate) const MAX_LIFETIME: Duration = Duration::from_secs(366 * 24 * 3600);
 
 /// Describes a sandbox. Every option that is set is enforced, or `spawn` refuses it by name.
 ///
@@ -37,36 +35,36 @@ const MAX_PIDS: u32 = 1 << 22;
 ///     .mount(Mount::read_only("./data", "/data"));
 /// ```
 ///
-/// It deserialises from keys named like its methods (`labels`, `mounts` and `secrets` in the plural), and
-/// refuses any other key.
-#[derive(Debug, Clone, Default, Deserialize)]
+/// A spec deserialises from keys named like its methods (`labels`, `mounts` and `secrets` in the plural), and refuses
+/// any other key. `Debug` shows the names of variables and secrets, but not their values.
+#[derive(Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Spec {
     image: Option<String>,
-    #[serde(deserialize_with = "file::env")]
+    #[serde(deserialize_with = "deserialize::env")]
     env: BTreeMap<String, String>,
-    #[serde(deserialize_with = "file::workdir")]
+    #[serde(deserialize_with = "deserialize::workdir")]
     workdir: Option<GuestPath>,
-    #[serde(deserialize_with = "file::user")]
+    #[serde(deserialize_with = "deserialize::user")]
     user: Option<String>,
     shell: Option<Shell>,
-    #[serde(deserialize_with = "file::memory")]
+    #[serde(deserialize_with = "deserialize::memory")]
     memory: Option<ByteSize>,
-    #[serde(deserialize_with = "file::cpus")]
+    #[serde(deserialize_with = "deserialize::cpus")]
     cpus: Option<f64>,
-    #[serde(deserialize_with = "file::pids")]
+    #[serde(deserialize_with = "deserialize::pids")]
     pids: Option<u32>,
-    #[serde(deserialize_with = "file::disk")]
+    #[serde(deserialize_with = "deserialize::disk")]
     disk: Option<ByteSize>,
-    #[serde(deserialize_with = "file::lifetime")]
+    #[serde(deserialize_with = "deserialize::lifetime")]
     lifetime: Option<Duration>,
-    #[serde(deserialize_with = "file::labels")]
+    #[serde(deserialize_with = "deserialize::labels")]
     labels: BTreeMap<String, String>,
-    #[serde(deserialize_with = "file::mounts")]
+    #[serde(deserialize_with = "deserialize::mounts")]
     mounts: Vec<Mount>,
-    #[serde(deserialize_with = "file::network")]
+    #[serde(deserialize_with = "deserialize::network")]
     network: Option<Network>,
-    #[serde(deserialize_with = "file::allow")]
+    #[serde(deserialize_with = "deserialize::allow")]
     allow: Vec<String>,
     secrets: Vec<Secret>,
     min_isolation: Option<Isolation>,
@@ -77,8 +75,8 @@ pub struct Spec {
     #[serde(skip)]
     detached: bool,
     #[serde(skip)]
-    source: Option<Source>,
-    /// What `source` turned out to be.
+    source: Option<RestoreSource>,
+    /// The state that the driver must restore, once `source` has been resolved.
     #[serde(skip)]
     origin: Option<Origin>,
 }
@@ -102,14 +100,14 @@ impl Spec {
         self
     }
 
-    /// Sets a variable for every command. It beats the image's, and a command's own beats it.
+    /// Sets an environment variable for every command. It overrides the image's, and a command's own overrides it.
     #[must_use]
     pub fn env(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
         self.env.insert(name.into(), value.into());
         self
     }
 
-    /// Sets the work folder, which is made if missing. It must be absolute.
+    /// Sets the work folder, which is created if missing. The path must be absolute.
     #[must_use]
     pub fn workdir(mut self, path: impl Into<GuestPath>) -> Self {
         self.workdir = Some(path.into());
@@ -166,28 +164,29 @@ impl Spec {
     }
 
     /// Adds a label, by which [`Backend::list`](crate::Backend::list) can find the sandbox. The key `sandkit` is
-    /// refused, and so are those that start with `sandkit/` or `sandkit_`.
+    /// refused, and so are keys that start with `sandkit/` or `sandkit_`.
     #[must_use]
     pub fn label(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
         self.labels.insert(key.into(), value.into());
         self
     }
 
-    /// Shows a host folder or file in the sandbox.
+    /// Mounts a host folder or file in the sandbox.
     #[must_use]
     pub fn mount(mut self, mount: Mount) -> Self {
         self.mounts.push(mount);
         self
     }
 
-    /// Replaces what the sandbox may contact, and any rules so far. The default is nothing.
+    /// Sets what the sandbox may contact, and discards any rules from [`allow`](Self::allow). The default is nothing.
     #[must_use]
     pub fn network(mut self, network: Network) -> Self {
-        (self.network, self.allow) = (Some(network), Vec::new());
+        self.network = Some(network);
+        self.allow.clear();
         self
     }
 
-    /// Adds a rule to its allow-list: see [`Network::Allow`].
+    /// Adds a rule to the sandbox's allow-list: see [`Network::Allow`].
     #[must_use]
     pub fn allow(mut self, rule: impl Into<String>) -> Self {
         self.allow.push(rule.into());
@@ -197,11 +196,11 @@ impl Spec {
     /// Adds a secret, in place of one with the same name and host.
     #[must_use]
     pub fn secret(mut self, secret: Secret) -> Self {
-        secret.join(&mut self.secrets);
+        secret.replace_or_add_to(&mut self.secrets);
         self
     }
 
-    /// Refuses any backend that isolates less.
+    /// Refuses any backend whose isolation is weaker than `level`.
     #[must_use]
     pub fn min_isolation(mut self, level: Isolation) -> Self {
         self.min_isolation = Some(level);
@@ -215,7 +214,7 @@ impl Spec {
         self
     }
 
-    /// Keeps the sandbox when its handles are dropped or its owner ends. Its lifetime still holds.
+    /// Keeps the sandbox running when its handles are dropped or its owner exits. The lifetime still applies.
     #[must_use]
     pub fn detached(mut self) -> Self {
         self.detached = true;
@@ -311,184 +310,34 @@ impl Spec {
     }
 }
 
-impl Spec {
-    /// Refuses what no backend could accept.
-    pub(crate) fn validate(&self) -> Result<()> {
-        validate_env(&self.env)?;
-        for (what, pairs, most) in [("variables", &self.env, MAX_ENV), ("labels", &self.labels, MAX_LABELS)] {
-            if pairs
-                .iter()
-                .map(|(key, value)| (key.len() + value.len() + 10) as u64)
-                .sum::<u64>()
-                > most.as_u64()
-            {
-                return Err(Error::new(
-                    ErrorKind::LimitExceeded,
-                    format!("the {what} are over the limit of {most}"),
-                ));
-            }
-        }
-        if let Some(key) = self
-            .labels
-            .keys()
-            .find(|key| key.split(['/', '_']).next() == Some("sandkit"))
-        {
-            return Err(Error::invalid(format!("the label `{key}` is sandkit's own")));
-        }
-        self.get_shell().validate()?;
-        self.lifetime.map_or(Ok(()), validate_lifetime)?;
-        self.get_network().destinations()?;
-        for secret in &self.secrets {
-            secret.validate()?;
-            if self.env.contains_key(secret.name()) {
-                return Err(Error::invalid(format!(
-                    "`{}` is both a variable and a secret",
-                    secret.name()
-                )));
-            }
-        }
-        let rules = [
-            (
-                !self.secrets.is_empty() && self.network == Some(Network::Direct),
-                "a secret needs the proxy, which the network `direct` goes around",
-            ),
-            (
-                !self.allow.is_empty() && !matches!(self.network, None | Some(Network::Allow(_))),
-                "`allow` makes an allow-list, so `network` must be left out",
-            ),
-            (self.image.as_deref() == Some(""), "the image's name is empty"),
-            (self.user.as_deref() == Some(""), "the user's name is empty"),
-            (self.labels.contains_key(""), "a label's key is empty"),
-            (
-                self.memory.is_some_and(|limit| limit < MIN_MEMORY),
-                "`memory` must be at least 16MiB",
-            ),
-            (
-                self.cpus.is_some_and(|cores| !(0.01..=4096.0).contains(&cores)),
-                "`cpus` must be from 0.01 to 4096",
-            ),
-            (
-                self.pids.is_some_and(|limit| !(MIN_PIDS..=MAX_PIDS).contains(&limit)),
-                "`pids` must be from 8 to 4194304",
-            ),
-            (
-                self.disk.is_some_and(|limit| limit < ByteSize::mib(1)),
-                "`disk` must be at least 1MiB",
-            ),
-        ];
-        if let Some((_, rule)) = rules.into_iter().find(|(broken, _)| *broken) {
-            return Err(Error::invalid(rule));
-        }
-        self.workdir
-            .iter()
-            .try_for_each(|path| require_absolute("the work folder", path))?;
-        for (index, mount) in self.mounts.iter().enumerate() {
-            require_absolute("a mount's target", &mount.guest)?;
-            let refuse = |rule| Err(Error::invalid(rule).with_path(&mount.guest));
-            if mount.guest.file_name().is_none() || mount.guest.components().any(|name| name == b"..") {
-                return refuse("a mount's target cannot be the root or hold `..`");
-            }
-            let names: Vec<_> = mount.guest.components().collect();
-            if matches!(names[..], [b"proc" | b"sys", ..] | [b"dev"] | [b"dev", b"shm"]) {
-                return refuse("a mount cannot replace /dev or /dev/shm, or go in /proc or /sys");
-            }
-            if self.mounts[..index]
-                .iter()
-                .any(|other| other.guest.components().eq(mount.guest.components()))
-            {
-                return refuse("two mounts have this target");
-            }
-        }
-        Ok(())
-    }
-
-    /// Refuses the first option that `backend` would not enforce.
-    pub(crate) fn check_against(&self, backend: &Description) -> Result<()> {
-        // No `..`: a new option does not compile until it is tied to a capability here.
-        let Self {
-            image: _,
-            env: _,
-            workdir: _,
-            shell: _,
-            user,
-            memory,
-            cpus,
-            pids,
-            disk,
-            lifetime,
-            labels,
-            mounts,
-            network: _,
-            allow: _,
-            secrets,
-            min_isolation,
-            allow_privilege_escalation,
-            detached,
-            after_restore: _,
-            flatten_owners: _,
-            files_only: _,
-            source: _,
-            origin,
-        } = self;
-        if let Some(wanted) = min_isolation.filter(|wanted| *wanted > backend.isolation) {
-            let message = format!(
-                "`min_isolation` is {wanted}, and this backend gives {}",
-                backend.isolation
-            );
-            return Err(Error::new(ErrorKind::Unsupported, message)
-                .with_fix("pick a backend that `sandkit doctor` lists with that isolation"));
-        }
-        self.get_network().check_against(&backend.capabilities)?;
-        match origin {
-            Some(Origin::Snapshot { kind, .. }) => backend
-                .capabilities
-                .require(kind.capability(), &format!("a `{kind}` snapshot"))?,
-            Some(Origin::Layer(_)) => backend
-                .capabilities
-                .require(Capability::LayerArchives, "an archive of every change")?,
-            None => {}
-        }
-        [
-            (user.is_some(), Capability::User, "`user`"),
-            (memory.is_some(), Capability::MemoryLimit, "`memory`"),
-            (cpus.is_some(), Capability::CpuLimit, "`cpus`"),
-            (pids.is_some(), Capability::ProcessLimit, "`pids`"),
-            (disk.is_some(), Capability::DiskLimit, "`disk`"),
-            (lifetime.is_some(), Capability::Lifetime, "`lifetime`"),
-            (!secrets.is_empty(), Capability::Secrets, "`secret`"),
-            (!labels.is_empty(), Capability::Labels, "`label`"),
-            (!mounts.is_empty(), Capability::Mounts, "`mount`"),
-            (
-                *allow_privilege_escalation,
-                Capability::PrivilegeEscalation,
-                "`allow_privilege_escalation`",
-            ),
-            (*detached, Capability::Detach, "`detached`"),
-        ]
-        .into_iter()
-        .filter(|(set, ..)| *set)
-        .try_for_each(|(_, capability, option)| backend.capabilities.require(capability, option))
+impl fmt::Debug for Spec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Spec")
+            .field("image", &self.image)
+            .field("env", &VariableNames(&self.env))
+            .field("workdir", &self.workdir)
+            .field("user", &self.user)
+            .field("shell", &self.shell)
+            .field("limits", &self.get_limits())
+            .field("lifetime", &self.lifetime)
+            .field("labels", &self.labels)
+            .field("mounts", &self.mounts)
+            .field("network", &self.network)
+            .field("allow", &self.allow)
+            .field("secrets", &self.secrets)
+            .field("min_isolation", &self.min_isolation)
+            .field("allow_privilege_escalation", &self.allow_privilege_escalation)
+            .field("after_restore", &self.after_restore.as_ref().map(Redacted::new))
+            .field("flatten_owners", &self.flatten_owners)
+            .field("files_only", &self.files_only)
+            .field("detached", &self.detached)
+            .field("source", &self.source)
+            .field("origin", &self.origin)
+            .finish()
     }
 }
 
-pub(crate) fn validate_lifetime(lifetime: Duration) -> Result<()> {
-    if lifetime.is_zero() || lifetime > MAX_LIFETIME {
-        return Err(Error::invalid("a lifetime must be more than zero and at most 366 days"));
-    }
-    Ok(())
-}
-
-fn require_absolute(what: &str, path: &GuestPath) -> Result<()> {
-    path.validate()?;
-    if !path.is_absolute() {
-        return Err(Error::invalid(format!("{what} must be absolute"))
-            .with_path(path)
-            .with_fix("start it with `/`"));
-    }
-    Ok(())
-}
-
-/// Caps on a whole sandbox. `None` means that sandkit sets none.
+/// Resource limits on a whole sandbox. `None` means that sandkit sets no limit.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Limits {
@@ -500,48 +349,4 @@ pub struct Limits {
     pub pids: Option<u32>,
     /// Bytes written.
     pub disk: Option<ByteSize>,
-}
-
-/// A host folder or file shown in a sandbox.
-#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Mount {
-    host: PathBuf,
-    guest: GuestPath,
-    #[serde(default)]
-    writable: bool,
-}
-
-impl Mount {
-    /// The sandbox can read `host` at `guest`.
-    pub fn read_only(host: impl Into<PathBuf>, guest: impl Into<GuestPath>) -> Self {
-        Self {
-            host: host.into(),
-            guest: guest.into(),
-            writable: false,
-        }
-    }
-
-    /// The sandbox can read, change and delete what is in `host`.
-    pub fn writable(host: impl Into<PathBuf>, guest: impl Into<GuestPath>) -> Self {
-        Self {
-            writable: true,
-            ..Self::read_only(host, guest)
-        }
-    }
-
-    /// The path on the host.
-    pub fn host(&self) -> &Path {
-        &self.host
-    }
-
-    /// The path in the sandbox.
-    pub fn guest(&self) -> &GuestPath {
-        &self.guest
-    }
-
-    /// Whether the sandbox can change it.
-    pub fn is_writable(&self) -> bool {
-        self.writable
-    }
 }

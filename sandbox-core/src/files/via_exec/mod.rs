@@ -1,4 +1,4 @@
-//! File calls made of shell commands, for a backend that has only `exec`.
+//! The default file calls, which run shell scripts, for a backend that has only `exec`.
 
 mod script;
 mod tree;
@@ -6,19 +6,20 @@ mod tree;
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 pub use script::script_failure;
-use script::{Records, Script, parse_metadata};
+use script::{Script, ScriptOutput};
 pub(crate) use tree::{download, upload};
 
 use crate::driver::{Done, Location, RemoveRequest, RenameRequest, SandboxDriver, WriteRequest};
 use crate::{Entry, Metadata, Result, Streamed};
 
-/// How much of a file one command carries.
-const WRITE_STEP: usize = 4 << 20;
+/// How much of a file's content one command carries as its stdin.
+const WRITE_BATCH_BYTES: usize = 4 << 20;
 
 pub(crate) async fn read(driver: &(impl SandboxDriver + ?Sized), at: &Location) -> Result<Streamed<Bytes>> {
     let mut chunks = Script::new(at, r#"not_special "$1"; cat -- "$1""#)
         .stream(driver)
         .await?;
+    // Reading the first chunk here makes a missing or forbidden file fail the call, and not the stream.
     let first = chunks.try_next().await?;
     Ok(stream::iter(first.map(Ok)).chain(chunks).boxed())
 }
@@ -27,17 +28,19 @@ pub(crate) async fn write(driver: &(impl SandboxDriver + ?Sized), request: Write
     let WriteRequest { at, mut content, mode } = request;
     // Staged in /tmp, so that a dropped call leaves nothing beside the target.
     let staged = format!("/tmp/.sandkit-write-{}", crate::id::random_name()?);
-    let mut step = Vec::new();
+    let mut batch = Vec::new();
     while let Some(chunk) = content.try_next().await? {
-        step.extend_from_slice(&chunk);
-        if step.len() >= WRITE_STEP {
+        batch.extend_from_slice(&chunk);
+        if batch.len() >= WRITE_BATCH_BYTES {
             Script::new(&at, r#"umask 077; cat >>"$2""#)
                 .arg(&staged)
-                .stdin(std::mem::take(&mut step))
+                .stdin(std::mem::take(&mut batch))
                 .run(driver)
                 .await?;
         }
     }
+    // `$2` is the staged file, and `$3` is the mode, if any. `$beside` is a copy in the target's folder, which a rename
+    // can move into place atomically. The `tee` only checks that an existing target is writable.
     let commit = r#"
         staged=$2; beside=; trap 'rm -f -- "$staged" "$beside"' EXIT
         (umask 077; cat >>"$staged")
@@ -48,7 +51,7 @@ pub(crate) async fn write(driver: &(impl SandboxDriver + ?Sized), request: Write
             mv -- "$staged" "$beside"; chmod "${3:-644}" -- "$beside"; mv -f -- "$beside" "$1"; exit
         fi
         tee -a -- "$1" </dev/null
-        # A file with other names, in a folder that is shut, or that is a mount, is written in place.
+        # A file with hard links, in a read-only folder, or that is a mount, is written in place.
         { [ "$(stat -c %h -- "$1")" = 1 ] && cp -- "$staged" "$beside" && chown "$(stat -c %u:%g -- "$1")" -- "$beside" &&
             chmod "${3:-$(stat -c %a -- "$1")}" -- "$beside" && mv -f -- "$beside" "$1"; } 2>/dev/null ||
             { cp -- "$staged" "$1"; [ -z "$3" ] || chmod "$3" -- "$1"; }"#;
@@ -56,14 +59,14 @@ pub(crate) async fn write(driver: &(impl SandboxDriver + ?Sized), request: Write
     Script::new(&at, commit)
         .arg(&staged)
         .arg(mode)
-        .stdin(step)
+        .stdin(batch)
         .run(driver)
         .await
 }
 
 pub(crate) async fn stat(driver: &(impl SandboxDriver + ?Sized), at: &Location) -> Result<Metadata> {
-    let mut records = Records::new(Script::new(at, r#"describe "$1""#).stream(driver).await?);
-    parse_metadata(&records.field().await?, &records.field().await?)
+    let mut output = ScriptOutput::new(Script::new(at, r#"describe "$1""#).stream(driver).await?);
+    output.next_metadata().await
 }
 
 pub(crate) async fn read_dir(driver: &(impl SandboxDriver + ?Sized), at: &Location) -> Result<Vec<Entry>> {
@@ -72,9 +75,9 @@ pub(crate) async fn read_dir(driver: &(impl SandboxDriver + ?Sized), at: &Locati
         for name in * .[!.]* ..?*; do
             if present "$name"; then printf '%s\0' "$name"; describe "$name"; fi
         done"#;
-    let mut records = Records::new(Script::new(at, list).stream(driver).await?);
+    let mut output = ScriptOutput::new(Script::new(at, list).stream(driver).await?);
     let mut entries = Vec::new();
-    while let Some(entry) = records.entry().await? {
+    while let Some(entry) = output.next_entry().await? {
         entries.push(entry);
     }
     Ok(entries)

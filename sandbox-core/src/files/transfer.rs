@@ -1,0 +1,98 @@
+//! Copies files and folder trees between the host and a sandbox.
+
+use std::path::Path;
+
+use futures_util::{Stream, StreamExt};
+
+use super::{Files, MAX_SYMLINK_HOPS, host_read, host_write};
+use crate::driver::{DownloadRequest, ReadRequest, TreeItem, UploadRequest};
+use crate::{Error, ErrorKind, GuestPath, Metadata, Result, Streamed, Transfer};
+
+impl Files {
+    /// Copies a host file into the sandbox, with its mode.
+    pub async fn upload_file(&self, host: impl AsRef<Path>, guest: impl Into<GuestPath>) -> Result<()> {
+        let host = host.as_ref().to_owned();
+        let guest = guest.into();
+        self.sandbox
+            .call("upload", async {
+                let (content, mode) = host_read::stream_file(host).await?;
+                self.write_from(guest, content, Some(mode)).await
+            })
+            .await
+    }
+
+    /// Copies a file to the host, with its mode but without setuid and setgid. The host's file is replaced atomically.
+    /// A link or a device at `host` is refused.
+    pub async fn download_file(&self, guest: impl Into<GuestPath>, host: impl AsRef<Path>) -> Result<()> {
+        let host = host.as_ref().to_owned();
+        self.call("download", guest.into(), async |at| {
+            let content = self.driver().read(ReadRequest::new(at.clone())).await?.items;
+            host_write::write_file(host, self.stat_through_links(at.path).await?, content).await
+        })
+        .await
+    }
+
+    async fn stat_through_links(&self, mut path: GuestPath) -> Result<Metadata> {
+        for _ in 0..MAX_SYMLINK_HOPS {
+            let metadata = self.stat(&path).await?;
+            let Some(target) = &metadata.link_target else {
+                return Ok(metadata);
+            };
+            path = path.split_last().0.join(target);
+        }
+        Err(Error::new(ErrorKind::Other, "too many levels of symbolic links"))
+    }
+
+    /// Copies the content of a host folder into `guest`, which is made if missing. Modes, times,
+    /// symbolic links and empty folders are kept, and nothing is deleted.
+    pub async fn upload_dir(&self, host: impl AsRef<Path>, guest: impl Into<GuestPath>) -> Result<Transfer> {
+        let host = host.as_ref().to_owned();
+        let guest = guest.into();
+        self.sandbox
+            .call("upload", async {
+                let (items, summary) = host_read::stream_tree(host).await?;
+                self.call("upload", guest, async |at| {
+                    self.driver().upload(UploadRequest::new(at, items)).await
+                })
+                .await?;
+                summary.await
+            })
+            .await
+    }
+
+    /// Copies the content of a guest folder into `host`, as [`upload_dir`](Self::upload_dir) does.
+    ///
+    /// Nothing is written outside `host`, whatever links or names the guest made, and setuid and
+    /// setgid bits are dropped.
+    pub async fn download_dir(&self, guest: impl Into<GuestPath>, host: impl AsRef<Path>) -> Result<Transfer> {
+        let host = host.as_ref().to_owned();
+        self.call("download", guest.into(), async |at| {
+            host_write::write_tree(host, self.driver().download(DownloadRequest::new(at)).await?.items).await
+        })
+        .await
+    }
+
+    /// Streams the tree under a guest folder, in bounded memory. The guest chooses the names and their order, so
+    /// validate them before they reach a file system.
+    pub async fn read_tree(&self, guest: impl Into<GuestPath>) -> Result<Streamed<TreeItem>> {
+        self.call_stream("download", guest.into(), async |at| {
+            Ok(self.driver().download(DownloadRequest::new(at)).await?.items)
+        })
+        .await
+    }
+
+    /// Like [`upload_dir`](Self::upload_dir), for a tree that is not a folder on the host.
+    pub async fn write_tree(
+        &self,
+        guest: impl Into<GuestPath>,
+        items: impl Stream<Item = Result<TreeItem>> + Send + 'static,
+    ) -> Result<()> {
+        self.call("upload", guest.into(), async |at| {
+            self.driver()
+                .upload(UploadRequest::new(at, items.boxed()))
+                .await
+                .map(drop)
+        })
+        .await
+    }
+}

@@ -1,0 +1,45 @@
+//! Guards that remove a sandbox or a snapshot when the call that made it fails or is cancelled.
+
+use std::sync::Arc;
+
+use sandkit_support::CleanupGuard;
+
+use crate::driver::{BackendDriver, DeleteSnapshotRequest};
+use crate::internal::none_if_not_found;
+use crate::{Result, Sandbox, SnapshotId};
+
+/// Tears a sandbox down when dropped, even a detached one, unless [`keep`](Self::keep) was called.
+#[derive(Debug)]
+pub struct TeardownGuard {
+    sandbox: Sandbox,
+    teardown: CleanupGuard,
+}
+
+impl TeardownGuard {
+    /// Guards `sandbox`.
+    pub fn new(sandbox: Sandbox) -> Self {
+        let guarded = sandbox.clone();
+        let teardown = CleanupGuard::new("tear down the sandbox", async move { guarded.teardown().await });
+        Self { sandbox, teardown }
+    }
+
+    /// Disarms the guard, and returns the sandbox.
+    pub fn keep(self) -> Sandbox {
+        self.teardown.disarm();
+        self.sandbox
+    }
+
+    /// Tears the sandbox down now, and waits for that. A failure is logged.
+    pub(crate) async fn tear_down(self) {
+        self.teardown.run().await;
+    }
+}
+
+/// A guard that deletes the snapshot `id` unless it is disarmed.
+pub(crate) fn snapshot_deletion_guard(backend: Arc<dyn BackendDriver>, id: SnapshotId) -> CleanupGuard {
+    CleanupGuard::new("delete the snapshot", delete_snapshot_if_present(backend, id))
+}
+
+pub(crate) async fn delete_snapshot_if_present(backend: Arc<dyn BackendDriver>, id: SnapshotId) -> Result<()> {
+    none_if_not_found(backend.delete_snapshot(DeleteSnapshotRequest::new(id)).await).map(drop)
+}
