@@ -22,6 +22,7 @@ pub(crate) const STRING_OVERHEAD_BYTES: usize = 10;
 ///
 /// ```
 /// # use sandkit_core::Command;
+/// # use std::time::Duration;
 /// let tests = Command::new("python3").args(["-m", "unittest"]).timeout(Duration::from_secs(60));
 /// let count = Command::shell("grep -c TEXT | tee count").stdin("some TEXT\n");
 /// ```

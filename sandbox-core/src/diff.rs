@@ -47,7 +47,7 @@ pub enum DifferenceKind {
     Deleted,
 }
 
-/// One line of [`Sandbox::diff`](crate::Sandbox::diff).
+/// One line of [`Sandbox::diff`].
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Difference {

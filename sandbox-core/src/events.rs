@@ -105,10 +105,11 @@ pub(crate) fn log_outcome(
 ) -> Streamed<Event> {
     Box::pin(events.inspect(move |event| match event {
         Ok(Event::Exit(exit)) => {
-            tracing::debug!(%sandbox, process = ?process.as_str(), elapsed = ?started.elapsed(), "command ended: {}", exit.outcome);
+            let outcome = exit.outcome;
+            tracing::debug!(%sandbox, ?process, ?outcome, elapsed = ?started.elapsed(), "the command ended");
         }
         Err(error) => {
-            tracing::debug!(%sandbox, process = ?process.as_str(), kind = ?error.kind(), "lost the command's output");
+            tracing::debug!(%sandbox, ?process, kind = ?error.kind(), "lost the command's output");
         }
         Ok(_) => {}
     }))

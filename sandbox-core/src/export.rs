@@ -32,8 +32,8 @@ impl Sandbox {
     ///
     /// # Errors
     ///
-    /// [`Unsupported`](crate::ErrorKind::Unsupported) without [`LayerArchives`](crate::Capability::LayerArchives), which
-    /// [`Export::folder`] does not need. If `file` cannot be written, the kind is that of the host's I/O error.
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) without [`LayerArchives`](crate::Capability::LayerArchives),
+    /// which [`Export::folder`] does not need. If `file` cannot be written, the kind is that of the host's I/O error.
     pub async fn export(&self, file: impl AsRef<Path>) -> Result<ArchiveInfo> {
         self.export_with(file, Export::new()).await
     }

@@ -30,7 +30,8 @@
 //! | Keep a shell's folder and variables between commands | [`Sandbox::session`] |
 //! | Read, write and copy files | [`Sandbox::files`] |
 //! | Let the sandbox contact chosen hosts | [`Spec::allow`], [`Spec::secret`] |
-//! | Save, copy or move a sandbox | [`Sandbox::snapshot`], [`Sandbox::fork`], [`Sandbox::export`], [`Sandbox::migrate`] |
+//! | Save or clone a sandbox | [`Sandbox::snapshot`], [`Sandbox::fork`] |
+//! | Move a sandbox to another backend | [`Sandbox::export`], [`Sandbox::migrate`] |
 //! | Keep a sandbox after this process ends | [`Spec::detached`], [`Backend::connect`] |
 //! | Have sandboxes ready in advance | [`Backend::pool`] |
 //! | Limit a tenant, or keep an audit log | [`Backend::with_quota`], [`Backend::with_records`] |
@@ -45,7 +46,7 @@
 //!
 //! - [`Gone`](ErrorKind::Gone), once the sandbox has ended;
 //! - [`Paused`](ErrorKind::Paused), for a command or a file call while the sandbox is paused;
-//! - [`Unreachable`](ErrorKind::Unreachable) or [`OutcomeUnknown`](ErrorKind::OutcomeUnknown), when the connection fails;
+//! - [`Unreachable`](ErrorKind::Unreachable) or [`OutcomeUnknown`](ErrorKind::OutcomeUnknown), if the connection fails;
 //! - [`Unsupported`](ErrorKind::Unsupported), when the backend lacks a [`Capability`] that the call needs.
 //!
 //! # Cancellation and clean-up

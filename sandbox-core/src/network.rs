@@ -204,7 +204,7 @@ impl Sandbox {
                 Capability::DirectNetwork,
             ];
             if !modes.into_iter().any(|mode| self.capabilities().supports(mode)) {
-                // Such a backend has only `Network::None`, so there is nothing to change. The sandbox must still be alive.
+                // Such a backend has only `Network::None`, so all that is left is to check that the sandbox is alive.
                 return self.info().await.map(drop);
             }
             self.driver().set_network(NetworkRequest::new(network)).await.map(drop)

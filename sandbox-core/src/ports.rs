@@ -243,7 +243,7 @@ async fn serve_preview(listener: TcpListener, sandbox: Sandbox, port: u16) {
                 connections.spawn(relay_connection(client, sandbox.clone(), port));
             }
             Err(error) => {
-                tracing::debug!(%error, delay = ?ACCEPT_RETRY_DELAY, "a preview cannot accept a connection, and will retry");
+                tracing::debug!(%error, delay = ?ACCEPT_RETRY_DELAY, "a preview will retry `accept`");
                 tokio::time::sleep(ACCEPT_RETRY_DELAY).await;
             }
         }

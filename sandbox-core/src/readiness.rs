@@ -157,8 +157,8 @@ impl Process {
     ///
     /// # Errors
     ///
-    /// [`NotReady`](ErrorKind::NotReady), with the end of the output, as soon as the process ends or the timeout passes.
-    /// After a timeout the process keeps running.
+    /// [`NotReady`](ErrorKind::NotReady), with the end of the output, as soon as the process ends or the timeout
+    /// passes. After a timeout the process keeps running.
     pub async fn wait_ready(&self, ready: Ready) -> Result<()> {
         self.sandbox().call("wait_ready", self.wait_for_condition(ready)).await
     }

@@ -175,7 +175,8 @@ impl Sandbox {
     async fn send_command(&self, request: ExecRequest) -> Result<Execution> {
         let explainer = StartFailureExplainer::new(&request);
         let started = Instant::now();
-        tracing::debug!(sandbox = %self.id(), program = ?explainer.program(), mode = ?request.mode, "starting a command");
+        let program = explainer.program();
+        tracing::debug!(sandbox = %self.id(), ?program, mode = ?request.mode, "starting a command");
         let mut execution = self.driver().exec(request).await?;
         execution.events = explainer.wrap(execution.events);
         if tracing::enabled!(tracing::Level::DEBUG) {

@@ -116,7 +116,8 @@ impl Session {
         let line = with_positional_parameters(line, &std::mem::take(&mut command.args));
         // Options load last, with stderr hidden, so that `set -x` traces only the caller's line.
         let before = format!(
-            "__sandkit={}; [ -f $__sandkit/state ] || {{ echo sandkit: session state lost >&2; exit {STATE_LOST_EXIT_CODE}; }}; \
+            "__sandkit={}; \
+             [ -f $__sandkit/state ] || {{ echo sandkit: session state lost >&2; exit {STATE_LOST_EXIT_CODE}; }}; \
              . $__sandkit/prologue; {{ . \"$__sandkit/options\"; }} 2>/dev/null; eval ",
             self.state_folder
         );

@@ -1,8 +1,8 @@
 //! The traits that a backend implements, with their requests and replies.
 //!
 //! A backend needs [`BackendDriver::describe`] and [`BackendDriver::spawn`], and [`SandboxDriver::exec`],
-//! [`SandboxDriver::info`] and [`SandboxDriver::teardown`] to start with. File calls have a default built on `exec`, and
-//! everything else defaults to [`Unsupported`](crate::ErrorKind::Unsupported).
+//! [`SandboxDriver::info`] and [`SandboxDriver::teardown`] to start with. File calls have a default built on `exec`,
+//! and everything else defaults to [`Unsupported`](crate::ErrorKind::Unsupported).
 //!
 //! The handles check each request before a driver sees it: paths are absolute, and no option
 //! arrives whose [`Capability`](crate::Capability) the backend did not declare.

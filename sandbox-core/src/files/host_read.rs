@@ -15,7 +15,7 @@ const CHUNK_BYTES: u64 = 256 * 1024;
 /// How many items a blocking thread may read ahead of the upload.
 const CHANNEL_CAPACITY: usize = 32;
 
-/// A file's content and mode.
+/// Streams a host file's content, and returns the file's permission bits.
 pub(super) async fn stream_file(path: PathBuf) -> Result<(Streamed<Bytes>, u32)> {
     let host_metadata = tokio::fs::metadata(&path).await.map_err(read_error(&path))?;
     if host_metadata.is_dir() {
@@ -30,7 +30,7 @@ pub(super) async fn stream_file(path: PathBuf) -> Result<(Streamed<Bytes>, u32)>
     Ok((chunks, permission_bits(&host_metadata)))
 }
 
-/// The items of the tree under `root`, and a summary to await once they are consumed.
+/// Streams the tree under `root`. Await the summary after the stream has been consumed.
 pub(super) async fn stream_tree(root: PathBuf) -> Result<(Streamed<TreeItem>, impl Future<Output = Result<Transfer>>)> {
     if !tokio::fs::metadata(&root).await.map_err(read_error(&root))?.is_dir() {
         return Err(read_error(&root)(io::ErrorKind::NotADirectory.into()).with_fix("use `upload_file`"));

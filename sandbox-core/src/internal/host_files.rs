@@ -13,7 +13,8 @@ pub fn host_path(path: &GuestPath) -> io::Result<PathBuf> {
     Ok(std::ffi::OsStr::from_bytes(path.as_bytes()).into())
 }
 
-/// Converts a guest's relative path to the host's form. Refuses `\` and `:`, with which Windows would read another path.
+/// Converts a guest's relative path to the host's form. Refuses `\` and `:`, with which Windows would read it as
+/// another path.
 #[cfg(not(unix))]
 pub fn host_path(path: &GuestPath) -> io::Result<PathBuf> {
     let text = path.to_str().filter(|text| !text.contains(['\\', ':']));
@@ -39,7 +40,8 @@ pub fn read_capped(file: &Path, max_size: ByteSize) -> Result<Vec<u8>> {
 
 /// Reads a text file that a person wrote. Blocks.
 ///
-/// The file is UTF-8 unless a byte order mark says otherwise: Windows tools add one, and PowerShell's `>` writes UTF-16.
+/// The file is UTF-8 unless a byte order mark says otherwise: Windows tools add one, and PowerShell's `>` writes
+/// UTF-16.
 pub fn read_text(file: &Path, max_size: ByteSize) -> Result<String> {
     let bytes = read_capped(file, max_size)?;
     let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(&bytes);

@@ -220,7 +220,8 @@ impl SlotTask {
         if let Err(error) = self.factory.restart_lifetime(&sandbox, taken_at).await
             && error.kind() != ErrorKind::Gone
         {
-            tracing::warn!(sandbox = %sandbox.id(), error = ?error.log_text(), "a taken sandbox's lifetime counts from its last check");
+            let error = error.log_text();
+            tracing::warn!(sandbox = %sandbox.id(), ?error, "a taken sandbox's lifetime counts from its last check");
         }
     }
 }

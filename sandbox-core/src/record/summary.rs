@@ -1,4 +1,4 @@
-//! The entries that precede a teardown: the sandbox's usage and its changed files, which only a live sandbox can report.
+//! The entries that precede a teardown: the usage and the changed files, which only a live sandbox can report.
 
 use std::time::Duration;
 

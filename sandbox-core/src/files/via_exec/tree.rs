@@ -124,7 +124,8 @@ pub(crate) async fn upload(driver: &(impl SandboxDriver + ?Sized), request: Uplo
             _ => current_file = Some(entry),
         }
     }
-    // Folders get their modes and times last, because writing into a folder changes its time, and its mode may forbid it.
+    // Folders get their modes and times last, because writing into a folder changes its time, and its mode may
+    // forbid the write.
     for folder in folders.iter().rev() {
         upload.script(folder, FINISH_FOLDER).run(driver).await?;
     }
