@@ -153,3 +153,31 @@ pub use usage::{ProcessUsage, Usage};
 
 /// An owned stream of values that ends at its first error.
 pub type Streamed<T> = std::pin::Pin<Box<dyn futures_util::Stream<Item = Result<T>> + Send>>;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Compiles only if callers can give the futures of these calls to `tokio::spawn`.
+    #[allow(dead_code, reason = "compiling is the test")]
+    fn futures_are_send(backend: Backend, sandbox: Sandbox, pool: Pool, records: Records) {
+        tokio::spawn(async move {
+            backend.connect(sandbox.id()).await?;
+            backend.gc().await?;
+            sandbox.fork(1).await?;
+            sandbox.export("archive").await?;
+            sandbox.migrate(&backend).await?;
+            sandbox.diff().await?;
+            sandbox.expose(80).await?.state().await?;
+            sandbox.session().await?.run("true").await?;
+            let process = sandbox.start(Command::new("true")).await?;
+            process.wait_ready(Ready::port(80)).await?;
+            sandbox.files().list(".").await?;
+            sandbox.files().download_dir(".", "host").await?;
+            records.read(sandbox.id()).await?;
+            pool.take().await?;
+            pool.fill().await?;
+            pool.shutdown().await
+        });
+    }
+}
