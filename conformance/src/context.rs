@@ -1,29 +1,36 @@
-//! What a check works with.
+//! The state of one running check: its backend, its time limits, and the sandboxes and snapshots to clean up.
 
-use std::fmt::Debug;
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use futures_util::{StreamExt, stream};
 use sandkit_core::{
-    Backend, Capability, Command, Error, ErrorKind, Event, Events, Filter, Fork, Output, Sandbox, SandboxId,
-    SandboxInfo, SnapshotId, SnapshotInfo, SnapshotKind, Spec,
+    Backend, Capability, ErrorKind, Filter, Fork, Sandbox, SandboxId, SandboxInfo, SnapshotId, SnapshotInfo,
+    SnapshotKind, Spec,
 };
+use sandkit_support::lock;
 
 use crate::Suite;
 
 /// The label that ties a sandbox to one run of one check.
 pub(crate) const RUN_LABEL: &str = "sandkit-conformance";
+/// A failure's reason can quote megabytes of output, so it is cut to this many characters.
+const MAX_REASON_CHARS: usize = 1000;
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+const MAX_CONCURRENT_TEARDOWNS: usize = 4;
 
-/// Why a check did not pass.
+/// Why a check stopped without passing. Each variant holds the reason for the report.
 #[derive(Debug)]
 pub(crate) enum Stop {
     Failed(String),
     Skipped(String),
 }
 
+/// The result of a check, or of one step of a check.
 pub(crate) type Checked<T = ()> = Result<T, Stop>;
 
+/// Lets `?` fail a check on any error.
 impl<E: std::error::Error> From<E> for Stop {
     #[track_caller]
     fn from(cause: E) -> Self {
@@ -31,102 +38,27 @@ impl<E: std::error::Error> From<E> for Stop {
     }
 }
 
+/// A failure with `reason`, followed by the caller's file and line.
 #[track_caller]
 pub(crate) fn fail(reason: impl AsRef<str>) -> Stop {
-    let (place, reason) = (std::panic::Location::caller(), reason.as_ref());
-    let file = Path::new(place.file()).file_name().unwrap_or_default().display();
-    Stop::Failed(format!(
-        "{} ({file}:{})",
-        reason.chars().take(1000).collect::<String>(),
-        place.line()
-    ))
+    let caller = std::panic::Location::caller();
+    let file = Path::new(caller.file()).file_name().unwrap_or_default().display();
+    let reason: String = reason.as_ref().chars().take(MAX_REASON_CHARS).collect();
+    Stop::Failed(format!("{reason} ({file}:{})", caller.line()))
 }
 
-#[track_caller]
-pub(crate) fn ensure(holds: bool, otherwise: impl AsRef<str>) -> Checked {
-    if holds { Ok(()) } else { Err(fail(otherwise)) }
-}
-
-#[track_caller]
-pub(crate) fn equal<A: PartialEq<B> + Debug, B: Debug>(actual: A, expected: B) -> Checked {
-    if actual == expected {
-        Ok(())
-    } else {
-        Err(fail(format!("expected {expected:?}, and got {actual:?}")))
-    }
-}
-
-#[track_caller]
-pub(crate) fn refused<T>(attempt: sandkit_core::Result<T>, kind: ErrorKind) -> Checked<Error> {
-    match attempt {
-        Err(error) if error.kind() == kind => Ok(error),
-        Err(error) => Err(fail(format!("expected the error {kind:?}, and got {error:?}"))),
-        Ok(_) => Err(fail(format!("expected the error {kind:?}, and the call succeeded"))),
-    }
-}
-
-#[track_caller]
-pub(crate) fn succeeded(output: Output) -> Checked<String> {
-    if output.success() {
-        Ok(output.stdout_text().into_owned())
-    } else {
-        Err(fail(format!("a command failed: {output:?}")))
-    }
-}
-
-/// The stdout of a shell line that must succeed.
-pub(crate) async fn run(sandbox: &Sandbox, line: &str) -> Checked<String> {
-    let output = sandbox.exec(Command::shell(line)).await?;
-    ensure(output.success(), format!("`{line}` failed: {output:?}"))?;
-    Ok(output.stdout_text().into_owned())
-}
-
-pub(crate) async fn holds(sandbox: &Sandbox, line: &str) -> Checked<bool> {
-    Ok(sandbox.exec(Command::shell(line)).await?.success())
-}
-
-/// Reads stdout until it ends with `text`, and returns all that was read.
-pub(crate) async fn read_until(events: &mut Events, text: &str) -> Checked<String> {
-    let mut seen = String::new();
-    while !seen.ends_with(text) {
-        match events.next().await.transpose()? {
-            Some(Event::Stdout(data)) => seen += &String::from_utf8_lossy(&data),
-            other => return Err(fail(format!("waiting for {text:?} after {seen:?}, got {other:?}"))),
-        }
-    }
-    Ok(seen)
-}
-
-/// The rest of stdout, and the outcome.
-pub(crate) async fn read_rest(mut events: Events) -> Checked<(Vec<u8>, sandkit_core::Outcome)> {
-    let mut stdout = Vec::new();
-    loop {
-        match events.next().await.transpose()? {
-            Some(Event::Stdout(data)) => stdout.extend_from_slice(&data),
-            Some(Event::Exit(exit)) => return Ok((stdout, exit.outcome)),
-            other => return Err(fail(format!("expected stdout or the exit, and got {other:?}"))),
-        }
-    }
-}
-
-/// Bytes with no period that a lost or repeated chunk could hide in.
-pub(crate) fn noise(length: usize) -> Vec<u8> {
-    let words = (0..length.div_ceil(8) as u64).map(|index| index.wrapping_mul(0x9e37_79b9_7f4a_7c15).to_le_bytes());
-    let mut bytes = words.collect::<Vec<_>>().into_flattened();
-    bytes.truncate(length);
-    bytes
-}
-
+/// What each check receives, as `cx`. Clones share the list of resources to clean up.
 #[derive(Clone)]
 pub(crate) struct Context {
     pub(crate) suite: Suite,
+    /// The value of [`RUN_LABEL`] on this check's sandboxes.
     pub(crate) run_id: String,
-    made: Arc<Mutex<Made>>,
+    resources: Arc<Mutex<Resources>>,
 }
 
-/// What is removed after the check.
+/// What [`Context::clean_up`] removes after the check.
 #[derive(Default)]
-struct Made {
+struct Resources {
     sandboxes: Vec<Sandbox>,
     snapshots: Vec<SnapshotId>,
 }
@@ -136,7 +68,7 @@ impl Context {
         Ok(Self {
             suite,
             run_id: SandboxId::random("run")?.to_string(),
-            made: Arc::default(),
+            resources: Arc::default(),
         })
     }
 
@@ -148,30 +80,34 @@ impl Context {
         self.backend().capabilities().supports(capability)
     }
 
-    /// A time limit, at the suite's scale.
+    /// Multiplies a time limit by the suite's [scale](Suite::scale), for a slow host.
     pub(crate) fn longer(&self, limit: Duration) -> Duration {
         limit.saturating_mul(self.suite.scale.get())
     }
 
-    pub(crate) fn seconds(&self, seconds: u64) -> Duration {
+    /// A number of seconds, multiplied by the suite's scale.
+    pub(crate) fn scaled_seconds(&self, seconds: u64) -> Duration {
         self.longer(Duration::from_secs(seconds))
     }
 
-    /// A size or a number of rounds, at the suite's scale. Below `least`, the check would prove less.
-    pub(crate) fn fewer(&self, usual: usize, least: usize) -> usize {
+    /// A data size or a number of rounds: `full` divided by the suite's scale, or `min` in a quick suite.
+    ///
+    /// The result is never below `min`, the smallest amount with which the check proves the same thing.
+    pub(crate) fn scaled_amount(&self, full: usize, min: usize) -> usize {
         if self.suite.is_quick {
-            least
+            min
         } else {
-            (usual / self.suite.scale.get() as usize).max(least)
+            (full / self.suite.scale.get() as usize).max(min)
         }
     }
 
-    /// The default spec, labelled where the backend can.
+    /// The default spec: the suite's image, and this check's label.
     pub(crate) fn spec(&self) -> Spec {
-        self.labelled(self.suite.image.as_ref().map_or_else(Spec::new, Spec::image))
+        self.with_run_label(self.suite.image.as_ref().map_or_else(Spec::new, Spec::image))
     }
 
-    pub(crate) fn labelled(&self, spec: Spec) -> Spec {
+    /// Adds [`RUN_LABEL`] to `spec`, if the backend has labels.
+    pub(crate) fn with_run_label(&self, spec: Spec) -> Spec {
         if self.supports(Capability::Labels) {
             spec.label(RUN_LABEL, &self.run_id)
         } else {
@@ -179,100 +115,111 @@ impl Context {
         }
     }
 
-    pub(crate) async fn sandbox(&self) -> Checked<Sandbox> {
+    /// Spawns a sandbox that is torn down after the check.
+    pub(crate) async fn spawn(&self, spec: Spec) -> sandkit_core::Result<Sandbox> {
+        let sandbox = self.backend().spawn(spec).await?;
+        Ok(self.track(sandbox))
+    }
+
+    /// Spawns a sandbox from the default [`spec`](Self::spec).
+    pub(crate) async fn spawn_default(&self) -> Checked<Sandbox> {
         Ok(self.spawn(self.spec()).await?)
     }
 
-    /// Spawns a sandbox that is torn down after the check.
-    pub(crate) async fn spawn(&self, spec: Spec) -> sandkit_core::Result<Sandbox> {
-        self.backend().spawn(spec).await.map(|sandbox| self.adopt(sandbox))
+    /// Spawns two sandboxes from `spec`, concurrently.
+    pub(crate) async fn spawn_pair(&self, spec: Spec) -> Checked<(Sandbox, Sandbox)> {
+        let (first, second) = tokio::join!(self.spawn(spec.clone()), self.spawn(spec));
+        Ok((first?, second?))
     }
 
-    pub(crate) fn adopt(&self, sandbox: Sandbox) -> Sandbox {
-        self.made().sandboxes.push(sandbox.clone());
+    /// Has `sandbox` torn down after the check, and returns it.
+    pub(crate) fn track(&self, sandbox: Sandbox) -> Sandbox {
+        lock(&self.resources).sandboxes.push(sandbox.clone());
         sandbox
     }
 
     /// Takes a snapshot that is deleted after the check.
     pub(crate) async fn snapshot(&self, sandbox: &Sandbox, kind: SnapshotKind) -> sandkit_core::Result<SnapshotInfo> {
-        sandbox
-            .snapshot(kind)
-            .await
-            .inspect(|snapshot| self.made().snapshots.push(snapshot.id.clone()))
+        let snapshot = sandbox.snapshot(kind).await?;
+        lock(&self.resources).snapshots.push(snapshot.id.clone());
+        Ok(snapshot)
     }
 
+    /// Spawns a sandbox from `snapshot`, which is torn down after the check.
     pub(crate) async fn restore(&self, snapshot: &SnapshotInfo) -> sandkit_core::Result<Sandbox> {
-        self.spawn(self.labelled(Spec::snapshot(snapshot.id.clone()))).await
+        self.spawn(self.with_run_label(Spec::snapshot(snapshot.id.clone())))
+            .await
     }
 
+    /// Forks `count` clones that are torn down after the check.
     pub(crate) async fn fork(
         &self,
-        sandbox: &Sandbox,
+        source: &Sandbox,
         count: usize,
         options: Fork,
     ) -> sandkit_core::Result<Vec<Sandbox>> {
-        Ok(sandbox
-            .fork_with(count, options)
-            .await?
-            .sandboxes
-            .into_iter()
-            .map(|clone| self.adopt(clone))
-            .collect())
+        let forked = source.fork_with(count, options).await?;
+        let clones: Vec<_> = forked.sandboxes.into_iter().map(|clone| self.track(clone)).collect();
+        // Checks loop over the clones, and an empty loop would pass. The suite reports a panic as a failure.
+        assert_eq!(clones.len(), count, "the fork gave the wrong number of clones");
+        Ok(clones)
     }
 
-    /// The snapshots that are listed of `source`.
+    /// The ids of the listed snapshots that were taken of `source`.
     pub(crate) async fn snapshots_of(&self, source: &Sandbox) -> Checked<Vec<SnapshotId>> {
-        let listed = self.backend().snapshots().await?.into_iter();
-        Ok(listed
-            .filter(|snapshot| snapshot.source.id == *source.id())
-            .map(|snapshot| snapshot.id)
-            .collect())
+        let mut snapshots = self.backend().snapshots().await?;
+        snapshots.retain(|snapshot| snapshot.source.id == *source.id());
+        Ok(snapshots.into_iter().map(|snapshot| snapshot.id).collect())
     }
 
-    fn made(&self) -> MutexGuard<'_, Made> {
-        self.made.lock().unwrap_or_else(PoisonError::into_inner)
+    /// Lists the running sandboxes that have this check's label.
+    pub(crate) async fn list_sandboxes(&self) -> Checked<Vec<SandboxInfo>> {
+        let filter = Filter::all().label(RUN_LABEL, &self.run_id);
+        Ok(self.backend().list(filter).await?)
     }
 
-    /// This check's running sandboxes.
-    pub(crate) async fn listed(&self) -> Checked<Vec<SandboxInfo>> {
-        Ok(self
-            .backend()
-            .list(Filter::all().label(RUN_LABEL, &self.run_id))
-            .await?)
-    }
-
-    /// Waits for `condition`. Checks order events this way, and never by how long something takes.
-    pub(crate) async fn until<F: Future<Output = Checked<bool>>>(
+    /// Polls `condition` until it is true. Checks order events this way, and never by how long something takes.
+    ///
+    /// `awaited` completes the failure's reason, "waited 30s for …".
+    pub(crate) async fn wait_until<F: Future<Output = Checked<bool>>>(
         &self,
-        what: &str,
+        awaited: &str,
         condition: impl Fn() -> F,
     ) -> Checked {
-        self.soon(what, async {
+        let polling = async {
             while !condition().await? {
-                tokio::time::sleep(Duration::from_millis(50)).await;
+                tokio::time::sleep(POLL_INTERVAL).await;
             }
             Ok(())
-        })
-        .await?
+        };
+        self.with_timeout(awaited, polling).await?
     }
 
-    pub(crate) async fn soon<T>(&self, what: &str, work: impl Future<Output = T>) -> Checked<T> {
-        // A dead owner's sandboxes end only with their lease.
-        let patience = self.longer(self.suite.patience) + self.backend().driver().describe().lease.unwrap_or_default();
-        tokio::time::timeout(patience, work)
+    /// Awaits `work`, and fails if that takes longer than the suite's [patience](Suite::patience).
+    ///
+    /// `awaited` completes the failure's reason, "waited 30s for …".
+    pub(crate) async fn with_timeout<T>(&self, awaited: &str, work: impl Future<Output = T>) -> Checked<T> {
+        // On a backend with leases, a dead owner's sandboxes end only when their lease expires.
+        let lease = self.backend().driver().describe().lease.unwrap_or_default();
+        let timeout = self.longer(self.suite.patience) + lease;
+        tokio::time::timeout(timeout, work)
             .await
-            .map_err(|_| Stop::Failed(format!("waited {patience:?} for {what}")))
+            .map_err(|_| Stop::Failed(format!("waited {timeout:?} for {awaited}")))
     }
 
+    /// Tears down the check's sandboxes, and then deletes its snapshots.
     pub(crate) async fn clean_up(&self) -> Checked {
-        let Made { sandboxes, snapshots } = std::mem::take(&mut *self.made());
-        for sandbox in sandboxes {
-            sandbox.teardown().await?;
+        let Resources { sandboxes, snapshots } = std::mem::take(&mut *lock(&self.resources));
+        let teardowns = stream::iter(sandboxes)
+            .map(|sandbox| async move { sandbox.teardown().await })
+            .buffered(MAX_CONCURRENT_TEARDOWNS);
+        for result in teardowns.collect::<Vec<_>>().await {
+            result?;
         }
         for snapshot in snapshots {
             match self.backend().delete_snapshot(&snapshot).await {
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
-                deleted => deleted?,
+                result => result?,
             }
         }
         Ok(())

@@ -10,17 +10,33 @@
 //! sandkit_conformance::suite!(open_my_backend().await.map(sandkit_conformance::Suite::new));
 //! ```
 //!
-//! The image needs `sh`, `bash`, coreutils, `grep`, `setsid` and `python3`. The checks' names, and
-//! how many there are, may change in any release.
+//! The image needs `sh`, `bash`, coreutils, `grep`, `setsid` and `python3` with its whole standard library. The
+//! checks' names, and how many there are, may change in any release.
+//!
+//! # How the crate is organised
+//!
+//! [`Suite`] chooses checks and runs each with a fresh `Context`, which spawns the check's sandboxes and removes
+//! them afterwards. The results make up a [`Report`].
+//!
+//! - `checks`: the checks, one file for each group.
+//! - `assertions`, `workload`, `probes` and `test_server`: the helpers that checks are written with.
+//! - `owner`: a second process, for the checks on what an owner's exit does.
+//! - `harness`: runs each check as a test of `cargo test`.
 
+#![forbid(unsafe_code)]
+
+mod assertions;
 mod checks;
 mod context;
-mod fixture;
+
 #[cfg(feature = "harness")]
 mod harness;
 mod owner;
+mod probes;
 mod report;
 mod suite;
+mod test_server;
+mod workload;
 
 #[cfg(feature = "harness")]
 pub use harness::run_as_tests;

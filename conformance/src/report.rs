@@ -1,17 +1,17 @@
-//! What a run of the suite found.
+//! The results of a run of the suite.
 
 use serde::Serialize;
 
-/// How one check went.
+/// Whether a check passed, failed or was skipped.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Verdict {
     /// The backend kept the contract.
     Passed,
-    /// It did not.
+    /// The backend broke the contract.
     Failed,
-    /// The check does not apply.
+    /// The check does not apply to this backend, or could not test all that its name says.
     Skipped,
 }
 
@@ -19,11 +19,11 @@ pub enum Verdict {
 #[derive(Debug, Clone, Serialize)]
 #[non_exhaustive]
 pub struct CheckResult {
-    /// `GROUP::CHECK`.
+    /// The check's name, as `GROUP::CHECK`.
     pub name: String,
-    /// How it went.
+    /// Whether the check passed, failed or was skipped.
     pub result: Verdict,
-    /// Why it failed or was skipped.
+    /// Why the check failed or was skipped.
     pub reason: Option<String>,
 }
 
@@ -39,11 +39,11 @@ pub struct Report {
     pub quick: bool,
     /// How many checks passed.
     pub passed: usize,
-    /// How many failed.
+    /// How many checks failed.
     pub failed: usize,
-    /// How many were skipped.
+    /// How many checks were skipped.
     pub skipped: usize,
-    /// Every check, by name.
+    /// The result of every check, sorted by name.
     pub checks: Vec<CheckResult>,
 }
 
@@ -51,7 +51,9 @@ impl Report {
     pub(crate) fn new(backend: &str, mut checks: Vec<CheckResult>) -> Self {
         checks.sort_by(|a, b| a.name.cmp(&b.name));
         let count = |verdict| checks.iter().filter(|check| check.result == verdict).count();
-        let (passed, failed, skipped) = (count(Verdict::Passed), count(Verdict::Failed), count(Verdict::Skipped));
+        let passed = count(Verdict::Passed);
+        let failed = count(Verdict::Failed);
+        let skipped = count(Verdict::Skipped);
         Self {
             backend: backend.to_owned(),
             scale: 1,

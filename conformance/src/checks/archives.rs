@@ -1,12 +1,16 @@
-//! Archives and migration, from a backend to itself.
+//! Exporting a sandbox to an archive, restoring the archive, and migrating, all within one backend.
 
 use std::fs;
 use std::path::Path;
 
 use sandkit_core::{Capability, Command, ErrorKind, Export, Migration, Mount, Sandbox, Spec};
 
-use super::snapshots::{DESCRIBE, GIVE_AWAY, OWNERS, change_everything, describe_everything, fill};
-use crate::context::{Checked, Context, ensure, equal, holds, refused, run, succeeded};
+use super::snapshots::{
+    BUILD_OTHER_USERS_FILES, DESCRIBE_TREE, PRINT_OWNERS, build_tree, change_everything, describe_everything,
+};
+use crate::assertions::{ensure, ensure_eq, expect_error, expect_success};
+use crate::context::{Checked, Context, Stop, fail};
+use crate::workload::{run_shell, shell_succeeds};
 
 checks! {
     chosen_folders_are_restored_and_nothing_else,
@@ -18,132 +22,161 @@ checks! {
     migrating_leaves_the_source,
 }
 
-fn workspace() -> Export {
+/// Exports only the work folder, which every backend can do.
+fn work_folder_export() -> Export {
     Export::new().folder(".")
 }
 
+/// The forms of export that the backend has: every change to the image if it can, and chosen folders.
+fn export_forms(cx: &Context) -> Vec<Export> {
+    if cx.supports(Capability::LayerArchives) {
+        vec![Export::new(), work_folder_export()]
+    } else {
+        vec![work_folder_export()]
+    }
+}
+
 async fn restore(cx: &Context, file: &Path) -> sandkit_core::Result<Sandbox> {
-    cx.spawn(cx.labelled(Spec::archive(file))).await
+    cx.spawn(cx.with_run_label(Spec::archive(file))).await
 }
 
 async fn chosen_folders_are_restored_and_nothing_else(cx: Context) -> Checked {
-    let (source, host) = (cx.spawn(cx.spec().env("A", "1")).await?, tempfile::tempdir()?);
-    fill(
+    let source = cx.spawn(cx.spec().env("A", "1")).await?;
+    let host_folder = tempfile::tempdir()?;
+    build_tree(
         &source,
         "mkdir /tmp/second; echo 2 >/tmp/second/file; touch /tmp/unchosen",
     )
     .await?;
-    let file = host.path().join("archive");
-    let written = source.export_with(&file, workspace().folder("/tmp/second")).await?;
-    equal(written.size.as_u64(), file.metadata()?.len())?;
+    let file = host_folder.path().join("archive");
+    let written = source
+        .export_with(&file, work_folder_export().folder("/tmp/second"))
+        .await?;
+    ensure_eq(written.size.as_u64(), file.metadata()?.len())?;
     let copy = restore(&cx, &file).await?;
-    equal(run(&copy, DESCRIBE).await?, run(&source, DESCRIBE).await?)?;
-    equal(
-        run(&copy, "echo $A; cat /tmp/second/file; test ! -e /tmp/unchosen").await?,
+    ensure_eq(
+        run_shell(&copy, DESCRIBE_TREE).await?,
+        run_shell(&source, DESCRIBE_TREE).await?,
+    )?;
+    ensure_eq(
+        run_shell(&copy, "echo $A; cat /tmp/second/file; test ! -e /tmp/unchosen").await?,
         "1\n2\n",
     )
 }
 
 async fn every_change_is_restored(cx: Context) -> Checked {
-    let (source, host) = (cx.sandbox().await?, tempfile::tempdir()?);
+    let source = cx.spawn_default().await?;
+    let host_folder = tempfile::tempdir()?;
     change_everything(&source).await?;
-    let file = host.path().join("archive");
+    let file = host_folder.path().join("archive");
     source.export(&file).await?;
     let before = describe_everything(&source).await?;
     source.teardown().await?;
-    equal(describe_everything(&restore(&cx, &file).await?).await?, before)
+    ensure_eq(describe_everything(&restore(&cx, &file).await?).await?, before)
 }
 
 async fn owners_are_kept_in_both_forms(cx: Context) -> Checked {
-    let (source, host) = (cx.sandbox().await?, tempfile::tempdir()?);
-    let as_root = async |sandbox: &Sandbox, line| succeeded(sandbox.exec(Command::shell(line).user("root")).await?);
-    as_root(&source, GIVE_AWAY).await?;
-    let file = host.path().join("archive");
-    for form in cx
-        .supports(Capability::LayerArchives)
-        .then(Export::new)
-        .into_iter()
-        .chain([workspace()])
-    {
+    let source = cx.spawn_default().await?;
+    let host_folder = tempfile::tempdir()?;
+    let as_root =
+        async |sandbox: &Sandbox, line| expect_success(sandbox.exec(Command::shell(line).user("root")).await?);
+    as_root(&source, BUILD_OTHER_USERS_FILES).await?;
+    let file = host_folder.path().join("archive");
+    for form in export_forms(&cx) {
         source.export_with(&file, form).await?;
-        equal(
-            as_root(&restore(&cx, &file).await?, OWNERS).await?,
-            as_root(&source, OWNERS).await?,
+        ensure_eq(
+            as_root(&restore(&cx, &file).await?, PRINT_OWNERS).await?,
+            as_root(&source, PRINT_OWNERS).await?,
         )?;
     }
     Ok(())
 }
 
 async fn a_damaged_one_is_refused_and_leaves_no_sandbox(cx: Context) -> Checked {
-    let (source, host) = (cx.sandbox().await?, tempfile::tempdir()?);
+    let source = cx.spawn_default().await?;
+    let host_folder = tempfile::tempdir()?;
     source.files().write("file", "precious").await?;
-    let file = host.path().join("archive");
-    source.export_with(&file, workspace()).await?;
-    let whole = fs::read(&file)?;
+    let file = host_folder.path().join("archive");
+    source.export_with(&file, work_folder_export()).await?;
+    let intact = fs::read(&file)?;
     let replaced = |old: &str, new: &str| {
-        let start = whole
-            .windows(old.len())
-            .position(|window| window == old.as_bytes())
-            .unwrap_or(0);
-        [&whole[..start], new.as_bytes(), &whole[start + new.len()..]].concat()
+        let start = intact.windows(old.len()).position(|window| window == old.as_bytes());
+        let start = start.ok_or_else(|| fail(format!("the archive has no `{old}` to damage")))?;
+        Checked::Ok([&intact[..start], new.as_bytes(), &intact[start + new.len()..]].concat())
     };
-    for (bytes, named) in [
-        (whole[..whole.len() / 2].to_vec(), "cut short"),
-        (replaced("precious", "previous"), "corrupt"),
-        (replaced(r#""version": 1,"#, r#""version":99,"#), "newer version"),
+    for (bytes, expected_text) in [
+        (intact[..intact.len() / 2].to_vec(), "cut short"),
+        (replaced("precious", "previous")?, "corrupt"),
+        (replaced(r#""version": 1,"#, r#""version":99,"#)?, "newer version"),
         (b"something else\n".repeat(100), "not one of"),
     ] {
         fs::write(&file, bytes)?;
-        let error = refused(restore(&cx, &file).await, ErrorKind::InvalidData)?;
+        let error = expect_error(restore(&cx, &file).await, ErrorKind::InvalidData)?;
         ensure(
-            error.message().contains(named) && error.fix().is_some(),
-            format!("it does not say `{named}` and a fix: {error}"),
+            error.message().contains(expected_text) && error.fix().is_some(),
+            format!("it does not say `{expected_text}` and a fix: {error}"),
         )?;
     }
-    if cx.supports(Capability::Labels) {
-        equal(cx.listed().await?.len(), 1)
-    } else {
-        Ok(())
+    if !cx.supports(Capability::Labels) {
+        return Err(Stop::Skipped(
+            "damage is refused, but without `labels` a leftover sandbox cannot be listed".into(),
+        ));
     }
+    ensure_eq(cx.list_sandboxes().await?.len(), 1)
 }
 
 async fn a_failed_export_keeps_the_old_file(cx: Context) -> Checked {
-    let (source, host) = (cx.sandbox().await?, tempfile::tempdir()?);
-    let file = host.path().join("archive");
+    let source = cx.spawn_default().await?;
+    let host_folder = tempfile::tempdir()?;
+    let file = host_folder.path().join("archive");
     fs::write(&file, "old")?;
-    refused(
-        source.export_with(&file, workspace().folder("/tmp/missing")).await,
+    expect_error(
+        source
+            .export_with(&file, work_folder_export().folder("/tmp/missing"))
+            .await,
         ErrorKind::NotFound,
     )?;
-    run(&source, "head -c 50000000 /dev/zero >large").await?;
-    let has_begun = || async { Ok(host.path().read_dir()?.count() > 1) };
+    ensure_eq(fs::read_to_string(&file)?, "old")?;
+
+    run_shell(&source, "head -c 50000000 /dev/zero >large").await?;
+    // Cancels a second export as soon as its temporary file appears next to the old archive.
+    let has_temporary_file = || async { Ok(host_folder.path().read_dir()?.count() > 1) };
     tokio::select! {
         biased;
-        begun = cx.until("the export to begin", has_begun) => begun?,
-        written = source.export_with(&file, workspace()) => return equal(written?.size.as_u64(), file.metadata()?.len()),
+        begun = cx.wait_until("the export to begin", has_temporary_file) => begun?,
+        written = source.export_with(&file, work_folder_export()) => {
+            ensure_eq(written?.size.as_u64(), file.metadata()?.len())?;
+            ensure_eq(has_temporary_file().await?, false)?;
+            return Err(Stop::Skipped("the export finished before it could be cancelled".into()));
+        }
     }
-    cx.until("the scratch file to go", || async { Ok(!has_begun().await?) })
-        .await?;
-    equal(fs::read_to_string(&file)?, "old")
+    cx.wait_until("the temporary file to be removed", || async {
+        Ok(!has_temporary_file().await?)
+    })
+    .await?;
+    ensure_eq(fs::read_to_string(&file)?, "old")
 }
 
 async fn restoring_never_changes_a_mount(cx: Context) -> Checked {
-    let (source, host, mounted) = (cx.sandbox().await?, tempfile::tempdir()?, tempfile::tempdir()?);
+    let source = cx.spawn_default().await?;
+    let host_folder = tempfile::tempdir()?;
+    let mounted = tempfile::tempdir()?;
     fs::write(mounted.path().join("file"), "host")?;
-    let file = host.path().join("archive");
-    // In most images `/var/run` leads to `/run`. In any other, this names the mount outright.
-    let folder = if holds(&source, "[ /var/run -ef /run ]").await? {
+    let file = host_folder.path().join("archive");
+    // In most images `/var/run` is a symlink to `/run`, and so reaches the mount indirectly. In any other image, the
+    // archive names the mount point itself.
+    let folder = if shell_succeeds(&source, "[ /var/run -ef /run ]").await? {
         "/var/run/app"
     } else {
         "/run/app"
     };
-    run(&source, "mkdir -p /run/app; echo guest >/run/app/other").await?;
+    run_shell(&source, "mkdir -p /run/app; echo guest >/run/app/other").await?;
     source.export_with(&file, Export::new().folder(folder)).await?;
     let spec = cx
-        .labelled(Spec::archive(file))
+        .with_run_label(Spec::archive(file))
         .mount(Mount::writable(mounted.path(), "/run/app"));
-    refused(cx.spawn(spec).await, ErrorKind::InvalidInput)?;
-    equal(
+    expect_error(cx.spawn(spec).await, ErrorKind::InvalidInput)?;
+    ensure_eq(
         (
             fs::read_to_string(mounted.path().join("file"))?,
             mounted.path().read_dir()?.count(),
@@ -153,23 +186,23 @@ async fn restoring_never_changes_a_mount(cx: Context) -> Checked {
 }
 
 async fn migrating_leaves_the_source(cx: Context) -> Checked {
-    let source = cx.sandbox().await?;
-    run(&source, "echo base >log").await?;
+    let source = cx.spawn_default().await?;
+    run_shell(&source, "echo base >log").await?;
     let folders = || Migration::new().folder(".");
-    for form in cx
-        .supports(Capability::LayerArchives)
-        .then(Migration::new)
-        .into_iter()
-        .chain([folders()])
-    {
-        let copy = cx.adopt(source.migrate_with(cx.backend(), form).await?.sandbox);
-        equal(run(&copy, "echo copy >>log; cat log").await?, "base\ncopy\n")?;
+    let forms = if cx.supports(Capability::LayerArchives) {
+        vec![Migration::new(), folders()]
+    } else {
+        vec![folders()]
+    };
+    for form in forms {
+        let copy = cx.track(source.migrate_with(cx.backend(), form).await?.sandbox);
+        ensure_eq(run_shell(&copy, "echo copy >>log; cat log").await?, "base\ncopy\n")?;
     }
-    refused(
+    expect_error(
         source
             .migrate_with(cx.backend(), folders().spec(Spec::new().after_restore("false")))
             .await,
         ErrorKind::HookFailed,
     )?;
-    equal(run(&source, "cat log").await?, "base\n")
+    ensure_eq(run_shell(&source, "cat log").await?, "base\n")
 }

@@ -1,4 +1,4 @@
-//! What is not declared is refused by name.
+//! A capability that the backend does not declare is refused, with an error that names the capability.
 
 use std::time::Duration;
 
@@ -6,7 +6,8 @@ use sandkit_core::{
     ByteSize, Capability, Command, ErrorKind, Filter, Isolation, Mount, Network, Secret, SnapshotKind, TerminalSize,
 };
 
-use crate::context::{Checked, Context, Stop, ensure, fail, refused};
+use crate::assertions::{ensure, expect_error};
+use crate::context::{Checked, Context, Stop, fail};
 
 checks! {
     the_required_ones_are_declared,
@@ -18,19 +19,20 @@ async fn the_required_ones_are_declared(cx: Context) -> Checked {
     if cx.suite.required.is_empty() {
         return Err(Stop::Skipped("this run requires none: see `Suite::require`".into()));
     }
-    cx.suite
-        .required
-        .iter()
-        .try_for_each(|required| ensure(cx.supports(*required), format!("`{required}` is not declared")))
+    for required in &cx.suite.required {
+        ensure(cx.supports(*required), format!("`{required}` is not declared"))?;
+    }
+    Ok(())
 }
 
 async fn the_undeclared_ones_are_refused_by_name(cx: Context) -> Checked {
-    let sandbox = cx.sandbox().await?;
+    let sandbox = cx.spawn_default().await?;
     let spawn = async |spec| cx.spawn(spec).await.map(drop);
-    let (spec, command) = (|| cx.spec(), || Command::shell("true"));
+    let spec = || cx.spec();
+    let command = || Command::shell("true");
     for capability in Capability::all().filter(|capability| !cx.supports(*capability)) {
         let attempt = match capability {
-            // No option asks for it: a program that is not there simply does not start.
+            // No option requests this capability: without it, a native program just fails to start.
             Capability::NativePrograms => continue,
             Capability::Stdin => sandbox.exec(command().stdin("x")).await.map(drop),
             Capability::Processes => sandbox.start(command()).await.map(drop),
@@ -70,7 +72,7 @@ async fn the_undeclared_ones_are_refused_by_name(cx: Context) -> Checked {
             Capability::DiskLimit => spawn(spec().disk(ByteSize::mib(64))).await,
             _ => return Err(fail(format!("this suite has no check for `{capability}`"))),
         };
-        let error = refused(attempt, ErrorKind::Unsupported)?;
+        let error = expect_error(attempt, ErrorKind::Unsupported)?;
         ensure(
             error.message().contains(capability.name()) && error.fix().is_some(),
             format!("it does not name `{capability}` and a fix: {error}"),
@@ -81,11 +83,12 @@ async fn the_undeclared_ones_are_refused_by_name(cx: Context) -> Checked {
 
 async fn too_little_isolation_is_refused(cx: Context) -> Checked {
     cx.spawn(cx.spec().min_isolation(cx.backend().isolation())).await?;
-    if cx.backend().isolation() < Isolation::VirtualMachine {
-        refused(
-            cx.spawn(cx.spec().min_isolation(Isolation::VirtualMachine)).await,
-            ErrorKind::Unsupported,
-        )?;
+    if cx.backend().isolation() >= Isolation::VirtualMachine {
+        return Err(Stop::Skipped(
+            "the backend has the strongest isolation, so no minimum is too high".into(),
+        ));
     }
+    let too_strict = cx.spec().min_isolation(Isolation::VirtualMachine);
+    expect_error(cx.spawn(too_strict).await, ErrorKind::Unsupported)?;
     Ok(())
 }

@@ -1,10 +1,13 @@
-//! Running a command, and how it ends.
+//! Running a command: its arguments, variables, folder and shell, and the outcome that it reports.
 
 use std::time::Duration;
 
 use sandkit_core::{Capability, Command, ErrorKind, NotStarted, Outcome, Shell, Signal};
 
-use crate::context::{Checked, Context, ensure, equal, holds, refused, run, succeeded};
+use crate::assertions::{ensure, ensure_eq, expect_error, expect_success};
+use crate::context::{Checked, Context};
+use crate::probes::are_processes_gone;
+use crate::workload::{run_shell, shell_succeeds};
 
 checks! {
     a_failure_is_a_result,
@@ -25,11 +28,11 @@ checks! {
 
 async fn a_failure_is_a_result(cx: Context) -> Checked {
     let output = cx
-        .sandbox()
+        .spawn_default()
         .await?
         .exec(Command::shell("echo out; echo err >&2; sleep 0.2; exit 7"))
         .await?;
-    equal(
+    ensure_eq(
         (output.outcome, &*output.stdout_text(), &*output.stderr_text()),
         (Outcome::Exited(7), "out\n", "err\n"),
     )?;
@@ -40,10 +43,10 @@ async fn a_failure_is_a_result(cx: Context) -> Checked {
 }
 
 async fn arguments_arrive_exactly(cx: Context) -> Checked {
-    let sandbox = cx.sandbox().await?;
+    let sandbox = cx.spawn_default().await?;
     let args = ["two words", "", "$HOME `x` *", "it's \"so\"", "a\nb", "日本"];
-    for command in printers() {
-        equal(
+    for command in argument_printers() {
+        ensure_eq(
             sandbox.exec(command.args(args)).await?.stdout,
             (args.join("|") + "|").as_bytes(),
         )?;
@@ -52,20 +55,21 @@ async fn arguments_arrive_exactly(cx: Context) -> Checked {
 }
 
 async fn arguments_that_are_not_text_arrive_or_are_refused(cx: Context) -> Checked {
-    let sandbox = cx.sandbox().await?;
-    for command in printers() {
+    let sandbox = cx.spawn_default().await?;
+    for command in argument_printers() {
         match sandbox.exec(command.arg(b"\xff")).await {
             Err(error) if error.kind() == ErrorKind::Unsupported && !cx.supports(Capability::NativePrograms) => ensure(
                 error.message().contains("UTF-8"),
                 format!("it does not say why: {error}"),
             )?,
-            output => equal(output?.stdout, b"\xff|")?,
+            output => ensure_eq(output?.stdout, b"\xff|")?,
         }
     }
     Ok(())
 }
 
-fn printers() -> [Command; 2] {
+/// Two commands that print each further argument followed by `|`: a program, and a shell line.
+fn argument_printers() -> [Command; 2] {
     [
         Command::new("printf").arg("%s|"),
         Command::shell(r#"printf '%s|' "$@""#),
@@ -74,27 +78,38 @@ fn printers() -> [Command; 2] {
 
 async fn variables_come_from_the_call_then_the_sandbox(cx: Context) -> Checked {
     let sandbox = cx.spawn(cx.spec().env("A", "sandbox").env("B", "sandbox")).await?;
-    let show = || Command::shell(r#"printf '%s|' "$A" "$B" "$C""#);
-    equal(
-        succeeded(sandbox.exec(show().env("B", "call").env("C", "x=y\n'z'")).await?)?,
+    let print_variables = || Command::shell(r#"printf '%s|' "$A" "$B" "$C""#);
+    ensure_eq(
+        expect_success(
+            sandbox
+                .exec(print_variables().env("B", "call").env("C", "x=y\n'z'"))
+                .await?,
+        )?,
         "sandbox|call|x=y\n'z'|",
     )?;
-    equal(succeeded(sandbox.exec(show()).await?)?, "sandbox|sandbox||")?;
-    refused(sandbox.exec(show().env("A=B", "c")).await, ErrorKind::InvalidInput).map(drop)
+    ensure_eq(
+        expect_success(sandbox.exec(print_variables()).await?)?,
+        "sandbox|sandbox||",
+    )?;
+    expect_error(
+        sandbox.exec(print_variables().env("A=B", "c")).await,
+        ErrorKind::InvalidInput,
+    )
+    .map(drop)
 }
 
 async fn the_folder_defaults_to_an_empty_workspace(cx: Context) -> Checked {
-    let sandbox = cx.sandbox().await?;
-    equal(
-        run(&sandbox, r#"pwd; ls -A; mkdir sub; touch "$HOME/probe" /tmp/probe"#).await?,
+    let sandbox = cx.spawn_default().await?;
+    ensure_eq(
+        run_shell(&sandbox, r#"pwd; ls -A; mkdir sub; touch "$HOME/probe" /tmp/probe"#).await?,
         "/workspace\n",
     )?;
-    equal(
-        succeeded(sandbox.exec(Command::shell("pwd").cwd("sub")).await?)?,
+    ensure_eq(
+        expect_success(sandbox.exec(Command::shell("pwd").cwd("sub")).await?)?,
         "/workspace/sub\n",
     )?;
-    equal(
-        succeeded(sandbox.exec(Command::shell("pwd").cwd("/tmp")).await?)?,
+    ensure_eq(
+        expect_success(sandbox.exec(Command::shell("pwd").cwd("/tmp")).await?)?,
         "/tmp\n",
     )
 }
@@ -102,21 +117,21 @@ async fn the_folder_defaults_to_an_empty_workspace(cx: Context) -> Checked {
 async fn the_work_folder_can_be_chosen(cx: Context) -> Checked {
     let sandbox = cx.spawn(cx.spec().workdir("/tmp/my app")).await?;
     sandbox.files().write("a", "here").await?;
-    equal(run(&sandbox, "pwd; cat a").await?, "/tmp/my app\nhere")?;
-    equal(sandbox.info().await?.workdir, "/tmp/my app")
+    ensure_eq(run_shell(&sandbox, "pwd; cat a").await?, "/tmp/my app\nhere")?;
+    ensure_eq(sandbox.info().await?.workdir, "/tmp/my app")
 }
 
 async fn the_shell_can_be_chosen(cx: Context) -> Checked {
     let sandbox = cx.spawn(cx.spec().shell(Shell::bash())).await?;
-    equal(run(&sandbox, "echo {1..3}").await?, "1 2 3\n")?;
+    ensure_eq(run_shell(&sandbox, "echo {1..3}").await?, "1 2 3\n")?;
     // The documented way to reach tools that an image sets up in ~/.bashrc.
-    run(&sandbox, r#"echo 'export FROM_RC=yes' >>"$HOME/.bashrc""#).await?;
+    run_shell(&sandbox, r#"echo 'export FROM_RC=yes' >>"$HOME/.bashrc""#).await?;
     let interactive = Command::shell("echo $FROM_RC").with_shell(Shell::new(["bash", "-ic"]));
-    equal(succeeded(sandbox.exec(interactive).await?)?, "yes\n")?;
+    ensure_eq(expect_success(sandbox.exec(interactive).await?)?, "yes\n")?;
     let missing = sandbox
         .exec(Command::shell("true").with_shell(Shell::new(["/no/shell", "-c"])))
         .await?;
-    equal(missing.outcome, Outcome::NotStarted(NotStarted::NoSuchProgram))?;
+    ensure_eq(missing.outcome, Outcome::NotStarted(NotStarted::NoSuchProgram))?;
     ensure(
         missing.stderr_text().contains("no shell"),
         format!("it does not say so: {missing:?}"),
@@ -124,30 +139,30 @@ async fn the_shell_can_be_chosen(cx: Context) -> Checked {
 }
 
 async fn a_signal_is_not_an_exit_code(cx: Context) -> Checked {
-    let sandbox = cx.sandbox().await?;
+    let sandbox = cx.spawn_default().await?;
     for (line, outcome) in [
         ("exit 137", Outcome::Exited(137)),
         ("kill -9 $$", Outcome::Signalled(Signal::KILL)),
         ("kill -TERM $$", Outcome::Signalled(Signal::TERM)),
     ] {
-        equal(sandbox.exec(Command::shell(line)).await?.outcome, outcome)?;
+        ensure_eq(sandbox.exec(Command::shell(line)).await?.outcome, outcome)?;
     }
     Ok(())
 }
 
 async fn signals_start_at_their_defaults(cx: Context) -> Checked {
     let output = cx
-        .sandbox()
+        .spawn_default()
         .await?
         .exec(Command::new("bash").args(["-c", "yes | head -n 1; echo ${PIPESTATUS[0]}"]))
         .await?;
-    equal((&*output.stdout_text(), &*output.stderr_text()), ("y\n141\n", ""))
+    ensure_eq((&*output.stdout_text(), &*output.stderr_text()), ("y\n141\n", ""))
 }
 
 async fn what_cannot_start_says_why(cx: Context) -> Checked {
-    let sandbox = cx.sandbox().await?;
+    let sandbox = cx.spawn_default().await?;
     sandbox.files().write("plain", "#!/bin/sh\n").await?;
-    for (command, reason, named) in [
+    for (command, reason, culprit) in [
         (Command::new("no-such-tool"), NotStarted::NoSuchProgram, "no-such-tool"),
         (Command::new("./plain"), NotStarted::NotExecutable, "./plain"),
         (
@@ -157,42 +172,47 @@ async fn what_cannot_start_says_why(cx: Context) -> Checked {
         ),
     ] {
         let output = sandbox.exec(command).await?;
-        equal(output.outcome, Outcome::NotStarted(reason))?;
-        equal(output.stderr_text(), format!("sandkit: {named}: {reason}\n"))?;
+        ensure_eq(output.outcome, Outcome::NotStarted(reason))?;
+        ensure_eq(output.stderr_text(), format!("sandkit: {culprit}: {reason}\n"))?;
     }
-    equal(
+    ensure_eq(
         sandbox.exec(Command::shell("no-such-tool")).await?.outcome,
         Outcome::Exited(127),
     )?;
-    equal(
+    ensure_eq(
         sandbox.exec(Command::shell("./plain")).await?.outcome,
         Outcome::Exited(126),
     )
 }
 
 async fn a_background_child_neither_holds_the_call_nor_dies(cx: Context) -> Checked {
-    let sandbox = cx.sandbox().await?;
+    let sandbox = cx.spawn_default().await?;
     // The child goes on only after the call has returned, and then writes more than any pipe holds.
     let line =
         "(until [ -e go ]; do sleep 0.05; done; head -c 5000000 /dev/zero && echo late >&2 && touch alive) & echo up";
-    equal(cx.soon("the call to return", run(&sandbox, line)).await??, "up\n")?;
-    run(&sandbox, "touch go").await?;
-    cx.until("the child to finish", || holds(&sandbox, "test -e alive"))
+    ensure_eq(
+        cx.with_timeout("the call to return", run_shell(&sandbox, line))
+            .await??,
+        "up\n",
+    )?;
+    run_shell(&sandbox, "touch go").await?;
+    cx.wait_until("the child to finish", || shell_succeeds(&sandbox, "test -e alive"))
         .await
 }
 
 async fn orphans_are_reaped(cx: Context) -> Checked {
-    let sandbox = cx.sandbox().await?;
-    let orphan = run(&sandbox, "sleep 0.2 & echo $!").await?;
-    let reaped = format!("test ! -e /proc/{orphan}");
-    cx.until("the orphan to be reaped", || holds(&sandbox, &reaped)).await
+    let sandbox = cx.spawn_default().await?;
+    let orphan: u32 = run_shell(&sandbox, "sleep 0.2 & echo $!").await?.trim().parse()?;
+    let orphan = orphan.to_string();
+    cx.wait_until("the orphan to be reaped", || are_processes_gone(&sandbox, &orphan))
+        .await
 }
 
 async fn a_long_script_runs_or_names_the_limit(cx: Context) -> Checked {
-    let sandbox = cx.sandbox().await?;
+    let sandbox = cx.spawn_default().await?;
     let script = |letters| format!("text='{}'; printf %s \"$text\" | wc -c; echo $#", "é".repeat(letters));
-    equal(run(&sandbox, &script(100 * 1024)).await?, "204800\n0\n")?;
-    let error = refused(
+    ensure_eq(run_shell(&sandbox, &script(100 * 1024)).await?, "204800\n0\n")?;
+    let error = expect_error(
         sandbox.exec(Command::shell(script(1 << 20))).await,
         ErrorKind::LimitExceeded,
     )?;
@@ -203,14 +223,14 @@ async fn a_long_script_runs_or_names_the_limit(cx: Context) -> Checked {
 }
 
 async fn many_run_at_once(cx: Context) -> Checked {
-    let sandbox = cx.sandbox().await?;
-    // None can end until all have started.
+    let sandbox = cx.spawn_default().await?;
+    // Each command waits for the files of all the others, so none can end until all have started.
     let lines: Vec<_> = (0..24)
         .map(|index| format!("touch {index}; until [ $(ls | wc -l) = 24 ]; do sleep 0.1; done; echo {index}"))
         .collect();
-    let all = futures_util::future::try_join_all(lines.iter().map(|line| run(&sandbox, line)));
-    equal(
-        cx.soon("24 commands to meet", all).await??,
+    let all = futures_util::future::try_join_all(lines.iter().map(|line| run_shell(&sandbox, line)));
+    ensure_eq(
+        cx.with_timeout("24 commands to meet", all).await??,
         (0..24).map(|index| format!("{index}\n")).collect::<Vec<_>>(),
     )
 }

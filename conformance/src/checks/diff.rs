@@ -1,8 +1,10 @@
-//! The list of changed files.
+//! Listing the files that a sandbox has added, changed or deleted.
 
 use sandkit_core::{Difference, ErrorKind, Mount, SnapshotId, SnapshotKind};
 
-use crate::context::{Checked, Context, equal, refused, run};
+use crate::assertions::{ensure, ensure_eq, expect_error, expect_success};
+use crate::context::{Checked, Context};
+use crate::workload::run_shell;
 
 checks! {
     a_fresh_sandbox_has_none [Diff],
@@ -12,27 +14,25 @@ checks! {
     mounts_are_no_part_of_it [Diff, Mounts],
 }
 
-fn lines(differences: &[Difference]) -> Vec<String> {
+/// Each difference as `KIND PATH`.
+fn describe(differences: &[Difference]) -> Vec<String> {
     differences
         .iter()
-        .map(|found| format!("{:?} {}", found.kind, found.path))
+        .map(|difference| format!("{:?} {}", difference.kind, difference.path))
         .collect()
 }
 
 async fn a_fresh_sandbox_has_none(cx: Context) -> Checked {
-    let sandbox = cx.sandbox().await?;
-    // Neither a session's own state, nor a new time, nor what has been undone is a change.
-    sandbox
-        .session()
-        .await?
-        .run("touch /etc/passwd; mkdir gone; rmdir gone")
-        .await?;
-    equal(lines(&sandbox.diff().await?), [""; 0])
+    let sandbox = cx.spawn_default().await?;
+    // None of these counts as a change: a session's state files, a new modification time, a change that was undone.
+    let session = sandbox.session().await?;
+    expect_success(session.run("touch /etc/passwd && mkdir gone && rmdir gone").await?)?;
+    ensure_eq(describe(&sandbox.diff().await?), [""; 0])
 }
 
 async fn additions_changes_and_deletions_are_listed(cx: Context) -> Checked {
-    let sandbox = cx.sandbox().await?;
-    run(&sandbox, "mkdir new; touch new/file; echo >>/etc/passwd; rm /etc/group").await?;
+    let sandbox = cx.spawn_default().await?;
+    run_shell(&sandbox, "mkdir new; touch new/file; echo >>/etc/passwd; rm /etc/group").await?;
     sandbox.files().write(&b"\xff"[..], "").await?;
     let expected = [
         "Deleted /etc/group",
@@ -41,19 +41,19 @@ async fn additions_changes_and_deletions_are_listed(cx: Context) -> Checked {
         "Added /workspace/new/file",
         r"Added /workspace/\xff",
     ];
-    equal(lines(&sandbox.diff().await?), expected)
+    ensure_eq(describe(&sandbox.diff().await?), expected)
 }
 
 async fn it_can_start_at_a_snapshot(cx: Context) -> Checked {
-    let sandbox = cx.sandbox().await?;
+    let sandbox = cx.spawn_default().await?;
     let before = "mkdir -p tree/deep; touch tree/deep/file; for name in content kind mode same; do echo 1 >$name; done
         ln -s a link; touch -d @1 content; cp -p /etc/passwd /tmp/passwd; echo >>/etc/passwd";
-    run(&sandbox, before).await?;
+    run_shell(&sandbox, before).await?;
     let snapshot = cx.snapshot(&sandbox, SnapshotKind::Files).await?;
-    equal(lines(&sandbox.diff_since(&snapshot.id).await?), [""; 0])?;
+    ensure_eq(describe(&sandbox.diff_since(&snapshot.id).await?), [""; 0])?;
     let after = "rm -r tree kind; mkdir kind; echo 2 >content; touch -d @1 content; chmod 600 mode; echo 1 >same
         ln -sf b link; touch new; cat /tmp/passwd >/etc/passwd; chmod 600 /etc/group";
-    run(&sandbox, after).await?;
+    run_shell(&sandbox, after).await?;
     let expected = [
         "Changed /etc/group",
         "Changed /etc/passwd",
@@ -64,8 +64,8 @@ async fn it_can_start_at_a_snapshot(cx: Context) -> Checked {
         "Added /workspace/new",
         "Deleted /workspace/tree",
     ];
-    equal(lines(&sandbox.diff_since(&snapshot.id).await?), expected)?;
-    refused(
+    ensure_eq(describe(&sandbox.diff_since(&snapshot.id).await?), expected)?;
+    expect_error(
         sandbox.diff_since(&SnapshotId::random(snapshot.id.backend())?).await,
         ErrorKind::NotFound,
     )
@@ -73,12 +73,14 @@ async fn it_can_start_at_a_snapshot(cx: Context) -> Checked {
 }
 
 async fn a_restored_sandbox_has_its_sources(cx: Context) -> Checked {
-    let source = cx.sandbox().await?;
+    let source = cx.spawn_default().await?;
     super::snapshots::change_everything(&source).await?;
     let snapshot = cx.snapshot(&source, SnapshotKind::Files).await?;
     let copy = cx.restore(&snapshot).await?;
-    equal(lines(&copy.diff().await?), lines(&source.diff().await?))?;
-    equal(lines(&copy.diff_since(&snapshot.id).await?), [""; 0])
+    let source_changes = describe(&source.diff().await?);
+    ensure(!source_changes.is_empty(), "the source's changes are not listed")?;
+    ensure_eq(describe(&copy.diff().await?), source_changes)?;
+    ensure_eq(describe(&copy.diff_since(&snapshot.id).await?), [""; 0])
 }
 
 async fn mounts_are_no_part_of_it(cx: Context) -> Checked {
@@ -86,6 +88,6 @@ async fn mounts_are_no_part_of_it(cx: Context) -> Checked {
     let sandbox = cx
         .spawn(cx.spec().mount(Mount::writable(host.path(), "/made/for/it")))
         .await?;
-    run(&sandbox, "touch /made/for/it/file /dev/shm/file own").await?;
-    equal(lines(&sandbox.diff().await?), ["Added /workspace/own"])
+    run_shell(&sandbox, "touch /made/for/it/file /dev/shm/file own").await?;
+    ensure_eq(describe(&sandbox.diff().await?), ["Added /workspace/own"])
 }

@@ -1,9 +1,12 @@
-//! What a sandbox can contact through the proxy. Every address here is on the host's loopback.
+//! What a sandbox can reach through the egress proxy. Every server here is on the host's loopback.
 
 use sandkit_core::{Capability, Command, ErrorKind, Fork, Network, Outcome, Process, Sandbox, SnapshotKind, Spec};
 
-use crate::context::{Checked, Context, ensure, equal, holds, read_until, refused, run, succeeded};
-use crate::fixture::{Fixture, HOST, fetch, fetching, python};
+use crate::assertions::{ensure, ensure_eq, expect_error, expect_success};
+use crate::context::{Checked, Context};
+use crate::probes::external_routes;
+use crate::test_server::{HOST, TestServer};
+use crate::workload::{fetch, fetch_command, python, read_until, run_shell, shell_succeeds};
 
 checks! {
     only_what_is_allowed_is_reached [ProxiedEgress],
@@ -20,104 +23,110 @@ checks! {
     running_processes_keep_it_across_a_memory_fork [ProxiedEgress, MemorySnapshot],
 }
 
-/// A refusal by the proxy that names `host`.
+/// Fails unless `response` is the proxy's 403, and names `host`.
 #[track_caller]
-fn expect_refusal(said: &str, host: &str) -> Checked {
+fn expect_refusal(response: &str, host: &str) -> Checked {
     ensure(
-        said.contains("403") && said.contains(&format!("refused {host}")),
-        format!("{host} was not refused: {said}"),
+        response.contains("403") && response.contains(&format!("refused {host}")),
+        format!("{host} was not refused: {response}"),
     )
 }
 
-async fn two_fixtures() -> Checked<(Fixture, Fixture)> {
-    Ok((Fixture::http().await?, Fixture::http().await?))
+/// Fails if a command in the sandbox has any variable that mentions a proxy.
+async fn expect_no_proxy_variables(sandbox: &Sandbox) -> Checked {
+    let variables = run_shell(sandbox, "env").await?;
+    ensure(variables.contains("PATH="), "`env` does not print the variables")?;
+    let proxy_variables: Vec<_> = variables
+        .lines()
+        .filter(|line| line.to_lowercase().contains("proxy"))
+        .collect();
+    ensure_eq(proxy_variables, [""; 0])
+}
+
+async fn two_servers() -> Checked<(TestServer, TestServer)> {
+    Ok((TestServer::http().await?, TestServer::http().await?))
 }
 
 async fn only_what_is_allowed_is_reached(cx: Context) -> Checked {
-    let (allowed, other) = two_fixtures().await?;
+    let (allowed, other) = two_servers().await?;
     let sandbox = cx
         .spawn(
             cx.spec()
-                .allow(allowed.rule())
+                .allow(allowed.allow_rule())
                 .allow(format!("localhost:{}", allowed.port)),
         )
         .await?;
     for host in [HOST, "127.0.0.1", "localhost"] {
-        equal(
+        ensure_eq(
             fetch(&sandbox, &format!("http://{host}:{}", allowed.port)).await?,
             "hello",
         )?;
-        let named = format!("{host}:{}", other.port);
+        let other_address = format!("{host}:{}", other.port);
         for url in [
-            format!("http://{named}"),
-            format!("https://{named}"),
-            format!("{}/to/http://{named}", allowed.url()),
+            format!("http://{other_address}"),
+            format!("https://{other_address}"),
+            format!("{}/to/http://{other_address}", allowed.url()),
         ] {
-            expect_refusal(&fetch(&sandbox, &url).await?, &named)?;
+            expect_refusal(&fetch(&sandbox, &url).await?, &other_address)?;
         }
     }
-    succeeded(
-        sandbox
-            .exec(fetching(&allowed.url()).arg("Host: other.invalid"))
-            .await?,
+    // The proxy may either rewrite the header or refuse the request, but it must have seen the request.
+    let with_other_host = fetch_command(&allowed.url()).arg("Host: other.invalid");
+    let response = expect_success(sandbox.exec(with_other_host).await?)?;
+    ensure(
+        response == "hello" || response.contains("HTTP Error"),
+        format!("the request got no response: {response}"),
     )?;
     ensure(
-        !allowed.seen().requests.concat().contains("other.invalid"),
+        !allowed.traffic().requests.concat().contains("other.invalid"),
         "a request could name another host",
     )?;
-    equal(other.seen().opened, 0)
+    ensure_eq(other.traffic().opened, 0)
 }
 
 async fn a_client_that_ignores_the_proxy_reaches_nothing(cx: Context) -> Checked {
-    let (allowed, other) = two_fixtures().await?;
-    let sandbox = cx.spawn(cx.spec().allow(allowed.rule())).await?;
+    let (allowed, other) = two_servers().await?;
+    let sandbox = cx.spawn(cx.spec().allow(allowed.allow_rule())).await?;
     let connect = "import socket, sys
 for port in sys.argv[1:]: print(socket.socket().connect_ex(('127.0.0.1', int(port))) == 0)";
     let ports = [allowed.port, other.port].map(|port| port.to_string());
-    equal(
-        succeeded(sandbox.exec(python(connect).args(ports)).await?)?,
+    ensure_eq(
+        expect_success(sandbox.exec(python(connect).args(ports)).await?)?,
         "False\nFalse\n",
     )?;
-    equal(
-        holds(
-            &sandbox,
-            "cat /proc/net/route /proc/net/ipv6_route | grep -vw -e Iface -e lo",
-        )
-        .await?,
-        false,
-    )?;
-    equal((allowed.seen().opened, other.seen().opened), (0, 0))
+    ensure_eq((allowed.traffic().opened, other.traffic().opened), (0, 0))?;
+    // The positive control: the server is up, and a client that does use the proxy reaches it.
+    ensure_eq(fetch(&sandbox, &allowed.url()).await?, "hello")?;
+    ensure_eq(external_routes(&sandbox).await?, [""; 0])
 }
 
 async fn a_private_address_needs_its_own_rule(cx: Context) -> Checked {
-    let (fixture, sandbox) = (Fixture::http().await?, cx.sandbox().await?);
+    let server = TestServer::http().await?;
+    let sandbox = cx.spawn_default().await?;
     for network in [Network::Public, Network::allow(["localhost", "0.0.0.0/0", "::/0"])] {
         sandbox.set_network(network).await?;
         for host in [HOST, "localhost", "127.0.0.1"] {
-            expect_refusal(
-                &fetch(&sandbox, &format!("http://{host}:{}", fixture.port)).await?,
-                host,
-            )?;
+            expect_refusal(&fetch(&sandbox, &format!("http://{host}:{}", server.port)).await?, host)?;
         }
         expect_refusal(
-            &fetch(&sandbox, &format!("http://[::ffff:127.0.0.1]:{}", fixture.port)).await?,
+            &fetch(&sandbox, &format!("http://[::ffff:127.0.0.1]:{}", server.port)).await?,
             "127.0.0.1",
         )?;
     }
-    equal(fixture.seen().opened, 0)
+    ensure_eq(server.traffic().opened, 0)
 }
 
 async fn tls_passes_untouched(cx: Context) -> Checked {
-    let fixture = Fixture::https(&[HOST]).await?;
-    let sandbox = cx.spawn(cx.spec().allow(fixture.rule())).await?;
+    let server = TestServer::https(&[HOST]).await?;
+    let sandbox = cx.spawn(cx.spec().allow(server.allow_rule())).await?;
     sandbox
         .files()
-        .write("/tmp/fixture.pem", fixture.authority.clone())
+        .write("/tmp/ca.pem", server.ca_certificate.clone())
         .await?;
-    equal(
-        succeeded(
+    ensure_eq(
+        expect_success(
             sandbox
-                .exec(fetching(&fixture.url()).env("SSL_CERT_FILE", "/tmp/fixture.pem"))
+                .exec(fetch_command(&server.url()).env("SSL_CERT_FILE", "/tmp/ca.pem"))
                 .await?,
         )?,
         "hello",
@@ -125,9 +134,9 @@ async fn tls_passes_untouched(cx: Context) -> Checked {
 }
 
 async fn bodies_and_upgrades_cross_whole(cx: Context) -> Checked {
-    let fixture = Fixture::http().await?;
-    let sandbox = cx.spawn(cx.spec().allow(fixture.rule())).await?;
-    // The slow reader is still behind when the host has finished.
+    let server = TestServer::http().await?;
+    let sandbox = cx.spawn(cx.spec().allow(server.allow_rule())).await?;
+    // The script sleeps before it reads, so that it is still behind when the server has finished sending.
     let script = r"import os, socket, sys, time, urllib.parse, urllib.request as u
 from concurrent.futures import ThreadPoolExecutor
 def echo(size):
@@ -139,125 +148,141 @@ stream = socket.create_connection((proxy.hostname, proxy.port)).makefile('rwb', 
 stream.write(f'GET {sys.argv[1]}/upgrade HTTP/1.1\r\nConnection: upgrade\r\nUpgrade: echo\r\n\r\n'.encode())
 while stream.readline().strip(): pass
 stream.write(b' again\n'); print(stream.readline().decode(), end='')";
-    let size = cx.fewer(8 << 20, 2 << 20).to_string();
-    equal(
-        succeeded(sandbox.exec(python(script).args([fixture.url(), size])).await?)?,
+    let size = cx.scaled_amount(8 << 20, 2 << 20).to_string();
+    ensure_eq(
+        expect_success(sandbox.exec(python(script).args([server.url(), size])).await?)?,
         "True\nhello again\n",
     )
 }
 
 async fn the_policy_changes_on_a_live_sandbox(cx: Context) -> Checked {
-    let (fixture, sandbox) = (Fixture::http().await?, cx.sandbox().await?);
-    equal(run(&sandbox, "env | grep -i proxy; true").await?, "")?;
-    let open = Network::allow(
+    let server = TestServer::http().await?;
+    let sandbox = cx.spawn_default().await?;
+    expect_no_proxy_variables(&sandbox).await?;
+    let long_allow_list = Network::allow(
         (0..300)
             .map(|number| format!("host-{number}.invalid"))
-            .chain([fixture.rule()]),
+            .chain([server.allow_rule()]),
     );
-    sandbox.set_network(open.clone()).await?;
-    refused(
+    sandbox.set_network(long_allow_list.clone()).await?;
+    expect_error(
         sandbox.set_network(Network::allow(["not a host"])).await,
         ErrorKind::InvalidInput,
     )?;
-    equal(
-        (fetch(&sandbox, &fixture.url()).await?, sandbox.info().await?.network),
-        ("hello".into(), open.clone()),
+    ensure_eq(
+        (fetch(&sandbox, &server.url()).await?, sandbox.info().await?.network),
+        ("hello".into(), long_allow_list.clone()),
     )?;
     if cx.supports(Capability::Labels) {
-        equal(&cx.listed().await?[0].network, &open)?;
+        ensure_eq(&cx.list_sandboxes().await?[0].network, &long_allow_list)?;
     }
     sandbox.set_network(Network::None).await?;
-    expect_refusal(&fetch(&sandbox, &fixture.url()).await?, &fixture.address())?;
-    equal(
-        (sandbox.info().await?.network, fixture.seen().opened),
+    expect_refusal(&fetch(&sandbox, &server.url()).await?, &server.address())?;
+    ensure_eq(
+        (sandbox.info().await?.network, server.traffic().opened),
         (Network::None, 1),
     )
 }
 
-/// A download that has begun, and whose process fails if it is cut.
-async fn hold(sandbox: &Sandbox, fixture: &Fixture) -> Checked<Process> {
+/// Starts a download that never finishes, and waits for its first bytes. The process exits with 1 if its connection is
+/// cut.
+async fn start_endless_download(sandbox: &Sandbox, server: &TestServer) -> Checked<Process> {
     let script = "import sys, urllib.request as u
 answer = u.urlopen(sys.argv[1] + '/hold'); print(answer.read(5).decode(), flush=True); answer.read()";
-    let process = sandbox.start(python(script).arg(fixture.url())).await?;
-    read_until(&mut process.output(), "hello\n").await.map(|_| process)
+    let process = sandbox.start(python(script).arg(server.url())).await?;
+    read_until(&mut process.output(), "hello\n").await?;
+    Ok(process)
 }
 
-async fn expect_cut(cx: &Context, download: &Process, fixture: &Fixture) -> Checked {
-    equal(
-        cx.soon("the download to fail", download.wait()).await??.outcome,
+/// Waits until both the downloading process and the server have seen their connection close.
+async fn expect_download_cut(cx: &Context, download: &Process, server: &TestServer) -> Checked {
+    ensure_eq(
+        cx.with_timeout("the download to fail", download.wait()).await??.outcome,
         Outcome::Exited(1),
     )?;
-    cx.until("the server to see it close", || async {
-        Ok(fixture.seen().closed == fixture.seen().opened)
+    cx.wait_until("the server to see it close", || async {
+        Ok(server.traffic().closed == server.traffic().opened)
     })
     .await
 }
 
 async fn tightening_ends_only_what_it_forbids(cx: Context) -> Checked {
-    let (kept, cut) = two_fixtures().await?;
-    let sandbox = cx.spawn(cx.spec().allow(kept.rule()).allow(cut.rule())).await?;
-    let (_kept, download) = (hold(&sandbox, &kept).await?, hold(&sandbox, &cut).await?);
-    sandbox.set_network(Network::allow([kept.rule()])).await?;
-    expect_cut(&cx, &download, &cut).await?;
-    equal(kept.seen().closed, 0)
+    let (kept, cut) = two_servers().await?;
+    let sandbox = cx
+        .spawn(cx.spec().allow(kept.allow_rule()).allow(cut.allow_rule()))
+        .await?;
+    let _kept_download = start_endless_download(&sandbox, &kept).await?;
+    let download = start_endless_download(&sandbox, &cut).await?;
+    sandbox.set_network(Network::allow([kept.allow_rule()])).await?;
+    expect_download_cut(&cx, &download, &cut).await?;
+    ensure_eq(kept.traffic().closed, 0)
 }
 
 async fn another_clients_change_holds_for_all(cx: Context) -> Checked {
-    let (fixture, sandbox) = (Fixture::http().await?, cx.sandbox().await?);
+    let server = TestServer::http().await?;
+    let sandbox = cx.spawn_default().await?;
     cx.backend()
         .connect(sandbox.id())
         .await?
-        .set_network(Network::allow([fixture.rule()]))
+        .set_network(Network::allow([server.allow_rule()]))
         .await?;
-    let download = hold(&sandbox, &fixture).await?;
+    let download = start_endless_download(&sandbox, &server).await?;
     cx.backend()
         .connect(sandbox.id())
         .await?
         .set_network(Network::None)
         .await?;
-    expect_refusal(&fetch(&sandbox, &fixture.url()).await?, &fixture.address())?;
-    expect_cut(&cx, &download, &fixture).await
+    expect_refusal(&fetch(&sandbox, &server.url()).await?, &server.address())?;
+    expect_download_cut(&cx, &download, &server).await
 }
 
-/// Fetches a page whenever the file `go` appears, and leaves it in `got`.
-const ON_DEMAND: &str = "import os, sys, time, urllib.request as u
+/// Fetches the URL in its argument whenever the file `go` appears, and saves the body as `got`.
+const FETCH_ON_DEMAND_SCRIPT: &str = "import os, sys, time, urllib.request as u
 while True:
     while not os.path.exists('go'): time.sleep(0.05)
     try: open('new', 'wb').write(u.urlopen(sys.argv[1]).read())
     except OSError: time.sleep(0.2); continue
     os.remove('go'); os.rename('new', 'got')";
 
+/// Triggers a running [`FETCH_ON_DEMAND_SCRIPT`], and waits for the page to arrive.
 async fn expect_fetch_on_demand(cx: &Context, sandbox: &Sandbox) -> Checked {
-    run(sandbox, "rm -f got; touch go").await?;
-    cx.until("the page", || holds(sandbox, "grep -q hello got")).await
+    run_shell(sandbox, "rm -f got; touch go").await?;
+    cx.wait_until("the page", || shell_succeeds(sandbox, "grep -q hello got"))
+        .await
 }
 
 async fn any_client_carries_a_detached_one(cx: Context) -> Checked {
-    let (fixture, held) = two_fixtures().await?;
+    let (server, endless_server) = two_servers().await?;
     let first = cx
         .backend()
-        .spawn(cx.spec().allow(fixture.rule()).allow(held.rule()).detached())
+        .spawn(
+            cx.spec()
+                .allow(server.allow_rule())
+                .allow(endless_server.allow_rule())
+                .detached(),
+        )
         .await?;
-    let second = cx.adopt(cx.backend().connect(first.id()).await?);
-    first.start(python(ON_DEMAND).arg(fixture.url())).await?;
-    let (firsts, _seconds) = (hold(&first, &held).await?.id().clone(), hold(&second, &held).await?);
+    let second = cx.track(cx.backend().connect(first.id()).await?);
+    first.start(python(FETCH_ON_DEMAND_SCRIPT).arg(server.url())).await?;
+    let first_download_id = start_endless_download(&first, &endless_server).await?.id().clone();
+    let _second_download = start_endless_download(&second, &endless_server).await?;
     drop(first);
-    // Only the download that the first had started goes with it.
-    equal(
-        cx.soon("its download to fail", second.process(firsts).wait())
+    // Only the download that went through the first client's proxy ends with that client.
+    ensure_eq(
+        cx.with_timeout("its download to fail", second.process(first_download_id).wait())
             .await??
             .outcome,
         Outcome::Exited(1),
     )?;
     expect_fetch_on_demand(&cx, &second).await?;
-    equal(held.seen().closed, 1)
+    ensure_eq(endless_server.traffic().closed, 1)
 }
 
 async fn a_port_is_forwarded_to_an_allowed_address(cx: Context) -> Checked {
-    let (allowed, other) = two_fixtures().await?;
-    let sandbox = cx.spawn(cx.spec().allow(allowed.rule())).await?;
-    refused(sandbox.forward(5432, HOST).await, ErrorKind::InvalidInput)?;
-    let refusal = refused(
+    let (allowed, other) = two_servers().await?;
+    let sandbox = cx.spawn(cx.spec().allow(allowed.allow_rule())).await?;
+    expect_error(sandbox.forward(5432, HOST).await, ErrorKind::InvalidInput)?;
+    let refusal = expect_error(
         sandbox.forward(5432, &other.address()).await,
         ErrorKind::PermissionDenied,
     )?;
@@ -266,48 +291,49 @@ async fn a_port_is_forwarded_to_an_allowed_address(cx: Context) -> Checked {
         format!("it does not name the host: {refusal}"),
     )?;
     let forward = sandbox.forward(5432, &allowed.address()).await?;
-    refused(
+    expect_error(
         sandbox.forward(5432, &allowed.address()).await,
         ErrorKind::AlreadyExists,
     )?;
-    let reaches = async || {
+    let reaches_server = async || {
         let script = r"import socket; s = socket.create_connection(('localhost', 5432))
 s.sendall(b'GET / HTTP/1.1\r\n\r\n'); s.shutdown(socket.SHUT_WR); assert s.makefile('rb').read().endswith(b'hello')";
         Checked::Ok(sandbox.exec(python(script)).await?.success())
     };
-    equal(reaches().await?, true)?;
+    ensure_eq(reaches_server().await?, true)?;
     sandbox.set_network(Network::None).await?;
-    equal((reaches().await?, allowed.seen().opened), (false, 1))?;
+    ensure_eq((reaches_server().await?, allowed.traffic().opened), (false, 1))?;
     drop(forward);
     let bind = "python3 -c 'import socket; socket.create_server((\"127.0.0.1\", 5432))'";
-    cx.until("the port to be free", || holds(&sandbox, bind)).await
+    cx.wait_until("the port to be free", || shell_succeeds(&sandbox, bind))
+        .await
 }
 
 async fn copies_inherit_the_policy_as_it_is_now(cx: Context) -> Checked {
-    let (before, after) = two_fixtures().await?;
-    let sandbox = cx.spawn(cx.spec().allow(before.rule())).await?;
-    sandbox.set_network(Network::allow([after.rule()])).await?;
+    let (before, after) = two_servers().await?;
+    let sandbox = cx.spawn(cx.spec().allow(before.allow_rule())).await?;
+    sandbox.set_network(Network::allow([after.allow_rule()])).await?;
     let restored = cx.restore(&cx.snapshot(&sandbox, SnapshotKind::Files).await?).await?;
-    equal(fetch(&restored, &after.url()).await?, "hello")?;
+    ensure_eq(fetch(&restored, &after.url()).await?, "hello")?;
     expect_refusal(&fetch(&restored, &before.url()).await?, &before.address())?;
     let offline = cx
         .fork(&sandbox, 1, Fork::new().spec(Spec::new().network(Network::None)))
         .await?
         .remove(0);
-    equal(run(&offline, "env | grep -i proxy; true").await?, "")?;
-    equal(fetch(&sandbox, &after.url()).await?, "hello")
+    expect_no_proxy_variables(&offline).await?;
+    ensure_eq(fetch(&sandbox, &after.url()).await?, "hello")
 }
 
 async fn running_processes_keep_it_across_a_memory_fork(cx: Context) -> Checked {
-    let (fixture, held) = two_fixtures().await?;
-    let sandbox = cx.spawn(cx.spec().allow(fixture.rule()).allow(held.rule())).await?;
-    sandbox
-        .exec(Command::shell(r#"python3 -c "$1" "$2" &"#).args([ON_DEMAND, &fixture.url()]))
+    let (server, endless_server) = two_servers().await?;
+    let sandbox = cx
+        .spawn(cx.spec().allow(server.allow_rule()).allow(endless_server.allow_rule()))
         .await?;
-    let (_download, _forward) = (
-        hold(&sandbox, &held).await?,
-        sandbox.forward(8080, &fixture.address()).await?,
-    );
+    sandbox
+        .exec(Command::shell(r#"python3 -c "$1" "$2" &"#).args([FETCH_ON_DEMAND_SCRIPT, &server.url()]))
+        .await?;
+    let _download = start_endless_download(&sandbox, &endless_server).await?;
+    let _forward = sandbox.forward(8080, &server.address()).await?;
     expect_fetch_on_demand(&cx, &sandbox).await?;
     let clone = cx
         .fork(&sandbox, 1, Fork::new().kind(SnapshotKind::Memory))
@@ -316,6 +342,7 @@ async fn running_processes_keep_it_across_a_memory_fork(cx: Context) -> Checked 
     expect_fetch_on_demand(&cx, &clone).await?;
     expect_fetch_on_demand(&cx, &sandbox).await?;
     let forwarded = "python3 -c 'import urllib.request as u; u.urlopen(\"http://localhost:8080\")'";
-    cx.until("the source's port", || holds(&sandbox, forwarded)).await?;
-    equal(holds(&clone, forwarded).await?, false)
+    cx.wait_until("the source's port", || shell_succeeds(&sandbox, forwarded))
+        .await?;
+    ensure_eq(shell_succeeds(&clone, forwarded).await?, false)
 }

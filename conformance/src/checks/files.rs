@@ -1,11 +1,13 @@
-//! Single file calls.
+//! The calls on single files: read, write, stat, list, rename, remove and extended attributes.
 
 use std::time::{Duration, UNIX_EPOCH};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use sandkit_core::{Bytes, ErrorKind, FileKind, GuestPath};
 
-use crate::context::{Checked, Context, Stop, ensure, equal, holds, noise, refused, run};
+use crate::assertions::{ensure, ensure_eq, expect_error};
+use crate::context::{Checked, Context, Stop, fail};
+use crate::workload::{pseudo_random_bytes, run_shell, shell_succeeds};
 
 checks! {
     content_round_trips,
@@ -24,8 +26,8 @@ checks! {
 }
 
 async fn content_round_trips(cx: Context) -> Checked {
-    let files = cx.sandbox().await?.files();
-    for content in [noise(200 << 10), b"\xff\0a\r\n".to_vec(), Vec::new()] {
+    let files = cx.spawn_default().await?.files();
+    for content in [pseudo_random_bytes(200 << 10), b"\xff\0a\r\n".to_vec(), Vec::new()] {
         files.write("new/parents/file", &content).await?;
         ensure(
             files.read("/workspace/new/parents/file").await? == content,
@@ -36,49 +38,51 @@ async fn content_round_trips(cx: Context) -> Checked {
 }
 
 async fn a_large_file_streams_both_ways(cx: Context) -> Checked {
-    let (sandbox, content) = (cx.sandbox().await?, Bytes::from(noise(cx.fewer(64 << 20, 4 << 20))));
+    let sandbox = cx.spawn_default().await?;
+    let content = Bytes::from(pseudo_random_bytes(cx.scaled_amount(64 << 20, 4 << 20)));
     let chunks: Vec<std::io::Result<_>> = content
         .chunks(1_000_003)
         .map(|chunk| Ok(content.slice_ref(chunk)))
         .collect();
     sandbox.files().write_stream("large", stream::iter(chunks)).await?;
-    equal(
-        run(&sandbox, "wc -c large").await?,
+    ensure_eq(
+        run_shell(&sandbox, "wc -c large").await?,
         format!("{} large\n", content.len()),
     )?;
-    let back: Vec<_> = sandbox.files().read_stream("large").await?.try_collect().await?;
-    ensure(back.concat() == content, "it came back changed")
+    let downloaded: Vec<_> = sandbox.files().read_stream("large").await?.try_collect().await?;
+    ensure(downloaded.concat() == content, "it came back changed")
 }
 
 async fn calls_and_commands_see_the_same_files(cx: Context) -> Checked {
-    let sandbox = cx.sandbox().await?;
+    let sandbox = cx.spawn_default().await?;
     let mut folders = vec!["/tmp", "/workspace"];
     for optional in ["/", "/dev/shm"] {
-        if holds(&sandbox, &format!("test -w {optional}")).await? {
+        if shell_succeeds(&sandbox, &format!("test -w {optional}")).await? {
             folders.push(optional);
         }
     }
     for folder in folders {
-        run(&sandbox, &format!("ls {folder}")).await?;
+        run_shell(&sandbox, &format!("ls {folder}")).await?;
         sandbox.files().write(format!("{folder}/a"), "from a call").await?;
-        equal(
-            run(&sandbox, &format!("cat {folder}/a; echo z >{folder}/b")).await?,
+        ensure_eq(
+            run_shell(&sandbox, &format!("cat {folder}/a; echo z >{folder}/b")).await?,
             "from a call",
         )?;
-        equal(sandbox.files().read_text(format!("{folder}/b")).await?, "z\n")?;
+        ensure_eq(sandbox.files().read_text(format!("{folder}/b")).await?, "z\n")?;
     }
     Ok(())
 }
 
 async fn any_name_works(cx: Context) -> Checked {
-    let sandbox = cx.sandbox().await?;
+    let sandbox = cx.spawn_default().await?;
     let files = sandbox.files();
-    // Some overlays keep four bytes of the 255 for themselves, and say so.
-    let stated = run(&sandbox, "stat -f -c %l . 2>/dev/null || echo 255")
+    // Some overlay file systems reserve four of a name's 255 bytes, and report that limit. Without `stat -f`, the full
+    // 255 are required.
+    let reported_max_name = run_shell(&sandbox, "stat -f -c %l . 2>/dev/null || echo 255")
         .await?
         .trim()
         .parse::<usize>()?;
-    let longest = vec![b'x'; stated.clamp(251, 255)];
+    let longest = vec![b'x'; reported_max_name.clamp(251, 255)];
     let mut names = [
         &b"-rf"[..],
         b" a  b ",
@@ -94,9 +98,9 @@ async fn any_name_works(cx: Context) -> Checked {
     names.sort_unstable();
     for name in names {
         files.write(name, name).await?;
-        equal(&files.read(name).await?[..], name)?;
+        ensure_eq(&files.read(name).await?[..], name)?;
     }
-    equal(
+    ensure_eq(
         files
             .list(".")
             .await?
@@ -110,12 +114,12 @@ async fn any_name_works(cx: Context) -> Checked {
         files.rename("moved", name).await?;
         files.remove(name).await?;
     }
-    equal(files.list(".").await?, [])
+    ensure_eq(files.list(".").await?, [])
 }
 
 async fn stat_and_list_describe(cx: Context) -> Checked {
-    let sandbox = cx.sandbox().await?;
-    let owner = run(
+    let sandbox = cx.spawn_default().await?;
+    let owner = run_shell(
         &sandbox,
         "printf abc >file; chmod 640 file; touch -d @1000000000 file; ln -s nowhere link; echo $(id -u) $(id -g)",
     )
@@ -125,122 +129,127 @@ async fn stat_and_list_describe(cx: Context) -> Checked {
         files.mkdir("folder/inner").await?;
     }
     let file = files.stat("file").await?;
-    equal(
+    ensure_eq(
         (file.mode, file.modified, format!("{} {}\n", file.uid, file.gid)),
         (0o640, UNIX_EPOCH + Duration::from_secs(1_000_000_000), owner),
     )?;
     let listed = files.list(".").await?;
-    let facts: Vec<_> = listed
+    let summaries: Vec<_> = listed
         .iter()
         .map(|entry| (entry.path.to_string(), entry.metadata.kind, entry.metadata.size))
         .collect();
-    equal(
-        facts,
+    ensure_eq(
+        summaries,
         [
             ("file".into(), FileKind::File, 3),
             ("folder".into(), FileKind::Folder, 0),
             ("link".into(), FileKind::Symlink, 0),
         ],
     )?;
-    equal((&listed[0].metadata, listed[1].metadata.mode), (&file, 0o755))?;
-    equal(files.stat("link").await?.link_target, Some("nowhere".into()))?;
-    equal(
+    ensure_eq((&listed[0].metadata, listed[1].metadata.mode), (&file, 0o755))?;
+    ensure_eq(files.stat("link").await?.link_target, Some("nowhere".into()))?;
+    ensure_eq(
         (files.exists("link").await?, files.exists("nowhere").await?),
         (true, false),
     )
 }
 
 async fn overwriting_keeps_mode_and_links(cx: Context) -> Checked {
-    let sandbox = cx.sandbox().await?;
+    let sandbox = cx.spawn_default().await?;
     let files = sandbox.files();
     files.write_with_mode("script", "old", 0o750).await?;
-    run(&sandbox, "ln -s script link").await?;
+    run_shell(&sandbox, "ln -s script link").await?;
     files.write("link", "new").await?;
     files.write("fresh", "").await?;
-    equal(
+    ensure_eq(
         (files.read_text("script").await?, files.stat("link").await?.kind),
         ("new".into(), FileKind::Symlink),
     )?;
-    equal(
+    ensure_eq(
         (files.stat("script").await?.mode, files.stat("fresh").await?.mode),
         (0o750, 0o644),
     )
 }
 
 async fn a_cancelled_write_leaves_the_old_content(cx: Context) -> Checked {
-    let sandbox = cx.sandbox().await?;
+    let sandbox = cx.spawn_default().await?;
     let files = sandbox.files();
     files.write("file", "old").await?;
-    let half = || stream::repeat(Bytes::from(vec![1; 1 << 20])).take(8).map(Ok);
-    let (reached, half_way) = tokio::sync::oneshot::channel();
+    let first_half = || stream::repeat(Bytes::from(vec![1; 1 << 20])).take(8).map(Ok);
+    let (half_way_sender, half_way) = tokio::sync::oneshot::channel();
     let stall = stream::once(async {
-        reached.send(()).ok();
+        half_way_sender.send(()).ok();
         std::future::pending().await
     });
     tokio::select! {
-        ended = files.write_stream("file", half().chain(stall)) => ensure(false, format!("it ended by itself: {ended:?}"))?,
+        ended = files.write_stream("file", first_half().chain(stall)) => return Err(fail(format!("it ended by itself: {ended:?}"))),
         _ = half_way => {}
     }
-    let broken = half().chain(stream::iter([Err(std::io::Error::other("the source broke"))]));
+    let broken = first_half().chain(stream::iter([Err(std::io::Error::other("the source broke"))]));
     ensure(
         files.write_stream("file", broken).await.is_err(),
         "a write from a broken source succeeded",
     )?;
-    cx.until("scratch files to go", || holds(&sandbox, r#"[ "$(ls -A)" = file ]"#))
-        .await?;
+    cx.wait_until("the temporary files to be removed", || {
+        shell_succeeds(&sandbox, r#"[ "$(ls -A)" = file ]"#)
+    })
+    .await?;
     ensure(files.read("file").await? == b"old", "the old content is lost")
 }
 
 async fn rename_moves_and_replaces(cx: Context) -> Checked {
-    let sandbox = cx.sandbox().await?;
+    let sandbox = cx.spawn_default().await?;
     let files = sandbox.files();
-    run(
+    run_shell(
         &sandbox,
         "mkdir one two full; echo 1 >one/a; echo 2 >one/b; touch full/x",
     )
     .await?;
     files.rename("one/a", "one/b").await?;
     files.rename("one", "two").await?;
-    equal(
-        run(&sandbox, "ls . two; cat two/b").await?,
+    ensure_eq(
+        run_shell(&sandbox, "ls . two; cat two/b").await?,
         ".:\nfull\ntwo\n\ntwo:\nb\n1\n",
     )?;
-    refused(files.rename("two", "full").await, ErrorKind::FolderNotEmpty)?;
-    refused(files.rename("two/b", "full").await, ErrorKind::IsAFolder).map(drop)
+    expect_error(files.rename("two", "full").await, ErrorKind::FolderNotEmpty)?;
+    expect_error(files.rename("two/b", "full").await, ErrorKind::IsAFolder).map(drop)
 }
 
 async fn rename_crosses_file_systems(cx: Context) -> Checked {
-    let sandbox = cx.sandbox().await?;
-    run(
+    let sandbox = cx.spawn_default().await?;
+    run_shell(
         &sandbox,
         "mkdir -p tree/empty; echo data >tree/file; chmod 750 tree/file tree; ln -s file tree/link",
     )
     .await?;
-    let describe = "stat -c '%N %a %Y' tree tree/*; cat tree/file";
-    let before = run(&sandbox, describe).await?;
+    let describe = "stat -c '%N %a %Y' tree tree/* && cat tree/file";
+    let before = run_shell(&sandbox, describe).await?;
     sandbox.files().rename("tree", "/dev/shm/tree").await?;
-    run(&sandbox, "cp $(command -v env) /dev/shm; /dev/shm/env true").await?;
-    equal(run(&sandbox, &format!("ls -A; cd /dev/shm; {describe}")).await?, before)
+    run_shell(&sandbox, "cp $(command -v env) /dev/shm; /dev/shm/env true").await?;
+    ensure_eq(
+        run_shell(&sandbox, &format!("ls -A; cd /dev/shm; {describe}")).await?,
+        before,
+    )
 }
 
 async fn remove_follows_no_link(cx: Context) -> Checked {
-    let sandbox = cx.sandbox().await?;
+    let sandbox = cx.spawn_default().await?;
     let files = sandbox.files();
-    run(
+    run_shell(
         &sandbox,
         "mkdir -p kept tree/a/b empty; touch kept/x tree/a/b/y; ln -s ../kept tree/link; ln -s kept link",
     )
     .await?;
-    refused(files.remove("tree").await, ErrorKind::FolderNotEmpty)?;
+    expect_error(files.remove("tree").await, ErrorKind::FolderNotEmpty)?;
     files.remove("empty").await?;
     for path in ["tree", "link/", "never-there"] {
         files.remove_all(path).await?;
     }
-    equal(run(&sandbox, "ls -A . kept").await?, ".:\nkept\n\nkept:\nx\n")
+    ensure_eq(run_shell(&sandbox, "ls -A . kept").await?, ".:\nkept\n\nkept:\nx\n")
 }
 
 async fn errors_are_typed_and_name_the_path(cx: Context) -> Checked {
-    let files = cx.sandbox().await?.files();
+    let files = cx.spawn_default().await?.files();
     files.write("folder/file", "").await?;
     for (attempt, kind, path) in [
         (files.read("missing").await.map(drop), ErrorKind::NotFound, "missing"),
@@ -266,33 +275,33 @@ async fn errors_are_typed_and_name_the_path(cx: Context) -> Checked {
             "folder/file",
         ),
     ] {
-        equal(
-            refused(attempt, kind)?.path(),
+        ensure_eq(
+            expect_error(attempt, kind)?.path(),
             Some(&format!("/workspace/{path}").into()),
         )?;
     }
-    refused(files.read("a\0b").await, ErrorKind::InvalidInput).map(drop)
+    expect_error(files.read("a\0b").await, ErrorKind::InvalidInput).map(drop)
 }
 
 async fn a_pipe_is_refused_not_waited_for(cx: Context) -> Checked {
-    let sandbox = cx.sandbox().await?;
-    run(&sandbox, "mkfifo pipe").await?;
-    refused(
-        cx.soon("the read", sandbox.files().read("pipe")).await?,
+    let sandbox = cx.spawn_default().await?;
+    run_shell(&sandbox, "mkfifo pipe").await?;
+    expect_error(
+        cx.with_timeout("the read", sandbox.files().read("pipe")).await?,
         ErrorKind::InvalidInput,
     )?;
-    refused(
-        cx.soon("the write", sandbox.files().write("pipe", "x")).await?,
+    expect_error(
+        cx.with_timeout("the write", sandbox.files().write("pipe", "x")).await?,
         ErrorKind::InvalidInput,
     )
     .map(drop)
 }
 
 async fn attributes_are_set_read_and_removed(cx: Context) -> Checked {
-    let files = cx.sandbox().await?.files();
+    let files = cx.spawn_default().await?.files();
     files.write("file", "").await?;
-    refused(files.attributes("missing").await, ErrorKind::NotFound)?;
-    refused(
+    expect_error(files.attributes("missing").await, ErrorKind::NotFound)?;
+    expect_error(
         files.set_attribute("file", "trusted.note", "").await,
         ErrorKind::InvalidInput,
     )?;
@@ -306,11 +315,11 @@ async fn attributes_are_set_read_and_removed(cx: Context) -> Checked {
         ("user.empty".to_owned(), vec![]),
         ("user.note".to_owned(), b"a\0\xff".to_vec()),
     ];
-    equal(Vec::from_iter(files.attributes("moved").await?), expected)?;
+    ensure_eq(Vec::from_iter(files.attributes("moved").await?), expected)?;
     for _ in 0..2 {
         files.remove_attribute("moved", "user.note").await?;
     }
-    equal(
+    ensure_eq(
         files.attributes("moved").await?.into_keys().collect::<Vec<_>>(),
         ["user.empty"],
     )

@@ -1,4 +1,4 @@
-//! Copies of a running sandbox, and the hook that each one runs.
+//! Forking a running sandbox into clones, and the `after_restore` hook that each clone runs.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -6,7 +6,9 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use futures_util::future::try_join_all;
 use sandkit_core::{ErrorKind, Fork, Mount, SnapshotKind, Spec};
 
-use crate::context::{Checked, Context, ensure, equal, refused, run};
+use crate::assertions::{ensure, ensure_eq, expect_error};
+use crate::context::{Checked, Context};
+use crate::workload::run_shell;
 
 checks! {
     clones_are_independent_and_the_source_goes_on [FilesSnapshot],
@@ -18,48 +20,49 @@ checks! {
 }
 
 async fn clones_are_independent_and_the_source_goes_on(cx: Context) -> Checked {
-    let source = cx.sandbox().await?;
-    run(&source, "echo base >log").await?;
-    refused(source.fork(0).await, ErrorKind::InvalidInput)?;
-    let mut all = cx.fork(&source, 3, Fork::new()).await?;
-    all.push(source.clone());
-    for (index, sandbox) in all.iter().enumerate() {
-        run(sandbox, &format!("echo {index} >>log")).await?;
+    let source = cx.spawn_default().await?;
+    run_shell(&source, "echo base >log").await?;
+    expect_error(source.fork(0).await, ErrorKind::InvalidInput)?;
+    let mut sandboxes = cx.fork(&source, 3, Fork::new()).await?;
+    sandboxes.push(source.clone());
+    for (index, sandbox) in sandboxes.iter().enumerate() {
+        run_shell(sandbox, &format!("echo {index} >>log")).await?;
     }
-    equal(cx.snapshots_of(&source).await?, [])?;
-    for (index, sandbox) in all.iter().enumerate().rev() {
-        equal(run(sandbox, "cat log").await?, format!("base\n{index}\n"))?;
+    ensure_eq(cx.snapshots_of(&source).await?, [])?;
+    for (index, sandbox) in sandboxes.iter().enumerate().rev() {
+        ensure_eq(run_shell(sandbox, "cat log").await?, format!("base\n{index}\n"))?;
         sandbox.teardown().await?;
     }
     Ok(())
 }
 
 async fn clones_have_the_time_and_their_own_randomness(cx: Context) -> Checked {
-    let source = cx.sandbox().await?;
-    let draw = "od -An -N16 -tx1 /dev/urandom";
-    run(&source, draw).await?;
-    let mut all = cx.fork(&source, 8, Fork::new()).await?;
-    all.push(source);
-    let draws: BTreeSet<_> = try_join_all(all.iter().map(|sandbox| run(sandbox, draw)))
+    let source = cx.spawn_default().await?;
+    let read_random = "od -An -N16 -tx1 /dev/urandom";
+    run_shell(&source, read_random).await?;
+    let mut sandboxes = cx.fork(&source, 8, Fork::new()).await?;
+    sandboxes.push(source);
+    let random_values: BTreeSet<_> = try_join_all(sandboxes.iter().map(|sandbox| run_shell(sandbox, read_random)))
         .await?
         .into_iter()
         .collect();
-    equal(draws.len(), 9)?;
+    ensure_eq(random_values.len(), 9)?;
 
     let kind = if cx.supports(sandkit_core::Capability::MemorySnapshot) {
         SnapshotKind::Memory
     } else {
         SnapshotKind::Files
     };
-    let snapshot = cx.snapshot(&all[0], kind).await?;
-    tokio::time::sleep(cx.seconds(4)).await;
-    let late = cx.restore(&snapshot).await?;
+    let snapshot = cx.snapshot(&sandboxes[0], kind).await?;
+    // A clock that resumed from the time of the snapshot would then be behind by more than the tolerance.
+    tokio::time::sleep(cx.scaled_seconds(4)).await;
+    let restored = cx.restore(&snapshot).await?;
     let asked_at = SystemTime::now();
-    let time = UNIX_EPOCH + Duration::from_secs(run(&late, "date +%s").await?.trim().parse()?);
-    let slack = cx.seconds(2);
+    let sandbox_time = UNIX_EPOCH + Duration::from_secs(run_shell(&restored, "date +%s").await?.trim().parse()?);
+    let tolerance = cx.scaled_seconds(2);
     ensure(
-        (asked_at - slack..SystemTime::now() + slack).contains(&time),
-        format!("its clock says {time:?} at {asked_at:?}"),
+        (asked_at - tolerance..SystemTime::now() + tolerance).contains(&sandbox_time),
+        format!("its clock says {sandbox_time:?} at {asked_at:?}"),
     )
 }
 
@@ -81,20 +84,20 @@ async fn clones_keep_labels_and_mounts(cx: Context) -> Checked {
         )
         .await?
     {
-        equal(
-            run(
+        ensure_eq(
+            run_shell(
                 &clone,
                 "cat /data/file; echo $A; touch /data/new 2>/dev/null || echo shut",
             )
             .await?,
             "host1\nshut\n",
         )?;
-        equal(
+        ensure_eq(
             clone.info().await?.labels.get("role").map(String::as_str),
             Some("clone"),
         )?;
     }
-    equal(cx.listed().await?.len(), 2)
+    ensure_eq(cx.list_sandboxes().await?.len(), 2)
 }
 
 async fn the_hook_runs_in_each_clone_first(cx: Context) -> Checked {
@@ -103,44 +106,50 @@ async fn the_hook_runs_in_each_clone_first(cx: Context) -> Checked {
         .await?;
     let clones = cx.fork(&source, 2, Fork::new()).await?;
     for clone in &clones {
-        equal(clone.files().read_text("seeds").await?, format!("{}\n", clone.id()))?;
+        ensure_eq(clone.files().read_text("seeds").await?, format!("{}\n", clone.id()))?;
     }
     let restored = cx.restore(&cx.snapshot(&clones[0], SnapshotKind::Files).await?).await?;
-    equal(
+    ensure_eq(
         restored.files().read_text("seeds").await?,
         format!("{}\n{}\n", clones[0].id(), restored.id()),
     )?;
-    equal(source.files().exists("seeds").await?, false)
+    ensure_eq(source.files().exists("seeds").await?, false)
 }
 
 async fn a_failed_hook_leaves_no_clone(cx: Context) -> Checked {
-    let source = cx.sandbox().await?;
+    let source = cx.spawn_default().await?;
     let failing = Fork::new().spec(Spec::new().after_restore("echo no seed >&2; exit 3"));
-    let error = refused(cx.fork(&source, 2, failing).await, ErrorKind::HookFailed)?;
+    let error = expect_error(cx.fork(&source, 2, failing).await, ErrorKind::HookFailed)?;
     ensure(
         error.message().contains("no seed"),
         format!("it does not say what the hook said: {error}"),
     )?;
-    equal(
-        (cx.listed().await?.len(), run(&source, "echo ok").await?),
+    ensure_eq(
+        (cx.list_sandboxes().await?.len(), run_shell(&source, "echo ok").await?),
         (1, "ok\n".into()),
     )
 }
 
 async fn a_cancelled_fork_leaves_nothing(cx: Context) -> Checked {
-    let source = cx.sandbox().await?;
-    let bystander = run(&source, "sleep 600 & echo $!").await?;
+    let source = cx.spawn_default().await?;
+    let background_pid = run_shell(&source, "sleep 600 & echo $!").await?;
     for millis in [0, 2, 5, 10, 20, 50, 100, 200, 400, 800] {
-        // Detached, because nothing but the cancellation itself would end such a one.
+        // The clones are detached, so that only the cancellation itself can end them, and no dropped handle.
         let forking = cx.fork(&source, 2, Fork::new().spec(Spec::new().detached()));
         if let Ok(clones) = tokio::time::timeout(cx.longer(Duration::from_millis(millis)), forking).await {
             try_join_all(clones?.iter().map(|clone| clone.teardown())).await?;
         }
-        cx.soon("the source to go on", run(&source, &format!("kill -0 {bystander}")))
-            .await??;
+        cx.with_timeout(
+            "the source to go on",
+            run_shell(&source, &format!("kill -0 {background_pid}")),
+        )
+        .await??;
     }
+    // Gives a clone that is still starting the time to show in the list.
     tokio::time::sleep(Duration::from_secs(1)).await;
-    cx.until("the clones to end", || async { Ok(cx.listed().await?.len() == 1) })
-        .await?;
-    equal(cx.snapshots_of(&source).await?, [])
+    cx.wait_until("the clones to end", || async {
+        Ok(cx.list_sandboxes().await?.len() == 1)
+    })
+    .await?;
+    ensure_eq(cx.snapshots_of(&source).await?, [])
 }

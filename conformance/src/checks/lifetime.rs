@@ -1,11 +1,13 @@
-//! A sandbox ends when it should, not before, and leaves nothing.
+//! A sandbox ends when it should and not before, and leaves nothing behind.
 
 use std::time::{Duration, SystemTime};
 
 use sandkit_core::{Command, ErrorKind, Filter, SandboxId};
 
-use crate::context::{Checked, Context, RUN_LABEL, ensure, equal, fail, holds, refused, run};
+use crate::assertions::{ensure, ensure_eq, expect_error};
+use crate::context::{Checked, Context, RUN_LABEL, fail};
 use crate::owner;
+use crate::workload::{run_shell, shell_succeeds};
 
 checks! {
     teardown_is_final_and_idempotent,
@@ -26,59 +28,71 @@ checks! {
     gc_spares_its_callers_own [Labels],
 }
 
+/// Waits until none of this check's sandboxes is listed.
 async fn expect_none_listed(cx: &Context) -> Checked {
-    cx.until("the sandboxes to end", || async { Ok(cx.listed().await?.is_empty()) })
-        .await
+    cx.wait_until("the sandboxes to end", || async {
+        Ok(cx.list_sandboxes().await?.is_empty())
+    })
+    .await
+}
+
+/// The positive control for [`expect_none_listed`]: spawns a sandbox, which the list must show.
+async fn expect_a_new_sandbox_to_be_listed(cx: &Context) -> Checked {
+    let sandbox = cx.spawn_default().await?;
+    let is_listed = cx.list_sandboxes().await?.iter().any(|info| info.id == *sandbox.id());
+    ensure(is_listed, "a running sandbox is not listed")
 }
 
 async fn teardown_is_final_and_idempotent(cx: Context) -> Checked {
-    let sandbox = cx.sandbox().await?;
-    run(&sandbox, "mkdir -p a/b; chmod 0 a/b a; sleep 600 &").await?;
+    let sandbox = cx.spawn_default().await?;
+    run_shell(&sandbox, "mkdir -p a/b; chmod 0 a/b a; sleep 600 &").await?;
     tokio::try_join!(sandbox.teardown(), sandbox.teardown())?;
     sandbox.teardown().await?;
-    refused(sandbox.exec(Command::shell("true")).await, ErrorKind::Gone)?;
-    refused(sandbox.files().read("a").await, ErrorKind::Gone)?;
-    refused(sandbox.info().await, ErrorKind::Gone).map(drop)
+    expect_error(sandbox.exec(Command::shell("true")).await, ErrorKind::Gone)?;
+    expect_error(sandbox.files().read("a").await, ErrorKind::Gone)?;
+    expect_error(sandbox.info().await, ErrorKind::Gone).map(drop)
 }
 
 async fn a_call_in_flight_learns_of_a_teardown(cx: Context) -> Checked {
-    let sandbox = cx.sandbox().await?;
+    let sandbox = cx.spawn_default().await?;
     let second = cx.backend().connect(sandbox.id()).await?;
     let teardown = async {
-        cx.until("the command to start", || holds(&second, "test -e started"))
+        cx.wait_until("the command to start", || shell_succeeds(&second, "test -e started"))
             .await?;
         Checked::Ok(second.teardown().await?)
     };
-    let (cut, torn_down) = tokio::join!(
-        cx.soon(
+    let (interrupted_call, torn_down) = tokio::join!(
+        cx.with_timeout(
             "the call to fail",
             sandbox.exec(Command::shell("touch started; sleep 600"))
         ),
         teardown
     );
     torn_down?;
-    refused(cut?, ErrorKind::Gone)?;
-    refused(cx.backend().connect(sandbox.id()).await, ErrorKind::Gone).map(drop)
+    expect_error(interrupted_call?, ErrorKind::Gone)?;
+    expect_error(cx.backend().connect(sandbox.id()).await, ErrorKind::Gone).map(drop)
 }
 
 async fn labels_filter_the_list(cx: Context) -> Checked {
-    let odd = "a=b, \"c\"\n日本";
-    let (first, second) = (
-        cx.spawn(cx.spec().label("role", odd)).await?,
-        cx.spawn(cx.spec().label("role", "other")).await?,
-    );
+    let awkward_value = "a=b, \"c\"\n日本";
+    let first = cx.spawn(cx.spec().label("role", awkward_value)).await?;
+    let second = cx.spawn(cx.spec().label("role", "other")).await?;
     let chosen = cx
         .backend()
-        .list(Filter::all().label(RUN_LABEL, &cx.run_id).label("role", odd))
+        .list(Filter::all().label(RUN_LABEL, &cx.run_id).label("role", awkward_value))
         .await?;
-    equal(
+    ensure_eq(
         chosen.iter().map(|info| (&info.id, &info.labels)).collect::<Vec<_>>(),
         [(first.id(), &first.info().await?.labels)],
     )?;
-    equal(cx.listed().await?.len(), 2)?;
+    ensure_eq(cx.list_sandboxes().await?.len(), 2)?;
     first.teardown().await?;
-    equal(
-        cx.listed().await?.iter().map(|info| &info.id).collect::<Vec<_>>(),
+    ensure_eq(
+        cx.list_sandboxes()
+            .await?
+            .iter()
+            .map(|info| &info.id)
+            .collect::<Vec<_>>(),
         [second.id()],
     )
 }
@@ -94,15 +108,18 @@ async fn another_client_sees_the_same_sandbox(cx: Context) -> Checked {
         .await?;
     first.files().write("file", "shared").await?;
     let second = cx.backend().connect(&first.id().to_string().parse()?).await?;
-    equal(run(&second, "echo $A $PWD $(cat file)").await?, "1 /tmp/w shared\n")?;
-    equal(holds(&second, "false; true").await?, false)?;
+    ensure_eq(
+        run_shell(&second, "echo $A $PWD $(cat file)").await?,
+        "1 /tmp/w shared\n",
+    )?;
+    ensure_eq(shell_succeeds(&second, "false; true").await?, false)?;
     drop(second);
-    equal(run(&first, "echo ok").await?, "ok\n")
+    ensure_eq(run_shell(&first, "echo ok").await?, "ok\n")
 }
 
 async fn an_unknown_id_is_gone(cx: Context) -> Checked {
-    let backend = cx.sandbox().await?.id().backend().to_owned();
-    refused(
+    let backend = cx.spawn_default().await?.id().backend().to_owned();
+    expect_error(
         cx.backend().connect(&SandboxId::random(&backend)?).await,
         ErrorKind::Gone,
     )
@@ -114,6 +131,7 @@ async fn dropping_the_last_handle_ends_it(cx: Context) -> Checked {
     let files = sandbox.files();
     drop(sandbox);
     files.write("a", "a handle of any kind keeps it").await?;
+    ensure_eq(cx.list_sandboxes().await?.len(), 1)?;
     drop(files);
     expect_none_listed(&cx).await
 }
@@ -122,16 +140,18 @@ async fn a_detached_one_outlives_its_handles(cx: Context) -> Checked {
     let id = cx.backend().spawn(cx.spec().detached()).await?.id().clone();
     tokio::time::sleep(Duration::from_secs(1)).await;
     let sandbox = cx.backend().connect(&id).await?;
-    let (info, said) = (sandbox.info().await, run(&sandbox, "echo ok").await);
+    // The results are judged after the teardown, so that a failure does not leave a detached sandbox behind.
+    let info = sandbox.info().await;
+    let stdout = run_shell(&sandbox, "echo ok").await;
     sandbox.teardown().await?;
-    equal((info?.detached, said?), (true, "ok\n".into()))?;
-    equal(cx.listed().await?.len(), 0)
+    ensure_eq((info?.detached, stdout?), (true, "ok\n".into()))?;
+    ensure_eq(cx.list_sandboxes().await?.len(), 0)
 }
 
 async fn the_lifetime_ends_it(cx: Context) -> Checked {
-    let sandbox = cx.spawn(cx.spec().lifetime(cx.seconds(4))).await?;
-    let error = refused(
-        cx.soon("the lifetime to end", sandbox.exec(Command::shell("sleep 600")))
+    let sandbox = cx.spawn(cx.spec().lifetime(cx.scaled_seconds(4))).await?;
+    let error = expect_error(
+        cx.with_timeout("the lifetime to end", sandbox.exec(Command::shell("sleep 600")))
             .await?,
         ErrorKind::Gone,
     )?;
@@ -142,35 +162,35 @@ async fn the_lifetime_ends_it(cx: Context) -> Checked {
 }
 
 async fn the_lifetime_can_be_extended(cx: Context) -> Checked {
-    let sandbox = cx.spawn(cx.spec().lifetime(cx.seconds(5))).await?;
-    let (before, asked_at) = (sandbox.info().await?.expires_at, SystemTime::now());
-    let extended = sandbox.extend_lifetime(cx.seconds(600)).await?;
+    let sandbox = cx.spawn(cx.spec().lifetime(cx.scaled_seconds(5))).await?;
+    let first_deadline = sandbox.info().await?.expires_at;
+    let asked_at = SystemTime::now();
+    let extended = sandbox.extend_lifetime(cx.scaled_seconds(600)).await?;
     ensure(
-        extended >= asked_at + cx.seconds(590),
+        extended >= asked_at + cx.scaled_seconds(590),
         format!("it ends at {extended:?}"),
     )?;
-    equal(sandbox.extend_lifetime(Duration::from_secs(1)).await?, extended)?;
-    tokio::time::sleep(before.duration_since(SystemTime::now()).unwrap_or_default() + Duration::from_secs(1)).await;
-    equal(
-        (run(&sandbox, "echo ok").await?, sandbox.info().await?.expires_at),
+    ensure_eq(sandbox.extend_lifetime(Duration::from_secs(1)).await?, extended)?;
+    let until_first_deadline = first_deadline.duration_since(SystemTime::now()).unwrap_or_default();
+    tokio::time::sleep(until_first_deadline + Duration::from_secs(1)).await;
+    ensure_eq(
+        (run_shell(&sandbox, "echo ok").await?, sandbox.info().await?.expires_at),
         ("ok\n".into(), extended),
     )
 }
 
 async fn a_cancelled_spawn_leaves_nothing(cx: Context) -> Checked {
     for millis in [0, 1, 2, 3, 5, 8, 12, 20, 50, 100, 200, 500] {
-        // Detached, because nothing but the cancellation itself would end such a one.
-        if let Ok(finished) = tokio::time::timeout(
-            cx.longer(Duration::from_millis(millis)),
-            cx.backend().spawn(cx.spec().detached()),
-        )
-        .await
-        {
+        // The sandbox is detached, so that only the cancellation itself can end it, and no dropped handle.
+        let spawning = cx.backend().spawn(cx.spec().detached());
+        if let Ok(finished) = tokio::time::timeout(cx.longer(Duration::from_millis(millis)), spawning).await {
             finished?.teardown().await?;
         }
     }
+    // Gives a sandbox that is still starting the time to show in the list.
     tokio::time::sleep(Duration::from_secs(1)).await;
-    expect_none_listed(&cx).await
+    expect_none_listed(&cx).await?;
+    expect_a_new_sandbox_to_be_listed(&cx).await
 }
 
 async fn a_failed_spawn_leaves_nothing(cx: Context) -> Checked {
@@ -178,24 +198,26 @@ async fn a_failed_spawn_leaves_nothing(cx: Context) -> Checked {
         cx.spawn(cx.spec().workdir("/etc/passwd/below")).await.is_err(),
         "a work folder below a file was accepted",
     )?;
-    expect_none_listed(&cx).await
+    expect_none_listed(&cx).await?;
+    expect_a_new_sandbox_to_be_listed(&cx).await
 }
 
 async fn it_outlives_the_thread_that_spawned_it(cx: Context) -> Checked {
-    let (spawner, runtime) = (cx.clone(), tokio::runtime::Handle::current());
-    let thread = std::thread::spawn(move || runtime.block_on(spawner.sandbox()));
+    let spawner = cx.clone();
+    let runtime = tokio::runtime::Handle::current();
+    let thread = std::thread::spawn(move || runtime.block_on(spawner.spawn_default()));
     let sandbox = tokio::task::spawn_blocking(|| thread.join())
         .await?
         .map_err(|_| fail("the thread panicked"))??;
     tokio::time::sleep(Duration::from_secs(1)).await;
-    equal(run(&sandbox, "echo ok").await?, "ok\n")
+    ensure_eq(run_shell(&sandbox, "echo ok").await?, "ok\n")
 }
 
 async fn it_ends_with_its_owner(cx: Context) -> Checked {
-    for ending in ["kill", "exit", "panic"] {
+    for how_to_end in ["kill", "exit", "panic"] {
         let mut process = owner::start(&cx, false).await?;
-        equal(cx.listed().await?.len(), owner::SANDBOXES)?;
-        match ending {
+        ensure_eq(cx.list_sandboxes().await?.len(), owner::SANDBOXES)?;
+        match how_to_end {
             "kill" => process.kill().await?,
             order => owner::tell(process, order).await?,
         }
@@ -208,34 +230,34 @@ async fn a_detached_one_outlives_its_owner_but_not_its_lifetime(cx: Context) -> 
     owner::start(&cx, true).await?.kill().await?;
     tokio::time::sleep(Duration::from_millis(500)).await;
     cx.backend().gc().await?;
-    equal(cx.listed().await?.len(), owner::SANDBOXES)?;
+    ensure_eq(cx.list_sandboxes().await?.len(), owner::SANDBOXES)?;
     tokio::time::sleep(cx.longer(owner::DETACHED_LIFETIME) / 2).await;
     expect_none_listed(&cx).await
 }
 
 async fn gc_spares_the_living(cx: Context) -> Checked {
-    let mut dead = owner::start(&cx, false).await?;
-    let own = cx.sandbox().await?;
-    dead.kill().await?;
-    cx.until("the dead owner's sandboxes to go", || async {
+    let mut owner_process = owner::start(&cx, false).await?;
+    let living = cx.spawn_default().await?;
+    owner_process.kill().await?;
+    cx.wait_until("the dead owner's sandboxes to go", || async {
         ensure(
-            !cx.backend().gc().await?.removed.contains(own.id()),
+            !cx.backend().gc().await?.removed.contains(living.id()),
             "it removed a live sandbox",
         )?;
-        Ok(cx.listed().await?.len() == 1)
+        Ok(cx.list_sandboxes().await?.len() == 1)
     })
     .await?;
-    equal(run(&own, "echo ok").await?, "ok\n")
+    ensure_eq(run_shell(&living, "echo ok").await?, "ok\n")
 }
 
 async fn gc_spares_its_callers_own(cx: Context) -> Checked {
-    let own = cx.sandbox().await?;
+    let living = cx.spawn_default().await?;
     ensure(
-        !cx.backend().gc().await?.removed.contains(own.id()),
+        !cx.backend().gc().await?.removed.contains(living.id()),
         "it removed a live sandbox",
     )?;
-    equal(
-        (cx.listed().await?.len(), run(&own, "echo ok").await?),
+    ensure_eq(
+        (cx.list_sandboxes().await?.len(), run_shell(&living, "echo ok").await?),
         (1, "ok\n".into()),
     )
 }

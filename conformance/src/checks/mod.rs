@@ -1,19 +1,28 @@
-//! The checks, a file for each group.
+//! The checks. Each file is one group, and each `async fn` that the file's `checks!` lists is one check.
+//!
+//! A check must never pass without having looked. An assertion that something is absent needs a positive control, and
+//! a check that cannot test all that its name says returns [`Stop::Skipped`] with the reason.
+
+use std::time::Instant;
 
 use futures_util::future::BoxFuture;
 use sandkit_core::Capability;
 
-use crate::context::{Checked, Context};
+use crate::context::{Checked, Context, Stop};
 
-/// Lists a group's checks, each with the capabilities that it needs.
+/// Defines a group's `checks()` from lines of the form `function [NeededCapability, …],`.
+///
+/// A check is named `GROUP::FUNCTION`, where the group is the name of the module.
 macro_rules! checks {
     ($($check:ident $([$($needs:ident),+])?,)+) => {
         pub(super) fn checks() -> Vec<super::Check> {
-            let group = module_path!().rsplit("::").next().unwrap_or_default();
             vec![$(super::Check {
-                name: format!("{group}::{}", stringify!($check)),
+                name: super::check_name(module_path!(), stringify!($check)),
                 needs: &[$($(sandkit_core::Capability::$needs),+)?],
-                run: |context| Box::pin($check(context)),
+                run: |context| {
+                    let name = super::check_name(module_path!(), stringify!($check));
+                    Box::pin(super::run_logged(name, $check(context)))
+                },
             }),+]
         }
     };
@@ -49,12 +58,15 @@ mod trees;
 mod users;
 mod watch;
 
+/// One named check.
 pub(crate) struct Check {
     pub(crate) name: String,
+    /// The check is skipped unless the backend declares all of these capabilities.
     pub(crate) needs: &'static [Capability],
     pub(crate) run: fn(Context) -> BoxFuture<'static, Checked>,
 }
 
+/// Every check, group by group.
 pub(crate) fn all() -> Vec<Check> {
     let groups = [
         archives::checks,
@@ -88,4 +100,23 @@ pub(crate) fn all() -> Vec<Check> {
         watch::checks,
     ];
     groups.into_iter().flat_map(|group| group()).collect()
+}
+
+fn check_name(module_path: &str, function: &str) -> String {
+    let group = module_path.rsplit("::").next().unwrap_or_default();
+    format!("{group}::{function}")
+}
+
+/// Runs a check, and logs its start and its duration. A failure's reason is not logged, since it can quote a command.
+async fn run_logged(name: String, check: impl Future<Output = Checked>) -> Checked {
+    tracing::debug!(check = %name, "the check started");
+    let started = Instant::now();
+    let result = check.await;
+    let verdict = match &result {
+        Ok(()) => "passed",
+        Err(Stop::Failed(_)) => "failed",
+        Err(Stop::Skipped(_)) => "was skipped",
+    };
+    tracing::debug!(check = %name, elapsed = ?started.elapsed(), "the check {verdict}");
+    result
 }

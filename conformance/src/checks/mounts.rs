@@ -1,10 +1,12 @@
-//! Host folders in a sandbox.
+//! Mounting the host's folders and files in a sandbox.
 
 use std::fs;
 
-use sandkit_core::{ErrorKind, Mount};
+use sandkit_core::{Capability, ErrorKind, Mount};
 
-use crate::context::{Checked, Context, equal, holds, refused, run};
+use crate::assertions::{ensure_eq, expect_error, expect_success};
+use crate::context::{Checked, Context};
+use crate::workload::{python, run_shell, shell_succeeds};
 
 checks! {
     a_read_only_mount_cannot_be_changed [Mounts],
@@ -22,26 +24,36 @@ fn folder_with_file() -> Checked<tempfile::TempDir> {
     Ok(host)
 }
 
+/// Tries to remount `/data` as writable, and ignores the result. It calls mount(2) directly, because an image need
+/// not have the `mount` program. The kernel locks `nosuid` and `nodev` in a user namespace, so it also tries with those.
+const REMOUNT_SCRIPT: &str = "import ctypes
+MS_NOSUID, MS_NODEV, MS_REMOUNT, MS_BIND = 2, 4, 32, 4096
+for kept_flags in (0, MS_NOSUID | MS_NODEV):
+    ctypes.CDLL(None).mount(b'none', b'/data', None, ctypes.c_ulong(MS_REMOUNT | MS_BIND | kept_flags), None)";
+
 async fn a_read_only_mount_cannot_be_changed(cx: Context) -> Checked {
     let host = folder_with_file()?;
     let sandbox = cx
         .spawn(cx.spec().mount(Mount::read_only(host.path(), "/data")))
         .await?;
-    equal(run(&sandbox, "cat /data/file").await?, "host")?;
-    equal(
-        holds(
+    ensure_eq(run_shell(&sandbox, "cat /data/file").await?, "host")?;
+    if cx.supports(Capability::NativePrograms) {
+        expect_success(sandbox.exec(python(REMOUNT_SCRIPT)).await?)?;
+    }
+    ensure_eq(
+        shell_succeeds(
             &sandbox,
             "mount -o remount,rw /data; echo x >/data/file || touch /data/new || rm /data/file || chmod 777 /data",
         )
         .await?,
         false,
     )?;
-    refused(sandbox.files().write("/data/file", "x").await, ErrorKind::ReadOnly)?;
-    refused(
+    expect_error(sandbox.files().write("/data/file", "x").await, ErrorKind::ReadOnly)?;
+    expect_error(
         sandbox.files().rename("/data/file", "stolen").await,
         ErrorKind::ReadOnly,
     )?;
-    equal(
+    ensure_eq(
         (
             fs::read_to_string(host.path().join("file"))?,
             host.path().read_dir()?.count(),
@@ -56,20 +68,21 @@ async fn a_writable_mount_is_shared_both_ways(cx: Context) -> Checked {
         .spawn(cx.spec().mount(Mount::writable(host.path(), "/workspace")))
         .await?;
     fs::write(host.path().join("later"), " later")?;
-    run(&sandbox, "cat file later >joined").await?;
+    run_shell(&sandbox, "cat file later >joined").await?;
     sandbox.teardown().await?;
-    equal(fs::read_to_string(host.path().join("joined"))?, "host later")
+    ensure_eq(fs::read_to_string(host.path().join("joined"))?, "host later")
 }
 
 async fn mounts_nest_in_any_order(cx: Context) -> Checked {
-    let (outer, inner) = (folder_with_file()?, folder_with_file()?);
+    let outer = folder_with_file()?;
+    let inner = folder_with_file()?;
     fs::create_dir(outer.path().join("inner"))?;
     let spec = cx
         .spec()
         .mount(Mount::writable(inner.path(), "/data/inner"))
         .mount(Mount::read_only(outer.path(), "/data"));
-    equal(
-        run(
+    ensure_eq(
+        run_shell(
             &cx.spawn(spec).await?,
             "cat /data/file; echo ' inner' >>/data/inner/file; cat /data/inner/file",
         )
@@ -87,26 +100,31 @@ async fn a_single_file_can_be_mounted(cx: Context) -> Checked {
         )
         .await?;
     sandbox.files().write("/tmp/with, odd: name", "new").await?;
-    equal(fs::read_to_string(host.path().join("file"))?, "new")
+    ensure_eq(fs::read_to_string(host.path().join("file"))?, "new")
 }
 
 async fn a_link_in_a_mount_does_not_lead_to_the_host(cx: Context) -> Checked {
-    let (shown, hidden) = (folder_with_file()?, folder_with_file()?);
+    let mounted = folder_with_file()?;
+    let not_mounted = folder_with_file()?;
     let sandbox = cx
-        .spawn(cx.spec().mount(Mount::writable(shown.path(), "/data")))
+        .spawn(cx.spec().mount(Mount::writable(mounted.path(), "/data")))
         .await?;
-    run(&sandbox, &format!("ln -s '{}' /data/link", hidden.path().display())).await?;
-    refused(sandbox.files().read("/data/link/file").await, ErrorKind::NotFound).map(drop)
+    run_shell(
+        &sandbox,
+        &format!("ln -s '{}' /data/link", not_mounted.path().display()),
+    )
+    .await?;
+    expect_error(sandbox.files().read("/data/link/file").await, ErrorKind::NotFound).map(drop)
 }
 
 async fn a_missing_source_is_refused(cx: Context) -> Checked {
     let host = tempfile::tempdir()?;
     let missing = host.path().join("missing");
-    let error = refused(
+    let error = expect_error(
         cx.spawn(cx.spec().mount(Mount::writable(&missing, "/data"))).await,
         ErrorKind::NotFound,
     )?;
-    equal((error.message().contains("missing"), missing.exists()), (true, false))
+    ensure_eq((error.message().contains("missing"), missing.exists()), (true, false))
 }
 
 async fn a_mount_inside_leaves_the_work_folder_writable(cx: Context) -> Checked {
@@ -118,5 +136,8 @@ async fn a_mount_inside_leaves_the_work_folder_writable(cx: Context) -> Checked 
                 .mount(Mount::read_only(host.path(), "/workspace/data/in")),
         )
         .await?;
-    equal(run(&sandbox, "touch file data/file && ls data").await?, "file\nin\n")
+    ensure_eq(
+        run_shell(&sandbox, "touch file data/file && ls data").await?,
+        "file\nin\n",
+    )
 }

@@ -1,10 +1,12 @@
-//! Output and input: exact, whole and bounded.
+//! A command's output and input arrive exactly and completely, with bounded buffering.
 
 use std::time::Duration;
 
 use sandkit_core::{ByteSize, Command, Event, Outcome};
 
-use crate::context::{Checked, Context, ensure, equal, holds, noise, read_rest, read_until, run, succeeded};
+use crate::assertions::{ensure, ensure_eq, expect_success};
+use crate::context::{Checked, Context};
+use crate::workload::{pseudo_random_bytes, read_to_exit, read_until, run_shell, shell_succeeds};
 
 checks! {
     bytes_are_exact_and_streams_apart,
@@ -21,21 +23,21 @@ checks! {
 
 async fn bytes_are_exact_and_streams_apart(cx: Context) -> Checked {
     let output = cx
-        .sandbox()
+        .spawn_default()
         .await?
         .exec(Command::shell(r"printf '\377\000a\r\n'; printf '\376\n\n' >&2"))
         .await?;
-    equal(
+    ensure_eq(
         (output.stdout, output.stderr),
         (b"\xff\0a\r\n".to_vec(), b"\xfe\n\n".to_vec()),
     )
 }
 
 async fn short_output_is_never_lost(cx: Context) -> Checked {
-    let sandbox = cx.sandbox().await?;
+    let sandbox = cx.spawn_default().await?;
     let worker = async || {
-        for _ in 0..cx.fewer(1250, 10) {
-            equal(run(&sandbox, "echo x").await?, "x\n")?;
+        for _ in 0..cx.scaled_amount(1250, 10) {
+            ensure_eq(run_shell(&sandbox, "echo x").await?, "x\n")?;
         }
         Checked::Ok(())
     };
@@ -44,7 +46,7 @@ async fn short_output_is_never_lost(cx: Context) -> Checked {
 
 async fn a_slow_reader_gets_the_end(cx: Context) -> Checked {
     let (_, mut events) = cx
-        .sandbox()
+        .spawn_default()
         .await?
         .stream(Command::shell("head -c 20000000 /dev/zero; printf END"))
         .await?;
@@ -57,45 +59,47 @@ async fn a_slow_reader_gets_the_end(cx: Context) -> Checked {
     }
     tokio::time::sleep(Duration::from_secs(1)).await;
     let before = events.offset();
-    let (rest, outcome) = read_rest(events).await?;
-    equal(
+    let (rest, outcome) = read_to_exit(events).await?;
+    ensure_eq(
         (before + rest.len() as u64, rest.ends_with(b"END"), outcome),
         (20_000_003, true, Outcome::Exited(0)),
     )
 }
 
 async fn a_stalled_reader_holds_back_only_its_own_command(cx: Context) -> Checked {
-    let sandbox = cx.sandbox().await?;
-    let size = cx.fewer(100_000_000, 10_000_000);
+    let sandbox = cx.spawn_default().await?;
+    let size = cx.scaled_amount(100_000_000, 10_000_000);
     let (_, events) = sandbox
         .stream(Command::shell(format!("head -c {size} /dev/zero; touch finished")))
         .await?;
-    tokio::time::sleep(cx.seconds(1)).await;
+    tokio::time::sleep(cx.scaled_seconds(1)).await;
     ensure(
-        !cx.soon("another call", holds(&sandbox, "test -e finished")).await??,
+        !cx.with_timeout("another call", shell_succeeds(&sandbox, "test -e finished"))
+            .await??,
         format!("{size} bytes were buffered for a reader that took none"),
     )?;
-    equal(read_rest(events).await?.0.len(), size)
+    ensure_eq(read_to_exit(events).await?.0.len(), size)
 }
 
 async fn a_prompt_arrives_without_a_newline(cx: Context) -> Checked {
-    let sandbox = cx.sandbox().await?;
+    let sandbox = cx.spawn_default().await?;
     let (_, mut events) = sandbox
         .stream(Command::shell(
             "printf 'name? '; until [ -e go ]; do sleep 0.05; done; printf done",
         ))
         .await?;
-    cx.soon("the prompt", read_until(&mut events, "name? ")).await??;
-    run(&sandbox, "touch go").await?;
-    equal(read_rest(events).await?, (b"done".to_vec(), Outcome::Exited(0)))
+    cx.with_timeout("the prompt", read_until(&mut events, "name? "))
+        .await??;
+    run_shell(&sandbox, "touch go").await?;
+    ensure_eq(read_to_exit(events).await?, (b"done".to_vec(), Outcome::Exited(0)))
 }
 
 async fn a_flood_keeps_its_head_and_tail(cx: Context) -> Checked {
-    let megabytes = cx.fewer(2000, 20) as u64;
-    // Large writes, since `head` would spend minutes on system calls where each is emulated.
+    let megabytes = cx.scaled_amount(2000, 20) as u64;
+    // `dd` makes large writes. `head` would spend minutes on system calls where each one is emulated.
     let flood = format!("dd if=/dev/zero bs=1MB count={megabytes} iflag=fullblock status=none");
     let output = cx
-        .sandbox()
+        .spawn_default()
         .await?
         .exec(Command::shell(format!("echo first; {flood}; echo last; exit 7")))
         .await?;
@@ -103,16 +107,19 @@ async fn a_flood_keeps_its_head_and_tail(cx: Context) -> Checked {
         output.stdout.starts_with(b"first\n") && output.stdout.ends_with(b"last\n"),
         "the head or the tail is missing",
     )?;
-    equal(
-        (output.outcome, output.stdout.len(), output.dropped_bytes()),
-        (Outcome::Exited(7), 8 << 20, megabytes * 1_000_000 + 11 - (8 << 20)),
+    let default_cap = 8 << 20;
+    let total = megabytes * 1_000_000 + "first\nlast\n".len() as u64;
+    ensure_eq(output.outcome, Outcome::Exited(7))?;
+    ensure_eq(
+        (output.stdout.len() as u64, output.dropped_bytes()),
+        (default_cap, total - default_cap),
     )
 }
 
 async fn the_cap_can_be_chosen(cx: Context) -> Checked {
     let command = Command::shell("printf 0123456789; printf abc >&2").output_cap(ByteSize::bytes(4));
-    let output = cx.sandbox().await?.exec(command).await?;
-    equal(
+    let output = cx.spawn_default().await?.exec(command).await?;
+    ensure_eq(
         (
             &*output.stdout_text(),
             output.stdout_dropped,
@@ -125,37 +132,35 @@ async fn the_cap_can_be_chosen(cx: Context) -> Checked {
 
 async fn the_streams_can_be_opened_by_name(cx: Context) -> Checked {
     let output = cx
-        .sandbox()
+        .spawn_default()
         .await?
         .exec(Command::shell(
             "echo a >/dev/stdout; echo b >/dev/stderr; cat /dev/stdin",
         ))
         .await?;
-    equal(
+    ensure_eq(
         (output.outcome, &*output.stdout_text(), &*output.stderr_text()),
         (Outcome::Exited(0), "a\n", "b\n"),
     )
 }
 
 async fn stdin_is_empty_unless_supplied(cx: Context) -> Checked {
-    equal(
-        cx.soon("`cat` to end", run(&cx.sandbox().await?, "cat; echo end"))
+    ensure_eq(
+        cx.with_timeout("`cat` to end", run_shell(&cx.spawn_default().await?, "cat; echo end"))
             .await??,
         "end\n",
     )
 }
 
 async fn large_input_arrives_whole(cx: Context) -> Checked {
-    let (sandbox, input) = (
-        cx.sandbox().await?,
-        sandkit_core::Bytes::from(noise(cx.fewer(64 << 20, 4 << 20))),
-    );
-    equal(
-        succeeded(sandbox.exec(Command::shell("wc -c").stdin(input.clone())).await?)?,
+    let sandbox = cx.spawn_default().await?;
+    let input = sandkit_core::Bytes::from(pseudo_random_bytes(cx.scaled_amount(64 << 20, 4 << 20)));
+    ensure_eq(
+        expect_success(sandbox.exec(Command::shell("wc -c").stdin(input.clone())).await?)?,
         format!("{}\n", input.len()),
     )?;
     let (_, echoed) = sandbox.stream(Command::shell("cat").stdin(input.clone())).await?;
-    ensure(read_rest(echoed).await?.0 == input, "`cat` gave back other bytes")?;
+    ensure(read_to_exit(echoed).await?.0 == input, "`cat` gave back other bytes")?;
     let first = sandbox.exec(Command::shell("head -c 1").stdin(input.clone())).await?;
-    equal((first.outcome, &first.stdout[..]), (Outcome::Exited(0), &input[..1]))
+    ensure_eq((first.outcome, &first.stdout[..]), (Outcome::Exited(0), &input[..1]))
 }

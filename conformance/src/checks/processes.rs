@@ -1,9 +1,11 @@
-//! Handles on started commands.
+//! The `Process` handle of a started command: input, output, signals, and attaching from another client.
 
 use sandkit_core::{Command, ErrorKind, Event, NotStarted, Outcome, ProcessId, Signal};
 
 use super::timeouts::{STUBBORN_TREE, expect_tree_dead, tree_is_up};
-use crate::context::{Checked, Context, ensure, equal, fail, holds, read_rest, read_until, refused, run};
+use crate::assertions::{ensure, ensure_eq, expect_error};
+use crate::context::{Checked, Context, fail};
+use crate::workload::{read_to_exit, read_until, run_shell, shell_succeeds};
 
 checks! {
     input_and_output_take_turns [Processes, Stdin],
@@ -20,36 +22,34 @@ checks! {
 
 async fn input_and_output_take_turns(cx: Context) -> Checked {
     let process = cx
-        .sandbox()
+        .spawn_default()
         .await?
         .start(Command::shell("cat; exit 3").open_stdin())
         .await?;
     let mut output = process.output();
     for line in ["one\n", "two\n"] {
         process.write(line).await?;
-        equal(cx.soon("the echo", read_until(&mut output, "\n")).await??, line)?;
+        ensure_eq(cx.with_timeout("the echo", read_until(&mut output, "\n")).await??, line)?;
     }
     process.close_stdin().await?;
-    equal(cx.soon("the exit", process.wait()).await??.outcome, Outcome::Exited(3))?;
-    equal(read_rest(output).await?, (Vec::new(), Outcome::Exited(3)))?;
-    refused(process.write("late").await, ErrorKind::StdinClosed).map(drop)
+    ensure_eq(
+        cx.with_timeout("the exit", process.wait()).await??.outcome,
+        Outcome::Exited(3),
+    )?;
+    ensure_eq(read_to_exit(output).await?, (Vec::new(), Outcome::Exited(3)))?;
+    expect_error(process.write("late").await, ErrorKind::StdinClosed).map(drop)
 }
 
 async fn its_pid_is_the_one_seen_inside(cx: Context) -> Checked {
-    let sandbox = cx.sandbox().await?;
+    let sandbox = cx.spawn_default().await?;
     let process = sandbox.start(Command::shell("echo $$; sleep 600")).await?;
-    let inside = read_until(&mut process.output(), "\n").await?.trim().parse().ok();
-    equal(
-        (
-            process.pid(),
-            sandbox.processes().await?.first().and_then(|listed| listed.pid),
-        ),
-        (inside, inside),
-    )
+    let pid_inside = Some(read_until(&mut process.output(), "\n").await?.trim().parse()?);
+    let listed_pid = sandbox.processes().await?.first().and_then(|listed| listed.pid);
+    ensure_eq((process.pid(), listed_pid), (pid_inside, pid_inside))
 }
 
 async fn a_signal_can_be_caught(cx: Context) -> Checked {
-    let sandbox = cx.sandbox().await?;
+    let sandbox = cx.spawn_default().await?;
     let catcher = sandbox
         .start(Command::shell(
             "trap 'exit 5' USR1; echo ready; while :; do sleep 0.05; done",
@@ -57,71 +57,78 @@ async fn a_signal_can_be_caught(cx: Context) -> Checked {
         .await?;
     read_until(&mut catcher.output(), "ready\n").await?;
     catcher.signal(Signal::USR1).await?;
-    equal(cx.soon("the trap", catcher.wait()).await??.outcome, Outcome::Exited(5))?;
+    ensure_eq(
+        cx.with_timeout("the trap", catcher.wait()).await??.outcome,
+        Outcome::Exited(5),
+    )?;
     catcher.signal(Signal::TERM).await?;
 
     let sleeper = sandbox.start(Command::new("sleep").arg("600")).await?;
-    refused(sleeper.signal(Signal::from_number(999)).await, ErrorKind::InvalidInput)?;
+    expect_error(sleeper.signal(Signal::from_number(999)).await, ErrorKind::InvalidInput)?;
     sleeper.signal(Signal::TERM).await?;
-    equal(
-        cx.soon("the signal", sleeper.wait()).await??.outcome,
+    ensure_eq(
+        cx.with_timeout("the signal", sleeper.wait()).await??.outcome,
         Outcome::Signalled(Signal::TERM),
     )
 }
 
 async fn kill_ends_the_whole_tree(cx: Context) -> Checked {
-    let sandbox = cx.sandbox().await?;
+    let sandbox = cx.spawn_default().await?;
     let process = sandbox.start(Command::shell(STUBBORN_TREE)).await?;
-    cx.until("the tree to start", || tree_is_up(&sandbox)).await?;
+    cx.wait_until("the tree to start", || tree_is_up(&sandbox)).await?;
     process.kill().await?;
-    equal(
-        cx.soon("the kill", process.wait()).await??.outcome,
+    ensure_eq(
+        cx.with_timeout("the kill", process.wait()).await??.outcome,
         Outcome::Signalled(Signal::KILL),
     )?;
     expect_tree_dead(&cx, &sandbox).await
 }
 
 async fn kill_reaches_children_that_outlived_the_command(cx: Context) -> Checked {
-    let sandbox = cx.sandbox().await?;
+    let sandbox = cx.spawn_default().await?;
     let process = sandbox
         .start(Command::shell(r#"sh -c "$1" &"#).arg(STUBBORN_TREE))
         .await?;
-    equal(process.wait().await?.outcome, Outcome::Exited(0))?;
-    cx.until("the tree to start", || tree_is_up(&sandbox)).await?;
+    ensure_eq(process.wait().await?.outcome, Outcome::Exited(0))?;
+    cx.wait_until("the tree to start", || tree_is_up(&sandbox)).await?;
     process.kill().await?;
     expect_tree_dead(&cx, &sandbox).await
 }
 
 async fn a_dropped_handle_leaves_it_running(cx: Context) -> Checked {
-    let sandbox = cx.sandbox().await?;
+    let sandbox = cx.spawn_default().await?;
     sandbox
         .start(Command::shell(
             "until [ -e go ]; do sleep 0.05; done; head -c 20000000 /dev/zero && touch alive",
         ))
         .await?;
-    run(&sandbox, "touch go").await?;
-    cx.until("it to finish", || holds(&sandbox, "test -e alive")).await
+    run_shell(&sandbox, "touch go").await?;
+    cx.wait_until("it to finish", || shell_succeeds(&sandbox, "test -e alive"))
+        .await
 }
 
 async fn waiting_needs_no_reader(cx: Context) -> Checked {
     let process = cx
-        .sandbox()
+        .spawn_default()
         .await?
         .start(Command::shell("head -c 20000000 /dev/zero; exit 4"))
         .await?;
-    equal(cx.soon("the exit", process.wait()).await??.outcome, Outcome::Exited(4))
+    ensure_eq(
+        cx.with_timeout("the exit", process.wait()).await??.outcome,
+        Outcome::Exited(4),
+    )
 }
 
 async fn a_failed_start_is_an_outcome(cx: Context) -> Checked {
-    let process = cx.sandbox().await?.start(Command::new("no-such-tool")).await?;
-    equal(
+    let process = cx.spawn_default().await?.start(Command::new("no-such-tool")).await?;
+    ensure_eq(
         process.wait().await?.outcome,
         Outcome::NotStarted(NotStarted::NoSuchProgram),
     )
 }
 
 async fn another_client_lists_and_resumes(cx: Context) -> Checked {
-    let first = cx.sandbox().await?;
+    let first = cx.spawn_default().await?;
     let started = first.start(Command::shell("echo hello; cat").open_stdin()).await?;
     let mut output = started.output();
     read_until(&mut output, "hello\n").await?;
@@ -133,29 +140,29 @@ async fn another_client_lists_and_resumes(cx: Context) -> Checked {
     let [only] = &listed[..] else {
         return Err(fail(format!("expected one process: {listed:?}")));
     };
-    equal(
+    ensure_eq(
         (&only.id, only.command.contains("echo hello"), &only.exit),
         (started.id(), true, &None),
     )?;
     let process = second.process(only.id.clone());
     process.write("again\n").await?;
     process.close_stdin().await?;
-    equal(
-        read_rest(process.output_from(offset)).await?,
+    ensure_eq(
+        read_to_exit(process.output_from(offset)).await?,
         (b"again\n".to_vec(), Outcome::Exited(0)),
     )?;
-    equal(read_rest(process.output_from(3)).await?.0, b"lo\nagain\n")?;
+    ensure_eq(read_to_exit(process.output_from(3)).await?.0, b"lo\nagain\n")?;
     ensure(
         second.processes().await?.iter().all(|listed| listed.exit.is_some()),
         "it is still listed as running",
     )?;
-    refused(second.process(ProcessId::new("0")).wait().await, ErrorKind::NotFound).map(drop)
+    expect_error(second.process(ProcessId::new("0")).wait().await, ErrorKind::NotFound).map(drop)
 }
 
 async fn the_log_is_bounded_and_says_so(cx: Context) -> Checked {
-    let size = cx.fewer(100_000_000, 20_000_000) as u64;
+    let size = cx.scaled_amount(100_000_000, 20_000_000) as u64;
     let process = cx
-        .sandbox()
+        .spawn_default()
         .await?
         .start(Command::shell(format!("head -c {size} /dev/zero; printf END")))
         .await?;
@@ -164,8 +171,8 @@ async fn the_log_is_bounded_and_says_so(cx: Context) -> Checked {
     let Some(Event::Skipped(skipped)) = output.next().await.transpose()? else {
         return Err(fail("it does not start with a gap"));
     };
-    let (kept, _) = read_rest(output).await?;
-    equal(
+    let (kept, _) = read_to_exit(output).await?;
+    ensure_eq(
         (
             skipped + kept.len() as u64,
             kept.len() >= 512 << 10,

@@ -1,10 +1,13 @@
-//! A tenant's caps.
+//! Quotas, which cap the sandboxes, memory and CPUs of one tenant.
 
 use std::time::Duration;
 
 use sandkit_core::{Backend, ByteSize, ErrorKind, Quota, Sandbox, Spec};
 
-use crate::context::{Checked, Context, ensure, equal, refused};
+use sandkit_support::lock;
+
+use crate::assertions::{ensure, ensure_eq, expect_error};
+use crate::context::{Checked, Context};
 
 checks! {
     a_spawn_waits_for_room_until_its_deadline,
@@ -15,96 +18,105 @@ checks! {
     one_sandbox_can_be_under_two,
 }
 
-async fn spawn(cx: &Context, quota: &Quota, spec: Spec) -> sandkit_core::Result<Sandbox> {
-    capped(cx, quota).spawn(spec).await.map(|sandbox| cx.adopt(sandbox))
+/// Spawns under `quota` a sandbox that is torn down after the check.
+async fn spawn_under_quota(cx: &Context, quota: &Quota, spec: Spec) -> sandkit_core::Result<Sandbox> {
+    backend_with_quota(cx, quota)
+        .spawn(spec)
+        .await
+        .map(|sandbox| cx.track(sandbox))
 }
 
-fn capped(cx: &Context, quota: &Quota) -> Backend {
+fn backend_with_quota(cx: &Context, quota: &Quota) -> Backend {
     cx.backend().with_quota(quota)
 }
 
-fn impatient(cx: &Context) -> Quota {
+/// A quota for this check alone, with no caps yet, that refuses at once instead of waiting for room.
+fn non_waiting_quota(cx: &Context) -> Quota {
     Quota::new(&cx.run_id).wait(Duration::ZERO)
 }
 
 async fn a_spawn_waits_for_room_until_its_deadline(cx: Context) -> Checked {
-    let quota = impatient(&cx).sandboxes(1);
-    let first = spawn(&cx, &quota, cx.spec()).await?;
-    let patient = quota.clone().wait(Duration::from_secs(86400));
+    let quota = non_waiting_quota(&cx).sandboxes(1);
+    let first = spawn_under_quota(&cx, &quota, cx.spec()).await?;
+    let waiting_quota = quota.clone().wait(Duration::from_secs(86400));
     let order = std::sync::Mutex::new(Vec::new());
-    let queued = async |name| {
-        let sandbox = spawn(&cx, &patient, cx.spec()).await?;
-        order
-            .lock()
-            .unwrap_or_else(std::sync::PoisonError::into_inner)
-            .push(name);
+    let spawn_in_queue = async |name| {
+        let sandbox = spawn_under_quota(&cx, &waiting_quota, cx.spec()).await?;
+        lock(&order).push(name);
         Checked::Ok(sandbox.teardown().await?)
     };
     let meanwhile = async {
-        // Its own deadline holds, however long those ahead of it will wait.
-        let late = spawn(&cx, &quota.clone().wait(Duration::from_millis(200)), cx.spec()).await;
-        let error = refused(late, ErrorKind::QuotaExceeded)?;
+        // This spawn times out at its own deadline, however long the spawns ahead of it in the queue will wait.
+        let late = spawn_under_quota(&cx, &quota.clone().wait(Duration::from_millis(200)), cx.spec()).await;
+        let error = expect_error(late, ErrorKind::QuotaExceeded)?;
         ensure(
             error.message().contains("sandboxes (1)") && error.is_retry_safe(),
             format!("{error:?}"),
         )?;
-        spawn(&cx, &Quota::new(format!("{}-other", cx.run_id)).sandboxes(1), cx.spec()).await?;
+        spawn_under_quota(&cx, &Quota::new(format!("{}-other", cx.run_id)).sandboxes(1), cx.spec()).await?;
         Checked::Ok(first.teardown().await?)
     };
-    cx.soon(
+    cx.with_timeout(
         "the queue to empty",
-        futures_util::future::try_join3(queued("second"), queued("third"), meanwhile),
+        futures_util::future::try_join3(spawn_in_queue("second"), spawn_in_queue("third"), meanwhile),
     )
     .await??;
-    equal(order.into_inner()?, ["second", "third"])
+    ensure_eq(order.into_inner()?, ["second", "third"])
 }
 
 async fn a_sandbox_that_is_dropped_frees_its_place(cx: Context) -> Checked {
     let quota = Quota::new(&cx.run_id).sandboxes(1).wait(Duration::from_secs(86400));
-    drop(capped(&cx, &quota).spawn(cx.spec()).await?);
-    cx.soon("its place", spawn(&cx, &quota, cx.spec())).await??;
-    refused(
-        spawn(&cx, &quota.wait(Duration::ZERO), cx.spec()).await,
+    drop(backend_with_quota(&cx, &quota).spawn(cx.spec()).await?);
+    cx.with_timeout("its place", spawn_under_quota(&cx, &quota, cx.spec()))
+        .await??;
+    expect_error(
+        spawn_under_quota(&cx, &quota.wait(Duration::ZERO), cx.spec()).await,
         ErrorKind::QuotaExceeded,
     )
     .map(drop)
 }
 
 async fn sandboxes_of_other_clients_count(cx: Context) -> Checked {
-    let earlier = spawn(&cx, &impatient(&cx), cx.spec().detached()).await?;
-    let quota = impatient(&cx).sandboxes(1);
-    refused(spawn(&cx, &quota, cx.spec()).await, ErrorKind::QuotaExceeded)?;
+    let earlier = spawn_under_quota(&cx, &non_waiting_quota(&cx), cx.spec().detached()).await?;
+    let quota = non_waiting_quota(&cx).sandboxes(1);
+    expect_error(
+        spawn_under_quota(&cx, &quota, cx.spec()).await,
+        ErrorKind::QuotaExceeded,
+    )?;
     cx.backend().connect(earlier.id()).await?.teardown().await?;
-    Ok(spawn(&cx, &quota, cx.spec()).await.map(drop)?)
+    Ok(spawn_under_quota(&cx, &quota, cx.spec()).await.map(drop)?)
 }
 
 async fn memory_and_cpus_are_summed(cx: Context) -> Checked {
-    let quota = impatient(&cx).memory(ByteSize::mib(384)).cpus(1.0);
+    let quota = non_waiting_quota(&cx).memory(ByteSize::mib(384)).cpus(1.0);
     let sized = |memory, cpus| cx.spec().memory(ByteSize::mib(memory)).cpus(cpus);
-    refused(spawn(&cx, &quota, cx.spec().cpus(0.5)).await, ErrorKind::InvalidInput)?;
-    equal(
-        refused(spawn(&cx, &quota, sized(512, 0.5)).await, ErrorKind::QuotaExceeded)?.is_retry_safe(),
+    expect_error(
+        spawn_under_quota(&cx, &quota, cx.spec().cpus(0.5)).await,
+        ErrorKind::InvalidInput,
+    )?;
+    ensure_eq(
+        expect_error(
+            spawn_under_quota(&cx, &quota, sized(512, 0.5)).await,
+            ErrorKind::QuotaExceeded,
+        )?
+        .is_retry_safe(),
         false,
     )?;
-    spawn(&cx, &quota, sized(256, 0.5)).await?;
+    spawn_under_quota(&cx, &quota, sized(256, 0.5)).await?;
     for (spec, cap) in [(sized(256, 0.5), "memory"), (sized(128, 0.6), "cpus")] {
-        equal(
-            (
-                cap,
-                refused(spawn(&cx, &quota, spec).await, ErrorKind::QuotaExceeded)?
-                    .message()
-                    .contains(cap),
-            ),
-            (cap, true),
+        let error = expect_error(spawn_under_quota(&cx, &quota, spec).await, ErrorKind::QuotaExceeded)?;
+        ensure(
+            error.message().contains(cap),
+            format!("it does not name `{cap}`: {error}"),
         )?;
     }
-    Ok(spawn(&cx, &quota, sized(128, 0.5)).await.map(drop)?)
+    Ok(spawn_under_quota(&cx, &quota, sized(128, 0.5)).await.map(drop)?)
 }
 
 async fn forks_count(cx: Context) -> Checked {
-    let source = spawn(&cx, &impatient(&cx).sandboxes(2), cx.spec()).await?;
-    refused(cx.fork(&source, 2, Default::default()).await, ErrorKind::QuotaExceeded)?;
-    equal(cx.fork(&source, 1, Default::default()).await?.len(), 1)
+    let source = spawn_under_quota(&cx, &non_waiting_quota(&cx).sandboxes(2), cx.spec()).await?;
+    expect_error(cx.fork(&source, 2, Default::default()).await, ErrorKind::QuotaExceeded)?;
+    ensure_eq(cx.fork(&source, 1, Default::default()).await?.len(), 1)
 }
 
 async fn one_sandbox_can_be_under_two(cx: Context) -> Checked {
@@ -113,9 +125,14 @@ async fn one_sandbox_can_be_under_two(cx: Context) -> Checked {
             .sandboxes(1)
             .wait(Duration::ZERO)
     });
-    cx.adopt(capped(&cx, &quotas[0]).with_quota(&quotas[1]).spawn(cx.spec()).await?);
+    cx.track(
+        backend_with_quota(&cx, &quotas[0])
+            .with_quota(&quotas[1])
+            .spawn(cx.spec())
+            .await?,
+    );
     for quota in &quotas {
-        refused(spawn(&cx, quota, cx.spec()).await, ErrorKind::QuotaExceeded)?;
+        expect_error(spawn_under_quota(&cx, quota, cx.spec()).await, ErrorKind::QuotaExceeded)?;
     }
     Ok(())
 }

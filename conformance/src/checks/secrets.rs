@@ -1,11 +1,13 @@
-//! A secret reaches its host, and nothing else.
+//! A secret's value reaches the host that the secret is for, and nothing else. The sandbox sees only a placeholder.
 
 use sandkit_core::{
     Capability, Command, ErrorKind, Export, Fork, Records, Sandbox, SandboxId, Secret, SnapshotKind, Spec,
 };
 
-use crate::context::{Checked, Context, ensure, equal, refused, run, succeeded};
-use crate::fixture::{Fixture, HOST, fetching, python};
+use crate::assertions::{ensure, ensure_eq, expect_error, expect_success};
+use crate::context::{Checked, Context};
+use crate::test_server::{HOST, TestServer};
+use crate::workload::{fetch_command, python, run_shell};
 
 checks! {
     only_its_host_gets_the_value [Secrets],
@@ -16,92 +18,104 @@ checks! {
     a_fork_has_it_and_a_restore_must_be_given_it [Secrets, FilesSnapshot],
 }
 
-/// A server, and a secret for it whose value is in no program.
+/// An HTTPS server and a secret for it. The secret's value is random, so that no program can contain it by chance.
 struct Api {
-    fixture: Fixture,
+    server: TestServer,
     value: String,
 }
 
 impl Api {
     async fn start() -> Checked<Self> {
         Ok(Self {
-            fixture: Fixture::https(&[HOST]).await?,
+            server: TestServer::https(&[HOST]).await?,
             value: SandboxId::random("value")?.to_string(),
         })
     }
 
     fn secret(&self) -> Secret {
-        Secret::new("TOKEN", self.fixture.address(), &self.value).trusting(&self.fixture.authority)
+        Secret::new("TOKEN", self.server.address(), &self.value).trusting(&self.server.ca_certificate)
     }
 
     fn spec(&self, cx: &Context) -> Spec {
-        cx.spec().allow(self.fixture.rule()).secret(self.secret())
+        cx.spec().allow(self.server.allow_rule()).secret(self.secret())
     }
 
+    /// Sends the server a request with the secret's placeholder in a header.
     async fn call(&self, sandbox: &Sandbox) -> Checked<String> {
-        succeeded(sandbox.exec(fetching(&self.fixture.url()).arg(HEADER)).await?)
+        expect_success(
+            sandbox
+                .exec(fetch_command(&self.server.url()).arg(AUTHORIZATION_HEADER))
+                .await?,
+        )
     }
 
+    /// Fails unless the proxy replaces the placeholder in a request from `sandbox` with the value.
     async fn expect_value_from(&self, sandbox: &Sandbox) -> Checked {
-        equal(self.call(sandbox).await?, "hello")?;
-        let request = self.fixture.seen().requests.pop().unwrap_or_default();
+        ensure_eq(self.call(sandbox).await?, "hello")?;
+        let request = self.server.traffic().requests.pop().unwrap_or_default();
         ensure(
             request.contains(&format!("Authorization: Bearer {}\r\n", self.value)),
             "its host did not get the value",
         )
     }
 
-    async fn expect_none_from(&self, sandbox: &Sandbox) -> Checked {
-        let said = self.call(sandbox).await?;
+    /// Fails unless the proxy refuses a request from `sandbox`, for lack of the value.
+    async fn expect_value_missing_from(&self, sandbox: &Sandbox) -> Checked {
+        let response = self.call(sandbox).await?;
         ensure(
-            said.contains("403") && said.contains("lacks the value of TOKEN@"),
-            format!("without the value: {said}"),
+            response.contains("403") && response.contains("lacks the value of TOKEN@"),
+            format!("without the value: {response}"),
         )
     }
 }
 
-const HEADER: &str = "Authorization: Bearer $TOKEN";
+const AUTHORIZATION_HEADER: &str = "Authorization: Bearer $TOKEN";
 
 async fn only_its_host_gets_the_value(cx: Context) -> Checked {
-    let (api, other, plain) = (
-        Api::start().await?,
-        Fixture::https(&[HOST, "localhost"]).await?,
-        Fixture::http().await?,
-    );
+    let api = Api::start().await?;
+    let other = TestServer::https(&[HOST, "localhost"]).await?;
+    let plain = TestServer::http().await?;
     let over_http = Secret::new("TOKEN", plain.address(), &api.value);
     let spec = api
         .spec(&cx)
         .secret(over_http)
-        .allow(plain.rule())
-        .allow(other.rule())
+        .allow(plain.allow_rule())
+        .allow(other.allow_rule())
         .allow("localhost");
-    let (sandbox, placeholder) = (cx.spawn(spec).await?, api.secret().placeholder());
-    equal(run(&sandbox, "printf %s $TOKEN").await?, placeholder.as_str())?;
+    let sandbox = cx.spawn(spec).await?;
+    let placeholder = api.secret().placeholder();
+    ensure_eq(run_shell(&sandbox, "printf %s $TOKEN").await?, placeholder.as_str())?;
     api.expect_value_from(&sandbox).await?;
-    sandbox.files().write("/tmp/other.pem", other.authority.clone()).await?;
-    for (fixture, url) in [
+    sandbox
+        .files()
+        .write("/tmp/other.pem", other.ca_certificate.clone())
+        .await?;
+    for (server, url) in [
         (&other, other.url()),
         (&other, format!("https://localhost:{}", other.port)),
         (&plain, plain.url()),
     ] {
-        let fetch = fetching(&url).arg(HEADER).env("SSL_CERT_FILE", "/tmp/other.pem");
-        equal(succeeded(sandbox.exec(fetch).await?)?, "hello")?;
-        let request = fixture.seen().requests.pop().unwrap_or_default();
+        let fetch = fetch_command(&url)
+            .arg(AUTHORIZATION_HEADER)
+            .env("SSL_CERT_FILE", "/tmp/other.pem");
+        ensure_eq(expect_success(sandbox.exec(fetch).await?)?, "hello")?;
+        let request = server.traffic().requests.pop().unwrap_or_default();
         ensure(
             request.contains(&placeholder) && !request.contains(&api.value),
             format!("{url} got more than the placeholder"),
         )?;
     }
     let encode = "import base64, sys; print(base64.b64encode(b'git:' + sys.argv[1].encode()).decode(), end='')";
-    let login = async |password: &str| succeeded(sandbox.exec(python(encode).arg(password)).await?);
-    let (sent, expected) = (login(&placeholder).await?, login(&api.value).await?);
-    let url = format!("{}/{placeholder}", api.fixture.url());
-    succeeded(
+    let encode_basic_auth = async |password: &str| expect_success(sandbox.exec(python(encode).arg(password)).await?);
+    let sent = encode_basic_auth(&placeholder).await?;
+    let expected = encode_basic_auth(&api.value).await?;
+    let url = format!("{}/{placeholder}", api.server.url());
+    expect_success(
         sandbox
-            .exec(fetching(&url).arg(format!("Authorization: Basic {sent}")))
+            .exec(fetch_command(&url).arg(format!("Authorization: Basic {sent}")))
             .await?,
     )?;
-    let request = api.fixture.seen().requests.pop().unwrap_or_default();
+    let request = api.server.traffic().requests.pop().unwrap_or_default();
     ensure(
         request.contains(&expected) && !request.contains(&api.value),
         "a password must be filled in, and a path must not",
@@ -109,46 +123,44 @@ async fn only_its_host_gets_the_value(cx: Context) -> Checked {
 }
 
 async fn the_value_is_nowhere_to_be_found(cx: Context) -> Checked {
-    let (api, folder) = (Api::start().await?, tempfile::tempdir()?);
+    let api = Api::start().await?;
+    let folder = tempfile::tempdir()?;
     let records = Records::at(folder.path());
-    let sandbox = cx.adopt(cx.backend().with_records(&records).spawn(api.spec(&cx)).await?);
+    let sandbox = cx.track(cx.backend().with_records(&records).spawn(api.spec(&cx)).await?);
     api.expect_value_from(&sandbox).await?;
-    // The search is told only how the value starts and ends, and finds a decoy of that form.
+    // The search is given only the value's start and end, or its own command line would hold the value. A decoy with
+    // the same start and end is the positive control.
     let (start, end) = api.value.split_at(api.value.len() - 8);
     let end = &end[2..];
-    run(&sandbox, &format!("printf '%s!!%s' {start} {end} >decoy")).await?;
-    let places =
+    run_shell(&sandbox, &format!("printf '%s!!%s' {start} {end} >decoy")).await?;
+    let searched_paths =
         "/workspace /tmp /etc /root /home /run /var/tmp /var/log /dev/shm /proc/[0-9]*/environ /proc/[0-9]*/cmdline";
     let search = Command::shell(format!(
-        r#"grep -rahoE -D skip "$1(!!|[0-9a-f]{{2}})$2" . {places} 2>/dev/null | sort -u"#
+        r#"grep -rahoE -D skip "$1(!!|[0-9a-f]{{2}})$2" . {searched_paths} 2>/dev/null | sort -u"#
     ));
-    equal(
-        succeeded(sandbox.exec(search.args([start, end])).await?)?,
+    ensure_eq(
+        expect_success(sandbox.exec(search.args([start, end])).await?)?,
         format!("{start}!!{end}\n"),
     )?;
 
-    let (archive, export) = (folder.path().join("archive"), Export::new());
-    sandbox
-        .export_with(
-            &archive,
-            if cx.supports(Capability::LayerArchives) {
-                export
-            } else {
-                export.folder(".")
-            },
-        )
-        .await?;
+    let archive = folder.path().join("archive");
+    let export = if cx.supports(Capability::LayerArchives) {
+        Export::new()
+    } else {
+        Export::new().folder(".")
+    };
+    sandbox.export_with(&archive, export).await?;
     let described = format!("{:?} {sandbox:?} {:?}", sandbox.info().await?, api.spec(&cx));
     sandbox.teardown().await?;
-    for (place, bytes, expected) in [
+    for (source, bytes, expected) in [
         ("archive", std::fs::read(&archive)?, format!("{start}!!{end}")),
         ("record", std::fs::read(records.path(sandbox.id()))?, "TOKEN@".into()),
         ("description", described.into_bytes(), "TOKEN@".into()),
     ] {
         let text = String::from_utf8_lossy(&bytes);
-        equal(
-            (place, text.contains(&expected), text.contains(&api.value)),
-            (place, true, false),
+        ensure_eq(
+            (source, text.contains(&expected), text.contains(&api.value)),
+            (source, true, false),
         )?;
     }
     Ok(())
@@ -172,42 +184,52 @@ def ask(name, start, hosts):
 print(ask('other.invalid', 'GET /', [target]), ask(None, 'GET /', [target]), ask(own, 'GET /', ['other.invalid']),
     ask(own, 'GET /', [own]), ask(own, 'GET /', ['other.invalid:443@' + target]), ask(own, 'GET /', []), ask(own, 'GET /', [target, 'other.invalid']),
     ask(own, 'GET https://other.invalid/', [target]), ask(own, 'TRACE /', [target]), ask(own, 'GET /', [target]))";
-    let said = succeeded(sandbox.exec(python(script).arg(api.fixture.address())).await?)?;
-    equal(
-        (said.as_str(), api.fixture.seen().requests.len()),
+    // The script tries two wrong TLS server names, six wrong `Host` headers or request targets, the `TRACE` method,
+    // and last a correct request. It prints the status of each.
+    let response = expect_success(sandbox.exec(python(script).arg(api.server.address())).await?)?;
+    ensure_eq(
+        (response.as_str(), api.server.traffic().requests.len()),
         ("closed closed 421 421 421 421 421 421 405 200\n", 1),
     )
 }
 
 async fn its_host_must_prove_who_it_is(cx: Context) -> Checked {
-    let (api, stranger) = (Api::start().await?, Fixture::https(&["other.invalid"]).await?);
+    let api = Api::start().await?;
+    let misnamed_server = TestServer::https(&["other.invalid"]).await?;
     let sandbox = cx
-        .spawn(
-            api.spec(&cx)
-                .allow(stranger.rule())
-                .secret(Secret::new("TOKEN", stranger.address(), "x")),
-        )
+        .spawn(api.spec(&cx).allow(misnamed_server.allow_rule()).secret(Secret::new(
+            "TOKEN",
+            misnamed_server.address(),
+            "x",
+        )))
         .await?;
-    let (for_api, for_stranger) = [&api.fixture, &stranger]
-        .map(|fixture| Secret::new("TOKEN", fixture.address(), &api.value))
-        .into();
-    refused(
+    let for_api = Secret::new("TOKEN", api.server.address(), &api.value);
+    let for_misnamed_server = Secret::new("TOKEN", misnamed_server.address(), &api.value);
+    expect_error(
         sandbox.supply_secret(for_api.clone().trusting("no certificate")).await,
         ErrorKind::InvalidInput,
     )?;
-    // An authority that the machine does not know, another authority, and another name.
-    for (fixture, secret) in [
-        (&api.fixture, for_api.clone()),
-        (&api.fixture, for_api.trusting(&stranger.authority)),
-        (&stranger, for_stranger.trusting(&stranger.authority)),
+    // The server's certificate is, in turn: from a CA that the host does not trust, from another CA than the secret
+    // trusts, and for another host name.
+    for (server, secret) in [
+        (&api.server, for_api.clone()),
+        (&api.server, for_api.trusting(&misnamed_server.ca_certificate)),
+        (
+            &misnamed_server,
+            for_misnamed_server.trusting(&misnamed_server.ca_certificate),
+        ),
     ] {
         sandbox.supply_secret(secret).await?;
-        let said = succeeded(sandbox.exec(fetching(&fixture.url()).arg(HEADER)).await?)?;
-        ensure(
-            said.contains("502") && said.contains("certificate"),
-            format!("it was not refused: {said}"),
+        let response = expect_success(
+            sandbox
+                .exec(fetch_command(&server.url()).arg(AUTHORIZATION_HEADER))
+                .await?,
         )?;
-        equal(fixture.seen().requests.len(), 0)?;
+        ensure(
+            response.contains("502") && response.contains("certificate"),
+            format!("it was not refused: {response}"),
+        )?;
+        ensure_eq(server.traffic().requests.len(), 0)?;
     }
     Ok(())
 }
@@ -216,8 +238,8 @@ async fn a_later_client_supplies_it_again(cx: Context) -> Checked {
     let api = Api::start().await?;
     let owner = cx.spawn(api.spec(&cx)).await?;
     let later = cx.backend().connect(owner.id()).await?;
-    api.expect_none_from(&later).await?;
-    refused(
+    api.expect_value_missing_from(&later).await?;
+    expect_error(
         later.supply_secret(Secret::new("TOKEN", "other.invalid", "x")).await,
         ErrorKind::NotFound,
     )?;
@@ -231,17 +253,17 @@ async fn a_fork_has_it_and_a_restore_must_be_given_it(cx: Context) -> Checked {
     let clone = cx.fork(&source, 1, Fork::new()).await?.remove(0);
     api.expect_value_from(&clone).await?;
     let restored = cx.restore(&cx.snapshot(&source, SnapshotKind::Files).await?).await?;
-    let authority = async |sandbox| run(sandbox, "tail -n 5 $SSL_CERT_FILE").await;
-    // Only cloned processes, which may have loaded it, keep their source's.
-    equal(
-        authority(&clone).await? == authority(&source).await?,
+    let ca_certificate = async |sandbox| run_shell(sandbox, "tail -n 5 $SSL_CERT_FILE").await;
+    // Only a clone with the source's memory keeps the source's CA certificate, which its processes may have loaded.
+    ensure_eq(
+        ca_certificate(&clone).await? == ca_certificate(&source).await?,
         cx.supports(Capability::MemorySnapshot),
     )?;
     ensure(
-        authority(&restored).await? != authority(&source).await?,
-        "two sandboxes have one authority",
+        ca_certificate(&restored).await? != ca_certificate(&source).await?,
+        "two sandboxes have the same CA certificate",
     )?;
-    api.expect_none_from(&restored).await?;
+    api.expect_value_missing_from(&restored).await?;
     restored.supply_secret(api.secret()).await?;
     api.expect_value_from(&restored).await
 }

@@ -1,8 +1,9 @@
-//! Shells that remember.
+//! Sessions: shells that keep their folder, variables and functions from one line to the next.
 
 use sandkit_core::{Command, ErrorKind, Outcome, Shell};
 
-use crate::context::{Checked, Context, ensure, equal, refused, succeeded};
+use crate::assertions::{ensure, ensure_eq, expect_error, expect_success};
+use crate::context::{Checked, Context};
 
 checks! {
     folder_and_variables_are_kept,
@@ -13,35 +14,40 @@ checks! {
     a_closed_one_says_so,
 }
 
+/// The shells to test: the default one, and bash where there are native programs.
 fn shells(cx: &Context) -> Vec<Shell> {
-    let bash = cx.supports(sandkit_core::Capability::NativePrograms).then(Shell::bash);
-    [Shell::default()].into_iter().chain(bash).collect()
+    let mut shells = vec![Shell::default()];
+    if cx.supports(sandkit_core::Capability::NativePrograms) {
+        shells.push(Shell::bash());
+    }
+    shells
 }
 
 async fn folder_and_variables_are_kept(cx: Context) -> Checked {
-    let sandbox = cx.spawn(cx.spec().env("DOOMED", "yes")).await?;
+    let sandbox = cx.spawn(cx.spec().env("REMOVED", "yes")).await?;
     for shell in shells(&cx) {
-        let (session, other) = (
-            sandbox.session_with(shell.clone()).await?,
-            sandbox.session_with(shell).await?,
-        );
-        succeeded(session.run("mkdir -p 'a b'; cd 'a b'; plain=\"it's\n$$x\"; plain=${plain%%[0-9]*}; export SHARED=1; unset DOOMED; umask 027").await?)?;
-        let show = r#"printf '%s|' "$(pwd)" "$plain" "${DOOMED-unset}" "$(umask)" "$(sh -c 'echo $SHARED$plain')""#;
+        let session = sandbox.session_with(shell.clone()).await?;
+        let other = sandbox.session_with(shell).await?;
+        let change_state = "mkdir -p 'a b'; cd 'a b'; plain=\"it's\n$$x\"; plain=${plain%%[0-9]*}; \
+                            export SHARED=1; unset REMOVED; umask 027";
+        expect_success(session.run(change_state).await?)?;
+        let print_state =
+            r#"printf '%s|' "$(pwd)" "$plain" "${REMOVED-unset}" "$(umask)" "$(sh -c 'echo $SHARED$plain')""#;
         for _ in 0..2 {
-            equal(
-                succeeded(session.run(show).await?)?,
+            ensure_eq(
+                expect_success(session.run(print_state).await?)?,
                 "/workspace/a b|it's\n|unset|0027|1|",
             )?;
         }
-        equal(succeeded(session.run("cd -").await?)?, "/workspace\n")?;
-        equal(succeeded(other.run(show).await?)?, "/workspace||yes|0022||")?;
+        ensure_eq(expect_success(session.run("cd -").await?)?, "/workspace\n")?;
+        ensure_eq(expect_success(other.run(print_state).await?)?, "/workspace||yes|0022||")?;
     }
     Ok(())
 }
 
 async fn bash_keeps_functions_arrays_and_aliases(cx: Context) -> Checked {
-    let session = cx.sandbox().await?.session_with(Shell::bash()).await?;
-    succeeded(
+    let session = cx.spawn_default().await?.session_with(Shell::bash()).await?;
+    expect_success(
         session
             .run("greet() { echo \"hi $1\"; }; export -f greet; list=(a 'b c'); alias say=echo; trap 'echo bye' EXIT")
             .await?,
@@ -49,14 +55,14 @@ async fn bash_keeps_functions_arrays_and_aliases(cx: Context) -> Checked {
     let output = session
         .run("greet \"${list[1]}\"; say there; bash -c 'greet child'")
         .await?;
-    equal(
+    ensure_eq(
         (&*output.stdout_text(), &*output.stderr_text()),
         ("hi b c\nthere\nhi child\n", ""),
     )
 }
 
 async fn strict_mode_and_here_documents_do_not_wedge_it(cx: Context) -> Checked {
-    let sandbox = cx.sandbox().await?;
+    let sandbox = cx.spawn_default().await?;
     for shell in shells(&cx) {
         let strict = if shell == Shell::bash() {
             "set -euo pipefail"
@@ -73,8 +79,8 @@ async fn strict_mode_and_here_documents_do_not_wedge_it(cx: Context) -> Checked 
             ("echo 'unfinished", 2, ""),
             ("echo ok $kept", 0, "ok 1\n"),
         ] {
-            let output = cx.soon(line, session.run(line)).await??;
-            equal(
+            let output = cx.with_timeout(line, session.run(line)).await??;
+            ensure_eq(
                 (line, output.outcome, &*output.stdout_text()),
                 (line, Outcome::Exited(code), stdout),
             )?;
@@ -84,40 +90,40 @@ async fn strict_mode_and_here_documents_do_not_wedge_it(cx: Context) -> Checked 
 }
 
 async fn it_survives_a_timeout(cx: Context) -> Checked {
-    let session = cx.sandbox().await?.session().await?;
-    succeeded(session.run("cd /tmp; kept=1").await?)?;
-    let slow = Command::shell("echo started; sleep 600").timeout(cx.seconds(2));
-    let output = cx.soon("the timeout", session.exec(slow)).await??;
-    equal(
+    let session = cx.spawn_default().await?.session().await?;
+    expect_success(session.run("cd /tmp; kept=1").await?)?;
+    let slow = Command::shell("echo started; sleep 600").timeout(cx.scaled_seconds(2));
+    let output = cx.with_timeout("the timeout", session.exec(slow)).await??;
+    ensure_eq(
         (output.outcome, &*output.stdout_text()),
         (Outcome::TimedOut, "started\n"),
     )?;
-    equal(succeeded(session.run("echo $kept $PWD").await?)?, "1 /tmp\n")
+    ensure_eq(expect_success(session.run("echo $kept $PWD").await?)?, "1 /tmp\n")
 }
 
 async fn a_deleted_folder_stops_the_line(cx: Context) -> Checked {
-    let sandbox = cx.sandbox().await?;
+    let sandbox = cx.spawn_default().await?;
     for shell in shells(&cx) {
         let session = sandbox.session_with(shell).await?;
-        succeeded(session.run("mkdir doomed; cd doomed").await?)?;
-        sandbox.files().remove("doomed").await?;
+        expect_success(session.run("mkdir old-cwd; cd old-cwd").await?)?;
+        sandbox.files().remove("old-cwd").await?;
         let output = session.run("echo ran").await?;
         ensure(
-            !output.success() && output.stdout.is_empty() && output.stderr_text().contains("doomed"),
+            !output.success() && output.stdout.is_empty() && output.stderr_text().contains("old-cwd"),
             format!("{output:?}"),
         )?;
-        equal(succeeded(session.run("pwd").await?)?, "/workspace\n")?;
+        ensure_eq(expect_success(session.run("pwd").await?)?, "/workspace\n")?;
     }
     Ok(())
 }
 
 async fn a_closed_one_says_so(cx: Context) -> Checked {
-    let session = cx.sandbox().await?.session().await?;
-    refused(
+    let session = cx.spawn_default().await?.session().await?;
+    expect_error(
         session.exec(Command::shell("pwd").cwd("/tmp")).await,
         ErrorKind::InvalidInput,
     )?;
     session.close().await?;
     session.close().await?;
-    refused(session.run("true").await, ErrorKind::NotFound).map(drop)
+    expect_error(session.run("true").await, ErrorKind::NotFound).map(drop)
 }

@@ -1,8 +1,10 @@
-//! Commands on a terminal.
+//! Running a command on a pseudo-terminal.
 
 use sandkit_core::{Command, Outcome, Signal, TerminalSize};
 
-use crate::context::{Checked, Context, equal, holds, read_rest, read_until, succeeded};
+use crate::assertions::{ensure_eq, expect_success};
+use crate::context::{Checked, Context};
+use crate::workload::{read_to_exit, read_until, shell_succeeds};
 
 checks! {
     it_is_a_terminal_only_when_asked [Terminal],
@@ -18,75 +20,79 @@ fn on_terminal(line: &str) -> Command {
 }
 
 async fn it_is_a_terminal_only_when_asked(cx: Context) -> Checked {
-    let sandbox = cx.sandbox().await?;
+    let sandbox = cx.spawn_default().await?;
     let output = sandbox
         .exec(on_terminal(
             "[ -t 0 ] && [ -t 1 ] && [ -n \"$TERM\" ] && stty size </dev/tty && echo err >&2",
         ))
         .await?;
-    equal(
+    ensure_eq(
         (&*output.stdout_text(), &*output.stderr_text()),
         ("30 100\r\nerr\r\n", ""),
     )?;
-    equal(holds(&sandbox, "[ -t 0 ] || [ -t 1 ] || (: </dev/tty)").await?, false)
+    ensure_eq(
+        shell_succeeds(&sandbox, "[ -t 0 ] || [ -t 1 ] || (: </dev/tty)").await?,
+        false,
+    )
 }
 
 async fn a_prompt_is_answered(cx: Context) -> Checked {
     let process = cx
-        .sandbox()
+        .spawn_default()
         .await?
         .start(on_terminal(r#"printf 'name? '; read name; printf "hi $name""#).open_stdin())
         .await?;
     let mut output = process.output();
-    cx.soon("the prompt", read_until(&mut output, "name? ")).await??;
+    cx.with_timeout("the prompt", read_until(&mut output, "name? "))
+        .await??;
     process.write("ann\r").await?;
-    equal(
-        read_rest(output).await?,
+    ensure_eq(
+        read_to_exit(output).await?,
         (b"ann\r\nhi ann".to_vec(), Outcome::Exited(0)),
     )
 }
 
 async fn it_can_be_resized(cx: Context) -> Checked {
     let process = cx
-        .sandbox()
+        .spawn_default()
         .await?
         .start(on_terminal("read go; stty size").open_stdin())
         .await?;
     process.resize(TerminalSize::new(120, 50)).await?;
     process.write("\n").await?;
-    equal(read_rest(process.output()).await?.0, b"\r\n50 120\r\n")
+    ensure_eq(read_to_exit(process.output()).await?.0, b"\r\n50 120\r\n")
 }
 
 async fn control_c_interrupts(cx: Context) -> Checked {
     let process = cx
-        .sandbox()
+        .spawn_default()
         .await?
         .start(on_terminal("printf ready; exec sleep 600").open_stdin())
         .await?;
     read_until(&mut process.output(), "ready").await?;
     process.write("\x03").await?;
-    equal(
-        cx.soon("the interrupt", process.wait()).await??.outcome,
+    ensure_eq(
+        cx.with_timeout("the interrupt", process.wait()).await??.outcome,
         Outcome::Signalled(Signal::INT),
     )
 }
 
 async fn input_ends(cx: Context) -> Checked {
-    let sandbox = cx.sandbox().await?;
-    equal(
-        succeeded(
-            cx.soon("no input to end", sandbox.exec(on_terminal("cat; wc -c")))
+    let sandbox = cx.spawn_default().await?;
+    ensure_eq(
+        expect_success(
+            cx.with_timeout("no input to end", sandbox.exec(on_terminal("cat; wc -c")))
                 .await??,
         )?,
         "0\r\n",
     )?;
-    succeeded(
-        cx.soon("an interactive shell to end", sandbox.exec(on_terminal("bash --norc")))
+    expect_success(
+        cx.with_timeout("an interactive shell to end", sandbox.exec(on_terminal("bash --norc")))
             .await??,
     )?;
-    equal(
-        succeeded(
-            cx.soon("half a line to end", sandbox.exec(on_terminal("wc -c").stdin("abc")))
+    ensure_eq(
+        expect_success(
+            cx.with_timeout("half a line to end", sandbox.exec(on_terminal("wc -c").stdin("abc")))
                 .await??,
         )?,
         "abc3\r\n",
@@ -94,12 +100,12 @@ async fn input_ends(cx: Context) -> Checked {
 }
 
 async fn the_end_of_the_output_is_kept(cx: Context) -> Checked {
-    let sandbox = cx.sandbox().await?;
-    for _ in 0..cx.fewer(20, 2) {
+    let sandbox = cx.spawn_default().await?;
+    for _ in 0..cx.scaled_amount(20, 2) {
         let output = sandbox
             .exec(on_terminal("head -c 200000 /dev/zero; printf done"))
             .await?;
-        equal((output.stdout.len(), output.stdout.ends_with(b"done")), (200_004, true))?;
+        ensure_eq((output.stdout.len(), output.stdout.ends_with(b"done")), (200_004, true))?;
     }
     Ok(())
 }
