@@ -1,28 +1,25 @@
-//! Starts and lists this process's sandboxes, and keeps its snapshots.
+//! The backend's driver, which spawns and lists this process's sandboxes.
 
-use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+use std::time::Instant;
 
 use sandkit_core::driver::{
     BackendDriver, DeleteSnapshotRequest, Description, Done, FindSnapshotRequest, GcRequest, ListRequest, Listing,
     Opened, Origin, SnapshotsRequest, SpawnRequest, async_trait,
 };
 use sandkit_core::{
-    ByteSize, Capabilities, Capability, Error, ErrorKind, GcReport, Isolation, Result, SandboxId, SandboxInfo,
-    SnapshotId, SnapshotInfo, SnapshotKind,
+    Capabilities, Capability, Error, ErrorKind, GcReport, Isolation, Result, SandboxId, SandboxInfo, SnapshotInfo, Spec,
 };
 
 use crate::files::file_error;
-use crate::limits::Shares;
-use crate::machine::Machine;
+use crate::limits::MemoryBudget;
 use crate::sandbox::VirtualSandbox;
+use crate::state::SandboxState;
 use crate::tree::Tree;
-use crate::{NAME, NO_NATIVE_PROGRAMS, image, lock, shell};
+use crate::{NAME, NO_NATIVE_PROGRAMS, image, shell, snapshots};
 
-/// Lets a spec undo the image that an archive names.
+/// The one image name that this backend accepts. A spec sets it to override the image that an archive names.
 const NO_IMAGE: &str = "none";
-
-static SNAPSHOTS: Mutex<BTreeMap<SnapshotId, (SnapshotInfo, Tree)>> = Mutex::new(BTreeMap::new());
 
 pub(crate) struct VirtualBackend;
 
@@ -46,79 +43,75 @@ impl BackendDriver for VirtualBackend {
     }
 
     async fn spawn(&self, request: SpawnRequest) -> Result<Opened> {
+        let started = Instant::now();
         let spec = request.spec;
-        if let Some(image) = spec.get_image().filter(|image| *image != NO_IMAGE) {
-            let message = format!("`image` is {image:?}, and there are no images here: {NO_NATIVE_PROGRAMS}");
-            return Err(Error::new(ErrorKind::Unsupported, message).with_fix(format!(
-                "leave `image` out, or set it to `{NO_IMAGE}` in place of an archive's"
-            )));
-        }
-        shell::check(spec.get_shell())?;
+        refuse_image(&spec)?;
+        shell::check_shell(spec.get_shell())?;
         let mut info = SandboxInfo::new(SandboxId::random(NAME)?, &spec);
         info.image.clear();
-        let shares = Shares::of(&info.limits);
-        info.default_limits = shares.defaults(&info.limits);
-        let tree = match spec.get_origin() {
-            None => image::fresh().map_err(file_error)?,
-            Some(Origin::Snapshot { id, .. }) => find(id)?.1,
-            Some(_) => {
-                return Err(Error::new(
-                    ErrorKind::Unsupported,
-                    "this backend restores only its own snapshots",
-                ));
-            }
-        };
-        let mut tree = tree.with_limit(shares.files).map_err(file_error)?;
-        for folder in [&info.workdir, &"/tmp".into(), &shell::HOME.into()] {
-            tree.make_folders(folder.as_bytes())
-                .map_err(|cause| file_error(cause).with_path(folder))?;
-        }
-        let machine = Machine::start(info.clone(), tree, spec.get_lifetime())?;
-        Ok(Opened::new(Arc::new(VirtualSandbox(machine)), info))
+        let budget = MemoryBudget::of(&info.limits);
+        info.default_limits = budget.defaults(&info.limits);
+        let tree = initial_tree(&spec, &info, budget)?;
+        let state = SandboxState::start(info.clone(), tree, spec.get_lifetime())?;
+        tracing::debug!(
+            sandbox = %info.id,
+            is_restored = spec.get_origin().is_some(),
+            memory_limit = budget.memory,
+            disk_limit = budget.files,
+            elapsed = ?started.elapsed(),
+            "spawned a virtual sandbox"
+        );
+        Ok(Opened::new(Arc::new(VirtualSandbox { state }), info))
     }
 
     async fn list(&self, _: ListRequest) -> Result<Listing<SandboxInfo>> {
-        Ok(Listing::of(Machine::all()))
+        Ok(Listing::of(SandboxState::list()))
     }
 
-    /// An owner takes its sandboxes with it, so nothing is ever left.
+    /// Removes nothing: virtual sandboxes live in their owner's process, so a dead owner leaves none behind.
     async fn gc(&self, _: GcRequest) -> Result<GcReport> {
         Ok(GcReport::default())
     }
 
     async fn snapshots(&self, _: SnapshotsRequest) -> Result<Listing<SnapshotInfo>> {
-        Ok(Listing::of(
-            lock(&SNAPSHOTS).values().map(|(info, _)| info.clone()).collect(),
-        ))
+        Ok(Listing::of(snapshots::list()))
     }
 
     async fn find_snapshot(&self, request: FindSnapshotRequest) -> Result<SnapshotInfo> {
-        Ok(find(&request.id)?.0)
+        Ok(snapshots::find(&request.id)?.info)
     }
 
     async fn delete_snapshot(&self, request: DeleteSnapshotRequest) -> Result<Done> {
-        let removed = lock(&SNAPSHOTS).remove(&request.id);
-        removed
-            .map(|_| Done::new())
-            .ok_or_else(|| no_such_snapshot(&request.id))
+        snapshots::delete(&request.id)?;
+        Ok(Done::new())
     }
 }
 
-pub(crate) fn keep_snapshot(source: SandboxInfo, tree: Tree) -> Result<SnapshotInfo> {
-    let mut info = SnapshotInfo::new(SnapshotId::random(NAME)?, SnapshotKind::Files, source);
-    info.size = ByteSize::bytes(tree.used());
-    lock(&SNAPSHOTS).insert(info.id.clone(), (info.clone(), tree));
-    Ok(info)
+fn refuse_image(spec: &Spec) -> Result<()> {
+    let Some(image) = spec.get_image().filter(|image| *image != NO_IMAGE) else {
+        return Ok(());
+    };
+    let message = format!("`image` is {image:?}, and there are no images here: {NO_NATIVE_PROGRAMS}");
+    let fix = format!("leave `image` out, or set it to `{NO_IMAGE}` in place of an archive's");
+    Err(Error::new(ErrorKind::Unsupported, message).with_fix(fix))
 }
 
-pub(crate) fn find(id: &SnapshotId) -> Result<(SnapshotInfo, Tree)> {
-    lock(&SNAPSHOTS).get(id).cloned().ok_or_else(|| no_such_snapshot(id))
-}
-
-fn no_such_snapshot(id: &SnapshotId) -> Error {
-    Error::new(
-        ErrorKind::NotFound,
-        format!("there is no virtual snapshot {id} in this process"),
-    )
-    .with_fix("a virtual snapshot ends with the process that took it; to keep files, export their folders")
+/// The files that a sandbox starts with: the base image or a snapshot, plus the folders that every sandbox needs.
+fn initial_tree(spec: &Spec, info: &SandboxInfo, budget: MemoryBudget) -> Result<Tree> {
+    let tree = match spec.get_origin() {
+        None => image::base_tree().map_err(file_error)?,
+        Some(Origin::Snapshot { id, .. }) => snapshots::find(id)?.tree,
+        Some(_) => {
+            return Err(Error::new(
+                ErrorKind::Unsupported,
+                "this backend restores only its own snapshots",
+            ));
+        }
+    };
+    let mut tree = tree.with_limit(budget.files).map_err(file_error)?;
+    for folder in [&info.workdir, &"/tmp".into(), &shell::HOME.into()] {
+        tree.make_folders(folder.as_bytes())
+            .map_err(|cause| file_error(cause).with_path(folder))?;
+    }
+    Ok(tree)
 }

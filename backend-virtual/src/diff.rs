@@ -1,36 +1,41 @@
-//! How one tree differs from another.
+//! Lists the differences between two trees.
 
 use sandkit_core::{Difference, DifferenceKind, GuestPath};
 
 use crate::tree::{Content, Node, Tree};
 
-/// Sessions keep their state under this name, and that is no change of the workload's.
-const OWN_FILES: &[u8] = b"/tmp/.sandkit-";
+/// The prefix of the paths at which sessions keep their state. Those files are no change by the workload.
+const SANDKIT_FILE_PREFIX: &[u8] = b"/tmp/.sandkit-";
 
+/// What was added, changed and deleted from `old` to `new`. A deleted folder is listed without its contents.
 pub(crate) fn between(old: &Tree, new: &Tree) -> Vec<Difference> {
-    let (mut found, mut ahead) = (Vec::new(), vec![(GuestPath::from("/"), Some(old.root()), new.root())]);
-    while let Some((path, before, after)) = ahead.pop() {
-        let (old_names, new_names) = (before.and_then(|node| node.names().ok()), after.names().ok());
+    let mut differences = Vec::new();
+    let mut pending = vec![(GuestPath::from("/"), Some(old.root()), new.root())];
+    while let Some((path, before, after)) = pending.pop() {
+        let old_names = before.and_then(|node| node.names().ok());
+        let new_names = after.names().ok();
         for (name, inode) in new_names.into_iter().flatten() {
             let before = old_names
                 .and_then(|names| names.get(name))
                 .map(|inode| old.node(*inode));
-            ahead.push((path.join(name.as_slice()), before, new.node(*inode)));
+            pending.push((path.join(name.as_slice()), before, new.node(*inode)));
         }
         if let Some((old_names, new_names)) = old_names.zip(new_names) {
             let deleted = old_names.keys().filter(|name| !new_names.contains_key(*name));
-            found.extend(deleted.map(|name| Difference::new(DifferenceKind::Deleted, path.join(name.as_slice()))));
+            differences
+                .extend(deleted.map(|name| Difference::new(DifferenceKind::Deleted, path.join(name.as_slice()))));
         }
         match before {
-            None => found.push(Difference::new(DifferenceKind::Added, path)),
-            Some(before) if !is_same(before, after) => found.push(Difference::new(DifferenceKind::Changed, path)),
+            None => differences.push(Difference::new(DifferenceKind::Added, path)),
+            Some(before) if !is_same(before, after) => differences.push(Difference::new(DifferenceKind::Changed, path)),
             Some(_) => {}
         }
     }
-    found.retain(|difference| !difference.path.as_bytes().starts_with(OWN_FILES));
-    found
+    differences.retain(|difference| !difference.path.as_bytes().starts_with(SANDKIT_FILE_PREFIX));
+    differences
 }
 
+/// Compares kind, content and mode, but not times. A folder's entries are compared separately.
 fn is_same(before: &Node, after: &Node) -> bool {
     let has_same_content = match (&before.content, &after.content) {
         (Content::File(before), Content::File(after)) => before == after,

@@ -1,4 +1,4 @@
-//! The file calls.
+//! The file calls of a sandbox, carried out directly on its tree.
 
 use std::io;
 use std::sync::Arc;
@@ -8,24 +8,25 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use sandkit_core::driver::{Listing, TreeItem, WriteRequest};
 use sandkit_core::{Entry, Error, ErrorKind, FileKind, GuestPath, Metadata, Result, Streamed};
 
-use crate::machine::Machine;
-use crate::tree::{self, Content, Inode, LastLink, Node, Tree, fault};
+use crate::state::SandboxState;
+use crate::tree::{self, Content, Inode, LastLink, Node, Tree, linux_error};
 
-const CHUNK: usize = 256 * 1024;
+const CHUNK_SIZE: usize = 256 * 1024;
 
 pub(crate) fn file_error(cause: io::Error) -> Error {
     Error::new(cause.kind().into(), cause.to_string())
 }
 
-pub(crate) fn call<T>(machine: &Machine, work: impl FnOnce(&mut Tree) -> io::Result<T>) -> Result<T> {
-    machine.with_tree(work)?.map_err(file_error)
+/// Runs `work` on the sandbox's tree, and converts an I/O error to a sandkit error.
+pub(crate) fn with_tree<T>(sandbox: &SandboxState, work: impl FnOnce(&mut Tree) -> io::Result<T>) -> Result<T> {
+    sandbox.with_tree(work)?.map_err(file_error)
 }
 
 fn not_a_regular_file() -> io::Error {
     io::Error::new(io::ErrorKind::InvalidInput, "it is a device, not a regular file")
 }
 
-fn describe(node: &Node) -> Metadata {
+fn metadata_of(node: &Node) -> Metadata {
     let (kind, size, link_target) = match &node.content {
         Content::File(data) => (FileKind::File, data.len() as u64, None),
         Content::Folder(_) => (FileKind::Folder, 0, None),
@@ -33,55 +34,59 @@ fn describe(node: &Node) -> Metadata {
         Content::Device(_) => (FileKind::Special, 0, None),
     };
     let mut metadata = Metadata::new(kind, node.mode);
-    (metadata.size, metadata.modified, metadata.link_target) = (size, node.modified, link_target);
+    metadata.size = size;
+    metadata.modified = node.modified;
+    metadata.link_target = link_target;
     metadata
 }
 
 fn chunks(data: Arc<Vec<u8>>) -> impl Iterator<Item = Bytes> {
     (0..data.len())
-        .step_by(CHUNK)
-        .map(move |start| Bytes::copy_from_slice(&data[start..data.len().min(start + CHUNK)]))
+        .step_by(CHUNK_SIZE)
+        .map(move |start| Bytes::copy_from_slice(&data[start..data.len().min(start + CHUNK_SIZE)]))
 }
 
-/// Lets other tasks run between items, which are never waited for.
-fn listing<T: Send + 'static>(items: impl Iterator<Item = T> + Send + 'static) -> Listing<T> {
+/// Streams `items`. Every item is ready at once, so the stream yields now and then to let other tasks run.
+fn cooperative_listing<T: Send + 'static>(items: impl Iterator<Item = T> + Send + 'static) -> Listing<T> {
     Listing::new(stream::iter(items).then(|item| async {
         tokio::task::consume_budget().await;
         Ok(item)
     }))
 }
 
-pub(crate) fn read(machine: &Machine, path: &GuestPath) -> Result<Listing<Bytes>> {
-    call(machine, |tree| {
+pub(crate) fn read(sandbox: &SandboxState, path: &GuestPath) -> Result<Listing<Bytes>> {
+    with_tree(sandbox, |tree| {
         match &tree.get(path.as_bytes(), LastLink::Follow)?.content {
-            Content::File(data) => Ok(listing(chunks(Arc::clone(data)))),
+            Content::File(data) => Ok(cooperative_listing(chunks(Arc::clone(data)))),
             Content::Device(_) => Err(not_a_regular_file()),
-            _ => Err(fault(io::ErrorKind::IsADirectory)),
+            _ => Err(linux_error(io::ErrorKind::IsADirectory)),
         }
     })
 }
 
-pub(crate) fn stat(machine: &Machine, path: &GuestPath) -> Result<Metadata> {
-    call(machine, |tree| tree.get(path.as_bytes(), LastLink::Keep).map(describe))
+pub(crate) fn stat(sandbox: &SandboxState, path: &GuestPath) -> Result<Metadata> {
+    with_tree(sandbox, |tree| {
+        tree.get(path.as_bytes(), LastLink::Keep).map(metadata_of)
+    })
 }
 
-pub(crate) fn list(machine: &Machine, path: &GuestPath) -> Result<Vec<Entry>> {
-    call(machine, |tree| {
+pub(crate) fn list(sandbox: &SandboxState, path: &GuestPath) -> Result<Vec<Entry>> {
+    with_tree(sandbox, |tree| {
         let names = tree.get(path.as_bytes(), LastLink::Follow)?.names()?;
         Ok(names
             .iter()
-            .map(|(name, inode)| Entry::new(name.clone().into(), describe(tree.node(*inode))))
+            .map(|(name, inode)| Entry::new(name.clone().into(), metadata_of(tree.node(*inode))))
             .collect())
     })
 }
 
-/// Adds to the content gathered for `path`, while the tree would have room for it.
-async fn gather(machine: &Machine, path: &GuestPath, content: &mut Vec<u8>, more: &[u8]) -> Result<()> {
-    call(machine, |tree| {
+/// Appends `chunk` to the `content` buffered for `path`. Fails as soon as the file would no longer fit in the tree.
+async fn buffer_chunk(sandbox: &SandboxState, path: &GuestPath, content: &mut Vec<u8>, chunk: &[u8]) -> Result<()> {
+    with_tree(sandbox, |tree| {
         let old_size = tree.get(path.as_bytes(), LastLink::Follow).map_or(0, Node::size);
-        tree.require_room((content.len() + more.len()) as u64, old_size)
+        tree.require_room((content.len() + chunk.len()) as u64, old_size)
     })?;
-    tree::extend(content, more);
+    tree::append_compactly(content, chunk);
     tokio::task::consume_budget().await;
     Ok(())
 }
@@ -89,20 +94,21 @@ async fn gather(machine: &Machine, path: &GuestPath, content: &mut Vec<u8>, more
 fn make_parents(tree: &mut Tree, path: &[u8]) -> io::Result<()> {
     let parent = &path[..path.iter().rposition(|byte| *byte == b'/').unwrap_or(0)];
     match tree.make_folders(parent) {
-        Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => Err(fault(io::ErrorKind::NotADirectory)),
-        made => made,
+        Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => Err(linux_error(io::ErrorKind::NotADirectory)),
+        result => result,
     }
 }
 
-pub(crate) async fn write(machine: &Machine, mut request: WriteRequest) -> Result<()> {
+/// Buffers the whole content before it changes the file, so that a failed or cancelled write leaves the old content.
+pub(crate) async fn write(sandbox: &SandboxState, mut request: WriteRequest) -> Result<()> {
     let mut content = Vec::new();
-    while let Some(more) = request.content.try_next().await? {
-        gather(machine, &request.at.path, &mut content, &more).await?;
+    while let Some(chunk) = request.content.try_next().await? {
+        buffer_chunk(sandbox, &request.at.path, &mut content, &chunk).await?;
     }
     let path = request.at.path.as_bytes();
-    call(machine, |tree| {
+    with_tree(sandbox, |tree| {
         if path.ends_with(b"/") {
-            return Err(fault(io::ErrorKind::IsADirectory));
+            return Err(linux_error(io::ErrorKind::IsADirectory));
         }
         make_parents(tree, path)?;
         if tree
@@ -112,52 +118,64 @@ pub(crate) async fn write(machine: &Machine, mut request: WriteRequest) -> Resul
             return Err(not_a_regular_file());
         }
         tree.write(path, content.into())?;
-        request.mode.map_or(Ok(()), |mode| tree.set_mode(path, mode))
+        if let Some(mode) = request.mode {
+            tree.set_mode(path, mode)?;
+        }
+        Ok(())
     })
 }
 
-pub(crate) async fn upload(machine: &Machine, top: &GuestPath, mut items: Streamed<TreeItem>) -> Result<()> {
-    call(machine, |tree| tree.make_folders(top.as_bytes()))?;
-    let (mut last, mut content, mut folders) = (None::<Entry>, Vec::new(), Vec::new());
+/// Merges a stream of entries into the folder `root`. An entry is inserted once the next one shows that its content is
+/// complete.
+pub(crate) async fn upload(sandbox: &SandboxState, root: &GuestPath, mut items: Streamed<TreeItem>) -> Result<()> {
+    with_tree(sandbox, |tree| tree.make_folders(root.as_bytes()))?;
+    let mut current_entry = None::<Entry>;
+    let mut content = Vec::new();
+    let mut folders = Vec::new();
     loop {
-        let next = match (items.try_next().await?, &last) {
-            (Some(TreeItem::Data(more)), Some(file)) if file.metadata.kind == FileKind::File => {
-                gather(machine, &file.path, &mut content, &more)
+        let next = match (items.try_next().await?, &current_entry) {
+            (Some(TreeItem::Data(chunk)), Some(file)) if file.metadata.kind == FileKind::File => {
+                buffer_chunk(sandbox, &file.path, &mut content, &chunk)
                     .await
                     .map_err(|error| error.with_path(&file.path))?;
                 continue;
             }
-            (Some(TreeItem::Entry(entry)), _) => Some(Entry::new(below(top, &entry.path)?, entry.metadata)),
+            (Some(TreeItem::Entry(entry)), _) => Some(Entry::new(join_below(root, &entry.path)?, entry.metadata)),
             (Some(_), _) => return Err(Error::new(ErrorKind::InvalidInput, "the tree has content for no file")),
             (None, _) => None,
         };
-        if let Some(entry) = std::mem::replace(&mut last, next) {
+        if let Some(entry) = std::mem::replace(&mut current_entry, next) {
             let content = std::mem::take(&mut content);
-            call(machine, |tree| place(tree, &entry, content)).map_err(|error| error.with_path(&entry.path))?;
-            folders.extend((entry.metadata.kind == FileKind::Folder).then_some(entry));
+            with_tree(sandbox, |tree| insert_entry(tree, &entry, content))
+                .map_err(|error| error.with_path(&entry.path))?;
+            if entry.metadata.kind == FileKind::Folder {
+                folders.push(entry);
+            }
         }
-        if last.is_none() {
+        if current_entry.is_none() {
             break;
         }
         tokio::task::consume_budget().await;
     }
-    // Last, since filling a folder changes its time.
-    call(machine, |tree| {
-        folders
-            .iter()
-            .try_for_each(|folder| tree.set_modified(folder.path.join(".").as_bytes(), folder.metadata.modified))
+    // Folders get their times last, since adding an entry to a folder changes its time.
+    with_tree(sandbox, |tree| {
+        for folder in &folders {
+            tree.set_modified(folder.path.join(".").as_bytes(), folder.metadata.modified)?;
+        }
+        Ok(())
     })
 }
 
-fn below(top: &GuestPath, path: &GuestPath) -> Result<GuestPath> {
+/// Joins `path` to `root`, and refuses a path that could lead out of `root`.
+fn join_below(root: &GuestPath, path: &GuestPath) -> Result<GuestPath> {
     if path.is_absolute() || path.as_bytes().contains(&0) || path.components().any(|name| name == b"..") {
         let message = "a path in a tree must be relative, with no `..` and no NUL byte";
         return Err(Error::new(ErrorKind::InvalidInput, message).with_path(path));
     }
-    Ok(top.join(path))
+    Ok(root.join(path))
 }
 
-fn place(tree: &mut Tree, Entry { path, metadata, .. }: &Entry, content: Vec<u8>) -> io::Result<()> {
+fn insert_entry(tree: &mut Tree, Entry { path, metadata, .. }: &Entry, content: Vec<u8>) -> io::Result<()> {
     let path = path.as_bytes();
     let node = match (metadata.kind, &metadata.link_target) {
         (FileKind::Folder, _) => {
@@ -183,28 +201,32 @@ fn place(tree: &mut Tree, Entry { path, metadata, .. }: &Entry, content: Vec<u8>
     )
 }
 
-/// Walks the tree as it is now, whatever changes meanwhile.
-pub(crate) fn download(machine: &Machine, top: &GuestPath) -> Result<Listing<TreeItem>> {
-    fn inside(folder: &GuestPath, node: &Node) -> Vec<(GuestPath, Inode)> {
+/// Streams the folder `root` from a clone of the tree, so that later changes do not affect the download.
+pub(crate) fn download(sandbox: &SandboxState, root: &GuestPath) -> Result<Listing<TreeItem>> {
+    /// The entries of `node` in reverse order, so that popping them from a stack gives them sorted.
+    fn children(folder: &GuestPath, node: &Node) -> Vec<(GuestPath, Inode)> {
         let names = node.names().into_iter().flatten().rev();
         names
             .map(|(name, inode)| (folder.join(name.as_slice()), *inode))
             .collect()
     }
-    let (tree, mut ahead) = call(machine, |tree| {
-        let node = tree.get(top.as_bytes(), LastLink::Follow)?;
-        node.names().map(|_| (tree.clone(), inside(&"".into(), node)))
+    let (tree, mut pending) = with_tree(sandbox, |tree| {
+        let node = tree.get(root.as_bytes(), LastLink::Follow)?;
+        // Fails unless the node is a folder.
+        node.names()?;
+        Ok((tree.clone(), children(&"".into(), node)))
     })?;
     let entries = std::iter::from_fn(move || {
-        let (path, inode) = ahead.pop()?;
+        let (path, inode) = pending.pop()?;
         let node = tree.node(inode);
-        ahead.extend(inside(&path, node));
+        pending.extend(children(&path, node));
         let data = if let Content::File(data) = &node.content {
             Arc::clone(data)
         } else {
             Arc::default()
         };
-        Some(std::iter::once(TreeItem::Entry(Entry::new(path, describe(node)))).chain(chunks(data).map(TreeItem::Data)))
+        let entry = TreeItem::Entry(Entry::new(path, metadata_of(node)));
+        Some(std::iter::once(entry).chain(chunks(data).map(TreeItem::Data)))
     });
-    Ok(listing(entries.flatten()))
+    Ok(cooperative_listing(entries.flatten()))
 }

@@ -1,4 +1,4 @@
-//! The files that a fresh sandbox has.
+//! The base image: the files that a new sandbox starts with.
 
 use std::io::Result;
 use std::sync::OnceLock;
@@ -6,7 +6,8 @@ use std::sync::OnceLock;
 use crate::shell::{self, HOST_NAME};
 use crate::tree::{Content, Device, Node, Tree};
 
-pub(crate) fn fresh() -> Result<Tree> {
+/// A clone of the base image, which is built on first use.
+pub(crate) fn base_tree() -> Result<Tree> {
     static IMAGE: OnceLock<Tree> = OnceLock::new();
     match IMAGE.get() {
         Some(image) => Ok(image.clone()),
@@ -47,7 +48,8 @@ fn build() -> Result<Tree> {
     ] {
         tree.create(path.as_bytes(), Node::file(format!("{text}\n").into(), 0o644))?;
     }
-    // So that `which`, `/usr/bin/env` and a search of `PATH` find the shell's commands.
+    // Each built-in command gets a stub script, so that `which`, `/usr/bin/env` and a search of `PATH` find the
+    // command.
     for name in shell::programs() {
         let script = format!("#!/bin/sh\nexec {name} \"$@\"\n");
         tree.create(format!("/usr/bin/{name}").as_bytes(), Node::file(script.into(), 0o755))?;

@@ -1,24 +1,25 @@
-//! How a sandbox's memory is shared out.
+//! Divides a sandbox's memory limit between its files and its commands.
 
 use sandkit_core::{ByteSize, Limits};
 
 const DEFAULT_MEMORY: ByteSize = ByteSize::gib(2);
 
-/// The limits in force, in bytes unless they say otherwise.
+/// The limits that follow from a sandbox's `memory` and `disk` settings.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Shares {
+pub(crate) struct MemoryBudget {
+    /// The sandbox's memory limit, in bytes.
     pub(crate) memory: u64,
-    /// For all files together.
+    /// The bytes that all files together may take.
     pub(crate) files: u64,
-    /// For the data that one command handles. The interpreter holds several copies, as bytes and as text.
+    /// The bytes of data that one command may hold. The interpreter keeps several copies, as bytes and as text.
     pub(crate) data: u64,
-    /// For one command's variables, which each expansion copies.
+    /// The bytes that one command's variables may take. Each expansion copies a variable.
     pub(crate) variables: u64,
-    /// How many arguments, and how many variables. Each costs far more than its text.
+    /// The maximum number of arguments, and also of variables. Each costs far more memory than its text.
     pub(crate) words: u64,
 }
 
-impl Shares {
+impl MemoryBudget {
     pub(crate) fn of(limits: &Limits) -> Self {
         let memory = limits.memory.unwrap_or(DEFAULT_MEMORY).as_u64();
         let files = limits.disk.map_or(u64::MAX, ByteSize::as_u64).min(memory / 2);
@@ -31,11 +32,15 @@ impl Shares {
         }
     }
 
-    /// Those that `chosen` leaves to the backend.
-    pub(crate) fn defaults(self, chosen: &Limits) -> Limits {
+    /// The values in force for the limits that `requested` leaves unset.
+    pub(crate) fn defaults(self, requested: &Limits) -> Limits {
         let mut defaults = Limits::default();
-        defaults.memory = chosen.memory.is_none().then_some(ByteSize::bytes(self.memory));
-        defaults.disk = chosen.disk.is_none().then_some(ByteSize::bytes(self.files));
+        if requested.memory.is_none() {
+            defaults.memory = Some(ByteSize::bytes(self.memory));
+        }
+        if requested.disk.is_none() {
+            defaults.disk = Some(ByteSize::bytes(self.files));
+        }
         defaults
     }
 }

@@ -1,4 +1,4 @@
-//! The calls on one sandbox.
+//! The driver of one sandbox, which hands each call to the module that implements it.
 
 use std::sync::Arc;
 
@@ -11,24 +11,27 @@ use sandkit_core::driver::{
 use sandkit_core::internal::blocking;
 use sandkit_core::{Difference, EndCause, Entry, Error, ErrorKind, Metadata, Result, SandboxInfo, SnapshotInfo};
 
-use crate::machine::Machine;
-use crate::{backend, diff, files, image, shell};
+use crate::state::SandboxState;
+use crate::{diff, files, image, shell, snapshots};
 
-pub(crate) struct VirtualSandbox(pub(crate) Arc<Machine>);
+/// A sandbox's driver. Dropping the driver ends the sandbox.
+pub(crate) struct VirtualSandbox {
+    pub(crate) state: Arc<SandboxState>,
+}
 
 impl Drop for VirtualSandbox {
     fn drop(&mut self) {
-        self.0.end(EndCause::OwnerGone);
+        self.state.end(EndCause::OwnerGone);
     }
 }
 
 #[async_trait]
 impl SandboxDriver for VirtualSandbox {
     async fn exec(&self, request: ExecRequest) -> Result<Execution> {
-        shell::start(&self.0, request)
+        shell::start(&self.state, request)
     }
 
-    /// Only a write to standard input, or its end, can arrive here.
+    /// Without the `Processes` capability, the only actions that reach this driver are writing and closing stdin.
     async fn control(&self, request: ControlRequest) -> Result<Done> {
         match request.action {
             Control::CloseStdin => Ok(Done::new()),
@@ -40,77 +43,83 @@ impl SandboxDriver for VirtualSandbox {
     }
 
     async fn teardown(&self, _: TeardownRequest) -> Result<Done> {
-        self.0.end(EndCause::TornDown);
+        self.state.end(EndCause::TornDown);
         Ok(Done::new())
     }
 
     async fn info(&self, _: InfoRequest) -> Result<SandboxInfo> {
-        self.0.info()
+        self.state.info()
     }
 
     async fn extend(&self, request: ExtendRequest) -> Result<Extended> {
-        self.0.extend(request.remaining).map(Extended::new)
+        self.state.extend_lifetime(request.remaining).map(Extended::new)
     }
 
     async fn snapshot(&self, _: SnapshotRequest) -> Result<SnapshotInfo> {
-        backend::keep_snapshot(self.0.info()?, self.0.with_tree(|tree| tree.clone())?)
+        snapshots::save(self.state.info()?, self.state.with_tree(|tree| tree.clone())?)
     }
 
     async fn diff(&self, request: DiffRequest) -> Result<Listing<Difference>> {
         let old = match &request.since {
-            Some(id) => backend::find(id)?.1,
+            Some(id) => snapshots::find(id)?.tree,
             None => {
-                let mut fresh = image::fresh().map_err(files::file_error)?;
-                // Making the work folder is part of starting. A restored one may have had no place in the image.
-                fresh.make_folders(self.0.info()?.workdir.as_bytes()).ok();
+                let mut fresh = image::base_tree().map_err(files::file_error)?;
+                // Every spawn makes the work folder, so that folder is no difference. Making it can fail for a
+                // restored sandbox, whose work folder may be where the base image has a file.
+                fresh.make_folders(self.state.info()?.workdir.as_bytes()).ok();
                 fresh
             }
         };
-        let new = self.0.with_tree(|tree| tree.clone())?;
+        let new = self.state.with_tree(|tree| tree.clone())?;
         blocking(move || Ok(Listing::of(diff::between(&old, &new)))).await
     }
 
     async fn read(&self, request: ReadRequest) -> Result<Listing<Bytes>> {
-        files::read(&self.0, &request.at.path)
+        files::read(&self.state, &request.at.path)
     }
 
     async fn write(&self, request: WriteRequest) -> Result<Done> {
-        files::write(&self.0, request).await.map(|()| Done::new())
+        files::write(&self.state, request).await.map(|()| Done::new())
     }
 
     async fn stat(&self, request: StatRequest) -> Result<Metadata> {
-        files::stat(&self.0, &request.at.path)
+        files::stat(&self.state, &request.at.path)
     }
 
     async fn read_dir(&self, request: ReadDirRequest) -> Result<Listing<Entry>> {
-        files::list(&self.0, &request.at.path).map(Listing::of)
+        files::list(&self.state, &request.at.path).map(Listing::of)
     }
 
     async fn mkdir(&self, request: MkdirRequest) -> Result<Done> {
-        files::call(&self.0, |tree| tree.make_folders(request.at.path.as_bytes())).map(|()| Done::new())
+        files::with_tree(&self.state, |tree| tree.make_folders(request.at.path.as_bytes())).map(|()| Done::new())
     }
 
     async fn rename(&self, request: RenameRequest) -> Result<Done> {
-        files::call(&self.0, |tree| {
+        files::with_tree(&self.state, |tree| {
             tree.rename(request.at.path.as_bytes(), request.to.as_bytes())
         })
         .map(|()| Done::new())
     }
 
     async fn remove(&self, request: RemoveRequest) -> Result<Done> {
-        files::call(&self.0, |tree| {
-            tree.remove(request.at.path.as_bytes(), request.recursive)
+        files::with_tree(&self.state, |tree| {
+            let path = request.at.path.as_bytes();
+            if request.recursive {
+                tree.remove_all(path)
+            } else {
+                tree.remove(path)
+            }
         })
         .map(|()| Done::new())
     }
 
     async fn upload(&self, request: UploadRequest) -> Result<Done> {
-        files::upload(&self.0, &request.at.path, request.items)
+        files::upload(&self.state, &request.at.path, request.items)
             .await
             .map(|()| Done::new())
     }
 
     async fn download(&self, request: DownloadRequest) -> Result<Listing<TreeItem>> {
-        files::download(&self.0, &request.at.path)
+        files::download(&self.state, &request.at.path)
     }
 }

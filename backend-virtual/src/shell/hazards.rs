@@ -1,21 +1,24 @@
-//! Finds shell text that the interpreter would get wrong without a word, or crash on.
+//! Detects shell text that the interpreter would silently get wrong, or crash on.
 //!
-//! It goes by the text alone, so it also sees into the strings given to `eval` and `sh -c`.
+//! The detectors scan the text without parsing it, so they also see into the strings given to `eval` and `sh -c`.
 
 pub(super) const REDIRECTED_SHELL: &str =
     "the virtual backend cannot redirect stdout or stderr with `exec`; redirect a group: { COMMANDS; } >FILE 2>&1";
 const MAX_KEYWORDS: usize = 500;
 pub(super) const TOO_MANY_KEYWORDS: &str =
     "the command reached a limit of the virtual backend: `time` and `!` may be chained 500 times";
-pub(super) const MAX_WORDS: u64 = 10_000;
-/// The interpreter counts each word once for every pair of braces, and stops at this.
-const MAX_COUNTED: u64 = 100_000;
+/// The most words that the interpreter makes of one brace expansion.
+pub(super) const MAX_BRACE_WORDS: u64 = 10_000;
+/// The interpreter also stops a brace expansion when the number of words times the number of brace groups reaches
+/// this.
+const MAX_BRACE_WORK: u64 = 100_000;
 
+/// Splits shell text roughly into words, at whitespace, quotes and operators.
 pub(super) fn words(script: &str) -> impl Iterator<Item = &str> {
     script.split(|c: char| c.is_whitespace() || "'\";|&<>()`".contains(c))
 }
 
-/// Whether it has something like `exec >log` or `exec 2>&1`, after which output would be lost.
+/// Whether `text` has something like `exec >log` or `exec 2>&1`, after which the interpreter would lose output.
 pub(super) fn redirects_the_shell(text: &str) -> bool {
     let redirects_output = |word: &str| word.trim_start_matches(['1', '2', '&']).starts_with('>');
     text.split("exec ").skip(1).any(|rest| {
@@ -27,10 +30,13 @@ pub(super) fn redirects_the_shell(text: &str) -> bool {
     })
 }
 
-/// The interpreter recurses for each `time` and `!` in a row, and does not count how deep.
+/// Whether `text` has more than [`MAX_KEYWORDS`] of `time` and `!` in a row. The interpreter recurses for each, with
+/// no limit.
 pub(super) fn chains_too_many_keywords(text: &str) -> bool {
-    let is_possible = |word| text.matches(word).nth(MAX_KEYWORDS / 2).is_some();
-    let (mut chain, mut previous) = (0, "");
+    // A cheap filter first: in a chain that is too long, one of the two keywords makes up more than half.
+    let is_frequent = |word| text.matches(word).nth(MAX_KEYWORDS / 2).is_some();
+    let mut chain = 0;
+    let mut previous = "";
     let is_too_long = |word| {
         match word {
             "time" | "!" => chain += 1,
@@ -40,26 +46,27 @@ pub(super) fn chains_too_many_keywords(text: &str) -> bool {
         previous = word;
         chain > MAX_KEYWORDS
     };
-    (is_possible("time") || is_possible("!")) && text.split_whitespace().any(is_too_long)
+    (is_frequent("time") || is_frequent("!")) && text.split_whitespace().any(is_too_long)
 }
 
-/// A brace expansion that would be cut short, or left as it is.
+/// The first word with a brace expansion that the interpreter would truncate or leave unexpanded.
 pub(super) fn large_braces(script: &str) -> Option<&str> {
     words(script).find(|word| {
         let groups = word
             .split('{')
             .skip(1)
-            .filter_map(|rest| Some(size(rest.split_once('}')?.0)));
+            .filter_map(|rest| Some(group_size(rest.split_once('}')?.0)));
         let (count, depth) = groups
             .filter(|size| *size > 1)
             .fold((1_u64, 0), |(count, depth), size| {
                 (count.saturating_mul(size), depth + 1)
             });
-        count > MAX_WORDS || count * depth >= MAX_COUNTED
+        count > MAX_BRACE_WORDS || count * depth >= MAX_BRACE_WORK
     })
 }
 
-fn size(group: &str) -> u64 {
+/// How many words one brace group gives. `group` is the text between the braces, such as `1..9..2` or `a,b`.
+fn group_size(group: &str) -> u64 {
     let bounds: Vec<_> = group.splitn(4, "..").collect();
     let value = |bound: &str| match bound.as_bytes() {
         [letter] if letter.is_ascii_alphabetic() => Some(i64::from(*letter)),

@@ -1,6 +1,7 @@
-//! Sets the interpreter up for one command, and tells how that ends.
+//! Configures the interpreter for one command, runs the command, and turns the result into an outcome.
 
 use std::collections::BTreeMap;
+use std::convert::Infallible;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
@@ -14,42 +15,43 @@ use futures_util::FutureExt;
 use sandkit_core::{ByteSize, Event, GuestPath, Outcome, Result, Signal};
 use tokio::sync::watch;
 
-use super::mount::Mount;
+use super::context::{ShellContext, yield_turn};
+use super::file_system::TreeFileSystem;
 use super::script::Script;
-use super::workplace::{Workplace, give_way};
-use super::{HOST_NAME, guard, names, tools};
-use crate::limits::Shares;
-use crate::run::Stop;
+use super::{HOST_NAME, builtins, guard, names};
+use crate::command::{CommandState, StopReason};
+use crate::limits::MemoryBudget;
 
-/// Longer than any sandbox lives. The real timeout is kept from outside.
+/// Longer than any sandbox lives. It turns the interpreter's own timeouts off, since the timer thread keeps the real
+/// one.
 pub(super) const NEVER: Duration = Duration::from_secs(400 * 24 * 3600);
-/// An empty loop in `awk` never looks whether it should stop, so only this ends it.
-const MAX_ROUNDS_OF_A_LOOP: usize = 100_000_000;
+/// An empty loop in `awk` never checks whether it should stop, so only this limit ends such a loop.
+const MAX_LOOP_ITERATIONS: usize = 100_000_000;
 /// About 30,000 commands. A parsed script takes far more memory than its text.
 const MAX_PARSER_STEPS: usize = 100_000;
-/// Holds the longest command line, quoted.
-const MAX_SCRIPT: usize = 5 << 20;
-/// With no output for this many turns after its end, a command has handed over all that it wrote.
+/// Enough bytes for the longest command line that the core allows, after quoting.
+const MAX_SCRIPT_BYTES: usize = 5 << 20;
+/// After a command exits, its output counts as drained once this many turns of its task have passed without any.
 const TURNS_TO_DRAIN: u32 = 64;
 
-/// The interpreter's commands that need a network, only pretend to work, exist on no other backend, or
-/// (`bc`) recurse without bound.
-const LEFT_OUT: &[&str] = &[
+/// The interpreter's commands that are disabled: those that need a network, only pretend to work, exist on no other
+/// backend, or (`bc`) recurse without bound.
+const DISABLED_COMMANDS: &[&str] = &[
     "assert", "bc", "chgrp", "chown", "csv", "curl", "dotenv", "free", "glob", "http", "json", "link", "log",
     "parallel", "retry", "semver", "sudo", "template", "tomlq", "ulimit", "verify", "watch", "wget",
 ];
 
-/// Commands that are part of the shell, and no program of their own.
+/// The commands that a real shell has only as built-ins, and that therefore get no file in `/usr/bin`.
 const SHELL_ONLY: &str = ". : alias bg bind break builtin caller cd command compgen complete compopt continue declare \
     dirs disown enable eval exec exit export fc fg getopts hash help history jobs let local logout mapfile popd pushd \
     read readarray readonly return set shift shopt source suspend times trap type typeset umask unalias unset wait";
 
-/// The commands that stand in for programs.
+/// The names of the built-in commands that are separate programs on a real system.
 pub(crate) fn programs() -> impl Iterator<Item = &'static str> {
     static PROGRAMS: LazyLock<Vec<String>> = LazyLock::new(|| {
         let mut names = builder().build().builtin_names();
         names.extend(["sh".into(), "bash".into()]);
-        names.retain(|name| !SHELL_ONLY.split(' ').any(|own| own == name));
+        names.retain(|name| !SHELL_ONLY.split(' ').any(|builtin| builtin == name));
         names.sort_unstable();
         names.dedup();
         names
@@ -62,42 +64,46 @@ fn builder() -> BashBuilder {
         .rootfs(false)
         .username("root")
         .hostname(HOST_NAME)
-        .builtin_filter(|name| !LEFT_OUT.contains(&name))
+        .builtin_filter(|name| !DISABLED_COMMANDS.contains(&name))
 }
 
-/// An interpreter with only its own commands, and no limits but those on memory and depth.
-pub(super) fn plain(place: &Arc<Workplace>) -> BashBuilder {
-    let size = |bytes: u64| usize::try_from(bytes).unwrap_or(usize::MAX);
-    let Shares {
+/// A builder for an interpreter on the sandbox's files, with only the bundled commands, and no limits but those on
+/// memory and depth.
+pub(super) fn base_builder(shell: &Arc<ShellContext>) -> BashBuilder {
+    let to_usize = |bytes: u64| usize::try_from(bytes).unwrap_or(usize::MAX);
+    let MemoryBudget {
         data, variables, words, ..
-    } = place.shares;
+    } = shell.budget;
     let limits = ExecutionLimits {
         max_work_units: u64::MAX,
         max_commands: usize::MAX,
-        max_loop_iterations: MAX_ROUNDS_OF_A_LOOP,
+        max_loop_iterations: MAX_LOOP_ITERATIONS,
         max_total_loop_iterations: usize::MAX,
         max_parser_operations: MAX_PARSER_STEPS,
         max_stdout_bytes: usize::MAX,
         max_stderr_bytes: usize::MAX,
         timeout: NEVER,
         parser_timeout: NEVER,
-        // It counts a loop's whole input again for each command in the loop.
+        // The interpreter counts a loop's whole input again for each command in the loop, so this limit would stop
+        // sound scripts.
         max_aggregate_input_bytes: u64::MAX,
         max_live_intermediate_bytes: data,
-        max_input_bytes: MAX_SCRIPT,
-        max_word_split_bytes: size(variables),
-        max_word_split_fields: size(words),
+        max_input_bytes: MAX_SCRIPT_BYTES,
+        max_word_split_bytes: to_usize(variables),
+        max_word_split_fields: to_usize(words),
         ..ExecutionLimits::default()
     };
     let memory = MemoryLimits {
-        max_total_variable_bytes: size(variables),
-        max_function_body_bytes: size(variables),
-        max_variable_count: size(words),
-        // These two drop what is over them without a word. The limits on bytes hold instead.
+        max_total_variable_bytes: to_usize(variables),
+        max_function_body_bytes: to_usize(variables),
+        max_variable_count: to_usize(words),
+        // The interpreter silently drops whatever exceeds these two limits. The limits on bytes apply instead.
         max_array_entries: usize::MAX,
         max_function_count: usize::MAX,
     };
-    let files = Arc::new(Mount(Arc::clone(place)));
+    let files = Arc::new(TreeFileSystem {
+        shell: Arc::clone(shell),
+    });
     builder()
         .fs(files)
         .limits(limits)
@@ -105,92 +111,124 @@ pub(super) fn plain(place: &Arc<Workplace>) -> BashBuilder {
         .session_limits(SessionLimits::unlimited())
 }
 
-pub(super) struct Job {
-    pub(super) place: Arc<Workplace>,
+/// Everything that a command's thread needs to run the command.
+pub(super) struct Invocation {
+    pub(super) shell: Arc<ShellContext>,
     pub(super) script: Script,
     pub(super) stdin: Option<Bytes>,
     pub(super) cwd: GuestPath,
     pub(super) env: BTreeMap<String, String>,
 }
 
-impl Job {
-    pub(super) async fn run(self) -> Result<Outcome> {
+impl Invocation {
+    /// Runs the script until it and its background jobs have ended, or it is stopped.
+    ///
+    /// If background jobs outlast the script, the caller gets the outcome earlier, through `CommandState::finish`.
+    pub(super) async fn execute(self) -> Result<Outcome> {
         let Self {
-            place,
+            shell,
             script,
             stdin,
             cwd,
             env,
         } = self;
-        let (run, (exit, mut exited)) = (&place.run, watch::channel(None));
-        place.note_text(script.command.as_bytes());
-        script
-            .parameters
-            .iter()
-            .for_each(|parameter| place.note_text(parameter.as_bytes()));
-        let noted = exited.clone();
-        let text = tools::framed(&script.command);
-        let builder = tools::add_all(plain(&place), &place, exit).before_tool(guard::before_each_command(&place));
-        let builder = script.native_programs.into_iter().fold(builder, tools::add_missing);
-        let builder = env
-            .into_iter()
-            .fold(builder, |builder, (name, value)| builder.env(name, value));
-        let mut bash = builder
-            .cwd(bashkit::normalize_path(names::to_text(cwd.as_bytes()).as_ref()))
-            .build();
+        let command = &shell.command;
+        shell.scan_for_hazards(script.command.as_bytes());
+        for parameter in &script.parameters {
+            shell.scan_for_hazards(parameter.as_bytes());
+        }
+        let wrapped_script = builtins::wrap_command(&script.command);
+        let (exit_code_sender, exit_code) = watch::channel(None);
+        let mut builder = builtins::add_all(base_builder(&shell), &shell, exit_code_sender)
+            .before_tool(guard::before_each_command(&shell));
+        for path in script.native_programs {
+            builder = builtins::add_not_found(builder, path);
+        }
+        for (name, value) in env {
+            builder = builder.env(name, value);
+        }
+        let cwd = bashkit::normalize_path(names::to_text(cwd.as_bytes()).as_ref());
+        let mut bash = builder.cwd(cwd).build();
         become_root(&mut bash);
 
-        // A chunk is passed on before the future is made, since a stopped interpreter never polls that.
         let quiet_turns = AtomicU32::new(0);
-        let sink = |event: fn(Bytes) -> Event| {
-            let (place, quiet_turns) = (&place, &quiet_turns);
+        let forward_as = |event: fn(Bytes) -> Event| {
+            let shell = &shell;
+            let quiet_turns = &quiet_turns;
             move |chunk: Vec<u8>| {
                 quiet_turns.store(0, Ordering::Relaxed);
-                place.release(&chunk);
-                run.emit(event(chunk.into()));
-                run.wait_for_reader().map(Ok)
+                shell.release_memory(&chunk);
+                // Emitted here and not in the returned future, which a stopped interpreter never polls.
+                command.emit(event(chunk.into()));
+                command.wait_for_reader().map(Ok)
             }
         };
-        let options = ExecOptions::new().arg0(script.name).positional(script.parameters);
-        let options = stdin
-            .into_iter()
-            .fold(options, |options, stdin| options.stdin(Vec::from(stdin)));
+        let mut options = ExecOptions::new().arg0(script.name).positional(script.parameters);
+        if let Some(stdin) = stdin {
+            options = options.stdin(Vec::from(stdin));
+        }
         let execution = bash
-            .execute(&text)
+            .execute(&wrapped_script)
             .options(options)
-            .stdout_fn(sink(Event::Stdout))
-            .stderr_fn(sink(Event::Stderr));
-        // The interpreter goes on until its background jobs end, and the caller must not wait for those.
-        let leave_jobs_running = async {
-            if let Ok(Some(code)) = exited.wait_for(Option::is_some).await.map(|code| *code) {
-                run.stop_waiting_for_reader();
-                quiet_turns.store(0, Ordering::Relaxed);
-                while quiet_turns.fetch_add(1, Ordering::Relaxed) < TURNS_TO_DRAIN {
-                    give_way().await;
-                }
-                if run.stop_reason().is_none() {
-                    run.finish(Ok(Outcome::Exited(code)));
-                }
-            }
-            std::future::pending().await
-        };
+            .stdout_fn(forward_as(Event::Stdout))
+            .stderr_fn(forward_as(Event::Stderr));
+
         let result = tokio::select! {
             biased;
-            never = leave_jobs_running => never,
+            never = report_exit_early(command, exit_code.clone(), &quiet_turns) => match never {},
             result = execution.into_future() => result.map(|result| result.exit_code),
-            // One more turn hands over the last output.
-            () = run.until_stopped().then(|()| give_way()) => Err(bashkit::Error::Cancelled),
+            // After a stop, one more turn lets the interpreter flush its last output.
+            () = command.until_stopped().then(|()| yield_turn()) => Err(bashkit::Error::Cancelled),
         };
-        let result = result.map(|code| noted.borrow().unwrap_or(code));
-        let (outcome, remark) = explain(result, run.stop_reason(), place.shares);
-        remark
-            .into_iter()
-            .for_each(|remark| run.emit(Event::Stderr(format!("sandkit: {remark}\n").into())));
+        // The script's own exit code takes precedence over that of the wrapper around it.
+        let result = result.map(|wrapper_code| exit_code.borrow().unwrap_or(wrapper_code));
+        let stop_reason = command.stop_reason();
+        log_limit(&shell, &result, stop_reason);
+        let (outcome, message) = to_outcome(result, stop_reason, shell.budget);
+        if let Some(message) = message {
+            command.emit(Event::Stderr(format!("sandkit: {message}\n").into()));
+        }
         Ok(outcome)
     }
 }
 
-/// No permission is checked, which is root's lot.
+/// Reports the outcome as soon as the script has exited and its output is drained, and then never returns.
+///
+/// The interpreter goes on until the script's background jobs end, and the caller must not wait for those.
+/// `quiet_turns` counts the turns of this task since the last output, which resets it.
+async fn report_exit_early(
+    command: &CommandState,
+    mut exit_code: watch::Receiver<Option<i32>>,
+    quiet_turns: &AtomicU32,
+) -> Infallible {
+    if let Ok(Some(code)) = exit_code.wait_for(Option::is_some).await.map(|code| *code) {
+        command.stop_waiting_for_reader();
+        quiet_turns.store(0, Ordering::Relaxed);
+        while quiet_turns.fetch_add(1, Ordering::Relaxed) < TURNS_TO_DRAIN {
+            yield_turn().await;
+        }
+        if command.stop_reason().is_none() {
+            command.finish(Ok(Outcome::Exited(code)));
+        }
+    }
+    std::future::pending().await
+}
+
+/// Logs which limit ended the command, if one did. The interpreter's messages can quote the script, so none is logged.
+fn log_limit(shell: &ShellContext, result: &bashkit::Result<i32>, stop_reason: Option<StopReason>) {
+    let limit = match (stop_reason, result) {
+        (Some(StopReason::TimedOut), _) => "the timeout",
+        (Some(StopReason::OutOfMemory), _) => "the memory for data",
+        (Some(StopReason::TooManyArguments), _) => "the number of arguments",
+        (Some(StopReason::Refused(reason)), _) => reason,
+        (None, Err(bashkit::Error::ResourceLimit(LimitExceeded::Memory(_)))) => "the memory for variables",
+        (None, Err(bashkit::Error::ResourceLimit(_))) => "a limit of the interpreter",
+        _ => return,
+    };
+    tracing::debug!(sandbox = %shell.sandbox_id, process = %shell.command.id, limit, "a limit stopped the command");
+}
+
+/// Sets `$UID` and `$EUID` to 0. The tree checks no permissions, so every command in effect runs as root.
 fn become_root(bash: &mut Bash) {
     let mut state = bash.shell_state();
     state
@@ -199,22 +237,28 @@ fn become_root(bash: &mut Bash) {
     bash.restore_shell_state(&state);
 }
 
-/// The outcome, and what to say of it on stderr.
-fn explain(result: bashkit::Result<i32>, stop: Option<Stop>, shares: Shares) -> (Outcome, Option<String>) {
+/// The command's outcome, and the message to add to its stderr, if any.
+fn to_outcome(
+    result: bashkit::Result<i32>,
+    stop: Option<StopReason>,
+    budget: MemoryBudget,
+) -> (Outcome, Option<String>) {
     let out_of_memory = |detail: String| {
-        let memory = ByteSize::bytes(shares.memory);
+        let memory = ByteSize::bytes(budget.memory);
         (
             Outcome::OutOfMemory,
             Some(format!("the command reached the `memory` limit of {memory}: {detail}")),
         )
     };
-    let too_much_data = || out_of_memory(format!("it may handle {} of data", ByteSize::bytes(shares.data)));
+    let too_much_data = || out_of_memory(format!("it may handle {} of data", ByteSize::bytes(budget.data)));
     match (stop, result) {
-        (Some(Stop::TimedOut), _) => (Outcome::TimedOut, None),
-        (Some(Stop::Abandoned), _) => (Outcome::Signalled(Signal::KILL), None),
-        (Some(Stop::OutOfMemory), _) => too_much_data(),
-        (Some(Stop::TooManyWords), _) => out_of_memory(format!("one command may have {} arguments", shares.words)),
-        (Some(Stop::Refused(reason)), _) => (Outcome::Exited(2), Some(reason.into())),
+        (Some(StopReason::TimedOut), _) => (Outcome::TimedOut, None),
+        (Some(StopReason::Abandoned), _) => (Outcome::Signalled(Signal::KILL), None),
+        (Some(StopReason::OutOfMemory), _) => too_much_data(),
+        (Some(StopReason::TooManyArguments), _) => {
+            out_of_memory(format!("one command may have {} arguments", budget.words))
+        }
+        (Some(StopReason::Refused(reason)), _) => (Outcome::Exited(2), Some(reason.into())),
         (None, Ok(code)) => (Outcome::Exited(code & 0xff), None),
         (None, Err(bashkit::Error::ResourceLimit(limit))) => match limit {
             LimitExceeded::ExecutionBudget(ExecutionBudgetExceeded::LiveBytes { .. }) => too_much_data(),

@@ -1,13 +1,17 @@
-//! Runs each command in an interpreter of its own, on a thread of its own.
+//! Runs each command in a new interpreter, on a new thread.
+//!
+//! [`start`] turns the request into shell text (`script`) and runs that text (`interpreter`). The interpreter reaches
+//! the sandbox's files through `file_system`, and uses the commands in `builtins` in place of some of its own. `guard`
+//! and `hazards` stop scripts that the interpreter cannot run safely.
 
+mod builtins;
+mod context;
+mod file_system;
 mod guard;
 mod hazards;
 mod interpreter;
-mod mount;
 mod names;
 mod script;
-mod tools;
-mod workplace;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -15,29 +19,30 @@ use std::sync::Arc;
 pub(crate) use interpreter::programs;
 use sandkit_core::driver::{ExecRequest, Execution, Stdin};
 use sandkit_core::{Error, ErrorKind, Event, NotStarted, Outcome, Result};
-pub(crate) use script::check;
+pub(crate) use script::check_shell;
 
-use self::interpreter::Job;
+use self::context::ShellContext;
+use self::interpreter::Invocation;
 use self::script::Script;
-use self::workplace::Workplace;
 use crate::NO_NATIVE_PROGRAMS;
-use crate::limits::Shares;
-use crate::machine::Machine;
-use crate::run::Run;
+use crate::command::CommandState;
+use crate::limits::MemoryBudget;
+use crate::state::SandboxState;
 
 pub(crate) const HOME: &str = "/root";
 pub(crate) const HOST_NAME: &str = "sandbox";
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-/// Address space, of which only what is touched takes memory. The interpreter recurses, and an
-/// overflow would abort the process.
-const STACK: usize = 256 << 20;
+/// The stack size of an interpreter's thread. The interpreter recurses, and a stack overflow would abort the whole
+/// process. Only the pages that are touched take memory.
+const STACK_SIZE: usize = 256 << 20;
 
-pub(crate) fn start(machine: &Arc<Machine>, mut request: ExecRequest) -> Result<Execution> {
-    let info = machine.info()?;
+/// Starts a command, and returns its stream of events. A command that cannot start reports that as its outcome.
+pub(crate) fn start(sandbox: &Arc<SandboxState>, mut request: ExecRequest) -> Result<Execution> {
+    let info = sandbox.info()?;
     let defaults = [("PATH", PATH), ("HOME", HOME)].map(|(name, value)| (name.to_owned(), value.to_owned()));
     request.env = defaults.into_iter().chain(info.env).chain(request.env).collect();
     let mut script = Script::of(&request)?;
-    script.native_programs = machine.with_tree(|tree| script::native_programs(tree, &request))?;
+    script.native_programs = sandbox.with_tree(|tree| script::native_programs(tree, &request))?;
     let stdin = match std::mem::take(&mut request.stdin) {
         Stdin::Closed => None,
         Stdin::Data(data) => Some(data),
@@ -46,65 +51,77 @@ pub(crate) fn start(machine: &Arc<Machine>, mut request: ExecRequest) -> Result<
             return Err(Error::new(ErrorKind::Unsupported, message).with_fix("supply the whole input with `stdin`"));
         }
     };
-    let (run, reader) = Run::new();
-    let execution = Execution::new(run.id.clone(), Box::pin(reader));
+    let (command, events) = CommandState::new();
+    let execution = Execution::new(command.id.clone(), Box::pin(events));
 
-    let obstacle = match machine.with_tree(|tree| script::obstacle(tree, &request))? {
-        None if !machine.admit(&run)? => Some(NotStarted::NoResources),
-        obstacle => obstacle,
-    };
-    if let Some(reason) = obstacle {
+    let mut not_started = sandbox.with_tree(|tree| script::why_not_startable(tree, &request))?;
+    if not_started.is_none() && !sandbox.try_add_command(&command)? {
+        tracing::debug!(sandbox = %info.id, "the sandbox reached its limit of concurrent commands");
+        not_started = Some(NotStarted::NoResources);
+    }
+    if let Some(reason) = not_started {
         if reason == NotStarted::NoSuchProgram {
-            run.emit(Event::Stderr(format!("sandkit: {NO_NATIVE_PROGRAMS}\n").into()));
+            command.emit(Event::Stderr(format!("sandkit: {NO_NATIVE_PROGRAMS}\n").into()));
         }
-        run.finish(Ok(Outcome::NotStarted(reason)));
+        command.finish(Ok(Outcome::NotStarted(reason)));
         return Ok(execution);
     }
-    request.timeout.map_or(Ok(()), |limit| run.set_timeout(limit))?;
-    let place = Arc::new(Workplace::new(
-        Arc::clone(machine),
-        Arc::clone(&run),
-        Shares::of(&info.limits),
+    if let Some(timeout) = request.timeout {
+        command.set_timeout(timeout)?;
+    }
+    let shell = Arc::new(ShellContext::new(
+        info.id,
+        Arc::clone(sandbox),
+        Arc::clone(&command),
+        MemoryBudget::of(&info.limits),
     ));
-    let job = Job {
-        place,
+    let invocation = Invocation {
+        shell,
         script,
         stdin,
         cwd: request.cwd,
         env: request.env,
     };
-    on_a_thread(&run, move || job.run());
+    run_on_new_thread(&command, move || invocation.execute());
     Ok(execution)
 }
 
-/// Runs what `work` makes, and reports how it ends.
-fn on_a_thread<F: Future<Output = Result<Outcome>>>(run: &Arc<Run>, work: impl FnOnce() -> F + Send + 'static) {
-    let own = Arc::clone(run);
+/// Runs the future that `work` makes on a new thread, and finishes `command` with the result.
+fn run_on_new_thread<F: Future<Output = Result<Outcome>>>(
+    command: &Arc<CommandState>,
+    work: impl FnOnce() -> F + Send + 'static,
+) {
+    let thread_command = Arc::clone(command);
     let thread = std::thread::Builder::new()
         .name("sandkit-shell".into())
-        .stack_size(STACK)
-        .spawn(move || {
-            // The interpreter parses long scripts on the runtime's blocking threads.
-            match tokio::runtime::Builder::new_current_thread()
-                .enable_time()
-                .thread_stack_size(STACK)
-                .build()
-            {
-                Ok(runtime) => own.finish(
-                    catch_unwind(AssertUnwindSafe(|| runtime.block_on(work()))).unwrap_or_else(|_| {
-                        Err(Error::new(
-                            ErrorKind::OutcomeUnknown,
-                            "the interpreter crashed while it ran the command",
-                        )
-                        .with_fix("word the command differently, or pick another backend"))
-                    }),
-                ),
-                Err(cause) => own.finish(Err(Error::io("cannot start the interpreter", cause))),
-            }
-        });
-    if thread.is_err() {
-        run.finish(Ok(Outcome::NotStarted(NotStarted::NoResources)));
+        .stack_size(STACK_SIZE)
+        .spawn(move || run_on_new_runtime(&thread_command, work));
+    if let Err(error) = thread {
+        tracing::debug!(%error, "cannot start a thread for the command");
+        command.finish(Ok(Outcome::NotStarted(NotStarted::NoResources)));
     }
+}
+
+/// Blocks on the future that `work` makes, and finishes `command` with the result. A panic becomes an error.
+fn run_on_new_runtime<F: Future<Output = Result<Outcome>>>(command: &CommandState, work: impl FnOnce() -> F) {
+    // The interpreter parses long scripts on the runtime's blocking threads, so those need the large stack too.
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_time()
+        .thread_stack_size(STACK_SIZE)
+        .build();
+    let runtime = match runtime {
+        Ok(runtime) => runtime,
+        Err(cause) => return command.finish(Err(Error::io("cannot start the interpreter", cause))),
+    };
+    let result = catch_unwind(AssertUnwindSafe(|| runtime.block_on(work()))).unwrap_or_else(|_| {
+        Err(Error::new(
+            ErrorKind::OutcomeUnknown,
+            "the interpreter crashed while it ran the command",
+        )
+        .with_fix("word the command differently, or pick another backend"))
+    });
+    // The outcome is sent before the runtime is dropped, because that drop waits for the blocking threads.
+    command.finish(result);
 }
 
 #[cfg(test)]
@@ -115,10 +132,10 @@ mod tests {
 
     #[tokio::test]
     async fn a_panic_is_an_error_for_its_own_command() {
-        let (run, mut reader) = Run::new();
-        on_a_thread(&run, async || panic!("on purpose"));
+        let (command, mut events) = CommandState::new();
+        run_on_new_thread(&command, async || panic!("on purpose"));
         assert_eq!(
-            reader.next().await.unwrap().unwrap_err().kind(),
+            events.next().await.unwrap().unwrap_err().kind(),
             ErrorKind::OutcomeUnknown
         );
     }

@@ -1,16 +1,19 @@
-//! File names as the interpreter can handle them.
+//! Converts file names between the tree's bytes and the interpreter's text.
 //!
-//! It takes only UTF-8, and refuses control and invisible characters. Each byte of those is shown
-//! to it as a private-use character, so that globs, `cp -r` and `rm -r` reach every file.
+//! The interpreter takes only UTF-8, and refuses control and invisible characters. Each byte that it would refuse is
+//! escaped as a private-use character, so that globs, `cp -r` and `rm -r` reach every file.
 
 use std::path::{Component, Path};
 
-const FIRST_STAND_IN: u32 = 0x10_FE00;
+/// The byte `b` is escaped as the code point `ESCAPE_BASE + b`.
+const ESCAPE_BASE: u32 = 0x10_FE00;
 
-fn byte_behind(c: char) -> Option<u8> {
-    u32::from(c).checked_sub(FIRST_STAND_IN)?.try_into().ok()
+/// The byte that `c` escapes, if `c` is an escape.
+fn unescape(c: char) -> Option<u8> {
+    u32::from(c).checked_sub(ESCAPE_BASE)?.try_into().ok()
 }
 
+/// Whether the interpreter refuses `c` in a path: control, zero-width, bidirectional and tag characters.
 fn is_refused(c: char) -> bool {
     c.is_control()
         || matches!(u32::from(c), 0x180E | 0x200B..=0x200D | 0x202A..=0x202E | 0x2060 | 0x2066..=0x206F | 0xFEFF)
@@ -18,17 +21,17 @@ fn is_refused(c: char) -> bool {
 }
 
 pub(super) fn to_text(name: &[u8]) -> String {
-    let stand_in = |byte: &u8| char::from_u32(FIRST_STAND_IN + u32::from(*byte));
+    let escape = |byte: &u8| char::from_u32(ESCAPE_BASE + u32::from(*byte));
     let mut text = String::with_capacity(name.len());
     for chunk in name.utf8_chunks() {
         for c in chunk.valid().chars() {
-            if is_refused(c) || byte_behind(c).is_some() {
-                text.extend(c.encode_utf8(&mut [0; 4]).as_bytes().iter().filter_map(stand_in));
+            if is_refused(c) || unescape(c).is_some() {
+                text.extend(c.encode_utf8(&mut [0; 4]).as_bytes().iter().filter_map(escape));
             } else {
                 text.push(c);
             }
         }
-        text.extend(chunk.invalid().iter().filter_map(stand_in));
+        text.extend(chunk.invalid().iter().filter_map(escape));
     }
     text
 }
@@ -36,8 +39,8 @@ pub(super) fn to_text(name: &[u8]) -> String {
 pub(super) fn to_bytes(text: &str) -> Vec<u8> {
     let mut name = Vec::with_capacity(text.len());
     for c in text.chars() {
-        // No name holds a slash or a NUL, so nothing stands in for them.
-        match byte_behind(c).filter(|byte| !matches!(byte, b'/' | b'.' | 0)) {
+        // `to_text` never escapes `/`, `.` or NUL. Unescaping those would let one name become a path, such as `../x`.
+        match unescape(c).filter(|byte| !matches!(byte, b'/' | b'.' | 0)) {
             Some(byte) => name.push(byte),
             None => name.extend_from_slice(c.encode_utf8(&mut [0; 4]).as_bytes()),
         }
@@ -45,7 +48,7 @@ pub(super) fn to_bytes(text: &str) -> Vec<u8> {
     name
 }
 
-/// An absolute path of the interpreter's, whose separators are the host's.
+/// Converts an absolute path from the interpreter, which uses the host's separator, to a path in the tree.
 pub(super) fn absolute(path: &Path) -> Vec<u8> {
     let names = path
         .components()
@@ -54,7 +57,7 @@ pub(super) fn absolute(path: &Path) -> Vec<u8> {
     to_bytes(&format!("/{}", names.join("/")))
 }
 
-/// A command's argument as a path.
+/// Converts a command's argument, which may be relative to `cwd`, to a path in the tree.
 pub(super) fn resolve(cwd: &Path, argument: &str) -> Vec<u8> {
     if argument.starts_with('/') {
         to_bytes(argument)

@@ -1,4 +1,4 @@
-//! Turns a request into shell text, or refuses it.
+//! Turns an exec request into shell text for the interpreter, and detects requests that cannot run.
 
 use sandkit_core::driver::ExecRequest;
 use sandkit_core::{Error, ErrorKind, GuestPath, NotStarted, Result, Shell};
@@ -7,49 +7,65 @@ use super::{hazards, interpreter};
 use crate::NO_NATIVE_PROGRAMS;
 use crate::tree::{Content, LastLink, Node, Tree};
 
-/// One simple command, and the values of its `"$@"`.
+/// How much of a file Linux reads to find its `#!` line.
+const MAX_SHEBANG_BYTES: usize = 256;
+
+/// One simple command for the interpreter, with its `$0` and `"$@"`.
 pub(super) struct Script {
     pub(super) command: String,
+    /// The value of `$0`.
     pub(super) name: String,
     pub(super) parameters: Vec<String>,
-    /// The paths in it that the interpreter would take for shell scripts, and that are none.
+    /// The paths in the command that name native programs. The interpreter would try to run those as shell scripts.
     pub(super) native_programs: Vec<String>,
 }
 
 impl Script {
     pub(super) fn of(request: &ExecRequest) -> Result<Self> {
-        let Some(line) = &request.shell_line else {
-            let mut parameters = request.argv.iter().map(|word| text(word)).collect::<Result<Vec<_>>>()?;
-            let name = if parameters.is_empty() {
-                String::new()
-            } else {
-                parameters.remove(0)
-            };
-            if is_shell(&name) {
-                parameters.iter().try_for_each(|word| refuse_large_braces(word))?;
-            }
-            return Ok(Self {
-                command: format!("{} \"$@\"", quote(&name)),
-                name: "sh".into(),
-                parameters,
-                native_programs: Vec::new(),
-            });
-        };
-        let line = text(line)?;
-        refuse_large_braces(&line)?;
-        // A line too long for one argument comes in parts, after two words that join them.
-        let is_whole = request.argv.last().is_some_and(|last| last == line.as_bytes());
-        let joiner = request.argv.iter().position(|word| word.starts_with(b"eval "));
-        let length = if is_whole {
-            request.argv.len() - 1
+        match &request.shell_line {
+            Some(line) => Self::of_shell_line(line, &request.argv),
+            None => Self::of_program(&request.argv),
+        }
+    }
+
+    /// The script for a program with arguments, which become `"$@"` and so need no quoting.
+    fn of_program(argv: &[Vec<u8>]) -> Result<Self> {
+        let mut parameters = argv.iter().map(|word| require_utf8(word)).collect::<Result<Vec<_>>>()?;
+        let name = if parameters.is_empty() {
+            String::new()
         } else {
-            joiner.unwrap_or(0)
+            parameters.remove(0)
         };
-        let shell = request.argv[..length]
+        if is_shell(&name) {
+            for parameter in &parameters {
+                refuse_large_braces(parameter)?;
+            }
+        }
+        Ok(Self {
+            command: format!("{} \"$@\"", quote(&name)),
+            name: "sh".into(),
+            parameters,
+            native_programs: Vec::new(),
+        })
+    }
+
+    /// The script for a shell line. `argv` is how a real shell would get the line, and tells the shell's flags.
+    fn of_shell_line(line: &[u8], argv: &[Vec<u8>]) -> Result<Self> {
+        let line = require_utf8(line)?;
+        refuse_large_braces(&line)?;
+        // Normally the line is the last argument, and the shell's own words precede it. The core splits a line that is
+        // too long for one argument: the shell's words are then followed by an `eval …` that joins the parts.
+        let is_line_last = argv.last().is_some_and(|last| last == line.as_bytes());
+        let shell_word_count = if is_line_last {
+            argv.len() - 1
+        } else {
+            argv.iter().position(|word| word.starts_with(b"eval ")).unwrap_or(0)
+        };
+        let shell = argv[..shell_word_count]
             .iter()
-            .map(|word| text(word))
+            .map(|word| require_utf8(word))
             .collect::<Result<Vec<_>>>()?;
-        let command = format!("eval {}", quote(&format!("{}{line}", options_of(&shell)?)));
+        let command = format!("eval {}", quote(&format!("{}{line}", set_command_for(&shell)?)));
         Ok(Self {
             command,
             name: shell[0].clone(),
@@ -59,7 +75,7 @@ impl Script {
     }
 }
 
-fn text(bytes: &[u8]) -> Result<String> {
+fn require_utf8(bytes: &[u8]) -> Result<String> {
     String::from_utf8(bytes.to_vec()).map_err(|_| {
         let message = "a command that is not UTF-8 needs the capability `native_programs`, which is absent here";
         Error::new(ErrorKind::Unsupported, message).with_fix("pass other bytes through stdin or a file")
@@ -76,7 +92,7 @@ fn refuse_large_braces(line: &str) -> Result<()> {
     };
     let message = format!(
         "the brace expansion {word:.80} is over this backend's limit of {} words",
-        hazards::MAX_WORDS
+        hazards::MAX_BRACE_WORDS
     );
     Err(Error::new(ErrorKind::LimitExceeded, message).with_fix("use `seq`, or a `for ((…))` loop"))
 }
@@ -89,13 +105,13 @@ fn is_shell(program: &str) -> bool {
     matches!(name, "sh" | "bash")
 }
 
-/// Refuses a shell that the interpreter cannot stand in for.
-pub(crate) fn check(shell: &Shell) -> Result<()> {
-    options_of(shell.argv()).map(drop)
+/// Refuses a shell, or a shell's flag, that the interpreter cannot emulate.
+pub(crate) fn check_shell(shell: &Shell) -> Result<()> {
+    set_command_for(shell.argv()).map(drop)
 }
 
-/// The `set` command that has the effect of the shell's flags.
-fn options_of(shell: &[String]) -> Result<String> {
+/// The `set …; ` command that has the effect of the shell's flags, or an empty string if there are none.
+fn set_command_for(shell: &[String]) -> Result<String> {
     let refusal = || {
         Error::new(
             ErrorKind::Unsupported,
@@ -106,15 +122,15 @@ fn options_of(shell: &[String]) -> Result<String> {
     let [program, flags @ .., last] = shell else {
         return Err(refusal());
     };
+    // The last word must end in the flag `c`, and may hold other flags before that, as `-ec` does.
     let last = last
         .strip_suffix('c')
         .filter(|last| is_shell(program) && last.starts_with('-'))
         .ok_or_else(refusal)?;
-    let flags: Vec<_> = flags
-        .iter()
-        .map(String::as_str)
-        .chain((last != "-").then_some(last))
-        .collect();
+    let mut flags: Vec<_> = flags.iter().map(String::as_str).collect();
+    if last != "-" {
+        flags.push(last);
+    }
     let mut words = flags.iter();
     while let Some(word) = words.next() {
         let letters = word
@@ -136,41 +152,42 @@ fn options_of(shell: &[String]) -> Result<String> {
     })
 }
 
-/// Why the command cannot start.
-pub(super) fn obstacle(tree: &Tree, request: &ExecRequest) -> Option<NotStarted> {
+/// Why the command cannot start, if it cannot: its folder is missing, or its program is missing, native or not
+/// executable.
+pub(super) fn why_not_startable(tree: &Tree, request: &ExecRequest) -> Option<NotStarted> {
     let get = |path: GuestPath| tree.get(path.as_bytes(), LastLink::Follow).ok();
     if !get(request.cwd.clone()).is_some_and(Node::is_folder) {
         return Some(NotStarted::NoSuchCwd);
     }
-    let program = request
-        .argv
-        .first()
-        .filter(|_| request.shell_line.is_none())?
-        .as_slice();
-    let search = if program.contains(&b'/') {
+    if request.shell_line.is_some() {
+        return None;
+    }
+    let program = request.argv.first()?.as_slice();
+    let search_path = if program.contains(&b'/') {
         ""
     } else {
         request.env.get("PATH").map_or("", String::as_str)
     };
-    let found: Vec<_> = search
+    let candidates: Vec<_> = search_path
         .split(':')
         .filter_map(|folder| get(request.cwd.join(folder).join(program)))
         .collect();
-    let runnable = found.iter().find_map(|node| match &node.content {
+    let runnable = candidates.iter().find_map(|node| match &node.content {
         Content::File(content) if node.mode & 0o111 != 0 => Some(content),
         _ => None,
     });
     match runnable {
         Some(content) => is_native(content).then_some(NotStarted::NoSuchProgram),
-        None if found.is_empty() || program.is_empty() => Some(NotStarted::NoSuchProgram),
+        None if candidates.is_empty() || program.is_empty() => Some(NotStarted::NoSuchProgram),
         None => Some(NotStarted::NotExecutable),
     }
 }
 
+/// The words of the command that are paths of native programs in the tree.
 pub(super) fn native_programs(tree: &Tree, request: &ExecRequest) -> Vec<String> {
-    let is_one = |path: &&str| {
-        let found = tree.get(request.cwd.join(*path).as_bytes(), LastLink::Follow);
-        found.is_ok_and(|node| matches!(&node.content, Content::File(content) if is_native(content)))
+    let is_native_program = |path: &&str| {
+        let node = tree.get(request.cwd.join(*path).as_bytes(), LastLink::Follow);
+        node.is_ok_and(|node| matches!(&node.content, Content::File(content) if is_native(content)))
     };
     let texts = request
         .argv
@@ -180,14 +197,14 @@ pub(super) fn native_programs(tree: &Tree, request: &ExecRequest) -> Vec<String>
     texts
         .flat_map(hazards::words)
         .filter(|word| word.contains('/'))
-        .filter(is_one)
+        .filter(is_native_program)
         .map(str::to_owned)
         .collect()
 }
 
-/// Whether it is a binary, or a script for an interpreter that is not here.
+/// Whether a file's content is a binary, or a script whose `#!` line names a program that this backend lacks.
 fn is_native(content: &[u8]) -> bool {
-    let first_line = content[..content.len().min(256)]
+    let first_line = content[..content.len().min(MAX_SHEBANG_BYTES)]
         .split(|byte| *byte == b'\n')
         .next()
         .unwrap_or_default();

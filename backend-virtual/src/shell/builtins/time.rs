@@ -1,4 +1,4 @@
-//! `sleep` and `timeout`. The interpreter's own stop at 60 s and 300 s, without a word.
+//! `sleep` and `timeout`. The interpreter's bundled versions silently cap their durations at 60 s and 300 s.
 
 use std::time::Duration;
 
@@ -6,18 +6,19 @@ use bashkit::{Builtin, BuiltinContext, ExecResult, ExecutionPlan, Result, SubCom
 
 use crate::shell::interpreter::NEVER;
 
-fn interval(text: &str) -> Option<Duration> {
+/// Parses a duration as coreutils does, such as `0.5`, `10s` or `2m`.
+fn parse_interval(text: &str) -> Option<Duration> {
     let units = [('s', 1.0), ('m', 60.0), ('h', 3600.0), ('d', 86400.0)];
     let with_unit = units
         .iter()
         .find_map(|(unit, seconds)| Some((text.strip_suffix(*unit)?, *seconds)));
     let (number, unit) = with_unit.unwrap_or((text, 1.0));
-    let seconds = number
+    let number = number
         .trim_start()
         .parse::<f64>()
         .ok()
-        .filter(|number| *number >= 0.0)?
-        * unit;
+        .filter(|number| *number >= 0.0)?;
+    let seconds = number * unit;
     Some(Duration::try_from_secs_f64(seconds).map_or(NEVER, |interval| interval.min(NEVER)))
 }
 
@@ -30,10 +31,10 @@ impl Builtin for Sleep {
             .args
             .iter()
             .filter(|argument| *argument != "--")
-            .map(|argument| interval(argument));
-        match intervals.sum::<Option<Duration>>().filter(|_| !call.args.is_empty()) {
-            Some(total) => tokio::time::sleep(total.min(NEVER)).await,
-            None => {
+            .map(|argument| parse_interval(argument));
+        match intervals.sum::<Option<Duration>>() {
+            Some(total) if !call.args.is_empty() => tokio::time::sleep(total.min(NEVER)).await,
+            _ => {
                 return Ok(ExecResult::err(
                     format!("sleep: invalid time interval '{}'\n", call.args.join(" ")),
                     1,
@@ -49,18 +50,20 @@ pub(super) struct Timeout;
 #[async_trait]
 impl Builtin for Timeout {
     async fn execution_plan(&self, call: &BuiltinContext<'_>) -> Result<Option<ExecutionPlan>> {
-        let (mut words, mut preserve_status) = (call.args.iter(), false);
+        let mut words = call.args.iter();
+        let mut preserve_status = false;
         let limit = loop {
-            // The command ends at once, so there is never a second signal to send.
+            // `--kill-after` is ignored: a timed-out command ends at once, so there is never a second signal to send.
             match words.next().map(String::as_str) {
                 Some("--preserve-status") => preserve_status = true,
                 Some("-k" | "--kill-after") => drop(words.next()),
                 Some(flag) if matches!(flag, "--foreground" | "--") || flag.starts_with("--kill-after=") => {}
-                other => break other.and_then(interval),
+                other => break other.and_then(parse_interval),
             }
         };
         Ok(limit.zip(words.next()).map(|(limit, name)| {
-            let (args, stdin) = (words.cloned().collect(), call.stdin.cloned());
+            let args = words.cloned().collect();
+            let stdin = call.stdin.cloned();
             let command = SubCommand {
                 name: name.clone(),
                 args,
@@ -75,7 +78,7 @@ impl Builtin for Timeout {
         }))
     }
 
-    /// Reached only when there is no plan.
+    /// The interpreter calls this only when `execution_plan` could not parse the arguments.
     async fn execute(&self, _: BuiltinContext<'_>) -> Result<ExecResult> {
         let usage = "timeout: this backend takes only: timeout [--preserve-status] [-k DURATION] DURATION COMMAND\n";
         Ok(ExecResult::err(usage, 125))

@@ -1,4 +1,5 @@
-//! `ln`, `stat` and `touch`. The interpreter's own know no hard links, owners or times of links.
+//! `ln`, `stat` and `touch`. The interpreter's bundled versions know nothing of hard links, owners, or the times of
+//! symlinks.
 
 use std::io;
 use std::sync::Arc;
@@ -6,26 +7,35 @@ use std::time::UNIX_EPOCH;
 
 use bashkit::{CommandContext, Result};
 
-use super::{bundled, fail};
-use crate::shell::interpreter::plain;
+use super::{fail, run_bundled};
+use crate::shell::context::ShellContext;
+use crate::shell::interpreter::base_builder;
 use crate::shell::names::{self, resolve};
-use crate::shell::workplace::Workplace;
 use crate::tree::{Content, Inode, LastLink, MAX_NAME, Node, Tree};
 
 fn has_flag(arguments: &[String], short: char, long: &str) -> bool {
-    let is_it =
+    let is_the_flag =
         |flag: &String| flag == long || (flag.starts_with('-') && !flag.starts_with("--") && flag.contains(short));
-    arguments.iter().take_while(|argument| *argument != "--").any(is_it)
+    arguments
+        .iter()
+        .take_while(|argument| *argument != "--")
+        .any(is_the_flag)
 }
 
-pub(super) async fn touch(place: &Arc<Workplace>, call: CommandContext<'_>) -> Result<i32> {
+pub(super) async fn touch(shell: &Arc<ShellContext>, call: CommandContext<'_>) -> Result<i32> {
     if call.args.is_empty() || call.args.iter().any(|argument| argument.starts_with('-')) {
-        let follows = !has_flag(call.args, 'h', "--no-dereference");
-        return bundled(plain(place).follow_symlinks(follows), place, &call, Vec::new()).await;
+        let follows_symlinks = !has_flag(call.args, 'h', "--no-dereference");
+        return run_bundled(
+            base_builder(shell).follow_symlinks(follows_symlinks),
+            shell,
+            &call,
+            Vec::new(),
+        )
+        .await;
     }
     let mut code = 0;
     for file in call.args {
-        match place.with_tree(|tree| tree.touch(&resolve(call.cwd, file))) {
+        match shell.with_tree(|tree| tree.touch(&resolve(call.cwd, file))) {
             Err(bashkit::Error::Io(cause)) => code = fail(&call, format!("cannot touch '{file}': {cause}")).await?,
             other => other?,
         }
@@ -33,16 +43,18 @@ pub(super) async fn touch(place: &Arc<Workplace>, call: CommandContext<'_>) -> R
     Ok(code)
 }
 
-pub(super) async fn ln(place: &Arc<Workplace>, call: CommandContext<'_>) -> Result<i32> {
+pub(super) async fn ln(shell: &Arc<ShellContext>, call: CommandContext<'_>) -> Result<i32> {
     if has_flag(call.args, 's', "--symbolic") {
-        return bundled(plain(place), place, &call, Vec::new()).await;
+        return run_bundled(base_builder(shell), shell, &call, Vec::new()).await;
     }
     let (flags, operands): (Vec<_>, Vec<_>) = call.args.iter().partition(|argument| argument.starts_with('-'));
-    let ([target, name], true) = (&operands[..], flags.iter().all(|flag| *flag == "-f")) else {
-        return fail(&call, "for a hard link, this backend takes only: ln [-f] TARGET NAME").await;
+    let (target, name) = match &operands[..] {
+        [target, name] if flags.iter().all(|flag| *flag == "-f") => (target, name),
+        _ => return fail(&call, "for a hard link, this backend takes only: ln [-f] TARGET NAME").await,
     };
-    let linked = place.with_tree(|tree| {
-        let (source, mut path) = (resolve(call.cwd, target), resolve(call.cwd, name));
+    let linked = shell.with_tree(|tree| {
+        let source = resolve(call.cwd, target);
+        let mut path = resolve(call.cwd, name);
         if tree.get(&path, LastLink::Follow).is_ok_and(Node::is_folder) {
             path = resolve(
                 call.cwd,
@@ -51,7 +63,7 @@ pub(super) async fn ln(place: &Arc<Workplace>, call: CommandContext<'_>) -> Resu
         }
         let inode = tree.inode(&source, LastLink::Keep)?;
         if !flags.is_empty() && tree.inode(&path, LastLink::Keep).is_ok_and(|old| old != inode) {
-            tree.remove(&path, false)?;
+            tree.remove(&path)?;
         }
         tree.hard_link(&source, &path)
     });
@@ -61,8 +73,11 @@ pub(super) async fn ln(place: &Arc<Workplace>, call: CommandContext<'_>) -> Resu
     }
 }
 
-pub(super) async fn stat(place: &Arc<Workplace>, call: CommandContext<'_>) -> Result<i32> {
-    let (mut format, mut files, mut last_link, mut of_file_system) = (None, Vec::new(), LastLink::Keep, false);
+pub(super) async fn stat(shell: &Arc<ShellContext>, call: CommandContext<'_>) -> Result<i32> {
+    let mut format = None;
+    let mut files = Vec::new();
+    let mut last_link = LastLink::Keep;
+    let mut of_file_system = false;
     let mut words = call.args.iter().map(String::as_str);
     while let Some(word) = words.next() {
         match word {
@@ -81,14 +96,15 @@ pub(super) async fn stat(place: &Arc<Workplace>, call: CommandContext<'_>) -> Re
             },
         }
     }
-    let Some(format) = format.filter(|_| !files.is_empty()) else {
-        return bundled(plain(place), place, &call, Vec::new()).await;
+    let format = match format {
+        Some(format) if !files.is_empty() => format,
+        _ => return run_bundled(base_builder(shell), shell, &call, Vec::new()).await,
     };
     let mut code = 0;
     for file in files {
-        let described = place.with_tree(|tree| {
+        let described = shell.with_tree(|tree| {
             let inode = tree.inode(&resolve(call.cwd, file), last_link)?;
-            fill(&format, |letter| match letter {
+            expand_format(&format, |letter| match letter {
                 '%' => Some("%".into()),
                 'n' => Some(file.into()),
                 'l' if of_file_system => Some(MAX_NAME.to_string()),
@@ -98,14 +114,16 @@ pub(super) async fn stat(place: &Arc<Workplace>, call: CommandContext<'_>) -> Re
         });
         match described {
             Err(bashkit::Error::Io(cause)) => code = fail(&call, format!("cannot stat '{file}': {cause}")).await?,
-            text => super::streams::write(place, &call, text?.as_bytes()).await?,
+            text => super::streams::write(shell, &call, text?.as_bytes()).await?,
         }
     }
     Ok(code)
 }
 
-fn fill(format: &str, field: impl Fn(char) -> Option<String>) -> io::Result<String> {
-    let (mut text, mut letters) = (String::new(), format.chars());
+/// Replaces each `%LETTER` in a `stat` format by `field(LETTER)`.
+fn expand_format(format: &str, field: impl Fn(char) -> Option<String>) -> io::Result<String> {
+    let mut text = String::new();
+    let mut letters = format.chars();
     while let Some(next) = letters.next() {
         if next != '%' {
             text.push(next);
@@ -117,9 +135,10 @@ fn fill(format: &str, field: impl Fn(char) -> Option<String>) -> io::Result<Stri
     Ok(text)
 }
 
+/// The value of `stat`'s `%LETTER` for a file, or `None` if this backend lacks that format.
 fn field(tree: &Tree, inode: Inode, name: &str, letter: char) -> Option<String> {
     let node = tree.node(inode);
-    let (kind, mark) = match &node.content {
+    let (kind, kind_letter) = match &node.content {
         Content::File(data) if data.is_empty() => ("regular empty file", '-'),
         Content::File(_) => ("regular file", '-'),
         Content::Folder(_) => ("directory", 'd'),
@@ -131,7 +150,7 @@ fn field(tree: &Tree, inode: Inode, name: &str, letter: char) -> Option<String> 
         ('N', _) => format!("'{name}'"),
         ('F', _) => kind.into(),
         ('a', _) => format!("{:o}", node.mode),
-        ('A', _) => std::iter::once(mark).chain(permissions(node.mode)).collect(),
+        ('A', _) => std::iter::once(kind_letter).chain(permissions(node.mode)).collect(),
         ('s', _) => node.size().to_string(),
         ('h', _) => node.links.to_string(),
         ('i', _) => inode.to_string(),
@@ -142,16 +161,21 @@ fn field(tree: &Tree, inode: Inode, name: &str, letter: char) -> Option<String> 
     })
 }
 
+/// The nine permission characters of `ls -l`, such as `rwsr-xr-x`.
 fn permissions(mode: u32) -> impl Iterator<Item = char> {
-    [(6, 0o4000, 's'), (3, 0o2000, 's'), (0, 0o1000, 't')]
-        .into_iter()
-        .flat_map(move |(shift, special, mark)| {
-            let letter = |bit: u32, letter| if mode >> shift & bit != 0 { letter } else { '-' };
-            let last = match (mode & special != 0, letter(1, 'x')) {
-                (false, plain) => plain,
-                (true, 'x') => mark,
-                (true, _) => mark.to_ascii_uppercase(),
-            };
-            [letter(4, 'r'), letter(2, 'w'), last]
-        })
+    let user = permission_triplet(mode >> 6, (mode & 0o4000 != 0).then_some('s'));
+    let group = permission_triplet(mode >> 3, (mode & 0o2000 != 0).then_some('s'));
+    let others = permission_triplet(mode, (mode & 0o1000 != 0).then_some('t'));
+    [user, group, others].into_iter().flatten()
+}
+
+/// `rwx` for the low three `bits`. The letter of a setuid, setgid or sticky bit replaces the `x`.
+fn permission_triplet(bits: u32, special: Option<char>) -> [char; 3] {
+    let letter = |bit: u32, letter| if bits & bit != 0 { letter } else { '-' };
+    let execute = match special {
+        None => letter(1, 'x'),
+        Some(special) if bits & 1 != 0 => special,
+        Some(special) => special.to_ascii_uppercase(),
+    };
+    [letter(4, 'r'), letter(2, 'w'), execute]
 }

@@ -1,29 +1,34 @@
-//! `echo`, which gets earlier output to the caller before it adds more.
+//! An `echo` that lets earlier output reach the caller before it adds more.
 //!
-//! Output waits in the interpreter's two pipes until its task yields, which a busy loop may never
-//! do, and after a timeout only one of them is read.
+//! Output waits in the interpreter's stdout and stderr pipes until its task yields, which a busy loop may never do.
+//! After a timeout, only one of the two pipes is still read.
 
 use std::sync::Arc;
 
 use bashkit::{Builtin, BuiltinContext, ExecResult, Result, async_trait};
 
-use crate::shell::workplace::{Workplace, give_way};
+use crate::shell::context::{ShellContext, yield_turn};
 
-pub(super) struct Echo(pub(super) Arc<Workplace>);
+/// The interpreter is polled twice in each turn of its task, and it takes two turns to be sure that both pipes are read.
+const YIELDS_TO_FLUSH: usize = 4;
+
+pub(super) struct Echo {
+    pub(super) shell: Arc<ShellContext>,
+}
 
 #[async_trait]
 impl Builtin for Echo {
     async fn execute(&self, call: BuiltinContext<'_>) -> Result<ExecResult> {
-        // The interpreter is polled twice a turn, and it takes two turns to be sure that both pipes are read.
-        for _ in 0..4 {
-            give_way().await;
+        for _ in 0..YIELDS_TO_FLUSH {
+            yield_turn().await;
         }
         let is_flag = |word: &&String| {
             word.strip_prefix('-')
                 .is_some_and(|rest| !rest.is_empty() && rest.chars().all(|c| "neE".contains(c)))
         };
         let (flags, words) = call.args.split_at(call.args.iter().take_while(is_flag).count());
-        let (flags, mut text) = (flags.concat(), words.join(" "));
+        let flags = flags.concat();
+        let mut text = words.join(" ");
         let has_escapes = flags.rfind('e') > flags.rfind('E');
         if !flags.contains('n') {
             text.push('\n');
@@ -33,7 +38,7 @@ impl Builtin for Echo {
         } else {
             text.into_bytes()
         };
-        self.0.hold(&output)?;
+        self.shell.charge_memory(&output)?;
         Ok(ExecResult {
             stdout: output.into(),
             ..ExecResult::default()
@@ -41,32 +46,31 @@ impl Builtin for Echo {
     }
 }
 
+/// Expands backslash escapes as bash's `echo -e` does.
 fn unescape(mut text: &str) -> Vec<u8> {
     let mut output = Vec::new();
-    while let Some((plain, rest)) = text.split_once('\\') {
-        output.extend_from_slice(plain.as_bytes());
-        let (letter, after) = (rest.bytes().next().unwrap_or(0), rest.get(1..).unwrap_or_default());
-        let (radix, most) = match letter {
+    while let Some((literal, rest)) = text.split_once('\\') {
+        output.extend_from_slice(literal.as_bytes());
+        let letter = rest.bytes().next().unwrap_or(0);
+        let after = rest.get(1..).unwrap_or_default();
+        let (radix, max_digits) = match letter {
             b'0' => (8, 3),
             b'x' => (16, 2),
             b'u' => (16, 4),
             b'U' => (16, 8),
             _ => (16, 0),
         };
-        let (digits, after) = after.split_at(after.chars().take(most).take_while(|c| c.is_digit(radix)).count());
-        let named = br"abeEfnrtv\0"
-            .iter()
-            .zip(b"\x07\x08\x1b\x1b\x0c\n\r\t\x0b\\\0")
-            .find(|(name, _)| **name == letter);
+        let (digits, after) = after.split_at(after.chars().take(max_digits).take_while(|c| c.is_digit(radix)).count());
+
         text = after;
-        match (letter, u32::from_str_radix(digits, radix), named) {
+        match (letter, u32::from_str_radix(digits, radix), escaped_byte(letter)) {
             (b'c', ..) => return output,
             (b'u' | b'U', Ok(value), _) => {
                 let c = char::from_u32(value).unwrap_or(char::REPLACEMENT_CHARACTER);
                 output.extend_from_slice(c.encode_utf8(&mut [0; 4]).as_bytes());
             }
             (_, Ok(value), _) => output.push(value.to_le_bytes()[0]),
-            (.., Some((_, byte))) => output.push(*byte),
+            (.., Some(byte)) => output.push(byte),
             _ => {
                 output.push(b'\\');
                 text = rest;
@@ -75,6 +79,23 @@ fn unescape(mut text: &str) -> Vec<u8> {
     }
     output.extend_from_slice(text.as_bytes());
     output
+}
+
+/// The byte that a backslash and `letter` stand for, with no digits after them.
+fn escaped_byte(letter: u8) -> Option<u8> {
+    Some(match letter {
+        b'a' => 0x07,
+        b'b' => 0x08,
+        b'e' | b'E' => 0x1b,
+        b'f' => 0x0c,
+        b'n' => b'\n',
+        b'r' => b'\r',
+        b't' => b'\t',
+        b'v' => 0x0b,
+        b'\\' => b'\\',
+        b'0' => 0,
+        _ => return None,
+    })
 }
 
 #[cfg(test)]

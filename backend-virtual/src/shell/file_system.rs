@@ -1,4 +1,4 @@
-//! The sandbox's files, as the interpreter asks for them.
+//! Implements the interpreter's `FileSystem` trait on a sandbox's tree.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -8,14 +8,18 @@ use std::time::SystemTime;
 
 use bashkit::{DirEntry, FileSystem, FileSystemExt, FileType, FsLimits, FsUsage, Metadata, Result, async_trait};
 
+use super::context::{ShellContext, yield_turn};
 use super::names::{self, absolute};
-use super::workplace::{Workplace, give_way};
-use crate::tree::{Content, Device, LastLink, MAX_PATH, Node, fault};
+use crate::tree::{Content, Device, LastLink, MAX_PATH, Node, linux_error};
 
-/// The interpreter reads a file whole, so an endless device has to end somewhere.
-pub(super) const DEVICE_READ: usize = 1 << 20;
+/// The bytes that a read of `/dev/zero` or `/dev/urandom` gives. The interpreter reads a file whole, so an endless
+/// device must be truncated.
+pub(super) const DEVICE_READ_SIZE: usize = 1 << 20;
 
-pub(super) struct Mount(pub(super) Arc<Workplace>);
+/// The sandbox's files as one command sees them. What the command reads is charged to its memory budget.
+pub(super) struct TreeFileSystem {
+    pub(super) shell: Arc<ShellContext>,
+}
 
 pub(super) fn read_device(device: Device, length: usize) -> io::Result<Vec<u8>> {
     let mut data = vec![0; if device == Device::Null { 0 } else { length }];
@@ -25,7 +29,7 @@ pub(super) fn read_device(device: Device, length: usize) -> io::Result<Vec<u8>> 
     Ok(data)
 }
 
-fn describe(node: &Node) -> Metadata {
+fn metadata_of(node: &Node) -> Metadata {
     let file_type = match node.content {
         Content::File(_) | Content::Device(_) => FileType::File,
         Content::Folder(_) => FileType::Directory,
@@ -41,20 +45,21 @@ fn describe(node: &Node) -> Metadata {
 }
 
 #[async_trait]
-impl FileSystemExt for Mount {
+impl FileSystemExt for TreeFileSystem {
     fn usage(&self) -> FsUsage {
         FsUsage {
-            total_bytes: self.0.with_tree(|tree| Ok(tree.used())).unwrap_or(0),
+            total_bytes: self.shell.with_tree(|tree| Ok(tree.used())).unwrap_or(0),
             ..FsUsage::default()
         }
     }
 
-    /// The tree enforces the limits. These bound what archive tools unpack in memory.
+    /// The tree enforces the disk limit itself. These limits bound what archive commands, such as `tar`, unpack in
+    /// memory.
     fn limits(&self) -> FsLimits {
-        let room = self.0.shares.files;
+        let disk_limit = self.shell.budget.files;
         FsLimits {
-            max_total_bytes: room,
-            max_file_size: room,
+            max_total_bytes: disk_limit,
+            max_file_size: disk_limit,
             max_path_length: MAX_PATH,
             ..FsLimits::unlimited()
         }
@@ -62,42 +67,46 @@ impl FileSystemExt for Mount {
 }
 
 #[async_trait]
-impl FileSystem for Mount {
+impl FileSystem for TreeFileSystem {
     async fn read_file(&self, path: &Path) -> Result<Vec<u8>> {
-        give_way().await;
-        match self
-            .0
-            .with_tree(|tree| Ok(tree.get(&absolute(path), LastLink::Follow)?.content.clone()))?
-        {
+        yield_turn().await;
+        let content = self
+            .shell
+            .with_tree(|tree| Ok(tree.get(&absolute(path), LastLink::Follow)?.content.clone()))?;
+        match content {
             Content::File(data) => {
-                self.0.note_text(&data);
-                self.0.hold(&data).map(|()| data.to_vec())
+                self.shell.scan_for_hazards(&data);
+                self.shell.charge_memory(&data)?;
+                Ok(data.to_vec())
             }
             Content::Device(device) => {
-                let data = read_device(device, DEVICE_READ)?;
-                self.0.has_cut_a_device.fetch_or(!data.is_empty(), Ordering::Relaxed);
-                self.0.hold(&data).map(|()| data)
+                let data = read_device(device, DEVICE_READ_SIZE)?;
+                self.shell
+                    .has_truncated_a_device
+                    .fetch_or(!data.is_empty(), Ordering::Relaxed);
+                self.shell.charge_memory(&data)?;
+                Ok(data)
             }
-            _ => Err(fault(io::ErrorKind::IsADirectory).into()),
+            _ => Err(linux_error(io::ErrorKind::IsADirectory).into()),
         }
     }
 
     async fn write_file(&self, path: &Path, content: &[u8]) -> Result<()> {
-        give_way().await;
-        self.0.release(content);
+        yield_turn().await;
+        self.shell.release_memory(content);
         let content = content.to_vec().into();
-        self.0.with_tree(|tree| tree.write(&absolute(path), content))
+        self.shell.with_tree(|tree| tree.write(&absolute(path), content))
     }
 
     async fn append_file(&self, path: &Path, content: &[u8]) -> Result<()> {
-        give_way().await;
-        self.0.release(content);
-        self.0.with_tree(|tree| tree.append(&absolute(path), content))
+        yield_turn().await;
+        self.shell.release_memory(content);
+        self.shell.with_tree(|tree| tree.append(&absolute(path), content))
     }
 
     async fn mkdir(&self, path: &Path, recursive: bool) -> Result<()> {
         let path = absolute(path);
-        self.0.with_tree(|tree| {
+        self.shell.with_tree(|tree| {
             if recursive {
                 tree.make_folders(&path)
             } else {
@@ -107,47 +116,56 @@ impl FileSystem for Mount {
     }
 
     async fn remove(&self, path: &Path, recursive: bool) -> Result<()> {
-        self.0.with_tree(|tree| tree.remove(&absolute(path), recursive))
+        let path = absolute(path);
+        self.shell.with_tree(|tree| {
+            if recursive {
+                tree.remove_all(&path)
+            } else {
+                tree.remove(&path)
+            }
+        })
     }
 
-    /// The interpreter follows links itself, from what this says of them.
+    /// Describes a symlink itself, as `lstat` does. The interpreter follows symlinks on its own.
     async fn stat(&self, path: &Path) -> Result<Metadata> {
-        self.0
-            .with_tree(|tree| tree.get(&absolute(path), LastLink::Keep).map(describe))
+        self.shell
+            .with_tree(|tree| tree.get(&absolute(path), LastLink::Keep).map(metadata_of))
     }
 
     async fn read_dir(&self, path: &Path) -> Result<Vec<DirEntry>> {
-        let entries: Vec<_> = self.0.with_tree(|tree| {
+        let entries: Vec<_> = self.shell.with_tree(|tree| {
             let entry = |name, inode| DirEntry {
                 name: names::to_text(name),
-                metadata: describe(tree.node(inode)),
+                metadata: metadata_of(tree.node(inode)),
             };
             let names = tree.get(&absolute(path), LastLink::Follow)?.names()?;
             Ok(names.iter().map(|(name, inode)| entry(name, *inode)).collect())
         })?;
-        entries
-            .iter()
-            .try_for_each(|entry| self.0.hold(entry.name.as_bytes()))
-            .map(|()| entries)
+        for entry in &entries {
+            self.shell.charge_memory(entry.name.as_bytes())?;
+        }
+        Ok(entries)
     }
 
     async fn exists(&self, path: &Path) -> Result<bool> {
-        self.0
+        self.shell
             .with_tree(|tree| Ok(tree.inode(&absolute(path), LastLink::Keep).is_ok()))
     }
 
     async fn rename(&self, from: &Path, to: &Path) -> Result<()> {
-        self.0.with_tree(|tree| tree.rename(&absolute(from), &absolute(to)))
+        self.shell.with_tree(|tree| tree.rename(&absolute(from), &absolute(to)))
     }
 
     async fn copy(&self, from: &Path, to: &Path) -> Result<()> {
-        self.0.with_tree(|tree| {
-            let (source, to) = (tree.get(&absolute(from), LastLink::Follow)?.clone(), absolute(to));
+        self.shell.with_tree(|tree| {
+            let source = tree.get(&absolute(from), LastLink::Follow)?.clone();
+            let to = absolute(to);
             let data = match source.content {
                 Content::File(data) => data,
                 Content::Device(Device::Null) => Arc::default(),
+                // Copying an endless device would fill any disk, so this fails as `StorageFull`.
                 Content::Device(_) => return tree.require_room(u64::MAX, 0),
-                _ => return Err(fault(io::ErrorKind::IsADirectory)),
+                _ => return Err(linux_error(io::ErrorKind::IsADirectory)),
             };
             let is_new = tree.inode(&to, LastLink::Follow).is_err();
             tree.write(&to, data)?;
@@ -161,23 +179,23 @@ impl FileSystem for Mount {
 
     async fn symlink(&self, target: &Path, link: &Path) -> Result<()> {
         let target = names::to_bytes(&target.to_string_lossy());
-        self.0
+        self.shell
             .with_tree(|tree| tree.create(&absolute(link), Node::link(&target)))
     }
 
     async fn read_link(&self, path: &Path) -> Result<PathBuf> {
-        self.0
+        self.shell
             .with_tree(|tree| match &tree.get(&absolute(path), LastLink::Keep)?.content {
                 Content::Link(target) => Ok(names::to_text(target).into()),
-                _ => Err(fault(io::ErrorKind::InvalidInput)),
+                _ => Err(linux_error(io::ErrorKind::InvalidInput)),
             })
     }
 
     async fn chmod(&self, path: &Path, mode: u32) -> Result<()> {
-        self.0.with_tree(|tree| tree.set_mode(&absolute(path), mode))
+        self.shell.with_tree(|tree| tree.set_mode(&absolute(path), mode))
     }
 
     async fn set_modified_time(&self, path: &Path, time: SystemTime) -> Result<()> {
-        self.0.with_tree(|tree| tree.set_modified(&absolute(path), time))
+        self.shell.with_tree(|tree| tree.set_modified(&absolute(path), time))
     }
 }
