@@ -1,4 +1,4 @@
-//! One sandbox's life, with one thing going wrong in it.
+//! The lifecycles: each one spawns a sandbox, uses it and ends it, with one injected fault.
 
 use std::process::Stdio;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -10,24 +10,29 @@ use tokio::time::{sleep, timeout};
 
 use crate::{Result, host};
 
-/// Left running in every sandbox, where the host can see it.
-pub(crate) const LINGERER: &str = "sleep 86399";
+/// A command that is left running in every sandbox. The host can find it by its odd argument, if it outlives its
+/// sandbox.
+pub(crate) const BACKGROUND_COMMAND: &str = "sleep 86399";
 
+/// What goes wrong in one lifecycle.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Fault {
     None,
+    /// The handle is dropped without a teardown.
     Dropped,
     CancelledSpawn,
     CancelledCall,
     CancelledFork,
+    /// A second client process is killed while it spawns or uses a sandbox.
     KilledClient,
+    /// The sandbox's keeper or container is killed during a call.
     KilledSandbox,
     FullDisk,
 }
 
 impl Fault {
-    /// But for the one that all sandboxes meet at once.
-    pub(crate) const ALL: [Self; 7] = [
+    /// Every fault but `FullDisk`, which affects all running sandboxes at once and so has its own phase in each round.
+    pub(crate) const INDEPENDENT: [Self; 7] = [
         Self::None,
         Self::Dropped,
         Self::CancelledSpawn,
@@ -38,12 +43,15 @@ impl Fault {
     ];
 }
 
+/// The state that all lifecycles of one run share.
 pub(crate) struct Soak {
     pub(crate) backend: Backend,
+    /// The value of the `soak` label on this run's sandboxes.
     pub(crate) label: String,
-    pub(crate) refused: AtomicUsize,
-    /// How long the last whole spawn took, in microseconds. Cancellations are spread over such a time.
-    spawn_time: AtomicUsize,
+    /// How many lifecycles ended in `StorageFull` while the disk was full.
+    pub(crate) storage_full_count: AtomicUsize,
+    /// How long the last complete spawn took, in microseconds.
+    spawn_micros: AtomicUsize,
 }
 
 impl Soak {
@@ -52,8 +60,8 @@ impl Soak {
         Ok(Self {
             backend,
             label: label.into(),
-            refused: 0.into(),
-            spawn_time: 0.into(),
+            storage_full_count: 0.into(),
+            spawn_micros: 0.into(),
         })
     }
 
@@ -70,114 +78,136 @@ impl Soak {
     async fn spawn(&self) -> Result<Sandbox> {
         let start = Instant::now();
         let sandbox = self.backend.spawn(self.spec()?).await?;
-        self.spawn_time
+        self.spawn_micros
             .store(start.elapsed().as_micros().try_into()?, Ordering::Relaxed);
         Ok(sandbox)
     }
 
-    fn moment(&self, random: &mut Rng, spawns: f64) -> Duration {
-        Duration::from_micros(self.spawn_time.load(Ordering::Relaxed) as u64).mul_f64(random.f64() * spawns)
+    /// A random delay of up to `max_spawn_times` times the duration of a spawn, so that faults land in every phase on
+    /// a host of any speed.
+    fn random_delay(&self, random: &mut Rng, max_spawn_times: f64) -> Duration {
+        Duration::from_micros(self.spawn_micros.load(Ordering::Relaxed) as u64).mul_f64(random.f64() * max_spawn_times)
     }
 
-    pub(crate) async fn live(&self, fault: Fault, seed: u64) -> Result {
+    /// Runs one lifecycle with `fault`. `seed` determines its data and delays.
+    pub(crate) async fn run_lifecycle(&self, fault: Fault, seed: u64) -> Result {
         let random = &mut Rng::with_seed(seed);
         match fault {
-            Fault::None => Ok(self.working(random).await?.teardown().await?),
-            Fault::Dropped => self.working(random).await.map(drop),
-            // Detached, because nothing but the cancellation itself would end such a one.
+            Fault::None => Ok(self.spawn_and_exercise(random).await?.teardown().await?),
+            Fault::Dropped => self.spawn_and_exercise(random).await.map(drop),
+            // The sandbox is detached, so that only the cancellation itself can end it, and no dropped handle.
             Fault::CancelledSpawn => {
-                match timeout(self.moment(random, 1.2), self.backend.spawn(self.spec()?.detached())).await {
+                match timeout(
+                    self.random_delay(random, 1.2),
+                    self.backend.spawn(self.spec()?.detached()),
+                )
+                .await
+                {
                     Ok(spawned) => Ok(spawned?.teardown().await?),
                     Err(_) => Ok(()),
                 }
             }
             Fault::CancelledCall => self.cancel_calls(random).await,
-            Fault::CancelledFork => {
-                let sandbox = self.working(random).await?;
-                for clone in timeout(self.moment(random, 4.0), sandbox.fork(1))
-                    .await
-                    .unwrap_or(Ok(Vec::new()))?
-                {
-                    work(&clone, random).await?;
-                }
-                work(&sandbox, random).await?;
-                Ok(sandbox.teardown().await?)
-            }
-            Fault::KilledClient => {
-                let mut client = tokio::process::Command::new(std::env::current_exe()?);
-                let mut client = client
-                    .args(["client", self.backend.name(), &self.label])
-                    .stdin(Stdio::null())
-                    .spawn()?;
-                sleep(self.moment(random, 4.0)).await;
-                match client.try_wait()? {
-                    Some(status) => Err(format!("the client ended by itself: {status}").into()),
-                    None => Ok(client.kill().await?),
-                }
-            }
+            Fault::CancelledFork => self.cancel_fork(random).await,
+            Fault::KilledClient => self.kill_client(random).await,
             Fault::KilledSandbox => self.kill_sandbox(random).await,
-            Fault::FullDisk => self.live_cramped(random).await,
+            Fault::FullDisk => self.run_on_full_disk(random).await,
         }
     }
 
-    async fn working(&self, random: &mut Rng) -> Result<Sandbox> {
+    async fn spawn_and_exercise(&self, random: &mut Rng) -> Result<Sandbox> {
         let sandbox = self.spawn().await?;
-        work(&sandbox, random).await.map(|()| sandbox)
+        exercise(&sandbox, random).await?;
+        Ok(sandbox)
     }
 
-    pub(crate) async fn play_client(&self) -> Result {
-        let (sandbox, random) = (self.spawn().await?, &mut Rng::new());
+    async fn cancel_fork(&self, random: &mut Rng) -> Result {
+        let sandbox = self.spawn_and_exercise(random).await?;
+        if let Ok(clones) = timeout(self.random_delay(random, 4.0), sandbox.fork(1)).await {
+            for clone in clones? {
+                exercise(&clone, random).await?;
+            }
+        }
+        exercise(&sandbox, random).await?;
+        Ok(sandbox.teardown().await?)
+    }
+
+    async fn kill_client(&self, random: &mut Rng) -> Result {
+        let mut client = tokio::process::Command::new(std::env::current_exe()?)
+            .args(["client", self.backend.name(), &self.label])
+            .stdin(Stdio::null())
+            .spawn()?;
+        sleep(self.random_delay(random, 4.0)).await;
+        match client.try_wait()? {
+            Some(status) => Err(format!("the client ended by itself: {status}").into()),
+            None => Ok(client.kill().await?),
+        }
+    }
+
+    /// The main function of the client that `kill_client` starts. It uses a sandbox for longer than it takes to be
+    /// killed.
+    pub(crate) async fn run_as_client(&self) -> Result {
+        let sandbox = self.spawn().await?;
+        let random = &mut Rng::new();
         for _ in 0..100 {
-            work(&sandbox, random).await?;
+            exercise(&sandbox, random).await?;
             sleep(Duration::from_millis(100)).await;
         }
         Ok(())
     }
 
     async fn cancel_calls(&self, random: &mut Rng) -> Result {
-        let (sandbox, new) = (self.spawn().await?, noise(random, 4 << 20));
+        let sandbox = self.spawn().await?;
+        let new_content = random_bytes(random, 4 << 20);
         let files = sandbox.files();
         files.write("file", "old").await?;
-        timeout(self.moment(random, 0.5), files.write("file", &new))
+        timeout(self.random_delay(random, 0.5), files.write("file", &new_content))
             .await
             .unwrap_or(Ok(()))?;
-        let found = files.read("file").await?;
-        if found != b"old" && found != new {
-            return Err(format!("a cancelled write left {} bytes of {}", found.len(), new.len()).into());
+        let content = files.read("file").await?;
+        if content != b"old" && content != new_content {
+            return Err(format!(
+                "a cancelled write left {} bytes of {}",
+                content.len(),
+                new_content.len()
+            )
+            .into());
         }
         if let Ok(ended) = timeout(
-            self.moment(random, 1.0),
+            self.random_delay(random, 1.0),
             sandbox.exec(Command::shell("setsid yes & yes")),
         )
         .await
         {
             return Err(format!("an endless command ended: {:?}", ended.map(|output| output.outcome)).into());
         }
-        work(&sandbox, random).await?;
-        timeout(self.moment(random, 0.5), sandbox.teardown())
+        exercise(&sandbox, random).await?;
+        timeout(self.random_delay(random, 0.5), sandbox.teardown())
             .await
             .unwrap_or(Ok(()))?;
         Ok(sandbox.teardown().await?)
     }
 
     async fn kill_sandbox(&self, random: &mut Rng) -> Result {
-        let (sandbox, delay) = (self.working(random).await?, self.moment(random, 1.0));
+        let sandbox = self.spawn_and_exercise(random).await?;
+        let delay = self.random_delay(random, 1.0);
         let kill = async {
             sleep(delay).await;
             host::kill_from_outside(sandbox.id()).await
         };
-        let (cut, killed) = tokio::join!(sandbox.exec(Command::shell("sleep 600")), kill);
+        let (interrupted_call, killed) = tokio::join!(sandbox.exec(Command::shell("sleep 600")), kill);
         killed?;
-        match cut {
+        match interrupted_call {
             Err(error) if error.kind() == ErrorKind::Gone => Ok(sandbox.teardown().await?),
             other => Err(format!("a call on a killed sandbox gave {other:?}").into()),
         }
     }
 
-    /// Any step may be refused, but none may give a wrong result.
-    async fn live_cramped(&self, random: &mut Rng) -> Result {
-        let lived = async {
-            let sandbox = self.working(random).await?;
+    /// Snapshots and restores a sandbox while the disk is full. Any step may fail as `StorageFull`, but none may give
+    /// a wrong result.
+    async fn run_on_full_disk(&self, random: &mut Rng) -> Result {
+        let result = async {
+            let sandbox = self.spawn_and_exercise(random).await?;
             let content = sandbox.files().read("data").await?;
             let snapshot = sandbox.snapshot(SnapshotKind::Files).await?.id;
             let restored = self
@@ -191,16 +221,16 @@ impl Soak {
                 Err("a snapshot changed a file".into())
             }
         };
-        match lived.await {
+        match result.await {
             Err(error) if error.downcast_ref().map(sandkit::Error::kind) == Some(ErrorKind::StorageFull) => {
-                self.refused.fetch_add(1, Ordering::Relaxed);
+                self.storage_full_count.fetch_add(1, Ordering::Relaxed);
                 Ok(())
             }
-            lived => lived,
+            result => result,
         }
     }
 
-    /// Waits for the sandboxes that end by themselves, and collects what killed ones left.
+    /// Waits for the sandboxes that are ending by themselves, and then runs `gc` for what killed ones left.
     pub(crate) async fn settle(&self) -> Result {
         let deadline = Instant::now() + Duration::from_secs(30);
         while !self.backend.list(self.filter()).await?.is_empty() && Instant::now() < deadline {
@@ -210,23 +240,28 @@ impl Soak {
     }
 }
 
-fn noise(random: &mut Rng, most: usize) -> Vec<u8> {
-    let mut bytes = vec![0; random.usize(..most)];
+fn random_bytes(random: &mut Rng, max_length: usize) -> Vec<u8> {
+    let mut bytes = vec![0; random.usize(..max_length)];
     random.fill(&mut bytes);
     bytes
 }
 
-/// A file goes in by one way and out by another, and a process is left behind.
-async fn work(sandbox: &Sandbox, random: &mut Rng) -> Result {
-    let (content, code) = (noise(random, 256 << 10), random.i32(0..100));
+/// Writes a file with a file call, reads it back with a command, and leaves a process running.
+async fn exercise(sandbox: &Sandbox, random: &mut Rng) -> Result {
+    let content = random_bytes(random, 256 << 10);
+    let code = random.i32(0..100);
     sandbox.files().write("data", &content).await?;
     let output = sandbox
-        .exec(Command::shell(format!("setsid {LINGERER} & cat data; exit {code}")))
+        .exec(Command::shell(format!(
+            "setsid {BACKGROUND_COMMAND} & cat data; exit {code}"
+        )))
         .await?;
     if (output.outcome, &output.stdout) != (Outcome::Exited(code), &content) {
-        let (outcome, length, said) = (output.outcome, output.stdout.len(), output.stderr_text());
+        let outcome = output.outcome;
+        let length = output.stdout.len();
+        let stderr = output.stderr_text();
         return Err(format!(
-            "a command {outcome} with {length} bytes, not {code} with {}: {said}",
+            "a command {outcome} with {length} bytes, not {code} with {}: {stderr}",
             content.len()
         )
         .into());

@@ -1,6 +1,12 @@
-//! `soak BACKEND LIFECYCLES SEED`, as `scripts/soak` runs it: with `SANDKIT_HOME` on a small disk of its own.
+//! The soak test: runs many sandbox lifecycles with random faults, and then looks for leaks.
+//!
+//! `scripts/soak` runs it as `soak BACKEND LIFECYCLES SEED`, with `SANDKIT_HOME` on a small disk of its own.
+//! `lifecycles` has the faults, `host` injects those that come from outside sandkit, and `leaks` finds what was left.
+
+#![forbid(unsafe_code)]
 
 mod host;
+mod leaks;
 mod lifecycles;
 
 use std::collections::BTreeMap;
@@ -8,19 +14,25 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
+use fastrand::Rng;
 use futures_util::{StreamExt, stream};
-use host::{FullDisk, Holdings};
+use host::FullDisk;
+use leaks::Inventory;
 use lifecycles::{Fault, Soak};
 
 type Result<T = (), E = Box<dyn std::error::Error + Send + Sync>> = std::result::Result<T, E>;
 
-const AT_ONCE: usize = 4;
+const CONCURRENT_LIFECYCLES: usize = 4;
 const ROUNDS: usize = 10;
-/// No lifecycle needs a tenth of this.
-const HANG: Duration = Duration::from_secs(120);
-/// How much more memory the last round may end with than the second, by which the allocator has warmed up.
-const GROWTH_KIB: u64 = 4 * 1024;
+/// A lifecycle that takes this long has hung. None needs a tenth of it.
+const LIFECYCLE_TIMEOUT: Duration = Duration::from_secs(120);
+/// How much resident memory may grow from the second round, by which the allocator has warmed up, to the last.
+const MAX_GROWTH_KIB: u64 = 4 * 1024;
 
+/// The most free space that a full disk is left with, in bytes.
+const MAX_SPARE_DISK: u64 = 512 * 1024;
+
+/// Counts panics in any task, including those that no lifecycle awaits.
 static PANICS: AtomicUsize = AtomicUsize::new(0);
 
 #[tokio::main]
@@ -32,75 +44,100 @@ async fn main() -> Result {
     }));
     let args: Vec<_> = std::env::args().skip(1).collect();
     match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        ["client", backend, label] => Soak::open(backend, label).await?.play_client().await,
-        [backend, count, seed] => soak(backend, count.parse()?, seed.parse()?).await,
+        ["client", backend, label] => Soak::open(backend, label).await?.run_as_client().await,
+        [backend, count, seed] => run_soak(backend, count.parse()?, seed.parse()?).await,
         _ => Err("usage: soak BACKEND LIFECYCLES SEED".into()),
     }
 }
 
-async fn soak(backend: &str, count: usize, seed: u64) -> Result {
-    let (soak, start) = (
-        Arc::new(Soak::open(backend, &std::process::id().to_string()).await?),
-        Instant::now(),
-    );
-    // Unpacks the image, and makes whatever a process makes once.
-    for fault in Fault::ALL {
-        soak.live(fault, seed).await?;
+/// The counts of a run so far.
+#[derive(Default)]
+struct Tally {
+    lifecycles_by_fault: BTreeMap<Fault, usize>,
+    failures: usize,
+}
+
+async fn run_soak(backend: &str, count: usize, seed: u64) -> Result {
+    let soak = Arc::new(Soak::open(backend, &std::process::id().to_string()).await?);
+    let started = Instant::now();
+    // A warm-up unpacks the image and creates what a process creates only once, so that neither counts as a leak.
+    for fault in Fault::INDEPENDENT {
+        soak.run_lifecycle(fault, seed).await?;
     }
     soak.settle().await?;
-    let (before, mut random) = (Holdings::of(&soak).await?, fastrand::Rng::with_seed(seed));
-    let (mut counts, mut failures, mut memory) = (BTreeMap::<_, usize>::new(), 0, Vec::new());
+    let inventory_before = Inventory::take(&soak).await?;
+
+    let mut random = Rng::with_seed(seed);
+    let mut tally = Tally::default();
+    let mut resident_kib = Vec::new();
     for round in 1..=ROUNDS {
-        let size = count * round / ROUNDS - count * (round - 1) / ROUNDS;
-        let (cramped, usual) = (size / 10, size - size / 10);
-        for (size, is_disk_full) in [(usual, false), (cramped, true)] {
-            let _filler = is_disk_full
-                .then(|| FullDisk::fill(random.u64(..512 * 1024)))
-                .transpose()?;
-            let live = |_| {
-                let fault = if is_disk_full {
-                    Fault::FullDisk
-                } else {
-                    Fault::ALL[random.usize(..Fault::ALL.len())]
-                };
-                let (soak, seed) = (Arc::clone(&soak), random.u64(..));
-                let lived = tokio::spawn(tokio::time::timeout(HANG, async move { soak.live(fault, seed).await }));
-                async move { (fault, seed, async { lived.await?? }.await) }
-            };
-            let mut lives = stream::iter(0..size).map(live).buffer_unordered(AT_ONCE);
-            while let Some((fault, seed, lived)) = lives.next().await {
-                *counts.entry(fault).or_default() += 1;
-                if let Err(cause) = lived {
-                    failures += 1;
-                    println!("FAILED {fault:?} with the seed {seed}: {cause}");
-                }
-            }
-        }
+        let round_size = count * round / ROUNDS - count * (round - 1) / ROUNDS;
+        run_round(&soak, round_size, &mut random, &mut tally).await?;
         soak.settle().await?;
-        memory.push(host::resident_kib()?);
+        resident_kib.push(host::resident_kib()?);
     }
 
-    let leaks = Holdings::leaked_since(&before, &soak).await?;
-    let (panics, growth) = (
-        PANICS.load(Ordering::Relaxed),
-        memory[ROUNDS - 1].saturating_sub(memory[1]),
-    );
-    println!(
-        "{backend}: {count} lifecycles in {} s, with the seed {seed}: {counts:?}",
-        start.elapsed().as_secs()
-    );
-    println!(
-        "{failures} failed, {panics} panicked, {} refused for lack of room",
-        soak.refused.load(Ordering::Relaxed)
-    );
-    println!(
-        "resident MiB after each round: {:?}",
-        memory.iter().map(|kib| kib / 1024).collect::<Vec<_>>()
-    );
+    let leaks = Inventory::leaked_since(&inventory_before, &soak).await?;
+    let Tally {
+        lifecycles_by_fault,
+        failures,
+    } = tally;
+    let panics = PANICS.load(Ordering::Relaxed);
+    let seconds = started.elapsed().as_secs();
+    let storage_full_count = soak.storage_full_count.load(Ordering::Relaxed);
+    let resident_mib: Vec<_> = resident_kib.iter().map(|kib| kib / 1024).collect();
+    println!("{backend}: {count} lifecycles in {seconds} s, with the seed {seed}: {lifecycles_by_fault:?}");
+    println!("{failures} failed, {panics} panicked, {storage_full_count} refused for lack of room");
+    println!("resident MiB after each round: {resident_mib:?}");
     println!("leaked: {leaks:#?}");
-    if failures + panics > 0 || !leaks.is_empty() || growth > GROWTH_KIB {
-        Err("the soak failed".into())
-    } else {
-        Ok(())
+    let growth_kib = resident_kib[ROUNDS - 1].saturating_sub(resident_kib[1]);
+    if failures + panics > 0 || !leaks.is_empty() || growth_kib > MAX_GROWTH_KIB {
+        return Err("the soak failed".into());
+    }
+    Ok(())
+}
+
+/// Runs `size` lifecycles: nine tenths with random faults, and then one tenth on a full disk.
+async fn run_round(soak: &Arc<Soak>, size: usize, random: &mut Rng, tally: &mut Tally) -> Result {
+    let full_disk_size = size / 10;
+    run_lifecycles(soak, size - full_disk_size, random_fault, random, tally).await;
+    let _full_disk = FullDisk::fill(random.u64(..MAX_SPARE_DISK))?;
+    run_lifecycles(soak, full_disk_size, |_| Fault::FullDisk, random, tally).await;
+    Ok(())
+}
+
+fn random_fault(random: &mut Rng) -> Fault {
+    Fault::INDEPENDENT[random.usize(..Fault::INDEPENDENT.len())]
+}
+
+/// Runs `count` lifecycles, a few at once, and prints each failure.
+async fn run_lifecycles(
+    soak: &Arc<Soak>,
+    count: usize,
+    choose_fault: fn(&mut Rng) -> Fault,
+    random: &mut Rng,
+    tally: &mut Tally,
+) {
+    let start_lifecycle = |_| {
+        let fault = choose_fault(random);
+        let seed = random.u64(..);
+        let soak = Arc::clone(soak);
+        let lifecycle = async move { soak.run_lifecycle(fault, seed).await };
+        let task = tokio::spawn(tokio::time::timeout(LIFECYCLE_TIMEOUT, lifecycle));
+        async move {
+            // A panic and a hang count as failures too.
+            let result = async { task.await?? }.await;
+            (fault, seed, result)
+        }
+    };
+    let mut results = stream::iter(0..count)
+        .map(start_lifecycle)
+        .buffer_unordered(CONCURRENT_LIFECYCLES);
+    while let Some((fault, seed, result)) = results.next().await {
+        *tally.lifecycles_by_fault.entry(fault).or_default() += 1;
+        if let Err(cause) = result {
+            tally.failures += 1;
+            println!("FAILED {fault:?} with the seed {seed}: {cause}");
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! Restoring an archive, into a sandbox that only checks what it is given.
+//! Fuzzes the restoring of an archive, into a backend that only asserts that no entry escapes its folder.
 
 #![no_main]
 
@@ -15,6 +15,7 @@ const MANIFEST: &str = r#"{"format": "sandkit-archive", "version": 1, "created_a
     "contents": "folders", "folders": ["/workspace"], "image_id": "", "image": "", "env": {}, "user": "root",
     "workdir": "/workspace", "shell": ["sh", "-c"], "after_restore": null, "left_out": []}"#;
 
+/// A backend, and its one sandbox, that discards everything uploaded to it.
 struct Sink;
 
 #[async_trait]
@@ -66,7 +67,7 @@ impl SandboxDriver for Sink {
     }
 
     async fn upload(&self, mut request: UploadRequest) -> Result<Done> {
-        let mut others = Vec::new();
+        let mut non_folders = Vec::new();
         while let Some(item) = request.items.try_next().await? {
             let TreeItem::Entry(Entry { path, metadata, .. }) = item else {
                 continue;
@@ -76,22 +77,23 @@ impl SandboxDriver for Sink {
                 "{path} leads out"
             );
             assert!(
-                others.iter().all(|other| !path.starts_with(other)),
+                non_folders.iter().all(|non_folder| !path.starts_with(non_folder)),
                 "{path} leads through a link or a file"
             );
-            others.extend((metadata.kind != FileKind::Folder).then_some(path));
+            if metadata.kind != FileKind::Folder {
+                non_folders.push(path);
+            }
         }
         Ok(Done::new())
     }
 }
 
-/// A whole archive around `files`, which no fuzzer would find by itself.
-fn wrapped(files: &[u8]) -> Vec<u8> {
-    let [of_files, of_manifest] = [files, MANIFEST.as_bytes()].map(|member| hex::encode(Sha256::digest(member)));
-    let (sums, mut archive) = (
-        format!("{of_files}  files.tar\n{of_manifest}  manifest.json\n"),
-        tar::Builder::new(Vec::new()),
-    );
+/// Builds a valid archive around the tar file `files`. A fuzzer would never find the manifest and checksums itself.
+fn wrap_in_archive(files: &[u8]) -> Vec<u8> {
+    let files_digest = hex::encode(Sha256::digest(files));
+    let manifest_digest = hex::encode(Sha256::digest(MANIFEST));
+    let sums = format!("{files_digest}  files.tar\n{manifest_digest}  manifest.json\n");
+    let mut archive = tar::Builder::new(Vec::new());
     for (name, content) in [
         ("files.tar", files),
         ("manifest.json", MANIFEST.as_bytes()),
@@ -112,11 +114,9 @@ static RUNTIME: LazyLock<tokio::runtime::Runtime> = LazyLock::new(|| {
 });
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    let (tar, file) = (
-        sandkit_fuzz::with_tar_checksums(input),
-        tempfile::NamedTempFile::new().unwrap(),
-    );
-    for archive in [wrapped(&tar), tar] {
+    let tar = sandkit_fuzz::with_tar_checksums(input);
+    let file = tempfile::NamedTempFile::new().unwrap();
+    for archive in [wrap_in_archive(&tar), tar] {
         std::fs::write(&file, archive).unwrap();
         RUNTIME
             .block_on(Backend::new(Arc::new(Sink)).spawn(Spec::archive(file.path())))

@@ -1,4 +1,4 @@
-//! Connect's frames, and the messages that they carry.
+//! Fuzzes the framing of the Connect protocol, and the JSON messages of E2B that the frames carry.
 
 #![no_main]
 
@@ -6,42 +6,61 @@ use bytes::BytesMut;
 use sandkit_e2b_protocol::connect::{EndOfStream, Frame, take_frame};
 use sandkit_e2b_protocol::{control, filesystem, process};
 
-fn frames(input: &[u8], step: usize) -> Vec<Result<(bool, Vec<u8>), String>> {
-    let (mut received, mut found) = (BytesMut::new(), Vec::new());
-    for chunk in input.chunks(step) {
+/// A [`Frame`] in a form that can be compared.
+#[derive(Debug, PartialEq)]
+struct DecodedFrame {
+    is_end: bool,
+    body: Vec<u8>,
+}
+
+/// Decodes `input` as if it arrived in chunks of `chunk_size` bytes, up to and including the first error.
+fn decode_frames(input: &[u8], chunk_size: usize) -> Vec<Result<DecodedFrame, String>> {
+    let mut received = BytesMut::new();
+    let mut frames = Vec::new();
+    for chunk in input.chunks(chunk_size) {
         received.extend_from_slice(chunk);
         while let Some(frame) = take_frame(&mut received).transpose() {
-            found.push(frame.map(|frame| match frame {
-                Frame::Message(body) => (false, body.into()),
-                Frame::End(body) => (true, body.into()),
+            frames.push(frame.map(|frame| match frame {
+                Frame::Message(body) => DecodedFrame {
+                    is_end: false,
+                    body: body.into(),
+                },
+                Frame::End(body) => DecodedFrame {
+                    is_end: true,
+                    body: body.into(),
+                },
             }));
-            if found.last().is_some_and(Result::is_err) {
-                return found;
+            if frames.last().is_some_and(Result::is_err) {
+                return frames;
             }
         }
     }
-    found
+    frames
 }
 
-/// What is understood can be written, and understood again.
-fn read_as<T: serde::Serialize + serde::de::DeserializeOwned>(body: &[u8]) {
+/// If `body` parses as a `T`, asserts that the value can be serialised and parsed again.
+fn assert_round_trip<T: serde::Serialize + serde::de::DeserializeOwned>(body: &[u8]) {
     if let Ok(message) = serde_json::from_slice::<T>(body) {
         serde_json::from_slice::<T>(&serde_json::to_vec(&message).unwrap()).unwrap();
     }
 }
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    let whole = frames(input, usize::MAX);
-    assert_eq!(frames(input, 3), whole, "the frames depend on how the bytes arrive");
-    for body in whole.iter().flatten().map(|(_, body)| &body[..]).chain([input]) {
-        read_as::<EndOfStream>(body);
-        read_as::<process::Start>(body);
-        read_as::<process::SendInput>(body);
-        read_as::<process::Reply>(body);
-        read_as::<process::Listed>(body);
-        read_as::<control::NewSandbox>(body);
-        read_as::<control::Detail>(body);
-        // These are only ever read.
+    let whole = decode_frames(input, usize::MAX);
+    assert_eq!(
+        decode_frames(input, 3),
+        whole,
+        "the frames depend on how the bytes arrive"
+    );
+    for body in whole.iter().flatten().map(|frame| &frame.body[..]).chain([input]) {
+        assert_round_trip::<EndOfStream>(body);
+        assert_round_trip::<process::Start>(body);
+        assert_round_trip::<process::SendInput>(body);
+        assert_round_trip::<process::Reply>(body);
+        assert_round_trip::<process::Listed>(body);
+        assert_round_trip::<control::NewSandbox>(body);
+        assert_round_trip::<control::Detail>(body);
+        // These types are never serialised, so they only have to parse without a panic.
         serde_json::from_slice::<process::StreamInput>(body).ok();
         serde_json::from_slice::<filesystem::Watch>(body).ok();
     }

@@ -1,4 +1,4 @@
-//! Both ends of the agent's protocol, against a peer that has the key and sends anything.
+//! Fuzzes both ends of the agent's protocol, against a peer that has the key and sends arbitrary frames.
 
 #![no_main]
 
@@ -6,8 +6,11 @@ use sandkit_protocol::wire::{Connection, Frame, Key, Kind, Request};
 
 const KEY: Key = Key([7; 16]);
 
-/// A greeting, then a frame for each line: its stream, its kind and its payload. Any other line goes as it is.
-fn channel(input: &[u8]) -> Vec<u8> {
+/// Turns the fuzzer's input into bytes on the wire: a `Hello` frame, and then something for each line.
+///
+/// A line that starts with two digits, for the stream and the kind, becomes a valid frame with the rest as its
+/// payload. Any other line is sent as it is, after the key.
+fn encode_input(input: &[u8]) -> Vec<u8> {
     let encode = |frame: Frame| [&frame.header(KEY)[..], &frame.payload].concat();
     let frames = input.split(|byte| *byte == b'\n').flat_map(|line| match line {
         [stream @ b'0'..=b'9', kind @ b'1'..=b'9', payload @ ..] => encode(Frame::new(
@@ -23,7 +26,7 @@ fn channel(input: &[u8]) -> Vec<u8> {
         .collect()
 }
 
-async fn as_agent(bytes: &[u8]) {
+async fn receive_as_agent(bytes: &[u8]) {
     let streams = std::sync::Mutex::new(Vec::new());
     Connection::serve(bytes, tokio::io::sink(), KEY, |incoming| {
         streams.lock().unwrap().push(incoming)
@@ -35,7 +38,7 @@ async fn as_agent(bytes: &[u8]) {
     }
 }
 
-async fn as_host(bytes: &[u8]) {
+async fn receive_as_client(bytes: &[u8]) {
     let Ok((connection, traffic)) = Connection::dial(bytes, tokio::io::sink(), KEY, async || false).await else {
         return;
     };
@@ -51,14 +54,12 @@ async fn as_host(bytes: &[u8]) {
 }
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    let (bytes, runtime) = (
-        channel(input),
-        tokio::runtime::Builder::new_current_thread()
-            .enable_time()
-            .start_paused(true)
-            .build(),
-    );
-    let both = async { tokio::join!(as_agent(&bytes), as_host(&bytes)) };
+    let bytes = encode_input(input);
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_time()
+        .start_paused(true)
+        .build();
+    let both = async { tokio::join!(receive_as_agent(&bytes), receive_as_client(&bytes)) };
     let ended = runtime
         .unwrap()
         .block_on(async { tokio::time::timeout(std::time::Duration::from_secs(3600), both).await });

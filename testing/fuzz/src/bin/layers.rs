@@ -1,4 +1,4 @@
-//! The entries of an archive of every change.
+//! Fuzzes the reading of a layer archive's entries, whose paths must never lead out of the sandbox's root.
 
 #![no_main]
 
