@@ -5,9 +5,9 @@ use sandkit_core::{Error, ErrorKind, Limits, Result};
 use sandkit_host::{AGENT_PATH, Bind, GuestKernel, RuntimePlan, SoleOwner, SpawnContext, shared_memory_size};
 use sandkit_protocol::Role;
 use sandkit_protocol::accounts::Account;
-use sandkit_protocol::boot::Confinement;
-use sandkit_protocol::plan::{Root, Transport};
-use sandkit_protocol::wire::Raw;
+use sandkit_protocol::config::Confinement;
+use sandkit_protocol::plan::{RootSetup, Transport};
+use sandkit_protocol::wire::ByteString;
 
 use crate::bwrap::Bwrap;
 
@@ -42,19 +42,19 @@ pub(crate) fn plan(bwrap: &Bwrap, context: &SpawnContext) -> Result<RuntimePlan>
     }
     let for_root = context.confinement(GuestKernel::Linux)?;
     let confinement = Confinement {
-        shield_host_root: is_host_root,
+        protect_host_files: is_host_root,
         capabilities: if account.uid == 0 { for_root.capabilities } else { 0 },
         ..for_root
     };
 
     let root = RootMount::plan(bwrap, context, sole_owner)?;
     let mut argv = root.prefix;
-    argv.push(Raw::os(&bwrap.path));
-    argv.extend(ISOLATION_FLAGS.map(Raw::os));
+    argv.push(ByteString::from_os_str(&bwrap.path));
+    argv.extend(ISOLATION_FLAGS.map(ByteString::from_os_str));
     argv.extend(user_flags(&account, &confinement));
     argv.extend(root.flags);
     argv.extend(mount_flags(bwrap, context));
-    argv.extend(["--chdir", "/", "--", AGENT_PATH, Role::HandoverAgent.argument()].map(Raw::os));
+    argv.extend(["--chdir", "/", "--", AGENT_PATH, Role::HandoverAgent.argument()].map(ByteString::from_os_str));
 
     Ok(RuntimePlan {
         contents: context.root_contents(),
@@ -73,35 +73,44 @@ pub(crate) fn plan(bwrap: &Bwrap, context: &SpawnContext) -> Result<RuntimePlan>
 /// The start of a command line in which an outer bwrap runs the rest as root of a new user namespace.
 ///
 /// sandkit's program could make the namespace itself, but some hosts allow user namespaces to bwrap alone.
-pub(crate) fn user_namespace_prefix(bwrap: &Bwrap, extra_flags: &[&str]) -> Vec<Raw> {
-    let mut argv = vec![Raw::os(&bwrap.path)];
-    argv.extend(["--unshare-user", "--uid", "0", "--gid", "0"].map(Raw::os));
-    argv.extend(["--cap-add", "ALL", "--dev-bind", "/", "/"].map(Raw::os));
-    argv.extend(extra_flags.iter().map(Raw::os));
-    argv.push(Raw::os("--"));
+pub(crate) fn user_namespace_prefix(bwrap: &Bwrap, extra_flags: &[&str]) -> Vec<ByteString> {
+    let mut argv = vec![ByteString::from_os_str(&bwrap.path)];
+    argv.extend(["--unshare-user", "--uid", "0", "--gid", "0"].map(ByteString::from_os_str));
+    argv.extend(["--cap-add", "ALL", "--dev-bind", "/", "/"].map(ByteString::from_os_str));
+    argv.extend(extra_flags.iter().map(ByteString::from_os_str));
+    argv.push(ByteString::from_os_str("--"));
     argv
 }
 
 /// How the sandbox's root gets mounted.
 struct RootMount {
     /// What runs ahead of bwrap, if bwrap cannot prepare the root itself.
-    prefix: Vec<Raw>,
+    prefix: Vec<ByteString>,
     /// bwrap's flags for `/`.
-    flags: Vec<Raw>,
+    flags: Vec<ByteString>,
 }
 
 impl RootMount {
     fn plan(bwrap: &Bwrap, context: &SpawnContext, sole_owner: SoleOwner) -> Result<Self> {
-        let root_folder = Raw::os(context.root_folder());
-        let bind_root_folder = vec![Raw::os("--bind"), root_folder.clone(), Raw::os("/")];
+        let root_folder = ByteString::from_os_str(context.root_folder());
+        let bind_root_folder = vec![
+            ByteString::from_os_str("--bind"),
+            root_folder.clone(),
+            ByteString::from_os_str("/"),
+        ];
         match (context.overlay(), context.restore_options(sole_owner)) {
             (None, None) => Ok(Self {
                 prefix: Vec::new(),
                 flags: bind_root_folder,
             }),
             (Some(overlay), None) if bwrap.has_overlay_flags() => {
-                let mut flags = vec![Raw::os("--overlay-src"), overlay.lower];
-                flags.extend([Raw::os("--overlay"), overlay.upper, overlay.work, Raw::os("/")]);
+                let mut flags = vec![ByteString::from_os_str("--overlay-src"), overlay.lower];
+                flags.extend([
+                    ByteString::from_os_str("--overlay"),
+                    overlay.upper,
+                    overlay.work,
+                    ByteString::from_os_str("/"),
+                ]);
                 Ok(Self {
                     prefix: Vec::new(),
                     flags,
@@ -109,13 +118,13 @@ impl RootMount {
             }
             // An old bwrap cannot mount an overlay, and no bwrap can apply a layer.
             (overlay, restore) => {
-                let setup = Root {
+                let setup = RootSetup {
                     target: root_folder,
                     own_namespaces: false,
                     overlay,
                     restore,
                     mounted: context.layout.mount_points(),
-                    hold_tmp: false,
+                    make_tmp_placeholder: false,
                 };
                 let mut prefix = user_namespace_prefix(bwrap, &["--die-with-parent"]);
                 prefix.extend(context.prepare_root_prefix(&setup)?);
@@ -129,33 +138,54 @@ impl RootMount {
 }
 
 /// The agent's uid, gid and capabilities.
-fn user_flags(account: &Account, confinement: &Confinement) -> Vec<Raw> {
-    let mut flags = Vec::from(["--uid", &account.uid.to_string(), "--gid", &account.gid.to_string()].map(Raw::os));
+fn user_flags(account: &Account, confinement: &Confinement) -> Vec<ByteString> {
+    let mut flags =
+        Vec::from(["--uid", &account.uid.to_string(), "--gid", &account.gid.to_string()].map(ByteString::from_os_str));
     let mut capabilities = CapabilitySet::from_bits_retain(confinement.capabilities);
-    if confinement.shield_host_root {
+    if confinement.protect_host_files {
         // The agent needs these to make `/proc` and the devices read-only, and drops them before it runs a command.
         capabilities |= CapabilitySet::SYS_ADMIN | CapabilitySet::SETPCAP;
     }
     for (name, _) in capabilities.iter_names() {
-        flags.extend([Raw::os("--cap-add"), Raw::os(format!("CAP_{name}"))]);
+        flags.extend([
+            ByteString::from_os_str("--cap-add"),
+            ByteString::from_os_str(format!("CAP_{name}")),
+        ]);
     }
     flags
 }
 
 /// Everything that is mounted on the root.
-fn mount_flags(bwrap: &Bwrap, context: &SpawnContext) -> Vec<Raw> {
-    let mut flags = Vec::from(["--proc", "/proc", "--dev", "/dev"].map(Raw::os));
-    flags.extend([Raw::os("--ro-bind"), Raw::os(context.program), Raw::os(AGENT_PATH)]);
+fn mount_flags(bwrap: &Bwrap, context: &SpawnContext) -> Vec<ByteString> {
+    let mut flags = Vec::from(["--proc", "/proc", "--dev", "/dev"].map(ByteString::from_os_str));
+    flags.extend([
+        ByteString::from_os_str("--ro-bind"),
+        ByteString::from_os_str(context.program),
+        ByteString::from_os_str(AGENT_PATH),
+    ]);
     if bwrap.can_size_tmpfs() {
         let size = shared_memory_size(&context.spec).to_string();
-        flags.extend(["--size", &size, "--tmpfs", "/dev/shm"].map(Raw::os));
+        flags.extend(["--size", &size, "--tmpfs", "/dev/shm"].map(ByteString::from_os_str));
     }
     for Bind { host, guest, writable } in &context.layout.binds {
-        let target = Raw::os(guest);
+        let target = ByteString::from_os_str(guest);
         match host {
-            Some(source) if *writable => flags.extend([Raw::os("--bind"), Raw::os(source), target]),
-            Some(source) => flags.extend([Raw::os("--ro-bind"), Raw::os(source), target]),
-            None => flags.extend([Raw::os("--tmpfs"), target.clone(), Raw::os("--remount-ro"), target]),
+            Some(source) if *writable => flags.extend([
+                ByteString::from_os_str("--bind"),
+                ByteString::from_os_str(source),
+                target,
+            ]),
+            Some(source) => flags.extend([
+                ByteString::from_os_str("--ro-bind"),
+                ByteString::from_os_str(source),
+                target,
+            ]),
+            None => flags.extend([
+                ByteString::from_os_str("--tmpfs"),
+                target.clone(),
+                ByteString::from_os_str("--remount-ro"),
+                target,
+            ]),
         }
     }
     flags

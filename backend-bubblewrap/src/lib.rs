@@ -17,8 +17,8 @@ use bwrap::Bwrap;
 use sandkit_core::driver::{BackendDriver, BackendFactory, Description, Settings, async_trait};
 use sandkit_core::internal::{Home, blocking};
 use sandkit_core::{Capability, Error, Isolation, Result};
-use sandkit_host::{Cgroups, Form, LocalBackend, LocalRuntime, RuntimePlan, SpawnContext, agent_capabilities};
-use sandkit_protocol::wire::Raw;
+use sandkit_host::{Cgroups, ImageFormat, LocalBackend, LocalRuntime, RuntimePlan, SpawnContext, agent_capabilities};
+use sandkit_protocol::wire::ByteString;
 
 /// Opens the backend named `bubblewrap`.
 ///
@@ -86,11 +86,11 @@ impl LocalRuntime for Bwrap {
         description
     }
 
-    fn image_format(&self) -> Form {
-        Form::Folder
+    fn image_format(&self) -> ImageFormat {
+        ImageFormat::Folder
     }
 
-    fn user_namespace_prefix(&self) -> Vec<Raw> {
+    fn user_namespace_prefix(&self) -> Vec<ByteString> {
         launch::user_namespace_prefix(self, &[])
     }
 

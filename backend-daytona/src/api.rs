@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt, future};
 use reqwest::{Method, RequestBuilder, Response, StatusCode};
-use sandkit_core::internal::{pages, unless_missing};
+use sandkit_core::internal::{none_if_not_found, pages};
 use sandkit_core::{Error, ErrorKind, Result, Streamed};
 use sandkit_remote::http::{ErrorResponse, HttpClient, RetryPolicy};
 use sandkit_remote::settings::long_timeout;
@@ -85,7 +85,7 @@ impl Api {
     ) -> Streamed<T> {
         let searched = self
             .list_pages(format!("{path}/search"), name.clone())
-            .filter_map(|item| future::ready(unless_missing(item).transpose()));
+            .filter_map(|item| future::ready(none_if_not_found(item).transpose()));
         let mut seen_ids = HashSet::new();
         self.list_pages(path.into(), name)
             .chain(searched)

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use futures_util::{StreamExt, TryStreamExt, future};
 use reqwest::Method;
 use sandkit_core::driver::async_trait;
-use sandkit_core::internal::unless_missing;
+use sandkit_core::internal::none_if_not_found;
 use sandkit_core::{ByteSize, Error, ErrorKind, Limits, Result, Streamed};
 use sandkit_remote::http::{RetryPolicy, path_segment, poll_until};
 use sandkit_remote::lease::seconds_until;
@@ -96,7 +96,7 @@ impl Api {
         match self.fetch(self.request(Method::GET, &format!("/sandboxes/{id}"))).await {
             // Daytona refuses an id that does not have the form of its own.
             Err(error) if error.kind() == ErrorKind::InvalidInput => Ok(None),
-            sandbox => unless_missing(sandbox),
+            sandbox => none_if_not_found(sandbox),
         }
     }
 
@@ -144,7 +144,7 @@ impl Api {
     /// One attempt to delete a sandbox. `None` asks for another attempt.
     async fn try_delete(&self, id: &str) -> Result<Option<()>> {
         let request = self.request(Method::DELETE, &format!("/sandboxes/{id}"));
-        match unless_missing(self.send(request, RetryPolicy::Idempotent).await) {
+        match none_if_not_found(self.send(request, RetryPolicy::Idempotent).await) {
             Ok(_) => Ok(Some(())),
             // Status 409: the sandbox is changing state, possibly because it is already being deleted.
             Err(error) if error.kind() == ErrorKind::AlreadyExists => match self.get_sandbox(id).await? {
@@ -285,7 +285,7 @@ impl Vendor for Api {
     async fn delete_snapshot(&self, snapshot: &StoredSnapshot) -> Result<bool> {
         let path = format!("/snapshots/{}", path_segment(&snapshot.service_id)?);
         let request = self.request(Method::DELETE, &path);
-        match unless_missing(self.send(request, RetryPolicy::Idempotent).await) {
+        match none_if_not_found(self.send(request, RetryPolicy::Idempotent).await) {
             Ok(response) => Ok(response.is_some()),
             // Status 409: a sandbox uses the snapshot.
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {

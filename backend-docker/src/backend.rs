@@ -9,7 +9,7 @@ use sandkit_core::driver::{
 };
 use sandkit_core::internal::{Home, blocking};
 use sandkit_core::{Error, ErrorKind, GcReport, ImageInfo, PruneReport, Result, SandboxInfo, SnapshotInfo};
-use sandkit_host::Snapshots;
+use sandkit_host::SnapshotStore;
 use sandkit_image::{Freshness, Store};
 
 use crate::agent_volume::AgentVolume;
@@ -41,7 +41,7 @@ impl Driver {
             agent_volume,
             has_plain_overlay,
             tries_owner_socket,
-            snapshots: Snapshots::new(home.clone()),
+            snapshots: SnapshotStore::new(home.clone()),
             image_store: Store::new(home.clone(), NAME),
             home,
         });

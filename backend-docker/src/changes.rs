@@ -11,11 +11,11 @@ use bollard::models::{ChangeType, ContainerCreateBody, FilesystemChange, HostCon
 use futures_util::{StreamExt, TryStreamExt, stream};
 use sandkit_core::driver::{LayerItem, async_trait};
 use sandkit_core::{Error, ErrorKind, Result, SandboxId, Streamed};
-use sandkit_host::{AgentSandbox, Changes, Saver, Snapshots, gone, layer_job_outcome};
+use sandkit_host::{AgentSandbox, FileChanges, SnapshotSource, SnapshotStore, gone_error, parse_layer_report};
 use sandkit_protocol::Role;
-use sandkit_protocol::layer::{Candidate, Disk, Job, RUNTIME_FOLDERS};
+use sandkit_protocol::layer::{Candidate, Disk, LayerJob, RUNTIME_FOLDERS};
 use sandkit_protocol::plan::to_line;
-use sandkit_protocol::wire::Raw;
+use sandkit_protocol::wire::ByteString;
 use tokio::io::AsyncWriteExt;
 
 use crate::container::Container;
@@ -42,7 +42,7 @@ struct Storage {
 impl Container {
     async fn storage(&self) -> Result<Storage> {
         let container = self.backend.engine.inspect_container(&self.container_id).await?;
-        let container = container.ok_or_else(|| gone(None))?;
+        let container = container.ok_or_else(|| gone_error(None))?;
         let upper_folder = match container.graph_driver {
             Some(mut driver) if self.backend.has_plain_overlay => driver.data.remove("UpperDir"),
             _ => None,
@@ -71,17 +71,17 @@ impl Container {
 }
 
 #[async_trait]
-impl Saver for Container {
-    fn snapshots(&self) -> &Snapshots {
+impl SnapshotSource for Container {
+    fn snapshot_store(&self) -> &SnapshotStore {
         &self.backend.snapshots
     }
 
-    async fn changes(&self, agent: &AgentSandbox) -> Result<Changes> {
-        let frozen = agent.hold_to_pack().await?;
+    async fn changes(&self, agent: &AgentSandbox) -> Result<FileChanges> {
+        let frozen = agent.freeze_for_packing().await?;
         frozen.pack(self.changed_paths().await?).await
     }
 
-    async fn originals(&self, _: &AgentSandbox, paths: Vec<Raw>) -> Result<Streamed<LayerItem>> {
+    async fn image_files(&self, _: &AgentSandbox, paths: Vec<ByteString>) -> Result<Streamed<LayerItem>> {
         let image_only = Storage {
             upper_folder: None,
             ..self.storage().await?
@@ -89,7 +89,7 @@ impl Saver for Container {
         run_helper(
             &self.backend,
             image_only,
-            Job::Originals {
+            LayerJob::Originals {
                 disk: helper_view(),
                 paths,
             },
@@ -99,7 +99,7 @@ impl Saver for Container {
 }
 
 async fn list_upper_folder(backend: &Arc<BackendState>, storage: Storage) -> Result<Vec<Candidate>> {
-    let mut output = run_helper(backend, storage, Job::Survey(helper_view())).await?;
+    let mut output = run_helper(backend, storage, LayerJob::ListCandidates(helper_view())).await?;
     let mut json = Vec::new();
     while let Some(item) = output.try_next().await? {
         if let LayerItem::Data(data) = item {
@@ -116,24 +116,24 @@ fn to_candidate(change: FilesystemChange) -> Result<Candidate> {
         return Err(Error::new(ErrorKind::Unsupported, message).with_path(change.path));
     }
     Ok(match change.kind {
-        DELETED => Candidate::Inherited(Raw::os(change.path)),
-        _ => Candidate::Written(Raw::os(change.path)),
+        DELETED => Candidate::Inherited(ByteString::from_os_str(change.path)),
+        _ => Candidate::Written(ByteString::from_os_str(change.path)),
     })
 }
 
 /// Where a helper container finds the sandbox's layers. The helper's own root is the untouched image.
 fn helper_view() -> Disk {
     Disk {
-        written: Raw::os(UPPER_MOUNT_POINT),
-        image: Raw::os("/"),
+        written: ByteString::from_os_str(UPPER_MOUNT_POINT),
+        image: ByteString::from_os_str("/"),
         skeleton: None,
-        mounted: RUNTIME_FOLDERS.map(Raw::os).into(),
+        mounted: RUNTIME_FOLDERS.map(ByteString::from_os_str).into(),
         sole_owner: None,
     }
 }
 
 /// Runs `job` in a helper container that only reads the sandbox's files, and runs none of the image's programs.
-async fn run_helper(backend: &Arc<BackendState>, storage: Storage, job: Job) -> Result<Streamed<LayerItem>> {
+async fn run_helper(backend: &Arc<BackendState>, storage: Storage, job: LayerJob) -> Result<Streamed<LayerItem>> {
     let id = SandboxId::random(crate::NAME)?;
     let helper = NewContainer {
         config: helper_config(backend, &id, storage),
@@ -201,7 +201,7 @@ impl HelperOutput {
             };
             Ok(Some(match output.next_stdout_chunk().await? {
                 Some(item) => (vec![item], Some(output)),
-                None => (layer_job_outcome(&output.stderr)?, None),
+                None => (parse_layer_report(&output.stderr)?, None),
             }))
         });
         batches

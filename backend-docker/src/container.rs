@@ -13,10 +13,10 @@ use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt, future};
 use sandkit_core::driver::async_trait;
 use sandkit_core::{Error, ErrorKind, Result, SandboxInfo};
-use sandkit_host::{AgentSandbox, Channel, Launched, Record, Saver, gone};
+use sandkit_host::{AgentSandbox, Channel, SandboxDescriptor, SandboxInstance, SnapshotSource, gone_error};
 use sandkit_protocol::Role;
-use sandkit_protocol::boot::{EXPIRED, OWNER_GONE};
-use sandkit_protocol::plan::Ending;
+use sandkit_protocol::config::{EXIT_EXPIRED, EXIT_OWNER_GONE};
+use sandkit_protocol::plan::EndReason;
 use sandkit_support::lock;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, BufWriter};
 use tokio::time::{sleep, timeout};
@@ -49,7 +49,7 @@ pub(crate) struct Container {
     pub(crate) backend: Arc<BackendState>,
     /// The engine's id for the container, which is not the sandbox's id.
     pub(crate) container_id: String,
-    descriptor: Record,
+    descriptor: SandboxDescriptor,
     /// Waits here for the owner's first call. When this channel closes, the agent knows that the owner has gone.
     owner_channel: Mutex<Option<Channel>>,
     /// Drains the attached output while the owner's channel is an owner socket, so that stderr is still collected.
@@ -59,7 +59,7 @@ pub(crate) struct Container {
 }
 
 impl Container {
-    pub(crate) fn new(backend: Arc<BackendState>, container_id: String, descriptor: Record) -> Self {
+    pub(crate) fn new(backend: Arc<BackendState>, container_id: String, descriptor: SandboxDescriptor) -> Self {
         Self {
             backend,
             container_id,
@@ -180,7 +180,7 @@ impl Container {
     /// Returns the container's name and the state in it. Fails with `Gone` if the container has ended.
     async fn read_name(&self) -> Result<(String, NameState)> {
         let Some(name) = self.name_if_running().await? else {
-            return Err(gone(self.end_reason().await.as_ref()));
+            return Err(gone_error(self.end_reason().await.as_ref()));
         };
         let state = NameState::decode(self.descriptor.id(), &name).ok_or_else(|| {
             Error::new(
@@ -214,7 +214,7 @@ impl Container {
     }
 
     /// Reads why the container ended from the engine's recent events, because an ended container is removed at once.
-    async fn end_reason(&self) -> Option<Ending> {
+    async fn end_reason(&self) -> Option<EndReason> {
         let filters = HashMap::from([("container".to_owned(), vec![self.container_id.clone()])]);
         let mut events = self.backend.engine.api.events(Some(EventsOptions {
             // A Unix time, early enough to get every event that the engine still has.
@@ -255,15 +255,15 @@ struct EventHistory {
 }
 
 impl EventHistory {
-    fn end_reason(&self, exit_code: i32, stderr: &[u8]) -> Ending {
+    fn end_reason(&self, exit_code: i32, stderr: &[u8]) -> EndReason {
         match exit_code {
-            EXPIRED => Ending::Expired,
-            _ if self.was_killed => Ending::TornDown,
-            OWNER_GONE => Ending::OwnerGone,
-            KILLED_EXIT_CODE if self.ran_out_of_memory => Ending::OutOfMemory,
+            EXPIRED => EndReason::Expired,
+            _ if self.was_killed => EndReason::TornDown,
+            OWNER_GONE => EndReason::OwnerGone,
+            KILLED_EXIT_CODE if self.ran_out_of_memory => EndReason::OutOfMemory,
             _ => {
                 let stderr = String::from_utf8_lossy(stderr.trim_ascii());
-                Ending::Failed {
+                EndReason::Failed {
                     report: format!("the agent ended with code {exit_code} {stderr}"),
                 }
             }
@@ -277,7 +277,7 @@ fn channel_through_engine(stdout: impl AsyncRead + Send + Unpin + 'static, stdin
 }
 
 #[async_trait]
-impl Launched for Container {
+impl SandboxInstance for Container {
     async fn channel(&self) -> Result<Channel> {
         let owner_channel = lock(&self.owner_channel).take();
         match owner_channel {
@@ -286,9 +286,9 @@ impl Launched for Container {
         }
     }
 
-    async fn ending(&self) -> Option<Error> {
+    async fn end_error(&self) -> Option<Error> {
         match timeout(END_NOTICE_TIMEOUT, self.wait_until_ended()).await.ok()? {
-            Ok(()) => Some(gone(self.end_reason().await.as_ref())),
+            Ok(()) => Some(gone_error(self.end_reason().await.as_ref())),
             // The call that was interrupted may have taken effect.
             Err(error) => Some(error.with_retry_safe(false)),
         }
@@ -313,7 +313,7 @@ impl Launched for Container {
         Ok(())
     }
 
-    async fn keep_network(&self, network_json: String) -> Result<()> {
+    async fn store_network_policy(&self, network_json: String) -> Result<()> {
         if network_json.len() > MAX_NETWORK_JSON_BYTES {
             let message =
                 format!("on a running container, an allow-list can have at most {MAX_NETWORK_JSON_BYTES} bytes");
@@ -324,7 +324,7 @@ impl Launched for Container {
         Ok(())
     }
 
-    fn saver(&self) -> Option<&dyn Saver> {
+    fn snapshot_source(&self) -> Option<&dyn SnapshotSource> {
         Some(self)
     }
 
@@ -351,13 +351,13 @@ mod tests {
             was_killed: false,
             ran_out_of_memory: true,
         };
-        assert!(matches!(killed.end_reason(EXPIRED, b""), Ending::Expired));
-        assert!(matches!(killed.end_reason(KILLED_EXIT_CODE, b""), Ending::TornDown));
-        assert!(matches!(oom.end_reason(KILLED_EXIT_CODE, b""), Ending::OutOfMemory));
-        assert!(matches!(oom.end_reason(OWNER_GONE, b""), Ending::OwnerGone));
+        assert!(matches!(killed.end_reason(EXIT_EXPIRED, b""), EndReason::Expired));
+        assert!(matches!(killed.end_reason(KILLED_EXIT_CODE, b""), EndReason::TornDown));
+        assert!(matches!(oom.end_reason(KILLED_EXIT_CODE, b""), EndReason::OutOfMemory));
+        assert!(matches!(oom.end_reason(EXIT_OWNER_GONE, b""), EndReason::OwnerGone));
         assert!(matches!(
             quiet.end_reason(KILLED_EXIT_CODE, b" oops\n"),
-            Ending::Failed { report } if report == "the agent ended with code 137 oops"
+            EndReason::Failed { report } if report == "the agent ended with code 137 oops"
         ));
     }
 }

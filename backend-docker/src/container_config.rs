@@ -6,7 +6,7 @@ use bollard::models::{
     ContainerCreateBody, HealthConfig, HostConfig, HostConfigLogConfig, Mount, MountBindOptions, MountType,
 };
 use sandkit_core::{Error, ErrorKind, GuestPath, Network, Result, SandboxId, Spec};
-use sandkit_host::{HostMount, ROOT_CAPABILITIES, Record};
+use sandkit_host::{HostMount, ROOT_CAPABILITIES, SandboxDescriptor};
 use sandkit_protocol::Role;
 
 use crate::agent_volume::PROGRAM_PATH;
@@ -30,7 +30,7 @@ pub(crate) fn for_sandbox(
     spec: &Spec,
     image: &str,
     host_mounts: &[HostMount],
-    descriptor: &Record,
+    descriptor: &SandboxDescriptor,
 ) -> Result<ContainerCreateBody> {
     let mut labels = common_labels(descriptor.id());
     labels.insert(DESCRIPTOR_LABEL.to_owned(), descriptor.encode()?);
@@ -55,7 +55,7 @@ pub(crate) fn for_sandbox(
         .map(|cores| (cores * CPU_PERIOD_MICROS as f64).round() as i64);
     let has_direct_network = spec.get_network() == Network::Direct;
     // The engine's own /dev/shm is mounted `noexec`.
-    let shm_options = format!("exec,mode=1777,size={}", sandkit_host::shared_memory(spec));
+    let shm_options = format!("exec,mode=1777,size={}", sandkit_host::shared_memory_size(spec));
 
     let host_config = HostConfig {
         auto_remove: Some(true),

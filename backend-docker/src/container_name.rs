@@ -18,7 +18,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine as _};
 use sandkit_core::{SandboxId, SandboxInfo};
-use sandkit_host::Record;
+use sandkit_host::SandboxDescriptor;
 
 const PAUSED_SUFFIX: &str = "-paused";
 
@@ -75,7 +75,7 @@ impl NameState {
     }
 
     /// Combines this state with the part of the description that never changes.
-    pub(crate) fn sandbox_info(&self, descriptor: &Record) -> SandboxInfo {
+    pub(crate) fn sandbox_info(&self, descriptor: &SandboxDescriptor) -> SandboxInfo {
         descriptor.info(self.expires_at, self.is_paused, self.network_json.as_deref())
     }
 }

@@ -8,7 +8,7 @@ use bollard::models::{ContainerSummary, ContainerSummaryStateEnum as State};
 use bollard::query_parameters::ListContainersOptions;
 use sandkit_core::driver::Opened;
 use sandkit_core::{Result, SandboxId, SandboxInfo};
-use sandkit_host::{AgentSandbox, Record, no_such_sandbox};
+use sandkit_host::{AgentSandbox, SandboxDescriptor, no_such_sandbox};
 
 use crate::container::Container;
 use crate::container_config::{DESCRIPTOR_LABEL, ID_LABEL, OWNER_LABEL};
@@ -55,9 +55,9 @@ impl ListedContainer {
     }
 
     /// Returns `None` for a helper container, and for a container that is not running.
-    fn descriptor(&self) -> Result<Option<Record>> {
+    fn descriptor(&self) -> Result<Option<SandboxDescriptor>> {
         match self.labels.get(DESCRIPTOR_LABEL) {
-            Some(encoded) if self.state == State::RUNNING => Record::decode(encoded).map(Some),
+            Some(encoded) if self.state == State::RUNNING => SandboxDescriptor::decode(encoded).map(Some),
             _ => Ok(None),
         }
     }
@@ -97,7 +97,7 @@ pub(crate) async fn connect(backend: &Arc<BackendState>, id: &SandboxId) -> Resu
     let descriptor = listed.descriptor()?.ok_or_else(|| no_such_sandbox(id))?;
     let info = listed.name_state.sandbox_info(&descriptor);
     let container = Container::new(Arc::clone(backend), listed.container_id, descriptor.clone());
-    AgentSandbox::found(Arc::new(container), &descriptor, info)
+    AgentSandbox::open_existing(Arc::new(container), &descriptor, info)
 }
 
 pub(crate) async fn list(engine: &Engine) -> Result<Vec<SandboxInfo>> {

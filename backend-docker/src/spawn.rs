@@ -7,10 +7,10 @@ use std::time::{Instant, SystemTime};
 use sandkit_core::driver::{Opened, Section, SpawnRequest};
 use sandkit_core::internal::blocking;
 use sandkit_core::{Error, ErrorKind, GuestPath, Result, SandboxId, SandboxInfo};
-use sandkit_host::{AgentSandbox, HostMount, Record, host_mounts};
-use sandkit_protocol::boot::Resident;
+use sandkit_host::{AgentSandbox, HostMount, SandboxDescriptor, resolve_mounts};
+use sandkit_protocol::config::ContainerConfig;
 use sandkit_protocol::plan::to_line;
-use sandkit_protocol::wire::Raw;
+use sandkit_protocol::wire::ByteString;
 use tokio::io::AsyncWriteExt;
 
 use crate::container::{AttachedStdin, Container};
@@ -27,8 +27,8 @@ pub(crate) async fn spawn(backend: &Arc<BackendState>, request: SpawnRequest) ->
     let SpawnRequest { spec, progress, .. } = request;
     let mut info = SandboxInfo::new(SandboxId::random(crate::NAME)?, &spec);
     let home = backend.home.clone();
-    let (mounts, mut info) = blocking(move || Ok((host_mounts(&mut info, &home)?, info))).await?;
-    let restore = backend.snapshots.restoring(&spec).await?;
+    let (mounts, mut info) = blocking(move || Ok((resolve_mounts(&mut info, &home)?, info))).await?;
+    let restore = backend.snapshots.restore_source(&spec).await?;
 
     let started = Instant::now();
     let saved_layer = restore.as_ref().map(|restore| &restore.layer);
@@ -41,7 +41,7 @@ pub(crate) async fn spawn(backend: &Arc<BackendState>, request: SpawnRequest) ->
     info.image = image.info.name;
     info.image_id = image.identity;
     let env = image.config.apply(&spec, &mut info);
-    let descriptor = Record::new(info.clone())?;
+    let descriptor = SandboxDescriptor::new(info.clone())?;
 
     let new = NewContainer {
         sandbox_id: info.id.clone(),
@@ -56,21 +56,23 @@ pub(crate) async fn spawn(backend: &Arc<BackendState>, request: SpawnRequest) ->
     } = started_container;
 
     let started = Instant::now();
-    let agent_config = Resident {
-        boot: descriptor.boot(env),
+    let agent_config = ContainerConfig {
+        config: descriptor.agent_config(env),
         lifetime: spec.get_lifetime(),
         memory_is_limited: info.limits.memory.is_some(),
         restore: restore.as_ref().map(|restore| restore.plan(&spec, &info.user, None)),
         volumes: volumes_outside_mounts(&image.volumes, &mounts),
-        shortcut: socket.as_ref().map(|_| Raw::os(owner_socket::GUEST_PATH)),
+        owner_socket: socket
+            .as_ref()
+            .map(|_| ByteString::from_os_str(owner_socket::GUEST_PATH)),
     };
     let mut container = Container::new(Arc::clone(backend), container_id, descriptor.clone());
     let connect_to_agent = async {
         let layer = restore.map(|restore| restore.layer.tar);
         send_config_and_layer(&mut streams.input, &agent_config, layer).await?;
         container.open_owner_channel(streams, socket).await?;
-        let sandbox = AgentSandbox::launched(Arc::new(container), &descriptor, spec.get_secrets())?;
-        sandbox.check(0).await?;
+        let sandbox = AgentSandbox::for_owner(Arc::new(container), &descriptor, spec.get_secrets())?;
+        sandbox.wait_until_ready(0).await?;
         if descriptor.is_detached() {
             sandbox.detach().await?;
         }
@@ -90,7 +92,7 @@ pub(crate) async fn spawn(backend: &Arc<BackendState>, request: SpawnRequest) ->
 }
 
 /// The image's `VOLUME` folders that no mount of the user's covers.
-fn volumes_outside_mounts(volumes: &[String], mounts: &[HostMount]) -> Vec<Raw> {
+fn volumes_outside_mounts(volumes: &[String], mounts: &[HostMount]) -> Vec<ByteString> {
     let is_covered = |volume: &String| {
         mounts
             .iter()
@@ -99,7 +101,7 @@ fn volumes_outside_mounts(volumes: &[String], mounts: &[HostMount]) -> Vec<Raw> 
     volumes
         .iter()
         .filter(|volume| !is_covered(volume))
-        .map(Raw::os)
+        .map(ByteString::from_os_str)
         .collect()
 }
 
@@ -132,7 +134,11 @@ async fn start_with_owner_socket(
 /// Writes the agent's configuration to its stdin, followed by the snapshot layer to restore, if any.
 ///
 /// A failed write is not an error here. It means that the agent has ended, and the first call will report why.
-async fn send_config_and_layer(stdin: &mut AttachedStdin, config: &Resident, layer: Option<Section>) -> Result<()> {
+async fn send_config_and_layer(
+    stdin: &mut AttachedStdin,
+    config: &ContainerConfig,
+    layer: Option<Section>,
+) -> Result<()> {
     let mut chunk = to_line(config).map_err(|cause| Error::io("cannot encode the agent's settings", cause))?;
     let mut is_agent_reading = try_write(stdin, &chunk).await;
     let Some(mut layer) = layer else {

@@ -1,7 +1,7 @@
 //! The state of an opened backend.
 
 use sandkit_core::internal::Home;
-use sandkit_host::Snapshots;
+use sandkit_host::SnapshotStore;
 use sandkit_image::Store;
 
 use crate::agent_volume::AgentVolume;
@@ -17,7 +17,7 @@ pub(crate) struct BackendState {
     pub(crate) has_plain_overlay: bool,
     /// Whether to offer the agent an [`OwnerSocket`](crate::owner_socket::OwnerSocket).
     pub(crate) tries_owner_socket: bool,
-    pub(crate) snapshots: Snapshots,
+    pub(crate) snapshots: SnapshotStore,
     pub(crate) image_store: Store,
     pub(crate) home: Home,
 }

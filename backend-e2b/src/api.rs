@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use reqwest::header::HeaderValue;
 use reqwest::{Method, RequestBuilder, Response, StatusCode};
-use sandkit_core::internal::{pages, unless_missing};
+use sandkit_core::internal::{none_if_not_found, pages};
 use sandkit_core::{Error, ErrorKind, Result, SandboxId, Streamed};
 use sandkit_e2b_protocol::control::{
     ActionRequest, NewSandbox, SandboxAccess, SandboxDetail, Snapshot, encode_filter, escape,
@@ -171,7 +171,7 @@ impl Api {
         let sent = self
             .send(request, self.config.long_timeout(), RetryPolicy::Idempotent)
             .await;
-        Ok(unless_missing(sent)?.is_some())
+        Ok(none_if_not_found(sent)?.is_some())
     }
 
     /// Reads every page of a list. `filter` is a query parameter, and `adjust` corrects an item for the server's clock.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use futures_util::TryStreamExt;
-use sandkit_core::internal::to_the_end;
+use sandkit_core::internal::run_to_completion;
 use sandkit_core::{Error, ErrorKind, Network, Result};
 use sandkit_e2b_protocol::control::{NewSandbox, SandboxAccess};
 use sandkit_remote::descriptor::SandboxDescriptor;
@@ -56,7 +56,7 @@ pub(crate) async fn create_sandbox(
         ..NewSandbox::default()
     };
     let api = Arc::clone(api);
-    to_the_end(async move {
+    run_to_completion(async move {
         let started = Instant::now();
         let access = create_exactly_once(&api, &body, &nonce).await?;
         let handle = SandboxHandle::new(Arc::clone(&api), access, descriptor)?;

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use reqwest::Method;
 use sandkit_core::driver::async_trait;
-use sandkit_core::internal::unless_missing;
+use sandkit_core::internal::none_if_not_found;
 use sandkit_core::{Error, ErrorKind, Network, Result, SandboxId, SandboxInfo};
 use sandkit_e2b_protocol::control::{
     ActionRequest, MIN_RETENTION_SECONDS, Retention, SandboxAccess, SandboxDetail, State,
@@ -174,7 +174,7 @@ impl SandboxHandle {
 
     /// E2B's description of the sandbox. Deletes a paused sandbox that is past its deadline, and fails as `Gone`.
     async fn fetch_detail(&self) -> Result<SandboxDetail> {
-        match unless_missing(self.api.get_sandbox(&self.id).await)? {
+        match none_if_not_found(self.api.get_sandbox(&self.id).await)? {
             Some(detail) if !is_overdue(&detail) => return Ok(detail),
             Some(_) => self.delete().await?,
             None => {}

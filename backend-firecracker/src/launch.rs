@@ -7,11 +7,11 @@ use sandkit_core::{ByteSize, Error, ErrorKind, Limits, Result};
 use sandkit_host::{
     CgroupPlan, CpuLimitOnRestore, GuestKernel, MemorySnapshotConfig, RuntimePlan, SavedMemory, SpawnContext,
 };
-use sandkit_protocol::machine::{
-    API_SOCKET, ApiCall, Booted, Furnishing, IMAGE_DISK, MEMORY, Machine, OWN_DISK, STATE,
+use sandkit_protocol::plan::{PlannedEntry, Transport};
+use sandkit_protocol::vm::{
+    API_SOCKET, ApiCall, BootSnapshot, IMAGE_DISK, MEMORY_FILE, STATE_FILE, VmPlan, VmSetup, WRITABLE_DISK,
 };
-use sandkit_protocol::plan::{Content, Transport};
-use sandkit_protocol::wire::Raw;
+use sandkit_protocol::wire::ByteString;
 
 use crate::api::{self, VmSize};
 use crate::installation::Installation;
@@ -67,20 +67,20 @@ pub(crate) fn plan(installation: &Installation, context: &SpawnContext) -> Resul
     let (format_disk, layer) = match saved_memory {
         Some(_) => (None, None),
         None => (
-            Some(format_command(installation, &vmm_folder.join(OWN_DISK), disk_size)),
+            Some(format_command(installation, &vmm_folder.join(WRITABLE_DISK), disk_size)),
             context.restore_options(None),
         ),
     };
-    let vm = Machine {
-        folder: Raw::os(&vmm_folder),
+    let vm = VmPlan {
+        folder: ByteString::from_os_str(&vmm_folder),
         owner: jail.as_ref().map(|jail| jail.uid),
         format: format_disk,
         start: source.start_calls,
         save: api::save(),
         resume: api::resume(),
-        booted: source.boot_snapshot,
-        patience: ANSWER_TIMEOUT,
-        furnishing: Furnishing {
+        boot_snapshot: source.boot_snapshot,
+        timeout: ANSWER_TIMEOUT,
+        setup: VmSetup {
             limits: guest_cgroup_settings(limits, memory),
             shared_memory: memory.as_u64() / 2,
             restore: layer,
@@ -106,7 +106,7 @@ struct VmSource {
     /// Each file's name in the VMM's folder, and its source.
     files: Vec<(String, PathBuf)>,
     start_calls: Vec<ApiCall>,
-    boot_snapshot: Option<Booted>,
+    boot_snapshot: Option<BootSnapshot>,
 }
 
 impl VmSource {
@@ -133,14 +133,14 @@ impl VmSource {
         let snapshot = cache.join(key.map_err(cannot_prepare)?);
 
         let mut files = vec![(IMAGE_DISK.to_owned(), image.to_owned())];
-        let snapshot_files = [STATE, MEMORY].map(|name| (name.to_owned(), snapshot.join(name)));
+        let snapshot_files = [STATE_FILE, MEMORY_FILE].map(|name| (name.to_owned(), snapshot.join(name)));
         if snapshot_files.iter().all(|(_, path)| path.exists()) {
             tracing::debug!(?snapshot, "the VM will be loaded from a boot snapshot");
             files.extend(snapshot_files);
             return Ok(Self {
                 files,
                 start_calls: api::load(),
-                boot_snapshot: Some(Booted::Load(Raw::os(snapshot))),
+                boot_snapshot: Some(BootSnapshot::LoadFrom(ByteString::from_os_str(snapshot))),
             });
         }
         tracing::debug!(kernel = ?kernel.name, "the VM will boot, since there is no boot snapshot for it");
@@ -151,7 +151,7 @@ impl VmSource {
         Ok(Self {
             files,
             start_calls: api::boot(size),
-            boot_snapshot: Some(Booted::KeepAs(Raw::os(snapshot))),
+            boot_snapshot: Some(BootSnapshot::SaveTo(ByteString::from_os_str(snapshot))),
         })
     }
 }
@@ -188,20 +188,20 @@ fn vmm_folder(installation: &Installation) -> PathBuf {
 }
 
 /// The VMM's folder with its parents, and the `files` in it.
-fn contents(vmm_folder: &Path, files: &[(String, PathBuf)]) -> Vec<Content> {
+fn contents(vmm_folder: &Path, files: &[(String, PathBuf)]) -> Vec<PlannedEntry> {
     let mut contents = Vec::new();
     let mut folder = PathBuf::new();
     for component in vmm_folder.components() {
         folder.push(component);
-        contents.push(Content::Folder(Raw::os(&folder)));
+        contents.push(PlannedEntry::Folder(ByteString::from_os_str(&folder)));
     }
     for (name, source) in files {
-        let target = Raw::os(vmm_folder.join(name));
+        let target = ByteString::from_os_str(vmm_folder.join(name));
         // The VM writes to its own disk, so that one file cannot be a hard link.
-        contents.push(if name == OWN_DISK {
-            Content::Duplicate(target, Raw::os(source))
+        contents.push(if name == WRITABLE_DISK {
+            PlannedEntry::SparseCopy(target, ByteString::from_os_str(source))
         } else {
-            Content::Copy(target, Raw::os(source))
+            PlannedEntry::LinkOrCopy(target, ByteString::from_os_str(source))
         });
     }
     contents
@@ -230,14 +230,14 @@ fn vm_size(limits: &Limits, memory: ByteSize) -> Result<VmSize> {
     })
 }
 
-fn format_command(installation: &Installation, disk: &Path, size: ByteSize) -> Vec<Raw> {
+fn format_command(installation: &Installation, disk: &Path, size: ByteSize) -> Vec<ByteString> {
     // The file system has no journal and no backup superblocks, since nothing has to survive a crash of the guest.
     let options = "-q -t ext4 -b 4096 -m 0 -i 16384 -O ^has_journal,^resize_inode,sparse_super2 \
                    -E lazy_itable_init=1,nodiscard,num_backup_sb=0";
-    let mut argv = vec![Raw::os(&installation.tools.mke2fs)];
-    argv.extend(options.split(' ').map(Raw::os));
-    argv.push(Raw::os(disk));
-    argv.push(Raw::os(format!("{}k", size.as_u64() / 1024)));
+    let mut argv = vec![ByteString::from_os_str(&installation.tools.mke2fs)];
+    argv.extend(options.split(' ').map(ByteString::from_os_str));
+    argv.push(ByteString::from_os_str(disk));
+    argv.push(ByteString::from_os_str(format!("{}k", size.as_u64() / 1024)));
     argv
 }
 
@@ -254,18 +254,24 @@ fn guest_cgroup_settings(limits: &Limits, memory: ByteSize) -> Vec<(String, Stri
     settings
 }
 
-fn command_line(installation: &Installation, sandbox_folder: &Path, jail: Option<Jail>) -> Vec<Raw> {
+fn command_line(installation: &Installation, sandbox_folder: &Path, jail: Option<Jail>) -> Vec<ByteString> {
     let mut argv = Vec::new();
     match jail {
         Some(Jail { jailer, uid }) => {
             let uid = uid.to_string();
-            argv.push(Raw::os(jailer));
-            argv.extend([Raw::os("--exec-file"), Raw::os(&installation.program)]);
-            argv.extend([Raw::os("--chroot-base-dir"), Raw::os(sandbox_folder)]);
-            argv.extend(["--id", JAIL_ID, "--uid", &uid, "--gid", &uid, "--"].map(Raw::os));
+            argv.push(ByteString::from_os_str(jailer));
+            argv.extend([
+                ByteString::from_os_str("--exec-file"),
+                ByteString::from_os_str(&installation.program),
+            ]);
+            argv.extend([
+                ByteString::from_os_str("--chroot-base-dir"),
+                ByteString::from_os_str(sandbox_folder),
+            ]);
+            argv.extend(["--id", JAIL_ID, "--uid", &uid, "--gid", &uid, "--"].map(ByteString::from_os_str));
         }
-        None => argv.push(Raw::os(&installation.program)),
+        None => argv.push(ByteString::from_os_str(&installation.program)),
     }
-    argv.extend(["--api-sock", API_SOCKET, "--level", "Error"].map(Raw::os));
+    argv.extend(["--api-sock", API_SOCKET, "--level", "Error"].map(ByteString::from_os_str));
     argv
 }

@@ -21,7 +21,7 @@ use installation::Installation;
 use sandkit_core::driver::{BackendDriver, BackendFactory, Description, Settings, async_trait};
 use sandkit_core::internal::{Home, blocking};
 use sandkit_core::{Capability, Error, ErrorKind, Isolation, Result};
-use sandkit_host::{Cgroups, Form, LocalBackend, LocalRuntime, RuntimePlan, SpawnContext, agent_capabilities};
+use sandkit_host::{Cgroups, ImageFormat, LocalBackend, LocalRuntime, RuntimePlan, SpawnContext, agent_capabilities};
 
 /// Opens the backend named `firecracker`.
 ///
@@ -122,8 +122,8 @@ impl LocalRuntime for Installation {
         description
     }
 
-    fn image_format(&self) -> Form {
-        Form::Disk(self.tools.clone())
+    fn image_format(&self) -> ImageFormat {
+        ImageFormat::Disk(self.tools.clone())
     }
 
     fn check_can_spawn(&self) -> Result<()> {

@@ -6,9 +6,9 @@ use sandkit_core::{Error, ErrorKind, Limits, Result};
 use sandkit_host::{
     CpuLimitOnRestore, GuestKernel, MemorySnapshotConfig, RuntimePlan, SavedMemory, SoleOwner, SpawnContext,
 };
-use sandkit_protocol::layer::Restore;
-use sandkit_protocol::plan::{CHECKPOINT, Checkpoints, Content, Root, Transport};
-use sandkit_protocol::wire::Raw;
+use sandkit_protocol::layer::RestoreOptions;
+use sandkit_protocol::plan::{CHECKPOINT_FOLDER, CheckpointCommands, PlannedEntry, RootSetup, Transport};
+use sandkit_protocol::wire::ByteString;
 
 use crate::bundle;
 use crate::runsc::{Runsc, STATE_FOLDER};
@@ -83,22 +83,28 @@ fn sole_owner(runsc: &Runsc, context: &SpawnContext) -> Result<SoleOwner> {
 }
 
 /// The OCI bundle, the agent's program, and any saved memory.
-fn contents(context: &SpawnContext, saved_memory: Option<&SavedMemory>) -> Result<Vec<Content>> {
+fn contents(context: &SpawnContext, saved_memory: Option<&SavedMemory>) -> Result<Vec<PlannedEntry>> {
     let mut contents = context.root_contents();
     let config = bundle::config(context, &context.folder.join(AGENT_FILE))?;
-    contents.push(Content::File(Raw::os("config.json"), config));
+    contents.push(PlannedEntry::File(ByteString::from_os_str("config.json"), config));
     let Some(memory) = saved_memory else {
-        contents.push(Content::Copy(Raw::os(AGENT_FILE), Raw::os(context.program)));
+        contents.push(PlannedEntry::LinkOrCopy(
+            ByteString::from_os_str(AGENT_FILE),
+            ByteString::from_os_str(context.program),
+        ));
         return Ok(contents);
     };
-    contents.push(Content::Folder(Raw::os(CHECKPOINT)));
+    contents.push(PlannedEntry::Folder(ByteString::from_os_str(CHECKPOINT_FOLDER)));
     for (name, source) in &memory.files {
         let target = if Some(name) == memory.config.agent_file.as_ref() {
             PathBuf::from(AGENT_FILE)
         } else {
-            Path::new(CHECKPOINT).join(name)
+            Path::new(CHECKPOINT_FOLDER).join(name)
         };
-        contents.push(Content::Copy(Raw::os(target), Raw::os(source)));
+        contents.push(PlannedEntry::LinkOrCopy(
+            ByteString::from_os_str(target),
+            ByteString::from_os_str(source),
+        ));
     }
     Ok(contents)
 }
@@ -111,9 +117,9 @@ struct Commands<'a> {
 
 impl Commands<'_> {
     /// Mounts the root, applies any `layer`, and starts a fresh agent.
-    fn run(&self, layer: Option<Restore>) -> Result<Vec<Raw>> {
-        let setup = Root {
-            hold_tmp: true,
+    fn run(&self, layer: Option<RestoreOptions>) -> Result<Vec<ByteString>> {
+        let setup = RootSetup {
+            make_tmp_placeholder: true,
             ..self.root_setup(layer)
         };
         let mut argv = self.context.prepare_root_prefix(&setup)?;
@@ -122,46 +128,49 @@ impl Commands<'_> {
     }
 
     /// Mounts the root, applies any `layer`, and restores the memory in the checkpoint folder.
-    fn restore(&self, layer: Option<Restore>) -> Result<Vec<Raw>> {
+    fn restore(&self, layer: Option<RestoreOptions>) -> Result<Vec<ByteString>> {
         let mut argv = self.context.prepare_root_prefix(&self.root_setup(layer))?;
         argv.extend(self.runsc_command(&["restore", &image_path_flag()]));
         Ok(argv)
     }
 
     /// After a checkpoint the sandbox's files are in place already, so these commands apply no layer.
-    fn for_checkpoints(&self) -> Result<Checkpoints> {
-        Ok(Checkpoints {
+    fn for_checkpoints(&self) -> Result<CheckpointCommands> {
+        Ok(CheckpointCommands {
             save: self.runsc_command(&["checkpoint", &image_path_flag()]),
             restore: self.restore(None)?,
             restart: self.run(None)?,
-            stale: vec![Raw::os(STATE_FOLDER), SpawnContext::stale_overlay_path()],
+            stale_paths: vec![
+                ByteString::from_os_str(STATE_FOLDER),
+                SpawnContext::stale_overlay_path(),
+            ],
         })
     }
 
-    fn root_setup(&self, layer: Option<Restore>) -> Root {
-        Root {
-            target: Raw::os(self.context.root_folder()),
+    fn root_setup(&self, layer: Option<RestoreOptions>) -> RootSetup {
+        RootSetup {
+            target: ByteString::from_os_str(self.context.root_folder()),
             own_namespaces: true,
             overlay: self.context.overlay(),
             restore: layer,
             mounted: self.context.layout.mount_points(),
-            hold_tmp: false,
+            make_tmp_placeholder: false,
         }
     }
 
     /// `runsc FLAG… SUBCOMMAND… ID`.
-    fn runsc_command(&self, subcommand: &[&str]) -> Vec<Raw> {
+    fn runsc_command(&self, subcommand: &[&str]) -> Vec<ByteString> {
         let mut argv = self.runsc.base_command();
         if self.context.info.privilege_escalation {
-            argv.push(Raw::os("--allow-suid"));
+            argv.push(ByteString::from_os_str("--allow-suid"));
         }
-        argv.extend(subcommand.iter().map(Raw::os));
-        argv.push(Raw::os(self.context.info.id.as_str()));
+        argv.extend(subcommand.iter().map(ByteString::from_os_str));
+        argv.push(ByteString::from_os_str(self.context.info.id.as_str()));
         argv
     }
 }
 
 /// runsc calls saved memory an image.
 fn image_path_flag() -> String {
-    format!("--image-path={CHECKPOINT}")
+    format!("--image-path={CHECKPOINT_FOLDER}")
 }

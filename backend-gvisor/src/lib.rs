@@ -19,7 +19,7 @@ use runsc::Runsc;
 use sandkit_core::driver::{BackendDriver, BackendFactory, Description, Settings, async_trait};
 use sandkit_core::internal::{Home, blocking};
 use sandkit_core::{Capability, Error, Isolation, Result};
-use sandkit_host::{Cgroups, Form, LocalBackend, LocalRuntime, RuntimePlan, SpawnContext, agent_capabilities};
+use sandkit_host::{Cgroups, ImageFormat, LocalBackend, LocalRuntime, RuntimePlan, SpawnContext, agent_capabilities};
 
 /// Opens the backend named `gvisor`.
 ///
@@ -123,11 +123,11 @@ impl LocalRuntime for Runsc {
         description
     }
 
-    fn image_format(&self) -> Form {
+    fn image_format(&self) -> ImageFormat {
         if self.is_root {
-            Form::FolderWithOwners
+            ImageFormat::FolderWithOwners
         } else {
-            Form::Folder
+            ImageFormat::Folder
         }
     }
 

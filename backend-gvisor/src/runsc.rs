@@ -8,7 +8,7 @@ use std::process::Command;
 use sandkit_core::driver::Settings;
 use sandkit_core::internal::Home;
 use sandkit_core::{Error, ErrorKind, Result};
-use sandkit_protocol::wire::{Raw, Saves};
+use sandkit_protocol::wire::{ByteString, CheckpointSupport};
 use serde::{Deserialize, Serialize};
 
 const INSTALL_FIX: &str = "install it (`apt install runsc`), or name it: gvisor?program=PATH";
@@ -168,22 +168,22 @@ impl Runsc {
         self.build.is_dated_from(HAS_WHOLE_TERMINALS)
     }
 
-    pub(crate) fn checkpoint_support(&self) -> Saves {
-        Saves {
+    pub(crate) fn checkpoint_support(&self) -> CheckpointSupport {
+        CheckpointSupport {
             deleted_files: self.build.is_dated_from(SAVES_DELETED_FILES),
             polled_tcp: self.build.is_dated_from(SAVES_POLLED_TCP),
         }
     }
 
     /// runsc and the global flags of every command. The command must run in the sandbox's folder.
-    pub(crate) fn base_command(&self) -> Vec<Raw> {
+    pub(crate) fn base_command(&self) -> Vec<ByteString> {
         let mut argv = vec![
-            Raw::os(&self.path),
+            ByteString::from_os_str(&self.path),
             // The folder is named through `/proc`, because a socket's path may have only 107 bytes.
-            Raw::os(format!("--root=/proc/self/cwd/{STATE_FOLDER}")),
-            Raw::os(format!("--platform={}", self.platform)),
+            ByteString::from_os_str(format!("--root=/proc/self/cwd/{STATE_FOLDER}")),
+            ByteString::from_os_str(format!("--platform={}", self.platform)),
         ];
-        argv.extend(["--network=none", "--ignore-cgroups", "--overlay2=none"].map(Raw::os));
+        argv.extend(["--network=none", "--ignore-cgroups", "--overlay2=none"].map(ByteString::from_os_str));
         let newer_flags = [
             // Files stay behind the gofer, so that gVisor's kernel needs no access to the host's files.
             ("directfs", "false"),
@@ -192,11 +192,11 @@ impl Runsc {
         ];
         for (name, value) in newer_flags {
             if self.build.flags.contains(name) {
-                argv.push(Raw::os(format!("--{name}={value}")));
+                argv.push(ByteString::from_os_str(format!("--{name}={value}")));
             }
         }
         if !self.is_root {
-            argv.push(Raw::os("--rootless"));
+            argv.push(ByteString::from_os_str("--rootless"));
         }
         argv
     }
@@ -251,7 +251,9 @@ mod tests {
             "systrap (default), ptrace, kvm",
         );
         let features = |runsc: &Runsc| {
-            let has_directfs = runsc.base_command().contains(&Raw::os("--directfs=false"));
+            let has_directfs = runsc
+                .base_command()
+                .contains(&ByteString::from_os_str("--directfs=false"));
             [
                 has_directfs,
                 runsc.build.has_systrap,

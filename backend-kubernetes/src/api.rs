@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use hyper::header::CONTENT_TYPE;
 use hyper::{Method, Request};
-use sandkit_core::internal::{pages, unless_missing};
+use sandkit_core::internal::{none_if_not_found, pages};
 use sandkit_core::{Error, ErrorKind, Result, Streamed};
 use sandkit_support::Backoff;
 use serde::Deserialize;
@@ -75,7 +75,7 @@ impl Api {
     }
 
     pub(crate) async fn get(&self, name: &str) -> Result<Option<PodView>> {
-        unless_missing(self.call(Method::GET, &self.pods_path(name, &[]), None).await)
+        none_if_not_found(self.call(Method::GET, &self.pods_path(name, &[]), None).await)
     }
 
     pub(crate) async fn create(&self, manifest: &Value) -> Result<PodView> {
@@ -124,7 +124,7 @@ impl Api {
         if let Some(version) = resource_version {
             patch["metadata"]["resourceVersion"] = version.into();
         }
-        unless_missing(self.call(Method::PATCH, &self.pods_path(name, &[]), Some(&patch)).await)
+        none_if_not_found(self.call(Method::PATCH, &self.pods_path(name, &[]), Some(&patch)).await)
     }
 
     /// Marks the pod for deletion. Returns whether the pod existed.
@@ -132,7 +132,7 @@ impl Api {
         let reply = self
             .call::<IgnoredAny>(Method::DELETE, &self.pods_path(name, &[]), None)
             .await;
-        Ok(unless_missing(reply)?.is_some())
+        Ok(none_if_not_found(reply)?.is_some())
     }
 
     pub(crate) fn list(&self, label_selector: String) -> Streamed<PodView> {

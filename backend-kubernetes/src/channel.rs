@@ -10,8 +10,8 @@ use sandkit_core::{Error, ErrorKind, Result};
 use sandkit_host::Channel;
 use sandkit_protocol::Role;
 use sandkit_protocol::plan::to_line;
-use sandkit_protocol::pod::{Claim, FORGOTTEN, Greeting, KEPT_FOR};
-use sandkit_protocol::wire::{Key, Parting, Tether};
+use sandkit_protocol::pod::{PodConfig, RECONNECT_TIMEOUT, RelayHello, UNKNOWN_STREAM};
+use sandkit_protocol::wire::{Disconnect, Key, ResumableStream};
 use sandkit_support::Backoff;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::time::{Instant, sleep, timeout};
@@ -38,19 +38,19 @@ struct RelayConnection {
 }
 
 /// Opens a channel. The owner's first channel brings the `agent_config` for which a new agent waits.
-pub(crate) async fn open(handle: &Arc<PodHandle>, key: Key, agent_config: Option<Claim>) -> Result<Channel> {
+pub(crate) async fn open(handle: &Arc<PodHandle>, key: Key, agent_config: Option<PodConfig>) -> Result<Channel> {
     let started = Instant::now();
-    let mut hello = Greeting {
+    let mut hello = RelayHello {
         key,
-        tether: u64::from_ne_bytes(sandkit_core::internal::random()?),
+        stream_id: u64::from_ne_bytes(sandkit_core::internal::random()?),
         received: 0,
-        claim: agent_config,
+        pod_config: agent_config,
     };
     let connection = connect_with_retries(handle, &hello).await?;
     tracing::debug!(pod = %handle.name, elapsed = ?started.elapsed(), "attached to the agent");
-    hello.claim = None;
+    hello.pod_config = None;
 
-    let (stream, local_end) = Tether::new();
+    let (stream, local_end) = ResumableStream::new();
     tokio::spawn(keep_connected(Arc::clone(handle), stream, connection, hello));
     let (reader, writer) = tokio::io::split(local_end);
     Ok(Channel::new(reader, writer))
@@ -61,9 +61,9 @@ pub(crate) async fn open(handle: &Arc<PodHandle>, key: Key, agent_config: Option
 /// Giving up closes the channel, and its calls then report why.
 async fn keep_connected(
     handle: Arc<PodHandle>,
-    mut stream: Tether,
+    mut stream: ResumableStream,
     mut connection: RelayConnection,
-    mut hello: Greeting,
+    mut hello: RelayHello,
 ) {
     let pod = &handle.name;
     loop {
@@ -72,7 +72,7 @@ async fn keep_connected(
             writer,
             received_by_agent,
         } = &mut connection;
-        if stream.carry(reader, writer, *received_by_agent, IDLE_TIMEOUT).await != Parting::Cut {
+        if stream.run_over(reader, writer, *received_by_agent, IDLE_TIMEOUT).await != Disconnect::Interrupted {
             break;
         }
         drop(connection);
@@ -86,7 +86,7 @@ async fn keep_connected(
                 return;
             }
         };
-        if connection.received_by_agent == FORGOTTEN {
+        if connection.received_by_agent == UNKNOWN_STREAM {
             tracing::debug!(%pod, "the agent can no longer resume the stream");
             return;
         }
@@ -99,14 +99,14 @@ async fn keep_connected(
 }
 
 /// Retries for as long as the agent keeps a cut stream's calls, unless the pod has ended.
-async fn connect_with_retries(handle: &PodHandle, hello: &Greeting) -> Result<RelayConnection> {
+async fn connect_with_retries(handle: &PodHandle, hello: &RelayHello) -> Result<RelayConnection> {
     let started = Instant::now();
     let mut backoff = RECONNECT_BACKOFF;
     // When resuming, one stalled attempt must leave time for another before the agent drops the calls.
     let attempt_timeout = if hello.received == 0 {
         REQUEST_TIMEOUT
     } else {
-        KEPT_FOR / 2
+        RECONNECT_TIMEOUT / 2
     };
     loop {
         handle.fail_if_ended()?;
@@ -119,12 +119,12 @@ async fn connect_with_retries(handle: &PodHandle, hello: &Greeting) -> Result<Re
                 format!("the pod's agent did not answer in {attempt_timeout:?}"),
             ),
         };
-        if let Ok(Err(pod_error)) = timeout(KEPT_FOR / 4, handle.get_live()).await
+        if let Ok(Err(pod_error)) = timeout(RECONNECT_TIMEOUT / 4, handle.get_live()).await
             && pod_error.kind() == ErrorKind::Gone
         {
             return Err(pod_error);
         }
-        if started.elapsed() > KEPT_FOR {
+        if started.elapsed() > RECONNECT_TIMEOUT {
             return Err(Error::new(ErrorKind::Unreachable, error.message()));
         }
         let delay = backoff.next_delay();
@@ -134,7 +134,7 @@ async fn connect_with_retries(handle: &PodHandle, hello: &Greeting) -> Result<Re
 }
 
 /// Execs a relay, sends `hello`, and reads the agent's answer.
-async fn connect(handle: &PodHandle, hello: &Greeting) -> Result<RelayConnection> {
+async fn connect(handle: &PodHandle, hello: &RelayHello) -> Result<RelayConnection> {
     let relay = [PROGRAM_PATH, Role::Relay.argument()];
     let (mut reader, mut writer) =
         streams::exec_or_attach(&handle.api, &handle.name, SANDBOX_CONTAINER, &relay).await?;

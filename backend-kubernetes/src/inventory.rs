@@ -49,7 +49,7 @@ pub(crate) async fn connect(api: &Api, id: &SandboxId) -> Result<Opened> {
     let descriptor = pod.descriptor().ok_or_else(|| no_such_sandbox(id))??;
     let info = pod.sandbox_info(namespace, &descriptor);
     let sandbox_pod = SandboxPod::new(PodHandle::new(api, pod_name), descriptor.clone(), None);
-    AgentSandbox::found(Arc::new(sandbox_pod), &descriptor, info)
+    AgentSandbox::open_existing(Arc::new(sandbox_pod), &descriptor, info)
 }
 
 /// Selects sandkit's pods by those of the filter's labels that Kubernetes can hold.

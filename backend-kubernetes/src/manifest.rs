@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::time::SystemTime;
 
 use sandkit_core::{Error, ErrorKind, Result, Spec};
-use sandkit_host::{ROOT_CAPABILITIES, shared_memory};
+use sandkit_host::{ROOT_CAPABILITIES, shared_memory_size};
 use sandkit_protocol::Role;
-use sandkit_protocol::pod::UNCLAIMED_FOR;
+use sandkit_protocol::pod::OWNER_CONNECT_TIMEOUT;
 use serde_json::{Value, json};
 
 use crate::cluster::Cluster;
@@ -35,7 +35,7 @@ pub(crate) fn build(
         init_containers.push(describe_container(image, spec));
     }
     let pull_secrets: Value = config.pull_secrets.iter().map(|name| json!({"name": name})).collect();
-    let shared_memory_size = shared_memory(spec).to_string();
+    let shared_memory_size = shared_memory_size(spec).to_string();
     let own_fields = json!({
         "apiVersion": "v1",
         "kind": "Pod",
@@ -115,7 +115,7 @@ fn install_container(init_image: &str, program_size: usize, network_mode: Networ
 }
 
 fn receive_program_script(path: &str, size: usize) -> String {
-    let timeout_seconds = UNCLAIMED_FOR.as_secs();
+    let timeout_seconds = OWNER_CONNECT_TIMEOUT.as_secs();
     format!(
         "timeout {timeout_seconds} head -c {size} >{path}
 [ $(wc -c <{path}) = {size} ] || {{ echo 'the agent did not arrive' >&2; exit {EXIT_UPLOAD_INCOMPLETE}; }}

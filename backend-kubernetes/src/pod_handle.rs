@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use sandkit_core::{Error, ErrorKind, Result};
-use sandkit_protocol::plan::Ending;
+use sandkit_protocol::plan::EndReason;
 use serde_json::Value;
 use tokio::time::timeout;
 
@@ -72,7 +72,7 @@ impl PodHandle {
         if existed {
             timeout(STOP_AGENT_TIMEOUT, stop_agent).await.ok();
         }
-        self.end.get_or_init(|| PodEnd::Ended(Ending::TornDown));
+        self.end.get_or_init(|| PodEnd::Ended(EndReason::TornDown));
         if !existed {
             return Ok(());
         }

@@ -1,9 +1,9 @@
 //! Classifies a pod's status: why its sandbox has ended, or why it will not start.
 
 use sandkit_core::{EndCause, Error, ErrorKind};
-use sandkit_host::gone;
-use sandkit_protocol::boot::{EXPIRED, OWNER_GONE};
-use sandkit_protocol::plan::Ending;
+use sandkit_host::gone_error;
+use sandkit_protocol::config::{EXIT_EXPIRED, EXIT_OWNER_GONE};
+use sandkit_protocol::plan::EndReason;
 
 use crate::api_error::sanitize;
 use crate::names::{INSTALL_CONTAINER, SANDBOX_CONTAINER};
@@ -19,7 +19,7 @@ pub(crate) const EXIT_NETWORK_STILL_UP: i32 = 72;
 #[derive(Clone)]
 pub(crate) enum PodEnd {
     /// For a reason that every backend with an agent knows.
-    Ended(Ending),
+    Ended(EndReason),
     Evicted {
         message: String,
     },
@@ -43,10 +43,10 @@ impl PodEnd {
             });
         }
         Some(Self::Ended(match agent_exit_code {
-            Some(EXPIRED) => Ending::Expired,
-            _ if is_being_deleted => Ending::TornDown,
-            _ if status.reason == "DeadlineExceeded" => Ending::Expired,
-            Some(OWNER_GONE) => Ending::OwnerGone,
+            Some(EXPIRED) => EndReason::Expired,
+            _ if is_being_deleted => EndReason::TornDown,
+            _ if status.reason == "DeadlineExceeded" => EndReason::Expired,
+            Some(OWNER_GONE) => EndReason::OwnerGone,
             _ => failure_reason(pod),
         }))
     }
@@ -54,7 +54,7 @@ impl PodEnd {
     /// The error for a call on the sandbox.
     pub(crate) fn to_error(&self) -> Error {
         match self {
-            Self::Ended(reason) => gone(Some(reason)),
+            Self::Ended(reason) => gone_error(Some(reason)),
             Self::Evicted { message } => {
                 Error::new(ErrorKind::Gone, format!("the sandbox's pod was evicted: {message}"))
                     .with_end_cause(EndCause::Evicted)
@@ -71,9 +71,9 @@ fn eviction_message(pod: &PodView) -> Option<&str> {
     Some(&pod.condition("DisruptionTarget", "True")?.message)
 }
 
-fn failure_reason(pod: &PodView) -> Ending {
+fn failure_reason(pod: &PodView) -> EndReason {
     let report = match pod.first_failed_container() {
-        Some((_, state)) if state.reason == "OOMKilled" => return Ending::OutOfMemory,
+        Some((_, state)) if state.reason == "OOMKilled" => return EndReason::OutOfMemory,
         Some((name, state)) => {
             format!(
                 "the container {name} ended with code {}: {}",
@@ -87,7 +87,7 @@ fn failure_reason(pod: &PodView) -> Ending {
             sanitize(&pod.status.message)
         ),
     };
-    Ending::Failed { report }
+    EndReason::Failed { report }
 }
 
 /// The reason why a starting pod will never become a sandbox, or `None` if it still may.
@@ -106,7 +106,7 @@ pub(crate) fn start_error(pod: &PodView) -> Option<Error> {
 
 /// Recognises the failures for which the install container has its own exit codes.
 fn install_error(pod: &PodView, end: &PodEnd) -> Option<Error> {
-    let PodEnd::Ended(Ending::Failed { report }) = end else {
+    let PodEnd::Ended(EndReason::Failed { report }) = end else {
         return None;
     };
     let (container, state) = pod.first_failed_container()?;
@@ -186,17 +186,20 @@ mod tests {
     #[test]
     fn the_agents_exit_tells_why_the_sandbox_ended() {
         let end = |code, reason| PodEnd::of(&failed_pod(SANDBOX_CONTAINER, code, reason)).unwrap();
-        assert!(matches!(end(EXPIRED, "Error"), PodEnd::Ended(Ending::Expired)));
-        assert!(matches!(end(OWNER_GONE, "Completed"), PodEnd::Ended(Ending::OwnerGone)));
-        assert!(matches!(end(137, "OOMKilled"), PodEnd::Ended(Ending::OutOfMemory)));
-        assert!(matches!(end(1, "Error"), PodEnd::Ended(Ending::Failed { .. })));
+        assert!(matches!(end(EXIT_EXPIRED, "Error"), PodEnd::Ended(EndReason::Expired)));
+        assert!(matches!(
+            end(EXIT_OWNER_GONE, "Completed"),
+            PodEnd::Ended(EndReason::OwnerGone)
+        ));
+        assert!(matches!(end(137, "OOMKilled"), PodEnd::Ended(EndReason::OutOfMemory)));
+        assert!(matches!(end(1, "Error"), PodEnd::Ended(EndReason::Failed { .. })));
     }
 
     #[test]
     fn an_eviction_outranks_a_deletion_which_outranks_a_failure() {
         let mut pod = failed_pod(SANDBOX_CONTAINER, 137, "Error");
         pod.metadata.deletion_timestamp = Some("2026-01-01T00:00:00Z".into());
-        assert!(matches!(PodEnd::of(&pod), Some(PodEnd::Ended(Ending::TornDown))));
+        assert!(matches!(PodEnd::of(&pod), Some(PodEnd::Ended(EndReason::TornDown))));
         pod.status.reason = "Evicted".into();
         assert_eq!(end_cause(&pod), Some(EndCause::Evicted));
     }

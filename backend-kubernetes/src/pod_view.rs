@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use sandkit_core::{ByteSize, Limits, Result, SandboxInfo};
-use sandkit_host::Record;
+use sandkit_host::SandboxDescriptor;
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -180,12 +180,12 @@ impl PodView {
     }
 
     /// Returns `None` until the sandbox is ready.
-    pub(crate) fn descriptor(&self) -> Option<Result<Record>> {
-        self.annotation(annotation::DESCRIPTOR).map(Record::decode)
+    pub(crate) fn descriptor(&self) -> Option<Result<SandboxDescriptor>> {
+        self.annotation(annotation::DESCRIPTOR).map(SandboxDescriptor::decode)
     }
 
     /// Combines `descriptor` with the annotations that change during the sandbox's life.
-    pub(crate) fn sandbox_info(&self, namespace: &str, descriptor: &Record) -> SandboxInfo {
+    pub(crate) fn sandbox_info(&self, namespace: &str, descriptor: &SandboxDescriptor) -> SandboxInfo {
         let expires_at = self.time_annotation(annotation::EXPIRES_AT).unwrap_or(UNIX_EPOCH);
         let is_paused = self.annotation(annotation::PAUSED).is_some();
         let mut info = descriptor.info(expires_at, is_paused, self.annotation(annotation::NETWORK));

@@ -6,8 +6,8 @@ use std::time::{Duration, SystemTime};
 use sandkit_core::driver::async_trait;
 use sandkit_core::internal::settings::past_max_lifetime;
 use sandkit_core::{Error, ErrorKind, Result, SandboxInfo};
-use sandkit_host::{AgentSandbox, Channel, Launched, Record};
-use sandkit_protocol::pod::Claim;
+use sandkit_host::{AgentSandbox, Channel, SandboxDescriptor, SandboxInstance};
+use sandkit_protocol::pod::PodConfig;
 use sandkit_support::{CleanupGuard, lock};
 use serde_json::json;
 use tokio::time::{Instant, sleep_until};
@@ -22,9 +22,9 @@ const ANNOTATION_PRECISION: Duration = Duration::from_millis(1);
 
 pub(crate) struct SandboxPod {
     handle: Arc<PodHandle>,
-    descriptor: Record,
+    descriptor: SandboxDescriptor,
     /// The configuration that a new agent waits for. The owner's first channel takes and sends it.
-    agent_config: Mutex<Option<Claim>>,
+    agent_config: Mutex<Option<PodConfig>>,
     /// Deletes the pod when the owner drops the sandbox. A detached sandbox has none.
     delete_guard: Mutex<Option<CleanupGuard>>,
     last_info: tokio::sync::Mutex<Option<CachedInfo>>,
@@ -37,7 +37,7 @@ struct CachedInfo {
 
 impl SandboxPod {
     /// Only the client that created the pod has an `agent_config`.
-    pub(crate) fn new(handle: Arc<PodHandle>, descriptor: Record, agent_config: Option<Claim>) -> Self {
+    pub(crate) fn new(handle: Arc<PodHandle>, descriptor: SandboxDescriptor, agent_config: Option<PodConfig>) -> Self {
         Self {
             handle,
             descriptor,
@@ -53,14 +53,14 @@ impl SandboxPod {
 }
 
 #[async_trait]
-impl Launched for SandboxPod {
+impl SandboxInstance for SandboxPod {
     async fn channel(&self) -> Result<Channel> {
         let agent_config = lock(&self.agent_config).take();
         channel::open(&self.handle, self.descriptor.key(), agent_config).await
     }
 
     /// Does not wait for the pod's status to change: a channel breaks only after it has polled the pod for a while.
-    async fn ending(&self) -> Option<Error> {
+    async fn end_error(&self) -> Option<Error> {
         let error = self.handle.get_live().await.err()?;
         // The call that was interrupted may have taken effect.
         Some(error.with_retry_safe(false))
@@ -125,7 +125,7 @@ impl Launched for SandboxPod {
         Ok(())
     }
 
-    async fn keep_network(&self, network_json: String) -> Result<()> {
+    async fn store_network_policy(&self, network_json: String) -> Result<()> {
         self.handle
             .annotate(None, json!({annotation::NETWORK: network_json}))
             .await?;
@@ -133,7 +133,7 @@ impl Launched for SandboxPod {
     }
 
     async fn teardown(&self, agent: &AgentSandbox) -> Result<()> {
-        self.handle.remove(agent.end()).await?;
+        self.handle.remove(agent.request_exit()).await?;
         if let Some(guard) = lock(&self.delete_guard).take() {
             guard.disarm();
         }

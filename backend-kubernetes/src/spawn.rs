@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
 use sandkit_core::driver::Opened;
+use sandkit_core::internal::run_to_completion;
 use sandkit_core::internal::settings::within_lifetime;
-use sandkit_core::internal::to_the_end;
 use sandkit_core::{Error, ErrorKind, Network, Result, SandboxInfo, Spec};
-use sandkit_host::{AgentSandbox, Record};
+use sandkit_host::{AgentSandbox, SandboxDescriptor};
 use sandkit_image::Source;
-use sandkit_protocol::pod::{Claim, ImageFacts};
+use sandkit_protocol::pod::{ImageDefaults, PodConfig};
 use sandkit_support::CleanupGuard;
 use serde_json::{Value, json};
 
@@ -92,7 +92,7 @@ fn network_mode_for(config: &Config, spec: &Spec) -> Result<NetworkMode> {
 }
 
 fn check_descriptor_size(info: &SandboxInfo) -> Result<()> {
-    if Record::new(info.clone())?.encode()?.len() > MAX_DESCRIPTOR_BYTES {
+    if SandboxDescriptor::new(info.clone())?.encode()?.len() > MAX_DESCRIPTOR_BYTES {
         let message = "on Kubernetes, a sandbox's variables, labels and allow-list can have 192 KiB in all";
         return Err(Error::new(ErrorKind::LimitExceeded, message).with_fix("put large values in a file"));
     }
@@ -104,7 +104,7 @@ fn check_descriptor_size(info: &SandboxInfo) -> Result<()> {
 /// The request runs to its end even if the spawn is cancelled, because a deletion that overtook it would find nothing.
 async fn create_pod(handle: &Arc<PodHandle>, manifest: Value) -> Result<(PodView, CleanupGuard)> {
     let handle = Arc::clone(handle);
-    to_the_end(async move {
+    run_to_completion(async move {
         let guard = delete_guard(Arc::clone(&handle));
         let pod = handle.api.create(&manifest).await?;
         Ok((pod, guard))
@@ -134,7 +134,7 @@ fn reported_image_config(pod: &PodView) -> Result<sandkit_image::Config> {
     let report = pod
         .termination(DESCRIBE_CONTAINER)
         .and_then(|state| serde_json::from_str(&state.message).ok());
-    let Some(ImageFacts { user, workdir }) = report else {
+    let Some(ImageDefaults { user, workdir }) = report else {
         let error = Error::new(
             ErrorKind::Protocol,
             "the pod did not tell the image's user and work folder",
@@ -159,9 +159,9 @@ async fn configure_agent(
     running_pod: &PodView,
 ) -> Result<(Arc<SandboxPod>, Opened)> {
     let started = Instant::now();
-    let descriptor = Record::new(info.clone())?;
-    let agent_config = Claim {
-        boot: descriptor.boot(spec.get_env().clone()),
+    let descriptor = SandboxDescriptor::new(info.clone())?;
+    let agent_config = PodConfig {
+        config: descriptor.agent_config(spec.get_env().clone()),
         lifetime: spec.get_lifetime(),
         lease: config.lease,
         memory_is_limited: running_pod.has_memory_limit(),
@@ -172,10 +172,10 @@ async fn configure_agent(
         descriptor.clone(),
         Some(agent_config),
     ));
-    let sandbox = AgentSandbox::launched(Arc::<SandboxPod>::clone(&sandbox_pod), &descriptor, spec.get_secrets())?;
-    sandbox.check(0).await?;
+    let sandbox = AgentSandbox::for_owner(Arc::<SandboxPod>::clone(&sandbox_pod), &descriptor, spec.get_secrets())?;
+    sandbox.wait_until_ready(0).await?;
     if !descriptor.is_detached() {
-        sandbox.hold_lease(config.lease);
+        sandbox.keep_renewing_lease(config.lease);
     }
 
     let annotations = json!({

@@ -1,7 +1,7 @@
 //! Takes a new pod from its creation to a running agent: waits for its containers, and uploads the agent's program.
 
 use sandkit_core::{Error, ErrorKind, Result};
-use sandkit_protocol::pod::UNCLAIMED_FOR;
+use sandkit_protocol::pod::OWNER_CONNECT_TIMEOUT;
 use sandkit_support::Backoff;
 use tokio::io::AsyncWriteExt;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
@@ -105,7 +105,7 @@ fn start_timeout_error(pod: &PodView, container: &str, config: &Config) -> Error
 /// Uploads the program within the time for which the install container waits.
 async fn install_agent(handle: &PodHandle, program: &[u8]) -> Result<()> {
     let started = Instant::now();
-    let Ok(result) = timeout(UNCLAIMED_FOR, upload(handle, program)).await else {
+    let Ok(result) = timeout(OWNER_CONNECT_TIMEOUT, upload(handle, program)).await else {
         return Err(Error::new(
             ErrorKind::Unreachable,
             "sending the agent to the pod stalled",

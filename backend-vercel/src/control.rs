@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 use futures_util::{StreamExt, TryStreamExt, future};
 use reqwest::Method;
 use sandkit_core::driver::async_trait;
-use sandkit_core::internal::{pages, unless_missing};
+use sandkit_core::internal::{none_if_not_found, pages};
 use sandkit_core::{Error, ErrorKind, Result, Streamed};
 use sandkit_remote::http::{RetryPolicy, ServerClock, path_segment, poll_until};
 use sandkit_remote::snapshots::{self, StoredSnapshot};
@@ -35,7 +35,7 @@ impl Api {
     async fn get_sandbox(&self, name: &str) -> Result<Option<(SandboxDetail, ServerClock)>> {
         let request = self.sandbox_request(Method::GET, name).query(&[("resume", "false")]);
         let sent = self.send(request, self.timeout, RetryPolicy::Idempotent).await;
-        let Some(response) = unless_missing(sent)? else {
+        let Some(response) = none_if_not_found(sent)? else {
             return Ok(None);
         };
         let clock = ServerClock::of(&response);
@@ -191,7 +191,7 @@ impl Vendor for Api {
         if id.starts_with(snapshots::NAME_PREFIX) {
             request = request.query(&[("deleteOrphanSnapshots", "true")]);
         }
-        unless_missing(self.send(request, self.long_timeout(), RetryPolicy::Idempotent).await)?;
+        none_if_not_found(self.send(request, self.long_timeout(), RetryPolicy::Idempotent).await)?;
         Ok(())
     }
 
@@ -244,7 +244,7 @@ impl Vendor for Api {
     async fn delete_snapshot(&self, snapshot: &StoredSnapshot) -> Result<bool> {
         let path = format!("/v2/sandboxes/snapshots/{}", path_segment(&snapshot.service_id)?);
         let request = self.request(Method::DELETE, &path);
-        unless_missing(self.send(request, self.timeout, RetryPolicy::Idempotent).await)?;
+        none_if_not_found(self.send(request, self.timeout, RetryPolicy::Idempotent).await)?;
         self.delete_vm(path_segment(&snapshot.name)?).await?;
         Ok(true)
     }

@@ -7,9 +7,9 @@ use sandkit::tools::{Apply, Patch, Seed, Version, Workspace, WorkspaceInfo, Work
 use sandkit::{Error, ErrorKind, Result};
 use serde_json::{Value, json};
 
-use crate::checkout::report_left_out;
 use crate::args::{WorkspacesAction, WorkspacesArgs};
 use crate::backends::Choice;
+use crate::checkout::report_left_out;
 use crate::lifecycle::remove_each;
 use crate::{print, streams};
 

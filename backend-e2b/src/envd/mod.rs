@@ -14,7 +14,7 @@ use pids::PidCache;
 use reqwest::header::{AUTHORIZATION, CONTENT_TYPE};
 use reqwest::{Method, RequestBuilder};
 use sandkit_core::driver::async_trait;
-use sandkit_core::internal::unless_missing;
+use sandkit_core::internal::none_if_not_found;
 use sandkit_core::{Error, ErrorKind, Result, SandboxInfo, Streamed};
 use sandkit_e2b_protocol::connect::{self, Empty, STREAM_TYPE};
 use sandkit_e2b_protocol::filesystem::PathRequest;
@@ -171,7 +171,7 @@ impl SandboxTransport for Envd {
     }
 
     async fn kill_program(&self, tag: &str) -> Result<()> {
-        let Some(process) = unless_missing(self.find_process(tag).await)? else {
+        let Some(process) = none_if_not_found(self.find_process(tag).await)? else {
             return Ok(());
         };
         let signal = "SIGNAL_SIGKILL".into();
@@ -179,7 +179,7 @@ impl SandboxTransport for Envd {
             .client
             .rpc("/process.Process/SendSignal")
             .json(&SendSignal { process, signal });
-        unless_missing(self.send_action(request).await)?;
+        none_if_not_found(self.send_action(request).await)?;
         Ok(())
     }
 
@@ -217,7 +217,7 @@ impl SandboxTransport for Envd {
             depth: 0,
         };
         let request = self.rpc_as_root("/filesystem.Filesystem/Remove").json(&body);
-        unless_missing(self.send_action(request).await)?;
+        none_if_not_found(self.send_action(request).await)?;
         Ok(())
     }
 

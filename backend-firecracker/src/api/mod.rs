@@ -7,7 +7,7 @@ use firecracker_rs_sdk::models::{
     SnapshotCreateParams, SnapshotLoadParams, SnapshotType, VM_STATE_PAUSED, VM_STATE_RESUMED, Vsock,
 };
 use sandkit_protocol::Role;
-use sandkit_protocol::machine::{ApiCall, IMAGE_DISK, MEMORY, OWN_DISK, STATE, VSOCK};
+use sandkit_protocol::vm::{ApiCall, IMAGE_DISK, MEMORY_FILE, STATE_FILE, VSOCK_SOCKET, WRITABLE_DISK};
 use serde::Serialize;
 
 pub(crate) const KERNEL: &str = "vmlinux";
@@ -74,13 +74,13 @@ pub(crate) fn boot(VmSize { cpus, memory_mib }: VmSize) -> Vec<ApiCall> {
         call("PUT", "/machine-config", machine),
         call("PUT", "/boot-source", source),
         drive("image", IMAGE_DISK, Access::ReadOnly),
-        drive("own", OWN_DISK, Access::Writable),
+        drive("own", WRITABLE_DISK, Access::Writable),
         call(
             "PUT",
             "/vsock",
             Vsock {
                 guest_cid: GUEST_CID,
-                uds_path: VSOCK.into(),
+                uds_path: VSOCK_SOCKET.into(),
                 vsock_id: None,
             },
         ),
@@ -101,10 +101,10 @@ pub(crate) fn load() -> Vec<ApiCall> {
         mem_file_path: None,
         mem_backend: Some(MemoryBackend {
             backend_type: BackendType::File,
-            backend_path: MEMORY.into(),
+            backend_path: MEMORY_FILE.into(),
         }),
         resume_vm: Some(true),
-        snapshot_path: STATE.into(),
+        snapshot_path: STATE_FILE.into(),
     };
     vec![call("PUT", "/snapshot/load", snapshot)]
 }
@@ -114,8 +114,8 @@ pub(crate) fn load() -> Vec<ApiCall> {
 /// Nothing else may pause a VM: in Firecracker 1.16, a VM that resumes without a save accepts no new vsock connection.
 pub(crate) fn save() -> Vec<ApiCall> {
     let snapshot = SnapshotCreateParams {
-        mem_file_path: MEMORY.into(),
-        snapshot_path: STATE.into(),
+        mem_file_path: MEMORY_FILE.into(),
+        snapshot_path: STATE_FILE.into(),
         snapshot_type: Some(SnapshotType::Full),
         version: None,
     };

@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 use sandkit_core::internal::Home;
 use sandkit_core::{Error, ErrorKind, Result};
 use sandkit_host::GuestProgram;
-use sandkit_protocol::machine::MODULES;
+use sandkit_protocol::vm::MODULES_FOLDER;
 use sha2::{Digest, Sha256};
 
 const CACHE: &str = "kernels-v1";
@@ -124,12 +124,12 @@ impl Kernel {
         }
         let mut members = vec![
             ("init".to_owned(), 0o100_755, GuestProgram::BYTES.to_vec()),
-            (MODULES.to_owned(), 0o040_755, Vec::new()),
+            (MODULES_FOLDER.to_owned(), 0o040_755, Vec::new()),
         ];
-        for module in self.folder.join(MODULES).read_dir()? {
+        for module in self.folder.join(MODULES_FOLDER).read_dir()? {
             let module = module?;
             members.push((
-                format!("{MODULES}/{}", module.file_name().display()),
+                format!("{MODULES_FOLDER}/{}", module.file_name().display()),
                 0o100_644,
                 fs::read(module.path())?,
             ));
@@ -162,9 +162,12 @@ fn unpack(source: &Path, folder: &Path) -> io::Result<()> {
     } else {
         return Err(package::invalid("it is neither an ELF kernel nor a Debian package"));
     };
-    fs::create_dir(folder.join(MODULES))?;
+    fs::create_dir(folder.join(MODULES_FOLDER))?;
     for (index, (name, module)) in modules.iter().enumerate() {
-        fs::write(folder.join(MODULES).join(format!("{index:02}-{name}.ko")), module)?;
+        fs::write(
+            folder.join(MODULES_FOLDER).join(format!("{index:02}-{name}.ko")),
+            module,
+        )?;
     }
     fs::write(folder.join(VMLINUX), vmlinux)?;
     make_world_readable(&folder.join(VMLINUX))?;

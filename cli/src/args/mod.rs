@@ -28,9 +28,9 @@ pub(crate) use self::snapshots::{
     DiffArgs, ExportArgs, FolderArgs, ForkArgs, MigrateArgs, SnapshotArgs, SnapshotsAction, SnapshotsArgs,
 };
 pub(crate) use self::spec::{SpecArgs, StartArgs};
-pub(crate) use self::workspaces::{WorkspaceArgs, WorkspacesArgs};
 #[cfg(feature = "workspaces")]
 pub(crate) use self::workspaces::WorkspacesAction;
+pub(crate) use self::workspaces::{WorkspaceArgs, WorkspacesArgs};
 
 const EXIT_CODES_HELP: &str = "Exits with the command's code: 124 on timeout, 125 for sandkit's own failure, 126 and 127 as a shell does, 128+N on signal N.";
 

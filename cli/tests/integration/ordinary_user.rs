@@ -48,21 +48,31 @@ fn a_host_mount_that_goes_meanwhile_costs_no_snapshot() {
 }
 
 /// Without root there is one user id, no cgroup, and a user namespace around whatever reads a sandbox's files.
-const AFFECTED_GROUPS: &str = "archives:: capabilities:: diff:: files:: isolation:: limits:: mounts:: snapshots:: users::";
+const AFFECTED_GROUPS: &str =
+    "archives:: capabilities:: diff:: files:: isolation:: limits:: mounts:: snapshots:: users::";
 /// The reasons for which any backend may skip a check without root.
 const EXCUSES: [&str; 4] = ["_limit`", "`several_users`", "`memory_snapshot`", "requires none"];
 
 /// Runs those groups with more `arguments`. Every check must pass, or be skipped with an excuse.
 fn assert_contract_holds(arguments: &str, more_excuses: &[&str]) {
     let machine = ordinary_machine();
-    let command = machine.command(&format!("conformance --quick --json {AFFECTED_GROUPS} {arguments}"), None);
+    let command = machine.command(
+        &format!("conformance --quick --json {AFFECTED_GROUPS} {arguments}"),
+        None,
+    );
     let report = json(without_root(command).unwrap().stdout);
     for check in report["checks"].as_array().unwrap() {
         let reason = check["reason"].as_str().unwrap_or_default();
         let is_excused = EXCUSES.iter().chain(more_excuses).any(|excuse| reason.contains(excuse));
-        assert!(check["result"] == "passed" || (check["result"] == "skipped" && is_excused), "{check}");
+        assert!(
+            check["result"] == "passed" || (check["result"] == "skipped" && is_excused),
+            "{check}"
+        );
     }
-    assert!(report["passed"].as_u64().unwrap() > 45 && report["quick"] == true, "{report}");
+    assert!(
+        report["passed"].as_u64().unwrap() > 45 && report["quick"] == true,
+        "{report}"
+    );
     assert_eq!(machine.sandbox_folders(), 0);
 }
 
@@ -73,7 +83,10 @@ fn the_contract_holds_on_the_host_image() {
 
 #[test]
 fn the_contract_holds_on_an_image() {
-    assert_contract_holds("--image image.tar forks:: images:: lifetime:: pause:: secrets:: terminal:: trees::", &[]);
+    assert_contract_holds(
+        "--image image.tar forks:: images:: lifetime:: pause:: secrets:: terminal:: trees::",
+        &[],
+    );
 }
 
 #[test]
@@ -84,5 +97,8 @@ fn the_contract_holds_without_overlay_flags() {
 #[test]
 fn the_contract_holds_on_gvisor() {
     let excuses = ["`user`", "`terminal`", "host's kernel", "no extended attributes"];
-    assert_contract_holds("--image image.tar --backend gvisor images:: lifetime:: pause::", &excuses);
+    assert_contract_holds(
+        "--image image.tar --backend gvisor images:: lifetime:: pause::",
+        &excuses,
+    );
 }

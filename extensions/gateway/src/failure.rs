@@ -5,7 +5,7 @@ use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 use sandkit_core::{Error, ErrorKind};
 use sandkit_e2b_protocol::connect::RpcError;
-use sandkit_e2b_protocol::control::{ApiError, Others};
+use sandkit_e2b_protocol::control::{ApiError, UnknownFields};
 use sandkit_e2b_protocol::header;
 
 pub(crate) type ApiResult<T> = Result<T, Failure>;
@@ -87,7 +87,7 @@ impl Failure {
 }
 
 /// Refuses any option that this gateway does not know, unless it is empty.
-pub(crate) fn refuse_unknown_options(others: &Others) -> ApiResult<()> {
+pub(crate) fn refuse_unknown_options(others: &UnknownFields) -> ApiResult<()> {
     let is_empty = |value: &serde_json::Value| {
         value.is_null()
             || value.as_array().is_some_and(Vec::is_empty)

@@ -83,7 +83,7 @@ impl Checkout {
 
     /// Loads the workspace into a fresh sandbox. If that fails or the future is dropped, no sandbox is left.
     pub(crate) async fn load(workspace: Workspace, writer: FileLock, sandbox: Sandbox) -> Result<Self> {
-        let unclaimed = sandkit_core::internal::Unclaimed::new(sandbox.clone());
+        let unclaimed = sandkit_core::internal::TeardownGuard::new(sandbox.clone());
         let loaded = async {
             let info = sandbox.info().await?;
             let checkout = Self::new(workspace, &sandbox, &info, SaveRight::Writer { _lock: writer }).await?;
@@ -102,7 +102,7 @@ impl Checkout {
                 .await
                 .log_failure("tear down the sandbox whose workspace did not load");
         }
-        unclaimed.claim();
+        unclaimed.keep();
         loaded
     }
 

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use hyper_util::client::proxy::matcher::Matcher;
 use sandkit_core::driver::async_trait;
 use sandkit_core::{Network, Result};
-use sandkit_egress::{Proxy, Surroundings};
+use sandkit_egress::{Proxy, ProxyEnvironment};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpListener;
 
@@ -22,7 +22,7 @@ struct Host {
 }
 
 #[async_trait]
-impl Surroundings for Host {
+impl ProxyEnvironment for Host {
     async fn network(&self) -> Result<Network> {
         Ok(self.network.clone())
     }
@@ -76,7 +76,7 @@ async fn ask(network: Network, upstream: &str, start: &str) -> (String, Vec<Stri
         },
         None,
     );
-    tokio::spawn(async move { proxy.room().await.unwrap().serve(far, None).await });
+    tokio::spawn(async move { proxy.reserve_slot().await.unwrap().serve(far, None).await });
     near.write_all(format!("{start} HTTP/1.1\r\nProxy-Authorization: theirs\r\n\r\n").as_bytes())
         .await
         .unwrap();
@@ -191,7 +191,7 @@ async fn one_connection_holds_one_server_at_a_time() {
             closed.send(port).ok();
         }
     }));
-    tokio::spawn(async move { proxy.room().await.unwrap().serve(far, None).await });
+    tokio::spawn(async move { proxy.reserve_slot().await.unwrap().serve(far, None).await });
     let (mut near, first) = (BufReader::new(near), idle.local_addr().unwrap());
     near.write_all(format!("GET http://{first}/ HTTP/1.1\r\n\r\n").as_bytes())
         .await

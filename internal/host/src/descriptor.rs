@@ -10,10 +10,10 @@ use sandkit_core::internal::random;
 use sandkit_core::{
     Error, ErrorKind, GuestPath, Limits, Mount, Network, Result, SandboxId, SandboxInfo, Secret, Shell, Spec,
 };
-use sandkit_egress::Authority;
-use sandkit_protocol::boot::Boot;
+use sandkit_egress::CertificateAuthority;
+use sandkit_protocol::config::AgentConfig;
 use sandkit_protocol::layer::Disk;
-use sandkit_protocol::wire::{Key, Raw, Saves};
+use sandkit_protocol::wire::{ByteString, CheckpointSupport, Key};
 use serde::{Deserialize, Serialize};
 
 const VERSION: u32 = 1;
@@ -31,7 +31,7 @@ pub struct SandboxDescriptor {
     pub memory: Option<MemorySnapshotConfig>,
     /// The CA with which the proxy intercepts TLS. Only a sandbox with secrets has one.
     #[serde(default, rename = "authority")]
-    pub(crate) ca: Option<Authority>,
+    pub(crate) ca: Option<CertificateAuthority>,
 }
 
 /// How a runtime saves memory, and what a restore of that memory needs.
@@ -45,15 +45,15 @@ pub struct MemorySnapshotConfig {
     pub agent_file: Option<String>,
     /// What the runtime can save. `None` means everything.
     #[serde(rename = "saves")]
-    pub support: Option<Saves>,
+    pub support: Option<CheckpointSupport>,
     /// The CA whose certificate the saved processes may have loaded. Only a snapshot's copy has one.
     #[serde(default, rename = "authority")]
-    pub(crate) ca: Option<Authority>,
+    pub(crate) ca: Option<CertificateAuthority>,
 }
 
 impl MemorySnapshotConfig {
     /// The configuration for a sandbox that is about to start.
-    pub fn new(runtime_version: String, agent_file: Option<String>, support: Option<Saves>) -> Self {
+    pub fn new(runtime_version: String, agent_file: Option<String>, support: Option<CheckpointSupport>) -> Self {
         Self {
             runtime_version,
             agent_file,
@@ -90,7 +90,7 @@ pub(crate) struct StoredInfo {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 struct StoredMount {
-    host: Raw,
+    host: ByteString,
     guest: GuestPath,
     writable: bool,
 }
@@ -98,7 +98,7 @@ struct StoredMount {
 impl StoredMount {
     fn new(mount: &Mount) -> Self {
         Self {
-            host: Raw::os(mount.host()),
+            host: ByteString::from_os_str(mount.host()),
             guest: mount.guest().clone(),
             writable: mount.is_writable(),
         }
@@ -179,7 +179,7 @@ impl SandboxDescriptor {
         let ca = if info.secrets.is_empty() {
             None
         } else {
-            Some(Authority::generate()?)
+            Some(CertificateAuthority::generate()?)
         };
         Ok(Self {
             version: VERSION,
@@ -205,11 +205,11 @@ impl SandboxDescriptor {
     }
 
     /// The configuration for the sandbox's agent, whose commands get the variables `env`.
-    pub fn agent_config(&self, env: BTreeMap<String, String>) -> Boot {
-        Boot {
+    pub fn agent_config(&self, env: BTreeMap<String, String>) -> AgentConfig {
+        AgentConfig {
             key: self.key,
             env,
-            workdir: Raw(self.stored_info.workdir.as_bytes().to_vec()),
+            workdir: ByteString(self.stored_info.workdir.as_bytes().to_vec()),
             user: self.stored_info.user.clone(),
             confinement: None,
         }

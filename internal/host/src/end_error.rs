@@ -3,24 +3,24 @@
 use std::fmt;
 
 use sandkit_core::{EndCause, Error, ErrorKind, SandboxId};
-use sandkit_protocol::plan::Ending;
+use sandkit_protocol::plan::EndReason;
 
 /// The error for a sandbox that ended for `reason`, or for an unknown reason.
-pub fn gone_error(reason: Option<&Ending>) -> Error {
+pub fn gone_error(reason: Option<&EndReason>) -> Error {
     let gone = |message: &str| Error::new(ErrorKind::Gone, message);
     match reason {
-        Some(Ending::TornDown) => gone("the sandbox was torn down").with_end_cause(EndCause::TornDown),
-        Some(Ending::OwnerGone) => gone("the sandbox ended with its owner")
+        Some(EndReason::TornDown) => gone("the sandbox was torn down").with_end_cause(EndCause::TornDown),
+        Some(EndReason::OwnerGone) => gone("the sandbox ended with its owner")
             .with_fix("spawn it as `detached`")
             .with_end_cause(EndCause::OwnerGone),
-        Some(Ending::Expired) => gone("the sandbox's lifetime ran out")
+        Some(EndReason::Expired) => gone("the sandbox's lifetime ran out")
             .with_fix("set a longer `lifetime`, or extend it")
             .with_end_cause(EndCause::Expired),
-        Some(Ending::OutOfMemory) => gone("the sandbox died at its memory limit")
+        Some(EndReason::OutOfMemory) => gone("the sandbox died at its memory limit")
             .with_fix("raise `memory`")
             .with_end_cause(EndCause::OutOfMemory),
-        Some(Ending::Refused(failure)) => crate::client::failure_to_error(failure.clone()),
-        Some(Ending::Failed { report }) => gone(&report.replace(char::is_control, " ")),
+        Some(EndReason::LayerRejected(failure)) => crate::client::failure_to_error(failure.clone()),
+        Some(EndReason::Failed { report }) => gone(&report.replace(char::is_control, " ")),
         None => gone("the sandbox has ended, and the cause is not on record")
             .with_fix("`sandkit gc` removes anything that it left"),
     }
@@ -33,7 +33,7 @@ pub fn no_such_sandbox(id: &SandboxId) -> Error {
 }
 
 /// [`gone_error`] for an unexpected end, with a quote of the end of the keeper's log if there is one.
-pub(crate) fn gone_error_with_log(reason: Option<&Ending>, log_tail: &str) -> Error {
+pub(crate) fn gone_error_with_log(reason: Option<&EndReason>, log_tail: &str) -> Error {
     let error = gone_error(reason);
     if log_tail.is_empty() {
         return error;
@@ -76,7 +76,7 @@ mod tests {
     #[test]
     fn the_log_is_quoted_after_the_report_and_can_be_left_out_again() {
         let report = "bwrap: no\nway".to_owned();
-        let failed = Ending::Failed { report };
+        let failed = EndReason::Failed { report };
         let error = gone_error_with_log(Some(&failed), "one | \x1btwo");
         assert_eq!(error.message(), "bwrap: no way; the keeper's log ends: one |  two");
         assert_eq!(without_keeper_log(&error), "bwrap: no way");

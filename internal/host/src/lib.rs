@@ -44,5 +44,5 @@ pub use local::{
 };
 pub use mounts::{HostMount, resolve_mounts, shared_memory_size};
 pub use program::{GuestProgram, PortableAgent};
-pub use sandkit_image::{DiskTools, Form};
+pub use sandkit_image::{DiskTools, ImageFormat};
 pub use snapshots::{RestoreSource, SavedMemory, SnapshotStore};

@@ -8,8 +8,8 @@ use std::time::{Duration, SystemTime};
 use bytes::BytesMut;
 use sandkit_core::driver::{BackendDriver, Description, Opened, SpawnRequest, async_trait};
 use sandkit_core::{Backend, Command, Error, ErrorKind, Isolation, Output, Result, SandboxId, SandboxInfo, Spec};
-use sandkit_host::{AgentSandbox, Channel, Launched, agent_capabilities};
-use sandkit_protocol::wire::{Decoder, Frame, Key, Kind, MAX_DATA};
+use sandkit_host::{AgentSandbox, Channel, SandboxInstance, agent_capabilities};
+use sandkit_protocol::wire::{Decoder, Frame, FrameKind, Key, MAX_DATA};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 const KEY: Key = Key([7; 16]);
@@ -18,7 +18,7 @@ const KEY: Key = Key([7; 16]);
 #[derive(Clone, Copy)]
 struct Guest(fn(&Frame) -> Option<Vec<u8>>);
 
-fn frame(stream: u32, kind: Kind, payload: impl Into<bytes::Bytes>) -> Vec<u8> {
+fn frame(stream: u32, kind: FrameKind, payload: impl Into<bytes::Bytes>) -> Vec<u8> {
     let frame = Frame::new(stream, kind, payload);
     [&frame.header(KEY)[..], &frame.payload].concat()
 }
@@ -26,14 +26,14 @@ fn frame(stream: u32, kind: Kind, payload: impl Into<bytes::Bytes>) -> Vec<u8> {
 /// Greets and answers pings as an agent does, and answers the request with `reply`.
 fn agent(asked: &Frame, reply: Vec<u8>) -> Option<Vec<u8>> {
     Some(match asked.kind {
-        Kind::Hello | Kind::Ping => frame(0, asked.kind, asked.payload.clone()),
-        Kind::Open => reply,
+        FrameKind::Hello | FrameKind::Ping => frame(0, asked.kind, asked.payload.clone()),
+        FrameKind::Open => reply,
         _ => Vec::new(),
     })
 }
 
 #[async_trait]
-impl Launched for Guest {
+impl SandboxInstance for Guest {
     async fn channel(&self) -> Result<Channel> {
         let (host, mut guest) = tokio::io::duplex(16 << 20);
         let answer = self.0;
@@ -50,7 +50,7 @@ impl Launched for Guest {
         Ok(Channel::new(reader, writer))
     }
 
-    async fn ending(&self) -> Option<Error> {
+    async fn end_error(&self) -> Option<Error> {
         None
     }
 
@@ -102,7 +102,7 @@ async fn each_fault_is_typed_and_names_its_cause_and_fix() {
             "not a frame",
         ),
         (
-            Guest(|_| Some(frame(0, Kind::Hello, vec![5, 9]))),
+            Guest(|_| Some(frame(0, FrameKind::Hello, vec![5, 9]))),
             ErrorKind::Protocol,
             "versions 5 to 9",
         ),
@@ -112,27 +112,27 @@ async fn each_fault_is_typed_and_names_its_cause_and_fix() {
             "not a frame",
         ),
         (
-            Guest(|asked| agent(asked, frame(1, Kind::Data, vec![0; MAX_DATA + 1]))),
+            Guest(|asked| agent(asked, frame(1, FrameKind::Data, vec![0; MAX_DATA + 1]))),
             ErrorKind::Protocol,
             "over the limit",
         ),
         (
-            Guest(|asked| agent(asked, frame(1, Kind::Message, "{"))),
+            Guest(|asked| agent(asked, frame(1, FrameKind::Message, "{"))),
             ErrorKind::Protocol,
             "malformed",
         ),
         (
-            Guest(|asked| agent(asked, frame(1, Kind::End, ""))),
+            Guest(|asked| agent(asked, frame(1, FrameKind::End, ""))),
             ErrorKind::Protocol,
             "does not fit",
         ),
         (
-            Guest(|asked| agent(asked, frame(1, Kind::Credit, vec![0xff; 4]))),
+            Guest(|asked| agent(asked, frame(1, FrameKind::Credit, vec![0xff; 4]))),
             ErrorKind::Protocol,
             "credit",
         ),
         (
-            Guest(|asked| agent(asked, frame(1, Kind::Data, vec![0; MAX_DATA]).repeat(40))),
+            Guest(|asked| agent(asked, frame(1, FrameKind::Data, vec![0; MAX_DATA]).repeat(40))),
             ErrorKind::Protocol,
             "flow control",
         ),
@@ -142,13 +142,13 @@ async fn each_fault_is_typed_and_names_its_cause_and_fix() {
             "timeout",
         ),
         (
-            Guest(|asked| agent(asked, Vec::new()).filter(|_| asked.kind != Kind::Open)),
+            Guest(|asked| agent(asked, Vec::new()).filter(|_| asked.kind != FrameKind::Open)),
             ErrorKind::OutcomeUnknown,
             "closed",
         ),
         (
             Guest(|asked| {
-                if asked.kind == Kind::Ping {
+                if asked.kind == FrameKind::Ping {
                     Some(Vec::new())
                 } else {
                     agent(asked, Vec::new())

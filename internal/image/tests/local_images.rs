@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use sandkit_core::driver::Reporter;
 use sandkit_core::internal::Home;
 use sandkit_core::{ErrorKind, Result};
-use sandkit_image::{DiskTools, Form, Freshness, Root, Source, Store, own_architecture};
+use sandkit_image::{DiskTools, Freshness, ImageFormat, Source, Store, UnpackedImage, own_architecture};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use tar::EntryType;
@@ -65,7 +65,7 @@ impl Bench {
         Store::new(Home::at(self.path("home")).unwrap(), "test")
     }
 
-    async fn root(&self, name: &str) -> Result<Root> {
+    async fn root(&self, name: &str) -> Result<UnpackedImage> {
         self.store()
             .root(
                 self.path(name).to_str().unwrap(),
@@ -113,7 +113,7 @@ impl Bench {
         .unwrap();
     }
 
-    async fn unpack(&self, layers: &[&[&str]]) -> Result<Root> {
+    async fn unpack(&self, layers: &[&[&str]]) -> Result<UnpackedImage> {
         self.layout(&[self.manifest(
             own_architecture(),
             &layers.iter().map(|entries| layer(entries)).collect::<Vec<_>>(),
@@ -350,7 +350,7 @@ async fn a_disk_has_the_images_owners_whatever_the_names() {
         mke2fs: "/sbin/mke2fs".into(),
         debugfs: "/sbin/debugfs".into(),
     };
-    let (store, name) = (bench.store().in_form(Form::Disk(tools)), bench.path("oci"));
+    let (store, name) = (bench.store().with_format(ImageFormat::Disk(tools)), bench.path("oci"));
     let disk = store
         .root(name.to_str().unwrap(), Freshness::Cached, &Reporter::default())
         .await

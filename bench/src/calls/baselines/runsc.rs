@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use sandkit_core::driver::{Reporter, async_trait};
 use sandkit_core::internal::Home;
 use sandkit_core::{Error, Result};
-use sandkit_image::{Form, Freshness, Store};
+use sandkit_image::{Freshness, ImageFormat, Store};
 use sandkit_support::LogFailure;
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -43,11 +43,11 @@ impl Runsc {
             );
         } else {
             let form = if rustix::process::geteuid().is_root() {
-                Form::FolderWithOwners
+                ImageFormat::FolderWithOwners
             } else {
-                Form::Folder
+                ImageFormat::Folder
             };
-            let store = Store::new(Home::from_env()?, "gvisor").in_form(form);
+            let store = Store::new(Home::from_env()?, "gvisor").with_format(form);
             let cached = store.root(image, Freshness::Cached, &Reporter::default()).await?;
             // `runsc` writes to its root, so the cached image is copied.
             stdout_of(Command::new("cp").arg("-a").args([&cached.path, &root]))?;

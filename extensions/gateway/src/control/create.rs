@@ -4,7 +4,7 @@ use axum::extract::State;
 use axum::http::{HeaderMap, HeaderValue, StatusCode, Uri};
 use axum::{Extension, Json};
 use sandkit_core::{ByteSize, Capability, Limits, Network};
-use sandkit_e2b_protocol::control::{Access, EVERYWHERE, MIN_RETENTION, NetworkConfig, NewSandbox};
+use sandkit_e2b_protocol::control::{ALL_ADDRESSES, MIN_RETENTION_SECONDS, NetworkConfig, NewSandbox, SandboxAccess};
 use sandkit_e2b_protocol::header;
 
 use super::sandboxes::access;
@@ -23,10 +23,10 @@ pub(super) async fn create(
     uri: Uri,
     headers: HeaderMap,
     JsonBody(mut request): JsonBody<NewSandbox>,
-) -> ApiResult<(StatusCode, Json<Access>)> {
+) -> ApiResult<(StatusCode, Json<SandboxAccess>)> {
     // The SDK starts its MCP server itself, with a command.
-    request.others.remove("mcp");
-    refuse_unknown_options(&request.others)?;
+    request.unknown_fields.remove("mcp");
+    refuse_unknown_options(&request.unknown_fields)?;
     let mut config = request.network.take().unwrap_or_default();
     // On the older route the SDK sends `true` by default, so there `true` is not a request for the internet.
     let is_explicit = |allowed: &bool| !allowed || uri.path().starts_with("/v2/");
@@ -74,7 +74,7 @@ pub(super) fn retention(seconds: Option<u64>) -> ApiResult<Option<u32>> {
         return Ok(None);
     };
     match u32::try_from(seconds) {
-        Ok(retention) if seconds >= MIN_RETENTION => Ok(Some(retention)),
+        Ok(retention) if seconds >= MIN_RETENTION_SECONDS => Ok(Some(retention)),
         _ => Err(Failure::invalid("`pausedRetentionSeconds` is from 1 hour to 136 years")),
     }
 }
@@ -122,10 +122,10 @@ fn lifecycle(settings: &Gateway, request: &NewSandbox) -> ApiResult<Lifecycle> {
 /// The network policy for `config`. A gateway without `--internet` refuses an explicit request for access, and
 /// otherwise gives no network.
 pub(super) fn network(settings: &Gateway, config: &NetworkConfig) -> ApiResult<Network> {
-    refuse_unknown_options(&config.others)?;
+    refuse_unknown_options(&config.unknown_fields)?;
     let allowed = config.allow_out.clone().unwrap_or_default();
     let denied = config.deny_out.clone().unwrap_or_default();
-    let is_closed = config.allow_internet_access == Some(false) || denied.iter().any(|block| block == EVERYWHERE);
+    let is_closed = config.allow_internet_access == Some(false) || denied.iter().any(|block| block == ALL_ADDRESSES);
     if !settings.has_internet {
         if !allowed.is_empty() || (!is_closed && config.allow_internet_access == Some(true)) {
             return Err(Failure::unsupported(
@@ -140,11 +140,11 @@ pub(super) fn network(settings: &Gateway, config: &NetworkConfig) -> ApiResult<N
         Network::Allow(allowed)
     };
     let policy = sandkit_egress::Policy::new(&listed)?;
-    if policy.reaches_inward() {
+    if policy.allows_private_addresses() {
         return Err(Failure::invalid("`allowOut` cannot name a private address"));
     }
     // An upstream proxy would resolve the name, perhaps to a private address.
-    if is_closed && policy.has_exact_name() && sandkit_egress::has_upstream() {
+    if is_closed && policy.has_exact_name() && sandkit_egress::has_upstream_proxy() {
         return Err(Failure::unsupported(
             "this server is behind a proxy, so `allowOut` takes only wildcards and addresses",
         ));
@@ -153,7 +153,7 @@ pub(super) fn network(settings: &Gateway, config: &NetworkConfig) -> ApiResult<N
         (true, _) => Ok(listed),
         (false, true) => Ok(Network::Public),
         (false, false) => Err(Failure::unsupported(format!(
-            "this server's `denyOut` can hold only {EVERYWHERE}"
+            "this server's `denyOut` can hold only {ALL_ADDRESSES}"
         ))),
     }
 }

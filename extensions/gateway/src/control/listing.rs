@@ -4,7 +4,7 @@ use axum::extract::State;
 use axum::response::{AppendHeaders, IntoResponse, Response};
 use axum::{Extension, Json};
 use chrono::{DateTime, Utc};
-use sandkit_e2b_protocol::control::{Detail, decode_filter};
+use sandkit_e2b_protocol::control::{SandboxDetail, decode_filter};
 use sandkit_e2b_protocol::header;
 use serde::{Deserialize, Serialize};
 
@@ -66,7 +66,7 @@ pub(super) async fn running(
     State(fleet): FleetState,
     Extension(tenant): Caller,
     QueryParams(query): QueryParams<SandboxQuery>,
-) -> ApiResult<Json<Vec<Detail>>> {
+) -> ApiResult<Json<Vec<SandboxDetail>>> {
     let query = SandboxQuery {
         state: Some("running".into()),
         ..query
@@ -74,7 +74,7 @@ pub(super) async fn running(
     matching(&fleet, &tenant, &query).map(Json)
 }
 
-fn matching(fleet: &Fleet, tenant: &Tenant, query: &SandboxQuery) -> ApiResult<Vec<Detail>> {
+fn matching(fleet: &Fleet, tenant: &Tenant, query: &SandboxQuery) -> ApiResult<Vec<SandboxDetail>> {
     let wanted = decode_filter(&query.metadata).ok_or_else(|| Failure::invalid("`metadata` is not KEY=VALUE&…"))?;
     let states: Vec<_> = query.state.as_deref().unwrap_or("running,paused").split(',').collect();
     if let Some(other) = states.iter().find(|state| !["running", "paused"].contains(state)) {

@@ -7,7 +7,7 @@ use axum::http::StatusCode;
 use axum::{Extension, Json};
 use sandkit_core::{ByteSize, Network, SnapshotKind};
 use sandkit_e2b_protocol::control::{
-    self, Access, Change, Detail, EVERYWHERE, Forked, NetworkConfig, Retention, Snapshot,
+    self, ALL_ADDRESSES, ActionRequest, ForkResult, NetworkConfig, Retention, SandboxAccess, SandboxDetail, Snapshot,
 };
 
 use super::create::{self, DEFAULT_TIMEOUT_SECONDS};
@@ -22,8 +22,8 @@ const DEFAULT_FORK_TIMEOUT_SECONDS: u64 = 15;
 const MAX_CLONES: usize = 100;
 
 /// What a client needs to reach the sandbox, its tokens included.
-pub(super) fn access(fleet: &Fleet, descriptor: &SandboxDescriptor) -> Access {
-    Access {
+pub(super) fn access(fleet: &Fleet, descriptor: &SandboxDescriptor) -> SandboxAccess {
+    SandboxAccess {
         template_id: descriptor.template.clone(),
         sandbox_id: descriptor.id.clone(),
         client_id: "sandkit".into(),
@@ -44,14 +44,14 @@ pub(super) fn cores(descriptor: &SandboxDescriptor) -> u32 {
 }
 
 /// The sandbox as E2B describes one. A size that has no limit is 0.
-pub(super) fn detail(fleet: &Fleet, descriptor: &SandboxDescriptor) -> Detail {
+pub(super) fn detail(fleet: &Fleet, descriptor: &SandboxDescriptor) -> SandboxDetail {
     let mebibytes = |limit: Option<ByteSize>| limit.map_or(0, |size| size.as_u64() >> 20);
     let allowed = if let Network::Allow(rules) = &descriptor.network {
         Some(rules.clone())
     } else {
         None
     };
-    Detail {
+    SandboxDetail {
         access: access(fleet, descriptor),
         started_at: descriptor.started_at,
         end_at: descriptor.end_at,
@@ -68,7 +68,7 @@ pub(super) fn detail(fleet: &Fleet, descriptor: &SandboxDescriptor) -> Detail {
         metadata: Some(descriptor.metadata.clone()),
         allow_internet_access: Some(descriptor.network == Network::Public),
         network: Some(NetworkConfig {
-            deny_out: allowed.as_ref().map(|_| vec![EVERYWHERE.into()]),
+            deny_out: allowed.as_ref().map(|_| vec![ALL_ADDRESSES.into()]),
             allow_out: allowed,
             allow_public_traffic: Some(descriptor.traffic_token.is_none()),
             mask_request_host: descriptor.masked_host.clone(),
@@ -92,7 +92,7 @@ pub(super) fn describe_snapshot(snapshot: &SnapshotDescriptor) -> Snapshot {
     }
 }
 
-pub(super) async fn info(State(fleet): FleetState, PathSandbox(hosted): PathSandbox) -> Json<Detail> {
+pub(super) async fn info(State(fleet): FleetState, PathSandbox(hosted): PathSandbox) -> Json<SandboxDetail> {
     Json(hosted.read(|descriptor| detail(&fleet, descriptor)))
 }
 
@@ -103,9 +103,9 @@ pub(super) async fn kill(State(fleet): FleetState, PathSandbox(hosted): PathSand
 pub(super) async fn connect(
     State(fleet): FleetState,
     PathSandbox(hosted): PathSandbox,
-    JsonBody(change): JsonBody<Change>,
-) -> ApiResult<(StatusCode, Json<Access>)> {
-    refuse_unknown_options(&change.others)?;
+    JsonBody(change): JsonBody<ActionRequest>,
+) -> ApiResult<(StatusCode, Json<SandboxAccess>)> {
+    refuse_unknown_options(&change.unknown_fields)?;
     let timeout = create::timeout(change.timeout.unwrap_or(DEFAULT_TIMEOUT_SECONDS))?;
     let was_paused = hosted
         .connect(&fleet, timeout, Memory::from_option(change.memory))
@@ -121,9 +121,9 @@ pub(super) async fn connect(
 pub(super) async fn set_timeout(
     State(fleet): FleetState,
     PathSandbox(hosted): PathSandbox,
-    JsonBody(change): JsonBody<Change>,
+    JsonBody(change): JsonBody<ActionRequest>,
 ) -> ApiResult<StatusCode> {
-    refuse_unknown_options(&change.others)?;
+    refuse_unknown_options(&change.unknown_fields)?;
     let timeout = create::timeout(change.timeout.ok_or_else(|| Failure::invalid("`timeout` is missing"))?)?;
     hosted
         .set_timeout(&fleet, timeout)
@@ -135,9 +135,9 @@ pub(super) async fn set_timeout(
 pub(super) async fn pause(
     State(fleet): FleetState,
     PathSandbox(hosted): PathSandbox,
-    JsonBody(change): JsonBody<Change>,
+    JsonBody(change): JsonBody<ActionRequest>,
 ) -> ApiResult<StatusCode> {
-    refuse_unknown_options(&change.others)?;
+    refuse_unknown_options(&change.unknown_fields)?;
     let was_running = hosted.pause(&fleet, Memory::from_option(change.memory)).await?;
     if was_running {
         Ok(StatusCode::NO_CONTENT)
@@ -177,9 +177,9 @@ pub(super) async fn set_network(
 pub(super) async fn snapshot(
     State(fleet): FleetState,
     PathSandbox(hosted): PathSandbox,
-    JsonBody(change): JsonBody<Change>,
+    JsonBody(change): JsonBody<ActionRequest>,
 ) -> ApiResult<(StatusCode, Json<Snapshot>)> {
-    refuse_unknown_options(&change.others)?;
+    refuse_unknown_options(&change.unknown_fields)?;
     let kind = if change.memory == Some(false) {
         SnapshotKind::Files
     } else {
@@ -192,9 +192,9 @@ pub(super) async fn snapshot(
 pub(super) async fn fork(
     State(fleet): FleetState,
     PathSandbox(hosted): PathSandbox,
-    JsonBody(change): JsonBody<Change>,
-) -> ApiResult<(StatusCode, Json<Vec<Forked>>)> {
-    refuse_unknown_options(&change.others)?;
+    JsonBody(change): JsonBody<ActionRequest>,
+) -> ApiResult<(StatusCode, Json<Vec<ForkResult>>)> {
+    refuse_unknown_options(&change.unknown_fields)?;
     let count = change.count.unwrap_or(1);
     if !(1..=MAX_CLONES).contains(&count) {
         return Err(Failure::invalid(format!("`count` is from 1 to {MAX_CLONES}")));
@@ -202,8 +202,8 @@ pub(super) async fn fork(
     let timeout = create::timeout(change.timeout.unwrap_or(DEFAULT_FORK_TIMEOUT_SECONDS))?;
     let clones = fleet.fork(&hosted, count, timeout).await?;
     let results = clones.into_iter().map(|clone| match clone {
-        Ok(clone) => Forked::Sandbox(clone.read(|descriptor| access(&fleet, descriptor))),
-        Err(failure) => Forked::Error(failure.into_api_error()),
+        Ok(clone) => ForkResult::Sandbox(clone.read(|descriptor| access(&fleet, descriptor))),
+        Err(failure) => ForkResult::Error(failure.into_api_error()),
     });
     Ok((StatusCode::CREATED, Json(results.collect())))
 }

@@ -4,7 +4,7 @@ use axum::response::Response;
 use futures_util::{StreamExt, stream};
 use sandkit_core::{Capability, Command, ErrorKind, FileKind, Files, GuestPath, Result};
 use sandkit_e2b_protocol::connect::Empty;
-use sandkit_e2b_protocol::filesystem::{AtPath, Entries, Move, OneEntry};
+use sandkit_e2b_protocol::filesystem::{Entries, Move, OneEntry, PathRequest};
 
 use super::entries::parent;
 use super::rpc::{RpcCall, reply};
@@ -24,12 +24,12 @@ pub(super) async fn dispatch(method: &str, context: UserContext, mut call: RpcCa
         "Remove" => {
             context
                 .files()
-                .remove_all(context.resolve(&call.request::<AtPath>().await?.path)?)
+                .remove_all(context.resolve(&call.request::<PathRequest>().await?.path)?)
                 .await?;
             return reply(Empty {});
         }
-        "Stat" => context.resolve(&call.request::<AtPath>().await?.path)?,
-        "MakeDir" => make_folder(&context, context.resolve(&call.request::<AtPath>().await?.path)?).await?,
+        "Stat" => context.resolve(&call.request::<PathRequest>().await?.path)?,
+        "MakeDir" => make_folder(&context, context.resolve(&call.request::<PathRequest>().await?.path)?).await?,
         "Move" => rename(&context, call.request().await?).await?,
         other => {
             return Err(Failure::unsupported(format!(
@@ -69,7 +69,7 @@ async fn rename(context: &UserContext, Move { source, destination }: Move) -> Ap
 }
 
 /// Lists a folder depth first, so that each folder is followed by its entries.
-async fn list(context: &UserContext, AtPath { path, depth }: AtPath) -> ApiResult<Entries> {
+async fn list(context: &UserContext, PathRequest { path, depth }: PathRequest) -> ApiResult<Entries> {
     let root = context.resolve(&path)?;
     let files = context.files();
     let children = async |folder: &GuestPath, level: u32| -> Result<Vec<_>> {

@@ -10,8 +10,8 @@ use sandkit_core::{Command, Event, Events, NotStarted, Outcome, Process, Process
 use sandkit_e2b_protocol::Base64;
 use sandkit_e2b_protocol::connect::Empty;
 use sandkit_e2b_protocol::process::{
-    self as wire, Config, End, Info, Input, Listed, Output, Pty, Reply, Select, Selector, SendInput, SendSignal, Start,
-    StreamInput, Update,
+    self as wire, Config, End, Info, Input, ListResponse, Output, Pty, Reply, Select, Selector, SendInput, SendSignal,
+    Start, StreamInput, Update,
 };
 
 use super::UserContext;
@@ -229,7 +229,7 @@ async fn stream_input(backend_sandbox: &BackendSandbox, mut call: RpcCall) -> Ap
     Ok(call.stream(stream::iter([Ok(Empty {})]), Empty {}))
 }
 
-async fn list(backend_sandbox: &BackendSandbox, _: Empty) -> ApiResult<Listed> {
+async fn list(backend_sandbox: &BackendSandbox, _: Empty) -> ApiResult<ListResponse> {
     let listed = backend_sandbox
         .commands
         .list(&backend_sandbox.sandbox)
@@ -253,7 +253,7 @@ async fn list(backend_sandbox: &BackendSandbox, _: Empty) -> ApiResult<Listed> {
             tag,
         })
     });
-    Ok(Listed {
+    Ok(ListResponse {
         processes: described.collect(),
     })
 }

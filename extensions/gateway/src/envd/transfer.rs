@@ -18,7 +18,7 @@ use futures_util::stream::BoxStream;
 use futures_util::{Stream, StreamExt, TryStreamExt, future};
 use sandkit_core::{Capability, Streamed};
 use sandkit_e2b_protocol::control::escape;
-use sandkit_e2b_protocol::filesystem::{Transfer, Written};
+use sandkit_e2b_protocol::filesystem::{FilesQuery, UploadedFile};
 use sandkit_e2b_protocol::{header, signature};
 use tokio_util::io::{ReaderStream, StreamReader};
 
@@ -39,7 +39,7 @@ const MAX_METADATA_BYTES: usize = 4096;
 async fn authenticate_transfer(
     fleet: &Arc<Fleet>,
     headers: &HeaderMap,
-    query: &Transfer,
+    query: &FilesQuery,
     operation: &str,
 ) -> ApiResult<UserContext> {
     let hosted = match &query.signature {
@@ -75,7 +75,7 @@ async fn authenticate_transfer(
 
 pub(super) async fn download(
     State(fleet): State<Arc<Fleet>>,
-    QueryParams(query): QueryParams<Transfer>,
+    QueryParams(query): QueryParams<FilesQuery>,
     headers: HeaderMap,
 ) -> ApiResult<Response> {
     let context = authenticate_transfer(&fleet, &headers, &query, "read").await?;
@@ -151,10 +151,10 @@ fn slice_stream(content: Streamed<Bytes>, range: Range<u64>) -> Streamed<Bytes> 
 
 pub(super) async fn upload(
     State(fleet): State<Arc<Fleet>>,
-    QueryParams(query): QueryParams<Transfer>,
+    QueryParams(query): QueryParams<FilesQuery>,
     headers: HeaderMap,
     body: Body,
-) -> ApiResult<Json<Vec<Written>>> {
+) -> ApiResult<Json<Vec<UploadedFile>>> {
     let context = authenticate_transfer(&fleet, &headers, &query, "write").await?;
     let metadata = metadata(&context, &headers)?;
     let limit = fleet.settings.max_upload;
@@ -245,7 +245,7 @@ async fn write_parts(
     path: &str,
     mut parts: multer::Multipart<'static>,
     metadata: &BTreeMap<String, String>,
-) -> ApiResult<Vec<Written>> {
+) -> ApiResult<Vec<UploadedFile>> {
     let mut written = Vec::new();
     while let Some(part) = parts
         .next_field()
@@ -276,7 +276,7 @@ async fn write(
     path: &str,
     content: impl Stream<Item = io::Result<Bytes>> + Send + 'static,
     metadata: &BTreeMap<String, String>,
-) -> ApiResult<Written> {
+) -> ApiResult<UploadedFile> {
     if path.is_empty() {
         return Err(Failure::invalid("the upload names no path"));
     }
@@ -300,7 +300,7 @@ async fn write(
             .set_attribute(&path, &format!("{METADATA_PREFIX}{key}"), value)
             .await?;
     }
-    Ok(Written {
+    Ok(UploadedFile {
         name: name(&path),
         kind: "file",
         path: to_text(&path),

@@ -51,7 +51,7 @@ impl Call {
 
     async fn unexpected_reply(&self) -> Error {
         self.sandbox
-            .fault_to_error(Fault::Breach("its reply does not fit the call".into()))
+            .fault_to_error(Fault::ProtocolViolation("its reply does not fit the call".into()))
             .await
     }
 
@@ -110,8 +110,8 @@ impl Call {
         let mut size = 0;
         while size < MAX_REPLY_BYTES {
             match self.next().await? {
-                Item::Message(Message::Cpu(cpu)) => return Ok(Usage::new(cpu, processes)),
-                Item::Message(Message::Live {
+                Item::Message(Message::TotalCpu(cpu)) => return Ok(Usage::new(cpu, processes)),
+                Item::Message(Message::ProcessUsage {
                     pid,
                     command,
                     cpu,

@@ -9,7 +9,7 @@ use sandkit_core::{
     Entry, Error, ErrorKind, Event, Exit, FileKind, GuestPath, Metadata, NotStarted, Outcome, ProcessId, ProcessInfo,
     Result, Signal, TerminalSize, WatchEvent, WatchKind,
 };
-use sandkit_protocol::wire::{self, EntryKind, FailureKind, Item, Message, Raw};
+use sandkit_protocol::wire::{self, ByteString, EntryKind, FailureKind, Item, Message};
 
 const PERMISSION_BITS: u32 = 0o7777;
 
@@ -21,8 +21,8 @@ pub(super) fn unsupported(what: &str) -> Error {
     )
 }
 
-pub(super) fn path_to_wire(path: &GuestPath) -> Raw {
-    Raw(path.as_bytes().to_vec())
+pub(super) fn path_to_wire(path: &GuestPath) -> ByteString {
+    ByteString(path.as_bytes().to_vec())
 }
 
 pub(super) fn window_size(size: TerminalSize) -> wire::WindowSize {

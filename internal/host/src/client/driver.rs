@@ -14,7 +14,7 @@ use sandkit_core::{
     Difference, Entry, Exit, Metadata, Network, ProcessId, ProcessInfo, Result, SandboxInfo, SnapshotInfo, Usage,
     WatchEvent,
 };
-use sandkit_protocol::wire::{Exec, FileCall, Item, Message, ProcessCall, Raw, Request};
+use sandkit_protocol::wire::{ByteString, Exec, FileCall, Item, Message, ProcessCall, Request};
 
 use super::{AgentSandbox, Call, convert};
 
@@ -50,20 +50,24 @@ impl SandboxDriver for AgentSandbox {
         let is_background = request.mode == ExecMode::Start;
         let exec = Exec {
             id,
-            argv: request.argv.into_iter().map(Raw).collect(),
+            argv: request.argv.into_iter().map(ByteString).collect(),
             cwd: convert::path_to_wire(&request.cwd),
             env: request.env,
             user: request.user,
             open_stdin,
             timeout: request.timeout,
             terminal: request.terminal.map(convert::window_size),
-            tied: !is_background,
+            kill_on_close: !is_background,
         };
         let mut call = self.call(&Request::Exec(exec)).await?;
         let id = convert::process_id(id);
         if let Some(input) = input {
             // A command may end without reading all its input, so the answer does not matter.
-            tokio::spawn(self.process_call(&id, ProcessCall::Supply).await?.submit_bytes(input));
+            tokio::spawn(
+                self.process_call(&id, ProcessCall::StreamStdin)
+                    .await?
+                    .submit_bytes(input),
+            );
         }
         let pid = if is_background {
             call.expect(|message| match message {
@@ -173,7 +177,7 @@ impl SandboxDriver for AgentSandbox {
     async fn set_attribute(&self, request: SetAttributeRequest) -> Result<Done> {
         let call = FileCall::SetAttribute {
             name: request.name,
-            value: request.value.map(Raw),
+            value: request.value.map(ByteString),
         };
         self.file_call(request.at, call).await?.done().await
     }
@@ -192,7 +196,7 @@ impl SandboxDriver for AgentSandbox {
     }
 
     async fn supply_secret(&self, request: SecretRequest) -> Result<Done> {
-        self.egress()?.proxy.keep(request.secret)?;
+        self.egress()?.proxy.add_secret(request.secret)?;
         self.enable_proxy().await.map(|()| Done::new())
     }
 

@@ -12,8 +12,8 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use sandkit_core::driver::{ForwardRequest, Forwarding, async_trait};
 use sandkit_core::{Error, ErrorKind, Network, Result, SandboxInfo, Secret};
-use sandkit_egress::{Policy, Proxy, Surroundings, Target};
-use sandkit_protocol::wire::{self, Connection, Door, Item, Message, Receiver, Request};
+use sandkit_egress::{Policy, Proxy, ProxyEnvironment, Target};
+use sandkit_protocol::wire::{self, Connection, EgressListener, Item, Message, Receiver, Request};
 use sandkit_support::{Backoff, lock};
 use tokio::task::JoinSet;
 use tracing::debug;
@@ -61,7 +61,7 @@ pub(super) struct Egress {
 struct PolicySource(Weak<dyn SandboxInstance>);
 
 #[async_trait]
-impl Surroundings for PolicySource {
+impl ProxyEnvironment for PolicySource {
     async fn network(&self) -> Result<Network> {
         let instance = self.0.upgrade().ok_or_else(|| crate::gone_error(None))?;
         Ok(instance.info().await?.network)
@@ -77,7 +77,7 @@ impl Egress {
     ) -> Result<Self> {
         let proxy = Proxy::new(PolicySource(Arc::downgrade(instance)), descriptor.ca.clone());
         for secret in secrets {
-            proxy.keep(secret.clone())?;
+            proxy.add_secret(secret.clone())?;
         }
         let is_proxy_in_use = matches!(info.network, Network::Allow(_) | Network::Public) || !secrets.is_empty();
         Ok(Self {
@@ -91,14 +91,14 @@ impl Egress {
 
     /// The request that has the agent point this client's commands at the proxy.
     fn proxy_settings(&self) -> Request {
-        Request::Proxy(wire::Proxy {
+        Request::Proxy(wire::ProxySettings {
             variables: self.variables.clone(),
-            authority: self
+            ca_certificate: self
                 .proxy
                 .authority()
                 .map(|authority| authority.certificate().to_owned()),
             // The agent prefers the client that knows the values of the most secrets.
-            rank: self.proxy.secrets().iter().filter_map(Secret::reveal).count(),
+            priority: self.proxy.secrets().iter().filter_map(Secret::reveal).count(),
         })
     }
 
@@ -116,9 +116,9 @@ fn proxy_variables(info: &SandboxInfo, secrets: &[Secret]) -> BTreeMap<String, S
         ("NO_PROXY", NO_PROXY_HOSTS),
         ("NODE_USE_ENV_PROXY", "1"),
     ];
-    defaults.extend(PROXY_VARIABLES.map(|name| (name, wire::Proxy::URL)));
+    defaults.extend(PROXY_VARIABLES.map(|name| (name, wire::ProxySettings::URL_PLACEHOLDER)));
     if !secrets.is_empty() {
-        defaults.extend(CA_BUNDLE_VARIABLES.map(|name| (name, wire::Proxy::AUTHORITIES)));
+        defaults.extend(CA_BUNDLE_VARIABLES.map(|name| (name, wire::ProxySettings::CA_BUNDLE_PATH)));
     }
     let mut variables = BTreeMap::new();
     for (name, value) in defaults {
@@ -153,7 +153,7 @@ impl AgentSandbox {
         let Some(egress) = self.0.egress.as_ref().filter(|egress| !egress.is_direct) else {
             return;
         };
-        let Ok(announcements) = connection.open_standing(&Request::Listen(Door::Proxy)) else {
+        let Ok(announcements) = connection.subscribe(&Request::Listen(EgressListener::Proxy)) else {
             return;
         };
         let settings_call = if egress.is_proxy_in_use.load(Ordering::Relaxed) {
@@ -168,7 +168,7 @@ impl AgentSandbox {
             if let Some((_, mut answer)) = settings_call {
                 answer.next().await.ok();
             }
-            accept_connections(&connection, announcements, Door::Proxy, &proxy, None).await;
+            accept_connections(&connection, announcements, EgressListener::Proxy, &proxy, None).await;
             // A memory snapshot may break the channel. Running commands must not wait for the client's next call.
             if let Some(fault) = connection.fault() {
                 debug!(cause = ?fault.to_string(), "the channel that carries egress has closed");
@@ -240,7 +240,14 @@ impl AgentSandbox {
             loop {
                 match listening {
                     Ok((connection, announcements)) => {
-                        accept_connections(&connection, announcements, Door::Port(port), &proxy, Some(&target)).await;
+                        accept_connections(
+                            &connection,
+                            announcements,
+                            EgressListener::Port(port),
+                            &proxy,
+                            Some(&target),
+                        )
+                        .await;
                     }
                     Err(error) if error.kind() == ErrorKind::Gone => return,
                     Err(error) => debug!(port, cause = ?error.message(), "cannot listen on a forwarded port"),
@@ -256,7 +263,7 @@ impl AgentSandbox {
     async fn listen(&self, port: u16) -> Result<(Connection, Receiver)> {
         let connection = self.connection(HANDSHAKE_TIMEOUT).await?;
         let answered = async {
-            let (_, mut announcements) = connection.open(&Request::Listen(Door::Port(port)))?;
+            let (_, mut announcements) = connection.open(&Request::Listen(EgressListener::Port(port)))?;
             Ok((announcements.next().await?, announcements))
         };
         match answered.await {
@@ -300,7 +307,7 @@ fn connect_if_proxy_in_use(sandbox: Weak<Inner>, mut delay: Duration) -> BoxFutu
 async fn accept_connections(
     connection: &Connection,
     mut announcements: Receiver,
-    listener: Door,
+    listener: EgressListener,
     proxy: &Proxy,
     target: Option<&Target>,
 ) {
@@ -313,7 +320,7 @@ async fn accept_connections(
         };
         match announcement {
             Ok(Item::Message(Message::Ready)) => {}
-            Ok(Item::Message(Message::Knocked)) => {
+            Ok(Item::Message(Message::ConnectionWaiting)) => {
                 let connection = connection.clone();
                 let proxy = proxy.clone();
                 let target = target.cloned();
@@ -325,9 +332,9 @@ async fn accept_connections(
 }
 
 /// Takes one waiting connection from `listener`, once the proxy has a free slot.
-async fn carry(connection: &Connection, listener: Door, proxy: &Proxy, target: Option<Target>) {
-    let Some(slot) = proxy.room().await else { return };
-    let Ok((sender, receiver)) = connection.open(&Request::Take(listener)) else {
+async fn carry(connection: &Connection, listener: EgressListener, proxy: &Proxy, target: Option<Target>) {
+    let Some(slot) = proxy.reserve_slot().await else { return };
+    let Ok((sender, receiver)) = connection.open(&Request::Accept(listener)) else {
         return;
     };
     // The proxy may be waiting on a silent server, and would not notice that the workload has closed its end.

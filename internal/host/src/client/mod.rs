@@ -189,12 +189,12 @@ impl AgentSandbox {
                 }
             }
         };
-        let mut dial = std::pin::pin!(Connection::dial(reader, writer, self.0.key, is_frozen));
+        let mut dial = std::pin::pin!(Connection::connect(reader, writer, self.0.key, is_frozen));
         let dialled = loop {
             match tokio::time::timeout(handshake_timeout, &mut dial).await {
                 // An agent that is frozen for a checkpoint gets another timeout.
                 Err(_) if self.0.instance.is_frozen().await => {}
-                dialled => break dialled.unwrap_or(Err(Fault::Silent)),
+                dialled => break dialled.unwrap_or(Err(Fault::Unresponsive)),
             }
         };
         match dialled {
@@ -218,11 +218,11 @@ impl AgentSandbox {
         let respawn_fix = "tear this sandbox down and spawn another";
         match fault {
             Fault::TooLarge => Error::new(ErrorKind::LimitExceeded, fault.to_string()),
-            Fault::Breach(_) | Fault::StreamClosed => {
+            Fault::ProtocolViolation(_) | Fault::StreamClosed => {
                 Error::new(ErrorKind::Protocol, format!("the sandbox broke the protocol: {fault}"))
                     .with_fix(respawn_fix)
             }
-            Fault::Silent => Error::new(ErrorKind::Unreachable, fault.to_string())
+            Fault::Unresponsive => Error::new(ErrorKind::Unreachable, fault.to_string())
                 .with_retry_safe(false)
                 .with_fix(respawn_fix),
             Fault::Disconnected => match self.0.instance.end_error().await {

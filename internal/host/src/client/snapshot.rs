@@ -8,7 +8,7 @@ use sandkit_core::driver::{LayerItem, SnapshotRequest, async_trait};
 use sandkit_core::internal::blocking;
 use sandkit_core::{Difference, Error, ErrorKind, Result, SnapshotId, SnapshotInfo, SnapshotKind, Streamed};
 use sandkit_protocol::layer::{Candidate, RUNTIME_FOLDERS};
-use sandkit_protocol::wire::{Item, Message, Part, Raw, Request};
+use sandkit_protocol::wire::{ByteString, Item, Message, OverlayPart, Request};
 
 use super::{AgentSandbox, Call};
 use crate::SnapshotStore;
@@ -27,7 +27,7 @@ pub trait SnapshotSource: Send + Sync {
     async fn changes(&self, agent: &AgentSandbox) -> Result<FileChanges>;
 
     /// What the sandbox's image has at `paths`, as a layer.
-    async fn image_files(&self, agent: &AgentSandbox, paths: Vec<Raw>) -> Result<Streamed<LayerItem>>;
+    async fn image_files(&self, agent: &AgentSandbox, paths: Vec<ByteString>) -> Result<Streamed<LayerItem>>;
 
     /// Freezes the sandbox, and saves its memory.
     async fn checkpoint(&self, _agent: &AgentSandbox) -> Result<MemoryCheckpoint> {
@@ -42,7 +42,7 @@ pub trait SnapshotSource: Send + Sync {
 pub struct FileChanges {
     pub(crate) items: Streamed<LayerItem>,
     /// The folders that sandkit made for the sandbox, such as mount points. A diff does not show them as added.
-    pub(crate) provided_folders: Vec<Raw>,
+    pub(crate) provided_folders: Vec<ByteString>,
 }
 
 /// A sandbox's saved state. The sandbox stays frozen until `resume` is awaited or dropped.
@@ -56,8 +56,8 @@ pub struct MemoryCheckpoint {
 pub struct FrozenWorkload {
     call: Call,
     /// The home folder of the sandbox's user.
-    pub(crate) home: Raw,
-    mounted: Vec<Raw>,
+    pub(crate) home: ByteString,
+    mounted: Vec<ByteString>,
 }
 
 impl FrozenWorkload {
@@ -101,8 +101,8 @@ impl AgentSandbox {
     /// Has a VM's agent pack the file changes, or `paths` of the image.
     ///
     /// The host never parses a disk that a guest wrote.
-    pub(crate) async fn pack_from_guest_disk(&self, part: Part, paths: Vec<Raw>) -> Result<FileChanges> {
-        self.freeze(&Request::PackOwn(part))
+    pub(crate) async fn pack_from_guest_disk(&self, part: OverlayPart, paths: Vec<ByteString>) -> Result<FileChanges> {
+        self.freeze(&Request::PackDisk(part))
             .await?
             .pack(paths.into_iter().map(Candidate::Written).collect())
             .await
@@ -113,7 +113,7 @@ impl AgentSandbox {
         let mut call = self.call(request).await?;
         let (home, mounted) = call
             .expect(|message| match message {
-                Message::Held { home, mounted } => Some((home, mounted)),
+                Message::Frozen { home, mounted } => Some((home, mounted)),
                 _ => None,
             })
             .await?;
@@ -172,11 +172,15 @@ impl AgentSandbox {
             mut provided_folders,
         } = source.changes(self).await?;
         let new = LayerIndex::receive(items).await?;
-        let changed_paths = old.paths().chain(new.paths()).map(Raw::os).collect();
+        let changed_paths = old.paths().chain(new.paths()).map(ByteString::from_os_str).collect();
         let image = LayerIndex::receive(source.image_files(self, changed_paths).await?).await?;
 
         // The agent creates these folders if the image lacks them.
-        provided_folders.extend([Raw(info.workdir.as_bytes().to_vec()), Raw::os("/tmp"), Raw::os("/etc")]);
+        provided_folders.extend([
+            ByteString(info.workdir.as_bytes().to_vec()),
+            ByteString::from_os_str("/tmp"),
+            ByteString::from_os_str("/etc"),
+        ]);
         let provided_folders: Vec<_> = provided_folders
             .iter()
             .map(|folder| folder.as_path().to_owned())

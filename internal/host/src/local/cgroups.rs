@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{Access, access};
 use sandkit_core::{ByteSize, Capabilities, Capability, Limits, SandboxId};
 use sandkit_protocol::plan::{Cgroup, MemoryWatch};
-use sandkit_protocol::wire::Raw;
+use sandkit_protocol::wire::ByteString;
 
 const CPU_PERIOD_MICROS: f64 = 100_000.0;
 // A kernel that does not account for swap lacks these two files.
@@ -31,7 +31,7 @@ pub struct Cgroups {
 pub struct CgroupPlan {
     pub(super) cgroups: Vec<Cgroup>,
     /// The file that will count the OOM killer's kills.
-    pub(super) oom_counter: Option<Raw>,
+    pub(super) oom_counter: Option<ByteString>,
     pub(super) memory_watch: Option<MemoryWatch>,
 }
 
@@ -103,7 +103,7 @@ impl Cgroups {
                     Version::V1 => "memory.oom_control",
                     Version::V2 => "memory.events",
                 };
-                plan.oom_counter = Some(Raw::os(path.join(file)));
+                plan.oom_counter = Some(ByteString::from_os_str(path.join(file)));
             }
             let cgroup = plan.cgroup_at(path, parent.version);
             for (file, value) in settings {
@@ -129,9 +129,9 @@ impl Cgroups {
         let mut plan = self.plan(id, &host_limits);
         if let (Some(oom_counter), Some(limit)) = (&plan.oom_counter, workload_limit) {
             plan.memory_watch = Some(MemoryWatch {
-                statistics: Raw::os(oom_counter.as_path().with_file_name("memory.stat")),
+                stat_file: ByteString::from_os_str(oom_counter.as_path().with_file_name("memory.stat")),
                 limit,
-                allowance: overhead,
+                runtime_overhead: overhead,
             });
         }
         plan
@@ -150,7 +150,7 @@ impl CgroupPlan {
                 Version::V2 => "cgroup.procs",
             };
             self.cgroups.push(Cgroup {
-                path: Raw::os(path),
+                path: ByteString::from_os_str(path),
                 settings: Vec::new(),
                 optional_settings: Vec::new(),
                 join_file: join_file.to_owned(),

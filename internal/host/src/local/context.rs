@@ -9,10 +9,10 @@ use sandkit_core::driver::Section;
 use sandkit_core::{Error, ErrorKind, Mount, Result, SandboxId, SandboxInfo, Spec};
 use sandkit_protocol::Role;
 use sandkit_protocol::accounts::{self, Account};
-use sandkit_protocol::boot::{Boot, Confinement};
-use sandkit_protocol::layer::{Disk, Restore};
-use sandkit_protocol::plan::{Content, Overlay, Plan, Root};
-use sandkit_protocol::wire::Raw;
+use sandkit_protocol::config::{AgentConfig, Confinement};
+use sandkit_protocol::layer::{Disk, RestoreOptions};
+use sandkit_protocol::plan::{LaunchPlan, Overlay, PlannedEntry, RootSetup};
+use sandkit_protocol::wire::ByteString;
 
 use super::seccomp::{self, GuestKernel};
 use super::{Cgroups, Layout, LocalHost, RuntimePlan, host_image};
@@ -58,7 +58,7 @@ pub struct SpawnContext<'a> {
 
 /// All that the owner needs to start a sandbox.
 pub(super) struct Launch {
-    pub(super) plan: Plan,
+    pub(super) plan: LaunchPlan,
     pub(super) descriptor: SandboxDescriptor,
     /// The layer that the plan applies.
     pub(super) layer: Option<Section>,
@@ -72,7 +72,7 @@ impl<'a> SpawnContext<'a> {
         backend: &str,
         host: &'a LocalHost,
         spec: Spec,
-        image: Option<&sandkit_image::Root>,
+        image: Option<&sandkit_image::UnpackedImage>,
         restore_source: Option<RestoreSource>,
     ) -> Result<Self> {
         let mut info = SandboxInfo::new(SandboxId::random(backend)?, &spec);
@@ -201,18 +201,18 @@ impl<'a> SpawnContext<'a> {
             .collect();
         let is_gvisor = kernel == GuestKernel::Gvisor;
         Ok(Confinement {
-            shield_host_root: false,
+            protect_host_files: false,
             capabilities: capabilities.bits(),
             allow_escalation: self.info.privilege_escalation,
             // On Linux a pids cgroup enforces the limit.
             process_limit: if is_gvisor { self.info.limits.pids } else { None },
-            stops_by_tracing: is_gvisor,
+            freezes_with_ptrace: is_gvisor,
             seccomp,
         })
     }
 
     /// How to apply the layer that the sandbox is restored from, if there is one.
-    pub fn restore_options(&self, sole_owner: SoleOwner) -> Option<Restore> {
+    pub fn restore_options(&self, sole_owner: SoleOwner) -> Option<RestoreOptions> {
         let source = self.restore_source.as_ref()?;
         Some(source.plan(&self.spec, &self.info.user, sole_owner))
     }
@@ -223,10 +223,11 @@ impl<'a> SpawnContext<'a> {
     }
 
     /// What the keeper must create for [`root_folder`](Self::root_folder) and its overlay.
-    pub fn root_contents(&self) -> Vec<Content> {
-        let mut contents = vec![Content::Folder(Raw::os(ROOT))];
+    pub fn root_contents(&self) -> Vec<PlannedEntry> {
+        let mut contents = vec![PlannedEntry::Folder(ByteString::from_os_str(ROOT))];
         if self.image().is_some() {
-            contents.extend([OVERLAY_UPPER, OVERLAY_WORK].map(|name| Content::Folder(Raw::os(name))));
+            contents
+                .extend([OVERLAY_UPPER, OVERLAY_WORK].map(|name| PlannedEntry::Folder(ByteString::from_os_str(name))));
         }
         contents.extend(self.layout.skeleton.iter().map(|entry| entry.clone().under(ROOT)));
         contents
@@ -235,25 +236,25 @@ impl<'a> SpawnContext<'a> {
     /// The overlay to mount on the root folder. The image `host` has none.
     pub fn overlay(&self) -> Option<Overlay> {
         Some(Overlay {
-            lower: Raw::os(self.image()?),
-            upper: Raw::os(self.folder.join(OVERLAY_UPPER)),
-            work: Raw::os(self.folder.join(OVERLAY_WORK)),
+            lower: ByteString::from_os_str(self.image()?),
+            upper: ByteString::from_os_str(self.folder.join(OVERLAY_UPPER)),
+            work: ByteString::from_os_str(self.folder.join(OVERLAY_WORK)),
         })
     }
 
     /// What a `volatile` overlay leaves in the sandbox's folder. It must be removed before the next mount.
-    pub fn stale_overlay_path() -> Raw {
-        Raw::os(Path::new(OVERLAY_WORK).join("work"))
+    pub fn stale_overlay_path() -> ByteString {
+        ByteString::from_os_str(Path::new(OVERLAY_WORK).join("work"))
     }
 
     /// The start of a command line that prepares the root as `setup` says, and then runs the rest.
-    pub fn prepare_root_prefix(&self, setup: &Root) -> Result<Vec<Raw>> {
+    pub fn prepare_root_prefix(&self, setup: &RootSetup) -> Result<Vec<ByteString>> {
         let json =
             serde_json::to_vec(setup).map_err(|cause| Error::io("cannot encode the sandbox's root", cause.into()))?;
         Ok(vec![
-            Raw::os(self.program),
-            Raw::os(Role::PrepareRoot.argument()),
-            Raw(json),
+            ByteString::from_os_str(self.program),
+            ByteString::from_os_str(Role::PrepareRoot.argument()),
+            ByteString(json),
         ])
     }
 
@@ -269,8 +270,8 @@ impl<'a> SpawnContext<'a> {
                 sole_owner,
             },
             None => Disk {
-                written: Raw::os(self.root_folder()),
-                image: Raw::os(self.folder.join(SKELETON)),
+                written: ByteString::from_os_str(self.root_folder()),
+                image: ByteString::from_os_str(self.folder.join(SKELETON)),
                 skeleton: Some(self.layout.skeleton.clone()),
                 mounted,
                 sole_owner,
@@ -291,9 +292,9 @@ impl<'a> SpawnContext<'a> {
 
         let layer = self.restore_source.map(|source| source.layer.tar);
         let bytes_to_restore = copied_bytes(&runtime.contents) + layer.as_ref().map_or(0, |layer| layer.length);
-        let plan = Plan {
-            folder: Raw::os(self.folder),
-            image: self.layout.image.map(Raw::os),
+        let plan = LaunchPlan {
+            folder: ByteString::from_os_str(self.folder),
+            image: self.layout.image.map(ByteString::from_os_str),
             contents: runtime.contents,
             cgroups: runtime.cgroups.cgroups,
             oom_counter: runtime.cgroups.oom_counter,
@@ -301,8 +302,8 @@ impl<'a> SpawnContext<'a> {
             argv: runtime.argv,
             transport: runtime.transport,
             checkpoints: runtime.checkpoint_commands,
-            machine: runtime.vm,
-            boot: Boot {
+            vm: runtime.vm,
+            config: AgentConfig {
                 confinement: Some(runtime.confinement),
                 ..descriptor.agent_config(self.env)
             },
@@ -318,9 +319,9 @@ impl<'a> SpawnContext<'a> {
 }
 
 /// The size of the files that are linked or copied into the sandbox's folder, such as saved memory. Blocks.
-fn copied_bytes(contents: &[Content]) -> u64 {
-    let size = |entry: &Content| match entry {
-        Content::Copy(_, source) => source.as_path().metadata().map_or(0, |metadata| metadata.len()),
+fn copied_bytes(contents: &[PlannedEntry]) -> u64 {
+    let size = |entry: &PlannedEntry| match entry {
+        PlannedEntry::LinkOrCopy(_, source) => source.as_path().metadata().map_or(0, |metadata| metadata.len()),
         _ => 0,
     };
     contents.iter().map(size).sum()

@@ -4,8 +4,8 @@ use std::collections::HashSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use sandkit_protocol::plan::Content;
-use sandkit_protocol::wire::Raw;
+use sandkit_protocol::plan::PlannedEntry;
+use sandkit_protocol::wire::ByteString;
 
 use super::Layout;
 
@@ -44,9 +44,9 @@ const LOCAL_ETC: &str = "/usr/local/etc";
 pub(super) fn layout() -> Layout {
     let mut layout = Layout::plain();
     layout.skeleton.extend([
-        Content::Folder(Raw::os("etc")),
-        Content::File(Raw::os("etc/passwd"), PASSWD.into()),
-        Content::File(Raw::os("etc/group"), GROUP.into()),
+        PlannedEntry::Folder(ByteString::from_os_str("etc")),
+        PlannedEntry::File(ByteString::from_os_str("etc/passwd"), PASSWD.into()),
+        PlannedEntry::File(ByteString::from_os_str("etc/group"), GROUP.into()),
     ]);
     let mut existing_folders = HashSet::from(["/", "/etc"].map(PathBuf::from));
     let programs = PROGRAM_FOLDERS.into_iter().map(PathBuf::from);
@@ -54,13 +54,15 @@ pub(super) fn layout() -> Layout {
     for path in programs.chain(settings).chain(java_settings()) {
         if let Some(target) = link_into_usr(&path) {
             // A symbolic link costs far less to make than a mount.
-            layout.skeleton.push(Content::Link(relative(&path), Raw::os(target)));
+            layout
+                .skeleton
+                .push(PlannedEntry::Symlink(relative(&path), ByteString::from_os_str(target)));
         } else if path.exists() {
             // The mount's parent folders are part of the skeleton, so that a diff does not show them as added.
             let parents: Vec<_> = path.ancestors().skip(1).collect();
             for parent in parents.into_iter().rev() {
                 if existing_folders.insert(parent.to_owned()) {
-                    layout.skeleton.push(Content::Folder(relative(parent)));
+                    layout.skeleton.push(PlannedEntry::Folder(relative(parent)));
                 }
             }
             layout.bind_read_only(&path);
@@ -79,8 +81,8 @@ fn link_into_usr(path: &Path) -> Option<PathBuf> {
     (is_shallow && path.canonicalize().ok()?.starts_with("/usr")).then_some(target)
 }
 
-fn relative(path: &Path) -> Raw {
-    Raw::os(path.strip_prefix("/").unwrap_or(path))
+fn relative(path: &Path) -> ByteString {
+    ByteString::from_os_str(path.strip_prefix("/").unwrap_or(path))
 }
 
 /// Debian keeps each JDK's settings in `/etc/java-VERSION-openjdk`.

@@ -7,9 +7,9 @@ use futures_util::{StreamExt, TryFutureExt, stream};
 use sandkit_core::driver::{LayerItem, async_trait};
 use sandkit_core::{Error, ErrorKind, Result, SandboxInfo, Streamed};
 use sandkit_keeper::client::{KeeperError, KeeperHandle};
-use sandkit_protocol::layer::Job;
-use sandkit_protocol::plan::{Call, Status};
-use sandkit_protocol::wire::{Part, Raw, Request};
+use sandkit_protocol::layer::LayerJob;
+use sandkit_protocol::plan::{KeeperRequest, Status};
+use sandkit_protocol::wire::{ByteString, OverlayPart, Request};
 
 use super::LocalHost;
 use super::layer_process::read_layer;
@@ -47,12 +47,12 @@ impl KeptSandbox {
         })
     }
 
-    async fn request(&self, request: Call) -> Result<Status> {
+    async fn request(&self, request: KeeperRequest) -> Result<Status> {
         self.keeper.request(request).await.map_err(to_error)
     }
 
     /// Runs a job that reads the sandbox's file changes on the host. The mounts are listed as left out.
-    async fn read_changes(&self, job: Job) -> Result<Streamed<LayerItem>> {
+    async fn read_changes(&self, job: LayerJob) -> Result<Streamed<LayerItem>> {
         let mount_targets = self.descriptor.mount_targets().cloned();
         let mounts: Vec<_> = mount_targets.map(LayerItem::LeftOut).map(Ok).collect();
         let layer = read_layer(&self.host, &job).await?;
@@ -84,23 +84,26 @@ impl SandboxInstance for KeptSandbox {
     }
 
     async fn info(&self) -> Result<SandboxInfo> {
-        Ok(info_from_status(&self.descriptor, &self.request(Call::Status).await?))
+        Ok(info_from_status(
+            &self.descriptor,
+            &self.request(KeeperRequest::Status).await?,
+        ))
     }
 
     async fn extend(&self, _: &AgentSandbox, remaining: Duration) -> Result<SystemTime> {
-        Ok(self.request(Call::Extend(remaining)).await?.expires_at)
+        Ok(self.request(KeeperRequest::Extend(remaining)).await?.expires_at)
     }
 
     async fn mark_paused(&self, paused: bool) -> Result<()> {
-        self.request(Call::MarkPaused(paused)).await.map(drop)
+        self.request(KeeperRequest::MarkPaused(paused)).await.map(drop)
     }
 
     async fn store_network_policy(&self, policy: String) -> Result<()> {
-        self.request(Call::SetNetwork(policy)).await.map(drop)
+        self.request(KeeperRequest::SetNetwork(policy)).await.map(drop)
     }
 
     async fn is_frozen(&self) -> bool {
-        matches!(self.keeper.status_if_running().await, Ok(Some(status)) if status.halted)
+        matches!(self.keeper.status_if_running().await, Ok(Some(status)) if status.is_checkpointing)
     }
 
     fn snapshot_source(&self) -> Option<&dyn SnapshotSource> {
@@ -121,12 +124,17 @@ impl SnapshotSource for KeptSandbox {
 
     async fn changes(&self, agent: &AgentSandbox) -> Result<FileChanges> {
         let Some(disk) = self.descriptor.disk.clone() else {
-            return agent.pack_from_guest_disk(Part::Changes, Vec::new()).await;
+            return agent.pack_from_guest_disk(OverlayPart::Changes, Vec::new()).await;
         };
-        let frozen = agent.freeze(&Request::Hold { checkpoint: None }).await?;
+        let frozen = agent.freeze(&Request::Freeze { checkpoint: None }).await?;
         let mut provided_folders = disk.mounted.clone();
         provided_folders.push(frozen.home.clone());
-        let items = self.read_changes(Job::Changes { disk, exact: false }).await?;
+        let items = self
+            .read_changes(LayerJob::Changes {
+                disk,
+                keep_agent_files: false,
+            })
+            .await?;
         // The closure owns `frozen`, so the workload stays frozen until the stream is dropped.
         let items = items.inspect(move |_| {
             let _frozen = &frozen;
@@ -137,10 +145,10 @@ impl SnapshotSource for KeptSandbox {
         })
     }
 
-    async fn image_files(&self, agent: &AgentSandbox, paths: Vec<Raw>) -> Result<Streamed<LayerItem>> {
+    async fn image_files(&self, agent: &AgentSandbox, paths: Vec<ByteString>) -> Result<Streamed<LayerItem>> {
         match self.descriptor.disk.clone() {
-            Some(disk) => read_layer(&self.host, &Job::Originals { disk, paths }).await,
-            None => Ok(agent.pack_from_guest_disk(Part::Image, paths).await?.items),
+            Some(disk) => read_layer(&self.host, &LayerJob::Originals { disk, paths }).await,
+            None => Ok(agent.pack_from_guest_disk(OverlayPart::Image, paths).await?.items),
         }
     }
 
@@ -149,7 +157,7 @@ impl SnapshotSource for KeptSandbox {
             let message = "this sandbox was started where memory cannot be saved";
             return Err(Error::new(ErrorKind::Unsupported, message));
         };
-        let freeze = Request::Hold {
+        let freeze = Request::Freeze {
             checkpoint: config.support,
         };
         let frozen = agent.freeze(&freeze).await.map_err(|error| match error.kind() {
@@ -161,8 +169,19 @@ impl SnapshotSource for KeptSandbox {
         })?;
         let checkpoint = self.keeper.checkpoint().await.map_err(to_error)?;
         let files = match self.descriptor.disk.clone() {
-            Some(disk) => self.read_changes(Job::Changes { disk, exact: true }).await?,
-            None => agent.pack_from_guest_disk(Part::Changes, Vec::new()).await?.items,
+            Some(disk) => {
+                self.read_changes(LayerJob::Changes {
+                    disk,
+                    keep_agent_files: true,
+                })
+                .await?
+            }
+            None => {
+                agent
+                    .pack_from_guest_disk(OverlayPart::Changes, Vec::new())
+                    .await?
+                    .items
+            }
         };
         Ok(MemoryCheckpoint {
             files,

@@ -7,9 +7,9 @@ use futures_util::{StreamExt, TryFutureExt, TryStreamExt, stream};
 use sandkit_core::driver::LayerItem;
 use sandkit_core::{Error, Result, Streamed};
 use sandkit_protocol::Role;
-use sandkit_protocol::layer::Job;
+use sandkit_protocol::layer::LayerJob;
 use sandkit_protocol::plan::to_line;
-use sandkit_protocol::wire::{MAX_DATA, Raw};
+use sandkit_protocol::wire::{ByteString, MAX_DATA};
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 use tokio_util::io::ReaderStream;
@@ -21,7 +21,7 @@ use crate::parse_layer_report;
 const MAX_RETRIES: u32 = 4;
 
 /// Runs `job`, and streams the layer that it prints.
-pub(super) async fn read_layer(host: &LocalHost, job: &Job) -> Result<Streamed<LayerItem>> {
+pub(super) async fn read_layer(host: &LocalHost, job: &LayerJob) -> Result<Streamed<LayerItem>> {
     let mut retries = 0;
     loop {
         let mut items = start(host, job).await?.fuse();
@@ -38,7 +38,7 @@ pub(super) async fn read_layer(host: &LocalHost, job: &Job) -> Result<Streamed<L
     }
 }
 
-async fn start(host: &LocalHost, job: &Job) -> Result<Streamed<LayerItem>> {
+async fn start(host: &LocalHost, job: &LayerJob) -> Result<Streamed<LayerItem>> {
     let cannot_read = |cause| Error::io("cannot read the sandbox's files", cause);
     // Not `kill_on_drop`: a bwrap that is killed as it starts leaves a child that waits for ever.
     // The process ends when its pipes close.
@@ -72,7 +72,7 @@ fn command_as_root(host: &LocalHost) -> Command {
     let mut command = match host.user_namespace_prefix.split_first() {
         Some((wrapper, args)) if !rustix::process::geteuid().is_root() => {
             let mut command = Command::new(wrapper.as_path());
-            command.args(args.iter().map(Raw::as_path)).arg(program);
+            command.args(args.iter().map(ByteString::as_path)).arg(program);
             command
         }
         _ => Command::new(program),

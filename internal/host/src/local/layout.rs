@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use sandkit_core::{Error, ErrorKind, Result};
 use sandkit_image::resolve_links;
 use sandkit_protocol::layer::RUNTIME_FOLDERS;
-use sandkit_protocol::plan::Content;
-use sandkit_protocol::wire::Raw;
+use sandkit_protocol::plan::PlannedEntry;
+use sandkit_protocol::wire::ByteString;
 
 use crate::HostMount;
 
@@ -23,7 +23,7 @@ pub struct Layout {
     /// The image in the cache. `None` for the image `host`, whose root is a plain folder and no overlay.
     pub(super) image: Option<PathBuf>,
     /// The files that a plain root folder starts with.
-    pub(super) skeleton: Vec<Content>,
+    pub(super) skeleton: Vec<PlannedEntry>,
     /// What is mounted on the root, outermost first.
     pub binds: Vec<Bind>,
 }
@@ -56,11 +56,11 @@ impl Layout {
     }
 
     /// The targets of the runtime's own mounts and of the binds.
-    pub fn mount_points(&self) -> Vec<Raw> {
+    pub fn mount_points(&self) -> Vec<ByteString> {
         RUNTIME_FOLDERS
-            .map(Raw::os)
+            .map(ByteString::from_os_str)
             .into_iter()
-            .chain(self.binds.iter().map(|bind| Raw::os(&bind.guest)))
+            .chain(self.binds.iter().map(|bind| ByteString::from_os_str(&bind.guest)))
             .collect()
     }
 

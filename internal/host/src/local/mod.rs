@@ -24,9 +24,9 @@ use sandkit_core::driver::{
 };
 use sandkit_core::internal::{Home, blocking};
 use sandkit_core::{ByteSize, GcReport, ImageInfo, PruneReport, Result, SandboxInfo, SnapshotInfo, Spec};
-use sandkit_image::{Form, Freshness, Store};
+use sandkit_image::{Freshness, ImageFormat, Store};
 use sandkit_keeper::client::Keepers;
-use sandkit_protocol::wire::Raw;
+use sandkit_protocol::wire::ByteString;
 
 pub use self::cgroups::{CgroupPlan, Cgroups};
 pub use self::context::{CpuLimitOnRestore, SoleOwner, SpawnContext};
@@ -52,7 +52,7 @@ struct LocalHost {
     images: Store,
     snapshots: SnapshotStore,
     /// See [`LocalRuntime::user_namespace_prefix`].
-    user_namespace_prefix: Vec<Raw>,
+    user_namespace_prefix: Vec<ByteString>,
 }
 
 impl<R: LocalRuntime> LocalBackend<R> {
@@ -60,7 +60,7 @@ impl<R: LocalRuntime> LocalBackend<R> {
     pub fn new(runtime: R, home: Home) -> Result<Self> {
         let started = Instant::now();
         let host = LocalHost {
-            images: Store::new(home.clone(), R::NAME).in_form(runtime.image_format()),
+            images: Store::new(home.clone(), R::NAME).with_format(runtime.image_format()),
             keepers: Keepers::new(GuestProgram::install(&home)?, home.state_folder(R::NAME)?),
             cgroups: Cgroups::probe(),
             snapshots: SnapshotStore::new(home.clone()),
@@ -93,7 +93,7 @@ impl<R: LocalRuntime> BackendDriver for LocalBackend<R> {
 
     async fn probe(&self, _: ProbeRequest) -> Result<Done> {
         // A runtime that takes disks cannot run the image `host`, so there is no image for a trial spawn.
-        if matches!(self.runtime.image_format(), Form::Disk(_)) {
+        if matches!(self.runtime.image_format(), ImageFormat::Disk(_)) {
             self.check_can_spawn().await?;
             return Ok(Done::new());
         }
@@ -105,7 +105,7 @@ impl<R: LocalRuntime> BackendDriver for LocalBackend<R> {
         let missing = || no_such_sandbox(&request.id);
         let (keeper, status) = self.host.keepers.connect(&request.id).await?.ok_or_else(missing)?;
         // A sandbox that is still starting has no descriptor yet.
-        let descriptor = SandboxDescriptor::decode(status.record.as_ref().ok_or_else(missing)?)?;
+        let descriptor = SandboxDescriptor::decode(status.descriptor.as_ref().ok_or_else(missing)?)?;
         let info = info_from_status(&descriptor, &status);
         let instance = KeptSandbox::new(Arc::clone(&self.host), keeper, descriptor.clone());
         AgentSandbox::open_existing(instance, &descriptor, info)
@@ -115,7 +115,9 @@ impl<R: LocalRuntime> BackendDriver for LocalBackend<R> {
         let statuses = self.host.keepers.list().await?;
         Ok(Listing::new(statuses.try_filter_map(|status| async move {
             // A sandbox that is still starting has no descriptor yet.
-            let Some(json) = &status.record else { return Ok(None) };
+            let Some(json) = &status.descriptor else {
+                return Ok(None);
+            };
             Ok(Some(info_from_status(&SandboxDescriptor::decode(json)?, &status)))
         })))
     }

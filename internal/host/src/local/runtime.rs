@@ -4,12 +4,12 @@ use std::path::PathBuf;
 
 use sandkit_core::driver::Description;
 use sandkit_core::{Error, Limits, Result};
-use sandkit_image::Form;
-use sandkit_protocol::boot::Confinement;
+use sandkit_image::ImageFormat;
+use sandkit_protocol::config::Confinement;
 use sandkit_protocol::layer::Disk;
-use sandkit_protocol::machine::Machine;
-use sandkit_protocol::plan::{Checkpoints, Content, Transport};
-use sandkit_protocol::wire::Raw;
+use sandkit_protocol::plan::{CheckpointCommands, PlannedEntry, Transport};
+use sandkit_protocol::vm::VmPlan;
+use sandkit_protocol::wire::ByteString;
 
 use super::cgroups::{CgroupPlan, Cgroups};
 use super::context::SpawnContext;
@@ -24,12 +24,12 @@ pub trait LocalRuntime: Send + Sync + 'static {
     fn describe(&self, cgroups: &Cgroups) -> Description;
 
     /// The format in which the runtime takes an image. Only a runtime that takes folders can run the image `host`.
-    fn image_format(&self) -> Form;
+    fn image_format(&self) -> ImageFormat;
 
     /// The start of a command line that runs the rest as root of a new user namespace.
     ///
     /// Some hosts allow user namespaces to the runtime alone. If empty, sandkit's program makes the namespace itself.
-    fn user_namespace_prefix(&self) -> Vec<Raw> {
+    fn user_namespace_prefix(&self) -> Vec<ByteString> {
         Vec::new()
     }
 
@@ -56,17 +56,17 @@ pub trait LocalRuntime: Send + Sync + 'static {
 #[derive(Debug)]
 pub struct RuntimePlan {
     /// What the keeper creates in the sandbox's folder, in order.
-    pub contents: Vec<Content>,
+    pub contents: Vec<PlannedEntry>,
     /// The host's cgroups, in which the runtime runs.
     pub cgroups: CgroupPlan,
     /// The runtime's command line. It is logged, and `ps` shows it, so it must hold no key and no variable's value.
-    pub argv: Vec<Raw>,
+    pub argv: Vec<ByteString>,
     /// How the keeper connects clients to the agent.
     pub transport: Transport,
     /// The commands that save and restore the runtime's memory, unless it has none or is a VMM.
-    pub checkpoint_commands: Option<Checkpoints>,
+    pub checkpoint_commands: Option<CheckpointCommands>,
     /// How to drive the runtime, if it is a VMM.
-    pub vm: Option<Machine>,
+    pub vm: Option<VmPlan>,
     /// The restrictions that the agent puts on itself and on every command.
     pub confinement: Confinement,
     /// Where the host can read the sandbox's files. If `None`, only the agent can read them.

@@ -82,7 +82,7 @@ async fn prepare_image(
     spec: &Spec,
     restore_source: Option<&RestoreSource>,
     progress: &Reporter,
-) -> Result<Option<sandkit_image::Root>> {
+) -> Result<Option<sandkit_image::UnpackedImage>> {
     let layer = restore_source.map(|source| &source.layer);
     match spec.get_image() {
         Some(name) if name != host_image::NAME => Ok(Some(host.images.base(name, layer, progress).await?)),

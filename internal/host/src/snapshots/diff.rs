@@ -10,7 +10,7 @@ use sandkit_core::driver::LayerItem;
 use sandkit_core::internal::blocking;
 use sandkit_core::{Difference, DifferenceKind, Error, ErrorKind, Result, Streamed};
 use sandkit_protocol::layer::format::Kind;
-use sandkit_protocol::wire::Raw;
+use sandkit_protocol::wire::ByteString;
 use sha2::{Digest, Sha256};
 use tokio::sync::mpsc;
 
@@ -67,7 +67,7 @@ impl LayerIndex {
                 Kind::Deleted => None,
                 Kind::Folder => state(Content::Folder),
                 Kind::Symlink(target) => state(Content::Symlink(Sha256::digest(target).into())),
-                Kind::HardLink(first) => index.get(Raw(first).as_path()).cloned().flatten(),
+                Kind::HardLink(first) => index.get(ByteString(first).as_path()).cloned().flatten(),
                 Kind::File(_) => {
                     let mut hasher = Sha256::new();
                     while let length @ 1.. = bytes.read(&mut buffer)? {
@@ -76,7 +76,7 @@ impl LayerIndex {
                     state(Content::File(hasher.finalize().into()))
                 }
             };
-            index.insert(Raw(member.path).as_path().to_owned(), entry);
+            index.insert(ByteString(member.path).as_path().to_owned(), entry);
             Ok(())
         });
         read.map(|()| Self(index)).map_err(|cause| match cause.kind() {
@@ -170,7 +170,7 @@ pub(crate) fn compare(
             (_, None) => DifferenceKind::Deleted,
             _ => DifferenceKind::Changed,
         };
-        Some(Difference::new(kind, Raw::os(path).0.into()))
+        Some(Difference::new(kind, ByteString::from_os_str(path).0.into()))
     };
     paths.into_iter().filter_map(difference_at).collect()
 }

@@ -7,9 +7,9 @@ use std::path::PathBuf;
 use sandkit_core::driver::{Layer, Origin, Section};
 use sandkit_core::{Error, ErrorKind, Result, SandboxInfo, SnapshotId, SnapshotKind, Spec};
 use sandkit_protocol::layer::format::{Kind, Member};
-use sandkit_protocol::layer::{Owners, Restore};
+use sandkit_protocol::layer::{Ownership, RestoreOptions};
 use sandkit_protocol::plan::Transport;
-use sandkit_protocol::wire::Raw;
+use sandkit_protocol::wire::ByteString;
 
 use super::layer_reader::for_each_member;
 use super::{LAYER_FILE, MEMORY_FOLDER, SnapshotStore, damaged, unreadable};
@@ -96,14 +96,14 @@ impl SnapshotStore {
 
 impl RestoreSource {
     /// How to apply the layer for `user`, whose uid and gid are `sole_owner` on a backend that maps a single user.
-    pub fn plan(&self, spec: &Spec, user: &str, sole_owner: Option<(u32, u32)>) -> Restore {
+    pub fn plan(&self, spec: &Spec, user: &str, sole_owner: Option<(u32, u32)>) -> RestoreOptions {
         let owners = match (sole_owner, spec.flattens_owners()) {
-            (None, false) => Owners::Kept,
-            (None, true) => Owners::GivenTo(user.to_owned()),
-            (Some((uid, gid)), false) => Owners::Only(uid, gid),
-            (Some(_), true) => Owners::Flattened,
+            (None, false) => Ownership::Preserve,
+            (None, true) => Ownership::AssignTo(user.to_owned()),
+            (Some((uid, gid)), false) => Ownership::RequireSingle(uid, gid),
+            (Some(_), true) => Ownership::Flatten,
         };
-        Restore {
+        RestoreOptions {
             offset: self.layer.tar.offset,
             length: self.layer.tar.length,
             owners,
@@ -127,7 +127,7 @@ impl RestoreSource {
                 }
             }
             // A layer is sorted, so the rest need not be read. An error is what stops the reader.
-            if Raw(member.path).as_path() >= last_wanted {
+            if ByteString(member.path).as_path() >= last_wanted {
                 Err(std::io::ErrorKind::Other.into())
             } else {
                 Ok(())

@@ -12,7 +12,7 @@ use futures_util::TryStreamExt;
 use name::is_temporary;
 pub use name::{NAME_PREFIX, stored_name};
 use sandkit_core::driver::{SnapshotRequest, async_trait};
-use sandkit_core::internal::{to_the_end, unless_missing};
+use sandkit_core::internal::{none_if_not_found, run_to_completion};
 use sandkit_core::{Error, ErrorKind, Result, SandboxInfo, SnapshotId, SnapshotInfo, Streamed};
 use sandkit_support::{CleanupGuard, LogFailure, lock};
 
@@ -97,9 +97,9 @@ impl SnapshotCatalog {
         let started = Instant::now();
         let catalog = Arc::clone(self);
         let id = snapshot.id.clone();
-        let saving = to_the_end(async move {
+        let saving = run_to_completion(async move {
             let delete_on_drop = CleanupGuard::new("delete the unfinished snapshot", async move {
-                unless_missing(catalog.delete(&id).await).map(drop)
+                none_if_not_found(catalog.delete(&id).await).map(drop)
             });
             save_on_service.await?;
             Ok(delete_on_drop)

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use sandkit_core::driver::{ExecMode, ExecRequest, Execution, Stdin};
-use sandkit_core::internal::to_the_end;
+use sandkit_core::internal::run_to_completion;
 use sandkit_core::{ErrorKind, ProcessId, Result, Streamed};
 use sandkit_support::CleanupGuard;
 
@@ -94,7 +94,7 @@ impl SupervisedDriver {
         reader.cleanup = self.guard_for_dropped_output(&id, request.mode, options.on_drop);
         let transport = self.transport.clone();
         // The start runs to completion even if the caller leaves, since a kill that overtook it would find nothing.
-        to_the_end(async move {
+        run_to_completion(async move {
             let tag = supervisor_tag(&id);
             let started = payload.start(&*transport, Script::Supervise, &tag, stdin_mode).await;
             reader.read_after_start(started.map(FrameReader::new)).await

@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use sandkit_core::{Error, ErrorKind};
-use sandkit_protocol::plan::{Answer, CHECKPOINT, Call, Transport};
+use sandkit_protocol::plan::{CHECKPOINT_FOLDER, KeeperRequest, KeeperResponse, Transport};
 
 use super::connection::{KeeperConnection, unreachable_error};
 use super::error::KeeperError;
@@ -24,11 +24,11 @@ pub struct OpenCheckpoint {
 impl OpenCheckpoint {
     /// Returns `None` if the keeper exits without an answer.
     pub(super) async fn request(sandbox_folder: &Path) -> Result<Option<Self>, KeeperError> {
-        let opened = KeeperConnection::open(sandbox_folder, &Call::Checkpoint).await;
+        let opened = KeeperConnection::open(sandbox_folder, &KeeperRequest::Checkpoint).await;
         let mut connection = opened.map_err(unreachable_error)?;
         match connection.receive().await.map_err(unreachable_error)? {
-            Some(Answer::Saved(transport)) => Ok(Some(Self {
-                folder: sandbox_folder.join(CHECKPOINT),
+            Some(KeeperResponse::CheckpointSaved(transport)) => Ok(Some(Self {
+                folder: sandbox_folder.join(CHECKPOINT_FOLDER),
                 transport,
                 connection,
             })),
@@ -42,14 +42,14 @@ impl OpenCheckpoint {
         // Any byte releases the checkpoint. If the keeper has exited, the missing answer says so.
         self.connection.send(&()).await.ok();
         match self.connection.receive().await.map_err(unreachable_error)? {
-            Some(Answer::Restored) => Ok(()),
+            Some(KeeperResponse::Restored) => Ok(()),
             other => Err(checkpoint_error(other)),
         }
     }
 }
 
-fn checkpoint_error(answer: Option<Answer>) -> KeeperError {
-    let Some(Answer::Trouble { report, restarted }) = answer else {
+fn checkpoint_error(answer: Option<KeeperResponse>) -> KeeperError {
+    let Some(KeeperResponse::CheckpointFailed { report, restarted }) = answer else {
         return KeeperError::ENDED;
     };
     let report = report.replace(char::is_control, " ");

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use sandkit_core::{Error, ErrorKind, Result};
-use sandkit_protocol::plan::{Answer, Call, SOCKET, Status, read_line, to_line};
+use sandkit_protocol::plan::{KEEPER_SOCKET, KeeperRequest, KeeperResponse, Status, read_line, to_line};
 use serde::Serialize;
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
@@ -32,21 +32,21 @@ impl KeeperConnection {
     }
 
     /// Connects to the keeper of `folder`, and sends `request`.
-    pub(super) async fn open(folder: &Path, request: &Call) -> io::Result<Self> {
+    pub(super) async fn open(folder: &Path, request: &KeeperRequest) -> io::Result<Self> {
         // The folder is named by file descriptor, because a socket's path may have only 107 bytes.
         // Opening the folder is the same path lookup that `connect` does, so it needs no blocking thread.
         let folder = std::fs::File::open(folder)?;
-        let mut socket = UnixStream::connect(format!("/proc/self/fd/{}/{SOCKET}", folder.as_raw_fd())).await?;
+        let mut socket = UnixStream::connect(format!("/proc/self/fd/{}/{KEEPER_SOCKET}", folder.as_raw_fd())).await?;
         socket.write_all(&to_line(request)?).await?;
         Self::new(socket.into_std()?)
     }
 
     /// Makes a request that a status answers. Returns `None` if no keeper serves `folder`.
-    pub(super) async fn request_status(folder: &Path, request: &Call) -> Result<Option<(Self, Status)>> {
+    pub(super) async fn request_status(folder: &Path, request: &KeeperRequest) -> Result<Option<(Self, Status)>> {
         let exchange = async {
             let mut connection = Self::open(folder, request).await?;
             match connection.receive().await? {
-                Some(Answer::Status(status)) => Ok(Some((connection, status))),
+                Some(KeeperResponse::Status(status)) => Ok(Some((connection, status))),
                 _ => Ok(None),
             }
         };
@@ -67,12 +67,12 @@ impl KeeperConnection {
     }
 
     /// Sends a short request without awaiting, so that the request cannot be cancelled half-way.
-    pub(super) fn send_now(&self, request: &Call) -> io::Result<()> {
+    pub(super) fn send_now(&self, request: &KeeperRequest) -> io::Result<()> {
         (&self.socket).write_all(&to_line(request)?)
     }
 
     /// The next answer, or `None` once the keeper has exited. Safe to cancel.
-    pub(super) async fn receive(&mut self) -> io::Result<Option<Answer>> {
+    pub(super) async fn receive(&mut self) -> io::Result<Option<KeeperResponse>> {
         read_line(&mut self.stream()?, &mut self.unread).await
     }
 }

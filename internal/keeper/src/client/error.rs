@@ -1,7 +1,7 @@
 //! Why a request to a keeper failed.
 
 use sandkit_core::Error;
-use sandkit_protocol::plan::Ending;
+use sandkit_protocol::plan::EndReason;
 
 use crate::log_tail::split_report;
 
@@ -11,7 +11,7 @@ pub enum KeeperError {
     /// The sandbox has ended.
     Ended {
         /// The reason, if the keeper announced one.
-        reason: Option<Ending>,
+        reason: Option<EndReason>,
         /// The end of the keeper's log. Empty after an ordinary end, and where there is no log.
         log_tail: String,
     },
@@ -27,8 +27,8 @@ impl KeeperError {
     };
 
     /// The sandbox has ended for the `reason` that its keeper announced.
-    pub(super) fn announced(reason: &Ending) -> Self {
-        let Ending::Failed { report } = reason else {
+    pub(super) fn announced(reason: &EndReason) -> Self {
+        let EndReason::Failed { report } = reason else {
             return Self::Ended {
                 reason: Some(reason.clone()),
                 log_tail: String::new(),
@@ -36,7 +36,7 @@ impl KeeperError {
         };
         let (report, log_tail) = split_report(report);
         Self::Ended {
-            reason: Some(Ending::Failed { report: report.into() }),
+            reason: Some(EndReason::Failed { report: report.into() }),
             log_tail: log_tail.into(),
         }
     }

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use sandkit_core::{Error, Result};
-use sandkit_protocol::parcel;
-use sandkit_protocol::plan::{Answer, Call, Ending, Plan, Status};
+use sandkit_protocol::fd_message;
+use sandkit_protocol::plan::{EndReason, KeeperRequest, KeeperResponse, LaunchPlan, Status};
 use sandkit_support::LogFailure;
 use tokio::net::UnixStream;
 use tokio::sync::Mutex;
@@ -34,7 +34,7 @@ pub struct KeeperHandle {
 /// The connection on which the keeper announces the sandbox's end. For the owner, this is the owner socket.
 struct Watch {
     connection: KeeperConnection,
-    end_reason: Option<Ending>,
+    end_reason: Option<EndReason>,
 }
 
 impl Watch {
@@ -42,8 +42,8 @@ impl Watch {
     async fn next_status(&mut self, folder: &Path) -> Result<Status, KeeperError> {
         if self.end_reason.is_none() {
             match self.connection.receive().await.map_err(unreachable_error)? {
-                Some(Answer::Status(status)) => return Ok(status),
-                Some(Answer::Ended(reason)) => self.end_reason = Some(reason),
+                Some(KeeperResponse::Status(status)) => return Ok(status),
+                Some(KeeperResponse::Ended(reason)) => self.end_reason = Some(reason),
                 _ => {}
             }
         }
@@ -74,13 +74,13 @@ impl KeeperHandle {
     }
 
     /// For the owner: sends the launch plan and any layer's file, and waits until the keeper has carried the plan out.
-    pub async fn send_plan(&self, plan: &Plan, layer: Option<BorrowedFd<'_>>) -> Result<(), KeeperError> {
+    pub async fn send_plan(&self, plan: &LaunchPlan, layer: Option<BorrowedFd<'_>>) -> Result<(), KeeperError> {
         let mut watch = self.watch.lock().await;
         let json =
             serde_json::to_vec(plan).map_err(|cause| Error::io("cannot encode the sandbox's plan", cause.into()))?;
         let mut socket = watch.connection.stream().map_err(unreachable_error)?;
         // Sending fails only if the keeper has exited, and then the missing status says why.
-        parcel::send(&mut socket, &json, layer.as_slice()).await.ok();
+        fd_message::send(&mut socket, &json, layer.as_slice()).await.ok();
         drop(socket);
         watch.next_status(&self.folder).await?;
         Ok(())
@@ -90,18 +90,21 @@ impl KeeperHandle {
     pub async fn publish(&self, descriptor: String) -> Result<Status, KeeperError> {
         let mut watch = self.watch.lock().await;
         // Sending fails only if the keeper has exited, and then the missing status says why.
-        watch.connection.send(&Call::Publish(descriptor)).await.ok();
+        watch.connection.send(&KeeperRequest::Publish(descriptor)).await.ok();
         watch.next_status(&self.folder).await
     }
 
     /// For the owner: lets the sandbox outlive this handle. Nothing is awaited after the request is sent.
     pub async fn detach(&self) -> Result<()> {
         let watch = self.watch.lock().await;
-        watch.connection.send_now(&Call::Detach).map_err(unreachable_error)
+        watch
+            .connection
+            .send_now(&KeeperRequest::Detach)
+            .map_err(unreachable_error)
     }
 
     /// Makes a request that the keeper answers with the sandbox's status.
-    pub async fn request(&self, request: Call) -> Result<Status, KeeperError> {
+    pub async fn request(&self, request: KeeperRequest) -> Result<Status, KeeperError> {
         match KeeperConnection::request_status(&self.folder, &request).await? {
             Some((_, status)) => Ok(status),
             None => Err(self.explain_absence().await),
@@ -110,7 +113,7 @@ impl KeeperHandle {
 
     /// The sandbox's status, or `None` if the keeper is gone. Does not wait to learn why.
     pub async fn status_if_running(&self) -> Result<Option<Status>> {
-        let answer = KeeperConnection::request_status(&self.folder, &Call::Status).await?;
+        let answer = KeeperConnection::request_status(&self.folder, &KeeperRequest::Status).await?;
         Ok(answer.map(|(_, status)| status))
     }
 
@@ -118,7 +121,7 @@ impl KeeperHandle {
     pub fn is_running(&self) -> impl Future<Output = Result<bool>> + Send + use<> {
         let folder = self.folder.clone();
         async move {
-            Ok(KeeperConnection::request_status(&folder, &Call::Status)
+            Ok(KeeperConnection::request_status(&folder, &KeeperRequest::Status)
                 .await?
                 .is_some())
         }
@@ -126,7 +129,7 @@ impl KeeperHandle {
 
     /// Opens a byte stream to the agent.
     pub async fn connect_to_agent(&self) -> Result<UnixStream, KeeperError> {
-        let opened = KeeperConnection::open(&self.folder, &Call::Channel).await;
+        let opened = KeeperConnection::open(&self.folder, &KeeperRequest::Channel).await;
         match opened.and_then(|connection| connection.stream()) {
             Ok(stream) => Ok(stream),
             Err(cause) if means_no_keeper(&cause) => Err(self.explain_absence().await),
@@ -174,7 +177,7 @@ impl KeeperHandle {
 
     /// Returns once the keeper has exited, which closes the connection.
     async fn request_teardown(&self) -> std::io::Result<()> {
-        let mut connection = match KeeperConnection::open(&self.folder, &Call::Teardown).await {
+        let mut connection = match KeeperConnection::open(&self.folder, &KeeperRequest::Teardown).await {
             Err(cause) if means_no_keeper(&cause) => return Ok(()),
             opened => opened?,
         };
@@ -200,7 +203,7 @@ mod tests {
     use crate::log_tail::append_to_report;
 
     /// How a sandbox in `folder` ended, if its keeper sends `last_answer` and exits.
-    async fn end_of(folder: &Path, last_answer: Option<Answer>) -> (Option<Ending>, String) {
+    async fn end_of(folder: &Path, last_answer: Option<KeeperResponse>) -> (Option<EndReason>, String) {
         let (owner_end, mut keeper_end) = StdUnixStream::pair().unwrap();
         if let Some(answer) = last_answer {
             keeper_end.write_all(&to_line(&answer).unwrap()).unwrap();
@@ -229,11 +232,11 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         std::fs::write(folder.path().join(LOG_FILE), "not read\n").unwrap();
         let report = append_to_report("the runtime ended", "one | two");
-        let (reason, tail) = end_of(folder.path(), Some(Answer::Ended(Ending::Failed { report }))).await;
-        assert!(matches!(reason, Some(Ending::Failed { report }) if report == "the runtime ended"));
+        let (reason, tail) = end_of(folder.path(), Some(KeeperResponse::Ended(EndReason::Failed { report }))).await;
+        assert!(matches!(reason, Some(EndReason::Failed { report }) if report == "the runtime ended"));
         assert_eq!(tail, "one | two");
 
-        let (reason, tail) = end_of(folder.path(), Some(Answer::Ended(Ending::Expired))).await;
-        assert!(matches!(reason, Some(Ending::Expired)) && tail.is_empty());
+        let (reason, tail) = end_of(folder.path(), Some(KeeperResponse::Ended(EndReason::Expired))).await;
+        assert!(matches!(reason, Some(EndReason::Expired)) && tail.is_empty());
     }
 }

@@ -20,7 +20,7 @@ use std::sync::Arc;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use sandkit_core::internal::blocking;
 use sandkit_core::{Error, Result, SandboxId};
-use sandkit_protocol::plan::{Call, Status};
+use sandkit_protocol::plan::{KeeperRequest, Status};
 
 pub use self::checkpoint::OpenCheckpoint;
 use self::connection::{KeeperConnection, unreachable_error};
@@ -75,7 +75,7 @@ impl Keepers {
     /// Connects to the keeper of `id`, if one runs.
     pub async fn connect(&self, id: &SandboxId) -> Result<Option<(KeeperHandle, Status)>> {
         let folder = self.folder_of(id);
-        let Some((connection, status)) = KeeperConnection::request_status(&folder, &Call::Watch).await? else {
+        let Some((connection, status)) = KeeperConnection::request_status(&folder, &KeeperRequest::Watch).await? else {
             return Ok(None);
         };
         Ok(Some((
@@ -87,7 +87,7 @@ impl Keepers {
     /// The status of each keeper that runs.
     pub async fn list(&self) -> Result<impl Stream<Item = Result<Status>> + Send + use<>> {
         let answers = stream::iter(self.sandbox_folders().await?)
-            .map(|folder| async move { KeeperConnection::request_status(&folder, &Call::Status).await })
+            .map(|folder| async move { KeeperConnection::request_status(&folder, &KeeperRequest::Status).await })
             .buffered(LIST_CONCURRENCY);
         Ok(answers.try_filter_map(|answer| async move { Ok(answer.map(|(_, status)| status)) }))
     }

@@ -8,8 +8,8 @@ use std::os::unix::net::UnixStream as StdUnixStream;
 use std::process::Stdio;
 use std::time::Duration;
 
-use sandkit_protocol::parcel;
-use sandkit_protocol::plan::{Plan, Transport};
+use sandkit_protocol::fd_message;
+use sandkit_protocol::plan::{LaunchPlan, Transport};
 use sandkit_protocol::wire::{Connection, Item, Key, Message, Request, splice};
 use tokio::io::{AsyncWriteExt, DuplexStream};
 use tokio::net::UnixStream;
@@ -44,7 +44,7 @@ struct Unconnected {
 
 impl AgentLink {
     /// A link over the runtime's stdin or stdout. Also returns the stdio to start the runtime with.
-    pub(super) fn over_stdio(plan: &Plan, transport: Transport) -> io::Result<(Self, RuntimeStdio)> {
+    pub(super) fn over_stdio(plan: &LaunchPlan, transport: Transport) -> io::Result<(Self, RuntimeStdio)> {
         if transport == Transport::Handover {
             let (keeper_end, agent_end) = StdUnixStream::pair()?;
             keeper_end.set_nonblocking(true)?;
@@ -56,10 +56,10 @@ impl AgentLink {
             return Ok((link, stdio));
         }
         let (restorable, stream) = RestorableStream::new();
-        let preamble = parcel::wrap(&serde_json::to_vec(&plan.boot)?)?;
+        let preamble = fd_message::with_length_prefix(&serde_json::to_vec(&plan.config)?)?;
         let tunnel = Tunnel {
             transport,
-            key: plan.boot.key,
+            key: plan.config.key,
             restorable: RefCell::new(Some(restorable)),
             unconnected: RefCell::new(Some(Unconnected { stream, preamble })),
             connection: OnceCell::new(),
@@ -81,12 +81,14 @@ impl AgentLink {
     }
 
     /// Sends the agent its configuration. A failure is ignored: the runtime then exits, and its stderr says why.
-    pub(super) async fn send_agent_config(&self, plan: &Plan, oom_counter: Option<&File>) {
-        match (self, serde_json::to_vec(&plan.boot)) {
+    pub(super) async fn send_agent_config(&self, plan: &LaunchPlan, oom_counter: Option<&File>) {
+        match (self, serde_json::to_vec(&plan.config)) {
             (Self::Handover(socket), Ok(config)) => {
                 let oom_counter = oom_counter.map(AsFd::as_fd);
                 let mut socket = socket.lock().await;
-                parcel::send(&mut socket, &config, oom_counter.as_slice()).await.ok();
+                fd_message::send(&mut socket, &config, oom_counter.as_slice())
+                    .await
+                    .ok();
             }
             // A tunnel sends the configuration as the preamble of its first request.
             _ => {
@@ -105,9 +107,9 @@ impl AgentLink {
 
     /// Hands `client` over to the agent, or carries its bytes until it hangs up.
     pub(super) async fn connect_client(&self, client: UnixStream) -> io::Result<()> {
-        sandkit_linux::widen(&client);
+        sandkit_linux::enlarge_send_buffer(&client);
         match self {
-            Self::Handover(socket) => parcel::send(&mut *socket.lock().await, &[], &[client.as_fd()]).await,
+            Self::Handover(socket) => fd_message::send(&mut *socket.lock().await, &[], &[client.as_fd()]).await,
             Self::Tunnel(tunnel) => {
                 let connection = tunnel.connection().await?;
                 let (sender, mut receiver) = connection.open(&Request::Tunnel).map_err(io::Error::other)?;
@@ -180,7 +182,7 @@ impl Tunnel {
         let (reader, writer) = tokio::io::split(stream);
         // The keeper never gives up on a silent agent. Each client has its own timeout.
         let is_silence_expected = || async { true };
-        let dialled = Connection::dial(reader, writer, self.key, is_silence_expected).await;
+        let dialled = Connection::connect(reader, writer, self.key, is_silence_expected).await;
         let (connection, traffic) = dialled.map_err(io::Error::other)?;
         tokio::task::spawn_local(traffic);
         Ok(connection)

@@ -13,8 +13,8 @@ use std::time::Duration;
 
 use sandkit_linux::context;
 use sandkit_linux::removal::Removal;
-use sandkit_protocol::plan::{Plan, SOCKET};
-use sandkit_protocol::wire::Raw;
+use sandkit_protocol::plan::{KEEPER_SOCKET, LaunchPlan};
+use sandkit_protocol::wire::ByteString;
 use tokio::net::UnixListener;
 
 use super::vmm_pid_file;
@@ -77,14 +77,14 @@ impl HostResources {
         Ok(Some(Self { folder, lock }))
     }
 
-    pub(super) fn create_contents(&self, plan: &Plan) -> io::Result<()> {
+    pub(super) fn create_contents(&self, plan: &LaunchPlan) -> io::Result<()> {
         for content in &plan.contents {
-            sandkit_linux::content::make_in(content, &self.folder)?;
+            sandkit_linux::planned_entry::create_in(content, &self.folder)?;
         }
         Ok(())
     }
 
-    pub(super) fn create_cgroups(&self, plan: &Plan) -> io::Result<()> {
+    pub(super) fn create_cgroups(&self, plan: &LaunchPlan) -> io::Result<()> {
         if !plan.cgroups.is_empty() {
             let paths: Vec<_> = plan.cgroups.iter().map(|cgroup| &cgroup.path).collect();
             fs::write(self.folder.join(CGROUP_LIST), serde_json::to_vec(&paths)?)?;
@@ -106,7 +106,7 @@ impl HostResources {
     /// Creates the socket on which clients reach the keeper.
     pub(super) fn listen(&self) -> io::Result<UnixListener> {
         // The folder is named by file descriptor, because a socket's path may have only 107 bytes.
-        UnixListener::bind(format!("/proc/self/fd/{}/{SOCKET}", self.lock.as_raw_fd()))
+        UnixListener::bind(format!("/proc/self/fd/{}/{KEEPER_SOCKET}", self.lock.as_raw_fd()))
     }
 
     /// Removes everything. The folder goes last, so that a later sweep can finish an interrupted removal.
@@ -114,7 +114,7 @@ impl HostResources {
         vmm_pid_file::kill_vmm(&self.folder);
         // If the list is missing or truncated, the keeper stopped before it created any cgroup.
         let cgroup_list = fs::read(self.folder.join(CGROUP_LIST)).unwrap_or_default();
-        for cgroup in serde_json::from_slice::<Vec<Raw>>(&cgroup_list).unwrap_or_default() {
+        for cgroup in serde_json::from_slice::<Vec<ByteString>>(&cgroup_list).unwrap_or_default() {
             remove_cgroup(cgroup.as_path())?;
         }
         Removal::new(&self.folder)

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, Read, Take};
 use std::os::unix::fs::FileExt;
 
-use sandkit_protocol::layer::Restore;
+use sandkit_protocol::layer::RestoreOptions;
 
 /// Reads with `pread` from its own offset, because other keepers may share the open file and its position.
 pub(super) struct LayerReader {
@@ -14,7 +14,7 @@ pub(super) struct LayerReader {
 
 impl LayerReader {
     /// Reads the range of `file` that `restore` names.
-    pub(super) fn new(file: File, restore: &Restore) -> Take<Self> {
+    pub(super) fn new(file: File, restore: &RestoreOptions) -> Take<Self> {
         let offset = restore.offset;
         Self { file, offset }.take(restore.length)
     }

@@ -58,7 +58,7 @@ async fn wait_for_release(watch: &MemoryWatch) {
 
 /// Negative while there is room. The host counts the workload's pages as shared memory, and runsc's own as private.
 fn bytes_over_limit(watch: &MemoryWatch) -> i64 {
-    let memory_stat = fs::read_to_string(watch.statistics.as_path()).unwrap_or_default();
+    let memory_stat = fs::read_to_string(watch.stat_file.as_path()).unwrap_or_default();
     let counter = |name: &str| {
         memory_stat
             .lines()
@@ -66,6 +66,6 @@ fn bytes_over_limit(watch: &MemoryWatch) -> i64 {
     };
     // cgroup v2 says `anon`, and v1 says `rss`.
     let private = counter("anon ").or(counter("rss ")).unwrap_or(0);
-    let used = counter("shmem ").unwrap_or(0) + private.saturating_sub(watch.allowance);
+    let used = counter("shmem ").unwrap_or(0) + private.saturating_sub(watch.runtime_overhead);
     used.checked_signed_diff(watch.limit).unwrap_or(i64::MIN / 2)
 }

@@ -30,8 +30,8 @@ use std::path::Path;
 use std::pin::Pin;
 use std::rc::Rc;
 
-use sandkit_protocol::parcel;
-use sandkit_protocol::plan::{Answer, Ending, Plan, to_line};
+use sandkit_protocol::fd_message;
+use sandkit_protocol::plan::{EndReason, KeeperResponse, LaunchPlan, to_line};
 use tokio::net::UnixStream;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
@@ -56,8 +56,8 @@ pub fn run() -> io::Result<()> {
     log::capture_panics();
 
     let mut owner_socket = StdUnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let mut plan_message = parcel::receive(&owner_socket)?.ok_or(io::ErrorKind::UnexpectedEof)?;
-    let plan: Plan = serde_json::from_slice(&plan_message.body)?;
+    let mut plan_message = fd_message::receive(&owner_socket)?.ok_or(io::ErrorKind::UnexpectedEof)?;
+    let plan: LaunchPlan = serde_json::from_slice(&plan_message.body)?;
     let layer = plan_message.descriptors.pop();
 
     let watchers = Watchers::default();
@@ -67,7 +67,7 @@ pub fn run() -> io::Result<()> {
         run_sandbox(&plan, layer, resources, &owner_socket, Rc::clone(&watchers)).await
     });
 
-    let announcement = to_line(&Answer::Ended(end_reason(outcome)))?;
+    let announcement = to_line(&KeeperResponse::Ended(end_reason(outcome)))?;
     for watcher in watchers.borrow_mut().iter_mut().chain([&mut owner_socket]) {
         // The client may have exited.
         watcher.write_all(&announcement).ok();
@@ -83,7 +83,7 @@ fn become_daemon() -> io::Result<()> {
     // SAFETY: nothing has been opened yet. Descriptors that the owner leaked must not reach the sandbox.
     unsafe { sandkit_linux::close_inherited() }?;
     rustix::process::setsid()?;
-    sandkit_linux::adopt_orphans()?;
+    sandkit_linux::become_subreaper()?;
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
     rustix::thread::set_name(c"sandkit-keeper")?;
     std::env::set_current_dir("/")
@@ -91,12 +91,12 @@ fn become_daemon() -> io::Result<()> {
 
 /// Carries out `plan`, and serves clients until something ends the sandbox.
 async fn run_sandbox(
-    plan: &Plan,
+    plan: &LaunchPlan,
     layer: Option<OwnedFd>,
     resources: &HostResources,
     owner_socket: &StdUnixStream,
     watchers: Watchers,
-) -> io::Result<Ending> {
+) -> io::Result<EndReason> {
     let mut sigterm = signal(SignalKind::terminate())?;
     let _image_lock = match &plan.image {
         Some(image) => Some(lock_against_pruning(image.as_path())?),
@@ -118,26 +118,26 @@ async fn run_sandbox(
     Ok(tokio::select! {
         biased;
         reason = runtime_end => reason?,
-        () = service.serve_owner(owner_socket) => Ending::OwnerGone,
-        () = service.deadline.passed() => Ending::Expired,
-        () = service.teardown_requested.notified() => Ending::TornDown,
+        () = service.serve_owner(owner_socket) => EndReason::OwnerGone,
+        () = service.deadline.expired() => EndReason::Expired,
+        () = service.teardown_requested.notified() => EndReason::TornDown,
         _ = sigterm.recv() => {
             log!("received SIGTERM");
-            Ending::TornDown
+            EndReason::TornDown
         }
         never = Rc::clone(&service).accept_clients(listener) => never,
     })
 }
 
 /// Supervises the runtime while it is polled, and completes when the runtime has ended.
-type RuntimeEnd<'a> = Pin<Box<dyn Future<Output = io::Result<Ending>> + 'a>>;
+type RuntimeEnd<'a> = Pin<Box<dyn Future<Output = io::Result<EndReason>> + 'a>>;
 
 fn start_runtime(
-    plan: &Plan,
+    plan: &LaunchPlan,
     layer: Option<OwnedFd>,
     checkpoint_requests: CheckpointRequests,
 ) -> io::Result<(Rc<RuntimeState>, RuntimeEnd<'_>)> {
-    if let Some(vm_plan) = &plan.machine {
+    if let Some(vm_plan) = &plan.vm {
         let supervisor = VmSupervisor::new(plan, vm_plan)?;
         let state = Rc::clone(&supervisor.state);
         Ok((state, Box::pin(supervisor.run(layer, checkpoint_requests))))
@@ -155,9 +155,9 @@ fn lock_against_pruning(image: &Path) -> io::Result<File> {
 }
 
 /// Logs why the sandbox ends, and returns the reason for clients. A failure's report quotes the log.
-fn end_reason(outcome: io::Result<Ending>) -> Ending {
+fn end_reason(outcome: io::Result<EndReason>) -> EndReason {
     let failure = match outcome {
-        Ok(Ending::Failed { report }) => report,
+        Ok(EndReason::Failed { report }) => report,
         Err(cause) => cause.to_string(),
         Ok(reason) => {
             log!("the sandbox ends: {reason:?}");
@@ -166,5 +166,5 @@ fn end_reason(outcome: io::Result<Ending>) -> Ending {
     };
     let report = log_tail::append_to_report(&failure, &log::tail());
     log!("the sandbox ends: {failure}");
-    Ending::Failed { report }
+    EndReason::Failed { report }
 }

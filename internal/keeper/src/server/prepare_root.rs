@@ -13,9 +13,9 @@ use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
 use rustix::process::{Signal, chroot, fchdir, set_parent_process_death_signal};
 use rustix::thread::UnshareFlags;
 use sandkit_linux::context;
-use sandkit_protocol::boot::TMP_HOLDER;
+use sandkit_protocol::config::TMP_PLACEHOLDER;
 use sandkit_protocol::layer::RUNTIME_FOLDERS;
-use sandkit_protocol::plan::{Overlay, Root, to_line};
+use sandkit_protocol::plan::{Overlay, RootSetup, to_line};
 use sandkit_protocol::wire::Failure;
 
 use super::layer_reader::LayerReader;
@@ -28,9 +28,9 @@ pub fn prepare_root_and_exec(args: &[OsString]) -> io::Result<()> {
     let [root, program, args @ ..] = args else {
         return Err(io::ErrorKind::InvalidInput.into());
     };
-    let root: Root = serde_json::from_slice(root.as_encoded_bytes())?;
+    let root: RootSetup = serde_json::from_slice(root.as_encoded_bytes())?;
     if root.own_namespaces {
-        sandkit_linux::become_root()?;
+        sandkit_linux::become_namespace_root()?;
         // SAFETY: only `CLONE_FILES` can make this unsound.
         unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS) }
             .map_err(context("cannot make a new namespace"))?;
@@ -79,7 +79,7 @@ fn with_chroot<T>(root: &Path, work: impl FnOnce() -> T) -> io::Result<T> {
 }
 
 /// Applies the layer and creates the folders that the runtime needs. Runs inside the chroot.
-fn populate_root(root: &Root) -> Result<(), Failure> {
+fn populate_root(root: &RootSetup) -> Result<(), Failure> {
     sandkit_linux::rootfs::require_writable_overlay()?;
     if let Some(restore) = &root.restore {
         // SAFETY: the keeper puts the layer's file there whenever a plan restores one, for this use alone.
@@ -90,10 +90,10 @@ fn populate_root(root: &Root) -> Result<(), Failure> {
     for mount_point in RUNTIME_FOLDERS {
         fs::create_dir_all(mount_point)?;
     }
-    if root.hold_tmp {
+    if root.make_tmp_placeholder {
         sandkit_linux::rootfs::make_tmp()?;
         // gVisor mounts a tmpfs over an empty `/tmp`, whose files a snapshot would then miss.
-        fs::write(TMP_HOLDER, "").ok();
+        fs::write(TMP_PLACEHOLDER, "").ok();
     }
     Ok(())
 }

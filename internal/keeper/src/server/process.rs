@@ -9,8 +9,8 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 
 use rustix::process::{WaitOptions, getpid, wait};
 use sandkit_linux::{context, descendants};
-use sandkit_protocol::plan::Plan;
-use sandkit_protocol::wire::Raw;
+use sandkit_protocol::plan::LaunchPlan;
+use sandkit_protocol::wire::ByteString;
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -52,8 +52,8 @@ pub(super) struct ProcessExit {
 impl ChildProcess {
     /// Starts bwrap or runsc inside the plan's cgroups.
     pub(super) fn start_runtime(
-        plan: &Plan,
-        argv: &[Raw],
+        plan: &LaunchPlan,
+        argv: &[ByteString],
         stdio: RuntimeStdio,
         layer: Option<OwnedFd>,
     ) -> io::Result<Self> {
@@ -81,7 +81,7 @@ impl ChildProcess {
     }
 
     /// Starts the VMM in `folder`. Its stdout, which is the guest's console, is captured with its stderr.
-    pub(super) fn start_vmm(plan: &Plan, folder: &Path) -> io::Result<Self> {
+    pub(super) fn start_vmm(plan: &LaunchPlan, folder: &Path) -> io::Result<Self> {
         let mut command = command_in_sandbox_folder(plan, &plan.argv)?;
         command.current_dir(folder).stdin(Stdio::null());
         // SAFETY: the closure makes one system call, and this program has a single thread.
@@ -90,7 +90,7 @@ impl ChildProcess {
     }
 
     /// Starts a command that runs outside the sandbox's cgroups, such as `runsc checkpoint` or `mke2fs`.
-    pub(super) fn start_tool(name: &'static str, plan: &Plan, argv: &[Raw]) -> io::Result<Self> {
+    pub(super) fn start_tool(name: &'static str, plan: &LaunchPlan, argv: &[ByteString]) -> io::Result<Self> {
         let mut command = command_in_sandbox_folder(plan, argv)?;
         command.stdin(Stdio::null()).stdout(Stdio::null());
         Self::start(name, command)
@@ -176,11 +176,11 @@ impl ProcessExit {
     }
 }
 
-fn command_in_sandbox_folder(plan: &Plan, argv: &[Raw]) -> io::Result<Command> {
+fn command_in_sandbox_folder(plan: &LaunchPlan, argv: &[ByteString]) -> io::Result<Command> {
     let (program, args) = argv.split_first().ok_or(io::ErrorKind::InvalidInput)?;
     let mut command = Command::new(program.as_path());
     command
-        .args(args.iter().map(Raw::as_path))
+        .args(args.iter().map(ByteString::as_path))
         .env_clear()
         .current_dir(plan.folder.as_path());
     Ok(command)

@@ -67,7 +67,7 @@ impl RestorableStream {
     pub(super) fn next_socket(&mut self) -> io::Result<StdUnixStream> {
         let (keeper_end, agent_end) = StdUnixStream::pair()?;
         keeper_end.set_nonblocking(true)?;
-        sandkit_linux::widen(&agent_end);
+        sandkit_linux::enlarge_send_buffer(&agent_end);
         let (reader, writer) = UnixStream::from_std(keeper_end)?.into_split();
         if let Some(previous) = self.agent_end.replace(agent_end.try_clone()?) {
             previous.shutdown(Shutdown::Both).ok();

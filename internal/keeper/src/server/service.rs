@@ -7,7 +7,7 @@ use std::rc::Rc;
 use std::time::{Duration, SystemTime};
 
 use sandkit_linux::Deadline;
-use sandkit_protocol::plan::{Answer, Call, Status, to_line};
+use sandkit_protocol::plan::{KeeperRequest, KeeperResponse, Status, to_line};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{Notify, mpsc};
@@ -64,11 +64,11 @@ impl Service {
             let mut line = Vec::new();
             socket.read_until(b'\n', &mut line).await.ok();
             match serde_json::from_slice(&line) {
-                Ok(Call::Publish(descriptor)) => {
+                Ok(KeeperRequest::Publish(descriptor)) => {
                     log!("the sandbox is ready");
                     self.descriptor.replace(Some(descriptor));
                 }
-                Ok(Call::Detach) => {
+                Ok(KeeperRequest::Detach) => {
                     log!("the sandbox is detached from its owner");
                     std::future::pending().await
                 }
@@ -94,34 +94,34 @@ impl Service {
     /// Serves the one request that a connection may make.
     async fn serve_client(self: Rc<Self>, mut client: UnixStream) -> io::Result<()> {
         match read_request(&mut client).await? {
-            Call::Channel => self.runtime.link().connect_client(client).await,
-            Call::Checkpoint => {
+            KeeperRequest::Channel => self.runtime.link().connect_client(client).await,
+            KeeperRequest::Checkpoint => {
                 let queued = self.checkpoint_requests.send(client);
                 queued.map_err(|_| io::ErrorKind::BrokenPipe.into())
             }
-            Call::MarkPaused(is_paused) => {
+            KeeperRequest::MarkPaused(is_paused) => {
                 self.runtime.is_paused.set(is_paused);
                 self.send_status(&mut client).await
             }
-            Call::SetNetwork(policy) => {
+            KeeperRequest::SetNetwork(policy) => {
                 self.network_policy.replace(Some(policy));
                 self.send_status(&mut client).await
             }
-            Call::Status => self.send_status(&mut client).await,
-            Call::Extend(remaining) => {
+            KeeperRequest::Status => self.send_status(&mut client).await,
+            KeeperRequest::Extend(remaining) => {
                 self.deadline.extend(remaining);
                 self.send_status(&mut client).await
             }
-            Call::Watch => {
+            KeeperRequest::Watch => {
                 self.send_status(&mut client).await?;
                 self.add_watcher(client)
             }
-            Call::Teardown => {
+            KeeperRequest::Teardown => {
                 self.teardown_requested.notify_one();
                 self.add_watcher(client)
             }
             // Only the owner socket takes these.
-            Call::Publish(_) | Call::Detach => Ok(()),
+            KeeperRequest::Publish(_) | KeeperRequest::Detach => Ok(()),
         }
     }
 
@@ -135,18 +135,18 @@ impl Service {
 
     async fn send_status(&self, client: &mut UnixStream) -> io::Result<()> {
         let status = Status {
-            record: self.descriptor.borrow().clone(),
+            descriptor: self.descriptor.borrow().clone(),
             expires_at: self.deadline.at(),
             paused: self.runtime.is_paused.get(),
-            halted: self.runtime.is_frozen.get(),
+            is_checkpointing: self.runtime.is_frozen.get(),
             network: self.network_policy.borrow().clone(),
         };
-        client.write_all(&to_line(&Answer::Status(status))?).await
+        client.write_all(&to_line(&KeeperResponse::Status(status))?).await
     }
 }
 
 /// Reads a byte at a time, because what follows the request's line may be meant for the agent.
-async fn read_request(client: &mut UnixStream) -> io::Result<Call> {
+async fn read_request(client: &mut UnixStream) -> io::Result<KeeperRequest> {
     let mut line = Vec::new();
     while line.last() != Some(&b'\n') && line.len() < MAX_REQUEST_BYTES {
         line.push(client.read_u8().await?);

@@ -8,7 +8,9 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use sandkit_linux::removal::Removal;
-use sandkit_protocol::plan::{Answer, CHECKPOINT, Checkpoints, Ending, Plan, Transport, to_line};
+use sandkit_protocol::plan::{
+    CHECKPOINT_FOLDER, CheckpointCommands, EndReason, KeeperResponse, LaunchPlan, Transport, to_line,
+};
 use sandkit_protocol::wire::Request;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
@@ -27,7 +29,7 @@ const LIVENESS_TIMEOUT: Duration = Duration::from_secs(5);
 const KILLED_EXIT_CODE: i32 = 128 + libc::SIGKILL;
 
 pub(super) struct Supervisor<'a> {
-    plan: &'a Plan,
+    plan: &'a LaunchPlan,
     pub(super) state: Rc<RuntimeState>,
     runtime: ChildProcess,
     /// The cgroup file that counts the OOM killer's kills.
@@ -42,7 +44,7 @@ enum Liveness {
 }
 
 impl<'a> Supervisor<'a> {
-    pub(super) fn start(plan: &'a Plan, layer: Option<OwnedFd>) -> io::Result<Self> {
+    pub(super) fn start(plan: &'a LaunchPlan, layer: Option<OwnedFd>) -> io::Result<Self> {
         let oom_counter = match &plan.oom_counter {
             Some(path) => Some(File::open(path.as_path())?),
             None => None,
@@ -58,7 +60,7 @@ impl<'a> Supervisor<'a> {
     }
 
     /// Enforces the memory limit and takes checkpoints, until the runtime exits.
-    pub(super) async fn run(mut self, mut checkpoint_requests: CheckpointRequests) -> io::Result<Ending> {
+    pub(super) async fn run(mut self, mut checkpoint_requests: CheckpointRequests) -> io::Result<EndReason> {
         if let Err(exit) = self.configure_agent().await {
             return Ok(self.end_reason(&exit));
         }
@@ -75,7 +77,7 @@ impl<'a> Supervisor<'a> {
             self.state.is_frozen.set(true);
             let answer = self.checkpoint(commands, &mut client).await?;
             self.state.is_frozen.set(false);
-            self.remove(CHECKPOINT)?;
+            self.remove(CHECKPOINT_FOLDER)?;
             // The client may have cancelled its snapshot.
             client.write_all(&to_line(&answer)?).await.ok();
         }
@@ -91,15 +93,19 @@ impl<'a> Supervisor<'a> {
         }
         if self.plan.checkpoints.is_some() {
             // A runtime that was started from saved memory has read all of that memory by now.
-            log_failure("remove the restored memory", self.remove(CHECKPOINT));
+            log_failure("remove the restored memory", self.remove(CHECKPOINT_FOLDER));
         }
         Ok(())
     }
 
     /// Saves the runtime, lets `client` read the files, and restores the runtime. Returns the client's last answer.
-    async fn checkpoint(&mut self, commands: &Checkpoints, client: &mut UnixStream) -> io::Result<Answer> {
+    async fn checkpoint(
+        &mut self,
+        commands: &CheckpointCommands,
+        client: &mut UnixStream,
+    ) -> io::Result<KeeperResponse> {
         log!("taking a checkpoint");
-        fs::create_dir(self.plan.folder.as_path().join(CHECKPOINT))?;
+        fs::create_dir(self.plan.folder.as_path().join(CHECKPOINT_FOLDER))?;
         let link = self.state.link();
         let tunnel = link.tunnel()?;
 
@@ -116,7 +122,10 @@ impl<'a> Supervisor<'a> {
         self.clean_up_runtime(commands)?;
 
         // The client sends a byte once it has read the files. A client that hangs up gets the same restore.
-        client.write_all(&to_line(&Answer::Saved(tunnel.transport))?).await.ok();
+        client
+            .write_all(&to_line(&KeeperResponse::CheckpointSaved(tunnel.transport))?)
+            .await
+            .ok();
         client.read_u8().await.ok();
 
         log!("restoring the checkpoint");
@@ -124,7 +133,7 @@ impl<'a> Supervisor<'a> {
         let failure = match self.check_liveness(RESTORE_TIMEOUT).await {
             Liveness::Answered => {
                 log!("restored the checkpoint");
-                return Ok(Answer::Restored);
+                return Ok(KeeperResponse::Restored);
             }
             Liveness::Silent => "the restored runtime does not answer".into(),
             Liveness::RuntimeExited(exit) => exit.report("restoring"),
@@ -135,10 +144,10 @@ impl<'a> Supervisor<'a> {
     /// Goes on with the runtime if it survived the failed save, and restarts it otherwise.
     async fn recover_from_failed_save(
         &mut self,
-        commands: &Checkpoints,
+        commands: &CheckpointCommands,
         save_exit: &ProcessExit,
         runtime_exit: Option<ProcessExit>,
-    ) -> io::Result<Answer> {
+    ) -> io::Result<KeeperResponse> {
         let liveness = match runtime_exit {
             Some(exit) => Liveness::RuntimeExited(exit),
             None => self.check_liveness(LIVENESS_TIMEOUT).await,
@@ -146,7 +155,7 @@ impl<'a> Supervisor<'a> {
         let failure = match liveness {
             Liveness::Answered => {
                 log!("the checkpoint failed, and the runtime goes on");
-                return Ok(Answer::Trouble {
+                return Ok(KeeperResponse::CheckpointFailed {
                     report: save_exit.report("saving"),
                     restarted: false,
                 });
@@ -169,10 +178,10 @@ impl<'a> Supervisor<'a> {
     }
 
     /// Starts a fresh runtime on the sandbox's files, after `failure` has lost the sandbox's processes.
-    async fn restart(&mut self, commands: &Checkpoints, failure: String) -> io::Result<Answer> {
+    async fn restart(&mut self, commands: &CheckpointCommands, failure: String) -> io::Result<KeeperResponse> {
         log!("restarting the runtime without its processes: {failure}");
         self.clean_up_runtime(commands)?;
-        self.remove(CHECKPOINT)?;
+        self.remove(CHECKPOINT_FOLDER)?;
         let (link, stdio) = AgentLink::over_stdio(self.plan, Transport::TunnelOnStdin)?;
         self.runtime = ChildProcess::start_runtime(self.plan, &commands.restart, stdio, None)?;
         self.state.replace_link(link).tunnel()?.disconnect_clients();
@@ -181,16 +190,16 @@ impl<'a> Supervisor<'a> {
             let second_failure = exit.report("a new runtime");
             return Err(io::Error::other(format!("{failure}; then {second_failure}")));
         }
-        Ok(Answer::Trouble {
+        Ok(KeeperResponse::CheckpointFailed {
             report: failure,
             restarted: true,
         })
     }
 
     /// Kills what is left of the runtime, and removes the files that would obstruct the next runtime.
-    fn clean_up_runtime(&self, commands: &Checkpoints) -> io::Result<()> {
+    fn clean_up_runtime(&self, commands: &CheckpointCommands) -> io::Result<()> {
         kill_descendants();
-        for name in &commands.stale {
+        for name in &commands.stale_paths {
             self.remove(name.as_path())?;
         }
         Ok(())
@@ -204,7 +213,7 @@ impl<'a> Supervisor<'a> {
         }
     }
 
-    fn end_reason(&self, exit: &ProcessExit) -> Ending {
+    fn end_reason(&self, exit: &ProcessExit) -> EndReason {
         let oom_kills = self
             .oom_counter
             .as_ref()
@@ -215,13 +224,13 @@ impl<'a> Supervisor<'a> {
             let was_killed = exit.status.code().is_none_or(|code| code == KILLED_EXIT_CODE);
             // Under a memory watch the host sees only the runtime's own processes, so any kill was fatal.
             if was_killed || self.plan.memory_watch.is_some() {
-                return Ending::OutOfMemory;
+                return EndReason::OutOfMemory;
             }
         }
         // `prepare_root_and_exec` reports a layer that it cannot apply as JSON, on the last line of stderr.
         match exit.stderr.lines().last().map(serde_json::from_str) {
-            Some(Ok(failure)) => Ending::Refused(failure),
-            _ => Ending::Failed {
+            Some(Ok(failure)) => EndReason::LayerRejected(failure),
+            _ => EndReason::Failed {
                 report: exit.report("the runtime"),
             },
         }

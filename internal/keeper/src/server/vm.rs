@@ -11,12 +11,12 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::{Duration, SystemTime};
 
-use sandkit_linux::content::link_or_copy;
+use sandkit_linux::planned_entry::link_or_copy;
 use sandkit_linux::{context, sparse};
-use sandkit_protocol::machine::{Arrival, Booted, IMAGE_DISK, MEMORY, Machine, OWN_DISK, STATE};
-use sandkit_protocol::parcel;
-use sandkit_protocol::plan::{Answer, CHECKPOINT, Ending, Plan, Transport, to_line};
-use sandkit_protocol::wire::{MAX_DATA, carry_leg};
+use sandkit_protocol::fd_message;
+use sandkit_protocol::plan::{CHECKPOINT_FOLDER, EndReason, KeeperResponse, LaunchPlan, Transport, to_line};
+use sandkit_protocol::vm::{BootSnapshot, IMAGE_DISK, MEMORY_FILE, STATE_FILE, VmHello, VmPlan, WRITABLE_DISK};
+use sandkit_protocol::wire::{MAX_DATA, copy_chunked};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::net::UnixStream;
 use tokio::time::timeout;
@@ -34,11 +34,11 @@ const REPORTED_CONSOLE_LINES: usize = 12;
 /// How long a VM gets, after its connection breaks, to print the cause on its console and exit.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(3);
 /// The files that the VMM writes when it saves a VM.
-const SNAPSHOT_FILES: [&str; 2] = [STATE, MEMORY];
+const SNAPSHOT_FILES: [&str; 2] = [STATE_FILE, MEMORY_FILE];
 
 pub(super) struct VmSupervisor<'a> {
-    plan: &'a Plan,
-    vm_plan: &'a Machine,
+    plan: &'a LaunchPlan,
+    vm_plan: &'a VmPlan,
     /// The VMM's working directory and chroot, inside the sandbox's folder.
     vmm_folder: PathBuf,
     vmm: VmmClient,
@@ -60,10 +60,10 @@ enum SaveScope {
 type SaveOutcome = io::Result<()>;
 
 impl<'a> VmSupervisor<'a> {
-    pub(super) fn new(plan: &'a Plan, vm_plan: &'a Machine) -> io::Result<Self> {
+    pub(super) fn new(plan: &'a LaunchPlan, vm_plan: &'a VmPlan) -> io::Result<Self> {
         let (link_end, tunnel) = tokio::io::duplex(MAX_DATA);
         let vmm_folder = plan.folder.as_path().join(vm_plan.folder.as_path());
-        let state = RuntimeState::new(AgentLink::over_vsock(link_end, plan.boot.key));
+        let state = RuntimeState::new(AgentLink::over_vsock(link_end, plan.config.key));
         state.is_frozen.set(true);
         Ok(Self {
             plan,
@@ -81,7 +81,7 @@ impl<'a> VmSupervisor<'a> {
         mut self,
         layer: Option<OwnedFd>,
         checkpoint_requests: CheckpointRequests,
-    ) -> io::Result<Ending> {
+    ) -> io::Result<EndReason> {
         self.prepare_writable_disk().await?;
         // Checkpoints take the image from this second link, which a compromised VMM cannot replace.
         link_or_copy(&self.vmm_folder.join(IMAGE_DISK), &self.in_sandbox_folder(IMAGE_DISK))?;
@@ -96,13 +96,13 @@ impl<'a> VmSupervisor<'a> {
             }
         };
         if !self.has_agent_answered
-            && let Some(Booted::Load(cached_vm)) = &self.vm_plan.booted
+            && let Some(BootSnapshot::LoadFrom(cached_vm)) = &self.vm_plan.boot_snapshot
         {
             // The cached VM may be damaged. Without it, the next spawn boots afresh.
             log_failure("remove the cached VM", fs::remove_dir_all(cached_vm.as_path()));
         }
         let console = last_console_lines(&vmm_process.stderr_so_far());
-        Ok(Ending::Failed {
+        Ok(EndReason::Failed {
             report: format!("{cause}; its console ends: {console}"),
         })
     }
@@ -119,7 +119,7 @@ impl<'a> VmSupervisor<'a> {
             }
         }
         if let Some(jail_user) = self.vm_plan.owner {
-            chown(self.vmm_folder.join(OWN_DISK), Some(jail_user), Some(jail_user))?;
+            chown(self.vmm_folder.join(WRITABLE_DISK), Some(jail_user), Some(jail_user))?;
         }
         Ok(())
     }
@@ -131,7 +131,7 @@ impl<'a> VmSupervisor<'a> {
         log!("the VM's agent answered");
         self.send_config_and_layer(&mut guest, layer).await?;
 
-        let checkpoint_folder = self.in_sandbox_folder(CHECKPOINT);
+        let checkpoint_folder = self.in_sandbox_folder(CHECKPOINT_FOLDER);
         let mut undelivered: Option<(UnixStream, SaveOutcome)> = None;
         loop {
             self.state.is_frozen.set(false);
@@ -145,7 +145,7 @@ impl<'a> VmSupervisor<'a> {
                 }
                 next_client = checkpoint_requests.recv().await;
             };
-            carry_leg(&mut self.tunnel, guest.into_split(), next_request)
+            copy_chunked(&mut self.tunnel, guest.into_split(), next_request)
                 .await
                 .map_err(context("the guest hung up"))?;
             let client = next_client.ok_or_else(|| io::Error::other("the guest left unasked"))?;
@@ -159,7 +159,7 @@ impl<'a> VmSupervisor<'a> {
             undelivered = Some((client, outcome));
             guest = self.connect_to_guest().await?;
             // An empty message tells the agent to continue the previous connection's stream.
-            guest.write_all(&parcel::wrap(&[])?).await?;
+            guest.write_all(&fd_message::with_length_prefix(&[])?).await?;
             log!("resumed the VM");
         }
     }
@@ -172,7 +172,7 @@ impl<'a> VmSupervisor<'a> {
         // The VMM keeps a loaded snapshot mapped, and the next save needs the files' names.
         self.unlink_snapshot_files();
         let guest = self.connect_to_guest().await?;
-        let Some(Booted::KeepAs(cache_entry)) = &self.vm_plan.booted else {
+        let Some(BootSnapshot::SaveTo(cache_entry)) = &self.vm_plan.boot_snapshot else {
             return Ok(guest);
         };
         drop(guest);
@@ -199,7 +199,7 @@ impl<'a> VmSupervisor<'a> {
     }
 
     async fn with_timeout<T>(&self, peer: &str, work: impl Future<Output = T>) -> io::Result<T> {
-        let limit = self.vm_plan.patience;
+        let limit = self.vm_plan.timeout;
         let result = timeout(limit, work).await;
         result.map_err(|_| io::Error::other(format!("{peer} did not answer in {limit:?}")))
     }
@@ -212,16 +212,16 @@ impl<'a> VmSupervisor<'a> {
     async fn send_config_and_layer(&self, guest: &mut UnixStream, layer: Option<OwnedFd>) -> io::Result<()> {
         let mut seed = [0; 32];
         rustix::rand::getrandom(&mut seed, rustix::rand::GetRandomFlags::empty())?;
-        let first_message = Arrival {
-            boot: self.plan.boot.clone(),
+        let first_message = VmHello {
+            config: self.plan.config.clone(),
             now: SystemTime::now(),
             seed,
-            furnishing: self.vm_plan.furnishing.clone(),
+            setup: self.vm_plan.setup.clone(),
         };
-        let mut chunk = parcel::wrap(&serde_json::to_vec(&first_message)?)?;
+        let mut chunk = fd_message::with_length_prefix(&serde_json::to_vec(&first_message)?)?;
         self.with_timeout("the guest", guest.write_all(&chunk)).await??;
 
-        let Some((file, restore)) = layer.zip(self.vm_plan.furnishing.restore.as_ref()) else {
+        let Some((file, restore)) = layer.zip(self.vm_plan.setup.restore.as_ref()) else {
             return Ok(());
         };
         let mut layer = LayerReader::new(File::from(file), restore);
@@ -256,7 +256,7 @@ impl<'a> VmSupervisor<'a> {
             self.vmm.call(call).await?;
         }
         if scope == SaveScope::MemoryAndDisks {
-            self.copy_from_vmm(OWN_DISK, target).await?;
+            self.copy_from_vmm(WRITABLE_DISK, target).await?;
             // The guest's page cache holds blocks of this exact disk. A rebuilt image may lay them out differently.
             link_or_copy(&self.in_sandbox_folder(IMAGE_DISK), &target.join(IMAGE_DISK))?;
         }
@@ -284,15 +284,17 @@ impl<'a> VmSupervisor<'a> {
 /// Tells `client` how the save went, and waits until the client has read the checkpoint.
 async fn deliver_checkpoint(client: &mut UnixStream, outcome: SaveOutcome) -> io::Result<()> {
     if let Err(cause) = outcome {
-        let answer = Answer::Trouble {
+        let answer = KeeperResponse::CheckpointFailed {
             report: cause.to_string(),
             restarted: false,
         };
         return client.write_all(&to_line(&answer)?).await;
     }
-    client.write_all(&to_line(&Answer::Saved(Transport::Vsock))?).await?;
+    client
+        .write_all(&to_line(&KeeperResponse::CheckpointSaved(Transport::Vsock))?)
+        .await?;
     client.read_u8().await?;
-    client.write_all(&to_line(&Answer::Restored)?).await
+    client.write_all(&to_line(&KeeperResponse::Restored)?).await
 }
 
 fn last_console_lines(console: &str) -> String {

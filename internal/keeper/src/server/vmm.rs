@@ -9,7 +9,7 @@ use std::time::Duration;
 use http_body_util::{BodyExt, Limited};
 use hyper_util::rt::TokioIo;
 use rustix::fs::{FileType, Mode, OFlags, fstat, openat};
-use sandkit_protocol::machine::{API_SOCKET, ApiCall, PORT, VSOCK};
+use sandkit_protocol::vm::{AGENT_PORT, API_SOCKET, ApiCall, VSOCK_SOCKET};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::time::{sleep, timeout};
@@ -89,9 +89,12 @@ impl VmmClient {
     /// Waits, with no timeout, until the agent listens on vsock.
     pub(super) async fn connect_to_guest(&self) -> UnixStream {
         let handshake = async || {
-            let mut stream = self.connect(VSOCK).await;
+            let mut stream = self.connect(VSOCK_SOCKET).await;
             let mut reply = Vec::new();
-            stream.write_all(format!("CONNECT {PORT}\n").as_bytes()).await.ok()?;
+            stream
+                .write_all(format!("CONNECT {AGENT_PORT}\n").as_bytes())
+                .await
+                .ok()?;
             while reply.last() != Some(&b'\n') && reply.len() < MAX_HANDSHAKE_BYTES {
                 reply.push(stream.read_u8().await.ok()?);
             }

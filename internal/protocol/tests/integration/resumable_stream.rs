@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use sandkit_protocol::wire::{Parting, Tether};
+use sandkit_protocol::wire::{Disconnect, ResumableStream};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex, split};
 
 fn noise(seed: u64) -> Vec<u8> {
@@ -22,16 +22,16 @@ async fn exchange(stream: DuplexStream, content: &[u8]) -> Vec<u8> {
     seen
 }
 
-async fn carry(tether: &mut Tether, leg: DuplexStream, received: u64, limit: u64) -> Parting {
+async fn carry(tether: &mut ResumableStream, leg: DuplexStream, received: u64, limit: u64) -> Disconnect {
     let (reader, writer) = split(leg);
     tether
-        .carry(reader.take(limit), writer, received, Duration::from_secs(20))
+        .run_over(reader.take(limit), writer, received, Duration::from_secs(20))
         .await
 }
 
 #[tokio::test(start_paused = true)]
 async fn cuts_at_any_byte_lose_and_repeat_nothing() {
-    let ((mut left, left_user), (mut right, right_user)) = (Tether::new(), Tether::new());
+    let ((mut left, left_user), (mut right, right_user)) = (ResumableStream::new(), ResumableStream::new());
     let (first, second) = (noise(1), noise(2));
     let cutting = async {
         for limit in (0..40).chain((1..).map(|round| round * 9973)) {
@@ -52,16 +52,16 @@ async fn cuts_at_any_byte_lose_and_repeat_nothing() {
 
 #[tokio::test(start_paused = true)]
 async fn a_user_that_leaves_ends_it_after_its_last_bytes() {
-    let ((mut left, mut left_user), (mut right, mut right_user)) = (Tether::new(), Tether::new());
+    let ((mut left, mut left_user), (mut right, mut right_user)) = (ResumableStream::new(), ResumableStream::new());
     left_user.write_all(b"last").await.unwrap();
     drop(left_user);
     let (one, other) = duplex(1024);
     let ((reader, writer), (_unread, mut lingering)) = (split(one), duplex(1024));
     let (mut from_left, _) = split(other);
-    assert_eq!(left.carry(reader, writer, 0, Duration::MAX).await, Parting::Ended);
+    assert_eq!(left.run_over(reader, writer, 0, Duration::MAX).await, Disconnect::Ended);
     assert_eq!(
-        right.carry(&mut from_left, &mut lingering, 0, Duration::MAX).await,
-        Parting::Ended
+        right.run_over(&mut from_left, &mut lingering, 0, Duration::MAX).await,
+        Disconnect::Ended
     );
     drop(right);
     let mut seen = Vec::new();
@@ -74,13 +74,13 @@ async fn silence_is_a_cut_and_a_breach_is_the_end() {
     let message = |kind: u8, number: u64| [&[kind][..], &number.to_be_bytes()].concat();
     let flood = [message(1, u64::MAX), vec![0; 5 << 20]].concat();
     for (sent, received, parting) in [
-        (Vec::new(), 0, Parting::Cut),
-        (Vec::new(), 1, Parting::Ended),
-        (message(2, 1), 0, Parting::Ended),
-        (message(9, 0), 0, Parting::Ended),
-        (flood, 0, Parting::Ended),
+        (Vec::new(), 0, Disconnect::Interrupted),
+        (Vec::new(), 1, Disconnect::Ended),
+        (message(2, 1), 0, Disconnect::Ended),
+        (message(9, 0), 0, Disconnect::Ended),
+        (flood, 0, Disconnect::Ended),
     ] {
-        let ((mut tether, _user), (leg, mut peer)) = (Tether::new(), duplex(8 << 20));
+        let ((mut tether, _user), (leg, mut peer)) = (ResumableStream::new(), duplex(8 << 20));
         peer.write_all(&sent).await.unwrap();
         assert_eq!(carry(&mut tether, leg, received, u64::MAX).await, parting);
     }

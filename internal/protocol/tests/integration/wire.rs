@@ -4,7 +4,7 @@ use bytes::{Bytes, BytesMut};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use sandkit_protocol::wire::{Connection, Decoder, Fault, Frame, Key, Kind, MAX_DATA, Raw, Request};
+use sandkit_protocol::wire::{ByteString, Connection, Decoder, Fault, Frame, FrameKind, Key, MAX_DATA, Request};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 const KEY: Key = Key([7; 16]);
@@ -40,7 +40,7 @@ fn decode(bytes: &[u8], step: usize) -> (Vec<Frame>, Option<Fault>) {
 fn frames() -> impl Strategy<Value = Vec<Frame>> {
     let frame = (
         0..4_u32,
-        proptest::sample::select(&Kind::ALL[..]),
+        proptest::sample::select(&FrameKind::ALL[..]),
         vec(any::<u8>(), 0..200),
     );
     vec(
@@ -50,7 +50,7 @@ fn frames() -> impl Strategy<Value = Vec<Frame>> {
 }
 
 fn hello() -> Frame {
-    Frame::new(0, Kind::Hello, vec![1, 1])
+    Frame::new(0, FrameKind::Hello, vec![1, 1])
 }
 
 fn block_on<T>(work: impl Future<Output = T>) -> T {
@@ -80,7 +80,7 @@ proptest! {
     #[test]
     fn garbage_is_never_a_frame(garbage in vec(any::<u8>(), 25..500), step in 1..64_usize) {
         let (decoded, fault) = decode(&garbage, step);
-        prop_assert!(decoded.is_empty() && matches!(fault, Some(Fault::Breach(_))));
+        prop_assert!(decoded.is_empty() && matches!(fault, Some(Fault::ProtocolViolation(_))));
     }
 
     #[test]
@@ -98,8 +98,8 @@ proptest! {
 
     #[test]
     fn any_bytes_survive_json(bytes in vec(any::<u8>(), 0..40)) {
-        let json = serde_json::to_vec(&Raw(bytes.clone())).unwrap();
-        prop_assert_eq!(serde_json::from_slice::<Raw>(&json).unwrap(), Raw(bytes));
+        let json = serde_json::to_vec(&ByteString(bytes.clone())).unwrap();
+        prop_assert_eq!(serde_json::from_slice::<ByteString>(&json).unwrap(), ByteString(bytes));
     }
 
     #[test]
@@ -107,7 +107,7 @@ proptest! {
         let sent = frames.len();
         block_on(async {
             let bytes = encode(&[vec![hello()], frames].concat(), KEY);
-            let (connection, traffic) = Connection::dial(&bytes[..], tokio::io::sink(), KEY, || async { false }).await.unwrap();
+            let (connection, traffic) = Connection::connect(&bytes[..], tokio::io::sink(), KEY, || async { false }).await.unwrap();
             let (_sender, mut receiver) = connection.open(&Request::Check).unwrap();
             traffic.await;
             let mut delivered = 0;
@@ -122,12 +122,12 @@ proptest! {
 #[test]
 fn the_agent_answers_nothing_without_the_key() {
     block_on(async {
-        let open = Frame::new(1, Kind::Open, Bytes::from_static(b"\"Check\""));
+        let open = Frame::new(1, FrameKind::Open, Bytes::from_static(b"\"Check\""));
         let (mut client, agent) = tokio::io::duplex(4096);
         client.write_all(&encode(&[hello(), open], Key([8; 16]))).await.unwrap();
         let (reader, writer) = tokio::io::split(agent);
         let served = Connection::serve(reader, writer, KEY, |_| panic!("it accepted a request")).await;
-        assert!(matches!(served, Err(Fault::Breach(_))));
+        assert!(matches!(served, Err(Fault::ProtocolViolation(_))));
         assert_eq!(client.read(&mut [0]).await.unwrap(), 0);
     });
 }
