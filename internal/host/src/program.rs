@@ -59,7 +59,7 @@ pub struct PortableAgent {
 impl PortableAgent {
     /// The fix for an error about an agent that is missing, or is of another architecture.
     pub const FIX: &str = "set SANDKIT_AGENT to one that was built on Linux for the target's architecture, \
-        as `Other systems` in docs/choosing.md shows";
+        as `Other systems` in docs/guide/choosing.md shows";
 
     /// Loads the file `chosen`, or else the file that `SANDKIT_AGENT` names, or else the embedded program.
     pub async fn load(chosen: Option<&str>) -> Result<Self> {

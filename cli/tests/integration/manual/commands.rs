@@ -13,8 +13,8 @@ pub(crate) fn reader() -> Machine {
         "my-project/test_it.py",
         "import unittest\nclass It(unittest.TestCase):\n  def test(self): pass\n",
     );
-    for folder in ["bin", "docs", "scripts"] {
-        std::fs::create_dir(machine.path(folder)).unwrap();
+    for folder in ["bin", "docs/reference", "scripts"] {
+        std::fs::create_dir_all(machine.path(folder)).unwrap();
     }
     // `scripts/run` itself makes a release build, and `scripts/test-install` runs that.
     for name in ["bin/sandkit", "scripts/run"] {
@@ -194,7 +194,9 @@ fn benchmarks() {
         &printed_under(&[], &machine, &shortened(scripts.join("\n"))),
         &["dead_preview", "read", "10000"],
     );
-    assert!(machine.read("report.html").contains("gvisor") && machine.read("docs/tasks.svg").contains("gvisor"));
+    assert!(
+        machine.read("report.html").contains("gvisor") && machine.read("docs/reference/tasks.svg").contains("gvisor")
+    );
 }
 
 #[test]

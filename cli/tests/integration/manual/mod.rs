@@ -35,15 +35,19 @@ fn read(path: &str) -> String {
 }
 
 fn pages() -> Vec<String> {
-    let names = Path::new(ROOT)
-        .join("docs")
-        .read_dir()
-        .unwrap()
-        .map(|entry| entry.unwrap().file_name());
-    let pages = names
-        .map(|name| format!("docs/{}", name.display()))
-        .filter(|page| page.ends_with(".md"));
-    pages.chain(["README.md".into()]).collect()
+    let mut pages = Vec::from(["README.md", "CHANGELOG.md", "CONTRIBUTING.md", "SECURITY.md"].map(String::from));
+    for section in Path::new(ROOT).join("docs").read_dir().unwrap() {
+        let section = section.unwrap();
+        for file in section.path().read_dir().unwrap() {
+            pages.push(format!(
+                "docs/{}/{}",
+                section.file_name().display(),
+                file.unwrap().file_name().display()
+            ));
+        }
+    }
+    pages.retain(|page| page.ends_with(".md"));
+    pages
 }
 
 fn blocks() -> Vec<Block> {
