@@ -57,9 +57,9 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         assert_round_trip::<process::Start>(body);
         assert_round_trip::<process::SendInput>(body);
         assert_round_trip::<process::Reply>(body);
-        assert_round_trip::<process::Listed>(body);
+        assert_round_trip::<process::ListResponse>(body);
         assert_round_trip::<control::NewSandbox>(body);
-        assert_round_trip::<control::Detail>(body);
+        assert_round_trip::<control::SandboxDetail>(body);
         // These types are never serialised, so they only have to parse without a panic.
         serde_json::from_slice::<process::StreamInput>(body).ok();
         serde_json::from_slice::<filesystem::Watch>(body).ok();

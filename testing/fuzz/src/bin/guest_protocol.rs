@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use sandkit_protocol::wire::{Connection, Frame, Key, Kind, Request};
+use sandkit_protocol::wire::{Connection, Frame, Key, FrameKind, Request};
 
 const KEY: Key = Key([7; 16]);
 
@@ -15,12 +15,12 @@ fn encode_input(input: &[u8]) -> Vec<u8> {
     let frames = input.split(|byte| *byte == b'\n').flat_map(|line| match line {
         [stream @ b'0'..=b'9', kind @ b'1'..=b'9', payload @ ..] => encode(Frame::new(
             (stream - b'0').into(),
-            Kind::ALL[usize::from(kind - b'1')],
+            FrameKind::ALL[usize::from(kind - b'1')],
             payload.to_vec(),
         )),
         raw => [&KEY.0, raw].concat(),
     });
-    encode(Frame::new(0, Kind::Hello, vec![1, 1]))
+    encode(Frame::new(0, FrameKind::Hello, vec![1, 1]))
         .into_iter()
         .chain(frames)
         .collect()
@@ -39,7 +39,7 @@ async fn receive_as_agent(bytes: &[u8]) {
 }
 
 async fn receive_as_client(bytes: &[u8]) {
-    let Ok((connection, traffic)) = Connection::dial(bytes, tokio::io::sink(), KEY, async || false).await else {
+    let Ok((connection, traffic)) = Connection::connect(bytes, tokio::io::sink(), KEY, async || false).await else {
         return;
     };
     let calls: Vec<_> = (0..4).map(|_| connection.open(&Request::Check).unwrap()).collect();
