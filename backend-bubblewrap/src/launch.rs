@@ -40,11 +40,15 @@ pub(crate) fn plan(bwrap: &Bwrap, context: &SpawnContext) -> Result<RuntimePlan>
         return Err(Error::new(ErrorKind::Unsupported, message)
             .with_fix("run sandkit as an ordinary user, set the user to root, or use another backend"));
     }
-    let for_root = context.confinement(GuestKernel::Linux)?;
+    let root_user_confinement = context.confinement(GuestKernel::Linux)?;
     let confinement = Confinement {
         protect_host_files: is_host_root,
-        capabilities: if account.uid == 0 { for_root.capabilities } else { 0 },
-        ..for_root
+        capabilities: if account.uid == 0 {
+            root_user_confinement.capabilities
+        } else {
+            0
+        },
+        ..root_user_confinement
     };
 
     let root = RootMount::plan(bwrap, context, sole_owner)?;
@@ -120,7 +124,7 @@ impl RootMount {
             (overlay, restore) => {
                 let setup = RootSetup {
                     target: root_folder,
-                    own_namespaces: false,
+                    create_namespaces: false,
                     overlay,
                     restore,
                     mounted: context.layout.mount_points(),

@@ -81,7 +81,7 @@ impl LocalRuntime for Bwrap {
 
     fn describe(&self, cgroups: &Cgroups) -> Description {
         let mut description = best_case();
-        description.capabilities = cgroups.declare(description.capabilities);
+        description.capabilities = cgroups.declare_limits(description.capabilities);
         description.details.insert("runtime".into(), self.to_string());
         description
     }

@@ -64,7 +64,7 @@ pub(crate) fn plan(installation: &Installation, context: &SpawnContext) -> Resul
     };
     let jail = jailer.map(Jail::with_random_uid).transpose()?;
     // A clone's writable disk is a copy of its source's, so the disk needs neither formatting nor a layer.
-    let (format_disk, layer) = match saved_memory {
+    let (format_disk, restore_options) = match saved_memory {
         Some(_) => (None, None),
         None => (
             Some(format_command(installation, &vmm_folder.join(WRITABLE_DISK), disk_size)),
@@ -73,8 +73,8 @@ pub(crate) fn plan(installation: &Installation, context: &SpawnContext) -> Resul
     };
     let vm = VmPlan {
         folder: ByteString::from_os_str(&vmm_folder),
-        owner: jail.as_ref().map(|jail| jail.uid),
-        format: format_disk,
+        jail_uid: jail.as_ref().map(|jail| jail.uid),
+        format_command: format_disk,
         start: source.start_calls,
         save: api::save(),
         resume: api::resume(),
@@ -83,7 +83,7 @@ pub(crate) fn plan(installation: &Installation, context: &SpawnContext) -> Resul
         setup: VmSetup {
             limits: guest_cgroup_settings(limits, memory),
             shared_memory: memory.as_u64() / 2,
-            restore: layer,
+            restore: restore_options,
         },
     };
     Ok(RuntimePlan {

@@ -1,4 +1,4 @@
-//! The Firecracker backend: a virtual machine for each sandbox, with the agent as its first process.
+//! The Firecracker backend: a virtual machine for each sandbox, whose init process forks the agent.
 //!
 //! Most programs reach it as `sandkit::open("firecracker")`.
 //!

@@ -17,7 +17,8 @@ use crate::runsc::{Runsc, STATE_FOLDER};
 const AGENT_FILE: &str = "agent";
 /// Added to a memory limit for gVisor's own kernel, so that the workload gets the whole limit.
 const KERNEL_MEMORY_BYTES: u64 = 96 << 20;
-/// How far a process may overshoot the limit before it is killed. Beyond that, the host's OOM killer ends the sandbox.
+/// Room for the workload to overshoot its memory limit until the memory watch kills a process. Beyond this margin, the
+/// host's OOM killer ends the sandbox.
 const MEMORY_MARGIN_BYTES: u64 = 256 << 20;
 
 pub(crate) fn plan(runsc: &Runsc, context: &SpawnContext) -> Result<RuntimePlan> {
@@ -30,10 +31,10 @@ pub(crate) fn plan(runsc: &Runsc, context: &SpawnContext) -> Result<RuntimePlan>
     let saved_memory = context.saved_memory(&memory_config, CpuLimitOnRestore::MayChange)?;
 
     let commands = Commands { runsc, context };
-    let layer = context.restore_options(sole_owner);
+    let restore_options = context.restore_options(sole_owner);
     let argv = match saved_memory {
-        Some(_) => commands.restore(layer)?,
-        None => commands.run(layer)?,
+        Some(_) => commands.restore(restore_options)?,
+        None => commands.run(restore_options)?,
     };
     // A clone's tunnel is on the other stream than its source's, which is how its agent knows that it is a clone.
     let transport = match saved_memory.map(|memory| memory.transport) {
@@ -116,20 +117,20 @@ struct Commands<'a> {
 }
 
 impl Commands<'_> {
-    /// Mounts the root, applies any `layer`, and starts a fresh agent.
-    fn run(&self, layer: Option<RestoreOptions>) -> Result<Vec<ByteString>> {
+    /// Mounts the root, applies any layer, and starts a fresh agent.
+    fn run(&self, restore_options: Option<RestoreOptions>) -> Result<Vec<ByteString>> {
         let setup = RootSetup {
             make_tmp_placeholder: true,
-            ..self.root_setup(layer)
+            ..self.root_setup(restore_options)
         };
         let mut argv = self.context.prepare_root_prefix(&setup)?;
         argv.extend(self.runsc_command(&["run"]));
         Ok(argv)
     }
 
-    /// Mounts the root, applies any `layer`, and restores the memory in the checkpoint folder.
-    fn restore(&self, layer: Option<RestoreOptions>) -> Result<Vec<ByteString>> {
-        let mut argv = self.context.prepare_root_prefix(&self.root_setup(layer))?;
+    /// Mounts the root, applies any layer, and restores the memory in the checkpoint folder.
+    fn restore(&self, restore_options: Option<RestoreOptions>) -> Result<Vec<ByteString>> {
+        let mut argv = self.context.prepare_root_prefix(&self.root_setup(restore_options))?;
         argv.extend(self.runsc_command(&["restore", &image_path_flag()]));
         Ok(argv)
     }
@@ -147,12 +148,12 @@ impl Commands<'_> {
         })
     }
 
-    fn root_setup(&self, layer: Option<RestoreOptions>) -> RootSetup {
+    fn root_setup(&self, restore_options: Option<RestoreOptions>) -> RootSetup {
         RootSetup {
             target: ByteString::from_os_str(self.context.root_folder()),
-            own_namespaces: true,
+            create_namespaces: true,
             overlay: self.context.overlay(),
-            restore: layer,
+            restore: restore_options,
             mounted: self.context.layout.mount_points(),
             make_tmp_placeholder: false,
         }

@@ -1,4 +1,4 @@
-//! The gVisor backend: each sandbox has a kernel of its backend_specific, which `runsc` runs in user space.
+//! The gVisor backend: each sandbox has a kernel of its own, which `runsc` runs in user space.
 //!
 //! Most programs reach it as `sandkit::open("gvisor")`.
 //!
@@ -93,7 +93,9 @@ impl LocalRuntime for Runsc {
     fn describe(&self, cgroups: &Cgroups) -> Description {
         let mut description = best_case();
         // gVisor's own kernel limits processes, so that limit needs no cgroup on the host.
-        let mut capabilities = cgroups.declare(description.capabilities).with(Capability::ProcessLimit);
+        let mut capabilities = cgroups
+            .declare_limits(description.capabilities)
+            .with(Capability::ProcessLimit);
         if !self.has_whole_terminals() && !self.accepts_basic_terminals {
             let fix = "this runsc's terminals lack /dev/tty, and in 2022 Ctrl-C and Ctrl-D too: upgrade to one \
                        from October 2024 or later, or accept that with gvisor?terminal=basic";

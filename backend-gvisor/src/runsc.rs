@@ -15,9 +15,9 @@ const INSTALL_FIX: &str = "install it (`apt install runsc`), or name it: gvisor?
 /// These flags stop runsc from making its own cgroups and its own overlay. They date from late 2022.
 const NEEDED_FLAGS: [&str; 2] = ["ignore-cgroups", "overlay2"];
 // Features that no flag reveals, each with the date (YYYYMMDD) of the earliest release known to have it.
-const SAVES_POLLED_TCP: u32 = 20_240_729;
-const HAS_WHOLE_TERMINALS: u32 = 20_241_007;
-const SAVES_DELETED_FILES: u32 = 20_250_721;
+const SAVES_POLLED_TCP_SINCE: u32 = 20_240_729;
+const HAS_WHOLE_TERMINALS_SINCE: u32 = 20_241_007;
+const SAVES_DELETED_FILES_SINCE: u32 = 20_250_721;
 /// A smaller `runsc` is taken to be a wrapper script.
 const MIN_BINARY_BYTES: u64 = 1 << 20;
 /// The folder for runsc's own state, in the sandbox's folder.
@@ -163,15 +163,16 @@ impl Runsc {
         self.build.flags.contains("allow-suid")
     }
 
-    /// In older releases `/dev/tty` does not open, and in those of 2022 Ctrl-C and Ctrl-D do nothing either.
+    /// Whether terminals work fully, as the setting `terminal=whole` requires. In older releases `/dev/tty` does not
+    /// open, and in those of 2022 Ctrl-C and Ctrl-D do nothing either.
     pub(crate) fn has_whole_terminals(&self) -> bool {
-        self.build.is_dated_from(HAS_WHOLE_TERMINALS)
+        self.build.is_dated_from(HAS_WHOLE_TERMINALS_SINCE)
     }
 
     pub(crate) fn checkpoint_support(&self) -> CheckpointSupport {
         CheckpointSupport {
-            deleted_files: self.build.is_dated_from(SAVES_DELETED_FILES),
-            polled_tcp: self.build.is_dated_from(SAVES_POLLED_TCP),
+            deleted_files: self.build.is_dated_from(SAVES_DELETED_FILES_SINCE),
+            polled_tcp: self.build.is_dated_from(SAVES_POLLED_TCP_SINCE),
         }
     }
 

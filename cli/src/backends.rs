@@ -5,12 +5,12 @@ use sandkit::{Backend, Error, ErrorKind, Records, Result, Sandbox, SandboxId};
 use crate::{features, progress};
 
 /// The value of `--backend` or `SANDKIT_BACKEND`.
-pub(crate) struct Choice {
+pub(crate) struct BackendChoice {
     /// `NAME` or `NAME?KEY=VALUE&…`, or `None` for `auto`.
     named: Option<String>,
 }
 
-impl Choice {
+impl BackendChoice {
     pub(crate) fn new(named: Option<String>) -> Self {
         Self {
             named: named.filter(|named| !matches!(named.trim(), "" | "auto")),

@@ -8,7 +8,7 @@ use sandkit::{Backend, Error, ErrorKind, Result};
 use sandkit_bench::{Bench, Report, Task};
 
 use crate::args::BenchArgs;
-use crate::backends::{self, Choice};
+use crate::backends::{self, BackendChoice};
 use crate::config::{self, set_if_some};
 use crate::{print, progress};
 
@@ -21,7 +21,7 @@ struct ReportFile {
 }
 
 /// Exits with 1 when a run fails.
-pub(crate) async fn bench(choice: &Choice, args: BenchArgs) -> Result<u8> {
+pub(crate) async fn bench(choice: &BackendChoice, args: BenchArgs) -> Result<u8> {
     // Mistakes in the arguments are found before the minutes of measuring.
     let files = report_files(&args);
     for file in &files {
@@ -63,7 +63,7 @@ fn report_files(args: &BenchArgs) -> Vec<ReportFile> {
     files.into_iter().flatten().collect()
 }
 
-async fn measure(choice: &Choice, args: BenchArgs, old_report: Option<&Report>) -> Result<Report> {
+async fn measure(choice: &BackendChoice, args: BenchArgs, old_report: Option<&Report>) -> Result<Report> {
     if let Some(old_suite) = old_report.map(Report::suite)
         && old_suite != args.suite
     {
@@ -94,14 +94,14 @@ fn load_task(name_or_file: &Path) -> Result<Task> {
     }
 }
 
-async fn open_backends(choice: &Choice) -> Result<Vec<Backend>> {
+async fn open_backends(choice: &BackendChoice) -> Result<Vec<Backend>> {
     let mut opened = Vec::new();
     for name_and_settings in split_backend_list(choice.named().unwrap_or("auto")) {
         if name_and_settings.is_empty() {
             let message = "--backend has an empty name between its commas";
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
-        let backend = Choice::new(Some(name_and_settings)).open_one().await?;
+        let backend = BackendChoice::new(Some(name_and_settings)).open_one().await?;
         opened.push(backend.on_progress(progress::listener()));
     }
     Ok(opened)

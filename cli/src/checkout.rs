@@ -1,16 +1,17 @@
-//! The option `--workspace`, and what other commands print when their sandbox has a workspace.
+//! Spawns and ends the sandboxes of `run`, `create` and `mcp`, in a workspace if `--workspace` names one. Also saves a
+//! detached sandbox's workspace after a command, and before the sandbox is removed.
 
 use sandkit::tools::{Checkout, Saved, Seed, WorkspaceClient, WorkspaceManager, WorkspaceNotice, Workspaces};
 use sandkit::{Result, Sandbox, SandboxId, Spec};
 
 use crate::args::WorkspaceArgs;
-use crate::backends::{self, Choice};
+use crate::backends::{self, BackendChoice};
 use crate::print;
 
 /// Reaches sandboxes with the user's backend settings, and prints notices on stderr.
-impl WorkspaceClient for &Choice {
+impl WorkspaceClient for &BackendChoice {
     async fn connect(&self, id: &SandboxId) -> Result<Sandbox> {
-        Choice::connect(self, id).await
+        BackendChoice::connect(self, id).await
     }
 
     fn notify(&self, notice: WorkspaceNotice) {
@@ -19,13 +20,13 @@ impl WorkspaceClient for &Choice {
 }
 
 /// A new sandbox, with its workspace if it has one.
-pub(crate) struct Started {
+pub(crate) struct SpawnedSandbox {
     pub(crate) sandbox: Sandbox,
     pub(crate) checkout: Option<Checkout>,
 }
 
-impl Started {
-    pub(crate) async fn spawn(choice: &Choice, spec: Spec, args: WorkspaceArgs) -> Result<Self> {
+impl SpawnedSandbox {
+    pub(crate) async fn spawn(choice: &BackendChoice, spec: Spec, args: WorkspaceArgs) -> Result<Self> {
         let backend = backends::recorded(choice.open().await?)?;
         let Some(name) = args.workspace else {
             return Ok(Self {
@@ -43,8 +44,8 @@ impl Started {
     }
 
     /// Ends the sandbox, if one was started. `code` is the exit code of the work done in it, or that work's error.
-    pub(crate) async fn end_after(started: Option<Self>, code: Result<u8>) -> Result<u8> {
-        let Some(Self { sandbox, checkout }) = started else {
+    pub(crate) async fn end_after(spawned: Option<Self>, code: Result<u8>) -> Result<u8> {
+        let Some(Self { sandbox, checkout }) = spawned else {
             return code;
         };
         let ended = match checkout {
@@ -67,7 +68,7 @@ pub(crate) async fn save(sandbox: &Sandbox) -> Result<()> {
 }
 
 /// Tears a sandbox down, unless that would lose its workspace's changes.
-pub(crate) async fn remove(choice: &Choice, id: &SandboxId) -> Result<()> {
+pub(crate) async fn remove(choice: &BackendChoice, id: &SandboxId) -> Result<()> {
     let Some(workspaces) = workspaces_if_home_exists() else {
         return choice.connect(id).await?.teardown().await;
     };

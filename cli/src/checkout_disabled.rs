@@ -3,16 +3,16 @@
 use sandkit::{Result, Sandbox, SandboxId, Spec};
 
 use crate::args::WorkspaceArgs;
-use crate::backends::{self, Choice};
+use crate::backends::{self, BackendChoice};
 use crate::{features, print};
 
 /// A new sandbox.
-pub(crate) struct Started {
+pub(crate) struct SpawnedSandbox {
     pub(crate) sandbox: Sandbox,
 }
 
-impl Started {
-    pub(crate) async fn spawn(choice: &Choice, spec: Spec, args: WorkspaceArgs) -> Result<Self> {
+impl SpawnedSandbox {
+    pub(crate) async fn spawn(choice: &BackendChoice, spec: Spec, args: WorkspaceArgs) -> Result<Self> {
         if args.workspace.is_some() {
             return Err(features::fall_back_or_refuse("the flag --workspace", "workspaces"));
         }
@@ -22,8 +22,8 @@ impl Started {
     }
 
     /// Tears the sandbox down, if one was started. `code` is the result of the work in that sandbox.
-    pub(crate) async fn end_after(started: Option<Self>, code: Result<u8>) -> Result<u8> {
-        let Some(Self { sandbox }) = started else {
+    pub(crate) async fn end_after(spawned: Option<Self>, code: Result<u8>) -> Result<u8> {
+        let Some(Self { sandbox }) = spawned else {
             return code;
         };
         match (code, sandbox.teardown().await) {
@@ -42,6 +42,6 @@ pub(crate) async fn save(_: &Sandbox) -> Result<()> {
 }
 
 /// Tears a sandbox down.
-pub(crate) async fn remove(choice: &Choice, id: &SandboxId) -> Result<()> {
+pub(crate) async fn remove(choice: &BackendChoice, id: &SandboxId) -> Result<()> {
     choice.connect(id).await?.teardown().await
 }

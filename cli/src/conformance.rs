@@ -4,12 +4,12 @@ use sandkit::{ErrorKind, Result};
 use sandkit_conformance::{CheckResult, Report, Suite, Verdict};
 
 use crate::args::{ConformanceArgs, Format};
-use crate::backends::Choice;
+use crate::backends::BackendChoice;
 use crate::config::set_if_some;
 use crate::print;
 
 /// Exits with 1 when a check fails or the backend is absent.
-pub(crate) async fn conformance(choice: &Choice, args: ConformanceArgs) -> Result<u8> {
+pub(crate) async fn conformance(choice: &BackendChoice, args: ConformanceArgs) -> Result<u8> {
     let report = match choice.open_one().await {
         Ok(backend) => {
             let mut suite = Suite::new(backend)

@@ -8,7 +8,7 @@ use futures_util::TryStreamExt;
 use sandkit::{Error, ErrorKind, Files, GuestPath, Result, SandboxId, Transfer};
 
 use crate::args::CpArgs;
-use crate::backends::Choice;
+use crate::backends::BackendChoice;
 use crate::{checkout, features, print, streams};
 
 /// The source or the target of `cp`.
@@ -32,7 +32,7 @@ impl Location {
     }
 }
 
-pub(crate) async fn cp(choice: &Choice, args: CpArgs) -> Result<u8> {
+pub(crate) async fn cp(choice: &BackendChoice, args: CpArgs) -> Result<u8> {
     features::require_workspaces_if_any_exist()?;
     match (Location::parse(&args.source), Location::parse(&args.target)) {
         (Location::Host(host), Location::Guest(id, guest)) => {

@@ -4,7 +4,7 @@ use sandkit::{Backend, Capability, Error, ErrorKind, Result};
 use serde_json::{Value, json};
 
 use crate::args::Format;
-use crate::backends::{self, Choice};
+use crate::backends::{self, BackendChoice};
 use crate::print;
 
 struct Diagnosis<'a> {
@@ -14,7 +14,7 @@ struct Diagnosis<'a> {
 }
 
 /// Exits with 1 if the chosen backend is not usable. For `auto`, exits with 1 if no backend can run native programs.
-pub(crate) async fn doctor(choice: &Choice, format: &Format) -> Result<u8> {
+pub(crate) async fn doctor(choice: &BackendChoice, format: &Format) -> Result<u8> {
     let registry = sandkit::registry();
     let candidates = match choice.named() {
         Some(named) => vec![named],

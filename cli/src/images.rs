@@ -4,10 +4,10 @@ use sandkit::{ImageInfo, Result};
 use serde_json::{Value, json};
 
 use crate::args::{ImagesAction, ImagesArgs};
-use crate::backends::Choice;
+use crate::backends::BackendChoice;
 use crate::print;
 
-pub(crate) async fn images(choice: &Choice, args: ImagesArgs) -> Result<u8> {
+pub(crate) async fn images(choice: &BackendChoice, args: ImagesArgs) -> Result<u8> {
     let backend = choice.open().await?;
     let mut images = match args.action.unwrap_or(ImagesAction::Ls) {
         ImagesAction::Ls => backend.images().await?,

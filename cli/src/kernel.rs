@@ -8,10 +8,10 @@ use sandkit::{Error, ErrorKind, Result};
 use serde_json::json;
 
 use crate::args::Format;
-use crate::backends::Choice;
+use crate::backends::BackendChoice;
 use crate::print;
 
-pub(crate) async fn kernel(choice: &Choice, package: PathBuf, format: &Format) -> Result<u8> {
+pub(crate) async fn kernel(choice: &BackendChoice, package: PathBuf, format: &Format) -> Result<u8> {
     if choice.named().is_some_and(|named| named.contains('?')) {
         let error = Error::new(ErrorKind::InvalidInput, "`kernel` takes none of a backend's settings");
         return Err(error.with_fix("leave out --backend, and name another home in SANDKIT_HOME"));

@@ -8,16 +8,16 @@ use sandkit::{ErrorKind, Filter, Result, Sandbox, SandboxId, SandboxInfo};
 use serde_json::{Value, json};
 
 use crate::args::{CreateArgs, ExposeArgs, Format, LsArgs};
-use crate::backends::Choice;
-use crate::checkout::{self, Started};
+use crate::backends::BackendChoice;
+use crate::checkout::{self, SpawnedSandbox};
 use crate::{OWN_FAILURE, backends, config, features, print};
 
 /// How often `expose` checks that its sandbox still runs.
 const LIVENESS_POLL_INTERVAL: Duration = Duration::from_secs(2);
 
-pub(crate) async fn create(choice: &Choice, args: CreateArgs) -> Result<u8> {
+pub(crate) async fn create(choice: &BackendChoice, args: CreateArgs) -> Result<u8> {
     let spec = config::spec_from(args.start.from, args.spec)?.detached();
-    let Started { sandbox, .. } = Started::spawn(choice, spec, args.start.workspace).await?;
+    let SpawnedSandbox { sandbox, .. } = SpawnedSandbox::spawn(choice, spec, args.start.workspace).await?;
     print_or_tear_down(&[sandbox], &args.format, |mut objects| objects.remove(0)).await
 }
 
@@ -43,7 +43,7 @@ pub(crate) async fn print_or_tear_down(
     printed
 }
 
-pub(crate) async fn ls(choice: &Choice, args: LsArgs) -> Result<u8> {
+pub(crate) async fn ls(choice: &BackendChoice, args: LsArgs) -> Result<u8> {
     let mut filter = Filter::all();
     for (key, value) in args.label {
         filter = filter.label(key, value);
@@ -100,7 +100,7 @@ fn sandbox_json(info: &SandboxInfo) -> Value {
 }
 
 /// Tears each sandbox down. A sandbox that has already ended is not a failure.
-pub(crate) async fn rm(choice: &Choice, ids: &[SandboxId]) -> Result<u8> {
+pub(crate) async fn rm(choice: &BackendChoice, ids: &[SandboxId]) -> Result<u8> {
     features::fall_back_unless_built(ids.iter().map(SandboxId::backend))?;
     features::require_workspaces_if_any_exist()?;
     let remove = async |id: &SandboxId| checkout::remove(choice, id).await;
@@ -129,7 +129,7 @@ pub(crate) async fn remove_each<Id: Display>(
     code
 }
 
-pub(crate) async fn gc(choice: &Choice, format: &Format) -> Result<u8> {
+pub(crate) async fn gc(choice: &BackendChoice, format: &Format) -> Result<u8> {
     let backend = backends::recorded(choice.open().await?)?;
     let removed = backend.gc().await?.removed;
     if format.json {
@@ -142,7 +142,7 @@ pub(crate) async fn gc(choice: &Choice, format: &Format) -> Result<u8> {
 }
 
 /// Forwards a loopback port into a sandbox until a signal comes. Fails when the sandbox ends.
-pub(crate) async fn expose(choice: &Choice, args: ExposeArgs) -> Result<u8> {
+pub(crate) async fn expose(choice: &BackendChoice, args: ExposeArgs) -> Result<u8> {
     let sandbox = choice.connect(&args.id).await?;
     let preview = sandbox.expose(args.port).await?;
     if args.format.json {

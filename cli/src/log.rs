@@ -9,14 +9,14 @@ use sandkit::{ByteSize, ErrorKind, Records, Result, SandboxId};
 use serde_json::{Value, json};
 
 use crate::args::{Format, LogArgs};
-use crate::backends::Choice;
+use crate::backends::BackendChoice;
 use crate::{features, print};
 
 /// How long `--follow` waits for an entry before it checks whether the sandbox still runs.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(2);
 const ASCII_DELETE: u8 = 0x7f;
 
-pub(crate) async fn log(choice: &Choice, args: LogArgs) -> Result<u8> {
+pub(crate) async fn log(choice: &BackendChoice, args: LogArgs) -> Result<u8> {
     let records = Records::from_env()?;
     let Some(id) = args.id else {
         let ids = records.list().await?;
@@ -36,7 +36,7 @@ pub(crate) async fn log(choice: &Choice, args: LogArgs) -> Result<u8> {
     }
 }
 
-async fn print_record(choice: &Choice, records: &Records, id: &SandboxId, format: &Format) -> Result<u8> {
+async fn print_record(choice: &BackendChoice, records: &Records, id: &SandboxId, format: &Format) -> Result<u8> {
     let entries = records.read(id).await?;
     let code = print::lines(entries.iter().map(|entry| format_entry(entry, format)))?;
     let is_end_recorded = entries
@@ -48,7 +48,7 @@ async fn print_record(choice: &Choice, records: &Records, id: &SandboxId, format
     Ok(code)
 }
 
-async fn follow_record(choice: &Choice, records: &Records, id: &SandboxId, format: &Format) -> Result<u8> {
+async fn follow_record(choice: &BackendChoice, records: &Records, id: &SandboxId, format: &Format) -> Result<u8> {
     let mut entries = records.follow(id);
     let mut has_ended = false;
     loop {
@@ -79,7 +79,7 @@ fn format_entry(entry: &Entry, format: &Format) -> String {
     }
 }
 
-async fn is_gone(choice: &Choice, id: &SandboxId) -> bool {
+async fn is_gone(choice: &BackendChoice, id: &SandboxId) -> bool {
     let connect = async { choice.open_for_id(id.backend()).await?.connect(id).await };
     connect.await.is_err_and(|error| error.kind() == ErrorKind::Gone)
 }
@@ -90,7 +90,7 @@ fn note_unrecorded_end(id: &SandboxId) {
     ));
 }
 
-async fn print_usage(choice: &Choice, id: &SandboxId, format: &Format) -> Result<u8> {
+async fn print_usage(choice: &BackendChoice, id: &SandboxId, format: &Format) -> Result<u8> {
     let usage = choice.connect(id).await?.usage().await?;
     if format.json {
         let processes = usage.processes.iter().map(|process| {

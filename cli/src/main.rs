@@ -45,7 +45,7 @@ mod workspaces;
 use std::process::ExitCode;
 
 use args::{Action, Cli};
-use backends::Choice;
+use backends::BackendChoice;
 use clap::{CommandFactory, Parser};
 use sandkit::{Error, Result};
 use signals::unless_interrupted;
@@ -56,7 +56,8 @@ use tracing::level_filters::LevelFilter;
 const OWN_FAILURE: u8 = 125;
 
 fn main() -> ExitCode {
-    // The parser of `--from` looks backends up by name, so the placeholders come first.
+    // The parser of `--from` looks backends up by name, so a backend that this build leaves out must already have a
+    // placeholder in the registry.
     features::register_placeholder_backends();
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
@@ -97,12 +98,12 @@ fn run_to_completion(cli: Cli) -> Result<u8> {
         .enable_all()
         .build()
         .map_err(|cause| Error::io("cannot start", cause))?;
-    let code = runtime.block_on(dispatch(&Choice::new(cli.backend), cli.action));
+    let code = runtime.block_on(dispatch(&BackendChoice::new(cli.backend), cli.action));
     signals::shut_down(runtime);
     code
 }
 
-async fn dispatch(choice: &Choice, action: Action) -> Result<u8> {
+async fn dispatch(choice: &BackendChoice, action: Action) -> Result<u8> {
     match action {
         Action::Run(args) => run::run(choice, args).await,
         Action::Create(args) => unless_interrupted(lifecycle::create(choice, args)).await,

@@ -6,21 +6,21 @@ use sandkit::tools::Tools;
 use sandkit::{Capability, Result, Sandbox};
 
 use crate::args::McpArgs;
-use crate::backends::Choice;
-use crate::checkout::Started;
+use crate::backends::BackendChoice;
+use crate::checkout::SpawnedSandbox;
 use crate::{config, print, signals};
 
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(5 * 60);
 const RENEWED_LIFETIME: Duration = Duration::from_secs(60 * 60);
 
-pub(crate) async fn mcp(choice: &Choice, args: McpArgs) -> Result<u8> {
+pub(crate) async fn mcp(choice: &BackendChoice, args: McpArgs) -> Result<u8> {
     let spec = config::spec_from(args.start.from, args.spec)?;
     let has_fixed_lifetime = spec.sets_lifetime();
     // The sandbox is kept outside the future that an interrupt drops, so that the teardown below still runs.
-    let mut started = None;
+    let mut spawned = None;
     let code = signals::unless_interrupted(async {
-        let spawned = Started::spawn(choice, spec, args.start.workspace).await?;
-        let Started { sandbox, checkout } = started.insert(spawned);
+        let new_sandbox = SpawnedSandbox::spawn(choice, spec, args.start.workspace).await?;
+        let SpawnedSandbox { sandbox, checkout } = spawned.insert(new_sandbox);
         let mut tools = match checkout {
             Some(checkout) => Tools::in_workspace(checkout).await?,
             None => Tools::new(sandbox).await?,
@@ -36,7 +36,7 @@ pub(crate) async fn mcp(choice: &Choice, args: McpArgs) -> Result<u8> {
         }
     })
     .await;
-    Started::end_after(started, code).await
+    SpawnedSandbox::end_after(spawned, code).await
 }
 
 /// Never returns. A hosted service may refuse more time, and the tools' results then report that the sandbox has ended.

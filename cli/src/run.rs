@@ -3,25 +3,25 @@
 use sandkit::{Command, Error, ErrorKind, Result, Sandbox, Secret, Spec};
 
 use crate::args::{CommandArgs, ExecArgs, RunArgs};
-use crate::backends::Choice;
-use crate::checkout::{self, Started};
+use crate::backends::BackendChoice;
+use crate::checkout::{self, SpawnedSandbox};
 use crate::config::{self, set_if_some};
 use crate::values::{CopyPaths, Timeout};
 use crate::{OWN_FAILURE, copy, exec, features, print, progress, signals};
 
-pub(crate) async fn run(choice: &Choice, args: RunArgs) -> Result<u8> {
+pub(crate) async fn run(choice: &BackendChoice, args: RunArgs) -> Result<u8> {
     let spec = config::spec_from(args.start.from, args.spec)?;
     let spec = fit_lifetime_to_timeout(spec, args.command.timeout)?;
     // The sandbox is kept outside the future that an interrupt drops, so that the teardown below still runs.
-    let mut started = None;
+    let mut spawned = None;
     let code = signals::unless_interrupted(async {
-        let spawned = Started::spawn(choice, spec, args.start.workspace).await?;
-        let sandbox = &started.insert(spawned).sandbox;
+        let new_sandbox = SpawnedSandbox::spawn(choice, spec, args.start.workspace).await?;
+        let sandbox = &spawned.insert(new_sandbox).sandbox;
         progress::clear();
         copy_and_execute(sandbox, args.copy_in, &args.command, args.copy_out).await
     })
     .await;
-    Started::end_after(started, code).await
+    SpawnedSandbox::end_after(spawned, code).await
 }
 
 async fn copy_and_execute(
@@ -62,7 +62,7 @@ fn fit_lifetime_to_timeout(spec: Spec, timeout: Option<Timeout>) -> Result<Spec>
     Ok(spec.lifetime(timeout.saturating_add(lifetime)))
 }
 
-pub(crate) async fn exec(choice: &Choice, args: ExecArgs) -> Result<u8> {
+pub(crate) async fn exec(choice: &BackendChoice, args: ExecArgs) -> Result<u8> {
     features::require_workspaces_if_any_exist()?;
     let mut command = exec::build_command(&args.command);
     for (name, value) in args.env {

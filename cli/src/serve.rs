@@ -8,11 +8,11 @@ use sandkit_gateway::Gateway;
 use serde_json::Value;
 
 use crate::args::ServeArgs;
-use crate::backends::Choice;
+use crate::backends::BackendChoice;
 use crate::config::set_if_some;
 use crate::{print, progress, signals};
 
-pub(crate) async fn serve(choice: &Choice, args: ServeArgs) -> Result<u8> {
+pub(crate) async fn serve(choice: &BackendChoice, args: ServeArgs) -> Result<u8> {
     // The pattern has no `..`, so a new flag does not compile until it is applied here.
     let ServeArgs {
         listen,

@@ -10,14 +10,14 @@ use serde_json::{Value, json};
 use crate::args::{
     DiffArgs, ExportArgs, FolderArgs, ForkArgs, ListFormat, MigrateArgs, SnapshotArgs, SnapshotsAction, SnapshotsArgs,
 };
-use crate::backends::{self, Choice};
+use crate::backends::{self, BackendChoice};
 use crate::config::{self, set_if_some};
 use crate::lifecycle::{print_or_tear_down, remove_each};
 use crate::{features, print, progress};
 
 const MAX_LEFT_OUT_PATHS_SHOWN: usize = 10;
 
-pub(crate) async fn snapshot(choice: &Choice, SnapshotArgs { id, kind, format }: SnapshotArgs) -> Result<u8> {
+pub(crate) async fn snapshot(choice: &BackendChoice, SnapshotArgs { id, kind, format }: SnapshotArgs) -> Result<u8> {
     let backend = choice.open_for_id(id.backend()).await?;
     let snapshot = backend.connect(&id).await?.snapshot(kind).await?;
     report_left_out(&snapshot.left_out);
@@ -33,7 +33,7 @@ pub(crate) async fn snapshot(choice: &Choice, SnapshotArgs { id, kind, format }:
     printed
 }
 
-pub(crate) async fn snapshots(choice: &Choice, args: SnapshotsArgs) -> Result<u8> {
+pub(crate) async fn snapshots(choice: &BackendChoice, args: SnapshotsArgs) -> Result<u8> {
     match args.action.unwrap_or(SnapshotsAction::Ls(args.listing)) {
         SnapshotsAction::Ls(listing) => {
             let snapshots = choice.open().await?.snapshots().await?;
@@ -81,7 +81,7 @@ fn snapshot_json(snapshot: &SnapshotInfo) -> Value {
     })
 }
 
-pub(crate) async fn fork(choice: &Choice, args: ForkArgs) -> Result<u8> {
+pub(crate) async fn fork(choice: &BackendChoice, args: ForkArgs) -> Result<u8> {
     let spec = config::spec(args.spec)?.detached();
     let options = set_if_some(Fork::new().spec(spec), args.kind, Fork::kind);
     let forked = choice.connect(&args.id).await?.fork_with(args.count, options).await?;
@@ -96,7 +96,7 @@ pub(crate) async fn fork(choice: &Choice, args: ForkArgs) -> Result<u8> {
     print_or_tear_down(&forked.sandboxes, &args.format, build_json).await
 }
 
-pub(crate) async fn export(choice: &Choice, args: ExportArgs) -> Result<u8> {
+pub(crate) async fn export(choice: &BackendChoice, args: ExportArgs) -> Result<u8> {
     let mut options = Export::new();
     for folder in guest_paths(args.folders) {
         options = options.folder(folder);
@@ -110,7 +110,7 @@ pub(crate) async fn export(choice: &Choice, args: ExportArgs) -> Result<u8> {
     }
 }
 
-pub(crate) async fn migrate(choice: &Choice, args: MigrateArgs) -> Result<u8> {
+pub(crate) async fn migrate(choice: &BackendChoice, args: MigrateArgs) -> Result<u8> {
     let mut options = Migration::new().spec(config::spec(args.spec)?.detached());
     for folder in guest_paths(args.folders) {
         options = options.folder(folder);
@@ -127,7 +127,7 @@ pub(crate) async fn migrate(choice: &Choice, args: MigrateArgs) -> Result<u8> {
     print_or_tear_down(std::slice::from_ref(&migrated.sandbox), &args.format, build_json).await
 }
 
-pub(crate) async fn diff(choice: &Choice, DiffArgs { id, since, format }: DiffArgs) -> Result<u8> {
+pub(crate) async fn diff(choice: &BackendChoice, DiffArgs { id, since, format }: DiffArgs) -> Result<u8> {
     let sandbox = choice.connect(&id).await?;
     let differences = match since {
         Some(snapshot) => sandbox.diff_since(&snapshot).await?,

@@ -8,7 +8,7 @@ use sandkit::{Error, ErrorKind, Result};
 use serde_json::{Value, json};
 
 use crate::args::{WorkspacesAction, WorkspacesArgs};
-use crate::backends::Choice;
+use crate::backends::BackendChoice;
 use crate::checkout::report_left_out;
 use crate::lifecycle::remove_each;
 use crate::{print, streams};
@@ -26,7 +26,7 @@ enum Confirmation {
     AssumeYes,
 }
 
-pub(crate) async fn workspaces(choice: &Choice, args: WorkspacesArgs) -> Result<u8> {
+pub(crate) async fn workspaces(choice: &BackendChoice, args: WorkspacesArgs) -> Result<u8> {
     let store = Workspaces::from_env()?;
     let manager = WorkspaceManager::new(store.clone(), choice);
     let format = if args.json {

@@ -16,7 +16,7 @@ use crate::{
     SandboxInfo, SnapshotId, SnapshotInfo, Spec, Streamed,
 };
 
-/// Spawns, finds and collects sandboxes. Clones share the backend.
+/// Spawns and finds sandboxes, and removes the remains of dead ones. Clones share the backend.
 ///
 /// The backend `auto` describes itself as the local backend that it prefers. It falls back to the other local backends
 /// for a spec that the preferred one cannot honour.

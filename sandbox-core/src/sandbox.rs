@@ -17,7 +17,7 @@ use crate::{
     ProcessInfo, Result, SandboxId, SandboxInfo, Secret, Session, Shell, capture,
 };
 
-/// How long past a command's timeout its sandbox may take to report it.
+/// How long after a command's timeout the sandbox may take to report that the command timed out.
 const TIMEOUT_GRACE: Duration = Duration::from_secs(30);
 
 /// A handle on a running sandbox. Clones of the handle refer to the same sandbox.

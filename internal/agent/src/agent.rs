@@ -67,7 +67,7 @@ impl Agent {
         options: RuntimeOptions,
         earlier_setup: Result<(), Failure>,
     ) -> io::Result<Rc<Self>> {
-        // Both need privileges that confinement takes away.
+        // The OOM watch and the cgroup tracker need privileges that `confine::apply` takes away.
         let oom = OomWatch::new(options.oom_counter);
         let tracker = CgroupTracker::if_needed()?;
 
@@ -84,7 +84,7 @@ impl Agent {
         let processes = Processes::start(oom, tracker, process_limit)?;
         let key = config.key;
         let environment = earlier_setup.and_then(|()| Environment::prepare(config));
-        // An image with no `/etc` to write in has no program that needs the library.
+        // A failure is ignored: an image with no writable `/etc` has no program that needs the preloaded library.
         preload::install_if_needed().ok();
         Ok(Rc::new(Self {
             key,

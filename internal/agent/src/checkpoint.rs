@@ -57,12 +57,12 @@ fn refusal(pid: Pid, reason: &str) -> Failure {
 
 fn open_files(pid: Pid) -> Vec<OpenFile> {
     let folder = Path::new("/proc").join(pid.to_string());
-    let descriptors = fs::read_dir(folder.join("fd"))
+    let fds = fs::read_dir(folder.join("fd"))
         .into_iter()
         .flatten()
         .filter_map(|entry| Some(entry.ok()?.path()));
     let mut files = Vec::new();
-    for link in descriptors.chain([folder.join("cwd"), folder.join("exe")]) {
+    for link in fds.chain([folder.join("cwd"), folder.join("exe")]) {
         if let Ok(target) = link.read_link() {
             let name = target.to_string_lossy().into_owned();
             files.push(OpenFile { name, link: Some(link) });

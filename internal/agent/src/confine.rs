@@ -10,7 +10,7 @@ use rustix::thread::{self, CapabilitySet, CapabilitySets, UnshareFlags};
 use sandkit_linux::context;
 use sandkit_protocol::config::Confinement;
 
-/// Each running command costs the agent a few descriptors, and a login shell allows only 1024.
+/// Each running command costs the agent a few file descriptors, and a login shell allows only 1024.
 const MAX_OPEN_FILES: u64 = 65536;
 const WORLD_READABLE: u32 = 0o004;
 /// The host's own device nodes, which a runtime without privileges can only bind-mount.
@@ -69,7 +69,8 @@ fn drop_capabilities(workload_capabilities: CapabilitySet, agent_capabilities: C
     Ok(thread::set_capabilities(None, sets)?)
 }
 
-/// Makes this process non-dumpable, which keeps commands from tracing it or opening its descriptors through `/proc`.
+/// Makes this process non-dumpable, which keeps commands from tracing it or opening its file descriptors through
+/// `/proc`.
 pub(crate) fn hide_from_workload() -> io::Result<()> {
     Ok(set_dumpable_behavior(DumpableBehavior::NotDumpable)?)
 }

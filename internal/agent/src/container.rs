@@ -1,6 +1,7 @@
 //! The agent in a Docker container. There is no keeper, so the agent itself exits when the sandbox is to end.
 //!
-//! The owner's channel is the owner socket, or else stdin and stdout. Any other client comes through a [`relay()`].
+//! The owner's channel is a Unix socket on which the owner listens, or else stdin and stdout. Any other client comes
+//! through a [`relay()`].
 
 use std::fs::File;
 use std::io::{self, BufRead, Write};

@@ -46,7 +46,8 @@ impl Agent {
             mut receiver,
         } = incoming;
         let reply = match request {
-            // These are not cancelled when the caller leaves: the data that it sent must still reach the workload.
+            // `Accept` and `Tunnel` are not cancelled when the caller leaves: the data that the caller sent must still
+            // reach the workload.
             Ok(request @ (Request::Accept(_) | Request::Tunnel)) => {
                 self.dispatch(client, request, &sender, &mut receiver).await
             }

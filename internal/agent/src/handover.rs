@@ -20,7 +20,7 @@ pub fn run() -> io::Result<()> {
     block_on(async {
         let config = serde_json::from_slice(&first_message.body)?;
         let options = RuntimeOptions {
-            oom_counter: first_message.descriptors.pop().map(File::from),
+            oom_counter: first_message.fds.pop().map(File::from),
             ..RuntimeOptions::default()
         };
         let agent = Agent::start(config, options, Ok(()))?;
@@ -29,20 +29,20 @@ pub fn run() -> io::Result<()> {
             .async_io(Interest::READABLE, |_| fd_message::receive(&keeper))
             .await?
         {
-            for descriptor in message.descriptors {
-                if let Ok(client) = into_async_socket(descriptor) {
+            for fd in message.fds {
+                if let Ok(client) = into_async_socket(fd) {
                     let (reader, writer) = client.into_split();
                     tokio::task::spawn_local(Rc::clone(&agent).serve(reader, writer));
                 }
             }
         }
-        // Without a keeper nothing enforces the lifetime. The sandbox ends with its first process.
+        // The keeper is gone, so nothing enforces the lifetime. The agent is pid 1, so its exit ends the sandbox.
         std::process::exit(0)
     })
 }
 
-fn into_async_socket(descriptor: OwnedFd) -> io::Result<UnixStream> {
-    let socket = StdStream::from(descriptor);
+fn into_async_socket(fd: OwnedFd) -> io::Result<UnixStream> {
+    let socket = StdStream::from(fd);
     socket.set_nonblocking(true)?;
     UnixStream::from_std(socket)
 }

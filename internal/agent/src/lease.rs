@@ -8,6 +8,7 @@ use std::time::{Duration, SystemTime};
 use sandkit_linux::Deadline;
 use sandkit_protocol::config::{EXIT_EXPIRED, EXIT_OWNER_GONE};
 
+/// What ends a sandbox that has no keeper: its lifetime, and its owner leaving or failing to renew.
 pub(crate) struct Lease {
     /// The end of the sandbox's lifetime.
     pub(crate) lifetime: Deadline,

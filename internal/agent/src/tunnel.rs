@@ -1,4 +1,4 @@
-//! The agent on gVisor, which cannot save a checkpoint while a client's socket from the host is open.
+//! The agent on gVisor. gVisor cannot save a checkpoint while a client's socket from the host is open.
 //!
 //! The keeper therefore tunnels every client through one socket, on stdin or on stdout. A clone finds that
 //! socket hung up, perhaps in mid-frame, and its own keeper waiting on the other one with new settings.
@@ -62,7 +62,7 @@ async fn serve_each_keeper(sockets: &KeeperSockets) -> io::Result<()> {
         let socket = sockets.current();
         socket.set_nonblocking(false)?;
         let Some(first_message) = fd_message::receive(socket)? else {
-            // Without a keeper nothing enforces the lifetime. The sandbox ends with its first process.
+            // The keeper is gone, so nothing enforces the lifetime. The agent is pid 1, so its exit ends the sandbox.
             std::process::exit(0)
         };
         let config: AgentConfig = serde_json::from_slice(&first_message.body)?;

@@ -28,7 +28,8 @@ pub struct SandboxDescriptor {
     /// Where the sandbox's files are, if this host can read them.
     pub disk: Option<Disk>,
     /// How the sandbox's memory is saved, if it can be.
-    pub memory: Option<MemorySnapshotConfig>,
+    #[serde(rename = "memory")]
+    pub memory_snapshots: Option<MemorySnapshotConfig>,
     /// The CA with which the proxy intercepts TLS. Only a sandbox with secrets has one.
     #[serde(default, rename = "authority")]
     pub(crate) ca: Option<CertificateAuthority>,
@@ -186,7 +187,7 @@ impl SandboxDescriptor {
             key: Key(random()?),
             stored_info: StoredInfo::new(info),
             disk: None,
-            memory: None,
+            memory_snapshots: None,
             ca,
         })
     }
@@ -195,7 +196,7 @@ impl SandboxDescriptor {
     pub(crate) fn memory_snapshot_config(&self) -> Option<MemorySnapshotConfig> {
         Some(MemorySnapshotConfig {
             ca: self.ca.clone(),
-            ..self.memory.clone()?
+            ..self.memory_snapshots.clone()?
         })
     }
 

@@ -11,7 +11,7 @@ const MAX_AGENT_SIZE: ByteSize = ByteSize::mib(64);
 const EM_X86_64: u8 = 62;
 const EM_AARCH64: u8 = 183;
 
-/// The program that is the agent in a sandbox and the keeper on the host.
+/// The *static program*, built from sandkit-guest: the agent in a sandbox, and the keeper on the host.
 #[derive(Debug)]
 pub struct GuestProgram;
 

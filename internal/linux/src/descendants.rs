@@ -5,15 +5,15 @@ use std::fs;
 
 use rustix::process::{Pid, Signal, kill_process};
 
-/// How often [`kill`] looks for new processes before it kills those that it has found.
+/// How many times [`kill`] looks for new processes before it kills those that it has found.
 const MAX_STOP_PASSES: usize = 16;
 /// Linux's `PID_MAX_LIMIT`. It bounds a walk that reused pids have sent round in a circle.
 const MAX_PROCESSES: usize = 1 << 22;
 
 /// Kills every descendant of `root`, except the children for which `is_spared` holds, and their descendants.
 ///
-/// All get SIGSTOP first, so that none forks into the room that a kill frees. A process that forks and
-/// exits at just the wrong moment escapes, so callers repeat until `root` has no child.
+/// All get SIGSTOP first, so that none can fork when a kill takes the tree below its process limit. A process that
+/// forks and exits at just the wrong moment escapes, so callers repeat until `root` has no child.
 pub fn kill(root: Pid, is_spared: impl Fn(Pid) -> bool) {
     let mut stopped = HashSet::new();
     for _ in 0..MAX_STOP_PASSES {

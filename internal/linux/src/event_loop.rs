@@ -38,14 +38,14 @@ fn keep_freed_buffers() {
     }
 }
 
-/// Makes `descriptor` non-blocking, and registers it with the event loop.
-pub fn register_nonblocking(descriptor: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
-    rustix::io::ioctl_fionbio(&descriptor, true)?;
+/// Makes `fd` non-blocking, and registers it with the event loop.
+pub fn register_nonblocking(fd: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
+    rustix::io::ioctl_fionbio(&fd, true)?;
     // SAFETY: an `OwnedFd` stays open, and the same, until it is dropped with the `AsyncFd`.
-    Ok(unsafe { AsyncFd::register_with_interest(descriptor, interest) }?)
+    Ok(unsafe { AsyncFd::register_with_interest(fd, interest) }?)
 }
 
-/// Duplicates two descriptors as async streams. Runtimes give pipes or sockets, which read and write alike.
+/// Duplicates two file descriptors as async streams. Runtimes give pipes or sockets, which read and write alike.
 pub fn async_streams(input: impl AsFd, output: impl AsFd) -> io::Result<(pipe::Receiver, pipe::Sender)> {
     let input = input.as_fd().try_clone_to_owned()?;
     let output = output.as_fd().try_clone_to_owned()?;

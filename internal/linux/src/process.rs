@@ -6,8 +6,8 @@ use rustix::process::Pid;
 
 use crate::context;
 
-/// The lowest descriptor after stdin, stdout and stderr.
-const FIRST_EXTRA_DESCRIPTOR: i32 = 3;
+/// The lowest file descriptor after stdin, stdout and stderr.
+const FIRST_EXTRA_FD: i32 = 3;
 
 /// Forks. Returns the child's pid in the parent, and `None` in the child.
 pub fn fork() -> io::Result<Option<Pid>> {
@@ -26,6 +26,7 @@ pub fn become_subreaper() -> io::Result<()> {
 
 /// Blocks every signal that can be blocked, so that a workload's `kill -TERM -1` does no harm.
 pub fn block_signals() {
+    // SIGKILL cannot be blocked, so this exception changes nothing.
     block_signals_except(libc::SIGKILL);
 }
 
@@ -60,20 +61,20 @@ pub fn become_namespace_root() -> io::Result<()> {
 /// Closes every file descriptor except stdin, stdout and stderr.
 ///
 /// # Safety
-/// No value that owns one of the closed descriptors may be used or dropped afterwards.
+/// No value that owns one of the closed file descriptors may be used or dropped afterwards.
 pub unsafe fn close_inherited() -> io::Result<()> {
-    // SAFETY: the caller has given these descriptors up.
-    if unsafe { libc::syscall(libc::SYS_close_range, FIRST_EXTRA_DESCRIPTOR, u32::MAX, 0) } == 0 {
+    // SAFETY: the caller has given these file descriptors up.
+    if unsafe { libc::syscall(libc::SYS_close_range, FIRST_EXTRA_FD, u32::MAX, 0) } == 0 {
         return Ok(());
     }
     // Older kernels lack `close_range`.
-    let descriptors: Vec<i32> = std::fs::read_dir("/proc/self/fd")?
+    let fds: Vec<i32> = std::fs::read_dir("/proc/self/fd")?
         .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
-        .filter(|descriptor| *descriptor >= FIRST_EXTRA_DESCRIPTOR)
+        .filter(|fd| *fd >= FIRST_EXTRA_FD)
         .collect();
-    for descriptor in descriptors {
-        // SAFETY: as above. The listing's own descriptor is closed already, which is harmless.
-        unsafe { libc::close(descriptor) };
+    for fd in fds {
+        // SAFETY: as above. The listing's own file descriptor is closed already, which is harmless.
+        unsafe { libc::close(fd) };
     }
     Ok(())
 }

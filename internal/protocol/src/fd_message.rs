@@ -10,7 +10,7 @@ use rustix::net::{
 };
 use tokio::io::{AsyncWriteExt, Interest};
 
-/// Room for the most descriptors that a message carries: a command's stdin, stdout and stderr.
+/// Room for the most file descriptors that a message carries: a command's stdin, stdout and stderr.
 const CONTROL_SPACE: usize = rustix::cmsg_space!(ScmRights(3));
 
 /// A received message.
@@ -18,31 +18,31 @@ pub struct FdMessage {
     /// The message's bytes.
     pub body: Vec<u8>,
     /// The attached file descriptors, which are close-on-exec.
-    pub descriptors: Vec<OwnedFd>,
+    pub fds: Vec<OwnedFd>,
 }
 
 /// Hides the body, which may hold a key or variables.
 impl std::fmt::Debug for FdMessage {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("FdMessage")
-            .field("descriptors", &self.descriptors)
+            .field("fds", &self.fds)
             .finish_non_exhaustive()
     }
 }
 
-/// Encodes a message that has no descriptors, so that it can be written to any stream.
+/// Encodes a message that has no file descriptors, so that it can be written to any stream.
 pub fn with_length_prefix(body: &[u8]) -> io::Result<Vec<u8>> {
     let length = u32::try_from(body.len()).map_err(io::Error::other)?;
     Ok([&length.to_be_bytes(), body].concat())
 }
 
-/// Sends `body`, with `descriptors` attached.
-pub async fn send(socket: &mut tokio::net::UnixStream, body: &[u8], descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
+/// Sends `body`, with `fds` attached.
+pub async fn send(socket: &mut tokio::net::UnixStream, body: &[u8], fds: &[BorrowedFd<'_>]) -> io::Result<()> {
     let bytes = with_length_prefix(body)?;
     let send_first_part = || {
         let mut space = [MaybeUninit::uninit(); CONTROL_SPACE];
         let mut control = SendAncillaryBuffer::new(&mut space);
-        control.push(SendAncillaryMessage::ScmRights(descriptors));
+        control.push(SendAncillaryMessage::ScmRights(fds));
         Ok(sendmsg(
             &*socket,
             &[IoSlice::new(&bytes)],
@@ -74,14 +74,14 @@ pub fn receive(mut socket: &std::os::unix::net::UnixStream) -> io::Result<Option
     if received == 0 {
         return Ok(None);
     }
-    let mut descriptors = Vec::new();
+    let mut fds = Vec::new();
     for message in control.drain() {
         if let RecvAncillaryMessage::ScmRights(attached) = message {
-            descriptors.extend(attached);
+            fds.extend(attached);
         }
     }
     socket.read_exact(&mut length[received..])?;
     let mut body = vec![0; u32::from_be_bytes(length) as usize];
     socket.read_exact(&mut body)?;
-    Ok(Some(FdMessage { body, descriptors }))
+    Ok(Some(FdMessage { body, fds }))
 }

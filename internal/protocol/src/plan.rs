@@ -1,4 +1,4 @@
-//! What a client and a keeper say to each other, as lines of JSON.
+//! What a client and a keeper say to each other, as JSON: the plan is an `fd_message`, and the rest are lines.
 //!
 //! The owner starts the keeper with a socket as its stdin, the *owner socket*. On it the owner sends:
 //!
@@ -41,13 +41,14 @@ pub struct LaunchPlan {
     pub oom_counter: Option<ByteString>,
     /// A memory limit to enforce in place of the kernel's OOM killer.
     pub memory_watch: Option<MemoryWatch>,
-    /// The runtime's command line, which must end by running the agent on the same stdin and stdout.
-    /// Every command runs in the sandbox's folder.
+    /// The runtime's command line. bwrap and runsc start in the sandbox's folder, and must pass their stdin and stdout
+    /// on to the agent. A VMM starts in [`VmPlan::folder`].
     pub argv: Vec<ByteString>,
     /// How clients reach the agent.
     pub transport: Transport,
     /// How the runtime saves its memory, if it can.
-    pub checkpoints: Option<CheckpointCommands>,
+    #[serde(rename = "checkpoints")]
+    pub checkpoint_commands: Option<CheckpointCommands>,
     /// How to run the VM, if the runtime is a VMM.
     #[serde(rename = "machine")]
     pub vm: Option<VmPlan>,
@@ -65,7 +66,7 @@ pub enum Transport {
     Handover,
     /// The keeper tunnels all clients through the agent's stdin.
     TunnelOnStdin,
-    /// The keeper tunnels all clients through the agent's stdout. A clone uses the descriptor that its source did not.
+    /// The keeper tunnels all clients through the agent's stdout. A clone uses the stream that its source did not.
     TunnelOnStdout,
     /// The keeper tunnels all clients through vsock.
     Vsock,
@@ -104,7 +105,8 @@ pub struct RootSetup {
     /// The folder that will be the sandbox's root.
     pub target: ByteString,
     /// Whether to create the user and mount namespaces. If not, the process is in suitable ones already.
-    pub own_namespaces: bool,
+    #[serde(rename = "own_namespaces")]
+    pub create_namespaces: bool,
     /// The overlay to mount on `target`.
     pub overlay: Option<Overlay>,
     /// How to apply the layer that came with the plan.
@@ -204,12 +206,12 @@ pub enum KeeperRequest {
     MarkPaused(bool),
     /// Stores a new network policy for all clients, and asks for the status.
     SetNetwork(String),
-    /// Saves the runtime's memory. After [`KeeperResponse::CheckpointSaved`], the keeper restores the runtime as
-    /// soon as the client sends a byte or hangs up.
+    /// Saves the runtime's memory. After [`KeeperResponse::CheckpointSaved`], the keeper keeps the saved files until
+    /// the client sends a byte or hangs up. The keeper then restores gVisor; a VM has resumed already.
     Checkpoint,
     /// Hands this connection to the agent. What follows on it is the agent's protocol.
     Channel,
-    /// Asks to be told when the sandbox ends.
+    /// Asks for the status, and then to be told when the sandbox ends.
     Watch,
     /// Ends the sandbox. The connection closes once everything is removed.
     Teardown,
@@ -240,7 +242,8 @@ pub enum KeeperResponse {
     Status(Status),
     /// The sandbox has ended.
     Ended(EndReason),
-    /// The memory is in [`CHECKPOINT_FOLDER`], and nothing runs. The saved agent was using this transport.
+    /// The memory is in [`CHECKPOINT_FOLDER`], and the workload is not running: gVisor has exited, and a VM has resumed
+    /// with its workload frozen. The saved agent was using this transport.
     #[serde(rename = "Saved")]
     CheckpointSaved(Transport),
     /// The sandbox runs again as it did before the checkpoint.
@@ -265,12 +268,12 @@ pub struct Status {
     pub expires_at: SystemTime,
     /// Whether the workload is paused.
     pub paused: bool,
-    /// Whether the runtime is stopped for a checkpoint, so that the agent cannot answer.
+    /// Whether the runtime is stopped for a checkpoint or is a VM that is starting, so that the agent cannot answer.
     #[serde(rename = "halted")]
-    pub is_checkpointing: bool,
+    pub is_silence_expected: bool,
     /// The network policy, if a client has changed it.
-    #[serde(default)]
-    pub network: Option<String>,
+    #[serde(default, rename = "network")]
+    pub network_policy: Option<String>,
 }
 
 /// Hides the network policy and the descriptor, which holds the sandbox's key and variables.
@@ -279,7 +282,7 @@ impl fmt::Debug for Status {
         f.debug_struct("Status")
             .field("expires_at", &self.expires_at)
             .field("paused", &self.paused)
-            .field("is_checkpointing", &self.is_checkpointing)
+            .field("is_silence_expected", &self.is_silence_expected)
             .finish_non_exhaustive()
     }
 }
@@ -287,7 +290,7 @@ impl fmt::Debug for Status {
 /// Why a sandbox ended.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum EndReason {
-    /// A client asked for a teardown, or the keeper got a signal.
+    /// A client asked for a teardown, or the keeper got SIGTERM.
     TornDown,
     /// The owner exited, or dropped the sandbox.
     OwnerGone,

@@ -7,7 +7,7 @@ pub enum Role {
     HandoverAgent,
     /// The agent on gVisor. The keeper tunnels all clients through stdin or stdout.
     TunnelAgent,
-    /// The agent as the init process of a virtual machine.
+    /// The init process of a virtual machine, which forks the agent.
     VmAgent,
     /// The agent in a Docker container, where there is no keeper.
     ContainerAgent,

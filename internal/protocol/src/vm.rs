@@ -35,9 +35,11 @@ pub struct VmPlan {
     /// The VMM's folder, inside the sandbox's folder.
     pub folder: ByteString,
     /// The uid and gid that the VMM switches to, which must own the files that the VMM writes.
-    pub owner: Option<u32>,
+    #[serde(rename = "owner")]
+    pub jail_uid: Option<u32>,
     /// The command line that formats [`WRITABLE_DISK`]. `None` if the plan's contents include that disk.
-    pub format: Option<Vec<ByteString>>,
+    #[serde(rename = "format")]
+    pub format_command: Option<Vec<ByteString>>,
     /// The calls that boot the VM, or load a saved one.
     pub start: Vec<ApiCall>,
     /// The calls that pause the VM and write [`STATE_FILE`] and [`MEMORY_FILE`].

@@ -46,15 +46,10 @@ pub(crate) fn rearm(socket: impl AsFd) {
 /// Tokio uses a registration's token as a pointer, which dangles if a deleted registration comes back. So before a
 /// deletion the token is set to 0, which Tokio treats as a plain wake-up.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn __wrap_epoll_ctl(
-    epoll: c_int,
-    operation: c_int,
-    descriptor: c_int,
-    event: *mut epoll_event,
-) -> c_int {
+unsafe extern "C" fn __wrap_epoll_ctl(epoll: c_int, operation: c_int, fd: c_int, event: *mut epoll_event) -> c_int {
     // SAFETY: `event` is the caller's own, or outlives the call.
     let epoll_ctl = |operation: c_int, event: *mut epoll_event| unsafe {
-        libc::syscall(libc::SYS_epoll_ctl, epoll, operation, descriptor, event)
+        libc::syscall(libc::SYS_epoll_ctl, epoll, operation, fd, event)
     };
     if operation == libc::EPOLL_CTL_DEL && CLEARS_TOKENS.load(Relaxed) {
         let mut harmless = epoll_event {

@@ -33,7 +33,7 @@ pub(super) enum Stage {
     Starting,
     /// The main process runs with this pid, which is also its process group's id.
     Running(i32),
-    /// The main process has ended, and some descendant has not.
+    /// The main process has ended or never started. Descendants may still be running.
     Lingering,
     /// No process of the command is left.
     Over,

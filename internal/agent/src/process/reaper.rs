@@ -38,15 +38,15 @@ pub(super) enum Adopter {
 
 /// Takes over a process that was just forked from the agent.
 pub(super) fn run(agent: &UnixStream, adopter: Adopter) -> ! {
-    let failed = shed_agent_state(agent, adopter)
+    let failed = drop_agent_state(agent, adopter)
         .and_then(|agent| serve(&agent))
         .is_err();
     // SAFETY: ends the process without running the destructors of the agent's state.
     unsafe { libc::_exit(failed.into()) }
 }
 
-/// Drops the agent's signal handlers and descriptors. Returns the socket to the agent, which is now stdin.
-fn shed_agent_state(agent: &UnixStream, adopter: Adopter) -> io::Result<UnixStream> {
+/// Drops the agent's signal handlers and file descriptors. Returns the socket to the agent, which is now stdin.
+fn drop_agent_state(agent: &UnixStream, adopter: Adopter) -> io::Result<UnixStream> {
     block_signals();
     reset_signal_dispositions(adopter);
     if adopter == Adopter::Reaper {
@@ -56,7 +56,7 @@ fn shed_agent_state(agent: &UnixStream, adopter: Adopter) -> io::Result<UnixStre
     rustix::stdio::dup2_stdin(agent)?;
     rustix::stdio::dup2_stdout(agent)?;
     // SAFETY: `run` never returns, so the agent's values are never used or dropped, and nothing
-    // else uses descriptor 0.
+    // else uses file descriptor 0.
     unsafe {
         close_inherited()?;
         Ok(UnixStream::from_raw_fd(0))
@@ -66,8 +66,8 @@ fn shed_agent_state(agent: &UnixStream, adopter: Adopter) -> io::Result<UnixStre
 /// Restores the default dispositions, which commands then inherit in place of the agent's.
 fn reset_signal_dispositions(adopter: Adopter) {
     for signal in 1..=libc::SIGRTMAX() {
-        // The gVisor without subreapers also has slow system calls. The agent inherits no ignored signal there, so
-        // it is enough to reset those that the agent changed itself.
+        // Old versions of gVisor, which have no subreapers, also have slow system calls. The agent inherits no ignored
+        // signal there, so it is enough to reset those that the agent changed itself.
         if adopter == Adopter::Reaper || CHANGED_BY_AGENT.contains(&signal) {
             // SAFETY: `SIG_DFL` installs no handler.
             unsafe { libc::signal(signal, libc::SIG_DFL) };
@@ -78,7 +78,7 @@ fn reset_signal_dispositions(adopter: Adopter) {
 /// Runs one command after another, until the agent closes the socket.
 fn serve(mut agent: &UnixStream) -> io::Result<()> {
     while let Some(message) = fd_message::receive(agent)? {
-        let launched = launch::start(&serde_json::from_slice(&message.body)?, message.descriptors);
+        let launched = launch::start(&serde_json::from_slice(&message.body)?, message.fds);
         match launched {
             Ok(main_pid) => {
                 agent.write_all(&to_line(&ReaperEvent::Started(main_pid.as_raw_pid()))?)?;

@@ -67,15 +67,15 @@ impl ReaperPool {
     /// Hands a command and its stdin, stdout and stderr to the idle reaper, or else to a new one.
     pub(super) async fn assign(&self, spec: &ProcessSpec, stdio: [OwnedFd; 3]) -> io::Result<Reaper> {
         let body = serde_json::to_vec(spec)?;
-        let descriptors = stdio.each_ref().map(AsFd::as_fd);
+        let fds = stdio.each_ref().map(AsFd::as_fd);
         // The send fails if the workload has killed the idle reaper, which then never got the command.
         if let Some(mut reaper) = self.idle.take()
-            && fd_message::send(&mut reaper.socket, &body, &descriptors).await.is_ok()
+            && fd_message::send(&mut reaper.socket, &body, &fds).await.is_ok()
         {
             return Ok(reaper);
         }
         let mut reaper = self.fork()?;
-        fd_message::send(&mut reaper.socket, &body, &descriptors).await?;
+        fd_message::send(&mut reaper.socket, &body, &fds).await?;
         Ok(reaper)
     }
 

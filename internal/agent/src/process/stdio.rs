@@ -25,7 +25,7 @@ const DEFAULT_PIPE_SIZE: usize = 64 * 1024;
 const CTRL_D: u8 = 4;
 const CTRL_D_INTERVAL: std::time::Duration = std::time::Duration::from_millis(200);
 
-/// The descriptors of one command.
+/// The file descriptors of one command.
 pub(super) struct Stdio {
     /// The command's stdin, stdout and stderr.
     pub(super) child_ends: [OwnedFd; 3],
@@ -41,7 +41,7 @@ pub(super) struct StdioFactory {
 }
 
 impl StdioFactory {
-    /// Creates the descriptors that `exec` asks for, and connects `stdin` to them.
+    /// Creates the file descriptors that `exec` asks for, and connects `stdin` to them.
     pub(super) fn create(&self, exec: &Exec, stdin: &Stdin, user: &User) -> io::Result<Stdio> {
         let can_use_prepared = !exec.open_stdin && exec.terminal.is_none() && !user.differs_from_agent;
         if can_use_prepared && let Some(prepared) = self.prepared.take() {
@@ -55,7 +55,7 @@ impl StdioFactory {
         })
     }
 
-    /// Gets a set of descriptors ready for the next command.
+    /// Gets a set of file descriptors ready for the next command.
     pub(super) fn prepare_next(&self) {
         let mut prepared = self.prepared.borrow_mut();
         if prepared.is_none() {
@@ -110,8 +110,8 @@ fn open_output_pipes(child_stdin: OwnedFd) -> io::Result<Stdio> {
     })
 }
 
-fn register(descriptor: OwnedFd, interest: Interest) -> io::Result<AgentEnd> {
-    sandkit_linux::register_nonblocking(descriptor, interest).map(Rc::new)
+fn register(fd: OwnedFd, interest: Interest) -> io::Result<AgentEnd> {
+    sandkit_linux::register_nonblocking(fd, interest).map(Rc::new)
 }
 
 fn set_size(terminal: impl std::os::fd::AsFd, size: WindowSize) -> io::Result<()> {
@@ -131,7 +131,8 @@ fn set_size(terminal: impl std::os::fd::AsFd, size: WindowSize) -> io::Result<()
 pub(super) struct Stdin {
     /// `None` if stdin was never open, or has been closed.
     end: RefCell<Option<AgentEnd>>,
-    /// The terminal's master, if the command has a terminal. The reference is weak so that it closes with the output.
+    /// The terminal's master, if the command has a terminal. The reference is weak so that the master closes when its
+    /// [`Output`] does.
     terminal: RefCell<Option<Weak<AsyncFd<OwnedFd>>>>,
     /// Keeps writes, and the close after them, in order.
     write_lock: Mutex<()>,
@@ -208,7 +209,7 @@ impl Stdin {
 
 /// The agent's end of a command's stdout, stderr or terminal.
 pub(super) struct Output {
-    /// Closed at the end of file, which overlaps the cost of closing with the reaper's work.
+    /// Closed as soon as the end of file is read, so that the slow `close` runs while the reaper is still busy.
     end: RefCell<Option<AgentEnd>>,
     source: Source,
     /// How many bytes to ask for. It grows, with the pipe, for a command that fills the pipe.

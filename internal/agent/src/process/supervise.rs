@@ -22,7 +22,7 @@ const KILL_RETRY_INTERVAL: Duration = Duration::from_millis(20);
 
 /// Starts `command` in a task of its own, which outlives the request.
 pub(super) fn start(processes: &Rc<Processes>, command: &Rc<Command>, exec: Exec, environment: &Environment) {
-    let mut supervisor = Supervisor {
+    let mut supervisor = CommandSupervisor {
         processes: Rc::clone(processes),
         command: Rc::clone(command),
         started_at: processes.oom.sample(),
@@ -54,15 +54,16 @@ pub(super) fn start(processes: &Rc<Processes>, command: &Rc<Command>, exec: Exec
 }
 
 /// Dropping the supervisor marks its command as over.
-struct Supervisor {
+struct CommandSupervisor {
     processes: Rc<Processes>,
     command: Rc<Command>,
+    /// Comes from `OomWatch::sample`, so that no earlier OOM kill is blamed on this command.
     started_at: Instant,
     /// Stdout and stderr, or only the terminal.
     outputs: Vec<Output>,
 }
 
-impl Supervisor {
+impl CommandSupervisor {
     /// Has a reaper start the command, and follows the reaper's events until the process tree is empty.
     async fn run(&self, spec: ProcessSpec, child_ends: [OwnedFd; 3], timeout: Option<Duration>) {
         let reapers = &self.processes.reapers;
@@ -162,7 +163,7 @@ impl Supervisor {
     }
 }
 
-impl Drop for Supervisor {
+impl Drop for CommandSupervisor {
     fn drop(&mut self) {
         self.command.stdin.disconnect();
         self.command.stage.send_replace(Stage::Over);

@@ -95,7 +95,8 @@ async fn serve_each_keeper(mut agent: Rc<Agent>, listener: &Listener, mut keeper
                 break hello;
             }
         };
-        // This comes first, since the workload thaws as soon as the old keeper's channel closes.
+        // The clock and the seed are set before `channel` is dropped, since the workload thaws as soon as the old
+        // keeper's channel closes.
         setup::set_clock_and_seed(&new_hello)?;
         drop(channel);
         serving.await?;

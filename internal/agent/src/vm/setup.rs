@@ -35,7 +35,7 @@ const LINKS: [(&str, &str); 5] = [
     ("stderr", "/proc/self/fd/2"),
     ("ptmx", "pts/ptmx"),
 ];
-/// A bare kernel allows only 4,096.
+/// The kernel's default hard limit is only 4,096 open files.
 const MAX_OPEN_FILES: u64 = 1 << 20;
 const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
 const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
@@ -147,8 +147,8 @@ fn mount_overlay() -> io::Result<Disk> {
 
 /// Opens `folder` for good, and returns a path that still leads to it after the `chroot`.
 fn keep_open(folder: &str) -> io::Result<ByteString> {
-    let descriptor = File::open(folder)?.into_raw_fd();
-    Ok(ByteString::from_os_str(format!("/proc/self/fd/{descriptor}")))
+    let fd = File::open(folder)?.into_raw_fd();
+    Ok(ByteString::from_os_str(format!("/proc/self/fd/{fd}")))
 }
 
 fn mount_proc() -> io::Result<()> {

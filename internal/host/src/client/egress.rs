@@ -93,10 +93,7 @@ impl Egress {
     fn proxy_settings(&self) -> Request {
         Request::Proxy(wire::ProxySettings {
             variables: self.variables.clone(),
-            ca_certificate: self
-                .proxy
-                .authority()
-                .map(|authority| authority.certificate().to_owned()),
+            ca_certificate: self.proxy.authority().map(|ca| ca.certificate().to_owned()),
             // The agent prefers the client that knows the values of the most secrets.
             priority: self.proxy.secrets().iter().filter_map(Secret::reveal).count(),
         })

@@ -45,6 +45,8 @@ pub trait SandboxInstance: Send + Sync + 'static {
     async fn extend(&self, agent: &AgentSandbox, remaining: Duration) -> Result<SystemTime>;
 
     /// Ends the sandbox and removes all of it. Idempotent.
+    ///
+    /// `agent` is the caller. A backend with no keeper can use it to tell the agent to exit.
     async fn teardown(&self, agent: &AgentSandbox) -> Result<()>;
 
     /// Notes whether the workload is paused, for `info` and `list`.
@@ -58,8 +60,8 @@ pub trait SandboxInstance: Send + Sync + 'static {
         ))
     }
 
-    /// Whether the agent is stopped for a checkpoint just now, so that its silence is no fault.
-    async fn is_frozen(&self) -> bool {
+    /// Whether the runtime is stopped for a checkpoint or is a VM that is starting, so that a silent agent is no fault.
+    async fn is_silence_expected(&self) -> bool {
         false
     }
 

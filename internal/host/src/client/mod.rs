@@ -180,27 +180,27 @@ impl AgentSandbox {
         let Channel { reader, writer } = self.0.instance.channel().await?;
         // Weak, or the connection's task would keep alive a sandbox whose handles are all dropped.
         let instance = Arc::downgrade(&self.0.instance);
-        let is_frozen = move || {
+        let is_silence_expected = move || {
             let instance = instance.upgrade();
             async move {
                 match instance {
-                    Some(instance) => instance.is_frozen().await,
+                    Some(instance) => instance.is_silence_expected().await,
                     None => false,
                 }
             }
         };
-        let mut dial = std::pin::pin!(Connection::connect(reader, writer, self.0.key, is_frozen));
-        let dialled = loop {
-            match tokio::time::timeout(handshake_timeout, &mut dial).await {
-                // An agent that is frozen for a checkpoint gets another timeout.
-                Err(_) if self.0.instance.is_frozen().await => {}
-                dialled => break dialled.unwrap_or(Err(Fault::Unresponsive)),
+        let mut handshake = std::pin::pin!(Connection::connect(reader, writer, self.0.key, is_silence_expected));
+        let connected = loop {
+            match tokio::time::timeout(handshake_timeout, &mut handshake).await {
+                // The wait starts again while the runtime is stopped for a checkpoint, or the VM is starting.
+                Err(_) if self.0.instance.is_silence_expected().await => {}
+                connected => break connected.unwrap_or(Err(Fault::Unresponsive)),
             }
         };
-        match dialled {
-            Ok((connection, traffic)) => {
+        match connected {
+            Ok((connection, io_task)) => {
                 tracing::debug!(elapsed = ?started.elapsed(), "connected to the agent");
-                tokio::spawn(traffic);
+                tokio::spawn(io_task);
                 self.serve_egress_on(&connection);
                 Ok(slot.insert(connection).clone())
             }

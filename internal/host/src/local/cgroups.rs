@@ -74,7 +74,7 @@ impl Cgroups {
     }
 
     /// Adds the limits that can be enforced to `capabilities`, and a fix for each of the others.
-    pub fn declare(&self, mut capabilities: Capabilities) -> Capabilities {
+    pub fn declare_limits(&self, mut capabilities: Capabilities) -> Capabilities {
         for (controller, capability) in CONTROLLERS {
             capabilities = if self.parents.iter().any(|parent| parent.controller == controller) {
                 capabilities.with(capability)
@@ -315,7 +315,7 @@ mod tests {
                 "own/sandkit-b-1/cpu.cfs_quota_us=50000"
             ]
         );
-        let declared = cgroups.declare(Capabilities::default());
+        let declared = cgroups.declare_limits(Capabilities::default());
         assert_eq!(declared.iter().collect::<Vec<_>>(), [Capability::CpuLimit]);
         assert!(
             declared

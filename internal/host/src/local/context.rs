@@ -22,7 +22,7 @@ use crate::{MemorySnapshotConfig, ROOT_CAPABILITIES, RestoreSource, SandboxDescr
 const ROOT: &str = "root";
 const OVERLAY_UPPER: &str = "changes";
 const OVERLAY_WORK: &str = "work";
-/// A fresh copy of what the root of the image `host` began as, which a diff compares the root with.
+/// For the image `host`: a copy of the initial files of the root, which a diff uses as its baseline.
 const SKELETON: &str = "skeleton";
 
 /// The uid and gid that own every file, on a runtime that maps a single user. `None` where files keep their owners.
@@ -183,6 +183,7 @@ impl<'a> SpawnContext<'a> {
         }
     }
 
+    /// Any saved memory, without the checks of [`saved_memory`](Self::saved_memory).
     fn unchecked_memory(&self) -> Option<&SavedMemory> {
         self.restore_source.as_ref()?.memory.as_ref()
     }
@@ -280,31 +281,31 @@ impl<'a> SpawnContext<'a> {
     }
 
     /// Joins the runtime's plan with what is the same for every runtime. Blocks.
-    pub(super) fn into_launch(self, runtime: RuntimePlan) -> Result<Launch> {
+    pub(super) fn into_launch(self, runtime_plan: RuntimePlan) -> Result<Launch> {
         let saved_ca = self.unchecked_memory().and_then(|memory| memory.config.ca.clone());
         let mut info = self.info;
-        info.default_limits = runtime.default_limits;
+        info.default_limits = runtime_plan.default_limits;
         let mut descriptor = SandboxDescriptor::new(info)?;
-        descriptor.disk = runtime.disk;
-        descriptor.memory = runtime.memory_snapshots;
+        descriptor.disk = runtime_plan.disk;
+        descriptor.memory_snapshots = runtime_plan.memory_snapshots;
         // Restored processes may have loaded their source's CA certificate, and would trust no other.
         descriptor.ca = saved_ca.or(descriptor.ca);
 
         let layer = self.restore_source.map(|source| source.layer.tar);
-        let bytes_to_restore = copied_bytes(&runtime.contents) + layer.as_ref().map_or(0, |layer| layer.length);
+        let bytes_to_restore = copied_bytes(&runtime_plan.contents) + layer.as_ref().map_or(0, |layer| layer.length);
         let plan = LaunchPlan {
             folder: ByteString::from_os_str(self.folder),
             image: self.layout.image.map(ByteString::from_os_str),
-            contents: runtime.contents,
-            cgroups: runtime.cgroups.cgroups,
-            oom_counter: runtime.cgroups.oom_counter,
-            memory_watch: runtime.cgroups.memory_watch,
-            argv: runtime.argv,
-            transport: runtime.transport,
-            checkpoints: runtime.checkpoint_commands,
-            vm: runtime.vm,
+            contents: runtime_plan.contents,
+            cgroups: runtime_plan.cgroups.cgroups,
+            oom_counter: runtime_plan.cgroups.oom_counter,
+            memory_watch: runtime_plan.cgroups.memory_watch,
+            argv: runtime_plan.argv,
+            transport: runtime_plan.transport,
+            checkpoint_commands: runtime_plan.checkpoint_commands,
+            vm: runtime_plan.vm,
             config: AgentConfig {
-                confinement: Some(runtime.confinement),
+                confinement: Some(runtime_plan.confinement),
                 ..descriptor.agent_config(self.env)
             },
             lifetime: self.spec.get_lifetime(),

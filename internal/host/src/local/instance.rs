@@ -21,7 +21,7 @@ use crate::{
 };
 
 /// One sandbox that a keeper owns.
-pub(super) struct KeptSandbox {
+pub(super) struct LocalInstance {
     host: Arc<LocalHost>,
     pub(super) keeper: KeeperHandle,
     descriptor: SandboxDescriptor,
@@ -35,10 +35,10 @@ pub(super) fn to_error(error: KeeperError) -> Error {
 }
 
 pub(super) fn info_from_status(descriptor: &SandboxDescriptor, status: &Status) -> SandboxInfo {
-    descriptor.info(status.expires_at, status.paused, status.network.as_deref())
+    descriptor.info(status.expires_at, status.paused, status.network_policy.as_deref())
 }
 
-impl KeptSandbox {
+impl LocalInstance {
     pub(super) fn new(host: Arc<LocalHost>, keeper: KeeperHandle, descriptor: SandboxDescriptor) -> Arc<Self> {
         Arc::new(Self {
             host,
@@ -73,7 +73,7 @@ impl KeptSandbox {
 }
 
 #[async_trait]
-impl SandboxInstance for KeptSandbox {
+impl SandboxInstance for LocalInstance {
     async fn channel(&self) -> Result<Channel> {
         let (reader, writer) = self.keeper.connect_to_agent().await.map_err(to_error)?.into_split();
         Ok(Channel::new(reader, writer))
@@ -102,8 +102,8 @@ impl SandboxInstance for KeptSandbox {
         self.request(KeeperRequest::SetNetwork(policy)).await.map(drop)
     }
 
-    async fn is_frozen(&self) -> bool {
-        matches!(self.keeper.status_if_running().await, Ok(Some(status)) if status.is_checkpointing)
+    async fn is_silence_expected(&self) -> bool {
+        matches!(self.keeper.status_if_running().await, Ok(Some(status)) if status.is_silence_expected)
     }
 
     fn snapshot_source(&self) -> Option<&dyn SnapshotSource> {
@@ -117,7 +117,7 @@ impl SandboxInstance for KeptSandbox {
 
 /// The host reads the files of a sandbox whose descriptor has a `disk`. A VM has none, so its agent reads them.
 #[async_trait]
-impl SnapshotSource for KeptSandbox {
+impl SnapshotSource for LocalInstance {
     fn snapshot_store(&self) -> &SnapshotStore {
         &self.host.snapshots
     }

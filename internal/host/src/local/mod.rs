@@ -30,7 +30,7 @@ use sandkit_protocol::wire::ByteString;
 
 pub use self::cgroups::{CgroupPlan, Cgroups};
 pub use self::context::{CpuLimitOnRestore, SoleOwner, SpawnContext};
-use self::instance::{KeptSandbox, info_from_status};
+use self::instance::{LocalInstance, info_from_status};
 pub use self::layout::{AGENT_PATH, Bind, Layout};
 pub use self::runtime::{LocalRuntime, RuntimePlan, find_program, is_vanished_mount};
 pub use self::seccomp::GuestKernel;
@@ -107,7 +107,7 @@ impl<R: LocalRuntime> BackendDriver for LocalBackend<R> {
         // A sandbox that is still starting has no descriptor yet.
         let descriptor = SandboxDescriptor::decode(status.descriptor.as_ref().ok_or_else(missing)?)?;
         let info = info_from_status(&descriptor, &status);
-        let instance = KeptSandbox::new(Arc::clone(&self.host), keeper, descriptor.clone());
+        let instance = LocalInstance::new(Arc::clone(&self.host), keeper, descriptor.clone());
         AgentSandbox::open_existing(instance, &descriptor, info)
     }
 

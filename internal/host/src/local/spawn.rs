@@ -12,13 +12,13 @@ use sandkit_image::require_base;
 use tracing::debug;
 
 use super::context::{Launch, SpawnContext};
-use super::instance::{KeptSandbox, info_from_status, to_error};
+use super::instance::{LocalInstance, info_from_status, to_error};
 use super::{LocalHost, LocalRuntime, host_image};
 use crate::{AgentSandbox, RestoreSource};
 
-/// How often a start is repeated after a failure that the runtime calls transient.
+/// How many times a start is repeated after a failure that the runtime calls transient.
 const MAX_RETRIES: u32 = 4;
-/// With less free than this, a failed start is put down to the full disk.
+/// With fewer free bytes or inodes than these, a failed start is reported as a full disk.
 const MIN_FREE_BYTES: u64 = 1 << 20;
 const MIN_FREE_INODES: u64 = 64;
 
@@ -109,7 +109,7 @@ async fn start_sandbox(host: &Arc<LocalHost>, launch: Launch, secrets: &[Secret]
     let keeper = host.keepers.start(id).await?;
     debug!(sandbox = %id, elapsed = ?started.elapsed(), folder = ?keeper.folder(), "started the keeper");
 
-    let instance = KeptSandbox::new(Arc::clone(host), keeper, launch.descriptor.clone());
+    let instance = LocalInstance::new(Arc::clone(host), keeper, launch.descriptor.clone());
     let opened = run_and_publish(&instance, &launch, secrets, started).await;
     if opened.is_err() {
         debug!(sandbox = %id, elapsed = ?started.elapsed(), "the sandbox did not start");
@@ -119,7 +119,7 @@ async fn start_sandbox(host: &Arc<LocalHost>, launch: Launch, secrets: &[Secret]
 }
 
 async fn run_and_publish(
-    instance: &Arc<KeptSandbox>,
+    instance: &Arc<LocalInstance>,
     launch: &Launch,
     secrets: &[Secret],
     started: Instant,

@@ -15,7 +15,8 @@ use tokio::net::UnixStream;
 /// A keeper answers at once, unless its process is stopped.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Is registered with no Tokio runtime between uses, so that a sandbox outlives the runtime that spawned it.
+/// A socket to a keeper. The socket is registered with Tokio only during each use, so that a sandbox can outlive the
+/// Tokio runtime that spawned it.
 pub(super) struct KeeperConnection {
     socket: StdUnixStream,
     /// Bytes that were read, and are not a whole line yet.

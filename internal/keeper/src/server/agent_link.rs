@@ -90,7 +90,8 @@ impl AgentLink {
                     .await
                     .ok();
             }
-            // A tunnel sends the configuration as the preamble of its first request.
+            // The first request connects the tunnel, and `Tunnel::connect` writes the configuration as its preamble. So
+            // any request will do.
             _ => {
                 self.request(&Request::Check, Duration::MAX).await;
             }
@@ -182,9 +183,9 @@ impl Tunnel {
         let (reader, writer) = tokio::io::split(stream);
         // The keeper never gives up on a silent agent. Each client has its own timeout.
         let is_silence_expected = || async { true };
-        let dialled = Connection::connect(reader, writer, self.key, is_silence_expected).await;
-        let (connection, traffic) = dialled.map_err(io::Error::other)?;
-        tokio::task::spawn_local(traffic);
+        let connected = Connection::connect(reader, writer, self.key, is_silence_expected).await;
+        let (connection, io_task) = connected.map_err(io::Error::other)?;
+        tokio::task::spawn_local(io_task);
         Ok(connection)
     }
 }

@@ -3,7 +3,7 @@
 //! The newest lines are always in memory, and the file mirrors them as far as the disk allows. No
 //! failure to write the file affects the sandbox.
 //!
-//! Never log the launch plan, a client's request or the descriptor: they hold the sandbox's key
+//! Never log the launch plan, a client's request or the sandbox's descriptor: they hold the sandbox's key
 //! and the values of variables.
 
 use std::cell::RefCell;

@@ -58,7 +58,7 @@ pub fn run() -> io::Result<()> {
     let mut owner_socket = StdUnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let mut plan_message = fd_message::receive(&owner_socket)?.ok_or(io::ErrorKind::UnexpectedEof)?;
     let plan: LaunchPlan = serde_json::from_slice(&plan_message.body)?;
-    let layer = plan_message.descriptors.pop();
+    let layer = plan_message.fds.pop();
 
     let watchers = Watchers::default();
     let mut resources = None;
@@ -80,7 +80,7 @@ pub fn run() -> io::Result<()> {
 
 /// Leaves the owner's session, file descriptors and working directory, and becomes a subreaper.
 fn become_daemon() -> io::Result<()> {
-    // SAFETY: nothing has been opened yet. Descriptors that the owner leaked must not reach the sandbox.
+    // SAFETY: nothing has been opened yet. File descriptors that the owner leaked must not reach the sandbox.
     unsafe { sandkit_linux::close_inherited() }?;
     rustix::process::setsid()?;
     sandkit_linux::become_subreaper()?;
@@ -109,7 +109,7 @@ async fn run_sandbox(
 
     let (checkpoint_sender, checkpoint_requests) = mpsc::unbounded_channel();
     let (runtime_state, runtime_end) = start_runtime(plan, layer, checkpoint_requests)?;
-    // The file comes last, so that on a nearly full disk the plan's own files get the room.
+    // The log file is created last, so that on a nearly full disk the space goes to the plan's files.
     log::create_file(plan.folder.as_path());
 
     let service = Service::new(plan.lifetime, runtime_state, checkpoint_sender, watchers);

@@ -25,11 +25,11 @@ use super::process::LAYER_FD;
 ///
 /// A layer that cannot be applied is reported as JSON on the last line of stderr, where the keeper looks for it.
 pub fn prepare_root_and_exec(args: &[OsString]) -> io::Result<()> {
-    let [root, program, args @ ..] = args else {
+    let [json, program, args @ ..] = args else {
         return Err(io::ErrorKind::InvalidInput.into());
     };
-    let root: RootSetup = serde_json::from_slice(root.as_encoded_bytes())?;
-    if root.own_namespaces {
+    let setup: RootSetup = serde_json::from_slice(json.as_encoded_bytes())?;
+    if setup.create_namespaces {
         sandkit_linux::become_namespace_root()?;
         // SAFETY: only `CLONE_FILES` can make this unsound.
         unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS) }
@@ -37,10 +37,10 @@ pub fn prepare_root_and_exec(args: &[OsString]) -> io::Result<()> {
         mount_change("/", MountPropagationFlags::REC | MountPropagationFlags::DOWNSTREAM)?;
         set_parent_process_death_signal(Some(Signal::KILL))?;
     }
-    if let Some(overlay) = &root.overlay {
-        mount_overlay(overlay, root.target.as_path()).map_err(context("cannot mount the overlay"))?;
+    if let Some(overlay) = &setup.overlay {
+        mount_overlay(overlay, setup.target.as_path()).map_err(context("cannot mount the overlay"))?;
     }
-    if let Err(failure) = with_chroot(root.target.as_path(), || populate_root(&root))? {
+    if let Err(failure) = with_chroot(setup.target.as_path(), || populate_root(&setup))? {
         io::stderr().write_all(&to_line(&failure)?)?;
         std::process::exit(1);
     }
@@ -79,18 +79,18 @@ fn with_chroot<T>(root: &Path, work: impl FnOnce() -> T) -> io::Result<T> {
 }
 
 /// Applies the layer and creates the folders that the runtime needs. Runs inside the chroot.
-fn populate_root(root: &RootSetup) -> Result<(), Failure> {
+fn populate_root(setup: &RootSetup) -> Result<(), Failure> {
     sandkit_linux::rootfs::require_writable_overlay()?;
-    if let Some(restore) = &root.restore {
+    if let Some(restore) = &setup.restore {
         // SAFETY: the keeper puts the layer's file there whenever a plan restores one, for this use alone.
         let file = unsafe { File::from_raw_fd(LAYER_FD) };
-        sandkit_linux::layer::apply(LayerReader::new(file, restore), &restore.owners, &root.mounted)?;
+        sandkit_linux::layer::apply(LayerReader::new(file, restore), &restore.owners, &setup.mounted)?;
     }
     // A runtime that is restored from saved memory expects its mount points to exist already.
     for mount_point in RUNTIME_FOLDERS {
         fs::create_dir_all(mount_point)?;
     }
-    if root.make_tmp_placeholder {
+    if setup.make_tmp_placeholder {
         sandkit_linux::rootfs::make_tmp()?;
         // gVisor mounts a tmpfs over an empty `/tmp`, whose files a snapshot would then miss.
         fs::write(TMP_PLACEHOLDER, "").ok();

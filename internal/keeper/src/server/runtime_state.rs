@@ -14,7 +14,7 @@ pub(super) type CheckpointRequests = mpsc::UnboundedReceiver<UnixStream>;
 pub(super) struct RuntimeState {
     link: RefCell<Rc<AgentLink>>,
     /// Whether the runtime is stopped for a checkpoint or is booting, so that a silent agent is no fault.
-    pub(super) is_frozen: Cell<bool>,
+    pub(super) is_silence_expected: Cell<bool>,
     /// Whether a client has had the agent pause the workload.
     pub(super) is_paused: Cell<bool>,
 }
@@ -23,7 +23,7 @@ impl RuntimeState {
     pub(super) fn new(link: AgentLink) -> Rc<Self> {
         Rc::new(Self {
             link: RefCell::new(Rc::new(link)),
-            is_frozen: Cell::new(false),
+            is_silence_expected: Cell::new(false),
             is_paused: Cell::new(false),
         })
     }

@@ -32,7 +32,7 @@ pub(super) struct Service {
     descriptor: RefCell<Option<String>>,
     /// The network policy as JSON, once a client has changed it.
     network_policy: RefCell<Option<String>>,
-    runtime: Rc<RuntimeState>,
+    runtime_state: Rc<RuntimeState>,
     checkpoint_requests: mpsc::UnboundedSender<UnixStream>,
     watchers: Watchers,
 }
@@ -40,7 +40,7 @@ pub(super) struct Service {
 impl Service {
     pub(super) fn new(
         lifetime: Duration,
-        runtime: Rc<RuntimeState>,
+        runtime_state: Rc<RuntimeState>,
         checkpoint_requests: mpsc::UnboundedSender<UnixStream>,
         watchers: Watchers,
     ) -> Rc<Self> {
@@ -49,7 +49,7 @@ impl Service {
             teardown_requested: Notify::new(),
             descriptor: RefCell::default(),
             network_policy: RefCell::default(),
-            runtime,
+            runtime_state,
             checkpoint_requests,
             watchers,
         })
@@ -59,6 +59,7 @@ impl Service {
     pub(super) async fn serve_owner(&self, socket: UnixStream) {
         let mut socket = BufReader::new(socket);
         loop {
+            // The first status answers the launch plan, which `server::run` has read. A later one answers `Publish`.
             // An owner that has exited cannot receive the status, but its `Detach` may still be there to read.
             self.send_status(socket.get_mut()).await.ok();
             let mut line = Vec::new();
@@ -94,13 +95,13 @@ impl Service {
     /// Serves the one request that a connection may make.
     async fn serve_client(self: Rc<Self>, mut client: UnixStream) -> io::Result<()> {
         match read_request(&mut client).await? {
-            KeeperRequest::Channel => self.runtime.link().connect_client(client).await,
+            KeeperRequest::Channel => self.runtime_state.link().connect_client(client).await,
             KeeperRequest::Checkpoint => {
                 let queued = self.checkpoint_requests.send(client);
                 queued.map_err(|_| io::ErrorKind::BrokenPipe.into())
             }
             KeeperRequest::MarkPaused(is_paused) => {
-                self.runtime.is_paused.set(is_paused);
+                self.runtime_state.is_paused.set(is_paused);
                 self.send_status(&mut client).await
             }
             KeeperRequest::SetNetwork(policy) => {
@@ -137,9 +138,9 @@ impl Service {
         let status = Status {
             descriptor: self.descriptor.borrow().clone(),
             expires_at: self.deadline.at(),
-            paused: self.runtime.is_paused.get(),
-            is_checkpointing: self.runtime.is_frozen.get(),
-            network: self.network_policy.borrow().clone(),
+            paused: self.runtime_state.is_paused.get(),
+            is_silence_expected: self.runtime_state.is_silence_expected.get(),
+            network_policy: self.network_policy.borrow().clone(),
         };
         client.write_all(&to_line(&KeeperResponse::Status(status))?).await
     }

@@ -72,11 +72,13 @@ impl<'a> Supervisor<'a> {
                 never = memory_watch::enforce(plan.memory_watch.as_ref(), &link) => never,
                 Some(client) = checkpoint_requests.recv() => client,
             };
-            let Some(commands) = &plan.checkpoints else { continue };
+            let Some(commands) = &plan.checkpoint_commands else {
+                continue;
+            };
 
-            self.state.is_frozen.set(true);
+            self.state.is_silence_expected.set(true);
             let answer = self.checkpoint(commands, &mut client).await?;
-            self.state.is_frozen.set(false);
+            self.state.is_silence_expected.set(false);
             self.remove(CHECKPOINT_FOLDER)?;
             // The client may have cancelled its snapshot.
             client.write_all(&to_line(&answer)?).await.ok();
@@ -91,7 +93,7 @@ impl<'a> Supervisor<'a> {
             () = link.send_agent_config(self.plan, self.oom_counter.as_ref()) => {}
             exit = self.runtime.wait() => return Err(exit),
         }
-        if self.plan.checkpoints.is_some() {
+        if self.plan.checkpoint_commands.is_some() {
             // A runtime that was started from saved memory has read all of that memory by now.
             log_failure("remove the restored memory", self.remove(CHECKPOINT_FOLDER));
         }

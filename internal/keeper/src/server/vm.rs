@@ -64,7 +64,7 @@ impl<'a> VmSupervisor<'a> {
         let (link_end, tunnel) = tokio::io::duplex(MAX_DATA);
         let vmm_folder = plan.folder.as_path().join(vm_plan.folder.as_path());
         let state = RuntimeState::new(AgentLink::over_vsock(link_end, plan.config.key));
-        state.is_frozen.set(true);
+        state.is_silence_expected.set(true);
         Ok(Self {
             plan,
             vm_plan,
@@ -76,7 +76,7 @@ impl<'a> VmSupervisor<'a> {
         })
     }
 
-    /// Starts the VMM, and serves the VM until it fails. A VM never ends by itself in any other way.
+    /// Starts the VMM, and serves the VM. Returns only on a failure: a teardown drops this future instead.
     pub(super) async fn run(
         mut self,
         layer: Option<OwnedFd>,
@@ -112,31 +112,32 @@ impl<'a> VmSupervisor<'a> {
     }
 
     async fn prepare_writable_disk(&self) -> io::Result<()> {
-        if let Some(argv) = &self.vm_plan.format {
+        if let Some(argv) = &self.vm_plan.format_command {
             let exit = ChildProcess::start_tool("mke2fs", self.plan, argv)?.wait().await;
             if !exit.status.success() {
                 return Err(io::Error::other(exit.report("formatting the disk")));
             }
         }
-        if let Some(jail_user) = self.vm_plan.owner {
-            chown(self.vmm_folder.join(WRITABLE_DISK), Some(jail_user), Some(jail_user))?;
+        if let Some(jail_uid) = self.vm_plan.jail_uid {
+            chown(self.vmm_folder.join(WRITABLE_DISK), Some(jail_uid), Some(jail_uid))?;
         }
         Ok(())
     }
 
     /// Starts the VM, then alternates between carrying the tunnel and taking a checkpoint. Returns only to fail.
     async fn serve(&mut self, layer: Option<OwnedFd>, mut checkpoint_requests: CheckpointRequests) -> io::Result<()> {
-        let mut guest = self.start_vm().await?;
+        let mut vsock = self.start_vm().await?;
         self.has_agent_answered = true;
         log!("the VM's agent answered");
-        self.send_config_and_layer(&mut guest, layer).await?;
+        self.send_config_and_layer(&mut vsock, layer).await?;
 
         let checkpoint_folder = self.in_sandbox_folder(CHECKPOINT_FOLDER);
         let mut undelivered: Option<(UnixStream, SaveOutcome)> = None;
         loop {
-            self.state.is_frozen.set(false);
+            self.state.is_silence_expected.set(false);
             let mut next_client = None;
-            // A client has the agent pack the files before it releases a checkpoint, so the tunnel must run meanwhile.
+            // The previous iteration's checkpoint is delivered here, while the tunnel runs, because the client asks the
+            // agent to pack the files before the client releases the checkpoint.
             let next_request = async {
                 if let Some((mut client, outcome)) = undelivered.take() {
                     // The client may have cancelled its snapshot, and a failed save may have made no folder.
@@ -145,21 +146,21 @@ impl<'a> VmSupervisor<'a> {
                 }
                 next_client = checkpoint_requests.recv().await;
             };
-            copy_chunked(&mut self.tunnel, guest.into_split(), next_request)
+            copy_chunked(&mut self.tunnel, vsock.into_split(), next_request)
                 .await
                 .map_err(context("the guest hung up"))?;
             let client = next_client.ok_or_else(|| io::Error::other("the guest left unasked"))?;
 
             log!("taking a checkpoint");
-            self.state.is_frozen.set(true);
+            self.state.is_silence_expected.set(true);
             let outcome = self
                 .save_and_resume(&checkpoint_folder, SaveScope::MemoryAndDisks)
                 .await?;
             log_failure("take the checkpoint", outcome.as_ref());
             undelivered = Some((client, outcome));
-            guest = self.connect_to_guest().await?;
+            vsock = self.connect_to_agent().await?;
             // An empty message tells the agent to continue the previous connection's stream.
-            guest.write_all(&fd_message::with_length_prefix(&[])?).await?;
+            vsock.write_all(&fd_message::with_length_prefix(&[])?).await?;
             log!("resumed the VM");
         }
     }
@@ -171,13 +172,13 @@ impl<'a> VmSupervisor<'a> {
         }
         // The VMM keeps a loaded snapshot mapped, and the next save needs the files' names.
         self.unlink_snapshot_files();
-        let guest = self.connect_to_guest().await?;
+        let vsock = self.connect_to_agent().await?;
         let Some(BootSnapshot::SaveTo(cache_entry)) = &self.vm_plan.boot_snapshot else {
-            return Ok(guest);
+            return Ok(vsock);
         };
-        drop(guest);
+        drop(vsock);
         self.cache_booted_vm(cache_entry.as_path()).await?;
-        self.connect_to_guest().await
+        self.connect_to_agent().await
     }
 
     /// Saves the freshly booted VM as `cache_entry`, so that later spawns skip the boot.
@@ -204,22 +205,22 @@ impl<'a> VmSupervisor<'a> {
         result.map_err(|_| io::Error::other(format!("{peer} did not answer in {limit:?}")))
     }
 
-    async fn connect_to_guest(&self) -> io::Result<UnixStream> {
-        self.with_timeout("the guest", self.vmm.connect_to_guest()).await
+    async fn connect_to_agent(&self) -> io::Result<UnixStream> {
+        self.with_timeout("the guest", self.vmm.connect_to_agent()).await
     }
 
     /// Sends the agent its configuration, the time, a random seed, and then any layer to apply.
-    async fn send_config_and_layer(&self, guest: &mut UnixStream, layer: Option<OwnedFd>) -> io::Result<()> {
+    async fn send_config_and_layer(&self, vsock: &mut UnixStream, layer: Option<OwnedFd>) -> io::Result<()> {
         let mut seed = [0; 32];
         rustix::rand::getrandom(&mut seed, rustix::rand::GetRandomFlags::empty())?;
-        let first_message = VmHello {
+        let hello = VmHello {
             config: self.plan.config.clone(),
             now: SystemTime::now(),
             seed,
             setup: self.vm_plan.setup.clone(),
         };
-        let mut chunk = fd_message::with_length_prefix(&serde_json::to_vec(&first_message)?)?;
-        self.with_timeout("the guest", guest.write_all(&chunk)).await??;
+        let mut chunk = fd_message::with_length_prefix(&serde_json::to_vec(&hello)?)?;
+        self.with_timeout("the guest", vsock.write_all(&chunk)).await??;
 
         let Some((file, restore)) = layer.zip(self.vm_plan.setup.restore.as_ref()) else {
             return Ok(());
@@ -230,7 +231,7 @@ impl<'a> VmSupervisor<'a> {
             if layer.by_ref().take(MAX_DATA as u64).read_to_end(&mut chunk)? == 0 {
                 return Ok(());
             }
-            self.with_timeout("the guest", guest.write_all(&chunk)).await??;
+            self.with_timeout("the guest", vsock.write_all(&chunk)).await??;
         }
     }
 

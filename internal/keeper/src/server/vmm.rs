@@ -87,7 +87,7 @@ impl VmmClient {
     }
 
     /// Waits, with no timeout, until the agent listens on vsock.
-    pub(super) async fn connect_to_guest(&self) -> UnixStream {
+    pub(super) async fn connect_to_agent(&self) -> UnixStream {
         let handshake = async || {
             let mut stream = self.connect(VSOCK_SOCKET).await;
             let mut reply = Vec::new();

@@ -22,7 +22,7 @@ pub enum Candidate {
     Inherited(ByteString),
 }
 
-/// A sandbox's files as the host sees them.
+/// The folders that hold a sandbox's files, as seen from outside its root: by the host, or by a VM's agent.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Disk {
     /// What the sandbox wrote: an overlay's upper folder, or with `skeleton` its whole root.
