@@ -13,7 +13,7 @@ use sandkit_support::Backoff;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-/// How often a request is retried while a sandbox changes state. The delays add up to about half a minute.
+/// How many times a request is retried while a sandbox changes state. The delays add up to about half a minute.
 const MAX_TRANSITION_RETRIES: u32 = 12;
 
 #[derive(Clone)]

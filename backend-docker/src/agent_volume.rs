@@ -1,4 +1,4 @@
-//! Gets the agent's program to the engine once, in a volume that every sandbox mounts read-only.
+//! Gets the guest program to the engine once, in a volume that every sandbox mounts read-only.
 
 use std::borrow::Cow;
 use std::collections::HashMap;
@@ -122,7 +122,7 @@ impl AgentVolume {
             path: format!("{HELPER_MOUNT_POINT}/{PROGRAM_NAME}"),
         };
         let stat = engine.api.get_container_archive_info(container_id, Some(options));
-        if engine.find(LOOKUP_TIMEOUT, stat).await?.is_some() {
+        if engine.call_optional(LOOKUP_TIMEOUT, stat).await?.is_some() {
             return Ok(());
         }
         let archive = self
@@ -165,7 +165,7 @@ impl AgentVolume {
         let unused = engine.call(LOOKUP_TIMEOUT, list).await?.volumes.unwrap_or_default();
         for volume in unused.iter().filter(|volume| volume.name != self.name) {
             let remove = engine.api.remove_volume(&volume.name, None::<RemoveVolumeOptions>);
-            match engine.find(OPERATION_TIMEOUT, remove).await {
+            match engine.call_optional(OPERATION_TIMEOUT, remove).await {
                 Ok(_) => {}
                 // A 409: a container has started to use the volume.
                 Err(error) if error.kind() == ErrorKind::AlreadyExists => {}

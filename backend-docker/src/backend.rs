@@ -17,12 +17,12 @@ use crate::engine::{Engine, LOOKUP_TIMEOUT};
 use crate::state::BackendState;
 use crate::{NAME, capabilities, endpoint, images, inventory, spawn};
 
-pub(crate) struct Driver {
+pub(crate) struct DockerBackend {
     state: Arc<BackendState>,
     description: Description,
 }
 
-impl Driver {
+impl DockerBackend {
     pub(crate) async fn open(settings: Settings) -> Result<Self> {
         let home = settings.get("home").map_or_else(Home::from_env, Home::at)?;
         let allows_owner_socket = allows_owner_socket(&settings)?;
@@ -66,7 +66,7 @@ async fn connect_to_engine(settings: Settings) -> Result<Engine> {
 }
 
 #[async_trait]
-impl BackendDriver for Driver {
+impl BackendDriver for DockerBackend {
     fn describe(&self) -> Description {
         self.description.clone()
     }

@@ -34,7 +34,7 @@ pub(crate) async fn describe(engine: &Engine, system: SystemInfo, runtime: Optio
     let probes = [
         (
             Capability::Mounts,
-            sees_our_files(engine, &system),
+            can_bind_mount(engine, &system),
             "the engine is on another machine: copy the files in instead",
         ),
         (
@@ -64,7 +64,7 @@ pub(crate) async fn describe(engine: &Engine, system: SystemInfo, runtime: Optio
 
 async fn has_default_network(engine: &Engine) -> bool {
     let inspect = engine.api.inspect_network(DEFAULT_NETWORK, None);
-    matches!(engine.find(LOOKUP_TIMEOUT, inspect).await, Ok(Some(_)))
+    matches!(engine.call_optional(LOOKUP_TIMEOUT, inspect).await, Ok(Some(_)))
 }
 
 fn require_runtime(system: &SystemInfo, wanted: &str) -> Result<()> {
@@ -94,7 +94,7 @@ pub(crate) fn is_on_this_machine(engine: &Engine, system: &SystemInfo) -> bool {
 }
 
 /// Whether bind mounts can work. Docker Desktop's engine is in a VM, with which the host shares its files.
-fn sees_our_files(engine: &Engine, system: &SystemInfo) -> bool {
+fn can_bind_mount(engine: &Engine, system: &SystemInfo) -> bool {
     let is_docker_desktop = engine.uses_unix_socket() && system.operating_system.as_deref() == Some("Docker Desktop");
     is_on_this_machine(engine, system) || is_docker_desktop
 }

@@ -90,7 +90,7 @@ impl SnapshotSource for Container {
             &self.backend,
             image_only,
             LayerJob::Originals {
-                disk: helper_view(),
+                disk: helper_disk(),
                 paths,
             },
         )
@@ -99,7 +99,7 @@ impl SnapshotSource for Container {
 }
 
 async fn list_upper_folder(backend: &Arc<BackendState>, storage: Storage) -> Result<Vec<Candidate>> {
-    let mut output = run_helper(backend, storage, LayerJob::ListCandidates(helper_view())).await?;
+    let mut output = run_helper(backend, storage, LayerJob::ListCandidates(helper_disk())).await?;
     let mut json = Vec::new();
     while let Some(item) = output.try_next().await? {
         if let LayerItem::Data(data) = item {
@@ -122,7 +122,7 @@ fn to_candidate(change: FilesystemChange) -> Result<Candidate> {
 }
 
 /// Where a helper container finds the sandbox's layers. The helper's own root is the untouched image.
-fn helper_view() -> Disk {
+fn helper_disk() -> Disk {
     Disk {
         written: ByteString::from_os_str(UPPER_MOUNT_POINT),
         image: ByteString::from_os_str("/"),

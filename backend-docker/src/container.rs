@@ -29,7 +29,7 @@ use crate::engine::{OPERATION_TIMEOUT, POLL_INTERVAL};
 use crate::owner_socket::OwnerSocket;
 use crate::state::BackendState;
 
-/// The policy goes in the container's name, and a rename has both the old and the new name in one URL.
+/// The network policy goes in the container's name, and a rename has both the old and the new name in one URL.
 const MAX_NETWORK_JSON_BYTES: usize = 16 * 1024;
 const MAX_STDERR_BYTES: usize = 2048;
 const STDIN_BUFFER_BYTES: usize = 16 * 1024;
@@ -50,7 +50,8 @@ pub(crate) struct Container {
     /// The engine's id for the container, which is not the sandbox's id.
     pub(crate) container_id: String,
     descriptor: SandboxDescriptor,
-    /// Waits here for the owner's first call. When this channel closes, the agent knows that the owner has gone.
+    /// The channel that the spawn opened, kept until the owner's first call takes it. When this channel closes, the
+    /// agent knows that the owner has gone.
     owner_channel: Mutex<Option<Channel>>,
     /// Drains the attached output while the owner's channel is an owner socket, so that stderr is still collected.
     _drain_task: Option<AbortOnDropHandle<()>>,
@@ -100,7 +101,7 @@ impl Container {
         Ok(())
     }
 
-    /// Waits for the agent to connect to `socket`. Returns `None` if the agent will not.
+    /// Waits for the agent to connect to `socket`. Returns `None` if the agent cannot connect, or has ended.
     async fn accept_agent(
         &self,
         socket: OwnerSocket,
@@ -111,8 +112,8 @@ impl Container {
                 Ok(channel) => Ok(Some(channel)),
                 Err(cause) => Err(Error::io("cannot connect to the agent", cause).with_fix("set `channel=engine`")),
             },
-            // A byte means that the agent cannot connect. The end of stdout means that the agent has ended,
-            // and the first call will report why.
+            // The agent writes a byte to stdout if it cannot connect to the socket. The end of stdout means that the
+            // agent has ended, and the first call will report why.
             _ = stdout.read_u8() => Ok(None),
             () = sleep(OPERATION_TIMEOUT) => {
                 Err(Error::new(ErrorKind::Unreachable, "the sandbox's agent did not start"))
@@ -163,7 +164,7 @@ impl Container {
             Err(error) if error.kind() == ErrorKind::Unreachable => Err(error),
             Err(error) => {
                 // If the container has ended, that is the better error.
-                self.read_name().await?;
+                self.read_name_state().await?;
                 Err(error)
             }
         }
@@ -178,7 +179,7 @@ impl Container {
     }
 
     /// Returns the container's name and the state in it. Fails with `Gone` if the container has ended.
-    async fn read_name(&self) -> Result<(String, NameState)> {
+    async fn read_name_state(&self) -> Result<(String, NameState)> {
         let Some(name) = self.name_if_running().await? else {
             return Err(gone_error(self.end_reason().await.as_ref()));
         };
@@ -192,10 +193,10 @@ impl Container {
     }
 
     /// Applies `change` to the state in the container's name, as a compare-and-swap, and returns the new state.
-    async fn update_name(&self, change: impl Fn(&mut NameState)) -> Result<NameState> {
+    async fn update_name_state(&self, change: impl Fn(&mut NameState)) -> Result<NameState> {
         let engine = &self.backend.engine;
         loop {
-            let (old_name, old_state) = self.read_name().await?;
+            let (old_name, old_state) = self.read_name_state().await?;
             let mut new_state = old_state.clone();
             change(&mut new_state);
             if new_state == old_state {
@@ -206,7 +207,7 @@ impl Container {
             };
             // The call addresses the container by its old name, so it finds nothing if another client renamed it first.
             let rename = engine.api.rename_container(&old_name, options);
-            if engine.find(OPERATION_TIMEOUT, rename).await?.is_some() {
+            if engine.call_optional(OPERATION_TIMEOUT, rename).await?.is_some() {
                 return Ok(new_state);
             }
             tracing::debug!(sandbox = %self.descriptor.id(), "another client renamed the container, so retrying");
@@ -272,7 +273,8 @@ impl EventHistory {
 }
 
 fn channel_through_engine(stdout: impl AsyncRead + Send + Unpin + 'static, stdin: AttachedStdin) -> Channel {
-    // Each write crosses three processes, so a buffer sends the frames of one call as one write.
+    // Each write passes through the engine's processes, which is slow, so a buffer sends the frames of one call as one
+    // write.
     Channel::new(stdout, BufWriter::with_capacity(STDIN_BUFFER_BYTES, stdin))
 }
 
@@ -295,7 +297,7 @@ impl SandboxInstance for Container {
     }
 
     async fn info(&self) -> Result<SandboxInfo> {
-        let (_, state) = self.read_name().await?;
+        let (_, state) = self.read_name_state().await?;
         Ok(state.sandbox_info(&self.descriptor))
     }
 
@@ -303,13 +305,13 @@ impl SandboxInstance for Container {
         let new_expiry = truncate_to_millis(SystemTime::now() + remaining);
         agent.extend_lease(remaining).await?;
         let state = self
-            .update_name(|state| state.expires_at = state.expires_at.max(new_expiry))
+            .update_name_state(|state| state.expires_at = state.expires_at.max(new_expiry))
             .await?;
         Ok(state.expires_at)
     }
 
     async fn mark_paused(&self, is_paused: bool) -> Result<()> {
-        self.update_name(|state| state.is_paused = is_paused).await?;
+        self.update_name_state(|state| state.is_paused = is_paused).await?;
         Ok(())
     }
 
@@ -319,7 +321,7 @@ impl SandboxInstance for Container {
                 format!("on a running container, an allow-list can have at most {MAX_NETWORK_JSON_BYTES} bytes");
             return Err(Error::new(ErrorKind::LimitExceeded, message).with_fix("use wildcards, or set it at the spawn"));
         }
-        self.update_name(|state| state.network_json = Some(network_json.clone()))
+        self.update_name_state(|state| state.network_json = Some(network_json.clone()))
             .await?;
         Ok(())
     }

@@ -18,7 +18,7 @@ use crate::state::BackendState;
 pub(crate) const ID_LABEL: &str = "sandkit.id";
 /// Identifies the process that created the container.
 pub(crate) const OWNER_LABEL: &str = "sandkit.owner";
-/// Holds the sandbox's descriptor. A helper container has none.
+/// Holds the sandbox's descriptor, whose stored name is "record". A helper container has none.
 pub(crate) const DESCRIPTOR_LABEL: &str = "sandkit.record";
 
 const CPU_PERIOD_MICROS: i64 = 100_000;

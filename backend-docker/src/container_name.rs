@@ -1,7 +1,7 @@
 //! The state that is stored in a container's name.
 //!
-//! A container's labels cannot change, but its name can. So the name holds the parts of a sandbox's
-//! description that change. Every release must read what earlier releases wrote: the format is frozen.
+//! A container's labels cannot change, but its name can. So the name holds the parts of a sandbox's `SandboxInfo` that
+//! change. Every release must read what earlier releases wrote: the format is frozen.
 //!
 //! ```text
 //! sandkit-ID-EXPIRY[-paused][.NETWORK]
@@ -74,7 +74,7 @@ impl NameState {
         })
     }
 
-    /// Combines this state with the part of the description that never changes.
+    /// Combines this state with the descriptor, which never changes.
     pub(crate) fn sandbox_info(&self, descriptor: &SandboxDescriptor) -> SandboxInfo {
         descriptor.info(self.expires_at, self.is_paused, self.network_json.as_deref())
     }

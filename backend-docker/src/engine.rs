@@ -78,20 +78,23 @@ impl Engine {
         let api = new_client(&endpoint)?;
         let address = endpoint.address;
         let answer = call_with_timeout(&address, LOOKUP_TIMEOUT, api.version()).await;
-        let about = answer.map_err(as_unavailable)?;
+        let version_info = answer.map_err(as_unavailable)?;
 
-        let api_version = negotiate(about.min_api_version.as_deref(), about.api_version.as_deref())?;
-        if about.os.as_deref() != Some("linux") {
+        let api_version = negotiate(
+            version_info.min_api_version.as_deref(),
+            version_info.api_version.as_deref(),
+        )?;
+        if version_info.os.as_deref() != Some("linux") {
             let error = Error::new(ErrorKind::Unavailable, "the engine does not run Linux containers");
             return Err(error.with_fix("switch it to Linux containers"));
         }
-        let version = about.version.unwrap_or_default();
+        let version = version_info.version.unwrap_or_default();
         tracing::debug!(?version, %api_version, "connected to the Docker engine");
         Ok(Self {
             api: pin_api_version(api, api_version),
             address,
             api_version,
-            architecture: about.arch.unwrap_or_default(),
+            architecture: version_info.arch.unwrap_or_default(),
             version,
         })
     }
@@ -112,7 +115,7 @@ impl Engine {
     }
 
     /// Like [`call`](Self::call), but a 404 is `None`.
-    pub(crate) async fn find<T>(
+    pub(crate) async fn call_optional<T>(
         &self,
         timeout: Duration,
         call: impl Future<Output = Result<T, BollardError>>,
@@ -125,7 +128,7 @@ impl Engine {
 
     pub(crate) async fn inspect_container(&self, container_id: &str) -> Result<Option<ContainerInspectResponse>> {
         let inspect = accept_podman_states(self.api.inspect_container(container_id, None));
-        self.find(LOOKUP_TIMEOUT, inspect).await
+        self.call_optional(LOOKUP_TIMEOUT, inspect).await
     }
 
     /// Removes a container with its anonymous volumes, and returns once the container is gone.
@@ -146,7 +149,7 @@ impl Engine {
                 }
             }
         };
-        self.find(OPERATION_TIMEOUT, remove).await?;
+        self.call_optional(OPERATION_TIMEOUT, remove).await?;
         Ok(())
     }
 }

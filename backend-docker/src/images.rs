@@ -43,7 +43,7 @@ pub(crate) struct EngineImage {
 /// Returns the image `name` for a new sandbox.
 ///
 /// A `saved_layer` needs the very image on which it was saved. If the tag has moved or gone since,
-/// that image is searched for by its identity among all of the engine's.
+/// that image is searched for by its identity among all of the engine's images.
 pub(crate) async fn for_sandbox(
     backend: &BackendState,
     name: Option<&str>,
@@ -137,7 +137,10 @@ pub(crate) async fn ensure(
 }
 
 async fn inspect(engine: &Engine, tag_or_id: &str, display_name: &str) -> Result<Option<EngineImage>> {
-    let Some(image) = engine.find(LOOKUP_TIMEOUT, engine.api.inspect_image(tag_or_id)).await? else {
+    let Some(image) = engine
+        .call_optional(LOOKUP_TIMEOUT, engine.api.inspect_image(tag_or_id))
+        .await?
+    else {
         return Ok(None);
     };
     let ImageConfig {
@@ -309,7 +312,7 @@ pub(crate) async fn prune(engine: &Engine, needed_identities: &[String]) -> Resu
             continue;
         }
         let remove = engine.api.remove_image(&tag, None::<RemoveImageOptions>, None);
-        match engine.find(OPERATION_TIMEOUT, remove).await {
+        match engine.call_optional(OPERATION_TIMEOUT, remove).await {
             Ok(Some(_)) => removed.push(info),
             Ok(None) => {}
             // A 409: a container uses the image.

@@ -35,7 +35,8 @@ struct ListedContainer {
 impl ListedContainer {
     /// Returns `None` for a container that is not sandkit's.
     ///
-    /// The name must fit as well as the labels, because a container made from a commit of a sandbox inherits them.
+    /// Both the name and the labels must be sandkit's, because a container made from a `docker commit` of a sandbox
+    /// inherits the labels.
     fn from_summary(summary: ContainerSummary) -> Option<Self> {
         let labels = summary.labels?;
         let sandbox_id = labels.get(ID_LABEL)?.parse().ok()?;

@@ -1,7 +1,10 @@
 //! The Docker backend: one container for each sandbox, made from the user's unchanged image.
 //!
-//! Calls travel over one stream to the agent, the container's first process. They do not use the
+//! Calls travel over one stream to the agent, the container's first process. Commands and files do not go through the
 //! engine's exec and archive calls. Most programs open this backend with `sandkit::open("docker")`.
+//! The *engine* is the Docker or Podman daemon. The *guest program* is sandkit's static binary, which runs in a
+//! container as the agent, as a *relay* between its own stdio and the agent, or as a helper that reads files.
+//! The *owner* is the client that spawned the sandbox.
 //!
 //! # How a spawn works
 //!
@@ -10,12 +13,17 @@
 //! The agent exits when its owner's channel closes or the lifetime ends, and the engine then removes
 //! the container. Other clients reach the agent by having the engine exec a relay.
 //!
+//! # How an exec works
+//!
+//! This crate has no code for `exec`. The sandbox's driver is `AgentSandbox` in `sandkit-host`, which calls back into
+//! `container` for a channel, and sends the command to the agent over that channel.
+//!
 //! | Module | Job |
 //! |---|---|
 //! | `backend`, `state` | Open the backend, and route each call to the modules below |
 //! | `endpoint`, `engine`, `capabilities` | Find the engine, call it, and work out what it can enforce |
 //! | `phrases` | The engine's wording, where only its text tells what happened |
-//! | `images`, `agent_volume` | Get the image and the agent's program into the engine |
+//! | `images`, `agent_volume` | Get the image and the guest program into the engine |
 //! | `spawn`, `container_config`, `start` | Turn a spec into a running container |
 //! | `container`, `owner_socket` | One running container, and the channels to its agent |
 //! | `container_name` | The state that is stored in a container's name |
@@ -106,6 +114,6 @@ impl BackendFactory for Docker {
     }
 
     async fn open(&self, settings: Settings) -> Result<Arc<dyn BackendDriver>> {
-        Ok(Arc::new(backend::Driver::open(settings).await?))
+        Ok(Arc::new(backend::DockerBackend::open(settings).await?))
     }
 }

@@ -13,7 +13,8 @@ pub(crate) fn this_process() -> String {
     identify(&std::process::id().to_string()).unwrap_or_default()
 }
 
-/// Whether the process with this identifier is known to be dead. One on another machine never is.
+/// Whether the process with this identifier is known to be dead. A process on another machine is never known to be
+/// dead.
 pub(crate) fn is_dead(identifier: &str) -> bool {
     let mut words = identifier.split(' ');
     let Some(owner_scope) = words.next() else { return false };

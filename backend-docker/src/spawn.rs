@@ -43,12 +43,12 @@ pub(crate) async fn spawn(backend: &Arc<BackendState>, request: SpawnRequest) ->
     let env = image.config.apply(&spec, &mut info);
     let descriptor = SandboxDescriptor::new(info.clone())?;
 
-    let new = NewContainer {
+    let new_container = NewContainer {
         sandbox_id: info.id.clone(),
         name_state: NameState::new(info.expires_at),
         config: container_config::for_sandbox(backend, &spec, &image.engine_id, &mounts, &descriptor)?,
     };
-    let (started_container, socket) = start_with_owner_socket(backend, new).await?;
+    let (started_container, socket) = start_with_owner_socket(backend, new_container).await?;
     let StartedContainer {
         container_id,
         mut streams,
@@ -72,6 +72,7 @@ pub(crate) async fn spawn(backend: &Arc<BackendState>, request: SpawnRequest) ->
         send_config_and_layer(&mut streams.input, &agent_config, layer).await?;
         container.open_owner_channel(streams, socket).await?;
         let sandbox = AgentSandbox::for_owner(Arc::new(container), &descriptor, spec.get_secrets())?;
+        // No bytes are left to restore, because any layer has already been written to stdin.
         sandbox.wait_until_ready(0).await?;
         if descriptor.is_detached() {
             sandbox.detach().await?;
@@ -110,25 +111,25 @@ fn volumes_outside_mounts(volumes: &[String], mounts: &[HostMount]) -> Vec<ByteS
 /// An engine may not see the socket's file, as when the engine is confined or this process is in a container.
 async fn start_with_owner_socket(
     backend: &Arc<BackendState>,
-    new: NewContainer,
+    new_container: NewContainer,
 ) -> Result<(StartedContainer, Option<OwnerSocket>)> {
     let home = backend.home.clone();
     if backend.tries_owner_socket
         && let Some(socket) = blocking(move || Ok(OwnerSocket::open(&home))).await?
     {
-        let mut with_socket = new.clone();
+        let mut with_socket = new_container.clone();
         socket.add_mount(&mut with_socket.config);
         match start(backend, with_socket).await {
             Ok(container) => return Ok((container, Some(socket))),
             Err(error) if error.kind() == ErrorKind::Unreachable => return Err(error),
             // Engines word a refused mount in many ways, and any other cause will fail the retry too.
             Err(error) => tracing::debug!(
-                sandbox = %new.sandbox_id, cause = ?error.message(),
+                sandbox = %new_container.sandbox_id, cause = ?error.message(),
                 "the start failed, so retrying without the owner socket"
             ),
         }
     }
-    Ok((start(backend, new).await?, None))
+    Ok((start(backend, new_container).await?, None))
 }
 
 /// Writes the agent's configuration to its stdin, followed by the snapshot layer to restore, if any.

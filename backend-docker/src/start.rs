@@ -28,23 +28,23 @@ pub(crate) struct NewContainer {
 pub(crate) struct StartedContainer {
     pub(crate) container_id: String,
     pub(crate) streams: AttachContainerResults,
-    /// Removes the container, even a detached one, if the caller fails or is cancelled before it disarms this.
+    /// Removes the container, even a detached one, if the caller fails or is cancelled before it disarms the guard.
     pub(crate) remove_guard: CleanupGuard,
 }
 
 /// Starts the container. If the agent's volume turns out to be empty, fills the volume and tries again.
-pub(crate) async fn start(backend: &Arc<BackendState>, new: NewContainer) -> Result<StartedContainer> {
+pub(crate) async fn start(backend: &Arc<BackendState>, new_container: NewContainer) -> Result<StartedContainer> {
     let backend = Arc::clone(backend);
-    // The engine finishes a call even if the caller has left, so this runs to its end in a task of its own.
+    // The engine finishes a call even if the caller is cancelled, so the start runs to its end in its own task.
     // If nobody takes the result, its guard removes the container.
     let task = tokio::spawn(async move {
         let engine = &backend.engine;
-        match create_and_start(engine, new.clone()).await {
+        match create_and_start(engine, new_container.clone()).await {
             Err(error) if phrases::reports_missing_program(error.message(), PROGRAM_PATH) => {
-                tracing::debug!(sandbox = %new.sandbox_id, "the agent volume is empty, so filling it and retrying");
-                let image = new.config.image.as_deref().unwrap_or_default();
+                tracing::debug!(sandbox = %new_container.sandbox_id, "the agent volume is empty, so filling it and retrying");
+                let image = new_container.config.image.as_deref().unwrap_or_default();
                 backend.agent_volume.fill(engine, &backend.image_store, image).await?;
-                create_and_start(engine, new).await
+                create_and_start(engine, new_container).await
             }
             result => result,
         }
@@ -54,12 +54,12 @@ pub(crate) async fn start(backend: &Arc<BackendState>, new: NewContainer) -> Res
 }
 
 /// On failure, returns only once the container is gone, so that a retry can use the same name.
-async fn create_and_start(engine: &Engine, new: NewContainer) -> Result<StartedContainer> {
+async fn create_and_start(engine: &Engine, new_container: NewContainer) -> Result<StartedContainer> {
     let NewContainer {
         sandbox_id,
         name_state,
         config,
-    } = new;
+    } = new_container;
     let started = Instant::now();
     let command: Vec<_> = config.entrypoint.iter().chain(&config.cmd).flatten().cloned().collect();
     let options = CreateContainerOptions {

@@ -20,13 +20,13 @@ use sandkit_remote::snapshots::SnapshotCatalog;
 use crate::NAME;
 use crate::api::Api;
 use crate::handle::SandboxHandle;
-use crate::metadata::{describe, descriptor_of, is_overdue, sandbox_id};
+use crate::metadata::{descriptor_of, is_overdue, sandbox_id, sandbox_info};
 use crate::sandbox::E2bSandbox;
 use crate::settings::Config;
 use crate::snapshots::TemplateStore;
 use crate::spawn::spawn;
 
-/// What the supervisor gives on any server of E2B's protocol.
+/// The capabilities that the supervisor script provides on any server of E2B's protocol.
 const ON_ANY_SERVER: [Capability; 10] = {
     use Capability::*;
     [
@@ -42,7 +42,8 @@ const ON_ANY_SERVER: [Capability; 10] = {
         Detach,
     ]
 };
-/// What E2B itself has. Each is paired with the capability that the backend behind sandkit's gateway needs for it.
+/// The further capabilities of E2B's own service. On sandkit's gateway, the first of each pair is available only if the
+/// gateway's backend has the second.
 const DEPENDING_ON_SERVER: [(Capability, Capability); 9] = {
     use Capability::*;
     [
@@ -177,7 +178,7 @@ impl BackendDriver for E2bBackend {
             self.api.delete_sandbox(&id).await?;
             return Err(gone());
         }
-        let info = describe(&descriptor, &detail)?;
+        let info = sandbox_info(&descriptor, &detail)?;
         let handle = SandboxHandle::new(Arc::clone(&self.api), detail.access, descriptor)?;
         handle.expires_at.send_replace(info.expires_at);
         let sandbox = E2bSandbox::new(handle, Arc::clone(&self.catalog));
@@ -186,9 +187,9 @@ impl BackendDriver for E2bBackend {
 
     async fn list(&self, request: ListRequest) -> Result<Listing<SandboxInfo>> {
         let details = self.api.list_sandboxes(request.filter.labels());
-        Ok(Listing::new(
-            details.try_filter_map(|detail| future::ready(describe_for_list(&detail))),
-        ))
+        Ok(Listing::new(details.try_filter_map(|detail| {
+            future::ready(sandbox_info_for_list(&detail))
+        })))
     }
 
     /// A running sandbox ends at its deadline by itself, but a paused one would stay for another hour.
@@ -221,9 +222,9 @@ impl BackendDriver for E2bBackend {
 }
 
 /// `None` for a sandbox that has ended, and for one with an unreadable descriptor, which must not fail the whole list.
-fn describe_for_list(detail: &SandboxDetail) -> Result<Option<SandboxInfo>> {
+fn sandbox_info_for_list(detail: &SandboxDetail) -> Result<Option<SandboxInfo>> {
     match descriptor_of(detail) {
-        Ok(descriptor) if !is_overdue(detail) => describe(&descriptor, detail).map(Some),
+        Ok(descriptor) if !is_overdue(detail) => sandbox_info(&descriptor, detail).map(Some),
         _ => Ok(None),
     }
 }

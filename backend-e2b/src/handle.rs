@@ -16,7 +16,7 @@ use serde::Serialize;
 use tokio::sync::{Mutex, watch};
 
 use crate::api::Api;
-use crate::metadata::{MAX_ROUNDING, deadline_of, describe, is_overdue, sandbox_id};
+use crate::metadata::{MAX_ROUNDING, deadline_of, is_overdue, sandbox_id, sandbox_info};
 use crate::network;
 
 pub(crate) struct SandboxHandle {
@@ -49,7 +49,7 @@ impl SandboxHandle {
         }))
     }
 
-    /// The sandbox's state at its spawn, which takes no request.
+    /// The sandbox's state at its spawn, from the descriptor. Sends no request.
     pub(crate) fn initial_info(&self) -> SandboxInfo {
         self.descriptor.initial_info(self.id.clone())
     }
@@ -57,7 +57,7 @@ impl SandboxHandle {
     /// Fetches the sandbox's current state, and updates `expires_at`.
     pub(crate) async fn info(&self) -> Result<SandboxInfo> {
         let detail = self.fetch_detail().await?;
-        let mut info = describe(&self.descriptor, &detail)?;
+        let mut info = sandbox_info(&self.descriptor, &detail)?;
         let was_extended = info.expires_at > *self.expires_at.borrow() + MAX_ROUNDING;
         // While a pause is under way E2B reports no deadline, and `info.expires_at` is only a guess.
         if (info.detached || was_extended) && deadline_of(&detail).is_some() {
@@ -118,8 +118,8 @@ impl SandboxHandle {
 
     /// Moves the expiry to at least `remaining` from now, and returns the expiry.
     ///
-    /// The owner passes its `owner_lease`, and keeps the deadline within that. Any other client sets the deadline to
-    /// the new expiry, which is how the owner learns of the extension at its next renewal.
+    /// The owner passes its `owner_lease`, and keeps the deadline at most that long from now. Any other client sets the
+    /// deadline to the new expiry, which is how the owner learns of the extension at its next renewal.
     pub(crate) async fn extend(&self, remaining: Duration, owner_lease: Option<Duration>) -> Result<SystemTime> {
         let _deadline_guard = self.deadline_lock.lock().await;
         let info = self.info().await?;

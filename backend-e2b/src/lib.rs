@@ -21,7 +21,7 @@
 //! | `backend` | The `BackendDriver`: capabilities, and finding sandboxes |
 //! | `spawn`, `create` | Make a new sandbox usable; create it exactly once |
 //! | `sandbox` | The `SandboxDriver`: adds lifetime, pauses, network and snapshots to the supervised driver |
-//! | `handle` | One sandbox on the control plane, and the subject of its lease |
+//! | `handle` | One sandbox on the control plane, with the deadline that its lease renews |
 //! | `envd` | The `SandboxTransport`: programs and files |
 //! | `snapshots` | The `SnapshotStore`, and taking a snapshot |
 //! | `api`, `settings` | Requests to the control plane, and their configuration |

@@ -42,7 +42,7 @@ pub(crate) fn descriptor_of(detail: &SandboxDetail) -> Result<SandboxDescriptor>
 }
 
 /// The sandbox's current state: its descriptor, updated with what only E2B knows.
-pub(crate) fn describe(descriptor: &SandboxDescriptor, detail: &SandboxDetail) -> Result<SandboxInfo> {
+pub(crate) fn sandbox_info(descriptor: &SandboxDescriptor, detail: &SandboxDetail) -> Result<SandboxInfo> {
     let mut info = descriptor.initial_info(sandbox_id(&detail.access.sandbox_id)?);
     info.labels = detail.metadata.clone().unwrap_or_default();
     info.labels.retain(|key, _| key != DESCRIPTOR_KEY && key != NONCE_KEY);
@@ -68,7 +68,7 @@ pub(crate) fn describe(descriptor: &SandboxDescriptor, detail: &SandboxDetail) -
 
 /// When the sandbox's lease or lifetime runs out. `None` for a paused sandbox for which E2B reports no such time.
 ///
-/// E2B keeps a paused sandbox for at least an hour. So sandkit asks for an hour more than it means, and subtracts that
+/// E2B keeps a paused sandbox for at least an hour. So sandkit asks for an hour more than it wants, and subtracts that
 /// hour here.
 pub(crate) fn deadline_of(detail: &SandboxDetail) -> Option<SystemTime> {
     if detail.state == State::Running {
@@ -88,7 +88,7 @@ pub(crate) fn is_overdue(detail: &SandboxDetail) -> bool {
     detail.state == State::Paused && deadline_of(detail).is_some_and(|deadline| deadline < SystemTime::now())
 }
 
-/// The sandbox's id for E2B's own. That id comes from the server and goes into URLs, so this validates it.
+/// Converts E2B's id to a `SandboxId`. E2B's id comes from the server and goes into URLs, so this validates it.
 pub(crate) fn sandbox_id(e2b_id: &str) -> Result<SandboxId> {
     SandboxId::new(NAME, e2b_id).map_err(|_| Error::new(ErrorKind::Protocol, "the service gave a malformed id"))
 }

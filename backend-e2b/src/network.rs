@@ -1,4 +1,4 @@
-//! Converts between the contract's `Network` and E2B's network rules.
+//! Converts between sandkit-core's `Network` and E2B's network rules.
 
 use sandkit_core::{Error, ErrorKind, Network, Result};
 use sandkit_e2b_protocol::control::{ALL_ADDRESSES, NetworkConfig, SandboxDetail};

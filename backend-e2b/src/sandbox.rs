@@ -42,7 +42,8 @@ impl E2bSandbox {
         }
     }
 
-    /// Reads a file with envd's download, which is the fastest way. `None` if the download would not keep the contract.
+    /// Reads a file with envd's download, which is the fastest way. `None` if the download could behave differently
+    /// from sandkit's `read`.
     ///
     /// envd always reads as root, and treats a pipe or a device as a regular file.
     async fn try_download(&self, file: &Location) -> Result<Option<Streamed<Bytes>>> {
@@ -62,7 +63,7 @@ impl E2bSandbox {
             true = is_special_file => return Ok(None),
         };
         match download {
-            // envd's errors about a path are vague. The script gives the exact one.
+            // envd's errors about a path are vague. The supervised driver's `read` gives the exact error.
             Err(error)
                 if matches!(
                     error.kind(),

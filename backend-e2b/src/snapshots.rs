@@ -50,9 +50,9 @@ impl SnapshotStore for TemplateStore {
 
     async fn read_descriptor(&self, service_id: &str) -> Result<Bytes> {
         let placeholder = SandboxDescriptor::new(&Spec::new(), service_id.into(), self.api.config.lease);
-        let scratch = create_sandbox(&self.api, service_id.into(), placeholder, BTreeMap::new()).await?;
-        let descriptor = Envd::new(scratch.handle).supervised().read_descriptor().await;
-        scratch.delete_on_drop.run().await;
+        let scratch_sandbox = create_sandbox(&self.api, service_id.into(), placeholder, BTreeMap::new()).await?;
+        let descriptor = Envd::new(scratch_sandbox.handle).supervised().read_descriptor().await;
+        scratch_sandbox.delete_on_drop.run().await;
         descriptor
     }
 }

@@ -50,18 +50,18 @@ pub(crate) async fn open(handle: &Arc<PodHandle>, key: Key, agent_config: Option
     tracing::debug!(pod = %handle.name, elapsed = ?started.elapsed(), "attached to the agent");
     hello.pod_config = None;
 
-    let (stream, local_end) = ResumableStream::new();
-    tokio::spawn(keep_connected(Arc::clone(handle), stream, connection, hello));
+    let (resumable, local_end) = ResumableStream::new();
+    tokio::spawn(keep_connected(Arc::clone(handle), resumable, connection, hello));
     let (reader, writer) = tokio::io::split(local_end);
     Ok(Channel::new(reader, writer))
 }
 
-/// Runs `stream` over one connection after another, until the channel closes or cannot be resumed.
+/// Runs `resumable` over one connection after another, until the channel closes or cannot be resumed.
 ///
-/// Giving up closes the channel, and its calls then report why.
+/// If reconnecting fails, the channel closes, and the calls in flight ask the pod's status for the reason.
 async fn keep_connected(
     handle: Arc<PodHandle>,
-    mut stream: ResumableStream,
+    mut resumable: ResumableStream,
     mut connection: RelayConnection,
     mut hello: RelayHello,
 ) {
@@ -72,13 +72,17 @@ async fn keep_connected(
             writer,
             received_by_agent,
         } = &mut connection;
-        if stream.run_over(reader, writer, *received_by_agent, IDLE_TIMEOUT).await != Disconnect::Interrupted {
+        if resumable
+            .run_over(reader, writer, *received_by_agent, IDLE_TIMEOUT)
+            .await
+            != Disconnect::Interrupted
+        {
             break;
         }
         drop(connection);
         tracing::debug!(%pod, "the stream to the agent was cut, so reconnecting");
         let started = Instant::now();
-        hello.received = stream.received();
+        hello.received = resumable.received();
         connection = match connect_with_retries(&handle, &hello).await {
             Ok(connection) => connection,
             Err(error) => {
@@ -92,13 +96,14 @@ async fn keep_connected(
         }
         tracing::debug!(%pod, elapsed = ?started.elapsed(), "reconnected to the agent");
     }
-    drop(stream);
+    drop(resumable);
     timeout(LINGER, tokio::io::copy(&mut connection.reader, &mut tokio::io::sink()))
         .await
         .ok();
 }
 
-/// Retries for as long as the agent keeps a cut stream's calls, unless the pod has ended.
+/// Retries for `RECONNECT_TIMEOUT`, which is how long the agent waits for a disconnected client, unless the pod has
+/// ended.
 async fn connect_with_retries(handle: &PodHandle, hello: &RelayHello) -> Result<RelayConnection> {
     let started = Instant::now();
     let mut backoff = RECONNECT_BACKOFF;

@@ -52,7 +52,7 @@ pub(crate) async fn connect(api: &Api, id: &SandboxId) -> Result<Opened> {
     AgentSandbox::open_existing(Arc::new(sandbox_pod), &descriptor, info)
 }
 
-/// Selects sandkit's pods by those of the filter's labels that Kubernetes can hold.
+/// Selects sandkit's pods by the filter's labels that are valid in Kubernetes.
 fn label_selector(filter: &Filter) -> String {
     let mut selector = format!("{MANAGED_BY_LABEL}={MANAGED_BY_VALUE}");
     for (key, value) in filter.labels() {

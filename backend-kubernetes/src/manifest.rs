@@ -30,9 +30,13 @@ pub(crate) fn build(
 ) -> Result<Value> {
     let Cluster { config, agent, .. } = cluster;
     let labels = pod_labels(spec, network_mode)?;
-    let mut init_containers = vec![install_container(&config.init_image, agent.program.len(), network_mode)];
+    let mut init_containers = vec![install_container_spec(
+        &config.init_image,
+        agent.program.len(),
+        network_mode,
+    )];
     if needs_image_defaults(spec) {
-        init_containers.push(describe_container(image, spec));
+        init_containers.push(describe_container_spec(image, spec));
     }
     let pull_secrets: Value = config.pull_secrets.iter().map(|name| json!({"name": name})).collect();
     let shared_memory_size = shared_memory_size(spec).to_string();
@@ -81,7 +85,8 @@ pub(crate) fn needs_image_defaults(spec: &Spec) -> bool {
     spec.get_user().is_none() || spec.get_workdir().is_none()
 }
 
-/// sandkit's own labels, and those of the spec's that Kubernetes can hold. The descriptor keeps all of the spec's.
+/// sandkit's own labels, and the spec's labels that are valid in Kubernetes. The descriptor keeps all of the spec's
+/// labels.
 fn pod_labels(spec: &Spec, network_mode: NetworkMode) -> Result<BTreeMap<&str, &str>> {
     let mut labels = BTreeMap::new();
     for (key, value) in spec.get_labels() {
@@ -98,8 +103,8 @@ fn pod_labels(spec: &Spec, network_mode: NetworkMode) -> Result<BTreeMap<&str, &
     Ok(labels)
 }
 
-/// The init container that reads the agent's program from its stdin, and takes the network down if need be.
-fn install_container(init_image: &str, program_size: usize, network_mode: NetworkMode) -> Value {
+/// The init container that reads the guest program from its stdin, and takes the network down if need be.
+fn install_container_spec(init_image: &str, program_size: usize, network_mode: NetworkMode) -> Value {
     let mut script = receive_program_script(PROGRAM_PATH, program_size);
     let mut capabilities = Vec::new();
     if network_mode == NetworkMode::InterfacesDown {
@@ -131,7 +136,7 @@ fn disable_network_script(path: &str) -> String {
 }
 
 /// The init container that reports the user and the working directory with which the image starts.
-fn describe_container(image: &str, spec: &Spec) -> Value {
+fn describe_container_spec(image: &str, spec: &Spec) -> Value {
     let mut container = base_container(
         DESCRIBE_CONTAINER,
         image,

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 /// The container that is the sandbox.
 pub(crate) const SANDBOX_CONTAINER: &str = "sandbox";
-/// The init container that receives the agent's program, and may take the network interfaces down.
+/// The init container that receives the guest program, and may take the network interfaces down.
 pub(crate) const INSTALL_CONTAINER: &str = "sandkit-install";
 /// The init container that reports the image's user and working directory.
 pub(crate) const DESCRIBE_CONTAINER: &str = "sandkit-describe";
@@ -22,7 +22,7 @@ pub(crate) const NETWORK_MODE_LABEL: &str = "sandkit/network";
 
 /// The keys of a pod's annotations. Times are written by [`encode_time`].
 pub(crate) mod annotation {
-    /// The sandbox's descriptor. It is written once the sandbox is ready.
+    /// The sandbox's descriptor, whose stored name is "record". It is written once the sandbox is ready.
     pub(crate) const DESCRIPTOR: &str = "sandkit/record";
     /// When the spawn gives up. `gc` goes by this time until [`EXPIRES_AT`] is written.
     pub(crate) const START_DEADLINE: &str = "sandkit/start-by";

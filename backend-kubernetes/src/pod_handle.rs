@@ -20,7 +20,7 @@ const REMOVAL_TIMEOUT: Duration = Duration::from_secs(120);
 pub(crate) struct PodHandle {
     pub(crate) api: Api,
     pub(crate) name: String,
-    /// The first end that was seen. It is kept because a deleted pod no longer tells why it ended.
+    /// How the pod ended, as first observed. This is kept because a deleted pod no longer tells why it ended.
     end: OnceLock<PodEnd>,
 }
 
@@ -66,7 +66,7 @@ impl PodHandle {
     /// Deletes the pod, and waits until its node has freed the pod's resources, so that the next pod fits.
     ///
     /// `stop_agent` runs once the pod is marked for deletion, to save waiting for the kubelet's kill.
-    pub(crate) async fn remove(&self, stop_agent: impl Future<Output = ()>) -> Result<()> {
+    pub(crate) async fn delete_and_wait(&self, stop_agent: impl Future<Output = ()>) -> Result<()> {
         let started = Instant::now();
         let existed = self.api.delete(&self.name).await?;
         if existed {

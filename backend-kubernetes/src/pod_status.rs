@@ -10,7 +10,7 @@ use crate::names::{INSTALL_CONTAINER, SANDBOX_CONTAINER};
 use crate::phrases::{self, StartFailure};
 use crate::pod_view::{ContainerStatus, PodView};
 
-/// The install container's exit code when it received only part of the agent's program.
+/// The install container's exit code when it received only part of the guest program.
 pub(crate) const EXIT_UPLOAD_INCOMPLETE: i32 = 71;
 /// The install container's exit code when it could not take the network interfaces down.
 pub(crate) const EXIT_NETWORK_STILL_UP: i32 = 72;
@@ -18,7 +18,7 @@ pub(crate) const EXIT_NETWORK_STILL_UP: i32 = 72;
 /// How a sandbox's pod ended.
 #[derive(Clone)]
 pub(crate) enum PodEnd {
-    /// For a reason that every backend with an agent knows.
+    /// The pod ended for a reason that is not specific to Kubernetes.
     Ended(EndReason),
     Evicted {
         message: String,
@@ -132,7 +132,7 @@ pub(crate) fn unschedulable_error(message: &str) -> Error {
     .with_fix("ask for less, check `node_selector` and `tolerations`, or raise `schedule_timeout`")
 }
 
-/// The error for a container that waits for a reason that will not pass.
+/// The error for a container that waits for a permanent reason.
 fn waiting_error(container: &ContainerStatus) -> Option<Error> {
     let waiting = container.state.waiting.as_ref()?;
     let failure = phrases::start_failure(&waiting.reason, &waiting.message)?;

@@ -1,4 +1,4 @@
-//! The parts of a pod that sandkit reads, and the sandbox's description in them.
+//! The parts of a pod that sandkit reads, and the sandbox's descriptor and state in its annotations.
 
 use std::collections::BTreeMap;
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -145,7 +145,7 @@ impl PodView {
     }
 
     /// Names something that would break the sandbox's isolation, if a webhook or the template gave it to the pod.
-    pub(crate) fn forbidden_grant(&self) -> Option<&'static str> {
+    pub(crate) fn isolation_breach(&self) -> Option<&'static str> {
         let spec = &self.spec;
         let sandbox = self.sandbox_container()?;
         let is_mounted = |volume: &Value| {
@@ -294,7 +294,7 @@ mod tests {
                 "containers": [{"name": SANDBOX_CONTAINER, "volumeMounts": [{"name": mounted_volume}]}],
             });
             let pod: PodView = serde_json::from_value(serde_json::json!({"metadata": {}, "spec": spec})).unwrap();
-            pod.forbidden_grant()
+            pod.isolation_breach()
         };
         assert_eq!(grant_with("token"), Some("a service-account token"));
         assert_eq!(grant_with("other"), None);

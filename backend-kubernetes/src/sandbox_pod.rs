@@ -59,7 +59,8 @@ impl SandboxInstance for SandboxPod {
         channel::open(&self.handle, self.descriptor.key(), agent_config).await
     }
 
-    /// Does not wait for the pod's status to change: a channel breaks only after it has polled the pod for a while.
+    /// Does not wait for the pod's status to change: by the time a channel breaks, its attempts to reconnect have
+    /// already polled the pod.
     async fn end_error(&self) -> Option<Error> {
         let error = self.handle.get_live().await.err()?;
         // The call that was interrupted may have taken effect.
@@ -133,7 +134,7 @@ impl SandboxInstance for SandboxPod {
     }
 
     async fn teardown(&self, agent: &AgentSandbox) -> Result<()> {
-        self.handle.remove(agent.request_exit()).await?;
+        self.handle.delete_and_wait(agent.request_exit()).await?;
         if let Some(guard) = lock(&self.delete_guard).take() {
             guard.disarm();
         }

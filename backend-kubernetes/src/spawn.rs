@@ -42,7 +42,7 @@ pub(crate) async fn spawn(cluster: &Cluster, spec: Spec) -> Result<Opened> {
     tracing::debug!(sandbox = %info.id, pod = %handle.name, elapsed = ?started.elapsed(), "created the pod");
 
     let start_sandbox = async {
-        let running_pod = startup::run_agent(cluster, &handle, created_pod).await?;
+        let running_pod = startup::install_and_await_agent(cluster, &handle, created_pod).await?;
         let info = complete_info(info, &spec, &running_pod)?;
         configure_agent(&cluster.config, &handle, &spec, info, network_mode, &running_pod).await
     };
@@ -56,7 +56,7 @@ pub(crate) async fn spawn(cluster: &Cluster, spec: Spec) -> Result<Opened> {
             Ok(opened)
         }
         Err(error) => {
-            match handle.remove(async {}).await {
+            match handle.delete_and_wait(async {}).await {
                 Ok(()) => delete_guard.disarm(),
                 // The guard tries the deletion once more, in the background.
                 Err(error) => tracing::warn!(pod = %handle.name, %error, "cannot remove the pod after a failed spawn"),
@@ -173,6 +173,7 @@ async fn configure_agent(
         Some(agent_config),
     ));
     let sandbox = AgentSandbox::for_owner(Arc::<SandboxPod>::clone(&sandbox_pod), &descriptor, spec.get_secrets())?;
+    // A pod never starts from a snapshot, so there are no bytes to restore.
     sandbox.wait_until_ready(0).await?;
     if !descriptor.is_detached() {
         sandbox.keep_renewing_lease(config.lease);

@@ -1,4 +1,4 @@
-//! Takes a new pod from its creation to a running agent: waits for its containers, and uploads the agent's program.
+//! Takes a new pod from its creation to a running agent: waits for its containers, and uploads the guest program.
 
 use sandkit_core::{Error, ErrorKind, Result};
 use sandkit_protocol::pod::OWNER_CONNECT_TIMEOUT;
@@ -20,9 +20,13 @@ const MAX_ATTACH_ATTEMPTS: u32 = 10;
 const UPLOAD_CHUNK_BYTES: usize = 256 << 10;
 
 /// Returns the pod once its agent runs.
-pub(crate) async fn run_agent(cluster: &Cluster, handle: &PodHandle, created_pod: PodView) -> Result<PodView> {
+pub(crate) async fn install_and_await_agent(
+    cluster: &Cluster,
+    handle: &PodHandle,
+    created_pod: PodView,
+) -> Result<PodView> {
     // This check must precede the upload: with the host's network, the install container would take the node offline.
-    if let Some(grant) = created_pod.forbidden_grant() {
+    if let Some(grant) = created_pod.isolation_breach() {
         let message = format!("the pod was given {grant}, which no sandbox may have");
         return Err(Error::new(ErrorKind::Unsupported, message)
             .with_fix("exempt sandkit's pods from the webhook that does so, or take it out of `pod_template`"));
@@ -102,7 +106,7 @@ fn start_timeout_error(pod: &PodView, container: &str, config: &Config) -> Error
     Error::new(ErrorKind::Unreachable, message).with_fix(fix)
 }
 
-/// Uploads the program within the time for which the install container waits.
+/// Uploads the program within `OWNER_CONNECT_TIMEOUT`, after which the install container gives up.
 async fn install_agent(handle: &PodHandle, program: &[u8]) -> Result<()> {
     let started = Instant::now();
     let Ok(result) = timeout(OWNER_CONNECT_TIMEOUT, upload(handle, program)).await else {

@@ -47,7 +47,8 @@ impl Api {
             .query(&[("teamId", team)])
     }
 
-    /// A request about a sandbox. On Vercel a sandbox is a lasting name, and each run of its VM is a *session*.
+    /// A request about a sandbox. On Vercel a sandbox is a named object that outlives its VM, and each run of its VM is
+    /// a *session*.
     pub(crate) fn sandbox_request(&self, method: Method, name: &str) -> RequestBuilder {
         self.request(method, &format!("/v2/sandboxes/{name}"))
             .query(&[("projectId", &self.credentials.project)])

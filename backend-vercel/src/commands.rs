@@ -131,7 +131,8 @@ impl Commands {
 impl ProcessApi for Commands {
     async fn start(&self, request: ProgramRequest) -> Result<StartedProcess> {
         let api = &self.api;
-        // Vercel's commands have no tags, so the tag goes in as a last argument, which a list of commands shows.
+        // Vercel cannot label a command. So the program's tag, which is unrelated to a Vercel sandbox's tags, goes in
+        // as the last argument, where `find_by_tag` looks for it.
         let mut args = request.args;
         args.push(request.tag);
         let body = json!({

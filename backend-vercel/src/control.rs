@@ -1,7 +1,8 @@
 //! Sandboxes and snapshots on Vercel's control plane. A sandbox of sandkit's has one session, and is never resumed.
 //!
-//! A snapshot has no name on Vercel. So the scratch VM that it was taken of is kept as a stopped sandbox, which has
-//! the snapshot's name and holds the snapshot's id in a tag.
+//! A snapshot has no name on Vercel. sandkit takes each snapshot of a *scratch VM*: an idle VM with a copy of the
+//! sandbox's files. That VM is kept as a stopped sandbox, which has the snapshot's name and holds the snapshot's id in
+//! a tag.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -126,13 +127,13 @@ impl Vendor for Api {
             }
             return Err(error);
         }
-        let started = poll_until("the sandbox to start", self.long_timeout(), || self.check_started(name)).await;
-        if started.is_err() {
+        let running_vm = poll_until("the sandbox to start", self.long_timeout(), || self.check_started(name)).await;
+        if running_vm.is_err() {
             self.delete_vm(name)
                 .await
                 .log_failure("delete the sandbox that did not start");
         }
-        started
+        running_vm
     }
 
     async fn get_vm(&self, id: &str) -> Result<Option<Vm>> {
@@ -151,7 +152,7 @@ impl Vendor for Api {
         self.list_sandboxes(VM_NAME_PREFIX.into()).map_ok(summarise).boxed()
     }
 
-    /// Vercel can only postpone a deadline, and each request adds to it.
+    /// Vercel can only postpone a deadline, and each request adds a duration to the current deadline.
     async fn set_deadline(&self, vm: &Vm, deadline: SystemTime) -> Result<()> {
         let extension = deadline.duration_since(vm.deadline).unwrap_or_default();
         if extension < MIN_DURATION {

@@ -12,7 +12,7 @@ use sandkit_support::Backoff;
 use crate::handle::SandboxHandle;
 use crate::phrases;
 
-/// How often a request is sent while the proxy cannot find a sandbox that does run, as happens during a snapshot.
+/// How many times a request is sent while the proxy cannot find a sandbox that does run, as happens during a snapshot.
 const MAX_ROUTING_ATTEMPTS: u32 = 5;
 
 pub(super) struct EnvdClient {

@@ -61,9 +61,9 @@ impl Envd {
             return Ok(None);
         }
         let handle = Arc::clone(&self.handle);
-        let content = body_chunks(response, timeout).or_else(move |cut| {
+        let content = body_chunks(response, timeout).or_else(move |read_error| {
             let handle = Arc::clone(&handle);
-            async move { Err(handle.why_not_running().await.unwrap_or(cut)) }
+            async move { Err(handle.why_not_running().await.unwrap_or(read_error)) }
         });
         Ok(Some(content.boxed()))
     }
@@ -89,8 +89,8 @@ impl Envd {
             .await
     }
 
-    /// Names the program `tag` by its pid. Fails as `NotFound` if the program has exited.
-    async fn find_process(&self, tag: &str) -> Result<Selector> {
+    /// Returns a selector that holds the pid of the program with `tag`. Fails as `NotFound` if the program has exited.
+    async fn process_selector(&self, tag: &str) -> Result<Selector> {
         if let Some(pid) = self.pids.get(tag) {
             return Ok(Selector::Pid(pid));
         }
@@ -118,6 +118,8 @@ impl Envd {
 
 #[async_trait]
 impl SandboxTransport for Envd {
+    // The `SupervisedDriver` that `supervised` creates calls back into this `Envd` through these methods.
+
     async fn start_program(&self, program: ProgramRequest) -> Result<Streamed<ProgramEvent>> {
         self.check_version()?;
         let pid = self.pids.entry(&program.tag);
@@ -146,7 +148,7 @@ impl SandboxTransport for Envd {
     }
 
     async fn write_stdin(&self, tag: &str, data: Bytes) -> Result<()> {
-        let process = self.find_process(tag).await?;
+        let process = self.process_selector(tag).await?;
         if data.is_empty() {
             let request = self.client.rpc("/process.Process/CloseStdin").json(&Select { process });
             return self.send_action(request).await;
@@ -171,7 +173,7 @@ impl SandboxTransport for Envd {
     }
 
     async fn kill_program(&self, tag: &str) -> Result<()> {
-        let Some(process) = none_if_not_found(self.find_process(tag).await)? else {
+        let Some(process) = none_if_not_found(self.process_selector(tag).await)? else {
             return Ok(());
         };
         let signal = "SIGNAL_SIGKILL".into();

@@ -87,13 +87,13 @@ impl Failure {
 }
 
 /// Refuses any option that this gateway does not know, unless it is empty.
-pub(crate) fn refuse_unknown_options(others: &UnknownFields) -> ApiResult<()> {
+pub(crate) fn refuse_unknown_options(unknown_fields: &UnknownFields) -> ApiResult<()> {
     let is_empty = |value: &serde_json::Value| {
         value.is_null()
             || value.as_array().is_some_and(Vec::is_empty)
             || value.as_object().is_some_and(serde_json::Map::is_empty)
     };
-    match others.iter().find(|(_, value)| !is_empty(value)) {
+    match unknown_fields.iter().find(|(_, value)| !is_empty(value)) {
         Some((name, _)) => Err(Failure::unsupported(format!(
             "this server does not support the option `{name}` here"
         ))),

@@ -21,7 +21,7 @@
 //!   sandbox's access token.
 //! - `ports` is a reverse proxy to the servers inside a sandbox.
 //!
-//! All three act on the `fleet`, which tracks the sandboxes, enforces their timeouts and keeps their descriptors in
+//! All three act on the `manager`, which tracks the sandboxes, enforces their timeouts and keeps their descriptors in
 //! the `store`. `failure` turns errors into responses. A *tenant* is the holder of one API key.
 
 #![forbid(unsafe_code)]
@@ -30,8 +30,8 @@ mod control;
 mod envd;
 mod extract;
 mod failure;
-mod fleet;
 mod keys;
+mod manager;
 mod ports;
 mod routing;
 mod server;

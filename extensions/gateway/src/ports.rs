@@ -10,13 +10,18 @@ use hyper_util::rt::TokioIo;
 use sandkit_e2b_protocol::header;
 
 use crate::failure::{ApiResult, Failure};
-use crate::fleet::Fleet;
 use crate::keys;
+use crate::manager::SandboxManager;
 
-pub(crate) async fn forward(fleet: &Arc<Fleet>, id: &str, port: u16, mut request: Request) -> ApiResult<Response> {
-    let hosted = fleet.find(id).ok_or_else(Failure::not_running)?;
-    let token = hosted.read(|descriptor| descriptor.traffic_token.clone());
-    let masked_host = hosted.read(|descriptor| descriptor.masked_host.clone());
+pub(crate) async fn forward(
+    manager: &Arc<SandboxManager>,
+    id: &str,
+    port: u16,
+    mut request: Request,
+) -> ApiResult<Response> {
+    let gateway_sandbox = manager.find(id).ok_or_else(Failure::not_running)?;
+    let token = gateway_sandbox.with_descriptor(|descriptor| descriptor.traffic_token.clone());
+    let masked_host = gateway_sandbox.with_descriptor(|descriptor| descriptor.masked_host.clone());
     // The header is removed so that the workload never sees the token.
     let offered = request.headers_mut().remove(header::TRAFFIC_TOKEN);
     if token.is_some_and(|token| !offered.is_some_and(|offered| keys::constant_time_eq(offered.as_bytes(), &token))) {
@@ -31,7 +36,12 @@ pub(crate) async fn forward(fleet: &Arc<Fleet>, id: &str, port: u16, mut request
     {
         request.headers_mut().insert(HOST, host);
     }
-    let stream = hosted.running_or_resumed(fleet).await?.sandbox.dial(port).await?;
+    let stream = gateway_sandbox
+        .running_or_resumed(manager)
+        .await?
+        .sandbox
+        .dial(port)
+        .await?;
     let bad_gateway =
         |cause| Failure::unavailable(format!("the server on port {port} gave no answer in HTTP: {cause}"));
     let (mut server, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream))
@@ -42,7 +52,7 @@ pub(crate) async fn forward(fleet: &Arc<Fleet>, id: &str, port: u16, mut request
     let mut response = server.send_request(request).await.map_err(bad_gateway)?;
     if response.status() == StatusCode::SWITCHING_PROTOCOLS {
         let server = hyper::upgrade::on(&mut response);
-        tokio::spawn(fleet.shutdown_token.clone().run_until_cancelled_owned(async move {
+        tokio::spawn(manager.shutdown_token.clone().run_until_cancelled_owned(async move {
             let (client, server) = tokio::try_join!(client, server).ok()?;
             tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(server))
                 .await

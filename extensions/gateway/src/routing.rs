@@ -12,18 +12,18 @@ use sandkit_core::Capability;
 use sandkit_e2b_protocol::{ENVD_PORT, header};
 
 use crate::failure::Failure;
-use crate::fleet::Fleet;
+use crate::manager::SandboxManager;
 use crate::target::Target;
 use crate::{Gateway, control, envd, keys, ports};
 
-pub(crate) fn router(fleet: &Arc<Fleet>) -> Router {
-    control::routes(fleet)
+pub(crate) fn router(manager: &Arc<SandboxManager>) -> Router {
+    control::routes(manager)
         .merge(envd::routes())
         .fallback(unknown_route)
         .method_not_allowed_fallback(unknown_route)
-        .layer(middleware::from_fn_with_state(Arc::clone(fleet), route_by_target))
+        .layer(middleware::from_fn_with_state(Arc::clone(manager), route_by_target))
         .layer(middleware::from_fn(log_request))
-        .with_state(Arc::clone(fleet))
+        .with_state(Arc::clone(manager))
 }
 
 /// Never logs the query, because signatures and tokens travel there. For a streamed response, the time runs until
@@ -48,13 +48,13 @@ async fn log_request(request: Request, next: Next) -> Response {
     response
 }
 
-/// Takes the requests whose route does not follow from their path alone.
-async fn route_by_target(State(fleet): State<Arc<Fleet>>, request: Request, next: Next) -> Response {
+/// Handles requests for a sandbox's port, and the gateway's own `/health`. Other requests are routed by their path.
+async fn route_by_target(State(manager): State<Arc<SandboxManager>>, request: Request, next: Next) -> Response {
     match Target::of(request.headers()) {
-        Some(Target { sandbox_id, port }) if port != ENVD_PORT => {
-            ports::forward(&fleet, &sandbox_id, port, request).await.into_response()
-        }
-        None if request.uri().path() == "/health" => gateway_health(&fleet.settings),
+        Some(Target { sandbox_id, port }) if port != ENVD_PORT => ports::forward(&manager, &sandbox_id, port, request)
+            .await
+            .into_response(),
+        None if request.uri().path() == "/health" => gateway_health(&manager.settings),
         _ => next.run(request).await,
     }
 }

@@ -10,18 +10,18 @@ use sandkit_core::{Error, Result};
 use sandkit_support::LogFailure;
 use tokio::net::TcpListener;
 
-use crate::fleet::Fleet;
+use crate::manager::SandboxManager;
 use crate::store::Store;
 use crate::{Gateway, routing};
 
 /// How long requests in flight may take once a shutdown has begun.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// A gateway that listens. It answers once it is [`run`](Self::run).
+/// A gateway that is bound to its address. It answers requests only during [`run`](Self::run).
 pub struct Server {
     listener: TcpListener,
     address: SocketAddr,
-    fleet: Arc<Fleet>,
+    manager: Arc<SandboxManager>,
 }
 
 impl Gateway {
@@ -51,7 +51,7 @@ impl Gateway {
         Ok(Server {
             listener,
             address,
-            fleet: Fleet::open(settings, store).await?,
+            manager: SandboxManager::open(settings, store).await?,
         })
     }
 }
@@ -70,7 +70,7 @@ impl Server {
             address.set_ip(Ipv4Addr::LOCALHOST.into());
         }
         let url = format!("http://{address}");
-        let settings = &self.fleet.settings;
+        let settings = &self.manager.settings;
         let variables = [
             ("E2B_API_URL", url.clone()),
             ("E2B_SANDBOX_URL", url),
@@ -83,29 +83,29 @@ impl Server {
     /// Serves until `shutdown`, and then gives requests in flight 10 seconds. The sandboxes go on,
     /// and the next gateway with the same state folder finds them.
     pub async fn run(self, shutdown: impl Future<Output = ()> + Send) -> Result<()> {
-        let Self { listener, fleet, .. } = self;
-        let _stop_on_drop = fleet.shutdown_token.clone().drop_guard();
-        fleet.start_timers();
-        let routes = routing::router(&fleet);
+        let Self { listener, manager, .. } = self;
+        let _stop_on_drop = manager.shutdown_token.clone().drop_guard();
+        manager.start_timers();
+        let routes = routing::router(&manager);
         let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
         let serving =
-            axum::serve(listener, routes).with_graceful_shutdown(fleet.shutdown_token.clone().cancelled_owned());
+            axum::serve(listener, routes).with_graceful_shutdown(manager.shutdown_token.clone().cancelled_owned());
         let drained = async {
             serving.await.log_failure("serve the gateway's connections");
-            fleet.changes.close();
-            fleet.changes.wait().await;
+            manager.tasks.close();
+            manager.tasks.wait().await;
         };
         let shutdown_deadline = async {
             shutdown.await;
             tracing::debug!("the gateway is shutting down");
-            fleet.shutdown_token.cancel();
+            manager.shutdown_token.cancel();
             tokio::time::sleep(SHUTDOWN_TIMEOUT).await;
         };
         tokio::select! {
             () = drained => {}
             () = shutdown_deadline => {}
         }
-        fleet.close().await
+        manager.close().await
     }
 }
 

@@ -136,21 +136,21 @@ impl Gateway {
     }
 
     fn validate_capabilities(&self) -> Result<()> {
-        let always = [
+        let always_needed = [
             Capability::Processes,
             Capability::Attach,
             Capability::Detach,
             Capability::Lifetime,
         ];
-        let limited = [
+        let needed_for_limits = [
             self.limits.memory.map(|_| Capability::MemoryLimit),
             self.limits.cpus.map(|_| Capability::CpuLimit),
             self.limits.pids.map(|_| Capability::ProcessLimit),
             self.limits.disk.map(|_| Capability::DiskLimit),
         ];
-        let Some(missing) = always
+        let Some(missing) = always_needed
             .into_iter()
-            .chain(limited.into_iter().flatten())
+            .chain(needed_for_limits.into_iter().flatten())
             .find(|capability| !self.supports(*capability))
         else {
             return Ok(());

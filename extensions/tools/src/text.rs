@@ -51,7 +51,7 @@ pub(crate) fn line(bytes: &[u8]) -> String {
     }
 }
 
-/// Whether a file that starts so is binary, by git's rule.
+/// Whether a file that starts with these bytes is binary, by git's rule.
 pub(crate) fn is_binary(start: &[u8]) -> bool {
     start[..start.len().min(BINARY_CHECK_BYTES)].contains(&0)
 }

@@ -24,7 +24,7 @@ pub(crate) struct Versions {
     undo_stack: Mutex<BTreeSet<u64>>,
     /// Where undoing ends: before the last change that an earlier client made.
     oldest_undo_target: u64,
-    /// The paths that the model knows not to be saved.
+    /// The unsaved paths about which the model has already been told.
     reported_paths: Mutex<Vec<GuestPath>>,
 }
 
@@ -96,7 +96,7 @@ impl Tools {
     }
 }
 
-/// Logs a failed save, which the model may hear of but the operator would not.
+/// Saves, and logs a failure, because otherwise only the model would be told of it.
 async fn save_quickly(checkout: &Checkout) -> Result<Saved> {
     checkout.save_quickly().await.inspect_err(|error| {
         tracing::warn!(sandbox = %checkout.sandbox().id(), error = ?error.to_string(), "cannot save the work folder");
@@ -131,8 +131,8 @@ fn describe_counts(version: &Version) -> String {
     }
 }
 
-/// Show the changes in the work folder as a unified diff. New files that .gitignore excludes are left out. Only the user
-/// can apply it to their own files.
+/// Show the changes in the work folder as a unified diff. New files that .gitignore excludes are left out. Only the
+/// user can apply it to their own files.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Diff {

@@ -142,7 +142,7 @@ impl Checkout {
 
     /// Reads every file of the work folder and stores them all at once, or none.
     ///
-    /// Running processes are not stopped, so files that they write meanwhile may be of different moments.
+    /// Running processes are not stopped, so files that they write meanwhile may be inconsistent with each other.
     ///
     /// # Errors
     ///
@@ -169,7 +169,8 @@ impl Checkout {
     }
 
     /// Saves, and then gives the work folder the files of an earlier version, as a new version.
-    /// Processes go on, and nothing outside the work folder changes. What no save could hold stays too.
+    /// Processes keep running, and nothing outside the work folder changes. Paths that a save leaves out are not
+    /// touched either.
     pub async fn rollback(&self, version: &str) -> Result<Saved> {
         let (mut locked, latest) = self.lock_state().await?;
         let objects = locked.objects.clone();
@@ -287,7 +288,7 @@ impl Checkout {
         let save = blocking(move || {
             let tree = captured.with_unreadable_from(&latest)?;
             let stored = staging.commit(&tree)?;
-            // Even with an unchanged tree, a later `settled_before` spares the next quick save the recent files.
+            // Even with an unchanged tree, a later `settled_before` lets the next quick save skip the recent files.
             let must_commit =
                 stored.digest != locked.state.latest().tree || tree.has_files_since(locked.state.settled_before);
             let is_new = locked.state.set_latest(stored, tree.count_changes(&latest));

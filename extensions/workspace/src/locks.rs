@@ -79,7 +79,7 @@ impl LockedState {
         if should_collect_garbage {
             let mut live_trees = self.state.trees();
             live_trees.extend(self.pinned);
-            // The save stands even if this fails, and the next collection tries again.
+            // The save is complete even if this fails, and the next garbage collection tries again.
             self.objects
                 .collect_garbage(live_trees)
                 .log_failure("delete the workspace's unused objects");

@@ -23,7 +23,7 @@ const DIFF_TIMEOUT: Duration = Duration::from_secs(5);
 /// The files and links that differ between two states of a workspace.
 ///
 /// As in git, a new file that `.gitignore` excludes is no change, and of a mode only the execute bit counts.
-/// `Display` gives a unified diff in which nothing can drive a terminal.
+/// `Display` gives a unified diff that holds no terminal control sequences.
 #[derive(Clone)]
 pub struct Patch {
     changes: Vec<Difference>,

@@ -252,7 +252,7 @@ impl State {
         should_collect_garbage
     }
 
-    /// Drops old unnamed versions if they exceed a limit, but never the last two. Returns whether they did.
+    /// Drops old unnamed versions if they exceed a limit, but never the last two. Returns whether a limit was exceeded.
     fn prune(&mut self) -> bool {
         let unnamed = || {
             self.versions

@@ -41,7 +41,7 @@ impl Walk {
     pub async fn run(&self, files: &Files, root: &GuestPath) -> Result<Listing> {
         let mut listing = Listing::default();
         let mut ignores = Ignores::default();
-        // The work folder's rules reach into a walk that starts below it.
+        // The work folder's ignore rules also apply to a walk that starts below it.
         let root_prefix = self.load_ancestor_ignores(files, root, &mut ignores).await?;
         let mut level = vec![GuestPath::from("")];
         'levels: for _ in 0..self.depth {

@@ -148,7 +148,7 @@ impl Workspace {
             workspace.ensure_not_held(&locked.state)?;
             let wanted = locked.state.find(&version)?.tree;
             let latest = locked.state.latest().tree;
-            // A damaged latest version must not bar the way back from it.
+            // A damaged latest version must not prevent a rollback to an earlier one.
             let counts = locked
                 .objects
                 .tree(wanted)?

@@ -1,4 +1,4 @@
-//! One connection from the sandbox, with all the tasks that serve it. They are cancelled together.
+//! One connection from the sandbox (the *guest*), with all the tasks that serve it. They are cancelled together.
 
 use std::time::Duration;
 

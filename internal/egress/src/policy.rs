@@ -40,7 +40,8 @@ fn is_public(address: IpAddr) -> bool {
 #[derive(Debug, Clone)]
 pub struct Policy {
     allows_all_public: bool,
-    /// These count as private even if they are public, because a local connection bypasses any outer firewall.
+    /// The host's own addresses count as private even if they are public, because a local connection bypasses any outer
+    /// firewall.
     host_addresses: Vec<IpAddr>,
     rules: Vec<Rule>,
 }
@@ -149,7 +150,7 @@ impl Policy {
         {
             return Ok(());
         }
-        // The reason leaves the address out, which would tell the workload about the host's network.
+        // The reason leaves the address out, because the address would tell the workload about the host's network.
         let mut reason = "its address is not public or is the host's, and no rule names that address".to_owned();
         if address.is_loopback() {
             reason += &format!("; the host's own is {HOST_ALIAS}");

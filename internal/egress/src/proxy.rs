@@ -1,4 +1,4 @@
-//! One sandbox's proxy, in one of the sandbox's clients.
+//! One sandbox's proxy, which runs in the process of one of the sandbox's clients.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -130,7 +130,8 @@ impl Proxy {
             if last_check.elapsed() < POLICY_CHECK_INTERVAL {
                 continue;
             }
-            // A connection that arrives while the policy is being read may be under a newer policy, so it is spared.
+            // A connection that arrives while the policy is being read may be under a newer policy, so it is not
+            // checked in this round.
             let newest_id = self.state.open_connections.newest_id();
             match self.read_policy().await {
                 Ok(policy) => {

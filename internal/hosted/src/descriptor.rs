@@ -1,4 +1,5 @@
-//! The description that sandkit stores with a service's sandbox, so that any client can connect to the sandbox.
+//! The *descriptor*: the spec that sandkit stores with a service's sandbox, so that any client can connect to the
+//! sandbox.
 //!
 //! A copy is written inside every sandbox, and so is in every snapshot. E2B also keeps one in the sandbox's metadata.
 

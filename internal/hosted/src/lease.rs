@@ -15,7 +15,7 @@ use tokio::task::JoinSet;
 /// How far rounding can put a deadline past the sandbox's expiry. A later deadline is another client's extension.
 const MAX_ROUNDING: Duration = Duration::from_secs(3);
 const RENEWALS_PER_LEASE: u32 = 3;
-/// Sets the shorter interval that follows a failed renewal.
+/// After a failed renewal, the next attempt comes after the lease's length divided by this.
 const RETRIES_PER_LEASE: u32 = 20;
 
 /// The time until `deadline` as a service takes it: rounded to whole seconds, and at least 1.
@@ -57,7 +57,8 @@ pub struct Lease {
 impl Lease {
     /// Starts to keep the sandbox's deadline `length` from now, but never past `expires_at`.
     ///
-    /// The caller may move `expires_at` later, and so does the lease when it finds another client's extension.
+    /// The caller may move `expires_at` later, and the lease moves it too when it finds that another client has
+    /// extended the sandbox.
     pub fn start(sandbox: Arc<dyn LeasedSandbox>, length: Duration, expires_at: watch::Sender<SystemTime>) -> Self {
         let mut renewal = JoinSet::new();
         renewal.spawn(keep_renewing(Arc::clone(&sandbox), length, expires_at));

@@ -1,6 +1,6 @@
 //! What sandkit's backends for hosted services (E2B, Daytona and Vercel) share.
 //!
-//! A service can create a VM and start a program in it. This crate builds the rest of sandkit's contract on those two
+//! A service can create a VM and start a program in it. This crate builds the rest of sandkit's API on those two
 //! abilities. The crate is internal to sandkit: any release may change it.
 //!
 //! # Modules
@@ -43,11 +43,15 @@
 //! 7. `commands.rs` parses Vercel's JSON lines into [`ProgramEvent`](supervised::ProgramEvent)s.
 //! 8. `supervised/base64_output.rs` decodes the script's stdout, because Vercel carries only text.
 //! 9. `supervised/frames.rs` splits the bytes into frames.
-//! 10. `supervised/output.rs` turns the frames into the contract's events, and resumes the stream if it is cut.
+//! 10. `supervised/output.rs` turns the frames into sandkit-core's events, and resumes the stream if it is cut.
 //!
 //! # Terms
 //!
 //! - A *command* is what the user runs. A *program* is what the service starts: always one of sandkit's scripts.
+//! - A *service* is E2B, Daytona or Vercel. A *vendor* is a service that is reached through the trait `Vendor`.
+//! - The *supervisor* is the program that runs one command. A service calls any running program a *process*.
+//! - The *owner* is the client that spawned the sandbox, unless the sandbox is detached.
+//! - A stream is *cut* when its connection breaks before the last frame.
 //! - A *timeout* limits a request. A *deadline* is the time at which the service will end a sandbox.
 //! - A sandbox *expires* at the end of its lifetime. While it has an owner, its deadline is at most one lease away.
 

@@ -32,7 +32,7 @@ impl RegistryCredentials {
     pub async fn find(image: &RegistryImage) -> Result<Self> {
         let registry = image.reference.registry().to_owned();
         let resolved_registry = image.reference.resolve_registry();
-        // Docker files the credentials for Docker Hub under that registry's old URL.
+        // Docker stores the credentials for Docker Hub under that registry's old URL.
         let docker_key = if registry == resolved_registry {
             registry.clone()
         } else {

@@ -10,7 +10,7 @@ pub(crate) fn invalid(reason: impl Into<String>) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, reason.into())
 }
 
-/// Returns a function for `map_err` that blames the image `name`.
+/// Returns a function for `map_err` that reports an error in the image `name`.
 pub(crate) fn image_error(name: &str) -> impl Fn(io::Error) -> Error {
     move |cause| {
         // The tar reader quotes a corrupt header, which may hold control characters.
@@ -32,7 +32,7 @@ pub(crate) fn image_error(name: &str) -> impl Fn(io::Error) -> Error {
     }
 }
 
-/// Returns a function for `map_err` that blames the cache in `folder`.
+/// Returns a function for `map_err` that reports an error in the cache in `folder`.
 pub(crate) fn cache_error(folder: &Path) -> impl Fn(io::Error) -> Error {
     move |cause| {
         Error::io(

@@ -1,4 +1,4 @@
-//! What the tests of faults do again and again.
+//! Helpers that the fault-injection tests share.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use sandkit::{Backend, Command, Result, Sandbox, Spec};
 
 use super::proxy::Fault;
 
-/// Detached, so that no renewal of a lease shows among the requests.
+/// Spawns a detached sandbox, so that no lease renewal appears among the recorded requests.
 pub async fn quiet_sandbox(backend: &Backend) -> Sandbox {
     backend
         .spawn(Spec::new().detached().lifetime(Duration::from_secs(300)))
@@ -14,6 +14,7 @@ pub async fn quiet_sandbox(backend: &Backend) -> Sandbox {
         .unwrap()
 }
 
+/// Awaits `call` and returns its error. Panics if the call succeeds or hangs.
 pub async fn failure<T: std::fmt::Debug>(call: impl Future<Output = Result<T>>) -> sandkit::Error {
     tokio::time::timeout(Duration::from_secs(120), call)
         .await
@@ -21,10 +22,12 @@ pub async fn failure<T: std::fmt::Debug>(call: impl Future<Output = Result<T>>) 
         .unwrap_err()
 }
 
+/// A fault that answers with `status` and `body`, without forwarding the request.
 pub fn answer(status: u16, body: &str) -> Fault {
     Fault::Answer(status, &[], body.into())
 }
 
+/// Runs the shell command `line`, and returns its stdout.
 pub async fn run(sandbox: &Sandbox, line: &str) -> String {
     sandbox
         .exec(Command::shell(line))

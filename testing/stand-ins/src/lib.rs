@@ -1,6 +1,7 @@
 //! Mock servers on loopback for the hosted services, which the tests cannot reach.
 //!
-//! E2B's mock is a gateway with envd's weaknesses. Daytona's and Vercel's are in [`hosted`].
+//! E2B's mock is sandkit's gateway, over a backend that imitates envd's limitations. Daytona's and Vercel's are in
+//! [`hosted`].
 
 #![allow(
     missing_docs,
@@ -10,9 +11,9 @@
 )]
 
 pub mod calls;
+mod envd_like;
 pub mod hosted;
 pub mod proxy;
-mod weak;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -21,22 +22,28 @@ use sandkit::backends::E2b;
 use sandkit::{Backend, Registry};
 use sandkit_gateway::Gateway;
 
+/// The API key that every mock server accepts.
 pub const KEY: &str = "e2b_0123456789abcdef0123456789abcdef01234567";
 
+/// Reads an environment variable that `scripts/test` sets.
 pub fn provided(variable: &str) -> String {
     std::env::var(variable).expect("run scripts/test")
 }
 
+/// A mock E2B server.
 pub struct StandIn {
     pub url: String,
     _state: tempfile::TempDir,
 }
 
 impl StandIn {
+    /// Starts a mock E2B server whose sandboxes run on `backend`.
     pub async fn on(backend: &str) -> Self {
         let state = tempfile::tempdir().unwrap();
-        let weak = Backend::new(Arc::new(weak::Weak(sandkit::open(backend).await.unwrap().driver())));
-        let gateway = Gateway::new(weak)
+        let envd_like = Backend::new(Arc::new(envd_like::EnvdLike(
+            sandkit::open(backend).await.unwrap().driver(),
+        )));
+        let gateway = Gateway::new(envd_like)
             .template("base", provided("SANDKIT_TEST_IMAGE"))
             .api_key(KEY);
         let server = gateway
@@ -49,7 +56,7 @@ impl StandIn {
         Self { url, _state: state }
     }
 
-    /// Kills its sandboxes, and returns how many there were.
+    /// Tears down all of the server's sandboxes, and returns how many there were.
     pub async fn empty(&self) -> usize {
         let backend = client(&self.url, "").await;
         let listed = backend.list(sandkit::Filter::all()).await.unwrap();
@@ -62,6 +69,7 @@ impl StandIn {
     }
 }
 
+/// The environment variables that point an E2B client at `url`.
 pub fn variables(url: &str) -> BTreeMap<&'static str, String> {
     let all = [
         ("E2B_API_URL", url),
@@ -72,6 +80,7 @@ pub fn variables(url: &str) -> BTreeMap<&'static str, String> {
     all.map(|(name, value)| (name, value.to_owned())).into()
 }
 
+/// Opens the backend `e2b` with `settings`, for the server at `url`.
 pub async fn client(url: &str, settings: &str) -> Backend {
     let mut registry = Registry::new();
     registry.register(E2b::with_variables(variables(url))).unwrap();

@@ -1,4 +1,4 @@
-//! Stands between a client and the gateway, to record requests and to inject faults.
+//! An HTTP proxy between a client and a mock server, which records requests and injects faults.
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
@@ -15,18 +15,19 @@ use futures_util::{StreamExt, stream};
 
 #[derive(Clone)]
 pub enum Fault {
-    /// Answers with this status, these headers and this body, and passes nothing on.
+    /// Answers with this status, these headers and this body, and does not forward the request.
     Answer(u16, &'static [(&'static str, &'static str)], String),
-    /// Passes it on, and answers with this status whatever came of it.
+    /// Forwards the request, and answers with this status in place of the server's response.
     PassAndAnswer(u16),
-    /// Passes it on, and cuts the reply once about this many bytes have gone.
+    /// Forwards the request, and breaks the connection after about this many bytes of the response.
     CutAfter(usize),
-    /// The same, but the reply goes silent.
+    /// Forwards the request, and stops sending after about this many bytes of the response.
     StallAfter(usize),
-    /// Neither passes it on nor answers.
+    /// Neither forwards the request nor answers.
     Stall,
 }
 
+/// A request that the proxy has recorded.
 #[derive(Clone, Debug)]
 pub struct Seen {
     /// `METHOD PATH`.
@@ -39,7 +40,7 @@ pub struct Seen {
 }
 
 #[derive(Default)]
-struct Shared {
+struct ProxyState {
     seen: Vec<Seen>,
     faults: VecDeque<(&'static str, Fault)>,
 }
@@ -49,10 +50,11 @@ pub struct Proxy {
     pub url: String,
     upstream: String,
     client: reqwest::Client,
-    shared: Arc<Mutex<Shared>>,
+    state: Arc<Mutex<ProxyState>>,
 }
 
 impl Proxy {
+    /// Starts a proxy in front of the server at the URL `upstream`.
     pub async fn before(upstream: &str) -> Self {
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         let (url, client) = (
@@ -63,30 +65,34 @@ impl Proxy {
             url,
             upstream: upstream.into(),
             client,
-            shared: Arc::default(),
+            state: Arc::default(),
         };
-        let routes = axum::Router::new().fallback(relay).with_state(proxy.clone());
+        let routes = axum::Router::new().fallback(handle_request).with_state(proxy.clone());
         let listener = listener.tap_io(|connection| connection.set_nodelay(true).unwrap());
         tokio::spawn(axum::serve(listener, routes.into_make_service_with_connect_info::<SocketAddr>()).into_future());
         proxy
     }
 
-    /// Each of the next `times` requests whose route holds `route` gets `fault`.
+    /// Each of the next `times` requests whose `METHOD PATH` contains `route` gets `fault`.
     pub fn inject(&self, route: &'static str, times: usize, fault: Fault) {
-        self.shared
+        self.state
             .lock()
             .unwrap()
             .faults
             .extend(std::iter::repeat_n((route, fault), times));
     }
 
-    /// The requests since the last call. It also drops the faults that are left.
+    /// Returns the requests that were recorded since the last call, and drops any unused faults.
     pub fn take(&self) -> Vec<Seen> {
-        std::mem::take(&mut *self.shared.lock().unwrap()).seen
+        std::mem::take(&mut *self.state.lock().unwrap()).seen
     }
 }
 
-async fn relay(State(proxy): State<Proxy>, ConnectInfo(from): ConnectInfo<SocketAddr>, request: Request) -> Response {
+async fn handle_request(
+    State(proxy): State<Proxy>,
+    ConnectInfo(from): ConnectInfo<SocketAddr>,
+    request: Request,
+) -> Response {
     let (parts, body) = request.into_parts();
     let (route, body) = (
         format!("{} {}", parts.method, parts.uri.path()),
@@ -101,11 +107,11 @@ async fn relay(State(proxy): State<Proxy>, ConnectInfo(from): ConnectInfo<Socket
         at: Instant::now(),
     };
     let fault = {
-        let mut shared = proxy.shared.lock().unwrap();
-        let index = shared.faults.iter().position(|(route, _)| seen.route.contains(route));
-        shared.seen.push(seen);
+        let mut state = proxy.state.lock().unwrap();
+        let index = state.faults.iter().position(|(route, _)| seen.route.contains(route));
+        state.seen.push(seen);
         index
-            .and_then(|index| shared.faults.remove(index))
+            .and_then(|index| state.faults.remove(index))
             .map(|(_, fault)| fault)
     };
     match &fault {
@@ -122,14 +128,14 @@ async fn relay(State(proxy): State<Proxy>, ConnectInfo(from): ConnectInfo<Socket
     }
     let mut headers = parts.headers;
     headers.remove("transfer-encoding");
-    let passed = proxy
+    let forwarded = proxy
         .client
         .request(parts.method, format!("{}{}", proxy.upstream, parts.uri))
         .headers(headers);
-    let reply = passed.body(body).send().await.unwrap();
+    let reply = forwarded.body(body).send().await.unwrap();
     let mut response = Response::new(Body::empty());
     (*response.status_mut(), *response.headers_mut()) = (reply.status(), reply.headers().clone());
-    let (limit, is_cut) = match fault {
+    let (limit, should_disconnect) = match fault {
         Some(Fault::PassAndAnswer(status)) => return Response::builder().status(status).body(Body::empty()).unwrap(),
         Some(Fault::CutAfter(limit)) => (limit, true),
         Some(Fault::StallAfter(limit)) => (limit, false),
@@ -143,8 +149,13 @@ async fn relay(State(proxy): State<Proxy>, ConnectInfo(from): ConnectInfo<Socket
                 let sent = sent + chunk.as_ref().map_or(0, Bytes::len);
                 return Some((chunk, (chunks, sent)));
             }
-            // What has been passed on leaves first.
-            tokio::time::sleep(std::time::Duration::from_millis(if is_cut { 50 } else { 3_600_000 })).await;
+            // The delay lets the bytes that were already forwarded reach the client.
+            tokio::time::sleep(std::time::Duration::from_millis(if should_disconnect {
+                50
+            } else {
+                3_600_000
+            }))
+            .await;
             Some((Err(std::io::Error::other("cut")), (chunks, sent)))
         },
     ));

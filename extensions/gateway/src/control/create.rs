@@ -8,17 +8,17 @@ use sandkit_e2b_protocol::control::{ALL_ADDRESSES, MIN_RETENTION_SECONDS, Networ
 use sandkit_e2b_protocol::header;
 
 use super::sandboxes::access;
-use super::{Caller, FleetState};
+use super::{Caller, ManagerState};
 use crate::Gateway;
 use crate::extract::JsonBody;
 use crate::failure::{ApiResult, Failure, refuse_unknown_options};
-use crate::fleet::{CreateOptions, Lifecycle, OnTimeout};
+use crate::manager::{CreateOptions, Lifecycle, OnTimeout};
 
 pub(super) const DEFAULT_TIMEOUT_SECONDS: u64 = 300;
 const MAX_TIMEOUT_SECONDS: u32 = 30 * 24 * 3600;
 
 pub(super) async fn create(
-    State(fleet): FleetState,
+    State(manager): ManagerState,
     Extension(tenant): Caller,
     uri: Uri,
     headers: HeaderMap,
@@ -28,7 +28,8 @@ pub(super) async fn create(
     request.unknown_fields.remove("mcp");
     refuse_unknown_options(&request.unknown_fields)?;
     let mut config = request.network.take().unwrap_or_default();
-    // On the older route the SDK sends `true` by default, so there `true` is not a request for the internet.
+    // On `/sandboxes`, the route without `/v2`, the SDK sends `true` by default, so there `true` is not a request for
+    // the internet.
     let is_explicit = |allowed: &bool| !allowed || uri.path().starts_with("/v2/");
     config.allow_internet_access = request.allow_internet_access.filter(is_explicit);
     if config
@@ -40,25 +41,25 @@ pub(super) async fn create(
     }
     let options = CreateOptions {
         tenant: tenant.clone(),
-        limits: limits(&fleet.settings.limits, &request)?,
-        lifecycle: lifecycle(&fleet.settings, &request)?,
-        network: network(&fleet.settings, &config)?,
+        limits: limits(&manager.settings.limits, &request)?,
+        lifecycle: lifecycle(&manager.settings, &request)?,
+        network: network(&manager.settings, &config)?,
         template: request.template_id,
         env: request.env_vars.unwrap_or_default(),
         metadata: request.metadata.unwrap_or_default(),
         has_private_ports: config.allow_public_traffic == Some(false),
         masked_host: config.mask_request_host,
     };
-    let hosted = match headers.get(header::IDEMPOTENCY_KEY) {
+    let gateway_sandbox = match headers.get(header::IDEMPOTENCY_KEY) {
         Some(key) => {
             let key = String::from_utf8_lossy(key.as_bytes()).into_owned();
-            fleet.create_once(tenant, key, fleet.create(options)).await?
+            manager.create_once(tenant, key, manager.create(options)).await?
         }
-        None => fleet.create(options).await?,
+        None => manager.create(options).await?,
     };
     Ok((
         StatusCode::CREATED,
-        Json(hosted.read(|descriptor| access(&fleet, descriptor))),
+        Json(gateway_sandbox.with_descriptor(|descriptor| access(&manager, descriptor))),
     ))
 }
 
@@ -125,7 +126,8 @@ pub(super) fn network(settings: &Gateway, config: &NetworkConfig) -> ApiResult<N
     refuse_unknown_options(&config.unknown_fields)?;
     let allowed = config.allow_out.clone().unwrap_or_default();
     let denied = config.deny_out.clone().unwrap_or_default();
-    let is_closed = config.allow_internet_access == Some(false) || denied.iter().any(|block| block == ALL_ADDRESSES);
+    let is_closed =
+        config.allow_internet_access == Some(false) || denied.iter().any(|cidr_block| cidr_block == ALL_ADDRESSES);
     if !settings.has_internet {
         if !allowed.is_empty() || (!is_closed && config.allow_internet_access == Some(true)) {
             return Err(Failure::unsupported(
@@ -134,12 +136,12 @@ pub(super) fn network(settings: &Gateway, config: &NetworkConfig) -> ApiResult<N
         }
         return Ok(Network::None);
     }
-    let listed = if allowed.is_empty() {
+    let allow_list = if allowed.is_empty() {
         Network::None
     } else {
         Network::Allow(allowed)
     };
-    let policy = sandkit_egress::Policy::new(&listed)?;
+    let policy = sandkit_egress::Policy::new(&allow_list)?;
     if policy.allows_private_addresses() {
         return Err(Failure::invalid("`allowOut` cannot name a private address"));
     }
@@ -150,7 +152,7 @@ pub(super) fn network(settings: &Gateway, config: &NetworkConfig) -> ApiResult<N
         ));
     }
     match (is_closed, denied.is_empty()) {
-        (true, _) => Ok(listed),
+        (true, _) => Ok(allow_list),
         (false, true) => Ok(Network::Public),
         (false, false) => Err(Failure::unsupported(format!(
             "this server's `denyOut` can hold only {ALL_ADDRESSES}"

@@ -9,11 +9,11 @@ use sandkit_e2b_protocol::header;
 use serde::{Deserialize, Serialize};
 
 use super::sandboxes::{describe_snapshot, detail};
-use super::{Caller, FleetState};
+use super::{Caller, ManagerState};
 use crate::extract::QueryParams;
 use crate::failure::{ApiResult, Failure};
-use crate::fleet::{Fleet, SandboxDescriptor};
 use crate::keys::Tenant;
+use crate::manager::{SandboxDescriptor, SandboxManager};
 
 const MAX_PAGE_SIZE: usize = 100;
 
@@ -47,11 +47,11 @@ pub(super) struct SnapshotQuery {
 }
 
 pub(super) async fn sandboxes(
-    State(fleet): FleetState,
+    State(manager): ManagerState,
     Extension(tenant): Caller,
     QueryParams(query): QueryParams<SandboxQuery>,
 ) -> ApiResult<Response> {
-    let keyed = matching(&fleet, &tenant, &query)?.into_iter();
+    let keyed = matching(&manager, &tenant, &query)?.into_iter();
     let keyed = keyed.map(|detail| (sort_key(detail.started_at, &detail.access.sandbox_id), detail));
     page(
         keyed.collect(),
@@ -61,9 +61,9 @@ pub(super) async fn sandboxes(
     )
 }
 
-/// The older route, which has no pages.
+/// `GET /sandboxes`, which lists only running sandboxes and has no pages.
 pub(super) async fn running(
-    State(fleet): FleetState,
+    State(manager): ManagerState,
     Extension(tenant): Caller,
     QueryParams(query): QueryParams<SandboxQuery>,
 ) -> ApiResult<Json<Vec<SandboxDetail>>> {
@@ -71,10 +71,10 @@ pub(super) async fn running(
         state: Some("running".into()),
         ..query
     };
-    matching(&fleet, &tenant, &query).map(Json)
+    matching(&manager, &tenant, &query).map(Json)
 }
 
-fn matching(fleet: &Fleet, tenant: &Tenant, query: &SandboxQuery) -> ApiResult<Vec<SandboxDetail>> {
+fn matching(manager: &SandboxManager, tenant: &Tenant, query: &SandboxQuery) -> ApiResult<Vec<SandboxDetail>> {
     let wanted = decode_filter(&query.metadata).ok_or_else(|| Failure::invalid("`metadata` is not KEY=VALUE&…"))?;
     let states: Vec<_> = query.state.as_deref().unwrap_or("running,paused").split(',').collect();
     if let Some(other) = states.iter().find(|state| !["running", "paused"].contains(state)) {
@@ -98,20 +98,24 @@ fn matching(fleet: &Fleet, tenant: &Tenant, query: &SandboxQuery) -> ApiResult<V
         if !matches(descriptor) {
             return None;
         }
-        let mut detail = detail(fleet, descriptor);
+        let mut detail = detail(manager, descriptor);
         detail.access.envd_access_token = None;
         detail.access.traffic_access_token = None;
         Some(detail)
     };
-    Ok(fleet.all().iter().filter_map(|hosted| hosted.read(listed)).collect())
+    Ok(manager
+        .all()
+        .iter()
+        .filter_map(|gateway_sandbox| gateway_sandbox.with_descriptor(listed))
+        .collect())
 }
 
 pub(super) async fn snapshots(
-    State(fleet): FleetState,
+    State(manager): ManagerState,
     Extension(tenant): Caller,
     QueryParams(query): QueryParams<SnapshotQuery>,
 ) -> ApiResult<Response> {
-    let mut all = fleet.snapshots_of(&tenant).await;
+    let mut all = manager.snapshots_of(&tenant).await;
     all.retain(|snapshot| query.sandbox_id.as_ref().is_none_or(|id| snapshot.source == *id));
     all.retain(|snapshot| query.name.as_ref().is_none_or(|name| snapshot.has_name(name)));
     let keyed = all

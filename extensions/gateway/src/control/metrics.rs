@@ -13,7 +13,7 @@ use super::PathSandbox;
 use super::sandboxes::cores;
 use crate::extract::QueryParams;
 use crate::failure::{ApiResult, Failure};
-use crate::fleet::{BackendSandbox, SandboxDescriptor, now};
+use crate::manager::{BackendSandbox, SandboxDescriptor, now};
 
 const MAX_SAMPLES: usize = 720;
 const MIN_SAMPLE_INTERVAL: chrono::TimeDelta = chrono::TimeDelta::seconds(1);
@@ -37,14 +37,14 @@ pub(super) struct TimeRange {
 }
 
 pub(super) async fn metrics(
-    PathSandbox(hosted): PathSandbox,
+    PathSandbox(gateway_sandbox): PathSandbox,
     QueryParams(range): QueryParams<TimeRange>,
 ) -> ApiResult<Json<Vec<Metric>>> {
-    let Some(backend_sandbox) = hosted.backend_sandbox() else {
+    let Some(backend_sandbox) = gateway_sandbox.backend_sandbox() else {
         return Ok(Json(Vec::new()));
     };
     let mut samples = backend_sandbox.samples.0.lock().await;
-    let descriptor = hosted.read(SandboxDescriptor::clone);
+    let descriptor = gateway_sandbox.with_descriptor(SandboxDescriptor::clone);
     if !descriptor.paused
         && samples
             .back()

@@ -19,13 +19,13 @@ use sandkit_e2b_protocol::header;
 
 use crate::extract::malformed;
 use crate::failure::{ApiResult, Failure};
-use crate::fleet::{Fleet, HostedSandbox};
 use crate::keys::Tenant;
+use crate::manager::{GatewaySandbox, SandboxManager};
 
-type FleetState = State<Arc<Fleet>>;
+type ManagerState = State<Arc<SandboxManager>>;
 type Caller = Extension<Tenant>;
 
-pub(crate) fn routes(fleet: &Arc<Fleet>) -> Router<Arc<Fleet>> {
+pub(crate) fn routes(manager: &Arc<SandboxManager>) -> Router<Arc<SandboxManager>> {
     Router::new()
         .route("/sandboxes", post(create::create).get(listing::running))
         .route("/v2/sandboxes", post(create::create).get(listing::sandboxes))
@@ -41,33 +41,33 @@ pub(crate) fn routes(fleet: &Arc<Fleet>) -> Router<Arc<Fleet>> {
         .route("/sandboxes/{id}/metrics", get(metrics::metrics))
         .route("/snapshots", get(listing::snapshots))
         .route("/templates/{*id}", delete(sandboxes::delete_snapshot))
-        .route_layer(middleware::from_fn_with_state(Arc::clone(fleet), authenticate))
+        .route_layer(middleware::from_fn_with_state(Arc::clone(manager), authenticate))
 }
 
 /// Checks the API key. The handler then runs in a task of its own, so that a client that disconnects cannot cancel
 /// a change halfway.
-async fn authenticate(State(fleet): FleetState, mut request: Request, next: Next) -> ApiResult<Response> {
+async fn authenticate(State(manager): ManagerState, mut request: Request, next: Next) -> ApiResult<Response> {
     let headers = request.headers();
     let bearer = || headers.get(AUTHORIZATION)?.as_bytes().strip_prefix(b"Bearer ");
     let offered = headers.get(header::API_KEY).map(|key| key.as_bytes()).or_else(bearer);
-    let tenant = offered.and_then(|key| Tenant::authenticate(&fleet.settings.api_keys, key));
+    let tenant = offered.and_then(|key| Tenant::authenticate(&manager.settings.api_keys, key));
     let tenant = tenant.ok_or_else(|| Failure::unauthenticated("the API key is missing or wrong"))?;
     request.extensions_mut().insert(tenant);
-    let response = fleet.changes.spawn(next.run(request)).await;
+    let response = manager.tasks.spawn(next.run(request)).await;
     response.map_err(|cause| Failure::internal(cause.to_string()))
 }
 
 /// The caller's sandbox that the path names.
-struct PathSandbox(Arc<HostedSandbox>);
+struct PathSandbox(Arc<GatewaySandbox>);
 
-impl FromRequestParts<Arc<Fleet>> for PathSandbox {
+impl FromRequestParts<Arc<SandboxManager>> for PathSandbox {
     type Rejection = Failure;
 
-    async fn from_request_parts(parts: &mut Parts, fleet: &Arc<Fleet>) -> ApiResult<Self> {
-        let Path(id) = Path::<String>::from_request_parts(parts, fleet)
+    async fn from_request_parts(parts: &mut Parts, manager: &Arc<SandboxManager>) -> ApiResult<Self> {
+        let Path(id) = Path::<String>::from_request_parts(parts, manager)
             .await
             .map_err(malformed)?;
-        let Extension(tenant) = Caller::from_request_parts(parts, fleet).await.map_err(malformed)?;
-        fleet.owned(&tenant, &id).map(Self)
+        let Extension(tenant) = Caller::from_request_parts(parts, manager).await.map_err(malformed)?;
+        manager.find_for_tenant(&tenant, &id).map(Self)
     }
 }

@@ -11,18 +11,18 @@ use sandkit_e2b_protocol::control::{
 };
 
 use super::create::{self, DEFAULT_TIMEOUT_SECONDS};
-use super::{Caller, FleetState, PathSandbox};
+use super::{Caller, ManagerState, PathSandbox};
 use crate::extract::{JsonBody, malformed};
 use crate::failure::{ApiResult, Failure, refuse_unknown_options};
-use crate::fleet::{Fleet, Memory, OnTimeout, SandboxDescriptor, SnapshotDescriptor};
+use crate::manager::{Memory, OnTimeout, SandboxDescriptor, SandboxManager, SnapshotDescriptor};
 
-/// The envd whose features the gateway has. The SDK switches them on by this number.
+/// The version of envd that the gateway imitates. E2B's SDK decides from this version which features to use.
 const ENVD_VERSION: &str = "0.6.13";
 const DEFAULT_FORK_TIMEOUT_SECONDS: u64 = 15;
 const MAX_CLONES: usize = 100;
 
 /// What a client needs to reach the sandbox, its tokens included.
-pub(super) fn access(fleet: &Fleet, descriptor: &SandboxDescriptor) -> SandboxAccess {
+pub(super) fn access(manager: &SandboxManager, descriptor: &SandboxDescriptor) -> SandboxAccess {
     SandboxAccess {
         template_id: descriptor.template.clone(),
         sandbox_id: descriptor.id.clone(),
@@ -30,7 +30,7 @@ pub(super) fn access(fleet: &Fleet, descriptor: &SandboxDescriptor) -> SandboxAc
         envd_version: ENVD_VERSION.into(),
         envd_access_token: Some(descriptor.access_token.clone()),
         traffic_access_token: descriptor.traffic_token.clone(),
-        domain: fleet.settings.domain.clone(),
+        domain: manager.settings.domain.clone(),
     }
 }
 
@@ -44,7 +44,7 @@ pub(super) fn cores(descriptor: &SandboxDescriptor) -> u32 {
 }
 
 /// The sandbox as E2B describes one. A size that has no limit is 0.
-pub(super) fn detail(fleet: &Fleet, descriptor: &SandboxDescriptor) -> SandboxDetail {
+pub(super) fn detail(manager: &SandboxManager, descriptor: &SandboxDescriptor) -> SandboxDetail {
     let mebibytes = |limit: Option<ByteSize>| limit.map_or(0, |size| size.as_u64() >> 20);
     let allowed = if let Network::Allow(rules) = &descriptor.network {
         Some(rules.clone())
@@ -52,7 +52,7 @@ pub(super) fn detail(fleet: &Fleet, descriptor: &SandboxDescriptor) -> SandboxDe
         None
     };
     SandboxDetail {
-        access: access(fleet, descriptor),
+        access: access(manager, descriptor),
         started_at: descriptor.started_at,
         end_at: descriptor.end_at,
         cpu_count: cores(descriptor),
@@ -64,7 +64,7 @@ pub(super) fn detail(fleet: &Fleet, descriptor: &SandboxDescriptor) -> SandboxDe
             control::State::Running
         },
         paused_retention_seconds: descriptor.lifecycle.retention.map(u64::from),
-        expires_at: if descriptor.paused { descriptor.due_at() } else { None },
+        expires_at: if descriptor.paused { descriptor.deadline() } else { None },
         metadata: Some(descriptor.metadata.clone()),
         allow_internet_access: Some(descriptor.network == Network::Public),
         network: Some(NetworkConfig {
@@ -92,53 +92,68 @@ pub(super) fn describe_snapshot(snapshot: &SnapshotDescriptor) -> Snapshot {
     }
 }
 
-pub(super) async fn info(State(fleet): FleetState, PathSandbox(hosted): PathSandbox) -> Json<SandboxDetail> {
-    Json(hosted.read(|descriptor| detail(&fleet, descriptor)))
+pub(super) async fn info(
+    State(manager): ManagerState,
+    PathSandbox(gateway_sandbox): PathSandbox,
+) -> Json<SandboxDetail> {
+    Json(gateway_sandbox.with_descriptor(|descriptor| detail(&manager, descriptor)))
 }
 
-pub(super) async fn kill(State(fleet): FleetState, PathSandbox(hosted): PathSandbox) -> ApiResult<StatusCode> {
-    hosted.kill(&fleet).await.map(|()| StatusCode::NO_CONTENT)
+pub(super) async fn kill(
+    State(manager): ManagerState,
+    PathSandbox(gateway_sandbox): PathSandbox,
+) -> ApiResult<StatusCode> {
+    gateway_sandbox.kill(&manager).await.map(|()| StatusCode::NO_CONTENT)
 }
 
 pub(super) async fn connect(
-    State(fleet): FleetState,
-    PathSandbox(hosted): PathSandbox,
-    JsonBody(change): JsonBody<ActionRequest>,
+    State(manager): ManagerState,
+    PathSandbox(gateway_sandbox): PathSandbox,
+    JsonBody(request): JsonBody<ActionRequest>,
 ) -> ApiResult<(StatusCode, Json<SandboxAccess>)> {
-    refuse_unknown_options(&change.unknown_fields)?;
-    let timeout = create::timeout(change.timeout.unwrap_or(DEFAULT_TIMEOUT_SECONDS))?;
-    let was_paused = hosted
-        .connect(&fleet, timeout, Memory::from_option(change.memory))
+    refuse_unknown_options(&request.unknown_fields)?;
+    let timeout = create::timeout(request.timeout.unwrap_or(DEFAULT_TIMEOUT_SECONDS))?;
+    let was_paused = gateway_sandbox
+        .resume_and_extend(&manager, timeout, Memory::from_option(request.memory))
         .await?;
     let status = if was_paused {
         StatusCode::CREATED
     } else {
         StatusCode::OK
     };
-    Ok((status, Json(hosted.read(|descriptor| access(&fleet, descriptor)))))
+    Ok((
+        status,
+        Json(gateway_sandbox.with_descriptor(|descriptor| access(&manager, descriptor))),
+    ))
 }
 
 pub(super) async fn set_timeout(
-    State(fleet): FleetState,
-    PathSandbox(hosted): PathSandbox,
-    JsonBody(change): JsonBody<ActionRequest>,
+    State(manager): ManagerState,
+    PathSandbox(gateway_sandbox): PathSandbox,
+    JsonBody(request): JsonBody<ActionRequest>,
 ) -> ApiResult<StatusCode> {
-    refuse_unknown_options(&change.unknown_fields)?;
-    let timeout = create::timeout(change.timeout.ok_or_else(|| Failure::invalid("`timeout` is missing"))?)?;
-    hosted
-        .set_timeout(&fleet, timeout)
+    refuse_unknown_options(&request.unknown_fields)?;
+    let timeout = create::timeout(
+        request
+            .timeout
+            .ok_or_else(|| Failure::invalid("`timeout` is missing"))?,
+    )?;
+    gateway_sandbox
+        .set_timeout(&manager, timeout)
         .await
         .map(|()| StatusCode::NO_CONTENT)
 }
 
 /// `requireHealthyGuest` always holds, since a pause fails if the sandbox does not answer.
 pub(super) async fn pause(
-    State(fleet): FleetState,
-    PathSandbox(hosted): PathSandbox,
-    JsonBody(change): JsonBody<ActionRequest>,
+    State(manager): ManagerState,
+    PathSandbox(gateway_sandbox): PathSandbox,
+    JsonBody(request): JsonBody<ActionRequest>,
 ) -> ApiResult<StatusCode> {
-    refuse_unknown_options(&change.unknown_fields)?;
-    let was_running = hosted.pause(&fleet, Memory::from_option(change.memory)).await?;
+    refuse_unknown_options(&request.unknown_fields)?;
+    let was_running = gateway_sandbox
+        .pause(&manager, Memory::from_option(request.memory))
+        .await?;
     if was_running {
         Ok(StatusCode::NO_CONTENT)
     } else {
@@ -147,20 +162,20 @@ pub(super) async fn pause(
 }
 
 pub(super) async fn set_retention(
-    State(fleet): FleetState,
-    PathSandbox(hosted): PathSandbox,
+    State(manager): ManagerState,
+    PathSandbox(gateway_sandbox): PathSandbox,
     JsonBody(wanted): JsonBody<Retention>,
 ) -> ApiResult<StatusCode> {
     let seconds = create::retention(wanted.paused_retention_seconds)?;
-    hosted
-        .set_retention(&fleet, seconds)
+    gateway_sandbox
+        .set_retention(&manager, seconds)
         .await
         .map(|()| StatusCode::NO_CONTENT)
 }
 
 pub(super) async fn set_network(
-    State(fleet): FleetState,
-    PathSandbox(hosted): PathSandbox,
+    State(manager): ManagerState,
+    PathSandbox(gateway_sandbox): PathSandbox,
     JsonBody(config): JsonBody<NetworkConfig>,
 ) -> ApiResult<StatusCode> {
     if config.allow_public_traffic.is_some() || config.mask_request_host.is_some() {
@@ -168,52 +183,52 @@ pub(super) async fn set_network(
             "`allowPublicTraffic` and `maskRequestHost` are set only at creation",
         ));
     }
-    hosted
-        .set_network(&fleet, create::network(&fleet.settings, &config)?)
+    gateway_sandbox
+        .set_network(&manager, create::network(&manager.settings, &config)?)
         .await
         .map(|()| StatusCode::NO_CONTENT)
 }
 
 pub(super) async fn snapshot(
-    State(fleet): FleetState,
-    PathSandbox(hosted): PathSandbox,
-    JsonBody(change): JsonBody<ActionRequest>,
+    State(manager): ManagerState,
+    PathSandbox(gateway_sandbox): PathSandbox,
+    JsonBody(request): JsonBody<ActionRequest>,
 ) -> ApiResult<(StatusCode, Json<Snapshot>)> {
-    refuse_unknown_options(&change.unknown_fields)?;
-    let kind = if change.memory == Some(false) {
+    refuse_unknown_options(&request.unknown_fields)?;
+    let kind = if request.memory == Some(false) {
         SnapshotKind::Files
     } else {
         SnapshotKind::Memory
     };
-    let snapshot = fleet.create_snapshot(&hosted, kind, change.name).await?;
+    let snapshot = manager.create_snapshot(&gateway_sandbox, kind, request.name).await?;
     Ok((StatusCode::CREATED, Json(describe_snapshot(&snapshot))))
 }
 
 pub(super) async fn fork(
-    State(fleet): FleetState,
-    PathSandbox(hosted): PathSandbox,
-    JsonBody(change): JsonBody<ActionRequest>,
+    State(manager): ManagerState,
+    PathSandbox(gateway_sandbox): PathSandbox,
+    JsonBody(request): JsonBody<ActionRequest>,
 ) -> ApiResult<(StatusCode, Json<Vec<ForkResult>>)> {
-    refuse_unknown_options(&change.unknown_fields)?;
-    let count = change.count.unwrap_or(1);
+    refuse_unknown_options(&request.unknown_fields)?;
+    let count = request.count.unwrap_or(1);
     if !(1..=MAX_CLONES).contains(&count) {
         return Err(Failure::invalid(format!("`count` is from 1 to {MAX_CLONES}")));
     }
-    let timeout = create::timeout(change.timeout.unwrap_or(DEFAULT_FORK_TIMEOUT_SECONDS))?;
-    let clones = fleet.fork(&hosted, count, timeout).await?;
+    let timeout = create::timeout(request.timeout.unwrap_or(DEFAULT_FORK_TIMEOUT_SECONDS))?;
+    let clones = manager.fork(&gateway_sandbox, count, timeout).await?;
     let results = clones.into_iter().map(|clone| match clone {
-        Ok(clone) => ForkResult::Sandbox(clone.read(|descriptor| access(&fleet, descriptor))),
+        Ok(clone) => ForkResult::Sandbox(clone.with_descriptor(|descriptor| access(&manager, descriptor))),
         Err(failure) => ForkResult::Error(failure.into_api_error()),
     });
     Ok((StatusCode::CREATED, Json(results.collect())))
 }
 
 pub(super) async fn delete_snapshot(
-    State(fleet): FleetState,
+    State(manager): ManagerState,
     Extension(tenant): Caller,
     name: Result<Path<String>, axum::extract::rejection::PathRejection>,
 ) -> ApiResult<StatusCode> {
-    fleet
+    manager
         .delete_snapshot(&tenant, &name.map_err(malformed)?)
         .await
         .map(|()| StatusCode::NO_CONTENT)

@@ -8,7 +8,7 @@ use sandkit_support::lock;
 
 use super::UserContext;
 use crate::failure::{ApiResult, Failure};
-use crate::fleet::BackendSandbox;
+use crate::manager::BackendSandbox;
 
 /// The workload decides how large these files are.
 const MAX_TABLE_BYTES: usize = 1 << 20;

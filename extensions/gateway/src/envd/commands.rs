@@ -1,4 +1,5 @@
-//! What envd reports of a command and a backend does not keep: its configuration, its tag and its read offset.
+//! Tracks the facts about a command that envd must report, but that no backend keeps: its configuration, its tag and
+//! its read offset.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
@@ -18,7 +19,8 @@ pub(crate) struct CommandDescriptor {
     pub(super) config: Config,
     pub(super) tag: Option<String>,
     pub(super) has_terminal: bool,
-    /// How many bytes of the command's output have gone to some client. `Connect` goes on from there.
+    /// How many bytes of the command's output have gone to some client. The RPC `Connect` resumes the output at this
+    /// offset.
     pub(super) delivered: u64,
 }
 

@@ -24,11 +24,11 @@ use sandkit_e2b_protocol::header;
 pub(crate) use watch::Watchers;
 
 use crate::failure::{ApiResult, Failure};
-use crate::fleet::{BackendSandbox, Fleet, HostedSandbox};
 use crate::keys;
+use crate::manager::{BackendSandbox, GatewaySandbox, SandboxManager};
 use crate::target::Target;
 
-pub(crate) fn routes() -> Router<Arc<Fleet>> {
+pub(crate) fn routes() -> Router<Arc<SandboxManager>> {
     Router::new()
         .route("/health", get(health))
         .route("/files", get(transfer::download).post(transfer::upload))
@@ -36,24 +36,28 @@ pub(crate) fn routes() -> Router<Arc<Fleet>> {
         .route("/filesystem.Filesystem/{method}", post(handle_rpc))
 }
 
-async fn health(State(fleet): State<Arc<Fleet>>, headers: HeaderMap) -> ApiResult<StatusCode> {
-    target_sandbox(&fleet, &headers)?.running()?.sandbox.info().await?;
+async fn health(State(manager): State<Arc<SandboxManager>>, headers: HeaderMap) -> ApiResult<StatusCode> {
+    target_sandbox(&manager, &headers)?.running()?.sandbox.info().await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 /// Authenticates a Connect RPC, and dispatches it to its service.
-async fn handle_rpc(State(fleet): State<Arc<Fleet>>, Path(method): Path<String>, request: Request) -> Response {
-    let hosted = authenticate(&fleet, request.headers());
-    let backend_sandbox = match async { hosted?.running_or_resumed(&fleet).await }.await {
+async fn handle_rpc(
+    State(manager): State<Arc<SandboxManager>>,
+    Path(method): Path<String>,
+    request: Request,
+) -> Response {
+    let gateway_sandbox = authenticate(&manager, request.headers());
+    let backend_sandbox = match async { gateway_sandbox?.running_or_resumed(&manager).await }.await {
         Ok(backend_sandbox) => backend_sandbox,
         Err(failure) => return failure.into_response(),
     };
     let is_process = request.uri().path().starts_with("/process.");
-    let call = rpc::RpcCall::new(&fleet, request);
+    let call = rpc::RpcCall::new(&manager, request);
     let is_stream = call.is_stream();
-    let name = requested_user(&call.headers);
+    let user_name = requested_user(&call.headers);
     let response = async {
-        let user = backend_sandbox.accounts.user(&backend_sandbox, &name?).await?;
+        let user = backend_sandbox.accounts.user(&backend_sandbox, &user_name?).await?;
         let context = UserContext { backend_sandbox, user };
         if is_process {
             processes::dispatch(&method, context, call).await
@@ -66,20 +70,21 @@ async fn handle_rpc(State(fleet): State<Arc<Fleet>>, Path(method): Path<String>,
         .unwrap_or_else(|failure| rpc::error_response(failure, is_stream))
 }
 
-fn target_sandbox(fleet: &Fleet, headers: &HeaderMap) -> ApiResult<Arc<HostedSandbox>> {
+fn target_sandbox(manager: &SandboxManager, headers: &HeaderMap) -> ApiResult<Arc<GatewaySandbox>> {
     let target = Target::of(headers).ok_or_else(|| Failure::invalid("the header E2b-Sandbox-Id is missing"))?;
-    fleet.find(&target.sandbox_id).ok_or_else(Failure::not_running)
+    manager.find(&target.sandbox_id).ok_or_else(Failure::not_running)
 }
 
 /// The sandbox, if the request has its token.
-fn authenticate(fleet: &Fleet, headers: &HeaderMap) -> ApiResult<Arc<HostedSandbox>> {
-    let hosted = target_sandbox(fleet, headers)?;
+fn authenticate(manager: &SandboxManager, headers: &HeaderMap) -> ApiResult<Arc<GatewaySandbox>> {
+    let gateway_sandbox = target_sandbox(manager, headers)?;
     let offered = headers
         .get(header::ACCESS_TOKEN)
         .map_or(&[][..], |token| token.as_bytes());
-    let is_valid = hosted.read(|descriptor| keys::constant_time_eq(offered, &descriptor.access_token));
+    let is_valid =
+        gateway_sandbox.with_descriptor(|descriptor| keys::constant_time_eq(offered, &descriptor.access_token));
     if is_valid {
-        Ok(hosted)
+        Ok(gateway_sandbox)
     } else {
         Err(Failure::unauthenticated("the access token is missing or wrong"))
     }

@@ -18,7 +18,7 @@ use super::UserContext;
 use super::commands::{CommandDescriptor, TrackedCommand};
 use super::rpc::{RpcCall, reply};
 use crate::failure::{ApiResult, Failure};
-use crate::fleet::BackendSandbox;
+use crate::manager::BackendSandbox;
 
 /// The exit code that envd gives a process that did not exit by itself.
 const NO_EXIT_CODE: i32 = -1;

@@ -17,7 +17,7 @@ use serde::de::DeserializeOwned;
 use tokio_util::sync::CancellationToken;
 
 use crate::failure::{ApiResult, Failure};
-use crate::fleet::Fleet;
+use crate::manager::SandboxManager;
 
 const DEFAULT_KEEPALIVE_SECONDS: u64 = 90;
 
@@ -30,13 +30,13 @@ pub(super) struct RpcCall {
 }
 
 impl RpcCall {
-    pub(super) fn new(fleet: &Fleet, request: Request) -> Self {
+    pub(super) fn new(manager: &SandboxManager, request: Request) -> Self {
         let (parts, body) = request.into_parts();
         Self {
             headers: parts.headers,
             body: body.into_data_stream(),
             received: BytesMut::new(),
-            shutdown_token: fleet.shutdown_token.clone(),
+            shutdown_token: manager.shutdown_token.clone(),
         }
     }
 

@@ -27,8 +27,8 @@ use super::filesystem::PathCreator;
 use super::{UserContext, authenticate, target_sandbox};
 use crate::extract::QueryParams;
 use crate::failure::{ApiResult, Failure};
-use crate::fleet::{Fleet, now};
 use crate::keys;
+use crate::manager::{SandboxManager, now};
 use crate::target::Target;
 
 const CHUNK_SIZE: usize = 64 * 1024;
@@ -37,36 +37,36 @@ const MAX_METADATA_BYTES: usize = 4096;
 
 /// Authenticates a transfer by its access token if it has one, or else by its URL's signature.
 async fn authenticate_transfer(
-    fleet: &Arc<Fleet>,
+    manager: &Arc<SandboxManager>,
     headers: &HeaderMap,
     query: &FilesQuery,
     operation: &str,
 ) -> ApiResult<UserContext> {
-    let hosted = match &query.signature {
+    let gateway_sandbox = match &query.signature {
         Some(offered) if !headers.contains_key(header::ACCESS_TOKEN) => {
             // A signed URL need not name its sandbox.
             let candidates = if Target::of(headers).is_some() {
-                vec![target_sandbox(fleet, headers)?]
+                vec![target_sandbox(manager, headers)?]
             } else {
-                fleet.all()
+                manager.all()
             };
             let expiry = query.signature_expiration;
             let is_signed_with = |token: &str| {
                 let expected = signature(&query.path, operation, &query.username, token, expiry);
                 keys::constant_time_eq(offered.as_bytes(), &expected)
             };
-            let signer = candidates
-                .into_iter()
-                .find(|hosted| hosted.read(|descriptor| is_signed_with(&descriptor.access_token)));
+            let signer = candidates.into_iter().find(|gateway_sandbox| {
+                gateway_sandbox.with_descriptor(|descriptor| is_signed_with(&descriptor.access_token))
+            });
             let signer = signer.ok_or_else(|| Failure::unauthenticated("invalid signature"))?;
             if expiry.is_some_and(|expiry| expiry < now().timestamp()) {
                 return Err(Failure::unauthenticated("signature is already expired"));
             }
             signer
         }
-        _ => authenticate(fleet, headers)?,
+        _ => authenticate(manager, headers)?,
     };
-    let backend_sandbox = hosted.running_or_resumed(fleet).await?;
+    let backend_sandbox = gateway_sandbox.running_or_resumed(manager).await?;
     Ok(UserContext {
         user: backend_sandbox.accounts.user(&backend_sandbox, &query.username).await?,
         backend_sandbox,
@@ -74,11 +74,11 @@ async fn authenticate_transfer(
 }
 
 pub(super) async fn download(
-    State(fleet): State<Arc<Fleet>>,
+    State(manager): State<Arc<SandboxManager>>,
     QueryParams(query): QueryParams<FilesQuery>,
     headers: HeaderMap,
 ) -> ApiResult<Response> {
-    let context = authenticate_transfer(&fleet, &headers, &query, "read").await?;
+    let context = authenticate_transfer(&manager, &headers, &query, "read").await?;
     let path = context.resolve(&query.path)?;
     let mut content = context.files().read_stream(&path).await?;
     let mut content_range = None;
@@ -150,14 +150,14 @@ fn slice_stream(content: Streamed<Bytes>, range: Range<u64>) -> Streamed<Bytes> 
 }
 
 pub(super) async fn upload(
-    State(fleet): State<Arc<Fleet>>,
+    State(manager): State<Arc<SandboxManager>>,
     QueryParams(query): QueryParams<FilesQuery>,
     headers: HeaderMap,
     body: Body,
 ) -> ApiResult<Json<Vec<UploadedFile>>> {
-    let context = authenticate_transfer(&fleet, &headers, &query, "write").await?;
+    let context = authenticate_transfer(&manager, &headers, &query, "write").await?;
     let metadata = metadata(&context, &headers)?;
-    let limit = fleet.settings.max_upload;
+    let limit = manager.settings.max_upload;
     let received = Arc::new(AtomicU64::new(0));
     let counter = Arc::clone(&received);
     let content = decompressed_body(&headers, body)?.and_then(move |chunk| {

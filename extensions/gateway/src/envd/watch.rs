@@ -16,8 +16,8 @@ use super::accounts::User;
 use super::entries::to_text;
 use super::rpc::RpcCall;
 use crate::failure::{ApiResult, Failure};
-use crate::fleet::BackendSandbox;
 use crate::keys;
+use crate::manager::BackendSandbox;
 
 const MAX_WATCHERS: usize = 64;
 const WATCHER_ID_BYTES: usize = 8;

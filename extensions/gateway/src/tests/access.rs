@@ -91,7 +91,7 @@ async fn a_signature_covers_one_path_and_operation_until_it_expires() {
             )
             .await
     };
-    let tomorrow = crate::fleet::now().timestamp() + 24 * 3600;
+    let tomorrow = crate::manager::now().timestamp() + 24 * 3600;
     assert_eq!(
         download("b", "read", tomorrow).await.text("message"),
         "invalid signature"

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::*;
-use crate::fleet::{SandboxDescriptor, now};
+use crate::manager::{SandboxDescriptor, now};
 
 const DAY: i64 = 24 * 3600;
 
@@ -18,8 +18,12 @@ fn assert_about(seconds: i64, expected: i64) {
 
 impl TestGateway {
     fn seconds_until_due(&self, id: &str) -> Option<i64> {
-        let due_at = self.fleet.find(id).unwrap().read(SandboxDescriptor::due_at)?;
-        Some((due_at - now()).num_seconds())
+        let deadline = self
+            .manager
+            .find(id)
+            .unwrap()
+            .with_descriptor(SandboxDescriptor::deadline)?;
+        Some((deadline - now()).num_seconds())
     }
 
     fn backend_lifetime_seconds(&self) -> i64 {
@@ -104,13 +108,13 @@ async fn at_its_timeout_a_sandbox_is_killed_or_paused() {
     let gateway = TestGateway::start().await;
     let killed = gateway.create(json!({ "timeout": 0 })).await;
     let paused = gateway.create(json!({ "timeout": 0, "autoPause": true })).await;
-    wait_until(|| gateway.fleet.find(&killed).is_none()).await;
+    wait_until(|| gateway.manager.find(&killed).is_none()).await;
     wait_until(|| {
         gateway
-            .fleet
+            .manager
             .find(&paused)
             .unwrap()
-            .read(|descriptor| descriptor.paused)
+            .with_descriptor(|descriptor| descriptor.paused)
     })
     .await;
     assert_eq!(gateway.backend.calls().sandboxes, 1);

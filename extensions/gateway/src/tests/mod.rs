@@ -17,7 +17,7 @@ use tempfile::TempDir;
 use tower::ServiceExt;
 
 use crate::Gateway;
-use crate::fleet::Fleet;
+use crate::manager::SandboxManager;
 use crate::store::Store;
 use fake_backend::FakeBackend;
 
@@ -26,7 +26,7 @@ const OTHER_KEY: &str = "second-key";
 const MAX_SANDBOXES: usize = 5;
 
 struct TestGateway {
-    fleet: Arc<Fleet>,
+    manager: Arc<SandboxManager>,
     backend: FakeBackend,
     _state_folder: TempDir,
 }
@@ -54,7 +54,7 @@ impl TestGateway {
             .max_sandboxes(MAX_SANDBOXES);
         let store = Store::open(state_folder.path().to_owned()).unwrap();
         Self {
-            fleet: Fleet::open(settings, store).await.unwrap(),
+            manager: SandboxManager::open(settings, store).await.unwrap(),
             backend,
             _state_folder: state_folder,
         }
@@ -72,7 +72,7 @@ impl TestGateway {
         } else {
             body.to_string().into()
         };
-        let response = crate::routing::router(&self.fleet)
+        let response = crate::routing::router(&self.manager)
             .oneshot(request.body(body).unwrap())
             .await
             .unwrap();

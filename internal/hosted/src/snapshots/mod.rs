@@ -50,7 +50,7 @@ pub trait SnapshotStore: Send + Sync + 'static {
 pub struct CatalogEntry {
     /// The snapshot on the service.
     pub stored: StoredSnapshot,
-    /// The snapshot in the contract's terms.
+    /// The snapshot in sandkit-core's terms.
     pub info: SnapshotInfo,
 }
 
@@ -58,7 +58,7 @@ pub struct CatalogEntry {
 pub struct SnapshotCatalog {
     backend: &'static str,
     store: Box<dyn SnapshotStore>,
-    /// The source sandbox of each snapshot that this process has taken or read. Reading one costs a VM.
+    /// The source sandbox of each snapshot that this process has taken or read. Reading a source means starting a VM.
     source_cache: Mutex<HashMap<SnapshotId, SandboxInfo>>,
     /// Set at this process's first fork, which deletes the stale snapshots of earlier forks.
     has_deleted_stale: AtomicBool,

@@ -73,7 +73,7 @@ pub(super) fn supervisor_tag(id: &ProcessId) -> String {
 }
 
 impl SupervisedDriver {
-    /// Carries out one of the contract's actions on a command.
+    /// Carries out one of sandkit-core's actions on a command.
     pub(super) async fn control_command(&self, id: &ProcessId, action: Control) -> Result<()> {
         let request = match action {
             // Passing on an empty write would close the stdin.
@@ -125,7 +125,8 @@ impl SupervisedDriver {
                 Err(error) => return Err(error),
             }
         }
-        // The service forgets a program when it exits. This fails as `NotFound` only if the command is really unknown.
+        // The service forgets a program when it exits. `Describe` fails as `NotFound` only if the command is really
+        // unknown.
         self.call_supervisor(id, SupervisorRequest::Describe).await?;
         if is_closing {
             return Ok(());

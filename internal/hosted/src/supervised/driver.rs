@@ -1,4 +1,4 @@
-//! Implements the contract's `SandboxDriver`.
+//! Implements sandkit-core's `SandboxDriver`.
 //!
 //! The file calls that are missing here, such as `stat`, use the core's defaults, which run `sh` through `exec`.
 

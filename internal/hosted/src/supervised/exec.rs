@@ -40,7 +40,7 @@ impl RunOptions {
     };
 }
 
-/// What becomes of a command whose output is dropped before its exit. `ExecMode::Start` always lets it finish.
+/// What becomes of a command whose output is dropped before its exit. A command in `ExecMode::Start` is never killed.
 #[derive(Clone, Copy)]
 pub(super) enum OnDrop {
     KillAfter(Duration),
@@ -93,11 +93,12 @@ impl SupervisedDriver {
         let mut reader = OutputReader::new(self.clone(), id.clone(), ReadMode::Lossless);
         reader.cleanup = self.guard_for_dropped_output(&id, request.mode, options.on_drop);
         let transport = self.transport.clone();
-        // The start runs to completion even if the caller leaves, since a kill that overtook it would find nothing.
+        // The start runs to completion even if the caller is cancelled, since a kill that overtook it would find
+        // nothing.
         run_to_completion(async move {
             let tag = supervisor_tag(&id);
-            let started = payload.start(&*transport, Script::Supervise, &tag, stdin_mode).await;
-            reader.read_after_start(started.map(FrameReader::new)).await
+            let start_result = payload.start(&*transport, Script::Supervise, &tag, stdin_mode).await;
+            reader.read_after_start(start_result.map(FrameReader::new)).await
         })
         .await
     }
@@ -137,19 +138,19 @@ impl SupervisedDriver {
                 "kill the abandoned command",
                 async move {
                     tokio::time::sleep(grace).await;
-                    driver.kill_once_unpaused(&id).await
+                    driver.kill_when_not_paused(&id).await
                 },
             ));
         }
         if self.transport.limits().output_window == 0 {
             return None;
         }
-        // Otherwise the command would block, waiting for this client to ask for the next window.
+        // Without a release, the command would block, waiting for this client to ask for the next window.
         let release = async move { driver.call_supervisor(&id, SupervisorRequest::Release).await };
         Some(cleanup_guard(&self.transport, "let the command run unread", release))
     }
 
-    async fn kill_once_unpaused(&self, id: &ProcessId) -> Result<()> {
+    async fn kill_when_not_paused(&self, id: &ProcessId) -> Result<()> {
         loop {
             match self.call_supervisor(id, SupervisorRequest::Kill).await {
                 Err(error) if error.kind() == ErrorKind::Paused => tokio::time::sleep(KILL_RETRY_INTERVAL).await,

@@ -1,4 +1,4 @@
-//! The file calls for which the core's shell scripts would be too slow, or could not keep the contract.
+//! The file calls for which the core's shell scripts would be too slow, or could not give the documented behaviour.
 //!
 //! Each call runs a Perl script as a hidden command, so that the script acts as the caller's user.
 

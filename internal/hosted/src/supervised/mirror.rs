@@ -18,7 +18,7 @@ const MAX_MOUNT_LIST_BYTES: usize = 1 << 16;
 impl SupervisedDriver {
     /// Makes the files of `target` the same as this sandbox's, and returns the mounts that were left out.
     ///
-    /// This sandbox's workload is frozen while the changes are read, so that the copy is of one moment.
+    /// This sandbox's workload is frozen while the changes are read, so that the copy is consistent.
     pub async fn mirror_to(&self, target: &Self) -> Result<Vec<GuestPath>> {
         let started = Instant::now();
         let target_files = target.pipe_through(Script::Survey, None).await?;

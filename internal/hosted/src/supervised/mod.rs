@@ -1,4 +1,4 @@
-//! Commands, files and ports that keep the contract, on a service that can only start a program.
+//! Commands, files and ports that behave as on every other backend, on a service that can only start a program.
 //!
 //! Each command runs under a supervisor written in Perl, which every Debian and Ubuntu image has. The script travels
 //! with the request, so nothing is installed. The supervisor is a subreaper, and so can kill the command's whole
@@ -6,7 +6,7 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `driver` | Maps each call of the contract to one of the modules below |
+//! | `driver` | Maps each `SandboxDriver` call to one of the modules below |
 //! | `exec`, `control`, `output` | Start a command; send it requests and stdin; read its output |
 //! | `files`, `ports`, `mirror` | Run a script as a hidden command to change or watch files, reach a port, or copy a sandbox |
 //! | `scripts` | The Perl source of each script |
@@ -120,7 +120,7 @@ impl std::fmt::Debug for SupervisedDriver {
     }
 }
 
-/// The error for a variant of one of the contract's enums that is newer than this crate.
+/// The error for a variant of one of sandkit-core's enums that is newer than this crate.
 fn unsupported(what: &str) -> Error {
     Error::new(ErrorKind::Unsupported, format!("a service cannot take {what}"))
 }

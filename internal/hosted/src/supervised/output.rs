@@ -57,7 +57,7 @@ pub(super) struct OutputReader {
 }
 
 /// Whether `error` is a failure of the connection, after which the command may well still run.
-fn is_cut(error: &Error) -> bool {
+fn is_disconnect(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::Unreachable | ErrorKind::OutcomeUnknown)
 }
 
@@ -82,8 +82,8 @@ impl OutputReader {
     }
 
     /// Reads a new command, given the outcome of the request that starts its supervisor.
-    pub(super) async fn read_after_start(mut self, started: Result<FrameReader>) -> Result<Execution> {
-        let connected = match started {
+    pub(super) async fn read_after_start(mut self, start_result: Result<FrameReader>) -> Result<Execution> {
+        let connected = match start_result {
             Ok(frames) => self.use_stream(frames).await,
             // The command may have started, so this is handled like a cut.
             Err(error) if error.kind() == ErrorKind::OutcomeUnknown => Err(error),
@@ -93,7 +93,7 @@ impl OutputReader {
             }
         };
         match connected {
-            Err(cut) if is_cut(&cut) => self.resume(cut).await?,
+            Err(disconnect) if is_disconnect(&disconnect) => self.resume(disconnect).await?,
             connected => connected?,
         }
         Ok(self.into_execution())
@@ -175,7 +175,9 @@ impl OutputReader {
                         return Ok(Event::Exit(exit));
                     }
                 }
-                Err(cut) if is_cut(&cut) || cut.kind() == ErrorKind::Paused => self.resume(cut).await?,
+                Err(disconnect) if is_disconnect(&disconnect) || disconnect.kind() == ErrorKind::Paused => {
+                    self.resume(disconnect).await?
+                }
                 Err(error) => return Err(error),
             }
         }
@@ -210,7 +212,9 @@ impl OutputReader {
 
     async fn open_next_window(&mut self) -> Result<()> {
         match self.open_stream().await {
-            Err(cut) if is_cut(&cut) || cut.kind() == ErrorKind::RateLimited => self.resume(cut).await,
+            Err(disconnect) if is_disconnect(&disconnect) || disconnect.kind() == ErrorKind::RateLimited => {
+                self.resume(disconnect).await
+            }
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 let message = "the rest of the output was forgotten before it was read";
                 Err(Error::new(ErrorKind::OutputLost, message))
@@ -219,20 +223,20 @@ impl OutputReader {
         }
     }
 
-    /// Reopens the stream after the failure `cut`. While the sandbox is paused, this waits without limit.
-    async fn resume(&mut self, cut: Error) -> Result<()> {
+    /// Reopens the stream after the error `disconnect`. While the sandbox is paused, this waits without limit.
+    async fn resume(&mut self, disconnect: Error) -> Result<()> {
         let connected_at = self.connected_at.take();
         if connected_at.is_some_and(|time| time.elapsed() > MIN_HEALTHY_DURATION) {
             self.resume_attempts = 0;
         }
-        let mut cause = summary_for_log(&cut);
+        let mut cause = summary_for_log(&disconnect);
         let mut last_error = Error::new(ErrorKind::Unreachable, "its stream is cut every time");
         loop {
             self.resume_attempts += 1;
             if self.resume_attempts > MAX_RESUME_ATTEMPTS {
                 let message = format!(
                     "{}, and the command could not be found again: {}",
-                    cut.message(),
+                    disconnect.message(),
                     last_error.message()
                 );
                 return Err(Error::new(ErrorKind::OutcomeUnknown, message));

@@ -47,7 +47,7 @@ impl ScriptParams {
         if is_set { self.with(key, "1") } else { self }
     }
 
-    /// The payload for parameters that are known to be small, with no stdin.
+    /// The payload for parameters that are known to be small. It holds no stdin data.
     pub(super) fn pack_inline(self) -> Payload {
         Payload::inline(&self.into_frame())
     }
@@ -139,8 +139,8 @@ impl Payload {
             tag: tag.into(),
             has_stdin: stdin == StdinMode::Open,
         };
-        let started = transport.start_program(request).await;
-        let may_have_started = match &started {
+        let start_result = transport.start_program(request).await;
+        let may_have_started = match &start_result {
             Ok(_) => true,
             Err(error) => error.kind() == ErrorKind::OutcomeUnknown,
         };
@@ -148,9 +148,9 @@ impl Payload {
             guard.disarm();
         }
         if is_text_only {
-            started.map(base64_output::decode)
+            start_result.map(base64_output::decode)
         } else {
-            started
+            start_result
         }
     }
 }

@@ -75,7 +75,8 @@ impl Script {
         let mut argv = vec![PERL.into(), "-e".into(), self.source().into_bytes(), "--".into()];
         argv.extend(args.iter().map(|arg| arg.to_vec()));
         let mut request = ExecRequest::new(argv, "/".into());
-        // The sandbox's own values could hide Perl, change how it behaves, or translate its error messages.
+        // The sandbox's own values of these variables could hide Perl, change how it behaves, or translate its error
+        // messages.
         let variables = [
             ("LC_ALL", "C"),
             ("PERL5OPT", ""),

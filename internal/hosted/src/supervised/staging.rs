@@ -8,7 +8,7 @@ use sandkit_support::LogFailure;
 use super::frames::FrameReader;
 use super::payload::ScriptParams;
 use super::scripts::Script;
-use super::transport::{SandboxTransport, StdinMode, check_cleanup, random_tag};
+use super::transport::{SandboxTransport, StdinMode, ignore_expected_failure, random_tag};
 use crate::http::as_unreachable;
 
 /// Sends `content` to the script's stdin. No failure is `OutcomeUnknown`, since nothing has used the file yet.
@@ -18,7 +18,7 @@ pub(super) async fn write_file(
     mut content: Streamed<Bytes>,
 ) -> Result<()> {
     let tag = random_tag()?;
-    let full_chunk = transport.limits().max_stdin_chunk;
+    let max_chunk = transport.limits().max_stdin_chunk;
     let payload = ScriptParams::new().with("path", path).pack_inline();
     let events = payload.start(transport, Script::Stage, &tag, StdinMode::Open).await?;
 
@@ -29,7 +29,7 @@ pub(super) async fn write_file(
             Ok(Some(chunk)) => {
                 total_bytes += chunk.len();
                 unsent.extend_from_slice(&chunk);
-                if let Err(error) = send_while_at_least(full_chunk, transport, &tag, &mut unsent).await {
+                if let Err(error) = send_while_at_least(max_chunk, transport, &tag, &mut unsent).await {
                     break Err(error);
                 }
             }
@@ -40,7 +40,7 @@ pub(super) async fn write_file(
             }
             Err(error) => {
                 let killed = transport.kill_program(&tag).await;
-                check_cleanup(transport, killed)
+                ignore_expected_failure(transport, killed)
                     .await
                     .log_failure("stop the failed upload");
                 return Err(error);

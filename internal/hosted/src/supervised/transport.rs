@@ -119,20 +119,22 @@ pub(super) fn random_tag() -> Result<String> {
     Ok(format!("sandkit-{}", crate::random_name()?))
 }
 
-/// A guard for a clean-up inside the sandbox, which warns only as [`check_cleanup`] decides.
+/// A guard for a clean-up inside the sandbox, which warns only as [`ignore_expected_failure`] decides.
 pub(super) fn cleanup_guard(
     transport: &Arc<dyn SandboxTransport>,
     action: &'static str,
     cleanup: impl Future<Output = Result<()>> + Send + 'static,
 ) -> CleanupGuard {
     let transport = Arc::clone(transport);
-    CleanupGuard::new(action, async move { check_cleanup(&*transport, cleanup.await).await })
+    CleanupGuard::new(action, async move {
+        ignore_expected_failure(&*transport, cleanup.await).await
+    })
 }
 
-/// Turns the outcome of a clean-up inside the sandbox into one that is fit for the log.
+/// Returns a failed clean-up's summary for the log, unless the failure is expected.
 ///
 /// A clean-up often races with the end of its command or its sandbox, or with a pause. Such a failure is expected.
-pub(super) async fn check_cleanup(
+pub(super) async fn ignore_expected_failure(
     transport: &(impl SandboxTransport + ?Sized),
     outcome: Result<()>,
 ) -> Result<(), String> {

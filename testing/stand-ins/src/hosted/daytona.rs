@@ -1,7 +1,11 @@
 //! Daytona's v2 API and its toolbox, as far as sandkit uses them.
 //!
-//! Its weaknesses: a sandbox starts, a snapshot is built and a policy is applied only after the answer; a sandbox
-//! from a snapshot has an open network; tokens expire; and a log loses its head.
+//! The mock has these limitations of the real service:
+//!
+//! - A sandbox starts, a snapshot is built and a network policy is applied only after the response.
+//! - A sandbox that starts from a snapshot has an open network.
+//! - Access tokens expire.
+//! - A process's log drops its oldest output.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -15,23 +19,23 @@ use sandkit::{Command, Outcome, Signal};
 use serde_json::{Value, json};
 
 use super::KEY;
-use super::fleet::{Fleet, Logged, Machine, Program};
-use super::request::{Call, Reply, json as reply, streamed, texts};
+use super::fleet::{Fleet, LogItem, MockVm, Program};
+use super::request::{ParsedRequest, RouteResult, json as reply, streamed, strings_in};
 
-const LAG: Duration = Duration::from_millis(30);
+const APPLY_DELAY: Duration = Duration::from_millis(30);
 const NOT_FOUND: (u16, &str) = (404, "NOT_FOUND");
-const CREATE: &str = "labels lifecycle_policy create_timeout_seconds wait_seconds name idempotency_key";
+const COMMON_CREATE_FIELDS: &str = "labels lifecycle_policy create_timeout_seconds wait_seconds name idempotency_key";
 
 pub(super) async fn serve(State(fleet): State<Arc<Fleet>>, request: Request) -> Response {
-    // A service finishes what it has begun, whether or not its client stays.
-    let served = tokio::spawn(async move { route(&fleet, &Call::of(request).await?).await })
+    // The request runs in its own task, because a real service finishes it even if the client disconnects.
+    let served = tokio::spawn(async move { route(&fleet, &ParsedRequest::of(request).await?).await })
         .await
         .unwrap();
     served
         .unwrap_or_else(|(status, code)| reply(status, json!({"code": code, "message": code, "source": "DAYTONA_API"})))
 }
 
-fn time(time: SystemTime) -> String {
+fn format_time(time: SystemTime) -> String {
     humantime::format_rfc3339_millis(time).to_string()
 }
 
@@ -39,40 +43,49 @@ fn token(fleet: &Fleet, id: &str) -> String {
     format!("token-{id}-{}", fleet.epoch.load(Ordering::Relaxed))
 }
 
-async fn route(fleet: &Fleet, call: &Call) -> Reply {
-    let path: Vec<_> = call.path.split('/').skip(1).collect();
+async fn route(fleet: &Fleet, request: &ParsedRequest) -> RouteResult {
+    let path: Vec<_> = request.path.split('/').skip(1).collect();
     let wanted = if let ["toolbox", id, ..] = path[..] {
         token(fleet, id)
     } else {
         KEY.into()
     };
-    if call.header("authorization") != format!("Bearer {wanted}") {
+    if request.header("authorization") != format!("Bearer {wanted}") {
         return Err((401, "UNAUTHORIZED"));
     }
-    let live = |id| fleet.get(id).filter(|machine| machine.end().is_some()).ok_or(NOT_FOUND);
-    match (call.method.as_str(), &path[..]) {
-        (_, ["toolbox", id, rest @ ..]) => toolbox(fleet, &*live(id)?, call, rest).await,
-        ("POST", ["sandboxes"]) => create(fleet, call, call.fields(&format!("{CREATE} image network_policy"))?).await,
+    let live = |id| fleet.get(id).filter(|vm| vm.deadline().is_some()).ok_or(NOT_FOUND);
+    match (request.method.as_str(), &path[..]) {
+        (_, ["toolbox", id, rest @ ..]) => route_toolbox(fleet, &*live(id)?, request, rest).await,
+        ("POST", ["sandboxes"]) => {
+            create(
+                fleet,
+                request,
+                request.checked_body(&format!("{COMMON_CREATE_FIELDS} image network_policy"))?,
+            )
+            .await
+        }
         ("POST", ["sandboxes", "from-snapshot"]) => {
-            create(fleet, call, call.fields(&format!("{CREATE} snapshot"))?).await
+            create(
+                fleet,
+                request,
+                request.checked_body(&format!("{COMMON_CREATE_FIELDS} snapshot"))?,
+            )
+            .await
         }
         ("GET", ["sandboxes"] | ["sandboxes", "search"]) => {
-            let live = fleet.all().into_iter().filter(|machine| machine.end().is_some());
-            let (page, next) = call.page(
-                live.map(|machine| (machine.id.clone(), describe(&machine, call)))
-                    .collect(),
-            );
+            let live = fleet.all().into_iter().filter(|vm| vm.deadline().is_some());
+            let (page, next) = request.page(live.map(|vm| (vm.id.clone(), sandbox_json(&vm, request))).collect());
             Ok(reply(200, json!({"sandboxes": page, "next_cursor": next})))
         }
         // Only Daytona's own client waits this way.
         ("GET", ["sandboxes", "batch-wait"]) => {
-            let found = call.asked("ids").split(',').filter_map(|id| live(id).ok());
+            let found = request.query_param("ids").split(',').filter_map(|id| live(id).ok());
             Ok(reply(
                 200,
-                json!({"sandboxes": found.map(|machine| describe(&machine, call)).collect::<Value>()}),
+                json!({"sandboxes": found.map(|vm| sandbox_json(&vm, request)).collect::<Value>()}),
             ))
         }
-        (_, ["sandboxes", id, rest @ ..]) => on_sandbox(fleet, &live(id)?, call, rest).await,
+        (_, ["sandboxes", id, rest @ ..]) => route_sandbox(fleet, &live(id)?, request, rest).await,
         ("GET", ["snapshots"] | ["snapshots", "search"]) => {
             let all = fleet
                 .snapshots
@@ -80,20 +93,21 @@ async fn route(fleet: &Fleet, call: &Call) -> Reply {
                 .unwrap()
                 .clone()
                 .into_iter()
-                .map(|(id, (_, facts))| (id, facts));
-            let named = all.filter(|(_, facts)| call.query.get("name").is_none_or(|name| facts["name"] == *name));
-            let (page, next) = call.page(named.collect());
+                .map(|(id, (_, metadata))| (id, metadata));
+            let named =
+                all.filter(|(_, metadata)| request.query.get("name").is_none_or(|name| metadata["name"] == *name));
+            let (page, next) = request.page(named.collect());
             Ok(reply(200, json!({"snapshots": page, "next_cursor": next})))
         }
         ("GET", ["snapshots", id]) => {
             let mut snapshots = fleet.snapshots.lock().unwrap();
-            let facts = &mut snapshots.get_mut(*id).ok_or(NOT_FOUND)?.1;
-            let shown = facts.clone();
-            facts["status"] = "ready".into();
-            Ok(reply(200, shown))
+            let metadata = &mut snapshots.get_mut(*id).ok_or(NOT_FOUND)?.1;
+            let reported = metadata.clone();
+            metadata["status"] = "ready".into();
+            Ok(reply(200, reported))
         }
         ("DELETE", ["snapshots", id]) => fleet
-            .discard(id)
+            .delete_snapshot(id)
             .await
             .map(|_| reply(204, Value::Null))
             .ok_or(NOT_FOUND),
@@ -101,47 +115,50 @@ async fn route(fleet: &Fleet, call: &Call) -> Reply {
     }
 }
 
-async fn create(fleet: &Fleet, call: &Call, body: &Value) -> Reply {
-    let key = Some(call.header("idempotency-key"))
+async fn create(fleet: &Fleet, request: &ParsedRequest, body: &Value) -> RouteResult {
+    let key = Some(request.header("idempotency-key"))
         .filter(|key| !key.is_empty())
         .ok_or((400, "IDEMPOTENCY_KEY_REQUIRED"))?;
     if body["image"].as_str().is_some_and(|image| image != "debian") {
         return Err((404, "IMAGE_NOT_FOUND"));
     }
-    let machine = match fleet.all().into_iter().find(|machine| machine.facts()["key"] == key) {
+    let vm = match fleet.all().into_iter().find(|vm| vm.metadata()["key"] == key) {
         Some(replayed) => replayed,
         None => {
-            let lasts = Duration::from_secs(body["lifecycle_policy"]["timeout_seconds"].as_u64().unwrap_or(900));
-            let policy = rules(&body["network_policy"]);
+            let time_to_live = Duration::from_secs(body["lifecycle_policy"]["timeout_seconds"].as_u64().unwrap_or(900));
+            let policy = policy_json(&body["network_policy"]);
             let network = json!({"desired": policy, "applied": policy, "desired_revision": 1, "applied_revision": 1});
-            let facts = json!({"key": key, "labels": body["labels"], "network": network});
+            let metadata = json!({"key": key, "labels": body["labels"], "network": network});
             fleet
-                .create(fleet.fresh("sbx"), body["snapshot"].as_str(), lasts, facts)
+                .create(fleet.new_id("sbx"), body["snapshot"].as_str(), time_to_live, metadata)
                 .await
                 .ok_or((404, "SNAPSHOT_NOT_FOUND"))?
         }
     };
-    let mut created = describe(&machine, call);
-    (created["wait_cap_seconds"], created["access_token"]) = (0.into(), token(fleet, &machine.id).into());
+    let mut created = sandbox_json(&vm, request);
+    (created["wait_cap_seconds"], created["access_token"]) = (0.into(), token(fleet, &vm.id).into());
     Ok(reply(201, created))
 }
 
-fn rules(asked: &Value) -> Value {
-    let (blocks, domains): (Vec<_>, _) = (texts(&asked["allow_cidrs"]).collect(), &asked["allow_domains"]);
-    let is_shut = asked["block_all"] == true || domains.is_array();
-    if is_shut {
-        json!({"block_all": true, "allow_cidrs": blocks, "allow_domains": domains, "version": 2})
+fn policy_json(requested: &Value) -> Value {
+    let (cidr_blocks, domains): (Vec<_>, _) = (
+        strings_in(&requested["allow_cidrs"]).collect(),
+        &requested["allow_domains"],
+    );
+    let is_blocked = requested["block_all"] == true || domains.is_array();
+    if is_blocked {
+        json!({"block_all": true, "allow_cidrs": cidr_blocks, "allow_domains": domains, "version": 2})
     } else {
         Value::Null
     }
 }
 
-fn describe(machine: &Machine, call: &Call) -> Value {
+fn sandbox_json(vm: &MockVm, request: &ParsedRequest) -> Value {
     json!({
-        "id": machine.id,
-        "name": machine.id,
-        "cursor": machine.id,
-        "status": if machine.started_at + LAG > SystemTime::now() { "booting" } else { "running" },
+        "id": vm.id,
+        "name": vm.id,
+        "cursor": vm.id,
+        "status": if vm.started_at + APPLY_DELAY > SystemTime::now() { "booting" } else { "running" },
         "class": "linux",
         "cpu": 0.5,
         "cores_max": 1,
@@ -150,72 +167,72 @@ fn describe(machine: &Machine, call: &Call) -> Value {
         "disk_mib": 4096,
         "port_map": [],
         "region_id": "earth",
-        "labels": machine.facts()["labels"],
-        "lifecycle_policy": {"timeout_at": machine.end().map(time), "on_timeout": "delete", "wake_on_request": false},
-        "toolbox_proxy_url": format!("http://{}/toolbox/{{sandbox_id}}", call.header("host")),
+        "labels": vm.metadata()["labels"],
+        "lifecycle_policy": {"timeout_at": vm.deadline().map(format_time), "on_timeout": "delete", "wake_on_request": false},
+        "toolbox_proxy_url": format!("http://{}/toolbox/{{sandbox_id}}", request.header("host")),
     })
 }
 
-async fn on_sandbox(fleet: &Fleet, machine: &Arc<Machine>, call: &Call, rest: &[&str]) -> Reply {
-    Ok(match (call.method.as_str(), rest) {
-        ("GET", []) => reply(200, describe(machine, call)),
+async fn route_sandbox(fleet: &Fleet, vm: &Arc<MockVm>, request: &ParsedRequest, rest: &[&str]) -> RouteResult {
+    Ok(match (request.method.as_str(), rest) {
+        ("GET", []) => reply(200, sandbox_json(vm, request)),
         ("DELETE", []) => {
-            fleet.delete(machine).await;
-            reply(202, json!({"id": machine.id, "status": "deleting"}))
+            fleet.delete(vm).await;
+            reply(202, json!({"id": vm.id, "status": "deleting"}))
         }
         ("PUT", ["labels"]) => {
-            machine.facts()["labels"] = call.fields("labels")?["labels"].clone();
-            reply(200, json!({"id": machine.id, "labels": call.body["labels"]}))
+            vm.metadata()["labels"] = request.checked_body("labels")?["labels"].clone();
+            reply(200, json!({"id": vm.id, "labels": request.body["labels"]}))
         }
         ("PATCH", ["lifecycle-policy"]) => {
-            let seconds = call.fields("timeout_seconds on_timeout")?["timeout_seconds"]
+            let seconds = request.checked_body("timeout_seconds on_timeout")?["timeout_seconds"]
                 .as_u64()
                 .unwrap();
-            machine.move_end(|_| SystemTime::now() + Duration::from_secs(seconds));
-            reply(200, describe(machine, call))
+            vm.move_deadline(|_| SystemTime::now() + Duration::from_secs(seconds));
+            reply(200, sandbox_json(vm, request))
         }
         ("POST", ["access-token"]) => {
-            let operations = &call.fields("operations ports")?["operations"];
+            let operations = &request.checked_body("operations ports")?["operations"];
             let (token, until) = (
-                token(fleet, &machine.id),
-                time(SystemTime::now() + Duration::from_secs(3600)),
+                token(fleet, &vm.id),
+                format_time(SystemTime::now() + Duration::from_secs(3600)),
             );
             reply(
                 201,
                 json!({"access_token": token, "expires_at": until, "operations": operations, "token_type": "Bearer"}),
             )
         }
-        (_, ["network-policy"]) => network(machine, call)?,
+        (_, ["network-policy"]) => route_network_policy(vm, request)?,
         ("POST", ["snapshots"]) => {
             let (id, now, name) = (
-                fleet.fresh("snap"),
-                time(SystemTime::now()),
-                &call.fields("name")?["name"],
+                fleet.new_id("snap"),
+                format_time(SystemTime::now()),
+                &request.checked_body("name")?["name"],
             );
-            let facts = json!({
+            let metadata = json!({
                 "id": id, "cursor": id, "name": name, "status": "building", "class": "linux", "kind": "full",
                 "region_id": "earth", "region_ids": ["earth"], "created_at": now, "updated_at": now,
             });
-            fleet.save(machine, id.clone(), facts).await;
+            fleet.save_snapshot(vm, id.clone(), metadata).await;
             reply(202, json!({"id": id, "status": "pending"}))
         }
         _ => return Err(NOT_FOUND),
     })
 }
 
-fn network(machine: &Arc<Machine>, call: &Call) -> Reply {
-    let state = &mut machine.facts()["network"];
+fn route_network_policy(vm: &Arc<MockVm>, request: &ParsedRequest) -> RouteResult {
+    let state = &mut vm.metadata()["network"];
     let tag = |state: &Value| format!("\"{}\"", state["desired_revision"]);
-    if call.method == "PUT" {
-        if call.header("if-match") != tag(state) {
+    if request.method == "PUT" {
+        if request.header("if-match") != tag(state) {
             return Err((412, "PRECONDITION_FAILED"));
         }
-        state["desired"] = rules(call.fields("block_all allow_cidrs allow_domains")?);
+        state["desired"] = policy_json(request.checked_body("block_all allow_cidrs allow_domains")?);
         state["desired_revision"] = (state["desired_revision"].as_u64().unwrap() + 1).into();
-        let machine = Arc::clone(machine);
+        let vm = Arc::clone(vm);
         tokio::spawn(async move {
-            tokio::time::sleep(LAG).await;
-            let state = &mut machine.facts()["network"];
+            tokio::time::sleep(APPLY_DELAY).await;
+            let state = &mut vm.metadata()["network"];
             (state["applied"], state["applied_revision"]) =
                 (state["desired"].clone(), state["desired_revision"].clone());
         });
@@ -225,28 +242,30 @@ fn network(machine: &Arc<Machine>, call: &Call) -> Reply {
     Ok(response)
 }
 
-fn process(program: &Program) -> Value {
-    let mut shown = json!({
+fn process_json(program: &Program) -> Value {
+    let mut reported = json!({
         "id": program.id, "kind": "exec", "state": program.end().map_or("running", |_| "terminal"), "cwd": "/",
         "tag": program.request["tag"], "stdin": program.request["stdin"].as_str().unwrap_or("closed"),
-        "keepLogs": "on_exit_ttl", "createdAt": time(SystemTime::now()), "truncatedHead": program.log.borrow().evicted > 0,
+        "keepLogs": "on_exit_ttl", "createdAt": format_time(SystemTime::now()), "truncatedHead": program.log.borrow().evicted > 0,
     });
     match program.end() {
-        Some(Some(Outcome::Signalled(_))) => (shown["reason"], shown["signal"]) = ("signaled".into(), "SIGKILL".into()),
+        Some(Some(Outcome::Signalled(_))) => {
+            (reported["reason"], reported["signal"]) = ("signaled".into(), "SIGKILL".into())
+        }
         Some(Some(outcome)) => {
-            (shown["reason"], shown["exitCode"]) = ("exited".into(), outcome.code().unwrap_or(127).into())
+            (reported["reason"], reported["exitCode"]) = ("exited".into(), outcome.code().unwrap_or(127).into())
         }
         _ => {}
     }
-    shown
+    reported
 }
 
-async fn toolbox(fleet: &Fleet, machine: &Machine, call: &Call, rest: &[&str]) -> Reply {
-    let program = |id| machine.program(id).ok_or((404, "PROCESS_NOT_FOUND"));
-    Ok(match (call.method.as_str(), rest) {
+async fn route_toolbox(fleet: &Fleet, vm: &MockVm, request: &ParsedRequest, rest: &[&str]) -> RouteResult {
+    let program = |id| vm.program(id).ok_or((404, "PROCESS_NOT_FOUND"));
+    Ok(match (request.method.as_str(), rest) {
         ("POST", ["processes"]) => {
-            let body = call.fields("kind argv cwd env user tag stdin keepLogs")?;
-            let argv: Vec<_> = texts(&body["argv"]).collect();
+            let body = request.checked_body("kind argv cwd env user tag stdin keepLogs")?;
+            let argv: Vec<_> = strings_in(&body["argv"]).collect();
             let command = Command::new(&argv[0])
                 .args(&argv[1..])
                 .user(body["user"].as_str().unwrap_or("user"));
@@ -257,33 +276,35 @@ async fn toolbox(fleet: &Fleet, machine: &Machine, call: &Call, rest: &[&str]) -
             };
             reply(
                 201,
-                process(
+                process_json(
                     &*fleet
-                        .start(machine, body, command)
+                        .start(vm, body, command)
                         .await
                         .ok_or((409, "SANDBOX_NOT_RUNNING"))?,
                 ),
             )
         }
         ("GET", ["processes"]) => {
-            let programs = machine.programs.lock().unwrap();
+            let programs = vm.programs.lock().unwrap();
             let tagged = programs
                 .iter()
-                .filter(|program| program.request["tag"] == call.asked("tag"));
-            let shown = tagged
-                .map(|program| process(program))
-                .filter(|shown| shown["state"] == call.asked("state"));
-            reply(200, json!({"items": shown.collect::<Value>()}))
+                .filter(|program| program.request["tag"] == request.query_param("tag"));
+            let reported = tagged
+                .map(|program| process_json(program))
+                .filter(|reported| reported["state"] == request.query_param("state"));
+            reply(200, json!({"items": reported.collect::<Value>()}))
         }
-        ("GET", ["processes", id, "logs"]) if (call.asked("follow"), call.asked("encoding")) == ("true", "base64") => {
+        ("GET", ["processes", id, "logs"])
+            if (request.query_param("follow"), request.query_param("encoding")) == ("true", "base64") =>
+        {
             let program = program(id)?;
             streamed(
                 "text/event-stream",
-                program.follow().map(move |logged| event(&program, logged)),
+                program.follow().map(move |item| event(&program, item)),
             )
         }
         ("POST", ["processes", id, "stdin"]) => {
-            let (body, process) = (call.fields("data encoding eof")?, program(id)?.process.clone());
+            let (body, process) = (request.checked_body("data encoding eof")?, program(id)?.process.clone());
             let data = body["data"].as_str().unwrap_or_default();
             let data = if body["encoding"] == "base64" {
                 BASE64_STANDARD.decode(data).unwrap()
@@ -302,7 +323,7 @@ async fn toolbox(fleet: &Fleet, machine: &Machine, call: &Call, rest: &[&str]) -
             }
             reply(204, Value::Null)
         }
-        ("POST", ["processes", id, "signals"]) if call.fields("signal")?["signal"] == "SIGKILL" => {
+        ("POST", ["processes", id, "signals"]) if request.checked_body("signal")?["signal"] == "SIGKILL" => {
             let program = Some(program(id)?)
                 .filter(|program| program.end().is_none())
                 .ok_or((409, "PROCESS_TERMINAL"))?;
@@ -313,22 +334,22 @@ async fn toolbox(fleet: &Fleet, machine: &Machine, call: &Call, rest: &[&str]) -
     })
 }
 
-fn event(program: &Program, logged: Logged) -> String {
+fn event(program: &Program, item: LogItem) -> String {
     let event = |name: &str, data: Value| format!("event: {name}\ndata: {data}\n\n");
-    match logged {
-        Logged::Frame(number, channel, data) => {
+    match item {
+        LogItem::Frame(number, channel, data) => {
             let data = BASE64_STANDARD.encode(data);
             format!(
                 "event: log\ndata: {{\"channel\":\"{channel}\",\"cursor\":\"{number}\",\"timestamp\":0,\"data\":\"{data}\"}}\n\n"
             )
         }
-        Logged::Gap(last) => event(
+        LogItem::Gap(last) => event(
             "warning",
             json!({"cursor": "0", "firstAvailableCursor": last.to_string(), "message": "evicted"}),
         ),
-        Logged::End(None) => event("error", json!({"cursor": "0", "message": "the daemon has gone"})),
-        Logged::End(Some(_)) => {
-            let mut state = process(program);
+        LogItem::End(None) => event("error", json!({"cursor": "0", "message": "the daemon has gone"})),
+        LogItem::End(Some(_)) => {
+            let mut state = process_json(program);
             state["cursor"] = "end".into();
             event("state", state) + &event("eof", json!({"cursor": "end"}))
         }

@@ -1,4 +1,4 @@
-//! The machines and programs behind either stand-in. As on both services, output is taken whether or not anyone reads it.
+//! The VMs and programs of a mock server. As on both services, output is buffered whether or not anyone reads it.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -11,40 +11,41 @@ use sandkit::{Backend, Command, Event, Outcome, Process, Sandbox, SnapshotId, Sn
 use serde_json::Value;
 use tokio::sync::watch;
 
-/// How many programs that have ended a machine remembers.
-const REMEMBERED: usize = 200;
+/// When a VM has more programs than this, it forgets the oldest ones that have exited.
+const MAX_REMEMBERED_PROGRAMS: usize = 200;
 
+/// A mock server's state: its VMs and snapshots.
 pub struct Fleet {
     backend: Backend,
-    pub(super) machines: Mutex<BTreeMap<String, Arc<Machine>>>,
-    /// With what the service says of each.
+    pub(super) vms: Mutex<BTreeMap<String, Arc<MockVm>>>,
+    /// Each snapshot's id on Docker and its JSON in the service's API, by the service's id.
     pub(super) snapshots: Mutex<BTreeMap<String, (SnapshotId, Value)>>,
-    /// How much of each log is kept.
+    /// How many bytes of each program's log are kept.
     pub retention: AtomicUsize,
-    /// Changing it makes every token expire.
+    /// Part of every access token, so changing this number makes all tokens expire.
     pub epoch: AtomicUsize,
-    numbers: AtomicUsize,
+    next_id: AtomicUsize,
 }
 
-pub(super) struct Machine {
+pub(super) struct MockVm {
     pub(super) id: String,
     pub(super) sandbox: Sandbox,
     pub(super) started_at: SystemTime,
-    /// `None` once it has stopped.
-    pub(super) ends_at: watch::Sender<Option<SystemTime>>,
-    /// What its service keeps about it.
-    facts: Mutex<Value>,
+    /// When the VM will stop, or `None` once the VM has stopped.
+    pub(super) deadline: watch::Sender<Option<SystemTime>>,
+    /// The service's own data about the VM, such as its labels and network policy.
+    metadata: Mutex<Value>,
     pub(super) programs: Mutex<Vec<Arc<Program>>>,
 }
 
 pub(super) struct Program {
     pub(super) id: String,
-    /// The request that started it.
+    /// The body of the request that started the program.
     pub(super) request: Value,
     pub(super) process: Process,
     pub(super) log: watch::Sender<Log>,
-    /// How much input it has been given.
-    pub(super) written: tokio::sync::Mutex<usize>,
+    /// How many bytes have been written to the program's stdin.
+    pub(super) stdin_bytes: tokio::sync::Mutex<usize>,
 }
 
 #[derive(Default)]
@@ -52,160 +53,164 @@ pub(super) struct Log {
     pub(super) frames: VecDeque<(&'static str, Bytes)>,
     pub(super) evicted: usize,
     size: usize,
-    /// The inner `None` is for a machine that stopped.
+    /// `None` while the program runs, and `Some(None)` if its VM stopped first.
     pub(super) end: Option<Option<Outcome>>,
 }
 
-pub(super) enum Logged {
-    /// With its number, from 1.
+pub(super) enum LogItem {
+    /// A chunk of output: its number counted from 1, its stream's name, and its data.
     Frame(usize, &'static str, Bytes),
-    /// The frames up to this one are lost.
+    /// The frames up to and including this number were evicted.
     Gap(usize),
     End(Option<Outcome>),
 }
 
 impl Fleet {
     pub(super) async fn new() -> Arc<Self> {
-        let (machines, snapshots, epoch, numbers) = Default::default();
+        let (vms, snapshots, epoch, next_id) = Default::default();
         let backend = sandkit::open("docker").await.unwrap();
         Arc::new(Self {
             backend,
-            machines,
+            vms,
             snapshots,
             retention: usize::MAX.into(),
             epoch,
-            numbers,
+            next_id,
         })
     }
 
-    pub(super) fn fresh(&self, prefix: &str) -> String {
-        format!("{prefix}_{:08}", self.numbers.fetch_add(1, Ordering::Relaxed))
+    pub(super) fn new_id(&self, prefix: &str) -> String {
+        format!("{prefix}_{:08}", self.next_id.fetch_add(1, Ordering::Relaxed))
     }
 
-    pub(super) fn get(&self, id: &str) -> Option<Arc<Machine>> {
-        self.machines.lock().unwrap().get(id).cloned()
+    pub(super) fn get(&self, id: &str) -> Option<Arc<MockVm>> {
+        self.vms.lock().unwrap().get(id).cloned()
     }
 
-    pub(super) fn all(&self) -> Vec<Arc<Machine>> {
-        self.machines.lock().unwrap().values().cloned().collect()
+    pub(super) fn all(&self) -> Vec<Arc<MockVm>> {
+        self.vms.lock().unwrap().values().cloned().collect()
     }
 
-    /// `None` if there is no such snapshot.
+    /// Creates a VM. Returns `None` if the snapshot to start from does not exist.
     pub(super) async fn create(
         &self,
         id: String,
-        from: Option<&str>,
-        lasts: Duration,
-        facts: Value,
-    ) -> Option<Arc<Machine>> {
-        let spec = match from {
+        snapshot_id: Option<&str>,
+        time_to_live: Duration,
+        metadata: Value,
+    ) -> Option<Arc<MockVm>> {
+        let spec = match snapshot_id {
             Some(snapshot) => Spec::snapshot(self.snapshots.lock().unwrap().get(snapshot)?.0.clone()),
             None => Spec::image(super::super::provided("SANDKIT_TEST_IMAGE"))
                 .workdir("/")
                 .allow_privilege_escalation(),
         };
         let (sandbox, started_at) = (self.backend.spawn(spec).await.unwrap(), SystemTime::now());
-        let (ends_at, programs) = (watch::Sender::new(Some(started_at + lasts)), Mutex::default());
-        let machine = Arc::new(Machine {
+        let (deadline, programs) = (watch::Sender::new(Some(started_at + time_to_live)), Mutex::default());
+        let vm = Arc::new(MockVm {
             id: id.clone(),
             sandbox,
             started_at,
-            ends_at,
-            facts: facts.into(),
+            deadline,
+            metadata: metadata.into(),
             programs,
         });
-        self.machines.lock().unwrap().insert(id, Arc::clone(&machine));
-        tokio::spawn(Arc::clone(&machine).stop_in_time());
-        Some(machine)
+        self.vms.lock().unwrap().insert(id, Arc::clone(&vm));
+        tokio::spawn(Arc::clone(&vm).stop_at_deadline());
+        Some(vm)
     }
 
-    pub(super) async fn delete(&self, machine: &Machine) {
-        self.machines.lock().unwrap().remove(&machine.id);
-        machine.stop().await;
+    pub(super) async fn delete(&self, vm: &MockVm) {
+        self.vms.lock().unwrap().remove(&vm.id);
+        vm.stop().await;
     }
 
-    pub(super) async fn save(&self, machine: &Machine, id: String, facts: Value) {
-        let snapshot = machine.sandbox.snapshot(SnapshotKind::Files).await.unwrap();
-        self.snapshots.lock().unwrap().insert(id, (snapshot.id, facts));
+    pub(super) async fn save_snapshot(&self, vm: &MockVm, id: String, metadata: Value) {
+        let snapshot = vm.sandbox.snapshot(SnapshotKind::Files).await.unwrap();
+        self.snapshots.lock().unwrap().insert(id, (snapshot.id, metadata));
     }
 
-    pub(super) async fn discard(&self, id: &str) -> Option<Value> {
-        let (snapshot, facts) = self.snapshots.lock().unwrap().remove(id)?;
+    pub(super) async fn delete_snapshot(&self, id: &str) -> Option<Value> {
+        let (snapshot, metadata) = self.snapshots.lock().unwrap().remove(id)?;
         self.backend.delete_snapshot(&snapshot).await.unwrap();
-        Some(facts)
+        Some(metadata)
     }
 
-    /// Deletes everything, and returns how many machines and snapshots there were.
+    /// Deletes everything, and returns how many VMs and snapshots there were.
     pub async fn empty(&self) -> (usize, usize) {
-        let (machines, snapshots) = (
+        let (vms, snapshots) = (
             self.all(),
             self.snapshots.lock().unwrap().keys().cloned().collect::<Vec<_>>(),
         );
-        for machine in &machines {
-            self.delete(machine).await;
+        for vm in &vms {
+            self.delete(vm).await;
         }
         for snapshot in &snapshots {
-            self.discard(snapshot).await;
+            self.delete_snapshot(snapshot).await;
         }
-        (machines.len(), snapshots.len())
+        (vms.len(), snapshots.len())
     }
 
-    /// `None` if the machine has stopped.
-    pub(super) async fn start(&self, machine: &Machine, request: &Value, command: Command) -> Option<Arc<Program>> {
+    /// Starts a program, and a task that logs its output. Returns `None` if the VM has stopped.
+    pub(super) async fn start(&self, vm: &MockVm, request: &Value, command: Command) -> Option<Arc<Program>> {
         let variables = request["env"].as_object().into_iter().flatten();
         let command = variables.fold(command, |command, (name, value)| {
             command.env(name, value.as_str().unwrap())
         });
-        let process = machine
+        let process = vm
             .sandbox
             .start(request["cwd"].as_str().into_iter().fold(command, Command::cwd))
             .await
             .ok()?;
         let (mut events, retention) = (process.output(), self.retention.load(Ordering::Relaxed));
-        let (log, written) = Default::default();
+        let (log, stdin_bytes) = Default::default();
         let program = Arc::new(Program {
-            id: self.fresh("cmd"),
+            id: self.new_id("cmd"),
             request: request.clone(),
             process,
             log,
-            written,
+            stdin_bytes,
         });
-        let mut programs = machine.programs.lock().unwrap();
-        let mut surplus = programs.len().saturating_sub(REMEMBERED);
+        let mut programs = vm.programs.lock().unwrap();
+        let mut excess = programs.len().saturating_sub(MAX_REMEMBERED_PROGRAMS);
         programs.retain(|old| {
-            surplus == 0 || old.end().is_none() || {
-                surplus -= 1;
+            excess == 0 || old.end().is_none() || {
+                excess -= 1;
                 false
             }
         });
         programs.push(Arc::clone(&program));
-        let logged = Arc::clone(&program);
+        let logging_program = Arc::clone(&program);
         tokio::spawn(async move {
             let end = loop {
                 match events.next().await {
-                    Some(Ok(Event::Stdout(data))) => logged.log.send_modify(|log| log.push("stdout", data, retention)),
-                    Some(Ok(Event::Stderr(data))) => logged.log.send_modify(|log| log.push("stderr", data, retention)),
+                    Some(Ok(Event::Stdout(data))) => logging_program
+                        .log
+                        .send_modify(|log| log.push("stdout", data, retention)),
+                    Some(Ok(Event::Stderr(data))) => logging_program
+                        .log
+                        .send_modify(|log| log.push("stderr", data, retention)),
                     Some(Ok(Event::Exit(exit))) => break Some(exit.outcome),
                     _ => break None,
                 }
             };
-            logged.log.send_modify(|log| log.end = Some(end));
+            logging_program.log.send_modify(|log| log.end = Some(end));
         });
         Some(program)
     }
 }
 
-impl Machine {
-    pub(super) fn facts(&self) -> MutexGuard<'_, Value> {
-        self.facts.lock().unwrap()
+impl MockVm {
+    pub(super) fn metadata(&self) -> MutexGuard<'_, Value> {
+        self.metadata.lock().unwrap()
     }
 
-    pub(super) fn end(&self) -> Option<SystemTime> {
-        *self.ends_at.borrow()
+    pub(super) fn deadline(&self) -> Option<SystemTime> {
+        *self.deadline.borrow()
     }
 
-    pub(super) fn move_end(&self, to: impl FnOnce(SystemTime) -> SystemTime) {
-        self.ends_at.send_modify(|end| *end = end.map(to));
+    pub(super) fn move_deadline(&self, to: impl FnOnce(SystemTime) -> SystemTime) {
+        self.deadline.send_modify(|end| *end = end.map(to));
     }
 
     pub(super) fn program(&self, id: &str) -> Option<Arc<Program>> {
@@ -218,13 +223,13 @@ impl Machine {
     }
 
     pub(super) async fn stop(&self) {
-        self.ends_at.send_replace(None);
+        self.deadline.send_replace(None);
         self.sandbox.teardown().await.unwrap();
     }
 
-    async fn stop_in_time(self: Arc<Self>) {
-        let mut changes = self.ends_at.subscribe();
-        while let Some(end) = self.end() {
+    async fn stop_at_deadline(self: Arc<Self>) {
+        let mut changes = self.deadline.subscribe();
+        while let Some(end) = self.deadline() {
             let Ok(left) = end.duration_since(SystemTime::now()) else {
                 return self.stop().await;
             };
@@ -252,8 +257,8 @@ impl Program {
         self.log.subscribe().wait_for(|log| log.end.is_some()).await.unwrap();
     }
 
-    /// Its log from the start, to its end.
-    pub(super) fn follow(&self) -> impl Stream<Item = Logged> + use<> {
+    /// Streams the program's log from its start until the program ends.
+    pub(super) fn follow(&self) -> impl Stream<Item = LogItem> + use<> {
         let items = stream::unfold((self.log.subscribe(), Some(0)), async |(mut changes, seen)| {
             let seen = seen?;
             let log = changes
@@ -261,9 +266,9 @@ impl Program {
                 .await
                 .ok()?;
             let (item, seen) = match seen.checked_sub(log.evicted).map(|index| log.frames.get(index)) {
-                None => (Logged::Gap(log.evicted), Some(log.evicted)),
-                Some(Some((channel, data))) => (Logged::Frame(seen + 1, channel, data.clone()), Some(seen + 1)),
-                Some(None) => (Logged::End(log.end?), None),
+                None => (LogItem::Gap(log.evicted), Some(log.evicted)),
+                Some(Some((channel, data))) => (LogItem::Frame(seen + 1, channel, data.clone()), Some(seen + 1)),
+                Some(None) => (LogItem::End(log.end?), None),
             };
             drop(log);
             Some((item, (changes, seen)))

@@ -1,4 +1,4 @@
-//! Servers on loopback that stand in for Daytona and for Vercel. Each sandbox is a real one on Docker.
+//! Mock servers on loopback for Daytona and Vercel. Each sandbox is a real one on Docker.
 
 mod daytona;
 mod fleet;
@@ -31,7 +31,7 @@ impl Service {
         }
     }
 
-    /// Returns its URL too.
+    /// Starts the service's mock server, and returns the server's URL and state.
     pub async fn start(self) -> (String, Arc<Fleet>) {
         let (fleet, listener) = (
             Fleet::new().await,
@@ -47,6 +47,7 @@ impl Service {
         (url, fleet)
     }
 
+    /// The environment variables that point the service's clients at `url`.
     pub fn variables(self, url: &str) -> BTreeMap<&'static str, String> {
         let all = match self {
             Self::Daytona => {
@@ -67,6 +68,7 @@ impl Service {
         all.into_iter().map(|(name, value)| (name, value.to_owned())).collect()
     }
 
+    /// Opens the service's backend with `settings`, for the server at `url`.
     pub async fn client(self, url: &str, settings: &str) -> Backend {
         let mut registry = Registry::new();
         registry.register(Daytona::with_variables(self.variables(url))).unwrap();

@@ -1,4 +1,4 @@
-//! A request taken apart, and the kinds of reply.
+//! Parses HTTP requests, and builds responses.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -11,13 +11,13 @@ use axum::response::{IntoResponse, Response};
 use futures_util::{Stream, StreamExt};
 use serde_json::Value;
 
-/// The services state no limit, so this is a low one.
-const MAX_BODY: usize = 1 << 20;
+/// The services document no limit on a request's body, so the mocks assume a low limit.
+const MAX_BODY_BYTES: usize = 1 << 20;
 
-/// A status and a code, which each service words in its own way.
-pub(super) type Reply = Result<Response, (u16, &'static str)>;
+/// A response, or else an HTTP status and an error code, which each mock formats as its service does.
+pub(super) type RouteResult = Result<Response, (u16, &'static str)>;
 
-pub(super) struct Call {
+pub(super) struct ParsedRequest {
     pub(super) method: String,
     pub(super) path: String,
     pub(super) query: BTreeMap<String, String>,
@@ -25,10 +25,10 @@ pub(super) struct Call {
     headers: HeaderMap,
 }
 
-impl Call {
+impl ParsedRequest {
     pub(super) async fn of(request: Request) -> Result<Self, (u16, &'static str)> {
         let (head, body) = request.into_parts();
-        let body = axum::body::to_bytes(body, MAX_BODY)
+        let body = axum::body::to_bytes(body, MAX_BODY_BYTES)
             .await
             .map_err(|_| (413, "PAYLOAD_TOO_LARGE"))?;
         let (query, body) = (
@@ -48,12 +48,13 @@ impl Call {
         self.headers.get(name).map_or("", |value| value.to_str().unwrap())
     }
 
-    pub(super) fn asked(&self, name: &str) -> &str {
+    pub(super) fn query_param(&self, name: &str) -> &str {
         self.query.get(name).map_or("", String::as_str)
     }
 
-    /// The body, unless it has another field than these. So sandkit and the vendor's client must spell them alike.
-    pub(super) fn fields(&self, known: &str) -> Result<&Value, (u16, &'static str)> {
+    /// Returns the body, or status 400 if it has a field that is not in the space-separated list `known`. This checks
+    /// that sandkit spells each field as the vendor's own client does.
+    pub(super) fn checked_body(&self, known: &str) -> Result<&Value, (u16, &'static str)> {
         let mut given = self.body.as_object().into_iter().flatten();
         if given.all(|(name, _)| known.split(' ').any(|field| field == name)) {
             Ok(&self.body)
@@ -62,11 +63,11 @@ impl Call {
         }
     }
 
-    /// A few at a time, so that paging is always needed. The cursor is the last key that was given.
+    /// Returns one page and the next cursor, which is the page's last key. A page has two items, to exercise paging.
     pub(super) fn page(&self, all: BTreeMap<String, Value>) -> (Vec<Value>, Option<String>) {
         let rest: Vec<_> = all
             .into_iter()
-            .filter(|(key, _)| key.as_str() > self.asked("cursor"))
+            .filter(|(key, _)| key.as_str() > self.query_param("cursor"))
             .collect();
         let next = (rest.len() > 2).then(|| rest[1].0.clone());
         (rest.into_iter().take(2).map(|(_, item)| item).collect(), next)
@@ -89,7 +90,7 @@ pub(super) fn millis(time: SystemTime) -> u64 {
     time.duration_since(UNIX_EPOCH).unwrap().as_millis().try_into().unwrap()
 }
 
-pub(super) fn texts(list: &Value) -> impl Iterator<Item = String> {
+pub(super) fn strings_in(list: &Value) -> impl Iterator<Item = String> {
     list.as_array()
         .into_iter()
         .flatten()

@@ -1,4 +1,4 @@
-//! A sandbox's stored description, and the arithmetic of its deadline.
+//! A sandbox's descriptor, which the gateway stores, and how its deadline is calculated.
 
 use std::collections::BTreeMap;
 
@@ -33,7 +33,7 @@ pub(crate) struct SandboxDescriptor {
     /// The `Host` header that servers in the sandbox see, in which `${PORT}` stands for the port.
     pub(crate) masked_host: Option<String>,
     pub(crate) lifecycle: Lifecycle,
-    /// The commands that ran at the last shutdown.
+    /// The commands that were still running when the gateway last shut down.
     pub(crate) commands: Vec<CommandDescriptor>,
 }
 
@@ -67,7 +67,7 @@ pub(crate) enum OnTimeout {
 
 impl SandboxDescriptor {
     /// When the sandbox times out, or is deleted for having been paused too long.
-    pub(crate) fn due_at(&self) -> Option<DateTime<Utc>> {
+    pub(crate) fn deadline(&self) -> Option<DateTime<Utc>> {
         if self.paused {
             self.lifecycle
                 .retention

@@ -1,20 +1,20 @@
 //! The gateway's sandboxes and snapshots, with each tenant's quota.
 
 mod descriptor;
-mod hosted;
-mod launch;
+mod sandbox;
 mod snapshots;
+mod spawn;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 pub(crate) use descriptor::{Backing, Lifecycle, OnTimeout, SandboxDescriptor, now};
-pub(crate) use hosted::{BackendSandbox, HostedSandbox, Memory};
-pub(crate) use launch::CreateOptions;
+pub(crate) use sandbox::{BackendSandbox, GatewaySandbox, Memory};
 use sandkit_core::Result;
 use sandkit_core::internal::blocking;
 use sandkit_support::lock;
 pub(crate) use snapshots::SnapshotDescriptor;
+pub(crate) use spawn::CreateOptions;
 use tokio::sync::OnceCell;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -25,15 +25,16 @@ use crate::keys::Tenant;
 use crate::store::Store;
 
 /// What each `Idempotency-Key` has made, or is making.
-type IdempotentCreates = HashMap<(Tenant, String), Arc<OnceCell<Arc<HostedSandbox>>>>;
+type IdempotentCreates = HashMap<(Tenant, String), Arc<OnceCell<Arc<GatewaySandbox>>>>;
 
-pub(crate) struct Fleet {
+pub(crate) struct SandboxManager {
     pub(crate) settings: Gateway,
     pub(crate) shutdown_token: CancellationToken,
-    /// The tasks that change sandboxes. A shutdown waits for them, and they finish even if their client leaves.
-    pub(crate) changes: TaskTracker,
+    /// The control plane's request handlers, the automatic resumes and the sandboxes' timers. A shutdown waits for
+    /// them, and they finish even if their client leaves.
+    pub(crate) tasks: TaskTracker,
     store: Store,
-    sandboxes: Mutex<HashMap<String, Arc<HostedSandbox>>>,
+    sandboxes: Mutex<HashMap<String, Arc<GatewaySandbox>>>,
     /// How many sandboxes each tenant has, or is starting.
     sandbox_counts: Arc<Mutex<HashMap<Tenant, usize>>>,
     idempotent_creates: Mutex<IdempotentCreates>,
@@ -54,36 +55,39 @@ impl Drop for QuotaSlot {
     }
 }
 
-impl Fleet {
+impl SandboxManager {
     /// Checks the templates, and reconnects to the sandboxes of an earlier run.
     pub(crate) async fn open(settings: Gateway, store: Store) -> Result<Arc<Self>> {
         let (descriptors, snapshots, store) =
             blocking(|| Ok((store.load::<SandboxDescriptor>()?, store.load()?, store))).await?;
-        let fleet = Self {
+        let manager = Self {
             settings,
             shutdown_token: CancellationToken::new(),
-            changes: TaskTracker::new(),
+            tasks: TaskTracker::new(),
             store,
             sandboxes: Mutex::default(),
             sandbox_counts: Arc::default(),
             idempotent_creates: Mutex::default(),
             snapshots: snapshots.into(),
         };
-        fleet.check_templates().await?;
+        manager.check_templates().await?;
         for descriptor in descriptors {
-            if let Some(hosted) = HostedSandbox::reconnect(&fleet, descriptor).await? {
-                if !fleet.settings.has_internet {
-                    hosted.remove_network().await?;
+            if let Some(gateway_sandbox) = GatewaySandbox::reconnect(&manager, descriptor).await? {
+                if !manager.settings.has_internet {
+                    gateway_sandbox.remove_network().await?;
                 }
-                lock(&fleet.sandboxes).insert(hosted.read(|descriptor| descriptor.id.clone()), hosted);
+                lock(&manager.sandboxes).insert(
+                    gateway_sandbox.with_descriptor(|descriptor| descriptor.id.clone()),
+                    gateway_sandbox,
+                );
             }
         }
-        Ok(Arc::new(fleet))
+        Ok(Arc::new(manager))
     }
 
     pub(crate) fn start_timers(self: &Arc<Self>) {
-        for hosted in self.all() {
-            hosted.start_timer(self);
+        for gateway_sandbox in self.all() {
+            gateway_sandbox.start_timer(self);
         }
     }
 
@@ -92,24 +96,24 @@ impl Fleet {
         let saved = self
             .all()
             .into_iter()
-            .map(async |hosted| hosted.save_commands(self).await);
+            .map(async |gateway_sandbox| gateway_sandbox.save_commands(self).await);
         let outcome = futures_util::future::join_all(saved).await.into_iter().collect();
         self.store.release();
         outcome
     }
 
-    pub(crate) fn all(&self) -> Vec<Arc<HostedSandbox>> {
+    pub(crate) fn all(&self) -> Vec<Arc<GatewaySandbox>> {
         lock(&self.sandboxes).values().cloned().collect()
     }
 
-    pub(crate) fn find(&self, id: &str) -> Option<Arc<HostedSandbox>> {
+    pub(crate) fn find(&self, id: &str) -> Option<Arc<GatewaySandbox>> {
         lock(&self.sandboxes).get(id).cloned()
     }
 
     /// The tenant's sandbox `id`. Another tenant's sandbox gives the same error as a missing one.
-    pub(crate) fn owned(&self, tenant: &Tenant, id: &str) -> ApiResult<Arc<HostedSandbox>> {
+    pub(crate) fn find_for_tenant(&self, tenant: &Tenant, id: &str) -> ApiResult<Arc<GatewaySandbox>> {
         self.find(id)
-            .filter(|hosted| hosted.read(|descriptor| descriptor.tenant == *tenant))
+            .filter(|gateway_sandbox| gateway_sandbox.with_descriptor(|descriptor| descriptor.tenant == *tenant))
             .ok_or_else(|| not_found_error(id))
     }
 
@@ -118,13 +122,14 @@ impl Fleet {
         &self,
         tenant: Tenant,
         key: String,
-        create: impl Future<Output = ApiResult<Arc<HostedSandbox>>>,
-    ) -> ApiResult<Arc<HostedSandbox>> {
+        create: impl Future<Output = ApiResult<Arc<GatewaySandbox>>>,
+    ) -> ApiResult<Arc<GatewaySandbox>> {
         let attempt = {
             let mut idempotent_creates = lock(&self.idempotent_creates);
             // Keep the entries that a request is waiting on, and those whose sandbox is alive.
-            idempotent_creates
-                .retain(|_, cell| Arc::strong_count(cell) > 1 || cell.get().is_some_and(|hosted| !hosted.has_ended()));
+            idempotent_creates.retain(|_, cell| {
+                Arc::strong_count(cell) > 1 || cell.get().is_some_and(|gateway_sandbox| !gateway_sandbox.has_ended())
+            });
             Arc::clone(idempotent_creates.entry((tenant, key)).or_default())
         };
         attempt.get_or_try_init(|| create).await.cloned()

@@ -8,7 +8,7 @@ use sandkit_support::{LogFailure, lock};
 use tokio::sync::Notify;
 
 use super::descriptor::seconds_from_now;
-use super::{Backing, Fleet, OnTimeout, QuotaSlot, SandboxDescriptor, not_found_error, now};
+use super::{Backing, OnTimeout, QuotaSlot, SandboxDescriptor, SandboxManager, not_found_error, now};
 use crate::control::Samples;
 use crate::envd::{Accounts, CommandDescriptor, Commands, Watchers};
 use crate::failure::{ApiResult, Failure};
@@ -38,8 +38,9 @@ impl Memory {
     }
 }
 
-/// A sandbox as clients know it. A pause without memory replaces its [`BackendSandbox`], while its id stays.
-pub(crate) struct HostedSandbox {
+/// A sandbox as the gateway's clients see it, under the gateway's own id. A pause without memory replaces its
+/// [`BackendSandbox`], while its id stays.
+pub(crate) struct GatewaySandbox {
     descriptor: Mutex<SandboxDescriptor>,
     /// `None` while the sandbox is only a snapshot, and after its end.
     backend_sandbox: Mutex<Option<Arc<BackendSandbox>>>,
@@ -51,7 +52,7 @@ pub(crate) struct HostedSandbox {
     changed: Notify,
 }
 
-/// A sandbox on the backend, and what envd would remember of it.
+/// A sandbox on the backend, with the state that E2B's envd would keep inside it.
 pub(crate) struct BackendSandbox {
     pub(crate) sandbox: Sandbox,
     pub(crate) info: SandboxInfo,
@@ -86,7 +87,7 @@ impl BackendSandbox {
     }
 }
 
-impl HostedSandbox {
+impl GatewaySandbox {
     pub(super) fn new(
         descriptor: SandboxDescriptor,
         backend_sandbox: Option<Arc<BackendSandbox>>,
@@ -102,19 +103,22 @@ impl HostedSandbox {
     }
 
     /// Picks up a sandbox of an earlier run. Returns `None` if the sandbox ended while no gateway ran.
-    pub(super) async fn reconnect(fleet: &Fleet, mut descriptor: SandboxDescriptor) -> Result<Option<Arc<Self>>> {
+    pub(super) async fn reconnect(
+        manager: &SandboxManager,
+        mut descriptor: SandboxDescriptor,
+    ) -> Result<Option<Arc<Self>>> {
         let backend_sandbox = match &descriptor.backing {
             Backing::Snapshot(_) => None,
             Backing::Sandbox(id) => {
                 let commands = std::mem::take(&mut descriptor.commands);
                 let connected = async {
-                    let sandbox = fleet.settings.backend.connect(id).await?;
+                    let sandbox = manager.settings.backend.connect(id).await?;
                     BackendSandbox::of(sandbox, commands).await
                 };
                 match connected.await {
                     Err(error) if error.kind() == ErrorKind::Gone => {
                         tracing::debug!(sandbox = %descriptor.id, "a sandbox ended while no gateway ran");
-                        return fleet.store.remove(&descriptor).await.map(|()| None);
+                        return manager.store.remove(&descriptor).await.map(|()| None);
                     }
                     found => Some(found?),
                 }
@@ -125,22 +129,22 @@ impl HostedSandbox {
             .is_none_or(|backend_sandbox| backend_sandbox.info.paused);
         tracing::debug!(sandbox = %descriptor.id, paused = descriptor.paused, "found a sandbox of an earlier run");
         // An existing sandbox is kept even if the limit has been lowered since.
-        Ok(fleet
+        Ok(manager
             .reserve_quota_slot(&descriptor.tenant, usize::MAX)
             .ok()
             .map(|quota_slot| Self::new(descriptor, backend_sandbox, quota_slot)))
     }
 
-    pub(crate) fn read<T>(&self, reader: impl FnOnce(&SandboxDescriptor) -> T) -> T {
+    pub(crate) fn with_descriptor<T>(&self, reader: impl FnOnce(&SandboxDescriptor) -> T) -> T {
         reader(&lock(&self.descriptor))
     }
 
     fn id(&self) -> String {
-        self.read(|descriptor| descriptor.id.clone())
+        self.with_descriptor(|descriptor| descriptor.id.clone())
     }
 
     fn is_paused(&self) -> bool {
-        self.read(|descriptor| descriptor.paused)
+        self.with_descriptor(|descriptor| descriptor.paused)
     }
 
     pub(super) fn has_ended(&self) -> bool {
@@ -159,39 +163,51 @@ impl HostedSandbox {
     }
 
     /// Like `running`, but first resumes a paused sandbox that has `auto_resume`.
-    pub(crate) async fn running_or_resumed(self: &Arc<Self>, fleet: &Arc<Fleet>) -> ApiResult<Arc<BackendSandbox>> {
-        let (paused, lifecycle) = self.read(|descriptor| (descriptor.paused, descriptor.lifecycle));
+    pub(crate) async fn running_or_resumed(
+        self: &Arc<Self>,
+        manager: &Arc<SandboxManager>,
+    ) -> ApiResult<Arc<BackendSandbox>> {
+        let (paused, lifecycle) = self.with_descriptor(|descriptor| (descriptor.paused, descriptor.lifecycle));
         if paused && lifecycle.auto_resume && self.backend_sandbox().is_some() {
-            let hosted = Arc::clone(self);
-            let fleet_handle = Arc::clone(fleet);
-            let resumed = fleet
-                .changes
-                .spawn(async move { hosted.connect(&fleet_handle, lifecycle.timeout, Memory::Keep).await });
+            let gateway_sandbox = Arc::clone(self);
+            let shared_manager = Arc::clone(manager);
+            let resumed = manager.tasks.spawn(async move {
+                gateway_sandbox
+                    .resume_and_extend(&shared_manager, lifecycle.timeout, Memory::Keep)
+                    .await
+            });
             resumed.await.map_err(|_| Failure::not_running())??;
         }
         self.running()
     }
 
-    /// Runs `work` under the change lock, and then stores the descriptor. A sandbox that turns out to be gone is
-    /// forgotten.
-    pub(super) async fn change<T>(&self, fleet: &Fleet, work: impl Future<Output = Result<T>>) -> ApiResult<T> {
+    /// Runs `work` under the change lock, and then stores the descriptor. If the backend reports `Gone`, the sandbox is
+    /// removed from the gateway.
+    pub(super) async fn lock_and_update<T>(
+        &self,
+        manager: &SandboxManager,
+        work: impl Future<Output = Result<T>>,
+    ) -> ApiResult<T> {
         let _change_guard = self.change_lock.lock().await;
         if !self.has_ended() {
             let done = async {
                 let value = work.await?;
                 if !self.has_ended() {
-                    fleet.store.save(&self.read(SandboxDescriptor::clone)).await?;
+                    manager
+                        .store
+                        .save(&self.with_descriptor(SandboxDescriptor::clone))
+                        .await?;
                     self.changed.notify_one();
                     self.extend_backend_lifetime().await?;
                 }
                 Ok::<_, Error>(value)
             };
             match done.await {
-                Err(error) if error.kind() == ErrorKind::Gone => self.end(fleet).await?,
+                Err(error) if error.kind() == ErrorKind::Gone => self.kill_locked(manager).await?,
                 done => return Ok(done?),
             }
         }
-        Err(self.read(|descriptor| not_found_error(&descriptor.id)))
+        Err(self.with_descriptor(|descriptor| not_found_error(&descriptor.id)))
     }
 
     /// Keeps the backend's own deadline a margin past the gateway's, so that the gateway's timer acts first.
@@ -199,7 +215,7 @@ impl HostedSandbox {
         let Some(backend_sandbox) = self.backend_sandbox() else {
             return Ok(());
         };
-        let (end_at, may_pause) = self.read(|descriptor| {
+        let (end_at, may_pause) = self.with_descriptor(|descriptor| {
             let may_pause = descriptor.paused || descriptor.lifecycle.on_timeout != OnTimeout::Kill;
             (descriptor.end_at, may_pause)
         });
@@ -216,8 +232,8 @@ impl HostedSandbox {
             .map(drop)
     }
 
-    pub(crate) async fn set_timeout(&self, fleet: &Fleet, seconds: u32) -> ApiResult<()> {
-        let was_running = self.change(fleet, async {
+    pub(crate) async fn set_timeout(&self, manager: &SandboxManager, seconds: u32) -> ApiResult<()> {
+        let was_running = self.lock_and_update(manager, async {
             let mut descriptor = lock(&self.descriptor);
             if !descriptor.paused {
                 descriptor.end_at = seconds_from_now(seconds);
@@ -233,8 +249,8 @@ impl HostedSandbox {
         }
     }
 
-    pub(crate) async fn set_retention(&self, fleet: &Fleet, seconds: Option<u32>) -> ApiResult<()> {
-        self.change(fleet, async {
+    pub(crate) async fn set_retention(&self, manager: &SandboxManager, seconds: Option<u32>) -> ApiResult<()> {
+        self.lock_and_update(manager, async {
             let mut descriptor = lock(&self.descriptor);
             descriptor.lifecycle.retention = seconds;
             if descriptor.paused {
@@ -245,7 +261,7 @@ impl HostedSandbox {
         .await
     }
 
-    /// Takes the network from a sandbox that an earlier gateway gave the internet.
+    /// Cuts off the network of a sandbox that was started by an earlier gateway with internet access.
     pub(super) async fn remove_network(&self) -> Result<()> {
         let had_network = std::mem::take(&mut lock(&self.descriptor).network) != Network::None;
         match self.backend_sandbox() {
@@ -254,8 +270,8 @@ impl HostedSandbox {
         }
     }
 
-    pub(crate) async fn set_network(&self, fleet: &Fleet, network: Network) -> ApiResult<()> {
-        self.change(fleet, async {
+    pub(crate) async fn set_network(&self, manager: &SandboxManager, network: Network) -> ApiResult<()> {
+        self.lock_and_update(manager, async {
             if let Some(backend_sandbox) = self.backend_sandbox() {
                 backend_sandbox.sandbox.set_network(network.clone()).await?;
             }
@@ -266,18 +282,18 @@ impl HostedSandbox {
     }
 
     /// Pauses the sandbox, and returns whether it was running.
-    pub(crate) async fn pause(&self, fleet: &Fleet, memory: Memory) -> ApiResult<bool> {
-        self.change(fleet, async {
+    pub(crate) async fn pause(&self, manager: &SandboxManager, memory: Memory) -> ApiResult<bool> {
+        self.lock_and_update(manager, async {
             let was_running = !self.is_paused();
             if was_running {
-                self.suspend(fleet, memory).await?;
+                self.pause_locked(manager, memory).await?;
             }
             Ok(was_running)
         })
         .await
     }
 
-    async fn suspend(&self, fleet: &Fleet, memory: Memory) -> Result<()> {
+    async fn pause_locked(&self, manager: &SandboxManager, memory: Memory) -> Result<()> {
         let Some(backend_sandbox) = self.backend_sandbox() else {
             return Ok(());
         };
@@ -295,22 +311,30 @@ impl HostedSandbox {
         lock(&self.descriptor).backing = Backing::Snapshot(snapshot);
         lock(&self.backend_sandbox).take();
         // The descriptor is stored before the teardown, so that a crash in between loses no file.
-        fleet.store.save(&self.read(SandboxDescriptor::clone)).await?;
+        manager
+            .store
+            .save(&self.with_descriptor(SandboxDescriptor::clone))
+            .await?;
         backend_sandbox.sandbox.teardown().await
     }
 
     /// Resumes the sandbox if it is paused, and makes at least `seconds` remain. Returns whether it was paused.
-    pub(crate) async fn connect(&self, fleet: &Fleet, seconds: u32, memory: Memory) -> ApiResult<bool> {
-        self.change(fleet, async {
+    pub(crate) async fn resume_and_extend(
+        &self,
+        manager: &SandboxManager,
+        seconds: u32,
+        memory: Memory,
+    ) -> ApiResult<bool> {
+        self.lock_and_update(manager, async {
             let was_paused = self.is_paused();
             if was_paused && memory == Memory::Discard {
-                self.suspend(fleet, Memory::Discard).await?;
+                self.pause_locked(manager, Memory::Discard).await?;
             }
             match (
-                self.read(|descriptor| descriptor.backing.clone()),
+                self.with_descriptor(|descriptor| descriptor.backing.clone()),
                 self.backend_sandbox(),
             ) {
-                (Backing::Snapshot(snapshot), _) => self.restore(fleet, snapshot, seconds).await?,
+                (Backing::Snapshot(snapshot), _) => self.restore(manager, snapshot, seconds).await?,
                 (_, Some(backend_sandbox)) if was_paused => backend_sandbox.sandbox.resume().await?,
                 _ => {}
             }
@@ -326,76 +350,81 @@ impl HostedSandbox {
     }
 
     /// Starts a new backend sandbox from the snapshot that a pause without memory left, and deletes the snapshot.
-    async fn restore(&self, fleet: &Fleet, snapshot: SnapshotId, timeout_seconds: u32) -> Result<()> {
-        let network = self.read(|descriptor| descriptor.network.clone());
-        let spec = fleet.with_gateway_options(
+    async fn restore(&self, manager: &SandboxManager, snapshot: SnapshotId, timeout_seconds: u32) -> Result<()> {
+        let network = self.with_descriptor(|descriptor| descriptor.network.clone());
+        let spec = manager.with_gateway_options(
             Spec::snapshot(snapshot.clone()).network(network),
             &self.id(),
             timeout_seconds,
         );
         let spawned =
-            async { BackendSandbox::from_spawned(fleet.settings.backend.spawn(spec).await?, Vec::new()).await };
-        // The kind must never be `Gone`, on which `change` would delete the only copy of the sandbox's files.
+            async { BackendSandbox::from_spawned(manager.settings.backend.spawn(spec).await?, Vec::new()).await };
+        // The kind must never be `Gone`, on which `lock_and_update` would delete the only copy of the sandbox's files.
         let backend_sandbox = spawned
             .await
             .map_err(|error| Error::new(ErrorKind::Other, error.to_string()))?;
         lock(&self.descriptor).backing = Backing::Sandbox(backend_sandbox.sandbox.id().clone());
         lock(&self.backend_sandbox).replace(backend_sandbox);
-        fleet.store.save(&self.read(SandboxDescriptor::clone)).await?;
-        fleet.delete_backend_snapshot(&snapshot).await
+        manager
+            .store
+            .save(&self.with_descriptor(SandboxDescriptor::clone))
+            .await?;
+        manager.delete_backend_snapshot(&snapshot).await
     }
 
-    pub(crate) async fn kill(&self, fleet: &Fleet) -> ApiResult<()> {
-        self.change(fleet, self.end(fleet)).await
+    pub(crate) async fn kill(&self, manager: &SandboxManager) -> ApiResult<()> {
+        self.lock_and_update(manager, self.kill_locked(manager)).await
     }
 
-    async fn end(&self, fleet: &Fleet) -> Result<()> {
-        let descriptor = self.read(SandboxDescriptor::clone);
+    async fn kill_locked(&self, manager: &SandboxManager) -> Result<()> {
+        let descriptor = self.with_descriptor(SandboxDescriptor::clone);
         match (&descriptor.backing, self.backend_sandbox()) {
-            (Backing::Snapshot(snapshot), _) => fleet.delete_backend_snapshot(snapshot).await?,
+            (Backing::Snapshot(snapshot), _) => manager.delete_backend_snapshot(snapshot).await?,
             (_, Some(backend_sandbox)) => backend_sandbox.sandbox.teardown().await?,
             _ => {}
         }
-        lock(&fleet.sandboxes).remove(&descriptor.id);
+        lock(&manager.sandboxes).remove(&descriptor.id);
         lock(&self.backend_sandbox).take();
         lock(&self.quota_slot).take();
         tracing::debug!(sandbox = %descriptor.id, "ended the sandbox");
         self.changed.notify_one();
-        fleet.store.remove(&descriptor).await
+        manager.store.remove(&descriptor).await
     }
 
-    pub(super) async fn save_commands(&self, fleet: &Fleet) -> Result<()> {
-        // A change that has overrun the shutdown stores the descriptor itself.
+    pub(super) async fn save_commands(&self, manager: &SandboxManager) -> Result<()> {
+        // An update that still holds the lock at shutdown stores the descriptor itself.
         let (Ok(_change_guard), Some(backend_sandbox)) = (self.change_lock.try_lock(), self.backend_sandbox()) else {
             return Ok(());
         };
         let descriptor = SandboxDescriptor {
             commands: backend_sandbox.commands.to_store(),
-            ..self.read(SandboxDescriptor::clone)
+            ..self.with_descriptor(SandboxDescriptor::clone)
         };
         if descriptor.commands.is_empty() {
             Ok(())
         } else {
-            fleet.store.save(&descriptor).await
+            manager.store.save(&descriptor).await
         }
     }
 
     /// Starts the task that pauses or ends the sandbox at its deadline.
-    pub(super) fn start_timer(self: Arc<Self>, fleet: &Arc<Fleet>) {
-        let fleet_handle = Arc::clone(fleet);
-        fleet.changes.spawn(async move {
+    pub(super) fn start_timer(self: Arc<Self>, manager: &Arc<SandboxManager>) {
+        let shared_manager = Arc::clone(manager);
+        manager.tasks.spawn(async move {
             let mut min_sleep = Duration::ZERO;
             while !self.has_ended() {
                 let due_in = self
-                    .read(SandboxDescriptor::due_at)
+                    .with_descriptor(SandboxDescriptor::deadline)
                     .map(|due| (due - now()).to_std().unwrap_or_default());
                 tokio::select! {
-                    () = fleet_handle.shutdown_token.cancelled() => return,
+                    () = shared_manager.shutdown_token.cancelled() => return,
                     () = self.changed.notified() => continue,
                     () = tokio::time::sleep(due_in.unwrap_or(MAX_TIMER_SLEEP).clamp(min_sleep, MAX_TIMER_SLEEP)) => {}
                 }
                 min_sleep = Duration::ZERO;
-                if let Err(failure) = self.change(&fleet_handle, self.enforce_deadline(&fleet_handle)).await
+                if let Err(failure) = self
+                    .lock_and_update(&shared_manager, self.enforce_deadline(&shared_manager))
+                    .await
                     && !self.has_ended()
                 {
                     min_sleep = RETRY_DELAY;
@@ -410,20 +439,21 @@ impl HostedSandbox {
         });
     }
 
-    async fn enforce_deadline(&self, fleet: &Fleet) -> Result<()> {
-        let (due_at, on_timeout) = self.read(|descriptor| (descriptor.due_at(), descriptor.lifecycle.on_timeout));
-        if due_at.is_none_or(|due_at| due_at > now()) {
+    async fn enforce_deadline(&self, manager: &SandboxManager) -> Result<()> {
+        let (deadline, on_timeout) =
+            self.with_descriptor(|descriptor| (descriptor.deadline(), descriptor.lifecycle.on_timeout));
+        if deadline.is_none_or(|deadline| deadline > now()) {
             return Ok(());
         }
         tracing::debug!(sandbox = %self.id(), "the sandbox has reached its deadline");
         if self.is_paused() {
             // The deadline of a paused sandbox is the end of its retention.
-            return self.end(fleet).await;
+            return self.kill_locked(manager).await;
         }
         match on_timeout {
-            OnTimeout::Kill => self.end(fleet).await,
-            OnTimeout::Pause => self.suspend(fleet, Memory::Keep).await,
-            OnTimeout::PauseWithoutMemory => self.suspend(fleet, Memory::Discard).await,
+            OnTimeout::Kill => self.kill_locked(manager).await,
+            OnTimeout::Pause => self.pause_locked(manager, Memory::Keep).await,
+            OnTimeout::PauseWithoutMemory => self.pause_locked(manager, Memory::Discard).await,
         }
     }
 }

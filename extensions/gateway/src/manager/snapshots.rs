@@ -5,7 +5,7 @@ use sandkit_core::{Capability, ErrorKind, Result, SnapshotId, SnapshotKind};
 use sandkit_support::LogFailure;
 use serde::{Deserialize, Serialize};
 
-use super::{Fleet, HostedSandbox, now};
+use super::{GatewaySandbox, SandboxManager, now};
 use crate::envd::CommandDescriptor;
 use crate::failure::{ApiResult, Failure};
 use crate::keys::{self, ID_BYTES, Tenant};
@@ -53,20 +53,20 @@ fn normalize_name(name: &str) -> String {
     }
 }
 
-impl HostedSandbox {
+impl GatewaySandbox {
     /// Takes a snapshot on the backend. Returns its id, and the commands that are running in it.
     pub(super) async fn snapshot(
         &self,
-        fleet: &Fleet,
+        manager: &SandboxManager,
         kind: SnapshotKind,
     ) -> ApiResult<(SnapshotId, Vec<CommandDescriptor>)> {
-        if kind == SnapshotKind::Memory && !fleet.settings.supports(Capability::MemorySnapshot) {
+        if kind == SnapshotKind::Memory && !manager.settings.supports(Capability::MemorySnapshot) {
             return Err(Failure::unsupported(format!(
                 "this server's backend, {}, lacks the capability `memory_snapshot`: take a snapshot without memory, and create sandboxes from that",
-                fleet.settings.backend.name()
+                manager.settings.backend.name()
             )));
         }
-        let taken = self.change(fleet, async {
+        let taken = self.lock_and_update(manager, async {
             let Some(backend_sandbox) = self.backend_sandbox() else {
                 return Ok(None);
             };
@@ -84,7 +84,7 @@ impl HostedSandbox {
     }
 }
 
-impl Fleet {
+impl SandboxManager {
     pub(crate) async fn snapshots_of(&self, tenant: &Tenant) -> Vec<SnapshotDescriptor> {
         self.snapshots
             .lock()
@@ -131,11 +131,12 @@ impl Fleet {
     /// Takes and stores a snapshot of `source`. A snapshot that has the same name is replaced.
     pub(crate) async fn create_snapshot(
         &self,
-        source: &HostedSandbox,
+        source: &GatewaySandbox,
         kind: SnapshotKind,
         name: Option<String>,
     ) -> ApiResult<SnapshotDescriptor> {
-        let (tenant, source_id) = source.read(|descriptor| (descriptor.tenant.clone(), descriptor.id.clone()));
+        let (tenant, source_id) =
+            source.with_descriptor(|descriptor| (descriptor.tenant.clone(), descriptor.id.clone()));
         let file_name = keys::random::<ID_BYTES>()?;
         let id = normalize_name(name.as_deref().unwrap_or(&file_name));
         self.check_new_snapshot(&tenant, &id).await?;

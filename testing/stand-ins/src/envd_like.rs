@@ -1,13 +1,18 @@
-//! Gives a backend envd's four weaknesses: a kill reaches one pid, a background child holds the
-//! command open, a death by signal has no number, and output is lost on a disconnect.
+//! Wraps a backend so that it has four limitations of envd, E2B's daemon:
+//!
+//! - A kill reaches only the main process.
+//! - A command does not end while a background child holds its output open.
+//! - The number of a fatal signal is not reported.
+//! - Output is lost while no client is connected.
 
 use std::sync::Arc;
 
 use sandkit::driver::*;
 use sandkit::{Result, SandboxInfo, Signal};
 
-/// Runs a command as envd does. USR1 and USR2 have it send SIGKILL and SIGTERM.
-const AS_ENVD: &str = r#"
+/// A Perl script that runs a command as envd does. On SIGUSR1 the script sends the command SIGKILL, and on SIGUSR2 it
+/// sends SIGTERM.
+const ENVD_LIKE_SCRIPT: &str = r#"
     my $limit = shift;
     pipe OUT, OUT_END; pipe ERR, ERR_END;
     my $pid = fork // die $!;
@@ -32,14 +37,14 @@ const AS_ENVD: &str = r#"
     $? & 127 ? kill KILL => $$ : exit $? >> 8;
 "#;
 
-pub(super) struct Weak<T>(pub(super) T);
+pub(super) struct EnvdLike<T>(pub(super) T);
 
-fn weaken(opened: Opened) -> Opened {
-    Opened::new(Arc::new(Weak(opened.driver)), opened.info)
+fn make_envd_like(opened: Opened) -> Opened {
+    Opened::new(Arc::new(EnvdLike(opened.driver)), opened.info)
 }
 
 #[async_trait]
-impl BackendDriver for Weak<Arc<dyn BackendDriver>> {
+impl BackendDriver for EnvdLike<Arc<dyn BackendDriver>> {
     fn inner(&self) -> Option<&dyn BackendDriver> {
         Some(&*self.0)
     }
@@ -49,16 +54,16 @@ impl BackendDriver for Weak<Arc<dyn BackendDriver>> {
     }
 
     async fn spawn(&self, request: SpawnRequest) -> Result<Opened> {
-        self.0.spawn(request).await.map(weaken)
+        self.0.spawn(request).await.map(make_envd_like)
     }
 
     async fn connect(&self, request: ConnectRequest) -> Result<Opened> {
-        self.0.connect(request).await.map(weaken)
+        self.0.connect(request).await.map(make_envd_like)
     }
 }
 
 #[async_trait]
-impl SandboxDriver for Weak<Arc<dyn SandboxDriver>> {
+impl SandboxDriver for EnvdLike<Arc<dyn SandboxDriver>> {
     fn inner(&self) -> Option<&dyn SandboxDriver> {
         Some(&*self.0)
     }
@@ -70,7 +75,9 @@ impl SandboxDriver for Weak<Arc<dyn SandboxDriver>> {
                 .take()
                 .map_or(0, |limit| limit.as_secs().max(1))
                 .to_string();
-            request.argv.splice(..0, ["perl", "-e", AS_ENVD, &limit].map(Vec::from));
+            request
+                .argv
+                .splice(..0, ["perl", "-e", ENVD_LIKE_SCRIPT, &limit].map(Vec::from));
         }
         self.0.exec(request).await
     }
@@ -85,12 +92,14 @@ impl SandboxDriver for Weak<Arc<dyn SandboxDriver>> {
     }
 
     async fn attach(&self, request: AttachRequest) -> Result<Execution> {
-        let refusal = self
+        // Attaching past the log's end fails, and the error's message holds the log's length. Attaching at that
+        // offset skips all earlier output, as envd does.
+        let out_of_range = self
             .0
             .attach(AttachRequest::new(request.id.clone(), u64::MAX))
             .await
             .unwrap_err();
-        let log_end = refusal
+        let log_end = out_of_range
             .message()
             .split(' ')
             .rev()

@@ -9,13 +9,13 @@ use sandkit_core::{Capability, ErrorKind, Limits, Network, Result, Sandbox, Sand
 use sandkit_support::lock;
 
 use super::descriptor::seconds_from_now;
-use super::hosted::LIFETIME_MARGIN;
-use super::{BackendSandbox, Backing, Fleet, HostedSandbox, Lifecycle, QuotaSlot, SandboxDescriptor, now};
+use super::sandbox::LIFETIME_MARGIN;
+use super::{BackendSandbox, Backing, GatewaySandbox, Lifecycle, QuotaSlot, SandboxDescriptor, SandboxManager, now};
 use crate::envd::CommandDescriptor;
 use crate::failure::{ApiResult, Failure};
 use crate::keys::{self, ID_BYTES, TOKEN_BYTES, Tenant};
 
-/// Who runs commands in E2B's templates.
+/// The user as whom commands run in E2B's templates.
 const DEFAULT_USER: &str = "user";
 /// The label that holds the id that clients know, for `sandkit ls`.
 const ID_LABEL: &str = "sandkit-gateway";
@@ -34,8 +34,8 @@ pub(crate) struct CreateOptions {
     pub(crate) lifecycle: Lifecycle,
 }
 
-impl Fleet {
-    pub(crate) async fn create(self: &Arc<Self>, options: CreateOptions) -> ApiResult<Arc<HostedSandbox>> {
+impl SandboxManager {
+    pub(crate) async fn create(self: &Arc<Self>, options: CreateOptions) -> ApiResult<Arc<GatewaySandbox>> {
         let quota_slot = self.reserve_quota_slot(&options.tenant, self.settings.max_sandboxes)?;
         let templates = &self.settings.templates;
         let image_spec = match templates.get(&options.template) {
@@ -43,13 +43,16 @@ impl Fleet {
             image => image.map(Spec::image),
         };
         if let Some(spec) = image_spec {
-            return self.launch(options, quota_slot, Vec::new(), Source::Image(spec)).await;
+            return self
+                .spawn_and_register(options, quota_slot, Vec::new(), Source::Image(spec))
+                .await;
         }
         let Some(descriptor) = self.find_snapshot(&options.tenant, &options.template).await else {
             return Err(self.unknown_template_error(&options.template));
         };
         let source = Source::Snapshot(Spec::snapshot(descriptor.snapshot));
-        self.launch(options, quota_slot, descriptor.commands, source).await
+        self.spawn_and_register(options, quota_slot, descriptor.commands, source)
+            .await
     }
 
     fn unknown_template_error(&self, template: &str) -> Failure {
@@ -63,7 +66,7 @@ impl Fleet {
         ))
     }
 
-    /// Starts each template once, so that a bad one is the operator's error and no client waits for a download.
+    /// Starts each template once, so that a bad template fails the gateway's start and no client waits for a download.
     pub(super) async fn check_templates(&self) -> Result<()> {
         let mut specs: Vec<_> = self.settings.templates.values().map(Spec::image).collect();
         if specs.is_empty() {
@@ -83,12 +86,12 @@ impl Fleet {
     /// Each clone succeeds or fails alone.
     pub(crate) async fn fork(
         self: &Arc<Self>,
-        source: &HostedSandbox,
+        source: &GatewaySandbox,
         count: usize,
         timeout: u32,
-    ) -> ApiResult<Vec<ApiResult<Arc<HostedSandbox>>>> {
+    ) -> ApiResult<Vec<ApiResult<Arc<GatewaySandbox>>>> {
         let (snapshot, commands) = source.snapshot(self, SnapshotKind::Memory).await?;
-        let options = source.read(|descriptor| CreateOptions {
+        let options = source.with_descriptor(|descriptor| CreateOptions {
             tenant: descriptor.tenant.clone(),
             template: descriptor.template.clone(),
             env: BTreeMap::new(),
@@ -104,7 +107,7 @@ impl Fleet {
         });
         let clones = join_all((0..count).map(async |_| {
             let quota_slot = self.reserve_quota_slot(&options.tenant, self.settings.max_sandboxes)?;
-            self.launch(
+            self.spawn_and_register(
                 options.clone(),
                 quota_slot,
                 commands.clone(),
@@ -119,13 +122,13 @@ impl Fleet {
         Ok(clones)
     }
 
-    async fn launch(
+    async fn spawn_and_register(
         self: &Arc<Self>,
         options: CreateOptions,
         quota_slot: QuotaSlot,
         commands: Vec<CommandDescriptor>,
         source: Source,
-    ) -> ApiResult<Arc<HostedSandbox>> {
+    ) -> ApiResult<Arc<GatewaySandbox>> {
         let CreateOptions {
             tenant,
             template,
@@ -176,20 +179,20 @@ impl Fleet {
             lifecycle,
             commands: Vec::new(),
         };
-        let hosted = HostedSandbox::new(descriptor, Some(backend_sandbox), quota_slot);
-        // An empty change stores the descriptor and sets the backend's deadline.
-        if let Err(failure) = hosted.change(self, async { Ok(()) }).await {
-            if !hosted.has_ended()
-                && let Err(failure) = hosted.kill(self).await
+        let gateway_sandbox = GatewaySandbox::new(descriptor, Some(backend_sandbox), quota_slot);
+        // Even an update that does nothing stores the descriptor and sets the backend's deadline.
+        if let Err(failure) = gateway_sandbox.lock_and_update(self, async { Ok(()) }).await {
+            if !gateway_sandbox.has_ended()
+                && let Err(failure) = gateway_sandbox.kill(self).await
             {
                 tracing::warn!(sandbox = %id, ?failure, "cannot end a sandbox that failed to start");
             }
             return Err(failure);
         }
         tracing::debug!(sandbox = %id, %backend_id, elapsed = ?started.elapsed(), "created a sandbox");
-        lock(&self.sandboxes).insert(id, Arc::clone(&hosted));
-        Arc::clone(&hosted).start_timer(self);
-        Ok(hosted)
+        lock(&self.sandboxes).insert(id, Arc::clone(&gateway_sandbox));
+        Arc::clone(&gateway_sandbox).start_timer(self);
+        Ok(gateway_sandbox)
     }
 
     /// Makes the sandbox outlive this process, last a margin past `timeout` seconds, and carry `id` as a label.
