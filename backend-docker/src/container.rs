@@ -258,9 +258,9 @@ struct EventHistory {
 impl EventHistory {
     fn end_reason(&self, exit_code: i32, stderr: &[u8]) -> EndReason {
         match exit_code {
-            EXPIRED => EndReason::Expired,
+            EXIT_EXPIRED => EndReason::Expired,
             _ if self.was_killed => EndReason::TornDown,
-            OWNER_GONE => EndReason::OwnerGone,
+            EXIT_OWNER_GONE => EndReason::OwnerGone,
             KILLED_EXIT_CODE if self.ran_out_of_memory => EndReason::OutOfMemory,
             _ => {
                 let stderr = String::from_utf8_lossy(stderr.trim_ascii());

@@ -43,10 +43,10 @@ impl PodEnd {
             });
         }
         Some(Self::Ended(match agent_exit_code {
-            Some(EXPIRED) => EndReason::Expired,
+            Some(EXIT_EXPIRED) => EndReason::Expired,
             _ if is_being_deleted => EndReason::TornDown,
             _ if status.reason == "DeadlineExceeded" => EndReason::Expired,
-            Some(OWNER_GONE) => EndReason::OwnerGone,
+            Some(EXIT_OWNER_GONE) => EndReason::OwnerGone,
             _ => failure_reason(pod),
         }))
     }

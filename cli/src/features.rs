@@ -42,7 +42,7 @@ const MISSING_BACKENDS: &[&str] = &[
 ];
 
 /// The backends that `auto` may pick.
-const LOCAL_BACKENDS: [&str; 4] = ["bubblewrap", "docker", "gvisor", "firecracker"];
+pub(crate) const LOCAL_BACKENDS: [&str; 4] = ["bubblewrap", "docker", "gvisor", "firecracker"];
 
 /// Replaces this process by the fallback program. If there is none, returns the error that refuses `subject`.
 pub(crate) fn fall_back_or_refuse(subject: &str, feature: &str) -> Error {

@@ -111,6 +111,10 @@ pub(crate) async fn export(choice: &BackendChoice, args: ExportArgs) -> Result<u
 }
 
 pub(crate) async fn migrate(choice: &BackendChoice, args: MigrateArgs) -> Result<u8> {
+    // `auto` may open a second backend only after the export has begun.
+    if backends::name_of(&args.to) == "auto" {
+        features::fall_back_unless_built(features::LOCAL_BACKENDS)?;
+    }
     let mut options = Migration::new().spec(config::spec(args.spec)?.detached());
     for folder in guest_paths(args.folders) {
         options = options.folder(folder);

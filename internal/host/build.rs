@@ -117,15 +117,19 @@ impl NestedBuild {
         Err(format!("the guest agent's dependencies are not downloaded. Run `cargo fetch`, or set {PREBUILT}").into())
     }
 
-    /// Has the outer cargo rerun this script when a file in the nested cargo's dep-info file changes.
+    /// Has the outer cargo rerun this script when a file in the nested cargo's dep-info file changes, or its manifest.
     fn watch_sources(&self, dep_info: &Path) -> Result<()> {
         let rule = fs::read_to_string(dep_info)?;
         let (_, sources) = rule.split_once(": ").ok_or("the dep-info file holds no rule")?;
         // Spaces separate the paths, and a backslash escapes a space within a path.
         for source in sources.replace("\\ ", "\0").split_whitespace() {
             let source = source.replace('\0', " ");
-            if !Path::new(&source).starts_with(&self.package) {
-                println!("cargo::rerun-if-changed={source}");
+            if Path::new(&source).starts_with(&self.package) {
+                continue;
+            }
+            println!("cargo::rerun-if-changed={source}");
+            if let Some(package) = source.strip_suffix("/src/lib.rs") {
+                println!("cargo::rerun-if-changed={package}/Cargo.toml");
             }
         }
         Ok(())

@@ -8,7 +8,7 @@ use tokio::sync::Mutex;
 
 use crate::command::{Program, with_positional_parameters};
 use crate::shell::quote;
-use crate::{Command, Error, ErrorKind, FileKind, Outcome, Output, Result, Sandbox, Shell};
+use crate::{Command, Error, ErrorKind, Outcome, Output, Result, Sandbox, Shell};
 
 const PROLOGUE: &str = include_str!("session.sh");
 /// The exit code of a call that finds no saved state. The caller's own line may exit with this code too.
@@ -77,7 +77,7 @@ impl Session {
                 let command = self.with_state_handling(command)?;
                 let _guard = self.call_lock.lock().await;
                 let output = self.sandbox.exec(command).await?;
-                if output.outcome == Outcome::Exited(STATE_LOST_EXIT_CODE) && self.is_state_lost().await {
+                if self.found_no_state(&output) {
                     return Err(Error::new(
                         ErrorKind::NotFound,
                         "the session has ended: it was closed, or its state was deleted",
@@ -90,15 +90,12 @@ impl Session {
             .await
     }
 
-    /// Whether the state file is known to be gone. In case of doubt, the caller gets the command's own output.
-    async fn is_state_lost(&self) -> bool {
-        match self.sandbox.files().stat(format!("{}/state", self.state_folder)).await {
-            Ok(metadata) => matches!(metadata.kind, FileKind::Folder | FileKind::Special),
-            Err(error) => matches!(
-                error.kind(),
-                ErrorKind::NotFound | ErrorKind::NotAFolder | ErrorKind::PermissionDenied
-            ),
-        }
+    /// Whether the call found no saved state. Such a call prints the state folder's random name as a marker.
+    fn found_no_state(&self, output: &Output) -> bool {
+        // On a terminal, stderr arrives in stdout.
+        let mut streams = [&output.stderr, &output.stdout].into_iter();
+        output.outcome == Outcome::Exited(STATE_LOST_EXIT_CODE)
+            && streams.any(|stream| stream.trim_ascii_end().ends_with(self.state_folder.as_bytes()))
     }
 
     /// Rewrites `command`, so that it loads the session's state, runs the caller's line, and saves the state.
@@ -117,7 +114,7 @@ impl Session {
         // Options load last, with stderr hidden, so that `set -x` traces only the caller's line.
         let before = format!(
             "__sandkit={}; \
-             [ -f $__sandkit/state ] || {{ echo sandkit: session state lost >&2; exit {STATE_LOST_EXIT_CODE}; }}; \
+             [ -f $__sandkit/state ] || {{ echo sandkit: session state lost: $__sandkit >&2; exit {STATE_LOST_EXIT_CODE}; }}; \
              . $__sandkit/prologue; {{ . \"$__sandkit/options\"; }} 2>/dev/null; eval ",
             self.state_folder
         );

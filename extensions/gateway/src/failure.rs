@@ -59,10 +59,8 @@ impl Failure {
         Self::new(StatusCode::BAD_GATEWAY, "unavailable", message)
     }
 
-    /// A failure of the gateway or its backend, which is logged since only the operator can mend it.
+    /// A failure of the gateway or its backend.
     pub(crate) fn internal(message: impl Into<String>) -> Self {
-        let message = message.into();
-        tracing::warn!(error = ?message, "a request failed inside the gateway");
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, "internal", message)
     }
 
@@ -72,6 +70,7 @@ impl Failure {
     }
 
     pub(crate) fn into_api_error(self) -> ApiError {
+        self.log_if_internal();
         ApiError {
             code: self.status.as_u16(),
             message: self.message,
@@ -79,9 +78,17 @@ impl Failure {
     }
 
     pub(crate) fn into_rpc_error(self) -> RpcError {
+        self.log_if_internal();
         RpcError {
             code: self.code.into(),
             message: self.message,
+        }
+    }
+
+    /// Only the operator can mend an internal failure, so the operator hears of it as well as the client.
+    fn log_if_internal(&self) {
+        if self.status == StatusCode::INTERNAL_SERVER_ERROR {
+            tracing::warn!(error = ?self.message, "a request failed inside the gateway");
         }
     }
 }

@@ -26,20 +26,26 @@ pub(crate) fn router(manager: &Arc<SandboxManager>) -> Router {
         .with_state(Arc::clone(manager))
 }
 
-/// Never logs the query, because signatures and tokens travel there. For a streamed response, the time runs until
-/// the response's headers.
+/// Never logs the query, because signatures and tokens travel there, nor the path of a request for the user's own
+/// server, which may hold a token too. For a streamed response, the time runs until the response's headers.
 async fn log_request(request: Request, next: Next) -> Response {
     let started = Instant::now();
     let method = request.method().clone();
     let path = request.uri().path().to_owned();
-    let sandbox_id = match Target::of(request.headers()) {
+    let target = Target::of(request.headers());
+    let user_port = target
+        .as_ref()
+        .map(|target| target.port)
+        .filter(|port| *port != ENVD_PORT);
+    let sandbox_id = match target {
         Some(target) => Some(target.sandbox_id),
         None => path.split('/').find(|segment| keys::is_id(segment)).map(str::to_owned),
     };
     let response = next.run(request).await;
     tracing::info!(
         %method,
-        ?path,
+        path = user_port.is_none().then(|| tracing::field::debug(&path)),
+        port = user_port,
         sandbox = sandbox_id.map(tracing::field::debug),
         status = response.status().as_u16(),
         elapsed = ?started.elapsed(),

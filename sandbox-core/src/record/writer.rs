@@ -22,6 +22,8 @@ use crate::SandboxId;
 
 /// How many entries one record may have in the queue before the proxy's are only counted.
 const MAX_QUEUED: usize = 4096;
+/// Refusals are counted sooner, so that a flood of them leaves room for the connections that were allowed.
+const MAX_QUEUED_FOR_REFUSALS: usize = MAX_QUEUED / 2;
 /// How many entries a long listing may queue at a time. The rest of the queue stays free for the proxy.
 const MAX_QUEUED_IN_BULK: usize = 256;
 
@@ -73,7 +75,11 @@ impl RecordWriter {
 
     /// Queues an entry that the workload caused, or counts it if the queue is full.
     pub(super) fn queue_or_count(&self, activity: Activity) {
-        if self.queued_count() < MAX_QUEUED {
+        let max_queued = match activity {
+            Activity::Refused { .. } => MAX_QUEUED_FOR_REFUSALS,
+            _ => MAX_QUEUED,
+        };
+        if self.queued_count() < max_queued {
             return self.queue(activity);
         }
         let budget = Budget::of(&activity);
@@ -181,16 +187,18 @@ mod tests {
         let thread = WriterThread::start().unwrap();
         let writer = RecordWriter::new(thread.clone(), &records, &id());
         let stalled = stall(&thread);
-        for _ in 0..MAX_QUEUED + 7 {
+        for _ in 0..MAX_QUEUED_FOR_REFUSALS + 7 {
             writer.queue_or_count(refusal());
         }
+        writer.queue_or_count(Activity::Inbound { port: 80 });
         writer.queue(ended());
-        assert_eq!(writer.queued_count(), MAX_QUEUED + 2);
+        assert_eq!(writer.queued_count(), MAX_QUEUED_FOR_REFUSALS + 3);
         assert!(writer.flush().now_or_never().is_none());
 
         drop(stalled);
         writer.flush().await;
-        assert_eq!(count_lines(&records, r#""type":"refused""#), MAX_QUEUED);
+        assert_eq!(count_lines(&records, r#""type":"refused""#), MAX_QUEUED_FOR_REFUSALS);
+        assert_eq!(count_lines(&records, r#""type":"inbound""#), 1);
         assert_eq!(count_lines(&records, r#""refusals","reason":"entries left out: 7,"#), 1);
         assert_eq!(count_lines(&records, r#""type":"ended""#), 1);
     }

@@ -33,10 +33,15 @@ macro_rules! log {
 pub(super) use log;
 
 pub(super) fn write_line(message: &str) {
+    write_lines([message]);
+}
+
+/// Logs the messages with one write to the file.
+fn write_lines(messages: impl IntoIterator<Item = impl AsRef<str>>) {
     LOG.with(|log| {
         // The log is already borrowed if the panic hook runs during a write.
         if let Ok(mut log) = log.try_borrow_mut() {
-            log.append(SystemTime::now(), message);
+            log.append(SystemTime::now(), messages);
         }
     });
 }
@@ -80,7 +85,14 @@ impl BoundedLog {
         self.flush();
     }
 
-    fn append(&mut self, time: SystemTime, message: &str) {
+    fn append(&mut self, time: SystemTime, messages: impl IntoIterator<Item = impl AsRef<str>>) {
+        for message in messages {
+            self.append_in_memory(time, message.as_ref());
+        }
+        self.flush();
+    }
+
+    fn append_in_memory(&mut self, time: SystemTime, message: &str) {
         let message = &message[..message.floor_char_boundary(MAX_MESSAGE_BYTES)];
         // A guest's output must not forge a line, or send escape sequences to the reader's terminal.
         let message = message.replace(char::is_control, " ");
@@ -93,7 +105,6 @@ impl BoundedLog {
             self.drop_older_half();
         }
         self.text.extend_from_slice(line.as_bytes());
-        self.flush();
     }
 
     /// Dropping half at a time keeps rewrites of the file rare.
@@ -134,20 +145,25 @@ impl OutputLogger {
     }
 
     pub(super) fn push(&mut self, output: &[u8]) {
+        let mut messages = Vec::new();
         for &byte in output {
             self.partial_line.push(byte);
             if byte == b'\n' || self.partial_line.len() >= MAX_MESSAGE_BYTES {
-                self.finish_line();
+                messages.extend(self.take_message());
             }
         }
+        write_lines(messages);
     }
 
     pub(super) fn finish_line(&mut self) {
-        let line = self.partial_line.trim_ascii();
-        if !line.is_empty() {
-            log!("{} printed: {}", self.process_name, String::from_utf8_lossy(line));
-        }
-        self.partial_line.clear();
+        write_lines(self.take_message());
+    }
+
+    /// Turns the bytes so far into a message, unless they are blank.
+    fn take_message(&mut self) -> Option<String> {
+        let line = std::mem::take(&mut self.partial_line);
+        let text = String::from_utf8_lossy(line.trim_ascii());
+        (!text.is_empty()).then(|| format!("{} printed: {text}", self.process_name))
     }
 }
 
@@ -161,9 +177,9 @@ mod tests {
     fn the_file_gets_earlier_lines_with_timestamps_and_no_control_characters() {
         let folder = tempfile::tempdir().unwrap();
         let mut log = BoundedLog::default();
-        log.append(UNIX_EPOCH, "before");
+        log.append(UNIX_EPOCH, ["before"]);
         log.create_file(folder.path());
-        log.append(UNIX_EPOCH, "one\nline\x1b[2J");
+        log.append(UNIX_EPOCH, ["one\nline\x1b[2J"]);
         assert_eq!(
             fs::read_to_string(folder.path().join(LOG_FILE)).unwrap(),
             "1970-01-01T00:00:00.000Z before\n1970-01-01T00:00:00.000Z one line [2J\n"
@@ -177,7 +193,7 @@ mod tests {
         let mut log = BoundedLog::default();
         log.create_file(folder.path());
         for number in 0..1000 {
-            log.append(UNIX_EPOCH, &format!("{number} {}", "é".repeat(number)));
+            log.append(UNIX_EPOCH, [format!("{number} {}", "é".repeat(number))]);
             assert!(path.metadata().unwrap().len() <= MAX_LOG_BYTES as u64);
         }
         let text = fs::read_to_string(path).unwrap();
@@ -192,9 +208,9 @@ mod tests {
     fn a_full_disk_or_a_missing_folder_loses_only_the_file() {
         let mut log = BoundedLog::default();
         log.create_file(Path::new("/no/such/folder"));
-        log.append(UNIX_EPOCH, "first");
+        log.append(UNIX_EPOCH, ["first"]);
         log.file = Some(File::options().write(true).open("/dev/full").unwrap());
-        log.append(UNIX_EPOCH, "second");
+        log.append(UNIX_EPOCH, ["second"]);
         assert_eq!(
             tail_of(&log.text),
             "1970-01-01T00:00:00.000Z first | 1970-01-01T00:00:00.000Z second"

@@ -150,6 +150,8 @@ impl ChildProcess {
             let middle = KEPT_STDERR_BYTES..self.stderr.len() - KEPT_STDERR_BYTES;
             self.stderr.drain(middle);
         }
+        // A guest can keep the pipe full, and the keeper's clients and deadlines share this task.
+        tokio::task::yield_now().await;
     }
 
     /// The captured stderr, with whatever waits in the pipe. Does not block.
