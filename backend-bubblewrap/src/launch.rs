@@ -2,7 +2,7 @@
 
 use rustix::thread::CapabilitySet;
 use sandkit_core::{Error, ErrorKind, Limits, Result};
-use sandkit_host::{AGENT_PATH, Bind, GuestKernel, RuntimePlan, SoleOwner, SpawnContext, shared_memory_size};
+use sandkit_host::{AGENT_PATH, Bind, GuestKernel, RuntimePlan, SpawnContext, shared_memory_size};
 use sandkit_protocol::Role;
 use sandkit_protocol::accounts::Account;
 use sandkit_protocol::config::Confinement;
@@ -30,7 +30,7 @@ const ISOLATION_FLAGS: [&str; 13] = [
 pub(crate) fn plan(bwrap: &Bwrap, context: &SpawnContext) -> Result<RuntimePlan> {
     // bwrap maps one user of the sandbox to the host user that runs sandkit.
     let account = context.account()?;
-    let sole_owner = Some((account.uid, account.gid));
+    let single_user = Some((account.uid, account.gid));
     let is_host_root = rustix::process::getuid().is_root();
     if is_host_root && account.uid != 0 && !context.info.mounts.is_empty() {
         let message = format!(
@@ -51,7 +51,7 @@ pub(crate) fn plan(bwrap: &Bwrap, context: &SpawnContext) -> Result<RuntimePlan>
         ..root_user_confinement
     };
 
-    let root = RootMount::plan(bwrap, context, sole_owner)?;
+    let root = RootMount::plan(bwrap, context, single_user)?;
     let mut argv = root.prefix;
     argv.push(ByteString::from_os_str(&bwrap.path));
     argv.extend(ISOLATION_FLAGS.map(ByteString::from_os_str));
@@ -61,14 +61,14 @@ pub(crate) fn plan(bwrap: &Bwrap, context: &SpawnContext) -> Result<RuntimePlan>
     argv.extend(["--chdir", "/", "--", AGENT_PATH, Role::HandoverAgent.argument()].map(ByteString::from_os_str));
 
     Ok(RuntimePlan {
-        contents: context.root_contents(),
+        contents: context.root_folder_entries(),
         cgroups: context.cgroups.plan(&context.info.id, &context.info.limits),
         argv,
         transport: Transport::Handover,
         checkpoint_commands: None,
         vm: None,
         confinement,
-        disk: Some(context.disk(sole_owner)),
+        root_folders: Some(context.root_folders(single_user)),
         memory_snapshots: None,
         default_limits: Limits::default(),
     })
@@ -95,14 +95,14 @@ struct RootMount {
 }
 
 impl RootMount {
-    fn plan(bwrap: &Bwrap, context: &SpawnContext, sole_owner: SoleOwner) -> Result<Self> {
+    fn plan(bwrap: &Bwrap, context: &SpawnContext, single_user: Option<(u32, u32)>) -> Result<Self> {
         let root_folder = ByteString::from_os_str(context.root_folder());
         let bind_root_folder = vec![
             ByteString::from_os_str("--bind"),
             root_folder.clone(),
             ByteString::from_os_str("/"),
         ];
-        match (context.overlay(), context.restore_options(sole_owner)) {
+        match (context.overlay(), context.restore_options(single_user)) {
             (None, None) => Ok(Self {
                 prefix: Vec::new(),
                 flags: bind_root_folder,
@@ -127,7 +127,7 @@ impl RootMount {
                     create_namespaces: false,
                     overlay,
                     restore,
-                    mounted: context.layout.mount_points(),
+                    mount_points: context.layout.mount_points(),
                     make_tmp_placeholder: false,
                 };
                 let mut prefix = user_namespace_prefix(bwrap, &["--die-with-parent"]);

@@ -1,4 +1,4 @@
-//! Gets the guest program to the engine once, in a volume that every sandbox mounts read-only.
+//! Gets the static program to the engine once, in a volume that every sandbox mounts read-only.
 
 use std::borrow::Cow;
 use std::collections::HashMap;

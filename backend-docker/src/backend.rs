@@ -25,12 +25,12 @@ pub(crate) struct DockerBackend {
 impl DockerBackend {
     pub(crate) async fn open(settings: Settings) -> Result<Self> {
         let home = settings.get("home").map_or_else(Home::from_env, Home::at)?;
-        let allows_owner_socket = allows_owner_socket(&settings)?;
+        let allows_channel_socket = allows_channel_socket(&settings)?;
         let engine = connect_to_engine(settings.clone()).await?;
         let runtime = settings.get("runtime").map(str::to_owned);
 
         let system = engine.call(LOOKUP_TIMEOUT, engine.api.info()).await?;
-        let tries_owner_socket = allows_owner_socket && capabilities::is_on_this_machine(&engine, &system);
+        let tries_channel_socket = allows_channel_socket && capabilities::is_on_this_machine(&engine, &system);
         let has_plain_overlay = capabilities::has_plain_overlay(&system);
         let description = capabilities::describe(&engine, system, runtime.as_deref()).await?;
         let agent_volume = AgentVolume::for_engine(settings.get("agent"), &engine.architecture).await?;
@@ -40,7 +40,7 @@ impl DockerBackend {
             runtime,
             agent_volume,
             has_plain_overlay,
-            tries_owner_socket,
+            tries_channel_socket,
             snapshots: SnapshotStore::new(home.clone()),
             image_store: Store::new(home.clone(), NAME),
             home,
@@ -49,7 +49,7 @@ impl DockerBackend {
     }
 }
 
-fn allows_owner_socket(settings: &Settings) -> Result<bool> {
+fn allows_channel_socket(settings: &Settings) -> Result<bool> {
     match settings.get("channel") {
         None | Some("auto") => Ok(true),
         Some("engine") => Ok(false),

@@ -11,9 +11,9 @@ use bollard::models::{ChangeType, ContainerCreateBody, FilesystemChange, HostCon
 use futures_util::{StreamExt, TryStreamExt, stream};
 use sandkit_core::driver::{LayerItem, async_trait};
 use sandkit_core::{Error, ErrorKind, Result, SandboxId, Streamed};
-use sandkit_host::{AgentSandbox, FileChanges, SnapshotSource, SnapshotStore, gone_error, parse_layer_report};
+use sandkit_host::{AgentDriver, FileChanges, SnapshotSource, SnapshotStore, gone_error, parse_layer_report};
 use sandkit_protocol::Role;
-use sandkit_protocol::layer::{Candidate, Disk, LayerJob, RUNTIME_FOLDERS};
+use sandkit_protocol::layer::{Candidate, LayerJob, RUNTIME_FOLDERS, RootFolders};
 use sandkit_protocol::plan::to_line;
 use sandkit_protocol::wire::ByteString;
 use tokio::io::AsyncWriteExt;
@@ -76,12 +76,12 @@ impl SnapshotSource for Container {
         &self.backend.snapshots
     }
 
-    async fn changes(&self, agent: &AgentSandbox) -> Result<FileChanges> {
+    async fn changes(&self, agent: &AgentDriver) -> Result<FileChanges> {
         let frozen = agent.freeze_for_packing().await?;
         frozen.pack(self.changed_paths().await?).await
     }
 
-    async fn image_files(&self, _: &AgentSandbox, paths: Vec<ByteString>) -> Result<Streamed<LayerItem>> {
+    async fn image_files(&self, _: &AgentDriver, paths: Vec<ByteString>) -> Result<Streamed<LayerItem>> {
         let image_only = Storage {
             upper_folder: None,
             ..self.storage().await?
@@ -90,7 +90,7 @@ impl SnapshotSource for Container {
             &self.backend,
             image_only,
             LayerJob::Originals {
-                disk: helper_disk(),
+                root_folders: helper_root_folders(),
                 paths,
             },
         )
@@ -99,7 +99,7 @@ impl SnapshotSource for Container {
 }
 
 async fn list_upper_folder(backend: &Arc<BackendState>, storage: Storage) -> Result<Vec<Candidate>> {
-    let mut output = run_helper(backend, storage, LayerJob::ListCandidates(helper_disk())).await?;
+    let mut output = run_helper(backend, storage, LayerJob::ListCandidates(helper_root_folders())).await?;
     let mut json = Vec::new();
     while let Some(item) = output.try_next().await? {
         if let LayerItem::Data(data) = item {
@@ -122,13 +122,13 @@ fn to_candidate(change: FilesystemChange) -> Result<Candidate> {
 }
 
 /// Where a helper container finds the sandbox's layers. The helper's own root is the untouched image.
-fn helper_disk() -> Disk {
-    Disk {
+fn helper_root_folders() -> RootFolders {
+    RootFolders {
         written: ByteString::from_os_str(UPPER_MOUNT_POINT),
         image: ByteString::from_os_str("/"),
         skeleton: None,
-        mounted: RUNTIME_FOLDERS.map(ByteString::from_os_str).into(),
-        sole_owner: None,
+        mount_points: RUNTIME_FOLDERS.map(ByteString::from_os_str).into(),
+        single_user: None,
     }
 }
 
@@ -136,7 +136,7 @@ fn helper_disk() -> Disk {
 async fn run_helper(backend: &Arc<BackendState>, storage: Storage, job: LayerJob) -> Result<Streamed<LayerItem>> {
     let id = SandboxId::random(crate::NAME)?;
     let helper = NewContainer {
-        config: helper_config(backend, &id, storage),
+        create_body: helper_config(backend, &id, storage),
         name_state: NameState::new(SystemTime::now() + HELPER_LIFETIME),
         sandbox_id: id,
     };

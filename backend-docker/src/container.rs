@@ -13,7 +13,7 @@ use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt, future};
 use sandkit_core::driver::async_trait;
 use sandkit_core::{Error, ErrorKind, Result, SandboxInfo};
-use sandkit_host::{AgentSandbox, Channel, SandboxDescriptor, SandboxInstance, SnapshotSource, gone_error};
+use sandkit_host::{AgentDriver, Channel, SandboxDescriptor, SandboxInstance, SnapshotSource, gone_error};
 use sandkit_protocol::Role;
 use sandkit_protocol::config::{EXIT_EXPIRED, EXIT_OWNER_GONE};
 use sandkit_protocol::plan::EndReason;
@@ -24,9 +24,9 @@ use tokio_util::io::StreamReader;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::agent_volume::PROGRAM_PATH;
+use crate::channel_socket::ChannelSocket;
 use crate::container_name::{NameState, truncate_to_millis};
 use crate::engine::{OPERATION_TIMEOUT, POLL_INTERVAL};
-use crate::owner_socket::OwnerSocket;
 use crate::state::BackendState;
 
 /// The network policy goes in the container's name, and a rename has both the old and the new name in one URL.
@@ -53,7 +53,7 @@ pub(crate) struct Container {
     /// The channel that the spawn opened, kept until the owner's first call takes it. When this channel closes, the
     /// agent knows that the owner has gone.
     owner_channel: Mutex<Option<Channel>>,
-    /// Drains the attached output while the owner's channel is an owner socket, so that stderr is still collected.
+    /// Drains the attached output while the owner's channel is a mounted socket, so that stderr is still collected.
     _drain_task: Option<AbortOnDropHandle<()>>,
     /// The start of the agent's stderr, which explains a failure.
     stderr: Arc<Mutex<Vec<u8>>>,
@@ -75,7 +75,7 @@ impl Container {
     pub(crate) async fn open_owner_channel(
         &mut self,
         streams: AttachContainerResults,
-        socket: Option<OwnerSocket>,
+        socket: Option<ChannelSocket>,
     ) -> Result<()> {
         let mut stdout = self.split_off_stderr(streams.output);
         let socket_channel = match socket {
@@ -84,7 +84,7 @@ impl Container {
         };
         let channel = match socket_channel {
             Some(channel) => {
-                tracing::debug!(sandbox = %self.descriptor.id(), "the channel is an owner socket");
+                tracing::debug!(sandbox = %self.descriptor.id(), "the channel is a mounted socket");
                 let drain = async move {
                     // An error only means that the container has ended.
                     tokio::io::copy(&mut stdout, &mut tokio::io::sink()).await.ok();
@@ -104,7 +104,7 @@ impl Container {
     /// Waits for the agent to connect to `socket`. Returns `None` if the agent cannot connect, or has ended.
     async fn accept_agent(
         &self,
-        socket: OwnerSocket,
+        socket: ChannelSocket,
         stdout: &mut (impl AsyncRead + Unpin),
     ) -> Result<Option<Channel>> {
         tokio::select! {
@@ -301,9 +301,9 @@ impl SandboxInstance for Container {
         Ok(state.sandbox_info(&self.descriptor))
     }
 
-    async fn extend(&self, agent: &AgentSandbox, remaining: Duration) -> Result<SystemTime> {
+    async fn extend(&self, agent: &AgentDriver, remaining: Duration) -> Result<SystemTime> {
         let new_expiry = truncate_to_millis(SystemTime::now() + remaining);
-        agent.extend_lease(remaining).await?;
+        agent.extend_lifetime(remaining).await?;
         let state = self
             .update_name_state(|state| state.expires_at = state.expires_at.max(new_expiry))
             .await?;
@@ -330,7 +330,7 @@ impl SandboxInstance for Container {
         Some(self)
     }
 
-    async fn teardown(&self, _: &AgentSandbox) -> Result<()> {
+    async fn teardown(&self, _: &AgentDriver) -> Result<()> {
         let started = std::time::Instant::now();
         self.backend.engine.remove_container(&self.container_id).await?;
         tracing::debug!(sandbox = %self.descriptor.id(), elapsed = ?started.elapsed(), "removed the container");

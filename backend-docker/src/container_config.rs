@@ -84,7 +84,7 @@ pub(crate) fn for_sandbox(
     })
 }
 
-/// A container that runs the guest program in `role`, and whose stdin closes when its one client disconnects.
+/// A container that runs the static program in `role`, and whose stdin closes when its one client disconnects.
 pub(crate) fn for_guest_program(image: &str, role: Role, labels: HashMap<String, String>) -> ContainerCreateBody {
     ContainerCreateBody {
         image: Some(image.to_owned()),

@@ -8,7 +8,7 @@ use bollard::models::{ContainerSummary, ContainerSummaryStateEnum as State};
 use bollard::query_parameters::ListContainersOptions;
 use sandkit_core::driver::Opened;
 use sandkit_core::{Result, SandboxId, SandboxInfo};
-use sandkit_host::{AgentSandbox, SandboxDescriptor, no_such_sandbox};
+use sandkit_host::{AgentDriver, SandboxDescriptor, no_such_sandbox};
 
 use crate::container::Container;
 use crate::container_config::{DESCRIPTOR_LABEL, ID_LABEL, OWNER_LABEL};
@@ -98,7 +98,7 @@ pub(crate) async fn connect(backend: &Arc<BackendState>, id: &SandboxId) -> Resu
     let descriptor = listed.descriptor()?.ok_or_else(|| no_such_sandbox(id))?;
     let info = listed.name_state.sandbox_info(&descriptor);
     let container = Container::new(Arc::clone(backend), listed.container_id, descriptor.clone());
-    AgentSandbox::open_existing(Arc::new(container), &descriptor, info)
+    AgentDriver::open_existing(Arc::new(container), &descriptor, info)
 }
 
 pub(crate) async fn list(engine: &Engine) -> Result<Vec<SandboxInfo>> {

@@ -2,7 +2,7 @@
 //!
 //! Calls travel over one stream to the agent, the container's first process. Commands and files do not go through the
 //! engine's exec and archive calls. Most programs open this backend with `sandkit::open("docker")`.
-//! The *engine* is the Docker or Podman daemon. The *guest program* is sandkit's static binary, which runs in a
+//! The *engine* is the Docker or Podman daemon. The *static program* is sandkit's static binary, which runs in a
 //! container as the agent, as a *relay* between its own stdio and the agent, or as a helper that reads files.
 //! The *owner* is the client that spawned the sandbox.
 //!
@@ -10,12 +10,12 @@
 //!
 //! `spawn` gets the image into the engine, creates the container, attaches to it and starts it. It then
 //! writes the agent's configuration to the container's stdin, and waits for the agent to answer.
-//! The agent exits when its owner's channel closes or the lifetime ends, and the engine then removes
-//! the container. Other clients reach the agent by having the engine exec a relay.
+//! The agent exits when the lifetime ends, or when its owner's channel closes and the sandbox is not detached.
+//! The engine then removes the container. Other clients reach the agent by having the engine exec a relay.
 //!
 //! # How an exec works
 //!
-//! This crate has no code for `exec`. The sandbox's driver is `AgentSandbox` in `sandkit-host`, which calls back into
+//! This crate has no code for `exec`. The sandbox's driver is `AgentDriver` in `sandkit-host`, which calls back into
 //! `container` for a channel, and sends the command to the agent over that channel.
 //!
 //! | Module | Job |
@@ -23,9 +23,9 @@
 //! | `backend`, `state` | Open the backend, and route each call to the modules below |
 //! | `endpoint`, `engine`, `capabilities` | Find the engine, call it, and work out what it can enforce |
 //! | `phrases` | The engine's wording, where only its text tells what happened |
-//! | `images`, `agent_volume` | Get the image and the guest program into the engine |
+//! | `images`, `agent_volume` | Get the image and the static program into the engine |
 //! | `spawn`, `container_config`, `start` | Turn a spec into a running container |
-//! | `container`, `owner_socket` | One running container, and the channels to its agent |
+//! | `container`, `channel_socket` | One running container, and the channels to its agent |
 //! | `container_name` | The state that is stored in a container's name |
 //! | `inventory`, `owner` | Find, list and garbage-collect containers |
 //! | `changes` | Reads a container's file changes, for snapshots and diffs |
@@ -36,6 +36,7 @@ mod agent_volume;
 mod backend;
 mod capabilities;
 mod changes;
+mod channel_socket;
 mod container;
 mod container_config;
 mod container_name;
@@ -44,7 +45,6 @@ mod engine;
 mod images;
 mod inventory;
 mod owner;
-mod owner_socket;
 mod phrases;
 mod spawn;
 mod start;

@@ -7,16 +7,16 @@ use std::time::{Instant, SystemTime};
 use sandkit_core::driver::{Opened, Section, SpawnRequest};
 use sandkit_core::internal::blocking;
 use sandkit_core::{Error, ErrorKind, GuestPath, Result, SandboxId, SandboxInfo};
-use sandkit_host::{AgentSandbox, HostMount, SandboxDescriptor, resolve_mounts};
-use sandkit_protocol::config::ContainerConfig;
+use sandkit_host::{AgentDriver, HostMount, SandboxDescriptor, resolve_mounts};
+use sandkit_protocol::config::ContainerAgentConfig;
 use sandkit_protocol::plan::to_line;
 use sandkit_protocol::wire::ByteString;
 use tokio::io::AsyncWriteExt;
 
+use crate::channel_socket::{self, ChannelSocket};
 use crate::container::{AttachedStdin, Container};
 use crate::container_name::{NameState, truncate_to_millis};
 use crate::engine::OPERATION_TIMEOUT;
-use crate::owner_socket::{self, OwnerSocket};
 use crate::start::{NewContainer, StartedContainer, start};
 use crate::state::BackendState;
 use crate::{container_config, images};
@@ -46,9 +46,9 @@ pub(crate) async fn spawn(backend: &Arc<BackendState>, request: SpawnRequest) ->
     let new_container = NewContainer {
         sandbox_id: info.id.clone(),
         name_state: NameState::new(info.expires_at),
-        config: container_config::for_sandbox(backend, &spec, &image.engine_id, &mounts, &descriptor)?,
+        create_body: container_config::for_sandbox(backend, &spec, &image.engine_id, &mounts, &descriptor)?,
     };
-    let (started_container, socket) = start_with_owner_socket(backend, new_container).await?;
+    let (started_container, socket) = start_with_channel_socket(backend, new_container).await?;
     let StartedContainer {
         container_id,
         mut streams,
@@ -56,22 +56,22 @@ pub(crate) async fn spawn(backend: &Arc<BackendState>, request: SpawnRequest) ->
     } = started_container;
 
     let started = Instant::now();
-    let agent_config = ContainerConfig {
-        config: descriptor.agent_config(env),
+    let agent_config = ContainerAgentConfig {
+        agent: descriptor.agent_config(env),
         lifetime: spec.get_lifetime(),
         memory_is_limited: info.limits.memory.is_some(),
         restore: restore.as_ref().map(|restore| restore.plan(&spec, &info.user, None)),
         volumes: volumes_outside_mounts(&image.volumes, &mounts),
-        owner_socket: socket
+        channel_socket: socket
             .as_ref()
-            .map(|_| ByteString::from_os_str(owner_socket::GUEST_PATH)),
+            .map(|_| ByteString::from_os_str(channel_socket::GUEST_PATH)),
     };
     let mut container = Container::new(Arc::clone(backend), container_id, descriptor.clone());
     let connect_to_agent = async {
         let layer = restore.map(|restore| restore.layer.tar);
         send_config_and_layer(&mut streams.input, &agent_config, layer).await?;
         container.open_owner_channel(streams, socket).await?;
-        let sandbox = AgentSandbox::for_owner(Arc::new(container), &descriptor, spec.get_secrets())?;
+        let sandbox = AgentDriver::for_owner(Arc::new(container), &descriptor, spec.get_secrets())?;
         // No bytes are left to restore, because any layer has already been written to stdin.
         sandbox.wait_until_ready(0).await?;
         if descriptor.is_detached() {
@@ -106,26 +106,26 @@ fn volumes_outside_mounts(volumes: &[String], mounts: &[HostMount]) -> Vec<ByteS
         .collect()
 }
 
-/// Starts the container with an owner socket mounted, or without one if that fails.
+/// Starts the container with a channel socket mounted, or without one if that fails.
 ///
 /// An engine may not see the socket's file, as when the engine is confined or this process is in a container.
-async fn start_with_owner_socket(
+async fn start_with_channel_socket(
     backend: &Arc<BackendState>,
     new_container: NewContainer,
-) -> Result<(StartedContainer, Option<OwnerSocket>)> {
+) -> Result<(StartedContainer, Option<ChannelSocket>)> {
     let home = backend.home.clone();
-    if backend.tries_owner_socket
-        && let Some(socket) = blocking(move || Ok(OwnerSocket::open(&home))).await?
+    if backend.tries_channel_socket
+        && let Some(socket) = blocking(move || Ok(ChannelSocket::open(&home))).await?
     {
         let mut with_socket = new_container.clone();
-        socket.add_mount(&mut with_socket.config);
+        socket.add_mount(&mut with_socket.create_body);
         match start(backend, with_socket).await {
             Ok(container) => return Ok((container, Some(socket))),
             Err(error) if error.kind() == ErrorKind::Unreachable => return Err(error),
             // Engines word a refused mount in many ways, and any other cause will fail the retry too.
             Err(error) => tracing::debug!(
                 sandbox = %new_container.sandbox_id, cause = ?error.message(),
-                "the start failed, so retrying without the owner socket"
+                "the start failed, so retrying without the channel socket"
             ),
         }
     }
@@ -137,7 +137,7 @@ async fn start_with_owner_socket(
 /// A failed write is not an error here. It means that the agent has ended, and the first call will report why.
 async fn send_config_and_layer(
     stdin: &mut AttachedStdin,
-    config: &ContainerConfig,
+    config: &ContainerAgentConfig,
     layer: Option<Section>,
 ) -> Result<()> {
     let mut chunk = to_line(config).map_err(|cause| Error::io("cannot encode the agent's settings", cause))?;

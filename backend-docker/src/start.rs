@@ -1,4 +1,4 @@
-//! Creates, attaches to and starts a container that runs the guest program.
+//! Creates, attaches to and starts a container that runs the static program.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -21,7 +21,7 @@ pub(crate) struct NewContainer {
     /// The sandbox's id. A helper container has a random one.
     pub(crate) sandbox_id: SandboxId,
     pub(crate) name_state: NameState,
-    pub(crate) config: ContainerCreateBody,
+    pub(crate) create_body: ContainerCreateBody,
 }
 
 /// A running container, with its stdin, stdout and stderr attached.
@@ -42,7 +42,7 @@ pub(crate) async fn start(backend: &Arc<BackendState>, new_container: NewContain
         match create_and_start(engine, new_container.clone()).await {
             Err(error) if phrases::reports_missing_program(error.message(), PROGRAM_PATH) => {
                 tracing::debug!(sandbox = %new_container.sandbox_id, "the agent volume is empty, so filling it and retrying");
-                let image = new_container.config.image.as_deref().unwrap_or_default();
+                let image = new_container.create_body.image.as_deref().unwrap_or_default();
                 backend.agent_volume.fill(engine, &backend.image_store, image).await?;
                 create_and_start(engine, new_container).await
             }
@@ -58,16 +58,25 @@ async fn create_and_start(engine: &Engine, new_container: NewContainer) -> Resul
     let NewContainer {
         sandbox_id,
         name_state,
-        config,
+        create_body,
     } = new_container;
     let started = Instant::now();
-    let command: Vec<_> = config.entrypoint.iter().chain(&config.cmd).flatten().cloned().collect();
+    let command: Vec<_> = create_body
+        .entrypoint
+        .iter()
+        .chain(&create_body.cmd)
+        .flatten()
+        .cloned()
+        .collect();
     let options = CreateContainerOptions {
         name: Some(name_state.encode(&sandbox_id)),
         ..Default::default()
     };
     let created = engine
-        .call(OPERATION_TIMEOUT, engine.api.create_container(Some(options), config))
+        .call(
+            OPERATION_TIMEOUT,
+            engine.api.create_container(Some(options), create_body),
+        )
         .await?;
     let container_id = created.id;
     let remove_guard = remove_guard(engine.clone(), container_id.clone());

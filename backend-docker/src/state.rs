@@ -15,8 +15,8 @@ pub(crate) struct BackendState {
     pub(crate) agent_volume: AgentVolume,
     /// Whether a container's upper folder lists everything that the container wrote.
     pub(crate) has_plain_overlay: bool,
-    /// Whether to offer the agent an [`OwnerSocket`](crate::owner_socket::OwnerSocket).
-    pub(crate) tries_owner_socket: bool,
+    /// Whether to offer the agent an [`ChannelSocket`](crate::channel_socket::ChannelSocket).
+    pub(crate) tries_channel_socket: bool,
     pub(crate) snapshots: SnapshotStore,
     pub(crate) image_store: Store,
     pub(crate) home: Home,

@@ -3,9 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use sandkit_core::{Error, ErrorKind, Limits, Result};
-use sandkit_host::{
-    CpuLimitOnRestore, GuestKernel, MemorySnapshotConfig, RuntimePlan, SavedMemory, SoleOwner, SpawnContext,
-};
+use sandkit_host::{CpuLimitOnRestore, GuestKernel, MemorySnapshotConfig, RuntimePlan, SavedMemory, SpawnContext};
 use sandkit_protocol::layer::RestoreOptions;
 use sandkit_protocol::plan::{CHECKPOINT_FOLDER, CheckpointCommands, PlannedEntry, RootSetup, Transport};
 use sandkit_protocol::wire::ByteString;
@@ -22,7 +20,7 @@ const KERNEL_MEMORY_BYTES: u64 = 96 << 20;
 const MEMORY_MARGIN_BYTES: u64 = 256 << 20;
 
 pub(crate) fn plan(runsc: &Runsc, context: &SpawnContext) -> Result<RuntimePlan> {
-    let sole_owner = sole_owner(runsc, context)?;
+    let single_user = single_user(runsc, context)?;
     let memory_config = MemorySnapshotConfig::new(
         runsc.version().to_owned(),
         Some(AGENT_FILE.into()),
@@ -31,7 +29,7 @@ pub(crate) fn plan(runsc: &Runsc, context: &SpawnContext) -> Result<RuntimePlan>
     let saved_memory = context.saved_memory(&memory_config, CpuLimitOnRestore::MayChange)?;
 
     let commands = Commands { runsc, context };
-    let restore_options = context.restore_options(sole_owner);
+    let restore_options = context.restore_options(single_user);
     let argv = match saved_memory {
         Some(_) => commands.restore(restore_options)?,
         None => commands.run(restore_options)?,
@@ -61,14 +59,14 @@ pub(crate) fn plan(runsc: &Runsc, context: &SpawnContext) -> Result<RuntimePlan>
         checkpoint_commands,
         vm: None,
         confinement: context.confinement(GuestKernel::Gvisor)?,
-        disk: Some(context.disk(sole_owner)),
+        root_folders: Some(context.root_folders(single_user)),
         memory_snapshots,
         default_limits: Limits::default(),
     })
 }
 
 /// A rootless runsc maps only the sandbox's root, so any other user is refused.
-fn sole_owner(runsc: &Runsc, context: &SpawnContext) -> Result<SoleOwner> {
+fn single_user(runsc: &Runsc, context: &SpawnContext) -> Result<Option<(u32, u32)>> {
     if runsc.is_root {
         return Ok(None);
     }
@@ -85,7 +83,7 @@ fn sole_owner(runsc: &Runsc, context: &SpawnContext) -> Result<SoleOwner> {
 
 /// The OCI bundle, the agent's program, and any saved memory.
 fn contents(context: &SpawnContext, saved_memory: Option<&SavedMemory>) -> Result<Vec<PlannedEntry>> {
-    let mut contents = context.root_contents();
+    let mut contents = context.root_folder_entries();
     let config = bundle::config(context, &context.folder.join(AGENT_FILE))?;
     contents.push(PlannedEntry::File(ByteString::from_os_str("config.json"), config));
     let Some(memory) = saved_memory else {
@@ -154,7 +152,7 @@ impl Commands<'_> {
             create_namespaces: true,
             overlay: self.context.overlay(),
             restore: restore_options,
-            mounted: self.context.layout.mount_points(),
+            mount_points: self.context.layout.mount_points(),
             make_tmp_placeholder: false,
         }
     }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures_util::{Stream, TryStreamExt, future};
 use sandkit_core::driver::Opened;
 use sandkit_core::{Filter, Result, SandboxId, SandboxInfo};
-use sandkit_host::{AgentSandbox, no_such_sandbox};
+use sandkit_host::{AgentDriver, no_such_sandbox};
 
 use crate::NAME;
 use crate::api::Api;
@@ -49,7 +49,7 @@ pub(crate) async fn connect(api: &Api, id: &SandboxId) -> Result<Opened> {
     let descriptor = pod.descriptor().ok_or_else(|| no_such_sandbox(id))??;
     let info = pod.sandbox_info(namespace, &descriptor);
     let sandbox_pod = SandboxPod::new(PodHandle::new(api, pod_name), descriptor.clone(), None);
-    AgentSandbox::open_existing(Arc::new(sandbox_pod), &descriptor, info)
+    AgentDriver::open_existing(Arc::new(sandbox_pod), &descriptor, info)
 }
 
 /// Selects sandkit's pods by the filter's labels that are valid in Kubernetes.

@@ -2,19 +2,19 @@
 //!
 //! The backend needs only a kubeconfig or an in-cluster service account. Calls travel to the agent over
 //! one exec stream of the API server. Most programs open it with `sandkit::open("kubernetes")`.
-//! The *guest program* is sandkit's static binary, which runs in the pod as the agent, or as a *relay* between its
+//! The *static program* is sandkit's static binary, which runs in the pod as the agent, or as a *relay* between its
 //! own stdio and the agent. The *owner* is the client that spawned the sandbox.
 //!
 //! # How a spawn works
 //!
-//! `spawn` creates a pod, and uploads the guest program through the stdin of an init container. When the
+//! `spawn` creates a pod, and uploads the static program through the stdin of an init container. When the
 //! sandbox's container runs, the client execs a relay in it and sends the agent its configuration. The pod's
 //! annotations then get the sandbox's descriptor, from which other clients connect. The cluster may cut
 //! any stream, so the channel is resumable, and the owner renews a lease to keep the sandbox alive.
 //!
 //! # How an exec works
 //!
-//! A sandbox's `exec` is not a Kubernetes exec. The sandbox's driver is `AgentSandbox` in `sandkit-host`, which calls
+//! A sandbox's `exec` is not a Kubernetes exec. The sandbox's driver is `AgentDriver` in `sandkit-host`, which calls
 //! back into `sandbox_pod` for a channel, and sends the command to the agent over that channel.
 //!
 //! | Module | Job |

@@ -103,7 +103,7 @@ fn pod_labels(spec: &Spec, network_mode: NetworkMode) -> Result<BTreeMap<&str, &
     Ok(labels)
 }
 
-/// The init container that reads the guest program from its stdin, and takes the network down if need be.
+/// The init container that reads the static program from its stdin, and takes the network down if need be.
 fn install_container_spec(init_image: &str, program_size: usize, network_mode: NetworkMode) -> Value {
     let mut script = receive_program_script(PROGRAM_PATH, program_size);
     let mut capabilities = Vec::new();

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 /// The container that is the sandbox.
 pub(crate) const SANDBOX_CONTAINER: &str = "sandbox";
-/// The init container that receives the guest program, and may take the network interfaces down.
+/// The init container that receives the static program, and may take the network interfaces down.
 pub(crate) const INSTALL_CONTAINER: &str = "sandkit-install";
 /// The init container that reports the image's user and working directory.
 pub(crate) const DESCRIBE_CONTAINER: &str = "sandkit-describe";

@@ -10,7 +10,7 @@ use crate::names::{INSTALL_CONTAINER, SANDBOX_CONTAINER};
 use crate::phrases::{self, StartFailure};
 use crate::pod_view::{ContainerStatus, PodView};
 
-/// The install container's exit code when it received only part of the guest program.
+/// The install container's exit code when it received only part of the static program.
 pub(crate) const EXIT_UPLOAD_INCOMPLETE: i32 = 71;
 /// The install container's exit code when it could not take the network interfaces down.
 pub(crate) const EXIT_NETWORK_STILL_UP: i32 = 72;

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use sandkit_core::driver::async_trait;
 use sandkit_core::internal::settings::past_max_lifetime;
 use sandkit_core::{Error, ErrorKind, Result, SandboxInfo};
-use sandkit_host::{AgentSandbox, Channel, SandboxDescriptor, SandboxInstance};
+use sandkit_host::{AgentDriver, Channel, SandboxDescriptor, SandboxInstance};
 use sandkit_protocol::pod::PodConfig;
 use sandkit_support::{CleanupGuard, lock};
 use serde_json::json;
@@ -88,7 +88,7 @@ impl SandboxInstance for SandboxPod {
         Ok(info)
     }
 
-    async fn extend(&self, agent: &AgentSandbox, remaining: Duration) -> Result<SystemTime> {
+    async fn extend(&self, agent: &AgentDriver, remaining: Duration) -> Result<SystemTime> {
         let new_expiry = SystemTime::now() + remaining;
         let mut pod = self.handle.get_live().await?;
         if pod
@@ -97,7 +97,7 @@ impl SandboxInstance for SandboxPod {
         {
             return Err(past_max_lifetime());
         }
-        agent.extend_lease(remaining).await?;
+        agent.extend_lifetime(remaining).await?;
         loop {
             if let Some(expiry) = pod.time_annotation(annotation::EXPIRES_AT)
                 && expiry + ANNOTATION_PRECISION > new_expiry
@@ -133,7 +133,7 @@ impl SandboxInstance for SandboxPod {
         Ok(())
     }
 
-    async fn teardown(&self, agent: &AgentSandbox) -> Result<()> {
+    async fn teardown(&self, agent: &AgentDriver) -> Result<()> {
         self.handle.delete_and_wait(agent.request_exit()).await?;
         if let Some(guard) = lock(&self.delete_guard).take() {
             guard.disarm();

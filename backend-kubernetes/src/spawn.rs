@@ -7,7 +7,7 @@ use sandkit_core::driver::Opened;
 use sandkit_core::internal::run_to_completion;
 use sandkit_core::internal::settings::within_lifetime;
 use sandkit_core::{Error, ErrorKind, Network, Result, SandboxInfo, Spec};
-use sandkit_host::{AgentSandbox, SandboxDescriptor};
+use sandkit_host::{AgentDriver, SandboxDescriptor};
 use sandkit_image::Source;
 use sandkit_protocol::pod::{ImageDefaults, PodConfig};
 use sandkit_support::CleanupGuard;
@@ -172,7 +172,7 @@ async fn configure_agent(
         descriptor.clone(),
         Some(agent_config),
     ));
-    let sandbox = AgentSandbox::for_owner(Arc::<SandboxPod>::clone(&sandbox_pod), &descriptor, spec.get_secrets())?;
+    let sandbox = AgentDriver::for_owner(Arc::<SandboxPod>::clone(&sandbox_pod), &descriptor, spec.get_secrets())?;
     // A pod never starts from a snapshot, so there are no bytes to restore.
     sandbox.wait_until_ready(0).await?;
     if !descriptor.is_detached() {

@@ -1,4 +1,4 @@
-//! Takes a new pod from its creation to a running agent: waits for its containers, and uploads the guest program.
+//! Takes a new pod from its creation to a running agent: waits for its containers, and uploads the static program.
 
 use sandkit_core::{Error, ErrorKind, Result};
 use sandkit_protocol::pod::OWNER_CONNECT_TIMEOUT;

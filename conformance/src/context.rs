@@ -81,13 +81,13 @@ impl Context {
     }
 
     /// Multiplies a time limit by the suite's [scale](Suite::scale), for a slow host.
-    pub(crate) fn longer(&self, limit: Duration) -> Duration {
+    pub(crate) fn scaled_time(&self, limit: Duration) -> Duration {
         limit.saturating_mul(self.suite.scale.get())
     }
 
     /// A number of seconds, multiplied by the suite's scale.
     pub(crate) fn scaled_seconds(&self, seconds: u64) -> Duration {
-        self.longer(Duration::from_secs(seconds))
+        self.scaled_time(Duration::from_secs(seconds))
     }
 
     /// A data size or a number of rounds: `full` divided by the suite's scale, or `min` in a quick suite.
@@ -201,7 +201,7 @@ impl Context {
     pub(crate) async fn with_timeout<T>(&self, awaited: &str, work: impl Future<Output = T>) -> Checked<T> {
         // On a backend with leases, a dead owner's sandboxes end only when their lease expires.
         let lease = self.backend().driver().describe().lease.unwrap_or_default();
-        let timeout = self.longer(self.suite.patience) + lease;
+        let timeout = self.scaled_time(self.suite.patience) + lease;
         tokio::time::timeout(timeout, work)
             .await
             .map_err(|_| Stop::Failed(format!("waited {timeout:?} for {awaited}")))

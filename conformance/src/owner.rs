@@ -67,7 +67,10 @@ pub(crate) async fn play_if_asked(suite: &Suite) {
         let spec = if context.run_id == role {
             context.spec()
         } else {
-            context.spec().detached().lifetime(context.longer(DETACHED_LIFETIME))
+            context
+                .spec()
+                .detached()
+                .lifetime(context.scaled_time(DETACHED_LIFETIME))
         };
         for sandbox in futures_util::future::try_join_all((0..SANDBOXES).map(|_| context.spawn(spec.clone()))).await? {
             sandbox.exec(Command::shell("sleep 600 &")).await?;

@@ -163,7 +163,7 @@ impl Suite {
             return Err(Stop::Skipped(format!("the backend does not declare `{absent}` here")));
         }
         let context = Context::new(self.clone())?;
-        let limit = context.longer(self.patience).saturating_mul(20);
+        let limit = context.scaled_time(self.patience).saturating_mul(20);
         // A task of its own, so that a panic in a backend fails one check.
         let outcome = match tokio::spawn(tokio::time::timeout(limit, (check.run)(context.clone()))).await {
             Ok(Ok(outcome)) => outcome,

@@ -136,7 +136,7 @@ async fn a_cancelled_fork_leaves_nothing(cx: Context) -> Checked {
     for millis in [0, 2, 5, 10, 20, 50, 100, 200, 400, 800] {
         // The clones are detached, so that only the cancellation itself can end them, and no dropped handle.
         let forking = cx.fork(&source, 2, Fork::new().spec(Spec::new().detached()));
-        if let Ok(clones) = tokio::time::timeout(cx.longer(Duration::from_millis(millis)), forking).await {
+        if let Ok(clones) = tokio::time::timeout(cx.scaled_time(Duration::from_millis(millis)), forking).await {
             try_join_all(clones?.iter().map(|clone| clone.teardown())).await?;
         }
         cx.with_timeout(

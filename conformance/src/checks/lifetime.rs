@@ -183,7 +183,7 @@ async fn a_cancelled_spawn_leaves_nothing(cx: Context) -> Checked {
     for millis in [0, 1, 2, 3, 5, 8, 12, 20, 50, 100, 200, 500] {
         // The sandbox is detached, so that only the cancellation itself can end it, and no dropped handle.
         let spawning = cx.backend().spawn(cx.spec().detached());
-        if let Ok(finished) = tokio::time::timeout(cx.longer(Duration::from_millis(millis)), spawning).await {
+        if let Ok(finished) = tokio::time::timeout(cx.scaled_time(Duration::from_millis(millis)), spawning).await {
             finished?.teardown().await?;
         }
     }
@@ -231,7 +231,7 @@ async fn a_detached_one_outlives_its_owner_but_not_its_lifetime(cx: Context) -> 
     tokio::time::sleep(Duration::from_millis(500)).await;
     cx.backend().gc().await?;
     ensure_eq(cx.list_sandboxes().await?.len(), owner::SANDBOXES)?;
-    tokio::time::sleep(cx.longer(owner::DETACHED_LIFETIME) / 2).await;
+    tokio::time::sleep(cx.scaled_time(owner::DETACHED_LIFETIME) / 2).await;
     expect_none_listed(&cx).await
 }
 

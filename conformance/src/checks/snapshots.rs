@@ -293,8 +293,11 @@ async fn a_cancelled_one_leaves_nothing(cx: Context) -> Checked {
     run_shell(&source, "head -c 20000000 /dev/urandom >large").await?;
     let mut finished = Vec::new();
     for millis in [0, 1, 2, 5, 10, 20, 50, 100, 300] {
-        if let Ok(taken) =
-            tokio::time::timeout(cx.longer(Duration::from_millis(millis)), cx.snapshot(&source, Files)).await
+        if let Ok(taken) = tokio::time::timeout(
+            cx.scaled_time(Duration::from_millis(millis)),
+            cx.snapshot(&source, Files),
+        )
+        .await
         {
             finished.push(taken?.id);
         }

@@ -44,7 +44,7 @@ pub(super) async fn expect_tree_dead(cx: &Context, sandbox: &Sandbox) -> Checked
 }
 
 async fn output_so_far_is_kept(cx: Context) -> Checked {
-    let command = Command::shell("echo one; echo two >&2; sleep 600").timeout(cx.longer(SHORT_TIMEOUT));
+    let command = Command::shell("echo one; echo two >&2; sleep 600").timeout(cx.scaled_time(SHORT_TIMEOUT));
     let output = cx
         .with_timeout("the timeout", cx.spawn_default().await?.exec(command))
         .await??;
@@ -53,7 +53,7 @@ async fn output_so_far_is_kept(cx: Context) -> Checked {
         (Outcome::TimedOut, "one\n", "two\n"),
     )?;
     ensure(
-        output.duration >= cx.longer(SHORT_TIMEOUT),
+        output.duration >= cx.scaled_time(SHORT_TIMEOUT),
         format!("it was ended after only {:?}", output.duration),
     )
 }
@@ -64,7 +64,7 @@ async fn output_so_far_is_kept(cx: Context) -> Checked {
 /// again with a longer timeout.
 async fn run_tree_until_ended(cx: &Context, sandbox: &Sandbox, script: &str) -> Checked<Output> {
     for factor in [1, 3, 9] {
-        let command = Command::shell(script).timeout(cx.longer(SHORT_TIMEOUT * factor));
+        let command = Command::shell(script).timeout(cx.scaled_time(SHORT_TIMEOUT * factor));
         let output = cx.with_timeout("the command to end", sandbox.exec(command)).await??;
         if output.outcome != Outcome::TimedOut || tree_is_up(sandbox).await? {
             return Ok(output);
@@ -147,7 +147,7 @@ async fn killing_the_parent_at_once_ends_the_call(cx: Context) -> Checked {
 async fn writing_input_is_covered(cx: Context) -> Checked {
     let command = Command::shell("sleep 600")
         .stdin(vec![0; 16 << 20])
-        .timeout(cx.longer(SHORT_TIMEOUT));
+        .timeout(cx.scaled_time(SHORT_TIMEOUT));
     ensure_eq(
         cx.with_timeout("the timeout", cx.spawn_default().await?.exec(command))
             .await??
@@ -159,7 +159,7 @@ async fn writing_input_is_covered(cx: Context) -> Checked {
 async fn a_stalled_reader_gains_no_time(cx: Context) -> Checked {
     let sandbox = cx.spawn_default().await?;
     let _unread = sandbox
-        .stream(Command::shell("echo $$ >pid; exec yes").timeout(cx.longer(SHORT_TIMEOUT)))
+        .stream(Command::shell("echo $$ >pid; exec yes").timeout(cx.scaled_time(SHORT_TIMEOUT)))
         .await?;
     cx.wait_until("the timeout", || {
         shell_succeeds(&sandbox, "[ -s pid ] && [ -e /proc/$$ ] && [ ! -e /proc/$(cat pid) ]")
@@ -170,9 +170,9 @@ async fn a_stalled_reader_gains_no_time(cx: Context) -> Checked {
 async fn a_finished_command_leaves_its_children_alone(cx: Context) -> Checked {
     let sandbox = cx.spawn_default().await?;
     let output = sandbox
-        .exec(Command::shell("sleep 600 & echo $! >pid").timeout(cx.longer(SHORT_TIMEOUT)))
+        .exec(Command::shell("sleep 600 & echo $! >pid").timeout(cx.scaled_time(SHORT_TIMEOUT)))
         .await?;
-    tokio::time::sleep(cx.longer(SHORT_TIMEOUT + Duration::from_millis(500))).await;
+    tokio::time::sleep(cx.scaled_time(SHORT_TIMEOUT + Duration::from_millis(500))).await;
     ensure_eq(
         (output.outcome, shell_succeeds(&sandbox, "kill -0 $(cat pid)").await?),
         (Outcome::Exited(0), true),

@@ -8,15 +8,15 @@ use std::time::SystemTime;
 use rustix::thread::CapabilitySet;
 use sandkit_linux::{FreezeMethod, context};
 use sandkit_protocol::config::AgentConfig;
-use sandkit_protocol::layer::Disk;
+use sandkit_protocol::layer::RootFolders;
 use sandkit_protocol::wire::{Failure, Key};
 use tokio::sync::Notify;
 
 use crate::compat::{CgroupTracker, preload};
 use crate::egress::Egress;
 use crate::environment::Environment;
+use crate::exit_conditions::ExitConditions;
 use crate::freeze::FreezeControl;
-use crate::lease::Lease;
 use crate::process::{OomWatch, Processes};
 use crate::{confine, memory};
 
@@ -28,21 +28,21 @@ pub(crate) struct Agent {
     pub(crate) freeze: Rc<FreezeControl>,
     pub(crate) egress: Rc<Egress>,
     /// `None` when a keeper decides the sandbox's end.
-    pub(crate) lease: Option<Rc<Lease>>,
+    pub(crate) exit_conditions: Option<Rc<ExitConditions>>,
     /// Notified after each request, to have the agent's free memory returned to the kernel.
     pub(crate) trim_memory: Rc<Notify>,
     pub(crate) started_at: SystemTime,
     /// See [`RuntimeOptions::disk`].
-    pub(crate) disk: Option<Disk>,
+    pub(crate) root_folders: Option<RootFolders>,
 }
 
 /// What differs between the runtimes in which the agent runs.
 pub(crate) struct RuntimeOptions {
     /// The cgroup file that counts this sandbox's OOM kills.
     pub(crate) oom_counter: Option<File>,
-    pub(crate) lease: Option<Rc<Lease>>,
+    pub(crate) exit_conditions: Option<Rc<ExitConditions>>,
     /// The sandbox's overlay, where only the agent can read it.
-    pub(crate) disk: Option<Disk>,
+    pub(crate) root_folders: Option<RootFolders>,
     /// Capabilities that the agent keeps, and no command gets.
     pub(crate) agent_capabilities: CapabilitySet,
 }
@@ -51,8 +51,8 @@ impl Default for RuntimeOptions {
     fn default() -> Self {
         Self {
             oom_counter: None,
-            lease: None,
-            disk: None,
+            exit_conditions: None,
+            root_folders: None,
             agent_capabilities: CapabilitySet::empty(),
         }
     }
@@ -92,10 +92,10 @@ impl Agent {
             freeze: FreezeControl::start(Rc::clone(&processes), freeze_method),
             egress: Rc::default(),
             processes,
-            lease: options.lease,
+            exit_conditions: options.exit_conditions,
             trim_memory: memory::start_trimmer(),
             started_at: SystemTime::now(),
-            disk: options.disk,
+            root_folders: options.root_folders,
         }))
     }
 
@@ -110,10 +110,10 @@ impl Agent {
             processes: Rc::clone(&self.processes),
             freeze: Rc::clone(&self.freeze),
             egress: Rc::clone(&self.egress),
-            lease: None,
+            exit_conditions: None,
             trim_memory: Rc::clone(&self.trim_memory),
             started_at: self.started_at,
-            disk: self.disk.clone(),
+            root_folders: self.root_folders.clone(),
         })
     }
 }

@@ -10,14 +10,14 @@ use std::os::unix::net::UnixStream as StdStream;
 use std::rc::Rc;
 
 use sandkit_linux::{async_streams, block_on, enlarge_send_buffer};
-use sandkit_protocol::config::ContainerConfig;
+use sandkit_protocol::config::ContainerAgentConfig;
 use sandkit_protocol::plan::to_line;
 use sandkit_protocol::wire::{ByteString, Key};
 use tokio::net::UnixListener;
 use tokio::task::spawn_local;
 
 use crate::agent::{Agent, RuntimeOptions};
-use crate::lease::Lease;
+use crate::exit_conditions::ExitConditions;
 pub use crate::relay::relay;
 use crate::{relay, snapshot};
 
@@ -30,26 +30,26 @@ const OOM_COUNTERS: [&str; 2] = [
 /// Serves clients until the owner leaves or the lifetime ends, and then exits.
 pub fn run() -> io::Result<()> {
     let stdin = File::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let ContainerConfig {
-        config,
+    let ContainerAgentConfig {
+        agent: config,
         lifetime,
         memory_is_limited,
         restore,
         volumes,
-        owner_socket,
+        channel_socket,
     } = read_config(&stdin)?;
-    let lease = Lease::new(lifetime);
+    let exit_conditions = ExitConditions::new(lifetime);
     let restored = match restore {
         Some(restore) => snapshot::apply_layer(&stdin, &restore, &volumes),
         None => Ok(()),
     };
     let options = RuntimeOptions {
         oom_counter: if memory_is_limited { open_oom_counter() } else { None },
-        lease: Some(Rc::clone(&lease)),
+        exit_conditions: Some(Rc::clone(&exit_conditions)),
         ..RuntimeOptions::default()
     };
     let listener = relay::listen()?;
-    let owner = match owner_socket {
+    let owner = match channel_socket {
         Some(path) => connect_to_owner(&path, config.key)?,
         None => None,
     };
@@ -60,12 +60,12 @@ pub fn run() -> io::Result<()> {
             Some(socket) => async_streams(&socket, &socket)?,
             None => async_streams(io::stdin(), io::stdout())?,
         };
-        lease.exit_when_over(agent.serve(reader, writer)).await
+        exit_conditions.exit_when_met(agent.serve(reader, writer)).await
     })
 }
 
 /// Reads one byte at a time, because a layer or the owner's channel follows the line.
-fn read_config(stdin: &File) -> io::Result<ContainerConfig> {
+fn read_config(stdin: &File) -> io::Result<ContainerAgentConfig> {
     let mut line = Vec::new();
     io::BufReader::with_capacity(1, stdin).read_until(b'\n', &mut line)?;
     Ok(serde_json::from_slice(&line)?)

@@ -12,7 +12,7 @@ use tokio::task::spawn_local;
 use crate::agent::Agent;
 use crate::egress::ClientId;
 use crate::environment::Environment;
-use crate::lease::Lease;
+use crate::exit_conditions::ExitConditions;
 use crate::{Reply, checkpoint, compat, files, ports, snapshot, usage};
 
 impl Agent {
@@ -76,10 +76,10 @@ impl Agent {
         self.wait_until_allowed(&request).await?;
         match request {
             Request::Check => self.environment().map(drop)?,
-            Request::Extend(remaining) => self.lease()?.lifetime.extend(remaining),
-            Request::Detach => self.lease()?.is_detached.set(true),
-            Request::Renew(duration) => self.lease()?.renewal.extend(duration),
-            Request::End => self.lease()?.exit_now(),
+            Request::Extend(remaining) => self.exit_conditions()?.lifetime.extend(remaining),
+            Request::Detach => self.exit_conditions()?.is_detached.set(true),
+            Request::Renew(duration) => self.exit_conditions()?.lease.extend(duration),
+            Request::End => self.exit_conditions()?.exit_now(),
             Request::Tunnel => self.serve_tunnelled(sender, receiver).await,
             Request::FreeMemory(bytes) => self.processes.kill_largest(bytes),
             Request::Pause => self.freeze.pause().await,
@@ -91,7 +91,7 @@ impl Agent {
                 return snapshot::pack_root(home, self.started_at, sender, receiver).await;
             }
             Request::PackDisk(part) => {
-                let Some(disk) = &self.disk else {
+                let Some(root_folders) = &self.root_folders else {
                     return Err(Failure::new(
                         FailureKind::Unsupported,
                         "this agent has no disk of its own",
@@ -99,9 +99,10 @@ impl Agent {
                 };
                 let _frozen = self.freeze.freeze().await;
                 let home = self.environment()?.home();
-                return snapshot::pack_disk(disk, part, home, sender, receiver).await;
+                return snapshot::pack_disk(root_folders, part, home, sender, receiver).await;
             }
             Request::Exec(mut exec) => {
+                // The client has left out the proxy variables that the spec sets, so the spec's win.
                 let proxy_variables = self.egress.proxy_variables(client);
                 exec.env = proxy_variables.into_iter().chain(exec.env).collect();
                 return self.processes.exec(exec, self.environment()?, sender).await;
@@ -138,7 +139,7 @@ impl Agent {
             }
             _ => return Ok(()),
         }
-        self.freeze.wait_for_guards().await;
+        self.freeze.wait_for_snapshots().await;
         Ok(())
     }
 
@@ -160,7 +161,7 @@ impl Agent {
         }
         let frozen = Message::Frozen {
             home: self.environment()?.home(),
-            mounted: Vec::new(),
+            mount_points: Vec::new(),
         };
         sender.message(&frozen).await?;
         receiver.next().await?;
@@ -171,9 +172,9 @@ impl Agent {
         self.environment.as_ref().map_err(Clone::clone)
     }
 
-    fn lease(&self) -> Result<&Lease, Failure> {
-        self.lease
+    fn exit_conditions(&self) -> Result<&ExitConditions, Failure> {
+        self.exit_conditions
             .as_deref()
-            .ok_or_else(|| Failure::new(FailureKind::Unsupported, "a keeper holds this sandbox's lease"))
+            .ok_or_else(|| Failure::new(FailureKind::Unsupported, "a keeper decides when this sandbox ends"))
     }
 }

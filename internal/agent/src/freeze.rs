@@ -73,7 +73,7 @@ impl FreezeControl {
     }
 
     /// Waits until no [`FreezeGuard`] is left.
-    pub(crate) async fn wait_for_guards(&self) {
+    pub(crate) async fn wait_for_snapshots(&self) {
         while self.guard_count.get() > 0 {
             self.changed.notified().await;
         }

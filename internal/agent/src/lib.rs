@@ -25,7 +25,7 @@
 //! | `files` | File calls |
 //! | `ports`, `egress`, `ca_bundle` | TCP connections into and out of the sandbox |
 //! | `freeze`, `snapshot`, `checkpoint` | Pause the workload, pack its files, and check that its memory can be saved |
-//! | `lease` | Ends a sandbox that has no keeper |
+//! | `exit_conditions` | Ends a sandbox that has no keeper |
 //! | `compat` | Workarounds for old versions of gVisor |
 
 #![cfg(all(feature = "program", target_os = "linux"))]
@@ -45,9 +45,9 @@ mod confine;
 mod dispatch;
 mod egress;
 mod environment;
+mod exit_conditions;
 mod files;
 mod freeze;
-mod lease;
 mod memory;
 mod mounts;
 mod ports;

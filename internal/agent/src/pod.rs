@@ -22,7 +22,7 @@ use tokio::time::timeout;
 
 use crate::agent::{Agent, RuntimeOptions};
 use crate::container::open_oom_counter;
-use crate::lease::Lease;
+use crate::exit_conditions::ExitConditions;
 use crate::relay;
 
 const MAX_HELLO_SIZE: u64 = 8 << 20;
@@ -45,10 +45,10 @@ pub fn run() -> io::Result<()> {
         let (pod_config, owner) = timeout(OWNER_CONNECT_TIMEOUT, accept_owner(&listener))
             .await
             .map_err(|_| io::Error::other("no client came for this pod"))?;
-        let lease = Lease::new(pod_config.lifetime);
-        lease.renewal.extend(pod_config.lease);
+        let exit_conditions = ExitConditions::new(pod_config.lifetime);
+        exit_conditions.lease.extend(pod_config.lease);
         let clients = Rc::new(Clients {
-            agent: start_agent(pod_config, &lease)?,
+            agent: start_agent(pod_config, &exit_conditions)?,
             streams: RefCell::default(),
         });
         clients.begin_or_resume(owner).await;
@@ -58,7 +58,7 @@ pub fn run() -> io::Result<()> {
                 spawn_local(Rc::clone(&clients).authenticate(socket));
             }
         });
-        lease.exit_when_over(lease.renewal.expired()).await
+        exit_conditions.exit_when_met(exit_conditions.lease.expired()).await
     })
 }
 
@@ -87,7 +87,7 @@ async fn read_hello(socket: &mut UnixStream) -> Option<RelayHello> {
     }
 }
 
-fn start_agent(pod_config: PodConfig, lease: &Rc<Lease>) -> io::Result<Rc<Agent>> {
+fn start_agent(pod_config: PodConfig, exit_conditions: &Rc<ExitConditions>) -> io::Result<Rc<Agent>> {
     let mut config = pod_config.config;
     config.env = image_variables().into_iter().chain(config.env).collect();
     let network_check = if pod_config.is_offline {
@@ -101,7 +101,7 @@ fn start_agent(pod_config: PodConfig, lease: &Rc<Lease>) -> io::Result<Rc<Agent>
         } else {
             None
         },
-        lease: Some(Rc::clone(lease)),
+        exit_conditions: Some(Rc::clone(exit_conditions)),
         ..RuntimeOptions::default()
     };
     Agent::start(config, options, network_check)

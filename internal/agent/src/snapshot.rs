@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use sandkit_linux::layer::{OpaqueMarks, Packer, find_candidates};
-use sandkit_protocol::layer::{Candidate, Disk, RestoreOptions};
+use sandkit_protocol::layer::{Candidate, RestoreOptions, RootFolders};
 use sandkit_protocol::wire::{ByteString, Failure, FailureKind, Item, Message, OverlayPart, Receiver, Sender};
 
 use crate::Reply;
@@ -35,12 +35,12 @@ pub(crate) async fn pack_root(
     let probe_path = staged_path_in(Path::new("/"), Purpose::Create)?;
     let probe = Probe(ByteString::from_os_str(probe_path));
     fs::write(probe.0.as_path(), "")?;
-    let mounted = mount_points()?;
+    let mount_points = mount_points()?;
     let is_untouched_engine_file = |point: &ByteString| {
         let modified = || point.as_path().metadata().and_then(|metadata| metadata.modified());
         ENGINE_FILES.map(Path::new).contains(&point.as_path()) && modified().is_ok_and(|time| time < started_at)
     };
-    let mounts_to_report = mounted
+    let mounts_to_report = mount_points
         .iter()
         .filter(|point| !is_untouched_engine_file(point))
         .cloned()
@@ -48,7 +48,7 @@ pub(crate) async fn pack_root(
     sender
         .message(&Message::Frozen {
             home,
-            mounted: mounts_to_report,
+            mount_points: mounts_to_report,
         })
         .await?;
     let candidates = receive_candidates(receiver).await?;
@@ -60,12 +60,12 @@ pub(crate) async fn pack_root(
         return Err(Failure::new(FailureKind::Unsupported, message));
     }
     drop(probe);
-    send_layer(Packer::new(Path::new("/"), candidates, &mounted)?, sender).await
+    send_layer(Packer::new(Path::new("/"), candidates, &mount_points)?, sender).await
 }
 
 /// Sends one side of an overlay as a layer. For [`OverlayPart::Image`], the client sends the paths that it wants.
 pub(crate) async fn pack_disk(
-    disk: &Disk,
+    root_folders: &RootFolders,
     part: OverlayPart,
     home: ByteString,
     sender: &Sender,
@@ -74,15 +74,22 @@ pub(crate) async fn pack_disk(
     sender
         .message(&Message::Frozen {
             home,
-            mounted: disk.mounted.clone(),
+            mount_points: root_folders.mount_points.clone(),
         })
         .await?;
     let requested = receive_candidates(receiver).await?;
     let (root, candidates) = match part {
-        OverlayPart::Changes => (&disk.written, find_candidates(disk, OpaqueMarks::Reliable)?),
-        OverlayPart::Image => (&disk.image, requested),
+        OverlayPart::Changes => (
+            &root_folders.written,
+            find_candidates(root_folders, OpaqueMarks::Reliable)?,
+        ),
+        OverlayPart::Image => (&root_folders.image, requested),
     };
-    send_layer(Packer::new(root.as_path(), candidates, &disk.mounted)?, sender).await
+    send_layer(
+        Packer::new(root.as_path(), candidates, &root_folders.mount_points)?,
+        sender,
+    )
+    .await
 }
 
 async fn receive_candidates(receiver: &mut Receiver) -> Result<Vec<Candidate>, Failure> {
@@ -118,9 +125,9 @@ async fn send_layer(mut packer: Packer, sender: &Sender) -> Reply {
 /// The layer may write into `volumes`, and into no other mount.
 pub(crate) fn apply_layer(channel: &fs::File, restore: &RestoreOptions, volumes: &[ByteString]) -> Result<(), Failure> {
     let mut layer = channel.take(restore.length);
-    let applied = mount_points().map_err(Failure::from).and_then(|mut mounted| {
-        mounted.retain(|point| !volumes.iter().any(|volume| volume.as_path() == point.as_path()));
-        sandkit_linux::layer::apply(&mut layer, &restore.owners, &mounted)
+    let applied = mount_points().map_err(Failure::from).and_then(|mut mount_points| {
+        mount_points.retain(|point| !volumes.iter().any(|volume| volume.as_path() == point.as_path()));
+        sandkit_linux::layer::apply(&mut layer, &restore.owners, &mount_points)
     });
     io::copy(&mut layer, &mut io::sink())?;
     applied

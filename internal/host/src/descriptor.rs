@@ -12,7 +12,7 @@ use sandkit_core::{
 };
 use sandkit_egress::CertificateAuthority;
 use sandkit_protocol::config::AgentConfig;
-use sandkit_protocol::layer::Disk;
+use sandkit_protocol::layer::RootFolders;
 use sandkit_protocol::wire::{ByteString, CheckpointSupport, Key};
 use serde::{Deserialize, Serialize};
 
@@ -26,7 +26,8 @@ pub struct SandboxDescriptor {
     #[serde(flatten)]
     stored_info: StoredInfo,
     /// Where the sandbox's files are, if this host can read them.
-    pub disk: Option<Disk>,
+    #[serde(rename = "disk")]
+    pub root_folders: Option<RootFolders>,
     /// How the sandbox's memory is saved, if it can be.
     #[serde(rename = "memory")]
     pub memory_snapshots: Option<MemorySnapshotConfig>,
@@ -186,7 +187,7 @@ impl SandboxDescriptor {
             version: VERSION,
             key: Key(random()?),
             stored_info: StoredInfo::new(info),
-            disk: None,
+            root_folders: None,
             memory_snapshots: None,
             ca,
         })
@@ -250,7 +251,7 @@ impl SandboxDescriptor {
 
     /// The descriptor as JSON.
     pub fn encode(&self) -> Result<String> {
-        serde_json::to_string(self).map_err(|cause| Error::io("cannot encode the sandbox's record", cause.into()))
+        serde_json::to_string(self).map_err(|cause| Error::io("cannot encode the sandbox's descriptor", cause.into()))
     }
 
     /// Parses a descriptor of this release or of an earlier one.
@@ -258,7 +259,7 @@ impl SandboxDescriptor {
         match serde_json::from_str::<Self>(json) {
             Ok(descriptor) if descriptor.version <= VERSION => Ok(descriptor),
             _ => {
-                let message = "the sandbox's record is damaged, or comes from a newer sandkit";
+                let message = "the sandbox's descriptor is damaged, or comes from a newer sandkit";
                 Err(Error::new(ErrorKind::Protocol, message).with_fix("upgrade sandkit"))
             }
         }

@@ -1,6 +1,6 @@
 //! What the backends that run sandkit's agent share: bubblewrap, gVisor, Firecracker, Docker and Kubernetes.
 //!
-//! [`AgentSandbox`] implements the whole sandbox contract over a channel to the agent. So a backend
+//! [`AgentDriver`] implements the whole sandbox contract over a channel to the agent. So a backend
 //! only has to start, find and destroy sandboxes, and implement [`SandboxInstance`] for each one.
 //!
 //! | Module | Job |
@@ -11,6 +11,7 @@
 //! | `descriptor` | A sandbox's stored description, from which any client can connect |
 //! | `program` | The embedded static program, which is both the agent and the keeper |
 //! | `mounts`, `end_error`, `layer_report` | Steps and errors that must be the same on every backend |
+//!
 //! These words recur here, and in the keeper and the agent:
 //!
 //! | Word | Meaning |
@@ -45,7 +46,7 @@ mod program;
 mod snapshots;
 
 pub use client::{
-    AgentSandbox, Channel, FileChanges, FrozenWorkload, MemoryCheckpoint, ROOT_CAPABILITIES, SandboxInstance,
+    AgentDriver, Channel, FileChanges, FrozenWorkload, MemoryCheckpoint, ROOT_CAPABILITIES, SandboxInstance,
     SnapshotSource, agent_capabilities,
 };
 pub use descriptor::{MemorySnapshotConfig, SandboxDescriptor};
@@ -54,7 +55,7 @@ pub use layer_report::parse_layer_report;
 #[cfg(target_os = "linux")]
 pub use local::{
     AGENT_PATH, Bind, CgroupPlan, Cgroups, CpuLimitOnRestore, GuestKernel, Layout, LocalBackend, LocalRuntime,
-    RuntimePlan, SoleOwner, SpawnContext, find_program, is_vanished_mount,
+    RuntimePlan, SpawnContext, find_program, is_vanished_mount,
 };
 pub use mounts::{HostMount, resolve_mounts, shared_memory_size};
 pub use program::{GuestProgram, PortableAgent};

@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 use bytes::BytesMut;
 use sandkit_core::driver::{BackendDriver, Description, Opened, SpawnRequest, async_trait};
 use sandkit_core::{Backend, Command, Error, ErrorKind, Isolation, Output, Result, SandboxId, SandboxInfo, Spec};
-use sandkit_host::{AgentSandbox, Channel, SandboxInstance, agent_capabilities};
+use sandkit_host::{AgentDriver, Channel, SandboxInstance, agent_capabilities};
 use sandkit_protocol::wire::{Decoder, Frame, FrameKind, Key, MAX_DATA};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
@@ -58,7 +58,7 @@ impl SandboxInstance for Guest {
         Ok(SandboxInfo::new(SandboxId::random("scripted")?, &Spec::new()))
     }
 
-    async fn extend(&self, _: &AgentSandbox, remaining: Duration) -> Result<SystemTime> {
+    async fn extend(&self, _: &AgentDriver, remaining: Duration) -> Result<SystemTime> {
         Ok(SystemTime::now() + remaining)
     }
 
@@ -66,7 +66,7 @@ impl SandboxInstance for Guest {
         Ok(())
     }
 
-    async fn teardown(&self, _: &AgentSandbox) -> Result<()> {
+    async fn teardown(&self, _: &AgentDriver) -> Result<()> {
         Ok(())
     }
 }
@@ -79,7 +79,7 @@ impl BackendDriver for Guest {
 
     async fn spawn(&self, _: SpawnRequest) -> Result<Opened> {
         Ok(Opened::new(
-            Arc::new(AgentSandbox::new(Arc::new(*self), KEY)),
+            Arc::new(AgentDriver::new(Arc::new(*self), KEY)),
             self.info().await?,
         ))
     }

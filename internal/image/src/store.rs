@@ -57,7 +57,7 @@ impl Store {
     }
 
     /// Returns the image `name`, after pulling and unpacking it if need be.
-    pub async fn root(&self, name: &str, freshness: Freshness, progress: &Reporter) -> Result<UnpackedImage> {
+    pub async fn ensure(&self, name: &str, freshness: Freshness, progress: &Reporter) -> Result<UnpackedImage> {
         let source = Source::parse(name).await?;
         let cache = self.open_cache(CacheLock::Shared).await?;
         match source {
@@ -76,7 +76,12 @@ impl Store {
     ///
     /// A `saved_layer` needs the very image on which it was saved. That image is looked up by its identity first,
     /// in case the tag has moved since.
-    pub async fn base(&self, name: &str, saved_layer: Option<&Layer>, progress: &Reporter) -> Result<UnpackedImage> {
+    pub async fn for_sandbox(
+        &self,
+        name: &str,
+        saved_layer: Option<&Layer>,
+        progress: &Reporter,
+    ) -> Result<UnpackedImage> {
         if let Some(layer) = saved_layer
             && layer.image == name
         {
@@ -89,7 +94,7 @@ impl Store {
                 return self.open_entry(&entry, name);
             }
         }
-        let image = self.root(name, Freshness::Cached, progress).await?;
+        let image = self.ensure(name, Freshness::Cached, progress).await?;
         require_base(saved_layer, name, &image.id)?;
         Ok(image)
     }

@@ -65,9 +65,9 @@ impl Bench {
         Store::new(Home::at(self.path("home")).unwrap(), "test")
     }
 
-    async fn root(&self, name: &str) -> Result<UnpackedImage> {
+    async fn ensure(&self, name: &str) -> Result<UnpackedImage> {
         self.store()
-            .root(
+            .ensure(
                 self.path(name).to_str().unwrap(),
                 Freshness::Cached,
                 &Reporter::default(),
@@ -118,7 +118,7 @@ impl Bench {
             own_architecture(),
             &layers.iter().map(|entries| layer(entries)).collect::<Vec<_>>(),
         )]);
-        self.root("oci").await
+        self.ensure("oci").await
     }
 
     fn cached_folders(&self) -> usize {
@@ -238,13 +238,13 @@ async fn the_platform_is_chosen_or_named() {
         ["mips", own_architecture()].map(|architecture| bench.manifest(architecture, &[layer(&["a"])]));
     bench.layout(&[foreign.clone(), own]);
     assert_eq!(
-        bench.root("oci").await.unwrap().config.user.as_deref(),
+        bench.ensure("oci").await.unwrap().config.user.as_deref(),
         Some(own_architecture())
     );
     bench.layout(&[foreign]);
     assert!(
         bench
-            .root("oci")
+            .ensure("oci")
             .await
             .unwrap_err()
             .message()
@@ -259,7 +259,7 @@ async fn a_cut_or_changed_image_is_refused_and_leaves_nothing() {
     for length in [0, 100, 514, 1024, 2048] {
         fs::write(bench.path("cut.tar"), &whole[..length]).unwrap();
         assert_eq!(
-            bench.root("cut.tar").await.unwrap_err().kind(),
+            bench.ensure("cut.tar").await.unwrap_err().kind(),
             ErrorKind::InvalidImage,
             "{length}"
         );
@@ -270,7 +270,7 @@ async fn a_cut_or_changed_image_is_refused_and_leaves_nothing() {
         layer(&["first", "planted"]),
     )
     .unwrap();
-    assert!(bench.root("oci").await.unwrap_err().message().contains("is corrupt"));
+    assert!(bench.ensure("oci").await.unwrap_err().message().contains("is corrupt"));
     assert_eq!(bench.cached_folders(), 0);
 }
 
@@ -289,7 +289,7 @@ async fn a_sparse_file_is_refused_not_lost() {
         assert!(made.unwrap().success());
         assert!(
             bench
-                .root("image.tar")
+                .ensure("image.tar")
                 .await
                 .unwrap_err()
                 .message()
@@ -304,7 +304,7 @@ async fn prune_spares_what_is_in_use() {
     let bench = Bench::new();
     let used = bench.unpack(&[&["used/"]]).await.unwrap();
     fs::write(bench.path("idle.tar"), layer(&["idle/", "idle/file"])).unwrap();
-    let idle = bench.root("idle.tar").await.unwrap().info;
+    let idle = bench.ensure("idle.tar").await.unwrap().info;
     assert_eq!(bench.store().prune(Vec::new()).await.unwrap(), [idle]);
     assert_eq!(
         (
@@ -352,7 +352,7 @@ async fn a_disk_has_the_images_owners_whatever_the_names() {
     };
     let (store, name) = (bench.store().with_format(ImageFormat::Disk(tools)), bench.path("oci"));
     let disk = store
-        .root(name.to_str().unwrap(), Freshness::Cached, &Reporter::default())
+        .ensure(name.to_str().unwrap(), Freshness::Cached, &Reporter::default())
         .await
         .unwrap();
 

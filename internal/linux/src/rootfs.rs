@@ -16,7 +16,7 @@ pub fn make_tmp() -> io::Result<()> {
     fs::set_permissions("/tmp", fs::Permissions::from_mode(0o1777))
 }
 
-/// Fails if the root is read-only. Linux mounts an overlay so, without an error, when it cannot write its `workdir`.
+/// Fails if the root is read-only. Linux silently mounts an overlay read-only when it cannot write its `workdir`.
 pub fn require_writable_overlay() -> Result<(), Failure> {
     let root = statvfs("/").map_err(io::Error::from)?;
     if root.f_flag.contains(StatVfsMountFlags::RDONLY) {

@@ -88,10 +88,10 @@ pub struct Confinement {
 /// The first line of stdin for the agent in a Docker container, where there is no keeper.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct ContainerConfig {
+pub struct ContainerAgentConfig {
     /// The agent's settings.
     #[serde(rename = "boot")]
-    pub config: AgentConfig,
+    pub agent: AgentConfig,
     /// How long the sandbox may live.
     pub lifetime: Duration,
     /// Whether the cgroup that the agent sees counts this sandbox's out-of-memory kills.
@@ -103,5 +103,5 @@ pub struct ContainerConfig {
     /// A Unix socket on which the owner listens. The agent connects and sends the key. An agent that
     /// cannot connect prints one byte, and serves the owner on stdin and stdout.
     #[serde(rename = "shortcut")]
-    pub owner_socket: Option<ByteString>,
+    pub channel_socket: Option<ByteString>,
 }

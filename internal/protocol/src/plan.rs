@@ -112,7 +112,8 @@ pub struct RootSetup {
     /// How to apply the layer that came with the plan.
     pub restore: Option<RestoreOptions>,
     /// The runtime's mount points, with symbolic links resolved. The layer may not redirect them.
-    pub mounted: Vec<ByteString>,
+    #[serde(rename = "mounted")]
+    pub mount_points: Vec<ByteString>,
     /// Whether to create [`TMP_PLACEHOLDER`](crate::config::TMP_PLACEHOLDER).
     #[serde(rename = "hold_tmp")]
     pub make_tmp_placeholder: bool,

@@ -4,7 +4,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::config::{AgentConfig, ContainerConfig};
+use crate::config::{AgentConfig, ContainerAgentConfig};
 use crate::layer::{LayerJob, Ownership};
 use crate::plan::{KeeperResponse, LaunchPlan, PlannedEntry, RootSetup};
 use crate::pod::RelayHello;
@@ -46,7 +46,7 @@ fn vm_setup() -> Value {
 #[test]
 fn the_agents_settings_keep_their_names() {
     assert_round_trip::<AgentConfig>(agent_config());
-    assert_round_trip::<ContainerConfig>(json!({
+    assert_round_trip::<ContainerAgentConfig>(json!({
         "boot": agent_config(), "lifetime": duration(), "memory_is_limited": true, "restore": null,
         "volumes": [], "shortcut": "/socket",
     }));

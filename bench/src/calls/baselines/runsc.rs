@@ -48,7 +48,7 @@ impl Runsc {
                 ImageFormat::Folder
             };
             let store = Store::new(Home::from_env()?, "gvisor").with_format(form);
-            let cached = store.root(image, Freshness::Cached, &Reporter::default()).await?;
+            let cached = store.ensure(image, Freshness::Cached, &Reporter::default()).await?;
             // `runsc` writes to its root, so the cached image is copied.
             stdout_of(Command::new("cp").arg("-a").args([&cached.path, &root]))?;
         }

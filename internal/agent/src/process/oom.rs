@@ -108,25 +108,26 @@ impl OomWatch {
         self.unclaimed.borrow_mut().push_back(Kill { noted_at, expires_at });
     }
 
-    /// Shortens the life of the kills after `since`, when a command that started then has ended normally.
+    /// Makes the OOM kills since a command's start expire within one [`SAMPLE_INTERVAL`]. Called when that command ends
+    /// other than by SIGKILL or exit code 137.
     ///
     /// The victim may have been a child of that command, and such a kill must not explain a later death. If the victim
     /// was another command's main process, that death is about to be reported, and still finds the kill.
-    pub(super) fn expire_kills_soon(&self, since: Instant) {
+    pub(super) fn expire_kills_soon(&self, command_started_at: Instant) {
         let soon = self.sample() + SAMPLE_INTERVAL;
         for kill in self.unclaimed.borrow_mut().iter_mut() {
-            if kill.noted_at > since {
+            if kill.noted_at > command_started_at {
                 kill.expires_at = kill.expires_at.min(soon);
             }
         }
     }
 
-    /// Uses up one recent kill that came after `since`, and returns whether there was one.
-    pub(super) fn claim_kill(&self, since: Instant) -> bool {
+    /// Uses up one recent kill that came after `command_started_at`, and returns whether there was one.
+    pub(super) fn claim_kill(&self, command_started_at: Instant) -> bool {
         self.sample();
         self.unclaimed
             .borrow_mut()
-            .pop_back_if(|kill| kill.noted_at > since)
+            .pop_back_if(|kill| kill.noted_at > command_started_at)
             .is_some()
     }
 }

@@ -20,6 +20,7 @@ use super::oom::OomWatch;
 use super::reaper::{self, Adopter, ReaperEvent};
 use crate::compat::CgroupTracker;
 
+/// Tracks every reaper, and keeps at most one idle for the next command.
 pub(super) struct ReaperPool {
     /// The pid of every reaper that the agent has not yet waited for.
     alive: RefCell<HashSet<Pid>>,

@@ -8,20 +8,20 @@ use sandkit_core::driver::{Attributes, Done, Listing, TreeItem};
 use sandkit_core::{ByteSize, Error, ErrorKind, PortStream, ProcessUsage, Result, Streamed, Usage};
 use sandkit_protocol::wire::{Failure, Fault, Item, Message, Receiver, Sender};
 
-use super::{AgentSandbox, convert};
+use super::{AgentDriver, convert};
 
 /// Bounds a reply that is collected in memory: a file's extended attributes, or the list of processes.
 const MAX_REPLY_BYTES: usize = 16 << 20;
 
 /// A request in progress. The call keeps its sandbox alive.
 pub(super) struct Call {
-    sandbox: AgentSandbox,
+    sandbox: AgentDriver,
     sender: Sender,
     receiver: Receiver,
 }
 
 impl Call {
-    pub(super) fn new(sandbox: AgentSandbox, sender: Sender, receiver: Receiver) -> Self {
+    pub(super) fn new(sandbox: AgentDriver, sender: Sender, receiver: Receiver) -> Self {
         Self {
             sandbox,
             sender,
@@ -69,6 +69,8 @@ impl Call {
     }
 
     /// The rest of the reply, up to `Done`. `extract` must accept each item.
+    ///
+    /// A command's output ends with `Exit` instead, and its reader must stop there.
     pub(super) fn listing<T: Send + 'static>(self, extract: fn(Item) -> Option<T>) -> Listing<T> {
         let items = stream::try_unfold(self, move |mut call| async move {
             let item = call.next().await?;

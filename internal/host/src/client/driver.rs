@@ -16,9 +16,9 @@ use sandkit_core::{
 };
 use sandkit_protocol::wire::{ByteString, Exec, FileCall, Item, Message, ProcessCall, Request};
 
-use super::{AgentSandbox, Call, convert};
+use super::{AgentDriver, Call, convert};
 
-impl AgentSandbox {
+impl AgentDriver {
     async fn file_call(&self, at: Location, call: FileCall) -> Result<Call> {
         self.call(&Request::File {
             path: convert::path_to_wire(&at.path),
@@ -38,7 +38,7 @@ impl AgentSandbox {
 }
 
 #[async_trait]
-impl SandboxDriver for AgentSandbox {
+impl SandboxDriver for AgentDriver {
     async fn exec(&self, request: ExecRequest) -> Result<Execution> {
         let (open_stdin, input) = match request.stdin {
             Stdin::Closed => (false, None),

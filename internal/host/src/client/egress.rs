@@ -19,7 +19,7 @@ use tokio::task::JoinSet;
 use tracing::debug;
 
 use super::byte_stream::ByteStream;
-use super::{AgentSandbox, HANDSHAKE_TIMEOUT, Inner, SandboxInstance, convert};
+use super::{AgentDriver, HANDSHAKE_TIMEOUT, Inner, SandboxInstance, convert};
 use crate::SandboxDescriptor;
 
 const PROXY_VARIABLES: [&str; 4] = ["http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"];
@@ -129,7 +129,7 @@ fn proxy_variables(info: &SandboxInfo, secrets: &[Secret]) -> BTreeMap<String, S
     variables
 }
 
-impl AgentSandbox {
+impl AgentDriver {
     pub(super) fn egress(&self) -> Result<&Egress> {
         self.0
             .egress
@@ -279,7 +279,7 @@ fn connect_if_proxy_in_use(sandbox: Weak<Inner>, mut delay: Duration) -> BoxFutu
     async move {
         loop {
             tokio::time::sleep(delay).await;
-            let Some(sandbox) = sandbox.upgrade().map(AgentSandbox) else {
+            let Some(sandbox) = sandbox.upgrade().map(AgentDriver) else {
                 return;
             };
             let is_proxy_in_use = sandbox

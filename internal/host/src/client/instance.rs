@@ -6,7 +6,7 @@ use sandkit_core::driver::async_trait;
 use sandkit_core::{Error, ErrorKind, Result, SandboxInfo};
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use super::{AgentSandbox, SnapshotSource};
+use super::{AgentDriver, SnapshotSource};
 
 /// A byte stream to an agent.
 pub struct Channel {
@@ -42,12 +42,12 @@ pub trait SandboxInstance: Send + Sync + 'static {
     async fn info(&self) -> Result<SandboxInfo>;
 
     /// Makes at least `remaining` of the lifetime remain, and returns the new deadline.
-    async fn extend(&self, agent: &AgentSandbox, remaining: Duration) -> Result<SystemTime>;
+    async fn extend(&self, agent: &AgentDriver, remaining: Duration) -> Result<SystemTime>;
 
     /// Ends the sandbox and removes all of it. Idempotent.
     ///
-    /// `agent` is the caller. A backend with no keeper can use it to tell the agent to exit.
-    async fn teardown(&self, agent: &AgentSandbox) -> Result<()>;
+    /// A backend with no keeper uses `agent` to tell the agent to exit.
+    async fn teardown(&self, agent: &AgentDriver) -> Result<()>;
 
     /// Notes whether the workload is paused, for `info` and `list`.
     async fn mark_paused(&self, paused: bool) -> Result<()>;

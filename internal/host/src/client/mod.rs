@@ -35,7 +35,7 @@ const MIN_RESTORE_RATE: u64 = 1 << 20;
 
 /// A [`SandboxDriver`](sandkit_core::driver::SandboxDriver) for any sandbox that runs the agent.
 #[derive(Clone)]
-pub struct AgentSandbox(Arc<Inner>);
+pub struct AgentDriver(Arc<Inner>);
 
 struct Inner {
     instance: Arc<dyn SandboxInstance>,
@@ -45,7 +45,7 @@ struct Inner {
     egress: Option<Egress>,
 }
 
-impl AgentSandbox {
+impl AgentDriver {
     /// A client with no egress proxy.
     ///
     /// Every client connects at its first call, and again after a channel breaks. No call is ever repeated.
@@ -113,7 +113,7 @@ impl AgentSandbox {
     }
 
     /// Makes at least `remaining` of the lifetime remain, on a backend that has no keeper.
-    pub async fn extend_lease(&self, remaining: Duration) -> Result<()> {
+    pub async fn extend_lifetime(&self, remaining: Duration) -> Result<()> {
         self.call(&Request::Extend(remaining)).await?.done().await.map(drop)
     }
 
@@ -234,8 +234,8 @@ impl AgentSandbox {
     }
 }
 
-impl std::fmt::Debug for AgentSandbox {
+impl std::fmt::Debug for AgentDriver {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("AgentSandbox").finish_non_exhaustive()
+        f.debug_struct("AgentDriver").finish_non_exhaustive()
     }
 }

@@ -10,7 +10,7 @@ use sandkit_core::{Difference, Error, ErrorKind, Result, SnapshotId, SnapshotInf
 use sandkit_protocol::layer::{Candidate, RUNTIME_FOLDERS};
 use sandkit_protocol::wire::{ByteString, Item, Message, OverlayPart, Request};
 
-use super::{AgentSandbox, Call};
+use super::{AgentDriver, Call};
 use crate::SnapshotStore;
 use crate::snapshots::{LayerIndex, MemoryFiles, compare};
 
@@ -24,13 +24,13 @@ pub trait SnapshotSource: Send + Sync {
     fn snapshot_store(&self) -> &SnapshotStore;
 
     /// The sandbox's file changes. The workload stays frozen until they have been read.
-    async fn changes(&self, agent: &AgentSandbox) -> Result<FileChanges>;
+    async fn changes(&self, agent: &AgentDriver) -> Result<FileChanges>;
 
     /// What the sandbox's image has at `paths`, as a layer.
-    async fn image_files(&self, agent: &AgentSandbox, paths: Vec<ByteString>) -> Result<Streamed<LayerItem>>;
+    async fn image_files(&self, agent: &AgentDriver, paths: Vec<ByteString>) -> Result<Streamed<LayerItem>>;
 
     /// Freezes the sandbox, and saves its memory.
-    async fn checkpoint(&self, _agent: &AgentSandbox) -> Result<MemoryCheckpoint> {
+    async fn checkpoint(&self, _agent: &AgentDriver) -> Result<MemoryCheckpoint> {
         Err(Error::new(
             ErrorKind::Unsupported,
             "this sandbox's memory cannot be saved",
@@ -57,16 +57,16 @@ pub struct FrozenWorkload {
     call: Call,
     /// The home folder of the sandbox's user.
     pub(crate) home: ByteString,
-    mounted: Vec<ByteString>,
+    mount_points: Vec<ByteString>,
 }
 
 impl FrozenWorkload {
-    /// Has the agent pack `candidates` into a layer. Only for the result of [`AgentSandbox::freeze_for_packing`].
+    /// Has the agent pack `candidates` into a layer. Only for the result of [`AgentDriver::freeze_for_packing`].
     pub async fn pack(self, candidates: Vec<Candidate>) -> Result<FileChanges> {
         let Self {
             call,
             home,
-            mut mounted,
+            mut mount_points,
         } = self;
         call.send_all(
             candidates
@@ -74,8 +74,8 @@ impl FrozenWorkload {
                 .map(|batch| Message::Candidates(batch.to_vec())),
         )
         .await;
-        mounted.retain(|point| !RUNTIME_FOLDERS.iter().any(|folder| point.as_path().starts_with(folder)));
-        let left_out: Vec<_> = mounted
+        mount_points.retain(|point| !RUNTIME_FOLDERS.iter().any(|folder| point.as_path().starts_with(folder)));
+        let left_out: Vec<_> = mount_points
             .iter()
             .map(|point| Ok(LayerItem::LeftOut(point.0.clone().into())))
             .collect();
@@ -84,15 +84,15 @@ impl FrozenWorkload {
             Item::Message(Message::LeftOut(path)) => Some(LayerItem::LeftOut(path.0.into())),
             _ => None,
         });
-        mounted.push(home);
+        mount_points.push(home);
         Ok(FileChanges {
             items: stream::iter(left_out).chain(layer.items).boxed(),
-            provided_folders: mounted,
+            provided_folders: mount_points,
         })
     }
 }
 
-impl AgentSandbox {
+impl AgentDriver {
     /// Freezes the workload, for a backend that learns what has changed and leaves the reading to the agent.
     pub async fn freeze_for_packing(&self) -> Result<FrozenWorkload> {
         self.freeze(&Request::Pack).await
@@ -111,13 +111,17 @@ impl AgentSandbox {
     /// Makes one of the requests that freeze the workload.
     pub(crate) async fn freeze(&self, request: &Request) -> Result<FrozenWorkload> {
         let mut call = self.call(request).await?;
-        let (home, mounted) = call
+        let (home, mount_points) = call
             .expect(|message| match message {
-                Message::Frozen { home, mounted } => Some((home, mounted)),
+                Message::Frozen { home, mount_points } => Some((home, mount_points)),
                 _ => None,
             })
             .await?;
-        Ok(FrozenWorkload { call, home, mounted })
+        Ok(FrozenWorkload {
+            call,
+            home,
+            mount_points,
+        })
     }
 
     pub(super) fn snapshot_source(&self) -> Result<&dyn SnapshotSource> {

@@ -10,7 +10,7 @@ use sandkit_core::{Error, ErrorKind, Mount, Result, SandboxId, SandboxInfo, Spec
 use sandkit_protocol::Role;
 use sandkit_protocol::accounts::{self, Account};
 use sandkit_protocol::config::{AgentConfig, Confinement};
-use sandkit_protocol::layer::{Disk, RestoreOptions};
+use sandkit_protocol::layer::{RestoreOptions, RootFolders};
 use sandkit_protocol::plan::{LaunchPlan, Overlay, PlannedEntry, RootSetup};
 use sandkit_protocol::wire::ByteString;
 
@@ -24,9 +24,6 @@ const OVERLAY_UPPER: &str = "changes";
 const OVERLAY_WORK: &str = "work";
 /// For the image `host`: a copy of the initial files of the root, which a diff uses as its baseline.
 const SKELETON: &str = "skeleton";
-
-/// The uid and gid that own every file, on a runtime that maps a single user. `None` where files keep their owners.
-pub type SoleOwner = Option<(u32, u32)>;
 
 /// Whether a sandbox that is restored from saved memory can have another CPU limit than its source.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -213,9 +210,9 @@ impl<'a> SpawnContext<'a> {
     }
 
     /// How to apply the layer that the sandbox is restored from, if there is one.
-    pub fn restore_options(&self, sole_owner: SoleOwner) -> Option<RestoreOptions> {
+    pub fn restore_options(&self, single_user: Option<(u32, u32)>) -> Option<RestoreOptions> {
         let source = self.restore_source.as_ref()?;
-        Some(source.plan(&self.spec, &self.info.user, sole_owner))
+        Some(source.plan(&self.spec, &self.info.user, single_user))
     }
 
     /// The folder on the host that becomes the sandbox's root, for a runtime that takes a folder.
@@ -224,7 +221,7 @@ impl<'a> SpawnContext<'a> {
     }
 
     /// What the keeper must create for [`root_folder`](Self::root_folder) and its overlay.
-    pub fn root_contents(&self) -> Vec<PlannedEntry> {
+    pub fn root_folder_entries(&self) -> Vec<PlannedEntry> {
         let mut contents = vec![PlannedEntry::Folder(ByteString::from_os_str(ROOT))];
         if self.image().is_some() {
             contents
@@ -260,22 +257,22 @@ impl<'a> SpawnContext<'a> {
     }
 
     /// Where the host finds the files of a sandbox that runs in [`root_folder`](Self::root_folder).
-    pub fn disk(&self, sole_owner: SoleOwner) -> Disk {
-        let mounted = self.layout.mount_points();
+    pub fn root_folders(&self, single_user: Option<(u32, u32)>) -> RootFolders {
+        let mount_points = self.layout.mount_points();
         match self.overlay() {
-            Some(overlay) => Disk {
+            Some(overlay) => RootFolders {
                 written: overlay.upper,
                 image: overlay.lower,
                 skeleton: None,
-                mounted,
-                sole_owner,
+                mount_points,
+                single_user,
             },
-            None => Disk {
+            None => RootFolders {
                 written: ByteString::from_os_str(self.root_folder()),
                 image: ByteString::from_os_str(self.folder.join(SKELETON)),
                 skeleton: Some(self.layout.skeleton.clone()),
-                mounted,
-                sole_owner,
+                mount_points,
+                single_user,
             },
         }
     }
@@ -286,7 +283,7 @@ impl<'a> SpawnContext<'a> {
         let mut info = self.info;
         info.default_limits = runtime_plan.default_limits;
         let mut descriptor = SandboxDescriptor::new(info)?;
-        descriptor.disk = runtime_plan.disk;
+        descriptor.root_folders = runtime_plan.root_folders;
         descriptor.memory_snapshots = runtime_plan.memory_snapshots;
         // Restored processes may have loaded their source's CA certificate, and would trust no other.
         descriptor.ca = saved_ca.or(descriptor.ca);

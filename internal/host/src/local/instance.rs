@@ -16,7 +16,7 @@ use super::layer_process::read_layer;
 use crate::end_error::gone_error_with_log;
 use crate::snapshots::MemoryFiles;
 use crate::{
-    AgentSandbox, Channel, FileChanges, MemoryCheckpoint, SandboxDescriptor, SandboxInstance, SnapshotSource,
+    AgentDriver, Channel, FileChanges, MemoryCheckpoint, SandboxDescriptor, SandboxInstance, SnapshotSource,
     SnapshotStore, gone_error,
 };
 
@@ -90,7 +90,7 @@ impl SandboxInstance for LocalInstance {
         ))
     }
 
-    async fn extend(&self, _: &AgentSandbox, remaining: Duration) -> Result<SystemTime> {
+    async fn extend(&self, _: &AgentDriver, remaining: Duration) -> Result<SystemTime> {
         Ok(self.request(KeeperRequest::Extend(remaining)).await?.expires_at)
     }
 
@@ -110,7 +110,7 @@ impl SandboxInstance for LocalInstance {
         Some(self)
     }
 
-    async fn teardown(&self, _: &AgentSandbox) -> Result<()> {
+    async fn teardown(&self, _: &AgentDriver) -> Result<()> {
         self.keeper.teardown().await
     }
 }
@@ -122,16 +122,16 @@ impl SnapshotSource for LocalInstance {
         &self.host.snapshots
     }
 
-    async fn changes(&self, agent: &AgentSandbox) -> Result<FileChanges> {
-        let Some(disk) = self.descriptor.disk.clone() else {
+    async fn changes(&self, agent: &AgentDriver) -> Result<FileChanges> {
+        let Some(root_folders) = self.descriptor.root_folders.clone() else {
             return agent.pack_from_guest_disk(OverlayPart::Changes, Vec::new()).await;
         };
         let frozen = agent.freeze(&Request::Freeze { checkpoint: None }).await?;
-        let mut provided_folders = disk.mounted.clone();
+        let mut provided_folders = root_folders.mount_points.clone();
         provided_folders.push(frozen.home.clone());
         let items = self
             .read_changes(LayerJob::Changes {
-                disk,
+                root_folders,
                 keep_agent_files: false,
             })
             .await?;
@@ -145,14 +145,14 @@ impl SnapshotSource for LocalInstance {
         })
     }
 
-    async fn image_files(&self, agent: &AgentSandbox, paths: Vec<ByteString>) -> Result<Streamed<LayerItem>> {
-        match self.descriptor.disk.clone() {
-            Some(disk) => read_layer(&self.host, &LayerJob::Originals { disk, paths }).await,
+    async fn image_files(&self, agent: &AgentDriver, paths: Vec<ByteString>) -> Result<Streamed<LayerItem>> {
+        match self.descriptor.root_folders.clone() {
+            Some(root_folders) => read_layer(&self.host, &LayerJob::Originals { root_folders, paths }).await,
             None => Ok(agent.pack_from_guest_disk(OverlayPart::Image, paths).await?.items),
         }
     }
 
-    async fn checkpoint(&self, agent: &AgentSandbox) -> Result<MemoryCheckpoint> {
+    async fn checkpoint(&self, agent: &AgentDriver) -> Result<MemoryCheckpoint> {
         let Some(config) = self.descriptor.memory_snapshot_config() else {
             let message = "this sandbox was started where memory cannot be saved";
             return Err(Error::new(ErrorKind::Unsupported, message));
@@ -168,10 +168,10 @@ impl SnapshotSource for LocalInstance {
             _ => error,
         })?;
         let checkpoint = self.keeper.checkpoint().await.map_err(to_error)?;
-        let files = match self.descriptor.disk.clone() {
-            Some(disk) => {
+        let files = match self.descriptor.root_folders.clone() {
+            Some(root_folders) => {
                 self.read_changes(LayerJob::Changes {
-                    disk,
+                    root_folders,
                     keep_agent_files: true,
                 })
                 .await?

@@ -29,12 +29,12 @@ use sandkit_keeper::client::Keepers;
 use sandkit_protocol::wire::ByteString;
 
 pub use self::cgroups::{CgroupPlan, Cgroups};
-pub use self::context::{CpuLimitOnRestore, SoleOwner, SpawnContext};
+pub use self::context::{CpuLimitOnRestore, SpawnContext};
 use self::instance::{LocalInstance, info_from_status};
 pub use self::layout::{AGENT_PATH, Bind, Layout};
 pub use self::runtime::{LocalRuntime, RuntimePlan, find_program, is_vanished_mount};
 pub use self::seccomp::GuestKernel;
-use crate::{AgentSandbox, GuestProgram, SandboxDescriptor, SnapshotStore, no_such_sandbox};
+use crate::{AgentDriver, GuestProgram, SandboxDescriptor, SnapshotStore, no_such_sandbox};
 
 /// The driver of a backend whose runtime is `R`.
 #[derive(Debug)]
@@ -108,7 +108,7 @@ impl<R: LocalRuntime> BackendDriver for LocalBackend<R> {
         let descriptor = SandboxDescriptor::decode(status.descriptor.as_ref().ok_or_else(missing)?)?;
         let info = info_from_status(&descriptor, &status);
         let instance = LocalInstance::new(Arc::clone(&self.host), keeper, descriptor.clone());
-        AgentSandbox::open_existing(instance, &descriptor, info)
+        AgentDriver::open_existing(instance, &descriptor, info)
     }
 
     async fn list(&self, _: ListRequest) -> Result<Listing<SandboxInfo>> {
@@ -133,7 +133,7 @@ impl<R: LocalRuntime> BackendDriver for LocalBackend<R> {
         }
         let images = &self.host.images;
         let image = images
-            .root(&request.image, Freshness::Latest, &request.progress)
+            .ensure(&request.image, Freshness::Latest, &request.progress)
             .await?;
         Ok(image.info)
     }

@@ -14,7 +14,7 @@ use tracing::debug;
 use super::context::{Launch, SpawnContext};
 use super::instance::{LocalInstance, info_from_status, to_error};
 use super::{LocalHost, LocalRuntime, host_image};
-use crate::{AgentSandbox, RestoreSource};
+use crate::{AgentDriver, RestoreSource};
 
 /// How many times a start is repeated after a failure that the runtime calls transient.
 const MAX_RETRIES: u32 = 4;
@@ -85,7 +85,7 @@ async fn prepare_image(
 ) -> Result<Option<sandkit_image::UnpackedImage>> {
     let layer = restore_source.map(|source| &source.layer);
     match spec.get_image() {
-        Some(name) if name != host_image::NAME => Ok(Some(host.images.base(name, layer, progress).await?)),
+        Some(name) if name != host_image::NAME => Ok(Some(host.images.for_sandbox(name, layer, progress).await?)),
         _ => {
             require_base(layer, host_image::NAME, host_image::NAME)?;
             Ok(None)
@@ -132,7 +132,7 @@ async fn run_and_publish(
     keeper.send_plan(&launch.plan, layer_file).await.map_err(to_error)?;
     debug!(sandbox = %id, elapsed = ?started.elapsed(), "the keeper has created the folder and the cgroups");
 
-    let sandbox = AgentSandbox::for_owner(Arc::clone(instance) as _, descriptor, secrets)?;
+    let sandbox = AgentDriver::for_owner(Arc::clone(instance) as _, descriptor, secrets)?;
     sandbox.wait_until_ready(launch.bytes_to_restore).await?;
     debug!(sandbox = %id, elapsed = ?started.elapsed(), "the agent is ready");
 

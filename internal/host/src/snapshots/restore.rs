@@ -95,9 +95,9 @@ impl SnapshotStore {
 }
 
 impl RestoreSource {
-    /// How to apply the layer for `user`, whose uid and gid are `sole_owner` on a backend that maps a single user.
-    pub fn plan(&self, spec: &Spec, user: &str, sole_owner: Option<(u32, u32)>) -> RestoreOptions {
-        let owners = match (sole_owner, spec.flattens_owners()) {
+    /// How to apply the layer for `user`, whose uid and gid are `single_user` on a backend that maps a single user.
+    pub fn plan(&self, spec: &Spec, user: &str, single_user: Option<(u32, u32)>) -> RestoreOptions {
+        let owners = match (single_user, spec.flattens_owners()) {
             (None, false) => Ownership::Preserve,
             (None, true) => Ownership::AssignTo(user.to_owned()),
             (Some((uid, gid)), false) => Ownership::RequireSingle(uid, gid),

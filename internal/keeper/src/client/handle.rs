@@ -28,16 +28,16 @@ const TEARDOWN_TIMEOUT: Duration = Duration::from_secs(600);
 pub struct KeeperHandle {
     program: Program,
     folder: PathBuf,
-    watch: Mutex<Watch>,
+    control: Mutex<ControlConnection>,
 }
 
 /// The connection on which the keeper announces the sandbox's end. For the owner, this is the owner socket.
-struct Watch {
+struct ControlConnection {
     connection: KeeperConnection,
     end_reason: Option<EndReason>,
 }
 
-impl Watch {
+impl ControlConnection {
     /// The keeper's next status, or the error that says how the sandbox in `folder` ended. Safe to cancel.
     async fn next_status(&mut self, folder: &Path) -> Result<Status, KeeperError> {
         if self.end_reason.is_none() {
@@ -61,11 +61,15 @@ impl Watch {
 
 impl KeeperHandle {
     pub(super) fn new(program: Program, folder: PathBuf, connection: KeeperConnection) -> Self {
-        let watch = Mutex::new(Watch {
+        let control = Mutex::new(ControlConnection {
             connection,
             end_reason: None,
         });
-        Self { program, folder, watch }
+        Self {
+            program,
+            folder,
+            control,
+        }
     }
 
     /// The sandbox's folder.
@@ -75,29 +79,29 @@ impl KeeperHandle {
 
     /// For the owner: sends the launch plan and any layer's file, and waits until the keeper has carried the plan out.
     pub async fn send_plan(&self, plan: &LaunchPlan, layer: Option<BorrowedFd<'_>>) -> Result<(), KeeperError> {
-        let mut watch = self.watch.lock().await;
+        let mut control = self.control.lock().await;
         let json =
             serde_json::to_vec(plan).map_err(|cause| Error::io("cannot encode the sandbox's plan", cause.into()))?;
-        let mut socket = watch.connection.stream().map_err(unreachable_error)?;
+        let mut socket = control.connection.stream().map_err(unreachable_error)?;
         // Sending fails only if the keeper has exited, and then the missing status says why.
         fd_message::send(&mut socket, &json, layer.as_slice()).await.ok();
         drop(socket);
-        watch.next_status(&self.folder).await?;
+        control.next_status(&self.folder).await?;
         Ok(())
     }
 
     /// For the owner: gives the keeper the sandbox's descriptor, after which other clients can find the sandbox.
     pub async fn publish(&self, descriptor: String) -> Result<Status, KeeperError> {
-        let mut watch = self.watch.lock().await;
+        let mut control = self.control.lock().await;
         // Sending fails only if the keeper has exited, and then the missing status says why.
-        watch.connection.send(&KeeperRequest::Publish(descriptor)).await.ok();
-        watch.next_status(&self.folder).await
+        control.connection.send(&KeeperRequest::Publish(descriptor)).await.ok();
+        control.next_status(&self.folder).await
     }
 
     /// For the owner: lets the sandbox outlive this handle. Nothing is awaited after the request is sent.
     pub async fn detach(&self) -> Result<()> {
-        let watch = self.watch.lock().await;
-        watch
+        let control = self.control.lock().await;
+        control
             .connection
             .send_now(&KeeperRequest::Detach)
             .map_err(unreachable_error)
@@ -147,7 +151,7 @@ impl KeeperHandle {
 
     /// Waits briefly for the keeper to announce the sandbox's end. Returns `None` if the sandbox runs on.
     pub async fn wait_for_end(&self) -> Option<KeeperError> {
-        let announcement = async { self.watch.lock().await.next_status(&self.folder).await.err() };
+        let announcement = async { self.control.lock().await.next_status(&self.folder).await.err() };
         timeout(ANNOUNCEMENT_TIMEOUT, announcement).await.ok()?
     }
 

@@ -84,7 +84,7 @@ fn populate_root(setup: &RootSetup) -> Result<(), Failure> {
     if let Some(restore) = &setup.restore {
         // SAFETY: the keeper puts the layer's file there whenever a plan restores one, for this use alone.
         let file = unsafe { File::from_raw_fd(LAYER_FD) };
-        sandkit_linux::layer::apply(LayerReader::new(file, restore), &restore.owners, &setup.mounted)?;
+        sandkit_linux::layer::apply(LayerReader::new(file, restore), &restore.owners, &setup.mount_points)?;
     }
     // A runtime that is restored from saved memory expects its mount points to exist already.
     for mount_point in RUNTIME_FOLDERS {

@@ -14,16 +14,16 @@ use super::tree::failed_at;
 use crate::accounts;
 use crate::removal::Removal;
 
-/// Applies `layer`. Nothing is created or removed at or under `mounted`, which may be the host's own folders.
+/// Applies `layer`. Nothing is created or removed at or under `mount_points`, which may be the host's own folders.
 ///
 /// # Errors
 /// `InvalidLayer` for a damaged or unsafe layer, `MixedOwners` if it breaks [`Ownership::RequireSingle`],
 /// `InvalidInput` if it conflicts with a mount, and the kind of any file operation that fails.
-pub fn apply(layer: impl Read, ownership: &Ownership, mounted: &[ByteString]) -> Result<(), Failure> {
+pub fn apply(layer: impl Read, ownership: &Ownership, mount_points: &[ByteString]) -> Result<(), Failure> {
     let damaged = |cause: io::Error| Failure::new(FailureKind::InvalidLayer, format!("the layer is damaged: {cause}"));
     let mut applier = Applier {
         ownership,
-        mounted,
+        mount_points,
         checked_folder: None,
         deferred: Vec::new(),
         buffer: Vec::new(),
@@ -39,7 +39,7 @@ pub fn apply(layer: impl Read, ownership: &Ownership, mounted: &[ByteString]) ->
 
 struct Applier<'a> {
     ownership: &'a Ownership,
-    mounted: &'a [ByteString],
+    mount_points: &'a [ByteString],
     /// The last folder found to be real: its path has no symbolic link in it.
     checked_folder: Option<PathBuf>,
     deferred: Vec<DeferredMetadata>,
@@ -59,11 +59,11 @@ fn path_of(bytes: &[u8]) -> &Path {
 
 impl Applier<'_> {
     fn is_under_a_mount(&self, path: &Path) -> bool {
-        self.mounted.iter().any(|mount| path.starts_with(mount.as_path()))
+        self.mount_points.iter().any(|mount| path.starts_with(mount.as_path()))
     }
 
     fn leads_to_a_mount(&self, path: &Path) -> bool {
-        self.mounted.iter().any(|mount| mount.as_path().starts_with(path))
+        self.mount_points.iter().any(|mount| mount.as_path().starts_with(path))
     }
 
     fn add(&mut self, member: Member, content: impl Read) -> Result<(), Failure> {

@@ -35,7 +35,7 @@ pub struct Packer {
     tree: Tree,
     remaining: btree_map::IntoIter<PathBuf, Action>,
     /// The uid and gid to record for every entry, in place of its own.
-    pub sole_owner: Option<(u32, u32)>,
+    pub single_user: Option<(u32, u32)>,
     /// Whether to include the files that the agent made for its own needs.
     pub keep_agent_files: bool,
     /// The pipes and sockets that were found, which a layer cannot hold.
@@ -81,15 +81,15 @@ fn choose_actions(tree: &mut Tree, candidates: Vec<Candidate>) -> Result<BTreeMa
 }
 
 impl Packer {
-    /// Prepares to pack `candidates` from the tree at `root`, except those at or under a path in `mounted`.
-    pub fn new(root: &Path, candidates: Vec<Candidate>, mounted: &[ByteString]) -> Result<Self, Failure> {
+    /// Prepares to pack `candidates` from the tree at `root`, except those at or under a path in `mount_points`.
+    pub fn new(root: &Path, candidates: Vec<Candidate>, mount_points: &[ByteString]) -> Result<Self, Failure> {
         let mut tree = Tree::open(root)?;
         let mut actions = choose_actions(&mut tree, candidates)?;
-        actions.retain(|path, _| !mounted.iter().any(|mount| path.starts_with(mount.as_path())));
+        actions.retain(|path, _| !mount_points.iter().any(|mount| path.starts_with(mount.as_path())));
         Ok(Self {
             tree,
             remaining: actions.into_iter(),
-            sole_owner: None,
+            single_user: None,
             keep_agent_files: false,
             left_out: Vec::new(),
             first_names: HashMap::new(),
@@ -171,7 +171,7 @@ impl Packer {
         Ok(Some(Member {
             kind,
             mode: stat.st_mode & 0o7777,
-            owner: self.sole_owner.unwrap_or((stat.st_uid, stat.st_gid)),
+            owner: self.single_user.unwrap_or((stat.st_uid, stat.st_gid)),
             modified: (stat.st_mtime, stat.st_mtime_nsec.try_into().unwrap_or(0)),
             xattrs,
             ..whiteout

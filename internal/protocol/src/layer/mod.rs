@@ -24,7 +24,7 @@ pub enum Candidate {
 
 /// The folders that hold a sandbox's files, as seen from outside its root: by the host, or by a VM's agent.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Disk {
+pub struct RootFolders {
     /// What the sandbox wrote: an overlay's upper folder, or with `skeleton` its whole root.
     pub written: ByteString,
     /// The image's files.
@@ -32,9 +32,11 @@ pub struct Disk {
     /// The initial entries of a root that has no overlay. They are created at `image` when first needed.
     pub skeleton: Option<Vec<PlannedEntry>>,
     /// Mount points, with symbolic links resolved. A layer leaves out what they cover.
-    pub mounted: Vec<ByteString>,
+    #[serde(rename = "mounted")]
+    pub mount_points: Vec<ByteString>,
     /// The user and group that own every file, on a backend with one user.
-    pub sole_owner: Option<(u32, u32)>,
+    #[serde(rename = "sole_owner")]
+    pub single_user: Option<(u32, u32)>,
 }
 
 /// What [`Role::ReadLayer`](crate::Role::ReadLayer) reads from stdin. It ends by writing a [`LayerReport`] to stderr.
@@ -43,7 +45,8 @@ pub enum LayerJob {
     /// Prints the changes as a layer.
     Changes {
         /// The sandbox's files.
-        disk: Disk,
+        #[serde(rename = "disk")]
+        root_folders: RootFolders,
         /// Whether to include the files that the agent made for itself, since saved processes may have them open.
         #[serde(rename = "exact")]
         keep_agent_files: bool,
@@ -51,13 +54,14 @@ pub enum LayerJob {
     /// Prints, as a layer, what the image has at these paths.
     Originals {
         /// The sandbox's files, of which only the image is read.
-        disk: Disk,
+        #[serde(rename = "disk")]
+        root_folders: RootFolders,
         /// The absolute paths to read.
         paths: Vec<ByteString>,
     },
     /// Prints the [`Candidate`]s as JSON, whichever way the overlay marks deletions.
     #[serde(rename = "Survey")]
-    ListCandidates(Disk),
+    ListCandidates(RootFolders),
 }
 
 /// The pipes and sockets that were left out, or why the job failed.

@@ -85,7 +85,7 @@ impl Connection {
         W: AsyncWrite + Unpin,
         F: Future<Output = bool>,
     {
-        let mut frames = FrameReader::new(reader, Decoder::for_host(key));
+        let mut frames = FrameReader::new(reader, Decoder::for_client(key));
         let mut writer = FrameWriter(writer);
         writer.write_frames(key, &[hello()]).await?;
         check_hello(&frames.next().await?)?;
@@ -170,7 +170,7 @@ impl Connection {
         if let Some(fault) = &state.fault {
             return Err(fault.clone());
         }
-        // The client's ids are odd, which leaves the even ones for streams that an agent opens.
+        // The client's ids are odd. Even ids are reserved: no agent opens a stream.
         let id = loop {
             state.last_id = state.last_id.wrapping_add(1) | 1;
             if !state.routes.contains_key(&state.last_id) {

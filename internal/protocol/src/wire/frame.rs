@@ -123,7 +123,7 @@ impl Decoder {
     }
 
     /// The client's decoder, which reads what an agent sends.
-    pub fn for_host(key: Key) -> Self {
+    pub fn for_client(key: Key) -> Self {
         Self {
             key,
             max_request: MAX_DATA,

@@ -1,6 +1,7 @@
 //! The messages on an open stream. They travel as JSON, and nearly all go from the agent to a client.
 //!
-//! Every reply ends with [`Message::Done`], [`Message::Exit`] or [`Message::Failed`], or is a single message.
+//! Every reply ends with [`Message::Done`], [`Message::Exit`], [`Message::TotalCpu`] or [`Message::Failed`], or is a
+//! single message.
 
 use std::time::Duration;
 
@@ -52,7 +53,8 @@ pub enum Message {
         /// The default user's home folder, which the agent may have created.
         home: ByteString,
         /// The mount points whose content a layer will lack.
-        mounted: Vec<ByteString>,
+        #[serde(rename = "mounted")]
+        mount_points: Vec<ByteString>,
     },
     /// From the client: some of the paths to pack.
     Candidates(Vec<Candidate>),

@@ -18,7 +18,7 @@ fn encode(frames: &[Frame], key: Key) -> Vec<u8> {
 
 /// Feeds `bytes` to a decoder `step` at a time.
 fn decode(bytes: &[u8], step: usize) -> (Vec<Frame>, Option<Fault>) {
-    let (decoder, mut buffer, mut frames) = (Decoder::for_host(KEY), BytesMut::new(), Vec::new());
+    let (decoder, mut buffer, mut frames) = (Decoder::for_client(KEY), BytesMut::new(), Vec::new());
     for chunk in bytes.chunks(step) {
         buffer.extend_from_slice(chunk);
         loop {

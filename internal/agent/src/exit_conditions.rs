@@ -9,26 +9,26 @@ use sandkit_linux::Deadline;
 use sandkit_protocol::config::{EXIT_EXPIRED, EXIT_OWNER_GONE};
 
 /// What ends a sandbox that has no keeper: its lifetime, and its owner leaving or failing to renew.
-pub(crate) struct Lease {
+pub(crate) struct ExitConditions {
     /// The end of the sandbox's lifetime.
     pub(crate) lifetime: Deadline,
     /// In a pod, the time by which the owner must renew the lease or count as gone.
-    pub(crate) renewal: Deadline,
+    pub(crate) lease: Deadline,
     pub(crate) is_detached: Cell<bool>,
 }
 
-impl Lease {
+impl ExitConditions {
     pub(crate) fn new(lifetime: Duration) -> Rc<Self> {
         let now = SystemTime::now();
         Rc::new(Self {
             lifetime: Deadline::new(now + lifetime),
-            renewal: Deadline::new(now),
+            lease: Deadline::new(now),
             is_detached: false.into(),
         })
     }
 
     /// Exits when the lifetime ends, or when `owner_gone` completes and the sandbox is not detached.
-    pub(crate) async fn exit_when_over(&self, owner_gone: impl Future<Output = ()>) -> ! {
+    pub(crate) async fn exit_when_met(&self, owner_gone: impl Future<Output = ()>) -> ! {
         let abandoned = async {
             owner_gone.await;
             if self.is_detached.get() {

@@ -18,22 +18,22 @@ use tokio::net::UnixListener;
 /// Where the agent finds the socket. `/dev` is a tmpfs, so the mount point does not count as a change to the image.
 pub(crate) const GUEST_PATH: &str = "/dev/.sandkit-socket";
 
-pub(crate) struct OwnerSocket {
+pub(crate) struct ChannelSocket {
     listener: UnixListener,
     host_path: String,
     /// Keeps other spawns from replacing the socket's file.
     _slot_lock: File,
 }
 
-impl OwnerSocket {
+impl ChannelSocket {
     /// Returns `None` if no socket can be made. Blocks, and needs a Tokio runtime.
     pub(crate) fn open(home: &Home) -> Option<Self> {
         let folder = home
             .state_folder("docker-sockets")
-            .inspect_err(|error| tracing::debug!(cause = ?error.message(), "there is no folder for an owner socket"))
+            .inspect_err(|error| tracing::debug!(cause = ?error.message(), "there is no folder for a channel socket"))
             .ok()?;
         Self::bind_in_free_slot(&folder)
-            .inspect_err(|cause| tracing::debug!(%cause, "cannot bind an owner socket"))
+            .inspect_err(|cause| tracing::debug!(%cause, "cannot bind a channel socket"))
             .ok()
     }
 
@@ -90,7 +90,7 @@ impl OwnerSocket {
         if received != expected {
             return Err(io::Error::new(
                 io::ErrorKind::PermissionDenied,
-                "something else has called",
+                "the peer did not send the sandbox's key",
             ));
         }
         let (reader, writer) = peer.into_split();
@@ -108,7 +108,7 @@ mod tests {
     #[tokio::test]
     async fn a_peer_with_the_wrong_key_gets_nothing_and_slots_are_reused() {
         let folder = tempfile::tempdir().unwrap();
-        let bind = || OwnerSocket::bind_in_free_slot(folder.path()).unwrap();
+        let bind = || ChannelSocket::bind_in_free_slot(folder.path()).unwrap();
         let first = bind();
         let second = bind();
         let first_path = first.host_path.clone();
