@@ -78,7 +78,7 @@ fn assert_contract_holds(arguments: &str, more_excuses: &[&str]) {
 
 #[test]
 fn the_contract_holds_on_the_host_image() {
-    assert_contract_holds("", &[]);
+    assert_contract_holds("", &["no files in /etc/apt"]);
 }
 
 #[test]

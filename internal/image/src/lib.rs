@@ -2,7 +2,7 @@
 //!
 //! This crate is internal to sandkit: any release may change it.
 //!
-//! [`Source::parse`] tells a path from a registry reference. [`Store::root`] then returns the image from the cache,
+//! [`Source::parse`] tells a path from a registry reference. [`Store::ensure`] then returns the image from the cache,
 //! after reading or pulling its layers and unpacking them if need be.
 //!
 //! | Module | Job |

@@ -36,11 +36,12 @@ enum Environment {
 }
 
 /// The name of each run, its environment, and how many checks run at once. Most checks mostly wait.
-const RUNS: [(&str, Environment, usize); 15] = [
+const RUNS: [(&str, Environment, usize); 16] = [
     ("bubblewrap", Environment::Host, 3),
     ("bubblewrap_on_host_image", Environment::Host, 3),
     ("bubblewrap_without_overlay_flags", Environment::Host, 3),
     ("docker", Environment::Host, 3),
+    ("docker_long_chain", Environment::Host, 1),
     ("docker_through_the_engine", Environment::Host, 3),
     ("gvisor", Environment::Host, 2),
     ("kubernetes", Environment::KubernetesLab, 6),

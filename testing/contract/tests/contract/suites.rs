@@ -1,6 +1,9 @@
 //! The checks of each run, and the capabilities that its backend must have.
 //!
 //! A backend gets the whole suite once. Another configuration of the same backend gets the groups that it can affect.
+//!
+//! Every launched backend runs the same agent, so only bubblewrap, where a start costs least, gets the suite's full
+//! sizes and rounds. `SANDKIT_TEST_SIZE=full` gives them to every run.
 
 use std::sync::Arc;
 
@@ -42,18 +45,15 @@ pub(crate) async fn named(run: &str) -> Result<Suite> {
         "bubblewrap" => bubblewrap("").await?.image(test_image()),
         "bubblewrap_on_host_image" => {
             let groups = ROOT_FILE_SYSTEM.into_iter().chain(IMAGE_CONTENT);
-            bubblewrap("").await?.quick().filter_any(groups)
+            bubblewrap("").await?.filter_any(groups)
         }
         "bubblewrap_without_overlay_flags" => {
             let settings = format!("program={}", provided("SANDKIT_TEST_OLD_BWRAP"));
             let groups = ROOT_FILE_SYSTEM.into_iter().chain(PROCESS_TREE);
-            bubblewrap(&settings)
-                .await?
-                .image(test_image())
-                .quick()
-                .filter_any(groups)
+            bubblewrap(&settings).await?.image(test_image()).filter_any(groups)
         }
         "docker" => docker().await?,
+        "docker_long_chain" => docker().await?.filter("snapshots::a_long_chain"),
         "docker_through_the_engine" => {
             let backend = sandkit::open("docker?channel=engine").await?;
             Suite::new(backend)
@@ -75,15 +75,23 @@ pub(crate) async fn named(run: &str) -> Result<Suite> {
         }
         "daytona" | "vercel" => hosted_service(run).await?,
         "minimal_backend" => Suite::new(minimal::open().await?).filter_any(CORE_DEFAULTS),
-        "own_backend" => Suite::new(Backend::new(Arc::new(own_backend::Folders)))
-            .require([Stdin])
-            .quick(),
+        "own_backend" => Suite::new(Backend::new(Arc::new(own_backend::Folders))).require([Stdin]),
         other => panic!("there is no run named `{other}`"),
     };
+    let suite = if is_full_size(run) { suite } else { suite.quick() };
     Ok(match std::env::var("SANDKIT_TEST_CHECKS") {
         Ok(text) => suite.filter(text),
         Err(_) => suite,
     })
+}
+
+fn is_full_size(run: &str) -> bool {
+    match std::env::var("SANDKIT_TEST_SIZE").as_deref() {
+        Ok("full") => true,
+        Ok(other) => panic!("SANDKIT_TEST_SIZE takes only `full`, not `{other}`"),
+        // Only the full-size chain of snapshots passes Docker's limit on an image's layers.
+        Err(_) => matches!(run, "bubblewrap" | "docker_long_chain"),
+    }
 }
 
 fn test_image() -> String {
@@ -179,7 +187,5 @@ async fn hosted_service(name: &str) -> Result<Suite> {
         Detach,
         FilesSnapshot,
     ];
-    Ok(Suite::new(sandkit::open(&format!("{name}?lease=9s")).await?)
-        .require(required)
-        .quick())
+    Ok(Suite::new(sandkit::open(&format!("{name}?lease=9s")).await?).require(required))
 }
