@@ -135,6 +135,7 @@ fn helper_root_folders() -> RootFolders {
 /// Runs `job` in a helper container that only reads the sandbox's files, and runs none of the image's programs.
 async fn run_helper(backend: &Arc<BackendState>, storage: Storage, job: LayerJob) -> Result<Streamed<LayerItem>> {
     let id = SandboxId::random(crate::NAME)?;
+    tracing::debug!(sandbox = %id, "starting a helper container, to read a sandbox's changes or its image's files");
     let helper = NewContainer {
         create_body: helper_config(backend, &id, storage),
         name_state: NameState::new(SystemTime::now() + HELPER_LIFETIME),

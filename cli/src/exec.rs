@@ -2,7 +2,6 @@
 
 use std::io;
 use std::pin::pin;
-use std::time::Instant;
 
 use base64::Engine;
 use futures_util::{TryStreamExt, future};
@@ -63,7 +62,6 @@ pub(crate) async fn execute(sandbox: &Sandbox, mut command: Command, args: &Comm
         command = command.stdin(read_all_stdin().await?);
     }
 
-    let started = Instant::now();
     let (process, events) = sandbox.stream(command).await?;
     let raw_mode = if args.interactive && args.tty && !args.json {
         RawMode::enter()
@@ -87,7 +85,6 @@ pub(crate) async fn execute(sandbox: &Sandbox, mut command: Command, args: &Comm
     let Some(outcome) = outcome else {
         return Ok(print::BROKEN_PIPE);
     };
-    tracing::debug!(sandbox = %sandbox.id(), elapsed = ?started.elapsed(), ?outcome, "the command ended");
     if !args.json && matches!(outcome, Outcome::TimedOut | Outcome::OutOfMemory) {
         print::note(format_args!("the command {outcome}"));
     }
