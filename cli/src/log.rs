@@ -86,7 +86,7 @@ async fn is_gone(choice: &BackendChoice, id: &SandboxId) -> bool {
 
 fn note_unrecorded_end(id: &SandboxId) {
     print::note(format_args!(
-        "{id} has ended with no client to record it, as at the end of its lifetime"
+        "{id} has ended with no client to record it, as after its lifetime or a crash"
     ));
 }
 

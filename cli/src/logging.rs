@@ -39,12 +39,21 @@ pub(crate) fn init(default_level: LevelFilter) -> Result<()> {
 }
 
 fn parse_filter(text: &str) -> Result<EnvFilter> {
-    // `EnvFilter` would take a misspelt level for a target, and then log nothing.
-    let is_single_word = text.chars().all(char::is_alphanumeric);
-    if is_single_word && text.parse::<LevelFilter>().is_err() && !is_sandkit_target(text) {
-        return Err(invalid_filter(format_args!("`{text}` is not a level")));
+    let mut filter = EnvFilter::default();
+    for directive in text.split(',').map(str::trim) {
+        // `EnvFilter` would take a misspelt level for a target, and accept a target that never logs.
+        let target = directive.split(['=', '[']).next().unwrap_or_default();
+        let is_level = !directive.is_empty() && directive.parse::<LevelFilter>().is_ok();
+        let names_only_a_span = directive.starts_with('[');
+        if !is_level && !names_only_a_span && !is_sandkit_target(target) {
+            return Err(invalid_filter(format_args!(
+                "`{target}` is neither a level nor a module of sandkit"
+            )));
+        }
+        let invalid_directive = |cause| invalid_filter(format_args!("`{directive}`: {cause}"));
+        filter = filter.add_directive(directive.parse().map_err(invalid_directive)?);
     }
-    EnvFilter::builder().parse(text).map_err(invalid_filter)
+    Ok(filter)
 }
 
 fn invalid_filter(reason: impl Display) -> Error {

@@ -65,8 +65,22 @@ fn the_trace_log_holds_no_value_secret_or_argument() {
 fn no_filter_lets_another_crate_log() {
     let machine = Machine::new();
     let mut command = run_command(&machine, "docker", "", "echo done");
-    let log = stderr_of(command.env("SANDKIT_LOG", "trace,sandkit=off,hyper_util=trace,bollard=trace"));
+    let log = stderr_of(command.env("SANDKIT_LOG", "trace, sandkit=off"));
     assert!(log.lines().all(|line| line.starts_with("sandkit: ")), "{log}");
+}
+
+#[test]
+fn the_proxys_events_name_the_sandbox() {
+    let machine = Machine::new();
+    let script = "curl -s --noproxy '' http://127.0.0.1:2 >/dev/null; echo done";
+    let log = stderr_of(&mut run_command(
+        &machine,
+        "bubblewrap",
+        "--verbose --allow 127.0.0.1:1",
+        script,
+    ));
+    let refusal = log.lines().find(|line| line.contains("refused a target")).expect(&log);
+    assert!(refusal.contains("sandbox{id=bubblewrap-"), "{refusal}");
 }
 
 #[test]
@@ -80,7 +94,14 @@ fn a_closed_stderr_does_not_stop_the_command() {
 #[test]
 fn a_bad_filter_is_refused() {
     let machine = Machine::new();
-    for filter in ["sandkit=loud", "degub"] {
+    for filter in [
+        "sandkit=loud",
+        "degub",
+        "bubblewrap=debug",
+        "sandkit-docker=debug",
+        "hyper_util=trace",
+        ",",
+    ] {
         let output = output_of(machine.command("ls", None).env("SANDKIT_LOG", filter));
         let stderr = String::from_utf8_lossy(&output.stderr);
         assert_eq!(output.status.code(), Some(125), "{output:?}");

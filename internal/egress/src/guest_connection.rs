@@ -6,6 +6,7 @@ use hyper::StatusCode;
 use sandkit_core::record::Activity;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
+use tracing::Instrument;
 
 use crate::proxy::Proxy;
 use crate::route::{self, RouteError, Traffic};
@@ -47,7 +48,8 @@ impl GuestConnection {
 
     /// Spawns a task that is cancelled with this connection.
     pub(crate) fn spawn<T: Send + 'static>(&self, work: impl Future<Output = T> + Send + 'static) {
-        self.tasks.spawn(self.cancel.clone().run_until_cancelled_owned(work));
+        let work = self.cancel.clone().run_until_cancelled_owned(work);
+        self.tasks.spawn(work.in_current_span());
     }
 
     /// Connects to `target`, if the policy allows it.

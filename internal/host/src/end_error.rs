@@ -39,8 +39,13 @@ pub(crate) fn gone_error_with_log(reason: Option<&EndReason>, log_tail: &str) ->
         return error;
     }
     let log_tail = log_tail.replace(char::is_control, " ");
-    let message = format!("{}; the keeper's log ends: {log_tail}", error.message());
-    let quoting = Error::new(error.kind(), message).with_source(UnquotedMessage(error.message().to_owned()));
+    let cause = match reason {
+        Some(_) => error.message(),
+        // A keeper that ends in order announces a reason, and removes its log.
+        None => "the sandbox has ended, because its keeper was killed or crashed",
+    };
+    let message = format!("{cause}; the keeper's log ends: {log_tail}");
+    let quoting = Error::new(error.kind(), message).with_source(UnquotedMessage(cause.to_owned()));
     match error.fix() {
         Some(fix) => quoting.with_fix(fix),
         None => quoting,
@@ -83,6 +88,8 @@ mod tests {
         assert_eq!((error.kind(), error.fix()), (ErrorKind::Gone, None));
 
         assert_eq!(gone_error_with_log(Some(&failed), "").message(), "bwrap: no way");
-        assert_eq!(gone_error_with_log(None, "one").fix(), gone_error(None).fix());
+        let unannounced = gone_error_with_log(None, "one");
+        assert!(unannounced.message().contains("its keeper was killed"));
+        assert_eq!(unannounced.fix(), gone_error(None).fix());
     }
 }

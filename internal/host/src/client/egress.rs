@@ -16,7 +16,7 @@ use sandkit_egress::{Policy, Proxy, ProxyEnvironment, Target};
 use sandkit_protocol::wire::{self, Connection, EgressListener, Item, Message, Receiver, Request};
 use sandkit_support::{Backoff, lock};
 use tokio::task::JoinSet;
-use tracing::debug;
+use tracing::{Instrument, Span, debug, debug_span};
 
 use super::byte_stream::ByteStream;
 use super::{AgentDriver, HANDSHAKE_TIMEOUT, Inner, SandboxInstance, convert};
@@ -53,6 +53,8 @@ pub(super) struct Egress {
     is_proxy_in_use: AtomicBool,
     /// Aborted when the client is dropped.
     tasks: Mutex<JoinSet<()>>,
+    /// Names the sandbox in the events of background tasks.
+    span: Span,
 }
 
 /// Gives the proxy the current network policy.
@@ -86,6 +88,7 @@ impl Egress {
             is_direct: info.network == Network::Direct,
             is_proxy_in_use: is_proxy_in_use.into(),
             tasks: Mutex::default(),
+            span: debug_span!(parent: None, "sandbox", id = %info.id),
         })
     }
 
@@ -102,7 +105,7 @@ impl Egress {
     fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         let mut tasks = lock(&self.tasks);
         while tasks.try_join_next().is_some() {}
-        tasks.spawn(task);
+        tasks.spawn(task.instrument(self.span.clone()));
     }
 }
 
@@ -233,7 +236,7 @@ impl AgentDriver {
         // Dropping the set aborts the task, which ends the forwarding.
         let mut task = JoinSet::new();
         let mut listening: Result<_> = Ok(self.listen(port).await?);
-        task.spawn(async move {
+        let forwarding = async move {
             loop {
                 match listening {
                     Ok((connection, announcements)) => {
@@ -253,7 +256,8 @@ impl AgentDriver {
                 tokio::time::sleep(RECONNECT_DELAY).await;
                 listening = sandbox.listen(port).await;
             }
-        });
+        };
+        task.spawn(forwarding.instrument(self.egress()?.span.clone()));
         Ok(Forwarding::new(Box::new(task)))
     }
 
@@ -321,7 +325,8 @@ async fn accept_connections(
                 let connection = connection.clone();
                 let proxy = proxy.clone();
                 let target = target.cloned();
-                connections.spawn(async move { carry(&connection, listener, &proxy, target).await });
+                let carrying = async move { carry(&connection, listener, &proxy, target).await };
+                connections.spawn(carrying.in_current_span());
             }
             _ => return,
         }

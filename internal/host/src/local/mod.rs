@@ -67,7 +67,8 @@ impl<R: LocalRuntime> LocalBackend<R> {
             user_namespace_prefix: runtime.user_namespace_prefix(),
             home,
         };
-        tracing::debug!(backend = R::NAME, elapsed = ?started.elapsed(), cgroups = ?host.cgroups, "prepared the host");
+        tracing::debug!(backend = R::NAME, elapsed = ?started.elapsed(), "prepared the host");
+        tracing::trace!(cgroups = ?host.cgroups, "found the cgroups");
         Ok(Self {
             runtime: Arc::new(runtime),
             host: Arc::new(host),

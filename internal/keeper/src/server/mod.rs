@@ -105,6 +105,7 @@ async fn run_sandbox(
     resources.create_contents(plan)?;
     resources.create_cgroups(plan)?;
     let listener = resources.listen()?;
+    log!("the keeper has pid {}", std::process::id());
     log!("created the sandbox's files and {} cgroups", plan.cgroups.len());
 
     let (checkpoint_sender, checkpoint_requests) = mpsc::unbounded_channel();
