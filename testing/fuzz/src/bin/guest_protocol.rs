@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use sandkit_protocol::wire::{Connection, Frame, Key, FrameKind, Request};
+use sandkit_protocol::wire::{Connection, Frame, FrameKind, Key, Request};
 
 const KEY: Key = Key([7; 16]);
 
