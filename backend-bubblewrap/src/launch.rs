@@ -68,7 +68,7 @@ pub(crate) fn plan(bwrap: &Bwrap, context: &SpawnContext) -> Result<RuntimePlan>
         checkpoint_commands: None,
         vm: None,
         confinement,
-        root_folders: Some(context.root_folders(single_user)),
+        layer_folders: Some(context.layer_folders(single_user)),
         memory_snapshots: None,
         default_limits: Limits::default(),
     })

@@ -17,7 +17,9 @@ use bwrap::Bwrap;
 use sandkit_core::driver::{BackendDriver, BackendFactory, Description, Settings, async_trait};
 use sandkit_core::internal::{Home, blocking};
 use sandkit_core::{Capability, Error, Isolation, Result};
-use sandkit_host::{Cgroups, ImageFormat, LocalBackend, LocalRuntime, RuntimePlan, SpawnContext, agent_capabilities};
+use sandkit_host::{
+    Cgroups, ImageFormat, LocalBackend, LocalRuntime, RuntimePlan, SpawnContext, capabilities_with_agent,
+};
 use sandkit_protocol::wire::ByteString;
 
 /// Opens the backend named `bubblewrap`.
@@ -69,7 +71,7 @@ impl BackendFactory for Bubblewrap {
 fn best_case() -> Description {
     use Capability::{CpuLimit, MemoryLimit, Mounts, PrivilegeEscalation, ProcessLimit, SeveralUsers};
     let single_user_fix = "bubblewrap maps a single user: set `user` for the whole sandbox, or use another backend";
-    let capabilities = agent_capabilities([Mounts, MemoryLimit, CpuLimit, ProcessLimit]);
+    let capabilities = capabilities_with_agent([Mounts, MemoryLimit, CpuLimit, ProcessLimit]);
     let capabilities = capabilities
         .without(SeveralUsers, single_user_fix)
         .without(PrivilegeEscalation, single_user_fix);

@@ -10,7 +10,7 @@ use bollard::query_parameters::{
     UploadToContainerOptions,
 };
 use sandkit_core::{Error, ErrorKind, Result, SandboxId};
-use sandkit_host::{GuestProgram, PortableAgent};
+use sandkit_host::{PortableAgent, StaticProgram};
 use sandkit_image::Store;
 use sandkit_support::LogFailure;
 use sha2::{Digest, Sha256};
@@ -46,7 +46,7 @@ impl AgentVolume {
         let hash = match &program {
             Cow::Owned(program) => hex::encode(&Sha256::digest(program)[..8]),
             // The embedded program was hashed at build time.
-            Cow::Borrowed(_) => GuestProgram::HASH.to_owned(),
+            Cow::Borrowed(_) => StaticProgram::HASH.to_owned(),
         };
         Ok(Self {
             name: format!("sandkit-agent-{hash}"),

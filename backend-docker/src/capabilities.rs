@@ -8,7 +8,7 @@ use crate::engine::{DEFAULT_NETWORK, Engine, LOOKUP_TIMEOUT};
 
 /// Describes the backend on an engine that lacks nothing.
 pub(crate) fn best_case() -> Description {
-    let capabilities = sandkit_host::agent_capabilities([
+    let capabilities = sandkit_host::capabilities_with_agent([
         Capability::SeveralUsers,
         Capability::PrivilegeEscalation,
         Capability::Mounts,

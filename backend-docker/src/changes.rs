@@ -13,13 +13,13 @@ use sandkit_core::driver::{LayerItem, async_trait};
 use sandkit_core::{Error, ErrorKind, Result, SandboxId, Streamed};
 use sandkit_host::{AgentDriver, FileChanges, SnapshotSource, SnapshotStore, gone_error, parse_layer_report};
 use sandkit_protocol::Role;
-use sandkit_protocol::layer::{Candidate, LayerJob, RUNTIME_FOLDERS, RootFolders};
+use sandkit_protocol::layer::{Candidate, LayerFolders, LayerJob, RUNTIME_FOLDERS};
 use sandkit_protocol::plan::to_line;
 use sandkit_protocol::wire::ByteString;
 use tokio::io::AsyncWriteExt;
 
 use crate::container::Container;
-use crate::container_config::{common_labels, for_guest_program, no_logging};
+use crate::container_config::{common_labels, for_static_program, no_logging};
 use crate::container_name::NameState;
 use crate::engine::{Engine, OPERATION_TIMEOUT};
 use crate::start::{NewContainer, StartedContainer, start};
@@ -90,7 +90,7 @@ impl SnapshotSource for Container {
             &self.backend,
             image_only,
             LayerJob::Originals {
-                root_folders: helper_root_folders(),
+                layer_folders: helper_layer_folders(),
                 paths,
             },
         )
@@ -99,7 +99,7 @@ impl SnapshotSource for Container {
 }
 
 async fn list_upper_folder(backend: &Arc<BackendState>, storage: Storage) -> Result<Vec<Candidate>> {
-    let mut output = run_helper(backend, storage, LayerJob::ListCandidates(helper_root_folders())).await?;
+    let mut output = run_helper(backend, storage, LayerJob::ListCandidates(helper_layer_folders())).await?;
     let mut json = Vec::new();
     while let Some(item) = output.try_next().await? {
         if let LayerItem::Data(data) = item {
@@ -122,8 +122,8 @@ fn to_candidate(change: FilesystemChange) -> Result<Candidate> {
 }
 
 /// Where a helper container finds the sandbox's layers. The helper's own root is the untouched image.
-fn helper_root_folders() -> RootFolders {
-    RootFolders {
+fn helper_layer_folders() -> LayerFolders {
+    LayerFolders {
         written: ByteString::from_os_str(UPPER_MOUNT_POINT),
         image: ByteString::from_os_str("/"),
         skeleton: None,
@@ -183,7 +183,7 @@ fn helper_config(backend: &BackendState, id: &SandboxId, storage: Storage) -> Co
             mounts: Some(mounts),
             ..Default::default()
         }),
-        ..for_guest_program(&storage.image_id, Role::ReadLayer, common_labels(id))
+        ..for_static_program(&storage.image_id, Role::ReadLayer, common_labels(id))
     }
 }
 

@@ -80,12 +80,12 @@ pub(crate) fn for_sandbox(
     Ok(ContainerCreateBody {
         host_config: Some(host_config),
         network_disabled: Some(!has_direct_network),
-        ..for_guest_program(image, Role::ContainerAgent, labels)
+        ..for_static_program(image, Role::ContainerAgent, labels)
     })
 }
 
 /// A container that runs the static program in `role`, and whose stdin closes when its one client disconnects.
-pub(crate) fn for_guest_program(image: &str, role: Role, labels: HashMap<String, String>) -> ContainerCreateBody {
+pub(crate) fn for_static_program(image: &str, role: Role, labels: HashMap<String, String>) -> ContainerCreateBody {
     ContainerCreateBody {
         image: Some(image.to_owned()),
         entrypoint: Some(vec![PROGRAM_PATH.into()]),

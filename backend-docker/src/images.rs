@@ -12,7 +12,8 @@ use futures_util::TryStreamExt;
 use sandkit_core::driver::{Layer, Reporter};
 use sandkit_core::{ByteSize, Error, ErrorKind, ImageInfo, Result};
 use sandkit_image::{
-    Config, Freshness, LocalImage, RegistryCredentials, RegistryImage, Source, pull_error, require_base, with_retries,
+    Config, Freshness, LocalImage, RegistryCredentials, RegistryImage, Source, check_layer_matches_image, pull_error,
+    with_retries,
 };
 use tokio_util::io::ReaderStream;
 
@@ -53,7 +54,7 @@ pub(crate) async fn for_sandbox(
     let by_name = ensure(backend, name, Freshness::Cached, progress)
         .await
         .and_then(|image| {
-            require_base(saved_layer, &image.info.name, &image.identity)?;
+            check_layer_matches_image(saved_layer, &image.info.name, &image.identity)?;
             Ok(image)
         });
     if by_name.is_err()

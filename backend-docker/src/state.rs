@@ -15,7 +15,7 @@ pub(crate) struct BackendState {
     pub(crate) agent_volume: AgentVolume,
     /// Whether a container's upper folder lists everything that the container wrote.
     pub(crate) has_plain_overlay: bool,
-    /// Whether to offer the agent an [`ChannelSocket`](crate::channel_socket::ChannelSocket).
+    /// Whether to offer the agent a [`ChannelSocket`](crate::channel_socket::ChannelSocket).
     pub(crate) tries_channel_socket: bool,
     pub(crate) snapshots: SnapshotStore,
     pub(crate) image_store: Store,

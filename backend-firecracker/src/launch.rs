@@ -95,7 +95,7 @@ pub(crate) fn plan(installation: &Installation, context: &SpawnContext) -> Resul
         checkpoint_commands: None,
         vm: Some(vm),
         confinement: context.confinement(GuestKernel::Linux)?,
-        root_folders: None,
+        layer_folders: None,
         memory_snapshots: Some(memory_config),
         default_limits,
     })

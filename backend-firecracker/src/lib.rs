@@ -21,7 +21,9 @@ use installation::Installation;
 use sandkit_core::driver::{BackendDriver, BackendFactory, Description, Settings, async_trait};
 use sandkit_core::internal::{Home, blocking};
 use sandkit_core::{Capability, Error, ErrorKind, Isolation, Result};
-use sandkit_host::{Cgroups, ImageFormat, LocalBackend, LocalRuntime, RuntimePlan, SpawnContext, agent_capabilities};
+use sandkit_host::{
+    Cgroups, ImageFormat, LocalBackend, LocalRuntime, RuntimePlan, SpawnContext, capabilities_with_agent,
+};
 
 /// Opens the backend named `firecracker`.
 ///
@@ -92,7 +94,7 @@ fn best_case() -> Description {
         ProcessLimit,
         DiskLimit,
     ];
-    let capabilities = agent_capabilities(backend_specific)
+    let capabilities = capabilities_with_agent(backend_specific)
         .without(Mounts, "Firecracker shares no folder with its guest: upload the files");
     Description::new(Installation::NAME, Isolation::VirtualMachine, capabilities)
 }

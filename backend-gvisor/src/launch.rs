@@ -59,7 +59,7 @@ pub(crate) fn plan(runsc: &Runsc, context: &SpawnContext) -> Result<RuntimePlan>
         checkpoint_commands,
         vm: None,
         confinement: context.confinement(GuestKernel::Gvisor)?,
-        root_folders: Some(context.root_folders(single_user)),
+        layer_folders: Some(context.layer_folders(single_user)),
         memory_snapshots,
         default_limits: Limits::default(),
     })

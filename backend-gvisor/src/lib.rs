@@ -19,7 +19,9 @@ use runsc::Runsc;
 use sandkit_core::driver::{BackendDriver, BackendFactory, Description, Settings, async_trait};
 use sandkit_core::internal::{Home, blocking};
 use sandkit_core::{Capability, Error, Isolation, Result};
-use sandkit_host::{Cgroups, ImageFormat, LocalBackend, LocalRuntime, RuntimePlan, SpawnContext, agent_capabilities};
+use sandkit_host::{
+    Cgroups, ImageFormat, LocalBackend, LocalRuntime, RuntimePlan, SpawnContext, capabilities_with_agent,
+};
 
 /// Opens the backend named `gvisor`.
 ///
@@ -83,7 +85,7 @@ fn best_case() -> Description {
     Description::new(
         Runsc::NAME,
         Isolation::UserSpaceKernel,
-        agent_capabilities(backend_specific),
+        capabilities_with_agent(backend_specific),
     )
 }
 

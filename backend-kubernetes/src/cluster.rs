@@ -2,7 +2,7 @@
 
 use sandkit_core::driver::{Description, Settings};
 use sandkit_core::{Capability, Error, ErrorKind, Isolation, Result};
-use sandkit_host::{PortableAgent, agent_capabilities};
+use sandkit_host::{PortableAgent, capabilities_with_agent};
 
 use crate::NAME;
 use crate::api::Api;
@@ -58,7 +58,7 @@ pub(crate) fn describe(network_mode: NetworkMode) -> Description {
     let no_layers = "a cluster shows no container's changes: export chosen folders instead";
     let no_disk_limit = "a pod past its `ephemeral-storage` is evicted, not stopped: set that in `pod_template`";
     let mut capabilities =
-        agent_capabilities([SeveralUsers, PrivilegeEscalation, MemoryLimit, CpuLimit, DirectNetwork])
+        capabilities_with_agent([SeveralUsers, PrivilegeEscalation, MemoryLimit, CpuLimit, DirectNetwork])
             .without(FilesSnapshot, no_layers)
             .without(LayerArchives, no_layers)
             .without(Diff, no_layers)

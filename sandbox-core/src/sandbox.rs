@@ -98,6 +98,8 @@ impl Sandbox {
     ///
     /// [`InvalidInput`](ErrorKind::InvalidInput) or [`LimitExceeded`](ErrorKind::LimitExceeded) for a malformed or
     /// oversized command, and [`OutcomeUnknown`](ErrorKind::OutcomeUnknown) if the command's exit never arrives.
+    /// [`Unsupported`](ErrorKind::Unsupported) for an option that needs a capability which the backend lacks.
+    /// [`Gone`](ErrorKind::Gone) or [`Paused`](ErrorKind::Paused) if the sandbox is not running.
     pub async fn exec(&self, command: Command) -> Result<Output> {
         self.call("exec", async {
             let cap = command.effective_output_cap();

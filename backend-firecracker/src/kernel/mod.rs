@@ -16,7 +16,7 @@ use std::path::{Path, PathBuf};
 
 use sandkit_core::internal::Home;
 use sandkit_core::{Error, ErrorKind, Result};
-use sandkit_host::GuestProgram;
+use sandkit_host::StaticProgram;
 use sandkit_protocol::vm::MODULES_FOLDER;
 use sha2::{Digest, Sha256};
 
@@ -118,12 +118,12 @@ impl Kernel {
 
     /// The path of the initramfs, which is made once for each build of the agent.
     pub(crate) fn initramfs(&self) -> io::Result<PathBuf> {
-        let path = self.folder.join(format!("initramfs-{}", GuestProgram::HASH));
+        let path = self.folder.join(format!("initramfs-{}", StaticProgram::HASH));
         if path.exists() {
             return Ok(path);
         }
         let mut members = vec![
-            ("init".to_owned(), 0o100_755, GuestProgram::BYTES.to_vec()),
+            ("init".to_owned(), 0o100_755, StaticProgram::BYTES.to_vec()),
             (MODULES_FOLDER.to_owned(), 0o040_755, Vec::new()),
         ];
         for module in self.folder.join(MODULES_FOLDER).read_dir()? {

@@ -8,7 +8,7 @@ use std::time::SystemTime;
 use rustix::thread::CapabilitySet;
 use sandkit_linux::{FreezeMethod, context};
 use sandkit_protocol::config::AgentConfig;
-use sandkit_protocol::layer::RootFolders;
+use sandkit_protocol::layer::LayerFolders;
 use sandkit_protocol::wire::{Failure, Key};
 use tokio::sync::Notify;
 
@@ -32,8 +32,8 @@ pub(crate) struct Agent {
     /// Notified after each request, to have the agent's free memory returned to the kernel.
     pub(crate) trim_memory: Rc<Notify>,
     pub(crate) started_at: SystemTime,
-    /// See [`RuntimeOptions::disk`].
-    pub(crate) root_folders: Option<RootFolders>,
+    /// See [`RuntimeOptions::layer_folders`].
+    pub(crate) layer_folders: Option<LayerFolders>,
 }
 
 /// What differs between the runtimes in which the agent runs.
@@ -42,7 +42,7 @@ pub(crate) struct RuntimeOptions {
     pub(crate) oom_counter: Option<File>,
     pub(crate) exit_conditions: Option<Rc<ExitConditions>>,
     /// The sandbox's overlay, where only the agent can read it.
-    pub(crate) root_folders: Option<RootFolders>,
+    pub(crate) layer_folders: Option<LayerFolders>,
     /// Capabilities that the agent keeps, and no command gets.
     pub(crate) agent_capabilities: CapabilitySet,
 }
@@ -52,7 +52,7 @@ impl Default for RuntimeOptions {
         Self {
             oom_counter: None,
             exit_conditions: None,
-            root_folders: None,
+            layer_folders: None,
             agent_capabilities: CapabilitySet::empty(),
         }
     }
@@ -95,7 +95,7 @@ impl Agent {
             exit_conditions: options.exit_conditions,
             trim_memory: memory::start_trimmer(),
             started_at: SystemTime::now(),
-            root_folders: options.root_folders,
+            layer_folders: options.layer_folders,
         }))
     }
 
@@ -113,7 +113,7 @@ impl Agent {
             exit_conditions: None,
             trim_memory: Rc::clone(&self.trim_memory),
             started_at: self.started_at,
-            root_folders: self.root_folders.clone(),
+            layer_folders: self.layer_folders.clone(),
         })
     }
 }

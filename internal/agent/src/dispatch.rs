@@ -91,7 +91,7 @@ impl Agent {
                 return snapshot::pack_root(home, self.started_at, sender, receiver).await;
             }
             Request::PackDisk(part) => {
-                let Some(root_folders) = &self.root_folders else {
+                let Some(layer_folders) = &self.layer_folders else {
                     return Err(Failure::new(
                         FailureKind::Unsupported,
                         "this agent has no disk of its own",
@@ -99,10 +99,11 @@ impl Agent {
                 };
                 let _frozen = self.freeze.freeze().await;
                 let home = self.environment()?.home();
-                return snapshot::pack_disk(root_folders, part, home, sender, receiver).await;
+                return snapshot::pack_disk(layer_folders, part, home, sender, receiver).await;
             }
             Request::Exec(mut exec) => {
-                // The client has left out the proxy variables that the spec sets, so the spec's win.
+                // The command's variables override the proxy's. So do the spec's, because the client sends no
+                // proxy variable that the spec sets.
                 let proxy_variables = self.egress.proxy_variables(client);
                 exec.env = proxy_variables.into_iter().chain(exec.env).collect();
                 return self.processes.exec(exec, self.environment()?, sender).await;

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use sandkit_linux::layer::{OpaqueMarks, Packer, find_candidates};
-use sandkit_protocol::layer::{Candidate, RestoreOptions, RootFolders};
+use sandkit_protocol::layer::{Candidate, LayerFolders, RestoreOptions};
 use sandkit_protocol::wire::{ByteString, Failure, FailureKind, Item, Message, OverlayPart, Receiver, Sender};
 
 use crate::Reply;
@@ -65,7 +65,7 @@ pub(crate) async fn pack_root(
 
 /// Sends one side of an overlay as a layer. For [`OverlayPart::Image`], the client sends the paths that it wants.
 pub(crate) async fn pack_disk(
-    root_folders: &RootFolders,
+    layer_folders: &LayerFolders,
     part: OverlayPart,
     home: ByteString,
     sender: &Sender,
@@ -74,19 +74,19 @@ pub(crate) async fn pack_disk(
     sender
         .message(&Message::Frozen {
             home,
-            mount_points: root_folders.mount_points.clone(),
+            mount_points: layer_folders.mount_points.clone(),
         })
         .await?;
     let requested = receive_candidates(receiver).await?;
     let (root, candidates) = match part {
         OverlayPart::Changes => (
-            &root_folders.written,
-            find_candidates(root_folders, OpaqueMarks::Reliable)?,
+            &layer_folders.written,
+            find_candidates(layer_folders, OpaqueMarks::Reliable)?,
         ),
-        OverlayPart::Image => (&root_folders.image, requested),
+        OverlayPart::Image => (&layer_folders.image, requested),
     };
     send_layer(
-        Packer::new(root.as_path(), candidates, &root_folders.mount_points)?,
+        Packer::new(root.as_path(), candidates, &layer_folders.mount_points)?,
         sender,
     )
     .await

@@ -12,7 +12,7 @@ use sandkit_core::{
 };
 use sandkit_egress::CertificateAuthority;
 use sandkit_protocol::config::AgentConfig;
-use sandkit_protocol::layer::RootFolders;
+use sandkit_protocol::layer::LayerFolders;
 use sandkit_protocol::wire::{ByteString, CheckpointSupport, Key};
 use serde::{Deserialize, Serialize};
 
@@ -27,7 +27,7 @@ pub struct SandboxDescriptor {
     stored_info: StoredInfo,
     /// Where the sandbox's files are, if this host can read them.
     #[serde(rename = "disk")]
-    pub root_folders: Option<RootFolders>,
+    pub layer_folders: Option<LayerFolders>,
     /// How the sandbox's memory is saved, if it can be.
     #[serde(rename = "memory")]
     pub memory_snapshots: Option<MemorySnapshotConfig>,
@@ -187,7 +187,7 @@ impl SandboxDescriptor {
             version: VERSION,
             key: Key(random()?),
             stored_info: StoredInfo::new(info),
-            root_folders: None,
+            layer_folders: None,
             memory_snapshots: None,
             ca,
         })

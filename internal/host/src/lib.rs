@@ -47,7 +47,7 @@ mod snapshots;
 
 pub use client::{
     AgentDriver, Channel, FileChanges, FrozenWorkload, MemoryCheckpoint, ROOT_CAPABILITIES, SandboxInstance,
-    SnapshotSource, agent_capabilities,
+    SnapshotSource, capabilities_with_agent,
 };
 pub use descriptor::{MemorySnapshotConfig, SandboxDescriptor};
 pub use end_error::{gone_error, no_such_sandbox, without_keeper_log};
@@ -58,6 +58,6 @@ pub use local::{
     RuntimePlan, SpawnContext, find_program, is_vanished_mount,
 };
 pub use mounts::{HostMount, resolve_mounts, shared_memory_size};
-pub use program::{GuestProgram, PortableAgent};
+pub use program::{PortableAgent, StaticProgram};
 pub use sandkit_image::{DiskTools, ImageFormat};
 pub use snapshots::{RestoreSource, SavedMemory, SnapshotStore};

@@ -13,9 +13,9 @@ const EM_AARCH64: u8 = 183;
 
 /// The *static program*, built from sandkit-guest: the agent in a sandbox, and the keeper on the host.
 #[derive(Debug)]
-pub struct GuestProgram;
+pub struct StaticProgram;
 
-impl GuestProgram {
+impl StaticProgram {
     /// The program's bytes. Empty on a system other than Linux, unless the build had `SANDKIT_GUEST_PREBUILT`.
     pub const BYTES: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/sandkit-guest"));
     /// A hash of [`BYTES`](Self::BYTES), which tells one build's program from another's.
@@ -70,7 +70,7 @@ impl PortableAgent {
             Some(path) => blocking(move || read_capped(path.as_ref(), MAX_AGENT_SIZE))
                 .await?
                 .into(),
-            None => GuestProgram::BYTES.into(),
+            None => StaticProgram::BYTES.into(),
         };
         // An ELF header has `e_machine` in its bytes 18 and 19.
         let architecture = match program.get(..20) {

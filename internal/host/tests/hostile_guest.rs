@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 use bytes::BytesMut;
 use sandkit_core::driver::{BackendDriver, Description, Opened, SpawnRequest, async_trait};
 use sandkit_core::{Backend, Command, Error, ErrorKind, Isolation, Output, Result, SandboxId, SandboxInfo, Spec};
-use sandkit_host::{AgentDriver, Channel, SandboxInstance, agent_capabilities};
+use sandkit_host::{AgentDriver, Channel, SandboxInstance, capabilities_with_agent};
 use sandkit_protocol::wire::{Decoder, Frame, FrameKind, Key, MAX_DATA};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
@@ -74,7 +74,7 @@ impl SandboxInstance for Guest {
 #[async_trait]
 impl BackendDriver for Guest {
     fn describe(&self) -> Description {
-        Description::new("scripted", Isolation::InProcess, agent_capabilities([]))
+        Description::new("scripted", Isolation::InProcess, capabilities_with_agent([]))
     }
 
     async fn spawn(&self, _: SpawnRequest) -> Result<Opened> {

@@ -78,7 +78,7 @@ impl fmt::Debug for Config {
 }
 
 /// Fails with `ImageMismatch` if `saved_layer` was saved on any image but the one with this `identity`.
-pub fn require_base(saved_layer: Option<&Layer>, name: &str, identity: &str) -> Result<()> {
+pub fn check_layer_matches_image(saved_layer: Option<&Layer>, name: &str, identity: &str) -> Result<()> {
     let Some(layer) = saved_layer.filter(|layer| layer.image_id != identity) else {
         return Ok(());
     };

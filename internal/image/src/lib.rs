@@ -38,7 +38,7 @@ mod store;
 mod unpack;
 
 pub use cache::{Freshness, ImageFormat};
-pub use config::{Config, require_base};
+pub use config::{Config, check_layer_matches_image};
 pub use credentials::RegistryCredentials;
 pub use disk::DiskTools;
 pub use links::resolve_links;

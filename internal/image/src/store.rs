@@ -8,7 +8,7 @@ use sandkit_core::internal::{Home, blocking};
 use sandkit_core::{ImageInfo, Result};
 
 use crate::cache::{Cache, CacheLock, EntryMetadata, FILES, Freshness, ImageFormat, with_scratch_folder};
-use crate::config::{Config, require_base};
+use crate::config::{Config, check_layer_matches_image};
 use crate::digest::Digest;
 use crate::docker_archive::{self, ArchiveOptions};
 use crate::error::{cache_error, image_error};
@@ -95,7 +95,7 @@ impl Store {
             }
         }
         let image = self.ensure(name, Freshness::Cached, progress).await?;
-        require_base(saved_layer, name, &image.id)?;
+        check_layer_matches_image(saved_layer, name, &image.id)?;
         Ok(image)
     }
 

@@ -67,7 +67,7 @@ impl OomWatch {
         tokio::task::spawn_local(async move {
             while sampler.counter.is_some() {
                 tokio::time::sleep(SAMPLE_INTERVAL).await;
-                sampler.sample();
+                sampler.note_new_kills();
             }
         });
         watch
@@ -86,7 +86,7 @@ impl OomWatch {
     }
 
     /// Notes any new kills, and returns a time that no noted kill is later than.
-    pub(super) fn sample(&self) -> Instant {
+    pub(super) fn note_new_kills(&self) -> Instant {
         let now = Instant::now();
         self.unclaimed.borrow_mut().retain(|kill| kill.expires_at > now);
         if let Some(count) = self.counter.as_ref().and_then(oom_kills) {
@@ -114,7 +114,7 @@ impl OomWatch {
     /// The victim may have been a child of that command, and such a kill must not explain a later death. If the victim
     /// was another command's main process, that death is about to be reported, and still finds the kill.
     pub(super) fn expire_kills_soon(&self, command_started_at: Instant) {
-        let soon = self.sample() + SAMPLE_INTERVAL;
+        let soon = self.note_new_kills() + SAMPLE_INTERVAL;
         for kill in self.unclaimed.borrow_mut().iter_mut() {
             if kill.noted_at > command_started_at {
                 kill.expires_at = kill.expires_at.min(soon);
@@ -124,7 +124,7 @@ impl OomWatch {
 
     /// Uses up one recent kill that came after `command_started_at`, and returns whether there was one.
     pub(super) fn claim_kill(&self, command_started_at: Instant) -> bool {
-        self.sample();
+        self.note_new_kills();
         self.unclaimed
             .borrow_mut()
             .pop_back_if(|kill| kill.noted_at > command_started_at)

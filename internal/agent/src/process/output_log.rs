@@ -12,7 +12,7 @@ use crate::Reply;
 
 /// At least this many of the latest bytes are kept for readers that attach later.
 const MIN_RETAINED: u64 = 512 * 1024;
-/// How many bytes the command may write ahead of its oldest reader.
+/// How many bytes the command may write ahead of the reader that attached first.
 const MAX_READER_LAG: u64 = 256 * 1024;
 /// Small writes are merged up to this size, so that bookkeeping does not dwarf them.
 const MERGE_BELOW: usize = 1024;
@@ -67,7 +67,7 @@ pub(super) struct OutputLog {
     chunks: RefCell<VecDeque<Chunk>>,
     end: Cell<u64>,
     exit: Cell<Option<ExitMark>>,
-    /// Each reader's offset, oldest reader first. Only the first holds the command back.
+    /// Each reader's offset, in the order in which the readers attached. Only the first holds the command back.
     cursors: RefCell<Vec<Rc<Cell<u64>>>>,
     changed: Notify,
 }
@@ -100,7 +100,7 @@ impl OutputLog {
         self.trim(0);
     }
 
-    /// Drops the oldest chunks that the oldest reader has passed, keeping the last `min_retained` bytes.
+    /// Drops the oldest chunks that the first reader has passed, keeping the last `min_retained` bytes.
     fn trim(&self, min_retained: u64) {
         let needed_from = self.first_cursor();
         let mut chunks = self.chunks.borrow_mut();

@@ -25,7 +25,7 @@ pub(super) fn start(processes: &Rc<Processes>, command: &Rc<Command>, exec: Exec
     let mut supervisor = CommandSupervisor {
         processes: Rc::clone(processes),
         command: Rc::clone(command),
-        started_at: processes.oom.sample(),
+        started_at: processes.oom.note_new_kills(),
         outputs: Vec::new(),
     };
     let Ok(user) = environment.user(exec.user.as_deref()) else {
@@ -57,7 +57,7 @@ pub(super) fn start(processes: &Rc<Processes>, command: &Rc<Command>, exec: Exec
 struct CommandSupervisor {
     processes: Rc<Processes>,
     command: Rc<Command>,
-    /// Comes from `OomWatch::sample`, so that no earlier OOM kill is blamed on this command.
+    /// Comes from `OomWatch::note_new_kills`, so that no earlier OOM kill is blamed on this command.
     started_at: Instant,
     /// Stdout and stderr, or only the terminal.
     outputs: Vec<Output>,

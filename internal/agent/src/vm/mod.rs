@@ -61,14 +61,14 @@ fn run_init() -> io::Result<()> {
 }
 
 fn run_agent(listener: &Listener, keeper: File, hello: VmHello) -> io::Result<()> {
-    let (root_folders, oom_counter) = setup::enter_sandbox(&hello.setup)?;
+    let (layer_folders, oom_counter) = setup::enter_sandbox(&hello.setup)?;
     let restored = match &hello.setup.restore {
         Some(restore) => snapshot::apply_layer(&keeper, restore, &[]),
         None => Ok(()),
     };
     let options = RuntimeOptions {
         oom_counter,
-        root_folders: Some(root_folders),
+        layer_folders: Some(layer_folders),
         agent_capabilities: AGENT_CAPABILITIES,
         ..RuntimeOptions::default()
     };

@@ -12,7 +12,7 @@ use rustix::mount::{MountFlags, mount, mount_move};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::time::{ClockId, clock_settime};
 use sandkit_linux::context;
-use sandkit_protocol::layer::{RUNTIME_FOLDERS, RootFolders};
+use sandkit_protocol::layer::{LayerFolders, RUNTIME_FOLDERS};
 use sandkit_protocol::vm::{MODULES_FOLDER, VmHello, VmSetup};
 use sandkit_protocol::wire::ByteString;
 
@@ -98,8 +98,8 @@ pub(super) fn set_clock_and_seed(hello: &VmHello) -> io::Result<()> {
 }
 
 /// Moves this process into the sandbox's root and cgroup. Returns the overlay, and the file that counts OOM kills.
-pub(super) fn enter_sandbox(setup: &VmSetup) -> io::Result<(RootFolders, Option<File>)> {
-    let root_folders = mount_overlay()?;
+pub(super) fn enter_sandbox(setup: &VmSetup) -> io::Result<(LayerFolders, Option<File>)> {
+    let layer_folders = mount_overlay()?;
     let oom_counter = join_cgroup(&setup.limits).map_err(context("cannot set the limits"))?;
 
     std::env::set_current_dir("/new")?;
@@ -118,11 +118,11 @@ pub(super) fn enter_sandbox(setup: &VmSetup) -> io::Result<(RootFolders, Option<
     make_devices(setup.shared_memory)?;
     rustix::system::sethostname(b"sandbox")?;
     sandkit_linux::interfaces::enable_loopback()?;
-    Ok((root_folders, oom_counter))
+    Ok((layer_folders, oom_counter))
 }
 
 /// Mounts the writable disk over the image's disk, at `/new`.
-fn mount_overlay() -> io::Result<RootFolders> {
+fn mount_overlay() -> io::Result<LayerFolders> {
     let no_devices = MountFlags::NODEV;
     mount_new("/dev/vda", "/image", "ext4", no_devices | MountFlags::RDONLY, c"")?;
     mount_new(
@@ -136,7 +136,7 @@ fn mount_overlay() -> io::Result<RootFolders> {
     fs::create_dir("/own/work")?;
     let options = c"lowerdir=/image/files,upperdir=/own/changes,workdir=/own/work,userxattr";
     mount_new("overlay", "/new", "overlay", no_devices, options)?;
-    Ok(RootFolders {
+    Ok(LayerFolders {
         written: keep_open("/own/changes")?,
         image: keep_open("/image/files")?,
         skeleton: None,

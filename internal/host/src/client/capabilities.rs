@@ -3,7 +3,7 @@
 use sandkit_core::{Capabilities, Capability};
 
 /// The Linux capabilities that root needs to install packages and to become other users. Of Docker's default set this
-/// leaves out raw sockets, device nodes, chroot and file capabilities.
+/// leaves out `NET_RAW`, `MKNOD`, `SYS_CHROOT`, `SETFCAP`, `SETPCAP` and `AUDIT_WRITE`.
 pub const ROOT_CAPABILITIES: [&str; 8] = [
     "CHOWN",
     "DAC_OVERRIDE",
@@ -16,7 +16,7 @@ pub const ROOT_CAPABILITIES: [&str; 8] = [
 ];
 
 /// What every sandbox with an agent can do, together with `backend_specific`.
-pub fn agent_capabilities(backend_specific: impl IntoIterator<Item = Capability>) -> Capabilities {
+pub fn capabilities_with_agent(backend_specific: impl IntoIterator<Item = Capability>) -> Capabilities {
     use Capability::{
         AllowList, Attach, Attributes, Detach, Diff, FilesSnapshot, Images, Labels, LayerArchives, Lifetime,
         NativePrograms, Pause, Ports, Processes, ProxiedEgress, PublicNetwork, Secrets, Stdin, Terminal, Usage, User,

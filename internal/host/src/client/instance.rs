@@ -46,7 +46,7 @@ pub trait SandboxInstance: Send + Sync + 'static {
 
     /// Ends the sandbox and removes all of it. Idempotent.
     ///
-    /// A backend with no keeper uses `agent` to tell the agent to exit.
+    /// `agent` is for a backend that asks the agent to exit, as Kubernetes does.
     async fn teardown(&self, agent: &AgentDriver) -> Result<()>;
 
     /// Notes whether the workload is paused, for `info` and `list`.

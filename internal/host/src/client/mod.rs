@@ -21,7 +21,7 @@ use sandkit_protocol::wire::{Connection, Fault, Key, Request};
 use tokio::sync::Mutex;
 
 use self::call::Call;
-pub use self::capabilities::{ROOT_CAPABILITIES, agent_capabilities};
+pub use self::capabilities::{ROOT_CAPABILITIES, capabilities_with_agent};
 pub(crate) use self::convert::failure_to_error;
 use self::egress::Egress;
 pub use self::instance::{Channel, SandboxInstance};
@@ -122,7 +122,7 @@ impl AgentDriver {
         self.call(&Request::Detach).await?.done().await.map(drop)
     }
 
-    /// Tells the agent to exit, on a backend that has no keeper. The channel closes, so there is no answer.
+    /// Tells the agent in a pod to exit. The channel closes, so there is no answer.
     pub async fn request_exit(&self) {
         if let Ok(call) = self.call(&Request::End).await {
             call.done().await.ok();

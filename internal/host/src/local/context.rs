@@ -10,7 +10,7 @@ use sandkit_core::{Error, ErrorKind, Mount, Result, SandboxId, SandboxInfo, Spec
 use sandkit_protocol::Role;
 use sandkit_protocol::accounts::{self, Account};
 use sandkit_protocol::config::{AgentConfig, Confinement};
-use sandkit_protocol::layer::{RestoreOptions, RootFolders};
+use sandkit_protocol::layer::{LayerFolders, RestoreOptions};
 use sandkit_protocol::plan::{LaunchPlan, Overlay, PlannedEntry, RootSetup};
 use sandkit_protocol::wire::ByteString;
 
@@ -257,17 +257,17 @@ impl<'a> SpawnContext<'a> {
     }
 
     /// Where the host finds the files of a sandbox that runs in [`root_folder`](Self::root_folder).
-    pub fn root_folders(&self, single_user: Option<(u32, u32)>) -> RootFolders {
+    pub fn layer_folders(&self, single_user: Option<(u32, u32)>) -> LayerFolders {
         let mount_points = self.layout.mount_points();
         match self.overlay() {
-            Some(overlay) => RootFolders {
+            Some(overlay) => LayerFolders {
                 written: overlay.upper,
                 image: overlay.lower,
                 skeleton: None,
                 mount_points,
                 single_user,
             },
-            None => RootFolders {
+            None => LayerFolders {
                 written: ByteString::from_os_str(self.root_folder()),
                 image: ByteString::from_os_str(self.folder.join(SKELETON)),
                 skeleton: Some(self.layout.skeleton.clone()),
@@ -283,7 +283,7 @@ impl<'a> SpawnContext<'a> {
         let mut info = self.info;
         info.default_limits = runtime_plan.default_limits;
         let mut descriptor = SandboxDescriptor::new(info)?;
-        descriptor.root_folders = runtime_plan.root_folders;
+        descriptor.layer_folders = runtime_plan.layer_folders;
         descriptor.memory_snapshots = runtime_plan.memory_snapshots;
         // Restored processes may have loaded their source's CA certificate, and would trust no other.
         descriptor.ca = saved_ca.or(descriptor.ca);

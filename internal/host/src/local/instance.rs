@@ -115,7 +115,8 @@ impl SandboxInstance for LocalInstance {
     }
 }
 
-/// The host reads the files of a sandbox whose descriptor has a `disk`. A VM has none, so its agent reads them.
+/// The host reads the files of a sandbox whose descriptor has `layer_folders`. A VM's descriptor has none, so its agent
+/// reads the files.
 #[async_trait]
 impl SnapshotSource for LocalInstance {
     fn snapshot_store(&self) -> &SnapshotStore {
@@ -123,15 +124,15 @@ impl SnapshotSource for LocalInstance {
     }
 
     async fn changes(&self, agent: &AgentDriver) -> Result<FileChanges> {
-        let Some(root_folders) = self.descriptor.root_folders.clone() else {
+        let Some(layer_folders) = self.descriptor.layer_folders.clone() else {
             return agent.pack_from_guest_disk(OverlayPart::Changes, Vec::new()).await;
         };
         let frozen = agent.freeze(&Request::Freeze { checkpoint: None }).await?;
-        let mut provided_folders = root_folders.mount_points.clone();
+        let mut provided_folders = layer_folders.mount_points.clone();
         provided_folders.push(frozen.home.clone());
         let items = self
             .read_changes(LayerJob::Changes {
-                root_folders,
+                layer_folders,
                 keep_agent_files: false,
             })
             .await?;
@@ -146,8 +147,8 @@ impl SnapshotSource for LocalInstance {
     }
 
     async fn image_files(&self, agent: &AgentDriver, paths: Vec<ByteString>) -> Result<Streamed<LayerItem>> {
-        match self.descriptor.root_folders.clone() {
-            Some(root_folders) => read_layer(&self.host, &LayerJob::Originals { root_folders, paths }).await,
+        match self.descriptor.layer_folders.clone() {
+            Some(layer_folders) => read_layer(&self.host, &LayerJob::Originals { layer_folders, paths }).await,
             None => Ok(agent.pack_from_guest_disk(OverlayPart::Image, paths).await?.items),
         }
     }
@@ -168,10 +169,10 @@ impl SnapshotSource for LocalInstance {
             _ => error,
         })?;
         let checkpoint = self.keeper.checkpoint().await.map_err(to_error)?;
-        let files = match self.descriptor.root_folders.clone() {
-            Some(root_folders) => {
+        let files = match self.descriptor.layer_folders.clone() {
+            Some(layer_folders) => {
                 self.read_changes(LayerJob::Changes {
-                    root_folders,
+                    layer_folders,
                     keep_agent_files: true,
                 })
                 .await?

@@ -34,7 +34,7 @@ use self::instance::{LocalInstance, info_from_status};
 pub use self::layout::{AGENT_PATH, Bind, Layout};
 pub use self::runtime::{LocalRuntime, RuntimePlan, find_program, is_vanished_mount};
 pub use self::seccomp::GuestKernel;
-use crate::{AgentDriver, GuestProgram, SandboxDescriptor, SnapshotStore, no_such_sandbox};
+use crate::{AgentDriver, SandboxDescriptor, SnapshotStore, StaticProgram, no_such_sandbox};
 
 /// The driver of a backend whose runtime is `R`.
 #[derive(Debug)]
@@ -61,7 +61,7 @@ impl<R: LocalRuntime> LocalBackend<R> {
         let started = Instant::now();
         let host = LocalHost {
             images: Store::new(home.clone(), R::NAME).with_format(runtime.image_format()),
-            keepers: Keepers::new(GuestProgram::install(&home)?, home.state_folder(R::NAME)?),
+            keepers: Keepers::new(StaticProgram::install(&home)?, home.state_folder(R::NAME)?),
             cgroups: Cgroups::probe(),
             snapshots: SnapshotStore::new(home.clone()),
             user_namespace_prefix: runtime.user_namespace_prefix(),

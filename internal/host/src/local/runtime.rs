@@ -6,7 +6,7 @@ use sandkit_core::driver::Description;
 use sandkit_core::{Error, Limits, Result};
 use sandkit_image::ImageFormat;
 use sandkit_protocol::config::Confinement;
-use sandkit_protocol::layer::RootFolders;
+use sandkit_protocol::layer::LayerFolders;
 use sandkit_protocol::plan::{CheckpointCommands, PlannedEntry, Transport};
 use sandkit_protocol::vm::VmPlan;
 use sandkit_protocol::wire::ByteString;
@@ -70,7 +70,7 @@ pub struct RuntimePlan {
     /// The restrictions that the agent puts on itself and on every command.
     pub confinement: Confinement,
     /// Where the host can read the sandbox's files. If `None`, only the agent can read them.
-    pub root_folders: Option<RootFolders>,
+    pub layer_folders: Option<LayerFolders>,
     /// How the sandbox's memory is saved, if it can be.
     pub memory_snapshots: Option<MemorySnapshotConfig>,
     /// The limits that the runtime imposes where the spec sets none.

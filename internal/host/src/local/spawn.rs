@@ -8,7 +8,7 @@ use std::time::Instant;
 use sandkit_core::driver::{Opened, Reporter};
 use sandkit_core::internal::blocking;
 use sandkit_core::{Error, ErrorKind, Result, Secret, Spec};
-use sandkit_image::require_base;
+use sandkit_image::check_layer_matches_image;
 use tracing::debug;
 
 use super::context::{Launch, SpawnContext};
@@ -87,7 +87,7 @@ async fn prepare_image(
     match spec.get_image() {
         Some(name) if name != host_image::NAME => Ok(Some(host.images.for_sandbox(name, layer, progress).await?)),
         _ => {
-            require_base(layer, host_image::NAME, host_image::NAME)?;
+            check_layer_matches_image(layer, host_image::NAME, host_image::NAME)?;
             Ok(None)
         }
     }

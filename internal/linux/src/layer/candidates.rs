@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, FileType, fgetxattr, fstat, readlinkat, statat};
 use rustix::io::Errno;
-use sandkit_protocol::layer::{Candidate, RootFolders};
+use sandkit_protocol::layer::{Candidate, LayerFolders};
 use sandkit_protocol::wire::{ByteString, Failure};
 
 use super::tree::{Tree, failed_at, list_names};
@@ -25,15 +25,15 @@ pub enum OpaqueMarks {
 }
 
 /// Lists every path that the sandbox wrote, and every path of the image that it may have deleted.
-pub fn find_candidates(root_folders: &RootFolders, marks: OpaqueMarks) -> Result<Vec<Candidate>, Failure> {
+pub fn find_candidates(layer_folders: &LayerFolders, marks: OpaqueMarks) -> Result<Vec<Candidate>, Failure> {
     let mut search = Search {
-        root_folders,
-        written: Tree::open(root_folders.written.as_path())?,
-        image: Tree::open(root_folders.image.as_path())?,
+        layer_folders,
+        written: Tree::open(layer_folders.written.as_path())?,
+        image: Tree::open(layer_folders.image.as_path())?,
         candidates: Vec::new(),
         unvisited: vec![PendingFolder {
             path: PathBuf::from("/"),
-            inherits_opaque: root_folders.skeleton.is_some() || marks == OpaqueMarks::Unknown,
+            inherits_opaque: layer_folders.skeleton.is_some() || marks == OpaqueMarks::Unknown,
         }],
     };
     while let Some(folder) = search.unvisited.pop() {
@@ -43,7 +43,7 @@ pub fn find_candidates(root_folders: &RootFolders, marks: OpaqueMarks) -> Result
 }
 
 struct Search<'a> {
-    root_folders: &'a RootFolders,
+    layer_folders: &'a LayerFolders,
     written: Tree,
     image: Tree,
     candidates: Vec<Candidate>,
@@ -72,7 +72,7 @@ impl Search<'_> {
         }
         // With a sole owner, packing an unchanged folder would replace its real owner on a backend with several users.
         let is_unchanged = match image_folder {
-            Some(image_folder) if self.root_folders.single_user.is_some() => {
+            Some(image_folder) if self.layer_folders.single_user.is_some() => {
                 fstat(image_folder)?.st_mode == fstat(folder)?.st_mode
             }
             _ => false,
@@ -84,7 +84,7 @@ impl Search<'_> {
         for name in list_names(folder)? {
             let child = path.join(&name);
             if self
-                .root_folders
+                .layer_folders
                 .mount_points
                 .iter()
                 .any(|mount| mount.as_path() == child)
@@ -96,7 +96,7 @@ impl Search<'_> {
                 return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
             }
             let is_skeleton_link = || {
-                self.root_folders.skeleton.is_some()
+                self.layer_folders.skeleton.is_some()
                     && image_folder.and_then(|original| link_target(original, &name)) == link_target(folder, &name)
             };
             let stat = statat(folder, &name, AtFlags::SYMLINK_NOFOLLOW);

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, BufRead, Write};
 use std::os::fd::AsFd;
 
-use sandkit_protocol::layer::{Candidate, LayerJob, LayerReport, RootFolders};
+use sandkit_protocol::layer::{Candidate, LayerFolders, LayerJob, LayerReport};
 use sandkit_protocol::plan::to_line;
 
 use super::{OpaqueMarks, Packer, find_candidates};
@@ -21,28 +21,28 @@ pub fn run() -> io::Result<()> {
 fn perform(job: &LayerJob) -> LayerReport {
     // A workload can set a mode that keeps even the file's owner out.
     become_namespace_root()?;
-    let (LayerJob::Changes { root_folders, .. }
-    | LayerJob::Originals { root_folders, .. }
-    | LayerJob::ListCandidates(root_folders)) = job;
-    create_skeleton(root_folders)?;
+    let (LayerJob::Changes { layer_folders, .. }
+    | LayerJob::Originals { layer_folders, .. }
+    | LayerJob::ListCandidates(layer_folders)) = job;
+    create_skeleton(layer_folders)?;
     let mut output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
     let (root, candidates, keep_agent_files) = match job {
         LayerJob::Changes { keep_agent_files, .. } => {
-            let candidates = find_candidates(root_folders, OpaqueMarks::Reliable)?;
-            (&root_folders.written, candidates, *keep_agent_files)
+            let candidates = find_candidates(layer_folders, OpaqueMarks::Reliable)?;
+            (&layer_folders.written, candidates, *keep_agent_files)
         }
         LayerJob::Originals { paths, .. } => {
             let candidates = paths.iter().cloned().map(Candidate::Written).collect();
-            (&root_folders.image, candidates, true)
+            (&layer_folders.image, candidates, true)
         }
         LayerJob::ListCandidates(_) => {
-            let candidates = find_candidates(root_folders, OpaqueMarks::Unknown)?;
+            let candidates = find_candidates(layer_folders, OpaqueMarks::Unknown)?;
             output.write_all(&to_line(&candidates)?)?;
             return Ok(Vec::new());
         }
     };
-    let mut packer = Packer::new(root.as_path(), candidates, &root_folders.mount_points)?;
-    packer.single_user = root_folders.single_user;
+    let mut packer = Packer::new(root.as_path(), candidates, &layer_folders.mount_points)?;
+    packer.single_user = layer_folders.single_user;
     packer.keep_agent_files = keep_agent_files;
     while let Some(chunk) = packer.next_chunk()? {
         output.write_all(&chunk)?;
@@ -51,9 +51,9 @@ fn perform(job: &LayerJob) -> LayerReport {
 }
 
 /// For a root without an overlay, recreates its initial entries so that there is something to compare with.
-fn create_skeleton(root_folders: &RootFolders) -> io::Result<()> {
-    let image = root_folders.image.as_path();
-    let Some(skeleton) = &root_folders.skeleton else {
+fn create_skeleton(layer_folders: &LayerFolders) -> io::Result<()> {
+    let image = layer_folders.image.as_path();
+    let Some(skeleton) = &layer_folders.skeleton else {
         return Ok(());
     };
     if image.exists() {

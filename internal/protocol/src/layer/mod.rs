@@ -22,9 +22,9 @@ pub enum Candidate {
     Inherited(ByteString),
 }
 
-/// The folders that hold a sandbox's files, as seen from outside its root: by the host, or by a VM's agent.
+/// The folders from which a sandbox's layer is made, as seen from outside its root: by the host, or by a VM's agent.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct RootFolders {
+pub struct LayerFolders {
     /// What the sandbox wrote: an overlay's upper folder, or with `skeleton` its whole root.
     pub written: ByteString,
     /// The image's files.
@@ -46,7 +46,7 @@ pub enum LayerJob {
     Changes {
         /// The sandbox's files.
         #[serde(rename = "disk")]
-        root_folders: RootFolders,
+        layer_folders: LayerFolders,
         /// Whether to include the files that the agent made for itself, since saved processes may have them open.
         #[serde(rename = "exact")]
         keep_agent_files: bool,
@@ -55,13 +55,13 @@ pub enum LayerJob {
     Originals {
         /// The sandbox's files, of which only the image is read.
         #[serde(rename = "disk")]
-        root_folders: RootFolders,
+        layer_folders: LayerFolders,
         /// The absolute paths to read.
         paths: Vec<ByteString>,
     },
     /// Prints the [`Candidate`]s as JSON, whichever way the overlay marks deletions.
     #[serde(rename = "Survey")]
-    ListCandidates(RootFolders),
+    ListCandidates(LayerFolders),
 }
 
 /// The pipes and sockets that were left out, or why the job failed.
