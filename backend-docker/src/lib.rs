@@ -1,6 +1,6 @@
 //! The Docker backend: one container for each sandbox, made from the user's unchanged image.
 //!
-//! Calls travel over one stream to the agent, the container's first process. Commands and files do not go through the
+//! Calls travel over one channel to the agent, the container's first process. Commands and files do not go through the
 //! engine's exec and archive calls. Most programs open this backend with `sandkit::open("docker")`.
 //! The *engine* is the Docker or Podman daemon. The *static program* is sandkit's static binary, which runs in a
 //! container as the agent, as a *relay* between its own stdio and the agent, or as a helper that reads files.

@@ -6,7 +6,7 @@ use sandkit::{ByteSize, Error, ErrorKind, Network, Result, Spec};
 
 use crate::args::SpecArgs;
 use crate::features;
-use crate::values::RestoreSource;
+use crate::values::SnapshotOrArchive;
 
 const MAX_FILE_SIZE: ByteSize = ByteSize::mib(1);
 
@@ -79,11 +79,11 @@ pub(crate) fn spec(args: SpecArgs) -> Result<Spec> {
 }
 
 /// Builds a [`spec`] that starts from the snapshot or archive in `--from`, if there is one.
-pub(crate) fn spec_from(source: Option<RestoreSource>, args: SpecArgs) -> Result<Spec> {
+pub(crate) fn spec_from(source: Option<SnapshotOrArchive>, args: SpecArgs) -> Result<Spec> {
     let spec = spec(args)?;
     Ok(match source {
-        Some(RestoreSource::Snapshot(id)) => spec.with_snapshot(id),
-        Some(RestoreSource::Archive(file)) => {
+        Some(SnapshotOrArchive::Snapshot(id)) => spec.with_snapshot(id),
+        Some(SnapshotOrArchive::Archive(file)) => {
             features::fall_back_before_reading(&file)?;
             spec.with_archive(file)
         }

@@ -25,18 +25,18 @@ pub(crate) fn timeout(text: &str) -> Result<Timeout> {
 
 /// The value of `--from`.
 #[derive(Debug, Clone)]
-pub(crate) enum RestoreSource {
+pub(crate) enum SnapshotOrArchive {
     Snapshot(SnapshotId),
     Archive(PathBuf),
 }
 
-pub(crate) fn restore_source(text: OsString) -> Result<RestoreSource> {
+pub(crate) fn snapshot_or_archive(text: OsString) -> Result<SnapshotOrArchive> {
     // An existing file wins over an id, since a likely file name such as `my-snap-1` also parses as an id.
     if !Path::new(&text).is_file()
         && let Some(id) = text.to_str()
     {
         if let Ok(snapshot) = id.parse() {
-            return Ok(RestoreSource::Snapshot(snapshot));
+            return Ok(SnapshotOrArchive::Snapshot(snapshot));
         }
         if let Ok(sandbox) = id.parse::<SandboxId>()
             && backends::is_registered(sandbox.backend())
@@ -46,7 +46,7 @@ pub(crate) fn restore_source(text: OsString) -> Result<RestoreSource> {
             return Err(Error::new(ErrorKind::InvalidInput, message).with_fix(fix));
         }
     }
-    Ok(RestoreSource::Archive(text.into()))
+    Ok(SnapshotOrArchive::Archive(text.into()))
 }
 
 pub(crate) fn key_and_value(text: &str) -> Result<(String, String)> {

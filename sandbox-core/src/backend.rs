@@ -143,7 +143,7 @@ impl Backend {
     ///   [`HookFailed`](crate::ErrorKind::HookFailed).
     pub async fn spawn(&self, mut spec: Spec) -> Result<Sandbox> {
         let spawned = async {
-            match spec.take_source()? {
+            match spec.take_snapshot_or_archive()? {
                 Some(source) => Box::pin(self.restore(source, spec)).await,
                 None => self.spawn_on_first_capable(spec).await,
             }

@@ -5,20 +5,20 @@ use std::time::Instant;
 use crate::archive::{Archive, Contents, restore_folders};
 use crate::driver::{FindSnapshotRequest, Layer, Origin};
 use crate::guards::TeardownGuard;
-use crate::spec::{ExecDefaults, RestoreSource};
+use crate::spec::{ExecDefaults, SnapshotOrArchive};
 use crate::{Backend, Command, Error, ErrorKind, Result, Sandbox, SandboxInfo, SnapshotId, SnapshotKind, Spec};
 
 /// How much of a failed hook's stderr an error quotes.
 const MAX_HOOK_STDERR_CHARS: usize = 2000;
 
 impl Backend {
-    pub(crate) async fn restore(&self, source: RestoreSource, spec: Spec) -> Result<Sandbox> {
+    pub(crate) async fn restore(&self, source: SnapshotOrArchive, spec: Spec) -> Result<Sandbox> {
         match source {
-            RestoreSource::Snapshot(id) => {
+            SnapshotOrArchive::Snapshot(id) => {
                 let backend = self.with_driver(self.driver_for_snapshot(&id).await?);
                 backend.restore_snapshot(id, spec).await
             }
-            RestoreSource::Archive(path) => self.restore_archive(Archive::open(path).await?, spec).await,
+            SnapshotOrArchive::Archive(path) => self.restore_archive(Archive::open(path).await?, spec).await,
         }
     }
 

@@ -8,13 +8,13 @@ use clap::builder::{OsStringValueParser, TypedValueParser};
 use sandkit::{ByteSize, Isolation, Mount, Network};
 
 use super::WorkspaceArgs;
-use crate::values::{self, RestoreSource};
+use crate::values::{self, SnapshotOrArchive};
 
 #[derive(Args)]
 pub(crate) struct StartArgs {
     /// Start from a snapshot, or from a file that `export` wrote
-    #[arg(long, value_name = "SNAPSHOT_OR_ARCHIVE", value_parser = OsStringValueParser::new().try_map(values::restore_source))]
-    pub(crate) from: Option<RestoreSource>,
+    #[arg(long, value_name = "SNAPSHOT_OR_ARCHIVE", value_parser = OsStringValueParser::new().try_map(values::snapshot_or_archive))]
+    pub(crate) from: Option<SnapshotOrArchive>,
     #[command(flatten)]
     pub(crate) workspace: WorkspaceArgs,
 }

@@ -27,7 +27,7 @@ impl Environment {
     pub(crate) fn prepare(config: AgentConfig) -> Result<Self, Failure> {
         let mut user = User::find(&config.user)?;
         let workdir = config.workdir.as_path();
-        // A container engine does its own confinement, and its root may be read-only on purpose.
+        // Only a container has no `confinement`. The check is skipped there, as its root may be read-only on purpose.
         if config.confinement.is_some() {
             require_writable_overlay()?;
         }

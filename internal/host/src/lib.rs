@@ -12,20 +12,7 @@
 //! | `program` | The embedded static program, which is both the agent and the keeper |
 //! | `mounts`, `end_error`, `layer_report` | Steps and errors that must be the same on every backend |
 //!
-//! These words recur here, and in the keeper and the agent:
-//!
-//! | Word | Meaning |
-//! |---|---|
-//! | Contract | The traits in `sandkit_core::driver`, and the behaviour that they document |
-//! | Agent | The first process in a sandbox, which runs its commands and serves its files |
-//! | Keeper | The host process that starts one sandbox's runtime, and removes the sandbox at its end |
-//! | Runtime | bwrap, runsc or Firecracker, as opposed to a Tokio runtime |
-//! | Client | Whatever talks to a sandbox's keeper or agent on behalf of a handle |
-//! | Owner | The client that spawned the sandbox. Unless the sandbox is detached, it ends with its owner |
-//! | Workload | The processes that the sandbox's commands start, as opposed to the agent and its reapers |
-//! | Layer | A sandbox's file changes against its image, as a tar |
-//! | Checkpoint | A save of the runtime's memory, from which a memory snapshot is made |
-//! | Clone | A sandbox restored from the saved memory of another, which is its *source* |
+//! The glossary in `docs/internals/architecture.md` defines agent, keeper, owner and the other terms.
 //!
 //! This crate is internal to sandkit: any release may change it.
 

@@ -36,7 +36,7 @@ impl ExecDefaults {
 
 /// The snapshot or the archive that the caller named. A restore resolves it to an [`Origin`] for the driver.
 #[derive(Debug, Clone)]
-pub(crate) enum RestoreSource {
+pub(crate) enum SnapshotOrArchive {
     Snapshot(SnapshotId),
     Archive(PathBuf),
 }
@@ -63,14 +63,14 @@ impl Spec {
     /// Starts from this snapshot, in place of any other or of an archive.
     #[must_use]
     pub fn with_snapshot(mut self, id: SnapshotId) -> Self {
-        self.source = Some(RestoreSource::Snapshot(id));
+        self.source = Some(SnapshotOrArchive::Snapshot(id));
         self
     }
 
     /// Starts from this archive, in place of any other or of a snapshot.
     #[must_use]
     pub fn with_archive(mut self, file: impl Into<PathBuf>) -> Self {
-        self.source = Some(RestoreSource::Archive(file.into()));
+        self.source = Some(SnapshotOrArchive::Archive(file.into()));
         self
     }
 
@@ -120,7 +120,7 @@ impl Spec {
     }
 
     /// Removes and returns the snapshot or the archive. Without one, refuses the options that only a restore uses.
-    pub(crate) fn take_source(&mut self) -> Result<Option<RestoreSource>> {
+    pub(crate) fn take_snapshot_or_archive(&mut self) -> Result<Option<SnapshotOrArchive>> {
         if self.source.is_none() && self.origin.is_none() {
             for (option, is_set) in [("flatten_owners", self.flatten_owners), ("files_only", self.files_only)] {
                 if is_set {

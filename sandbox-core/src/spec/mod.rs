@@ -10,7 +10,7 @@ use std::fmt;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-pub(crate) use inherit::{ExecDefaults, RestoreSource};
+pub(crate) use inherit::{ExecDefaults, SnapshotOrArchive};
 pub use mount::Mount;
 use serde::{Deserialize, Serialize};
 pub(crate) use validate::validate_lifetime;
@@ -75,7 +75,7 @@ pub struct Spec {
     #[serde(skip)]
     detached: bool,
     #[serde(skip)]
-    source: Option<RestoreSource>,
+    source: Option<SnapshotOrArchive>,
     /// The state that the driver must restore, once `source` has been resolved.
     #[serde(skip)]
     origin: Option<Origin>,

@@ -4,8 +4,8 @@
 //! orphans. The command's process tree is then exactly the reaper's descendants, with no need for process groups
 //! or cgroups. For a kernel without subreapers, see [`CgroupTracker`].
 //!
-//! [`Processes::exec`] registers a [`Command`] and starts a task in [`supervise`]. That task gets pipes from
-//! [`stdio`] and a reaper from [`reaper_pool`]. In its own process, the [`reaper`] starts the program with
+//! [`Processes::exec`] registers a [`Command`] and hands it to [`supervise`], which gets pipes from [`stdio`] and starts
+//! a task. The task takes a reaper from [`reaper_pool`]. In its own process, the [`reaper`] starts the program with
 //! [`launch`]. Output goes into an [`output_log`], from which any number of clients read it.
 
 mod command;

@@ -60,7 +60,7 @@ impl ReaperPool {
         Ok(pool)
     }
 
-    /// Forks the first reaper, which gets ready while the agent does. If that fails, the first command tries again.
+    /// Forks the first reaper early, so that its start-up overlaps the agent's. If that fails, the first command tries again.
     pub(super) fn prefork(&self) {
         self.idle.replace(self.fork().ok());
     }

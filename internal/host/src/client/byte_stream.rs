@@ -10,7 +10,7 @@ use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{FutureExt, StreamExt};
-use sandkit_protocol::wire::{Fault, Item, MAX_DATA, Receiver, Sender};
+use sandkit_protocol::wire::{Item, MAX_DATA, Receiver, Sender, TransportError};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_util::io::StreamReader;
 
@@ -18,7 +18,7 @@ pub(super) struct ByteStream {
     reader: StreamReader<BoxStream<'static, io::Result<Bytes>>, Bytes>,
     sender: Sender,
     /// A write that waits for the other side to have room.
-    sending: Option<BoxFuture<'static, Result<(), Fault>>>,
+    sending: Option<BoxFuture<'static, Result<(), TransportError>>>,
     is_shut_down: bool,
 }
 

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use sandkit_core::driver::{Attributes, Done, Listing, TreeItem};
 use sandkit_core::{ByteSize, Error, ErrorKind, PortStream, ProcessUsage, Result, Streamed, Usage};
-use sandkit_protocol::wire::{Failure, Fault, Item, Message, Receiver, Sender};
+use sandkit_protocol::wire::{Failure, Item, Message, Receiver, Sender, TransportError};
 
 use super::{AgentDriver, convert};
 
@@ -15,15 +15,15 @@ const MAX_REPLY_BYTES: usize = 16 << 20;
 
 /// A request in progress. The call keeps its sandbox alive.
 pub(super) struct Call {
-    sandbox: AgentDriver,
+    driver: AgentDriver,
     sender: Sender,
     receiver: Receiver,
 }
 
 impl Call {
-    pub(super) fn new(sandbox: AgentDriver, sender: Sender, receiver: Receiver) -> Self {
+    pub(super) fn new(driver: AgentDriver, sender: Sender, receiver: Receiver) -> Self {
         Self {
-            sandbox,
+            driver,
             sender,
             receiver,
         }
@@ -33,7 +33,7 @@ impl Call {
         match self.receiver.next().await {
             Ok(Item::Message(Message::Failed(failure))) => Err(convert::failure_to_error(failure)),
             Ok(item) => Ok(item),
-            Err(fault) => Err(self.sandbox.fault_to_error(fault).await),
+            Err(transport_error) => Err(self.driver.explain_transport_error(transport_error).await),
         }
     }
 
@@ -50,8 +50,10 @@ impl Call {
     }
 
     async fn unexpected_reply(&self) -> Error {
-        self.sandbox
-            .fault_to_error(Fault::ProtocolViolation("its reply does not fit the call".into()))
+        self.driver
+            .explain_transport_error(TransportError::ProtocolViolation(
+                "its reply does not fit the call".into(),
+            ))
             .await
     }
 
@@ -71,7 +73,7 @@ impl Call {
     /// The rest of the reply, up to `Done`. `extract` must accept each item.
     ///
     /// A command's output ends with `Exit` instead, and its reader must stop there.
-    pub(super) fn listing<T: Send + 'static>(self, extract: fn(Item) -> Option<T>) -> Listing<T> {
+    pub(super) fn into_reply_stream<T: Send + 'static>(self, extract: fn(Item) -> Option<T>) -> Listing<T> {
         let items = stream::try_unfold(self, move |mut call| async move {
             let item = call.next().await?;
             if matches!(item, Item::Message(Message::Done)) {
@@ -131,7 +133,7 @@ impl Call {
     /// The rest of the call as a TCP connection. In both directions, an empty chunk stands for a half-close.
     pub(super) fn into_port_stream(self) -> PortStream {
         let sender = self.sender.clone();
-        let incoming = self.listing(|item| {
+        let incoming = self.into_reply_stream(|item| {
             if let Item::End = item {
                 Some(Bytes::new())
             } else {
@@ -146,7 +148,7 @@ impl Call {
                 } else {
                     sender.data(data).await
                 };
-                sent.map_err(|fault| Error::new(ErrorKind::PortClosed, fault.to_string()))
+                sent.map_err(|transport_error| Error::new(ErrorKind::PortClosed, transport_error.to_string()))
             }
         })
     }
@@ -155,7 +157,7 @@ impl Call {
     pub(super) async fn send_all(&self, messages: impl Iterator<Item = Message>) {
         for message in messages {
             if self.sender.message(&message).await.is_err() {
-                let abort = Message::Failed(Failure::from(Fault::TooLarge));
+                let abort = Message::Failed(Failure::from(TransportError::TooLarge));
                 self.sender.message(&abort).await.ok();
                 return;
             }
@@ -180,7 +182,7 @@ impl Call {
                 };
                 match sent {
                     Ok(()) => {}
-                    Err(Fault::TooLarge) => return Err(convert::unsupported("a name this long")),
+                    Err(TransportError::TooLarge) => return Err(convert::unsupported("a name this long")),
                     // The stream has closed. The agent's answer, or the broken connection, says why.
                     Err(_) => return Ok(()),
                 }

@@ -78,7 +78,7 @@ impl SandboxDriver for AgentDriver {
         } else {
             None
         };
-        let mut execution = Execution::new(id, call.listing(convert::event).items);
+        let mut execution = Execution::new(id, call.into_reply_stream(convert::event).items);
         execution.pid = pid;
         Ok(execution)
     }
@@ -152,17 +152,20 @@ impl SandboxDriver for AgentDriver {
             .await?;
         Ok(Execution::new(
             request.id,
-            call.ready().await?.listing(convert::event).items,
+            call.ready().await?.into_reply_stream(convert::event).items,
         ))
     }
 
     async fn processes(&self, _: ProcessesRequest) -> Result<Listing<ProcessInfo>> {
-        Ok(self.call(&Request::Processes).await?.listing(convert::process_info))
+        Ok(self
+            .call(&Request::Processes)
+            .await?
+            .into_reply_stream(convert::process_info))
     }
 
     async fn watch(&self, request: WatchRequest) -> Result<Listing<WatchEvent>> {
         let call = self.file_call(request.at, FileCall::Watch).await?;
-        Ok(call.ready().await?.listing(convert::watch_event))
+        Ok(call.ready().await?.into_reply_stream(convert::watch_event))
     }
 
     async fn attributes(&self, request: AttributesRequest) -> Result<Attributes> {
@@ -211,7 +214,7 @@ impl SandboxDriver for AgentDriver {
 
     async fn read(&self, request: ReadRequest) -> Result<Listing<Bytes>> {
         let call = self.file_call(request.at, FileCall::Read).await?;
-        Ok(call.ready().await?.listing(convert::data))
+        Ok(call.ready().await?.into_reply_stream(convert::data))
     }
 
     async fn write(&self, request: WriteRequest) -> Result<Done> {
@@ -231,7 +234,7 @@ impl SandboxDriver for AgentDriver {
 
     async fn read_dir(&self, request: ReadDirRequest) -> Result<Listing<Entry>> {
         let call = self.file_call(request.at, FileCall::List).await?;
-        Ok(call.ready().await?.listing(convert::entry))
+        Ok(call.ready().await?.into_reply_stream(convert::entry))
     }
 
     async fn mkdir(&self, request: MkdirRequest) -> Result<Done> {
@@ -261,6 +264,6 @@ impl SandboxDriver for AgentDriver {
 
     async fn download(&self, request: DownloadRequest) -> Result<Listing<TreeItem>> {
         let call = self.file_call(request.at, FileCall::Download).await?;
-        Ok(call.ready().await?.listing(convert::tree_item))
+        Ok(call.ready().await?.into_reply_stream(convert::tree_item))
     }
 }

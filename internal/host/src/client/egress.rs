@@ -170,8 +170,8 @@ impl AgentDriver {
             }
             accept_connections(&connection, announcements, EgressListener::Proxy, &proxy, None).await;
             // A memory snapshot may break the channel. Running commands must not wait for the client's next call.
-            if let Some(fault) = connection.fault() {
-                debug!(cause = ?fault.to_string(), "the channel that carries egress has closed");
+            if let Some(transport_error) = connection.transport_error() {
+                debug!(cause = ?transport_error.to_string(), "the channel that carries egress has closed");
                 connect_if_proxy_in_use(sandbox, RECONNECT_DELAY).await;
             }
         });
@@ -270,7 +270,7 @@ impl AgentDriver {
         match answered.await {
             Ok((Item::Message(Message::Failed(failure)), _)) => Err(convert::failure_to_error(failure)),
             Ok((_, announcements)) => Ok((connection, announcements)),
-            Err(fault) => Err(self.fault_to_error(fault).await),
+            Err(transport_error) => Err(self.explain_transport_error(transport_error).await),
         }
     }
 }

@@ -17,7 +17,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use sandkit_core::driver::Opened;
 use sandkit_core::{Error, ErrorKind, Result, SandboxInfo, Secret};
-use sandkit_protocol::wire::{Connection, Fault, Key, Request};
+use sandkit_protocol::wire::{Connection, Key, Request, TransportError};
 use tokio::sync::Mutex;
 
 use self::call::Call;
@@ -46,7 +46,7 @@ struct Inner {
 }
 
 impl AgentDriver {
-    /// A client with no egress proxy.
+    /// A driver with no egress proxy.
     ///
     /// Every client connects at its first call, and again after a channel breaks. No call is ever repeated.
     pub fn new(instance: Arc<dyn SandboxInstance>, key: Key) -> Self {
@@ -58,7 +58,7 @@ impl AgentDriver {
         }))
     }
 
-    /// The client of the owner, which has just started the sandbox and knows the values of `secrets`.
+    /// The driver for the owner, which has just started the sandbox and knows the values of `secrets`.
     pub fn for_owner(
         instance: Arc<dyn SandboxInstance>,
         descriptor: &SandboxDescriptor,
@@ -68,7 +68,7 @@ impl AgentDriver {
         Self::with_proxy(instance, descriptor, &info, secrets)
     }
 
-    /// A client of a sandbox that already runs. Connects at once if running commands may need the egress proxy.
+    /// A driver for a sandbox that already runs. Connects at once if running commands may need the egress proxy.
     pub fn open_existing(
         instance: Arc<dyn SandboxInstance>,
         descriptor: &SandboxDescriptor,
@@ -163,18 +163,21 @@ impl AgentDriver {
         let connection = self.connection(HANDSHAKE_TIMEOUT).await?;
         match connection.open(request) {
             Ok((sender, receiver)) => Ok(Call::new(self.clone(), sender, receiver)),
-            Err(fault) => Err(self.fault_to_error(fault).await),
+            Err(transport_error) => Err(self.explain_transport_error(transport_error).await),
         }
     }
 
     /// The current connection, or a new one if there is none or it has broken.
     async fn connection(&self, handshake_timeout: Duration) -> Result<Connection> {
         let mut slot = self.0.connection.lock().await;
-        if let Some(live) = slot.as_ref().filter(|connection| connection.fault().is_none()) {
+        if let Some(live) = slot
+            .as_ref()
+            .filter(|connection| connection.transport_error().is_none())
+        {
             return Ok(live.clone());
         }
-        if let Some(fault) = slot.as_ref().and_then(Connection::fault) {
-            tracing::debug!(cause = ?fault.to_string(), "reconnecting to the agent");
+        if let Some(transport_error) = slot.as_ref().and_then(Connection::transport_error) {
+            tracing::debug!(cause = ?transport_error.to_string(), "reconnecting to the agent");
         }
         let started = Instant::now();
         let Channel { reader, writer } = self.0.instance.channel().await?;
@@ -194,7 +197,7 @@ impl AgentDriver {
             match tokio::time::timeout(handshake_timeout, &mut handshake).await {
                 // The wait starts again while the runtime is stopped for a checkpoint, or the VM is starting.
                 Err(_) if self.0.instance.is_silence_expected().await => {}
-                connected => break connected.unwrap_or(Err(Fault::Unresponsive)),
+                connected => break connected.unwrap_or(Err(TransportError::Unresponsive)),
             }
         };
         match connected {
@@ -204,7 +207,7 @@ impl AgentDriver {
                 self.serve_egress_on(&connection);
                 Ok(slot.insert(connection).clone())
             }
-            Err(fault) => Err(match self.fault_to_error(fault).await {
+            Err(transport_error) => Err(match self.explain_transport_error(transport_error).await {
                 error if matches!(error.kind(), ErrorKind::OutcomeUnknown | ErrorKind::Unreachable) => Error::new(
                     ErrorKind::Unreachable,
                     "the sandbox's agent did not answer a new connection",
@@ -214,20 +217,21 @@ impl AgentDriver {
         }
     }
 
-    async fn fault_to_error(&self, fault: Fault) -> Error {
+    async fn explain_transport_error(&self, transport_error: TransportError) -> Error {
         let respawn_fix = "tear this sandbox down and spawn another";
-        match fault {
-            Fault::TooLarge => Error::new(ErrorKind::LimitExceeded, fault.to_string()),
-            Fault::ProtocolViolation(_) | Fault::StreamClosed => {
-                Error::new(ErrorKind::Protocol, format!("the sandbox broke the protocol: {fault}"))
-                    .with_fix(respawn_fix)
-            }
-            Fault::Unresponsive => Error::new(ErrorKind::Unreachable, fault.to_string())
+        match transport_error {
+            TransportError::TooLarge => Error::new(ErrorKind::LimitExceeded, transport_error.to_string()),
+            TransportError::ProtocolViolation(_) | TransportError::StreamClosed => Error::new(
+                ErrorKind::Protocol,
+                format!("the sandbox broke the protocol: {transport_error}"),
+            )
+            .with_fix(respawn_fix),
+            TransportError::Unresponsive => Error::new(ErrorKind::Unreachable, transport_error.to_string())
                 .with_retry_safe(false)
                 .with_fix(respawn_fix),
-            Fault::Disconnected => match self.0.instance.end_error().await {
+            TransportError::Disconnected => match self.0.instance.end_error().await {
                 Some(error) => error,
-                None => Error::new(ErrorKind::OutcomeUnknown, fault.to_string())
+                None => Error::new(ErrorKind::OutcomeUnknown, transport_error.to_string())
                     .with_fix("see whether the call took effect; the next call connects again"),
             },
         }

@@ -79,7 +79,7 @@ impl FrozenWorkload {
             .iter()
             .map(|point| Ok(LayerItem::LeftOut(point.0.clone().into())))
             .collect();
-        let layer = call.listing(|item| match item {
+        let layer = call.into_reply_stream(|item| match item {
             Item::Data(data) => Some(LayerItem::Data(data)),
             Item::Message(Message::LeftOut(path)) => Some(LayerItem::LeftOut(path.0.into())),
             _ => None,

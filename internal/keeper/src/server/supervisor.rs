@@ -59,7 +59,8 @@ impl<'a> Supervisor<'a> {
         })
     }
 
-    /// Waits for the runtime to exit. On gVisor, also enforces the memory limit and takes checkpoints.
+    /// Sends the agent its configuration, and waits for the runtime to exit.
+    /// On gVisor, also enforces the memory limit and takes checkpoints.
     pub(super) async fn run(mut self, mut checkpoint_requests: CheckpointRequests) -> io::Result<EndReason> {
         if let Err(exit) = self.configure_agent().await {
             return Ok(self.end_reason(&exit));

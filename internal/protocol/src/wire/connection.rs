@@ -13,13 +13,13 @@ use tokio::sync::mpsc;
 use super::frame::MAX_REQUEST;
 use super::frame_io::{FrameReader, FrameSink, FrameWriter};
 use super::stream::Route;
-use super::{Decoder, Fault, Frame, FrameKind, Item, Key, MAX_DATA, Receiver, Request, Sender, VERSIONS};
+use super::{Decoder, Frame, FrameKind, Item, Key, MAX_DATA, Receiver, Request, Sender, TransportError, VERSIONS};
 
 const PING_INTERVAL: Duration = Duration::from_secs(5);
 const MAX_MISSED_PINGS: u32 = 6;
 pub(super) const UNRESPONSIVE_AFTER: Duration = PING_INTERVAL.saturating_mul(MAX_MISSED_PINGS);
-/// Past this many unwritten bytes the client stops reading. An agent that gave credit and read nothing
-/// could otherwise make the client queue a whole download.
+/// With this many bytes queued for the agent, the client stops reading frames, and so gets no more credit. Otherwise an
+/// agent that grants credit and never reads could make the client buffer all of a proxied response.
 const MAX_BACKLOG: usize = 32 << 20;
 const BACKLOG_POLL_INTERVAL: Duration = Duration::from_millis(5);
 const MAX_FRAMES_PER_WRITE: usize = 256;
@@ -56,7 +56,7 @@ struct State {
     /// The streams opened by [`Connection::subscribe`].
     subscriptions: HashSet<u32>,
     last_id: u32,
-    fault: Option<Fault>,
+    transport_error: Option<TransportError>,
 }
 
 impl State {
@@ -72,14 +72,14 @@ impl Connection {
     /// When a ping goes unanswered, `is_silence_expected` is asked whether there is a reason, such as a checkpoint.
     ///
     /// # Errors
-    /// [`Fault::Disconnected`] if the channel ends, and [`Fault::ProtocolViolation`] if the peer is not a compatible
+    /// [`TransportError::Disconnected`] if the channel ends, and [`TransportError::ProtocolViolation`] if the peer is not a compatible
     /// agent with this key.
     pub async fn connect<R, W, F>(
         reader: R,
         writer: W,
         key: Key,
         is_silence_expected: impl Fn() -> F,
-    ) -> Result<(Self, impl Future<Output = ()>), Fault>
+    ) -> Result<(Self, impl Future<Output = ()>), TransportError>
     where
         R: AsyncRead + Unpin,
         W: AsyncWrite + Unpin,
@@ -93,20 +93,20 @@ impl Connection {
         let task = IoTask(Arc::downgrade(&shared));
         let backlog = Arc::clone(&shared.backlog);
         let run_task = async move {
-            let fault = tokio::select! {
-                Err(fault) = task.read_frames(frames, None::<fn(Incoming)>) => fault,
-                fault = write_queued(writer, key, outgoing, &backlog) => fault,
-                Err(fault) = task.ping_agent(is_silence_expected) => fault,
+            let transport_error = tokio::select! {
+                Err(transport_error) = task.read_frames(frames, None::<fn(Incoming)>) => transport_error,
+                transport_error = write_queued(writer, key, outgoing, &backlog) => transport_error,
+                Err(transport_error) = task.ping_agent(is_silence_expected) => transport_error,
             };
-            tracing::debug!(?fault, "the connection to the agent ended");
-            task.fail_all_streams(fault);
+            tracing::debug!(cause = ?transport_error, "the connection to the agent ended");
+            task.fail_all_streams(transport_error);
         };
         Ok((Self(shared), run_task))
     }
 
     /// Serves one client as the agent until the channel ends, passing each stream to `accept` in the order
     /// opened. Sends nothing to a peer that has not shown the key.
-    pub async fn serve<R, W>(reader: R, writer: W, key: Key, accept: impl Fn(Incoming)) -> Result<(), Fault>
+    pub async fn serve<R, W>(reader: R, writer: W, key: Key, accept: impl Fn(Incoming)) -> Result<(), TransportError>
     where
         R: AsyncRead + Unpin,
         W: AsyncWrite + Unpin,
@@ -120,7 +120,7 @@ impl Connection {
         receiver: &mut Receiver,
         key: Key,
         accept: impl Fn(Incoming),
-    ) -> Result<(), Fault> {
+    ) -> Result<(), TransportError> {
         let (mut pipe_writer, pipe_reader) = tokio::io::duplex(MAX_DATA);
         let feed_pipe = async move {
             while let Ok(Item::Data(data)) = receiver.next().await {
@@ -143,7 +143,7 @@ impl Connection {
         mut writer: impl FrameSink,
         key: Key,
         accept: impl Fn(Incoming),
-    ) -> Result<(), Fault> {
+    ) -> Result<(), TransportError> {
         let mut frames = FrameReader::new(reader, Decoder::for_agent(key));
         let client_hello = frames.next().await?;
         writer.write_frames(key, &[hello()]).await?;
@@ -153,22 +153,22 @@ impl Connection {
         let backlog = Arc::clone(&shared.backlog);
         tokio::select! {
             read = task.read_frames(frames, Some(accept)) => read,
-            fault = write_queued(writer, key, outgoing, &backlog) => Err(fault),
+            transport_error = write_queued(writer, key, outgoing, &backlog) => Err(transport_error),
         }
     }
 
     /// Opens a stream with `request`.
     ///
     /// # Errors
-    /// [`Fault::TooLarge`] if the request does not fit in a frame, or the fault that ended the connection.
-    pub fn open(&self, request: &Request) -> Result<(Sender, Receiver), Fault> {
+    /// [`TransportError::TooLarge`] if the request does not fit in a frame, or the error that ended the connection.
+    pub fn open(&self, request: &Request) -> Result<(Sender, Receiver), TransportError> {
         let payload = serde_json::to_vec(request)
             .ok()
             .filter(|payload| payload.len() <= MAX_REQUEST);
-        let payload = payload.ok_or(Fault::TooLarge)?;
+        let payload = payload.ok_or(TransportError::TooLarge)?;
         let mut state = self.0.state();
-        if let Some(fault) = &state.fault {
-            return Err(fault.clone());
+        if let Some(transport_error) = &state.transport_error {
+            return Err(transport_error.clone());
         }
         // The client's ids are odd. Even ids are reserved: no agent opens a stream.
         let id = loop {
@@ -184,15 +184,15 @@ impl Connection {
     }
 
     /// Opens a stream that only waits for events. The agent is not pinged while only such streams are open.
-    pub fn subscribe(&self, request: &Request) -> Result<Receiver, Fault> {
+    pub fn subscribe(&self, request: &Request) -> Result<Receiver, TransportError> {
         let (sender, receiver) = self.open(request)?;
         self.0.state().subscriptions.insert(sender.id);
         Ok(receiver)
     }
 
     /// Why the connection has ended, if it has.
-    pub fn fault(&self) -> Option<Fault> {
-        self.0.fault()
+    pub fn transport_error(&self) -> Option<TransportError> {
+        self.0.transport_error()
     }
 }
 
@@ -218,8 +218,8 @@ impl Shared {
         self.outgoing.send(frame).ok();
     }
 
-    pub(super) fn fault(&self) -> Option<Fault> {
-        self.state().fault.clone()
+    pub(super) fn transport_error(&self) -> Option<TransportError> {
+        self.state().transport_error.clone()
     }
 
     pub(super) fn close_stream(&self, id: u32) {
@@ -235,8 +235,8 @@ impl Shared {
 struct IoTask(Weak<Shared>);
 
 impl IoTask {
-    fn shared(&self) -> Result<Arc<Shared>, Fault> {
-        self.0.upgrade().ok_or(Fault::Disconnected)
+    fn shared(&self) -> Result<Arc<Shared>, TransportError> {
+        self.0.upgrade().ok_or(TransportError::Disconnected)
     }
 
     /// Routes incoming frames to their streams. `accept` is `Some` in the agent, and `None` in a client.
@@ -244,7 +244,7 @@ impl IoTask {
         &self,
         mut frames: FrameReader<impl AsyncRead + Unpin>,
         accept: Option<impl Fn(Incoming)>,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), TransportError> {
         loop {
             while accept.is_none() && self.shared()?.backlog.load(Ordering::Relaxed) > MAX_BACKLOG {
                 tokio::time::sleep(BACKLOG_POLL_INTERVAL).await;
@@ -265,7 +265,7 @@ impl IoTask {
                     });
                 }
                 (FrameKind::Hello | FrameKind::Open, ..) => {
-                    return Err(Fault::ProtocolViolation(format!(
+                    return Err(TransportError::ProtocolViolation(format!(
                         "it sent an unexpected {:?}",
                         frame.kind
                     )));
@@ -285,7 +285,10 @@ impl IoTask {
     /// Pings the agent while a caller waits, and fails if the agent stays silent.
     ///
     /// Missed pings are counted rather than time, so that a suspended client does not blame the sandbox.
-    async fn ping_agent<F: Future<Output = bool>>(&self, is_silence_expected: impl Fn() -> F) -> Result<(), Fault> {
+    async fn ping_agent<F: Future<Output = bool>>(
+        &self,
+        is_silence_expected: impl Fn() -> F,
+    ) -> Result<(), TransportError> {
         loop {
             tokio::time::sleep(PING_INTERVAL).await;
             let shared = self.shared()?;
@@ -296,17 +299,17 @@ impl IoTask {
             match shared.unanswered_pings.fetch_add(1, Ordering::Relaxed) {
                 0 => {}
                 _ if is_silence_expected().await => shared.unanswered_pings.store(1, Ordering::Relaxed),
-                MAX_MISSED_PINGS.. => return Err(Fault::Unresponsive),
+                MAX_MISSED_PINGS.. => return Err(TransportError::Unresponsive),
                 _ => {}
             }
             shared.queue(Frame::new(0, FrameKind::Ping, Bytes::new()));
         }
     }
 
-    fn fail_all_streams(&self, fault: Fault) {
+    fn fail_all_streams(&self, transport_error: TransportError) {
         if let Ok(shared) = self.shared() {
             let mut state = shared.state();
-            state.fault.get_or_insert(fault);
+            state.transport_error.get_or_insert(transport_error);
             state.routes.clear();
         }
     }
@@ -314,7 +317,7 @@ impl IoTask {
 
 impl Drop for IoTask {
     fn drop(&mut self) {
-        self.fail_all_streams(Fault::Disconnected);
+        self.fail_all_streams(TransportError::Disconnected);
     }
 }
 
@@ -327,15 +330,17 @@ fn hello() -> Frame {
     Frame::new(0, FrameKind::Hello, vec![*VERSIONS.start(), *VERSIONS.end()])
 }
 
-fn check_hello(frame: &Frame) -> Result<(), Fault> {
+fn check_hello(frame: &Frame) -> Result<(), TransportError> {
     match (frame.kind, &frame.payload[..]) {
         (FrameKind::Hello, [lowest, highest, ..]) if lowest <= VERSIONS.end() && highest >= VERSIONS.start() => Ok(()),
-        (FrameKind::Hello, [lowest, highest, ..]) => Err(Fault::ProtocolViolation(format!(
+        (FrameKind::Hello, [lowest, highest, ..]) => Err(TransportError::ProtocolViolation(format!(
             "it speaks protocol versions {lowest} to {highest}, and this side {} to {}",
             VERSIONS.start(),
             VERSIONS.end()
         ))),
-        _ => Err(Fault::ProtocolViolation("it did not begin with a greeting".into())),
+        _ => Err(TransportError::ProtocolViolation(
+            "it did not begin with a greeting".into(),
+        )),
     }
 }
 
@@ -345,7 +350,7 @@ async fn write_queued(
     key: Key,
     mut queue: mpsc::UnboundedReceiver<Frame>,
     backlog: &AtomicUsize,
-) -> Fault {
+) -> TransportError {
     let mut batch = Vec::new();
     while queue.recv_many(&mut batch, MAX_FRAMES_PER_WRITE).await > 0 {
         if sink.write_frames(key, &batch).await.is_err() {
@@ -356,5 +361,5 @@ async fn write_queued(
         let written_size = batch.drain(..).map(|frame| queued_size(&frame)).sum();
         backlog.fetch_sub(written_size, Ordering::Relaxed);
     }
-    Fault::Disconnected
+    TransportError::Disconnected
 }

@@ -4,7 +4,7 @@ use std::io;
 
 use serde::{Deserialize, Serialize};
 
-use super::{ByteString, Fault};
+use super::{ByteString, TransportError};
 
 /// Why a request failed. The client turns this into sandkit's public error.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -93,8 +93,8 @@ impl From<io::Error> for Failure {
     }
 }
 
-impl From<Fault> for Failure {
-    fn from(fault: Fault) -> Self {
-        Self::new(FailureKind::Other, fault.to_string())
+impl From<TransportError> for Failure {
+    fn from(transport_error: TransportError) -> Self {
+        Self::new(FailureKind::Other, transport_error.to_string())
     }
 }

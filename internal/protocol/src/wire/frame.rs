@@ -3,7 +3,7 @@
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use serde::{Deserialize, Serialize};
 
-use super::Fault;
+use super::TransportError;
 
 /// The largest payload, except that of a request.
 pub const MAX_DATA: usize = 256 * 1024;
@@ -131,13 +131,13 @@ impl Decoder {
     }
 
     /// Takes the next whole frame from `buffer`.
-    pub fn decode(&self, buffer: &mut BytesMut) -> Result<Option<Frame>, Fault> {
+    pub fn decode(&self, buffer: &mut BytesMut) -> Result<Option<Frame>, TransportError> {
         let Some(mut header) = buffer.get(..HEADER_SIZE) else {
             return Ok(None);
         };
         // The key is compared as one integer, so that the timing reveals nothing about it.
         if header.get_u128() != u128::from_be_bytes(self.key.0) {
-            return Err(Fault::ProtocolViolation(
+            return Err(TransportError::ProtocolViolation(
                 "it sent bytes that are not a frame of this sandbox".into(),
             ));
         }
@@ -145,14 +145,15 @@ impl Decoder {
         let code = header.get_u8();
         let length = header.get_u32() as usize;
         let kind = FrameKind::ALL.into_iter().find(|kind| *kind as u8 == code);
-        let kind = kind.ok_or_else(|| Fault::ProtocolViolation(format!("it sent a frame of unknown kind {code}")))?;
+        let kind =
+            kind.ok_or_else(|| TransportError::ProtocolViolation(format!("it sent a frame of unknown kind {code}")))?;
         let limit = if kind == FrameKind::Open {
             self.max_request
         } else {
             MAX_DATA
         };
         if length > limit {
-            return Err(Fault::ProtocolViolation(format!(
+            return Err(TransportError::ProtocolViolation(format!(
                 "it sent a frame of {length} bytes, over the limit of {limit}"
             )));
         }

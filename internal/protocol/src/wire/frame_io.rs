@@ -6,7 +6,7 @@ use bytes::BytesMut;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use super::frame::ZERO_COPY_THRESHOLD;
-use super::{Decoder, Fault, Frame, Key, Sender};
+use super::{Decoder, Frame, Key, Sender, TransportError};
 
 const MIN_READ_SIZE: usize = 4096;
 /// The read buffer grows when it has less room than this.
@@ -30,7 +30,7 @@ impl<R: AsyncRead + Unpin> FrameReader<R> {
         }
     }
 
-    pub(super) async fn next(&mut self) -> Result<Frame, Fault> {
+    pub(super) async fn next(&mut self) -> Result<Frame, TransportError> {
         loop {
             if let Some(frame) = self.decoder.decode(&mut self.buffer)? {
                 return Ok(frame);
@@ -41,7 +41,7 @@ impl<R: AsyncRead + Unpin> FrameReader<R> {
                 self.buffer.reserve(self.read_size);
             }
             match self.reader.read_buf(&mut self.buffer).await {
-                Ok(0) | Err(_) => return Err(Fault::Disconnected),
+                Ok(0) | Err(_) => return Err(TransportError::Disconnected),
                 Ok(length) => self.read_size = (length * 2).clamp(MIN_READ_SIZE, ZERO_COPY_THRESHOLD),
             }
         }
@@ -50,14 +50,14 @@ impl<R: AsyncRead + Unpin> FrameReader<R> {
 
 /// A destination for frames: a byte channel, or a stream of another connection.
 pub(super) trait FrameSink {
-    async fn write_frames(&mut self, key: Key, frames: &[Frame]) -> Result<(), Fault>;
+    async fn write_frames(&mut self, key: Key, frames: &[Frame]) -> Result<(), TransportError>;
 }
 
 /// Writes frames to a byte channel.
 pub(super) struct FrameWriter<W>(pub(super) W);
 
 impl<W: AsyncWrite + Unpin> FrameSink for FrameWriter<W> {
-    async fn write_frames(&mut self, key: Key, frames: &[Frame]) -> Result<(), Fault> {
+    async fn write_frames(&mut self, key: Key, frames: &[Frame]) -> Result<(), TransportError> {
         let headers: Vec<_> = frames.iter().map(|frame| frame.header(key)).collect();
         let parts = headers
             .iter()
@@ -67,17 +67,17 @@ impl<W: AsyncWrite + Unpin> FrameSink for FrameWriter<W> {
         let mut unsent = &mut slices[..];
         while !unsent.is_empty() {
             match self.0.write_vectored(unsent).await {
-                Ok(0) | Err(_) => return Err(Fault::Disconnected),
+                Ok(0) | Err(_) => return Err(TransportError::Disconnected),
                 Ok(length) => IoSlice::advance_slices(&mut unsent, length),
             }
         }
-        self.0.flush().await.map_err(|_| Fault::Disconnected)
+        self.0.flush().await.map_err(|_| TransportError::Disconnected)
     }
 }
 
 /// Tunnels frames as the data of another connection's stream. Small frames are sent together.
 impl FrameSink for &Sender {
-    async fn write_frames(&mut self, key: Key, frames: &[Frame]) -> Result<(), Fault> {
+    async fn write_frames(&mut self, key: Key, frames: &[Frame]) -> Result<(), TransportError> {
         let mut batch = BytesMut::new();
         for frame in frames {
             batch.extend_from_slice(&frame.header(key));

@@ -2,7 +2,7 @@
 //!
 //! The client opens a stream with a [`Request`], and both sides then send [`Item`]s on it. Each
 //! stream has its own flow control, so a stalled reader stalls nothing else. Neither side trusts
-//! the other: sizes are capped, and any violation ends the connection with a [`Fault`].
+//! the other: sizes are capped, and any violation ends the connection with a [`TransportError`].
 //!
 //! From the top down, `request` and `message` define what is said, `stream` adds flow control, `connection`
 //! multiplexes the streams, and `frame_io` and `frame` put frames on the channel. Below a connection, `splice`,
@@ -33,12 +33,12 @@ pub use resumable::{Disconnect, ResumableStream};
 pub use splice::splice;
 pub use stream::{Item, Receiver, Sender};
 
-/// The protocol versions that this build speaks. A connection uses the highest that both sides speak.
+/// The protocol versions that this build speaks. The handshake fails unless the two sides' ranges overlap.
 pub const VERSIONS: std::ops::RangeInclusive<u8> = 1..=1;
 
 /// Why a stream or its whole connection can carry no more.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-pub enum Fault {
+pub enum TransportError {
     /// The other side closed this stream.
     #[error("the call was closed by the other side")]
     StreamClosed,

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use tokio::sync::{Semaphore, mpsc};
 
 use super::connection::Shared;
-use super::{Fault, Frame, FrameKind, MAX_DATA, Message};
+use super::{Frame, FrameKind, MAX_DATA, Message, TransportError};
 
 /// How many bytes may be sent on a stream, each way, before the reader takes any.
 const WINDOW: u32 = 1 << 20;
@@ -84,21 +84,25 @@ impl Route {
     }
 
     /// Queues a frame for the stream's receiver.
-    pub(super) fn deliver(&self, frame: Frame) -> Result<(), Fault> {
+    pub(super) fn deliver(&self, frame: Frame) -> Result<(), TransportError> {
         let cost = cost(&frame.payload);
         if self.flow.received.fetch_add(cost, Ordering::Relaxed) + cost > WINDOW {
-            return Err(Fault::ProtocolViolation("it sent more than flow control allows".into()));
+            return Err(TransportError::ProtocolViolation(
+                "it sent more than flow control allows".into(),
+            ));
         }
         self.frames.send(frame).ok();
         Ok(())
     }
 
     /// Adds the credit that the peer returned in a `Credit` frame.
-    pub(super) fn add_credit(&self, payload: &[u8]) -> Result<(), Fault> {
+    pub(super) fn add_credit(&self, payload: &[u8]) -> Result<(), TransportError> {
         let amount = payload.try_into().map(u32::from_be_bytes).unwrap_or(u32::MAX) as usize;
         let outstanding = (WINDOW as usize).saturating_sub(self.flow.credit.available_permits());
         if amount > outstanding {
-            return Err(Fault::ProtocolViolation("it gave back more credit than it had".into()));
+            return Err(TransportError::ProtocolViolation(
+                "it gave back more credit than it had".into(),
+            ));
         }
         self.flow.credit.add_permits(amount);
         Ok(())
@@ -122,16 +126,16 @@ pub struct Sender {
 
 impl Sender {
     /// Sends a message.
-    pub async fn message(&self, message: &Message) -> Result<(), Fault> {
+    pub async fn message(&self, message: &Message) -> Result<(), TransportError> {
         let payload = serde_json::to_vec(message)
             .ok()
             .filter(|payload| payload.len() <= MAX_DATA);
-        self.send(FrameKind::Message, payload.ok_or(Fault::TooLarge)?.into())
+        self.send(FrameKind::Message, payload.ok_or(TransportError::TooLarge)?.into())
             .await
     }
 
     /// Sends any amount of data.
-    pub async fn data(&self, mut data: Bytes) -> Result<(), Fault> {
+    pub async fn data(&self, mut data: Bytes) -> Result<(), TransportError> {
         while !data.is_empty() {
             self.send(FrameKind::Data, data.split_to(data.len().min(MAX_DATA)))
                 .await?;
@@ -140,12 +144,12 @@ impl Sender {
     }
 
     /// Sends up to [`MAX_DATA`] bytes of stderr.
-    pub async fn stderr(&self, data: Bytes) -> Result<(), Fault> {
+    pub async fn stderr(&self, data: Bytes) -> Result<(), TransportError> {
         self.send(FrameKind::Stderr, data).await
     }
 
     /// Says that everything has been sent.
-    pub async fn end(&self) -> Result<(), Fault> {
+    pub async fn end(&self) -> Result<(), TransportError> {
         self.send(FrameKind::End, Bytes::new()).await
     }
 
@@ -154,19 +158,19 @@ impl Sender {
         self.flow.open.acquire().await.ok();
     }
 
-    async fn send(&self, kind: FrameKind, payload: Bytes) -> Result<(), Fault> {
+    async fn send(&self, kind: FrameKind, payload: Bytes) -> Result<(), TransportError> {
         self.flow
             .credit
             .acquire_many(cost(&payload))
             .await
-            .map_err(|_| self.fault())?
+            .map_err(|_| self.transport_error())?
             .forget();
         self.shared.queue(Frame::new(self.id, kind, payload));
         Ok(())
     }
 
-    fn fault(&self) -> Fault {
-        self.shared.fault().unwrap_or(Fault::StreamClosed)
+    fn transport_error(&self) -> TransportError {
+        self.shared.transport_error().unwrap_or(TransportError::StreamClosed)
     }
 }
 
@@ -181,8 +185,8 @@ pub struct Receiver {
 
 impl Receiver {
     /// The next item. What arrived before the stream closed is still delivered.
-    pub async fn next(&mut self) -> Result<Item, Fault> {
-        let frame = self.queue.recv().await.ok_or_else(|| self.sender.fault())?;
+    pub async fn next(&mut self) -> Result<Item, TransportError> {
+        let frame = self.queue.recv().await.ok_or_else(|| self.sender.transport_error())?;
         self.consumed += cost(&frame.payload);
         if self.consumed >= WINDOW / 4 {
             self.return_credit();
@@ -204,9 +208,10 @@ impl Receiver {
 }
 
 /// The error gives only a position, since serde's own message could quote the payload.
-fn parse_message(payload: &[u8]) -> Result<Message, Fault> {
-    serde_json::from_slice(payload)
-        .map_err(|cause| Fault::ProtocolViolation(format!("it sent a malformed message (at byte {})", cause.column())))
+fn parse_message(payload: &[u8]) -> Result<Message, TransportError> {
+    serde_json::from_slice(payload).map_err(|cause| {
+        TransportError::ProtocolViolation(format!("it sent a malformed message (at byte {})", cause.column()))
+    })
 }
 
 impl Drop for Receiver {

@@ -4,7 +4,9 @@ use bytes::{Bytes, BytesMut};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use sandkit_protocol::wire::{ByteString, Connection, Decoder, Fault, Frame, FrameKind, Key, MAX_DATA, Request};
+use sandkit_protocol::wire::{
+    ByteString, Connection, Decoder, Frame, FrameKind, Key, MAX_DATA, Request, TransportError,
+};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 const KEY: Key = Key([7; 16]);
@@ -17,7 +19,7 @@ fn encode(frames: &[Frame], key: Key) -> Vec<u8> {
 }
 
 /// Feeds `bytes` to a decoder `step` at a time.
-fn decode(bytes: &[u8], step: usize) -> (Vec<Frame>, Option<Fault>) {
+fn decode(bytes: &[u8], step: usize) -> (Vec<Frame>, Option<TransportError>) {
     let (decoder, mut buffer, mut frames) = (Decoder::for_client(KEY), BytesMut::new(), Vec::new());
     for chunk in bytes.chunks(step) {
         buffer.extend_from_slice(chunk);
@@ -25,7 +27,7 @@ fn decode(bytes: &[u8], step: usize) -> (Vec<Frame>, Option<Fault>) {
             match decoder.decode(&mut buffer) {
                 Ok(Some(frame)) => frames.push(frame),
                 Ok(None) => break,
-                Err(fault) => return (frames, Some(fault)),
+                Err(transport_error) => return (frames, Some(transport_error)),
             }
         }
         assert!(
@@ -73,14 +75,14 @@ proptest! {
     #[test]
     fn a_cut_stream_gives_only_whole_frames(frames in frames(), cut in any::<proptest::sample::Index>()) {
         let bytes = encode(&frames, KEY);
-        let (decoded, fault) = decode(&bytes[..cut.index(bytes.len())], 64);
-        prop_assert!(fault.is_none() && decoded.len() < frames.len() && frames.starts_with(&decoded));
+        let (decoded, transport_error) = decode(&bytes[..cut.index(bytes.len())], 64);
+        prop_assert!(transport_error.is_none() && decoded.len() < frames.len() && frames.starts_with(&decoded));
     }
 
     #[test]
     fn garbage_is_never_a_frame(garbage in vec(any::<u8>(), 25..500), step in 1..64_usize) {
-        let (decoded, fault) = decode(&garbage, step);
-        prop_assert!(decoded.is_empty() && matches!(fault, Some(Fault::ProtocolViolation(_))));
+        let (decoded, transport_error) = decode(&garbage, step);
+        prop_assert!(decoded.is_empty() && matches!(transport_error, Some(TransportError::ProtocolViolation(_))));
     }
 
     #[test]
@@ -127,7 +129,7 @@ fn the_agent_answers_nothing_without_the_key() {
         client.write_all(&encode(&[hello(), open], Key([8; 16]))).await.unwrap();
         let (reader, writer) = tokio::io::split(agent);
         let served = Connection::serve(reader, writer, KEY, |_| panic!("it accepted a request")).await;
-        assert!(matches!(served, Err(Fault::ProtocolViolation(_))));
+        assert!(matches!(served, Err(TransportError::ProtocolViolation(_))));
         assert_eq!(client.read(&mut [0]).await.unwrap(), 0);
     });
 }

@@ -48,7 +48,7 @@ async fn receive_as_client(bytes: &[u8]) {
         while replies.next().await.is_ok() {}
     }
     assert!(
-        connection.fault().is_some(),
+        connection.transport_error().is_some(),
         "the channel ended, and the connection does not know"
     );
 }
