@@ -27,7 +27,8 @@ install_packages() {
   command -v apt-get >/dev/null || die "Install what Debian calls: $*"
   say "Installing with apt-get: $*"
   update_package_lists
-  as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "$@" >&2 </dev/null
+  as_root env DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=600 install -qq -y --no-install-recommends "$@" \
+    >&2 </dev/null
 }
 
 # Takes PROGRAM_OR_FILE=DEBIAN_PACKAGE pairs.
