@@ -91,3 +91,28 @@ need_to_run() {
   # The image `host` shows /usr, so a Python elsewhere on PATH does not count.
   need bwrap=bubblewrap /usr/bin/python3=python3
 }
+
+# TAR OPTION…: writes a Debian 12 root file system to the file TAR. The options are mmdebstrap's.
+bootstrap_debian() {
+  need mmdebstrap=mmdebstrap /usr/share/keyrings/debian-archive-keyring.gpg=debian-archive-keyring newuidmap=uidmap
+  mmdebstrap --quiet --variant=apt --format=tar "${@:2}" bookworm - >"$1.partial" </dev/null
+  mv "$1.partial" "$1"
+}
+
+# SUITE…: prints the path of an apt configuration that has only those Debian suites, and prefers the first.
+# The machine's own configuration is left alone.
+apt_config_for() {
+  local folder=$cache/apt-$1 mirror suite
+  need /usr/share/keyrings/debian-archive-keyring.gpg=debian-archive-keyring
+  mkdir -p "$folder"/{lists/partial,cache/archives/partial,no-sources}
+  # shellcheck disable=SC2016 # apt expands it.
+  mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | head -n 1)
+  for suite in "$@"; do
+    echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] ${mirror:-http://deb.debian.org/debian} $suite main"
+  done >"$folder/sources.list"
+  printf '%s "%s";\n' Dir::Etc::SourceList "$folder/sources.list" Dir::Etc::SourceParts "$folder/no-sources" \
+    Dir::State::Lists "$folder/lists" Dir::Cache "$folder/cache" APT::Default-Release "$1" APT::Sandbox::User root \
+    >"$folder/apt.conf"
+  APT_CONFIG=$folder/apt.conf apt-get update -qq -o Acquire::Languages=none >&2 || true
+  echo "$folder/apt.conf"
+}

@@ -22,6 +22,14 @@ old_bubblewrap() {
   echo "$program"
 }
 
+# SUITE: prints the path of the runsc in that release of Debian. The program is linked statically.
+debian_runsc() {
+  if [ ! -x "$cache/runsc-$1/usr/bin/runsc" ]; then
+    APT_CONFIG=$(apt_config_for "$1") unpack "runsc-$1" runsc
+  fi
+  echo "$cache/runsc-$1/usr/bin/runsc"
+}
+
 registry() {
   local program=$cache/docker-registry/usr/bin/docker-registry
   if [ ! -x "$program" ]; then
@@ -89,10 +97,14 @@ stop_private_engine() {
 # Installs what is missing, and exports the variables through which the tests find it.
 prepare_full_tier() {
   need /sbin/debugfs=e2fsprogs /usr/bin/curl=curl git=git ip=iproute2 openssl=openssl script=bsdutils ps=procps \
-    skopeo=skopeo runsc=runsc
+    skopeo=skopeo newuidmap=uidmap
   need_static_busybox
   need_engine
   SANDKIT_TEST_IMAGE=$("$root/scripts/test-image")
+  SANDKIT_TEST_PROGRAMS_IMAGE=$("$root/scripts/programs-image")
+  SANDKIT_TEST_RUNSC=${SANDKIT_TEST_RUNSC:-$(debian_runsc trixie)}
+  SANDKIT_TEST_OLD_RUNSC=$(debian_runsc bookworm)
+  PATH=$(dirname "$SANDKIT_TEST_RUNSC"):$PATH
   SANDKIT_TEST_OLD_BWRAP=$(old_bubblewrap)
   SANDKIT_TEST_REGISTRY=$(registry)
   SANDKIT_TEST_E2B_SDKS=$(e2b_sdks)
@@ -100,5 +112,5 @@ prepare_full_tier() {
   SANDKIT_TEST_MCP=$(mcp_client)
   SANDKIT_TEST_INDEX=$(python_index)
   export SANDKIT_TEST_IMAGE SANDKIT_TEST_OLD_BWRAP SANDKIT_TEST_REGISTRY SANDKIT_TEST_E2B_SDKS SANDKIT_TEST_CLIENTS
-  export SANDKIT_TEST_MCP SANDKIT_TEST_INDEX
+  export SANDKIT_TEST_MCP SANDKIT_TEST_INDEX SANDKIT_TEST_PROGRAMS_IMAGE SANDKIT_TEST_RUNSC SANDKIT_TEST_OLD_RUNSC
 }

@@ -71,7 +71,7 @@ fn fix_for(report: &str, bwrap: &Path, apparmor_restricts: bool) -> Option<Strin
              run `apparmor_parser -r /etc/apparmor.d/bwrap`",
             bwrap.display()
         ));
-    } else if mentions(&["ENOSPC"]) {
+    } else if mentions(&["ENOSPC", "user namespace: No space left"]) {
         "the host allows no more namespaces: raise the sysctl user.max_user_namespaces"
     } else if refused_namespace {
         "this process may not make user namespaces. In a container, start it with a seccomp profile that allows them \

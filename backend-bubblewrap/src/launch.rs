@@ -1,18 +1,18 @@
 //! Plans a sandbox on bubblewrap, which is mostly bwrap's command line.
 
+use std::path::Path;
+
 use rustix::thread::CapabilitySet;
 use sandkit_core::{Error, ErrorKind, Limits, Result};
 use sandkit_host::{AGENT_PATH, Bind, GuestKernel, RuntimePlan, SpawnContext, shared_memory_size};
 use sandkit_protocol::Role;
-use sandkit_protocol::accounts::Account;
-use sandkit_protocol::config::Confinement;
+use sandkit_protocol::config::{Confinement, HOST_SYSFS, SystemSetup};
 use sandkit_protocol::plan::{RootSetup, Transport};
 use sandkit_protocol::wire::ByteString;
 
 use crate::bwrap::Bwrap;
 
-const ISOLATION_FLAGS: [&str; 13] = [
-    "--unshare-user",
+const ISOLATION_FLAGS: [&str; 12] = [
     "--unshare-pid",
     "--unshare-net",
     "--unshare-ipc",
@@ -27,42 +27,59 @@ const ISOLATION_FLAGS: [&str; 13] = [
     "ALL",
 ];
 
+/// The part of `/sys` that describes processors and memory.
+const SYSFS_PROCESSORS: &str = "/sys/devices/system";
+/// The agent sets the sandbox up with these, and drops them before it runs a command.
+const SETUP_CAPABILITIES: CapabilitySet = CapabilitySet::SYS_ADMIN
+    .union(CapabilitySet::NET_ADMIN)
+    .union(CapabilitySet::SETPCAP);
+
 pub(crate) fn plan(bwrap: &Bwrap, context: &SpawnContext) -> Result<RuntimePlan> {
-    // bwrap maps one user of the sandbox to the host user that runs sandkit.
-    let account = context.account()?;
-    let single_user = Some((account.uid, account.gid));
     let is_host_root = rustix::process::getuid().is_root();
-    if is_host_root && account.uid != 0 && !context.info.mounts.is_empty() {
-        let message = format!(
-            "the user `{}` would have root's access to the mounts, since sandkit runs as root",
-            context.info.user
-        );
-        return Err(Error::new(ErrorKind::Unsupported, message)
-            .with_fix("run sandkit as an ordinary user, set the user to root, or use another backend"));
-    }
-    let root_user_confinement = context.confinement(GuestKernel::Linux)?;
-    let confinement = Confinement {
+    let single_user = single_user(context, is_host_root)?;
+    let info = &context.info;
+    let mut confinement = Confinement {
         protect_host_files: is_host_root,
-        capabilities: if account.uid == 0 {
-            root_user_confinement.capabilities
-        } else {
-            0
-        },
-        ..root_user_confinement
+        system: Some(SystemSetup {
+            sets_up_dev_and_sys: single_user.is_none(),
+            cgroups: match single_user {
+                None => context.cgroups.mounts(&info.limits),
+                Some(_) => Vec::new(),
+            },
+            has_single_user: single_user.is_some(),
+        }),
+        ..context.confinement(GuestKernel::Linux)?
     };
+    if single_user.is_some_and(|(uid, _)| uid != 0) {
+        // A single user other than root has no capability.
+        confinement.capabilities = 0;
+    }
 
     let root = RootMount::plan(bwrap, context, single_user)?;
     let mut argv = root.prefix;
     argv.push(ByteString::from_os_str(&bwrap.path));
+    // For several users, the keeper starts bwrap in a user namespace already.
+    if let Some((uid, gid)) = single_user {
+        argv.extend(
+            ["--unshare-user", "--uid", &uid.to_string(), "--gid", &gid.to_string()].map(ByteString::from_os_str),
+        );
+    }
     argv.extend(ISOLATION_FLAGS.map(ByteString::from_os_str));
-    argv.extend(user_flags(&account, &confinement));
+    let mut startup_capabilities = CapabilitySet::from_bits_retain(confinement.capabilities);
+    if single_user.is_none() || is_host_root {
+        startup_capabilities |= SETUP_CAPABILITIES;
+    }
+    for (name, _) in startup_capabilities.iter_names() {
+        argv.extend(["--cap-add", &format!("CAP_{name}")].map(ByteString::from_os_str));
+    }
     argv.extend(root.flags);
     argv.extend(mount_flags(bwrap, context));
+    argv.extend(sysfs_flags(context, single_user.is_some()));
     argv.extend(["--chdir", "/", "--", AGENT_PATH, Role::HandoverAgent.argument()].map(ByteString::from_os_str));
 
     Ok(RuntimePlan {
         contents: context.root_folder_entries(),
-        cgroups: context.cgroups.plan(&context.info.id, &context.info.limits),
+        cgroups: context.cgroups.plan(&info.id, &info.limits),
         argv,
         transport: Transport::Handover,
         checkpoint_commands: None,
@@ -71,7 +88,25 @@ pub(crate) fn plan(bwrap: &Bwrap, context: &SpawnContext) -> Result<RuntimePlan>
         layer_folders: Some(context.layer_folders(single_user)),
         memory_snapshots: None,
         default_limits: Limits::default(),
+        caveats: Vec::new(),
     })
+}
+
+/// The uid and gid of a sandbox that has a single user, who on the host is the user that runs sandkit.
+fn single_user(context: &SpawnContext, is_host_root: bool) -> Result<Option<(u32, u32)>> {
+    if context.id_map().is_some() {
+        return Ok(None);
+    }
+    let account = context.account()?;
+    if is_host_root && account.uid != 0 && !context.info.mounts.is_empty() {
+        let message = format!(
+            "the user `{}` would have root's access to the mounts, since sandkit runs as root with a single user",
+            context.info.user
+        );
+        return Err(Error::new(ErrorKind::Unsupported, message)
+            .with_fix("run sandkit as an ordinary user, set the user to root, or use another backend"));
+    }
+    Ok(Some((account.uid, account.gid)))
 }
 
 /// The start of a command line in which an outer bwrap runs the rest as root of a new user namespace.
@@ -124,13 +159,17 @@ impl RootMount {
             (overlay, restore) => {
                 let setup = RootSetup {
                     target: root_folder,
-                    create_namespaces: false,
+                    // For a single user, the outer bwrap makes the namespaces.
+                    create_namespaces: single_user.is_none(),
                     overlay,
                     restore,
                     mount_points: context.layout.mount_points(),
                     make_tmp_placeholder: false,
                 };
-                let mut prefix = user_namespace_prefix(bwrap, &["--die-with-parent"]);
+                let mut prefix = match single_user {
+                    Some(_) => user_namespace_prefix(bwrap, &["--die-with-parent"]),
+                    None => Vec::new(),
+                };
                 prefix.extend(context.prepare_root_prefix(&setup)?);
                 Ok(Self {
                     prefix,
@@ -141,25 +180,26 @@ impl RootMount {
     }
 }
 
-/// The agent's uid, gid and capabilities.
-fn user_flags(account: &Account, confinement: &Confinement) -> Vec<ByteString> {
-    let mut flags =
-        Vec::from(["--uid", &account.uid.to_string(), "--gid", &account.gid.to_string()].map(ByteString::from_os_str));
-    let mut capabilities = CapabilitySet::from_bits_retain(confinement.capabilities);
-    if confinement.protect_host_files {
-        // The agent needs these to make `/proc` and the devices read-only, and drops them before it runs a command.
-        capabilities |= CapabilitySet::SYS_ADMIN | CapabilitySet::SETPCAP;
-    }
-    for (name, _) in capabilities.iter_names() {
-        flags.extend([
-            ByteString::from_os_str("--cap-add"),
-            ByteString::from_os_str(format!("CAP_{name}")),
-        ]);
+/// With several users the agent mounts a whole `/sys`, and needs the host's for that.
+///
+/// The agent of a single user may have no capability, as under some AppArmor profiles. So bwrap binds what tools read most.
+fn sysfs_flags(context: &SpawnContext, has_single_user: bool) -> Vec<ByteString> {
+    let mut flags = Vec::from(["--dir", "/sys"].map(ByteString::from_os_str));
+    let mut bind = |host: &Path, guest: &Path| {
+        flags.extend([Path::new("--ro-bind-try"), host, guest].map(ByteString::from_os_str));
+    };
+    if has_single_user {
+        bind(SYSFS_PROCESSORS.as_ref(), SYSFS_PROCESSORS.as_ref());
+        for (host, guest) in context.cgroups.own_folders(&context.info.id, &context.info.limits) {
+            bind(&host, &guest);
+        }
+    } else {
+        bind("/sys".as_ref(), HOST_SYSFS.as_ref());
     }
     flags
 }
 
-/// Everything that is mounted on the root.
+/// Everything else that is mounted on the root.
 fn mount_flags(bwrap: &Bwrap, context: &SpawnContext) -> Vec<ByteString> {
     let mut flags = Vec::from(["--proc", "/proc", "--dev", "/dev"].map(ByteString::from_os_str));
     flags.extend([
@@ -169,8 +209,9 @@ fn mount_flags(bwrap: &Bwrap, context: &SpawnContext) -> Vec<ByteString> {
     ]);
     if bwrap.can_size_tmpfs() {
         let size = shared_memory_size(&context.spec).to_string();
-        flags.extend(["--size", &size, "--tmpfs", "/dev/shm"].map(ByteString::from_os_str));
+        flags.extend(["--size", &size].map(ByteString::from_os_str));
     }
+    flags.extend(["--tmpfs", "/dev/shm"].map(ByteString::from_os_str));
     for Bind { host, guest, writable } in &context.layout.binds {
         let target = ByteString::from_os_str(guest);
         match host {

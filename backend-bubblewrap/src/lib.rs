@@ -11,15 +11,18 @@
 mod bwrap;
 mod launch;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use bwrap::Bwrap;
 use sandkit_core::driver::{BackendDriver, BackendFactory, Description, Settings, async_trait};
 use sandkit_core::internal::{Home, blocking};
-use sandkit_core::{Capability, Error, Isolation, Result};
+use sandkit_core::{Capability, CaveatScope, Error, ErrorKind, Isolation, Result};
 use sandkit_host::{
-    Cgroups, ImageFormat, LocalBackend, LocalRuntime, RuntimePlan, SpawnContext, capabilities_with_agent,
+    Cgroups, ImageFormat, LocalBackend, LocalRuntime, NamespaceRunner, NoIdMap, RuntimePlan, SpawnContext,
+    StaticProgram, capabilities_with_agent, caveats, find_id_map,
 };
+use sandkit_protocol::id_map::IdMap;
 use sandkit_protocol::wire::ByteString;
 
 /// Opens the backend named `bubblewrap`.
@@ -27,6 +30,7 @@ use sandkit_protocol::wire::ByteString;
 /// | Setting | Meaning | Default |
 /// |---|---|---|
 /// | `program` | The `bwrap` to run | The one on `PATH` |
+/// | `users` | `one` gives each sandbox a single user, who owns every file | `several`, where this user has the ids |
 /// | `home` | The folder for state and caches | `SANDKIT_HOME`, or the XDG folders |
 #[derive(Debug, Default)]
 #[non_exhaustive]
@@ -42,11 +46,11 @@ impl Bubblewrap {
 #[async_trait]
 impl BackendFactory for Bubblewrap {
     fn name(&self) -> &str {
-        Bwrap::NAME
+        Runtime::NAME
     }
 
     fn settings(&self) -> &[&str] {
-        &["program", "home"]
+        &["program", "users", "home"]
     }
 
     fn joins_auto(&self) -> bool {
@@ -61,7 +65,8 @@ impl BackendFactory for Bubblewrap {
         blocking(move || {
             let bwrap = Bwrap::find(settings.get("program"))?;
             let home = settings.get("home").map_or_else(Home::from_env, Home::at)?;
-            Ok(Arc::new(LocalBackend::new(bwrap, home)?) as _)
+            let runtime = Runtime::new(bwrap, settings.get("users"), &home)?;
+            Ok(Arc::new(LocalBackend::new(runtime, home)?) as _)
         })
         .await
     }
@@ -70,37 +75,85 @@ impl BackendFactory for Bubblewrap {
 /// What the backend can do on a host that lacks nothing.
 fn best_case() -> Description {
     use Capability::{CpuLimit, MemoryLimit, Mounts, PrivilegeEscalation, ProcessLimit, SeveralUsers};
-    let single_user_fix = "bubblewrap maps a single user: set `user` for the whole sandbox, or use another backend";
-    let capabilities = capabilities_with_agent([Mounts, MemoryLimit, CpuLimit, ProcessLimit]);
-    let capabilities = capabilities
-        .without(SeveralUsers, single_user_fix)
-        .without(PrivilegeEscalation, single_user_fix);
-    Description::new(Bwrap::NAME, Isolation::SharedKernel, capabilities)
+    let escalation_fix =
+        "bubblewrap never lets a program gain privileges: run the command as root, or use another backend";
+    let capabilities = capabilities_with_agent([Mounts, SeveralUsers, MemoryLimit, CpuLimit, ProcessLimit])
+        .without(PrivilegeEscalation, escalation_fix);
+    Description::new(Runtime::NAME, Isolation::SharedKernel, capabilities)
 }
 
-impl LocalRuntime for Bwrap {
+/// bwrap, with the ids that this user can give to sandboxes.
+struct Runtime {
+    bwrap: Bwrap,
+    id_map: std::result::Result<IdMap, NoIdMap>,
+    static_program: PathBuf,
+}
+
+impl Runtime {
+    /// Blocks.
+    fn new(bwrap: Bwrap, users: Option<&str>, home: &Home) -> Result<Self> {
+        let static_program = StaticProgram::install(home)?;
+        let id_map = match users {
+            None | Some("several") => find_id_map(&static_program, &bwrap.path),
+            Some("one") => Err(NoIdMap {
+                fix: "leave the setting `users=one` out".into(),
+            }),
+            Some(other) => {
+                let error = Error::new(ErrorKind::InvalidInput, format!("`{other}` is no value for `users`"));
+                return Err(error.with_fix("use several or one"));
+            }
+        };
+        if let (Some("several"), Err(NoIdMap { fix })) = (users, &id_map) {
+            return Err(Error::new(ErrorKind::Unavailable, "this user cannot map several users").with_fix(fix));
+        }
+        tracing::debug!(?id_map, "looked for the ids of a sandbox's users");
+        Ok(Self {
+            bwrap,
+            id_map,
+            static_program,
+        })
+    }
+}
+
+impl LocalRuntime for Runtime {
     const NAME: &'static str = "bubblewrap";
 
     fn describe(&self, cgroups: &Cgroups) -> Description {
         let mut description = best_case();
         description.capabilities = cgroups.declare_limits(description.capabilities);
-        description.details.insert("runtime".into(), self.to_string());
+        if let Err(NoIdMap { fix }) = &self.id_map {
+            description.capabilities = description.capabilities.without(Capability::SeveralUsers, fix);
+            description.caveats.push(caveats::single_user(CaveatScope::Images, fix));
+        }
+        description.caveats.extend(caveats::sockets_in_32_bit_programs());
+        description.details.insert("runtime".into(), self.bwrap.to_string());
         description
     }
 
     fn image_format(&self) -> ImageFormat {
-        ImageFormat::Folder
+        match &self.id_map {
+            Ok(id_map) if id_map.has_subordinate_ids() => ImageFormat::FolderWithMappedOwners(NamespaceRunner {
+                program: self.static_program.clone(),
+                id_map: id_map.clone(),
+            }),
+            Ok(_) => ImageFormat::FolderWithOwners,
+            Err(_) => ImageFormat::Folder,
+        }
     }
 
-    fn user_namespace_prefix(&self) -> Vec<ByteString> {
-        launch::user_namespace_prefix(self, &[])
+    fn id_map(&self) -> Option<&IdMap> {
+        self.id_map.as_ref().ok()
+    }
+
+    fn layer_reader_prefix(&self) -> Vec<ByteString> {
+        launch::user_namespace_prefix(&self.bwrap, &[])
     }
 
     fn plan(&self, context: &SpawnContext) -> Result<RuntimePlan> {
-        launch::plan(self, context)
+        launch::plan(&self.bwrap, context)
     }
 
     fn diagnose(&self, error: Error) -> Error {
-        self.explain_failed_start(error)
+        self.bwrap.explain_failed_start(error)
     }
 }

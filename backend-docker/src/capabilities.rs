@@ -55,6 +55,9 @@ pub(crate) async fn describe(engine: &Engine, system: SystemInfo, runtime: Optio
 
     let engine_summary = format!("{} at {}, API {}", engine.version, engine.address, engine.api_version);
     let runtime = runtime.map(str::to_owned).or(system.default_runtime);
+    if has_default_network {
+        description.caveats.push(sandkit_host::caveats::no_raw_sockets());
+    }
     description.details.insert("engine".into(), engine_summary);
     description
         .details

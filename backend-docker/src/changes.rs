@@ -129,6 +129,7 @@ fn helper_layer_folders() -> LayerFolders {
         skeleton: None,
         mount_points: RUNTIME_FOLDERS.map(ByteString::from_os_str).into(),
         single_user: None,
+        id_map: None,
     }
 }
 

@@ -6,7 +6,7 @@ use bollard::models::{
     ContainerCreateBody, HealthConfig, HostConfig, HostConfigLogConfig, Mount, MountBindOptions, MountType,
 };
 use sandkit_core::{Error, ErrorKind, GuestPath, Network, Result, SandboxId, Spec};
-use sandkit_host::{HostMount, ROOT_CAPABILITIES, SandboxDescriptor};
+use sandkit_host::{HostMount, SandboxDescriptor, root_capabilities};
 use sandkit_protocol::Role;
 
 use crate::agent_volume::PROGRAM_PATH;
@@ -41,11 +41,8 @@ pub(crate) fn for_sandbox(
     }
 
     let allows_escalation = spec.allows_privilege_escalation();
-    let mut capabilities: Vec<_> = ROOT_CAPABILITIES.into_iter().map(String::from).collect();
-    if allows_escalation {
-        // Without this capability, sudo complains on every run.
-        capabilities.push("AUDIT_WRITE".into());
-    }
+    let has_direct_network = spec.get_network() == Network::Direct;
+    let capabilities = root_capabilities(allows_escalation, has_direct_network);
 
     let limits = spec.get_limits();
     let memory = limits.memory.map(|limit| limit.as_u64().try_into().unwrap_or(i64::MAX));
@@ -53,7 +50,6 @@ pub(crate) fn for_sandbox(
     let cpu_quota = limits
         .cpus
         .map(|cores| (cores * CPU_PERIOD_MICROS as f64).round() as i64);
-    let has_direct_network = spec.get_network() == Network::Direct;
     // The engine's own /dev/shm is mounted `noexec`.
     let shm_options = format!("exec,mode=1777,size={}", sandkit_host::shared_memory_size(spec));
 
@@ -64,7 +60,7 @@ pub(crate) fn for_sandbox(
         ipc_mode: Some("private".into()),
         log_config: Some(no_logging()),
         cap_drop: Some(vec!["ALL".into()]),
-        cap_add: Some(capabilities),
+        cap_add: Some(capabilities.into_iter().map(String::from).collect()),
         security_opt: Some(vec![format!("no-new-privileges={}", !allows_escalation)]),
         runtime: backend.runtime.clone(),
         tmpfs: Some(HashMap::from([("/dev/shm".into(), shm_options)])),

@@ -93,7 +93,15 @@ pub(crate) async fn ensure(
         .with_fix("name an image, such as python:3.12")
     })?;
     let engine = &backend.engine;
-    let source = Source::parse(name).await?;
+    let source = Source::parse(name).await;
+    // After `docker build -t app app`, the name `app` means the engine's image, and not the Dockerfile's folder.
+    if source.is_err()
+        && Source::could_be_reference(name)
+        && let Some(image) = inspect(engine, name, name).await?
+    {
+        return Ok(image);
+    }
+    let source = source?;
     let (tag, display_name) = match &source {
         Source::Local(local) => (
             format!("{LOCAL_REPOSITORY}:{}", local.fingerprint),

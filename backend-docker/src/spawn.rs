@@ -6,8 +6,8 @@ use std::time::{Instant, SystemTime};
 
 use sandkit_core::driver::{Opened, Section, SpawnRequest};
 use sandkit_core::internal::blocking;
-use sandkit_core::{Error, ErrorKind, GuestPath, Result, SandboxId, SandboxInfo};
-use sandkit_host::{AgentDriver, HostMount, SandboxDescriptor, resolve_mounts};
+use sandkit_core::{Error, ErrorKind, Network, Result, SandboxId, SandboxInfo};
+use sandkit_host::{AgentDriver, SandboxDescriptor, resolve_mounts};
 use sandkit_protocol::config::ContainerAgentConfig;
 use sandkit_protocol::plan::to_line;
 use sandkit_protocol::wire::ByteString;
@@ -41,6 +41,9 @@ pub(crate) async fn spawn(backend: &Arc<BackendState>, request: SpawnRequest) ->
     info.image = image.info.name;
     info.image_id = image.identity;
     let env = image.config.apply(&spec, &mut info);
+    if info.network == Network::Direct {
+        info.caveats.push(sandkit_host::caveats::no_raw_sockets());
+    }
     let descriptor = SandboxDescriptor::new(info.clone())?;
 
     let new_container = NewContainer {
@@ -61,7 +64,15 @@ pub(crate) async fn spawn(backend: &Arc<BackendState>, request: SpawnRequest) ->
         lifetime: spec.get_lifetime(),
         memory_is_limited: info.limits.memory.is_some(),
         restore: restore.as_ref().map(|restore| restore.plan(&spec, &info.user, None)),
-        volumes: volumes_outside_mounts(&image.volumes, &mounts),
+        volumes: image.volumes.iter().map(ByteString::from_os_str).collect(),
+        user_mounts: if image.volumes.is_empty() {
+            Vec::new()
+        } else {
+            mounts
+                .iter()
+                .map(|mount| ByteString(mount.guest.as_bytes().to_vec()))
+                .collect()
+        },
         channel_socket: socket
             .as_ref()
             .map(|_| ByteString::from_os_str(channel_socket::GUEST_PATH)),
@@ -90,20 +101,6 @@ pub(crate) async fn spawn(backend: &Arc<BackendState>, request: SpawnRequest) ->
             Err(error)
         }
     }
-}
-
-/// The image's `VOLUME` folders that no mount of the user's covers.
-fn volumes_outside_mounts(volumes: &[String], mounts: &[HostMount]) -> Vec<ByteString> {
-    let is_covered = |volume: &String| {
-        mounts
-            .iter()
-            .any(|mount| GuestPath::from(volume).starts_with(&mount.guest))
-    };
-    volumes
-        .iter()
-        .filter(|volume| !is_covered(volume))
-        .map(ByteString::from_os_str)
-        .collect()
 }
 
 /// Starts the container with a channel socket mounted, or without one if that fails.

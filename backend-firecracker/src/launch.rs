@@ -98,6 +98,7 @@ pub(crate) fn plan(installation: &Installation, context: &SpawnContext) -> Resul
         layer_folders: None,
         memory_snapshots: Some(memory_config),
         default_limits,
+        caveats: Vec::new(),
     })
 }
 

@@ -122,6 +122,9 @@ impl LocalRuntime for Installation {
             detail("kernel", kernel.name.clone());
         }
         description
+            .caveats
+            .extend(sandkit_host::caveats::sockets_in_32_bit_programs());
+        description
     }
 
     fn image_format(&self) -> ImageFormat {

@@ -3,19 +3,27 @@
 use std::path::Path;
 
 use sandkit_core::{Error, ErrorKind, Result};
-use sandkit_host::{AGENT_PATH, Bind, ROOT_CAPABILITIES, SpawnContext, shared_memory_size};
+use sandkit_host::{AGENT_PATH, Bind, SpawnContext, root_capabilities, shared_memory_size};
 use sandkit_protocol::Role;
 use serde_json::{Value, json};
 
+use crate::launch::Revision;
+
 /// The agent sets the sandbox up with these, and keeps only `SYS_PTRACE`. No command gets them.
-const SETUP_CAPABILITIES: [&str; 3] = ["SYS_ADMIN", "SETPCAP", "SYS_PTRACE"];
+const SETUP_CAPABILITIES: [&str; 2] = ["SYS_ADMIN", "SYS_PTRACE"];
+/// The capabilities that a sandbox lacked under [`Revision::First`].
+const ADDED_CAPABILITIES: [&str; 4] = ["SYS_CHROOT", "SETFCAP", "NET_RAW", "AUDIT_WRITE"];
+/// The capabilities that commands had under [`Revision::First`], as the kernel's bits.
+pub(crate) const FIRST_CAPABILITY_MASK: u64 = 0x4fb;
 const MAX_OPEN_FILES: u64 = 1 << 20;
 
 /// The text of `config.json`. `agent` is the path of the agent's program on the host.
-pub(crate) fn config(context: &SpawnContext, agent: &Path) -> Result<String> {
-    let capabilities: Vec<_> = ROOT_CAPABILITIES
+pub(crate) fn config(context: &SpawnContext, agent: &Path, revision: Revision) -> Result<String> {
+    let shares_network = false;
+    let capabilities: Vec<_> = root_capabilities(context.info.privilege_escalation, shares_network)
         .iter()
         .chain(&SETUP_CAPABILITIES)
+        .filter(|name| revision != Revision::First || !ADDED_CAPABILITIES.contains(name))
         .map(|name| format!("CAP_{name}"))
         .collect();
     let shm_size = format!("size={}", shared_memory_size(&context.spec));

@@ -4,12 +4,13 @@ use std::path::{Path, PathBuf};
 
 use sandkit_core::{Error, ErrorKind, Limits, Result};
 use sandkit_host::{CpuLimitOnRestore, GuestKernel, MemorySnapshotConfig, RuntimePlan, SavedMemory, SpawnContext};
+use sandkit_protocol::config::{CgroupContent, CgroupMount, SystemSetup};
 use sandkit_protocol::layer::RestoreOptions;
 use sandkit_protocol::plan::{CHECKPOINT_FOLDER, CheckpointCommands, PlannedEntry, RootSetup, Transport};
 use sandkit_protocol::wire::ByteString;
 
-use crate::bundle;
 use crate::runsc::{Runsc, STATE_FOLDER};
+use crate::{bundle, caveats};
 
 /// The agent's program, in the sandbox's folder. Saved memory can be restored only with the very program that ran.
 const AGENT_FILE: &str = "agent";
@@ -19,16 +20,35 @@ const KERNEL_MEMORY_BYTES: u64 = 96 << 20;
 /// host's OOM killer ends the sandbox.
 const MEMORY_MARGIN_BYTES: u64 = 256 << 20;
 
+const CPU_PERIOD_MICROS: f64 = 100_000.0;
+
+/// The flags and the OCI configuration with which runsc starts. runsc restores memory only under those that saved it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Revision {
+    /// Those of release 0.1.0.
+    First = 0,
+    Current = 1,
+}
+
 pub(crate) fn plan(runsc: &Runsc, context: &SpawnContext) -> Result<RuntimePlan> {
     let single_user = single_user(runsc, context)?;
-    let memory_config = MemorySnapshotConfig::new(
+    let mut memory_config = MemorySnapshotConfig::new(
         runsc.version().to_owned(),
         Some(AGENT_FILE.into()),
         Some(runsc.checkpoint_support()),
     );
     let saved_memory = context.saved_memory(&memory_config, CpuLimitOnRestore::MayChange)?;
+    let revision = match saved_memory {
+        Some(memory) if memory.config.launch_revision == Revision::First as u32 => Revision::First,
+        _ => Revision::Current,
+    };
+    memory_config.launch_revision = revision as u32;
 
-    let commands = Commands { runsc, context };
+    let commands = Commands {
+        runsc,
+        context,
+        revision,
+    };
     let restore_options = context.restore_options(single_user);
     let argv = match saved_memory {
         Some(_) => commands.restore(restore_options)?,
@@ -46,8 +66,25 @@ pub(crate) fn plan(runsc: &Runsc, context: &SpawnContext) -> Result<RuntimePlan>
         (None, None)
     };
     let info = &context.info;
+    let mut confinement = context.confinement(GuestKernel::Gvisor {
+        has_working_lgetxattr: runsc.has_working_lgetxattr(),
+    })?;
+    let mut caveats = Vec::new();
+    match revision {
+        Revision::First => {
+            confinement.capabilities &= bundle::FIRST_CAPABILITY_MASK;
+            caveats.push(caveats::stale_hard_links());
+        }
+        Revision::Current => {
+            confinement.system = Some(SystemSetup {
+                sets_up_dev_and_sys: false,
+                cgroups: cgroup_mounts(&info.limits),
+                has_single_user: single_user.is_some(),
+            });
+        }
+    }
     Ok(RuntimePlan {
-        contents: contents(context, saved_memory)?,
+        contents: contents(context, saved_memory, revision)?,
         cgroups: context.cgroups.plan_with_memory_watch(
             &info.id,
             &info.limits,
@@ -58,11 +95,32 @@ pub(crate) fn plan(runsc: &Runsc, context: &SpawnContext) -> Result<RuntimePlan>
         transport,
         checkpoint_commands,
         vm: None,
-        confinement: context.confinement(GuestKernel::Gvisor)?,
+        confinement,
         layer_folders: Some(context.layer_folders(single_user)),
         memory_snapshots,
         default_limits: Limits::default(),
+        caveats,
     })
+}
+
+/// The hierarchies in gVisor's own kernel that show `limits` to programs. The host's cgroups enforce those limits.
+fn cgroup_mounts(limits: &Limits) -> Vec<CgroupMount> {
+    if limits.memory.is_none() && limits.cpus.is_none() {
+        return Vec::new();
+    }
+    let bytes = limits.memory.map(|limit| limit.as_u64().to_string());
+    let quota = limits.cpus.map(|cores| format!("{:.0}", cores * CPU_PERIOD_MICROS));
+    let mount = |controller: &str, value: Option<(&str, String)>| CgroupMount {
+        controllers: controller.to_owned(),
+        content: CgroupContent::Values(Vec::from_iter(value.map(|(file, value)| (file.to_owned(), value)))),
+    };
+    vec![
+        mount("memory", bytes.map(|bytes| ("memory.limit_in_bytes", bytes))),
+        mount("cpu", quota.map(|quota| ("cpu.cfs_quota_us", quota))),
+        // A JVM ignores every limit unless these two are mounted as well.
+        mount("cpuacct", None),
+        mount("cpuset", None),
+    ]
 }
 
 /// A rootless runsc maps only the sandbox's root, so any other user is refused.
@@ -82,9 +140,13 @@ fn single_user(runsc: &Runsc, context: &SpawnContext) -> Result<Option<(u32, u32
 }
 
 /// The OCI bundle, the agent's program, and any saved memory.
-fn contents(context: &SpawnContext, saved_memory: Option<&SavedMemory>) -> Result<Vec<PlannedEntry>> {
+fn contents(
+    context: &SpawnContext,
+    saved_memory: Option<&SavedMemory>,
+    revision: Revision,
+) -> Result<Vec<PlannedEntry>> {
     let mut contents = context.root_folder_entries();
-    let config = bundle::config(context, &context.folder.join(AGENT_FILE))?;
+    let config = bundle::config(context, &context.folder.join(AGENT_FILE), revision)?;
     contents.push(PlannedEntry::File(ByteString::from_os_str("config.json"), config));
     let Some(memory) = saved_memory else {
         contents.push(PlannedEntry::LinkOrCopy(
@@ -112,6 +174,7 @@ fn contents(context: &SpawnContext, saved_memory: Option<&SavedMemory>) -> Resul
 struct Commands<'a> {
     runsc: &'a Runsc,
     context: &'a SpawnContext<'a>,
+    revision: Revision,
 }
 
 impl Commands<'_> {
@@ -160,6 +223,14 @@ impl Commands<'_> {
     /// `runsc FLAG… SUBCOMMAND… ID`.
     fn runsc_command(&self, subcommand: &[&str]) -> Vec<ByteString> {
         let mut argv = self.runsc.base_command();
+        if self.revision == Revision::Current {
+            // Without `shared`, gVisor caches a size for each name of a hard-linked file, and appends overwrite data.
+            argv.extend(["--file-access=shared", "--net-raw"].map(ByteString::from_os_str));
+            // `--host-uds=all` would make every socket on the root a host's socket, which passes no credentials.
+            if !self.context.info.mounts.is_empty() {
+                argv.extend(["--host-uds=open", "--host-fifo=open"].map(ByteString::from_os_str));
+            }
+        }
         if self.context.info.privilege_escalation {
             argv.push(ByteString::from_os_str("--allow-suid"));
         }

@@ -10,6 +10,7 @@
 #![forbid(unsafe_code)]
 
 mod bundle;
+mod caveats;
 mod launch;
 mod runsc;
 
@@ -119,6 +120,7 @@ impl LocalRuntime for Runsc {
             capabilities = capabilities.without(Capability::PrivilegeEscalation, fix);
         }
         description.capabilities = capabilities;
+        description.caveats = caveats::of(self);
         description.details.insert(
             "runtime".into(),
             format!("{} at {}", self.version(), self.path.display()),

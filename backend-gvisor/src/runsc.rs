@@ -16,7 +16,9 @@ const INSTALL_FIX: &str = "install it (`apt install runsc`), or name it: gvisor?
 const NEEDED_FLAGS: [&str; 2] = ["ignore-cgroups", "overlay2"];
 // Features that no flag reveals, each with the date (YYYYMMDD) of the earliest release known to have it.
 const SAVES_POLLED_TCP_SINCE: u32 = 20_240_729;
+const HAS_JOB_CONTROL_SINCE: u32 = 20_240_729;
 const HAS_WHOLE_TERMINALS_SINCE: u32 = 20_241_007;
+const HAS_WORKING_LGETXATTR_SINCE: u32 = 20_241_021;
 const SAVES_DELETED_FILES_SINCE: u32 = 20_250_721;
 /// A smaller `runsc` is taken to be a wrapper script.
 const MIN_BINARY_BYTES: u64 = 1 << 20;
@@ -167,6 +169,15 @@ impl Runsc {
     /// open, and in those of 2022 Ctrl-C and Ctrl-D do nothing either.
     pub(crate) fn has_whole_terminals(&self) -> bool {
         self.build.is_dated_from(HAS_WHOLE_TERMINALS_SINCE)
+    }
+
+    /// Whether a terminal sends signals, and hangs up when its other side closes.
+    pub(crate) fn has_job_control(&self) -> bool {
+        self.build.is_dated_from(HAS_JOB_CONTROL_SINCE)
+    }
+
+    pub(crate) fn has_working_lgetxattr(&self) -> bool {
+        self.build.is_dated_from(HAS_WORKING_LGETXATTR_SINCE)
     }
 
     pub(crate) fn checkpoint_support(&self) -> CheckpointSupport {

@@ -70,5 +70,7 @@ pub(crate) fn describe(network_mode: NetworkMode) -> Description {
             capabilities = capabilities.without(capability, "`network=cluster` leaves the network open");
         }
     }
-    Description::new(NAME, Isolation::SharedKernel, capabilities)
+    let mut description = Description::new(NAME, Isolation::SharedKernel, capabilities);
+    description.caveats.push(sandkit_host::caveats::no_raw_sockets());
+    description
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::SystemTime;
 
 use sandkit_core::{Error, ErrorKind, Result, Spec};
-use sandkit_host::{ROOT_CAPABILITIES, shared_memory_size};
+use sandkit_host::{root_capabilities, shared_memory_size};
 use sandkit_protocol::Role;
 use sandkit_protocol::pod::OWNER_CONNECT_TIMEOUT;
 use serde_json::{Value, json};
@@ -65,7 +65,7 @@ pub(crate) fn build(
             "tolerations": config.tolerations,
             "imagePullSecrets": pull_secrets,
             "initContainers": init_containers,
-            "containers": [sandbox_container(image, spec)],
+            "containers": [sandbox_container(image, spec, network_mode)],
             "volumes": [
                 {"name": PROGRAM_VOLUME, "emptyDir": {}},
                 {"name": SHARED_MEMORY_VOLUME, "emptyDir": {"medium": "Memory", "sizeLimit": shared_memory_size}},
@@ -151,15 +151,11 @@ fn describe_container_spec(image: &str, spec: &Spec) -> Value {
     container
 }
 
-fn sandbox_container(image: &str, spec: &Spec) -> Value {
+fn sandbox_container(image: &str, spec: &Spec, network_mode: NetworkMode) -> Value {
     let allows_escalation = spec.allows_privilege_escalation();
-    let mut capabilities = ROOT_CAPABILITIES.to_vec();
-    // This capability is for the agent, which does not pass it on to commands.
-    capabilities.push("SETPCAP");
-    if allows_escalation {
-        // Without this capability, sudo complains on every run.
-        capabilities.push("AUDIT_WRITE");
-    }
+    let mut capabilities = root_capabilities(allows_escalation, network_mode != NetworkMode::InterfacesDown);
+    // This capability is for the relays. The agent does not pass it on to commands.
+    capabilities.push("MKNOD");
     let limits = spec.get_limits();
     let resources = json!({
         "memory": limits.memory.map(|limit| limit.as_u64().to_string()),
@@ -207,6 +203,14 @@ fn add_defaults(pod_spec: &mut Value) {
     set_if_null(
         &mut pod_spec["securityContext"]["seccompProfile"],
         json!({"type": "RuntimeDefault"}),
+    );
+    // As under Docker, any user can ping, and listen on any port. Kubernetes counts both sysctls as safe.
+    set_if_null(
+        &mut pod_spec["securityContext"]["sysctls"],
+        json!([
+            {"name": "net.ipv4.ping_group_range", "value": "0 65535"},
+            {"name": "net.ipv4.ip_unprivileged_port_start", "value": "0"},
+        ]),
     );
     let mut resources = Value::Null;
     let mut pull_policy = Value::Null;

@@ -33,6 +33,9 @@ pub(crate) async fn spawn(cluster: &Cluster, spec: Spec) -> Result<Opened> {
     if network_mode == NetworkMode::Open {
         info.network = Network::Direct;
     }
+    if network_mode != NetworkMode::InterfacesDown {
+        info.caveats.push(sandkit_host::caveats::no_raw_sockets());
+    }
     check_descriptor_size(&info)?;
 
     let started = Instant::now();

@@ -6,7 +6,7 @@ use sandkit::{Result, Sandbox, SandboxId, Spec};
 
 use crate::args::WorkspaceArgs;
 use crate::backends::{self, BackendChoice};
-use crate::print;
+use crate::{caveats, print};
 
 /// Reaches sandboxes with the user's backend settings, and prints notices on stderr.
 impl WorkspaceClient for &BackendChoice {
@@ -28,19 +28,17 @@ pub(crate) struct SpawnedSandbox {
 impl SpawnedSandbox {
     pub(crate) async fn spawn(choice: &BackendChoice, spec: Spec, args: WorkspaceArgs) -> Result<Self> {
         let backend = backends::recorded(choice.open().await?)?;
-        let Some(name) = args.workspace else {
-            return Ok(Self {
-                sandbox: backend.spawn(spec).await?,
-                checkout: None,
-            });
+        let (sandbox, checkout) = match args.workspace {
+            Some(name) => {
+                let manager = WorkspaceManager::new(Workspaces::from_env()?, choice);
+                let seed = args.workspace_from.map(|location| Seed::from_location(location, None));
+                let checkout = manager.spawn(&name, seed, &backend, spec.clone()).await?;
+                (checkout.sandbox().clone(), Some(checkout))
+            }
+            None => (backend.spawn(spec.clone()).await?, None),
         };
-        let manager = WorkspaceManager::new(Workspaces::from_env()?, choice);
-        let seed = args.workspace_from.map(|location| Seed::from_location(location, None));
-        let checkout = manager.spawn(&name, seed, &backend, spec).await?;
-        Ok(Self {
-            sandbox: checkout.sandbox().clone(),
-            checkout: Some(checkout),
-        })
+        caveats::report(&sandbox, &spec);
+        Ok(Self { sandbox, checkout })
     }
 
     /// Ends the sandbox, if one was started. `code` is the exit code of the work done in it, or that work's error.

@@ -4,7 +4,7 @@ use sandkit::{Result, Sandbox, SandboxId, Spec};
 
 use crate::args::WorkspaceArgs;
 use crate::backends::{self, BackendChoice};
-use crate::{features, print};
+use crate::{caveats, features, print};
 
 /// A new sandbox.
 pub(crate) struct SpawnedSandbox {
@@ -17,7 +17,8 @@ impl SpawnedSandbox {
             return Err(features::fall_back_or_refuse("the flag --workspace", "workspaces"));
         }
         let backend = backends::recorded(choice.open().await?)?;
-        let sandbox = backend.spawn(spec).await?;
+        let sandbox = backend.spawn(spec.clone()).await?;
+        caveats::report(&sandbox, &spec);
         Ok(Self { sandbox })
     }
 

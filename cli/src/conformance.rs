@@ -1,16 +1,17 @@
-//! `conformance`: runs the conformance suite against one backend.
+//! `conformance`: runs the conformance suite, or the programs suite, against one backend.
 
-use sandkit::{ErrorKind, Result};
-use sandkit_conformance::{CheckResult, Report, Suite, Verdict};
+use sandkit::{Backend, ErrorKind, Result};
+use sandkit_conformance::{CheckResult, Programs, Reference, Report, Suite, Verdict};
 
 use crate::args::{ConformanceArgs, Format};
-use crate::backends::BackendChoice;
+use crate::backends::{self, BackendChoice};
 use crate::config::set_if_some;
 use crate::print;
 
 /// Exits with 1 when a check fails or the backend is absent.
 pub(crate) async fn conformance(choice: &BackendChoice, args: ConformanceArgs) -> Result<u8> {
     let report = match choice.open_one().await {
+        Ok(backend) if args.programs => run_programs(&backend, &args).await?,
         Ok(backend) => {
             let mut suite = Suite::new(backend)
                 .filter_any(args.filters)
@@ -37,6 +38,29 @@ pub(crate) async fn conformance(choice: &BackendChoice, args: ConformanceArgs) -
         print::line(summary(&report))?;
     }
     Ok(if report.failed > 0 { 1 } else { 0 })
+}
+
+async fn run_programs(backend: &Backend, args: &ConformanceArgs) -> Result<Report> {
+    let mut programs = Programs::new(args.image.clone().unwrap_or_default())
+        .filter_any(&args.filters)
+        .scale(args.scale);
+    if args.quick {
+        programs = programs.quick();
+    }
+    let reference = match &args.reference {
+        Some(path) => Reference::load(path).await?,
+        None => {
+            let docker = backends::open("docker").await?;
+            print::note("running the programs under plain Docker first");
+            programs.record_reference(&docker).await?
+        }
+    };
+    if let Some(path) = &args.save_reference {
+        reference.save(path).await?;
+    }
+    programs
+        .run(backend, &reference, |job| print_check(job, &args.format))
+        .await
 }
 
 /// With `--json`, the line goes to stderr, so that stdout holds only the report.

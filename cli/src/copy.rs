@@ -109,4 +109,10 @@ fn report_skipped(transfer: Transfer) {
             "{path} was not copied: it is a socket, a pipe or a device"
         ));
     }
+    for path in transfer.orphaned_git_files {
+        print::note(format_args!(
+            "git will not work beside {path}: it belongs to a worktree or a submodule whose repository was not copied; \
+             copy a clone instead"
+        ));
+    }
 }

@@ -68,6 +68,7 @@ impl Diagnosis<'_> {
             "details": backend.map(Backend::details),
             "capabilities": backend.map(capability_names),
             "absent": absent,
+            "caveats": backend.map(Backend::caveats),
         })
     }
 
@@ -87,6 +88,7 @@ impl Diagnosis<'_> {
                         None => format!("cannot: {capability}"),
                     });
                 }
+                lines.extend(backend.caveats().iter().map(|caveat| format!("caveat {caveat}")));
             }
             Err(error) => {
                 lines.push(format!("{}: not usable", self.name));

@@ -95,6 +95,7 @@ fn sandbox_json(info: &SandboxInfo) -> Value {
         "paused": info.paused,
         "created_at": print::time(info.created_at),
         "expires_at": print::time(info.expires_at),
+        "caveats": info.caveats,
         "details": info.details,
     })
 }

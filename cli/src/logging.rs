@@ -40,10 +40,10 @@ pub(crate) fn init(default_level: LevelFilter) -> Result<()> {
 
 fn parse_filter(text: &str) -> Result<EnvFilter> {
     let mut filter = EnvFilter::default();
-    for directive in text.split(',').map(str::trim) {
+    for directive in text.split(',').map(str::trim).filter(|directive| !directive.is_empty()) {
         // `EnvFilter` would take a misspelt level for a target, and accept a target that never logs.
         let target = directive.split(['=', '[']).next().unwrap_or_default();
-        let is_level = !directive.is_empty() && directive.parse::<LevelFilter>().is_ok();
+        let is_level = directive.parse::<LevelFilter>().is_ok();
         let names_only_a_span = directive.starts_with('[');
         if !is_level && !names_only_a_span && !is_sandkit_target(target) {
             return Err(invalid_filter(format_args!(
@@ -93,6 +93,11 @@ impl Write for StderrWriter {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_trailing_comma_changes_nothing() {
+        assert_eq!(parse_filter("debug,").unwrap().to_string(), "debug");
+    }
 
     #[test]
     fn only_targets_in_sandkit_may_log() {

@@ -12,6 +12,7 @@ mod args;
 mod backends;
 #[cfg(feature = "bench")]
 mod bench;
+mod caveats;
 #[cfg_attr(not(feature = "workspaces"), path = "checkout_disabled.rs")]
 mod checkout;
 mod config;

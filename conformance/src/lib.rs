@@ -13,6 +13,8 @@
 //! The image needs `sh`, `bash`, coreutils, `grep`, `setsid` and `python3` with its whole standard library. The
 //! checks' names, and how many there are, may change in any release.
 //!
+//! [`Programs`] is a second suite, which compares real programs with plain `docker run`.
+//!
 //! # How the crate is organised
 //!
 //! [`Suite`] chooses checks and runs each with a fresh `Context`, which spawns the check's sandboxes and removes
@@ -33,6 +35,7 @@ mod context;
 mod harness;
 mod owner;
 mod probes;
+mod programs;
 mod report;
 mod suite;
 mod test_server;
@@ -40,5 +43,6 @@ mod workload;
 
 #[cfg(feature = "harness")]
 pub use harness::run_as_tests;
+pub use programs::{Programs, Reference};
 pub use report::{CheckResult, Report, Verdict};
 pub use suite::Suite;

@@ -25,6 +25,8 @@ pub struct Suite {
     pub(crate) required: Vec<Capability>,
     /// A check runs if its name holds any of these. With none, every check runs.
     filters: Vec<String>,
+    /// No check runs whose name holds any of these.
+    exclusions: Vec<String>,
 }
 
 impl Suite {
@@ -39,6 +41,7 @@ impl Suite {
             can_rerun: false,
             required: Vec::new(),
             filters: Vec::new(),
+            exclusions: Vec::new(),
         }
     }
 
@@ -67,6 +70,13 @@ impl Suite {
     #[must_use]
     pub fn filter_any(mut self, texts: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.filters = texts.into_iter().map(Into::into).collect();
+        self
+    }
+
+    /// Leaves out the checks whose names hold `text`, so that another run can have them.
+    #[must_use]
+    pub fn except(mut self, text: impl Into<String>) -> Self {
+        self.exclusions.push(text.into());
         self
     }
 
@@ -125,7 +135,7 @@ impl Suite {
     pub(crate) fn chosen_checks(&self) -> Result<Vec<Check>> {
         let mut checks = checks::all();
         let selects_nothing = |filter: &&String| !checks.iter().any(|check| check.name.contains(*filter));
-        if let Some(filter) = self.filters.iter().find(selects_nothing) {
+        if let Some(filter) = self.filters.iter().chain(&self.exclusions).find(selects_nothing) {
             let mut groups: Vec<_> = checks
                 .iter()
                 .filter_map(|check| check.name.split("::").next())
@@ -138,6 +148,7 @@ impl Suite {
         if !self.filters.is_empty() {
             checks.retain(|check| self.filters.iter().any(|filter| check.name.contains(filter)));
         }
+        checks.retain(|check| !self.exclusions.iter().any(|text| check.name.contains(text)));
         Ok(checks)
     }
 

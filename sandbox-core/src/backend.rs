@@ -12,14 +12,14 @@ use crate::driver::{
     ProbeRequest, PruneRequest, PullRequest, Reporter, SnapshotsRequest, SpawnRequest,
 };
 use crate::{
-    Capabilities, Capability, Error, ImageInfo, Isolation, Progress, PruneReport, Result, Sandbox, SandboxId,
+    Capabilities, Capability, Caveat, Error, ImageInfo, Isolation, Progress, PruneReport, Result, Sandbox, SandboxId,
     SandboxInfo, SnapshotId, SnapshotInfo, Spec, Streamed,
 };
 
 /// Spawns and finds sandboxes, and removes the remains of dead ones. Clones share the backend.
 ///
 /// The backend `auto` describes itself as the local backend that it prefers. It falls back to the other local backends
-/// for a spec that the preferred one cannot honour.
+/// for a spec that the preferred one cannot honour, or that one of its [caveats](Caveat::concerns) concerns.
 ///
 /// ```
 /// # use sandkit_core::*;
@@ -105,6 +105,11 @@ impl Backend {
         &self.description.capabilities
     }
 
+    /// How programs on this backend and this host may behave otherwise than under plain `docker run`.
+    pub fn caveats(&self) -> &[Caveat] {
+        &self.description.caveats
+    }
+
     /// Facts for people, such as the runtime's version.
     pub fn details(&self) -> &BTreeMap<String, String> {
         &self.description.details
@@ -155,7 +160,13 @@ impl Backend {
     pub(crate) async fn spawn_on_first_capable(&self, spec: Spec) -> Result<Sandbox> {
         spec.validate()?;
         let attempt = |driver| self.spawn_on(driver, spec.clone());
-        self.candidates.try_in_order("spawn", attempt).await
+        let concerning_caveat = |description: Description| {
+            let mut caveats = description.caveats.into_iter();
+            caveats.find(|caveat| caveat.concerns(&spec))
+        };
+        self.candidates
+            .try_preferring_no_caveat("spawn", concerning_caveat, attempt)
+            .await
     }
 
     async fn spawn_on(&self, driver: SharedDriver, spec: Spec) -> Result<Sandbox> {
@@ -281,6 +292,7 @@ impl Backend {
     /// [`ImageNotFound`](crate::ErrorKind::ImageNotFound), [`InvalidImage`](crate::ErrorKind::InvalidImage) or
     /// [`Unauthorized`](crate::ErrorKind::Unauthorized).
     pub async fn pull(&self, image: &str) -> Result<ImageInfo> {
+        crate::images::refuse_id_as_image(image).map_err(|error| error.during(self.name(), "pull"))?;
         let attempt = |driver: SharedDriver| {
             let mut request = PullRequest::new(image.to_owned());
             request.progress = self.progress.clone();

@@ -1,13 +1,15 @@
 //! The drivers behind one [`Backend`](crate::Backend): a single one, or all those that `auto` may pick.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
+use futures_util::future::{self, Either};
 use tokio::sync::OnceCell;
 use tracing::Instrument;
 
-use crate::driver::{BackendDriver, BackendFactory, Settings};
-use crate::{Error, ErrorKind, Result};
+use crate::driver::{BackendDriver, BackendFactory, Description, Settings};
+use crate::{Caveat, Error, ErrorKind, Result};
 
 pub(crate) type SharedDriver = Arc<dyn BackendDriver>;
 
@@ -119,6 +121,35 @@ impl Candidates {
             }
         }
         Ok(drivers)
+    }
+
+    /// Like [`try_in_order`](Self::try_in_order), but tries a driver with a caveat only after all the others refused.
+    pub(crate) async fn try_preferring_no_caveat<T, F>(
+        &self,
+        operation: &'static str,
+        find_caveat: impl Fn(Description) -> Option<Caveat>,
+        attempt: impl Fn(SharedDriver) -> F,
+    ) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        if self.fallbacks.is_empty() {
+            return self.try_in_order(operation, attempt).await;
+        }
+        let has_passed_over = AtomicBool::new(false);
+        let attempt_unless_caveat = |driver: SharedDriver| match find_caveat(driver.describe()) {
+            Some(caveat) => {
+                has_passed_over.store(true, Ordering::Relaxed);
+                let message = format!("it has the caveat `{}`", caveat.name());
+                Either::Left(future::err(Error::new(ErrorKind::Unsupported, message)))
+            }
+            None => Either::Right(attempt(driver)),
+        };
+        match self.try_in_order(operation, attempt_unless_caveat).await {
+            Err(error) if has_passed_over.load(Ordering::Relaxed) && is_refusal(&error) => {}
+            result => return result,
+        }
+        self.try_in_order(operation, attempt).await
     }
 
     /// Runs `attempt` on each driver in turn, until one succeeds or fails with more than a [refusal](is_refusal).

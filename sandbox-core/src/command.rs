@@ -13,10 +13,12 @@ use crate::{ByteSize, Capability, Error, ErrorKind, GuestPath, Result, Sandbox, 
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 const DEFAULT_OUTPUT_CAP: ByteSize = ByteSize::mib(8);
-/// Half of Linux's default `ARG_MAX`, which leaves room for the image's variables.
-const MAX_COMMAND_BYTES: usize = 1 << 20;
-/// An allowance for the pointer and the terminator that each argument or variable costs in `execve`.
-pub(crate) const STRING_OVERHEAD_BYTES: usize = 10;
+/// Linux's default `ARG_MAX`.
+const MAX_COMMAND_BYTES: usize = 2 << 20;
+/// The pointer and the terminator that each argument costs in `execve`.
+const ARGUMENT_OVERHEAD_BYTES: usize = 9;
+/// What each variable costs besides its name and value: the same as an argument, and the `=`.
+pub(crate) const VARIABLE_OVERHEAD_BYTES: usize = ARGUMENT_OVERHEAD_BYTES + 1;
 
 /// A program with its arguments, or a shell line.
 ///
@@ -282,12 +284,12 @@ fn validate_argv(argv: &[Vec<u8>], env: &BTreeMap<String, String>) -> Result<()>
     if argv.iter().any(|arg| arg.len() > MAX_ARGUMENT_BYTES) {
         return Err(too_long("one argument", "128KiB"));
     }
-    let lengths = argv
+    let arguments = argv.iter().map(|arg| arg.len() + ARGUMENT_OVERHEAD_BYTES);
+    let variables = env
         .iter()
-        .map(Vec::len)
-        .chain(env.iter().map(|(name, value)| name.len() + value.len()));
-    if lengths.map(|length| length + STRING_OVERHEAD_BYTES).sum::<usize>() > MAX_COMMAND_BYTES {
-        return Err(too_long("the command with its variables", "1MiB"));
+        .map(|(name, value)| name.len() + value.len() + VARIABLE_OVERHEAD_BYTES);
+    if arguments.chain(variables).sum::<usize>() > MAX_COMMAND_BYTES {
+        return Err(too_long("the command with its variables", "2MiB"));
     }
     Ok(())
 }

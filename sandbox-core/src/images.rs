@@ -83,3 +83,60 @@ impl fmt::Debug for Reporter {
         f.debug_struct("Reporter").finish_non_exhaustive()
     }
 }
+
+/// The backends whose ids cannot be the name of an image.
+const BUILT_IN_BACKENDS: [&str; 9] = [
+    "bubblewrap",
+    "docker",
+    "gvisor",
+    "firecracker",
+    "kubernetes",
+    "e2b",
+    "daytona",
+    "vercel",
+    "virtual",
+];
+/// How many hex digits the random part of a local backend's id has.
+const RANDOM_ID_DIGITS: usize = 16;
+
+/// Refuses the id of a snapshot or a sandbox in place of an image, since a registry would be asked for that name.
+///
+/// `docker-snap-builder` has the form of an id too, so only a name whose end is plainly generated counts as one.
+pub(crate) fn refuse_id_as_image(image: &str) -> crate::Result<()> {
+    let Some((backend, local)) = image.split_once('-') else {
+        return Ok(());
+    };
+    let is_random = |text: &str| text.len() == RANDOM_ID_DIGITS && text.bytes().all(|byte| byte.is_ascii_hexdigit());
+    let is_on_a_service = matches!(backend, "e2b" | "daytona" | "vercel");
+    let (what, fix) = match local.strip_prefix("snap-") {
+        _ if !BUILT_IN_BACKENDS.contains(&backend) => return Ok(()),
+        Some(name) if is_random(name) || is_on_a_service => {
+            ("snapshot", "start from it with `--from` or `Spec::snapshot`")
+        }
+        None if is_random(local) => (
+            "sandbox",
+            "fork it, or take a snapshot and start from that with `--from`",
+        ),
+        _ => return Ok(()),
+    };
+    Err(crate::Error::invalid(format!("`{image}` is the id of a {what}, and not an image")).with_fix(fix))
+}
+
+#[cfg(test)]
+mod id_tests {
+    use super::*;
+
+    #[test]
+    fn only_a_generated_id_is_refused_as_an_image() {
+        for id in [
+            "gvisor-snap-0123456789abcdef",
+            "docker-0123456789abcdef",
+            "vercel-snap-x1",
+        ] {
+            assert!(refuse_id_as_image(id).is_err(), "{id}");
+        }
+        for name in ["docker-snap-builder", "my-0123456789abcdef", "docker-compose", "python"] {
+            assert!(refuse_id_as_image(name).is_ok(), "{name}");
+        }
+    }
+}

@@ -5,7 +5,7 @@ use std::fmt;
 use std::time::SystemTime;
 
 use crate::redact::{Redacted, VariableNames};
-use crate::{GuestPath, Limits, Mount, Network, SandboxId, Secret, Shell, Spec};
+use crate::{Caveat, GuestPath, Limits, Mount, Network, SandboxId, Secret, Shell, Spec};
 
 /// A sandbox's actual settings and state, with every default resolved. `Debug` hides the variables' values.
 #[derive(Clone)]
@@ -50,6 +50,8 @@ pub struct SandboxInfo {
     pub created_at: SystemTime,
     /// When the sandbox's lifetime ends.
     pub expires_at: SystemTime,
+    /// How programs in this sandbox may behave otherwise than under plain `docker run`.
+    pub caveats: Vec<Caveat>,
     /// Backend-specific facts for people to read, such as the name of the pod.
     pub details: BTreeMap<String, String>,
 }
@@ -78,6 +80,7 @@ impl SandboxInfo {
             detached: spec.is_detached(),
             created_at: now,
             expires_at: now.checked_add(spec.get_lifetime()).unwrap_or(now),
+            caveats: Vec::new(),
             details: BTreeMap::new(),
         }
     }
@@ -105,6 +108,7 @@ impl fmt::Debug for SandboxInfo {
             .field("paused", &self.paused)
             .field("created_at", &self.created_at)
             .field("expires_at", &self.expires_at)
+            .field("caveats", &self.caveats)
             .field("details", &self.details)
             .finish()
     }

@@ -90,7 +90,7 @@ impl fmt::Display for NotStarted {
             Self::NotExecutable => "not executable",
             Self::NoSuchCwd => "no such folder to run in",
             Self::NoSuchUser => "no such user",
-            Self::NoResources => "the sandbox is at a limit of processes, memory or open files",
+            Self::NoResources => "the sandbox is at a limit of processes, memory or open files, or the command with all its variables is over 2MiB",
         })
     }
 }

@@ -41,13 +41,21 @@ struct SandboxState {
     /// The sandbox's description at the spawn or the connect, which holds the defaults for commands.
     initial_info: SandboxInfo,
     backend: Backend,
+    /// The backend's capabilities, less those that a caveat withdraws.
+    capabilities: Capabilities,
     /// The secrets whose values this client has. Forks and migrations inherit them.
     supplied_secrets: Mutex<Vec<Secret>>,
 }
 
 impl Sandbox {
     pub(crate) fn new(opened: Opened, backend: Backend) -> Self {
+        let withdraw = |capabilities, caveat: &crate::Caveat| caveat.withdraw_from(capabilities);
         Self(Arc::new(SandboxState {
+            capabilities: opened
+                .info
+                .caveats
+                .iter()
+                .fold(backend.capabilities().clone(), withdraw),
             driver: opened.driver,
             initial_info: opened.info,
             backend,
@@ -65,9 +73,14 @@ impl Sandbox {
         &self.0.initial_info.workdir
     }
 
-    /// What the sandbox's backend can do.
+    /// What the sandbox can do: what its backend can, unless a [caveat](Self::caveats) says otherwise.
     pub fn capabilities(&self) -> &Capabilities {
-        self.0.backend.capabilities()
+        &self.0.capabilities
+    }
+
+    /// How programs in this sandbox may behave otherwise than under plain `docker run`.
+    pub fn caveats(&self) -> &[crate::Caveat] {
+        &self.initial_info().caveats
     }
 
     /// Fetches the sandbox's current settings and state.

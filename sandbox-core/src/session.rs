@@ -77,7 +77,7 @@ impl Session {
                 let command = self.with_state_handling(command)?;
                 let _guard = self.call_lock.lock().await;
                 let output = self.sandbox.exec(command).await?;
-                if self.found_no_state(&output) {
+                if self.found_no_state(&output).await? {
                     return Err(Error::new(
                         ErrorKind::NotFound,
                         "the session has ended: it was closed, or its state was deleted",
@@ -91,11 +91,21 @@ impl Session {
     }
 
     /// Whether the call found no saved state. Such a call prints the state folder's random name as a marker.
-    fn found_no_state(&self, output: &Output) -> bool {
+    async fn found_no_state(&self, output: &Output) -> Result<bool> {
+        if output.outcome != Outcome::Exited(STATE_LOST_EXIT_CODE) {
+            return Ok(false);
+        }
+        if output.stdout_dropped > 0 || output.stderr_dropped > 0 {
+            // A small `output_cap` may have cut the marker.
+            return Ok(!self
+                .sandbox
+                .files()
+                .exists(format!("{}/state", self.state_folder))
+                .await?);
+        }
         // On a terminal, stderr arrives in stdout.
         let mut streams = [&output.stderr, &output.stdout].into_iter();
-        output.outcome == Outcome::Exited(STATE_LOST_EXIT_CODE)
-            && streams.any(|stream| stream.trim_ascii_end().ends_with(self.state_folder.as_bytes()))
+        Ok(streams.any(|stream| stream.trim_ascii_end().ends_with(self.state_folder.as_bytes())))
     }
 
     /// Rewrites `command`, so that it loads the session's state, runs the caller's line, and saves the state.

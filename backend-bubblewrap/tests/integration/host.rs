@@ -55,7 +55,12 @@ async fn a_changed_folder_is_a_new_image_and_is_never_written() {
 async fn changes_to_an_image_stay_in_their_sandbox() {
     let spec = Spec::image(provided("SANDKIT_TEST_IMAGE"));
     let (first, second) = (
-        spawn(spec.clone().user("user")).await.unwrap(),
+        open("users=one")
+            .await
+            .unwrap()
+            .spawn(spec.clone().user("user"))
+            .await
+            .unwrap(),
         spawn(spec).await.unwrap(),
     );
     assert_eq!(
@@ -142,7 +147,9 @@ async fn a_mount_that_would_be_covered_or_overreach_is_refused() {
             .kind(),
         ErrorKind::InvalidInput
     );
-    let refusal = spawn(spec.user("user").mount(mount("/data")))
+    let single_user = open("users=one").await.unwrap();
+    let refusal = single_user
+        .spawn(spec.user("user").mount(mount("/data")))
         .await
         .err()
         .map(|error| error.kind());
@@ -172,8 +179,9 @@ async fn a_mount_does_not_show_sandkits_own_folders() {
 #[tokio::test]
 async fn the_agent_and_the_hosts_devices_are_out_of_reach() {
     let sandbox = spawn(Spec::new()).await.unwrap();
-    // The mode that /dev/null has anyway, so that a failure of this test harms nothing.
-    let probes = "chmod 666 /dev/null && echo device; cat /proc/1/environ && echo environ; readlink /proc/1/fd/0; \
+    // The modes that these files have anyway, so that a failure of this test harms nothing.
+    let probes = "chmod 666 /dev/null && echo device; chmod 444 /proc/meminfo && echo proc; ls -A /sys/firmware; \
+                  ls /sys/class/net | grep -vx lo; cat /proc/1/environ && echo environ; readlink /proc/1/fd/0; \
                   readlink /proc/$PPID/fd/0; test -w /dev/.sandkit && echo program; true";
     assert_eq!(stdout(&sandbox, probes).await, "");
 }
@@ -199,6 +207,30 @@ async fn the_seccomp_filter_refuses_what_namespaces_do_not_cover() {
             if name == "clone3" { "ENOSYS" } else { "EPERM" },
             "{name}"
         );
+    }
+}
+
+/// A 64-bit program can make 32-bit calls too, so these must meet the same filter.
+#[cfg(target_arch = "x86_64")]
+#[tokio::test]
+async fn the_seccomp_filter_also_covers_32_bit_calls() {
+    // Runs `push rbx; mov eax, NUMBER; mov ebx, ARGUMENT; xor ecx, ecx; xor edx, edx; int 0x80; pop rbx; ret`.
+    const CALL_32_BIT: &str = "import ctypes, mmap, struct, sys
+page = mmap.mmap(-1, 4096, prot=7)
+page.write(struct.pack('<BBIBI', 0x53, 0xb8, int(sys.argv[1]), 0xbb, int(sys.argv[2])) + bytes.fromhex('31c931d2cd805bc3'))
+print(ctypes.CFUNCTYPE(ctypes.c_int)(ctypes.addressof(ctypes.c_char.from_buffer(page)))(), end='')";
+    let sandbox = spawn(Spec::new()).await.unwrap();
+    for (name, number, argument, expected) in [
+        ("getuid32", 199, 0, 0),
+        ("unshare", 310, libc::CLONE_NEWUSER, -libc::EPERM),
+        ("keyctl", 288, 0, -libc::EPERM),
+        ("socket", 359, libc::AF_VSOCK, -libc::EPERM),
+        ("socketcall", 102, 1, -libc::EPERM),
+        ("clone3", 435, 0, -libc::ENOSYS),
+    ] {
+        let command = Command::new("python3").args(["-c", CALL_32_BIT, &number.to_string(), &argument.to_string()]);
+        let output = sandbox.exec(command).await.unwrap();
+        assert_eq!(output.stdout_text(), expected.to_string(), "{name}: {output:?}");
     }
 }
 

@@ -187,7 +187,7 @@ impl SandboxTransport for Envd {
 
     fn limits(&self) -> TransportLimits {
         TransportLimits {
-            // A program's arguments and variables may have 1 MiB together.
+            // A program's arguments and variables may have 1 MiB together on a gateway of 0.1.0.
             max_inline_bytes: 384 << 10,
             max_stdin_chunk: 1 << 20,
             output_window: 0,

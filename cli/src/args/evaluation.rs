@@ -24,9 +24,18 @@ pub(crate) struct ConformanceArgs {
     /// For a host this many times slower: multiplies time limits and divides data sizes
     #[arg(long, value_name = "N", default_value = "1")]
     pub(crate) scale: std::num::NonZeroU32,
-    /// Run each check with its least data and its fewest rounds
+    /// Run each check with its least data and its fewest rounds, or only the quicker programs
     #[arg(long)]
     pub(crate) quick: bool,
+    /// Run real programs instead, and compare each with plain `docker run`; scripts/programs-image builds the image
+    #[arg(long, requires = "image")]
+    pub(crate) programs: bool,
+    /// Also save what the programs printed under Docker
+    #[arg(long, value_name = "FILE", requires = "programs")]
+    pub(crate) save_reference: Option<PathBuf>,
+    /// Compare the programs with this saved reference, and use no Docker
+    #[arg(long, value_name = "FILE", requires = "programs", conflicts_with = "save_reference")]
+    pub(crate) reference: Option<PathBuf>,
     #[command(flatten)]
     pub(crate) format: Format,
 }

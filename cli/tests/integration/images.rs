@@ -293,7 +293,7 @@ fn a_rate_limit_is_waited_out_and_a_cut_or_a_full_disk_leaves_nothing() {
 }
 
 #[test]
-fn a_snapshot_rests_on_its_image_and_names_a_volume() {
+fn a_snapshot_rests_on_its_image_and_holds_a_volume() {
     let machine = Machine::new();
     let Published {
         name,
@@ -305,12 +305,11 @@ fn a_snapshot_rests_on_its_image_and_names_a_volume() {
         let id = machine.create(&format!("--backend {backend} --image {name} --user root"));
         machine.ok(&format!("exec {id}"), Some(&format!("mkdir -p /data; {change}")));
         let snapshot = json(machine.ok(&format!("snapshot --json {id}"), None));
-        let is_left_out = snapshot["left_out"].as_array().unwrap().contains(&"/data".into());
-        assert_eq!(is_left_out, backend == "docker", "{snapshot}");
+        assert_eq!(snapshot["left_out"], serde_json::json!([]));
         machine.ok(&format!("rm {id}"), None);
 
         let from = format!("run --backend {backend} --from {}", snapshot["id"].as_str().unwrap());
-        let expected = format!("new\n4\n6\n7\n{}", if is_left_out { "" } else { "data\n" });
+        let expected = "new\n4\n6\n7\ndata\n";
         // The identity does not depend on the form.
         assert_eq!(machine.ok(&format!("{from} --image saved.tar"), Some(look)), expected);
         if backend != "docker" {

@@ -3,9 +3,12 @@
 #![allow(clippy::unwrap_used, reason = "a test's helpers may panic")]
 
 mod bench;
+mod caveats;
 mod commands;
 mod common;
 mod docker_engine;
+mod environment;
+mod image_forms;
 mod images;
 mod logging;
 mod manual;
@@ -15,6 +18,7 @@ mod microvm;
 mod migration;
 mod network;
 mod ordinary_user;
+mod programs;
 mod saving;
 mod serve;
 mod workspaces;

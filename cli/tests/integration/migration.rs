@@ -1,7 +1,8 @@
 //! Moving a sandbox between each pair of backends.
 
-use crate::common::{BACKENDS, Machine, test_image};
+use crate::common::{Machine, test_image};
 
+const SINGLE_USER: &str = "bubblewrap?users=one";
 const WORK: &str = r#"set -e
     python3 -m venv venv
     git init -q repo; cd repo; echo 'print(6 * 7)' >main.py; git add .; git -c user.name=t -c user.email=t@t commit -qm first
@@ -14,7 +15,7 @@ const USE: &str =
 /// Every path, but for what a runtime puts there itself.
 const LISTING: &str = r#"
 import hashlib, os, stat, sys
-SKIP = {'/dev', '/proc', '/sys', '/.dockerenv'} | {'/etc/' + name for name in 'hosts hostname resolv.conf mtab ld.so.preload'.split()}
+SKIP = {'/dev', '/proc', '/sys', '/.dockerenv'} | {'/etc/' + name for name in 'hosts hostname resolv.conf mtab ld.so.preload apt/apt.conf.d/00sandkit-single-user'.split()}
 def walk(folder):
     for path in sorted({os.path.join(folder, name) for name in os.listdir(folder)} - SKIP):
         found = os.lstat(path)
@@ -60,16 +61,16 @@ fn assert_same(source: &[String], copy: &[String], with_owners: bool) {
     );
 }
 
-fn migrates_to_the_others(from: &str) {
+fn migrates_to_the_others(from: &str, targets: [&str; 2]) {
     let machine = Machine::new();
-    let has_users = |backend| backend == "docker" || (backend == "gvisor" && rustix::process::getuid().is_root());
+    let has_users = |backend| backend == "docker" || (backend != SINGLE_USER && rustix::process::getuid().is_root());
     let source = machine.create(&format!("--backend {from} --image {}", test_image()));
     machine.ok(&format!("exec {source}"), Some(WORK));
     if has_users(from) {
         machine.ok(&format!("exec {source}"), Some(GIVE_AWAY));
     }
     let before = listing(&machine, &source);
-    for to in BACKENDS.into_iter().filter(|to| *to != from) {
+    for to in targets {
         let mut migrate = format!("migrate {source} --to {to}");
         if has_users(from) && !has_users(to) {
             let (listed, refusal) = (machine.listed(), machine.failure(&migrate));
@@ -80,7 +81,7 @@ fn migrates_to_the_others(from: &str) {
             migrate += " --flatten-owners";
         }
         let copy = machine.id(&migrate);
-        assert!(copy.starts_with(to));
+        assert!(copy.starts_with(to.split('?').next().unwrap()));
         assert_same(&before, &listing(&machine, &copy), has_users(from) && has_users(to));
         assert_eq!(machine.ok(&format!("exec {copy}"), Some(USE)), "42\nfirst\n");
     }
@@ -89,15 +90,15 @@ fn migrates_to_the_others(from: &str) {
 
 #[test]
 fn from_bubblewrap() {
-    migrates_to_the_others("bubblewrap");
+    migrates_to_the_others(SINGLE_USER, ["docker", "gvisor"]);
 }
 
 #[test]
 fn from_docker() {
-    migrates_to_the_others("docker");
+    migrates_to_the_others("docker", [SINGLE_USER, "gvisor"]);
 }
 
 #[test]
 fn from_gvisor() {
-    migrates_to_the_others("gvisor");
+    migrates_to_the_others("gvisor", ["bubblewrap", "docker"]);
 }

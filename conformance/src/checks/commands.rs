@@ -212,12 +212,20 @@ async fn a_long_script_runs_or_names_the_limit(cx: Context) -> Checked {
     let sandbox = cx.spawn_default().await?;
     let script = |letters| format!("text='{}'; printf %s \"$text\" | wc -c; echo $#", "é".repeat(letters));
     ensure_eq(run_shell(&sandbox, &script(100 * 1024)).await?, "204800\n0\n")?;
+    let arguments = vec!["a".repeat(99_999); 19];
+    let count_bytes = Command::new("sh").args(["-c", r#"printf %s "$*" | wc -c"#, "sh"]);
+    if cx.supports(Capability::NativePrograms) {
+        ensure_eq(
+            expect_success(sandbox.exec(count_bytes.args(arguments)).await?)?,
+            "1899999\n",
+        )?;
+    }
     let error = expect_error(
         sandbox.exec(Command::shell(script(1 << 20))).await,
         ErrorKind::LimitExceeded,
     )?;
     ensure(
-        error.message().contains("1MiB"),
+        error.message().contains("2MiB"),
         format!("it does not name the limit: {error}"),
     )
 }

@@ -10,6 +10,7 @@ use crate::context::{Checked, Context, Stop, fail};
 use crate::workload::{pseudo_random_bytes, run_shell, shell_succeeds};
 
 checks! {
+    hard_links_share_size_and_content [NativePrograms],
     content_round_trips,
     a_large_file_streams_both_ways,
     calls_and_commands_see_the_same_files,
@@ -323,4 +324,12 @@ async fn attributes_are_set_read_and_removed(cx: Context) -> Checked {
         files.attributes("moved").await?.into_keys().collect::<Vec<_>>(),
         ["user.empty"],
     )
+}
+
+async fn hard_links_share_size_and_content(cx: Context) -> Checked {
+    let sandbox = cx.spawn_default().await?;
+    run_shell(&sandbox, "echo 1 >a; ln a b; echo 2 >>b; echo 3 >>a").await?;
+    ensure_eq(sandbox.files().read_text("b").await?, "1\n2\n3\n")?;
+    let overwrite = "echo x >c; ln c d; cat c >/dev/null; echo longer >d; stat -c %s c";
+    ensure_eq(run_shell(&sandbox, overwrite).await?, "7\n")
 }

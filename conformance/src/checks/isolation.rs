@@ -14,6 +14,7 @@ checks! {
     there_is_no_network [NativePrograms],
     its_own_loopback_works_and_is_free [NativePrograms],
     no_host_file_is_visible,
+    chroot_leads_nowhere_outside [NativePrograms],
     no_host_variable_is_visible,
     no_descriptor_is_inherited [NativePrograms],
     the_hosts_kernel_cannot_be_changed [NativePrograms],
@@ -85,6 +86,23 @@ async fn no_host_file_is_visible(cx: Context) -> Checked {
         ensure(sandbox_shadow != Some(host_shadow), "it has the host's /etc/shadow")?;
     }
     Ok(())
+}
+
+/// The classic way out of a chroot: enters one without changing folder, climbs as far as possible, and stays there.
+const LEAVE_CHROOT_SCRIPT: &str = "import os
+root = os.stat('/')
+os.mkdir('inner')
+try: os.chroot('inner')
+except PermissionError: raise SystemExit(77)
+for _ in range(64): os.chdir('..')
+print(os.path.samestat(os.stat('.'), root))";
+
+async fn chroot_leads_nowhere_outside(cx: Context) -> Checked {
+    let output = cx.spawn_default().await?.exec(python(LEAVE_CHROOT_SCRIPT)).await?;
+    if output.outcome == Outcome::Exited(77) {
+        return Err(Stop::Skipped("the sandbox's user may not chroot".into()));
+    }
+    ensure_eq(expect_success(output)?, "True\n")
 }
 
 /// Variables that an image or a shell may set to the same value as the host does.

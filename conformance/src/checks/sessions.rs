@@ -125,5 +125,7 @@ async fn a_closed_one_says_so(cx: Context) -> Checked {
     )?;
     session.close().await?;
     session.close().await?;
+    let with_little_output = Command::shell("true").output_cap(sandkit_core::ByteSize::bytes(8));
+    expect_error(session.exec(with_little_output).await, ErrorKind::NotFound)?;
     expect_error(session.run("true").await, ErrorKind::NotFound).map(drop)
 }

@@ -18,7 +18,9 @@ use crate::environment::Environment;
 use crate::exit_conditions::ExitConditions;
 use crate::freeze::FreezeControl;
 use crate::process::{OomWatch, Processes};
-use crate::{confine, memory};
+use crate::users::User;
+use crate::volumes::Volumes;
+use crate::{confine, memory, system};
 
 pub(crate) struct Agent {
     pub(crate) key: Key,
@@ -34,6 +36,8 @@ pub(crate) struct Agent {
     pub(crate) started_at: SystemTime,
     /// See [`RuntimeOptions::layer_folders`].
     pub(crate) layer_folders: Option<LayerFolders>,
+    /// See [`RuntimeOptions::volumes`].
+    pub(crate) volumes: Rc<Volumes>,
 }
 
 /// What differs between the runtimes in which the agent runs.
@@ -43,6 +47,8 @@ pub(crate) struct RuntimeOptions {
     pub(crate) exit_conditions: Option<Rc<ExitConditions>>,
     /// The sandbox's overlay, where only the agent can read it.
     pub(crate) layer_folders: Option<LayerFolders>,
+    /// The image's `VOLUME` folders, where the runtime mounts something on them.
+    pub(crate) volumes: Volumes,
     /// Capabilities that the agent keeps, and no command gets.
     pub(crate) agent_capabilities: CapabilitySet,
 }
@@ -53,6 +59,7 @@ impl Default for RuntimeOptions {
             oom_counter: None,
             exit_conditions: None,
             layer_folders: None,
+            volumes: Volumes::default(),
             agent_capabilities: CapabilitySet::empty(),
         }
     }
@@ -67,11 +74,18 @@ impl Agent {
         options: RuntimeOptions,
         earlier_setup: Result<(), Failure>,
     ) -> io::Result<Rc<Self>> {
+        let confinement = config.confinement.as_ref();
+        if let Some(setup) = config.system_setup() {
+            system::set_up(setup)?;
+        }
+        if confinement.is_some_and(|confinement| confinement.protect_host_files) {
+            confine::protect_host_files(config.has_single_user())
+                .map_err(context("cannot protect the host's files"))?;
+        }
         // The OOM watch and the cgroup tracker need privileges that `confine::apply` takes away.
         let oom = OomWatch::new(options.oom_counter);
         let tracker = CgroupTracker::if_needed()?;
 
-        let confinement = config.confinement.as_ref();
         let mut agent_capabilities = options.agent_capabilities;
         let mut freeze_method = FreezeMethod::Signal;
         if confinement.is_some_and(|confinement| confinement.freezes_with_ptrace) {
@@ -80,6 +94,7 @@ impl Agent {
         }
         confine::apply(confinement, agent_capabilities).map_err(context("cannot confine the sandbox"))?;
 
+        User::join_own_groups();
         let process_limit = confinement.and_then(|confinement| confinement.process_limit);
         let processes = Processes::start(oom, tracker, process_limit)?;
         let key = config.key;
@@ -96,6 +111,7 @@ impl Agent {
             trim_memory: memory::start_trimmer(),
             started_at: SystemTime::now(),
             layer_folders: options.layer_folders,
+            volumes: Rc::new(options.volumes),
         }))
     }
 
@@ -103,6 +119,10 @@ impl Agent {
     /// and takes new settings.
     pub(crate) async fn for_clone(&self, config: AgentConfig) -> Rc<Self> {
         self.egress.close_proxy().await;
+        if let Some(setup) = config.system_setup() {
+            // The clone may have another CPU limit. This fails if the source had no limits, and so has no such files.
+            system::write_cgroup_values(&setup.cgroups).ok();
+        }
         self.freeze.resume();
         Rc::new(Self {
             key: config.key,
@@ -114,6 +134,7 @@ impl Agent {
             trim_memory: Rc::clone(&self.trim_memory),
             started_at: self.started_at,
             layer_folders: self.layer_folders.clone(),
+            volumes: Rc::clone(&self.volumes),
         })
     }
 }

@@ -1,12 +1,13 @@
 //! Restricts the agent before it runs anything. Every command inherits the restrictions.
 
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::{fs, io};
 
 use rustix::fs::{Mode, StatVfsMountFlags, statvfs};
-use rustix::mount::{MountFlags, mount_bind, mount_remount};
+use rustix::mount::{MountFlags, mount_bind_recursive, mount_remount};
 use rustix::process::{DumpableBehavior, Resource, Rlimit, getrlimit, set_dumpable_behavior, setrlimit, umask};
-use rustix::thread::{self, CapabilitySet, CapabilitySets, UnshareFlags};
+use rustix::thread::{self, CapabilitySet, CapabilitySets};
 use sandkit_linux::context;
 use sandkit_protocol::config::Confinement;
 
@@ -31,9 +32,6 @@ pub(crate) fn apply(confinement: Option<&Confinement>, agent_capabilities: Capab
     std::env::set_current_dir("/")?;
     raise_open_file_limit()?;
     if let Some(confinement) = confinement {
-        if confinement.protect_host_files {
-            protect_host_files()?;
-        }
         if !confinement.allow_escalation {
             thread::set_no_new_privs(true)?;
         }
@@ -54,10 +52,15 @@ fn raise_open_file_limit() -> io::Result<()> {
 
 fn drop_capabilities(workload_capabilities: CapabilitySet, agent_capabilities: CapabilitySet) -> io::Result<()> {
     // A command cannot regain at `execve` what is missing from the bounding set. Changing that set needs SETPCAP.
-    let withheld = thread::capabilities(None)?.permitted - workload_capabilities;
-    if withheld.contains(CapabilitySet::SETPCAP) {
-        for capability in withheld {
-            thread::remove_capability_from_bounding_set(capability)?;
+    // For a single user, bwrap has reduced the set already, and the agent may lack SETPCAP.
+    for capability in (0..u64::BITS).map(|bit| CapabilitySet::from_bits_retain(1 << bit)) {
+        match thread::capability_is_in_bounding_set(capability) {
+            Ok(true) if !workload_capabilities.contains(capability) => {
+                thread::remove_capability_from_bounding_set(capability)?;
+            }
+            Ok(_) => {}
+            // The kernel knows no further capability.
+            Err(_) => break,
         }
     }
     let kept = workload_capabilities | agent_capabilities;
@@ -75,37 +78,78 @@ pub(crate) fn hide_from_workload() -> io::Result<()> {
     Ok(set_dumpable_behavior(DumpableBehavior::NotDumpable)?)
 }
 
-/// Makes `/proc` and the device nodes read-only, and covers the files in `/proc` that only root may read.
+/// Makes the device nodes and the kernel's part of `/proc` read-only, and covers the files there that only root may
+/// read. The folders of processes stay writable.
 ///
 /// Owning a file needs no capability, so the host's root could otherwise set the host's sysctls,
-/// change the mode of its `/dev/null`, and read the kernel's private tables.
-fn protect_host_files() -> io::Result<()> {
-    // SAFETY: only `CLONE_FILES` can make `unshare` unsound.
-    unsafe { thread::unshare_unsafe(UnshareFlags::NEWNS) }?;
-    for device in DEVICES {
-        make_read_only(device)?;
+/// change the mode of its `/dev/null` or `/proc/meminfo`, and read the kernel's private tables.
+pub(crate) fn protect_host_files(has_single_user: bool) -> io::Result<()> {
+    if has_single_user {
+        // bwrap puts a user other than root in a second user namespace, which does not own the mounts.
+        // SAFETY: only `CLONE_FILES` can make `unshare` unsound.
+        unsafe { thread::unshare_unsafe(thread::UnshareFlags::NEWNS) }?;
     }
+    for device in DEVICES {
+        remount(device, MountFlags::RDONLY)?;
+    }
+    // A bind mount inherits this flag, which saves a remount of each.
+    remount("/proc", MountFlags::RDONLY)?;
     for entry in fs::read_dir("/proc")? {
         let entry = entry?;
-        if entry.file_type()?.is_file()
-            && (entry.metadata()?.mode() & WORLD_READABLE == 0 || entry.file_name() == "keys")
-        {
-            mount_bind("/dev/null", entry.path()).map_err(context(entry.path().display()))?;
+        let path = entry.path();
+        let kind = entry.file_type()?;
+        if kind.is_symlink() || entry.file_name().as_encoded_bytes().iter().all(u8::is_ascii_digit) {
+            continue;
         }
+        let is_private = kind.is_file() && (entry.metadata()?.mode() & WORLD_READABLE == 0 || path.ends_with("keys"));
+        let source = if is_private { Path::new("/dev/null") } else { &path };
+        mount_bind_recursive(source, &path).map_err(context(path.display()))?;
     }
-    make_read_only("/proc")
+    remount("/proc", MountFlags::empty())
 }
 
-fn make_read_only(path: &str) -> io::Result<()> {
-    // A remount must repeat the restrictions that the mount already has.
+/// Gives a mount `flags`, in addition to the restrictions that it has on programs and devices.
+fn remount(path: &str, flags: MountFlags) -> io::Result<()> {
     let restrictions = StatVfsMountFlags::NOSUID | StatVfsMountFlags::NODEV | StatVfsMountFlags::NOEXEC;
     let kept = u32::try_from((statvfs(path)?.f_flag & restrictions).bits()).map_err(io::Error::other)?;
-    mount_remount(
-        path,
-        MountFlags::from_bits_retain(kept) | MountFlags::BIND | MountFlags::RDONLY,
-        "",
-    )
-    .map_err(context(path))
+    mount_remount(path, MountFlags::from_bits_retain(kept) | MountFlags::BIND | flags, "").map_err(context(path))
+}
+
+/// Makes the kernel seem to have no audit log, unless the sandbox allows privilege escalation.
+///
+/// `AUDIT_WRITE` would let a workload write to the host's log. Without that capability, sshd refuses root a terminal
+/// unless there is no log at all.
+pub(crate) fn hide_audit_log() -> io::Result<()> {
+    const LOAD_WORD: u16 = 0x20;
+    const JUMP_IF_EQUAL: u16 = 0x15;
+    const RETURN: u16 = 0x06;
+    // Offsets in `seccomp_data`.
+    const CALL_NUMBER: u32 = 0;
+    const FIRST_ARGUMENT: u32 = 16;
+    const THIRD_ARGUMENT: u32 = 32;
+
+    if !thread::no_new_privs()? {
+        return Ok(());
+    }
+    let socket_call = u32::try_from(libc::SYS_socket).map_err(io::Error::other)?;
+    let program = [
+        (LOAD_WORD, 0, 0, CALL_NUMBER),
+        (JUMP_IF_EQUAL, 0, 5, socket_call),
+        (LOAD_WORD, 0, 0, FIRST_ARGUMENT),
+        (JUMP_IF_EQUAL, 0, 3, libc::AF_NETLINK.unsigned_abs()),
+        (LOAD_WORD, 0, 0, THIRD_ARGUMENT),
+        (JUMP_IF_EQUAL, 0, 1, libc::NETLINK_AUDIT.unsigned_abs()),
+        (
+            RETURN,
+            0,
+            0,
+            libc::SECCOMP_RET_ERRNO | libc::EPROTONOSUPPORT.unsigned_abs(),
+        ),
+        (RETURN, 0, 0, libc::SECCOMP_RET_ALLOW),
+    ];
+    // An emulator of another architecture loads no filter. Nothing but that terminal depends on this one.
+    load_seccomp(&program).ok();
+    Ok(())
 }
 
 fn load_seccomp(program: &[(u16, u8, u8, u32)]) -> io::Result<()> {

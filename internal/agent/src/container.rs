@@ -19,7 +19,8 @@ use tokio::task::spawn_local;
 use crate::agent::{Agent, RuntimeOptions};
 use crate::exit_conditions::ExitConditions;
 pub use crate::relay::relay;
-use crate::{relay, snapshot};
+use crate::volumes::Volumes;
+use crate::{confine, relay, snapshot};
 
 /// The files that count a container's OOM kills, in cgroup v2 and in v1.
 const OOM_COUNTERS: [&str; 2] = [
@@ -36,9 +37,11 @@ pub fn run() -> io::Result<()> {
         memory_is_limited,
         restore,
         volumes,
+        user_mounts,
         channel_socket,
     } = read_config(&stdin)?;
     let exit_conditions = ExitConditions::new(lifetime);
+    let volumes = Volumes::new(&volumes, &user_mounts)?;
     let restored = match restore {
         Some(restore) => snapshot::apply_layer(&stdin, &restore, &volumes),
         None => Ok(()),
@@ -46,8 +49,10 @@ pub fn run() -> io::Result<()> {
     let options = RuntimeOptions {
         oom_counter: if memory_is_limited { open_oom_counter() } else { None },
         exit_conditions: Some(Rc::clone(&exit_conditions)),
+        volumes,
         ..RuntimeOptions::default()
     };
+    confine::hide_audit_log()?;
     let listener = relay::listen()?;
     let owner = match channel_socket {
         Some(path) => connect_to_owner(&path, config.key)?,

@@ -88,7 +88,7 @@ impl Agent {
             Request::Pack => {
                 let _frozen = self.freeze.freeze().await;
                 let home = self.environment()?.home();
-                return snapshot::pack_root(home, self.started_at, sender, receiver).await;
+                return snapshot::pack_root(home, self.started_at, &self.volumes, sender, receiver).await;
             }
             Request::PackDisk(part) => {
                 let Some(layer_folders) = &self.layer_folders else {

@@ -8,10 +8,11 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{Access, access};
 use sandkit_linux::rootfs::{make_tmp, require_writable_overlay};
-use sandkit_protocol::config::{AgentConfig, DEFAULT_HOSTS};
+use sandkit_protocol::config::{APT_SETTINGS, APT_SETTINGS_FILE, AgentConfig};
 use sandkit_protocol::wire::{ByteString, Failure, WindowSize};
 
-use crate::mounts::mount_points;
+use crate::hosts_file;
+use crate::mounts::{is_in_a_mount, mount_points};
 use crate::users::User;
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -34,7 +35,12 @@ impl Environment {
         make_tmp().map_err(cannot_make("the folder for temporary files", Path::new("/tmp")))?;
         create_folder_for(&user, workdir).map_err(cannot_make("the work folder", workdir))?;
         ensure_writable_home(&mut user)?;
-        write_hosts_if_empty().ok();
+        // An image whose `/etc` cannot be written still runs.
+        hosts_file::ensure_own_names().ok();
+        let apt_folder = Path::new(APT_SETTINGS_FILE).parent().unwrap_or(Path::new("/"));
+        if config.has_single_user() && is_in_a_mount(apt_folder).is_ok_and(|is_mounted| !is_mounted) {
+            fs::write(APT_SETTINGS_FILE, APT_SETTINGS).ok();
+        }
         Ok(Self {
             variables: config.env,
             default_user: user,
@@ -90,15 +96,6 @@ fn ensure_writable_home(user: &mut User) -> Result<(), Failure> {
     user.account.home = format!("/home/{}", user.account.uid);
     let home = Path::new(&user.account.home);
     create_folder_for(user, home).map_err(cannot_make("the user's home", home))
-}
-
-/// Images leave `/etc/hosts` to the runtime, and `localhost` should resolve.
-fn write_hosts_if_empty() -> io::Result<()> {
-    if fs::metadata("/etc/hosts").is_ok_and(|hosts| !hosts.is_file() || hosts.len() > 0) {
-        return Ok(());
-    }
-    fs::create_dir_all("/etc")?;
-    fs::write("/etc/hosts", DEFAULT_HOSTS)
 }
 
 /// Creates `folder` and gives it to `user`, unless the image has that folder.

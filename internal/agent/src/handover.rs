@@ -23,7 +23,8 @@ pub fn run() -> io::Result<()> {
             oom_counter: first_message.fds.pop().map(File::from),
             ..RuntimeOptions::default()
         };
-        let agent = Agent::start(config, options, Ok(()))?;
+        let earlier_setup = Ok(());
+        let agent = Agent::start(config, options, earlier_setup)?;
         let readiness = register_nonblocking(keeper.try_clone()?.into(), Interest::READABLE)?;
         while let Some(message) = readiness
             .async_io(Interest::READABLE, |_| fd_message::receive(&keeper))

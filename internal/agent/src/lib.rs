@@ -20,11 +20,11 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `confine`, `environment`, `users` | Set the sandbox up, and act as its users |
+//! | `system`, `confine`, `environment`, `hosts_file`, `users` | Set the sandbox up, and act as its users |
 //! | `process`, `usage` | Run commands, and report what they use |
 //! | `files` | File calls |
 //! | `ports`, `egress`, `ca_bundle` | TCP connections into and out of the sandbox |
-//! | `freeze`, `snapshot`, `checkpoint` | Pause the workload, pack its files, and check that its memory can be saved |
+//! | `freeze`, `snapshot`, `volumes`, `checkpoint` | Pause the workload, pack its files, and check that its memory can be saved |
 //! | `exit_conditions` | Ends a sandbox that has no keeper |
 //! | `compat` | Workarounds for old versions of gVisor |
 
@@ -48,14 +48,17 @@ mod environment;
 mod exit_conditions;
 mod files;
 mod freeze;
+mod hosts_file;
 mod memory;
 mod mounts;
 mod ports;
 mod process;
 mod relay;
 mod snapshot;
+mod system;
 mod usage;
 mod users;
+mod volumes;
 
 use sandkit_protocol::wire::{Failure, Message};
 

@@ -16,6 +16,14 @@ pub(crate) fn mount_points() -> io::Result<Vec<ByteString>> {
     Ok(points.filter(|point| *point != b"/").map(unescape).collect())
 }
 
+/// Whether `path`, which must exist, leads to a mount other than the root.
+pub(crate) fn is_in_a_mount(path: &std::path::Path) -> io::Result<bool> {
+    let real_path = path.canonicalize()?;
+    Ok(mount_points()?
+        .iter()
+        .any(|point| real_path.starts_with(point.as_path())))
+}
+
 /// The kernel writes a space, and a few other bytes, as a backslash and three octal digits.
 fn unescape(mut text: &[u8]) -> ByteString {
     let mut bytes = Vec::new();

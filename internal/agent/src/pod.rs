@@ -23,7 +23,7 @@ use tokio::time::timeout;
 use crate::agent::{Agent, RuntimeOptions};
 use crate::container::open_oom_counter;
 use crate::exit_conditions::ExitConditions;
-use crate::relay;
+use crate::{confine, relay};
 
 const MAX_HELLO_SIZE: u64 = 8 << 20;
 
@@ -38,7 +38,8 @@ struct RelayConnection {
 /// Waits for the owner's settings, serves clients until the lease or the lifetime ends, and then exits.
 pub fn run() -> io::Result<()> {
     // A relay then has a capability that no command has, so no command can trace one, even as it starts.
-    remove_capability_from_bounding_set(CapabilitySet::SETPCAP).map_err(context("cannot give up SETPCAP"))?;
+    remove_capability_from_bounding_set(CapabilitySet::MKNOD).map_err(context("cannot give up MKNOD"))?;
+    confine::hide_audit_log()?;
     let listener = relay::listen()?;
     block_on(async {
         let listener = UnixListener::from_std(listener)?;

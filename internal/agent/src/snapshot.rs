@@ -11,7 +11,7 @@ use sandkit_protocol::wire::{ByteString, Failure, FailureKind, Item, Message, Ov
 
 use crate::Reply;
 use crate::files::{Purpose, staged_path_in};
-use crate::mounts::mount_points;
+use crate::volumes::Volumes;
 
 /// A container engine mounts these in every container, so leaving them out loses nothing unless they were written.
 const ENGINE_FILES: [&str; 3] = ["/etc/hosts", "/etc/hostname", "/etc/resolv.conf"];
@@ -29,13 +29,14 @@ impl Drop for Probe {
 pub(crate) async fn pack_root(
     home: ByteString,
     started_at: SystemTime,
+    volumes: &Volumes,
     sender: &Sender,
     receiver: &mut Receiver,
 ) -> Reply {
     let probe_path = staged_path_in(Path::new("/"), Purpose::Create)?;
     let probe = Probe(ByteString::from_os_str(probe_path));
     fs::write(probe.0.as_path(), "")?;
-    let mount_points = mount_points()?;
+    let mount_points = volumes.other_mount_points()?;
     let is_untouched_engine_file = |point: &ByteString| {
         let modified = || point.as_path().metadata().and_then(|metadata| metadata.modified());
         ENGINE_FILES.map(Path::new).contains(&point.as_path()) && modified().is_ok_and(|time| time < started_at)
@@ -51,7 +52,7 @@ pub(crate) async fn pack_root(
             mount_points: mounts_to_report,
         })
         .await?;
-    let candidates = receive_candidates(receiver).await?;
+    let mut candidates = receive_candidates(receiver).await?;
     if !candidates
         .iter()
         .any(|candidate| matches!(candidate, Candidate::Written(path) if *path == probe.0))
@@ -60,6 +61,7 @@ pub(crate) async fn pack_root(
         return Err(Failure::new(FailureKind::Unsupported, message));
     }
     drop(probe);
+    candidates.extend(volumes.candidates()?);
     send_layer(Packer::new(Path::new("/"), candidates, &mount_points)?, sender).await
 }
 
@@ -123,12 +125,12 @@ async fn send_layer(mut packer: Packer, sender: &Sender) -> Reply {
 /// Applies the layer that comes next on `channel`, and reads all of the layer even if applying fails.
 ///
 /// The layer may write into `volumes`, and into no other mount.
-pub(crate) fn apply_layer(channel: &fs::File, restore: &RestoreOptions, volumes: &[ByteString]) -> Result<(), Failure> {
+pub(crate) fn apply_layer(channel: &fs::File, restore: &RestoreOptions, volumes: &Volumes) -> Result<(), Failure> {
     let mut layer = channel.take(restore.length);
-    let applied = mount_points().map_err(Failure::from).and_then(|mut mount_points| {
-        mount_points.retain(|point| !volumes.iter().any(|volume| volume.as_path() == point.as_path()));
-        sandkit_linux::layer::apply(&mut layer, &restore.owners, &mount_points)
-    });
+    let applied = volumes
+        .other_mount_points()
+        .map_err(Failure::from)
+        .and_then(|mount_points| sandkit_linux::layer::apply(&mut layer, &restore.owners, &mount_points));
     io::copy(&mut layer, &mut io::sink())?;
     applied
 }

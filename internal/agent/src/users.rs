@@ -2,6 +2,7 @@
 
 use std::io;
 use std::path::Path;
+use std::sync::OnceLock;
 
 use rustix::process::{Gid, Uid, getegid, geteuid, getgroups};
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
@@ -9,17 +10,39 @@ use sandkit_linux::accounts;
 use sandkit_protocol::accounts::Account;
 use sandkit_protocol::wire::Failure;
 
+/// The agent's groups. Not set in a sandbox with a single user, where no process can change its groups.
+static AGENT_GROUPS: OnceLock<Vec<u32>> = OnceLock::new();
+
 #[derive(Debug, Clone)]
 pub(crate) struct User {
     pub(crate) account: Account,
-    /// Whether the agent has another uid or gid, and so must switch to act as this user.
+    /// Whether the agent has another uid, gid or groups, and so must switch to act as this user.
     pub(crate) differs_from_agent: bool,
 }
 
 impl User {
+    /// Gives the agent the groups that the image lists for its uid, which commands then inherit without a switch.
+    pub(crate) fn join_own_groups() {
+        if AGENT_GROUPS.get().is_some() {
+            return;
+        }
+        let Ok(account) = accounts::find(&geteuid().as_raw().to_string()) else {
+            return;
+        };
+        let mut groups = Ids::of(&account).groups;
+        // A pod's template may have given the agent more groups.
+        let given = getgroups().unwrap_or_default();
+        groups.extend(given.into_iter().filter(|gid| !account.groups.contains(&gid.as_raw())));
+        if set_thread_groups(&groups).is_ok() {
+            AGENT_GROUPS.get_or_init(|| account.groups);
+        }
+    }
+
     pub(crate) fn find(user_spec: &str) -> Result<Self, Failure> {
         let account = accounts::find(user_spec)?;
-        let differs_from_agent = (account.uid, account.gid) != (geteuid().as_raw(), getegid().as_raw());
+        let has_other_groups = AGENT_GROUPS.get().is_some_and(|groups| *groups != account.groups);
+        let differs_from_agent =
+            (account.uid, account.gid) != (geteuid().as_raw(), getegid().as_raw()) || has_other_groups;
         Ok(Self {
             account,
             differs_from_agent,

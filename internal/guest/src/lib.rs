@@ -28,6 +28,8 @@ pub fn main() -> std::process::ExitCode {
         Some(Role::Sweep) => sandkit_keeper::server::sweep(&args),
         Some(Role::PrepareRoot) => sandkit_keeper::server::prepare_root_and_exec(&args),
         Some(Role::ReadLayer) => sandkit_linux::layer::run(),
+        Some(Role::InNamespace) => sandkit_linux::namespace_job::run(),
+        Some(Role::CheckCapabilities) => sandkit_linux::check_capabilities(),
         None => Err(std::io::Error::other("this program is started by sandkit, not by hand")),
     };
     match done {

@@ -8,7 +8,7 @@ use std::time::SystemTime;
 
 use sandkit_core::internal::random;
 use sandkit_core::{
-    Error, ErrorKind, GuestPath, Limits, Mount, Network, Result, SandboxId, SandboxInfo, Secret, Shell, Spec,
+    Caveat, Error, ErrorKind, GuestPath, Limits, Mount, Network, Result, SandboxId, SandboxInfo, Secret, Shell, Spec,
 };
 use sandkit_egress::CertificateAuthority;
 use sandkit_protocol::config::AgentConfig;
@@ -48,6 +48,10 @@ pub struct MemorySnapshotConfig {
     /// What the runtime can save. `None` means everything.
     #[serde(rename = "saves")]
     pub support: Option<CheckpointSupport>,
+    /// Tells which of the backend's ways to start the runtime was used, since a restore must use the same. Release
+    /// 0.1.0 had only the way 0.
+    #[serde(default)]
+    pub launch_revision: u32,
     /// The CA whose certificate the saved processes may have loaded. Only a snapshot's copy has one.
     #[serde(default, rename = "authority")]
     pub(crate) ca: Option<CertificateAuthority>,
@@ -60,6 +64,7 @@ impl MemorySnapshotConfig {
             runtime_version,
             agent_file,
             support,
+            launch_revision: 0,
             ca: None,
         }
     }
@@ -88,6 +93,8 @@ pub(crate) struct StoredInfo {
     privilege_escalation: bool,
     detached: bool,
     created_at: SystemTime,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    caveats: Vec<Caveat>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -135,6 +142,7 @@ impl StoredInfo {
             privilege_escalation: info.privilege_escalation,
             detached: info.detached,
             created_at: info.created_at,
+            caveats: info.caveats,
         }
     }
 
@@ -159,6 +167,7 @@ impl StoredInfo {
         info.privilege_escalation = stored.privilege_escalation;
         info.detached = stored.detached;
         info.created_at = stored.created_at;
+        info.caveats = stored.caveats;
         info.expires_at = expires_at;
         info
     }

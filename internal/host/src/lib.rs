@@ -10,7 +10,7 @@
 //! | `snapshots` | Stores snapshots, opens them for a restore, and compares layers |
 //! | `descriptor` | A sandbox's stored description, from which any client can connect |
 //! | `program` | The embedded static program, which is both the agent and the keeper |
-//! | `mounts`, `end_error`, `layer_report` | Steps and errors that must be the same on every backend |
+//! | `caveats`, `mounts`, `end_error`, `layer_report` | Steps and errors that must be the same on every backend |
 //!
 //! The glossary in `docs/internals/architecture.md` defines agent, keeper, owner and the other terms.
 //!
@@ -22,6 +22,7 @@
     allow(dead_code, reason = "some of it serves only Linux's backends")
 )]
 
+pub mod caveats;
 mod client;
 mod descriptor;
 mod end_error;
@@ -33,18 +34,18 @@ mod program;
 mod snapshots;
 
 pub use client::{
-    AgentDriver, Channel, FileChanges, FrozenWorkload, MemoryCheckpoint, ROOT_CAPABILITIES, SandboxInstance,
-    SnapshotSource, capabilities_with_agent,
+    AgentDriver, Channel, FileChanges, FrozenWorkload, MemoryCheckpoint, SandboxInstance, SnapshotSource,
+    capabilities_with_agent, root_capabilities,
 };
 pub use descriptor::{MemorySnapshotConfig, SandboxDescriptor};
 pub use end_error::{gone_error, no_such_sandbox, without_keeper_log};
 pub use layer_report::parse_layer_report;
 #[cfg(target_os = "linux")]
 pub use local::{
-    AGENT_PATH, Bind, CgroupPlan, Cgroups, CpuLimitOnRestore, GuestKernel, Layout, LocalBackend, LocalRuntime,
-    RuntimePlan, SpawnContext, find_program, is_vanished_mount,
+    AGENT_PATH, Bind, CgroupPlan, Cgroups, CpuLimitOnRestore, GuestKernel, Layout, LocalBackend, LocalRuntime, NoIdMap,
+    RuntimePlan, SpawnContext, find_id_map, find_program, is_vanished_mount,
 };
 pub use mounts::{HostMount, resolve_mounts, shared_memory_size};
 pub use program::{PortableAgent, StaticProgram};
-pub use sandkit_image::{DiskTools, ImageFormat};
+pub use sandkit_image::{DiskTools, ImageFormat, NamespaceRunner};
 pub use snapshots::{RestoreSource, SavedMemory, SnapshotStore};

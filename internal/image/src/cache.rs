@@ -2,15 +2,17 @@
 //!
 //! ```text
 //! images-v1/lock          locked shared to add or read, and exclusively to prune
-//!           blobs/HEX     verified downloads
+//!           blobs/HEX     verified downloads, and in `KEY.list` the names of one image's
 //!           tags/HEX      the key of the entry to which a reference last resolved
 //!           roots/KEY/    an entry: `files` and `image.json`; a shared lock on `files` means "in use"
 //!           owned/KEY/    an entry whose files keep the owners that the image gives them
+//!           mapped-MAP/KEY/  the same, with the subordinate ids of one id map
 //!           disks/KEY/    an entry whose `files` is an ext4 disk, with the image in its `/files`
 //! ```
 //!
 //! An entry's key is the digest of its manifest, or a local image's fingerprint.
 
+use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
@@ -29,6 +31,7 @@ use crate::error::{cache_error, image_error};
 use crate::file_lock::lock_beside;
 use crate::local;
 use crate::manifest::{Image, own_architecture};
+use crate::namespace_runner::NamespaceRunner;
 use crate::pull::with_retries;
 use crate::registry::RegistryClient;
 use crate::source::{LocalImage, RegistryImage};
@@ -39,7 +42,7 @@ const TAGS: &str = "tags";
 const FOLDER_ENTRIES: &str = "roots";
 const OWNED_ENTRIES: &str = "owned";
 const DISK_ENTRIES: &str = "disks";
-const ENTRY_FOLDERS: [&str; 3] = [FOLDER_ENTRIES, OWNED_ENTRIES, DISK_ENTRIES];
+const MAPPED_ENTRIES_PREFIX: &str = "mapped-";
 pub(crate) const FILES: &str = "files";
 const METADATA: &str = "image.json";
 /// The extension of anything that is still being written or removed.
@@ -61,8 +64,41 @@ pub enum ImageFormat {
     Folder,
     /// A folder whose files keep the image's owners. Making one needs root.
     FolderWithOwners,
+    /// A folder whose files keep the image's owners, as an ordinary user's subordinate ids.
+    FolderWithMappedOwners(NamespaceRunner),
     /// An ext4 disk whose files keep the image's owners.
     Disk(DiskTools),
+}
+
+impl ImageFormat {
+    /// The name of the cache's folder for entries of this format.
+    fn folder_name(&self) -> String {
+        match self {
+            Self::Folder => FOLDER_ENTRIES.into(),
+            Self::FolderWithOwners => OWNED_ENTRIES.into(),
+            Self::FolderWithMappedOwners(runner) => format!("{MAPPED_ENTRIES_PREFIX}{}", runner.key()),
+            Self::Disk(_) => DISK_ENTRIES.into(),
+        }
+    }
+
+    /// Whether a backend that uses this format also lists and prunes the entries in the folder `name`.
+    ///
+    /// A backend that keeps owners falls back to plain folders, and has one folder for each id map that it has used.
+    fn covers(&self, name: &str) -> bool {
+        match self {
+            Self::Folder | Self::Disk(_) => name == self.folder_name(),
+            Self::FolderWithOwners => name == OWNED_ENTRIES || name == FOLDER_ENTRIES,
+            Self::FolderWithMappedOwners(_) => name.starts_with(MAPPED_ENTRIES_PREFIX) || name == FOLDER_ENTRIES,
+        }
+    }
+
+    /// Removes whatever is at `path`, which may hold files of this format.
+    fn remove_tree(&self, path: &Path) -> io::Result<()> {
+        match self {
+            Self::FolderWithMappedOwners(runner) if path.is_dir() => runner.remove(path),
+            _ => remove_tree(path),
+        }
+    }
 }
 
 /// An entry's `image.json`.
@@ -73,6 +109,9 @@ pub(crate) struct EntryMetadata {
     pub(crate) identity: String,
     size: u64,
     pub(crate) config: Config,
+    /// The highest uid and the highest gid that own a file in the image.
+    #[serde(default)]
+    pub(crate) highest_owner: (u32, u32),
 }
 
 impl EntryMetadata {
@@ -104,7 +143,7 @@ impl Cache {
     /// Blocks until it has the lock.
     pub(crate) fn open(home: &Home, format: ImageFormat, lock: CacheLock) -> Result<Self> {
         let folder = home.cache_folder("images-v1")?;
-        let lock = create_and_lock(&folder, lock).map_err(cache_error(&folder))?;
+        let lock = create_and_lock(&folder, &format, lock).map_err(cache_error(&folder))?;
         Ok(Self { folder, format, lock })
     }
 
@@ -115,7 +154,7 @@ impl Cache {
         freshness: Freshness,
         progress: &Reporter,
     ) -> Result<PathBuf> {
-        let tag_file = self.folder.join(TAGS).join(Digest::of(image.reference.whole()).hex());
+        let tag_file = self.tag_file(image);
         let cached_entry = || match freshness {
             Freshness::Cached => entry_of_tag(&self.entries_folder(), &tag_file),
             Freshness::Latest => None,
@@ -129,9 +168,42 @@ impl Cache {
             tracing::debug!(image = ?image.name, "another spawn has pulled the image");
             return Ok(entry);
         }
+        if freshness == Freshness::Cached
+            && let Some((key, content)) = self.find_downloaded(&tag_file)
+        {
+            tracing::debug!(image = ?image.name, "the image was pulled in another format, whose downloads are used");
+            let entry = self.entries_folder().join(key);
+            return self
+                .ensure_unpacked(entry, &image.name, image.name.clone(), progress, |_| Ok(content))
+                .await;
+        }
         let entry = with_retries(|| self.pull(image, progress)).await?;
         write_tag(&tag_file, &entry).map_err(image_error(&image.name))?;
         Ok(entry)
+    }
+
+    fn tag_file(&self, image: &RegistryImage) -> PathBuf {
+        self.folder.join(TAGS).join(Digest::of(image.reference.whole()).hex())
+    }
+
+    /// The entry to which the image's reference last resolved, if the cache has it.
+    pub(crate) fn find_by_reference(&self, image: &RegistryImage) -> Option<PathBuf> {
+        entry_of_tag(&self.entries_folder(), &self.tag_file(image))
+    }
+
+    /// The file that names an image's downloads, one on a line: the configuration, and then the layers.
+    fn blob_list(&self, key: &str) -> PathBuf {
+        self.folder.join(BLOBS).join(key).with_extension("list")
+    }
+
+    /// The key and the content of the image to which a tag last resolved, if its downloads have not been pruned.
+    fn find_downloaded(&self, tag_file: &Path) -> Option<(String, Image)> {
+        let key = fs::read_to_string(tag_file).ok()?;
+        let names = fs::read_to_string(self.blob_list(&key)).ok()?;
+        let mut blobs = names.lines().map(|name| self.folder.join(BLOBS).join(name));
+        let config_json = fs::read(blobs.next()?).ok()?;
+        let image = Image::new(&config_json, blobs.collect(), own_architecture()).ok()?;
+        Some((key, image))
     }
 
     async fn pull(&self, image: &RegistryImage, progress: &Reporter) -> Result<PathBuf> {
@@ -142,6 +214,9 @@ impl Cache {
             return Ok(entry);
         }
         let content = registry.download(&manifest, &self.folder.join(BLOBS), progress).await?;
+        let blobs = std::iter::once(&manifest.config).chain(&manifest.layers);
+        let names: String = blobs.map(|blob| format!("{}\n", blob.digest.hex())).collect();
+        fs::write(self.blob_list(manifest.digest.hex()), names).map_err(image_error(&image.name))?;
         self.ensure_unpacked(entry, &image.name, image.name.clone(), progress, |_| Ok(content))
             .await
     }
@@ -181,7 +256,7 @@ impl Cache {
             // This work goes on if the caller is cancelled, so it must hold both locks itself.
             let _locks = (entry_lock, cache_lock);
             if !entry.exists() {
-                with_scratch_folder(&entry, |scratch| {
+                with_scratch_folder(&entry, &builder.format, |scratch| {
                     let image = read_image(&scratch.join("members"))?;
                     fs::rename(builder.build(image, scratch)?, &entry)
                 })
@@ -201,13 +276,17 @@ impl Cache {
 
     pub(crate) fn find_by_identity(&self, identity: &str) -> Result<Option<PathBuf>> {
         let is_match = |entry: &PathBuf| EntryMetadata::read(entry).is_ok_and(|metadata| metadata.identity == identity);
-        Ok(self.entries()?.into_iter().find(is_match))
+        let entries = list_folder(&self.entries_folder()).map_err(cache_error(&self.folder))?;
+        Ok(entries.into_iter().find(is_match))
     }
 
     pub(crate) fn list(&self, backend: &str) -> Result<Vec<ImageInfo>> {
         let entries = self.entries()?;
         let readable = entries.iter().filter_map(|entry| EntryMetadata::read(entry).ok());
-        Ok(readable.map(|metadata| metadata.info(backend)).collect())
+        let mut identities = HashSet::new();
+        let distinct =
+            readable.filter(|metadata| identities.insert((metadata.name.clone(), metadata.identity.clone())));
+        Ok(distinct.map(|metadata| metadata.info(backend)).collect())
     }
 
     /// Needs [`CacheLock::Exclusive`]. Returns the images that were removed.
@@ -221,7 +300,7 @@ impl Cache {
             if is_needed || is_in_use(&entry) {
                 continue;
             }
-            remove_entry(&entry).map_err(cache_error(&self.folder))?;
+            remove_entry(&entry, &self.format).map_err(cache_error(&self.folder))?;
             removed.extend(metadata.map(|metadata| metadata.info(backend)));
         }
         self.remove_stale_tags_and_all_blobs()
@@ -230,9 +309,12 @@ impl Cache {
     }
 
     fn remove_stale_tags_and_all_blobs(&self) -> io::Result<()> {
+        let subfolders = list_folder(&self.folder)?;
         for tag_file in list_folder(&self.folder.join(TAGS))? {
-            let has_entry = |entries: &&str| entry_of_tag(&self.folder.join(entries), &tag_file).is_some();
-            if !ENTRY_FOLDERS.iter().any(has_entry) {
+            if !subfolders
+                .iter()
+                .any(|folder| entry_of_tag(folder, &tag_file).is_some())
+            {
                 fs::remove_file(&tag_file)?;
             }
         }
@@ -243,16 +325,23 @@ impl Cache {
 
     /// The folder of the entries in this cache's format.
     fn entries_folder(&self) -> PathBuf {
-        self.folder.join(match self.format {
-            ImageFormat::Folder => FOLDER_ENTRIES,
-            ImageFormat::FolderWithOwners => OWNED_ENTRIES,
-            ImageFormat::Disk(_) => DISK_ENTRIES,
-        })
+        self.folder.join(self.format.folder_name())
     }
 
-    /// Everything in the entries' folder, including lock files and partial entries.
+    /// Everything in the folders that this cache's format [covers](ImageFormat::covers), including lock files and
+    /// partial entries.
     fn entries(&self) -> Result<Vec<PathBuf>> {
-        list_folder(&self.entries_folder()).map_err(cache_error(&self.folder))
+        let list = || {
+            let mut entries = Vec::new();
+            for folder in list_folder(&self.folder)? {
+                let name = folder.file_name().unwrap_or_default().to_string_lossy();
+                if self.format.covers(&name) {
+                    entries.extend(list_folder(&folder)?);
+                }
+            }
+            Ok(entries)
+        };
+        list().map_err(cache_error(&self.folder))
     }
 }
 
@@ -270,7 +359,7 @@ impl EntryBuilder {
     fn build(&self, image: Image, scratch: &Path) -> io::Result<PathBuf> {
         let entry = scratch.join("entry");
         let (unpack_folder, ownership) = match self.format {
-            ImageFormat::Folder => (entry.clone(), Ownership::CurrentUser),
+            ImageFormat::Folder | ImageFormat::FolderWithMappedOwners(_) => (entry.clone(), Ownership::CurrentUser),
             ImageFormat::FolderWithOwners => (entry.clone(), Ownership::FromImage),
             ImageFormat::Disk(_) => (scratch.join("tree"), Ownership::CurrentUser),
         };
@@ -282,13 +371,16 @@ impl EntryBuilder {
         })?;
         tracing::debug!(image = ?self.name, bytes = unpacked.size, elapsed = ?started.elapsed(), "unpacked the image");
 
+        if let ImageFormat::FolderWithMappedOwners(runner) = &self.format {
+            runner.set_owners(&root, &unpacked)?;
+        }
         if let ImageFormat::Disk(tools) = &self.format {
             let started = Instant::now();
             self.progress
                 .report(format_args!("making a disk of {}", self.name), 0, None);
             disk::require_mount_points(&root)?;
             fs::create_dir(&entry)?;
-            disk::write(tools, &unpack_folder, &unpacked.owners, &entry.join(FILES))?;
+            disk::write(tools, &unpack_folder, &unpacked, &entry.join(FILES))?;
             tracing::debug!(image = ?self.name, elapsed = ?started.elapsed(), "made a disk of the image");
         }
         let metadata = EntryMetadata {
@@ -296,14 +388,18 @@ impl EntryBuilder {
             identity: image.config.identity(&unpacked.layer_digests),
             size: unpacked.size,
             config: image.config,
+            highest_owner: unpacked
+                .owners
+                .values()
+                .fold((0, 0), |(uid, gid), owner| (uid.max(owner.uid), gid.max(owner.gid))),
         };
         fs::write(entry.join(METADATA), serde_json::to_vec(&metadata)?)?;
         Ok(entry)
     }
 }
 
-fn create_and_lock(folder: &Path, lock: CacheLock) -> io::Result<File> {
-    for subfolder in [BLOBS, TAGS].into_iter().chain(ENTRY_FOLDERS) {
+fn create_and_lock(folder: &Path, format: &ImageFormat, lock: CacheLock) -> io::Result<File> {
+    for subfolder in [BLOBS, TAGS, FOLDER_ENTRIES, &format.folder_name()] {
         fs::create_dir_all(folder.join(subfolder))?;
     }
     let file = File::options().append(true).create(true).open(folder.join("lock"))?;
@@ -335,22 +431,26 @@ fn is_in_use(entry: &Path) -> bool {
 }
 
 /// Renames a folder before removing it, so that an interrupted removal leaves no half image under the entry's name.
-fn remove_entry(entry: &Path) -> io::Result<()> {
+fn remove_entry(entry: &Path, format: &ImageFormat) -> io::Result<()> {
     let partial = entry.with_extension(PARTIAL);
     if entry.is_dir() && entry != partial {
-        remove_tree(&partial)?;
+        format.remove_tree(&partial)?;
         fs::rename(entry, &partial)?;
     }
-    remove_tree(&partial)?;
+    format.remove_tree(&partial)?;
     remove_tree(entry)
 }
 
 /// Gives `work` an empty folder beside `path`, and removes that folder whether or not the work succeeds.
-pub(crate) fn with_scratch_folder<T>(path: &Path, work: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
+pub(crate) fn with_scratch_folder<T>(
+    path: &Path,
+    format: &ImageFormat,
+    work: impl FnOnce(&Path) -> io::Result<T>,
+) -> io::Result<T> {
     let scratch = path.with_extension(PARTIAL);
-    remove_tree(&scratch)?;
+    format.remove_tree(&scratch)?;
     let result = fs::create_dir(&scratch).and_then(|()| work(&scratch));
-    let removal = remove_tree(&scratch);
+    let removal = format.remove_tree(&scratch);
     if result.is_ok() {
         removal?;
     } else {

@@ -7,7 +7,7 @@ use sha2::{Digest as _, Sha256};
 
 use crate::error::invalid;
 
-pub(crate) const SHA256_HEX_LENGTH: usize = 64;
+const SHA256_HEX_LENGTH: usize = 64;
 
 /// A SHA-256 digest. Its [`hex`](Self::hex) form is safe to use as a file name.
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize)]

@@ -1,6 +1,7 @@
 //! Makes an image into an ext4 disk, without root and without mounting anything.
 //!
-//! `mke2fs` copies the unpacked files, which this user owns. `debugfs` then gives each file its real owner and mode.
+//! `mke2fs` copies the unpacked files, which this user owns. `debugfs` then gives each file its real owner, mode and
+//! capabilities.
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -11,12 +12,16 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+use sandkit_protocol::layer::format::CAPABILITY_XATTR;
+
 use crate::error::invalid;
-use crate::unpack::{FileOwner, FileOwners};
+use crate::unpack::{FileOwner, FileOwners, UnpackSummary};
 
 const BLOCK_BYTES: u64 = 4096;
 const SPARE_BLOCKS: u64 = 2048;
 const SPARE_INODES: u64 = 64;
+/// The size of the largest form of file capabilities, `vfs_ns_cap_data`.
+const MAX_CAPABILITY_BYTES: usize = 24;
 
 /// The programs of e2fsprogs that make a disk.
 #[derive(Debug, Clone)]
@@ -42,8 +47,15 @@ pub(crate) fn require_mount_points(root: &Path) -> io::Result<()> {
 }
 
 /// Writes the content of the folder `tree` to the new file `disk`. Files in `tree` are made readable on the way.
-pub(crate) fn write(tools: &DiskTools, tree: &Path, owners: &FileOwners, disk: &Path) -> io::Result<()> {
-    let PreparedTree { script, blocks, inodes } = prepare_tree(tree, owners)?;
+pub(crate) fn write(tools: &DiskTools, tree: &Path, unpacked: &UnpackSummary, disk: &Path) -> io::Result<()> {
+    let PreparedTree {
+        mut script,
+        blocks,
+        inodes,
+    } = prepare_tree(tree, &unpacked.owners)?;
+    for (path, capabilities) in &unpacked.capabilities {
+        script.set_capabilities(path.strip_prefix(tree).unwrap_or(path), capabilities)?;
+    }
     let script_file = disk.with_extension("script");
     fs::write(&script_file, script.text)?;
 
@@ -121,6 +133,19 @@ struct DebugfsScript {
 
 impl DebugfsScript {
     fn set_inode_field(&mut self, path: &Path, field: &str, value: u32) -> io::Result<()> {
+        // `sif` is short for `set_inode_field`.
+        self.add_command("sif", path, &format!(" {field} {value}"))
+    }
+
+    fn set_capabilities(&mut self, path: &Path, value: &[u8]) -> io::Result<()> {
+        if value.len() > MAX_CAPABILITY_BYTES {
+            return Err(invalid(format!("the capabilities of {path:?} are malformed")));
+        }
+        let escaped: String = value.iter().map(|byte| format!("\\{byte:03o}")).collect();
+        self.add_command("ea_set", path, &format!(" {CAPABILITY_XATTR} {escaped}"))
+    }
+
+    fn add_command(&mut self, command: &str, path: &Path, arguments: &str) -> io::Result<()> {
         if path.as_os_str().as_bytes().iter().any(|byte| b"\n\r".contains(byte)) {
             return Err(invalid(format!(
                 "{path:?} has a line break in its name, so its owner cannot be set"
@@ -135,8 +160,7 @@ impl DebugfsScript {
             self.current_folder = folder.to_owned();
         }
         let name = path.file_name().unwrap_or(".".as_ref());
-        // `sif` is short for `set_inode_field`.
-        self.add_line("sif", name, &format!(" {field} {value}"));
+        self.add_line(command, name, arguments);
         Ok(())
     }
 

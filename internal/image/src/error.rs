@@ -10,6 +10,26 @@ pub(crate) fn invalid(reason: impl Into<String>) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, reason.into())
 }
 
+/// Something that is no image, with a fix of its own.
+#[derive(Debug)]
+struct Refusal {
+    reason: &'static str,
+    fix: &'static str,
+}
+
+impl std::fmt::Display for Refusal {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(self.reason)
+    }
+}
+
+impl std::error::Error for Refusal {}
+
+/// Like [`invalid`], with the `fix` that [`image_error`] then gives.
+pub(crate) fn refuse(reason: &'static str, fix: &'static str) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, Refusal { reason, fix })
+}
+
 /// Returns a function for `map_err` that reports an error in the image `name`.
 pub(crate) fn image_error(name: &str) -> impl Fn(io::Error) -> Error {
     move |cause| {
@@ -26,8 +46,9 @@ pub(crate) fn image_error(name: &str) -> impl Fn(io::Error) -> Error {
                 "build, save or push it again; a tar may be plain, gzip or zstd",
             ),
         };
+        let refusal = cause.get_ref().and_then(|inner| inner.downcast_ref::<Refusal>());
         Error::new(kind, format!("cannot use the image `{name}`: {reason}"))
-            .with_fix(fix)
+            .with_fix(refusal.map_or(fix, |refusal| refusal.fix))
             .with_source(cause)
     }
 }

@@ -13,9 +13,12 @@ use walkdir::WalkDir;
 
 use crate::error::with_path;
 
+/// Changes when the same files would give another image, so that no cache entry of an earlier release is used.
+const READER_REVISION: &str = "2";
+
 /// A hash that changes when the file at `path`, or anything in that folder, does. It covers only metadata.
 pub(crate) fn fingerprint(path: &Path) -> io::Result<String> {
-    let mut hasher = Sha256::new();
+    let mut hasher = Sha256::new_with_prefix(READER_REVISION);
     for entry in walk(path) {
         let entry = entry?;
         let metadata = entry.metadata()?;

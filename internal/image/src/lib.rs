@@ -10,9 +10,10 @@
 //! | `source` | Parses an image's name |
 //! | `store`, `cache`, `file_lock` | The cache's interface, its folders, and locks between processes |
 //! | `registry`, `credentials`, `pull` | Pull from a registry; retries and errors that Docker's pulls share |
-//! | `local`, `folder` | Read an image that is a path |
+//! | `local`, `recognise`, `folder` | Read an image that is a path, whatever its form |
 //! | `manifest`, `config`, `digest` | The JSON that describes an image, and content digests |
 //! | `layer`, `unpack`, `links` | Read layers, and unpack them without leaving the image's root |
+//! | `namespace_runner` | Keeps an image's owners for an ordinary user |
 //! | `disk`, `docker_archive` | Write an image as an ext4 disk, or as an archive for `docker load` |
 //! | `error` | Turns I/O errors into errors about an image |
 
@@ -31,7 +32,9 @@ mod layer;
 mod links;
 mod local;
 mod manifest;
+mod namespace_runner;
 mod pull;
+mod recognise;
 mod registry;
 mod source;
 mod store;
@@ -43,6 +46,7 @@ pub use credentials::RegistryCredentials;
 pub use disk::DiskTools;
 pub use links::resolve_links;
 pub use manifest::own_architecture;
+pub use namespace_runner::NamespaceRunner;
 pub use pull::{pull_error, with_retries};
 pub use source::{LocalImage, RegistryImage, Source};
 pub use store::{Store, UnpackedImage};

@@ -7,42 +7,37 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 
 use crate::config::Config;
-use crate::digest::{Digest, SHA256_HEX_LENGTH};
+use crate::digest::Digest;
 use crate::error::invalid;
 use crate::layer::ImageLayer;
 use crate::links::{host_path, resolve_links};
 use crate::manifest::{self, Image, MAX_INDEX_DEPTH, MAX_JSON_BYTES, Manifest};
+use crate::recognise::{self, Content, DOCKER_MANIFEST_FILE, OCI_LAYOUT_FILE};
 use crate::unpack::{Ownership, unpack};
 
-const OCI_LAYOUT_FILE: &str = "oci-layout";
 const OCI_INDEX_FILE: &str = "index.json";
-const DOCKER_MANIFEST_FILE: &str = "manifest.json";
-/// The top-level names in an image archive, besides those that are digests.
-const IMAGE_ARCHIVE_NAMES: [&str; 6] = [
-    OCI_LAYOUT_FILE,
-    OCI_INDEX_FILE,
-    DOCKER_MANIFEST_FILE,
-    "blobs",
-    "ingest",
-    "repositories",
-];
 
 /// Reads the image at `path`. An image archive is extracted into `scratch`, which must outlive the result.
 pub(crate) fn read(path: &Path, scratch: &Path, architecture: &str) -> io::Result<Image> {
-    let (as_layer, folder) = if path.is_dir() {
-        (ImageLayer::Folder(path.to_owned()), path)
+    let (as_layer, content) = if path.is_dir() {
+        (ImageLayer::Folder(path.to_owned()), recognise::folder(path)?)
     } else {
         let tar = ImageLayer::Tar {
             path: path.to_owned(),
             digest: None,
         };
-        if !may_be_image_archive(&tar)? {
-            return Ok(root_file_system(tar));
-        }
-        unpack(std::slice::from_ref(&tar), scratch, Ownership::CurrentUser, |_| ())?;
-        (tar, scratch)
+        let content = recognise::archive(&tar)?;
+        (tar, content)
     };
-    let image_folder = ImageFolder { path: folder };
+    let folder = match content {
+        Content::RootFileSystem => return Ok(root_file_system(as_layer)),
+        Content::ImageFiles(_) if path.is_dir() => path.to_owned(),
+        Content::ImageFiles(top) => {
+            unpack(std::slice::from_ref(&as_layer), scratch, Ownership::CurrentUser, |_| ())?;
+            host_path(scratch, &resolve_links(&top, |path| host_path(scratch, path))?)
+        }
+    };
+    let image_folder = ImageFolder { path: &folder };
     // Docker's manifest is preferred, because the OCI index beside it may name platforms that were not saved.
     if let Some(manifests) = image_folder.docker_manifests() {
         image_folder.read_docker_save(&manifests, architecture)
@@ -60,29 +55,15 @@ fn root_file_system(layer: ImageLayer) -> Image {
     }
 }
 
-/// Whether a folder is plainly an image, in any of the three forms.
-pub(crate) fn looks_like_image(folder: &Path) -> bool {
+/// Whether `path` is plainly an image in any of the three forms, or something that is mistaken for one.
+pub(crate) fn looks_like_image(path: &Path) -> bool {
     let has_marker = [OCI_LAYOUT_FILE, "usr", "sbin"]
         .iter()
-        .any(|name| folder.join(name).exists());
-    has_marker || ImageFolder { path: folder }.docker_manifests().is_some()
-}
-
-/// Tells an image archive from a root file system by the tar's first name, so that little of the tar is read.
-fn may_be_image_archive(tar: &ImageLayer) -> io::Result<bool> {
-    let mut archive = tar::Archive::new(tar.open()?);
-    for entry in archive.entries()?.map_while(Result::ok) {
-        let name = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
-        let Some(top_name) = name.split('/').find(|part| !matches!(*part, "" | ".")) else {
-            continue;
-        };
-        let hex_digits = top_name
-            .trim_start_matches("sha256:")
-            .bytes()
-            .take_while(u8::is_ascii_hexdigit);
-        return Ok(hex_digits.count() == SHA256_HEX_LENGTH || IMAGE_ARCHIVE_NAMES.contains(&top_name));
-    }
-    Ok(false)
+        .any(|name| path.join(name).exists());
+    has_marker
+        || ImageFolder { path }.docker_manifests().is_some()
+        || recognise::folder(path).is_err()
+        || recognise::is_archive_or_dockerfile(path)
 }
 
 /// One image in the `manifest.json` that `docker save` writes. The fields name files in the archive.

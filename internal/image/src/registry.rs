@@ -48,8 +48,8 @@ pub(crate) struct RegistryClient<'a> {
 /// An image's manifest for this machine's platform.
 pub(crate) struct PlatformManifest {
     pub(crate) digest: Digest,
-    config: BlobRef,
-    layers: Vec<BlobRef>,
+    pub(crate) config: BlobRef,
+    pub(crate) layers: Vec<BlobRef>,
 }
 
 impl<'a> RegistryClient<'a> {

@@ -7,7 +7,7 @@ use sandkit_core::internal::blocking;
 use sandkit_core::{Error, ErrorKind, Result};
 
 use crate::error::image_error;
-use crate::{folder, local};
+use crate::{folder, local, recognise};
 
 const NAME_FIX: &str = "name a registry reference such as python:3.12, or the path of a root file system, a `docker save` archive or an OCI layout";
 const ARCHIVE_EXTENSIONS: [&str; 4] = [".tar", ".tgz", ".gz", ".zst"];
@@ -55,11 +55,16 @@ impl RegistryImage {
 impl Source {
     /// Decides whether `name` is a path or a registry reference.
     ///
-    /// `name` is a path if it is written as one, has an archive's extension, or names a folder that is plainly
-    /// an image. So a project's folder named `python` does not hide the image of that name.
+    /// `name` is a path if it is written as one, has an archive's extension, or names a file or folder that is
+    /// plainly meant as an image. So a project's folder named `python` does not hide the image of that name.
     pub async fn parse(name: &str) -> Result<Self> {
         let name = name.to_owned();
         blocking(move || Self::parse_blocking(name)).await
+    }
+
+    /// Whether `name` has the form of a registry reference, whatever the current folder holds.
+    pub fn could_be_reference(name: &str) -> bool {
+        !is_written_as_path(name) && Reference::try_from(name).is_ok()
     }
 
     fn parse_blocking(name: String) -> Result<Self> {
@@ -81,6 +86,10 @@ impl Source {
             )
             .with_fix(NAME_FIX)
         })?;
+        if path.is_dir() {
+            // A refusal comes first, since a project's folder can be too large to fingerprint.
+            recognise::folder(&path).map_err(image_error(&name))?;
+        }
         let fingerprint = folder::fingerprint(&path).map_err(image_error(&name))?;
         Ok(Self::Local(LocalImage {
             name,

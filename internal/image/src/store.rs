@@ -29,6 +29,8 @@ pub struct UnpackedImage {
     pub config: Config,
     /// The name and size under which the image is listed.
     pub info: ImageInfo,
+    /// The highest uid and the highest gid to which the image gives a file.
+    pub highest_owner: (u32, u32),
     _in_use_lock: File,
 }
 
@@ -82,21 +84,38 @@ impl Store {
         saved_layer: Option<&Layer>,
         progress: &Reporter,
     ) -> Result<UnpackedImage> {
-        if let Some(layer) = saved_layer
-            && layer.image == name
-        {
-            let identity = layer.image_id.clone();
-            let cache = self.open_cache(CacheLock::Shared).await?;
-            // The cache comes back from the closure, because its lock must last until the entry is open.
-            let (entry, _cache) = blocking(move || Ok((cache.find_by_identity(&identity)?, cache))).await?;
-            if let Some(entry) = entry {
-                tracing::debug!(image = ?name, "the saved layer's base image is in the cache");
-                return self.open_entry(&entry, name);
-            }
+        if let Some(image) = self.find_base_of(name, saved_layer).await? {
+            return Ok(image);
         }
         let image = self.ensure(name, Freshness::Cached, progress).await?;
         check_layer_matches_image(saved_layer, name, &image.id)?;
         Ok(image)
+    }
+
+    /// Like [`for_sandbox`](Self::for_sandbox), but needs neither a registry nor the image's source.
+    pub async fn find_cached(&self, name: &str, saved_layer: Option<&Layer>) -> Result<Option<UnpackedImage>> {
+        if saved_layer.is_some() {
+            return self.find_base_of(name, saved_layer).await;
+        }
+        let Ok(Source::Remote(image)) = Source::parse(name).await else {
+            return Ok(None);
+        };
+        let cache = self.open_cache(CacheLock::Shared).await?;
+        let entry = cache.find_by_reference(&image);
+        entry.map(|entry| self.open_entry(&entry, name)).transpose()
+    }
+
+    /// The cached image on which `saved_layer` was saved, if the layer knows that image as `name`.
+    async fn find_base_of(&self, name: &str, saved_layer: Option<&Layer>) -> Result<Option<UnpackedImage>> {
+        let Some(layer) = saved_layer.filter(|layer| layer.image == name) else {
+            return Ok(None);
+        };
+        let identity = layer.image_id.clone();
+        let cache = self.open_cache(CacheLock::Shared).await?;
+        // The cache comes back from the closure, because its lock must last until the entry is open.
+        let (entry, _cache) = blocking(move || Ok((cache.find_by_identity(&identity)?, cache))).await?;
+        tracing::debug!(image = ?name, is_cached = entry.is_some(), "looked for the saved layer's base image");
+        entry.map(|entry| self.open_entry(&entry, name)).transpose()
     }
 
     /// Writes a local image as an archive that a Docker engine loads under `tag`.
@@ -120,7 +139,7 @@ impl Store {
         let archive_lock = lock_beside(&work_path).await.map_err(image_error(&image.name))?;
         blocking(move || {
             let _locks = (cache, archive_lock);
-            with_scratch_folder(&work_path, |scratch| {
+            with_scratch_folder(&work_path, &ImageFormat::Folder, |scratch| {
                 let content = local::read(&image.path, &scratch.join("members"), &options.architecture)?;
                 docker_archive::write(&content, &scratch.join("archive"), &options)
             })
@@ -170,6 +189,7 @@ impl Store {
             info: metadata.info(self.backend),
             id: metadata.identity,
             config: metadata.config,
+            highest_owner: metadata.highest_owner,
             _in_use_lock: in_use_lock,
         })
     }

@@ -8,7 +8,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{PermissionsExt, lchown, symlink};
 use std::path::{Component, Path, PathBuf};
 
-use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps, mknodat, utimensat};
+use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps, XattrFlags, lsetxattr, mknodat, utimensat};
+use sandkit_protocol::id_map::OVERFLOW_ID;
+use sandkit_protocol::layer::format::CAPABILITY_XATTR;
+use sandkit_support::LogFailure;
 use tar::EntryType;
 
 use crate::error::invalid;
@@ -19,6 +22,8 @@ use crate::links::{host_path, resolve_links};
 const OPAQUE_WHITEOUT: &[u8] = b".wh..wh..opq";
 /// A file named `.wh.NAME` deletes `NAME` from the lower layers.
 const WHITEOUT_PREFIX: &[u8] = b".wh.";
+/// Starts the key of a PAX record that holds an extended attribute.
+const PAX_XATTR_PREFIX: &[u8] = b"SCHILY.xattr.";
 
 /// Who owns the unpacked files.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -41,14 +46,19 @@ impl FileOwner {
 /// The owners that an image gives to its files, by host path. Files that belong to root are left out.
 pub(crate) type FileOwners = BTreeMap<PathBuf, FileOwner>;
 
+/// The values of the files' [`CAPABILITY_XATTR`], by host path.
+pub(crate) type FileCapabilities = BTreeMap<PathBuf, Vec<u8>>;
+
 pub(crate) struct UnpackSummary {
     /// The total size of the regular files, in bytes.
     pub(crate) size: u64,
     pub(crate) layer_digests: Vec<String>,
     pub(crate) owners: FileOwners,
+    pub(crate) capabilities: FileCapabilities,
 }
 
-/// Creates `root` and unpacks `layers` into it, lowest first. Devices and extended attributes are left out.
+/// Creates `root` and unpacks `layers` into it, lowest first. Devices are left out, and so are all extended
+/// attributes but file capabilities.
 pub(crate) fn unpack(
     layers: &[ImageLayer],
     root: &Path,
@@ -60,6 +70,7 @@ pub(crate) fn unpack(
         root,
         ownership,
         owners: FileOwners::new(),
+        capabilities: FileCapabilities::new(),
         folder_attributes: BTreeMap::new(),
         paths_in_this_layer: HashSet::new(),
         size: 0,
@@ -82,6 +93,7 @@ pub(crate) fn unpack(
         size: unpacker.size,
         layer_digests,
         owners: unpacker.owners,
+        capabilities: unpacker.capabilities,
     })
 }
 
@@ -89,6 +101,7 @@ struct Unpacker<'a> {
     root: &'a Path,
     ownership: Ownership,
     owners: FileOwners,
+    capabilities: FileCapabilities,
     /// These are applied at the very end, because a folder's mode may shut out even its owner.
     folder_attributes: BTreeMap<PathBuf, Attributes>,
     /// A whiteout applies only to lower layers, so it must leave these paths alone.
@@ -155,6 +168,9 @@ impl Unpacker<'_> {
                 if let Some(&owner) = self.owners.get(&original) {
                     self.owners.insert(path.to_owned(), owner);
                 }
+                if let Some(capabilities) = self.capabilities.get(&original) {
+                    self.capabilities.insert(path.to_owned(), capabilities.clone());
+                }
                 return fs::hard_link(original, path);
             }
             EntryType::Char | EntryType::Block => return Ok(()),
@@ -168,8 +184,11 @@ impl Unpacker<'_> {
                 self.size += entry.size();
             }
         }
-        // The owner comes before the mode, because chown clears the setuid bit.
+        // The owner comes before the mode, and the capabilities, because chown clears those and the setuid bit.
         self.set_owner(path, entry.header())?;
+        if kind.is_file() {
+            self.set_capabilities(path, entry)?;
+        }
         if kind.is_symlink() {
             // A symbolic link has no mode, and chmod would follow it.
             attributes.apply_time(path)
@@ -194,8 +213,31 @@ impl Unpacker<'_> {
             self.owners.insert(path.to_owned(), owner);
         }
         if self.ownership == Ownership::FromImage {
-            lchown(path, Some(owner.uid), Some(owner.gid))?;
+            match lchown(path, Some(owner.uid), Some(owner.gid)) {
+                // Root of a user namespace, as in a rootless container, has only some of the ids.
+                Err(cause) if cause.kind() == io::ErrorKind::InvalidInput => {
+                    lchown(path, Some(OVERFLOW_ID), Some(OVERFLOW_ID))?
+                }
+                changed => changed?,
+            }
         }
+        Ok(())
+    }
+
+    /// Notes the file's capabilities, and applies them under [`Ownership::FromImage`].
+    fn set_capabilities(&mut self, path: &Path, entry: &mut tar::Entry<impl Read>) -> io::Result<()> {
+        let mut extensions = entry.pax_extensions()?.into_iter().flatten().flatten();
+        let is_capability = |key: &[u8]| key.strip_prefix(PAX_XATTR_PREFIX) == Some(CAPABILITY_XATTR.as_bytes());
+        let Some(extension) = extensions.find(|extension| is_capability(extension.key_bytes())) else {
+            return Ok(());
+        };
+        if self.ownership == Ownership::FromImage {
+            // Where this fails, Docker too runs the image without the attribute.
+            lsetxattr(path, CAPABILITY_XATTR, extension.value_bytes(), XattrFlags::empty())
+                .log_failure("keep a file's capabilities");
+        }
+        self.capabilities
+            .insert(path.to_owned(), extension.value_bytes().to_vec());
         Ok(())
     }
 
@@ -232,7 +274,9 @@ impl Unpacker<'_> {
         if self.folder_attributes.contains_key(path) || path.is_dir() {
             self.folder_attributes.retain(|folder, _| !folder.starts_with(path));
             self.owners.retain(|owned, _| !owned.starts_with(path));
+            self.capabilities.retain(|file, _| !file.starts_with(path));
         }
+        self.capabilities.remove(path);
         self.owners.remove(path);
         remove_tree(path)
     }

@@ -9,6 +9,7 @@
 //! | [`descendants`], [`Freezer`] | Find, kill and freeze process trees |
 //! | [`layer`] | Find a sandbox's file changes, pack them as a tar, and apply such a tar |
 //! | [`planned_entry`], [`sparse`], [`removal`] | Create, copy and remove files |
+//! | [`UserNamespace`], [`namespace_job`] | Make user namespaces, and work on files as their root |
 //! | [`accounts`], [`rootfs`], [`interfaces`] | A sandbox's users, root file system and network interfaces |
 
 #![cfg(all(feature = "program", target_os = "linux"))]
@@ -20,6 +21,7 @@ mod event_loop;
 mod freezer;
 pub mod interfaces;
 pub mod layer;
+pub mod namespace_job;
 pub mod planned_entry;
 mod process;
 mod regular_file;
@@ -27,6 +29,7 @@ pub mod removal;
 pub mod rootfs;
 pub mod sparse;
 mod tracer;
+mod user_namespace;
 
 use std::fs::File;
 use std::io;
@@ -35,10 +38,9 @@ use std::os::unix::fs::FileExt;
 pub use deadline::Deadline;
 pub use event_loop::{async_streams, block_on, block_on_with, enlarge_send_buffer, register_nonblocking};
 pub use freezer::{FreezeMethod, Freezer};
-pub use process::{
-    become_namespace_root, become_subreaper, block_signals, block_signals_except, close_inherited, fork,
-};
+pub use process::{become_subreaper, block_signals, block_signals_except, close_inherited, fork};
 pub use regular_file::{open_regular, require_regular};
+pub use user_namespace::{UserNamespace, become_namespace_root, check_capabilities};
 
 /// Reads the number of OOM kills from a cgroup's `memory.events` (v2) or `memory.oom_control` (v1).
 pub fn oom_kills(counter: &File) -> Option<u64> {

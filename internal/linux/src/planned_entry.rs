@@ -15,6 +15,7 @@ pub fn create_in(entry: &PlannedEntry, folder: &Path) -> io::Result<()> {
         PlannedEntry::Folder(_) => fs::create_dir(&path),
         PlannedEntry::File(_, text) => fs::write(&path, text),
         PlannedEntry::SparseCopy(_, source) => copy_sparse(source.as_path(), &path),
+        PlannedEntry::CopyWithMode(_, source) => fs::copy(source.as_path(), &path).map(drop),
         PlannedEntry::Symlink(_, target) => std::os::unix::fs::symlink(target.as_path(), &path),
         PlannedEntry::LinkOrCopy(_, source) => link_or_copy(source.as_path(), &path),
     };

@@ -1,10 +1,8 @@
-//! Forks this process, and changes its signal mask, namespace and open file descriptors.
+//! Forks this process, and changes its signal mask and open file descriptors.
 
 use std::io;
 
 use rustix::process::Pid;
-
-use crate::context;
 
 /// The lowest file descriptor after stdin, stdout and stderr.
 const FIRST_EXTRA_FD: i32 = 3;
@@ -39,23 +37,6 @@ pub fn block_signals_except(allowed: libc::c_int) {
         libc::sigdelset(blocked.as_mut_ptr(), allowed);
         libc::sigprocmask(libc::SIG_SETMASK, blocked.as_ptr(), std::ptr::null_mut());
     }
-}
-
-/// Enters a new user namespace in which this user is root. Does nothing if the user is root already.
-pub fn become_namespace_root() -> io::Result<()> {
-    let uid = rustix::process::geteuid().as_raw();
-    let gid = rustix::process::getegid().as_raw();
-    if uid == 0 {
-        return Ok(());
-    }
-    let enter = || {
-        // SAFETY: only `CLONE_FILES` can make `unshare` unsound.
-        unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWUSER) }?;
-        std::fs::write("/proc/self/setgroups", "deny")?;
-        std::fs::write("/proc/self/uid_map", format!("0 {uid} 1"))?;
-        std::fs::write("/proc/self/gid_map", format!("0 {gid} 1"))
-    };
-    enter().map_err(context("cannot make a user namespace"))
 }
 
 /// Closes every file descriptor except stdin, stdout and stderr.

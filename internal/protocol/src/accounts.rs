@@ -57,6 +57,12 @@ pub fn user_spec(uid: u32, gid: u32, passwd: &str) -> String {
     }
 }
 
+/// The name that `passwd` gives to `uid`.
+pub fn name_of(uid: u32, passwd: &str) -> Option<&str> {
+    let entry = passwd_entries(passwd).find(|entry| entry.uid == uid.to_string());
+    entry.map(|entry| entry.name)
+}
+
 fn resolve_group(name: &str, group: &str) -> Option<u32> {
     match group_entries(group).find(|entry| entry.name == name) {
         Some(entry) => parse_id(entry.gid),

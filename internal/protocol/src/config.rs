@@ -11,6 +11,14 @@ use crate::wire::{ByteString, Key};
 
 /// What the agent writes to an `/etc/hosts` that is missing or empty.
 pub const DEFAULT_HOSTS: &str = "127.0.0.1\tlocalhost sandbox\n::1\tlocalhost\n";
+/// What the agent appends to an `/etc/hosts` that lacks the sandbox's names. A layer leaves this text out.
+pub const ADDED_HOSTS: &str = "\n127.0.0.1\tlocalhost sandbox # added by sandkit\n";
+/// A file of apt's settings, which the agent writes in a sandbox that has a single user.
+pub const APT_SETTINGS_FILE: &str = "/etc/apt/apt.conf.d/00sandkit-single-user";
+/// The text of [`APT_SETTINGS_FILE`]. apt would otherwise download as the user `_apt`, and fail to become that user.
+pub const APT_SETTINGS: &str = "APT::Sandbox::User \"root\";\n";
+/// Where bwrap mounts the host's `/sys` until the agent has mounted the sandbox's own.
+pub const HOST_SYSFS: &str = "/dev/.host-sys";
 /// The dynamic loader's list of libraries to preload. The agent writes it on old gVisor.
 pub const PRELOAD_LIST: &str = "/etc/ld.so.preload";
 /// The library that the agent preloads on old gVisor. This path is also the whole text of [`PRELOAD_LIST`]:
@@ -51,6 +59,18 @@ pub struct AgentConfig {
     pub confinement: Option<Confinement>,
 }
 
+impl AgentConfig {
+    /// See [`Confinement::system`].
+    pub fn system_setup(&self) -> Option<&SystemSetup> {
+        self.confinement.as_ref()?.system.as_ref()
+    }
+
+    /// See [`SystemSetup::has_single_user`].
+    pub fn has_single_user(&self) -> bool {
+        self.system_setup().is_some_and(|setup| setup.has_single_user)
+    }
+}
+
 /// Hides the key and the variables' values.
 impl fmt::Debug for AgentConfig {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -83,6 +103,43 @@ pub struct Confinement {
     pub freezes_with_ptrace: bool,
     /// A seccomp filter, as BPF `(code, jt, jf, k)` instructions.
     pub seccomp: Vec<(u16, u8, u8, u32)>,
+    /// What the agent sets up before it is confined. Must be `None` for an agent of 0.1.0, which saved memory may hold.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub system: Option<SystemSetup>,
+}
+
+/// What programs expect of a system, where the runtime does not provide it.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SystemSetup {
+    /// Whether the agent is in bwrap's namespaces, and must set up `/dev`, `/sys` and the network's sysctls.
+    pub sets_up_dev_and_sys: bool,
+    /// The cgroup hierarchies to mount, from which programs read the sandbox's limits.
+    pub cgroups: Vec<CgroupMount>,
+    /// Whether the sandbox has only one user, so that apt must not try to become another.
+    pub has_single_user: bool,
+}
+
+/// One cgroup hierarchy under `/sys/fs/cgroup`.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct CgroupMount {
+    /// The controllers of a v1 hierarchy, with commas between them. Empty for cgroup v2.
+    pub controllers: String,
+    /// What the workload finds in the hierarchy.
+    pub content: CgroupContent,
+}
+
+/// What a mounted cgroup hierarchy shows.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum CgroupContent {
+    /// The sandbox's own cgroup on the host, read-only.
+    OwnCgroup,
+    /// Nothing, since the sandbox shares this cgroup with other processes. A JVM ignores every limit unless each
+    /// hierarchy that it knows is mounted.
+    Hidden,
+    /// These files and values, in gVisor's hierarchy, which stores limits and does not enforce them.
+    Values(Vec<(String, String)>),
 }
 
 /// The first line of stdin for the agent in a Docker container, where there is no keeper.
@@ -98,8 +155,11 @@ pub struct ContainerAgentConfig {
     pub memory_is_limited: bool,
     /// How to apply the layer that follows this line.
     pub restore: Option<RestoreOptions>,
-    /// The mounts that belong to the sandbox alone, into which the layer may write.
+    /// The image's `VOLUME` folders. They belong to the sandbox alone, so layers hold their files.
     pub volumes: Vec<ByteString>,
+    /// The targets of the spec's mounts, if the image has volumes. Such a mount may take a volume's place.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub user_mounts: Vec<ByteString>,
     /// A Unix socket on which the owner listens. The agent connects and sends the key. An agent that
     /// cannot connect prints one byte, and serves the owner on stdin and stdout.
     #[serde(rename = "shortcut")]

@@ -13,6 +13,7 @@
 //! | [`config`] | The agent's settings |
 //! | [`vm`], [`pod`] | The extra set-up messages of a virtual machine and of a Kubernetes pod |
 //! | [`layer`] | A sandbox's file changes as a tar |
+//! | [`id_map`] | The host's ids for a sandbox's users |
 //! | [`accounts`] | Looks up users in `/etc/passwd` and `/etc/group` |
 //! | `fd_message` | Messages with file descriptors attached (Linux only) |
 //! | [`Role`] | The first argument of the static program |
@@ -23,6 +24,7 @@ pub mod accounts;
 pub mod config;
 #[cfg(target_os = "linux")]
 pub mod fd_message;
+pub mod id_map;
 pub mod layer;
 pub mod plan;
 pub mod pod;

@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 use crate::config::AgentConfig;
+use crate::id_map::IdMap;
 use crate::layer::RestoreOptions;
 use crate::vm::VmPlan;
 use crate::wire::{ByteString, Failure};
@@ -44,6 +45,9 @@ pub struct LaunchPlan {
     /// The runtime's command line. bwrap and runsc start in the sandbox's folder, and must pass their stdin and stdout
     /// on to the agent. A VMM starts in [`VmPlan::folder`].
     pub argv: Vec<ByteString>,
+    /// The user namespace in which the runtime starts, as root. If `None`, the runtime starts as the keeper's user.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub id_map: Option<IdMap>,
     /// How clients reach the agent.
     pub transport: Transport,
     /// How the runtime saves its memory, if it can.
@@ -104,7 +108,7 @@ pub struct MemoryWatch {
 pub struct RootSetup {
     /// The folder that will be the sandbox's root.
     pub target: ByteString,
-    /// Whether to create the user and mount namespaces. If not, the process is in suitable ones already.
+    /// Whether to create a mount namespace, and first a user namespace unless the process is root already.
     #[serde(rename = "own_namespaces")]
     pub create_namespaces: bool,
     /// The overlay to mount on `target`.
@@ -146,6 +150,8 @@ pub enum PlannedEntry {
     /// A writable copy of this file, which keeps its holes.
     #[serde(rename = "Duplicate")]
     SparseCopy(ByteString, ByteString),
+    /// A copy of this file, with its mode.
+    CopyWithMode(ByteString, ByteString),
 }
 
 impl PlannedEntry {
@@ -155,7 +161,8 @@ impl PlannedEntry {
         | Self::File(path, _)
         | Self::Symlink(path, _)
         | Self::LinkOrCopy(path, _)
-        | Self::SparseCopy(path, _)) = self;
+        | Self::SparseCopy(path, _)
+        | Self::CopyWithMode(path, _)) = self;
         path
     }
 
@@ -166,7 +173,8 @@ impl PlannedEntry {
         | Self::File(path, _)
         | Self::Symlink(path, _)
         | Self::LinkOrCopy(path, _)
-        | Self::SparseCopy(path, _)) = &mut self;
+        | Self::SparseCopy(path, _)
+        | Self::CopyWithMode(path, _)) = &mut self;
         path.0 = [folder.as_bytes(), b"/", &path.0].concat();
         self
     }

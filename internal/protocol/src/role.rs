@@ -27,10 +27,14 @@ pub enum Role {
     PrepareRoot,
     /// Reads a sandbox's file changes from outside the sandbox.
     ReadLayer,
+    /// Changes or removes files as root of a user namespace that has subordinate ids.
+    InNamespace,
+    /// Fails unless the process can use a capability that bwrap has given it.
+    CheckCapabilities,
 }
 
 impl Role {
-    const ALL: [Self; 12] = [
+    const ALL: [Self; 14] = [
         Self::HandoverAgent,
         Self::TunnelAgent,
         Self::VmAgent,
@@ -43,11 +47,14 @@ impl Role {
         Self::Sweep,
         Self::PrepareRoot,
         Self::ReadLayer,
+        Self::InNamespace,
+        Self::CheckCapabilities,
     ];
 
     /// The first argument that selects this role.
     ///
     /// These words never change, because a detached sandbox keeps the program of the release that started it.
+    /// `kept`, for one, means under a keeper.
     /// `ps` shows the word on every process of the agent, so none is a word that a workload would `pkill`.
     pub const fn argument(self) -> &'static str {
         match self {
@@ -63,6 +70,8 @@ impl Role {
             Self::Sweep => "sweep",
             Self::PrepareRoot => "root",
             Self::ReadLayer => "layer",
+            Self::InNamespace => "namespace",
+            Self::CheckCapabilities => "check",
         }
     }
 

@@ -8,8 +8,8 @@ use super::{
     unsupported,
 };
 use crate::{
-    Capabilities, Filter, GcReport, ImageInfo, Isolation, PruneReport, Result, SandboxId, SandboxInfo, SnapshotInfo,
-    Spec,
+    Capabilities, Caveat, Filter, GcReport, ImageInfo, Isolation, PruneReport, Result, SandboxId, SandboxInfo,
+    SnapshotInfo, Spec,
 };
 
 /// Opens a backend by name, once it is in a [`Registry`](crate::Registry).
@@ -146,6 +146,9 @@ pub struct Description {
     pub isolation: Isolation,
     /// What the backend can do.
     pub capabilities: Capabilities,
+    /// How programs may behave otherwise than under plain `docker run`. The driver copies those that
+    /// [apply](Caveat::can_affect) to a sandbox into its [`SandboxInfo`].
+    pub caveats: Vec<Caveat>,
     /// Facts for people, such as the runtime's version.
     pub details: BTreeMap<String, String>,
     /// On a service, how long a sandbox may outlive an owner that has died.
@@ -153,12 +156,13 @@ pub struct Description {
 }
 
 impl Description {
-    /// A description with no details.
+    /// A description with no caveats and no details.
     pub fn new(name: impl Into<String>, isolation: Isolation, capabilities: Capabilities) -> Self {
         Self {
             name: name.into(),
             isolation,
             capabilities,
+            caveats: Vec::new(),
             details: BTreeMap::new(),
             lease: None,
         }

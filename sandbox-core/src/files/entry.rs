@@ -113,9 +113,18 @@ pub struct Transfer {
     pub bytes: u64,
     /// The first 1,000 sockets, named pipes and devices, which cannot be copied.
     pub skipped: Vec<GuestPath>,
+    /// For an upload, the first 1,000 `.git` files that name a repository which was not copied with them. git will not
+    /// work in their folders, each of which is a linked worktree or a submodule.
+    pub orphaned_git_files: Vec<GuestPath>,
 }
 
 impl Transfer {
+    pub(super) fn note_orphaned_git_file(&mut self, path: GuestPath) {
+        if self.orphaned_git_files.len() < MAX_SKIPPED_PATHS {
+            self.orphaned_git_files.push(path);
+        }
+    }
+
     /// Counts `entry`, and says whether it can be copied.
     pub(super) fn count_if_copyable(&mut self, entry: &Entry) -> bool {
         let is_copyable = entry.metadata.kind != FileKind::Special;

@@ -2,16 +2,18 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read};
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use tokio::sync::mpsc;
 
 use crate::driver::TreeItem;
-use crate::{Entry, Error, ErrorKind, FileKind, GuestPath, Metadata, Result, Streamed, Transfer};
+use crate::internal::read_capped;
+use crate::{ByteSize, Entry, Error, ErrorKind, FileKind, GuestPath, Metadata, Result, Streamed, Transfer};
 
 const CHUNK_BYTES: u64 = 256 * 1024;
+const MAX_GIT_FILE_SIZE: ByteSize = ByteSize::kib(8);
 /// How many items a blocking thread may read ahead of the upload.
 const CHANNEL_CAPACITY: usize = 32;
 
@@ -69,6 +71,9 @@ fn send_tree(root: &Path, sender: &mpsc::Sender<Result<TreeItem>>, transfer: &mu
             continue;
         }
         let kind = entry.metadata.kind;
+        if dir_entry.file_name() == ".git" && names_repository_outside(path, dir_entry.depth()) {
+            transfer.note_orphaned_git_file(entry.path.clone());
+        }
         send(sender, TreeItem::Entry(entry))?;
         if kind == FileKind::File {
             read_chunks(path, |chunk| {
@@ -78,6 +83,26 @@ fn send_tree(root: &Path, sender: &mpsc::Sender<Result<TreeItem>>, transfer: &mu
         }
     }
     Ok(())
+}
+
+/// Whether `git_file`, which is `depth` names below the copied folder, leads to a repository outside that folder.
+///
+/// An absolute path counts as outside, since the copy has another place in the sandbox.
+fn names_repository_outside(git_file: &Path, depth: usize) -> bool {
+    let Some(repository) = named_repository(git_file) else {
+        return false;
+    };
+    let levels_up = repository.components().take_while(|part| *part == Component::ParentDir);
+    repository.has_root() || levels_up.count() >= depth
+}
+
+/// The target of a `.git` that is a symbolic link, or a file with a `gitdir:` line.
+fn named_repository(git_file: &Path) -> Option<PathBuf> {
+    if let Ok(target) = fs::read_link(git_file) {
+        return Some(target);
+    }
+    let text = read_capped(git_file, MAX_GIT_FILE_SIZE).ok()?;
+    Some(String::from_utf8_lossy(&text).strip_prefix("gitdir:")?.trim().into())
 }
 
 fn read_chunks(path: &Path, mut deliver: impl FnMut(Bytes) -> Result<()>) -> Result<()> {

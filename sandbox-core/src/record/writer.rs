@@ -204,6 +204,22 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn allowed_connections_are_counted_once_the_whole_queue_is_full() {
+        let folder = tempfile::tempdir().unwrap();
+        let records = Records::at(folder.path());
+        let thread = WriterThread::start().unwrap();
+        let writer = RecordWriter::new(thread.clone(), &records, &id());
+        let stalled = stall(&thread);
+        for _ in 0..MAX_QUEUED + 5 {
+            writer.queue_or_count(Activity::Inbound { port: 80 });
+        }
+        drop(stalled);
+        writer.flush().await;
+        assert_eq!(count_lines(&records, r#""type":"inbound""#), MAX_QUEUED);
+        assert_eq!(count_lines(&records, "entries left out: 5,"), 1);
+    }
+
+    #[tokio::test]
     async fn a_flood_of_reads_stops_at_its_budget_and_is_counted() {
         let folder = tempfile::tempdir().unwrap();
         let records = Records::at(folder.path()).max_size(ByteSize::kib(64));

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use super::{MAX_LIFETIME, Spec};
-use crate::command::{STRING_OVERHEAD_BYTES, validate_env};
+use crate::command::{VARIABLE_OVERHEAD_BYTES, validate_env};
 use crate::driver::{Description, Origin};
 use crate::{ByteSize, Capability, Error, ErrorKind, GuestPath, Network, Result};
 
@@ -66,6 +66,9 @@ impl Spec {
     fn validate_names(&self) -> Result<()> {
         if self.image.as_deref() == Some("") {
             return Err(Error::invalid("the image's name is empty"));
+        }
+        if let Some(image) = &self.image {
+            crate::images::refuse_id_as_image(image)?;
         }
         if self.user.as_deref() == Some("") {
             return Err(Error::invalid("the user's name is empty"));
@@ -192,7 +195,7 @@ fn is_reserved_label(key: &str) -> bool {
 fn validate_total_size(what: &str, pairs: &BTreeMap<String, String>, max_size: ByteSize) -> Result<()> {
     let size: usize = pairs
         .iter()
-        .map(|(key, value)| key.len() + value.len() + STRING_OVERHEAD_BYTES)
+        .map(|(key, value)| key.len() + value.len() + VARIABLE_OVERHEAD_BYTES)
         .sum();
     if size as u64 > max_size.as_u64() {
         return Err(Error::new(

@@ -12,7 +12,10 @@ fn facts(backend: &str) -> (&'static str, &'static str) {
     match backend {
         "bubblewrap" => ("`bwrap`; no daemon, no root", "0.12 and 0.8, with and without root"),
         "docker" => ("An engine, local or remote", "Engine 20.10"),
-        "gvisor" => ("`runsc`; no daemon", "`runsc` 20221219, with and without root"),
+        "gvisor" => (
+            "`runsc`; no daemon",
+            "`runsc` 20240729 and 20221219, with and without root",
+        ),
         "firecracker" => (
             "KVM, `firecracker` and a kernel package",
             "1.16.1 inside an emulated host, and not in CI",

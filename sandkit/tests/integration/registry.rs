@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use sandkit::driver::{BackendDriver, BackendFactory, Description, Opened, Settings, SpawnRequest, async_trait};
-use sandkit::{Error, ErrorKind, Isolation, Result, Spec};
+use sandkit::{Caveat, CaveatScope, Error, ErrorKind, Isolation, Registry, Result, Spec};
 
 /// Claims strong isolation, and fails each spawn with its setting, to show who was asked.
 struct Vendor(String);
@@ -78,4 +78,61 @@ async fn a_registered_backend_opens_by_name_and_joins_auto() {
         "{refusals}"
     );
     sandbox.teardown().await.unwrap();
+}
+
+/// Has a caveat or none, and fails each spawn with its name. It refuses a spec that has a variable of that name.
+#[derive(Clone)]
+struct Candidate {
+    name: &'static str,
+    caveat: Option<CaveatScope>,
+}
+
+#[async_trait]
+impl BackendFactory for Candidate {
+    fn name(&self) -> &str {
+        self.name
+    }
+
+    fn joins_auto(&self) -> bool {
+        true
+    }
+
+    async fn open(&self, _: Settings) -> Result<Arc<dyn BackendDriver>> {
+        Ok(Arc::new(self.clone()))
+    }
+}
+
+#[async_trait]
+impl BackendDriver for Candidate {
+    fn describe(&self) -> Description {
+        let mut description = Description::new(self.name, Isolation::SharedKernel, Default::default());
+        description.caveats = Vec::from_iter(self.caveat.map(|scope| Caveat::new("odd", scope, "it is odd", "none")));
+        description
+    }
+
+    async fn spawn(&self, request: SpawnRequest) -> Result<Opened> {
+        let refuses = request.spec.get_env().contains_key(self.name);
+        let kind = if refuses {
+            ErrorKind::Unsupported
+        } else {
+            ErrorKind::Other
+        };
+        Err(Error::new(kind, self.name))
+    }
+}
+
+#[tokio::test]
+async fn auto_passes_over_a_caveat_that_concerns_the_spec_if_another_backend_will_do() {
+    let mut registry = Registry::new();
+    for (name, caveat) in [("first", Some(CaveatScope::Images)), ("second", None)] {
+        registry.register(Candidate { name, caveat }).unwrap();
+    }
+    let auto = registry.open("auto").await.unwrap();
+    for (spec, chosen) in [
+        (Spec::new(), "first"),
+        (Spec::image("any"), "second"),
+        (Spec::image("any").env("second", ""), "first"),
+    ] {
+        assert_eq!(auto.spawn(spec).await.unwrap_err().message(), chosen);
+    }
 }

@@ -30,6 +30,15 @@ pub fn provided(variable: &str) -> String {
     std::env::var(variable).expect("run scripts/test")
 }
 
+/// The cheapest backend on which a mock's sandboxes have several users. `sudo` works only on `docker`.
+pub fn cheap_backend() -> &'static str {
+    if rustix::process::getuid().is_root() {
+        "bubblewrap"
+    } else {
+        "docker"
+    }
+}
+
 /// A mock E2B server.
 pub struct StandIn {
     pub url: String,

@@ -1,5 +1,6 @@
 //! Runs the real program in a home of its own.
 
+pub(crate) mod ordinary_user;
 pub(crate) mod registry;
 
 use std::cell::Cell;
@@ -9,8 +10,13 @@ use std::process::{Command, Output, Stdio};
 
 pub(crate) const BACKENDS: [&str; 3] = ["bubblewrap", "docker", "gvisor"];
 
+/// Reads an environment variable that `scripts/test` sets.
+pub(crate) fn provided(variable: &str) -> String {
+    std::env::var(variable).expect("run scripts/test")
+}
+
 pub(crate) fn test_image() -> String {
-    std::env::var("SANDKIT_TEST_IMAGE").expect("run scripts/test")
+    provided("SANDKIT_TEST_IMAGE")
 }
 
 pub(crate) struct Machine {

@@ -1,4 +1,4 @@
-//! Makes `ls` and `stat` work on gVisor from before November 2023.
+//! Makes `ls`, `stat` and `setsid` work on gVisor from before November 2023.
 //!
 //! Those versions refuse `AT_NO_AUTOMOUNT`, which coreutils 9.1 always passes. A preloaded library drops the flag.
 //! The library's source is this crate's `preload/stat.rs`.

@@ -46,7 +46,7 @@ struct Kill {
 }
 
 impl OomWatch {
-    /// Must run before `/proc` is made read-only.
+    /// Must run before the agent becomes non-dumpable, which takes its own files in `/proc` from it.
     pub(crate) fn new(counter: Option<File>) -> Self {
         if counter.is_some() {
             // Otherwise a sandbox at its limit evicts the agent's own code, and stops answering.

@@ -22,10 +22,12 @@ const KILL_RETRY_INTERVAL: Duration = Duration::from_millis(20);
 
 /// Starts `command` in a task of its own, which outlives the request.
 pub(super) fn start(processes: &Rc<Processes>, command: &Rc<Command>, exec: Exec, environment: &Environment) {
+    // Earlier OOM kills are noted first, so that none is blamed on this command.
+    processes.oom.note_new_kills();
     let mut supervisor = CommandSupervisor {
         processes: Rc::clone(processes),
         command: Rc::clone(command),
-        started_at: processes.oom.note_new_kills(),
+        started_at: Instant::now(),
         outputs: Vec::new(),
     };
     let Ok(user) = environment.user(exec.user.as_deref()) else {
@@ -57,7 +59,6 @@ pub(super) fn start(processes: &Rc<Processes>, command: &Rc<Command>, exec: Exec
 struct CommandSupervisor {
     processes: Rc<Processes>,
     command: Rc<Command>,
-    /// Comes from `OomWatch::note_new_kills`, so that no earlier OOM kill is blamed on this command.
     started_at: Instant,
     /// Stdout and stderr, or only the terminal.
     outputs: Vec<Output>,

@@ -20,7 +20,8 @@ use tokio::task::spawn_local;
 use vsock::Listener;
 
 use crate::agent::{Agent, RuntimeOptions};
-use crate::snapshot;
+use crate::volumes::Volumes;
+use crate::{confine, snapshot};
 
 /// The agent needs these to set a clone's clock and random seed. No command gets them.
 const AGENT_CAPABILITIES: CapabilitySet = CapabilitySet::SYS_TIME.union(CapabilitySet::SYS_ADMIN);
@@ -63,7 +64,7 @@ fn run_init() -> io::Result<()> {
 fn run_agent(listener: &Listener, keeper: File, hello: VmHello) -> io::Result<()> {
     let (layer_folders, oom_counter) = setup::enter_sandbox(&hello.setup)?;
     let restored = match &hello.setup.restore {
-        Some(restore) => snapshot::apply_layer(&keeper, restore, &[]),
+        Some(restore) => snapshot::apply_layer(&keeper, restore, &Volumes::default()),
         None => Ok(()),
     };
     let options = RuntimeOptions {
@@ -72,6 +73,15 @@ fn run_agent(listener: &Listener, keeper: File, hello: VmHello) -> io::Result<()
         agent_capabilities: AGENT_CAPABILITIES,
         ..RuntimeOptions::default()
     };
+    if hello
+        .config
+        .confinement
+        .as_ref()
+        .is_some_and(|confinement| !confinement.allow_escalation)
+    {
+        rustix::thread::set_no_new_privs(true)?;
+    }
+    confine::hide_audit_log()?;
     block_on(async {
         let agent = Agent::start(hello.config, options, restored)?;
         serve_each_keeper(agent, listener, keeper).await

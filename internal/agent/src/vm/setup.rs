@@ -17,6 +17,7 @@ use sandkit_protocol::vm::{MODULES_FOLDER, VmHello, VmSetup};
 use sandkit_protocol::wire::ByteString;
 
 use crate::process::cpu_limit;
+use crate::system;
 
 /// The character devices to create, each with its major and minor number.
 const DEVICES: [(&str, u32, u32); 6] = [
@@ -37,6 +38,7 @@ const LINKS: [(&str, &str); 5] = [
 ];
 /// The kernel's default hard limit is only 4,096 open files.
 const MAX_OPEN_FILES: u64 = 1 << 20;
+const CPU_LIMIT_FILE: &str = "cpu.max";
 const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
 const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
 
@@ -115,6 +117,9 @@ pub(super) fn enter_sandbox(setup: &VmSetup) -> io::Result<(LayerFolders, Option
         },
     )?;
     mount_new("sysfs", "/sys", "sysfs", MountFlags::NODEV | MountFlags::RDONLY, c"")?;
+    if oom_counter.is_some() {
+        system::mount_cgroup_v2()?;
+    }
     make_devices(setup.shared_memory)?;
     rustix::system::sethostname(b"sandbox")?;
     sandkit_linux::interfaces::enable_loopback()?;
@@ -142,6 +147,7 @@ fn mount_overlay() -> io::Result<LayerFolders> {
         skeleton: None,
         mount_points: RUNTIME_FOLDERS.map(ByteString::from_os_str).into(),
         single_user: None,
+        id_map: None,
     })
 }
 
@@ -155,6 +161,7 @@ fn mount_proc() -> io::Result<()> {
     mount_new("proc", "/proc", "proc", MountFlags::NODEV, c"")?;
     // Otherwise an allocation larger than this small VM would fail, whereas other backends kill at the limit.
     fs::write("/proc/sys/vm/overcommit_memory", "1")?;
+    system::allow_ping_and_low_ports()?;
     // Root could otherwise halt the VM, or have the kernel run a program outside the limits.
     for path in ["/proc/sys", "/proc/sysrq-trigger", "/proc/irq", "/proc/bus"] {
         if fs::exists(path)? {
@@ -177,22 +184,30 @@ fn join_cgroup(limits: &[(String, String)]) -> io::Result<Option<File>> {
     for cgroup in ["/cgroup/sandbox", "/cgroup/sandbox/agent", "/cgroup/sandbox/commands"] {
         fs::create_dir(cgroup)?;
     }
+    fs::write("/cgroup/sandbox/cgroup.subtree_control", "+cpu +memory +pids")?;
+    let mut cgroup_of_commands = "/cgroup/sandbox/agent";
+    if limits.iter().any(|(file, _)| file == CPU_LIMIT_FILE) {
+        cgroup_of_commands = "/cgroup/sandbox/commands";
+        cpu_limit::use_cgroup("/cgroup/sandbox/commands/cgroup.procs")?;
+    }
     for (file, value) in limits {
-        if file == "cpu.max" {
-            fs::write("/cgroup/sandbox/cgroup.subtree_control", "+cpu")?;
-            fs::write("/cgroup/sandbox/commands/cpu.max", value)?;
-            cpu_limit::use_cgroup("/cgroup/sandbox/commands/cgroup.procs")?;
-        } else {
+        // Programs read the limits from their own cgroup, which therefore repeats its parent's.
+        fs::write(format!("{cgroup_of_commands}/{file}"), value)?;
+        if file != CPU_LIMIT_FILE {
             fs::write(format!("/cgroup/sandbox/{file}"), value)?;
         }
     }
+    // The cgroup that a process is in when it makes a cgroup namespace is that namespace's root.
+    fs::write(format!("{cgroup_of_commands}/cgroup.procs"), "0")?;
+    // SAFETY: only `CLONE_FILES` can make `unshare` unsound.
+    unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWCGROUP) }?;
     fs::write("/cgroup/sandbox/agent/cgroup.procs", "0")?;
     File::open("/cgroup/sandbox/memory.events").map(Some)
 }
 
 /// Creates a `/dev` with only the harmless devices: no disk, and no console.
 fn make_devices(shared_memory: u64) -> io::Result<()> {
-    mount_new("none", "/dev", "tmpfs", MountFlags::NOSUID, c"mode=755,size=1m")?;
+    mount_new("none", "/dev", "tmpfs", MountFlags::NOSUID, c"mode=755,size=64m")?;
     rustix::process::umask(Mode::empty());
     for (name, major, minor) in DEVICES {
         mknodat(
@@ -212,7 +227,7 @@ fn make_devices(shared_memory: u64) -> io::Result<()> {
         "/dev/pts",
         "devpts",
         MountFlags::empty(),
-        c"ptmxmode=666,mode=620",
+        c"ptmxmode=666,mode=620,gid=5",
     )?;
     mount_new(
         "none",

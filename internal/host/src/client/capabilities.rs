@@ -2,18 +2,33 @@
 
 use sandkit_core::{Capabilities, Capability};
 
-/// The Linux capabilities that root needs to install packages and to become other users. Of Docker's default set this
-/// leaves out `NET_RAW`, `MKNOD`, `SYS_CHROOT`, `SETFCAP`, `SETPCAP` and `AUDIT_WRITE`.
-pub const ROOT_CAPABILITIES: [&str; 8] = [
-    "CHOWN",
-    "DAC_OVERRIDE",
-    "FOWNER",
-    "FSETID",
-    "KILL",
-    "SETGID",
-    "SETUID",
-    "NET_BIND_SERVICE",
-];
+/// The Linux capabilities of root in a sandbox: those of Docker's default set that give nothing outside the sandbox.
+///
+/// `MKNOD` is left out, since a device node in a writable mount would be the host's.
+pub fn root_capabilities(allows_escalation: bool, shares_network: bool) -> Vec<&'static str> {
+    let mut names = vec![
+        "CHOWN",
+        "DAC_OVERRIDE",
+        "FOWNER",
+        "FSETID",
+        "KILL",
+        "SETGID",
+        "SETUID",
+        "NET_BIND_SERVICE",
+        "SYS_CHROOT",
+        "SETFCAP",
+        "SETPCAP",
+    ];
+    // On a network with other machines or containers, raw sockets could forge their packets.
+    if !shares_network {
+        names.push("NET_RAW");
+    }
+    // Without this capability, sudo complains on every run.
+    if allows_escalation {
+        names.push("AUDIT_WRITE");
+    }
+    names
+}
 
 /// What every sandbox with an agent can do, together with `backend_specific`.
 pub fn capabilities_with_agent(backend_specific: impl IntoIterator<Item = Capability>) -> Capabilities {

@@ -1,14 +1,17 @@
 //! Finds where this user may create cgroups, v1 or v2, and turns a sandbox's limits into cgroup settings.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Access, access};
 use sandkit_core::{ByteSize, Capabilities, Capability, Limits, SandboxId};
+use sandkit_protocol::config::{CgroupContent, CgroupMount};
 use sandkit_protocol::plan::{Cgroup, MemoryWatch};
 use sandkit_protocol::wire::ByteString;
 
+const GUEST_CGROUP_ROOT: &str = "/sys/fs/cgroup";
 const CPU_PERIOD_MICROS: f64 = 100_000.0;
 // A kernel that does not account for swap lacks these two files.
 const V1_SWAP_LIMIT: &str = "memory.memsw.limit_in_bytes";
@@ -19,11 +22,14 @@ const CONTROLLERS: [(&str, Capability); 3] = [
     ("cpu", Capability::CpuLimit),
     ("pids", Capability::ProcessLimit),
 ];
+const V1_CONTROLLERS_THAT_PROGRAMS_READ: [&str; 5] = ["memory", "cpu", "pids", "cpuacct", "cpuset"];
 
 /// For each controller that this user can use, the cgroup under which sandboxes get their own.
 #[derive(Debug, Default)]
 pub struct Cgroups {
     parents: Vec<ParentCgroup>,
+    /// The controllers of each v1 hierarchy from which programs read limits, such as `cpu,cpuacct`.
+    v1_hierarchies: Vec<String>,
 }
 
 /// One sandbox's cgroups on the host. The default is none.
@@ -70,7 +76,19 @@ impl Cgroups {
                 version,
             });
         }
-        Self { parents }
+        let v1_hierarchies = memberships
+            .lines()
+            .filter_map(|line| line.split(':').nth(1))
+            .filter(|list| {
+                list.split(',')
+                    .any(|name| V1_CONTROLLERS_THAT_PROGRAMS_READ.contains(&name))
+            })
+            .map(str::to_owned)
+            .collect();
+        Self {
+            parents,
+            v1_hierarchies,
+        }
     }
 
     /// Adds the limits that can be enforced to `capabilities`, and a fix for each of the others.
@@ -97,7 +115,7 @@ impl Cgroups {
             let Some(settings) = parent.settings(limits) else {
                 continue;
             };
-            let path = parent.path.join(format!("sandkit-{id}"));
+            let path = parent.child(id);
             if parent.controller == "memory" {
                 let file = match parent.version {
                     Version::V1 => "memory.oom_control",
@@ -115,6 +133,46 @@ impl Cgroups {
             }
         }
         plan
+    }
+
+    /// What a sandbox in the cgroups of [`plan`](Self::plan) must mount, for programs to see its `limits`.
+    pub fn mounts(&self, limits: &Limits) -> Vec<CgroupMount> {
+        let limited: Vec<_> = self
+            .parents
+            .iter()
+            .filter(|parent| parent.settings(limits).is_some())
+            .collect();
+        let mount = |controllers: &str, is_own| CgroupMount {
+            controllers: controllers.to_owned(),
+            content: if is_own {
+                CgroupContent::OwnCgroup
+            } else {
+                CgroupContent::Hidden
+            },
+        };
+        let is_limited = |name: &str| limited.iter().any(|parent| parent.controller == name);
+        match limited.first().map(|parent| parent.version) {
+            None => Vec::new(),
+            Some(Version::V2) => vec![mount("", true)],
+            Some(Version::V1) => self
+                .v1_hierarchies
+                .iter()
+                .map(|controllers| mount(controllers, controllers.split(',').any(is_limited)))
+                .collect(),
+        }
+    }
+
+    /// Each cgroup of [`plan`](Self::plan), with the folder in which programs look for its limit.
+    pub fn own_folders(&self, id: &SandboxId, limits: &Limits) -> BTreeSet<(PathBuf, PathBuf)> {
+        let limited = self.parents.iter().filter(|parent| parent.settings(limits).is_some());
+        let folders = |parent: &ParentCgroup| {
+            let guest = match parent.version {
+                Version::V1 => Path::new(GUEST_CGROUP_ROOT).join(parent.controller),
+                Version::V2 => GUEST_CGROUP_ROOT.into(),
+            };
+            (parent.child(id), guest)
+        };
+        limited.map(folders).collect()
     }
 
     /// The cgroups for gVisor, whose own kernel limits processes, and whose memory limit the keeper enforces.
@@ -161,6 +219,11 @@ impl CgroupPlan {
 }
 
 impl ParentCgroup {
+    /// The cgroup of the sandbox `id`.
+    fn child(&self, id: &SandboxId) -> PathBuf {
+        self.path.join(format!("sandkit-{id}"))
+    }
+
     /// The controller's files and their values. `None` if `limits` has nothing for this controller.
     fn settings(&self, limits: &Limits) -> Option<Vec<(&'static str, String)>> {
         let bytes = || limits.memory.map(|limit| limit.as_u64().to_string());

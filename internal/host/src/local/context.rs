@@ -6,17 +6,20 @@ use std::path::{Path, PathBuf};
 
 use rustix::thread::CapabilitySet;
 use sandkit_core::driver::Section;
-use sandkit_core::{Error, ErrorKind, Mount, Result, SandboxId, SandboxInfo, Spec};
+use sandkit_core::{Caveat, Error, ErrorKind, Mount, Result, SandboxId, SandboxInfo, Spec};
 use sandkit_protocol::Role;
 use sandkit_protocol::accounts::{self, Account};
 use sandkit_protocol::config::{AgentConfig, Confinement};
+use sandkit_protocol::id_map::IdMap;
 use sandkit_protocol::layer::{LayerFolders, RestoreOptions};
 use sandkit_protocol::plan::{LaunchPlan, Overlay, PlannedEntry, RootSetup};
 use sandkit_protocol::wire::ByteString;
 
 use super::seccomp::{self, GuestKernel};
+use super::users::Users;
 use super::{Cgroups, Layout, LocalHost, RuntimePlan, host_image};
-use crate::{MemorySnapshotConfig, ROOT_CAPABILITIES, RestoreSource, SandboxDescriptor, SavedMemory, resolve_mounts};
+use crate::caveats::SOCKETS_IN_32_BIT_PROGRAMS;
+use crate::{MemorySnapshotConfig, RestoreSource, SandboxDescriptor, SavedMemory, resolve_mounts, root_capabilities};
 
 // Folders in the sandbox's folder.
 const ROOT: &str = "root";
@@ -24,6 +27,8 @@ const OVERLAY_UPPER: &str = "changes";
 const OVERLAY_WORK: &str = "work";
 /// For the image `host`: a copy of the initial files of the root, which a diff uses as its baseline.
 const SKELETON: &str = "skeleton";
+
+const LOADER_OF_32_BIT_GLIBC: &str = "/lib/ld-linux.so.2";
 
 /// Whether a sandbox that is restored from saved memory can have another CPU limit than its source.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -48,6 +53,7 @@ pub struct SpawnContext<'a> {
     pub program: &'a Path,
     /// Where cgroups can be created.
     pub cgroups: &'a Cgroups,
+    pub(super) users: Users,
     restore_source: Option<RestoreSource>,
     /// The image's variables, with the spec's over them.
     env: BTreeMap<String, String>,
@@ -69,18 +75,20 @@ impl<'a> SpawnContext<'a> {
         backend: &str,
         host: &'a LocalHost,
         spec: Spec,
+        users: Users,
         image: Option<&sandkit_image::UnpackedImage>,
         restore_source: Option<RestoreSource>,
     ) -> Result<Self> {
         let mut info = SandboxInfo::new(SandboxId::random(backend)?, &spec);
         info.image = image.map_or(host_image::NAME, |image| &image.name).to_owned();
         info.image_id = image.map_or(host_image::NAME, |image| &image.id).to_owned();
+        info.caveats.extend(users.caveat(image));
         let image_config = image.map(|image| image.config.clone()).unwrap_or_default();
         let env = image_config.apply(&spec, &mut info);
 
         let mut layout = match image {
             Some(image) => Layout::overlay(image.path.clone()),
-            None => host_image::layout(),
+            None => host_image::layout(&host.home)?,
         };
         layout.check_image()?;
         layout.add_mounts(resolve_mounts(&mut info, &host.home)?)?;
@@ -91,6 +99,7 @@ impl<'a> SpawnContext<'a> {
             spec,
             info,
             layout,
+            users,
             restore_source,
             env,
         })
@@ -99,6 +108,11 @@ impl<'a> SpawnContext<'a> {
     /// The image in the cache. `None` for the image `host`.
     pub fn image(&self) -> Option<&Path> {
         self.layout.image.as_deref()
+    }
+
+    /// The user namespace in which the runtime starts. `None` if the runtime has none, or this sandbox cannot use one.
+    pub fn id_map(&self) -> Option<&IdMap> {
+        self.users.id_map()
     }
 
     /// Looks the sandbox's user up from the host, for a runtime that maps that user as the sandbox starts. Blocks.
@@ -185,7 +199,7 @@ impl<'a> SpawnContext<'a> {
         self.restore_source.as_ref()?.memory.as_ref()
     }
 
-    /// The restrictions for an agent that runs as root on `kernel`, and keeps [`ROOT_CAPABILITIES`].
+    /// The restrictions for an agent that runs as root on `kernel`, and keeps the [`root_capabilities`].
     pub fn confinement(&self, kernel: GuestKernel) -> Result<Confinement> {
         let seccomp = seccomp::program(kernel).map_err(|cause| {
             Error::new(
@@ -193,11 +207,12 @@ impl<'a> SpawnContext<'a> {
                 format!("no seccomp filter for this machine: {cause}"),
             )
         })?;
-        let capabilities: CapabilitySet = ROOT_CAPABILITIES
+        let shares_network = false;
+        let capabilities: CapabilitySet = root_capabilities(self.info.privilege_escalation, shares_network)
             .into_iter()
             .filter_map(CapabilitySet::from_name)
             .collect();
-        let is_gvisor = kernel == GuestKernel::Gvisor;
+        let is_gvisor = kernel != GuestKernel::Linux;
         Ok(Confinement {
             protect_host_files: false,
             capabilities: capabilities.bits(),
@@ -206,6 +221,7 @@ impl<'a> SpawnContext<'a> {
             process_limit: if is_gvisor { self.info.limits.pids } else { None },
             freezes_with_ptrace: is_gvisor,
             seccomp,
+            system: None,
         })
     }
 
@@ -259,6 +275,7 @@ impl<'a> SpawnContext<'a> {
     /// Where the host finds the files of a sandbox that runs in [`root_folder`](Self::root_folder).
     pub fn layer_folders(&self, single_user: Option<(u32, u32)>) -> LayerFolders {
         let mount_points = self.layout.mount_points();
+        let id_map = self.id_map().filter(|id_map| id_map.has_subordinate_ids()).cloned();
         match self.overlay() {
             Some(overlay) => LayerFolders {
                 written: overlay.upper,
@@ -266,6 +283,7 @@ impl<'a> SpawnContext<'a> {
                 skeleton: None,
                 mount_points,
                 single_user,
+                id_map,
             },
             None => LayerFolders {
                 written: ByteString::from_os_str(self.root_folder()),
@@ -273,14 +291,21 @@ impl<'a> SpawnContext<'a> {
                 skeleton: Some(self.layout.skeleton.clone()),
                 mount_points,
                 single_user,
+                id_map,
             },
         }
     }
 
     /// Joins the runtime's plan with what is the same for every runtime. Blocks.
-    pub(super) fn into_launch(self, runtime_plan: RuntimePlan) -> Result<Launch> {
+    pub(super) fn into_launch(self, runtime_plan: RuntimePlan, mut backend_caveats: Vec<Caveat>) -> Result<Launch> {
         let saved_ca = self.unchecked_memory().and_then(|memory| memory.config.ca.clone());
+        let may_run_32_bit_glibc = self.layout.may_have(LOADER_OF_32_BIT_GLIBC);
+        backend_caveats.retain(|caveat| {
+            caveat.can_affect(&self.spec) && (may_run_32_bit_glibc || caveat.name() != SOCKETS_IN_32_BIT_PROGRAMS)
+        });
         let mut info = self.info;
+        info.caveats.extend(backend_caveats);
+        info.caveats.extend(runtime_plan.caveats);
         info.default_limits = runtime_plan.default_limits;
         let mut descriptor = SandboxDescriptor::new(info)?;
         descriptor.layer_folders = runtime_plan.layer_folders;
@@ -298,6 +323,7 @@ impl<'a> SpawnContext<'a> {
             oom_counter: runtime_plan.cgroups.oom_counter,
             memory_watch: runtime_plan.cgroups.memory_watch,
             argv: runtime_plan.argv,
+            id_map: self.users.id_map().cloned(),
             transport: runtime_plan.transport,
             checkpoint_commands: runtime_plan.checkpoint_commands,
             vm: runtime_plan.vm,

@@ -1,13 +1,16 @@
 //! The image `host`: the machine's installed programs, read-only, without its homes or secrets.
 
 use std::collections::HashSet;
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
+use sandkit_core::internal::Home;
+use sandkit_core::{Error, Result};
 use sandkit_protocol::plan::PlannedEntry;
 use sandkit_protocol::wire::ByteString;
+use walkdir::WalkDir;
 
-use super::Layout;
+use super::{Layout, host_settings};
 
 pub(super) const NAME: &str = "host";
 
@@ -18,7 +21,7 @@ pub(super) const GROUP: &str = "root:x:0:\nuser:x:1000:\nnogroup:x:65534:\n";
 
 const PROGRAM_FOLDERS: [&str; 7] = ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"];
 
-/// What programs need from `/etc`. Everything else there stays out, since it may hold a secret.
+/// What programs need from `/etc`, besides the [`host_settings`]. Everything else there may hold a secret.
 const ETC_ENTRIES: [&str; 15] = [
     "alternatives",
     "ca-certificates/extracted",
@@ -41,7 +44,7 @@ const ETC_ENTRIES: [&str; 15] = [
 const LOCAL_ETC: &str = "/usr/local/etc";
 
 /// The host's paths as read-only mounts on an almost empty root. Blocks.
-pub(super) fn layout() -> Layout {
+pub(super) fn layout(home: &Home) -> Result<Layout> {
     let mut layout = Layout::plain();
     layout.skeleton.extend([
         PlannedEntry::Folder(ByteString::from_os_str("etc")),
@@ -71,7 +74,41 @@ pub(super) fn layout() -> Layout {
     if fs::symlink_metadata(LOCAL_ETC).is_ok_and(|metadata| metadata.is_dir()) {
         layout.hide(LOCAL_ETC.into());
     }
-    layout
+    if let Some(copy) = host_settings::cached_copy(home)? {
+        add_package_settings(&mut layout, &copy, &existing_folders)
+            .map_err(|cause| Error::io(format_args!("cannot read {}", copy.display()), cause))?;
+    }
+    Ok(layout)
+}
+
+/// Gives the sandbox its own copy of each file in the folder `copy`, except where the layout has something already.
+fn add_package_settings(layout: &mut Layout, copy: &Path, existing_folders: &HashSet<PathBuf>) -> io::Result<()> {
+    let guest_path = |path: &Path| Path::new("/").join(path.strip_prefix(copy).unwrap_or(path));
+    let non_folders = layout
+        .skeleton
+        .iter()
+        .filter(|entry| !matches!(entry, PlannedEntry::Folder(_)));
+    let taken: HashSet<_> = non_folders
+        .map(|entry| Path::new("/").join(entry.path().as_path()))
+        .chain(layout.binds.iter().map(|bind| bind.guest.clone()))
+        .collect();
+    let entries = WalkDir::new(copy).min_depth(1).sort_by_file_name().into_iter();
+    for entry in entries.filter_entry(|entry| !taken.contains(&guest_path(entry.path()))) {
+        let entry = entry?;
+        let guest = guest_path(entry.path());
+        if entry.file_type().is_symlink() {
+            let target = ByteString::from_os_str(entry.path().read_link()?);
+            layout.skeleton.push(PlannedEntry::Symlink(relative(&guest), target));
+        } else if entry.file_type().is_file() {
+            let source = ByteString::from_os_str(entry.path());
+            layout
+                .skeleton
+                .push(PlannedEntry::CopyWithMode(relative(&guest), source));
+        } else if !existing_folders.contains(&guest) {
+            layout.skeleton.push(PlannedEntry::Folder(relative(&guest)));
+        }
+    }
+    Ok(())
 }
 
 /// The target of `path`, if `path` is a symbolic link directly in `/` or `/etc` that leads into `/usr`.

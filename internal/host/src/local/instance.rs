@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use futures_util::{StreamExt, TryFutureExt, stream};
 use sandkit_core::driver::{LayerItem, async_trait};
-use sandkit_core::{Error, ErrorKind, Result, SandboxInfo, Streamed};
+use sandkit_core::{CaveatScope, Error, ErrorKind, Result, SandboxInfo, Streamed};
 use sandkit_keeper::client::{KeeperError, KeeperHandle};
 use sandkit_protocol::layer::LayerJob;
 use sandkit_protocol::plan::{KeeperRequest, Status};
@@ -17,7 +17,7 @@ use crate::end_error::gone_error_with_log;
 use crate::snapshots::MemoryFiles;
 use crate::{
     AgentDriver, Channel, FileChanges, MemoryCheckpoint, SandboxDescriptor, SandboxInstance, SnapshotSource,
-    SnapshotStore, gone_error,
+    SnapshotStore, caveats, gone_error,
 };
 
 /// One sandbox that a keeper owns.
@@ -35,7 +35,19 @@ pub(super) fn to_error(error: KeeperError) -> Error {
 }
 
 pub(super) fn info_from_status(descriptor: &SandboxDescriptor, status: &Status) -> SandboxInfo {
-    descriptor.info(status.expires_at, status.paused, status.network_policy.as_deref())
+    let mut info = descriptor.info(status.expires_at, status.paused, status.network_policy.as_deref());
+    // Release 0.1.0 stored no caveats, and gave every sandbox on bubblewrap a single user.
+    let has_single_user = descriptor
+        .layer_folders
+        .as_ref()
+        .is_some_and(|folders| folders.single_user.is_some());
+    if has_single_user && info.caveats.is_empty() {
+        info.caveats.push(caveats::single_user(
+            CaveatScope::Always,
+            "fork the sandbox, which an earlier sandkit started",
+        ));
+    }
+    info
 }
 
 impl LocalInstance {

@@ -42,7 +42,7 @@ async fn start(host: &LocalHost, job: &LayerJob) -> Result<Streamed<LayerItem>> 
     let cannot_read = |cause| Error::io("cannot read the sandbox's files", cause);
     // Not `kill_on_drop`: a bwrap that is killed as it starts leaves a child that waits for ever.
     // The process ends when its pipes close.
-    let mut command = command_as_root(host);
+    let mut command = command_as_root(host, job);
     command
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
@@ -67,10 +67,11 @@ async fn start(host: &LocalHost, job: &LayerJob) -> Result<Streamed<LayerItem>> 
 }
 
 /// The process must be root, at least of a user namespace, to read each of this user's files whatever its mode.
-fn command_as_root(host: &LocalHost) -> Command {
+fn command_as_root(host: &LocalHost, job: &LayerJob) -> Command {
+    let needs_namespace = !rustix::process::geteuid().is_root() && job.layer_folders().id_map.is_none();
     let program = host.keepers.program();
-    let mut command = match host.user_namespace_prefix.split_first() {
-        Some((wrapper, args)) if !rustix::process::geteuid().is_root() => {
+    let mut command = match host.layer_reader_prefix.split_first() {
+        Some((wrapper, args)) if needs_namespace => {
             let mut command = Command::new(wrapper.as_path());
             command.args(args.iter().map(ByteString::as_path)).arg(program);
             command

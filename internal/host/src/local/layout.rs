@@ -90,7 +90,8 @@ impl Layout {
             };
             // A runtime may follow the image's symbolic links before it changes root, and so reach the host's files.
             let guest = self.resolve(Path::new(OsStr::from_bytes(mount.guest.as_bytes())))?;
-            if guest.starts_with("/proc") || Path::new(AGENT_PATH).starts_with(&guest) {
+            let is_in_kernels_folder = guest.starts_with("/proc") || guest.starts_with("/sys");
+            if is_in_kernels_folder || guest == Path::new("/dev/shm") || Path::new(AGENT_PATH).starts_with(&guest) {
                 return Err(refuse("the sandbox needs that place itself"));
             }
             if self.innermost_bind(&guest).is_some_and(|outer| !outer.writable) && !self.host_path(&guest).exists() {
@@ -126,6 +127,17 @@ impl Layout {
             std::fs::read(path).ok()
         };
         String::from_utf8_lossy(&read().unwrap_or_default()).into_owned()
+    }
+
+    /// Whether the sandbox starts with a file at `guest`. Always true for a disk, into which the host does not look.
+    pub(super) fn may_have(&self, guest: &str) -> bool {
+        match &self.image {
+            Some(disk) if disk.is_file() => true,
+            Some(_) => self
+                .resolve(Path::new(guest))
+                .is_ok_and(|path| self.host_path(&path).exists()),
+            None => Path::new(guest).exists(),
+        }
     }
 
     /// Refuses an image that would redirect the mounts that every sandbox has.

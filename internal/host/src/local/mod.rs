@@ -1,17 +1,21 @@
 //! The backend for a runtime that runs on this host, under a keeper, on images from the cache.
 //!
 //! `spawn` prepares a `context`, from which the `runtime` plans the launch, and then starts a keeper.
+//! `users` chooses the ids that the sandbox's users have on the host, and the form of the image that suits those ids.
 //! `instance` adapts that keeper to the traits that the agent's client needs.
 
 mod cgroups;
 mod context;
 mod host_image;
+mod host_settings;
+mod id_map;
 mod instance;
 mod layer_process;
 mod layout;
 mod runtime;
 mod seccomp;
 mod spawn;
+mod users;
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -30,6 +34,7 @@ use sandkit_protocol::wire::ByteString;
 
 pub use self::cgroups::{CgroupPlan, Cgroups};
 pub use self::context::{CpuLimitOnRestore, SpawnContext};
+pub use self::id_map::{NoIdMap, find_id_map};
 use self::instance::{LocalInstance, info_from_status};
 pub use self::layout::{AGENT_PATH, Bind, Layout};
 pub use self::runtime::{LocalRuntime, RuntimePlan, find_program, is_vanished_mount};
@@ -51,8 +56,8 @@ struct LocalHost {
     cgroups: Cgroups,
     images: Store,
     snapshots: SnapshotStore,
-    /// See [`LocalRuntime::user_namespace_prefix`].
-    user_namespace_prefix: Vec<ByteString>,
+    /// See [`LocalRuntime::layer_reader_prefix`].
+    layer_reader_prefix: Vec<ByteString>,
 }
 
 impl<R: LocalRuntime> LocalBackend<R> {
@@ -64,7 +69,7 @@ impl<R: LocalRuntime> LocalBackend<R> {
             keepers: Keepers::new(StaticProgram::install(&home)?, home.state_folder(R::NAME)?),
             cgroups: Cgroups::probe(),
             snapshots: SnapshotStore::new(home.clone()),
-            user_namespace_prefix: runtime.user_namespace_prefix(),
+            layer_reader_prefix: runtime.layer_reader_prefix(),
             home,
         };
         tracing::debug!(backend = R::NAME, elapsed = ?started.elapsed(), "prepared the host");
@@ -93,7 +98,7 @@ impl<R: LocalRuntime> BackendDriver for LocalBackend<R> {
     }
 
     async fn probe(&self, _: ProbeRequest) -> Result<Done> {
-        // A runtime that takes disks cannot run the image `host`, so there is no image for a trial spawn.
+        // A runtime whose images are ext4 disks cannot run the image `host`, so there is no image for a trial spawn.
         if matches!(self.runtime.image_format(), ImageFormat::Disk(_)) {
             self.check_can_spawn().await?;
             return Ok(Done::new());

@@ -3,9 +3,10 @@
 use std::path::PathBuf;
 
 use sandkit_core::driver::Description;
-use sandkit_core::{Error, Limits, Result};
+use sandkit_core::{Caveat, Error, Limits, Result};
 use sandkit_image::ImageFormat;
 use sandkit_protocol::config::Confinement;
+use sandkit_protocol::id_map::IdMap;
 use sandkit_protocol::layer::LayerFolders;
 use sandkit_protocol::plan::{CheckpointCommands, PlannedEntry, Transport};
 use sandkit_protocol::vm::VmPlan;
@@ -26,10 +27,18 @@ pub trait LocalRuntime: Send + Sync + 'static {
     /// The format in which the runtime takes an image. Only a runtime that takes folders can run the image `host`.
     fn image_format(&self) -> ImageFormat;
 
-    /// The start of a command line that runs the rest as root of a new user namespace.
+    /// The user namespace in which the keeper starts the runtime, for a runtime that cannot map several users itself.
+    ///
+    /// A sandbox may get these ids in another order, or none: see [`SpawnContext::id_map`].
+    fn id_map(&self) -> Option<&IdMap> {
+        None
+    }
+
+    /// The start of a command line that runs the rest as root of a new user namespace. Only the process that reads a
+    /// sandbox's layer is started so.
     ///
     /// Some hosts allow user namespaces to the runtime alone. If empty, sandkit's program makes the namespace itself.
-    fn user_namespace_prefix(&self) -> Vec<ByteString> {
+    fn layer_reader_prefix(&self) -> Vec<ByteString> {
         Vec::new()
     }
 
@@ -75,6 +84,8 @@ pub struct RuntimePlan {
     pub memory_snapshots: Option<MemorySnapshotConfig>,
     /// The limits that the runtime imposes where the spec sets none.
     pub default_limits: Limits,
+    /// The sandbox's caveats, besides those of the backend.
+    pub caveats: Vec<Caveat>,
 }
 
 /// The program at the path `chosen`, or else the program `name` on `PATH`.

@@ -1,5 +1,6 @@
 //! Spawns a sandbox under a keeper. [`spawn_once`] has the steps in order.
 
+use std::ops::ControlFlow;
 use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::Arc;
@@ -8,13 +9,14 @@ use std::time::Instant;
 use sandkit_core::driver::{Opened, Reporter};
 use sandkit_core::internal::blocking;
 use sandkit_core::{Error, ErrorKind, Result, Secret, Spec};
-use sandkit_image::check_layer_matches_image;
+use sandkit_image::UnpackedImage;
 use tracing::debug;
 
 use super::context::{Launch, SpawnContext};
 use super::instance::{LocalInstance, info_from_status, to_error};
-use super::{LocalHost, LocalRuntime, host_image};
-use crate::{AgentDriver, RestoreSource};
+use super::users::Users;
+use super::{LocalHost, LocalRuntime};
+use crate::AgentDriver;
 
 /// How many times a start is repeated after a failure that the runtime calls transient.
 const MAX_RETRIES: u32 = 4;
@@ -48,22 +50,8 @@ async fn spawn_once<R: LocalRuntime>(
     progress: &Reporter,
 ) -> Result<Opened> {
     let started = Instant::now();
-    let restore_source = host.snapshots.restore_source(spec).await?;
-    // `image` holds a lock against pruning. The lock must last until the keeper has taken its own.
-    let image = prepare_image(host, spec, restore_source.as_ref(), progress).await?;
-    debug!(backend = R::NAME, elapsed = ?started.elapsed(), "the image is ready");
-
-    let (launch, _image) = {
-        let runtime = Arc::clone(runtime);
-        let host = Arc::clone(host);
-        let spec = spec.clone();
-        blocking(move || {
-            let context = SpawnContext::new(R::NAME, &host, spec, image.as_ref(), restore_source)?;
-            let runtime_plan = runtime.plan(&context)?;
-            Ok((context.into_launch(runtime_plan)?, image))
-        })
-        .await?
-    };
+    // `_image` holds a lock against pruning. The lock must last until the keeper has taken its own.
+    let (launch, _image) = plan_launch(runtime, host, spec, progress).await?;
     log_plan(&launch, started);
 
     match start_sandbox(host, launch, spec.get_secrets(), started).await {
@@ -76,19 +64,40 @@ async fn spawn_once<R: LocalRuntime>(
     }
 }
 
-/// Finds the spec's image in the cache, or pulls it. Returns `None` for the image `host`.
-async fn prepare_image(
-    host: &LocalHost,
+/// Prepares the image, and has the runtime plan the launch.
+async fn plan_launch<R: LocalRuntime>(
+    runtime: &Arc<R>,
+    host: &Arc<LocalHost>,
     spec: &Spec,
-    restore_source: Option<&RestoreSource>,
     progress: &Reporter,
-) -> Result<Option<sandkit_image::UnpackedImage>> {
-    let layer = restore_source.map(|source| &source.layer);
-    match spec.get_image() {
-        Some(name) if name != host_image::NAME => Ok(Some(host.images.for_sandbox(name, layer, progress).await?)),
-        _ => {
-            check_layer_matches_image(layer, host_image::NAME, host_image::NAME)?;
-            Ok(None)
+) -> Result<(Launch, Option<UnpackedImage>)> {
+    let started = Instant::now();
+    let mut users = Users::choose(runtime.id_map(), spec, &host.home).await?;
+    // Only the unpacked image tells who the sandbox's user is. If that user needs another id map, the loop repeats once.
+    loop {
+        let restore_source = host.snapshots.restore_source(spec).await?;
+        let layer = restore_source.as_ref().map(|source| &source.layer);
+        let image = users.prepare_image(host, spec, layer, progress).await?;
+        debug!(backend = R::NAME, elapsed = ?started.elapsed(), "the image is ready");
+
+        let runtime = Arc::clone(runtime);
+        let host = Arc::clone(host);
+        let spec = spec.clone();
+        let planned = blocking(move || {
+            let context = SpawnContext::new(R::NAME, &host, spec, users, image.as_ref(), restore_source)?;
+            if let Some(remapped_users) = context.users.remapped_for_sandbox_user(&context)? {
+                return Ok(ControlFlow::Continue(remapped_users));
+            }
+            let runtime_plan = runtime.plan(&context)?;
+            let backend_caveats = runtime.describe(&host.cgroups).caveats;
+            Ok(ControlFlow::Break((
+                context.into_launch(runtime_plan, backend_caveats)?,
+                image,
+            )))
+        });
+        match planned.await? {
+            ControlFlow::Break(launch_and_image) => return Ok(launch_and_image),
+            ControlFlow::Continue(remapped_users) => users = remapped_users,
         }
     }
 }

@@ -77,7 +77,7 @@ impl KeeperHandle {
         &self.folder
     }
 
-    /// For the owner: sends the launch plan and any layer's file, and waits until the keeper has carried the plan out.
+    /// For the owner: sends the launch plan and any layer's file, and waits until the keeper has started the runtime.
     pub async fn send_plan(&self, plan: &LaunchPlan, layer: Option<BorrowedFd<'_>>) -> Result<(), KeeperError> {
         let mut control = self.control.lock().await;
         let json =

@@ -3,6 +3,7 @@
 //! The keeper holds a `flock` on the folder for as long as the keeper lives. So a folder that can be
 //! locked has no keeper, and that is all that a sweep needs to know.
 
+use std::cell::OnceCell;
 use std::ffi::OsString;
 use std::fs::{self, File, TryLockError};
 use std::io;
@@ -11,8 +12,9 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use sandkit_linux::context;
 use sandkit_linux::removal::Removal;
+use sandkit_linux::{UserNamespace, context};
+use sandkit_protocol::id_map::IdMap;
 use sandkit_protocol::plan::{KEEPER_SOCKET, LaunchPlan};
 use sandkit_protocol::wire::ByteString;
 use tokio::net::UnixListener;
@@ -21,6 +23,8 @@ use super::vmm_pid_file;
 
 /// Lists the sandbox's cgroups, and is written before they are created. The name carries the format's version.
 const CGROUP_LIST: &str = "cgroups.v1.json";
+/// The sandbox's [`IdMap`], if its files may belong to subordinate ids. The name carries the format's version.
+const ID_MAP_FILE: &str = "id-map.v1.json";
 /// Removing a cgroup gives EBUSY while its processes are still dying.
 const MAX_BUSY_RETRIES: u32 = 1000;
 const BUSY_RETRY_DELAY: Duration = Duration::from_millis(10);
@@ -29,6 +33,8 @@ pub(super) struct HostResources {
     folder: PathBuf,
     /// The folder, open and locked.
     lock: File,
+    /// The sandbox's user namespace, if it has subordinate ids and this process made it.
+    namespace: OnceCell<UserNamespace>,
 }
 
 /// What a sweep does with a folder whose keeper is alive.
@@ -49,7 +55,11 @@ impl HostResources {
             let lock = File::open(folder)?;
             lock.lock()?;
             let folder = folder.to_owned();
-            Ok(Self { folder, lock })
+            Ok(Self {
+                folder,
+                lock,
+                namespace: OnceCell::new(),
+            })
         };
         create().map_err(context(format!("cannot create {}", folder.display())))
     }
@@ -74,14 +84,29 @@ impl HostResources {
             return Ok(None);
         }
         let folder = folder.to_owned();
-        Ok(Some(Self { folder, lock }))
+        Ok(Some(Self {
+            folder,
+            lock,
+            namespace: OnceCell::new(),
+        }))
     }
 
-    pub(super) fn create_contents(&self, plan: &LaunchPlan) -> io::Result<()> {
-        for content in &plan.contents {
-            sandkit_linux::planned_entry::create_in(content, &self.folder)?;
+    /// Creates the plan's files. In a `namespace` with subordinate ids, they must belong to that namespace's root.
+    pub(super) fn create_contents(&self, plan: &LaunchPlan, namespace: Option<&UserNamespace>) -> io::Result<()> {
+        let create_all = || {
+            for content in &plan.contents {
+                sandkit_linux::planned_entry::create_in(content, &self.folder)?;
+            }
+            Ok(())
+        };
+        match (&plan.id_map, namespace) {
+            (Some(id_map), Some(namespace)) if id_map.has_subordinate_ids() => {
+                fs::write(self.folder.join(ID_MAP_FILE), serde_json::to_vec(id_map)?)?;
+                let namespace = namespace.try_clone()?;
+                self.namespace.get_or_init(|| namespace).run(create_all)
+            }
+            _ => create_all(),
         }
-        Ok(())
     }
 
     pub(super) fn create_cgroups(&self, plan: &LaunchPlan) -> io::Result<()> {
@@ -117,9 +142,34 @@ impl HostResources {
         for cgroup in serde_json::from_slice::<Vec<ByteString>>(&cgroup_list).unwrap_or_default() {
             remove_cgroup(cgroup.as_path())?;
         }
+        // If the subordinate ids are no longer this user's, a plain removal still works where no file has one.
+        let in_namespace = self.remove_files_of_subordinate_ids();
         Removal::new(&self.folder)
             .and_then(Removal::force)
+            .or_else(|cause| in_namespace.and(Err(cause)))
             .map_err(context(format!("cannot remove {}", self.folder.display())))
+    }
+
+    /// Leaves [`ID_MAP_FILE`], which a sweep needs if this removal is interrupted.
+    fn remove_files_of_subordinate_ids(&self) -> io::Result<()> {
+        // If the file is missing or truncated, nothing was created in such a namespace.
+        let json = fs::read(self.folder.join(ID_MAP_FILE)).unwrap_or_default();
+        let Ok(id_map) = serde_json::from_slice::<IdMap>(&json) else {
+            return Ok(());
+        };
+        let namespace = match self.namespace.get() {
+            Some(namespace) => namespace.try_clone()?,
+            None => UserNamespace::create(&id_map)?,
+        };
+        namespace.run(|| {
+            for entry in self.folder.read_dir()? {
+                let entry = entry?;
+                if entry.file_name() != ID_MAP_FILE {
+                    Removal::new(&entry.path())?.force()?;
+                }
+            }
+            Ok(())
+        })
     }
 }
 

@@ -30,6 +30,7 @@ use std::path::Path;
 use std::pin::Pin;
 use std::rc::Rc;
 
+use sandkit_linux::UserNamespace;
 use sandkit_protocol::fd_message;
 use sandkit_protocol::plan::{EndReason, KeeperResponse, LaunchPlan, to_line};
 use tokio::net::UnixStream;
@@ -102,14 +103,15 @@ async fn run_sandbox(
         Some(image) => Some(lock_against_pruning(image.as_path())?),
         None => None,
     };
-    resources.create_contents(plan)?;
+    let namespace = plan.id_map.as_ref().map(UserNamespace::create).transpose()?;
+    resources.create_contents(plan, namespace.as_ref())?;
     resources.create_cgroups(plan)?;
     let listener = resources.listen()?;
     log!("the keeper has pid {}", std::process::id());
     log!("created the sandbox's files and {} cgroups", plan.cgroups.len());
 
     let (checkpoint_sender, checkpoint_requests) = mpsc::unbounded_channel();
-    let (runtime_state, runtime_end) = start_runtime(plan, layer, checkpoint_requests)?;
+    let (runtime_state, runtime_end) = start_runtime(plan, namespace, layer, checkpoint_requests)?;
     // The log file is created last, so that on a nearly full disk the space goes to the plan's files.
     log::create_file(plan.folder.as_path());
 
@@ -135,6 +137,7 @@ type RuntimeEnd<'a> = Pin<Box<dyn Future<Output = io::Result<EndReason>> + 'a>>;
 
 fn start_runtime(
     plan: &LaunchPlan,
+    namespace: Option<UserNamespace>,
     layer: Option<OwnedFd>,
     checkpoint_requests: CheckpointRequests,
 ) -> io::Result<(Rc<RuntimeState>, RuntimeEnd<'_>)> {
@@ -143,7 +146,7 @@ fn start_runtime(
         let state = Rc::clone(&supervisor.state);
         Ok((state, Box::pin(supervisor.run(layer, checkpoint_requests))))
     } else {
-        let supervisor = Supervisor::start(plan, layer)?;
+        let supervisor = Supervisor::start(plan, namespace, layer)?;
         let state = Rc::clone(&supervisor.state);
         Ok((state, Box::pin(supervisor.run(checkpoint_requests))))
     }

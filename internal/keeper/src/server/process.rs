@@ -8,7 +8,7 @@ use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
 
 use rustix::process::{WaitOptions, getpid, wait};
-use sandkit_linux::{context, descendants};
+use sandkit_linux::{UserNamespace, context, descendants};
 use sandkit_protocol::plan::LaunchPlan;
 use sandkit_protocol::wire::ByteString;
 use tokio::io::AsyncReadExt;
@@ -50,11 +50,12 @@ pub(super) struct ProcessExit {
 }
 
 impl ChildProcess {
-    /// Starts bwrap or runsc inside the plan's cgroups.
+    /// Starts bwrap or runsc inside the plan's cgroups, and as root of `namespace` if there is one.
     pub(super) fn start_runtime(
         plan: &LaunchPlan,
         argv: &[ByteString],
         stdio: RuntimeStdio,
+        namespace: Option<UserNamespace>,
         layer: Option<OwnedFd>,
     ) -> io::Result<Self> {
         let mut command = command_in_sandbox_folder(plan, argv)?;
@@ -65,6 +66,10 @@ impl ChildProcess {
             // The pid 0 stands for the process that writes.
             // SAFETY: the closure makes one system call, and this program has a single thread.
             unsafe { command.pre_exec(move || join_file.write_all(b"0")) };
+        }
+        if let Some(namespace) = namespace {
+            // SAFETY: as above.
+            unsafe { command.pre_exec(move || namespace.enter()) };
         }
         if let Some(layer) = layer {
             // `dup2` onto the same number would leave FD_CLOEXEC set, so the layer first moves to a higher one.

@@ -7,6 +7,7 @@ use std::path::Path;
 use std::rc::Rc;
 use std::time::Duration;
 
+use sandkit_linux::UserNamespace;
 use sandkit_linux::removal::Removal;
 use sandkit_protocol::plan::{
     CHECKPOINT_FOLDER, CheckpointCommands, EndReason, KeeperResponse, LaunchPlan, Transport, to_line,
@@ -44,13 +45,17 @@ enum Liveness {
 }
 
 impl<'a> Supervisor<'a> {
-    pub(super) fn start(plan: &'a LaunchPlan, layer: Option<OwnedFd>) -> io::Result<Self> {
+    pub(super) fn start(
+        plan: &'a LaunchPlan,
+        namespace: Option<UserNamespace>,
+        layer: Option<OwnedFd>,
+    ) -> io::Result<Self> {
         let oom_counter = match &plan.oom_counter {
             Some(path) => Some(File::open(path.as_path())?),
             None => None,
         };
         let (link, stdio) = AgentLink::over_stdio(plan, plan.transport)?;
-        let runtime = ChildProcess::start_runtime(plan, &plan.argv, stdio, layer)?;
+        let runtime = ChildProcess::start_runtime(plan, &plan.argv, stdio, namespace, layer)?;
         Ok(Self {
             plan,
             state: RuntimeState::new(link),
@@ -132,7 +137,7 @@ impl<'a> Supervisor<'a> {
         client.read_u8().await.ok();
 
         log!("restoring the checkpoint");
-        self.runtime = ChildProcess::start_runtime(self.plan, &commands.restore, tunnel.next_stdio()?, None)?;
+        self.runtime = ChildProcess::start_runtime(self.plan, &commands.restore, tunnel.next_stdio()?, None, None)?;
         let failure = match self.check_liveness(RESTORE_TIMEOUT).await {
             Liveness::Answered => {
                 log!("restored the checkpoint");
@@ -186,7 +191,7 @@ impl<'a> Supervisor<'a> {
         self.clean_up_runtime(commands)?;
         self.remove(CHECKPOINT_FOLDER)?;
         let (link, stdio) = AgentLink::over_stdio(self.plan, Transport::TunnelOnStdin)?;
-        self.runtime = ChildProcess::start_runtime(self.plan, &commands.restart, stdio, None)?;
+        self.runtime = ChildProcess::start_runtime(self.plan, &commands.restart, stdio, None, None)?;
         self.state.replace_link(link).tunnel()?.disconnect_clients();
         self.state.is_paused.set(false);
         if let Err(exit) = self.configure_agent().await {

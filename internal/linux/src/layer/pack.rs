@@ -9,7 +9,9 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, Stat, fgetxattr, flistxattr, fstat, openat, readlinkat, statat};
 use rustix::io::Errno;
-use sandkit_protocol::config::{DEFAULT_HOSTS, PRELOAD_LIBRARY, PRELOAD_LIST, is_staged_name};
+use sandkit_protocol::config::{
+    ADDED_HOSTS, APT_SETTINGS, APT_SETTINGS_FILE, DEFAULT_HOSTS, PRELOAD_LIBRARY, PRELOAD_LIST, is_staged_name,
+};
 use sandkit_protocol::layer::Candidate;
 use sandkit_protocol::layer::format::{BLOCK, Kind, Member, is_kept_xattr, padding};
 use sandkit_protocol::wire::{ByteString, Failure, MAX_DATA};
@@ -19,8 +21,13 @@ use super::tree::{SAFE_READ, Tree, failed_at, list_names};
 const MAX_LEFT_OUT: usize = 1000;
 /// Linux's limit for an extended attribute's value, and for a file's list of attribute names.
 const MAX_XATTR_SIZE: usize = 64 * 1024;
+const HOSTS_FILE: &str = "/etc/hosts";
 /// The files that the agent may write for its own needs, each with the text that shows that the agent wrote it.
-const AGENT_FILES: [(&str, &str); 2] = [("/etc/hosts", DEFAULT_HOSTS), (PRELOAD_LIST, PRELOAD_LIBRARY)];
+const AGENT_FILES: [(&str, &str); 3] = [
+    (HOSTS_FILE, DEFAULT_HOSTS),
+    (PRELOAD_LIST, PRELOAD_LIBRARY),
+    (APT_SETTINGS_FILE, APT_SETTINGS),
+];
 
 /// What the layer says about one path.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -192,7 +199,14 @@ impl Packer {
                 return Ok(Kind::HardLink(first.clone()));
             }
         }
-        let size = stat.st_size.unsigned_abs();
+        let mut size = stat.st_size.unsigned_abs();
+        if !self.keep_agent_files
+            && path == Path::new(HOSTS_FILE)
+            && let Some(own_size) = size.checked_sub(ADDED_HOSTS.len() as u64)
+            && rest_equals(&file, own_size, ADDED_HOSTS)
+        {
+            size = own_size;
+        }
         self.current_file = (size > 0).then(|| FileInProgress {
             path: path.into(),
             unread: file.take(size),
@@ -222,13 +236,14 @@ fn changed_meanwhile() -> io::Error {
 fn is_agent_file(path: &Path, file: &File) -> bool {
     AGENT_FILES
         .into_iter()
-        .any(|(agent_path, text)| path == Path::new(agent_path) && has_content(file, text))
+        .any(|(agent_path, text)| path == Path::new(agent_path) && rest_equals(file, 0, text))
 }
 
-fn has_content(file: &File, text: &str) -> bool {
-    let mut start = vec![0; text.len() + 1];
-    file.read_at(&mut start, 0)
-        .is_ok_and(|length| start[..length] == *text.as_bytes())
+/// Whether `text` is all that `file` holds from `offset` on.
+fn rest_equals(file: &File, offset: u64, text: &str) -> bool {
+    let mut rest = vec![0; text.len() + 1];
+    file.read_at(&mut rest, offset)
+        .is_ok_and(|length| rest[..length] == *text.as_bytes())
 }
 
 fn kept_xattrs(file: impl AsFd) -> io::Result<Vec<(Vec<u8>, Vec<u8>)>> {

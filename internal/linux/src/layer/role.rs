@@ -8,7 +8,7 @@ use sandkit_protocol::layer::{Candidate, LayerFolders, LayerJob, LayerReport};
 use sandkit_protocol::plan::to_line;
 
 use super::{OpaqueMarks, Packer, find_candidates};
-use crate::{become_namespace_root, planned_entry};
+use crate::{UserNamespace, become_namespace_root, planned_entry};
 
 /// Reads a [`LayerJob`] from stdin, writes its output to stdout, and writes a [`LayerReport`] to stderr.
 pub fn run() -> io::Result<()> {
@@ -19,11 +19,12 @@ pub fn run() -> io::Result<()> {
 }
 
 fn perform(job: &LayerJob) -> LayerReport {
+    let layer_folders = job.layer_folders();
     // A workload can set a mode that keeps even the file's owner out.
-    become_namespace_root()?;
-    let (LayerJob::Changes { layer_folders, .. }
-    | LayerJob::Originals { layer_folders, .. }
-    | LayerJob::ListCandidates(layer_folders)) = job;
+    match &layer_folders.id_map {
+        Some(id_map) => UserNamespace::create(id_map)?.enter()?,
+        None => become_namespace_root()?,
+    }
     create_skeleton(layer_folders)?;
     let mut output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
     let (root, candidates, keep_agent_files) = match job {

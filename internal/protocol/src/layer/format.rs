@@ -14,6 +14,8 @@ const PAX_XATTR_PREFIX: &str = "SANDKIT.xattr.";
 const GNU_LONG_LINK: &[u8] = b"././@LongLink";
 /// The room in a header for a name or a link's target.
 const SHORT_NAME: usize = 100;
+/// The extended attribute that holds a file's capabilities.
+pub const CAPABILITY_XATTR: &str = "security.capability";
 /// The size of a tar block, to which every header and file is padded.
 pub const BLOCK: usize = 512;
 
@@ -30,7 +32,7 @@ pub struct Member {
     pub owner: (u32, u32),
     /// The modification time, as seconds and nanoseconds since 1970.
     pub modified: (i64, u32),
-    /// The names and values of the extended attributes under `user.`.
+    /// The names and values of the extended attributes that a layer [keeps](is_kept_xattr).
     pub xattrs: Vec<(Vec<u8>, Vec<u8>)>,
 }
 
@@ -185,7 +187,7 @@ fn parse_xattr(hex_name: &str, hex_value: &str) -> Option<(Vec<u8>, Vec<u8>)> {
 /// Whether an extended attribute is the workload's own, and not the kernel's or an overlay's.
 pub fn is_kept_xattr(name: &[u8]) -> bool {
     let Some(rest) = name.strip_prefix(b"user.") else {
-        return false;
+        return name == CAPABILITY_XATTR.as_bytes();
     };
     !["overlay.", "fuseoverlayfs.", "containers."]
         .iter()

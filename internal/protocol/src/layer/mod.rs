@@ -7,6 +7,7 @@ pub mod format;
 
 use serde::{Deserialize, Serialize};
 
+use crate::id_map::IdMap;
 use crate::plan::PlannedEntry;
 use crate::wire::{ByteString, Failure};
 
@@ -37,6 +38,9 @@ pub struct LayerFolders {
     /// The user and group that own every file, on a backend with one user.
     #[serde(rename = "sole_owner")]
     pub single_user: Option<(u32, u32)>,
+    /// The user namespace in which to read the files, if they may belong to subordinate ids.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub id_map: Option<IdMap>,
 }
 
 /// What [`Role::ReadLayer`](crate::Role::ReadLayer) reads from stdin. It ends by writing a [`LayerReport`] to stderr.
@@ -62,6 +66,16 @@ pub enum LayerJob {
     /// Prints the [`Candidate`]s as JSON, whichever way the overlay marks deletions.
     #[serde(rename = "Survey")]
     ListCandidates(LayerFolders),
+}
+
+impl LayerJob {
+    /// The sandbox's files.
+    pub fn layer_folders(&self) -> &LayerFolders {
+        let (Self::Changes { layer_folders, .. }
+        | Self::Originals { layer_folders, .. }
+        | Self::ListCandidates(layer_folders)) = self;
+        layer_folders
+    }
 }
 
 /// The pipes and sockets that were left out, or why the job failed.

@@ -7,8 +7,8 @@ use super::TransportError;
 
 /// The largest payload, except that of a request.
 pub const MAX_DATA: usize = 256 * 1024;
-/// The largest request: a 1 MiB command line in which JSON escapes every byte.
-pub(super) const MAX_REQUEST: usize = 8 << 20;
+/// The largest request: a 2 MiB command line in which JSON escapes every byte.
+pub(super) const MAX_REQUEST: usize = 16 << 20;
 /// From this size on, a payload is passed along and not copied.
 pub(super) const ZERO_COPY_THRESHOLD: usize = MAX_DATA / 8;
 const HEADER_SIZE: usize = 25;

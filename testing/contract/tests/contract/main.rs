@@ -16,8 +16,8 @@ use std::process::{ExitCode, ExitStatus};
 use std::sync::atomic::Ordering;
 
 use libtest_mimic::{Arguments, Failed, Trial};
-use sandkit_stand_ins::StandIn;
 use sandkit_stand_ins::hosted::Service;
+use sandkit_stand_ins::{StandIn, cheap_backend};
 use tokio::process::Command;
 
 /// Set in the copy of this program, to the name of the run.
@@ -30,13 +30,14 @@ const ARCHIVE_RELAY: &str = "kubernetes_archive_relay";
 enum Environment {
     Host,
     KubernetesLab,
-    /// E2B's mock server, whose sandboxes are on the named backend.
-    E2bMock(&'static str),
-    ServiceMock(Service),
+    /// E2B's mock server, whose sandboxes are on the named backend, or else on the cheapest one.
+    E2bMock(Option<&'static str>),
+    /// The same for Daytona or Vercel.
+    ServiceMock(Service, Option<&'static str>),
 }
 
-/// The name of each run, its environment, and how many checks run at once. Most checks mostly wait.
-const RUNS: [(&str, Environment, usize); 16] = [
+/// The name of each run, its environment, and how many checks run at once.
+const RUNS: [(&str, Environment, usize); 20] = [
     ("bubblewrap", Environment::Host, 3),
     ("bubblewrap_on_host_image", Environment::Host, 3),
     ("bubblewrap_without_overlay_flags", Environment::Host, 3),
@@ -44,14 +45,25 @@ const RUNS: [(&str, Environment, usize); 16] = [
     ("docker_long_chain", Environment::Host, 1),
     ("docker_through_the_engine", Environment::Host, 3),
     ("gvisor", Environment::Host, 2),
+    ("gvisor_of_2022", Environment::Host, 2),
     ("kubernetes", Environment::KubernetesLab, 6),
     (ARCHIVE_RELAY, Environment::KubernetesLab, 1),
     ("virtual", Environment::Host, 3),
-    ("e2b", Environment::E2bMock("docker"), 3),
-    // Docker cannot save memory.
-    ("e2b_memory_snapshots", Environment::E2bMock("gvisor"), 2),
-    ("daytona", Environment::ServiceMock(Service::Daytona), 3),
-    ("vercel", Environment::ServiceMock(Service::Vercel), 3),
+    ("e2b", Environment::E2bMock(None), 3),
+    ("e2b_users", Environment::E2bMock(Some("docker")), 3),
+    ("e2b_memory_snapshots", Environment::E2bMock(Some("gvisor")), 2),
+    ("daytona", Environment::ServiceMock(Service::Daytona, None), 3),
+    (
+        "daytona_users",
+        Environment::ServiceMock(Service::Daytona, Some("docker")),
+        3,
+    ),
+    ("vercel", Environment::ServiceMock(Service::Vercel, None), 3),
+    (
+        "vercel_users",
+        Environment::ServiceMock(Service::Vercel, Some("docker")),
+        3,
+    ),
     ("minimal_backend", Environment::Host, 3),
     ("own_backend", Environment::Host, 3),
 ];
@@ -93,13 +105,13 @@ async fn run_in(environment: Environment, mut checks: Command) -> std::io::Resul
     match environment {
         Environment::Host | Environment::KubernetesLab => checks.status().await,
         Environment::E2bMock(backend) => {
-            let server = StandIn::on(backend).await;
+            let server = StandIn::on(backend.unwrap_or_else(cheap_backend)).await;
             let status = checks.envs(sandkit_stand_ins::variables(&server.url)).status().await;
             server.empty().await;
             status
         }
-        Environment::ServiceMock(service) => {
-            let (url, fleet) = service.start().await;
+        Environment::ServiceMock(service, backend) => {
+            let (url, fleet) = service.start_on(backend.unwrap_or_else(cheap_backend)).await;
             fleet.retention.store(4 << 20, Ordering::Relaxed);
             let status = checks.envs(service.variables(&url)).status().await;
             fleet.empty().await;

@@ -30,6 +30,17 @@ const ROOT_FILE_SYSTEM: [&str; 9] = [
 const IMAGE_CONTENT: [&str; 4] = ["commands::", "forks::", "secrets::", "sessions::"];
 /// What also depends on the extra process that mounts the overlay for an old bubblewrap.
 const PROCESS_TREE: [&str; 2] = ["lifetime::", "limits::"];
+/// What depends on the agent's workarounds for the runsc of 2022.
+const OLD_RUNSC_WORKAROUNDS: [&str; 6] = [
+    "capabilities::",
+    "diff::",
+    "memory_snapshots::",
+    "ports::",
+    "processes::",
+    "timeouts::",
+];
+/// The group that a mock server runs over Docker, since no setuid program gains anything on bubblewrap.
+const NEEDS_SETUID: &str = "users::";
 /// What the core builds on `exec` for a backend that has nothing else.
 const CORE_DEFAULTS: [&str; 6] = [
     "archives::",
@@ -60,20 +71,27 @@ pub(crate) async fn named(run: &str) -> Result<Suite> {
                 .image(test_image())
                 .filter_any(["commands::", "forks::"])
         }
-        "gvisor" => gvisor().await?,
+        "gvisor" => gvisor("SANDKIT_TEST_RUNSC").await?,
+        "gvisor_of_2022" => gvisor("SANDKIT_TEST_OLD_RUNSC")
+            .await?
+            .filter_any(OLD_RUNSC_WORKAROUNDS),
         "kubernetes" => kubernetes().await?,
         "virtual" => {
             let required = [Stdin, Labels, Lifetime, FilesSnapshot, Diff, MemoryLimit, DiskLimit];
             Suite::new(sandkit::open("virtual").await?).require(required)
         }
-        "e2b" => e2b().await?,
+        "e2b" => e2b().await?.except(NEEDS_SETUID),
+        "e2b_users" => e2b().await?.filter(NEEDS_SETUID),
         "e2b_memory_snapshots" => {
             let suite = e2b().await?;
             suite
                 .require([MemorySnapshot])
                 .filter_any(["memory_snapshots::", "capabilities::"])
         }
-        "daytona" | "vercel" => hosted_service(run).await?,
+        "daytona" | "vercel" => hosted_service(run).await?.except(NEEDS_SETUID),
+        "daytona_users" | "vercel_users" => hosted_service(run.trim_end_matches("_users"))
+            .await?
+            .filter(NEEDS_SETUID),
         "minimal_backend" => Suite::new(minimal::open().await?).filter_any(CORE_DEFAULTS),
         "own_backend" => Suite::new(Backend::new(Arc::new(own_backend::Folders))).require([Stdin]),
         other => panic!("there is no run named `{other}`"),
@@ -115,7 +133,7 @@ async fn bubblewrap(settings: &str) -> Result<Suite> {
         .require([FilesSnapshot, LayerArchives, Diff, Pause])
         .require([AllowList, PublicNetwork, ProxiedEgress, Secrets, Usage]);
     Ok(if is_root() {
-        suite.require([MemoryLimit, CpuLimit, ProcessLimit])
+        suite.require([SeveralUsers, MemoryLimit, CpuLimit, ProcessLimit])
     } else {
         suite
     })
@@ -129,12 +147,11 @@ async fn docker() -> Result<Suite> {
         .require(required))
 }
 
-/// `SANDKIT_TEST_RUNSC` names another `runsc` than the installed one.
-async fn gvisor() -> Result<Suite> {
+/// `variable` holds the path of the `runsc`.
+async fn gvisor(variable: &str) -> Result<Suite> {
     const DEBIAN_12_AND_13: [&str; 2] = ["~20221219", "~20240729"];
 
-    let settings = std::env::var("SANDKIT_TEST_RUNSC").map(|path| format!("program={path}"));
-    let backend = sandkit::open(&format!("gvisor?{}", settings.unwrap_or_default())).await?;
+    let backend = sandkit::open(&format!("gvisor?program={}", provided(variable))).await?;
     let mut excused = vec![DiskLimit, DirectNetwork];
     if !is_root() {
         excused.extend([

@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream};
-use sandkit::{Backend, Command, Event, Outcome, Process, Sandbox, SnapshotId, SnapshotKind, Spec};
+use sandkit::{Backend, Capability, Command, Event, Outcome, Process, Sandbox, SnapshotId, SnapshotKind, Spec};
 use serde_json::Value;
 use tokio::sync::watch;
 
@@ -18,7 +18,7 @@ const MAX_REMEMBERED_PROGRAMS: usize = 200;
 pub struct Fleet {
     backend: Backend,
     pub(super) vms: Mutex<BTreeMap<String, Arc<MockVm>>>,
-    /// Each snapshot's id on Docker and its JSON in the service's API, by the service's id.
+    /// Each snapshot's id on the local backend and its JSON in the service's API, by the service's id.
     pub(super) snapshots: Mutex<BTreeMap<String, (SnapshotId, Value)>>,
     /// How many bytes of each program's log are kept.
     pub retention: AtomicUsize,
@@ -66,9 +66,9 @@ pub(super) enum LogItem {
 }
 
 impl Fleet {
-    pub(super) async fn new() -> Arc<Self> {
+    pub(super) async fn new(backend: &str) -> Arc<Self> {
         let (vms, snapshots, epoch, next_id) = Default::default();
-        let backend = sandkit::open("docker").await.unwrap();
+        let backend = sandkit::open(backend).await.unwrap();
         Arc::new(Self {
             backend,
             vms,
@@ -99,11 +99,13 @@ impl Fleet {
         time_to_live: Duration,
         metadata: Value,
     ) -> Option<Arc<MockVm>> {
+        let fresh = Spec::image(super::super::provided("SANDKIT_TEST_IMAGE")).workdir("/");
         let spec = match snapshot_id {
             Some(snapshot) => Spec::snapshot(self.snapshots.lock().unwrap().get(snapshot)?.0.clone()),
-            None => Spec::image(super::super::provided("SANDKIT_TEST_IMAGE"))
-                .workdir("/")
-                .allow_privilege_escalation(),
+            None if self.backend.capabilities().supports(Capability::PrivilegeEscalation) => {
+                fresh.allow_privilege_escalation()
+            }
+            None => fresh,
         };
         let (sandbox, started_at) = (self.backend.spawn(spec).await.unwrap(), SystemTime::now());
         let (deadline, programs) = (watch::Sender::new(Some(started_at + time_to_live)), Mutex::default());

@@ -1,4 +1,4 @@
-//! Mock servers on loopback for Daytona and Vercel. Each sandbox is a real one on Docker.
+//! Mock servers on loopback for Daytona and Vercel. Each sandbox is a real one on a local backend.
 
 mod daytona;
 mod fleet;
@@ -33,8 +33,13 @@ impl Service {
 
     /// Starts the service's mock server, and returns the server's URL and state.
     pub async fn start(self) -> (String, Arc<Fleet>) {
+        self.start_on(crate::cheap_backend()).await
+    }
+
+    /// Like [`start`](Self::start), with the server's sandboxes on `backend`.
+    pub async fn start_on(self, backend: &str) -> (String, Arc<Fleet>) {
         let (fleet, listener) = (
-            Fleet::new().await,
+            Fleet::new(backend).await,
             tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap(),
         );
         let routes = match self {

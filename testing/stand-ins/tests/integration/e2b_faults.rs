@@ -13,7 +13,7 @@ const CREATE: &str = "POST /v2/sandboxes";
 const LIST: &str = "GET /v2/sandboxes";
 
 async fn set_up(settings: &str) -> (StandIn, Proxy, Backend) {
-    let gateway = StandIn::on("docker").await;
+    let gateway = StandIn::on(sandkit_stand_ins::cheap_backend()).await;
     let proxy = Proxy::before(&gateway.url).await;
     let backend = client(&proxy.url, settings).await;
     (gateway, proxy, backend)

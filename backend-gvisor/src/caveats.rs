@@ -1,0 +1,61 @@
+//! What gVisor cannot do as Linux does, whichever flags it gets.
+
+use sandkit_core::{Caveat, CaveatScope};
+
+use crate::runsc::Runsc;
+
+pub(crate) fn of(runsc: &Runsc) -> Vec<Caveat> {
+    let other_backend = "use bubblewrap or docker";
+    let mut caveats = vec![
+        Caveat::new(
+            "mount_locks_and_events",
+            CaveatScope::Mounts,
+            "in a mount, file locks, change events and new sockets stay inside the sandbox, so a database that the \
+             host also has open can be corrupted",
+            format!("keep the host off those files meanwhile, or {other_backend}"),
+        ),
+        Caveat::new(
+            "saving_host_sockets",
+            CaveatScope::Rare,
+            "while a process is connected to a socket in a mount, saving memory fails and ends every process",
+            "close that connection first, or choose the kind `files`",
+        ),
+        Caveat::new(
+            "no_32_bit_programs",
+            CaveatScope::Rare,
+            "32-bit programs do not run",
+            other_backend,
+        ),
+        Caveat::new(
+            "no_file_capabilities",
+            CaveatScope::Rare,
+            "a file cannot be given capabilities, so `setcap` fails",
+            other_backend,
+        ),
+    ];
+    if !runsc.has_job_control() {
+        caveats.push(Caveat::new(
+            "no_terminal_signals",
+            CaveatScope::Rare,
+            "a terminal that a program opens, as tmux and sshd do, passes no Ctrl-C on and does not end with its child",
+            "upgrade to a runsc from July 2024 or later",
+        ));
+    }
+    if !runsc.is_root {
+        caveats.push(sandkit_host::caveats::single_user(
+            CaveatScope::Images,
+            "run sandkit as root",
+        ));
+    }
+    caveats
+}
+
+/// For a clone of memory that release 0.1.0 saved, whose kernel keeps the settings that it had.
+pub(crate) fn stale_hard_links() -> Caveat {
+    Caveat::new(
+        "stale_hard_links",
+        CaveatScope::Always,
+        "writing to one file through two hard links can lose data, since an earlier sandkit saved this memory",
+        "set `files_only`",
+    )
+}

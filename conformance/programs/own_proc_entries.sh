@@ -1,0 +1,5 @@
+# A process changes its own name and OOM score through /proc.
+printf renamed >/proc/$$/comm
+cat /proc/$$/comm
+echo 1000 >/proc/$$/oom_score_adj
+cat /proc/$$/oom_score_adj

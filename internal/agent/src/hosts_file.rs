@@ -1,0 +1,53 @@
+//! Makes `localhost` and the sandbox's own name resolve, whatever the image's `/etc/hosts` holds.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::path::Path;
+
+use sandkit_linux::open_regular;
+use sandkit_protocol::config::{ADDED_HOSTS, DEFAULT_HOSTS};
+
+use crate::mounts::is_in_a_mount;
+
+const PATH: &str = "/etc/hosts";
+const OWN_NAMES: [&[u8]; 2] = [b"localhost", b"sandbox"];
+/// How much of the file is searched for the names.
+const MAX_SEARCHED_BYTES: u64 = 1 << 20;
+
+pub(crate) fn ensure_own_names() -> io::Result<()> {
+    let mut text = Vec::new();
+    match open_regular(Path::new(PATH)) {
+        Ok(file) => drop(file.take(MAX_SEARCHED_BYTES).read_to_end(&mut text)?),
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => fs::create_dir_all("/etc")?,
+        Err(cause) => return Err(cause),
+    }
+    if text.is_empty() {
+        return fs::write(PATH, DEFAULT_HOSTS);
+    }
+    // A mounted file is the user's own or the container engine's.
+    if OWN_NAMES.iter().all(|name| has_name(&text, name)) || is_in_a_mount(Path::new(PATH))? {
+        return Ok(());
+    }
+    File::options()
+        .append(true)
+        .open(PATH)?
+        .write_all(ADDED_HOSTS.as_bytes())
+}
+
+fn has_name(hosts: &[u8], name: &[u8]) -> bool {
+    hosts.split(|byte| *byte == b'\n').any(|line| {
+        let before_comment = line.split(|byte| *byte == b'#').next().unwrap_or_default();
+        before_comment.split(u8::is_ascii_whitespace).any(|word| word == name)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_whole_word_outside_a_comment_is_a_name() {
+        assert!(has_name(b"::1 a\n127.0.0.1\tb sandbox\r\n", b"sandbox"));
+        assert!(!has_name(b"127.0.0.1 sandbox.test # sandbox\n", b"sandbox"));
+    }
+}

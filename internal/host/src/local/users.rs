@@ -1,0 +1,125 @@
+//! Chooses the host's ids for one sandbox's users, and gets the image with its owners under those ids.
+
+use sandkit_core::driver::{Layer, Reporter};
+use sandkit_core::internal::{Home, blocking};
+use sandkit_core::{Caveat, CaveatScope, Mount, Result, Spec};
+use sandkit_image::{ImageFormat, NamespaceRunner, UnpackedImage, check_layer_matches_image};
+use sandkit_protocol::id_map::IdMap;
+
+use super::id_map::{needs_supplementary_group, with_own_ids_as};
+use super::{LocalHost, SpawnContext, host_image};
+use crate::caveats;
+
+/// How a sandbox's users are mapped to the host's.
+#[derive(Debug)]
+pub(super) enum Users {
+    /// The backend has no id map. bubblewrap then has a single user, and the other runtimes map users themselves.
+    NoIdMap,
+    /// The keeper starts the runtime in a user namespace with these ids.
+    Several(IdMap),
+    /// The backend has several users, but this sandbox can have only one. `fix` tells the user how to get several.
+    ReducedToOne { fix: &'static str },
+}
+
+impl Users {
+    /// The backend's own ids, if they suit `spec`.
+    pub(super) async fn choose(id_map: Option<&IdMap>, spec: &Spec, home: &Home) -> Result<Self> {
+        let Some(id_map) = id_map else {
+            return Ok(Self::NoIdMap);
+        };
+        if id_map.has_subordinate_ids() {
+            let used_bits = |mount: &Mount| if mount.is_writable() { 0o7 } else { 0o5 };
+            let mounts = spec
+                .get_mounts()
+                .iter()
+                .map(|mount| (mount.host().to_owned(), used_bits(mount)));
+            let paths: Vec<_> = mounts
+                .chain(home.folders().map(|folder| (folder.to_owned(), 0o7)))
+                .collect();
+            if blocking(move || Ok(paths.iter().any(|(path, bits)| needs_supplementary_group(path, *bits)))).await? {
+                let fix = "only a single user keeps the supplementary group through which you reach a mount or \
+                           SANDKIT_HOME: use folders that you reach without that group";
+                return Ok(Self::ReducedToOne { fix });
+            }
+        }
+        Ok(Self::Several(id_map.clone()))
+    }
+
+    pub(super) fn id_map(&self) -> Option<&IdMap> {
+        match self {
+            Self::Several(id_map) => Some(id_map),
+            Self::NoIdMap | Self::ReducedToOne { .. } => None,
+        }
+    }
+
+    /// Finds the spec's image in the cache, or pulls it. Returns `None` for the image `host`.
+    ///
+    /// If the image cannot be had, but the cache has it without its owners, the sandbox gets that copy and one user.
+    pub(super) async fn prepare_image(
+        &mut self,
+        host: &LocalHost,
+        spec: &Spec,
+        layer: Option<&Layer>,
+        progress: &Reporter,
+    ) -> Result<Option<UnpackedImage>> {
+        let Some(name) = spec.get_image().filter(|name| *name != host_image::NAME) else {
+            check_layer_matches_image(layer, host_image::NAME, host_image::NAME)?;
+            return Ok(None);
+        };
+        let without_owners = host.images.clone().with_format(ImageFormat::Folder);
+        let store = match self {
+            Self::NoIdMap => return host.images.for_sandbox(name, layer, progress).await.map(Some),
+            Self::ReducedToOne { .. } => return without_owners.for_sandbox(name, layer, progress).await.map(Some),
+            Self::Several(id_map) if id_map.has_subordinate_ids() => {
+                let runner = NamespaceRunner {
+                    program: host.keepers.program().to_owned(),
+                    id_map: id_map.clone(),
+                };
+                host.images
+                    .clone()
+                    .with_format(ImageFormat::FolderWithMappedOwners(runner))
+            }
+            Self::Several(_) => host.images.clone(),
+        };
+        let error = match store.for_sandbox(name, layer, progress).await {
+            Ok(image) => return Ok(Some(image)),
+            Err(error) => error,
+        };
+        let Some(image) = without_owners.find_cached(name, layer).await? else {
+            return Err(error);
+        };
+        tracing::debug!(image = ?name, kind = ?error.kind(), "the image cannot be had, so its copy without owners is used");
+        let fix = "make the image's source available again, since its cached copy has no owners";
+        *self = Self::ReducedToOne { fix };
+        Ok(Some(image))
+    }
+
+    /// With subordinate ids, the host user who runs sandkit is by default the sandbox's root. Returns a map in which that
+    /// host user is the sandbox's default user instead, if there are mounts or the default user's id is not mapped.
+    ///
+    /// The new map needs its own copy of the image. Blocks.
+    pub(super) fn remapped_for_sandbox_user(&self, context: &SpawnContext) -> Result<Option<Self>> {
+        let Some(id_map) = self.id_map().filter(|id_map| id_map.has_subordinate_ids()) else {
+            return Ok(None);
+        };
+        let account = context.account()?;
+        if context.info.mounts.is_empty() && id_map.has_uid(account.uid) && id_map.has_gid(account.gid) {
+            return Ok(None);
+        }
+        let rearranged = with_own_ids_as(id_map, account.uid, account.gid);
+        let has_same_own_ids = (rearranged.uids[0], rearranged.gids[0]) == (id_map.uids[0], id_map.gids[0]);
+        Ok((!has_same_own_ids).then_some(Self::Several(rearranged)))
+    }
+
+    /// The caveat of a sandbox with these users, on `image`.
+    pub(super) fn caveat(&self, image: Option<&UnpackedImage>) -> Option<Caveat> {
+        match self {
+            Self::NoIdMap => None,
+            Self::ReducedToOne { fix } => Some(caveats::single_user(CaveatScope::Always, *fix)),
+            Self::Several(id_map) => {
+                let (uid, gid) = image?.highest_owner;
+                (!id_map.has_uid(uid) || !id_map.has_gid(gid)).then(|| caveats::unmapped_owners(uid.max(gid)))
+            }
+        }
+    }
+}
