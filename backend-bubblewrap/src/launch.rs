@@ -39,8 +39,8 @@ pub(crate) fn plan(bwrap: &Bwrap, context: &SpawnContext) -> Result<RuntimePlan>
     let single_user = single_user(context, is_host_root)?;
     let info = &context.info;
     let mut confinement = Confinement {
-        protect_host_files: is_host_root,
-        system: Some(SystemSetup {
+        protect_proc_and_devices: is_host_root,
+        system_setup: Some(SystemSetup {
             sets_up_dev_and_sys: single_user.is_none(),
             cgroups: match single_user {
                 None => context.cgroups.mounts(&info.limits),
@@ -58,7 +58,7 @@ pub(crate) fn plan(bwrap: &Bwrap, context: &SpawnContext) -> Result<RuntimePlan>
     let root = RootMount::plan(bwrap, context, single_user)?;
     let mut argv = root.prefix;
     argv.push(ByteString::from_os_str(&bwrap.path));
-    // For several users, the keeper starts bwrap in a user namespace already.
+    // bwrap makes the user namespace for a single user. For several users, the keeper has made it.
     if let Some((uid, gid)) = single_user {
         argv.extend(
             ["--unshare-user", "--uid", &uid.to_string(), "--gid", &gid.to_string()].map(ByteString::from_os_str),
@@ -159,7 +159,7 @@ impl RootMount {
             (overlay, restore) => {
                 let setup = RootSetup {
                     target: root_folder,
-                    // For a single user, the outer bwrap makes the namespaces.
+                    // Several users still need a mount namespace. A single user gets one from the outer bwrap.
                     create_namespaces: single_user.is_none(),
                     overlay,
                     restore,
@@ -170,7 +170,7 @@ impl RootMount {
                     Some(_) => user_namespace_prefix(bwrap, &["--die-with-parent"]),
                     None => Vec::new(),
                 };
-                prefix.extend(context.prepare_root_prefix(&setup)?);
+                prefix.extend(context.argv_prefix_to_prepare_root(&setup)?);
                 Ok(Self {
                     prefix,
                     flags: bind_root_folder,
@@ -180,9 +180,11 @@ impl RootMount {
     }
 }
 
-/// With several users the agent mounts a whole `/sys`, and needs the host's for that.
+/// With several users, the agent mounts a new sysfs. Linux lets a user namespace do that only while an uncovered sysfs is
+/// visible, so bwrap binds the host's for the moment.
 ///
-/// The agent of a single user may have no capability, as under some AppArmor profiles. So bwrap binds what tools read most.
+/// A single user's agent may lack `CAP_SYS_ADMIN`, as under some AppArmor profiles. There bwrap binds just the folders of
+/// the processors and the cgroups.
 fn sysfs_flags(context: &SpawnContext, has_single_user: bool) -> Vec<ByteString> {
     let mut flags = Vec::from(["--dir", "/sys"].map(ByteString::from_os_str));
     let mut bind = |host: &Path, guest: &Path| {
@@ -190,7 +192,7 @@ fn sysfs_flags(context: &SpawnContext, has_single_user: bool) -> Vec<ByteString>
     };
     if has_single_user {
         bind(SYSFS_PROCESSORS.as_ref(), SYSFS_PROCESSORS.as_ref());
-        for (host, guest) in context.cgroups.own_folders(&context.info.id, &context.info.limits) {
+        for (host, guest) in context.cgroups.bind_mounts(&context.info.id, &context.info.limits) {
             bind(&host, &guest);
         }
     } else {

@@ -6,7 +6,7 @@ use bollard::models::{
     ContainerCreateBody, HealthConfig, HostConfig, HostConfigLogConfig, Mount, MountBindOptions, MountType,
 };
 use sandkit_core::{Error, ErrorKind, GuestPath, Network, Result, SandboxId, Spec};
-use sandkit_host::{HostMount, SandboxDescriptor, root_capabilities};
+use sandkit_host::{HostMount, SandboxDescriptor, root_linux_capabilities};
 use sandkit_protocol::Role;
 
 use crate::agent_volume::PROGRAM_PATH;
@@ -42,7 +42,7 @@ pub(crate) fn for_sandbox(
 
     let allows_escalation = spec.allows_privilege_escalation();
     let has_direct_network = spec.get_network() == Network::Direct;
-    let capabilities = root_capabilities(allows_escalation, has_direct_network);
+    let capabilities = root_linux_capabilities(allows_escalation, has_direct_network);
 
     let limits = spec.get_limits();
     let memory = limits.memory.map(|limit| limit.as_u64().try_into().unwrap_or(i64::MAX));

@@ -159,7 +159,12 @@ async fn inspect(engine: &Engine, tag_or_id: &str, display_name: &str) -> Result
         volumes,
         ..
     } = image.config.unwrap_or_default();
-    let config = Config { env, user, working_dir };
+    let config = Config {
+        env,
+        user,
+        working_dir,
+        volumes: None,
+    };
     let layer_digests = image.root_fs.and_then(|root| root.layers).unwrap_or_default();
     Ok(Some(EngineImage {
         engine_id: image.id.unwrap_or_else(|| tag_or_id.to_owned()),

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use sandkit_core::{Error, ErrorKind, Result};
-use sandkit_host::{AGENT_PATH, Bind, SpawnContext, root_capabilities, shared_memory_size};
+use sandkit_host::{AGENT_PATH, Bind, SpawnContext, root_linux_capabilities, shared_memory_size};
 use sandkit_protocol::Role;
 use serde_json::{Value, json};
 
@@ -20,7 +20,7 @@ const MAX_OPEN_FILES: u64 = 1 << 20;
 /// The text of `config.json`. `agent` is the path of the agent's program on the host.
 pub(crate) fn config(context: &SpawnContext, agent: &Path, revision: Revision) -> Result<String> {
     let shares_network = false;
-    let capabilities: Vec<_> = root_capabilities(context.info.privilege_escalation, shares_network)
+    let capabilities: Vec<_> = root_linux_capabilities(context.info.privilege_escalation, shares_network)
         .iter()
         .chain(&SETUP_CAPABILITIES)
         .filter(|name| revision != Revision::First || !ADDED_CAPABILITIES.contains(name))

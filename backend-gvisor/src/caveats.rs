@@ -15,21 +15,21 @@ pub(crate) fn of(runsc: &Runsc) -> Vec<Caveat> {
             format!("keep the host off those files meanwhile, or {other_backend}"),
         ),
         Caveat::new(
-            "saving_host_sockets",
-            CaveatScope::Rare,
-            "while a process is connected to a socket in a mount, saving memory fails and ends every process",
-            "close that connection first, or choose the kind `files`",
-        ),
-        Caveat::new(
             "no_32_bit_programs",
             CaveatScope::Rare,
             "32-bit programs do not run",
             other_backend,
         ),
         Caveat::new(
-            "no_file_capabilities",
+            "no_extended_attributes",
             CaveatScope::Rare,
-            "a file cannot be given capabilities, so `setcap` fails",
+            "a file cannot be given extended attributes, so `setcap` and `setfattr` fail",
+            other_backend,
+        ),
+        Caveat::new(
+            "hard_link_locks",
+            CaveatScope::Rare,
+            "a lock or a watch on one name of a hard-linked file does not cover its other names",
             other_backend,
         ),
     ];
@@ -41,7 +41,14 @@ pub(crate) fn of(runsc: &Runsc) -> Vec<Caveat> {
             "upgrade to a runsc from July 2024 or later",
         ));
     }
-    if !runsc.is_root {
+    if runsc.is_root {
+        caveats.push(Caveat::new(
+            "saving_host_sockets",
+            CaveatScope::Rare,
+            "while a process is connected to a socket in a mount, saving memory fails and ends every process",
+            "close that connection first, or choose the kind `files`",
+        ));
+    } else {
         caveats.push(sandkit_host::caveats::single_user(
             CaveatScope::Images,
             "run sandkit as root",

@@ -76,7 +76,7 @@ pub(crate) fn plan(runsc: &Runsc, context: &SpawnContext) -> Result<RuntimePlan>
             caveats.push(caveats::stale_hard_links());
         }
         Revision::Current => {
-            confinement.system = Some(SystemSetup {
+            confinement.system_setup = Some(SystemSetup {
                 sets_up_dev_and_sys: false,
                 cgroups: cgroup_mounts(&info.limits),
                 has_single_user: single_user.is_some(),
@@ -184,14 +184,16 @@ impl Commands<'_> {
             make_tmp_placeholder: true,
             ..self.root_setup(restore_options)
         };
-        let mut argv = self.context.prepare_root_prefix(&setup)?;
+        let mut argv = self.context.argv_prefix_to_prepare_root(&setup)?;
         argv.extend(self.runsc_command(&["run"]));
         Ok(argv)
     }
 
     /// Mounts the root, applies any layer, and restores the memory in the checkpoint folder.
     fn restore(&self, restore_options: Option<RestoreOptions>) -> Result<Vec<ByteString>> {
-        let mut argv = self.context.prepare_root_prefix(&self.root_setup(restore_options))?;
+        let mut argv = self
+            .context
+            .argv_prefix_to_prepare_root(&self.root_setup(restore_options))?;
         argv.extend(self.runsc_command(&["restore", &image_path_flag()]));
         Ok(argv)
     }

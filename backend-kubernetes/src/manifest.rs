@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::SystemTime;
 
 use sandkit_core::{Error, ErrorKind, Result, Spec};
-use sandkit_host::{root_capabilities, shared_memory_size};
+use sandkit_host::{root_linux_capabilities, shared_memory_size};
 use sandkit_protocol::Role;
 use sandkit_protocol::pod::OWNER_CONNECT_TIMEOUT;
 use serde_json::{Value, json};
@@ -153,7 +153,7 @@ fn describe_container_spec(image: &str, spec: &Spec) -> Value {
 
 fn sandbox_container(image: &str, spec: &Spec, network_mode: NetworkMode) -> Value {
     let allows_escalation = spec.allows_privilege_escalation();
-    let mut capabilities = root_capabilities(allows_escalation, network_mode != NetworkMode::InterfacesDown);
+    let mut capabilities = root_linux_capabilities(allows_escalation, network_mode != NetworkMode::InterfacesDown);
     // This capability is for the relays. The agent does not pass it on to commands.
     capabilities.push("MKNOD");
     let limits = spec.get_limits();

@@ -13,7 +13,7 @@ const PRINTED_FOLDER: &str = "caveats-printed";
 /// Prints each caveat that concerns `spec`. Any other caveat is printed only the first time that a sandbox has it.
 pub(crate) fn report(sandbox: &Sandbox, spec: &Spec) {
     for caveat in sandbox.caveats() {
-        if caveat.concerns(spec) || !has_been_printed(sandbox.id().backend(), caveat) {
+        if caveat.is_likely_to_affect(spec) || !has_been_printed(sandbox.id().backend(), caveat) {
             print::note(format_args!("caveat {caveat}"));
         }
     }

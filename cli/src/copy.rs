@@ -75,7 +75,16 @@ async fn copy_to_stdout(files: &Files, guest: GuestPath) -> Result<u8> {
 /// Copies a file or a folder's contents in. As with `cp`, a file goes inside a target that is a folder or ends in `/`.
 pub(crate) async fn upload(files: &Files, host: &Path, guest: GuestPath) -> Result<()> {
     if host.is_dir() {
-        return files.upload_dir(host, guest).await.map(report_skipped);
+        let transfer = files.upload_dir(host, &guest).await?;
+        for git_file in &transfer.orphaned_git_files {
+            print::note(format_args!(
+                "git will not work in the copied worktree or submodule, since {} names its repository by a path that the \
+                 sandbox lacks; copy a clone instead",
+                guest.join(git_file)
+            ));
+        }
+        report_skipped(transfer);
+        return Ok(());
     }
     let is_target_folder = guest.as_bytes().ends_with(b"/") || is_guest_folder(files, &guest).await?;
     let name_in_folder = match host.file_name() {
@@ -107,12 +116,6 @@ fn report_skipped(transfer: Transfer) {
     for path in transfer.skipped {
         print::note(format_args!(
             "{path} was not copied: it is a socket, a pipe or a device"
-        ));
-    }
-    for path in transfer.orphaned_git_files {
-        print::note(format_args!(
-            "git will not work beside {path}: it belongs to a worktree or a submodule whose repository was not copied; \
-             copy a clone instead"
         ));
     }
 }

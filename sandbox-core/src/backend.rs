@@ -19,7 +19,8 @@ use crate::{
 /// Spawns and finds sandboxes, and removes the remains of dead ones. Clones share the backend.
 ///
 /// The backend `auto` describes itself as the local backend that it prefers. It falls back to the other local backends
-/// for a spec that the preferred one cannot honour, or that one of its [caveats](Caveat::concerns) concerns.
+/// for a spec that the preferred one cannot honour, or that one of its caveats
+/// [is likely to affect](Caveat::is_likely_to_affect).
 ///
 /// ```
 /// # use sandkit_core::*;
@@ -160,12 +161,12 @@ impl Backend {
     pub(crate) async fn spawn_on_first_capable(&self, spec: Spec) -> Result<Sandbox> {
         spec.validate()?;
         let attempt = |driver| self.spawn_on(driver, spec.clone());
-        let concerning_caveat = |description: Description| {
+        let relevant_caveat = |description: Description| {
             let mut caveats = description.caveats.into_iter();
-            caveats.find(|caveat| caveat.concerns(&spec))
+            caveats.find(|caveat| caveat.is_likely_to_affect(&spec))
         };
         self.candidates
-            .try_preferring_no_caveat("spawn", concerning_caveat, attempt)
+            .try_preferring_no_caveat("spawn", relevant_caveat, attempt)
             .await
     }
 

@@ -94,7 +94,7 @@ impl Caveat {
     }
 
     /// Whether the caveat is likely to affect a sandbox of `spec`. `auto` prefers a backend with no such caveat.
-    pub fn concerns(&self, spec: &Spec) -> bool {
+    pub fn is_likely_to_affect(&self, spec: &Spec) -> bool {
         match self.scope {
             CaveatScope::Always => true,
             CaveatScope::Images => spec.get_image().is_some_and(|image| image != "host"),
@@ -106,7 +106,7 @@ impl Caveat {
 
     /// Whether the caveat can affect a sandbox of `spec` at all.
     pub fn can_affect(&self, spec: &Spec) -> bool {
-        !matches!(self.scope, CaveatScope::Mounts | CaveatScope::DirectNetwork) || self.concerns(spec)
+        !matches!(self.scope, CaveatScope::Mounts | CaveatScope::DirectNetwork) || self.is_likely_to_affect(spec)
     }
 }
 

@@ -101,7 +101,7 @@ impl fmt::Display for NotStarted {
 pub struct Exit {
     /// How the command ended.
     pub outcome: Outcome,
-    /// How long the main process ran.
+    /// The time from the request to the end of the main process.
     pub duration: Duration,
 }
 
@@ -121,7 +121,7 @@ impl Exit {
 pub struct Output {
     /// How the command ended.
     pub outcome: Outcome,
-    /// How long the main process ran.
+    /// The time from the request to the end of the main process.
     pub duration: Duration,
     /// Standard output, byte for byte.
     pub stdout: Vec<u8>,

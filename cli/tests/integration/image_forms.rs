@@ -9,7 +9,7 @@ fn an_archives_members_may_come_in_any_order_and_in_one_folder() {
     host(
         &machine,
         &format!(
-            "tar -cC /bin busybox | docker import --change 'ENV FROM=config' - {tag}
+            "tar -cC /bin busybox | docker import --change 'ENV FROM=config' --change 'VOLUME /store' - {tag}
             mkdir saved; docker save {tag} | tar -xC saved; docker rmi {tag}
             echo notes >saved/README; echo junk >saved/._manifest.json
             (cd saved; tar -cf ../readme-first.tar README ._manifest.json $(ls | grep -vx README))
@@ -20,6 +20,7 @@ fn an_archives_members_may_come_in_any_order_and_in_one_folder() {
     for image in ["readme-first.tar", "localhost:1/app"] {
         let variables = machine.ok(&format!("run --image {image} -- /busybox env"), None);
         assert!(variables.contains("FROM=config"), "{image}: {variables}");
+        machine.ok(&format!("run --image {image} -- /busybox test -d /store"), None);
     }
 }
 
@@ -34,7 +35,7 @@ fn what_is_mistaken_for_an_image_is_refused_with_the_fix() {
     machine.ok(&format!("export {id} saved.tar"), None);
     host(
         &machine,
-        "tar -cf context.tar project; mkdir unpacked; tar -xf saved.tar -C unpacked",
+        "tar -cf context.tar project; mkdir unpacked; tar -xf saved.tar -C unpacked; mkfifo pipe; mkdir -p root/bin root/usr/bin; touch root/bin/sh root/usr/bin/env; tar -cf wrapped.tar root",
     );
 
     for backend in ["bubblewrap", "docker"] {
@@ -43,6 +44,8 @@ fn what_is_mistaken_for_an_image_is_refused_with_the_fix() {
             ("./project/Dockerfile", "docker build"),
             ("context.tar", "docker build"),
             ("localhost:1/app", "docker build"),
+            ("./pipe", "as a file"),
+            ("wrapped.tar", "tar -C"),
             ("saved.tar", "--from"),
             ("./unpacked", "--from"),
         ] {

@@ -106,8 +106,8 @@ async fn chroot_leads_nowhere_outside(cx: Context) -> Checked {
 }
 
 /// Variables that an image or a shell may set to the same value as the host does.
-const COMMON_VARIABLES: [&str; 12] = [
-    "PATH", "HOME", "PWD", "OLDPWD", "SHLVL", "_", "LANG", "LC_ALL", "TERM", "USER", "LOGNAME", "SHELL",
+const COMMON_VARIABLES: [&str; 13] = [
+    "HOSTNAME", "PATH", "HOME", "PWD", "OLDPWD", "SHLVL", "_", "LANG", "LC_ALL", "TERM", "USER", "LOGNAME", "SHELL",
 ];
 
 async fn no_host_variable_is_visible(cx: Context) -> Checked {

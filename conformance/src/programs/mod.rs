@@ -175,9 +175,7 @@ fn judge(job: &Job, output: Result<Output>, expected: &str) -> CheckResult {
             (Verdict::Failed, Some(format!("the job {}: {stderr}", output.outcome)))
         }
         Ok(output) if output.stdout_text() != expected => {
-            let stdout = last_lines(&output.stdout_text());
-            let reason = format!("the job printed {stdout}, and under Docker {expected:?}");
-            (Verdict::Failed, Some(reason))
+            (Verdict::Failed, Some(first_difference(&output.stdout_text(), expected)))
         }
         Ok(_) => (Verdict::Passed, None),
     };
@@ -186,6 +184,20 @@ fn judge(job: &Job, output: Result<Output>, expected: &str) -> CheckResult {
         result,
         reason,
     }
+}
+
+fn first_difference(stdout: &str, expected: &str) -> String {
+    let [printed, expected] = [stdout, expected].map(|text| text.split_inclusive('\n').collect::<Vec<_>>());
+    let index = printed
+        .iter()
+        .zip(&expected)
+        .take_while(|(one, other)| one == other)
+        .count();
+    let [printed, expected] = [&printed, &expected].map(|lines| lines.get(index).copied().unwrap_or_default());
+    format!(
+        "line {} of the job's output is {printed:?}, and under Docker {expected:?}",
+        index + 1
+    )
 }
 
 /// The end of a job's output, quoted so that no control character reaches a terminal.

@@ -49,8 +49,9 @@ impl Reference {
     pub async fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref().to_owned();
         blocking(move || {
-            let json = read_capped(&path, MAX_FILE_SIZE)?;
-            let reason = match serde_json::from_slice::<Self>(&json) {
+            let bytes = read_capped(&path, MAX_FILE_SIZE)?;
+            let (json, ..) = encoding_rs::UTF_8.decode(&bytes);
+            let reason = match serde_json::from_str::<Self>(&json) {
                 Ok(reference) if reference.version <= VERSION => return Ok(reference),
                 Ok(_) => "a newer sandkit wrote it".to_owned(),
                 Err(cause) => cause.to_string(),

@@ -78,8 +78,8 @@ impl Agent {
         if let Some(setup) = config.system_setup() {
             system::set_up(setup)?;
         }
-        if confinement.is_some_and(|confinement| confinement.protect_host_files) {
-            confine::protect_host_files(config.has_single_user())
+        if confinement.is_some_and(|confinement| confinement.protect_proc_and_devices) {
+            confine::protect_proc_and_devices(config.has_single_user())
                 .map_err(context("cannot protect the host's files"))?;
         }
         // The OOM watch and the cgroup tracker need privileges that `confine::apply` takes away.

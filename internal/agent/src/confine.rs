@@ -83,9 +83,10 @@ pub(crate) fn hide_from_workload() -> io::Result<()> {
 ///
 /// Owning a file needs no capability, so the host's root could otherwise set the host's sysctls,
 /// change the mode of its `/dev/null` or `/proc/meminfo`, and read the kernel's private tables.
-pub(crate) fn protect_host_files(has_single_user: bool) -> io::Result<()> {
+pub(crate) fn protect_proc_and_devices(has_single_user: bool) -> io::Result<()> {
     if has_single_user {
-        // bwrap puts a user other than root in a second user namespace, which does not own the mounts.
+        // If the sandbox's user is not uid 0, bwrap nests a second user namespace, which cannot change bwrap's mounts.
+        // A new mount namespace has mounts that the agent can change.
         // SAFETY: only `CLONE_FILES` can make `unshare` unsound.
         unsafe { thread::unshare_unsafe(thread::UnshareFlags::NEWNS) }?;
     }

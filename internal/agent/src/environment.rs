@@ -7,8 +7,8 @@ use std::os::unix::fs::{MetadataExt, chown};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Access, access};
-use sandkit_linux::rootfs::{make_tmp, require_writable_overlay};
-use sandkit_protocol::config::{APT_SETTINGS, APT_SETTINGS_FILE, AgentConfig};
+use sandkit_linux::rootfs::{make_tmp, require_writable_root};
+use sandkit_protocol::config::{APT_SETTINGS, APT_SETTINGS_FILE, AgentConfig, HOSTNAME_TEXT};
 use sandkit_protocol::wire::{ByteString, Failure, WindowSize};
 
 use crate::hosts_file;
@@ -30,13 +30,14 @@ impl Environment {
         let workdir = config.workdir.as_path();
         // Only a container has no `confinement`. The check is skipped there, as its root may be read-only on purpose.
         if config.confinement.is_some() {
-            require_writable_overlay()?;
+            require_writable_root()?;
         }
         make_tmp().map_err(cannot_make("the folder for temporary files", Path::new("/tmp")))?;
         create_folder_for(&user, workdir).map_err(cannot_make("the work folder", workdir))?;
         ensure_writable_home(&mut user)?;
         // An image whose `/etc` cannot be written still runs.
         hosts_file::ensure_own_names().ok();
+        hosts_file::ensure_hostname_file().ok();
         let apt_folder = Path::new(APT_SETTINGS_FILE).parent().unwrap_or(Path::new("/"));
         if config.has_single_user() && is_in_a_mount(apt_folder).is_ok_and(|is_mounted| !is_mounted) {
             fs::write(APT_SETTINGS_FILE, APT_SETTINGS).ok();
@@ -69,6 +70,7 @@ impl Environment {
     ) -> BTreeMap<String, String> {
         let mut variables = BTreeMap::from([
             ("PATH".to_owned(), DEFAULT_PATH.to_owned()),
+            ("HOSTNAME".to_owned(), HOSTNAME_TEXT.trim_end().to_owned()),
             ("HOME".to_owned(), user.account.home.clone()),
         ]);
         if terminal.is_some() {

@@ -23,6 +23,7 @@ pub fn run() -> io::Result<()> {
             oom_counter: first_message.fds.pop().map(File::from),
             ..RuntimeOptions::default()
         };
+        // Nothing runs before the agent on bubblewrap.
         let earlier_setup = Ok(());
         let agent = Agent::start(config, options, earlier_setup)?;
         let readiness = register_nonblocking(keeper.try_clone()?.into(), Interest::READABLE)?;

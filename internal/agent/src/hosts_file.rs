@@ -2,10 +2,11 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use sandkit_linux::open_regular;
-use sandkit_protocol::config::{ADDED_HOSTS, DEFAULT_HOSTS};
+use sandkit_protocol::config::{ADDED_HOSTS, DEFAULT_HOSTS, HOSTNAME_FILE, HOSTNAME_TEXT};
 
 use crate::mounts::is_in_a_mount;
 
@@ -32,6 +33,14 @@ pub(crate) fn ensure_own_names() -> io::Result<()> {
         .append(true)
         .open(PATH)?
         .write_all(ADDED_HOSTS.as_bytes())
+}
+
+/// Writes `/etc/hostname` if the image has none, unless `/etc` is a mount.
+pub(crate) fn ensure_hostname_file() -> io::Result<()> {
+    if fs::exists(HOSTNAME_FILE)? || fs::metadata("/etc")?.dev() != fs::metadata("/")?.dev() {
+        return Ok(());
+    }
+    File::create_new(HOSTNAME_FILE)?.write_all(HOSTNAME_TEXT.as_bytes())
 }
 
 fn has_name(hosts: &[u8], name: &[u8]) -> bool {

@@ -15,8 +15,8 @@ use sandkit_protocol::id_map::IdRange;
 
 const CGROUP_ROOT: &str = "/sys/fs/cgroup";
 /// The flags of `/sys` and of what is mounted in it.
-const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV).union(MountFlags::NOEXEC);
-const READ_ONLY: MountFlags = INERT.union(MountFlags::RDONLY);
+const NO_SUID_DEV_EXEC: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV).union(MountFlags::NOEXEC);
+const READ_ONLY: MountFlags = NO_SUID_DEV_EXEC.union(MountFlags::RDONLY);
 /// The parts of `/sys` that hold the firmware's tables, the machine's serial numbers, and a side channel.
 const HIDDEN_IN_SYSFS: [&str; 3] = [
     "/sys/firmware",
@@ -41,7 +41,7 @@ fn set_up_dev() -> io::Result<()> {
     fs::set_permissions("/dev/shm", Permissions::from_mode(0o1777))
 }
 
-/// Mounts a `/sys` that shows the sandbox's own network. Linux allows that only while a whole sysfs is mounted.
+/// Mounts a `/sys` that shows the sandbox's own network. Linux allows that only while an uncovered sysfs is visible.
 fn mount_sysfs() -> io::Result<()> {
     let host_sysfs = Path::new(HOST_SYSFS);
     if mount("sysfs", "/sys", "sysfs", READ_ONLY, None).is_ok() {
@@ -52,7 +52,7 @@ fn mount_sysfs() -> io::Result<()> {
         }
     } else {
         // The host's own `/sys` is partly covered, as in a container. Its list of processors is what most tools read.
-        mount("tmpfs", "/sys", "tmpfs", INERT, c"mode=755,size=64k")?;
+        mount("tmpfs", "/sys", "tmpfs", NO_SUID_DEV_EXEC, c"mode=755,size=64k")?;
         fs::create_dir_all(CGROUP_ROOT)?;
         fs::create_dir_all("/sys/devices/system")?;
         if host_sysfs.join("devices/system").exists() {
@@ -73,16 +73,18 @@ fn hide(folder: &Path) -> io::Result<()> {
 /// Lets every user ping, and listen on any port, in the sandbox's own network namespace.
 pub(crate) fn allow_ping_and_low_ports() -> io::Result<()> {
     fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0")?;
-    // Linux stores the range as the host's gids, and the range must rise both there and here. If the host user's own
-    // gid is above the subordinate ones, only the largest part of the map can be covered.
+    // Linux translates both ends to the host's gids, so the first must not exceed the last inside or outside the namespace.
+    // If the host user's own gid is above the subordinate ones, only the longest range can be covered.
     let ranges = IdRange::parse_all(&fs::read_to_string("/proc/self/gid_map")?);
-    let lowest = ranges.iter().min_by_key(|range| range.outside);
-    let highest = ranges
+    let lowest_on_host = ranges.iter().min_by_key(|range| range.outside);
+    let highest_on_host = ranges
         .iter()
         .max_by_key(|range| range.outside)
         .filter(|range| range.count > 1);
-    let largest = ranges.iter().max_by_key(|range| range.count);
-    let (first, last) = lowest.zip(highest.or(largest)).ok_or(io::ErrorKind::InvalidData)?;
+    let longest = ranges.iter().max_by_key(|range| range.count);
+    let (first, last) = lowest_on_host
+        .zip(highest_on_host.or(longest))
+        .ok_or(io::ErrorKind::InvalidData)?;
     let last_gid = (last.inside + (last.count - 1)).min(MAX_PING_GROUP);
     let first_gid = first.inside.min(last.inside);
     fs::write("/proc/sys/net/ipv4/ping_group_range", format!("{first_gid} {last_gid}"))
@@ -93,13 +95,13 @@ fn mount_cgroups(mounts: &[CgroupMount]) -> io::Result<()> {
     match mounts {
         [] => return Ok(()),
         [only] if only.controllers.is_empty() => return mount_cgroup_v2(),
-        _ => mount("tmpfs", CGROUP_ROOT, "tmpfs", INERT, c"mode=755,size=64k")?,
+        _ => mount("tmpfs", CGROUP_ROOT, "tmpfs", NO_SUID_DEV_EXEC, c"mode=755,size=64k")?,
     }
     for CgroupMount { controllers, content } in mounts {
         let folder = Path::new(CGROUP_ROOT).join(controllers);
         let flags = match content {
-            CgroupContent::Values(_) => INERT,
-            CgroupContent::OwnCgroup | CgroupContent::Hidden => READ_ONLY,
+            CgroupContent::Values(_) => NO_SUID_DEV_EXEC,
+            CgroupContent::SandboxCgroup | CgroupContent::Hidden => READ_ONLY,
         };
         fs::create_dir(&folder)?;
         mount(

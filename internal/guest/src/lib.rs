@@ -1,7 +1,7 @@
 //! sandkit's one static program.
 //!
 //! Inside a sandbox the program is the *agent*, which runs commands and serves files. On the host
-//! it is the *keeper*, which owns a launched sandbox. One program serves both, so that a library
+//! it is the *keeper*, which starts and removes a sandbox. One program serves both, so that a library
 //! user has nothing to install.
 //!
 //! This crate is internal to sandkit: any release may change it.

@@ -5,7 +5,7 @@ use sandkit_core::{Capability, Caveat, CaveatScope};
 /// The sandbox has one user and one group.
 pub fn single_user(scope: CaveatScope, fix: impl Into<String>) -> Caveat {
     let message = "the sandbox has one user, who owns every file, so `chown`, `su`, `tar` without --no-same-owner and \
-                   packages that add a user will fail";
+                   packages that add a user do not work";
     Caveat::new("single_user", scope, message, fix).withdrawing(Capability::SeveralUsers)
 }
 

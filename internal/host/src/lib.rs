@@ -35,7 +35,7 @@ mod snapshots;
 
 pub use client::{
     AgentDriver, Channel, FileChanges, FrozenWorkload, MemoryCheckpoint, SandboxInstance, SnapshotSource,
-    capabilities_with_agent, root_capabilities,
+    capabilities_with_agent, root_linux_capabilities,
 };
 pub use descriptor::{MemorySnapshotConfig, SandboxDescriptor};
 pub use end_error::{gone_error, no_such_sandbox, without_keeper_log};

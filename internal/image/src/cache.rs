@@ -366,7 +366,8 @@ impl EntryBuilder {
         let root = unpack_folder.join(FILES);
         let started = Instant::now();
         let step = format!("unpacking {}", self.name);
-        let unpacked = unpack(&image.layers, &root, ownership, |bytes| {
+        let volumes: Vec<_> = image.config.volumes.iter().flat_map(|volumes| volumes.keys()).collect();
+        let unpacked = unpack(&image.layers, &volumes, &root, ownership, |bytes| {
             self.progress.report(&step, bytes, None)
         })?;
         tracing::debug!(image = ?self.name, bytes = unpacked.size, elapsed = ?started.elapsed(), "unpacked the image");

@@ -12,7 +12,7 @@ use crate::digest::Digest;
 /// `sha256:` and 12 hex digits.
 const SHORT_IDENTITY_LENGTH: usize = 19;
 
-/// An image's `ENV`, `USER` and `WORKDIR`. The image's entry point and command are never run.
+/// An image's `ENV`, `USER`, `WORKDIR` and `VOLUME`. The image's entry point and command are never run.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub struct Config {
@@ -22,6 +22,9 @@ pub struct Config {
     pub user: Option<String>,
     /// The working directory of commands.
     pub working_dir: Option<String>,
+    /// The `VOLUME` folders, each with an empty object. They are no part of the [identity](Self::identity).
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub volumes: Option<BTreeMap<String, serde_json::Value>>,
 }
 
 impl Config {
@@ -29,7 +32,12 @@ impl Config {
     ///
     /// `layer_digests` are those of the uncompressed tars.
     pub fn identity(&self, layer_digests: &[String]) -> String {
-        let Self { env, user, working_dir } = self;
+        let Self {
+            env,
+            user,
+            working_dir,
+            volumes: _,
+        } = self;
         let hashed_fields = serde_json::json!([
             layer_digests,
             env.as_deref().unwrap_or_default(),
@@ -106,6 +114,7 @@ mod tests {
             env: Some(vec!["A=1".into()]),
             user: None,
             working_dir: Some("/w".into()),
+            volumes: None,
         };
         let described = Digest::of(r#"[["sha256:ab"],["A=1"],"","/w"]"#);
         assert_eq!(config.identity(&["sha256:ab".into()]), described.to_string());

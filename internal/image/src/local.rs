@@ -33,7 +33,13 @@ pub(crate) fn read(path: &Path, scratch: &Path, architecture: &str) -> io::Resul
         Content::RootFileSystem => return Ok(root_file_system(as_layer)),
         Content::ImageFiles(_) if path.is_dir() => path.to_owned(),
         Content::ImageFiles(top) => {
-            unpack(std::slice::from_ref(&as_layer), scratch, Ownership::CurrentUser, |_| ())?;
+            unpack(
+                std::slice::from_ref(&as_layer),
+                &[],
+                scratch,
+                Ownership::CurrentUser,
+                |_| (),
+            )?;
             host_path(scratch, &resolve_links(&top, |path| host_path(scratch, path))?)
         }
     };

@@ -54,6 +54,7 @@ pub(crate) fn folder(path: &Path) -> io::Result<Content> {
 pub(crate) fn archive(tar: &ImageLayer) -> io::Result<Content> {
     let mut top_names = BTreeSet::new();
     let mut markers = BTreeSet::new();
+    let mut wrapped_system_files = 0;
     let mut archive = tar::Archive::new(tar.open()?);
     // Damage is reported when the tar is unpacked.
     for entry in archive.entries()?.map_while(Result::ok) {
@@ -64,6 +65,9 @@ pub(crate) fn archive(tar: &ImageLayer) -> io::Result<Content> {
             .collect();
         if SYSTEM_FILES.iter().any(|file| name == Path::new(file)) {
             return Ok(Content::RootFileSystem);
+        }
+        if SYSTEM_FILES.iter().any(|file| name.iter().skip(1).eq(Path::new(file))) {
+            wrapped_system_files += 1;
         }
         // git writes a global header, and macOS a `._NAME` beside each file.
         let is_packers_own = entry.header().entry_type().is_pax_global_extensions()
@@ -77,6 +81,10 @@ pub(crate) fn archive(tar: &ImageLayer) -> io::Result<Content> {
     }
     if top_names.is_empty() && is_dockerfile(tar)? {
         return Err(refuse("it is a Dockerfile, which must be built first", BUILD_FIX));
+    }
+    if top_names.len() == 1 && wrapped_system_files > 1 {
+        let fix = "pack the folder's content, as with `tar -C FOLDER -cf image.tar .`";
+        return Err(refuse("its root file system is inside a folder", fix));
     }
     let top = match top_names.first() {
         Some(only) if top_names.len() == 1 && !markers.contains(only) => only,

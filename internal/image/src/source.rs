@@ -89,6 +89,9 @@ impl Source {
         if path.is_dir() {
             // A refusal comes first, since a project's folder can be too large to fingerprint.
             recognise::folder(&path).map_err(image_error(&name))?;
+        } else if !path.is_file() {
+            let message = format!("the image `{name}` is a pipe or a device, which cannot be read twice");
+            return Err(Error::new(ErrorKind::InvalidImage, message).with_fix("save it as a file"));
         }
         let fingerprint = folder::fingerprint(&path).map_err(image_error(&name))?;
         Ok(Self::Local(LocalImage {

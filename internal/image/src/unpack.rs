@@ -58,9 +58,10 @@ pub(crate) struct UnpackSummary {
 }
 
 /// Creates `root` and unpacks `layers` into it, lowest first. Devices are left out, and so are all extended
-/// attributes but file capabilities.
+/// attributes but file capabilities. Each of `volumes` becomes a folder, if the layers have nothing there.
 pub(crate) fn unpack(
     layers: &[ImageLayer],
+    volumes: &[&String],
     root: &Path,
     ownership: Ownership,
     report_bytes: impl Fn(u64),
@@ -84,6 +85,10 @@ pub(crate) fn unpack(
             Ok(())
         })?;
         layer_digests.push(digest.to_string());
+    }
+    for volume in volumes {
+        let path = resolve_links(volume.as_ref(), |path| host_path(root, path))?;
+        create_folders(&host_path(root, &path))?;
     }
     // Children come before their parents, whose modes may block the way to them.
     for (folder, attributes) in unpacker.folder_attributes.iter().rev() {

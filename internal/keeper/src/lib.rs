@@ -1,4 +1,4 @@
-//! The keeper: a host process that owns one sandbox, and the client that talks to the keeper.
+//! The keeper: a host process that starts and removes one sandbox, and the client that talks to the keeper.
 //!
 //! The keeper creates the sandbox's folder and cgroups, starts the runtime, connects clients to the
 //! agent, and removes everything at the end. A client that dies at any moment therefore leaves nothing.

@@ -17,7 +17,7 @@ pub fn make_tmp() -> io::Result<()> {
 }
 
 /// Fails if the root is read-only. Linux silently mounts an overlay read-only when it cannot write its `workdir`.
-pub fn require_writable_overlay() -> Result<(), Failure> {
+pub fn require_writable_root() -> Result<(), Failure> {
     let root = statvfs("/").map_err(io::Error::from)?;
     if root.f_flag.contains(StatVfsMountFlags::RDONLY) {
         let message = "the image was mounted read-only, which happens when SANDKIT_HOME has no space left";

@@ -108,8 +108,8 @@ fn create_as_root(id_map: &IdMap) -> io::Result<File> {
 
 /// bwrap makes the namespace and prints its child's pid. bwrap then waits on stdin while the ids are mapped.
 ///
-/// AppArmor can let bwrap create a namespace, and keep bwrap or its child from using capabilities there. bwrap therefore
-/// goes on to run [`check_capabilities`], so that such a host's refusal fails this call and is not bypassed.
+/// AppArmor may allow the namespace but deny capabilities in it. Entering it from outside bwrap would evade that policy,
+/// so bwrap's child runs [`check_capabilities`], and this call fails if the capability is denied.
 fn create_with_helpers(id_map: &IdMap, helpers: &MapHelpers) -> io::Result<File> {
     // bwrap closes the file descriptor on which it prints, so that one must not be stdout.
     const INFO_FD: i32 = 3;

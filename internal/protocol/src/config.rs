@@ -10,7 +10,13 @@ use crate::layer::RestoreOptions;
 use crate::wire::{ByteString, Key};
 
 /// What the agent writes to an `/etc/hosts` that is missing or empty.
-pub const DEFAULT_HOSTS: &str = "127.0.0.1\tlocalhost sandbox\n::1\tlocalhost\n";
+pub const DEFAULT_HOSTS: &str = "127.0.0.1\tlocalhost sandbox\n::1\tlocalhost ip6-localhost ip6-loopback\n";
+/// What an agent of release 0.1.0 wrote there.
+pub const FIRST_DEFAULT_HOSTS: &str = "127.0.0.1\tlocalhost sandbox\n::1\tlocalhost\n";
+/// The file that holds the sandbox's name. The agent writes [`HOSTNAME_TEXT`] there, if the image has no such file.
+pub const HOSTNAME_FILE: &str = "/etc/hostname";
+/// Every sandbox's host name, as a line.
+pub const HOSTNAME_TEXT: &str = "sandbox\n";
 /// What the agent appends to an `/etc/hosts` that lacks the sandbox's names. A layer leaves this text out.
 pub const ADDED_HOSTS: &str = "\n127.0.0.1\tlocalhost sandbox # added by sandkit\n";
 /// A file of apt's settings, which the agent writes in a sandbox that has a single user.
@@ -60,9 +66,9 @@ pub struct AgentConfig {
 }
 
 impl AgentConfig {
-    /// See [`Confinement::system`].
+    /// See [`Confinement::system_setup`].
     pub fn system_setup(&self) -> Option<&SystemSetup> {
-        self.confinement.as_ref()?.system.as_ref()
+        self.confinement.as_ref()?.system_setup.as_ref()
     }
 
     /// See [`SystemSetup::has_single_user`].
@@ -90,7 +96,7 @@ pub struct Confinement {
     /// Whether to make `/proc` and the device nodes read-only, because the sandbox's user is the host's root and so
     /// owns them. This needs `CAP_SYS_ADMIN` and `CAP_SETPCAP` in the sandbox's user namespace.
     #[serde(rename = "shield_host_root")]
-    pub protect_host_files: bool,
+    pub protect_proc_and_devices: bool,
     /// The capabilities to keep, as a bit mask.
     pub capabilities: u64,
     /// Whether setuid programs may gain privileges. Loading the seccomp filter then needs `CAP_SYS_ADMIN`.
@@ -103,16 +109,17 @@ pub struct Confinement {
     pub freezes_with_ptrace: bool,
     /// A seccomp filter, as BPF `(code, jt, jf, k)` instructions.
     pub seccomp: Vec<(u16, u8, u8, u32)>,
-    /// What the agent sets up before it is confined. Must be `None` for an agent of 0.1.0, which saved memory may hold.
+    /// Mounts and sysctls to set up first. Must be `None` when a memory snapshot restores an agent of release 0.1.0,
+    /// which rejects this field.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub system: Option<SystemSetup>,
+    pub system_setup: Option<SystemSetup>,
 }
 
 /// What programs expect of a system, where the runtime does not provide it.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct SystemSetup {
-    /// Whether the agent is in bwrap's namespaces, and must set up `/dev`, `/sys` and the network's sysctls.
+    /// Whether the agent sets up `/dev`, `/sys` and the network's sysctls. True only on bubblewrap with several users.
     pub sets_up_dev_and_sys: bool,
     /// The cgroup hierarchies to mount, from which programs read the sandbox's limits.
     pub cgroups: Vec<CgroupMount>,
@@ -134,7 +141,7 @@ pub struct CgroupMount {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum CgroupContent {
     /// The sandbox's own cgroup on the host, read-only.
-    OwnCgroup,
+    SandboxCgroup,
     /// Nothing, since the sandbox shares this cgroup with other processes. A JVM ignores every limit unless each
     /// hierarchy that it knows is mounted.
     Hidden,

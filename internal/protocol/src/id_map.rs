@@ -10,9 +10,9 @@ pub const OVERFLOW_ID: u32 = 65534;
 /// The ids of a user namespace that has several users.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct IdMap {
-    /// The lines of the namespace's `uid_map`.
+    /// The lines of the namespace's `uid_map`. With subordinate ids, the first line has the host user's own uid.
     pub uids: Vec<IdRange>,
-    /// The lines of the namespace's `gid_map`.
+    /// The lines of the namespace's `gid_map`, in the same order.
     pub gids: Vec<IdRange>,
     /// The programs through which an ordinary user gets the namespace. Root needs none.
     pub helpers: Option<MapHelpers>,

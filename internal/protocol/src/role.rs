@@ -19,7 +19,7 @@ pub enum Role {
     DisableNetwork,
     /// Reports the user and working directory of a pod's image.
     DescribeImage,
-    /// The host process that owns one sandbox.
+    /// The host process that starts and removes one sandbox.
     Keeper,
     /// Removes the folders and cgroups that dead keepers left.
     Sweep,
@@ -54,7 +54,7 @@ impl Role {
     /// The first argument that selects this role.
     ///
     /// These words never change, because a detached sandbox keeps the program of the release that started it.
-    /// `kept`, for one, means under a keeper.
+    /// `kept` is the agent on bubblewrap.
     /// `ps` shows the word on every process of the agent, so none is a word that a workload would `pkill`.
     pub const fn argument(self) -> &'static str {
         match self {

@@ -9,7 +9,6 @@
 //! [`launch`]. Output goes into an [`output_log`], from which any number of clients read it.
 
 mod command;
-pub(crate) mod cpu_limit;
 mod launch;
 mod oom;
 mod output_log;
@@ -18,6 +17,7 @@ mod reaper;
 mod reaper_pool;
 mod stdio;
 mod supervise;
+pub(crate) mod vm_cpu_cgroup;
 
 use std::cell::RefCell;
 use std::io;

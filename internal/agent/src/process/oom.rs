@@ -46,7 +46,7 @@ struct Kill {
 }
 
 impl OomWatch {
-    /// Must run before the agent becomes non-dumpable, which takes its own files in `/proc` from it.
+    /// Must run before the agent becomes non-dumpable, after which it may be unable to open its `oom_score_adj`.
     pub(crate) fn new(counter: Option<File>) -> Self {
         if counter.is_some() {
             // Otherwise a sandbox at its limit evicts the agent's own code, and stops answering.
@@ -108,12 +108,10 @@ impl OomWatch {
         self.unclaimed.borrow_mut().push_back(Kill { noted_at, expires_at });
     }
 
-    /// Makes the OOM kills since a command's start expire within one [`SAMPLE_INTERVAL`]. Called when that command ends
-    /// other than by SIGKILL or exit code 137.
-    ///
-    /// The victim may have been a child of that command, and such a kill must not explain a later death. If the victim
-    /// was another command's main process, that death is about to be reported, and still finds the kill.
-    pub(super) fn expire_kills_soon(&self, command_started_at: Instant) {
+    /// Called when a command ends other than by SIGKILL or exit code 137. An OOM kill during that command probably hit
+    /// one of its children, and must not explain a later death. So the kill's record is kept for only one more
+    /// [`SAMPLE_INTERVAL`], which is long enough for another dying command to claim it.
+    pub(super) fn shorten_unclaimed_kills(&self, command_started_at: Instant) {
         let soon = self.note_new_kills() + SAMPLE_INTERVAL;
         for kill in self.unclaimed.borrow_mut().iter_mut() {
             if kill.noted_at > command_started_at {

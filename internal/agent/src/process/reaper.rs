@@ -48,7 +48,9 @@ pub(super) fn run(agent: &UnixStream, adopter: Adopter) -> ! {
 /// Drops the agent's signal handlers and file descriptors. Returns the socket to the agent, which is now stdin.
 fn drop_agent_state(agent: &UnixStream, adopter: Adopter) -> io::Result<UnixStream> {
     block_signals();
-    reset_signal_dispositions(adopter);
+    // Old gVisor, which has no subreapers, also has slow system calls. The agent inherits no ignored signal there.
+    let only_changed_by_agent = adopter != Adopter::Reaper;
+    reset_signal_dispositions(only_changed_by_agent);
     if adopter == Adopter::Reaper {
         become_subreaper()?;
     }
@@ -64,13 +66,23 @@ fn drop_agent_state(agent: &UnixStream, adopter: Adopter) -> io::Result<UnixStre
 }
 
 /// Restores the default dispositions, which commands then inherit in place of the agent's.
-fn reset_signal_dispositions(adopter: Adopter) {
+fn reset_signal_dispositions(only_changed_by_agent: bool) {
+    const MASK_SIZE: usize = size_of::<u64>();
+    // The kernel's `sigaction`, in which all zeros mean `SIG_DFL`.
+    let default_action = [0_u64; 4];
     for signal in 1..=libc::SIGRTMAX() {
-        // Old versions of gVisor, which have no subreapers, also have slow system calls. The agent inherits no ignored
-        // signal there, so it is enough to reset those that the agent changed itself.
-        if adopter == Adopter::Reaper || CHANGED_BY_AGENT.contains(&signal) {
-            // SAFETY: `SIG_DFL` installs no handler.
-            unsafe { libc::signal(signal, libc::SIG_DFL) };
+        if !only_changed_by_agent || CHANGED_BY_AGENT.contains(&signal) {
+            // The C library's `signal` refuses the two signals that its `posix_spawn` leaves ignored.
+            // SAFETY: the action installs no handler, and outlives the call.
+            unsafe {
+                libc::syscall(
+                    libc::SYS_rt_sigaction,
+                    signal,
+                    default_action.as_ptr(),
+                    0_usize,
+                    MASK_SIZE,
+                )
+            };
         }
     }
 }

@@ -14,10 +14,10 @@ use tokio::net::UnixStream;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Notify;
 
-use super::cpu_limit;
 use super::launch::ProcessSpec;
 use super::oom::OomWatch;
 use super::reaper::{self, Adopter, ReaperEvent};
+use super::vm_cpu_cgroup;
 use crate::compat::CgroupTracker;
 
 /// Tracks every reaper, and keeps at most one idle for the next command.
@@ -96,7 +96,7 @@ impl ReaperPool {
         if let Some(tracker) = &self.tracker {
             tracker.add(pid)?;
         }
-        cpu_limit::apply_to(pid)?;
+        vm_cpu_cgroup::join_if_present(pid)?;
         agent_end.set_nonblocking(true)?;
         Ok(Reaper {
             pid,

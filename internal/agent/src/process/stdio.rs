@@ -209,7 +209,7 @@ impl Stdin {
 
 /// The agent's end of a command's stdout, stderr or terminal.
 pub(super) struct Output {
-    /// Closed as soon as the end of file is read, so that the slow `close` runs while the reaper is still busy.
+    /// Closed at the end of file, so that the cost of `close` overlaps the wait for the reaper's `Ended`.
     end: RefCell<Option<AgentEnd>>,
     source: Source,
     /// How many bytes to ask for. It grows, with the pipe, for a command that fills the pipe.

@@ -19,6 +19,9 @@ const KILLED: Outcome = Outcome::Signalled(libc::SIGKILL);
 const CHILD_KILLED: Outcome = Outcome::Exited(128 + libc::SIGKILL);
 /// A kill is repeated this often until the whole process tree is gone.
 const KILL_RETRY_INTERVAL: Duration = Duration::from_millis(20);
+// Positions in `CommandSupervisor::outputs`.
+const STDOUT_INDEX: usize = 0;
+const STDERR_INDEX: usize = 1;
 
 /// Starts `command` in a task of its own, which outlives the request.
 pub(super) fn start(processes: &Rc<Processes>, command: &Rc<Command>, exec: Exec, environment: &Environment) {
@@ -49,8 +52,8 @@ pub(super) fn start(processes: &Rc<Processes>, command: &Rc<Command>, exec: Exec
         tokio::select! {
             biased;
             () = supervisor.run(spec, child_ends, exec.timeout) => {}
-            () = supervisor.pump_output(0) => {}
-            () = supervisor.pump_output(1) => {}
+            () = supervisor.pump_output(STDOUT_INDEX) => {}
+            () = supervisor.pump_output(STDERR_INDEX) => {}
         }
     });
 }
@@ -111,8 +114,8 @@ impl CommandSupervisor {
         self.drain_outputs();
     }
 
-    /// The reaper's next event, or `None` if the reaper died. `Idle` is held back until the orphans that the reaper
-    /// could not adopt have ended too. Safe to cancel, since `is_childless` remembers that `Idle` has arrived.
+    /// The reaper's next event, or `None` if the reaper died. On old gVisor, which has no subreapers, `Idle` is held back
+    /// until the command's orphans have ended too. Safe to cancel, since `is_childless` remembers that `Idle` has arrived.
     async fn next_event(&self, reaper: &mut Reaper, is_childless: &mut bool) -> Option<ReaperEvent> {
         let reapers = &self.processes.reapers;
         if !*is_childless {
@@ -137,7 +140,7 @@ impl CommandSupervisor {
     fn detect_oom(&self, outcome: Outcome) -> Outcome {
         let oom = &self.processes.oom;
         if outcome != KILLED && outcome != CHILD_KILLED {
-            oom.expire_kills_soon(self.started_at);
+            oom.shorten_unclaimed_kills(self.started_at);
             return outcome;
         }
         if oom.claim_kill(self.started_at) {

@@ -16,7 +16,7 @@ use sandkit_protocol::layer::{LayerFolders, RUNTIME_FOLDERS};
 use sandkit_protocol::vm::{MODULES_FOLDER, VmHello, VmSetup};
 use sandkit_protocol::wire::ByteString;
 
-use crate::process::cpu_limit;
+use crate::process::vm_cpu_cgroup;
 use crate::system;
 
 /// The character devices to create, each with its major and minor number.
@@ -174,7 +174,7 @@ fn mount_proc() -> io::Result<()> {
 
 /// Creates and joins the sandbox's cgroup, if there are any limits. Returns the file that counts OOM kills.
 ///
-/// The CPU limit covers only the commands: see [`cpu_limit`].
+/// The CPU limit covers only the commands: see [`vm_cpu_cgroup`].
 fn join_cgroup(limits: &[(String, String)]) -> io::Result<Option<File>> {
     if limits.is_empty() {
         return Ok(None);
@@ -188,7 +188,7 @@ fn join_cgroup(limits: &[(String, String)]) -> io::Result<Option<File>> {
     let mut cgroup_of_commands = "/cgroup/sandbox/agent";
     if limits.iter().any(|(file, _)| file == CPU_LIMIT_FILE) {
         cgroup_of_commands = "/cgroup/sandbox/commands";
-        cpu_limit::use_cgroup("/cgroup/sandbox/commands/cgroup.procs")?;
+        vm_cpu_cgroup::use_cgroup("/cgroup/sandbox/commands/cgroup.procs")?;
     }
     for (file, value) in limits {
         // Programs read the limits from their own cgroup, which therefore repeats its parent's.

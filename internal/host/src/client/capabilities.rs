@@ -5,7 +5,7 @@ use sandkit_core::{Capabilities, Capability};
 /// The Linux capabilities of root in a sandbox: those of Docker's default set that give nothing outside the sandbox.
 ///
 /// `MKNOD` is left out, since a device node in a writable mount would be the host's.
-pub fn root_capabilities(allows_escalation: bool, shares_network: bool) -> Vec<&'static str> {
+pub fn root_linux_capabilities(allows_escalation: bool, shares_network: bool) -> Vec<&'static str> {
     let mut names = vec![
         "CHOWN",
         "DAC_OVERRIDE",

@@ -21,7 +21,7 @@ use sandkit_protocol::wire::{Connection, Key, Request, TransportError};
 use tokio::sync::Mutex;
 
 use self::call::Call;
-pub use self::capabilities::{capabilities_with_agent, root_capabilities};
+pub use self::capabilities::{capabilities_with_agent, root_linux_capabilities};
 pub(crate) use self::convert::failure_to_error;
 use self::egress::Egress;
 pub use self::instance::{Channel, SandboxInstance};

@@ -62,10 +62,13 @@ impl Cgroups {
     }
 
     fn from_tables(mountinfo: &str, memberships: &str) -> Self {
-        let v2_parent = OwnCgroup::find(mountinfo, memberships, None).and_then(|own| own.best_v2_parent());
+        let v2_parent = CurrentCgroup::find(mountinfo, memberships, None).and_then(|own| own.best_v2_parent());
         let mut parents = Vec::new();
         for (controller, _) in CONTROLLERS {
-            let (path, version) = match (OwnCgroup::find(mountinfo, memberships, Some(controller)), &v2_parent) {
+            let (path, version) = match (
+                CurrentCgroup::find(mountinfo, memberships, Some(controller)),
+                &v2_parent,
+            ) {
                 (Some(own), _) if is_writable(&own.path) => (own.path, Version::V1),
                 (None, Some((path, delegated))) if delegated.contains(&controller) => (path.clone(), Version::V2),
                 _ => continue,
@@ -145,7 +148,7 @@ impl Cgroups {
         let mount = |controllers: &str, is_own| CgroupMount {
             controllers: controllers.to_owned(),
             content: if is_own {
-                CgroupContent::OwnCgroup
+                CgroupContent::SandboxCgroup
             } else {
                 CgroupContent::Hidden
             },
@@ -162,8 +165,8 @@ impl Cgroups {
         }
     }
 
-    /// Each cgroup of [`plan`](Self::plan), with the folder in which programs look for its limit.
-    pub fn own_folders(&self, id: &SandboxId, limits: &Limits) -> BTreeSet<(PathBuf, PathBuf)> {
+    /// The host path of each cgroup of [`plan`](Self::plan), and the guest path at which programs look for its limit.
+    pub fn bind_mounts(&self, id: &SandboxId, limits: &Limits) -> BTreeSet<(PathBuf, PathBuf)> {
         let limited = self.parents.iter().filter(|parent| parent.settings(limits).is_some());
         let folders = |parent: &ParentCgroup| {
             let guest = match parent.version {
@@ -246,13 +249,13 @@ impl ParentCgroup {
 }
 
 /// This process's cgroup in one hierarchy.
-struct OwnCgroup {
+struct CurrentCgroup {
     /// The hierarchy's mount point.
     mount_point: PathBuf,
     path: PathBuf,
 }
 
-impl OwnCgroup {
+impl CurrentCgroup {
     /// Looks in the v1 hierarchy of `controller`, or for `None` in the v2 hierarchy.
     fn find(mountinfo: &str, memberships: &str, controller: Option<&str>) -> Option<Self> {
         // In `/proc/self/cgroup`, the v2 hierarchy has an empty list of controllers.

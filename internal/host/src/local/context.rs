@@ -17,9 +17,11 @@ use sandkit_protocol::wire::ByteString;
 
 use super::seccomp::{self, GuestKernel};
 use super::users::Users;
-use super::{Cgroups, Layout, LocalHost, RuntimePlan, host_image};
+use super::{BackendResources, Cgroups, Layout, RuntimePlan, host_image};
 use crate::caveats::SOCKETS_IN_32_BIT_PROGRAMS;
-use crate::{MemorySnapshotConfig, RestoreSource, SandboxDescriptor, SavedMemory, resolve_mounts, root_capabilities};
+use crate::{
+    MemorySnapshotConfig, RestoreSource, SandboxDescriptor, SavedMemory, resolve_mounts, root_linux_capabilities,
+};
 
 // Folders in the sandbox's folder.
 const ROOT: &str = "root";
@@ -73,7 +75,7 @@ impl<'a> SpawnContext<'a> {
     /// Chooses the sandbox's id, and resolves its settings and mounts. `image` is `None` for the image `host`. Blocks.
     pub(super) fn new(
         backend: &str,
-        host: &'a LocalHost,
+        resources: &'a BackendResources,
         spec: Spec,
         users: Users,
         image: Option<&sandkit_image::UnpackedImage>,
@@ -88,14 +90,14 @@ impl<'a> SpawnContext<'a> {
 
         let mut layout = match image {
             Some(image) => Layout::overlay(image.path.clone()),
-            None => host_image::layout(&host.home)?,
+            None => host_image::layout(&resources.home)?,
         };
         layout.check_image()?;
-        layout.add_mounts(resolve_mounts(&mut info, &host.home)?)?;
+        layout.add_mounts(resolve_mounts(&mut info, &resources.home)?)?;
         Ok(Self {
-            folder: host.keepers.folder_of(&info.id),
-            program: host.keepers.program(),
-            cgroups: &host.cgroups,
+            folder: resources.keepers.folder_of(&info.id),
+            program: resources.keepers.program(),
+            cgroups: &resources.cgroups,
             spec,
             info,
             layout,
@@ -199,7 +201,7 @@ impl<'a> SpawnContext<'a> {
         self.restore_source.as_ref()?.memory.as_ref()
     }
 
-    /// The restrictions for an agent that runs as root on `kernel`, and keeps the [`root_capabilities`].
+    /// The restrictions for an agent that runs as root on `kernel`, and keeps the [`root_linux_capabilities`].
     pub fn confinement(&self, kernel: GuestKernel) -> Result<Confinement> {
         let seccomp = seccomp::program(kernel).map_err(|cause| {
             Error::new(
@@ -208,20 +210,20 @@ impl<'a> SpawnContext<'a> {
             )
         })?;
         let shares_network = false;
-        let capabilities: CapabilitySet = root_capabilities(self.info.privilege_escalation, shares_network)
+        let capabilities: CapabilitySet = root_linux_capabilities(self.info.privilege_escalation, shares_network)
             .into_iter()
             .filter_map(CapabilitySet::from_name)
             .collect();
         let is_gvisor = kernel != GuestKernel::Linux;
         Ok(Confinement {
-            protect_host_files: false,
+            protect_proc_and_devices: false,
             capabilities: capabilities.bits(),
             allow_escalation: self.info.privilege_escalation,
             // On Linux a pids cgroup enforces the limit.
             process_limit: if is_gvisor { self.info.limits.pids } else { None },
             freezes_with_ptrace: is_gvisor,
             seccomp,
-            system: None,
+            system_setup: None,
         })
     }
 
@@ -262,7 +264,7 @@ impl<'a> SpawnContext<'a> {
     }
 
     /// The start of a command line that prepares the root as `setup` says, and then runs the rest.
-    pub fn prepare_root_prefix(&self, setup: &RootSetup) -> Result<Vec<ByteString>> {
+    pub fn argv_prefix_to_prepare_root(&self, setup: &RootSetup) -> Result<Vec<ByteString>> {
         let json =
             serde_json::to_vec(setup).map_err(|cause| Error::io("cannot encode the sandbox's root", cause.into()))?;
         Ok(vec![

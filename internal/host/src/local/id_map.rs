@@ -44,7 +44,7 @@ pub fn find_id_map(program: &Path, bwrap: &Path) -> Result<IdMap, NoIdMap> {
 
 /// Each id stands for itself, as under Docker, so that a mount's owners are those on the host.
 fn map_for_root() -> Option<IdMap> {
-    let own_ids = |path| {
+    let identity_ranges = |path| {
         let ranges = IdRange::parse_all(&fs::read_to_string(path).ok()?).into_iter();
         let unchanged = ranges.map(|range| IdRange {
             outside: range.inside,
@@ -53,12 +53,12 @@ fn map_for_root() -> Option<IdMap> {
         Some(unchanged.collect())
     };
     let id_map = IdMap {
-        uids: own_ids("/proc/self/uid_map")?,
-        gids: own_ids("/proc/self/gid_map")?,
+        uids: identity_ranges("/proc/self/uid_map")?,
+        gids: identity_ranges("/proc/self/gid_map")?,
         helpers: None,
     };
     let can_set_groups = fs::read("/proc/self/setgroups").ok()?.starts_with(b"allow");
-    (can_set_groups && reaches_nobody(&id_map)).then_some(id_map)
+    (can_set_groups && maps_overflow_id(&id_map)).then_some(id_map)
 }
 
 fn map_for_ordinary_user(bwrap: &Path) -> Option<IdMap> {
@@ -77,7 +77,7 @@ fn map_for_ordinary_user(bwrap: &Path) -> Option<IdMap> {
             newgidmap: ByteString::from_os_str(find_program(None, "newgidmap")?),
         }),
     };
-    reaches_nobody(&id_map).then_some(id_map)
+    maps_overflow_id(&id_map).then_some(id_map)
 }
 
 fn read_text(path: &str) -> String {
@@ -85,7 +85,7 @@ fn read_text(path: &str) -> String {
 }
 
 /// Distributions use the ids up to that of `nobody`. apt, for one, downloads in the group `nogroup`.
-fn reaches_nobody(id_map: &IdMap) -> bool {
+fn maps_overflow_id(id_map: &IdMap) -> bool {
     id_map.has_uid(OVERFLOW_ID) && id_map.has_gid(OVERFLOW_ID)
 }
 
@@ -134,7 +134,7 @@ fn build_ranges(own_id: u32, own_inside: u32, subordinate: &[(u32, u32)]) -> Vec
 }
 
 /// The same ids, arranged so that the sandbox's `uid` and `gid` are the host user's, and so own that user's files.
-pub(super) fn with_own_ids_as(id_map: &IdMap, uid: u32, gid: u32) -> IdMap {
+pub(super) fn with_host_user_mapped_to(id_map: &IdMap, uid: u32, gid: u32) -> IdMap {
     let rearrange = |ranges: &[IdRange], own_inside| {
         let subordinate: Vec<_> = ranges[1..].iter().map(|range| (range.outside, range.count)).collect();
         build_ranges(ranges[0].outside, own_inside, &subordinate)
@@ -146,22 +146,22 @@ pub(super) fn with_own_ids_as(id_map: &IdMap, uid: u32, gid: u32) -> IdMap {
     }
 }
 
-/// Whether this user needs a supplementary group to reach `path`, or to use it with the permission bits `used_bits`.
+/// Whether this user needs a supplementary group to reach `path`, or to use it with the permission bits `needed_permissions`.
 ///
 /// A sandbox with subordinate ids has none of those groups. Blocks.
-pub(super) fn needs_supplementary_group(path: &Path, used_bits: u32) -> bool {
+pub(super) fn needs_supplementary_group(path: &Path, needed_permissions: u32) -> bool {
     const SEARCH: u32 = 0o1;
 
     let groups = getgroups().unwrap_or_default();
-    let needs_group = |path: &Path, used_bits: u32| {
+    let needs_group = |path: &Path, needed_permissions: u32| {
         path.metadata().is_ok_and(|file| {
             let is_member = groups.iter().any(|group| group.as_raw() == file.gid());
-            let only_for_group = (file.mode() >> 3) & !file.mode() & used_bits;
+            let only_for_group = (file.mode() >> 3) & !file.mode() & needed_permissions;
             file.uid() != geteuid().as_raw() && file.gid() != getegid().as_raw() && is_member && only_for_group != 0
         })
     };
     let path = path.canonicalize().unwrap_or_default();
-    needs_group(&path, used_bits) || path.ancestors().skip(1).any(|parent| needs_group(parent, SEARCH))
+    needs_group(&path, needed_permissions) || path.ancestors().skip(1).any(|parent| needs_group(parent, SEARCH))
 }
 
 #[cfg(test)]

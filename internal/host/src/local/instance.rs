@@ -11,7 +11,7 @@ use sandkit_protocol::layer::LayerJob;
 use sandkit_protocol::plan::{KeeperRequest, Status};
 use sandkit_protocol::wire::{ByteString, OverlayPart, Request};
 
-use super::LocalHost;
+use super::BackendResources;
 use super::layer_process::read_layer;
 use crate::end_error::gone_error_with_log;
 use crate::snapshots::MemoryFiles;
@@ -20,9 +20,9 @@ use crate::{
     SnapshotStore, caveats, gone_error,
 };
 
-/// One sandbox that a keeper owns.
+/// One sandbox that runs under a keeper.
 pub(super) struct LocalInstance {
-    host: Arc<LocalHost>,
+    resources: Arc<BackendResources>,
     pub(super) keeper: KeeperHandle,
     descriptor: SandboxDescriptor,
 }
@@ -51,9 +51,13 @@ pub(super) fn info_from_status(descriptor: &SandboxDescriptor, status: &Status) 
 }
 
 impl LocalInstance {
-    pub(super) fn new(host: Arc<LocalHost>, keeper: KeeperHandle, descriptor: SandboxDescriptor) -> Arc<Self> {
+    pub(super) fn new(
+        resources: Arc<BackendResources>,
+        keeper: KeeperHandle,
+        descriptor: SandboxDescriptor,
+    ) -> Arc<Self> {
         Arc::new(Self {
-            host,
+            resources,
             keeper,
             descriptor,
         })
@@ -67,7 +71,7 @@ impl LocalInstance {
     async fn read_changes(&self, job: LayerJob) -> Result<Streamed<LayerItem>> {
         let mount_targets = self.descriptor.mount_targets().cloned();
         let mounts: Vec<_> = mount_targets.map(LayerItem::LeftOut).map(Ok).collect();
-        let layer = read_layer(&self.host, &job).await?;
+        let layer = read_layer(&self.resources, &job).await?;
         // If the sandbox ends during the read, its keeper removes the files, and the layer is incomplete.
         let is_running = self.keeper.is_running();
         let final_check = async move {
@@ -132,7 +136,7 @@ impl SandboxInstance for LocalInstance {
 #[async_trait]
 impl SnapshotSource for LocalInstance {
     fn snapshot_store(&self) -> &SnapshotStore {
-        &self.host.snapshots
+        &self.resources.snapshots
     }
 
     async fn changes(&self, agent: &AgentDriver) -> Result<FileChanges> {
@@ -160,7 +164,7 @@ impl SnapshotSource for LocalInstance {
 
     async fn image_files(&self, agent: &AgentDriver, paths: Vec<ByteString>) -> Result<Streamed<LayerItem>> {
         match self.descriptor.layer_folders.clone() {
-            Some(layer_folders) => read_layer(&self.host, &LayerJob::Originals { layer_folders, paths }).await,
+            Some(layer_folders) => read_layer(&self.resources, &LayerJob::Originals { layer_folders, paths }).await,
             None => Ok(agent.pack_from_guest_disk(OverlayPart::Image, paths).await?.items),
         }
     }

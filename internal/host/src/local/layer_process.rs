@@ -14,17 +14,17 @@ use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 use tokio_util::io::ReaderStream;
 
-use super::{LocalHost, is_vanished_mount};
+use super::{BackendResources, is_vanished_mount};
 use crate::parse_layer_report;
 
 /// How often the process is started again after bwrap met a vanished mount.
 const MAX_RETRIES: u32 = 4;
 
 /// Runs `job`, and streams the layer that it prints.
-pub(super) async fn read_layer(host: &LocalHost, job: &LayerJob) -> Result<Streamed<LayerItem>> {
+pub(super) async fn read_layer(resources: &BackendResources, job: &LayerJob) -> Result<Streamed<LayerItem>> {
     let mut retries = 0;
     loop {
-        let mut items = start(host, job).await?.fuse();
+        let mut items = start(resources, job).await?.fuse();
         match items.next().await {
             Some(Err(error)) if is_vanished_mount(&error) && retries < MAX_RETRIES => {
                 retries += 1;
@@ -38,11 +38,11 @@ pub(super) async fn read_layer(host: &LocalHost, job: &LayerJob) -> Result<Strea
     }
 }
 
-async fn start(host: &LocalHost, job: &LayerJob) -> Result<Streamed<LayerItem>> {
+async fn start(resources: &BackendResources, job: &LayerJob) -> Result<Streamed<LayerItem>> {
     let cannot_read = |cause| Error::io("cannot read the sandbox's files", cause);
     // Not `kill_on_drop`: a bwrap that is killed as it starts leaves a child that waits for ever.
     // The process ends when its pipes close.
-    let mut command = command_as_root(host, job);
+    let mut command = command_as_root(resources, job);
     command
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
@@ -67,10 +67,10 @@ async fn start(host: &LocalHost, job: &LayerJob) -> Result<Streamed<LayerItem>> 
 }
 
 /// The process must be root, at least of a user namespace, to read each of this user's files whatever its mode.
-fn command_as_root(host: &LocalHost, job: &LayerJob) -> Command {
+fn command_as_root(resources: &BackendResources, job: &LayerJob) -> Command {
     let needs_namespace = !rustix::process::geteuid().is_root() && job.layer_folders().id_map.is_none();
-    let program = host.keepers.program();
-    let mut command = match host.layer_reader_prefix.split_first() {
+    let program = resources.keepers.program();
+    let mut command = match resources.layer_reader_prefix.split_first() {
         Some((wrapper, args)) if needs_namespace => {
             let mut command = Command::new(wrapper.as_path());
             command.args(args.iter().map(ByteString::as_path)).arg(program);

@@ -45,12 +45,12 @@ use crate::{AgentDriver, SandboxDescriptor, SnapshotStore, StaticProgram, no_suc
 #[derive(Debug)]
 pub struct LocalBackend<R> {
     runtime: Arc<R>,
-    host: Arc<LocalHost>,
+    resources: Arc<BackendResources>,
 }
 
 /// What one backend's sandboxes share on this host.
 #[derive(Debug)]
-struct LocalHost {
+struct BackendResources {
     home: Home,
     keepers: Keepers,
     cgroups: Cgroups,
@@ -64,7 +64,7 @@ impl<R: LocalRuntime> LocalBackend<R> {
     /// Installs the static program in `home`, creates the backend's state folder, and probes the cgroups. Blocks.
     pub fn new(runtime: R, home: Home) -> Result<Self> {
         let started = Instant::now();
-        let host = LocalHost {
+        let resources = BackendResources {
             images: Store::new(home.clone(), R::NAME).with_format(runtime.image_format()),
             keepers: Keepers::new(StaticProgram::install(&home)?, home.state_folder(R::NAME)?),
             cgroups: Cgroups::probe(),
@@ -73,10 +73,10 @@ impl<R: LocalRuntime> LocalBackend<R> {
             home,
         };
         tracing::debug!(backend = R::NAME, elapsed = ?started.elapsed(), "prepared the host");
-        tracing::trace!(cgroups = ?host.cgroups, "found the cgroups");
+        tracing::trace!(cgroups = ?resources.cgroups, "found the cgroups");
         Ok(Self {
             runtime: Arc::new(runtime),
-            host: Arc::new(host),
+            resources: Arc::new(resources),
         })
     }
 
@@ -89,12 +89,12 @@ impl<R: LocalRuntime> LocalBackend<R> {
 #[async_trait]
 impl<R: LocalRuntime> BackendDriver for LocalBackend<R> {
     fn describe(&self) -> Description {
-        self.runtime.describe(&self.host.cgroups)
+        self.runtime.describe(&self.resources.cgroups)
     }
 
     async fn spawn(&self, request: SpawnRequest) -> Result<Opened> {
         self.check_can_spawn().await?;
-        spawn::spawn(&self.runtime, &self.host, &request.spec, &request.progress).await
+        spawn::spawn(&self.runtime, &self.resources, &request.spec, &request.progress).await
     }
 
     async fn probe(&self, _: ProbeRequest) -> Result<Done> {
@@ -109,16 +109,16 @@ impl<R: LocalRuntime> BackendDriver for LocalBackend<R> {
 
     async fn connect(&self, request: ConnectRequest) -> Result<Opened> {
         let missing = || no_such_sandbox(&request.id);
-        let (keeper, status) = self.host.keepers.connect(&request.id).await?.ok_or_else(missing)?;
+        let (keeper, status) = self.resources.keepers.connect(&request.id).await?.ok_or_else(missing)?;
         // A sandbox that is still starting has no descriptor yet.
         let descriptor = SandboxDescriptor::decode(status.descriptor.as_ref().ok_or_else(missing)?)?;
         let info = info_from_status(&descriptor, &status);
-        let instance = LocalInstance::new(Arc::clone(&self.host), keeper, descriptor.clone());
+        let instance = LocalInstance::new(Arc::clone(&self.resources), keeper, descriptor.clone());
         AgentDriver::open_existing(instance, &descriptor, info)
     }
 
     async fn list(&self, _: ListRequest) -> Result<Listing<SandboxInfo>> {
-        let statuses = self.host.keepers.list().await?;
+        let statuses = self.resources.keepers.list().await?;
         Ok(Listing::new(statuses.try_filter_map(|status| async move {
             // A sandbox that is still starting has no descriptor yet.
             let Some(json) = &status.descriptor else {
@@ -129,15 +129,15 @@ impl<R: LocalRuntime> BackendDriver for LocalBackend<R> {
     }
 
     async fn gc(&self, _: GcRequest) -> Result<GcReport> {
-        self.host.snapshots.gc().await?;
-        self.host.keepers.sweep().await.map(GcReport::new)
+        self.resources.snapshots.gc().await?;
+        self.resources.keepers.sweep().await.map(GcReport::new)
     }
 
     async fn pull(&self, request: PullRequest) -> Result<ImageInfo> {
         if request.image == host_image::NAME {
             return Ok(ImageInfo::new(R::NAME, request.image, ByteSize::bytes(0)));
         }
-        let images = &self.host.images;
+        let images = &self.resources.images;
         let image = images
             .ensure(&request.image, Freshness::Latest, &request.progress)
             .await?;
@@ -145,26 +145,30 @@ impl<R: LocalRuntime> BackendDriver for LocalBackend<R> {
     }
 
     async fn images(&self, _: ImagesRequest) -> Result<Listing<ImageInfo>> {
-        self.host.images.list().await.map(Listing::of)
+        self.resources.images.list().await.map(Listing::of)
     }
 
     async fn prune(&self, _: PruneRequest) -> Result<PruneReport> {
         let runtime = Arc::clone(&self.runtime);
         blocking(move || runtime.prune()).await?;
-        let needed_by_snapshots = self.host.snapshots.images().await?;
-        self.host.images.prune(needed_by_snapshots).await.map(PruneReport::new)
+        let needed_by_snapshots = self.resources.snapshots.images().await?;
+        self.resources
+            .images
+            .prune(needed_by_snapshots)
+            .await
+            .map(PruneReport::new)
     }
 
     async fn snapshots(&self, _: SnapshotsRequest) -> Result<Listing<SnapshotInfo>> {
-        self.host.snapshots.list(R::NAME).await.map(Listing::of)
+        self.resources.snapshots.list(R::NAME).await.map(Listing::of)
     }
 
     async fn find_snapshot(&self, request: FindSnapshotRequest) -> Result<SnapshotInfo> {
-        self.host.snapshots.find(request.id).await
+        self.resources.snapshots.find(request.id).await
     }
 
     async fn delete_snapshot(&self, request: DeleteSnapshotRequest) -> Result<Done> {
-        self.host.snapshots.delete(request.id).await?;
+        self.resources.snapshots.delete(request.id).await?;
         Ok(Done::new())
     }
 }

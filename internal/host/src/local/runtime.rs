@@ -34,10 +34,9 @@ pub trait LocalRuntime: Send + Sync + 'static {
         None
     }
 
-    /// The start of a command line that runs the rest as root of a new user namespace. Only the process that reads a
-    /// sandbox's layer is started so.
+    /// The start of a command line that runs the rest as root of a new user namespace. Used only for the layer reader.
     ///
-    /// Some hosts allow user namespaces to the runtime alone. If empty, sandkit's program makes the namespace itself.
+    /// Some hosts let only the runtime create user namespaces. If empty, sandkit's program makes the namespace itself.
     fn layer_reader_prefix(&self) -> Vec<ByteString> {
         Vec::new()
     }

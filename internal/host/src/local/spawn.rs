@@ -1,4 +1,4 @@
-//! Spawns a sandbox under a keeper. [`spawn_once`] has the steps in order.
+//! Spawns a sandbox under a keeper. The steps are [`plan_launch`], [`start_sandbox`] and [`run_and_publish`].
 
 use std::ops::ControlFlow;
 use std::os::fd::AsFd;
@@ -15,7 +15,7 @@ use tracing::debug;
 use super::context::{Launch, SpawnContext};
 use super::instance::{LocalInstance, info_from_status, to_error};
 use super::users::Users;
-use super::{LocalHost, LocalRuntime};
+use super::{BackendResources, LocalRuntime};
 use crate::AgentDriver;
 
 /// How many times a start is repeated after a failure that the runtime calls transient.
@@ -27,13 +27,13 @@ const MIN_FREE_INODES: u64 = 64;
 /// Spawns a sandbox, and tries again after a transient failure such as a vanished mount.
 pub(super) async fn spawn<R: LocalRuntime>(
     runtime: &Arc<R>,
-    host: &Arc<LocalHost>,
+    resources: &Arc<BackendResources>,
     spec: &Spec,
     progress: &Reporter,
 ) -> Result<Opened> {
     let mut retries = 0;
     loop {
-        match spawn_once(runtime, host, spec, progress).await {
+        match spawn_once(runtime, resources, spec, progress).await {
             Err(error) if error.kind() == ErrorKind::Unavailable && error.is_retry_safe() && retries < MAX_RETRIES => {
                 retries += 1;
                 debug!(retries, cause = ?error.message(), "retrying the spawn at once");
@@ -45,20 +45,20 @@ pub(super) async fn spawn<R: LocalRuntime>(
 
 async fn spawn_once<R: LocalRuntime>(
     runtime: &Arc<R>,
-    host: &Arc<LocalHost>,
+    resources: &Arc<BackendResources>,
     spec: &Spec,
     progress: &Reporter,
 ) -> Result<Opened> {
     let started = Instant::now();
     // `_image` holds a lock against pruning. The lock must last until the keeper has taken its own.
-    let (launch, _image) = plan_launch(runtime, host, spec, progress).await?;
+    let (launch, _image) = plan_launch(runtime, resources, spec, progress).await?;
     log_plan(&launch, started);
 
-    match start_sandbox(host, launch, spec.get_secrets(), started).await {
+    match start_sandbox(resources, launch, spec.get_secrets(), started).await {
         Ok(opened) => Ok(opened),
         Err(error) => {
             let runtime = Arc::clone(runtime);
-            let state_folder = host.home.state_path(R::NAME);
+            let state_folder = resources.home.state_path(R::NAME);
             blocking(move || Err(diagnose(&*runtime, &state_folder, error))).await
         }
     }
@@ -67,29 +67,29 @@ async fn spawn_once<R: LocalRuntime>(
 /// Prepares the image, and has the runtime plan the launch.
 async fn plan_launch<R: LocalRuntime>(
     runtime: &Arc<R>,
-    host: &Arc<LocalHost>,
+    resources: &Arc<BackendResources>,
     spec: &Spec,
     progress: &Reporter,
 ) -> Result<(Launch, Option<UnpackedImage>)> {
     let started = Instant::now();
-    let mut users = Users::choose(runtime.id_map(), spec, &host.home).await?;
+    let mut users = Users::choose(runtime.id_map(), spec, &resources.home).await?;
     // Only the unpacked image tells who the sandbox's user is. If that user needs another id map, the loop repeats once.
     loop {
-        let restore_source = host.snapshots.restore_source(spec).await?;
+        let restore_source = resources.snapshots.restore_source(spec).await?;
         let layer = restore_source.as_ref().map(|source| &source.layer);
-        let image = users.prepare_image(host, spec, layer, progress).await?;
+        let image = users.prepare_image(resources, spec, layer, progress).await?;
         debug!(backend = R::NAME, elapsed = ?started.elapsed(), "the image is ready");
 
         let runtime = Arc::clone(runtime);
-        let host = Arc::clone(host);
+        let resources = Arc::clone(resources);
         let spec = spec.clone();
         let planned = blocking(move || {
-            let context = SpawnContext::new(R::NAME, &host, spec, users, image.as_ref(), restore_source)?;
-            if let Some(remapped_users) = context.users.remapped_for_sandbox_user(&context)? {
+            let context = SpawnContext::new(R::NAME, &resources, spec, users, image.as_ref(), restore_source)?;
+            if let Some(remapped_users) = context.users.remap_if_needed(&context)? {
                 return Ok(ControlFlow::Continue(remapped_users));
             }
             let runtime_plan = runtime.plan(&context)?;
-            let backend_caveats = runtime.describe(&host.cgroups).caveats;
+            let backend_caveats = runtime.describe(&resources.cgroups).caveats;
             Ok(ControlFlow::Break((
                 context.into_launch(runtime_plan, backend_caveats)?,
                 image,
@@ -113,12 +113,17 @@ fn log_plan(launch: &Launch, started: Instant) {
 }
 
 /// Starts the keeper, and has it start the sandbox. If that fails, nothing of the sandbox is left.
-async fn start_sandbox(host: &Arc<LocalHost>, launch: Launch, secrets: &[Secret], started: Instant) -> Result<Opened> {
+async fn start_sandbox(
+    resources: &Arc<BackendResources>,
+    launch: Launch,
+    secrets: &[Secret],
+    started: Instant,
+) -> Result<Opened> {
     let id = launch.descriptor.id();
-    let keeper = host.keepers.start(id).await?;
+    let keeper = resources.keepers.start(id).await?;
     debug!(sandbox = %id, elapsed = ?started.elapsed(), folder = ?keeper.folder(), "started the keeper");
 
-    let instance = LocalInstance::new(Arc::clone(host), keeper, launch.descriptor.clone());
+    let instance = LocalInstance::new(Arc::clone(resources), keeper, launch.descriptor.clone());
     let opened = run_and_publish(&instance, &launch, secrets, started).await;
     if opened.is_err() {
         debug!(sandbox = %id, elapsed = ?started.elapsed(), "the sandbox did not start");
@@ -141,8 +146,8 @@ async fn run_and_publish(
     keeper.send_plan(&launch.plan, layer_file).await.map_err(to_error)?;
     debug!(sandbox = %id, elapsed = ?started.elapsed(), "the keeper has created the folder and the cgroups");
 
-    let sandbox = AgentDriver::for_owner(Arc::clone(instance) as _, descriptor, secrets)?;
-    sandbox.wait_until_ready(launch.bytes_to_restore).await?;
+    let driver = AgentDriver::for_owner(Arc::clone(instance) as _, descriptor, secrets)?;
+    driver.wait_until_ready(launch.bytes_to_restore).await?;
     debug!(sandbox = %id, elapsed = ?started.elapsed(), "the agent is ready");
 
     let status = keeper.publish(descriptor.encode()?).await.map_err(to_error)?;
@@ -151,7 +156,7 @@ async fn run_and_publish(
         keeper.detach().await?;
     }
     debug!(sandbox = %id, elapsed = ?started.elapsed(), detached = descriptor.is_detached(), "published the sandbox");
-    Ok(Opened::new(Arc::new(sandbox), info_from_status(descriptor, &status)))
+    Ok(Opened::new(Arc::new(driver), info_from_status(descriptor, &status)))
 }
 
 /// Explains a failed start. Blocks.

@@ -6,15 +6,15 @@ use sandkit_core::{Caveat, CaveatScope, Mount, Result, Spec};
 use sandkit_image::{ImageFormat, NamespaceRunner, UnpackedImage, check_layer_matches_image};
 use sandkit_protocol::id_map::IdMap;
 
-use super::id_map::{needs_supplementary_group, with_own_ids_as};
-use super::{LocalHost, SpawnContext, host_image};
+use super::id_map::{needs_supplementary_group, with_host_user_mapped_to};
+use super::{BackendResources, SpawnContext, host_image};
 use crate::caveats;
 
 /// How a sandbox's users are mapped to the host's.
 #[derive(Debug)]
 pub(super) enum Users {
     /// The backend has no id map. bubblewrap then has a single user, and the other runtimes map users themselves.
-    NoIdMap,
+    Unmapped,
     /// The keeper starts the runtime in a user namespace with these ids.
     Several(IdMap),
     /// The backend has several users, but this sandbox can have only one. `fix` tells the user how to get several.
@@ -22,17 +22,17 @@ pub(super) enum Users {
 }
 
 impl Users {
-    /// The backend's own ids, if they suit `spec`.
+    /// The backend's id map, unless a mount or `SANDKIT_HOME` needs a supplementary group.
     pub(super) async fn choose(id_map: Option<&IdMap>, spec: &Spec, home: &Home) -> Result<Self> {
         let Some(id_map) = id_map else {
-            return Ok(Self::NoIdMap);
+            return Ok(Self::Unmapped);
         };
         if id_map.has_subordinate_ids() {
-            let used_bits = |mount: &Mount| if mount.is_writable() { 0o7 } else { 0o5 };
+            let needed_permissions = |mount: &Mount| if mount.is_writable() { 0o7 } else { 0o5 };
             let mounts = spec
                 .get_mounts()
                 .iter()
-                .map(|mount| (mount.host().to_owned(), used_bits(mount)));
+                .map(|mount| (mount.host().to_owned(), needed_permissions(mount)));
             let paths: Vec<_> = mounts
                 .chain(home.folders().map(|folder| (folder.to_owned(), 0o7)))
                 .collect();
@@ -48,7 +48,7 @@ impl Users {
     pub(super) fn id_map(&self) -> Option<&IdMap> {
         match self {
             Self::Several(id_map) => Some(id_map),
-            Self::NoIdMap | Self::ReducedToOne { .. } => None,
+            Self::Unmapped | Self::ReducedToOne { .. } => None,
         }
     }
 
@@ -57,7 +57,7 @@ impl Users {
     /// If the image cannot be had, but the cache has it without its owners, the sandbox gets that copy and one user.
     pub(super) async fn prepare_image(
         &mut self,
-        host: &LocalHost,
+        resources: &BackendResources,
         spec: &Spec,
         layer: Option<&Layer>,
         progress: &Reporter,
@@ -66,26 +66,27 @@ impl Users {
             check_layer_matches_image(layer, host_image::NAME, host_image::NAME)?;
             return Ok(None);
         };
-        let without_owners = host.images.clone().with_format(ImageFormat::Folder);
+        let single_user_store = resources.images.clone().with_format(ImageFormat::Folder);
         let store = match self {
-            Self::NoIdMap => return host.images.for_sandbox(name, layer, progress).await.map(Some),
-            Self::ReducedToOne { .. } => return without_owners.for_sandbox(name, layer, progress).await.map(Some),
+            Self::Unmapped => return resources.images.for_sandbox(name, layer, progress).await.map(Some),
+            Self::ReducedToOne { .. } => return single_user_store.for_sandbox(name, layer, progress).await.map(Some),
             Self::Several(id_map) if id_map.has_subordinate_ids() => {
                 let runner = NamespaceRunner {
-                    program: host.keepers.program().to_owned(),
+                    program: resources.keepers.program().to_owned(),
                     id_map: id_map.clone(),
                 };
-                host.images
+                resources
+                    .images
                     .clone()
                     .with_format(ImageFormat::FolderWithMappedOwners(runner))
             }
-            Self::Several(_) => host.images.clone(),
+            Self::Several(_) => resources.images.clone(),
         };
         let error = match store.for_sandbox(name, layer, progress).await {
             Ok(image) => return Ok(Some(image)),
             Err(error) => error,
         };
-        let Some(image) = without_owners.find_cached(name, layer).await? else {
+        let Some(image) = single_user_store.find_cached(name, layer).await? else {
             return Err(error);
         };
         tracing::debug!(image = ?name, kind = ?error.kind(), "the image cannot be had, so its copy without owners is used");
@@ -94,11 +95,11 @@ impl Users {
         Ok(Some(image))
     }
 
-    /// With subordinate ids, the host user who runs sandkit is by default the sandbox's root. Returns a map in which that
-    /// host user is the sandbox's default user instead, if there are mounts or the default user's id is not mapped.
+    /// With subordinate ids, the caller's host uid normally maps to the sandbox's root. Maps it to the spec's user instead
+    /// if that user must own the mounts, or has no id in the map. `None` if the map can stay. Blocks.
     ///
-    /// The new map needs its own copy of the image. Blocks.
-    pub(super) fn remapped_for_sandbox_user(&self, context: &SpawnContext) -> Result<Option<Self>> {
+    /// Each map needs its own copy of the image.
+    pub(super) fn remap_if_needed(&self, context: &SpawnContext) -> Result<Option<Self>> {
         let Some(id_map) = self.id_map().filter(|id_map| id_map.has_subordinate_ids()) else {
             return Ok(None);
         };
@@ -106,15 +107,15 @@ impl Users {
         if context.info.mounts.is_empty() && id_map.has_uid(account.uid) && id_map.has_gid(account.gid) {
             return Ok(None);
         }
-        let rearranged = with_own_ids_as(id_map, account.uid, account.gid);
-        let has_same_own_ids = (rearranged.uids[0], rearranged.gids[0]) == (id_map.uids[0], id_map.gids[0]);
-        Ok((!has_same_own_ids).then_some(Self::Several(rearranged)))
+        let rearranged = with_host_user_mapped_to(id_map, account.uid, account.gid);
+        let is_unchanged = (rearranged.uids[0], rearranged.gids[0]) == (id_map.uids[0], id_map.gids[0]);
+        Ok((!is_unchanged).then_some(Self::Several(rearranged)))
     }
 
     /// The caveat of a sandbox with these users, on `image`.
     pub(super) fn caveat(&self, image: Option<&UnpackedImage>) -> Option<Caveat> {
         match self {
-            Self::NoIdMap => None,
+            Self::Unmapped => None,
             Self::ReducedToOne { fix } => Some(caveats::single_user(CaveatScope::Always, *fix)),
             Self::Several(id_map) => {
                 let (uid, gid) = image?.highest_owner;

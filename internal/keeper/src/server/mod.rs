@@ -111,7 +111,7 @@ async fn run_sandbox(
     log!("created the sandbox's files and {} cgroups", plan.cgroups.len());
 
     let (checkpoint_sender, checkpoint_requests) = mpsc::unbounded_channel();
-    let (runtime_state, runtime_end) = start_runtime(plan, namespace, layer, checkpoint_requests)?;
+    let (runtime_state, supervision) = start_runtime(plan, namespace, layer, checkpoint_requests)?;
     // The log file is created last, so that on a nearly full disk the space goes to the plan's files.
     log::create_file(plan.folder.as_path());
 
@@ -120,7 +120,7 @@ async fn run_sandbox(
     let owner_socket = UnixStream::from_std(owner_socket.try_clone()?)?;
     Ok(tokio::select! {
         biased;
-        reason = runtime_end => reason?,
+        reason = supervision => reason?,
         () = service.serve_owner(owner_socket) => EndReason::OwnerGone,
         () = service.deadline.expired() => EndReason::Expired,
         () = service.teardown_requested.notified() => EndReason::TornDown,
@@ -133,14 +133,14 @@ async fn run_sandbox(
 }
 
 /// Supervises the runtime while it is polled, and completes when the runtime has ended.
-type RuntimeEnd<'a> = Pin<Box<dyn Future<Output = io::Result<EndReason>> + 'a>>;
+type Supervision<'a> = Pin<Box<dyn Future<Output = io::Result<EndReason>> + 'a>>;
 
 fn start_runtime(
     plan: &LaunchPlan,
     namespace: Option<UserNamespace>,
     layer: Option<OwnedFd>,
     checkpoint_requests: CheckpointRequests,
-) -> io::Result<(Rc<RuntimeState>, RuntimeEnd<'_>)> {
+) -> io::Result<(Rc<RuntimeState>, Supervision<'_>)> {
     if let Some(vm_plan) = &plan.vm {
         let supervisor = VmSupervisor::new(plan, vm_plan)?;
         let state = Rc::clone(&supervisor.state);

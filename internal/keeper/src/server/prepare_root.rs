@@ -80,7 +80,7 @@ fn with_chroot<T>(root: &Path, work: impl FnOnce() -> T) -> io::Result<T> {
 
 /// Applies the layer and creates the folders that the runtime needs. Runs inside the chroot.
 fn populate_root(setup: &RootSetup) -> Result<(), Failure> {
-    sandkit_linux::rootfs::require_writable_overlay()?;
+    sandkit_linux::rootfs::require_writable_root()?;
     if let Some(restore) = &setup.restore {
         // SAFETY: the keeper puts the layer's file there whenever a plan restores one, for this use alone.
         let file = unsafe { File::from_raw_fd(LAYER_FD) };

@@ -74,7 +74,8 @@ impl ChildProcess {
         if let Some(layer) = layer {
             // `dup2` onto the same number would leave FD_CLOEXEC set, so the layer first moves to a higher one.
             let layer = rustix::io::fcntl_dupfd_cloexec(layer, LAYER_FD + 1)?;
-            // SAFETY: as above. `LAYER_FD` holds a duplicate of the owner socket, which the child does not use.
+            // SAFETY: as above. In the keeper, that file descriptor is a duplicate of the owner socket. The child does not
+            // use it, so `dup2` may replace it.
             unsafe {
                 command.pre_exec(move || match libc::dup2(layer.as_raw_fd(), LAYER_FD) {
                     -1 => Err(io::Error::last_os_error()),

@@ -216,11 +216,17 @@ impl Applier<'_> {
 /// Sets an entry's extended attributes, mode and time, and its uid and gid if `owner` is given.
 fn set_metadata(member: &Member, owner: Option<(u32, u32)>) -> Result<(), Failure> {
     let path = path_of(&member.path);
+    // The owner comes first, because `chown` clears setuid and capabilities.
+    if let Some((uid, gid)) = owner {
+        lchown(path, Some(uid), Some(gid)).map_err(|cause| match cause.kind() {
+            io::ErrorKind::InvalidInput => {
+                let message = format!("it belongs to {uid}:{gid}, which is beyond this user's subordinate ids");
+                Failure::new(FailureKind::MixedOwners, message).with_path(path)
+            }
+            _ => failed_at(path)(cause),
+        })?;
+    }
     let set_all = || {
-        // The owner comes first, because `chown` clears setuid.
-        if let Some((uid, gid)) = owner {
-            lchown(path, Some(uid), Some(gid))?;
-        }
         for (name, value) in &member.xattrs {
             lsetxattr(path, &name[..], value, XattrFlags::empty())?;
         }

@@ -10,7 +10,8 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, Stat, fgetxattr, flistxattr, fstat, openat, readlinkat, statat};
 use rustix::io::Errno;
 use sandkit_protocol::config::{
-    ADDED_HOSTS, APT_SETTINGS, APT_SETTINGS_FILE, DEFAULT_HOSTS, PRELOAD_LIBRARY, PRELOAD_LIST, is_staged_name,
+    ADDED_HOSTS, APT_SETTINGS, APT_SETTINGS_FILE, DEFAULT_HOSTS, FIRST_DEFAULT_HOSTS, HOSTNAME_FILE, HOSTNAME_TEXT,
+    PRELOAD_LIBRARY, PRELOAD_LIST, is_staged_name,
 };
 use sandkit_protocol::layer::Candidate;
 use sandkit_protocol::layer::format::{BLOCK, Kind, Member, is_kept_xattr, padding};
@@ -23,7 +24,9 @@ const MAX_LEFT_OUT: usize = 1000;
 const MAX_XATTR_SIZE: usize = 64 * 1024;
 const HOSTS_FILE: &str = "/etc/hosts";
 /// The files that the agent may write for its own needs, each with the text that shows that the agent wrote it.
-const AGENT_FILES: [(&str, &str); 3] = [
+const AGENT_FILES: [(&str, &str); 5] = [
+    (HOSTS_FILE, FIRST_DEFAULT_HOSTS),
+    (HOSTNAME_FILE, HOSTNAME_TEXT),
     (HOSTS_FILE, DEFAULT_HOSTS),
     (PRELOAD_LIST, PRELOAD_LIBRARY),
     (APT_SETTINGS_FILE, APT_SETTINGS),

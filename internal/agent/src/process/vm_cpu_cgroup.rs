@@ -20,7 +20,7 @@ pub(crate) fn use_cgroup(procs_path: &str) -> io::Result<()> {
 }
 
 /// Moves `reaper` into the cgroup, if there is one.
-pub(super) fn apply_to(reaper: Pid) -> io::Result<()> {
+pub(super) fn join_if_present(reaper: Pid) -> io::Result<()> {
     match PROCS_FILE.get() {
         Some(mut procs_file) => procs_file.write_all(reaper.to_string().as_bytes()),
         None => Ok(()),
