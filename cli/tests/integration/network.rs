@@ -55,10 +55,10 @@ fn curl_git_pip_and_apt_work_in_a_detached_sandbox() {
         git clone -q http://$index/repo.git; cat repo/file
         pip install -q --target . --trusted-host $index -i http://$index/simple tiny; python3 tiny.py
         rm -f /etc/apt/sources.list.d/*; echo \"deb [trusted=yes] http://$index/apt ./\" >/etc/apt/sources.list
-        apt='apt-get -qq -o APT::Sandbox::User=root'; $apt update; $apt install tiny >/dev/null; cat /opt/tiny
+        apt-get -qq update; apt-get -qq install tiny >/dev/null; cat /opt/tiny
         curl -sS http://refused.invalid/"
     );
-    for backend in BACKENDS {
+    for backend in BACKENDS.into_iter().chain(["bubblewrap?users=one"]) {
         let id = machine.create(&format!("--backend {backend} --image {image} --allow 127.0.0.1:{port}"));
         let said = machine.ok(
             &format!("exec --forward 5432:host.sandkit.internal:{port} {id}"),
