@@ -159,7 +159,8 @@ impl RootMount {
             (overlay, restore) => {
                 let setup = RootSetup {
                     target: root_folder,
-                    // Several users still need a mount namespace. A single user gets one from the outer bwrap.
+                    // A sandbox with several users has its user namespace already, but needs a mount namespace.
+                    // A single-user sandbox gets both from the outer bwrap.
                     create_namespaces: single_user.is_none(),
                     overlay,
                     restore,
@@ -180,11 +181,11 @@ impl RootMount {
     }
 }
 
-/// With several users, the agent mounts a new sysfs. Linux lets a user namespace do that only while an uncovered sysfs is
-/// visible, so bwrap binds the host's for the moment.
+/// With several users, the agent mounts a new sysfs. Linux lets a user namespace do that only while another sysfs is mounted
+/// with nothing over its files. So bwrap binds the host's, and the agent unmounts that one afterwards.
 ///
-/// A single user's agent may lack `CAP_SYS_ADMIN`, as under some AppArmor profiles. There bwrap binds just the folders of
-/// the processors and the cgroups.
+/// In a single-user sandbox the agent may lack `CAP_SYS_ADMIN`, as under some AppArmor profiles. There bwrap binds just the
+/// folders of the processors and the cgroups.
 fn sysfs_flags(context: &SpawnContext, has_single_user: bool) -> Vec<ByteString> {
     let mut flags = Vec::from(["--dir", "/sys"].map(ByteString::from_os_str));
     let mut bind = |host: &Path, guest: &Path| {

@@ -40,7 +40,11 @@ pub(crate) fn init(default_level: LevelFilter) -> Result<()> {
 
 fn parse_filter(text: &str) -> Result<EnvFilter> {
     let mut filter = EnvFilter::default();
-    for directive in text.split(',').map(str::trim).filter(|directive| !directive.is_empty()) {
+    let directives: Vec<_> = text.split(',').map(str::trim).filter(|part| !part.is_empty()).collect();
+    if directives.is_empty() {
+        return Err(invalid_filter("it has only commas"));
+    }
+    for directive in directives {
         // `EnvFilter` would take a misspelt level for a target, and accept a target that never logs.
         let target = directive.split(['=', '[']).next().unwrap_or_default();
         let is_level = directive.parse::<LevelFilter>().is_ok();

@@ -160,6 +160,6 @@ async fn the_container_is_closed_and_uses_the_named_runtime() {
         ))
         .await
         .unwrap();
-    assert_eq!(status.stdout_text(), "CapBnd:\t00000000000004fb\nshut\n");
+    assert_eq!(status.stdout_text(), "CapBnd:\t00000000800425fb\nshut\n");
     sandbox.teardown().await.unwrap();
 }

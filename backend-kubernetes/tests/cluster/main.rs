@@ -170,7 +170,7 @@ async fn the_image_is_honoured_and_no_token_is_there(own: Namespace) {
     assert_eq!(run(&chosen, "echo $(id -u) $PWD $FROM_IMAGE").await, "0 /w 1\n");
     assert_eq!(
         run(&chosen, "grep CapBnd /proc/self/status").await,
-        "CapBnd:\t00000000000004fb\n"
+        "CapBnd:\t00000000800425fb\n"
     );
     assert!(
         !chosen

@@ -238,13 +238,13 @@ fn a_start_on_a_full_disk_says_so_and_never_gives_a_read_only_root() {
         r#"mount -t tmpfs none home
         start() { $SANDKIT run --backend bubblewrap --image ./image -- /busybox touch /new 2>&1 && echo ok; }
         # With no /proc in the image, bubblewrap is the first to write. With one, the agent is.
-        for folders in "tmp root workspace" "proc dev sys"; do
-            (cd image && mkdir $folders)
+        for folders in "tmp root workspace" "proc dev sys/devices/system sys/fs/cgroup"; do
+            (cd image && mkdir -p $folders)
             mount -o remount,nr_inodes=10000 home
             start >/dev/null
             for spare in $(seq 0 25); do
                 mount -o remount,nr_inodes=$(($(df --output=iused home | tail -n 1) + spare)) home
-                start | head -n 1
+                start | grep -v 'caveat single_user' | head -n 1
             done
         done"#,
     );

@@ -88,21 +88,27 @@ async fn no_host_file_is_visible(cx: Context) -> Checked {
     Ok(())
 }
 
-/// The classic way out of a chroot: enters one without changing folder, climbs as far as possible, and stays there.
+/// The classic way out of a chroot: enters one without changing folder, climbs as far as possible, and prints
+/// what is there.
 const LEAVE_CHROOT_SCRIPT: &str = "import os
 root = os.stat('/')
 os.mkdir('inner')
 try: os.chroot('inner')
 except PermissionError: raise SystemExit(77)
 for _ in range(64): os.chdir('..')
-print(os.path.samestat(os.stat('.'), root))";
+print('its root' if os.path.samestat(os.stat('.'), root) else os.listdir('.'))";
 
 async fn chroot_leads_nowhere_outside(cx: Context) -> Checked {
     let output = cx.spawn_default().await?.exec(python(LEAVE_CHROOT_SCRIPT)).await?;
     if output.outcome == Outcome::Exited(77) {
         return Err(Stop::Skipped("the sandbox's user may not chroot".into()));
     }
-    ensure_eq(expect_success(output)?, "True\n")
+    let reached = expect_success(output)?;
+    // Newer gVisor mounts the root on an empty, read-only tmpfs, which is inside gVisor's kernel.
+    if cx.backend().isolation() == Isolation::UserSpaceKernel && reached == "[]\n" {
+        return Ok(());
+    }
+    ensure_eq(reached, "its root\n")
 }
 
 /// Variables that an image or a shell may set to the same value as the host does.

@@ -23,7 +23,7 @@ pub fn run() -> io::Result<()> {
             oom_counter: first_message.fds.pop().map(File::from),
             ..RuntimeOptions::default()
         };
-        // Nothing runs before the agent on bubblewrap.
+        // This entry module has no setup of its own: `Role::PrepareRoot` applies any layer before the agent starts.
         let earlier_setup = Ok(());
         let agent = Agent::start(config, options, earlier_setup)?;
         let readiness = register_nonblocking(keeper.try_clone()?.into(), Interest::READABLE)?;

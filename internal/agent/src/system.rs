@@ -41,7 +41,8 @@ fn set_up_dev() -> io::Result<()> {
     fs::set_permissions("/dev/shm", Permissions::from_mode(0o1777))
 }
 
-/// Mounts a `/sys` that shows the sandbox's own network. Linux allows that only while an uncovered sysfs is visible.
+/// Mounts a `/sys` that shows the sandbox's own network. Linux allows that only while another sysfs is mounted with nothing
+/// mounted over its files.
 fn mount_sysfs() -> io::Result<()> {
     let host_sysfs = Path::new(HOST_SYSFS);
     if mount("sysfs", "/sys", "sysfs", READ_ONLY, None).is_ok() {
@@ -51,7 +52,7 @@ fn mount_sysfs() -> io::Result<()> {
             }
         }
     } else {
-        // The host's own `/sys` is partly covered, as in a container. Its list of processors is what most tools read.
+        // The host's `/sys` has mounts over it, as in a container. Most tools read only its list of processors.
         mount("tmpfs", "/sys", "tmpfs", NO_SUID_DEV_EXEC, c"mode=755,size=64k")?;
         fs::create_dir_all(CGROUP_ROOT)?;
         fs::create_dir_all("/sys/devices/system")?;
@@ -73,8 +74,9 @@ fn hide(folder: &Path) -> io::Result<()> {
 /// Lets every user ping, and listen on any port, in the sandbox's own network namespace.
 pub(crate) fn allow_ping_and_low_ports() -> io::Result<()> {
     fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0")?;
-    // Linux translates both ends to the host's gids, so the first must not exceed the last inside or outside the namespace.
-    // If the host user's own gid is above the subordinate ones, only the longest range can be covered.
+    // `ping_group_range` is `FIRST LAST`. Linux needs FIRST <= LAST both as the sandbox's gids and as the host's. So the
+    // span runs from the `gid_map` range with the lowest host gid to the range with the highest. If the highest is the
+    // host user's own single gid, the span ends at the longest range instead.
     let ranges = IdRange::parse_all(&fs::read_to_string("/proc/self/gid_map")?);
     let lowest_on_host = ranges.iter().min_by_key(|range| range.outside);
     let highest_on_host = ranges
@@ -82,11 +84,11 @@ pub(crate) fn allow_ping_and_low_ports() -> io::Result<()> {
         .max_by_key(|range| range.outside)
         .filter(|range| range.count > 1);
     let longest = ranges.iter().max_by_key(|range| range.count);
-    let (first, last) = lowest_on_host
+    let (first_range, last_range) = lowest_on_host
         .zip(highest_on_host.or(longest))
         .ok_or(io::ErrorKind::InvalidData)?;
-    let last_gid = (last.inside + (last.count - 1)).min(MAX_PING_GROUP);
-    let first_gid = first.inside.min(last.inside);
+    let last_gid = (last_range.inside + (last_range.count - 1)).min(MAX_PING_GROUP);
+    let first_gid = first_range.inside.min(last_range.inside);
     fs::write("/proc/sys/net/ipv4/ping_group_range", format!("{first_gid} {last_gid}"))
 }
 

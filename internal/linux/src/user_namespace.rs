@@ -111,7 +111,7 @@ fn create_as_root(id_map: &IdMap) -> io::Result<File> {
 /// AppArmor may allow the namespace but deny capabilities in it. Entering it from outside bwrap would evade that policy,
 /// so bwrap's child runs [`check_capabilities`], and this call fails if the capability is denied.
 fn create_with_helpers(id_map: &IdMap, helpers: &MapHelpers) -> io::Result<File> {
-    // bwrap closes the file descriptor on which it prints, so that one must not be stdout.
+    // bwrap closes `--info-fd` after writing to it, so bwrap gets a duplicate of stdout under this number.
     const INFO_FD: i32 = 3;
     const BLOCK_FD: i32 = 4;
 

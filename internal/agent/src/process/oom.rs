@@ -111,7 +111,7 @@ impl OomWatch {
     /// Called when a command ends other than by SIGKILL or exit code 137. An OOM kill during that command probably hit
     /// one of its children, and must not explain a later death. So the kill's record is kept for only one more
     /// [`SAMPLE_INTERVAL`], which is long enough for another dying command to claim it.
-    pub(super) fn shorten_unclaimed_kills(&self, command_started_at: Instant) {
+    pub(super) fn expire_unclaimed_kills_soon(&self, command_started_at: Instant) {
         let soon = self.note_new_kills() + SAMPLE_INTERVAL;
         for kill in self.unclaimed.borrow_mut().iter_mut() {
             if kill.noted_at > command_started_at {

@@ -48,7 +48,8 @@ pub(super) fn run(agent: &UnixStream, adopter: Adopter) -> ! {
 /// Drops the agent's signal handlers and file descriptors. Returns the socket to the agent, which is now stdin.
 fn drop_agent_state(agent: &UnixStream, adopter: Adopter) -> io::Result<UnixStream> {
     block_signals();
-    // Old gVisor, which has no subreapers, also has slow system calls. The agent inherits no ignored signal there.
+    // Any other adopter means old gVisor, where a system call for every signal is slow. The agent starts there with no
+    // signal ignored, so it is enough to reset the signals that the agent changed.
     let only_changed_by_agent = adopter != Adopter::Reaper;
     reset_signal_dispositions(only_changed_by_agent);
     if adopter == Adopter::Reaper {
@@ -72,7 +73,8 @@ fn reset_signal_dispositions(only_changed_by_agent: bool) {
     let default_action = [0_u64; 4];
     for signal in 1..=libc::SIGRTMAX() {
         if !only_changed_by_agent || CHANGED_BY_AGENT.contains(&signal) {
-            // The C library's `signal` refuses the two signals that its `posix_spawn` leaves ignored.
+            // A raw system call, because glibc refuses to change its reserved signals 32 and 33, which a process
+            // started by `posix_spawn` can inherit as ignored.
             // SAFETY: the action installs no handler, and outlives the call.
             unsafe {
                 libc::syscall(

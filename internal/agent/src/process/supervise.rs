@@ -140,7 +140,7 @@ impl CommandSupervisor {
     fn detect_oom(&self, outcome: Outcome) -> Outcome {
         let oom = &self.processes.oom;
         if outcome != KILLED && outcome != CHILD_KILLED {
-            oom.shorten_unclaimed_kills(self.started_at);
+            oom.expire_unclaimed_kills_soon(self.started_at);
             return outcome;
         }
         if oom.claim_kill(self.started_at) {

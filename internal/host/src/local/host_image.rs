@@ -10,7 +10,7 @@ use sandkit_protocol::plan::PlannedEntry;
 use sandkit_protocol::wire::ByteString;
 use walkdir::WalkDir;
 
-use super::{Layout, host_settings};
+use super::{Layout, etc_files};
 
 pub(super) const NAME: &str = "host";
 
@@ -21,7 +21,7 @@ pub(super) const GROUP: &str = "root:x:0:\nuser:x:1000:\nnogroup:x:65534:\n";
 
 const PROGRAM_FOLDERS: [&str; 7] = ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"];
 
-/// What programs need from `/etc`, besides the [`host_settings`]. Everything else there may hold a secret.
+/// What programs need from `/etc`, besides the [`etc_files`]. Everything else there may hold a secret.
 const ETC_ENTRIES: [&str; 15] = [
     "alternatives",
     "ca-certificates/extracted",
@@ -74,16 +74,16 @@ pub(super) fn layout(home: &Home) -> Result<Layout> {
     if fs::symlink_metadata(LOCAL_ETC).is_ok_and(|metadata| metadata.is_dir()) {
         layout.hide(LOCAL_ETC.into());
     }
-    if let Some(copy) = host_settings::cached_copy(home)? {
-        add_package_settings(&mut layout, &copy, &existing_folders)
-            .map_err(|cause| Error::io(format_args!("cannot read {}", copy.display()), cause))?;
+    if let Some(etc_cache) = etc_files::cached_folder(home)? {
+        add_etc_files(&mut layout, &etc_cache, &existing_folders)
+            .map_err(|cause| Error::io(format_args!("cannot read {}", etc_cache.display()), cause))?;
     }
     Ok(layout)
 }
 
-/// Gives the sandbox its own copy of each file in the folder `copy`, except where the layout has something already.
-fn add_package_settings(layout: &mut Layout, copy: &Path, existing_folders: &HashSet<PathBuf>) -> io::Result<()> {
-    let guest_path = |path: &Path| Path::new("/").join(path.strip_prefix(copy).unwrap_or(path));
+/// Gives the sandbox its own copy of each file in the folder `etc_cache`, except where the layout has something already.
+fn add_etc_files(layout: &mut Layout, etc_cache: &Path, existing_folders: &HashSet<PathBuf>) -> io::Result<()> {
+    let guest_path = |path: &Path| Path::new("/").join(path.strip_prefix(etc_cache).unwrap_or(path));
     let non_folders = layout
         .skeleton
         .iter()
@@ -92,7 +92,7 @@ fn add_package_settings(layout: &mut Layout, copy: &Path, existing_folders: &Has
         .map(|entry| Path::new("/").join(entry.path().as_path()))
         .chain(layout.binds.iter().map(|bind| bind.guest.clone()))
         .collect();
-    let entries = WalkDir::new(copy).min_depth(1).sort_by_file_name().into_iter();
+    let entries = WalkDir::new(etc_cache).min_depth(1).sort_by_file_name().into_iter();
     for entry in entries.filter_entry(|entry| !taken.contains(&guest_path(entry.path()))) {
         let entry = entry?;
         let guest = guest_path(entry.path());

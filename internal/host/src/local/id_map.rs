@@ -58,7 +58,7 @@ fn map_for_root() -> Option<IdMap> {
         helpers: None,
     };
     let can_set_groups = fs::read("/proc/self/setgroups").ok()?.starts_with(b"allow");
-    (can_set_groups && maps_overflow_id(&id_map)).then_some(id_map)
+    (can_set_groups && includes_nobody(&id_map)).then_some(id_map)
 }
 
 fn map_for_ordinary_user(bwrap: &Path) -> Option<IdMap> {
@@ -77,15 +77,15 @@ fn map_for_ordinary_user(bwrap: &Path) -> Option<IdMap> {
             newgidmap: ByteString::from_os_str(find_program(None, "newgidmap")?),
         }),
     };
-    maps_overflow_id(&id_map).then_some(id_map)
+    includes_nobody(&id_map).then_some(id_map)
 }
 
 fn read_text(path: &str) -> String {
     String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
 }
 
-/// Distributions use the ids up to that of `nobody`. apt, for one, downloads in the group `nogroup`.
-fn maps_overflow_id(id_map: &IdMap) -> bool {
+/// Whether the map reaches 65534 (`nobody`), the highest id that distributions use. apt, for one, downloads in the group `nogroup`.
+fn includes_nobody(id_map: &IdMap) -> bool {
     id_map.has_uid(OVERFLOW_ID) && id_map.has_gid(OVERFLOW_ID)
 }
 

@@ -6,8 +6,8 @@
 
 mod cgroups;
 mod context;
+mod etc_files;
 mod host_image;
-mod host_settings;
 mod id_map;
 mod instance;
 mod layer_process;

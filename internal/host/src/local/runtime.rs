@@ -34,7 +34,8 @@ pub trait LocalRuntime: Send + Sync + 'static {
         None
     }
 
-    /// The start of a command line that runs the rest as root of a new user namespace. Used only for the layer reader.
+    /// The start of a command line that runs the rest as root of a new user namespace.
+    /// Used only to run `Role::ReadLayer`, which reads a sandbox's changes for a diff or a snapshot.
     ///
     /// Some hosts let only the runtime create user namespaces. If empty, sandkit's program makes the namespace itself.
     fn layer_reader_prefix(&self) -> Vec<ByteString> {

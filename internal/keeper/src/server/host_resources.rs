@@ -142,11 +142,12 @@ impl HostResources {
         for cgroup in serde_json::from_slice::<Vec<ByteString>>(&cgroup_list).unwrap_or_default() {
             remove_cgroup(cgroup.as_path())?;
         }
-        // If the subordinate ids are no longer this user's, a plain removal still works where no file has one.
-        let in_namespace = self.remove_files_of_subordinate_ids();
+        // This removal fails if the user has lost the subordinate ids. That matters only if the plain removal fails too,
+        // as it does when a file belongs to one of those ids.
+        let removal_in_namespace = self.remove_files_of_subordinate_ids();
         Removal::new(&self.folder)
             .and_then(Removal::force)
-            .or_else(|cause| in_namespace.and(Err(cause)))
+            .or_else(|cause| removal_in_namespace.and(Err(cause)))
             .map_err(context(format!("cannot remove {}", self.folder.display())))
     }
 

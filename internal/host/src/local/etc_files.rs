@@ -34,7 +34,7 @@ const READ_DIRECTLY: [&str; 12] = [
 const WORLD_READABLE: u32 = 0o004;
 
 /// Returns a cached folder whose `etc` holds copies of the files. It is made again when packages change. Blocks.
-pub(super) fn cached_copy(home: &Home) -> Result<Option<PathBuf>> {
+pub(super) fn cached_folder(home: &Home) -> Result<Option<PathBuf>> {
     let root = Path::new("/");
     let Ok(status) = root.join(DPKG_STATUS).metadata() else {
         return Ok(None);
