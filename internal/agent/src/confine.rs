@@ -1,11 +1,10 @@
 //! Restricts the agent before it runs anything. Every command inherits the restrictions.
 
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
 use std::{fs, io};
 
 use rustix::fs::{Mode, StatVfsMountFlags, statvfs};
-use rustix::mount::{MountFlags, mount_bind_recursive, mount_remount};
+use rustix::mount::{MountFlags, mount_bind, mount_bind_recursive, mount_remount};
 use rustix::process::{DumpableBehavior, Resource, Rlimit, getrlimit, set_dumpable_behavior, setrlimit, umask};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 use sandkit_linux::context;
@@ -95,17 +94,25 @@ pub(crate) fn protect_proc_and_devices(has_single_user: bool) -> io::Result<()> 
     }
     // A bind mount inherits this flag, which saves a remount of each.
     remount("/proc", MountFlags::RDONLY)?;
-    for entry in fs::read_dir("/proc")? {
+    // Relative names make the hundred lookups below cheaper.
+    std::env::set_current_dir("/proc")?;
+    for entry in fs::read_dir(".")? {
         let entry = entry?;
-        let path = entry.path();
+        let name = entry.file_name();
         let kind = entry.file_type()?;
-        if kind.is_symlink() || entry.file_name().as_encoded_bytes().iter().all(u8::is_ascii_digit) {
+        if kind.is_symlink() || name.as_encoded_bytes().iter().all(u8::is_ascii_digit) {
             continue;
         }
-        let is_private = kind.is_file() && (entry.metadata()?.mode() & WORLD_READABLE == 0 || path.ends_with("keys"));
-        let source = if is_private { Path::new("/dev/null") } else { &path };
-        mount_bind_recursive(source, &path).map_err(context(path.display()))?;
+        let bound = if kind.is_dir() {
+            mount_bind_recursive(&name, &name)
+        } else if entry.metadata()?.mode() & WORLD_READABLE == 0 || name == "keys" {
+            mount_bind("/dev/null", &name)
+        } else {
+            mount_bind(&name, &name)
+        };
+        bound.map_err(context(format_args!("/proc/{}", name.display())))?;
     }
+    std::env::set_current_dir("/")?;
     remount("/proc", MountFlags::empty())
 }
 

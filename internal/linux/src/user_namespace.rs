@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::process::{Command, Stdio};
 
-use rustix::process::{Gid, Uid, WaitOptions, getegid, geteuid, waitpid};
+use rustix::process::{Gid, Pid, Uid, WaitOptions, getegid, geteuid, waitpid};
 use rustix::thread::{self, LinkNameSpaceType, UnshareFlags};
 use sandkit_protocol::Role;
 use sandkit_protocol::id_map::{IdMap, IdRange, MapHelpers};
@@ -16,7 +16,20 @@ use crate::{context, fork};
 
 /// A user namespace with several users, which exists for as long as this value or any process in it does.
 #[derive(Debug)]
-pub struct UserNamespace(File);
+pub struct UserNamespace {
+    handle: File,
+    _creator: Option<ExitingChild>,
+}
+
+/// A child that has been told to exit. Reaping it on drop keeps the wait for that exit out of a sandbox's start.
+#[derive(Debug)]
+struct ExitingChild(Pid);
+
+impl Drop for ExitingChild {
+    fn drop(&mut self) {
+        waitpid(Some(self.0), WaitOptions::empty()).ok();
+    }
+}
 
 impl UserNamespace {
     /// Makes a namespace with the ids of `id_map`. This process stays outside.
@@ -24,15 +37,19 @@ impl UserNamespace {
     /// Only a process outside a namespace can map several ids, so a short-lived child makes the namespace.
     pub fn create(id_map: &IdMap) -> io::Result<Self> {
         let created = match &id_map.helpers {
-            Some(helpers) => create_with_helpers(id_map, helpers),
+            Some(helpers) => create_with_helpers(id_map, helpers).map(Self::of_handle),
             None => create_as_root(id_map),
         };
-        created.map(Self).map_err(context("cannot make a user namespace"))
+        created.map_err(context("cannot make a user namespace"))
+    }
+
+    fn of_handle(handle: File) -> Self {
+        Self { handle, _creator: None }
     }
 
     /// Moves this process into the namespace, as root with no supplementary group.
     pub fn enter(&self) -> io::Result<()> {
-        thread::move_into_link_name_space(self.0.as_fd(), Some(LinkNameSpaceType::User))?;
+        thread::move_into_link_name_space(self.handle.as_fd(), Some(LinkNameSpaceType::User))?;
         thread::set_thread_groups(&[])?;
         thread::set_thread_res_gid(Gid::ROOT, Gid::ROOT, Gid::ROOT)?;
         thread::set_thread_res_uid(Uid::ROOT, Uid::ROOT, Uid::ROOT)?;
@@ -44,7 +61,7 @@ impl UserNamespace {
 
     /// Another handle on the same namespace.
     pub fn try_clone(&self) -> io::Result<Self> {
-        self.0.try_clone().map(Self)
+        self.handle.try_clone().map(Self::of_handle)
     }
 
     /// Runs `work` in a child process that has entered the namespace, and waits for that process.
@@ -77,7 +94,7 @@ fn unshare_user() -> rustix::io::Result<()> {
     unsafe { thread::unshare_unsafe(UnshareFlags::NEWUSER) }
 }
 
-fn create_as_root(id_map: &IdMap) -> io::Result<File> {
+fn create_as_root(id_map: &IdMap) -> io::Result<UserNamespace> {
     let (mut parent_end, mut child_end) = UnixStream::pair()?;
     let Some(child) = fork()? else {
         drop(parent_end);
@@ -100,10 +117,13 @@ fn create_as_root(id_map: &IdMap) -> io::Result<File> {
         fs::write(format!("/proc/{child}/gid_map"), lines(&id_map.gids))?;
         File::open(format!("/proc/{child}/ns/user"))
     };
-    let namespace = map_ids();
+    let handle = map_ids();
     drop(parent_end);
-    waitpid(Some(child), WaitOptions::empty())?;
-    namespace
+    let creator = ExitingChild(child);
+    Ok(UserNamespace {
+        handle: handle?,
+        _creator: Some(creator),
+    })
 }
 
 /// bwrap makes the namespace and prints its child's pid. bwrap then waits on stdin while the ids are mapped.

@@ -194,13 +194,32 @@ fn native_rules(kernel: GuestKernel) -> Result<Rules, BackendError> {
     Ok(rules)
 }
 
-fn compile(rules: Rules) -> Result<Program, BackendError> {
+/// seccompiler spends five instructions on a call that is always refused, and loading a long filter slows each start.
+/// So only the rules that test arguments go to seccompiler.
+fn compile(mut rules: Rules) -> Result<Program, BackendError> {
+    let always_refused = rules.extract_if(.., |_, arguments| arguments.is_empty());
+    let mut program = refuse_calls(&Vec::from_iter(always_refused.map(|(number, _)| number)))?;
     let refuse = SeccompAction::Errno(libc::EPERM.unsigned_abs());
     let filter = SeccompFilter::new(rules, SeccompAction::Allow, refuse, std::env::consts::ARCH.try_into()?)?;
     let instructions = BpfProgram::try_from(filter)?.into_iter();
-    Ok(instructions
-        .map(|instruction| (instruction.code, instruction.jt, instruction.jf, instruction.k))
-        .collect())
+    program.extend(instructions.map(|instruction| (instruction.code, instruction.jt, instruction.jf, instruction.k)));
+    Ok(program)
+}
+
+/// Fails each of the calls `numbers` with EPERM, and falls through for the rest.
+fn refuse_calls(numbers: &[libc::c_long]) -> Result<Program, BackendError> {
+    let mut program = vec![(LOAD_WORD, 0, 0, CALL_NUMBER)];
+    for (index, number) in numbers.iter().enumerate() {
+        // Past the remaining tests and the jump that follows them.
+        let to_refusal =
+            u8::try_from(numbers.len() - index).map_err(|_| BackendError::FilterTooLarge(numbers.len()))?;
+        program.push((JUMP_IF_EQUAL, to_refusal, 0, u32::try_from(*number).unwrap_or(u32::MAX)));
+    }
+    program.extend([
+        (JUMP, 0, 0, 1),
+        (RETURN, 0, 0, libc::SECCOMP_RET_ERRNO | libc::EPERM.unsigned_abs()),
+    ]);
+    Ok(program)
 }
 
 /// Fails `clone3` and x32 calls with ENOSYS, and falls through for the rest with the call's number loaded.
@@ -215,4 +234,50 @@ fn enosys_prefix() -> Program {
         (JUMP_IF_EQUAL, 0, 1, CLONE3),
         (RETURN, 0, 0, libc::SECCOMP_RET_ERRNO | libc::ENOSYS.unsigned_abs()),
     ]
+}
+
+#[cfg(test)]
+#[cfg(target_arch = "x86_64")]
+mod tests {
+    use super::*;
+
+    const AND: u16 = 0x54;
+    const REFUSED: u32 = libc::SECCOMP_RET_ERRNO | libc::EPERM.unsigned_abs();
+
+    /// The filter's verdict on a call whose arguments are all 0.
+    fn verdict(program: &Program, architecture: u32, number: u32) -> u32 {
+        let mut next = 0;
+        let mut loaded = 0;
+        loop {
+            let (code, if_true, if_false, value) = program[next];
+            let branch = |is_true| usize::from(if is_true { if_true } else { if_false });
+            next += 1;
+            match (code, value) {
+                (LOAD_WORD, CALL_NUMBER) => loaded = number,
+                (LOAD_WORD, ARCHITECTURE) => loaded = architecture,
+                (LOAD_WORD, _) => loaded = 0,
+                (AND, _) => loaded &= value,
+                (JUMP, _) => next += usize::try_from(value).unwrap(),
+                (JUMP_IF_EQUAL, _) => next += branch(loaded == value),
+                (JUMP_IF_AT_LEAST, _) => next += branch(loaded >= value),
+                (RETURN, _) => return value,
+                _ => panic!("unknown instruction {code:#x}"),
+            }
+        }
+    }
+
+    #[test]
+    fn exactly_the_listed_calls_are_refused_on_both_architectures() {
+        let program = program(GuestKernel::Linux).unwrap();
+        // The socket family 0 is not among the allowed ones.
+        let (mut native, mut for_32_bit): (Vec<_>, Vec<_>) = FORBIDDEN.into_iter().chain([SOCKET]).unzip();
+        for_32_bit.push(UMOUNT_32_BIT);
+        for (architecture, expected) in [(AUDIT_ARCH_X86_64, &mut native), (AUDIT_ARCH_I386, &mut for_32_bit)] {
+            let refused = (0..1000).filter(|number| verdict(&program, architecture, *number) == REFUSED);
+            expected.sort_unstable();
+            assert_eq!(Vec::from_iter(refused.map(libc::c_long::from)), *expected);
+            assert_eq!(verdict(&program, architecture, 0), libc::SECCOMP_RET_ALLOW);
+        }
+        assert_eq!(verdict(&program, 0, 0), libc::SECCOMP_RET_KILL_PROCESS);
+    }
 }

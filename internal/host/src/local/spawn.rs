@@ -10,6 +10,7 @@ use sandkit_core::driver::{Opened, Reporter};
 use sandkit_core::internal::blocking;
 use sandkit_core::{Error, ErrorKind, Result, Secret, Spec};
 use sandkit_image::UnpackedImage;
+use sandkit_keeper::client::IdleKeeper;
 use tracing::debug;
 
 use super::context::{Launch, SpawnContext};
@@ -50,11 +51,16 @@ async fn spawn_once<R: LocalRuntime>(
     progress: &Reporter,
 ) -> Result<Opened> {
     let started = Instant::now();
+    // The keeper needs no plan to start, and a start is short enough for the overlap to count.
+    let (planned, keeper) = tokio::join!(
+        plan_launch(runtime, resources, spec, progress),
+        resources.keepers.start()
+    );
     // `_image` holds a lock against pruning. The lock must last until the keeper has taken its own.
-    let (launch, _image) = plan_launch(runtime, resources, spec, progress).await?;
+    let (launch, _image) = planned?;
     log_plan(&launch, started);
 
-    match start_sandbox(resources, launch, spec.get_secrets(), started).await {
+    match start_sandbox(resources, keeper?, launch, spec.get_secrets(), started).await {
         Ok(opened) => Ok(opened),
         Err(error) => {
             let runtime = Arc::clone(runtime);
@@ -112,15 +118,16 @@ fn log_plan(launch: &Launch, started: Instant) {
     debug!(sandbox = %id, elapsed = ?started.elapsed(), argv = ?argv(), "planned the launch");
 }
 
-/// Starts the keeper, and has it start the sandbox. If that fails, nothing of the sandbox is left.
+/// Has the keeper start the sandbox. If that fails, nothing of the sandbox is left.
 async fn start_sandbox(
     resources: &Arc<BackendResources>,
+    keeper: IdleKeeper,
     launch: Launch,
     secrets: &[Secret],
     started: Instant,
 ) -> Result<Opened> {
     let id = launch.descriptor.id();
-    let keeper = resources.keepers.start(id).await?;
+    let keeper = resources.keepers.assign(keeper, id);
     debug!(sandbox = %id, elapsed = ?started.elapsed(), folder = ?keeper.folder(), "started the keeper");
 
     let instance = LocalInstance::new(Arc::clone(resources), keeper, launch.descriptor.clone());

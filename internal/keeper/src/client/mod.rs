@@ -1,8 +1,8 @@
 //! The keeper's client, which runs in the user's process.
 //!
 //! [`Keepers`] starts, finds and sweeps the keepers of one backend. A [`KeeperHandle`] makes
-//! requests of one keeper. An owner calls [`Keepers::start`], [`KeeperHandle::send_plan`] and, once
-//! the agent answers, [`KeeperHandle::publish`].
+//! requests of one keeper. An owner calls [`Keepers::start`], [`Keepers::assign`],
+//! [`KeeperHandle::send_plan`] and, once the agent answers, [`KeeperHandle::publish`].
 
 #![forbid(unsafe_code)]
 
@@ -41,6 +41,17 @@ pub struct Keepers {
     state_folder: Arc<Path>,
 }
 
+/// A keeper that has no sandbox yet.
+pub struct IdleKeeper {
+    owner_socket: KeeperConnection,
+}
+
+impl std::fmt::Debug for IdleKeeper {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("IdleKeeper").finish_non_exhaustive()
+    }
+}
+
 impl Keepers {
     /// The keepers that run the static `program`, and have their folders in the existing `state_folder`.
     pub fn new(program: PathBuf, state_folder: PathBuf) -> Self {
@@ -60,16 +71,17 @@ impl Keepers {
         self.state_folder.join(id.as_str())
     }
 
-    /// Starts a keeper, which waits for its launch plan. The handle holds the owner socket.
-    pub async fn start(&self, id: &SandboxId) -> Result<KeeperHandle> {
+    /// Starts a keeper, which waits for its launch plan, or exits if the result is dropped.
+    pub async fn start(&self) -> Result<IdleKeeper> {
         let (owner_end, keeper_end) = StdUnixStream::pair().map_err(unreachable_error)?;
         let owner_socket = KeeperConnection::new(owner_end).map_err(unreachable_error)?;
         self.program.start_keeper(OwnedFd::from(keeper_end).into()).await?;
-        Ok(KeeperHandle::new(
-            self.program.clone(),
-            self.folder_of(id),
-            owner_socket,
-        ))
+        Ok(IdleKeeper { owner_socket })
+    }
+
+    /// Makes `keeper` that of the sandbox `id`. The handle holds the owner socket.
+    pub fn assign(&self, keeper: IdleKeeper, id: &SandboxId) -> KeeperHandle {
+        KeeperHandle::new(self.program.clone(), self.folder_of(id), keeper.owner_socket)
     }
 
     /// Connects to the keeper of `id`, if one runs.
