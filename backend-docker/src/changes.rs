@@ -78,7 +78,7 @@ impl SnapshotSource for Container {
 
     async fn changes(&self, agent: &AgentDriver) -> Result<FileChanges> {
         let frozen = agent.freeze_for_packing().await?;
-        frozen.pack(self.changed_paths().await?).await
+        Ok(frozen.pack(self.changed_paths().await?))
     }
 
     async fn image_files(&self, _: &AgentDriver, paths: Vec<ByteString>) -> Result<Streamed<LayerItem>> {

@@ -163,3 +163,41 @@ fn an_archive_cannot_write_through_a_link_of_its_own() {
     );
     assert_eq!(host(&machine, "ls mounted"), "");
 }
+
+#[test]
+fn a_fork_during_a_copy_has_no_half_file() {
+    let machine = Machine::new();
+    let id = machine.create("");
+    // The uploader is stopped as soon as anything has arrived.
+    let clone = host(
+        &machine,
+        &format!(
+            r#"mkdir source; truncate -s 1G source/large
+            $SANDKIT cp source {id}:/data & uploader=$!
+            $SANDKIT exec {id} -- sh -c 'until [ -n "$(ls -A /data 2>/dev/null)" ]; do :; done'
+            kill -STOP $uploader; $SANDKIT fork {id} --kind files || :; kill -KILL $uploader"#
+        ),
+    );
+    let sizes = machine.ok(&format!("exec {clone}"), Some("find /data -type f -printf %s"));
+    assert!(sizes.is_empty() || sizes == (1 << 30).to_string(), "{sizes}");
+}
+
+#[test]
+fn the_agents_memory_does_not_grow_with_a_snapshot_on_docker() {
+    const MAX_GROWTH_KIB: u64 = 4 << 10;
+    let machine = Machine::new();
+    let id = machine.create(&format!("--backend docker --image {}", test_image()));
+    // 8 MiB of paths.
+    let make_files = "folder=$(printf '%0250d/' $(seq 14)); mkdir -p $folder; cd $folder; seq 2400 | xargs touch";
+    machine.ok(&format!("exec {id}"), Some(make_files));
+    let peak_kib = || {
+        let peak = machine.ok(&format!("exec {id}"), Some("grep VmHWM /proc/1/status | tr -dc 0-9"));
+        peak.parse::<u64>().unwrap()
+    };
+    let before = peak_kib();
+    let snapshot = machine.id(&format!("snapshot {id}"));
+    let growth = peak_kib() - before;
+    assert!(growth < MAX_GROWTH_KIB, "{growth} KiB");
+    let restored = format!("run --backend docker --from {snapshot}");
+    assert_eq!(machine.ok(&restored, Some("find -type f | wc -l")), "2400\n");
+}

@@ -26,6 +26,8 @@ impl Drop for Probe {
 }
 
 /// Receives the paths that the container engine says have changed, and sends them as a layer.
+///
+/// The agent's memory counts against the sandbox's limit, so each batch of paths is packed before the next is read.
 pub(crate) async fn pack_root(
     home: ByteString,
     started_at: SystemTime,
@@ -52,17 +54,33 @@ pub(crate) async fn pack_root(
             mount_points: mounts_to_report,
         })
         .await?;
-    let mut candidates = receive_candidates(receiver).await?;
-    if !candidates
-        .iter()
-        .any(|candidate| matches!(candidate, Candidate::Written(path) if *path == probe.0))
-    {
+
+    let mut volume_candidates = volumes.candidates()?;
+    volume_candidates.sort_by(|a, b| a.path().cmp(b.path()));
+    let mut volume_candidates = volume_candidates.into_iter().peekable();
+    let mut packer = Packer::in_batches(Path::new("/"), &mount_points)?;
+    let mut engine_sees_writes = false;
+    let mut is_sorted = false;
+    while let Some(mut batch) = receive_batch(receiver).await? {
+        // An older client neither sorts its candidates nor reads while it sends them.
+        is_sorted |= batch.is_empty();
+        engine_sees_writes |= batch.contains(&Candidate::Written(probe.0.clone()));
+        if let Some(last) = batch.last().cloned() {
+            let next_earlier = || volume_candidates.next_if(|candidate| candidate.path() <= last.path());
+            batch.splice(..0, std::iter::from_fn(next_earlier));
+        }
+        packer.add_batch(batch)?;
+        if is_sorted {
+            send_chunks(&mut packer, sender).await?;
+        }
+    }
+    if !engine_sees_writes {
         let message = "the engine cannot see what this sandbox writes, as when its runtime keeps an overlay of its own";
         return Err(Failure::new(FailureKind::Unsupported, message));
     }
-    drop(probe);
-    candidates.extend(volumes.candidates()?);
-    send_layer(Packer::new(Path::new("/"), candidates, &mount_points)?, sender).await
+    packer.add_batch(volume_candidates.collect())?;
+    packer.end_batches();
+    send_layer(packer, sender).await
 }
 
 /// Sends one side of an overlay as a layer. For [`OverlayPart::Image`], the client sends the paths that it wants.
@@ -79,7 +97,10 @@ pub(crate) async fn pack_disk(
             mount_points: layer_folders.mount_points.clone(),
         })
         .await?;
-    let requested = receive_candidates(receiver).await?;
+    let mut requested = Vec::new();
+    while let Some(batch) = receive_batch(receiver).await? {
+        requested.extend(batch);
+    }
     let (root, candidates) = match part {
         OverlayPart::Changes => (
             &layer_folders.written,
@@ -94,28 +115,29 @@ pub(crate) async fn pack_disk(
     .await
 }
 
-async fn receive_candidates(receiver: &mut Receiver) -> Result<Vec<Candidate>, Failure> {
-    let mut candidates = Vec::new();
-    loop {
-        match receiver.next().await? {
-            Item::Message(Message::Candidates(more)) => candidates.extend(more),
-            Item::End => return Ok(candidates),
-            // The client sends `Failed` in place of candidates that do not fit in a frame.
-            _ => {
-                return Err(Failure::new(
-                    FailureKind::InvalidInput,
-                    "a changed path is too long to be saved",
-                ));
-            }
-        }
+/// The next candidates, or `None` after the last.
+async fn receive_batch(receiver: &mut Receiver) -> Result<Option<Vec<Candidate>>, Failure> {
+    match receiver.next().await? {
+        Item::Message(Message::Candidates(batch)) => Ok(Some(batch)),
+        Item::End => Ok(None),
+        // The client sends `Failed` in place of candidates that do not fit in a frame.
+        _ => Err(Failure::new(
+            FailureKind::InvalidInput,
+            "a changed path is too long to be saved",
+        )),
     }
 }
 
-async fn send_layer(mut packer: Packer, sender: &Sender) -> Reply {
+async fn send_chunks(packer: &mut Packer, sender: &Sender) -> Result<(), Failure> {
     while let Some(chunk) = packer.next_chunk()? {
         sender.data(chunk.into()).await?;
         tokio::task::yield_now().await;
     }
+    Ok(())
+}
+
+async fn send_layer(mut packer: Packer, sender: &Sender) -> Reply {
+    send_chunks(&mut packer, sender).await?;
     for path in packer.left_out {
         sender.message(&Message::LeftOut(path)).await?;
     }

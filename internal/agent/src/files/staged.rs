@@ -28,9 +28,14 @@ pub(super) struct Staged<'a> {
 }
 
 impl<'a> Staged<'a> {
-    /// Chooses a temporary name in the folder of `target`. The caller creates something there.
+    /// Chooses a temporary name in the folder of `target`, or further up if the path would be too long there. The
+    /// caller creates something under that name.
     pub(super) fn beside(target: &Path, purpose: Purpose, user: &'a User) -> io::Result<Self> {
-        Ok(Self::at(target.with_file_name(staged_name(purpose)?), user))
+        let mut path = target.with_file_name(staged_name(purpose)?);
+        while path.as_os_str().len() >= libc::PATH_MAX as usize && path.pop() {
+            path.set_file_name(staged_name(purpose)?);
+        }
+        Ok(Self::at(path, user))
     }
 
     /// Takes charge of `path`.

@@ -11,6 +11,10 @@ use sandkit_protocol::wire::{Entry, EntryKind, Failure, FailureKind, Item, Messa
 use super::staged::{Purpose, Staged, create_private};
 use crate::users::User;
 
+/// A file up to this size is collected in memory, and then written with no pause in which a snapshot could be taken.
+/// That saves a rename, which costs as much as all the rest for a small file.
+const MAX_BUFFERED_BYTES: usize = 64 * 1024;
+
 /// Writes the entries and data that arrive on a stream into the folder `root`.
 pub(super) async fn upload(
     root: &Path,
@@ -32,7 +36,7 @@ pub(super) async fn upload(
     }
 }
 
-/// Creates entries one after another, in depth-first order. No file is left half written.
+/// Creates entries one after another, in depth-first order. No file waits for content under its own name.
 pub(super) struct TreeWriter<'a> {
     user: &'a User,
     keep_owners: bool,
@@ -41,12 +45,13 @@ pub(super) struct TreeWriter<'a> {
     open_folders: Vec<(PathBuf, Entry)>,
 }
 
-/// The file whose content is arriving. It is removed if the writer is dropped before it is complete.
+/// The file whose content is arriving. Nothing is left of it if the writer is dropped before it is complete.
 struct PendingFile<'a> {
-    file: File,
-    staged: Staged<'a>,
     target: PathBuf,
     entry: Entry,
+    buffered: Vec<u8>,
+    /// Where the content goes once there is too much for `buffered`.
+    staged: Option<(File, Staged<'a>)>,
 }
 
 impl<'a> TreeWriter<'a> {
@@ -73,7 +78,15 @@ impl<'a> TreeWriter<'a> {
                 Ok(())
             }
             EntryKind::Symlink(link_target) => self.create_symlink(&target, link_target.as_path(), &entry),
-            EntryKind::File => self.begin_file(target, entry),
+            EntryKind::File => {
+                self.pending = Some(PendingFile {
+                    target,
+                    entry,
+                    buffered: Vec::new(),
+                    staged: None,
+                });
+                Ok(())
+            }
             EntryKind::Special => {
                 let message = "a pipe, a socket or a device cannot be copied";
                 Err(Failure::new(FailureKind::InvalidInput, message).with_path(&target))
@@ -91,27 +104,27 @@ impl<'a> TreeWriter<'a> {
         staged.move_to(target)
     }
 
-    fn begin_file(&mut self, target: PathBuf, entry: Entry) -> Result<(), Failure> {
-        let user = self.user;
-        let (file, staged) = match user.act_on(&target, create_private) {
-            // A new file is written under its final name, which saves a rename.
-            Ok(file) => (file, Staged::at(target.clone(), user)),
-            Err(failure) if failure.kind == FailureKind::AlreadyExists => {
-                let staged = Staged::beside(&target, Purpose::Replace, user)?;
-                (user.act_on(&target, |_| create_private(staged.path()))?, staged)
-            }
-            Err(failure) => return Err(failure),
-        };
-        if self.keep_owners {
-            user.act_on(&target, |_| self.set_owner_if_kept(staged.path(), &entry))?;
-        }
-        self.pending = Some(PendingFile {
-            file,
-            staged,
+    fn complete_file(&self, pending: PendingFile<'a>) -> Result<(), Failure> {
+        let PendingFile {
             target,
             entry,
-        });
-        Ok(())
+            buffered,
+            staged,
+        } = pending;
+        let (mut file, mut staged) = match staged {
+            Some(staged) => staged,
+            None => match self.user.act_on(&target, create_private) {
+                Ok(file) => (file, Staged::at(target.clone(), self.user)),
+                Err(failure) if failure.kind == FailureKind::AlreadyExists => stage_file(&target, self.user)?,
+                Err(failure) => return Err(failure),
+            },
+        };
+        self.user.act_on(&target, |_| {
+            file.write_all(&buffered)?;
+            self.set_owner_if_kept(staged.path(), &entry)?;
+            set_time_and_mode(&file, &entry)
+        })?;
+        staged.move_to(&target)
     }
 
     fn set_owner_if_kept(&self, path: &Path, entry: &Entry) -> io::Result<()> {
@@ -126,7 +139,18 @@ impl<'a> TreeWriter<'a> {
             .pending
             .as_mut()
             .ok_or_else(|| Failure::new(FailureKind::InvalidInput, "content came for no file"))?;
-        self.user.act_on(&pending.target, |_| pending.file.write_all(data))
+        let (file, _) = match &mut pending.staged {
+            None if pending.buffered.len() + data.len() <= MAX_BUFFERED_BYTES => {
+                pending.buffered.extend_from_slice(data);
+                return Ok(());
+            }
+            None => pending.staged.insert(stage_file(&pending.target, self.user)?),
+            Some(staged) => staged,
+        };
+        self.user.act_on(&pending.target, |_| {
+            file.write_all(&std::mem::take(&mut pending.buffered))?;
+            file.write_all(data)
+        })
     }
 
     /// Completes the last file and every open folder.
@@ -136,10 +160,8 @@ impl<'a> TreeWriter<'a> {
 
     /// Completes the last file, and each open folder that does not hold `next`.
     fn complete_entries_before(&mut self, next: &Path) -> Result<(), Failure> {
-        if let Some(mut pending) = self.pending.take() {
-            self.user
-                .act_on(&pending.target, |_| set_time_and_mode(&pending.file, &pending.entry))?;
-            pending.staged.move_to(&pending.target)?;
+        if let Some(pending) = self.pending.take() {
+            self.complete_file(pending)?;
         }
         while let Some((folder, entry)) = self.open_folders.pop_if(|(folder, _)| !next.starts_with(folder)) {
             let result = self.user.act_on(&folder, |folder| {
@@ -153,6 +175,17 @@ impl<'a> TreeWriter<'a> {
         }
         Ok(())
     }
+}
+
+/// Creates an empty file under a temporary name, to be moved to `target`.
+fn stage_file<'a>(target: &Path, user: &'a User) -> Result<(File, Staged<'a>), Failure> {
+    let purpose = match user.act_on(target, Path::symlink_metadata) {
+        Ok(_) => Purpose::Replace,
+        Err(failure) if failure.kind == FailureKind::NotFound => Purpose::Create,
+        Err(failure) => return Err(failure),
+    };
+    let staged = Staged::beside(target, purpose, user)?;
+    Ok((user.act_on(target, |_| create_private(staged.path()))?, staged))
 }
 
 fn make_folder(path: &Path) -> io::Result<()> {

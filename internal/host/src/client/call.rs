@@ -154,15 +154,18 @@ impl Call {
     }
 
     /// Sends `messages` and the end mark. If that fails, the reply says why.
-    pub(super) async fn send_all(&self, messages: impl Iterator<Item = Message>) {
-        for message in messages {
-            if self.sender.message(&message).await.is_err() {
-                let abort = Message::Failed(Failure::from(TransportError::TooLarge));
-                self.sender.message(&abort).await.ok();
-                return;
+    pub(super) fn send_all(&self, messages: Vec<Message>) -> impl Future<Output = ()> + use<> {
+        let sender = self.sender.clone();
+        async move {
+            for message in messages {
+                if sender.message(&message).await.is_err() {
+                    let abort = Message::Failed(Failure::from(TransportError::TooLarge));
+                    sender.message(&abort).await.ok();
+                    return;
+                }
             }
+            sender.end().await.ok();
         }
-        self.sender.end().await.ok();
     }
 
     pub(super) async fn submit_bytes(self, data: Bytes) -> Result<Done> {

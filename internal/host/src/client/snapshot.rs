@@ -62,18 +62,14 @@ pub struct FrozenWorkload {
 
 impl FrozenWorkload {
     /// Has the agent pack `candidates` into a layer. Only for the result of [`AgentDriver::freeze_for_packing`].
-    pub async fn pack(self, candidates: Vec<Candidate>) -> Result<FileChanges> {
+    pub fn pack(self, candidates: Vec<Candidate>) -> FileChanges {
         let Self {
             call,
             home,
             mut mount_points,
         } = self;
-        call.send_all(
-            candidates
-                .chunks(CANDIDATES_PER_MESSAGE)
-                .map(|batch| Message::Candidates(batch.to_vec())),
-        )
-        .await;
+        // The agent answers each batch before it reads the next, so the sending must go on while the layer is read.
+        let sending = stream::once(call.send_all(sorted_batches(candidates))).flat_map(|()| stream::empty());
         mount_points.retain(|point| !RUNTIME_FOLDERS.iter().any(|folder| point.as_path().starts_with(folder)));
         let left_out: Vec<_> = mount_points
             .iter()
@@ -85,11 +81,26 @@ impl FrozenWorkload {
             _ => None,
         });
         mount_points.push(home);
-        Ok(FileChanges {
-            items: stream::iter(left_out).chain(layer.items).boxed(),
+        FileChanges {
+            items: stream::iter(left_out)
+                .chain(stream::select(layer.items, sending))
+                .boxed(),
             provided_folders: mount_points,
-        })
+        }
     }
+}
+
+/// The messages that carry `candidates` in a layer's order. The first is empty, and tells the agent of that order.
+fn sorted_batches(mut candidates: Vec<Candidate>) -> Vec<Message> {
+    candidates.sort_by(|a, b| a.path().cmp(b.path()));
+    candidates.dedup();
+    let by_path: Vec<_> = candidates.chunk_by(|a, b| a.path() == b.path()).collect();
+    // A path can be both written and inherited, and those two candidates must be in one batch.
+    let batches = by_path.chunks(CANDIDATES_PER_MESSAGE / 2).map(<[_]>::concat);
+    std::iter::once(Vec::new())
+        .chain(batches)
+        .map(Message::Candidates)
+        .collect()
 }
 
 impl AgentDriver {
@@ -102,10 +113,8 @@ impl AgentDriver {
     ///
     /// The host never parses a disk that a guest wrote.
     pub(crate) async fn pack_from_guest_disk(&self, part: OverlayPart, paths: Vec<ByteString>) -> Result<FileChanges> {
-        self.freeze(&Request::PackDisk(part))
-            .await?
-            .pack(paths.into_iter().map(Candidate::Written).collect())
-            .await
+        let frozen = self.freeze(&Request::PackDisk(part)).await?;
+        Ok(frozen.pack(paths.into_iter().map(Candidate::Written).collect()))
     }
 
     /// Makes one of the requests that freeze the workload.

@@ -1,6 +1,6 @@
 //! Turns candidates into a layer, a chunk at a time. No symbolic link is followed, since the tree may be hostile.
 
-use std::collections::{BTreeMap, HashMap, HashSet, btree_map};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::AsFd;
@@ -43,7 +43,12 @@ enum Action {
 #[derive(Debug)]
 pub struct Packer {
     tree: Tree,
-    remaining: btree_map::IntoIter<PathBuf, Action>,
+    mount_points: Vec<ByteString>,
+    /// The names in the folders in which deletions are being looked for.
+    listings: HashMap<PathBuf, HashSet<PathBuf>>,
+    /// Sorted, so each folder precedes its content.
+    remaining: BTreeMap<PathBuf, Action>,
+    expects_batches: bool,
     /// The uid and gid to record for every entry, in place of its own.
     pub single_user: Option<(u32, u32)>,
     /// Whether to include the files that the agent made for its own needs.
@@ -64,41 +69,23 @@ struct FileInProgress {
     padding: usize,
 }
 
-/// Decides what to do with each candidate. The result is sorted, so each folder precedes its content.
-fn choose_actions(tree: &mut Tree, candidates: Vec<Candidate>) -> Result<BTreeMap<PathBuf, Action>, Failure> {
-    let mut actions = BTreeMap::new();
-    let mut listings: HashMap<PathBuf, HashSet<PathBuf>> = HashMap::new();
-    for candidate in candidates {
-        let (Candidate::Written(path) | Candidate::Inherited(path)) = &candidate;
-        let path = path.as_path();
-        let (Candidate::Inherited(_), Some(parent), Some(name)) = (&candidate, path.parent(), path.file_name()) else {
-            actions.entry(path.to_owned()).or_insert(Action::Include);
-            continue;
-        };
-        // The folder's listing is used because, on fuse-overlayfs, looking a deleted name up can bring it back.
-        if !listings.contains_key(parent) {
-            let names = match tree.folder(parent).map_err(failed_at(parent))? {
-                Some(folder) => list_names(folder).map_err(failed_at(parent))?,
-                None => Vec::new(),
-            };
-            listings.insert(parent.to_owned(), names.into_iter().collect());
-        }
-        if !listings[parent].contains(Path::new(name)) {
-            actions.insert(path.to_owned(), Action::Delete);
-        }
-    }
-    Ok(actions)
-}
-
 impl Packer {
     /// Prepares to pack `candidates` from the tree at `root`, except those at or under a path in `mount_points`.
     pub fn new(root: &Path, candidates: Vec<Candidate>, mount_points: &[ByteString]) -> Result<Self, Failure> {
-        let mut tree = Tree::open(root)?;
-        let mut actions = choose_actions(&mut tree, candidates)?;
-        actions.retain(|path, _| !mount_points.iter().any(|mount| path.starts_with(mount.as_path())));
+        let mut packer = Self::in_batches(root, mount_points)?;
+        packer.add_batch(candidates)?;
+        packer.end_batches();
+        Ok(packer)
+    }
+
+    /// Like [`new`](Self::new), for candidates that come in batches, so that the memory does not grow with their number.
+    pub fn in_batches(root: &Path, mount_points: &[ByteString]) -> Result<Self, Failure> {
         Ok(Self {
-            tree,
-            remaining: actions.into_iter(),
+            tree: Tree::open(root)?,
+            mount_points: mount_points.to_vec(),
+            listings: HashMap::new(),
+            remaining: BTreeMap::new(),
+            expects_batches: true,
             single_user: None,
             keep_agent_files: false,
             left_out: Vec::new(),
@@ -108,7 +95,50 @@ impl Packer {
         })
     }
 
-    /// The next part of the layer, or `None` after its end mark.
+    /// Decides what to do with each candidate. Their paths must come after those that have been packed.
+    pub fn add_batch(&mut self, candidates: Vec<Candidate>) -> Result<(), Failure> {
+        for candidate in &candidates {
+            let path = candidate.path();
+            if self.mount_points.iter().any(|mount| path.starts_with(mount.as_path())) {
+                continue;
+            }
+            match (candidate, path.parent(), path.file_name()) {
+                (Candidate::Inherited(_), Some(parent), Some(name)) => {
+                    if !self
+                        .listing(parent)
+                        .map_err(failed_at(parent))?
+                        .contains(Path::new(name))
+                    {
+                        self.remaining.insert(path.to_owned(), Action::Delete);
+                    }
+                }
+                _ => {
+                    self.remaining.entry(path.to_owned()).or_insert(Action::Include);
+                }
+            }
+        }
+        if let Some(last) = candidates.last() {
+            self.listings.retain(|folder, _| last.path().starts_with(folder));
+        }
+        Ok(())
+    }
+
+    /// Lets the layer end once the candidates so far are packed.
+    pub fn end_batches(&mut self) {
+        self.expects_batches = false;
+    }
+
+    /// The names in `folder`. A listing is used because, on fuse-overlayfs, looking a deleted name up can bring it back.
+    fn listing(&mut self, folder: &Path) -> io::Result<&HashSet<PathBuf>> {
+        if !self.listings.contains_key(folder) {
+            let names = self.tree.folder(folder)?.map(list_names).transpose()?;
+            self.listings
+                .insert(folder.to_owned(), names.into_iter().flatten().collect());
+        }
+        Ok(&self.listings[folder])
+    }
+
+    /// The next part of the layer, or `None` after its end mark or when the next batch is needed.
     pub fn next_chunk(&mut self) -> Result<Option<Vec<u8>>, Failure> {
         let mut chunk = Vec::with_capacity(MAX_DATA + 4 * BLOCK);
         while chunk.len() < MAX_DATA && !self.finished {
@@ -117,10 +147,12 @@ impl Packer {
                 if file.unread.limit() > 0 {
                     self.current_file = Some(file);
                 }
-            } else if let Some((path, action)) = self.remaining.next() {
+            } else if let Some((path, action)) = self.remaining.pop_first() {
                 if let Some(member) = self.describe(&path, action).map_err(failed_at(&path))? {
                     member.write(&mut chunk).map_err(failed_at(&path))?;
                 }
+            } else if self.expects_batches {
+                break;
             } else {
                 // Two empty blocks end a tar.
                 chunk.resize(chunk.len() + 2 * BLOCK, 0);

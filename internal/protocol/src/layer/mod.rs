@@ -5,6 +5,8 @@
 
 pub mod format;
 
+use std::path::Path;
+
 use serde::{Deserialize, Serialize};
 
 use crate::id_map::IdMap;
@@ -15,12 +17,20 @@ use crate::wire::{ByteString, Failure};
 pub const RUNTIME_FOLDERS: [&str; 3] = ["/dev", "/proc", "/sys"];
 
 /// An absolute path that may differ from the image.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Candidate {
     /// The path goes into the layer if it exists.
     Written(ByteString),
     /// The image has the path, so the layer deletes it if it no longer exists.
     Inherited(ByteString),
+}
+
+impl Candidate {
+    /// The path, whose order is that of a layer: each folder directly before its content.
+    pub fn path(&self) -> &Path {
+        let (Self::Written(path) | Self::Inherited(path)) = self;
+        path.as_path()
+    }
 }
 
 /// The folders from which a sandbox's layer is made, as seen from outside its root: by the host, or by a VM's agent.

@@ -41,7 +41,7 @@ pub enum Request {
         checkpoint: Option<CheckpointSupport>,
     },
     /// Freezes the workload and answers `Frozen`. The client then sends `Candidates`, and the agent sends those
-    /// paths as a layer.
+    /// paths as a layer. An empty first batch says that the rest are sorted, and may be answered one by one.
     Pack,
     /// Like `Pack`, but reads this part of an overlay that only the agent can see.
     #[serde(rename = "PackOwn")]
