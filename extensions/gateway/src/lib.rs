@@ -14,7 +14,7 @@
 //!
 //! # Modules
 //!
-//! `server` listens, and `routing` sends each request one of three ways, by its `target` and its path:
+//! `server` listens, `connections` serves each connection, and `routing` sends each request one of three ways, by its `target` and its path:
 //!
 //! - `control` is E2B's control plane, which creates, lists and ends sandboxes. It needs an API key.
 //! - `envd` runs commands and moves files, as the daemon of that name does in E2B's sandboxes. It needs the
@@ -26,6 +26,7 @@
 
 #![forbid(unsafe_code)]
 
+mod connections;
 mod control;
 mod envd;
 mod extract;

@@ -1,13 +1,16 @@
 //! Sends each request to the control plane, to envd or to a sandbox's port, and logs it.
 
+use std::io;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use axum::Router;
+use axum::body::Body;
 use axum::extract::{Request, State};
 use axum::http::StatusCode;
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
+use futures_util::{TryStreamExt, stream};
 use sandkit_core::Capability;
 use sandkit_e2b_protocol::{ENVD_PORT, header};
 
@@ -15,6 +18,11 @@ use crate::failure::Failure;
 use crate::manager::SandboxManager;
 use crate::target::Target;
 use crate::{Gateway, control, envd, keys, ports};
+
+/// How long a client may stall in the middle of a request's body.
+const BODY_SILENCE_TIMEOUT: Duration = Duration::from_secs(120);
+/// The one call whose body may rightly be silent for any time, since a person types it.
+const STREAM_INPUT_PATH: &str = "/process.Process/StreamInput";
 
 pub(crate) fn router(manager: &Arc<SandboxManager>) -> Router {
     control::routes(manager)
@@ -61,8 +69,17 @@ async fn route_by_target(State(manager): State<Arc<SandboxManager>>, request: Re
             .await
             .into_response(),
         None if request.uri().path() == "/health" => gateway_health(&manager.settings),
-        _ => next.run(request).await,
+        _ if request.uri().path() == STREAM_INPUT_PATH => next.run(request).await,
+        _ => next.run(request.map(fail_after_silence)).await,
     }
+}
+
+fn fail_after_silence(body: Body) -> Body {
+    let chunks = stream::try_unfold(body.into_data_stream(), |mut chunks| async move {
+        let next = tokio::time::timeout(BODY_SILENCE_TIMEOUT, chunks.try_next()).await?;
+        Ok::<_, io::Error>(next.map_err(io::Error::other)?.map(|chunk| (chunk, chunks)))
+    });
+    Body::from_stream(chunks)
 }
 
 /// Tells sandkit's own `e2b` backend the isolation and capabilities here, for which E2B's protocol has no field.

@@ -4,12 +4,11 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::serve::ListenerExt;
 use sandkit_core::internal::{Home, blocking};
 use sandkit_core::{Error, Result};
-use sandkit_support::LogFailure;
 use tokio::net::TcpListener;
 
+use crate::connections::{self, IdleLimits};
 use crate::manager::SandboxManager;
 use crate::store::Store;
 use crate::{Gateway, routing};
@@ -87,11 +86,8 @@ impl Server {
         let _stop_on_drop = manager.shutdown_token.clone().drop_guard();
         manager.start_timers();
         let routes = routing::router(&manager);
-        let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
-        let serving =
-            axum::serve(listener, routes).with_graceful_shutdown(manager.shutdown_token.clone().cancelled_owned());
         let drained = async {
-            serving.await.log_failure("serve the gateway's connections");
+            connections::serve(listener, routes, IdleLimits::DEFAULT, manager.shutdown_token.clone()).await;
             manager.tasks.close();
             manager.tasks.wait().await;
         };

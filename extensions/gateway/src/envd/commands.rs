@@ -10,7 +10,7 @@ use sandkit_e2b_protocol::process::Config;
 use sandkit_support::lock;
 use serde::{Deserialize, Serialize};
 
-/// Each time the list reaches a multiple of this length, commands that ended with no client attached are dropped.
+/// Each time the list reaches a multiple of this length, the commands that the sandbox has forgotten are dropped.
 const PRUNE_INTERVAL: usize = 256;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -22,12 +22,24 @@ pub(crate) struct CommandDescriptor {
     /// How many bytes of the command's output have gone to some client. The RPC `Connect` resumes the output at this
     /// offset.
     pub(super) delivered: u64,
+    /// How many of those bytes had left the command's log before any client asked.
+    #[serde(default)]
+    pub(super) lost: u64,
 }
 
 pub(super) struct TrackedCommand {
     pub(super) descriptor: CommandDescriptor,
     pub(super) delivered: AtomicU64,
+    pub(super) lost: AtomicU64,
     tracked_at: Instant,
+}
+
+impl TrackedCommand {
+    /// Notes a gap in the output that ends at `offset`. The part that no client was sent is lost for good.
+    pub(super) fn note_gap(&self, offset: u64) {
+        let delivered = self.delivered.fetch_max(offset, Ordering::Relaxed);
+        self.lost.fetch_add(offset.saturating_sub(delivered), Ordering::Relaxed);
+    }
 }
 
 pub(crate) struct Commands(Mutex<Vec<Arc<TrackedCommand>>>);
@@ -44,6 +56,7 @@ impl Commands {
             descriptor.config.envs.clear();
             CommandDescriptor {
                 delivered: tracked.delivered.load(Ordering::Relaxed),
+                lost: tracked.lost.load(Ordering::Relaxed),
                 ..descriptor
             }
         };
@@ -64,8 +77,19 @@ impl Commands {
         tracked
     }
 
-    pub(super) fn remove(&self, id: &ProcessId) {
-        lock(&self.0).retain(|tracked| tracked.descriptor.id != *id);
+    /// Notes that a client has been sent a command's exit, after `delivered` bytes of output. Only the counts are kept.
+    /// A command with no entry at all is one whose output may never have been sent, as after a crash of the gateway.
+    pub(super) fn mark_finished(&self, id: &ProcessId, delivered: u64) {
+        if let Some(tracked) = lock(&self.0).iter_mut().find(|tracked| tracked.descriptor.id == *id) {
+            *tracked = track(CommandDescriptor {
+                id: id.clone(),
+                config: Config::default(),
+                tag: None,
+                has_terminal: tracked.descriptor.has_terminal,
+                delivered,
+                lost: tracked.lost.load(Ordering::Relaxed),
+            });
+        }
     }
 
     /// The sandbox's commands, oldest first, each with its entry here if it has one. Drops the entries
@@ -89,6 +113,7 @@ impl Commands {
 fn track(descriptor: CommandDescriptor) -> Arc<TrackedCommand> {
     Arc::new(TrackedCommand {
         delivered: descriptor.delivered.into(),
+        lost: descriptor.lost.into(),
         descriptor,
         tracked_at: Instant::now(),
     })

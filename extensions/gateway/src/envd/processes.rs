@@ -119,6 +119,7 @@ async fn start(context: UserContext, mut call: RpcCall) -> ApiResult<Response> {
         tag,
         has_terminal: pty.is_some(),
         delivered: 0,
+        lost: 0,
     };
     let tracked = backend_sandbox.commands.add(&backend_sandbox.sandbox, descriptor).await;
     let events = output_events(context.backend_sandbox, process.output(), Some(tracked));
@@ -129,13 +130,6 @@ async fn connect(backend_sandbox: Arc<BackendSandbox>, mut call: RpcCall) -> Api
     let SelectedProcess { process, info, tracked } =
         find(&backend_sandbox, &call.request::<Select>().await?.process).await?;
     let pid = info.pid.unwrap_or_default();
-    if let (Some(exit), None) = (&info.exit, &tracked) {
-        return Ok(stream_events(
-            call,
-            pid,
-            stream::iter([end_event(exit.outcome).map(wire::Event::End)]),
-        ));
-    }
     let offset = tracked
         .as_ref()
         .map_or(0, |tracked| tracked.delivered.load(Ordering::Relaxed));
@@ -167,21 +161,36 @@ fn output_events(
     tracked: Option<Arc<TrackedCommand>>,
 ) -> impl Stream<Item = ApiResult<wire::Event>> {
     let has_terminal = tracked.as_ref().is_some_and(|tracked| tracked.descriptor.has_terminal);
+    let lost_earlier = tracked
+        .as_ref()
+        .map_or(0, |tracked| tracked.lost.load(Ordering::Relaxed));
     stream::try_unfold(
-        (backend_sandbox, events, tracked),
-        move |(backend_sandbox, mut events, tracked)| async move {
+        (backend_sandbox, events, tracked, lost_earlier),
+        move |(backend_sandbox, mut events, tracked, mut lost_bytes)| async move {
             let event = loop {
                 break match events.next().await.transpose()? {
                     Some(Event::Stdout(data)) if has_terminal => wire::Event::Data(Output::Pty(Base64(data))),
                     Some(Event::Stdout(data)) => wire::Event::Data(Output::Stdout(Base64(data))),
                     Some(Event::Stderr(data)) => wire::Event::Data(Output::Stderr(Base64(data))),
+                    // The protocol has no event for a gap. The client gets the rest, and hears of the gap at the end.
+                    Some(Event::Skipped(bytes)) => {
+                        lost_bytes = bytes.saturating_add(lost_bytes);
+                        if let Some(tracked) = &tracked {
+                            tracked.note_gap(events.offset());
+                        }
+                        continue;
+                    }
                     Some(Event::Exit(exit)) => {
                         if let Some(tracked) = &tracked {
-                            backend_sandbox.commands.remove(&tracked.descriptor.id);
+                            let commands = &backend_sandbox.commands;
+                            commands.mark_finished(&tracked.descriptor.id, events.offset());
                         }
-                        wire::Event::End(end_event(exit.outcome)?)
+                        let end = end_event(exit.outcome)?;
+                        if lost_bytes > 0 {
+                            return Err(lost_output_error(lost_bytes, &end));
+                        }
+                        wire::Event::End(end)
                     }
-                    // Skipped output is dropped silently: envd loses it too, and its protocol has no event for that.
                     Some(_) => continue,
                     None => return Ok(None),
                 };
@@ -189,9 +198,18 @@ fn output_events(
             if let Some(tracked) = &tracked {
                 tracked.delivered.fetch_max(events.offset(), Ordering::Relaxed);
             }
-            Ok(Some((event, (backend_sandbox, events, tracked))))
+            Ok(Some((event, (backend_sandbox, events, tracked, lost_bytes))))
         },
     )
+}
+
+fn lost_output_error(lost_bytes: u64, end: &End) -> Failure {
+    let message = format!(
+        "the command ended with {}, but {lost_bytes} bytes of its output are no longer kept; \
+         read the output while the command runs, or send it to a file",
+        end.status
+    );
+    Failure::new(StatusCode::GONE, "data_loss", message)
 }
 
 fn end_event(outcome: Outcome) -> ApiResult<End> {

@@ -203,7 +203,11 @@ fn decompressed_body(headers: &HeaderMap, body: Body) -> ApiResult<BoxStream<'st
     let raw = body.into_data_stream().map_err(io::Error::other);
     match headers.get(CONTENT_ENCODING).map(|value| value.as_bytes()) {
         None | Some(b"identity") => Ok(raw.boxed()),
-        Some(b"gzip") => Ok(ReaderStream::with_capacity(GzipDecoder::new(StreamReader::new(raw)), CHUNK_SIZE).boxed()),
+        Some(b"gzip") => {
+            let mut decoder = GzipDecoder::new(StreamReader::new(raw));
+            decoder.multiple_members(true);
+            Ok(ReaderStream::with_capacity(decoder, CHUNK_SIZE).boxed())
+        }
         Some(_) => Err(Failure::invalid("an upload's Content-Encoding is gzip or identity")),
     }
 }

@@ -1,6 +1,7 @@
 //! Tests of the gateway's routes, called in-process against a fake backend.
 
 mod access;
+mod connections;
 mod errors;
 mod fake_backend;
 mod lifecycle;
