@@ -22,6 +22,11 @@ impl SpawnedSandbox {
         Ok(Self { sandbox })
     }
 
+    /// Runs `work`, since this build has no workspace to save before the lifetime ends.
+    pub(crate) async fn within_lifetime(&self, work: impl Future<Output = Result<u8>>) -> Result<u8> {
+        work.await
+    }
+
     /// Tears the sandbox down, if one was started. `code` is the result of the work in that sandbox.
     pub(crate) async fn end_after(spawned: Option<Self>, code: Result<u8>) -> Result<u8> {
         let Some(Self { sandbox }) = spawned else {
@@ -40,6 +45,11 @@ impl SpawnedSandbox {
 /// Does nothing, since this build has no workspace to save.
 pub(crate) async fn save(_: &Sandbox) -> Result<()> {
     Ok(())
+}
+
+/// Only runs `work`.
+pub(crate) async fn save_after(_: &Sandbox, work: impl Future<Output = Result<u8>>) -> Result<u8> {
+    work.await
 }
 
 /// Tears a sandbox down.

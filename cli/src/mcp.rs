@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use futures_util::TryFutureExt;
 use sandkit::tools::Tools;
 use sandkit::{Capability, Result, Sandbox};
 
@@ -20,7 +21,7 @@ pub(crate) async fn mcp(choice: &BackendChoice, args: McpArgs) -> Result<u8> {
     let mut spawned = None;
     let code = signals::unless_interrupted(async {
         let new_sandbox = SpawnedSandbox::spawn(choice, spec, args.start.workspace).await?;
-        let SpawnedSandbox { sandbox, checkout } = spawned.insert(new_sandbox);
+        let spawned @ SpawnedSandbox { sandbox, checkout } = &*spawned.insert(new_sandbox);
         let mut tools = match checkout {
             Some(checkout) => Tools::in_workspace(checkout).await?,
             None => Tools::new(sandbox).await?,
@@ -30,8 +31,9 @@ pub(crate) async fn mcp(choice: &BackendChoice, args: McpArgs) -> Result<u8> {
         }
         print::note(format_args!("serving {} over MCP on stdin and stdout", sandbox.id()));
         let should_renew = !has_fixed_lifetime && sandbox.capabilities().supports(Capability::Lifetime);
+        let serve = sandkit_mcp::serve_mcp(tools, tokio::io::stdin(), tokio::io::stdout());
         tokio::select! {
-            served = sandkit_mcp::serve_mcp(tools, tokio::io::stdin(), tokio::io::stdout()) => served.map(|()| 0),
+            code = spawned.within_lifetime(serve.map_ok(|()| 0)) => code,
             never = keep_renewing_lifetime(sandbox), if should_renew => never,
         }
     })

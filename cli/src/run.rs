@@ -16,9 +16,10 @@ pub(crate) async fn run(choice: &BackendChoice, args: RunArgs) -> Result<u8> {
     let mut spawned = None;
     let code = signals::unless_interrupted(async {
         let new_sandbox = SpawnedSandbox::spawn(choice, spec, args.start.workspace).await?;
-        let sandbox = &spawned.insert(new_sandbox).sandbox;
+        let spawned = spawned.insert(new_sandbox);
         progress::clear();
-        copy_and_execute(sandbox, args.copy_in, &args.command, args.copy_out).await
+        let work = copy_and_execute(&spawned.sandbox, args.copy_in, &args.command, args.copy_out);
+        spawned.within_lifetime(work).await
     })
     .await;
     SpawnedSandbox::end_after(spawned, code).await
@@ -78,7 +79,5 @@ pub(crate) async fn exec(choice: &BackendChoice, args: ExecArgs) -> Result<u8> {
     for secret in secrets {
         sandbox.supply_secret(secret).await?;
     }
-    let code = exec::execute(&sandbox, command, &args.command).await?;
-    checkout::save(&sandbox).await?;
-    Ok(code)
+    checkout::save_after(&sandbox, exec::execute(&sandbox, command, &args.command)).await
 }

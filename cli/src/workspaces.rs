@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::args::{WorkspacesAction, WorkspacesArgs};
 use crate::backends::BackendChoice;
-use crate::checkout::report_left_out;
+use crate::checkout::require_complete;
 use crate::lifecycle::remove_each;
 use crate::{print, streams};
 
@@ -74,8 +74,8 @@ pub(crate) async fn workspaces(choice: &BackendChoice, args: WorkspacesArgs) -> 
         }
         WorkspacesAction::Save { name } => {
             let saved = manager.save(&name).await?;
-            report_left_out(&saved);
-            print_version(&saved.version, format)
+            let code = print_version(&saved.version, format)?;
+            require_complete(&saved).map(|()| code)
         }
         WorkspacesAction::Release { name } => {
             let workspace = store.open(&name).await?;

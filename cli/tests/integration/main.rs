@@ -21,4 +21,5 @@ mod ordinary_user;
 mod programs;
 mod saving;
 mod serve;
+mod workspace_losses;
 mod workspaces;

@@ -6,19 +6,19 @@ use std::time::{Duration, Instant};
 
 use crate::common::{Machine, host, json, test_image};
 
-const GIT: &str = "git -c user.name=Test -c user.email=test@example.com";
+pub(crate) const GIT: &str = "git -c user.name=Test -c user.email=test@example.com";
 const LISTING: &str =
     "find . -mindepth 1 -printf '%p %y %m %l\\n' | sort | cat -v; find . -type f -exec cksum {} + | sort | cat -v";
 
 /// A workspace `w`, from a repository `project` that `prepare` fills.
-fn with_project(prepare: &str) -> Machine {
+pub(crate) fn with_project(prepare: &str) -> Machine {
     let machine = Machine::new();
     host(&machine, &format!("git init -q project; cd project; {prepare}"));
     machine.ok("workspaces create w --from project", None);
     machine
 }
 
-fn work(machine: &Machine, script: &str) -> String {
+pub(crate) fn work(machine: &Machine, script: &str) -> String {
     machine.ok("run --workspace w", Some(&format!("set -e; {script}")))
 }
 
@@ -27,7 +27,7 @@ fn listing(machine: &Machine, folder: &str) -> String {
 }
 
 #[track_caller]
-fn has(text: &str, wanted: &str) {
+pub(crate) fn has(text: &str, wanted: &str) {
     assert!(text.contains(wanted), "{wanted:?} is not in:\n{text}");
 }
 

@@ -1,17 +1,20 @@
 //! Plans and commits the move of a workspace's changes to a host folder.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use sandkit_core::internal::blocking;
 use sandkit_core::{Error, ErrorKind, GuestPath, Result};
 
+use crate::changes::{Changes, Edit, all_edits, is_same_for_git};
 use crate::errors::invalid;
 use crate::host_folder::{Comparison, HostFolder};
 use crate::locks::LockedState;
 use crate::objects::{Digest, Objects};
-use crate::patch::{Changes, Edit, Patch};
+use crate::patch::Patch;
+use crate::paths;
+use crate::state::State;
 use crate::tree::{Node, Tree};
 
 const MAX_LISTED_CONFLICTS: usize = 100;
@@ -28,6 +31,10 @@ pub struct Apply {
     all_edits: Vec<Edit>,
     /// The paths at which the user keeps the host's version. Their edits count as applied.
     kept: HashSet<GuestPath>,
+    /// The paths that earlier applies kept.
+    kept_earlier: BTreeSet<GuestPath>,
+    /// The result of [`find_reverted`].
+    reverted: BTreeMap<GuestPath, Option<Node>>,
     patch: Patch,
     conflicts: Vec<GuestPath>,
 }
@@ -42,14 +49,27 @@ impl Apply {
         let folder = crate::seed::canonical_folder(folder)?;
         let base = state.base_for(Some(&folder));
         let latest = objects.tree(state.latest().tree)?;
+        let base_tree = objects.tree(base)?;
+        let host = HostFolder::open(&folder)?;
+        let mut reverted = find_reverted(state, objects, &base_tree, &host)?;
+        // Release 0.1.0 did not record `--keep`, so any such path may be one that the user kept.
+        let kept_earlier = match state.kept.get(&folder) {
+            Some(kept) => kept.clone(),
+            None => std::mem::take(&mut reverted).into_keys().collect(),
+        };
+        let mut candidates = all_edits(&base_tree, &latest);
+        candidates.retain(|edit| !reverted.contains_key(&edit.path));
+        for (path, on_host) in &reverted {
+            candidates.extend(Edit::between(path, on_host.as_ref(), latest.get_file_or_link(path)));
+        }
         let Changes {
             edits: all_edits,
             left_out,
-        } = Changes::between(objects, &objects.tree(base)?, &latest, Some(&folder))?;
+        } = Changes::select(candidates, objects, &base_tree, &latest, Some(&folder))?;
         let Comparison {
             pending: edits,
             conflicts,
-        } = HostFolder::open(&folder)?.compare(&all_edits)?;
+        } = host.compare(&all_edits)?;
         let patch = Patch::of(objects, &Changes { edits, left_out })?;
         Ok(Self {
             workspace,
@@ -58,6 +78,8 @@ impl Apply {
             latest,
             all_edits,
             kept: HashSet::new(),
+            kept_earlier,
+            reverted,
             patch,
             conflicts,
         })
@@ -155,6 +177,12 @@ impl Apply {
             let applied = self.tree_after_apply(&locked.objects.tree(self.base)?)?;
             host.write(&locked.objects, &edits, &self.latest)?;
             let applied = locked.objects.staging()?.commit(&applied)?;
+            let mut kept = self.kept_earlier;
+            for edit in &self.all_edits {
+                kept.remove(&edit.path);
+            }
+            kept.extend(self.kept);
+            locked.state.kept.insert(self.folder.clone(), kept);
             locked.state.applied.insert(self.folder, applied.digest);
             locked.commit()?;
             tracing::debug!(changes = edits.len(), elapsed = ?started.elapsed(), "applied the workspace");
@@ -167,14 +195,52 @@ impl Apply {
     fn tree_after_apply(&self, base: &Tree) -> Result<Tree> {
         let edited: HashSet<_> = self.all_edits.iter().map(|edit| &edit.path).collect();
         let mut tree = Tree::default();
-        let is_kept = |path, node: &Node| {
-            node.is_folder() || edited.contains(path) || base.get(path).is_some_and(|was| !was.is_folder())
+        let was_on_host = |path| match self.reverted.get(path) {
+            Some(on_host) => on_host.is_some(),
+            None => base.get_file_or_link(path).is_some(),
         };
+        let is_kept = |path, node: &Node| node.is_folder() || edited.contains(path) || was_on_host(path);
         for (path, node) in self.latest.iter().filter(|(path, node)| is_kept(*path, node)) {
             tree.insert(path.clone(), node.clone())?;
         }
         Ok(tree)
     }
+}
+
+/// The applied paths at which the host folder is back at one of the workspace's versions, as in a fresh copy or after
+/// `git checkout`. Each comes with what the host has. Any other difference from `applied` is the user's own edit. Blocks.
+fn find_reverted(
+    state: &State,
+    objects: &Objects,
+    applied: &Tree,
+    host: &HostFolder<'_>,
+) -> Result<BTreeMap<GuestPath, Option<Node>>> {
+    let mut reverted = BTreeMap::new();
+    if !state.applied.contains_key(host.path()) {
+        return Ok(reverted);
+    }
+    let is_kept = |path: &GuestPath| state.kept.get(host.path()).is_some_and(|kept| kept.contains(path));
+    let mut differing = Vec::new();
+    for Edit { path, new, .. } in all_edits(&objects.tree(state.versions[0].tree)?, applied) {
+        if !is_kept(&path) && !paths::is_in_git(&path) {
+            let on_host = host.file_or_link(&path)?;
+            if !is_same_for_git(on_host.as_ref(), new.as_ref()) {
+                differing.push((path, on_host));
+            }
+        }
+    }
+    for version in &state.versions {
+        if differing.is_empty() {
+            break;
+        }
+        // A damaged version of long ago must not prevent an apply.
+        let Ok(tree) = objects.tree(version.tree) else { continue };
+        let matches_version = |(path, on_host): &mut (GuestPath, Option<Node>)| {
+            is_same_for_git(on_host.as_ref(), tree.get_file_or_link(path))
+        };
+        reverted.extend(differing.extract_if(.., matches_version));
+    }
+    Ok(reverted)
 }
 
 impl std::fmt::Debug for Apply {

@@ -1,12 +1,15 @@
 //! Reads a sandbox's work folder into a tree. The reads run as the sandbox's user, so a symlink
 //! cannot expose a file that the workload could not read.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
+use sandkit_core::internal::blocking;
 use sandkit_core::{Entry, Error, ErrorKind, FileKind, GuestPath, Result, TreeItem};
 
 use crate::objects::{ObjectWriter, Staging, StoredObject};
+use crate::size_limit::files_to_leave_out;
 use crate::tree::{MAX_BYTES, MAX_ENTRIES, Node, Timestamp, Tree, too_large};
 use crate::walk::{Listing, MAX_CONCURRENT_CALLS, Walk, has_vanished, is_unreadable};
 use crate::work_folder::WorkFolder;
@@ -35,18 +38,18 @@ impl Captured {
     }
 
     /// The captured tree, with each unreadable path filled in from the `earlier` tree.
-    pub(crate) fn with_unreadable_from(&self, earlier: &Tree) -> Result<Tree> {
-        let mut tree = self.tree.clone();
+    pub(crate) fn with_unreadable_from(&self, earlier: &Tree) -> Result<Cow<'_, Tree>> {
+        let mut tree = Cow::Borrowed(&self.tree);
         for path in &self.unreadable {
             // An unreadable folder is in the tree without its entries. An unreadable file is not in the tree.
             if self.tree.get(path).is_some() {
                 for (path, node) in earlier.under(path) {
-                    tree.insert(path.clone(), node.clone())?;
+                    tree.to_mut().insert(path.clone(), node.clone())?;
                 }
             } else if let Some(node) = earlier.get(path)
                 && !node.is_folder()
             {
-                tree.insert(path.clone(), node.clone())?;
+                tree.to_mut().insert(path.clone(), node.clone())?;
             }
         }
         Ok(tree)
@@ -54,17 +57,18 @@ impl Captured {
 }
 
 impl WorkFolder {
-    /// Reads every file, or with a `cache`, only the files whose size or mtime has changed.
-    pub(crate) async fn capture(&self, staging: &Arc<Staging>, cache: Option<FileCache<'_>>) -> Result<Captured> {
+    /// Reads the files that `earlier` does not vouch for. A work folder that is missing reads as empty.
+    pub(crate) async fn capture(&self, staging: &Arc<Staging>, earlier: &EarlierSave<'_>) -> Result<Captured> {
         if !self.exists().await? {
             return Ok(Captured::default());
         }
         let mut listed = None;
-        if let Some(cache) = &cache {
+        if earlier.settled_before.is_some() {
             let listing = self.list().await?;
-            let is_stale = |entry: &&Entry| entry.metadata.kind == FileKind::File && cache.get(entry).is_none();
+            let is_stale =
+                |entry: &&Entry| entry.metadata.kind == FileKind::File && earlier.unchanged_file(entry).is_none();
             if listing.entries.iter().filter(is_stale).count() <= MAX_SINGLE_READS {
-                return self.read_file_by_file(staging, listing, cache).await;
+                return self.read_file_by_file(staging, listing, earlier).await;
             }
             listed = Some(listing);
         }
@@ -74,18 +78,16 @@ impl WorkFolder {
                     if has_vanished(&error) || is_unreadable(&error) || error.kind() == ErrorKind::LimitExceeded => {}
                 captured => return captured,
             }
+            // What the stream has read may not be among the files that fit.
+            let staging = Arc::clone(staging);
+            blocking(move || staging.clear()).await?;
         }
         // The stream would enter mounts, and fails whole on one bad file. Reading file by file can skip both.
         let listing = match listed {
             Some(listing) => listing,
             None => self.list().await?,
         };
-        let empty_tree = Tree::default();
-        let cache = cache.unwrap_or(FileCache {
-            tree: &empty_tree,
-            settled_before: Timestamp::default(),
-        });
-        self.read_file_by_file(staging, listing, &cache).await
+        self.read_file_by_file(staging, listing, earlier).await
     }
 
     async fn list(&self) -> Result<Listing> {
@@ -106,33 +108,47 @@ impl WorkFolder {
         &self,
         staging: &Arc<Staging>,
         listing: Listing,
-        cache: &FileCache<'_>,
+        earlier: &EarlierSave<'_>,
     ) -> Result<Captured> {
         let mut captured = Captured {
             unreadable: listing.unreadable,
             ..Captured::default()
         };
-        let (entries, oversized) = split_off_oversized(listing.entries);
-        captured
-            .unreadable
-            .extend(oversized.into_iter().map(|entry| entry.path));
+        let mut entries = listing.entries;
+        let files = entries.iter().filter(|entry| entry.metadata.kind == FileKind::File);
+        let listed_sizes = files.map(|entry| (&entry.path, entry.metadata.size));
+        let oversized = files_to_leave_out(listed_sizes, &captured.unreadable, earlier.tree);
+        entries.retain(|entry| !oversized.contains(&entry.path));
+        captured.unreadable.extend(oversized);
+
         let read = |entry: Entry| async move {
-            let node = match Node::without_content(&entry.metadata).or_else(|| cache.get(&entry)) {
+            let node = match Node::without_content(&entry.metadata).or_else(|| earlier.unchanged_file(&entry)) {
                 None if entry.metadata.kind == FileKind::File => self.read_file(staging, &entry).await.map(Some),
                 node => Ok(node),
             };
             (entry.path, node)
         };
-        let mut nodes = stream::iter(entries).map(read).buffered(MAX_CONCURRENT_CALLS);
-        while let Some((path, node)) = nodes.next().await {
+        let mut reads = stream::iter(entries).map(read).buffered(MAX_CONCURRENT_CALLS);
+        let mut nodes = Vec::new();
+        while let Some((path, node)) = reads.next().await {
             match node {
-                Ok(Some(node)) => captured.tree.insert(path, node)?,
+                Ok(Some(node)) => nodes.push((path, node)),
                 Ok(None) => captured.special.push(path),
                 Err(error) if has_vanished(&error) => {}
                 Err(error) if is_unreadable(&error) => captured.unreadable.push(path),
                 Err(error) => return Err(error),
             }
         }
+
+        // A file may have grown since the listing, or have turned out to be unreadable.
+        let files = nodes.iter().filter(|(_, node)| matches!(node, Node::File { .. }));
+        let read_sizes = files.map(|(path, node)| (path, node.size()));
+        let oversized = files_to_leave_out(read_sizes, &captured.unreadable, earlier.tree);
+        for (path, node) in nodes.into_iter().filter(|(path, _)| !oversized.contains(path)) {
+            captured.tree.insert(path, node)?;
+        }
+        captured.unreadable.extend(oversized);
+        captured.unreadable.sort_unstable();
         Ok(captured)
     }
 
@@ -178,33 +194,24 @@ impl WorkFolder {
     }
 }
 
-/// Returns the entries that fit in a workspace, and then the largest files, which have to be left out.
-fn split_off_oversized(entries: Vec<Entry>) -> (Vec<Entry>, Vec<Entry>) {
-    let mut sizes: Vec<_> = entries.iter().map(|entry| entry.metadata.size).collect();
-    sizes.sort_unstable();
-    let mut remaining_bytes = MAX_BYTES.as_u64();
-    let mut smallest_left_out = None;
-    for size in sizes {
-        if size > remaining_bytes {
-            smallest_left_out = Some(size);
-            break;
-        }
-        remaining_bytes -= size;
-    }
-    entries
-        .into_iter()
-        .partition(|entry| smallest_left_out.is_none_or(|size| entry.metadata.size < size))
-}
-
-/// The last saved tree, whose files need not be read again while their size and mtime are unchanged.
-pub(crate) struct FileCache<'a> {
+/// The last saved tree. A path that is left out keeps its content from there.
+pub(crate) struct EarlierSave<'a> {
     pub(crate) tree: &'a Tree,
-    /// A file with a later mtime may have been written again within the same tick of the file system's clock.
-    pub(crate) settled_before: Timestamp,
+    /// For a quick save: a file with an earlier mtime is not read again while its size and mtime are unchanged. A file
+    /// with a later mtime may have been written again within the same tick of the file system's clock.
+    pub(crate) settled_before: Option<Timestamp>,
 }
 
-impl FileCache<'_> {
-    fn get(&self, Entry { path, metadata, .. }: &Entry) -> Option<Node> {
+impl<'a> EarlierSave<'a> {
+    /// Vouches for no file, so that every file is read.
+    pub(crate) fn untrusted(tree: &'a Tree) -> Self {
+        Self {
+            tree,
+            settled_before: None,
+        }
+    }
+
+    fn unchanged_file(&self, Entry { path, metadata, .. }: &Entry) -> Option<Node> {
         let Node::File {
             modified, size, sha256, ..
         } = self.tree.get(path)?
@@ -212,7 +219,7 @@ impl FileCache<'_> {
             return None;
         };
         let is_same = (FileKind::File, *size, *modified) == (metadata.kind, metadata.size, metadata.modified.into());
-        (is_same && *modified < self.settled_before).then(|| {
+        (is_same && *modified < self.settled_before?).then(|| {
             Node::file(
                 metadata,
                 StoredObject {

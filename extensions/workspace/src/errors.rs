@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use sandkit_core::{Error, ErrorKind};
+use sandkit_core::{Error, ErrorKind, SandboxId};
 
 /// An error of the kind `InvalidInput`.
 pub fn invalid(message: impl Into<String>) -> Error {
@@ -19,4 +19,16 @@ pub(crate) fn corrupt(reason: impl Display) -> Error {
 pub(crate) fn save_failed(cause: &Error) -> Error {
     let message = format!("the workspace is as it was last saved, since this save failed: {cause}");
     Error::new(ErrorKind::Other, message)
+}
+
+/// The error for a detached sandbox whose workspace has a state that cannot be read.
+pub(crate) fn holder_cannot_save(holder: &SandboxId, workspace: &str, cause: &Error) -> Error {
+    let message = format!(
+        "the changes in {holder} cannot be saved to its workspace `{workspace}`: {}",
+        cause.message()
+    );
+    Error::new(ErrorKind::InvalidData, message).with_fix(format!(
+        "restore the workspace's folder from a backup, or copy the files out with `sandkit cp {holder}: FOLDER` and \
+         then run `sandkit workspaces rm {workspace}`"
+    ))
 }

@@ -1,6 +1,6 @@
 //! What `.gitignore` files leave out.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
@@ -17,18 +17,44 @@ const BYTES_PER_FILE: usize = 128;
 /// The rules for one tree. Paths are relative to its root.
 #[derive(Default)]
 pub(crate) struct Ignores {
-    by_folder: HashMap<GuestPath, Gitignore>,
-    /// The rules of the repository that contains the tree, highest precedence first. Each comes with the path from
-    /// the rules' own folder to the tree's root.
-    outer_rules: Vec<(PathBuf, Gitignore)>,
+    by_folder: HashMap<GuestPath, FolderRules>,
+    /// The lengths of the keys of `by_folder`, so that a deep path does not cost a lookup for each of its folders.
+    folder_lengths: BTreeSet<usize>,
     guest_bytes: u64,
 }
+
+#[derive(Default)]
+struct FolderRules {
+    gitignore: Option<Gitignore>,
+    /// For the tree's root and for a nested repository: what applies in place of the tree's rules further up.
+    outer_rules: Option<OuterRules>,
+}
+
+/// Rules from outside a folder, highest precedence first. Each comes with the path from the rules' own folder to that one.
+type OuterRules = Vec<(PathBuf, Gitignore)>;
 
 impl Ignores {
     /// The rules that git would apply to the host's `folder` from outside it. Blocks.
     pub(crate) fn of_enclosing_repository(folder: &Path) -> Self {
+        let mut ignores = Self::default();
+        ignores.add_repository("".into(), Some(folder));
+        ignores
+    }
+
+    /// Makes `folder` a repository of its own, as a submodule is, in which no rule from further up applies. If the host
+    /// has that repository, at `host_folder`, its exclude files apply. Blocks.
+    pub(crate) fn add_repository(&mut self, folder: GuestPath, host_folder: Option<&Path>) {
+        self.rules_of(folder).outer_rules = Some(host_folder.map(Self::outer_rules_of).unwrap_or_default());
+    }
+
+    fn rules_of(&mut self, folder: GuestPath) -> &mut FolderRules {
+        self.folder_lengths.insert(folder.as_bytes().len());
+        self.by_folder.entry(folder).or_default()
+    }
+
+    fn outer_rules_of(folder: &Path) -> OuterRules {
         let Some(repository) = repository_of(folder) else {
-            return Self::default();
+            return Vec::new();
         };
         let read = |file: PathBuf| compile(&std::fs::read(file).unwrap_or_default());
         let relative_root = |from: &Path| folder.strip_prefix(from).unwrap_or(folder).to_owned();
@@ -64,13 +90,9 @@ impl Ignores {
             relative_root.file_name().is_some() && rules.matched_path_or_any_parents(relative_root, true).is_ignore()
         };
         if outer_rules.iter().any(ignores_root) {
-            Self::default()
-        } else {
-            Self {
-                outer_rules,
-                ..Self::default()
-            }
+            outer_rules.clear();
         }
+        outer_rules
     }
 
     /// Adds a guest's `.gitignore` for `folder`, unless that would exceed `MAX_GITIGNORE_BYTES`. Blocks.
@@ -88,38 +110,41 @@ impl Ignores {
     /// Adds a `.gitignore` of any size. The user's own file has no limit, since it may be all that keeps a secret
     /// out. Blocks.
     pub(crate) fn add_unlimited(&mut self, folder: GuestPath, content: &[u8]) {
-        self.by_folder.insert(folder, compile(content));
+        self.rules_of(folder).gitignore = Some(compile(content));
     }
 
     /// Whether `path` itself is left out, as git's own folder is. The folders above it are not considered.
     pub(crate) fn excludes(&self, path: &GuestPath, is_folder: bool) -> bool {
-        let lossy = |path: &GuestPath| PathBuf::from(&*String::from_utf8_lossy(path.as_bytes()));
-        let inside = paths::ancestors(path).rev().chain(["".into()]).filter_map(|folder| {
-            let rules = self.by_folder.get(&folder)?;
-            Some((lossy(&paths::relative(path, &folder)?), rules))
-        });
-        let outer_rules = self
-            .outer_rules
-            .iter()
-            .map(|(relative_root, rules)| (relative_root.join(lossy(path)), rules));
-        let mut verdicts = inside
-            .chain(outer_rules)
-            .map(|(path, rules)| rules.matched(path, is_folder));
-        paths::is_in_git(path)
-            || verdicts
-                .find(|verdict| !verdict.is_none())
-                .is_some_and(|verdict| verdict.is_ignore())
-    }
-
-    /// The outermost of the file `path` and its folders that is left out.
-    pub(crate) fn excluded_part(&self, path: &GuestPath) -> Option<GuestPath> {
-        let folder = paths::ancestors(path).find(|folder| self.excludes(folder, true));
-        folder.or_else(|| self.excludes(path, false).then(|| path.clone()))
+        if paths::is_in_git(path) {
+            return true;
+        }
+        let bytes = path.as_bytes();
+        let is_folder_length = |length: &&usize| **length == 0 || bytes[**length] == b'/';
+        for &length in self.folder_lengths.range(..bytes.len()).rev().filter(is_folder_length) {
+            let (folder, below) = bytes.split_at(length);
+            let Some(FolderRules { gitignore, outer_rules }) = self.by_folder.get(&folder.into()) else {
+                continue;
+            };
+            let below = String::from_utf8_lossy(below.strip_prefix(b"/").unwrap_or(below));
+            let own_verdict = gitignore.iter().map(|rules| rules.matched(&*below, is_folder));
+            let outer_verdicts = (outer_rules.iter().flatten())
+                .map(|(relative_root, rules)| rules.matched(relative_root.join(&*below), is_folder));
+            match own_verdict.chain(outer_verdicts).find(|verdict| !verdict.is_none()) {
+                Some(verdict) => return verdict.is_ignore(),
+                None if outer_rules.is_some() => break,
+                None => {}
+            }
+        }
+        false
     }
 }
 
+pub(crate) fn is_repository(folder: &Path) -> bool {
+    folder.join(".git").exists()
+}
+
 pub(crate) fn repository_of(folder: &Path) -> Option<&Path> {
-    folder.ancestors().find(|above| above.join(".git").exists())
+    folder.ancestors().find(|above| is_repository(above))
 }
 
 /// As in git, a malformed pattern matches nothing.

@@ -23,15 +23,17 @@
 //!
 //! - `store` creates and finds workspaces, `seed` imports the first files, and `workspace` is the handle.
 //! - `checkout` ties a workspace to a sandbox. `restore` writes a version to the sandbox's `work_folder`,
-//!   and `capture` reads that folder back, with the help of `walk`.
+//!   and `capture` reads that folder back, with the help of `walk` and `size_limit`.
 //! - `tree` lists a version's files, `objects` stores contents and trees by digest, and `state` lists the
-//!   versions. `locks` lets one process at a time change the state.
-//! - `patch` compares two trees, `apply` plans the changes to a host folder, and `host_folder` writes them.
+//!   versions. `locks` lets one process at a time change the state, and `markers` back up its holder.
+//! - `changes` compares two trees, and `patch` shows the result. `apply` plans the changes to a host folder, and
+//!   `host_folder` writes them.
 
 #![forbid(unsafe_code)]
 
 mod apply;
 mod capture;
+mod changes;
 mod checkout;
 mod errors;
 mod git;
@@ -39,11 +41,13 @@ mod host_folder;
 mod ignores;
 mod locks;
 mod manager;
+mod markers;
 mod objects;
 mod patch;
 mod paths;
 mod restore;
 mod seed;
+mod size_limit;
 mod state;
 mod store;
 mod tree;

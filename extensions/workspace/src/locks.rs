@@ -4,11 +4,15 @@
 use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
 
-use sandkit_core::Result;
+use sandkit_core::{ErrorKind, Result};
 use sandkit_support::LogFailure;
 
+use crate::markers::Marker;
 use crate::objects::{Digest, Objects};
 use crate::state::{State, open_error};
+use crate::tree::Tree;
+
+pub(crate) const WRITER_LOCK_FILE: &str = "writer.lock";
 
 /// An advisory file lock, which the kernel releases when the process dies.
 #[derive(Debug)]
@@ -26,7 +30,7 @@ impl FileLock {
 
     /// Takes the writer lock, or returns `None` if another checkout holds it. Blocks.
     pub(crate) fn writer(folder: &Path) -> Result<Option<Self>> {
-        let file = Self::open(folder, "writer.lock")?;
+        let file = Self::open(folder, WRITER_LOCK_FILE)?;
         match file.try_lock() {
             Ok(()) => Ok(Some(Self(file))),
             Err(TryLockError::WouldBlock) => Ok(None),
@@ -67,9 +71,26 @@ impl LockedState {
         })
     }
 
+    pub(crate) fn latest_tree(&self) -> Result<Tree> {
+        self.objects.tree(self.state.latest().tree)
+    }
+
     /// Keeps a tree's files while this lock is held, even if its version is pruned.
     pub(crate) fn pin(&mut self, tree: Digest) {
         self.pinned = Some(tree);
+    }
+
+    /// Frees the workspace from its holder, even on a full disk, where removing that sandbox may be the way to space.
+    pub(crate) fn release(&mut self) -> Result<()> {
+        let Some(holder) = self.state.holder.take() else {
+            return Ok(());
+        };
+        match self.commit() {
+            Err(error) if error.kind() == ErrorKind::StorageFull => {
+                Marker::Released.create(&self.folder, &holder).map_err(|_| error)
+            }
+            committed => committed,
+        }
     }
 
     /// Writes `state` durably, and only then deletes the objects that no version needs any more.

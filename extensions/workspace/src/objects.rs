@@ -129,6 +129,13 @@ impl Objects {
         Ok(())
     }
 
+    /// Whether the store has the object, undamaged.
+    fn has_intact(&self, digest: Digest) -> bool {
+        File::open(self.path(digest))
+            .and_then(Digest::of)
+            .is_ok_and(|found| found == digest)
+    }
+
     pub(crate) fn read(&self, digest: Digest) -> Result<Vec<u8>> {
         let mut content = Vec::new();
         self.stream(digest, |chunk| {
@@ -215,8 +222,18 @@ impl Staging {
         }
     }
 
+    /// Discards every staged object. Blocks.
+    pub(crate) fn clear(&self) -> Result<()> {
+        self.staged_bytes.store(0, Ordering::Relaxed);
+        fs::remove_dir_all(&self.temp_folder)
+            .and_then(|()| fs::create_dir(&self.temp_folder))
+            .map_err(self.objects.write_error())
+    }
+
     /// Moves `tree` and every staged object into the store. Blocks.
     pub(crate) fn commit(self: &Arc<Self>, tree: &Tree) -> Result<StoredTree> {
+        // The size limit is on files' contents, so the tree is counted apart.
+        let content_bytes = self.staged_bytes.swap(0, Ordering::Relaxed);
         let mut writer = self.writer();
         writer.buffer = tree.encode()?;
         let digest = writer.finish()?.digest;
@@ -240,7 +257,7 @@ impl Staging {
         publish().map_err(self.objects.write_error())?;
         Ok(StoredTree {
             digest,
-            added_bytes: self.staged_bytes.load(Ordering::Relaxed),
+            added_bytes: content_bytes + self.staged_bytes.load(Ordering::Relaxed),
         })
     }
 }
@@ -264,7 +281,7 @@ pub(crate) fn sync_folder(folder: &Path) -> io::Result<()> {
     }
 }
 
-/// Writes one object to the staging area. An object under `CHUNK_SIZE` that is stored already never touches the disk.
+/// Writes one object to the staging area. An object under `CHUNK_SIZE` that is stored already is not written.
 pub(crate) struct ObjectWriter {
     staging: Arc<Staging>,
     hasher: Sha256,
@@ -315,12 +332,13 @@ impl ObjectWriter {
             .map_err(objects.write_error())
     }
 
-    /// Stages the object, unless the store or the staging area has it already. Blocks.
+    /// Stages the object, unless the store or the staging area has it already. A damaged copy in the store is so
+    /// replaced. Blocks.
     pub(crate) fn finish(mut self) -> Result<StoredObject> {
         self.hash_buffer();
         let digest = Digest(std::mem::take(&mut self.hasher).finalize().into());
         let staged = self.staging.temp_folder.path().join(String::from(digest));
-        if self.staging.objects.path(digest).exists() || staged.exists() {
+        if staged.exists() || self.staging.objects.has_intact(digest) {
             self.staging
                 .staged_bytes
                 .fetch_sub(self.size - self.buffer.len() as u64, Ordering::Relaxed);

@@ -1,17 +1,14 @@
-//! How two trees differ, as git would show it.
+//! Shows how two trees differ, as git would.
 
-use std::collections::BTreeSet;
 use std::fmt;
-use std::path::Path;
 use std::time::{Duration, Instant};
 
-use sandkit_core::{Difference, DifferenceKind, GuestPath, Result};
+use sandkit_core::{Difference, GuestPath, Result};
 use similar::TextDiff;
 
-use crate::ignores::{GITIGNORE, Ignores, MAX_GITIGNORE_BYTES};
+use crate::changes::{Changes, Edit};
 use crate::objects::Objects;
-use crate::paths;
-use crate::tree::{Node, Tree};
+use crate::tree::Node;
 
 /// A larger file is shown as a binary one is.
 const MAX_TEXT_FILE_BYTES: u64 = 4 << 20;
@@ -105,86 +102,6 @@ impl fmt::Debug for Patch {
         f.debug_struct("Patch")
             .field("changes", &self.changes)
             .finish_non_exhaustive()
-    }
-}
-
-/// What becomes of one file or link.
-#[derive(Clone, PartialEq)]
-pub(crate) struct Edit {
-    pub(crate) path: GuestPath,
-    pub(crate) old: Option<Node>,
-    pub(crate) new: Option<Node>,
-}
-
-impl Edit {
-    fn describe(&self) -> Difference {
-        let kind = match (&self.old, &self.new) {
-            (None, _) => DifferenceKind::Added,
-            (_, None) => DifferenceKind::Deleted,
-            _ => DifferenceKind::Changed,
-        };
-        Difference::new(kind, self.path.clone())
-    }
-}
-
-#[derive(Clone)]
-pub(crate) struct Changes {
-    pub(crate) edits: Vec<Edit>,
-    pub(crate) left_out: BTreeSet<GuestPath>,
-}
-
-impl Changes {
-    /// Compares two trees. The ignore rules of the repository around the folder `host` apply too. Blocks.
-    pub(crate) fn between(objects: &Objects, old: &Tree, new: &Tree, host: Option<&Path>) -> Result<Self> {
-        let mut ignores = host.map(Ignores::of_enclosing_repository).unwrap_or_default();
-        for (path, node) in new
-            .iter()
-            .filter(|(path, _)| path.file_name().is_some_and(|name| name == GITIGNORE))
-        {
-            if let Node::File {
-                size: ..=MAX_GITIGNORE_BYTES,
-                sha256,
-                ..
-            } = node
-            {
-                ignores.add(paths::parent(path), &objects.read(*sha256)?);
-            }
-        }
-        let mut edits = Vec::new();
-        let mut left_out = BTreeSet::new();
-        for path in old
-            .iter()
-            .chain(new.iter())
-            .map(|(path, _)| path)
-            .collect::<BTreeSet<_>>()
-        {
-            let [old_node, new_node] = [old, new].map(|tree| tree.get(path).filter(|node| !node.is_folder()));
-            let is_same = match (old_node, new_node) {
-                (Some(old_node), Some(new_node)) => {
-                    old_node.has_same_content(new_node) && old_node.is_executable() == new_node.is_executable()
-                }
-                _ => old_node == new_node,
-            };
-            if is_same {
-                continue;
-            }
-            // As in git, ignore rules apply only to new files. Nothing in `.git` is ever an edit.
-            let may_be_excluded = old_node.is_none() || paths::is_in_git(path);
-            let excluded_part = if may_be_excluded {
-                ignores.excluded_part(path)
-            } else {
-                None
-            };
-            match excluded_part {
-                Some(part) => drop(left_out.insert(part)),
-                None => edits.push(Edit {
-                    path: path.clone(),
-                    old: old_node.cloned(),
-                    new: new_node.cloned(),
-                }),
-            }
-        }
-        Ok(Self { edits, left_out })
     }
 }
 

@@ -127,10 +127,13 @@ fn differs(old: &Node, node: &Node) -> bool {
 
 /// Adds each node's folders from `tree`, since `write_tree` needs a folder before its entries.
 fn add_ancestors(nodes: &mut BTreeMap<GuestPath, Node>, tree: &Tree) {
-    let folders: Vec<_> = nodes.keys().flat_map(paths::ancestors).collect();
-    for folder in folders {
-        if let Some(node) = tree.get(&folder) {
-            nodes.entry(folder).or_insert_with(|| node.clone());
+    let mut pending: Vec<_> = nodes.keys().map(paths::parent).collect();
+    while let Some(folder) = pending.pop() {
+        if !nodes.contains_key(&folder)
+            && let Some(node) = tree.get(&folder)
+        {
+            pending.push(paths::parent(&folder));
+            nodes.insert(folder, node.clone());
         }
     }
 }

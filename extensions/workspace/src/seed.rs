@@ -10,7 +10,7 @@ use sandkit_core::internal::{Home, blocking};
 use sandkit_core::{Error, ErrorKind, FileKind, GuestPath, Metadata, Result};
 
 use crate::errors::invalid;
-use crate::ignores::{GITIGNORE, Ignores, repository_of};
+use crate::ignores::{GITIGNORE, Ignores, is_repository, repository_of};
 use crate::objects::{Staging, for_each_chunk};
 use crate::paths;
 use crate::state::Origin;
@@ -117,7 +117,6 @@ impl Seed {
 
 /// Reads a user's folder, without the files that git ignores and without sandkit's own state.
 async fn import_folder(folder: PathBuf, staging: Arc<Staging>, workspace_folder: &Path) -> Result<Tree> {
-    let tracked = tracked_ignored_paths(&folder).await;
     let all_workspaces = workspace_folder.parent().map(Path::to_owned);
     blocking(move || {
         let home = Home::from_env();
@@ -129,7 +128,7 @@ async fn import_folder(folder: PathBuf, staging: Arc<Staging>, workspace_folder:
             .collect();
         let exclusions = Exclusions {
             ignores: Ignores::of_enclosing_repository(&folder),
-            tracked,
+            tracked: tracked_ignored_paths(&folder).into_iter().collect(),
             sandkit_folders,
         };
         read_folder(&folder, Some(exclusions), &staging)
@@ -208,15 +207,17 @@ async fn clone_repository(url: &str, revision: Option<&str>, clone: &Path) -> Re
     })
 }
 
-/// The files that git tracks although an ignore rule matches them, and the folders of those files.
-async fn tracked_ignored_paths(folder: &Path) -> HashSet<GuestPath> {
-    let owned = folder.to_owned();
-    let is_in_repository = blocking(move || Ok(repository_of(&owned).is_some())).await;
-    if !is_in_repository.unwrap_or(false) {
-        return HashSet::new();
+/// The files under `folder` that git tracks although an ignore rule matches them, and the folders of those files. Blocks.
+fn tracked_ignored_paths(folder: &Path) -> Vec<GuestPath> {
+    if repository_of(folder).is_none() {
+        return Vec::new();
     }
     let args = ["ls-files", "-z", "--cached", "--ignored", "--exclude-standard"];
-    let listed = git(folder, args).await.unwrap_or_default();
+    let listed = crate::git::command(folder).args(args).output();
+    let listed = listed.and_then(crate::git::stdout_if_success).unwrap_or_else(|cause| {
+        tracing::warn!(?folder, error = ?cause.to_string(), "cannot ask git for the tracked files that it would ignore");
+        Vec::new()
+    });
     let files = listed.split(|byte| *byte == 0).map(GuestPath::from);
     files
         .flat_map(|file| paths::ancestors(&file).chain([file.clone()]).collect::<Vec<_>>())
@@ -256,9 +257,17 @@ fn read_folder(root: &Path, mut exclusions: Option<Exclusions>, staging: &Arc<St
     while let Some(PendingFolder {
         host_folder,
         folder,
-        is_ignored: is_folder_ignored,
+        is_ignored: mut is_folder_ignored,
     }) = pending.pop()
     {
+        if let Some(Exclusions { ignores, tracked, .. }) = &mut exclusions
+            && folder != ""
+            && is_repository(&host_folder)
+        {
+            ignores.add_repository(folder.clone(), Some(&host_folder));
+            tracked.extend(tracked_ignored_paths(&host_folder).iter().map(|path| folder.join(path)));
+            is_folder_ignored = false;
+        }
         let rules = host_folder.join(GITIGNORE);
         if let Some(Exclusions { ignores, .. }) = &mut exclusions
             && rules.is_file()

@@ -1,15 +1,17 @@
 //! `workspace.json`, whose replacement is the one step that changes a workspace.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use sandkit_core::{ByteSize, Error, ErrorKind, Result, SandboxId};
+use sandkit_core::{ByteSize, Error, ErrorKind, GuestPath, Result, SandboxId};
+use sandkit_support::LogFailure;
 use serde::{Deserialize, Serialize};
 
 use crate::errors::{corrupt, invalid};
+use crate::markers::{self, Marker};
 use crate::objects::{Digest, StoredTree, sync_folder};
 use crate::tree::{ChangeCounts, Timestamp};
 use crate::version::{Version, validate_name};
@@ -96,6 +98,10 @@ pub(crate) struct State {
     pub(crate) versions: Vec<StoredVersion>,
     /// The tree that each host folder was last given.
     pub(crate) applied: BTreeMap<PathBuf, Digest>,
+    /// For each host folder, the paths at which the user chose to keep the host's version. A folder that only
+    /// release 0.1.0 has applied to has no entry.
+    #[serde(default)]
+    pub(crate) kept: BTreeMap<PathBuf, BTreeSet<GuestPath>>,
     /// The detached sandbox that holds the workspace.
     pub(crate) holder: Option<SandboxId>,
     /// In the latest version, a file with an earlier mtime is known to have been read after its last write.
@@ -117,6 +123,7 @@ impl State {
             origin,
             versions: vec![start],
             applied: BTreeMap::new(),
+            kept: BTreeMap::new(),
             holder: None,
             settled_before: Timestamp::default(),
             replaced_trees: 0,
@@ -132,7 +139,9 @@ impl State {
         }
         let path = folder.join(STATE_FILE);
         let json = fs::read(&path).map_err(open_error(folder))?;
-        let malformed = |cause| corrupt(format_args!("{} is malformed: {cause}", path.display()));
+        // A rollback, which mends other damage, needs this file.
+        let fix = "restore the file from a backup, or delete the workspace with `sandkit workspaces rm`";
+        let malformed = |cause| corrupt(format_args!("{} is malformed: {cause}", path.display())).with_fix(fix);
         let Header { format, version } = serde_json::from_slice(&json).map_err(malformed)?;
         if format == FORMAT && version > FORMAT_VERSION {
             let message = format!(
@@ -141,10 +150,11 @@ impl State {
             );
             return Err(Error::new(ErrorKind::InvalidData, message).with_fix("upgrade sandkit"));
         }
-        let state: Self = serde_json::from_slice(&json).map_err(malformed)?;
+        let mut state: Self = serde_json::from_slice(&json).map_err(malformed)?;
         if format != FORMAT || state.versions.is_empty() {
-            return Err(corrupt(format_args!("{} describes no workspace", path.display())));
+            return Err(corrupt(format_args!("{} describes no workspace", path.display())).with_fix(fix));
         }
+        state.holder.take_if(|id| Marker::Released.exists(folder, id));
         Ok(state)
     }
 
@@ -156,10 +166,15 @@ impl State {
             let mut file = File::create(&temp_path)?;
             file.write_all(&serde_json::to_vec_pretty(self)?)?;
             file.sync_all()?;
+            if let Some(holder) = &self.holder {
+                Marker::Held.create(folder, holder)?;
+            }
             fs::rename(&temp_path, &path)?;
             sync_folder(folder)
         };
-        replace().map_err(|cause| Error::io(format_args!("cannot write {}", path.display()), cause))
+        replace().map_err(|cause| Error::io(format_args!("cannot write {}", path.display()), cause))?;
+        markers::remove_outdated(folder, self.holder.as_ref()).log_failure("remove a workspace's outdated markers");
+        Ok(())
     }
 
     pub(crate) fn latest(&self) -> &StoredVersion {

@@ -9,8 +9,9 @@ use sandkit_core::{Error, ErrorKind, Result, Sandbox, SandboxId};
 use sandkit_support::LogFailure;
 use tempfile::TempDir;
 
-use crate::errors::save_failed;
+use crate::errors::{holder_cannot_save, save_failed};
 use crate::locks::{FileLock, LockedState};
+use crate::markers::Marker;
 use crate::objects::{Objects, sync_folder};
 use crate::state::{STATE_FILE, State};
 use crate::tree::Timestamp;
@@ -123,15 +124,35 @@ impl Workspaces {
     /// Every workspace, by name.
     pub async fn list(&self) -> Result<Vec<Workspace>> {
         let workspaces = self.clone();
-        blocking(move || Ok(workspaces.folders()?.into_iter().map(Workspace::new).collect())).await
+        blocking(move || {
+            let folders = workspaces.folders()?.into_iter();
+            let with_state = folders.filter(|folder| folder.join(STATE_FILE).exists());
+            Ok(with_state.map(Workspace::new).collect())
+        })
+        .await
     }
 
     /// The workspace that the detached sandbox `id` has.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidData` if the sandbox has a workspace whose state cannot be read.
     pub async fn held_by(&self, id: &SandboxId) -> Result<Option<Workspace>> {
         let workspaces = self.clone();
-        let id = Some(id.clone());
-        let is_held = move |folder: &PathBuf| State::read(folder).is_ok_and(|state| state.holder == id);
-        blocking(move || Ok(workspaces.folders()?.into_iter().find(is_held).map(Workspace::new))).await
+        let id = id.clone();
+        blocking(move || {
+            for folder in workspaces.folders()? {
+                match State::read(&folder) {
+                    Ok(state) if state.holder.as_ref() == Some(&id) => return Ok(Some(Workspace::new(folder))),
+                    Err(cause) if Marker::Held.exists(&folder, &id) => {
+                        return Err(holder_cannot_save(&id, Workspace::new(folder).name(), &cause));
+                    }
+                    _ => {}
+                }
+            }
+            Ok(None)
+        })
+        .await
     }
 
     /// If the detached `sandbox` holds a workspace, [saves it quickly](crate::Checkout::save_quickly).
@@ -155,7 +176,7 @@ impl Workspaces {
             let _writer = Workspace::new(folder.clone()).lock_writer()?;
             match LockedState::acquire(&folder) {
                 Ok(locked) => Workspace::new(folder.clone()).ensure_not_held(&locked.state)?,
-                Err(error) if error.kind() == ErrorKind::InvalidData => {}
+                Err(error) if matches!(error.kind(), ErrorKind::InvalidData | ErrorKind::NotFound) => {}
                 Err(error) => return Err(error),
             }
             // Rename first, so that a crash cannot leave a half-deleted workspace under its name.
@@ -230,7 +251,6 @@ impl Workspaces {
             .flatten()
             .filter(|entry| !is_temporary(entry))
             .map(|entry| entry.path())
-            .filter(|folder| folder.join(STATE_FILE).exists())
             .collect();
         folders.sort();
         Ok(folders)

@@ -84,6 +84,14 @@ impl Node {
         }
     }
 
+    /// The size of a file's content, or else 0.
+    pub(crate) fn size(&self) -> u64 {
+        match self {
+            Self::File { size, .. } => *size,
+            _ => 0,
+        }
+    }
+
     pub(crate) fn is_executable(&self) -> bool {
         self.mode() & 0o100 != 0
     }
@@ -186,6 +194,11 @@ impl Tree {
 
     pub(crate) fn get(&self, path: &GuestPath) -> Option<&Node> {
         self.nodes.get(path)
+    }
+
+    /// The file or symlink at `path`. As in git, a folder is nothing by itself.
+    pub(crate) fn get_file_or_link(&self, path: &GuestPath) -> Option<&Node> {
+        self.get(path).filter(|node| !node.is_folder())
     }
 
     /// A folder comes before what it holds.

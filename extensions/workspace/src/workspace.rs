@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 use sandkit_core::internal::blocking;
 use sandkit_core::{Backend, ByteSize, Error, ErrorKind, GuestPath, Result, Sandbox, SandboxId, Spec};
 
+use crate::changes::Changes;
 use crate::locks::{FileLock, LockedState};
 use crate::objects::Objects;
 use crate::objects::StoredTree;
-use crate::patch::Changes;
 use crate::state::{Origin, State, StoredVersion};
 use crate::{Apply, Checkout, Patch, Version};
 
@@ -119,11 +119,10 @@ impl Workspace {
     pub async fn release(&self, holder: &SandboxId) -> Result<()> {
         let holder = holder.clone();
         self.locked(move |locked| {
-            locked
-                .state
-                .holder
-                .take_if(|id| *id == holder)
-                .map_or(Ok(()), |_| locked.commit())
+            if locked.state.holder == Some(holder) {
+                locked.release()?;
+            }
+            Ok(())
         })
         .await
     }

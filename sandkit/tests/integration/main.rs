@@ -8,3 +8,4 @@ mod quota;
 mod readme;
 mod registry;
 mod tools;
+mod workspace_model;

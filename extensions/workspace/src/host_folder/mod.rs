@@ -3,17 +3,22 @@
 //!
 //! A path is reached one folder at a time and never through a link, so none can lead out or into `.git`.
 
-use std::collections::HashSet;
+mod attributes;
+mod staging_folder;
+
+use std::collections::{BTreeSet, HashSet};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use cap_std::fs::{Dir, OpenOptions};
+use cap_std::fs::{Dir, File, OpenOptions};
 use sandkit_core::{Error, GuestPath, Result};
 
+use crate::changes::Edit;
 use crate::objects::{Digest, Objects};
-use crate::patch::Edit;
 use crate::paths;
 use crate::tree::{Node, Timestamp, Tree};
+use attributes::{copy_attributes, mode_of, set_execute_bit};
+use staging_folder::StagingFolder;
 
 pub(crate) struct HostFolder<'a> {
     root: Dir,
@@ -54,6 +59,18 @@ impl<'a> HostFolder<'a> {
         })
     }
 
+    pub(crate) fn path(&self) -> &Path {
+        self.root_path
+    }
+
+    /// The file or symlink that the host has at `path`.
+    pub(crate) fn file_or_link(&self, path: &GuestPath) -> Result<Option<Node>> {
+        Ok(match self.find(path).map_err(self.apply_error(path))? {
+            HostEntry::Node(node) if !node.is_folder() => Some(node),
+            _ => None,
+        })
+    }
+
     fn apply_error(&self, path: &GuestPath) -> impl Fn(io::Error) -> Error {
         let action = format!("cannot apply {path} in {}", self.root_path.display());
         move |cause| Error::io(&action, cause)
@@ -65,6 +82,7 @@ impl<'a> HostFolder<'a> {
             .filter(|edit| edit.new.is_none())
             .map(|edit| &edit.path)
             .collect();
+        let edited: BTreeSet<_> = edits.iter().map(|edit| &edit.path).collect();
         let mut pending = Vec::new();
         let mut conflicts = Vec::new();
         for edit in edits {
@@ -74,15 +92,12 @@ impl<'a> HostFolder<'a> {
                 HostEntry::Nothing => (new.is_none(), old.is_none()),
                 HostEntry::BlockedBy(ancestor) if deleted.contains(&ancestor) => (new.is_none(), old.is_none()),
                 // A deleted path went with its folder, if an earlier apply replaced that folder by a file.
-                HostEntry::BlockedBy(ancestor) => {
-                    (new.is_none() && edits.iter().any(|edit| edit.path == ancestor), false)
-                }
+                HostEntry::BlockedBy(ancestor) => (new.is_none() && edited.contains(&ancestor), false),
                 HostEntry::Special => (false, false),
                 HostEntry::Node(Node::Folder { .. }) => {
-                    let is_replaced = new.is_none()
-                        && edits
-                            .iter()
-                            .any(|edit| edit.path != *path && edit.path.starts_with(path));
+                    let first_inside = GuestPath::from([path.as_bytes(), b"/"].concat());
+                    let next_edited = edited.range::<&GuestPath, _>(&first_inside..).next();
+                    let is_replaced = new.is_none() && next_edited.is_some_and(|next| next.starts_with(path));
                     (
                         is_replaced,
                         old.is_none() && self.will_be_empty(path, &deleted).map_err(self.apply_error(path))?,
@@ -183,18 +198,31 @@ impl<'a> HostFolder<'a> {
 
     /// Writes `edits`. All new content is staged first, so a full disk or a damaged object changes nothing.
     pub(crate) fn write(&self, objects: &Objects, edits: &[Edit], latest: &Tree) -> Result<()> {
+        StagingFolder::remove_abandoned(self.root_path);
         if edits.is_empty() {
             return Ok(());
         }
-        let write_error = |cause| Error::io(format_args!("cannot write in {}", self.root_path.display()), cause);
-        let scratch = tempfile::Builder::new()
-            .prefix(".sandkit-apply-")
-            .tempdir_in(self.root_path)
-            .map_err(write_error)?;
-        let staging = Dir::open_ambient_dir(&scratch, cap_std::ambient_authority()).map_err(write_error)?;
-        let (writes, deleted): (Vec<_>, Vec<_>) = edits.iter().partition(|edit| edit.new.is_some());
-        for (index, edit) in writes.iter().enumerate() {
-            self.stage(objects, edit, &staging, &index.to_string())?;
+        let staging_folder = StagingFolder::create_in(self.root_path)?;
+        let staging = &staging_folder.handle;
+        let mut writes = Vec::new();
+        let mut mode_changes = Vec::new();
+        let mut deleted = Vec::new();
+        for edit in edits {
+            if edit.new.is_none() {
+                deleted.push(edit);
+            } else if self.can_change_in_place(edit).map_err(self.apply_error(&edit.path))? {
+                mode_changes.push(edit);
+            } else {
+                self.stage(objects, edit, staging, &writes.len().to_string())?;
+                writes.push(edit);
+            }
+        }
+        for edit in mode_changes {
+            let change_mode =
+                |file: Option<File>| set_execute_bit(&file.ok_or(io::ErrorKind::NotFound)?, execute_bit(edit));
+            self.open_file(&edit.path)
+                .and_then(change_mode)
+                .map_err(self.apply_error(&edit.path))?;
         }
         for Edit { path, .. } in deleted {
             self.open_parent(path, MissingFolders::Report)
@@ -224,6 +252,24 @@ impl<'a> HostFolder<'a> {
         Ok(())
     }
 
+    /// Opens `path` for reading, if it is a regular file.
+    fn open_file(&self, path: &GuestPath) -> io::Result<Option<File>> {
+        let Ok((folder, name)) = self.try_open_parent(path, MissingFolders::Report)? else {
+            return Ok(None);
+        };
+        let is_file = folder.symlink_metadata(&name).is_ok_and(|found| found.is_file());
+        is_file.then(|| folder.open(name)).transpose()
+    }
+
+    /// Whether `edit` changes only the mode, of a file that this user may change and that has no other name.
+    fn can_change_in_place(&self, edit: &Edit) -> io::Result<bool> {
+        if !matches!((&edit.old, &edit.new), (Some(old), Some(new)) if old.has_same_content(new)) {
+            return Ok(false);
+        }
+        self.open_file(&edit.path)?
+            .map_or(Ok(false), |file| attributes::can_change_mode(&file))
+    }
+
     fn stage(&self, objects: &Objects, edit: &Edit, staging: &Dir, name: &str) -> Result<()> {
         let apply_error = self.apply_error(&edit.path);
         let sha256 = match &edit.new {
@@ -235,18 +281,11 @@ impl<'a> HostFolder<'a> {
             .open_with(name, OpenOptions::new().write(true).create_new(true))
             .map_err(&apply_error)?;
         objects.stream(sha256, |chunk| file.write_all(chunk).map_err(&apply_error))?;
-        // The host's file keeps its mode, a new one follows the umask, and the guest decides only the execute bit.
-        let base_mode = match self.find(&edit.path).map_err(&apply_error)? {
-            HostEntry::Node(Node::File { mode, .. }) => mode,
-            _ => mode_of(&file.metadata().map_err(&apply_error)?),
-        };
-        let mode = match execute_bit(edit) {
-            // Whoever may read the file may execute it.
-            Some(true) => base_mode | (base_mode & 0o444) >> 2,
-            Some(false) => base_mode & !0o111,
-            None => base_mode,
-        };
-        set_mode(&file, mode)
+        // A new file follows the umask. Of any file's mode, the guest decides only the execute bit.
+        if let Some(original) = self.open_file(&edit.path).map_err(&apply_error)? {
+            copy_attributes(&original, &file).map_err(&apply_error)?;
+        }
+        set_execute_bit(&file, execute_bit(edit))
             .and_then(|()| file.sync_data())
             .map_err(apply_error)
     }
@@ -272,26 +311,6 @@ fn remove_empty_folders(parent: &Dir, name: &Path) -> io::Result<()> {
     }
     drop(folder);
     parent.remove_dir(name)
-}
-
-#[cfg(unix)]
-fn mode_of(found: &cap_std::fs::Metadata) -> u32 {
-    cap_std::fs::MetadataExt::mode(found) & 0o777
-}
-
-#[cfg(not(unix))]
-fn mode_of(_: &cap_std::fs::Metadata) -> u32 {
-    0o644
-}
-
-#[cfg(unix)]
-fn set_mode(file: &cap_std::fs::File, mode: u32) -> io::Result<()> {
-    file.set_permissions(cap_std::fs::PermissionsExt::from_mode(mode))
-}
-
-#[cfg(not(unix))]
-fn set_mode(_: &cap_std::fs::File, _: u32) -> io::Result<()> {
-    Ok(())
 }
 
 fn create_symlink(folder: &Dir, target: &GuestPath, name: &str) -> io::Result<()> {

@@ -1,14 +1,15 @@
-//! A workspace while a sandbox has it: loading, saving, rolling back and closing.
+//! A workspace while a sandbox has it: loading, saving and rolling back. `ending` closes it.
+
+mod ending;
 
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use sandkit_core::internal::blocking;
-use sandkit_core::{Error, ErrorKind, GuestPath, Result, Sandbox, SandboxInfo};
+use sandkit_core::{Error, ErrorKind, GuestPath, Result, Sandbox, SandboxInfo, SnapshotId};
 use sandkit_support::{LogFailure, lock};
 
-use crate::capture::{Captured, FileCache};
-use crate::errors::save_failed;
+use crate::capture::{Captured, EarlierSave};
 use crate::locks::{FileLock, LockedState};
 use crate::objects::{Objects, Staging, StoredTree};
 use crate::state::{Origin, StoredVersion};
@@ -66,8 +67,27 @@ pub struct Saved {
     /// Whether the save made a new version, which it does only if something changed.
     pub is_new: bool,
     /// The first 1,000 pipes and sockets, paths that the sandbox's user may not read, and files that are too
-    /// large. Such a path keeps the content that an earlier save gave it.
+    /// large, or else the work folder itself if that is gone at the end. Such a path keeps the content that an earlier save gave it.
     pub left_out: Vec<GuestPath>,
+    /// Whether the version has the content of every file. Pipes and sockets have no content.
+    pub is_complete: bool,
+    /// Whether the save found no file at all, where the version before had some. The work folder may have been moved.
+    pub is_emptied: bool,
+    /// A snapshot of the whole sandbox, which [`Checkout::close`] takes when the version is not complete.
+    pub recovery_snapshot: Option<SnapshotId>,
+}
+
+impl Saved {
+    fn of(locked: &LockedState, is_new: bool, captured: &Captured) -> Self {
+        Self {
+            version: locked.state.latest().describe(),
+            is_new,
+            left_out: captured.left_out(),
+            is_complete: captured.unreadable.is_empty(),
+            is_emptied: false,
+            recovery_snapshot: None,
+        }
+    }
 }
 
 impl Checkout {
@@ -113,9 +133,16 @@ impl Checkout {
 
     /// Gives the work folder the latest files. A workspace that never had any takes the folder's files as its start.
     async fn fill(&self) -> Result<LockedState> {
-        let (mut locked, latest) = self.lock_state().await?;
+        let locked = self.lock_state().await?;
+        let (mut locked, latest) = blocking(move || locked.latest_tree().map(|tree| (locked, tree))).await?;
         let staging = open_staging(&locked.objects).await?;
-        let current = self.0.folder.capture(&staging, None).await?.tree;
+        let nothing = Tree::default();
+        let current = self
+            .0
+            .folder
+            .capture(&staging, &EarlierSave::untrusted(&nothing))
+            .await?
+            .tree;
         let is_blank =
             locked.state.origin == Origin::Empty && locked.state.latest().number == 0 && latest.iter().next().is_none();
         if !is_blank {
@@ -169,10 +196,10 @@ impl Checkout {
     }
 
     /// Saves, and then gives the work folder the files of an earlier version, as a new version.
-    /// Processes keep running, and nothing outside the work folder changes. Paths that a save leaves out are not
-    /// touched either.
+    /// Processes keep running, and nothing outside the work folder changes. A file that the save leaves out stays,
+    /// unless that version has a file in its place or lacks its folder.
     pub async fn rollback(&self, version: &str) -> Result<Saved> {
-        let (mut locked, latest) = self.lock_state().await?;
+        let mut locked = self.lock_state().await?;
         let objects = locked.objects.clone();
         let digest = locked.state.find(version)?.tree;
         let wanted = blocking(move || objects.tree(digest)).await?;
@@ -181,70 +208,29 @@ impl Checkout {
             mut locked,
             mut captured,
             ..
-        } = self.save_locked(locked, latest, SaveMode::Full).await?;
+        } = self.save_locked(locked, SaveMode::Full).await?;
         self.0.folder.restore(&locked.objects, &captured.tree, &wanted).await?;
         if !captured.unreadable.is_empty() {
             // The restore gave unreadable folders their old modes, which may reveal more files to remove.
             captured = self
                 .0
                 .folder
-                .capture(&open_staging(&locked.objects).await?, None)
+                .capture(&open_staging(&locked.objects).await?, &EarlierSave::untrusted(&wanted))
                 .await?;
             let current = captured.with_unreadable_from(&wanted)?;
             self.0.folder.restore(&locked.objects, &current, &wanted).await?;
         }
         blocking(move || {
-            let counts = wanted.count_changes(&locked.objects.tree(locked.state.latest().tree)?);
+            let counts = wanted.count_changes(&locked.latest_tree()?);
             let is_new = locked.state.set_latest(StoredTree::existing(digest), counts);
             locked.commit()?;
-            Ok(Saved {
-                version: locked.state.latest().describe(),
-                is_new,
-                left_out: captured.left_out(),
-            })
+            Ok(Saved::of(&locked, is_new, &captured))
         })
         .await
     }
 
-    /// Saves, frees the workspace and tears the sandbox down. If the save fails, the sandbox is left running.
-    pub async fn close(&self) -> Result<Saved> {
-        // Save quickly first: the caller may be killed soon, as an MCP server is once its client has left.
-        let is_new = self.save_quickly().await?.is_new;
-        let LockedSave {
-            mut locked, mut saved, ..
-        } = self.lock_and_save(SaveMode::Full).await?;
-        saved.is_new |= is_new;
-        let save_right = std::mem::replace(&mut *lock(&self.0.save_right), SaveRight::Closed);
-        blocking(move || {
-            drop(save_right);
-            if locked.state.holder.take().is_some() {
-                locked.commit()?;
-            }
-            Ok(())
-        })
-        .await?;
-        self.0.sandbox.teardown().await.map(|()| saved)
-    }
-
-    /// Like [`close`](Self::close), but tears the sandbox down even if the save fails.
-    ///
-    /// # Errors
-    ///
-    /// `Other` if the save fails, whatever becomes of the teardown. The workspace is then as it was last saved.
-    pub async fn finish(&self) -> Result<Saved> {
-        let closed = self.close().await;
-        let torn_down = self.0.sandbox.teardown().await;
-        match closed {
-            Ok(saved) => torn_down.map(|()| saved),
-            Err(error) => {
-                torn_down.log_failure("tear down the sandbox after a failed save");
-                Err(save_failed(&error))
-            }
-        }
-    }
-
-    /// Locks the state, checks that this checkout may still save, and reads the latest tree.
-    async fn lock_state(&self) -> Result<(LockedState, Tree)> {
+    /// Locks the state, and checks that this checkout may still save.
+    async fn lock_state(&self) -> Result<LockedState> {
         let locked = self.0.workspace.lock().await?;
         let may_save = match *lock(&self.0.save_right) {
             SaveRight::Writer { .. } | SaveRight::Temporary { .. } => true,
@@ -259,32 +245,31 @@ impl Checkout {
             );
             return Err(Error::new(ErrorKind::Gone, message).with_fix("open the workspace in a new sandbox"));
         }
-        blocking(move || {
-            locked
-                .objects
-                .tree(locked.state.latest().tree)
-                .map(|tree| (locked, tree))
-        })
-        .await
+        Ok(locked)
     }
 
     async fn lock_and_save(&self, mode: SaveMode) -> Result<LockedSave> {
-        let (locked, latest) = self.lock_state().await?;
-        self.save_locked(locked, latest, mode).await
+        self.save_locked(self.lock_state().await?, mode).await
     }
 
-    async fn save_locked(&self, mut locked: LockedState, latest: Tree, mode: SaveMode) -> Result<LockedSave> {
+    async fn save_locked(&self, locked: LockedState, mode: SaveMode) -> Result<LockedSave> {
         let started = Instant::now();
+        let (mut locked, latest) = blocking(move || match locked.latest_tree() {
+            // The sandbox has the files, so this save replaces the damaged list of them.
+            Err(error) if error.kind() == ErrorKind::InvalidData => {
+                tracing::warn!(error = ?error.message(), "saving every file again");
+                Ok((locked, Tree::default()))
+            }
+            latest => Ok((locked, latest?)),
+        })
+        .await?;
         let staging = open_staging(&locked.objects).await?;
-        let cache = match mode {
-            SaveMode::Full => None,
-            SaveMode::Quick => Some(FileCache {
-                tree: &latest,
-                settled_before: locked.state.settled_before,
-            }),
+        let earlier = EarlierSave {
+            tree: &latest,
+            settled_before: matches!(mode, SaveMode::Quick).then_some(locked.state.settled_before),
         };
         let settled_before = Timestamp::settled();
-        let captured = self.0.folder.capture(&staging, cache).await?;
+        let captured = self.0.folder.capture(&staging, &earlier).await?;
         let save = blocking(move || {
             let tree = captured.with_unreadable_from(&latest)?;
             let stored = staging.commit(&tree)?;
@@ -297,10 +282,10 @@ impl Checkout {
                 locked.commit()?;
             }
             let saved = Saved {
-                version: locked.state.latest().describe(),
-                is_new,
-                left_out: captured.left_out(),
+                is_emptied: tree.file_count() == 0 && latest.file_count() > 0,
+                ..Saved::of(&locked, is_new, &captured)
             };
+            drop(tree);
             Ok(LockedSave {
                 locked,
                 saved,
