@@ -40,6 +40,12 @@ pub(crate) fn of(runsc: &Runsc) -> Vec<Caveat> {
             "a terminal that a program opens, as tmux and sshd do, passes no Ctrl-C on and does not end with its child",
             "upgrade to a runsc from July 2024 or later",
         ));
+        caveats.push(Caveat::new(
+            "old_system_calls",
+            CaveatScope::Rare,
+            "`stat` and `ls` may fail under fakeroot, and a process may be unable to rename itself through /proc",
+            "upgrade to a runsc from July 2024 or later",
+        ));
     }
     if runsc.is_root {
         caveats.push(Caveat::new(
