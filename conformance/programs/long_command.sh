@@ -1,3 +1,5 @@
 # A command has 1.5 MB of arguments.
-mapfile -t words < <(seq -f %099g 15000)
+# From a pipe, bash would make one system call for each byte, which takes minutes on gVisor.
+seq -f %099g 15000 >words
+mapfile -t words <words
 /bin/echo "${words[@]}" | wc -c
