@@ -9,9 +9,9 @@
 //! # }
 //! ```
 //!
-//! [`Bench::run`] calls one of the modules `tasks`, `calls` and `scale` for each backend, as the [`Suite`] says. Each
-//! adds series of timed runs to a [`Report`], which the module `report` stores, compares and renders. `workload` holds
-//! the commands that several suites time.
+//! [`Bench::run`] calls one of the modules `tasks`, `calls`, `scale` and `workspace` for each backend, as the [`Suite`]
+//! says. Each adds series of timed runs to a [`Report`], which the module `report` stores, compares and renders.
+//! `workload` holds the commands that several suites time.
 //!
 //! # Cargo features
 //!
@@ -24,9 +24,11 @@ mod report;
 mod scale;
 mod tasks;
 mod workload;
+mod workspace;
 
 use std::fmt;
 use std::num::NonZero;
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::sync::Arc;
 
@@ -50,6 +52,8 @@ pub enum Suite {
     Calls,
     /// Many sandboxes at once, and ten times the files or output.
     Scale,
+    /// A model's tool calls in a large workspace, each compared with the same in a workspace of one file.
+    Workspace,
 }
 
 impl fmt::Display for Suite {
@@ -58,6 +62,7 @@ impl fmt::Display for Suite {
             Self::Tasks => "tasks",
             Self::Calls => "calls",
             Self::Scale => "scale",
+            Self::Workspace => "workspace",
         })
     }
 }
@@ -66,10 +71,10 @@ impl FromStr for Suite {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let named = [Self::Tasks, Self::Calls, Self::Scale]
+        let named = [Self::Tasks, Self::Calls, Self::Scale, Self::Workspace]
             .into_iter()
             .find(|suite| suite.to_string() == text);
-        named.ok_or_else(|| invalid_input("the suites are tasks, calls and scale"))
+        named.ok_or_else(|| invalid_input("the suites are tasks, calls, scale and workspace"))
     }
 }
 
@@ -82,6 +87,7 @@ pub struct Bench {
     tasks: Vec<Task>,
     calls: Vec<String>,
     counts: Vec<NonZero<usize>>,
+    project: Option<PathBuf>,
     progress: Arc<dyn Fn(&Status) + Send + Sync>,
 }
 
@@ -95,11 +101,12 @@ impl Bench {
             tasks: Vec::new(),
             calls: Vec::new(),
             counts: Vec::new(),
+            project: None,
             progress: Arc::new(|_| ()),
         }
     }
 
-    /// Sets the number of runs. The default is 5 for a task, at least 3 for a call, and 3 for a count.
+    /// Sets the number of runs. The default is 5 for a task, at least 3 for a call, 3 for a count, and 20 for a tool call.
     #[must_use]
     pub fn runs(mut self, runs: NonZero<usize>) -> Self {
         self.runs = Some(runs);
@@ -124,6 +131,13 @@ impl Bench {
     #[must_use]
     pub fn count(mut self, sandboxes: NonZero<usize>) -> Self {
         self.counts.push(sandboxes);
+        self
+    }
+
+    /// Gives [`Suite::Workspace`] all the files in this host folder. Without one, it makes up a project of Django's size.
+    #[must_use]
+    pub fn project(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.project = Some(folder.into());
         self
     }
 
@@ -159,6 +173,7 @@ impl Bench {
                 Suite::Tasks => tasks::measure(self, backend, &mut results).await,
                 Suite::Calls => calls::measure(self, backend, &mut results).await,
                 Suite::Scale => scale::measure(self, backend, &mut results).await,
+                Suite::Workspace => workspace::measure(self, backend, &mut results).await,
             };
             if let Err(error) = finished {
                 let mut unmeasured = Series::new("the rest", "not measured");
@@ -175,6 +190,7 @@ impl Bench {
             ("task", Suite::Tasks, !self.tasks.is_empty()),
             ("call", Suite::Calls, !self.calls.is_empty()),
             ("count", Suite::Scale, !self.counts.is_empty()),
+            ("project", Suite::Workspace, self.project.is_some()),
         ];
         for (option, suite, is_set) in suite_options {
             if is_set && suite != self.suite {
@@ -196,6 +212,10 @@ impl Bench {
         }
         if self.suite == Suite::Calls {
             backends.iter().try_for_each(calls::check_baseline_is_built)?;
+        }
+        if let Some(folder) = &self.project {
+            let listed = folder.read_dir();
+            listed.map_err(|cause| Error::io(format_args!("cannot read {}", folder.display()), cause))?;
         }
         calls::validate(&self.calls)?;
         tasks::validate(&self.tasks)

@@ -79,8 +79,13 @@ pub(crate) fn is_registered(name: &str) -> bool {
 
 /// Makes `backend` keep a record (the audit log) of each sandbox, unless `SANDKIT_RECORD` is `off`.
 pub(crate) fn recorded(backend: Backend) -> Result<Backend> {
+    recorded_with(backend, |records| records)
+}
+
+/// Like [`recorded`], with other settings for the records.
+pub(crate) fn recorded_with(backend: Backend, configure: impl FnOnce(Records) -> Records) -> Result<Backend> {
     match std::env::var_os("SANDKIT_RECORD").unwrap_or_default().to_str() {
-        Some("" | "on") => Ok(backend.with_records(&Records::from_env()?)),
+        Some("" | "on") => Ok(backend.with_records(&configure(Records::from_env()?))),
         Some("off") => Ok(backend),
         _ => Err(Error::new(
             ErrorKind::InvalidInput,

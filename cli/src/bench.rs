@@ -72,6 +72,7 @@ async fn measure(choice: &BackendChoice, args: BenchArgs, old_report: Option<&Re
     }
     let mut bench = Bench::new(args.suite, config::spec(args.spec)?)
         .on_progress(|status| progress::status(&format!("{}: {}", status.backend, status.doing)));
+    bench = set_if_some(bench, args.project, Bench::project);
     for name_or_file in args.task {
         bench = bench.task(load_task(&name_or_file)?);
     }

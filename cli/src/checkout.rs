@@ -1,10 +1,12 @@
 //! Spawns and ends the sandboxes of `run`, `create` and `mcp`, in a workspace if `--workspace` names one. Also saves a
 //! detached sandbox's workspace after a command, and before the sandbox is removed.
 
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
+use sandkit::internal::tear_down_by;
+use sandkit::tools::internal::recovery_fix;
 use sandkit::tools::{Checkout, Saved, Seed, WorkspaceClient, WorkspaceManager, WorkspaceNotice, Workspaces};
-use sandkit::{Error, ErrorKind, Result, Sandbox, SandboxId, Spec};
+use sandkit::{Backend, Error, ErrorKind, Result, Sandbox, SandboxId, Spec};
 
 use crate::args::WorkspaceArgs;
 use crate::backends::{self, BackendChoice};
@@ -32,18 +34,37 @@ pub(crate) struct SpawnedSandbox {
 
 impl SpawnedSandbox {
     pub(crate) async fn spawn(choice: &BackendChoice, spec: Spec, args: WorkspaceArgs) -> Result<Self> {
-        let backend = backends::recorded(choice.open().await?)?;
+        Self::spawn_on(&backends::recorded(choice.open().await?)?, choice, spec, args).await
+    }
+
+    pub(crate) async fn spawn_on(
+        backend: &Backend,
+        choice: &BackendChoice,
+        spec: Spec,
+        args: WorkspaceArgs,
+    ) -> Result<Self> {
         let (sandbox, checkout) = match args.workspace {
             Some(name) => {
                 let manager = WorkspaceManager::new(Workspaces::from_env()?, choice);
-                let seed = args.workspace_from.map(|location| Seed::from_location(location, None));
-                let checkout = manager.spawn(&name, seed, &backend, spec.clone()).await?;
+                let mut seed = args.workspace_from.map(|location| Seed::from_location(location, None));
+                if args.workspace_history {
+                    seed = seed.map(Seed::with_history);
+                }
+                let checkout = manager.spawn(&name, seed, backend, spec.clone()).await?;
                 (checkout.sandbox().clone(), Some(checkout))
             }
             None => (backend.spawn(spec.clone()).await?, None),
         };
         caveats::report(&sandbox, &spec);
         Ok(Self { sandbox, checkout })
+    }
+
+    /// Makes the last save's version name `call`.
+    pub(crate) fn for_call(self, call: &str) -> Self {
+        Self {
+            checkout: self.checkout.map(|checkout| checkout.for_call(call)),
+            ..self
+        }
     }
 
     /// Runs `work`, but drops it at the end of the sandbox's lifetime, while the workspace can still be saved.
@@ -62,12 +83,21 @@ impl SpawnedSandbox {
 
     /// Ends the sandbox, if one was started. `code` is the exit code of the work done in it, or that work's error.
     pub(crate) async fn end_after(spawned: Option<Self>, code: Result<u8>) -> Result<u8> {
+        Self::end_by(spawned, code, None).await
+    }
+
+    /// Like [`end_after`](Self::end_after), for a process that must exit by `deadline`.
+    pub(crate) async fn end_by(spawned: Option<Self>, code: Result<u8>, deadline: Option<Instant>) -> Result<u8> {
         let Some(Self { sandbox, checkout }) = spawned else {
             return code;
         };
-        let ended = match checkout {
-            Some(checkout) => checkout.finish().await.and_then(|saved| require_complete(&saved)),
-            None => sandbox.teardown().await,
+        let ended = match (checkout, deadline) {
+            (Some(checkout), Some(deadline)) => checkout
+                .finish_by(deadline)
+                .await
+                .and_then(|saved| require_complete(&saved)),
+            (Some(checkout), None) => checkout.finish().await.and_then(|saved| require_complete(&saved)),
+            (None, _) => tear_down_by(&sandbox, deadline).await,
         };
         if let (Err(work_error), Err(_)) = (&code, &ended) {
             print::note(work_error);
@@ -76,12 +106,12 @@ impl SpawnedSandbox {
     }
 }
 
-/// Saves the workspace that a detached sandbox holds, if it holds one.
-pub(crate) async fn save(sandbox: &Sandbox) -> Result<()> {
+/// Saves the workspace that a detached sandbox holds, if it holds one. A new version names `call`.
+pub(crate) async fn save(sandbox: &Sandbox, call: &str) -> Result<()> {
     let Some(workspaces) = workspaces_if_home_exists() else {
         return Ok(());
     };
-    match workspaces.save_if_held(sandbox).await? {
+    match workspaces.save_if_held_after(sandbox, call).await? {
         Some(saved) if !saved.is_complete || saved.is_emptied => require_complete(&saved),
         _ => Ok(()),
     }
@@ -89,7 +119,7 @@ pub(crate) async fn save(sandbox: &Sandbox) -> Result<()> {
 
 /// Runs `work` in a detached sandbox, and saves its workspace afterwards. If the sandbox's lifetime is about to end
 /// first, saves then too.
-pub(crate) async fn save_after(sandbox: &Sandbox, work: impl Future<Output = Result<u8>>) -> Result<u8> {
+pub(crate) async fn save_after(sandbox: &Sandbox, call: &str, work: impl Future<Output = Result<u8>>) -> Result<u8> {
     // A save that has begun may finish, since there may be no time for another.
     let saving = tokio::sync::Mutex::new(());
     let save_before_expiry = async {
@@ -100,7 +130,7 @@ pub(crate) async fn save_after(sandbox: &Sandbox, work: impl Future<Output = Res
             let remaining = expires_at.duration_since(SystemTime::now()).ok()?;
             tokio::time::sleep(remaining - LAST_SAVE_NOTICE.min(remaining / 2)).await;
             let in_progress = saving.lock().await;
-            if let Err(error) = save(sandbox).await {
+            if let Err(error) = save(sandbox, call).await {
                 print::note(error);
             }
             drop(in_progress);
@@ -117,7 +147,7 @@ pub(crate) async fn save_after(sandbox: &Sandbox, work: impl Future<Output = Res
         code = work_and_any_save => code?,
         Some(never) = save_before_expiry => never,
     };
-    save(sandbox).await.map(|()| code)
+    save(sandbox, call).await.map(|()| code)
 }
 
 /// Tears a sandbox down, unless that would lose its workspace's changes.
@@ -137,13 +167,9 @@ fn workspaces_if_home_exists() -> Option<Workspaces> {
 /// Names each path that a save left out, and fails if any of them has content.
 pub(crate) fn require_complete(saved: &Saved) -> Result<()> {
     for path in &saved.left_out {
-        // Only the work folder itself is named by an absolute path.
-        let reason = if path.is_absolute() {
-            "no folder is there any more"
-        } else {
-            "it is unreadable, too large, a socket, a pipe or a device"
-        };
-        print::note(format_args!("{path} was not saved: {reason}"));
+        if let Some(reason) = saved.why_left_out(path) {
+            print::note(format_args!("{path} was not saved: {reason}"));
+        }
     }
     if saved.is_emptied {
         print::note(format_args!(
@@ -155,12 +181,7 @@ pub(crate) fn require_complete(saved: &Saved) -> Result<()> {
         return Ok(());
     }
     let fix = match &saved.recovery_snapshot {
-        Some(id) => {
-            format!(
-                "the snapshot {id} has the sandbox's files: open it with `sandkit create --from {id} --workdir /`, \
-             and `--user 0` to read them all"
-            )
-        }
+        Some(id) => recovery_fix(id),
         None => "they are still in the sandbox: make them readable, or move them out of the work folder".into(),
     };
     let message = format!(

@@ -22,6 +22,11 @@ impl SpawnedSandbox {
         Ok(Self { sandbox })
     }
 
+    /// Changes nothing, since this build makes no version that could name the call.
+    pub(crate) fn for_call(self, _call: &str) -> Self {
+        self
+    }
+
     /// Runs `work`, since this build has no workspace to save before the lifetime ends.
     pub(crate) async fn within_lifetime(&self, work: impl Future<Output = Result<u8>>) -> Result<u8> {
         work.await
@@ -43,12 +48,12 @@ impl SpawnedSandbox {
 }
 
 /// Does nothing, since this build has no workspace to save.
-pub(crate) async fn save(_: &Sandbox) -> Result<()> {
+pub(crate) async fn save(_: &Sandbox, _call: &str) -> Result<()> {
     Ok(())
 }
 
 /// Only runs `work`.
-pub(crate) async fn save_after(_: &Sandbox, work: impl Future<Output = Result<u8>>) -> Result<u8> {
+pub(crate) async fn save_after(_: &Sandbox, _call: &str, work: impl Future<Output = Result<u8>>) -> Result<u8> {
     work.await
 }
 

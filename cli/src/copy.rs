@@ -34,17 +34,18 @@ impl Location {
 
 pub(crate) async fn cp(choice: &BackendChoice, args: CpArgs) -> Result<u8> {
     features::require_workspaces_if_any_exist()?;
+    let call = format!("cp: {}", args.source.display());
     match (Location::parse(&args.source), Location::parse(&args.target)) {
         (Location::Host(host), Location::Guest(id, guest)) => {
             let sandbox = choice.connect(&id).await?;
             upload(&sandbox.files(), &host, guest).await?;
-            checkout::save(&sandbox).await?;
+            checkout::save(&sandbox, &call).await?;
             Ok(0)
         }
         (Location::Stdio, Location::Guest(id, guest)) => {
             let sandbox = choice.connect(&id).await?;
             sandbox.files().write_stream(guest, streams::stdin_chunks()).await?;
-            checkout::save(&sandbox).await?;
+            checkout::save(&sandbox, &call).await?;
             Ok(0)
         }
         (Location::Guest(id, guest), Location::Host(host)) => {

@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::io;
 use std::time::{Duration, SystemTime};
 
-use sandkit::{Error, Result};
+use sandkit::{Difference, DifferenceKind, Error, Result};
 
 use crate::progress;
 use crate::streams::write_now;
@@ -22,6 +22,15 @@ pub(crate) fn lines(texts: impl IntoIterator<Item = impl Display>) -> Result<u8>
     progress::clear();
     let output: String = texts.into_iter().map(|text| text.to_string() + "\n").collect();
     code_after(write_now(io::stdout(), output.as_bytes()))
+}
+
+/// Prints each path after a letter: added, changed or deleted.
+pub(crate) fn differences(differences: &[Difference]) -> Result<u8> {
+    lines(differences.iter().map(|Difference { kind, path, .. }| match kind {
+        DifferenceKind::Added => format!("A {path}"),
+        DifferenceKind::Deleted => format!("D {path}"),
+        _ => format!("C {path}"),
+    }))
 }
 
 /// The exit code after a write. A reader that closes the pipe early, such as `head`, gives [`BROKEN_PIPE`] and no error.

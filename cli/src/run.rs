@@ -16,7 +16,7 @@ pub(crate) async fn run(choice: &BackendChoice, args: RunArgs) -> Result<u8> {
     let mut spawned = None;
     let code = signals::unless_interrupted(async {
         let new_sandbox = SpawnedSandbox::spawn(choice, spec, args.start.workspace).await?;
-        let spawned = spawned.insert(new_sandbox);
+        let spawned = spawned.insert(new_sandbox.for_call(&describe_call("run", &args.command)));
         progress::clear();
         let work = copy_and_execute(&spawned.sandbox, args.copy_in, &args.command, args.copy_out);
         spawned.within_lifetime(work).await
@@ -79,5 +79,11 @@ pub(crate) async fn exec(choice: &BackendChoice, args: ExecArgs) -> Result<u8> {
     for secret in secrets {
         sandbox.supply_secret(secret).await?;
     }
-    checkout::save_after(&sandbox, exec::execute(&sandbox, command, &args.command)).await
+    let call = describe_call("exec", &args.command);
+    checkout::save_after(&sandbox, &call, exec::execute(&sandbox, command, &args.command)).await
+}
+
+/// What a workspace's version says of the command that made it, such as `exec: make test`.
+fn describe_call(verb: &str, command: &CommandArgs) -> String {
+    format!("{verb}: {}", command.argv.join(" ".as_ref()).display())
 }

@@ -1,5 +1,6 @@
 //! Handles SIGINT (Ctrl-C), SIGTERM and SIGHUP.
 
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
@@ -12,11 +13,12 @@ const SIGHUP_EXIT_CODE: u8 = 128 + 1;
 const SIGINT_EXIT_CODE: u8 = 128 + 2;
 const SIGTERM_EXIT_CODE: u8 = 128 + 15;
 
-const TASK_CLEANUP_TIMEOUT: Duration = Duration::from_secs(10);
+const CLEANUP_TIMEOUT: Duration = Duration::from_secs(10);
 const TASK_POLL_INTERVAL: Duration = Duration::from_millis(10);
 const THREAD_CLEANUP_TIMEOUT: Duration = Duration::from_millis(500);
 
-static WAS_INTERRUPTED: AtomicBool = AtomicBool::new(false);
+static HAS_CANCELLED_WORK: AtomicBool = AtomicBool::new(false);
+static EXIT_DEADLINE: OnceLock<Instant> = OnceLock::new();
 
 /// Installs the signal handlers now. The future gives the exit code for the first signal that arrives.
 pub(crate) fn listen_for_interrupt() -> Result<impl Future<Output = u8>> {
@@ -56,8 +58,19 @@ pub(crate) async fn unless_interrupted(work: impl Future<Output = Result<u8>>) -
         exit_code = interrupt => exit_code,
     };
     tracing::debug!(exit_code, "interrupted by a signal");
-    WAS_INTERRUPTED.store(true, Ordering::Relaxed);
+    wait_for_clean_up_at_exit();
     Ok(exit_code)
+}
+
+/// Notes that a library call was dropped, whose clean-up goes on in the background.
+pub(crate) fn wait_for_clean_up_at_exit() {
+    HAS_CANCELLED_WORK.store(true, Ordering::Relaxed);
+}
+
+/// Ends the wait for such clean-up at `deadline`, for a process that would be killed then anyway.
+#[cfg(feature = "mcp")]
+pub(crate) fn exit_by(deadline: Instant) {
+    EXIT_DEADLINE.get_or_init(|| deadline);
 }
 
 /// Shuts the Tokio runtime down.
@@ -65,13 +78,13 @@ pub(crate) async fn unless_interrupted(work: impl Future<Output = Result<u8>>) -
 /// After an interrupt, this waits for the background tasks and threads that undo the cancelled call. Otherwise all
 /// that can be left is a read of stdin, which may never return.
 pub(crate) fn shut_down(runtime: Runtime) {
-    if !WAS_INTERRUPTED.load(Ordering::Relaxed) {
+    if !HAS_CANCELLED_WORK.load(Ordering::Relaxed) {
         return runtime.shutdown_background();
     }
-    let started = Instant::now();
+    let deadline = *EXIT_DEADLINE.get_or_init(|| Instant::now() + CLEANUP_TIMEOUT);
     let metrics = runtime.metrics();
-    while metrics.num_alive_tasks() > 0 && started.elapsed() < TASK_CLEANUP_TIMEOUT {
+    while metrics.num_alive_tasks() > 0 && Instant::now() < deadline {
         runtime.block_on(async { tokio::time::sleep(TASK_POLL_INTERVAL).await });
     }
-    runtime.shutdown_timeout(THREAD_CLEANUP_TIMEOUT);
+    runtime.shutdown_timeout(THREAD_CLEANUP_TIMEOUT.min(deadline.saturating_duration_since(Instant::now())));
 }

@@ -2,9 +2,7 @@
 
 use std::time::SystemTime;
 
-use sandkit::{
-    Difference, DifferenceKind, ErrorKind, Export, Fork, GuestPath, Migration, Result, SnapshotId, SnapshotInfo,
-};
+use sandkit::{ErrorKind, Export, Fork, GuestPath, Migration, Result, SnapshotId, SnapshotInfo};
 use serde_json::{Value, json};
 
 use crate::args::{
@@ -140,11 +138,7 @@ pub(crate) async fn diff(choice: &BackendChoice, DiffArgs { id, since, format }:
     if format.json {
         return print::line(json!(differences));
     }
-    print::lines(differences.iter().map(|Difference { kind, path, .. }| match kind {
-        DifferenceKind::Added => format!("A {path}"),
-        DifferenceKind::Deleted => format!("D {path}"),
-        _ => format!("C {path}"),
-    }))
+    print::differences(&differences)
 }
 
 fn guest_paths(folders: FolderArgs) -> impl Iterator<Item = GuestPath> {

@@ -3,7 +3,7 @@
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
-use sandkit::tools::{Apply, Patch, Seed, Version, Workspace, WorkspaceInfo, WorkspaceManager, Workspaces};
+use sandkit::tools::{Apply, Patch, Refreshed, Seed, Version, Workspace, WorkspaceInfo, WorkspaceManager, Workspaces};
 use sandkit::{Error, ErrorKind, Result};
 use serde_json::{Value, json};
 
@@ -36,8 +36,14 @@ pub(crate) async fn workspaces(choice: &BackendChoice, args: WorkspacesArgs) -> 
     };
     match args.action.unwrap_or(WorkspacesAction::Ls) {
         WorkspacesAction::Ls => list(&store, format).await,
-        WorkspacesAction::Create { name, from, revision } => {
+        WorkspacesAction::Create {
+            name,
+            from,
+            revision,
+            history,
+        } => {
             let seed = match from {
+                Some(location) if history => Seed::from_location(location, revision).with_history(),
                 Some(location) => Seed::from_location(location, revision),
                 None => Seed::empty(),
             };
@@ -47,6 +53,18 @@ pub(crate) async fn workspaces(choice: &BackendChoice, args: WorkspacesArgs) -> 
                 OutputFormat::Text => print::line(info.name),
             }
         }
+        WorkspacesAction::Refresh { name } => match manager.refresh(&name).await? {
+            Some(refreshed) => print_refreshed(&refreshed, format),
+            None => {
+                print::note(format_args!(
+                    "another process has `{name}` open, so the refresh waits for its next tool call or the next sandbox"
+                ));
+                match format {
+                    OutputFormat::Json => print::line(json!({ "pending": true })),
+                    OutputFormat::Text => Ok(0),
+                }
+            }
+        },
         WorkspacesAction::Diff { name, since } => {
             let workspace = store.open(&name).await?;
             let patch = match since {
@@ -144,7 +162,7 @@ fn print_versions(versions: &[Version], format: OutputFormat) -> Result<u8> {
     if format == OutputFormat::Json {
         return print::line(versions.iter().map(version_json).collect::<Value>());
     }
-    let mut rows = vec![["VERSION", "SAVED", "ADDED", "CHANGED", "DELETED", "NAMES"].map(String::from)];
+    let mut rows = vec![["VERSION", "SAVED", "ADDED", "CHANGED", "DELETED", "NAMES", "CALL"].map(String::from)];
     for version in versions {
         rows.push([
             version.number.to_string(),
@@ -153,9 +171,38 @@ fn print_versions(versions: &[Version], format: OutputFormat) -> Result<u8> {
             version.changed.to_string(),
             version.deleted.to_string(),
             version.names.join(","),
+            version.call.clone().unwrap_or_default(),
         ]);
     }
     print::line(print::table(&rows))
+}
+
+fn print_refreshed(
+    Refreshed {
+        version, updated, kept, ..
+    }: &Refreshed,
+    format: OutputFormat,
+) -> Result<u8> {
+    for path in kept {
+        print::note(format_args!(
+            "{path} has changed on both sides, and stays as the workspace has it"
+        ));
+    }
+    if format == OutputFormat::Json {
+        return print::line(
+            json!({ "pending": false, "version": version_json(version), "updated": updated, "kept": kept }),
+        );
+    }
+    if updated.is_empty() {
+        print::note("there is nothing to bring in");
+    } else {
+        print::note(format_args!(
+            "brought in {} as version {}",
+            count(updated.len(), "change"),
+            version.number
+        ));
+    }
+    print::differences(updated)
 }
 
 fn print_patch(patch: &Patch, format: OutputFormat) -> Result<u8> {
@@ -260,7 +307,7 @@ fn info_json(info: &WorkspaceInfo) -> Value {
 }
 
 fn version_json(version: &Version) -> Value {
-    json!({ "number": version.number, "names": version.names, "saved_at": print::time(version.saved_at), "added": version.added, "changed": version.changed, "deleted": version.deleted })
+    json!({ "number": version.number, "names": version.names, "saved_at": print::time(version.saved_at), "added": version.added, "changed": version.changed, "deleted": version.deleted, "call": version.call })
 }
 
 fn patch_json(patch: &Patch) -> Value {

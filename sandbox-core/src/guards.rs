@@ -1,6 +1,7 @@
 //! Guards that remove a sandbox or a snapshot when the call that made it fails or is cancelled.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use sandkit_support::CleanupGuard;
 
@@ -42,4 +43,16 @@ pub(crate) fn snapshot_deletion_guard(backend: Arc<dyn BackendDriver>, id: Snaps
 
 pub(crate) async fn delete_snapshot_if_present(backend: Arc<dyn BackendDriver>, id: SnapshotId) -> Result<()> {
     none_if_not_found(backend.delete_snapshot(DeleteSnapshotRequest::new(id)).await).map(drop)
+}
+
+/// Tears `sandbox` down, for a process that owns it and must exit by `deadline`. A local sandbox ends with its owner
+/// anyway, so its teardown is not awaited for longer. A service would charge until the lease ran out.
+pub async fn tear_down_by(sandbox: &Sandbox, deadline: Option<Instant>) -> Result<()> {
+    match deadline {
+        Some(deadline) if sandbox.backend().driver().describe().lease.is_none() => {
+            let teardown = tokio::time::timeout_at(deadline.into(), sandbox.teardown());
+            teardown.await.unwrap_or(Ok(()))
+        }
+        _ => sandbox.teardown().await,
+    }
 }

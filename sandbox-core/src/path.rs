@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use sandkit_support::EscapedPath;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::{Error, Result};
@@ -110,17 +111,7 @@ impl PartialEq<&str> for GuestPath {
 /// Escapes control characters and bytes that are not UTF-8, since the guest chooses names.
 impl fmt::Display for GuestPath {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for chunk in self.0.utf8_chunks() {
-            for c in chunk.valid().chars() {
-                if c.is_control() {
-                    write!(f, "{}", c.escape_default())?;
-                } else {
-                    write!(f, "{c}")?;
-                }
-            }
-            write!(f, "{}", chunk.invalid().escape_ascii())?;
-        }
-        Ok(())
+        fmt::Display::fmt(&EscapedPath(&self.0), f)
     }
 }
 

@@ -10,6 +10,7 @@ use crate::Suite;
 const LABEL_COLUMNS: usize = 3;
 const MAX_COLUMN_WIDTH: usize = 60;
 const SCALE_FIGURES: [&str; 4] = ["all_started_ms", "starts_per_second", "host_mib_each", "tenfold_cost"];
+const WORKSPACE_FIGURES: [&str; 3] = ["times_one_file", "times_find", "times_grep"];
 
 impl Report {
     /// The figures of a row, by column.
@@ -25,6 +26,7 @@ impl Report {
                 figures.push(("ratio", backend.ratios.get(&series.name).copied()))
             }
             Suite::Calls => figures.push(("ratio", None)),
+            Suite::Workspace => figures.extend(WORKSPACE_FIGURES.map(|name| (name, series.figures.get(name).copied()))),
             Suite::Scale => figures.extend(SCALE_FIGURES.map(|name| (name, series.figures.get(name).copied()))),
         }
         figures
@@ -59,6 +61,9 @@ impl Report {
             Suite::Tasks => "Phases are in ms, from the median run. A warm run takes a prepared sandbox from a pool.",
             Suite::Calls => "A ratio is the baseline's median time over sandkit's.",
             Suite::Scale => "A sandbox's time runs from the moment that all are asked for, to its first result.",
+            Suite::Workspace => {
+                "Each `times_` is the median time over that of the same call on one file, or of that command."
+            }
         }
     }
 

@@ -42,7 +42,7 @@ pub(crate) struct ConformanceArgs {
 
 #[derive(Args)]
 pub(crate) struct BenchArgs {
-    /// tasks, calls or scale
+    /// tasks, calls, scale or workspace
     #[arg(long, default_value = "tasks")]
     pub(crate) suite: Suite,
     /// Only this task: a TOML file, or repair, web_app, data_job, rollouts, hung_command, missing_dependency or dead_preview
@@ -54,11 +54,14 @@ pub(crate) struct BenchArgs {
     /// How many sandboxes `scale` has at once [default: 1,10,100]
     #[arg(long, value_name = "N,…", value_delimiter = ',')]
     pub(crate) count: Vec<NonZero<usize>>,
-    /// Runs of each thing [default: 5 of a task, 3 of a count, at least 3 of a call]
+    /// The folder that `workspace` works in, ignored files included [default: a made-up project of Django's size]
+    #[arg(long, value_name = "FOLDER")]
+    pub(crate) project: Option<PathBuf>,
+    /// Runs of each thing [default: 5 of a task, 3 of a count, at least 3 of a call, 20 of a tool call]
     #[arg(long, value_name = "N")]
     pub(crate) runs: Option<NonZero<usize>>,
     /// Measure nothing, and show the report that --json printed
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["suite", "task", "call", "count", "runs", "SpecArgs"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["suite", "task", "call", "count", "project", "runs", "SpecArgs"])]
     pub(crate) from: Option<PathBuf>,
     /// Also say what moved since this report
     #[arg(long, value_name = "OLD.json")]

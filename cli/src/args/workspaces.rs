@@ -13,6 +13,9 @@ pub(crate) struct WorkspaceArgs {
     /// Start a missing workspace from this host folder or git repository
     #[arg(long, value_name = "FOLDER_OR_URL", requires = "workspace")]
     pub(crate) workspace_from: Option<String>,
+    /// Give that new workspace the repository's git history too
+    #[arg(long, requires = "workspace_from")]
+    pub(crate) workspace_history: bool,
 }
 
 #[derive(Args)]
@@ -38,6 +41,15 @@ pub(crate) enum WorkspacesAction {
         /// Take this branch, tag or commit of the repository
         #[arg(long, requires = "from")]
         revision: Option<String>,
+        /// Include the repository's git history, without its settings, hooks and remotes
+        #[arg(long, requires = "from")]
+        history: bool,
+    },
+    /// Bring in the newer files of the folder or repository that a workspace started from
+    #[command(after_help = "A file that the workspace has changed too stays as it is, and is named on stderr.")]
+    Refresh {
+        /// The workspace
+        name: String,
     },
     /// Print a workspace's changes as a patch
     Diff {
@@ -73,7 +85,7 @@ pub(crate) enum WorkspacesAction {
     Rollback {
         /// The workspace
         name: String,
-        /// A version's number, a snapshot's name, or `start` [default: the version before the last]
+        /// A version's number, a snapshot's name, or `start` [default: before the last change to a file that is not ignored]
         version: Option<String>,
     },
     /// Save a workspace from the detached sandbox that has it

@@ -155,3 +155,25 @@ fn mistakes_are_named_before_anything_is_measured() {
         assert!(said.contains(named) && !said.contains("image ready"), "{words}: {said}");
     }
 }
+
+#[test]
+fn every_tool_call_in_a_workspace_is_compared() {
+    let machine = Machine::new();
+    machine.write("project/src/app.py", "print(1)\n");
+    let report = json(machine.ok("bench --suite workspace --project project --runs 2 --json", None));
+    let with_figure = |figure: &str| -> Vec<_> {
+        let having = series(&report).filter(|each| each["figures"][figure].is_f64());
+        having.map(|each| each["name"].as_str().unwrap()).collect()
+    };
+    assert_eq!(
+        with_figure("times_one_file"),
+        ["run", "run_and_change", "write_file", "edit_file", "read_file"]
+    );
+    assert_eq!(with_figure("times_grep"), ["search"]);
+    assert!(series(&report).all(|each| runs(each) == 2));
+    assert!(
+        machine
+            .failure("bench --suite workspace --project absent")
+            .contains("cannot read absent")
+    );
+}

@@ -22,4 +22,5 @@ mod programs;
 mod saving;
 mod serve;
 mod workspace_losses;
+mod workspace_refresh;
 mod workspaces;

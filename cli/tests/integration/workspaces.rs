@@ -386,7 +386,7 @@ fn damage_and_newer_versions_are_named() {
     let machine = with_project("echo precious >file");
     host(
         &machine,
-        "cd home/state/workspaces; cp -a w new; sed -i 's/\"version\": 1/\"version\": 2/' new/workspace.json; sed -i s/precious/previous/ w/objects/*",
+        "cd home/state/workspaces; cp -a w new; sed -i 's/\"version\": 2/\"version\": 3/' new/workspace.json; sed -i s/precious/previous/ w/objects/*",
     );
     has(
         &machine.failure("run --workspace w -- true"),

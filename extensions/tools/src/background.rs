@@ -225,6 +225,7 @@ impl Tool for Start {
     const NAME: &str = "start";
     const EFFECT: Effect = Effect::Runs;
     const REQUIREMENT: Requirement = Requirement::Capability(Capability::Processes);
+    type Output = String;
 
     async fn run(self, tools: &Tools) -> Result<String> {
         let processes = &tools.shared.processes;
@@ -235,7 +236,7 @@ impl Tool for Start {
             )
             .with_fix(format!("`stop` one; {}", processes.describe_running())));
         }
-        let command = shell_command(self.command.clone(), self.cwd)?;
+        let command = shell_command(tools, self.command.clone(), self.cwd)?;
         // The model could never stop a process whose number it did not receive, so a cancelled call kills it.
         let mut kill_guard = None;
         let starting = async {
@@ -245,7 +246,7 @@ impl Tool for Start {
             entry.wait(STARTUP_WAIT, |_| false).await;
             Ok(entry.report(id, None, tools.max_body_bytes()))
         };
-        let report = tools.with_saves(starting).await?;
+        let report = tools.with_saves(format!("start: {}", self.command), starting).await?;
         if let Some(guard) = kill_guard {
             guard.disarm();
         }
@@ -265,6 +266,7 @@ impl Tool for Stop {
     const NAME: &str = "stop";
     const EFFECT: Effect = Effect::Replaces;
     const REQUIREMENT: Requirement = Requirement::Capability(Capability::Processes);
+    type Output = String;
 
     async fn run(self, tools: &Tools) -> Result<String> {
         let entry = tools.shared.processes.get(self.id)?;
@@ -275,7 +277,7 @@ impl Tool for Stop {
             entry.wait(STOP_TIMEOUT, |_| false).await;
             Ok(format!("Stopped. {}", entry.report(self.id, None, SHORT_REPORT_BYTES)))
         };
-        tools.with_saves(stopping).await
+        tools.with_saves(format!("stop: {}", entry.command), stopping).await
     }
 }
 
@@ -296,6 +298,7 @@ impl Tool for Logs {
     const NAME: &str = "logs";
     const EFFECT: Effect = Effect::Reads;
     const REQUIREMENT: Requirement = Requirement::Capability(Capability::Processes);
+    type Output = String;
 
     async fn run(self, tools: &Tools) -> Result<String> {
         let wait =

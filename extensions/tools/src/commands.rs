@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use sandkit_core::{ByteSize, Capability, Command, NotStarted, Outcome, Output, Result};
+use sandkit_core::internal::bookkeeping_files;
+use sandkit_core::{ByteSize, Capability, Command, NotStarted, Outcome, Output, Result, Sandbox, Shell};
 use sandkit_workspace::internal::invalid;
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -12,6 +13,7 @@ use crate::{Tools, text};
 
 const DEFAULT_TIMEOUT_SECONDS: u64 = 120;
 const MAX_TIMEOUT_SECONDS: u64 = 3600;
+const BASH_PATHS: [&str; 3] = ["/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash"];
 
 /// Run a shell command in the sandbox and wait for it. Gives its exit code, stdout and stderr. Each call is a fresh
 /// shell with empty stdin, so `cd` and variables do not carry over.
@@ -30,28 +32,46 @@ pub(crate) struct Run {
 impl Tool for Run {
     const NAME: &str = "run";
     const EFFECT: Effect = Effect::Runs;
+    type Output = String;
 
     async fn run(self, tools: &Tools) -> Result<String> {
         let timeout = check_range("timeout_seconds", self.timeout_seconds, 1..=MAX_TIMEOUT_SECONDS)?
             .unwrap_or(DEFAULT_TIMEOUT_SECONDS);
-        let command = shell_command(self.command, self.cwd)?.timeout(Duration::from_secs(timeout));
+        let call = format!("run: {}", self.command);
+        let command = shell_command(tools, self.command, self.cwd)?.timeout(Duration::from_secs(timeout));
         // Stdout and stderr each get half.
         let cap = ByteSize::bytes(tools.max_body_bytes() as u64 / 2);
         tools
-            .with_saves(async { Ok(describe(tools, &tools.sandbox().exec(command.output_cap(cap)).await?)) })
+            .with_saves(call, async {
+                Ok(describe(tools, &tools.sandbox().exec(command.output_cap(cap)).await?))
+            })
             .await
     }
 }
 
-pub(crate) fn shell_command(line: String, cwd: Option<String>) -> Result<Command> {
+pub(crate) fn shell_command(tools: &Tools, line: String, cwd: Option<String>) -> Result<Command> {
     if line.trim().is_empty() {
         return Err(invalid("the command is empty").with_fix("give a shell command"));
     }
-    let command = Command::shell(line);
+    let command = Command::shell(line).with_shell(tools.shared.shell.clone());
     Ok(match cwd {
         Some(cwd) if !cwd.is_empty() => command.cwd(cwd),
         _ => command,
     })
+}
+
+/// Models write bash, and `/bin/sh` is often dash. So bash replaces the default shell where the image has it.
+pub(crate) async fn choose_shell(sandbox: &Sandbox, configured: Shell) -> Result<Shell> {
+    if configured != Shell::default() || !sandbox.capabilities().supports(Capability::NativePrograms) {
+        return Ok(configured);
+    }
+    let files = bookkeeping_files(sandbox);
+    for path in BASH_PATHS {
+        if files.exists(path).await? {
+            return Ok(Shell::new([path, "-c"]));
+        }
+    }
+    Ok(configured)
 }
 
 /// Refuses a number that the schema rules out.

@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::Tools;
+use crate::{ToolImage, Tools};
 
 /// A tool. It serialises to its name, description and schema, since a model's API may refuse any other key.
 #[derive(Debug, Clone, Serialize)]
@@ -57,7 +57,22 @@ pub(crate) trait Tool: DeserializeOwned + JsonSchema + Send + 'static {
     const EFFECT: Effect;
     const REQUIREMENT: Requirement = Requirement::Nothing;
 
-    fn run(self, tools: &Tools) -> impl Future<Output = Result<String>> + Send;
+    /// A `String`, or a [`Reply`] with a picture.
+    type Output: Into<Reply>;
+
+    fn run(self, tools: &Tools) -> impl Future<Output = Result<Self::Output>> + Send;
+}
+
+/// What a tool that has succeeded shows the model.
+pub(crate) struct Reply {
+    pub(crate) text: String,
+    pub(crate) image: Option<ToolImage>,
+}
+
+impl From<String> for Reply {
+    fn from(text: String) -> Self {
+        Self { text, image: None }
+    }
 }
 
 /// A [`Tool`] with its type erased.
@@ -66,7 +81,7 @@ pub(crate) struct CatalogueEntry {
     pub(crate) requirement: Requirement,
     effect: Effect,
     schema: fn() -> Value,
-    pub(crate) run: for<'a> fn(&'a Tools, Value) -> BoxFuture<'a, Result<String>>,
+    pub(crate) run: for<'a> fn(&'a Tools, Value) -> BoxFuture<'a, Result<Reply>>,
 }
 
 impl CatalogueEntry {
@@ -80,7 +95,7 @@ impl CatalogueEntry {
         }
     }
 
-    pub(crate) fn define(&self, network: &Network) -> ToolDefinition {
+    pub(crate) fn define(&self, network: Option<&Network>) -> ToolDefinition {
         let mut input_schema = (self.schema)();
         let description = input_schema
             .as_object_mut()
@@ -95,7 +110,7 @@ impl CatalogueEntry {
             input_schema,
             read_only: self.effect == Effect::Reads,
             destructive: matches!(self.effect, Effect::Replaces | Effect::Runs),
-            open_world: self.effect == Effect::Runs && *network != Network::None,
+            open_world: self.effect == Effect::Runs && network != Some(&Network::None),
         }
     }
 }
@@ -122,7 +137,7 @@ fn schema_of<T: Tool>() -> Value {
     schema.to_value()
 }
 
-fn run<T: Tool>(tools: &Tools, arguments: Value) -> BoxFuture<'_, Result<String>> {
+fn run<T: Tool>(tools: &Tools, arguments: Value) -> BoxFuture<'_, Result<Reply>> {
     Box::pin(async move {
         let parsed = match arguments {
             Value::Null => Ok(Value::Object(serde_json::Map::new())),
@@ -138,6 +153,6 @@ fn run<T: Tool>(tools: &Tools, arguments: Value) -> BoxFuture<'_, Result<String>
         let tool = parsed.map_err(|reason| {
             invalid(format!("the arguments do not fit `{}`: {reason}", T::NAME)).with_fix("follow the tool's schema")
         })?;
-        tool.run(tools).await
+        tool.run(tools).await.map(Into::into)
     })
 }

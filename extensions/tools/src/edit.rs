@@ -1,6 +1,7 @@
 //! The tools `write_file` and `edit_file`.
 
 use memchr::memmem;
+use sandkit_core::internal::bookkeeping_files;
 use sandkit_core::{ByteSize, Error, ErrorKind, Result};
 use sandkit_workspace::internal::{invalid, read_within};
 use schemars::JsonSchema;
@@ -25,11 +26,12 @@ pub(crate) struct WriteFile {
 impl Tool for WriteFile {
     const NAME: &str = "write_file";
     const EFFECT: Effect = Effect::Replaces;
+    type Output = String;
 
     async fn run(self, tools: &Tools) -> Result<String> {
         let _edit_guard = tools.shared.edit_lock.lock().await;
         let writing = async {
-            let verb = if tools.files().exists(&self.path).await? {
+            let verb = if bookkeeping_files(tools.sandbox()).exists(&self.path).await? {
                 "Replaced"
             } else {
                 "Created"
@@ -41,7 +43,7 @@ impl Tool for WriteFile {
                 text::count(self.content.lines().count(), "line")
             ))
         };
-        tools.with_saves(writing).await
+        tools.with_saves(format!("write_file: {}", self.path), writing).await
     }
 }
 
@@ -63,6 +65,7 @@ pub(crate) struct EditFile {
 impl Tool for EditFile {
     const NAME: &str = "edit_file";
     const EFFECT: Effect = Effect::Replaces;
+    type Output = String;
 
     async fn run(self, tools: &Tools) -> Result<String> {
         let _edit_guard = tools.shared.edit_lock.lock().await;
@@ -73,9 +76,8 @@ impl Tool for EditFile {
             .and_then(|content| self.apply(&content))
             .map_err(|error| error.with_path(&self.path))?;
         let report = format!("Edited {} at {}.", self.path, list_lines(&match_lines));
-        tools
-            .with_saves(async { tools.files().write(&self.path, edited).await.map(|()| report) })
-            .await
+        let writing = async { tools.files().write(&self.path, edited).await.map(|()| report) };
+        tools.with_saves(format!("edit_file: {}", self.path), writing).await
     }
 }
 

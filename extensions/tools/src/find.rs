@@ -1,29 +1,23 @@
 //! The tools `list_files` and `search`. They need no program in the sandbox, and so work alike on every image.
+//!
+//! The crate sandkit-find does the work: in the sandbox's agent where there is one, and otherwise here.
 
-use futures_util::{StreamExt, stream};
-use globset::{GlobBuilder, GlobMatcher};
-use regex::bytes::{Regex, RegexBuilder};
-use sandkit_core::internal::blocking;
-use sandkit_core::{ByteSize, Entry, FileKind, GuestPath, Result};
+use futures_util::{StreamExt, TryStreamExt};
+use sandkit_core::internal::{blocking, bookkeeping_files, find};
+use sandkit_core::{Entry, Error, ErrorKind, FileKind, Files, GuestPath, Result, Streamed};
+use sandkit_find::{Child, ChildKind, Detail, FileSource, Finder, Query, SourceError, Task};
+use sandkit_workspace::internal::{MAX_CONCURRENT_CALLS, has_vanished, invalid, is_unreadable, read_within, relative};
 use schemars::JsonSchema;
-
 use serde::Deserialize;
+use tokio::sync::oneshot;
 
+use crate::Tools;
 use crate::commands::check_range;
 use crate::definition::{Effect, Tool};
-use crate::{Tools, text};
 
-use sandkit_workspace::internal::{
-    MAX_CONCURRENT_CALLS, Walk, has_vanished, invalid, is_unreadable, read_within, relative,
-};
-
-const MAX_VISITED: usize = 100_000;
-/// Only the start of a long line is shown, so one that matches later is shown from near the match.
-const MAX_MATCH_COLUMN: usize = 1500;
-const CONTEXT_BEFORE_MATCH: usize = 200;
 const DEFAULT_DEPTH: u64 = 2;
-const MAX_DEPTH: u64 = 100;
-const MAX_SEARCHED: ByteSize = ByteSize::mib(8);
+const MAX_DEPTH: u64 = sandkit_find::MAX_DEPTH as u64;
+const MAX_CONTEXT: u64 = 50;
 
 /// List a folder, with each file's size in bytes. Folders that .gitignore excludes are named but not entered.
 #[derive(Deserialize, JsonSchema)]
@@ -41,41 +35,14 @@ pub(crate) struct ListFiles {
 impl Tool for ListFiles {
     const NAME: &str = "list_files";
     const EFFECT: Effect = Effect::Reads;
+    type Output = String;
 
     async fn run(self, tools: &Tools) -> Result<String> {
-        let root = resolve_root(tools, self.path);
-        let glob = Glob::new(self.glob)?;
-        let default_depth = if glob.0.is_some() { MAX_DEPTH } else { DEFAULT_DEPTH };
+        let has_glob = self.glob.as_ref().is_some_and(|glob| !glob.is_empty());
+        let default_depth = if has_glob { MAX_DEPTH } else { DEFAULT_DEPTH };
         let depth = check_range("depth", self.depth, 1..=MAX_DEPTH)?.unwrap_or(default_depth);
-        let listing = walk(&root, depth).run(&tools.files(), &root).await?;
-        let marked = listing
-            .entries
-            .iter()
-            .map(|entry| (entry, ""))
-            .chain(listing.ignored.iter().map(|entry| (entry, " (ignored)")));
-        let mut shown: Vec<_> = marked.filter(|(entry, _)| glob.matches(&root, &entry.path)).collect();
-        shown.sort_by(|(a, _), (b, _)| a.path.components().cmp(b.path.components()));
-        let mut lines = LineBuffer::new(tools);
-        let fitted = shown
-            .iter()
-            .take_while(|(entry, mark)| lines.push(&(describe(&root, entry) + mark)))
-            .count();
-        Ok(match shown.len() - fitted {
-            0 if shown.is_empty() && glob.0.is_some() => format!("No path in {root} matches the glob."),
-            0 if shown.is_empty() => "The folder is empty.".into(),
-            0 if !listing.is_truncated => lines.text.trim_end().into(),
-            _ => lines.text + "[There is more. List a folder inside, lower `depth`, or set `glob`.]",
-        })
-    }
-}
-
-fn describe(root: &GuestPath, Entry { path, metadata, .. }: &Entry) -> String {
-    let path = display_path(root, path);
-    match (metadata.kind, &metadata.link_target) {
-        (_, Some(target)) => format!("{path} -> {target}"),
-        (FileKind::Folder, _) => format!("{path}/"),
-        (FileKind::File, _) => format!("{path} ({})", metadata.size),
-        _ => format!("{path} (a pipe, a socket or a device)"),
+        let depth = depth.try_into().unwrap_or(1);
+        run_query(tools, self.path, self.glob, Task::List { depth }).await
     }
 }
 
@@ -92,184 +59,122 @@ pub(crate) struct Search {
     glob: Option<String>,
     /// Match either case. Default: false.
     ignore_case: Option<bool>,
+    /// Also show this many lines before and after each match, as path-line-text. Default: 0.
+    #[schemars(range(max = MAX_CONTEXT))]
+    context: Option<u64>,
 }
 
 impl Tool for Search {
     const NAME: &str = "search";
     const EFFECT: Effect = Effect::Reads;
+    type Output = String;
 
     async fn run(self, tools: &Tools) -> Result<String> {
-        let pattern = RegexBuilder::new(&self.pattern)
-            .case_insensitive(self.ignore_case == Some(true))
-            .build();
-        let pattern = pattern.map_err(|cause| {
-            invalid(cause.to_string()).with_fix("put a backslash before each of ()[]{}.*+?^$| that you mean literally")
-        })?;
-        let root = resolve_root(tools, self.path);
-        let glob = Glob::new(self.glob)?;
-        let files = tools.files();
-        let mut paths = vec![root.clone()];
-        let mut is_truncated = false;
-        let mut unread = 0;
-        // `root/.` exists only if `root` is a folder, or a symlink to one.
-        if files.exists(root.join(".")).await? {
-            let listing = walk(&root, MAX_DEPTH).run(&files, &root).await?;
-            let chosen = listing
-                .entries
-                .iter()
-                .filter(|entry| entry.metadata.kind == FileKind::File && glob.matches(&root, &entry.path));
-            paths = chosen.map(|entry| display_path(&root, &entry.path)).collect();
-            is_truncated = listing.is_truncated;
-            unread = listing.unreadable.len();
-        }
-        let total = paths.len();
-        let max_body_bytes = tools.max_body_bytes();
-        let search = |path: GuestPath| {
-            let files = &files;
-            let pattern = pattern.clone();
-            let is_named = path == root;
-            async move {
-                match read_within(files, &path, MAX_SEARCHED.as_u64()).await {
-                    Err(error) if !is_named && (has_vanished(&error) || is_unreadable(&error)) => Ok(None),
-                    read => {
-                        let content = read?;
-                        blocking(move || {
-                            Ok(content.map(|content| matches_in(&path, &content, &pattern, max_body_bytes)))
-                        })
-                        .await
-                    }
-                }
-            }
+        let context = check_range("context", self.context, 0..=MAX_CONTEXT)?.unwrap_or(0);
+        let task = Task::Search {
+            pattern: self.pattern,
+            ignore_case: self.ignore_case == Some(true),
+            context: context.try_into().unwrap_or(0),
         };
-        let mut results = stream::iter(paths).map(search).buffered(MAX_CONCURRENT_CALLS);
-        let mut lines = LineBuffer::new(tools);
-        while let Some(found) = results.next().await.transpose()? {
-            unread += usize::from(found.is_none());
-            if !found.iter().flatten().all(|line| lines.push(line)) {
-                is_truncated = true;
-                break;
-            }
-        }
-        let mut report = if lines.text.is_empty() {
-            format!("No line matches in {}.\n", text::count(total, "file"))
-        } else {
-            lines.text
-        };
-        if is_truncated {
-            report += "[The search stopped early. Narrow `pattern`, `path` or `glob`.]\n";
-        }
-        if unread > 0 {
-            report += &format!(
-                "[Not searched: {} unreadable or over {MAX_SEARCHED}. Use `run` with `grep` there.]",
-                text::count(unread, "path")
-            );
-        }
-        Ok(report.trim_end().into())
+        run_query(tools, self.path, self.glob, task).await
     }
 }
 
-/// The matching lines of a text file, as `path:line:text`. Stops after the line that exceeds `remaining_bytes`.
-fn matches_in(path: &GuestPath, content: &[u8], pattern: &Regex, mut remaining_bytes: usize) -> Vec<String> {
-    let mut matches = Vec::new();
-    if text::is_binary(content) {
-        return matches;
-    }
-    for (index, line) in content.split_inclusive(|byte| *byte == b'\n').enumerate() {
-        let bare = line.strip_suffix(b"\n").unwrap_or(line);
-        let Some(found) = pattern.find(bare.strip_suffix(b"\r").unwrap_or(bare)) else {
-            continue;
-        };
-        let (gap, from) = if found.start() > MAX_MATCH_COLUMN {
-            ("[...] ", found.start() - CONTEXT_BEFORE_MATCH)
-        } else {
-            ("", 0)
-        };
-        let shown = format!("{path}:{}:{gap}{}", index + 1, text::line(&line[from..]));
-        let length = shown.len();
-        matches.push(shown);
-        if length > remaining_bytes {
-            break;
+async fn run_query(tools: &Tools, path: Option<String>, glob: Option<String>, task: Task) -> Result<String> {
+    let root = resolve_root(tools, path);
+    let query = Query {
+        root: String::from_utf8_lossy(root.as_bytes()).into(),
+        glob: glob.filter(|glob| !glob.is_empty()),
+        max_bytes: tools.max_body_bytes(),
+        task,
+    };
+    let json = serde_json::to_string(&query).map_err(|cause| Error::io("cannot encode a query", cause.into()))?;
+    let compile = move || Finder::new(&query).map_err(|cause| invalid(cause.message).with_fix(cause.fix));
+    let finder = blocking(compile).await?;
+    match find(&tools.files(), &root, json).await {
+        Err(error) if error.kind() == ErrorKind::Unsupported => {
+            run_here(finder, bookkeeping_files(tools.sandbox())).await
         }
-        remaining_bytes -= length;
+        chunks => collect_answer(chunks?, tools.max_body_bytes() * 2).await,
     }
-    matches
 }
 
-/// The folder to walk. The path is relative where it can be, so that the work folder's `.gitignore` applies and
-/// results are short.
+/// Where to start. The path is relative where it can be, so that the work folder's `.gitignore` applies and results
+/// are short.
 fn resolve_root(tools: &Tools, path: Option<String>) -> GuestPath {
     let full = tools.sandbox().workdir().join(path.unwrap_or_default());
     let inside = relative(&full, tools.sandbox().workdir());
     inside.map_or(full, |inside| if inside == "" { ".".into() } else { inside })
 }
 
-fn display_path(root: &GuestPath, path: &GuestPath) -> GuestPath {
-    if *root == "." { path.clone() } else { root.join(path) }
+/// The guest decides how much it sends, so the reading stops after `limit` bytes.
+async fn collect_answer(mut chunks: Streamed<sandkit_core::Bytes>, limit: usize) -> Result<String> {
+    let mut answer = Vec::new();
+    while answer.len() < limit
+        && let Some(chunk) = chunks.try_next().await?
+    {
+        answer.extend_from_slice(&chunk);
+    }
+    Ok(String::from_utf8_lossy(&answer).into())
 }
 
-fn walk(root: &GuestPath, depth: u64) -> Walk {
-    let is_file_system_root = root.is_absolute() && root.components().next().is_none();
-    // Reading some of the kernel's files never ends.
-    let skipped_paths = if is_file_system_root {
-        ["proc", "sys", "dev"].map(GuestPath::from).into()
+/// Runs the query over file calls. Matching takes CPU time, so the query has a thread of its own.
+async fn run_here(finder: Finder, files: Files) -> Result<String> {
+    let runtime = tokio::runtime::Handle::current();
+    let (_caller_waits, caller_has_left) = oneshot::channel::<()>();
+    blocking(move || {
+        let source = FileCalls(files);
+        runtime.block_on(async {
+            tokio::select! {
+                answer = finder.run(&source) => answer,
+                _ = caller_has_left => Err(Error::new(ErrorKind::Other, "the call was cancelled")),
+            }
+        })
+    })
+    .await
+}
+
+struct FileCalls(Files);
+
+impl FileSource for FileCalls {
+    type Error = Error;
+
+    const CONCURRENT_CALLS: usize = MAX_CONCURRENT_CALLS;
+
+    async fn list(&self, folder: &[u8], _: Detail, limit: usize) -> Result<Vec<Child>, SourceError<Error>> {
+        let entries = self.0.list_stream(folder).await.map_err(classify)?;
+        entries
+            .take(limit)
+            .map_ok(child_of)
+            .try_collect()
+            .await
+            .map_err(classify)
+    }
+
+    async fn read(&self, file: &[u8], limit: u64) -> Result<Option<Vec<u8>>, SourceError<Error>> {
+        read_within(&self.0, &file.into(), limit).await.map_err(classify)
+    }
+}
+
+fn classify(error: Error) -> SourceError<Error> {
+    if has_vanished(&error) {
+        SourceError::Absent(error)
+    } else if is_unreadable(&error) {
+        SourceError::Unreadable(error)
     } else {
-        Vec::new()
+        SourceError::Fatal(error)
+    }
+}
+
+fn child_of(Entry { path, metadata, .. }: Entry) -> Child {
+    let kind = match (metadata.kind, metadata.link_target) {
+        (_, Some(target)) => ChildKind::Link(target.as_bytes().to_vec()),
+        (FileKind::Folder, _) => ChildKind::Folder,
+        (FileKind::File, _) => ChildKind::File(metadata.size),
+        _ => ChildKind::Special,
     };
-    Walk {
-        depth: depth.try_into().unwrap_or(1),
-        max_entries: MAX_VISITED,
-        honours_gitignore: true,
-        skipped_paths,
-    }
-}
-
-struct Glob(Option<GlobMatcher>);
-
-impl Glob {
-    /// A glob without a slash matches a name at any depth.
-    fn new(glob: Option<String>) -> Result<Self> {
-        let compile = |glob: String| {
-            let anchored = if glob.contains('/') {
-                glob.trim_start_matches("./").to_owned()
-            } else {
-                format!("**/{glob}")
-            };
-            let built = GlobBuilder::new(&anchored).literal_separator(true).build();
-            built.map(|glob| glob.compile_matcher()).map_err(|cause| {
-                invalid(format!("the glob is malformed: {}", cause.kind())).with_fix("write it like `*.py`")
-            })
-        };
-        glob.filter(|glob| !glob.is_empty()).map(compile).transpose().map(Self)
-    }
-
-    /// Whether the glob matches `path`, either relative to `root` or as the result displays it.
-    fn matches(&self, root: &GuestPath, path: &GuestPath) -> bool {
-        let is_match = |glob: &GlobMatcher, path: &GuestPath| glob.is_match(&*String::from_utf8_lossy(path.as_bytes()));
-        self.0
-            .as_ref()
-            .is_none_or(|glob| is_match(glob, path) || is_match(glob, &display_path(root, path)))
-    }
-}
-
-/// As many whole lines as fit in a result.
-struct LineBuffer {
-    text: String,
-    max_body_bytes: usize,
-}
-
-impl LineBuffer {
-    fn new(tools: &Tools) -> Self {
-        Self {
-            text: String::new(),
-            max_body_bytes: tools.max_body_bytes(),
-        }
-    }
-
-    fn push(&mut self, line: &str) -> bool {
-        let fits = self.text.is_empty() || self.text.len() + line.len() < self.max_body_bytes;
-        if fits {
-            self.text.extend([line, "\n"]);
-        }
-        fits
+    Child {
+        name: path.as_bytes().to_vec(),
+        kind,
     }
 }

@@ -22,7 +22,7 @@
 //!
 //! `tools` holds the catalogue and dispatches each call. `definition` derives a tool's schema from its struct and
 //! parses the call's arguments into that struct. The tools are in `commands`, `background`, `read`, `edit`, `find`,
-//! `preview` and `versions`, which also saves around each change. `text` formats results for the model.
+//! `preview` and `versions`, which also saves around each change. `text` and `image` format results for the model.
 
 #![forbid(unsafe_code)]
 
@@ -31,6 +31,7 @@ mod commands;
 mod definition;
 mod edit;
 mod find;
+mod image;
 mod preview;
 mod read;
 mod text;
@@ -38,8 +39,17 @@ mod tools;
 mod versions;
 
 pub use definition::ToolDefinition;
+pub use image::ToolImage;
 pub use sandkit_workspace::{
-    Apply, Checkout, Patch, Saved, Seed, Version, Workspace, WorkspaceClient, WorkspaceInfo, WorkspaceManager,
-    WorkspaceNotice, Workspaces,
+    Apply, Checkout, LeftOutReason, Patch, Refreshed, Saved, Seed, Version, Workspace, WorkspaceClient, WorkspaceInfo,
+    WorkspaceManager, WorkspaceNotice, Workspaces,
 };
 pub use tools::{ToolOutput, Tools};
+
+/// What sandkit's other crates need from this one. This module is no part of the API, and any release may change it.
+#[doc(hidden)]
+pub mod internal {
+    pub use sandkit_workspace::internal::recovery_fix;
+
+    pub use crate::tools::{definitions_before_start, instructions_before_start};
+}

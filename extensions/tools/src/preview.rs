@@ -40,6 +40,7 @@ impl Tool for OpenPreview {
     const NAME: &str = "preview";
     const EFFECT: Effect = Effect::Adds;
     const REQUIREMENT: Requirement = Requirement::Capability(Capability::Ports);
+    type Output = String;
 
     async fn run(self, tools: &Tools) -> Result<String> {
         let wait =

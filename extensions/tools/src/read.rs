@@ -1,13 +1,14 @@
 //! The tool `read_file`.
 
-use futures_util::TryStreamExt;
-use sandkit_core::{ByteSize, Error, ErrorKind, Result};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use sandkit_core::{ByteSize, Bytes, Error, ErrorKind, Result, Streamed};
 use sandkit_workspace::internal::invalid;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::commands::check_range;
-use crate::definition::{Effect, Tool};
+use crate::definition::{Effect, Reply, Tool};
+use crate::image::{MAX_IMAGE_SIZE, ToolImage, media_type_of};
 use crate::{Tools, text};
 
 /// How far into a file a line is looked for.
@@ -15,7 +16,8 @@ const MAX_SCANNED: ByteSize = ByteSize::mib(256);
 /// More than `text::line` shows, so that it can tell when a line was cut.
 const MAX_BUFFERED_LINE_BYTES: usize = 4096;
 
-/// Read a text file, with each line's number and a tab before it. Those are no part of the file.
+/// Read a text file, with each line's number and a tab before it. Those are no part of the file. A PNG, JPEG, GIF or
+/// WebP file is shown as a picture.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct ReadFile {
@@ -32,8 +34,45 @@ pub(crate) struct ReadFile {
 impl Tool for ReadFile {
     const NAME: &str = "read_file";
     const EFFECT: Effect = Effect::Reads;
+    type Output = Reply;
 
-    async fn run(self, tools: &Tools) -> Result<String> {
+    async fn run(self, tools: &Tools) -> Result<Reply> {
+        let mut chunks = tools.files().read_stream(&self.path).await?;
+        let start = chunks.try_next().await?.unwrap_or_default();
+        if let Some(media_type) = media_type_of(&start) {
+            return read_image(media_type, start.into(), chunks)
+                .await
+                .map_err(|error| error.with_path(self.path));
+        }
+        if text::is_binary(&start) {
+            return Err(invalid("it is a binary file")
+                .with_path(self.path)
+                .with_fix("look at it with `run`, as with `od -c | head`"));
+        }
+        let chunks = stream::iter([Ok(start)]).chain(chunks).boxed();
+        self.read_lines(tools, chunks).await.map(Reply::from)
+    }
+}
+
+async fn read_image(media_type: &str, mut data: Vec<u8>, mut rest: Streamed<Bytes>) -> Result<Reply> {
+    while data.len() as u64 <= MAX_IMAGE_SIZE.as_u64() {
+        let Some(chunk) = rest.try_next().await? else {
+            return Ok(Reply {
+                text: format!("It is a picture: {media_type}, {}.", text::count(data.len(), "byte")),
+                image: Some(ToolImage {
+                    media_type: media_type.into(),
+                    data: data.into(),
+                }),
+            });
+        };
+        data.extend_from_slice(&chunk);
+    }
+    let message = format!("it is a picture of over {MAX_IMAGE_SIZE}");
+    Err(Error::new(ErrorKind::LimitExceeded, message).with_fix("make a smaller copy with `run`, and read that"))
+}
+
+impl ReadFile {
+    async fn read_lines(self, tools: &Tools, mut chunks: Streamed<Bytes>) -> Result<String> {
         let first = check_range("start_line", self.start_line, 1..=u64::MAX)?.unwrap_or(1);
         let end = first.saturating_add(check_range("max_lines", self.max_lines, 1..=u64::MAX)?.unwrap_or(u64::MAX));
         let mut page = Page {
@@ -43,15 +82,10 @@ impl Tool for ReadFile {
             next_line: 1,
             shown: String::new(),
         };
-        let mut chunks = tools.files().read_stream(&self.path).await?;
         let mut line = Vec::new();
         let mut scanned = 0;
         while let Some(chunk) = chunks.try_next().await? {
-            if scanned == 0 && text::is_binary(&chunk) {
-                return Err(invalid("it is a binary file")
-                    .with_path(self.path)
-                    .with_fix("look at it with `run`, as with `od -c | head`"));
-            } else if scanned > MAX_SCANNED.as_u64() {
+            if scanned > MAX_SCANNED.as_u64() {
                 let message = format!(
                     "only the first {MAX_SCANNED} of a file are read, and line {} runs past them",
                     page.next_line

@@ -5,10 +5,7 @@ use std::sync::LazyLock;
 
 use regex::bytes::Regex;
 use sandkit_core::{Error, ErrorKind};
-
-const MAX_LINE_BYTES: usize = 2000;
-/// How far into a file git looks for a NUL byte.
-const BINARY_CHECK_BYTES: usize = 8000;
+pub(crate) use sandkit_find::text::{count, is_binary, line};
 
 pub(crate) fn omission_marker(bytes: u64) -> String {
     format!("\n[... {bytes} bytes left out ...]\n")
@@ -37,28 +34,6 @@ pub(crate) fn strip_escapes(output: &[u8]) -> String {
         .as_ref()
         .map_or(Cow::Borrowed(output), |codes| codes.replace_all(output, &b""[..]));
     String::from_utf8_lossy(&plain).replace('\0', "\u{fffd}")
-}
-
-/// One line of a file, without its ending.
-pub(crate) fn line(bytes: &[u8]) -> String {
-    let bytes = bytes.strip_suffix(b"\n").unwrap_or(bytes);
-    let bytes = bytes.strip_suffix(b"\r").unwrap_or(bytes);
-    let shown = String::from_utf8_lossy(&bytes[..bytes.len().min(MAX_LINE_BYTES)]);
-    if bytes.len() > MAX_LINE_BYTES {
-        format!("{} [... the line goes on ...]", shown.trim_end_matches('\u{fffd}'))
-    } else {
-        shown.into()
-    }
-}
-
-/// Whether a file that starts with these bytes is binary, by git's rule.
-pub(crate) fn is_binary(start: &[u8]) -> bool {
-    start[..start.len().min(BINARY_CHECK_BYTES)].contains(&0)
-}
-
-pub(crate) fn count(number: impl TryInto<u64>, noun: &str) -> String {
-    let number = number.try_into().unwrap_or(u64::MAX);
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
 pub(crate) fn explain_error(error: &Error) -> String {

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use sandkit_core::{ByteSize, Capability, Error, ErrorKind, Files, Network, Result, Sandbox};
+use sandkit_core::{ByteSize, Capability, Error, ErrorKind, Files, Network, Result, Sandbox, Shell};
 use sandkit_workspace::Checkout;
 use sandkit_workspace::internal::{invalid, temporary_checkout};
 use serde_json::Value;
 
-use crate::definition::{CatalogueEntry, Requirement, ToolDefinition};
-use crate::{background, commands, edit, find, preview, read, text, versions};
+use crate::definition::{CatalogueEntry, Reply, Requirement, ToolDefinition};
+use crate::{ToolImage, background, commands, edit, find, preview, read, text, versions};
 
 const CATALOGUE: [CatalogueEntry; 13] = [
     CatalogueEntry::of::<commands::Run>(),
@@ -25,6 +25,10 @@ const CATALOGUE: [CatalogueEntry; 13] = [
     CatalogueEntry::of::<versions::Snapshot>(),
     CatalogueEntry::of::<versions::Rollback>(),
 ];
+
+const INTRODUCTION: &str =
+    "These tools work in a sandbox, not on the user's machine. Relative paths start at its work folder";
+const WHO_DECIDES: &str = "Only the operator can change its image, network and limits.";
 
 const DEFAULT_CAP: usize = 32 * 1024;
 const MIN_CAP: ByteSize = ByteSize::kib(4);
@@ -46,6 +50,8 @@ pub struct Tools {
 pub(crate) struct SharedState {
     sandbox: Sandbox,
     network: Network,
+    /// The shell for the model's command lines.
+    pub(crate) shell: Shell,
     /// The work folder's versions, or the reason why it cannot have any.
     pub(crate) versions: Result<versions::Versions, String>,
     pub(crate) processes: background::BackgroundProcesses,
@@ -62,6 +68,8 @@ pub struct ToolOutput {
     pub text: String,
     /// Whether the tool failed. A command that ran and failed is an outcome, not an error.
     pub is_error: bool,
+    /// The picture that `read_file` has read, to be shown beside the text. The output cap does not count it.
+    pub image: Option<ToolImage>,
 }
 
 impl Tools {
@@ -89,9 +97,11 @@ impl Tools {
             Ok(checkout) => Ok(versions::Versions::new(checkout).await?),
             Err(reason) => Err(reason),
         };
+        let info = sandbox.info().await?;
         let shared = SharedState {
             sandbox: sandbox.clone(),
-            network: sandbox.info().await?.network,
+            network: info.network,
+            shell: commands::choose_shell(sandbox, info.shell).await?,
             versions,
             processes: background::BackgroundProcesses::default(),
             previews: preview::Previews::default(),
@@ -115,18 +125,19 @@ impl Tools {
 
     /// The tools that work on this sandbox's backend.
     pub fn definitions(&self) -> Vec<ToolDefinition> {
-        self.offered().map(|entry| entry.define(&self.shared.network)).collect()
+        self.offered()
+            .map(|entry| entry.define(Some(&self.shared.network)))
+            .collect()
     }
 
     /// A few sentences on the sandbox, for the model's system prompt.
     pub fn instructions(&self) -> String {
-        let network = match &self.shared.network {
-            Network::None => "It has no network, so nothing can be downloaded.".to_owned(),
-            Network::Allow(rules) => format!("Its network reaches only: {}.", rules.join(", ")),
-            _ => "It can reach the internet.".to_owned(),
-        };
+        let network = describe_network(&self.shared.network);
         let programs = if self.sandbox().capabilities().supports(Capability::NativePrograms) {
-            ""
+            &format!(
+                " Commands run in {}.",
+                self.shared.shell.argv().first().map_or("", String::as_str)
+            )
         } else {
             " Its shell has the usual text and file commands built in, and it runs no native programs such as python or git."
         };
@@ -135,8 +146,7 @@ impl Tools {
             Err(_) => "",
         };
         format!(
-            "These tools work in a sandbox, not on the user's machine. Relative paths start at its work folder, {}. \
-             {network}{programs}{versions} Only the operator can change its image, network and limits.",
+            "{INTRODUCTION}, {}.{network}{programs}{versions} {WHO_DECIDES}",
             self.sandbox().workdir()
         )
     }
@@ -145,16 +155,21 @@ impl Tools {
     ///
     /// Whatever goes wrong is told to the model. Dropping the future kills the call's command.
     pub async fn call(&self, name: &str, arguments: Value) -> ToolOutput {
+        let refresh_notice = match &self.shared.versions {
+            Ok(versions) => versions.refresh_if_requested().await,
+            Err(_) => String::new(),
+        };
         let result = self.dispatch(name, arguments).await;
         let is_error = result.is_err();
-        let text = result.unwrap_or_else(|error| text::explain_error(&error));
+        let Reply { text, image } = result.unwrap_or_else(|error| text::explain_error(&error).into());
         ToolOutput {
-            text: text::truncate_middle(text, self.cap),
+            text: text::truncate_middle(text + &refresh_notice, self.cap),
             is_error,
+            image,
         }
     }
 
-    async fn dispatch(&self, name: &str, arguments: Value) -> Result<String> {
+    async fn dispatch(&self, name: &str, arguments: Value) -> Result<Reply> {
         let Some(entry) = CATALOGUE.iter().find(|entry| entry.name == name) else {
             return Err(self.refusal(name, "there is no such tool"));
         };
@@ -198,6 +213,27 @@ impl Tools {
     pub(crate) fn max_body_bytes(&self) -> usize {
         self.cap - FRAMING_BYTES
     }
+}
+
+fn describe_network(network: &Network) -> String {
+    match network {
+        Network::None => " It has no network, so nothing can be downloaded.".to_owned(),
+        Network::Allow(rules) => format!(" Its network reaches only: {}.", rules.join(", ")),
+        _ => " It can reach the internet.".to_owned(),
+    }
+}
+
+/// What [`Tools::instructions`] can say of a sandbox that has not started yet. `network` is `None` if it is unknown.
+pub fn instructions_before_start(network: Option<&Network>) -> String {
+    format!(
+        "{INTRODUCTION}.{} {WHO_DECIDES}",
+        network.map(describe_network).unwrap_or_default()
+    )
+}
+
+/// Every tool, for a sandbox that has not started yet. One that turns out not to work is refused by name.
+pub fn definitions_before_start(network: Option<&Network>) -> Vec<ToolDefinition> {
+    CATALOGUE.iter().map(|entry| entry.define(network)).collect()
 }
 
 impl std::fmt::Debug for Tools {

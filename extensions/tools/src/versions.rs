@@ -6,7 +6,8 @@ use std::sync::Mutex;
 use sandkit_core::{DifferenceKind, Error, ErrorKind, GuestPath, Result};
 use sandkit_support::lock;
 use sandkit_workspace::internal::{
-    diff_under, invalid, is_normalized, list_versions, previous_version_number, relative,
+    diff_under, invalid, is_normalized, list_versions, refresh_if_requested, relative, save_thoroughly,
+    version_before_last_change,
 };
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -17,22 +18,27 @@ use crate::{Tools, text};
 
 const MAX_LISTED_PATHS: usize = 10;
 const MAX_LISTED_VERSIONS: usize = 5;
+/// What a version names as its call when its changes were made between two calls.
+const OTHER_PROCESS: &str = "a background process, or a cancelled call";
 
 pub(crate) struct Versions {
     checkout: Checkout,
     /// The version before each of the model's changes. Versions made by background processes are not undone.
     undo_stack: Mutex<BTreeSet<u64>>,
-    /// Where undoing ends: before the last change that an earlier client made.
-    oldest_undo_target: u64,
+    /// The latest version when these tools were made. Undoing ends before the last change that led to it.
+    first_version: u64,
     /// The unsaved paths about which the model has already been told.
     reported_paths: Mutex<Vec<GuestPath>>,
 }
 
 impl Versions {
     pub(crate) async fn new(checkout: Checkout) -> Result<Self> {
-        let oldest_undo_target = previous_version_number(&list_versions(&checkout).await?);
+        let first_version = list_versions(&checkout)
+            .await?
+            .last()
+            .map_or(0, |version| version.number);
         Ok(Self {
-            oldest_undo_target,
+            first_version,
             checkout,
             undo_stack: Mutex::default(),
             reported_paths: Mutex::default(),
@@ -50,13 +56,53 @@ impl Versions {
             );
         }
         let newly_left_out = saved.left_out.iter().filter(|path| !reported_paths.contains(path));
-        report + &describe_left_out(newly_left_out)
+        report + &describe_left_out(&saved, newly_left_out)
+    }
+
+    /// The version that a bare rollback returns to. A call that changed only ignored files, as a test run does, is
+    /// undone together with the call before it.
+    async fn undo_target(&self) -> Result<u64> {
+        // A cancelled call's changes are in no version yet.
+        save_quickly(&self.checkout.for_call(OTHER_PROCESS)).await?;
+        let workspace = self.checkout.workspace();
+        let steps = lock(&self.undo_stack).clone();
+        let last_step = steps.last().copied();
+        let own_change = version_before_last_change(workspace, move |version| steps.contains(&version)).await?;
+        if let Some(target) = own_change.or(last_step) {
+            return Ok(target);
+        }
+        let first_version = self.first_version;
+        Ok(
+            version_before_last_change(workspace, move |version| version < first_version)
+                .await?
+                .unwrap_or(0),
+        )
+    }
+
+    /// Makes a refresh that the user has asked for, and says what the model must know of it.
+    pub(crate) async fn refresh_if_requested(&self) -> String {
+        let refreshed = match refresh_if_requested(&self.checkout.for_call(OTHER_PROCESS)).await {
+            Ok(Some(refreshed)) => refreshed,
+            Ok(None) => return String::new(),
+            Err(error) => {
+                tracing::warn!(error = ?error.to_string(), "cannot refresh the workspace");
+                return format!(
+                    "\n[The user's newer files could NOT be brought in: {}. Tell the user.]",
+                    error.message()
+                );
+            }
+        };
+        let updated = refreshed.updated.iter().map(|difference| difference.path.to_string());
+        let kept = refreshed.kept.iter().map(GuestPath::to_string);
+        list_in_brackets("Before this call, the user brought in their newer files", updated)
+            + &list_in_brackets("The user has changed these too, and your content was kept", kept)
     }
 }
 
 impl Tools {
     /// Runs `work`, which may change files, between two saves, and adds the second save's outcome to its result.
-    pub(crate) async fn with_saves(&self, work: impl Future<Output = Result<String>>) -> Result<String> {
+    /// The second save's version names `call`.
+    pub(crate) async fn with_saves(&self, call: String, work: impl Future<Output = Result<String>>) -> Result<String> {
         let Ok(
             versions @ Versions {
                 checkout, undo_stack, ..
@@ -66,11 +112,14 @@ impl Tools {
             return work.await;
         };
         // What a background process has written must be in a version before this call can delete it.
-        let before = save_quickly(checkout).await.map(|saved| saved.version.number).ok();
+        let before = save_quickly(&checkout.for_call(OTHER_PROCESS))
+            .await
+            .map(|saved| saved.version.number)
+            .ok();
         // The undo step is pushed first, so that a cancelled call can be undone too.
         let is_new_step = before.is_some_and(|before| lock(undo_stack).insert(before));
         let report = work.await;
-        let saved = save_quickly(checkout).await;
+        let saved = save_quickly(&checkout.for_call(call)).await;
         match (before, &saved) {
             // Pushed again, since a concurrent call that changed nothing may have removed the same step.
             (Some(before), Ok(saved)) if saved.version.number != before => drop(lock(undo_stack).insert(before)),
@@ -103,13 +152,18 @@ async fn save_quickly(checkout: &Checkout) -> Result<Saved> {
     })
 }
 
-fn describe_left_out<'a>(paths: impl Iterator<Item = &'a GuestPath>) -> String {
-    let paths: Vec<_> = paths.take(MAX_LISTED_PATHS).map(GuestPath::to_string).collect();
-    let reason = "No version holds what is unreadable, too large, a pipe or a socket";
-    if paths.is_empty() {
-        String::new()
-    } else {
-        format!("\n[{reason}: {}.]", paths.join(", "))
+fn describe_left_out<'a>(saved: &Saved, paths: impl Iterator<Item = &'a GuestPath>) -> String {
+    let with_reason = |path| Some(format!("{path} ({})", saved.why_left_out(path)?));
+    list_in_brackets("No version holds these", paths.filter_map(with_reason))
+}
+
+/// A line that names the first few `items` after `heading`, or nothing if there are none.
+fn list_in_brackets(heading: &str, mut items: impl Iterator<Item = String>) -> String {
+    let listed = items.by_ref().take(MAX_LISTED_PATHS).collect::<Vec<_>>().join(", ");
+    match items.count() {
+        0 if listed.is_empty() => String::new(),
+        0 => format!("\n[{heading}: {listed}.]"),
+        unlisted => format!("\n[{heading}: {listed} and {unlisted} more.]"),
     }
 }
 
@@ -147,6 +201,7 @@ impl Tool for Diff {
     const NAME: &str = "diff";
     const EFFECT: Effect = Effect::Reads;
     const REQUIREMENT: Requirement = Requirement::Versions;
+    type Output = String;
 
     async fn run(self, tools: &Tools) -> Result<String> {
         let checkout = &tools.versions()?.checkout;
@@ -159,7 +214,7 @@ impl Tool for Diff {
                     .with_path(requested_path)
                     .with_fix("leave `path` out")
             })?;
-        checkout.save().await?;
+        save_thoroughly(&checkout.for_call(OTHER_PROCESS)).await?;
         let patch = diff_under(checkout.workspace(), self.since.map(String::from), only).await?;
         if patch.is_empty() {
             return Ok("There are no changes.".into());
@@ -199,20 +254,27 @@ impl Tool for Snapshot {
     const NAME: &str = "snapshot";
     const EFFECT: Effect = Effect::Adds;
     const REQUIREMENT: Requirement = Requirement::Versions;
+    type Output = String;
 
     async fn run(self, tools: &Tools) -> Result<String> {
-        let Saved { version, left_out, .. } = tools.versions()?.checkout.snapshot(&self.name).await?;
+        let saved = tools
+            .versions()?
+            .checkout
+            .for_call(OTHER_PROCESS)
+            .snapshot(&self.name)
+            .await?;
         Ok(format!(
             "The snapshot {:?} is version {}.{}",
             self.name,
-            version.number,
-            describe_left_out(left_out.iter())
+            saved.version.number,
+            describe_left_out(&saved, saved.left_out.iter())
         ))
     }
 }
 
-/// Put the work folder's files back as they were. With no argument, undo your last call that changed files; call it
-/// again to go further back. Running processes and files elsewhere stay as they are.
+/// Put the work folder's files back as they were. With no argument, undo your last call that changed a file which
+/// .gitignore does not exclude, and all that came later; call it again to go further back. Running processes and
+/// files elsewhere stay as they are.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Rollback {
@@ -225,24 +287,26 @@ impl Tool for Rollback {
     const NAME: &str = "rollback";
     const EFFECT: Effect = Effect::Replaces;
     const REQUIREMENT: Requirement = Requirement::Versions;
+    type Output = String;
 
     async fn run(self, tools: &Tools) -> Result<String> {
-        let Versions {
-            checkout,
-            undo_stack,
-            oldest_undo_target,
-            ..
+        let versions @ Versions {
+            checkout, undo_stack, ..
         } = tools.versions()?;
         let _edit_guard = tools.shared.edit_lock.lock().await;
-        let step = *lock(undo_stack).last().unwrap_or(oldest_undo_target);
-        let is_undo = self.to.is_none();
-        let target = self.to.map_or_else(|| step.to_string(), String::from);
-        let saved = checkout.rollback(&target).await?;
+        let (undone_step, target) = match self.to {
+            Some(version) => (None, String::from(version)),
+            None => versions
+                .undo_target()
+                .await
+                .map(|step| (Some(step), step.to_string()))?,
+        };
+        let saved = checkout.for_call(OTHER_PROCESS).rollback(&target).await?;
         let replaced = saved.version.number.saturating_sub(1);
-        if is_undo {
-            lock(undo_stack).remove(&step);
-        } else if saved.is_new {
-            lock(undo_stack).insert(replaced);
+        match undone_step {
+            Some(undone_step) => lock(undo_stack).retain(|step| *step < undone_step),
+            None if saved.is_new => drop(lock(undo_stack).insert(replaced)),
+            None => {}
         }
         let outcome = if saved.is_new {
             format!(
@@ -252,7 +316,14 @@ impl Tool for Rollback {
         } else {
             format!("The files were as in `{target}` already.")
         };
-        let describe = |version: &Version| format!("\n{version}: {}", describe_counts(version));
+        let snapshot = (saved.recovery_snapshot.iter()).map(|id| {
+            format!("\n[Files that no version held were replaced. The user can get them from the snapshot {id}.]")
+        });
+        let outcome = outcome + &String::from_iter(snapshot);
+        let describe = |version: &Version| match &version.call {
+            Some(call) => format!("\n{version}: {}, by {call}", describe_counts(version)),
+            None => format!("\n{version}: {}", describe_counts(version)),
+        };
         let earlier = list_versions(checkout)
             .await?
             .into_iter()
@@ -270,7 +341,7 @@ impl Tool for Rollback {
         };
         Ok(format!(
             "{outcome}{}{more}{earlier}",
-            describe_left_out(saved.left_out.iter())
+            describe_left_out(&saved, saved.left_out.iter())
         ))
     }
 }

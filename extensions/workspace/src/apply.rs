@@ -11,11 +11,12 @@ use crate::changes::{Changes, Edit, all_edits, is_same_for_git};
 use crate::errors::invalid;
 use crate::host_folder::{Comparison, HostFolder};
 use crate::locks::LockedState;
+use crate::node::Node;
 use crate::objects::{Digest, Objects};
 use crate::patch::Patch;
 use crate::paths;
 use crate::state::State;
-use crate::tree::{Node, Tree};
+use crate::tree::Tree;
 
 const MAX_LISTED_CONFLICTS: usize = 100;
 
@@ -176,7 +177,7 @@ impl Apply {
             }
             let applied = self.tree_after_apply(&locked.objects.tree(self.base)?)?;
             host.write(&locked.objects, &edits, &self.latest)?;
-            let applied = locked.objects.staging()?.commit(&applied)?;
+            let applied = locked.objects.staging()?.commit_tree(&applied)?;
             let mut kept = self.kept_earlier;
             for edit in &self.all_edits {
                 kept.remove(&edit.path);
@@ -221,7 +222,7 @@ fn find_reverted(
     }
     let is_kept = |path: &GuestPath| state.kept.get(host.path()).is_some_and(|kept| kept.contains(path));
     let mut differing = Vec::new();
-    for Edit { path, new, .. } in all_edits(&objects.tree(state.versions[0].tree)?, applied) {
+    for Edit { path, new, .. } in all_edits(&objects.tree(state.seed_of(state.latest()))?, applied) {
         if !is_kept(&path) && !paths::is_in_git(&path) {
             let on_host = host.file_or_link(&path)?;
             if !is_same_for_git(on_host.as_ref(), new.as_ref()) {

@@ -1,14 +1,15 @@
 //! Finds the files and links that differ between two trees, less the new ones that git would ignore.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use sandkit_core::{Difference, DifferenceKind, GuestPath, Result};
 
-use crate::ignores::{GITIGNORE, Ignores, MAX_GITIGNORE_BYTES, is_repository};
+use crate::ignores::{self, GITIGNORE, Ignores, MAX_GITIGNORE_BYTES, is_repository, outer_rules_of};
+use crate::node::Node;
 use crate::objects::{Digest, Objects};
 use crate::paths;
-use crate::tree::{Node, Tree};
+use crate::tree::Tree;
 
 /// What becomes of one file or link.
 #[derive(Clone, PartialEq)]
@@ -91,8 +92,15 @@ impl Changes {
                 edits.push(edit);
             }
         }
-        let mut old_rules = TreeIgnores::load(objects, old, old, host)?;
-        let moved = find_moved(&edits, &ignored, &mut old_rules, &mut rules);
+        let mut moved = HashSet::new();
+        if !ignored.is_empty() && edits.iter().any(|edit| edit.new.is_none()) {
+            moved = find_moved(
+                &edits,
+                &ignored,
+                &mut TreeIgnores::load(objects, old, old, host)?,
+                &mut rules,
+            );
+        }
         for edit in ignored {
             if moved.contains(&edit.path) {
                 edits.push(edit);
@@ -103,6 +111,30 @@ impl Changes {
         edits.sort_unstable_by(|a, b| a.path.cmp(&b.path));
         Ok(Self { edits, left_out })
     }
+}
+
+/// Whether the trees differ at a path that git tracks or would not ignore. `tracked` is the tree that git has. Blocks.
+pub(crate) fn has_change_that_git_sees(
+    objects: &Objects,
+    tracked: &Tree,
+    old: &Tree,
+    new: &Tree,
+    host: Option<&Path>,
+) -> Result<bool> {
+    let mut rules = TreeIgnores::load(objects, tracked, new, host)?;
+    let mut old_rules = TreeIgnores::load(objects, tracked, old, host)?;
+    Ok(new.paths_changed_since(old).any(|path| {
+        // A deleted folder takes its own `.gitignore` with it, so a deleted path is judged by the old rules.
+        let (rules, tree) = if new.get(path).is_some() {
+            (&mut rules, new)
+        } else {
+            (&mut old_rules, old)
+        };
+        // As in git, a folder is nothing by itself.
+        let is_file = old.get_file_or_link(path).or(tree.get_file_or_link(path)).is_some();
+        let is_tracked = tracked.get_file_or_link(path).is_some() && !paths::is_in_git(path);
+        is_file && (is_tracked || rules.excluded_part(path).is_none())
+    }))
 }
 
 /// The `ignored` new files to which a file that `edits` deletes has moved. Leaving such a file out would delete its
@@ -180,7 +212,7 @@ struct TreeIgnores<'a> {
 
 impl<'a> TreeIgnores<'a> {
     fn load(objects: &Objects, old: &'a Tree, new: &'a Tree, host: Option<&'a Path>) -> Result<Self> {
-        let mut ignores = host.map(Ignores::of_enclosing_repository).unwrap_or_default();
+        let mut ignores = host.map(ignores::of_enclosing_repository).unwrap_or_default();
         for (path, node) in new.iter() {
             if let Node::File { size, sha256, .. } = node
                 && *size <= MAX_GITIGNORE_BYTES
@@ -219,22 +251,26 @@ impl<'a> TreeIgnores<'a> {
 
     /// Notes whether `folder` is a repository, and returns the outermost excluded folder at or above it.
     fn enter(&mut self, folder: &GuestPath) -> Option<GuestPath> {
-        let host_repository = (self
-            .host
-            .filter(|_| self.old.get(folder).is_some() && !paths::is_in_git(folder)))
-        .and_then(|host| Some(host.join(paths::to_host(folder).ok()?)))
-        .filter(|host_folder| is_repository(host_folder))
-        .filter(|_| self.old.under(folder).any(|(_, node)| !node.is_folder()));
-        if host_repository.is_some() {
+        if let Some(host_folder) = self.host_repository_at(folder) {
             // The workspace has this submodule or nested repository, whatever the rules further up say.
-            self.ignores.add_repository(folder.clone(), host_repository.as_deref());
+            self.ignores.add_repository(folder, outer_rules_of(&host_folder));
             return None;
         }
         let above = self.excluded_folders[&paths::parent(folder)].clone();
         let excluded = above.or_else(|| self.ignores.excludes(folder, true).then(|| folder.clone()));
         if excluded.is_none() && self.new.get(&folder.join(".git")).is_some() {
-            self.ignores.add_repository(folder.clone(), None);
+            self.ignores.add_repository(folder, Vec::new());
         }
         excluded
+    }
+
+    /// The host's repository at `folder`, if the workspace started with files from there.
+    fn host_repository_at(&self, folder: &GuestPath) -> Option<PathBuf> {
+        if self.old.get(folder).is_none() || paths::is_in_git(folder) {
+            return None;
+        }
+        let host_folder = self.host?.join(paths::to_host(folder).ok()?);
+        let has_files = || self.old.under(folder).any(|(_, node)| !node.is_folder());
+        (is_repository(&host_folder) && has_files()).then_some(host_folder)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use sandkit_core::{Error, ErrorKind, SandboxId};
+use sandkit_core::{Error, ErrorKind, SandboxId, SnapshotId};
 
 /// An error of the kind `InvalidInput`.
 pub fn invalid(message: impl Into<String>) -> Error {
@@ -31,4 +31,12 @@ pub(crate) fn holder_cannot_save(holder: &SandboxId, workspace: &str, cause: &Er
         "restore the workspace's folder from a backup, or copy the files out with `sandkit cp {holder}: FOLDER` and \
          then run `sandkit workspaces rm {workspace}`"
     ))
+}
+
+/// Tells the user how to get at the files in a recovery snapshot.
+pub fn recovery_fix(snapshot: &SnapshotId) -> String {
+    format!(
+        "the snapshot {snapshot} has the sandbox's files: open it with `sandkit create --from {snapshot} --workdir /`, \
+         and `--user 0` to read them all"
+    )
 }

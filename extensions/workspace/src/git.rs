@@ -1,8 +1,12 @@
 //! Runs the host's `git`.
 
+use std::ffi::OsStr;
+use std::fmt::Display;
 use std::io;
 use std::path::Path;
 use std::process::{Command, Output, Stdio};
+
+use sandkit_core::{Error, ErrorKind};
 
 pub(crate) fn command(folder: &Path) -> Command {
     let mut git = Command::new("git");
@@ -25,4 +29,19 @@ pub(crate) fn stdout_if_success(output: Output) -> io::Result<Vec<u8>> {
         ));
     }
     Ok(output.stdout)
+}
+
+/// Runs git in `folder`, and returns its stdout.
+pub(crate) async fn run(folder: &Path, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> io::Result<Vec<u8>> {
+    let mut git = tokio::process::Command::from(command(folder));
+    stdout_if_success(git.args(args).kill_on_drop(true).output().await?)
+}
+
+/// The error for a failure of [`run`].
+pub(crate) fn explain(action: impl Display, cause: &io::Error) -> Error {
+    if cause.kind() == io::ErrorKind::NotFound {
+        return Error::new(ErrorKind::Unavailable, "there is no `git` on the PATH")
+            .with_fix("install it, or start from a folder and without its history");
+    }
+    Error::new(ErrorKind::Other, format!("{action}: {cause}"))
 }

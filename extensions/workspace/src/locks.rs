@@ -50,8 +50,8 @@ impl Drop for FileLock {
 pub(crate) struct LockedState {
     pub(crate) state: State,
     pub(crate) objects: Objects,
-    folder: PathBuf,
-    pinned: Option<Digest>,
+    pub(crate) folder: PathBuf,
+    pinned: Vec<Digest>,
     _lock: FileLock,
 }
 
@@ -66,7 +66,7 @@ impl LockedState {
             state,
             objects: Objects::of(folder),
             folder: folder.to_owned(),
-            pinned: None,
+            pinned: Vec::new(),
             _lock: lock,
         })
     }
@@ -77,7 +77,7 @@ impl LockedState {
 
     /// Keeps a tree's files while this lock is held, even if its version is pruned.
     pub(crate) fn pin(&mut self, tree: Digest) {
-        self.pinned = Some(tree);
+        self.pinned.push(tree);
     }
 
     /// Frees the workspace from its holder, even on a full disk, where removing that sandbox may be the way to space.
@@ -99,7 +99,7 @@ impl LockedState {
         self.state.write(&self.folder)?;
         if should_collect_garbage {
             let mut live_trees = self.state.trees();
-            live_trees.extend(self.pinned);
+            live_trees.extend(&self.pinned);
             // The save is complete even if this fails, and the next garbage collection tries again.
             self.objects
                 .collect_garbage(live_trees)

@@ -2,10 +2,15 @@
 
 use std::fmt;
 
-use sandkit_core::{Backend, ErrorKind, Result, Sandbox, SandboxId, Spec};
+use sandkit_core::internal::blocking;
+use sandkit_core::{Backend, ErrorKind, Result, Sandbox, SandboxId, SnapshotId, Spec};
+use sandkit_find::text::count;
 
-use crate::errors::{invalid, save_failed};
-use crate::version::previous_version_number;
+use crate::checkout::save_thoroughly;
+use crate::errors::{invalid, recovery_fix, save_failed};
+use crate::refresh::{self, Refreshed};
+use crate::rollback::version_before_last_change;
+use crate::state::State;
 use crate::{Checkout, Saved, Seed, Version, Workspace, Workspaces};
 
 /// What a [`WorkspaceManager`] needs from the program that uses it.
@@ -21,7 +26,7 @@ pub trait WorkspaceClient: Send + Sync {
     }
 }
 
-/// A step that a [`WorkspaceManager`] takes unasked. `Display` gives a sentence for the user.
+/// A step that a [`WorkspaceManager`] takes unasked, or a finding of its own. `Display` gives a sentence for the user.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub enum WorkspaceNotice {
@@ -39,6 +44,26 @@ pub enum WorkspaceNotice {
         /// The sandbox that has ended.
         holder: SandboxId,
     },
+    /// The folder that the workspace started from has changes that a refresh would bring in.
+    #[non_exhaustive]
+    HostMovedOn {
+        /// The workspace's name.
+        workspace: String,
+        /// How many files a refresh would write or delete.
+        files: usize,
+    },
+    /// The workspace is being refreshed, as was asked while another process had it open.
+    #[non_exhaustive]
+    Refreshing {
+        /// The workspace's name.
+        workspace: String,
+    },
+    /// A rollback has replaced files that no version has.
+    #[non_exhaustive]
+    KeptInSnapshot {
+        /// The snapshot that has those files.
+        snapshot: SnapshotId,
+    },
 }
 
 impl fmt::Display for WorkspaceNotice {
@@ -49,6 +74,19 @@ impl fmt::Display for WorkspaceNotice {
                 write!(
                     f,
                     "{holder} has ended, so the workspace `{workspace}` is as it was last saved"
+                )
+            }
+            Self::HostMovedOn { workspace, files } => write!(
+                f,
+                "the host has moved on, with changes to {}; `sandkit workspaces refresh {workspace}` brings them in",
+                count(*files, "file")
+            ),
+            Self::Refreshing { workspace } => write!(f, "refreshing the workspace `{workspace}`, as was asked earlier"),
+            Self::KeptInSnapshot { snapshot } => {
+                write!(
+                    f,
+                    "the rollback replaced files that no version has, but {}",
+                    recovery_fix(snapshot)
                 )
             }
         }
@@ -104,7 +142,56 @@ impl<C: WorkspaceClient> WorkspaceManager<C> {
             None => self.open_or_create_empty(name).await?,
         };
         self.release_if_holder_ended(&workspace).await?;
+        self.look_at_origin(&workspace).await?;
         workspace.spawn(backend, spec).await
+    }
+
+    /// Makes a refresh that is still owed, or else tells the user if the host has newer files.
+    async fn look_at_origin(&self, workspace: &Workspace) -> Result<()> {
+        let name = workspace.name().to_owned();
+        if workspace
+            .locked(|locked| Ok(refresh::take_request(&locked.folder)))
+            .await?
+        {
+            self.client.notify(WorkspaceNotice::Refreshing {
+                workspace: name.clone(),
+            });
+            return self.refresh(&name).await.map(drop);
+        }
+        // The workspace works without its origin, which may be gone or unreadable.
+        match workspace.locked(|locked| refresh::count_newer_files(locked)).await {
+            Ok(0) => {}
+            Ok(files) => self
+                .client
+                .notify(WorkspaceNotice::HostMovedOn { workspace: name, files }),
+            Err(error) => tracing::debug!(error = ?error.message(), "cannot look for newer files on the host"),
+        }
+        Ok(())
+    }
+
+    /// [Refreshes](Workspace::refresh) the workspace `name`, and the detached sandbox that holds it.
+    ///
+    /// If another process has the workspace open, this leaves a request and returns `None`. An MCP server then
+    /// refreshes before its next tool call, and otherwise the next [`spawn`](Self::spawn) does.
+    ///
+    /// # Errors
+    ///
+    /// `NotFound` if there is no such workspace, and `InvalidInput` if it started empty.
+    pub async fn refresh(&self, name: &str) -> Result<Option<Refreshed>> {
+        let workspace = self.open(name).await?;
+        if let Some(checkout) = self.connect_to_holder(&workspace).await? {
+            return checkout.refresh().await.map(Some);
+        }
+        match workspace.refresh().await {
+            Err(error) if error.kind() == ErrorKind::InUse => {
+                blocking(move || {
+                    Seed::of_origin(&State::read(workspace.folder())?.origin, false)?;
+                    refresh::request(workspace.folder()).map(|()| None)
+                })
+                .await
+            }
+            refreshed => refreshed.map(Some),
+        }
     }
 
     /// Saves the workspace `name` from the detached sandbox that holds it, reading every file.
@@ -123,7 +210,8 @@ impl<C: WorkspaceClient> WorkspaceManager<C> {
 
     /// Gives the workspace `name`, and the detached sandbox that holds it, the files of an earlier version.
     ///
-    /// Without a `version`, undoes the last change. The holder's unsaved changes count as that change.
+    /// Without a `version`, undoes the last change to a file that git does not ignore, and all that came later. If
+    /// only ignored files have ever changed, undoes the last change. The holder's unsaved changes count too.
     ///
     /// # Errors
     ///
@@ -135,15 +223,22 @@ impl<C: WorkspaceClient> WorkspaceManager<C> {
             Some(version) => version.to_owned(),
             None => {
                 if let Some(checkout) = &checkout {
-                    checkout.save().await?;
+                    save_thoroughly(checkout).await?;
                 }
-                previous_version_number(&workspace.info().await?.versions).to_string()
+                version_before_last_change(&workspace, |_| true)
+                    .await?
+                    .unwrap_or(0)
+                    .to_string()
             }
         };
-        match checkout {
-            Some(checkout) => Ok(checkout.rollback(&version).await?.version),
-            None => workspace.rollback(&version).await,
+        let Some(checkout) = checkout else {
+            return workspace.rollback(&version).await;
+        };
+        let saved = checkout.rollback(&version).await?;
+        if let Some(snapshot) = saved.recovery_snapshot {
+            self.client.notify(WorkspaceNotice::KeptInSnapshot { snapshot });
         }
+        Ok(saved.version)
     }
 
     /// Deletes the workspace `name` with all its versions.

@@ -14,9 +14,11 @@ use sha2::{Digest as _, Sha256};
 use tempfile::{NamedTempFile, TempDir};
 
 use crate::errors::corrupt;
-use crate::tree::{MAX_BYTES, Node, Tree, too_large};
+use crate::tree::{MAX_BYTES, too_large};
 
 const CHUNK_SIZE: usize = 1 << 20;
+/// More than a version may hold, since a scan brings up to 1 GiB of files before it is known which of them fit.
+const MAX_STAGED_BYTES: u64 = MAX_BYTES.as_u64() + (1 << 30);
 /// For more files than this, one `syncfs` costs less than an `fdatasync` for each.
 #[cfg(target_os = "linux")]
 const MAX_SINGLE_SYNCS: usize = 64;
@@ -26,21 +28,6 @@ const MAX_SINGLE_SYNCS: usize = 64;
 pub(crate) struct StoredObject {
     pub(crate) digest: Digest,
     pub(crate) size: u64,
-}
-
-/// A tree in the object store.
-#[derive(Clone, Copy)]
-pub(crate) struct StoredTree {
-    pub(crate) digest: Digest,
-    /// How much the store grew when the tree and its files were added.
-    pub(crate) added_bytes: u64,
-}
-
-impl StoredTree {
-    /// A tree that the store had already.
-    pub(crate) fn existing(digest: Digest) -> Self {
-        Self { digest, added_bytes: 0 }
-    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -145,10 +132,6 @@ impl Objects {
         Ok(content)
     }
 
-    pub(crate) fn tree(&self, digest: Digest) -> Result<Tree> {
-        Tree::decode(&self.read(digest)?)
-    }
-
     /// Opens a staging area. The caller must hold the state lock, because this deletes any earlier staging area,
     /// such as one left by a crash.
     pub(crate) fn staging(&self) -> Result<Arc<Staging>> {
@@ -173,13 +156,7 @@ impl Objects {
 
     /// Deletes every object except `trees` and their files.
     pub(crate) fn collect_garbage(&self, trees: HashSet<Digest>) -> Result<()> {
-        let mut needed = trees.clone();
-        for tree in trees {
-            needed.extend(self.tree(tree)?.iter().filter_map(|(_, node)| match node {
-                Node::File { sha256, .. } => Some(*sha256),
-                _ => None,
-            }));
-        }
+        let needed = self.needed_by(trees)?;
         for entry in self.folder.read_dir().map_err(self.write_error())? {
             let entry = entry.map_err(self.write_error())?;
             let digest = Digest::try_from(entry.file_name().to_string_lossy().into_owned());
@@ -219,7 +196,21 @@ impl Staging {
             size: 0,
             buffer: Vec::new(),
             temp_file: None,
+            max_staged_bytes: MAX_STAGED_BYTES,
         }
+    }
+
+    /// A writer that the limit on files' contents does not stop.
+    pub(crate) fn tree_writer(self: &Arc<Self>) -> ObjectWriter {
+        ObjectWriter {
+            max_staged_bytes: u64::MAX,
+            ..self.writer()
+        }
+    }
+
+    /// A path for a clone. If the caller does not remove it, the next staging area does.
+    pub(crate) fn scratch_folder(&self, name: &str) -> PathBuf {
+        self.temp_folder.path().with_file_name(name)
     }
 
     /// Discards every staged object. Blocks.
@@ -230,46 +221,39 @@ impl Staging {
             .map_err(self.objects.write_error())
     }
 
-    /// Moves `tree` and every staged object into the store. Blocks.
-    pub(crate) fn commit(self: &Arc<Self>, tree: &Tree) -> Result<StoredTree> {
-        // The size limit is on files' contents, so the tree is counted apart.
-        let content_bytes = self.staged_bytes.swap(0, Ordering::Relaxed);
-        let mut writer = self.writer();
-        writer.buffer = tree.encode()?;
-        let digest = writer.finish()?.digest;
+    /// Moves every staged object into the store, and returns their size. Blocks.
+    pub(crate) fn publish(&self) -> Result<u64> {
         let publish = || {
-            let staged = self
-                .temp_folder
-                .path()
-                .read_dir()?
-                .map(|entry| entry.map(|entry| entry.path()));
-            let staged = staged.collect::<io::Result<Vec<_>>>()?;
-            sync_files(&staged)?;
-            for path in &staged {
-                fs::rename(path, self.objects.folder.join(path.file_name().unwrap_or_default()))?;
+            let staged = self.temp_folder.path();
+            if sync_files_in(staged)? == 0 {
+                return Ok(());
             }
-            if staged.is_empty() {
-                Ok(())
-            } else {
-                sync_folder(&self.objects.folder)
+            // Some file systems skip entries when a folder changes while it is read.
+            while staged.read_dir()?.next().is_some() {
+                for entry in staged.read_dir()? {
+                    let entry = entry?;
+                    fs::rename(entry.path(), self.objects.folder.join(entry.file_name()))?;
+                }
             }
+            sync_folder(&self.objects.folder)
         };
         publish().map_err(self.objects.write_error())?;
-        Ok(StoredTree {
-            digest,
-            added_bytes: content_bytes + self.staged_bytes.load(Ordering::Relaxed),
-        })
+        Ok(self.staged_bytes.swap(0, Ordering::Relaxed))
     }
 }
 
-fn sync_files(files: &[PathBuf]) -> io::Result<()> {
+/// Returns how many files `folder` has.
+fn sync_files_in(folder: &Path) -> io::Result<usize> {
+    let count = folder.read_dir()?.count();
     #[cfg(target_os = "linux")]
-    if files.len() > MAX_SINGLE_SYNCS {
-        return Ok(rustix::fs::syncfs(File::open(&files[0])?)?);
+    if count > MAX_SINGLE_SYNCS {
+        rustix::fs::syncfs(File::open(folder)?)?;
+        return Ok(count);
     }
-    files
-        .iter()
-        .try_for_each(|path| File::options().write(true).open(path)?.sync_data())
+    for entry in folder.read_dir()? {
+        File::options().write(true).open(entry?.path())?.sync_data()?;
+    }
+    Ok(count)
 }
 
 /// Makes the renames in `folder` last through a power cut.
@@ -288,6 +272,7 @@ pub(crate) struct ObjectWriter {
     size: u64,
     buffer: Vec<u8>,
     temp_file: Option<NamedTempFile>,
+    max_staged_bytes: u64,
 }
 
 impl ObjectWriter {
@@ -320,7 +305,7 @@ impl ObjectWriter {
             staged_bytes,
         } = &*self.staging;
         let length = self.buffer.len() as u64;
-        if staged_bytes.fetch_add(length, Ordering::Relaxed) + length > MAX_BYTES.as_u64() {
+        if staged_bytes.fetch_add(length, Ordering::Relaxed) + length > self.max_staged_bytes {
             return Err(too_large());
         }
         let file = self

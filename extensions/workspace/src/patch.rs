@@ -7,8 +7,8 @@ use sandkit_core::{Difference, GuestPath, Result};
 use similar::TextDiff;
 
 use crate::changes::{Changes, Edit};
+use crate::node::Node;
 use crate::objects::Objects;
-use crate::tree::Node;
 
 /// A larger file is shown as a binary one is.
 const MAX_TEXT_FILE_BYTES: u64 = 4 << 20;

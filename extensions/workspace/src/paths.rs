@@ -4,6 +4,7 @@ use std::path::Path;
 
 use sandkit_core::GuestPath;
 pub(crate) use sandkit_core::internal::host_path as to_host;
+pub(crate) use sandkit_find::ignores::is_in_git;
 
 /// Whether `path` is only names between single slashes, with no `.` or `..`, and so stays under any folder.
 pub fn is_normalized(path: &GuestPath) -> bool {
@@ -32,19 +33,6 @@ pub fn relative(path: &GuestPath, folder: &GuestPath) -> Option<GuestPath> {
         .then(|| below.collect::<Vec<_>>().join(&b'/').into())
 }
 
-/// Whether some file system would take one of the names in `path` for `.git`.
-pub(crate) fn is_in_git(path: &GuestPath) -> bool {
-    // HFS+ ignores these characters. NTFS ignores an alternate data stream's name and trailing dots and spaces,
-    // and has 8.3 short names such as `GIT~1`.
-    let is_invisible =
-        |c| matches!(c, '\u{200c}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{206a}'..='\u{206f}' | '\u{feff}');
-    path.as_bytes().split(|byte| matches!(byte, b'/' | b'\\')).any(|name| {
-        let name = String::from_utf8_lossy(name).replace(is_invisible, "");
-        let name = name.split(':').next().unwrap_or_default().trim_end_matches(['.', ' ']);
-        name.eq_ignore_ascii_case(".git") || name.eq_ignore_ascii_case("git~1")
-    })
-}
-
 pub(crate) fn from_host(path: &Path) -> GuestPath {
     if cfg!(unix) {
         path.as_os_str().as_encoded_bytes().into()
@@ -56,24 +44,6 @@ pub(crate) fn from_host(path: &Path) -> GuestPath {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn every_spelling_of_git_is_known() {
-        for path in [
-            ".git",
-            "a/.GIT/hooks",
-            ".git. /x",
-            "GIT~1/x",
-            ".g\u{200c}it/x",
-            ".git::$INDEX_ALLOCATION/x",
-            r"a\.git",
-        ] {
-            assert!(is_in_git(&path.into()), "{path}");
-        }
-        for path in [".gitignore", ".github/x", "git/x", "a.git"] {
-            assert!(!is_in_git(&path.into()), "{path}");
-        }
-    }
 
     #[test]
     fn a_plain_path_cannot_leave_its_folder() {

@@ -1,6 +1,6 @@
 //! Makes a sandbox's work folder hold a tree, touching only what differs.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::time::Instant;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -8,10 +8,11 @@ use sandkit_core::{Bytes, Entry, Error, ErrorKind, GuestPath, Result, TreeItem};
 use tokio::sync::mpsc;
 
 use crate::errors::invalid;
+use crate::file_calls::MAX_CONCURRENT_CALLS;
+use crate::node::Node;
 use crate::objects::Objects;
 use crate::paths;
-use crate::tree::{Node, Tree};
-use crate::walk::MAX_CONCURRENT_CALLS;
+use crate::tree::Tree;
 use crate::work_folder::WorkFolder;
 
 const OWNER_RWX: u32 = 0o700;
@@ -52,7 +53,7 @@ impl WorkFolder {
                 );
             }
         }
-        let mut changed: BTreeMap<_, _> = wanted
+        let changed: Vec<_> = wanted
             .iter()
             .filter(|(path, node)| {
                 made_writable.contains_key(path) || current.get(path).is_none_or(|old| differs(old, node))
@@ -60,8 +61,8 @@ impl WorkFolder {
             .map(|(path, node)| (path.clone(), node.clone()))
             .collect();
         if !made_writable.is_empty() {
-            add_ancestors(&mut made_writable, current);
-            self.upload(objects, made_writable).await?;
+            self.upload(objects, with_ancestors(Vec::from_iter(made_writable), current))
+                .await?;
         }
 
         let deleted = deletions.len();
@@ -78,7 +79,7 @@ impl WorkFolder {
             // A file or a symlink may be in the folder's place.
             self.files.remove_all(&self.root).await?;
         }
-        add_ancestors(&mut changed, wanted);
+        let changed = with_ancestors(changed, wanted);
         let written = changed.len();
         self.upload(objects, changed).await?;
         tracing::debug!(written, deleted, elapsed = ?started.elapsed(), "restored the workspace's files");
@@ -89,7 +90,7 @@ impl WorkFolder {
         self.mounts.iter().any(|mount| mount.starts_with(path))
     }
 
-    async fn upload(&self, objects: &Objects, nodes: BTreeMap<GuestPath, Node>) -> Result<()> {
+    async fn upload(&self, objects: &Objects, mut nodes: Vec<(GuestPath, Node)>) -> Result<()> {
         let objects = objects.clone();
         let (sender, mut receiver) = mpsc::channel(UPLOAD_QUEUE_LENGTH);
         tokio::task::spawn_blocking(move || {
@@ -98,7 +99,6 @@ impl WorkFolder {
                     .blocking_send(Ok(item))
                     .map_err(|_| Error::new(ErrorKind::Other, "cancelled"))
             };
-            let mut nodes = Vec::from_iter(nodes);
             nodes.sort_unstable_by(|(a, _), (b, _)| a.components().cmp(b.components()));
             let sent = nodes.into_iter().try_for_each(|(path, node)| {
                 send(TreeItem::Entry(Entry::new(path, node.metadata())))?;
@@ -126,14 +126,18 @@ fn differs(old: &Node, node: &Node) -> bool {
 }
 
 /// Adds each node's folders from `tree`, since `write_tree` needs a folder before its entries.
-fn add_ancestors(nodes: &mut BTreeMap<GuestPath, Node>, tree: &Tree) {
-    let mut pending: Vec<_> = nodes.keys().map(paths::parent).collect();
-    while let Some(folder) = pending.pop() {
-        if !nodes.contains_key(&folder)
-            && let Some(node) = tree.get(&folder)
+fn with_ancestors(mut nodes: Vec<(GuestPath, Node)>, tree: &Tree) -> Vec<(GuestPath, Node)> {
+    let folders = nodes.iter().filter(|(_, node)| node.is_folder());
+    let mut known: HashSet<_> = folders.map(|(path, _)| path.clone()).collect();
+    let mut ancestors = Vec::new();
+    for (path, _) in &nodes {
+        for folder in paths::ancestors(path)
+            .rev()
+            .take_while(|folder| known.insert(folder.clone()))
         {
-            pending.push(paths::parent(&folder));
-            nodes.insert(folder, node.clone());
+            ancestors.extend(tree.get(&folder).map(|node| (folder.clone(), node.clone())));
         }
     }
+    nodes.extend(ancestors);
+    nodes
 }

@@ -10,14 +10,17 @@ use sandkit_core::{ByteSize, Error, ErrorKind, GuestPath, Result, SandboxId};
 use sandkit_support::LogFailure;
 use serde::{Deserialize, Serialize};
 
+use crate::capture::ScanCursor;
 use crate::errors::{corrupt, invalid};
 use crate::markers::{self, Marker};
-use crate::objects::{Digest, StoredTree, sync_folder};
-use crate::tree::{ChangeCounts, Timestamp};
-use crate::version::{Version, validate_name};
+use crate::node::Timestamp;
+use crate::objects::{Digest, sync_folder};
+use crate::tree::ChangeCounts;
+use crate::tree_store::StoredTree;
+use crate::version::{Version, describe_call, validate_name};
 
 const FORMAT: &str = "sandkit-workspace";
-const FORMAT_VERSION: u64 = 1;
+const FORMAT_VERSION: u64 = 2;
 pub(crate) const STATE_FILE: &str = "workspace.json";
 
 /// The name of version 0.
@@ -27,6 +30,12 @@ const MAX_SNAPSHOTS: usize = 64;
 const KEPT_VERSIONS: usize = 40;
 /// Unnamed versions are also pruned once they have added this much to the store, down to half of it.
 const KEPT_BYTES: ByteSize = ByteSize::gib(4);
+/// Deleting unused objects reads the whole store. It waits for this many dropped trees, and in a large workspace for
+/// one dropped tree for each `PATHS_PER_DROPPED_TREE` paths, so that its cost for each save stays constant.
+const MIN_DROPPED_TREES: usize = 20;
+const PATHS_PER_DROPPED_TREE: usize = 64;
+/// Unused objects are deleted sooner if the dropped trees had added this much.
+const MAX_DROPPED_BYTES: ByteSize = ByteSize::mib(64);
 
 /// Where a workspace's first files came from.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -51,6 +60,11 @@ pub(crate) struct StoredVersion {
     saved_at: u64,
     added_bytes: u64,
     counts: ChangeCounts,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    call: Option<String>,
+    /// The first files, with what refreshes have brought into this version. `None` stands for version 0's tree.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) seed: Option<Digest>,
 }
 
 impl StoredVersion {
@@ -70,6 +84,7 @@ impl StoredVersion {
             added,
             changed,
             deleted,
+            call: self.call.clone(),
         }
     }
 
@@ -85,6 +100,8 @@ impl StoredVersion {
             saved_at,
             added_bytes: tree.added_bytes,
             counts,
+            call: None,
+            seed: None,
         }
     }
 }
@@ -106,9 +123,21 @@ pub(crate) struct State {
     pub(crate) holder: Option<SandboxId>,
     /// In the latest version, a file with an earlier mtime is known to have been read after its last write.
     pub(crate) settled_before: Timestamp,
-    /// How many trees were replaced since unused objects were last deleted.
+    /// Where the last scan of a sandbox left off.
+    #[serde(default)]
+    pub(crate) scan: Option<ScanCursor>,
+    /// Whether the first files came with their git history.
+    #[serde(default)]
+    pub(crate) has_history: bool,
+    /// How many trees were replaced or pruned since unused objects were last deleted.
     #[serde(rename = "unswept")]
-    replaced_trees: usize,
+    dropped_trees: usize,
+    /// How much those trees had added to the store.
+    #[serde(default)]
+    dropped_bytes: u64,
+    /// How many paths the latest version has.
+    #[serde(default)]
+    paths: usize,
 }
 
 impl State {
@@ -126,7 +155,11 @@ impl State {
             kept: BTreeMap::new(),
             holder: None,
             settled_before: Timestamp::default(),
-            replaced_trees: 0,
+            scan: None,
+            has_history: false,
+            dropped_trees: 0,
+            dropped_bytes: 0,
+            paths: 0,
         }
     }
 
@@ -155,6 +188,8 @@ impl State {
             return Err(corrupt(format_args!("{} describes no workspace", path.display())).with_fix(fix));
         }
         state.holder.take_if(|id| Marker::Released.exists(folder, id));
+        // Version 2 only adds fields, which have defaults, and a form of tree.
+        state.version = FORMAT_VERSION;
         Ok(state)
     }
 
@@ -205,30 +240,43 @@ impl State {
         }
     }
 
-    /// The tree that a host folder is assumed to hold: the one last applied there, or else version 0.
+    /// The tree that a host folder is assumed to hold: the one last applied there, or else the seed.
     pub(crate) fn base_for(&self, folder: Option<&Path>) -> Digest {
-        folder
-            .and_then(|folder| self.applied.get(folder))
-            .copied()
-            .unwrap_or(self.versions[0].tree)
+        let applied = folder.and_then(|folder| self.applied.get(folder));
+        applied.copied().unwrap_or(self.seed_of(self.latest()))
     }
 
-    /// Makes a tree the latest, and says whether that is a new version.
-    pub(crate) fn set_latest(&mut self, tree: StoredTree, counts: ChangeCounts) -> bool {
+    /// The first files, with what refreshes have brought into `version`.
+    pub(crate) fn seed_of(&self, version: &StoredVersion) -> Digest {
+        version.seed.unwrap_or(self.versions[0].tree)
+    }
+
+    pub(crate) fn set_seed(&mut self, seed: Option<Digest>) {
+        self.latest_mut().seed = seed;
+    }
+
+    /// Makes a tree the latest, and says whether that is a new version. `call` is what made the changes.
+    ///
+    /// With no `counts`, as when only mtimes differ, the tree replaces that of the latest version.
+    pub(crate) fn set_latest(&mut self, tree: StoredTree, counts: ChangeCounts, call: Option<&str>) -> bool {
+        self.paths = tree.paths;
         let is_new = counts != ChangeCounts::default();
         if is_new {
-            let number = self.latest().number + 1;
-            self.versions.push(StoredVersion::new(number, tree, counts));
+            self.versions.push(StoredVersion {
+                call: call.map(describe_call),
+                seed: self.latest().seed,
+                ..StoredVersion::new(self.latest().number + 1, tree, counts)
+            });
         } else if tree.digest != self.latest().tree {
-            self.replace_latest_tree(tree.digest);
+            self.latest_mut().tree = tree.digest;
+            self.note_dropped_tree(tree.added_bytes);
         }
         is_new
     }
 
-    /// Changes the latest version's tree without making a new version, as when only mtimes differ.
-    pub(crate) fn replace_latest_tree(&mut self, tree: Digest) {
-        self.latest_mut().tree = tree;
-        self.replaced_trees += 1;
+    fn note_dropped_tree(&mut self, bytes: u64) {
+        self.dropped_trees += 1;
+        self.dropped_bytes = self.dropped_bytes.saturating_add(bytes);
     }
 
     fn latest_mut(&mut self) -> &mut StoredVersion {
@@ -260,15 +308,18 @@ impl State {
 
     /// Prunes old versions, and returns whether unused objects should be deleted once this state is written.
     pub(crate) fn prepare_to_commit(&mut self) -> bool {
-        let should_collect_garbage = self.prune() || self.replaced_trees >= KEPT_VERSIONS;
+        self.prune();
+        let should_collect_garbage = self.dropped_trees >= MIN_DROPPED_TREES.max(self.paths / PATHS_PER_DROPPED_TREE)
+            || self.dropped_bytes >= MAX_DROPPED_BYTES.as_u64();
         if should_collect_garbage {
-            self.replaced_trees = 0;
+            self.dropped_trees = 0;
+            self.dropped_bytes = 0;
         }
         should_collect_garbage
     }
 
-    /// Drops old unnamed versions if they exceed a limit, but never the last two. Returns whether a limit was exceeded.
-    fn prune(&mut self) -> bool {
+    /// Drops old unnamed versions if they exceed a limit, but never the last two.
+    fn prune(&mut self) {
         let unnamed = || {
             self.versions
                 .iter()
@@ -278,7 +329,7 @@ impl State {
         };
         let bytes = unnamed().fold(0, |sum: u64, version| sum.saturating_add(version.added_bytes));
         if unnamed().count() < KEPT_VERSIONS * 3 / 2 && bytes <= KEPT_BYTES.as_u64() {
-            return false;
+            return;
         }
         let mut remaining_bytes = KEPT_BYTES.as_u64() / 2;
         let mut kept = 0;
@@ -290,15 +341,17 @@ impl State {
             kept += 1;
         }
         let dropped: HashSet<_> = unnamed().skip(kept).map(|version| version.number).collect();
-        self.versions.retain(|version| !dropped.contains(&version.number));
-        true
+        let is_dropped = |version: &mut StoredVersion| dropped.contains(&version.number);
+        for version in Vec::from_iter(self.versions.extract_if(.., is_dropped)) {
+            self.note_dropped_tree(version.added_bytes);
+        }
     }
 
     /// Every tree that the state refers to.
     pub(crate) fn trees(&self) -> HashSet<Digest> {
         self.versions
             .iter()
-            .map(|version| version.tree)
+            .flat_map(|version| [version.tree, self.seed_of(version)])
             .chain(self.applied.values().copied())
             .collect()
     }

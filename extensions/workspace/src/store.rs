@@ -12,9 +12,9 @@ use tempfile::TempDir;
 use crate::errors::{holder_cannot_save, save_failed};
 use crate::locks::{FileLock, LockedState};
 use crate::markers::Marker;
+use crate::node::Timestamp;
 use crate::objects::{Objects, sync_folder};
 use crate::state::{STATE_FILE, State};
-use crate::tree::Timestamp;
 use crate::version::validate_name;
 use crate::{Saved, Seed, Workspace};
 
@@ -100,7 +100,8 @@ impl Workspaces {
         blocking(move || State::read(&folder).map(|_| Workspace::new(folder))).await
     }
 
-    /// Opens the workspace that was made from `seed`, or creates it. The seed's later changes are not taken in.
+    /// Opens the workspace that was made from `seed`, or creates it. The seed's later changes come in only by a
+    /// [refresh](Workspace::refresh).
     pub async fn open_or_create(&self, name: &str, seed: Seed) -> Result<Workspace> {
         match self.create(name, seed.clone()).await {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
@@ -109,7 +110,14 @@ impl Workspaces {
         let folder = self.folder_of(name)?;
         let name = name.to_owned();
         blocking(move || {
-            if !seed.matches_origin(&State::read(&folder)?.origin) {
+            let state = State::read(&folder)?;
+            if seed.has_history && !state.has_history {
+                let message = format!("the workspace `{name}` started without its git history");
+                return Err(
+                    Error::new(ErrorKind::AlreadyExists, message).with_fix("open it without, or pick another name")
+                );
+            }
+            if !seed.matches_origin(&state.origin) {
                 return Err(Error::new(
                     ErrorKind::AlreadyExists,
                     format!("the workspace `{name}` started from something else"),
@@ -161,10 +169,25 @@ impl Workspaces {
     ///
     /// `Other` if the save fails. The workspace is then as it was last saved.
     pub async fn save_if_held(&self, sandbox: &Sandbox) -> Result<Option<Saved>> {
+        self.save_if_held_for(sandbox, None).await
+    }
+
+    /// Like [`save_if_held`](Self::save_if_held). A new version names `call`: see [`Version::call`](crate::Version::call).
+    pub async fn save_if_held_after(&self, sandbox: &Sandbox, call: &str) -> Result<Option<Saved>> {
+        self.save_if_held_for(sandbox, Some(call)).await
+    }
+
+    async fn save_if_held_for(&self, sandbox: &Sandbox, call: Option<&str>) -> Result<Option<Saved>> {
         let Some(workspace) = self.held_by(sandbox.id()).await? else {
             return Ok(None);
         };
-        let saved = async { workspace.connect(sandbox).await?.save_quickly().await };
+        let saved = async {
+            let checkout = workspace.connect(sandbox).await?;
+            call.map(|call| checkout.for_call(call))
+                .unwrap_or(checkout)
+                .save_quickly()
+                .await
+        };
         saved.await.map(Some).map_err(|error| save_failed(&error))
     }
 
@@ -202,9 +225,11 @@ impl Workspaces {
         })
         .await?;
         let settled_before = Timestamp::settled();
+        let has_history = seed.has_history;
         let (origin, tree) = seed.import(staging.clone(), temporary.folder.path()).await?;
         blocking(move || {
-            let mut state = State::new(origin, staging.commit(&tree)?);
+            let mut state = State::new(origin, staging.commit_tree(&tree)?);
+            state.has_history = has_history;
             state.settled_before = settled_before;
             state.write(temporary.folder.path())?;
             tracing::debug!(

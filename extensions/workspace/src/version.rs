@@ -4,10 +4,12 @@ use std::fmt;
 use std::time::SystemTime;
 
 use sandkit_core::Result;
+use sandkit_core::internal::escaped;
 
 use crate::errors::invalid;
 
 const MAX_NAME_LENGTH: usize = 64;
+const MAX_CALL_CHARS: usize = 100;
 
 /// A saved state of a workspace. Calls take its number or one of its names.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -25,6 +27,9 @@ pub struct Version {
     pub changed: u64,
     /// How many paths were deleted.
     pub deleted: u64,
+    /// The call that made the changes, such as `run: make test`, if the save was [told](crate::Checkout::for_call).
+    /// This is one line of at most 100 characters.
+    pub call: Option<String>,
 }
 
 /// Such as `3` or `7 (tests-pass)`.
@@ -39,9 +44,18 @@ impl fmt::Display for Version {
     }
 }
 
-/// The number of the version before the latest, or 0 if there is only one. `versions` is oldest first.
-pub fn previous_version_number(versions: &[Version]) -> u64 {
-    versions.iter().rev().nth(1).map_or(0, |version| version.number)
+/// The start of `call` on one line, with nothing in it that could control a terminal.
+pub(crate) fn describe_call(call: &str) -> String {
+    const ELLIPSIS: &str = "...";
+    let start: String = call.trim().chars().take(MAX_CALL_CHARS + 1).collect();
+    let line = escaped(&start);
+    if line.chars().count() <= MAX_CALL_CHARS {
+        return line;
+    }
+    line.chars()
+        .take(MAX_CALL_CHARS - ELLIPSIS.len())
+        .chain(ELLIPSIS.chars())
+        .collect()
 }
 
 /// Checks the name of a workspace or a snapshot. `what` says which, for the error.

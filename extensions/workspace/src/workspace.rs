@@ -8,7 +8,8 @@ use sandkit_core::{Backend, ByteSize, Error, ErrorKind, GuestPath, Result, Sandb
 use crate::changes::Changes;
 use crate::locks::{FileLock, LockedState};
 use crate::objects::Objects;
-use crate::objects::StoredTree;
+use crate::refresh::{Refresh, Refreshed};
+use crate::rollback::Rollback;
 use crate::state::{Origin, State, StoredVersion};
 use crate::{Apply, Checkout, Patch, Version};
 
@@ -43,6 +44,10 @@ pub struct WorkspaceInfo {
 impl Workspace {
     pub(crate) fn new(folder: PathBuf) -> Self {
         Self { folder }
+    }
+
+    pub(crate) fn folder(&self) -> &Path {
+        &self.folder
     }
 
     /// The workspace's name.
@@ -145,17 +150,26 @@ impl Workspace {
         self.locked(move |locked| {
             let _writer = workspace.lock_writer()?;
             workspace.ensure_not_held(&locked.state)?;
-            let wanted = locked.state.find(&version)?.tree;
-            let latest = locked.state.latest().tree;
-            // A damaged latest version must not prevent a rollback to an earlier one.
-            let counts = locked
-                .objects
-                .tree(wanted)?
-                .count_changes(&locked.objects.tree(latest).unwrap_or_default());
-            locked.state.set_latest(StoredTree::existing(wanted), counts);
-            locked.commit().map(|()| locked.state.latest().describe())
+            Rollback::prepare(locked, &version)?.commit(locked)?;
+            Ok(locked.state.latest().describe())
         })
         .await
+    }
+
+    /// Brings in what has changed in the folder or the repository that the workspace started from, as a new version.
+    /// A file that the workspace has changed too stays as it is. While a sandbox has it, use [`Checkout::refresh`].
+    ///
+    /// # Errors
+    ///
+    /// [`InUse`](ErrorKind::InUse) if a sandbox has the workspace, `InvalidInput` if it started empty, and the errors
+    /// of [`Workspaces::create`](crate::Workspaces::create).
+    pub async fn refresh(&self) -> Result<Refreshed> {
+        let workspace = self.clone();
+        let _writer = blocking(move || workspace.lock_writer()).await?;
+        let locked = self.lock().await?;
+        self.ensure_not_held(&locked.state)?;
+        let (mut locked, refresh) = Refresh::prepare(locked, Default::default()).await?;
+        blocking(move || refresh.commit(&mut locked)).await
     }
 
     /// Works out what would change in the folder that the workspace started from. Nothing is written yet.
@@ -178,7 +192,7 @@ impl Workspace {
     }
 
     /// Runs `work` on a blocking thread, with the state locked.
-    async fn locked<T: Send + 'static>(
+    pub(crate) async fn locked<T: Send + 'static>(
         &self,
         work: impl FnOnce(&mut LockedState) -> Result<T> + Send + 'static,
     ) -> Result<T> {

@@ -16,6 +16,7 @@ use crate::compat::{CgroupTracker, preload};
 use crate::egress::Egress;
 use crate::environment::Environment;
 use crate::exit_conditions::ExitConditions;
+use crate::files::WatchedTrees;
 use crate::freeze::FreezeControl;
 use crate::process::{OomWatch, Processes};
 use crate::users::User;
@@ -29,6 +30,7 @@ pub(crate) struct Agent {
     pub(crate) processes: Rc<Processes>,
     pub(crate) freeze: Rc<FreezeControl>,
     pub(crate) egress: Rc<Egress>,
+    pub(crate) watched_trees: WatchedTrees,
     /// `None` when a keeper decides the sandbox's end.
     pub(crate) exit_conditions: Option<Rc<ExitConditions>>,
     /// Notified after each request, to have the agent's free memory returned to the kernel.
@@ -106,6 +108,7 @@ impl Agent {
             environment,
             freeze: FreezeControl::start(Rc::clone(&processes), freeze_method),
             egress: Rc::default(),
+            watched_trees: WatchedTrees::default(),
             processes,
             exit_conditions: options.exit_conditions,
             trim_memory: memory::start_trimmer(),
@@ -130,6 +133,7 @@ impl Agent {
             processes: Rc::clone(&self.processes),
             freeze: Rc::clone(&self.freeze),
             egress: Rc::clone(&self.egress),
+            watched_trees: WatchedTrees::default(),
             exit_conditions: None,
             trim_memory: Rc::clone(&self.trim_memory),
             started_at: self.started_at,

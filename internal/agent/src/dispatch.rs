@@ -117,7 +117,7 @@ impl Agent {
             Request::Dial(port) => ports::dial(port, sender, receiver).await?,
             Request::File { path, user, call } => {
                 let user = self.environment()?.user(user.as_deref())?;
-                return files::perform(path.as_path(), &user, call, sender, receiver).await;
+                return files::perform(path.as_path(), &user, call, &self.watched_trees, sender, receiver).await;
             }
         }
         Ok(Message::Done)
@@ -157,6 +157,8 @@ impl Agent {
             _ => None,
         };
         if let Some(support) = checkpoint {
+            // No clone could use these watches, since a cursor is valid in one sandbox only.
+            self.watched_trees.clear();
             checkpoint::refuse_unsupported_state(support)?;
             compat::epoll::enable_rearming();
         }

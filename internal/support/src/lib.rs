@@ -6,12 +6,14 @@
 
 mod backoff;
 mod cleanup;
+mod escaped_path;
 mod setting;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use backoff::Backoff;
 pub use cleanup::{CleanupGuard, LogFailure};
+pub use escaped_path::EscapedPath;
 pub use setting::{InvalidValue, Setting, parse_duration};
 
 /// Locks `mutex`, even if a thread panicked while holding it.

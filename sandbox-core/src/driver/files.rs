@@ -15,12 +15,18 @@ pub struct Location {
     pub path: GuestPath,
     /// The user whose permissions apply, if not the sandbox's user.
     pub user: Option<String>,
+    /// Whether sandkit reads the path for its own purposes, as for a save. A record leaves such calls out.
+    pub(crate) is_bookkeeping: bool,
 }
 
 impl Location {
     /// `path` as `user` sees it.
     pub fn new(path: GuestPath, user: Option<String>) -> Self {
-        Self { path, user }
+        Self {
+            path,
+            user,
+            is_bookkeeping: false,
+        }
     }
 }
 

@@ -47,6 +47,7 @@ mod commands;
 mod egress;
 mod files;
 mod sandbox;
+pub(crate) mod scan;
 mod snapshots;
 
 pub use async_trait::async_trait;

@@ -4,6 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 
+use super::scan::{FindRequest, ScanItem, ScanRequest};
 use super::{
     AttachRequest, Attributes, AttributesRequest, ControlRequest, DiffRequest, Done, DownloadRequest, ExecRequest,
     Execution, ForwardRequest, Forwarding, LayerItem, LayerRequest, Listing, MkdirRequest, NetworkRequest,
@@ -230,6 +231,18 @@ pub trait SandboxDriver: Send + Sync + 'static {
             Some(inner) => inner.download(request).await,
             None => via_exec::download(self, &request.at).await.map(Listing::new),
         }
+    }
+
+    /// Reports what has changed under a folder. This method is no part of the API.
+    #[doc(hidden)]
+    async fn scan(&self, request: ScanRequest) -> Result<Listing<ScanItem>> {
+        self.inner().ok_or_else(|| unsupported("scan"))?.scan(request).await
+    }
+
+    /// Lists or searches a tree. This method is no part of the API.
+    #[doc(hidden)]
+    async fn find(&self, request: FindRequest) -> Result<Listing<Bytes>> {
+        self.inner().ok_or_else(|| unsupported("find"))?.find(request).await
     }
 }
 

@@ -1,6 +1,7 @@
 //! A handle on a sandbox's files.
 
 mod attributes;
+pub(crate) mod bookkeeping;
 mod entry;
 mod host_read;
 mod host_write;
@@ -50,6 +51,7 @@ const MAX_SYMLINK_HOPS: usize = 40;
 pub struct Files {
     sandbox: Sandbox,
     user: Option<String>,
+    is_bookkeeping: bool,
 }
 
 #[derive(PartialEq)]
@@ -60,7 +62,11 @@ enum Removal {
 
 impl Files {
     pub(crate) fn new(sandbox: Sandbox) -> Self {
-        Self { sandbox, user: None }
+        Self {
+            sandbox,
+            user: None,
+            is_bookkeeping: false,
+        }
     }
 
     /// Makes the calls act with the permissions of `user`, who also owns the files that they create.
@@ -303,10 +309,11 @@ impl Files {
     ) -> Result<T> {
         self.sandbox
             .call(operation, async {
-                let at = Location::new(
+                let mut at = Location::new(
                     self.sandbox.resolve(path)?,
                     self.sandbox.user_override(self.user.clone())?,
                 );
+                at.is_bookkeeping = self.is_bookkeeping;
                 let path = at.path.clone();
                 work(at).await.map_err(|error| with_default_path(error, &path))
             })

@@ -13,7 +13,9 @@ pub use host_files::{host_path, read_capped, read_text};
 pub use paging::{Page, pages};
 pub use tasks::{blocking, run_to_completion};
 
+pub use crate::driver::scan::{FileContent, FindRequest, ScanItem, ScanRequest, Thoroughness};
+pub use crate::files::bookkeeping::{bookkeeping_files, find, scan};
 pub use crate::files::via_exec::script_failure;
-pub use crate::guards::TeardownGuard;
+pub use crate::guards::{TeardownGuard, tear_down_by};
 pub use crate::home::Home;
 pub use crate::id::random;

@@ -40,7 +40,7 @@ impl Budget {
 
     pub(super) fn of_file_call(call: FileCall) -> Self {
         let (part, sixteenths) = match call {
-            FileCall::Read | FileCall::Stat | FileCall::List => ("reads", 6),
+            FileCall::Read | FileCall::Stat | FileCall::List | FileCall::Find => ("reads", 6),
             _ => ("files", 10),
         };
         Self { part, sixteenths }

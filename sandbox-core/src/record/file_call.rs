@@ -6,6 +6,7 @@ pub(super) enum FileCall {
     Read,
     Stat,
     List,
+    Find,
     Write,
     Mkdir,
     Rename,
@@ -18,12 +19,17 @@ pub(super) enum FileCall {
 }
 
 impl FileCall {
+    pub(super) fn only_reads(self) -> bool {
+        matches!(self, Self::Read | Self::Stat | Self::List | Self::Find | Self::Download)
+    }
+
     /// The name in a stored record.
     pub(super) fn name(self) -> &'static str {
         match self {
             Self::Read => "read",
             Self::Stat => "stat",
             Self::List => "list",
+            Self::Find => "find",
             Self::Write => "write",
             Self::Mkdir => "mkdir",
             Self::Rename => "rename",

@@ -16,6 +16,7 @@ use super::running::RunningCommands;
 use super::summary::{REPLY_TIMEOUT, record_summary};
 use super::truncate::{truncate, truncate_list};
 use super::writer::RecordWriter;
+use crate::driver::scan::{FindRequest, ScanItem, ScanRequest};
 use crate::driver::{
     Attributes, AttributesRequest, BackendDriver, Control, ControlRequest, DialRequest, Dialled, Done, DownloadRequest,
     ExecMode, ExecRequest, Execution, ExtendRequest, Extended, ForwardRequest, Forwarding, InfoRequest, LayerItem,
@@ -46,6 +47,8 @@ pub(super) struct RecordedSandbox {
     ownership: Ownership,
     has_summary: AtomicBool,
     has_ended: AtomicBool,
+    /// The work folder, if it is a workspace.
+    workspace_folder: OnceLock<GuestPath>,
     running: Arc<RunningCommands>,
     /// Tasks that wait for the commands from `start`, whose callers may never do so.
     exit_waiters: Mutex<JoinSet<()>>,
@@ -92,6 +95,7 @@ impl RecordedSandbox {
             ownership,
             has_summary: AtomicBool::new(false),
             has_ended: AtomicBool::new(false),
+            workspace_folder: OnceLock::new(),
             exit_waiters: Mutex::default(),
         }
     }
@@ -109,6 +113,9 @@ impl RecordedSandbox {
         at: Location,
         work: impl Future<Output = Result<T>>,
     ) -> Result<T> {
+        if at.is_bookkeeping && call.only_reads() {
+            return work.await;
+        }
         let queue_entry = |error| self.queue_file_call(call, &at, None, error);
         self.flush_after(with_entry(work, queue_entry)).await
     }
@@ -185,7 +192,17 @@ impl RecordedSandbox {
     async fn record_summary_or_end(&self) {
         match timeout(REPLY_TIMEOUT, self.inner.info(InfoRequest::new())).await {
             Ok(Err(error)) if error.kind() == ErrorKind::Gone => self.record_end(error.message()),
-            _ => record_summary(&*self.inner, &self.writer, &self.capabilities, self.diff_timeout).await,
+            _ => {
+                let workspace_folder = self.workspace_folder.get();
+                record_summary(
+                    &*self.inner,
+                    &self.writer,
+                    &self.capabilities,
+                    self.diff_timeout,
+                    workspace_folder,
+                )
+                .await;
+            }
         }
     }
 
@@ -362,6 +379,25 @@ impl SandboxDriver for RecordedSandbox {
     async fn download(&self, request: DownloadRequest) -> Result<Listing<TreeItem>> {
         self.record_file_call(FileCall::Download, request.at.clone(), self.inner.download(request))
             .await
+    }
+
+    async fn scan(&self, request: ScanRequest) -> Result<Listing<ScanItem>> {
+        if request.is_workspace {
+            self.workspace_folder.get_or_init(|| request.at.path.clone());
+        }
+        self.inner.scan(request).await
+    }
+
+    async fn find(&self, request: FindRequest) -> Result<Listing<Bytes>> {
+        let at = Location::new(request.root.clone(), request.at.user.clone());
+        // After `Unsupported` the client runs the query itself, so this entry stands for that run and has no error.
+        let find = async {
+            match self.inner.find(request).await {
+                Err(error) if error.kind() != ErrorKind::Unsupported => Err(error),
+                reply => Ok(reply),
+            }
+        };
+        self.record_file_call(FileCall::Find, at, find).await?
     }
 
     async fn watch(&self, request: WatchRequest) -> Result<Listing<WatchEvent>> {

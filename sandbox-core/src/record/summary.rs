@@ -10,10 +10,12 @@ use super::entry::millis;
 use super::truncate::{truncate, truncate_list};
 use super::writer::RecordWriter;
 use crate::driver::{DiffRequest, SandboxDriver, UsageRequest};
-use crate::{Capabilities, Capability, Result};
+use crate::{Capabilities, Capability, Difference, GuestPath, Result};
 
 /// A sandbox that has stopped answering must still be torn down soon.
 pub(super) const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
+/// Every file of a workspace differs from the image, since sandkit loaded it. More than this many are only counted.
+const MAX_WORKSPACE_PATHS: usize = 200;
 
 /// Queues the usage and the diff, where the backend has the capabilities for them.
 pub(super) async fn record_summary(
@@ -21,12 +23,19 @@ pub(super) async fn record_summary(
     writer: &RecordWriter,
     capabilities: &Capabilities,
     diff_timeout: Duration,
+    workspace_folder: Option<&GuestPath>,
 ) {
     if capabilities.supports(Capability::Usage) {
         record_part(writer, "usage", REPLY_TIMEOUT, record_usage(sandbox, writer)).await;
     }
     if capabilities.supports(Capability::Diff) {
-        record_part(writer, "diff", diff_timeout, record_diff(sandbox, writer)).await;
+        record_part(
+            writer,
+            "diff",
+            diff_timeout,
+            record_diff(sandbox, writer, workspace_folder),
+        )
+        .await;
     }
 }
 
@@ -58,16 +67,40 @@ async fn record_usage(sandbox: &dyn SandboxDriver, writer: &RecordWriter) -> Res
     Ok(())
 }
 
-async fn record_diff(sandbox: &dyn SandboxDriver, writer: &RecordWriter) -> Result<()> {
+async fn record_diff(
+    sandbox: &dyn SandboxDriver,
+    writer: &RecordWriter,
+    workspace_folder: Option<&GuestPath>,
+) -> Result<()> {
     let mut changes = sandbox.diff(DiffRequest::new()).await?.items;
+    let mut in_workspace = Vec::new();
+    let mut workspace_paths = 0;
     while let Some(change) = changes.try_next().await? {
-        let activity = Activity::Changed {
-            kind: change.kind,
-            path: truncate(change.path),
-        };
-        writer.queue_in_bulk(activity).await;
+        if workspace_folder.is_some_and(|folder| change.path.starts_with(folder)) {
+            workspace_paths += 1;
+            in_workspace.push(change);
+            in_workspace.truncate(MAX_WORKSPACE_PATHS);
+        } else {
+            record_change(writer, change).await;
+        }
         // The stream may always be ready, and the timeout can only fire when this task yields.
         tokio::task::coop::consume_budget().await;
     }
+    if workspace_paths > MAX_WORKSPACE_PATHS {
+        let reason = format!("{workspace_paths} paths are in a workspace, whose versions show the changes");
+        writer.queue(Activity::missing("diff", reason));
+        return Ok(());
+    }
+    for change in in_workspace {
+        record_change(writer, change).await;
+    }
     Ok(())
+}
+
+async fn record_change(writer: &RecordWriter, change: Difference) {
+    let activity = Activity::Changed {
+        kind: change.kind,
+        path: truncate(change.path),
+    };
+    writer.queue_in_bulk(activity).await;
 }

@@ -8,4 +8,5 @@ mod quota;
 mod readme;
 mod registry;
 mod tools;
+mod workspace_changes;
 mod workspace_model;

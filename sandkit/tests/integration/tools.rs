@@ -87,6 +87,14 @@ async fn transcript(backend: &str, spec: Spec) -> String {
         ("search", json!({ "pattern": "RETURN \\d", "ignore_case": true })),
         ("search", json!({ "pattern": "return", "path": "out" })),
         ("search", json!({ "pattern": "two(" })),
+        ("search", json!({ "pattern": "two|^out", "context": 1 })),
+        ("search", json!({ "pattern": "one", "path": "link/app.py" })),
+        ("search", json!({ "pattern": "one", "path": "missing" })),
+        ("list_files", json!({ "path": "src/app.py" })),
+        (
+            "run",
+            json!({ "command": "words=(a b); [[ ${words[1]} == b ]] && echo bash" }),
+        ),
         (
             "edit_file",
             json!({ "path": "src/app.py", "old_text": "return 1", "new_text": "return 2" }),
@@ -424,7 +432,7 @@ async fn a_file_that_is_too_large_is_named_and_costs_no_other() {
         "1 path added.]\n[No version holds",
     );
     agent.run("echo 2 >small").await;
-    has(&agent.ok("rollback", json!({})).await, "socket: large.]");
+    has(&agent.ok("rollback", json!({})).await, "these: large (it is too large");
     assert_eq!(agent.shell("cat small; ls").await, "1\nlarge\nsmall\n");
 }
 
@@ -441,6 +449,70 @@ async fn a_search_shows_a_match_far_into_a_line_and_takes_a_glob_as_paths_are_sh
             .await,
         " needle",
     );
+}
+
+#[tokio::test]
+async fn a_search_gives_what_grep_gives() {
+    let agent = Agent::new().await;
+    agent
+        .shell(
+            "seq 40 >a; seq -s ' x\n' 9 >b; printf '7\\r\\n8' >c; { seq 99999; echo last 7; } | sed 's/^[0-9]/-&/' >d",
+        )
+        .await;
+    for pattern in ["^(2|5|6|1[05]|40)$", "^7| 7", "^8"] {
+        for context in [0, 1, 2, 50] {
+            let found = agent
+                .ok("search", json!({ "pattern": pattern, "context": context }))
+                .await;
+            let flag = if context == 0 {
+                String::new()
+            } else {
+                format!("-C {context}")
+            };
+            let expected = agent
+                .shell(&format!("grep -nE {flag} '{pattern}' a b c d | tr -d '\\r'"))
+                .await;
+            assert_eq!(found, expected.trim_end(), "{pattern} {context}");
+        }
+    }
+    for pattern in ["^7$", r"\A7\z"] {
+        assert_eq!(agent.ok("search", json!({ "pattern": pattern })).await, "a:7:7\nc:1:7");
+    }
+}
+
+#[tokio::test]
+async fn a_picture_is_shown_and_a_huge_one_is_refused() {
+    let agent = Agent::new().await;
+    agent.shell(r"printf '\377\330\377' | tee huge >photo; truncate -s 4M huge; truncate -s 1M photo; echo GIF89a is a format >text").await;
+    let image = agent
+        .tools
+        .call("read_file", json!({ "path": "photo" }))
+        .await
+        .image
+        .unwrap();
+    assert_eq!((&*image.media_type, image.data.len()), ("image/jpeg", 1 << 20));
+    has(
+        &agent.refused("read_file", json!({ "path": "huge" })).await,
+        "smaller copy",
+    );
+    has(&agent.ok("read_file", json!({ "path": "text" })).await, "is a format");
+}
+
+#[tokio::test]
+async fn undoing_passes_over_calls_that_changed_only_ignored_files() {
+    let agent = Agent::new().await;
+    for step in [
+        "echo cache >.gitignore; echo 1 >code",
+        "echo 2 >code",
+        "mkdir cache; date >cache/a",
+        "date +%N >cache/a",
+    ] {
+        agent.run(step).await;
+    }
+    has(&agent.ok("rollback", json!({})).await, "by run: echo 2 >code");
+    assert_eq!(agent.shell("ls; cat code").await, "code\n1\n");
+    agent.ok("rollback", json!({})).await;
+    assert_eq!(agent.shell("ls -A").await, "");
 }
 
 #[tokio::test]

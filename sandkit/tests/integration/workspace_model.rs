@@ -1,19 +1,22 @@
-//! Seeded random edits, moves, ignore rules, crashes and applies, checked against a map of the files.
+//! Seeded random edits, moves, ignore rules, files over the limit, kills, rollbacks and applies, checked against a map of the files.
 
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
+use std::time::Duration;
 
 use fastrand::Rng;
+use futures_util::FutureExt;
 use sandkit::tools::{Checkout, Seed, Workspace, Workspaces};
 use sandkit::{Backend, Command, Spec};
 
-const SEEDS: u64 = 30;
 const STEPS: usize = 40;
 /// Few names, so that files and folders often take each other's places.
 const NAMES: [&str; 4] = ["a", "b", "c.log", "out"];
 const IGNORE_RULES: [&str; 3] = ["", "*.log", "out"];
 const GITIGNORE: &str = ".gitignore";
+/// The model's content for a file that is larger than a workspace may be.
+const TOO_LARGE: &str = "too large";
 
 /// Each path's content. That of a symlink is `->` and its target. Every content but the rules' is written only once.
 type Files = BTreeMap<String, String>;
@@ -25,6 +28,8 @@ struct Trial {
     checkout: Option<Checkout>,
     in_sandbox: Files,
     saved: Files,
+    /// What each version that a finished save made must have.
+    versions: BTreeMap<u64, Files>,
     first: Files,
     /// The steps so far, for a failure's message.
     story: Vec<String>,
@@ -99,6 +104,11 @@ impl Trial {
                 self.shell(format!("ln -s nowhere-{unique} {path}")).await;
                 self.in_sandbox.insert(path, format!("->nowhere-{unique}"));
             }
+            4 if self.backend.name() != "virtual" && self.random.bool() => {
+                self.clear_the_way(&path).await;
+                self.shell(format!("truncate -s 5G {path}")).await;
+                self.in_sandbox.insert(path, TOO_LARGE.into());
+            }
             4 => self.clear_the_way(&path).await,
             5 => {
                 let rules = self.random.choice(IGNORE_RULES).unwrap();
@@ -122,18 +132,79 @@ impl Trial {
         }
     }
 
+    /// What a save would store now. A file that is too large keeps its earlier content.
+    fn savable(&self) -> Files {
+        let content = |(path, content): (&String, &String)| {
+            let content = if content == TOO_LARGE {
+                self.saved.get(path)?
+            } else {
+                content
+            };
+            Some((path.clone(), content.clone()))
+        };
+        self.in_sandbox.iter().filter_map(content).collect()
+    }
+
+    fn has_too_large_file(&self) -> bool {
+        self.in_sandbox.values().any(|content| content == TOO_LARGE)
+    }
+
     async fn save(&mut self) {
         self.story.push("save".into());
-        self.checkout().save_quickly().await.unwrap();
-        self.saved = self.in_sandbox.clone();
+        let saved = self.checkout().save_quickly().await.unwrap();
+        assert_eq!(saved.is_complete, !self.has_too_large_file(), "{:#?}", self.story);
+        self.saved = self.savable();
+        self.versions.insert(saved.version.number, self.saved.clone());
+    }
+
+    /// Drops a save at a random moment, and ends the sandbox. The workspace must have the old files or the new.
+    async fn kill_during_a_save(&mut self) {
+        self.story.push("a save that is cut short".into());
+        let mut save = Box::pin(self.checkout.as_ref().unwrap().save_quickly());
+        for _ in 0..self.random.u8(1..12) {
+            if (&mut save).now_or_never().is_some() {
+                break;
+            }
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+        drop(save);
+        // This waits for the state's lock, and so for a commit that had begun.
+        self.workspace.diff().await.unwrap();
+        let new = self.savable();
+        let found = self.reopen().await;
+        assert!(found == self.saved || found == new, "{found:?} after {:#?}", self.story);
+        self.saved = found;
+        self.in_sandbox = self.saved.clone();
+    }
+
+    async fn roll_back(&mut self) {
+        let Some((number, files)) = self.random.choice(self.versions.clone()) else {
+            return;
+        };
+        // The snapshot that would keep such a file takes too long.
+        if !self.has_too_large_file() {
+            self.story.push(format!("roll back to {number}"));
+            self.checkout().rollback(&number.to_string()).await.unwrap();
+            assert_eq!(self.read_sandbox().await, files, "{:#?}", self.story);
+            self.in_sandbox = files.clone();
+            self.saved = files;
+        }
     }
 
     /// Ends the sandbox with no save. The next sandbox must have exactly what was last saved.
     async fn crash_and_reopen(&mut self) {
         self.story.push("crash".into());
+        assert_eq!(self.reopen().await, self.saved, "{:#?}", self.story);
+        self.in_sandbox = self.saved.clone();
+    }
+
+    async fn reopen(&mut self) -> Files {
         self.checkout = None;
         self.checkout = Some(self.workspace.spawn(&self.backend, Spec::new()).await.unwrap());
-        self.in_sandbox = self.saved.clone();
+        self.read_sandbox().await
+    }
+
+    async fn read_sandbox(&self) -> Files {
         let copy = tempfile::tempdir().unwrap();
         self.checkout()
             .sandbox()
@@ -141,7 +212,7 @@ impl Trial {
             .download_dir(".", &copy)
             .await
             .unwrap();
-        assert_eq!(read_folder(copy.path()), self.saved, "{:#?}", self.story);
+        read_folder(copy.path())
     }
 
     async fn apply(&mut self, project: &Path) {
@@ -167,9 +238,18 @@ impl Trial {
 }
 
 #[tokio::test]
-async fn no_sequence_of_steps_loses_or_invents_a_file() {
-    let backend = sandkit::open("virtual").await.unwrap();
-    for seed in 0..SEEDS {
+async fn no_sequence_of_steps_loses_or_invents_a_file_on_virtual() {
+    run_trials("virtual", 0..30).await;
+}
+
+#[tokio::test]
+async fn no_sequence_of_steps_loses_or_invents_a_file_on_bubblewrap() {
+    run_trials("bubblewrap", 30..50).await;
+}
+
+async fn run_trials(backend: &str, seeds: std::ops::Range<u64>) {
+    let backend = sandkit::open(backend).await.unwrap();
+    for seed in seeds {
         let folder = tempfile::tempdir().unwrap();
         let project = folder.path().join("project");
         let first = [(GITIGNORE, "\n"), ("a", "first a"), ("c.log", "first log")];
@@ -183,15 +263,23 @@ async fn no_sequence_of_steps_loses_or_invents_a_file() {
             checkout: None,
             in_sandbox: first.clone(),
             saved: first.clone(),
+            versions: BTreeMap::new(),
             first,
             story: vec![format!("seed {seed}")],
         };
         trial.crash_and_reopen().await;
+        if backend.name() != "virtual" && seed % 2 == 0 {
+            // With this many paths the tree is watched, and stored as deltas. The model knows no folders.
+            trial.shell("mkdir $(seq -f padding-%g 250)".into()).await;
+            trial.save().await;
+        }
         for _ in 0..STEPS {
-            match trial.random.u8(0..10) {
+            match trial.random.u8(0..14) {
                 0 => trial.crash_and_reopen().await,
                 1..3 => trial.save().await,
                 3..5 => trial.apply(&project).await,
+                5 => trial.kill_during_a_save().await,
+                6 => trial.roll_back().await,
                 _ => trial.change_something().await,
             }
         }

@@ -1,13 +1,14 @@
 //! Ends a checkout. The sandbox holds the only copy of whatever the last save missed, so that is kept in a snapshot.
 
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
-use sandkit_core::internal::blocking;
+use sandkit_core::internal::{Thoroughness, blocking, tear_down_by};
 use sandkit_core::{Capability, Error, ErrorKind, Result, SnapshotId, SnapshotKind};
 use sandkit_support::{LogFailure, lock};
 
 use super::{Checkout, SaveRight, Saved};
-use crate::errors::save_failed;
+use crate::errors::{recovery_fix, save_failed};
+use crate::left_out::{LeftOut, LeftOutReason};
 
 /// How long the sandbox must still last when the last save begins.
 const TIME_TO_SAVE: Duration = Duration::from_secs(10 * 60);
@@ -22,8 +23,8 @@ impl Checkout {
     /// If the save is [not complete](Saved::is_complete), a [snapshot](Saved::recovery_snapshot) keeps the sandbox's
     /// files. Where no snapshot can be taken, the call fails.
     pub async fn close(&self) -> Result<Saved> {
-        let saved = self.save_for_the_last_time().await?;
-        self.end(saved).await
+        let saved = self.save_for_the_last_time(None).await?;
+        self.end(saved, None).await
     }
 
     /// Like [`close`](Self::close), but tears the sandbox down even if the save fails.
@@ -33,15 +34,28 @@ impl Checkout {
     /// `Other` if the save fails, whatever becomes of the teardown. The workspace is then as it was last saved, and
     /// the error names a snapshot of the sandbox if one could be taken.
     pub async fn finish(&self) -> Result<Saved> {
-        let ended = match self.save_for_the_last_time().await {
-            Ok(saved) => self.end(saved).await,
+        self.finish_with(None).await
+    }
+
+    /// Like [`finish`](Self::finish), for a process that owns the sandbox and will be killed soon after `deadline`.
+    ///
+    /// In a large work folder, the last save goes by the kernel's events instead of reading every file. The deadline
+    /// never cuts that save short. It cuts short a second look at every file's times, and the wait for a local
+    /// sandbox's teardown, which goes on when this process exits.
+    pub async fn finish_by(&self, deadline: Instant) -> Result<Saved> {
+        self.finish_with(Some(deadline)).await
+    }
+
+    async fn finish_with(&self, deadline: Option<Instant>) -> Result<Saved> {
+        let ended = match self.save_for_the_last_time(deadline).await {
+            Ok(saved) => self.end(saved, deadline).await,
             Err(cause) => {
                 let snapshot = self.take_recovery_snapshot().await.ok();
                 Err(with_recovery_fix(save_failed(&cause), snapshot.as_ref()))
             }
         };
         if ended.is_err() {
-            let torn_down = self.0.sandbox.teardown().await;
+            let torn_down = self.inner.sandbox.teardown().await;
             torn_down.log_failure("tear down the sandbox after a failed save");
         }
         ended
@@ -52,11 +66,11 @@ impl Checkout {
     ///
     /// Race this call with the work in the sandbox, whose unsaved changes would otherwise end with the lifetime.
     pub async fn wait_for_end_of_lifetime(&self) -> Result<()> {
-        let sandbox = &self.0.sandbox;
+        let sandbox = &self.inner.sandbox;
         if !sandbox.capabilities().supports(Capability::Lifetime) {
             return std::future::pending().await;
         }
-        let mut expires_at = sandbox.info().await?.expires_at;
+        let mut expires_at = self.inner.expires_at_start;
         loop {
             let remaining = time_until(expires_at);
             tokio::time::sleep(remaining - MAX_NOTICE.min(remaining / 2)).await;
@@ -74,20 +88,20 @@ impl Checkout {
     }
 
     /// Keeps what `saved` lacks, frees the workspace and tears the sandbox down.
-    async fn end(&self, mut saved: Saved) -> Result<Saved> {
+    async fn end(&self, mut saved: Saved, deadline: Option<Instant>) -> Result<Saved> {
         if !saved.is_complete {
             let snapshot = self.take_recovery_snapshot().await;
             saved.recovery_snapshot = Some(snapshot.map_err(|cause| not_recoverable(&saved, &cause))?);
         }
         let release_and_tear_down = async {
             let mut locked = self.lock_state().await?;
-            let save_right = std::mem::replace(&mut *lock(&self.0.save_right), SaveRight::Closed);
+            let save_right = std::mem::replace(&mut *lock(&self.inner.save_right), SaveRight::Closed);
             blocking(move || {
                 drop(save_right);
                 locked.release()
             })
             .await?;
-            self.0.sandbox.teardown().await
+            tear_down_by(&self.inner.sandbox, deadline).await
         };
         match release_and_tear_down.await {
             Ok(()) => Ok(saved),
@@ -96,7 +110,7 @@ impl Checkout {
     }
 
     async fn make_time_to_save(&self) -> Result<()> {
-        let sandbox = &self.0.sandbox;
+        let sandbox = &self.inner.sandbox;
         if sandbox.capabilities().supports(Capability::Lifetime)
             && time_until(sandbox.info().await?.expires_at) < TIME_TO_SAVE
         {
@@ -105,31 +119,36 @@ impl Checkout {
         Ok(())
     }
 
-    async fn save_for_the_last_time(&self) -> Result<Saved> {
+    async fn save_for_the_last_time(&self, deadline: Option<Instant>) -> Result<Saved> {
         self.make_time_to_save()
             .await
             .log_failure("extend the lifetime for a save");
-        if !self.0.folder.exists().await? {
+        if !self.inner.folder.exists().await? {
             // The folder may have been moved, with work in it. Saving would record every file as deleted.
-            return Ok(Saved {
-                version: self.lock_state().await?.state.latest().describe(),
-                is_new: false,
-                left_out: vec![self.0.folder.root.clone()],
-                is_complete: false,
-                is_emptied: false,
-                recovery_snapshot: None,
-            });
+            let mut left_out = LeftOut::default();
+            left_out.add(self.inner.folder.root.clone(), LeftOutReason::Missing);
+            return Ok(Saved::of(&self.lock_state().await?, false, left_out));
         }
         // Save quickly first: the caller may be killed soon, as an MCP server is once its client has left.
-        let quick = self.save_quickly().await?;
-        let mut saved = self.save().await?;
+        let quick = self.lock_and_save(Thoroughness::Mappings).await?;
+        let is_watched = self.is_watched(&self.lock_state().await?);
+        let mut saved = match deadline {
+            Some(deadline) if is_watched => {
+                let half_of_the_time = deadline.saturating_duration_since(Instant::now()) / 2;
+                match tokio::time::timeout(half_of_the_time, self.lock_and_save(Thoroughness::Metadata)).await {
+                    Ok(saved) => saved?,
+                    Err(_) => return Ok(quick),
+                }
+            }
+            _ => self.save().await?,
+        };
         saved.is_new |= quick.is_new;
         saved.is_emptied |= quick.is_emptied;
         Ok(saved)
     }
 
-    async fn take_recovery_snapshot(&self) -> Result<SnapshotId> {
-        let snapshot = tokio::time::timeout(SNAPSHOT_TIMEOUT, self.0.sandbox.snapshot(SnapshotKind::Files)).await;
+    pub(super) async fn take_recovery_snapshot(&self) -> Result<SnapshotId> {
+        let snapshot = tokio::time::timeout(SNAPSHOT_TIMEOUT, self.inner.sandbox.snapshot(SnapshotKind::Files)).await;
         let too_large = |_| {
             Error::new(
                 ErrorKind::LimitExceeded,
@@ -142,9 +161,7 @@ impl Checkout {
 
 fn with_recovery_fix(error: Error, snapshot: Option<&SnapshotId>) -> Error {
     match snapshot {
-        Some(id) => error.with_fix(format!(
-            "the snapshot {id} has the sandbox's files: open it with `sandkit create --from {id} --workdir /`"
-        )),
+        Some(id) => error.with_fix(recovery_fix(id)),
         None => error,
     }
 }

@@ -14,9 +14,10 @@ use cap_std::fs::{Dir, File, OpenOptions};
 use sandkit_core::{Error, GuestPath, Result};
 
 use crate::changes::Edit;
+use crate::node::{Node, Timestamp};
 use crate::objects::{Digest, Objects};
 use crate::paths;
-use crate::tree::{Node, Timestamp, Tree};
+use crate::tree::Tree;
 use attributes::{copy_attributes, mode_of, set_execute_bit};
 use staging_folder::StagingFolder;
 

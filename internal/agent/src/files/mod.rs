@@ -2,12 +2,14 @@
 //!
 //! The calls run on the agent's one thread, in steps short enough that other calls are not kept waiting.
 //! This file routes each call. [`staged`] makes changes all or nothing, and [`walk`] and [`tree_writer`] read and
-//! write whole trees.
+//! write whole trees. [`scan`] serves a workspace's saves, and [`find`] a model's listings and searches.
 
 mod attributes;
+mod find;
 mod read;
 mod remove;
 mod rename;
+mod scan;
 mod staged;
 mod tree_writer;
 mod walk;
@@ -18,6 +20,7 @@ use std::fs;
 use std::path::Path;
 
 use sandkit_protocol::wire::{FileCall, Message, Receiver, Sender};
+pub(crate) use scan::WatchedTrees;
 pub(crate) use staged::{Purpose, staged_path_in};
 
 use crate::Reply;
@@ -27,6 +30,7 @@ pub(crate) async fn perform(
     path: &Path,
     user: &User,
     call: FileCall,
+    watched_trees: &WatchedTrees,
     sender: &Sender,
     receiver: &mut Receiver,
 ) -> Reply {
@@ -44,6 +48,8 @@ pub(crate) async fn perform(
         FileCall::Watch => watch::watch(path, user, sender).await?,
         FileCall::Upload { keep_owners } => tree_writer::upload(path, user, keep_owners, receiver).await?,
         FileCall::Download => read::download(path, user, sender).await?,
+        FileCall::Scan(options) => scan::scan(path, user, options, watched_trees, sender).await?,
+        FileCall::Find(query) => find::find(path, user, &query, sender).await?,
     }
     Ok(Message::Done)
 }

@@ -39,7 +39,7 @@ pub(super) async fn download(root: &Path, user: &User, sender: &Sender) -> Resul
     Ok(())
 }
 
-async fn send_content(file: &File, sender: &Sender) -> Result<(), Failure> {
+pub(super) async fn send_content(file: &File, sender: &Sender) -> Result<(), Failure> {
     let file_size = usize::try_from(file.metadata()?.len()).unwrap_or(MAX_DATA);
     // The spare byte lets a read find the end of file without growing the buffer.
     let capacity = file_size.saturating_add(1).min(MAX_DATA);

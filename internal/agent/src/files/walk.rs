@@ -75,7 +75,11 @@ pub(super) fn stat(path: &Path, user: &User) -> Result<Entry, Failure> {
 }
 
 fn read_entry(path: &Path, relative_path: &Path) -> io::Result<Entry> {
-    let metadata = path.symlink_metadata()?;
+    entry_of(&path.symlink_metadata()?, path, relative_path)
+}
+
+/// The entry for `path`, whose own `metadata` the caller has read.
+pub(super) fn entry_of(metadata: &fs::Metadata, path: &Path, relative_path: &Path) -> io::Result<Entry> {
     let kind = match metadata.file_type() {
         kind if kind.is_file() => EntryKind::File,
         kind if kind.is_dir() => EntryKind::Folder,

@@ -5,6 +5,7 @@
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use sandkit_core::driver::TreeItem;
+use sandkit_core::internal::{FileContent, ScanItem, ScanRequest, Thoroughness};
 use sandkit_core::{
     Entry, Error, ErrorKind, Event, Exit, FileKind, GuestPath, Metadata, NotStarted, Outcome, ProcessId, ProcessInfo,
     Result, Signal, TerminalSize, WatchEvent, WatchKind,
@@ -135,10 +136,48 @@ pub(super) fn tree_item(item: Item) -> Option<TreeItem> {
     }
 }
 
-pub(super) fn entry(item: Item) -> Option<Entry> {
-    let Item::Message(Message::Entry(entry)) = item else {
-        return None;
+pub(super) fn scan_to_wire(request: &ScanRequest) -> wire::Scan {
+    wire::Scan {
+        since: request.since,
+        mapped_changed: request.thoroughness >= Thoroughness::Mappings,
+        visit_all: request.thoroughness >= Thoroughness::Metadata,
+        all_changed: request.thoroughness >= Thoroughness::Content,
+        with_content: request.with_content,
+        watch: request.watch,
+        skipped: request.skipped.iter().map(path_to_wire).collect(),
+        recheck: request.recheck.iter().map(path_to_wire).collect(),
+    }
+}
+
+pub(super) fn scan_item(item: Item) -> Option<ScanItem> {
+    let Item::Message(message) = item else {
+        return data(item).map(ScanItem::Data);
     };
+    Some(match message {
+        Message::Subtree(path) => ScanItem::Subtree(path.0.into()),
+        Message::Entry(entry) => ScanItem::Entry(entry_from_wire(entry), FileContent::Unchanged),
+        Message::ChangedFile { entry, has_content } => {
+            let content = if has_content {
+                FileContent::Follows
+            } else {
+                FileContent::Changed
+            };
+            ScanItem::Entry(entry_from_wire(entry), content)
+        }
+        Message::Unreadable(path) => ScanItem::Unreadable(path.0.into()),
+        Message::Cursor { cursor, is_watched } => ScanItem::Cursor { cursor, is_watched },
+        _ => return None,
+    })
+}
+
+pub(super) fn entry(item: Item) -> Option<Entry> {
+    match item {
+        Item::Message(Message::Entry(entry)) => Some(entry_from_wire(entry)),
+        _ => None,
+    }
+}
+
+fn entry_from_wire(entry: wire::Entry) -> Entry {
     let (kind, link_target) = match entry.kind {
         EntryKind::File => (FileKind::File, None),
         EntryKind::Folder => (FileKind::Folder, None),
@@ -151,7 +190,7 @@ pub(super) fn entry(item: Item) -> Option<Entry> {
     metadata.gid = entry.gid;
     metadata.link_target = link_target;
     metadata.modified = time_from_wire(entry.modified).unwrap_or(UNIX_EPOCH);
-    Some(Entry::new(entry.path.0.into(), metadata))
+    Entry::new(entry.path.0.into(), metadata)
 }
 
 pub(super) fn entry_to_wire(Entry { path, metadata, .. }: Entry) -> wire::Entry {

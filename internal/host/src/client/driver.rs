@@ -10,6 +10,7 @@ use sandkit_core::driver::{
     SandboxDriver, SecretRequest, SetAttributeRequest, SnapshotRequest, StatRequest, Stdin, TeardownRequest, TreeItem,
     UploadRequest, UsageRequest, WaitRequest, WatchRequest, WriteRequest, async_trait,
 };
+use sandkit_core::internal::{FindRequest, ScanItem, ScanRequest};
 use sandkit_core::{
     Difference, Entry, Exit, Metadata, Network, ProcessId, ProcessInfo, Result, SandboxInfo, SnapshotInfo, Usage,
     WatchEvent,
@@ -265,5 +266,16 @@ impl SandboxDriver for AgentDriver {
     async fn download(&self, request: DownloadRequest) -> Result<Listing<TreeItem>> {
         let call = self.file_call(request.at, FileCall::Download).await?;
         Ok(call.ready().await?.into_reply_stream(convert::tree_item))
+    }
+
+    async fn scan(&self, request: ScanRequest) -> Result<Listing<ScanItem>> {
+        let scan = FileCall::Scan(convert::scan_to_wire(&request));
+        let call = self.file_call(request.at, scan).await?;
+        Ok(call.ready().await?.into_reply_stream(convert::scan_item))
+    }
+
+    async fn find(&self, request: FindRequest) -> Result<Listing<Bytes>> {
+        let call = self.file_call(request.at, FileCall::Find(request.query)).await?;
+        Ok(call.ready().await?.into_reply_stream(convert::data))
     }
 }

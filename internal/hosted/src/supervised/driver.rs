@@ -8,12 +8,13 @@ use sandkit_core::driver::{
     ProcessesRequest, SandboxDriver, TeardownRequest, UploadRequest, WaitRequest, WatchRequest, WriteRequest,
     async_trait,
 };
+use sandkit_core::internal::{ScanItem, ScanRequest};
 use sandkit_core::{Event, Exit, ProcessInfo, Result, SandboxInfo, WatchEvent};
 
 use super::exec::RunOptions;
 use super::frames::malformed;
 use super::output::{OutputReader, ReadMode};
-use super::{SupervisedDriver, files, ports};
+use super::{SupervisedDriver, files, ports, scan};
 
 #[async_trait]
 impl SandboxDriver for SupervisedDriver {
@@ -63,6 +64,10 @@ impl SandboxDriver for SupervisedDriver {
 
     async fn watch(&self, request: WatchRequest) -> Result<Listing<WatchEvent>> {
         files::watch(self, request.at).await
+    }
+
+    async fn scan(&self, request: ScanRequest) -> Result<Listing<ScanItem>> {
+        scan::scan(self, request).await
     }
 
     async fn dial(&self, request: DialRequest) -> Result<Dialled> {

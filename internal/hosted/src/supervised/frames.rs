@@ -54,6 +54,14 @@ pub(super) mod kind {
     /// The input is complete. Without this frame, the script takes the input to be cut short.
     pub(crate) const END_OF_INPUT: u8 = b'z';
 
+    // Printed by `scan.pl`, besides `FILE_DATA`, and a `REPLY` with the cursor.
+
+    /// A path: its mode, size and mtime as big-endian numbers, and then fields for what is known of its content, the
+    /// path and any link's target.
+    pub(crate) const SCANNED_ENTRY: u8 = b'e';
+    /// The data is the path of a file or folder that cannot be read.
+    pub(crate) const UNREADABLE: u8 = b'u';
+
     // Printed by `watch.pl`. The data is a path.
 
     pub(crate) const PATH_CREATED: u8 = b'c';
@@ -102,13 +110,20 @@ pub(super) fn decode_fields<const N: usize>(data: Bytes) -> Result<[String; N]> 
 }
 
 /// Decodes the fields as text, up to the first that is incomplete.
-pub(super) fn decode_all_fields(mut data: Bytes) -> Vec<String> {
+pub(super) fn decode_all_fields(data: Bytes) -> Vec<String> {
+    let fields = split_fields(data).into_iter();
+    fields
+        .map(|field| String::from_utf8_lossy(&field).into_owned())
+        .collect()
+}
+
+/// The fields, up to the first that is incomplete.
+pub(super) fn split_fields(mut data: Bytes) -> Vec<Bytes> {
     let mut fields = Vec::new();
     while let Ok(length) = data.try_get_u32()
         && length as usize <= data.len()
     {
-        let field = data.split_to(length as usize);
-        fields.push(String::from_utf8_lossy(&field).into_owned());
+        fields.push(data.split_to(length as usize));
     }
     fields
 }

@@ -24,6 +24,7 @@ mod mirror;
 mod output;
 mod payload;
 mod ports;
+mod scan;
 mod scripts;
 mod staging;
 #[cfg(test)]

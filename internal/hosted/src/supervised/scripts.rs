@@ -37,6 +37,8 @@ pub(super) enum Script {
     Upload,
     /// Reports the changes under a folder.
     Watch,
+    /// Lists a tree, with the content of the files that have changed.
+    Scan,
     /// Connects stdin and stdout to a TCP port.
     Dial,
     /// Lists every file with its metadata.
@@ -58,6 +60,7 @@ impl Script {
             Self::Write => join_files!("files", "write"),
             Self::Upload => join_files!("files", "upload"),
             Self::Watch => join_files!("watch"),
+            Self::Scan => join_files!("scan"),
             Self::Dial => join_files!("dial"),
             Self::Survey => join_files!("walk", "survey"),
             Self::Pack => join_files!("walk", "pack"),

@@ -40,6 +40,24 @@ pub enum Message {
     },
     /// A file, folder or link.
     Entry(Entry),
+    /// In a scan: every path at or under this one is about to be reported.
+    Subtree(ByteString),
+    /// In a scan: a file whose content may have changed.
+    ChangedFile {
+        /// The file.
+        entry: Entry,
+        /// Whether the content follows as data.
+        has_content: bool,
+    },
+    /// In a scan: this file's content, or this folder's entries, cannot be read.
+    Unreadable(ByteString),
+    /// The end of a scan.
+    Cursor {
+        /// The [`Scan::since`](super::Scan::since) for the next scan.
+        cursor: u64,
+        /// Whether the folder is watched.
+        is_watched: bool,
+    },
     /// An event in a watched folder.
     Change {
         /// What happened.
@@ -93,6 +111,10 @@ impl std::fmt::Debug for Message {
             Self::Exit(exit) => write!(f, "{exit:?}"),
             Self::Process { id, .. } => write!(f, "Process {{ id: {id}, .. }}"),
             Self::Entry(entry) => write!(f, "{entry:?}"),
+            Self::Subtree(path) => write!(f, "Subtree({path:?})"),
+            Self::ChangedFile { entry, .. } => write!(f, "ChangedFile({entry:?})"),
+            Self::Unreadable(path) => write!(f, "Unreadable({path:?})"),
+            Self::Cursor { cursor, .. } => write!(f, "Cursor({cursor})"),
             Self::Change { kind, path } => write!(f, "Change({kind:?}, {path:?})"),
             Self::Frozen { .. } => write!(f, "Frozen {{ .. }}"),
             Self::Candidates(candidates) => write!(f, "Candidates({candidates:?})"),

@@ -260,4 +260,32 @@ pub enum FileCall {
     },
     /// Reads a whole folder. Answered by `Ready`, then by entries and data as in `Upload`.
     Download,
+    /// Reports what has changed under a folder. Answered by `Ready`, then by `Subtree`, `Entry`, `ChangedFile` and
+    /// `Unreadable` messages, and last by `Cursor`.
+    Scan(Scan),
+    /// Runs this query of the crate sandkit-find, which is JSON, from the path. Answered by `Ready`, then by the
+    /// answer as data.
+    Find(String),
+}
+
+/// The options of [`FileCall::Scan`]. Paths are relative to the folder.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Scan {
+    /// The `Cursor` of an earlier scan. Without one, every path is listed and none counts as changed.
+    pub since: Option<u64>,
+    /// Whether to visit every path, even if the folder is watched.
+    pub visit_all: bool,
+    /// Whether every file counts as changed.
+    pub all_changed: bool,
+    /// Whether the files that processes have mapped for writing count as changed.
+    pub mapped_changed: bool,
+    /// Whether to send the content of changed files.
+    pub with_content: bool,
+    /// Whether to watch the folder, so that the next scan visits only what has changed.
+    pub watch: bool,
+    /// Paths to leave out.
+    pub skipped: Vec<ByteString>,
+    /// Paths that count as changed.
+    pub recheck: Vec<ByteString>,
 }

@@ -12,6 +12,7 @@ my %CALLS = (
     inotify_init1 => [294, 26], inotify_rm_watch => [255, 28], prctl => [157, 167], setgroups => [116, 159],
     setresgid => [119, 149], setresuid => [117, 147], setsid => [112, 157], utimensat => [280, 88],
     lgetxattr => [192, 9], llistxattr => [195, 12], lsetxattr => [189, 6], mknodat => [259, 33], sync => [162, 81],
+    statx => [332, 291],
 );
 my $COLUMN = do {
     open my $program, '<:raw', $^X or die "cannot read $^X: $!\n";

@@ -1,0 +1,240 @@
+//! Merges the newer files of a workspace's origin into the workspace, file by file.
+//!
+//! The base is what the origin is assumed to hold. A file that only the origin has changed since then is taken. A file
+//! that both have changed stays the workspace's, and keeps its old base, so that an apply still sees the conflict.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, File};
+use std::path::Path;
+use std::time::SystemTime;
+
+use sandkit_core::internal::blocking;
+use sandkit_core::{Difference, Error, GuestPath, Result};
+
+use crate::changes::{Edit, all_edits, is_same_for_git};
+use crate::host_folder::HostFolder;
+use crate::import::{self, Contents};
+use crate::locks::LockedState;
+use crate::node::Node;
+use crate::objects::Digest;
+use crate::state::Origin;
+use crate::tree::Tree;
+use crate::tree_store::StoredTree;
+use crate::{Seed, Version, history, paths};
+
+/// An empty file in a workspace's folder, which asks the process that has the workspace open for a refresh.
+const REQUEST_FILE: &str = "refresh-requested";
+
+/// What a refresh did.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Refreshed {
+    /// The latest version, which is new if anything was brought in.
+    pub version: Version,
+    /// The files and links that were brought in or deleted, in order. New git history is the one path `.git`.
+    pub updated: Vec<Difference>,
+    /// The paths that both the origin and the workspace have changed, in order. They keep the workspace's content.
+    pub kept: Vec<GuestPath>,
+}
+
+/// A refresh whose files are in the store, and which the state does not have yet.
+pub(crate) struct Refresh {
+    pub(crate) merged: Tree,
+    stored: StoredTree,
+    origin: Origin,
+    seed: Digest,
+    /// The new base for the origin's folder, if the workspace has been applied there.
+    applied: Option<Digest>,
+    updated: Vec<Difference>,
+    kept: Vec<GuestPath>,
+}
+
+/// The origin's changes, sorted by what becomes of them.
+#[derive(Default)]
+struct Merge {
+    /// The changes that were made to the workspace's tree.
+    taken: Vec<Edit>,
+    /// The changes that the workspace had made itself.
+    shared: Vec<Edit>,
+    kept: Vec<GuestPath>,
+}
+
+impl Refresh {
+    /// Reads the origin, and merges. The `unsaved` paths have content that no version has, so they stay as they are.
+    pub(crate) async fn prepare(locked: LockedState, unsaved: BTreeSet<GuestPath>) -> Result<(LockedState, Self)> {
+        let source = Seed::of_origin(&locked.state.origin, locked.state.has_history)?;
+        let objects = locked.objects.clone();
+        let staging = blocking(move || objects.staging()).await?;
+        let (origin, theirs) = source.import(staging.clone(), &locked.folder).await?;
+        blocking(move || {
+            let LockedState { state, objects, .. } = &locked;
+            let folder = state.origin_folder();
+            let mut base = objects.tree(state.base_for(folder))?;
+            let mut seed = objects.tree(state.seed_of(state.latest()))?;
+            let mut merged = locked.latest_tree()?;
+            let edits = origin_edits(&base, &theirs, folder)?;
+            let Merge {
+                taken,
+                shared,
+                mut kept,
+            } = merge(edits, &theirs, &mut merged, &unsaved)?;
+            let mut updated: Vec<_> = taken.iter().map(Edit::describe).collect();
+            let settled = [taken, shared].concat();
+            copy_paths(&mut base, &theirs, &settled)?;
+            copy_paths(&mut seed, &theirs, &settled)?;
+            if state.has_history {
+                history::refresh(&mut seed, &theirs, &mut merged, &mut updated, &mut kept)?;
+            }
+            updated.sort_unstable_by(|a, b| a.path.cmp(&b.path));
+            kept.sort_unstable();
+            let is_applied = folder.is_some_and(|folder| state.applied.contains_key(folder));
+            let refresh = Self {
+                stored: staging.commit_tree(&merged)?,
+                seed: staging.commit_tree(&seed)?.digest,
+                applied: is_applied
+                    .then(|| staging.commit_tree(&base))
+                    .transpose()?
+                    .map(|base| base.digest),
+                merged,
+                origin,
+                updated,
+                kept,
+            };
+            drop(staging);
+            Ok((locked, refresh))
+        })
+        .await
+    }
+
+    /// Blocks.
+    pub(crate) fn commit(self, locked: &mut LockedState) -> Result<Refreshed> {
+        let counts = self.merged.count_changes(&locked.latest_tree()?);
+        let state = &mut locked.state;
+        state.set_latest(self.stored, counts, Some("refresh"));
+        if state.seed_of(state.latest()) != self.seed {
+            state.set_seed(Some(self.seed));
+        }
+        if let Some((folder, applied)) = state.origin_folder().map(Path::to_owned).zip(self.applied) {
+            state.applied.insert(folder, applied);
+        }
+        state.origin = self.origin;
+        locked.commit()?;
+        Ok(Refreshed {
+            version: locked.state.latest().describe(),
+            updated: self.updated,
+            kept: self.kept,
+        })
+    }
+}
+
+/// How many files a refresh would bring in from the host's folder. Only files with a new size or mtime are read. Blocks.
+pub(crate) fn count_newer_files(locked: &LockedState) -> Result<usize> {
+    let Some(folder) = locked.state.origin_folder() else {
+        return Ok(0);
+    };
+    let base = locked.objects.tree(locked.state.base_for(Some(folder)))?;
+    let theirs = import::read_user_folder(folder, &locked.folder, Contents::DigestUnlessIn(&base))?;
+    let edits = origin_edits(&base, &theirs, Some(folder))?;
+    drop(base);
+    if edits.is_empty() {
+        return Ok(0);
+    }
+    Ok(merge(edits, &theirs, &mut locked.latest_tree()?, &BTreeSet::new())?
+        .taken
+        .len())
+}
+
+/// What has changed in the origin, whose files are now `theirs`.
+fn origin_edits(base: &Tree, theirs: &Tree, folder: Option<&Path>) -> Result<Vec<Edit>> {
+    let host = folder.map(HostFolder::open).transpose()?;
+    let mut edits = Vec::new();
+    for edit in all_edits(base, theirs)
+        .into_iter()
+        .filter(|edit| !paths::is_in_git(&edit.path))
+    {
+        // A file that git has come to ignore is not among `theirs`, but nobody has deleted it.
+        let is_only_ignored = match &host {
+            Some(host) if edit.new.is_none() => host.file_or_link(&edit.path)?.is_some(),
+            _ => false,
+        };
+        if !is_only_ignored {
+            edits.push(edit);
+        }
+    }
+    Ok(edits)
+}
+
+fn merge(mut edits: Vec<Edit>, theirs: &Tree, ours: &mut Tree, unsaved: &BTreeSet<GuestPath>) -> Result<Merge> {
+    // Deletions come first, since they may make room for a file or a folder of the same name.
+    edits.sort_by_key(|edit| edit.new.is_some());
+    let folders_with_unsaved: BTreeMap<_, _> = (unsaved.iter())
+        .flat_map(|path| paths::ancestors(path).chain([path.clone()]))
+        .filter_map(|folder| {
+            Some((
+                folder.clone(),
+                ours.get(&folder).filter(|node| node.is_folder())?.clone(),
+            ))
+        })
+        .collect();
+    let mut merge = Merge::default();
+    for edit in edits {
+        let path = &edit.path;
+        let own = ours.get_file_or_link(path);
+        let meets_unsaved = folders_with_unsaved.contains_key(path)
+            || paths::ancestors(path)
+                .chain([path.clone()])
+                .any(|path| unsaved.contains(&path));
+        if !meets_unsaved && is_same_for_git(own, edit.new.as_ref()) {
+            merge.shared.push(edit);
+        } else if !meets_unsaved && is_same_for_git(own, edit.old.as_ref()) && ours.copy_from(theirs, path)? {
+            // As after `git pull`, build tools must see the file as newer than what was built from its old content.
+            if let Some(&Node::File { mode, size, sha256, .. }) = edit.new.as_ref() {
+                let modified = SystemTime::now().into();
+                ours.apply(
+                    [(
+                        path.clone(),
+                        Some(Node::File {
+                            mode,
+                            modified,
+                            size,
+                            sha256,
+                        }),
+                    )]
+                    .into(),
+                )?;
+            }
+            merge.taken.push(edit);
+        } else {
+            merge.kept.push(edit.path);
+        }
+    }
+    // The deletion of its last saved file must not take a folder that also holds something unsaved.
+    for (folder, node) in folders_with_unsaved {
+        if ours.get(&folder).is_none() {
+            ours.insert(folder, node)?;
+        }
+    }
+    Ok(merge)
+}
+
+/// Gives `tree` what `source` has at the path of each edit, deletions first.
+pub(crate) fn copy_paths(tree: &mut Tree, source: &Tree, edits: &[Edit]) -> Result<()> {
+    let (deletions, others): (Vec<_>, Vec<_>) = edits.iter().partition(|edit| edit.new.is_none());
+    for edit in deletions.into_iter().chain(others) {
+        tree.copy_from(source, &edit.path)?;
+    }
+    Ok(())
+}
+
+/// Asks the process that has the workspace in `folder` open for a refresh. Blocks.
+pub(crate) fn request(folder: &Path) -> Result<()> {
+    let created = File::create(folder.join(REQUEST_FILE));
+    created
+        .map(drop)
+        .map_err(|cause| Error::io(format_args!("cannot write in {}", folder.display()), cause))
+}
+
+/// Whether a refresh has been asked for since the last call. Blocks.
+pub(crate) fn take_request(folder: &Path) -> bool {
+    fs::remove_file(folder.join(REQUEST_FILE)).is_ok()
+}
