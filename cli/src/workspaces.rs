@@ -257,6 +257,9 @@ async fn apply(apply: Apply, confirmation: Confirmation, format: OutputFormat) -
         ));
     }
     apply.check()?;
+    for path in apply.changes_owner() {
+        print::note(format_args!("{path} belongs to another user, and will be yours"));
+    }
     let changes = count(patch.changes().len(), "change");
     if patch.is_empty() {
         print::note(format_args!("{folder} has every change already"));

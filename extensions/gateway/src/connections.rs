@@ -23,6 +23,10 @@ use tower::ServiceExt;
 
 /// How often a full gateway looks for room.
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
+/// The kernel closes a connection whose client reads nothing for this long. It is long, since E2B's SDK reads a
+/// background command's output only when the program waits for that command.
+#[cfg(target_os = "linux")]
+const UNREAD_TIMEOUT_MS: u32 = 60 * 60 * 1000;
 
 /// The limits on idle connections.
 #[derive(Clone, Copy)]
@@ -115,6 +119,8 @@ impl Connection {
 
     async fn serve(self, stream: TcpStream, router: Router, idle_timeout: Duration, shutdown: CancellationToken) {
         stream.set_nodelay(true).ok();
+        #[cfg(target_os = "linux")]
+        rustix::net::sockopt::set_tcp_user_timeout(&stream, UNREAD_TIMEOUT_MS).ok();
         let service = service_fn(|request| {
             let in_progress = RequestInProgress::on(self.clone());
             let answering = router.clone().oneshot(request);

@@ -38,6 +38,7 @@ pub struct Apply {
     reverted: BTreeMap<GuestPath, Option<Node>>,
     patch: Patch,
     conflicts: Vec<GuestPath>,
+    changes_owner: Vec<GuestPath>,
 }
 
 impl Apply {
@@ -71,6 +72,7 @@ impl Apply {
             pending: edits,
             conflicts,
         } = host.compare(&all_edits)?;
+        let changes_owner = host.files_of_other_owners(&edits);
         let patch = Patch::of(objects, &Changes { edits, left_out })?;
         Ok(Self {
             workspace,
@@ -83,6 +85,7 @@ impl Apply {
             reverted,
             patch,
             conflicts,
+            changes_owner,
         })
     }
 
@@ -101,6 +104,11 @@ impl Apply {
         &self.conflicts
     }
 
+    /// The files that belong to another user, and would belong to this one after the commit.
+    pub fn changes_owner(&self) -> &[GuestPath] {
+        &self.changes_owner
+    }
+
     /// Keeps the host's files at and under `path`, as when it was merged by hand. The workspace's change
     /// there then counts as applied.
     pub async fn keep(mut self, path: impl Into<GuestPath>) -> Result<Self> {
@@ -117,6 +125,7 @@ impl Apply {
                 .with_fix("name it as the patch does"));
         }
         self.kept.extend(chosen);
+        self.changes_owner.retain(|changed| !changed.starts_with(&path));
         blocking(move || {
             let Comparison {
                 pending: edits,

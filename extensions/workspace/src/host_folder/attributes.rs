@@ -1,6 +1,6 @@
 //! What a host file has besides its content: its mode, its owner and its extended attributes.
 
-pub(super) use system::{can_change_mode, copy_attributes, mode_of, set_execute_bit};
+pub(super) use system::{can_change_mode, can_keep_owner, copy_attributes, mode_of, set_execute_bit};
 
 #[cfg(unix)]
 mod system {
@@ -32,6 +32,11 @@ mod system {
             }
         }
         replacement.set_permissions(PermissionsExt::from_mode(mode_of(&found)))
+    }
+
+    pub(crate) fn can_keep_owner(file: &File) -> bool {
+        let user = rustix::process::geteuid();
+        user.is_root() || file.metadata().is_ok_and(|found| found.uid() == user.as_raw())
     }
 
     /// Copies the user's attributes and the access control list. The others are the system's to set.
@@ -89,6 +94,10 @@ mod system {
 
     pub(crate) fn copy_attributes(_original: &File, _replacement: &File) -> io::Result<()> {
         Ok(())
+    }
+
+    pub(crate) fn can_keep_owner(_: &File) -> bool {
+        true
     }
 
     pub(crate) fn can_change_mode(_: &File) -> io::Result<bool> {

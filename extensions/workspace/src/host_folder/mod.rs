@@ -6,7 +6,7 @@
 mod attributes;
 mod staging_folder;
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
@@ -83,6 +83,8 @@ impl<'a> HostFolder<'a> {
             .filter(|edit| edit.new.is_none())
             .map(|edit| &edit.path)
             .collect();
+        let deletions = edits.iter().filter(|edit| edit.new.is_none());
+        let deleted_by_folded_name: HashMap<_, _> = deletions.map(|edit| (fold_case(&edit.path), edit)).collect();
         let edited: BTreeSet<_> = edits.iter().map(|edit| &edit.path).collect();
         let mut pending = Vec::new();
         let mut conflicts = Vec::new();
@@ -111,7 +113,14 @@ impl<'a> HostFolder<'a> {
                     (is_done, old.as_ref().is_some_and(|old| old.has_same_content(&found)))
                 }
             };
-            if !is_done {
+            // Where names ignore case, a file that is renamed by case alone is found under its new name already.
+            // Unless the file is written again, the deletion of its old name would take the only copy.
+            let old_spelling = deleted_by_folded_name.get(&fold_case(path)).filter(|_| new.is_some());
+            if let Some(Edit { old: Some(old), .. }) = old_spelling
+                && self.file_or_link(path)?.is_some_and(|found| found.has_same_content(old))
+            {
+                pending.push(edit.clone());
+            } else if !is_done {
                 pending.push(edit.clone());
                 if !matches_old {
                     conflicts.push(path.clone());
@@ -253,6 +262,13 @@ impl<'a> HostFolder<'a> {
         Ok(())
     }
 
+    /// The files that `edits` replace and that belong to another user, to whom this user cannot give them back.
+    pub(crate) fn files_of_other_owners(&self, edits: &[Edit]) -> Vec<GuestPath> {
+        let has_other_owner = |path| matches!(self.open_file(path), Ok(Some(file)) if !attributes::can_keep_owner(&file));
+        let replaced = edits.iter().filter(|edit| edit.new.is_some()).map(|edit| &edit.path);
+        replaced.filter(|path| has_other_owner(*path)).cloned().collect()
+    }
+
     /// Opens `path` for reading, if it is a regular file.
     fn open_file(&self, path: &GuestPath) -> io::Result<Option<File>> {
         let Ok((folder, name)) = self.try_open_parent(path, MissingFolders::Report)? else {
@@ -290,6 +306,10 @@ impl<'a> HostFolder<'a> {
             .and_then(|()| file.sync_data())
             .map_err(apply_error)
     }
+}
+
+fn fold_case(path: &GuestPath) -> String {
+    String::from_utf8_lossy(path.as_bytes()).to_lowercase()
 }
 
 /// The execute bit that an edit gives its file, or `None` if the edit leaves that bit alone.

@@ -1,7 +1,8 @@
 //! The system calls that no workload may make.
 //!
 //! They reach parts of the kernel that namespaces do not separate, or that have a long record of
-//! escapes. On x86-64 the same rules hold for 32-bit programs. A program of any other architecture is killed.
+//! escapes. On x86-64 the same rules hold for 32-bit programs. A program of any other architecture is killed at its
+//! first call whose number is not forbidden.
 
 use std::collections::BTreeMap;
 
