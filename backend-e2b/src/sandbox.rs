@@ -9,6 +9,7 @@ use sandkit_core::driver::{
     PauseRequest, ReadRequest, ResumeRequest, SandboxDriver, SnapshotRequest, StatRequest, TeardownRequest,
     async_trait,
 };
+use sandkit_core::internal::{ScanItem, ScanRequest};
 use sandkit_core::{ErrorKind, FileKind, Result, SandboxInfo, SnapshotInfo, Streamed};
 use sandkit_remote::lease::Lease;
 use sandkit_remote::snapshots::SnapshotCatalog;
@@ -100,6 +101,10 @@ impl SandboxDriver for E2bSandbox {
 
     async fn info(&self, request: InfoRequest) -> Result<SandboxInfo> {
         self.supervised.info(request).await
+    }
+
+    async fn scan(&self, request: ScanRequest) -> Result<Listing<ScanItem>> {
+        self.supervised.scan(request).await
     }
 
     async fn extend(&self, request: ExtendRequest) -> Result<Extended> {

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use sandkit::tools::Tools;
+use sandkit::tools::internal::OTHER_PROCESS;
 use sandkit::{Capability, Records, Result, Sandbox};
 use tokio::sync::SetOnce;
 
@@ -60,9 +61,7 @@ pub(crate) async fn mcp(choice: &BackendChoice, args: McpArgs) -> Result<u8> {
     })
     .await;
     let deadline = client_left_at.unwrap_or_else(Instant::now) + TIME_TO_EXIT;
-    let spawned = spawned
-        .into_inner()
-        .map(|spawned| spawned.for_call("a background process, or a cancelled call"));
+    let spawned = spawned.into_inner().map(|spawned| spawned.for_call(OTHER_PROCESS));
     if spawned.is_none() {
         signals::wait_for_clean_up_at_exit();
     }

@@ -206,6 +206,19 @@ fn a_large_workspace_loses_nothing_at_the_exit_and_stays_out_of_the_record() {
 }
 
 #[test]
+fn the_models_undo_keeps_the_files_that_the_user_brought_in() {
+    let machine = with_project("echo 0 | tee ours theirs");
+    let mut session = Session::open(&machine, "--backend virtual --workspace w");
+    session.call("run", json!({ "command": "echo agent >ours" }));
+    machine.write("project/theirs", "host\n");
+    machine.ok("workspaces refresh w", None);
+    session.call("rollback", json!({}));
+    has(&session.call("run", json!({ "command": "cat ours theirs" })), "0\nhost");
+    assert_eq!(machine.ok("workspaces diff w", None), "");
+    assert_eq!(session.leave(), Some(0));
+}
+
+#[test]
 fn a_picture_is_sent_as_an_image() {
     let machine = with_project(r"printf '\211PNG\r\n\032\n\0' >chart.png");
     let mut session = Session::open(&machine, "--backend virtual --workspace w");

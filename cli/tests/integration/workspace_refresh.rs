@@ -75,6 +75,18 @@ fn a_rollback_past_a_refresh_undoes_nothing_on_the_host() {
 }
 
 #[test]
+fn a_file_that_was_applied_before_the_host_changed_it_is_no_conflict_after_a_rollback() {
+    let machine = with_project("echo 0 >file");
+    work(&machine, "echo agent >file");
+    machine.ok("workspaces apply w --yes", None);
+    machine.write("project/file", "host\n");
+    machine.ok("workspaces refresh w", None);
+    machine.ok("workspaces rollback w 1", None);
+    assert_eq!(machine.ok("workspaces apply w --yes", None), "");
+    assert_eq!(machine.ok("workspaces refresh w", None), "C file\n");
+}
+
+#[test]
 fn a_refresh_reaches_a_detached_sandbox_and_spares_what_is_unsaved() {
     let machine = with_project("mkdir tree; echo 0 | tee file shut tree/old");
     let id = machine.create("--workspace w --user 1000");
@@ -119,14 +131,17 @@ fn the_history_comes_on_request_and_without_the_hosts_settings() {
     assert_eq!(machine.ok("workspaces diff w", None), "");
 
     host(&machine, &format!("cd project; {GIT} commit -qam two"));
-    work(&machine, "git config user.name Agent");
+    work(
+        &machine,
+        "git config user.name Agent; mkdir .git/hooks; echo mine >.git/hooks/note",
+    );
     assert_eq!(machine.ok("workspaces refresh w", None), "C .git\n");
     assert_eq!(
         work(
             &machine,
-            "git log --format=%s; git status --short; git config user.name"
+            "git log --format=%s; git status --short; git config user.name; cat .git/hooks/*"
         ),
-        "two\none\nAgent\n"
+        "two\none\nAgent\nmine\n"
     );
     // The agent's own commits are never replaced, and never reach the host's repository.
     work(&machine, &format!("echo agent >>file; {GIT} commit -qam agent"));

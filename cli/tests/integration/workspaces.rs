@@ -413,3 +413,22 @@ fn a_workspace_of_version_1_opens() {
     machine.ok("workspaces rollback w first", None);
     assert_eq!(work(&machine, "./script; ls"), "first\nscript\n");
 }
+
+#[test]
+fn a_workspace_of_version_2_opens() {
+    let machine = Machine::new();
+    let fixture = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/workspace-v2");
+    host(
+        &machine,
+        &format!("mkdir -p home/state/workspaces; cp -r {fixture} home/state/workspaces/w"),
+    );
+    assert_eq!(work(&machine, "cat file new; ls | wc -l"), "agent\nhost\n201\n");
+    assert_eq!(
+        json(machine.ok("workspaces diff w --json", None))["changes"]
+            .as_array()
+            .unwrap()
+            .len(),
+        2
+    );
+    has(&machine.ok("workspaces versions w", None), "refresh");
+}

@@ -52,4 +52,5 @@ pub mod internal {
     pub use sandkit_workspace::internal::recovery_fix;
 
     pub use crate::tools::{definitions_before_start, instructions_before_start};
+    pub use crate::versions::OTHER_PROCESS;
 }

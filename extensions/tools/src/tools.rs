@@ -156,7 +156,7 @@ impl Tools {
     /// Whatever goes wrong is told to the model. Dropping the future kills the call's command.
     pub async fn call(&self, name: &str, arguments: Value) -> ToolOutput {
         let refresh_notice = match &self.shared.versions {
-            Ok(versions) => versions.refresh_if_requested().await,
+            Ok(versions) => versions.refresh_if_requested(&self.shared.edit_lock).await,
             Err(_) => String::new(),
         };
         let result = self.dispatch(name, arguments).await;

@@ -6,8 +6,8 @@ use std::sync::Mutex;
 use sandkit_core::{DifferenceKind, Error, ErrorKind, GuestPath, Result};
 use sandkit_support::lock;
 use sandkit_workspace::internal::{
-    diff_under, invalid, is_normalized, list_versions, refresh_if_requested, relative, save_thoroughly,
-    version_before_last_change,
+    diff_under, invalid, is_normalized, is_refresh_requested, list_versions, refresh_as_requested, relative,
+    save_thoroughly, undo_own_changes, version_before_last_change,
 };
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -19,7 +19,7 @@ use crate::{Tools, text};
 const MAX_LISTED_PATHS: usize = 10;
 const MAX_LISTED_VERSIONS: usize = 5;
 /// What a version names as its call when its changes were made between two calls.
-const OTHER_PROCESS: &str = "a background process, or a cancelled call";
+pub const OTHER_PROCESS: &str = "a background process, or a cancelled call";
 
 pub(crate) struct Versions {
     checkout: Checkout,
@@ -80,10 +80,18 @@ impl Versions {
     }
 
     /// Makes a refresh that the user has asked for, and says what the model must know of it.
-    pub(crate) async fn refresh_if_requested(&self) -> String {
-        let refreshed = match refresh_if_requested(&self.checkout.for_call(OTHER_PROCESS)).await {
-            Ok(Some(refreshed)) => refreshed,
-            Ok(None) => return String::new(),
+    pub(crate) async fn refresh_if_requested(&self, edit_lock: &tokio::sync::Mutex<()>) -> String {
+        let workspace = self.checkout.workspace();
+        if !is_refresh_requested(workspace).await {
+            return String::new();
+        }
+        let _edit_guard = edit_lock.lock().await;
+        // A parallel call may have made the refresh meanwhile.
+        if !is_refresh_requested(workspace).await {
+            return String::new();
+        }
+        let refreshed = match refresh_as_requested(&self.checkout.for_call(OTHER_PROCESS)).await {
+            Ok(refreshed) => refreshed,
             Err(error) => {
                 tracing::warn!(error = ?error.to_string(), "cannot refresh the workspace");
                 return format!(
@@ -301,7 +309,11 @@ impl Tool for Rollback {
                 .await
                 .map(|step| (Some(step), step.to_string()))?,
         };
-        let saved = checkout.for_call(OTHER_PROCESS).rollback(&target).await?;
+        let saving = checkout.for_call(OTHER_PROCESS);
+        let saved = match undone_step {
+            Some(_) => undo_own_changes(&saving, &target).await?,
+            None => saving.rollback(&target).await?,
+        };
         let replaced = saved.version.number.saturating_sub(1);
         match undone_step {
             Some(undone_step) => lock(undo_stack).retain(|step| *step < undone_step),

@@ -193,6 +193,9 @@ impl Apply {
             }
             kept.extend(self.kept);
             locked.state.kept.insert(self.folder.clone(), kept);
+            if locked.state.origin_folder() == Some(&self.folder) {
+                locked.state.applied_before_refreshes = None;
+            }
             locked.state.applied.insert(self.folder, applied.digest);
             locked.commit()?;
             tracing::debug!(changes = edits.len(), elapsed = ?started.elapsed(), "applied the workspace");

@@ -10,15 +10,28 @@ use std::sync::Arc;
 use sandkit_core::internal::blocking;
 use sandkit_core::{Difference, DifferenceKind, Error, GuestPath, Result};
 
+use crate::changes::all_edits;
 use crate::errors::invalid;
 use crate::git;
 use crate::ignores::{is_repository, repository_of};
 use crate::import::{self, Contents};
 use crate::objects::Staging;
+use crate::refresh::copy_paths;
 use crate::tree::Tree;
 
 const GIT_FOLDER: &str = ".git";
 const CONFIG: &str = ".git/config";
+/// Where a repository keeps its refs, and those of a merge or a rebase that is under way.
+const REFS: [&str; 8] = [
+    ".git/HEAD",
+    ".git/packed-refs",
+    ".git/refs",
+    ".git/reftable",
+    ".git/MERGE_HEAD",
+    ".git/CHERRY_PICK_HEAD",
+    ".git/rebase-merge",
+    ".git/rebase-apply",
+];
 
 /// Refuses a `folder` that is not the root of a repository. Blocks.
 pub(crate) fn require_repository(folder: &Path) -> Result<()> {
@@ -40,10 +53,14 @@ pub(crate) async fn add_to(mut tree: Tree, repository: &Path, staging: Arc<Stagi
     let scratch = staging.scratch_folder("history");
     let cloned = clone_without_settings(repository, &scratch).await;
     cloned.map_err(|cause| {
-        git::explain(
+        let error = git::explain(
             format_args!("cannot copy the history of {}", repository.display()),
             &cause,
-        )
+        );
+        match error.fix() {
+            Some(_) => error,
+            None => error.with_fix("if it is a partial clone, start from its URL instead, or without the history"),
+        }
     })?;
     blocking(move || {
         for (path, node) in import::read_plain_folder(&scratch.join("copy"), Contents::Store(&staging))?.iter() {
@@ -91,7 +108,7 @@ async fn clone_without_settings(repository: &Path, scratch: &Path) -> std::io::R
     in_clone(&["config", "core.bare", "false"]).await.map(drop)
 }
 
-/// Replaces the `.git` of `ours` by that of `theirs`, if only the origin's refs have moved since `seed`. Two
+/// Gives `ours` the history that `theirs` has, if only the origin's refs have moved since `seed`. Two
 /// repositories cannot be merged file by file.
 pub(crate) fn refresh(
     seed: &mut Tree,
@@ -100,29 +117,25 @@ pub(crate) fn refresh(
     updated: &mut Vec<Difference>,
     kept: &mut Vec<GuestPath>,
 ) -> Result<()> {
-    if has_same_refs(seed, theirs) {
+    if theirs.get(&GIT_FOLDER.into()).is_none() || has_same_refs(seed, theirs) {
         return Ok(());
     }
     if !has_same_refs(seed, ours) {
         kept.push(GIT_FOLDER.into());
         return Ok(());
     }
-    let own_config = ours.get(&CONFIG.into()).cloned();
-    for tree in [seed, &mut *ours] {
-        tree.remove_all(&GIT_FOLDER.into());
-        for (path, node) in theirs.at_and_under(&GIT_FOLDER.into()) {
-            tree.insert(path.clone(), node.clone())?;
-        }
-    }
-    ours.apply([(CONFIG.into(), own_config)].into())?;
+    // What the sandbox has added stays, such as hooks and the objects of staged files, and so do its settings.
+    let mut edits = all_edits(seed, theirs);
+    edits.retain(|edit| edit.path.starts_with(&GIT_FOLDER.into()) && edit.path != CONFIG);
+    copy_paths(seed, theirs, &edits)?;
+    copy_paths(ours, theirs, &edits)?;
     updated.push(Difference::new(DifferenceKind::Changed, GIT_FOLDER.into()));
     Ok(())
 }
 
 fn has_same_refs(one: &Tree, other: &Tree) -> bool {
     let refs_of = |tree: &Tree| -> Vec<_> {
-        [".git/HEAD", ".git/packed-refs", ".git/refs", ".git/reftable"]
-            .into_iter()
+        REFS.into_iter()
             .flat_map(|path| tree.at_and_under(&path.into()))
             .filter_map(|(path, node)| Some((path.clone(), node.content()?)))
             .collect()

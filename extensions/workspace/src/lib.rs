@@ -80,7 +80,10 @@ pub use workspace::{Workspace, WorkspaceInfo};
 /// What sandkit's other crates need from this one. This module is no part of the API, and any release may change it.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::checkout::{list_versions, refresh_if_requested, save_thoroughly, temporary_checkout};
+    pub use crate::checkout::{
+        is_refresh_requested, list_versions, refresh_as_requested, save_thoroughly, temporary_checkout,
+        undo_own_changes,
+    };
     pub use crate::errors::{invalid, recovery_fix};
     pub use crate::file_calls::{MAX_CONCURRENT_CALLS, has_vanished, is_unreadable, read_within};
     pub use crate::paths::{is_normalized, relative};

@@ -6,7 +6,7 @@ use sandkit_core::internal::blocking;
 use sandkit_core::{Backend, ErrorKind, Result, Sandbox, SandboxId, SnapshotId, Spec};
 use sandkit_find::text::count;
 
-use crate::checkout::save_thoroughly;
+use crate::checkout::{is_refresh_requested, save_thoroughly};
 use crate::errors::{invalid, recovery_fix, save_failed};
 use crate::refresh::{self, Refreshed};
 use crate::rollback::version_before_last_change;
@@ -52,11 +52,13 @@ pub enum WorkspaceNotice {
         /// How many files a refresh would write or delete.
         files: usize,
     },
-    /// The workspace is being refreshed, as was asked while another process had it open.
+    /// The workspace was refreshed, as was asked while another process had it open.
     #[non_exhaustive]
-    Refreshing {
+    Refreshed {
         /// The workspace's name.
         workspace: String,
+        /// Why the refresh failed, if it did. The workspace then opens as it was.
+        failure: Option<String>,
     },
     /// A rollback has replaced files that no version has.
     #[non_exhaustive]
@@ -81,7 +83,13 @@ impl fmt::Display for WorkspaceNotice {
                 "the host has moved on, with changes to {}; `sandkit workspaces refresh {workspace}` brings them in",
                 count(*files, "file")
             ),
-            Self::Refreshing { workspace } => write!(f, "refreshing the workspace `{workspace}`, as was asked earlier"),
+            Self::Refreshed { workspace, failure } => match failure {
+                None => write!(f, "refreshed the workspace `{workspace}`, as was asked earlier"),
+                Some(cause) => write!(
+                    f,
+                    "the refresh of `{workspace}` that was asked for earlier failed: {cause}"
+                ),
+            },
             Self::KeptInSnapshot { snapshot } => {
                 write!(
                     f,
@@ -142,21 +150,27 @@ impl<C: WorkspaceClient> WorkspaceManager<C> {
             None => self.open_or_create_empty(name).await?,
         };
         self.release_if_holder_ended(&workspace).await?;
-        self.look_at_origin(&workspace).await?;
+        self.look_at_origin(&workspace).await;
         workspace.spawn(backend, spec).await
     }
 
     /// Makes a refresh that is still owed, or else tells the user if the host has newer files.
-    async fn look_at_origin(&self, workspace: &Workspace) -> Result<()> {
+    async fn look_at_origin(&self, workspace: &Workspace) {
         let name = workspace.name().to_owned();
-        if workspace
-            .locked(|locked| Ok(refresh::take_request(&locked.folder)))
-            .await?
-        {
-            self.client.notify(WorkspaceNotice::Refreshing {
-                workspace: name.clone(),
-            });
-            return self.refresh(&name).await.map(drop);
+        if is_refresh_requested(workspace).await {
+            let notice = match workspace.refresh().await {
+                // The spawn is about to fail in the same way.
+                Err(error) if error.kind() == ErrorKind::InUse => return,
+                refreshed => WorkspaceNotice::Refreshed {
+                    workspace: name,
+                    failure: refreshed.err().map(|error| error.to_string()),
+                },
+            };
+            let folder = workspace.folder().to_owned();
+            tokio::task::spawn_blocking(move || refresh::forget_request(&folder))
+                .await
+                .ok();
+            return self.client.notify(notice);
         }
         // The workspace works without its origin, which may be gone or unreadable.
         match workspace.locked(|locked| refresh::count_newer_files(locked)).await {
@@ -166,7 +180,6 @@ impl<C: WorkspaceClient> WorkspaceManager<C> {
                 .notify(WorkspaceNotice::HostMovedOn { workspace: name, files }),
             Err(error) => tracing::debug!(error = ?error.message(), "cannot look for newer files on the host"),
         }
-        Ok(())
     }
 
     /// [Refreshes](Workspace::refresh) the workspace `name`, and the detached sandbox that holds it.

@@ -18,7 +18,7 @@ use crate::tree::{MAX_BYTES, too_large};
 
 const CHUNK_SIZE: usize = 1 << 20;
 /// More than a version may hold, since a scan brings up to 1 GiB of files before it is known which of them fit.
-const MAX_STAGED_BYTES: u64 = MAX_BYTES.as_u64() + (1 << 30);
+pub(crate) const MAX_STAGED_BYTES: u64 = MAX_BYTES.as_u64() + (1 << 30);
 /// For more files than this, one `syncfs` costs less than an `fdatasync` for each.
 #[cfg(target_os = "linux")]
 const MAX_SINGLE_SYNCS: usize = 64;

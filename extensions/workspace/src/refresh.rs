@@ -16,10 +16,8 @@ use crate::host_folder::HostFolder;
 use crate::import::{self, Contents};
 use crate::locks::LockedState;
 use crate::node::Node;
-use crate::objects::Digest;
 use crate::state::Origin;
 use crate::tree::Tree;
-use crate::tree_store::StoredTree;
 use crate::{Seed, Version, history, paths};
 
 /// An empty file in a workspace's folder, which asks the process that has the workspace open for a refresh.
@@ -37,14 +35,21 @@ pub struct Refreshed {
     pub kept: Vec<GuestPath>,
 }
 
-/// A refresh whose files are in the store, and which the state does not have yet.
+/// The origin's present files, which are in the store, and the trees with which they are compared.
+pub(crate) struct Fetched {
+    origin: Origin,
+    theirs: Tree,
+    base: Tree,
+    seed: Tree,
+    edits: Vec<Edit>,
+}
+
+/// A merge that the store and the state do not have yet.
 pub(crate) struct Refresh {
     pub(crate) merged: Tree,
-    stored: StoredTree,
     origin: Origin,
-    seed: Digest,
-    /// The new base for the origin's folder, if the workspace has been applied there.
-    applied: Option<Digest>,
+    base: Tree,
+    seed: Tree,
     updated: Vec<Difference>,
     kept: Vec<GuestPath>,
 }
@@ -59,66 +64,83 @@ struct Merge {
     kept: Vec<GuestPath>,
 }
 
-impl Refresh {
-    /// Reads the origin, and merges. The `unsaved` paths have content that no version has, so they stay as they are.
-    pub(crate) async fn prepare(locked: LockedState, unsaved: BTreeSet<GuestPath>) -> Result<(LockedState, Self)> {
+impl Fetched {
+    /// Reads the origin. This is the slow part of a refresh, so a checkout saves after it.
+    pub(crate) async fn fetch(mut locked: LockedState) -> Result<(LockedState, Self)> {
         let source = Seed::of_origin(&locked.state.origin, locked.state.has_history)?;
         let objects = locked.objects.clone();
         let staging = blocking(move || objects.staging()).await?;
         let (origin, theirs) = source.import(staging.clone(), &locked.folder).await?;
         blocking(move || {
-            let LockedState { state, objects, .. } = &locked;
-            let folder = state.origin_folder();
-            let mut base = objects.tree(state.base_for(folder))?;
-            let mut seed = objects.tree(state.seed_of(state.latest()))?;
-            let mut merged = locked.latest_tree()?;
-            let edits = origin_edits(&base, &theirs, folder)?;
-            let Merge {
-                taken,
-                shared,
-                mut kept,
-            } = merge(edits, &theirs, &mut merged, &unsaved)?;
-            let mut updated: Vec<_> = taken.iter().map(Edit::describe).collect();
-            let settled = [taken, shared].concat();
-            copy_paths(&mut base, &theirs, &settled)?;
-            copy_paths(&mut seed, &theirs, &settled)?;
-            if state.has_history {
-                history::refresh(&mut seed, &theirs, &mut merged, &mut updated, &mut kept)?;
-            }
-            updated.sort_unstable_by(|a, b| a.path.cmp(&b.path));
-            kept.sort_unstable();
-            let is_applied = folder.is_some_and(|folder| state.applied.contains_key(folder));
-            let refresh = Self {
-                stored: staging.commit_tree(&merged)?,
-                seed: staging.commit_tree(&seed)?.digest,
-                applied: is_applied
-                    .then(|| staging.commit_tree(&base))
-                    .transpose()?
-                    .map(|base| base.digest),
-                merged,
-                origin,
-                updated,
-                kept,
-            };
+            let stored = staging.commit_tree(&theirs)?;
             drop(staging);
-            Ok((locked, refresh))
+            locked.pin(stored.digest);
+            // No version refers to this tree, and the merge may take little of it.
+            locked.state.note_dropped_tree(stored.added_bytes);
+            let LockedState { state, objects, .. } = &locked;
+            let base = objects.tree(state.base_for(state.origin_folder()))?;
+            let fetched = Self {
+                edits: origin_edits(&base, &theirs, state.origin_folder())?,
+                seed: objects.tree(state.seed_of(state.latest()))?,
+                origin,
+                theirs,
+                base,
+            };
+            Ok((locked, fetched))
         })
         .await
     }
 
+    /// The `unsaved` paths have content that no version has, so they stay as they are. Blocks.
+    pub(crate) fn merge_into(self, mut merged: Tree, unsaved: &BTreeSet<GuestPath>) -> Result<Refresh> {
+        let Self {
+            origin,
+            theirs,
+            mut base,
+            mut seed,
+            edits,
+        } = self;
+        let Merge {
+            taken,
+            shared,
+            mut kept,
+        } = merge(edits, &theirs, &mut merged, unsaved)?;
+        let mut updated: Vec<_> = taken.iter().map(Edit::describe).collect();
+        let settled = [taken, shared].concat();
+        copy_paths(&mut base, &theirs, &settled)?;
+        copy_paths(&mut seed, &theirs, &settled)?;
+        history::refresh(&mut seed, &theirs, &mut merged, &mut updated, &mut kept)?;
+        updated.sort_unstable_by(|a, b| a.path.cmp(&b.path));
+        kept.sort_unstable();
+        Ok(Refresh {
+            merged,
+            origin,
+            base,
+            seed,
+            updated,
+            kept,
+        })
+    }
+}
+
+impl Refresh {
     /// Blocks.
     pub(crate) fn commit(self, locked: &mut LockedState) -> Result<Refreshed> {
         let counts = self.merged.count_changes(&locked.latest_tree()?);
+        let staging = locked.objects.staging()?;
         let state = &mut locked.state;
-        state.set_latest(self.stored, counts, Some("refresh"));
-        if state.seed_of(state.latest()) != self.seed {
-            state.set_seed(Some(self.seed));
+        state.set_latest(staging.commit_tree(&self.merged)?, counts, Some("refresh"));
+        let seed = staging.commit_tree(&self.seed)?.digest;
+        if state.seed_of(state.latest()) != seed {
+            state.set_seed(Some(seed));
         }
-        if let Some((folder, applied)) = state.origin_folder().map(Path::to_owned).zip(self.applied) {
-            state.applied.insert(folder, applied);
+        if let Some(applied) = state.applied_to_origin_mut() {
+            let earlier = std::mem::replace(applied, staging.commit_tree(&self.base)?.digest);
+            state.applied_before_refreshes.get_or_insert(earlier);
         }
         state.origin = self.origin;
         locked.commit()?;
+        forget_request(&locked.folder);
         Ok(Refreshed {
             version: locked.state.latest().describe(),
             updated: self.updated,
@@ -219,7 +241,9 @@ fn merge(mut edits: Vec<Edit>, theirs: &Tree, ours: &mut Tree, unsaved: &BTreeSe
 
 /// Gives `tree` what `source` has at the path of each edit, deletions first.
 pub(crate) fn copy_paths(tree: &mut Tree, source: &Tree, edits: &[Edit]) -> Result<()> {
-    let (deletions, others): (Vec<_>, Vec<_>) = edits.iter().partition(|edit| edit.new.is_none());
+    let (deletions, others): (Vec<_>, Vec<_>) = edits
+        .iter()
+        .partition(|edit| source.get_file_or_link(&edit.path).is_none());
     for edit in deletions.into_iter().chain(others) {
         tree.copy_from(source, &edit.path)?;
     }
@@ -234,7 +258,12 @@ pub(crate) fn request(folder: &Path) -> Result<()> {
         .map_err(|cause| Error::io(format_args!("cannot write in {}", folder.display()), cause))
 }
 
-/// Whether a refresh has been asked for since the last call. Blocks.
-pub(crate) fn take_request(folder: &Path) -> bool {
-    fs::remove_file(folder.join(REQUEST_FILE)).is_ok()
+/// Blocks.
+pub(crate) fn is_requested(folder: &Path) -> bool {
+    folder.join(REQUEST_FILE).exists()
+}
+
+/// For a refresh that has succeeded or failed. One that was cancelled is still owed. Blocks.
+pub(crate) fn forget_request(folder: &Path) {
+    fs::remove_file(folder.join(REQUEST_FILE)).ok();
 }

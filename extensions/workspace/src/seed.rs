@@ -166,6 +166,13 @@ impl Seed {
 
 /// A repository's URL with no credential in it, or its path in a form that holds from any folder. Blocks.
 fn stored_url(url: &str) -> String {
+    // A login name for SSH is no credential, and a refresh needs it.
+    let ssh_login = url
+        .strip_prefix("ssh://")
+        .and_then(|rest| rest.split('/').next()?.rsplit_once('@'));
+    if ssh_login.is_some_and(|(login, _host)| !login.contains(':')) {
+        return url.to_owned();
+    }
     let path = Path::new(url).canonicalize().ok();
     path.and_then(|path| path.into_os_string().into_string().ok())
         .unwrap_or_else(|| without_user_info(url))

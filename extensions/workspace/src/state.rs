@@ -115,6 +115,9 @@ pub(crate) struct State {
     pub(crate) versions: Vec<StoredVersion>,
     /// The tree that each host folder was last given.
     pub(crate) applied: BTreeMap<PathBuf, Digest>,
+    /// What the last apply gave the origin's folder, if a refresh has changed that folder's entry since.
+    #[serde(default)]
+    pub(crate) applied_before_refreshes: Option<Digest>,
     /// For each host folder, the paths at which the user chose to keep the host's version. A folder that only
     /// release 0.1.0 has applied to has no entry.
     #[serde(default)]
@@ -152,6 +155,7 @@ impl State {
             origin,
             versions: vec![start],
             applied: BTreeMap::new(),
+            applied_before_refreshes: None,
             kept: BTreeMap::new(),
             holder: None,
             settled_before: Timestamp::default(),
@@ -240,6 +244,11 @@ impl State {
         }
     }
 
+    pub(crate) fn applied_to_origin_mut(&mut self) -> Option<&mut Digest> {
+        let folder = self.origin_folder()?.to_owned();
+        self.applied.get_mut(&folder)
+    }
+
     /// The tree that a host folder is assumed to hold: the one last applied there, or else the seed.
     pub(crate) fn base_for(&self, folder: Option<&Path>) -> Digest {
         let applied = folder.and_then(|folder| self.applied.get(folder));
@@ -274,7 +283,7 @@ impl State {
         is_new
     }
 
-    fn note_dropped_tree(&mut self, bytes: u64) {
+    pub(crate) fn note_dropped_tree(&mut self, bytes: u64) {
         self.dropped_trees += 1;
         self.dropped_bytes = self.dropped_bytes.saturating_add(bytes);
     }
@@ -353,6 +362,7 @@ impl State {
             .iter()
             .flat_map(|version| [version.tree, self.seed_of(version)])
             .chain(self.applied.values().copied())
+            .chain(self.applied_before_refreshes)
             .collect()
     }
 }

@@ -1,5 +1,6 @@
 //! A handle on one stored workspace.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use sandkit_core::internal::blocking;
@@ -8,8 +9,8 @@ use sandkit_core::{Backend, ByteSize, Error, ErrorKind, GuestPath, Result, Sandb
 use crate::changes::Changes;
 use crate::locks::{FileLock, LockedState};
 use crate::objects::Objects;
-use crate::refresh::{Refresh, Refreshed};
-use crate::rollback::Rollback;
+use crate::refresh::{Fetched, Refreshed};
+use crate::rollback::{Refreshes, Rollback};
 use crate::state::{Origin, State, StoredVersion};
 use crate::{Apply, Checkout, Patch, Version};
 
@@ -27,7 +28,7 @@ pub struct WorkspaceInfo {
     pub name: String,
     /// The host folder that the workspace started from.
     pub folder: Option<PathBuf>,
-    /// The URL of the repository that the workspace started from, without its user-info.
+    /// The URL of the repository that the workspace started from, without any credential.
     pub repository: Option<String>,
     /// The commit of that repository.
     pub commit: Option<String>,
@@ -150,7 +151,7 @@ impl Workspace {
         self.locked(move |locked| {
             let _writer = workspace.lock_writer()?;
             workspace.ensure_not_held(&locked.state)?;
-            Rollback::prepare(locked, &version)?.commit(locked)?;
+            Rollback::prepare(locked, &version, Refreshes::Undo)?.commit(locked)?;
             Ok(locked.state.latest().describe())
         })
         .await
@@ -168,8 +169,13 @@ impl Workspace {
         let _writer = blocking(move || workspace.lock_writer()).await?;
         let locked = self.lock().await?;
         self.ensure_not_held(&locked.state)?;
-        let (mut locked, refresh) = Refresh::prepare(locked, Default::default()).await?;
-        blocking(move || refresh.commit(&mut locked)).await
+        let (mut locked, fetched) = Fetched::fetch(locked).await?;
+        blocking(move || {
+            fetched
+                .merge_into(locked.latest_tree()?, &BTreeSet::new())?
+                .commit(&mut locked)
+        })
+        .await
     }
 
     /// Works out what would change in the folder that the workspace started from. Nothing is written yet.

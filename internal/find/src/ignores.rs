@@ -89,6 +89,7 @@ impl Ignores {
 /// Compiles a file of ignore rules. As in git, a malformed pattern matches nothing.
 pub fn compile(content: &[u8]) -> Gitignore {
     let mut builder = GitignoreBuilder::new(".");
+    builder.allow_unclosed_class(false);
     for line in String::from_utf8_lossy(content).trim_start_matches('\u{feff}').lines() {
         // The crate `ignore` reads `{a,b}` as alternatives and git does not, so each brace gets exactly one backslash.
         let unescaped = line.replace(r"\{", "{").replace(r"\}", "}");

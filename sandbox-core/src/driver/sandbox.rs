@@ -234,15 +234,17 @@ pub trait SandboxDriver: Send + Sync + 'static {
     }
 
     /// Reports what has changed under a folder. This method is no part of the API.
+    ///
+    /// The default does not forward, so that a wrapper which guards the file calls sees every read.
     #[doc(hidden)]
-    async fn scan(&self, request: ScanRequest) -> Result<Listing<ScanItem>> {
-        self.inner().ok_or_else(|| unsupported("scan"))?.scan(request).await
+    async fn scan(&self, _: ScanRequest) -> Result<Listing<ScanItem>> {
+        Err(unsupported("scan"))
     }
 
-    /// Lists or searches a tree. This method is no part of the API.
+    /// Lists or searches a tree. This method is no part of the API, and its default does not forward either.
     #[doc(hidden)]
-    async fn find(&self, request: FindRequest) -> Result<Listing<Bytes>> {
-        self.inner().ok_or_else(|| unsupported("find"))?.find(request).await
+    async fn find(&self, _: FindRequest) -> Result<Listing<Bytes>> {
+        Err(unsupported("find"))
     }
 }
 

@@ -77,8 +77,8 @@ extensible! {
         skipped: Vec<GuestPath>,
         /// Relative paths that count as changed.
         recheck: Vec<GuestPath>,
-        /// Whether a lasting workspace keeps the folder's versions, so that a record need not list its files.
-        is_workspace: bool,
+        /// Whether the folder has many files, and a lasting workspace keeps its versions. A record then lists none of them.
+        is_large_workspace: bool,
     };
 
     /// Asks for a listing or a search. The reply is the answer's text.

@@ -138,6 +138,8 @@ extensible! {
     DiffRequest() {
         /// The snapshot to compare with, in place of the image.
         since: Option<SnapshotId>,
+        /// A folder whose differences the caller will discard, so that the driver may leave them out.
+        unwanted: Option<GuestPath>,
     };
 
     /// Asks for the workload to be frozen. A sandbox that is already paused is a success.

@@ -7,11 +7,12 @@ use sandkit_support::lock;
 use super::Quota;
 use super::ledger::{Ledger, Reservation};
 use crate::candidates::SharedDriver;
+use crate::driver::scan::{FindRequest, ScanItem, ScanRequest};
 use crate::driver::{
-    BackendDriver, ConnectRequest, Description, Done, ExecRequest, Execution, InfoRequest, Opened, SandboxDriver,
-    SpawnRequest, TeardownRequest, async_trait,
+    BackendDriver, ConnectRequest, Description, Done, ExecRequest, Execution, InfoRequest, Listing, Opened,
+    SandboxDriver, SpawnRequest, TeardownRequest, async_trait,
 };
-use crate::{Backend, Capability, Result, SandboxInfo};
+use crate::{Backend, Bytes, Capability, Result, SandboxInfo};
 
 impl Backend {
     /// Returns this backend with every spawn, restore and fork counted against `quota`.
@@ -96,6 +97,14 @@ impl SandboxDriver for QuotaSandbox {
 
     async fn info(&self, request: InfoRequest) -> Result<SandboxInfo> {
         self.inner.info(request).await
+    }
+
+    async fn scan(&self, request: ScanRequest) -> Result<Listing<ScanItem>> {
+        self.inner.scan(request).await
+    }
+
+    async fn find(&self, request: FindRequest) -> Result<Listing<Bytes>> {
+        self.inner.find(request).await
     }
 
     async fn teardown(&self, request: TeardownRequest) -> Result<Done> {

@@ -47,7 +47,7 @@ pub(super) struct RecordedSandbox {
     ownership: Ownership,
     has_summary: AtomicBool,
     has_ended: AtomicBool,
-    /// The work folder, if it is a workspace.
+    /// The work folder, if it is a large workspace.
     workspace_folder: OnceLock<GuestPath>,
     running: Arc<RunningCommands>,
     /// Tasks that wait for the commands from `start`, whose callers may never do so.
@@ -382,7 +382,7 @@ impl SandboxDriver for RecordedSandbox {
     }
 
     async fn scan(&self, request: ScanRequest) -> Result<Listing<ScanItem>> {
-        if request.is_workspace {
+        if request.is_large_workspace {
             self.workspace_folder.get_or_init(|| request.at.path.clone());
         }
         self.inner.scan(request).await

@@ -10,14 +10,14 @@ use super::entry::millis;
 use super::truncate::{truncate, truncate_list};
 use super::writer::RecordWriter;
 use crate::driver::{DiffRequest, SandboxDriver, UsageRequest};
-use crate::{Capabilities, Capability, Difference, GuestPath, Result};
+use crate::{Capabilities, Capability, GuestPath, Result};
 
 /// A sandbox that has stopped answering must still be torn down soon.
 pub(super) const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
-/// Every file of a workspace differs from the image, since sandkit loaded it. More than this many are only counted.
-const MAX_WORKSPACE_PATHS: usize = 200;
 
 /// Queues the usage and the diff, where the backend has the capabilities for them.
+///
+/// The diff leaves out `workspace_folder`, where every file differs from the image because sandkit loaded it.
 pub(super) async fn record_summary(
     sandbox: &dyn SandboxDriver,
     writer: &RecordWriter,
@@ -72,35 +72,23 @@ async fn record_diff(
     writer: &RecordWriter,
     workspace_folder: Option<&GuestPath>,
 ) -> Result<()> {
-    let mut changes = sandbox.diff(DiffRequest::new()).await?.items;
-    let mut in_workspace = Vec::new();
-    let mut workspace_paths = 0;
+    if let Some(folder) = workspace_folder {
+        let reason = format!("{folder} is a large workspace, whose versions show its changes");
+        writer.queue(Activity::missing("diff", reason));
+    }
+    let mut request = DiffRequest::new();
+    request.unwanted = workspace_folder.cloned();
+    let mut changes = sandbox.diff(request).await?.items;
     while let Some(change) = changes.try_next().await? {
-        if workspace_folder.is_some_and(|folder| change.path.starts_with(folder)) {
-            workspace_paths += 1;
-            in_workspace.push(change);
-            in_workspace.truncate(MAX_WORKSPACE_PATHS);
-        } else {
-            record_change(writer, change).await;
+        if !workspace_folder.is_some_and(|folder| change.path.starts_with(folder)) {
+            let activity = Activity::Changed {
+                kind: change.kind,
+                path: truncate(change.path),
+            };
+            writer.queue_in_bulk(activity).await;
         }
         // The stream may always be ready, and the timeout can only fire when this task yields.
         tokio::task::coop::consume_budget().await;
     }
-    if workspace_paths > MAX_WORKSPACE_PATHS {
-        let reason = format!("{workspace_paths} paths are in a workspace, whose versions show the changes");
-        writer.queue(Activity::missing("diff", reason));
-        return Ok(());
-    }
-    for change in in_workspace {
-        record_change(writer, change).await;
-    }
     Ok(())
-}
-
-async fn record_change(writer: &RecordWriter, change: Difference) {
-    let activity = Activity::Changed {
-        kind: change.kind,
-        path: truncate(change.path),
-    };
-    writer.queue_in_bulk(activity).await;
 }

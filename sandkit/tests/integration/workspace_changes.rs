@@ -1,16 +1,19 @@
-//! A quick save finds every change in a tree that is large enough to be watched, on each backend with an agent.
+//! A quick save finds every change by inotify's events, and by ctimes.
 //! A full save after it, which reads every file, must find nothing more.
 
 use sandkit::tools::{Checkout, Seed, Workspaces};
 use sandkit::{Command, Spec};
 
-const PREPARE: &str = "mkdir -p padding a/deep b/deep; touch $(seq -f padding/%g 300)
+const PREPARE: &str = "mkdir -p padding a/deep b/deep; touch padding/1
     echo 1 >a/deep/f; echo 2 >b/deep/f; echo 3 >file; touch -d 2001-01-01 a/deep/f b/deep/f file";
 
 /// Each is done in turn, and changes what a version holds.
-const CHANGES: [&str; 19] = [
+const CHANGES: [&str; 22] = [
     "echo 4 >file; touch -d 2001-01-01 file",
     "mv a c; mv b a; mv c b",
+    "mv a c; mv b a; mv c b; touch a/new b/new",
+    "cp -al b linked; echo more >>linked/deep/f",
+    "rm -r linked; touch a b; chmod 750 a",
     "echo later >>a/deep/f",
     "mkdir -p new/er/est; echo 1 >new/er/est/f",
     "echo 2 >new/er/est/f; ln -s est new/er/link",
@@ -47,14 +50,19 @@ async fn assert_quick_save_finds(checkout: &Checkout, change: &str) {
     assert!(!missed.is_new, "{change}: {missed:?}");
 }
 
-async fn check(backend: &str, spec: Spec, more_changes: &[&str]) {
+async fn check(backend: &str, spec: Spec, is_watched: bool, more_changes: &[&str]) {
     let store = tempfile::tempdir().unwrap();
     let workspace = Workspaces::at(store.path()).create("w", Seed::empty()).await.unwrap();
     let checkout = workspace
         .spawn(&sandkit::open(backend).await.unwrap(), spec)
         .await
         .unwrap();
-    assert_quick_save_finds(&checkout, PREPARE).await;
+    let prepare = if is_watched {
+        &format!("{PREPARE}; touch $(seq -f padding/%g 300)")
+    } else {
+        PREPARE
+    };
+    assert_quick_save_finds(&checkout, prepare).await;
     for change in CHANGES.iter().chain(more_changes) {
         assert_quick_save_finds(&checkout, change).await;
     }
@@ -76,7 +84,12 @@ async fn on_bubblewrap() {
         // More paths than the agent keeps events for.
         "cd b; seq 10100 | xargs touch; echo 1 >deep/f",
     ];
-    check("bubblewrap", Spec::new(), &more_changes).await;
+    check("bubblewrap", Spec::new(), true, &more_changes).await;
+}
+
+#[tokio::test]
+async fn on_bubblewrap_in_a_tree_that_is_too_small_to_watch() {
+    check("bubblewrap", Spec::new(), false, &[]).await;
 }
 
 #[tokio::test]
@@ -86,12 +99,12 @@ async fn on_docker_as_an_ordinary_user() {
         "chmod 755 b/deep; echo 9 >b/deep/f",
         "echo 0 >b/deep/f",
     ];
-    check("docker", image().user("1234"), &more_changes).await;
+    check("docker", image().user("1234"), true, &more_changes).await;
 }
 
 #[tokio::test]
 async fn on_gvisor() {
-    check("gvisor", Spec::image("host"), &[]).await;
+    check("gvisor", Spec::image("host"), true, &[]).await;
 }
 
 #[tokio::test]

@@ -11,7 +11,7 @@ use sandkit_core::{Entry, Error, ErrorKind, FileKind, GuestPath, Result};
 use crate::file_calls::{MAX_CONCURRENT_CALLS, has_vanished, is_unreadable};
 use crate::left_out::{LeftOut, LeftOutReason};
 use crate::node::{Node, Timestamp};
-use crate::objects::{ObjectWriter, Staging, StoredObject};
+use crate::objects::{MAX_STAGED_BYTES, ObjectWriter, Staging, StoredObject};
 use crate::paths;
 use crate::size_limit::files_to_leave_out;
 use crate::tree::{MAX_ENTRIES, MAX_NAME_BYTES, Tree, TreeDelta, too_large};
@@ -41,6 +41,7 @@ pub(super) struct Comparison<'a> {
     arriving: Option<(Entry, ObjectWriter)>,
     path_count: usize,
     name_bytes: usize,
+    content_bytes: u64,
 }
 
 impl<'a> Comparison<'a> {
@@ -60,6 +61,7 @@ impl<'a> Comparison<'a> {
             arriving: None,
             path_count: 0,
             name_bytes: 0,
+            content_bytes: 0,
         }
     }
 
@@ -71,11 +73,21 @@ impl<'a> Comparison<'a> {
     }
 
     pub(super) async fn add(&mut self, item: ScanItem) -> Result<()> {
+        if self.cursor.is_some() {
+            return Err(Error::new(
+                ErrorKind::Protocol,
+                "the guest went on after the end of a scan",
+            ));
+        }
         if !matches!(item, ScanItem::Data(_)) {
             self.end_arriving_file().await?;
         }
         match item {
             ScanItem::Data(data) => {
+                self.content_bytes += data.len().max(1) as u64;
+                if self.content_bytes > MAX_STAGED_BYTES {
+                    return Err(too_large());
+                }
                 let no_file = || Error::new(ErrorKind::Protocol, "the guest sent content for no file");
                 let (entry, writer) = self.arriving.take().ok_or_else(no_file)?;
                 self.arriving = Some((entry, writer.write_async(data).await?));

@@ -139,7 +139,7 @@ impl WorkFolder {
             request.with_content = with_content;
             request.watch = earlier.is_worth_watching();
             request.skipped.clone_from(&self.mounts);
-            request.is_workspace = self.is_durable;
+            request.is_large_workspace = self.is_durable && request.watch;
             if let Some(ScanCursor { cursor, recheck, .. }) = earlier.cursor {
                 request.since = Some(*cursor);
                 request.recheck.clone_from(recheck);

@@ -93,6 +93,7 @@ impl Checkout {
             let snapshot = self.take_recovery_snapshot().await;
             saved.recovery_snapshot = Some(snapshot.map_err(|cause| not_recoverable(&saved, &cause))?);
         }
+        lock(&self.inner.cached_tree).take();
         let release_and_tear_down = async {
             let mut locked = self.lock_state().await?;
             let save_right = std::mem::replace(&mut *lock(&self.inner.save_right), SaveRight::Closed);

@@ -12,7 +12,7 @@ use sandkit_core::internal::{Thoroughness, blocking};
 use sandkit_core::{Error, ErrorKind, Result, Sandbox, SandboxInfo};
 use sandkit_support::{LogFailure, lock};
 
-pub use self::replacing::refresh_if_requested;
+pub use self::replacing::{is_refresh_requested, refresh_as_requested, undo_own_changes};
 pub use self::saving::{Saved, save_thoroughly};
 use crate::capture::EarlierSave;
 use crate::locks::{FileLock, LockedState};

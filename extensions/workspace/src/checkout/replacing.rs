@@ -8,10 +8,10 @@ use crate::capture::EarlierSave;
 use crate::left_out::LeftOut;
 use crate::locks::LockedState;
 use crate::node::Node;
-use crate::paths;
-use crate::refresh::{self, Refresh, Refreshed};
-use crate::rollback::Rollback;
+use crate::refresh::{self, Fetched, Refreshed};
+use crate::rollback::{Refreshes, Rollback};
 use crate::tree::Tree;
+use crate::{Workspace, paths};
 
 /// What is left after the work folder was given another tree.
 struct Replaced {
@@ -26,10 +26,14 @@ impl Checkout {
     /// A file that the save leaves out stays, unless that version has a file in its place or lacks its folder. A
     /// [snapshot](Saved::recovery_snapshot) then keeps the file. Where none can be taken, the call fails.
     pub async fn rollback(&self, version: &str) -> Result<Saved> {
+        self.roll_back(version, Refreshes::Undo).await
+    }
+
+    async fn roll_back(&self, version: &str, refreshes: Refreshes) -> Result<Saved> {
         let mut locked = self.lock_state().await?;
         let version = version.to_owned();
         let (locked, rollback) =
-            blocking(move || Rollback::prepare(&mut locked, &version).map(|plan| (locked, plan))).await?;
+            blocking(move || Rollback::prepare(&mut locked, &version, refreshes).map(|plan| (locked, plan))).await?;
         let (mut locked, saved) = self.save_locked_thoroughly(locked).await?;
         let replaced = self.replace_files(&mut locked, &rollback.tree, saved.reasons).await?;
         blocking(move || {
@@ -44,10 +48,13 @@ impl Checkout {
 
     /// Saves, and then does what [`Workspace::refresh`](crate::Workspace::refresh) does, in the work folder too.
     pub async fn refresh(&self) -> Result<Refreshed> {
-        let (locked, saved) = self.save_locked_thoroughly(self.lock_state().await?).await?;
+        // The save comes after the slow fetch, so that running processes have little time to write unsaved changes.
+        let (locked, fetched) = Fetched::fetch(self.lock_state().await?).await?;
+        let (mut locked, saved) = self.save_locked_thoroughly(locked).await?;
         let unsaved = saved.reasons.paths().cloned().collect();
-        let (mut locked, refresh) = Refresh::prepare(locked, unsaved).await?;
         let current = self.take_latest_tree(&locked).await?.tree;
+        let (refresh, current) =
+            blocking(move || Ok((fetched.merge_into(current.clone(), &unsaved)?, current))).await?;
         // The refresh keeps clear of what is not saved, so the latest version can stand for the folder.
         self.inner
             .folder
@@ -107,11 +114,26 @@ impl Checkout {
     }
 }
 
-/// Refreshes the checkout if another process has asked for that.
-pub async fn refresh_if_requested(checkout: &Checkout) -> Result<Option<Refreshed>> {
-    let workspace = checkout.workspace().clone();
-    if !blocking(move || Ok(refresh::take_request(workspace.folder()))).await? {
-        return Ok(None);
-    }
-    checkout.refresh().await.map(Some)
+/// Like [`Checkout::rollback`], but keeps the files that refreshes have brought in since `version`.
+pub async fn undo_own_changes(checkout: &Checkout, version: &str) -> Result<Saved> {
+    checkout.roll_back(version, Refreshes::Keep).await
+}
+
+/// Whether another process has asked for a refresh.
+pub async fn is_refresh_requested(workspace: &Workspace) -> bool {
+    let folder = workspace.folder().to_owned();
+    blocking(move || Ok(refresh::is_requested(&folder)))
+        .await
+        .unwrap_or(false)
+}
+
+/// Makes the refresh that was asked for. One that fails is not tried again.
+pub async fn refresh_as_requested(checkout: &Checkout) -> Result<Refreshed> {
+    let refreshed = checkout.refresh().await;
+    let folder = checkout.workspace().folder().to_owned();
+    blocking(move || {
+        refresh::forget_request(&folder);
+        refreshed
+    })
+    .await
 }

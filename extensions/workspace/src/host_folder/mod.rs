@@ -117,7 +117,9 @@ impl<'a> HostFolder<'a> {
             // Unless the file is written again, the deletion of its old name would take the only copy.
             let old_spelling = deleted_by_folded_name.get(&fold_case(path)).filter(|_| new.is_some());
             if let Some(Edit { old: Some(old), .. }) = old_spelling
-                && self.file_or_link(path)?.is_some_and(|found| found.has_same_content(old))
+                && self
+                    .file_or_link(path)?
+                    .is_some_and(|found| found.has_same_content(old))
             {
                 pending.push(edit.clone());
             } else if !is_done {
@@ -264,7 +266,8 @@ impl<'a> HostFolder<'a> {
 
     /// The files that `edits` replace and that belong to another user, to whom this user cannot give them back.
     pub(crate) fn files_of_other_owners(&self, edits: &[Edit]) -> Vec<GuestPath> {
-        let has_other_owner = |path| matches!(self.open_file(path), Ok(Some(file)) if !attributes::can_keep_owner(&file));
+        let has_other_owner =
+            |path| matches!(self.open_file(path), Ok(Some(file)) if !attributes::can_keep_owner(&file));
         let replaced = edits.iter().filter(|edit| edit.new.is_some()).map(|edit| &edit.path);
         replaced.filter(|path| has_other_owner(*path)).cloned().collect()
     }

@@ -119,7 +119,7 @@ impl SandboxDriver for AgentDriver {
     }
 
     async fn diff(&self, request: DiffRequest) -> Result<Listing<Difference>> {
-        self.differences(request.since).await.map(Listing::of)
+        self.differences(request).await.map(Listing::of)
     }
 
     async fn control(&self, request: ControlRequest) -> Result<Done> {

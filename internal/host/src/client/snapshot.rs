@@ -4,9 +4,9 @@ use std::time::Instant;
 
 use futures_util::future::BoxFuture;
 use futures_util::{StreamExt, stream};
-use sandkit_core::driver::{LayerItem, SnapshotRequest, async_trait};
+use sandkit_core::driver::{DiffRequest, LayerItem, SnapshotRequest, async_trait};
 use sandkit_core::internal::blocking;
-use sandkit_core::{Difference, Error, ErrorKind, Result, SnapshotId, SnapshotInfo, SnapshotKind, Streamed};
+use sandkit_core::{Difference, Error, ErrorKind, Result, SnapshotInfo, SnapshotKind, Streamed};
 use sandkit_protocol::layer::{Candidate, RUNTIME_FOLDERS};
 use sandkit_protocol::wire::{ByteString, Item, Message, OverlayPart, Request};
 
@@ -161,11 +161,11 @@ impl AgentDriver {
         Ok(snapshot)
     }
 
-    /// How the sandbox's files differ from the snapshot `since`, or else from the image.
-    pub(super) async fn differences(&self, since: Option<SnapshotId>) -> Result<Vec<Difference>> {
+    /// How the sandbox's files differ from the request's snapshot, or else from the image.
+    pub(super) async fn differences(&self, request: DiffRequest) -> Result<Vec<Difference>> {
         let source = self.snapshot_source()?;
         let info = self.0.instance.info().await?;
-        let old = match since {
+        let old = match request.since {
             Some(id) => {
                 let layer = source
                     .snapshot_store()
@@ -176,7 +176,7 @@ impl AgentDriver {
                     let message = format!("{id} is of the image `{}`, which is not this sandbox's", layer.image);
                     return Err(Error::new(ErrorKind::ImageMismatch, message));
                 }
-                blocking(|| LayerIndex::read(layer.tar)).await?
+                blocking(|| LayerIndex::read(layer.tar, None)).await?
             }
             None => LayerIndex::default(),
         };
@@ -184,9 +184,9 @@ impl AgentDriver {
             items,
             mut provided_folders,
         } = source.changes(self).await?;
-        let new = LayerIndex::receive(items).await?;
+        let new = LayerIndex::receive(items, request.unwanted).await?;
         let changed_paths = old.paths().chain(new.paths()).map(ByteString::from_os_str).collect();
-        let image = LayerIndex::receive(source.image_files(self, changed_paths).await?).await?;
+        let image = LayerIndex::receive(source.image_files(self, changed_paths).await?, None).await?;
 
         // The agent creates these folders if the image lacks them.
         provided_folders.extend([

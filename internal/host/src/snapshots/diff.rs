@@ -8,7 +8,7 @@ use bytes::{Buf, Bytes};
 use futures_util::TryStreamExt;
 use sandkit_core::driver::LayerItem;
 use sandkit_core::internal::blocking;
-use sandkit_core::{Difference, DifferenceKind, Error, ErrorKind, Result, Streamed};
+use sandkit_core::{Difference, DifferenceKind, Error, ErrorKind, GuestPath, Result, Streamed};
 use sandkit_protocol::layer::format::Kind;
 use sandkit_protocol::wire::ByteString;
 use sha2::{Digest, Sha256};
@@ -46,12 +46,15 @@ enum Content {
 pub(crate) struct LayerIndex(BTreeMap<PathBuf, Option<FileState>>);
 
 impl LayerIndex {
-    /// Indexes a layer. Blocks.
-    pub(crate) fn read(layer: impl Read) -> Result<Self> {
+    /// Indexes a layer, without what is under the folder `skipped`. Blocks.
+    pub(crate) fn read(layer: impl Read, skipped: Option<&GuestPath>) -> Result<Self> {
         let mut index = BTreeMap::<PathBuf, Option<FileState>>::new();
         let mut index_bytes = 0;
         let mut buffer = vec![0; HASH_BUFFER_BYTES];
         let read = for_each_member(layer, |member, bytes| {
+            if skipped.is_some_and(|folder| GuestPath::from("/").join(&member.path[..]).starts_with(folder)) {
+                return Ok(());
+            }
             index_bytes += member.path.len() + ENTRY_OVERHEAD_BYTES;
             if index_bytes > MAX_INDEX_BYTES {
                 return Err(io::ErrorKind::OutOfMemory.into());
@@ -67,7 +70,11 @@ impl LayerIndex {
                 Kind::Deleted => None,
                 Kind::Folder => state(Content::Folder),
                 Kind::Symlink(target) => state(Content::Symlink(Sha256::digest(target).into())),
-                Kind::HardLink(first) => index.get(ByteString(first).as_path()).cloned().flatten(),
+                Kind::HardLink(first) => match index.get(ByteString(first).as_path()) {
+                    // The file's first name was skipped, so its content is unknown.
+                    None if skipped.is_some() => state(Content::File([0; 32])),
+                    found => found.cloned().flatten(),
+                },
                 Kind::File(_) => {
                     let mut hasher = Sha256::new();
                     while let length @ 1.. = bytes.read(&mut buffer)? {
@@ -94,7 +101,7 @@ impl LayerIndex {
     }
 
     /// Indexes a layer as it arrives.
-    pub(crate) async fn receive(mut items: Streamed<LayerItem>) -> Result<Self> {
+    pub(crate) async fn receive(mut items: Streamed<LayerItem>, skipped: Option<GuestPath>) -> Result<Self> {
         let (sender, receiver) = mpsc::channel(QUEUED_CHUNKS);
         let forward = async move {
             while let Some(item) = items.try_next().await? {
@@ -112,7 +119,7 @@ impl LayerIndex {
                 receiver,
                 current: Bytes::new(),
             };
-            let index = Self::read(&mut chunks)?;
+            let index = Self::read(&mut chunks, skipped.as_ref())?;
             // The stream is read to its end, because an error after the end mark must still fail the diff.
             io::copy(&mut chunks.take(MAX_PADDING_BYTES), &mut io::sink()).ok();
             Ok(index)

@@ -6,3 +6,4 @@ mod e2b_faults;
 mod e2b_requests;
 mod hosted_clients;
 mod hosted_faults;
+mod hosted_workspaces;

@@ -11,6 +11,7 @@ mod watcher;
 
 use std::cell::RefCell;
 use std::collections::{BTreeSet, VecDeque};
+use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -19,6 +20,7 @@ use sandkit_protocol::wire::{ByteString, Failure, Message, Scan, Sender};
 
 use self::visit::Visitor;
 use self::watcher::{Events, Watcher};
+use super::walk::{Depth, Walk};
 use crate::users::User;
 
 /// One tree is the rule. A second lets two sets of tools share a sandbox.
@@ -68,30 +70,26 @@ pub(super) async fn scan(
     let since_epoch = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
     let started_at = u64::try_from(since_epoch.as_nanos()).unwrap_or(u64::MAX);
     let earlier_watcher = options.since.and_then(|cursor| trees.take(root, cursor));
-    let Events {
-        paths: mut changed,
-        are_complete,
-    } = (earlier_watcher.as_ref()).map_or_else(Events::default, |watcher| watcher.take_events(root, user));
-    changed.extend(options.recheck.iter().map(|path| path.as_path().to_owned()));
+    let mut events = (earlier_watcher.as_ref()).map_or_else(Events::default, |watcher| watcher.take_events(root, user));
+    events
+        .changed
+        .extend(options.recheck.iter().map(|path| path.as_path().to_owned()));
     if options.mapped_changed {
-        changed.extend(mappings::writable_files_under(root, user));
+        events.changed.extend(mappings::writable_files_under(root, user));
     }
     let watcher = earlier_watcher.or_else(|| options.watch.then(Watcher::start));
 
-    // A write to a file with several names causes an event for only one of them.
-    let has_other_names = |path: &PathBuf| {
-        let metadata = user.impersonate(|| root.join(path).symlink_metadata());
-        metadata.is_ok_and(|metadata| metadata.is_file() && metadata.nlink() > 1)
-    };
-    let subtrees = match &watcher {
-        Some(watcher) if are_complete && !options.visit_all && !changed.iter().any(has_other_names) => {
-            outermost_in_watched_folders(&changed, watcher)
+    let mut subtrees = vec![Path::new("")];
+    if let Some(watcher) = watcher.as_ref().filter(|_| events.are_complete && !options.visit_all) {
+        let named = outermost_in_watched_folders(&events, watcher);
+        // A write to a file with several names causes an event for only one of them.
+        if !has_file_with_other_names(root, &named, user).await {
+            subtrees = named;
         }
-        _ => vec![Path::new("")],
-    };
+    }
 
     sender.message(&Message::Ready).await?;
-    let mut visitor = Visitor::new(root, user, &options, &changed, watcher.as_ref(), sender);
+    let mut visitor = Visitor::new(root, user, &options, &events, watcher.as_ref(), sender);
     // The time of a folder changes with its entries.
     let parents: BTreeSet<_> = subtrees.iter().filter_map(|path| path.parent()).collect();
     for parent in parents.into_iter().filter(|parent| *parent != Path::new("")) {
@@ -114,14 +112,38 @@ pub(super) async fn scan(
     Ok(sender.message(&Message::Cursor { cursor, is_watched }).await?)
 }
 
-/// The `paths` that lie under no other. A path in a folder that has left the tree, or cannot be read, is dropped.
-fn outermost_in_watched_folders<'a>(paths: &'a BTreeSet<PathBuf>, watcher: &Watcher) -> Vec<&'a Path> {
+/// The paths of `events` that lie under no other. A path in a folder that has left the tree or is unreadable is
+/// dropped.
+fn outermost_in_watched_folders<'a>(events: &'a Events, watcher: &Watcher) -> Vec<&'a Path> {
     let mut outermost: Vec<&Path> = Vec::new();
-    for path in paths {
+    for path in events.changed.union(&events.touched_folders) {
         let is_covered = outermost.last().is_some_and(|last| path.starts_with(last));
         if !is_covered && path.parent().is_some_and(|parent| watcher.watches(parent)) {
             outermost.push(path);
         }
     }
     outermost
+}
+
+/// Whether a file at or under any of `paths` has hard links. A folder that cannot be read to its end may have one.
+async fn has_file_with_other_names(root: &Path, paths: &[&Path], user: &User) -> bool {
+    let lstat = |path: &Path| user.impersonate(|| path.symlink_metadata()).ok();
+    let is_linked = |metadata: &Metadata| metadata.is_file() && metadata.nlink() > 1;
+    let search_folder = async |folder: &Path| {
+        let mut walk = Walk::new(folder, user, Depth::Recursive)?;
+        while let Some((path, _)) = walk.next().await? {
+            if lstat(&path).is_some_and(|metadata| is_linked(&metadata)) {
+                return Ok(true);
+            }
+        }
+        Ok::<_, Failure>(false)
+    };
+    for path in paths.iter().map(|path| root.join(path)) {
+        match lstat(&path) {
+            Some(metadata) if is_linked(&metadata) => return true,
+            Some(metadata) if metadata.is_dir() && search_folder(&path).await.unwrap_or(true) => return true,
+            _ => {}
+        }
+    }
+    false
 }

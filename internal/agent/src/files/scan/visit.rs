@@ -1,6 +1,6 @@
 //! Sends a scan's entries, with the content of the files that have changed.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::HashSet;
 use std::fs::{self, Metadata};
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -11,7 +11,7 @@ use sandkit_linux::open_regular;
 use sandkit_protocol::wire::{ByteString, Entry, EntryKind, Failure, Message, Scan, Sender};
 use tokio::task::coop::consume_budget;
 
-use super::watcher::Watcher;
+use super::watcher::{Events, Watcher};
 use crate::files::read::send_content;
 use crate::files::walk::entry_of;
 use crate::users::User;
@@ -31,8 +31,7 @@ pub(super) struct Visitor<'a> {
     root: &'a Path,
     user: &'a User,
     options: &'a Scan,
-    /// The paths that are known to have changed, each with all that is under it.
-    changed: &'a BTreeSet<PathBuf>,
+    events: &'a Events,
     watcher: Option<&'a Watcher>,
     sender: &'a Sender,
     sent_bytes: u64,
@@ -40,8 +39,11 @@ pub(super) struct Visitor<'a> {
     pending: Vec<PendingFolder>,
 }
 
+#[derive(Default)]
 struct PendingFolder {
     path: PathBuf,
+    /// Whether an entry may have been moved into the folder since the cursor.
+    has_new_ctime: bool,
     /// Whether all that is under the folder counts as changed.
     is_changed: bool,
 }
@@ -51,7 +53,7 @@ impl<'a> Visitor<'a> {
         root: &'a Path,
         user: &'a User,
         options: &'a Scan,
-        changed: &'a BTreeSet<PathBuf>,
+        events: &'a Events,
         watcher: Option<&'a Watcher>,
         sender: &'a Sender,
     ) -> Self {
@@ -59,7 +61,7 @@ impl<'a> Visitor<'a> {
             root,
             user,
             options,
-            changed,
+            events,
             watcher,
             sender,
             sent_bytes: 0,
@@ -81,11 +83,12 @@ impl<'a> Visitor<'a> {
     pub(super) async fn report_subtree(&mut self, top: &Path) -> Result<(), Failure> {
         if top != Path::new("") {
             let found = self.user.impersonate(|| self.read_entry(top, self.lstat(top)?));
-            self.report(top.to_owned(), found, false).await?;
+            self.report(top.to_owned(), found, &PendingFolder::default()).await?;
         } else {
             match self.user.impersonate(|| self.lstat(top)) {
                 Ok(metadata) if metadata.is_dir() => self.pending.push(PendingFolder {
                     path: PathBuf::new(),
+                    has_new_ctime: self.has_new_ctime(&metadata),
                     is_changed: self.options.all_changed,
                 }),
                 Err(cause) if !has_vanished(&cause) => return Err(self.failure_at(top, cause)),
@@ -126,7 +129,7 @@ impl<'a> Visitor<'a> {
             };
             let is_last = batch.len() < BATCH_SIZE;
             for (path, found) in batch {
-                self.report(path, found, folder.is_changed).await?;
+                self.report(path, found, folder).await?;
             }
             if is_last {
                 return Ok(());
@@ -138,7 +141,7 @@ impl<'a> Visitor<'a> {
         &mut self,
         path: PathBuf,
         found: io::Result<(Entry, Metadata)>,
-        is_in_changed_folder: bool,
+        parent: &PendingFolder,
     ) -> Result<(), Failure> {
         if self.options.skipped.iter().any(|skipped| skipped.as_path() == path) {
             return Ok(());
@@ -147,26 +150,34 @@ impl<'a> Visitor<'a> {
             Ok(found) => found,
             Err(cause) => return self.report_failure(&path, cause).await,
         };
-        let is_changed = is_in_changed_folder || self.changed.contains(&path) || self.has_changed(&metadata);
+        let has_new_ctime = self.has_new_ctime(&metadata);
+        // The files in a folder that was moved keep their ctimes. Without the events, all that tells of a move is that
+        // the folder and its parent both have a new ctime.
+        let may_have_moved = has_new_ctime && parent.has_new_ctime && !self.events.are_complete;
+        let is_changed = parent.is_changed
+            || self.events.changed.contains(&path)
+            || if metadata.is_dir() {
+                may_have_moved
+            } else {
+                has_new_ctime
+            };
         match entry.kind {
             EntryKind::File if is_changed => return self.report_changed_file(&path, entry).await,
-            EntryKind::Folder => self.pending.push(PendingFolder { path, is_changed }),
+            EntryKind::Folder => self.pending.push(PendingFolder {
+                path,
+                has_new_ctime,
+                is_changed,
+            }),
             _ => {}
         }
         Ok(self.sender.message(&Message::Entry(entry)).await?)
     }
 
-    /// Whether a file may have been written since the cursor, or a folder may have been moved to its place.
-    ///
-    /// A move sets a folder's ctime alone, and the files inside keep theirs. A new entry sets the mtime too.
-    fn has_changed(&self, metadata: &Metadata) -> bool {
+    fn has_new_ctime(&self, metadata: &Metadata) -> bool {
         let Some(cursor) = self.options.since else {
             return false;
         };
         let ctime = (metadata.ctime(), metadata.ctime_nsec());
-        if metadata.is_dir() && ctime == (metadata.mtime(), metadata.mtime_nsec()) {
-            return false;
-        }
         let changed_at = Duration::new(ctime.0.try_into().unwrap_or(0), ctime.1.try_into().unwrap_or(0));
         let lag = if ctime.1 == 0 { COARSE_CLOCK_LAG } else { CLOCK_LAG };
         changed_at + lag >= Duration::from_nanos(cursor)

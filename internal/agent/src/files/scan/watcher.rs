@@ -30,7 +30,10 @@ const WATCH_LIMIT_FILE: &str = "/proc/sys/fs/inotify/max_user_watches";
 /// The paths that have changed, relative to the tree's root.
 #[derive(Default)]
 pub(super) struct Events {
-    pub(super) paths: BTreeSet<PathBuf>,
+    /// Each counts as changed with all that is under it.
+    pub(super) changed: BTreeSet<PathBuf>,
+    /// The folders with a new mode, owner or time. Their files are as they were, but may be readable only now.
+    pub(super) touched_folders: BTreeSet<PathBuf>,
     /// Whether no other path has changed.
     pub(super) are_complete: bool,
 }
@@ -154,8 +157,8 @@ impl Drop for Watching {
 impl Events {
     fn none() -> Self {
         Self {
-            paths: BTreeSet::new(),
             are_complete: true,
+            ..Self::default()
         }
     }
 }
@@ -213,11 +216,15 @@ impl Shared {
                 Err(rustix::io::Errno::AGAIN) => return,
                 Err(_) => break,
             };
-            let is_lost = event.events().contains(ReadFlags::QUEUE_OVERFLOW) || events.paths.len() == MAX_CHANGED_PATHS;
+            let is_lost = event.events().contains(ReadFlags::QUEUE_OVERFLOW)
+                || events.changed.len() + events.touched_folders.len() == MAX_CHANGED_PATHS;
             let name = event.file_name().map(|name| OsStr::from_bytes(name.to_bytes()));
             match (folders.paths.get(&event.wd()), name.filter(|name| !name.is_empty())) {
                 _ if is_lost => events.are_complete = false,
-                (Some(folder), Some(name)) => drop(events.paths.insert(folder.join(name))),
+                (Some(folder), Some(name)) if event.events().contains(ReadFlags::ATTRIB | ReadFlags::ISDIR) => {
+                    events.touched_folders.insert(folder.join(name));
+                }
+                (Some(folder), Some(name)) => drop(events.changed.insert(folder.join(name))),
                 // An event without a name is about the folder itself. Only the root has no parent to report that.
                 (Some(folder), None) if **folder == *Path::new("") => events.are_complete = false,
                 _ => {}

@@ -6,7 +6,12 @@ my %marks = map { substr($_, 1) => substr($_, 0, 1) } @paths;
 my ($ENOENT, $EACCES, $ENOTDIR, $ENAMETOOLONG) = (2, 13, 20, 36);
 # The client reads the files past these limits itself, once it knows that the workspace has room.
 my ($MAX_FILE_BYTES, $room) = (16 << 20, 1 << 30);
-my $started = time;
+# A cursor is a time in microseconds. The kernel stamps files from a clock that lags by up to a tick.
+my $CLOCK_LAG = 20_000;
+my $started = "\0" x 16;
+sys(clock_gettime => 0, $started);
+
+sub microseconds { return $_[0] * 1_000_000 + int($_[1] / 1000) }
 
 # Perl's own `lstat` has only whole seconds. The times here are pairs of seconds and nanoseconds.
 sub facts {
@@ -23,11 +28,10 @@ sub report_failure {
     print frame('u', $path);
 }
 
-# A move sets a folder's ctime alone, and the files inside keep theirs. A new entry sets the mtime too.
-sub has_changed {
-    my ($facts) = @_;
-    return 0 if $facts->{mode} >> 12 == 4 && "@{$facts->{ctime}}" eq "@{$facts->{mtime}}";
-    return length $since && $facts->{ctime}[0] >= $since - 1;
+sub has_new_ctime {
+    my ($seconds, $nanoseconds) = @{ $_[0]{ctime} };
+    # A file system that keeps whole seconds rounds down.
+    return length $since && microseconds($seconds, $nanoseconds) + ($nanoseconds ? $CLOCK_LAG : 2_000_000) >= $since;
 }
 
 # Prints the entry and any content, and returns whether the path is a folder.
@@ -50,17 +54,20 @@ sub report {
 
 my $top = facts($root);
 report_failure('') unless $top;
-my @ahead = $top && $top->{mode} >> 12 == 4 ? (['', $all_changed]) : ();
+my @ahead = $top && $top->{mode} >> 12 == 4 ? (['', $all_changed, has_new_ctime($top)]) : ();
 while (my $next = pop @ahead) {
-    my ($folder, $is_folder_changed) = @$next;
+    my ($folder, $is_folder_changed, $has_folder_new_ctime) = @$next;
     opendir my $names, "$root/$folder" or do { report_failure($folder); next };
     for my $name (grep { $_ ne '.' && $_ ne '..' } readdir $names) {
         my $path = length $folder ? "$folder/$name" : $name;
         next if $marks{$path} eq '-';
         my $facts = facts("$root/$path") or do { report_failure($path); next };
-        my $is_changed = $is_folder_changed || $marks{$path} eq '+' || has_changed($facts);
-        push @ahead, [$path, $is_changed] if report($path, $facts, $is_changed);
+        # The files in a folder that was moved keep their ctimes, but that folder and its parent both get a new one.
+        my $has_new_ctime = has_new_ctime($facts);
+        my $is_suspect = $has_new_ctime && ($facts->{mode} >> 12 != 4 || $has_folder_new_ctime);
+        my $is_changed = $is_folder_changed || $marks{$path} eq '+' || $is_suspect;
+        push @ahead, [$path, $is_changed, $has_new_ctime] if report($path, $facts, $is_changed);
     }
 }
-print frame('r', $started);
+print frame('r', microseconds(unpack 'q q', $started));
 close STDOUT or die "cannot print: $!\n";
