@@ -1,7 +1,7 @@
 //! The state that a command's thread shares with its caller: the output, the outcome, and the request to stop.
 
 use std::pin::Pin;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
@@ -43,6 +43,8 @@ pub(crate) struct CommandState {
     stopped: Notify,
     /// Stops the interpreter even where it never yields to the runtime.
     interrupt: Mutex<Option<Box<dyn FnOnce() + Send>>>,
+    /// The cancellation flags of the nested interpreters.
+    nested_flags: Mutex<Vec<Weak<AtomicBool>>>,
     timeout_timer: Mutex<Option<TimerTask>>,
 }
 
@@ -59,6 +61,7 @@ impl CommandState {
             stop_reason: OnceLock::new(),
             stopped: Notify::new(),
             interrupt: Mutex::default(),
+            nested_flags: Mutex::default(),
             timeout_timer: Mutex::default(),
         });
         let reader = EventStream {
@@ -94,11 +97,22 @@ impl CommandState {
         }
     }
 
+    /// Has `flag` set when the command is stopped, for as long as something else holds the flag.
+    pub(crate) fn set_on_stop(&self, flag: &Arc<AtomicBool>) {
+        let mut flags = lock(&self.nested_flags);
+        flags.retain(|flag| flag.strong_count() > 0);
+        flags.push(Arc::downgrade(flag));
+        flag.store(self.stop_reason().is_some(), Ordering::Relaxed);
+    }
+
     /// Stops the command and its background jobs. Only the first reason counts.
     pub(crate) fn stop(&self, reason: StopReason) {
         self.stop_reason.get_or_init(|| reason);
         if let Some(interrupt) = lock(&self.interrupt).take() {
             interrupt();
+        }
+        for flag in lock(&self.nested_flags).iter().filter_map(Weak::upgrade) {
+            flag.store(true, Ordering::Relaxed);
         }
         self.stopped.notify_one();
     }

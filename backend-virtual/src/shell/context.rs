@@ -1,13 +1,16 @@
 //! The context that one command's built-ins, hooks and file system share.
 
 use std::io;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::task::Poll;
 
-use sandkit_core::SandboxId;
+use bashkit::BuiltinContext;
+use memchr::memmem;
+use sandkit_core::{Event, SandboxId};
 
 use super::hazards;
+use super::sources::ScriptReads;
 use crate::command::{CommandState, StopReason};
 use crate::limits::MemoryBudget;
 use crate::state::SandboxState;
@@ -16,6 +19,8 @@ use crate::tree::Tree;
 /// The bytes that each line is charged beyond its length. `sort` and the like keep far more for a short line than its
 /// bytes.
 const LINE_COST: u64 = 16;
+pub(super) const REFUSAL_EXIT_CODE: i32 = 2;
+pub(super) const DEFAULT_UMASK: u32 = 0o022;
 
 /// One command's access to its sandbox, and the account of the memory that the command holds.
 pub(super) struct ShellContext {
@@ -27,6 +32,18 @@ pub(super) struct ShellContext {
     pub(super) has_truncated_a_device: AtomicBool,
     /// Whether any text that the command could run has `exec` redirect stdout or stderr.
     pub(super) may_redirect_with_exec: AtomicBool,
+    /// Whether any input had the character U+FFFD. If none had, that character stands for bytes that were lost.
+    pub(super) has_seen_replacement_character: AtomicBool,
+    /// The length of the file that the interpreter read last, which tells `wc <FILE` from a pipe.
+    pub(super) last_read_length: AtomicUsize,
+    pub(super) script_reads: ScriptReads,
+    /// The position of the thread's stack when the first interpreter was made.
+    pub(super) stack_base: OnceLock<usize>,
+    /// The umask of the shell that last ran one of this backend's commands.
+    umask: AtomicU32,
+    /// The message of the first refusal.
+    refusal: OnceLock<String>,
+    has_caller_seen_refusal: AtomicBool,
     /// The bytes that went into the interpreter and have not come out. The interpreter does not count all of its own
     /// buffers.
     charged_bytes: AtomicU64,
@@ -46,7 +63,66 @@ impl ShellContext {
             budget,
             has_truncated_a_device: false.into(),
             may_redirect_with_exec: false.into(),
+            has_seen_replacement_character: false.into(),
+            last_read_length: 0.into(),
+            script_reads: ScriptReads::default(),
+            stack_base: OnceLock::new(),
+            umask: DEFAULT_UMASK.into(),
+            refusal: OnceLock::new(),
+            has_caller_seen_refusal: false.into(),
             charged_bytes: 0.into(),
+        }
+    }
+
+    /// Notes that `tool` does not support `what`, and returns the message for its stderr.
+    pub(super) fn refuse(&self, tool: &str, what: &str) -> String {
+        let message = format!("{tool}: the virtual backend does not support {what}\n");
+        self.refusal.get_or_init(|| message.clone());
+        message
+    }
+
+    /// Notes a chunk of stderr that goes to the caller.
+    pub(super) fn note_stderr(&self, chunk: &[u8]) {
+        if self
+            .refusal
+            .get()
+            .is_some_and(|message| memmem::find(chunk, message.as_bytes()).is_some())
+        {
+            self.has_caller_seen_refusal.store(true, Ordering::Relaxed);
+        }
+    }
+
+    /// The exit code to report for the script's. A script can hide a refusal with `2>/dev/null` or a pipeline, and then
+    /// go on to a result that bash would not give. So a refusal always reaches stderr, and is never a success.
+    pub(super) fn final_exit_code(&self, code: i32) -> i32 {
+        let Some(message) = self.refusal.get() else { return code };
+        if !self.has_caller_seen_refusal.swap(true, Ordering::Relaxed) {
+            self.command.emit(Event::Stderr(message.clone().into()));
+        }
+        if code == 0 { REFUSAL_EXIT_CODE } else { code }
+    }
+
+    pub(super) fn umask(&self) -> u32 {
+        self.umask.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn set_umask(&self, umask: u32) {
+        self.umask.store(umask, Ordering::Relaxed);
+    }
+
+    /// Takes over the umask of the shell that makes `call`. The interpreter keeps that in a hidden variable.
+    pub(super) fn adopt_umask(&self, call: &BuiltinContext<'_>) {
+        let umask = call
+            .variables
+            .get("_UMASK")
+            .and_then(|octal| u32::from_str_radix(octal, 8).ok());
+        self.set_umask(umask.unwrap_or(DEFAULT_UMASK));
+    }
+
+    /// Notes data that the script may put into a variable.
+    pub(super) fn note_input(&self, data: &[u8]) {
+        if !data.is_ascii() && memmem::find(data, "\u{fffd}".as_bytes()).is_some() {
+            self.has_seen_replacement_character.store(true, Ordering::Relaxed);
         }
     }
 
@@ -74,6 +150,7 @@ impl ShellContext {
 
     /// Charges `data` to the command's memory budget. Over the budget, this stops the command as out of memory.
     pub(super) fn charge_memory(&self, data: &[u8]) -> bashkit::Result<()> {
+        self.note_input(data);
         let cost = memory_cost(data);
         if self.charged_bytes.fetch_add(cost, Ordering::Relaxed) + cost <= self.budget.data {
             return Ok(());
@@ -82,19 +159,30 @@ impl ShellContext {
         Err(bashkit::Error::Cancelled)
     }
 
-    /// Credits `data` that has left the interpreter. Only the command's own thread changes the count, so a separate
-    /// load and store do not race.
+    /// Fails if the command has been stopped. If a buffer of `length` bytes is over the budget, this stops it first.
+    pub(super) fn require_room(&self, length: u64) -> bashkit::Result<()> {
+        if length > self.budget.data {
+            self.command.stop(StopReason::OutOfMemory);
+        }
+        self.command
+            .stop_reason()
+            .map_or(Ok(()), |_| Err(bashkit::Error::Cancelled))
+    }
+
+    /// Credits `data` that has left the interpreter.
     pub(super) fn release_memory(&self, data: &[u8]) {
-        self.charged_bytes.store(
-            self.charged_bytes
-                .load(Ordering::Relaxed)
-                .saturating_sub(memory_cost(data)),
-            Ordering::Relaxed,
-        );
+        self.release_cost(memory_cost(data));
+    }
+
+    /// Only the command's own thread changes the count, so a separate load and store do not race.
+    pub(super) fn release_cost(&self, cost: u64) {
+        let charged = self.charged_bytes.load(Ordering::Relaxed);
+        self.charged_bytes
+            .store(charged.saturating_sub(cost), Ordering::Relaxed);
     }
 }
 
-fn memory_cost(data: &[u8]) -> u64 {
+pub(super) fn memory_cost(data: &[u8]) -> u64 {
     data.len() as u64 + LINE_COST * memchr::memchr_iter(b'\n', data).count() as u64
 }
 

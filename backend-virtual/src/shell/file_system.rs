@@ -1,5 +1,6 @@
 //! Implements the interpreter's `FileSystem` trait on a sandbox's tree.
 
+use std::collections::HashMap;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -8,9 +9,11 @@ use std::time::SystemTime;
 
 use bashkit::{DirEntry, FileSystem, FileSystemExt, FileType, FsLimits, FsUsage, Metadata, Result, async_trait};
 
-use super::context::{ShellContext, yield_turn};
+use super::charset::{Charset, encode};
+use super::context::{DEFAULT_UMASK, ShellContext, yield_turn};
 use super::names::{self, absolute};
-use crate::tree::{Content, Device, LastLink, MAX_PATH, Node, linux_error};
+use super::{sources, tools};
+use crate::tree::{Content, Device, LastLink, MAX_PATH, Node, Tree, linux_error};
 
 /// The bytes that a read of `/dev/zero` or `/dev/urandom` gives. The interpreter reads a file whole, so an endless
 /// device must be truncated.
@@ -19,6 +22,61 @@ pub(super) const DEVICE_READ_SIZE: usize = 1 << 20;
 /// The sandbox's files as one command sees them. What the command reads is charged to its memory budget.
 pub(super) struct TreeFileSystem {
     pub(super) shell: Arc<ShellContext>,
+    /// How to decode what is read and encode what is written, for a bundled tool that works on text.
+    pub(super) charset: Option<Charset>,
+    /// Whether the reader is a bundled tool that runs no programs.
+    pub(super) is_for_tool: bool,
+    /// Files that can be read, and are not in the tree.
+    pub(super) extra_files: HashMap<Vec<u8>, Arc<Vec<u8>>>,
+}
+
+impl TreeFileSystem {
+    pub(super) fn new(shell: &Arc<ShellContext>) -> Self {
+        Self {
+            shell: Arc::clone(shell),
+            charset: None,
+            is_for_tool: false,
+            extra_files: HashMap::new(),
+        }
+    }
+
+    fn node(&self, path: &Path, last_link: LastLink) -> Result<Node> {
+        let path = absolute(path);
+        match self.extra_files.get(&path) {
+            Some(data) => Ok(Node::new(Content::File(Arc::clone(data)), 0o600)),
+            None => self.shell.with_tree(|tree| tree.get(&path, last_link).cloned()),
+        }
+    }
+
+    async fn store(&self, path: &Path, content: &[u8], append: bool) -> Result<()> {
+        self.shell.script_reads.take("");
+        let umask = self.shell.umask();
+        yield_turn().await;
+        let content = if self.charset.is_some() {
+            encode(content)
+        } else {
+            content.into()
+        };
+        self.shell.release_memory(&content);
+        let path = absolute(path);
+        self.shell.with_tree(|tree| {
+            create_with_umask(tree, &path, umask)?;
+            if append {
+                tree.append(&path, &content)
+            } else {
+                tree.write(&path, content.into_owned().into())
+            }
+        })
+    }
+}
+
+/// Creates a missing file if it needs another mode than the tree gives by default.
+pub(super) fn create_with_umask(tree: &mut Tree, path: &[u8], umask: u32) -> io::Result<()> {
+    if umask == DEFAULT_UMASK || tree.inode(path, LastLink::Follow).is_ok() {
+        return Ok(());
+    }
+    tree.touch(path)?;
+    tree.set_mode(path, 0o666 & !umask)
 }
 
 pub(super) fn read_device(device: Device, length: usize) -> io::Result<Vec<u8>> {
@@ -37,7 +95,7 @@ fn metadata_of(node: &Node) -> Metadata {
     };
     Metadata {
         file_type,
-        size: node.size(),
+        size: tools::shown_size(node),
         mode: node.mode,
         modified: node.modified,
         created: node.modified,
@@ -69,15 +127,21 @@ impl FileSystemExt for TreeFileSystem {
 #[async_trait]
 impl FileSystem for TreeFileSystem {
     async fn read_file(&self, path: &Path) -> Result<Vec<u8>> {
+        let name = path.to_string_lossy();
+        let script_use = self.shell.script_reads.take(&name);
         yield_turn().await;
-        let content = self
-            .shell
-            .with_tree(|tree| Ok(tree.get(&absolute(path), LastLink::Follow)?.content.clone()))?;
-        match content {
+        match self.node(path, LastLink::Follow)?.content {
             Content::File(data) => {
-                self.shell.scan_for_hazards(&data);
                 self.shell.charge_memory(&data)?;
-                Ok(data.to_vec())
+                self.shell.last_read_length.store(data.len(), Ordering::Relaxed);
+                Ok(match (script_use, self.charset) {
+                    (Some(usage), _) => sources::prepare_file(&self.shell, &name, &data, usage),
+                    (None, Some(charset)) => charset.decode(&data).into_owned().into(),
+                    (None, None) => {
+                        self.shell.scan_for_hazards(&data);
+                        data.to_vec()
+                    }
+                })
             }
             Content::Device(device) => {
                 let data = read_device(device, DEVICE_READ_SIZE)?;
@@ -92,16 +156,11 @@ impl FileSystem for TreeFileSystem {
     }
 
     async fn write_file(&self, path: &Path, content: &[u8]) -> Result<()> {
-        yield_turn().await;
-        self.shell.release_memory(content);
-        let content = content.to_vec().into();
-        self.shell.with_tree(|tree| tree.write(&absolute(path), content))
+        self.store(path, content, false).await
     }
 
     async fn append_file(&self, path: &Path, content: &[u8]) -> Result<()> {
-        yield_turn().await;
-        self.shell.release_memory(content);
-        self.shell.with_tree(|tree| tree.append(&absolute(path), content))
+        self.store(path, content, true).await
     }
 
     async fn mkdir(&self, path: &Path, recursive: bool) -> Result<()> {
@@ -128,8 +187,11 @@ impl FileSystem for TreeFileSystem {
 
     /// Describes a symlink itself, as `lstat` does. The interpreter follows symlinks on its own.
     async fn stat(&self, path: &Path) -> Result<Metadata> {
-        self.shell
-            .with_tree(|tree| tree.get(&absolute(path), LastLink::Keep).map(metadata_of))
+        let metadata = metadata_of(&self.node(path, LastLink::Keep)?);
+        // A bundled tool may `stat` a file and then read it as data.
+        let is_executable = !self.is_for_tool && !metadata.file_type.is_dir() && metadata.mode & 0o111 != 0;
+        self.shell.script_reads.on_stat(&path.to_string_lossy(), is_executable);
+        Ok(metadata)
     }
 
     async fn read_dir(&self, path: &Path) -> Result<Vec<DirEntry>> {
@@ -148,8 +210,12 @@ impl FileSystem for TreeFileSystem {
     }
 
     async fn exists(&self, path: &Path) -> Result<bool> {
-        self.shell
-            .with_tree(|tree| Ok(tree.inode(&absolute(path), LastLink::Keep).is_ok()))
+        self.shell.script_reads.take("");
+        let path = absolute(path);
+        Ok(self.extra_files.contains_key(&path)
+            || self
+                .shell
+                .with_tree(|tree| Ok(tree.inode(&path, LastLink::Keep).is_ok()))?)
     }
 
     async fn rename(&self, from: &Path, to: &Path) -> Result<()> {

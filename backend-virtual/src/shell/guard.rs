@@ -1,4 +1,5 @@
-//! A hook before each simple command, which stops a script that would exhaust the interpreter's stack or memory.
+//! A hook before each simple command, which refuses what the interpreter would get wrong, and stops a script that
+//! would exhaust the interpreter's stack or memory.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -7,6 +8,8 @@ use bashkit::hooks::{HookAction, Interceptor, ToolEvent};
 
 use super::context::ShellContext;
 use super::hazards::REDIRECTED_SHELL;
+use super::sources;
+use super::tools::{self, Options};
 use crate::command::StopReason;
 
 /// The bytes of stack that nested commands may use. The interpreter lets `eval`, `env` and the like nest without
@@ -18,16 +21,19 @@ const MAX_OPERATORS: usize = 2000;
 const TOO_MANY_OPERATORS: &str = "the command reached a limit of the virtual backend: 2000 operators in one expression";
 /// Commands that run another command. Each copies all of its arguments to do so.
 const WRAPPERS: &[&str] = &[
-    "builtin", "busybox", "command", "env", "eval", "exec", "flock", "nice", "nohup", "timeout",
+    "builtin", "command", "env", "eval", "exec", "flock", "nice", "nohup", "timeout",
 ];
 const MAX_WRAPPERS: usize = 16;
 const TOO_MANY_WRAPPERS: &str = "the command reached a limit of the virtual backend: 16 commands that run one another";
 
+/// The options of the shell's built-ins that would ignore any other option.
+const BUILTIN_OPTIONS: &[(&str, &str)] = &[("pwd", "L P")];
+
 /// Makes the hook. Call this on the interpreter's thread, since nesting is measured from the caller's stack position.
 pub(super) fn before_each_command(shell: &Arc<ShellContext>) -> Interceptor<ToolEvent> {
     let shell = Arc::clone(shell);
-    let stack_base = stack_position();
-    Box::new(move |call| {
+    let stack_base = *shell.stack_base.get_or_init(stack_position);
+    Box::new(move |mut call| {
         let stop = if stack_position().abs_diff(stack_base) > MAX_NESTING_BYTES {
             Some(StopReason::Refused(TOO_DEEP))
         } else {
@@ -37,20 +43,44 @@ pub(super) fn before_each_command(shell: &Arc<ShellContext>) -> Interceptor<Tool
             shell.command.stop(stop);
             return HookAction::Cancel(String::new());
         }
-        match call.name.as_str() {
-            "eval" | "sh" | "bash" | "trap" | "alias" => shell.scan_for_hazards(call.args.join(" ").as_bytes()),
-            // `printf` can output all of its arguments. A charge over the limit stops the command by itself.
-            "printf" => {
-                for word in &call.args {
-                    if shell.charge_memory(word.as_bytes()).is_err() {
-                        break;
-                    }
-                }
-            }
-            _ => {}
+        if let Err(what) = check_arguments(&shell, &mut call) {
+            shell.refuse(&call.name, &what);
+            return HookAction::Cancel(String::new());
+        }
+        // `printf` can output all of its arguments. A charge over the limit stops the command by itself.
+        if call.name == "printf" {
+            call.args
+                .iter()
+                .try_for_each(|word| shell.charge_memory(word.as_bytes()))
+                .ok();
+        }
+        if shell.command.stop_reason().is_some() {
+            return HookAction::Cancel(String::new());
         }
         HookAction::Continue(call)
     })
+}
+
+/// Checks the arguments, and puts them into a form that the interpreter gets right. On failure, returns the words that
+/// name what is not supported.
+fn check_arguments(shell: &ShellContext, ToolEvent { name, args }: &mut ToolEvent) -> Result<(), String> {
+    shell.script_reads.on_command(name, args);
+    let has_lost_bytes = args.iter().any(|word| word.contains(char::REPLACEMENT_CHARACTER));
+    if has_lost_bytes && !shell.has_seen_replacement_character.load(Ordering::Relaxed) {
+        return Err("bytes that are not UTF-8 in a variable or `$(…)`. Pass them through a pipe or a file".into());
+    }
+    if let Some(declaration) = tools::options_of_direct(name) {
+        *args = Options::parse(declaration, args)?.to_arguments();
+    } else if let Some((_, declaration)) = BUILTIN_OPTIONS.iter().find(|(known, _)| known == name) {
+        Options::parse(declaration, args)?;
+    }
+    // The next command may be one of the interpreter's, which does not tell the file system the umask.
+    if name == "umask"
+        && let Some(umask) = args.first().and_then(|octal| u32::from_str_radix(octal, 8).ok())
+    {
+        shell.set_umask(umask & 0o777);
+    }
+    sources::prepare_call(shell, name, args)
 }
 
 /// The approximate address of the top of this thread's stack.

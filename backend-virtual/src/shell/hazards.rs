@@ -14,7 +14,7 @@ pub(super) const MAX_BRACE_WORDS: u64 = 10_000;
 const MAX_BRACE_WORK: u64 = 100_000;
 
 /// Splits shell text roughly into words, at whitespace, quotes and operators.
-pub(super) fn words(script: &str) -> impl Iterator<Item = &str> {
+fn words(script: &str) -> impl Iterator<Item = &str> {
     script.split(|c: char| c.is_whitespace() || "'\";|&<>()`".contains(c))
 }
 
@@ -63,6 +63,32 @@ pub(super) fn large_braces(script: &str) -> Option<&str> {
             });
         count > MAX_BRACE_WORDS || count * depth >= MAX_BRACE_WORK
     })
+}
+
+/// Whether a word has a `$'…'` whose escapes give bytes that are not UTF-8. The interpreter would encode each of them.
+pub(super) fn quotes_other_bytes(word: &str) -> bool {
+    let Some((_, quoted)) = word
+        .split_once("$'")
+        .filter(|(before, _)| before.matches(['\'', '"']).count() % 2 == 0)
+    else {
+        return false;
+    };
+    let mut bytes = Vec::new();
+    for escape in quoted
+        .split('\'')
+        .next()
+        .unwrap_or_default()
+        .replace(r"\\", " ")
+        .split('\\')
+        .skip(1)
+    {
+        let (digits, radix) = escape
+            .strip_prefix('x')
+            .map_or((escape.get(..3), 8), |hex| (hex.get(..2), 16));
+        bytes.extend(digits.and_then(|digits| u8::from_str_radix(digits, radix).ok()));
+        bytes.extend((escape.len() != 3).then_some(b' '));
+    }
+    str::from_utf8(&bytes).is_err()
 }
 
 /// How many words one brace group gives. `group` is the text between the braces, such as `1..9..2` or `a,b`.

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use bashkit::{
-    Bash, BashBuilder, ExecOptions, ExecutionBudgetExceeded, ExecutionLimits, LimitExceeded, MemoryLimits,
-    SessionLimits,
+    Bash, BashBuilder, CommandContext, ExecOptions, ExecutionBudgetExceeded, ExecutionLimits, LimitExceeded,
+    MemoryLimits, SessionLimits,
 };
 use bytes::Bytes;
 use futures_util::FutureExt;
@@ -18,8 +18,8 @@ use tokio::sync::watch;
 use super::context::{ShellContext, yield_turn};
 use super::file_system::TreeFileSystem;
 use super::script::Script;
-use super::{HOST_NAME, builtins, guard, names};
-use crate::command::{CommandState, StopReason};
+use super::{HOST_NAME, builtins, guard, names, tools};
+use crate::command::StopReason;
 use crate::limits::MemoryBudget;
 
 /// Longer than any sandbox lives. It turns the interpreter's own timeouts off, since the timer thread keeps the real
@@ -28,48 +28,35 @@ pub(super) const NEVER: Duration = Duration::from_secs(400 * 24 * 3600);
 /// An empty loop in `awk` never checks whether it should stop, so only this limit ends such a loop.
 const MAX_LOOP_ITERATIONS: usize = 100_000_000;
 /// About 30,000 commands. A parsed script takes far more memory than its text.
-const MAX_PARSER_STEPS: usize = 100_000;
+pub(super) const MAX_PARSER_STEPS: usize = 100_000;
+pub(super) const MAX_SYNTAX_DEPTH: usize = 100;
 /// Enough bytes for the longest command line that the core allows, after quoting.
-const MAX_SCRIPT_BYTES: usize = 5 << 20;
+pub(super) const MAX_SCRIPT_BYTES: usize = 5 << 20;
 /// After a command exits, its output counts as drained once this many turns of its task have passed without any.
 const TURNS_TO_DRAIN: u32 = 64;
-
-/// The interpreter's commands that are disabled: those that need a network, only pretend to work, exist on no other
-/// backend, or (`bc`) recurse without bound.
-const DISABLED_COMMANDS: &[&str] = &[
-    "assert", "bc", "chgrp", "chown", "csv", "curl", "dotenv", "free", "glob", "http", "json", "link", "log",
-    "parallel", "retry", "semver", "sudo", "template", "tomlq", "ulimit", "verify", "watch", "wget",
-];
 
 /// The commands that a real shell has only as built-ins, and that therefore get no file in `/usr/bin`.
 const SHELL_ONLY: &str = ". : alias bg bind break builtin caller cd command compgen complete compopt continue declare \
     dirs disown enable eval exec exit export fc fg getopts hash help history jobs let local logout mapfile popd pushd \
     read readarray readonly return set shift shopt source suspend times trap type typeset umask unalias unset wait";
 
-/// The names of the built-in commands that are separate programs on a real system.
-pub(crate) fn programs() -> impl Iterator<Item = &'static str> {
-    static PROGRAMS: LazyLock<Vec<String>> = LazyLock::new(|| {
-        let mut names = builder().build().builtin_names();
-        names.extend(["sh".into(), "bash".into()]);
-        names.retain(|name| !SHELL_ONLY.split(' ').any(|builtin| builtin == name));
-        names.sort_unstable();
-        names.dedup();
-        names
-    });
-    PROGRAMS.iter().map(String::as_str)
+/// An interpreter for a tool that runs in `call`, with the call's folder and environment. `bundled` names the one tool
+/// that is to be the interpreter's own.
+pub(super) fn nested_interpreter(files: TreeFileSystem, call: &CommandContext<'_>, bundled: Option<&str>) -> Bash {
+    let command = Arc::clone(&files.shell.command);
+    let mut builder = builder(files, bundled).cwd(call.cwd);
+    for (name, value) in call.env {
+        builder = builder.env(name, value);
+    }
+    let mut bash = builder.build();
+    become_root(&mut bash);
+    command.set_on_stop(&bash.cancellation_token());
+    bash
 }
 
-fn builder() -> BashBuilder {
-    Bash::builder()
-        .rootfs(false)
-        .username("root")
-        .hostname(HOST_NAME)
-        .builtin_filter(|name| !DISABLED_COMMANDS.contains(&name))
-}
-
-/// A builder for an interpreter on the sandbox's files, with only the bundled commands, and no limits but those on
-/// memory and depth.
-pub(super) fn base_builder(shell: &Arc<ShellContext>) -> BashBuilder {
+/// A builder for an interpreter with this backend's commands, and no limits but those on memory and depth.
+fn builder(files: TreeFileSystem, bundled: Option<&str>) -> BashBuilder {
+    let shell = Arc::clone(&files.shell);
     let to_usize = |bytes: u64| usize::try_from(bytes).unwrap_or(usize::MAX);
     let MemoryBudget {
         data, variables, words, ..
@@ -79,6 +66,7 @@ pub(super) fn base_builder(shell: &Arc<ShellContext>) -> BashBuilder {
         max_commands: usize::MAX,
         max_loop_iterations: MAX_LOOP_ITERATIONS,
         max_total_loop_iterations: usize::MAX,
+        max_ast_depth: MAX_SYNTAX_DEPTH,
         max_parser_operations: MAX_PARSER_STEPS,
         max_stdout_bytes: usize::MAX,
         max_stderr_bytes: usize::MAX,
@@ -101,14 +89,17 @@ pub(super) fn base_builder(shell: &Arc<ShellContext>) -> BashBuilder {
         max_array_entries: usize::MAX,
         max_function_count: usize::MAX,
     };
-    let files = Arc::new(TreeFileSystem {
-        shell: Arc::clone(shell),
-    });
-    builder()
-        .fs(files)
+    let builder = Bash::builder()
+        .rootfs(false)
+        .username("root")
+        .hostname(HOST_NAME)
+        .builtin_filter(|name| SHELL_ONLY.split(' ').chain(tools::names()).any(|known| known == name))
+        .fs(Arc::new(files))
         .limits(limits)
         .memory_limits(memory)
         .session_limits(SessionLimits::unlimited())
+        .before_tool(guard::before_each_command(&shell));
+    tools::add_all(builtins::add_all(builder, &shell), &shell, bundled)
 }
 
 /// Everything that a command's thread needs to run the command.
@@ -133,18 +124,16 @@ impl Invocation {
             env,
         } = self;
         let command = &shell.command;
-        shell.scan_for_hazards(script.command.as_bytes());
-        for parameter in &script.parameters {
-            shell.scan_for_hazards(parameter.as_bytes());
+        for text in script.parameters.iter().chain([&script.command]) {
+            shell.scan_for_hazards(text.as_bytes());
+            shell.note_input(text.as_bytes());
         }
+        shell.note_input(stdin.as_deref().unwrap_or_default());
         let wrapped_script = builtins::wrap_command(&script.command);
         let (exit_code_sender, exit_code) = watch::channel(None);
-        let mut builder = builtins::add_all(base_builder(&shell), &shell, exit_code_sender)
-            .before_tool(guard::before_each_command(&shell));
-        for path in script.native_programs {
-            builder = builtins::add_not_found(builder, path);
-        }
+        let mut builder = builtins::add_wrapper(builder(TreeFileSystem::new(&shell), None), command, exit_code_sender);
         for (name, value) in env {
+            shell.note_input(value.as_bytes());
             builder = builder.env(name, value);
         }
         let cwd = bashkit::normalize_path(names::to_text(cwd.as_bytes()).as_ref());
@@ -159,7 +148,11 @@ impl Invocation {
                 quiet_turns.store(0, Ordering::Relaxed);
                 shell.release_memory(&chunk);
                 // Emitted here and not in the returned future, which a stopped interpreter never polls.
-                command.emit(event(chunk.into()));
+                let event = event(chunk.into());
+                if let Event::Stderr(chunk) = &event {
+                    shell.note_stderr(chunk);
+                }
+                command.emit(event);
                 command.wait_for_reader().map(Ok)
             }
         };
@@ -175,13 +168,13 @@ impl Invocation {
 
         let result = tokio::select! {
             biased;
-            never = report_exit_early(command, exit_code.clone(), &quiet_turns) => match never {},
+            never = report_exit_early(&shell, exit_code.clone(), &quiet_turns) => match never {},
             result = execution.into_future() => result.map(|result| result.exit_code),
             // After a stop, one more turn lets the interpreter flush its last output.
             () = command.until_stopped().then(|()| yield_turn()) => Err(bashkit::Error::Cancelled),
         };
         // The script's own exit code takes precedence over that of the wrapper around it.
-        let result = result.map(|wrapper_code| exit_code.borrow().unwrap_or(wrapper_code));
+        let result = result.map(|wrapper_code| shell.final_exit_code(exit_code.borrow().unwrap_or(wrapper_code)));
         let stop_reason = command.stop_reason();
         log_limit(&shell, &result, stop_reason);
         let (outcome, message) = to_outcome(result, stop_reason, shell.budget);
@@ -197,10 +190,11 @@ impl Invocation {
 /// The interpreter goes on until the script's background jobs end, and the caller must not wait for those.
 /// `quiet_turns` counts the turns of this task since the last output, which resets it.
 async fn report_exit_early(
-    command: &CommandState,
+    shell: &ShellContext,
     mut exit_code: watch::Receiver<Option<i32>>,
     quiet_turns: &AtomicU32,
 ) -> Infallible {
+    let command = &shell.command;
     if let Ok(Some(code)) = exit_code.wait_for(Option::is_some).await.map(|code| *code) {
         command.stop_waiting_for_reader();
         quiet_turns.store(0, Ordering::Relaxed);
@@ -208,7 +202,7 @@ async fn report_exit_early(
             yield_turn().await;
         }
         if command.stop_reason().is_none() {
-            command.finish(Ok(Outcome::Exited(code)));
+            command.finish(Ok(Outcome::Exited(shell.final_exit_code(code))));
         }
     }
     std::future::pending().await

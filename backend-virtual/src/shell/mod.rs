@@ -1,25 +1,32 @@
 //! Runs each command in a new interpreter, on a new thread.
 //!
 //! [`start`] turns the request into shell text (`script`) and runs that text (`interpreter`). The interpreter reaches
-//! the sandbox's files through `file_system`, and uses the commands in `builtins` in place of some of its own. `guard`
-//! and `hazards` stop scripts that the interpreter cannot run safely.
+//! the sandbox's files through `file_system`. Its commands are the `tools`, and its own built-ins but for those in
+//! `builtins`. `guard` checks each simple command, and `sources` each script, for what the interpreter cannot run
+//! safely or would get wrong.
 
 mod builtins;
+mod charset;
+mod constructs;
 mod context;
 mod file_system;
 mod guard;
 mod hazards;
 mod interpreter;
 mod names;
+mod rewrite;
 mod script;
+mod sources;
+mod syntax;
+mod tools;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-pub(crate) use interpreter::programs;
 use sandkit_core::driver::{ExecRequest, Execution, Stdin};
 use sandkit_core::{Error, ErrorKind, Event, NotStarted, Outcome, Result};
 pub(crate) use script::check_shell;
+pub(crate) use tools::names as programs;
 
 use self::context::ShellContext;
 use self::interpreter::Invocation;
@@ -41,8 +48,7 @@ pub(crate) fn start(sandbox: &Arc<SandboxState>, mut request: ExecRequest) -> Re
     let info = sandbox.info()?;
     let defaults = [("PATH", PATH), ("HOME", HOME)].map(|(name, value)| (name.to_owned(), value.to_owned()));
     request.env = defaults.into_iter().chain(info.env).chain(request.env).collect();
-    let mut script = Script::of(&request)?;
-    script.native_programs = sandbox.with_tree(|tree| script::native_programs(tree, &request))?;
+    let script = Script::of(&request)?;
     let stdin = match std::mem::take(&mut request.stdin) {
         Stdin::Closed => None,
         Stdin::Data(data) => Some(data),

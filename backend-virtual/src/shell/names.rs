@@ -8,8 +8,12 @@ use std::path::{Component, Path};
 /// The byte `b` is escaped as the code point `ESCAPE_BASE + b`.
 const ESCAPE_BASE: u32 = 0x10_FE00;
 
+pub(super) fn escape(byte: u8) -> char {
+    char::from_u32(ESCAPE_BASE + u32::from(byte)).unwrap_or(char::REPLACEMENT_CHARACTER)
+}
+
 /// The byte that `c` escapes, if `c` is an escape.
-fn unescape(c: char) -> Option<u8> {
+pub(super) fn unescape(c: char) -> Option<u8> {
     u32::from(c).checked_sub(ESCAPE_BASE)?.try_into().ok()
 }
 
@@ -21,22 +25,24 @@ fn is_refused(c: char) -> bool {
 }
 
 pub(super) fn to_text(name: &[u8]) -> String {
-    let escape = |byte: &u8| char::from_u32(ESCAPE_BASE + u32::from(*byte));
     let mut text = String::with_capacity(name.len());
     for chunk in name.utf8_chunks() {
         for c in chunk.valid().chars() {
             if is_refused(c) || unescape(c).is_some() {
-                text.extend(c.encode_utf8(&mut [0; 4]).as_bytes().iter().filter_map(escape));
+                text.extend(c.encode_utf8(&mut [0; 4]).bytes().map(escape));
             } else {
                 text.push(c);
             }
         }
-        text.extend(chunk.invalid().iter().filter_map(escape));
+        text.extend(chunk.invalid().iter().copied().map(escape));
     }
     text
 }
 
 pub(super) fn to_bytes(text: &str) -> Vec<u8> {
+    if text.is_ascii() {
+        return text.into();
+    }
     let mut name = Vec::with_capacity(text.len());
     for c in text.chars() {
         // `to_text` never escapes `/`, `.` or NUL. Unescaping those would let one name become a path, such as `../x`.

@@ -3,7 +3,7 @@
 use sandkit_core::driver::ExecRequest;
 use sandkit_core::{Error, ErrorKind, GuestPath, NotStarted, Result, Shell};
 
-use super::{hazards, interpreter};
+use super::hazards;
 use crate::NO_NATIVE_PROGRAMS;
 use crate::tree::{Content, LastLink, Node, Tree};
 
@@ -16,8 +16,6 @@ pub(super) struct Script {
     /// The value of `$0`.
     pub(super) name: String,
     pub(super) parameters: Vec<String>,
-    /// The paths in the command that name native programs. The interpreter would try to run those as shell scripts.
-    pub(super) native_programs: Vec<String>,
 }
 
 impl Script {
@@ -45,7 +43,6 @@ impl Script {
             command: format!("{} \"$@\"", quote(&name)),
             name: "sh".into(),
             parameters,
-            native_programs: Vec::new(),
         })
     }
 
@@ -70,7 +67,6 @@ impl Script {
             command,
             name: shell[0].clone(),
             parameters: Vec::new(),
-            native_programs: Vec::new(),
         })
     }
 }
@@ -82,7 +78,7 @@ fn require_utf8(bytes: &[u8]) -> Result<String> {
     })
 }
 
-fn quote(word: &str) -> String {
+pub(super) fn quote(word: &str) -> String {
     format!("'{}'", word.replace('\'', r"'\''"))
 }
 
@@ -183,27 +179,8 @@ pub(super) fn why_not_startable(tree: &Tree, request: &ExecRequest) -> Option<No
     }
 }
 
-/// The words of the command that are paths of native programs in the tree.
-pub(super) fn native_programs(tree: &Tree, request: &ExecRequest) -> Vec<String> {
-    let is_native_program = |path: &&str| {
-        let node = tree.get(request.cwd.join(*path).as_bytes(), LastLink::Follow);
-        node.is_ok_and(|node| matches!(&node.content, Content::File(content) if is_native(content)))
-    };
-    let texts = request
-        .argv
-        .iter()
-        .skip(1)
-        .filter_map(|word| std::str::from_utf8(word).ok());
-    texts
-        .flat_map(hazards::words)
-        .filter(|word| word.contains('/'))
-        .filter(is_native_program)
-        .map(str::to_owned)
-        .collect()
-}
-
 /// Whether a file's content is a binary, or a script whose `#!` line names a program that this backend lacks.
-fn is_native(content: &[u8]) -> bool {
+pub(super) fn is_native(content: &[u8]) -> bool {
     let first_line = content[..content.len().min(MAX_SHEBANG_BYTES)]
         .split(|byte| *byte == b'\n')
         .next()
@@ -218,5 +195,5 @@ fn is_native(content: &[u8]) -> bool {
         .filter_map(|word| word.rsplit('/').next());
     names
         .find(|name| *name != "env")
-        .is_some_and(|name| !interpreter::programs().any(|known| known == name))
+        .is_some_and(|name| !super::programs().any(|known| known == name))
 }

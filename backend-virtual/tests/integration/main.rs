@@ -4,5 +4,7 @@
 
 mod behaviour;
 mod common;
+#[cfg(target_os = "linux")]
+mod differential;
 mod limits;
 mod stopping;

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use bashkit::{Builtin, BuiltinContext, ExecResult, Result, async_trait};
 
+use crate::shell::charset::encode;
 use crate::shell::context::{ShellContext, yield_turn};
 
 /// The interpreter is polled twice in each turn of its task, and it takes two turns to be sure that both pipes are read.
@@ -22,6 +23,7 @@ impl Builtin for Echo {
         for _ in 0..YIELDS_TO_FLUSH {
             yield_turn().await;
         }
+        self.shell.adopt_umask(&call);
         let is_flag = |word: &&String| {
             word.strip_prefix('-')
                 .is_some_and(|rest| !rest.is_empty() && rest.chars().all(|c| "neE".contains(c)))
@@ -29,7 +31,11 @@ impl Builtin for Echo {
         let (flags, words) = call.args.split_at(call.args.iter().take_while(is_flag).count());
         let flags = flags.concat();
         let mut text = words.join(" ");
-        let has_escapes = flags.rfind('e') > flags.rfind('E');
+        let has_escapes = if flags.contains(['e', 'E']) {
+            flags.rfind('e') > flags.rfind('E')
+        } else {
+            call.variables.get("SHOPT_xpg_echo").is_some_and(|value| value == "1")
+        };
         if !flags.contains('n') {
             text.push('\n');
         }
@@ -38,6 +44,8 @@ impl Builtin for Echo {
         } else {
             text.into_bytes()
         };
+        // A word may hold a file's name.
+        let output = encode(&output).into_owned();
         self.shell.charge_memory(&output)?;
         Ok(ExecResult {
             stdout: output.into(),

@@ -1,9 +1,11 @@
 //! `sleep` and `timeout`. The interpreter's bundled versions silently cap their durations at 60 s and 300 s.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use bashkit::{Builtin, BuiltinContext, ExecResult, ExecutionPlan, Result, SubCommand, async_trait};
 
+use crate::shell::context::ShellContext;
 use crate::shell::interpreter::NEVER;
 
 /// Parses a duration as coreutils does, such as `0.5`, `10s` or `2m`.
@@ -45,17 +47,22 @@ impl Builtin for Sleep {
     }
 }
 
-pub(super) struct Timeout;
+pub(super) struct Timeout(pub(super) Arc<ShellContext>);
 
 #[async_trait]
 impl Builtin for Timeout {
     async fn execution_plan(&self, call: &BuiltinContext<'_>) -> Result<Option<ExecutionPlan>> {
         let mut words = call.args.iter();
-        let mut preserve_status = false;
+        let mut is_killed = false;
         let limit = loop {
             // `--kill-after` is ignored: a timed-out command ends at once, so there is never a second signal to send.
             match words.next().map(String::as_str) {
-                Some("--preserve-status") => preserve_status = true,
+                Some("-sKILL" | "-s9" | "--signal=KILL" | "--signal=9") => is_killed = true,
+                Some("-s") => match words.next().map(|signal| signal.trim_start_matches("SIG")) {
+                    Some("KILL" | "9") => is_killed = true,
+                    Some("TERM" | "15" | "INT" | "2") => {}
+                    _ => return Ok(None),
+                },
                 Some("-k" | "--kill-after") => drop(words.next()),
                 Some(flag) if matches!(flag, "--foreground" | "--") || flag.starts_with("--kill-after=") => {}
                 other => break other.and_then(parse_interval),
@@ -72,15 +79,17 @@ impl Builtin for Timeout {
             };
             ExecutionPlan::Timeout {
                 duration: if limit.is_zero() { NEVER } else { limit },
-                preserve_status,
+                // This makes the exit code after a timeout 137, and not 124.
+                preserve_status: is_killed,
                 command,
             }
         }))
     }
 
     /// The interpreter calls this only when `execution_plan` could not parse the arguments.
-    async fn execute(&self, _: BuiltinContext<'_>) -> Result<ExecResult> {
-        let usage = "timeout: this backend takes only: timeout [--preserve-status] [-k DURATION] DURATION COMMAND\n";
-        Ok(ExecResult::err(usage, 125))
+    async fn execute(&self, call: BuiltinContext<'_>) -> Result<ExecResult> {
+        let first = call.args.first().map_or("", String::as_str);
+        let what = format!("'{first}' here. It takes: timeout [-s KILL] [-k DURATION] DURATION COMMAND");
+        Ok(ExecResult::err(self.0.refuse("timeout", &what), 125))
     }
 }

@@ -21,7 +21,7 @@ pub(crate) fn wrap_command(command: &str) -> String {
     format!("{INSTALL_INTERRUPT}; ( {command} ); {REPORT_EXIT} $?; until wait -n; (($? == 127)); do ((1)); done; wait")
 }
 
-pub(super) fn add(
+pub(in crate::shell) fn add_wrapper(
     builder: BashBuilder,
     command: &Arc<CommandState>,
     exit_code_sender: watch::Sender<Option<i32>>,
