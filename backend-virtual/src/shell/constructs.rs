@@ -21,9 +21,10 @@ pub(super) fn first_unsupported(text: &str) -> Option<&'static str> {
     if shares_stdin(script.iter()) {
         return Some(SHARED_STDIN);
     }
+    let stray_bytes = hazards::quoted_stray_bytes(text);
     descendants(&script).into_iter().find_map(|command| {
         let words = syntax::words(command);
-        check_command(command).or_else(|| words.into_iter().find_map(check_word))
+        check_command(command).or_else(|| words.into_iter().find_map(|word| check_word(word, &stray_bytes)))
     })
 }
 
@@ -63,13 +64,14 @@ fn check_command(command: &Command) -> Option<&'static str> {
     is_shared.then_some(SHARED_STDIN)
 }
 
-fn check_word(word: &Word) -> Option<&'static str> {
+fn check_word(word: &Word, stray_bytes: &[u8]) -> Option<&'static str> {
     let raw = word.raw.as_deref().unwrap_or_default();
     let has_substitution = syntax::substituted(word).next().is_some();
     if !has_substitution && !raw.contains(['\'', '"', '\n']) && hazards::large_braces(raw).is_some() {
         return Some(LARGE_BRACES);
     }
-    if !has_substitution && hazards::quotes_other_bytes(raw) {
+    let has_stray_byte = |part: &WordPart| matches!(part, WordPart::Literal(text) if stray_bytes.iter().any(|byte| text.contains(char::from(*byte))));
+    if word.parts.iter().any(has_stray_byte) {
         return Some(BYTE_IN_WORD);
     }
     let names_the_match = |part: &WordPart| match part {

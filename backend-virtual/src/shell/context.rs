@@ -2,7 +2,7 @@
 
 use std::io;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::task::Poll;
 
 use bashkit::BuiltinContext;
@@ -10,7 +10,7 @@ use memchr::memmem;
 use sandkit_core::{Event, SandboxId};
 
 use super::hazards;
-use super::sources::ScriptReads;
+use super::script_reads::ScriptReads;
 use crate::command::{CommandState, StopReason};
 use crate::limits::MemoryBudget;
 use crate::state::SandboxState;
@@ -36,7 +36,7 @@ pub(super) struct ShellContext {
     pub(super) has_seen_replacement_character: AtomicBool,
     /// The length of the file that the interpreter read last, which tells `wc <FILE` from a pipe.
     pub(super) last_read_length: AtomicUsize,
-    pub(super) script_reads: ScriptReads,
+    pub(super) script_reads: Mutex<ScriptReads>,
     /// The position of the thread's stack when the first interpreter was made.
     pub(super) stack_base: OnceLock<usize>,
     /// The umask of the shell that last ran one of this backend's commands.
@@ -65,7 +65,7 @@ impl ShellContext {
             may_redirect_with_exec: false.into(),
             has_seen_replacement_character: false.into(),
             last_read_length: 0.into(),
-            script_reads: ScriptReads::default(),
+            script_reads: Mutex::default(),
             stack_base: OnceLock::new(),
             umask: DEFAULT_UMASK.into(),
             refusal: OnceLock::new(),

@@ -8,12 +8,14 @@ use std::sync::atomic::Ordering;
 use std::time::SystemTime;
 
 use bashkit::{DirEntry, FileSystem, FileSystemExt, FileType, FsLimits, FsUsage, Metadata, Result, async_trait};
+use sandkit_support::lock;
 
 use super::charset::{Charset, encode};
 use super::context::{DEFAULT_UMASK, ShellContext, yield_turn};
 use super::names::{self, absolute};
+use super::script_reads::ScriptReads;
 use super::{sources, tools};
-use crate::tree::{Content, Device, LastLink, MAX_PATH, Node, Tree, linux_error};
+use crate::tree::{Content, Device, Inode, LastLink, MAX_PATH, Node, Tree, linux_error};
 
 /// The bytes that a read of `/dev/zero` or `/dev/urandom` gives. The interpreter reads a file whole, so an endless
 /// device must be truncated.
@@ -40,16 +42,16 @@ impl TreeFileSystem {
         }
     }
 
-    fn node(&self, path: &Path, last_link: LastLink) -> Result<Node> {
+    fn node(&self, path: &Path, last_link: LastLink) -> Result<(Inode, Node)> {
         let path = absolute(path);
         match self.extra_files.get(&path) {
-            Some(data) => Ok(Node::new(Content::File(Arc::clone(data)), 0o600)),
-            None => self.shell.with_tree(|tree| tree.get(&path, last_link).cloned()),
+            Some(data) => Ok((0, Node::new(Content::File(Arc::clone(data)), 0o600))),
+            None => self.shell.with_tree(|tree| tree.inode(&path, last_link).map(|inode| (inode, tree.node(inode).clone()))),
         }
     }
 
     async fn store(&self, path: &Path, content: &[u8], append: bool) -> Result<()> {
-        self.shell.script_reads.take("");
+        *lock(&self.shell.script_reads) = ScriptReads::default();
         let umask = self.shell.umask();
         yield_turn().await;
         let content = if self.charset.is_some() {
@@ -128,9 +130,11 @@ impl FileSystemExt for TreeFileSystem {
 impl FileSystem for TreeFileSystem {
     async fn read_file(&self, path: &Path) -> Result<Vec<u8>> {
         let name = path.to_string_lossy();
-        let script_use = self.shell.script_reads.take(&name);
+        let (inode, node) = self.node(path, LastLink::Follow)?;
+        let is_link = self.node(path, LastLink::Keep)?.0 != inode;
+        let script_use = lock(&self.shell.script_reads).on_read(&name, inode, is_link).filter(|_| !self.is_for_tool);
         yield_turn().await;
-        match self.node(path, LastLink::Follow)?.content {
+        match node.content {
             Content::File(data) => {
                 self.shell.charge_memory(&data)?;
                 self.shell.last_read_length.store(data.len(), Ordering::Relaxed);
@@ -187,11 +191,9 @@ impl FileSystem for TreeFileSystem {
 
     /// Describes a symlink itself, as `lstat` does. The interpreter follows symlinks on its own.
     async fn stat(&self, path: &Path) -> Result<Metadata> {
-        let metadata = metadata_of(&self.node(path, LastLink::Keep)?);
-        // A bundled tool may `stat` a file and then read it as data.
-        let is_executable = !self.is_for_tool && !metadata.file_type.is_dir() && metadata.mode & 0o111 != 0;
-        self.shell.script_reads.on_stat(&path.to_string_lossy(), is_executable);
-        Ok(metadata)
+        let file = self.node(path, LastLink::Keep);
+        lock(&self.shell.script_reads).on_stat(file.as_ref().ok());
+        Ok(metadata_of(&file?.1))
     }
 
     async fn read_dir(&self, path: &Path) -> Result<Vec<DirEntry>> {
@@ -210,7 +212,6 @@ impl FileSystem for TreeFileSystem {
     }
 
     async fn exists(&self, path: &Path) -> Result<bool> {
-        self.shell.script_reads.take("");
         let path = absolute(path);
         Ok(self.extra_files.contains_key(&path)
             || self
@@ -250,6 +251,7 @@ impl FileSystem for TreeFileSystem {
     }
 
     async fn read_link(&self, path: &Path) -> Result<PathBuf> {
+        lock(&self.shell.script_reads).on_read_link();
         self.shell
             .with_tree(|tree| match &tree.get(&absolute(path), LastLink::Keep)?.content {
                 Content::Link(target) => Ok(names::to_text(target).into()),

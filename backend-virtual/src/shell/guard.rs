@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use bashkit::hooks::{HookAction, Interceptor, ToolEvent};
+use sandkit_support::lock;
 
 use super::context::ShellContext;
 use super::hazards::REDIRECTED_SHELL;
@@ -27,7 +28,7 @@ const MAX_WRAPPERS: usize = 16;
 const TOO_MANY_WRAPPERS: &str = "the command reached a limit of the virtual backend: 16 commands that run one another";
 
 /// The options of the shell's built-ins that would ignore any other option.
-const BUILTIN_OPTIONS: &[(&str, &str)] = &[("pwd", "L P")];
+const BUILTIN_OPTIONS: &[(&str, &str)] = &[("dirs", "c l p v #n"), ("pwd", "L P"), ("read", "+ a= d= e n= N= p= r s t= u=")];
 
 /// Makes the hook. Call this on the interpreter's thread, since nesting is measured from the caller's stack position.
 pub(super) fn before_each_command(shell: &Arc<ShellContext>) -> Interceptor<ToolEvent> {
@@ -64,7 +65,7 @@ pub(super) fn before_each_command(shell: &Arc<ShellContext>) -> Interceptor<Tool
 /// Checks the arguments, and puts them into a form that the interpreter gets right. On failure, returns the words that
 /// name what is not supported.
 fn check_arguments(shell: &ShellContext, ToolEvent { name, args }: &mut ToolEvent) -> Result<(), String> {
-    shell.script_reads.on_command(name, args);
+    lock(&shell.script_reads).on_command(name);
     let has_lost_bytes = args.iter().any(|word| word.contains(char::REPLACEMENT_CHARACTER));
     if has_lost_bytes && !shell.has_seen_replacement_character.load(Ordering::Relaxed) {
         return Err("bytes that are not UTF-8 in a variable or `$(…)`. Pass them through a pipe or a file".into());

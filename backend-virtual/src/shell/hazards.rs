@@ -65,30 +65,19 @@ pub(super) fn large_braces(script: &str) -> Option<&str> {
     })
 }
 
-/// Whether a word has a `$'…'` whose escapes give bytes that are not UTF-8. The interpreter would encode each of them.
-pub(super) fn quotes_other_bytes(word: &str) -> bool {
-    let Some((_, quoted)) = word
-        .split_once("$'")
-        .filter(|(before, _)| before.matches(['\'', '"']).count() % 2 == 0)
-    else {
-        return false;
-    };
+/// The bytes that the escapes in a `$'…'` give, if they are not UTF-8. The interpreter takes each for a character.
+pub(super) fn quoted_stray_bytes(text: &str) -> Vec<u8> {
     let mut bytes = Vec::new();
-    for escape in quoted
-        .split('\'')
-        .next()
-        .unwrap_or_default()
-        .replace(r"\\", " ")
-        .split('\\')
-        .skip(1)
-    {
-        let (digits, radix) = escape
-            .strip_prefix('x')
-            .map_or((escape.get(..3), 8), |hex| (hex.get(..2), 16));
-        bytes.extend(digits.and_then(|digits| u8::from_str_radix(digits, radix).ok()));
-        bytes.extend((escape.len() != 3).then_some(b' '));
+    for quoted in text.split("$'").skip(1) {
+        for escape in quoted.split('\'').next().unwrap_or_default().replace(r"\\", " ").split('\\').skip(1) {
+            let (digits, radix) = escape.strip_prefix('x').map_or((escape.get(..3), 8), |hex| (hex.get(..2), 16));
+            bytes.extend(digits.and_then(|digits| u8::from_str_radix(digits, radix).ok()));
+            bytes.extend((escape.len() != 3).then_some(b' '));
+        }
+        bytes.push(b' ');
     }
-    str::from_utf8(&bytes).is_err()
+    let strays: std::collections::BTreeSet<u8> = bytes.utf8_chunks().flat_map(|chunk| chunk.invalid()).copied().collect();
+    strays.into_iter().collect()
 }
 
 /// How many words one brace group gives. `group` is the text between the braces, such as `1..9..2` or `a,b`.

@@ -16,6 +16,7 @@ mod interpreter;
 mod names;
 mod rewrite;
 mod script;
+mod script_reads;
 mod sources;
 mod syntax;
 mod tools;

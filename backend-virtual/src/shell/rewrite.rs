@@ -27,7 +27,7 @@ static CANDIDATES: LazyLock<Option<Regex>> = LazyLock::new(|| {
     let word = r#"((?:"(?:[^"\\]|\\.)*"|'[^']*'|\$\{[^}]*\}|\$\([^()]*\)|[^\s"'()&|;])+)"#;
     let patterns = [
         // A compound command that reads a pipe.
-        r"(?:^|[^|])\|&?(?:\s|\\\n)*(?:while|until|if|\{|\()\s|\|\s+\((?-u:\b)".to_owned(),
+        r"(?:^|[^|])\|&?(?:\s|\\\n)*(?:while|until|if|\{|\(|for\s[^;\n]*[;\n]\s*do)\s|\|\s+\((?-u:\b)".to_owned(),
         // A test of a file. `[[` takes an empty path for the current folder, and every file for executable.
         format!(r"(?:\[\[|&&|\|\||!|\()(?:\s|\\\n)+(-[a-hkpr-suwxGLOS]) +{word}"),
         format!(r"(?:\[\[|&&|\|\||!|\()\s+{word} +(-nt|-ot|-ef) +{word}"),
@@ -62,7 +62,7 @@ fn edit(text: &str, found: &Captures, number: usize) -> Option<(std::ops::Range<
 pub(super) fn rewrite(text: &str) -> Option<String> {
     if !text.contains("[[")
         && !(text.contains('|')
-            && ["while", "until", "if", "{", "("]
+            && ["while", "until", "if", "for", "{", "("]
                 .iter()
                 .any(|word| text.contains(word)))
     {

@@ -1,12 +1,9 @@
 //! Prepares each script before the interpreter runs it, whether it comes from an argument, stdin or a file.
-//!
-//! The interpreter has no hook for a script file, so [`ScriptReads`] tells the read of one from a read of data.
-
-use std::sync::Mutex;
 
 use sandkit_support::lock;
 
-use super::context::ShellContext;
+use super::context::{DEFAULT_UMASK, ShellContext};
+use super::script_reads::ScriptUse;
 use super::interpreter::MAX_SCRIPT_BYTES;
 use super::script::{is_native, quote};
 use super::{builtins, constructs, rewrite};
@@ -35,12 +32,16 @@ pub(super) fn prepare_call(shell: &ShellContext, name: &str, arguments: &mut Vec
             prepare(shell, &mut arguments[0]);
         }
         "trap" | "alias" => shell.scan_for_hazards(arguments.join(" ").as_bytes()),
-        "source" | "." => shell.script_reads.expect(arguments.first(), ScriptUse::Named),
+        "source" | "." if !arguments.is_empty() => lock(&shell.script_reads).on_named_script(&arguments[0]),
         "sh" | "bash" => return prepare_shell(shell, arguments),
         _ => {}
     }
     if name == "trap" && arguments.len() > 1 {
         prepare(shell, &mut arguments[0]);
+        // Many scripts set such a trap and never spring it, so the refusal waits until then.
+        if arguments[0].contains("BASH_COMMAND") {
+            arguments[0].insert_str(0, &format!("{} $? '$BASH_COMMAND' && :; ", builtins::REFUSE));
+        }
     }
     Ok(())
 }
@@ -65,8 +66,11 @@ fn prepare_shell(shell: &ShellContext, arguments: &mut Vec<String>) -> Result<()
     let length = arguments.len();
     match arguments.get_mut(index) {
         _ if letters.contains('n') => {}
-        Some(script) if letters.contains('c') => prepare(shell, script),
-        Some(file) if !letters.contains('s') => shell.script_reads.expect(Some(file), ScriptUse::Named),
+        Some(script) if letters.contains('c') => {
+ prepare(shell, script);
+ script.insert_str(0, &inherit_umask(shell));
+ }
+        Some(file) if !letters.contains('s') => lock(&shell.script_reads).on_named_script(file),
         _ if letters.contains('c') || index > length => {}
         // Through `eval`, a script from stdin comes back here.
         _ => {
@@ -107,71 +111,20 @@ pub(super) fn prepare_file(shell: &ShellContext, name: &str, content: &[u8], usa
         return text.into();
     }
     prepare(shell, &mut text);
+    let mut prologue = inherit_umask(shell);
+    let Some((index, end)) = shell_word.zip(text.find('\n')) else {
+        return (prologue + &text).into();
+    };
     // The interpreter drops the `#!` line, with its flags and its place in the numbering of lines.
-    if let Some((index, end)) = shell_word.zip(text.find('\n')) {
-        let flags = words[index + 1..].join(" ");
-        text.insert_str(
-            end,
-            &if flags.starts_with('-') && !matches!(&*flags, "-" | "--" | "-l") {
-                format!("\nset {flags}")
-            } else {
-                "\n".into()
-            },
-        );
+    let flags = words[index + 1..].join(" ");
+    if flags.starts_with('-') && !matches!(&*flags, "-" | "--" | "-l") {
+        prologue += &format!("set {flags}");
     }
+    text.insert_str(end, &format!("\n{prologue}"));
     text.into()
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum ScriptUse {
-    /// As the argument of `bash` or `source`.
-    Named,
-    /// As a program.
-    Executed,
-}
-
-/// Knows whether the next read of a file is that of a script.
-///
-/// That is so right after `bash FILE` and `source FILE`, and right after a `stat` of an executable file, which is how
-/// the interpreter starts a program. Redirections read without a `stat`, and the tools read the tree directly.
-#[derive(Default)]
-pub(super) struct ScriptReads {
-    /// The last component of the expected path.
-    expected: Mutex<Option<(String, ScriptUse)>>,
-    /// The arguments of the last command, if it is one that looks at programs without running them.
-    inspected: Mutex<Vec<String>>,
-}
-
-fn last_component(path: &str) -> &str {
-    path.rsplit('/').next().unwrap_or(path)
-}
-
-impl ScriptReads {
-    fn expect(&self, path: Option<&String>, usage: ScriptUse) {
-        *lock(&self.expected) = path.map(|path| (last_component(path).into(), usage));
-    }
-
-    pub(super) fn on_command(&self, name: &str, arguments: &[String]) {
-        self.expect(None, ScriptUse::Named);
-        let inspects = matches!(name, "type" | "hash" | "dd")
-            || (name == "command" && arguments.iter().any(|word| word.eq_ignore_ascii_case("-v")));
-        *lock(&self.inspected) = if inspects { arguments.to_vec() } else { Vec::new() };
-    }
-
-    pub(super) fn on_stat(&self, path: &str, is_executable: bool) {
-        let name = last_component(path);
-        let mut expected = lock(&self.expected);
-        if !matches!(*expected, Some((_, ScriptUse::Named))) {
-            let is_inspected = lock(&self.inspected).iter().any(|word| word.ends_with(name));
-            *expected = (is_executable && !is_inspected).then(|| (name.into(), ScriptUse::Executed));
-        }
-    }
-
-    /// Call this on any other access to a file. Returns how the file is used, if it is a script.
-    pub(super) fn take(&self, path: &str) -> Option<ScriptUse> {
-        lock(&self.expected)
-            .take()
-            .filter(|(name, _)| name == last_component(path))
-            .map(|(_, usage)| usage)
-    }
+/// The command that gives a new shell its parent's umask, which the interpreter does not pass on.
+fn inherit_umask(shell: &ShellContext) -> String {
+    if shell.umask() == DEFAULT_UMASK { String::new() } else { format!("umask {:o}; ", shell.umask()) }
 }

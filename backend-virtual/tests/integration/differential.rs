@@ -1,5 +1,6 @@
 //! Runs the commands in `tests/commands` here and under bubblewrap, on Debian's bash and GNU tools.
 //!
+//! `equal.txt` has those that must give the same result, and `refused.txt` those that this backend must refuse by name.
 //! Each line of a list is one command, in which `⏎` stands for a line break.
 
 use std::collections::BTreeMap;
@@ -66,29 +67,42 @@ async fn read_tree(sandbox: &Sandbox) -> BTreeMap<String, String> {
     tree
 }
 
-/// Runs `line` in a new copy of the fixture. Returns its effects and its stderr.
-async fn observe(sandbox: &Sandbox, line: &str) -> (Effects, String) {
-    let reset = format!(
-        "set -e; rm -rf {FOLDER}; mkdir {FOLDER}; cd {FOLDER}\n{}",
-        read_data("fixture.sh")
-    );
-    let output = sandbox.exec(bash(&reset)).await.unwrap();
-    assert!(output.success(), "{output:?}");
-    let (outcome, stdout, stderr) = match sandbox.exec(bash(&line.replace('⏎', "\n")).cwd(FOLDER)).await {
-        Ok(output) => (
-            output.outcome,
-            output.stdout.escape_ascii().to_string(),
-            output.stderr_text().into_owned(),
-        ),
-        Err(error) => panic!("{line}: {error}"),
-    };
-    let effects = Effects {
-        outcome,
-        stdout,
-        has_stderr: !stderr.is_empty(),
-        files: read_tree(sandbox).await,
-    };
-    (effects, stderr)
+/// A sandbox in which each command starts from the fixture.
+struct Bench {
+    sandbox: Sandbox,
+    /// The fixture's files, if no command has changed them since they were made.
+    unchanged_files: Option<BTreeMap<String, String>>,
+}
+
+impl Bench {
+    fn new(sandbox: Sandbox) -> Self {
+        Self { sandbox, unchanged_files: None }
+    }
+
+    /// Runs `line`, and returns its effects and its stderr.
+    async fn observe(&mut self, line: &str) -> (Effects, String) {
+        let sandbox = &self.sandbox;
+        let files_before = match self.unchanged_files.take() {
+            Some(files) => files,
+            None => {
+                let reset = format!("set -e; rm -rf {FOLDER}; mkdir {FOLDER}; cd {FOLDER}\n{}", read_data("fixture.sh"));
+                let output = sandbox.exec(bash(&reset)).await.unwrap();
+                assert!(output.success(), "{output:?}");
+                read_tree(sandbox).await
+            }
+        };
+        let output = sandbox.exec(bash(&line.replace('⏎', "\n")).cwd(FOLDER)).await;
+        let output = output.unwrap_or_else(|error| panic!("{line}: {error}"));
+        let effects = Effects {
+            outcome: output.outcome,
+            stdout: output.stdout.escape_ascii().to_string(),
+            has_stderr: !output.stderr.is_empty(),
+            files: read_tree(sandbox).await,
+        };
+        // The comparison of files does not see their times.
+        self.unchanged_files = Some(files_before).filter(|files| *files == effects.files && !line.contains("touch"));
+        (effects, output.stderr_text().into_owned())
+    }
 }
 
 #[tokio::test]
@@ -97,24 +111,36 @@ async fn commands_equal_bash_and_gnu_tools() {
     let mut registry = Registry::new();
     registry.register(sandkit_bubblewrap::Bubblewrap::new()).unwrap();
     let bubblewrap = registry.open("bubblewrap").await.unwrap();
-    let reference = bubblewrap.spawn(Spec::image(image)).await.unwrap();
-    let sandbox = spawn(Spec::new()).await;
+    let mut reference = Bench::new(bubblewrap.spawn(Spec::image(image)).await.unwrap());
+    let mut subject = Bench::new(spawn(Spec::new()).await);
 
     let commands = commands_in("equal.txt");
     let mut differences = Vec::new();
     for line in &commands {
-        let ((mut expected, _), (mut actual, stderr)) =
-            tokio::join!(observe(&reference, line), observe(&sandbox, line));
+        let ((mut expected, _), (mut actual, stderr)) = tokio::join!(reference.observe(line), subject.observe(line));
         if expected != actual || stderr.contains(REFUSAL) {
+            // Only the files that differ are worth showing.
             let expected_files = expected.files.clone();
             expected.files.retain(|path, file| actual.files.get(path) != Some(file));
             actual.files.retain(|path, file| expected_files.get(path) != Some(file));
-            differences.push(format!(
-                "$ {line}\n  bubblewrap: {expected:?}\n  virtual: {actual:?}\n  stderr: {stderr:?}"
-            ));
+            differences.push(format!("$ {line}\n  bubblewrap: {expected:?}\n  virtual: {actual:?}\n  stderr: {stderr:?}"));
         }
     }
-    reference.teardown().await.unwrap();
+    reference.sandbox.teardown().await.unwrap();
     assert!(differences.is_empty(), "\n{}", differences.join("\n"));
     assert!(commands.len() >= 300, "only {} commands were compared", commands.len());
+}
+
+/// Each line of `refused.txt` has what the message must name, then ` <= `, and then the command.
+#[tokio::test]
+async fn other_commands_are_refused_by_name_and_change_no_file() {
+    let mut subject = Bench::new(spawn(Spec::new()).await);
+    let (fixture, _) = subject.observe("true").await;
+    for line in commands_in("refused.txt") {
+        let (named, command) = line.split_once(" <= ").unwrap();
+        let (effects, stderr) = subject.observe(command).await;
+        let names_it = stderr.lines().any(|message| message.contains(REFUSAL) && message.contains(named));
+        assert!(names_it && matches!(effects.outcome, Outcome::Exited(1..)), "{command}: {:?}, {stderr}", effects.outcome);
+        assert_eq!(effects.files, fixture.files, "{command}");
+    }
 }

@@ -16,6 +16,9 @@ use crate::NO_NATIVE_PROGRAMS;
 /// A hidden built-in, which fails as the native program that its argument names would.
 pub(super) const NOT_FOUND: &str = "__sandkit_not_found";
 
+/// A hidden built-in, which refuses what its second argument names, and exits with its first argument.
+pub(super) const REFUSE: &str = "__sandkit_refuse";
+
 pub(super) fn add_all(builder: BashBuilder, shell: &Arc<ShellContext>) -> BashBuilder {
     builder
         .builtin(
@@ -30,6 +33,7 @@ pub(super) fn add_all(builder: BashBuilder, shell: &Arc<ShellContext>) -> BashBu
         .builtin(":", Box::new(True(Arc::clone(shell))))
         .builtin(BUFFER_STDIN, Box::new(True(Arc::clone(shell))))
         .builtin(NOT_FOUND, Box::new(NotFound { name: None }))
+        .builtin(REFUSE, Box::new(Refuse(Arc::clone(shell))))
         .command_resolver(Arc::new(NotFoundResolver))
 }
 
@@ -42,6 +46,16 @@ impl Builtin for True {
         yield_turn().await;
         self.0.adopt_umask(&call);
         Ok(ExecResult::default())
+    }
+}
+
+struct Refuse(Arc<ShellContext>);
+
+#[async_trait]
+impl Builtin for Refuse {
+    async fn execute(&self, call: BuiltinContext<'_>) -> Result<ExecResult> {
+        let [exit_code, what] = call.args else { return Ok(ExecResult::default()) };
+        Ok(ExecResult::err(self.0.refuse("bash", what), exit_code.parse().unwrap_or(1)))
     }
 }
 

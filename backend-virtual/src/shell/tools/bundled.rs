@@ -175,6 +175,13 @@ pub(super) async fn checksum(call: &mut Call<'_>) -> Result {
     run(call, Input::Binary).await
 }
 
+pub(super) async fn openssl(call: &mut Call<'_>) -> Result {
+    match call.operands.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["rand", "-hex" | "-base64", _] => run_with(call, call.operands.clone(), None, false).await,
+        _ => unsupported("anything but `openssl rand -hex N` and `openssl rand -base64 N`"),
+    }
+}
+
 pub(super) async fn rg(call: &mut Call<'_>) -> Result {
     let has_pattern_operand = !(call.has("e") || call.has("f") || call.has("files"));
     let paths = call

@@ -261,7 +261,7 @@ impl Call<'_> {
             .filter(|end| *end > 0)
             .chain([name.len()])
         {
-            let folder = &name[..end];
+            let folder = if name[end..].bytes().all(|byte| byte == b'/') { name } else { &name[..end] };
             if !self.is_folder(folder) {
                 self.at(folder, |tree, path| {
                     tree.create(path, Node::folder(0o777 & !self.umask))

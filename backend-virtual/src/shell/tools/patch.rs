@@ -77,6 +77,10 @@ pub(super) async fn patch(call: &mut Call<'_>) -> Result {
     for (name, model, content) in backups.chain(results.into_iter().map(|(name, new)| (name.clone(), name, new))) {
         let Some(content) = content else {
             call.at(&name, Tree::remove).about(&name)?;
+            // The folders that are left empty go too.
+            for (end, _) in name.rmatch_indices('/') {
+                call.at(&name[..end], |tree, path| tree.get(path, LastLink::Keep)?.names().map(drop).and_then(|()| tree.remove(path))).ok();
+            }
             continue;
         };
         let mode = call

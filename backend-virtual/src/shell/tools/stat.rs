@@ -12,6 +12,11 @@ use crate::tree::{Content, LastLink, MAX_NAME, Node};
 pub(in crate::shell) const DISK_BLOCK: u64 = 4096;
 pub(super) const FULL_TIME: &str = "%F %T.%f %z";
 
+/// A dash stands for a time that is not kept, as it does in GNU's `stat`.
+const DEFAULT_FORMAT: &str = "  File: %L\n  Size: %-10s\tBlocks: %-10b IO Block: 4096   %F\n\
+    Device: 0,0\tInode: %-11i Links: %h\nAccess: (%04a/%A)  Uid: (%5u/%8U)   Gid: (%5g/%8G)\n\
+    Access: -\nModify: %y\nChange: -\n Birth: -\n";
+
 pub(in crate::shell) fn shown_size(node: &Node) -> u64 {
     if node.is_folder() { DISK_BLOCK } else { node.size() }
 }
@@ -60,7 +65,8 @@ pub(super) async fn stat(call: &mut Call<'_>) -> Result {
             }
             format
         }
-        None => return unsupported("a call without -c or --printf, since it keeps no times of access or change"),
+        None if call.has("f") => return unsupported("-f without a format"),
+        None => DEFAULT_FORMAT.into(),
     };
     let last_link = if call.has("L") {
         LastLink::Follow
@@ -88,12 +94,17 @@ pub(super) async fn stat(call: &mut Call<'_>) -> Result {
 /// The value of `%LETTER` for a file.
 fn field(call: &mut Call<'_>, entry: &Entry, letter: char) -> Result<String> {
     let Entry { path, node, inode } = entry;
+    // Only the default format has `%L`, for the name without quotes.
+    let format_is_default = !call.has("c") && !call.has("printf");
     Ok(match (letter, &node.content) {
         ('%', _) => "%".into(),
         ('n', _) => path.clone(),
         ('l', _) if call.has("f") => MAX_NAME.to_string(),
         _ if call.has("f") => return unsupported(format!("the format %{letter} with -f")),
         ('N', Content::Link(target)) => format!("'{path}' -> '{}'", names::to_text(target)),
+        ('L', Content::Link(target)) if format_is_default => format!("{path} -> {}", names::to_text(target)),
+        ('L', _) if format_is_default => path.clone(),
+        ('b', _) => (disk_usage(node) / 512).to_string(),
         ('N', _) => format!("'{path}'"),
         ('F', Content::File(data)) if data.is_empty() => "regular empty file".into(),
         ('F', Content::File(_)) => "regular file".into(),

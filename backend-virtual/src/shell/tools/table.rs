@@ -179,6 +179,7 @@ pub(super) const TOOLS: &[Tool] = &[
     tool("id", own!(identity::id), "u|user g|group G|groups n|name r|real"),
     tool("printenv", Body::Direct, ""),
     tool("uname", NO_INPUT, "a|all s|kernel-name n|nodename r|kernel-release v|kernel-version m|machine o|operating-system"),
+    raw("openssl", own!(bundled::openssl)),
     tool("uuidgen", NO_INPUT, "r|random"),
 
     // Commands that run commands

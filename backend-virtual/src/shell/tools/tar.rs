@@ -182,6 +182,9 @@ fn append(builder: &mut Builder<Vec<u8>>, entry: &Entry, name: &str, first_name:
         header.set_mtime(modified(&entry.node).timestamp().try_into().unwrap_or(0));
         header.set_size(data.len() as u64);
         header.set_cksum();
+        // GNU's `tar` writes six digits, a NUL and a space, where the crate writes seven digits and a NUL.
+        header.as_old_mut().cksum.rotate_left(1);
+        header.as_old_mut().cksum[7] = b' ';
         builder.append(&header, data)
     };
     let name = to_bytes(name);
