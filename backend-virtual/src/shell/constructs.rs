@@ -8,7 +8,12 @@ use super::{hazards, tools};
 const SHARED_STDIN: &str = "the virtual backend does not support reading stdin after a tool has read it: only `read` \
     leaves the rest for the next command. Save the input to a file first";
 const GROUP_DESCRIPTOR: &str =
-    "the virtual backend does not support `3<FILE` on a loop or a group. Use `exec 3<FILE` before it";
+    "the virtual backend does not support `3<FILE` or `3>&1` on a loop or a group. Use `exec 3<FILE` before it";
+const READS_OWN_OUTPUT: &str = "the virtual backend does not support reading a file that a redirection of the same command writes. Write to another file";
+const JOINED_ELEMENTS: &str = "the virtual backend does not support this expansion of `[@]` in an array assignment. \
+    Assign it in a statement of its own";
+const SUBSTITUTION_IN_REPLACEMENT: &str =
+    "the virtual backend does not support `$(…)` in `${name/pattern/replacement}`. Put the result in a variable";
 const TWO_OUTPUTS: &str = "the virtual backend does not support redirecting one descriptor to two files, as in `>a >b`";
 const BYTE_IN_WORD: &str = "the virtual backend does not support `$'…'` with bytes that are not UTF-8. Use `printf`";
 const MATCH_IN_REPLACEMENT: &str =
@@ -45,11 +50,21 @@ fn check_command(command: &Command) -> Option<&'static str> {
     if stdout_files.count() > 1 && !has_copies {
         return Some(TWO_OUTPUTS);
     }
+    if reads_own_output(command) {
+        return Some(READS_OWN_OUTPUT);
+    }
+    if syntax::array_elements(command).into_iter().any(joins_elements) {
+        return Some(JOINED_ELEMENTS);
+    }
     let Command::Compound(compound, _) = command else {
         return None;
     };
     if redirects.iter().any(|from| {
-        from.fd.is_some_and(|fd| fd > 2) && matches!(from.kind, RedirectKind::Input | RedirectKind::HereString)
+        from.fd.is_some_and(|fd| fd > 2)
+            && matches!(
+                from.kind,
+                RedirectKind::Input | RedirectKind::HereString | RedirectKind::DupOutput
+            )
     }) {
         return Some(GROUP_DESCRIPTOR);
     }
@@ -64,31 +79,73 @@ fn check_command(command: &Command) -> Option<&'static str> {
     is_shared.then_some(SHARED_STDIN)
 }
 
+/// Whether `command` reads a file that it writes. Bash empties the file first, and the interpreter may do so last.
+fn reads_own_output(command: &Command) -> bool {
+    fn targets(command: &Command, kind: RedirectKind) -> impl Iterator<Item = &str> {
+        redirects(command)
+            .iter()
+            .filter(move |redirect| redirect.kind == kind)
+            .filter_map(|redirect| syntax::literal(&redirect.target))
+    }
+    let reads = |reader: &Command, file: &str| {
+        let is_in_group = !std::ptr::eq(reader, command);
+        let is_operand = matches!(
+            syntax::name(reader),
+            Some("cat" | "sort" | "sed" | "awk" | "head" | "tail" | "wc" | "cut")
+        ) && matches!(reader, Command::Simple(simple) if simple.args.iter().any(|word| syntax::literal(word) == Some(file)));
+        (is_in_group && is_operand) || targets(reader, RedirectKind::Input).any(|input| input == file)
+    };
+    let mut files = targets(command, RedirectKind::Output).filter(|file| !file.starts_with("/dev/"));
+    files.any(|file| match command {
+        Command::Simple(_) => reads(command, file),
+        _ => descendants([command]).into_iter().any(|reader| reads(reader, file)),
+    })
+}
+
+/// Whether the interpreter makes one element of a word that bash makes several of.
+fn joins_elements(word: &Word) -> bool {
+    let is_list = |name: &str| name == "@" || name.ends_with("[@]");
+    word.parts.iter().any(|part| match part {
+        WordPart::ParameterExpansion {
+            name,
+            operator: ParameterOp::UseReplacement,
+            ..
+        } => is_list(name),
+        WordPart::ParameterExpansion { name, operator, .. } => {
+            word.quoted && is_list(name) && *operator != ParameterOp::UseDefault
+        }
+        WordPart::Transformation { name, .. } => word.quoted && is_list(name),
+        WordPart::ArrayIndices { star, .. } => word.quoted && !star,
+        _ => false,
+    })
+}
+
 fn check_word(word: &Word, stray_bytes: &[u8]) -> Option<&'static str> {
-    let raw = word.raw.as_deref().unwrap_or_default();
-    let has_substitution = syntax::substituted(word).next().is_some();
-    if !has_substitution && !raw.contains(['\'', '"', '\n']) && hazards::large_braces(raw).is_some() {
-        return Some(LARGE_BRACES);
-    }
-    let has_stray_byte = |part: &WordPart| matches!(part, WordPart::Literal(text) if stray_bytes.iter().any(|byte| text.contains(char::from(*byte))));
-    if word.parts.iter().any(has_stray_byte) {
-        return Some(BYTE_IN_WORD);
-    }
-    let names_the_match = |part: &WordPart| match part {
+    word.parts.iter().find_map(|part| match part {
+        WordPart::Literal(text) if stray_bytes.iter().any(|byte| text.contains(char::from(*byte))) => {
+            Some(BYTE_IN_WORD)
+        }
+        WordPart::Literal(text) if !word.quoted && !text.contains('\n') => {
+            hazards::large_braces(text).map(|_| LARGE_BRACES)
+        }
         WordPart::ParameterExpansion {
             operator:
                 ParameterOp::ReplaceFirst { pattern, replacement } | ParameterOp::ReplaceAll { pattern, replacement },
             ..
         } => {
-            replacement.contains('&')
-                && pattern != "&"
-                && !raw.contains(r"\&")
-                && !raw.contains("'&")
-                && !raw.contains("\"&")
+            // The parser marks a quoted character with a NUL.
+            let is_bare = |index: usize| {
+                !replacement[..index].ends_with(['\\', '\0'])
+                    && replacement[..index].matches(['\'', '"']).count() % 2 == 0
+            };
+            let has_bare = |text: &str| replacement.match_indices(text).any(|(index, _)| is_bare(index));
+            if has_bare("&") && pattern != "&" {
+                return Some(MATCH_IN_REPLACEMENT);
+            }
+            (has_bare("$(") || has_bare("`")).then_some(SUBSTITUTION_IN_REPLACEMENT)
         }
-        _ => false,
-    };
-    word.parts.iter().any(names_the_match).then_some(MATCH_IN_REPLACEMENT)
+        _ => None,
+    })
 }
 
 /// Whether one of `commands`, which run in turn, reads stdin after a tool has. It would get the same data again.

@@ -1,7 +1,7 @@
 //! The context that one command's built-ins, hooks and file system share.
 
 use std::io;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::task::Poll;
 
@@ -33,9 +33,9 @@ pub(super) struct ShellContext {
     /// Whether any text that the command could run has `exec` redirect stdout or stderr.
     pub(super) may_redirect_with_exec: AtomicBool,
     /// Whether any input had the character U+FFFD. If none had, that character stands for bytes that were lost.
-    pub(super) has_seen_replacement_character: AtomicBool,
+    has_seen_replacement_character: AtomicBool,
     /// The length of the file that the interpreter read last, which tells `wc <FILE` from a pipe.
-    pub(super) last_read_length: AtomicUsize,
+    pub(super) last_read_length: Mutex<Option<usize>>,
     pub(super) script_reads: Mutex<ScriptReads>,
     /// The position of the thread's stack when the first interpreter was made.
     pub(super) stack_base: OnceLock<usize>,
@@ -64,7 +64,7 @@ impl ShellContext {
             has_truncated_a_device: false.into(),
             may_redirect_with_exec: false.into(),
             has_seen_replacement_character: false.into(),
-            last_read_length: 0.into(),
+            last_read_length: Mutex::default(),
             script_reads: Mutex::default(),
             stack_base: OnceLock::new(),
             umask: DEFAULT_UMASK.into(),
@@ -121,9 +121,17 @@ impl ShellContext {
 
     /// Notes data that the script may put into a variable.
     pub(super) fn note_input(&self, data: &[u8]) {
-        if !data.is_ascii() && memmem::find(data, "\u{fffd}".as_bytes()).is_some() {
+        if has_replacement_character(data) {
             self.has_seen_replacement_character.store(true, Ordering::Relaxed);
         }
+    }
+
+    /// Fails if `data` has lost bytes on its way through a variable. The error names what is not supported.
+    pub(super) fn require_intact(&self, data: &[u8]) -> Result<(), &'static str> {
+        if self.has_seen_replacement_character.load(Ordering::Relaxed) || !has_replacement_character(data) {
+            return Ok(());
+        }
+        Err("bytes that are not UTF-8 in a variable or `$(…)`. Pass them through a pipe or a file")
     }
 
     /// Scans text that the command may later run as a script, for what `hazards` detects.
@@ -180,6 +188,10 @@ impl ShellContext {
         self.charged_bytes
             .store(charged.saturating_sub(cost), Ordering::Relaxed);
     }
+}
+
+fn has_replacement_character(data: &[u8]) -> bool {
+    !data.is_ascii() && memmem::find(data, "\u{fffd}".as_bytes()).is_some()
 }
 
 pub(super) fn memory_cost(data: &[u8]) -> u64 {

@@ -46,7 +46,10 @@ impl TreeFileSystem {
         let path = absolute(path);
         match self.extra_files.get(&path) {
             Some(data) => Ok((0, Node::new(Content::File(Arc::clone(data)), 0o600))),
-            None => self.shell.with_tree(|tree| tree.inode(&path, last_link).map(|inode| (inode, tree.node(inode).clone()))),
+            None => self.shell.with_tree(|tree| {
+                tree.inode(&path, last_link)
+                    .map(|inode| (inode, tree.node(inode).clone()))
+            }),
         }
     }
 
@@ -132,12 +135,14 @@ impl FileSystem for TreeFileSystem {
         let name = path.to_string_lossy();
         let (inode, node) = self.node(path, LastLink::Follow)?;
         let is_link = self.node(path, LastLink::Keep)?.0 != inode;
-        let script_use = lock(&self.shell.script_reads).on_read(&name, inode, is_link).filter(|_| !self.is_for_tool);
+        let script_use = lock(&self.shell.script_reads)
+            .on_read(&name, inode, is_link)
+            .filter(|_| !self.is_for_tool);
         yield_turn().await;
         match node.content {
             Content::File(data) => {
                 self.shell.charge_memory(&data)?;
-                self.shell.last_read_length.store(data.len(), Ordering::Relaxed);
+                *lock(&self.shell.last_read_length) = Some(data.len());
                 Ok(match (script_use, self.charset) {
                     (Some(usage), _) => sources::prepare_file(&self.shell, &name, &data, usage),
                     (None, Some(charset)) => charset.decode(&data).into_owned().into(),

@@ -28,7 +28,11 @@ const MAX_WRAPPERS: usize = 16;
 const TOO_MANY_WRAPPERS: &str = "the command reached a limit of the virtual backend: 16 commands that run one another";
 
 /// The options of the shell's built-ins that would ignore any other option.
-const BUILTIN_OPTIONS: &[(&str, &str)] = &[("dirs", "c l p v #n"), ("pwd", "L P"), ("read", "+ a= d= e n= N= p= r s t= u=")];
+const BUILTIN_OPTIONS: &[(&str, &str)] = &[
+    ("dirs", "c l p v #n"),
+    ("pwd", "L P"),
+    ("read", "+ a= d= e n= N= p= r s t= u="),
+];
 
 /// Makes the hook. Call this on the interpreter's thread, since nesting is measured from the caller's stack position.
 pub(super) fn before_each_command(shell: &Arc<ShellContext>) -> Interceptor<ToolEvent> {
@@ -66,10 +70,7 @@ pub(super) fn before_each_command(shell: &Arc<ShellContext>) -> Interceptor<Tool
 /// name what is not supported.
 fn check_arguments(shell: &ShellContext, ToolEvent { name, args }: &mut ToolEvent) -> Result<(), String> {
     lock(&shell.script_reads).on_command(name);
-    let has_lost_bytes = args.iter().any(|word| word.contains(char::REPLACEMENT_CHARACTER));
-    if has_lost_bytes && !shell.has_seen_replacement_character.load(Ordering::Relaxed) {
-        return Err("bytes that are not UTF-8 in a variable or `$(…)`. Pass them through a pipe or a file".into());
-    }
+    args.iter().try_for_each(|word| shell.require_intact(word.as_bytes()))?;
     if let Some(declaration) = tools::options_of_direct(name) {
         *args = Options::parse(declaration, args)?.to_arguments();
     } else if let Some((_, declaration)) = BUILTIN_OPTIONS.iter().find(|(known, _)| known == name) {

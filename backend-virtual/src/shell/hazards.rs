@@ -69,14 +69,24 @@ pub(super) fn large_braces(script: &str) -> Option<&str> {
 pub(super) fn quoted_stray_bytes(text: &str) -> Vec<u8> {
     let mut bytes = Vec::new();
     for quoted in text.split("$'").skip(1) {
-        for escape in quoted.split('\'').next().unwrap_or_default().replace(r"\\", " ").split('\\').skip(1) {
-            let (digits, radix) = escape.strip_prefix('x').map_or((escape.get(..3), 8), |hex| (hex.get(..2), 16));
+        for escape in quoted
+            .split('\'')
+            .next()
+            .unwrap_or_default()
+            .replace(r"\\", " ")
+            .split('\\')
+            .skip(1)
+        {
+            let (digits, radix) = escape
+                .strip_prefix('x')
+                .map_or((escape.get(..3), 8), |hex| (hex.get(..2), 16));
             bytes.extend(digits.and_then(|digits| u8::from_str_radix(digits, radix).ok()));
             bytes.extend((escape.len() != 3).then_some(b' '));
         }
         bytes.push(b' ');
     }
-    let strays: std::collections::BTreeSet<u8> = bytes.utf8_chunks().flat_map(|chunk| chunk.invalid()).copied().collect();
+    let strays: std::collections::BTreeSet<u8> =
+        bytes.utf8_chunks().flat_map(|chunk| chunk.invalid()).copied().collect();
     strays.into_iter().collect()
 }
 

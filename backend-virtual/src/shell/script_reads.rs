@@ -47,7 +47,10 @@ fn last_component(path: &str) -> &str {
 
 impl ScriptReads {
     pub(super) fn on_command(&mut self, name: &str) {
-        *self = Self { is_in_tool: name == "dd", ..Self::default() };
+        *self = Self {
+            is_in_tool: name == "dd",
+            ..Self::default()
+        };
     }
 
     pub(super) fn on_named_script(&mut self, path: &str) {
@@ -57,7 +60,13 @@ impl ScriptReads {
     pub(super) fn on_stat(&mut self, file: Option<&(Inode, Node)>) {
         self.found.rotate_left(1);
         self.found[2] = match file {
-            Some((_, Node { content: Content::Folder(_) | Content::Link(_), .. })) => Found::FolderOrLink,
+            Some((
+                _,
+                Node {
+                    content: Content::Folder(_) | Content::Link(_),
+                    ..
+                },
+            )) => Found::FolderOrLink,
             Some((inode, node)) if node.mode & 0o111 != 0 => Found::Executable(*inode),
             _ => Found::Other,
         };
@@ -69,7 +78,12 @@ impl ScriptReads {
 
     /// How the file is used, if it is read as a script. `is_link` tells whether `path` ends in a symlink.
     pub(super) fn on_read(&mut self, path: &str, inode: Inode, is_link: bool) -> Option<ScriptUse> {
-        let Self { named, is_in_tool, found, links_read } = std::mem::take(self);
+        let Self {
+            named,
+            is_in_tool,
+            found,
+            links_read,
+        } = std::mem::take(self);
         if named.is_some_and(|name| name == last_component(path)) {
             return Some(ScriptUse::Named);
         }

@@ -3,9 +3,9 @@
 use sandkit_support::lock;
 
 use super::context::{DEFAULT_UMASK, ShellContext};
-use super::script_reads::ScriptUse;
 use super::interpreter::MAX_SCRIPT_BYTES;
 use super::script::{is_native, quote};
+use super::script_reads::ScriptUse;
 use super::{builtins, constructs, rewrite};
 use crate::command::StopReason;
 
@@ -16,10 +16,8 @@ fn prepare(shell: &ShellContext, text: &mut String) {
     if shell.command.stop_reason().is_some() || text.len() > MAX_SCRIPT_BYTES {
         return;
     }
-    if let Some(reason) = constructs::first_unsupported(text) {
+    if let Err(reason) = rewrite::rewrite(text).and_then(|()| constructs::first_unsupported(text).map_or(Ok(()), Err)) {
         shell.command.stop(StopReason::Refused(reason));
-    } else if let Some(rewritten) = rewrite::rewrite(text) {
-        *text = rewritten;
     }
 }
 
@@ -67,9 +65,9 @@ fn prepare_shell(shell: &ShellContext, arguments: &mut Vec<String>) -> Result<()
     match arguments.get_mut(index) {
         _ if letters.contains('n') => {}
         Some(script) if letters.contains('c') => {
- prepare(shell, script);
- script.insert_str(0, &inherit_umask(shell));
- }
+            prepare(shell, script);
+            script.insert_str(0, &inherit_umask(shell));
+        }
         Some(file) if !letters.contains('s') => lock(&shell.script_reads).on_named_script(file),
         _ if letters.contains('c') || index > length => {}
         // Through `eval`, a script from stdin comes back here.
@@ -126,5 +124,9 @@ pub(super) fn prepare_file(shell: &ShellContext, name: &str, content: &[u8], usa
 
 /// The command that gives a new shell its parent's umask, which the interpreter does not pass on.
 fn inherit_umask(shell: &ShellContext) -> String {
-    if shell.umask() == DEFAULT_UMASK { String::new() } else { format!("umask {:o}; ", shell.umask()) }
+    if shell.umask() == DEFAULT_UMASK {
+        String::new()
+    } else {
+        format!("umask {:o}; ", shell.umask())
+    }
 }

@@ -99,9 +99,9 @@ pub(super) fn words(command: &Command) -> Vec<&Word> {
             let values = simple
                 .assignments
                 .iter()
-                .flat_map(|assignment| match &assignment.value {
-                    AssignmentValue::Scalar(word) => std::slice::from_ref(word),
-                    AssignmentValue::Array(words) => words,
+                .filter_map(|assignment| match &assignment.value {
+                    AssignmentValue::Scalar(word) => Some(word),
+                    AssignmentValue::Array(_) => None,
                 });
             values.chain([&simple.name]).chain(&simple.args).collect()
         }
@@ -111,11 +111,31 @@ pub(super) fn words(command: &Command) -> Vec<&Word> {
         _ => Vec::new(),
     };
     words.extend(redirects(command).iter().map(|redirect| &redirect.target));
-    let elements = words.iter().flat_map(|word| &word.parts).flat_map(|part| match part {
-        WordPart::CompoundAssignment { elements, .. } => &elements[..],
-        _ => &[],
-    });
-    [elements.collect(), words].concat()
+    words.extend(array_elements(command));
+    words
+}
+
+/// The words in the array assignments of `command`.
+pub(super) fn array_elements(command: &Command) -> Vec<&Word> {
+    let Command::Simple(simple) = command else {
+        return Vec::new();
+    };
+    let assigned = simple
+        .assignments
+        .iter()
+        .flat_map(|assignment| match &assignment.value {
+            AssignmentValue::Array(words) => &words[..],
+            AssignmentValue::Scalar(_) => &[],
+        });
+    let declared = simple
+        .args
+        .iter()
+        .flat_map(|word| &word.parts)
+        .flat_map(|part| match part {
+            WordPart::CompoundAssignment { elements, .. } => &elements[..],
+            _ => &[],
+        });
+    assigned.chain(declared).collect()
 }
 
 /// The text of a word that has no expansion.

@@ -76,7 +76,10 @@ struct Bench {
 
 impl Bench {
     fn new(sandbox: Sandbox) -> Self {
-        Self { sandbox, unchanged_files: None }
+        Self {
+            sandbox,
+            unchanged_files: None,
+        }
     }
 
     /// Runs `line`, and returns its effects and its stderr.
@@ -85,7 +88,10 @@ impl Bench {
         let files_before = match self.unchanged_files.take() {
             Some(files) => files,
             None => {
-                let reset = format!("set -e; rm -rf {FOLDER}; mkdir {FOLDER}; cd {FOLDER}\n{}", read_data("fixture.sh"));
+                let reset = format!(
+                    "set -e; rm -rf {FOLDER}; mkdir {FOLDER}; cd {FOLDER}\n{}",
+                    read_data("fixture.sh")
+                );
                 let output = sandbox.exec(bash(&reset)).await.unwrap();
                 assert!(output.success(), "{output:?}");
                 read_tree(sandbox).await
@@ -123,7 +129,9 @@ async fn commands_equal_bash_and_gnu_tools() {
             let expected_files = expected.files.clone();
             expected.files.retain(|path, file| actual.files.get(path) != Some(file));
             actual.files.retain(|path, file| expected_files.get(path) != Some(file));
-            differences.push(format!("$ {line}\n  bubblewrap: {expected:?}\n  virtual: {actual:?}\n  stderr: {stderr:?}"));
+            differences.push(format!(
+                "$ {line}\n  bubblewrap: {expected:?}\n  virtual: {actual:?}\n  stderr: {stderr:?}"
+            ));
         }
     }
     reference.sandbox.teardown().await.unwrap();
@@ -139,8 +147,14 @@ async fn other_commands_are_refused_by_name_and_change_no_file() {
     for line in commands_in("refused.txt") {
         let (named, command) = line.split_once(" <= ").unwrap();
         let (effects, stderr) = subject.observe(command).await;
-        let names_it = stderr.lines().any(|message| message.contains(REFUSAL) && message.contains(named));
-        assert!(names_it && matches!(effects.outcome, Outcome::Exited(1..)), "{command}: {:?}, {stderr}", effects.outcome);
+        let names_it = stderr
+            .lines()
+            .any(|message| message.contains(REFUSAL) && message.contains(named));
+        assert!(
+            names_it && matches!(effects.outcome, Outcome::Exited(1..)),
+            "{command}: {:?}, {stderr}",
+            effects.outcome
+        );
         assert_eq!(effects.files, fixture.files, "{command}");
     }
 }

@@ -35,6 +35,9 @@ async fn a_memory_hog_ends_at_the_limit() {
         "head -c 100M /dev/zero | sort",
         "yes | head -c 1M | sort",
         "seq 10000000 | wc -l",
+        "echo x | sed ':a; s/.*/&&&&&&&&/; /z/!ba'",
+        "for _ in {1..9}; do head -c 1M /dev/zero | gzip >>f.gz; done; zcat f.gz",
+        "yes a | head -2000 >f; join f f",
         "head -c 1M /dev/zero >f; for _ in {1..100}; do sort f; done >/dev/null",
     ] {
         let output = shell(&sandbox, &format!("echo before; {hog}; echo after")).await;
@@ -149,6 +152,7 @@ async fn the_interpreters_own_limits_cut_nothing_short() {
             "1500\n",
         ),
         ("seq 200000 | tail -1", "200000\n"),
+        ("cat /dev/zero | head -c 2M | wc -c", "2097152\n"),
         ("yes | head -n 20000 | wc -l", "20000\n"),
         ("head -c 11000000 /dev/zero >f; stat -c %s f", "11000000\n"),
         ("x=$(seq 200000); echo ${#x}", "1288894\n"),
@@ -156,7 +160,7 @@ async fn the_interpreters_own_limits_cut_nothing_short() {
     ] {
         assert_eq!(run(&sandbox, line).await, expected, "{line}");
     }
-    let output = shell(&sandbox, "cat /dev/zero | head -c 2M >/dev/null").await;
+    let output = shell(&sandbox, "head -c 2M </dev/zero >/dev/null").await;
     assert!(
         !output.success() && output.stderr_text().contains("a device gives 1MiB"),
         "{output:?}"

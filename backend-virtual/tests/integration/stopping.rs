@@ -6,7 +6,7 @@ use crate::common::{run, spawn};
 use sandkit_core::{Command, EndCause, Event, Outcome, Spec};
 
 /// Some yield to the interpreter's other work, and some never do.
-const BUSY: [&str; 7] = [
+const BUSY: [&str; 9] = [
     "while :; do :; done",
     "while ((1)); do x=1; done",
     "for ((;;)); do [[ a ]]; done",
@@ -14,6 +14,8 @@ const BUSY: [&str; 7] = [
     "yes >/dev/null",
     "while :; do :; done & wait",
     "sleep 600",
+    "echo | sed ':a; ba'",
+    "echo | xargs sh -c 'while ((1)); do x=1; done'",
 ];
 
 /// Where the system can tell, waits until no interpreter's thread is left.

@@ -54,8 +54,13 @@ struct Refuse(Arc<ShellContext>);
 #[async_trait]
 impl Builtin for Refuse {
     async fn execute(&self, call: BuiltinContext<'_>) -> Result<ExecResult> {
-        let [exit_code, what] = call.args else { return Ok(ExecResult::default()) };
-        Ok(ExecResult::err(self.0.refuse("bash", what), exit_code.parse().unwrap_or(1)))
+        let [exit_code, what] = call.args else {
+            return Ok(ExecResult::default());
+        };
+        Ok(ExecResult::err(
+            self.0.refuse("bash", what),
+            exit_code.parse().unwrap_or(1),
+        ))
     }
 }
 

@@ -175,6 +175,29 @@ pub(super) async fn checksum(call: &mut Call<'_>) -> Result {
     run(call, Input::Binary).await
 }
 
+pub(super) async fn base64(call: &mut Call<'_>) -> Result {
+    if !call.has("d") || call.has("i") || call.operands.len() > 1 {
+        return run(call, Input::Binary).await;
+    }
+    // GNU's tool prints what it can decode before it fails, which scripts rely on for input without padding.
+    let mut text = call.read(&call.operands_or("-")[0]).await?.to_vec();
+    text.retain(|byte| *byte != b'\n');
+    let given_length = text.len();
+    let valid_length = text
+        .iter()
+        .take_while(|byte| byte.is_ascii_alphanumeric() || b"+/=".contains(byte))
+        .count();
+    text.truncate(valid_length - usize::from(valid_length % 4 == 1));
+    text.resize(text.len().next_multiple_of(4), b'=');
+    let result = execute(call, vec!["-d".into()], None, Some(text.into())).await?;
+    forward(call, &result, false)?;
+    if valid_length == given_length && given_length % 4 == 0 {
+        Ok(())
+    } else {
+        error("invalid input")
+    }
+}
+
 pub(super) async fn openssl(call: &mut Call<'_>) -> Result {
     match call.operands.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["rand", "-hex" | "-base64", _] => run_with(call, call.operands.clone(), None, false).await,
@@ -227,7 +250,10 @@ pub(super) async fn awk(call: &mut Call<'_>) -> Result {
         program = high_byte.replace_all(&program, byte_of).into_owned();
     }
     let files: Vec<_> = call.operands.iter().filter(|operand| !operand.contains('=')).collect();
-    let reads_stdin = files.is_empty() || files.iter().any(|name| is_stdin(name)) || program.contains("/dev/stdin");
+    let reads_stdin = files.is_empty()
+        || files.iter().any(|name| is_stdin(name))
+        || program.contains("/dev/stdin")
+        || (program.contains("getline") && program.contains("\"-\""));
     let prints_characters = call.charset == Charset::Bytes && program.contains("%c");
     call.options.operands.insert(0, program);
     let stdin = if reads_stdin { Some(call.read("-").await?) } else { None };

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use bashkit::CommandContext;
 use futures_util::FutureExt;
+use sandkit_support::lock;
 
 use super::options::Options;
 use crate::shell::charset::{Charset, encode};
@@ -72,7 +73,7 @@ pub(super) struct Call<'a> {
     /// The exit code that an error gives.
     pub(super) error_code: i32,
     /// The length of the file that stdin is redirected from, if it is.
-    pub(super) redirected_length: usize,
+    pub(super) redirected_length: Option<usize>,
     /// Output that has been charged to the memory budget, and not yet written.
     pending: Vec<(Stream, Vec<u8>)>,
     /// The part of the memory budget that the call's input takes, until the call ends.
@@ -97,7 +98,7 @@ impl<'a> Call<'a> {
             umask: shell.umask(),
             exit_code: 0,
             error_code: 1,
-            redirected_length: shell.last_read_length.swap(0, std::sync::atomic::Ordering::Relaxed),
+            redirected_length: lock(&shell.last_read_length).take(),
             pending: Vec::new(),
             held: 0,
         }

@@ -169,6 +169,7 @@ impl Call<'_> {
         let block = match &mut input.source {
             Source::Stdin => {
                 let block = self.context.stdin.read_chunk().await?.unwrap_or_default();
+                self.shell.require_intact(&block).or_else(unsupported)?;
                 self.shell.release_memory(&block);
                 block
             }
@@ -261,7 +262,11 @@ impl Call<'_> {
             .filter(|end| *end > 0)
             .chain([name.len()])
         {
-            let folder = if name[end..].bytes().all(|byte| byte == b'/') { name } else { &name[..end] };
+            let folder = if name[end..].bytes().all(|byte| byte == b'/') {
+                name
+            } else {
+                &name[..end]
+            };
             if !self.is_folder(folder) {
                 self.at(folder, |tree, path| {
                     tree.create(path, Node::folder(0o777 & !self.umask))

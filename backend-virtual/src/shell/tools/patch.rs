@@ -79,7 +79,13 @@ pub(super) async fn patch(call: &mut Call<'_>) -> Result {
             call.at(&name, Tree::remove).about(&name)?;
             // The folders that are left empty go too.
             for (end, _) in name.rmatch_indices('/') {
-                call.at(&name[..end], |tree, path| tree.get(path, LastLink::Keep)?.names().map(drop).and_then(|()| tree.remove(path))).ok();
+                call.at(&name[..end], |tree, path| {
+                    tree.get(path, LastLink::Keep)?
+                        .names()
+                        .map(drop)
+                        .and_then(|()| tree.remove(path))
+                })
+                .ok();
             }
             continue;
         };

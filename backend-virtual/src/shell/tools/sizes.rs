@@ -85,7 +85,7 @@ pub(super) async fn wc(call: &mut Call<'_>) -> Result {
             rows.push((counts, name.as_str()));
         }
     }
-    if names == ["-"] && total[3] > 0 && call.redirected_length == total[3] {
+    if names == ["-"] && call.redirected_length == Some(total[3]) {
         (width, total_size) = (1, if shown.len() > 1 { total[3] } else { 0 });
     }
     let width = width.max(total_size.to_string().len());

@@ -110,7 +110,8 @@ pub(super) const TOOLS: &[Tool] = &[
         f|force t|batch b|backup no-backup-if-mismatch"),
 
     // Bytes
-    tool("base32 base64", BINARY, "d|decode w|wrap= i|ignore-garbage"),
+    tool("base32", BINARY, "d|decode w|wrap= i|ignore-garbage"),
+    tool("base64", own!(bundled::base64), "d|decode w|wrap= i|ignore-garbage"),
     tool("basenc", BINARY, "d|decode w|wrap= base64 base64url base32 base32hex base16"),
     tool("b2sum md5sum sha1sum sha224sum sha256sum sha384sum sha512sum", own!(bundled::checksum),
         "c|check quiet status ignore-missing strict t|text"),

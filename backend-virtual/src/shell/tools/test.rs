@@ -3,11 +3,12 @@
 use std::cmp::Ordering;
 use std::sync::Arc;
 
-use bashkit::{Builtin, BuiltinContext, ExecResult, async_trait};
+use bashkit::{Builtin, BuiltinContext, ExecResult, ExecutionPlan, SubCommand, async_trait};
 
 use super::call::{Failure, Result, error, unsupported};
 use crate::shell::context::{REFUSAL_EXIT_CODE, ShellContext};
 use crate::shell::names;
+use crate::shell::script::quote;
 use crate::tree::{Content, Inode, LastLink, Node};
 
 pub(super) struct Test {
@@ -17,6 +18,25 @@ pub(super) struct Test {
 
 #[async_trait]
 impl Builtin for Test {
+    /// A built-in cannot see arrays, so `[[` answers whether a variable is set.
+    async fn execution_plan(&self, call: &BuiltinContext<'_>) -> bashkit::Result<Option<ExecutionPlan>> {
+        let words: Vec<_> = call.args.iter().map(String::as_str).collect();
+        let condition = match (self.name, &words[..]) {
+            ("test", ["-v", name]) | ("[", ["-v", name, "]"]) => format!("[[ -v {} ]]", quote(name)),
+            ("test", ["!", "-v", name]) | ("[", ["!", "-v", name, "]"]) => format!("[[ ! -v {} ]]", quote(name)),
+            _ => return Ok(None),
+        };
+        let command = SubCommand {
+            name: "eval".into(),
+            args: vec![condition],
+            stdin: None,
+            assignments: Vec::new(),
+        };
+        Ok(Some(ExecutionPlan::Batch {
+            commands: vec![command],
+        }))
+    }
+
     async fn execute(&self, call: BuiltinContext<'_>) -> bashkit::Result<ExecResult> {
         let mut words: Vec<_> = call.args.iter().map(String::as_str).collect();
         let result = if self.name == "[" && words.pop() != Some("]") {
@@ -135,8 +155,8 @@ impl Evaluator<'_> {
             "-z" => return Ok(operand.is_empty()),
             "-n" => return Ok(!operand.is_empty()),
             "-t" => return Ok(false),
-            "-v" if !operand.contains('[') => {
-                return Ok(self.call.variables.contains_key(operand) || self.call.env.contains_key(operand));
+            "-v" if self.call.variables.contains_key(operand) || self.call.env.contains_key(operand) => {
+                return Ok(true);
             }
             "-v" | "-o" | "-R" | "-N" => return unsupported(format!("the test {operator} {operand}")),
             _ if operand.starts_with("/dev/fd/") || operand.starts_with("/dev/std") => {

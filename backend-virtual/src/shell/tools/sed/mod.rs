@@ -3,7 +3,7 @@
 mod script;
 mod substitute;
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 
 use self::script::{Action, Address, Command, Parser};
 use super::call::{Call, Context, Result, error};
@@ -45,6 +45,7 @@ pub(super) async fn sed(call: &mut Call<'_>) -> Result {
     for files in files.chunks(if is_separate { 1 } else { files.len() }) {
         editor.files = files.iter().cloned().collect();
         editor.line_number = 0;
+        editor.begun.clear();
         editor.ranges = commands
             .iter()
             .map(|command| matches!(command.from, Some(Address::Line(0))).then_some(0))
@@ -120,6 +121,8 @@ struct Editor<'a> {
     hold: String,
     /// For each command whose range is open, the line on which the range began.
     ranges: Vec<Option<u64>>,
+    /// The commands whose range has begun at least once.
+    begun: HashSet<usize>,
     last_pattern: Option<&'a Pattern>,
     has_substituted: bool,
     appended: Vec<u8>,
@@ -276,10 +279,15 @@ impl<'a> Editor<'a> {
         };
         // `n` and `N` can step over the line that ends a range.
         let start = self.ranges[index].filter(|start| last_line(*start).is_none_or(|last| self.line_number <= last));
-        if start.is_none() && !self.matches(call, from).await? {
+        // A range also begins if an earlier command ended the cycle on its first line.
+        let is_overdue = matches!(from, Address::Line(line @ 1..) if self.line_number > *line)
+            && !self.begun.contains(&index)
+            && !matches!(to, Address::Line(last) if self.line_number > *last);
+        if start.is_none() && !is_overdue && !self.matches(call, from).await? {
             self.ranges[index] = None;
             return Ok(false);
         }
+        self.begun.insert(index);
         let first_line = start.unwrap_or(self.line_number);
         let ends = match last_line(first_line) {
             Some(last) => self.line_number >= last,

@@ -164,6 +164,7 @@ impl Parser<'_> {
             };
             match (c, bracket) {
                 (_, None) if Some(c) == delimiter => return Ok(text),
+                ('\\', None) if self.rest.starts_with('c') => return unsupported(r"the escape \c"),
                 ('\\', _) => match self.character_escape() {
                     Some(c) if bracket.is_none() && (c == '\\' || (!is_pattern && c == '&')) => text.extend(['\\', c]),
                     Some(c) => text.push(c),
@@ -216,6 +217,9 @@ impl Parser<'_> {
     fn pattern(&self, source: &str, flags: &str) -> Result<Option<Pattern>> {
         if source.is_empty() {
             return Ok(None);
+        }
+        if self.syntax == Syntax::Extended && source.starts_with('{') {
+            return error("Invalid preceding regular expression");
         }
         // Escapes for bytes may together be a character.
         let translation = translate(&self.charset.decode_argument(source), self.syntax, self.charset)?;
@@ -296,7 +300,7 @@ impl Parser<'_> {
         let source = self.delimited(delimiter, true)?;
         let text = self.delimited(delimiter, false)?;
         let flags = self
-            .take_while(|c| c.is_ascii_digit() || "gpiImMe".contains(c))
+            .take_while(|c| c.is_ascii_digit() || "gpiImMe ".contains(c))
             .to_owned();
         if flags.contains('e') {
             return unsupported("the flag `e' of the command `s'");
@@ -318,7 +322,7 @@ impl Parser<'_> {
                 (c, escaped) => Piece::Text(escaped.unwrap_or(c)),
             });
         }
-        let first = flags.trim_matches(char::is_alphabetic).parse().unwrap_or(1);
+        let first = flags.trim_matches(|c: char| !c.is_ascii_digit()).parse().unwrap_or(1);
         if first == 0 {
             return error("number option to `s' command may not be zero");
         }
