@@ -10,10 +10,12 @@ const SHARED_STDIN: &str = "the virtual backend does not support reading stdin a
 const GROUP_DESCRIPTOR: &str =
     "the virtual backend does not support `3<FILE` or `3>&1` on a loop or a group. Use `exec 3<FILE` before it";
 const READS_OWN_OUTPUT: &str = "the virtual backend does not support reading a file that a redirection of the same command writes. Write to another file";
+const LOST_PIPE: &str = "the virtual backend does not support reading a pipe in `case`, or in the `$(…)` of an argument. \
+    Use `| { COMMANDS; }`";
 const JOINED_ELEMENTS: &str = "the virtual backend does not support this expansion of `[@]` in an array assignment. \
     Assign it in a statement of its own";
-const SUBSTITUTION_IN_REPLACEMENT: &str =
-    "the virtual backend does not support `$(…)` in `${name/pattern/replacement}`. Put the result in a variable";
+const NESTED_EXPANSION: &str =
+    "the virtual backend does not support this `$(…)` or `${…}` inside another `${…}`. Put its value in a variable";
 const TWO_OUTPUTS: &str = "the virtual backend does not support redirecting one descriptor to two files, as in `>a >b`";
 const BYTE_IN_WORD: &str = "the virtual backend does not support `$'…'` with bytes that are not UTF-8. Use `printf`";
 const MATCH_IN_REPLACEMENT: &str =
@@ -50,6 +52,11 @@ fn check_command(command: &Command) -> Option<&'static str> {
     if stdout_files.count() > 1 && !has_copies {
         return Some(TWO_OUTPUTS);
     }
+    if let Command::Pipeline(pipeline) = command
+        && pipeline.commands.iter().skip(1).any(loses_pipe)
+    {
+        return Some(LOST_PIPE);
+    }
     if reads_own_output(command) {
         return Some(READS_OWN_OUTPUT);
     }
@@ -77,6 +84,27 @@ fn check_command(command: &Command) -> Option<&'static str> {
         _ => false,
     };
     is_shared.then_some(SHARED_STDIN)
+}
+
+/// Whether a stage of a pipeline reads the pipe at a place that the interpreter does not connect to it.
+fn loses_pipe(stage: &Command) -> bool {
+    let readers = match stage {
+        Command::Simple(_) => {
+            let parts = syntax::words(stage).into_iter().flat_map(|word| &word.parts);
+            parts
+                .flat_map(|part| {
+                    if let WordPart::CommandSubstitution(commands) = part {
+                        &commands[..]
+                    } else {
+                        &[]
+                    }
+                })
+                .collect()
+        }
+        Command::Compound(CompoundCommand::Case(_), _) => children(stage),
+        _ => Vec::new(),
+    };
+    readers.into_iter().any(|reader| !stdin_readers(reader).is_empty())
 }
 
 /// Whether `command` reads a file that it writes. Bash empties the file first, and the interpreter may do so last.
@@ -120,6 +148,17 @@ fn joins_elements(word: &Word) -> bool {
     })
 }
 
+/// Whether a pattern has `part` where no backslash, single quote or NUL, which is the parser's mark, comes before it.
+fn has_unquoted(pattern: &str, part: &str) -> bool {
+    pattern
+        .match_indices(part)
+        .any(|(index, _)| !pattern[..index].ends_with(['\\', '\'', '\0']))
+}
+
+fn runs_command(pattern: &str) -> bool {
+    has_unquoted(pattern, "$(") || has_unquoted(pattern, "`")
+}
+
 fn check_word(word: &Word, stray_bytes: &[u8]) -> Option<&'static str> {
     word.parts.iter().find_map(|part| match part {
         WordPart::Literal(text) if stray_bytes.iter().any(|byte| text.contains(char::from(*byte))) => {
@@ -138,11 +177,31 @@ fn check_word(word: &Word, stray_bytes: &[u8]) -> Option<&'static str> {
                 !replacement[..index].ends_with(['\\', '\0'])
                     && replacement[..index].matches(['\'', '"']).count() % 2 == 0
             };
-            let has_bare = |text: &str| replacement.match_indices(text).any(|(index, _)| is_bare(index));
-            if has_bare("&") && pattern != "&" {
+
+            if replacement.match_indices('&').any(|(index, _)| is_bare(index)) && pattern != "&" {
                 return Some(MATCH_IN_REPLACEMENT);
             }
-            (has_bare("$(") || has_bare("`")).then_some(SUBSTITUTION_IN_REPLACEMENT)
+            let has_nested = runs_command(replacement) || has_unquoted(replacement, "${");
+            (has_nested || runs_command(pattern) || has_unquoted(pattern, "${")).then_some(NESTED_EXPANSION)
+        }
+        WordPart::ParameterExpansion {
+            operator:
+                ParameterOp::RemovePrefixShort
+                | ParameterOp::RemovePrefixLong
+                | ParameterOp::RemoveSuffixShort
+                | ParameterOp::RemoveSuffixLong,
+            operand,
+            ..
+        } => runs_command(operand).then_some(NESTED_EXPANSION),
+        WordPart::ParameterExpansion { operand, .. } => {
+            let quotes_in_command = |(index, _)| {
+                operand[index..]
+                    .split(')')
+                    .next()
+                    .is_some_and(|command| command.contains(['"', '\u{e000}']))
+            };
+            (has_unquoted(operand, "`") || operand.match_indices("$(").any(quotes_in_command))
+                .then_some(NESTED_EXPANSION)
         }
         _ => None,
     })
@@ -171,11 +230,21 @@ fn stdin_readers(command: &Command) -> Vec<&str> {
     }
     match command {
         Command::Simple(simple) => {
-            let arguments: Vec<_> = simple
-                .args
-                .iter()
-                .map(|word| syntax::literal(word).unwrap_or("1").to_owned())
-                .collect();
+            // An expansion in quotes is one argument, whose value is taken to be harmless. Any other may be several.
+            let is_one_word = |word: &Word| {
+                word.quoted
+                    && word.parts.iter().all(|part| {
+                        matches!(part, WordPart::Literal(_)) || matches!(part, WordPart::Variable(name) if name != "@")
+                    })
+            };
+            let argument = |word| {
+                syntax::literal(word)
+                    .or(is_one_word(word).then_some("1"))
+                    .map(str::to_owned)
+            };
+            let Some(arguments) = simple.args.iter().map(argument).collect::<Option<Vec<_>>>() else {
+                return Vec::new();
+            };
             let reads = |name: &&str| {
                 if *name == "read" {
                     !arguments.iter().any(|word| word.starts_with('-') && word.contains('u'))

@@ -70,6 +70,10 @@ pub(super) fn before_each_command(shell: &Arc<ShellContext>) -> Interceptor<Tool
 /// name what is not supported.
 fn check_arguments(shell: &ShellContext, ToolEvent { name, args }: &mut ToolEvent) -> Result<(), String> {
     lock(&shell.script_reads).on_command(name);
+    // A session saves its variables with `declare -p`, and must not lose them all for the sake of one.
+    if name == "declare" && args.first().is_some_and(|word| word == "-p") {
+        shell.note_input("\u{fffd}".as_bytes());
+    }
     args.iter().try_for_each(|word| shell.require_intact(word.as_bytes()))?;
     if let Some(declaration) = tools::options_of_direct(name) {
         *args = Options::parse(declaration, args)?.to_arguments();

@@ -1,14 +1,14 @@
 //! Configures the interpreter for one command, runs the command, and turns the result into an outcome.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use bashkit::{
-    Bash, BashBuilder, CommandContext, ExecOptions, ExecutionBudgetExceeded, ExecutionLimits, LimitExceeded,
-    MemoryLimits, SessionLimits,
+    Bash, BashBuilder, ExecOptions, ExecutionBudgetExceeded, ExecutionLimits, LimitExceeded, MemoryLimits,
+    SessionLimits,
 };
 use bytes::Bytes;
 use futures_util::FutureExt;
@@ -40,12 +40,17 @@ const SHELL_ONLY: &str = ". : alias bg bind break builtin caller cd command comp
     dirs disown enable eval exec exit export fc fg getopts hash help history jobs let local logout mapfile popd pushd \
     read readarray readonly return set shift shopt source suspend times trap type typeset umask unalias unset wait";
 
-/// An interpreter for a tool that runs in `call`, with the call's folder and environment. `bundled` names the one tool
+/// An interpreter for a tool to run commands in. `bundled` names the one tool
 /// that is to be the interpreter's own.
-pub(super) fn nested_interpreter(files: TreeFileSystem, call: &CommandContext<'_>, bundled: Option<&str>) -> Bash {
+pub(super) fn nested_interpreter(
+    files: TreeFileSystem,
+    cwd: &str,
+    env: &HashMap<String, String>,
+    bundled: Option<&str>,
+) -> Bash {
     let command = Arc::clone(&files.shell.command);
-    let mut builder = builder(files, bundled).cwd(call.cwd);
-    for (name, value) in call.env {
+    let mut builder = builder(files, bundled).cwd(cwd);
+    for (name, value) in env {
         builder = builder.env(name, value);
     }
     let mut bash = builder.build();

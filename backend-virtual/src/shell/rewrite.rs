@@ -16,6 +16,9 @@ use super::syntax::{self, descendants};
 
 /// A built-in that does nothing. Before any such command, the interpreter buffers the rest of a pipe.
 pub(super) const BUFFER_STDIN: &str = "__sandkit_buffer";
+/// Starts an argument of `eval` that has the script in hexadecimal digits, and so needs no quotes.
+pub(super) const HEX_SCRIPT: &str = "__sandkit_hex_";
+const EXPANDED: &str = "__sandkit_expanded";
 const QUOTED: &str = "__sandkit_quoted";
 const ELEMENT: &str = "__sandkit_element";
 const QUOTES_IN_PATTERN: &str =
@@ -31,6 +34,8 @@ const HARMLESS_TO_PIPES: &[&str] = &[
 /// A word, roughly: the trial parse rejects a candidate in which this went wrong.
 const WORD: &str = r#"(?:"(?:[^"\\]|\\.)*"|'[^']*'|\$\{[^}]*\}|\$\([^()]*\)|[^\s"'()&|;])+"#;
 
+const SUBSTITUTION: &str = r"\$\((?:[^()]|\([^()]*\))*\)";
+
 #[derive(Clone, Copy)]
 enum Kind {
     /// A compound command that reads a pipe. A command in it would discard the rest of the pipe.
@@ -40,22 +45,24 @@ enum Kind {
     FileComparison,
     /// An array that is assigned `"${other[@]%suffix}"` or the like, which would become one element.
     ArrayAssignment,
-    /// A pattern or replacement with `\\` or `'"'`, which would be dropped inside double quotes.
-    QuotedPattern,
+    /// An expansion with a pattern. See [`pattern_edit`].
+    Pattern,
+    /// `${name:-$(… "…")}`, in which each quote would become a private-use character.
+    QuotesInDefault,
 }
 
-const KINDS: [Kind; 5] = [
+const KINDS: [Kind; 6] = [
     Kind::PipedCompound,
     Kind::FileTest,
     Kind::FileComparison,
     Kind::ArrayAssignment,
-    Kind::QuotedPattern,
+    Kind::Pattern,
+    Kind::QuotesInDefault,
 ];
 
 impl Kind {
     fn expression(self) -> String {
         let in_test = r"(?:\[\[|&&|\|\||!|\()(?:\s|\\\n)+";
-        let in_braces = r"(?:[^\\}]|\\.|\$\{\w+\})*";
         match self {
             Self::PipedCompound => {
                 r"(?:^|[^|])\|&?(?:\s|\\\n)*(?:while|until|if|\{|\(|for\s[^;\n]*[;\n]\s*do)\s|\|\s+\((?-u:\b)".into()
@@ -67,7 +74,14 @@ impl Kind {
                 let element = r#""?\$\{(?:!\w+\[@\]|(?:\w+\[@\]|@)[/#%^,@+])(?:[^{}]|\{[^}]*\})*\}"?"#;
                 format!(r"{start}\(\s*((?:{WORD} +)*{element}(?: +{WORD})*)\s*\)")
             }
-            Self::QuotedPattern => format!(r#"\$\{{\w+(?:\[[^\]]*\])?[/#%]{in_braces}(?:\\\\|'"'){in_braces}\}}"#),
+            Self::Pattern => {
+                let piece = format!(r#"[^\\{{}}]|\\.|\$\{{[^{{}}]*\}}|{SUBSTITUTION}|"[^"$]*""#);
+                format!(r"\$\{{\w+(?:\[[^\]]*\])?([/#%](?:{piece})*)\}}")
+            }
+            Self::QuotesInDefault => {
+                let plain = r"(?:[^\\'{}]|\$\{\w+\})*?";
+                format!(r"\$\{{\w+:?[-=+]{plain}({SUBSTITUTION}){plain}\}}")
+            }
         }
     }
 }
@@ -120,29 +134,84 @@ fn edit(text: &str, found: &Captures, number: usize) -> Option<Edit> {
                 format!("{{ {collect}; {}(\"${{{ELEMENT}s[@]}}\"); }}", group(1)?),
             )
         }
-        Kind::QuotedPattern => {
-            let expansion = group(0)?;
-            let is_plain = !expansion
-                .replace(r"\\", "")
-                .replace(r"\'", "")
-                .replace(r"$'\n'", "")
-                .replace(r"$'\t'", "")
-                .replace(r"$'\r'", "")
-                .contains('\'');
-            let replacement = is_plain.then(|| expansion.replace(r"\\", r"'\'"));
+        Kind::QuotesInDefault => {
+            let substitution = group(1).filter(|text| text.contains('"') && !text.starts_with("$(("))?;
+            let digits = hex::encode(&substitution[2..substitution.len() - 1]);
+            let replacement = Some(group(0)?.replacen(substitution, &format!("$(eval {HEX_SCRIPT}{digits})"), 1));
             return Some(Edit {
                 number,
                 range: whole.range(),
-                trial: format!("${{{QUOTED}{number}}}"),
+                trial: format!("${{{EXPANDED}{number}}}"),
                 replacement,
             });
         }
+        Kind::Pattern => return pattern_edit(group(0)?, group(1)?, whole.range(), number),
     };
     Some(Edit {
         number,
         range,
         trial: replacement.clone(),
         replacement: Some(replacement),
+    })
+}
+
+/// Mends an expansion such as `${name/pattern/replacement}`. `operation` is what follows the name.
+///
+/// The interpreter runs no `$(…)` in a pattern, and ends a replacement at the brace of an inner `${name}`. Inside
+/// double quotes it also drops `\\`, and misreads `'"'`.
+fn pattern_edit(expansion: &str, operation: &str, range: Range<usize>, number: usize) -> Option<Edit> {
+    static INNER: LazyLock<Option<Regex>> =
+        LazyLock::new(|| Regex::new_many(&[r"\$\{[0-9A-Za-z_]+\}", SUBSTITUTION]).ok());
+    let head = &expansion[..expansion.len() - operation.len() - 1];
+    let is_replacement = operation.starts_with('/');
+    let harmless_quotes = [r"\\", r"\'", r"$'\n'", r"$'\t'", r"$'\r'"];
+    let has_quotes = harmless_quotes
+        .iter()
+        .fold(operation.to_owned(), |text, harmless| text.replace(harmless, ""))
+        .contains('\'');
+    let mut assignments = String::new();
+    let mut mended = String::new();
+    let mut copied = 0;
+    for inner in INNER
+        .as_ref()?
+        .find_iter(operation)
+        .filter(|inner| !has_quotes && !operation[..inner.start()].ends_with('\\'))
+    {
+        let text = &operation[inner.range()];
+        let name = match text.strip_prefix("${") {
+            Some(name) if is_replacement && (name.len() == 2 || !name.starts_with(|c: char| c.is_ascii_digit())) => {
+                name.trim_end_matches('}').into()
+            }
+            // The subshell below would drop the final line breaks of a whole text, and join the elements of an array.
+            None if !is_replacement && !head.contains('@') => {
+                assignments += &format!("{OPERAND}_{}={text}; ", inner.start());
+                format!("{OPERAND}_{}", inner.start())
+            }
+            _ => continue,
+        };
+        // Where the name would run into the next character, empty quotes end it.
+        let runs_on = operation[inner.end()..].starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_');
+        mended += &format!(
+            "{}${name}{}",
+            &operation[copied..inner.start()],
+            if runs_on { "\"\"" } else { "" }
+        );
+        copied = inner.end();
+    }
+    let has_inner = copied > 0;
+    if !has_inner && !operation.contains(r"\\") && !operation.contains("'\"'") {
+        return None;
+    }
+    let mut mended = format!("{head}{}}}", (mended + &operation[copied..]).replace(r"\\", r"'\'"));
+    if !assignments.is_empty() {
+        mended = format!("$({assignments}builtin printf %s \"{mended}\")");
+    }
+    let trial = format!("${{{}{number}}}", if has_inner { EXPANDED } else { QUOTED });
+    Some(Edit {
+        number,
+        range,
+        trial,
+        replacement: (!has_quotes).then_some(mended),
     })
 }
 
@@ -163,7 +232,10 @@ pub(super) fn rewrite(text: &mut String) -> Result<(), &'static str> {
     // Most scripts have no candidate, and compiling the expressions takes longer than running those.
     let has_any = |parts: &[&str]| parts.iter().any(|part| text.contains(part));
     let pipes_to_compound = text.contains('|') && has_any(&["while", "until", "if", "for", "{", "("]);
-    if !(pipes_to_compound || text.contains("[[") || (text.contains("${") && has_any(&["=(", r"\\", "'\"'"]))) {
+    if !(pipes_to_compound
+        || text.contains("[[")
+        || (text.contains("${") && (text.matches("${").count() > 1 || has_any(&["=(", "$(", r"\\", "'\"'"]))))
+    {
         return Ok(());
     }
     let candidates = CANDIDATES
@@ -207,12 +279,10 @@ fn markers(command: &Command) -> Vec<usize> {
         }
         _ => Vec::new(),
     };
-    for word in syntax::words(command)
-        .into_iter()
-        .filter(|word| word.quoted || word.part_quoted.contains(&true))
-    {
+    for word in syntax::words(command) {
+        let is_quoted = word.quoted || word.part_quoted.contains(&true);
         numbers.extend(word.parts.iter().filter_map(|part| match part {
-            WordPart::Variable(name) => number_in(name, QUOTED),
+            WordPart::Variable(name) => number_in(name, EXPANDED).or(number_in(name, QUOTED).filter(|_| is_quoted)),
             _ => None,
         }));
     }

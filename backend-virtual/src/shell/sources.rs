@@ -26,7 +26,11 @@ fn prepare(shell: &ShellContext, text: &mut String) {
 pub(super) fn prepare_call(shell: &ShellContext, name: &str, arguments: &mut Vec<String>) -> Result<(), String> {
     match name {
         "eval" => {
-            *arguments = vec![arguments.join(" ")];
+            let text = arguments.join(" ");
+            let decoded = text
+                .strip_prefix(rewrite::HEX_SCRIPT)
+                .and_then(|digits| String::from_utf8(hex::decode(digits).ok()?).ok());
+            *arguments = vec![decoded.unwrap_or(text)];
             prepare(shell, &mut arguments[0]);
         }
         "trap" | "alias" => shell.scan_for_hazards(arguments.join(" ").as_bytes()),

@@ -9,6 +9,7 @@ use bashkit::{ExecOptions, ExecResult};
 use fancy_regex::{Captures, Regex};
 
 use super::call::{Call, Context, Result, Stream, error, unsupported};
+use super::paths::real_path;
 use crate::shell::charset::{Charset, char_of, encode};
 use crate::shell::file_system::TreeFileSystem;
 use crate::shell::interpreter::nested_interpreter;
@@ -105,7 +106,7 @@ async fn execute(
             options.stdin(charset.map_or_else(|| stdin.to_vec(), |charset| charset.decode(&stdin).into_owned().into()));
     }
     let name = call.context.name;
-    let mut bash = nested_interpreter(files, &call.context, Some(name));
+    let mut bash = nested_interpreter(files, &real_path(call, ".")?, call.context.env, Some(name));
     let line = format!("umask {:o}; {name} \"$@\"", call.umask);
     Ok(bash.exec_with_options(&line, options).await?)
 }
@@ -295,6 +296,21 @@ pub(super) async fn find(call: &mut Call<'_>) -> Result {
                 return unsupported(format!("the option {word}"));
             }
             "" => call.entry("", LastLink::Keep).map(drop).about("''")?,
+            _ => {}
+        }
+    }
+    // The bundled tool drops the final slash that makes a start follow a symlink, or fail on a file.
+    for start in call
+        .operands
+        .iter()
+        .take_while(|word| !word.starts_with(['-', '(', '!']))
+        .filter(|start| start.ends_with('/'))
+    {
+        match call.entry(start.trim_end_matches('/'), LastLink::Keep) {
+            Ok(entry) if !entry.node.is_folder() && call.is_folder(start) => arguments.insert(0, "-H".into()),
+            Ok(entry) if !entry.node.is_folder() => {
+                return unsupported(format!("the start '{start}', which is not a folder"));
+            }
             _ => {}
         }
     }

@@ -1,6 +1,6 @@
 //! Tools that give a file a new name or a copy: `cp`, `mv`, `ln` and `install`.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use super::call::{Call, Context, Result, error, unsupported};
 use super::files::{Entry, Input, base_name, folder_name, join};
@@ -103,7 +103,7 @@ fn same_file<T>(source: &str, destination: &str) -> Result<T> {
 
 pub(super) async fn mv(call: &mut Call<'_>) -> Result {
     let mut answers = call.open("-").await?;
-    let mut written = Vec::new();
+    let mut written = HashSet::new();
     for (source, destination) in pairs(call)? {
         let result = match call
             .entry(&source, LastLink::Keep)
@@ -226,7 +226,7 @@ pub(super) async fn cp(call: &mut Call<'_>) -> Result {
         copies: (keeps("links") || call.has("d")).then(HashMap::new),
         answers: call.open("-").await?,
     };
-    let mut written = Vec::new();
+    let mut written = HashSet::new();
     for (source, destination) in pairs(call)? {
         let result =
             if written.contains(&destination) && !call.is_folder(&source) && call.last_of(&["n", "backup"]).is_none() {

@@ -1,24 +1,17 @@
-//! `diff` and `cmp`. Where several shortest edits exist, `diff` may choose another one than GNU's does.
+//! `diff` and `cmp`.
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::ops::Range;
-use std::time::{Duration, Instant, UNIX_EPOCH};
-
-use similar::{Algorithm, DiffTag, capture_diff_slices_deadline};
+use std::time::UNIX_EPOCH;
 
 use super::call::{Call, Result, error, unsupported};
 use super::date;
+use super::edits::{self, Change};
 use super::files::{base_name, join};
 use super::pattern::Globs;
 use super::stat::FULL_TIME;
 use crate::tree::LastLink;
-
-/// The search for the shortest edit cannot be stopped, so after this long `diff` refuses the files.
-const MAX_SEARCH_TIME: Duration = Duration::from_secs(20);
-
-/// The lines of the old file that some lines of the new file replace.
-type Change = [Range<usize>; 2];
 
 pub(super) async fn diff(call: &mut Call<'_>) -> Result {
     call.error_code = 2;
@@ -105,7 +98,12 @@ async fn compare_files(call: &mut Call<'_>, names: [&str; 2], is_in_folder: bool
     } else if is_binary {
         return report(call, format!("Binary files {old} and {new} differ\n"));
     }
-    let changes = changes(&keys)?;
+    let is_unified = call.last_of(&["u", "U", "unified"]).is_some();
+    let context: usize = call
+        .number("U")?
+        .or(call.number("unified")?)
+        .unwrap_or(if is_unified { 3 } else { 0 });
+    let changes = edits::changes(call, &keys, context)?;
     let options = call.context.args.iter().filter(|word| !call.operands.contains(word));
     let options: String = options
         .map(|word| {
@@ -124,7 +122,7 @@ async fn compare_files(call: &mut Call<'_>, names: [&str; 2], is_in_folder: bool
             String::new()
         },
     )?;
-    if call.last_of(&["u", "U", "unified"]).is_none() {
+    if !is_unified {
         return changes.iter().try_for_each(|change| print_normal(call, &files, change));
     }
     for (side, mark) in ["---", "+++"].into_iter().enumerate() {
@@ -147,7 +145,6 @@ async fn compare_files(call: &mut Call<'_>, names: [&str; 2], is_in_folder: bool
             given_labels.get(side).map_or(&label, |(_, label)| label)
         ))?;
     }
-    let context: usize = call.number("U")?.or(call.number("unified")?).unwrap_or(3);
     let mut hunks = changes.chunk_by(|first, second| second[0].start - first[0].end <= context.saturating_mul(2));
     hunks.try_for_each(|hunk| print_unified(call, &files, hunk, context))
 }
@@ -178,26 +175,6 @@ fn comparable<'a>(call: &Call<'_>, line: &'a [u8]) -> Cow<'a, [u8]> {
     } else {
         key
     }
-}
-
-fn changes(keys: &[Vec<Cow<'_, [u8]>>; 2]) -> Result<Vec<Change>> {
-    let deadline = Instant::now() + MAX_SEARCH_TIME;
-    let operations = capture_diff_slices_deadline(Algorithm::Myers, &keys[0], &keys[1], Some(deadline));
-    if Instant::now() >= deadline {
-        return unsupported("files that take this long to compare");
-    }
-    let mut changes: Vec<Change> = Vec::new();
-    let mut next = [0, 0];
-    for (tag, old, new) in operations.iter().map(similar::DiffOp::as_tag_tuple) {
-        let change = [next[0]..next[0] + old.len(), next[1]..next[1] + new.len()];
-        next = [change[0].end, change[1].end];
-        match changes.last_mut() {
-            _ if tag == DiffTag::Equal => {}
-            Some(last) if last[0].end == change[0].start => *last = [last[0].start..next[0], last[1].start..next[1]],
-            _ => changes.push(change),
-        }
-    }
-    Ok(changes)
 }
 
 fn print_lines(call: &mut Call<'_>, mark: &str, lines: &[&[u8]]) -> Result {

@@ -1,6 +1,6 @@
 //! `grep`, `egrep` and `fgrep`.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::ops::Range;
 
 use super::call::{Call, Failure, Result, error, unsupported};
@@ -150,8 +150,9 @@ fn files_to_search(call: &mut Call<'_>, operands: Vec<String>, is_recursive: boo
         filters.push((key == "include", Globs::new([glob])?));
     }
     let implicit_root = call.operands.is_empty().then_some(".");
+    let named: HashSet<_> = operands.iter().collect();
     let is_wanted = |entry: &Entry| {
-        let is_operand = operands.contains(&entry.path);
+        let is_operand = named.contains(&entry.path);
         let matches = |globs: &Globs| {
             if is_operand {
                 globs.matches_suffix(&entry.path)

@@ -27,6 +27,13 @@ pub(super) async fn ls(call: &mut Call<'_>) -> Result {
     if call.has("color") && !matches!(call.value("color").as_deref(), Some("auto" | "never" | "none" | "tty")) {
         return unsupported("--color, but for auto and never");
     }
+    match call.value("sort").as_deref() {
+        None => {}
+        Some("size") => call.options.set("S", String::new()),
+        Some("time") => call.options.set("t", String::new()),
+        Some("extension") => call.options.set("X", String::new()),
+        Some(other) => return unsupported(format!("--sort={other}")),
+    }
     let follows_operands = call.has("L") || !(is_long(call) || call.has("d") || call.has("F"));
     let mut items = Vec::new();
     call.for_each(call.operands_or("."), |call, name| {
@@ -230,6 +237,11 @@ pub(super) async fn tree(call: &mut Call<'_>) -> Result {
         .values(&["I"])
         .into_iter()
         .flat_map(|(_, globs)| globs.split('|').map(str::to_owned).collect::<Vec<_>>());
+    match call.value("charset").map(|name| name.to_lowercase()).as_deref() {
+        None => {}
+        Some("ascii") if call.charset == Charset::Bytes => {}
+        Some(other) => return unsupported(format!("--charset={other}")),
+    }
     let max_depth = call
         .number::<std::num::NonZeroUsize>("L")?
         .map_or(usize::MAX, Into::into);
@@ -244,7 +256,7 @@ pub(super) async fn tree(call: &mut Call<'_>) -> Result {
             return unsupported(format!("'{name}', which is not a folder"));
         }
         let root = call.entry(&name, LastLink::Follow)?;
-        call.print(format!("{name}\n"))?;
+        call.print(format!("{name}{}\n", indicator(call, &root.node)))?;
         let shown_before = drawing.folders + drawing.files;
         drawing.draw(call, &root, "", 1)?;
         drawing.folders += usize::from(drawing.folders + drawing.files > shown_before);
@@ -295,6 +307,9 @@ impl Drawing {
             }
             if let Content::Link(target) = &entry.node.content {
                 name += &format!(" -> {}", names::to_text(target));
+            }
+            if let Ok(target) = call.entry(&entry.path, LastLink::Follow) {
+                name += indicator(call, &target.node);
             }
             call.print(format!(
                 "{indent}{}{name}\n",

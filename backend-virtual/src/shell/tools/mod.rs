@@ -12,6 +12,7 @@ mod copy;
 mod create;
 mod date;
 mod diff;
+mod edits;
 mod expr;
 mod files;
 mod generate;

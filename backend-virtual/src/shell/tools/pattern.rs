@@ -89,8 +89,9 @@ impl Pattern {
                     return Ok(None);
                 };
                 let build = || {
+                    let operators = source.replace("(?", "(").replace(r"\x{", "").replace(r"\b{", "");
                     let is_ambiguous =
-                        source.contains(['|', '?', '{']) || source.contains(")*") || source.contains(")+");
+                        operators.contains(['|', '?', '{']) || operators.contains(")*") || operators.contains(")+");
                     let config = PikeVM::config().match_kind(MatchKind::All);
                     is_ambiguous.then(|| PikeVM::builder().configure(config).build(source).ok())?
                 };

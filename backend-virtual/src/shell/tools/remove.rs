@@ -8,7 +8,15 @@ use crate::tree::{LastLink, Tree, linux_error};
 
 pub(super) async fn rm(call: &mut Call<'_>) -> Result {
     let mut answers = call.open("-").await?;
-    let is_forced = call.last_of(&["f", "i"]) == Some("f");
+    let is_forced = call.last_of(&["f", "i", "I"]) == Some("f");
+    let asks_once = call.last_of(&["f", "i", "I"]) == Some("I") && (call.has("r") || call.operands.len() > 3);
+    if asks_once
+        && !call
+            .confirm(&mut answers, &format!("remove {} arguments", call.operands.len()))
+            .await?
+    {
+        return Ok(());
+    }
     for name in if is_forced {
         call.operands.clone()
     } else {
@@ -29,7 +37,7 @@ pub(super) async fn rm(call: &mut Call<'_>) -> Result {
 
 /// Removes one operand or something below it, and returns whether it is gone.
 async fn remove(call: &mut Call<'_>, entry: &Entry, answers: &mut Input) -> Result<bool> {
-    let asks = call.last_of(&["f", "i"]) == Some("i");
+    let asks = call.last_of(&["f", "i", "I"]) == Some("i");
     let name = &entry.path;
     // With a final slash, a symlink names the folder that it points to. That is emptied, and neither is removed.
     let is_through_link =

@@ -4,9 +4,10 @@ use std::collections::HashSet;
 
 use super::call::{Call, Context, Result, error, unsupported};
 use super::files::Entry;
+use super::pattern::Globs;
 use super::stat::{disk_usage, shown_size};
 use crate::shell::charset::Charset;
-use crate::tree::{Content, LastLink};
+use crate::tree::{Content, Inode, LastLink};
 
 const WC_KEYS: [&str; 5] = ["l", "w", "m", "c", "L"];
 
@@ -123,13 +124,17 @@ pub(super) async fn du(call: &mut Call<'_>) -> Result {
     } else {
         call.number("d")?.unwrap_or(usize::MAX)
     };
-    let mut seen = HashSet::new();
+    let mut walk = UsageWalk {
+        max_depth,
+        excluded: Globs::of_option(call, "exclude")?,
+        seen: HashSet::new(),
+    };
     let mut total = 0;
     call.for_each(call.operands_or("."), |call, name| {
         let root = call
             .entry(name, LastLink::Keep)
             .about(format!("cannot access '{name}'"))?;
-        total += measure(call, &root, 0, max_depth, &mut seen)?;
+        total += measure(call, &root, 0, &mut walk)?;
         Ok(())
     })?;
     if call.has("c") {
@@ -139,8 +144,15 @@ pub(super) async fn du(call: &mut Call<'_>) -> Result {
     }
 }
 
-fn measure(call: &mut Call<'_>, entry: &Entry, depth: usize, max_depth: usize, seen: &mut HashSet<u64>) -> Result<u64> {
-    if !seen.insert(entry.inode) {
+struct UsageWalk {
+    max_depth: usize,
+    excluded: Globs,
+    /// A file with several names counts once.
+    seen: HashSet<Inode>,
+}
+
+fn measure(call: &mut Call<'_>, entry: &Entry, depth: usize, walk: &mut UsageWalk) -> Result<u64> {
+    if walk.excluded.matches_suffix(&entry.path) || !walk.seen.insert(entry.inode) {
         return Ok(0);
     }
     let is_apparent = call.has("b") || call.has("apparent-size");
@@ -150,9 +162,9 @@ fn measure(call: &mut Call<'_>, entry: &Entry, depth: usize, max_depth: usize, s
         disk_usage(&entry.node)
     };
     for child in call.children(entry)? {
-        size += measure(call, &child, depth + 1, max_depth, seen)?;
+        size += measure(call, &child, depth + 1, walk)?;
     }
-    if depth == 0 || (depth <= max_depth && (entry.node.is_folder() || call.has("a"))) {
+    if depth == 0 || (depth <= walk.max_depth && (entry.node.is_folder() || call.has("a"))) {
         print_usage(call, size, &entry.path)?;
     }
     Ok(size)

@@ -133,26 +133,27 @@ pub(super) const TOOLS: &[Tool] = &[
     tool("cp", own!(copy::cp), "a|archive r|R|recursive p preserve=? d P|no-dereference L|dereference H f|force \
         i|interactive n|no-clobber u|update b backup=? S|suffix= l|link s|symbolic-link t|target-directory= \
         T|no-target-directory parents remove-destination v|verbose"),
-    tool("du", own!(sizes::du), "a|all s|summarize d|max-depth= c|total h|human-readable b|bytes k m apparent-size"),
+    tool("du", own!(sizes::du), "a|all s|summarize d|max-depth= c|total h|human-readable b|bytes k m apparent-size \
+        exclude="),
     raw("find", own!(bundled::find)),
     tool("install", own!(copy::install), "c d|directory D m|mode= t|target-directory= T|no-target-directory \
         p|preserve-timestamps"),
     tool("ln", own!(copy::ln), "s|symbolic f|force n|no-dereference r|relative b backup=? S|suffix= i|interactive \
         t|target-directory= T|no-target-directory v|verbose"),
     tool("ls", own!(ls::ls), "1 a|all A|almost-all d|directory F|classify p l n|numeric-uid-gid g o G|no-group \
-        h|human-readable i|inode L|dereference r|reverse R|recursive S t X m I|ignore= color=? \
+        h|human-readable i|inode L|dereference r|reverse R|recursive S t X sort= m I|ignore= color=? \
         group-directories-first time-style= full-time"),
     tool("mkdir", own!(create::mkdir), "p|parents m|mode= v|verbose"),
     tool("mktemp", own!(create::mktemp), "d|directory u|dry-run p= tmpdir=? t suffix="),
     tool("mv", own!(copy::mv), "f|force i|interactive n|no-clobber u|update b backup=? S|suffix= \
         t|target-directory= T|no-target-directory v|verbose"),
-    tool("rm", own!(remove::rm), "f|force i r|R|recursive d|dir v|verbose preserve-root one-file-system"),
+    tool("rm", own!(remove::rm), "f|force i I r|R|recursive d|dir v|verbose preserve-root one-file-system"),
     tool("rmdir", own!(remove::rmdir), "p|parents v|verbose ignore-fail-on-non-empty"),
     tool("stat", own!(stat::stat), "c|format= printf= L|dereference f|file-system"),
     tool("sync", own!(identity::sync), ""),
     raw("test [", Body::Direct),
     tool("touch", own!(create::touch), "a m c|no-create d|date= t= r|reference= h|no-dereference"),
-    tool("tree", own!(ls::tree), "a d f L= I= noreport dirsfirst"),
+    tool("tree", own!(ls::tree), "a d f F L= I= noreport dirsfirst charset="),
     tool("truncate", NO_INPUT, "s|size= c|no-create r|reference="),
     tool("unlink", own!(remove::unlink), ""),
 
@@ -174,8 +175,8 @@ pub(super) const TOOLS: &[Tool] = &[
     tool("yes", own!(generate::yes), ""),
 
     // The system
-    tool("arch logname nproc tty whoami", NO_INPUT, ""),
-    tool("getconf groups", NO_INPUT, ""),
+    tool("arch getconf groups logname tty whoami", NO_INPUT, ""),
+    tool("nproc", NO_INPUT, "all"),
     tool("hostname", own!(identity::hostname), "s|short f|fqdn"),
     tool("id", own!(identity::id), "u|user g|group G|groups n|name r|real"),
     tool("printenv", Body::Direct, ""),

@@ -79,7 +79,12 @@ pub(super) async fn xargs(call: &mut Call<'_>) -> Result {
     }
     let template = call.operands_or("echo");
     let size = |words: &[String]| words.iter().map(|word| word.len() + 1).sum::<usize>();
-    let mut bash = nested_interpreter(TreeFileSystem::new(call.shell), &call.context, None);
+    let mut bash = nested_interpreter(
+        TreeFileSystem::new(call.shell),
+        &call.context.cwd.to_string_lossy(),
+        call.context.env,
+        None,
+    );
     let mut units = units.into_iter().peekable();
     while let Some(mut words) = units.next() {
         let mut bytes = size(&template) + size(&words);
