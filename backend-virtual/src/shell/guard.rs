@@ -21,9 +21,7 @@ const TOO_DEEP: &str = "the command reached a limit of the virtual backend: comm
 const MAX_OPERATORS: usize = 2000;
 const TOO_MANY_OPERATORS: &str = "the command reached a limit of the virtual backend: 2000 operators in one expression";
 /// Commands that run another command. Each copies all of its arguments to do so.
-const WRAPPERS: &[&str] = &[
-    "builtin", "command", "env", "eval", "exec", "flock", "nice", "nohup", "timeout",
-];
+const WRAPPERS: &[&str] = &["builtin", "command", "env", "eval", "exec", "nice", "nohup", "timeout"];
 const MAX_WRAPPERS: usize = 16;
 const TOO_MANY_WRAPPERS: &str = "the command reached a limit of the virtual backend: 16 commands that run one another";
 

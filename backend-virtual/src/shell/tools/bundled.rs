@@ -176,6 +176,18 @@ pub(super) async fn checksum(call: &mut Call<'_>) -> Result {
     run(call, Input::Binary).await
 }
 
+pub(super) async fn encode_base(call: &mut Call<'_>) -> Result {
+    if call.has("d") || call.number::<u64>("w")? != Some(0) || call.operands.len() > 1 {
+        return run(call, Input::Binary).await;
+    }
+    // With `-w 0`, the bundled tools still end their output with a line break.
+    let data = call.read(&call.operands_or("-")[0]).await?;
+    call.options.operands.clear();
+    let mut result = execute(call, call.to_arguments(), None, Some(data)).await?;
+    result.stdout = result.stdout.text_lossy().trim_end().into();
+    forward(call, &result, false)
+}
+
 pub(super) async fn base64(call: &mut Call<'_>) -> Result {
     if !call.has("d") || call.has("i") || call.operands.len() > 1 {
         return run(call, Input::Binary).await;
@@ -207,6 +219,9 @@ pub(super) async fn openssl(call: &mut Call<'_>) -> Result {
 }
 
 pub(super) async fn rg(call: &mut Call<'_>) -> Result {
+    if let Some(when) = call.value("color").filter(|when| when != "never" && when != "auto") {
+        return unsupported(format!("--color={when}"));
+    }
     let has_pattern_operand = !(call.has("e") || call.has("f") || call.has("files"));
     let paths = call
         .operands

@@ -110,11 +110,11 @@ pub(super) const TOOLS: &[Tool] = &[
         f|force t|batch b|backup no-backup-if-mismatch"),
 
     // Bytes
-    tool("base32", BINARY, "d|decode w|wrap= i|ignore-garbage"),
+    tool("base32", own!(bundled::encode_base), "d|decode w|wrap= i|ignore-garbage"),
     tool("base64", own!(bundled::base64), "d|decode w|wrap= i|ignore-garbage"),
-    tool("basenc", BINARY, "d|decode w|wrap= base64 base64url base32 base32hex base16"),
+    tool("basenc", own!(bundled::encode_base), "d|decode w|wrap= base64 base64url base32 base32hex base16"),
     tool("b2sum md5sum sha1sum sha224sum sha256sum sha384sum sha512sum", own!(bundled::checksum),
-        "c|check quiet status ignore-missing strict t|text"),
+        "c|check quiet status strict t|text"),
     tool("shasum", own!(bundled::checksum), "a|algorithm= c|check"),
     tool("cksum sum", own!(bundled::checksum), ""),
     tool("dd", Body::Direct, ""),
@@ -187,7 +187,6 @@ pub(super) const TOOLS: &[Tool] = &[
     // Commands that run commands
     raw("bash sh", Body::Direct),
     tool("env", Body::Direct, "+ i|ignore-environment u|unset= C|chdir="),
-    tool("flock", Body::Direct, "+ n|nonblock x|exclusive s|shared u|unlock w|timeout="),
     tool("make", Body::Direct, "f|file= C|directory= n|dry-run s|silent B|always-make k|keep-going i|ignore-errors \
         q|question j|jobs=? no-print-directory"),
     tool("nice", Body::Direct, "+ n|adjustment="),
