@@ -162,6 +162,58 @@ async fn its_own_commands_give_what_linux_gives() {
     }
 }
 
+/// The image that `differential` compares with lacks these tools, so their results on Debian 12 are written out.
+#[tokio::test]
+async fn tools_beyond_the_test_image_give_what_debians_give() {
+    let sandbox = spawn(Spec::new()).await;
+    for (line, expected) in [
+        (
+            "seq 9 >a; sed 5d a >b; diff -u a b >p; sed -i '1i 0' a; patch a <p; paste -s a",
+            "patching file a\nHunk #1 succeeded at 3 (offset 1 line).\n0\t1\t2\t3\t4\t6\t7\t8\t9\n",
+        ),
+        (
+            "xxd -r -p <<<e90a | xxd",
+            "00000000: e90a                                     ..\n",
+        ),
+        (
+            "printf ab | hexdump -C",
+            "00000000  61 62                                             |ab|\n00000002\n",
+        ),
+        ("printf 'a,b\\nccc,d\\n' | column -t -s,", "a    b\nccc  d\n"),
+        ("A=1 envsubst <<<'$A ${A} ${A:-x} $'", "1 1 ${A:-x} $\n"),
+        (
+            "mkdir -p t/u; touch t/f t/u/g; tree t",
+            "t\n|-- f\n`-- u\n    `-- g\n\n2 directories, 2 files\n",
+        ),
+        (
+            "echo z >z; chmod 700 z; bzip2 z; bunzip2 z.bz2; stat -c %a z; cat z",
+            "700\nz\n",
+        ),
+        ("printf 'caf\\xe9\\n' >l; rg caf l | od -An -tx1", " 63 61 66 e9 0a\n"),
+    ] {
+        assert_eq!(run(&sandbox, line).await, expected, "{line}");
+    }
+}
+
+#[tokio::test]
+async fn a_refusal_names_the_tool_and_leaves_a_session_working() {
+    let session = spawn(Spec::new()).await.session_with(Shell::bash()).await.unwrap();
+    let output = session
+        .run("kept=1; odd=$(printf '\\351'); sort --bogus; echo next")
+        .await
+        .unwrap();
+    assert_eq!(
+        (output.outcome, &*output.stdout_text(), &*output.stderr_text()),
+        (
+            Outcome::Exited(2),
+            "next\n",
+            "sort: the virtual backend does not support the option --bogus\n"
+        )
+    );
+    let output = session.run("echo $kept").await.unwrap();
+    assert!(output.success() && output.stdout == b"1\n", "{output:?}");
+}
+
 #[tokio::test]
 async fn commands_reach_files_of_any_name() {
     let sandbox = spawn(Spec::new()).await;
