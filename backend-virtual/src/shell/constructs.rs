@@ -1,5 +1,7 @@
 //! Finds the shell constructs that the interpreter would silently get wrong, and that no rewrite mends.
 
+use std::collections::HashSet;
+
 use bashkit::parser::{Command, CompoundCommand, ListOperator, ParameterOp, RedirectKind, Word, WordPart};
 
 use super::syntax::{self, children, descendants, redirects};
@@ -9,9 +11,13 @@ const SHARED_STDIN: &str = "the virtual backend does not support reading stdin a
     leaves the rest for the next command. Save the input to a file first";
 const GROUP_DESCRIPTOR: &str =
     "the virtual backend does not support `3<FILE` or `3>&1` on a loop or a group. Use `exec 3<FILE` before it";
-const READS_OWN_OUTPUT: &str = "the virtual backend does not support reading a file that a redirection of the same command writes. Write to another file";
-const LOST_PIPE: &str = "the virtual backend does not support reading a pipe in `case`, or in the `$(…)` of an argument. \
+const READS_OWN_OUTPUT: &str = "the virtual backend does not support reading a file that a redirection of the \
+    same command writes. Write to another file";
+const LOST_PIPE: &str = "the virtual backend does not support reading a pipe in `case`, or in the `$(…)` of an \
+    argument. \
     Use `| { COMMANDS; }`";
+const REDIRECTED_CD: &str = "the virtual backend does not support `>FILE` with a relative path on a group or function \
+    that runs `cd`. Use an absolute path, or a subshell";
 const JOINED_ELEMENTS: &str = "the virtual backend does not support this expansion of `[@]` in an array assignment. \
     Assign it in a statement of its own";
 const NESTED_EXPANSION: &str =
@@ -28,10 +34,18 @@ pub(super) fn first_unsupported(text: &str) -> Option<&'static str> {
     if shares_stdin(script.iter()) {
         return Some(SHARED_STDIN);
     }
+    if redirects_across_cd(&descendants(&script)) {
+        return Some(REDIRECTED_CD);
+    }
     let stray_bytes = hazards::quoted_stray_bytes(text);
+    let has_maps = text.contains(" -A ");
     descendants(&script).into_iter().find_map(|command| {
         let words = syntax::words(command);
-        check_command(command).or_else(|| words.into_iter().find_map(|word| check_word(word, &stray_bytes)))
+        check_command(command).or_else(|| {
+            words
+                .into_iter()
+                .find_map(|word| check_word(word, &stray_bytes, has_maps))
+        })
     })
 }
 
@@ -84,6 +98,48 @@ fn check_command(command: &Command) -> Option<&'static str> {
         _ => false,
     };
     is_shared.then_some(SHARED_STDIN)
+}
+
+/// Whether a group or a function call ends in another folder, in which the interpreter would then open its output file.
+fn redirects_across_cd(commands: &[&Command]) -> bool {
+    let moving_functions: HashSet<_> = commands
+        .iter()
+        .filter_map(|command| match command {
+            Command::Function(function) if ends_elsewhere(&function.body) == Some(true) => Some(function.name.as_str()),
+            _ => None,
+        })
+        .collect();
+    commands.iter().any(|command| {
+        let to_files = redirects(command).iter().filter(|to| {
+            matches!(
+                to.kind,
+                RedirectKind::Output | RedirectKind::Append | RedirectKind::OutputBoth
+            )
+        });
+        let is_relative = to_files
+            .filter_map(|to| syntax::literal(&to.target))
+            .any(|path| !path.starts_with(['/', '~']));
+        is_relative
+            && (ends_elsewhere(command) == Some(true)
+                || syntax::name(command).is_some_and(|name| moving_functions.contains(name)))
+    })
+}
+
+/// Whether the last change of folder in `command` is one that does not look like a way back. `None` if it has none.
+fn ends_elsewhere(command: &Command) -> Option<bool> {
+    match (command, syntax::name(command)) {
+        (_, Some("popd")) => Some(false),
+        (Command::Simple(simple), Some("cd" | "pushd")) => Some(
+            !simple
+                .args
+                .first()
+                .and_then(syntax::literal)
+                .is_some_and(|path| path == "-" || path.starts_with("..")),
+        ),
+        (Command::Compound(CompoundCommand::Subshell(_), _) | Command::Function(_), _) => None,
+        (Command::Pipeline(pipeline), _) if pipeline.commands.len() > 1 => None,
+        _ => children(command).into_iter().rev().find_map(ends_elsewhere),
+    }
 }
 
 /// Whether a stage of a pipeline reads the pipe at a place that the interpreter does not connect to it.
@@ -159,10 +215,13 @@ fn runs_command(pattern: &str) -> bool {
     has_unquoted(pattern, "$(") || has_unquoted(pattern, "`")
 }
 
-fn check_word(word: &Word, stray_bytes: &[u8]) -> Option<&'static str> {
+fn check_word(word: &Word, stray_bytes: &[u8], has_maps: bool) -> Option<&'static str> {
     word.parts.iter().find_map(|part| match part {
         WordPart::Literal(text) if stray_bytes.iter().any(|byte| text.contains(char::from(*byte))) => {
             Some(BYTE_IN_WORD)
+        }
+        WordPart::ArrayAccess { index, .. } if has_maps && runs_command(&index.replace("$((", "")) => {
+            Some(NESTED_EXPANSION)
         }
         WordPart::Literal(text) if !word.quoted && !text.contains('\n') => {
             hazards::large_braces(text).map(|_| LARGE_BRACES)

@@ -105,7 +105,18 @@ fn edit(text: &str, found: &Captures, number: usize) -> Option<Edit> {
     let from_first_group = || Some(found.get_group(1)?.start..whole.end());
     // An assignment expands a word as `[[` does, without splitting it.
     let operand = format!("{OPERAND}{number}");
-    let condition = |assignments, test| format!("-n \"$({assignments}; builtin test {test} && builtin echo y)\"");
+    // `set -u` must end the shell itself, so a plain variable is also expanded outside the subshell.
+    let is_variable = |word: &&str| {
+        word.strip_prefix('$')
+            .is_some_and(|name| name.chars().all(|c| c.is_ascii_alphanumeric() || "_{}".contains(c)))
+    };
+    let variable = group(2)
+        .map(|word| word.trim_matches('"'))
+        .filter(is_variable)
+        .unwrap_or_default();
+    let condition = |assignments, test| {
+        format!("\"{variable}$({assignments}; builtin test {test} && builtin echo y)\" != \"{variable}\"")
+    };
     let (range, replacement) = match KINDS[whole.pattern().as_usize()] {
         Kind::PipedCompound if text[whole.end()..].starts_with(BUFFER_STDIN) => return None,
         Kind::PipedCompound => (whole.end()..whole.end(), format!("{BUFFER_STDIN} {number}; ")),

@@ -70,7 +70,8 @@ fn prepare_shell(shell: &ShellContext, arguments: &mut Vec<String>) -> Result<()
         _ if letters.contains('n') => {}
         Some(script) if letters.contains('c') => {
             prepare(shell, script);
-            script.insert_str(0, &inherit_umask(shell));
+            let prologue = prologue(shell, script);
+            script.insert_str(0, &prologue);
         }
         Some(file) if !letters.contains('s') => lock(&shell.script_reads).on_named_script(file),
         _ if letters.contains('c') || index > length => {}
@@ -113,7 +114,7 @@ pub(super) fn prepare_file(shell: &ShellContext, name: &str, content: &[u8], usa
         return text.into();
     }
     prepare(shell, &mut text);
-    let mut prologue = inherit_umask(shell);
+    let mut prologue = prologue(shell, &text);
     let Some((index, end)) = shell_word.zip(text.find('\n')) else {
         return (prologue + &text).into();
     };
@@ -126,11 +127,17 @@ pub(super) fn prepare_file(shell: &ShellContext, name: &str, content: &[u8], usa
     text.into()
 }
 
-/// The command that gives a new shell its parent's umask, which the interpreter does not pass on.
-fn inherit_umask(shell: &ShellContext) -> String {
-    if shell.umask() == DEFAULT_UMASK {
-        String::new()
-    } else {
-        format!("umask {:o}; ", shell.umask())
+/// The commands that give a new shell what the interpreter does not: its parent's umask, and two of bash's variables.
+fn prologue(shell: &ShellContext, script: &str) -> String {
+    let mut prologue = String::new();
+    if shell.umask() != DEFAULT_UMASK {
+        prologue += &format!("umask {:o}; ", shell.umask());
     }
+    if script.contains("BASH_VERSINFO") {
+        prologue += "[[ -v BASH_VERSINFO ]] || IFS='.()-' read -ra BASH_VERSINFO <<<\"${BASH_VERSION/)}\"; ";
+    }
+    if script.contains("PPID") {
+        prologue += "[[ -v PPID ]] || PPID=0; ";
+    }
+    prologue
 }

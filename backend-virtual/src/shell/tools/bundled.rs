@@ -289,7 +289,8 @@ pub(super) async fn awk(call: &mut Call<'_>) -> Result {
 }
 
 pub(super) async fn find(call: &mut Call<'_>) -> Result {
-    const WITH_VALUE: &str = "-name -iname -path -ipath -wholename -iwholename -lname -ilname -regex -iregex -regextype \
+    const WITH_VALUE: &str = "-name -iname -path -ipath -wholename -iwholename -lname -ilname -regex -iregex \
+        -regextype \
         -type -xtype -size -perm -mtime -mmin -newer -newermt -maxdepth -mindepth -printf -user -group";
     const ALONE: &str = "-a -and -o -or -not -true -false -empty -executable -readable -writable -print -print0 -prune \
         -quit -delete -depth -daystart -follow -xdev -mount -noleaf -nouser -nogroup -H -L -P";

@@ -1,6 +1,7 @@
 //! Finds a shortest edit between two lists of lines, with Myers's algorithm in linear space.
 //!
-//! The libraries for this break ties in other ways than GNU's `diff`, even for two swapped lines, and cannot be stopped.
+//! The libraries for this break ties in other ways than GNU's `diff`, even for two swapped lines, and cannot
+//! be stopped.
 
 use std::collections::{HashMap, HashSet};
 use std::hash::Hash;
@@ -107,7 +108,7 @@ fn middle(call: &Call<'_>, old: &[usize], new: &[usize]) -> Result<[usize; 2]> {
     backward[old.len()] = Some(old.len());
     let reached = |origin: usize, steps: usize| {
         let diagonals = (origin.saturating_sub(steps)..=last_diagonal.min(origin + steps)).rev();
-        diagonals.filter(move |diagonal| (diagonal + origin + steps) % 2 == 0)
+        diagonals.filter(move |diagonal| (diagonal + origin + steps).is_multiple_of(2))
     };
     let neighbours = |furthest: &[Option<usize>], diagonal: usize| {
         [diagonal.wrapping_sub(1), diagonal + 1].map(|other| furthest.get(other).copied().flatten())

@@ -119,7 +119,8 @@ pub(super) const TOOLS: &[Tool] = &[
     tool("cksum sum", own!(bundled::checksum), ""),
     tool("dd", Body::Direct, ""),
     tool("hexdump", own!(hex::hexdump), "C|canonical n|length= s|skip= v|no-squeezing"),
-    tool("od", BINARY, "A|address-radix= t|format= N|read-bytes= j|skip-bytes= v|output-duplicates width|w=? a b c d o x"),
+    tool("od", BINARY, "A|address-radix= t|format= N|read-bytes= j|skip-bytes= v|output-duplicates width|w=? a \
+        b c d o x"),
     tool("strings", BINARY, "n|bytes= a|all"),
     raw("xxd", own!(hex::xxd)),
 
@@ -180,7 +181,8 @@ pub(super) const TOOLS: &[Tool] = &[
     tool("hostname", own!(identity::hostname), "s|short f|fqdn"),
     tool("id", own!(identity::id), "u|user g|group G|groups n|name r|real"),
     tool("printenv", Body::Direct, ""),
-    tool("uname", NO_INPUT, "a|all s|kernel-name n|nodename r|kernel-release v|kernel-version m|machine o|operating-system"),
+    tool("uname", NO_INPUT, "a|all s|kernel-name n|nodename r|kernel-release v|kernel-version m|machine \
+        o|operating-system"),
     raw("openssl", own!(bundled::openssl)),
     tool("uuidgen", NO_INPUT, "r|random"),
 

@@ -15,8 +15,10 @@ use crate::shell::charset::encode;
 use crate::shell::names::{to_bytes, to_text};
 use crate::tree::{Content, LastLink, Node};
 
-const OPTIONS: &str = "c|create x|extract|get t|list f|file= C|directory= z|gzip|gunzip j|bzip2 a|auto-compress v|verbose \
-    p|preserve-permissions O|to-stdout h|dereference k|keep-old-files skip-old-files overwrite m|touch T|files-from= null \
+const OPTIONS: &str = "c|create x|extract|get t|list f|file= C|directory= z|gzip|gunzip j|bzip2 a|auto-compress \
+    v|verbose \
+    p|preserve-permissions O|to-stdout h|dereference k|keep-old-files skip-old-files overwrite m|touch \
+    T|files-from= null \
     exclude= strip-components= wildcards no-same-owner remove-files";
 /// GNU's `tar` pads an archive to a multiple of this size.
 const RECORD_SIZE: usize = 10240;

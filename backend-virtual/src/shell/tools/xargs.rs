@@ -11,7 +11,8 @@ use crate::shell::interpreter::nested_interpreter;
 /// The bytes of arguments that GNU's `xargs` gives to one command.
 const MAX_COMMAND_BYTES: usize = 128 * 1024;
 
-/// Splits a line at blanks, except in quotes and after a backslash. With `is_one_word`, only leading blanks are dropped.
+/// Splits a line at blanks, except in quotes and after a backslash. With `is_one_word`, only leading blanks
+/// are dropped.
 fn split_words(line: &str, is_one_word: bool) -> Result<Vec<String>> {
     let mut words = Vec::new();
     let mut word: Option<String> = None;
