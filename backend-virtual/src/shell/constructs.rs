@@ -176,7 +176,9 @@ fn reads_own_output(command: &Command) -> bool {
         let is_operand = matches!(
             syntax::name(reader),
             Some("cat" | "sort" | "sed" | "awk" | "head" | "tail" | "wc" | "cut")
-        ) && matches!(reader, Command::Simple(simple) if simple.args.iter().any(|word| syntax::literal(word) == Some(file)));
+        ) && syntax::words(reader)
+            .into_iter()
+            .any(|word| syntax::literal(word) == Some(file));
         (is_in_group && is_operand) || targets(reader, RedirectKind::Input).any(|input| input == file)
     };
     let mut files = targets(command, RedirectKind::Output).filter(|file| !file.starts_with("/dev/"));

@@ -210,7 +210,15 @@ fn pattern_edit(expansion: &str, operation: &str, range: Range<usize>, number: u
         copied = inner.end();
     }
     let has_inner = copied > 0;
-    if !has_inner && !operation.contains(r"\\") && !operation.contains("'\"'") {
+    let step = if has_quotes { 2 } else { 1 };
+    let has_bare_backslashes = operation
+        .split('\'')
+        .step_by(step)
+        .any(|unquoted| unquoted.contains(r"\\"));
+    let has_quoted_quote = ["'\"'", r"$'\x22", r"$'\x5c"]
+        .iter()
+        .any(|quote| operation.contains(quote));
+    if !has_inner && !has_bare_backslashes && !has_quoted_quote {
         return None;
     }
     let mut mended = format!("{head}{}}}", (mended + &operation[copied..]).replace(r"\\", r"'\'"));
@@ -245,7 +253,7 @@ pub(super) fn rewrite(text: &mut String) -> Result<(), &'static str> {
     let pipes_to_compound = text.contains('|') && has_any(&["while", "until", "if", "for", "{", "("]);
     if !(pipes_to_compound
         || text.contains("[[")
-        || (text.contains("${") && (text.matches("${").count() > 1 || has_any(&["=(", "$(", r"\\", "'\"'"]))))
+        || (text.contains("${") && (text.matches("${").count() > 1 || has_any(&["=(", "$(", r"\\", "'\"'", "$'"]))))
     {
         return Ok(());
     }

@@ -127,7 +127,7 @@ pub(super) fn prepare_file(shell: &ShellContext, name: &str, content: &[u8], usa
     text.into()
 }
 
-/// The commands that give a new shell what the interpreter does not: its parent's umask, and two of bash's variables.
+/// The commands that give a new shell what the interpreter does not: its parent's umask, and `BASH_VERSINFO`.
 fn prologue(shell: &ShellContext, script: &str) -> String {
     let mut prologue = String::new();
     if shell.umask() != DEFAULT_UMASK {
@@ -135,9 +135,6 @@ fn prologue(shell: &ShellContext, script: &str) -> String {
     }
     if script.contains("BASH_VERSINFO") {
         prologue += "[[ -v BASH_VERSINFO ]] || IFS='.()-' read -ra BASH_VERSINFO <<<\"${BASH_VERSION/)}\"; ";
-    }
-    if script.contains("PPID") {
-        prologue += "[[ -v PPID ]] || PPID=0; ";
     }
     prologue
 }
