@@ -1,0 +1,324 @@
+//! Rewrites shell constructs that the interpreter gets wrong into equivalent ones that it gets right.
+//!
+//! The syntax tree has no usable positions, so a regular expression finds the candidates, and each rewrite carries a
+//! numbered marker. The text is parsed with every candidate rewritten. A rewrite is kept only if its marker shows up as
+//! code, which leaves strings, comments and here-documents as they were.
+
+use std::collections::HashSet;
+use std::ops::Range;
+use std::sync::LazyLock;
+
+use bashkit::parser::{Command, CompoundCommand, WordPart};
+use regex_automata::meta::Regex;
+use regex_automata::util::captures::Captures;
+
+use super::syntax::{self, descendants};
+
+/// A built-in that does nothing. Before any such command, the interpreter buffers the rest of a pipe.
+pub(super) const BUFFER_STDIN: &str = "__sandkit_buffer";
+/// Starts an argument of `eval` that has the script in hexadecimal digits, and so needs no quotes.
+pub(super) const HEX_SCRIPT: &str = "__sandkit_hex_";
+const EXPANDED: &str = "__sandkit_expanded";
+const QUOTED: &str = "__sandkit_quoted";
+const ELEMENT: &str = "__sandkit_element";
+const QUOTES_IN_PATTERN: &str =
+    "the virtual backend does not support this quoting in a pattern of `\"${…}\"`. Put the pattern in a variable";
+const OPERAND: &str = "__sandkit_operand";
+
+/// The commands that leave a pipe alone. Any other may discard what `read` has not yet taken from it.
+const HARMLESS_TO_PIPES: &[&str] = &[
+    "", ":", "[", "break", "cd", "continue", "declare", "echo", "exit", "export", "false", "local", "printf", "read",
+    "return", "set", "shift", "sleep", "test", "true", "unset",
+];
+
+/// A word, roughly: the trial parse rejects a candidate in which this went wrong.
+const WORD: &str = r#"(?:"(?:[^"\\]|\\.)*"|'[^']*'|\$\{[^}]*\}|\$\([^()]*\)|[^\s"'()&|;])+"#;
+
+const SUBSTITUTION: &str = r"\$\((?:[^()]|\([^()]*\))*\)";
+
+#[derive(Clone, Copy)]
+enum Kind {
+    /// A compound command that reads a pipe. A command in it would discard the rest of the pipe.
+    PipedCompound,
+    /// A test of a file in `[[`, which takes an empty path for the current folder, and every file for executable.
+    FileTest,
+    FileComparison,
+    /// An array that is assigned `"${other[@]%suffix}"` or the like, which would become one element.
+    ArrayAssignment,
+    /// An expansion with a pattern. See [`pattern_edit`].
+    Pattern,
+    /// `${name:-$(… "…")}`, in which each quote would become a private-use character.
+    QuotesInDefault,
+}
+
+const KINDS: [Kind; 6] = [
+    Kind::PipedCompound,
+    Kind::FileTest,
+    Kind::FileComparison,
+    Kind::ArrayAssignment,
+    Kind::Pattern,
+    Kind::QuotesInDefault,
+];
+
+impl Kind {
+    fn expression(self) -> String {
+        let in_test = r"(?:\[\[|&&|\|\||!|\()(?:\s|\\\n)+";
+        match self {
+            Self::PipedCompound => {
+                r"(?:^|[^|])\|&?(?:\s|\\\n)*(?:while|until|if|\{|\(|for\s[^;\n]*[;\n]\s*do)\s|\|\s+\((?-u:\b)".into()
+            }
+            Self::FileTest => format!("{in_test}(-[a-hkpr-suwxGLOS]) +({WORD})"),
+            Self::FileComparison => format!("{in_test}({WORD}) +(-nt|-ot|-ef) +({WORD})"),
+            Self::ArrayAssignment => {
+                let start = r"(?:^|[;&|({\n]|then|do|else)\s*((?:(?:local|declare|readonly)(?: +-\w+)* +)?\w+\+?=)";
+                let element = r#""?\$\{(?:!\w+\[@\]|(?:\w+\[@\]|@)[/#%^,@+])(?:[^{}]|\{[^}]*\})*\}"?"#;
+                format!(r"{start}\(\s*((?:{WORD} +)*{element}(?: +{WORD})*)\s*\)")
+            }
+            Self::Pattern => {
+                let piece = format!(r#"[^\\{{}}]|\\.|\$\{{[^{{}}]*\}}|{SUBSTITUTION}|"[^"$]*""#);
+                format!(r"\$\{{\w+(?:\[[^\]]*\])?([/#%](?:{piece})*)\}}")
+            }
+            Self::QuotesInDefault => {
+                let plain = r"(?:[^\\'{}]|\$\{\w+\})*?";
+                format!(r"\$\{{\w+:?[-=+]{plain}({SUBSTITUTION}){plain}\}}")
+            }
+        }
+    }
+}
+
+static CANDIDATES: LazyLock<Option<Regex>> =
+    LazyLock::new(|| Regex::new_many(&KINDS.map(|kind| kind.expression().replace(r"\w", "[0-9A-Za-z_]"))).ok());
+
+/// One candidate for a rewrite.
+struct Edit {
+    number: usize,
+    range: Range<usize>,
+    /// What replaces the range in the trial. It has the marker.
+    trial: String,
+    /// What replaces the range in the end. `None` refuses the script.
+    replacement: Option<String>,
+}
+
+fn edit(text: &str, found: &Captures, number: usize) -> Option<Edit> {
+    let whole = found.get_match()?;
+    let group = |index| Some(&text[found.get_group(index)?]);
+    let from_first_group = || Some(found.get_group(1)?.start..whole.end());
+    // An assignment expands a word as `[[` does, without splitting it.
+    let operand = format!("{OPERAND}{number}");
+    // `set -u` must end the shell itself, so a plain variable is also expanded outside the subshell.
+    let is_variable = |word: &&str| {
+        word.strip_prefix('$')
+            .is_some_and(|name| name.chars().all(|c| c.is_ascii_alphanumeric() || "_{}".contains(c)))
+    };
+    let variable = group(2)
+        .map(|word| word.trim_matches('"'))
+        .filter(is_variable)
+        .unwrap_or_default();
+    let condition = |assignments, test| {
+        format!("\"{variable}$({assignments}; builtin test {test} && builtin echo y)\" != \"{variable}\"")
+    };
+    let (range, replacement) = match KINDS[whole.pattern().as_usize()] {
+        Kind::PipedCompound if text[whole.end()..].starts_with(BUFFER_STDIN) => return None,
+        Kind::PipedCompound => (whole.end()..whole.end(), format!("{BUFFER_STDIN} {number}; ")),
+        Kind::FileTest => (
+            from_first_group()?,
+            condition(
+                format!("{operand}={}", group(2)?),
+                format!("{} \"${operand}\"", group(1)?),
+            ),
+        ),
+        Kind::FileComparison => {
+            let assignments = format!("{operand}={}; {OPERAND}={}", group(1)?, group(3)?);
+            (
+                from_first_group()?,
+                condition(assignments, format!("\"${operand}\" {} \"${OPERAND}\"", group(2)?)),
+            )
+        }
+        Kind::ArrayAssignment => {
+            let element = format!("{ELEMENT}{number}");
+            let collect = format!(
+                "{ELEMENT}s=(); for {element} in {}; do {ELEMENT}s+=(\"${element}\"); done",
+                group(2)?
+            );
+            (
+                from_first_group()?,
+                format!("{{ {collect}; {}(\"${{{ELEMENT}s[@]}}\"); }}", group(1)?),
+            )
+        }
+        Kind::QuotesInDefault => {
+            let substitution = group(1).filter(|text| text.contains('"') && !text.starts_with("$(("))?;
+            let digits = hex::encode(&substitution[2..substitution.len() - 1]);
+            let replacement = Some(group(0)?.replacen(substitution, &format!("$(eval {HEX_SCRIPT}{digits})"), 1));
+            return Some(Edit {
+                number,
+                range: whole.range(),
+                trial: format!("${{{EXPANDED}{number}}}"),
+                replacement,
+            });
+        }
+        Kind::Pattern => return pattern_edit(group(0)?, group(1)?, whole.range(), number),
+    };
+    Some(Edit {
+        number,
+        range,
+        trial: replacement.clone(),
+        replacement: Some(replacement),
+    })
+}
+
+/// Mends an expansion such as `${name/pattern/replacement}`. `operation` is what follows the name.
+///
+/// The interpreter runs no `$(…)` in a pattern, and ends a replacement at the brace of an inner `${name}`. Inside
+/// double quotes it also drops `\\`, and misreads `'"'`.
+fn pattern_edit(expansion: &str, operation: &str, range: Range<usize>, number: usize) -> Option<Edit> {
+    static INNER: LazyLock<Option<Regex>> =
+        LazyLock::new(|| Regex::new_many(&[r"\$\{[0-9A-Za-z_]+\}", SUBSTITUTION]).ok());
+    let head = &expansion[..expansion.len() - operation.len() - 1];
+    let is_replacement = operation.starts_with('/');
+    let harmless_quotes = [r"\\", r"\'", r"$'\n'", r"$'\t'", r"$'\r'"];
+    let has_quotes = harmless_quotes
+        .iter()
+        .fold(operation.to_owned(), |text, harmless| text.replace(harmless, ""))
+        .contains('\'');
+    let mut assignments = String::new();
+    let mut mended = String::new();
+    let mut copied = 0;
+    for inner in INNER
+        .as_ref()?
+        .find_iter(operation)
+        .filter(|inner| !has_quotes && !operation[..inner.start()].ends_with('\\'))
+    {
+        let text = &operation[inner.range()];
+        let name = match text.strip_prefix("${") {
+            Some(name) if is_replacement && (name.len() == 2 || !name.starts_with(|c: char| c.is_ascii_digit())) => {
+                name.trim_end_matches('}').into()
+            }
+            // The subshell below would drop the final line breaks of a whole text, and join the elements of an array.
+            None if !is_replacement && !head.contains('@') => {
+                assignments += &format!("{OPERAND}_{}={text}; ", inner.start());
+                format!("{OPERAND}_{}", inner.start())
+            }
+            _ => continue,
+        };
+        // Where the name would run into the next character, empty quotes end it.
+        let runs_on = operation[inner.end()..].starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_');
+        mended += &format!(
+            "{}${name}{}",
+            &operation[copied..inner.start()],
+            if runs_on { "\"\"" } else { "" }
+        );
+        copied = inner.end();
+    }
+    let has_inner = copied > 0;
+    let step = if has_quotes { 2 } else { 1 };
+    let has_bare_backslashes = operation
+        .split('\'')
+        .step_by(step)
+        .any(|unquoted| unquoted.contains(r"\\"));
+    let has_quoted_quote = ["'\"'", r"$'\x22", r"$'\x5c"]
+        .iter()
+        .any(|quote| operation.contains(quote));
+    if !has_inner && !has_bare_backslashes && !has_quoted_quote {
+        return None;
+    }
+    let mut mended = format!("{head}{}}}", (mended + &operation[copied..]).replace(r"\\", r"'\'"));
+    if !assignments.is_empty() {
+        mended = format!("$({assignments}builtin printf %s \"{mended}\")");
+    }
+    let trial = format!("${{{}{number}}}", if has_inner { EXPANDED } else { QUOTED });
+    Some(Edit {
+        number,
+        range,
+        trial,
+        replacement: (!has_quotes).then_some(mended),
+    })
+}
+
+/// `text` with each edit's range replaced, or `None` if `replacement` has nothing for one.
+fn apply(text: &str, edits: &[Edit], replacement: fn(&Edit) -> Option<&String>) -> Option<String> {
+    let mut result = String::new();
+    let mut copied = 0;
+    for edit in edits {
+        result += &text[copied..edit.range.start];
+        result += replacement(edit)?;
+        copied = edit.range.end;
+    }
+    Some(result + &text[copied..])
+}
+
+/// Rewrites a script. On failure, returns why the script must not run.
+pub(super) fn rewrite(text: &mut String) -> Result<(), &'static str> {
+    // Most scripts have no candidate, and compiling the expressions takes longer than running those.
+    let has_any = |parts: &[&str]| parts.iter().any(|part| text.contains(part));
+    let pipes_to_compound = text.contains('|') && has_any(&["while", "until", "if", "for", "{", "("]);
+    if !(pipes_to_compound
+        || text.contains("[[")
+        || (text.contains("${") && (text.matches("${").count() > 1 || has_any(&["=(", "$(", r"\\", "'\"'", "$'"]))))
+    {
+        return Ok(());
+    }
+    let candidates = CANDIDATES
+        .iter()
+        .flat_map(|regex| regex.captures_iter(&**text))
+        .enumerate();
+    let mut edits: Vec<_> = candidates
+        .filter_map(|(number, found)| edit(text, &found, number))
+        .collect();
+    if let Some(trial) = apply(text, &edits, |edit| Some(&edit.trial)).filter(|_| !edits.is_empty()) {
+        let confirmed: HashSet<_> = descendants(&syntax::parse(&trial))
+            .into_iter()
+            .flat_map(markers)
+            .collect();
+        edits.retain(|edit| confirmed.contains(&edit.number));
+        *text = apply(text, &edits, |edit| edit.replacement.as_ref()).ok_or(QUOTES_IN_PATTERN)?;
+    }
+    Ok(())
+}
+
+fn number_in(name: &str, marker: &str) -> Option<usize> {
+    name.strip_prefix(marker)?.parse().ok()
+}
+
+/// The numbers of the rewrites that are right for `command`.
+fn markers(command: &Command) -> Vec<usize> {
+    let mut numbers: Vec<_> = match command {
+        Command::Pipeline(pipeline) => pipeline.commands.iter().skip(1).filter_map(buffer_marker).collect(),
+        Command::Compound(CompoundCommand::For(repeat), _) => {
+            number_in(&repeat.variable, ELEMENT).into_iter().collect()
+        }
+        Command::Compound(CompoundCommand::Conditional(words), _) => {
+            let number_of = |command: &Command| match command {
+                Command::Simple(simple) => number_in(&simple.assignments.first()?.name, OPERAND),
+                _ => None,
+            };
+            descendants(words.iter().flat_map(syntax::substituted))
+                .into_iter()
+                .filter_map(number_of)
+                .collect()
+        }
+        _ => Vec::new(),
+    };
+    for word in syntax::words(command) {
+        let is_quoted = word.quoted || word.part_quoted.contains(&true);
+        numbers.extend(word.parts.iter().filter_map(|part| match part {
+            WordPart::Variable(name) => number_in(name, EXPANDED).or(number_in(name, QUOTED).filter(|_| is_quoted)),
+            _ => None,
+        }));
+    }
+    numbers
+}
+
+/// The marker at the start of a pipeline's stage, if the stage would lose input without it. Other stages go on
+/// streaming, which an endless writer needs.
+fn buffer_marker(stage: &Command) -> Option<usize> {
+    let mut commands = descendants([stage]);
+    commands.retain(|command| matches!(command, Command::Simple(_)));
+    let [first @ Command::Simple(marker), others @ ..] = &commands[..] else {
+        return None;
+    };
+    let is_harmless = |command: &&Command| syntax::name(command).is_some_and(|name| HARMLESS_TO_PIPES.contains(&name));
+    if syntax::name(first) != Some(BUFFER_STDIN) || others.len() < 2 || others.iter().all(is_harmless) {
+        return None;
+    }
+    syntax::literal(marker.args.first()?)?.parse().ok()
+}
