@@ -234,7 +234,9 @@ fn find_reverted(
     }
     let is_kept = |path: &GuestPath| state.kept.get(host.path()).is_some_and(|kept| kept.contains(path));
     let mut differing = Vec::new();
-    for Edit { path, new, .. } in all_edits(&objects.tree(state.seed_of(state.latest()))?, applied) {
+    let seed = state.seed_of(state.latest());
+    let first_files = objects.tree(seed)?;
+    for Edit { path, new, .. } in all_edits(&first_files, applied) {
         if !is_kept(&path) && !paths::is_in_git(&path) {
             let on_host = host.file_or_link(&path)?;
             if !is_same_for_git(on_host.as_ref(), new.as_ref()) {
@@ -242,7 +244,11 @@ fn find_reverted(
             }
         }
     }
-    for version in &state.versions {
+    reverted.extend(differing.extract_if(.., |(path, on_host)| {
+        is_same_for_git(on_host.as_ref(), first_files.get_file_or_link(path))
+    }));
+    // A version with another seed has files from a refresh that was rolled back, and those are the user's own edits.
+    for version in state.versions.iter().filter(|version| state.seed_of(version) == seed) {
         if differing.is_empty() {
             break;
         }

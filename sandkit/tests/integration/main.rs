@@ -10,3 +10,4 @@ mod registry;
 mod tools;
 mod workspace_changes;
 mod workspace_model;
+mod workspace_refresh_model;
