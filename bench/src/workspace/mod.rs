@@ -36,7 +36,7 @@ struct Call {
     walks: bool,
 }
 
-const CALLS: [Call; 7] = [
+const CALLS: [Call; 10] = [
     Call {
         name: "run",
         tool: "run",
@@ -70,6 +70,27 @@ const CALLS: [Call; 7] = [
         tool: "read_file",
         arguments: |_| json!({ "path": FILE }),
         expected: NEEDLE,
+        walks: false,
+    },
+    Call {
+        name: "snapshot",
+        tool: "snapshot",
+        arguments: |_| json!({ "name": "mark" }),
+        expected: "is version",
+        walks: false,
+    },
+    Call {
+        name: "diff",
+        tool: "diff",
+        arguments: |_| json!({ "since": "mark" }),
+        expected: "no changes",
+        walks: false,
+    },
+    Call {
+        name: "rollback",
+        tool: "rollback",
+        arguments: |_| json!({}),
+        expected: "Rolled back",
         walks: false,
     },
     Call {

@@ -167,7 +167,16 @@ fn every_tool_call_in_a_workspace_is_compared() {
     };
     assert_eq!(
         with_figure("times_one_file"),
-        ["run", "run_and_change", "write_file", "edit_file", "read_file"]
+        [
+            "run",
+            "run_and_change",
+            "write_file",
+            "edit_file",
+            "read_file",
+            "snapshot",
+            "diff",
+            "rollback"
+        ]
     );
     assert_eq!(with_figure("times_grep"), ["search"]);
     assert!(series(&report).all(|each| runs(each) == 2));

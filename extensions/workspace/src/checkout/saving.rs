@@ -92,10 +92,10 @@ impl Checkout {
         (locked.state.scan.as_ref()).is_some_and(|cursor| cursor.sandbox == *self.sandbox().id() && cursor.is_watched)
     }
 
-    /// Finds every change. In a watched folder the events and the ctimes tell them, and otherwise only the content.
+    /// Reads every file, unless the folder is watched. There the events and the mapped files tell what has changed.
     pub(super) async fn save_locked_thoroughly(&self, locked: LockedState) -> Result<(LockedState, Saved)> {
         let thoroughness = if self.is_watched(&locked) {
-            Thoroughness::Metadata
+            Thoroughness::Mappings
         } else {
             Thoroughness::Content
         };
@@ -161,7 +161,7 @@ impl Checkout {
     }
 }
 
-/// Finds every change, as [`Checkout::save`] does, but in a large work folder reads only the changed files.
+/// Like [`Checkout::save`], but in a watched work folder reads only the changed and the mapped files.
 pub async fn save_thoroughly(checkout: &Checkout) -> Result<Saved> {
     Ok(checkout.save_locked_thoroughly(checkout.lock_state().await?).await?.1)
 }
