@@ -1,10 +1,11 @@
 //! The command `workspaces` and its subcommands.
 
+use std::collections::HashSet;
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
 use sandkit::tools::{Apply, Patch, Refreshed, Seed, Version, Workspace, WorkspaceInfo, WorkspaceManager, Workspaces};
-use sandkit::{Error, ErrorKind, Result};
+use sandkit::{Difference, Error, ErrorKind, Result};
 use serde_json::{Value, json};
 
 use crate::args::{WorkspacesAction, WorkspacesArgs};
@@ -69,7 +70,11 @@ pub(crate) async fn workspaces(choice: &BackendChoice, args: WorkspacesArgs) -> 
             let workspace = store.open(&name).await?;
             let patch = match since {
                 Some(version) => workspace.diff_since(&version).await?,
-                None => workspace.diff().await?,
+                None => {
+                    let patch = workspace.diff().await?;
+                    warn_of_changes_to_apply_again(&workspace, &patch).await;
+                    patch
+                }
             };
             print_patch(&patch, format)
         }
@@ -184,8 +189,13 @@ fn print_refreshed(
     format: OutputFormat,
 ) -> Result<u8> {
     for path in kept {
+        let fix = if *path == ".git" {
+            "in the sandbox, git knows the host's commit as `host`: run `git reset host`, or commit and `git rebase host`"
+        } else {
+            "merge it by hand on the host, apply with `--keep PATH`, and refresh again"
+        };
         print::note(format_args!(
-            "{path} has changed on both sides, and stays as the workspace has it"
+            "{path} has changed on both sides, and stays as the workspace has it\n  fix: {fix}"
         ));
     }
     if format == OutputFormat::Json {
@@ -194,7 +204,7 @@ fn print_refreshed(
         );
     }
     if updated.is_empty() {
-        print::note("there is nothing to bring in");
+        print::note("no file was brought in");
     } else {
         print::note(format_args!(
             "brought in {} as version {}",
@@ -219,6 +229,25 @@ fn print_patch(patch: &Patch, format: OutputFormat) -> Result<u8> {
         patch.as_bytes().to_vec()
     };
     print::code_after(streams::write_now(io::stdout(), &text))
+}
+
+/// An apply writes more than `patch` if the host has gone back on an earlier apply.
+async fn warn_of_changes_to_apply_again(workspace: &Workspace, patch: &Patch) {
+    // The patch does not need the host's folder, which may be gone.
+    let Ok(apply) = workspace.prepare_apply().await else {
+        return;
+    };
+    let shown: HashSet<_> = patch.changes().iter().map(|change| &change.path).collect();
+    for Difference { path, .. } in apply
+        .patch()
+        .changes()
+        .iter()
+        .filter(|change| !shown.contains(&change.path))
+    {
+        print::note(format_args!(
+            "`apply` would also write {path} again, since the host has undone that change; `--keep {path}` rejects it"
+        ));
+    }
 }
 
 async fn prepare_apply(workspace: &Workspace, to: Option<PathBuf>, keep: Vec<String>) -> Result<Apply> {

@@ -212,9 +212,28 @@ fn the_models_undo_keeps_the_files_that_the_user_brought_in() {
     session.call("run", json!({ "command": "echo agent >ours" }));
     machine.write("project/theirs", "host\n");
     machine.ok("workspaces refresh w", None);
+    // The model has not seen the user's file, so its write must not go through.
+    session.send(
+        "tools/call",
+        json!({ "name": "write_file", "arguments": { "path": "theirs", "content": "stale" } }),
+    );
+    has(&session.next().to_string(), "the call was not made");
     session.call("rollback", json!({}));
     has(&session.call("run", json!({ "command": "cat ours theirs" })), "0\nhost");
     assert_eq!(machine.ok("workspaces diff w", None), "");
+    assert_eq!(session.leave(), Some(0));
+}
+
+#[test]
+fn an_undo_reaches_the_last_clients_edit_past_ignored_changes_and_a_refresh() {
+    let machine = with_project("echo cache >.gitignore; echo 0 >code");
+    machine.ok("run --workspace w", Some("echo bad >code"));
+    machine.write("project/new", "host\n");
+    machine.ok("workspaces refresh w", None);
+    let mut session = Session::open(&machine, "--backend virtual --workspace w");
+    session.call("run", json!({ "command": "touch cache" }));
+    session.call("rollback", json!({}));
+    has(&session.call("run", json!({ "command": "cat code new" })), "0\nhost");
     assert_eq!(session.leave(), Some(0));
 }
 

@@ -87,6 +87,20 @@ fn a_file_that_was_applied_before_the_host_changed_it_is_no_conflict_after_a_rol
 }
 
 #[test]
+fn a_diff_names_what_an_apply_would_write_again_and_an_empty_folder_is_not_brought_in() {
+    let machine = with_project("echo 0 | tee file other");
+    work(&machine, "echo agent >file");
+    machine.ok("workspaces apply w --yes", None);
+    machine.write("project/file", "0\n");
+    has(
+        &String::from_utf8_lossy(&machine.run("workspaces diff w", None).stderr),
+        "would also write file",
+    );
+    host(&machine, "mv project moved; mkdir project");
+    has(&machine.failure("workspaces refresh w"), "has no files");
+}
+
+#[test]
 fn a_refresh_reaches_a_detached_sandbox_and_spares_what_is_unsaved() {
     let machine = with_project("mkdir tree; echo 0 | tee file shut tree/old");
     let id = machine.create("--workspace w --user 1000");
@@ -119,7 +133,7 @@ fn the_history_comes_on_request_and_without_the_hosts_settings() {
     assert_eq!(
         work(
             &machine,
-            "git log --format='%s%d'; git status --short; git fsck --no-progress"
+            "git log --format='%s%d' --decorate-refs-exclude=refs/host; git status --short; git fsck --no-progress"
         ),
         "one (HEAD -> main, tag: v1, origin/main, side)\n M file\n"
     );
@@ -147,6 +161,23 @@ fn the_history_comes_on_request_and_without_the_hosts_settings() {
     work(&machine, &format!("echo agent >>file; {GIT} commit -qam agent"));
     host(&machine, &format!("cd project; {GIT} commit -qm three --allow-empty"));
     assert_eq!(json(machine.ok("workspaces refresh w --json", None))["kept"][0], ".git");
+    assert_eq!(
+        work(
+            &machine,
+            "git fsck --no-progress --no-dangling; git log --format=%s host; git log -1 --format=%s"
+        ),
+        "three\ntwo\none\nagent\n"
+    );
+    // Each refresh has added only the new objects.
+    let objects = "git cat-file --batch-all-objects --batch-check | wc -l; git count-objects -v | awk '/^(count|in-pack)/ { n += $2 } END { print n }'";
+    let counts = work(&machine, objects);
+    assert_eq!(counts.lines().next(), counts.lines().last());
+    work(&machine, "rm -r .git");
+    assert_eq!(machine.ok("workspaces refresh w", None), "C .git\n");
+    assert_eq!(
+        work(&machine, "git fsck --no-progress; git log -1 --format=%s"),
+        "three\n"
+    );
     machine.ok("workspaces apply w --yes", None);
     assert_eq!(
         host(&machine, "cd project; git log -1 --format=%s; git status --short"),

@@ -95,6 +95,10 @@ impl CatalogueEntry {
         }
     }
 
+    pub(crate) fn is_destructive(&self) -> bool {
+        matches!(self.effect, Effect::Replaces | Effect::Runs)
+    }
+
     pub(crate) fn define(&self, network: Option<&Network>) -> ToolDefinition {
         let mut input_schema = (self.schema)();
         let description = input_schema
@@ -109,7 +113,7 @@ impl CatalogueEntry {
                 .replace('\n', " "),
             input_schema,
             read_only: self.effect == Effect::Reads,
-            destructive: matches!(self.effect, Effect::Replaces | Effect::Runs),
+            destructive: self.is_destructive(),
             open_world: self.effect == Effect::Runs && network != Some(&Network::None),
         }
     }

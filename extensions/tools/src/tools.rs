@@ -157,24 +157,32 @@ impl Tools {
     pub async fn call(&self, name: &str, arguments: Value) -> ToolOutput {
         let refresh_notice = match &self.shared.versions {
             Ok(versions) => versions.refresh_if_requested(&self.shared.edit_lock).await,
-            Err(_) => String::new(),
+            Err(_) => versions::RefreshNotice::default(),
         };
-        let result = self.dispatch(name, arguments).await;
+        let result = self.dispatch(name, arguments, refresh_notice.has_changed_files).await;
         let is_error = result.is_err();
         let Reply { text, image } = result.unwrap_or_else(|error| text::explain_error(&error).into());
         ToolOutput {
-            text: text::truncate_middle(text + &refresh_notice, self.cap),
+            text: text::truncate_middle(text + &refresh_notice.text, self.cap),
             is_error,
             image,
         }
     }
 
-    async fn dispatch(&self, name: &str, arguments: Value) -> Result<Reply> {
+    async fn dispatch(&self, name: &str, arguments: Value, has_new_files: bool) -> Result<Reply> {
         let Some(entry) = CATALOGUE.iter().find(|entry| entry.name == name) else {
             return Err(self.refusal(name, "there is no such tool"));
         };
         if let Some(reason) = self.unmet_requirement(entry.requirement) {
             return Err(self.refusal(name, &reason));
+        }
+        // The model made this call from what it knew of the old files, and could overwrite the user's newer ones.
+        if has_new_files && entry.is_destructive() {
+            let error = Error::new(
+                ErrorKind::Conflict,
+                "the call was not made, since files have just changed",
+            );
+            return Err(error.with_fix("read the files named below if they bear on it, and call it again"));
         }
         (entry.run)(self, arguments).await
     }

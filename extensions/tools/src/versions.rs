@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 use std::sync::Mutex;
 
-use sandkit_core::{DifferenceKind, Error, ErrorKind, GuestPath, Result};
+use sandkit_core::{Difference, DifferenceKind, Error, ErrorKind, GuestPath, Result};
 use sandkit_support::lock;
 use sandkit_workspace::internal::{
-    diff_under, invalid, is_normalized, is_refresh_requested, list_versions, refresh_as_requested, relative,
+    Refreshes, diff_under, invalid, is_normalized, is_refresh_requested, list_versions, refresh_as_requested, relative,
     save_thoroughly, undo_own_changes, version_before_last_change,
 };
 use schemars::JsonSchema;
@@ -64,47 +64,63 @@ impl Versions {
     async fn undo_target(&self) -> Result<u64> {
         // A cancelled call's changes are in no version yet.
         save_quickly(&self.checkout.for_call(OTHER_PROCESS)).await?;
-        let workspace = self.checkout.workspace();
         let steps = lock(&self.undo_stack).clone();
-        let last_step = steps.last().copied();
-        let own_change = version_before_last_change(workspace, move |version| steps.contains(&version)).await?;
-        if let Some(target) = own_change.or(last_step) {
-            return Ok(target);
-        }
         let first_version = self.first_version;
-        Ok(
-            version_before_last_change(workspace, move |version| version < first_version)
-                .await?
-                .unwrap_or(0),
-        )
+        let is_candidate = move |version| steps.contains(&version) || version < first_version;
+        let target = version_before_last_change(self.checkout.workspace(), Refreshes::Keep, is_candidate).await?;
+        Ok(target.unwrap_or(0))
     }
 
     /// Makes a refresh that the user has asked for, and says what the model must know of it.
-    pub(crate) async fn refresh_if_requested(&self, edit_lock: &tokio::sync::Mutex<()>) -> String {
+    pub(crate) async fn refresh_if_requested(&self, edit_lock: &tokio::sync::Mutex<()>) -> RefreshNotice {
         let workspace = self.checkout.workspace();
         if !is_refresh_requested(workspace).await {
-            return String::new();
+            return RefreshNotice::default();
         }
         let _edit_guard = edit_lock.lock().await;
         // A parallel call may have made the refresh meanwhile.
         if !is_refresh_requested(workspace).await {
-            return String::new();
+            return RefreshNotice::default();
         }
         let refreshed = match refresh_as_requested(&self.checkout.for_call(OTHER_PROCESS)).await {
             Ok(refreshed) => refreshed,
             Err(error) => {
                 tracing::warn!(error = ?error.to_string(), "cannot refresh the workspace");
-                return format!(
+                let text = format!(
                     "\n[The user's newer files could NOT be brought in: {}. Tell the user.]",
                     error.message()
                 );
+                return RefreshNotice {
+                    text,
+                    has_changed_files: false,
+                };
             }
         };
-        let updated = refreshed.updated.iter().map(|difference| difference.path.to_string());
-        let kept = refreshed.kept.iter().map(GuestPath::to_string);
-        list_in_brackets("Before this call, the user brought in their newer files", updated)
-            + &list_in_brackets("The user has changed these too, and your content was kept", kept)
+        let updated = refreshed
+            .updated
+            .iter()
+            .map(|Difference { kind, path, .. }| match kind {
+                DifferenceKind::Deleted => format!("{path} (deleted)"),
+                _ => path.to_string(),
+            });
+        let kept = refreshed.kept.iter().map(|path| match path.to_str() {
+            Some(".git") => ".git (git knows the user's latest commit as `host`)".into(),
+            _ => path.to_string(),
+        });
+        RefreshNotice {
+            text: list_in_brackets("Before this call, the user brought in their newer files", updated)
+                + &list_in_brackets("The user has changed these too, and your content was kept", kept),
+            has_changed_files: !refreshed.updated.is_empty(),
+        }
     }
+}
+
+/// What a refresh before a call means for that call.
+#[derive(Default)]
+pub(crate) struct RefreshNotice {
+    /// Lines for the end of the call's result.
+    pub(crate) text: String,
+    pub(crate) has_changed_files: bool,
 }
 
 impl Tools {

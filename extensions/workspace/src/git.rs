@@ -33,8 +33,15 @@ pub(crate) fn stdout_if_success(output: Output) -> io::Result<Vec<u8>> {
 
 /// Runs git in `folder`, and returns its stdout.
 pub(crate) async fn run(folder: &Path, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> io::Result<Vec<u8>> {
-    let mut git = tokio::process::Command::from(command(folder));
-    stdout_if_success(git.args(args).kill_on_drop(true).output().await?)
+    let mut git = command(folder);
+    git.args(args);
+    output_of(git).await
+}
+
+/// Runs a [`command`], and returns its stdout.
+pub(crate) async fn output_of(git: Command) -> io::Result<Vec<u8>> {
+    let mut git = tokio::process::Command::from(git);
+    stdout_if_success(git.kill_on_drop(true).output().await?)
 }
 
 /// The error for a failure of [`run`].

@@ -87,6 +87,6 @@ pub mod internal {
     pub use crate::errors::{invalid, recovery_fix};
     pub use crate::file_calls::{MAX_CONCURRENT_CALLS, has_vanished, is_unreadable, read_within};
     pub use crate::paths::{is_normalized, relative};
-    pub use crate::rollback::version_before_last_change;
+    pub use crate::rollback::{Refreshes, version_before_last_change};
     pub use crate::workspace::diff_under;
 }

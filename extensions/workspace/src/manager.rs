@@ -9,7 +9,7 @@ use sandkit_find::text::count;
 use crate::checkout::{is_refresh_requested, save_thoroughly};
 use crate::errors::{invalid, recovery_fix, save_failed};
 use crate::refresh::{self, Refreshed};
-use crate::rollback::version_before_last_change;
+use crate::rollback::{Refreshes, version_before_last_change};
 use crate::state::State;
 use crate::{Checkout, Saved, Seed, Version, Workspace, Workspaces};
 
@@ -198,7 +198,7 @@ impl<C: WorkspaceClient> WorkspaceManager<C> {
         match workspace.refresh().await {
             Err(error) if error.kind() == ErrorKind::InUse => {
                 blocking(move || {
-                    Seed::of_origin(&State::read(workspace.folder())?.origin, false)?;
+                    Seed::of_origin(&State::read(workspace.folder())?.origin, None)?;
                     refresh::request(workspace.folder()).map(|()| None)
                 })
                 .await
@@ -238,7 +238,7 @@ impl<C: WorkspaceClient> WorkspaceManager<C> {
                 if let Some(checkout) = &checkout {
                     save_thoroughly(checkout).await?;
                 }
-                version_before_last_change(&workspace, |_| true)
+                version_before_last_change(&workspace, Refreshes::Undo, |_| true)
                     .await?
                     .unwrap_or(0)
                     .to_string()

@@ -12,6 +12,8 @@ use sandkit_core::internal::blocking;
 use sandkit_core::{Difference, Error, GuestPath, Result};
 
 use crate::changes::{Edit, all_edits, is_same_for_git};
+use crate::errors::invalid;
+use crate::history::History;
 use crate::host_folder::HostFolder;
 use crate::import::{self, Contents};
 use crate::locks::LockedState;
@@ -20,6 +22,8 @@ use crate::state::Origin;
 use crate::tree::Tree;
 use crate::{Seed, Version, history, paths};
 
+/// The call that a refresh's version names.
+pub(crate) const REFRESH_CALL: &str = "refresh";
 /// An empty file in a workspace's folder, which asks the process that has the workspace open for a refresh.
 const REQUEST_FILE: &str = "refresh-requested";
 
@@ -32,6 +36,7 @@ pub struct Refreshed {
     /// The files and links that were brought in or deleted, in order. New git history is the one path `.git`.
     pub updated: Vec<Difference>,
     /// The paths that both the origin and the workspace have changed, in order. They keep the workspace's content.
+    /// `.git` here means that the sandbox has moved its own refs, and that git knows the origin's HEAD as `host`.
     pub kept: Vec<GuestPath>,
 }
 
@@ -66,10 +71,15 @@ struct Merge {
 
 impl Fetched {
     /// Reads the origin. This is the slow part of a refresh, so a checkout saves after it.
-    pub(crate) async fn fetch(mut locked: LockedState) -> Result<(LockedState, Self)> {
-        let source = Seed::of_origin(&locked.state.origin, locked.state.has_history)?;
-        let objects = locked.objects.clone();
-        let staging = blocking(move || objects.staging()).await?;
+    pub(crate) async fn fetch(locked: LockedState) -> Result<(LockedState, Self)> {
+        let (mut locked, source, staging) = blocking(move || {
+            let LockedState { state, objects, .. } = &locked;
+            let missing_history = || History::missing_from(&locked.latest_tree()?, objects);
+            let source = Seed::of_origin(&state.origin, state.has_history.then(missing_history).transpose()?)?;
+            let staging = objects.staging()?;
+            Ok((locked, source, staging))
+        })
+        .await?;
         let (origin, theirs) = source.import(staging.clone(), &locked.folder).await?;
         blocking(move || {
             let stored = staging.commit_tree(&theirs)?;
@@ -129,7 +139,7 @@ impl Refresh {
         let counts = self.merged.count_changes(&locked.latest_tree()?);
         let staging = locked.objects.staging()?;
         let state = &mut locked.state;
-        state.set_latest(staging.commit_tree(&self.merged)?, counts, Some("refresh"));
+        state.set_latest(staging.commit_tree(&self.merged)?, counts, Some(REFRESH_CALL));
         let seed = staging.commit_tree(&self.seed)?.digest;
         if state.seed_of(state.latest()) != seed {
             state.set_seed(Some(seed));
@@ -168,6 +178,10 @@ pub(crate) fn count_newer_files(locked: &LockedState) -> Result<usize> {
 
 /// What has changed in the origin, whose files are now `theirs`.
 fn origin_edits(base: &Tree, theirs: &Tree, folder: Option<&Path>) -> Result<Vec<Edit>> {
+    if let Some(folder) = folder.filter(|_| theirs.file_count() == 0 && base.file_count() > 1) {
+        let message = format!("{} has no files, so a refresh would delete them all", folder.display());
+        return Err(invalid(message).with_fix("put the project back there, or mount its disk"));
+    }
     let host = folder.map(HostFolder::open).transpose()?;
     let mut edits = Vec::new();
     for edit in all_edits(base, theirs)

@@ -6,14 +6,16 @@ use crate::Workspace;
 use crate::changes::{Edit, all_edits, has_change_that_git_sees, is_same_for_git};
 use crate::locks::LockedState;
 use crate::objects::Digest;
-use crate::refresh::copy_paths;
+use crate::refresh::{REFRESH_CALL, copy_paths};
 use crate::tree::Tree;
 use crate::tree_store::StoredTree;
 
 /// What a rollback does with the files that refreshes have brought in since its version.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Refreshes {
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Refreshes {
+    /// They go, like every other change.
     Undo,
+    /// They stay.
     Keep,
 }
 
@@ -92,9 +94,11 @@ impl Rollback {
 }
 
 /// The version before the last change to a path that git does not ignore, or else before the last change of any kind.
-/// Only the versions that `is_candidate` accepts count. `None` if none of those has a successor.
+/// A change counts only if `is_candidate` accepts the number of the version before it. A refresh counts only if
+/// `refreshes` are to be undone.
 pub async fn version_before_last_change(
     workspace: &Workspace,
+    refreshes: Refreshes,
     is_candidate: impl Fn(u64) -> bool + Send + 'static,
 ) -> Result<Option<u64>> {
     workspace
@@ -103,7 +107,10 @@ pub async fn version_before_last_change(
                 .versions
                 .array_windows()
                 .rev()
-                .filter(|[before, _]| is_candidate(before.number))
+                .filter(|[before, after]| {
+                    is_candidate(before.number)
+                        && (refreshes == Refreshes::Undo || after.call.as_deref() != Some(REFRESH_CALL))
+                })
                 .peekable();
             let last = steps.peek().map(|[before, _]| before.number);
             let tracked = objects.tree(state.base_for(state.origin_folder())).unwrap_or_default();

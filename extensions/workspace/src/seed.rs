@@ -9,6 +9,7 @@ use sandkit_core::internal::blocking;
 use sandkit_core::{Error, Result};
 
 use crate::errors::invalid;
+use crate::history::History;
 use crate::import::{self, Contents, read_error};
 use crate::objects::Staging;
 use crate::state::Origin;
@@ -19,7 +20,7 @@ use crate::{git, history, paths};
 #[derive(Clone)]
 pub struct Seed {
     source: Source,
-    pub(crate) has_history: bool,
+    pub(crate) history: Option<History>,
 }
 
 #[derive(Clone)]
@@ -31,10 +32,7 @@ enum Source {
 
 impl Seed {
     fn of(source: Source) -> Self {
-        Self {
-            source,
-            has_history: false,
-        }
+        Self { source, history: None }
     }
 
     /// Nothing but what its first sandbox's image has in the work folder.
@@ -89,12 +87,12 @@ impl Seed {
     /// A folder must be the root of its repository. The history may hold secrets that the present files do not.
     #[must_use]
     pub fn with_history(mut self) -> Self {
-        self.has_history = true;
+        self.history = Some(History::default());
         self
     }
 
     /// The seed that gives the present files of `origin`.
-    pub(crate) fn of_origin(origin: &Origin, has_history: bool) -> Result<Self> {
+    pub(crate) fn of_origin(origin: &Origin, history: Option<History>) -> Result<Self> {
         let source = match origin.clone() {
             Origin::Empty => return Err(invalid("the workspace did not start from a folder or a repository")),
             Origin::Folder { path } => Source::Folder(path),
@@ -104,7 +102,7 @@ impl Seed {
             }
             Origin::Git { url, revision, .. } => Source::Git { url, revision },
         };
-        Ok(Self { source, has_history })
+        Ok(Self { source, history })
     }
 
     /// Whether a workspace with `origin` started from this seed. Blocks.
@@ -125,7 +123,8 @@ impl Seed {
 
     /// Reads the seed's files into `staging`, for the workspace in `workspace_folder`.
     pub(crate) async fn import(self, staging: Arc<Staging>, workspace_folder: &Path) -> Result<(Origin, Tree)> {
-        let Self { source, has_history } = self;
+        let Self { source, history } = self;
+        let has_history = history.is_some();
         let store = Arc::clone(&staging);
         match source {
             Source::Empty if has_history => Err(invalid("an empty workspace has no git history")),
@@ -140,8 +139,8 @@ impl Seed {
                     import::read_user_folder(&path, &workspace_folder, Contents::Store(&store)).map(|tree| (path, tree))
                 })
                 .await?;
-                if has_history {
-                    tree = history::add_to(tree, &path, staging).await?;
+                if let Some(history) = &history {
+                    tree = history::add_to(tree, &path, history, staging).await?;
                 }
                 Ok((Origin::Folder { path }, tree))
             }
@@ -150,8 +149,8 @@ impl Seed {
                 let commit = clone_repository(&url, revision.as_deref(), has_history, &clone).await?;
                 let files = clone.clone();
                 let mut tree = blocking(move || import::read_plain_folder(&files, Contents::Store(&store))).await?;
-                if has_history {
-                    tree = history::add_to(tree, &clone, staging).await?;
+                if let Some(history) = &history {
+                    tree = history::add_to(tree, &clone, history, staging).await?;
                 }
                 blocking(move || {
                     fs::remove_dir_all(&clone).map_err(|cause| Error::io("cannot remove the clone", cause))?;

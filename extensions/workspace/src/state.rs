@@ -61,7 +61,7 @@ pub(crate) struct StoredVersion {
     added_bytes: u64,
     counts: ChangeCounts,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    call: Option<String>,
+    pub(crate) call: Option<String>,
     /// The first files, with what refreshes have brought into this version. `None` stands for version 0's tree.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) seed: Option<Digest>,

@@ -111,7 +111,7 @@ impl Workspaces {
         let name = name.to_owned();
         blocking(move || {
             let state = State::read(&folder)?;
-            if seed.has_history && !state.has_history {
+            if seed.history.is_some() && !state.has_history {
                 let message = format!("the workspace `{name}` started without its git history");
                 return Err(
                     Error::new(ErrorKind::AlreadyExists, message).with_fix("open it without, or pick another name")
@@ -225,7 +225,7 @@ impl Workspaces {
         })
         .await?;
         let settled_before = Timestamp::settled();
-        let has_history = seed.has_history;
+        let has_history = seed.history.is_some();
         let (origin, tree) = seed.import(staging.clone(), temporary.folder.path()).await?;
         blocking(move || {
             let mut state = State::new(origin, staging.commit_tree(&tree)?);
