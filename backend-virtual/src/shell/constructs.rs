@@ -16,8 +16,8 @@ const READS_OWN_OUTPUT: &str = "the virtual backend does not support reading a f
 const LOST_PIPE: &str = "the virtual backend does not support reading a pipe in `case`, or in the `$(…)` of an \
     argument. \
     Use `| { COMMANDS; }`";
-const REDIRECTED_CD: &str = "the virtual backend does not support `>FILE` with a relative path on a group or function \
-    that runs `cd`. Use an absolute path, or a subshell";
+const CAPTURED_DESCRIPTOR: &str = "the virtual backend does not support writing to `>&3` inside `$(…)` after \
+    `exec 3>&1`. Use `>&2`";
 const JOINED_ELEMENTS: &str = "the virtual backend does not support this expansion of `[@]` in an array assignment. \
     Assign it in a statement of its own";
 const NESTED_EXPANSION: &str =
@@ -34,8 +34,8 @@ pub(super) fn first_unsupported(text: &str) -> Option<&'static str> {
     if shares_stdin(script.iter()) {
         return Some(SHARED_STDIN);
     }
-    if redirects_across_cd(&descendants(&script)) {
-        return Some(REDIRECTED_CD);
+    if captures_saved_stdout(&descendants(&script)) {
+        return Some(CAPTURED_DESCRIPTOR);
     }
     let stray_bytes = hazards::quoted_stray_bytes(text);
     let has_maps = text.contains(" -A ");
@@ -95,51 +95,40 @@ fn check_command(command: &Command) -> Option<&'static str> {
             shares_stdin(children(command).repeat(2).into_iter())
         }
         CompoundCommand::BraceGroup(_) | CompoundCommand::Subshell(_) => shares_stdin(children(command).into_iter()),
+        CompoundCommand::If(choice) => {
+            shares_stdin(choice.condition.iter().chain(&choice.then_branch))
+                || shares_stdin(choice.condition.iter().chain(choice.else_branch.iter().flatten()))
+        }
         _ => false,
     };
     is_shared.then_some(SHARED_STDIN)
 }
 
-/// Whether a group or a function call ends in another folder, in which the interpreter would then open its output file.
-fn redirects_across_cd(commands: &[&Command]) -> bool {
-    let moving_functions: HashSet<_> = commands
+/// Whether a `$(…)` writes to a descriptor that `exec` made a copy of stdout. The interpreter would capture that output.
+fn captures_saved_stdout(commands: &[&Command]) -> bool {
+    let copies = |command| {
+        redirects(command)
+            .iter()
+            .filter(|to| to.kind == RedirectKind::DupOutput)
+    };
+    let saved: HashSet<_> = commands
         .iter()
-        .filter_map(|command| match command {
-            Command::Function(function) if ends_elsewhere(&function.body) == Some(true) => Some(function.name.as_str()),
-            _ => None,
-        })
+        .copied()
+        .filter(|command| syntax::name(command) == Some("exec"))
+        .flat_map(copies)
+        .filter(|to| syntax::literal(&to.target) == Some("1"))
+        .filter_map(|to| Some(to.fd.filter(|fd| *fd > 2)?.to_string()))
         .collect();
-    commands.iter().any(|command| {
-        let to_files = redirects(command).iter().filter(|to| {
-            matches!(
-                to.kind,
-                RedirectKind::Output | RedirectKind::Append | RedirectKind::OutputBoth
-            )
-        });
-        let is_relative = to_files
-            .filter_map(|to| syntax::literal(&to.target))
-            .any(|path| !path.starts_with(['/', '~']));
-        is_relative
-            && (ends_elsewhere(command) == Some(true)
-                || syntax::name(command).is_some_and(|name| moving_functions.contains(name)))
-    })
-}
-
-/// Whether the last change of folder in `command` is one that does not look like a way back. `None` if it has none.
-fn ends_elsewhere(command: &Command) -> Option<bool> {
-    match (command, syntax::name(command)) {
-        (_, Some("popd")) => Some(false),
-        (Command::Simple(simple), Some("cd" | "pushd")) => Some(
-            !simple
-                .args
-                .first()
-                .and_then(syntax::literal)
-                .is_some_and(|path| path == "-" || path.starts_with("..")),
-        ),
-        (Command::Compound(CompoundCommand::Subshell(_), _) | Command::Function(_), _) => None,
-        (Command::Pipeline(pipeline), _) if pipeline.commands.len() > 1 => None,
-        _ => children(command).into_iter().rev().find_map(ends_elsewhere),
-    }
+    let substitutions = commands
+        .iter()
+        .copied()
+        .flat_map(syntax::words)
+        .flat_map(syntax::substituted);
+    !saved.is_empty()
+        && descendants(substitutions)
+            .into_iter()
+            .flat_map(copies)
+            .any(|to| syntax::literal(&to.target).is_some_and(|fd| saved.contains(fd)))
 }
 
 /// Whether a stage of a pipeline reads the pipe at a place that the interpreter does not connect to it.
@@ -181,6 +170,15 @@ fn reads_own_output(command: &Command) -> bool {
             .any(|word| syntax::literal(word) == Some(file));
         (is_in_group && is_operand) || targets(reader, RedirectKind::Input).any(|input| input == file)
     };
+    // GNU's `cat` fails rather than append a file to itself.
+    if let Command::Simple(simple) = command
+        && syntax::name(command) == Some("cat")
+        && targets(command, RedirectKind::Append).any(|file| {
+            !file.starts_with("/dev/") && simple.args.iter().any(|word| syntax::literal(word) == Some(file))
+        })
+    {
+        return true;
+    }
     let mut files = targets(command, RedirectKind::Output).filter(|file| !file.starts_with("/dev/"));
     files.any(|file| match command {
         Command::Simple(_) => reads(command, file),
@@ -290,6 +288,10 @@ fn stdin_readers(command: &Command) -> Vec<&str> {
         return Vec::new();
     }
     match command {
+        Command::Simple(_) if syntax::name(command) == Some("") => {
+            let substitutions = syntax::words(command).into_iter().flat_map(syntax::substituted);
+            substitutions.flat_map(stdin_readers).collect()
+        }
         Command::Simple(simple) => {
             // An expansion in quotes is one argument, whose value is taken to be harmless. Any other may be several.
             let is_one_word = |word: &Word| {

@@ -32,6 +32,8 @@ pub(super) struct ShellContext {
     pub(super) has_truncated_a_device: AtomicBool,
     /// Whether any text that the command could run has `exec` redirect stdout or stderr.
     pub(super) may_redirect_with_exec: AtomicBool,
+    /// Whether any script so far has `export -f`, so that a new shell must look for functions to import.
+    pub(super) may_export_functions: AtomicBool,
     /// Whether any input had the character U+FFFD. If none had, that character stands for bytes that were lost.
     has_seen_replacement_character: AtomicBool,
     /// The length of the file that the interpreter read last, which tells `wc <FILE` from a pipe.
@@ -63,6 +65,7 @@ impl ShellContext {
             budget,
             has_truncated_a_device: false.into(),
             may_redirect_with_exec: false.into(),
+            may_export_functions: false.into(),
             has_seen_replacement_character: false.into(),
             last_read_length: Mutex::default(),
             script_reads: Mutex::default(),

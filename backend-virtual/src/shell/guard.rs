@@ -9,8 +9,8 @@ use sandkit_support::lock;
 
 use super::context::ShellContext;
 use super::hazards::REDIRECTED_SHELL;
-use super::sources;
 use super::tools::{self, Options};
+use super::{floats, sources};
 use crate::command::StopReason;
 
 /// The bytes of stack that nested commands may use. The interpreter lets `eval`, `env` and the like nest without
@@ -77,6 +77,9 @@ fn check_arguments(shell: &ShellContext, ToolEvent { name, args }: &mut ToolEven
         *args = Options::parse(declaration, args)?.to_arguments();
     } else if let Some((_, declaration)) = BUILTIN_OPTIONS.iter().find(|(known, _)| known == name) {
         Options::parse(declaration, args)?;
+    }
+    if name == "printf" {
+        floats::round_printf_arguments(args);
     }
     // The next command may be one of the interpreter's, which does not tell the file system the umask.
     if name == "umask"

@@ -12,18 +12,30 @@ use bashkit::parser::{Command, CompoundCommand, WordPart};
 use regex_automata::meta::Regex;
 use regex_automata::util::captures::Captures;
 
+use super::builtins::{CHECK_REPLACEMENT, TRANSLATE_REGEX};
+use super::regex_operand;
 use super::syntax::{self, descendants};
 
 /// A built-in that does nothing. Before any such command, the interpreter buffers the rest of a pipe.
 pub(super) const BUFFER_STDIN: &str = "__sandkit_buffer";
 /// Starts an argument of `eval` that has the script in hexadecimal digits, and so needs no quotes.
 pub(super) const HEX_SCRIPT: &str = "__sandkit_hex_";
+/// The environment variable that has the definitions of the exported functions. A session would not keep one whose
+/// name starts with `__sandkit`.
+pub(super) const EXPORTED_FUNCTIONS: &str = "SANDKIT_EXPORTED_FUNCTIONS";
+/// Lets `.` match a line break, as it does in POSIX.
+const REGEX_FLAGS: &str = "(?s)";
+
+// The markers. Each is followed by the number of its rewrite.
+const COMMAND: &str = "__sandkit_command";
+const REGEX: &str = "__sandkit_match";
 const EXPANDED: &str = "__sandkit_expanded";
 const QUOTED: &str = "__sandkit_quoted";
 const ELEMENT: &str = "__sandkit_element";
+const OPERAND: &str = "__sandkit_operand";
+
 const QUOTES_IN_PATTERN: &str =
     "the virtual backend does not support this quoting in a pattern of `\"${…}\"`. Put the pattern in a variable";
-const OPERAND: &str = "__sandkit_operand";
 
 /// The commands that leave a pipe alone. Any other may discard what `read` has not yet taken from it.
 const HARMLESS_TO_PIPES: &[&str] = &[
@@ -43,21 +55,28 @@ enum Kind {
     /// A test of a file in `[[`, which takes an empty path for the current folder, and every file for executable.
     FileTest,
     FileComparison,
-    /// An array that is assigned `"${other[@]%suffix}"` or the like, which would become one element.
+    /// An array that is assigned `"${other[@]%suffix}"` or the like, which would become one element, or
+    /// `${name:+-v "$name"}`, which would be split inside its quotes.
     ArrayAssignment,
     /// An expansion with a pattern. See [`pattern_edit`].
     Pattern,
     /// `${name:-$(… "…")}`, in which each quote would become a private-use character.
     QuotesInDefault,
+    /// The right side of `=~`, which the interpreter reads in the syntax of the `regex` crate.
+    RegexMatch,
+    /// `export -f`, whose functions would not reach a new shell.
+    FunctionExport,
 }
 
-const KINDS: [Kind; 6] = [
+const KINDS: [Kind; 8] = [
     Kind::PipedCompound,
     Kind::FileTest,
     Kind::FileComparison,
     Kind::ArrayAssignment,
     Kind::Pattern,
     Kind::QuotesInDefault,
+    Kind::RegexMatch,
+    Kind::FunctionExport,
 ];
 
 impl Kind {
@@ -71,13 +90,15 @@ impl Kind {
             Self::FileComparison => format!("{in_test}({WORD}) +(-nt|-ot|-ef) +({WORD})"),
             Self::ArrayAssignment => {
                 let start = r"(?:^|[;&|({\n]|then|do|else)\s*((?:(?:local|declare|readonly)(?: +-\w+)* +)?\w+\+?=)";
-                let element = r#""?\$\{(?:!\w+\[@\]|(?:\w+\[@\]|@)[/#%^,@+])(?:[^{}]|\{[^}]*\})*\}"?"#;
+                let element = r#""?\$\{(?:!\w+\[@\]|\w+:?\+|(?:\w+\[@\]|@)[/#%^,@+])(?:[^{}]|\{[^}]*\})*\}"?"#;
                 format!(r"{start}\(\s*((?:{WORD} +)*{element}(?: +{WORD})*)\s*\)")
             }
             Self::Pattern => {
                 let piece = format!(r#"[^\\{{}}]|\\.|\$\{{[^{{}}]*\}}|{SUBSTITUTION}|"[^"$]*""#);
                 format!(r"\$\{{\w+(?:\[[^\]]*\])?([/#%](?:{piece})*)\}}")
             }
+            Self::RegexMatch => " =~ +".into(),
+            Self::FunctionExport => r#"export +-f((?: +(?:\w(?:\w|[:.-])*|"?\$\w+"?|"\$\{\w+(?:\[@\])?\}"))+)"#.into(),
             Self::QuotesInDefault => {
                 let plain = r"(?:[^\\'{}]|\$\{\w+\})*?";
                 format!(r"\$\{{\w+:?[-=+]{plain}({SUBSTITUTION}){plain}\}}")
@@ -156,7 +177,37 @@ fn edit(text: &str, found: &Captures, number: usize) -> Option<Edit> {
                 replacement,
             });
         }
-        Kind::Pattern => return pattern_edit(group(0)?, group(1)?, whole.range(), number),
+        Kind::Pattern => {
+            let mended = pattern_edit(group(0)?, group(1)?, whole.range(), number);
+            let variables = bare_replacement_variables(group(1)?);
+            // The check adds an empty string, which would be an element where an array has none.
+            let is_checked = text[whole.end()..].starts_with(&format!("$({CHECK_REPLACEMENT}"));
+            if variables.is_empty() || is_checked || group(0)?.contains("[@]") {
+                return mended;
+            }
+            let expansion = mended.map_or(group(0).map(str::to_owned), |mended| mended.replacement);
+            return Some(Edit {
+                number,
+                range: whole.range(),
+                trial: format!("${{{EXPANDED}{number}}}"),
+                replacement: expansion.map(|text| format!("{text}$({CHECK_REPLACEMENT} $? {variables}&& :)")),
+            });
+        }
+        Kind::RegexMatch => return regex_edit(text, whole.end(), number),
+        Kind::FunctionExport => {
+            let next = text[whole.end()..].trim_start_matches(' ').chars().next();
+            let names = group(1).filter(|_| next.is_none_or(|c| ";&|)#\n".contains(c)))?;
+            // With `--`, this is no candidate when a session reads the text again.
+            let definitions = format!("\"${{{EXPORTED_FUNCTIONS}-}}$(declare -f{names})\"$'\\n'");
+            return Some(Edit {
+                number,
+                range: whole.range(),
+                trial: format!("{COMMAND}{number}"),
+                replacement: Some(format!(
+                    "{{ export -f --{names} && export {EXPORTED_FUNCTIONS}={definitions}; }}"
+                )),
+            });
+        }
     };
     Some(Edit {
         number,
@@ -164,6 +215,67 @@ fn edit(text: &str, found: &Captures, number: usize) -> Option<Edit> {
         trial: replacement.clone(),
         replacement: Some(replacement),
     })
+}
+
+/// Mends the right side of a `=~`, which starts at `start`.
+fn regex_edit(text: &str, start: usize, number: usize) -> Option<Edit> {
+    let rest = &text[start..];
+    if rest.starts_with(REGEX_FLAGS) || rest.starts_with(['~', '*', '+', '?']) {
+        return None;
+    }
+    let operand = regex_operand::split(rest)?;
+    let word = &rest[..operand.length];
+    // What is not followed by more of a test is not in one, and the trial must not upset its quotes.
+    let next = rest[word.len()..].trim_start_matches([' ', '\t', '\n', '\\']);
+    if !["]]", "&&", "||", ")"].iter().any(|end| next.starts_with(end)) || word.contains('`') {
+        return None;
+    }
+    let replacement = if word.trim_end_matches('$').contains('$') {
+        // The empty expansions let `set -u` end the shell itself. The interpreter allows no quotes here.
+        let empty = operand.variables.iter().map(|name| format!("${{{name}%%*}}"));
+        let call = hex::encode(format!("{TRANSLATE_REGEX} $?{} && :", operand.arguments));
+        format!(
+            "{REGEX_FLAGS}$(eval {HEX_SCRIPT}{call} && :){}",
+            empty.collect::<String>()
+        )
+    } else {
+        format!("{REGEX_FLAGS}{word}")
+    };
+    Some(Edit {
+        number,
+        range: start..start + word.len(),
+        trial: format!("${{{REGEX}{number}}}"),
+        replacement: Some(replacement),
+    })
+}
+
+/// The unquoted variables in the replacement of `/pattern/replacement`, as arguments that each end with a space.
+fn bare_replacement_variables(operation: &str) -> String {
+    let mut arguments = String::new();
+    let Some(operands) = operation.strip_prefix("//").or(operation.strip_prefix('/')) else {
+        return arguments;
+    };
+    let mut quote = None;
+    let mut is_in_replacement = false;
+    let mut chars = operands.char_indices();
+    while let Some((index, c)) = chars.next() {
+        match (c, quote) {
+            ('\\', None | Some('"')) => drop(chars.next()),
+            ('"' | '\'', None) => quote = Some(c),
+            (_, Some(open)) if c == open => quote = None,
+            ('/', None) => is_in_replacement = true,
+            ('$', None) if is_in_replacement => {
+                let rest = operands[index + 1..].trim_start_matches('{');
+                let name = rest.split(|c: char| !c.is_ascii_alphanumeric() && c != '_').next();
+                arguments.extend(
+                    name.filter(|name| !name.is_empty())
+                        .map(|name| format!("\"${{{name}-}}\" ")),
+                );
+            }
+            _ => {}
+        }
+    }
+    arguments
 }
 
 /// Mends an expansion such as `${name/pattern/replacement}`. `operation` is what follows the name.
@@ -251,10 +363,9 @@ pub(super) fn rewrite(text: &mut String) -> Result<(), &'static str> {
     // Most scripts have no candidate, and compiling the expressions takes longer than running those.
     let has_any = |parts: &[&str]| parts.iter().any(|part| text.contains(part));
     let pipes_to_compound = text.contains('|') && has_any(&["while", "until", "if", "for", "{", "("]);
-    if !(pipes_to_compound
-        || text.contains("[[")
-        || (text.contains("${") && (text.matches("${").count() > 1 || has_any(&["=(", "$(", r"\\", "'\"'", "$'"]))))
-    {
+    let has_nested_expansion =
+        text.contains("${") && (text.matches('$').count() > 1 || has_any(&["=(", r"\\", "'\"'"]));
+    if !(pipes_to_compound || has_nested_expansion || has_any(&["[[", "export -f"])) {
         return Ok(());
     }
     let candidates = CANDIDATES
@@ -264,6 +375,8 @@ pub(super) fn rewrite(text: &mut String) -> Result<(), &'static str> {
     let mut edits: Vec<_> = candidates
         .filter_map(|(number, found)| edit(text, &found, number))
         .collect();
+    // The operand of `=~` reaches past its candidate, and may contain others.
+    edits.dedup_by(|later, earlier| later.range.start < earlier.range.end);
     if let Some(trial) = apply(text, &edits, |edit| Some(&edit.trial)).filter(|_| !edits.is_empty()) {
         let confirmed: HashSet<_> = descendants(&syntax::parse(&trial))
             .into_iter()
@@ -291,11 +404,18 @@ fn markers(command: &Command) -> Vec<usize> {
                 Command::Simple(simple) => number_in(&simple.assignments.first()?.name, OPERAND),
                 _ => None,
             };
+            let regexes = words.windows(2).filter(|pair| syntax::literal(&pair[0]) == Some("=~"));
+            let regex_numbers = regexes.flat_map(|pair| &pair[1].parts).filter_map(|part| match part {
+                WordPart::Variable(name) => number_in(name, REGEX),
+                _ => None,
+            });
             descendants(words.iter().flat_map(syntax::substituted))
                 .into_iter()
                 .filter_map(number_of)
+                .chain(regex_numbers)
                 .collect()
         }
+        Command::Simple(_) => Vec::from_iter(syntax::name(command).and_then(|name| number_in(name, COMMAND))),
         _ => Vec::new(),
     };
     for word in syntax::words(command) {

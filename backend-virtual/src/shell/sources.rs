@@ -1,12 +1,14 @@
 //! Prepares each script before the interpreter runs it, whether it comes from an argument, stdin or a file.
 
+use std::sync::atomic::Ordering;
+
 use sandkit_support::lock;
 
 use super::context::{DEFAULT_UMASK, ShellContext};
 use super::interpreter::MAX_SCRIPT_BYTES;
 use super::script::{is_native, quote};
 use super::script_reads::ScriptUse;
-use super::{builtins, constructs, rewrite};
+use super::{builtins, constructs, outputs, rewrite};
 use crate::command::StopReason;
 
 /// Refuses or rewrites what the interpreter would get wrong in `text`.
@@ -17,7 +19,11 @@ fn prepare(shell: &ShellContext, text: &mut String) {
         return;
     }
     if let Err(reason) = rewrite::rewrite(text).and_then(|()| constructs::first_unsupported(text).map_or(Ok(()), Err)) {
-        shell.command.stop(StopReason::Refused(reason));
+        return shell.command.stop(StopReason::Refused(reason));
+    }
+    outputs::open_first(text);
+    if text.contains(rewrite::EXPORTED_FUNCTIONS) {
+        shell.may_export_functions.store(true, Ordering::Relaxed);
     }
 }
 
@@ -127,11 +133,15 @@ pub(super) fn prepare_file(shell: &ShellContext, name: &str, content: &[u8], usa
     text.into()
 }
 
-/// The commands that give a new shell what the interpreter does not: its parent's umask, and `BASH_VERSINFO`.
+/// The commands that give a new shell what the interpreter does not: its parent's umask and exported functions,
+/// and `BASH_VERSINFO`.
 fn prologue(shell: &ShellContext, script: &str) -> String {
     let mut prologue = String::new();
     if shell.umask() != DEFAULT_UMASK {
         prologue += &format!("umask {:o}; ", shell.umask());
+    }
+    if shell.may_export_functions.load(Ordering::Relaxed) {
+        prologue += &format!("eval \"${{{}-}}\" </dev/null; ", rewrite::EXPORTED_FUNCTIONS);
     }
     if script.contains("BASH_VERSINFO") {
         prologue += "[[ -v BASH_VERSINFO ]] || IFS='.()-' read -ra BASH_VERSINFO <<<\"${BASH_VERSION/)}\"; ";

@@ -331,3 +331,21 @@ async fn auto_never_picks_it_and_offers_it_when_nothing_else_is_usable() {
         assert_eq!(error.to_string().matches("install it").count(), names.len(), "{error}");
     }
 }
+
+/// The reference image has no `less` to compare with.
+#[tokio::test]
+async fn less_copies_its_input() {
+    let output = shell(&spawn(Spec::new()).await, r"printf 'a\377\n' >f; less f; less <f").await;
+    assert_eq!(output.stdout[..], *b"a\xff\na\xff\n");
+}
+
+#[tokio::test]
+async fn a_session_keeps_exported_and_rewritten_functions() {
+    let session = spawn(Spec::new()).await.session_with(Shell::bash()).await.unwrap();
+    let definition = r#"f() { { [[ abc =~ ^"$1" ]] && echo "${2/b/$1}"; } >out; cat out; }; export -f f"#;
+    assert!(session.run(definition).await.unwrap().success());
+    for _ in 0..2 {
+        let output = session.run("f a xb; bash -c 'f ab yb'").await.unwrap();
+        assert_eq!(output.stdout_text(), "xa\nyab\n", "{output:?}");
+    }
+}

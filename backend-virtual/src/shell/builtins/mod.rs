@@ -1,12 +1,14 @@
 //! The commands that need the shell's own state, where the interpreter's bundled command differs from bash's.
 
 mod echo;
+mod expansions;
 mod time;
 mod wrapper;
 
 use std::sync::Arc;
 
 use bashkit::{BashBuilder, Builtin, BuiltinContext, CommandResolver, ExecResult, Result, async_trait};
+pub(super) use expansions::{CHECK_OUTPUT, CHECK_REPLACEMENT, OPEN_OUTPUT, TRANSLATE_REGEX};
 pub(super) use wrapper::{add_wrapper, wrap_command};
 
 use super::context::{ShellContext, yield_turn};
@@ -20,7 +22,7 @@ pub(super) const NOT_FOUND: &str = "__sandkit_not_found";
 pub(super) const REFUSE: &str = "__sandkit_refuse";
 
 pub(super) fn add_all(builder: BashBuilder, shell: &Arc<ShellContext>) -> BashBuilder {
-    builder
+    expansions::add_all(builder, shell)
         .builtin(
             "echo",
             Box::new(echo::Echo {

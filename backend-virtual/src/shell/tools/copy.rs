@@ -60,8 +60,14 @@ async fn may_replace(call: &mut Call<'_>, source: &Node, destination: &str, answ
     }
 }
 
+/// Whether `name` is the one name of the file that `source` is or leads to, so that replacing it loses the content.
+fn holds_content_of(call: &Call<'_>, name: &str, source: &str) -> bool {
+    let place = paths::place(call, name).ok();
+    call.exists(name) && (place == paths::place(call, source).ok() || place == paths::real_path(call, source).ok())
+}
+
 /// Renames `name` if it exists and a backup was asked for. Returns the name of the backup.
-fn back_up(call: &mut Call<'_>, name: &str) -> Result<Option<String>> {
+fn back_up(call: &mut Call<'_>, name: &str, source: &str) -> Result<Option<String>> {
     if call.last_of(&["b", "backup", "S"]).is_none() || !call.exists(name) {
         return Ok(None);
     }
@@ -83,6 +89,9 @@ fn back_up(call: &mut Call<'_>, name: &str) -> Result<Option<String>> {
         ("numbered" | "t" | "existing" | "nil", last) => format!("{name}.~{}~", u64::from(last.unwrap_or(0)) + 1),
         _ => return unsupported(format!("--backup={control}")),
     };
+    if holds_content_of(call, &backup, source) {
+        return error(format!("backing up '{name}' might destroy source '{source}'"));
+    }
     call.at(name, |tree, path| tree.rename(path, &call.path(&backup)))
         .about(format!("cannot backup '{name}'"))?;
     Ok(Some(backup))
@@ -139,7 +148,7 @@ async fn move_one(call: &mut Call<'_>, source: &Entry, destination: &str, answer
     if !may_replace(call, &source.node, destination, answers).await? {
         return Ok(());
     }
-    let backup = back_up(call, destination)?;
+    let backup = back_up(call, destination, &source.path)?;
     call.at(destination, |tree, path| tree.rename(&call.path(&source.path), path))
         .about(subject)?;
     report(call, "renamed ", &source.path, destination, backup)
@@ -162,8 +171,8 @@ pub(super) async fn ln(call: &mut Call<'_>) -> Result {
 
 fn link_one(call: &mut Call<'_>, mut target: String, name: &str) -> Result {
     let is_symbolic = call.has("s");
-    if !is_symbolic {
-        call.entry(&target, LastLink::Keep).about(&target)?;
+    if !is_symbolic && call.entry(&target, LastLink::Keep).about(&target)?.node.is_folder() {
+        return error(format!("{target}: hard link not allowed for directory"));
     }
     if target.is_empty() || (name.ends_with('/') && !call.exists(name)) {
         return error("No such file or directory");
@@ -172,10 +181,10 @@ fn link_one(call: &mut Call<'_>, mut target: String, name: &str) -> Result {
         target = paths::relative_path(call, &target, folder_name(name))?;
     }
     let replaces = call.last_of(&["i", "f"]).is_some();
-    if replaces && call.exists(name) && paths::place(call, &target).ok() == paths::place(call, name).ok() {
+    if replaces && holds_content_of(call, name, &target) {
         return same_file(&target, name);
     }
-    let backup = back_up(call, name)?;
+    let backup = back_up(call, name, &target)?;
     call.at(name, |tree, path| {
         if replaces && tree.get(path, LastLink::Keep).is_ok_and(|old| !old.is_folder()) {
             tree.remove(path)?;
@@ -312,14 +321,18 @@ impl Copier {
     async fn copy_file(&mut self, call: &mut Call<'_>, source: &Entry, destination: &str) -> Result {
         let is_link = matches!(source.node.content, Content::Link(_));
         let old = call.entry(destination, if is_link { LastLink::Keep } else { LastLink::Follow });
-        if !call.has("n") && !call.has("remove-destination") && old.as_ref().is_ok_and(|old| old.inode == source.inode)
-        {
+        let is_written_through =
+            !call.has("remove-destination") && old.as_ref().is_ok_and(|old| old.inode == source.inode);
+        if !call.has("n") && (is_written_through || holds_content_of(call, destination, &source.path)) {
+            if call.last_of(&["l", "b", "backup", "S"]).is_some() {
+                return unsupported(format!("a link or a backup when '{destination}' is also the source"));
+            }
             return same_file(&source.path, destination);
         }
         if !may_replace(call, &source.node, destination, &mut self.answers).await? {
             return Ok(());
         }
-        let backup = back_up(call, destination)?;
+        let backup = back_up(call, destination, &source.path)?;
         let makes_link = call.has("l") || call.has("s");
         if call.exists(destination) && (call.has("remove-destination") || (makes_link && call.has("f"))) {
             call.at(destination, Tree::remove)?;
@@ -386,13 +399,13 @@ pub(super) async fn install(call: &mut Call<'_>) -> Result {
     call.umask = 0o022;
     if call.has("d") {
         return call.for_each(call.required_operands()?, |call, name| {
-            call.make_folders(name)?;
+            install_folders(call, name)?;
             call.at(name, |tree, path| tree.set_mode(path, mode))
         });
     }
     if call.has("D") {
         let last = call.required_operands()?.pop().unwrap_or_default();
-        call.make_folders(&call.value("t").unwrap_or(folder_name(&last).into()))?;
+        install_folders(call, &call.value("t").unwrap_or(folder_name(&last).into()))?;
     }
     for (source, destination) in pairs(call)? {
         let inode = |name| call.entry(name, LastLink::Follow).map(|entry| entry.inode).ok();
@@ -406,8 +419,21 @@ pub(super) async fn install(call: &mut Call<'_>) -> Result {
         if call.has("p") {
             node.modified = call.entry(&source, LastLink::Follow)?.node.modified;
         }
+        if call.has("v") && call.exists(&destination) && !call.is_folder(&destination) {
+            call.print(format!("removed '{destination}'\n"))?;
+        }
+        report(call, "", &source, &destination, None)?;
         let installed = call.at(&destination, |tree, path| tree.replace(path, node));
         call.recover(installed.about(format!("cannot create regular file '{destination}'")))?;
+    }
+    Ok(())
+}
+
+fn install_folders(call: &mut Call<'_>, name: &str) -> Result {
+    for folder in call.make_folders(name)? {
+        if call.has("v") {
+            call.print(format!("install: creating directory '{folder}'\n"))?;
+        }
     }
     Ok(())
 }

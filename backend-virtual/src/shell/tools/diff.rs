@@ -13,6 +13,8 @@ use super::pattern::Globs;
 use super::stat::FULL_TIME;
 use crate::tree::LastLink;
 
+const MAX_HEADING_BYTES: usize = 40;
+
 pub(super) async fn diff(call: &mut Call<'_>) -> Result {
     call.error_code = 2;
     let [old, new] = &call.operands.clone()[..] else {
@@ -99,6 +101,9 @@ async fn compare_files(call: &mut Call<'_>, names: [&str; 2], is_in_folder: bool
         return report(call, format!("Binary files {old} and {new} differ\n"));
     }
     let is_unified = call.last_of(&["u", "U", "unified"]).is_some();
+    if call.has("p") && !is_unified {
+        return unsupported("-p without -u");
+    }
     let context: usize = call
         .number("U")?
         .or(call.number("unified")?)
@@ -146,7 +151,22 @@ async fn compare_files(call: &mut Call<'_>, names: [&str; 2], is_in_folder: bool
         ))?;
     }
     let mut hunks = changes.chunk_by(|first, second| second[0].start - first[0].end <= context.saturating_mul(2));
-    hunks.try_for_each(|hunk| print_unified(call, &files, hunk, context))
+    // For `-p`, each hunk's heading is the last line before it that starts like a definition.
+    let mut heading: &[u8] = b"";
+    let mut searched = 0;
+    hunks.try_for_each(|hunk| {
+        if call.has("p") {
+            let start = hunk[0][0].start.saturating_sub(context);
+            let is_definition = |line: &&&[u8]| line[0].is_ascii_alphabetic() || b"$_".contains(&line[0]);
+            heading = files[0][searched..start]
+                .iter()
+                .rfind(is_definition)
+                .unwrap_or(&heading);
+            searched = start;
+        }
+        let heading = heading[..heading.len().min(MAX_HEADING_BYTES)].trim_ascii_end();
+        print_unified(call, &files, hunk, context, heading)
+    })
 }
 
 /// A line without what the options say to ignore.
@@ -210,7 +230,13 @@ fn print_normal(call: &mut Call<'_>, files: &[Vec<&[u8]>; 2], [old, new]: &Chang
     print_lines(call, "> ", &files[1][new.clone()])
 }
 
-fn print_unified(call: &mut Call<'_>, files: &[Vec<&[u8]>; 2], hunk: &[Change], context: usize) -> Result {
+fn print_unified(
+    call: &mut Call<'_>,
+    files: &[Vec<&[u8]>; 2],
+    hunk: &[Change],
+    context: usize,
+    heading: &[u8],
+) -> Result {
     let [old, new] = [0, 1].map(|side| {
         hunk[0][side].start.saturating_sub(context)
             ..files[side]
@@ -222,7 +248,9 @@ fn print_unified(call: &mut Call<'_>, files: &[Vec<&[u8]>; 2], hunk: &[Change], 
         1 => range.end.to_string(),
         length => format!("{},{length}", range.start + 1),
     };
-    call.print(format!("@@ -{} +{} @@\n", shown(&old), shown(&new)))?;
+    call.print(format!("@@ -{} +{} @@", shown(&old), shown(&new)))?;
+    let space: &[u8] = if heading.is_empty() { b"" } else { b" " };
+    call.write(&[space, heading, b"\n"].concat())?;
     let mut next = old.start;
     for [removed, added] in hunk {
         print_lines(call, " ", &files[0][next..removed.start])?;

@@ -1,6 +1,7 @@
 //! `grep`, `egrep` and `fgrep`.
 
 use std::collections::{HashSet, VecDeque};
+use std::fmt::Display;
 use std::ops::Range;
 
 use super::call::{Call, Failure, Result, error, unsupported};
@@ -8,6 +9,12 @@ use super::files::{Entry, Input, base_name, lines};
 use super::pattern::{Globs, Pattern, Syntax, boundary, translate};
 use crate::shell::charset::{Charset, encode};
 use crate::tree::{Content, LastLink};
+
+// GNU's default colours, as parameters of the terminal's escape sequence.
+const MATCH_COLOR: &str = "01;31";
+const NAME_COLOR: &str = "35";
+const NUMBER_COLOR: &str = "32";
+const SEPARATOR_COLOR: &str = "36";
 
 struct Search {
     /// `None` if there are no patterns, so that nothing matches.
@@ -19,6 +26,7 @@ struct Search {
     /// The line between groups of lines that are not adjacent.
     separator: Option<String>,
     has_printed: bool,
+    has_color: bool,
 }
 
 /// A line of the input, without its end.
@@ -32,7 +40,11 @@ pub(super) async fn grep(call: &mut Call<'_>) -> Result {
     call.error_code = 2;
     for (key, value) in call.values(&["color", "d", "binary-files"]) {
         match (key, value.as_str()) {
-            ("color", "auto" | "never") | ("d", "skip" | "read") | ("binary-files", "binary") => {}
+            ("color", "always") if call.context.env.keys().any(|name| name.starts_with("GREP_COLOR")) => {
+                return unsupported("GREP_COLORS");
+            }
+            ("color", "auto" | "never" | "always") | ("d", "skip" | "read") | ("binary-files", "binary") => {}
+            ("d", "recurse") => call.options.set("r", value),
             ("binary-files", "text") => call.options.set("a", value),
             ("binary-files", "without-match") => call.options.set("I", value),
             _ => return unsupported(format!("the value '{value}' for the option {key}")),
@@ -53,6 +65,7 @@ pub(super) async fn grep(call: &mut Call<'_>) -> Result {
         separator: (has_context && !call.has("no-group-separator"))
             .then(|| call.value("group-separator").unwrap_or("--".into())),
         has_printed: false,
+        has_color: call.value("color").is_some_and(|when| when == "always"),
     };
     let mut has_match = false;
     for name in files_to_search(call, operands, is_recursive)? {
@@ -247,7 +260,7 @@ impl Search {
                         && self.has_printed
                         && last_printed != Some(first - 1)
                     {
-                        call.print(format!("{separator}\n"))?;
+                        call.print(self.paint(SEPARATOR_COLOR, separator) + "\n")?;
                     }
                     for line in earlier.drain(..) {
                         self.print(call, label, &line, '-')?;
@@ -278,11 +291,14 @@ impl Search {
 
     /// Prints what `-l`, `-L` and `-c` say of a file.
     fn summarize(&self, call: &mut Call<'_>, label: &str, count: u64) -> Result {
-        let after_name = |usual| if call.has("Z") { '\0' } else { usual };
         match call.last_of(&["l", "L"]) {
             _ if call.has("q") => Ok(()),
-            Some(key) if (key == "l") == (count > 0) => call.print(format!("{label}{}", after_name('\n'))),
-            None if call.has("c") && self.shows_names => call.print(format!("{label}{}{count}\n", after_name(':'))),
+            Some(key) if (key == "l") == (count > 0) => {
+                call.print(self.paint(NAME_COLOR, label) + if call.has("Z") { "\0" } else { "\n" })
+            }
+            None if call.has("c") && self.shows_names => {
+                call.print(format!("{}{count}\n", self.name_prefix(call, label, ':')))
+            }
             None if call.has("c") => call.print(format!("{count}\n")),
             _ => Ok(()),
         }
@@ -296,20 +312,56 @@ impl Search {
         } else {
             Vec::from_iter(Some(0..text.len()))
         };
+        // Counting from the last match keeps the cost linear in the length of the line.
+        let mut counted = 0;
+        let mut offset = line.offset;
         for part in parts {
             let mut prefix = String::new();
             if self.shows_names {
-                prefix += &format!("{label}{}", if call.has("Z") { '\0' } else { mark });
+                prefix += &self.name_prefix(call, label, mark);
             }
             if call.has("n") {
-                prefix += &format!("{}{mark}", line.number);
+                prefix += &(self.paint(NUMBER_COLOR, line.number) + &self.paint(SEPARATOR_COLOR, mark));
             }
             if call.has("b") {
-                prefix += &format!("{}{mark}", line.offset + encode(&text.as_bytes()[..part.start]).len());
+                offset += encode(&text.as_bytes()[counted..part.start]).len();
+                counted = part.start;
+                prefix += &(self.paint(NUMBER_COLOR, offset) + &self.paint(SEPARATOR_COLOR, mark));
             }
-            call.print(format!("{prefix}{}{}", &text[part], char::from(call.line_end())))?;
+            call.print(prefix)?;
+            let colored = if call.has("o") {
+                vec![part.clone()]
+            } else if self.has_color && (mark == ':') != call.has("v") {
+                self.matches(&text)?
+            } else {
+                Vec::new()
+            };
+            let mut printed = part.start;
+            for found in colored {
+                call.print(&text[printed..found.start])?;
+                printed = found.end;
+                call.print(self.paint(MATCH_COLOR, &text[found]))?;
+            }
+            call.print(format!("{}{}", &text[printed..part.end], char::from(call.line_end())))?;
         }
         Ok(())
+    }
+
+    fn name_prefix(&self, call: &Call<'_>, label: &str, mark: char) -> String {
+        let after = if call.has("Z") {
+            "\0".into()
+        } else {
+            self.paint(SEPARATOR_COLOR, mark)
+        };
+        self.paint(NAME_COLOR, label) + &after
+    }
+
+    fn paint(&self, color: &str, text: impl Display) -> String {
+        if self.has_color {
+            format!("\x1b[{color}m\x1b[K{text}\x1b[m\x1b[K")
+        } else {
+            text.to_string()
+        }
     }
 
     fn matches(&self, text: &str) -> Result<Vec<Range<usize>>> {

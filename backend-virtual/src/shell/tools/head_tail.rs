@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering;
 
 use sandkit_core::ByteSize;
 
-use super::call::{Call, Result, error};
+use super::call::{Call, Result, error, unsupported};
 use super::files::{BLOCK_SIZE, Input, Source};
 use super::options::parse_count;
 use crate::shell::file_system::DEVICE_READ_SIZE;
@@ -23,6 +23,9 @@ impl Count {
         let (key, value) = call.values(&["n", "c"]).pop().unwrap_or(("n", "10".into()));
         let sign = value.chars().next().filter(|sign| matches!(sign, '+' | '-'));
         let Some(number) = parse_count(&value[sign.map_or(0, char::len_utf8)..]) else {
+            if value.starts_with(|c: char| c.is_ascii_digit()) && value.ends_with(['b', 'c', 'l', 'f', 'q', 'v']) {
+                return unsupported(format!("the count '{value}'"));
+            }
             return error(format!("invalid number: '{value}'"));
         };
         let line_end = (key == "n").then_some(call.line_end());

@@ -15,6 +15,46 @@ pub(super) async fn id(call: &mut Call<'_>) -> Result {
     }
 }
 
+/// `chown` and `chgrp`. Every file is root's already, and can be no one else's.
+pub(super) async fn chown(call: &mut Call<'_>) -> Result {
+    let mut names = call.required_operands()?;
+    let owner = names.remove(0);
+    let is_root = |name| matches!(name, "root" | "0");
+    let stays_root = match owner.split_once(':').filter(|_| call.context.name == "chown") {
+        Some(("root", "")) => true,
+        Some((user, group)) => (user.is_empty() || is_root(user)) && is_root(group),
+        None => is_root(&owner),
+    };
+    if !stays_root {
+        return unsupported(format!("the owner '{owner}': the one user is root"));
+    } else if names.is_empty() {
+        return error(format!("missing operand after '{owner}'"));
+    }
+    let last_link = if call.has("R") || call.has("h") {
+        LastLink::Keep
+    } else {
+        LastLink::Follow
+    };
+    call.for_each(names, |call, name| {
+        let root = call.entry(name, last_link).about(format!("cannot access '{name}'"))?;
+        let entries = if call.has("R") {
+            call.walk(root, LastLink::Keep, |_| true)?
+        } else {
+            vec![root]
+        };
+        // Linux clears setuid, and the setgid of a program, even if the owner stays.
+        for entry in entries.iter().filter(|entry| !entry.node.is_folder()) {
+            let cleared = if entry.node.mode & 0o010 == 0 { 0o4000 } else { 0o6000 };
+            if entry.node.mode & cleared != 0 {
+                call.at(&entry.path, |tree, path| {
+                    tree.set_mode(path, entry.node.mode & !cleared)
+                })?;
+            }
+        }
+        Ok(())
+    })
+}
+
 pub(super) async fn hostname(call: &mut Call<'_>) -> Result {
     if call.operands.is_empty() {
         call.print(format!("{HOST_NAME}\n"))

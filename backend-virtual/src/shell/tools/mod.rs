@@ -47,6 +47,7 @@ use self::call::{Call, Failure, Result, Stream, unsupported};
 pub(super) use self::options::Options;
 pub(super) use self::stat::shown_size;
 use self::table::{Body, TOOLS, Tool};
+use super::charset::Charset;
 use super::context::{REFUSAL_EXIT_CODE, ShellContext};
 use crate::tree::LastLink;
 
@@ -64,6 +65,18 @@ fn find(name: &str) -> Option<&'static Tool> {
 /// The options of `name`, if it is a tool that the interpreter runs by itself. Only a hook can check those.
 pub(super) fn options_of_direct(name: &str) -> Option<&'static str> {
     find(name).filter(|tool| matches!(tool.body, Body::Direct))?.options
+}
+
+/// A POSIX extended regular expression in the syntax of the `regex` crate. On failure, returns the words that name what
+/// is not supported.
+pub(super) fn translate_extended_regex(regex: &str) -> std::result::Result<String, String> {
+    match pattern::translate(regex, pattern::Syntax::Extended, Charset::Utf8) {
+        Ok(translation) if translation.backtracks => Err("a back-reference".into()),
+        Ok(translation) => Ok(translation.source),
+        Err(Failure::Unsupported(what)) => Err(what),
+        // An invalid expression stays one.
+        Err(_) => Ok("(".into()),
+    }
 }
 
 /// Whether a call of the tool `name` is sure to use up its stdin.

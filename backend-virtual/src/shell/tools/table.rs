@@ -71,6 +71,7 @@ pub(super) const TOOLS: &[Tool] = &[
     tool("head", own!(head_tail::head), "#n n|lines= c|bytes= q|quiet|silent v|verbose z|zero-terminated"),
     tool("iconv", own!(translate::iconv), "f|from-code= t|to-code= c o|output="),
     tool("join", own!(columns::join), "a= v= e= o= t= 1= 2= j= i|ignore-case header nocheck-order"),
+    tool("less", own!(cat::cat), ""),
     tool("nl", own!(cat::nl), "b|body-numbering= n|number-format= s|number-separator= w|number-width= \
         v|starting-line-number= i|line-increment="),
     tool("paste", own!(columns::paste), "d|delimiters= s|serial z|zero-terminated"),
@@ -97,13 +98,13 @@ pub(super) const TOOLS: &[Tool] = &[
     tool("tr", own!(translate::tr), "+ c|C|complement d|delete s|squeeze-repeats t|truncate-set1"),
     tool("tsort", TEXT, ""),
     tool("unexpand", TEXT, "a|all t|tabs= first-only"),
-    tool("uniq", own!(bundled::uniq), "c|count d|repeated D u|unique i|ignore-case f|skip-fields= s|skip-chars= \
+    tool("uniq", own!(bundled::uniq), "c|count d|repeated D|all-repeated u|unique i|ignore-case f|skip-fields= s|skip-chars= \
         w|check-chars= z|zero-terminated"),
     tool("wc", own!(sizes::wc), "l|lines w|words m|chars c|bytes L|max-line-length"),
 
     // Comparison
     tool("cmp", own!(diff::cmp), "s|quiet|silent l|verbose n|bytes="),
-    tool("diff", own!(diff::diff), "u U= unified=? q|brief r|recursive N|new-file s|report-identical-files \
+    tool("diff", own!(diff::diff), "u U= unified=? p|show-c-function q|brief r|recursive N|new-file s|report-identical-files \
         i|ignore-case w|ignore-all-space b|ignore-space-change Z|ignore-trailing-space strip-trailing-cr a|text \
         x|exclude= L|label= color=? normal"),
     tool("patch", own!(patch::patch), "p|strip= i|input= R|reverse s|silent|quiet dry-run u|unified N|forward \
@@ -131,14 +132,15 @@ pub(super) const TOOLS: &[Tool] = &[
 
     // Files
     raw("chmod", own!(mode::chmod)),
+    tool("chown chgrp", own!(identity::chown), "R|recursive h|no-dereference"),
     tool("cp", own!(copy::cp), "a|archive r|R|recursive p preserve=? d P|no-dereference L|dereference H f|force \
         i|interactive n|no-clobber u|update b backup=? S|suffix= l|link s|symbolic-link t|target-directory= \
         T|no-target-directory parents remove-destination v|verbose"),
     tool("du", own!(sizes::du), "a|all s|summarize d|max-depth= c|total h|human-readable b|bytes k m apparent-size \
-        exclude="),
+        x|one-file-system exclude="),
     raw("find", own!(bundled::find)),
     tool("install", own!(copy::install), "c d|directory D m|mode= t|target-directory= T|no-target-directory \
-        p|preserve-timestamps"),
+        p|preserve-timestamps v|verbose"),
     tool("ln", own!(copy::ln), "s|symbolic f|force n|no-dereference r|relative b backup=? S|suffix= i|interactive \
         t|target-directory= T|no-target-directory v|verbose"),
     tool("ls", own!(ls::ls), "1 a|all A|almost-all d|directory F|classify p l n|numeric-uid-gid g o G|no-group \

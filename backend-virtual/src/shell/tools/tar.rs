@@ -380,6 +380,10 @@ fn extract(call: &mut Call<'_>, member: &Member, folder: &str) -> Result<Option<
     }
     let first_path = member.first_name.as_deref().and_then(path_of);
     call.at(&path, |tree, path| {
+        if tree.get(path, LastLink::Keep).is_ok_and(Node::is_folder) {
+            // Only an empty folder gives way.
+            tree.remove(path)?;
+        }
         let Some(first_path) = first_path.map(|name| call.path(&name)) else {
             return tree.replace(path, node);
         };
