@@ -11,6 +11,7 @@ use bashkit::parser::{Command, Word, WordPart};
 use regex_automata::meta::Regex;
 
 use super::builtins::{CHECK_OUTPUT, OPEN_OUTPUT};
+use super::rewrite::unset_checks;
 use super::syntax::{self, descendants};
 
 const MARKER: &str = "__sandkit_output";
@@ -35,9 +36,10 @@ pub(super) fn open_first(text: &mut String) {
         .flat_map(|regex| regex.captures_iter(&**text))
         .filter_map(|found| Some((found.get_group(1)?.range(), found.get_group(2)?.range())))
         .filter(|(_, target)| {
-            // The call runs in a subshell, which would lose what `$((n++))` assigns.
             let word = &text[target.clone()];
-            !word.starts_with('#') && !word.starts_with("/dev/") && !word.contains("$((") && !word.contains(OPEN_OUTPUT)
+            // The call runs in a subshell, which would lose what `$((n++))` or `${name:=x}` assigns.
+            let has_effect = word.contains("$((") || (word.contains("${") && word.contains(['=', '?']));
+            !(has_effect || word.starts_with('#') || word.starts_with("/dev/") || word.contains(OPEN_OUTPUT))
         })
         .collect();
     let replace_targets = |replacement: &dyn Fn(usize, &str, &str) -> String| {
@@ -54,7 +56,8 @@ pub(super) fn open_first(text: &mut String) {
     let confirmed: HashSet<_> = body_targets(&trial).into_iter().filter_map(marker_number).collect();
     *text = replace_targets(&|number, operator, word| {
         if confirmed.contains(&number) {
-            format!("\"$({OPEN_OUTPUT} $? '{operator}' {word} && :)\"$({CHECK_OUTPUT} $? && :)")
+            let checks = unset_checks(word);
+            format!("\"$({OPEN_OUTPUT} $? '{operator}' {word} && :)\"$({CHECK_OUTPUT} $? && :){checks}")
         } else {
             word.into()
         }

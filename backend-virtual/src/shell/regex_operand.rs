@@ -10,21 +10,18 @@ const SYNTAX: char = 'r';
 /// Starts an argument that was quoted, and so matches itself.
 const QUOTED: char = 'q';
 
-pub(super) struct Operand<'a> {
+pub(super) struct Operand {
     /// The length of the word.
     pub(super) length: usize,
     /// Shell text with one argument for each piece of the word.
     pub(super) arguments: String,
-    /// The names of the variables that make up a whole piece.
-    pub(super) variables: Vec<&'a str>,
 }
 
 /// Splits the word that `text` starts with. `None` if the word does not end on its line.
-pub(super) fn split(text: &str) -> Option<Operand<'_>> {
+pub(super) fn split(text: &str) -> Option<Operand> {
     let mut operand = Operand {
         length: 0,
         arguments: String::new(),
-        variables: Vec::new(),
     };
     let mut open_groups = 0;
     loop {
@@ -45,15 +42,10 @@ pub(super) fn split(text: &str) -> Option<Operand<'_>> {
         } else {
             format!(" {SYNTAX}{}", quote(piece))
         };
-        let name = piece.trim_matches('"').strip_prefix('$');
-        let name = name.map(|name| name.trim_matches(['{', '}']));
-        operand
-            .variables
-            .extend(name.filter(|name| !name.is_empty() && name.chars().all(is_in_name)));
     }
 }
 
-fn is_in_name(c: char) -> bool {
+pub(super) fn is_in_name(c: char) -> bool {
     c.is_ascii_alphanumeric() || c == '_'
 }
 

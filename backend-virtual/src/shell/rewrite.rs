@@ -13,7 +13,7 @@ use regex_automata::meta::Regex;
 use regex_automata::util::captures::Captures;
 
 use super::builtins::{CHECK_REPLACEMENT, TRANSLATE_REGEX};
-use super::regex_operand;
+use super::regex_operand::{self, is_in_name};
 use super::syntax::{self, descendants};
 
 /// A built-in that does nothing. Before any such command, the interpreter buffers the rest of a pipe.
@@ -231,13 +231,9 @@ fn regex_edit(text: &str, start: usize, number: usize) -> Option<Edit> {
         return None;
     }
     let replacement = if word.trim_end_matches('$').contains('$') {
-        // The empty expansions let `set -u` end the shell itself. The interpreter allows no quotes here.
-        let empty = operand.variables.iter().map(|name| format!("${{{name}%%*}}"));
+        // The interpreter allows no quotes here.
         let call = hex::encode(format!("{TRANSLATE_REGEX} $?{} && :", operand.arguments));
-        format!(
-            "{REGEX_FLAGS}$(eval {HEX_SCRIPT}{call} && :){}",
-            empty.collect::<String>()
-        )
+        format!("{REGEX_FLAGS}$(eval {HEX_SCRIPT}{call} && :){}", unset_checks(word))
     } else {
         format!("{REGEX_FLAGS}{word}")
     };
@@ -247,6 +243,23 @@ fn regex_edit(text: &str, start: usize, number: usize) -> Option<Edit> {
         trial: format!("${{{REGEX}{number}}}"),
         replacement: Some(replacement),
     })
+}
+
+/// Empty expansions of the variables in `word`. They follow a `$(…)` that the word was moved into, so that `set -u`
+/// ends the shell itself. The search ends where a variable may be quoted, nested or optional.
+pub(super) fn unset_checks(word: &str) -> String {
+    let mut checks = String::new();
+    let plain = word.split(['\'', '\\']).next().unwrap_or_default();
+    for expansion in plain.split('$').skip(1) {
+        let start = expansion.trim_start_matches("{#").trim_start_matches('{');
+        let (name, rest) = start.split_at(start.find(|c| !is_in_name(c)).unwrap_or(start.len()));
+        let is_optional = expansion.starts_with('{') && rest.trim_start_matches(':').starts_with(['-', '+', '=', '[']);
+        if name.is_empty() || is_optional {
+            break;
+        }
+        checks += &format!("${{{name}%%*}}");
+    }
+    checks
 }
 
 /// The unquoted variables in the replacement of `/pattern/replacement`, as arguments that each end with a space.
@@ -266,7 +279,7 @@ fn bare_replacement_variables(operation: &str) -> String {
             ('/', None) => is_in_replacement = true,
             ('$', None) if is_in_replacement => {
                 let rest = operands[index + 1..].trim_start_matches('{');
-                let name = rest.split(|c: char| !c.is_ascii_alphanumeric() && c != '_').next();
+                let name = rest.split(|c| !is_in_name(c)).next();
                 arguments.extend(
                     name.filter(|name| !name.is_empty())
                         .map(|name| format!("\"${{{name}-}}\" ")),

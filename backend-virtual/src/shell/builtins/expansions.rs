@@ -14,7 +14,7 @@ use crate::shell::{names, regex_operand, tools};
 
 /// Takes `>` or `>>` and a path. Opens the file as that operator does, and prints its absolute path.
 pub(in crate::shell) const OPEN_OUTPUT: &str = "__sandkit_open";
-/// Prints a second word if the last [`OPEN_OUTPUT`] failed, which keeps the redirected command from running.
+/// Prints a second word unless an [`OPEN_OUTPUT`] has just succeeded, which keeps the redirected command from running.
 pub(in crate::shell) const CHECK_OUTPUT: &str = "__sandkit_opened";
 /// Takes the pieces of a regular expression from `regex_operand`, and prints it in the syntax of the interpreter's `=~`.
 pub(in crate::shell) const TRANSLATE_REGEX: &str = "__sandkit_regex";
@@ -25,13 +25,13 @@ const SPECIAL_REPLACEMENT: &str = "the virtual backend does not support `&` or `
     `${name/pattern/$variable}`, where bash expands them. Quote it: `${name/pattern/\"$variable\"}`";
 
 pub(super) fn add_all(builder: BashBuilder, shell: &Arc<ShellContext>) -> BashBuilder {
-    let has_open_failed = Arc::new(AtomicBool::new(false));
+    let has_opened = Arc::new(AtomicBool::new(false));
     let names = [OPEN_OUTPUT, CHECK_OUTPUT, TRANSLATE_REGEX, CHECK_REPLACEMENT];
     names.into_iter().fold(builder, |builder, name| {
         let expansion = Expansion {
             name,
             shell: Arc::clone(shell),
-            has_open_failed: Arc::clone(&has_open_failed),
+            has_opened: Arc::clone(&has_opened),
         };
         builder.builtin(name, Box::new(expansion))
     })
@@ -40,7 +40,7 @@ pub(super) fn add_all(builder: BashBuilder, shell: &Arc<ShellContext>) -> BashBu
 struct Expansion {
     name: &'static str,
     shell: Arc<ShellContext>,
-    has_open_failed: Arc<AtomicBool>,
+    has_opened: Arc<AtomicBool>,
 }
 
 #[async_trait]
@@ -52,13 +52,13 @@ impl Builtin for Expansion {
         let mut result = ExecResult::with_code(String::new(), status.parse().unwrap_or(0));
         match self.name {
             OPEN_OUTPUT => match self.open(&call, arguments)? {
-                Ok(path) => result.stdout = path.into(),
-                Err(message) => {
-                    self.has_open_failed.store(true, Ordering::Relaxed);
-                    result.stderr = format!("bash: {message}\n").into();
+                Ok(path) => {
+                    self.has_opened.store(true, Ordering::Relaxed);
+                    result.stdout = path.into();
                 }
+                Err(message) => result.stderr = format!("bash: {message}\n").into(),
             },
-            CHECK_OUTPUT if self.has_open_failed.swap(false, Ordering::Relaxed) => {
+            CHECK_OUTPUT if !self.has_opened.swap(false, Ordering::Relaxed) => {
                 let separator = call.variables.get("IFS").map_or(Some(' '), |all| all.chars().next());
                 let words = separator.map(|separator| format!("-{separator}-"));
                 result.stdout = words.unwrap_or_default().into();
@@ -86,10 +86,11 @@ impl Expansion {
         let [operator, name] = arguments else {
             return Ok(Err("ambiguous redirect".into()));
         };
-        if name.is_empty() || name.starts_with("/dev/") {
+        if name.is_empty() || name.ends_with('/') || name.starts_with("/dev/") {
             return Ok(Ok(name.clone()));
         }
-        let path = names::resolve(call.cwd, name);
+        // The interpreter will resolve `..` by name, and both must mean the same file.
+        let path = names::absolute(&bashkit::normalize_path(&call.cwd.join(name)));
         // Under `set -C`, the interpreter must still find the file as it was.
         if call.variables.get("SHOPT_C").is_some_and(|value| value == "1") {
             return Ok(Ok(names::to_text(&path)));
