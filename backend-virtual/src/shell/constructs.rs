@@ -18,6 +18,8 @@ const LOST_PIPE: &str = "the virtual backend does not support reading a pipe in 
     Use `| { COMMANDS; }`";
 const CAPTURED_DESCRIPTOR: &str = "the virtual backend does not support writing to `>&3` inside `$(…)` after \
     `exec 3>&1`. Use `>&2`";
+const STDERR_TO_PROCESS: &str = "the virtual backend does not support `2> >(… >&2)` on a loop or a group. \
+    Redirect stderr to a file";
 const JOINED_ELEMENTS: &str = "the virtual backend does not support this expansion of `[@]` in an array assignment. \
     Assign it in a statement of its own";
 const NESTED_EXPANSION: &str =
@@ -89,6 +91,18 @@ fn check_command(command: &Command) -> Option<&'static str> {
     }) {
         return Some(GROUP_DESCRIPTOR);
     }
+    // The interpreter would give what such a process writes to stderr to the caller's stdout.
+    let stderr_readers = redirects
+        .iter()
+        .filter(|to| to.fd == Some(2))
+        .flat_map(|to| syntax::substituted(&to.target));
+    if descendants(stderr_readers)
+        .into_iter()
+        .flat_map(syntax::redirects)
+        .any(|to| to.kind == RedirectKind::DupOutput && syntax::literal(&to.target) == Some("2"))
+    {
+        return Some(STDERR_TO_PROCESS);
+    }
     let is_shared = match compound {
         // A loop runs its commands more than once.
         CompoundCommand::While(_) | CompoundCommand::Until(_) | CompoundCommand::For(_) => {
@@ -104,7 +118,7 @@ fn check_command(command: &Command) -> Option<&'static str> {
     is_shared.then_some(SHARED_STDIN)
 }
 
-/// Whether a `$(…)` writes to a descriptor that `exec` made a copy of stdout. The interpreter would capture that output.
+/// Whether a `$(…)` writes to a descriptor that `exec` made a copy of stdout. The interpreter would capture that.
 fn captures_saved_stdout(commands: &[&Command]) -> bool {
     let copies = |command| {
         redirects(command)

@@ -3,7 +3,7 @@
 //! [`start`] turns the request into shell text (`script`) and runs that text (`interpreter`). The interpreter reaches
 //! the sandbox's files through `file_system`. Its commands are the `tools`, and its own built-ins but for those in
 //! `builtins`. `guard` checks each simple command, and `sources` each script, for what the interpreter cannot run
-//! safely or would get wrong.
+//! safely or would get wrong: `constructs` finds what is refused, and `rewrite` and `outputs` mend the rest.
 
 mod builtins;
 mod charset;

@@ -16,7 +16,7 @@ use crate::shell::{names, regex_operand, tools};
 pub(in crate::shell) const OPEN_OUTPUT: &str = "__sandkit_open";
 /// Prints a second word unless an [`OPEN_OUTPUT`] has just succeeded, which keeps the redirected command from running.
 pub(in crate::shell) const CHECK_OUTPUT: &str = "__sandkit_opened";
-/// Takes the pieces of a regular expression from `regex_operand`, and prints it in the syntax of the interpreter's `=~`.
+/// Takes the pieces from `regex_operand`, and prints their regular expression in the syntax of the interpreter's `=~`.
 pub(in crate::shell) const TRANSLATE_REGEX: &str = "__sandkit_regex";
 /// Refuses the values with which `${name/pattern/$value}` would not be bash's.
 pub(in crate::shell) const CHECK_REPLACEMENT: &str = "__sandkit_replacement";
