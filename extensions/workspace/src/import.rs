@@ -8,41 +8,47 @@ use std::{fs, io};
 use sandkit_core::internal::Home;
 use sandkit_core::{Error, FileKind, GuestPath, Metadata, Result};
 
+use crate::changes::is_same_for_git;
 use crate::ignores::{self, GITIGNORE, Ignores, is_repository, outer_rules_of, repository_of};
 use crate::node::Node;
 use crate::objects::{Digest, Staging, StoredObject, for_each_chunk};
 use crate::paths;
 use crate::tree::Tree;
 
-/// What becomes of the files' contents.
-#[derive(Clone, Copy)]
+/// What becomes of the files that are read.
 pub(crate) enum Contents<'a> {
     Store(&'a Arc<Staging>),
-    /// Nothing is stored. A file that this tree has with the same size and mtime is not even read.
-    DigestUnlessIn(&'a Tree),
+    /// Nothing is stored. A file that this tree has too leaves this tree, and is not in the result, so that the two
+    /// hold only the differences. With the same size and mtime, a file is not even read.
+    SubtractFrom(&'a mut Tree),
 }
 
 impl Contents<'_> {
-    /// Reads the file `host`, whose path in the tree is `path`.
-    fn read(self, host: &Path, path: &GuestPath, metadata: &Metadata) -> Result<StoredObject> {
+    /// The node for the file `host`, whose path in the tree is `path`, unless the result is to lack that file.
+    fn read(&mut self, host: &Path, path: &GuestPath, metadata: &Metadata) -> Result<Option<Node>> {
         let open = || fs::File::open(host).map_err(read_error(host));
-        let digest = match self {
+        match self {
             Self::Store(staging) => {
                 let mut writer = staging.writer();
                 for_each_chunk(open()?, read_error(host), |chunk| writer.write(chunk))?;
-                return writer.finish();
+                Ok(Some(Node::file(metadata, writer.finish()?)))
             }
-            Self::DigestUnlessIn(known) => match known.get(path) {
-                Some(&Node::File {
-                    size, modified, sha256, ..
-                }) if size == metadata.size && modified == metadata.modified.into() => sha256,
-                _ => Digest::of(open()?).map_err(read_error(host))?,
-            },
-        };
-        Ok(StoredObject {
-            digest,
-            size: metadata.size,
-        })
+            Self::SubtractFrom(known) => {
+                let size = metadata.size;
+                let has_same_stamp =
+                    |node: &&Node| node.size() == size && node.metadata().modified == metadata.modified;
+                let digest = match known.get(path).filter(has_same_stamp).and_then(Node::content) {
+                    Some(digest) => digest,
+                    None => Digest::of(open()?).map_err(read_error(host))?,
+                };
+                let node = Node::file(metadata, StoredObject { digest, size });
+                if !is_same_for_git(known.get(path), Some(&node)) {
+                    return Ok(Some(node));
+                }
+                known.remove_all(path);
+                Ok(None)
+            }
+        }
     }
 }
 
@@ -101,7 +107,7 @@ struct PendingFolder {
     is_ignored: bool,
 }
 
-fn read_folder(root: &Path, mut exclusions: Option<Exclusions>, contents: Contents<'_>) -> Result<Tree> {
+fn read_folder(root: &Path, mut exclusions: Option<Exclusions>, mut contents: Contents<'_>) -> Result<Tree> {
     let mut tree = Tree::default();
     let mut pending = vec![PendingFolder {
         host_folder: root.to_owned(),
@@ -157,9 +163,10 @@ fn read_folder(root: &Path, mut exclusions: Option<Exclusions>, contents: Conten
                         is_ignored,
                     });
                 }
-            } else if metadata.kind == FileKind::File {
-                let content = contents.read(&host, &path, &metadata)?;
-                tree.insert(path, Node::file(&metadata, content))?;
+            } else if metadata.kind == FileKind::File
+                && let Some(node) = contents.read(&host, &path, &metadata)?
+            {
+                tree.insert(path, node)?;
             }
         }
     }

@@ -89,8 +89,13 @@ impl Fetched {
             locked.state.note_dropped_tree(stored.added_bytes);
             let LockedState { state, objects, .. } = &locked;
             let base = objects.tree(state.base_for(state.origin_folder()))?;
+            let folder = state.origin_folder();
+            if let Some(folder) = folder.filter(|_| theirs.file_count() == 0 && base.file_count() > 1) {
+                let message = format!("{} has no files, so a refresh would delete them all", folder.display());
+                return Err(invalid(message).with_fix("put the project back there, or mount its disk"));
+            }
             let fetched = Self {
-                edits: origin_edits(&base, &theirs, state.origin_folder())?,
+                edits: origin_edits(&base, &theirs, folder)?,
                 seed: objects.tree(state.seed_of(state.latest()))?,
                 origin,
                 theirs,
@@ -164,8 +169,8 @@ pub(crate) fn count_newer_files(locked: &LockedState) -> Result<usize> {
     let Some(folder) = locked.state.origin_folder() else {
         return Ok(0);
     };
-    let base = locked.objects.tree(locked.state.base_for(Some(folder)))?;
-    let theirs = import::read_user_folder(folder, &locked.folder, Contents::DigestUnlessIn(&base))?;
+    let mut base = locked.objects.tree(locked.state.base_for(Some(folder)))?;
+    let theirs = import::read_user_folder(folder, &locked.folder, Contents::SubtractFrom(&mut base))?;
     let edits = origin_edits(&base, &theirs, Some(folder))?;
     drop(base);
     if edits.is_empty() {
@@ -178,10 +183,6 @@ pub(crate) fn count_newer_files(locked: &LockedState) -> Result<usize> {
 
 /// What has changed in the origin, whose files are now `theirs`.
 fn origin_edits(base: &Tree, theirs: &Tree, folder: Option<&Path>) -> Result<Vec<Edit>> {
-    if let Some(folder) = folder.filter(|_| theirs.file_count() == 0 && base.file_count() > 1) {
-        let message = format!("{} has no files, so a refresh would delete them all", folder.display());
-        return Err(invalid(message).with_fix("put the project back there, or mount its disk"));
-    }
     let host = folder.map(HostFolder::open).transpose()?;
     let mut edits = Vec::new();
     for edit in all_edits(base, theirs)
