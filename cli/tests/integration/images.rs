@@ -263,10 +263,11 @@ fn a_start_on_a_full_disk_says_so_and_never_gives_a_read_only_root() {
 fn a_rate_limit_is_waited_out_and_a_cut_or_a_full_disk_leaves_nothing() {
     let machine = Machine::new();
     let Published { registry, name } = &Published::new(&machine);
+    // The disk has room for the agent, and not for the image too.
     let said = host(
         &machine,
         &format!(
-            "mkdir home; bwrap --bind / / --dev /dev --size 4000000 --tmpfs \"$PWD/home\" sh -c '$SANDKIT images pull --backend bubblewrap {name}; find home -name \"*.partial\" -o -name files' 2>&1"
+            "mkdir home; bwrap --bind / / --dev /dev --size 6000000 --tmpfs \"$PWD/home\" sh -c '$SANDKIT images pull --backend bubblewrap {name}; find home -name \"*.partial\" -o -name files' 2>&1"
         ),
     );
     assert!(

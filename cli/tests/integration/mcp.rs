@@ -158,7 +158,13 @@ fn a_client_may_leave_before_the_start_and_a_script_still_gets_its_answer() {
     drop(lock);
     assert!(script.replies.by_ref().any(|reply| reply.unwrap().contains("hello")));
     assert_eq!(script.leave(), Some(0));
-    has(&machine.failure("mcp --image ./absent.tar"), "absent.tar");
+
+    // This client stays, so that the server ends only because its start fails.
+    let mut server = machine.command("mcp --image ./absent.tar", None).spawn().unwrap();
+    let _input = server.stdin.take();
+    let failed = server.wait_with_output().unwrap();
+    assert_eq!(failed.status.code(), Some(125));
+    has(&String::from_utf8_lossy(&failed.stderr), "absent.tar");
 }
 
 #[test]
