@@ -3,6 +3,7 @@
 
 use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use sandkit_core::{ErrorKind, Result};
 use sandkit_support::LogFailure;
@@ -52,7 +53,7 @@ pub(crate) struct LockedState {
     pub(crate) objects: Objects,
     pub(crate) folder: PathBuf,
     pinned: Vec<Digest>,
-    _lock: FileLock,
+    lock: Arc<FileLock>,
 }
 
 impl LockedState {
@@ -67,8 +68,13 @@ impl LockedState {
             objects: Objects::of(folder),
             folder: folder.to_owned(),
             pinned: Vec::new(),
-            _lock: lock,
+            lock: Arc::new(lock),
         })
+    }
+
+    /// Keeps the state locked for a blocking step, which goes on if its caller is cancelled.
+    pub(crate) fn share_lock(&self) -> Arc<FileLock> {
+        Arc::clone(&self.lock)
     }
 
     pub(crate) fn latest_tree(&self) -> Result<Tree> {

@@ -16,7 +16,7 @@ pub use self::replacing::{is_refresh_requested, refresh_as_requested, undo_own_c
 pub use self::saving::{Saved, save_thoroughly};
 use crate::capture::EarlierSave;
 use crate::locks::{FileLock, LockedState};
-use crate::objects::{Objects, Staging};
+use crate::objects::Staging;
 use crate::state::{Origin, StoredVersion};
 use crate::store::TemporaryWorkspace;
 use crate::tree::{ChangeCounts, Tree};
@@ -110,7 +110,7 @@ impl Checkout {
         let folder = &self.inner.folder;
         let mut locked = self.lock_state().await?;
         let mut latest = self.take_latest_tree(&locked).await?;
-        let staging = open_staging(&locked.objects).await?;
+        let staging = open_staging(&locked).await?;
         let mut current = Tree::default();
         let nothing = EarlierSave::without_cursor(&current);
         let captured = folder.capture(&staging, &nothing, Thoroughness::Content).await?;
@@ -135,7 +135,7 @@ impl Checkout {
 
     /// Notes in the state that the work folder now holds `tree`, so that the next save reads only later changes.
     async fn note_restored(&self, locked: &mut LockedState, tree: &Tree) -> Result<()> {
-        let staging = open_staging(&locked.objects).await?;
+        let staging = open_staging(locked).await?;
         let earlier = self.earlier_save(locked, tree);
         locked.state.scan = self.inner.folder.cursor_after_restore(&staging, &earlier).await?;
         Ok(())
@@ -201,9 +201,15 @@ impl Checkout {
     }
 }
 
-async fn open_staging(objects: &Objects) -> Result<Arc<Staging>> {
-    let objects = objects.clone();
-    blocking(move || objects.staging()).await
+async fn open_staging(locked: &LockedState) -> Result<Arc<Staging>> {
+    let objects = locked.objects.clone();
+    let lock = locked.share_lock();
+    blocking(move || {
+        // Opening deletes any earlier staging area, which must not be that of the lock's next holder.
+        let _lock = lock;
+        objects.staging()
+    })
+    .await
 }
 
 /// Keeps versions of any sandbox's work folder, in a workspace that lasts as long as the checkout.

@@ -78,7 +78,7 @@ impl Checkout {
         folder.restore(&locked.objects, &current, wanted).await?;
         if left_out.with_content().next().is_some() {
             // The restore gave unreadable folders their old modes, which may reveal more files to remove.
-            let staging = open_staging(&locked.objects).await?;
+            let staging = open_staging(locked).await?;
             let earlier = EarlierSave::without_cursor(wanted);
             let captured = folder.capture(&staging, &earlier, Thoroughness::Content).await?;
             current = wanted.clone();

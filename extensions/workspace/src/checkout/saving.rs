@@ -122,7 +122,7 @@ impl Checkout {
             }
             latest => latest?,
         };
-        let staging = open_staging(&locked.objects).await?;
+        let staging = open_staging(&locked).await?;
         let settled_before = Timestamp::settled();
         let earlier = self.earlier_save(&locked, &latest.tree);
         let captured = self.inner.folder.capture(&staging, &earlier, thoroughness).await?;
