@@ -6,20 +6,18 @@ use rustix::thread::CapabilitySet;
 use sandkit_core::{Error, ErrorKind, Limits, Result};
 use sandkit_host::{AGENT_PATH, Bind, GuestKernel, RuntimePlan, SpawnContext, shared_memory_size};
 use sandkit_protocol::Role;
-use sandkit_protocol::config::{Confinement, HOST_SYSFS, SystemSetup};
+use sandkit_protocol::config::{Confinement, DEFAULT_HOSTNAME, HOST_SYSFS, SystemSetup};
 use sandkit_protocol::plan::{RootSetup, Transport};
 use sandkit_protocol::wire::ByteString;
 
 use crate::bwrap::Bwrap;
 
-const ISOLATION_FLAGS: [&str; 12] = [
+const ISOLATION_FLAGS: [&str; 10] = [
     "--unshare-pid",
     "--unshare-net",
     "--unshare-ipc",
     "--unshare-uts",
     "--unshare-cgroup-try",
-    "--hostname",
-    "sandbox",
     "--new-session",
     "--die-with-parent",
     "--as-pid-1",
@@ -29,7 +27,7 @@ const ISOLATION_FLAGS: [&str; 12] = [
 
 /// The part of `/sys` that describes processors and memory.
 const SYSFS_PROCESSORS: &str = "/sys/devices/system";
-/// The agent sets the sandbox up with these, and drops them before it runs a command.
+/// The agent sets the sandbox up with these. No command gets them.
 const SETUP_CAPABILITIES: CapabilitySet = CapabilitySet::SYS_ADMIN
     .union(CapabilitySet::NET_ADMIN)
     .union(CapabilitySet::SETPCAP);
@@ -65,7 +63,12 @@ pub(crate) fn plan(bwrap: &Bwrap, context: &SpawnContext) -> Result<RuntimePlan>
         );
     }
     argv.extend(ISOLATION_FLAGS.map(ByteString::from_os_str));
+    argv.extend(["--hostname", info.hostname.as_deref().unwrap_or(DEFAULT_HOSTNAME)].map(ByteString::from_os_str));
     let mut startup_capabilities = CapabilitySet::from_bits_retain(confinement.capabilities);
+    if !startup_capabilities.is_empty() {
+        // The agent keeps this capability for its link, since the network can be turned on later.
+        startup_capabilities |= CapabilitySet::NET_ADMIN;
+    }
     if single_user.is_none() || is_host_root {
         startup_capabilities |= SETUP_CAPABILITIES;
     }
@@ -142,7 +145,9 @@ impl RootMount {
                 prefix: Vec::new(),
                 flags: bind_root_folder,
             }),
-            (Some(overlay), None) if bwrap.has_overlay_flags() => {
+            // bwrap's own overlay is not volatile, so the sandbox's end waits until the host's whole disk is synced.
+            // It is used only where the alternative is a second bwrap, which AppArmor may not allow.
+            (Some(overlay), None) if single_user.is_some() && bwrap.has_overlay_flags() => {
                 let mut flags = vec![ByteString::from_os_str("--overlay-src"), overlay.lower];
                 flags.extend([
                     ByteString::from_os_str("--overlay"),
@@ -155,7 +160,6 @@ impl RootMount {
                     flags,
                 })
             }
-            // An old bwrap cannot mount an overlay, and no bwrap can apply a layer.
             (overlay, restore) => {
                 let setup = RootSetup {
                     target: root_folder,

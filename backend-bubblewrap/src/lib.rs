@@ -74,11 +74,18 @@ impl BackendFactory for Bubblewrap {
 
 /// What the backend can do on a host that lacks nothing.
 fn best_case() -> Description {
-    use Capability::{CpuLimit, MemoryLimit, Mounts, PrivilegeEscalation, ProcessLimit, SeveralUsers};
+    use Capability::{CpuLimit, DetachedEgress, MemoryLimit, Mounts, PrivilegeEscalation, ProcessLimit, SeveralUsers};
     let escalation_fix =
         "bubblewrap never lets a program gain privileges: run the command as root, or use another backend";
-    let capabilities = capabilities_with_agent([Mounts, SeveralUsers, MemoryLimit, CpuLimit, ProcessLimit])
-        .without(PrivilegeEscalation, escalation_fix);
+    let capabilities = capabilities_with_agent([
+        Mounts,
+        SeveralUsers,
+        MemoryLimit,
+        CpuLimit,
+        ProcessLimit,
+        DetachedEgress,
+    ])
+    .without(PrivilegeEscalation, escalation_fix);
     Description::new(Runtime::NAME, Isolation::SharedKernel, capabilities)
 }
 
@@ -92,7 +99,7 @@ struct Runtime {
 impl Runtime {
     /// Blocks.
     fn new(bwrap: Bwrap, users: Option<&str>, home: &Home) -> Result<Self> {
-        let static_program = StaticProgram::install(home)?;
+        let static_program = StaticProgram::GUEST.install(home)?;
         let id_map = match users {
             None | Some("several") => find_id_map(&static_program, &bwrap.path),
             Some("one") => Err(NoIdMap {

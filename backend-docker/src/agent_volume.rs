@@ -1,6 +1,5 @@
 //! Gets the static program to the engine once, in a volume that every sandbox mounts read-only.
 
-use std::borrow::Cow;
 use std::collections::HashMap;
 use std::time::{Instant, SystemTime};
 
@@ -10,10 +9,9 @@ use bollard::query_parameters::{
     UploadToContainerOptions,
 };
 use sandkit_core::{Error, ErrorKind, Result, SandboxId};
-use sandkit_host::{PortableAgent, StaticProgram};
+use sandkit_host::PortableAgent;
 use sandkit_image::Store;
 use sandkit_support::LogFailure;
-use sha2::{Digest, Sha256};
 
 use crate::container_config::common_labels;
 use crate::container_name::NameState;
@@ -31,26 +29,22 @@ const VOLUME_LABEL: &str = "sandkit.agent";
 pub(crate) struct AgentVolume {
     /// Ends with the program's hash, so that each build has its own volume.
     name: String,
-    program: Cow<'static, [u8]>,
+    agent: PortableAgent,
 }
 
 impl AgentVolume {
     /// Loads the agent from `agent_path`, or the default one, and checks that the engine can run it.
     pub(crate) async fn for_engine(agent_path: Option<&str>, engine_architecture: &str) -> Result<Self> {
-        let PortableAgent { program, architecture } = PortableAgent::load(agent_path).await?;
+        let agent = PortableAgent::load(agent_path).await?;
+        let architecture = agent.architecture;
         if architecture != engine_architecture {
             let message =
                 format!("the engine runs on {engine_architecture}, and the agent is built for {architecture}");
             return Err(Error::new(ErrorKind::Unavailable, message).with_fix(PortableAgent::FIX));
         }
-        let hash = match &program {
-            Cow::Owned(program) => hex::encode(&Sha256::digest(program)[..8]),
-            // The embedded program was hashed at build time.
-            Cow::Borrowed(_) => StaticProgram::HASH.to_owned(),
-        };
         Ok(Self {
-            name: format!("sandkit-agent-{hash}"),
-            program,
+            name: format!("sandkit-agent-{}", agent.hash()),
+            agent,
         })
     }
 
@@ -125,8 +119,7 @@ impl AgentVolume {
         if engine.call_optional(LOOKUP_TIMEOUT, stat).await?.is_some() {
             return Ok(());
         }
-        let archive = self
-            .archive(unique_name)
+        let archive = Self::archive(&self.agent.bytes().await?, unique_name)
             .map_err(|cause| Error::io("cannot pack the agent", cause))?;
         let options = UploadToContainerOptions {
             path: HELPER_MOUNT_POINT.into(),
@@ -141,12 +134,12 @@ impl AgentVolume {
     /// A tar of the program under `unique_name`, followed by a symbolic link to it.
     ///
     /// In that order, the link never leads to half a program, even if another client is filling the volume too.
-    fn archive(&self, unique_name: &str) -> std::io::Result<Vec<u8>> {
+    fn archive(program: &[u8], unique_name: &str) -> std::io::Result<Vec<u8>> {
         let mut archive = tar::Builder::new(Vec::new());
         let mut header = tar::Header::new_gnu();
         header.set_mode(0o555);
-        header.set_size(self.program.len() as u64);
-        archive.append_data(&mut header, unique_name, &*self.program)?;
+        header.set_size(program.len() as u64);
+        archive.append_data(&mut header, unique_name, program)?;
         header.set_entry_type(tar::EntryType::Symlink);
         header.set_size(0);
         archive.append_link(&mut header, PROGRAM_NAME, unique_name)?;

@@ -9,11 +9,12 @@ use sandkit_core::driver::{
 };
 use sandkit_core::internal::{Home, blocking};
 use sandkit_core::{Error, ErrorKind, GcReport, ImageInfo, PruneReport, Result, SandboxInfo, SnapshotInfo};
-use sandkit_host::SnapshotStore;
+use sandkit_host::{ContainerKeeper, SnapshotStore};
 use sandkit_image::{Freshness, Store};
 
 use crate::agent_volume::AgentVolume;
-use crate::engine::{Engine, LOOKUP_TIMEOUT};
+use crate::endpoint::Endpoint;
+use crate::engine_facts::EngineFacts;
 use crate::state::BackendState;
 use crate::{NAME, capabilities, endpoint, images, inventory, spawn};
 
@@ -26,20 +27,21 @@ impl DockerBackend {
     pub(crate) async fn open(settings: Settings) -> Result<Self> {
         let home = settings.get("home").map_or_else(Home::from_env, Home::at)?;
         let allows_channel_socket = allows_channel_socket(&settings)?;
-        let engine = connect_to_engine(settings.clone()).await?;
+        let (engine, facts) = EngineFacts::connect(find_endpoint(settings.clone()).await?, &home).await?;
         let runtime = settings.get("runtime").map(str::to_owned);
 
-        let system = engine.call(LOOKUP_TIMEOUT, engine.api.info()).await?;
-        let tries_channel_socket = allows_channel_socket && capabilities::is_on_this_machine(&engine, &system);
-        let has_plain_overlay = capabilities::has_plain_overlay(&system);
-        let description = capabilities::describe(&engine, system, runtime.as_deref()).await?;
+        let is_on_this_machine = capabilities::is_on_this_machine(&engine, &facts.system);
+        let tries_channel_socket = allows_channel_socket && is_on_this_machine;
+        let description = capabilities::describe(&engine, &facts, runtime.as_deref(), tries_channel_socket)?;
         let agent_volume = AgentVolume::for_engine(settings.get("agent"), &engine.architecture).await?;
 
         let state = Arc::new(BackendState {
             engine,
             runtime,
             agent_volume,
-            has_plain_overlay,
+            has_plain_overlay: capabilities::has_plain_overlay(&facts.system),
+            facts,
+            is_on_this_machine,
             tries_channel_socket,
             snapshots: SnapshotStore::new(home.clone()),
             image_store: Store::new(home.clone(), NAME),
@@ -60,9 +62,8 @@ fn allows_channel_socket(settings: &Settings) -> Result<bool> {
     }
 }
 
-async fn connect_to_engine(settings: Settings) -> Result<Engine> {
-    let endpoint = blocking(move || endpoint::find(settings.get("host"), settings.get("context"))).await?;
-    Engine::connect(endpoint).await
+async fn find_endpoint(settings: Settings) -> Result<Endpoint> {
+    blocking(move || endpoint::find(settings.get("host"), settings.get("context"))).await
 }
 
 #[async_trait]
@@ -85,7 +86,10 @@ impl BackendDriver for DockerBackend {
 
     async fn gc(&self, _: GcRequest) -> Result<GcReport> {
         self.state.snapshots.gc().await?;
-        inventory::gc(&self.state.engine).await.map(GcReport::new)
+        let removed = inventory::gc(&self.state.engine).await?;
+        // A container outlives a keeper that was killed, so that keeper's sandbox is not reported.
+        ContainerKeeper::sweep(&self.state.home, NAME).await?;
+        Ok(GcReport::new(removed))
     }
 
     async fn pull(&self, request: PullRequest) -> Result<ImageInfo> {

@@ -3,8 +3,13 @@
 use bollard::models::SystemInfo;
 use sandkit_core::driver::Description;
 use sandkit_core::{Capability, Error, ErrorKind, Isolation, Result};
+use sandkit_host::{NO_ROUTER_FIX, has_router_program};
 
-use crate::engine::{DEFAULT_NETWORK, Engine, LOOKUP_TIMEOUT};
+use crate::engine::Engine;
+use crate::engine_facts::EngineFacts;
+
+/// Without a socket to the agent there is no keeper.
+pub(crate) const NO_KEEPER_FIX: &str = "use an engine on this machine that can mount a socket from SANDKIT_HOME";
 
 /// Describes the backend on an engine that lacks nothing.
 pub(crate) fn best_case() -> Description {
@@ -13,6 +18,7 @@ pub(crate) fn best_case() -> Description {
         Capability::PrivilegeEscalation,
         Capability::Mounts,
         Capability::DirectNetwork,
+        Capability::DetachedEgress,
         Capability::MemoryLimit,
         Capability::CpuLimit,
         Capability::ProcessLimit,
@@ -24,17 +30,23 @@ pub(crate) fn best_case() -> Description {
 /// Describes the backend on this engine.
 ///
 /// An engine only warns about a limit that it cannot enforce, so such limits are left out of the capabilities.
-pub(crate) async fn describe(engine: &Engine, system: SystemInfo, runtime: Option<&str>) -> Result<Description> {
-    let has_default_network = has_default_network(engine).await;
+pub(crate) fn describe(
+    engine: &Engine,
+    facts: &EngineFacts,
+    runtime: Option<&str>,
+    has_channel_socket: bool,
+) -> Result<Description> {
+    let system = &facts.system;
+    let has_default_network = facts.has_default_network;
     if let Some(runtime) = runtime {
-        require_runtime(&system, runtime)?;
+        require_runtime(system, runtime)?;
     }
     let no_cgroup = "the engine has no cgroup controller for it: see the warnings of `docker info`";
     let limits_memory = system.memory_limit == Some(true) && system.swap_limit == Some(true);
     let probes = [
         (
             Capability::Mounts,
-            can_bind_mount(engine, &system),
+            can_bind_mount(engine, system),
             "the engine is on another machine: copy the files in instead",
         ),
         (
@@ -42,6 +54,8 @@ pub(crate) async fn describe(engine: &Engine, system: SystemInfo, runtime: Optio
             has_default_network,
             "the engine has no network named bridge: use `public`",
         ),
+        (Capability::DetachedEgress, has_router_program(), NO_ROUTER_FIX),
+        (Capability::DetachedEgress, has_channel_socket, NO_KEEPER_FIX),
         (Capability::MemoryLimit, limits_memory, no_cgroup),
         (Capability::CpuLimit, system.cpu_cfs_quota == Some(true), no_cgroup),
         (Capability::ProcessLimit, system.pids_limit == Some(true), no_cgroup),
@@ -54,7 +68,7 @@ pub(crate) async fn describe(engine: &Engine, system: SystemInfo, runtime: Optio
     }
 
     let engine_summary = format!("{} at {}, API {}", engine.version, engine.address, engine.api_version);
-    let runtime = runtime.map(str::to_owned).or(system.default_runtime);
+    let runtime = runtime.map(str::to_owned).or(system.default_runtime.clone());
     if has_default_network {
         description.caveats.push(sandkit_host::caveats::no_raw_sockets());
     }
@@ -63,11 +77,6 @@ pub(crate) async fn describe(engine: &Engine, system: SystemInfo, runtime: Optio
         .details
         .insert("runtime".into(), runtime.unwrap_or_default());
     Ok(description)
-}
-
-async fn has_default_network(engine: &Engine) -> bool {
-    let inspect = engine.api.inspect_network(DEFAULT_NETWORK, None);
-    matches!(engine.call_optional(LOOKUP_TIMEOUT, inspect).await, Ok(Some(_)))
 }
 
 fn require_runtime(system: &SystemInfo, wanted: &str) -> Result<()> {

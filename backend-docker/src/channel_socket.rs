@@ -9,11 +9,10 @@ use std::path::Path;
 
 use bollard::models::{ContainerCreateBody, Mount, MountType};
 use sandkit_core::internal::Home;
-use sandkit_host::Channel;
 use sandkit_protocol::plan::to_line;
 use sandkit_protocol::wire::Key;
 use tokio::io::AsyncReadExt;
-use tokio::net::UnixListener;
+use tokio::net::{UnixListener, UnixStream};
 
 /// Where the agent finds the socket. `/dev` is a tmpfs, so the mount point does not count as a change to the image.
 pub(crate) const GUEST_PATH: &str = "/dev/.sandkit-socket";
@@ -82,7 +81,7 @@ impl ChannelSocket {
     /// Waits for the agent to connect.
     ///
     /// Every frame holds the sandbox's key, so no frame is sent until the peer has shown that it knows the key.
-    pub(crate) async fn accept(self, key: Key) -> io::Result<Channel> {
+    pub(crate) async fn accept(self, key: Key) -> io::Result<UnixStream> {
         let expected = to_line(&key)?;
         let (mut peer, _) = self.listener.accept().await?;
         let mut received = vec![0; expected.len()];
@@ -93,15 +92,13 @@ impl ChannelSocket {
                 "the peer did not send the sandbox's key",
             ));
         }
-        let (reader, writer) = peer.into_split();
-        Ok(Channel::new(reader, writer))
+        Ok(peer)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use tokio::io::AsyncWriteExt;
-    use tokio::net::UnixStream;
 
     use super::*;
 

@@ -13,12 +13,17 @@ use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt, future};
 use sandkit_core::driver::async_trait;
 use sandkit_core::{Error, ErrorKind, Result, SandboxInfo};
-use sandkit_host::{AgentDriver, Channel, SandboxDescriptor, SandboxInstance, SnapshotSource, gone_error};
+use sandkit_host::{
+    AgentDriver, Channel, ContainerKeeper, KeeperLocation, SandboxDescriptor, SandboxInstance, SnapshotSource,
+    gone_error,
+};
 use sandkit_protocol::Role;
 use sandkit_protocol::config::{EXIT_EXPIRED, EXIT_OWNER_GONE};
 use sandkit_protocol::plan::EndReason;
+use sandkit_protocol::wire::Key;
 use sandkit_support::lock;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, BufWriter};
+use tokio::net::UnixStream;
 use tokio::time::{sleep, timeout};
 use tokio_util::io::StreamReader;
 use tokio_util::task::AbortOnDropHandle;
@@ -28,6 +33,7 @@ use crate::channel_socket::ChannelSocket;
 use crate::container_name::{NameState, truncate_to_millis};
 use crate::engine::{OPERATION_TIMEOUT, POLL_INTERVAL};
 use crate::state::BackendState;
+use crate::{inventory, link_helper};
 
 /// The network policy goes in the container's name, and a rename has both the old and the new name in one URL.
 const MAX_NETWORK_JSON_BYTES: usize = 16 * 1024;
@@ -53,6 +59,8 @@ pub(crate) struct Container {
     /// The channel that the spawn opened, kept until the owner's first call takes it. When this channel closes, the
     /// agent knows that the owner has gone.
     owner_channel: Mutex<Option<Channel>>,
+    /// Where there is a keeper, it has the channel that the spawn opened.
+    pub(crate) keeper: Option<ContainerKeeper>,
     /// Drains the attached output while the owner's channel is a mounted socket, so that stderr is still collected.
     _drain_task: Option<AbortOnDropHandle<()>>,
     /// The start of the agent's stderr, which explains a failure.
@@ -66,39 +74,40 @@ impl Container {
             container_id,
             descriptor,
             owner_channel: Mutex::default(),
+            keeper: None,
             _drain_task: None,
             stderr: Arc::default(),
         }
     }
 
-    /// Sets up the owner's channel: over `socket` if the agent connects to it, or else over the attached streams.
-    pub(crate) async fn open_owner_channel(
+    /// Waits for the agent, and returns its connection to `socket`. If the agent cannot connect, the attached streams
+    /// become the owner's channel.
+    pub(crate) async fn await_agent(
         &mut self,
         streams: AttachContainerResults,
         socket: Option<ChannelSocket>,
-    ) -> Result<()> {
+    ) -> Result<Option<UnixStream>> {
         let mut stdout = self.split_off_stderr(streams.output);
-        let socket_channel = match socket {
+        let agent_socket = match socket {
             Some(socket) => self.accept_agent(socket, &mut stdout).await?,
             None => None,
         };
-        let channel = match socket_channel {
-            Some(channel) => {
-                tracing::debug!(sandbox = %self.descriptor.id(), "the channel is a mounted socket");
-                let drain = async move {
-                    // An error only means that the container has ended.
-                    tokio::io::copy(&mut stdout, &mut tokio::io::sink()).await.ok();
-                };
-                self._drain_task = Some(AbortOnDropHandle::new(tokio::spawn(drain)));
-                channel
-            }
-            None => {
-                tracing::debug!(sandbox = %self.descriptor.id(), "the channel is the attached stdin and stdout");
-                channel_through_engine(stdout, streams.input)
-            }
-        };
+        if agent_socket.is_some() {
+            tracing::debug!(sandbox = %self.descriptor.id(), "the channel is a mounted socket");
+            let drain = async move {
+                // An error only means that the container has ended.
+                tokio::io::copy(&mut stdout, &mut tokio::io::sink()).await.ok();
+            };
+            self._drain_task = Some(AbortOnDropHandle::new(tokio::spawn(drain)));
+        } else {
+            tracing::debug!(sandbox = %self.descriptor.id(), "the channel is the attached stdin and stdout");
+            self.set_owner_channel(channel_through_engine(stdout, streams.input));
+        }
+        Ok(agent_socket)
+    }
+
+    pub(crate) fn set_owner_channel(&mut self, channel: Channel) {
         self.owner_channel = Mutex::new(Some(channel));
-        Ok(())
     }
 
     /// Waits for the agent to connect to `socket`. Returns `None` if the agent cannot connect, or has ended.
@@ -106,10 +115,10 @@ impl Container {
         &self,
         socket: ChannelSocket,
         stdout: &mut (impl AsyncRead + Unpin),
-    ) -> Result<Option<Channel>> {
+    ) -> Result<Option<UnixStream>> {
         tokio::select! {
             accepted = socket.accept(self.descriptor.key()) => match accepted {
-                Ok(channel) => Ok(Some(channel)),
+                Ok(socket) => Ok(Some(socket)),
                 Err(cause) => Err(Error::io("cannot connect to the agent", cause).with_fix("set `channel=engine`")),
             },
             // The agent writes a byte to stdout if it cannot connect to the socket. The end of stdout means that the
@@ -281,8 +290,11 @@ fn channel_through_engine(stdout: impl AsyncRead + Send + Unpin + 'static, stdin
 #[async_trait]
 impl SandboxInstance for Container {
     async fn channel(&self) -> Result<Channel> {
-        let owner_channel = lock(&self.owner_channel).take();
-        match owner_channel {
+        let direct_channel = match &self.keeper {
+            Some(keeper) => keeper.channel().await?,
+            None => lock(&self.owner_channel).take(),
+        };
+        match direct_channel {
             Some(channel) => Ok(channel),
             None => self.open_relay_channel().await,
         }
@@ -321,9 +333,43 @@ impl SandboxInstance for Container {
                 format!("on a running container, an allow-list can have at most {MAX_NETWORK_JSON_BYTES} bytes");
             return Err(Error::new(ErrorKind::LimitExceeded, message).with_fix("use wildcards, or set it at the spawn"));
         }
+        if self.descriptor.has_router && !self.backend.is_on_this_machine {
+            let message = "this sandbox's connections are carried on the engine's machine";
+            return Err(Error::new(ErrorKind::Unsupported, message).with_fix("change its network from there"));
+        }
+        // The router goes by the keeper's copy. After a race with another client, that copy is stored again, until it
+        // is the policy that the name holds.
+        ContainerKeeper::store_network_policy(&self.descriptor, network_json.clone()).await?;
         self.update_name_state(|state| state.network_json = Some(network_json.clone()))
             .await?;
+        let mut stored = None;
+        while self.descriptor.has_router
+            && let Some(current) = self.read_name_state().await?.1.network_json
+            && stored.as_ref() != Some(&current)
+        {
+            ContainerKeeper::store_network_policy(&self.descriptor, current.clone()).await?;
+            stored = Some(current);
+        }
         Ok(())
+    }
+
+    fn keeper(&self) -> Option<KeeperLocation> {
+        self.keeper.as_ref().map(ContainerKeeper::location)
+    }
+
+    async fn find_member(&self, group: &str, hostname: &str) -> Result<Option<(Channel, Key)>> {
+        if let Some(keeper) = &self.keeper {
+            return keeper.find_member(group, hostname).await;
+        }
+        let Some(member) = inventory::find_member(&self.backend, group, hostname).await? else {
+            return Ok(None);
+        };
+        Ok(Some((member.open_relay_channel().await?, member.descriptor.key())))
+    }
+
+    async fn create_link(&self) -> Result<bool> {
+        link_helper::create_link(&self.backend, &self.container_id).await?;
+        Ok(true)
     }
 
     fn snapshot_source(&self) -> Option<&dyn SnapshotSource> {
@@ -333,6 +379,9 @@ impl SandboxInstance for Container {
     async fn teardown(&self, _: &AgentDriver) -> Result<()> {
         let started = std::time::Instant::now();
         self.backend.engine.remove_container(&self.container_id).await?;
+        if let Some(keeper) = &self.keeper {
+            keeper.teardown().await?;
+        }
         tracing::debug!(sandbox = %self.descriptor.id(), elapsed = ?started.elapsed(), "removed the container");
         Ok(())
     }

@@ -5,9 +5,10 @@ use std::collections::HashMap;
 use bollard::models::{
     ContainerCreateBody, HealthConfig, HostConfig, HostConfigLogConfig, Mount, MountBindOptions, MountType,
 };
-use sandkit_core::{Error, ErrorKind, GuestPath, Network, Result, SandboxId, Spec};
-use sandkit_host::{HostMount, SandboxDescriptor, root_linux_capabilities};
+use sandkit_core::{Error, ErrorKind, GuestPath, Network, Result, SandboxId, SandboxInfo, Spec};
+use sandkit_host::{HostMount, SandboxDescriptor, needs_link, root_linux_capabilities};
 use sandkit_protocol::Role;
+use sandkit_protocol::config::DEFAULT_HOSTNAME;
 
 use crate::agent_volume::PROGRAM_PATH;
 use crate::engine::{ApiVersion, DEFAULT_NETWORK};
@@ -20,6 +21,8 @@ pub(crate) const ID_LABEL: &str = "sandkit.id";
 pub(crate) const OWNER_LABEL: &str = "sandkit.owner";
 /// Holds the sandbox's descriptor, whose stored name is "record". A helper container has none.
 pub(crate) const DESCRIPTOR_LABEL: &str = "sandkit.record";
+/// Holds `HOSTNAME@GROUP`, by which a member that has no keeper finds another.
+pub(crate) const MEMBER_LABEL: &str = "sandkit.member";
 
 const CPU_PERIOD_MICROS: i64 = 100_000;
 /// From this API version on, a read-only mount can cover the mounts below it too.
@@ -28,12 +31,16 @@ const RECURSIVE_READ_ONLY_SINCE: ApiVersion = ApiVersion::new(1, 44);
 pub(crate) fn for_sandbox(
     backend: &BackendState,
     spec: &Spec,
+    info: &SandboxInfo,
     image: &str,
     host_mounts: &[HostMount],
     descriptor: &SandboxDescriptor,
 ) -> Result<ContainerCreateBody> {
     let mut labels = common_labels(descriptor.id());
     labels.insert(DESCRIPTOR_LABEL.to_owned(), descriptor.encode()?);
+    if let Some((group, hostname)) = descriptor.member_name() {
+        labels.insert(MEMBER_LABEL.to_owned(), member_label_value(group, hostname));
+    }
 
     let mut mounts = vec![backend.agent_volume.mount()];
     for mount in host_mounts {
@@ -42,7 +49,11 @@ pub(crate) fn for_sandbox(
 
     let allows_escalation = spec.allows_privilege_escalation();
     let has_direct_network = spec.get_network() == Network::Direct;
-    let capabilities = root_linux_capabilities(allows_escalation, has_direct_network);
+    let mut capabilities = root_linux_capabilities(allows_escalation, has_direct_network);
+    if needs_link(info) {
+        // This capability is for the link. The agent does not pass it on to commands.
+        capabilities.push("NET_ADMIN");
+    }
 
     let limits = spec.get_limits();
     let memory = limits.memory.map(|limit| limit.as_u64().try_into().unwrap_or(i64::MAX));
@@ -76,6 +87,7 @@ pub(crate) fn for_sandbox(
     Ok(ContainerCreateBody {
         host_config: Some(host_config),
         network_disabled: Some(!has_direct_network),
+        hostname: Some(info.hostname.as_deref().unwrap_or(DEFAULT_HOSTNAME).into()),
         ..for_static_program(image, Role::ContainerAgent, labels)
     })
 }
@@ -89,7 +101,7 @@ pub(crate) fn for_static_program(image: &str, role: Role, labels: HashMap<String
         // The agent applies the image's user and working directory to each command itself.
         user: Some("0:0".into()),
         working_dir: Some("/".into()),
-        hostname: Some("sandbox".into()),
+        hostname: Some(DEFAULT_HOSTNAME.into()),
         healthcheck: Some(HealthConfig {
             test: Some(vec!["NONE".into()]),
             ..Default::default()
@@ -113,6 +125,10 @@ pub(crate) fn common_labels(id: &SandboxId) -> HashMap<String, String> {
         (ID_LABEL.to_owned(), id.to_string()),
         (OWNER_LABEL.to_owned(), owner::this_process()),
     ])
+}
+
+pub(crate) fn member_label_value(group: &str, hostname: &str) -> String {
+    format!("{hostname}@{group}")
 }
 
 /// Keeps the engine from logging stdout, which carries the user's files and commands.

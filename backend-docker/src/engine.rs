@@ -4,7 +4,7 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use bollard::errors::Error as BollardError;
-use bollard::models::ContainerInspectResponse;
+use bollard::models::{ContainerInspectResponse, SystemVersion};
 use bollard::query_parameters::RemoveContainerOptions;
 use bollard::{API_DEFAULT_VERSION, Docker};
 use sandkit_core::{Error, ErrorKind, Result};
@@ -74,12 +74,17 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    pub(crate) async fn connect(endpoint: Endpoint) -> Result<Self> {
+    /// Asks the engine at `endpoint` for its version.
+    pub(crate) async fn ask_version(endpoint: &Endpoint) -> Result<SystemVersion> {
+        let api = new_client(endpoint)?;
+        let answer = call_with_timeout(&endpoint.address, LOOKUP_TIMEOUT, api.version()).await;
+        answer.map_err(as_unavailable)
+    }
+
+    /// Fails unless sandkit can use an engine of this version.
+    pub(crate) fn new(endpoint: Endpoint, version_info: SystemVersion) -> Result<Self> {
         let api = new_client(&endpoint)?;
         let address = endpoint.address;
-        let answer = call_with_timeout(&address, LOOKUP_TIMEOUT, api.version()).await;
-        let version_info = answer.map_err(as_unavailable)?;
-
         let api_version = negotiate(
             version_info.min_api_version.as_deref(),
             version_info.api_version.as_deref(),

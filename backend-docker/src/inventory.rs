@@ -8,10 +8,10 @@ use bollard::models::{ContainerSummary, ContainerSummaryStateEnum as State};
 use bollard::query_parameters::ListContainersOptions;
 use sandkit_core::driver::Opened;
 use sandkit_core::{Result, SandboxId, SandboxInfo};
-use sandkit_host::{AgentDriver, SandboxDescriptor, no_such_sandbox};
+use sandkit_host::{AgentDriver, ContainerKeeper, SandboxDescriptor, no_such_sandbox};
 
 use crate::container::Container;
-use crate::container_config::{DESCRIPTOR_LABEL, ID_LABEL, OWNER_LABEL};
+use crate::container_config::{DESCRIPTOR_LABEL, ID_LABEL, MEMBER_LABEL, OWNER_LABEL, member_label_value};
 use crate::container_name::NameState;
 use crate::engine::{Engine, OPERATION_TIMEOUT, accept_podman_states};
 use crate::owner;
@@ -97,8 +97,28 @@ pub(crate) async fn connect(backend: &Arc<BackendState>, id: &SandboxId) -> Resu
     let listed = matches.pop().ok_or_else(|| no_such_sandbox(id))?;
     let descriptor = listed.descriptor()?.ok_or_else(|| no_such_sandbox(id))?;
     let info = listed.name_state.sandbox_info(&descriptor);
-    let container = Container::new(Arc::clone(backend), listed.container_id, descriptor.clone());
+    let mut container = Container::new(Arc::clone(backend), listed.container_id, descriptor.clone());
+    if backend.is_on_this_machine {
+        container.keeper = ContainerKeeper::connect(&backend.home, &descriptor).await?;
+    }
     AgentDriver::open_existing(Arc::new(container), &descriptor, info)
+}
+
+/// The running container that has the name `hostname` in `group`.
+pub(crate) async fn find_member(backend: &Arc<BackendState>, group: &str, hostname: &str) -> Result<Option<Container>> {
+    let filter = format!("{MEMBER_LABEL}={}", member_label_value(group, hostname));
+    for listed in find_containers(&backend.engine, filter).await? {
+        if let Some(descriptor) = listed.descriptor()?
+            && descriptor.member_name() == Some((group, hostname))
+        {
+            return Ok(Some(Container::new(
+                Arc::clone(backend),
+                listed.container_id,
+                descriptor,
+            )));
+        }
+    }
+    Ok(None)
 }
 
 pub(crate) async fn list(engine: &Engine) -> Result<Vec<SandboxInfo>> {

@@ -13,6 +13,9 @@
 //! The agent exits when the lifetime ends, or when its owner's channel closes and the sandbox is not detached.
 //! The engine then removes the container. Other clients reach the agent by having the engine exec a relay.
 //!
+//! On an engine on this machine, a container that is detached or in a group also gets a *keeper*: a host process that
+//! takes over the owner's channel, and through which every client reaches the agent.
+//!
 //! # How an exec works
 //!
 //! This crate has no code for `exec`. The sandbox's driver is `AgentDriver` in `sandkit-host`, which calls back into
@@ -21,11 +24,12 @@
 //! | Module | Job |
 //! |---|---|
 //! | `backend`, `state` | Open the backend, and route each call to the modules below |
-//! | `endpoint`, `engine`, `capabilities` | Find the engine, call it, and work out what it can enforce |
+//! | `endpoint`, `engine`, `engine_facts`, `capabilities` | Find the engine, call it, and work out what it can enforce |
 //! | `phrases` | The engine's wording, where only its text tells what happened |
 //! | `images`, `agent_volume` | Get the image and the static program into the engine |
 //! | `spawn`, `container_config`, `start` | Turn a spec into a running container |
 //! | `container`, `channel_socket` | One running container, and the channels to its agent |
+//! | `link_helper` | Creates the link when a running container's network is first turned on |
 //! | `container_name` | The state that is stored in a container's name |
 //! | `inventory`, `owner` | Find, list and garbage-collect containers |
 //! | `changes` | Reads a container's file changes, for snapshots and diffs |
@@ -42,8 +46,10 @@ mod container_config;
 mod container_name;
 mod endpoint;
 mod engine;
+mod engine_facts;
 mod images;
 mod inventory;
+mod link_helper;
 mod owner;
 mod phrases;
 mod spawn;

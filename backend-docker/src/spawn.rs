@@ -5,21 +5,25 @@ use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
 use sandkit_core::driver::{Opened, Section, SpawnRequest};
-use sandkit_core::internal::blocking;
-use sandkit_core::{Error, ErrorKind, Network, Result, SandboxId, SandboxInfo};
-use sandkit_host::{AgentDriver, SandboxDescriptor, resolve_mounts};
-use sandkit_protocol::config::ContainerAgentConfig;
+use sandkit_core::internal::{blocking, hostname_taken};
+use sandkit_core::{Capability, Caveat, CaveatScope, Error, ErrorKind, Network, Result, SandboxId, SandboxInfo};
+use sandkit_host::{
+    AgentDriver, ContainerKeeper, SandboxDescriptor, SandboxInstance, has_router_program, resolve_mounts,
+};
+use sandkit_protocol::config::{AgentConfig, ContainerAgentConfig};
 use sandkit_protocol::plan::to_line;
 use sandkit_protocol::wire::ByteString;
 use tokio::io::AsyncWriteExt;
+use tokio::net::UnixStream;
 
+use crate::capabilities::NO_KEEPER_FIX;
 use crate::channel_socket::{self, ChannelSocket};
 use crate::container::{AttachedStdin, Container};
 use crate::container_name::{NameState, truncate_to_millis};
 use crate::engine::OPERATION_TIMEOUT;
 use crate::start::{NewContainer, StartedContainer, start};
 use crate::state::BackendState;
-use crate::{container_config, images};
+use crate::{container_config, images, inventory};
 
 const LAYER_CHUNK_BYTES: u64 = 1 << 20;
 
@@ -44,12 +48,12 @@ pub(crate) async fn spawn(backend: &Arc<BackendState>, request: SpawnRequest) ->
     if info.network == Network::Direct {
         info.caveats.push(sandkit_host::caveats::no_raw_sockets());
     }
-    let descriptor = SandboxDescriptor::new(info.clone())?;
+    let descriptor = describe(backend, &info).await?;
 
     let new_container = NewContainer {
         sandbox_id: info.id.clone(),
         name_state: NameState::new(info.expires_at),
-        create_body: container_config::for_sandbox(backend, &spec, &image.engine_id, &mounts, &descriptor)?,
+        create_body: container_config::for_sandbox(backend, &spec, &info, &image.engine_id, &mounts, &descriptor)?,
     };
     let (started_container, socket) = start_with_channel_socket(backend, new_container).await?;
     let StartedContainer {
@@ -81,12 +85,17 @@ pub(crate) async fn spawn(backend: &Arc<BackendState>, request: SpawnRequest) ->
     let connect_to_agent = async {
         let layer = restore.map(|restore| restore.layer.tar);
         send_config_and_layer(&mut streams.input, &agent_config, layer).await?;
-        container.open_owner_channel(streams, socket).await?;
-        let sandbox = AgentDriver::for_owner(Arc::new(container), &descriptor, spec.get_secrets())?;
+        let agent_socket = container.await_agent(streams, socket).await?;
+        hand_over_socket(&mut container, &descriptor, &mut info, agent_config.agent, agent_socket).await?;
+        let container = Arc::new(container);
+        let sandbox = AgentDriver::for_owner(Arc::<Container>::clone(&container), &descriptor, spec.get_secrets())?;
         // No bytes are left to restore, because any layer has already been written to stdin.
         sandbox.wait_until_ready(0).await?;
         if descriptor.is_detached() {
             sandbox.detach().await?;
+        }
+        if let Some(keeper) = &container.keeper {
+            keeper.publish(&descriptor).await?;
         }
         Ok(sandbox)
     };
@@ -94,13 +103,64 @@ pub(crate) async fn spawn(backend: &Arc<BackendState>, request: SpawnRequest) ->
         Ok(sandbox) => {
             remove_guard.disarm();
             tracing::debug!(sandbox = %info.id, elapsed = ?started.elapsed(), "the agent is ready");
-            Ok(Opened::new(Arc::new(sandbox), info))
+            Ok(sandbox.into_opened(info))
         }
         Err(error) => {
             remove_guard.run().await;
             Err(error)
         }
     }
+}
+
+/// Makes the sandbox's descriptor, which says whether the sandbox is to have a keeper.
+async fn describe(backend: &Arc<BackendState>, info: &SandboxInfo) -> Result<SandboxDescriptor> {
+    let mut descriptor = SandboxDescriptor::new(info.clone())?;
+    if backend.has_keepers() && (info.detached || info.group.is_some()) {
+        let folder = backend.home.state_path(crate::NAME).join(info.id.as_str());
+        descriptor.keeper_folder = Some(ByteString::from_os_str(folder));
+        descriptor.has_router = info.detached && has_router_program() && info.network != Network::Direct;
+    } else if let Some((group, hostname)) = descriptor.member_name()
+        && inventory::find_member(backend, group, hostname).await?.is_some()
+    {
+        return Err(hostname_taken(group, hostname));
+    }
+    Ok(descriptor)
+}
+
+/// Gives the socket to the agent to a new keeper, if the sandbox is to have one, and otherwise to the owner.
+async fn hand_over_socket(
+    container: &mut Container,
+    descriptor: &SandboxDescriptor,
+    info: &mut SandboxInfo,
+    config: AgentConfig,
+    agent_socket: Option<UnixStream>,
+) -> Result<()> {
+    let no_socket = "the engine could not mount a socket for the sandbox's keeper";
+    match (agent_socket, &descriptor.keeper_folder) {
+        (Some(socket), Some(_)) => {
+            let backend = &container.backend;
+            let facts = serde_json::to_string(&backend.facts)
+                .map_err(|cause| Error::io("cannot encode the engine's facts", cause.into()))?;
+            container.keeper = Some(ContainerKeeper::start(&backend.home, descriptor, config, socket, facts).await?);
+        }
+        (Some(socket), None) => container.set_owner_channel(socket.into()),
+        (None, Some(_)) if info.group.is_some() => {
+            // If the agent has ended, that is the better error.
+            container.info().await?;
+            let error = Error::new(
+                ErrorKind::Unsupported,
+                format!("`group` cannot be honoured: {no_socket}"),
+            );
+            return Err(error.with_fix("set `channel=engine` for every member"));
+        }
+        (None, Some(_)) => {
+            let message = format!("the sandbox has its network only while a client is connected, since {no_socket}");
+            let caveat = Caveat::new("no_keeper", CaveatScope::Rare, message, NO_KEEPER_FIX);
+            info.caveats.push(caveat.withdrawing(Capability::DetachedEgress));
+        }
+        (None, None) => {}
+    }
+    Ok(())
 }
 
 /// Starts the container with a channel socket mounted, or without one if that fails.

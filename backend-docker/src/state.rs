@@ -6,10 +6,13 @@ use sandkit_image::Store;
 
 use crate::agent_volume::AgentVolume;
 use crate::engine::Engine;
+use crate::engine_facts::EngineFacts;
 
 /// What all sandboxes of one opened backend share.
 pub(crate) struct BackendState {
     pub(crate) engine: Engine,
+    pub(crate) facts: EngineFacts,
+    pub(crate) is_on_this_machine: bool,
     /// The OCI runtime that the user chose, if any.
     pub(crate) runtime: Option<String>,
     pub(crate) agent_volume: AgentVolume,
@@ -20,4 +23,11 @@ pub(crate) struct BackendState {
     pub(crate) snapshots: SnapshotStore,
     pub(crate) image_store: Store,
     pub(crate) home: Home,
+}
+
+impl BackendState {
+    /// Whether a container that is detached or in a group gets a keeper.
+    pub(crate) fn has_keepers(&self) -> bool {
+        self.tries_channel_socket && cfg!(target_os = "linux")
+    }
 }

@@ -93,6 +93,7 @@ fn best_case() -> Description {
         CpuLimit,
         ProcessLimit,
         DiskLimit,
+        Capability::DetachedEgress,
     ];
     let capabilities = capabilities_with_agent(backend_specific)
         .without(Mounts, "Firecracker shares no folder with its guest: upload the files");

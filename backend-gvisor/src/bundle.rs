@@ -9,10 +9,10 @@ use serde_json::{Value, json};
 
 use crate::launch::Revision;
 
-/// The agent sets the sandbox up with these, and keeps only `SYS_PTRACE`. No command gets them.
-const SETUP_CAPABILITIES: [&str; 2] = ["SYS_ADMIN", "SYS_PTRACE"];
+/// The agent sets the sandbox up with these. No command gets them.
+const SETUP_CAPABILITIES: [&str; 3] = ["SYS_ADMIN", "SYS_PTRACE", "NET_ADMIN"];
 /// The capabilities that a sandbox lacked under [`Revision::First`].
-const ADDED_CAPABILITIES: [&str; 4] = ["SYS_CHROOT", "SETFCAP", "NET_RAW", "AUDIT_WRITE"];
+const ADDED_CAPABILITIES: [&str; 5] = ["SYS_CHROOT", "SETFCAP", "NET_RAW", "AUDIT_WRITE", "NET_ADMIN"];
 /// The capabilities that commands had under [`Revision::First`], as the kernel's bits.
 pub(crate) const FIRST_CAPABILITY_MASK: u64 = 0x4fb;
 const MAX_OPEN_FILES: u64 = 1 << 20;

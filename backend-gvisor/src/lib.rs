@@ -82,6 +82,7 @@ fn best_case() -> Description {
         MemoryLimit,
         CpuLimit,
         ProcessLimit,
+        Capability::DetachedEgress,
     ];
     Description::new(
         Runsc::NAME,

@@ -64,10 +64,20 @@ pub(crate) fn describe(network_mode: NetworkMode) -> Description {
             .without(Diff, no_layers)
             .without(Images, "each node pulls images for itself")
             .without(ProcessLimit, "the kubelet's `podPidsLimit` sets it for a whole node")
+            .without(
+                DetachedEgress,
+                "a pod has no keeper: keep a client connected, as `sandkit expose` does",
+            )
             .without(DiskLimit, no_disk_limit);
     if network_mode == NetworkMode::Open {
         for capability in [AllowList, PublicNetwork, ProxiedEgress, Secrets] {
             capabilities = capabilities.without(capability, "`network=cluster` leaves the network open");
+        }
+    }
+    if network_mode != NetworkMode::InterfacesDown {
+        for capability in [TransparentEgress, Groups] {
+            capabilities =
+                capabilities.without(capability, "use `network=down`, which lets a pod get its own interface");
         }
     }
     let mut description = Description::new(NAME, Isolation::SharedKernel, capabilities);

@@ -13,7 +13,7 @@ use sandkit_host::{AgentDriver, no_such_sandbox};
 
 use crate::NAME;
 use crate::api::Api;
-use crate::names::{MANAGED_BY_LABEL, MANAGED_BY_VALUE, annotation, is_valid_label, is_valid_namespace};
+use crate::names::{GROUP_LABEL, MANAGED_BY_LABEL, MANAGED_BY_VALUE, annotation, is_valid_label, is_valid_namespace};
 use crate::pod_handle::PodHandle;
 use crate::pod_status::PodEnd;
 use crate::pod_view::PodView;
@@ -53,12 +53,15 @@ pub(crate) async fn connect(api: &Api, id: &SandboxId) -> Result<Opened> {
 }
 
 /// Selects sandkit's pods by the filter's labels that are valid in Kubernetes.
-fn label_selector(filter: &Filter) -> String {
+pub(crate) fn label_selector(filter: &Filter) -> String {
     let mut selector = format!("{MANAGED_BY_LABEL}={MANAGED_BY_VALUE}");
     for (key, value) in filter.labels() {
         if is_valid_label(key, value) {
             selector += &format!(",{key}={value}");
         }
+    }
+    if let Some(group) = filter.get_group().filter(|group| is_valid_label(GROUP_LABEL, group)) {
+        selector += &format!(",{GROUP_LABEL}={group}");
     }
     selector
 }

@@ -28,7 +28,7 @@
 //! | `manifest`, `template`, `names` | Build the pod from a spec and the operator's template |
 //! | `pod_view`, `pod_status` | Read a pod, and classify why it ended or cannot start |
 //! | `pod_handle`, `sandbox_pod`, `channel` | One pod, the sandbox in it, and the channel to its agent |
-//! | `inventory` | Finds, lists and garbage-collects pods |
+//! | `inventory`, `members` | Find, list and garbage-collect pods; find a group's member |
 
 #![forbid(unsafe_code)]
 
@@ -40,6 +40,7 @@ mod client;
 mod cluster;
 mod inventory;
 mod manifest;
+mod members;
 mod names;
 mod phrases;
 mod pod_handle;

@@ -6,13 +6,14 @@ use std::time::SystemTime;
 use sandkit_core::{Error, ErrorKind, Result, Spec};
 use sandkit_host::{root_linux_capabilities, shared_memory_size};
 use sandkit_protocol::Role;
+use sandkit_protocol::config::DEFAULT_HOSTNAME;
 use sandkit_protocol::pod::OWNER_CONNECT_TIMEOUT;
 use serde_json::{Value, json};
 
 use crate::cluster::Cluster;
 use crate::names::{
-    DESCRIBE_CONTAINER, INSTALL_CONTAINER, MANAGED_BY_LABEL, MANAGED_BY_VALUE, NETWORK_MODE_LABEL, PROGRAM_FOLDER,
-    PROGRAM_PATH, SANDBOX_CONTAINER, annotation, encode_time, is_valid_label,
+    DESCRIBE_CONTAINER, GROUP_LABEL, INSTALL_CONTAINER, MANAGED_BY_LABEL, MANAGED_BY_VALUE, NETWORK_MODE_LABEL,
+    PROGRAM_FOLDER, PROGRAM_PATH, SANDBOX_CONTAINER, annotation, encode_time, is_valid_label,
 };
 use crate::pod_status::{EXIT_NETWORK_STILL_UP, EXIT_UPLOAD_INCOMPLETE};
 use crate::settings::NetworkMode;
@@ -27,13 +28,15 @@ pub(crate) fn build(
     image: &str,
     spec: &Spec,
     network_mode: NetworkMode,
+    needs_link: bool,
 ) -> Result<Value> {
     let Cluster { config, agent, .. } = cluster;
     let labels = pod_labels(spec, network_mode)?;
     let mut init_containers = vec![install_container_spec(
         &config.init_image,
-        agent.program.len(),
+        agent.size(),
         network_mode,
+        needs_link,
     )];
     if needs_image_defaults(spec) {
         init_containers.push(describe_container_spec(image, spec));
@@ -59,7 +62,7 @@ pub(crate) fn build(
             "hostPID": false,
             "hostIPC": false,
             "shareProcessNamespace": false,
-            "hostname": "sandbox",
+            "hostname": pod_hostname(spec)?,
             "runtimeClassName": config.runtime_class,
             "nodeSelector": {"kubernetes.io/os": "linux", "kubernetes.io/arch": agent.architecture},
             "tolerations": config.tolerations,
@@ -85,6 +88,16 @@ pub(crate) fn needs_image_defaults(spec: &Spec) -> bool {
     spec.get_user().is_none() || spec.get_workdir().is_none()
 }
 
+fn pod_hostname(spec: &Spec) -> Result<&str> {
+    match spec.get_hostname() {
+        Some(name) if name.contains('_') => {
+            let message = format!("Kubernetes cannot give a pod the `hostname` {name}, which has an underscore");
+            Err(Error::new(ErrorKind::Unsupported, message).with_fix("use `-`"))
+        }
+        name => Ok(name.unwrap_or(DEFAULT_HOSTNAME)),
+    }
+}
+
 /// sandkit's own labels, and the spec's labels that are valid in Kubernetes. The descriptor keeps all of the spec's
 /// labels.
 fn pod_labels(spec: &Spec, network_mode: NetworkMode) -> Result<BTreeMap<&str, &str>> {
@@ -100,16 +113,21 @@ fn pod_labels(spec: &Spec, network_mode: NetworkMode) -> Result<BTreeMap<&str, &
     }
     labels.insert(MANAGED_BY_LABEL, MANAGED_BY_VALUE);
     labels.insert(NETWORK_MODE_LABEL, network_mode.name());
+    labels.extend(spec.get_group().map(|group| (GROUP_LABEL, group)));
     Ok(labels)
 }
 
-/// The init container that reads the static program from its stdin, and takes the network down if need be.
-fn install_container_spec(init_image: &str, program_size: usize, network_mode: NetworkMode) -> Value {
+/// The init container that reads the static program from its stdin, and sets the network up if need be.
+fn install_container_spec(init_image: &str, program_size: usize, network_mode: NetworkMode, needs_link: bool) -> Value {
     let mut script = receive_program_script(PROGRAM_PATH, program_size);
     let mut capabilities = Vec::new();
     if network_mode == NetworkMode::InterfacesDown {
         script.push('\n');
         script += &disable_network_script(PROGRAM_PATH);
+        if needs_link {
+            // If this fails, the agent cannot open the link, which its client reports.
+            script += &format!("\n{PROGRAM_PATH} {} || true", Role::CreateLink.argument());
+        }
         capabilities.push("NET_ADMIN");
     }
     let mut container = base_container(INSTALL_CONTAINER, init_image, &["sh", "-ec", &script], &capabilities);

@@ -19,6 +19,8 @@ pub(crate) const MANAGED_BY_LABEL: &str = "app.kubernetes.io/managed-by";
 pub(crate) const MANAGED_BY_VALUE: &str = "sandkit";
 /// Holds the name of the pod's [`NetworkMode`](crate::settings::NetworkMode).
 pub(crate) const NETWORK_MODE_LABEL: &str = "sandkit/network";
+/// Holds the name of the sandbox's group.
+pub(crate) const GROUP_LABEL: &str = "sandkit/group";
 
 /// The keys of a pod's annotations. Times are written by [`encode_time`].
 pub(crate) mod annotation {

@@ -57,12 +57,14 @@ async fn check_admission(cluster: &Cluster) -> Result<()> {
     let config = &cluster.config;
     let pod_name = inventory::new_pod_name()?;
     // The dry run pulls nothing, so any image will do.
+    let needs_link = false;
     let manifest = manifest::build(
         cluster,
         &pod_name,
         &config.init_image,
         &Spec::new(),
         config.network_mode,
+        needs_link,
     )?;
     match cluster.api.create_dry_run(&manifest).await {
         Ok(_) => Ok(()),

@@ -8,13 +8,14 @@ use sandkit_core::internal::settings::past_max_lifetime;
 use sandkit_core::{Error, ErrorKind, Result, SandboxInfo};
 use sandkit_host::{AgentDriver, Channel, SandboxDescriptor, SandboxInstance};
 use sandkit_protocol::pod::PodConfig;
+use sandkit_protocol::wire::Key;
 use sandkit_support::{CleanupGuard, lock};
 use serde_json::json;
 use tokio::time::{Instant, sleep_until};
 
-use crate::channel;
 use crate::names::{annotation, encode_time};
 use crate::pod_handle::PodHandle;
+use crate::{channel, members};
 
 const MIN_INFO_INTERVAL: Duration = Duration::from_millis(50);
 /// An annotation stores a time in whole milliseconds.
@@ -28,6 +29,7 @@ pub(crate) struct SandboxPod {
     /// Deletes the pod when the owner drops the sandbox. A detached sandbox has none.
     delete_guard: Mutex<Option<CleanupGuard>>,
     last_info: tokio::sync::Mutex<Option<CachedInfo>>,
+    next_member_search: tokio::sync::Mutex<Instant>,
 }
 
 struct CachedInfo {
@@ -44,6 +46,7 @@ impl SandboxPod {
             agent_config: Mutex::new(agent_config),
             delete_guard: Mutex::default(),
             last_info: tokio::sync::Mutex::default(),
+            next_member_search: Instant::now().into(),
         }
     }
 
@@ -131,6 +134,20 @@ impl SandboxInstance for SandboxPod {
             .annotate(None, json!({annotation::NETWORK: network_json}))
             .await?;
         Ok(())
+    }
+
+    /// A workload can cause a search with each lookup, so searches are spaced out as in [`info`](Self::info).
+    async fn find_member(&self, group: &str, hostname: &str) -> Result<Option<(Channel, Key)>> {
+        let api = &self.handle.api;
+        let member = {
+            let mut next_search = self.next_member_search.lock().await;
+            sleep_until(*next_search).await;
+            *next_search = Instant::now() + MIN_INFO_INTERVAL;
+            members::find(api, group, hostname).await?
+        };
+        let Some((pod_name, key)) = member else { return Ok(None) };
+        let channel = channel::open(&PodHandle::new(api.clone(), pod_name), key, None).await?;
+        Ok(Some((channel, key)))
     }
 
     async fn teardown(&self, agent: &AgentDriver) -> Result<()> {

@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
 use sandkit_core::driver::Opened;
-use sandkit_core::internal::run_to_completion;
 use sandkit_core::internal::settings::within_lifetime;
+use sandkit_core::internal::{hostname_taken, run_to_completion};
 use sandkit_core::{Error, ErrorKind, Network, Result, SandboxInfo, Spec};
-use sandkit_host::{AgentDriver, SandboxDescriptor};
+use sandkit_host::{AgentDriver, SandboxDescriptor, needs_link};
 use sandkit_image::Source;
 use sandkit_protocol::pod::{ImageDefaults, PodConfig};
 use sandkit_support::CleanupGuard;
@@ -19,7 +19,7 @@ use crate::pod_handle::PodHandle;
 use crate::pod_view::PodView;
 use crate::sandbox_pod::SandboxPod;
 use crate::settings::{Config, NetworkMode};
-use crate::{inventory, manifest, startup};
+use crate::{inventory, manifest, members, startup};
 
 /// All of a pod's annotations together may have 256 KiB, and a changed allow-list may be added later.
 const MAX_DESCRIPTOR_BYTES: usize = 192 << 10;
@@ -38,8 +38,14 @@ pub(crate) async fn spawn(cluster: &Cluster, spec: Spec) -> Result<Opened> {
     }
     check_descriptor_size(&info)?;
 
+    if let Some((group, hostname)) = spec.get_group().zip(spec.get_hostname())
+        && members::find(&cluster.api, group, hostname).await?.is_some()
+    {
+        return Err(hostname_taken(group, hostname));
+    }
+
     let started = Instant::now();
-    let manifest = manifest::build(cluster, &pod_name, image, &spec, network_mode)?;
+    let manifest = manifest::build(cluster, &pod_name, image, &spec, network_mode, needs_link(&info))?;
     let handle = PodHandle::new(cluster.api.clone(), pod_name);
     let (created_pod, delete_guard) = create_pod(&handle, manifest).await?;
     tracing::debug!(sandbox = %info.id, pod = %handle.name, elapsed = ?started.elapsed(), "created the pod");
@@ -194,5 +200,5 @@ async fn configure_agent(
         sandbox.detach().await?;
     }
     tracing::debug!(sandbox = %info.id, elapsed = ?started.elapsed(), "the agent is ready");
-    Ok((sandbox_pod, Opened::new(Arc::new(sandbox), info)))
+    Ok((sandbox_pod, sandbox.into_opened(info)))
 }

@@ -38,7 +38,7 @@ pub(crate) async fn install_and_await_agent(
         has_logged_node: false,
     };
     startup.wait_until_running(INSTALL_CONTAINER).await?;
-    install_agent(handle, &cluster.agent.program).await?;
+    install_agent(handle, &cluster.agent.bytes().await?).await?;
     startup.wait_until_running(SANDBOX_CONTAINER).await
 }
 

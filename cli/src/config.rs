@@ -28,6 +28,8 @@ pub(crate) fn spec(args: SpecArgs) -> Result<Spec> {
         network,
         allow,
         secret,
+        group,
+        hostname,
         min_isolation,
         allow_privilege_escalation,
         after_restore,
@@ -49,6 +51,8 @@ pub(crate) fn spec(args: SpecArgs) -> Result<Spec> {
     spec = set_if_some(spec, lifetime, Spec::lifetime);
     spec = set_if_some(spec, min_isolation, Spec::min_isolation);
     spec = set_if_some(spec, network, Spec::network);
+    spec = set_if_some(spec, group, Spec::group);
+    spec = set_if_some(spec, hostname, Spec::hostname);
     spec = set_if_some(spec, after_restore, Spec::after_restore);
     if !allow.is_empty() {
         spec = spec.network(Network::Allow(allow));

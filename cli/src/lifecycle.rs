@@ -1,4 +1,4 @@
-//! `create`, `ls`, `rm`, `gc` and `expose`: manage detached sandboxes.
+//! `create`, `ls`, `rm`, `down`, `gc` and `expose`: manage detached sandboxes.
 
 use std::fmt::Display;
 use std::time::{Duration, SystemTime};
@@ -44,11 +44,22 @@ pub(crate) async fn print_or_tear_down(
 }
 
 pub(crate) async fn ls(choice: &BackendChoice, args: LsArgs) -> Result<u8> {
-    let mut filter = Filter::all();
-    for (key, value) in args.label {
-        filter = filter.label(key, value);
-    }
-    let mut sandboxes = choice.open().await?.list(filter).await?;
+    let mut sandboxes = match &args.group {
+        Some(group) => members_of(choice, group).await?,
+        None => {
+            let add_label = |filter: Filter, (key, value): &(String, String)| filter.label(key, value);
+            choice
+                .open()
+                .await?
+                .list(args.label.iter().fold(Filter::all(), add_label))
+                .await?
+        }
+    };
+    sandboxes.retain(|info| {
+        args.label
+            .iter()
+            .all(|(key, value)| info.labels.get(key) == Some(value))
+    });
     sandboxes.sort_by_key(|info| info.created_at);
     if args.listing.format.json {
         return print::line(sandboxes.iter().map(sandbox_json).collect::<Value>());
@@ -56,18 +67,46 @@ pub(crate) async fn ls(choice: &BackendChoice, args: LsArgs) -> Result<u8> {
     if args.listing.quiet {
         return print::lines(sandboxes.iter().map(|info| &info.id));
     }
-    let mut rows = vec![["ID", "STATE", "IMAGE", "AGE", "ENDS IN", "LABELS"].map(String::from)];
+    let mut rows = vec![["ID", "STATE", "IMAGE", "AGE", "ENDS IN", "MEMBER", "LABELS"].map(String::from)];
     rows.extend(sandboxes.iter().map(sandbox_row));
-    print::line(print::table(&rows))
+    if sandboxes.iter().any(|info| info.group.is_some()) {
+        return print::line(print::table(&rows));
+    }
+    let without_member =
+        |[id, state, image, age, ends_in, _, labels]: [String; 7]| [id, state, image, age, ends_in, labels];
+    print::line(print::table(&Vec::from_iter(rows.into_iter().map(without_member))))
 }
 
-fn sandbox_row(info: &SandboxInfo) -> [String; 6] {
+/// A group spans the local backends, whichever of them the user has chosen.
+async fn members_of(choice: &BackendChoice, group: &str) -> Result<Vec<SandboxInfo>> {
+    let backend = choice.open().await?;
+    let mut members = backend.group(group).members().await?;
+    if choice.named().is_some() && features::LOCAL_BACKENDS.contains(&backend.name()) {
+        match backends::open("auto").await {
+            Ok(auto) => {
+                let others = auto.group(group).members().await?;
+                members.extend(others.into_iter().filter(|info| info.id.backend() != backend.name()));
+            }
+            // The chosen backend may work only with its settings.
+            Err(error) if error.kind() == ErrorKind::Unavailable => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(members)
+}
+
+fn sandbox_row(info: &SandboxInfo) -> [String; 7] {
     let labels: Vec<_> = info
         .labels
         .iter()
         .map(|(key, value)| format!("{}={}", key.escape_debug(), value.escape_debug()))
         .collect();
     let state = if info.paused { "paused" } else { "running" };
+    let member = match (&info.hostname, &info.group) {
+        (Some(hostname), Some(group)) => format!("{hostname}@{group}"),
+        (None, Some(group)) => format!("@{group}"),
+        (_, None) => String::new(),
+    };
     let now = SystemTime::now();
     [
         info.id.to_string(),
@@ -75,6 +114,7 @@ fn sandbox_row(info: &SandboxInfo) -> [String; 6] {
         info.image.clone(),
         print::time_between(info.created_at, now),
         print::time_between(now, info.expires_at),
+        member,
         labels.join(","),
     ]
 }
@@ -92,6 +132,8 @@ fn sandbox_json(info: &SandboxInfo) -> Value {
         "detached": info.detached,
         "network": info.network,
         "secrets": info.secrets,
+        "group": info.group,
+        "hostname": info.hostname,
         "paused": info.paused,
         "created_at": print::time(info.created_at),
         "expires_at": print::time(info.expires_at),
@@ -106,6 +148,19 @@ pub(crate) async fn rm(choice: &BackendChoice, ids: &[SandboxId]) -> Result<u8> 
     features::require_workspaces_if_any_exist()?;
     let remove = async |id: &SandboxId| checkout::remove(choice, id).await;
     Ok(remove_each(ids, remove, (ErrorKind::Gone, "is not running")).await)
+}
+
+/// Tears a group's members down. A group that has none is not a failure.
+pub(crate) async fn down(choice: &BackendChoice, group: &str) -> Result<u8> {
+    let ids: Vec<_> = members_of(choice, group)
+        .await?
+        .into_iter()
+        .map(|info| info.id)
+        .collect();
+    if ids.is_empty() {
+        print::note(format_args!("the group `{group}` has no member"));
+    }
+    rm(choice, &ids).await
 }
 
 /// Calls `remove` for every id, even after a failure, and returns the exit code.
@@ -142,10 +197,19 @@ pub(crate) async fn gc(choice: &BackendChoice, format: &Format) -> Result<u8> {
     print::lines(removed)
 }
 
-/// Forwards a loopback port into a sandbox until a signal comes. Fails when the sandbox ends.
+/// Forwards a port of the host into a sandbox until a signal comes. Fails when the sandbox ends.
 pub(crate) async fn expose(choice: &BackendChoice, args: ExposeArgs) -> Result<u8> {
     let sandbox = choice.connect(&args.id).await?;
-    let preview = sandbox.expose(args.port).await?;
+    let preview = match args.listen {
+        Some(address) => sandbox.expose_at(args.port, address).await?,
+        None => sandbox.expose(args.port).await?,
+    };
+    if !preview.address().ip().is_loopback() {
+        print::note(format_args!(
+            "whoever reaches {} can connect, with no login",
+            preview.address()
+        ));
+    }
     if args.format.json {
         print::line(json!({ "url": preview.url() }))?;
     } else {

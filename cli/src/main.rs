@@ -112,6 +112,7 @@ async fn dispatch(choice: &BackendChoice, action: Action) -> Result<u8> {
         Action::Cp(args) => unless_interrupted(copy::cp(choice, args)).await,
         Action::Ls(args) => lifecycle::ls(choice, args).await,
         Action::Rm { ids } => lifecycle::rm(choice, &ids).await,
+        Action::Down { group } => lifecycle::down(choice, &group).await,
         Action::Gc(format) => lifecycle::gc(choice, &format).await,
         Action::Pause { id } => choice.connect(&id).await?.pause().await.map(|()| 0),
         Action::Resume { id } => choice.connect(&id).await?.resume().await.map(|()| 0),

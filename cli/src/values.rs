@@ -1,6 +1,7 @@
 //! Parses the values of flags.
 
 use std::ffi::OsString;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -118,6 +119,17 @@ pub(crate) fn port_forward(text: &str) -> Result<PortForward> {
         return Ok(PortForward { guest_port, target });
     }
     Err(malformed("5432:db.example.com:5432"))
+}
+
+/// The value of `expose --listen`.
+pub(crate) fn listen_address(text: &str) -> Result<SocketAddr> {
+    let port_on_loopback = text.strip_prefix("localhost:").unwrap_or(text);
+    match port_on_loopback.parse::<u16>() {
+        Ok(port) => Ok((Ipv4Addr::LOCALHOST, port).into()),
+        Err(_) => text
+            .parse()
+            .map_err(|_| malformed("8080, 127.0.0.1:8080 or [::1]:8080")),
+    }
 }
 
 fn has_both_parts((left, right): &(&str, &str)) -> bool {

@@ -3,7 +3,7 @@
 use std::process::Stdio;
 use std::time::Duration;
 
-use sandkit_core::Command;
+use sandkit_core::{Capability, Command};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::process::Child;
 
@@ -72,7 +72,16 @@ pub(crate) async fn play_if_asked(suite: &Suite) {
                 .detached()
                 .lifetime(context.scaled_time(DETACHED_LIFETIME))
         };
-        for sandbox in futures_util::future::try_join_all((0..SANDBOXES).map(|_| context.spawn(spec.clone()))).await? {
+        // Members of a group may end by another mechanism, so all but the first are members.
+        let spec_of = |index: usize| match index {
+            1.. if context.supports(Capability::Groups) => {
+                spec.clone().group(&context.run_id).hostname(format!("m{index}"))
+            }
+            _ => spec.clone(),
+        };
+        for sandbox in
+            futures_util::future::try_join_all((0..SANDBOXES).map(|index| context.spawn(spec_of(index)))).await?
+        {
             sandbox.exec(Command::shell("sleep 600 &")).await?;
         }
         println!("{READY}");

@@ -18,8 +18,8 @@ pub(crate) const HOST: &str = "host.sandkit.internal";
 
 /// A server that echoes a request's body, or responds with `hello` to a request that has none.
 ///
-/// Three paths are special: `/to/URL` redirects to `URL`, `/hold` starts a response that never ends, and
-/// `/upgrade` switches protocols and then echoes all bytes. The server stops when this value is dropped.
+/// Four paths are special: `/to/URL` redirects to `URL`, `/hold` starts a response that never ends, `/cookies` sets 300
+/// cookies, and `/upgrade` switches protocols and then echoes all bytes. The server stops when this value is dropped.
 pub(crate) struct TestServer {
     pub(crate) port: u16,
     /// The CA certificate that signed the server's certificate, as PEM. Empty for plain HTTP.
@@ -172,6 +172,7 @@ fn response(path: &str, request_body: &[u8]) -> Vec<u8> {
     };
     let status_and_headers = match path.strip_prefix("/to/") {
         Some(url) => format!("302 Found\r\nLocation: {url}\r\nContent-Length: {}", body.len()),
+        None if path == "/cookies" => format!("200 OK\r\n{}Content-Length: 5", "Set-Cookie: a=1\r\n".repeat(300)),
         None if path == "/hold" => "200 OK\r\nContent-Length: 1000000".into(),
         None if path == "/upgrade" => "101 Switching Protocols\r\nConnection: upgrade\r\nUpgrade: echo".into(),
         None => format!("200 OK\r\nContent-Length: {}", body.len()),

@@ -1,6 +1,6 @@
 //! Runs shell lines and Python scripts in a sandbox, reads their output, and makes test data.
 
-use sandkit_core::{Command, Event, Events, Outcome, Sandbox};
+use sandkit_core::{Command, Event, Events, Outcome, Process, Sandbox};
 
 use crate::assertions::{ensure, expect_success};
 use crate::context::{Checked, fail};
@@ -44,6 +44,57 @@ pub(crate) fn fetch_command(url: &str) -> Command {
 /// Requests `url` from inside the sandbox, and returns the response's body or `error: REASON`.
 pub(crate) async fn fetch(sandbox: &Sandbox, url: &str) -> Checked<String> {
     expect_success(sandbox.exec(fetch_command(url)).await?)
+}
+
+/// Connects a plain socket to each `HOST:PORT` in its arguments, and prints the body of an HTTP response or the failure.
+const RAW_FETCH_SCRIPT: &str = r"import socket, sys
+for address in sys.argv[1:]:
+    host, port = address.split(':')
+    try:
+        with socket.create_connection((host, int(port))) as server:
+            server.sendall(b'GET / HTTP/1.1\r\nConnection: close\r\n\r\n')
+            print(server.makefile('rb').read().partition(b'\r\n\r\n')[2].decode())
+    except socket.gaierror: print('no such name')
+    except ConnectionRefusedError: print('refused')";
+
+/// What a program that knows no proxy gets from each address: the page, `no such name` or `refused`.
+pub(crate) async fn fetch_without_proxy(sandbox: &Sandbox, addresses: &[&str]) -> Checked<Vec<String>> {
+    let printed = expect_success(sandbox.exec(python(RAW_FETCH_SCRIPT).args(addresses)).await?)?;
+    Ok(printed.lines().map(String::from).collect())
+}
+
+/// Serves its first argument as a page on each `ADDRESS:PORT` that follows, and then prints `ready`.
+const PAGE_SERVER_SCRIPT: &str = r"import socket, sys, threading
+def serve(server):
+    while True:
+        with server.accept()[0] as client, client.makefile('rb') as request:
+            while request.readline().strip(): pass
+            client.sendall(b'HTTP/1.0 200 OK\r\n\r\n' + sys.argv[1].encode())
+for address in sys.argv[2:]:
+    host, port = address.split(':')
+    threading.Thread(target=serve, args=(socket.create_server((host, int(port))),)).start()
+print('ready', flush=True)";
+
+/// Starts a server in the sandbox that answers with `page` at each of `addresses`, and waits until it listens.
+pub(crate) async fn serve_page(sandbox: &Sandbox, page: &str, addresses: &[&str]) -> Checked {
+    let server = sandbox
+        .start(python(PAGE_SERVER_SCRIPT).arg(page).args(addresses))
+        .await?;
+    read_until(&mut server.output(), "ready\n").await.map(drop)
+}
+
+/// Opens a plain connection to the `HOST:PORT` in its argument, and exits with 1 when that connection is cut.
+const HOLD_SCRIPT: &str = r"import socket, sys
+host, port = sys.argv[1].split(':'); server = socket.create_connection((host, int(port)))
+server.sendall(b'GET /hold HTTP/1.1\r\n\r\n'); server.recv(1); print('open', flush=True)
+while server.recv(1): pass
+sys.exit(1)";
+
+/// Starts a download from a [`TestServer`](crate::test_server::TestServer) that never ends, and uses no proxy.
+pub(crate) async fn hold_connection(sandbox: &Sandbox, address: &str) -> Checked<Process> {
+    let process = sandbox.start(python(HOLD_SCRIPT).arg(address)).await?;
+    read_until(&mut process.output(), "open\n").await?;
+    Ok(process)
 }
 
 /// Reads stdout until it ends with `text`, and returns all that was read.

@@ -42,6 +42,10 @@ enum Fault {
     ForgetsASecret,
     ListsNoProcess,
     ListsNoSandbox,
+    AllowsEveryPort,
+    EndsWithItsClient,
+    HasOneGroup,
+    ReplacesAuthorities,
 }
 
 struct Faulty<T>(T, Fault);
@@ -56,6 +60,10 @@ impl Faulty<Arc<dyn BackendDriver>> {
             Fault::MountsWritable => spec.get_mounts().iter().fold(Spec::new(), |spec, mount| {
                 spec.mount(Mount::writable(mount.host(), mount.guest()))
             }),
+            Fault::AllowsEveryPort => spec.allow("127.0.0.1"),
+            Fault::EndsWithItsClient => Spec::new().network(spec.get_network()),
+            Fault::HasOneGroup => spec.group(format!("all-{}", std::process::id())),
+            Fault::ReplacesAuthorities => spec.env("SSL_CERT_FILE", "/etc/ssl/certs/ca-certificates.crt"),
             Fault::LeaksHostVariables => std::env::vars()
                 .filter(|(name, _)| name.starts_with("CARGO"))
                 .fold(spec, |spec, (name, value)| spec.env(name, value)),
@@ -257,10 +265,17 @@ async fn each_fault_fails_its_check_and_the_bare_wrapper_does_not() {
         (Fault::RestoresNothing, "archives::every_change_is_restored"),
         (Fault::HidesACapability, "capabilities::the_required_ones_are_declared"),
         (Fault::LosesTheExitCode, "commands::a_failure_is_a_result"),
+        (
+            Fault::EndsWithItsClient,
+            "detached_egress::connections_and_their_record",
+        ),
         (Fault::DropsDeletions, "diff::additions_changes"),
         (Fault::IgnoresTheNetwork, "egress::tightening_ends_only"),
+        (Fault::AllowsEveryPort, "egress::a_client_that_ignores_the_proxy"),
         (Fault::IgnoresTheMode, "files::overwriting_keeps_mode_and_links"),
         (Fault::RestoresNothing, "forks::clones_are_independent"),
+        (Fault::HasOneGroup, "groups::members_reach_each_other"),
+        (Fault::SkipsTeardown, "groups::a_name_belongs_to_one_member"),
         (Fault::IgnoresTheImage, "images::a_missing_or_broken_one_is_refused"),
         (Fault::LeaksHostVariables, "isolation::no_host_variable_is_visible"),
         (Fault::SkipsTeardown, "lifetime::teardown_is_final"),
@@ -276,10 +291,12 @@ async fn each_fault_fails_its_check_and_the_bare_wrapper_does_not() {
         (Fault::DialsAnotherPort, "readiness::a_preview_carries_a_websocket"),
         (Fault::ListsNoProcess, "record::usage_has_every_live_process"),
         (Fault::ForgetsASecret, "secrets::its_host_must_prove"),
+        (Fault::ReplacesAuthorities, "secrets::other_authorities"),
         (Fault::ForgetsSessionState, "sessions::folder_and_variables_are_kept"),
         (Fault::RestoresNothing, "snapshots::every_kind_of_change"),
         (Fault::IgnoresTheTerminal, "terminal::it_is_a_terminal_only_when_asked"),
         (Fault::IgnoresTheTimeout, "timeouts::the_whole_tree_dies"),
+        (Fault::AllowsEveryPort, "transparent_egress::each_lookup"),
         (Fault::DropsLinks, "trees::modes_times_links"),
         (Fault::IgnoresTheUser, "users::written_files_belong_to_the_user"),
         (Fault::MissesRemovals, "watch::changes_by_commands"),

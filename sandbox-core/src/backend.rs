@@ -143,6 +143,7 @@ impl Backend {
     /// - [`Unavailable`](crate::ErrorKind::Unavailable) if the runtime cannot run here.
     /// - [`ImageNotFound`](crate::ErrorKind::ImageNotFound), [`InvalidImage`](crate::ErrorKind::InvalidImage) or
     ///   [`Unauthorized`](crate::ErrorKind::Unauthorized) if the image cannot be used.
+    /// - [`AlreadyExists`](crate::ErrorKind::AlreadyExists) if a member of the group has the host name.
     /// - [`QuotaExceeded`](crate::ErrorKind::QuotaExceeded) if a quota has no room.
     /// - For a snapshot or an archive, also [`NotFound`](crate::ErrorKind::NotFound),
     ///   [`InvalidData`](crate::ErrorKind::InvalidData), [`ImageMismatch`](crate::ErrorKind::ImageMismatch) and
@@ -361,6 +362,7 @@ impl std::fmt::Debug for Backend {
 #[derive(Debug, Clone, Default)]
 pub struct Filter {
     labels: Vec<(String, String)>,
+    group: Option<String>,
 }
 
 impl Filter {
@@ -376,15 +378,26 @@ impl Filter {
         self
     }
 
+    /// Also requires a sandbox to be a member of this group.
+    #[must_use]
+    pub fn group(mut self, name: impl Into<String>) -> Self {
+        self.group = Some(name.into());
+        self
+    }
+
+    /// The group of which a sandbox must be a member, if any.
+    pub fn get_group(&self) -> Option<&str> {
+        self.group.as_deref()
+    }
+
     /// The labels that a sandbox must have.
     pub fn labels(&self) -> impl Iterator<Item = (&str, &str)> {
         self.labels.iter().map(|(key, value)| (key.as_str(), value.as_str()))
     }
 
     fn matches(&self, info: &SandboxInfo) -> bool {
-        self.labels
-            .iter()
-            .all(|(key, value)| info.labels.get(key) == Some(value))
+        let has_label = |(key, value): &(String, String)| info.labels.get(key) == Some(value);
+        self.labels.iter().all(has_label) && (self.group.is_none() || self.group == info.group)
     }
 }
 

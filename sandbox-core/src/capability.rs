@@ -97,6 +97,12 @@ capabilities! {
     ProcessLimit = "process_limit",
     /// Limits the bytes written to disk.
     DiskLimit = "disk_limit",
+    /// Resolves allowed names, and carries the TCP connections of programs that know no proxy.
+    TransparentEgress = "transparent_egress",
+    /// Carries and records a detached sandbox's connections while no client is connected.
+    DetachedEgress = "detached_egress",
+    /// Lets the members of a group reach each other by host name.
+    Groups = "groups",
 }
 
 impl fmt::Display for Capability {

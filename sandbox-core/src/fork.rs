@@ -58,7 +58,7 @@ impl Sandbox {
     ///
     /// The clones have this sandbox's files, settings, labels and mounts, and this process is their owner. Where the
     /// backend has [`MemorySnapshot`](Capability::MemorySnapshot), they have its running processes too. Use
-    /// [`Fork::kind`] to get the same result on every backend.
+    /// [`Fork::kind`] to get the same result on every backend. A clone joins no group, unless [`Fork::spec`] names one.
     ///
     /// ```no_run
     /// # use sandkit_core::*;

@@ -40,6 +40,10 @@ pub struct SandboxInfo {
     pub network: Network,
     /// The sandbox's secrets, without their values.
     pub secrets: Vec<Secret>,
+    /// The group of which the sandbox is a member.
+    pub group: Option<String>,
+    /// The name by which the group's other members reach the sandbox.
+    pub hostname: Option<String>,
     /// Whether setuid programs can gain privileges.
     pub privilege_escalation: bool,
     /// Whether the sandbox outlives its owner.
@@ -76,6 +80,8 @@ impl SandboxInfo {
             default_limits: Limits::default(),
             network: spec.get_network(),
             secrets: spec.get_secrets().iter().map(Secret::without_value).collect(),
+            group: spec.get_group().map(str::to_owned),
+            hostname: spec.get_hostname().map(str::to_owned),
             privilege_escalation: spec.allows_privilege_escalation(),
             detached: spec.is_detached(),
             created_at: now,
@@ -103,6 +109,8 @@ impl fmt::Debug for SandboxInfo {
             .field("default_limits", &self.default_limits)
             .field("network", &self.network)
             .field("secrets", &self.secrets)
+            .field("group", &self.group)
+            .field("hostname", &self.hostname)
             .field("privilege_escalation", &self.privilege_escalation)
             .field("detached", &self.detached)
             .field("paused", &self.paused)

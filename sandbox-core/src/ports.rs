@@ -136,7 +136,7 @@ impl fmt::Debug for PortStream {
     }
 }
 
-/// A port on the host's loopback that is forwarded into a sandbox. Dropping this value closes the port's connections.
+/// A port of the host that is forwarded into a sandbox. Dropping this value closes the port's connections.
 #[derive(Debug)]
 #[must_use = "dropping it stops the forwarding"]
 pub struct Preview {
@@ -202,13 +202,22 @@ impl Sandbox {
     /// Forwards a free port of the host's loopback to `port` in the sandbox, where a server may start later. Every user
     /// of the host can connect to the forwarded port.
     pub async fn expose(&self, port: u16) -> Result<Preview> {
+        self.expose_at(port, (Ipv4Addr::LOCALHOST, 0).into()).await
+    }
+
+    /// Like [`expose`](Self::expose), at an `address` of the host that you choose, so that the preview's URL can be the
+    /// same after a restart. Whoever reaches that address reaches the port.
+    ///
+    /// # Errors
+    ///
+    /// [`AlreadyExists`](ErrorKind::AlreadyExists) if the address is in use, and
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if it is not one of the host's.
+    pub async fn expose_at(&self, port: u16, address: SocketAddr) -> Result<Preview> {
         self.call("expose", async {
             self.validate_port(port, "`expose`")?;
             self.info().await?;
-            let listen_error = |cause| Error::io("cannot listen on the host's loopback", cause);
-            let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))
-                .await
-                .map_err(listen_error)?;
+            let listen_error = |cause| cannot_listen(address, cause);
+            let listener = TcpListener::bind(address).await.map_err(listen_error)?;
             let address = listener.local_addr().map_err(listen_error)?;
             let mut accept_task = JoinSet::new();
             accept_task.spawn(serve_preview(listener, self.clone(), port));
@@ -229,6 +238,18 @@ impl Sandbox {
         } else {
             Ok(())
         }
+    }
+}
+
+fn cannot_listen(address: SocketAddr, cause: io::Error) -> Error {
+    let action = format!("cannot listen on {address}");
+    match cause.kind() {
+        io::ErrorKind::AddrInUse => Error::new(ErrorKind::AlreadyExists, format!("{action}: it is in use"))
+            .with_fix("stop the program that has that port, or choose another"),
+        io::ErrorKind::AddrNotAvailable => {
+            Error::invalid(format!("{action}: it is no address of this host")).with_fix("use 127.0.0.1")
+        }
+        _ => Error::io(action, cause),
     }
 }
 

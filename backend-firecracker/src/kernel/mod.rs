@@ -97,7 +97,7 @@ impl Kernel {
     fn prepare(source: &Path, home: &Home) -> Result<Self> {
         let cache = home.cache_folder(CACHE)?;
         let prepare = || {
-            let folder = cache.join(fingerprint(&[&source.canonicalize()?], ())?);
+            let folder = cache.join(fingerprint(&[&source.canonicalize()?], package::OPTIONAL_MODULES)?);
             if !folder.exists() {
                 let scratch = tempfile::tempdir_in(&cache)?;
                 unpack(source, scratch.path())?;
@@ -118,12 +118,12 @@ impl Kernel {
 
     /// The path of the initramfs, which is made once for each build of the agent.
     pub(crate) fn initramfs(&self) -> io::Result<PathBuf> {
-        let path = self.folder.join(format!("initramfs-{}", StaticProgram::HASH));
+        let path = self.folder.join(format!("initramfs-{}", StaticProgram::GUEST.hash));
         if path.exists() {
             return Ok(path);
         }
         let mut members = vec![
-            ("init".to_owned(), 0o100_755, StaticProgram::BYTES.to_vec()),
+            ("init".to_owned(), 0o100_755, StaticProgram::GUEST.bytes()?),
             (MODULES_FOLDER.to_owned(), 0o040_755, Vec::new()),
         ];
         for module in self.folder.join(MODULES_FOLDER).read_dir()? {

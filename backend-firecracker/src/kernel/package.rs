@@ -11,12 +11,14 @@ const REQUIRED_MODULES: [&str; 5] = [
     "overlay",
     "vmw_vsock_virtio_transport",
 ];
-/// ext4 loads this module by an alias, so no `depends=` names it. Not every kernel has the module.
-const CRC32C_MODULE: &str = "crc32c_generic";
-/// The folders that can hold the required modules and their dependencies.
-const MODULE_FOLDERS: [&str; 6] = [
+/// Not every kernel has these modules. ext4 loads the first by an alias, so no `depends=` names it. The agent's link
+/// needs the second.
+pub(super) const OPTIONAL_MODULES: [&str; 2] = ["crc32c_generic", "veth"];
+/// The starts of the paths that can hold those modules and their dependencies.
+const MODULE_FOLDERS: [&str; 7] = [
     "/crypto/",
     "/drivers/block/",
+    "/drivers/net/veth.",
     "/drivers/virtio/",
     "/fs/",
     "/lib/",
@@ -81,8 +83,10 @@ fn read_files(mut files: tar::Archive<impl Read>) -> io::Result<Contents> {
         invalid("the package has no /boot/vmlinuz-VERSION; a meta-package only names the one that has")
     })?;
     let mut modules = Vec::new();
-    if compressed_modules.contains_key(CRC32C_MODULE) && !built_in.contains(CRC32C_MODULE) {
-        add_module(CRC32C_MODULE, &compressed_modules, &mut modules)?;
+    for name in OPTIONAL_MODULES {
+        if compressed_modules.contains_key(name) && !built_in.contains(name) {
+            add_module(name, &compressed_modules, &mut modules)?;
+        }
     }
     for name in REQUIRED_MODULES {
         if !built_in.contains(name) {

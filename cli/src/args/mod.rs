@@ -34,7 +34,7 @@ pub(crate) use self::workspaces::{WorkspaceArgs, WorkspacesArgs};
 
 const EXIT_CODES_HELP: &str = "Exits with the command's code: 124 on timeout, 125 for sandkit's own failure, 126 and 127 as a shell does, 128+N on signal N.";
 
-const INHERITANCE_HELP: &str = "Whatever no flag sets comes from the source.";
+const INHERITANCE_HELP: &str = "Whatever no flag sets comes from the source, except its group and its host name.";
 
 /// Runs untrusted commands in a sandbox
 #[derive(Parser)]
@@ -81,6 +81,11 @@ pub(crate) enum Action {
         #[arg(required = true, value_name = "ID")]
         ids: Vec<SandboxId>,
     },
+    /// Tear a group's members down, on every local backend
+    Down {
+        /// The group
+        group: String,
+    },
     /// Remove what dead owners left behind
     Gc(Format),
     /// Stop a sandbox's processes where they are
@@ -121,7 +126,7 @@ pub(crate) enum Action {
         #[command(flatten)]
         format: Format,
     },
-    /// Print a loopback URL for a server in a sandbox, and forward to it until interrupted
+    /// Print a URL for a server in a sandbox, and forward to it until interrupted
     Expose(ExposeArgs),
     /// Serve a backend over E2B's protocol, and print the variables that point a client at it
     Serve(ServeArgs),

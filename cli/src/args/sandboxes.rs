@@ -1,6 +1,7 @@
 //! The arguments of the commands that manage sandboxes: `create`, `ls`, `cp`, `expose` and `log`.
 
 use std::ffi::OsString;
+use std::net::SocketAddr;
 
 use clap::Args;
 use sandkit::SandboxId;
@@ -23,6 +24,9 @@ pub(crate) struct LsArgs {
     /// List only sandboxes with this label
     #[arg(long, value_name = "K=V", value_parser = values::key_and_value)]
     pub(crate) label: Vec<(String, String)>,
+    /// List only this group's members, on every local backend
+    #[arg(long, value_name = "NAME")]
+    pub(crate) group: Option<String>,
     #[command(flatten)]
     pub(crate) listing: ListFormat,
 }
@@ -41,6 +45,9 @@ pub(crate) struct ExposeArgs {
     pub(crate) id: SandboxId,
     /// The port that its server listens on
     pub(crate) port: u16,
+    /// Listen on this port of the host; with no address, on the loopback [default: a free port]
+    #[arg(long, value_name = "[ADDRESS:]PORT", value_parser = values::listen_address)]
+    pub(crate) listen: Option<SocketAddr>,
     #[command(flatten)]
     pub(crate) format: Format,
 }

@@ -64,6 +64,12 @@ pub(crate) struct SpecArgs {
     /// Show it a placeholder for the variable NAME, and send the value only to HOST, over HTTPS
     #[arg(long, value_name = "NAME@HOST")]
     pub(crate) secret: Vec<String>,
+    /// Join a group, whose members reach each other by host name
+    #[arg(long, value_name = "NAME")]
+    pub(crate) group: Option<String>,
+    /// The name by which the group's other members reach it
+    #[arg(long, value_name = "NAME")]
+    pub(crate) hostname: Option<String>,
     /// Refuse a weaker backend: in-process, shared-kernel, user-space-kernel or virtual-machine
     #[arg(long, value_name = "LEVEL")]
     pub(crate) min_isolation: Option<Isolation>,

@@ -1,48 +1,7 @@
 //! Real tools through the proxy, secrets and the record, from the command line. Every server is on the loopback.
 
-use std::io::{BufRead, BufReader};
-use std::process::{Child, Command, Stdio};
-
+use crate::common::index::{Index, TOKEN};
 use crate::common::{BACKENDS, Machine, host, json, test_image};
-
-const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/egress");
-const TOKEN: &str = "the-real-value";
-
-struct Index {
-    server: Child,
-    port: u16,
-}
-
-impl Index {
-    fn start(machine: &Machine, args: &[&str]) -> Self {
-        let publish = format!(
-            "run --image {} --copy-in {FOLDER}:/tmp --copy-out .:served -- sh /tmp/publish.sh",
-            test_image()
-        );
-        machine.ok(&publish, None);
-        let mut command = Command::new("/usr/bin/python3");
-        command
-            .arg(format!("{FOLDER}/index.py"))
-            .args(args)
-            .current_dir(machine.path("served"))
-            .env("TOKEN", TOKEN);
-        let mut server = command.stdout(Stdio::piped()).spawn().unwrap();
-        let port = BufReader::new(server.stdout.take().unwrap())
-            .lines()
-            .next()
-            .unwrap()
-            .unwrap()
-            .parse()
-            .unwrap();
-        Self { server, port }
-    }
-}
-
-impl Drop for Index {
-    fn drop(&mut self) {
-        self.server.kill().and_then(|()| self.server.wait()).unwrap();
-    }
-}
 
 #[test]
 fn curl_git_pip_and_apt_work_in_a_detached_sandbox() {
@@ -115,9 +74,14 @@ fn a_secret_logs_each_tool_in_and_is_never_stored() {
             "page\ncloned\ninstalled\n",
             "{backend}"
         );
-        let unsupplied = format!("curl -sS https://me:$TOKEN@host.sandkit.internal:{port}/private/page");
+        // The sandbox's router has kept the value, and a fork by another client does not get it.
+        let fetch = format!("curl -sS https://me:$TOKEN@host.sandkit.internal:{port}/private/page");
+        assert_eq!(machine.ok(&format!("exec {id}"), Some(&fetch)), "page\n", "{backend}");
+        let clone = machine.id(&format!("fork {id}"));
         assert!(
-            with_value(&format!("exec {id}"), Some(&unsupplied)).contains("lacks the value"),
+            machine
+                .ok(&format!("exec {clone}"), Some(&fetch))
+                .contains("lacks the value"),
             "{backend}"
         );
         with_value(&format!("snapshot {id}"), None);

@@ -59,14 +59,18 @@ fn assert_contract_holds(ids: Ids, arguments: &str, more_excuses: &[&str]) {
 
 #[test]
 fn the_contract_holds_on_the_host_image() {
-    assert_contract_holds(Ids::Single, "", &["`several_users`", "no files in /etc/apt"]);
+    assert_contract_holds(
+        Ids::Single,
+        "transparent_egress::each_lookup",
+        &["`several_users`", "no files in /etc/apt"],
+    );
 }
 
 #[test]
 fn the_contract_holds_with_subordinate_ids() {
     assert_contract_holds(
         Ids::Subordinate,
-        "--image image.tar forks:: images:: lifetime:: pause:: secrets:: terminal:: trees::",
+        "--image image.tar forks:: images:: lifetime:: pause:: secrets:: detached_egress:: groups:: transparent_egress:: terminal:: trees::",
         &[],
     );
 }
@@ -91,7 +95,7 @@ fn the_contract_holds_on_gvisor() {
     ];
     assert_contract_holds(
         Ids::Single,
-        "--image image.tar --backend gvisor images:: lifetime:: pause::",
+        "--image image.tar --backend gvisor images:: lifetime:: pause:: groups::members_reach",
         &excuses,
     );
 }

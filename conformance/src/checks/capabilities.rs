@@ -34,6 +34,9 @@ async fn the_undeclared_ones_are_refused_by_name(cx: Context) -> Checked {
         let attempt = match capability {
             // No option requests this capability: without it, a native program just fails to start.
             Capability::NativePrograms => continue,
+            // Nor does one request these: without them, a connection just fails.
+            Capability::TransparentEgress | Capability::DetachedEgress => continue,
+            Capability::Groups => spawn(spec().group("group")).await,
             Capability::Stdin => sandbox.exec(command().stdin("x")).await.map(drop),
             Capability::Processes => sandbox.start(command()).await.map(drop),
             Capability::Attach => sandbox.processes().await.map(drop),

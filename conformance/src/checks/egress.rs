@@ -6,14 +6,18 @@ use crate::assertions::{ensure, ensure_eq, expect_error, expect_success};
 use crate::context::{Checked, Context};
 use crate::probes::external_routes;
 use crate::test_server::{HOST, TestServer};
-use crate::workload::{fetch, fetch_command, python, read_until, run_shell, shell_succeeds};
+use crate::workload::{
+    fetch, fetch_command, fetch_without_proxy, python, read_until, run_shell, serve_page, shell_succeeds,
+};
 
 checks! {
     only_what_is_allowed_is_reached [ProxiedEgress],
-    a_client_that_ignores_the_proxy_reaches_nothing [ProxiedEgress],
+    a_client_that_ignores_the_proxy_reaches_only_what_is_allowed [ProxiedEgress],
     a_private_address_needs_its_own_rule [ProxiedEgress, PublicNetwork],
     tls_passes_untouched [ProxiedEgress],
     bodies_and_upgrades_cross_whole [ProxiedEgress],
+    unusual_http_crosses_unchanged [ProxiedEgress],
+    its_own_names_stay_inside [ProxiedEgress, Processes],
     the_policy_changes_on_a_live_sandbox [ProxiedEgress],
     tightening_ends_only_what_it_forbids [ProxiedEgress, Processes],
     another_clients_change_holds_for_all [ProxiedEgress, Processes, Detach],
@@ -70,34 +74,28 @@ async fn only_what_is_allowed_is_reached(cx: Context) -> Checked {
             expect_refusal(&fetch(&sandbox, &url).await?, &other_address)?;
         }
     }
-    // The proxy may either rewrite the header or refuse the request, but it must have seen the request.
-    let with_other_host = fetch_command(&allowed.url()).arg("Host: other.invalid");
-    let response = expect_success(sandbox.exec(with_other_host).await?)?;
-    ensure(
-        response == "hello" || response.contains("HTTP Error"),
-        format!("the request got no response: {response}"),
-    )?;
-    ensure(
-        !allowed.traffic().requests.concat().contains("other.invalid"),
-        "a request could name another host",
-    )?;
+    // The URL decides where a request goes. A `Host` header is the server's business, as it is without a proxy.
+    let with_other_host = fetch_command(&allowed.url()).arg(format!("Host: {}", other.address()));
+    ensure_eq(expect_success(sandbox.exec(with_other_host).await?)?, "hello")?;
     ensure_eq(other.traffic().opened, 0)
 }
 
-async fn a_client_that_ignores_the_proxy_reaches_nothing(cx: Context) -> Checked {
+async fn a_client_that_ignores_the_proxy_reaches_only_what_is_allowed(cx: Context) -> Checked {
     let (allowed, other) = two_servers().await?;
     let sandbox = cx.spawn(cx.spec().allow(allowed.allow_rule())).await?;
-    let connect = "import socket, sys
-for port in sys.argv[1:]: print(socket.socket().connect_ex(('127.0.0.1', int(port))) == 0)";
-    let ports = [allowed.port, other.port].map(|port| port.to_string());
-    ensure_eq(
-        expect_success(sandbox.exec(python(connect).args(ports)).await?)?,
-        "False\nFalse\n",
-    )?;
-    ensure_eq((allowed.traffic().opened, other.traffic().opened), (0, 0))?;
-    // The positive control: the server is up, and a client that does use the proxy reaches it.
-    ensure_eq(fetch(&sandbox, &allowed.url()).await?, "hello")?;
-    ensure_eq(external_routes(&sandbox).await?, [""; 0])
+    // The sandbox's loopback is not the host's.
+    let on_loopback = fetch_without_proxy(&sandbox, &[&allowed.allow_rule(), &other.allow_rule()]).await?;
+    ensure_eq(on_loopback, ["refused", "refused"])?;
+    ensure_eq(allowed.traffic().opened, 0)?;
+    if sandbox.capabilities().supports(Capability::TransparentEgress) {
+        let by_name = fetch_without_proxy(&sandbox, &[&allowed.address(), &other.address()]).await?;
+        ensure_eq(by_name, ["hello", "refused"])?;
+    } else {
+        // The positive control: the server is up, and a client that does use the proxy reaches it.
+        ensure_eq(fetch(&sandbox, &allowed.url()).await?, "hello")?;
+        ensure_eq(external_routes(&sandbox).await?, [""; 0])?;
+    }
+    ensure_eq(other.traffic().opened, 0)
 }
 
 async fn a_private_address_needs_its_own_rule(cx: Context) -> Checked {
@@ -153,6 +151,52 @@ stream.write(b' again\n'); print(stream.readline().decode(), end='')";
         expect_success(sandbox.exec(python(script).args([server.url(), size])).await?)?,
         "True\nhello again\n",
     )
+}
+
+async fn unusual_http_crosses_unchanged(cx: Context) -> Checked {
+    let server = TestServer::http().await?;
+    let sandbox = cx.spawn(cx.spec().allow(server.allow_rule())).await?;
+    // The first two requests are pipelined. The third finds that the server has closed its kept-alive connection.
+    let script = r#"import os, socket, sys, time, urllib.parse
+proxy = urllib.parse.urlparse(os.environ['http_proxy'])
+stream = socket.create_connection((proxy.hostname, proxy.port)).makefile('rwb', 0)
+def send(path, headers=''): stream.write(f'GET {sys.argv[1]}{path} HTTP/1.1\r\nhOsT: other.invalid\r\n{headers}\r\n'.encode())
+def receive():
+    lines = 0
+    while stream.readline().strip(): lines += 1
+    print(lines, b''.join(stream.read(1) for _ in range(5)).decode())
+send('/?q="a"<b>é', 'X-Many: 1\r\n' * 300); send('/cookies'); receive(); receive()
+send('/', 'Connection: close\r\n'); receive()
+while not os.path.exists('closed'): time.sleep(0.05)
+send('/'); receive()"#;
+    let client = sandbox.exec(python(script).arg(server.url()));
+    let report_close = async {
+        cx.wait_until("the server to close", || async { Ok(server.traffic().closed == 1) })
+            .await?;
+        run_shell(&sandbox, "touch closed").await
+    };
+    let (output, _) = tokio::try_join!(async { Ok(client.await?) }, report_close)?;
+    ensure_eq(expect_success(output)?, "2 hello\n302 hello\n2 hello\n2 hello\n")?;
+    let expected = format!(
+        "GET /?q=\"a\"<b>é HTTP/1.1\r\nhOsT: other.invalid\r\n{}\r\n",
+        "X-Many: 1\r\n".repeat(300)
+    );
+    ensure_eq(&server.traffic().requests[0], &expected)
+}
+
+async fn its_own_names_stay_inside(cx: Context) -> Checked {
+    let sandbox = cx.spawn(cx.spec().allow("other.invalid")).await?;
+    serve_page(&sandbox, "own", &["0.0.0.0:3000"]).await?;
+    let hostname = run_shell(&sandbox, "echo 127.0.0.1 site.test >>/etc/hosts; uname -n").await?;
+    for host in [hostname.trim(), "localhost", "127.0.0.2", "site.test"] {
+        ensure_eq(
+            (host, &*fetch(&sandbox, &format!("http://{host}:3000")).await?),
+            (host, "own"),
+        )?;
+    }
+    // Without a proxy, a closed port gives no HTTP response either.
+    let closed = fetch(&sandbox, "http://site.test:3001").await?;
+    ensure(closed.starts_with("error:") && !closed.contains("HTTP Error"), closed)
 }
 
 async fn the_policy_changes_on_a_live_sandbox(cx: Context) -> Checked {
@@ -267,6 +311,10 @@ async fn any_client_carries_a_detached_one(cx: Context) -> Checked {
     let first_download_id = start_endless_download(&first, &endless_server).await?.id().clone();
     let _second_download = start_endless_download(&second, &endless_server).await?;
     drop(first);
+    if second.capabilities().supports(Capability::DetachedEgress) {
+        expect_fetch_on_demand(&cx, &second).await?;
+        return ensure_eq(endless_server.traffic().closed, 0);
+    }
     // Only the download that went through the first client's proxy ends with that client.
     ensure_eq(
         cx.with_timeout("its download to fail", second.process(first_download_id).wait())

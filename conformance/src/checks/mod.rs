@@ -31,10 +31,12 @@ macro_rules! checks {
 mod archives;
 mod capabilities;
 mod commands;
+mod detached_egress;
 mod diff;
 mod egress;
 mod files;
 mod forks;
+mod groups;
 mod images;
 mod isolation;
 mod lifetime;
@@ -54,6 +56,7 @@ mod sessions;
 mod snapshots;
 mod terminal;
 mod timeouts;
+mod transparent_egress;
 mod trees;
 mod users;
 mod watch;
@@ -72,10 +75,12 @@ pub(crate) fn all() -> Vec<Check> {
         archives::checks,
         capabilities::checks,
         commands::checks,
+        detached_egress::checks,
         diff::checks,
         egress::checks,
         files::checks,
         forks::checks,
+        groups::checks,
         images::checks,
         isolation::checks,
         lifetime::checks,
@@ -95,6 +100,7 @@ pub(crate) fn all() -> Vec<Check> {
         snapshots::checks,
         terminal::checks,
         timeouts::checks,
+        transparent_egress::checks,
         trees::checks,
         users::checks,
         watch::checks,

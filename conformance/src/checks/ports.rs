@@ -14,6 +14,7 @@ checks! {
     a_dropped_connection_is_closed [Ports, NativePrograms],
     a_teardown_ends_its_connections [Ports, NativePrograms],
     a_preview_forwards_until_it_is_dropped [Ports, NativePrograms],
+    a_preview_can_be_given_its_address [Ports, NativePrograms],
 }
 
 /// Reads each connection until EOF, and only then echoes all of it. If the client sent nothing, the server writes
@@ -111,4 +112,28 @@ async fn a_preview_forwards_until_it_is_dropped(cx: Context) -> Checked {
             .unwrap_or(0),
         0,
     )
+}
+
+async fn a_preview_can_be_given_its_address(cx: Context) -> Checked {
+    let sandbox = cx.spawn_default().await?;
+    start_echo_server(&cx, &sandbox).await?;
+    let first = sandbox.expose(8000).await?;
+    let address = first.address();
+    expect_error(sandbox.expose_at(8000, address).await, ErrorKind::AlreadyExists)?;
+    cx.with_timeout("the echo", expect_echo(TcpStream::connect(address).await?, 10))
+        .await??;
+    drop(first);
+    // The port closes in the background.
+    let expose_again = async {
+        loop {
+            match sandbox.expose_at(8000, address).await {
+                Err(error) if error.kind() == ErrorKind::AlreadyExists => tokio::task::yield_now().await,
+                exposed => return exposed,
+            }
+        }
+    };
+    let second = cx.with_timeout("the address to be free", expose_again).await??;
+    ensure_eq(second.address(), address)?;
+    cx.with_timeout("the echo", expect_echo(TcpStream::connect(address).await?, 10))
+        .await?
 }

@@ -7,13 +7,15 @@ use sandkit_core::{
 use crate::assertions::{ensure, ensure_eq, expect_error, expect_success};
 use crate::context::{Checked, Context};
 use crate::test_server::{HOST, TestServer};
-use crate::workload::{fetch_command, python, run_shell};
+use crate::workload::{fetch, fetch_command, python, run_shell};
 
 checks! {
     only_its_host_gets_the_value [Secrets],
     the_value_is_nowhere_to_be_found [Secrets],
     the_tunnel_the_handshake_and_the_request_must_agree [Secrets],
     its_host_must_prove_who_it_is [Secrets],
+    it_needs_no_proxy_variable [Secrets, TransparentEgress],
+    other_authorities_stay_trusted [Secrets],
     a_later_client_supplies_it_again [Secrets, Detach],
     a_fork_has_it_and_a_restore_must_be_given_it [Secrets, FilesSnapshot],
 }
@@ -230,6 +232,41 @@ async fn its_host_must_prove_who_it_is(cx: Context) -> Checked {
             format!("it was not refused: {response}"),
         )?;
         ensure_eq(server.traffic().requests.len(), 0)?;
+    }
+    Ok(())
+}
+
+async fn it_needs_no_proxy_variable(cx: Context) -> Checked {
+    let api = Api::start().await?;
+    let spec = ["https_proxy", "HTTPS_PROXY"]
+        .into_iter()
+        .fold(api.spec(&cx), |spec, name| spec.env(name, ""));
+    let sandbox = cx.spawn(spec).await?;
+    ensure_eq(run_shell(&sandbox, "printf %s $https_proxy $HTTPS_PROXY").await?, "")?;
+    api.expect_value_from(&sandbox).await
+}
+
+async fn other_authorities_stay_trusted(cx: Context) -> Checked {
+    let api = Api::start().await?;
+    let of_spec = TestServer::https(&[HOST]).await?;
+    let of_command = TestServer::https(&[HOST]).await?;
+    let spec = api.spec(&cx).allow(of_spec.allow_rule()).allow(of_command.allow_rule());
+    let sandbox = cx.spawn(spec.env("SSL_CERT_FILE", "/tmp/spec.pem")).await?;
+    sandbox
+        .files()
+        .write("/tmp/spec.pem", of_spec.ca_certificate.clone())
+        .await?;
+    sandbox
+        .files()
+        .write("/tmp/command.pem", of_command.ca_certificate.clone())
+        .await?;
+    api.expect_value_from(&sandbox).await?;
+    ensure_eq(fetch(&sandbox, &of_spec.url()).await?, "hello")?;
+    let untrusted = fetch(&sandbox, &of_command.url()).await?;
+    ensure(untrusted.contains("CERTIFICATE_VERIFY_FAILED"), untrusted)?;
+    for server in [&api.server, &of_command] {
+        let command = fetch_command(&server.url()).env("SSL_CERT_FILE", "/tmp/command.pem");
+        ensure_eq(expect_success(sandbox.exec(command).await?)?, "hello")?;
     }
     Ok(())
 }

@@ -7,7 +7,7 @@ use std::time::SystemTime;
 
 use rustix::thread::CapabilitySet;
 use sandkit_linux::{FreezeMethod, context};
-use sandkit_protocol::config::AgentConfig;
+use sandkit_protocol::config::{AgentConfig, DEFAULT_HOSTNAME};
 use sandkit_protocol::layer::LayerFolders;
 use sandkit_protocol::wire::{Failure, Key};
 use tokio::sync::Notify;
@@ -18,6 +18,7 @@ use crate::environment::Environment;
 use crate::exit_conditions::ExitConditions;
 use crate::files::WatchedTrees;
 use crate::freeze::FreezeControl;
+use crate::link::Link;
 use crate::process::{OomWatch, Processes};
 use crate::users::User;
 use crate::volumes::Volumes;
@@ -30,6 +31,7 @@ pub(crate) struct Agent {
     pub(crate) processes: Rc<Processes>,
     pub(crate) freeze: Rc<FreezeControl>,
     pub(crate) egress: Rc<Egress>,
+    pub(crate) link: Rc<Link>,
     pub(crate) watched_trees: WatchedTrees,
     /// `None` when a keeper decides the sandbox's end.
     pub(crate) exit_conditions: Option<Rc<ExitConditions>>,
@@ -84,6 +86,7 @@ impl Agent {
             confine::protect_proc_and_devices(config.has_single_user())
                 .map_err(context("cannot protect the host's files"))?;
         }
+        let earlier_setup = earlier_setup.and_then(|()| set_hostname(&config));
         // The OOM watch and the cgroup tracker need privileges that `confine::apply` takes away.
         let oom = OomWatch::new(options.oom_counter);
         let tracker = CgroupTracker::if_needed()?;
@@ -103,11 +106,13 @@ impl Agent {
         let environment = earlier_setup.and_then(|()| Environment::prepare(config));
         // A failure is ignored: an image with no writable `/etc` has no program that needs the preloaded library.
         preload::install_if_needed().ok();
+        let egress = Rc::<Egress>::default();
         Ok(Rc::new(Self {
             key,
             environment,
             freeze: FreezeControl::start(Rc::clone(&processes), freeze_method),
-            egress: Rc::default(),
+            link: Link::new(Rc::clone(&egress)),
+            egress,
             watched_trees: WatchedTrees::default(),
             processes,
             exit_conditions: options.exit_conditions,
@@ -129,10 +134,11 @@ impl Agent {
         self.freeze.resume();
         Rc::new(Self {
             key: config.key,
-            environment: Environment::prepare(config),
+            environment: set_hostname(&config).and_then(|()| Environment::prepare(config)),
             processes: Rc::clone(&self.processes),
             freeze: Rc::clone(&self.freeze),
             egress: Rc::clone(&self.egress),
+            link: Rc::clone(&self.link),
             watched_trees: WatchedTrees::default(),
             exit_conditions: None,
             trim_memory: Rc::clone(&self.trim_memory),
@@ -141,4 +147,13 @@ impl Agent {
             volumes: Rc::clone(&self.volumes),
         })
     }
+}
+
+/// bwrap and container engines have set the name already. On gVisor and in a VM the agent does, for each clone too.
+fn set_hostname(config: &AgentConfig) -> Result<(), Failure> {
+    let name = config.hostname.as_deref().unwrap_or(DEFAULT_HOSTNAME).as_bytes();
+    if config.confinement.is_some() && rustix::system::uname().nodename().to_bytes() != name {
+        rustix::system::sethostname(name).map_err(context("cannot set the host name"))?;
+    }
+    Ok(())
 }

@@ -30,14 +30,15 @@ pub(crate) fn apply(confinement: Option<&Confinement>, agent_capabilities: Capab
     umask(Mode::from_raw_mode(0o022));
     std::env::set_current_dir("/")?;
     raise_open_file_limit()?;
+    if confinement.is_some_and(|confinement| !confinement.allow_escalation) {
+        thread::set_no_new_privs(true)?;
+    }
+    let link_capability = reserve_net_admin()?;
     if let Some(confinement) = confinement {
-        if !confinement.allow_escalation {
-            thread::set_no_new_privs(true)?;
-        }
         load_seccomp(&confinement.seccomp).map_err(context("seccomp"))?;
         drop_capabilities(
             CapabilitySet::from_bits_retain(confinement.capabilities),
-            agent_capabilities,
+            agent_capabilities | link_capability,
         )?;
     }
     hide_from_workload()
@@ -49,11 +50,33 @@ fn raise_open_file_limit() -> io::Result<()> {
     Ok(setrlimit(Resource::Nofile, Rlimit { current, maximum })?)
 }
 
+/// Keeps `NET_ADMIN` from commands, if the runtime has given it to the agent for the link. Returns what the agent keeps.
+fn reserve_net_admin() -> io::Result<CapabilitySet> {
+    let mut sets = thread::capabilities(None)?;
+    if !sets.permitted.contains(CapabilitySet::NET_ADMIN) {
+        return Ok(CapabilitySet::empty());
+    }
+    sets.inheritable -= CapabilitySet::NET_ADMIN;
+    match thread::remove_capability_from_bounding_set(CapabilitySet::NET_ADMIN) {
+        Ok(()) => {}
+        // Some AppArmor profiles forbid that change. With no new privileges, a command cannot gain what the agent lacks.
+        Err(_) if thread::no_new_privs()? => {
+            sets.permitted -= CapabilitySet::NET_ADMIN;
+            sets.effective -= CapabilitySet::NET_ADMIN;
+        }
+        Err(cause) => return Err(cause.into()),
+    }
+    thread::set_capabilities(None, sets)?;
+    Ok(sets.permitted & CapabilitySet::NET_ADMIN)
+}
+
 fn drop_capabilities(workload_capabilities: CapabilitySet, agent_capabilities: CapabilitySet) -> io::Result<()> {
     // A command cannot regain at `execve` what is missing from the bounding set. Changing that set needs SETPCAP.
     // For a single user, bwrap has reduced the set already, and the agent may lack SETPCAP.
     for capability in (0..u64::BITS).map(|bit| CapabilitySet::from_bits_retain(1 << bit)) {
         match thread::capability_is_in_bounding_set(capability) {
+            // `reserve_net_admin` has dealt with this one.
+            Ok(true) if capability == CapabilitySet::NET_ADMIN && thread::no_new_privs()? => {}
             Ok(true) if !workload_capabilities.contains(capability) => {
                 thread::remove_capability_from_bounding_set(capability)?;
             }

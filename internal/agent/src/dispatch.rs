@@ -4,7 +4,8 @@ use std::pin::Pin;
 use std::rc::Rc;
 
 use sandkit_protocol::wire::{
-    CheckpointSupport, Connection, Failure, FailureKind, Incoming, Message, ProcessCall, Receiver, Request, Sender,
+    CheckpointSupport, Connection, EgressListener, Failure, FailureKind, Incoming, Message, ProcessCall, Receiver,
+    Request, Sender,
 };
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::task::spawn_local;
@@ -46,9 +47,12 @@ impl Agent {
             mut receiver,
         } = incoming;
         let reply = match request {
-            // `Accept` and `Tunnel` are not cancelled when the caller leaves: the data that the caller sent must still
-            // reach the workload.
-            Ok(request @ (Request::Accept(_) | Request::Tunnel)) => {
+            Ok(Request::Accept(EgressListener::Link)) => {
+                return self.egress.give_stream_to_link(client, sender, receiver);
+            }
+            // These are not cancelled when the caller leaves: the data that the caller sent must still reach the
+            // workload.
+            Ok(request @ (Request::Accept(_) | Request::Tunnel | Request::DialMember(_) | Request::DialOwn { .. })) => {
                 self.dispatch(client, request, &sender, &mut receiver).await
             }
             // When the caller leaves, the work is dropped, which undoes what was half done.
@@ -102,10 +106,7 @@ impl Agent {
                 return snapshot::pack_disk(layer_folders, part, home, sender, receiver).await;
             }
             Request::Exec(mut exec) => {
-                // The command's variables override the proxy's. So do the spec's, because the client sends no
-                // proxy variable that the spec sets.
-                let proxy_variables = self.egress.proxy_variables(client);
-                exec.env = proxy_variables.into_iter().chain(exec.env).collect();
+                self.egress.add_variables(client, &mut exec, self.environment()?);
                 return self.processes.exec(exec, self.environment()?, sender).await;
             }
             Request::Listen(listener) => self.egress.listen(client, listener, sender).await?,
@@ -115,6 +116,11 @@ impl Agent {
             Request::Process { id, call } => return self.processes.find(id)?.perform(call, sender, receiver).await,
             Request::Processes => return self.processes.list(sender).await,
             Request::Dial(port) => ports::dial(port, sender, receiver).await?,
+            Request::DialMember(port) => self.link.dial_for_member(port, sender, receiver).await?,
+            Request::DialOwn { host, port } => ports::dial_own(&host, port, sender, receiver).await?,
+            Request::OpenLink {
+                may_write_resolver_file,
+            } => self.link.open(may_write_resolver_file)?,
             Request::File { path, user, call } => {
                 let user = self.environment()?.user(user.as_deref())?;
                 return files::perform(path.as_path(), &user, call, &self.watched_trees, sender, receiver).await;
@@ -135,6 +141,7 @@ impl Agent {
             | Request::Process { .. }
             | Request::Processes
             | Request::Dial(_)
+            | Request::DialMember(_)
             | Request::File { .. } => {
                 self.freeze.refuse_if_paused()?;
             }
@@ -152,6 +159,10 @@ impl Agent {
         receiver: &mut Receiver,
     ) -> Result<(), Failure> {
         let _frozen = self.freeze.freeze().await;
+        let _link_suspended = match checkpoint {
+            Some(_) => Some(self.link.suspend().await?),
+            None => None,
+        };
         let _egress_suspended = match checkpoint {
             Some(support) if !support.polled_tcp => Some(self.egress.suspend().await),
             _ => None,

@@ -5,6 +5,7 @@
 //!
 //! Each client's commands get a loopback address of their own for the proxy. So a connection goes to the client
 //! that started its command, which has that command's secrets and stays as long as the command runs.
+//! A request from the link has no such address, and goes to the oldest client with the highest priority.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
@@ -13,23 +14,24 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::rc::Rc;
 use std::time::Duration;
 
-use sandkit_protocol::wire::{EgressListener, Failure, FailureKind, Message, ProxySettings, Receiver, Sender};
+use sandkit_protocol::wire::{EgressListener, Exec, Failure, FailureKind, Message, ProxySettings, Receiver, Sender};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::{JoinHandle, spawn_local};
 
-use crate::ca_bundle::CaBundle;
+use crate::ca_bundle::CaBundles;
+use crate::environment::Environment;
 use crate::ports;
 
 const PROXY_PORT: u16 = 13128;
 /// Clients get their addresses in turn from 127.64.0.0/10.
 const FIRST_ADDRESS: Ipv4Addr = Ipv4Addr::new(127, 64, 0, 1);
 const ADDRESS_COUNT: u32 = 1 << 22;
-const LISTEN_BACKLOG: u32 = 1024;
+pub(crate) const LISTEN_BACKLOG: u32 = 1024;
 /// How many connections may wait for one client. Any more are closed at once.
 const MAX_WAITING: usize = 256;
-const HALF_CLOSED_TIMEOUT: Duration = Duration::from_secs(60);
-const RETRY_DELAY: Duration = Duration::from_millis(100);
+pub(crate) const HALF_CLOSED_TIMEOUT: Duration = Duration::from_secs(60);
+pub(crate) const RETRY_DELAY: Duration = Duration::from_millis(100);
 
 /// Identifies one client's connection to the agent, by the proxy address that its commands get.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -43,6 +45,8 @@ pub(crate) struct Egress {
     /// Oldest first.
     subscriptions: RefCell<Vec<Rc<Subscription>>>,
     proxy: RefCell<Option<OpenProxy>>,
+    /// Set if the sandbox has secrets.
+    ca_bundles: RefCell<Option<CaBundles>>,
     /// How many checkpoints need the agent to have no TCP socket.
     suspensions: watch::Sender<usize>,
     /// Whatever holds a TCP socket holds a clone of this, so the reference count shows when all are closed.
@@ -51,7 +55,6 @@ pub(crate) struct Egress {
 
 struct OpenProxy {
     variables: BTreeMap<String, String>,
-    ca_bundle: Option<CaBundle>,
     accept_task: JoinHandle<()>,
 }
 
@@ -62,8 +65,10 @@ struct Subscription {
     /// See [`ProxySettings::priority`].
     priority: Cell<usize>,
     waiting: RefCell<VecDeque<TcpStream>>,
-    /// Has a permit for each waiting connection of which the client has not been told.
-    unannounced: Semaphore,
+    /// The link's requests, each of which waits for a stream.
+    waiting_on_link: RefCell<VecDeque<oneshot::Sender<(Sender, Receiver)>>>,
+    /// Has a message for everything that waits, until the client has been told.
+    announcements: mpsc::UnboundedSender<Message>,
 }
 
 struct BoundSocket {
@@ -72,7 +77,7 @@ struct BoundSocket {
 }
 
 /// Calls its function when dropped.
-pub(crate) struct OnDrop<F: FnMut()>(F);
+pub(crate) struct OnDrop<F: FnMut()>(pub(crate) F);
 
 impl<F: FnMut()> Drop for OnDrop<F> {
     fn drop(&mut self) {
@@ -89,14 +94,22 @@ impl Egress {
         }
     }
 
-    /// The variables that point a new command of `client` at the proxy. Also brings the CA bundle up to date.
-    pub(crate) fn proxy_variables(&self, client: ClientId) -> BTreeMap<String, String> {
+    /// Points a new command of `client` at the proxy, and at CA bundles that have the sandbox's own CA certificate.
+    pub(crate) fn add_variables(&self, client: ClientId, exec: &mut Exec, environment: &Environment) {
+        if let Some(ca_bundles) = &mut *self.ca_bundles.borrow_mut() {
+            ca_bundles.prepare_for(exec, environment);
+        }
+        // The command's variables override the proxy's. So do the spec's, because the client sends no proxy variable
+        // that the spec sets.
+        for (name, value) in self.proxy_variables(client) {
+            exec.env.entry(name).or_insert(value);
+        }
+    }
+
+    fn proxy_variables(&self, client: ClientId) -> BTreeMap<String, String> {
         let Some(proxy) = &*self.proxy.borrow() else {
             return BTreeMap::new();
         };
-        if let Some(ca_bundle) = &proxy.ca_bundle {
-            ca_bundle.refresh();
-        }
         let mut variables = proxy.variables.clone();
         for value in variables.values_mut() {
             if value == ProxySettings::URL_PLACEHOLDER {
@@ -120,14 +133,19 @@ impl Egress {
         };
         self.proxy.replace(Some(OpenProxy {
             variables: settings.variables,
-            ca_bundle: settings.ca_certificate.map(CaBundle::new),
             accept_task,
         }));
+        if let Some(certificate) = settings.ca_certificate {
+            self.ca_bundles
+                .borrow_mut()
+                .get_or_insert_with(|| CaBundles::new(certificate));
+        }
         Ok(())
     }
 
     /// Closes the proxy's port. A clone has its own network policy, so it must not inherit its source's proxy.
     pub(crate) async fn close_proxy(&self) {
+        self.ca_bundles.take();
         if let Some(proxy) = self.proxy.take() {
             proxy.accept_task.abort();
             proxy.accept_task.await.ok();
@@ -144,12 +162,14 @@ impl Egress {
         // The proxy's port is shared, and `open_proxy` accepts on it. Any other port belongs to this call.
         let owns_port = listener != EgressListener::Proxy;
         let bound = if owns_port { self.bind(listener)? } else { None };
+        let (announcements, mut unannounced) = mpsc::unbounded_channel();
         let subscription = Rc::new(Subscription {
             client,
             listener,
             priority: Cell::new(0),
             waiting: RefCell::default(),
-            unannounced: Semaphore::new(0),
+            waiting_on_link: RefCell::default(),
+            announcements,
         });
         self.subscriptions.borrow_mut().push(Rc::clone(&subscription));
         let _unsubscribe = OnDrop(|| {
@@ -159,9 +179,8 @@ impl Egress {
         });
         sender.message(&Message::Ready).await?;
         let announce = async {
-            while let Ok(permit) = subscription.unannounced.acquire().await {
-                permit.forget();
-                sender.message(&Message::ConnectionWaiting).await?;
+            while let Some(announcement) = unannounced.recv().await {
+                sender.message(&announcement).await?;
             }
             Ok(())
         };
@@ -182,14 +201,46 @@ impl Egress {
         sender: &Sender,
         receiver: &mut Receiver,
     ) -> Result<(), Failure> {
-        let socket = self
+        let mut socket = self
             .find_subscription(client, listener)
             .and_then(|subscription| subscription.waiting.borrow_mut().pop_front())
             .ok_or_else(|| Failure::new(FailureKind::NotFound, "no connection is waiting"))?;
         let _socket_token = Rc::clone(&self.socket_token);
         tokio::select! {
-            forwarded = ports::forward(socket, sender, receiver, Some(HALF_CLOSED_TIMEOUT)) => forwarded,
+            forwarded = ports::forward(&mut socket, sender, receiver, Some(HALF_CLOSED_TIMEOUT)) => forwarded,
             () = self.wait_until_suspended() => Err(Failure::new(FailureKind::Other, "a snapshot cut it")),
+        }
+    }
+
+    /// Has a client open a stream for one of the link's requests. Returns `None` if no client can take the request.
+    pub(crate) async fn stream_to_host(&self) -> Option<(Sender, Receiver)> {
+        let (request, stream) = oneshot::channel();
+        {
+            let subscription = self.choose_subscription(EgressListener::Proxy, None)?;
+            let mut waiting = subscription.waiting_on_link.borrow_mut();
+            if waiting.len() >= MAX_WAITING {
+                return None;
+            }
+            waiting.push_back(request);
+            subscription.announcements.send(Message::LinkWaiting).ok();
+        }
+        self.refresh_ca_bundles();
+        stream.await.ok()
+    }
+
+    /// Gives a stream that `client` has opened to the oldest of the link's requests.
+    pub(crate) fn give_stream_to_link(&self, client: ClientId, sender: Sender, receiver: Receiver) {
+        if let Some(subscription) = self.find_subscription(client, EgressListener::Proxy)
+            && let Some(request) = subscription.waiting_on_link.borrow_mut().pop_front()
+        {
+            request.send((sender, receiver)).ok();
+        }
+    }
+
+    /// A running command may have installed a CA certificate for the connection that it now makes.
+    fn refresh_ca_bundles(&self) {
+        if let Some(ca_bundles) = &mut *self.ca_bundles.borrow_mut() {
+            ca_bundles.refresh();
         }
     }
 
@@ -231,6 +282,7 @@ impl Egress {
             // The proxy must answer on every client's address. `accept_loop` refuses peers outside the loopback.
             EgressListener::Proxy => (Ipv4Addr::UNSPECIFIED, PROXY_PORT),
             EgressListener::Port(port) => (Ipv4Addr::LOCALHOST, port),
+            EgressListener::Link => return Err(Failure::new(FailureKind::InvalidInput, "the link has no port")),
         };
         Ok(Some(BoundSocket {
             socket: listen_on(address, port).map_err(|cause| cannot_listen(port, cause))?,
@@ -261,25 +313,30 @@ impl Egress {
         }
     }
 
-    /// Queues `connection` for the client whose address it dialled, or else for the oldest client with the highest
-    /// priority. If there is no client, the connection is closed.
+    /// Queues `connection` for a client. If there is no client, the connection is closed.
     fn queue_for_client(&self, listener: EgressListener, connection: TcpStream) {
-        let subscriptions = self.subscriptions.borrow();
         let dialled = connection.local_addr().map(|local| local.ip()).ok();
-        let best = subscriptions
+        if let Some(subscription) = self.choose_subscription(listener, dialled)
+            && subscription.waiting.borrow().len() < MAX_WAITING
+        {
+            self.refresh_ca_bundles();
+            subscription.waiting.borrow_mut().push_back(connection);
+            subscription.announcements.send(Message::ConnectionWaiting).ok();
+        }
+    }
+
+    /// The client whose address was `dialled`, or else the oldest client with the highest priority.
+    fn choose_subscription(&self, listener: EgressListener, dialled: Option<IpAddr>) -> Option<Rc<Subscription>> {
+        self.subscriptions
+            .borrow()
             .iter()
             .rev()
             .filter(|subscription| subscription.listener == listener)
             .max_by_key(|subscription| {
                 let was_dialled = dialled == Some(IpAddr::V4(subscription.client.proxy_address));
                 (was_dialled, subscription.priority.get())
-            });
-        if let Some(subscription) = best
-            && subscription.waiting.borrow().len() < MAX_WAITING
-        {
-            subscription.waiting.borrow_mut().push_back(connection);
-            subscription.unannounced.add_permits(1);
-        }
+            })
+            .cloned()
     }
 }
 

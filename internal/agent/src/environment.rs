@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{Access, access};
 use sandkit_linux::rootfs::{make_tmp, require_writable_root};
-use sandkit_protocol::config::{APT_SETTINGS, APT_SETTINGS_FILE, AgentConfig, HOSTNAME_TEXT};
+use sandkit_protocol::config::{APT_SETTINGS, APT_SETTINGS_FILE, AgentConfig, DEFAULT_HOSTNAME};
 use sandkit_protocol::wire::{ByteString, Failure, WindowSize};
 
 use crate::hosts_file;
@@ -21,6 +21,7 @@ const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/s
 pub(crate) struct Environment {
     variables: BTreeMap<String, String>,
     default_user: User,
+    hostname: String,
 }
 
 impl Environment {
@@ -45,12 +46,18 @@ impl Environment {
         Ok(Self {
             variables: config.env,
             default_user: user,
+            hostname: config.hostname.unwrap_or_else(|| DEFAULT_HOSTNAME.to_owned()),
         })
     }
 
     /// The default user's home folder.
     pub(crate) fn home(&self) -> ByteString {
         ByteString::from_os_str(&self.default_user.account.home)
+    }
+
+    /// The value that the image or the spec gives to a variable.
+    pub(crate) fn variable(&self, name: &str) -> Option<&String> {
+        self.variables.get(name)
     }
 
     /// The user that a request names, or else the default user.
@@ -70,7 +77,7 @@ impl Environment {
     ) -> BTreeMap<String, String> {
         let mut variables = BTreeMap::from([
             ("PATH".to_owned(), DEFAULT_PATH.to_owned()),
-            ("HOSTNAME".to_owned(), HOSTNAME_TEXT.trim_end().to_owned()),
+            ("HOSTNAME".to_owned(), self.hostname.clone()),
             ("HOME".to_owned(), user.account.home.clone()),
         ]);
         if terminal.is_some() {

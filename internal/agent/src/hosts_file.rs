@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
+use std::net::IpAddr;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
@@ -43,11 +44,30 @@ pub(crate) fn ensure_hostname_file() -> io::Result<()> {
     File::create_new(HOSTNAME_FILE)?.write_all(HOSTNAME_TEXT.as_bytes())
 }
 
+/// The addresses that the sandbox's own `/etc/hosts` gives to `name`.
+pub(crate) fn addresses_of(name: &str) -> Vec<IpAddr> {
+    let mut text = Vec::new();
+    if let Ok(file) = open_regular(Path::new(PATH)) {
+        file.take(MAX_SEARCHED_BYTES).read_to_end(&mut text).ok();
+    }
+    lines_with_name(&text, name.as_bytes())
+        .filter_map(|line| str::from_utf8(line).ok()?.split_whitespace().next()?.parse().ok())
+        .collect()
+}
+
 fn has_name(hosts: &[u8], name: &[u8]) -> bool {
-    hosts.split(|byte| *byte == b'\n').any(|line| {
-        let before_comment = line.split(|byte| *byte == b'#').next().unwrap_or_default();
-        before_comment.split(u8::is_ascii_whitespace).any(|word| word == name)
-    })
+    lines_with_name(hosts, name).next().is_some()
+}
+
+/// The lines that have `name`, without their comments.
+fn lines_with_name<'a>(hosts: &'a [u8], name: &'a [u8]) -> impl Iterator<Item = &'a [u8]> {
+    hosts
+        .split(|byte| *byte == b'\n')
+        .filter_map(|line| line.split(|byte| *byte == b'#').next())
+        .filter(|line| {
+            line.split(u8::is_ascii_whitespace)
+                .any(|word| word.eq_ignore_ascii_case(name))
+        })
 }
 
 #[cfg(test)]

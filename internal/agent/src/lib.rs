@@ -24,6 +24,7 @@
 //! | `process`, `usage` | Run commands, and report what they use |
 //! | `files` | File calls |
 //! | `ports`, `egress`, `ca_bundle` | TCP connections into and out of the sandbox |
+//! | [`link`], `resolver_file` | The network interface and the DNS server, for programs that know no proxy |
 //! | `freeze`, `snapshot`, `volumes`, `checkpoint` | Pause the workload, pack its files, and check that its memory can be saved |
 //! | `exit_conditions` | Ends a sandbox that has no keeper |
 //! | `compat` | Workarounds for old versions of gVisor |
@@ -33,6 +34,7 @@
 pub mod container;
 pub mod describe_image;
 pub mod handover;
+pub mod link;
 pub mod pod;
 pub mod tunnel;
 pub mod vm;
@@ -54,6 +56,7 @@ mod mounts;
 mod ports;
 mod process;
 mod relay;
+mod resolver_file;
 mod snapshot;
 mod system;
 mod usage;

@@ -10,7 +10,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
-use sandkit_linux::{block_on, context, enlarge_send_buffer, interfaces};
+use sandkit_linux::{block_on, context, enlarge_send_buffer, interfaces, link};
 use sandkit_protocol::plan::read_line;
 use sandkit_protocol::pod::{OWNER_CONNECT_TIMEOUT, PodConfig, RECONNECT_TIMEOUT, RelayHello, UNKNOWN_STREAM};
 use sandkit_protocol::wire::{Disconnect, Failure, FailureKind, ResumableStream};
@@ -120,10 +120,10 @@ fn image_variables() -> BTreeMap<String, String> {
         .collect()
 }
 
-/// Fails if an interface is up. A container runtime may accept the ioctl that takes one down, and do nothing.
+/// Fails if an interface other than the link is up. A container runtime may accept the ioctl that takes one down, and do nothing.
 fn require_offline() -> Result<(), Failure> {
     let enabled = interfaces::list_enabled()?;
-    let Some(name) = enabled.first() else {
+    let Some(name) = enabled.iter().find(|name| !link::is_link_in_pod(name)) else {
         return Ok(());
     };
     let message = format!("the network `none` cannot be enforced: this runtime keeps the interface {name} up");

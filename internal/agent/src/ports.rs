@@ -6,53 +6,109 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
 use bytes::BytesMut;
+use rustix::net::sockopt::set_socket_linger;
+use sandkit_linux::link::OWN_ADDRESS;
 use sandkit_protocol::wire::{Failure, FailureKind, Item, MAX_DATA, Message, Receiver, Sender};
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 use tokio::net::tcp::{ReadHalf, WriteHalf};
 
+use crate::hosts_file;
+
 const MIN_READ_SIZE: usize = 16 * 1024;
 /// A server whose accept queue is full neither accepts nor refuses.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
-/// `TCP_LISTEN`, as `/proc/net/tcp` writes it.
+// States of a socket, as `/proc/net/tcp` writes them.
+const TIME_WAIT_STATE: &str = "06";
+const CLOSED_STATE: &str = "07";
 const LISTEN_STATE: &str = "0A";
+const TCP_TABLES: [&str; 2] = ["/proc/net/tcp", "/proc/net/tcp6"];
 
 /// Connects to a server in the sandbox, and forwards the connection over this stream.
 pub(crate) async fn dial(port: u16, sender: &Sender, receiver: &mut Receiver) -> Result<(), Failure> {
+    let localhost = [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
+    let mut server = connect(&localhost, port, |_| true).await?;
+    sender.message(&Message::Ready).await?;
+    forward(&mut server, sender, receiver, None).await
+}
+
+/// Like [`dial`], but a server on the loopback stays private, as it does on any network.
+pub(crate) async fn dial_for_member(port: u16, sender: &Sender, receiver: &mut Receiver) -> Result<(), Failure> {
+    // A connection to 0.0.0.0 would come from the loopback, which servers often trust.
+    let is_public = |address: IpAddr| !address.is_loopback() && !address.is_unspecified();
+    let server = connect(&[OWN_ADDRESS.into()], port, is_public).await?;
+    sender.message(&Message::Ready).await?;
+    forward_or_reset(server, sender, receiver, None).await
+}
+
+/// Like [`dial`], for a program that has asked the proxy for one of the sandbox's own names or addresses.
+pub(crate) async fn dial_own(host: &str, port: u16, sender: &Sender, receiver: &mut Receiver) -> Result<(), Failure> {
+    let not_own = || Failure::new(FailureKind::NotFound, "it is not the sandbox's own");
+    let literal = host.parse::<IpAddr>().ok();
+    let mut addresses = match literal {
+        Some(address) => vec![address],
+        None => hosts_file::addresses_of(host),
+    };
+    // Only a local address can be bound.
+    addresses.retain(|address| !address.is_multicast() && std::net::UdpSocket::bind((*address, 0)).is_ok());
+    if addresses.is_empty() {
+        return Err(not_own());
+    }
+    let server = match connect(&addresses, port, |_| false).await {
+        // A program that gives the proxy the loopback may mean the host's, which the policy decides.
+        Err(_) if host == "localhost" || literal.is_some() => return Err(not_own()),
+        connected => connected?,
+    };
+    sender.message(&Message::Ready).await?;
+    forward_or_reset(server, sender, receiver, None).await
+}
+
+/// Tries `preferred`, and then each address at which something listens on `port`, if `is_allowed` agrees.
+async fn connect(preferred: &[IpAddr], port: u16, is_allowed: impl Fn(IpAddr) -> bool) -> Result<TcpStream, Failure> {
+    let attempts = async {
+        let preferred: Vec<_> = preferred
+            .iter()
+            .map(|address| SocketAddr::new(*address, port))
+            .collect();
+        if let Ok(server) = TcpStream::connect(&preferred[..]).await {
+            return Ok(server);
+        }
+        let mut others = local_addresses(&TCP_TABLES, |state| state == LISTEN_STATE);
+        others.retain(|address| address.port() == port && is_allowed(address.ip().to_canonical()));
+        TcpStream::connect(&others[..]).await
+    };
     let closed = |reason: &str| Failure::new(FailureKind::PortClosed, format!("port {port} is not open: {reason}"));
-    let server = tokio::time::timeout(CONNECT_TIMEOUT, connect(port))
+    tokio::time::timeout(CONNECT_TIMEOUT, attempts)
         .await
         .map_err(|_| closed("its server takes no more connections"))?
-        .map_err(|_| closed("nothing listens on it"))?;
-    sender.message(&Message::Ready).await?;
-    forward(server, sender, receiver, None).await
+        .map_err(|_| closed("nothing listens on it"))
 }
 
-/// Tries localhost, and then any other address at which something listens on `port`.
-async fn connect(port: u16) -> io::Result<TcpStream> {
-    let localhost = [
-        SocketAddr::from((Ipv4Addr::LOCALHOST, port)),
-        SocketAddr::from((Ipv6Addr::LOCALHOST, port)),
-    ];
-    match TcpStream::connect(&localhost[..]).await {
-        Err(_) => TcpStream::connect(&listening_addresses(port)[..]).await,
-        connected => connected,
+/// Whether a socket that is not closed has the local `address`.
+pub(crate) fn is_address_in_use(address: IpAddr) -> bool {
+    let tcp = local_addresses(&TCP_TABLES, |state| ![CLOSED_STATE, TIME_WAIT_STATE].contains(&state));
+    let udp = local_addresses(&["/proc/net/udp", "/proc/net/udp6"], |_| true);
+    tcp.iter().chain(&udp).any(|local| local.ip().to_canonical() == address)
+}
+
+/// The local addresses of the sockets in `tables` whose state is wanted.
+fn local_addresses(tables: &[&str], is_wanted: impl Fn(&str) -> bool) -> Vec<SocketAddr> {
+    let mut addresses = Vec::new();
+    for table in tables {
+        let text = std::fs::read_to_string(table).unwrap_or_default();
+        let sockets = text.lines().filter_map(parse_socket);
+        addresses.extend(
+            sockets
+                .filter(|(_, state)| is_wanted(state))
+                .map(|(address, _)| address),
+        );
     }
+    addresses
 }
 
-fn listening_addresses(port: u16) -> Vec<SocketAddr> {
-    let tables = ["/proc/net/tcp", "/proc/net/tcp6"].map(|path| std::fs::read_to_string(path).unwrap_or_default());
-    tables
-        .iter()
-        .flat_map(|table| table.lines())
-        .filter_map(parse_listener)
-        .filter(|address| address.port() == port)
-        .collect()
-}
-
-/// The local address in a row of `/proc/net/tcp` or `tcp6`, if that socket is listening.
-fn parse_listener(row: &str) -> Option<SocketAddr> {
-    let [_slot, local, _remote, LISTEN_STATE] = row.split_whitespace().take(4).collect::<Vec<_>>()[..] else {
+/// The local address and the state in a row of one of the tables of sockets in `/proc/net`.
+fn parse_socket(row: &str) -> Option<(SocketAddr, &str)> {
+    let [_slot, local, _remote, state] = row.split_whitespace().take(4).collect::<Vec<_>>()[..] else {
         return None;
     };
     let (hex_address, hex_port) = local.split_once(':')?;
@@ -68,7 +124,20 @@ fn parse_listener(row: &str) -> Option<SocketAddr> {
         Ok(v4) => IpAddr::from(v4),
         Err(_) => IpAddr::from(<[u8; 16]>::try_from(&bytes[..]).ok()?),
     };
-    Some(SocketAddr::new(address, port))
+    Some((SocketAddr::new(address, port), state))
+}
+
+/// Like [`forward`], and resets the connection if the future is dropped.
+pub(crate) async fn forward_or_reset(
+    mut socket: TcpStream,
+    sender: &Sender,
+    receiver: &mut Receiver,
+    half_closed_timeout: Option<Duration>,
+) -> Result<(), Failure> {
+    set_socket_linger(&socket, Some(Duration::ZERO)).ok();
+    forward(&mut socket, sender, receiver, half_closed_timeout).await?;
+    set_socket_linger(&socket, None).ok();
+    Ok(())
 }
 
 /// Copies each way until that direction ends. What the client sent before it left is still delivered.
@@ -76,7 +145,7 @@ fn parse_listener(row: &str) -> Option<SocketAddr> {
 /// A socket that was closed looks like one that only stopped sending. So after the socket's end of file, the
 /// connection is dropped if the client sends nothing for `half_closed_timeout`.
 pub(crate) async fn forward(
-    mut socket: TcpStream,
+    socket: &mut TcpStream,
     sender: &Sender,
     receiver: &mut Receiver,
     half_closed_timeout: Option<Duration>,
@@ -94,7 +163,7 @@ pub(crate) async fn forward(
     let copied = tokio::try_join!(to_client, from_client).map(drop);
     if copied.is_err() {
         // A zero linger makes the close a TCP reset, so that a broken transfer does not look complete.
-        rustix::net::sockopt::set_socket_linger(&socket, Some(Duration::ZERO)).ok();
+        set_socket_linger(socket, Some(Duration::ZERO)).ok();
     }
     copied
 }

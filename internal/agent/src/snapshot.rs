@@ -9,9 +9,9 @@ use sandkit_linux::layer::{OpaqueMarks, Packer, find_candidates};
 use sandkit_protocol::layer::{Candidate, LayerFolders, RestoreOptions};
 use sandkit_protocol::wire::{ByteString, Failure, FailureKind, Item, Message, OverlayPart, Receiver, Sender};
 
-use crate::Reply;
 use crate::files::{Purpose, staged_path_in};
 use crate::volumes::Volumes;
+use crate::{Reply, resolver_file};
 
 /// A container engine mounts these in every container, so leaving them out loses nothing unless they were written.
 const ENGINE_FILES: [&str; 3] = ["/etc/hosts", "/etc/hostname", "/etc/resolv.conf"];
@@ -41,7 +41,8 @@ pub(crate) async fn pack_root(
     let mount_points = volumes.other_mount_points()?;
     let is_untouched_engine_file = |point: &ByteString| {
         let modified = || point.as_path().metadata().and_then(|metadata| metadata.modified());
-        ENGINE_FILES.map(Path::new).contains(&point.as_path()) && modified().is_ok_and(|time| time < started_at)
+        ENGINE_FILES.map(Path::new).contains(&point.as_path())
+            && (modified().is_ok_and(|time| time < started_at) || resolver_file::is_as_written(point.as_path()))
     };
     let mounts_to_report = mount_points
         .iter()

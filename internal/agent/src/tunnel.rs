@@ -10,6 +10,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use rustix::thread::CapabilitySet;
 use sandkit_linux::{async_streams, block_on_with, block_signals_except};
 use sandkit_protocol::config::{AgentConfig, TMP_PLACEHOLDER};
 use sandkit_protocol::fd_message;
@@ -68,7 +69,14 @@ async fn serve_each_keeper(sockets: &KeeperSockets) -> io::Result<()> {
         let config: AgentConfig = serde_json::from_slice(&first_message.body)?;
         let agent = match previous_agent {
             Some(previous) => previous.for_clone(config).await,
-            None => Agent::start(config, RuntimeOptions::default(), Ok(()))?,
+            None => {
+                let options = RuntimeOptions {
+                    // The agent needs this capability to set a clone's host name.
+                    agent_capabilities: CapabilitySet::SYS_ADMIN,
+                    ..RuntimeOptions::default()
+                };
+                Agent::start(config, options, Ok(()))?
+            }
         };
         let (reader, writer) = async_streams(socket, socket)?;
         Rc::clone(&agent).serve(reader, writer).await;

@@ -1,25 +1,26 @@
-//! One connection from the sandbox (the *guest*), with all the tasks that serve it. They are cancelled together.
+//! One connection from the sandbox (the *guest*): finds the server that it asks for, and reports each refusal.
 
 use std::time::Duration;
 
 use hyper::StatusCode;
 use sandkit_core::record::Activity;
+use sandkit_protocol::wire::{Connection, Failure, FailureKind, Item, Message, Request};
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
-use tracing::Instrument;
 
+use crate::byte_stream::ByteStream;
+use crate::open_connections::Basis;
 use crate::proxy::Proxy;
-use crate::route::{self, RouteError, Traffic};
+use crate::route::{self, Route, RouteError, Traffic};
 use crate::server_connection::ServerConnection;
 use crate::target::Target;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 
-#[derive(Clone)]
 pub(crate) struct GuestConnection {
     pub(crate) proxy: Proxy,
+    /// The sandbox's own agent.
+    agent: Option<Connection>,
     cancel: CancellationToken,
-    tasks: TaskTracker,
 }
 
 /// The HTTP error that the sandbox gets in place of what it asked for.
@@ -29,44 +30,103 @@ pub(crate) struct Refusal {
     pub(crate) message: String,
 }
 
+/// What a target is to the sandbox itself.
+pub(crate) enum OwnTarget {
+    /// The target is none of the sandbox's own names and addresses.
+    No,
+    /// The target is the sandbox, where nothing listens on the port.
+    Closed,
+    Open(ByteStream),
+}
+
 impl GuestConnection {
-    pub(crate) fn new(proxy: Proxy) -> Self {
+    pub(crate) fn new(proxy: Proxy, agent: Option<Connection>) -> Self {
         Self {
             proxy,
+            agent,
             cancel: CancellationToken::new(),
-            tasks: TaskTracker::new(),
         }
     }
 
-    /// Runs `work`, then waits for the tasks that it spawned. Dropping the future cancels those tasks.
+    /// Runs `work`, until the policy forbids its server or cannot be read.
     pub(crate) async fn run(&self, work: impl Future<Output = ()>) {
-        let _cancel_on_drop = self.cancel.drop_guard_ref();
-        self.cancel.run_until_cancelled(work).await;
-        self.tasks.close();
-        self.tasks.wait().await;
+        tokio::select! {
+            _ = self.cancel.run_until_cancelled(work) => {}
+            () = self.proxy.keep_enforcing_policy() => {}
+        }
     }
 
-    /// Spawns a task that is cancelled with this connection.
-    pub(crate) fn spawn<T: Send + 'static>(&self, work: impl Future<Output = T> + Send + 'static) {
-        let work = self.cancel.clone().run_until_cancelled_owned(work);
-        self.tasks.spawn(work.in_current_span());
+    /// Connects back into the sandbox, for a program that has sent the proxy a name from its own `/etc/hosts`.
+    ///
+    /// Such a connection reaches nothing outside, so the policy and the record do not concern it.
+    pub(crate) async fn connect_own(&self, target: &Target) -> OwnTarget {
+        let Some(agent) = &self.agent else {
+            return OwnTarget::No;
+        };
+        let request = Request::DialOwn {
+            host: target.host.clone(),
+            port: target.port,
+        };
+        match dial(agent, &request).await {
+            Ok(stream) => OwnTarget::Open(stream),
+            Err(failure) if failure.kind == FailureKind::PortClosed => OwnTarget::Closed,
+            Err(_) => OwnTarget::No,
+        }
     }
 
-    /// Connects to `target`, if the policy allows it.
+    /// Connects to `target`, if it is a member of the sandbox's group or the policy allows it.
     pub(crate) async fn connect(&self, target: &Target, traffic: Traffic) -> Result<ServerConnection, Refusal> {
-        // Registering comes before reading the policy, so that a change of policy cannot fall between the two.
-        let registration = self
-            .proxy
-            .state
-            .open_connections
-            .register(target.clone(), self.cancel.clone());
-        match tokio::time::timeout(CONNECT_TIMEOUT, route::open(&self.proxy, target, traffic)).await {
-            Ok(Ok(route)) => Ok(ServerConnection::new(
+        let connect = async {
+            let member = self.find_member(target).await?;
+            let basis = if member.is_some() {
+                Basis::Membership
+            } else {
+                Basis::Policy
+            };
+            // Registering comes before reading the policy, so that a change of policy cannot fall between the two.
+            let connections = &self.proxy.state.open_connections;
+            let registration = connections.register(target.clone(), basis, self.cancel.clone());
+            let route = match member {
+                Some(member) => dial_member(&member, target.port).await?,
+                None => route::open(&self.proxy, target, traffic).await?,
+            };
+            Ok(ServerConnection::new(
                 self.proxy.clone(),
                 registration,
                 target.clone(),
                 route,
-            )),
+            ))
+        };
+        self.refuse_on_failure(target, connect).await
+    }
+
+    /// Succeeds if the sandbox may learn that the target's name exists.
+    pub(crate) async fn look_up(&self, target: &Target) -> Result<(), Refusal> {
+        let look_up = async {
+            match self.find_member(target).await? {
+                Some(_) => Ok(()),
+                None => route::look_up(&self.proxy, target).await,
+            }
+        };
+        self.refuse_on_failure(target, look_up).await
+    }
+
+    async fn find_member(&self, target: &Target) -> Result<Option<Connection>, RouteError> {
+        let state = &self.proxy.state;
+        let found = state.members.find(&*state.environment, &target.host).await;
+        found.map_err(|_| RouteError {
+            status: StatusCode::SERVICE_UNAVAILABLE,
+            reason: "the group's members cannot be listed just now".into(),
+        })
+    }
+
+    async fn refuse_on_failure<T>(
+        &self,
+        target: &Target,
+        work: impl Future<Output = Result<T, RouteError>>,
+    ) -> Result<T, Refusal> {
+        match tokio::time::timeout(CONNECT_TIMEOUT, work).await {
+            Ok(Ok(value)) => Ok(value),
             Ok(Err(RouteError { status, reason })) => Err(self.refuse(target, status, reason)),
             Err(_) => Err(self.refuse(target, StatusCode::GATEWAY_TIMEOUT, "it did not answer")),
         }
@@ -88,5 +148,31 @@ impl GuestConnection {
             .observers
             .report(Activity::refused(target.host.clone(), target.port, reason));
         Refusal { status, message }
+    }
+}
+
+async fn dial_member(member: &Connection, port: u16) -> Result<Route, RouteError> {
+    // The member's own words are not passed on, since they would stand in the record as the host's.
+    let stream = dial(member, &Request::DialMember(port)).await.map_err(|failure| {
+        route::bad_gateway(match failure.kind {
+            FailureKind::PortClosed => "that member has no server on the port, or one only on its loopback",
+            FailureKind::Paused => "that member is paused",
+            _ => "that member did not answer",
+        })
+    })?;
+    Ok(Route {
+        stream: Box::new(stream),
+        address: None,
+        upstream: None,
+    })
+}
+
+/// Has an agent connect to a server in its sandbox.
+async fn dial(agent: &Connection, request: &Request) -> Result<ByteStream, Failure> {
+    let (sender, mut receiver) = agent.open(request)?;
+    match receiver.next().await? {
+        Item::Message(Message::Ready) => Ok(ByteStream::new(sender, receiver)),
+        Item::Message(Message::Failed(failure)) => Err(failure),
+        _ => Err(Failure::new(FailureKind::Other, "its reply does not fit the call")),
     }
 }

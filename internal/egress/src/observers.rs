@@ -7,7 +7,8 @@ use sandkit_support::lock;
 
 const MAX_BACKLOG: usize = 256;
 
-pub(crate) type Observer = Arc<dyn Fn(Activity) + Send + Sync>;
+/// Is told of each connection that is allowed, refused or closed.
+pub type Observer = Arc<dyn Fn(Activity) + Send + Sync>;
 
 #[derive(Default)]
 pub(crate) struct Observers {

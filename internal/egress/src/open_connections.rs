@@ -27,8 +27,17 @@ struct Table {
     newest_id: ConnectionId,
 }
 
+/// Why a connection may be open.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Basis {
+    Policy,
+    /// The target is a member of the sandbox's group, which no policy concerns.
+    Membership,
+}
+
 struct Entry {
     target: Target,
+    basis: Basis,
     /// Unknown while connecting, and when an upstream proxy resolves the name.
     address: Option<IpAddr>,
     cancel: CancellationToken,
@@ -36,6 +45,9 @@ struct Entry {
 
 impl Entry {
     fn is_allowed_by(&self, policy: &Policy) -> bool {
+        if self.basis == Basis::Membership {
+            return true;
+        }
         policy.admit(&self.target).is_ok()
             && self
                 .address
@@ -45,7 +57,7 @@ impl Entry {
 
 impl OpenConnections {
     /// Adds a connection, which `cancel` closes.
-    pub(crate) fn register(self: &Arc<Self>, target: Target, cancel: CancellationToken) -> Registration {
+    pub(crate) fn register(self: &Arc<Self>, target: Target, basis: Basis, cancel: CancellationToken) -> Registration {
         let mut table = lock(&self.table);
         table.newest_id += 1;
         let id = table.newest_id;
@@ -53,6 +65,7 @@ impl OpenConnections {
             id,
             Entry {
                 target,
+                basis,
                 address: None,
                 cancel,
             },
@@ -83,6 +96,15 @@ impl OpenConnections {
             );
         }
         cancelled
+    }
+
+    /// Cancels every connection, and returns their ids.
+    pub(crate) fn cancel_all(&self) -> Vec<ConnectionId> {
+        let table = lock(&self.table);
+        for entry in table.entries.values() {
+            entry.cancel.cancel();
+        }
+        table.entries.keys().copied().collect()
     }
 
     /// Waits until these connections have closed, or until no connection has closed for `stall_timeout`.

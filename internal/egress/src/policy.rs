@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use ipnet::IpNet;
 use sandkit_core::{Error, Network, Result};
 
-use crate::target::{HOST_ALIAS, Target, literal_address};
+use crate::target::{HOST_ALIAS, NO_PORT, Target, literal_address};
 
 /// The CIDR blocks that IANA's special-purpose registries do not mark as globally reachable, together with
 /// multicast and the IPv6 blocks that tunnel to an IPv4 address.
@@ -180,10 +180,11 @@ impl Policy {
                 .any(|address| IpNet::from(*address) == *block)
     }
 
+    /// A name may be looked up if a rule allows it on any port.
     fn patterns_for(&self, port: u16) -> impl Iterator<Item = &Pattern> {
         self.rules
             .iter()
-            .filter(move |rule| rule.port.is_none_or(|rule_port| rule_port == port))
+            .filter(move |rule| port == NO_PORT || rule.port.is_none_or(|rule_port| rule_port == port))
             .map(|rule| &rule.pattern)
     }
 

@@ -1,4 +1,4 @@
-//! One sandbox's proxy, which runs in the process of one of the sandbox's clients.
+//! One sandbox's proxy, which runs in one of the sandbox's clients, or in its router.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -12,13 +12,11 @@ use tokio::sync::{Mutex, Semaphore, SemaphorePermit};
 use tokio::time::Instant;
 
 use crate::ca::CertificateAuthority;
-use crate::guest_connection::GuestConnection;
+use crate::members::{MemberChannel, Members};
 use crate::observers::{Observer, Observers};
 use crate::open_connections::{ConnectionId, OpenConnections};
 use crate::policy::Policy;
 use crate::secrets::Secrets;
-use crate::target::Target;
-use crate::{Io, http, tunnel};
 
 const MAX_CONNECTIONS: usize = 256;
 const MAX_DNS_LOOKUPS: usize = 8;
@@ -29,11 +27,16 @@ const MAX_TIME_WITHOUT_POLICY: Duration = Duration::from_secs(30);
 /// How long [`Proxy::enforce`] waits for the next connection to close.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// What a proxy needs from the host: the sandbox's policy, DNS, and the upstream proxy's settings.
+/// What a proxy needs from the host: the sandbox's policy and group, DNS, and the upstream proxy's settings.
 #[async_trait]
 pub trait ProxyEnvironment: Send + Sync + 'static {
     /// Reads the sandbox's current network policy, from where the sandbox cannot change it.
     async fn network(&self) -> Result<Network>;
+
+    /// Opens a channel to the member of the sandbox's group that has this host name, if there is one.
+    async fn find_member(&self, _hostname: &str) -> Result<Option<MemberChannel>> {
+        Ok(None)
+    }
 
     /// Looks up the addresses of a host name.
     async fn resolve(&self, name: &str) -> io::Result<Vec<IpAddr>> {
@@ -56,6 +59,7 @@ pub struct Proxy {
 pub(crate) struct ProxyState {
     pub(crate) environment: Box<dyn ProxyEnvironment>,
     pub(crate) secrets: Secrets,
+    pub(crate) members: Members,
     pub(crate) observers: Observers,
     pub(crate) open_connections: Arc<OpenConnections>,
     authority: Option<CertificateAuthority>,
@@ -70,6 +74,7 @@ impl Proxy {
         let state = ProxyState {
             environment: Box::new(environment),
             secrets: Secrets::default(),
+            members: Members::default(),
             observers: Observers::default(),
             open_connections: Arc::default(),
             authority,
@@ -101,12 +106,8 @@ impl Proxy {
     }
 
     /// Waits until the proxy can take one more connection.
-    pub async fn reserve_slot(&self) -> Option<ConnectionSlot<'_>> {
-        let permit = self.state.connection_slots.acquire().await.ok()?;
-        Some(ConnectionSlot {
-            proxy: self,
-            _permit: permit,
-        })
+    pub(crate) async fn reserve_slot(&self) -> Option<SemaphorePermit<'_>> {
+        self.state.connection_slots.acquire().await.ok()
     }
 
     /// Closes the connections that `network` does not allow, and waits until they have closed.
@@ -117,10 +118,18 @@ impl Proxy {
         Ok(())
     }
 
+    /// Closes every connection, also those to members of the group, and waits until they have closed.
+    pub async fn close_all(&self) {
+        let connections = &self.state.open_connections;
+        connections
+            .wait_until_closed(&connections.cancel_all(), CLOSE_TIMEOUT)
+            .await;
+    }
+
     /// Keeps closing the connections that the current policy forbids.
     ///
     /// Returns when the sandbox has ended, or when its policy has been unreadable for too long.
-    async fn keep_enforcing_policy(&self) {
+    pub(crate) async fn keep_enforcing_policy(&self) {
         let started = Instant::now();
         loop {
             tokio::time::sleep(POLICY_CHECK_INTERVAL / 2).await;
@@ -168,31 +177,5 @@ impl Proxy {
 impl fmt::Debug for Proxy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Proxy").finish_non_exhaustive()
-    }
-}
-
-/// Permission to serve one connection, within the proxy's limit.
-#[derive(Debug)]
-pub struct ConnectionSlot<'a> {
-    proxy: &'a Proxy,
-    _permit: SemaphorePermit<'a>,
-}
-
-impl ConnectionSlot<'_> {
-    /// Serves one connection from the sandbox to its end.
-    ///
-    /// `guest` speaks HTTP's proxy protocol, unless it comes from a port that is forwarded to `forward_to`.
-    pub async fn serve(self, guest: impl Io, forward_to: Option<Target>) {
-        let connection = GuestConnection::new(self.proxy.clone());
-        let work = async {
-            match forward_to {
-                Some(target) => tunnel::forward(&connection, guest, target).await,
-                None => http::serve_proxy(&connection, guest).await,
-            }
-        };
-        tokio::select! {
-            () = connection.run(work) => {}
-            () = self.proxy.keep_enforcing_policy() => {}
-        }
     }
 }

@@ -58,19 +58,36 @@ fn forbidden(reason: impl ToString) -> RouteError {
     }
 }
 
-fn bad_gateway(reason: impl ToString) -> RouteError {
+pub(crate) fn bad_gateway(reason: impl ToString) -> RouteError {
     RouteError {
         status: StatusCode::BAD_GATEWAY,
         reason: reason.to_string(),
     }
 }
 
-pub(crate) async fn open(proxy: &Proxy, target: &Target, traffic: Traffic) -> Result<Route, RouteError> {
+/// Reads the policy, and fails unless it admits `target`.
+async fn admit(proxy: &Proxy, target: &Target) -> Result<Policy, RouteError> {
     let policy = proxy
         .read_policy()
         .await
         .map_err(|_| forbidden("the sandbox's policy cannot be read just now"))?;
     policy.admit(target).map_err(forbidden)?;
+    Ok(policy)
+}
+
+/// Succeeds if the policy admits the target's name, and that name exists.
+pub(crate) async fn look_up(proxy: &Proxy, target: &Target) -> Result<(), RouteError> {
+    let policy = admit(proxy, target).await?;
+    // Behind an upstream proxy, the host may have no DNS of its own.
+    let is_left_to_upstream = policy.lists_exactly(target) && upstream_for(proxy, target, Traffic::Tunnel).is_some();
+    if target.address().is_some() || is_left_to_upstream || proxy.resolve(&target.host).await.is_ok() {
+        return Ok(());
+    }
+    Err(bad_gateway("its name does not resolve"))
+}
+
+pub(crate) async fn open(proxy: &Proxy, target: &Target, traffic: Traffic) -> Result<Route, RouteError> {
+    let policy = admit(proxy, target).await?;
     let resolved = match target.address() {
         Some(address) => vec![address],
         None => proxy.resolve(&target.host).await.unwrap_or_default(),

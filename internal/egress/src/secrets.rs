@@ -3,8 +3,6 @@
 use std::sync::{Arc, Mutex, OnceLock};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use hyper::HeaderMap;
-use hyper::header::{AUTHORIZATION, HeaderValue};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use rustls::{ClientConfig, RootCertStore};
@@ -12,6 +10,7 @@ use rustls_platform_verifier::BuilderVerifierExt;
 use sandkit_core::{Destination, Error, ErrorKind, Result, Secret};
 use sandkit_support::lock;
 
+use crate::http::request::Header;
 use crate::target::Target;
 
 /// So that a request full of placeholders cannot grow to fill the host's memory.
@@ -132,18 +131,19 @@ fn custom_ca_certificates(secrets: &[Secret]) -> Result<Option<RootCertStore>> {
         .transpose()
 }
 
-/// Replaces the placeholders in `headers`. Fails, with the reason, if this client lacks a placeholder's value.
-pub(crate) fn insert_values(headers: &mut HeaderMap, secrets: &[Secret]) -> Result<(), String> {
-    for (name, value) in headers {
-        let Ok(text) = str::from_utf8(value.as_bytes()) else {
+/// Replaces the placeholders in `headers`. Fails, with the reason, if this proxy lacks a placeholder's value.
+pub(crate) fn insert_values(headers: &mut [Header], secrets: &[Secret]) -> Result<(), String> {
+    for Header { name, value } in headers {
+        let Ok(text) = str::from_utf8(value) else {
             continue;
         };
+        let name = name.to_ascii_lowercase();
         let secrets: Vec<_> = secrets
             .iter()
-            .filter(|secret| may_go_in_header(secret, name.as_str()))
+            .filter(|secret| may_go_in_header(secret, &name))
             .collect();
         // git and pip send a token as the password of Basic authentication, where Base64 hides the placeholder.
-        let basic_credentials = if name == AUTHORIZATION {
+        let basic_credentials = if name == "authorization" {
             decode_basic_auth(text)
         } else {
             None
@@ -154,8 +154,8 @@ pub(crate) fn insert_values(headers: &mut HeaderMap, secrets: &[Secret]) -> Resu
             None => replace_placeholders(text, &secrets)?,
         };
         if let Some(new_text) = new_text {
-            *value = HeaderValue::try_from(new_text).map_err(|_| "a secret does not fit in a header")?;
-            value.set_sensitive(true);
+            // A secret's value has no control character, so it cannot end the header.
+            *value = new_text.into_bytes();
         }
     }
     Ok(())
@@ -204,13 +204,10 @@ mod tests {
     fn only_some_headers_are_filled() {
         let secret = Secret::new("KEY", "a.test", "value");
         let filled_with = |secret: Secret| {
-            let names = ["authorization", "x-api-key", "origin", "x-request-id"];
-            let mut headers: HeaderMap = names
-                .iter()
-                .map(|name| (name.parse().unwrap(), secret.placeholder().parse().unwrap()))
-                .collect();
+            let mut headers = ["Authorization", "x-api-key", "Origin", "x-request-id"]
+                .map(|name| Header::new(name, secret.placeholder()));
             insert_values(&mut headers, &[secret]).unwrap();
-            names.map(|name| headers[name] == "value")
+            headers.map(|header| header.value == b"value")
         };
         assert_eq!(filled_with(secret.clone()), [true, true, false, false]);
         assert_eq!(filled_with(secret.only_in("X-Api-Key")), [false, true, false, false]);

@@ -11,6 +11,8 @@ pub const HOST_ALIAS: &str = "host.sandkit.internal";
 
 pub(crate) const HTTP_PORT: u16 = 80;
 pub(crate) const HTTPS_PORT: u16 = 443;
+/// The port of a target whose name is only looked up.
+pub(crate) const NO_PORT: u16 = 0;
 /// The limit that DNS sets.
 const MAX_NAME_LENGTH: usize = 253;
 
@@ -24,7 +26,7 @@ pub struct Target {
 impl Target {
     /// Returns `None` unless `host` is a single name or IP address, and `port` is not 0.
     pub fn new(host: &str, port: u16) -> Option<Self> {
-        if port == 0 {
+        if port == NO_PORT {
             return None;
         }
         let without_brackets = host
@@ -37,6 +39,18 @@ impl Target {
             Err(_) => host.parse::<Destination>().ok()?.host,
         };
         Some(Self { host, port })
+    }
+
+    /// The target of a DNS lookup, which has [`NO_PORT`].
+    pub(crate) fn for_lookup(name: &str) -> Option<Self> {
+        let host = Self::new(name, HTTP_PORT)?.host;
+        Some(Self { host, port: NO_PORT })
+    }
+
+    /// What to report for a host or a port that [`new`](Self::new) refuses.
+    pub(crate) fn invalid(host: &str, port: u16) -> Self {
+        let host = host.chars().take(MAX_NAME_LENGTH).collect();
+        Self { host, port }
     }
 
     /// Parses the `HOST[:PORT]` of a URL or a `Host` header.
@@ -65,7 +79,9 @@ pub(crate) fn literal_address(host: &str) -> Option<IpAddr> {
 impl fmt::Display for Target {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { host, port } = self;
-        if host.contains(':') {
+        if *port == NO_PORT {
+            f.write_str(host)
+        } else if host.contains(':') {
             write!(f, "[{host}]:{port}")
         } else {
             write!(f, "{host}:{port}")

@@ -19,7 +19,7 @@ use crate::server_connection::ServerConnection;
 use crate::target::Target;
 use crate::{Io, http, secrets};
 
-const COPY_BUFFER_BYTES: usize = 128 * 1024;
+pub(crate) const COPY_BUFFER_BYTES: usize = 128 * 1024;
 /// The type of a TLS handshake record, and so the first byte that a TLS client sends.
 const TLS_HANDSHAKE_BYTE: u8 = 0x16;
 const TLS_HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -38,7 +38,7 @@ pub(crate) async fn copy(mut guest: impl Io, mut server: impl Io) {
         .ok();
 }
 
-/// Serves the tunnel that follows a `CONNECT`.
+/// Serves a connection from the link, or the tunnel that follows a `CONNECT`.
 pub(crate) async fn copy_or_intercept(
     connection: &GuestConnection,
     guest: impl Io,

@@ -76,7 +76,7 @@ async fn ask(network: Network, upstream: &str, start: &str) -> (String, Vec<Stri
         },
         None,
     );
-    tokio::spawn(async move { proxy.reserve_slot().await.unwrap().serve(far, None).await });
+    tokio::spawn(async move { proxy.serve_http(far).await });
     near.write_all(format!("{start} HTTP/1.1\r\nProxy-Authorization: theirs\r\n\r\n").as_bytes())
         .await
         .unwrap();
@@ -191,7 +191,7 @@ async fn one_connection_holds_one_server_at_a_time() {
             closed.send(port).ok();
         }
     }));
-    tokio::spawn(async move { proxy.reserve_slot().await.unwrap().serve(far, None).await });
+    tokio::spawn(async move { proxy.serve_http(far).await });
     let (mut near, first) = (BufReader::new(near), idle.local_addr().unwrap());
     near.write_all(format!("GET http://{first}/ HTTP/1.1\r\n\r\n").as_bytes())
         .await

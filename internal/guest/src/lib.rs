@@ -23,6 +23,7 @@ pub fn main() -> std::process::ExitCode {
         Some(Role::PodAgent) => sandkit_agent::pod::run(),
         Some(Role::Relay) => sandkit_agent::container::relay(),
         Some(Role::DisableNetwork) => sandkit_linux::interfaces::disable_all(),
+        Some(Role::CreateLink) => sandkit_linux::link::create_veth_pair(),
         Some(Role::DescribeImage) => sandkit_agent::describe_image::run(),
         Some(Role::Keeper) => sandkit_keeper::server::run(),
         Some(Role::Sweep) => sandkit_keeper::server::sweep(&args),

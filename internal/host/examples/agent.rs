@@ -5,5 +5,5 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     if !cfg!(target_os = "linux") {
         return Err("the agent is built only on Linux".into());
     }
-    Ok(std::fs::write(file, sandkit_host::StaticProgram::BYTES)?)
+    Ok(std::fs::write(file, sandkit_host::StaticProgram::GUEST.bytes()?)?)
 }

@@ -20,6 +20,13 @@ pub fn no_raw_sockets() -> Caveat {
     )
 }
 
+/// The agent could not open its link, for this `reason`.
+pub(crate) fn proxy_only(reason: &str) -> Caveat {
+    let message = format!("names do not resolve, and only programs that obey the proxy variables connect: {reason}");
+    let fix = "set the network at the spawn, and see `Where there is only the proxy` in docs/guide/network.md";
+    Caveat::new("proxy_only", CaveatScope::Always, message, fix).withdrawing(Capability::TransparentEgress)
+}
+
 /// The seccomp filter refuses the call through which glibc's 32-bit programs make sockets.
 pub fn sockets_in_32_bit_programs() -> Option<Caveat> {
     let message = "a 32-bit program that uses glibc cannot open a socket, since seccomp cannot check its `socketcall`";

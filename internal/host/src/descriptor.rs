@@ -34,6 +34,12 @@ pub struct SandboxDescriptor {
     /// The CA with which the proxy intercepts TLS. Only a sandbox with secrets has one.
     #[serde(default, rename = "authority")]
     pub(crate) ca: Option<CertificateAuthority>,
+    /// Whether a router, and no client, carries the sandbox's connections while the sandbox has its keeper.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_router: bool,
+    /// On Docker, the folder of the sandbox's keeper, if it may have one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub keeper_folder: Option<ByteString>,
 }
 
 /// How a runtime saves memory, and what a restore of that memory needs.
@@ -52,6 +58,9 @@ pub struct MemorySnapshotConfig {
     /// 0.1.0 had only the way 0.
     #[serde(default)]
     pub launch_revision: u32,
+    /// Whether the saved agent can join a group. That of release 0.1.0 cannot.
+    #[serde(default)]
+    pub(crate) can_join_group: bool,
     /// The CA whose certificate the saved processes may have loaded. Only a snapshot's copy has one.
     #[serde(default, rename = "authority")]
     pub(crate) ca: Option<CertificateAuthority>,
@@ -65,6 +74,7 @@ impl MemorySnapshotConfig {
             agent_file,
             support,
             launch_revision: 0,
+            can_join_group: true,
             ca: None,
         }
     }
@@ -90,6 +100,10 @@ pub(crate) struct StoredInfo {
     network: Network,
     #[serde(default)]
     secrets: Vec<Secret>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    group: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    hostname: Option<String>,
     privilege_escalation: bool,
     detached: bool,
     created_at: SystemTime,
@@ -139,6 +153,8 @@ impl StoredInfo {
             default_limits: info.default_limits,
             network: info.network,
             secrets: info.secrets,
+            group: info.group,
+            hostname: info.hostname,
             privilege_escalation: info.privilege_escalation,
             detached: info.detached,
             created_at: info.created_at,
@@ -164,6 +180,8 @@ impl StoredInfo {
         info.default_limits = stored.default_limits;
         info.network = stored.network;
         info.secrets = stored.secrets;
+        info.group = stored.group;
+        info.hostname = stored.hostname;
         info.privilege_escalation = stored.privilege_escalation;
         info.detached = stored.detached;
         info.created_at = stored.created_at;
@@ -199,6 +217,8 @@ impl SandboxDescriptor {
             layer_folders: None,
             memory_snapshots: None,
             ca,
+            has_router: false,
+            keeper_folder: None,
         })
     }
 
@@ -223,6 +243,7 @@ impl SandboxDescriptor {
             workdir: ByteString(self.stored_info.workdir.as_bytes().to_vec()),
             user: self.stored_info.user.clone(),
             confinement: None,
+            hostname: self.stored_info.hostname.clone(),
         }
     }
 
@@ -234,6 +255,14 @@ impl SandboxDescriptor {
     /// Whether the sandbox outlives its owner.
     pub fn is_detached(&self) -> bool {
         self.stored_info.detached
+    }
+
+    /// The sandbox's group and its name there, if other members can reach the sandbox.
+    pub fn member_name(&self) -> Option<(&str, &str)> {
+        self.stored_info
+            .group
+            .as_deref()
+            .zip(self.stored_info.hostname.as_deref())
     }
 
     /// The targets of the sandbox's mounts.

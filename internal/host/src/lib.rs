@@ -9,7 +9,8 @@
 //! | `local` | The backend for a runtime on this host, under a keeper. `local::spawn` has a spawn's steps |
 //! | `snapshots` | Stores snapshots, opens them for a restore, and compares layers |
 //! | `descriptor` | A sandbox's stored description, from which any client can connect |
-//! | `program` | The embedded static program, which is both the agent and the keeper |
+//! | `program` | The embedded static programs: the one that is both the agent and the keeper, and the router |
+//! | `container_keeper` | The keeper of a Docker container that is detached or in a group |
 //! | `caveats`, `mounts`, `end_error`, `layer_report` | Steps and errors that must be the same on every backend |
 //!
 //! The glossary in `docs/internals/architecture.md` defines agent, keeper, owner and the other terms.
@@ -24,6 +25,8 @@
 
 pub mod caveats;
 mod client;
+#[cfg_attr(not(target_os = "linux"), path = "container_keeper_absent.rs")]
+mod container_keeper;
 mod descriptor;
 mod end_error;
 mod layer_report;
@@ -34,9 +37,10 @@ mod program;
 mod snapshots;
 
 pub use client::{
-    AgentDriver, Channel, FileChanges, FrozenWorkload, MemoryCheckpoint, SandboxInstance, SnapshotSource,
-    capabilities_with_agent, root_linux_capabilities,
+    AgentDriver, Channel, FileChanges, FrozenWorkload, KeeperLocation, MemoryCheckpoint, SandboxInstance,
+    SnapshotSource, capabilities_with_agent, needs_link, root_linux_capabilities,
 };
+pub use container_keeper::ContainerKeeper;
 pub use descriptor::{MemorySnapshotConfig, SandboxDescriptor};
 pub use end_error::{gone_error, no_such_sandbox, without_keeper_log};
 pub use layer_report::parse_layer_report;
@@ -46,6 +50,6 @@ pub use local::{
     RuntimePlan, SpawnContext, find_id_map, find_program, is_vanished_mount,
 };
 pub use mounts::{HostMount, resolve_mounts, shared_memory_size};
-pub use program::{PortableAgent, StaticProgram};
+pub use program::{NO_ROUTER_FIX, PortableAgent, StaticProgram, has_router_program};
 pub use sandkit_image::{DiskTools, ImageFormat, NamespaceRunner};
 pub use snapshots::{RestoreSource, SavedMemory, SnapshotStore};

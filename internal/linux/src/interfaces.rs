@@ -10,10 +10,17 @@ use super::context;
 const LOOPBACK: &str = "lo";
 /// `IFF_UP`, in the type of an interface's flags.
 const UP: libc::c_short = 1;
+/// `IFF_NOARP`.
+const NO_ARP: libc::c_short = 0x80;
 
 /// Brings the loopback interface up.
 pub fn enable_loopback() -> io::Result<()> {
     set_flags(LOOPBACK, UP)
+}
+
+/// Brings an interface up without ARP, so that it sends every packet to its own hardware address.
+pub(crate) fn enable_without_arp(name: &str) -> io::Result<()> {
+    set_flags(name, UP | NO_ARP)
 }
 
 /// Takes down every interface except the loopback.
@@ -48,12 +55,7 @@ fn set_flags(name: &str, flags: libc::c_short) -> io::Result<()> {
 /// Sets an interface's flags if `new_flags` is given, and returns the flags.
 fn flags_ioctl(name: &str, new_flags: Option<libc::c_short>) -> io::Result<libc::c_short> {
     let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;
-    // SAFETY: all zeros is a valid request.
-    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
-    for (slot, byte) in request.ifr_name.iter_mut().zip(name.bytes().take(libc::IFNAMSIZ - 1)) {
-        *slot = libc::c_char::from_ne_bytes([byte]);
-    }
-    request.ifr_ifru.ifru_flags = new_flags.unwrap_or(0);
+    let mut request = request_for(name, new_flags.unwrap_or(0));
     let call = if new_flags.is_some() {
         libc::SIOCSIFFLAGS
     } else {
@@ -66,4 +68,15 @@ fn flags_ioctl(name: &str, new_flags: Option<libc::c_short>) -> io::Result<libc:
             _ => Err(io::Error::last_os_error()),
         }
     }
+}
+
+/// The argument of an ioctl about the interface `name`.
+pub(crate) fn request_for(name: &str, flags: libc::c_short) -> libc::ifreq {
+    // SAFETY: all zeros is a valid request.
+    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
+    for (slot, byte) in request.ifr_name.iter_mut().zip(name.bytes().take(libc::IFNAMSIZ - 1)) {
+        *slot = libc::c_char::from_ne_bytes([byte]);
+    }
+    request.ifr_ifru.ifru_flags = flags;
+    request
 }

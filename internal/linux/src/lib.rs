@@ -11,6 +11,7 @@
 //! | [`planned_entry`], [`sparse`], [`removal`] | Create, copy and remove files |
 //! | [`UserNamespace`], [`namespace_job`] | Make user namespaces, and work on files as their root |
 //! | [`accounts`], [`rootfs`], [`interfaces`] | A sandbox's users, root file system and network interfaces |
+//! | [`link`] | Create the interface through which a sandbox's packets reach the agent |
 
 #![cfg(all(feature = "program", target_os = "linux"))]
 
@@ -21,7 +22,9 @@ mod event_loop;
 mod freezer;
 pub mod interfaces;
 pub mod layer;
+pub mod link;
 pub mod namespace_job;
+mod netlink;
 pub mod planned_entry;
 mod process;
 mod regular_file;

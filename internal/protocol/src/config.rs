@@ -15,10 +15,16 @@ pub const DEFAULT_HOSTS: &str = "127.0.0.1\tlocalhost sandbox\n::1\tlocalhost ip
 pub const FIRST_DEFAULT_HOSTS: &str = "127.0.0.1\tlocalhost sandbox\n::1\tlocalhost\n";
 /// The file that holds the sandbox's name. The agent writes [`HOSTNAME_TEXT`] there, if the image has no such file.
 pub const HOSTNAME_FILE: &str = "/etc/hostname";
-/// Every sandbox's host name, as a line.
+/// The host name of a sandbox whose spec sets none.
+pub const DEFAULT_HOSTNAME: &str = "sandbox";
+/// [`DEFAULT_HOSTNAME`], as a line.
 pub const HOSTNAME_TEXT: &str = "sandbox\n";
 /// What the agent appends to an `/etc/hosts` that lacks the sandbox's names. A layer leaves this text out.
 pub const ADDED_HOSTS: &str = "\n127.0.0.1\tlocalhost sandbox # added by sandkit\n";
+/// The settings of the C library's resolver.
+pub const RESOLVER_FILE: &str = "/etc/resolv.conf";
+/// What the agent puts at the start of [`RESOLVER_FILE`] when it opens the link. A layer leaves this text out.
+pub const ADDED_NAMESERVER: &str = "# added by sandkit\nnameserver 198.18.0.2\n";
 /// A file of apt's settings, which the agent writes in a sandbox that has a single user.
 pub const APT_SETTINGS_FILE: &str = "/etc/apt/apt.conf.d/00sandkit-single-user";
 /// The text of [`APT_SETTINGS_FILE`]. apt would otherwise download as the user `_apt`, and fail to become that user.
@@ -63,6 +69,9 @@ pub struct AgentConfig {
     pub user: String,
     /// The restrictions that the agent applies itself, where the runtime does not apply them.
     pub confinement: Option<Confinement>,
+    /// The sandbox's name in its group. An agent of release 0.1.0 rejects this field.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hostname: Option<String>,
 }
 
 impl AgentConfig {

@@ -2,7 +2,7 @@
 //!
 //! The owner starts the keeper with a socket as its stdin, the *owner socket*. On it the owner sends:
 //!
-//! 1. A [`LaunchPlan`], with the file descriptor of any layer to apply attached.
+//! 1. A [`LaunchPlan`], with a file descriptor attached: any layer to apply, or the agent's socket.
 //! 2. [`KeeperRequest::Publish`], once the sandbox is ready.
 //! 3. [`KeeperRequest::Detach`], if the sandbox is to outlive the owner.
 //!
@@ -23,6 +23,8 @@ use crate::wire::{ByteString, Failure};
 
 /// The keeper's socket, in the sandbox's folder.
 pub const KEEPER_SOCKET: &str = "keeper.sock";
+/// In the folder of a group's member: a symbolic link to the member's entry in the registry of groups.
+pub const MEMBER_LINK: &str = "member.v1";
 /// Where a runtime saves its memory and restores it from, in the sandbox's folder.
 pub const CHECKPOINT_FOLDER: &str = "checkpoint";
 
@@ -74,6 +76,9 @@ pub enum Transport {
     TunnelOnStdout,
     /// The keeper tunnels all clients through vsock.
     Vsock,
+    /// The keeper starts no runtime. It tunnels all clients through the socket that came with the plan, which leads to
+    /// the agent in a Docker container.
+    AgentSocket,
 }
 
 /// The command lines that save and restore a checkpoint. Saving ends the runtime.

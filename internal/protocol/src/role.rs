@@ -17,6 +17,8 @@ pub enum Role {
     Relay,
     /// Takes a pod's network interfaces down.
     DisableNetwork,
+    /// Creates the link's interfaces, for an agent in a container or pod that lacks `NET_ADMIN`.
+    CreateLink,
     /// Reports the user and working directory of a pod's image.
     DescribeImage,
     /// The host process that starts and removes one sandbox.
@@ -34,7 +36,7 @@ pub enum Role {
 }
 
 impl Role {
-    const ALL: [Self; 14] = [
+    const ALL: [Self; 15] = [
         Self::HandoverAgent,
         Self::TunnelAgent,
         Self::VmAgent,
@@ -42,6 +44,7 @@ impl Role {
         Self::PodAgent,
         Self::Relay,
         Self::DisableNetwork,
+        Self::CreateLink,
         Self::DescribeImage,
         Self::Keeper,
         Self::Sweep,
@@ -65,6 +68,7 @@ impl Role {
             Self::PodAgent => "tethered",
             Self::Relay => "relay",
             Self::DisableNetwork => "offline",
+            Self::CreateLink => "link",
             Self::DescribeImage => "describe",
             Self::Keeper => "keeper",
             Self::Sweep => "sweep",

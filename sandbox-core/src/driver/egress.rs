@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use crate::internal::RecordTarget;
 use crate::record::Activity;
 use crate::{Network, Secret};
 
@@ -34,9 +35,13 @@ extensible! {
         secret: Secret,
     );
 
-    /// Asks to be told of the connections that this client's proxy carries.
+    /// Asks to be told of the connections that this client's proxy, or a detached sandbox's router, carries.
     ObserveRequest(
         /// Called when a connection is opened, closed or refused. The record's observer does not block.
         observer: Arc<dyn Fn(Activity) + Send + Sync>,
-    );
+    ) {
+        /// The record that `observer` writes to. A router writes there itself, and does not call `observer`.
+        #[doc(hidden)]
+        record: Option<RecordTarget>,
+    };
 }

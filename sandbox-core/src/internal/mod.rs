@@ -16,6 +16,8 @@ pub use tasks::{blocking, run_to_completion};
 pub use crate::driver::scan::{FileContent, FindRequest, ScanItem, ScanRequest, Thoroughness};
 pub use crate::files::bookkeeping::{bookkeeping_files, find, scan};
 pub use crate::files::via_exec::script_failure;
+pub use crate::group::{hostname_taken, is_valid_hostname};
 pub use crate::guards::{TeardownGuard, tear_down_by};
 pub use crate::home::Home;
 pub use crate::id::random;
+pub use crate::record::connection_log::{ConnectionLog, RecordTarget};

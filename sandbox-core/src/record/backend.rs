@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use sandkit_support::CleanupGuard;
 
+use super::connection_log::RecordTarget;
 use super::sandbox::{Ownership, RecordedSandbox};
 use super::truncate::truncate;
 use super::writer::RecordWriter;
@@ -55,7 +56,9 @@ impl RecordingBackend {
         if self.describe().capabilities.supports(Capability::ProxiedEgress) {
             let writer = Arc::clone(&writer);
             let observer = Arc::new(move |activity| writer.queue_or_count(activity));
-            opened.driver.observe(ObserveRequest::new(observer)).await?;
+            let mut request = ObserveRequest::new(observer);
+            request.record = Some(RecordTarget::new(&self.records, &opened.info.id)?);
+            opened.driver.observe(request).await?;
         }
         let backend = Arc::clone(&self.inner);
         let recorded = RecordedSandbox::new(opened.driver, backend, writer, self.records.diff_timeout, ownership);
@@ -96,7 +99,7 @@ impl RecordingBackend {
     }
 }
 
-fn writer_thread() -> Result<WriterThread> {
+pub(super) fn writer_thread() -> Result<WriterThread> {
     WriterThread::shared().map_err(|cause| Error::io("cannot start the thread that writes records", cause))
 }
 

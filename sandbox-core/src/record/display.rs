@@ -95,6 +95,7 @@ fn describe(activity: &Activity) -> (&str, String) {
             "closed",
             format!("{host}:{port} sent {sent} and received {received} bytes in {duration_ms} ms"),
         ),
+        Activity::Refused { host, port: 0, reason } => ("refused", format!("{host}: {reason}")),
         Activity::Refused { host, port, reason } => ("refused", format!("{host}:{port}: {reason}")),
         Activity::Inbound { port } => ("inbound", format!("port {port}")),
         Activity::Changed { kind, path } => ("diff", format!("{} {path}", format!("{kind:?}").to_lowercase())),

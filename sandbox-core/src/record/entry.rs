@@ -104,7 +104,7 @@ pub enum Activity {
         received: u64,
         duration_ms: u64,
     },
-    /// A connection or a request was refused, or could not be made.
+    /// A connection or a request was refused, or could not be made. For the lookup of a name, `port` is 0.
     #[non_exhaustive]
     Refused { host: String, port: u16, reason: String },
     /// The host connected to a `port` inside, as for a preview.

@@ -24,7 +24,7 @@ const FOLLOW_POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// A folder with a record for each sandbox. See [`Backend::with_records`](crate::Backend::with_records).
 #[derive(Debug, Clone)]
 pub struct Records {
-    folder: PathBuf,
+    pub(super) folder: PathBuf,
     pub(super) max_size: ByteSize,
     max_total: ByteSize,
     pub(super) diff_timeout: Duration,

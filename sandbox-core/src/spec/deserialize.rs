@@ -7,6 +7,7 @@ use std::time::Duration;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
+use crate::group::validate_hostname;
 use crate::units::scalar_text;
 use crate::{ByteSize, GuestPath, Mount, Network, Spec, parse_duration};
 
@@ -20,6 +21,17 @@ fn validated<T: Clone, E: Error>(value: T, set: impl FnOnce(Spec, T) -> Spec) ->
 
 pub(super) fn user<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
     validated(scalar_text(deserializer)?, Spec::user).map(Some)
+}
+
+pub(super) fn group<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
+    validated(scalar_text(deserializer)?, Spec::group).map(Some)
+}
+
+/// The group that a host name needs may come later, as from a flag.
+pub(super) fn hostname<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
+    let name = scalar_text(deserializer)?;
+    validate_hostname(&name).map_err(D::Error::custom)?;
+    Ok(Some(name))
 }
 
 pub(super) fn workdir<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<GuestPath>, D::Error> {

@@ -47,7 +47,7 @@ impl Spec {
     ///
     /// Unless this spec sets its own, the sandbox inherits the source's image, variables, user, work folder, shell,
     /// `after_restore` hook, limits, network and right to gain privileges. It inherits the secrets without their
-    /// values. It does not inherit the labels, lifetime or mounts.
+    /// values. It does not inherit the labels, lifetime, mounts or group.
     pub fn snapshot(id: SnapshotId) -> Self {
         Self::new().with_snapshot(id)
     }

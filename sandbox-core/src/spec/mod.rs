@@ -67,6 +67,10 @@ pub struct Spec {
     #[serde(deserialize_with = "deserialize::allow")]
     allow: Vec<String>,
     secrets: Vec<Secret>,
+    #[serde(deserialize_with = "deserialize::group")]
+    group: Option<String>,
+    #[serde(deserialize_with = "deserialize::hostname")]
+    hostname: Option<String>,
     min_isolation: Option<Isolation>,
     allow_privilege_escalation: bool,
     after_restore: Option<String>,
@@ -200,6 +204,23 @@ impl Spec {
         self
     }
 
+    /// Makes the sandbox a member of a [`Group`](crate::Group). A member reaches every TCP port of the members that
+    /// have a [`hostname`](Self::hostname), whatever its network allows.
+    ///
+    /// A fork, a restore or a migration joins no group, unless its own spec names one.
+    #[must_use]
+    pub fn group(mut self, name: impl Into<String>) -> Self {
+        self.group = Some(name.into());
+        self
+    }
+
+    /// Sets the name by which the other members of the [`group`](Self::group) reach the sandbox.
+    #[must_use]
+    pub fn hostname(mut self, name: impl Into<String>) -> Self {
+        self.hostname = Some(name.into());
+        self
+    }
+
     /// Refuses any backend whose isolation is weaker than `level`.
     #[must_use]
     pub fn min_isolation(mut self, level: Isolation) -> Self {
@@ -299,6 +320,16 @@ impl Spec {
         &self.secrets
     }
 
+    /// The group to join.
+    pub fn get_group(&self) -> Option<&str> {
+        self.group.as_deref()
+    }
+
+    /// The sandbox's name in its group.
+    pub fn get_hostname(&self) -> Option<&str> {
+        self.hostname.as_deref()
+    }
+
     /// Whether setuid programs may gain privileges.
     pub fn allows_privilege_escalation(&self) -> bool {
         self.allow_privilege_escalation
@@ -325,6 +356,8 @@ impl fmt::Debug for Spec {
             .field("network", &self.network)
             .field("allow", &self.allow)
             .field("secrets", &self.secrets)
+            .field("group", &self.group)
+            .field("hostname", &self.hostname)
             .field("min_isolation", &self.min_isolation)
             .field("allow_privilege_escalation", &self.allow_privilege_escalation)
             .field("after_restore", &self.after_restore.as_ref().map(Redacted::new))

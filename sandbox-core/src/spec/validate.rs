@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::{MAX_LIFETIME, Spec};
 use crate::command::{VARIABLE_OVERHEAD_BYTES, validate_env};
 use crate::driver::{Description, Origin};
+use crate::group::{validate_group_name, validate_hostname};
 use crate::{ByteSize, Capability, Error, ErrorKind, GuestPath, Network, Result};
 
 const MAX_ENV_SIZE: ByteSize = ByteSize::kib(512);
@@ -31,6 +32,7 @@ impl Spec {
             validate_lifetime(lifetime)?;
         }
         self.validate_network_and_secrets()?;
+        self.validate_membership()?;
         self.validate_names()?;
         self.validate_limits()?;
         if let Some(workdir) = &self.workdir {
@@ -61,6 +63,21 @@ impl Spec {
             ));
         }
         Ok(())
+    }
+
+    fn validate_membership(&self) -> Result<()> {
+        self.hostname.as_deref().map_or(Ok(()), validate_hostname)?;
+        match &self.group {
+            Some(_) if self.network == Some(Network::Direct) => Err(Error::invalid(
+                "a group needs the proxy, which the network `direct` goes around",
+            )
+            .with_fix("use an allow-list or the network `public`")),
+            Some(name) => validate_group_name(name),
+            None if self.hostname.is_some() => {
+                Err(Error::invalid("`hostname` is a member's name in its group").with_fix("set `group` too"))
+            }
+            None => Ok(()),
+        }
     }
 
     fn validate_names(&self) -> Result<()> {
@@ -135,6 +152,8 @@ impl Spec {
             network: _,
             allow: _,
             secrets,
+            group,
+            hostname: _,
             min_isolation,
             allow_privilege_escalation,
             detached,
@@ -170,6 +189,7 @@ impl Spec {
             (disk.is_some(), Capability::DiskLimit, "`disk`"),
             (lifetime.is_some(), Capability::Lifetime, "`lifetime`"),
             (!secrets.is_empty(), Capability::Secrets, "`secret`"),
+            (group.is_some(), Capability::Groups, "`group`"),
             (!labels.is_empty(), Capability::Labels, "`label`"),
             (!mounts.is_empty(), Capability::Mounts, "`mount`"),
             (

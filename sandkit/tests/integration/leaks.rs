@@ -5,6 +5,7 @@ use std::path::Path;
 use std::process::{Child, Stdio};
 use std::time::{Duration, Instant};
 
+use futures_util::future::{join_all, try_join_all};
 use rustix::process::{Pid, Signal, kill_process};
 use sandkit::{Backend, ByteSize, Capability, Command, ErrorKind, Filter, Sandbox, SandboxId, Spec};
 
@@ -57,7 +58,7 @@ fn spec(backend: &Backend) -> Spec {
 async fn client(name: &str, home: &Path) -> Child {
     if let Some(home) = std::env::var_os(CLIENT_HOME) {
         let backend = open(name, home.as_ref()).await;
-        let held = futures_util::future::try_join_all((0..20).map(|_| backend.spawn(spec(&backend))))
+        let held = try_join_all((0..20).map(|_| backend.spawn(spec(&backend))))
             .await
             .unwrap();
         for sandbox in &held {
@@ -240,4 +241,48 @@ fn a_handle_outlives_its_runtime_and_drops_outside_one() {
     assert!(!family.is_empty());
     drop(sandbox);
     assert_dead_in_five_seconds(&family);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn fifty_groups_of_three_run_at_once_and_leave_nothing() {
+    const NAMES: [&str; 3] = ["a", "b", "c"];
+    const SERVE: &str = r#"perl -MIO::Socket::INET -e '$server = IO::Socket::INET->new(LocalPort => 80, Listen => 5) or die;
+        exit if fork; close STDOUT; close STDERR; $_->print("$ENV{GROUP}-$ENV{HOSTNAME} "), $_->close while $_ = $server->accept'"#;
+    const FETCH: &str = "for name in a b c; do bash -c \"cat </dev/tcp/$name/80\"; done";
+
+    let home = tempfile::tempdir().unwrap();
+    let backend = open("bubblewrap", home.path()).await;
+    let mut groups = Vec::new();
+    for number in 0..50 {
+        let group = format!("group{number}");
+        let spec = Spec::new().group(&group).env("GROUP", &group);
+        // Every other group is detached, and so has routers.
+        let spec = if number % 2 == 0 { spec.detached() } else { spec };
+        let spawns = NAMES.map(|name| backend.spawn(spec.clone().hostname(name).lifetime(Duration::from_secs(900))));
+        let members = try_join_all(spawns).await.unwrap();
+        join_all(members.iter().map(|member| stdout(member, SERVE))).await;
+        groups.push((group, members));
+    }
+    let talks = groups.iter().map(async |(group, members)| {
+        for member in members {
+            assert_eq!(stdout(member, FETCH).await, format!("{group}-a {group}-b {group}-c "));
+        }
+    });
+    join_all(talks).await;
+
+    let ids = ids(&backend).await;
+    assert_eq!(ids.len(), 150);
+    for (group, _) in &groups {
+        assert_eq!(backend.group(group).teardown().await.unwrap().len(), 3);
+    }
+    let is_from_home = |process: &Process| process.command.starts_with(home.path().to_str().unwrap());
+    assert_dead_in_five_seconds(
+        &living()
+            .into_iter()
+            .filter(is_from_home)
+            .map(|process| process.pid)
+            .collect::<Vec<_>>(),
+    );
+    assert_eq!(remains(home.path(), &ids), [""; 0]);
+    assert_eq!(home.path().join("state/groups-v1").read_dir().unwrap().count(), 0);
 }

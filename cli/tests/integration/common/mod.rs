@@ -1,12 +1,14 @@
 //! Runs the real program in a home of its own.
 
+pub(crate) mod index;
 pub(crate) mod ordinary_user;
 pub(crate) mod registry;
 
 use std::cell::Cell;
-use std::io::Write;
+use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Output, Stdio};
+use std::process::{Child, Command, Output, Stdio};
+use std::time::{Duration, Instant};
 
 pub(crate) const BACKENDS: [&str; 3] = ["bubblewrap", "docker", "gvisor"];
 
@@ -138,6 +140,43 @@ impl Drop for Machine {
             let ids = String::from_utf8_lossy(&self.run("ls --quiet", None).stdout).into_owned();
             self.run(&format!("rm {ids}"), None);
         }
+    }
+}
+
+/// A `sandkit expose` that runs until it is dropped.
+pub(crate) struct Exposed {
+    program: Child,
+    pub(crate) port: u16,
+}
+
+impl Exposed {
+    pub(crate) fn start(machine: &Machine, words: &str) -> Self {
+        let mut program = machine.command(&format!("expose {words}"), None).spawn().unwrap();
+        let mut url = String::new();
+        BufReader::new(program.stdout.take().unwrap())
+            .read_line(&mut url)
+            .unwrap();
+        let port = url.trim().strip_prefix("http://127.0.0.1:").unwrap().parse().unwrap();
+        Self { program, port }
+    }
+}
+
+impl Drop for Exposed {
+    fn drop(&mut self) {
+        self.program.kill().and_then(|()| self.program.wait()).unwrap();
+    }
+}
+
+/// Polls `condition` for up to a minute.
+#[track_caller]
+pub(crate) fn wait_until(awaited: &str, mut condition: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !condition() {
+        assert!(
+            started.elapsed() < Duration::from_secs(60),
+            "gave up waiting for {awaited}"
+        );
+        std::thread::sleep(Duration::from_millis(50));
     }
 }
 

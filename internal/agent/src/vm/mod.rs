@@ -23,7 +23,7 @@ use crate::agent::{Agent, RuntimeOptions};
 use crate::volumes::Volumes;
 use crate::{confine, snapshot};
 
-/// The agent needs these to set a clone's clock and random seed. No command gets them.
+/// The agent needs these to set a clone's clock, random seed and host name. No command gets them.
 const AGENT_CAPABILITIES: CapabilitySet = CapabilitySet::SYS_TIME.union(CapabilitySet::SYS_ADMIN);
 
 /// Runs as the VM's init process. When the agent ends, writes the reason to the console and stops the VM.

@@ -121,7 +121,6 @@ pub(super) fn enter_sandbox(setup: &VmSetup) -> io::Result<(LayerFolders, Option
         system::mount_cgroup_v2()?;
     }
     make_devices(setup.shared_memory)?;
-    rustix::system::sethostname(b"sandbox")?;
     sandkit_linux::interfaces::enable_loopback()?;
     Ok((layer_folders, oom_counter))
 }

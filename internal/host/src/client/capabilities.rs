@@ -33,12 +33,19 @@ pub fn root_linux_capabilities(allows_escalation: bool, shares_network: bool) ->
 /// What every sandbox with an agent can do, together with `backend_specific`.
 pub fn capabilities_with_agent(backend_specific: impl IntoIterator<Item = Capability>) -> Capabilities {
     use Capability::{
-        AllowList, Attach, Attributes, Detach, Diff, FilesSnapshot, Images, Labels, LayerArchives, Lifetime,
-        NativePrograms, Pause, Ports, Processes, ProxiedEgress, PublicNetwork, Secrets, Stdin, Terminal, Usage, User,
-        Watch,
+        AllowList, Attach, Attributes, Detach, Diff, FilesSnapshot, Groups, Images, Labels, LayerArchives, Lifetime,
+        NativePrograms, Pause, Ports, Processes, ProxiedEgress, PublicNetwork, Secrets, Stdin, Terminal,
+        TransparentEgress, Usage, User, Watch,
     };
     let snapshots = [FilesSnapshot, LayerArchives, Diff, Pause];
-    let network = [AllowList, PublicNetwork, ProxiedEgress, Secrets];
+    let network = [
+        AllowList,
+        PublicNetwork,
+        ProxiedEgress,
+        Secrets,
+        TransparentEgress,
+        Groups,
+    ];
     [
         NativePrograms,
         Stdin,

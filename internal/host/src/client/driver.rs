@@ -12,8 +12,7 @@ use sandkit_core::driver::{
 };
 use sandkit_core::internal::{FindRequest, ScanItem, ScanRequest};
 use sandkit_core::{
-    Difference, Entry, Exit, Metadata, Network, ProcessId, ProcessInfo, Result, SandboxInfo, SnapshotInfo, Usage,
-    WatchEvent,
+    Difference, Entry, Exit, Metadata, ProcessId, ProcessInfo, Result, SandboxInfo, SnapshotInfo, Usage, WatchEvent,
 };
 use sandkit_protocol::wire::{ByteString, Exec, FileCall, Item, Message, ProcessCall, Request};
 
@@ -87,13 +86,13 @@ impl SandboxDriver for AgentDriver {
     async fn teardown(&self, _: TeardownRequest) -> Result<Done> {
         // The proxy closes its connections first, so that an observer has seen them close when teardown returns.
         if let Ok(egress) = self.egress() {
-            egress.proxy.enforce(&Network::None).await?;
+            egress.close_all().await;
         }
         self.0.instance.teardown(self).await.map(|()| Done::new())
     }
 
     async fn info(&self, _: InfoRequest) -> Result<SandboxInfo> {
-        self.0.instance.info().await
+        Ok(self.with_network_caveat(self.0.instance.info().await?))
     }
 
     async fn extend(&self, request: ExtendRequest) -> Result<Extended> {
@@ -200,13 +199,11 @@ impl SandboxDriver for AgentDriver {
     }
 
     async fn supply_secret(&self, request: SecretRequest) -> Result<Done> {
-        self.egress()?.proxy.add_secret(request.secret)?;
-        self.enable_proxy().await.map(|()| Done::new())
+        self.add_secret(request.secret).await.map(|()| Done::new())
     }
 
     async fn observe(&self, request: ObserveRequest) -> Result<Done> {
-        self.egress()?.proxy.observe(request.observer);
-        Ok(Done::new())
+        self.egress()?.observe(request).await.map(|()| Done::new())
     }
 
     async fn usage(&self, _: UsageRequest) -> Result<Usage> {

@@ -1,9 +1,12 @@
 //! What a backend provides for each running sandbox.
 
+use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use sandkit_core::driver::async_trait;
+use sandkit_core::internal::Home;
 use sandkit_core::{Error, ErrorKind, Result, SandboxInfo};
+use sandkit_protocol::wire::Key;
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::{AgentDriver, SnapshotSource};
@@ -25,6 +28,23 @@ impl Channel {
             writer: Box::new(writer),
         }
     }
+}
+
+#[cfg(unix)]
+impl From<tokio::net::UnixStream> for Channel {
+    fn from(socket: tokio::net::UnixStream) -> Self {
+        let (reader, writer) = socket.into_split();
+        Self::new(reader, writer)
+    }
+}
+
+/// Where a sandbox's keeper is.
+#[derive(Debug, Clone)]
+pub struct KeeperLocation {
+    /// This client's home, in which the router's program is installed.
+    pub home: Home,
+    /// The keeper's folder.
+    pub folder: PathBuf,
 }
 
 /// A backend's part in one running sandbox.
@@ -58,6 +78,21 @@ pub trait SandboxInstance: Send + Sync + 'static {
             ErrorKind::Unsupported,
             "this sandbox's network cannot change",
         ))
+    }
+
+    /// The sandbox's keeper, if it has one.
+    fn keeper(&self) -> Option<KeeperLocation> {
+        None
+    }
+
+    /// Opens a channel to the agent of the member `hostname` of `group`, and returns it with that agent's key.
+    async fn find_member(&self, _group: &str, _hostname: &str) -> Result<Option<(Channel, Key)>> {
+        Ok(None)
+    }
+
+    /// Creates the link's interfaces for an agent that cannot. Returns false if the backend has no way to.
+    async fn create_link(&self) -> Result<bool> {
+        Ok(false)
     }
 
     /// Whether the runtime is stopped for a checkpoint or is a VM that is starting, so that a silent agent is no fault.

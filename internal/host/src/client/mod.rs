@@ -2,14 +2,18 @@
 //!
 //! `driver` turns each method of the contract into a request, `call` reads the reply, and `convert`
 //! translates the types. This module keeps the connection, which the backend's `instance` opens.
+//! `egress` carries the sandbox's connections or leaves them to its `router`, and `forward` serves forwarded ports.
 
-mod byte_stream;
 mod call;
 mod capabilities;
 mod convert;
 mod driver;
 mod egress;
+mod forward;
 mod instance;
+mod network_settings;
+#[cfg_attr(not(target_os = "linux"), path = "router_absent.rs")]
+mod router;
 mod snapshot;
 
 use std::sync::Arc;
@@ -24,7 +28,8 @@ use self::call::Call;
 pub use self::capabilities::{capabilities_with_agent, root_linux_capabilities};
 pub(crate) use self::convert::failure_to_error;
 use self::egress::Egress;
-pub use self::instance::{Channel, SandboxInstance};
+pub use self::egress::needs_link;
+pub use self::instance::{Channel, KeeperLocation, SandboxInstance};
 pub use self::snapshot::{FileChanges, FrozenWorkload, MemoryCheckpoint, SnapshotSource};
 use crate::SandboxDescriptor;
 
@@ -76,7 +81,13 @@ impl AgentDriver {
     ) -> Result<Opened> {
         let sandbox = Self::with_proxy(instance, descriptor, &info, &info.secrets)?;
         sandbox.connect_egress_in_background();
-        Ok(Opened::new(Arc::new(sandbox), info))
+        Ok(sandbox.into_opened(info))
+    }
+
+    /// The driver as a backend returns it, with `info` and any caveat of the sandbox's network.
+    pub fn into_opened(self, info: SandboxInfo) -> Opened {
+        let info = self.with_network_caveat(info);
+        Opened::new(Arc::new(self), info)
     }
 
     fn with_proxy(
@@ -94,7 +105,7 @@ impl AgentDriver {
         })))
     }
 
-    /// Waits for the agent, and fails if the agent could not set the sandbox up.
+    /// Waits for the agent, and starts any network. Fails if the agent could not set the sandbox up.
     ///
     /// The timeout grows with `bytes_to_restore`, which the runtime has to read first.
     pub async fn wait_until_ready(&self, bytes_to_restore: u64) -> Result<()> {
@@ -109,7 +120,8 @@ impl AgentDriver {
                 error.with_fix("name a user from the image's /etc/passwd, or give a uid")
             }
             _ => error,
-        })
+        })?;
+        self.start_network_if_in_use().await
     }
 
     /// Makes at least `remaining` of the lifetime remain, on a backend that has no keeper.
@@ -204,7 +216,7 @@ impl AgentDriver {
             Ok((connection, io_task)) => {
                 tracing::debug!(elapsed = ?started.elapsed(), "connected to the agent");
                 tokio::spawn(io_task);
-                self.serve_egress_on(&connection);
+                self.serve_egress_on(&connection).await;
                 Ok(slot.insert(connection).clone())
             }
             Err(transport_error) => Err(match self.explain_transport_error(transport_error).await {

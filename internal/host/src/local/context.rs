@@ -20,7 +20,8 @@ use super::users::Users;
 use super::{BackendResources, Cgroups, Layout, RuntimePlan, host_image};
 use crate::caveats::SOCKETS_IN_32_BIT_PROGRAMS;
 use crate::{
-    MemorySnapshotConfig, RestoreSource, SandboxDescriptor, SavedMemory, resolve_mounts, root_linux_capabilities,
+    MemorySnapshotConfig, RestoreSource, SandboxDescriptor, SavedMemory, has_router_program, resolve_mounts,
+    root_linux_capabilities,
 };
 
 // Folders in the sandbox's folder.
@@ -163,6 +164,12 @@ impl<'a> SpawnContext<'a> {
             );
             return refuse(message, "use that one");
         }
+        if self.info.group.is_some() && !memory.config.can_join_group {
+            return refuse(
+                "an earlier sandkit saved this memory, so it cannot join a `group`".into(),
+                "leave that out",
+            );
+        }
         let old = &memory.source;
         let new = &self.info;
         let old_mounts = describe_mounts(&old.mounts);
@@ -301,6 +308,9 @@ impl<'a> SpawnContext<'a> {
     /// Joins the runtime's plan with what is the same for every runtime. Blocks.
     pub(super) fn into_launch(self, runtime_plan: RuntimePlan, mut backend_caveats: Vec<Caveat>) -> Result<Launch> {
         let saved_ca = self.unchecked_memory().and_then(|memory| memory.config.ca.clone());
+        let can_join_group = self
+            .unchecked_memory()
+            .is_none_or(|memory| memory.config.can_join_group);
         let may_run_32_bit_glibc = self.layout.may_have(LOADER_OF_32_BIT_GLIBC);
         backend_caveats.retain(|caveat| {
             caveat.can_affect(&self.spec) && (may_run_32_bit_glibc || caveat.name() != SOCKETS_IN_32_BIT_PROGRAMS)
@@ -311,7 +321,13 @@ impl<'a> SpawnContext<'a> {
         info.default_limits = runtime_plan.default_limits;
         let mut descriptor = SandboxDescriptor::new(info)?;
         descriptor.layer_folders = runtime_plan.layer_folders;
-        descriptor.memory_snapshots = runtime_plan.memory_snapshots;
+        // A clone keeps the agent that its source had.
+        let config_of_clone = |config| MemorySnapshotConfig {
+            can_join_group,
+            ..config
+        };
+        descriptor.memory_snapshots = runtime_plan.memory_snapshots.map(config_of_clone);
+        descriptor.has_router = descriptor.is_detached() && has_router_program();
         // Restored processes may have loaded their source's CA certificate, and would trust no other.
         descriptor.ca = saved_ca.or(descriptor.ca);
 

@@ -6,18 +6,18 @@ use std::time::{Duration, SystemTime};
 use futures_util::{StreamExt, TryFutureExt, stream};
 use sandkit_core::driver::{LayerItem, async_trait};
 use sandkit_core::{CaveatScope, Error, ErrorKind, Result, SandboxInfo, Streamed};
-use sandkit_keeper::client::{KeeperError, KeeperHandle};
+use sandkit_keeper::client::{GroupRegistry, KeeperError, KeeperFolder, KeeperHandle};
 use sandkit_protocol::layer::LayerJob;
 use sandkit_protocol::plan::{KeeperRequest, Status};
-use sandkit_protocol::wire::{ByteString, OverlayPart, Request};
+use sandkit_protocol::wire::{ByteString, Key, OverlayPart, Request};
 
 use super::BackendResources;
 use super::layer_process::read_layer;
 use crate::end_error::gone_error_with_log;
 use crate::snapshots::MemoryFiles;
 use crate::{
-    AgentDriver, Channel, FileChanges, MemoryCheckpoint, SandboxDescriptor, SandboxInstance, SnapshotSource,
-    SnapshotStore, caveats, gone_error,
+    AgentDriver, Channel, FileChanges, KeeperLocation, MemoryCheckpoint, SandboxDescriptor, SandboxInstance,
+    SnapshotSource, SnapshotStore, caveats, gone_error,
 };
 
 /// One sandbox that runs under a keeper.
@@ -27,11 +27,21 @@ pub(super) struct LocalInstance {
     descriptor: SandboxDescriptor,
 }
 
-pub(super) fn to_error(error: KeeperError) -> Error {
+pub(crate) fn to_error(error: KeeperError) -> Error {
     match error {
         KeeperError::Ended { reason, log_tail } => gone_error_with_log(reason.as_ref(), &log_tail),
         KeeperError::Other(error) => error,
     }
+}
+
+/// Opens a channel to a member that has a keeper under the same home as `keeper`.
+pub(crate) async fn find_member_beside(
+    keeper: &KeeperFolder,
+    group: &str,
+    hostname: &str,
+) -> Result<Option<(Channel, Key)>> {
+    let member = GroupRegistry::beside(keeper).connect(group, hostname).await?;
+    Ok(member.map(|(socket, key)| (Channel::from(socket), key)))
 }
 
 pub(super) fn info_from_status(descriptor: &SandboxDescriptor, status: &Status) -> SandboxInfo {
@@ -91,8 +101,7 @@ impl LocalInstance {
 #[async_trait]
 impl SandboxInstance for LocalInstance {
     async fn channel(&self) -> Result<Channel> {
-        let (reader, writer) = self.keeper.connect_to_agent().await.map_err(to_error)?.into_split();
-        Ok(Channel::new(reader, writer))
+        Ok(self.keeper.connect_to_agent().await.map_err(to_error)?.into())
     }
 
     async fn end_error(&self) -> Option<Error> {
@@ -116,6 +125,17 @@ impl SandboxInstance for LocalInstance {
 
     async fn store_network_policy(&self, policy: String) -> Result<()> {
         self.request(KeeperRequest::SetNetwork(policy)).await.map(drop)
+    }
+
+    fn keeper(&self) -> Option<KeeperLocation> {
+        Some(KeeperLocation {
+            home: self.resources.home.clone(),
+            folder: self.keeper.folder().to_owned(),
+        })
+    }
+
+    async fn find_member(&self, group: &str, hostname: &str) -> Result<Option<(Channel, Key)>> {
+        find_member_beside(&KeeperFolder::new(self.keeper.folder()), group, hostname).await
     }
 
     async fn is_silence_expected(&self) -> bool {

@@ -27,7 +27,7 @@ use sandkit_core::driver::{
     SpawnRequest, TeardownRequest, async_trait,
 };
 use sandkit_core::internal::{Home, blocking};
-use sandkit_core::{ByteSize, GcReport, ImageInfo, PruneReport, Result, SandboxInfo, SnapshotInfo, Spec};
+use sandkit_core::{ByteSize, Capability, GcReport, ImageInfo, PruneReport, Result, SandboxInfo, SnapshotInfo, Spec};
 use sandkit_image::{Freshness, ImageFormat, Store};
 use sandkit_keeper::client::Keepers;
 use sandkit_protocol::wire::ByteString;
@@ -36,10 +36,13 @@ pub use self::cgroups::{CgroupPlan, Cgroups};
 pub use self::context::{CpuLimitOnRestore, SpawnContext};
 pub use self::id_map::{NoIdMap, find_id_map};
 use self::instance::{LocalInstance, info_from_status};
+pub(crate) use self::instance::{find_member_beside, to_error};
 pub use self::layout::{AGENT_PATH, Bind, Layout};
 pub use self::runtime::{LocalRuntime, RuntimePlan, find_program, is_vanished_mount};
 pub use self::seccomp::GuestKernel;
-use crate::{AgentDriver, SandboxDescriptor, SnapshotStore, StaticProgram, no_such_sandbox};
+use crate::{
+    AgentDriver, NO_ROUTER_FIX, SandboxDescriptor, SnapshotStore, StaticProgram, has_router_program, no_such_sandbox,
+};
 
 /// The driver of a backend whose runtime is `R`.
 #[derive(Debug)]
@@ -66,7 +69,7 @@ impl<R: LocalRuntime> LocalBackend<R> {
         let started = Instant::now();
         let resources = BackendResources {
             images: Store::new(home.clone(), R::NAME).with_format(runtime.image_format()),
-            keepers: Keepers::new(StaticProgram::install(&home)?, home.state_folder(R::NAME)?),
+            keepers: Keepers::new(StaticProgram::GUEST.install(&home)?, home.state_folder(R::NAME)?),
             cgroups: Cgroups::probe(),
             snapshots: SnapshotStore::new(home.clone()),
             layer_reader_prefix: runtime.layer_reader_prefix(),
@@ -89,7 +92,13 @@ impl<R: LocalRuntime> LocalBackend<R> {
 #[async_trait]
 impl<R: LocalRuntime> BackendDriver for LocalBackend<R> {
     fn describe(&self) -> Description {
-        self.runtime.describe(&self.resources.cgroups)
+        let mut description = self.runtime.describe(&self.resources.cgroups);
+        if !has_router_program() {
+            description.capabilities = description
+                .capabilities
+                .without(Capability::DetachedEgress, NO_ROUTER_FIX);
+        }
+        description
     }
 
     async fn spawn(&self, request: SpawnRequest) -> Result<Opened> {

@@ -7,10 +7,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use sandkit_core::driver::{Opened, Reporter};
-use sandkit_core::internal::blocking;
+use sandkit_core::internal::{Home, blocking};
 use sandkit_core::{Error, ErrorKind, Result, Secret, Spec};
 use sandkit_image::UnpackedImage;
-use sandkit_keeper::client::IdleKeeper;
+use sandkit_keeper::client::{GroupRegistry, IdleKeeper};
 use tracing::debug;
 
 use super::context::{Launch, SpawnContext};
@@ -131,7 +131,7 @@ async fn start_sandbox(
     debug!(sandbox = %id, elapsed = ?started.elapsed(), folder = ?keeper.folder(), "started the keeper");
 
     let instance = LocalInstance::new(Arc::clone(resources), keeper, launch.descriptor.clone());
-    let opened = run_and_publish(&instance, &launch, secrets, started).await;
+    let opened = run_and_publish(&resources.home, &instance, &launch, secrets, started).await;
     if opened.is_err() {
         debug!(sandbox = %id, elapsed = ?started.elapsed(), "the sandbox did not start");
         instance.keeper.abandon().await;
@@ -140,6 +140,7 @@ async fn start_sandbox(
 }
 
 async fn run_and_publish(
+    home: &Home,
     instance: &Arc<LocalInstance>,
     launch: &Launch,
     secrets: &[Secret],
@@ -153,6 +154,10 @@ async fn run_and_publish(
     keeper.send_plan(&launch.plan, layer_file).await.map_err(to_error)?;
     debug!(sandbox = %id, elapsed = ?started.elapsed(), "the keeper has created the folder and the cgroups");
 
+    if let Some((group, hostname)) = descriptor.member_name() {
+        GroupRegistry::join(home, group, hostname, keeper.folder()).await?;
+    }
+
     let driver = AgentDriver::for_owner(Arc::clone(instance) as _, descriptor, secrets)?;
     driver.wait_until_ready(launch.bytes_to_restore).await?;
     debug!(sandbox = %id, elapsed = ?started.elapsed(), "the agent is ready");
@@ -163,7 +168,7 @@ async fn run_and_publish(
         keeper.detach().await?;
     }
     debug!(sandbox = %id, elapsed = ?started.elapsed(), detached = descriptor.is_detached(), "published the sandbox");
-    Ok(Opened::new(Arc::new(driver), info_from_status(descriptor, &status)))
+    Ok(driver.into_opened(info_from_status(descriptor, &status)))
 }
 
 /// Explains a failed start. Blocks.

@@ -34,10 +34,7 @@ impl KeeperConnection {
 
     /// Connects to the keeper of `folder`, and sends `request`.
     pub(super) async fn open(folder: &Path, request: &KeeperRequest) -> io::Result<Self> {
-        // The folder is named by file descriptor, because a socket's path may have only 107 bytes.
-        // Opening the folder is the same path lookup that `connect` does, so it needs no blocking thread.
-        let folder = std::fs::File::open(folder)?;
-        let mut socket = UnixStream::connect(format!("/proc/self/fd/{}/{KEEPER_SOCKET}", folder.as_raw_fd())).await?;
+        let mut socket = connect_in_folder(folder, KEEPER_SOCKET).await?;
         socket.write_all(&to_line(request)?).await?;
         Self::new(socket.into_std()?)
     }
@@ -78,8 +75,16 @@ impl KeeperConnection {
     }
 }
 
-/// Whether `cause` shows that the keeper has exited or never existed.
-pub(super) fn means_no_keeper(cause: &io::Error) -> bool {
+/// Connects to the socket `name` in a sandbox's folder.
+pub async fn connect_in_folder(folder: &Path, name: &str) -> io::Result<UnixStream> {
+    // The folder is named by file descriptor, because a socket's path may have only 107 bytes.
+    // Opening the folder is the same path lookup that `connect` does, so it needs no blocking thread.
+    let folder = std::fs::File::open(folder)?;
+    UnixStream::connect(format!("/proc/self/fd/{}/{name}", folder.as_raw_fd())).await
+}
+
+/// Whether `cause` shows that the process behind such a socket has exited or never existed.
+pub fn means_no_keeper(cause: &io::Error) -> bool {
     use io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, NotADirectory, NotFound};
     matches!(
         cause.kind(),

@@ -16,6 +16,7 @@ use tokio::time::timeout;
 use super::checkpoint::OpenCheckpoint;
 use super::connection::{KeeperConnection, means_no_keeper, unreachable_error};
 use super::error::KeeperError;
+use super::folder::KeeperFolder;
 use super::program::Program;
 use crate::log_tail::{LOG_FILE, tail_of};
 
@@ -77,14 +78,14 @@ impl KeeperHandle {
         &self.folder
     }
 
-    /// For the owner: sends the launch plan and any layer's file, and waits until the keeper has started the runtime.
-    pub async fn send_plan(&self, plan: &LaunchPlan, layer: Option<BorrowedFd<'_>>) -> Result<(), KeeperError> {
+    /// For the owner: sends the launch plan with its file descriptor, and waits until the keeper has started the runtime.
+    pub async fn send_plan(&self, plan: &LaunchPlan, attached_fd: Option<BorrowedFd<'_>>) -> Result<(), KeeperError> {
         let mut control = self.control.lock().await;
         let json =
             serde_json::to_vec(plan).map_err(|cause| Error::io("cannot encode the sandbox's plan", cause.into()))?;
         let mut socket = control.connection.stream().map_err(unreachable_error)?;
         // Sending fails only if the keeper has exited, and then the missing status says why.
-        fd_message::send(&mut socket, &json, layer.as_slice()).await.ok();
+        fd_message::send(&mut socket, &json, attached_fd.as_slice()).await.ok();
         drop(socket);
         control.next_status(&self.folder).await?;
         Ok(())
@@ -117,8 +118,7 @@ impl KeeperHandle {
 
     /// The sandbox's status, or `None` if the keeper is gone. Does not wait to learn why.
     pub async fn status_if_running(&self) -> Result<Option<Status>> {
-        let answer = KeeperConnection::request_status(&self.folder, &KeeperRequest::Status).await?;
-        Ok(answer.map(|(_, status)| status))
+        KeeperFolder::new(&self.folder).request(&KeeperRequest::Status).await
     }
 
     /// Asks whether the keeper runs, when the future is awaited. The future does not keep the sandbox alive.
@@ -133,11 +133,9 @@ impl KeeperHandle {
 
     /// Opens a byte stream to the agent.
     pub async fn connect_to_agent(&self) -> Result<UnixStream, KeeperError> {
-        let opened = KeeperConnection::open(&self.folder, &KeeperRequest::Channel).await;
-        match opened.and_then(|connection| connection.stream()) {
-            Ok(stream) => Ok(stream),
-            Err(cause) if means_no_keeper(&cause) => Err(self.explain_absence().await),
-            Err(cause) => Err(unreachable_error(cause).into()),
+        match KeeperFolder::new(&self.folder).connect_to_agent().await? {
+            Some(stream) => Ok(stream),
+            None => Err(self.explain_absence().await),
         }
     }
 

@@ -9,6 +9,8 @@
 mod checkpoint;
 mod connection;
 mod error;
+mod folder;
+mod groups;
 mod handle;
 mod program;
 
@@ -24,9 +26,13 @@ use sandkit_protocol::plan::{KeeperRequest, Status};
 
 pub use self::checkpoint::OpenCheckpoint;
 use self::connection::{KeeperConnection, unreachable_error};
+pub use self::connection::{connect_in_folder, means_no_keeper};
 pub use self::error::KeeperError;
+pub use self::folder::KeeperFolder;
+pub use self::groups::GroupRegistry;
 pub use self::handle::KeeperHandle;
 use self::program::Program;
+pub use self::program::spawn_when_not_busy;
 
 /// How many keepers a listing asks at a time.
 const LIST_CONCURRENCY: usize = 16;
@@ -114,7 +120,7 @@ impl Keepers {
     }
 
     /// The folders that are named like this backend's ids. No other folder may ever be swept.
-    async fn sandbox_folders(&self) -> Result<Vec<PathBuf>> {
+    pub async fn sandbox_folders(&self) -> Result<Vec<PathBuf>> {
         let state_folder = Arc::clone(&self.state_folder);
         blocking(move || {
             let cannot_list = |cause| Error::io(format_args!("cannot list {}", state_folder.display()), cause);

@@ -81,13 +81,14 @@ impl Program {
     }
 }
 
-async fn spawn_when_not_busy(command: &mut Command) -> io::Result<Child> {
+/// Starts a program that may just have been installed.
+pub async fn spawn_when_not_busy(command: &mut Command) -> io::Result<Child> {
     let mut retries = 0;
     loop {
         match command.spawn() {
             Err(cause) if cause.kind() == io::ErrorKind::ExecutableFileBusy && retries < MAX_BUSY_RETRIES => {
                 retries += 1;
-                tracing::debug!(retries, delay = ?BUSY_RETRY_DELAY, "retrying: the keeper's program is busy (ETXTBSY)");
+                tracing::debug!(retries, delay = ?BUSY_RETRY_DELAY, "retrying: the program is busy (ETXTBSY)");
                 tokio::time::sleep(BUSY_RETRY_DELAY).await;
             }
             spawned => return spawned,

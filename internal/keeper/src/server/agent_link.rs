@@ -21,7 +21,7 @@ use super::restorable_stream::RestorableStream;
 pub(super) enum AgentLink {
     /// On bubblewrap, the keeper passes each client's socket to the agent over this socket, with SCM_RIGHTS.
     Handover(Mutex<UnixStream>),
-    /// On gVisor and Firecracker, the keeper carries every client over one connection to the agent.
+    /// On gVisor, Firecracker and Docker, the keeper carries every client over one connection to the agent.
     Tunnel(Tunnel),
 }
 
@@ -78,6 +78,22 @@ impl AgentLink {
             unconnected: RefCell::new(Some(Unconnected { stream, preamble })),
             connection: OnceCell::new(),
         })
+    }
+
+    /// A link over a socket to an agent that runs already. Also returns a future that carries the link until the agent
+    /// has hung up.
+    pub(super) async fn over_socket(socket: UnixStream, key: Key) -> io::Result<(Self, impl Future<Output = ()>)> {
+        let (reader, writer) = socket.into_split();
+        let connected = Connection::connect(reader, writer, key, is_silence_expected).await;
+        let (connection, io_task) = connected.map_err(io::Error::other)?;
+        let tunnel = Tunnel {
+            transport: Transport::AgentSocket,
+            key,
+            restorable: RefCell::default(),
+            unconnected: RefCell::default(),
+            connection: OnceCell::from(connection),
+        };
+        Ok((Self::Tunnel(tunnel), io_task))
     }
 
     /// Sends the agent its configuration. A failure is ignored: the runtime then exits, and its stderr says why.
@@ -181,13 +197,16 @@ impl Tunnel {
         let Unconnected { mut stream, preamble } = self.unconnected.take().ok_or(io::ErrorKind::NotConnected)?;
         stream.write_all(&preamble).await?;
         let (reader, writer) = tokio::io::split(stream);
-        // The keeper never gives up on a silent agent. Each client has its own timeout.
-        let is_silence_expected = || async { true };
         let connected = Connection::connect(reader, writer, self.key, is_silence_expected).await;
         let (connection, io_task) = connected.map_err(io::Error::other)?;
         tokio::task::spawn_local(io_task);
         Ok(connection)
     }
+}
+
+/// The keeper never gives up on a silent agent. Each client has its own timeout.
+async fn is_silence_expected() -> bool {
+    true
 }
 
 fn into_stdio(socket: StdUnixStream) -> Stdio {

@@ -15,7 +15,7 @@ use std::time::Duration;
 use sandkit_linux::removal::Removal;
 use sandkit_linux::{UserNamespace, context};
 use sandkit_protocol::id_map::IdMap;
-use sandkit_protocol::plan::{KEEPER_SOCKET, LaunchPlan};
+use sandkit_protocol::plan::{KEEPER_SOCKET, LaunchPlan, MEMBER_LINK};
 use sandkit_protocol::wire::ByteString;
 use tokio::net::UnixListener;
 
@@ -137,6 +137,7 @@ impl HostResources {
     /// Removes everything. The folder goes last, so that a later sweep can finish an interrupted removal.
     pub(super) fn remove(self) -> io::Result<()> {
         vmm_pid_file::kill_vmm(&self.folder);
+        self.leave_group().map_err(context("cannot leave the group"))?;
         // If the list is missing or truncated, the keeper stopped before it created any cgroup.
         let cgroup_list = fs::read(self.folder.join(CGROUP_LIST)).unwrap_or_default();
         for cgroup in serde_json::from_slice::<Vec<ByteString>>(&cgroup_list).unwrap_or_default() {
@@ -149,6 +150,25 @@ impl HostResources {
             .and_then(Removal::force)
             .or_else(|cause| removal_in_namespace.and(Err(cause)))
             .map_err(context(format!("cannot remove {}", self.folder.display())))
+    }
+
+    /// Removes the sandbox's entry from the registry of groups, unless a newer member has taken the name.
+    fn leave_group(&self) -> io::Result<()> {
+        let Ok(entry) = self.folder.join(MEMBER_LINK).read_link() else {
+            return Ok(());
+        };
+        let Ok(registry) = open_parent(&entry) else {
+            return Ok(());
+        };
+        registry.lock()?;
+        // Clients may spell the home's path differently, so only the sandbox's id is compared.
+        if entry
+            .read_link()
+            .is_ok_and(|member| member.file_name() == self.folder.file_name())
+        {
+            fs::remove_file(entry)?;
+        }
+        Ok(())
     }
 
     /// Leaves [`ID_MAP_FILE`], which a sweep needs if this removal is interrupted.

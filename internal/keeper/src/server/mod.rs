@@ -4,6 +4,7 @@
 //! (`host_resources`), and starts the runtime: bwrap or runsc under `supervisor`, Firecracker under
 //! `vm`. `service` then answers clients, and `agent_link` connects them to the agent. When the sandbox
 //! ends, the keeper tells the clients why, kills every descendant, and removes what it created.
+//! On Docker the engine starts the runtime, and the keeper only holds the socket to the agent.
 //!
 //! [`sweep`] and [`prepare_root_and_exec`] are two other roles of the static program that run on the host.
 
@@ -32,11 +33,12 @@ use std::rc::Rc;
 
 use sandkit_linux::UserNamespace;
 use sandkit_protocol::fd_message;
-use sandkit_protocol::plan::{EndReason, KeeperResponse, LaunchPlan, to_line};
+use sandkit_protocol::plan::{EndReason, KeeperResponse, LaunchPlan, Transport, to_line};
 use tokio::net::UnixStream;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
+use self::agent_link::AgentLink;
 use self::host_resources::HostResources;
 pub use self::host_resources::sweep;
 use self::log::log;
@@ -59,13 +61,13 @@ pub fn run() -> io::Result<()> {
     let mut owner_socket = StdUnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let mut plan_message = fd_message::receive(&owner_socket)?.ok_or(io::ErrorKind::UnexpectedEof)?;
     let plan: LaunchPlan = serde_json::from_slice(&plan_message.body)?;
-    let layer = plan_message.fds.pop();
+    let attached_fd = plan_message.fds.pop();
 
     let watchers = Watchers::default();
     let mut resources = None;
     let outcome = sandkit_linux::block_on(async {
         let resources = resources.insert(HostResources::create_folder(plan.folder.as_path())?);
-        run_sandbox(&plan, layer, resources, &owner_socket, Rc::clone(&watchers)).await
+        run_sandbox(&plan, attached_fd, resources, &owner_socket, Rc::clone(&watchers)).await
     });
 
     let announcement = to_line(&KeeperResponse::Ended(end_reason(outcome)))?;
@@ -93,7 +95,7 @@ fn become_daemon() -> io::Result<()> {
 /// Carries out `plan`, and serves clients until something ends the sandbox.
 async fn run_sandbox(
     plan: &LaunchPlan,
-    layer: Option<OwnedFd>,
+    attached_fd: Option<OwnedFd>,
     resources: &HostResources,
     owner_socket: &StdUnixStream,
     watchers: Watchers,
@@ -111,7 +113,10 @@ async fn run_sandbox(
     log!("created the sandbox's files and {} cgroups", plan.cgroups.len());
 
     let (checkpoint_sender, checkpoint_requests) = mpsc::unbounded_channel();
-    let (runtime_state, supervision) = start_runtime(plan, namespace, layer, checkpoint_requests)?;
+    let (runtime_state, supervision) = match plan.transport {
+        Transport::AgentSocket => adopt_agent(plan, attached_fd).await?,
+        _ => start_runtime(plan, namespace, attached_fd, checkpoint_requests)?,
+    };
     // The log file is created last, so that on a nearly full disk the space goes to the plan's files.
     log::create_file(plan.folder.as_path());
 
@@ -150,6 +155,20 @@ fn start_runtime(
         let state = Rc::clone(&supervisor.state);
         Ok((state, Box::pin(supervisor.run(checkpoint_requests))))
     }
+}
+
+/// Takes over the owner's socket to the agent in a container. The engine supervises that container, and knows why it ends.
+async fn adopt_agent(plan: &LaunchPlan, socket: Option<OwnedFd>) -> io::Result<(Rc<RuntimeState>, Supervision<'_>)> {
+    let socket = StdUnixStream::from(socket.ok_or(io::ErrorKind::InvalidInput)?);
+    socket.set_nonblocking(true)?;
+    sandkit_linux::enlarge_send_buffer(&socket);
+    let (link, carrying) = AgentLink::over_socket(UnixStream::from_std(socket)?, plan.config.key).await?;
+    let supervision = async {
+        carrying.await;
+        log!("the agent has hung up");
+        Ok(EndReason::TornDown)
+    };
+    Ok((RuntimeState::new(link), Box::pin(supervision)))
 }
 
 fn lock_against_pruning(image: &Path) -> io::Result<File> {

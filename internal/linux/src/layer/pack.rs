@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, Read, Seek, SeekFrom};
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -10,8 +10,8 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, Stat, fgetxattr, flistxattr, fstat, openat, readlinkat, statat};
 use rustix::io::Errno;
 use sandkit_protocol::config::{
-    ADDED_HOSTS, APT_SETTINGS, APT_SETTINGS_FILE, DEFAULT_HOSTS, FIRST_DEFAULT_HOSTS, HOSTNAME_FILE, HOSTNAME_TEXT,
-    PRELOAD_LIBRARY, PRELOAD_LIST, is_staged_name,
+    ADDED_HOSTS, ADDED_NAMESERVER, APT_SETTINGS, APT_SETTINGS_FILE, DEFAULT_HOSTS, FIRST_DEFAULT_HOSTS, HOSTNAME_FILE,
+    HOSTNAME_TEXT, PRELOAD_LIBRARY, PRELOAD_LIST, RESOLVER_FILE, is_staged_name,
 };
 use sandkit_protocol::layer::Candidate;
 use sandkit_protocol::layer::format::{BLOCK, Kind, Member, is_kept_xattr, padding};
@@ -24,7 +24,8 @@ const MAX_LEFT_OUT: usize = 1000;
 const MAX_XATTR_SIZE: usize = 64 * 1024;
 const HOSTS_FILE: &str = "/etc/hosts";
 /// The files that the agent may write for its own needs, each with the text that shows that the agent wrote it.
-const AGENT_FILES: [(&str, &str); 5] = [
+const AGENT_FILES: [(&str, &str); 6] = [
+    (RESOLVER_FILE, ADDED_NAMESERVER),
     (HOSTS_FILE, FIRST_DEFAULT_HOSTS),
     (HOSTNAME_FILE, HOSTNAME_TEXT),
     (HOSTS_FILE, DEFAULT_HOSTS),
@@ -221,7 +222,7 @@ impl Packer {
     }
 
     /// Returns a hard link if the file is in the layer already. Otherwise queues the file's content.
-    fn begin_file(&mut self, path: &Path, file: File, stat: &Stat) -> io::Result<Kind> {
+    fn begin_file(&mut self, path: &Path, mut file: File, stat: &Stat) -> io::Result<Kind> {
         if FileType::from_raw_mode(stat.st_mode) != FileType::RegularFile {
             return Err(changed_meanwhile());
         }
@@ -241,6 +242,9 @@ impl Packer {
             && rest_equals(&file, own_size, ADDED_HOSTS)
         {
             size = own_size;
+        }
+        if !self.keep_agent_files && path == Path::new(RESOLVER_FILE) && starts_with(&file, ADDED_NAMESERVER) {
+            size = size.saturating_sub(file.seek(SeekFrom::Start(ADDED_NAMESERVER.len() as u64))?);
         }
         self.current_file = (size > 0).then(|| FileInProgress {
             path: path.into(),
@@ -272,6 +276,11 @@ fn is_agent_file(path: &Path, file: &File) -> bool {
     AGENT_FILES
         .into_iter()
         .any(|(agent_path, text)| path == Path::new(agent_path) && rest_equals(file, 0, text))
+}
+
+fn starts_with(file: &File, text: &str) -> bool {
+    let mut start = vec![0; text.len()];
+    file.read_exact_at(&mut start, 0).is_ok() && start == text.as_bytes()
 }
 
 /// Whether `text` is all that `file` holds from `offset` on.

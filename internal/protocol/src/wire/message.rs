@@ -81,6 +81,17 @@ pub enum Message {
     /// A connection waits for the client's [`Request::Accept`](super::Request::Accept).
     #[serde(rename = "Knocked")]
     ConnectionWaiting,
+    /// A lookup or a connection from the link waits for the client's [`Request::Accept`](super::Request::Accept).
+    LinkWaiting,
+    /// The workload asks whether this name exists.
+    Lookup(String),
+    /// The workload connects through the link.
+    Connect {
+        /// The name that the workload looked up, or else the address.
+        host: String,
+        /// The TCP port.
+        port: u16,
+    },
     /// One running process of the workload.
     #[serde(rename = "Live")]
     ProcessUsage {
@@ -120,6 +131,9 @@ impl std::fmt::Debug for Message {
             Self::Candidates(candidates) => write!(f, "Candidates({candidates:?})"),
             Self::LeftOut(path) => write!(f, "LeftOut({path:?})"),
             Self::ConnectionWaiting => write!(f, "ConnectionWaiting"),
+            Self::LinkWaiting => write!(f, "LinkWaiting"),
+            Self::Lookup(name) => write!(f, "Lookup({name:?})"),
+            Self::Connect { host, port } => write!(f, "Connect({host:?}, {port})"),
             Self::ProcessUsage { pid, .. } => write!(f, "ProcessUsage {{ pid: {pid}, .. }}"),
             Self::TotalCpu(time) => write!(f, "TotalCpu({time:?})"),
         }

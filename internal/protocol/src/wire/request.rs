@@ -59,8 +59,22 @@ pub enum Request {
     Processes,
     /// Connects to this TCP port in the sandbox. Answered by `Ready`; then data flows each way until its `End`.
     Dial(u16),
+    /// Like `Dial`, for another member of the group, which must not reach a server that listens only on the loopback.
+    DialMember(u16),
+    /// Like `Dial`, for the proxy. Fails as `NotFound` unless `host` is one of the sandbox's own names or addresses.
+    DialOwn {
+        /// The name or address that the workload asked the proxy for.
+        host: String,
+        /// The TCP port.
+        port: u16,
+    },
+    /// Opens the link, the network interface through which programs connect without a proxy, unless it is open.
+    OpenLink {
+        /// False if the user has mounted `/etc/resolv.conf`, which is then the host's file.
+        may_write_resolver_file: bool,
+    },
     /// Subscribes to a listener. Answered by `Ready`, then by `ConnectionWaiting` for each connection that this
-    /// client is to forward.
+    /// client is to forward. The proxy's subscribers also get a `LinkWaiting` for each request from the link.
     Listen(EgressListener),
     /// Takes the oldest connection that waits for this client. Data flows each way until its `End`.
     #[serde(rename = "Take")]
@@ -126,6 +140,9 @@ pub enum EgressListener {
     Proxy,
     /// This port on the loopback, for one client alone.
     Port(u16),
+    /// The link. An accepted stream starts with the agent's `Lookup` or `Connect`, which the client answers with
+    /// `Ready` or `Failed`.
+    Link,
 }
 
 /// How commands reach the egress proxy.
@@ -148,6 +165,17 @@ impl ProxySettings {
     pub const URL_PLACEHOLDER: &str = "PROXY";
     /// The CA bundle that commands use. It is on a tmpfs, so that no diff or files snapshot includes it.
     pub const CA_BUNDLE_PATH: &str = "/dev/shm/.sandkit-authorities.pem";
+    /// The variables through which common programs find their trusted CA certificates.
+    pub const CA_BUNDLE_VARIABLES: [&str; 8] = [
+        "SSL_CERT_FILE",
+        "CURL_CA_BUNDLE",
+        "REQUESTS_CA_BUNDLE",
+        "PIP_CERT",
+        "GIT_SSL_CAINFO",
+        "NODE_EXTRA_CA_CERTS",
+        "CARGO_HTTP_CAINFO",
+        "AWS_CA_BUNDLE",
+    ];
 }
 
 /// Hides the variables' values.

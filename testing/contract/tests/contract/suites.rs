@@ -31,9 +31,10 @@ const IMAGE_CONTENT: [&str; 4] = ["commands::", "forks::", "secrets::", "session
 /// What also depends on the extra process that mounts the overlay for an old bubblewrap.
 const PROCESS_TREE: [&str; 2] = ["lifetime::", "limits::"];
 /// What depends on the agent's workarounds for the runsc of 2022.
-const OLD_RUNSC_WORKAROUNDS: [&str; 6] = [
+const OLD_RUNSC_WORKAROUNDS: [&str; 7] = [
     "capabilities::",
     "diff::",
+    "transparent_egress::",
     "memory_snapshots::",
     "ports::",
     "processes::",
@@ -67,9 +68,12 @@ pub(crate) async fn named(run: &str) -> Result<Suite> {
         "docker_long_chain" => docker().await?.filter("snapshots::a_long_chain"),
         "docker_through_the_engine" => {
             let backend = sandkit::open("docker?channel=engine").await?;
-            Suite::new(backend)
-                .image(test_image())
-                .filter_any(["commands::", "forks::"])
+            Suite::new(backend).image(test_image()).filter_any([
+                "commands::",
+                "forks::",
+                "groups::members_reach",
+                "groups::a_name",
+            ])
         }
         "gvisor" => gvisor("SANDKIT_TEST_RUNSC").await?,
         "gvisor_of_2022" => gvisor("SANDKIT_TEST_OLD_RUNSC")
@@ -131,7 +135,8 @@ async fn bubblewrap(settings: &str) -> Result<Suite> {
         .require([NativePrograms, Stdin, Processes, Attach, Terminal, Watch, Ports])
         .require([Labels, Lifetime, Detach, User, Mounts, Images])
         .require([FilesSnapshot, LayerArchives, Diff, Pause])
-        .require([AllowList, PublicNetwork, ProxiedEgress, Secrets, Usage]);
+        .require([AllowList, PublicNetwork, ProxiedEgress, Secrets, Usage])
+        .require([TransparentEgress, DetachedEgress, Groups]);
     Ok(if is_root() {
         suite.require([SeveralUsers, MemoryLimit, CpuLimit, ProcessLimit])
     } else {
@@ -182,6 +187,7 @@ async fn kubernetes() -> Result<Suite> {
         Diff,
         ProcessLimit,
         DiskLimit,
+        DetachedEgress,
     ];
     let backend = sandkit::open("kubernetes?lease=9s").await?;
     Ok(Suite::new(backend).image("debian:test").require(all_except(&excused)))

@@ -1,4 +1,4 @@
-//! Adapts one stream of the channel to `AsyncRead` and `AsyncWrite`, for the egress proxy.
+//! Adapts one stream of the channel to `AsyncRead` and `AsyncWrite`.
 //!
 //! Unlike a call, such a stream does not keep its sandbox alive.
 
@@ -14,7 +14,7 @@ use sandkit_protocol::wire::{Item, MAX_DATA, Receiver, Sender, TransportError};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_util::io::StreamReader;
 
-pub(super) struct ByteStream {
+pub(crate) struct ByteStream {
     reader: StreamReader<BoxStream<'static, io::Result<Bytes>>, Bytes>,
     sender: Sender,
     /// A write that waits for the other side to have room.
@@ -23,7 +23,7 @@ pub(super) struct ByteStream {
 }
 
 impl ByteStream {
-    pub(super) fn new(sender: Sender, receiver: Receiver) -> Self {
+    pub(crate) fn new(sender: Sender, receiver: Receiver) -> Self {
         // Dropping the receiver would close both directions, so `chunks` never finishes. It reports a
         // half-close as `UnexpectedEof`, which `poll_read` turns back into an ordinary end of file.
         let chunks = stream::unfold((receiver, false), async |(mut receiver, has_ended)| {
