@@ -143,6 +143,16 @@ fn the_network() {
     ];
     prints_among_hosts(&block("sandkit run --allow '*.example.com"), &expected);
     prints_among_hosts(&block("sandkit run --allow db.example.com"), &["port 5432 got None\n"]);
+    prints_among_hosts(&block("sandkit run --forward 5432"), &["port 5432 got None\n"]);
+}
+
+#[test]
+fn a_group() {
+    let script = block("sandkit create --group");
+    prints(
+        &format!("{script}\necho \"left: $(sandkit ls --quiet --group shop).\""),
+        &["198.18.", "web@shop", "left: ."],
+    );
 }
 
 #[test]
