@@ -27,8 +27,13 @@ impl DockerBackend {
     pub(crate) async fn open(settings: Settings) -> Result<Self> {
         let home = settings.get("home").map_or_else(Home::from_env, Home::at)?;
         let allows_channel_socket = allows_channel_socket(&settings)?;
-        let (engine, facts) = EngineFacts::connect(find_endpoint(settings.clone()).await?, &home).await?;
         let runtime = settings.get("runtime").map(str::to_owned);
+        let endpoint = find_endpoint(settings.clone()).await?;
+        // An engine can gain a runtime without a restart.
+        let (engine, facts) = match runtime {
+            Some(_) => EngineFacts::ask(endpoint).await?,
+            None => EngineFacts::recall_or_ask(endpoint, &home).await?,
+        };
 
         let is_on_this_machine = capabilities::is_on_this_machine(&engine, &facts.system);
         let tries_channel_socket = allows_channel_socket && is_on_this_machine;
@@ -80,8 +85,8 @@ impl BackendDriver for DockerBackend {
         inventory::connect(&self.state, &request.id).await
     }
 
-    async fn list(&self, _: ListRequest) -> Result<Listing<SandboxInfo>> {
-        inventory::list(&self.state.engine).await.map(Listing::of)
+    async fn list(&self, request: ListRequest) -> Result<Listing<SandboxInfo>> {
+        inventory::list(&self.state, &request.filter).await.map(Listing::of)
     }
 
     async fn gc(&self, _: GcRequest) -> Result<GcReport> {

@@ -1,6 +1,7 @@
 //! One sandbox's running container: channels to its agent, its changing state, and why it ended.
 
 use std::collections::HashMap;
+use std::path::Path;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
@@ -333,15 +334,20 @@ impl SandboxInstance for Container {
                 format!("on a running container, an allow-list can have at most {MAX_NETWORK_JSON_BYTES} bytes");
             return Err(Error::new(ErrorKind::LimitExceeded, message).with_fix("use wildcards, or set it at the spawn"));
         }
-        if self.descriptor.has_router && !self.backend.is_on_this_machine {
-            let message = "this sandbox's connections are carried on the engine's machine";
-            return Err(Error::new(ErrorKind::Unsupported, message).with_fix("change its network from there"));
+        let is_keepers_home_visible = || {
+            let folder = self.descriptor.keeper_folder.as_ref();
+            folder
+                .and_then(|folder| folder.as_path().parent())
+                .is_some_and(Path::exists)
+        };
+        if self.descriptor.has_router && !(self.backend.is_on_this_machine && is_keepers_home_visible()) {
+            let message = "this sandbox's connections are carried by a router that this client cannot reach";
+            return Err(Error::new(ErrorKind::Unsupported, message).with_fix("change its network where it was spawned"));
         }
-        // The router goes by the keeper's copy. After a race with another client, that copy is stored again, until it
-        // is the policy that the name holds.
-        ContainerKeeper::store_network_policy(&self.descriptor, network_json.clone()).await?;
         self.update_name_state(|state| state.network_json = Some(network_json.clone()))
             .await?;
+        // The router goes by the keeper's copy. After a race with another client, that copy is stored again, until it
+        // is the policy that the name holds.
         let mut stored = None;
         while self.descriptor.has_router
             && let Some(current) = self.read_name_state().await?.1.network_json

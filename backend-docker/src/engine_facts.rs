@@ -21,8 +21,8 @@ pub(crate) struct EngineFacts {
 }
 
 impl EngineFacts {
-    /// Connects to the engine at `endpoint`, and learns its facts.
-    pub(crate) async fn connect(endpoint: Endpoint, home: &Home) -> Result<(Engine, Self)> {
+    /// Like [`ask`](Self::ask), unless a running keeper under `home` has the facts.
+    pub(crate) async fn recall_or_ask(endpoint: Endpoint, home: &Home) -> Result<(Engine, Self)> {
         let parse = |json: &[u8]| {
             serde_json::from_slice(json)
                 .ok()
@@ -31,6 +31,11 @@ impl EngineFacts {
         if let Some(facts) = ContainerKeeper::engine_facts(home, crate::NAME, parse).await {
             return Ok((Engine::new(endpoint, facts.version.clone())?, facts));
         }
+        Self::ask(endpoint).await
+    }
+
+    /// Connects to the engine at `endpoint`, and asks for its facts.
+    pub(crate) async fn ask(endpoint: Endpoint) -> Result<(Engine, Self)> {
         let version = Engine::ask_version(&endpoint).await?;
         let engine = Engine::new(endpoint, version.clone())?;
         let default_network = engine.api.inspect_network(DEFAULT_NETWORK, None);

@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use bollard::models::{ContainerSummary, ContainerSummaryStateEnum as State};
 use bollard::query_parameters::ListContainersOptions;
 use sandkit_core::driver::Opened;
-use sandkit_core::{Result, SandboxId, SandboxInfo};
+use sandkit_core::{Error, ErrorKind, Filter, Result, SandboxId, SandboxInfo};
 use sandkit_host::{AgentDriver, ContainerKeeper, SandboxDescriptor, no_such_sandbox};
 
 use crate::container::Container;
@@ -110,6 +110,7 @@ pub(crate) async fn find_member(backend: &Arc<BackendState>, group: &str, hostna
     for listed in find_containers(&backend.engine, filter).await? {
         if let Some(descriptor) = listed.descriptor()?
             && descriptor.member_name() == Some((group, hostname))
+            && shares_groups(backend, &descriptor)
         {
             return Ok(Some(Container::new(
                 Arc::clone(backend),
@@ -121,10 +122,37 @@ pub(crate) async fn find_member(backend: &Arc<BackendState>, group: &str, hostna
     Ok(None)
 }
 
-pub(crate) async fn list(engine: &Engine) -> Result<Vec<SandboxInfo>> {
+/// Whether the sandbox's group name means what it means to this client. With a keeper, a group lies within one home.
+fn shares_groups(backend: &BackendState, descriptor: &SandboxDescriptor) -> bool {
+    descriptor.keeper_folder.as_ref().is_none_or(|folder| {
+        // The home may be spelt in another way.
+        let folder_here = backend.home.state_path(crate::NAME).join(descriptor.id().as_str());
+        folder.as_path() == folder_here || folder_here.exists()
+    })
+}
+
+/// Fails if `group` has members that would not find a new one: those with a keeper and those without look in different places.
+pub(crate) async fn require_same_kind_of_members(backend: &BackendState, group: &str) -> Result<()> {
+    for listed in find_containers(&backend.engine, ID_LABEL.to_owned()).await? {
+        if let Some(descriptor) = listed.descriptor()?
+            && listed.name_state.sandbox_info(&descriptor).group.as_deref() == Some(group)
+            && shares_groups(backend, &descriptor)
+            && descriptor.keeper_folder.is_some() != backend.has_keepers()
+        {
+            let message = format!("the group `{group}` has members that reach the engine in another way");
+            let fix = "spawn every member from the same machine, with the same `channel` setting";
+            return Err(Error::new(ErrorKind::Unsupported, message).with_fix(fix));
+        }
+    }
+    Ok(())
+}
+
+pub(crate) async fn list(backend: &BackendState, filter: &Filter) -> Result<Vec<SandboxInfo>> {
     let mut sandboxes = Vec::new();
-    for listed in find_containers(engine, ID_LABEL.to_owned()).await? {
-        if let Some(descriptor) = listed.descriptor()? {
+    for listed in find_containers(&backend.engine, ID_LABEL.to_owned()).await? {
+        if let Some(descriptor) = listed.descriptor()?
+            && (filter.get_group().is_none() || shares_groups(backend, &descriptor))
+        {
             sandboxes.push(listed.name_state.sandbox_info(&descriptor));
         }
     }

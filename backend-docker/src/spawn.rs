@@ -115,6 +115,9 @@ pub(crate) async fn spawn(backend: &Arc<BackendState>, request: SpawnRequest) ->
 /// Makes the sandbox's descriptor, which says whether the sandbox is to have a keeper.
 async fn describe(backend: &Arc<BackendState>, info: &SandboxInfo) -> Result<SandboxDescriptor> {
     let mut descriptor = SandboxDescriptor::new(info.clone())?;
+    if let Some(group) = &info.group {
+        inventory::require_same_kind_of_members(backend, group).await?;
+    }
     if backend.has_keepers() && (info.detached || info.group.is_some()) {
         let folder = backend.home.state_path(crate::NAME).join(info.id.as_str());
         descriptor.keeper_folder = Some(ByteString::from_os_str(folder));

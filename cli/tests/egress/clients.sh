@@ -26,5 +26,5 @@ node -e "http.get('http://$host:$1/page', page => page.resume().on('end', () => 
 
 echo "deb [trusted=yes] http://$host:$1/apt ./" | sudo tee /etc/apt/sources.list >&2
 sudo rm -rf /etc/apt/sources.list.d /var/lib/apt/lists/*_*
-sudo apt-get -qq -o Acquire::Retries=0 update && sudo apt-get -qq install --reinstall tiny >&2 && echo apt
+sudo apt-get -qq -o Acquire::Retries=0 --error-on=any update && sudo apt-get -qq install --reinstall tiny >&2 && echo apt
 exit 0

@@ -55,6 +55,10 @@ fn a_group_spans_the_local_backends_and_goes_down_as_one() {
     );
     assert_eq!(routers(&machine).len(), 3);
 
+    let mixed = format!("create --backend docker?channel=engine --image {image} --group shop");
+    assert!(machine.failure(&mixed).contains("the same `channel` setting"));
+    assert_eq!(Machine::new().ok("ls --quiet --group shop", None), "");
+
     machine.ok("down shop", None);
     assert_eq!(machine.listed(), outsider + "\n");
     assert_eq!(

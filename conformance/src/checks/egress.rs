@@ -156,8 +156,8 @@ stream.write(b' again\n'); print(stream.readline().decode(), end='')";
 async fn unusual_http_crosses_unchanged(cx: Context) -> Checked {
     let server = TestServer::http().await?;
     let sandbox = cx.spawn(cx.spec().allow(server.allow_rule())).await?;
-    // The first two requests are pipelined. The third finds that the server has closed its kept-alive connection.
-    let script = r#"import os, socket, sys, time, urllib.parse
+    // The first two requests are pipelined. After the third, the server closes the connection.
+    let script = r#"import os, socket, sys, urllib.parse
 proxy = urllib.parse.urlparse(os.environ['http_proxy'])
 stream = socket.create_connection((proxy.hostname, proxy.port)).makefile('rwb', 0)
 def send(path, headers=''): stream.write(f'GET {sys.argv[1]}{path} HTTP/1.1\r\nhOsT: other.invalid\r\n{headers}\r\n'.encode())
@@ -167,16 +167,10 @@ def receive():
     print(lines, b''.join(stream.read(1) for _ in range(5)).decode())
 send('/?q="a"<b>é', 'X-Many: 1\r\n' * 300); send('/cookies'); receive(); receive()
 send('/', 'Connection: close\r\n'); receive()
-while not os.path.exists('closed'): time.sleep(0.05)
-send('/'); receive()"#;
+print(stream.read())"#;
     let client = sandbox.exec(python(script).arg(server.url()));
-    let report_close = async {
-        cx.wait_until("the server to close", || async { Ok(server.traffic().closed == 1) })
-            .await?;
-        run_shell(&sandbox, "touch closed").await
-    };
-    let (output, _) = tokio::try_join!(async { Ok(client.await?) }, report_close)?;
-    ensure_eq(expect_success(output)?, "2 hello\n302 hello\n2 hello\n2 hello\n")?;
+    let output = cx.with_timeout("the connection's end", client).await??;
+    ensure_eq(expect_success(output)?, "2 hello\n302 hello\n2 hello\nb''\n")?;
     let expected = format!(
         "GET /?q=\"a\"<b>é HTTP/1.1\r\nhOsT: other.invalid\r\n{}\r\n",
         "X-Many: 1\r\n".repeat(300)

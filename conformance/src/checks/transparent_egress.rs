@@ -101,8 +101,10 @@ async fn datagrams_fail_at_once_and_no_command_can_change_the_network(cx: Contex
     listener.set_nonblocking(true)?;
     let address = listener.local_addr()?;
     let sandbox = cx.spawn(cx.spec().allow(address.to_string())).await?;
-    let script = "import socket, sys
+    // gVisor reports an ICMP error to `poll`, and does not wake a blocking `recv` for it.
+    let script = "import select, socket, sys
 client = socket.socket(type=socket.SOCK_DGRAM); client.connect((sys.argv[1], int(sys.argv[2]))); client.send(b'x')
+waiter = select.poll(); waiter.register(client, select.POLLIN); waiter.poll()
 try: client.recv(1)
 except ConnectionRefusedError: print('refused')";
     let send = sandbox.exec(python(script).args([HOST, &address.port().to_string()]));

@@ -14,7 +14,7 @@ use crate::route::{self, Route, RouteError, Traffic};
 use crate::server_connection::ServerConnection;
 use crate::target::Target;
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+pub(crate) const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(crate) struct GuestConnection {
     pub(crate) proxy: Proxy,

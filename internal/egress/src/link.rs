@@ -4,12 +4,13 @@ use hyper::StatusCode;
 use sandkit_protocol::wire::{Failure, FailureKind, Item, Message, Receiver, Sender};
 
 use crate::byte_stream::ByteStream;
-use crate::guest_connection::{GuestConnection, Refusal};
+use crate::guest_connection::{CONNECT_TIMEOUT, GuestConnection, Refusal};
 use crate::route::Traffic;
 use crate::target::Target;
 use crate::tunnel;
 
 const INVALID_HOST: &str = "it is no valid host name";
+const NO_SLOT: &str = "the sandbox has too many connections open";
 
 /// Serves one request. A failed send means that the workload no longer waits.
 pub(crate) async fn serve(connection: &GuestConnection, sender: Sender, mut receiver: Receiver) {
@@ -25,7 +26,10 @@ pub(crate) async fn serve(connection: &GuestConnection, sender: Sender, mut rece
                 connection.refuse(&Target::invalid(&host, port), StatusCode::BAD_REQUEST, INVALID_HOST);
                 return;
             };
-            let _slot = connection.proxy.reserve_slot().await;
+            let Ok(_slot) = tokio::time::timeout(CONNECT_TIMEOUT, connection.proxy.reserve_slot()).await else {
+                connection.refuse(&target, StatusCode::SERVICE_UNAVAILABLE, NO_SLOT);
+                return;
+            };
             match connection.connect(&target, Traffic::Tunnel).await {
                 Ok(server) => {
                     sender.message(&Message::Ready).await.ok();

@@ -67,10 +67,10 @@ pub(crate) fn bad_gateway(reason: impl ToString) -> RouteError {
 
 /// Reads the policy, and fails unless it admits `target`.
 async fn admit(proxy: &Proxy, target: &Target) -> Result<Policy, RouteError> {
-    let policy = proxy
-        .read_policy()
-        .await
-        .map_err(|_| forbidden("the sandbox's policy cannot be read just now"))?;
+    let policy = proxy.read_policy().await.map_err(|_| RouteError {
+        status: StatusCode::SERVICE_UNAVAILABLE,
+        reason: "the sandbox's policy cannot be read just now".into(),
+    })?;
     policy.admit(target).map_err(forbidden)?;
     Ok(policy)
 }

@@ -37,6 +37,10 @@ pub struct ActivityStream {
     unread: Vec<u8>,
 }
 
+/// Tells whether one router process still runs.
+#[derive(Debug)]
+pub struct RouterWatch(UnixStream);
+
 impl RouterHandle {
     /// A handle that would start a router with `setup`.
     pub fn new(setup: RouterSetup) -> Self {
@@ -66,6 +70,12 @@ impl RouterHandle {
         Ok(self.open(request).await?.is_some())
     }
 
+    /// Returns `None` if no router runs.
+    pub async fn watch(&self) -> Result<Option<RouterWatch>> {
+        let stream = self.open(&RouterRequest::Watch).await?;
+        Ok(stream.map(|stream| RouterWatch(stream.socket)))
+    }
+
     /// Subscribes to the router's activity. Returns `None` if no router runs.
     pub async fn observe(&self) -> Result<Option<ActivityStream>> {
         self.open(&RouterRequest::Observe).await
@@ -78,6 +88,13 @@ impl RouterHandle {
             Err(cause) if !means_no_keeper(&cause) => Err(unreachable_error(cause)),
             _ => Ok(None),
         }
+    }
+}
+
+impl RouterWatch {
+    /// Whether the router has not exited.
+    pub fn is_running(&self) -> bool {
+        rustix::io::read(&self.0, &mut [0]) == Err(rustix::io::Errno::AGAIN)
     }
 }
 

@@ -27,7 +27,7 @@ mod reports;
 #[cfg(feature = "program")]
 mod server;
 
-pub use client::{ActivityStream, RouterHandle};
+pub use client::{ActivityStream, RouterHandle, RouterWatch};
 pub use messages::{RouterRequest, RouterSetup, SecretValue};
 #[cfg(feature = "program")]
 pub use server::main;

@@ -38,8 +38,8 @@ pub struct RouterSetup {
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub enum RouterRequest {
-    /// Does nothing, which shows that the router runs.
-    Check,
+    /// After the answer, the router holds the connection open, so that the client sees the router's exit.
+    Watch,
     /// Gives the router a secret's value.
     Supply(SecretValue),
     /// Has the router write each connection to this record.
@@ -103,7 +103,7 @@ mod tests {
         let secret = json!({"name": "A", "host": "a.test", "value": "hunter2", "authorities": "pem", "headers": ["b"]});
         let record = json!({"folder": {"Unix": [47]}, "max_size": 1, "id": "docker-1"});
         for released in [
-            json!("Check"),
+            json!("Watch"),
             json!({"Supply": secret}),
             json!({"Record": record}),
             json!("Observe"),

@@ -14,7 +14,7 @@ use sandkit_egress::Proxy;
 use sandkit_keeper::client::{KeeperFolder, connect_in_folder};
 use sandkit_protocol::plan::{read_line, to_line};
 use sandkit_protocol::wire::{Connection, EgressListener, Key, Receiver, Request};
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::Notify;
 use tokio::sync::broadcast::error::RecvError;
@@ -206,7 +206,10 @@ impl Router {
             Err(_) => return send_answer(&mut client, Err("it does not know the request".into())).await,
         };
         let outcome = match request {
-            RouterRequest::Check => Ok(()),
+            RouterRequest::Watch => {
+                send_answer(&mut client, Ok(())).await?;
+                return client.read(&mut [0]).await.map(drop);
+            }
             RouterRequest::Supply(secret) => self.proxy.add_secret(secret.into_secret()),
             RouterRequest::Record(target) => self.reports.add_record(&self.proxy, target),
             RouterRequest::Enforce(network) => self.proxy.enforce(&network).await,

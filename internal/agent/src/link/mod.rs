@@ -112,6 +112,8 @@ impl Link {
         };
         self.on_suspension.notify_waiters();
         interface.close().await;
+        // The interface's own listener has the address too.
+        drop(interface);
         for _ in 0..RESET_CHECKS {
             if !ports::is_address_in_use(IpAddr::V4(OWN_ADDRESS)) {
                 return Ok(resume);

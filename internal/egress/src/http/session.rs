@@ -3,6 +3,7 @@
 use std::pin::pin;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use hyper::StatusCode;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, ReadHalf, WriteHalf};
 
@@ -73,11 +74,19 @@ impl Session {
     async fn read_head(&mut self) -> Option<Vec<u8>> {
         loop {
             if let Some(server) = &mut self.last_server {
-                tokio::select! {
+                let has_request = tokio::select! {
                     biased;
+                    _ = self.guest.reader.fill_buf() => true,
                     // Between requests, a server can only be closing the connection.
-                    _ = server.peer.reader.fill_buf() => self.last_server = None,
-                    _ = self.guest.reader.fill_buf() => {}
+                    _ = server.peer.reader.fill_buf() => false,
+                };
+                if !has_request {
+                    // A program may read its response until the connection ends.
+                    self.close().await;
+                    return None;
+                }
+                if server.peer.reader.fill_buf().now_or_never().is_some() {
+                    self.last_server = None;
                 }
             }
             match &read_lines(&mut self.guest.reader).await.ok()?[..] {
@@ -159,11 +168,11 @@ impl Session {
         self.close().await;
     }
 
-    async fn close(self) {
-        let Peer { mut reader, mut writer } = self.guest;
-        drop(self.last_server);
+    async fn close(&mut self) {
+        let Peer { reader, writer } = &mut self.guest;
+        self.last_server = None;
         writer.shutdown().await.ok();
-        tokio::time::timeout(LINGER_TIMEOUT, tokio::io::copy_buf(&mut reader, &mut tokio::io::sink()))
+        tokio::time::timeout(LINGER_TIMEOUT, tokio::io::copy_buf(reader, &mut tokio::io::sink()))
             .await
             .ok();
     }

@@ -59,6 +59,9 @@ impl SandboxDriver for AgentDriver {
             terminal: request.terminal.map(convert::window_size),
             kill_on_close: !is_background,
         };
+        if let Some(egress) = &self.0.egress {
+            egress.refresh_router().await;
+        }
         let mut call = self.call(&Request::Exec(exec)).await?;
         let id = convert::process_id(id);
         if let Some(input) = input {

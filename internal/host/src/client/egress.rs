@@ -100,7 +100,7 @@ impl Egress {
     pub(super) async fn observe(&self, request: ObserveRequest) -> Result<()> {
         self.proxy.observe(Arc::clone(&request.observer));
         match &self.router {
-            Some(router) => router.observe(request).await,
+            Some(router) => router.observe(request, &self.proxy.secrets()).await,
             None => Ok(()),
         }
     }
@@ -111,6 +111,20 @@ impl Egress {
         self.proxy.close_all().await;
         if let Some(router) = &self.router {
             router.stop().await;
+        }
+    }
+
+    /// Before a command: the router may have been killed, or another client may have started one.
+    pub(super) async fn refresh_router(&self) {
+        let Some(router) = &self.router else { return };
+        let secrets = self.proxy.secrets();
+        if self.is_in_use.load(Ordering::Relaxed) {
+            router
+                .ensure_running(&secrets)
+                .await
+                .log_failure("start the sandbox's router");
+        } else {
+            router.inform(&secrets).await.log_failure("inform the sandbox's router");
         }
     }
 

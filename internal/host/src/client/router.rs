@@ -1,22 +1,27 @@
 //! A client's use of a detached sandbox's router: starts it when it is needed, and passes on what this client knows.
 
 use std::sync::Mutex;
+use std::time::Duration;
 
 use sandkit_core::driver::ObserveRequest;
 use sandkit_core::internal::{Home, RecordTarget, blocking};
 use sandkit_core::{Network, Result, SandboxInfo, Secret};
 use sandkit_egress::Observer;
 use sandkit_protocol::wire::ByteString;
-use sandkit_router::{RouterHandle, RouterRequest, RouterSetup, SecretValue};
+use sandkit_router::{RouterHandle, RouterRequest, RouterSetup, RouterWatch, SecretValue};
 use sandkit_support::{LogFailure, lock};
 use tokio::task::JoinSet;
 
 use super::KeeperLocation;
 use crate::{SandboxDescriptor, StaticProgram};
 
+const STOP_TIMEOUT: Duration = Duration::from_secs(10);
+
 pub(super) struct Router {
     handle: RouterHandle,
     home: Home,
+    /// The router process that has been given all of this client's secrets and subscriptions.
+    informed: tokio::sync::Mutex<Option<RouterWatch>>,
     /// What this client wants to be told, or to have recorded. A router that starts later must learn of it.
     subscriptions: Mutex<Vec<Subscription>>,
     /// Has a task for each observer. Aborted when the client is dropped.
@@ -42,20 +47,35 @@ impl Router {
         descriptor.has_router.then(|| Self {
             handle: RouterHandle::new(setup),
             home: keeper.home,
+            informed: tokio::sync::Mutex::default(),
             subscriptions: Mutex::default(),
             observing: Mutex::default(),
         })
     }
 
-    /// Starts the router unless it runs. A new router gets the values in `secrets`.
+    /// Starts the router unless it runs, and informs it.
     pub(super) async fn ensure_running(&self, secrets: &[Secret]) -> Result<()> {
-        if self.handle.request(&RouterRequest::Check).await? {
+        if self.inform(secrets).await? {
             return Ok(());
         }
         let home = self.home.clone();
         let program = blocking(move || StaticProgram::ROUTER.install(&home)).await?;
         self.handle.start(&program).await?;
         tracing::debug!("started the sandbox's router");
+        self.inform(secrets).await.map(drop)
+    }
+
+    /// Gives a router that is new to this client the subscriptions, and the values in `secrets`.
+    ///
+    /// Returns false if no router runs.
+    pub(super) async fn inform(&self, secrets: &[Secret]) -> Result<bool> {
+        let mut informed = self.informed.lock().await;
+        if informed.as_ref().is_some_and(RouterWatch::is_running) {
+            return Ok(true);
+        }
+        let Some(watch) = self.handle.watch().await? else {
+            return Ok(false);
+        };
         for secret in secrets {
             self.supply(secret).await?;
         }
@@ -64,7 +84,8 @@ impl Router {
         for subscription in subscriptions {
             self.subscribe(subscription).await?;
         }
-        Ok(())
+        *informed = Some(watch);
+        Ok(true)
     }
 
     pub(super) async fn supply(&self, secret: &Secret) -> Result<()> {
@@ -81,11 +102,14 @@ impl Router {
             .map(drop)
     }
 
-    pub(super) async fn observe(&self, request: ObserveRequest) -> Result<()> {
+    pub(super) async fn observe(&self, request: ObserveRequest, secrets: &[Secret]) -> Result<()> {
         let subscription = match request.record {
             Some(target) => Subscription::Record(target),
             None => Subscription::Observer(request.observer),
         };
+        self.inform(secrets).await?;
+        // The lock keeps `inform` from subscribing a second time.
+        let _informed = self.informed.lock().await;
         lock(&self.subscriptions).push(subscription.clone());
         self.subscribe(subscription).await
     }
@@ -108,9 +132,8 @@ impl Router {
 
     /// A router that does not answer must not hold up a teardown, after which it exits by itself.
     pub(super) async fn stop(&self) {
-        self.handle
-            .request(&RouterRequest::Stop)
-            .await
-            .log_failure("stop the sandbox's router");
+        if let Ok(stopped) = tokio::time::timeout(STOP_TIMEOUT, self.handle.request(&RouterRequest::Stop)).await {
+            stopped.log_failure("stop the sandbox's router");
+        }
     }
 }

@@ -17,6 +17,10 @@ impl Router {
         match *self {}
     }
 
+    pub(super) async fn inform(&self, _: &[Secret]) -> Result<bool> {
+        match *self {}
+    }
+
     pub(super) async fn supply(&self, _: &Secret) -> Result<()> {
         match *self {}
     }
@@ -25,7 +29,7 @@ impl Router {
         match *self {}
     }
 
-    pub(super) async fn observe(&self, _: ObserveRequest) -> Result<()> {
+    pub(super) async fn observe(&self, _: ObserveRequest, _: &[Secret]) -> Result<()> {
         match *self {}
     }
 
