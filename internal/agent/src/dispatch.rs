@@ -160,7 +160,10 @@ impl Agent {
     ) -> Result<(), Failure> {
         let _frozen = self.freeze.freeze().await;
         let _link_suspended = match checkpoint {
-            Some(_) => Some(self.link.suspend().await?),
+            Some(_) => tokio::select! {
+                suspended = self.link.suspend() => Some(suspended?),
+                () = sender.closed() => return Ok(()),
+            },
             None => None,
         };
         let _egress_suspended = match checkpoint {

@@ -23,6 +23,7 @@ use super::dns::{Answer, Query};
 use super::flows::{Alias, FlowTable, Verdict};
 use super::names::NameTable;
 use super::packet::{self, Packet};
+use super::time_wait::TimeWait;
 use crate::egress::{Egress, HALF_CLOSED_TIMEOUT, LISTEN_BACKLOG, RETRY_DELAY};
 use crate::ports;
 
@@ -42,13 +43,18 @@ pub(super) struct Interface {
     /// The admitted flows that the listener has yet to accept.
     handshakes: RefCell<HashMap<Alias, oneshot::Sender<TcpStream>>>,
     names: Rc<RefCell<NameTable>>,
+    time_wait: Rc<TimeWait>,
     egress: Rc<Egress>,
     /// Each task holds the interface, so only [`close`](Self::close) frees it.
     tasks: RefCell<JoinSet<()>>,
 }
 
 impl Interface {
-    pub(super) fn open(egress: Rc<Egress>, names: Rc<RefCell<NameTable>>) -> io::Result<Rc<Self>> {
+    pub(super) fn open(
+        egress: Rc<Egress>,
+        names: Rc<RefCell<NameTable>>,
+        time_wait: Rc<TimeWait>,
+    ) -> io::Result<Rc<Self>> {
         let device = LinkDevice::open()?;
         let listener = listen((device.queue_bytes / QUEUE_SHARE).max(MIN_BUFFER_BYTES))?;
         let listener_address = SocketAddrV4::new(OWN_ADDRESS, listener.local_addr()?.port());
@@ -59,6 +65,7 @@ impl Interface {
             flows: RefCell::new(FlowTable::new(listener_address)),
             handshakes: RefCell::default(),
             names,
+            time_wait,
             egress,
             tasks: RefCell::default(),
         });
@@ -107,7 +114,12 @@ impl Interface {
             return;
         };
         let verdict = match packet::parse(ip_packet) {
-            Some(Packet::Tcp(segment)) => self.flows.borrow_mut().translate(&segment, ip_packet),
+            Some(Packet::Tcp(segment)) => {
+                if segment.is_closing {
+                    self.time_wait.start();
+                }
+                self.flows.borrow_mut().translate(&segment, ip_packet)
+            }
             Some(Packet::Dns {
                 source,
                 destination,
@@ -169,6 +181,8 @@ impl Interface {
             return Answer::Address(Ipv4Addr::LOCALHOST);
         }
         if name == DEFAULT_HOSTNAME || name.as_bytes() == rustix::system::uname().nodename().to_bytes() {
+            // A connection to the sandbox's own address sends no packet over the link.
+            self.time_wait.start();
             return Answer::Address(OWN_ADDRESS);
         }
         match self.ask_host(Message::Lookup(name.clone())).await {

@@ -9,12 +9,14 @@
 //! | [`packet`], [`dns`] | Parse and build IP packets and DNS messages |
 //! | [`flows`] | Redirects TCP connections to the agent's listener |
 //! | `names` | Remembers which name each made-up address stands for |
+//! | `time_wait` | Delays a gVisor checkpoint until closed connections are gone |
 
 pub mod dns;
 pub mod flows;
 mod interface;
 mod names;
 pub mod packet;
+mod time_wait;
 
 use std::cell::{Cell, RefCell};
 use std::net::IpAddr;
@@ -27,6 +29,7 @@ use tokio::sync::Notify;
 
 use self::interface::Interface;
 use self::names::NameTable;
+use self::time_wait::TimeWait;
 use crate::egress::{Egress, OnDrop};
 use crate::{ports, resolver_file};
 
@@ -38,6 +41,7 @@ pub(crate) struct Link {
     egress: Rc<Egress>,
     /// Outlives the interface, since the workload keeps the addresses that it has looked up.
     names: Rc<RefCell<NameTable>>,
+    time_wait: Rc<TimeWait>,
     interface: RefCell<Option<Rc<Interface>>>,
     /// Whether a client has opened the link. The interface is still missing during a suspension.
     is_wanted: Cell<bool>,
@@ -50,6 +54,7 @@ impl Link {
         Rc::new(Self {
             egress,
             names: Rc::default(),
+            time_wait: Rc::default(),
             interface: RefCell::default(),
             is_wanted: Cell::new(false),
             suspension_count: Cell::new(0),
@@ -76,7 +81,11 @@ impl Link {
     fn open_interface(&self) -> Result<(), Failure> {
         let mut interface = self.interface.borrow_mut();
         if interface.is_none() && self.suspension_count.get() == 0 {
-            *interface = Some(Interface::open(Rc::clone(&self.egress), Rc::clone(&self.names))?);
+            *interface = Some(Interface::open(
+                Rc::clone(&self.egress),
+                Rc::clone(&self.names),
+                Rc::clone(&self.time_wait),
+            )?);
         }
         Ok(())
     }
@@ -88,6 +97,7 @@ impl Link {
         sender: &Sender,
         receiver: &mut Receiver,
     ) -> Result<(), Failure> {
+        let _note_end = OnDrop(|| self.time_wait.start());
         tokio::select! {
             forwarded = ports::dial_for_member(port, sender, receiver) => forwarded,
             () = self.on_suspension.notified() => Err(Failure::new(FailureKind::Other, "a snapshot cut it")),
@@ -116,6 +126,7 @@ impl Link {
         drop(interface);
         for _ in 0..RESET_CHECKS {
             if !ports::is_address_in_use(IpAddr::V4(OWN_ADDRESS)) {
+                self.time_wait.wait().await;
                 return Ok(resume);
             }
             tokio::time::sleep(RESET_CHECK_INTERVAL).await;

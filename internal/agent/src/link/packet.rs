@@ -47,6 +47,8 @@ pub struct Segment {
     pub(super) acknowledgement: Option<u32>,
     /// Whether this is the SYN that starts a connection.
     pub(super) is_opening: bool,
+    /// Whether this is a FIN.
+    pub(super) is_closing: bool,
     pub(super) is_reset: bool,
     /// Where the TCP header starts in the packet.
     tcp_offset: usize,
@@ -74,6 +76,7 @@ pub fn parse(packet: &[u8]) -> Option<Packet<'_>> {
                 next_sequence: tcp.sequence_number().wrapping_add(length),
                 acknowledgement: tcp.ack().then(|| tcp.acknowledgment_number()),
                 is_opening: tcp.syn() && !tcp.ack() && !tcp.rst(),
+                is_closing: tcp.fin(),
                 is_reset: tcp.rst(),
                 tcp_offset: header_length,
             }));
