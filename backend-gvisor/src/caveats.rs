@@ -51,7 +51,7 @@ pub(crate) fn of(runsc: &Runsc) -> Vec<Caveat> {
         caveats.push(Caveat::new(
             "saving_host_sockets",
             CaveatScope::Rare,
-            "while a process is connected to a socket in a mount, saving memory fails and ends every process",
+            "while a process is connected to a socket in a mount, or for a minute after a connection to the sandbox's own address 198.18.0.1, saving memory fails and ends every process",
             "close that connection first, or choose the kind `files`",
         ));
     } else {

@@ -90,6 +90,9 @@ impl Sandbox {
             )));
         }
         spec.validate_as_overrides()?;
+        if count > 1 && spec.get_hostname().is_some() {
+            return Err(Error::invalid("several clones cannot share one host name").with_fix("fork one at a time"));
+        }
         let started = Instant::now();
         let mut request = SnapshotRequest::new(kind.unwrap_or_else(|| self.default_fork_kind(&spec)));
         request.temporary = true;

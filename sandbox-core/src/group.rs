@@ -94,7 +94,9 @@ pub(crate) fn validate_hostname(name: &str) -> Result<()> {
     if is_valid_hostname(name) {
         return Ok(());
     }
-    let fix = format!("use up to {MAX_NAME_LENGTH} lower-case letters and digits, with `-` or `_` between them");
+    let fix = format!(
+        "use up to {MAX_NAME_LENGTH} lower-case letters and digits, with `-` or `_` between them, and not just a number"
+    );
     Err(Error::invalid(format!("{name:?} cannot be a member's host name")).with_fix(fix))
 }
 

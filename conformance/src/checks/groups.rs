@@ -136,6 +136,7 @@ async fn a_fork_joins_only_the_group_that_it_names(cx: Context) -> Checked {
     ensure_eq(fetch_without_proxy(&outsider, &["db:80"]).await?, ["no such name"])?;
 
     let as_member = Fork::new().spec(Spec::new().group(&cx.run_id).hostname("copy"));
+    expect_error(app.fork_with(2, as_member.clone()).await, ErrorKind::InvalidInput)?;
     let copy = cx.fork(&app, 1, as_member).await?.remove(0);
     serve_page(&copy, "from copy", &["copy:80"]).await?;
     ensure_eq(fetch_without_proxy(&copy, &["db:80"]).await?, ["from db"])?;

@@ -33,6 +33,11 @@ pub trait ProxyEnvironment: Send + Sync + 'static {
     /// Reads the sandbox's current network policy, from where the sandbox cannot change it.
     async fn network(&self) -> Result<Network>;
 
+    /// The sandbox's group, if it has one.
+    fn group(&self) -> Option<&str> {
+        None
+    }
+
     /// Opens a channel to the member of the sandbox's group that has this host name, if there is one.
     async fn find_member(&self, _hostname: &str) -> Result<Option<MemberChannel>> {
         Ok(None)

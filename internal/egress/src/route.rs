@@ -8,6 +8,7 @@ use hyper::header::{HOST, HeaderValue, PROXY_AUTHORIZATION};
 use hyper::{Request, StatusCode, Uri};
 use hyper_util::client::proxy::matcher::{Intercept, Matcher};
 use hyper_util::rt::TokioIo;
+use sandkit_core::internal::is_valid_hostname;
 use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 
@@ -71,7 +72,14 @@ async fn admit(proxy: &Proxy, target: &Target) -> Result<Policy, RouteError> {
         status: StatusCode::SERVICE_UNAVAILABLE,
         reason: "the sandbox's policy cannot be read just now".into(),
     })?;
-    policy.admit(target).map_err(forbidden)?;
+    policy
+        .admit(target)
+        .map_err(|reason| match proxy.state.environment.group() {
+            Some(group) if is_valid_hostname(&target.host) => {
+                forbidden(format!("the group `{group}` has no such member, and {reason}"))
+            }
+            _ => forbidden(reason),
+        })?;
     Ok(policy)
 }
 

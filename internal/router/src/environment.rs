@@ -24,6 +24,10 @@ impl ProxyEnvironment for KeeperEnvironment {
         })
     }
 
+    fn group(&self) -> Option<&str> {
+        self.group.as_deref()
+    }
+
     async fn find_member(&self, hostname: &str) -> Result<Option<MemberChannel>> {
         let Some(group) = &self.group else { return Ok(None) };
         let member = GroupRegistry::beside(&self.keeper).connect(group, hostname).await?;

@@ -73,9 +73,10 @@ impl Spec {
             )
             .with_fix("use an allow-list or the network `public`")),
             Some(name) => validate_group_name(name),
-            None if self.hostname.is_some() => {
-                Err(Error::invalid("`hostname` is a member's name in its group").with_fix("set `group` too"))
-            }
+            None if self.hostname.is_some() => Err(Error::invalid(
+                "`hostname` needs a group, in which it is a member's name",
+            )
+            .with_fix("set `group` too")),
             None => Ok(()),
         }
     }

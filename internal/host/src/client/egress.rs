@@ -60,6 +60,10 @@ impl ProxyEnvironment for InstanceEnvironment {
         Ok(self.instance()?.info().await?.network)
     }
 
+    fn group(&self) -> Option<&str> {
+        self.group.as_deref()
+    }
+
     async fn find_member(&self, hostname: &str) -> Result<Option<MemberChannel>> {
         let Some(group) = &self.group else { return Ok(None) };
         let member = self.instance()?.find_member(group, hostname).await?;
