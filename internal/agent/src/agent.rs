@@ -101,6 +101,10 @@ impl Agent {
 
         User::join_own_groups();
         let process_limit = confinement.and_then(|confinement| confinement.process_limit);
+        if process_limit.is_some() {
+            // `RLIMIT_NPROC` does not hold for a process on which this capability is in effect.
+            confine::suspend_capability(CapabilitySet::SYS_ADMIN)?;
+        }
         let processes = Processes::start(oom, tracker, process_limit)?;
         let key = config.key;
         let environment = earlier_setup.and_then(|()| Environment::prepare(config));
@@ -153,7 +157,8 @@ impl Agent {
 fn set_hostname(config: &AgentConfig) -> Result<(), Failure> {
     let name = config.hostname.as_deref().unwrap_or(DEFAULT_HOSTNAME).as_bytes();
     if config.confinement.is_some() && rustix::system::uname().nodename().to_bytes() != name {
-        rustix::system::sethostname(name).map_err(context("cannot set the host name"))?;
+        confine::with_capability(CapabilitySet::SYS_ADMIN, || Ok(rustix::system::sethostname(name)?))
+            .map_err(context("cannot set the host name"))?;
     }
     Ok(())
 }

@@ -94,6 +94,23 @@ fn drop_capabilities(workload_capabilities: CapabilitySet, agent_capabilities: C
     Ok(thread::set_capabilities(None, sets)?)
 }
 
+/// Takes `capability` out of effect, except within [`with_capability`].
+pub(crate) fn suspend_capability(capability: CapabilitySet) -> io::Result<()> {
+    let mut sets = thread::capabilities(None)?;
+    sets.effective -= capability;
+    Ok(thread::set_capabilities(None, sets)?)
+}
+
+/// Runs `work` with `capability` in effect, if the agent has that capability.
+pub(crate) fn with_capability(capability: CapabilitySet, work: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+    let sets = thread::capabilities(None)?;
+    let effective = sets.effective | (capability & sets.permitted);
+    thread::set_capabilities(None, CapabilitySets { effective, ..sets })?;
+    let outcome = work();
+    thread::set_capabilities(None, sets)?;
+    outcome
+}
+
 /// Makes this process non-dumpable, which keeps commands from tracing it or opening its file descriptors through
 /// `/proc`.
 pub(crate) fn hide_from_workload() -> io::Result<()> {

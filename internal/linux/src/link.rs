@@ -38,6 +38,8 @@ const WANTED_QUEUE_BYTES: usize = 4 << 20;
 pub struct LinkDevice {
     /// A packet socket, or a TUN device.
     pub fd: OwnedFd,
+    /// Whether `fd` is a TUN device.
+    pub is_tun: bool,
     /// What goes before a new IP packet. A packet that is read has a header of the same length, which can be sent back.
     pub header: Vec<u8>,
     /// How many bytes of packets can wait to be read, before the kernel drops any.
@@ -111,6 +113,7 @@ fn open_tun() -> io::Result<LinkDevice> {
     netlink::add_address(index, OWN_ADDRESS, prefix_length)?;
     Ok(LinkDevice {
         fd,
+        is_tun: true,
         header: Vec::new(),
         queue_bytes: WANTED_QUEUE_BYTES,
     })
@@ -143,6 +146,7 @@ fn open_packet_socket() -> io::Result<LinkDevice> {
     Ok(LinkDevice {
         queue_bytes: sockopt::socket_recv_buffer_size(&fd)?,
         fd,
+        is_tun: false,
         header: header.concat(),
     })
 }

@@ -4,21 +4,18 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
-use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::time::Duration;
 
 use rustix::net::sockopt;
 use sandkit_linux::link::{LinkDevice, MTU, OWN_ADDRESS};
-use sandkit_linux::register_nonblocking;
 use sandkit_protocol::config::DEFAULT_HOSTNAME;
 use sandkit_protocol::wire::{FailureKind, Item, Message, Receiver, Sender};
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
+use super::device::Device;
 use super::dns::{Answer, Query};
 use super::flows::{Alias, FlowTable, Verdict};
 use super::names::NameTable;
@@ -35,7 +32,7 @@ const QUEUE_SHARE: usize = 8;
 const MIN_BUFFER_BYTES: usize = 128 * 1024;
 
 pub(super) struct Interface {
-    device: AsyncFd<OwnedFd>,
+    device: Device,
     /// See [`LinkDevice::header`].
     header: Vec<u8>,
     listener: TcpListener,
@@ -59,7 +56,11 @@ impl Interface {
         let listener = listen((device.queue_bytes / QUEUE_SHARE).max(MIN_BUFFER_BYTES))?;
         let listener_address = SocketAddrV4::new(OWN_ADDRESS, listener.local_addr()?.port());
         let interface = Rc::new(Self {
-            device: register_nonblocking(device.fd, Interest::READABLE)?,
+            device: if device.is_tun {
+                Device::from_tun(device.fd)?
+            } else {
+                Device::from_packet_socket(device.fd)?
+            },
             header: device.header,
             listener,
             flows: RefCell::new(FlowTable::new(listener_address)),
@@ -101,8 +102,7 @@ impl Interface {
     async fn read_packets(self: Rc<Self>) {
         let mut buffer = vec![0; self.header.len() + usize::from(MTU)];
         loop {
-            let read = |device: &OwnedFd| Ok(rustix::io::read(device, &mut buffer[..])?);
-            match self.device.async_io(Interest::READABLE, read).await {
+            match self.device.read(&mut buffer).await {
                 Ok(length) => self.handle_frame(&mut buffer[..length]),
                 Err(_) => tokio::time::sleep(RETRY_DELAY).await,
             }

@@ -5,12 +5,13 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `interface` | Reads the packets, and asks the host |
+//! | `device`, `interface` | Read the packets, and ask the host |
 //! | [`packet`], [`dns`] | Parse and build IP packets and DNS messages |
 //! | [`flows`] | Redirects TCP connections to the agent's listener |
 //! | `names` | Remembers which name each made-up address stands for |
 //! | `time_wait` | Delays a gVisor checkpoint until closed connections are gone |
 
+mod device;
 pub mod dns;
 pub mod flows;
 mod interface;

@@ -24,7 +24,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
 fn handle(flows: &mut FlowTable, bytes: &mut [u8], decision: u8) {
     match packet::parse(bytes) {
         Some(Packet::Tcp(segment)) => match flows.translate(&segment, bytes) {
-            Verdict::Ask(alias, _) if decision % 3 == 0 => assert!(flows.refuse(alias).is_some()),
+            Verdict::Ask(alias, _) if decision.is_multiple_of(3) => assert!(flows.refuse(alias).is_some()),
             Verdict::Ask(alias, _) if decision % 3 == 1 => {
                 let syn = flows.admit(alias).unwrap();
                 assert!(matches!(packet::parse(&syn), Some(Packet::Tcp(_))));
