@@ -34,7 +34,7 @@ const SETUP_CAPABILITIES: CapabilitySet = CapabilitySet::SYS_ADMIN
 
 pub(crate) fn plan(bwrap: &Bwrap, context: &SpawnContext) -> Result<RuntimePlan> {
     let is_host_root = rustix::process::getuid().is_root();
-    let single_user = single_user(context, is_host_root)?;
+    let single_user = context.single_user;
     let info = &context.info;
     let mut confinement = Confinement {
         protect_proc_and_devices: is_host_root,
@@ -88,7 +88,7 @@ pub(crate) fn plan(bwrap: &Bwrap, context: &SpawnContext) -> Result<RuntimePlan>
         checkpoint_commands: None,
         vm: None,
         confinement,
-        layer_folders: Some(context.layer_folders(single_user)),
+        layer_folders: Some(context.layer_folders()),
         memory_snapshots: None,
         default_limits: Limits::default(),
         caveats: Vec::new(),
@@ -96,12 +96,12 @@ pub(crate) fn plan(bwrap: &Bwrap, context: &SpawnContext) -> Result<RuntimePlan>
 }
 
 /// The uid and gid of a sandbox that has a single user, who on the host is the user that runs sandkit.
-fn single_user(context: &SpawnContext, is_host_root: bool) -> Result<Option<(u32, u32)>> {
+pub(crate) fn single_user(context: &SpawnContext) -> Result<Option<(u32, u32)>> {
     if context.id_map().is_some() {
         return Ok(None);
     }
-    let account = context.account()?;
-    if is_host_root && account.uid != 0 && !context.info.mounts.is_empty() {
+    let (uid, gid) = context.user_ids()?;
+    if rustix::process::getuid().is_root() && uid != 0 && !context.info.mounts.is_empty() {
         let message = format!(
             "the user `{}` would have root's access to the mounts, since sandkit runs as root with a single user",
             context.info.user
@@ -109,7 +109,7 @@ fn single_user(context: &SpawnContext, is_host_root: bool) -> Result<Option<(u32
         return Err(Error::new(ErrorKind::Unsupported, message)
             .with_fix("run sandkit as an ordinary user, set the user to root, or use another backend"));
     }
-    Ok(Some((account.uid, account.gid)))
+    Ok(Some((uid, gid)))
 }
 
 /// The start of a command line in which an outer bwrap runs the rest as root of a new user namespace.
@@ -140,15 +140,19 @@ impl RootMount {
             root_folder.clone(),
             ByteString::from_os_str("/"),
         ];
-        match (context.overlay(), context.restore_options(single_user)) {
-            (None, None) => Ok(Self {
+        // What a sandbox has written may redirect a mount, which only `Role::PrepareRoot` checks.
+        let is_unwritten = !context.is_restart();
+        match (context.overlay(), context.restore_options()) {
+            (None, None) if is_unwritten => Ok(Self {
                 prefix: Vec::new(),
                 flags: bind_root_folder,
             }),
             // bwrap's own overlay is not volatile, so the sandbox's end waits until the host's whole disk is synced.
             // It is used only where the alternative is a second bwrap, which AppArmor may not allow.
-            (Some(overlay), None) if single_user.is_some() && bwrap.has_overlay_flags() => {
-                let mut flags = vec![ByteString::from_os_str("--overlay-src"), overlay.lower];
+            (Some(overlay), None) if is_unwritten && single_user.is_some() && bwrap.has_overlay_flags() => {
+                let lowest_first = overlay.lowers.into_iter().rev();
+                let mut flags =
+                    Vec::from_iter(lowest_first.flat_map(|lower| [ByteString::from_os_str("--overlay-src"), lower]));
                 flags.extend([
                     ByteString::from_os_str("--overlay"),
                     overlay.upper,

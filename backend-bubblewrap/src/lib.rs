@@ -19,8 +19,8 @@ use sandkit_core::driver::{BackendDriver, BackendFactory, Description, Settings,
 use sandkit_core::internal::{Home, blocking};
 use sandkit_core::{Capability, CaveatScope, Error, ErrorKind, Isolation, Result};
 use sandkit_host::{
-    Cgroups, ImageFormat, LocalBackend, LocalRuntime, NamespaceRunner, NoIdMap, RuntimePlan, SpawnContext,
-    StaticProgram, capabilities_with_agent, caveats, find_id_map,
+    Cgroups, ImageFormat, LAYER_STORE_CAPABILITIES, LocalBackend, LocalRuntime, NamespaceRunner, NoIdMap, RuntimePlan,
+    SpawnContext, StaticProgram, capabilities_with_agent, caveats, find_id_map,
 };
 use sandkit_protocol::id_map::IdMap;
 use sandkit_protocol::wire::ByteString;
@@ -77,14 +77,19 @@ fn best_case() -> Description {
     use Capability::{CpuLimit, DetachedEgress, MemoryLimit, Mounts, PrivilegeEscalation, ProcessLimit, SeveralUsers};
     let escalation_fix =
         "bubblewrap never lets a program gain privileges: run the command as root, or use another backend";
-    let capabilities = capabilities_with_agent([
-        Mounts,
-        SeveralUsers,
-        MemoryLimit,
-        CpuLimit,
-        ProcessLimit,
-        DetachedEgress,
-    ])
+    let capabilities = capabilities_with_agent(
+        [
+            Mounts,
+            SeveralUsers,
+            MemoryLimit,
+            CpuLimit,
+            ProcessLimit,
+            DetachedEgress,
+            Capability::Persistence,
+        ]
+        .into_iter()
+        .chain(LAYER_STORE_CAPABILITIES),
+    )
     .without(PrivilegeEscalation, escalation_fix);
     Description::new(Runtime::NAME, Isolation::SharedKernel, capabilities)
 }
@@ -154,6 +159,10 @@ impl LocalRuntime for Runtime {
 
     fn layer_reader_prefix(&self) -> Vec<ByteString> {
         launch::user_namespace_prefix(&self.bwrap, &[])
+    }
+
+    fn single_user(&self, context: &SpawnContext) -> Result<Option<(u32, u32)>> {
+        launch::single_user(context)
     }
 
     fn plan(&self, context: &SpawnContext) -> Result<RuntimePlan> {

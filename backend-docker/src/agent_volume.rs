@@ -85,7 +85,7 @@ impl AgentVolume {
             return uploaded;
         }
         tracing::debug!(volume = %self.name, elapsed = ?started.elapsed(), "the agent volume is ready");
-        removed
+        removed.map(drop)
     }
 
     /// Returns the engine's id for the container.

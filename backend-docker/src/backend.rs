@@ -4,19 +4,20 @@ use std::sync::Arc;
 
 use sandkit_core::driver::{
     BackendDriver, ConnectRequest, DeleteSnapshotRequest, Description, Done, FindSnapshotRequest, GcRequest,
-    ImagesRequest, ListRequest, Listing, Opened, PruneRequest, PullRequest, Settings, SnapshotsRequest, SpawnRequest,
-    async_trait,
+    ImagesRequest, ListRequest, Listing, Opened, PruneRequest, PullRequest, RemoveImageRequest, Settings,
+    SnapshotsRequest, SpawnRequest, StartRequest, async_trait,
 };
 use sandkit_core::internal::{Home, blocking};
-use sandkit_core::{Error, ErrorKind, GcReport, ImageInfo, PruneReport, Result, SandboxInfo, SnapshotInfo};
+use sandkit_core::{Error, ErrorKind, Filter, GcReport, ImageInfo, PruneReport, Result, SandboxInfo, SnapshotInfo};
 use sandkit_host::{ContainerKeeper, SnapshotStore};
-use sandkit_image::{Freshness, Store};
+use sandkit_image::{CommittedImages, Freshness, Store};
+use sandkit_support::LogFailure;
 
 use crate::agent_volume::AgentVolume;
 use crate::endpoint::Endpoint;
 use crate::engine_facts::EngineFacts;
 use crate::state::BackendState;
-use crate::{NAME, capabilities, endpoint, images, inventory, spawn};
+use crate::{NAME, capabilities, endpoint, images, inventory, layers, restart, spawn};
 
 pub(crate) struct DockerBackend {
     state: Arc<BackendState>,
@@ -41,6 +42,7 @@ impl DockerBackend {
         let agent_volume = AgentVolume::for_engine(settings.get("agent"), &engine.architecture).await?;
 
         let state = Arc::new(BackendState {
+            has_recursive_read_only: capabilities::has_recursive_read_only(&engine, &facts.system, runtime.as_deref()),
             engine,
             runtime,
             agent_volume,
@@ -85,15 +87,20 @@ impl BackendDriver for DockerBackend {
         inventory::connect(&self.state, &request.id).await
     }
 
+    async fn start(&self, request: StartRequest) -> Result<Opened> {
+        restart::restart(&self.state, &request.id).await
+    }
+
     async fn list(&self, request: ListRequest) -> Result<Listing<SandboxInfo>> {
         inventory::list(&self.state, &request.filter).await.map(Listing::of)
     }
 
     async fn gc(&self, _: GcRequest) -> Result<GcReport> {
-        self.state.snapshots.gc().await?;
-        let removed = inventory::gc(&self.state.engine).await?;
+        let removed = inventory::gc(&self.state).await?;
         // A container outlives a keeper that was killed, so that keeper's sandbox is not reported.
         ContainerKeeper::sweep(&self.state.home, NAME).await?;
+        self.state.snapshots.gc().await?;
+        layers::collect(&self.state).await?;
         Ok(GcReport::new(removed))
     }
 
@@ -103,13 +110,27 @@ impl BackendDriver for DockerBackend {
     }
 
     async fn images(&self, _: ImagesRequest) -> Result<Listing<ImageInfo>> {
-        images::list(&self.state.engine).await.map(Listing::of)
+        let mut images = images::list(&self.state.engine).await?;
+        let committed = CommittedImages::new(self.state.home.clone());
+        blocking(move || {
+            committed.add_to_listing(NAME, &mut images);
+            Ok(Listing::of(images))
+        })
+        .await
+    }
+
+    async fn remove_image(&self, request: RemoveImageRequest) -> Result<Done> {
+        let images = CommittedImages::new(self.state.home.clone());
+        blocking(move || images.remove(&request.name).map(|()| Done::new())).await
     }
 
     async fn prune(&self, _: PruneRequest) -> Result<PruneReport> {
         self.state.agent_volume.prune_others(&self.state.engine).await?;
-        let snapshot_bases = self.state.snapshots.images().await?;
-        let removed = images::prune(&self.state.engine, &snapshot_bases).await?;
+        let mut needed = self.state.snapshots.images().await?;
+        // The engine does not know that a container on a snapshot's layers needs the image under them.
+        let sandboxes = inventory::list(&self.state, &Filter::all()).await?;
+        needed.extend(sandboxes.into_iter().map(|info| info.image_id));
+        let removed = images::prune(&self.state.engine, &needed).await?;
         Ok(PruneReport::new(removed))
     }
 
@@ -123,6 +144,9 @@ impl BackendDriver for DockerBackend {
 
     async fn delete_snapshot(&self, request: DeleteSnapshotRequest) -> Result<Done> {
         self.state.snapshots.delete(request.id).await?;
+        layers::collect(&self.state)
+            .await
+            .log_failure("remove unused layers from the engine");
         Ok(Done::new())
     }
 }

@@ -3,26 +3,36 @@
 use bollard::models::SystemInfo;
 use sandkit_core::driver::Description;
 use sandkit_core::{Capability, Error, ErrorKind, Isolation, Result};
-use sandkit_host::{NO_ROUTER_FIX, has_router_program};
+use sandkit_host::{LAYER_STORE_CAPABILITIES, NO_ROUTER_FIX, has_router_program};
 
-use crate::engine::Engine;
+use crate::engine::{ApiVersion, Engine};
 use crate::engine_facts::EngineFacts;
 
 /// Without a socket to the agent there is no keeper.
 pub(crate) const NO_KEEPER_FIX: &str = "use an engine on this machine that can mount a socket from SANDKIT_HOME";
 
+const RECURSIVE_READ_ONLY_SINCE: ApiVersion = ApiVersion::new(1, 44);
+const RECURSIVE_READ_ONLY_KERNEL: [u32; 2] = [5, 12];
+/// Under this key, an engine reports what an OCI runtime can do.
+const RUNTIME_FEATURES_KEY: &str = "org.opencontainers.runtime-spec.features";
+
 /// Describes the backend on an engine that lacks nothing.
 pub(crate) fn best_case() -> Description {
-    let capabilities = sandkit_host::capabilities_with_agent([
-        Capability::SeveralUsers,
-        Capability::PrivilegeEscalation,
-        Capability::Mounts,
-        Capability::DirectNetwork,
-        Capability::DetachedEgress,
-        Capability::MemoryLimit,
-        Capability::CpuLimit,
-        Capability::ProcessLimit,
-    ]);
+    let capabilities = sandkit_host::capabilities_with_agent(
+        [
+            Capability::SeveralUsers,
+            Capability::PrivilegeEscalation,
+            Capability::Mounts,
+            Capability::DirectNetwork,
+            Capability::DetachedEgress,
+            Capability::MemoryLimit,
+            Capability::CpuLimit,
+            Capability::ProcessLimit,
+            Capability::Persistence,
+        ]
+        .into_iter()
+        .chain(LAYER_STORE_CAPABILITIES),
+    );
     // Another OCI runtime may isolate more, but a runtime's name is no proof of that.
     Description::new(crate::NAME, Isolation::SharedKernel, capabilities)
 }
@@ -118,4 +128,26 @@ pub(crate) fn has_plain_overlay(system: &SystemInfo) -> bool {
     let mut status_rows = system.driver_status.iter().flatten();
     let has_native_diff = status_rows.any(|row| row[..] == ["Native Overlay Diff", "true"]);
     has_native_diff || system.driver.as_deref() == Some("fuse-overlayfs")
+}
+
+/// Whether a read-only mount can cover the mounts below it. The engine, its kernel and the runtime must all know how.
+pub(crate) fn has_recursive_read_only(engine: &Engine, system: &SystemInfo, runtime: Option<&str>) -> bool {
+    let kernel = system.kernel_version.as_deref().unwrap_or_default();
+    let kernel: Vec<u32> = kernel
+        .split(['.', '-'])
+        .map_while(|number| number.parse().ok())
+        .collect();
+    let runtime = runtime.or(system.default_runtime.as_deref()).unwrap_or_default();
+    let features = system
+        .runtimes
+        .as_ref()
+        .and_then(|all| all.get(runtime)?.status.as_ref()?.get(RUNTIME_FEATURES_KEY));
+    let features: serde_json::Value = features
+        .and_then(|json| serde_json::from_str(json).ok())
+        .unwrap_or_default();
+    engine.api_version >= RECURSIVE_READ_ONLY_SINCE
+        && kernel[..] >= RECURSIVE_READ_ONLY_KERNEL[..]
+        && features["mountOptions"]
+            .as_array()
+            .is_some_and(|options| options.contains(&"rro".into()))
 }

@@ -3,70 +3,96 @@
 //! `docker commit` is not used, because it can lose writes and piles up layers. Instead this module lists the paths
 //! that may have changed, and the agent packs them.
 
-use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::path::Path;
 
-use bollard::container::{AttachContainerResults, LogOutput};
-use bollard::models::{ChangeType, ContainerCreateBody, FilesystemChange, HostConfig, Mount, MountType};
-use futures_util::{StreamExt, TryStreamExt, stream};
-use sandkit_core::driver::{LayerItem, async_trait};
-use sandkit_core::{Error, ErrorKind, Result, SandboxId, Streamed};
-use sandkit_host::{AgentDriver, FileChanges, SnapshotSource, SnapshotStore, gone_error, parse_layer_report};
-use sandkit_protocol::Role;
-use sandkit_protocol::layer::{Candidate, LayerFolders, LayerJob, RUNTIME_FOLDERS};
-use sandkit_protocol::plan::to_line;
-use sandkit_protocol::wire::ByteString;
-use tokio::io::AsyncWriteExt;
+use bollard::models::{ChangeType, FilesystemChange};
+use futures_util::{StreamExt, stream};
+use sandkit_core::driver::{LayerItem, Reporter, async_trait};
+use sandkit_core::internal::blocking;
+use sandkit_core::{Error, ErrorKind, Result, Streamed};
+use sandkit_host::{AgentDriver, ContainerKeeper, FileChanges, SnapshotSource, SnapshotStore, Stack};
+use sandkit_image::Config;
+use sandkit_protocol::config::ENGINE_FILES;
+use sandkit_protocol::layer::{Candidate, Cursor, LayerFolders, LayerJob};
+use sandkit_protocol::wire::{ByteString, CaptureSource};
 
 use crate::container::Container;
-use crate::container_config::{common_labels, for_static_program, no_logging};
-use crate::container_name::NameState;
-use crate::engine::{Engine, OPERATION_TIMEOUT};
-use crate::start::{NewContainer, StartedContainer, start};
-use crate::state::BackendState;
+use crate::engine::OPERATION_TIMEOUT;
+use crate::images::EngineImage;
+use crate::storage::{OverlayFolders, Storage};
+use crate::{helper, images, layers};
 
-/// Where a helper container sees the sandbox's upper folder.
-const UPPER_MOUNT_POINT: &str = "/dev/.written";
-/// After this time `gc` may remove a helper container that still runs.
-const HELPER_LIFETIME: Duration = Duration::from_secs(3600);
 /// The engine's code for a deleted path.
 const DELETED: ChangeType = ChangeType::_2;
-
-/// Where the engine keeps a container's files.
-struct Storage {
-    image_id: String,
-    /// The overlay's upper folder on the engine's machine, if that folder lists every change.
-    upper_folder: Option<String>,
-}
+/// The engine puts this file in every container.
+const ENGINE_MARKER: &str = "/.dockerenv";
 
 impl Container {
-    async fn storage(&self) -> Result<Storage> {
-        let container = self.backend.engine.inspect_container(&self.container_id).await?;
-        let container = container.ok_or_else(|| gone_error(None))?;
-        let upper_folder = match container.graph_driver {
-            Some(mut driver) if self.backend.has_plain_overlay => driver.data.remove("UpperDir"),
-            _ => None,
-        };
-        Ok(Storage {
-            image_id: container.image.unwrap_or_default(),
-            upper_folder,
+    async fn storage(&self) -> Result<&Storage> {
+        self.storage
+            .get_or_try_init(|| Storage::find(&self.backend, &self.container_id))
+            .await
+    }
+
+    /// The engine's id for the sandbox's own image, without any snapshot's layers.
+    async fn base_image_id(&self) -> Result<&str> {
+        match &self.descriptor.engine_image {
+            Some(id) => Ok(id),
+            None => Ok(&self.storage().await?.image_id),
+        }
+    }
+
+    pub(crate) async fn base_image(&self) -> Result<EngineImage> {
+        let id = self.base_image_id().await?;
+        let image = images::inspect(&self.backend.engine, id, id).await?;
+        image.ok_or_else(|| {
+            Error::new(
+                ErrorKind::ImageNotFound,
+                format!("the engine no longer has the sandbox's image {id}"),
+            )
         })
     }
 
     /// Lists the paths that may have changed.
     ///
-    /// Reading the upper folder is preferred: its cost grows only with the changes, while `docker diff` compares
-    /// every file of the image.
-    async fn changed_paths(&self) -> Result<Vec<Candidate>> {
-        let storage = self.storage().await?;
-        if storage.upper_folder.is_some() {
-            return list_upper_folder(&self.backend, storage).await;
+    /// The upper folder is preferred. Its cost grows only with the changes, while `docker diff` compares every file of
+    /// the image, and misses a file that was rewritten with the same size and time.
+    async fn changed_paths(&self, storage: &Storage) -> Result<Vec<Candidate>> {
+        let mut candidates = Vec::new();
+        if let Some(overlay) = &storage.overlay {
+            candidates = self.list_upper_folder(&storage.image_id, overlay).await?;
+            if overlay.lists_every_change {
+                return Ok(candidates);
+            }
         }
         let engine = &self.backend.engine;
         let changes = engine
             .call(OPERATION_TIMEOUT, engine.api.container_changes(&self.container_id))
             .await?;
-        changes.into_iter().flatten().map(to_candidate).collect()
+        for change in changes.into_iter().flatten() {
+            candidates.push(to_candidate(change)?);
+        }
+        Ok(candidates)
+    }
+
+    async fn list_upper_folder(&self, image_id: &str, overlay: &OverlayFolders) -> Result<Vec<Candidate>> {
+        let output = match overlay.lowers.split_first() {
+            Some((topmost, lower)) if overlay.is_readable => {
+                let job = LayerJob::ListCandidates(LayerFolders {
+                    written: ByteString::from_os_str(&overlay.upper),
+                    image: ByteString::from_os_str(topmost),
+                    lower_image_layers: lower.iter().map(ByteString::from_os_str).collect(),
+                    ..helper::layer_folders()
+                });
+                ContainerKeeper::read_layer(&self.backend.home, crate::NAME, &job).await?
+            }
+            _ => {
+                let job = LayerJob::ListCandidates(helper::layer_folders());
+                helper::run(&self.backend, image_id, Some(&overlay.upper), job).await?
+            }
+        };
+        let json = helper::collect_output(output).await?;
+        serde_json::from_slice(&json).map_err(|cause| Error::io("cannot read the list of changes", cause.into()))
     }
 }
 
@@ -76,37 +102,80 @@ impl SnapshotSource for Container {
         &self.backend.snapshots
     }
 
-    async fn changes(&self, agent: &AgentDriver) -> Result<FileChanges> {
-        let frozen = agent.freeze_for_packing().await?;
-        Ok(frozen.pack(self.changed_paths().await?))
+    fn base_layers(&self) -> Stack {
+        Stack::new(
+            layers::sandbox_folder(&self.backend, self.descriptor.id()),
+            self.descriptor.layers.clone(),
+        )
     }
 
-    async fn image_files(&self, _: &AgentDriver, paths: Vec<ByteString>) -> Result<Streamed<LayerItem>> {
-        let image_only = Storage {
-            upper_folder: None,
-            ..self.storage().await?
+    async fn changes(&self, agent: &AgentDriver, since: Option<Cursor>) -> Result<FileChanges> {
+        let frozen = agent.freeze_for_capture(CaptureSource::Root, since).await?;
+        Ok(frozen.pack(self.changed_paths(self.storage().await?).await?))
+    }
+
+    async fn image_files(&self, _: &AgentDriver, mut candidates: Vec<Candidate>) -> Result<Streamed<LayerItem>> {
+        // Most changes are new files, and a helper container takes as long to start as a sandbox.
+        if let Some(overlay) = self
+            .storage()
+            .await?
+            .overlay
+            .as_ref()
+            .filter(|overlay| overlay.is_readable)
+        {
+            let lowers = overlay.lowers.clone();
+            candidates = blocking(move || {
+                candidates.retain(|candidate| may_be_in_any(&lowers, candidate.path()));
+                Ok(candidates)
+            })
+            .await?;
+        }
+        if candidates.is_empty() {
+            return Ok(stream::empty().boxed());
+        }
+        let mut layer_folders = helper::layer_folders();
+        // At these paths the helper sees the engine's files, and not the image's.
+        let engine_files = ENGINE_FILES.iter().chain([&ENGINE_MARKER]);
+        layer_folders
+            .mount_points
+            .extend(engine_files.map(ByteString::from_os_str));
+        let job = LayerJob::Originals {
+            layer_folders,
+            candidates,
         };
-        run_helper(
-            &self.backend,
-            image_only,
-            LayerJob::Originals {
-                layer_folders: helper_layer_folders(),
-                paths,
-            },
-        )
-        .await
+        helper::run(&self.backend, self.base_image_id().await?, None, job).await
+    }
+
+    async fn image_config(&self) -> Result<Config> {
+        let image = self.base_image().await?;
+        let volumes = image.volumes.into_iter().map(|folder| (folder, serde_json::json!({})));
+        Ok(Config {
+            volumes: Some(volumes.collect()),
+            ..image.config
+        })
+    }
+
+    async fn prepare(&self, stack: Stack, is_for_fork: bool) -> Result<()> {
+        if is_for_fork {
+            // The first clone loads the layers, which this sandbox then keeps in its folder.
+            self.release_layers_on_drop();
+            return layers::link_for_sandbox(&self.backend, self.descriptor.id(), Stack::default()).await;
+        }
+        // An engine elsewhere gets the layers only when a sandbox needs them.
+        if self.backend.is_on_this_machine {
+            layers::ensure_image(&self.backend, &self.base_image().await?, &stack, &Reporter::default()).await?;
+        }
+        Ok(())
     }
 }
 
-async fn list_upper_folder(backend: &Arc<BackendState>, storage: Storage) -> Result<Vec<Candidate>> {
-    let mut output = run_helper(backend, storage, LayerJob::ListCandidates(helper_layer_folders())).await?;
-    let mut json = Vec::new();
-    while let Some(item) = output.try_next().await? {
-        if let LayerItem::Data(data) = item {
-            json.extend_from_slice(&data);
-        }
-    }
-    serde_json::from_slice(&json).map_err(|cause| Error::io("cannot read the list of changes", cause.into()))
+/// Whether any of an overlay's `lowers` has something at `path`, though a higher one may hide it. Blocks.
+fn may_be_in_any(lowers: &[String], path: &Path) -> bool {
+    let relative = path.strip_prefix("/").unwrap_or(path);
+    lowers.iter().any(|lower| {
+        let found = Path::new(lower).join(relative).symlink_metadata();
+        !found.is_err_and(|cause| cause.kind() == std::io::ErrorKind::NotFound)
+    })
 }
 
 fn to_candidate(change: FilesystemChange) -> Result<Candidate> {
@@ -119,111 +188,4 @@ fn to_candidate(change: FilesystemChange) -> Result<Candidate> {
         DELETED => Candidate::Inherited(ByteString::from_os_str(change.path)),
         _ => Candidate::Written(ByteString::from_os_str(change.path)),
     })
-}
-
-/// Where a helper container finds the sandbox's layers. The helper's own root is the untouched image.
-fn helper_layer_folders() -> LayerFolders {
-    LayerFolders {
-        written: ByteString::from_os_str(UPPER_MOUNT_POINT),
-        image: ByteString::from_os_str("/"),
-        skeleton: None,
-        mount_points: RUNTIME_FOLDERS.map(ByteString::from_os_str).into(),
-        single_user: None,
-        id_map: None,
-    }
-}
-
-/// Runs `job` in a helper container that only reads the sandbox's files, and runs none of the image's programs.
-async fn run_helper(backend: &Arc<BackendState>, storage: Storage, job: LayerJob) -> Result<Streamed<LayerItem>> {
-    let id = SandboxId::random(crate::NAME)?;
-    tracing::debug!(sandbox = %id, "starting a helper container, to read a sandbox's changes or its image's files");
-    let helper = NewContainer {
-        create_body: helper_config(backend, &id, storage),
-        name_state: NameState::new(SystemTime::now() + HELPER_LIFETIME),
-        sandbox_id: id,
-    };
-    let StartedContainer {
-        mut streams,
-        remove_guard,
-        ..
-    } = start(backend, helper).await?;
-    let line = to_line(&job).map_err(|cause| Error::io("cannot encode the job", cause))?;
-    // A failed write means that the helper has ended, and its stderr will say why.
-    streams.input.write_all(&line).await.ok();
-    streams.input.flush().await.ok();
-    // From here on the helper ends by itself, at the latest when its streams close.
-    remove_guard.disarm();
-    let output = HelperOutput {
-        engine: backend.engine.clone(),
-        streams,
-        stderr: Vec::new(),
-    };
-    Ok(output.into_stream())
-}
-
-fn helper_config(backend: &BackendState, id: &SandboxId, storage: Storage) -> ContainerCreateBody {
-    let mut mounts = vec![backend.agent_volume.mount()];
-    if let Some(upper_folder) = storage.upper_folder {
-        mounts.push(Mount {
-            typ: Some(MountType::BIND),
-            source: Some(upper_folder),
-            target: Some(UPPER_MOUNT_POINT.into()),
-            read_only: Some(true),
-            ..Default::default()
-        });
-    }
-    ContainerCreateBody {
-        host_config: Some(HostConfig {
-            auto_remove: Some(true),
-            network_mode: Some("none".into()),
-            log_config: Some(no_logging()),
-            cap_drop: Some(vec!["ALL".into()]),
-            cap_add: Some(vec!["DAC_OVERRIDE".into()]),
-            // SELinux labels would keep one container out of another's files.
-            security_opt: Some(vec!["no-new-privileges=true".into(), "label=disable".into()]),
-            mounts: Some(mounts),
-            ..Default::default()
-        }),
-        ..for_static_program(&storage.image_id, Role::ReadLayer, common_labels(id))
-    }
-}
-
-/// A helper container's output: data on stdout, and a final report on stderr.
-struct HelperOutput {
-    engine: Engine,
-    streams: AttachContainerResults,
-    stderr: Vec<u8>,
-}
-
-impl HelperOutput {
-    fn into_stream(self) -> Streamed<LayerItem> {
-        let batches = stream::try_unfold(Some(self), |output| async move {
-            let Some(mut output) = output else {
-                return Ok::<_, Error>(None);
-            };
-            Ok(Some(match output.next_stdout_chunk().await? {
-                Some(item) => (vec![item], Some(output)),
-                None => (parse_layer_report(&output.stderr)?, None),
-            }))
-        });
-        batches
-            .map_ok(|items| stream::iter(items).map(Ok))
-            .try_flatten()
-            .boxed()
-    }
-
-    /// Collects stderr on the way. Returns `None` once the helper has ended.
-    async fn next_stdout_chunk(&mut self) -> Result<Option<LayerItem>> {
-        loop {
-            match self
-                .engine
-                .call(OPERATION_TIMEOUT, self.streams.output.try_next())
-                .await?
-            {
-                Some(LogOutput::StdOut { message }) => return Ok(Some(LayerItem::Data(message))),
-                Some(other) => self.stderr.extend_from_slice(other.as_ref()),
-                None => return Ok(None),
-            }
-        }
-    }
 }

@@ -50,6 +50,22 @@ impl ChannelSocket {
                 Err(TryLockError::Error(cause)) => return Err(cause),
             }
         };
+        Self::bind(folder, slot, slot_lock)
+    }
+
+    /// Binds the socket at `host_path` again, for a container that has it mounted. Blocks, and needs a Tokio runtime.
+    pub(crate) fn reopen(host_path: &Path) -> Option<Self> {
+        let slot_lock = File::create(host_path.with_extension("lock")).ok()?;
+        slot_lock.lock().ok()?;
+        Self::bind(
+            host_path.parent()?,
+            host_path.file_name()?.to_str()?.parse().ok()?,
+            slot_lock,
+        )
+        .ok()
+    }
+
+    fn bind(folder: &Path, slot: u32, slot_lock: File) -> io::Result<Self> {
         let host_path = folder.join(slot.to_string());
         // A slot has no file at its first use.
         fs::remove_file(&host_path).ok();

@@ -1,30 +1,29 @@
-//! One sandbox's running container: channels to its agent, its changing state, and why it ended.
+//! One sandbox's container: channels to its agent, its changing state, and its end.
 
-use std::collections::HashMap;
 use std::path::Path;
 use std::pin::Pin;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use bollard::container::{AttachContainerResults, LogOutput};
 use bollard::exec::StartExecResults;
-use bollard::models::ExecConfig;
-use bollard::query_parameters::{EventsOptions, RenameContainerOptions};
+use bollard::models::{ContainerState, ExecConfig};
+use bollard::query_parameters::RenameContainerOptions;
 use futures_util::stream::BoxStream;
-use futures_util::{StreamExt, TryStreamExt, future};
+use futures_util::{TryStreamExt, future};
 use sandkit_core::driver::async_trait;
 use sandkit_core::{Error, ErrorKind, Result, SandboxInfo};
 use sandkit_host::{
     AgentDriver, Channel, ContainerKeeper, KeeperLocation, SandboxDescriptor, SandboxInstance, SnapshotSource,
-    gone_error,
+    gone_error, stopped_error,
 };
 use sandkit_protocol::Role;
-use sandkit_protocol::config::{EXIT_EXPIRED, EXIT_OWNER_GONE};
 use sandkit_protocol::plan::EndReason;
 use sandkit_protocol::wire::Key;
-use sandkit_support::lock;
+use sandkit_support::{CleanupGuard, LogFailure, lock};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, BufWriter};
 use tokio::net::UnixStream;
+use tokio::sync::OnceCell;
 use tokio::time::{sleep, timeout};
 use tokio_util::io::StreamReader;
 use tokio_util::task::AbortOnDropHandle;
@@ -32,9 +31,11 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::agent_volume::PROGRAM_PATH;
 use crate::channel_socket::ChannelSocket;
 use crate::container_name::{NameState, truncate_to_millis};
+use crate::end_reason::Ending;
 use crate::engine::{OPERATION_TIMEOUT, POLL_INTERVAL};
 use crate::state::BackendState;
-use crate::{inventory, link_helper};
+use crate::storage::Storage;
+use crate::{end_reason, inventory, layers, link_helper};
 
 /// The network policy goes in the container's name, and a rename has both the old and the new name in one URL.
 const MAX_NETWORK_JSON_BYTES: usize = 16 * 1024;
@@ -42,10 +43,6 @@ const MAX_STDERR_BYTES: usize = 2048;
 const STDIN_BUFFER_BYTES: usize = 16 * 1024;
 /// How long after a channel breaks the engine may take to notice that the container has ended.
 const END_NOTICE_TIMEOUT: Duration = Duration::from_secs(10);
-/// How long to wait for each event. The engine keeps the stream of events open after the last one.
-const EVENT_TIMEOUT: Duration = Duration::from_secs(2);
-/// 128 + SIGKILL.
-const KILLED_EXIT_CODE: i32 = 137;
 
 /// The stdin of a container or an exec.
 pub(crate) type AttachedStdin = Pin<Box<dyn AsyncWrite + Send>>;
@@ -56,7 +53,12 @@ pub(crate) struct Container {
     pub(crate) backend: Arc<BackendState>,
     /// The engine's id for the container, which is not the sandbox's id.
     pub(crate) container_id: String,
-    descriptor: SandboxDescriptor,
+    pub(crate) descriptor: SandboxDescriptor,
+    pub(crate) storage: OnceCell<Storage>,
+    /// Whether dropping this value ends the sandbox.
+    pub(crate) is_owner: bool,
+    /// Frees the sandbox's layers when its owner drops it.
+    layer_release: OnceLock<CleanupGuard>,
     /// The channel that the spawn opened, kept until the owner's first call takes it. When this channel closes, the
     /// agent knows that the owner has gone.
     owner_channel: Mutex<Option<Channel>>,
@@ -74,11 +76,34 @@ impl Container {
             backend,
             container_id,
             descriptor,
+            storage: OnceCell::new(),
+            is_owner: false,
+            layer_release: OnceLock::new(),
             owner_channel: Mutex::default(),
             keeper: None,
             _drain_task: None,
             stderr: Arc::default(),
         }
+    }
+
+    pub(crate) fn release_layers_on_drop(&self) {
+        if !self.is_owner {
+            return;
+        }
+        self.layer_release.get_or_init(|| {
+            let (backend, container_id, id) = (
+                Arc::clone(&self.backend),
+                self.container_id.clone(),
+                self.descriptor.id().clone(),
+            );
+            CleanupGuard::new("remove unused layers", async move {
+                // The engine keeps an image until its containers are gone.
+                while backend.engine.inspect_container(&container_id).await?.is_some() {
+                    sleep(POLL_INTERVAL).await;
+                }
+                layers::release(&backend, &id).await
+            })
+        });
     }
 
     /// Waits for the agent, and returns its connection to `socket`. If the agent cannot connect, the attached streams
@@ -174,39 +199,57 @@ impl Container {
             Err(error) if error.kind() == ErrorKind::Unreachable => Err(error),
             Err(error) => {
                 // If the container has ended, that is the better error.
-                self.read_name_state().await?;
+                self.require_running().await?;
                 Err(error)
             }
         }
     }
 
-    async fn name_if_running(&self) -> Result<Option<String>> {
-        let Some(container) = self.backend.engine.inspect_container(&self.container_id).await? else {
-            return Ok(None);
+    /// Returns the container's name, the state in it, and whether the container is stopped. Fails with `Gone` if the
+    /// sandbox has ended.
+    async fn inspect(&self) -> Result<(String, NameState, bool)> {
+        let container = self.backend.engine.inspect_container(&self.container_id).await?;
+        let is_running = |state: &ContainerState| state.running == Some(true);
+        let is_stopped = !container
+            .as_ref()
+            .is_some_and(|container| container.state.as_ref().is_some_and(is_running));
+        let id = self.descriptor.id();
+        let Some(name) = container
+            .and_then(|container| container.name)
+            .filter(|_| !is_stopped || self.descriptor.is_persistent())
+        else {
+            let stderr = lock(&self.stderr).clone();
+            return Err(gone_error(
+                end_reason::find(&self.backend, id, Ending::JustNow, stderr)
+                    .await
+                    .as_ref(),
+            ));
         };
-        let is_running = container.state.is_some_and(|state| state.running == Some(true));
-        Ok(if is_running { container.name } else { None })
-    }
-
-    /// Returns the container's name and the state in it. Fails with `Gone` if the container has ended.
-    async fn read_name_state(&self) -> Result<(String, NameState)> {
-        let Some(name) = self.name_if_running().await? else {
-            return Err(gone_error(self.end_reason().await.as_ref()));
-        };
-        let state = NameState::decode(self.descriptor.id(), &name).ok_or_else(|| {
+        let state = NameState::decode(id, &name).ok_or_else(|| {
             Error::new(
                 ErrorKind::Other,
                 format!("the container was renamed to {name}, which loses its lifetime"),
             )
         })?;
-        Ok((name.trim_start_matches('/').to_owned(), state))
+        if is_stopped && state.expires_at <= SystemTime::now() {
+            return Err(gone_error(Some(&EndReason::Expired)));
+        }
+        Ok((name.trim_start_matches('/').to_owned(), state, is_stopped))
+    }
+
+    /// Fails with `Gone` or `Stopped` unless the container runs.
+    async fn require_running(&self) -> Result<NameState> {
+        match self.inspect().await? {
+            (_, _, true) => Err(stopped_error()),
+            (_, state, false) => Ok(state),
+        }
     }
 
     /// Applies `change` to the state in the container's name, as a compare-and-swap, and returns the new state.
-    async fn update_name_state(&self, change: impl Fn(&mut NameState)) -> Result<NameState> {
+    pub(crate) async fn update_name_state(&self, change: impl Fn(&mut NameState)) -> Result<NameState> {
         let engine = &self.backend.engine;
         loop {
-            let (old_name, old_state) = self.read_name_state().await?;
+            let (old_name, old_state, _) = self.inspect().await?;
             let mut new_state = old_state.clone();
             change(&mut new_state);
             if new_state == old_state {
@@ -224,60 +267,30 @@ impl Container {
         }
     }
 
-    /// Reads why the container ended from the engine's recent events, because an ended container is removed at once.
-    async fn end_reason(&self) -> Option<EndReason> {
-        let filters = HashMap::from([("container".to_owned(), vec![self.container_id.clone()])]);
-        let mut events = self.backend.engine.api.events(Some(EventsOptions {
-            // A Unix time, early enough to get every event that the engine still has.
-            since: Some("1".into()),
-            filters: Some(filters),
-            ..Default::default()
-        }));
-        let mut history = EventHistory::default();
+    /// Waits until the container does not run, and returns the error that says why.
+    async fn wait_until_ended(&self) -> Error {
         loop {
-            let Ok(Some(Ok(event))) = timeout(EVENT_TIMEOUT, events.next()).await else {
-                return None;
-            };
-            match event.action.as_deref() {
-                Some("kill") => history.was_killed = true,
-                Some("oom") => history.ran_out_of_memory = true,
-                Some("die" | "died") => {
-                    let exit_code = event.actor?.attributes?.get("exitCode")?.parse().ok()?;
-                    return Some(history.end_reason(exit_code, &lock(&self.stderr)));
-                }
-                _ => {}
+            match self.require_running().await {
+                Ok(_) => sleep(POLL_INTERVAL).await,
+                Err(error) => return error,
             }
         }
     }
 
-    async fn wait_until_ended(&self) -> Result<()> {
-        while self.name_if_running().await?.is_some() {
-            sleep(POLL_INTERVAL).await;
+    /// Kills the container's processes, and leaves its files.
+    pub(crate) async fn kill(&self) -> Result<()> {
+        let engine = &self.backend.engine;
+        match engine
+            .call_optional(OPERATION_TIMEOUT, engine.api.kill_container(&self.container_id, None))
+            .await
+        {
+            // A 409: the container does not run.
+            Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
+            _ => {}
         }
-        Ok(())
-    }
-}
-
-/// What the engine's events said of a container before its exit.
-#[derive(Default)]
-struct EventHistory {
-    was_killed: bool,
-    ran_out_of_memory: bool,
-}
-
-impl EventHistory {
-    fn end_reason(&self, exit_code: i32, stderr: &[u8]) -> EndReason {
-        match exit_code {
-            EXIT_EXPIRED => EndReason::Expired,
-            _ if self.was_killed => EndReason::TornDown,
-            EXIT_OWNER_GONE => EndReason::OwnerGone,
-            KILLED_EXIT_CODE if self.ran_out_of_memory => EndReason::OutOfMemory,
-            _ => {
-                let stderr = String::from_utf8_lossy(stderr.trim_ascii());
-                EndReason::Failed {
-                    report: format!("the agent ended with code {exit_code} {stderr}"),
-                }
-            }
+        match self.wait_until_ended().await {
+            stopped if stopped.kind() == ErrorKind::Stopped => Ok(()),
+            error => Err(error),
         }
     }
 }
@@ -302,21 +315,40 @@ impl SandboxInstance for Container {
     }
 
     async fn end_error(&self) -> Option<Error> {
-        match timeout(END_NOTICE_TIMEOUT, self.wait_until_ended()).await.ok()? {
-            Ok(()) => Some(gone_error(self.end_reason().await.as_ref())),
-            // The call that was interrupted may have taken effect.
-            Err(error) => Some(error.with_retry_safe(false)),
-        }
+        // The call that was interrupted may have taken effect.
+        Some(
+            timeout(END_NOTICE_TIMEOUT, self.wait_until_ended())
+                .await
+                .ok()?
+                .with_retry_safe(false),
+        )
     }
 
     async fn info(&self) -> Result<SandboxInfo> {
-        let (_, state) = self.read_name_state().await?;
-        Ok(state.sandbox_info(&self.descriptor))
+        let (_, state, is_stopped) = self.inspect().await?;
+        Ok(state.sandbox_info(&self.descriptor, is_stopped))
+    }
+
+    async fn stop(&self, _: &AgentDriver, _keep_memory: bool) -> Result<()> {
+        self.kill().await?;
+        ContainerKeeper::remove(&self.backend.home, self.descriptor.id()).await
     }
 
     async fn extend(&self, agent: &AgentDriver, remaining: Duration) -> Result<SystemTime> {
         let new_expiry = truncate_to_millis(SystemTime::now() + remaining);
-        agent.extend_lifetime(remaining).await?;
+        // A start gives the agent the lifetime that the name holds.
+        let _turn = if self.descriptor.is_persistent() {
+            Some(self.backend.lock_against_start(self.descriptor.id()).await?)
+        } else {
+            None
+        };
+        match agent.extend_lifetime(remaining).await {
+            Err(error) if error.kind() == ErrorKind::Stopped => {}
+            extended => extended?,
+        }
+        if let Some(keeper) = &self.keeper {
+            keeper.note_extension(remaining).await?;
+        }
         let state = self
             .update_name_state(|state| state.expires_at = state.expires_at.max(new_expiry))
             .await?;
@@ -334,6 +366,7 @@ impl SandboxInstance for Container {
                 format!("on a running container, an allow-list can have at most {MAX_NETWORK_JSON_BYTES} bytes");
             return Err(Error::new(ErrorKind::LimitExceeded, message).with_fix("use wildcards, or set it at the spawn"));
         }
+        self.require_running().await?;
         let is_keepers_home_visible = || {
             let folder = self.descriptor.keeper_folder.as_ref();
             folder
@@ -350,7 +383,7 @@ impl SandboxInstance for Container {
         // is the policy that the name holds.
         let mut stored = None;
         while self.descriptor.has_router
-            && let Some(current) = self.read_name_state().await?.1.network_json
+            && let Some(current) = self.require_running().await?.network_json
             && stored.as_ref() != Some(&current)
         {
             ContainerKeeper::store_network_policy(&self.descriptor, current.clone()).await?;
@@ -384,37 +417,17 @@ impl SandboxInstance for Container {
 
     async fn teardown(&self, _: &AgentDriver) -> Result<()> {
         let started = std::time::Instant::now();
-        self.backend.engine.remove_container(&self.container_id).await?;
-        if let Some(keeper) = &self.keeper {
-            keeper.teardown().await?;
+        let id = self.descriptor.id();
+        if self.backend.engine.remove_container(&self.container_id).await? {
+            end_reason::note(&self.backend, id, EndReason::TornDown).await;
         }
+        if self.descriptor.keeper_folder.is_some() && self.backend.is_on_this_machine {
+            ContainerKeeper::remove(&self.backend.home, id).await?;
+        }
+        layers::release(&self.backend, id)
+            .await
+            .log_failure("remove unused layers");
         tracing::debug!(sandbox = %self.descriptor.id(), elapsed = ?started.elapsed(), "removed the container");
         Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_end_reason_comes_from_the_exit_code_and_the_events() {
-        let quiet = EventHistory::default();
-        let killed = EventHistory {
-            was_killed: true,
-            ran_out_of_memory: true,
-        };
-        let oom = EventHistory {
-            was_killed: false,
-            ran_out_of_memory: true,
-        };
-        assert!(matches!(killed.end_reason(EXIT_EXPIRED, b""), EndReason::Expired));
-        assert!(matches!(killed.end_reason(KILLED_EXIT_CODE, b""), EndReason::TornDown));
-        assert!(matches!(oom.end_reason(KILLED_EXIT_CODE, b""), EndReason::OutOfMemory));
-        assert!(matches!(oom.end_reason(EXIT_OWNER_GONE, b""), EndReason::OwnerGone));
-        assert!(matches!(
-            quiet.end_reason(KILLED_EXIT_CODE, b" oops\n"),
-            EndReason::Failed { report } if report == "the agent ended with code 137 oops"
-        ));
     }
 }

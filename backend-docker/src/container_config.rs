@@ -11,7 +11,7 @@ use sandkit_protocol::Role;
 use sandkit_protocol::config::DEFAULT_HOSTNAME;
 
 use crate::agent_volume::PROGRAM_PATH;
-use crate::engine::{ApiVersion, DEFAULT_NETWORK};
+use crate::engine::DEFAULT_NETWORK;
 use crate::owner;
 use crate::state::BackendState;
 
@@ -25,8 +25,6 @@ pub(crate) const DESCRIPTOR_LABEL: &str = "sandkit.record";
 pub(crate) const MEMBER_LABEL: &str = "sandkit.member";
 
 const CPU_PERIOD_MICROS: i64 = 100_000;
-/// From this API version on, a read-only mount can cover the mounts below it too.
-const RECURSIVE_READ_ONLY_SINCE: ApiVersion = ApiVersion::new(1, 44);
 
 pub(crate) fn for_sandbox(
     backend: &BackendState,
@@ -44,7 +42,7 @@ pub(crate) fn for_sandbox(
 
     let mut mounts = vec![backend.agent_volume.mount()];
     for mount in host_mounts {
-        mounts.extend(engine_mounts(mount, backend.engine.api_version)?);
+        mounts.extend(engine_mounts(mount, backend.has_recursive_read_only)?);
     }
 
     let allows_escalation = spec.allows_privilege_escalation();
@@ -65,7 +63,7 @@ pub(crate) fn for_sandbox(
     let shm_options = format!("exec,mode=1777,size={}", sandkit_host::shared_memory_size(spec));
 
     let host_config = HostConfig {
-        auto_remove: Some(true),
+        auto_remove: Some(!info.persistent),
         init: Some(false),
         network_mode: Some(if has_direct_network { DEFAULT_NETWORK } else { "none" }.into()),
         ipc_mode: Some("private".into()),
@@ -140,7 +138,7 @@ pub(crate) fn no_logging() -> HostConfigLogConfig {
 }
 
 /// Returns the bind mount, followed by an empty tmpfs over each of its hidden folders.
-fn engine_mounts(mount: &HostMount, api_version: ApiVersion) -> Result<Vec<Mount>> {
+fn engine_mounts(mount: &HostMount, has_recursive_read_only: bool) -> Result<Vec<Mount>> {
     let mut mounts = vec![Mount {
         typ: Some(MountType::BIND),
         source: Some(require_utf8(mount.host.as_os_str().as_encoded_bytes().into())?),
@@ -149,7 +147,7 @@ fn engine_mounts(mount: &HostMount, api_version: ApiVersion) -> Result<Vec<Mount
         bind_options: if mount.writable {
             None
         } else {
-            Some(read_only_options(api_version))
+            Some(read_only_options(has_recursive_read_only))
         },
         ..Default::default()
     }];
@@ -164,12 +162,12 @@ fn engine_mounts(mount: &HostMount, api_version: ApiVersion) -> Result<Vec<Mount
     Ok(mounts)
 }
 
-fn read_only_options(api_version: ApiVersion) -> MountBindOptions {
+fn read_only_options(has_recursive_read_only: bool) -> MountBindOptions {
     let mut options = MountBindOptions::default();
-    if api_version >= RECURSIVE_READ_ONLY_SINCE {
+    if has_recursive_read_only {
         options.read_only_force_recursive = Some(true);
     } else {
-        // An older engine would leave submounts writable, so they are left out.
+        // Submounts would stay writable, so they are left out.
         options.non_recursive = Some(true);
     }
     options

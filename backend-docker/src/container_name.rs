@@ -75,8 +75,14 @@ impl NameState {
     }
 
     /// Combines this state with the descriptor, which never changes.
-    pub(crate) fn sandbox_info(&self, descriptor: &SandboxDescriptor) -> SandboxInfo {
-        descriptor.info(self.expires_at, self.is_paused, self.network_json.as_deref())
+    pub(crate) fn sandbox_info(&self, descriptor: &SandboxDescriptor, is_stopped: bool) -> SandboxInfo {
+        let mut info = descriptor.info(
+            self.expires_at,
+            self.is_paused && !is_stopped,
+            self.network_json.as_deref(),
+        );
+        info.stopped = is_stopped;
+        info
     }
 }
 

@@ -137,7 +137,9 @@ impl Engine {
     }
 
     /// Removes a container with its anonymous volumes, and returns once the container is gone.
-    pub(crate) async fn remove_container(&self, container_id: &str) -> Result<()> {
+    ///
+    /// Returns false if the container had ended by itself, or another client has removed it.
+    pub(crate) async fn remove_container(&self, container_id: &str) -> Result<bool> {
         let remove = async {
             loop {
                 let options = RemoveContainerOptions {
@@ -154,8 +156,7 @@ impl Engine {
                 }
             }
         };
-        self.call_optional(OPERATION_TIMEOUT, remove).await?;
-        Ok(())
+        Ok(self.call_optional(OPERATION_TIMEOUT, remove).await?.is_some())
     }
 }
 

@@ -9,10 +9,10 @@ use bollard::auth::DockerCredentials;
 use bollard::models::{ImageConfig, ImageSummary};
 use bollard::query_parameters::{CreateImageOptions, ImportImageOptions, ListImagesOptions, RemoveImageOptions};
 use futures_util::TryStreamExt;
-use sandkit_core::driver::{Layer, Reporter};
+use sandkit_core::driver::Reporter;
 use sandkit_core::{ByteSize, Error, ErrorKind, ImageInfo, Result};
 use sandkit_image::{
-    Config, Freshness, LocalImage, RegistryCredentials, RegistryImage, Source, check_layer_matches_image, pull_error,
+    BaseImage, Config, Freshness, LocalImage, RegistryCredentials, RegistryImage, Source, check_base_image, pull_error,
     with_retries,
 };
 use tokio_util::io::ReaderStream;
@@ -23,6 +23,8 @@ use crate::state::BackendState;
 
 /// The repository under which sandkit loads local images.
 const LOCAL_REPOSITORY: &str = "sandkit-local";
+/// The repository under which sandkit loads the layers of snapshots.
+pub(crate) const LAYER_REPOSITORY: &str = "sandkit-layer";
 /// The label that holds the path from which a local image was loaded.
 const SOURCE_LABEL: &str = "sandkit.source";
 /// How long a pull or a load may go without a progress message. The total time has no limit.
@@ -36,6 +38,7 @@ pub(crate) struct EngineImage {
     /// The image's [identity](Config::identity), which is the same on every backend.
     pub(crate) identity: String,
     pub(crate) config: Config,
+    pub(crate) layer_digests: Vec<String>,
     /// The image's `VOLUME` folders.
     pub(crate) volumes: Vec<String>,
     pub(crate) info: ImageInfo,
@@ -43,34 +46,34 @@ pub(crate) struct EngineImage {
 
 /// Returns the image `name` for a new sandbox.
 ///
-/// A `saved_layer` needs the very image on which it was saved. If the tag has moved or gone since,
+/// Saved files need the very `base` image on which they were saved. If the tag has moved or gone since,
 /// that image is searched for by its identity among all of the engine's images.
 pub(crate) async fn for_sandbox(
     backend: &BackendState,
     name: Option<&str>,
-    saved_layer: Option<&Layer>,
+    base: Option<&BaseImage>,
     progress: &Reporter,
 ) -> Result<EngineImage> {
     let by_name = ensure(backend, name, Freshness::Cached, progress)
         .await
         .and_then(|image| {
-            check_layer_matches_image(saved_layer, &image.info.name, &image.identity)?;
+            check_base_image(base, &image.info.name, &image.identity)?;
             Ok(image)
         });
     if by_name.is_err()
-        && let Some(layer) = saved_layer
-        && name == Some(&layer.image)
-        && let Some(image) = find_base_by_identity(&backend.engine, layer).await?
+        && let Some(base) = base
+        && name == Some(&base.name)
+        && let Some(image) = find_base_by_identity(&backend.engine, base).await?
     {
         return Ok(image);
     }
     by_name
 }
 
-async fn find_base_by_identity(engine: &Engine, layer: &Layer) -> Result<Option<EngineImage>> {
+async fn find_base_by_identity(engine: &Engine, base: &BaseImage) -> Result<Option<EngineImage>> {
     for summary in summaries(engine).await? {
-        if let Some(image) = inspect(engine, &summary.id, &layer.image).await?
-            && image.identity == layer.image_id
+        if let Some(image) = inspect(engine, &summary.id, &base.name).await?
+            && image.identity == base.identity
         {
             return Ok(Some(image));
         }
@@ -93,7 +96,7 @@ pub(crate) async fn ensure(
         .with_fix("name an image, such as python:3.12")
     })?;
     let engine = &backend.engine;
-    let source = Source::parse(name).await;
+    let source = backend.image_store.resolve(name).await;
     // After `docker build -t app app`, the name `app` means the engine's image, and not the Dockerfile's folder.
     if source.is_err()
         && Source::could_be_reference(name)
@@ -105,7 +108,7 @@ pub(crate) async fn ensure(
     let (tag, display_name) = match &source {
         Source::Local(local) => (
             format!("{LOCAL_REPOSITORY}:{}", local.fingerprint),
-            local.path.display().to_string(),
+            local.listed_name.clone(),
         ),
         Source::Remote(_) => (name.to_owned(), name.to_owned()),
     };
@@ -145,7 +148,7 @@ pub(crate) async fn ensure(
     })
 }
 
-async fn inspect(engine: &Engine, tag_or_id: &str, display_name: &str) -> Result<Option<EngineImage>> {
+pub(crate) async fn inspect(engine: &Engine, tag_or_id: &str, display_name: &str) -> Result<Option<EngineImage>> {
     let Some(image) = engine
         .call_optional(LOOKUP_TIMEOUT, engine.api.inspect_image(tag_or_id))
         .await?
@@ -170,6 +173,7 @@ async fn inspect(engine: &Engine, tag_or_id: &str, display_name: &str) -> Result
         engine_id: image.id.unwrap_or_else(|| tag_or_id.to_owned()),
         identity: config.identity(&layer_digests),
         config,
+        layer_digests,
         volumes: volumes.unwrap_or_default(),
         info: ImageInfo::new(crate::NAME, display_name, byte_size(image.size.unwrap_or(0))),
     }))
@@ -243,7 +247,16 @@ async fn load(backend: &BackendState, image: &LocalImage, name: &str, tag: &str,
         .image_store
         .docker_archive(image, &engine.architecture, tag, SOURCE_LABEL)
         .await?;
+    load_archive(engine, archive, name, step, progress).await
+}
 
+pub(crate) async fn load_archive(
+    engine: &Engine,
+    archive: std::fs::File,
+    name: &str,
+    step: String,
+    progress: &Reporter,
+) -> Result<()> {
     let total_bytes = archive.metadata().ok().map(|metadata| metadata.len());
     let mut sent_bytes = 0;
     let progress = progress.clone();
@@ -287,7 +300,11 @@ struct TaggedImage {
 async fn tagged_images(engine: &Engine) -> Result<Vec<TaggedImage>> {
     let mut images = Vec::new();
     for summary in summaries(engine).await? {
-        for tag in summary.repo_tags.iter().filter(|tag| !tag.starts_with("<none>")) {
+        for tag in summary
+            .repo_tags
+            .iter()
+            .filter(|tag| !tag.starts_with("<none>") && repository_of(tag) != LAYER_REPOSITORY)
+        {
             let name = match summary.labels.get(SOURCE_LABEL) {
                 Some(path) if is_local_tag(tag) => path,
                 _ => tag,
@@ -299,9 +316,17 @@ async fn tagged_images(engine: &Engine) -> Result<Vec<TaggedImage>> {
     Ok(images)
 }
 
-/// Whether sandkit loaded the image with this tag. Podman puts `localhost/` in front of the repository.
+/// Whether sandkit loaded the image with this tag from a path.
 fn is_local_tag(tag: &str) -> bool {
-    tag.trim_start_matches("localhost/").split(':').next() == Some(LOCAL_REPOSITORY)
+    repository_of(tag) == LOCAL_REPOSITORY
+}
+
+/// Podman puts `localhost/` in front of the repository.
+fn repository_of(tag: &str) -> &str {
+    tag.trim_start_matches("localhost/")
+        .split(':')
+        .next()
+        .unwrap_or_default()
 }
 
 pub(crate) async fn list(engine: &Engine) -> Result<Vec<ImageInfo>> {

@@ -8,14 +8,16 @@ use bollard::models::{ContainerSummary, ContainerSummaryStateEnum as State};
 use bollard::query_parameters::ListContainersOptions;
 use sandkit_core::driver::Opened;
 use sandkit_core::{Error, ErrorKind, Filter, Result, SandboxId, SandboxInfo};
-use sandkit_host::{AgentDriver, ContainerKeeper, SandboxDescriptor, no_such_sandbox};
+use sandkit_host::{AgentDriver, ContainerKeeper, SandboxDescriptor, ended_or_unknown};
+use sandkit_protocol::plan::EndReason;
 
 use crate::container::Container;
 use crate::container_config::{DESCRIPTOR_LABEL, ID_LABEL, MEMBER_LABEL, OWNER_LABEL, member_label_value};
 use crate::container_name::NameState;
+use crate::end_reason::Ending;
 use crate::engine::{Engine, OPERATION_TIMEOUT, accept_podman_states};
-use crate::owner;
 use crate::state::BackendState;
+use crate::{end_reason, layers, owner};
 
 /// How long `gc` leaves an expired container alone, because clients' clocks differ.
 const EXPIRY_GRACE: Duration = Duration::from_secs(120);
@@ -23,10 +25,10 @@ const EXPIRY_GRACE: Duration = Duration::from_secs(120);
 const START_GRACE: Duration = OPERATION_TIMEOUT.saturating_mul(3);
 
 /// One of sandkit's containers in the engine's list: a sandbox, or a helper container.
-struct ListedContainer {
+pub(crate) struct ListedContainer {
     sandbox_id: SandboxId,
-    container_id: String,
-    name_state: NameState,
+    pub(crate) container_id: String,
+    pub(crate) name_state: NameState,
     created_at: SystemTime,
     state: State,
     labels: HashMap<String, String>,
@@ -63,10 +65,37 @@ impl ListedContainer {
         }
     }
 
+    /// The descriptor of a persistent sandbox whose container does not run, even if its lifetime has ended.
+    fn stopped_descriptor(&self) -> Option<SandboxDescriptor> {
+        let encoded = self
+            .labels
+            .get(DESCRIPTOR_LABEL)
+            .filter(|_| self.state == State::EXITED)?;
+        SandboxDescriptor::decode(encoded)
+            .ok()
+            .filter(SandboxDescriptor::is_persistent)
+    }
+
+    fn has_expired(&self) -> bool {
+        self.name_state.expires_at <= SystemTime::now()
+    }
+
+    /// The descriptor and the info of a sandbox that runs, or is stopped and can be started.
+    fn sandbox(&self) -> Result<Option<(SandboxDescriptor, SandboxInfo)>> {
+        let descriptor = self
+            .descriptor()?
+            .or_else(|| self.stopped_descriptor().filter(|_| !self.has_expired()));
+        Ok(descriptor.map(|descriptor| {
+            let info = self.name_state.sandbox_info(&descriptor, self.state != State::RUNNING);
+            (descriptor, info)
+        }))
+    }
+
     /// A running agent ends by itself, so only a container that never started or failed to go away is abandoned.
     fn is_abandoned(&self) -> bool {
         let is_overdue = |time: SystemTime, grace| time.elapsed().is_ok_and(|elapsed| elapsed > grace);
         match self.state {
+            State::EXITED if self.stopped_descriptor().is_some() => self.has_expired(),
             State::EXITED | State::DEAD | State::REMOVING => true,
             State::CREATED => {
                 let is_owner_dead = self.labels.get(OWNER_LABEL).is_some_and(|owner| owner::is_dead(owner));
@@ -92,11 +121,28 @@ async fn find_containers(engine: &Engine, label_filter: String) -> Result<Vec<Li
         .collect())
 }
 
+/// The running or stopped sandbox `id`. Fails with `Gone`, and the cause, if there is none.
+pub(crate) async fn find(
+    backend: &BackendState,
+    id: &SandboxId,
+) -> Result<(ListedContainer, SandboxDescriptor, SandboxInfo)> {
+    let listed = find_containers(&backend.engine, format!("{ID_LABEL}={id}"))
+        .await?
+        .pop();
+    let reason = match listed
+        .map(|listed| Ok::<_, Error>((listed.sandbox()?, listed)))
+        .transpose()?
+    {
+        Some((Some((descriptor, info)), listed)) => return Ok((listed, descriptor, info)),
+        Some((None, listed)) if listed.has_expired() => Some(EndReason::Expired),
+        Some((None, _)) => end_reason::find(backend, id, Ending::JustNow, Vec::new()).await,
+        None => end_reason::find(backend, id, Ending::Earlier, Vec::new()).await,
+    };
+    Err(ended_or_unknown(id, reason.as_ref()))
+}
+
 pub(crate) async fn connect(backend: &Arc<BackendState>, id: &SandboxId) -> Result<Opened> {
-    let mut matches = find_containers(&backend.engine, format!("{ID_LABEL}={id}")).await?;
-    let listed = matches.pop().ok_or_else(|| no_such_sandbox(id))?;
-    let descriptor = listed.descriptor()?.ok_or_else(|| no_such_sandbox(id))?;
-    let info = listed.name_state.sandbox_info(&descriptor);
+    let (listed, descriptor, info) = find(backend, id).await?;
     let mut container = Container::new(Arc::clone(backend), listed.container_id, descriptor.clone());
     if backend.is_on_this_machine {
         container.keeper = ContainerKeeper::connect(&backend.home, &descriptor).await?;
@@ -135,7 +181,7 @@ fn shares_groups(backend: &BackendState, descriptor: &SandboxDescriptor) -> bool
 pub(crate) async fn require_same_kind_of_members(backend: &BackendState, group: &str) -> Result<()> {
     for listed in find_containers(&backend.engine, ID_LABEL.to_owned()).await? {
         if let Some(descriptor) = listed.descriptor()?
-            && listed.name_state.sandbox_info(&descriptor).group.as_deref() == Some(group)
+            && listed.name_state.sandbox_info(&descriptor, false).group.as_deref() == Some(group)
             && shares_groups(backend, &descriptor)
             && descriptor.keeper_folder.is_some() != backend.has_keepers()
         {
@@ -150,24 +196,34 @@ pub(crate) async fn require_same_kind_of_members(backend: &BackendState, group: 
 pub(crate) async fn list(backend: &BackendState, filter: &Filter) -> Result<Vec<SandboxInfo>> {
     let mut sandboxes = Vec::new();
     for listed in find_containers(&backend.engine, ID_LABEL.to_owned()).await? {
-        if let Some(descriptor) = listed.descriptor()?
+        if let Some((descriptor, info)) = listed.sandbox()?
             && (filter.get_group().is_none() || shares_groups(backend, &descriptor))
         {
-            sandboxes.push(listed.name_state.sandbox_info(&descriptor));
+            sandboxes.push(info);
         }
     }
     Ok(sandboxes)
 }
 
 /// Removes the abandoned containers, and returns their sandbox ids.
-pub(crate) async fn gc(engine: &Engine) -> Result<Vec<SandboxId>> {
+pub(crate) async fn gc(backend: &Arc<BackendState>) -> Result<Vec<SandboxId>> {
+    // A sandbox gets its folder after its container, so the folders are listed first.
+    let mut ended = layers::sandboxes_with_layers(backend).await?;
     let mut removed = Vec::new();
-    for listed in find_containers(engine, ID_LABEL.to_owned()).await? {
-        if listed.is_abandoned() {
-            engine.remove_container(&listed.container_id).await?;
-            tracing::debug!(sandbox = %listed.sandbox_id, "removed an abandoned container");
-            removed.push(listed.sandbox_id);
+    for listed in find_containers(&backend.engine, ID_LABEL.to_owned()).await? {
+        if !listed.is_abandoned() {
+            ended.remove(&listed.sandbox_id);
+            continue;
         }
+        if listed.has_expired() {
+            end_reason::note(backend, &listed.sandbox_id, EndReason::Expired).await;
+        }
+        backend.engine.remove_container(&listed.container_id).await?;
+        tracing::debug!(sandbox = %listed.sandbox_id, "removed an abandoned container");
+        removed.push(listed.sandbox_id);
+    }
+    for id in ended {
+        layers::release(backend, &id).await?;
     }
     Ok(removed)
 }

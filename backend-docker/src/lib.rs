@@ -44,17 +44,22 @@ mod channel_socket;
 mod container;
 mod container_config;
 mod container_name;
+mod end_reason;
 mod endpoint;
 mod engine;
 mod engine_facts;
+mod helper;
 mod images;
 mod inventory;
+mod layers;
 mod link_helper;
 mod owner;
 mod phrases;
+mod restart;
 mod spawn;
 mod start;
 mod state;
+mod storage;
 
 use std::sync::Arc;
 

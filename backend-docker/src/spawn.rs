@@ -1,14 +1,17 @@
 //! Turns a spec into a running sandbox: the image, then the container, then the agent.
 
+use std::collections::BTreeMap;
 use std::io::{self, Read};
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
-use sandkit_core::driver::{Opened, Section, SpawnRequest};
+use bollard::container::AttachContainerResults;
+use sandkit_core::driver::{Opened, Reporter, Section, SpawnRequest};
 use sandkit_core::internal::{blocking, hostname_taken};
-use sandkit_core::{Capability, Caveat, CaveatScope, Error, ErrorKind, Network, Result, SandboxId, SandboxInfo};
+use sandkit_core::{Capability, Caveat, CaveatScope, Error, ErrorKind, Network, Result, SandboxId, SandboxInfo, Spec};
 use sandkit_host::{
-    AgentDriver, ContainerKeeper, SandboxDescriptor, SandboxInstance, has_router_program, resolve_mounts,
+    AgentDriver, ContainerKeeper, SandboxDescriptor, SandboxInstance, Stack, has_router_program, layer_error,
+    resolve_mounts,
 };
 use sandkit_protocol::config::{AgentConfig, ContainerAgentConfig};
 use sandkit_protocol::plan::to_line;
@@ -21,22 +24,37 @@ use crate::channel_socket::{self, ChannelSocket};
 use crate::container::{AttachedStdin, Container};
 use crate::container_name::{NameState, truncate_to_millis};
 use crate::engine::OPERATION_TIMEOUT;
+use crate::images::EngineImage;
 use crate::start::{NewContainer, StartedContainer, start};
 use crate::state::BackendState;
-use crate::{container_config, images, inventory};
+use crate::{container_config, images, inventory, layers};
 
 const LAYER_CHUNK_BYTES: u64 = 1 << 20;
 
 pub(crate) async fn spawn(backend: &Arc<BackendState>, request: SpawnRequest) -> Result<Opened> {
+    let spec = request.spec.clone();
+    match try_spawn(backend, request).await {
+        Err(error) => Err(backend.snapshots.explain_failed_restore(&spec, error).await),
+        opened => opened,
+    }
+}
+
+async fn try_spawn(backend: &Arc<BackendState>, request: SpawnRequest) -> Result<Opened> {
     let SpawnRequest { spec, progress, .. } = request;
     let mut info = SandboxInfo::new(SandboxId::random(crate::NAME)?, &spec);
     let home = backend.home.clone();
     let (mounts, mut info) = blocking(move || Ok((resolve_mounts(&mut info, &home)?, info))).await?;
-    let restore = backend.snapshots.restore_source(&spec).await?;
+    let mut restore = backend.snapshots.restore_source(&spec).await?;
 
     let started = Instant::now();
-    let saved_layer = restore.as_ref().map(|restore| &restore.layer);
-    let image = images::for_sandbox(backend, spec.get_image(), saved_layer, &progress).await?;
+    let base = restore.as_ref().map(|restore| &restore.image);
+    let image = images::for_sandbox(backend, spec.get_image(), base, &progress).await?;
+    let mut stacked_image = None;
+    if let Some(mut source) = restore.take() {
+        stacked_image = image_with_layers(backend, &spec, &image, &source.stack, &progress).await;
+        let (store, is_mounted) = (backend.snapshots.clone(), stacked_image.is_some());
+        restore = Some(blocking(move || source.pack_unmounted(is_mounted, &store.folder()?).map(|()| source)).await?);
+    }
     tracing::debug!(sandbox = %info.id, image = ?image.info.name, elapsed = ?started.elapsed(), "the image is ready");
 
     // Time spent on a pull does not count towards the lifetime.
@@ -48,55 +66,45 @@ pub(crate) async fn spawn(backend: &Arc<BackendState>, request: SpawnRequest) ->
     if info.network == Network::Direct {
         info.caveats.push(sandkit_host::caveats::no_raw_sockets());
     }
-    let descriptor = describe(backend, &info).await?;
+    let mut descriptor = describe(backend, &info).await?;
+    let stack = restore
+        .as_ref()
+        .map(|restore| restore.stack.clone())
+        .unwrap_or_default();
+    descriptor.layers = stack.layers().to_vec();
+    descriptor.engine_image = stacked_image.is_some().then(|| image.engine_id.clone());
+    let container_image = stacked_image.unwrap_or(image.engine_id);
 
     let new_container = NewContainer {
         sandbox_id: info.id.clone(),
         name_state: NameState::new(info.expires_at),
-        create_body: container_config::for_sandbox(backend, &spec, &info, &image.engine_id, &mounts, &descriptor)?,
+        create_body: container_config::for_sandbox(backend, &spec, &info, &container_image, &mounts, &descriptor)?,
     };
     let (started_container, socket) = start_with_channel_socket(backend, new_container).await?;
     let StartedContainer {
         container_id,
-        mut streams,
+        streams,
         remove_guard,
     } = started_container;
 
     let started = Instant::now();
-    let agent_config = ContainerAgentConfig {
-        agent: descriptor.agent_config(env),
-        lifetime: spec.get_lifetime(),
-        memory_is_limited: info.limits.memory.is_some(),
-        restore: restore.as_ref().map(|restore| restore.plan(&spec, &info.user, None)),
-        volumes: image.volumes.iter().map(ByteString::from_os_str).collect(),
-        user_mounts: if image.volumes.is_empty() {
-            Vec::new()
-        } else {
-            mounts
-                .iter()
-                .map(|mount| ByteString(mount.guest.as_bytes().to_vec()))
-                .collect()
-        },
-        channel_socket: socket
-            .as_ref()
-            .map(|_| ByteString::from_os_str(channel_socket::GUEST_PATH)),
-    };
+    let mut agent_config = agent_config(&descriptor, &info, env, &image.volumes, socket.is_some());
+    agent_config.lifetime = spec.get_lifetime();
+    agent_config.restore = restore
+        .as_ref()
+        .and_then(|restore| restore.plan(&spec, &info.user, None));
     let mut container = Container::new(Arc::clone(backend), container_id, descriptor.clone());
+    container.is_owner = !descriptor.is_detached();
     let connect_to_agent = async {
-        let layer = restore.map(|restore| restore.layer.tar);
-        send_config_and_layer(&mut streams.input, &agent_config, layer).await?;
-        let agent_socket = container.await_agent(streams, socket).await?;
-        hand_over_socket(&mut container, &descriptor, &mut info, agent_config.agent, agent_socket).await?;
+        if !stack.layers().is_empty() {
+            container.release_layers_on_drop();
+            layers::link_for_sandbox(backend, descriptor.id(), stack).await?;
+        }
+        let layer = restore.and_then(|restore| restore.tar);
+        configure_agent(&mut container, streams, socket, agent_config, layer, &mut info).await?;
         let container = Arc::new(container);
         let sandbox = AgentDriver::for_owner(Arc::<Container>::clone(&container), &descriptor, spec.get_secrets())?;
-        // No bytes are left to restore, because any layer has already been written to stdin.
-        sandbox.wait_until_ready(0).await?;
-        if descriptor.is_detached() {
-            sandbox.detach().await?;
-        }
-        if let Some(keeper) = &container.keeper {
-            keeper.publish(&descriptor).await?;
-        }
+        finish_start(&container, &sandbox).await?;
         Ok(sandbox)
     };
     match connect_to_agent.await {
@@ -109,6 +117,83 @@ pub(crate) async fn spawn(backend: &Arc<BackendState>, request: SpawnRequest) ->
             remove_guard.run().await;
             Err(error)
         }
+    }
+}
+
+/// The engine's id for an image that has the layers of `stack`. `None` if those layers must be copied into the container.
+async fn image_with_layers(
+    backend: &Arc<BackendState>,
+    spec: &Spec,
+    image: &EngineImage,
+    stack: &Stack,
+    progress: &Reporter,
+) -> Option<String> {
+    // A client on another machine would lack the layers, and so could not save or compare the sandbox's files.
+    let may_have_other_clients = spec.is_detached() && !backend.is_on_this_machine;
+    if stack.layers().is_empty() || spec.flattens_owners() || may_have_other_clients {
+        return None;
+    }
+    if !spec.get_mounts().is_empty() {
+        let (stack, mounts) = (stack.clone(), spec.get_mounts().to_vec());
+        let obstructs = move || stack.obstructs(&Vec::from_iter(mounts.iter().map(|mount| mount.guest().as_bytes())));
+        if blocking(move || obstructs().map_err(layer_error)).await.ok()? {
+            return None;
+        }
+    }
+    // The copy meets any real fault again, and reports it.
+    let loaded = layers::ensure_image(backend, image, stack, progress).await;
+    loaded
+        .inspect_err(|error| tracing::debug!(cause = ?error.message(), "cannot mount the layers"))
+        .ok()
+}
+
+/// The agent's settings for the rest of the sandbox's lifetime, with nothing to restore.
+pub(crate) fn agent_config(
+    descriptor: &SandboxDescriptor,
+    info: &SandboxInfo,
+    env: BTreeMap<String, String>,
+    volumes: &[String],
+    has_socket: bool,
+) -> ContainerAgentConfig {
+    let mounts = info.mounts.iter().filter(|_| !volumes.is_empty());
+    ContainerAgentConfig {
+        agent: descriptor.agent_config(env),
+        lifetime: info.expires_at.duration_since(SystemTime::now()).unwrap_or_default(),
+        memory_is_limited: info.limits.memory.is_some(),
+        restore: None,
+        volumes: volumes.iter().map(ByteString::from_os_str).collect(),
+        user_mounts: mounts
+            .map(|mount| ByteString(mount.guest().as_bytes().to_vec()))
+            .collect(),
+        is_persistent: info.persistent,
+        channel_socket: has_socket.then(|| ByteString::from_os_str(channel_socket::GUEST_PATH)),
+    }
+}
+
+/// Gives the agent of a container that has just started its settings and any `layer`, and opens the channel to it.
+pub(crate) async fn configure_agent(
+    container: &mut Container,
+    mut streams: AttachContainerResults,
+    socket: Option<ChannelSocket>,
+    config: ContainerAgentConfig,
+    layer: Option<Section>,
+    info: &mut SandboxInfo,
+) -> Result<()> {
+    send_config_and_layer(&mut streams.input, &config, layer).await?;
+    let agent_socket = container.await_agent(streams, socket).await?;
+    hand_over_socket(container, info, config.agent, agent_socket).await
+}
+
+/// Waits for the agent, and lets a detached sandbox outlive this client.
+pub(crate) async fn finish_start(container: &Container, sandbox: &AgentDriver) -> Result<()> {
+    // No bytes are left to restore, because any layer has already been written to stdin.
+    sandbox.wait_until_ready(0).await?;
+    if container.descriptor.is_detached() {
+        sandbox.detach().await?;
+    }
+    match &container.keeper {
+        Some(keeper) => keeper.publish(&container.descriptor).await,
+        None => Ok(()),
     }
 }
 
@@ -133,18 +218,19 @@ async fn describe(backend: &Arc<BackendState>, info: &SandboxInfo) -> Result<San
 /// Gives the socket to the agent to a new keeper, if the sandbox is to have one, and otherwise to the owner.
 async fn hand_over_socket(
     container: &mut Container,
-    descriptor: &SandboxDescriptor,
     info: &mut SandboxInfo,
     config: AgentConfig,
     agent_socket: Option<UnixStream>,
 ) -> Result<()> {
     let no_socket = "the engine could not mount a socket for the sandbox's keeper";
+    let descriptor = &container.descriptor.clone();
     match (agent_socket, &descriptor.keeper_folder) {
         (Some(socket), Some(_)) => {
             let backend = &container.backend;
             let facts = serde_json::to_string(&backend.facts)
                 .map_err(|cause| Error::io("cannot encode the engine's facts", cause.into()))?;
-            container.keeper = Some(ContainerKeeper::start(&backend.home, descriptor, config, socket, facts).await?);
+            container.keeper =
+                Some(ContainerKeeper::start(&backend.home, descriptor, config, info.expires_at, socket, facts).await?);
         }
         (Some(socket), None) => container.set_owner_channel(socket.into()),
         (None, Some(_)) if info.group.is_some() => {

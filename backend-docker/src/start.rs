@@ -104,7 +104,7 @@ async fn create_and_start(engine: &Engine, new_container: NewContainer) -> Resul
 
 fn remove_guard(engine: Engine, container_id: String) -> CleanupGuard {
     CleanupGuard::new("remove the container", async move {
-        engine.remove_container(&container_id).await
+        engine.remove_container(&container_id).await.map(drop)
     })
 }
 
@@ -119,7 +119,7 @@ fn refuse_ignored_options(warnings: &[String]) -> Result<()> {
 }
 
 /// Attaches before the start, so that none of the container's output is lost.
-async fn attach_and_start(
+pub(crate) async fn attach_and_start(
     engine: &Engine,
     sandbox_id: &SandboxId,
     container_id: &str,

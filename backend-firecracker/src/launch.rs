@@ -68,7 +68,7 @@ pub(crate) fn plan(installation: &Installation, context: &SpawnContext) -> Resul
         Some(_) => (None, None),
         None => (
             Some(format_command(installation, &vmm_folder.join(WRITABLE_DISK), disk_size)),
-            context.restore_options(None),
+            context.restore_options(),
         ),
     };
     let vm = VmPlan {

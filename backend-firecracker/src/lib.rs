@@ -22,7 +22,8 @@ use sandkit_core::driver::{BackendDriver, BackendFactory, Description, Settings,
 use sandkit_core::internal::{Home, blocking};
 use sandkit_core::{Capability, Error, ErrorKind, Isolation, Result};
 use sandkit_host::{
-    Cgroups, ImageFormat, LocalBackend, LocalRuntime, RuntimePlan, SpawnContext, capabilities_with_agent,
+    Cgroups, ImageFormat, LAYER_STORE_CAPABILITIES, LocalBackend, LocalRuntime, RuntimePlan, SpawnContext,
+    capabilities_with_agent,
 };
 
 /// Opens the backend named `firecracker`.
@@ -95,8 +96,12 @@ fn best_case() -> Description {
         DiskLimit,
         Capability::DetachedEgress,
     ];
-    let capabilities = capabilities_with_agent(backend_specific)
-        .without(Mounts, "Firecracker shares no folder with its guest: upload the files");
+    let capabilities = capabilities_with_agent(backend_specific.into_iter().chain(LAYER_STORE_CAPABILITIES))
+        .without(Mounts, "Firecracker shares no folder with its guest: upload the files")
+        .without(
+            Capability::Persistence,
+            "a VM's disk does not survive a crash: take snapshots, or use another backend",
+        );
     Description::new(Installation::NAME, Isolation::VirtualMachine, capabilities)
 }
 

@@ -31,7 +31,7 @@ pub(crate) enum Revision {
 }
 
 pub(crate) fn plan(runsc: &Runsc, context: &SpawnContext) -> Result<RuntimePlan> {
-    let single_user = single_user(runsc, context)?;
+    let single_user = context.single_user;
     let mut memory_config = MemorySnapshotConfig::new(
         runsc.version().to_owned(),
         Some(AGENT_FILE.into()),
@@ -49,7 +49,7 @@ pub(crate) fn plan(runsc: &Runsc, context: &SpawnContext) -> Result<RuntimePlan>
         context,
         revision,
     };
-    let restore_options = context.restore_options(single_user);
+    let restore_options = context.restore_options();
     let argv = match saved_memory {
         Some(_) => commands.restore(restore_options)?,
         None => commands.run(restore_options)?,
@@ -96,7 +96,7 @@ pub(crate) fn plan(runsc: &Runsc, context: &SpawnContext) -> Result<RuntimePlan>
         checkpoint_commands,
         vm: None,
         confinement,
-        layer_folders: Some(context.layer_folders(single_user)),
+        layer_folders: Some(context.layer_folders()),
         memory_snapshots,
         default_limits: Limits::default(),
         caveats,
@@ -124,12 +124,11 @@ fn cgroup_mounts(limits: &Limits) -> Vec<CgroupMount> {
 }
 
 /// A rootless runsc maps only the sandbox's root, so any other user is refused.
-fn single_user(runsc: &Runsc, context: &SpawnContext) -> Result<Option<(u32, u32)>> {
+pub(crate) fn single_user(runsc: &Runsc, context: &SpawnContext) -> Result<Option<(u32, u32)>> {
     if runsc.is_root {
         return Ok(None);
     }
-    let account = context.account()?;
-    if account.uid != 0 || account.gid != 0 {
+    if context.user_ids()? != (0, 0) {
         let message = format!(
             "the image's user `{}` needs the capability `user`, which is absent here",
             context.info.user

@@ -21,7 +21,8 @@ use sandkit_core::driver::{BackendDriver, BackendFactory, Description, Settings,
 use sandkit_core::internal::{Home, blocking};
 use sandkit_core::{Capability, Error, Isolation, Result};
 use sandkit_host::{
-    Cgroups, ImageFormat, LocalBackend, LocalRuntime, RuntimePlan, SpawnContext, capabilities_with_agent,
+    Cgroups, ImageFormat, LAYER_STORE_CAPABILITIES, LocalBackend, LocalRuntime, RuntimePlan, SpawnContext,
+    capabilities_with_agent,
 };
 
 /// Opens the backend named `gvisor`.
@@ -83,11 +84,12 @@ fn best_case() -> Description {
         CpuLimit,
         ProcessLimit,
         Capability::DetachedEgress,
+        Capability::Persistence,
     ];
     Description::new(
         Runsc::NAME,
         Isolation::UserSpaceKernel,
-        capabilities_with_agent(backend_specific),
+        capabilities_with_agent(backend_specific.into_iter().chain(LAYER_STORE_CAPABILITIES)),
     )
 }
 
@@ -136,6 +138,10 @@ impl LocalRuntime for Runsc {
         } else {
             ImageFormat::Folder
         }
+    }
+
+    fn single_user(&self, context: &SpawnContext) -> Result<Option<(u32, u32)>> {
+        launch::single_user(self, context)
     }
 
     fn plan(&self, context: &SpawnContext) -> Result<RuntimePlan> {

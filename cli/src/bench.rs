@@ -70,7 +70,7 @@ async fn measure(choice: &BackendChoice, args: BenchArgs, old_report: Option<&Re
         let message = format!("the old report is of the suite `{old_suite}`");
         return Err(Error::new(ErrorKind::InvalidInput, message).with_fix(format!("add `--suite {old_suite}`")));
     }
-    let mut bench = Bench::new(args.suite, config::spec(args.spec)?)
+    let mut bench = Bench::new(args.suite, config::for_one_command(config::spec(args.spec)?)?)
         .on_progress(|status| progress::status(&format!("{}: {}", status.backend, status.doing)));
     bench = set_if_some(bench, args.project, Bench::project);
     for name_or_file in args.task {

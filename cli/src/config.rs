@@ -23,6 +23,8 @@ pub(crate) fn spec(args: SpecArgs) -> Result<Spec> {
         pids,
         disk,
         lifetime,
+        persistent,
+        stop_when_idle,
         label,
         mount,
         network,
@@ -70,6 +72,10 @@ pub(crate) fn spec(args: SpecArgs) -> Result<Spec> {
     for (key, value) in label {
         spec = spec.label(key, value);
     }
+    spec = set_if_some(spec, stop_when_idle, Spec::stop_when_idle);
+    if persistent {
+        spec = spec.persistent();
+    }
     if allow_privilege_escalation {
         spec = spec.allow_privilege_escalation();
     }
@@ -80,6 +86,18 @@ pub(crate) fn spec(args: SpecArgs) -> Result<Spec> {
         spec = spec.files_only();
     }
     read_secret_values(spec)
+}
+
+/// Refuses what makes no sense for a sandbox that the command tears down at its end.
+pub(crate) fn for_one_command(spec: Spec) -> Result<Spec> {
+    if spec.is_persistent() {
+        let error = Error::new(
+            ErrorKind::InvalidInput,
+            "this command tears its sandbox down, so that cannot be `persistent`",
+        );
+        return Err(error.with_fix("use `sandkit create --persistent`"));
+    }
+    Ok(spec)
 }
 
 /// Builds a [`spec`] that starts from the snapshot or archive in `--from`, if there is one.

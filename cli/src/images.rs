@@ -1,10 +1,11 @@
-//! `images`: lists, pulls and prunes a backend's images.
+//! `images`: lists, pulls, removes and prunes a backend's images.
 
-use sandkit::{ImageInfo, Result};
+use sandkit::{ErrorKind, ImageInfo, Result};
 use serde_json::{Value, json};
 
 use crate::args::{ImagesAction, ImagesArgs};
 use crate::backends::BackendChoice;
+use crate::lifecycle::remove_each;
 use crate::print;
 
 pub(crate) async fn images(choice: &BackendChoice, args: ImagesArgs) -> Result<u8> {
@@ -12,6 +13,15 @@ pub(crate) async fn images(choice: &BackendChoice, args: ImagesArgs) -> Result<u
     let mut images = match args.action.unwrap_or(ImagesAction::Ls) {
         ImagesAction::Ls => backend.images().await?,
         ImagesAction::Prune => backend.prune_images().await?.removed,
+        ImagesAction::Rm { names } => {
+            let remove = async |name: &String| backend.remove_image(name).await;
+            return Ok(remove_each(
+                &names,
+                remove,
+                (ErrorKind::ImageNotFound, "is no image that `commit` made"),
+            )
+            .await);
+        }
         ImagesAction::Pull { images } => {
             let mut pulled = Vec::new();
             for image in images {
@@ -31,6 +41,6 @@ pub(crate) async fn images(choice: &BackendChoice, args: ImagesArgs) -> Result<u
     print::line(print::table(&rows))
 }
 
-fn image_json(image: &ImageInfo) -> Value {
+pub(crate) fn image_json(image: &ImageInfo) -> Value {
     json!({ "backend": image.backend, "name": image.name, "size": image.size })
 }

@@ -1,10 +1,10 @@
-//! `create`, `ls`, `rm`, `down`, `gc` and `expose`: manage detached sandboxes.
+//! `create`, `ls`, `stop`, `start`, `rm`, `down`, `gc` and `expose`: manage detached sandboxes.
 
 use std::fmt::Display;
 use std::time::{Duration, SystemTime};
 
 use futures_util::future::{join_all, try_join_all};
-use sandkit::{ErrorKind, Filter, Result, Sandbox, SandboxId, SandboxInfo};
+use sandkit::{ErrorKind, Filter, Result, Sandbox, SandboxId, SandboxInfo, Start, Stop};
 use serde_json::{Value, json};
 
 use crate::args::{CreateArgs, ExposeArgs, Format, LsArgs};
@@ -96,12 +96,11 @@ async fn members_of(choice: &BackendChoice, group: &str) -> Result<Vec<SandboxIn
 }
 
 fn sandbox_row(info: &SandboxInfo) -> [String; 7] {
-    let labels: Vec<_> = info
-        .labels
-        .iter()
-        .map(|(key, value)| format!("{}={}", key.escape_debug(), value.escape_debug()))
-        .collect();
-    let state = if info.paused { "paused" } else { "running" };
+    let state = match (info.stopped, info.paused) {
+        (true, _) => "stopped",
+        (false, true) => "paused",
+        (false, false) => "running",
+    };
     let member = match (&info.hostname, &info.group) {
         (Some(hostname), Some(group)) => format!("{hostname}@{group}"),
         (None, Some(group)) => format!("@{group}"),
@@ -115,7 +114,7 @@ fn sandbox_row(info: &SandboxInfo) -> [String; 7] {
         print::time_between(info.created_at, now),
         print::time_between(now, info.expires_at),
         member,
-        labels.join(","),
+        print::labels(&info.labels),
     ]
 }
 
@@ -135,11 +134,34 @@ fn sandbox_json(info: &SandboxInfo) -> Value {
         "group": info.group,
         "hostname": info.hostname,
         "paused": info.paused,
+    "persistent": info.persistent,
+    "stopped": info.stopped,
         "created_at": print::time(info.created_at),
         "expires_at": print::time(info.expires_at),
         "caveats": info.caveats,
         "details": info.details,
     })
+}
+
+pub(crate) async fn stop(choice: &BackendChoice, id: &SandboxId, keep_memory: bool) -> Result<u8> {
+    let options = if keep_memory {
+        Stop::new().keep_memory()
+    } else {
+        Stop::new()
+    };
+    choice.connect(id).await?.stop_with(options).await.map(|()| 0)
+}
+
+pub(crate) async fn start(choice: &BackendChoice, id: &SandboxId, files_only: bool) -> Result<u8> {
+    let options = if files_only {
+        Start::new().files_only()
+    } else {
+        Start::new()
+    };
+    backends::recorded(choice.open_for_id(id.backend()).await?)?
+        .start_with(id, options)
+        .await
+        .map(|_| 0)
 }
 
 /// Tears each sandbox down. A sandbox that has already ended is not a failure.

@@ -80,9 +80,11 @@ fn main() -> ExitCode {
 
 fn run_to_completion(cli: Cli) -> Result<u8> {
     let is_server = matches!(cli.action, Action::Serve(_) | Action::Mcp(_));
+    // These listings warn of what is too damaged to be listed.
+    let is_listing = matches!(cli.action, Action::Ls(_) | Action::Snapshots(_));
     let default_log_level = if cli.verbose {
         LevelFilter::DEBUG
-    } else if is_server {
+    } else if is_server || is_listing {
         LevelFilter::WARN
     } else {
         LevelFilter::OFF
@@ -114,10 +116,14 @@ async fn dispatch(choice: &BackendChoice, action: Action) -> Result<u8> {
         Action::Rm { ids } => lifecycle::rm(choice, &ids).await,
         Action::Down { group } => lifecycle::down(choice, &group).await,
         Action::Gc(format) => lifecycle::gc(choice, &format).await,
+        Action::Stop { id, keep_memory } => unless_interrupted(lifecycle::stop(choice, &id, keep_memory)).await,
+        Action::Start { id, files_only } => unless_interrupted(lifecycle::start(choice, &id, files_only)).await,
         Action::Pause { id } => choice.connect(&id).await?.pause().await.map(|()| 0),
         Action::Resume { id } => choice.connect(&id).await?.resume().await.map(|()| 0),
         Action::Snapshot(args) => unless_interrupted(snapshots::snapshot(choice, args)).await,
         Action::Snapshots(args) => snapshots::snapshots(choice, args).await,
+        Action::Restore(args) => unless_interrupted(snapshots::restore(choice, args)).await,
+        Action::Commit(args) => unless_interrupted(snapshots::commit(choice, args)).await,
         Action::Fork(args) => unless_interrupted(snapshots::fork(choice, args)).await,
         Action::Export(args) => unless_interrupted(snapshots::export(choice, args)).await,
         Action::Migrate(args) => unless_interrupted(snapshots::migrate(choice, args)).await,

@@ -79,3 +79,9 @@ pub(crate) fn table<const N: usize>(rows: &[[String; N]]) -> String {
     }
     lines.join("\n")
 }
+
+/// Labels as one cell of a table.
+pub(crate) fn labels(labels: &std::collections::BTreeMap<String, String>) -> String {
+    let pair = |(key, value): (&String, &String)| format!("{}={}", key.escape_debug(), value.escape_debug());
+    Vec::from_iter(labels.iter().map(pair)).join(",")
+}

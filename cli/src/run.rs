@@ -10,7 +10,7 @@ use crate::values::{CopyPaths, Timeout};
 use crate::{OWN_FAILURE, copy, exec, features, print, progress, signals};
 
 pub(crate) async fn run(choice: &BackendChoice, args: RunArgs) -> Result<u8> {
-    let spec = config::spec_from(args.start.from, args.spec)?;
+    let spec = config::for_one_command(config::spec_from(args.start.from, args.spec)?)?;
     let spec = fit_lifetime_to_timeout(spec, args.command.timeout)?;
     // The sandbox is kept outside the future that an interrupt drops, so that the teardown below still runs.
     let mut spawned = None;

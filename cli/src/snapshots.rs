@@ -1,23 +1,35 @@
-//! `snapshot`, `snapshots`, `fork`, `export`, `migrate` and `diff`: save, copy and compare a sandbox's state.
+//! `snapshot`, `snapshots`, `restore`, `commit`, `fork`, `export`, `migrate` and `diff`: save, copy and compare a sandbox's state.
 
 use std::time::SystemTime;
 
-use sandkit::{ErrorKind, Export, Fork, GuestPath, Migration, Result, SnapshotId, SnapshotInfo};
+use sandkit::{ErrorKind, Export, Fork, GuestPath, Migration, Result, Snapshot, SnapshotId, SnapshotInfo};
 use serde_json::{Value, json};
 
 use crate::args::{
-    DiffArgs, ExportArgs, FolderArgs, ForkArgs, ListFormat, MigrateArgs, SnapshotArgs, SnapshotsAction, SnapshotsArgs,
+    CommitArgs, DiffArgs, ExportArgs, FolderArgs, ForkArgs, ListFormat, MigrateArgs, RestoreArgs, SnapshotArgs,
+    SnapshotsAction, SnapshotsArgs,
 };
 use crate::backends::{self, BackendChoice};
 use crate::config::{self, set_if_some};
 use crate::lifecycle::{print_or_tear_down, remove_each};
-use crate::{features, print, progress};
+use crate::{features, images, print, progress};
 
 const MAX_LEFT_OUT_PATHS_SHOWN: usize = 10;
 
-pub(crate) async fn snapshot(choice: &BackendChoice, SnapshotArgs { id, kind, format }: SnapshotArgs) -> Result<u8> {
+pub(crate) async fn snapshot(choice: &BackendChoice, args: SnapshotArgs) -> Result<u8> {
+    let SnapshotArgs {
+        id,
+        kind,
+        label,
+        lifetime,
+        format,
+    } = args;
+    let options = label
+        .into_iter()
+        .fold(Snapshot::new(kind), |options, (key, value)| options.label(key, value));
+    let options = set_if_some(options, lifetime, Snapshot::lifetime);
     let backend = choice.open_for_id(id.backend()).await?;
-    let snapshot = backend.connect(&id).await?.snapshot(kind).await?;
+    let snapshot = backend.connect(&id).await?.snapshot_with(options).await?;
     report_left_out(&snapshot.left_out);
     let printed = if format.json {
         print::line(snapshot_json(&snapshot))
@@ -34,8 +46,14 @@ pub(crate) async fn snapshot(choice: &BackendChoice, SnapshotArgs { id, kind, fo
 pub(crate) async fn snapshots(choice: &BackendChoice, args: SnapshotsArgs) -> Result<u8> {
     match args.action.unwrap_or(SnapshotsAction::Ls(args.listing)) {
         SnapshotsAction::Ls(listing) => {
-            let snapshots = choice.open().await?.snapshots().await?;
-            print_snapshots(&snapshots, &listing)
+            let mut snapshots = choice.open().await?.snapshots().await?;
+            snapshots.retain(|snapshot| {
+                listing
+                    .label
+                    .iter()
+                    .all(|(key, value)| snapshot.labels.get(key) == Some(value))
+            });
+            print_snapshots(&snapshots, &listing.format)
         }
         SnapshotsAction::Rm { ids } => {
             features::fall_back_unless_built(ids.iter().map(SnapshotId::backend))?;
@@ -52,7 +70,7 @@ fn print_snapshots(snapshots: &[SnapshotInfo], listing: &ListFormat) -> Result<u
     if listing.quiet {
         return print::lines(snapshots.iter().map(|snapshot| &snapshot.id));
     }
-    let mut rows = vec![["ID", "KIND", "SIZE", "AGE", "SOURCE", "IMAGE"].map(String::from)];
+    let mut rows = vec![["ID", "KIND", "SIZE", "AGE", "SOURCE", "IMAGE", "ENDS IN", "LABELS"].map(String::from)];
     for snapshot in snapshots {
         rows.push([
             snapshot.id.to_string(),
@@ -61,6 +79,11 @@ fn print_snapshots(snapshots: &[SnapshotInfo], listing: &ListFormat) -> Result<u
             print::time_between(snapshot.created_at, SystemTime::now()),
             snapshot.source.id.to_string(),
             snapshot.source.image.clone(),
+            snapshot
+                .expires_at
+                .map(|time| print::time_between(SystemTime::now(), time))
+                .unwrap_or_default(),
+            print::labels(&snapshot.labels),
         ]);
     }
     print::line(print::table(&rows))
@@ -76,7 +99,28 @@ fn snapshot_json(snapshot: &SnapshotInfo) -> Value {
         "size": snapshot.size,
         "left_out": snapshot.left_out,
         "created_at": print::time(snapshot.created_at),
+        "expires_at": snapshot.expires_at.map(print::time),
+        "labels": snapshot.labels,
     })
+}
+
+pub(crate) async fn restore(choice: &BackendChoice, args: RestoreArgs) -> Result<u8> {
+    let sandbox = choice.connect(&args.id).await?;
+    if args.files_only {
+        sandbox.restore_files(&args.snapshot).await?;
+    } else {
+        sandbox.restore(&args.snapshot).await?;
+    }
+    Ok(0)
+}
+
+pub(crate) async fn commit(choice: &BackendChoice, args: CommitArgs) -> Result<u8> {
+    let image = choice.connect(&args.id).await?.commit(&args.name).await?;
+    if args.format.json {
+        print::line(images::image_json(&image))
+    } else {
+        print::line(image.name)
+    }
 }
 
 pub(crate) async fn fork(choice: &BackendChoice, args: ForkArgs) -> Result<u8> {

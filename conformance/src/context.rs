@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 use sandkit_core::{
-    Backend, Capability, ErrorKind, Filter, Fork, Sandbox, SandboxId, SandboxInfo, SnapshotId, SnapshotInfo,
+    Backend, Capability, ErrorKind, Filter, Fork, Sandbox, SandboxId, SandboxInfo, Snapshot, SnapshotId, SnapshotInfo,
     SnapshotKind, Spec,
 };
 use sandkit_support::lock;
@@ -140,7 +140,16 @@ impl Context {
 
     /// Takes a snapshot that is deleted after the check.
     pub(crate) async fn snapshot(&self, sandbox: &Sandbox, kind: SnapshotKind) -> sandkit_core::Result<SnapshotInfo> {
-        let snapshot = sandbox.snapshot(kind).await?;
+        self.snapshot_with(sandbox, Snapshot::new(kind)).await
+    }
+
+    /// Like [`snapshot`](Self::snapshot), with options.
+    pub(crate) async fn snapshot_with(
+        &self,
+        sandbox: &Sandbox,
+        options: Snapshot,
+    ) -> sandkit_core::Result<SnapshotInfo> {
+        let snapshot = sandbox.snapshot_with(options).await?;
         lock(&self.resources).snapshots.push(snapshot.id.clone());
         Ok(snapshot)
     }

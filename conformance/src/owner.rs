@@ -15,7 +15,8 @@ const ROLE: &str = "SANDKIT_CONFORMANCE_OWNER";
 const READY: &str = "the owner is ready";
 
 pub(crate) const SANDBOXES: usize = 3;
-pub(crate) const DETACHED_LIFETIME: Duration = Duration::from_secs(8);
+/// Long enough for all of the sandboxes to start, with their routers, on a busy machine.
+pub(crate) const DETACHED_LIFETIME: Duration = Duration::from_secs(16);
 
 /// Starts a copy of this program, and waits until it has spawned its sandboxes.
 pub(crate) async fn start(context: &Context, detached: bool) -> Checked<Child> {

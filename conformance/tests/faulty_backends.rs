@@ -9,8 +9,8 @@ use futures_util::{StreamExt, TryStreamExt, future};
 use sandkit_conformance::{Report, Suite};
 use sandkit_core::driver::*;
 use sandkit_core::{
-    Backend, Capability, Difference, DifferenceKind, Event, Exit, Mount, Outcome, Registry, Result, SandboxInfo,
-    SnapshotInfo, SnapshotKind, Spec, WatchEvent, WatchKind,
+    Backend, ByteSize, Capability, Difference, DifferenceKind, Event, Exit, ImageInfo, Mount, Outcome, Registry,
+    Result, SandboxInfo, SnapshotInfo, SnapshotKind, Spec, WatchEvent, WatchKind,
 };
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -46,6 +46,10 @@ enum Fault {
     EndsWithItsClient,
     HasOneGroup,
     ReplacesAuthorities,
+    IgnoresRestore,
+    IgnoresStop,
+    IgnoresCommit,
+    DropsSnapshotLabels,
 }
 
 struct Faulty<T>(T, Fault);
@@ -204,7 +208,34 @@ impl SandboxDriver for Faulty<(Arc<dyn SandboxDriver>, sandkit_core::Limits)> {
         } else {
             request.kind
         };
+        if self.1 == Fault::DropsSnapshotLabels {
+            request.labels.clear();
+        }
         self.0.0.snapshot(request).await
+    }
+
+    async fn restore(&self, request: RestoreRequest) -> Result<Done> {
+        if self.1 == Fault::IgnoresRestore {
+            Ok(Done::new())
+        } else {
+            self.0.0.restore(request).await
+        }
+    }
+
+    async fn stop(&self, request: StopRequest) -> Result<Done> {
+        if self.1 == Fault::IgnoresStop {
+            Ok(Done::new())
+        } else {
+            self.0.0.stop(request).await
+        }
+    }
+
+    async fn commit(&self, request: CommitRequest) -> Result<ImageInfo> {
+        if self.1 == Fault::IgnoresCommit {
+            Ok(ImageInfo::new("bubblewrap", request.name, ByteSize::bytes(0)))
+        } else {
+            self.0.0.commit(request).await
+        }
     }
 
     async fn diff(&self, request: DiffRequest) -> Result<Listing<Difference>> {
@@ -269,6 +300,7 @@ async fn each_fault_fails_its_check_and_the_bare_wrapper_does_not() {
             Fault::EndsWithItsClient,
             "detached_egress::connections_and_their_record",
         ),
+        (Fault::IgnoresCommit, "commits::"),
         (Fault::DropsDeletions, "diff::additions_changes"),
         (Fault::IgnoresTheNetwork, "egress::tightening_ends_only"),
         (Fault::AllowsEveryPort, "egress::a_client_that_ignores_the_proxy"),
@@ -284,15 +316,19 @@ async fn each_fault_fails_its_check_and_the_bare_wrapper_does_not() {
         (Fault::MountsWritable, "mounts::a_read_only_mount_cannot_be_changed"),
         (Fault::DropsTheTail, "output::a_slow_reader_gets_the_end"),
         (Fault::IgnoresPause, "pause::processes_stand_still"),
+        (Fault::IgnoresStop, "persistence::a_start_gives_back"),
         (Fault::IgnoresAnExtension, "pool::waiting_does_not_use_up"),
         (Fault::DialsAnotherPort, "ports::bytes_cross_both_ways"),
         (Fault::IgnoresKill, "processes::kill_ends_the_whole_tree"),
         (Fault::ListsNoSandbox, "quotas::sandboxes_of_other_clients_count"),
         (Fault::DialsAnotherPort, "readiness::a_preview_carries_a_websocket"),
         (Fault::ListsNoProcess, "record::usage_has_every_live_process"),
+        (Fault::IgnoresRestore, "rollbacks::the_files_go_back"),
         (Fault::ForgetsASecret, "secrets::its_host_must_prove"),
         (Fault::ReplacesAuthorities, "secrets::other_authorities"),
         (Fault::ForgetsSessionState, "sessions::folder_and_variables_are_kept"),
+        (Fault::RestoresNothing, "snapshot_series::each_step"),
+        (Fault::DropsSnapshotLabels, "snapshot_series::one_has_labels"),
         (Fault::RestoresNothing, "snapshots::every_kind_of_change"),
         (Fault::IgnoresTheTerminal, "terminal::it_is_a_terminal_only_when_asked"),
         (Fault::IgnoresTheTimeout, "timeouts::the_whole_tree_dies"),

@@ -9,7 +9,7 @@ use futures_util::{StreamExt, TryFutureExt, TryStreamExt, future, stream};
 use crate::candidates::{Candidates, SharedDriver};
 use crate::driver::{
     BackendDriver, ConnectRequest, DeleteSnapshotRequest, Description, GcRequest, ImagesRequest, ListRequest,
-    ProbeRequest, PruneRequest, PullRequest, Reporter, SnapshotsRequest, SpawnRequest,
+    ProbeRequest, PruneRequest, PullRequest, RemoveImageRequest, Reporter, SnapshotsRequest, SpawnRequest,
 };
 use crate::{
     Capabilities, Capability, Caveat, Error, ImageInfo, Isolation, Progress, PruneReport, Result, Sandbox, SandboxId,
@@ -64,6 +64,18 @@ impl Backend {
     pub(crate) async fn driver_for_snapshot(&self, id: &SnapshotId) -> Result<SharedDriver> {
         let named = self.candidates.driver_named(id.backend()).await;
         named.unwrap_or_else(|| Ok(self.driver()))
+    }
+
+    /// The driver that made the sandbox `id`.
+    pub(crate) async fn driver_for_sandbox(&self, id: &SandboxId) -> Result<SharedDriver> {
+        self.candidates.driver_named(id.backend()).await.unwrap_or_else(|| {
+            let error = Error::invalid(format!("{id} belongs to another backend"));
+            Err(error.with_fix(format!("open `{}`", id.backend())))
+        })
+    }
+
+    pub(crate) fn progress(&self) -> Reporter {
+        self.progress.clone()
     }
 
     /// Calls `listener` with the progress of slow steps in `spawn` and `pull`. The listener must not block.
@@ -188,19 +200,16 @@ impl Backend {
         Ok(sandbox)
     }
 
-    /// Connects to a running sandbox, from any process. The handle does not keep the sandbox alive.
+    /// Connects to a running or stopped sandbox, from any process. The handle does not keep the sandbox alive.
     ///
     /// # Errors
     ///
-    /// [`Gone`](crate::ErrorKind::Gone) if the sandbox has ended or never existed,
+    /// [`Gone`](crate::ErrorKind::Gone) if the sandbox has ended or is unknown, which [`Error::end_cause`] tells apart,
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for another backend's id, and
     /// [`Unsupported`](crate::ErrorKind::Unsupported) without [`Capability::Detach`].
     pub async fn connect(&self, id: &SandboxId) -> Result<Sandbox> {
         let connected = async {
-            let Some(driver) = self.candidates.driver_named(id.backend()).await.transpose()? else {
-                let error = Error::invalid(format!("{id} belongs to another backend"));
-                return Err(error.with_fix(format!("open `{}`", id.backend())));
-            };
+            let driver = self.driver_for_sandbox(id).await?;
             driver
                 .describe()
                 .capabilities
@@ -215,7 +224,7 @@ impl Backend {
             .map_err(|error: Error| error.during(id.backend(), "connect"))
     }
 
-    /// Lists the running sandboxes that match `filter`.
+    /// Lists the running and the stopped sandboxes that match `filter`.
     pub async fn list(&self, filter: Filter) -> Result<Vec<SandboxInfo>> {
         self.list_stream(filter).try_collect().await
     }
@@ -326,6 +335,23 @@ impl Backend {
         Ok(PruneReport::new(
             reports.into_iter().flat_map(|report| report.removed).collect(),
         ))
+    }
+
+    /// Removes an image that [`Sandbox::commit`] made. Its sandboxes and snapshots keep working, from the backend's
+    /// own copy.
+    ///
+    /// # Errors
+    ///
+    /// [`ImageNotFound`](crate::ErrorKind::ImageNotFound) if no committed image has that name.
+    pub async fn remove_image(&self, name: &str) -> Result<()> {
+        let removed = async {
+            self.capabilities().require(Capability::Commit, "`remove_image`")?;
+            self.driver()
+                .remove_image(RemoveImageRequest::new(name.to_owned()))
+                .await
+                .map(drop)
+        };
+        removed.await.map_err(|error| error.during(self.name(), "remove_image"))
     }
 
     /// Runs `work` on each available driver that has `capability`. Fails if the preferred driver lacks the capability.

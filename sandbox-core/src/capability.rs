@@ -103,6 +103,14 @@ capabilities! {
     DetachedEgress = "detached_egress",
     /// Lets the members of a group reach each other by host name.
     Groups = "groups",
+    /// Gives a snapshot labels and a lifetime.
+    SnapshotLabels = "snapshot_labels",
+    /// Rolls a running sandbox's files back to a snapshot.
+    RestoreInPlace = "restore_in_place",
+    /// Makes a named image of a sandbox.
+    Commit = "commit",
+    /// Keeps a sandbox's files while it is stopped, and through a crash or a reboot.
+    Persistence = "persistence",
 }
 
 impl fmt::Display for Capability {

@@ -25,7 +25,7 @@ pub enum ErrorKind {
     ImageMismatch,
     /// An archive, snapshot, workspace, record or report is cut short, corrupt, or from a newer sandkit.
     InvalidData,
-    /// The `after_restore` hook failed, and the sandbox was torn down.
+    /// The `after_restore` hook failed. A new sandbox was torn down.
     HookFailed,
     /// A registry or a service refused the credentials.
     Unauthorized,
@@ -78,6 +78,8 @@ pub enum ErrorKind {
     LimitExceeded,
     /// Anything else. A later release may give the same fault a kind of its own.
     Other,
+    /// The sandbox is persistent and stopped. [`Backend::start`](crate::Backend::start) brings it back.
+    Stopped,
 }
 
 /// Why a sandbox is [`Gone`](ErrorKind::Gone).
@@ -94,6 +96,10 @@ pub enum EndCause {
     OutOfMemory,
     /// The cluster evicted the sandbox, or took its node away.
     Evicted,
+    /// The sandbox's runtime failed or was killed, or its host restarted.
+    Crashed,
+    /// This host has no trace of the id. The sandbox may be alive on another host, or under another `SANDKIT_HOME`.
+    UnknownHere,
 }
 
 impl From<io::ErrorKind> for ErrorKind {

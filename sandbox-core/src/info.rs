@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use crate::redact::{Redacted, VariableNames};
 use crate::{Caveat, GuestPath, Limits, Mount, Network, SandboxId, Secret, Shell, Spec};
@@ -50,6 +50,12 @@ pub struct SandboxInfo {
     pub detached: bool,
     /// Whether the sandbox is paused.
     pub paused: bool,
+    /// Whether the sandbox's files outlive its processes.
+    pub persistent: bool,
+    /// Whether the sandbox is persistent, and has no processes until it is [started](crate::Backend::start).
+    pub stopped: bool,
+    /// How long the sandbox may be idle before it stops: see [`Spec::stop_when_idle`].
+    pub stop_when_idle: Option<Duration>,
     /// When the sandbox started.
     pub created_at: SystemTime,
     /// When the sandbox's lifetime ends.
@@ -84,6 +90,9 @@ impl SandboxInfo {
             hostname: spec.get_hostname().map(str::to_owned),
             privilege_escalation: spec.allows_privilege_escalation(),
             detached: spec.is_detached(),
+            persistent: spec.is_persistent(),
+            stopped: false,
+            stop_when_idle: spec.get_stop_when_idle(),
             created_at: now,
             expires_at: now.checked_add(spec.get_lifetime()).unwrap_or(now),
             caveats: Vec::new(),
@@ -114,6 +123,9 @@ impl fmt::Debug for SandboxInfo {
             .field("privilege_escalation", &self.privilege_escalation)
             .field("detached", &self.detached)
             .field("paused", &self.paused)
+            .field("persistent", &self.persistent)
+            .field("stopped", &self.stopped)
+            .field("stop_when_idle", &self.stop_when_idle)
             .field("created_at", &self.created_at)
             .field("expires_at", &self.expires_at)
             .field("caveats", &self.caveats)

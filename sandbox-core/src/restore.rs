@@ -1,12 +1,14 @@
-//! Starts a sandbox from a snapshot or an archive.
+//! Starts a sandbox from a snapshot or an archive, and rolls a running sandbox back to a snapshot.
 
 use std::time::Instant;
 
 use crate::archive::{Archive, Contents, restore_folders};
-use crate::driver::{FindSnapshotRequest, Layer, Origin};
+use crate::driver::{FindSnapshotRequest, Layer, Origin, RestoreRequest};
 use crate::guards::TeardownGuard;
 use crate::spec::{ExecDefaults, SnapshotOrArchive};
-use crate::{Backend, Command, Error, ErrorKind, Result, Sandbox, SandboxInfo, SnapshotId, SnapshotKind, Spec};
+use crate::{
+    Backend, Capability, Command, Error, ErrorKind, Result, Sandbox, SandboxInfo, SnapshotId, SnapshotKind, Spec,
+};
 
 /// How much of a failed hook's stderr an error quotes.
 const MAX_HOOK_STDERR_CHARS: usize = 2000;
@@ -69,6 +71,50 @@ impl Backend {
     async fn spawn_from_origin(&self, origin: Origin, spec: Spec) -> Result<Sandbox> {
         let sandbox = self.spawn_on_first_capable(spec.with_origin(origin)).await?;
         finish_or_tear_down(&sandbox, run_after_restore_hook(&sandbox)).await
+    }
+}
+
+impl Sandbox {
+    /// Kills the sandbox's processes, makes its files as the snapshot `id` has them, and runs any
+    /// [`after_restore`](Spec::after_restore) hook. The sandbox keeps its id, its handles and all of its settings.
+    ///
+    /// ```no_run
+    /// # use sandkit_core::*;
+    /// # async fn example(sandbox: Sandbox) -> Result<()> {
+    /// let before = sandbox.snapshot(SnapshotKind::Files).await?;
+    /// if !sandbox.exec(Command::shell("./migrate.sh")).await?.success() {
+    ///     sandbox.restore(&before.id).await?;
+    /// }
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](ErrorKind::Unsupported) without [`Capability::RestoreInPlace`], and for a memory snapshot, whose
+    /// files [`restore_files`](Self::restore_files) takes. [`ImageMismatch`](ErrorKind::ImageMismatch) for a snapshot
+    /// of another image. After these errors, and after [`InvalidData`](ErrorKind::InvalidData), nothing has changed.
+    pub async fn restore(&self, id: &SnapshotId) -> Result<()> {
+        self.call("restore", async {
+            self.capabilities().require(Capability::RestoreInPlace, "`restore`")?;
+            let request = FindSnapshotRequest::new(id.clone());
+            if self.backend().driver().find_snapshot(request).await?.kind != SnapshotKind::Files {
+                let message = format!("{id} holds memory, which only a new sandbox can continue");
+                return Err(Error::new(ErrorKind::Unsupported, message)
+                    .with_fix("restore only its files, or start a sandbox from it"));
+            }
+            self.restore_files(id).await
+        })
+        .await
+    }
+
+    /// Like [`restore`](Self::restore), and also takes a memory snapshot, whose processes it leaves out.
+    pub async fn restore_files(&self, id: &SnapshotId) -> Result<()> {
+        self.call("restore", async {
+            self.capabilities().require(Capability::RestoreInPlace, "`restore`")?;
+            self.driver().restore(RestoreRequest::new(id.clone())).await?;
+            run_after_restore_hook(self).await
+        })
+        .await
     }
 }
 

@@ -1,12 +1,14 @@
 //! Snapshots: a sandbox's state at one moment, kept by its backend.
 
-use std::time::{Instant, SystemTime};
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant, SystemTime};
 use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
-use crate::driver::SnapshotRequest;
-use crate::{ByteSize, Capability, Error, GuestPath, Result, Sandbox, SandboxId, SandboxInfo};
+use crate::driver::{CommitRequest, SnapshotRequest};
+use crate::spec::{validate_labels, validate_lifetime};
+use crate::{ByteSize, Capability, Error, GuestPath, ImageInfo, Result, Sandbox, SandboxId, SandboxInfo};
 
 /// Tells a snapshot's id from a sandbox's.
 pub(crate) const LOCAL_ID_PREFIX: &str = "snap-";
@@ -120,7 +122,7 @@ impl FromStr for SnapshotKind {
     }
 }
 
-/// Describes a snapshot. A snapshot lasts until it is deleted, even after its source has ended.
+/// Describes a snapshot. A snapshot lasts until it is deleted or expires, even after its source has ended.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct SnapshotInfo {
@@ -132,10 +134,47 @@ pub struct SnapshotInfo {
     pub source: SandboxInfo,
     /// When the snapshot was taken.
     pub created_at: SystemTime,
-    /// The storage that the snapshot uses.
+    /// The storage that the snapshot uses, with what it shares with other snapshots.
     pub size: ByteSize,
     /// The paths that the snapshot lacks: mounts, and the first 1,000 pipes and sockets.
     pub left_out: Vec<GuestPath>,
+    /// The snapshot's own labels. The source's are in `source`.
+    pub labels: BTreeMap<String, String>,
+    /// When the snapshot's lifetime ends, if it has one.
+    pub expires_at: Option<SystemTime>,
+}
+
+/// Options for [`Sandbox::snapshot_with`].
+#[derive(Debug, Clone)]
+pub struct Snapshot {
+    kind: SnapshotKind,
+    labels: BTreeMap<String, String>,
+    lifetime: Option<Duration>,
+}
+
+impl Snapshot {
+    /// A snapshot of this `kind`, which has no labels and lasts until it is deleted.
+    pub fn new(kind: SnapshotKind) -> Self {
+        Self {
+            kind,
+            labels: BTreeMap::new(),
+            lifetime: None,
+        }
+    }
+
+    /// Adds a label, under the same rules as [`Spec::label`](crate::Spec::label).
+    #[must_use]
+    pub fn label(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
+        self.labels.insert(key.into(), value.into());
+        self
+    }
+
+    /// Deletes the snapshot this long after it is taken. At most 366 days.
+    #[must_use]
+    pub fn lifetime(mut self, lifetime: Duration) -> Self {
+        self.lifetime = Some(lifetime);
+        self
+    }
 }
 
 impl SnapshotInfo {
@@ -148,6 +187,8 @@ impl SnapshotInfo {
             created_at: SystemTime::now(),
             size: ByteSize::bytes(0),
             left_out: Vec::new(),
+            labels: BTreeMap::new(),
+            expires_at: None,
         }
     }
 }
@@ -169,8 +210,41 @@ impl Sandbox {
     ///
     /// [`Unsupported`](crate::ErrorKind::Unsupported) if the backend cannot take this `kind` of snapshot.
     pub async fn snapshot(&self, kind: SnapshotKind) -> Result<SnapshotInfo> {
-        self.call("snapshot", self.take_snapshot(SnapshotRequest::new(kind)))
-            .await
+        self.snapshot_with(Snapshot::new(kind)).await
+    }
+
+    /// Like [`snapshot`](Self::snapshot), with labels or a lifetime, which need [`Capability::SnapshotLabels`].
+    pub async fn snapshot_with(&self, options: Snapshot) -> Result<SnapshotInfo> {
+        self.call("snapshot", async {
+            let Snapshot { kind, labels, lifetime } = options;
+            validate_labels(&labels)?;
+            lifetime.map(validate_lifetime).transpose()?;
+            if !labels.is_empty() || lifetime.is_some() {
+                self.capabilities()
+                    .require(Capability::SnapshotLabels, "a snapshot's `label` or `lifetime`")?;
+            }
+            let mut request = SnapshotRequest::new(kind);
+            request.labels = labels;
+            request.lifetime = lifetime;
+            self.take_snapshot(request).await
+        })
+        .await
+    }
+
+    /// Makes an image of the sandbox's files, with its variables, user and work folder. Every local backend with the
+    /// same `SANDKIT_HOME` then finds the image under `name`, before it asks any registry.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) without [`Capability::Commit`] and on the image `host`, and
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) unless `name` has the form `REPOSITORY[:TAG]`.
+    pub async fn commit(&self, name: &str) -> Result<ImageInfo> {
+        self.call("commit", async {
+            self.capabilities().require(Capability::Commit, "`commit`")?;
+            crate::images::refuse_id_as_image(name)?;
+            self.driver().commit(CommitRequest::new(name.to_owned())).await
+        })
+        .await
     }
 
     pub(crate) async fn take_snapshot(&self, request: SnapshotRequest) -> Result<SnapshotInfo> {

@@ -21,6 +21,12 @@ pub(crate) enum ImagesAction {
         #[arg(required = true, value_name = "IMAGE")]
         images: Vec<String>,
     },
+    /// Remove images that `commit` made; sandboxes and snapshots of them go on
+    Rm {
+        /// The names
+        #[arg(required = true, value_name = "NAME")]
+        names: Vec<String>,
+    },
     /// Remove sandkit's copies of images that no sandbox or snapshot needs, and list them
     Prune,
 }

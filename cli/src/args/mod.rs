@@ -25,7 +25,8 @@ pub(crate) use self::run::{CommandArgs, ExecArgs, RunArgs};
 pub(crate) use self::sandboxes::{CpArgs, CreateArgs, ExposeArgs, LogArgs, LsArgs};
 pub(crate) use self::servers::{McpArgs, ServeArgs};
 pub(crate) use self::snapshots::{
-    DiffArgs, ExportArgs, FolderArgs, ForkArgs, MigrateArgs, SnapshotArgs, SnapshotsAction, SnapshotsArgs,
+    CommitArgs, DiffArgs, ExportArgs, FolderArgs, ForkArgs, MigrateArgs, RestoreArgs, SnapshotArgs, SnapshotsAction,
+    SnapshotsArgs,
 };
 pub(crate) use self::spec::{SpecArgs, StartArgs};
 #[cfg(feature = "workspaces")]
@@ -73,7 +74,7 @@ pub(crate) enum Action {
     /// Copy a file or a tree into or out of a sandbox
     #[command(after_help = "A tree's contents go into TARGET, which is made if missing. Nothing is deleted.")]
     Cp(CpArgs),
-    /// List running sandboxes
+    /// List running and stopped sandboxes
     Ls(LsArgs),
     /// Tear sandboxes down
     Rm {
@@ -88,7 +89,23 @@ pub(crate) enum Action {
     },
     /// Remove what dead owners left behind
     Gc(Format),
-    /// Stop a sandbox's processes where they are
+    /// End a persistent sandbox's processes and free its memory; its files stay
+    Stop {
+        /// The sandbox
+        id: SandboxId,
+        /// Save the processes to disk, for `start` to continue
+        #[arg(long)]
+        keep_memory: bool,
+    },
+    /// Start a stopped sandbox again, under the same id
+    Start {
+        /// The sandbox
+        id: SandboxId,
+        /// Discard the processes that `stop --keep-memory` saved
+        #[arg(long)]
+        files_only: bool,
+    },
+    /// Freeze a sandbox's processes where they are
     Pause {
         /// The sandbox
         id: SandboxId,
@@ -102,6 +119,10 @@ pub(crate) enum Action {
     Snapshot(SnapshotArgs),
     /// List and delete snapshots
     Snapshots(SnapshotsArgs),
+    /// Kill a sandbox's processes, and roll its files back to a snapshot
+    Restore(RestoreArgs),
+    /// Make a named image of a sandbox, which every local backend can run
+    Commit(CommitArgs),
     /// Start detached copies of a sandbox, and print their ids
     #[command(after_help = INHERITANCE_HELP)]
     Fork(ForkArgs),
@@ -116,7 +137,7 @@ pub(crate) enum Action {
     Log(LogArgs),
     /// List, create, compare and apply workspaces, whose files outlive their sandboxes
     Workspaces(WorkspacesArgs),
-    /// List, pull and prune images
+    /// List, pull, remove and prune images
     Images(ImagesArgs),
     /// Prepare Firecracker's guest kernel, and print its version
     #[cfg(target_os = "linux")]

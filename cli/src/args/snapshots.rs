@@ -1,12 +1,14 @@
-//! The arguments of `snapshot`, `snapshots`, `fork`, `export`, `migrate` and `diff`.
+//! The arguments of `snapshot`, `snapshots`, `restore`, `commit`, `fork`, `export`, `migrate` and `diff`.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::{Args, Subcommand};
 use sandkit::{SandboxId, SnapshotId, SnapshotKind};
 
 use super::{Format, ListFormat, SpecArgs};
+use crate::values;
 
 #[derive(Args)]
 pub(crate) struct SnapshotArgs {
@@ -15,8 +17,44 @@ pub(crate) struct SnapshotArgs {
     /// Save every file change, or the running processes too
     #[arg(long, value_name = "files|memory", default_value_t = SnapshotKind::Files)]
     pub(crate) kind: SnapshotKind,
+    /// Add a label to the snapshot
+    #[arg(long, value_name = "K=V", value_parser = values::key_and_value)]
+    pub(crate) label: Vec<(String, String)>,
+    /// Delete the snapshot after this long [default: never]
+    #[arg(long, value_name = "24h", value_parser = sandkit::parse_duration)]
+    pub(crate) lifetime: Option<Duration>,
     #[command(flatten)]
     pub(crate) format: Format,
+}
+
+#[derive(Args)]
+pub(crate) struct RestoreArgs {
+    /// The sandbox
+    pub(crate) id: SandboxId,
+    /// A snapshot of this sandbox, or of another with the same image
+    pub(crate) snapshot: SnapshotId,
+    /// Restore the files of a memory snapshot, and not its processes
+    #[arg(long)]
+    pub(crate) files_only: bool,
+}
+
+#[derive(Args)]
+pub(crate) struct CommitArgs {
+    /// The sandbox
+    pub(crate) id: SandboxId,
+    /// The image's name, as REPOSITORY[:TAG]; an earlier commit of that name is replaced
+    pub(crate) name: String,
+    #[command(flatten)]
+    pub(crate) format: Format,
+}
+
+#[derive(Args)]
+pub(crate) struct SnapshotListArgs {
+    /// List only snapshots with this label
+    #[arg(long, value_name = "K=V", value_parser = values::key_and_value)]
+    pub(crate) label: Vec<(String, String)>,
+    #[command(flatten)]
+    pub(crate) format: ListFormat,
 }
 
 #[derive(Args)]
@@ -25,13 +63,13 @@ pub(crate) struct SnapshotsArgs {
     #[command(subcommand)]
     pub(crate) action: Option<SnapshotsAction>,
     #[command(flatten)]
-    pub(crate) listing: ListFormat,
+    pub(crate) listing: SnapshotListArgs,
 }
 
 #[derive(Subcommand)]
 pub(crate) enum SnapshotsAction {
     /// List the snapshots, oldest first (the default)
-    Ls(ListFormat),
+    Ls(SnapshotListArgs),
     /// Delete snapshots; sandboxes that started from them go on
     Rm {
         /// The snapshots

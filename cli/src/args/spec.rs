@@ -46,9 +46,15 @@ pub(crate) struct SpecArgs {
     /// Limit the bytes written
     #[arg(long, value_name = "1GiB")]
     pub(crate) disk: Option<ByteSize>,
-    /// End the sandbox after this long [default: 1h]
+    /// End the sandbox after this long [default: 1h, or 366 days if it is persistent]
     #[arg(long, value_name = "10m", value_parser = sandkit::parse_duration)]
     pub(crate) lifetime: Option<Duration>,
+    /// Keep its files through `stop`, a crash and a reboot, until `rm` or its lifetime's end
+    #[arg(long)]
+    pub(crate) persistent: bool,
+    /// Stop a persistent sandbox after this long with no call and no running command
+    #[arg(long, value_name = "10m", value_parser = sandkit::parse_duration)]
+    pub(crate) stop_when_idle: Option<Duration>,
     /// Add a label
     #[arg(long, value_name = "K=V", value_parser = values::key_and_value)]
     pub(crate) label: Vec<(String, String)>,

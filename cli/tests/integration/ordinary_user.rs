@@ -24,8 +24,8 @@ fn a_host_mount_that_goes_meanwhile_costs_no_snapshot() {
 }
 
 /// Without root there are other user ids, no cgroup, and a user namespace around whatever reads a sandbox's files.
-const AFFECTED_GROUPS: &str =
-    "archives:: capabilities:: diff:: files:: isolation:: limits:: mounts:: snapshots:: users::";
+const AFFECTED_GROUPS: &str = "archives:: capabilities:: diff:: files:: isolation:: limits:: mounts:: snapshots:: users:: \
+     persistence::a_copy rollbacks::the_files snapshot_series::each_step";
 /// The reasons for which any backend may skip a check without root.
 const EXCUSES: [&str; 4] = [
     "_limit`",
@@ -70,7 +70,7 @@ fn the_contract_holds_on_the_host_image() {
 fn the_contract_holds_with_subordinate_ids() {
     assert_contract_holds(
         Ids::Subordinate,
-        "--image image.tar forks:: images:: lifetime:: pause:: secrets:: detached_egress:: groups:: transparent_egress:: terminal:: trees::",
+        "--image image.tar forks:: images:: lifetime:: pause:: secrets:: detached_egress:: groups:: transparent_egress:: terminal:: trees:: commits::",
         &[],
     );
 }

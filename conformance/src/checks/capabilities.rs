@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use sandkit_core::{
-    ByteSize, Capability, Command, ErrorKind, Filter, Isolation, Mount, Network, Secret, SnapshotKind, TerminalSize,
+    ByteSize, Capability, Command, ErrorKind, Filter, Isolation, Mount, Network, Secret, Snapshot, SnapshotId,
+    SnapshotKind, TerminalSize,
 };
 
 use crate::assertions::{ensure, expect_error};
@@ -67,6 +68,13 @@ async fn the_undeclared_ones_are_refused_by_name(cx: Context) -> Checked {
                 .export(tempfile::tempdir()?.path().join("archive"))
                 .await
                 .map(drop),
+            Capability::SnapshotLabels => sandbox
+                .snapshot_with(Snapshot::new(SnapshotKind::Files).label("a", "b"))
+                .await
+                .map(drop),
+            Capability::RestoreInPlace => sandbox.restore(&SnapshotId::random(sandbox.id().backend())?).await,
+            Capability::Commit => sandbox.commit("name").await.map(drop),
+            Capability::Persistence => spawn(spec().persistent()).await,
             Capability::Diff => sandbox.diff().await.map(drop),
             Capability::Pause => sandbox.pause().await,
             Capability::MemoryLimit => spawn(spec().memory(ByteSize::mib(128))).await,

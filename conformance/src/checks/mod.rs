@@ -31,6 +31,7 @@ macro_rules! checks {
 mod archives;
 mod capabilities;
 mod commands;
+mod commits;
 mod detached_egress;
 mod diff;
 mod egress;
@@ -45,14 +46,17 @@ mod memory_snapshots;
 mod mounts;
 mod output;
 mod pause;
+mod persistence;
 mod pool;
 mod ports;
 mod processes;
 mod quotas;
 mod readiness;
 mod record;
+mod rollbacks;
 mod secrets;
 mod sessions;
+mod snapshot_series;
 mod snapshots;
 mod terminal;
 mod timeouts;
@@ -75,6 +79,7 @@ pub(crate) fn all() -> Vec<Check> {
         archives::checks,
         capabilities::checks,
         commands::checks,
+        commits::checks,
         detached_egress::checks,
         diff::checks,
         egress::checks,
@@ -89,14 +94,17 @@ pub(crate) fn all() -> Vec<Check> {
         mounts::checks,
         output::checks,
         pause::checks,
+        persistence::checks,
         pool::checks,
         ports::checks,
         processes::checks,
         quotas::checks,
         readiness::checks,
         record::checks,
+        rollbacks::checks,
         secrets::checks,
         sessions::checks,
+        snapshot_series::checks,
         snapshots::checks,
         terminal::checks,
         timeouts::checks,

@@ -43,6 +43,7 @@ pub(crate) fn explain_error(error: &Error) -> String {
     let tool_fix = if error.operation().is_none() { error.fix() } else { None };
     let advice = match error.kind() {
         ErrorKind::Gone => "nothing more can be done in this sandbox; tell the user, who can start a new one",
+        ErrorKind::Stopped => "the sandbox is stopped; tell the user",
         ErrorKind::Paused => "the operator has paused the sandbox; wait, or tell the user",
         _ if tool_fix.is_some() => tool_fix.unwrap_or_default(),
         ErrorKind::NotFound | ErrorKind::NotAFolder => "check the path with `list_files`",

@@ -18,6 +18,7 @@ use crate::environment::Environment;
 use crate::exit_conditions::ExitConditions;
 use crate::files::WatchedTrees;
 use crate::freeze::FreezeControl;
+use crate::idle::IdleWatch;
 use crate::link::Link;
 use crate::process::{OomWatch, Processes};
 use crate::users::User;
@@ -30,6 +31,7 @@ pub(crate) struct Agent {
     pub(crate) environment: Result<Environment, Failure>,
     pub(crate) processes: Rc<Processes>,
     pub(crate) freeze: Rc<FreezeControl>,
+    pub(crate) idle: Rc<IdleWatch>,
     pub(crate) egress: Rc<Egress>,
     pub(crate) link: Rc<Link>,
     pub(crate) watched_trees: WatchedTrees,
@@ -106,6 +108,9 @@ impl Agent {
             confine::suspend_capability(CapabilitySet::SYS_ADMIN)?;
         }
         let processes = Processes::start(oom, tracker, process_limit)?;
+        let freeze = FreezeControl::start(Rc::clone(&processes), freeze_method);
+        let idle = IdleWatch::new();
+        idle.set_timeout(config.idle_timeout, &processes, &freeze);
         let key = config.key;
         let environment = earlier_setup.and_then(|()| Environment::prepare(config));
         // A failure is ignored: an image with no writable `/etc` has no program that needs the preloaded library.
@@ -114,7 +119,8 @@ impl Agent {
         Ok(Rc::new(Self {
             key,
             environment,
-            freeze: FreezeControl::start(Rc::clone(&processes), freeze_method),
+            freeze,
+            idle,
             link: Link::new(Rc::clone(&egress)),
             egress,
             watched_trees: WatchedTrees::default(),
@@ -136,11 +142,14 @@ impl Agent {
             system::write_cgroup_values(&setup.cgroups).ok();
         }
         self.freeze.resume();
+        self.idle
+            .set_timeout(config.idle_timeout, &self.processes, &self.freeze);
         Rc::new(Self {
             key: config.key,
             environment: set_hostname(&config).and_then(|()| Environment::prepare(config)),
             processes: Rc::clone(&self.processes),
             freeze: Rc::clone(&self.freeze),
+            idle: Rc::clone(&self.idle),
             egress: Rc::clone(&self.egress),
             link: Rc::clone(&self.link),
             watched_trees: WatchedTrees::default(),

@@ -38,10 +38,14 @@ pub fn run() -> io::Result<()> {
         restore,
         volumes,
         user_mounts,
+        is_persistent,
         channel_socket,
     } = read_config(&stdin)?;
     let exit_conditions = ExitConditions::new(lifetime);
-    let volumes = Volumes::new(&volumes, &user_mounts)?;
+    let mut volumes = Volumes::new(&volumes, &user_mounts)?;
+    if is_persistent {
+        volumes.keep_first_listing()?;
+    }
     let restored = match restore {
         Some(restore) => snapshot::apply_layer(&stdin, &restore, &volumes),
         None => Ok(()),

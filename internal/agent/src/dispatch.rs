@@ -3,9 +3,10 @@
 use std::pin::Pin;
 use std::rc::Rc;
 
+use sandkit_linux::layer::Format;
 use sandkit_protocol::wire::{
-    CheckpointSupport, Connection, EgressListener, Failure, FailureKind, Incoming, Message, ProcessCall, Receiver,
-    Request, Sender,
+    CaptureSource, CheckpointSupport, Connection, EgressListener, Failure, FailureKind, Incoming, MAX_CHECKPOINT_HOLD,
+    Message, ProcessCall, Receiver, Request, Sender,
 };
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::task::spawn_local;
@@ -14,7 +15,7 @@ use crate::agent::Agent;
 use crate::egress::ClientId;
 use crate::environment::Environment;
 use crate::exit_conditions::ExitConditions;
-use crate::{Reply, checkpoint, compat, files, ports, snapshot, usage};
+use crate::{Reply, checkpoint, compat, files, ports, rollback, snapshot, usage};
 
 impl Agent {
     /// Serves one client until it leaves or breaks the protocol.
@@ -51,10 +52,14 @@ impl Agent {
                 return self.egress.give_stream_to_link(client, sender, receiver);
             }
             // These are not cancelled when the caller leaves: the data that the caller sent must still reach the
-            // workload.
-            Ok(request @ (Request::Accept(_) | Request::Tunnel | Request::DialMember(_) | Request::DialOwn { .. })) => {
-                self.dispatch(client, request, &sender, &mut receiver).await
-            }
+            // workload, and half a rollback cannot be undone.
+            Ok(
+                request @ (Request::Accept(_)
+                | Request::Rollback(_)
+                | Request::Tunnel
+                | Request::DialMember(_)
+                | Request::DialOwn { .. }),
+            ) => self.dispatch(client, request, &sender, &mut receiver).await,
             // When the caller leaves, the work is dropped, which undoes what was half done.
             Ok(request) => tokio::select! {
                 biased;
@@ -77,6 +82,7 @@ impl Agent {
         sender: &Sender,
         receiver: &mut Receiver,
     ) -> Reply {
+        let _activity = self.idle.begin(&request);
         self.wait_until_allowed(&request).await?;
         match request {
             Request::Check => self.environment().map(drop)?,
@@ -90,21 +96,15 @@ impl Agent {
             Request::Resume => self.freeze.resume(),
             Request::Freeze { checkpoint } => self.freeze_until_released(checkpoint, sender, receiver).await?,
             Request::Pack => {
-                let _frozen = self.freeze.freeze().await;
-                let home = self.environment()?.home();
-                return snapshot::pack_root(home, self.started_at, &self.volumes, sender, receiver).await;
+                return snapshot::capture(self, CaptureSource::Root, Format::Layer, sender, receiver).await;
             }
             Request::PackDisk(part) => {
-                let Some(layer_folders) = &self.layer_folders else {
-                    return Err(Failure::new(
-                        FailureKind::Unsupported,
-                        "this agent has no disk of its own",
-                    ));
-                };
-                let _frozen = self.freeze.freeze().await;
-                let home = self.environment()?.home();
-                return snapshot::pack_disk(layer_folders, part, home, sender, receiver).await;
+                return snapshot::capture(self, CaptureSource::Disk(part), Format::Layer, sender, receiver).await;
             }
+            Request::Capture { source, since } => {
+                return snapshot::capture(self, source, Format::Capture(since), sender, receiver).await;
+            }
+            Request::Rollback(ownership) => return rollback::roll_back(self, &ownership, sender, receiver).await,
             Request::Exec(mut exec) => {
                 self.egress.add_variables(client, &mut exec, self.environment()?);
                 return self.processes.exec(exec, self.environment()?, sender).await;
@@ -142,6 +142,7 @@ impl Agent {
             | Request::Processes
             | Request::Dial(_)
             | Request::DialMember(_)
+            | Request::Rollback(_)
             | Request::File { .. } => {
                 self.freeze.refuse_if_paused()?;
             }
@@ -179,13 +180,15 @@ impl Agent {
         let frozen = Message::Frozen {
             home: self.environment()?.home(),
             mount_points: Vec::new(),
+            mapped_files: None,
         };
         sender.message(&frozen).await?;
-        receiver.next().await?;
+        // The keeper's own limit must come first, and starts only once the memory is saved.
+        snapshot::await_client(MAX_CHECKPOINT_HOLD * 2, receiver.next()).await?;
         Ok(())
     }
 
-    fn environment(&self) -> Result<&Environment, Failure> {
+    pub(crate) fn environment(&self) -> Result<&Environment, Failure> {
         self.environment.as_ref().map_err(Clone::clone)
     }
 

@@ -59,9 +59,14 @@ impl FreezeControl {
     pub(crate) async fn freeze(&self) -> FreezeGuard<'_> {
         self.guard_count.update(|count| count + 1);
         let guard = FreezeGuard(self);
+        self.processes.held_time.start();
         self.processes.all_started().await;
         self.enforce();
         guard
+    }
+
+    pub(crate) fn is_paused(&self) -> bool {
+        self.is_paused.get()
     }
 
     pub(crate) fn refuse_if_paused(&self) -> Result<(), Failure> {
@@ -119,10 +124,28 @@ impl FreezeControl {
     }
 }
 
+impl FreezeGuard<'_> {
+    /// Kills the workload before it can run again, and waits for its end. New calls still wait for this guard.
+    pub(crate) async fn kill_workload(&self) {
+        let control = self.0;
+        control.processes.kill_all();
+        // A traced thread is not reaped until its tracer lets go.
+        loop {
+            control.freezer.borrow_mut().thaw();
+            if timeout(RETHAW_INTERVAL, control.processes.all_ended()).await.is_ok() {
+                return;
+            }
+        }
+    }
+}
+
 impl Drop for FreezeGuard<'_> {
     fn drop(&mut self) {
         let control = self.0;
         control.guard_count.update(|count| count - 1);
+        if control.guard_count.get() == 0 {
+            control.processes.held_time.stop();
+        }
         if !control.should_be_frozen() {
             control.enforce();
         }

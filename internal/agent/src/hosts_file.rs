@@ -7,32 +7,31 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use sandkit_linux::open_regular;
-use sandkit_protocol::config::{ADDED_HOSTS, DEFAULT_HOSTS, HOSTNAME_FILE, HOSTNAME_TEXT};
+use sandkit_protocol::config::{ADDED_HOSTS, DEFAULT_HOSTS, HOSTNAME_FILE, HOSTNAME_TEXT, HOSTS_FILE};
 
 use crate::mounts::is_in_a_mount;
 
-const PATH: &str = "/etc/hosts";
 const OWN_NAMES: [&[u8]; 2] = [b"localhost", b"sandbox"];
 /// How much of the file is searched for the names.
 const MAX_SEARCHED_BYTES: u64 = 1 << 20;
 
 pub(crate) fn ensure_own_names() -> io::Result<()> {
     let mut text = Vec::new();
-    match open_regular(Path::new(PATH)) {
+    match open_regular(Path::new(HOSTS_FILE)) {
         Ok(file) => drop(file.take(MAX_SEARCHED_BYTES).read_to_end(&mut text)?),
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => fs::create_dir_all("/etc")?,
         Err(cause) => return Err(cause),
     }
     if text.is_empty() {
-        return fs::write(PATH, DEFAULT_HOSTS);
+        return fs::write(HOSTS_FILE, DEFAULT_HOSTS);
     }
     // A mounted file is the user's own or the container engine's.
-    if OWN_NAMES.iter().all(|name| has_name(&text, name)) || is_in_a_mount(Path::new(PATH))? {
+    if OWN_NAMES.iter().all(|name| has_name(&text, name)) || is_in_a_mount(Path::new(HOSTS_FILE))? {
         return Ok(());
     }
     File::options()
         .append(true)
-        .open(PATH)?
+        .open(HOSTS_FILE)?
         .write_all(ADDED_HOSTS.as_bytes())
 }
 
@@ -47,7 +46,7 @@ pub(crate) fn ensure_hostname_file() -> io::Result<()> {
 /// The addresses that the sandbox's own `/etc/hosts` gives to `name`.
 pub(crate) fn addresses_of(name: &str) -> Vec<IpAddr> {
     let mut text = Vec::new();
-    if let Ok(file) = open_regular(Path::new(PATH)) {
+    if let Ok(file) = open_regular(Path::new(HOSTS_FILE)) {
         file.take(MAX_SEARCHED_BYTES).read_to_end(&mut text).ok();
     }
     lines_with_name(&text, name.as_bytes())

@@ -25,8 +25,9 @@
 //! | `files` | File calls |
 //! | `ports`, `egress`, `ca_bundle` | TCP connections into and out of the sandbox |
 //! | [`link`], `resolver_file` | The network interface and the DNS server, for programs that know no proxy |
-//! | `freeze`, `snapshot`, `volumes`, `checkpoint` | Pause the workload, pack its files, and check that its memory can be saved |
-//! | `exit_conditions` | Ends a sandbox that has no keeper |
+//! | `freeze`, `held_time`, `checkpoint` | Pause the workload, and check that its memory can be saved |
+//! | `snapshot`, `volumes`, `mappings`, `rollback` | Pack the workload's files, and put a snapshot's files back |
+//! | `exit_conditions`, `idle` | End a sandbox that has no keeper, and stop one that is idle |
 //! | `compat` | Workarounds for old versions of gVisor |
 
 #![cfg(all(feature = "program", target_os = "linux"))]
@@ -50,13 +51,17 @@ mod environment;
 mod exit_conditions;
 mod files;
 mod freeze;
+mod held_time;
 mod hosts_file;
+mod idle;
+mod mappings;
 mod memory;
 mod mounts;
 mod ports;
 mod process;
 mod relay;
 mod resolver_file;
+mod rollback;
 mod snapshot;
 mod system;
 mod usage;

@@ -5,7 +5,8 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
-use sandkit_linux::context;
+use sandkit_linux::{context, open_regular};
+use sandkit_protocol::config::STAGED_CREATE_PREFIX;
 use sandkit_protocol::layer::Candidate;
 use sandkit_protocol::wire::ByteString;
 
@@ -38,6 +39,29 @@ impl Volumes {
         };
         volumes.initial_files = volumes.list_files()?;
         Ok(volumes)
+    }
+
+    /// Stores what the volumes held at the container's first start, or reads that again at a later start.
+    pub(crate) fn keep_first_listing(&mut self) -> io::Result<()> {
+        if self.folders.is_empty() {
+            return Ok(());
+        }
+        // No layer has a file with such a name.
+        let path = format!("/{STAGED_CREATE_PREFIX}volumes");
+        if let Ok(file) = open_regular(path.as_ref()) {
+            let listing: Vec<(ByteString, Version)> =
+                serde_json::from_reader(io::BufReader::new(file)).unwrap_or_default();
+            self.initial_files = listing
+                .into_iter()
+                .map(|(path, version)| (path.as_path().into(), version))
+                .collect();
+            return Ok(());
+        }
+        let listing = self
+            .initial_files
+            .iter()
+            .map(|(path, version)| (ByteString::from_os_str(path), version));
+        std::fs::write(path, serde_json::to_vec(&Vec::from_iter(listing))?)
     }
 
     /// Every mount point but the volumes. A layer neither holds nor writes what those mounts cover.

@@ -2,11 +2,12 @@
 
 use sandkit_core::{Capability, Caveat, CaveatScope};
 
+pub(crate) const SINGLE_USER: &str = "single_user";
 /// The sandbox has one user and one group.
 pub fn single_user(scope: CaveatScope, fix: impl Into<String>) -> Caveat {
     let message = "the sandbox has one user, who owns every file, so `chown`, `su`, `tar` without --no-same-owner and \
                    packages that add a user do not work";
-    Caveat::new("single_user", scope, message, fix).withdrawing(Capability::SeveralUsers)
+    Caveat::new(SINGLE_USER, scope, message, fix).withdrawing(Capability::SeveralUsers)
 }
 
 /// Root lacks `NET_RAW` on a network that the sandbox shares.

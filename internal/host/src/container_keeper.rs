@@ -5,21 +5,21 @@
 
 use std::os::fd::AsFd;
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
+use sandkit_core::driver::LayerItem;
 use sandkit_core::internal::{Home, blocking};
-use sandkit_core::{Result, SandboxId};
+use sandkit_core::{Result, SandboxId, Streamed};
 use sandkit_keeper::client::{GroupRegistry, KeeperFolder, KeeperHandle, Keepers};
 use sandkit_protocol::config::AgentConfig;
+use sandkit_protocol::layer::LayerJob;
 use sandkit_protocol::plan::{KeeperRequest, LaunchPlan, PlannedEntry, Transport};
 use sandkit_protocol::wire::{ByteString, Key};
 use tokio::net::UnixStream;
 
-use crate::local::{find_member_beside, to_error};
+use crate::local::{LayerJobRunner, find_member_beside, to_error};
 use crate::{Channel, KeeperLocation, SandboxDescriptor, StaticProgram};
 
-/// The agent enforces the sandbox's lifetime, and the keeper exits when the agent does.
-const ENDLESS: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 /// In the keeper's folder: what the backend has learnt of the engine. The name carries the format's version.
 const ENGINE_FILE: &str = "engine.v1.json";
 
@@ -38,6 +38,7 @@ impl ContainerKeeper {
         home: &Home,
         descriptor: &SandboxDescriptor,
         config: AgentConfig,
+        expires_at: SystemTime,
         agent_socket: UnixStream,
         engine_facts: String,
     ) -> Result<Self> {
@@ -47,6 +48,8 @@ impl ContainerKeeper {
             folder: ByteString::from_os_str(keepers.folder_of(id)),
             contents: vec![PlannedEntry::File(ByteString::from_os_str(ENGINE_FILE), engine_facts)],
             image: None,
+            layer_locks: Vec::new(),
+            persistence: None,
             cgroups: Vec::new(),
             oom_counter: None,
             memory_watch: None,
@@ -56,7 +59,7 @@ impl ContainerKeeper {
             checkpoint_commands: None,
             vm: None,
             config,
-            lifetime: ENDLESS,
+            lifetime: expires_at.duration_since(SystemTime::now()).unwrap_or_default(),
         };
         let handle = keepers.assign(keepers.start().await?, id);
         handle
@@ -149,9 +152,24 @@ impl ContainerKeeper {
         Ok(())
     }
 
-    /// Ends the keeper, and waits until its folder is removed.
-    pub async fn teardown(&self) -> Result<()> {
-        self.handle.teardown().await
+    /// Tells the keeper of a longer lifetime, by which it tells the container's expiry from a crash.
+    pub async fn note_extension(&self, remaining: Duration) -> Result<()> {
+        self.folder().request(&KeeperRequest::Extend(remaining)).await.map(drop)
+    }
+
+    /// Ends any keeper that the sandbox `id` has under `home`, and waits until that keeper's folder is removed.
+    pub async fn remove(home: &Home, id: &SandboxId) -> Result<()> {
+        keepers(home, id.backend())
+            .await?
+            .handle_while_stopped(id)?
+            .teardown()
+            .await
+    }
+
+    /// Runs a job that reads a container's files, where this user may read the engine's folders.
+    pub async fn read_layer(home: &Home, backend: &str, job: &LayerJob) -> Result<Streamed<LayerItem>> {
+        let runner = LayerJobRunner::new(keepers(home, backend).await?.program().into(), Vec::new());
+        runner.read(job).await
     }
 
     fn folder(&self) -> KeeperFolder {

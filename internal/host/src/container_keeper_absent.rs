@@ -2,9 +2,13 @@
 
 #![allow(missing_docs, reason = "`container_keeper.rs` has the documentation")]
 
+use std::time::{Duration, SystemTime};
+
+use sandkit_core::driver::LayerItem;
 use sandkit_core::internal::Home;
-use sandkit_core::{Error, ErrorKind, Result, SandboxId};
+use sandkit_core::{Error, ErrorKind, Result, SandboxId, Streamed};
 use sandkit_protocol::config::AgentConfig;
+use sandkit_protocol::layer::LayerJob;
 use sandkit_protocol::wire::Key;
 
 use crate::{Channel, KeeperLocation, SandboxDescriptor};
@@ -13,7 +17,14 @@ use crate::{Channel, KeeperLocation, SandboxDescriptor};
 pub enum ContainerKeeper {}
 
 impl ContainerKeeper {
-    pub async fn start<S>(_: &Home, _: &SandboxDescriptor, _: AgentConfig, _socket: S, _: String) -> Result<Self> {
+    pub async fn start<S>(
+        _: &Home,
+        _: &SandboxDescriptor,
+        _: AgentConfig,
+        _: SystemTime,
+        _socket: S,
+        _: String,
+    ) -> Result<Self> {
         Err(Error::new(ErrorKind::Unsupported, "a keeper needs Linux"))
     }
 
@@ -49,7 +60,18 @@ impl ContainerKeeper {
         Ok(())
     }
 
-    pub async fn teardown(&self) -> Result<()> {
+    pub async fn note_extension(&self, _: Duration) -> Result<()> {
         match *self {}
+    }
+
+    pub async fn remove(_: &Home, _: &SandboxId) -> Result<()> {
+        Ok(())
+    }
+
+    pub async fn read_layer(_: &Home, _: &str, _: &LayerJob) -> Result<Streamed<LayerItem>> {
+        Err(Error::new(
+            ErrorKind::Unsupported,
+            "reading an engine's folders needs Linux",
+        ))
     }
 }

@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use sandkit_core::internal::random;
 use sandkit_core::{
@@ -16,7 +16,11 @@ use sandkit_protocol::layer::LayerFolders;
 use sandkit_protocol::wire::{ByteString, CheckpointSupport, Key};
 use serde::{Deserialize, Serialize};
 
-const VERSION: u32 = 1;
+use crate::LayerRef;
+
+/// Version 2 is for a sandbox that has mounted layers or is persistent, which release 0.1.0 would save wrongly or remove.
+/// Any other descriptor is still written as version 1.
+const VERSION: u32 = 2;
 
 /// A sandbox's stored description, with the key to its agent.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -40,6 +44,12 @@ pub struct SandboxDescriptor {
     /// On Docker, the folder of the sandbox's keeper, if it may have one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub keeper_folder: Option<ByteString>,
+    /// The layers that are mounted over the image, lowest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub layers: Vec<LayerRef>,
+    /// On Docker, the engine's id for the image under those layers.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub engine_image: Option<String>,
 }
 
 /// How a runtime saves memory, and what a restore of that memory needs.
@@ -106,6 +116,10 @@ pub(crate) struct StoredInfo {
     hostname: Option<String>,
     privilege_escalation: bool,
     detached: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    persistent: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    stop_when_idle: Option<Duration>,
     created_at: SystemTime,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     caveats: Vec<Caveat>,
@@ -157,9 +171,15 @@ impl StoredInfo {
             hostname: info.hostname,
             privilege_escalation: info.privilege_escalation,
             detached: info.detached,
+            persistent: info.persistent,
+            stop_when_idle: info.stop_when_idle,
             created_at: info.created_at,
             caveats: info.caveats,
         }
+    }
+
+    pub(crate) fn id(&self) -> &SandboxId {
+        &self.id
     }
 
     /// The info of a sandbox that is not paused, and whose lifetime ends at `expires_at`.
@@ -184,6 +204,8 @@ impl StoredInfo {
         info.hostname = stored.hostname;
         info.privilege_escalation = stored.privilege_escalation;
         info.detached = stored.detached;
+        info.persistent = stored.persistent;
+        info.stop_when_idle = stored.stop_when_idle;
         info.created_at = stored.created_at;
         info.caveats = stored.caveats;
         info.expires_at = expires_at;
@@ -219,7 +241,15 @@ impl SandboxDescriptor {
             ca,
             has_router: false,
             keeper_folder: None,
+            layers: Vec::new(),
+            engine_image: None,
         })
+    }
+
+    /// Takes the key and the CA of the sandbox's last start, so that its handles and its trusted certificate stay valid.
+    pub(crate) fn continue_from(&mut self, previous: &Self) {
+        self.key = previous.key;
+        self.ca = previous.ca.clone();
     }
 
     /// What to store with a snapshot of the sandbox's memory.
@@ -244,6 +274,7 @@ impl SandboxDescriptor {
             user: self.stored_info.user.clone(),
             confinement: None,
             hostname: self.stored_info.hostname.clone(),
+            idle_timeout: self.stored_info.stop_when_idle,
         }
     }
 
@@ -255,6 +286,16 @@ impl SandboxDescriptor {
     /// Whether the sandbox outlives its owner.
     pub fn is_detached(&self) -> bool {
         self.stored_info.detached
+    }
+
+    /// Whether the sandbox's files outlive its processes.
+    pub fn is_persistent(&self) -> bool {
+        self.stored_info.persistent
+    }
+
+    /// The identity of the sandbox's image.
+    pub fn image_id(&self) -> &str {
+        &self.stored_info.image_id
     }
 
     /// The sandbox's group and its name there, if other members can reach the sandbox.
@@ -289,7 +330,17 @@ impl SandboxDescriptor {
 
     /// The descriptor as JSON.
     pub fn encode(&self) -> Result<String> {
-        serde_json::to_string(self).map_err(|cause| Error::io("cannot encode the sandbox's descriptor", cause.into()))
+        let has_image_layers = self
+            .layer_folders
+            .as_ref()
+            .is_some_and(|folders| !folders.lower_image_layers.is_empty());
+        let needs_this_version = has_image_layers || !self.layers.is_empty() || self.is_persistent();
+        let version = if needs_this_version { VERSION } else { 1 };
+        serde_json::to_string(&Self {
+            version,
+            ..self.clone()
+        })
+        .map_err(|cause| Error::io("cannot encode the sandbox's descriptor", cause.into()))
     }
 
     /// Parses a descriptor of this release or of an earlier one.

@@ -20,7 +20,10 @@ pub fn gone_error(reason: Option<&EndReason>) -> Error {
             .with_fix("raise `memory`")
             .with_end_cause(EndCause::OutOfMemory),
         Some(EndReason::LayerRejected(failure)) => crate::client::failure_to_error(failure.clone()),
-        Some(EndReason::Failed { report }) => gone(&report.replace(char::is_control, " ")),
+        Some(EndReason::Failed { report }) => {
+            gone(&report.replace(char::is_control, " ")).with_end_cause(EndCause::Crashed)
+        }
+        Some(EndReason::Stopped) => stopped_error(),
         None => gone("the sandbox has ended, and the cause is not on record")
             .with_fix("`sandkit gc` removes anything that it left"),
     }
@@ -30,6 +33,27 @@ pub fn gone_error(reason: Option<&EndReason>) -> Error {
 pub fn no_such_sandbox(id: &SandboxId) -> Error {
     let message = format!("there is no sandbox {id}: it has ended, or never existed");
     Error::new(ErrorKind::Gone, message).with_fix("`sandkit ls` lists the running ones")
+}
+
+/// The error for a call on a persistent sandbox that has no processes.
+pub fn stopped_error() -> Error {
+    Error::new(ErrorKind::Stopped, "the sandbox is stopped").with_fix("start it")
+}
+
+/// The error for connecting to a sandbox that is not on this host, and that ended for `reason` if it ever was.
+pub fn ended_or_unknown(id: &SandboxId, reason: Option<&EndReason>) -> Error {
+    match reason {
+        // A sandbox whose layer was refused never had an id that a user saw.
+        None | Some(EndReason::LayerRejected(_) | EndReason::Stopped) => {
+            let message = format!(
+                "there is no sandbox {id} here: it is another host's or SANDKIT_HOME's, ended long ago, or never existed"
+            );
+            Error::new(ErrorKind::Gone, message)
+                .with_fix("`sandkit ls` lists those that are")
+                .with_end_cause(EndCause::UnknownHere)
+        }
+        reason => gone_error(reason),
+    }
 }
 
 /// [`gone_error`] for an unexpected end, with a quote of the end of the keeper's log if there is one.
@@ -46,6 +70,7 @@ pub(crate) fn gone_error_with_log(reason: Option<&EndReason>, log_tail: &str) ->
     };
     let message = format!("{cause}; the keeper's log ends: {log_tail}");
     let quoting = Error::new(error.kind(), message).with_source(UnquotedMessage(cause.to_owned()));
+    let quoting = quoting.with_end_cause(error.end_cause().unwrap_or(EndCause::Crashed));
     match error.fix() {
         Some(fix) => quoting.with_fix(fix),
         None => quoting,

@@ -7,7 +7,7 @@
 //! |---|---|
 //! | `client` | Turns each call of the contract into a request to the agent, and carries egress connections |
 //! | `local` | The backend for a runtime on this host, under a keeper. `local::spawn` has a spawn's steps |
-//! | `snapshots` | Stores snapshots, opens them for a restore, and compares layers |
+//! | `snapshots`, `layers` | Store snapshots, and the layers that hold their files |
 //! | `descriptor` | A sandbox's stored description, from which any client can connect |
 //! | `program` | The embedded static programs: the one that is both the agent and the keeper, and the router |
 //! | `container_keeper` | The keeper of a Docker container that is detached or in a group |
@@ -30,6 +30,7 @@ mod container_keeper;
 mod descriptor;
 mod end_error;
 mod layer_report;
+mod layers;
 #[cfg(target_os = "linux")]
 mod local;
 mod mounts;
@@ -37,13 +38,14 @@ mod program;
 mod snapshots;
 
 pub use client::{
-    AgentDriver, Channel, FileChanges, FrozenWorkload, KeeperLocation, MemoryCheckpoint, SandboxInstance,
-    SnapshotSource, capabilities_with_agent, needs_link, root_linux_capabilities,
+    AgentDriver, Channel, FileChanges, FrozenWorkload, KeeperLocation, LAYER_STORE_CAPABILITIES, MemoryCheckpoint,
+    SandboxInstance, SnapshotSource, capabilities_with_agent, needs_link, root_linux_capabilities,
 };
 pub use container_keeper::ContainerKeeper;
 pub use descriptor::{MemorySnapshotConfig, SandboxDescriptor};
-pub use end_error::{gone_error, no_such_sandbox, without_keeper_log};
+pub use end_error::{ended_or_unknown, gone_error, no_such_sandbox, stopped_error, without_keeper_log};
 pub use layer_report::parse_layer_report;
+pub use layers::{LayerCache, LayerRef, Stack, layer_error};
 #[cfg(target_os = "linux")]
 pub use local::{
     AGENT_PATH, Bind, CgroupPlan, Cgroups, CpuLimitOnRestore, GuestKernel, Layout, LocalBackend, LocalRuntime, NoIdMap,

@@ -8,15 +8,17 @@
 //!           owned/KEY/    an entry whose files keep the owners that the image gives them
 //!           mapped-MAP/KEY/  the same, with the subordinate ids of one id map
 //!           disks/KEY/    an entry whose `files` is an ext4 disk, with the image in its `/files`
+//!           stacks-FORMAT/KEY/    an entry whose `image.json` names its layers, and whose `files` has only its volumes
+//!           layers-FORMAT/CHAIN/  a layer's `files`, which every stack with the same layers up to this one shares
 //! ```
 //!
-//! An entry's key is the digest of its manifest, or a local image's fingerprint.
+//! An entry's key is the digest of its manifest, or a local image's fingerprint. An image that has layers becomes a
+//! stack. A plain root file system, and every image that release 0.1.0 unpacked, is one folder.
 
 use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
-use std::time::Instant;
 
 use sandkit_core::driver::Reporter;
 use sandkit_core::internal::{Home, blocking};
@@ -26,7 +28,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::Config;
 use crate::digest::Digest;
-use crate::disk::{self, DiskTools};
+use crate::disk::DiskTools;
+use crate::entry_builder::EntryBuilder;
 use crate::error::{cache_error, image_error};
 use crate::file_lock::lock_beside;
 use crate::local;
@@ -35,7 +38,7 @@ use crate::namespace_runner::NamespaceRunner;
 use crate::pull::with_retries;
 use crate::registry::RegistryClient;
 use crate::source::{LocalImage, RegistryImage};
-use crate::unpack::{Ownership, remove_tree, unpack};
+use crate::unpack::remove_tree;
 
 const BLOBS: &str = "blobs";
 const TAGS: &str = "tags";
@@ -43,8 +46,10 @@ const FOLDER_ENTRIES: &str = "roots";
 const OWNED_ENTRIES: &str = "owned";
 const DISK_ENTRIES: &str = "disks";
 const MAPPED_ENTRIES_PREFIX: &str = "mapped-";
+const STACKS_PREFIX: &str = "stacks-";
+const LAYERS_PREFIX: &str = "layers-";
 pub(crate) const FILES: &str = "files";
-const METADATA: &str = "image.json";
+pub(crate) const METADATA: &str = "image.json";
 /// The extension of anything that is still being written or removed.
 const PARTIAL: &str = "partial";
 
@@ -93,7 +98,7 @@ impl ImageFormat {
     }
 
     /// Removes whatever is at `path`, which may hold files of this format.
-    fn remove_tree(&self, path: &Path) -> io::Result<()> {
+    pub(crate) fn remove_tree(&self, path: &Path) -> io::Result<()> {
         match self {
             Self::FolderWithMappedOwners(runner) if path.is_dir() => runner.remove(path),
             _ => remove_tree(path),
@@ -104,19 +109,30 @@ impl ImageFormat {
 /// An entry's `image.json`.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct EntryMetadata {
-    name: String,
+    pub(crate) name: String,
     #[serde(rename = "id")]
     pub(crate) identity: String,
-    size: u64,
+    pub(crate) size: u64,
     pub(crate) config: Config,
     /// The highest uid and the highest gid that own a file in the image.
     #[serde(default)]
     pub(crate) highest_owner: (u32, u32),
+    /// For a stack: the folders to mount, topmost first, relative to the cache's folder.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) layers: Vec<PathBuf>,
 }
 
 impl EntryMetadata {
     pub(crate) fn read(entry: &Path) -> io::Result<Self> {
         Ok(serde_json::from_slice(&fs::read(entry.join(METADATA))?)?)
+    }
+
+    /// The folders that make up the image of `entry`, topmost first.
+    pub(crate) fn layer_folders(&self, entry: &Path) -> Vec<PathBuf> {
+        match entry.ancestors().nth(2) {
+            Some(cache) if !self.layers.is_empty() => self.layers.iter().map(|layer| cache.join(layer)).collect(),
+            _ => vec![entry.join(FILES)],
+        }
     }
 
     pub(crate) fn info(&self, backend: &str) -> ImageInfo {
@@ -156,7 +172,7 @@ impl Cache {
     ) -> Result<PathBuf> {
         let tag_file = self.tag_file(image);
         let cached_entry = || match freshness {
-            Freshness::Cached => entry_of_tag(&self.entries_folder(), &tag_file),
+            Freshness::Cached => self.find_by_reference(image),
             Freshness::Latest => None,
         };
         if let Some(entry) = cached_entry() {
@@ -172,9 +188,8 @@ impl Cache {
             && let Some((key, content)) = self.find_downloaded(&tag_file)
         {
             tracing::debug!(image = ?image.name, "the image was pulled in another format, whose downloads are used");
-            let entry = self.entries_folder().join(key);
             return self
-                .ensure_unpacked(entry, &image.name, image.name.clone(), progress, |_| Ok(content))
+                .ensure_unpacked(&key, &image.name, image.name.clone(), progress, |_| Ok(content))
                 .await;
         }
         let entry = with_retries(|| self.pull(image, progress)).await?;
@@ -188,7 +203,10 @@ impl Cache {
 
     /// The entry to which the image's reference last resolved, if the cache has it.
     pub(crate) fn find_by_reference(&self, image: &RegistryImage) -> Option<PathBuf> {
-        entry_of_tag(&self.entries_folder(), &self.tag_file(image))
+        let tag_file = self.tag_file(image);
+        self.entry_folders()
+            .iter()
+            .find_map(|folder| entry_of_tag(folder, &tag_file))
     }
 
     /// The file that names an image's downloads, one on a line: the configuration, and then the layers.
@@ -208,8 +226,7 @@ impl Cache {
 
     async fn pull(&self, image: &RegistryImage, progress: &Reporter) -> Result<PathBuf> {
         let (registry, manifest) = RegistryClient::resolve(image).await?;
-        let entry = self.entries_folder().join(manifest.digest.hex());
-        if entry.exists() {
+        if let Some(entry) = find_entry(&self.entry_folders(), manifest.digest.hex()) {
             tracing::debug!(image = ?image.name, "the cached image is up to date");
             return Ok(entry);
         }
@@ -217,52 +234,63 @@ impl Cache {
         let blobs = std::iter::once(&manifest.config).chain(&manifest.layers);
         let names: String = blobs.map(|blob| format!("{}\n", blob.digest.hex())).collect();
         fs::write(self.blob_list(manifest.digest.hex()), names).map_err(image_error(&image.name))?;
-        self.ensure_unpacked(entry, &image.name, image.name.clone(), progress, |_| Ok(content))
-            .await
+        self.ensure_unpacked(manifest.digest.hex(), &image.name, image.name.clone(), progress, |_| {
+            Ok(content)
+        })
+        .await
     }
 
     /// Returns the entry for a local image, after unpacking the image if need be.
     pub(crate) async fn ensure_local(&self, image: &LocalImage, progress: &Reporter) -> Result<PathBuf> {
-        let entry = self.entries_folder().join(&image.fingerprint);
-        let listed_name = image.path.display().to_string();
         let path = image.path.clone();
         let read_image = move |scratch: &Path| local::read(&path, scratch, own_architecture());
-        self.ensure_unpacked(entry, &image.name, listed_name, progress, read_image)
-            .await
+        self.ensure_unpacked(
+            &image.fingerprint,
+            &image.name,
+            image.listed_name.clone(),
+            progress,
+            read_image,
+        )
+        .await
     }
 
-    /// Makes `entry` unless it exists. `read_image` is given a path at which it may make a scratch folder.
+    /// Makes the entry `key` unless it exists. `read_image` is given a path at which it may make a scratch folder.
     async fn ensure_unpacked(
         &self,
-        entry: PathBuf,
+        key: &str,
         name: &str,
         listed_name: String,
         progress: &Reporter,
         read_image: impl FnOnce(&Path) -> io::Result<Image> + Send + 'static,
     ) -> Result<PathBuf> {
-        if entry.exists() {
+        let entry_folders = self.entry_folders();
+        if let Some(entry) = find_entry(&entry_folders, key) {
             tracing::debug!(image = ?name, "the image is in the cache");
             return Ok(entry);
         }
-        let entry_lock = lock_beside(&entry).await.map_err(image_error(name))?;
-        let cache_lock = self.lock.try_clone().map_err(image_error(name))?;
+        let format_name = self.format.folder_name();
         let builder = EntryBuilder {
             name: name.to_owned(),
             listed_name,
             format: self.format.clone(),
             progress: progress.clone(),
+            cache: self.folder.clone(),
+            flat_entry: Path::new(&format_name).join(key),
+            stack_entry: Path::new(&format!("{STACKS_PREFIX}{format_name}")).join(key),
+            shared_layers: format!("{LAYERS_PREFIX}{format_name}").into(),
         };
+        let work_path = self.folder.join(&builder.flat_entry);
+        let entry_lock = lock_beside(&work_path).await.map_err(image_error(name))?;
+        let cache_lock = self.lock.try_clone().map_err(image_error(name))?;
+        let key = key.to_owned();
         blocking(move || {
             // This work goes on if the caller is cancelled, so it must hold both locks itself.
             let _locks = (entry_lock, cache_lock);
-            if !entry.exists() {
-                with_scratch_folder(&entry, &builder.format, |scratch| {
-                    let image = read_image(&scratch.join("members"))?;
-                    fs::rename(builder.build(image, scratch)?, &entry)
-                })
-                .map_err(image_error(&builder.name))?;
+            if let Some(entry) = find_entry(&entry_folders, &key) {
+                return Ok(entry);
             }
-            Ok(entry)
+            let build = |scratch: &Path| builder.build(read_image(&scratch.join("members"))?, scratch);
+            with_scratch_folder(&work_path, &builder.format, build).map_err(image_error(&builder.name))
         })
         .await
     }
@@ -276,8 +304,9 @@ impl Cache {
 
     pub(crate) fn find_by_identity(&self, identity: &str) -> Result<Option<PathBuf>> {
         let is_match = |entry: &PathBuf| EntryMetadata::read(entry).is_ok_and(|metadata| metadata.identity == identity);
-        let entries = list_folder(&self.entries_folder()).map_err(cache_error(&self.folder))?;
-        Ok(entries.into_iter().find(is_match))
+        let list = |folder: &PathBuf| list_folder(folder).map_err(cache_error(&self.folder));
+        let entries = self.entry_folders().iter().map(list).collect::<Result<Vec<_>>>()?;
+        Ok(entries.into_iter().flatten().find(is_match))
     }
 
     pub(crate) fn list(&self, backend: &str) -> Result<Vec<ImageInfo>> {
@@ -303,9 +332,21 @@ impl Cache {
             remove_entry(&entry, &self.format).map_err(cache_error(&self.folder))?;
             removed.extend(metadata.map(|metadata| metadata.info(backend)));
         }
+        self.remove_unused_layers()?;
         self.remove_stale_tags_and_all_blobs()
             .map_err(cache_error(&self.folder))?;
         Ok(removed)
+    }
+
+    fn remove_unused_layers(&self) -> Result<()> {
+        let layers_of = |entry: &PathBuf| Some(EntryMetadata::read(entry).ok()?.layer_folders(entry));
+        let used: HashSet<_> = self.entries()?.iter().filter_map(layers_of).flatten().collect();
+        for layer in self.list_covered(&[LAYERS_PREFIX])? {
+            if !used.contains(&layer.join(FILES)) {
+                remove_entry(&layer, &self.format).map_err(cache_error(&self.folder))?;
+            }
+        }
+        Ok(())
     }
 
     fn remove_stale_tags_and_all_blobs(&self) -> io::Result<()> {
@@ -323,19 +364,24 @@ impl Cache {
             .try_for_each(fs::remove_file)
     }
 
-    /// The folder of the entries in this cache's format.
-    fn entries_folder(&self) -> PathBuf {
-        self.folder.join(self.format.folder_name())
+    /// The folders of the entries in this cache's format.
+    fn entry_folders(&self) -> [PathBuf; 2] {
+        ["", STACKS_PREFIX].map(|prefix| self.folder.join(format!("{prefix}{}", self.format.folder_name())))
     }
 
     /// Everything in the folders that this cache's format [covers](ImageFormat::covers), including lock files and
     /// partial entries.
     fn entries(&self) -> Result<Vec<PathBuf>> {
+        self.list_covered(&["", STACKS_PREFIX])
+    }
+
+    fn list_covered(&self, prefixes: &[&str]) -> Result<Vec<PathBuf>> {
         let list = || {
             let mut entries = Vec::new();
             for folder in list_folder(&self.folder)? {
                 let name = folder.file_name().unwrap_or_default().to_string_lossy();
-                if self.format.covers(&name) {
+                let mut format_names = prefixes.iter().filter_map(|prefix| name.strip_prefix(prefix));
+                if format_names.any(|name| self.format.covers(name)) {
                     entries.extend(list_folder(&folder)?);
                 }
             }
@@ -345,62 +391,10 @@ impl Cache {
     }
 }
 
-/// Unpacks an image into a new entry.
-struct EntryBuilder {
-    /// The image's name as the user wrote it, for progress and errors.
-    name: String,
-    listed_name: String,
-    format: ImageFormat,
-    progress: Reporter,
-}
-
-impl EntryBuilder {
-    /// Builds the entry inside `scratch`, and returns its path.
-    fn build(&self, image: Image, scratch: &Path) -> io::Result<PathBuf> {
-        let entry = scratch.join("entry");
-        let (unpack_folder, ownership) = match self.format {
-            ImageFormat::Folder | ImageFormat::FolderWithMappedOwners(_) => (entry.clone(), Ownership::CurrentUser),
-            ImageFormat::FolderWithOwners => (entry.clone(), Ownership::FromImage),
-            ImageFormat::Disk(_) => (scratch.join("tree"), Ownership::CurrentUser),
-        };
-        let root = unpack_folder.join(FILES);
-        let started = Instant::now();
-        let step = format!("unpacking {}", self.name);
-        let volumes: Vec<_> = image.config.volumes.iter().flat_map(|volumes| volumes.keys()).collect();
-        let unpacked = unpack(&image.layers, &volumes, &root, ownership, |bytes| {
-            self.progress.report(&step, bytes, None)
-        })?;
-        tracing::debug!(image = ?self.name, bytes = unpacked.size, elapsed = ?started.elapsed(), "unpacked the image");
-
-        if let ImageFormat::FolderWithMappedOwners(runner) = &self.format {
-            runner.set_owners(&root, &unpacked)?;
-        }
-        if let ImageFormat::Disk(tools) = &self.format {
-            let started = Instant::now();
-            self.progress
-                .report(format_args!("making a disk of {}", self.name), 0, None);
-            disk::require_mount_points(&root)?;
-            fs::create_dir(&entry)?;
-            disk::write(tools, &unpack_folder, &unpacked, &entry.join(FILES))?;
-            tracing::debug!(image = ?self.name, elapsed = ?started.elapsed(), "made a disk of the image");
-        }
-        let metadata = EntryMetadata {
-            name: self.listed_name.clone(),
-            identity: image.config.identity(&unpacked.layer_digests),
-            size: unpacked.size,
-            config: image.config,
-            highest_owner: unpacked
-                .owners
-                .values()
-                .fold((0, 0), |(uid, gid), owner| (uid.max(owner.uid), gid.max(owner.gid))),
-        };
-        fs::write(entry.join(METADATA), serde_json::to_vec(&metadata)?)?;
-        Ok(entry)
-    }
-}
-
 fn create_and_lock(folder: &Path, format: &ImageFormat, lock: CacheLock) -> io::Result<File> {
-    for subfolder in [BLOBS, TAGS, FOLDER_ENTRIES, &format.folder_name()] {
+    let [entries, stacks, layers] =
+        ["", STACKS_PREFIX, LAYERS_PREFIX].map(|prefix| format!("{prefix}{}", format.folder_name()));
+    for subfolder in [BLOBS, TAGS, FOLDER_ENTRIES, &entries, &stacks, &layers] {
         fs::create_dir_all(folder.join(subfolder))?;
     }
     let file = File::options().append(true).create(true).open(folder.join("lock"))?;
@@ -413,6 +407,13 @@ fn create_and_lock(folder: &Path, format: &ImageFormat, lock: CacheLock) -> io::
 
 fn list_folder(folder: &Path) -> io::Result<Vec<PathBuf>> {
     folder.read_dir()?.map(|entry| Ok(entry?.path())).collect()
+}
+
+fn find_entry(entry_folders: &[PathBuf], key: &str) -> Option<PathBuf> {
+    entry_folders
+        .iter()
+        .map(|folder| folder.join(key))
+        .find(|entry| entry.exists())
 }
 
 /// The entry that a tag's file names, if `entries_folder` has that entry.

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use sandkit_core::driver::Layer;
 use sandkit_core::{Error, ErrorKind, GuestPath, Result, SandboxInfo, Spec};
 use serde::{Deserialize, Serialize};
 
@@ -85,16 +84,35 @@ impl fmt::Debug for Config {
     }
 }
 
-/// Fails with `ImageMismatch` if `saved_layer` was saved on any image but the one with this `identity`.
-pub fn check_layer_matches_image(saved_layer: Option<&Layer>, name: &str, identity: &str) -> Result<()> {
-    let Some(layer) = saved_layer.filter(|layer| layer.image_id != identity) else {
+/// The image on which a sandbox's files were saved.
+#[derive(Debug, Clone)]
+pub struct BaseImage {
+    /// The image's name at that time. The name may mean another image now.
+    pub name: String,
+    /// The image's [identity](Config::identity).
+    pub identity: String,
+}
+
+impl BaseImage {
+    /// The image of the sandbox that `info` describes.
+    pub fn of(info: &SandboxInfo) -> Self {
+        Self {
+            name: info.image.clone(),
+            identity: info.image_id.clone(),
+        }
+    }
+}
+
+/// Fails with `ImageMismatch` if `base` is any image but the one with this `identity`.
+pub fn check_base_image(base: Option<&BaseImage>, name: &str, identity: &str) -> Result<()> {
+    let Some(base) = base.filter(|base| base.identity != identity) else {
         return Ok(());
     };
     let shorten = |identity: &str| identity.chars().take(SHORT_IDENTITY_LENGTH).collect::<String>();
     let message = format!(
         "the saved files are for another base image: `{}` as it was ({}), and not `{name}` ({})",
-        layer.image,
-        shorten(&layer.image_id),
+        base.name,
+        shorten(&base.identity),
         shorten(identity)
     );
     Err(

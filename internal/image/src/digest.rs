@@ -58,3 +58,32 @@ impl fmt::Display for Digest {
         write!(f, "sha256:{}", self.0)
     }
 }
+
+/// A writer that hashes everything that it passes on.
+pub(crate) struct HashingWriter<W> {
+    output: W,
+    hasher: Sha256,
+}
+
+impl<W> HashingWriter<W> {
+    pub(crate) fn new(output: W) -> Self {
+        let hasher = Sha256::new();
+        Self { output, hasher }
+    }
+
+    pub(crate) fn digest(self) -> Digest {
+        self.hasher.into()
+    }
+}
+
+impl<W: io::Write> io::Write for HashingWriter<W> {
+    fn write(&mut self, data: &[u8]) -> io::Result<usize> {
+        let length = self.output.write(data)?;
+        self.hasher.update(&data[..length]);
+        Ok(length)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.output.flush()
+    }
+}

@@ -5,18 +5,51 @@ use std::fs::File;
 use std::io::{self, BufWriter, Seek};
 use std::path::Path;
 
-use serde_json::{Value, json};
+use serde_json::json;
 
+use crate::committed::LayerSource;
+use crate::config::Config;
+use crate::digest::HashingWriter;
 use crate::manifest::Image;
 
 const WRITE_BUFFER_BYTES: usize = 1 << 20;
 const CONFIG_FILE: &str = "config.json";
 
+/// An empty tar, which stands for each layer that the engine has already.
+const PLACEHOLDER: [u8; 1024] = [0; _];
+
 /// What the loaded image will be in the engine.
-pub(crate) struct ArchiveOptions {
-    pub(crate) architecture: String,
-    pub(crate) tag: String,
-    pub(crate) labels: BTreeMap<&'static str, String>,
+#[derive(Debug)]
+pub struct ArchiveOptions {
+    /// The engine's architecture.
+    pub architecture: String,
+    /// The image's repository and tag.
+    pub tag: String,
+    /// The image's labels.
+    pub labels: BTreeMap<&'static str, String>,
+}
+
+/// Writes to `file` the archive of an image that adds `layer` to layers which the engine has. Returns the file, rewound.
+///
+/// An engine finds those layers by `lower_digests`, and does not read their files in the archive.
+pub fn write_archive_on_top(
+    file: File,
+    config: &Config,
+    lower_digests: &[String],
+    layer: LayerSource,
+    options: &ArchiveOptions,
+) -> io::Result<File> {
+    let mut archive = tar::Builder::new(file);
+    append_file(&mut archive, "lower.tar", &PLACEHOLDER)?;
+    let mut header = file_header();
+    let mut writer = BufWriter::with_capacity(WRITE_BUFFER_BYTES, archive.append_writer(&mut header, "top.tar")?);
+    let mut hashing = HashingWriter::new(&mut writer);
+    layer(&mut hashing)?;
+    let digests = [lower_digests, &[hashing.digest().to_string()]].concat();
+    writer.into_inner()?.finish()?;
+    let mut names = vec!["lower.tar".to_owned(); lower_digests.len()];
+    names.push("top.tar".into());
+    finish(archive, config, &names, &digests, options)
 }
 
 /// Writes the archive to `path`, with its layers verified and uncompressed. Returns the file, rewound for reading.
@@ -33,25 +66,33 @@ pub(crate) fn write(image: &Image, path: &Path, options: &ArchiveOptions) -> io:
         layer_digests.push(digest.to_string());
         layer_names.push(name);
     }
+    finish(archive, &image.config, &layer_names, &layer_digests, options)
+}
 
-    let mut run_config = json!(image.config);
+fn finish(
+    mut archive: tar::Builder<File>,
+    config: &Config,
+    layer_names: &[String],
+    layer_digests: &[String],
+    options: &ArchiveOptions,
+) -> io::Result<File> {
+    let mut run_config = json!(config);
     run_config["Labels"] = json!(options.labels);
     let rootfs = json!({"type": "layers", "diff_ids": layer_digests});
     let config = json!({"os": "linux", "architecture": options.architecture, "config": run_config, "rootfs": rootfs});
-    append_json(&mut archive, CONFIG_FILE, &config)?;
+    append_file(&mut archive, CONFIG_FILE, config.to_string().as_bytes())?;
     let manifest = json!([{"Config": CONFIG_FILE, "RepoTags": [options.tag], "Layers": layer_names}]);
-    append_json(&mut archive, "manifest.json", &manifest)?;
+    append_file(&mut archive, "manifest.json", manifest.to_string().as_bytes())?;
 
     let mut file = archive.into_inner()?;
     file.rewind()?;
     Ok(file)
 }
 
-fn append_json(archive: &mut tar::Builder<File>, name: &str, json: &Value) -> io::Result<()> {
-    let text = json.to_string();
+fn append_file(archive: &mut tar::Builder<File>, name: &str, content: &[u8]) -> io::Result<()> {
     let mut header = file_header();
-    header.set_size(text.len() as u64);
-    archive.append_data(&mut header, name, text.as_bytes())
+    header.set_size(content.len() as u64);
+    archive.append_data(&mut header, name, content)
 }
 
 fn file_header() -> tar::Header {

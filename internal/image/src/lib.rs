@@ -8,7 +8,8 @@
 //! | Module | Job |
 //! |---|---|
 //! | `source` | Parses an image's name |
-//! | `store`, `cache`, `file_lock` | The cache's interface, its folders, and locks between processes |
+//! | `store`, `cache`, `entry_builder`, `file_lock` | The cache's interface, its folders, new entries, and locks between processes |
+//! | `committed` | The images that commits have made and named |
 //! | `registry`, `credentials`, `pull` | Pull from a registry; retries and errors that Docker's pulls share |
 //! | `local`, `recognise`, `folder` | Read an image that is a path, whatever its form |
 //! | `manifest`, `config`, `digest` | The JSON that describes an image, and content digests |
@@ -20,11 +21,13 @@
 #![forbid(unsafe_code)]
 
 mod cache;
+mod committed;
 mod config;
 mod credentials;
 mod digest;
 mod disk;
 mod docker_archive;
+mod entry_builder;
 mod error;
 mod file_lock;
 mod folder;
@@ -41,10 +44,12 @@ mod store;
 mod unpack;
 
 pub use cache::{Freshness, ImageFormat};
-pub use config::{Config, check_layer_matches_image};
+pub use committed::{CommittedImages, LayerSource};
+pub use config::{BaseImage, Config, check_base_image};
 pub use credentials::RegistryCredentials;
 pub use disk::DiskTools;
-pub use links::resolve_links;
+pub use docker_archive::{ArchiveOptions, write_archive_on_top};
+pub use links::{find_in_layers, resolve_links};
 pub use manifest::own_architecture;
 pub use namespace_runner::NamespaceRunner;
 pub use pull::{pull_error, with_retries};

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::io;
+use std::os::unix::fs::FileTypeExt;
 use std::path::{Component, Path, PathBuf};
 
 /// The kernel's own limit, beyond which it fails with `ELOOP`.
@@ -52,4 +53,27 @@ fn reversed_components(path: &Path) -> Vec<OsString> {
 /// The host's path for `path` in the image that is unpacked at `root`.
 pub(crate) fn host_path(root: &Path, path: &Path) -> PathBuf {
     root.join(path.strip_prefix("/").unwrap_or(path))
+}
+
+/// The host's path for `path` in an overlay of `layers`, topmost first. Empty if the overlay has nothing there.
+///
+/// No symbolic link is followed, so `path` must have been [resolved](resolve_links).
+pub fn find_in_layers(layers: &[PathBuf], path: &Path) -> PathBuf {
+    let mut merged_folders = layers.to_vec();
+    let mut found = layers.first().cloned().unwrap_or_default();
+    for name in path.components().filter(|part| matches!(part, Component::Normal(_))) {
+        let with_type = |path: PathBuf| Some((path.symlink_metadata().ok()?.file_type(), path));
+        let entries: Vec<_> = merged_folders
+            .iter()
+            .filter_map(|folder| with_type(folder.join(name)))
+            .collect();
+        found = match entries.first() {
+            Some((kind, path)) if !kind.is_char_device() => path.clone(),
+            // The device is a whiteout.
+            _ => return PathBuf::new(),
+        };
+        let folders = entries.into_iter().take_while(|(kind, _)| kind.is_dir());
+        merged_folders = folders.map(|(_, path)| path).collect();
+    }
+    found
 }

@@ -38,6 +38,7 @@ pub(crate) fn read(path: &Path, scratch: &Path, architecture: &str) -> io::Resul
                 &[],
                 scratch,
                 Ownership::CurrentUser,
+                &[],
                 |_| (),
             )?;
             host_path(scratch, &resolve_links(&top, |path| host_path(scratch, path))?)

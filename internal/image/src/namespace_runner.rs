@@ -10,7 +10,7 @@ use sandkit_protocol::id_map::{FilePrivileges, IdMap, NamespaceJob, NamespaceTas
 use sandkit_protocol::wire::ByteString;
 
 use crate::digest::Digest;
-use crate::unpack::{FileOwner, UnpackSummary};
+use crate::unpack::{FileCapabilities, FileOwner, FileOwners};
 
 /// Runs jobs as root of a user namespace that has subordinate ids. A process with several threads cannot enter one.
 #[derive(Debug, Clone)]
@@ -34,17 +34,22 @@ impl NamespaceRunner {
     }
 
     /// Applies the image's owners and file capabilities. An owner that has no id in the namespace becomes `nobody`.
-    pub(crate) fn set_owners(&self, root: &Path, unpacked: &UnpackSummary) -> io::Result<()> {
-        let paths: BTreeSet<_> = unpacked.owners.keys().chain(unpacked.capabilities.keys()).collect();
+    pub(crate) fn set_owners(
+        &self,
+        root: &Path,
+        owners: &FileOwners,
+        capabilities: &FileCapabilities,
+    ) -> io::Result<()> {
+        let paths: BTreeSet<_> = owners.keys().chain(capabilities.keys()).collect();
         let privileges = |path: &PathBuf| {
-            let FileOwner { uid, gid } = unpacked.owners.get(path).copied().unwrap_or(FileOwner::ROOT);
+            let FileOwner { uid, gid } = owners.get(path).copied().unwrap_or(FileOwner::ROOT);
             FilePrivileges {
                 path: ByteString::from_os_str(path),
                 owner: (
                     if self.id_map.has_uid(uid) { uid } else { OVERFLOW_ID },
                     if self.id_map.has_gid(gid) { gid } else { OVERFLOW_ID },
                 ),
-                capabilities: unpacked.capabilities.get(path).cloned(),
+                capabilities: capabilities.get(path).cloned(),
             }
         };
         self.run(NamespaceTask::SetOwners {

@@ -26,6 +26,8 @@ pub enum Source {
 pub struct LocalImage {
     /// The name as the user wrote it.
     pub(crate) name: String,
+    /// The name under which the image is listed: its absolute path, or the name that a commit gave it.
+    pub listed_name: String,
     /// The image's absolute path.
     pub path: PathBuf,
     /// A hash that changes whenever the image's files do.
@@ -96,6 +98,7 @@ impl Source {
         let fingerprint = folder::fingerprint(&path).map_err(image_error(&name))?;
         Ok(Self::Local(LocalImage {
             name,
+            listed_name: path.display().to_string(),
             path,
             fingerprint,
         }))

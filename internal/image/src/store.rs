@@ -3,12 +3,13 @@
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use sandkit_core::driver::{Layer, Reporter};
+use sandkit_core::driver::Reporter;
 use sandkit_core::internal::{Home, blocking};
 use sandkit_core::{ImageInfo, Result};
 
 use crate::cache::{Cache, CacheLock, EntryMetadata, FILES, Freshness, ImageFormat, with_scratch_folder};
-use crate::config::{Config, check_layer_matches_image};
+use crate::committed::CommittedImages;
+use crate::config::{BaseImage, Config, check_base_image};
 use crate::digest::Digest;
 use crate::docker_archive::{self, ArchiveOptions};
 use crate::error::{cache_error, image_error};
@@ -19,8 +20,10 @@ use crate::source::{LocalImage, Source};
 /// An image in the cache. The image is not pruned while this value lives.
 #[derive(Debug)]
 pub struct UnpackedImage {
-    /// The image's folder or disk, which must not be changed.
+    /// A shared lock on this path keeps the image from being pruned.
     pub path: PathBuf,
+    /// The image's disk, or the folders of its layers, topmost first. They must not be changed.
+    pub layers: Vec<PathBuf>,
     /// The reference that was asked for, or a local image's absolute path.
     pub name: String,
     /// The image's [identity](Config::identity).
@@ -58,9 +61,19 @@ impl Store {
         Self { format, ..self }
     }
 
+    /// Like [`Source::parse`], but a committed image comes first.
+    pub async fn resolve(&self, name: &str) -> Result<Source> {
+        let committed = CommittedImages::new(self.home.clone());
+        let owned_name = name.to_owned();
+        match blocking(move || committed.find(&owned_name)).await? {
+            Some(image) => Ok(Source::Local(image)),
+            None => Source::parse(name).await,
+        }
+    }
+
     /// Returns the image `name`, after pulling and unpacking it if need be.
     pub async fn ensure(&self, name: &str, freshness: Freshness, progress: &Reporter) -> Result<UnpackedImage> {
-        let source = Source::parse(name).await?;
+        let source = self.resolve(name).await?;
         let cache = self.open_cache(CacheLock::Shared).await?;
         match source {
             Source::Remote(image) => {
@@ -69,35 +82,35 @@ impl Store {
             }
             Source::Local(image) => {
                 let entry = cache.ensure_local(&image, progress).await?;
-                self.open_entry(&entry, &image.path.display().to_string())
+                self.open_entry(&entry, &image.listed_name)
             }
         }
     }
 
     /// Returns the image `name` for a new sandbox.
     ///
-    /// A `saved_layer` needs the very image on which it was saved. That image is looked up by its identity first,
+    /// Saved files need the very `base` image on which they were saved. That image is looked up by its identity first,
     /// in case the tag has moved since.
     pub async fn for_sandbox(
         &self,
         name: &str,
-        saved_layer: Option<&Layer>,
+        base: Option<&BaseImage>,
         progress: &Reporter,
     ) -> Result<UnpackedImage> {
-        if let Some(image) = self.find_base_of(name, saved_layer).await? {
+        if let Some(image) = self.find_base_of(name, base).await? {
             return Ok(image);
         }
         let image = self.ensure(name, Freshness::Cached, progress).await?;
-        check_layer_matches_image(saved_layer, name, &image.id)?;
+        check_base_image(base, name, &image.id)?;
         Ok(image)
     }
 
     /// Like [`for_sandbox`](Self::for_sandbox), but needs neither a registry nor the image's source.
-    pub async fn find_cached(&self, name: &str, saved_layer: Option<&Layer>) -> Result<Option<UnpackedImage>> {
-        if saved_layer.is_some() {
-            return self.find_base_of(name, saved_layer).await;
+    pub async fn find_cached(&self, name: &str, base: Option<&BaseImage>) -> Result<Option<UnpackedImage>> {
+        if base.is_some() {
+            return self.find_base_of(name, base).await;
         }
-        let Ok(Source::Remote(image)) = Source::parse(name).await else {
+        let Ok(Source::Remote(image)) = self.resolve(name).await else {
             return Ok(None);
         };
         let cache = self.open_cache(CacheLock::Shared).await?;
@@ -105,12 +118,12 @@ impl Store {
         entry.map(|entry| self.open_entry(&entry, name)).transpose()
     }
 
-    /// The cached image on which `saved_layer` was saved, if the layer knows that image as `name`.
-    async fn find_base_of(&self, name: &str, saved_layer: Option<&Layer>) -> Result<Option<UnpackedImage>> {
-        let Some(layer) = saved_layer.filter(|layer| layer.image == name) else {
+    /// The cached image `base`, if `name` is the name that it had.
+    async fn find_base_of(&self, name: &str, base: Option<&BaseImage>) -> Result<Option<UnpackedImage>> {
+        let Some(base) = base.filter(|base| base.name == name) else {
             return Ok(None);
         };
-        let identity = layer.image_id.clone();
+        let identity = base.identity.clone();
         let cache = self.open_cache(CacheLock::Shared).await?;
         // The cache comes back from the closure, because its lock must last until the entry is open.
         let (entry, _cache) = blocking(move || Ok((cache.find_by_identity(&identity)?, cache))).await?;
@@ -120,7 +133,7 @@ impl Store {
 
     /// Writes a local image as an archive that a Docker engine loads under `tag`.
     ///
-    /// The image gets the label `source_label`, whose value is the image's path.
+    /// The image gets the label `source_label`, whose value is the image's listed name.
     pub async fn docker_archive(
         &self,
         image: &LocalImage,
@@ -133,7 +146,7 @@ impl Store {
         let options = ArchiveOptions {
             architecture: architecture.to_owned(),
             tag: tag.to_owned(),
-            labels: [(source_label, image.path.to_string_lossy().into_owned())].into(),
+            labels: [(source_label, image.listed_name.clone())].into(),
         };
         let work_path = cache.archive_work_path(&image);
         let archive_lock = lock_beside(&work_path).await.map_err(image_error(&image.name))?;
@@ -157,11 +170,17 @@ impl Store {
             .map_err(cache_error(&folder))
     }
 
-    /// Lists the unpacked images.
+    /// Lists the unpacked and the committed images.
     pub async fn list(&self) -> Result<Vec<ImageInfo>> {
         let cache = self.open_cache(CacheLock::Shared).await?;
         let backend = self.backend;
-        blocking(move || cache.list(backend)).await
+        let committed = CommittedImages::new(self.home.clone());
+        blocking(move || {
+            let mut images = cache.list(backend)?;
+            committed.add_to_listing(backend, &mut images);
+            Ok(images)
+        })
+        .await
     }
 
     /// Removes every download, and every image that is neither in use nor among `needed_identities`.
@@ -185,6 +204,7 @@ impl Store {
         in_use_lock.lock_shared().map_err(image_error(name))?;
         Ok(UnpackedImage {
             path,
+            layers: metadata.layer_folders(entry),
             name: name.to_owned(),
             info: metadata.info(self.backend),
             id: metadata.identity,

@@ -10,7 +10,7 @@
 //! | [`layer`] | Find a sandbox's file changes, pack them as a tar, and apply such a tar |
 //! | [`planned_entry`], [`sparse`], [`removal`] | Create, copy and remove files |
 //! | [`UserNamespace`], [`namespace_job`] | Make user namespaces, and work on files as their root |
-//! | [`accounts`], [`rootfs`], [`interfaces`] | A sandbox's users, root file system and network interfaces |
+//! | [`accounts`], [`rootfs`], [`overlay`], [`interfaces`] | A sandbox's users, root file system and network interfaces |
 //! | [`link`] | Create the interface through which a sandbox's packets reach the agent |
 
 #![cfg(all(feature = "program", target_os = "linux"))]
@@ -25,6 +25,7 @@ pub mod layer;
 pub mod link;
 pub mod namespace_job;
 mod netlink;
+pub mod overlay;
 pub mod planned_entry;
 mod process;
 mod regular_file;

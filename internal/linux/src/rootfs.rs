@@ -5,6 +5,7 @@ use std::path::Path;
 use std::{fs, io};
 
 use rustix::fs::{StatVfsMountFlags, statvfs};
+use rustix::process::{chroot, fchdir};
 use sandkit_protocol::wire::{Failure, FailureKind};
 
 /// Creates a world-writable `/tmp` if the image has none.
@@ -24,4 +25,17 @@ pub fn require_writable_root() -> Result<(), Failure> {
         return Err(Failure::new(FailureKind::StorageFull, message));
     }
     Ok(())
+}
+
+/// Runs `work` chrooted into `root`, so that no symbolic link there leads to the host's files.
+pub fn with_chroot<T>(root: &Path, work: impl FnOnce() -> T) -> io::Result<T> {
+    let host_root = fs::File::open("/")?;
+    let working_directory = fs::File::open(".")?;
+    chroot(root)?;
+    std::env::set_current_dir("/")?;
+    let result = work();
+    fchdir(host_root)?;
+    chroot(".")?;
+    fchdir(working_directory)?;
+    Ok(result)
 }

@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 use crate::layer::RestoreOptions;
 use crate::wire::{ByteString, Key};
 
+/// The table of host names.
+pub const HOSTS_FILE: &str = "/etc/hosts";
 /// What the agent writes to an `/etc/hosts` that is missing or empty.
 pub const DEFAULT_HOSTS: &str = "127.0.0.1\tlocalhost sandbox\n::1\tlocalhost ip6-localhost ip6-loopback\n";
 /// What an agent of release 0.1.0 wrote there.
@@ -47,6 +49,20 @@ pub const TMP_PLACEHOLDER: &str = "/tmp/.sandkit-holder";
 pub const EXIT_OWNER_GONE: i32 = 0;
 /// The exit code of an agent without a keeper when the sandbox's lifetime has run out.
 pub const EXIT_EXPIRED: i32 = 124;
+/// The exit code of an agent whose sandbox has been idle for its [`AgentConfig::idle_timeout`].
+pub const EXIT_IDLE: i32 = 123;
+
+/// The files that the agent may write for its own needs, each with the text that shows that the agent wrote it.
+pub const AGENT_FILES: [(&str, &str); 6] = [
+    (RESOLVER_FILE, ADDED_NAMESERVER),
+    (HOSTS_FILE, FIRST_DEFAULT_HOSTS),
+    (HOSTS_FILE, DEFAULT_HOSTS),
+    (HOSTNAME_FILE, HOSTNAME_TEXT),
+    (PRELOAD_LIST, PRELOAD_LIBRARY),
+    (APT_SETTINGS_FILE, APT_SETTINGS),
+];
+/// A container engine mounts these in every container.
+pub const ENGINE_FILES: [&str; 3] = [HOSTS_FILE, HOSTNAME_FILE, RESOLVER_FILE];
 
 /// Whether `file_name` is the temporary name of something that a file call has not finished writing.
 pub fn is_staged_name(file_name: &[u8]) -> bool {
@@ -72,6 +88,9 @@ pub struct AgentConfig {
     /// The sandbox's name in its group. An agent of release 0.1.0 rejects this field.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub hostname: Option<String>,
+    /// The agent exits after this long with no call and no running command.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub idle_timeout: Option<Duration>,
 }
 
 impl AgentConfig {
@@ -176,6 +195,9 @@ pub struct ContainerAgentConfig {
     /// The targets of the spec's mounts, if the image has volumes. Such a mount may take a volume's place.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub user_mounts: Vec<ByteString>,
+    /// Whether the container may be started again.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_persistent: bool,
     /// A Unix socket on which the owner listens. The agent connects and sends the key. An agent that
     /// cannot connect prints one byte, and serves the owner on stdin and stdout.
     #[serde(rename = "shortcut")]

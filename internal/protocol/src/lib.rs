@@ -13,6 +13,7 @@
 //! | [`config`] | The agent's settings |
 //! | [`vm`], [`pod`] | The extra set-up messages of a virtual machine and of a Kubernetes pod |
 //! | [`layer`] | A sandbox's file changes as a tar |
+//! | [`persistent`], [`tombstone`] | What a stopped sandbox keeps, and why an ended one ended |
 //! | [`id_map`] | The host's ids for a sandbox's users |
 //! | [`accounts`] | Looks up users in `/etc/passwd` and `/etc/group` |
 //! | `fd_message` | Messages with file descriptors attached (Linux only) |
@@ -26,11 +27,13 @@ pub mod config;
 pub mod fd_message;
 pub mod id_map;
 pub mod layer;
+pub mod persistent;
 pub mod plan;
 pub mod pod;
 mod role;
 #[cfg(test)]
 mod serialised_names;
+pub mod tombstone;
 pub mod vm;
 pub mod wire;
 

@@ -27,6 +27,8 @@ pub const KEEPER_SOCKET: &str = "keeper.sock";
 pub const MEMBER_LINK: &str = "member.v1";
 /// Where a runtime saves its memory and restores it from, in the sandbox's folder.
 pub const CHECKPOINT_FOLDER: &str = "checkpoint";
+/// Holds the [`IdMap`] of a folder whose files may belong to subordinate ids. The name carries the format's version.
+pub const ID_MAP_FILE: &str = "id-map.v1.json";
 
 /// Everything that the keeper creates, runs and later removes. Since the keeper creates it all, a
 /// client that stops at any moment leaves nothing behind.
@@ -38,6 +40,12 @@ pub struct LaunchPlan {
     pub contents: Vec<PlannedEntry>,
     /// A cached image to hold a shared lock on, which keeps it from being pruned.
     pub image: Option<ByteString>,
+    /// The folders of unpacked layers to hold a shared lock on, which keeps them from being collected.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub layer_locks: Vec<ByteString>,
+    /// Set for a persistent sandbox.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub persistence: Option<Persistence>,
     /// The cgroups for the runtime to run in.
     pub cgroups: Vec<Cgroup>,
     /// The cgroup file that counts out-of-memory kills.
@@ -63,6 +71,15 @@ pub struct LaunchPlan {
     pub config: AgentConfig,
     /// How long the sandbox may live.
     pub lifetime: Duration,
+}
+
+/// Which start of a persistent sandbox a plan is for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Persistence {
+    /// The keeper creates the folder.
+    FirstStart,
+    /// The keeper takes over the folder of the stopped sandbox.
+    Restart,
 }
 
 /// How clients reach the agent.
@@ -131,12 +148,14 @@ pub struct RootSetup {
 /// The folders of an overlay.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Overlay {
-    /// The image.
-    pub lower: ByteString,
+    /// The layers of any snapshot and of the image, topmost first.
+    pub lowers: Vec<ByteString>,
     /// What the sandbox writes.
     pub upper: ByteString,
     /// The overlay's `workdir`, which the kernel uses.
     pub work: ByteString,
+    /// Whether `fsync` reaches the disk. Unmounting then waits until the host's whole disk is synced.
+    pub is_durable: bool,
 }
 
 /// A file or folder to create. The first field of each variant is its relative path.
@@ -229,6 +248,8 @@ pub enum KeeperRequest {
     Watch,
     /// Ends the sandbox. The connection closes once everything is removed.
     Teardown,
+    /// Ends a persistent sandbox's processes, and keeps its files. The connection closes once the keeper has exited.
+    Stop,
 }
 
 /// Shows only the variant, since a descriptor holds the sandbox's key and variables.
@@ -245,6 +266,7 @@ impl fmt::Debug for KeeperRequest {
             Self::Channel => "Channel",
             Self::Watch => "Watch",
             Self::Teardown => "Teardown",
+            Self::Stop => "Stop",
         })
     }
 }
@@ -304,8 +326,10 @@ impl fmt::Debug for Status {
 /// Why a sandbox ended.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum EndReason {
-    /// A client asked for a teardown, or the keeper got SIGTERM.
+    /// A client asked for a teardown, or the keeper of a sandbox that is not persistent got SIGTERM.
     TornDown,
+    /// A persistent sandbox was stopped: by a client, by SIGTERM or for being idle.
+    Stopped,
     /// The owner exited, or dropped the sandbox.
     OwnerGone,
     /// The sandbox's lifetime ran out.
@@ -320,6 +344,14 @@ pub enum EndReason {
         /// What happened, with the end of the runtime's stderr.
         report: String,
     },
+}
+
+impl EndReason {
+    /// The end of a sandbox whose folder is there, and whose keeper is not.
+    pub fn keeper_killed() -> Self {
+        let report = "the sandbox has ended, because its keeper was killed or its host restarted".into();
+        Self::Failed { report }
+    }
 }
 
 /// Encodes `value` as one line of JSON.

@@ -27,7 +27,7 @@ pub enum Role {
     Sweep,
     /// Mounts a sandbox's root file system, then executes the runtime.
     PrepareRoot,
-    /// Reads a sandbox's file changes from outside the sandbox.
+    /// Reads a sandbox's file changes from outside the sandbox, or unpacks a snapshot's layer.
     ReadLayer,
     /// Changes or removes files as root of a user namespace that has subordinate ids.
     InNamespace,

@@ -98,7 +98,7 @@ fn the_keepers_responses_keep_their_names() {
 #[test]
 fn layer_jobs_keep_their_names() {
     let disk = json!({"written": "/w", "image": "/i", "skeleton": null, "mounted": [], "sole_owner": null});
-    assert_round_trip::<Vec<LayerJob>>(json!([{"Changes": {"disk": disk, "exact": true}}, {"Survey": disk}]));
+    assert_round_trip::<Vec<LayerJob>>(json!([{"Survey": disk}]));
     assert_round_trip::<Vec<Ownership>>(json!(["Kept", {"GivenTo": "ann"}, {"Only": [1, 2]}, "Flattened"]));
 }
 

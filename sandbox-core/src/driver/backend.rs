@@ -78,7 +78,7 @@ pub trait BackendDriver: Send + Sync + 'static {
         }
     }
 
-    /// Opens a running sandbox, or fails as [`Gone`](crate::ErrorKind::Gone).
+    /// Opens a running or stopped sandbox, or fails as [`Gone`](crate::ErrorKind::Gone).
     async fn connect(&self, request: ConnectRequest) -> Result<Opened> {
         self.inner()
             .ok_or_else(|| unsupported("connect"))?
@@ -86,7 +86,12 @@ pub trait BackendDriver: Send + Sync + 'static {
             .await
     }
 
-    /// Lists the running sandboxes. The filter is only a hint, because the handle applies it too.
+    /// Starts a stopped sandbox again. A sandbox that runs is opened as by `connect`.
+    async fn start(&self, request: StartRequest) -> Result<Opened> {
+        self.inner().ok_or_else(|| unsupported("start"))?.start(request).await
+    }
+
+    /// Lists the running and the stopped sandboxes. The filter is only a hint, because the handle applies it too.
     async fn list(&self, request: ListRequest) -> Result<Listing<SandboxInfo>> {
         self.inner().ok_or_else(|| unsupported("list"))?.list(request).await
     }
@@ -109,6 +114,14 @@ pub trait BackendDriver: Send + Sync + 'static {
     /// Removes the copies of images that sandkit made and no sandbox uses.
     async fn prune(&self, request: PruneRequest) -> Result<PruneReport> {
         self.inner().ok_or_else(|| unsupported("prune"))?.prune(request).await
+    }
+
+    /// Forgets the name that a commit gave to an image, or fails as [`ImageNotFound`](crate::ErrorKind::ImageNotFound).
+    async fn remove_image(&self, request: RemoveImageRequest) -> Result<Done> {
+        self.inner()
+            .ok_or_else(|| unsupported("remove_image"))?
+            .remove_image(request)
+            .await
     }
 
     /// Lists the snapshots that this backend took.
@@ -198,6 +211,23 @@ extensible! {
     ConnectRequest(
         /// The sandbox's id.
         id: SandboxId,
+    );
+
+    /// Asks for a stopped sandbox to run again.
+    StartRequest(
+        /// The sandbox's id.
+        id: SandboxId,
+    ) {
+        /// Whether to discard any memory that the stop kept.
+        files_only: bool,
+        /// Where to report slow steps.
+        progress: Reporter,
+    };
+
+    /// Asks for a committed image to be removed.
+    RemoveImageRequest(
+        /// The image's name.
+        name: String,
     );
 
     /// A sandbox that is ready for calls.

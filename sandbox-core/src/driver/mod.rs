@@ -53,7 +53,7 @@ mod snapshots;
 pub use async_trait::async_trait;
 pub use backend::{
     BackendDriver, BackendFactory, ConnectRequest, Description, GcRequest, ImagesRequest, ListRequest, Opened,
-    ProbeRequest, PruneRequest, PullRequest, Settings, SpawnRequest,
+    ProbeRequest, PruneRequest, PullRequest, RemoveImageRequest, Settings, SpawnRequest, StartRequest,
 };
 pub use commands::{
     AttachRequest, Control, ControlRequest, ExecMode, ExecRequest, Execution, ProcessesRequest, Stdin, WaitRequest,
@@ -64,11 +64,12 @@ pub use files::{
     RenameRequest, SetAttributeRequest, StatRequest, TreeItem, UploadRequest, WatchRequest, WriteRequest,
 };
 pub use sandbox::{
-    DialRequest, Dialled, ExtendRequest, Extended, InfoRequest, SandboxDriver, TeardownRequest, UsageRequest,
+    DialRequest, Dialled, ExtendRequest, Extended, InfoRequest, SandboxDriver, StopRequest, TeardownRequest,
+    UsageRequest,
 };
 pub use snapshots::{
-    DeleteSnapshotRequest, DiffRequest, FindSnapshotRequest, Layer, LayerItem, LayerRequest, Origin, PauseRequest,
-    ResumeRequest, Section, SnapshotRequest, SnapshotsRequest,
+    CommitRequest, DeleteSnapshotRequest, DiffRequest, FindSnapshotRequest, Layer, LayerItem, LayerRequest, Origin,
+    PauseRequest, RestoreRequest, ResumeRequest, Section, SnapshotRequest, SnapshotsRequest,
 };
 
 pub use crate::images::Reporter;

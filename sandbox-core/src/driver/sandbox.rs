@@ -6,15 +6,16 @@ use bytes::Bytes;
 
 use super::scan::{FindRequest, ScanItem, ScanRequest};
 use super::{
-    AttachRequest, Attributes, AttributesRequest, ControlRequest, DiffRequest, Done, DownloadRequest, ExecRequest,
-    Execution, ForwardRequest, Forwarding, LayerItem, LayerRequest, Listing, MkdirRequest, NetworkRequest,
+    AttachRequest, Attributes, AttributesRequest, CommitRequest, ControlRequest, DiffRequest, Done, DownloadRequest,
+    ExecRequest, Execution, ForwardRequest, Forwarding, LayerItem, LayerRequest, Listing, MkdirRequest, NetworkRequest,
     ObserveRequest, PauseRequest, ProcessesRequest, ReadDirRequest, ReadRequest, RemoveRequest, RenameRequest,
-    ResumeRequest, SecretRequest, SetAttributeRequest, SnapshotRequest, StatRequest, TreeItem, UploadRequest,
-    WaitRequest, WatchRequest, WriteRequest, async_trait, unsupported,
+    RestoreRequest, ResumeRequest, SecretRequest, SetAttributeRequest, SnapshotRequest, StatRequest, TreeItem,
+    UploadRequest, WaitRequest, WatchRequest, WriteRequest, async_trait, unsupported,
 };
 use crate::files::via_exec;
 use crate::{
-    Difference, Entry, Exit, Metadata, PortStream, ProcessInfo, Result, SandboxInfo, SnapshotInfo, Usage, WatchEvent,
+    Difference, Entry, Exit, ImageInfo, Metadata, PortStream, ProcessInfo, Result, SandboxInfo, SnapshotInfo, Usage,
+    WatchEvent,
 };
 
 /// Serves the calls on one running sandbox. Unless the sandbox is detached, dropping the driver that `spawn` made must
@@ -60,6 +61,24 @@ pub trait SandboxDriver: Send + Sync + 'static {
             .ok_or_else(|| unsupported("snapshot"))?
             .snapshot(request)
             .await
+    }
+
+    /// Rolls the sandbox back to a snapshot.
+    async fn restore(&self, request: RestoreRequest) -> Result<Done> {
+        self.inner()
+            .ok_or_else(|| unsupported("restore"))?
+            .restore(request)
+            .await
+    }
+
+    /// Makes an image of the sandbox.
+    async fn commit(&self, request: CommitRequest) -> Result<ImageInfo> {
+        self.inner().ok_or_else(|| unsupported("commit"))?.commit(request).await
+    }
+
+    /// Stops a persistent sandbox. Calls on its commands and files then fail as [`Stopped`](crate::ErrorKind::Stopped).
+    async fn stop(&self, request: StopRequest) -> Result<Done> {
+        self.inner().ok_or_else(|| unsupported("stop"))?.stop(request).await
     }
 
     /// Streams the file changes since the image, as an OCI layer.
@@ -251,6 +270,12 @@ pub trait SandboxDriver: Send + Sync + 'static {
 extensible! {
     /// Asks for the sandbox to end.
     TeardownRequest();
+
+    /// Asks for a persistent sandbox's processes to end. A sandbox that is already stopped is a success.
+    StopRequest() {
+        /// Whether the next start continues the processes.
+        keep_memory: bool,
+    };
 
     /// Asks for the sandbox's current settings and state.
     InfoRequest();

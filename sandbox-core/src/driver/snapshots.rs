@@ -1,9 +1,11 @@
 //! Requests and replies about snapshots, layers, diffs and pausing.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::fs::File;
 use std::io::{self, Read};
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 
@@ -114,7 +116,23 @@ extensible! {
         /// Whether the caller will soon delete the snapshot, as a fork does. If the caller dies, `gc` may remove such a
         /// snapshot.
         temporary: bool,
+        /// The snapshot's labels. Only a backend with [`SnapshotLabels`](crate::Capability::SnapshotLabels) gets any.
+        labels: BTreeMap<String, String>,
+        /// How long the snapshot lasts. That capability is needed for this too.
+        lifetime: Option<Duration>,
     };
+
+    /// Asks for the workload to be killed, and for the files to be as a snapshot has them.
+    RestoreRequest(
+        /// The snapshot's id.
+        id: SnapshotId,
+    );
+
+    /// Asks for an image with the sandbox's files, variables, user and work folder.
+    CommitRequest(
+        /// The name by which a spec finds the image. An earlier image of that name is replaced.
+        name: String,
+    );
 
     /// Asks for the backend's snapshots.
     SnapshotsRequest();

@@ -84,7 +84,7 @@ impl PoolOptions {
         }
         if self.spec.is_detached() {
             return Err(Error::invalid(
-                "a pool's sandboxes cannot be `detached`: those that wait would outlive it",
+                "a pool's sandboxes cannot be `detached` or `persistent`: those that wait would outlive it",
             ));
         }
         Ok(())

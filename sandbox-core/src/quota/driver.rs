@@ -10,7 +10,7 @@ use crate::candidates::SharedDriver;
 use crate::driver::scan::{FindRequest, ScanItem, ScanRequest};
 use crate::driver::{
     BackendDriver, ConnectRequest, Description, Done, ExecRequest, Execution, InfoRequest, Listing, Opened,
-    SandboxDriver, SpawnRequest, TeardownRequest, async_trait,
+    SandboxDriver, SpawnRequest, StartRequest, TeardownRequest, async_trait,
 };
 use crate::{Backend, Bytes, Capability, Result, SandboxInfo};
 
@@ -75,6 +75,11 @@ impl BackendDriver for QuotaBackend {
 
     async fn connect(&self, request: ConnectRequest) -> Result<Opened> {
         Ok(self.wrap_sandbox(self.inner.connect(request).await?, None))
+    }
+
+    /// A stopped sandbox is still listed, and so has kept its room.
+    async fn start(&self, request: StartRequest) -> Result<Opened> {
+        Ok(self.wrap_sandbox(self.inner.start(request).await?, None))
     }
 }
 

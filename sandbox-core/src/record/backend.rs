@@ -11,7 +11,7 @@ use super::writer::RecordWriter;
 use super::writer_thread::WriterThread;
 use super::{Activity, Records};
 use crate::driver::{
-    BackendDriver, ConnectRequest, Description, GcRequest, ObserveRequest, Opened, Origin, SpawnRequest,
+    BackendDriver, ConnectRequest, Description, GcRequest, ObserveRequest, Opened, Origin, SpawnRequest, StartRequest,
     TeardownRequest, async_trait,
 };
 use crate::{Backend, Capability, Error, GcReport, Network, Result, SandboxInfo};
@@ -160,6 +160,20 @@ impl BackendDriver for RecordingBackend {
             }
             writer.flush().await;
         }
+        self.wrap_sandbox(opened, writer, Ownership::NotOwner).await
+    }
+
+    async fn start(&self, request: StartRequest) -> Result<Opened> {
+        self.records.create_folder().await?;
+        let thread = writer_thread()?;
+        let opened = self.inner.start(request).await?;
+        let writer = RecordWriter::new(thread, &self.records, &opened.info.id);
+        writer.queue(Activity::Lifecycle {
+            call: "start".into(),
+            detail: String::new(),
+            error: None,
+        });
+        writer.flush().await;
         self.wrap_sandbox(opened, writer, Ownership::NotOwner).await
     }
 

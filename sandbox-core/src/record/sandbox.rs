@@ -18,15 +18,16 @@ use super::truncate::{truncate, truncate_list};
 use super::writer::RecordWriter;
 use crate::driver::scan::{FindRequest, ScanItem, ScanRequest};
 use crate::driver::{
-    Attributes, AttributesRequest, BackendDriver, Control, ControlRequest, DialRequest, Dialled, Done, DownloadRequest,
-    ExecMode, ExecRequest, Execution, ExtendRequest, Extended, ForwardRequest, Forwarding, InfoRequest, LayerItem,
-    LayerRequest, Listing, Location, MkdirRequest, NetworkRequest, PauseRequest, ReadDirRequest, ReadRequest,
-    RemoveRequest, RenameRequest, ResumeRequest, SandboxDriver, SecretRequest, SetAttributeRequest, SnapshotRequest,
-    StatRequest, TeardownRequest, TreeItem, UploadRequest, WaitRequest, WatchRequest, WriteRequest, async_trait,
+    Attributes, AttributesRequest, BackendDriver, CommitRequest, Control, ControlRequest, DialRequest, Dialled, Done,
+    DownloadRequest, ExecMode, ExecRequest, Execution, ExtendRequest, Extended, ForwardRequest, Forwarding,
+    InfoRequest, LayerItem, LayerRequest, Listing, Location, MkdirRequest, NetworkRequest, PauseRequest,
+    ReadDirRequest, ReadRequest, RemoveRequest, RenameRequest, RestoreRequest, ResumeRequest, SandboxDriver,
+    SecretRequest, SetAttributeRequest, SnapshotRequest, StatRequest, StopRequest, TeardownRequest, TreeItem,
+    UploadRequest, WaitRequest, WatchRequest, WriteRequest, async_trait,
 };
 use crate::guards::snapshot_deletion_guard;
 use crate::{
-    Capabilities, Capability, Entry, ErrorKind, Exit, GuestPath, Metadata, ProcessId, Result, SandboxInfo,
+    Capabilities, Capability, Entry, ErrorKind, Exit, GuestPath, ImageInfo, Metadata, ProcessId, Result, SandboxInfo,
     SnapshotInfo, WatchEvent,
 };
 
@@ -299,6 +300,24 @@ impl SandboxDriver for RecordedSandbox {
         let (snapshot, guard) = self.record_lifecycle_call(call, &detail, take_guarded).await?;
         guard.disarm();
         Ok(snapshot)
+    }
+
+    async fn restore(&self, request: RestoreRequest) -> Result<Done> {
+        let detail = request.id.to_string();
+        self.record_lifecycle_call("restore", &detail, self.inner.restore(request))
+            .await
+    }
+
+    async fn commit(&self, request: CommitRequest) -> Result<ImageInfo> {
+        let detail = request.name.clone();
+        self.record_lifecycle_call("commit", &detail, self.inner.commit(request))
+            .await
+    }
+
+    async fn stop(&self, request: StopRequest) -> Result<Done> {
+        let detail = if request.keep_memory { "with memory" } else { "" };
+        self.record_lifecycle_call("stop", detail, self.inner.stop(request))
+            .await
     }
 
     async fn layer(&self, request: LayerRequest) -> Result<Listing<LayerItem>> {

@@ -76,6 +76,11 @@ pub(super) fn lifetime<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Opt
     .map(Some)
 }
 
+pub(super) fn stop_when_idle<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Duration>, D::Error> {
+    let timeout = parse_duration(&scalar_text(deserializer)?).map_err(D::Error::custom)?;
+    validated(timeout, |spec, timeout| spec.persistent().stop_when_idle(timeout)).map(Some)
+}
+
 pub(super) fn network<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Network>, D::Error> {
     String::deserialize(deserializer)?
         .parse()

@@ -198,8 +198,9 @@ impl Spec {
         let exact = source.expires_at.duration_since(source.created_at).unwrap_or_default();
         let seconds = (exact + Duration::from_millis(500)).as_secs();
         let lifetime = Duration::from_secs(seconds.max(1)).min(MAX_LIFETIME);
-        // The default stays unset, because setting a lifetime needs a capability.
-        if lifetime != DEFAULT_LIFETIME {
+        // The default stays unset, because setting a lifetime needs a capability. A persistent source's lifetime would
+        // keep a forgotten clone running for a year.
+        if lifetime != DEFAULT_LIFETIME && !source.persistent {
             self.lifetime.get_or_insert(lifetime);
         }
         self.labels = source.labels.clone().into_iter().chain(self.labels).collect();

@@ -13,7 +13,7 @@ use std::time::Duration;
 pub(crate) use inherit::{ExecDefaults, SnapshotOrArchive};
 pub use mount::Mount;
 use serde::{Deserialize, Serialize};
-pub(crate) use validate::validate_lifetime;
+pub(crate) use validate::{validate_labels, validate_lifetime};
 
 use crate::driver::Origin;
 use crate::redact::{Redacted, VariableNames};
@@ -76,6 +76,9 @@ pub struct Spec {
     after_restore: Option<String>,
     flatten_owners: bool,
     files_only: bool,
+    persistent: bool,
+    #[serde(deserialize_with = "deserialize::stop_when_idle")]
+    stop_when_idle: Option<Duration>,
     #[serde(skip)]
     detached: bool,
     #[serde(skip)]
@@ -241,6 +244,24 @@ impl Spec {
         self.detached = true;
         self
     }
+
+    /// Keeps the sandbox's files until its teardown or the end of its lifetime. [`stop`](crate::Sandbox::stop), a
+    /// crash and a reboot end only its processes, and [`Backend::start`](crate::Backend::start) brings it back.
+    ///
+    /// A persistent sandbox is detached. Its lifetime runs on while it is stopped, and is 366 days unless set.
+    #[must_use]
+    pub fn persistent(mut self) -> Self {
+        self.persistent = true;
+        self
+    }
+
+    /// Stops a [`persistent`](Self::persistent) sandbox that has served no call and run no command for `timeout`, which
+    /// is at least a second. A process that a finished command left behind does not count.
+    #[must_use]
+    pub fn stop_when_idle(mut self, timeout: Duration) -> Self {
+        self.stop_when_idle = Some(timeout);
+        self
+    }
 }
 
 /// Reading a spec, as a backend does.
@@ -281,9 +302,13 @@ impl Spec {
         }
     }
 
-    /// The lifetime, one hour unless set.
+    /// The lifetime. Unless set, it is one hour, or 366 days for a persistent sandbox.
     pub fn get_lifetime(&self) -> Duration {
-        self.lifetime.unwrap_or(DEFAULT_LIFETIME)
+        self.lifetime.unwrap_or(if self.persistent {
+            MAX_LIFETIME
+        } else {
+            DEFAULT_LIFETIME
+        })
     }
 
     /// The labels.
@@ -337,7 +362,17 @@ impl Spec {
 
     /// Whether the sandbox outlives its owner.
     pub fn is_detached(&self) -> bool {
-        self.detached
+        self.detached || self.persistent
+    }
+
+    /// Whether the sandbox's files outlive its processes.
+    pub fn is_persistent(&self) -> bool {
+        self.persistent
+    }
+
+    /// How long the sandbox may be idle before it stops.
+    pub fn get_stop_when_idle(&self) -> Option<Duration> {
+        self.stop_when_idle
     }
 }
 
@@ -363,6 +398,8 @@ impl fmt::Debug for Spec {
             .field("after_restore", &self.after_restore.as_ref().map(Redacted::new))
             .field("flatten_owners", &self.flatten_owners)
             .field("files_only", &self.files_only)
+            .field("persistent", &self.persistent)
+            .field("stop_when_idle", &self.stop_when_idle)
             .field("detached", &self.detached)
             .field("source", &self.source)
             .field("origin", &self.origin)

@@ -23,14 +23,12 @@ impl Spec {
     pub(crate) fn validate(&self) -> Result<()> {
         validate_env(&self.env)?;
         validate_total_size("variables", &self.env, MAX_ENV_SIZE)?;
-        validate_total_size("labels", &self.labels, MAX_LABELS_SIZE)?;
-        if let Some(key) = self.labels.keys().find(|key| is_reserved_label(key)) {
-            return Err(Error::invalid(format!("the label `{key}` is sandkit's own")));
-        }
+        validate_labels(&self.labels)?;
         self.get_shell().validate()?;
         if let Some(lifetime) = self.lifetime {
             validate_lifetime(lifetime)?;
         }
+        self.validate_idle_timeout()?;
         self.validate_network_and_secrets()?;
         self.validate_membership()?;
         self.validate_names()?;
@@ -39,6 +37,18 @@ impl Spec {
             require_absolute("the work folder", workdir)?;
         }
         self.validate_mounts()
+    }
+
+    fn validate_idle_timeout(&self) -> Result<()> {
+        match self.stop_when_idle {
+            Some(timeout) if !(Duration::from_secs(1)..=MAX_LIFETIME).contains(&timeout) => {
+                Err(Error::invalid("`stop_when_idle` must be from a second to 366 days"))
+            }
+            Some(_) if !self.persistent => {
+                Err(Error::invalid("`stop_when_idle` is for a persistent sandbox").with_fix("set `persistent` too"))
+            }
+            _ => Ok(()),
+        }
     }
 
     fn validate_network_and_secrets(&self) -> Result<()> {
@@ -158,6 +168,8 @@ impl Spec {
             min_isolation,
             allow_privilege_escalation,
             detached,
+            persistent,
+            stop_when_idle: _,
             after_restore: _,
             flatten_owners: _,
             files_only: _,
@@ -198,6 +210,7 @@ impl Spec {
                 Capability::PrivilegeEscalation,
                 "`allow_privilege_escalation`",
             ),
+            (*persistent, Capability::Persistence, "`persistent`"),
             (*detached, Capability::Detach, "`detached`"),
         ];
         for (is_set, capability, option) in options {
@@ -206,6 +219,14 @@ impl Spec {
             }
         }
         Ok(())
+    }
+}
+
+pub(crate) fn validate_labels(labels: &BTreeMap<String, String>) -> Result<()> {
+    validate_total_size("labels", labels, MAX_LABELS_SIZE)?;
+    match labels.keys().find(|key| is_reserved_label(key)) {
+        Some(key) => Err(Error::invalid(format!("the label `{key}` is sandkit's own"))),
+        None => Ok(()),
     }
 }
 

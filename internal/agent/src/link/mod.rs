@@ -46,6 +46,7 @@ pub(crate) struct Link {
     interface: RefCell<Option<Rc<Interface>>>,
     /// Whether a client has opened the link. The interface is still missing during a suspension.
     is_wanted: Cell<bool>,
+    has_written_resolver_file: Cell<bool>,
     suspension_count: Cell<usize>,
     on_suspension: Notify,
 }
@@ -58,6 +59,7 @@ impl Link {
             time_wait: Rc::default(),
             interface: RefCell::default(),
             is_wanted: Cell::new(false),
+            has_written_resolver_file: Cell::default(),
             suspension_count: Cell::new(0),
             on_suspension: Notify::new(),
         })
@@ -74,8 +76,17 @@ impl Link {
                     format!("cannot write /etc/resolv.conf: {}", failure.message),
                 )
             })?;
+            self.has_written_resolver_file.set(true);
         }
         self.is_wanted.set(true);
+        Ok(())
+    }
+
+    /// Adds the DNS server to the resolver's file again, after that file may have been replaced.
+    pub(crate) fn rewrite_resolver_file(&self) -> std::io::Result<()> {
+        if self.has_written_resolver_file.get() {
+            resolver_file::add_nameserver()?;
+        }
         Ok(())
     }
 

@@ -64,7 +64,7 @@ impl Command {
         self.wait_for_stage(|stage| stage != Stage::Starting).await
     }
 
-    async fn wait_for_stage(&self, is_awaited: impl Fn(Stage) -> bool) -> Stage {
+    pub(super) async fn wait_for_stage(&self, is_awaited: impl Fn(Stage) -> bool) -> Stage {
         self.stage
             .subscribe()
             .wait_for(|stage| is_awaited(*stage))

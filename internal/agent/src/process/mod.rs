@@ -23,7 +23,7 @@ use std::cell::RefCell;
 use std::io;
 use std::rc::Rc;
 
-use command::{Command, KillGuard};
+use command::{Command, KillGuard, Stage};
 pub(crate) use oom::OomWatch;
 use reaper_pool::ReaperPool;
 use rustix::process::{Pid, Signal, kill_process};
@@ -34,6 +34,7 @@ use stdio::StdioFactory;
 use crate::Reply;
 use crate::compat::CgroupTracker;
 use crate::environment::Environment;
+use crate::held_time::HeldTime;
 
 /// How many ended commands stay known. Foreground and background commands are counted separately.
 const MAX_ENDED_COMMANDS: usize = 64;
@@ -49,6 +50,7 @@ pub(crate) struct Processes {
     reapers: Rc<ReaperPool>,
     oom: Rc<OomWatch>,
     stdio: StdioFactory,
+    pub(crate) held_time: HeldTime,
 }
 
 impl Processes {
@@ -66,6 +68,7 @@ impl Processes {
             reapers,
             oom,
             stdio: StdioFactory::default(),
+            held_time: HeldTime::default(),
         }))
     }
 
@@ -128,6 +131,31 @@ impl Processes {
         let commands = self.commands.borrow().clone();
         for command in commands {
             command.started().await;
+        }
+    }
+
+    /// Whether any command's main process still runs.
+    pub(crate) fn has_running_command(&self) -> bool {
+        self.commands
+            .borrow()
+            .iter()
+            .any(|command| command.log.exit().is_none())
+    }
+
+    /// Kills every command's process tree. Each is gone once [`all_ended`](Self::all_ended) returns.
+    pub(crate) fn kill_all(&self) {
+        for command in self.commands.borrow().iter() {
+            command.kill_requested.notify_one();
+        }
+        for pid in descendants::list_below(&self.workload_roots()) {
+            kill_process(pid, Signal::KILL).ok();
+        }
+    }
+
+    pub(crate) async fn all_ended(&self) {
+        let commands = self.commands.borrow().clone();
+        for command in commands {
+            command.wait_for_stage(|stage| stage == Stage::Over).await;
         }
     }
 

@@ -75,7 +75,7 @@ impl CommandSupervisor {
             return self.finish(Outcome::NoResources);
         };
         drop(spec);
-        let deadline = tokio::time::sleep(timeout.unwrap_or(Duration::MAX));
+        let deadline = self.processes.held_time.sleep(timeout.unwrap_or(Duration::MAX));
         tokio::pin!(deadline);
         // Once this is set, the tree is being killed and this is the outcome to report.
         let mut kill_reason = None;

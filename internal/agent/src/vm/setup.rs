@@ -143,10 +143,8 @@ fn mount_overlay() -> io::Result<LayerFolders> {
     Ok(LayerFolders {
         written: keep_open("/own/changes")?,
         image: keep_open("/image/files")?,
-        skeleton: None,
         mount_points: RUNTIME_FOLDERS.map(ByteString::from_os_str).into(),
-        single_user: None,
-        id_map: None,
+        ..LayerFolders::default()
     })
 }
 

@@ -1,6 +1,7 @@
 //! The stream of one request to the agent: sends the request's body, and reads the reply.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -165,6 +166,19 @@ impl Call {
                 }
             }
             sender.end().await.ok();
+        }
+    }
+
+    /// Sends `message` after each `interval`, until the stream closes.
+    pub(super) fn send_repeatedly(&self, message: Message, interval: Duration) -> impl Future<Output = ()> + use<> {
+        let sender = self.sender.clone();
+        async move {
+            loop {
+                tokio::time::sleep(interval).await;
+                if sender.message(&message).await.is_err() {
+                    return;
+                }
+            }
         }
     }
 

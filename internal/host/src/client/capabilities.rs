@@ -68,3 +68,10 @@ pub fn capabilities_with_agent(backend_specific: impl IntoIterator<Item = Capabi
     .chain(backend_specific)
     .collect()
 }
+
+/// What a backend adds whose snapshots are in this host's store of layers.
+pub const LAYER_STORE_CAPABILITIES: [Capability; 3] = [
+    Capability::SnapshotLabels,
+    Capability::RestoreInPlace,
+    Capability::Commit,
+];

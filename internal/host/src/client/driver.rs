@@ -3,16 +3,17 @@
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt};
 use sandkit_core::driver::{
-    AttachRequest, Attributes, AttributesRequest, Control, ControlRequest, DialRequest, Dialled, DiffRequest, Done,
-    DownloadRequest, ExecMode, ExecRequest, Execution, ExtendRequest, Extended, ForwardRequest, Forwarding,
-    InfoRequest, LayerItem, LayerRequest, Listing, Location, MkdirRequest, NetworkRequest, ObserveRequest,
-    PauseRequest, ProcessesRequest, ReadDirRequest, ReadRequest, RemoveRequest, RenameRequest, ResumeRequest,
-    SandboxDriver, SecretRequest, SetAttributeRequest, SnapshotRequest, StatRequest, Stdin, TeardownRequest, TreeItem,
-    UploadRequest, UsageRequest, WaitRequest, WatchRequest, WriteRequest, async_trait,
+    AttachRequest, Attributes, AttributesRequest, CommitRequest, Control, ControlRequest, DialRequest, Dialled,
+    DiffRequest, Done, DownloadRequest, ExecMode, ExecRequest, Execution, ExtendRequest, Extended, ForwardRequest,
+    Forwarding, InfoRequest, LayerItem, LayerRequest, Listing, Location, MkdirRequest, NetworkRequest, ObserveRequest,
+    PauseRequest, ProcessesRequest, ReadDirRequest, ReadRequest, RemoveRequest, RenameRequest, RestoreRequest,
+    ResumeRequest, SandboxDriver, SecretRequest, SetAttributeRequest, SnapshotRequest, StatRequest, Stdin, StopRequest,
+    TeardownRequest, TreeItem, UploadRequest, UsageRequest, WaitRequest, WatchRequest, WriteRequest, async_trait,
 };
 use sandkit_core::internal::{FindRequest, ScanItem, ScanRequest};
 use sandkit_core::{
-    Difference, Entry, Exit, Metadata, ProcessId, ProcessInfo, Result, SandboxInfo, SnapshotInfo, Usage, WatchEvent,
+    Difference, Entry, Exit, ImageInfo, Metadata, ProcessId, ProcessInfo, Result, SandboxInfo, SnapshotInfo, Usage,
+    WatchEvent,
 };
 use sandkit_protocol::wire::{ByteString, Exec, FileCall, Item, Message, ProcessCall, Request};
 
@@ -117,7 +118,23 @@ impl SandboxDriver for AgentDriver {
     }
 
     async fn layer(&self, _: LayerRequest) -> Result<Listing<LayerItem>> {
-        Ok(Listing::new(self.snapshot_source()?.changes(self).await?.items))
+        self.export_layer().await.map(Listing::new)
+    }
+
+    async fn restore(&self, request: RestoreRequest) -> Result<Done> {
+        self.roll_back(request.id).await.map(|()| Done::new())
+    }
+
+    async fn commit(&self, request: CommitRequest) -> Result<ImageInfo> {
+        self.commit_image(request.name).await
+    }
+
+    async fn stop(&self, request: StopRequest) -> Result<Done> {
+        self.0
+            .instance
+            .stop(self, request.keep_memory)
+            .await
+            .map(|()| Done::new())
     }
 
     async fn diff(&self, request: DiffRequest) -> Result<Listing<Difference>> {

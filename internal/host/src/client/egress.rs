@@ -263,7 +263,7 @@ impl AgentDriver {
             Err(error)
                 if matches!(
                     error.kind(),
-                    ErrorKind::Gone | ErrorKind::Unreachable | ErrorKind::OutcomeUnknown
+                    ErrorKind::Gone | ErrorKind::Stopped | ErrorKind::Unreachable | ErrorKind::OutcomeUnknown
                 ) =>
             {
                 Err(error)
@@ -321,7 +321,7 @@ fn connect_if_in_use(sandbox: Weak<Inner>, mut delay: Duration) -> BoxFuture<'st
                 return;
             }
             match sandbox.connection(HANDSHAKE_TIMEOUT).await {
-                Err(error) if error.kind() != ErrorKind::Gone => {
+                Err(error) if !matches!(error.kind(), ErrorKind::Gone | ErrorKind::Stopped) => {
                     delay = backoff.next_delay();
                     debug!(cause = ?error.message(), ?delay, "retrying the connection that carries egress");
                 }

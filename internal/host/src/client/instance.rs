@@ -69,6 +69,11 @@ pub trait SandboxInstance: Send + Sync + 'static {
     /// `agent` is for a backend that asks the agent to exit, as Kubernetes does.
     async fn teardown(&self, agent: &AgentDriver) -> Result<()>;
 
+    /// Ends a persistent sandbox's processes, and keeps its files. Idempotent.
+    async fn stop(&self, _agent: &AgentDriver, _keep_memory: bool) -> Result<()> {
+        Err(Error::new(ErrorKind::Unsupported, "this sandbox cannot be stopped"))
+    }
+
     /// Notes whether the workload is paused, for `info` and `list`.
     async fn mark_paused(&self, paused: bool) -> Result<()>;
 
@@ -106,8 +111,4 @@ pub trait SandboxInstance: Send + Sync + 'static {
     }
 }
 
-impl std::fmt::Debug for Channel {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Channel").finish_non_exhaustive()
-    }
-}
+opaque_debug!(Channel);

@@ -3,18 +3,34 @@
 //! `driver` turns each method of the contract into a request, `call` reads the reply, and `convert`
 //! translates the types. This module keeps the connection, which the backend's `instance` opens.
 //! `egress` carries the sandbox's connections or leaves them to its `router`, and `forward` serves forwarded ports.
+//! `snapshot` saves and compares the `current_files`, which a backend's `snapshot_source` reads while they are `frozen`.
+
+/// Implements `Debug` for types whose fields are streams and futures.
+macro_rules! opaque_debug {
+    ($($name:ident),+) => {$(
+        impl std::fmt::Debug for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.debug_struct(stringify!($name)).finish_non_exhaustive()
+            }
+        }
+    )+};
+}
 
 mod call;
 mod capabilities;
 mod convert;
+mod current_files;
 mod driver;
 mod egress;
 mod forward;
+mod frozen;
 mod instance;
 mod network_settings;
 #[cfg_attr(not(target_os = "linux"), path = "router_absent.rs")]
 mod router;
 mod snapshot;
+mod snapshot_source;
+mod tar_stream;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
@@ -25,12 +41,13 @@ use sandkit_protocol::wire::{Connection, Key, Request, TransportError};
 use tokio::sync::Mutex;
 
 use self::call::Call;
-pub use self::capabilities::{capabilities_with_agent, root_linux_capabilities};
+pub use self::capabilities::{LAYER_STORE_CAPABILITIES, capabilities_with_agent, root_linux_capabilities};
 pub(crate) use self::convert::failure_to_error;
 use self::egress::Egress;
 pub use self::egress::needs_link;
+pub use self::frozen::{FileChanges, FrozenWorkload};
 pub use self::instance::{Channel, KeeperLocation, SandboxInstance};
-pub use self::snapshot::{FileChanges, FrozenWorkload, MemoryCheckpoint, SnapshotSource};
+pub use self::snapshot_source::{MemoryCheckpoint, SnapshotSource};
 use crate::SandboxDescriptor;
 
 /// How long the agent may take to answer a new connection: long enough for a runtime to start on a busy host.
@@ -71,6 +88,15 @@ impl AgentDriver {
     ) -> Result<Self> {
         let info = descriptor.info(SystemTime::now(), false, None);
         Self::with_proxy(instance, descriptor, &info, secrets)
+    }
+
+    /// The driver for the client that has just started a stopped sandbox, whose present settings are `info`.
+    pub fn for_restart(
+        instance: Arc<dyn SandboxInstance>,
+        descriptor: &SandboxDescriptor,
+        info: &SandboxInfo,
+    ) -> Result<Self> {
+        Self::with_proxy(instance, descriptor, info, &info.secrets)
     }
 
     /// A driver for a sandbox that already runs. Connects at once if running commands may need the egress proxy.
@@ -250,8 +276,4 @@ impl AgentDriver {
     }
 }
 
-impl std::fmt::Debug for AgentDriver {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("AgentDriver").finish_non_exhaustive()
-    }
-}
+opaque_debug!(AgentDriver);

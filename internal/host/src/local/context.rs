@@ -8,28 +8,28 @@ use rustix::thread::CapabilitySet;
 use sandkit_core::driver::Section;
 use sandkit_core::{Caveat, Error, ErrorKind, Mount, Result, SandboxId, SandboxInfo, Spec};
 use sandkit_protocol::Role;
-use sandkit_protocol::accounts::{self, Account};
+use sandkit_protocol::accounts;
 use sandkit_protocol::config::{AgentConfig, Confinement};
 use sandkit_protocol::id_map::IdMap;
 use sandkit_protocol::layer::{LayerFolders, RestoreOptions};
-use sandkit_protocol::plan::{LaunchPlan, Overlay, PlannedEntry, RootSetup};
+use sandkit_protocol::persistent::{ROOT_FOLDER, SKELETON_FOLDER, UPPER_FOLDER, outlives_stop};
+use sandkit_protocol::plan::{LaunchPlan, Overlay, Persistence, PlannedEntry, RootSetup};
 use sandkit_protocol::wire::ByteString;
 
 use super::seccomp::{self, GuestKernel};
+use super::stopped::StoppedSandbox;
+use super::unpacked::UnpackedStack;
 use super::users::Users;
 use super::{BackendResources, Cgroups, Layout, RuntimePlan, host_image};
-use crate::caveats::SOCKETS_IN_32_BIT_PROGRAMS;
+use crate::caveats::{SINGLE_USER, SOCKETS_IN_32_BIT_PROGRAMS};
+use crate::layers::ACCOUNT_FILES;
 use crate::{
     MemorySnapshotConfig, RestoreSource, SandboxDescriptor, SavedMemory, has_router_program, resolve_mounts,
     root_linux_capabilities,
 };
 
-// Folders in the sandbox's folder.
-const ROOT: &str = "root";
-const OVERLAY_UPPER: &str = "changes";
+/// The overlay's `workdir`, in the sandbox's folder.
 const OVERLAY_WORK: &str = "work";
-/// For the image `host`: a copy of the initial files of the root, which a diff uses as its baseline.
-const SKELETON: &str = "skeleton";
 
 const LOADER_OF_32_BIT_GLIBC: &str = "/lib/ld-linux.so.2";
 
@@ -57,7 +57,15 @@ pub struct SpawnContext<'a> {
     /// Where cgroups can be created.
     pub cgroups: &'a Cgroups,
     pub(super) users: Users,
+    /// See [`LocalRuntime::single_user`](super::LocalRuntime::single_user).
+    pub single_user: Option<(u32, u32)>,
     restore_source: Option<RestoreSource>,
+    /// The snapshot's layers, if they are mounted and not copied.
+    unpacked: Option<UnpackedStack>,
+    /// The sandbox's last descriptor, if the sandbox is stopped and is to start again.
+    previous: Option<SandboxDescriptor>,
+    /// What keeps the image from being pruned.
+    image_lock: Option<PathBuf>,
     /// The image's variables, with the spec's over them.
     env: BTreeMap<String, String>,
 }
@@ -68,6 +76,8 @@ pub(super) struct Launch {
     pub(super) descriptor: SandboxDescriptor,
     /// The layer that the plan applies.
     pub(super) layer: Option<Section>,
+    /// The layers that the plan mounts.
+    pub(super) unpacked: Option<UnpackedStack>,
     /// How much the runtime may have to read before the agent can answer.
     pub(super) bytes_to_restore: u64,
 }
@@ -81,18 +91,33 @@ impl<'a> SpawnContext<'a> {
         users: Users,
         image: Option<&sandkit_image::UnpackedImage>,
         restore_source: Option<RestoreSource>,
+        stopped: Option<&StoppedSandbox>,
     ) -> Result<Self> {
-        let mut info = SandboxInfo::new(SandboxId::random(backend)?, &spec);
+        let mut info = match stopped {
+            Some(stopped) => stopped.info(),
+            None => SandboxInfo::new(SandboxId::random(backend)?, &spec),
+        };
+        // A restart makes the others anew. This one depends on how the sandbox came by its users.
+        info.caveats.retain(|caveat| caveat.name() == SINGLE_USER);
         info.image = image.map_or(host_image::NAME, |image| &image.name).to_owned();
         info.image_id = image.map_or(host_image::NAME, |image| &image.id).to_owned();
-        info.caveats.extend(users.caveat(image));
+        if stopped.is_none() || users.id_map().is_some() {
+            info.caveats.extend(users.caveat(image));
+        }
         let image_config = image.map(|image| image.config.clone()).unwrap_or_default();
         let env = image_config.apply(&spec, &mut info);
 
         let mut layout = match image {
-            Some(image) => Layout::overlay(image.path.clone()),
+            Some(image) => Layout::overlay(image.layers.clone()),
             None => host_image::layout(&resources.home)?,
         };
+        let previous = stopped.map(|stopped| stopped.descriptor.clone());
+        if let Some(skeleton) = previous
+            .as_ref()
+            .and_then(|previous| previous.layer_folders.as_ref()?.skeleton.clone())
+        {
+            layout.skeleton = skeleton;
+        }
         layout.check_image()?;
         layout.add_mounts(resolve_mounts(&mut info, &resources.home)?)?;
         Ok(Self {
@@ -103,14 +128,48 @@ impl<'a> SpawnContext<'a> {
             info,
             layout,
             users,
+            single_user: None,
             restore_source,
+            unpacked: None,
+            previous,
+            image_lock: image.map(|image| image.path.clone()),
             env,
         })
     }
 
-    /// The image in the cache. `None` for the image `host`.
+    /// Gets the saved files ready: as layers to mount where that gives the same files, and otherwise to be copied. Blocks.
+    pub(super) fn prepare_saved_files(&mut self, resources: &BackendResources, has_host_overlay: bool) -> Result<()> {
+        let layer_folders = self.layer_folders();
+        let Some(source) = &mut self.restore_source else {
+            return Ok(());
+        };
+        let unpack = || UnpackedStack::prepare(resources, source.stack.clone(), &layer_folders);
+        if source.stack.layers().is_empty() {
+            // There is nothing to mount.
+        } else if self.previous.is_some() {
+            self.unpacked = Some(unpack()?);
+        } else if has_host_overlay && !self.spec.flattens_owners() {
+            // The copy meets any real fault again, and reports it.
+            let unpacked =
+                unpack().inspect_err(|error| tracing::debug!(cause = ?error.message(), "cannot mount the layers"));
+            let is_unobstructed =
+                |stack: &UnpackedStack| !self.layout.binds.iter().any(|bind| stack.obstructs(&bind.guest));
+            self.unpacked = unpacked.ok().filter(is_unobstructed);
+        } else if source.memory.is_some() {
+            // A VM's saved memory comes with its whole disk.
+            return Ok(());
+        }
+        source.pack_unmounted(self.unpacked.is_some(), &resources.snapshots.folder()?)
+    }
+
+    /// The image's disk or topmost layer in the cache. `None` for the image `host`.
     pub fn image(&self) -> Option<&Path> {
-        self.layout.image.as_deref()
+        self.layout.image_layers.first().map(PathBuf::as_path)
+    }
+
+    /// Whether the sandbox has run before, and so may have changed any of its files.
+    pub fn is_restart(&self) -> bool {
+        self.previous.is_some()
     }
 
     /// The user namespace in which the runtime starts. `None` if the runtime has none, or this sandbox cannot use one.
@@ -118,21 +177,31 @@ impl<'a> SpawnContext<'a> {
         self.users.id_map()
     }
 
-    /// Looks the sandbox's user up from the host, for a runtime that maps that user as the sandbox starts. Blocks.
-    pub fn account(&self) -> Result<Account> {
+    /// Looks the uid and gid of the sandbox's user up from the host, for a runtime that maps that user as the sandbox
+    /// starts. Blocks.
+    pub fn user_ids(&self) -> Result<(u32, u32)> {
+        if let Some(ids) = self
+            .previous
+            .as_ref()
+            .and_then(|previous| previous.layer_folders.as_ref()?.single_user)
+        {
+            return Ok(ids);
+        }
         let read = |path, built_in: &str| match self.image() {
             Some(_) => (path, self.layout.read_small_file(path)),
             None => (path, built_in.to_owned()),
         };
+        let [passwd_path, group_path] = ACCOUNT_FILES;
         let mut files = [
-            read("/etc/passwd", host_image::PASSWD),
-            read("/etc/group", host_image::GROUP),
+            read(passwd_path, host_image::PASSWD),
+            read(group_path, host_image::GROUP),
         ];
         if let Some(source) = &self.restore_source {
-            source.override_from_layer(&mut files);
+            source.override_account_files(&mut files);
         }
         let [(_, passwd), (_, group)] = &files;
-        accounts::resolve(&self.info.user, passwd, group).ok_or_else(|| {
+        let account = accounts::resolve(&self.info.user, passwd, group);
+        account.map(|account| (account.uid, account.gid)).ok_or_else(|| {
             Error::new(
                 ErrorKind::InvalidInput,
                 format!("the image has no user `{}`", self.info.user),
@@ -234,34 +303,51 @@ impl<'a> SpawnContext<'a> {
         })
     }
 
-    /// How to apply the layer that the sandbox is restored from, if there is one.
-    pub fn restore_options(&self, single_user: Option<(u32, u32)>) -> Option<RestoreOptions> {
-        let source = self.restore_source.as_ref()?;
-        Some(source.plan(&self.spec, &self.info.user, single_user))
+    /// How to apply the saved files that are copied into the sandbox, if there are any.
+    pub fn restore_options(&self) -> Option<RestoreOptions> {
+        self.restore_source
+            .as_ref()?
+            .plan(&self.spec, &self.info.user, self.single_user)
     }
 
     /// The folder on the host that becomes the sandbox's root, for a runtime that takes a folder.
     pub fn root_folder(&self) -> PathBuf {
-        self.folder.join(ROOT)
+        self.folder.join(ROOT_FOLDER)
     }
 
-    /// What the keeper must create for [`root_folder`](Self::root_folder) and its overlay.
+    /// What the keeper must create for [`root_folder`](Self::root_folder), its overlay and that overlay's layers.
     pub fn root_folder_entries(&self) -> Vec<PlannedEntry> {
-        let mut contents = vec![PlannedEntry::Folder(ByteString::from_os_str(ROOT))];
-        if self.image().is_some() {
-            contents
-                .extend([OVERLAY_UPPER, OVERLAY_WORK].map(|name| PlannedEntry::Folder(ByteString::from_os_str(name))));
+        let folder = |name| PlannedEntry::Folder(ByteString::from_os_str(name));
+        let mut contents = vec![folder(ROOT_FOLDER)];
+        if self.overlay().is_some() {
+            contents.extend([UPPER_FOLDER, OVERLAY_WORK].map(folder));
+        } else {
+            contents.extend(
+                self.layout
+                    .skeleton
+                    .iter()
+                    .map(|entry| entry.clone().under(ROOT_FOLDER)),
+            );
         }
-        contents.extend(self.layout.skeleton.iter().map(|entry| entry.clone().under(ROOT)));
+        if let Some(UnpackedStack { stack, .. }) = &self.unpacked {
+            contents.extend(stack.layers().iter().map(|layer| {
+                PlannedEntry::LinkOrCopy(
+                    ByteString::from_os_str(layer.file_name()),
+                    ByteString::from_os_str(stack.path_of(layer)),
+                )
+            }));
+        }
         contents
     }
 
-    /// The overlay to mount on the root folder. The image `host` has none.
+    /// The overlay to mount on the root folder. The image `host` has one only under a snapshot's layers.
     pub fn overlay(&self) -> Option<Overlay> {
-        Some(Overlay {
-            lower: ByteString::from_os_str(self.image()?),
-            upper: ByteString::from_os_str(self.folder.join(OVERLAY_UPPER)),
+        let layer_folders = self.layer_folders();
+        layer_folders.is_overlay().then(|| Overlay {
+            lowers: layer_folders.lowers(),
+            upper: layer_folders.written,
             work: ByteString::from_os_str(self.folder.join(OVERLAY_WORK)),
+            is_durable: self.info.persistent,
         })
     }
 
@@ -282,26 +368,25 @@ impl<'a> SpawnContext<'a> {
     }
 
     /// Where the host finds the files of a sandbox that runs in [`root_folder`](Self::root_folder).
-    pub fn layer_folders(&self, single_user: Option<(u32, u32)>) -> LayerFolders {
-        let mount_points = self.layout.mount_points();
-        let id_map = self.id_map().filter(|id_map| id_map.has_subordinate_ids()).cloned();
-        match self.overlay() {
-            Some(overlay) => LayerFolders {
-                written: overlay.upper,
-                image: overlay.lower,
-                skeleton: None,
-                mount_points,
-                single_user,
-                id_map,
-            },
-            None => LayerFolders {
-                written: ByteString::from_os_str(self.root_folder()),
-                image: ByteString::from_os_str(self.folder.join(SKELETON)),
-                skeleton: Some(self.layout.skeleton.clone()),
-                mount_points,
-                single_user,
-                id_map,
-            },
+    pub fn layer_folders(&self) -> LayerFolders {
+        let mut image_layers = self.layout.image_layers.iter().map(ByteString::from_os_str);
+        let is_host_image = self.image().is_none();
+        let has_overlay = !is_host_image || self.unpacked.is_some();
+        let folders = LayerFolders {
+            written: ByteString::from_os_str(self.folder.join(if has_overlay { UPPER_FOLDER } else { ROOT_FOLDER })),
+            snapshot_layers: Vec::new(),
+            image: image_layers
+                .next()
+                .unwrap_or_else(|| ByteString::from_os_str(self.folder.join(SKELETON_FOLDER))),
+            lower_image_layers: image_layers.collect(),
+            skeleton: is_host_image.then(|| self.layout.skeleton.clone()),
+            mount_points: self.layout.mount_points(),
+            single_user: self.single_user,
+            id_map: self.id_map().cloned(),
+        };
+        match &self.unpacked {
+            Some(unpacked) => unpacked.beneath(folders),
+            None => folders,
         }
     }
 
@@ -316,6 +401,7 @@ impl<'a> SpawnContext<'a> {
             caveat.can_affect(&self.spec) && (may_run_32_bit_glibc || caveat.name() != SOCKETS_IN_32_BIT_PROGRAMS)
         });
         let mut info = self.info;
+        backend_caveats.retain(|caveat| !info.caveats.iter().any(|kept| kept.name() == caveat.name()));
         info.caveats.extend(backend_caveats);
         info.caveats.extend(runtime_plan.caveats);
         info.default_limits = runtime_plan.default_limits;
@@ -330,13 +416,27 @@ impl<'a> SpawnContext<'a> {
         descriptor.has_router = descriptor.is_detached() && has_router_program();
         // Restored processes may have loaded their source's CA certificate, and would trust no other.
         descriptor.ca = saved_ca.or(descriptor.ca);
+        descriptor.layers = self
+            .unpacked
+            .as_ref()
+            .map(|unpacked| unpacked.stack.layers.clone())
+            .unwrap_or_default();
+        let mut contents = runtime_plan.contents;
+        let mut persistence = descriptor.is_persistent().then_some(Persistence::FirstStart);
+        if let Some(previous) = &self.previous {
+            descriptor.continue_from(previous);
+            contents.retain(|entry| !entry.path().as_path().iter().next().is_some_and(outlives_stop));
+            persistence = Some(Persistence::Restart);
+        }
 
-        let layer = self.restore_source.map(|source| source.layer.tar);
-        let bytes_to_restore = copied_bytes(&runtime_plan.contents) + layer.as_ref().map_or(0, |layer| layer.length);
+        let layer = self.restore_source.and_then(|source| source.tar);
+        let bytes_to_restore = copied_bytes(&contents) + layer.as_ref().map_or(0, |layer| layer.length);
         let plan = LaunchPlan {
             folder: ByteString::from_os_str(self.folder),
-            image: self.layout.image.map(ByteString::from_os_str),
-            contents: runtime_plan.contents,
+            image: self.image_lock.map(ByteString::from_os_str),
+            layer_locks: self.unpacked.as_ref().map(UnpackedStack::entries).unwrap_or_default(),
+            persistence,
+            contents,
             cgroups: runtime_plan.cgroups.cgroups,
             oom_counter: runtime_plan.cgroups.oom_counter,
             memory_watch: runtime_plan.cgroups.memory_watch,
@@ -355,6 +455,7 @@ impl<'a> SpawnContext<'a> {
             plan,
             descriptor,
             layer,
+            unpacked: self.unpacked,
             bytes_to_restore,
         })
     }
@@ -363,7 +464,10 @@ impl<'a> SpawnContext<'a> {
 /// The size of the files that are linked or copied into the sandbox's folder, such as saved memory. Blocks.
 fn copied_bytes(contents: &[PlannedEntry]) -> u64 {
     let size = |entry: &PlannedEntry| match entry {
-        PlannedEntry::LinkOrCopy(_, source) => source.as_path().metadata().map_or(0, |metadata| metadata.len()),
+        // A layer is mounted, and not read.
+        PlannedEntry::LinkOrCopy(name, source) if !outlives_stop(name.as_path().as_os_str()) => {
+            source.as_path().metadata().map_or(0, |metadata| metadata.len())
+        }
         _ => 0,
     };
     contents.iter().map(size).sum()

@@ -1,30 +1,41 @@
 //! Adapts a keeper's client to [`SandboxInstance`] and [`SnapshotSource`].
 
-use std::sync::Arc;
+use std::fs::File;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use futures_util::{StreamExt, TryFutureExt, stream};
-use sandkit_core::driver::{LayerItem, async_trait};
-use sandkit_core::{CaveatScope, Error, ErrorKind, Result, SandboxInfo, Streamed};
+use sandkit_core::driver::{LayerItem, Reporter, async_trait};
+use sandkit_core::internal::blocking;
+use sandkit_core::{CaveatScope, Error, ErrorKind, Result, SandboxInfo, Spec, Streamed};
+use sandkit_image::{BaseImage, Config};
 use sandkit_keeper::client::{GroupRegistry, KeeperError, KeeperFolder, KeeperHandle};
-use sandkit_protocol::layer::LayerJob;
+use sandkit_protocol::layer::{Candidate, Cursor, LayerFolders, LayerJob};
+use sandkit_protocol::persistent::LAST_FORK_FOLDER;
 use sandkit_protocol::plan::{KeeperRequest, Status};
-use sandkit_protocol::wire::{ByteString, Key, OverlayPart, Request};
+use sandkit_protocol::wire::{CaptureSource, Key, OverlayPart, Request};
+use sandkit_support::CleanupGuard;
 
 use super::BackendResources;
-use super::layer_process::read_layer;
+use super::stopped::{StoppedSandbox, stage_memory};
+use super::unpacked::UnpackedStack;
+use super::users::Users;
 use crate::end_error::gone_error_with_log;
 use crate::snapshots::MemoryFiles;
 use crate::{
     AgentDriver, Channel, FileChanges, KeeperLocation, MemoryCheckpoint, SandboxDescriptor, SandboxInstance,
-    SnapshotSource, SnapshotStore, caveats, gone_error,
+    SnapshotSource, SnapshotStore, Stack, caveats, gone_error, stopped_error,
 };
 
-/// One sandbox that runs under a keeper.
+/// One sandbox that runs under a keeper, or is stopped.
 pub(super) struct LocalInstance {
     resources: Arc<BackendResources>,
     pub(super) keeper: KeeperHandle,
     descriptor: SandboxDescriptor,
+    /// Whether dropping this instance ends the sandbox.
+    is_owner: bool,
+    /// Frees the sandbox's layers when its owner drops it. This field comes after `keeper`, whose drop it waits for.
+    layer_collection: OnceLock<CleanupGuard>,
 }
 
 pub(crate) fn to_error(error: KeeperError) -> Error {
@@ -65,23 +76,83 @@ impl LocalInstance {
         resources: Arc<BackendResources>,
         keeper: KeeperHandle,
         descriptor: SandboxDescriptor,
+        has_spawned: bool,
     ) -> Arc<Self> {
-        Arc::new(Self {
+        let instance = Self {
             resources,
             keeper,
+            is_owner: has_spawned && !descriptor.is_detached(),
             descriptor,
-        })
+            layer_collection: OnceLock::new(),
+        };
+        if !instance.descriptor.layers.is_empty() {
+            instance.collect_layers_on_drop();
+        }
+        Arc::new(instance)
+    }
+
+    fn collect_layers_on_drop(&self) {
+        if !self.is_owner {
+            return;
+        }
+        self.layer_collection.get_or_init(|| {
+            let cache = self.resources.snapshots.layer_cache();
+            let folder = self.keeper.folder().to_owned();
+            CleanupGuard::blocking("remove unused layers", move || {
+                // The keeper locks its folder until it has removed the sandbox's links to the layers.
+                File::open(folder).and_then(|folder| folder.lock_shared()).ok();
+                cache.collect()
+            })
+        });
     }
 
     async fn request(&self, request: KeeperRequest) -> Result<Status> {
-        self.keeper.request(request).await.map_err(to_error)
+        match self.keeper.request(request).await {
+            Ok(status) => Ok(status),
+            Err(error) => Err(self.explain(error).await),
+        }
+    }
+
+    /// A persistent sandbox whose keeper has exited is stopped, unless its folder says that it has ended.
+    async fn explain(&self, error: KeeperError) -> Error {
+        let KeeperError::Ended { reason, .. } = &error else {
+            return to_error(error);
+        };
+        if !self.descriptor.is_persistent() {
+            return to_error(error);
+        }
+        match (self.read_stopped().await, reason) {
+            (Err(ended), _) => ended,
+            (Ok(_), None) => stopped_error(),
+            (Ok(_), Some(_)) => match to_error(error) {
+                cause if cause.kind() == ErrorKind::Stopped => cause,
+                cause => Error::new(
+                    ErrorKind::Stopped,
+                    format!("the sandbox is stopped: {}", cause.message()),
+                )
+                .with_fix("start it"),
+            },
+        }
+    }
+
+    async fn read_stopped(&self) -> Result<StoppedSandbox> {
+        StoppedSandbox::read(self.descriptor.id(), self.keeper.folder().to_owned()).await
+    }
+
+    async fn read_changes_on_host(
+        &self,
+        layer_folders: &LayerFolders,
+        since: Option<Cursor>,
+    ) -> Result<Streamed<LayerItem>> {
+        let layer_folders = layer_folders.clone();
+        self.read_changes(LayerJob::Changes { layer_folders, since }).await
     }
 
     /// Runs a job that reads the sandbox's file changes on the host. The mounts are listed as left out.
     async fn read_changes(&self, job: LayerJob) -> Result<Streamed<LayerItem>> {
         let mount_targets = self.descriptor.mount_targets().cloned();
         let mounts: Vec<_> = mount_targets.map(LayerItem::LeftOut).map(Ok).collect();
-        let layer = read_layer(&self.resources, &job).await?;
+        let layer = self.resources.layer_jobs.read(&job).await?;
         // If the sandbox ends during the read, its keeper removes the files, and the layer is incomplete.
         let is_running = self.keeper.is_running();
         let final_check = async move {
@@ -101,22 +172,49 @@ impl LocalInstance {
 #[async_trait]
 impl SandboxInstance for LocalInstance {
     async fn channel(&self) -> Result<Channel> {
-        Ok(self.keeper.connect_to_agent().await.map_err(to_error)?.into())
+        match self.keeper.connect_to_agent().await {
+            Ok(socket) => Ok(socket.into()),
+            Err(error) => Err(self.explain(error).await),
+        }
     }
 
     async fn end_error(&self) -> Option<Error> {
-        self.keeper.wait_for_end().await.map(to_error)
+        Some(self.explain(self.keeper.wait_for_end().await?).await)
     }
 
     async fn info(&self) -> Result<SandboxInfo> {
-        Ok(info_from_status(
-            &self.descriptor,
-            &self.request(KeeperRequest::Status).await?,
-        ))
+        match self.request(KeeperRequest::Status).await {
+            Err(error) if error.kind() == ErrorKind::Stopped => Ok(self.read_stopped().await?.info()),
+            status => Ok(info_from_status(&self.descriptor, &status?)),
+        }
     }
 
     async fn extend(&self, _: &AgentDriver, remaining: Duration) -> Result<SystemTime> {
-        Ok(self.request(KeeperRequest::Extend(remaining)).await?.expires_at)
+        let _turn = if self.descriptor.is_persistent() {
+            Some(self.resources.lock_against_start(self.descriptor.id()).await?)
+        } else {
+            None
+        };
+        match self.request(KeeperRequest::Extend(remaining)).await {
+            Err(error) if error.kind() == ErrorKind::Stopped => self.read_stopped().await?.extend(remaining).await,
+            status => Ok(status?.expires_at),
+        }
+    }
+
+    async fn stop(&self, agent: &AgentDriver, keep_memory: bool) -> Result<()> {
+        // This also fails for a sandbox that has ended.
+        if self.info().await?.stopped || !keep_memory {
+            return self.keeper.stop().await;
+        }
+        let MemoryCheckpoint { memory, resume, .. } = self.checkpoint(agent).await?;
+        let folder = self.keeper.folder().to_owned();
+        let staged =
+            blocking(move || stage_memory(memory, &folder).map_err(|cause| Error::io("cannot keep the memory", cause)));
+        match staged.await {
+            // `resume` is dropped only afterwards, since the keeper would then restore the runtime.
+            Ok(()) => self.keeper.stop().await,
+            Err(error) => resume.await.and(Err(error)),
+        }
     }
 
     async fn mark_paused(&self, paused: bool) -> Result<()> {
@@ -147,7 +245,12 @@ impl SandboxInstance for LocalInstance {
     }
 
     async fn teardown(&self, _: &AgentDriver) -> Result<()> {
-        self.keeper.teardown().await
+        let has_forked = tokio::fs::try_exists(self.keeper.folder().join(LAST_FORK_FOLDER)).await;
+        self.keeper.teardown().await?;
+        if !self.descriptor.layers.is_empty() || has_forked.unwrap_or(true) {
+            self.resources.snapshots.collect_layers().await;
+        }
+        Ok(())
     }
 }
 
@@ -159,34 +262,90 @@ impl SnapshotSource for LocalInstance {
         &self.resources.snapshots
     }
 
-    async fn changes(&self, agent: &AgentDriver) -> Result<FileChanges> {
-        let Some(layer_folders) = self.descriptor.layer_folders.clone() else {
-            return agent.pack_from_guest_disk(OverlayPart::Changes, Vec::new()).await;
+    fn base_layers(&self) -> Stack {
+        Stack::new(self.keeper.folder().to_owned(), self.descriptor.layers.clone())
+    }
+
+    fn single_user(&self) -> Option<(u32, u32)> {
+        self.descriptor.layer_folders.as_ref()?.single_user
+    }
+
+    async fn changes(&self, agent: &AgentDriver, since: Option<Cursor>) -> Result<FileChanges> {
+        let Some(layer_folders) = &self.descriptor.layer_folders else {
+            // The host never parses a disk that a guest wrote.
+            let frozen = agent
+                .freeze_for_capture(CaptureSource::Disk(OverlayPart::Changes), since)
+                .await?;
+            return Ok(frozen.pack(Vec::new()));
         };
-        let frozen = agent.freeze(&Request::Freeze { checkpoint: None }).await?;
-        let mut provided_folders = layer_folders.mount_points.clone();
-        provided_folders.push(frozen.home.clone());
-        let items = self
-            .read_changes(LayerJob::Changes {
-                layer_folders,
-                keep_agent_files: false,
-            })
-            .await?;
-        // The closure owns `frozen`, so the workload stays frozen until the stream is dropped.
-        let items = items.inspect(move |_| {
-            let _frozen = &frozen;
-        });
+        let frozen = agent.freeze_for_capture(CaptureSource::Host, None).await?;
+        let items = self.read_changes_on_host(layer_folders, since).await?;
+        Ok(frozen.hold_during(items, layer_folders.mount_points.clone()))
+    }
+
+    async fn changes_at_checkpoint(&self, agent: &AgentDriver, since: Option<Cursor>) -> Result<FileChanges> {
+        let Some(layer_folders) = &self.descriptor.layer_folders else {
+            return self.changes(agent, since).await;
+        };
         Ok(FileChanges {
-            items: items.boxed(),
-            provided_folders,
+            items: self.read_changes_on_host(layer_folders, since).await?,
+            provided_folders: Vec::new(),
+            // The runtime has exited, and its mappings with it.
+            mapped_files: Some(Vec::new()),
         })
     }
 
-    async fn image_files(&self, agent: &AgentDriver, paths: Vec<ByteString>) -> Result<Streamed<LayerItem>> {
+    async fn image_files(&self, agent: &AgentDriver, candidates: Vec<Candidate>) -> Result<Streamed<LayerItem>> {
         match self.descriptor.layer_folders.clone() {
-            Some(layer_folders) => read_layer(&self.resources, &LayerJob::Originals { layer_folders, paths }).await,
-            None => Ok(agent.pack_from_guest_disk(OverlayPart::Image, paths).await?.items),
+            Some(layer_folders) => {
+                self.resources
+                    .layer_jobs
+                    .read(&LayerJob::Originals {
+                        layer_folders,
+                        candidates,
+                    })
+                    .await
+            }
+            None => agent
+                .freeze_for_capture(CaptureSource::Disk(OverlayPart::Image), None)
+                .await?
+                .pack_image(candidates),
         }
+    }
+
+    async fn image_config(&self) -> Result<Config> {
+        let info = self.info().await?;
+        let mut users = match &self.descriptor.layer_folders {
+            Some(layer_folders) => Users::owning(layer_folders),
+            None => Users::Unmapped,
+        };
+        let spec = Spec::image(&info.image);
+        let image = users
+            .prepare_image(
+                &self.resources,
+                &spec,
+                Some(&BaseImage::of(&info)),
+                &Reporter::default(),
+            )
+            .await?;
+        image.map(|image| image.config).ok_or_else(|| {
+            Error::new(
+                ErrorKind::Unsupported,
+                "the image `host` is this machine's own programs, which no image can hold",
+            )
+            .with_fix("take a snapshot instead")
+        })
+    }
+
+    async fn prepare(&self, stack: Stack, is_for_fork: bool) -> Result<()> {
+        if is_for_fork {
+            // The first clone unpacks the layers, which this sandbox then keeps.
+            self.collect_layers_on_drop();
+        } else if let Some(layer_folders) = self.descriptor.layer_folders.clone() {
+            let resources = Arc::clone(&self.resources);
+            blocking(move || UnpackedStack::prepare(&resources, stack, &layer_folders)).await?;
+        }
+        Ok(())
     }
 
     async fn checkpoint(&self, agent: &AgentDriver) -> Result<MemoryCheckpoint> {
@@ -205,23 +364,18 @@ impl SnapshotSource for LocalInstance {
             _ => error,
         })?;
         let checkpoint = self.keeper.checkpoint().await.map_err(to_error)?;
-        let files = match self.descriptor.layer_folders.clone() {
+        let agent_files = match self.descriptor.layer_folders.clone() {
+            // The job starts only when the stream is read.
             Some(layer_folders) => {
-                self.read_changes(LayerJob::Changes {
-                    layer_folders,
-                    keep_agent_files: true,
-                })
-                .await?
+                let resources = Arc::clone(&self.resources);
+                let start = async move { resources.layer_jobs.read(&LayerJob::AgentFiles(layer_folders)).await };
+                start.try_flatten_stream().boxed()
             }
-            None => {
-                agent
-                    .pack_from_guest_disk(OverlayPart::Changes, Vec::new())
-                    .await?
-                    .items
-            }
+            // A VM's saved memory comes with its whole disk.
+            None => stream::empty().boxed(),
         };
         Ok(MemoryCheckpoint {
-            files,
+            agent_files,
             memory: MemoryFiles {
                 folder: checkpoint.folder.clone(),
                 agent_program: config.agent_file.as_ref().map(|name| self.keeper.folder().join(name)),

@@ -1,7 +1,8 @@
-//! Reads a sandbox's files from the host, in a child process that runs the static program's role `ReadLayer`.
+//! Runs a job on a sandbox's files, in a child process that has the static program's role `ReadLayer`.
 
-use std::io;
-use std::process::Stdio;
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
 
 use futures_util::{StreamExt, TryFutureExt, TryStreamExt, stream};
 use sandkit_core::driver::LayerItem;
@@ -11,73 +12,115 @@ use sandkit_protocol::layer::LayerJob;
 use sandkit_protocol::plan::to_line;
 use sandkit_protocol::wire::{ByteString, MAX_DATA};
 use tokio::io::AsyncWriteExt;
-use tokio::process::Command;
 use tokio_util::io::ReaderStream;
 
-use super::{BackendResources, is_vanished_mount};
-use crate::parse_layer_report;
+use super::is_vanished_mount;
+use crate::{layer_error, parse_layer_report};
 
 /// How often the process is started again after bwrap met a vanished mount.
 const MAX_RETRIES: u32 = 4;
 
-/// Runs `job`, and streams the layer that it prints.
-pub(super) async fn read_layer(resources: &BackendResources, job: &LayerJob) -> Result<Streamed<LayerItem>> {
-    let mut retries = 0;
-    loop {
-        let mut items = start(resources, job).await?.fuse();
-        match items.next().await {
-            Some(Err(error)) if is_vanished_mount(&error) && retries < MAX_RETRIES => {
-                retries += 1;
-                tracing::debug!(
-                    retries,
-                    "reading the sandbox's files again at once: a mount of the host vanished"
-                );
+#[derive(Debug)]
+pub(crate) struct LayerJobRunner {
+    program: PathBuf,
+    /// See [`LocalRuntime::layer_reader_prefix`](super::LocalRuntime::layer_reader_prefix).
+    prefix: Vec<ByteString>,
+}
+
+impl LayerJobRunner {
+    pub(crate) fn new(program: PathBuf, prefix: Vec<ByteString>) -> Self {
+        Self { program, prefix }
+    }
+
+    /// Runs `job`, and streams what it prints.
+    pub(crate) async fn read(&self, job: &LayerJob) -> Result<Streamed<LayerItem>> {
+        let mut retries = 0;
+        loop {
+            let mut items = self.start(job).await?.fuse();
+            match items.next().await {
+                Some(Err(error)) if should_retry(&error, &mut retries) => {}
+                first => return Ok(stream::iter(first).chain(items).boxed()),
             }
-            first => return Ok(stream::iter(first).chain(items).boxed()),
         }
+    }
+
+    async fn start(&self, job: &LayerJob) -> Result<Streamed<LayerItem>> {
+        let cannot_read = |cause| Error::io("cannot read the sandbox's files", cause);
+        // Not `kill_on_drop`: a bwrap that is killed as it starts leaves a child that waits for ever.
+        // The process ends when its pipes close.
+        let mut child = tokio::process::Command::from(self.command(job))
+            .spawn()
+            .map_err(cannot_read)?;
+        let (Some(mut stdin), Some(stdout)) = (child.stdin.take(), child.stdout.take()) else {
+            return Err(cannot_read(io::ErrorKind::BrokenPipe.into()));
+        };
+        // Writing fails only if the process has exited, and then its report says why.
+        stdin.write_all(&to_line(job).map_err(cannot_read)?).await.ok();
+
+        // A task reads stderr meanwhile. Otherwise a long report would fill that pipe, and stdout would never close.
+        let exit = tokio::spawn(child.wait_with_output());
+        let left_out = async move {
+            let output = exit.await.map_err(io::Error::other).flatten().map_err(cannot_read)?;
+            Ok(stream::iter(parse_layer_report(&output.stderr)?).map(Ok))
+        };
+        let data = ReaderStream::with_capacity(stdout, MAX_DATA)
+            .map_ok(LayerItem::Data)
+            .map_err(cannot_read);
+        Ok(data.chain(left_out.try_flatten_stream()).boxed())
+    }
+
+    /// Runs `job` on what `write_input` writes. Blocks.
+    pub(super) fn feed(&self, job: &LayerJob, write_input: impl Fn(&mut dyn Write) -> io::Result<()>) -> Result<()> {
+        let attempt = || {
+            let mut child = self.command(job).spawn().map_err(layer_error)?;
+            let written = child.stdin.take().map_or(Ok(()), |mut stdin| {
+                stdin.write_all(&to_line(job)?)?;
+                write_input(&mut stdin)
+            });
+            let report = parse_layer_report(&child.wait_with_output().map_err(layer_error)?.stderr);
+            match written {
+                Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => Err(layer_error(cause)),
+                // A broken pipe means that the process has exited, and its report says why.
+                _ => report.map(drop),
+            }
+        };
+        let mut retries = 0;
+        loop {
+            match attempt() {
+                Err(error) if should_retry(&error, &mut retries) => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// The process must be root, at least of a user namespace, to read each of this user's files whatever its mode.
+    fn command(&self, job: &LayerJob) -> Command {
+        let needs_namespace = !rustix::process::geteuid().is_root() && job.layer_folders().id_map.is_none();
+        let mut command = match self.prefix.split_first() {
+            Some((wrapper, args)) if needs_namespace => {
+                let mut command = Command::new(wrapper.as_path());
+                command.args(args.iter().map(ByteString::as_path)).arg(&self.program);
+                command
+            }
+            _ => Command::new(&self.program),
+        };
+        command.arg(Role::ReadLayer.argument()).env_clear();
+        command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
+        command
     }
 }
 
-async fn start(resources: &BackendResources, job: &LayerJob) -> Result<Streamed<LayerItem>> {
-    let cannot_read = |cause| Error::io("cannot read the sandbox's files", cause);
-    // Not `kill_on_drop`: a bwrap that is killed as it starts leaves a child that waits for ever.
-    // The process ends when its pipes close.
-    let mut command = command_as_root(resources, job);
-    command
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped());
-    let mut child = command.spawn().map_err(cannot_read)?;
-    let (Some(mut stdin), Some(stdout)) = (child.stdin.take(), child.stdout.take()) else {
-        return Err(cannot_read(io::ErrorKind::BrokenPipe.into()));
-    };
-    // Writing fails only if the process has exited, and then its report says why.
-    stdin.write_all(&to_line(job).map_err(cannot_read)?).await.ok();
-
-    // A task reads stderr meanwhile. Otherwise a long report would fill that pipe, and stdout would never close.
-    let exit = tokio::spawn(child.wait_with_output());
-    let left_out = async move {
-        let output = exit.await.map_err(io::Error::other).flatten().map_err(cannot_read)?;
-        Ok(stream::iter(parse_layer_report(&output.stderr)?).map(Ok))
-    };
-    let data = ReaderStream::with_capacity(stdout, MAX_DATA)
-        .map_ok(LayerItem::Data)
-        .map_err(cannot_read);
-    Ok(data.chain(left_out.try_flatten_stream()).boxed())
-}
-
-/// The process must be root, at least of a user namespace, to read each of this user's files whatever its mode.
-fn command_as_root(resources: &BackendResources, job: &LayerJob) -> Command {
-    let needs_namespace = !rustix::process::geteuid().is_root() && job.layer_folders().id_map.is_none();
-    let program = resources.keepers.program();
-    let mut command = match resources.layer_reader_prefix.split_first() {
-        Some((wrapper, args)) if needs_namespace => {
-            let mut command = Command::new(wrapper.as_path());
-            command.args(args.iter().map(ByteString::as_path)).arg(program);
-            command
-        }
-        _ => Command::new(program),
-    };
-    command.arg(Role::ReadLayer.argument()).env_clear();
-    command
+fn should_retry(error: &Error, retries: &mut u32) -> bool {
+    *retries += 1;
+    let should_retry = is_vanished_mount(error) && *retries <= MAX_RETRIES;
+    if should_retry {
+        tracing::debug!(
+            retries,
+            "running the job on the sandbox's files again at once: a mount of the host vanished"
+        );
+    }
+    should_retry
 }

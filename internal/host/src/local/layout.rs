@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use sandkit_core::{Error, ErrorKind, Result};
-use sandkit_image::resolve_links;
+use sandkit_image::{find_in_layers, resolve_links};
 use sandkit_protocol::layer::RUNTIME_FOLDERS;
 use sandkit_protocol::plan::PlannedEntry;
 use sandkit_protocol::wire::ByteString;
@@ -20,8 +20,8 @@ const MAX_SMALL_FILE_BYTES: u64 = 4 << 20;
 /// A sandbox's file system.
 #[derive(Debug)]
 pub struct Layout {
-    /// The image in the cache. `None` for the image `host`, whose root is a plain folder and no overlay.
-    pub(super) image: Option<PathBuf>,
+    /// The image's disk or its layers in the cache, topmost first. Empty for the image `host`.
+    pub(super) image_layers: Vec<PathBuf>,
     /// The files that a plain root folder starts with.
     pub(super) skeleton: Vec<PlannedEntry>,
     /// What is mounted on the root, outermost first.
@@ -42,15 +42,15 @@ pub struct Bind {
 impl Layout {
     pub(super) fn plain() -> Self {
         Self {
-            image: None,
+            image_layers: Vec::new(),
             skeleton: Vec::new(),
             binds: Vec::new(),
         }
     }
 
-    pub(super) fn overlay(image: PathBuf) -> Self {
+    pub(super) fn overlay(image_layers: Vec<PathBuf>) -> Self {
         Self {
-            image: Some(image),
+            image_layers,
             ..Self::plain()
         }
     }
@@ -131,7 +131,7 @@ impl Layout {
 
     /// Whether the sandbox starts with a file at `guest`. Always true for a disk, into which the host does not look.
     pub(super) fn may_have(&self, guest: &str) -> bool {
-        match &self.image {
+        match self.image_layers.first() {
             Some(disk) if disk.is_file() => true,
             Some(_) => self
                 .resolve(Path::new(guest))
@@ -170,11 +170,10 @@ impl Layout {
 
     /// Where a guest path that is free of symbolic links is on the host. Empty if no host folder backs the path.
     fn host_path(&self, guest: &Path) -> PathBuf {
-        let (source, target) = match self.innermost_bind(guest) {
-            Some(bind) => (&bind.host, bind.guest.as_path()),
-            None => (&self.image, Path::new("/")),
+        let Some(bind) = self.innermost_bind(guest) else {
+            return find_in_layers(&self.image_layers, guest);
         };
-        let (Some(host), Ok(rest)) = (source, guest.strip_prefix(target)) else {
+        let (Some(host), Ok(rest)) = (&bind.host, guest.strip_prefix(&bind.guest)) else {
             return PathBuf::new();
         };
         host.components().chain(rest.components()).collect()

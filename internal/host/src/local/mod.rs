@@ -3,6 +3,7 @@
 //! `spawn` prepares a `context`, from which the `runtime` plans the launch, and then starts a keeper.
 //! `users` chooses the ids that the sandbox's users have on the host, and the form of the image that suits those ids.
 //! `instance` adapts that keeper to the traits that the agent's client needs.
+//! `unpacked` has the snapshots' layers that sandboxes mount, and `stopped` a persistent sandbox that has no keeper.
 
 mod cgroups;
 mod context;
@@ -15,34 +16,44 @@ mod layout;
 mod runtime;
 mod seccomp;
 mod spawn;
+mod stopped;
+mod unpacked;
 mod users;
 
+use std::fs::File;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use futures_util::TryStreamExt;
 use sandkit_core::driver::{
     BackendDriver, ConnectRequest, DeleteSnapshotRequest, Description, Done, FindSnapshotRequest, GcRequest,
-    ImagesRequest, ListRequest, Listing, Opened, ProbeRequest, PruneRequest, PullRequest, SnapshotsRequest,
-    SpawnRequest, TeardownRequest, async_trait,
+    ImagesRequest, ListRequest, Listing, Opened, ProbeRequest, PruneRequest, PullRequest, RemoveImageRequest,
+    SnapshotsRequest, SpawnRequest, StartRequest, TeardownRequest, async_trait,
 };
 use sandkit_core::internal::{Home, blocking};
-use sandkit_core::{ByteSize, Capability, GcReport, ImageInfo, PruneReport, Result, SandboxInfo, SnapshotInfo, Spec};
-use sandkit_image::{Freshness, ImageFormat, Store};
+use sandkit_core::{
+    ByteSize, Capability, ErrorKind, GcReport, ImageInfo, PruneReport, Result, SandboxId, SandboxInfo, SnapshotInfo,
+    Spec,
+};
+use sandkit_image::{CommittedImages, Freshness, ImageFormat, Store};
 use sandkit_keeper::client::Keepers;
-use sandkit_protocol::wire::ByteString;
 
 pub use self::cgroups::{CgroupPlan, Cgroups};
 pub use self::context::{CpuLimitOnRestore, SpawnContext};
 pub use self::id_map::{NoIdMap, find_id_map};
 use self::instance::{LocalInstance, info_from_status};
 pub(crate) use self::instance::{find_member_beside, to_error};
+pub(crate) use self::layer_process::LayerJobRunner;
 pub use self::layout::{AGENT_PATH, Bind, Layout};
 pub use self::runtime::{LocalRuntime, RuntimePlan, find_program, is_vanished_mount};
 pub use self::seccomp::GuestKernel;
-use crate::{
-    AgentDriver, NO_ROUTER_FIX, SandboxDescriptor, SnapshotStore, StaticProgram, has_router_program, no_such_sandbox,
-};
+use self::spawn::Restart;
+use self::stopped::{StoppedSandbox, is_in_transition};
+use crate::{AgentDriver, NO_ROUTER_FIX, SandboxDescriptor, SnapshotStore, StaticProgram, has_router_program};
+
+/// How long a client waits for a keeper that is starting or stopping, and how often it looks meanwhile.
+const TRANSITION_TIMEOUT: Duration = Duration::from_secs(30);
+const TRANSITION_POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 /// The driver of a backend whose runtime is `R`.
 #[derive(Debug)]
@@ -59,20 +70,27 @@ struct BackendResources {
     cgroups: Cgroups,
     images: Store,
     snapshots: SnapshotStore,
-    /// See [`LocalRuntime::layer_reader_prefix`].
-    layer_reader_prefix: Vec<ByteString>,
+    layer_jobs: LayerJobRunner,
+}
+
+impl BackendResources {
+    /// Waits until no other client is starting the sandbox `id`. Dropping the result lets the next one do so.
+    async fn lock_against_start(&self, id: &SandboxId) -> Result<File> {
+        self.images.lock_task(&format!("start {id}")).await
+    }
 }
 
 impl<R: LocalRuntime> LocalBackend<R> {
     /// Installs the static program in `home`, creates the backend's state folder, and probes the cgroups. Blocks.
     pub fn new(runtime: R, home: Home) -> Result<Self> {
         let started = Instant::now();
+        let program = StaticProgram::GUEST.install(&home)?;
         let resources = BackendResources {
             images: Store::new(home.clone(), R::NAME).with_format(runtime.image_format()),
-            keepers: Keepers::new(StaticProgram::GUEST.install(&home)?, home.state_folder(R::NAME)?),
+            keepers: Keepers::new(program.clone(), home.state_folder(R::NAME)?),
             cgroups: Cgroups::probe(),
             snapshots: SnapshotStore::new(home.clone()),
-            layer_reader_prefix: runtime.layer_reader_prefix(),
+            layer_jobs: LayerJobRunner::new(program, runtime.layer_reader_prefix()),
             home,
         };
         tracing::debug!(backend = R::NAME, elapsed = ?started.elapsed(), "prepared the host");
@@ -81,6 +99,29 @@ impl<R: LocalRuntime> LocalBackend<R> {
             runtime: Arc::new(runtime),
             resources: Arc::new(resources),
         })
+    }
+
+    /// Opens the sandbox `id` if it runs.
+    async fn open_running(&self, id: &SandboxId) -> Result<Option<Opened>> {
+        let started = Instant::now();
+        let (keeper, status) = loop {
+            if let Some(connected) = self.resources.keepers.connect(id).await? {
+                break connected;
+            }
+            let folder = self.resources.keepers.folder_of(id);
+            if started.elapsed() > TRANSITION_TIMEOUT || !blocking(move || Ok(is_in_transition(&folder))).await? {
+                return Ok(None);
+            }
+            tokio::time::sleep(TRANSITION_POLL_INTERVAL).await;
+        };
+        // A sandbox that is still starting has no descriptor yet.
+        let Some(json) = &status.descriptor else {
+            return Ok(None);
+        };
+        let descriptor = SandboxDescriptor::decode(json)?;
+        let info = info_from_status(&descriptor, &status);
+        let instance = LocalInstance::new(Arc::clone(&self.resources), keeper, descriptor.clone(), false);
+        AgentDriver::open_existing(instance, &descriptor, info).map(Some)
     }
 
     async fn check_can_spawn(&self) -> Result<()> {
@@ -103,7 +144,7 @@ impl<R: LocalRuntime> BackendDriver for LocalBackend<R> {
 
     async fn spawn(&self, request: SpawnRequest) -> Result<Opened> {
         self.check_can_spawn().await?;
-        spawn::spawn(&self.runtime, &self.resources, &request.spec, &request.progress).await
+        spawn::spawn(&self.runtime, &self.resources, &request.spec, None, &request.progress).await
     }
 
     async fn probe(&self, _: ProbeRequest) -> Result<Done> {
@@ -117,29 +158,56 @@ impl<R: LocalRuntime> BackendDriver for LocalBackend<R> {
     }
 
     async fn connect(&self, request: ConnectRequest) -> Result<Opened> {
-        let missing = || no_such_sandbox(&request.id);
-        let (keeper, status) = self.resources.keepers.connect(&request.id).await?.ok_or_else(missing)?;
-        // A sandbox that is still starting has no descriptor yet.
-        let descriptor = SandboxDescriptor::decode(status.descriptor.as_ref().ok_or_else(missing)?)?;
-        let info = info_from_status(&descriptor, &status);
-        let instance = LocalInstance::new(Arc::clone(&self.resources), keeper, descriptor.clone());
-        AgentDriver::open_existing(instance, &descriptor, info)
+        if let Some(opened) = self.open_running(&request.id).await? {
+            return Ok(opened);
+        }
+        let keepers = &self.resources.keepers;
+        let stopped = StoppedSandbox::read(&request.id, keepers.folder_of(&request.id)).await?;
+        let keeper = keepers.handle_while_stopped(&request.id)?;
+        let instance = LocalInstance::new(Arc::clone(&self.resources), keeper, stopped.descriptor.clone(), false);
+        AgentDriver::open_existing(instance, &stopped.descriptor, stopped.info())
+    }
+
+    async fn start(&self, request: StartRequest) -> Result<Opened> {
+        let _turn = self.resources.lock_against_start(&request.id).await?;
+        if let Some(opened) = self.open_running(&request.id).await? {
+            return Ok(opened);
+        }
+        let sandbox = StoppedSandbox::read(&request.id, self.resources.keepers.folder_of(&request.id)).await?;
+        self.check_can_spawn().await?;
+        let spec = sandbox.spec();
+        let restart = Arc::new(Restart {
+            sandbox,
+            is_files_only: request.files_only,
+        });
+        spawn::spawn(&self.runtime, &self.resources, &spec, Some(&restart), &request.progress).await
     }
 
     async fn list(&self, _: ListRequest) -> Result<Listing<SandboxInfo>> {
         let statuses = self.resources.keepers.list().await?;
-        Ok(Listing::new(statuses.try_filter_map(|status| async move {
+        Ok(Listing::new(statuses.try_filter_map(|(folder, status)| async move {
             // A sandbox that is still starting has no descriptor yet.
-            let Some(json) = &status.descriptor else {
-                return Ok(None);
-            };
-            Ok(Some(info_from_status(&SandboxDescriptor::decode(json)?, &status)))
+            if let Some(status) = &status
+                && let Some(json) = &status.descriptor
+            {
+                return Ok(Some(info_from_status(&SandboxDescriptor::decode(json)?, status)));
+            }
+            let id = folder.file_name().unwrap_or_default().to_string_lossy().parse()?;
+            match StoppedSandbox::read(&id, folder).await {
+                Ok(stopped) => return Ok(Some(stopped.info())),
+                Err(error) if error.kind() == ErrorKind::Gone => {}
+                // A damaged sandbox must not hide the others.
+                Err(error) => tracing::warn!(sandbox = %id, "{error}"),
+            }
+            Ok(None)
         })))
     }
 
     async fn gc(&self, _: GcRequest) -> Result<GcReport> {
+        // The sandboxes go first, since their folders hold layers.
+        let removed = self.resources.keepers.sweep().await;
         self.resources.snapshots.gc().await?;
-        self.resources.keepers.sweep().await.map(GcReport::new)
+        removed.map(GcReport::new)
     }
 
     async fn pull(&self, request: PullRequest) -> Result<ImageInfo> {
@@ -160,12 +228,16 @@ impl<R: LocalRuntime> BackendDriver for LocalBackend<R> {
     async fn prune(&self, _: PruneRequest) -> Result<PruneReport> {
         let runtime = Arc::clone(&self.runtime);
         blocking(move || runtime.prune()).await?;
-        let needed_by_snapshots = self.resources.snapshots.images().await?;
-        self.resources
-            .images
-            .prune(needed_by_snapshots)
-            .await
-            .map(PruneReport::new)
+        let mut needed = self.resources.snapshots.images().await?;
+        // The backends share the cache, and a stopped sandbox holds no lock on its image.
+        let home = self.resources.home.clone();
+        needed.extend(blocking(move || Ok(stopped::images_of_persistent(&home))).await?);
+        self.resources.images.prune(needed).await.map(PruneReport::new)
+    }
+
+    async fn remove_image(&self, request: RemoveImageRequest) -> Result<Done> {
+        let images = CommittedImages::new(self.resources.home.clone());
+        blocking(move || images.remove(&request.name).map(|()| Done::new())).await
     }
 
     async fn snapshots(&self, _: SnapshotsRequest) -> Result<Listing<SnapshotInfo>> {

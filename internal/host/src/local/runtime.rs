@@ -35,7 +35,7 @@ pub trait LocalRuntime: Send + Sync + 'static {
     }
 
     /// The start of a command line that runs the rest as root of a new user namespace.
-    /// Used only to run `Role::ReadLayer`, which reads a sandbox's changes for a diff or a snapshot.
+    /// Used only to run `Role::ReadLayer`, which reads a sandbox's changes and unpacks a snapshot's layers.
     ///
     /// Some hosts let only the runtime create user namespaces. If empty, sandkit's program makes the namespace itself.
     fn layer_reader_prefix(&self) -> Vec<ByteString> {
@@ -45,6 +45,11 @@ pub trait LocalRuntime: Send + Sync + 'static {
     /// Fails if something is missing that a new sandbox needs, though running sandboxes do not. Blocks.
     fn check_can_spawn(&self) -> Result<()> {
         Ok(())
+    }
+
+    /// The uid and gid of the sandbox's only user, if it can have just one. Blocks.
+    fn single_user(&self, _context: &SpawnContext) -> Result<Option<(u32, u32)>> {
+        Ok(None)
     }
 
     /// Plans how to run one sandbox. Blocks.

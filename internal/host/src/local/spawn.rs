@@ -1,4 +1,4 @@
-//! Spawns a sandbox under a keeper. The steps are [`plan_launch`], [`start_sandbox`] and [`run_and_publish`].
+//! Starts a new or a stopped sandbox under a keeper. The steps are [`plan_launch`], [`start_sandbox`] and [`run_and_publish`].
 
 use std::ops::ControlFlow;
 use std::os::fd::AsFd;
@@ -9,12 +9,15 @@ use std::time::Instant;
 use sandkit_core::driver::{Opened, Reporter};
 use sandkit_core::internal::{Home, blocking};
 use sandkit_core::{Error, ErrorKind, Result, Secret, Spec};
-use sandkit_image::UnpackedImage;
+use sandkit_image::{ImageFormat, UnpackedImage};
 use sandkit_keeper::client::{GroupRegistry, IdleKeeper};
+use sandkit_protocol::plan::Persistence;
+use sandkit_support::LogFailure;
 use tracing::debug;
 
 use super::context::{Launch, SpawnContext};
 use super::instance::{LocalInstance, info_from_status, to_error};
+use super::stopped::StoppedSandbox;
 use super::users::Users;
 use super::{BackendResources, LocalRuntime};
 use crate::AgentDriver;
@@ -25,21 +28,29 @@ const MAX_RETRIES: u32 = 4;
 const MIN_FREE_BYTES: u64 = 1 << 20;
 const MIN_FREE_INODES: u64 = 64;
 
+/// A stopped sandbox that is to run again.
+pub(super) struct Restart {
+    pub(super) sandbox: StoppedSandbox,
+    pub(super) is_files_only: bool,
+}
+
 /// Spawns a sandbox, and tries again after a transient failure such as a vanished mount.
 pub(super) async fn spawn<R: LocalRuntime>(
     runtime: &Arc<R>,
     resources: &Arc<BackendResources>,
     spec: &Spec,
+    restart: Option<&Arc<Restart>>,
     progress: &Reporter,
 ) -> Result<Opened> {
     let mut retries = 0;
     loop {
-        match spawn_once(runtime, resources, spec, progress).await {
+        match spawn_once(runtime, resources, spec, restart, progress).await {
             Err(error) if error.kind() == ErrorKind::Unavailable && error.is_retry_safe() && retries < MAX_RETRIES => {
                 retries += 1;
                 debug!(retries, cause = ?error.message(), "retrying the spawn at once");
             }
-            outcome => return outcome,
+            Err(error) => return Err(resources.snapshots.explain_failed_restore(spec, error).await),
+            Ok(opened) => return Ok(opened),
         }
     }
 }
@@ -48,12 +59,13 @@ async fn spawn_once<R: LocalRuntime>(
     runtime: &Arc<R>,
     resources: &Arc<BackendResources>,
     spec: &Spec,
+    restart: Option<&Arc<Restart>>,
     progress: &Reporter,
 ) -> Result<Opened> {
     let started = Instant::now();
     // The keeper needs no plan to start, and a start is short enough for the overlap to count.
     let (planned, keeper) = tokio::join!(
-        plan_launch(runtime, resources, spec, progress),
+        plan_launch(runtime, resources, spec, restart, progress),
         resources.keepers.start()
     );
     // `_image` holds a lock against pruning. The lock must last until the keeper has taken its own.
@@ -75,25 +87,46 @@ async fn plan_launch<R: LocalRuntime>(
     runtime: &Arc<R>,
     resources: &Arc<BackendResources>,
     spec: &Spec,
+    restart: Option<&Arc<Restart>>,
     progress: &Reporter,
 ) -> Result<(Launch, Option<UnpackedImage>)> {
     let started = Instant::now();
-    let mut users = Users::choose(runtime.id_map(), spec, &resources.home).await?;
+    let mut users = match restart.and_then(|restart| restart.sandbox.descriptor.layer_folders.as_ref()) {
+        Some(layer_folders) => Users::owning(layer_folders),
+        None => Users::choose(runtime.id_map(), spec, &resources.home).await?,
+    };
     // Only the unpacked image tells who the sandbox's user is. If that user needs another id map, the loop repeats once.
     loop {
-        let restore_source = resources.snapshots.restore_source(spec).await?;
-        let layer = restore_source.as_ref().map(|source| &source.layer);
-        let image = users.prepare_image(resources, spec, layer, progress).await?;
+        let restore_source = match restart.cloned() {
+            Some(restart) => Some(blocking(move || restart.sandbox.restore_source(restart.is_files_only)).await?),
+            None => resources.snapshots.restore_source(spec).await?,
+        };
+        let base = restore_source.as_ref().map(|source| &source.image);
+        let image = users.prepare_image(resources, spec, base, progress).await?;
         debug!(backend = R::NAME, elapsed = ?started.elapsed(), "the image is ready");
 
         let runtime = Arc::clone(runtime);
         let resources = Arc::clone(resources);
         let spec = spec.clone();
+        let restart = restart.cloned();
         let planned = blocking(move || {
-            let context = SpawnContext::new(R::NAME, &resources, spec, users, image.as_ref(), restore_source)?;
-            if let Some(remapped_users) = context.users.remap_if_needed(&context)? {
+            let stopped = restart.as_ref().map(|restart| &restart.sandbox);
+            let mut context = SpawnContext::new(
+                R::NAME,
+                &resources,
+                spec,
+                users,
+                image.as_ref(),
+                restore_source,
+                stopped,
+            )?;
+            if stopped.is_none()
+                && let Some(remapped_users) = context.users.remap_if_needed(&context)?
+            {
                 return Ok(ControlFlow::Continue(remapped_users));
             }
+            context.single_user = runtime.single_user(&context)?;
+            context.prepare_saved_files(&resources, !matches!(runtime.image_format(), ImageFormat::Disk(_)))?;
             let runtime_plan = runtime.plan(&context)?;
             let backend_caveats = runtime.describe(&resources.cgroups).caveats;
             Ok(ControlFlow::Break((
@@ -118,7 +151,7 @@ fn log_plan(launch: &Launch, started: Instant) {
     debug!(sandbox = %id, elapsed = ?started.elapsed(), argv = ?argv(), "planned the launch");
 }
 
-/// Has the keeper start the sandbox. If that fails, nothing of the sandbox is left.
+/// Has the keeper start the sandbox. If that fails, a stopped sandbox stays stopped, and of a new one nothing is left.
 async fn start_sandbox(
     resources: &Arc<BackendResources>,
     keeper: IdleKeeper,
@@ -130,11 +163,18 @@ async fn start_sandbox(
     let keeper = resources.keepers.assign(keeper, id);
     debug!(sandbox = %id, elapsed = ?started.elapsed(), folder = ?keeper.folder(), "started the keeper");
 
-    let instance = LocalInstance::new(Arc::clone(resources), keeper, launch.descriptor.clone());
+    let instance = LocalInstance::new(Arc::clone(resources), keeper, launch.descriptor.clone(), true);
     let opened = run_and_publish(&resources.home, &instance, &launch, secrets, started).await;
     if opened.is_err() {
         debug!(sandbox = %id, elapsed = ?started.elapsed(), "the sandbox did not start");
-        instance.keeper.abandon().await;
+        match launch.plan.persistence {
+            Some(Persistence::Restart) => instance
+                .keeper
+                .stop()
+                .await
+                .log_failure("stop a sandbox that did not start"),
+            _ => instance.keeper.abandon().await,
+        }
     }
     opened
 }
@@ -150,6 +190,11 @@ async fn run_and_publish(
     let descriptor = &launch.descriptor;
     let id = descriptor.id();
 
+    // The check of a large layer takes about as long as the runtime's start, so the two overlap.
+    let check = launch
+        .unpacked
+        .clone()
+        .map(|unpacked| tokio::task::spawn_blocking(move || unpacked.check()));
     let layer_file = launch.layer.as_ref().map(|layer| layer.file.as_fd());
     keeper.send_plan(&launch.plan, layer_file).await.map_err(to_error)?;
     debug!(sandbox = %id, elapsed = ?started.elapsed(), "the keeper has created the folder and the cgroups");
@@ -159,7 +204,13 @@ async fn run_and_publish(
     }
 
     let driver = AgentDriver::for_owner(Arc::clone(instance) as _, descriptor, secrets)?;
-    driver.wait_until_ready(launch.bytes_to_restore).await?;
+    let ready = driver.wait_until_ready(launch.bytes_to_restore).await;
+    if let Some(check) = check {
+        check
+            .await
+            .map_err(|cause| Error::io("cannot check the snapshot's layers", cause.into()))??;
+    }
+    ready?;
     debug!(sandbox = %id, elapsed = ?started.elapsed(), "the agent is ready");
 
     let status = keeper.publish(descriptor.encode()?).await.map_err(to_error)?;

@@ -1,10 +1,11 @@
 //! Chooses the host's ids for one sandbox's users, and gets the image with its owners under those ids.
 
-use sandkit_core::driver::{Layer, Reporter};
+use sandkit_core::driver::Reporter;
 use sandkit_core::internal::{Home, blocking};
 use sandkit_core::{Caveat, CaveatScope, Mount, Result, Spec};
-use sandkit_image::{ImageFormat, NamespaceRunner, UnpackedImage, check_layer_matches_image};
+use sandkit_image::{BaseImage, ImageFormat, NamespaceRunner, UnpackedImage, check_base_image};
 use sandkit_protocol::id_map::IdMap;
+use sandkit_protocol::layer::LayerFolders;
 
 use super::id_map::{needs_supplementary_group, with_host_user_mapped_to};
 use super::{BackendResources, SpawnContext, host_image};
@@ -45,6 +46,17 @@ impl Users {
         Ok(Self::Several(id_map.clone()))
     }
 
+    /// The users of an existing sandbox, whatever this backend would choose now.
+    pub(super) fn owning(folders: &LayerFolders) -> Self {
+        match (&folders.id_map, folders.single_user) {
+            (Some(id_map), _) => Self::Several(id_map.clone()),
+            (None, Some(_)) => Self::ReducedToOne {
+                fix: "fork the sandbox, which was created with a single user",
+            },
+            (None, None) => Self::Unmapped,
+        }
+    }
+
     pub(super) fn id_map(&self) -> Option<&IdMap> {
         match self {
             Self::Several(id_map) => Some(id_map),
@@ -59,17 +71,17 @@ impl Users {
         &mut self,
         resources: &BackendResources,
         spec: &Spec,
-        layer: Option<&Layer>,
+        base: Option<&BaseImage>,
         progress: &Reporter,
     ) -> Result<Option<UnpackedImage>> {
         let Some(name) = spec.get_image().filter(|name| *name != host_image::NAME) else {
-            check_layer_matches_image(layer, host_image::NAME, host_image::NAME)?;
+            check_base_image(base, host_image::NAME, host_image::NAME)?;
             return Ok(None);
         };
         let single_user_store = resources.images.clone().with_format(ImageFormat::Folder);
         let store = match self {
-            Self::Unmapped => return resources.images.for_sandbox(name, layer, progress).await.map(Some),
-            Self::ReducedToOne { .. } => return single_user_store.for_sandbox(name, layer, progress).await.map(Some),
+            Self::Unmapped => return resources.images.for_sandbox(name, base, progress).await.map(Some),
+            Self::ReducedToOne { .. } => return single_user_store.for_sandbox(name, base, progress).await.map(Some),
             Self::Several(id_map) if id_map.has_subordinate_ids() => {
                 let runner = NamespaceRunner {
                     program: resources.keepers.program().to_owned(),
@@ -82,11 +94,11 @@ impl Users {
             }
             Self::Several(_) => resources.images.clone(),
         };
-        let error = match store.for_sandbox(name, layer, progress).await {
+        let error = match store.for_sandbox(name, base, progress).await {
             Ok(image) => return Ok(Some(image)),
             Err(error) => error,
         };
-        let Some(image) = single_user_store.find_cached(name, layer).await? else {
+        let Some(image) = single_user_store.find_cached(name, base).await? else {
             return Err(error);
         };
         tracing::debug!(image = ?name, kind = ?error.kind(), "the image cannot be had, so its copy without owners is used");
@@ -103,11 +115,11 @@ impl Users {
         let Some(id_map) = self.id_map().filter(|id_map| id_map.has_subordinate_ids()) else {
             return Ok(None);
         };
-        let account = context.account()?;
-        if context.info.mounts.is_empty() && id_map.has_uid(account.uid) && id_map.has_gid(account.gid) {
+        let (uid, gid) = context.user_ids()?;
+        if context.info.mounts.is_empty() && id_map.has_uid(uid) && id_map.has_gid(gid) {
             return Ok(None);
         }
-        let rearranged = with_host_user_mapped_to(id_map, account.uid, account.gid);
+        let rearranged = with_host_user_mapped_to(id_map, uid, gid);
         let is_unchanged = (rearranged.uids[0], rearranged.gids[0]) == (id_map.uids[0], id_map.gids[0]);
         Ok((!is_unchanged).then_some(Self::Several(rearranged)))
     }

@@ -1,40 +1,21 @@
 //! Writes a new snapshot, and removes it again unless it is finished.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
-use bytes::Bytes;
-use futures_util::TryStreamExt;
-use sandkit_core::driver::LayerItem;
+use sandkit_core::driver::SnapshotRequest;
 use sandkit_core::internal::blocking;
-use sandkit_core::{Error, Result, SandboxInfo, SnapshotId, SnapshotInfo, Streamed};
-use sandkit_protocol::plan::Transport;
+use sandkit_core::{GuestPath, Result, SandboxInfo, SnapshotId, SnapshotInfo};
+use sandkit_protocol::layer::Cursor;
 use sandkit_support::{CleanupGuard, lock};
 
-use super::{
-    LAYER_FILE, MANIFEST_FILE, MEMORY_FOLDER, Manifest, MemoryManifest, SnapshotStore, VERSION, cannot_use,
-    remove_folder,
-};
-use crate::MemorySnapshotConfig;
+use super::manifest::{MANIFEST_FILE, Manifest, VERSION};
+use super::{MEMORY_FOLDER, MemoryFiles, SnapshotStore, TemporarySnapshot, cannot_use, remove_folder};
 use crate::descriptor::StoredInfo;
-
-/// Bounds the manifest's list of left-out paths, whose length the guest decides.
-const MAX_LEFT_OUT: usize = 2000;
-/// How many chunks of a layer are written in one trip to a blocking thread.
-const CHUNKS_PER_WRITE: usize = 16;
-
-/// The memory that a runtime has saved, before it is added to a snapshot.
-pub(crate) struct MemoryFiles {
-    /// The folder that holds the runtime's files.
-    pub(crate) folder: PathBuf,
-    /// The agent's program, if a restore needs the very one that ran.
-    pub(crate) agent_program: Option<PathBuf>,
-    pub(crate) config: MemorySnapshotConfig,
-    pub(crate) transport: Transport,
-}
+use crate::layers::{Changes, LayerWriter, OpenStack, Stack, layer_error};
 
 /// A snapshot that is being written. Dropping the draft removes its folder.
 pub(crate) struct Draft {
@@ -44,12 +25,13 @@ pub(crate) struct Draft {
     /// Shared with `removal`, so that the folder stays locked until it is gone.
     folder_lock: Arc<File>,
     manifest: Manifest,
+    lifetime: Option<Duration>,
     removal: CleanupGuard,
 }
 
 impl SnapshotStore {
     /// Creates the folder for a new snapshot of the sandbox `source`.
-    pub(crate) async fn begin(&self, source: SandboxInfo, temporary: bool) -> Result<Draft> {
+    pub(crate) async fn begin(&self, source: SandboxInfo, request: SnapshotRequest) -> Result<Draft> {
         self.run_blocking(move |store| {
             let id = SnapshotId::random(source.id.backend())?;
             let parent = store.folder()?;
@@ -60,14 +42,20 @@ impl SnapshotStore {
                 source_expires_at: source.expires_at,
                 source: StoredInfo::new(source),
                 created_at: SystemTime::now(),
-                temporary,
-                layer_size: 0,
+                temporary: request.temporary,
+                layer_size: None,
+                layers: Vec::new(),
+                agent_layers: Vec::new(),
+                cursor: None,
                 left_out: Vec::new(),
                 memory: None,
+                labels: request.labels,
+                expires_at: None,
             };
             Ok(Draft {
                 store: store.clone(),
-                removal: removal_guard(folder.clone(), Arc::clone(&folder_lock)),
+                lifetime: request.lifetime,
+                removal: removal_guard(store.clone(), folder.clone(), Arc::clone(&folder_lock)),
                 id,
                 folder,
                 folder_lock,
@@ -88,10 +76,11 @@ fn create_locked(parent: &Path, folder: &Path) -> io::Result<File> {
     Ok(folder_lock)
 }
 
-fn removal_guard(folder: PathBuf, folder_lock: Arc<File>) -> CleanupGuard {
+fn removal_guard(store: SnapshotStore, folder: PathBuf, folder_lock: Arc<File>) -> CleanupGuard {
     CleanupGuard::blocking("remove an unfinished snapshot", move || {
         let _folder_lock = folder_lock;
-        remove_folder(&folder)
+        remove_folder(&folder)?;
+        store.layer_cache().collect()
     })
 }
 
@@ -116,77 +105,45 @@ impl Draft {
         mut self,
         work: impl FnOnce(&mut Self) -> io::Result<T> + Send + 'static,
     ) -> Result<(T, Self)> {
-        blocking(move || match work(&mut self) {
-            Ok(value) => Ok((value, self)),
-            Err(cause) => Err(Error::io(
-                format_args!("cannot write the snapshot in {}", self.folder.display()),
-                cause,
-            )),
-        })
-        .await
+        blocking(move || Ok((work(&mut self).map_err(layer_error)?, self))).await
     }
 
-    /// Adds the sandbox's file changes.
-    pub(crate) async fn with_layer(mut self, mut items: Streamed<LayerItem>) -> Result<Self> {
-        let mut chunks = Vec::new();
-        while let Some(item) = items.try_next().await? {
-            let left_out = &mut self.manifest.left_out;
-            match item {
-                LayerItem::Data(data) => chunks.push(data),
-                LayerItem::LeftOut(path) if left_out.len() < MAX_LEFT_OUT => left_out.push(path),
-                _ => {}
-            }
-            if chunks.len() >= CHUNKS_PER_WRITE {
-                self = self.append_to_layer(std::mem::take(&mut chunks)).await?;
-            }
-        }
-        self.append_to_layer(chunks).await
+    /// The folder in which the snapshot's [`LayerWriter`]s must be created.
+    pub(crate) fn folder(&self) -> &Path {
+        &self.folder
     }
 
-    async fn append_to_layer(self, chunks: Vec<Bytes>) -> Result<Self> {
-        let append = move |draft: &mut Self| {
-            let mut file = File::options()
-                .append(true)
-                .create(true)
-                .open(draft.folder.join(LAYER_FILE))?;
-            for chunk in chunks {
-                file.write_all(&chunk)?;
-                draft.manifest.layer_size += chunk.len() as u64;
-            }
-            Ok(())
-        };
-        let ((), draft) = self.write(append).await?;
+    /// The snapshot's layers so far.
+    pub(crate) fn stack(&self) -> Stack {
+        self.manifest.stack(self.folder.clone())
+    }
+
+    /// Adds the sandbox's file changes, as the layers that `make_stack` puts in the draft's folder.
+    pub(crate) async fn with_files(
+        mut self,
+        make_stack: impl FnOnce(&Path) -> io::Result<Stack> + Send + 'static,
+        cursor: Option<Cursor>,
+        left_out: Vec<GuestPath>,
+    ) -> Result<Self> {
+        self.manifest.cursor = cursor;
+        self.manifest.left_out = left_out;
+        let (stack, mut draft) = self.write(|draft| make_stack(&draft.folder)).await?;
+        draft.manifest.layers = stack.layers;
         Ok(draft)
     }
 
-    /// Adds the runtime's saved memory, by hard link where possible.
-    pub(crate) async fn with_memory(self, memory: MemoryFiles) -> Result<Self> {
+    /// Adds the runtime's saved memory, and the agent's own files, whose contents `writer` has.
+    pub(crate) async fn with_memory(
+        self,
+        memory: MemoryFiles,
+        agent_files: Changes,
+        writer: LayerWriter,
+    ) -> Result<Self> {
         let add = move |draft: &mut Self| {
-            let folder = draft.folder.join(MEMORY_FOLDER);
-            fs::create_dir(&folder)?;
-            let mut sources = Vec::new();
-            for entry in memory.folder.read_dir()? {
-                sources.push(entry?.path());
-            }
-            sources.extend(memory.agent_program);
-
-            let mut files = Vec::new();
-            let mut disk_usage = 0;
-            for source in sources {
-                let name = source.file_name().unwrap_or_default().to_string_lossy().into_owned();
-                if fs::hard_link(&source, folder.join(&name)).is_err() {
-                    fs::copy(&source, folder.join(&name))?;
-                }
-                let metadata = source.metadata()?;
-                disk_usage += size_without_holes(&metadata);
-                files.push((name, metadata.len()));
-            }
-            draft.manifest.memory = Some(MemoryManifest {
-                config: memory.config,
-                transport: memory.transport,
-                files,
-                disk_usage,
-            });
+            draft.manifest.agent_layers = OpenStack::default()
+                .extend_to(&agent_files, writer, &draft.folder)?
+                .layers;
+            draft.manifest.memory = Some(memory.store(&draft.folder.join(MEMORY_FOLDER))?);
             Ok(())
         };
         let ((), draft) = self.write(add).await?;
@@ -194,8 +151,14 @@ impl Draft {
     }
 
     /// Writes the manifest, which makes the draft a snapshot.
-    pub(crate) async fn finish(self) -> Result<SnapshotInfo> {
+    ///
+    /// `source_folder` is the source's own folder, which gets a fork's layers once the fork is over.
+    pub(crate) async fn finish(mut self, source_folder: PathBuf) -> Result<SnapshotInfo> {
+        self.manifest.expires_at = self.lifetime.map(|lifetime| SystemTime::now() + lifetime);
         let write_manifest = |draft: &mut Self| {
+            if !draft.manifest.temporary {
+                draft.store.add_to_lineage(&draft.id, &draft.manifest);
+            }
             let scratch = draft.folder.join("description");
             let path = draft.folder.join(MANIFEST_FILE);
             fs::write(&scratch, serde_json::to_vec_pretty(&draft.manifest)?)?;
@@ -207,16 +170,12 @@ impl Draft {
         pending.path = None;
         draft.removal.disarm();
         if draft.manifest.temporary {
-            lock(&draft.store.temporary_locks).insert(draft.id.clone(), draft.folder_lock);
+            let snapshot = TemporarySnapshot {
+                _folder_lock: draft.folder_lock,
+                source_folder,
+            };
+            lock(&draft.store.temporary).insert(draft.id.clone(), snapshot);
         }
         Ok(draft.manifest.info(draft.id))
     }
-}
-
-fn size_without_holes(file: &fs::Metadata) -> u64 {
-    // `st_blocks` counts units of 512 bytes.
-    #[cfg(unix)]
-    return file.len().min(std::os::unix::fs::MetadataExt::blocks(file) * 512);
-    #[cfg(not(unix))]
-    file.len()
 }

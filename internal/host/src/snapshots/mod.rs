@@ -1,8 +1,9 @@
 //! Stores the snapshots of every backend that runs the agent. A snapshot is there whole or not at all.
 //!
 //! ```text
-//! snapshots-v1/ID/snapshot.json   the manifest
-//!              ID/layer.tar       the file changes
+//! snapshots-v1/ID/snapshot.json   the manifest, which has the version of everything in this folder
+//!              ID/NAME.layer      the file changes, as hard links to layers that other snapshots share
+//!              ID/layer.tar       the file changes in version 1
 //!              ID/memory/         the runtime's own files, and the agent that was running
 //! ```
 //!
@@ -10,9 +11,10 @@
 //! temporary snapshot of a fork, it holds the lock until the snapshot is deleted. So an unfinished or
 //! temporary snapshot that can be locked is garbage.
 
-mod diff;
 mod draft;
-mod layer_reader;
+mod lineage;
+mod manifest;
+mod memory;
 mod restore;
 
 use std::collections::HashMap;
@@ -20,73 +22,36 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
-use std::time::SystemTime;
 
-pub(crate) use diff::{LayerIndex, compare};
-pub(crate) use draft::MemoryFiles;
-pub use restore::{RestoreSource, SavedMemory};
 use sandkit_core::internal::{Home, blocking};
-use sandkit_core::{ByteSize, Error, ErrorKind, GuestPath, Result, SnapshotId, SnapshotInfo, SnapshotKind};
-use sandkit_protocol::plan::Transport;
-use sandkit_support::lock;
-use serde::{Deserialize, Serialize};
+use sandkit_core::{Error, ErrorKind, Result, SnapshotId, SnapshotInfo};
+use sandkit_protocol::persistent::LAST_FORK_FOLDER;
+use sandkit_support::{LogFailure, lock};
 
-use crate::MemorySnapshotConfig;
-use crate::descriptor::StoredInfo;
+pub(crate) use self::draft::Draft;
+pub(crate) use self::lineage::Baseline;
+use self::manifest::{MANIFEST_FILE, Manifest, unreadable};
+pub use self::memory::SavedMemory;
+pub(crate) use self::memory::{MemoryFiles, MemoryManifest};
+pub use self::restore::RestoreSource;
+use crate::layers::LayerCache;
 
-const VERSION: u32 = 1;
-const MANIFEST_FILE: &str = "snapshot.json";
-const LAYER_FILE: &str = "layer.tar";
+const FOLDER: &str = "snapshots-v1";
 const MEMORY_FOLDER: &str = "memory";
 
-/// The content of `snapshot.json`.
-#[derive(Serialize, Deserialize)]
-struct Manifest {
-    version: u32,
-    source: StoredInfo,
-    source_expires_at: SystemTime,
-    created_at: SystemTime,
-    /// Whether the snapshot exists only for a fork, and is left out of listings.
-    temporary: bool,
-    layer_size: u64,
-    left_out: Vec<GuestPath>,
-    memory: Option<MemoryManifest>,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-struct MemoryManifest {
-    #[serde(flatten)]
-    config: MemorySnapshotConfig,
-    transport: Transport,
-    /// Each file's name and size.
-    files: Vec<(String, u64)>,
-    /// What the files take on disk, without their holes.
-    #[serde(rename = "room")]
-    disk_usage: u64,
-}
-
-impl Manifest {
-    fn info(&self, id: SnapshotId) -> SnapshotInfo {
-        let kind = if self.memory.is_some() {
-            SnapshotKind::Memory
-        } else {
-            SnapshotKind::Files
-        };
-        let memory_size = self.memory.as_ref().map_or(0, |memory| memory.disk_usage);
-        let mut info = SnapshotInfo::new(id, kind, self.source.to_info(self.source_expires_at));
-        info.created_at = self.created_at;
-        info.size = ByteSize::bytes(self.layer_size + memory_size);
-        info.left_out = self.left_out.clone();
-        info
-    }
+/// A fork's snapshot, which this process has taken and not yet deleted.
+#[derive(Debug)]
+struct TemporarySnapshot {
+    _folder_lock: Arc<File>,
+    /// The source's own folder, in which the snapshot's layers are kept for the next snapshot to build on.
+    source_folder: PathBuf,
 }
 
 /// The snapshots in one sandkit home folder.
 #[derive(Debug, Clone)]
 pub struct SnapshotStore {
     home: Home,
-    /// The locks on the folders of this process's temporary snapshots.
-    temporary_locks: Arc<Mutex<HashMap<SnapshotId, Arc<File>>>>,
+    temporary: Arc<Mutex<HashMap<SnapshotId, TemporarySnapshot>>>,
 }
 
 impl SnapshotStore {
@@ -94,16 +59,26 @@ impl SnapshotStore {
     pub fn new(home: Home) -> Self {
         Self {
             home,
-            temporary_locks: Arc::default(),
+            temporary: Arc::default(),
         }
     }
 
-    fn folder(&self) -> Result<PathBuf> {
-        self.home.state_folder("snapshots-v1")
+    pub(crate) fn home(&self) -> &Home {
+        &self.home
+    }
+
+    /// The forms in which runtimes mount the snapshots' layers.
+    pub fn layer_cache(&self) -> LayerCache {
+        LayerCache::new(self.home.clone())
+    }
+
+    /// The parent of the snapshots' folders, which also holds scratch files that have no name. Blocks.
+    pub fn folder(&self) -> Result<PathBuf> {
+        self.home.state_folder(FOLDER)
     }
 
     /// Runs `work` on a thread that may block.
-    async fn run_blocking<T: Send + 'static>(
+    pub(crate) async fn run_blocking<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
     ) -> Result<T> {
@@ -122,21 +97,14 @@ impl SnapshotStore {
 
     /// The manifest of `id`, and the snapshot's folder. Blocks.
     fn read_manifest(&self, id: &SnapshotId) -> Result<(Manifest, PathBuf)> {
-        #[derive(Deserialize)]
-        struct VersionOnly {
-            version: u64,
-        }
-
         let folder = self.folder()?.join(id.as_str());
-        let json = fs::read(folder.join(MANIFEST_FILE)).map_err(unreadable(id))?;
-        if let Ok(VersionOnly { version }) = serde_json::from_slice(&json)
-            && version > VERSION.into()
-        {
-            let message =
-                format!("the snapshot {id} is of a newer version, {version}, and this sandkit reads up to {VERSION}");
-            return Err(Error::new(ErrorKind::InvalidData, message).with_fix("upgrade sandkit"));
+        let manifest = Manifest::read(id, &folder)?;
+        if manifest.has_expired() {
+            return Err(Error::new(
+                ErrorKind::NotFound,
+                format!("the snapshot {id} has expired"),
+            ));
         }
-        let manifest = serde_json::from_slice(&json).map_err(|cause| damaged(id, cause))?;
         Ok((manifest, folder))
     }
 
@@ -151,8 +119,9 @@ impl SnapshotStore {
         for id in self.ids()? {
             match self.read_manifest(&id) {
                 Ok((manifest, _)) => manifests.push((id, manifest)),
-                // A damaged snapshot must not hide the others. An attempt to use it reports the damage.
-                Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::InvalidData) => {}
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                // A damaged snapshot must not hide the others.
+                Err(error) if error.kind() == ErrorKind::InvalidData => tracing::warn!("{error}"),
                 Err(error) => return Err(error),
             }
         }
@@ -178,15 +147,35 @@ impl SnapshotStore {
     pub async fn delete(&self, id: SnapshotId) -> Result<()> {
         self.run_blocking(move |store| {
             let folder = store.folder()?.join(id.as_str());
-            let _folder_lock = lock(&store.temporary_locks).remove(&id);
-            // The manifest goes first, so that `gc` removes whatever an interruption leaves.
-            fs::remove_file(folder.join(MANIFEST_FILE)).map_err(unreadable(&id))?;
-            remove_folder(&folder).map_err(cannot_use(&folder))
+            let temporary = lock(&store.temporary).remove(&id);
+            if temporary.is_none_or(|snapshot| keep_for_source(&folder, &snapshot.source_folder).is_err()) {
+                if let Ok(manifest) = Manifest::read(&id, &folder) {
+                    store.remove_from_lineage(&id, &manifest);
+                }
+                // The manifest goes first, so that `gc` removes whatever an interruption leaves.
+                fs::remove_file(folder.join(MANIFEST_FILE)).map_err(unreadable(&id))?;
+                remove_folder(&folder).map_err(cannot_use(&folder))?;
+            }
+            store.collect_blocking();
+            Ok(())
         })
         .await
     }
 
-    /// Removes the unfinished and temporary snapshots of processes that have died.
+    /// Frees what is left of the layers that no snapshot and no sandbox has any more.
+    pub async fn collect_layers(&self) {
+        let collect = |store: &Self| {
+            store.collect_blocking();
+            Ok(())
+        };
+        self.run_blocking(collect).await.log_failure("remove unused layers");
+    }
+
+    fn collect_blocking(&self) {
+        self.layer_cache().collect().log_failure("remove unused layers");
+    }
+
+    /// Removes the expired snapshots, and the unfinished and temporary snapshots of processes that have died.
     pub async fn gc(&self) -> Result<()> {
         self.run_blocking(|store| {
             let parent = store.folder()?;
@@ -195,12 +184,13 @@ impl SnapshotStore {
                     store.remove_if_abandoned(&parent, &id).map_err(cannot_use(&parent))?;
                 }
             }
-            Ok(())
+            store.prune_lineage();
+            store.layer_cache().collect().map_err(cannot_use(&parent))
         })
         .await
     }
 
-    /// Whether the snapshot is unfinished or temporary. Blocks.
+    /// Whether the snapshot is unfinished, temporary or expired. Blocks.
     fn needs_live_creator(&self, id: &SnapshotId) -> bool {
         match self.read_manifest(id) {
             Ok((manifest, _)) => manifest.temporary,
@@ -224,6 +214,14 @@ impl SnapshotStore {
     }
 }
 
+/// Moves a fork's snapshot, without its memory, into the folder of its source. Fails if the source has ended.
+fn keep_for_source(folder: &Path, source_folder: &Path) -> io::Result<()> {
+    let kept = source_folder.join(LAST_FORK_FOLDER);
+    remove_folder(&folder.join(MEMORY_FOLDER))?;
+    remove_folder(&kept)?;
+    fs::rename(folder, kept)
+}
+
 fn remove_folder(folder: &Path) -> io::Result<()> {
     match fs::remove_dir_all(folder) {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(()),
@@ -233,20 +231,4 @@ fn remove_folder(folder: &Path) -> io::Result<()> {
 
 fn cannot_use(folder: &Path) -> impl Fn(io::Error) -> Error {
     move |cause| Error::io(format_args!("cannot use {}", folder.display()), cause)
-}
-
-fn unreadable(id: &SnapshotId) -> impl Fn(io::Error) -> Error {
-    move |cause| match cause.kind() {
-        io::ErrorKind::NotFound => Error::new(ErrorKind::NotFound, format!("there is no snapshot {id}"))
-            .with_fix("`sandkit snapshots` lists them"),
-        _ => Error::io(format_args!("cannot read the snapshot {id}"), cause),
-    }
-}
-
-fn damaged(id: &SnapshotId, reason: impl std::fmt::Display) -> Error {
-    Error::new(
-        ErrorKind::InvalidData,
-        format!("the snapshot {id} is damaged: {reason}"),
-    )
-    .with_fix(format!("delete it: sandkit snapshots rm {id}"))
 }

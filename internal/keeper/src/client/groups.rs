@@ -3,18 +3,21 @@
 //! A member's entry is the symbolic link `HOSTNAME@GROUP` to its keeper's folder. That folder has a link back, by which
 //! the keeper or a sweep removes the entry. Whoever changes an entry holds a `flock` on the registry's folder.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::symlink;
+use std::os::unix::net::UnixStream as StdUnixStream;
 use std::path::{Path, PathBuf};
 
 use sandkit_core::internal::{Home, blocking, hostname_taken, is_valid_hostname};
 use sandkit_core::{Error, Result};
-use sandkit_protocol::plan::{KeeperRequest, MEMBER_LINK};
+use sandkit_protocol::plan::{KEEPER_SOCKET, KeeperRequest, MEMBER_LINK};
 use sandkit_protocol::wire::Key;
 use serde::Deserialize;
 use tokio::net::UnixStream;
 
+use super::connection::means_no_keeper;
 use super::folder::KeeperFolder;
 
 /// The name carries the format's version.
@@ -90,14 +93,22 @@ fn add_entry(registry: &Path, name: &str, keeper_folder: &Path) -> io::Result<bo
     let registry_lock = File::open(registry)?;
     registry_lock.lock()?;
     let entry = registry.join(name);
-    // A keeper locks its folder for as long as it lives.
-    if let Ok(other_folder) = File::open(&entry)
-        && matches!(other_folder.try_lock_shared(), Err(TryLockError::WouldBlock))
-    {
+    if is_listening(&entry) {
         return Ok(false);
     }
     fs::remove_file(&entry).ok();
     symlink(&entry, keeper_folder.join(MEMBER_LINK))?;
     symlink(keeper_folder, &entry)?;
     Ok(true)
+}
+
+/// A keeper listens before its sandbox joins a group, and stops listening at the moment when no listing shows that
+/// sandbox any more. The keeper's lock on its folder would not do, since that lasts until all processes have died.
+fn is_listening(keeper_folder: &Path) -> bool {
+    // The folder is named by file descriptor, because a socket's path may have only 107 bytes.
+    let connect =
+        |folder: File| StdUnixStream::connect(format!("/proc/self/fd/{}/{KEEPER_SOCKET}", folder.as_raw_fd()));
+    !File::open(keeper_folder)
+        .and_then(connect)
+        .is_err_and(|cause| means_no_keeper(&cause))
 }

@@ -160,7 +160,9 @@ impl KeeperHandle {
     /// Ends the sandbox, and waits until all of it is removed. Idempotent.
     pub async fn teardown(&self) -> Result<()> {
         let teardown = async {
-            self.request_teardown().await.map_err(unreachable_error)?;
+            self.request_exit(&KeeperRequest::Teardown)
+                .await
+                .map_err(unreachable_error)?;
             // The folder is still there if the keeper was killed, is still removing it, or failed to remove it.
             if tokio::fs::try_exists(&self.folder).await.unwrap_or(true) {
                 tracing::debug!(folder = ?self.folder, "sweeping the keeper's folder");
@@ -172,14 +174,27 @@ impl KeeperHandle {
         outcome.map_err(|elapsed| unreachable_error(elapsed.into()))?
     }
 
+    /// Ends a persistent sandbox's processes, and waits until the keeper has exited. Idempotent.
+    pub async fn stop(&self) -> Result<()> {
+        let stop = async {
+            self.request_exit(&KeeperRequest::Stop)
+                .await
+                .map_err(unreachable_error)?;
+            // A keeper that was killed has left its cgroups.
+            self.program.sweep(&[&self.folder]).await.map(drop)
+        };
+        let outcome = timeout(TEARDOWN_TIMEOUT, stop).await;
+        outcome.map_err(|elapsed| unreachable_error(elapsed.into()))?
+    }
+
     /// Tears down a sandbox whose start has failed. The caller has the start's error to report, so a failure is logged.
     pub async fn abandon(&self) {
         self.teardown().await.log_failure("remove a sandbox that did not start");
     }
 
     /// Returns once the keeper has exited, which closes the connection.
-    async fn request_teardown(&self) -> std::io::Result<()> {
-        let mut connection = match KeeperConnection::open(&self.folder, &KeeperRequest::Teardown).await {
+    async fn request_exit(&self, request: &KeeperRequest) -> std::io::Result<()> {
+        let mut connection = match KeeperConnection::open(&self.folder, request).await {
             Err(cause) if means_no_keeper(&cause) => return Ok(()),
             opened => opened?,
         };

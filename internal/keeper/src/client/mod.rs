@@ -19,7 +19,7 @@ use std::os::unix::net::UnixStream as StdUnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+use futures_util::{Stream, StreamExt, stream};
 use sandkit_core::internal::blocking;
 use sandkit_core::{Error, Result, SandboxId};
 use sandkit_protocol::plan::{KeeperRequest, Status};
@@ -102,12 +102,22 @@ impl Keepers {
         )))
     }
 
-    /// The status of each keeper that runs.
-    pub async fn list(&self) -> Result<impl Stream<Item = Result<Status>> + Send + use<>> {
-        let answers = stream::iter(self.sandbox_folders().await?)
-            .map(|folder| async move { KeeperConnection::request_status(&folder, &KeeperRequest::Status).await })
-            .buffered(LIST_CONCURRENCY);
-        Ok(answers.try_filter_map(|answer| async move { Ok(answer.map(|(_, status)| status)) }))
+    /// A handle for the sandbox `id`, whose keeper has exited. The handle reaches any later keeper of that sandbox.
+    pub fn handle_while_stopped(&self, id: &SandboxId) -> Result<KeeperHandle> {
+        let (closed, _) = StdUnixStream::pair().map_err(unreachable_error)?;
+        let connection = KeeperConnection::new(closed).map_err(unreachable_error)?;
+        Ok(KeeperHandle::new(self.program.clone(), self.folder_of(id), connection))
+    }
+
+    /// Each sandbox's folder, with the status of its keeper if that runs.
+    pub async fn list(&self) -> Result<impl Stream<Item = Result<(PathBuf, Option<Status>)>> + Send + use<>> {
+        let ask = |folder: PathBuf| async move {
+            let status = KeeperFolder::new(&folder).request(&KeeperRequest::Status).await?;
+            Ok((folder, status))
+        };
+        Ok(stream::iter(self.sandbox_folders().await?)
+            .map(ask)
+            .buffered(LIST_CONCURRENCY))
     }
 
     /// Removes what dead keepers left, and returns the ids of their sandboxes.

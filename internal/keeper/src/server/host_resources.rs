@@ -1,21 +1,24 @@
 //! Creates and removes what a sandbox has on the host: one folder, and its cgroups.
 //!
 //! The keeper holds a `flock` on the folder for as long as the keeper lives. So a folder that can be
-//! locked has no keeper, and that is all that a sweep needs to know.
+//! locked has no keeper, and that is all that a sweep needs to know. Of a persistent sandbox's folder, a sweep
+//! removes only what the runtime left.
 
 use std::cell::OnceCell;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use sandkit_linux::removal::Removal;
 use sandkit_linux::{UserNamespace, context};
 use sandkit_protocol::id_map::IdMap;
-use sandkit_protocol::plan::{KEEPER_SOCKET, LaunchPlan, MEMBER_LINK};
+use sandkit_protocol::persistent::{KEPT_MEMORY_FOLDER, STATUS_FILE, outlives_stop, read_status};
+use sandkit_protocol::plan::{EndReason, ID_MAP_FILE, KEEPER_SOCKET, LaunchPlan, MEMBER_LINK};
+use sandkit_protocol::tombstone::Tombstone;
 use sandkit_protocol::wire::ByteString;
 use tokio::net::UnixListener;
 
@@ -23,8 +26,6 @@ use super::vmm_pid_file;
 
 /// Lists the sandbox's cgroups, and is written before they are created. The name carries the format's version.
 const CGROUP_LIST: &str = "cgroups.v1.json";
-/// The sandbox's [`IdMap`], if its files may belong to subordinate ids. The name carries the format's version.
-const ID_MAP_FILE: &str = "id-map.v1.json";
 /// Removing a cgroup gives EBUSY while its processes are still dying.
 const MAX_BUSY_RETRIES: u32 = 1000;
 const BUSY_RETRY_DELAY: Duration = Duration::from_millis(10);
@@ -64,6 +65,24 @@ impl HostResources {
         create().map_err(context(format!("cannot create {}", folder.display())))
     }
 
+    /// Takes over the folder of a stopped sandbox, once any keeper that is on its way out has left.
+    pub(super) fn reopen(folder: &Path) -> io::Result<Self> {
+        let resources = Self::take_over(folder, LiveKeeper::WaitForExit)?.filter(Self::is_persistent);
+        resources.ok_or_else(|| io::Error::other("the sandbox was torn down before it could start"))
+    }
+
+    /// Whether the folder must outlive the sandbox's processes.
+    pub(super) fn is_persistent(&self) -> bool {
+        self.folder.join(STATUS_FILE).exists()
+    }
+
+    /// Notes why the sandbox has ended for good. From here on, a sweep removes whatever is left of it.
+    pub(super) fn mark_as_ended(&self, reason: &EndReason) {
+        Tombstone::of(&self.folder).write_if_absent(reason);
+        // Only a persistent sandbox has this file.
+        fs::remove_file(self.folder.join(STATUS_FILE)).ok();
+    }
+
     /// Takes over the folder of a dead keeper. Returns `None` if the folder is gone, or is skipped.
     fn take_over(folder: &Path, live_keeper: LiveKeeper) -> io::Result<Option<Self>> {
         let lock = match File::open(folder) {
@@ -101,7 +120,9 @@ impl HostResources {
         };
         match (&plan.id_map, namespace) {
             (Some(id_map), Some(namespace)) if id_map.has_subordinate_ids() => {
-                fs::write(self.folder.join(ID_MAP_FILE), serde_json::to_vec(id_map)?)?;
+                if !self.is_persistent() {
+                    fs::write(self.folder.join(ID_MAP_FILE), serde_json::to_vec(id_map)?)?;
+                }
                 let namespace = namespace.try_clone()?;
                 self.namespace.get_or_init(|| namespace).run(create_all)
             }
@@ -128,14 +149,20 @@ impl HostResources {
         Ok(())
     }
 
+    /// Memory suits only the files as they were at the stop, so it must go before a runtime can change those files.
+    pub(super) fn discard_kept_memory(&self) -> io::Result<()> {
+        self.remove_entries(|name| name != KEPT_MEMORY_FOLDER)
+    }
+
     /// Creates the socket on which clients reach the keeper.
     pub(super) fn listen(&self) -> io::Result<UnixListener> {
         // The folder is named by file descriptor, because a socket's path may have only 107 bytes.
         UnixListener::bind(format!("/proc/self/fd/{}/{KEEPER_SOCKET}", self.lock.as_raw_fd()))
     }
 
-    /// Removes everything. The folder goes last, so that a later sweep can finish an interrupted removal.
-    pub(super) fn remove(self) -> io::Result<()> {
+    /// Removes all but what a persistent sandbox keeps. The folder goes last, so that a later sweep can finish an
+    /// interrupted removal.
+    pub(super) fn remove(&self) -> io::Result<()> {
         vmm_pid_file::kill_vmm(&self.folder);
         self.leave_group().map_err(context("cannot leave the group"))?;
         // If the list is missing or truncated, the keeper stopped before it created any cgroup.
@@ -145,9 +172,15 @@ impl HostResources {
         }
         // This removal fails if the user has lost the subordinate ids. That matters only if the plain removal fails too,
         // as it does when a file belongs to one of those ids.
-        let removal_in_namespace = self.remove_files_of_subordinate_ids();
-        Removal::new(&self.folder)
-            .and_then(Removal::force)
+        let is_persistent = self.is_persistent();
+        let is_kept = |name: &OsStr| is_persistent && outlives_stop(name);
+        let removal_in_namespace = self.remove_files_of_subordinate_ids(is_kept);
+        let removal = if is_persistent {
+            self.remove_entries(is_kept)
+        } else {
+            Removal::new(&self.folder).and_then(Removal::force)
+        };
+        removal
             .or_else(|cause| removal_in_namespace.and(Err(cause)))
             .map_err(context(format!("cannot remove {}", self.folder.display())))
     }
@@ -172,7 +205,7 @@ impl HostResources {
     }
 
     /// Leaves [`ID_MAP_FILE`], which a sweep needs if this removal is interrupted.
-    fn remove_files_of_subordinate_ids(&self) -> io::Result<()> {
+    fn remove_files_of_subordinate_ids(&self, is_kept: impl Fn(&OsStr) -> bool) -> io::Result<()> {
         // If the file is missing or truncated, nothing was created in such a namespace.
         let json = fs::read(self.folder.join(ID_MAP_FILE)).unwrap_or_default();
         let Ok(id_map) = serde_json::from_slice::<IdMap>(&json) else {
@@ -182,15 +215,17 @@ impl HostResources {
             Some(namespace) => namespace.try_clone()?,
             None => UserNamespace::create(&id_map)?,
         };
-        namespace.run(|| {
-            for entry in self.folder.read_dir()? {
-                let entry = entry?;
-                if entry.file_name() != ID_MAP_FILE {
-                    Removal::new(&entry.path())?.force()?;
-                }
+        namespace.run(|| self.remove_entries(|name| name == ID_MAP_FILE || is_kept(name)))
+    }
+
+    fn remove_entries(&self, is_kept: impl Fn(&OsStr) -> bool) -> io::Result<()> {
+        for entry in self.folder.read_dir()? {
+            let entry = entry?;
+            if !is_kept(&entry.file_name()) {
+                Removal::new(&entry.path())?.force()?;
             }
-            Ok(())
-        })
+        }
+        Ok(())
     }
 }
 
@@ -212,27 +247,52 @@ fn remove_cgroup(path: &Path) -> io::Result<()> {
     }
 }
 
-/// Takes the arguments `[--wait] FOLDER…`, removes each folder whose keeper is dead, and prints the folder's name.
+/// What a sweep is for.
+#[derive(Clone, Copy, PartialEq)]
+enum Sweep {
+    /// Removes what dead keepers left, and spares the persistent sandboxes that have not expired.
+    Gc,
+    /// Waits for live keepers to exit, and spares nothing.
+    Teardown,
+    /// The folders are no sandboxes', but have files that may belong to subordinate ids.
+    OtherFolders,
+}
+
+/// Takes the arguments `[--wait | --other] FOLDER…`, removes each folder whose keeper is dead, and prints its name.
 ///
-/// With `--wait`, waits for live keepers to exit. A failure is returned only after every folder has been tried.
+/// A failure is returned only after every folder has been tried.
 pub fn sweep(args: &[OsString]) -> io::Result<()> {
-    let (live_keeper, folders) = match args {
-        [flag, folders @ ..] if flag == "--wait" => (LiveKeeper::WaitForExit, folders),
-        folders => (LiveKeeper::Skip, folders),
+    let (sweep, folders) = match args {
+        [flag, folders @ ..] if flag == "--wait" => (Sweep::Teardown, folders),
+        [flag, folders @ ..] if flag == "--other" => (Sweep::OtherFolders, folders),
+        folders => (Sweep::Gc, folders),
     };
     let mut outcome = Ok(());
     for folder in folders {
-        if let Err(cause) = sweep_folder(Path::new(folder), live_keeper) {
+        if let Err(cause) = sweep_folder(Path::new(folder), sweep) {
             outcome = Err(cause);
         }
     }
     outcome
 }
 
-fn sweep_folder(folder: &Path, live_keeper: LiveKeeper) -> io::Result<()> {
-    if let Some(resources) = HostResources::take_over(folder, live_keeper)? {
-        resources.remove()?;
-        println!("{}", folder.file_name().unwrap_or_default().display());
+fn sweep_folder(folder: &Path, sweep: Sweep) -> io::Result<()> {
+    let live_keeper = match sweep {
+        Sweep::Gc => LiveKeeper::Skip,
+        Sweep::Teardown | Sweep::OtherFolders => LiveKeeper::WaitForExit,
+    };
+    let Some(resources) = HostResources::take_over(folder, live_keeper)? else {
+        return Ok(());
+    };
+    match (sweep, read_status(folder)) {
+        (Sweep::OtherFolders, _) => {}
+        (_, Ok(None)) => resources.mark_as_ended(&EndReason::keeper_killed()),
+        (_, Ok(Some(status))) if status.expires_at <= SystemTime::now() => resources.mark_as_ended(&EndReason::Expired),
+        (Sweep::Teardown, _) => resources.mark_as_ended(&EndReason::TornDown),
+        // A status that cannot be read is no reason to delete the user's files.
+        (Sweep::Gc, _) => return resources.remove(),
     }
+    resources.remove()?;
+    println!("{}", folder.file_name().unwrap_or_default().display());
     Ok(())
 }

@@ -30,10 +30,11 @@ use std::os::unix::net::UnixStream as StdUnixStream;
 use std::path::Path;
 use std::pin::Pin;
 use std::rc::Rc;
+use std::time::SystemTime;
 
 use sandkit_linux::UserNamespace;
 use sandkit_protocol::fd_message;
-use sandkit_protocol::plan::{EndReason, KeeperResponse, LaunchPlan, Transport, to_line};
+use sandkit_protocol::plan::{EndReason, KeeperResponse, LaunchPlan, Persistence, Transport, to_line};
 use tokio::net::UnixStream;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
@@ -66,19 +67,43 @@ pub fn run() -> io::Result<()> {
     let watchers = Watchers::default();
     let mut resources = None;
     let outcome = sandkit_linux::block_on(async {
-        let resources = resources.insert(HostResources::create_folder(plan.folder.as_path())?);
+        let resources = match plan.persistence {
+            Some(Persistence::Restart) => {
+                let resources = resources.insert(HostResources::reopen(plan.folder.as_path())?);
+                // After a crash, the folder still has what the last runtime left.
+                resources.remove()?;
+                resources
+            }
+            _ => resources.insert(HostResources::create_folder(plan.folder.as_path())?),
+        };
         run_sandbox(&plan, attached_fd, resources, &owner_socket, Rc::clone(&watchers)).await
     });
 
-    let announcement = to_line(&KeeperResponse::Ended(end_reason(outcome)))?;
+    let reason = end_reason(outcome);
+    if let Some(resources) = &resources
+        && (!resources.is_persistent() || ends_persistent_sandbox(&reason, &plan))
+    {
+        resources.mark_as_ended(&reason);
+    }
+    let announcement = to_line(&KeeperResponse::Ended(reason))?;
     for watcher in watchers.borrow_mut().iter_mut().chain([&mut owner_socket]) {
         // The client may have exited.
         watcher.write_all(&announcement).ok();
     }
     process::kill_descendants();
-    let removed = resources.map_or(Ok(()), HostResources::remove);
+    let removed = resources.map_or(Ok(()), |resources| resources.remove());
     log::log_failure("clean up", removed.as_ref());
     removed
+}
+
+/// Any other reason leaves a persistent sandbox stopped.
+fn ends_persistent_sandbox(reason: &EndReason, plan: &LaunchPlan) -> bool {
+    match reason {
+        EndReason::TornDown | EndReason::Expired => true,
+        // The spawn was cancelled, so nobody knows the sandbox's id.
+        EndReason::OwnerGone => plan.persistence == Some(Persistence::FirstStart),
+        _ => false,
+    }
 }
 
 /// Leaves the owner's session, file descriptors and working directory, and becomes a subreaper.
@@ -101,13 +126,16 @@ async fn run_sandbox(
     watchers: Watchers,
 ) -> io::Result<EndReason> {
     let mut sigterm = signal(SignalKind::terminate())?;
-    let _image_lock = match &plan.image {
-        Some(image) => Some(lock_against_pruning(image.as_path())?),
-        None => None,
-    };
+    let in_use = plan.image.iter().chain(&plan.layer_locks);
+    let _locks = in_use
+        .map(|folder| lock_against_pruning(folder.as_path()))
+        .collect::<io::Result<Vec<_>>>()?;
     let namespace = plan.id_map.as_ref().map(UserNamespace::create).transpose()?;
     resources.create_contents(plan, namespace.as_ref())?;
     resources.create_cgroups(plan)?;
+    if plan.persistence == Some(Persistence::Restart) {
+        resources.discard_kept_memory()?;
+    }
     let listener = resources.listen()?;
     log!("the keeper has pid {}", std::process::id());
     log!("created the sandbox's files and {} cgroups", plan.cgroups.len());
@@ -120,18 +148,25 @@ async fn run_sandbox(
     // The log file is created last, so that on a nearly full disk the space goes to the plan's files.
     log::create_file(plan.folder.as_path());
 
-    let service = Service::new(plan.lifetime, runtime_state, checkpoint_sender, watchers);
+    let service = Service::new(plan, runtime_state, checkpoint_sender, watchers);
     owner_socket.set_nonblocking(true)?;
     let owner_socket = UnixStream::from_std(owner_socket.try_clone()?)?;
+    // A container's agent ends the sandbox itself. There the deadline only tells an expiry from a crash.
+    let is_container = plan.transport == Transport::AgentSocket;
     Ok(tokio::select! {
         biased;
-        reason = supervision => reason?,
-        () = service.serve_owner(owner_socket) => EndReason::OwnerGone,
-        () = service.deadline.expired() => EndReason::Expired,
+        reason = supervision => match reason? {
+            _ if is_container && service.deadline.at() <= SystemTime::now() => EndReason::Expired,
+            reason => reason,
+        },
+        reason = service.serve_owner(owner_socket) => reason?,
+        () = service.deadline.expired(), if !is_container => EndReason::Expired,
         () = service.teardown_requested.notified() => EndReason::TornDown,
+        () = service.stop_requested.notified() => EndReason::Stopped,
         _ = sigterm.recv() => {
             log!("received SIGTERM");
-            EndReason::TornDown
+            // This is how a host that shuts down ends its processes.
+            if plan.persistence.is_some() { EndReason::Stopped } else { EndReason::TornDown }
         }
         never = Rc::clone(&service).accept_clients(listener) => never,
     })
@@ -165,8 +200,8 @@ async fn adopt_agent(plan: &LaunchPlan, socket: Option<OwnedFd>) -> io::Result<(
     let (link, carrying) = AgentLink::over_socket(UnixStream::from_std(socket)?, plan.config.key).await?;
     let supervision = async {
         carrying.await;
-        log!("the agent has hung up");
-        Ok(EndReason::TornDown)
+        let report = "the sandbox's container has ended".into();
+        Ok(EndReason::Failed { report })
     };
     Ok((RuntimeState::new(link), Box::pin(supervision)))
 }

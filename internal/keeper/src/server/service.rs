@@ -3,11 +3,13 @@
 use std::cell::RefCell;
 use std::io::{self, Read};
 use std::os::unix::net::UnixStream as StdUnixStream;
+use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::{Duration, SystemTime};
 
-use sandkit_linux::Deadline;
-use sandkit_protocol::plan::{KeeperRequest, KeeperResponse, Status, to_line};
+use sandkit_linux::{Deadline, context};
+use sandkit_protocol::persistent::{KEPT_MEMORY_FOLDER, STAGED_MEMORY_FOLDER, write_status};
+use sandkit_protocol::plan::{EndReason, KeeperRequest, KeeperResponse, LaunchPlan, Status, to_line};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{Notify, mpsc};
@@ -28,6 +30,9 @@ pub(super) struct Service {
     /// The end of the sandbox's lifetime.
     pub(super) deadline: Deadline,
     pub(super) teardown_requested: Notify,
+    pub(super) stop_requested: Notify,
+    /// The folder in which the status is stored, if the sandbox is persistent.
+    persistent_folder: Option<PathBuf>,
     /// The sandbox's descriptor as JSON, once the owner has published it.
     descriptor: RefCell<Option<String>>,
     /// The network policy as JSON, once a client has changed it.
@@ -39,14 +44,16 @@ pub(super) struct Service {
 
 impl Service {
     pub(super) fn new(
-        lifetime: Duration,
+        plan: &LaunchPlan,
         runtime_state: Rc<RuntimeState>,
         checkpoint_requests: mpsc::UnboundedSender<UnixStream>,
         watchers: Watchers,
     ) -> Rc<Self> {
         Rc::new(Self {
-            deadline: Deadline::new(SystemTime::now() + lifetime),
+            deadline: Deadline::new(SystemTime::now() + plan.lifetime),
             teardown_requested: Notify::new(),
+            stop_requested: Notify::new(),
+            persistent_folder: plan.persistence.map(|_| plan.folder.as_path().to_owned()),
             descriptor: RefCell::default(),
             network_policy: RefCell::default(),
             runtime_state,
@@ -56,7 +63,7 @@ impl Service {
     }
 
     /// Returns when the owner closes its socket. Never returns once the sandbox is detached.
-    pub(super) async fn serve_owner(&self, socket: UnixStream) {
+    pub(super) async fn serve_owner(&self, socket: UnixStream) -> io::Result<EndReason> {
         let mut socket = BufReader::new(socket);
         loop {
             // The first status answers the launch plan, which `server::run` has read. A later one answers `Publish`.
@@ -68,12 +75,13 @@ impl Service {
                 Ok(KeeperRequest::Publish(descriptor)) => {
                     log!("the sandbox is ready");
                     self.descriptor.replace(Some(descriptor));
+                    self.store_status()?;
                 }
                 Ok(KeeperRequest::Detach) => {
                     log!("the sandbox is detached from its owner");
                     std::future::pending().await
                 }
-                _ => return,
+                _ => return Ok(EndReason::OwnerGone),
             }
         }
     }
@@ -106,11 +114,13 @@ impl Service {
             }
             KeeperRequest::SetNetwork(policy) => {
                 self.network_policy.replace(Some(policy));
+                self.store_status()?;
                 self.send_status(&mut client).await
             }
             KeeperRequest::Status => self.send_status(&mut client).await,
             KeeperRequest::Extend(remaining) => {
                 self.deadline.extend(remaining);
+                self.store_status()?;
                 self.send_status(&mut client).await
             }
             KeeperRequest::Watch => {
@@ -119,6 +129,16 @@ impl Service {
             }
             KeeperRequest::Teardown => {
                 self.teardown_requested.notify_one();
+                self.add_watcher(client)
+            }
+            KeeperRequest::Stop => {
+                if let Some(folder) = &self.persistent_folder
+                    && self.runtime_state.is_silence_expected.get()
+                {
+                    // Only a stop that keeps the memory has staged any.
+                    std::fs::rename(folder.join(STAGED_MEMORY_FOLDER), folder.join(KEPT_MEMORY_FOLDER)).ok();
+                }
+                self.stop_requested.notify_one();
                 self.add_watcher(client)
             }
             // Only the owner socket takes these.
@@ -134,15 +154,30 @@ impl Service {
         Ok(())
     }
 
+    /// Stores what a later start of a persistent sandbox needs.
+    fn store_status(&self) -> io::Result<()> {
+        match &self.persistent_folder {
+            Some(folder) if self.descriptor.borrow().is_some() => write_status(folder, &self.status())
+                .map_err(context("cannot store the sandbox's status"))
+                .inspect_err(|cause| log!("{cause}")),
+            _ => Ok(()),
+        }
+    }
+
     async fn send_status(&self, client: &mut UnixStream) -> io::Result<()> {
-        let status = Status {
+        client
+            .write_all(&to_line(&KeeperResponse::Status(self.status()))?)
+            .await
+    }
+
+    fn status(&self) -> Status {
+        Status {
             descriptor: self.descriptor.borrow().clone(),
             expires_at: self.deadline.at(),
             paused: self.runtime_state.is_paused.get(),
             is_silence_expected: self.runtime_state.is_silence_expected.get(),
             network_policy: self.network_policy.borrow().clone(),
-        };
-        client.write_all(&to_line(&KeeperResponse::Status(status))?).await
+        }
     }
 }
 

@@ -9,10 +9,11 @@ use std::time::Duration;
 
 use sandkit_linux::UserNamespace;
 use sandkit_linux::removal::Removal;
+use sandkit_protocol::config::EXIT_IDLE;
 use sandkit_protocol::plan::{
     CHECKPOINT_FOLDER, CheckpointCommands, EndReason, KeeperResponse, LaunchPlan, Transport, to_line,
 };
-use sandkit_protocol::wire::Request;
+use sandkit_protocol::wire::{MAX_CHECKPOINT_HOLD, Request};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
@@ -134,11 +135,20 @@ impl<'a> Supervisor<'a> {
             .write_all(&to_line(&KeeperResponse::CheckpointSaved(tunnel.transport))?)
             .await
             .ok();
-        client.read_u8().await.ok();
+        let has_stalled = tokio::time::timeout(MAX_CHECKPOINT_HOLD, client.read_u8())
+            .await
+            .is_err();
 
         log!("restoring the checkpoint");
         self.runtime = ChildProcess::start_runtime(self.plan, &commands.restore, tunnel.next_stdio()?, None, None)?;
         let failure = match self.check_liveness(RESTORE_TIMEOUT).await {
+            Liveness::Answered if has_stalled => {
+                let report = "the client did not read the checkpoint in time".into();
+                return Ok(KeeperResponse::CheckpointFailed {
+                    report,
+                    restarted: false,
+                });
+            }
             Liveness::Answered => {
                 log!("restored the checkpoint");
                 return Ok(KeeperResponse::Restored);
@@ -222,6 +232,9 @@ impl<'a> Supervisor<'a> {
     }
 
     fn end_reason(&self, exit: &ProcessExit) -> EndReason {
+        if self.plan.config.idle_timeout.is_some() && exit.status.code() == Some(EXIT_IDLE) {
+            return EndReason::Stopped;
+        }
         let oom_kills = self
             .oom_counter
             .as_ref()

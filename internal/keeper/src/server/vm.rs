@@ -294,7 +294,7 @@ async fn deliver_checkpoint(client: &mut UnixStream, outcome: SaveOutcome) -> io
     client
         .write_all(&to_line(&KeeperResponse::CheckpointSaved(Transport::Vsock))?)
         .await?;
-    client.read_u8().await?;
+    tokio::time::timeout(sandkit_protocol::wire::MAX_CHECKPOINT_HOLD, client.read_u8()).await??;
     client.write_all(&to_line(&KeeperResponse::Restored)?).await
 }
 

@@ -1,12 +1,13 @@
-//! Applies a layer to this process's root, before any workload runs there.
+//! Applies a layer to this process's root, while no workload runs there.
 
 use std::fs::{self, File, Permissions};
-use std::io::{self, Read, Write};
-use std::os::unix::fs::{PermissionsExt, lchown, symlink};
+use std::io::{self, Read};
+use std::os::unix::fs::{FileExt, PermissionsExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, XattrFlags, lsetxattr, utimensat};
 use sandkit_protocol::layer::Ownership;
+use sandkit_protocol::layer::content::for_each_chunk;
 use sandkit_protocol::layer::format::{Kind, Member};
 use sandkit_protocol::wire::{ByteString, Failure, FailureKind, MAX_DATA};
 
@@ -14,39 +15,39 @@ use super::tree::failed_at;
 use crate::accounts;
 use crate::removal::Removal;
 
+const OWNER_ACCESS: u32 = 0o700;
+
 /// Applies `layer`. Nothing is created or removed at or under `mount_points`, which may be the host's own folders.
 ///
 /// # Errors
 /// `InvalidLayer` for a damaged or unsafe layer, `MixedOwners` if it breaks [`Ownership::RequireSingle`],
 /// `InvalidInput` if it conflicts with a mount, and the kind of any file operation that fails.
 pub fn apply(layer: impl Read, ownership: &Ownership, mount_points: &[ByteString]) -> Result<(), Failure> {
-    let damaged = |cause: io::Error| Failure::new(FailureKind::InvalidLayer, format!("the layer is damaged: {cause}"));
-    let mut applier = Applier {
-        ownership,
-        mount_points,
-        checked_folder: None,
-        deferred: Vec::new(),
-        buffer: Vec::new(),
-    };
+    let mut applier = Applier::new(ownership, mount_points);
     let mut archive = tar::Archive::new(io::BufReader::with_capacity(MAX_DATA, layer));
     for entry in archive.entries().map_err(damaged)? {
-        let mut entry = entry.map_err(damaged)?;
-        let member = Member::read(&mut entry).map_err(damaged)?;
-        applier.add(member, &mut entry)?;
+        applier.add_entry(entry)?;
     }
     applier.finish()
 }
 
-struct Applier<'a> {
+fn damaged(cause: io::Error) -> Failure {
+    Failure::new(FailureKind::InvalidLayer, format!("the layer is damaged: {cause}"))
+}
+
+/// Does the work of [`apply`] an entry at a time.
+#[derive(Debug)]
+pub struct Applier<'a> {
     ownership: &'a Ownership,
     mount_points: &'a [ByteString],
-    /// The last folder found to be real: its path has no symbolic link in it.
-    checked_folder: Option<PathBuf>,
+    /// A folder that is known to be real: its path has no symbolic link in it.
+    real_folder: PathBuf,
     deferred: Vec<DeferredMetadata>,
     buffer: Vec<u8>,
 }
 
 /// An entry that gets its owner, mode and time after the whole layer is applied.
+#[derive(Debug)]
 struct DeferredMetadata {
     member: Member,
     /// False for a folder that existed already.
@@ -57,7 +58,25 @@ fn path_of(bytes: &[u8]) -> &Path {
     <std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(bytes).as_ref()
 }
 
-impl Applier<'_> {
+impl<'a> Applier<'a> {
+    /// An applier that has applied nothing yet.
+    pub fn new(ownership: &'a Ownership, mount_points: &'a [ByteString]) -> Self {
+        Self {
+            ownership,
+            mount_points,
+            real_folder: "/".into(),
+            deferred: Vec::new(),
+            buffer: Vec::new(),
+        }
+    }
+
+    /// Applies the layer's next entry.
+    pub fn add_entry(&mut self, entry: io::Result<tar::Entry<impl Read>>) -> Result<(), Failure> {
+        let mut entry = entry.map_err(damaged)?;
+        let member = Member::read(&mut entry).map_err(damaged)?;
+        self.add(member, &mut entry)
+    }
+
     fn is_under_a_mount(&self, path: &Path) -> bool {
         self.mount_points.iter().any(|mount| path.starts_with(mount.as_path()))
     }
@@ -92,6 +111,11 @@ impl Applier<'_> {
                 self.remove(path).map_err(failed_at(path))?;
             }
             self.create(path, &member.kind, content).map_err(failed_at(path))?;
+        } else if let Some(mode) = existing.map(|folder| folder.permissions().mode())
+            && mode & OWNER_ACCESS != OWNER_ACCESS
+        {
+            // A single user other than root has no capability to override the mode. `finish` sets the mode again.
+            fs::set_permissions(path, Permissions::from_mode(mode | OWNER_ACCESS)).map_err(failed_at(path))?;
         }
         match (&member.kind, self.ownership) {
             (Kind::Deleted | Kind::HardLink(_), _) => {}
@@ -137,18 +161,25 @@ impl Applier<'_> {
     /// Whether the parent of `path` is a folder, and is reached through no symbolic link.
     fn has_real_parent(&mut self, path: &Path) -> bool {
         let folder = path.parent().unwrap_or(path);
-        if self.checked_folder.as_deref() != Some(folder) {
-            self.checked_folder = folder
-                .canonicalize()
-                .ok()
-                .filter(|real| real == folder && real.is_dir());
+        while !folder.starts_with(&self.real_folder) && self.real_folder.pop() {}
+        // Only the new components are looked at, so a deep tree costs one look for each entry.
+        for name in folder.iter().skip(self.real_folder.iter().count()) {
+            self.real_folder.push(name);
+            if !self
+                .real_folder
+                .symlink_metadata()
+                .is_ok_and(|metadata| metadata.is_dir())
+            {
+                self.real_folder.pop();
+                return false;
+            }
         }
-        self.checked_folder.is_some()
+        true
     }
 
     /// Removes `path`, except for any mounts below it and the folders that lead to them.
     fn remove(&mut self, path: &Path) -> io::Result<()> {
-        self.checked_folder = None;
+        while self.real_folder.starts_with(path) && self.real_folder.pop() {}
         if self.is_under_a_mount(path) {
             Ok(())
         } else if self.leads_to_a_mount(path) && path.symlink_metadata()?.is_dir() {
@@ -158,35 +189,32 @@ impl Applier<'_> {
         }
     }
 
-    fn create(&mut self, path: &Path, kind: &Kind, mut content: impl Read) -> io::Result<()> {
-        let size = match kind {
+    fn create(&mut self, path: &Path, kind: &Kind, content: impl Read) -> io::Result<()> {
+        match kind {
             Kind::Deleted => return Ok(()),
             Kind::Folder => return fs::create_dir(path),
             Kind::Symlink(target) => return symlink(path_of(target), path),
             Kind::HardLink(target) => return fs::hard_link(path_of(target), path),
-            Kind::File(size) => *size,
-        };
-        let mut file = File::create_new(path)?;
-        let mut copied = 0;
-        while copied < size {
-            self.buffer.clear();
-            let length = (&mut content).take(MAX_DATA as u64).read_to_end(&mut self.buffer)?;
-            copied += length as u64;
-            match length {
-                0 => return Err(io::Error::other("the layer is cut short")),
-                // A whole chunk of zeros becomes a hole, so that a sparse file stays sparse.
-                MAX_DATA if self.buffer.iter().all(|byte| *byte == 0) => {
-                    file.set_len(copied)?;
-                    io::Seek::seek(&mut file, io::SeekFrom::End(0))?;
-                }
-                _ => file.write_all(&self.buffer)?,
+            _ => {}
+        }
+        let file = File::create_new(path)?;
+        let mut written_end = 0;
+        let size = for_each_chunk(kind, content, &mut self.buffer, |offset, chunk| {
+            // A whole chunk of zeros becomes a hole, so that an archive's sparse file stays sparse.
+            if chunk.len() == MAX_DATA && chunk.iter().all(|byte| *byte == 0) {
+                return Ok(());
             }
+            written_end = offset + chunk.len() as u64;
+            file.write_all_at(chunk, offset)
+        })?;
+        if written_end < size {
+            file.set_len(size)?;
         }
         Ok(())
     }
 
     /// Sets the deferred metadata, children before their folders.
-    fn finish(mut self) -> Result<(), Failure> {
+    pub fn finish(mut self) -> Result<(), Failure> {
         let assigned_owner = match self.ownership {
             Ownership::AssignTo(user) => Some(accounts::find(user).map(|account| (account.uid, account.gid))?),
             _ => None,

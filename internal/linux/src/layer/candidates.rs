@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, FileType, fgetxattr, fstat, readlinkat, statat};
 use rustix::io::Errno;
+use sandkit_protocol::layer::format::WHITEOUT_PREFIX;
 use sandkit_protocol::layer::{Candidate, LayerFolders};
 use sandkit_protocol::wire::{ByteString, Failure};
 
@@ -25,15 +26,21 @@ pub enum OpaqueMarks {
 }
 
 /// Lists every path that the sandbox wrote, and every path of the image that it may have deleted.
-pub fn find_candidates(layer_folders: &LayerFolders, marks: OpaqueMarks) -> Result<Vec<Candidate>, Failure> {
+///
+/// `images` is the image's root. Given an image's unmerged layers, the list may have more deletions than needed.
+pub fn find_candidates(
+    layer_folders: &LayerFolders,
+    images: &[&Path],
+    marks: OpaqueMarks,
+) -> Result<Vec<Candidate>, Failure> {
     let mut search = Search {
         layer_folders,
         written: Tree::open(layer_folders.written.as_path())?,
-        image: Tree::open(layer_folders.image.as_path())?,
+        images: images.iter().map(|root| Tree::open(root)).collect::<Result<_, _>>()?,
         candidates: Vec::new(),
         unvisited: vec![PendingFolder {
             path: PathBuf::from("/"),
-            inherits_opaque: layer_folders.skeleton.is_some() || marks == OpaqueMarks::Unknown,
+            inherits_opaque: !layer_folders.is_overlay() || marks == OpaqueMarks::Unknown,
         }],
     };
     while let Some(folder) = search.unvisited.pop() {
@@ -45,7 +52,7 @@ pub fn find_candidates(layer_folders: &LayerFolders, marks: OpaqueMarks) -> Resu
 struct Search<'a> {
     layer_folders: &'a LayerFolders,
     written: Tree,
-    image: Tree,
+    images: Vec<Tree>,
     candidates: Vec<Candidate>,
     unvisited: Vec<PendingFolder>,
 }
@@ -62,12 +69,19 @@ impl Search<'_> {
         let Some(folder) = self.written.folder(path)? else {
             return Ok(());
         };
-        let image_folder = self.image.folder(path)?;
+        let are_layers_unmerged = self.images.len() > 1;
+        let mut image_folders = Vec::new();
+        for image in &mut self.images {
+            image_folders.extend(image.folder(path)?);
+        }
+        let image_folder = image_folders.first().copied();
         let is_opaque = pending.inherits_opaque || has_opaque_mark(folder);
-        if is_opaque && let Some(image_folder) = image_folder {
+        for image_folder in image_folders.into_iter().filter(|_| is_opaque) {
             for name in list_names(image_folder)? {
-                self.candidates
-                    .push(Candidate::Inherited(ByteString::from_os_str(path.join(name))));
+                if !(are_layers_unmerged && name.as_os_str().as_encoded_bytes().starts_with(WHITEOUT_PREFIX)) {
+                    self.candidates
+                        .push(Candidate::Inherited(ByteString::from_os_str(path.join(name))));
+                }
             }
         }
         // With a sole owner, packing an unchanged folder would replace its real owner on a backend with several users.
@@ -77,9 +91,13 @@ impl Search<'_> {
             }
             _ => false,
         };
-        let is_root = path.parent().is_none();
-        if !is_unchanged && !is_root {
-            self.candidates.push(Candidate::Written(ByteString::from_os_str(path)));
+        if path.parent().is_some() {
+            let candidate = if is_unchanged {
+                Candidate::AsInImage
+            } else {
+                Candidate::Written
+            };
+            self.candidates.push(candidate(ByteString::from_os_str(path)));
         }
         for name in list_names(folder)? {
             let child = path.join(&name);
@@ -106,7 +124,9 @@ impl Search<'_> {
                     inherits_opaque: is_opaque,
                 }),
                 // A skeleton's link suits this host, and another host may need a different one.
-                Ok(FileType::Symlink) if is_skeleton_link() => {}
+                Ok(FileType::Symlink) if is_skeleton_link() => self
+                    .candidates
+                    .push(Candidate::AsInImage(ByteString::from_os_str(child))),
                 // fuse-overlayfs may mark a deletion under another name. The `Inherited` candidates cover that case.
                 Ok(_) | Err(Errno::NOENT) => self.candidates.push(Candidate::Written(ByteString::from_os_str(child))),
                 Err(cause) => return Err(cause.into()),
@@ -114,6 +134,35 @@ impl Search<'_> {
         }
         Ok(())
     }
+}
+
+/// Replaces each [`Candidate::Subtree`] by the paths at and under it in `root`, except what `mount_points` cover.
+pub fn expand_subtrees(
+    root: &Path,
+    mut unvisited: Vec<Candidate>,
+    mount_points: &[ByteString],
+) -> Result<Vec<Candidate>, Failure> {
+    let mut tree = Tree::open(root)?;
+    let mut candidates = Vec::new();
+    while let Some(candidate) = unvisited.pop() {
+        let Candidate::Subtree(top) = candidate else {
+            candidates.push(candidate);
+            continue;
+        };
+        let path = top.as_path();
+        if !mount_points.contains(&top)
+            && let Some(folder) = tree.folder(path).map_err(failed_at(path))?
+        {
+            let names = list_names(folder).map_err(failed_at(path))?;
+            unvisited.extend(
+                names
+                    .iter()
+                    .map(|name| Candidate::Subtree(ByteString::from_os_str(path.join(name)))),
+            );
+        }
+        candidates.push(Candidate::Written(top));
+    }
+    Ok(candidates)
 }
 
 fn link_target(folder: impl AsFd, link: &Path) -> Option<CString> {

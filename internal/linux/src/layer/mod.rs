@@ -5,11 +5,12 @@
 
 mod apply;
 mod candidates;
+mod file_content;
 mod pack;
 mod role;
 mod tree;
 
-pub use apply::apply;
-pub use candidates::{OpaqueMarks, find_candidates};
-pub use pack::Packer;
+pub use apply::{Applier, apply};
+pub use candidates::{OpaqueMarks, expand_subtrees, find_candidates};
+pub use pack::{Format, Packer};
 pub use role::run;

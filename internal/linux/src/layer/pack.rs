@@ -2,42 +2,43 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom};
+use std::io::{self, Seek, SeekFrom};
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, Stat, fgetxattr, flistxattr, fstat, openat, readlinkat, statat};
 use rustix::io::Errno;
-use sandkit_protocol::config::{
-    ADDED_HOSTS, ADDED_NAMESERVER, APT_SETTINGS, APT_SETTINGS_FILE, DEFAULT_HOSTS, FIRST_DEFAULT_HOSTS, HOSTNAME_FILE,
-    HOSTNAME_TEXT, PRELOAD_LIBRARY, PRELOAD_LIST, RESOLVER_FILE, is_staged_name,
-};
-use sandkit_protocol::layer::Candidate;
-use sandkit_protocol::layer::format::{BLOCK, Kind, Member, is_kept_xattr, padding};
+use rustix::time::{ClockId, clock_gettime};
+use sandkit_protocol::config::{ADDED_HOSTS, ADDED_NAMESERVER, AGENT_FILES, HOSTS_FILE, RESOLVER_FILE, is_staged_name};
+use sandkit_protocol::layer::format::{BLOCK, Kind, Member, is_kept_xattr};
+use sandkit_protocol::layer::{Candidate, Cursor, Stamp};
 use sandkit_protocol::wire::{ByteString, Failure, MAX_DATA};
 
+use super::file_content::{FileContent, changed_meanwhile};
 use super::tree::{SAFE_READ, Tree, failed_at, list_names};
 
 const MAX_LEFT_OUT: usize = 1000;
 /// Linux's limit for an extended attribute's value, and for a file's list of attribute names.
 const MAX_XATTR_SIZE: usize = 64 * 1024;
-const HOSTS_FILE: &str = "/etc/hosts";
-/// The files that the agent may write for its own needs, each with the text that shows that the agent wrote it.
-const AGENT_FILES: [(&str, &str); 6] = [
-    (RESOLVER_FILE, ADDED_NAMESERVER),
-    (HOSTS_FILE, FIRST_DEFAULT_HOSTS),
-    (HOSTNAME_FILE, HOSTNAME_TEXT),
-    (HOSTS_FILE, DEFAULT_HOSTS),
-    (PRELOAD_LIST, PRELOAD_LIBRARY),
-    (APT_SETTINGS_FILE, APT_SETTINGS),
-];
+/// The unit of `st_blocks`.
+const STAT_BLOCK_BYTES: u64 = 512;
+
+/// What a [`Packer`] writes.
+#[derive(Debug, Clone)]
+pub enum Format {
+    /// An OCI layer, for a client of release 0.1.0.
+    Layer,
+    /// A capture, without the content of the files that the cursor has seen.
+    Capture(Option<Cursor>),
+}
 
 /// What the layer says about one path.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Action {
     Include,
     Delete,
+    MarkAsInImage,
 }
 
 /// Produces a layer from a sandbox's files.
@@ -50,6 +51,9 @@ pub struct Packer {
     /// Sorted, so each folder precedes its content.
     remaining: BTreeMap<PathBuf, Action>,
     expects_batches: bool,
+    format: Format,
+    /// The entry that precedes all others in a capture.
+    clock: Option<Member>,
     /// The uid and gid to record for every entry, in place of its own.
     pub single_user: Option<(u32, u32)>,
     /// Whether to include the files that the agent made for its own needs.
@@ -58,35 +62,37 @@ pub struct Packer {
     pub left_out: Vec<ByteString>,
     /// Maps a device and inode to the first path packed for it, which later hard links refer to.
     first_names: HashMap<(u64, u64), Vec<u8>>,
-    current_file: Option<FileInProgress>,
+    current_file: Option<(PathBuf, FileContent)>,
     finished: bool,
-}
-
-/// A file whose header is in the layer, and whose content is not yet all there.
-#[derive(Debug)]
-struct FileInProgress {
-    path: PathBuf,
-    unread: io::Take<File>,
-    padding: usize,
 }
 
 impl Packer {
     /// Prepares to pack `candidates` from the tree at `root`, except those at or under a path in `mount_points`.
-    pub fn new(root: &Path, candidates: Vec<Candidate>, mount_points: &[ByteString]) -> Result<Self, Failure> {
-        let mut packer = Self::in_batches(root, mount_points)?;
+    pub fn new(
+        root: &Path,
+        candidates: Vec<Candidate>,
+        mount_points: &[ByteString],
+        format: Format,
+    ) -> Result<Self, Failure> {
+        let mut packer = Self::in_batches(root, mount_points, format)?;
         packer.add_batch(candidates)?;
         packer.end_batches();
         Ok(packer)
     }
 
     /// Like [`new`](Self::new), for candidates that come in batches, so that the memory does not grow with their number.
-    pub fn in_batches(root: &Path, mount_points: &[ByteString]) -> Result<Self, Failure> {
+    pub fn in_batches(root: &Path, mount_points: &[ByteString], format: Format) -> Result<Self, Failure> {
         Ok(Self {
             tree: Tree::open(root)?,
             mount_points: mount_points.to_vec(),
             listings: HashMap::new(),
             remaining: BTreeMap::new(),
             expects_batches: true,
+            clock: match format {
+                Format::Layer => None,
+                Format::Capture(_) => read_clock(root),
+            },
+            format,
             single_user: None,
             keep_agent_files: false,
             left_out: Vec::new(),
@@ -112,6 +118,9 @@ impl Packer {
                     {
                         self.remaining.insert(path.to_owned(), Action::Delete);
                     }
+                }
+                (Candidate::AsInImage(_), ..) => {
+                    self.remaining.insert(path.to_owned(), Action::MarkAsInImage);
                 }
                 _ => {
                     self.remaining.entry(path.to_owned()).or_insert(Action::Include);
@@ -143,10 +152,11 @@ impl Packer {
     pub fn next_chunk(&mut self) -> Result<Option<Vec<u8>>, Failure> {
         let mut chunk = Vec::with_capacity(MAX_DATA + 4 * BLOCK);
         while chunk.len() < MAX_DATA && !self.finished {
-            if let Some(mut file) = self.current_file.take() {
-                file.fill_chunk(&mut chunk).map_err(failed_at(&file.path))?;
-                if file.unread.limit() > 0 {
-                    self.current_file = Some(file);
+            if let Some(clock) = self.clock.take() {
+                clock.write(&mut chunk)?;
+            } else if let Some((path, mut content)) = self.current_file.take() {
+                if content.fill_chunk(&mut chunk).map_err(failed_at(&path))? {
+                    self.current_file = Some((path, content));
                 }
             } else if let Some((path, action)) = self.remaining.pop_first() {
                 if let Some(member) = self.describe(&path, action).map_err(failed_at(&path))? {
@@ -187,19 +197,30 @@ impl Packer {
             stat => stat?,
         };
         let mut xattrs = Vec::new();
+        let mut stamp = None;
+        let is_capture = matches!(self.format, Format::Capture(_));
         let kind = match FileType::from_raw_mode(stat.st_mode) {
             FileType::Symlink => Kind::Symlink(readlinkat(folder, name, Vec::new())?.into_bytes()),
             FileType::Directory => {
                 xattrs = kept_xattrs(openat(folder, name, SAFE_READ | OFlags::DIRECTORY, Mode::empty())?)?;
                 Kind::Folder
             }
+            FileType::RegularFile if self.format.has_seen(path, &stat) => {
+                let kind = self.link_to_first_name(path, &stat);
+                return Ok(Some(Member {
+                    kind: kind.unwrap_or(Kind::Unchanged(stamp_of(&stat))),
+                    ..whiteout
+                }));
+            }
             FileType::RegularFile => {
                 let file = File::from(openat(folder, name, SAFE_READ, Mode::empty())?);
                 stat = fstat(&file)?;
                 if !self.keep_agent_files && is_agent_file(path, &file) {
-                    return Ok(None);
+                    let kind = Kind::AsInImage;
+                    return Ok(is_capture.then_some(Member { kind, ..whiteout }));
                 }
                 xattrs = kept_xattrs(&file)?;
+                stamp = is_capture.then(|| stamp_of(&stat));
                 self.begin_file(path, file, &stat)?
             }
             // An overlay's whiteout is a character device.
@@ -212,7 +233,12 @@ impl Packer {
             }
         };
         Ok(Some(Member {
-            kind,
+            kind: if action == Action::MarkAsInImage {
+                Kind::AsInImage
+            } else {
+                kind
+            },
+            stamp,
             mode: stat.st_mode & 0o7777,
             owner: self.single_user.unwrap_or((stat.st_uid, stat.st_gid)),
             modified: (stat.st_mtime, stat.st_mtime_nsec.try_into().unwrap_or(0)),
@@ -226,14 +252,8 @@ impl Packer {
         if FileType::from_raw_mode(stat.st_mode) != FileType::RegularFile {
             return Err(changed_meanwhile());
         }
-        if stat.st_nlink > 1 {
-            let first = self
-                .first_names
-                .entry((stat.st_dev, stat.st_ino))
-                .or_insert_with(|| ByteString::from_os_str(path).0);
-            if first != path.as_os_str().as_encoded_bytes() {
-                return Ok(Kind::HardLink(first.clone()));
-            }
+        if let Some(link) = self.link_to_first_name(path, stat) {
+            return Ok(link);
         }
         let mut size = stat.st_size.unsigned_abs();
         if !self.keep_agent_files
@@ -246,30 +266,59 @@ impl Packer {
         if !self.keep_agent_files && path == Path::new(RESOLVER_FILE) && starts_with(&file, ADDED_NAMESERVER) {
             size = size.saturating_sub(file.seek(SeekFrom::Start(ADDED_NAMESERVER.len() as u64))?);
         }
-        self.current_file = (size > 0).then(|| FileInProgress {
-            path: path.into(),
-            unread: file.take(size),
-            padding: padding(size),
-        });
-        Ok(Kind::File(size))
+        let has_holes = stat.st_blocks.unsigned_abs() * STAT_BLOCK_BYTES < size && !may_be_agents(path);
+        let (kind, content) = match self.format {
+            Format::Capture(_) if has_holes => FileContent::sparse(file, size)?,
+            _ => FileContent::plain(file, size),
+        };
+        self.current_file = Some((path.into(), content));
+        Ok(kind)
+    }
+
+    /// Returns a hard link if the layer has the file under another name already.
+    fn link_to_first_name(&mut self, path: &Path, stat: &Stat) -> Option<Kind> {
+        if stat.st_nlink <= 1 {
+            return None;
+        }
+        let first = self
+            .first_names
+            .entry((stat.st_dev, stat.st_ino))
+            .or_insert_with(|| ByteString::from_os_str(path).0);
+        (first != path.as_os_str().as_encoded_bytes()).then(|| Kind::HardLink(first.clone()))
     }
 }
 
-impl FileInProgress {
-    fn fill_chunk(&mut self, chunk: &mut Vec<u8>) -> io::Result<()> {
-        let room = (MAX_DATA - chunk.len()) as u64;
-        if (&mut self.unread).take(room).read_to_end(chunk)? == 0 {
-            return Err(changed_meanwhile());
-        }
-        if self.unread.limit() == 0 {
-            chunk.resize(chunk.len() + self.padding, 0);
-        }
-        Ok(())
+impl Format {
+    /// The agent's files are always read, since their text decides whether they are packed.
+    fn has_seen(&self, path: &Path, stat: &Stat) -> bool {
+        matches!(self, Self::Capture(Some(cursor)) if cursor.has_seen(stamp_of(stat))) && !may_be_agents(path)
     }
 }
 
-fn changed_meanwhile() -> io::Error {
-    io::Error::other("it changed while it was being saved")
+fn stamp_of(stat: &Stat) -> Stamp {
+    Stamp {
+        inode: stat.st_ino,
+        changed: (stat.st_ctime, stat.st_ctime_nsec.try_into().unwrap_or(0)),
+    }
+}
+
+/// The clock from which ctimes are taken. `None` on a tmpfs, where a write through a mapping may never set a ctime.
+fn read_clock(root: &Path) -> Option<Member> {
+    let is_tmpfs = rustix::fs::statfs(root).ok()?.f_type == libc::TMPFS_MAGIC;
+    let now = clock_gettime(ClockId::RealtimeCoarse);
+    (!is_tmpfs).then(|| Member {
+        path: b"/clock".into(),
+        kind: Kind::Clock,
+        modified: (now.tv_sec, now.tv_nsec.try_into().unwrap_or(0)),
+        ..Member::default()
+    })
+}
+
+/// Whether the agent may write at `path` for its own needs.
+pub(super) fn may_be_agents(path: &Path) -> bool {
+    AGENT_FILES
+        .iter()
+        .any(|(agent_path, _)| path.as_os_str() == *agent_path)
 }
 
 fn is_agent_file(path: &Path, file: &File) -> bool {

@@ -1,57 +1,152 @@
-//! [`Role::ReadLayer`](sandkit_protocol::Role::ReadLayer): reads a sandbox's files from outside the sandbox.
+//! [`Role::ReadLayer`](sandkit_protocol::Role::ReadLayer): reads a sandbox's files from outside the sandbox, or unpacks
+//! a layer for sandboxes to mount.
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, Write};
 use std::os::fd::AsFd;
+use std::path::Path;
 
-use sandkit_protocol::layer::{Candidate, LayerFolders, LayerJob, LayerReport};
-use sandkit_protocol::plan::to_line;
+use rustix::mount::{UnmountFlags, unmount};
+use rustix::thread::CapabilitySet;
+use sandkit_protocol::config::is_staged_name;
+use sandkit_protocol::layer::{
+    Candidate, Cursor, LayerFolders, LayerJob, LayerReport, Ownership, REDIRECT_DIR_PARAMETER, RUNTIME_FOLDERS,
+};
+use sandkit_protocol::plan::{Overlay, to_line};
+use sandkit_protocol::wire::{ByteString, Failure};
 
-use super::{OpaqueMarks, Packer, find_candidates};
-use crate::{UserNamespace, become_namespace_root, planned_entry};
+use super::pack::may_be_agents;
+use super::{Format, OpaqueMarks, Packer, apply, expand_subtrees, find_candidates};
+use crate::removal::Removal;
+use crate::{UserNamespace, become_namespace_root, overlay, planned_entry, rootfs};
 
 /// Reads a [`LayerJob`] from stdin, writes its output to stdout, and writes a [`LayerReport`] to stderr.
 pub fn run() -> io::Result<()> {
     let mut line = Vec::new();
     io::stdin().lock().read_until(b'\n', &mut line)?;
-    let report = perform(&serde_json::from_slice(&line)?);
+    let report = perform(serde_json::from_slice(&line)?);
     io::stderr().write_all(&to_line(&report)?)
 }
 
-fn perform(job: &LayerJob) -> LayerReport {
-    let layer_folders = job.layer_folders();
-    // A workload can set a mode that keeps even the file's owner out.
-    match &layer_folders.id_map {
-        Some(id_map) => UserNamespace::create(id_map)?.enter()?,
-        None => become_namespace_root()?,
-    }
-    create_skeleton(layer_folders)?;
+fn perform(job: LayerJob) -> LayerReport {
+    enter_namespace(job.layer_folders())?;
+    create_skeleton(job.layer_folders())?;
     let mut output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
-    let (root, candidates, keep_agent_files) = match job {
-        LayerJob::Changes { keep_agent_files, .. } => {
-            let candidates = find_candidates(layer_folders, OpaqueMarks::Reliable)?;
-            (&layer_folders.written, candidates, *keep_agent_files)
+    let mut packer = match job {
+        LayerJob::Changes { layer_folders, since } => {
+            let candidates = find_changes(&layer_folders)?;
+            packer(&layer_folders, layer_folders.written.as_path(), candidates, since)?
         }
-        LayerJob::Originals { paths, .. } => {
-            let candidates = paths.iter().cloned().map(Candidate::Written).collect();
-            (&layer_folders.image, candidates, true)
+        LayerJob::AgentFiles(layer_folders) => {
+            let mut candidates = find_changes(&layer_folders)?;
+            candidates.retain(|candidate| matches!(candidate, Candidate::Written(path) if is_agents(path.as_path())));
+            let mut packer = packer(&layer_folders, layer_folders.written.as_path(), candidates, None)?;
+            packer.keep_agent_files = true;
+            packer
         }
-        LayerJob::ListCandidates(_) => {
-            let candidates = find_candidates(layer_folders, OpaqueMarks::Unknown)?;
-            output.write_all(&to_line(&candidates)?)?;
+        LayerJob::Originals {
+            layer_folders,
+            candidates,
+        } => {
+            let layers = layer_folders.image_layers();
+            let image = overlay::merged_view(&layers)?;
+            let candidates = expand_subtrees(image, candidates, &layer_folders.mount_points)?;
+            let mut packer = packer(&layer_folders, image, candidates, None)?;
+            packer.keep_agent_files = true;
+            packer
+        }
+        LayerJob::ListCandidates(layer_folders) => {
+            let layers = layer_folders.image_layers();
+            let layers: Vec<_> = layers.iter().map(ByteString::as_path).collect();
+            output.write_all(&to_line(&find_candidates(
+                &layer_folders,
+                &layers,
+                OpaqueMarks::Unknown,
+            )?)?)?;
             return Ok(Vec::new());
         }
+        LayerJob::PrintMounts(layer_folders) => {
+            output.write_all(&fs::read(layer_folders.written.as_path())?)?;
+            output.write_all(&fs::read(REDIRECT_DIR_PARAMETER).unwrap_or_default())?;
+            return Ok(Vec::new());
+        }
+        LayerJob::Unpack(layer_folders) => return unpack(&layer_folders).map(|()| Vec::new()),
     };
-    let mut packer = Packer::new(root.as_path(), candidates, &layer_folders.mount_points)?;
-    packer.single_user = layer_folders.single_user;
-    packer.keep_agent_files = keep_agent_files;
     while let Some(chunk) = packer.next_chunk()? {
         output.write_all(&chunk)?;
     }
     Ok(packer.left_out)
 }
 
-/// For a root without an overlay, recreates its initial entries so that there is something to compare with.
+/// Becomes a root that can mount, and read a file whose mode keeps even its owner out.
+fn enter_namespace(layer_folders: &LayerFolders) -> io::Result<()> {
+    let can_mount = rustix::thread::capabilities(None)?
+        .effective
+        .contains(CapabilitySet::SYS_ADMIN);
+    match &layer_folders.id_map {
+        Some(id_map) if id_map.has_subordinate_ids() || !can_mount => UserNamespace::create(id_map)?.enter(),
+        _ => become_namespace_root(),
+    }
+}
+
+fn find_changes(layer_folders: &LayerFolders) -> Result<Vec<Candidate>, Failure> {
+    let lowers = layer_folders.lowers();
+    find_candidates(layer_folders, &[overlay::merged_view(&lowers)?], OpaqueMarks::Reliable)
+}
+
+fn packer(
+    layer_folders: &LayerFolders,
+    root: &Path,
+    candidates: Vec<Candidate>,
+    since: Option<Cursor>,
+) -> Result<Packer, Failure> {
+    let mut packer = Packer::new(root, candidates, &layer_folders.mount_points, Format::Capture(since))?;
+    packer.single_user = layer_folders.single_user;
+    Ok(packer)
+}
+
+/// Whether a capture leaves out some or all of what is at `path`.
+fn is_agents(path: &Path) -> bool {
+    may_be_agents(path) || path.iter().any(|name| is_staged_name(name.as_encoded_bytes()))
+}
+
+/// The layer is applied through an overlay, so that the kernel writes the whiteouts and copies the parent folders.
+fn unpack(layer_folders: &LayerFolders) -> Result<(), Failure> {
+    let upper = layer_folders.written.as_path();
+    let [work, root] = ["work", "root"].map(|name| upper.with_file_name(name));
+    for folder in [upper, &work, &root] {
+        fs::create_dir(folder)?;
+    }
+    let overlay = Overlay {
+        lowers: layer_folders.lowers(),
+        upper: layer_folders.written.clone(),
+        work: ByteString::from_os_str(&work),
+        is_durable: false,
+    };
+    overlay::unshare_mounts()?;
+    overlay::mount_writable(&overlay, &root)?;
+    let ownership = match layer_folders.single_user {
+        Some((uid, gid)) => Ownership::RequireSingle(uid, gid),
+        None => Ownership::Preserve,
+    };
+    // The working directory may be one that this namespace's root cannot open.
+    std::env::set_current_dir("/")?;
+    rootfs::with_chroot(&root, || {
+        rootfs::require_writable_root()?;
+        apply(
+            io::stdin().lock(),
+            &ownership,
+            &RUNTIME_FOLDERS.map(ByteString::from_os_str),
+        )
+    })??;
+    unmount(&root, UnmountFlags::DETACH).map_err(io::Error::from)?;
+    for folder in [work, root] {
+        Removal::new(&folder)?.force()?;
+    }
+    Ok(())
+}
+
+/// For the image `host`, recreates its initial entries so that there is something to compare with.
 fn create_skeleton(layer_folders: &LayerFolders) -> io::Result<()> {
     let image = layer_folders.image.as_path();
     let Some(skeleton) = &layer_folders.skeleton else {

@@ -2,14 +2,29 @@
 //!
 //! A deletion is an empty file named `.wh.NAME`. A real file of such a name has the attribute
 //! `SANDKIT.literal`, and an extended attribute is `SANDKIT.xattr.HEX_NAME=HEX_VALUE`.
+//!
+//! A *capture* is such a tar on its way from a sandbox to the store of layers. It may also have [`Stamp`]s, sparse
+//! files, and entries that only tell the store something. No archive has those.
 
 use std::io::{self, Read};
 
 use tar::{EntryType, Header};
 
-const WHITEOUT_PREFIX: &[u8] = b".wh.";
+use super::{Stamp, Time};
+
+/// Starts the name of an entry that deletes a path.
+pub const WHITEOUT_PREFIX: &[u8] = b".wh.";
 const PAX_LITERAL_KEY: &str = "SANDKIT.literal";
 const PAX_XATTR_PREFIX: &str = "SANDKIT.xattr.";
+/// Starts the key of the PAX record in which an image's layer has an extended attribute.
+pub const IMAGE_XATTR_PREFIX: &str = "SCHILY.xattr.";
+const PAX_STAMP_KEY: &str = "SANDKIT.stamp";
+const PAX_SPARSE_SIZE_KEY: &str = "SANDKIT.size";
+// The type flags of a capture's own kinds. Release 0.1.0 refuses each of them.
+const SPARSE_FLAG: u8 = b'H';
+const UNCHANGED_FLAG: u8 = b'U';
+const AS_IN_IMAGE_FLAG: u8 = b'J';
+const CLOCK_FLAG: u8 = b'T';
 /// The name of the pseudo-entry in which GNU tar stores a long name or link target.
 const GNU_LONG_LINK: &[u8] = b"././@LongLink";
 /// The room in a header for a name or a link's target.
@@ -18,6 +33,9 @@ const SHORT_NAME: usize = 100;
 pub const CAPABILITY_XATTR: &str = "security.capability";
 /// The size of a tar block, to which every header and file is padded.
 pub const BLOCK: usize = 512;
+
+/// Turns an extended attribute's name and value into a PAX record's key and value.
+type XattrEncoder = fn(&[u8], &[u8]) -> (String, Vec<u8>);
 
 /// One entry of a layer, without its content.
 #[derive(Debug, Clone, Default)]
@@ -31,9 +49,11 @@ pub struct Member {
     /// The uid and gid.
     pub owner: (u32, u32),
     /// The modification time, as seconds and nanoseconds since 1970.
-    pub modified: (i64, u32),
+    pub modified: Time,
     /// The names and values of the extended attributes that a layer [keeps](is_kept_xattr).
     pub xattrs: Vec<(Vec<u8>, Vec<u8>)>,
+    /// In a capture, identifies this version of a regular file.
+    pub stamp: Option<Stamp>,
 }
 
 /// The type of a [`Member`].
@@ -50,6 +70,19 @@ pub enum Kind {
     Symlink(Vec<u8>),
     /// Another name for the earlier entry at this absolute path.
     HardLink(Vec<u8>),
+    /// A file with holes. Its [content](super::content) is the extents that hold data.
+    SparseFile {
+        /// The file's size, with its holes.
+        size: u64,
+        /// The length of the content that follows.
+        packed_size: u64,
+    },
+    /// In a capture: a file that an earlier capture had under this stamp. The entry has no other metadata.
+    Unchanged(Stamp),
+    /// In a capture: the sandbox wrote this path, and it still counts as the image's.
+    AsInImage,
+    /// In a capture: the entry's time is the file system's clock, from before any file was read.
+    Clock,
 }
 
 /// Splits an absolute path after its last slash.
@@ -60,7 +93,28 @@ fn folder_and_name(path: &[u8]) -> (&[u8], &[u8]) {
 impl Member {
     /// Appends the entry's headers to `output`. A file's content and padding must follow.
     pub fn write(&self, output: &mut Vec<u8>) -> io::Result<()> {
-        self.write_pax_attributes(output)?;
+        let encode = |name: &[u8], value: &[u8]| {
+            (
+                format!("{PAX_XATTR_PREFIX}{}", hex::encode(name)),
+                hex::encode(value).into(),
+            )
+        };
+        self.write_with(encode, output)
+    }
+
+    /// Like [`write`](Self::write), with the extended attributes as a container engine reads them.
+    pub fn write_for_image(&self, output: &mut Vec<u8>) -> io::Result<()> {
+        let encode = |name: &[u8], value: &[u8]| {
+            (
+                format!("{IMAGE_XATTR_PREFIX}{}", String::from_utf8_lossy(name)),
+                value.into(),
+            )
+        };
+        self.write_with(encode, output)
+    }
+
+    fn write_with(&self, encode_xattr: XattrEncoder, output: &mut Vec<u8>) -> io::Result<()> {
+        self.write_pax_attributes(encode_xattr, output)?;
 
         let (folder, name) = folder_and_name(&self.path);
         let stored_path = match self.kind {
@@ -68,13 +122,25 @@ impl Member {
             Kind::Folder => [folder, name, b"/"].concat(),
             _ => self.path.clone(),
         };
+        let stamp_text;
         let (entry_type, link_target): (_, &[u8]) = match &self.kind {
             Kind::Deleted | Kind::File(_) => (EntryType::Regular, b""),
             Kind::Folder => (EntryType::Directory, b""),
             Kind::Symlink(target) => (EntryType::Symlink, target),
             Kind::HardLink(target) => (EntryType::Link, &target[1..]),
+            Kind::SparseFile { .. } => (EntryType::new(SPARSE_FLAG), b""),
+            // Most entries of a capture are of this kind, so the stamp goes where it needs no further block.
+            Kind::Unchanged(stamp) => {
+                stamp_text = stamp.to_string();
+                (EntryType::new(UNCHANGED_FLAG), stamp_text.as_bytes())
+            }
+            Kind::AsInImage => (EntryType::new(AS_IN_IMAGE_FLAG), b""),
+            Kind::Clock => (EntryType::new(CLOCK_FLAG), b""),
         };
-        let size = if let Kind::File(size) = self.kind { size } else { 0 };
+        let size = match self.kind {
+            Kind::File(size) | Kind::SparseFile { packed_size: size, .. } => size,
+            _ => 0,
+        };
         let (uid, gid) = self.owner;
         let (seconds, _) = self.modified;
 
@@ -95,7 +161,7 @@ impl Member {
     }
 
     /// Appends a PAX header with whatever a plain header cannot hold, if there is any.
-    fn write_pax_attributes(&self, output: &mut Vec<u8>) -> io::Result<()> {
+    fn write_pax_attributes(&self, encode_xattr: XattrEncoder, output: &mut Vec<u8>) -> io::Result<()> {
         let mut attributes = Vec::new();
         let (seconds, nanos) = self.modified;
         if seconds < 0 {
@@ -107,11 +173,19 @@ impl Member {
         if self.kind != Kind::Deleted && name.starts_with(WHITEOUT_PREFIX) {
             attributes.push((PAX_LITERAL_KEY.to_owned(), "1".to_owned()));
         }
-        for (name, value) in &self.xattrs {
-            attributes.push((format!("{PAX_XATTR_PREFIX}{}", hex::encode(name)), hex::encode(value)));
+        if let Some(stamp) = self.stamp {
+            attributes.push((PAX_STAMP_KEY.to_owned(), stamp.to_string()));
+        }
+        if let Kind::SparseFile { size, .. } = self.kind {
+            attributes.push((PAX_SPARSE_SIZE_KEY.to_owned(), size.to_string()));
+        }
+        let mut attributes = Vec::from_iter(attributes.into_iter().map(|(key, value)| (key, value.into_bytes())));
+        attributes.extend(self.xattrs.iter().map(|(name, value)| encode_xattr(name, value)));
+        if attributes.is_empty() {
+            return Ok(());
         }
         let mut builder = tar::Builder::new(Vec::new());
-        builder.append_pax_extensions(attributes.iter().map(|(key, value)| (key.as_str(), value.as_bytes())))?;
+        builder.append_pax_extensions(attributes.iter().map(|(key, value)| (key.as_str(), &value[..])))?;
         output.append(builder.get_mut());
         Ok(())
     }
@@ -131,6 +205,10 @@ impl Member {
                 is_literal = true;
             } else if key == "mtime" {
                 member.modified = parse_time(value).ok_or_else(|| invalid("a time"))?;
+            } else if key == PAX_STAMP_KEY {
+                member.stamp = Stamp::parse(value);
+            } else if let (PAX_SPARSE_SIZE_KEY, Kind::SparseFile { size, .. }) = (key, &mut member.kind) {
+                *size = value.parse().map_err(|_| invalid("a size"))?;
             } else if let Some(name) = key.strip_prefix(PAX_XATTR_PREFIX) {
                 let xattr = parse_xattr(name, value).ok_or_else(|| invalid("an extended attribute"))?;
                 member.xattrs.push(xattr);
@@ -164,9 +242,22 @@ impl Member {
                 EntryType::Directory => Kind::Folder,
                 EntryType::Symlink => Kind::Symlink(link_target.into_owned()),
                 EntryType::Link => Kind::HardLink(absolute(&link_target)?),
-                _ => return Err(invalid("the type of an entry")),
+                other => match other.as_byte() {
+                    SPARSE_FLAG => Kind::SparseFile {
+                        size: 0,
+                        packed_size: entry.size(),
+                    },
+                    UNCHANGED_FLAG => {
+                        let stamp = str::from_utf8(&link_target).ok().and_then(Stamp::parse);
+                        Kind::Unchanged(stamp.ok_or_else(|| invalid("a stamp"))?)
+                    }
+                    AS_IN_IMAGE_FLAG => Kind::AsInImage,
+                    CLOCK_FLAG => Kind::Clock,
+                    _ => return Err(invalid("the type of an entry")),
+                },
             },
             xattrs: Vec::new(),
+            stamp: None,
         })
     }
 }
@@ -229,12 +320,12 @@ fn absolute(name: &[u8]) -> io::Result<Vec<u8>> {
 }
 
 /// Parses PAX's `SECONDS[.FRACTION]` as seconds and nanoseconds.
-fn parse_time(text: &str) -> Option<(i64, u32)> {
+fn parse_time(text: &str) -> Option<Time> {
     let (seconds, fraction) = text.split_once('.').unwrap_or((text, ""));
     Some((seconds.parse().ok()?, format!("{fraction:0<9.9}").parse().ok()?))
 }
 
-fn invalid(what: &str) -> io::Error {
+pub(super) fn invalid(what: &str) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, format!("{what} in the layer is not valid"))
 }
 
@@ -269,6 +360,7 @@ mod tests {
                 owner: (4_000_000_000, 7),
                 modified,
                 xattrs,
+                stamp: Stamp::parse("1 2 3"),
             };
             assert_eq!(format!("{:?}", round_trip(&member).unwrap()), format!("{member:?}"));
         }

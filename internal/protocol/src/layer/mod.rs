@@ -3,18 +3,24 @@
 //! sandkit-linux does the work: in the agent, or in [`Role::ReadLayer`](crate::Role::ReadLayer) where the host
 //! holds the sandbox's files.
 
+pub mod content;
+mod cursor;
 pub mod format;
 
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::cursor::{Cursor, Stamp, Time};
 use crate::id_map::IdMap;
 use crate::plan::PlannedEntry;
 use crate::wire::{ByteString, Failure};
 
 /// Where every runtime mounts something of its own.
 pub const RUNTIME_FOLDERS: [&str; 3] = ["/dev", "/proc", "/sys"];
+
+/// Says whether an overlay can rename a lower folder, unless its mount says otherwise.
+pub const REDIRECT_DIR_PARAMETER: &str = "/sys/module/overlay/parameters/redirect_dir";
 
 /// An absolute path that may differ from the image.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -23,24 +29,34 @@ pub enum Candidate {
     Written(ByteString),
     /// The image has the path, so the layer deletes it if it no longer exists.
     Inherited(ByteString),
+    /// The path was written, and still counts as the image's.
+    AsInImage(ByteString),
+    /// Of an image: the path goes into the layer with all that is under it.
+    Subtree(ByteString),
 }
 
 impl Candidate {
     /// The path, whose order is that of a layer: each folder directly before its content.
     pub fn path(&self) -> &Path {
-        let (Self::Written(path) | Self::Inherited(path)) = self;
+        let (Self::Written(path) | Self::Inherited(path) | Self::AsInImage(path) | Self::Subtree(path)) = self;
         path.as_path()
     }
 }
 
 /// The folders from which a sandbox's layer is made, as seen from outside its root: by the host, or by a VM's agent.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct LayerFolders {
-    /// What the sandbox wrote: an overlay's upper folder, or with `skeleton` its whole root.
+    /// What the sandbox wrote: an overlay's upper folder, or else its whole root.
     pub written: ByteString,
-    /// The image's files.
+    /// The unpacked layers of the snapshot that the sandbox started from, topmost first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub snapshot_layers: Vec<ByteString>,
+    /// The image's files, or its topmost layer.
     pub image: ByteString,
-    /// The initial entries of a root that has no overlay. They are created at `image` when first needed.
+    /// The image's other layers, topmost first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub lower_image_layers: Vec<ByteString>,
+    /// The initial entries of the image `host`. They are created at `image` when first needed.
     pub skeleton: Option<Vec<PlannedEntry>>,
     /// Mount points, with symbolic links resolved. A layer leaves out what they cover.
     #[serde(rename = "mounted")]
@@ -48,42 +64,70 @@ pub struct LayerFolders {
     /// The user and group that own every file, on a backend with one user.
     #[serde(rename = "sole_owner")]
     pub single_user: Option<(u32, u32)>,
-    /// The user namespace in which to read the files, if they may belong to subordinate ids.
+    /// The sandbox's user namespace, in which files that belong to subordinate ids are read.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub id_map: Option<IdMap>,
+}
+
+impl LayerFolders {
+    /// Whether `written` is an overlay's upper folder. The image `host` has an overlay only under a snapshot's layers.
+    pub fn is_overlay(&self) -> bool {
+        self.skeleton.is_none() || !self.snapshot_layers.is_empty()
+    }
+
+    /// The image's layers, topmost first.
+    pub fn image_layers(&self) -> Vec<ByteString> {
+        [std::slice::from_ref(&self.image), &self.lower_image_layers].concat()
+    }
+
+    /// Every folder below `written`, topmost first.
+    pub fn lowers(&self) -> Vec<ByteString> {
+        [self.snapshot_layers.clone(), self.image_layers()].concat()
+    }
+
+    /// The sandbox's id map, if that has subordinate ids.
+    pub fn subordinate_ids(&self) -> Option<&IdMap> {
+        self.id_map.as_ref().filter(|id_map| id_map.has_subordinate_ids())
+    }
 }
 
 /// What [`Role::ReadLayer`](crate::Role::ReadLayer) reads from stdin. It ends by writing a [`LayerReport`] to stderr.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum LayerJob {
-    /// Prints the changes as a layer.
+    /// Prints a capture of the changes.
     Changes {
         /// The sandbox's files.
-        #[serde(rename = "disk")]
         layer_folders: LayerFolders,
-        /// Whether to include the files that the agent made for itself, since saved processes may have them open.
-        #[serde(rename = "exact")]
-        keep_agent_files: bool,
+        /// The capture whose files need not be read again.
+        since: Option<Cursor>,
     },
-    /// Prints, as a layer, what the image has at these paths.
+    /// Prints the files that the agent made for itself, which saved processes may have open.
+    AgentFiles(LayerFolders),
+    /// Prints a capture of what the image has at some paths.
     Originals {
         /// The sandbox's files, of which only the image is read.
-        #[serde(rename = "disk")]
         layer_folders: LayerFolders,
-        /// The absolute paths to read.
-        paths: Vec<ByteString>,
+        /// What to read.
+        candidates: Vec<Candidate>,
     },
     /// Prints the [`Candidate`]s as JSON, whichever way the overlay marks deletions.
     #[serde(rename = "Survey")]
     ListCandidates(LayerFolders),
+    /// Prints the file at `written`, which is a container's table of mounts, and then [`REDIRECT_DIR_PARAMETER`].
+    PrintMounts(LayerFolders),
+    /// Creates `written`, as the upper folder of an overlay to which the layer that follows on stdin was applied.
+    Unpack(LayerFolders),
 }
 
 impl LayerJob {
     /// The sandbox's files.
     pub fn layer_folders(&self) -> &LayerFolders {
         let (Self::Changes { layer_folders, .. }
+        | Self::AgentFiles(layer_folders)
         | Self::Originals { layer_folders, .. }
-        | Self::ListCandidates(layer_folders)) = self;
+        | Self::ListCandidates(layer_folders)
+        | Self::PrintMounts(layer_folders)
+        | Self::Unpack(layer_folders)) = self;
         layer_folders
     }
 }

@@ -73,6 +73,9 @@ pub enum Message {
         /// The mount points whose content a layer will lack.
         #[serde(rename = "mounted")]
         mount_points: Vec<ByteString>,
+        /// For a capture: the files that have a shared, writable mapping, if the agent could find them all.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        mapped_files: Option<Vec<ByteString>>,
     },
     /// From the client: some of the paths to pack.
     Candidates(Vec<Candidate>),

@@ -27,8 +27,8 @@ pub use failure::{Failure, FailureKind};
 pub use frame::{Decoder, Frame, FrameKind, Key, MAX_DATA};
 pub use message::{ChangeKind, Entry, EntryKind, Exit, Message, Outcome};
 pub use request::{
-    CheckpointSupport, EgressListener, Exec, FileCall, OverlayPart, ProcessCall, ProxySettings, Request, Scan,
-    WindowSize,
+    CaptureSource, CheckpointSupport, EgressListener, Exec, FileCall, MAX_CHECKPOINT_HOLD, MAX_CLIENT_SILENCE,
+    OverlayPart, ProcessCall, ProxySettings, Request, Scan, WindowSize,
 };
 pub use resumable::{Disconnect, ResumableStream};
 pub use splice::splice;

@@ -10,6 +10,13 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::ByteString;
+use crate::layer::{Cursor, Ownership};
+
+/// The agent ends a [`Request::Capture`] or a [`Request::Rollback`] whose client is silent, or reads nothing, for this
+/// long.
+pub const MAX_CLIENT_SILENCE: Duration = Duration::from_secs(60);
+/// How long a client may keep a sandbox stopped once its memory is saved.
+pub const MAX_CHECKPOINT_HOLD: Duration = Duration::from_secs(900);
 
 /// What a client, or a keeper, asks of the agent.
 #[derive(Debug, Serialize, Deserialize)]
@@ -46,6 +53,17 @@ pub enum Request {
     /// Like `Pack`, but reads this part of an overlay that only the agent can see.
     #[serde(rename = "PackOwn")]
     PackDisk(OverlayPart),
+    /// Takes the place of `Pack`, of `PackDisk` and of a `Freeze` with no checkpoint. The agent sends a capture, and
+    /// a client that is busy sends an empty `Candidates` now and then.
+    Capture {
+        /// Who reads the files.
+        source: CaptureSource,
+        /// The capture whose files need not be sent again.
+        since: Option<Cursor>,
+    },
+    /// Freezes the workload and answers `Frozen`. The client then sends a layer, and an empty `Candidates` now and then
+    /// while it is busy. At the layer's `End` the agent kills the workload and applies the layer.
+    Rollback(Ownership),
     /// Runs a command. Answered by its output and then `Exit`. Without `kill_on_close`, `Started` comes first.
     Exec(Exec),
     /// Acts on a command that was started earlier.
@@ -92,6 +110,17 @@ pub enum Request {
         /// What to do.
         call: FileCall,
     },
+}
+
+/// Where a [`Request::Capture`] finds the sandbox's files.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub enum CaptureSource {
+    /// The host reads them. The agent answers the client's `End` with `Done`, if the workload was frozen until then.
+    Host,
+    /// The agent reads them from its root, as for `Pack`.
+    Root,
+    /// The agent reads them from an overlay, as for `PackDisk`.
+    Disk(OverlayPart),
 }
 
 /// A command to run.

@@ -15,7 +15,7 @@ use sandkit_stand_ins::provided;
 use crate::{minimal, own_backend};
 
 /// What depends on how the root file system is mounted.
-const ROOT_FILE_SYSTEM: [&str; 9] = [
+const ROOT_FILE_SYSTEM: [&str; 12] = [
     "archives::",
     "capabilities::",
     "diff::",
@@ -23,6 +23,9 @@ const ROOT_FILE_SYSTEM: [&str; 9] = [
     "images::",
     "isolation::",
     "mounts::",
+    "persistence::a_start",
+    "rollbacks::",
+    "snapshot_series::",
     "snapshots::",
     "users::",
 ];
@@ -31,8 +34,9 @@ const IMAGE_CONTENT: [&str; 4] = ["commands::", "forks::", "secrets::", "session
 /// What also depends on the extra process that mounts the overlay for an old bubblewrap.
 const PROCESS_TREE: [&str; 2] = ["lifetime::", "limits::"];
 /// What depends on the agent's workarounds for the runsc of 2022.
-const OLD_RUNSC_WORKAROUNDS: [&str; 7] = [
+const OLD_RUNSC_WORKAROUNDS: [&str; 8] = [
     "capabilities::",
+    "rollbacks::a_memory",
     "diff::",
     "transparent_egress::",
     "memory_snapshots::",
@@ -136,7 +140,8 @@ async fn bubblewrap(settings: &str) -> Result<Suite> {
         .require([Labels, Lifetime, Detach, User, Mounts, Images])
         .require([FilesSnapshot, LayerArchives, Diff, Pause])
         .require([AllowList, PublicNetwork, ProxiedEgress, Secrets, Usage])
-        .require([TransparentEgress, DetachedEgress, Groups]);
+        .require([TransparentEgress, DetachedEgress, Groups])
+        .require([SnapshotLabels, RestoreInPlace, Commit, Persistence]);
     Ok(if is_root() {
         suite.require([SeveralUsers, MemoryLimit, CpuLimit, ProcessLimit])
     } else {
@@ -188,6 +193,10 @@ async fn kubernetes() -> Result<Suite> {
         ProcessLimit,
         DiskLimit,
         DetachedEgress,
+        SnapshotLabels,
+        RestoreInPlace,
+        Commit,
+        Persistence,
     ];
     let backend = sandkit::open("kubernetes?lease=9s").await?;
     Ok(Suite::new(backend).image("debian:test").require(all_except(&excused)))

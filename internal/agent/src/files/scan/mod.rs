@@ -5,7 +5,6 @@
 //!
 //! This file chooses the subtrees to visit, [`visit`] reports them, and [`watcher`] collects inotify's events.
 
-mod mappings;
 mod visit;
 mod watcher;
 
@@ -75,7 +74,7 @@ pub(super) async fn scan(
         .changed
         .extend(options.recheck.iter().map(|path| path.as_path().to_owned()));
     if options.mapped_changed {
-        events.changed.extend(mappings::writable_files_under(root, user));
+        events.changed.extend(crate::mappings::writable_files_under(root, user));
     }
     let watcher = earlier_watcher.or_else(|| options.watch.then(Watcher::start));
 

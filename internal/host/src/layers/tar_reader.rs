@@ -10,7 +10,7 @@ const MAX_HEADER_BYTES: u64 = 4 << 20;
 const BUFFER_BYTES: usize = 256 << 10;
 
 /// Calls `visit` with each member of `layer` and its content, until `visit` fails.
-pub(super) fn for_each_member(
+pub(crate) fn for_each_member(
     layer: impl Read,
     mut visit: impl FnMut(Member, &mut dyn Read) -> io::Result<()>,
 ) -> io::Result<()> {

@@ -1,6 +1,8 @@
 //! Unpacks layers into a folder, without needing root and without ever writing outside that folder.
 
-use std::collections::{BTreeMap, HashSet};
+mod split;
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read};
@@ -10,20 +12,17 @@ use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps, XattrFlags, lsetxattr, mknodat, utimensat};
 use sandkit_protocol::id_map::OVERFLOW_ID;
-use sandkit_protocol::layer::format::CAPABILITY_XATTR;
+use sandkit_protocol::layer::format::{CAPABILITY_XATTR, IMAGE_XATTR_PREFIX, WHITEOUT_PREFIX, is_kept_xattr};
 use sandkit_support::LogFailure;
 use tar::EntryType;
 
+pub(crate) use self::split::{SplitLayer, can_make_whiteouts};
 use crate::error::invalid;
 use crate::layer::ImageLayer;
 use crate::links::{host_path, resolve_links};
 
 /// A file of this name hides everything that lower layers put in its folder.
 const OPAQUE_WHITEOUT: &[u8] = b".wh..wh..opq";
-/// A file named `.wh.NAME` deletes `NAME` from the lower layers.
-const WHITEOUT_PREFIX: &[u8] = b".wh.";
-/// Starts the key of a PAX record that holds an extended attribute.
-const PAX_XATTR_PREFIX: &[u8] = b"SCHILY.xattr.";
 
 /// Who owns the unpacked files.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -55,15 +54,22 @@ pub(crate) struct UnpackSummary {
     pub(crate) layer_digests: Vec<String>,
     pub(crate) owners: FileOwners,
     pub(crate) capabilities: FileCapabilities,
+    /// The layers that were also written to folders of their own.
+    pub(crate) split_layers: Vec<SplitLayer>,
 }
 
-/// Creates `root` and unpacks `layers` into it, lowest first. Devices are left out, and so are all extended
-/// attributes but file capabilities. Each of `volumes` becomes a folder, if the layers have nothing there.
+/// Creates `root` and unpacks `layers` into it, lowest first. Devices are left out. Of the extended attributes,
+/// regular files keep their capabilities and the user's own. Each of `volumes` becomes a folder, if the layers have
+/// nothing there.
+///
+/// A layer whose index has a folder in `split_into` is also written there, for an overlay. The index after the last
+/// layer's stands for the volumes.
 pub(crate) fn unpack(
     layers: &[ImageLayer],
     volumes: &[&String],
     root: &Path,
     ownership: Ownership,
+    split_into: &[Option<PathBuf>],
     report_bytes: impl Fn(u64),
 ) -> io::Result<UnpackSummary> {
     create_folders(root)?;
@@ -74,22 +80,30 @@ pub(crate) fn unpack(
         capabilities: FileCapabilities::new(),
         folder_attributes: BTreeMap::new(),
         paths_in_this_layer: HashSet::new(),
+        removed_in_this_layer: BTreeSet::new(),
         size: 0,
     };
     let mut layer_digests = Vec::new();
+    let mut split_layers = Vec::new();
+    let mut split_into = split_into.iter();
     for layer in layers {
-        unpacker.paths_in_this_layer.clear();
         let digest = layer.read_entries(io::sink(), |name, entry| {
             unpacker.apply_entry(name, entry)?;
             report_bytes(unpacker.size);
             Ok(())
         })?;
         layer_digests.push(digest.to_string());
+        split_layers.extend(unpacker.end_layer(split_into.next())?);
     }
     for volume in volumes {
         let path = resolve_links(volume.as_ref(), |path| host_path(root, path))?;
-        create_folders(&host_path(root, &path))?;
+        let path = host_path(root, &path);
+        if path.symlink_metadata().is_err() {
+            create_folders(&path)?;
+            unpacker.mark_in_this_layer(&path);
+        }
     }
+    split_layers.extend(unpacker.end_layer(split_into.next())?);
     // Children come before their parents, whose modes may block the way to them.
     for (folder, attributes) in unpacker.folder_attributes.iter().rev() {
         attributes.apply(folder)?;
@@ -99,6 +113,7 @@ pub(crate) fn unpack(
         layer_digests,
         owners: unpacker.owners,
         capabilities: unpacker.capabilities,
+        split_layers,
     })
 }
 
@@ -111,10 +126,21 @@ struct Unpacker<'a> {
     folder_attributes: BTreeMap<PathBuf, Attributes>,
     /// A whiteout applies only to lower layers, so it must leave these paths alone.
     paths_in_this_layer: HashSet<PathBuf>,
+    /// What this layer has removed, with everything that was under it.
+    removed_in_this_layer: BTreeSet<PathBuf>,
     size: u64,
 }
 
 impl Unpacker<'_> {
+    fn end_layer(&mut self, split_into: Option<&Option<PathBuf>>) -> io::Result<Option<SplitLayer>> {
+        let split = split_into
+            .and_then(Option::as_ref)
+            .map(|folder| split::write(self, folder));
+        self.paths_in_this_layer.clear();
+        self.removed_in_this_layer.clear();
+        split.transpose()
+    }
+
     /// The host path for the entry `name`. Symbolic links among its parents are followed inside the image.
     fn destination(&self, name: &Path) -> io::Result<PathBuf> {
         if name.components().any(|part| part == Component::ParentDir) {
@@ -192,7 +218,7 @@ impl Unpacker<'_> {
         // The owner comes before the mode, and the capabilities, because chown clears those and the setuid bit.
         self.set_owner(path, entry.header())?;
         if kind.is_file() {
-            self.set_capabilities(path, entry)?;
+            self.set_xattrs(path, entry)?;
         }
         if kind.is_symlink() {
             // A symbolic link has no mode, and chmod would follow it.
@@ -229,20 +255,24 @@ impl Unpacker<'_> {
         Ok(())
     }
 
-    /// Notes the file's capabilities, and applies them under [`Ownership::FromImage`].
-    fn set_capabilities(&mut self, path: &Path, entry: &mut tar::Entry<impl Read>) -> io::Result<()> {
-        let mut extensions = entry.pax_extensions()?.into_iter().flatten().flatten();
-        let is_capability = |key: &[u8]| key.strip_prefix(PAX_XATTR_PREFIX) == Some(CAPABILITY_XATTR.as_bytes());
-        let Some(extension) = extensions.find(|extension| is_capability(extension.key_bytes())) else {
-            return Ok(());
-        };
-        if self.ownership == Ownership::FromImage {
-            // Where this fails, Docker too runs the image without the attribute.
-            lsetxattr(path, CAPABILITY_XATTR, extension.value_bytes(), XattrFlags::empty())
-                .log_failure("keep a file's capabilities");
+    /// Sets the user's own attributes. Notes the file's capabilities, and applies them under [`Ownership::FromImage`].
+    fn set_xattrs(&mut self, path: &Path, entry: &mut tar::Entry<impl Read>) -> io::Result<()> {
+        for extension in entry.pax_extensions()?.into_iter().flatten().flatten() {
+            let name = extension.key_bytes().strip_prefix(IMAGE_XATTR_PREFIX.as_bytes());
+            let Some(name) = name.filter(|name| is_kept_xattr(name)) else {
+                continue;
+            };
+            let is_capability = name == CAPABILITY_XATTR.as_bytes();
+            if is_capability {
+                self.capabilities
+                    .insert(path.to_owned(), extension.value_bytes().to_vec());
+            }
+            if !is_capability || self.ownership == Ownership::FromImage {
+                // Where this fails, Docker too runs the image without the attribute.
+                lsetxattr(path, name, extension.value_bytes(), XattrFlags::empty())
+                    .log_failure("keep a file's attribute");
+            }
         }
-        self.capabilities
-            .insert(path.to_owned(), extension.value_bytes().to_vec());
         Ok(())
     }
 
@@ -283,6 +313,12 @@ impl Unpacker<'_> {
         }
         self.capabilities.remove(path);
         self.owners.remove(path);
+        let removed = walkdir::WalkDir::new(path)
+            .follow_root_links(false)
+            .into_iter()
+            .flatten();
+        self.removed_in_this_layer
+            .extend(removed.map(walkdir::DirEntry::into_path));
         remove_tree(path)
     }
 }
