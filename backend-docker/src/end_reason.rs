@@ -91,7 +91,7 @@ impl EventHistory {
             _ => {
                 let stderr = String::from_utf8_lossy(stderr.trim_ascii());
                 EndReason::Failed {
-                    report: format!("the agent ended with code {exit_code} {stderr}"),
+                    report: format!("the sandbox crashed: its agent ended with code {exit_code} {stderr}"),
                 }
             }
         }
@@ -119,7 +119,7 @@ mod tests {
         assert!(matches!(oom.end_reason(EXIT_OWNER_GONE, b""), EndReason::OwnerGone));
         assert!(matches!(
             quiet.end_reason(KILLED_EXIT_CODE, b" oops\n"),
-            EndReason::Failed { report } if report == "the agent ended with code 137 oops"
+            EndReason::Failed { report } if report == "the sandbox crashed: its agent ended with code 137 oops"
         ));
     }
 }

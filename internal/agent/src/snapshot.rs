@@ -75,6 +75,17 @@ pub(crate) async fn await_client<T>(
     Ok(outcome?)
 }
 
+/// Returns whether the root is fuse-overlayfs. If so, its upper folder now has all that the workload wrote.
+fn flush_if_on_fuse() -> std::io::Result<bool> {
+    if rustix::fs::statfs("/")?.f_type != libc::FUSE_SUPER_MAGIC {
+        return Ok(false);
+    }
+    rustix::fs::syncfs(fs::File::open("/")?)?;
+    // The writes are only queued, and this request waits behind them.
+    rustix::fs::statfs("/")?;
+    Ok(true)
+}
+
 /// The stream of one capture.
 struct Exchange<'a> {
     agent: &'a Agent,
@@ -102,6 +113,7 @@ impl Exchange<'_> {
         let probe_path = staged_path_in(Path::new("/"), Purpose::Create)?;
         let probe = Probe(ByteString::from_os_str(probe_path));
         fs::write(probe.0.as_path(), "")?;
+        let is_on_fuse = flush_if_on_fuse()?;
         let mount_points = volumes.other_mount_points()?;
         let mut reported = mount_points.clone();
         reported.retain(|point| !is_untouched_engine_file(point.as_path(), self.agent.started_at));
@@ -117,6 +129,8 @@ impl Exchange<'_> {
             // An older client neither sorts its candidates nor reads while it sends them.
             is_sorted |= batch.is_empty();
             engine_sees_writes |= batch.contains(&Candidate::Written(probe.0.clone()));
+            // The kernel's overlay shows holes itself, and its upper folder may have only a file's metadata.
+            batch.retain(|candidate| is_on_fuse || !matches!(candidate, Candidate::Extents(..)));
             if let Some(last) = batch.last().cloned() {
                 let next_earlier = || volume_candidates.next_if(|candidate| candidate.path() <= last.path());
                 batch.splice(..0, std::iter::from_fn(next_earlier));

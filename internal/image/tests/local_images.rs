@@ -2,9 +2,10 @@
 
 #![allow(clippy::unwrap_used, reason = "a test's helpers may panic")]
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::io::Write;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use sandkit_core::driver::Reporter;
@@ -122,10 +123,10 @@ impl Bench {
     }
 
     fn cached_folders(&self) -> usize {
-        self.path("home/cache/images-v1/roots")
-            .read_dir()
-            .unwrap()
-            .filter(|entry| entry.as_ref().unwrap().path().is_dir())
+        let entries = self.path("home/cache/images-v1").read_dir().unwrap().flatten();
+        entries
+            .flat_map(|kind| kind.path().read_dir().into_iter().flatten().flatten())
+            .filter(|entry| entry.path().is_dir())
             .count()
     }
 }
@@ -141,10 +142,29 @@ impl Drop for Bench {
 }
 
 fn names(root: &Path) -> String {
-    let walk = walkdir::WalkDir::new(root).min_depth(1).sort_by_file_name().into_iter();
-    walk.map(|entry| entry.unwrap().path().strip_prefix(root).unwrap().display().to_string())
-        .collect::<Vec<_>>()
-        .join(" ")
+    names_in_overlay(&[root.to_owned()])
+}
+
+/// What an overlay of `layers`, topmost first, would show.
+fn names_in_overlay(layers: &[PathBuf]) -> String {
+    let mut shown = BTreeSet::<PathBuf>::new();
+    for layer in layers.iter().rev() {
+        for entry in walkdir::WalkDir::new(layer)
+            .min_depth(1)
+            .into_iter()
+            .map(|entry| entry.unwrap())
+        {
+            let name = entry.path().strip_prefix(layer).unwrap();
+            if !entry.file_type().is_dir() {
+                shown.retain(|path| !path.starts_with(name));
+            }
+            // A character device is a whiteout.
+            if !entry.file_type().is_char_device() {
+                shown.insert(name.to_owned());
+            }
+        }
+    }
+    Vec::from_iter(shown.iter().map(|path| path.display().to_string())).join(" ")
 }
 
 #[tokio::test]
@@ -177,14 +197,37 @@ async fn layers_apply_in_order_with_whiteouts_and_links() {
         .await
         .unwrap();
     assert_eq!(
-        names(&root.path),
+        names_in_overlay(&root.layers),
         "lib one opaque opaque/sub opaque/sub/new swap tree tree/again two usr usr/lib usr/lib/through-link"
     );
-    let stat = |name| root.path.join(name).metadata().unwrap();
+    let stat = |name| {
+        root.layers
+            .iter()
+            .find_map(|layer| layer.join(name).metadata().ok())
+            .unwrap()
+    };
     assert_eq!(
         (stat("one").ino(), stat("usr/lib").mode() & 0o777),
         (stat("two").ino(), 0o555)
     );
+}
+
+#[tokio::test]
+async fn images_share_their_common_layers_until_the_last_is_pruned() {
+    let bench = Bench::new();
+    let first = bench.unpack(&[&["base"], &["first"]]).await.unwrap();
+    let second = bench.unpack(&[&["base"], &["second", ".wh.base"]]).await.unwrap();
+    assert_eq!(first.layers[1], second.layers[1]);
+    assert_eq!(names_in_overlay(&second.layers), "second");
+    let [own_layer, shared_layer] = <[_; 2]>::try_from(second.layers.clone()).unwrap();
+
+    drop(second);
+    bench.store().prune(Vec::new()).await.unwrap();
+    assert_eq!(names_in_overlay(&first.layers), "base first");
+    assert!(!own_layer.exists());
+    drop(first);
+    bench.store().prune(Vec::new()).await.unwrap();
+    assert!(!shared_layer.exists());
 }
 
 #[tokio::test]
@@ -309,7 +352,7 @@ async fn prune_spares_what_is_in_use() {
     assert_eq!(
         (
             bench.store().list().await.unwrap(),
-            names(&used.path),
+            names_in_overlay(&used.layers),
             bench.cached_folders()
         ),
         (vec![used.info], "used".into(), 1)

@@ -29,7 +29,9 @@ impl Inventory {
             resources.insert(format!("mount {line}"));
         }
         for path in paths_in(home.join("state")).flat_map(paths_in) {
-            if !is_reusable_socket(&path) {
+            // A tombstone says why its sandbox ended, and their number has a limit.
+            let is_tombstone = path.parent().is_some_and(|folder| folder.ends_with("ended-v1"));
+            if !is_reusable_socket(&path) && !is_tombstone {
                 resources.insert(format!("folder {}", path.display()));
             }
         }

@@ -27,12 +27,14 @@ pub(crate) enum Fault {
     KilledClient,
     /// The sandbox's keeper or container is killed during a call.
     KilledSandbox,
+    /// A second client process is killed while it takes, merges, deletes or collects snapshots.
+    KilledSnapshotClient,
     FullDisk,
 }
 
 impl Fault {
     /// Every fault but `FullDisk`, which affects all running sandboxes at once and so has its own phase in each round.
-    pub(crate) const INDEPENDENT: [Self; 7] = [
+    pub(crate) const INDEPENDENT: [Self; 8] = [
         Self::None,
         Self::Dropped,
         Self::CancelledSpawn,
@@ -40,6 +42,7 @@ impl Fault {
         Self::CancelledFork,
         Self::KilledClient,
         Self::KilledSandbox,
+        Self::KilledSnapshotClient,
     ];
 }
 
@@ -69,7 +72,7 @@ impl Soak {
         Filter::all().label("soak", &self.label)
     }
 
-    fn spec(&self) -> Result<Spec> {
+    pub(crate) fn spec(&self) -> Result<Spec> {
         Ok(Spec::image(std::env::var("SANDKIT_TEST_IMAGE")?)
             .memory(ByteSize::mib(256))
             .label("soak", &self.label))
@@ -85,7 +88,7 @@ impl Soak {
 
     /// A random delay of up to `max_spawn_times` times the duration of a spawn, so that faults land in every phase on
     /// a host of any speed.
-    fn random_delay(&self, random: &mut Rng, max_spawn_times: f64) -> Duration {
+    pub(crate) fn random_delay(&self, random: &mut Rng, max_spawn_times: f64) -> Duration {
         Duration::from_micros(self.spawn_micros.load(Ordering::Relaxed) as u64).mul_f64(random.f64() * max_spawn_times)
     }
 
@@ -111,6 +114,7 @@ impl Soak {
             Fault::CancelledFork => self.cancel_fork(random).await,
             Fault::KilledClient => self.kill_client(random).await,
             Fault::KilledSandbox => self.kill_sandbox(random).await,
+            Fault::KilledSnapshotClient => self.kill_snapshot_client(random).await,
             Fault::FullDisk => self.run_on_full_disk(random).await,
         }
     }

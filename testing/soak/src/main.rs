@@ -1,13 +1,15 @@
 //! The soak test: runs many sandbox lifecycles with random faults, and then looks for leaks.
 //!
 //! `scripts/soak` runs it as `soak BACKEND LIFECYCLES SEED`, with `SANDKIT_HOME` on a small disk of its own.
-//! `lifecycles` has the faults, `host` injects those that come from outside sandkit, and `leaks` finds what was left.
+//! `lifecycles` and `store_faults` have the faults, `host` injects those that come from outside sandkit, and
+//! `leaks` finds what was left.
 
 #![forbid(unsafe_code)]
 
 mod host;
 mod leaks;
 mod lifecycles;
+mod store_faults;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -45,6 +47,11 @@ async fn main() -> Result {
     let args: Vec<_> = std::env::args().skip(1).collect();
     match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["client", backend, label] => Soak::open(backend, label).await?.run_as_client().await,
+        ["snapshots", id, first_step] => {
+            let id: sandkit::SandboxId = id.parse()?;
+            let soak = Soak::open(id.backend(), "").await?;
+            soak.take_snapshots_for_ever(&id, first_step.parse()?).await
+        }
         [backend, count, seed] => run_soak(backend, count.parse()?, seed.parse()?).await,
         _ => Err("usage: soak BACKEND LIFECYCLES SEED".into()),
     }
@@ -101,9 +108,14 @@ async fn run_soak(backend: &str, count: usize, seed: u64) -> Result {
 async fn run_round(soak: &Arc<Soak>, size: usize, random: &mut Rng, tally: &mut Tally) -> Result {
     let full_disk_size = size / 10;
     run_lifecycles(soak, size - full_disk_size, random_fault, random, tally).await;
-    let _full_disk = FullDisk::fill(random.u64(..MAX_SPARE_DISK))?;
+    let series = soak.spawn_with_snapshot().await?;
+    let full_disk = FullDisk::fill(random.u64(..MAX_SPARE_DISK))?;
     run_lifecycles(soak, full_disk_size, |_| Fault::FullDisk, random, tally).await;
-    Ok(())
+    soak.take_steps_until_refused(&series).await?;
+    soak.backend.gc().await?;
+    series.teardown().await?;
+    drop(full_disk);
+    soak.check_and_delete_snapshots(series.id()).await
 }
 
 fn random_fault(random: &mut Rng) -> Fault {

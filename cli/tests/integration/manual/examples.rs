@@ -4,8 +4,8 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use sandkit::{
-    Backend, ByteSize, Command, ErrorKind, PoolOptions, Quota, Ready, Records, Result, Sandbox, Secret, SnapshotKind,
-    Spec,
+    Backend, ByteSize, Command, ErrorKind, PoolOptions, Quota, Ready, Records, Result, Sandbox, Secret, Snapshot,
+    SnapshotKind, Spec,
 };
 
 use crate::common::test_image;
@@ -71,6 +71,37 @@ async fn snapshots() -> Result<()> {
         ("gvisor", "it")
     );
     Ok(())
+}
+
+#[tokio::test]
+async fn going_back_and_committing() -> Result<()> {
+    let (backend, sandbox) = local().await?;
+    stdout(&sandbox, "echo 'touch broken; false' >migrate.sh; chmod +x migrate.sh").await?;
+
+    let before = sandbox
+        .snapshot_with(Snapshot::new(SnapshotKind::Files).label("step", "1"))
+        .await?;
+    if !sandbox.exec(Command::shell("./migrate.sh")).await?.success() {
+        sandbox.restore(&before.id).await?;
+    }
+    sandbox.commit("localhost:1/prepared").await?;
+
+    let prepared = backend.spawn(Spec::image("localhost:1/prepared")).await?;
+    assert_eq!(stdout(&prepared, "ls").await?, "migrate.sh\n");
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_persistent_sandbox() -> Result<()> {
+    let backend = sandkit::open("bubblewrap").await?;
+
+    let sandbox = backend.spawn(Spec::image(test_image()).persistent()).await?;
+    sandbox.files().write("notes", "kept").await?;
+    sandbox.stop().await?;
+    let again = backend.start(sandbox.id()).await?;
+
+    assert_eq!(stdout(&again, "cat notes").await?, "kept");
+    again.teardown().await
 }
 
 #[tokio::test]

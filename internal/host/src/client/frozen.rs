@@ -6,14 +6,14 @@ use futures_util::{StreamExt, TryFutureExt, stream};
 use sandkit_core::driver::LayerItem;
 use sandkit_core::{Bytes, Error, ErrorKind, Result, Streamed, TreeItem};
 use sandkit_protocol::layer::{Candidate, Cursor, RUNTIME_FOLDERS};
-use sandkit_protocol::wire::{ByteString, CaptureSource, Item, MAX_CLIENT_SILENCE, Message, Request};
+use sandkit_protocol::wire::{ByteString, CaptureSource, Item, MAX_CLIENT_SILENCE, MAX_DATA, Message, Request};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{AgentDriver, Call};
 use crate::layers::LayerPath;
 
-/// This many of the longest paths still fit one frame, even if JSON escapes every byte.
-const CANDIDATES_PER_MESSAGE: usize = 8;
+/// Half a frame, so that the candidates of one more path always fit.
+const BATCH_BYTES: usize = MAX_DATA / 2 - 1024;
 const SIGN_OF_LIFE_INTERVAL: Duration = Duration::from_secs(MAX_CLIENT_SILENCE.as_secs() / 6);
 
 /// A sandbox's file changes, or some files of its image, as a capture.
@@ -38,7 +38,11 @@ pub struct FrozenWorkload {
 
 impl FrozenWorkload {
     /// Has the agent pack `candidates`. Only for a source that the agent reads.
-    pub fn pack(self, candidates: Vec<Candidate>) -> FileChanges {
+    pub fn pack(self, mut candidates: Vec<Candidate>) -> FileChanges {
+        if self.sign_of_life.is_none() {
+            // An agent of release 0.1.0 knows no extents.
+            candidates.retain(|candidate| !matches!(candidate, Candidate::Extents(..)));
+        }
         let Self {
             call,
             home,
@@ -111,15 +115,19 @@ impl FrozenWorkload {
 fn sorted_batches(mut candidates: Vec<Candidate>) -> Vec<Message> {
     candidates.sort_by_cached_key(|candidate| LayerPath::new(candidate.path().as_os_str().as_encoded_bytes()));
     candidates.dedup();
-    let by_path: Vec<_> = candidates
-        .chunk_by(|a, b| a.path().as_os_str() == b.path().as_os_str())
-        .collect();
-    // A path can be both written and inherited, and those two candidates must be in one batch.
-    let batches = by_path.chunks(CANDIDATES_PER_MESSAGE / 2).map(<[_]>::concat);
-    std::iter::once(Vec::new())
-        .chain(batches)
-        .map(Message::Candidates)
-        .collect()
+    let mut batches = vec![Message::Candidates(Vec::new())];
+    let (mut batch, mut size) = (Vec::new(), 0);
+    // A path can be both written and inherited, and all of its candidates must be in one batch.
+    for of_one_path in candidates.chunk_by(|a, b| a.path().as_os_str() == b.path().as_os_str()) {
+        batch.extend_from_slice(of_one_path);
+        size += serde_json::to_vec(of_one_path).map_or(BATCH_BYTES, |json| json.len());
+        if size >= BATCH_BYTES {
+            batches.push(Message::Candidates(std::mem::take(&mut batch)));
+            size = 0;
+        }
+    }
+    batches.extend((!batch.is_empty()).then_some(Message::Candidates(batch)));
+    batches
 }
 
 impl AgentDriver {

@@ -90,8 +90,14 @@ impl Comparison {
             |(path, entry): &(&&LayerPath, &&Entry)| !present.get(*path).is_some_and(|now| now.restores_like(entry));
         let wrong = wanted.iter().filter(is_wrong);
         let mut layer = Changes(wrong.map(|(path, entry)| ((*path).clone(), (*entry).clone())).collect());
+        let stays_a_folder = |path: &LayerPath| match (wanted.get(path), present.get(path)) {
+            (Some(entry), _) => entry.is_folder(),
+            (None, entry) => entry.is_none_or(|entry| self.is_provided(path, entry)),
+        };
         for (path, entry) in &present {
-            if !wanted.contains_key(path) && !self.is_provided(path, entry) {
+            // A folder's deletion takes its content along. On fuse-overlayfs, a look into that folder would revive it.
+            let has_parent = path.parent().is_none_or(|parent| stays_a_folder(&parent));
+            if has_parent && !wanted.contains_key(path) && !self.is_provided(path, entry) {
                 layer.0.insert((*path).clone(), Entry::default());
             }
         }

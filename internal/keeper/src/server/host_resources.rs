@@ -254,8 +254,6 @@ enum Sweep {
     Gc,
     /// Waits for live keepers to exit, and spares nothing.
     Teardown,
-    /// The folders are no sandboxes', but have files that may belong to subordinate ids.
-    OtherFolders,
 }
 
 /// Takes the arguments `[--wait | --other] FOLDER…`, removes each folder whose keeper is dead, and prints its name.
@@ -264,7 +262,7 @@ enum Sweep {
 pub fn sweep(args: &[OsString]) -> io::Result<()> {
     let (sweep, folders) = match args {
         [flag, folders @ ..] if flag == "--wait" => (Sweep::Teardown, folders),
-        [flag, folders @ ..] if flag == "--other" => (Sweep::OtherFolders, folders),
+        [flag, folders @ ..] if flag == "--other" => return folders.iter().try_for_each(remove_other_folder),
         folders => (Sweep::Gc, folders),
     };
     let mut outcome = Ok(());
@@ -276,16 +274,25 @@ pub fn sweep(args: &[OsString]) -> io::Result<()> {
     outcome
 }
 
+/// Removes a folder that is no sandbox's, but whose files may belong to subordinate ids. The caller holds the locks.
+fn remove_other_folder(folder: &OsString) -> io::Result<()> {
+    let resources = HostResources {
+        folder: folder.into(),
+        lock: File::open(folder)?,
+        namespace: OnceCell::new(),
+    };
+    resources.remove()
+}
+
 fn sweep_folder(folder: &Path, sweep: Sweep) -> io::Result<()> {
     let live_keeper = match sweep {
         Sweep::Gc => LiveKeeper::Skip,
-        Sweep::Teardown | Sweep::OtherFolders => LiveKeeper::WaitForExit,
+        Sweep::Teardown => LiveKeeper::WaitForExit,
     };
     let Some(resources) = HostResources::take_over(folder, live_keeper)? else {
         return Ok(());
     };
     match (sweep, read_status(folder)) {
-        (Sweep::OtherFolders, _) => {}
         (_, Ok(None)) => resources.mark_as_ended(&EndReason::keeper_killed()),
         (_, Ok(Some(status))) if status.expires_at <= SystemTime::now() => resources.mark_as_ended(&EndReason::Expired),
         (Sweep::Teardown, _) => resources.mark_as_ended(&EndReason::TornDown),

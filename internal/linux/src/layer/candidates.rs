@@ -1,20 +1,26 @@
 //! Finds the paths that may differ from the image, looking only where the sandbox wrote.
 
 use std::ffi::CString;
+use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, FileType, fgetxattr, fstat, readlinkat, statat};
+use rustix::fs::{AtFlags, FileType, Mode, Stat, fgetxattr, fstat, openat, readlinkat, statat};
 use rustix::io::Errno;
 use sandkit_protocol::layer::format::WHITEOUT_PREFIX;
 use sandkit_protocol::layer::{Candidate, LayerFolders};
 use sandkit_protocol::wire::{ByteString, Failure};
 
-use super::tree::{Tree, failed_at, list_names};
+use super::file_content::{coarse_extents, has_holes};
+use super::tree::{SAFE_READ, Tree, failed_at, list_names};
 
 /// Below `PATH_MAX`, to leave room for what a restore puts around a path.
 const MAX_PATH: usize = 4000;
+/// A smaller file is read in a moment, with its holes.
+const MIN_SIZE_FOR_EXTENTS: i64 = 1 << 20;
+/// This many fit one message.
+const MAX_LISTED_EXTENTS: usize = 1024;
 
 /// Whether the overlay is known to mark each replaced folder with `user.overlay.opaque`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -37,6 +43,7 @@ pub fn find_candidates(
         layer_folders,
         written: Tree::open(layer_folders.written.as_path())?,
         images: images.iter().map(|root| Tree::open(root)).collect::<Result<_, _>>()?,
+        lists_extents: marks == OpaqueMarks::Unknown,
         candidates: Vec::new(),
         unvisited: vec![PendingFolder {
             path: PathBuf::from("/"),
@@ -53,6 +60,8 @@ struct Search<'a> {
     layer_folders: &'a LayerFolders,
     written: Tree,
     images: Vec<Tree>,
+    /// Whether the overlay may be fuse-overlayfs, which does not show where a file has holes.
+    lists_extents: bool,
     candidates: Vec<Candidate>,
     unvisited: Vec<PendingFolder>,
 }
@@ -127,6 +136,13 @@ impl Search<'_> {
                 Ok(FileType::Symlink) if is_skeleton_link() => self
                     .candidates
                     .push(Candidate::AsInImage(ByteString::from_os_str(child))),
+                Ok(FileType::RegularFile) if self.lists_extents && stat.as_ref().is_ok_and(is_large_and_sparse) => {
+                    let file = File::from(openat(folder, &name, SAFE_READ, Mode::empty())?);
+                    let extents = coarse_extents(&file, file.metadata()?.len(), MAX_LISTED_EXTENTS)?;
+                    let path = ByteString::from_os_str(child);
+                    self.candidates
+                        .extend([Candidate::Extents(path.clone(), extents), Candidate::Written(path)]);
+                }
                 // fuse-overlayfs may mark a deletion under another name. The `Inherited` candidates cover that case.
                 Ok(_) | Err(Errno::NOENT) => self.candidates.push(Candidate::Written(ByteString::from_os_str(child))),
                 Err(cause) => return Err(cause.into()),
@@ -163,6 +179,10 @@ pub fn expand_subtrees(
         candidates.push(Candidate::Written(top));
     }
     Ok(candidates)
+}
+
+fn is_large_and_sparse(stat: &Stat) -> bool {
+    stat.st_size >= MIN_SIZE_FOR_EXTENTS && has_holes(stat)
 }
 
 fn link_target(folder: impl AsFd, link: &Path) -> Option<CString> {

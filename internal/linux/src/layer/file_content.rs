@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::ops::Range;
 
-use rustix::fs::{SeekFrom, seek};
+use rustix::fs::{SeekFrom, Stat, seek};
 use rustix::io::Errno;
 use sandkit_protocol::layer::content::{EXTENT_ALIGNMENT, EXTENT_HEADER_BYTES, extent_header};
 use sandkit_protocol::layer::format::{Kind, padding};
@@ -13,6 +13,8 @@ use sandkit_protocol::wire::MAX_DATA;
 
 /// Bounds the memory for one file's extents. The last extent takes the rest of the file, with its holes.
 const MAX_EXTENTS: usize = 1 << 16;
+/// The unit of `st_blocks`.
+const STAT_BLOCK_BYTES: u64 = 512;
 
 /// A file whose header is in the layer, and whose content is not yet all there.
 #[derive(Debug)]
@@ -34,9 +36,8 @@ impl FileContent {
         (Kind::File(size), content)
     }
 
-    /// The data of `file`, without its holes.
-    pub(super) fn sparse(file: File, size: u64) -> io::Result<(Kind, Self)> {
-        let later_extents = data_extents(&file, size)?;
+    /// The data in the `extents` of `file`.
+    pub(super) fn sparse(file: File, size: u64, later_extents: VecDeque<Range<u64>>) -> (Kind, Self) {
         let packed_size_of = |extent: &Range<u64>| EXTENT_HEADER_BYTES + extent.end - extent.start;
         let packed_size = later_extents.iter().map(packed_size_of).sum();
         let content = Self {
@@ -44,7 +45,7 @@ impl FileContent {
             later_extents,
             padding: padding(packed_size),
         };
-        Ok((Kind::SparseFile { size, packed_size }, content))
+        (Kind::SparseFile { size, packed_size }, content)
     }
 
     /// Appends to `chunk` until it is full. Returns whether any content is left.
@@ -68,7 +69,25 @@ impl FileContent {
     }
 }
 
-fn data_extents(file: &File, size: u64) -> io::Result<VecDeque<Range<u64>>> {
+/// Whether fewer blocks are in use than the size needs.
+pub(super) fn has_holes(stat: &Stat) -> bool {
+    stat.st_blocks.unsigned_abs() * STAT_BLOCK_BYTES < stat.st_size.unsigned_abs()
+}
+
+/// At most `limit` ranges that hold all of the file's data. Of the holes, only the largest are left out.
+pub(super) fn coarse_extents(file: &File, size: u64, limit: usize) -> io::Result<Vec<Range<u64>>> {
+    let extents = Vec::from(data_extents(file, size)?);
+    let mut gaps: Vec<_> = extents
+        .windows(2)
+        .map(|pair| pair[1].start.saturating_sub(pair[0].end))
+        .collect();
+    gaps.sort_unstable_by(|a, b| b.cmp(a));
+    let largest_bridged = gaps.get(limit - 1).copied().unwrap_or(0);
+    let neighbours = extents.chunk_by(|a, b| b.start.saturating_sub(a.end) <= largest_bridged);
+    Ok(neighbours.map(|run| run[0].start..run[run.len() - 1].end).collect())
+}
+
+pub(super) fn data_extents(file: &File, size: u64) -> io::Result<VecDeque<Range<u64>>> {
     let mut extents = VecDeque::new();
     let mut end = 0;
     while end < size {

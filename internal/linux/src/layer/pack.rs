@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
+use std::ops::Range;
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -15,14 +16,12 @@ use sandkit_protocol::layer::format::{BLOCK, Kind, Member, is_kept_xattr};
 use sandkit_protocol::layer::{Candidate, Cursor, Stamp};
 use sandkit_protocol::wire::{ByteString, Failure, MAX_DATA};
 
-use super::file_content::{FileContent, changed_meanwhile};
+use super::file_content::{FileContent, changed_meanwhile, data_extents, has_holes};
 use super::tree::{SAFE_READ, Tree, failed_at, list_names};
 
 const MAX_LEFT_OUT: usize = 1000;
 /// Linux's limit for an extended attribute's value, and for a file's list of attribute names.
 const MAX_XATTR_SIZE: usize = 64 * 1024;
-/// The unit of `st_blocks`.
-const STAT_BLOCK_BYTES: u64 = 512;
 
 /// What a [`Packer`] writes.
 #[derive(Debug, Clone)]
@@ -50,6 +49,8 @@ pub struct Packer {
     listings: HashMap<PathBuf, HashSet<PathBuf>>,
     /// Sorted, so each folder precedes its content.
     remaining: BTreeMap<PathBuf, Action>,
+    /// From the [`Candidate::Extents`] of the files that are not yet packed.
+    listed_extents: HashMap<PathBuf, Vec<Range<u64>>>,
     expects_batches: bool,
     format: Format,
     /// The entry that precedes all others in a capture.
@@ -87,6 +88,7 @@ impl Packer {
             mount_points: mount_points.to_vec(),
             listings: HashMap::new(),
             remaining: BTreeMap::new(),
+            listed_extents: HashMap::new(),
             expects_batches: true,
             clock: match format {
                 Format::Layer => None,
@@ -118,6 +120,9 @@ impl Packer {
                     {
                         self.remaining.insert(path.to_owned(), Action::Delete);
                     }
+                }
+                (Candidate::Extents(_, extents), ..) => {
+                    self.listed_extents.insert(path.to_owned(), extents.clone());
                 }
                 (Candidate::AsInImage(_), ..) => {
                     self.remaining.insert(path.to_owned(), Action::MarkAsInImage);
@@ -266,9 +271,16 @@ impl Packer {
         if !self.keep_agent_files && path == Path::new(RESOLVER_FILE) && starts_with(&file, ADDED_NAMESERVER) {
             size = size.saturating_sub(file.seek(SeekFrom::Start(ADDED_NAMESERVER.len() as u64))?);
         }
-        let has_holes = stat.st_blocks.unsigned_abs() * STAT_BLOCK_BYTES < size && !may_be_agents(path);
-        let (kind, content) = match self.format {
-            Format::Capture(_) if has_holes => FileContent::sparse(file, size)?,
+        let (kind, content) = match (&self.format, self.listed_extents.remove(path)) {
+            (Format::Layer, _) => FileContent::plain(file, size),
+            _ if may_be_agents(path) => FileContent::plain(file, size),
+            (_, Some(extents)) if extents.last().is_none_or(|last| last.end <= size) => {
+                FileContent::sparse(file, size, extents.into())
+            }
+            _ if has_holes(stat) => {
+                let extents = data_extents(&file, size)?;
+                FileContent::sparse(file, size, extents)
+            }
             _ => FileContent::plain(file, size),
         };
         self.current_file = Some((path.into(), content));

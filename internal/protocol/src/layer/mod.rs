@@ -7,6 +7,7 @@ pub mod content;
 mod cursor;
 pub mod format;
 
+use std::ops::Range;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
@@ -33,12 +34,18 @@ pub enum Candidate {
     AsInImage(ByteString),
     /// Of an image: the path goes into the layer with all that is under it.
     Subtree(ByteString),
+    /// Where a written file has data, for an agent whose root cannot tell data from holes. The ranges are in order.
+    Extents(ByteString, Vec<Range<u64>>),
 }
 
 impl Candidate {
     /// The path, whose order is that of a layer: each folder directly before its content.
     pub fn path(&self) -> &Path {
-        let (Self::Written(path) | Self::Inherited(path) | Self::AsInImage(path) | Self::Subtree(path)) = self;
+        let (Self::Written(path)
+        | Self::Inherited(path)
+        | Self::AsInImage(path)
+        | Self::Subtree(path)
+        | Self::Extents(path, _)) = self;
         path.as_path()
     }
 }
