@@ -76,6 +76,12 @@ impl ListedContainer {
             .filter(SandboxDescriptor::is_persistent)
     }
 
+    /// Such a container may be a persistent sandbox of a later release.
+    fn has_unknown_descriptor(&self) -> bool {
+        let encoded = self.labels.get(DESCRIPTOR_LABEL);
+        encoded.is_some_and(|encoded| SandboxDescriptor::decode(encoded).is_err())
+    }
+
     fn has_expired(&self) -> bool {
         self.name_state.expires_at <= SystemTime::now()
     }
@@ -95,7 +101,7 @@ impl ListedContainer {
     fn is_abandoned(&self) -> bool {
         let is_overdue = |time: SystemTime, grace| time.elapsed().is_ok_and(|elapsed| elapsed > grace);
         match self.state {
-            State::EXITED if self.stopped_descriptor().is_some() => self.has_expired(),
+            State::EXITED if self.stopped_descriptor().is_some() || self.has_unknown_descriptor() => self.has_expired(),
             State::EXITED | State::DEAD | State::REMOVING => true,
             State::CREATED => {
                 let is_owner_dead = self.labels.get(OWNER_LABEL).is_some_and(|owner| owner::is_dead(owner));

@@ -26,13 +26,17 @@ use crate::state::BackendState;
 /// The name carries the format's version.
 const FOLDER: &str = "docker-layers-v1";
 const MARKERS: &str = "images";
+/// An engine allows 125 layers, and a container adds two.
+const MAX_IMAGE_LAYERS: usize = 120;
 
 /// Several engines may share one home.
 fn engine_folder(backend: &BackendState) -> PathBuf {
+    // Both spellings of the usual socket are in use.
+    let address = backend.engine.address.replace("/var/run/", "/run/");
     backend
         .home
         .state_path(FOLDER)
-        .join(hex::encode(&Sha256::digest(&backend.engine.address)[..8]))
+        .join(hex::encode(&Sha256::digest(address)[..8]))
 }
 
 pub(crate) fn sandbox_folder(backend: &BackendState, id: &SandboxId) -> PathBuf {
@@ -126,24 +130,25 @@ async fn write_archive(
     let (backend, stack, layer) = (Arc::clone(backend), stack.clone(), layer.clone());
     let (config, lower_digests) = (below.config.clone(), below.layer_digests.clone());
     blocking(move || {
-        if !stack.suits_engine(&layer).map_err(layer_error)? {
+        let parts = stack.engine_layers(&layer).map_err(layer_error)?;
+        let Some(parts) = parts.filter(|parts| lower_digests.len() + parts.len() <= MAX_IMAGE_LAYERS) else {
             return Err(Error::new(
                 ErrorKind::Unsupported,
-                "the engine would not unpack the layer exactly",
+                "the engine cannot hold the layer exactly",
             ));
-        }
+        };
         let scratch = backend.home.state_folder(FOLDER)?;
         let write = || {
             let _entry = backend.snapshots.layer_cache().hold(&stack, &layer)?;
             let markers = engine_folder(&backend).join(MARKERS);
             fs::create_dir_all(&markers)?;
             File::create(markers.join(marker))?;
-            let write_layer = |output: &mut dyn Write| stack.write_for_engine(&layer, output);
+            let writers = Vec::from_iter(parts.iter().map(|part| |output: &mut dyn Write| part.write(output)));
             write_archive_on_top(
                 tempfile::tempfile_in(scratch)?,
                 &config,
                 &lower_digests,
-                &write_layer,
+                &writers,
                 &options,
             )
         };

@@ -109,13 +109,13 @@ impl Run {
 
     async fn time_forks(&self, count: usize) -> Duration {
         let started = Instant::now();
-        let clones = self
+        let forked = self
             .source
-            .fork_with(Fork::new(count).kind(SnapshotKind::Files))
+            .fork_with(count, Fork::new().kind(SnapshotKind::Files))
             .await
             .unwrap();
         let elapsed = started.elapsed();
-        for outcome in join_all(clones.iter().map(Sandbox::teardown)).await {
+        for outcome in join_all(forked.sandboxes.iter().map(Sandbox::teardown)).await {
             outcome.unwrap();
         }
         elapsed

@@ -89,10 +89,11 @@ fn a_sandbox_that_is_gone_says_why() {
 #[test]
 fn a_step_is_undone_and_the_result_becomes_an_image() {
     let machine = Machine::new();
-    let id = machine.create(&format!("--image {}", test_image()));
+    machine.write("cover/file", "");
+    let id = machine.create(&format!("--image {} --mount ./cover:/etc/apt", test_image()));
     machine.ok(&format!("exec {id}"), Some("echo good >state"));
     let snapshot = machine.id(&format!("snapshot {id} --label step=1 --lifetime 1h"));
-    machine.ok(&format!("exec {id}"), Some("echo bad >state; rm /usr/bin/tac"));
+    machine.ok(&format!("exec {id}"), Some(r#"echo bad >state; rm /usr/bin/tac; mkfifo pipe; python3 -c 'import os; os.setxattr(".", "user.a", b"1")'"#));
     machine.id(&format!("snapshot {id} --label step=2"));
     let listed = json(machine.ok("snapshots --label step=1 --json", None));
     assert_eq!(
@@ -101,11 +102,16 @@ fn a_step_is_undone_and_the_result_becomes_an_image() {
     );
 
     machine.ok(&format!("restore {id} {snapshot}"), None);
+    let look = "ls; python3 -c 'import os; print(os.listxattr())'";
+    assert_eq!(machine.ok(&format!("exec {id}"), Some(look)), "state\n[]\n");
     // No registry has this host, so a name that sandkit failed to find reaches nobody.
     machine.ok(&format!("commit {id} localhost:1/prepared"), None);
     for backend in BACKENDS {
-        let run = format!("run --backend {backend} --image localhost:1/prepared -- tac state");
-        assert_eq!(machine.ok(&run, None), "good\n");
+        let run = format!("run --backend {backend} --image localhost:1/prepared");
+        assert_eq!(
+            machine.ok(&run, Some("tac state; test -d /etc/apt/apt.conf.d")),
+            "good\n"
+        );
     }
     machine.ok("images rm --backend docker localhost:1/prepared", None);
     assert!(!machine.ok("images", None).contains("prepared"));

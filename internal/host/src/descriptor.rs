@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::LayerRef;
 
-/// Version 2 is for a sandbox that has mounted layers or is persistent, which release 0.1.0 would save wrongly or remove.
+/// Version 2 is for a sandbox that has mounted layers or is persistent, which release 0.1.0 would handle wrongly.
 /// Any other descriptor is still written as version 1.
 const VERSION: u32 = 2;
 

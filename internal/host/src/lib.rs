@@ -45,7 +45,7 @@ pub use container_keeper::ContainerKeeper;
 pub use descriptor::{MemorySnapshotConfig, SandboxDescriptor};
 pub use end_error::{ended_or_unknown, gone_error, no_such_sandbox, stopped_error, without_keeper_log};
 pub use layer_report::parse_layer_report;
-pub use layers::{LayerCache, LayerRef, Stack, layer_error};
+pub use layers::{EngineLayer, LayerCache, LayerRef, Stack, layer_error};
 #[cfg(target_os = "linux")]
 pub use local::{
     AGENT_PATH, Bind, CgroupPlan, Cgroups, CpuLimitOnRestore, GuestKernel, Layout, LocalBackend, LocalRuntime, NoIdMap,

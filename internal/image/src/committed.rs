@@ -34,6 +34,21 @@ const MAX_BASE_LAYERS: usize = 64;
 /// Writes one layer as a tar.
 pub type LayerSource<'a> = &'a dyn Fn(&mut dyn Write) -> io::Result<()>;
 
+/// The image on which a commit builds.
+#[derive(Debug)]
+pub struct CommitBase {
+    /// The image's [identity](Config::identity).
+    pub identity: String,
+    /// Names the kind of sandbox that reads the image's files. Only those of one kind see the same files and owners.
+    pub reader: String,
+}
+
+impl CommitBase {
+    fn flattened_key(&self) -> String {
+        format!("{} {}", self.identity, self.reader)
+    }
+}
+
 /// A name's `KEY.json`.
 #[derive(Serialize, Deserialize)]
 struct Description {
@@ -43,7 +58,7 @@ struct Description {
     /// The digests of the layers, lowest first.
     layers: Vec<String>,
     identity: String,
-    /// The identity of the image whose files the first layer has.
+    /// Names the [`CommitBase`] whose files the first layer has.
     flattened_identity: String,
 }
 
@@ -100,19 +115,19 @@ impl CommittedImages {
         }
     }
 
-    /// Whether a commit on the image with this identity can share the layers of an earlier commit.
-    pub fn has_base(&self, identity: &str) -> bool {
-        find_base(&self.home.state_path(FOLDER), identity).is_some()
+    /// Whether a commit on `base` can share the layers of an earlier commit.
+    pub fn has_base(&self, base: &CommitBase) -> bool {
+        find_base(&self.home.state_path(FOLDER), base).is_some()
     }
 
-    /// Stores the image `name`, whose layers are those of `base_identity` and then `changes`. Returns its size.
+    /// Stores the image `name`, whose layers are those of `base` and then `changes`. Returns its size.
     ///
     /// `flattened_base` is needed unless [`has_base`](Self::has_base) holds.
     pub fn add(
         &self,
         name: &str,
         config: &Config,
-        base_identity: &str,
+        base: &CommitBase,
         flattened_base: Option<LayerSource>,
         changes: LayerSource,
     ) -> io::Result<u64> {
@@ -121,9 +136,9 @@ impl CommittedImages {
             let scratch = folder.join(PARTIAL);
             remove_tree(&scratch)?;
             fs::create_dir(&scratch)?;
-            let (mut layers, flattened_identity) = match (find_base(&folder, base_identity), flattened_base) {
+            let (mut layers, flattened_identity) = match (find_base(&folder, base), flattened_base) {
                 (Some(base), _) => (link_layers(&folder, &base, &scratch)?, base.flattened_identity),
-                (None, Some(base)) => (vec![write_layer(&scratch, base)?], base_identity.to_owned()),
+                (None, Some(files)) => (vec![write_layer(&scratch, files)?], base.flattened_key()),
                 (None, None) => return Err(io::Error::other("its base image was removed meanwhile")),
             };
             layers.push(write_layer(&scratch, changes)?);
@@ -137,12 +152,18 @@ impl CommittedImages {
                 layers,
                 flattened_identity,
             };
+            // The name's earlier image is about to go, so this one must survive a power failure.
             if !folder.join(&description.fingerprint).exists() {
+                scratch
+                    .read_dir()?
+                    .try_for_each(|entry| File::open(entry?.path())?.sync_all())?;
                 fs::rename(&scratch, folder.join(&description.fingerprint))?;
             }
             let path = folder.join(key_of(name).ok_or(io::ErrorKind::InvalidInput)?);
             fs::write(path.with_extension(PARTIAL), serde_json::to_vec(&description)?)?;
+            File::open(path.with_extension(PARTIAL))?.sync_all()?;
             fs::rename(path.with_extension(PARTIAL), path)?;
+            File::open(&folder)?.sync_all()?;
             Ok(description.size)
         })
     }
@@ -186,14 +207,14 @@ fn descriptions(folder: &Path) -> impl Iterator<Item = Description> {
     description_files(folder).filter_map(|path| read_description(&path).ok())
 }
 
-/// An image that has the files of `identity`, cut down to the layers that hold them.
-fn find_base(folder: &Path, identity: &str) -> Option<Description> {
+/// An image that has the files of `base`, cut down to the layers that hold them.
+fn find_base(folder: &Path, base: &CommitBase) -> Option<Description> {
     descriptions(folder).find_map(|mut image| {
-        if image.flattened_identity == identity {
+        if image.flattened_identity == base.flattened_key() {
             image.layers.truncate(1);
             return Some(image);
         }
-        (image.identity == identity && image.layers.len() < MAX_BASE_LAYERS).then_some(image)
+        (image.identity == base.identity && image.layers.len() < MAX_BASE_LAYERS).then_some(image)
     })
 }
 

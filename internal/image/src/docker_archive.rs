@@ -2,12 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, BufWriter, Seek};
+use std::io::{self, BufWriter, Seek, Write};
 use std::path::Path;
 
 use serde_json::json;
 
-use crate::committed::LayerSource;
 use crate::config::Config;
 use crate::digest::HashingWriter;
 use crate::manifest::Image;
@@ -29,26 +28,30 @@ pub struct ArchiveOptions {
     pub labels: BTreeMap<&'static str, String>,
 }
 
-/// Writes to `file` the archive of an image that adds `layer` to layers which the engine has. Returns the file, rewound.
+/// Writes to `file` the archive of an image that adds `layers` to those which the engine has. Returns the file, rewound.
 ///
 /// An engine finds those layers by `lower_digests`, and does not read their files in the archive.
 pub fn write_archive_on_top(
     file: File,
     config: &Config,
     lower_digests: &[String],
-    layer: LayerSource,
+    layers: &[impl Fn(&mut dyn Write) -> io::Result<()>],
     options: &ArchiveOptions,
 ) -> io::Result<File> {
     let mut archive = tar::Builder::new(file);
     append_file(&mut archive, "lower.tar", &PLACEHOLDER)?;
-    let mut header = file_header();
-    let mut writer = BufWriter::with_capacity(WRITE_BUFFER_BYTES, archive.append_writer(&mut header, "top.tar")?);
-    let mut hashing = HashingWriter::new(&mut writer);
-    layer(&mut hashing)?;
-    let digests = [lower_digests, &[hashing.digest().to_string()]].concat();
-    writer.into_inner()?.finish()?;
     let mut names = vec!["lower.tar".to_owned(); lower_digests.len()];
-    names.push("top.tar".into());
+    let mut digests = lower_digests.to_vec();
+    for (index, write_layer) in layers.iter().enumerate() {
+        let name = format!("{index}.tar");
+        let mut header = file_header();
+        let mut writer = BufWriter::with_capacity(WRITE_BUFFER_BYTES, archive.append_writer(&mut header, &name)?);
+        let mut hashing = HashingWriter::new(&mut writer);
+        write_layer(&mut hashing)?;
+        digests.push(hashing.digest().to_string());
+        writer.into_inner()?.finish()?;
+        names.push(name);
+    }
     finish(archive, config, &names, &digests, options)
 }
 

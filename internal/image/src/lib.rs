@@ -44,7 +44,7 @@ mod store;
 mod unpack;
 
 pub use cache::{Freshness, ImageFormat};
-pub use committed::{CommittedImages, LayerSource};
+pub use committed::{CommitBase, CommittedImages, LayerSource};
 pub use config::{BaseImage, Config, check_base_image};
 pub use credentials::RegistryCredentials;
 pub use disk::DiskTools;

@@ -18,6 +18,7 @@ macro_rules! opaque_debug {
 
 mod call;
 mod capabilities;
+mod commit;
 mod convert;
 mod current_files;
 mod driver;

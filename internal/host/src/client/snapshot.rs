@@ -1,24 +1,18 @@
-//! Takes snapshots, exports, compares, rolls back and commits, from whatever can read a sandbox's files.
+//! Takes snapshots, exports, compares and rolls back, from whatever can read a sandbox's files.
 
-use std::collections::BTreeMap;
-use std::io::Write;
 use std::time::Instant;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use sandkit_core::driver::{DiffRequest, LayerItem, SnapshotRequest};
 use sandkit_core::internal::blocking;
-use sandkit_core::{
-    ByteSize, Difference, Error, ErrorKind, ImageInfo, Result, SandboxInfo, SnapshotId, SnapshotInfo, SnapshotKind,
-    Streamed,
-};
-use sandkit_image::{CommittedImages, Config};
+use sandkit_core::{Difference, Error, ErrorKind, Result, SnapshotId, SnapshotInfo, SnapshotKind, Streamed};
 use sandkit_protocol::layer::{Candidate, Ownership};
-use sandkit_protocol::wire::{ByteString, Request};
+use sandkit_protocol::wire::Request;
 
 use super::current_files::{Contents, FileReader};
 use super::{AgentDriver, MemoryCheckpoint, SnapshotSource, tar_stream};
 use crate::layers::{Changes, Comparison, Dialect, LayerPath, layer_error};
-use crate::snapshots::Draft;
+use crate::snapshots::{Draft, SnapshotStore};
 
 impl AgentDriver {
     pub(super) fn snapshot_source(&self) -> Result<&dyn SnapshotSource> {
@@ -58,8 +52,15 @@ impl AgentDriver {
         };
         tracing::debug!(sandbox = %reader.info.id, elapsed = ?started.elapsed(), "stored the snapshot's layers");
         // The first start from the snapshot tries again, and can copy the files instead.
-        if let Err(error) = source.prepare(draft.stack(), is_for_fork).await {
-            tracing::debug!(cause = ?error.message(), "cannot get the snapshot ready to be mounted");
+        match source.prepare(draft.stack(), is_for_fork).await {
+            Err(error) if error.kind() == ErrorKind::InvalidData => {
+                let (id, base) = (reader.info.id.clone(), source.base_layers());
+                let forget = move |store: &SnapshotStore| store.forget_lineage(&id, &base).map_err(layer_error);
+                source.snapshot_store().run_blocking(forget).await?;
+                return Err(error.with_fix("an earlier snapshot has the damage: take this one again"));
+            }
+            Err(error) => tracing::debug!(cause = ?error.message(), "cannot get the snapshot ready to be mounted"),
+            Ok(()) => {}
         }
         let snapshot = draft.finish(source.base_layers().folder).await?;
         tracing::debug!(sandbox = %reader.info.id, snapshot = %snapshot.id, elapsed = ?started.elapsed(), "stored a snapshot");
@@ -117,53 +118,7 @@ impl AgentDriver {
         frozen.finish(tar_stream::send(layer, Dialect::Internal)).await
     }
 
-    /// Makes the image `name`: the sandbox's image as one layer, or as an earlier commit has it, and the changes on top.
-    pub(super) async fn commit_image(&self, name: String) -> Result<ImageInfo> {
-        CommittedImages::check_name(&name)?;
-        let reader = FileReader::new(self).await?;
-        let config = committed_config(reader.source.image_config().await?, &reader.info);
-        let scratch = reader.scratch().await?;
-        let changes = reader.read(scratch.clone()).await?.changes;
-        if let Some(path) = changes.find_whiteout_name() {
-            let error = Error::new(
-                ErrorKind::Unsupported,
-                "an image cannot hold a name that starts with `.wh.`",
-            );
-            return Err(error
-                .with_path(path.to_bytes())
-                .with_fix("rename it, or take a snapshot instead"));
-        }
-        let images = CommittedImages::new(reader.source.snapshot_store().home().clone());
-        let identity = reader.info.image_id.clone();
-        let (has_base, images, identity) = blocking(move || Ok((images.has_base(&identity), images, identity))).await?;
-        let whole_image = if has_base {
-            Vec::new()
-        } else {
-            vec![Candidate::Subtree(ByteString::from_os_str("/"))]
-        };
-        let mut base = self.image_files(whole_image, scratch).await?;
-        base.add_runtime_folders();
-        let backend = reader.info.id.backend().to_owned();
-        blocking(move || {
-            let write_base = |output: &mut dyn Write| base.write_tar(Dialect::Image, output);
-            let write_changes = |output: &mut dyn Write| changes.write_tar(Dialect::Image, output);
-            let size = images.add(
-                &name,
-                &config,
-                &identity,
-                (!has_base).then_some(&write_base),
-                &write_changes,
-            );
-            Ok(ImageInfo::new(
-                backend,
-                name,
-                ByteSize::bytes(size.map_err(layer_error)?),
-            ))
-        })
-        .await
-    }
-
-    async fn image_files(&self, candidates: Vec<Candidate>, contents: Contents) -> Result<Changes> {
+    pub(super) async fn image_files(&self, candidates: Vec<Candidate>, contents: Contents) -> Result<Changes> {
         if candidates.is_empty() {
             return Ok(Changes::default());
         }
@@ -194,16 +149,10 @@ async fn compare(old: Changes, reader: &FileReader<'_>) -> Result<Comparison> {
         old,
         new: files.changes,
         provided_folders: files.provided_folders,
+        left_out: files
+            .left_out
+            .iter()
+            .map(|path| LayerPath::new(path.as_bytes()))
+            .collect(),
     })
-}
-
-/// The image's configuration, with the sandbox's own variables, user and work folder.
-fn committed_config(mut config: Config, info: &SandboxInfo) -> Config {
-    let image_env = config.env.iter().flatten().filter_map(|pair| pair.split_once('='));
-    let own_env = info.env.iter().map(|(name, value)| (name.as_str(), value.as_str()));
-    let env: BTreeMap<_, _> = image_env.chain(own_env).collect();
-    config.env = Some(env.iter().map(|(name, value)| format!("{name}={value}")).collect());
-    config.user = Some(info.user.clone());
-    config.working_dir = Some(String::from_utf8_lossy(info.workdir.as_bytes()).into_owned());
-    config
 }

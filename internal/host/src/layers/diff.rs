@@ -18,6 +18,8 @@ pub(crate) struct Comparison {
     pub(crate) new: Changes,
     /// The folders that sandkit made for the sandbox, such as mount points and the work folder.
     pub(crate) provided_folders: Vec<LayerPath>,
+    /// What `new` leaves out. A pipe or a socket among these is a deletion there.
+    pub(crate) left_out: Vec<LayerPath>,
 }
 
 impl Comparison {
@@ -94,11 +96,13 @@ impl Comparison {
             (Some(entry), _) => entry.is_folder(),
             (None, entry) => entry.is_none_or(|entry| self.is_provided(path, entry)),
         };
-        for (path, entry) in &present {
+        let pipes_and_sockets = self.left_out.iter().filter_map(|path| self.new.0.get_key_value(path));
+        let existing = present.iter().map(|(path, entry)| (*path, *entry));
+        for (path, entry) in existing.chain(pipes_and_sockets.filter(|(_, entry)| entry.is_deleted())) {
             // A folder's deletion takes its content along. On fuse-overlayfs, a look into that folder would revive it.
             let has_parent = path.parent().is_none_or(|parent| stays_a_folder(&parent));
             if has_parent && !wanted.contains_key(path) && !self.is_provided(path, entry) {
-                layer.0.insert((*path).clone(), Entry::default());
+                layer.0.insert(path.clone(), Entry::default());
             }
         }
         layer.complete_from(wanted.iter().map(|(path, entry)| (*path, *entry)), |path| {

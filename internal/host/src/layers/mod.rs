@@ -7,6 +7,7 @@
 //! | `stack` | The layers of one snapshot, and when they are merged |
 //! | `capture`, `tar_reader` | Turn the tar that a sandbox sends into changes |
 //! | `tar_writer` | Turns changes into a tar |
+//! | `for_engine` | Shapes changes into an image's layers |
 //! | `diff` | Compares two states of a sandbox's files |
 //! | `cache` | The unpacked layers that sandboxes mount, and their removal |
 //!
@@ -18,6 +19,7 @@ mod capture;
 mod changes;
 mod diff;
 mod file;
+mod for_engine;
 mod stack;
 mod tar_reader;
 mod tar_writer;
@@ -31,6 +33,7 @@ pub(crate) use self::capture::{Capture, CaptureOptions, is_unknown_stamp};
 pub(crate) use self::changes::{Changes, LayerPath};
 pub(crate) use self::diff::Comparison;
 pub(crate) use self::file::LayerWriter;
+pub use self::for_engine::EngineLayer;
 pub(crate) use self::stack::{ACCOUNT_FILES, OpenStack};
 pub use self::stack::{LayerRef, Stack};
 pub(crate) use self::tar_reader::for_each_member;

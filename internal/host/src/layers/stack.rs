@@ -1,7 +1,7 @@
 //! The layers of one snapshot or sandbox, and the rule by which they are merged.
 
 use std::fs::{self, File};
-use std::io::{self, Seek, Write};
+use std::io::{self, Seek};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -9,8 +9,9 @@ use sandkit_protocol::persistent::LAYER_EXTENSION;
 use serde::{Deserialize, Serialize};
 
 use super::changes::{Changes, Entry, LayerPath};
+use super::damage;
 use super::file::{LayerFile, LayerWriter};
-use super::{Dialect, damage};
+use super::for_engine::EngineLayer;
 
 /// A deeper stack is merged. Each layer slows every lookup in a sandbox, and an engine takes about 125 in all.
 const MAX_DEPTH: usize = 32;
@@ -120,14 +121,16 @@ impl Stack {
         Ok(Self::new(folder.to_owned(), self.layers.clone()))
     }
 
-    /// Writes one layer as an image has it, which is only exact if [`suits_engine`](Self::suits_engine).
-    pub fn write_for_engine(&self, layer: &LayerRef, output: &mut dyn Write) -> io::Result<()> {
-        self.read_layer(layer)?.write_tar(Dialect::Image, output)
+    /// The image layers that stand for `layer`, lowest first. `None` if a container engine cannot hold it exactly.
+    pub fn engine_layers(&self, layer: &LayerRef) -> io::Result<Option<Vec<EngineLayer>>> {
+        Ok(self.read_layer(layer)?.into_engine_layers())
     }
 
-    /// Whether a container engine unpacks `layer` to exactly the files that the layer has.
-    pub fn suits_engine(&self, layer: &LayerRef) -> io::Result<bool> {
-        Ok(self.read_layer(layer)?.suits_engine())
+    /// Waits until the layers are on disk.
+    pub fn sync(&self) -> io::Result<()> {
+        self.layers
+            .iter()
+            .try_for_each(|layer| File::open(self.path_of(layer))?.sync_all())
     }
 
     /// Whether the layers have anything at one of `mount_points`, or anything but a folder on the way there.

@@ -5,18 +5,11 @@ use std::collections::hash_map::Entry as MapEntry;
 use std::io::{self, BufWriter, Read, Write};
 
 use sandkit_protocol::layer::content::{EXTENT_HEADER_BYTES, extent_header};
-use sandkit_protocol::layer::format::{BLOCK, Kind, Member, WHITEOUT_PREFIX, padding};
+use sandkit_protocol::layer::format::{BLOCK, Kind, Member, padding};
 use sandkit_protocol::wire::MAX_DATA;
 
 use super::changes::{Changes, Entry, LayerPath, Node};
 use super::file::Content;
-
-/// An engine fills holes with zeros, so a layer with more than this of them is copied into each container instead.
-const MAX_ENGINE_HOLE_BYTES: u64 = 256 << 20;
-/// An engine unpacks under a long path of its own.
-const MAX_ENGINE_PATH: usize = 3000;
-/// The last second that a Go program can set as a file's time.
-const MAX_ENGINE_TIME: i64 = i64::MAX / 1_000_000_000;
 
 /// Who reads the tar.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -57,28 +50,6 @@ impl Changes {
         // Two empty blocks end a tar.
         writer.zeros(2 * BLOCK as u64)?;
         writer.output.flush()
-    }
-
-    /// A path that [`Dialect::Image`] cannot hold, because the path would be read as a deletion.
-    pub(crate) fn find_whiteout_name(&self) -> Option<&LayerPath> {
-        self.0.keys().find(|path| path.name().starts_with(WHITEOUT_PREFIX))
-    }
-
-    /// Whether a container engine unpacks [`Dialect::Image`] to exactly these changes.
-    pub(super) fn suits_engine(&self) -> bool {
-        let is_plain = |(path, entry): (&LayerPath, &Entry)| {
-            let is_pax_key = |name: &[u8]| str::from_utf8(name).is_ok_and(|name| !name.contains('='));
-            path.len() <= MAX_ENGINE_PATH
-                // An engine gives a folder that the layer only implies a mode and an owner of its own.
-                && path.parent().is_none_or(|parent| self.get(&parent).is_some())
-                && (0..MAX_ENGINE_TIME).contains(&entry.modified.0)
-                && entry.xattrs.iter().all(|(name, value)| is_pax_key(&name.0) && !value.0.is_empty())
-        };
-        let files = self.0.values().filter_map(Entry::file);
-        let hole_bytes = files.fold(0_u64, |sum, file| {
-            sum.saturating_add(file.content.size - file.content.stored_size())
-        });
-        self.find_whiteout_name().is_none() && hole_bytes <= MAX_ENGINE_HOLE_BYTES && self.0.iter().all(is_plain)
     }
 }
 

@@ -147,7 +147,8 @@ impl<'a> SpawnContext<'a> {
         if source.stack.layers().is_empty() {
             // There is nothing to mount.
         } else if self.previous.is_some() {
-            self.unpacked = Some(unpack()?);
+            // The check comes before the keeper's start, which would discard any kept memory.
+            self.unpacked = Some(unpack().and_then(|stack| stack.check().map(|()| stack))?);
         } else if has_host_overlay && !self.spec.flattens_owners() {
             // The copy meets any real fault again, and reports it.
             let unpacked =
@@ -155,6 +156,9 @@ impl<'a> SpawnContext<'a> {
             let is_unobstructed =
                 |stack: &UnpackedStack| !self.layout.binds.iter().any(|bind| stack.obstructs(&bind.guest));
             self.unpacked = unpacked.ok().filter(is_unobstructed);
+            if self.spec.is_persistent() {
+                source.stack.sync().map_err(crate::layer_error)?;
+            }
         } else if source.memory.is_some() {
             // A VM's saved memory comes with its whole disk.
             return Ok(());

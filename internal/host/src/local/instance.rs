@@ -10,10 +10,10 @@ use sandkit_core::internal::blocking;
 use sandkit_core::{CaveatScope, Error, ErrorKind, Result, SandboxInfo, Spec, Streamed};
 use sandkit_image::{BaseImage, Config};
 use sandkit_keeper::client::{GroupRegistry, KeeperError, KeeperFolder, KeeperHandle};
-use sandkit_protocol::layer::{Candidate, Cursor, LayerFolders, LayerJob};
+use sandkit_protocol::layer::{Candidate, Cursor, LayerFolders, LayerJob, RUNTIME_FOLDERS};
 use sandkit_protocol::persistent::LAST_FORK_FOLDER;
 use sandkit_protocol::plan::{KeeperRequest, Status};
-use sandkit_protocol::wire::{CaptureSource, Key, OverlayPart, Request};
+use sandkit_protocol::wire::{ByteString, CaptureSource, Key, OverlayPart, Request};
 use sandkit_support::CleanupGuard;
 
 use super::BackendResources;
@@ -167,6 +167,14 @@ impl LocalInstance {
             .chain(final_check.try_flatten_stream())
             .boxed())
     }
+
+    /// Only a persistent sandbox can be started, and so needs the lock.
+    async fn lock_against_start(&self) -> Result<Option<File>> {
+        if !self.descriptor.is_persistent() {
+            return Ok(None);
+        }
+        self.resources.lock_against_start(self.descriptor.id()).await.map(Some)
+    }
 }
 
 #[async_trait]
@@ -190,11 +198,7 @@ impl SandboxInstance for LocalInstance {
     }
 
     async fn extend(&self, _: &AgentDriver, remaining: Duration) -> Result<SystemTime> {
-        let _turn = if self.descriptor.is_persistent() {
-            Some(self.resources.lock_against_start(self.descriptor.id()).await?)
-        } else {
-            None
-        };
+        let _turn = self.lock_against_start().await?;
         match self.request(KeeperRequest::Extend(remaining)).await {
             Err(error) if error.kind() == ErrorKind::Stopped => self.read_stopped().await?.extend(remaining).await,
             status => Ok(status?.expires_at),
@@ -245,6 +249,7 @@ impl SandboxInstance for LocalInstance {
     }
 
     async fn teardown(&self, _: &AgentDriver) -> Result<()> {
+        let _turn = self.lock_against_start().await?;
         let has_forked = tokio::fs::try_exists(self.keeper.folder().join(LAST_FORK_FOLDER)).await;
         self.keeper.teardown().await?;
         if !self.descriptor.layers.is_empty() || has_forked.unwrap_or(true) {
@@ -297,7 +302,11 @@ impl SnapshotSource for LocalInstance {
 
     async fn image_files(&self, agent: &AgentDriver, candidates: Vec<Candidate>) -> Result<Streamed<LayerItem>> {
         match self.descriptor.layer_folders.clone() {
-            Some(layer_folders) => {
+            Some(mut layer_folders) => {
+                if candidates == [Candidate::whole_image()] {
+                    // An image keeps the files that this sandbox's mounts cover.
+                    layer_folders.mount_points = RUNTIME_FOLDERS.map(ByteString::from_os_str).into();
+                }
                 self.resources
                     .layer_jobs
                     .read(&LayerJob::Originals {

@@ -42,9 +42,21 @@ pub(super) async fn spawn<R: LocalRuntime>(
     restart: Option<&Arc<Restart>>,
     progress: &Reporter,
 ) -> Result<Opened> {
+    let has_memory = async || match restart {
+        Some(restart) => !restart.is_files_only && restart.sandbox.has_kept_memory().await,
+        None => false,
+    };
+    let had_memory = has_memory().await;
     let mut retries = 0;
     loop {
-        match spawn_once(runtime, resources, spec, restart, progress).await {
+        let outcome = spawn_once(runtime, resources, spec, restart, progress).await;
+        let has_lost_memory = had_memory && !has_memory().await;
+        match outcome {
+            // A retry would succeed with no processes, and say nothing.
+            Err(error) if has_lost_memory => {
+                let message = format!("{}; the memory that the stop kept is lost", error.message());
+                return Err(Error::new(error.kind(), message).with_fix("start it again, with its files only"));
+            }
             Err(error) if error.kind() == ErrorKind::Unavailable && error.is_retry_safe() && retries < MAX_RETRIES => {
                 retries += 1;
                 debug!(retries, cause = ?error.message(), "retrying the spawn at once");

@@ -106,6 +106,11 @@ impl StoppedSandbox {
         Ok(RestoreSource::new(BaseImage::of(&self.info()), stack, memory))
     }
 
+    pub(super) async fn has_kept_memory(&self) -> bool {
+        let manifest = self.folder.join(KEPT_MEMORY_FOLDER).join(MEMORY_MANIFEST);
+        tokio::fs::try_exists(manifest).await.unwrap_or(false)
+    }
+
     fn kept_memory(&self) -> Result<Option<SavedMemory>> {
         let folder = self.folder.join(KEPT_MEMORY_FOLDER);
         let Ok(json) = fs::read(folder.join(MEMORY_MANIFEST)) else {

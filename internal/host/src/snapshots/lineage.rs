@@ -42,7 +42,7 @@ impl Baseline {
 
 /// Every method blocks.
 impl SnapshotStore {
-    /// `base` is in the sandbox's own folder. A snapshot that is damaged, or deleted meanwhile, is not built on.
+    /// `base` is in the sandbox's own folder. A snapshot that cannot be opened is not built on.
     pub(crate) fn baseline(&self, sandbox: &SandboxId, base: &Stack) -> std::io::Result<Baseline> {
         let open_base = base.open()?;
         let read = |folder: PathBuf| {
@@ -66,6 +66,18 @@ impl SnapshotStore {
             base: open_base,
             latest,
         })
+    }
+
+    /// Has the sandbox's next snapshot build on `base` alone.
+    pub(crate) fn forget_lineage(&self, sandbox: &SandboxId, base: &Stack) -> std::io::Result<()> {
+        let folders = [
+            self.home.state_path(FOLDER).join(sandbox.as_str()),
+            base.folder.join(LAST_FORK_FOLDER),
+        ];
+        folders
+            .iter()
+            .filter(|folder| folder.exists())
+            .try_for_each(fs::remove_dir_all)
     }
 
     pub(super) fn add_to_lineage(&self, id: &SnapshotId, manifest: &Manifest) {

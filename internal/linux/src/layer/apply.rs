@@ -5,12 +5,13 @@ use std::io::{self, Read};
 use std::os::unix::fs::{FileExt, PermissionsExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, XattrFlags, lsetxattr, utimensat};
+use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, XattrFlags, lremovexattr, lsetxattr, utimensat};
 use sandkit_protocol::layer::Ownership;
 use sandkit_protocol::layer::content::for_each_chunk;
 use sandkit_protocol::layer::format::{Kind, Member};
 use sandkit_protocol::wire::{ByteString, Failure, FailureKind, MAX_DATA};
 
+use super::pack::kept_xattrs;
 use super::tree::failed_at;
 use crate::accounts;
 use crate::removal::Removal;
@@ -235,10 +236,19 @@ impl<'a> Applier<'a> {
                 _ if is_new => assigned_owner,
                 _ => None,
             };
+            if !is_new && assigned_owner.is_none() {
+                remove_kept_xattrs(path).map_err(failed_at(path))?;
+            }
             set_metadata(&member, owner)?;
         }
         Ok(())
     }
+}
+
+/// Clears a folder that stays of the attributes that a layer holds, since the layer lists those that it still has.
+fn remove_kept_xattrs(folder: &Path) -> io::Result<()> {
+    let mut names = kept_xattrs(File::open(folder)?)?.into_iter().map(|(name, _)| name);
+    Ok(names.try_for_each(|name| lremovexattr(folder, name))?)
 }
 
 /// Sets an entry's extended attributes, mode and time, and its uid and gid if `owner` is given.

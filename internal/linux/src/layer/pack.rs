@@ -351,7 +351,7 @@ fn rest_equals(file: &File, offset: u64, text: &str) -> bool {
         .is_ok_and(|length| rest[..length] == *text.as_bytes())
 }
 
-fn kept_xattrs(file: impl AsFd) -> io::Result<Vec<(Vec<u8>, Vec<u8>)>> {
+pub(super) fn kept_xattrs(file: impl AsFd) -> io::Result<Vec<(Vec<u8>, Vec<u8>)>> {
     let mut names = Vec::with_capacity(MAX_XATTR_SIZE);
     match flistxattr(&file, rustix::buffer::spare_capacity(&mut names)) {
         Err(Errno::OPNOTSUPP) => return Ok(Vec::new()),

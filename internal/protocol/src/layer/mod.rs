@@ -39,6 +39,11 @@ pub enum Candidate {
 }
 
 impl Candidate {
+    /// Every file of an image.
+    pub fn whole_image() -> Self {
+        Self::Subtree(ByteString::from_os_str("/"))
+    }
+
     /// The path, whose order is that of a layer: each folder directly before its content.
     pub fn path(&self) -> &Path {
         let (Self::Written(path)
