@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use sandkit_core::driver::Opened;
 use sandkit_core::internal::{blocking, run_to_completion};
-use sandkit_core::{Result, SandboxId, Spec};
-use sandkit_host::{AgentDriver, ContainerKeeper};
+use sandkit_core::{ErrorKind, Result, SandboxId, Spec};
+use sandkit_host::{AgentDriver, ContainerKeeper, resolve_mounts};
 use sandkit_support::LogFailure;
 
 use crate::channel_socket::{self, ChannelSocket};
@@ -20,12 +20,18 @@ pub(crate) async fn restart(backend: &Arc<BackendState>, id: &SandboxId) -> Resu
     // The engine finishes a start even if the caller is cancelled, and the agent would then wait for its settings.
     run_to_completion(async move {
         let _turn = backend.lock_against_start(&id).await?;
-        let (listed, descriptor, info) = inventory::find(&backend, &id).await?;
+        let (listed, descriptor, mut info) = inventory::find(&backend, &id).await?;
         if !info.stopped {
             return inventory::connect(&backend, &id).await;
         }
         let container = || Container::new(Arc::clone(&backend), listed.container_id.clone(), descriptor.clone());
-        let opened = start_container(container()).await;
+        let home = backend.home.clone();
+        blocking(move || resolve_mounts(&mut info, &home)).await?;
+        let opened = match start_container(container()).await {
+            // After a start that the engine refused, the engine closes the next start's stdin, which ends the agent.
+            Err(error) if error.kind() == ErrorKind::Stopped => start_container(container()).await,
+            opened => opened,
+        };
         if opened.is_err() {
             container()
                 .kill()

@@ -21,7 +21,7 @@ pub(crate) enum ImagesAction {
         #[arg(required = true, value_name = "IMAGE")]
         images: Vec<String>,
     },
-    /// Remove images that `commit` made; sandboxes and snapshots of them go on
+    /// Remove images that `commit` made; `prune` then removes the backends' copies
     Rm {
         /// The names
         #[arg(required = true, value_name = "NAME")]

@@ -52,6 +52,10 @@ fn every_file_is_back_after_a_crash_and_a_gc() {
         let refusal = machine.failure(&format!("exec {id} -- true"));
         assert!(refusal.contains("stopped") && refusal.contains("start"), "{refusal}");
 
+        host(&machine, "mv shared moved");
+        assert!(machine.failure(&format!("start {id}")).contains("shared"));
+        host(&machine, "mv moved shared");
+
         machine.ok(&format!("start {id}"), None);
         assert_eq!(machine.ok(&format!("exec {id}"), Some(describe)), before, "{backend}");
         assert!(!is_stopped(&machine, backend));
@@ -113,6 +117,9 @@ fn a_step_is_undone_and_the_result_becomes_an_image() {
             "good\n"
         );
     }
-    machine.ok("images rm --backend docker localhost:1/prepared", None);
+    machine.ok("images rm localhost:1/prepared", None);
+    machine.ok("images prune", None);
+    // A prune on Docker would reach the other tests' images.
+    host(&machine, "docker rmi $(docker images --quiet --filter label=sandkit.source=localhost:1/prepared)");
     assert!(!machine.ok("images", None).contains("prepared"));
 }

@@ -355,7 +355,8 @@ async fn prune_spares_what_is_in_use() {
             names_in_overlay(&used.layers),
             bench.cached_folders()
         ),
-        (vec![used.info], "used".into(), 1)
+        // The image's own folder, and its layer's.
+        (vec![used.info], "used".into(), 2)
     );
 }
 
