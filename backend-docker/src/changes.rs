@@ -115,18 +115,14 @@ impl SnapshotSource for Container {
     }
 
     async fn image_files(&self, _: &AgentDriver, mut candidates: Vec<Candidate>) -> Result<Streamed<LayerItem>> {
-        // Most changes are new files, and a helper container takes as long to start as a sandbox.
-        if let Some(overlay) = self
-            .storage()
-            .await?
-            .overlay
-            .as_ref()
-            .filter(|overlay| overlay.is_readable)
-        {
+        // A helper container takes as long to start as a sandbox. Most changes are new files, which need none.
+        let mut enough_lowers = None;
+        let overlay = self.storage().await?.overlay.as_ref();
+        if let Some(overlay) = overlay.filter(|overlay| overlay.is_readable) {
             let lowers = overlay.lowers.clone();
-            candidates = blocking(move || {
-                candidates.retain(|candidate| may_be_in_any(&lowers, candidate.path()));
-                Ok(candidates)
+            (enough_lowers, candidates) = blocking(move || {
+                candidates.retain(|candidate| lowers.iter().any(|lower| may_have(lower, candidate.path())));
+                Ok((lowers_of_top_folders(lowers, &candidates), candidates))
             })
             .await?;
         }
@@ -139,6 +135,17 @@ impl SnapshotSource for Container {
         layer_folders
             .mount_points
             .extend(engine_files.map(ByteString::from_os_str));
+        // With a snapshot's layers, the container's lower folders are not the image's.
+        let enough_lowers = enough_lowers.filter(|_| self.descriptor.engine_image.is_none());
+        if let Some((topmost, lower)) = enough_lowers.as_ref().and_then(|lowers| lowers.split_first()) {
+            layer_folders.image = ByteString::from_os_str(topmost);
+            layer_folders.lower_image_layers = lower.iter().map(ByteString::from_os_str).collect();
+            let job = LayerJob::Originals {
+                layer_folders,
+                candidates,
+            };
+            return ContainerKeeper::read_layer(&self.backend.home, crate::NAME, &job).await;
+        }
         let job = LayerJob::Originals {
             layer_folders,
             candidates,
@@ -169,13 +176,40 @@ impl SnapshotSource for Container {
     }
 }
 
-/// Whether any of an overlay's `lowers` has something at `path`, though a higher one may hide it. Blocks.
-fn may_be_in_any(lowers: &[String], path: &Path) -> bool {
-    let relative = path.strip_prefix("/").unwrap_or(path);
-    lowers.iter().any(|lower| {
-        let found = Path::new(lower).join(relative).symlink_metadata();
-        !found.is_err_and(|cause| cause.kind() == std::io::ErrorKind::NotFound)
-    })
+/// Whether an overlay's folder `lower` has something at `path`, though a higher one may hide it. Blocks.
+fn may_have(lower: &str, path: &Path) -> bool {
+    let found = Path::new(lower)
+        .join(path.strip_prefix("/").unwrap_or(path))
+        .symlink_metadata();
+    !found.is_err_and(|cause| cause.kind() == std::io::ErrorKind::NotFound)
+}
+
+/// If all `candidates` are folders in the root, such as `/etc` and `/tmp`: the `lowers` that show them. Blocks.
+///
+/// Deeper paths need the engine's own overlay, since each storage driver marks deletions in its own way.
+fn lowers_of_top_folders(mut lowers: Vec<String>, candidates: &[Candidate]) -> Option<Vec<String>> {
+    let mut needed = Vec::new();
+    for candidate in candidates {
+        let (Candidate::Written(_), Some(name)) = (candidate, candidate.path().file_name()) else {
+            return None;
+        };
+        let whiteout = format!(".wh.{}", name.to_str()?);
+        let is_hidden_in = |lower: &String| {
+            [&*whiteout, ".wh..wh..opq"]
+                .iter()
+                .any(|mark| may_have(lower, mark.as_ref()))
+        };
+        let topmost = lowers
+            .iter()
+            .find(|lower| may_have(lower, name.as_ref()) || is_hidden_in(lower))?;
+        let is_folder = Path::new(topmost).join(name).symlink_metadata().ok()?.is_dir();
+        if !is_folder || candidate.path().parent() != Some(Path::new("/")) {
+            return None;
+        }
+        needed.push(topmost.clone());
+    }
+    lowers.retain(|lower| needed.contains(lower));
+    Some(lowers)
 }
 
 fn to_candidate(change: FilesystemChange) -> Result<Candidate> {

@@ -120,6 +120,9 @@ fn a_step_is_undone_and_the_result_becomes_an_image() {
     machine.ok("images rm localhost:1/prepared", None);
     machine.ok("images prune", None);
     // A prune on Docker would reach the other tests' images.
-    host(&machine, "docker rmi $(docker images --quiet --filter label=sandkit.source=localhost:1/prepared)");
+    host(
+        &machine,
+        "docker rmi $(docker images --quiet --filter label=sandkit.source=localhost:1/prepared)",
+    );
     assert!(!machine.ok("images", None).contains("prepared"));
 }

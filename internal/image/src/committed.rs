@@ -184,9 +184,14 @@ impl CommittedImages {
 
 /// The file name of the description. `app` and `app:latest` are the same name.
 fn key_of(name: &str) -> Option<String> {
-    let reference = Reference::try_from(name).ok()?;
-    let is_valid = Source::could_be_reference(name) && reference.digest().is_none() && name != "host";
-    is_valid.then(|| format!("{}.json", Digest::of(reference.whole()).hex()))
+    // Parsing a reference compiles a large pattern, which would slow each spawn from a path.
+    if name == "host" || !Source::could_be_reference(name) {
+        return None;
+    }
+    let reference = Reference::try_from(name)
+        .ok()
+        .filter(|reference| reference.digest().is_none())?;
+    Some(format!("{}.json", Digest::of(reference.whole()).hex()))
 }
 
 fn read_description(path: &Path) -> io::Result<Description> {
