@@ -40,7 +40,7 @@ impl LayerCache {
         self.home.state_path(FOLDER).join(name)
     }
 
-    /// Whether the layer `name` has an entry, which [`collect`](Self::collect) removes when nothing needs the layer.
+    /// Whether the layer `name` has an entry, which is removed when nothing needs the layer.
     pub fn has(&self, name: &str) -> bool {
         self.entry(name).exists()
     }
