@@ -118,7 +118,10 @@ impl SnapshotSource for Container {
         // A helper container takes as long to start as a sandbox. Most changes are new files, which need none.
         let mut enough_lowers = None;
         let overlay = self.storage().await?.overlay.as_ref();
-        if let Some(overlay) = overlay.filter(|overlay| overlay.is_readable) {
+        // Only a container has the folders that the engine makes for the image's volumes.
+        if let Some(overlay) = overlay.filter(|overlay| overlay.is_readable)
+            && self.base_image().await?.volumes.is_empty()
+        {
             let lowers = overlay.lowers.clone();
             (enough_lowers, candidates) = blocking(move || {
                 candidates.retain(|candidate| lowers.iter().any(|lower| may_have(lower, candidate.path())));

@@ -22,6 +22,7 @@ pub(crate) struct Environment {
     variables: BTreeMap<String, String>,
     default_user: User,
     hostname: String,
+    has_single_user: bool,
 }
 
 impl Environment {
@@ -36,18 +37,24 @@ impl Environment {
         make_tmp().map_err(cannot_make("the folder for temporary files", Path::new("/tmp")))?;
         create_folder_for(&user, workdir).map_err(cannot_make("the work folder", workdir))?;
         ensure_writable_home(&mut user)?;
-        // An image whose `/etc` cannot be written still runs.
-        hosts_file::ensure_own_names().ok();
-        hosts_file::ensure_hostname_file().ok();
-        let apt_folder = Path::new(APT_SETTINGS_FILE).parent().unwrap_or(Path::new("/"));
-        if config.has_single_user() && is_in_a_mount(apt_folder).is_ok_and(|is_mounted| !is_mounted) {
-            fs::write(APT_SETTINGS_FILE, APT_SETTINGS).ok();
-        }
-        Ok(Self {
+        let environment = Self {
+            has_single_user: config.has_single_user(),
             variables: config.env,
             default_user: user,
             hostname: config.hostname.unwrap_or_else(|| DEFAULT_HOSTNAME.to_owned()),
-        })
+        };
+        environment.write_etc_files();
+        Ok(environment)
+    }
+
+    /// Adds the agent's own lines and files to `/etc`. An image whose `/etc` cannot be written still runs.
+    pub(crate) fn write_etc_files(&self) {
+        hosts_file::ensure_own_names().ok();
+        hosts_file::ensure_hostname_file().ok();
+        let apt_folder = Path::new(APT_SETTINGS_FILE).parent().unwrap_or(Path::new("/"));
+        if self.has_single_user && is_in_a_mount(apt_folder).is_ok_and(|is_mounted| !is_mounted) {
+            fs::write(APT_SETTINGS_FILE, APT_SETTINGS).ok();
+        }
     }
 
     /// The default user's home folder.

@@ -8,10 +8,10 @@ use sandkit_linux::layer::Applier;
 use sandkit_protocol::layer::Ownership;
 use sandkit_protocol::wire::{Failure, Item, MAX_CLIENT_SILENCE, MAX_DATA, Message, Receiver, Sender};
 
+use crate::Reply;
 use crate::agent::Agent;
 use crate::files::{Purpose, staged_path_in};
 use crate::snapshot::await_client;
-use crate::{Reply, hosts_file};
 
 /// Nothing changes until the whole layer has arrived. From then on the rollback goes on even if the client leaves.
 pub(crate) async fn roll_back(agent: &Agent, ownership: &Ownership, sender: &Sender, receiver: &mut Receiver) -> Reply {
@@ -35,8 +35,7 @@ pub(crate) async fn roll_back(agent: &Agent, ownership: &Ownership, sender: &Sen
     }
     applier.finish().map_err(as_half_done)?;
     // The layer may have replaced files to which the agent had added its own lines.
-    hosts_file::ensure_own_names().ok();
-    hosts_file::ensure_hostname_file().ok();
+    agent.environment()?.write_etc_files();
     agent.link.rewrite_resolver_file()?;
     Ok(Message::Done)
 }
