@@ -101,7 +101,8 @@ pub(crate) fn single_user(context: &SpawnContext) -> Result<Option<(u32, u32)>> 
         return Ok(None);
     }
     let (uid, gid) = context.user_ids()?;
-    if rustix::process::getuid().is_root() && uid != 0 && !context.info.mounts.is_empty() {
+    let mounts_host_files = context.info.mounts.iter().any(|mount| mount.get_tmpfs().is_none());
+    if rustix::process::getuid().is_root() && uid != 0 && mounts_host_files {
         let message = format!(
             "the user `{}` would have root's access to the mounts, since sandkit runs as root with a single user",
             context.info.user
@@ -223,8 +224,22 @@ fn mount_flags(bwrap: &Bwrap, context: &SpawnContext) -> Vec<ByteString> {
         flags.extend(["--size", &size].map(ByteString::from_os_str));
     }
     flags.extend(["--tmpfs", "/dev/shm"].map(ByteString::from_os_str));
-    for Bind { host, guest, writable } in &context.layout.binds {
+    for Bind {
+        host,
+        tmpfs,
+        guest,
+        writable,
+    } in &context.layout.binds
+    {
         let target = ByteString::from_os_str(guest);
+        if let Some(tmpfs) = tmpfs {
+            if let Some(size) = tmpfs.get_size() {
+                flags.extend(["--size", &size.as_u64().to_string()].map(ByteString::from_os_str));
+            }
+            flags.extend(["--perms", &format!("{:o}", tmpfs.get_mode()), "--tmpfs"].map(ByteString::from_os_str));
+            flags.push(target);
+            continue;
+        }
         match host {
             Some(source) if *writable => flags.extend([
                 ByteString::from_os_str("--bind"),

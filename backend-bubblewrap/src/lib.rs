@@ -86,6 +86,7 @@ fn best_case() -> Description {
             ProcessLimit,
             DetachedEgress,
             Capability::Persistence,
+            Capability::Tmpfs,
         ]
         .into_iter()
         .chain(LAYER_STORE_CAPABILITIES),
@@ -136,6 +137,10 @@ impl LocalRuntime for Runtime {
         if let Err(NoIdMap { fix }) = &self.id_map {
             description.capabilities = description.capabilities.without(Capability::SeveralUsers, fix);
             description.caveats.push(caveats::single_user(CaveatScope::Images, fix));
+        }
+        if !self.bwrap.can_size_tmpfs() {
+            let fix = "use bubblewrap 0.7 or later";
+            description.capabilities = description.capabilities.without(Capability::Tmpfs, fix);
         }
         description.caveats.extend(caveats::sockets_in_32_bit_programs());
         description.details.insert("runtime".into(), self.bwrap.to_string());

@@ -4,11 +4,13 @@ use std::sync::Arc;
 
 use sandkit_core::driver::{
     BackendDriver, ConnectRequest, DeleteSnapshotRequest, Description, Done, FindSnapshotRequest, GcRequest,
-    ImagesRequest, ListRequest, Listing, Opened, PruneRequest, PullRequest, RemoveImageRequest, Settings,
-    SnapshotsRequest, SpawnRequest, StartRequest, async_trait,
+    ImagesRequest, InspectImageRequest, ListRequest, Listing, Opened, PruneRequest, PullRequest, RemoveImageRequest,
+    SaveImageRequest, Settings, SnapshotsRequest, SpawnRequest, StartRequest, TagImageRequest, async_trait,
 };
 use sandkit_core::internal::{Home, blocking};
-use sandkit_core::{Error, ErrorKind, Filter, GcReport, ImageInfo, PruneReport, Result, SandboxInfo, SnapshotInfo};
+use sandkit_core::{
+    Error, ErrorKind, Filter, GcReport, ImageDetails, ImageInfo, PruneReport, Result, SandboxInfo, SnapshotInfo,
+};
 use sandkit_host::{ContainerKeeper, SnapshotStore};
 use sandkit_image::{CommittedImages, Freshness, Store};
 use sandkit_support::LogFailure;
@@ -17,7 +19,7 @@ use crate::agent_volume::AgentVolume;
 use crate::endpoint::Endpoint;
 use crate::engine_facts::EngineFacts;
 use crate::state::BackendState;
-use crate::{NAME, capabilities, endpoint, images, inventory, layers, restart, spawn};
+use crate::{NAME, capabilities, endpoint, image_export, images, inventory, layers, restart, spawn};
 
 pub(crate) struct DockerBackend {
     state: Arc<BackendState>,
@@ -38,7 +40,8 @@ impl DockerBackend {
 
         let is_on_this_machine = capabilities::is_on_this_machine(&engine, &facts.system);
         let tries_channel_socket = allows_channel_socket && is_on_this_machine;
-        let description = capabilities::describe(&engine, &facts, runtime.as_deref(), tries_channel_socket)?;
+        let mut description = capabilities::describe(&engine, &facts, runtime.as_deref(), tries_channel_socket)?;
+        description.home = Some(home.clone());
         let agent_volume = AgentVolume::for_engine(settings.get("agent"), &engine.architecture).await?;
 
         let state = Arc::new(BackendState {
@@ -107,6 +110,32 @@ impl BackendDriver for DockerBackend {
     async fn pull(&self, request: PullRequest) -> Result<ImageInfo> {
         let image = images::ensure(&self.state, Some(&request.image), Freshness::Latest, &request.progress).await?;
         Ok(image.info)
+    }
+
+    async fn inspect_image(&self, request: InspectImageRequest) -> Result<ImageDetails> {
+        if let Some(details) = self.state.image_store.inspect_by_local_name(&request).await? {
+            return Ok(details);
+        }
+        let image = images::ensure(&self.state, Some(&request.image), Freshness::Cached, &request.progress).await?;
+        Ok(ImageDetails::new(image.identity, image.config.into()))
+    }
+
+    async fn tag_image(&self, request: TagImageRequest) -> Result<ImageInfo> {
+        CommittedImages::check_name(&request.name)?;
+        let (source, _file) = image_export::fetch(&self.state, &request.image, &request.progress).await?;
+        self.state
+            .image_store
+            .tag(source, request.name, &request.progress)
+            .await
+    }
+
+    async fn save_image(&self, request: SaveImageRequest) -> Result<Done> {
+        let (source, _file) = image_export::fetch(&self.state, &request.image, &request.progress).await?;
+        let store = &self.state.image_store;
+        store
+            .save(source, &request.image, request.file, &request.progress)
+            .await?;
+        Ok(Done::new())
     }
 
     async fn images(&self, _: ImagesRequest) -> Result<Listing<ImageInfo>> {

@@ -29,6 +29,7 @@ pub(crate) fn best_case() -> Description {
             Capability::CpuLimit,
             Capability::ProcessLimit,
             Capability::Persistence,
+            Capability::Tmpfs,
         ]
         .into_iter()
         .chain(LAYER_STORE_CAPABILITIES),

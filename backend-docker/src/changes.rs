@@ -11,7 +11,6 @@ use sandkit_core::driver::{LayerItem, Reporter, async_trait};
 use sandkit_core::internal::blocking;
 use sandkit_core::{Error, ErrorKind, Result, Streamed};
 use sandkit_host::{AgentDriver, ContainerKeeper, FileChanges, SnapshotSource, SnapshotStore, Stack};
-use sandkit_image::Config;
 use sandkit_protocol::config::ENGINE_FILES;
 use sandkit_protocol::layer::{Candidate, Cursor, LayerFolders, LayerJob};
 use sandkit_protocol::wire::{ByteString, CaptureSource};
@@ -154,15 +153,6 @@ impl SnapshotSource for Container {
             candidates,
         };
         helper::run(&self.backend, self.base_image_id().await?, None, job).await
-    }
-
-    async fn image_config(&self) -> Result<Config> {
-        let image = self.base_image().await?;
-        let volumes = image.volumes.into_iter().map(|folder| (folder, serde_json::json!({})));
-        Ok(Config {
-            volumes: Some(volumes.collect()),
-            ..image.config
-        })
     }
 
     async fn prepare(&self, stack: Stack, is_for_fork: bool) -> Result<()> {

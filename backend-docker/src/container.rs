@@ -17,6 +17,7 @@ use sandkit_host::{
     AgentDriver, Channel, ContainerKeeper, KeeperLocation, SandboxDescriptor, SandboxInstance, SnapshotSource,
     gone_error, stopped_error,
 };
+use sandkit_image::Config;
 use sandkit_protocol::Role;
 use sandkit_protocol::plan::EndReason;
 use sandkit_protocol::wire::Key;
@@ -303,6 +304,10 @@ fn channel_through_engine(stdout: impl AsyncRead + Send + Unpin + 'static, stdin
 
 #[async_trait]
 impl SandboxInstance for Container {
+    async fn image_config(&self) -> Result<Option<Config>> {
+        Ok(Some(self.base_image().await?.config))
+    }
+
     async fn channel(&self) -> Result<Channel> {
         let direct_channel = match &self.keeper {
             Some(keeper) => keeper.channel().await?,

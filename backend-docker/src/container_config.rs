@@ -6,7 +6,7 @@ use bollard::models::{
     ContainerCreateBody, HealthConfig, HostConfig, HostConfigLogConfig, Mount, MountBindOptions, MountType,
 };
 use sandkit_core::{Error, ErrorKind, GuestPath, Network, Result, SandboxId, SandboxInfo, Spec};
-use sandkit_host::{HostMount, SandboxDescriptor, needs_link, root_linux_capabilities};
+use sandkit_host::{HostMount, SandboxDescriptor, needs_link, root_linux_capabilities, tmpfs_options};
 use sandkit_protocol::Role;
 use sandkit_protocol::config::DEFAULT_HOSTNAME;
 
@@ -41,8 +41,16 @@ pub(crate) fn for_sandbox(
     }
 
     let mut mounts = vec![backend.agent_volume.mount()];
+    // A tmpfs is mounted `noexec` by default, as the engine's own /dev/shm is.
+    let shm_options = format!("exec,mode=1777,size={}", sandkit_host::shared_memory_size(spec));
+    let mut tmpfs = HashMap::from([("/dev/shm".into(), shm_options)]);
     for mount in host_mounts {
-        mounts.extend(engine_mounts(mount, backend.has_recursive_read_only)?);
+        if let Some(options) = &mount.tmpfs {
+            let options = format!("exec,{}", tmpfs_options(options).join(","));
+            tmpfs.insert(require_utf8(mount.guest.clone())?, options);
+        } else {
+            mounts.extend(engine_mounts(mount, backend.has_recursive_read_only)?);
+        }
     }
 
     let allows_escalation = spec.allows_privilege_escalation();
@@ -59,8 +67,6 @@ pub(crate) fn for_sandbox(
     let cpu_quota = limits
         .cpus
         .map(|cores| (cores * CPU_PERIOD_MICROS as f64).round() as i64);
-    // The engine's own /dev/shm is mounted `noexec`.
-    let shm_options = format!("exec,mode=1777,size={}", sandkit_host::shared_memory_size(spec));
 
     let host_config = HostConfig {
         auto_remove: Some(!info.persistent),
@@ -72,7 +78,7 @@ pub(crate) fn for_sandbox(
         cap_add: Some(capabilities.into_iter().map(String::from).collect()),
         security_opt: Some(vec![format!("no-new-privileges={}", !allows_escalation)]),
         runtime: backend.runtime.clone(),
-        tmpfs: Some(HashMap::from([("/dev/shm".into(), shm_options)])),
+        tmpfs: Some(tmpfs),
         memory,
         // This limit counts memory and swap together, so the sandbox gets no swap.
         memory_swap: memory,

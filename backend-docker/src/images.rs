@@ -6,14 +6,14 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use bollard::auth::DockerCredentials;
-use bollard::models::{ImageConfig, ImageSummary};
+use bollard::models::ImageSummary;
 use bollard::query_parameters::{CreateImageOptions, ImportImageOptions, ListImagesOptions, RemoveImageOptions};
 use futures_util::TryStreamExt;
 use sandkit_core::driver::Reporter;
 use sandkit_core::{ByteSize, Error, ErrorKind, ImageInfo, Result};
 use sandkit_image::{
-    BaseImage, Config, Freshness, LocalImage, RegistryCredentials, RegistryImage, Source, check_base_image, pull_error,
-    with_retries,
+    BaseImage, Config, Freshness, LocalImage, RegistryCredentials, RegistryImage, SOURCE_LABEL, Source,
+    check_base_image, pull_error, with_retries,
 };
 use tokio_util::io::ReaderStream;
 
@@ -25,10 +25,8 @@ use crate::state::BackendState;
 const LOCAL_REPOSITORY: &str = "sandkit-local";
 /// The repository under which sandkit loads the layers of snapshots.
 pub(crate) const LAYER_REPOSITORY: &str = "sandkit-layer";
-/// The label that holds the path from which a local image was loaded.
-const SOURCE_LABEL: &str = "sandkit.source";
 /// How long a pull or a load may go without a progress message. The total time has no limit.
-const IDLE_TIMEOUT: Duration = Duration::from_secs(1800);
+pub(crate) const IDLE_TIMEOUT: Duration = Duration::from_secs(1800);
 const LOAD_CHUNK_BYTES: usize = 1 << 20;
 
 /// An image that is in the engine.
@@ -155,26 +153,20 @@ pub(crate) async fn inspect(engine: &Engine, tag_or_id: &str, display_name: &str
     else {
         return Ok(None);
     };
-    let ImageConfig {
-        env,
-        user,
-        working_dir,
-        volumes,
-        ..
-    } = image.config.unwrap_or_default();
-    let config = Config {
-        env,
-        user,
-        working_dir,
-        volumes: None,
-    };
+    let config: Config = serde_json::to_value(image.config.unwrap_or_default())
+        .and_then(serde_json::from_value)
+        .map_err(|cause| Error::io("cannot read the image's configuration", cause.into()))?;
     let layer_digests = image.root_fs.and_then(|root| root.layers).unwrap_or_default();
     Ok(Some(EngineImage {
         engine_id: image.id.unwrap_or_else(|| tag_or_id.to_owned()),
         identity: config.identity(&layer_digests),
+        volumes: config
+            .volumes
+            .iter()
+            .flat_map(|volumes| volumes.keys().cloned())
+            .collect(),
         config,
         layer_digests,
-        volumes: volumes.unwrap_or_default(),
         info: ImageInfo::new(crate::NAME, display_name, byte_size(image.size.unwrap_or(0))),
     }))
 }
@@ -245,7 +237,7 @@ async fn load(backend: &BackendState, image: &LocalImage, name: &str, tag: &str,
     progress.report(&step, 0, None);
     let archive = backend
         .image_store
-        .docker_archive(image, &engine.architecture, tag, SOURCE_LABEL)
+        .docker_archive(image, &engine.architecture, tag)
         .await?;
     load_archive(engine, archive, name, step, progress).await
 }

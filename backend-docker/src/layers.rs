@@ -123,7 +123,7 @@ async fn write_archive(
 ) -> Result<File> {
     let options = ArchiveOptions {
         architecture: backend.engine.architecture.clone(),
-        tag: tag_of(key),
+        tag: Some(tag_of(key)),
         labels: BTreeMap::new(),
     };
     let marker = format!("{}.{key}", layer.name);

@@ -49,6 +49,7 @@ mod endpoint;
 mod engine;
 mod engine_facts;
 mod helper;
+mod image_export;
 mod images;
 mod inventory;
 mod layers;

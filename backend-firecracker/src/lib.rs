@@ -97,6 +97,7 @@ fn best_case() -> Description {
         Capability::DetachedEgress,
     ];
     let capabilities = capabilities_with_agent(backend_specific.into_iter().chain(LAYER_STORE_CAPABILITIES))
+        .without(Capability::Tmpfs, "use /dev/shm, which is a tmpfs, or another backend")
         .without(Mounts, "Firecracker shares no folder with its guest: upload the files")
         .without(
             Capability::Persistence,

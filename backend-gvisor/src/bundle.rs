@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use sandkit_core::{Error, ErrorKind, Result};
-use sandkit_host::{AGENT_PATH, Bind, SpawnContext, root_linux_capabilities, shared_memory_size};
+use sandkit_host::{AGENT_PATH, Bind, SpawnContext, root_linux_capabilities, shared_memory_size, tmpfs_options};
 use sandkit_protocol::Role;
 use serde_json::{Value, json};
 
@@ -31,6 +31,7 @@ pub(crate) fn config(context: &SpawnContext, agent: &Path, revision: Revision) -
         json!({ "destination": "/dev/shm", "type": "tmpfs", "options": ["mode=1777", shm_size] }),
         oci_mount(&Bind {
             host: Some(agent.to_owned()),
+            tmpfs: None,
             guest: AGENT_PATH.into(),
             writable: false,
         })?,
@@ -57,7 +58,17 @@ pub(crate) fn config(context: &SpawnContext, agent: &Path, revision: Revision) -
     Ok(config.to_string())
 }
 
-fn oci_mount(Bind { host, guest, writable }: &Bind) -> Result<Value> {
+fn oci_mount(
+    Bind {
+        host,
+        tmpfs,
+        guest,
+        writable,
+    }: &Bind,
+) -> Result<Value> {
+    if let Some(tmpfs) = tmpfs {
+        return Ok(json!({ "destination": utf8_path(guest)?, "type": "tmpfs", "options": tmpfs_options(tmpfs) }));
+    }
     Ok(match host {
         Some(host) => {
             let options = ["rbind", if *writable { "rw" } else { "ro" }];

@@ -228,7 +228,7 @@ impl Commands<'_> {
             // Without `shared`, gVisor caches a size for each name of a hard-linked file, and appends overwrite data.
             argv.extend(["--file-access=shared", "--net-raw"].map(ByteString::from_os_str));
             // `--host-uds=all` would make every socket on the root a host's socket, which passes no credentials.
-            if !self.context.info.mounts.is_empty() {
+            if self.context.info.mounts.iter().any(|mount| mount.get_tmpfs().is_none()) {
                 argv.extend(["--host-uds=open", "--host-fifo=open"].map(ByteString::from_os_str));
             }
         }

@@ -85,6 +85,7 @@ fn best_case() -> Description {
         ProcessLimit,
         Capability::DetachedEgress,
         Capability::Persistence,
+        Capability::Tmpfs,
     ];
     Description::new(
         Runsc::NAME,

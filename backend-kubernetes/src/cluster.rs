@@ -57,18 +57,24 @@ pub(crate) fn describe(network_mode: NetworkMode) -> Description {
     use Capability::*;
     let no_layers = "a cluster shows no container's changes: export chosen folders instead";
     let no_disk_limit = "a pod past its `ephemeral-storage` is evicted, not stopped: set that in `pod_template`";
-    let mut capabilities =
-        capabilities_with_agent([SeveralUsers, PrivilegeEscalation, MemoryLimit, CpuLimit, DirectNetwork])
-            .without(FilesSnapshot, no_layers)
-            .without(LayerArchives, no_layers)
-            .without(Diff, no_layers)
-            .without(Images, "each node pulls images for itself")
-            .without(ProcessLimit, "the kubelet's `podPidsLimit` sets it for a whole node")
-            .without(
-                DetachedEgress,
-                "a pod has no keeper: keep a client connected, as `sandkit expose` does",
-            )
-            .without(DiskLimit, no_disk_limit);
+    let mut capabilities = capabilities_with_agent([
+        SeveralUsers,
+        PrivilegeEscalation,
+        MemoryLimit,
+        CpuLimit,
+        DirectNetwork,
+        Tmpfs,
+    ])
+    .without(FilesSnapshot, no_layers)
+    .without(LayerArchives, no_layers)
+    .without(Diff, no_layers)
+    .without(Images, "each node pulls images for itself")
+    .without(ProcessLimit, "the kubelet's `podPidsLimit` sets it for a whole node")
+    .without(
+        DetachedEgress,
+        "a pod has no keeper: keep a client connected, as `sandkit expose` does",
+    )
+    .without(DiskLimit, no_disk_limit);
     if network_mode == NetworkMode::Open {
         for capability in [AllowList, PublicNetwork, ProxiedEgress, Secrets] {
             capabilities = capabilities.without(capability, "`network=cluster` leaves the network open");

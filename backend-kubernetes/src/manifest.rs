@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::SystemTime;
 
-use sandkit_core::{Error, ErrorKind, Result, Spec};
+use sandkit_core::{Error, ErrorKind, Result, Spec, Tmpfs};
 use sandkit_host::{root_linux_capabilities, shared_memory_size};
 use sandkit_protocol::Role;
 use sandkit_protocol::config::DEFAULT_HOSTNAME;
@@ -43,7 +43,7 @@ pub(crate) fn build(
     }
     let pull_secrets: Value = config.pull_secrets.iter().map(|name| json!({"name": name})).collect();
     let shared_memory_size = shared_memory_size(spec).to_string();
-    let own_fields = json!({
+    let mut own_fields = json!({
         "apiVersion": "v1",
         "kind": "Pod",
         "metadata": {
@@ -75,12 +75,41 @@ pub(crate) fn build(
             ],
         },
     });
+    add_tmpfs_mounts(&mut own_fields["spec"], spec)?;
 
     let mut pod = config.template.clone();
     template::merge(&mut pod, json!({"spec": {"nodeSelector": config.node_selector}}))?;
     template::merge(&mut pod, own_fields)?;
     add_defaults(&mut pod["spec"]);
     Ok(pod)
+}
+
+/// Adds a volume in memory for each of the spec's mounts, which can only be of that kind.
+fn add_tmpfs_mounts(pod_spec: &mut Value, spec: &Spec) -> Result<()> {
+    for (index, mount) in spec.get_mounts().iter().enumerate() {
+        let Some(tmpfs) = mount.get_tmpfs() else { continue };
+        let (Some(target), true) = (mount.guest().to_str(), tmpfs.get_mode() == Tmpfs::new().get_mode()) else {
+            let message = "on Kubernetes, a tmpfs has the `mode` 1777 and a path that is UTF-8";
+            return Err(Error::new(ErrorKind::Unsupported, message).with_path(mount.guest()));
+        };
+        let name = format!("sandkit-tmpfs-{index}");
+        let size = tmpfs.get_size().map(|size| size.as_u64().to_string());
+        push(
+            &mut pod_spec["volumes"],
+            json!({"name": name, "emptyDir": {"medium": "Memory", "sizeLimit": size}}),
+        );
+        push(
+            &mut pod_spec["containers"][0]["volumeMounts"],
+            json!({"name": name, "mountPath": target}),
+        );
+    }
+    Ok(())
+}
+
+fn push(list: &mut Value, item: Value) {
+    if let Value::Array(items) = list {
+        items.push(item);
+    }
 }
 
 /// Whether the spec leaves the user or the working directory to the image, which only the node can read.

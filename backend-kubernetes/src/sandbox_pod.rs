@@ -7,6 +7,7 @@ use sandkit_core::driver::async_trait;
 use sandkit_core::internal::settings::past_max_lifetime;
 use sandkit_core::{Error, ErrorKind, Result, SandboxInfo};
 use sandkit_host::{AgentDriver, Channel, SandboxDescriptor, SandboxInstance};
+use sandkit_image::{Config, Source, fetch_config};
 use sandkit_protocol::pod::PodConfig;
 use sandkit_protocol::wire::Key;
 use sandkit_support::{CleanupGuard, lock};
@@ -89,6 +90,18 @@ impl SandboxInstance for SandboxPod {
             info: info.clone(),
         });
         Ok(info)
+    }
+
+    /// No API of Kubernetes tells an image's configuration.
+    async fn image_config(&self) -> Result<Option<Config>> {
+        let name = self.descriptor.info(SystemTime::now(), false, None).image;
+        match Source::parse(&name).await? {
+            Source::Remote(image) => fetch_config(&image).await.map(Some),
+            Source::Local(_) => {
+                let message = format!("a file here has the name of the pod's image, `{name}`");
+                Err(Error::new(ErrorKind::InvalidInput, message).with_fix("work in another folder"))
+            }
+        }
     }
 
     async fn extend(&self, agent: &AgentDriver, remaining: Duration) -> Result<SystemTime> {

@@ -151,11 +151,10 @@ fn reported_image_config(pod: &PodView) -> Result<sandkit_image::Config> {
         return Err(error.with_fix("set `user` and `workdir`"));
     };
     Ok(sandkit_image::Config {
-        volumes: None,
-        env: None,
         user: Some(user),
         // A container starts in `/` if its image sets no working directory.
         working_dir: if workdir == "/" { None } else { Some(workdir) },
+        ..Default::default()
     })
 }
 

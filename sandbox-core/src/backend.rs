@@ -8,12 +8,15 @@ use futures_util::{StreamExt, TryFutureExt, TryStreamExt, future, stream};
 
 use crate::candidates::{Candidates, SharedDriver};
 use crate::driver::{
-    BackendDriver, ConnectRequest, DeleteSnapshotRequest, Description, GcRequest, ImagesRequest, ListRequest,
-    ProbeRequest, PruneRequest, PullRequest, RemoveImageRequest, Reporter, SnapshotsRequest, SpawnRequest,
+    BackendDriver, ConnectRequest, DeleteSnapshotRequest, Description, FindSnapshotRequest, GcRequest, ListRequest,
+    ProbeRequest, Reporter, SnapshotsRequest, SpawnRequest,
 };
+use crate::guards::TeardownGuard;
+use crate::internal::Home;
+use crate::volumes::{open_up_shared_volumes, prepare_volumes};
 use crate::{
-    Capabilities, Capability, Caveat, Error, ImageInfo, Isolation, Progress, PruneReport, Result, Sandbox, SandboxId,
-    SandboxInfo, SnapshotId, SnapshotInfo, Spec, Streamed,
+    Capabilities, Capability, Caveat, Error, Isolation, Progress, Result, Sandbox, SandboxId, SandboxInfo, SnapshotId,
+    SnapshotInfo, Spec, Streamed,
 };
 
 /// Spawns and finds sandboxes, and removes the remains of dead ones. Clones share the backend.
@@ -157,15 +160,17 @@ impl Backend {
     ///   [`Unauthorized`](crate::ErrorKind::Unauthorized) if the image cannot be used.
     /// - [`AlreadyExists`](crate::ErrorKind::AlreadyExists) if a member of the group has the host name.
     /// - [`QuotaExceeded`](crate::ErrorKind::QuotaExceeded) if a quota has no room.
+    /// - [`NotReady`](crate::ErrorKind::NotReady) if the entry point does not start, or does not become healthy.
     /// - For a snapshot or an archive, also [`NotFound`](crate::ErrorKind::NotFound),
     ///   [`InvalidData`](crate::ErrorKind::InvalidData), [`ImageMismatch`](crate::ErrorKind::ImageMismatch) and
     ///   [`HookFailed`](crate::ErrorKind::HookFailed).
     pub async fn spawn(&self, mut spec: Spec) -> Result<Sandbox> {
         let spawned = async {
-            match spec.take_snapshot_or_archive()? {
-                Some(source) => Box::pin(self.restore(source, spec)).await,
-                None => self.spawn_on_first_capable(spec).await,
-            }
+            let sandbox = match spec.take_snapshot_or_archive()? {
+                Some(source) => Box::pin(self.restore(source, spec.clone())).await?,
+                None => self.spawn_on_first_capable(spec.clone()).await?,
+            };
+            Box::pin(sandbox.with_entrypoint_of(&spec)).await
         };
         spawned.await.map_err(|error| error.during(self.name(), "spawn"))
     }
@@ -185,6 +190,9 @@ impl Backend {
 
     async fn spawn_on(&self, driver: SharedDriver, spec: Spec) -> Result<Sandbox> {
         spec.check_against(&driver.describe())?;
+        let backend = self.with_driver(Arc::clone(&driver));
+        let has_volumes = spec.get_mounts().iter().any(|mount| mount.get_volume().is_some());
+        let spec = prepare_volumes_boxed(&backend, spec).await?;
         let secrets = spec.get_secrets().to_vec();
         let mut request = SpawnRequest::new(spec);
         request.progress = self.progress.clone();
@@ -194,9 +202,13 @@ impl Backend {
         let opened = driver.spawn(request).await.inspect_err(|error| {
             tracing::debug!(kind = ?error.kind(), elapsed = ?started.elapsed(), "the spawn failed");
         })?;
-        let sandbox = Sandbox::new(opened, self.with_driver(driver));
+        let sandbox = Sandbox::new(opened, backend);
         *sandbox.supplied_secrets() = secrets;
         tracing::debug!(sandbox = %sandbox.id(), elapsed = ?started.elapsed(), "the sandbox is ready");
+        if has_volumes {
+            let guard = TeardownGuard::new(sandbox.clone());
+            return guard.keep_after(Box::pin(open_up_shared_volumes(&sandbox))).await;
+        }
         Ok(sandbox)
     }
 
@@ -273,6 +285,19 @@ impl Backend {
         Ok(snapshots)
     }
 
+    /// Describes one snapshot.
+    ///
+    /// # Errors
+    ///
+    /// [`NotFound`](crate::ErrorKind::NotFound) if there is no such snapshot.
+    pub async fn find_snapshot(&self, id: &SnapshotId) -> Result<SnapshotInfo> {
+        self.call("find_snapshot", Capability::FilesSnapshot, async {
+            let driver = self.driver_for_snapshot(id).await?;
+            driver.find_snapshot(FindSnapshotRequest::new(id.clone())).await
+        })
+        .await
+    }
+
     /// Deletes a snapshot. Sandboxes that started from the snapshot keep running.
     ///
     /// # Errors
@@ -295,67 +320,47 @@ impl Backend {
             .map_err(|error| error.during(id.backend(), "delete_snapshot"))
     }
 
-    /// Pulls and unpacks `image`, so that no spawn has to wait for it. Unlike `spawn`, this call always asks the
-    /// registry which image a tag names.
-    ///
-    /// # Errors
-    ///
-    /// [`ImageNotFound`](crate::ErrorKind::ImageNotFound), [`InvalidImage`](crate::ErrorKind::InvalidImage) or
-    /// [`Unauthorized`](crate::ErrorKind::Unauthorized).
-    pub async fn pull(&self, image: &str) -> Result<ImageInfo> {
-        crate::images::refuse_id_as_image(image).map_err(|error| error.during(self.name(), "pull"))?;
-        let attempt = |driver: SharedDriver| {
-            let mut request = PullRequest::new(image.to_owned());
-            request.progress = self.progress.clone();
-            async move {
-                driver.describe().capabilities.require(Capability::Images, "`pull`")?;
-                driver.pull(request).await
-            }
+    /// Runs `work` if the backend has `capability`, and adds the backend's and the operation's names to any error.
+    pub(crate) async fn call<T>(
+        &self,
+        operation: &'static str,
+        capability: Capability,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let checked = async {
+            self.capabilities().require(capability, &format!("`{operation}`"))?;
+            work.await
         };
-        self.candidates.try_in_order("pull", attempt).await
+        checked.await.map_err(|error| error.during(self.name(), operation))
     }
 
-    /// Lists the images that can start without a pull.
-    pub async fn images(&self) -> Result<Vec<ImageInfo>> {
-        let list = |driver: SharedDriver| async move {
-            driver
-                .images(ImagesRequest::new())
-                .await?
-                .items
-                .try_collect::<Vec<_>>()
-                .await
+    /// Runs `attempt` on each driver that has `capability`, until one does not refuse.
+    pub(crate) async fn on_first_capable<T, F>(
+        &self,
+        operation: &'static str,
+        capability: Capability,
+        attempt: impl Fn(SharedDriver) -> F,
+    ) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        let checked = |driver: SharedDriver| {
+            let allowed = driver
+                .describe()
+                .capabilities
+                .require(capability, &format!("`{operation}`"));
+            future::ready(allowed).and_then(|()| attempt(driver))
         };
-        Ok(self.for_each_driver("images", Capability::Images, list).await?.concat())
+        self.candidates.try_in_order(operation, checked).await
     }
 
-    /// Removes sandkit's own copies of images, except those that a sandbox or a snapshot needs.
-    pub async fn prune_images(&self) -> Result<PruneReport> {
-        let prune = |driver: SharedDriver| async move { driver.prune(PruneRequest::new()).await };
-        let reports = self.for_each_driver("prune_images", Capability::Images, prune).await?;
-        Ok(PruneReport::new(
-            reports.into_iter().flat_map(|report| report.removed).collect(),
-        ))
-    }
-
-    /// Removes an image that [`Sandbox::commit`] made. Its sandboxes and snapshots keep working, from the backend's
-    /// own copy.
-    ///
-    /// # Errors
-    ///
-    /// [`ImageNotFound`](crate::ErrorKind::ImageNotFound) if no committed image has that name.
-    pub async fn remove_image(&self, name: &str) -> Result<()> {
-        let removed = async {
-            self.capabilities().require(Capability::Commit, "`remove_image`")?;
-            self.driver()
-                .remove_image(RemoveImageRequest::new(name.to_owned()))
-                .await
-                .map(drop)
-        };
-        removed.await.map_err(|error| error.during(self.name(), "remove_image"))
+    /// Where the backend keeps its volumes and caches.
+    pub(crate) fn home(&self) -> Result<Home> {
+        self.description.home.clone().map_or_else(Home::from_env, Ok)
     }
 
     /// Runs `work` on each available driver that has `capability`. Fails if the preferred driver lacks the capability.
-    async fn for_each_driver<T, F>(
+    pub(crate) async fn for_each_driver<T, F>(
         &self,
         operation: &'static str,
         capability: Capability,
@@ -376,6 +381,16 @@ impl Backend {
         }
         Ok(results)
     }
+}
+
+/// The future is boxed because it is recursive: filling a volume spawns a sandbox.
+fn prepare_volumes_boxed(backend: &Backend, spec: Spec) -> future::BoxFuture<'_, Result<Spec>> {
+    Box::pin(prepare_volumes(backend, spec))
+}
+
+/// Where `backend` keeps its state and its caches.
+pub fn home_of(backend: &Backend) -> Result<Home> {
+    backend.home()
 }
 
 impl std::fmt::Debug for Backend {

@@ -75,7 +75,7 @@ capabilities! {
     SeveralUsers = "several_users",
     /// Lets setuid programs such as `sudo` gain privileges, when the spec asks.
     PrivilegeEscalation = "privilege_escalation",
-    /// Mounts host folders and files in the sandbox.
+    /// Mounts host folders, host files and named volumes in the sandbox.
     Mounts = "mounts",
     /// Pulls, lists and prunes images.
     Images = "images",
@@ -107,10 +107,14 @@ capabilities! {
     SnapshotLabels = "snapshot_labels",
     /// Rolls a running sandbox's files back to a snapshot.
     RestoreInPlace = "restore_in_place",
-    /// Makes a named image of a sandbox.
+    /// Makes a named image of a sandbox, and names and saves other images.
     Commit = "commit",
     /// Keeps a sandbox's files while it is stopped, and through a crash or a reboot.
     Persistence = "persistence",
+    /// Reads an image's configuration, and runs its entry point.
+    Entrypoint = "entrypoint",
+    /// Mounts a tmpfs, and sets the size of `/dev/shm`.
+    Tmpfs = "tmpfs",
 }
 
 impl fmt::Display for Capability {
@@ -163,7 +167,7 @@ impl Capabilities {
     }
 
     /// Fails as `Unsupported`, naming `option`, unless `capability` is present.
-    pub(crate) fn require(&self, capability: Capability, option: &str) -> Result<()> {
+    pub fn require(&self, capability: Capability, option: &str) -> Result<()> {
         if self.supports(capability) {
             return Ok(());
         }

@@ -98,7 +98,7 @@ impl Caveat {
         match self.scope {
             CaveatScope::Always => true,
             CaveatScope::Images => spec.get_image().is_some_and(|image| image != "host"),
-            CaveatScope::Mounts => !spec.get_mounts().is_empty(),
+            CaveatScope::Mounts => spec.get_mounts().iter().any(|mount| mount.get_tmpfs().is_none()),
             CaveatScope::DirectNetwork => spec.get_network() == Network::Direct,
             CaveatScope::Rare => false,
         }

@@ -70,7 +70,7 @@ pub enum ErrorKind {
     RateLimited,
     /// Some of a command's output was lost in transit. The command may still be running.
     OutputLost,
-    /// Another writer has the workspace.
+    /// Another writer has the workspace, or a sandbox has the volume.
     InUse,
     /// The host's files have changed where a workspace's have, and nothing was written.
     Conflict,
@@ -80,6 +80,8 @@ pub enum ErrorKind {
     Other,
     /// The sandbox is persistent and stopped. [`Backend::start`](crate::Backend::start) brings it back.
     Stopped,
+    /// A command in a Dockerfile failed. The message has the line, and the end of the command's output.
+    BuildFailed,
 }
 
 /// Why a sandbox is [`Gone`](ErrorKind::Gone).
@@ -180,6 +182,16 @@ impl Error {
         self
     }
 
+    /// Puts `context`, such as a file's name and a line, in front of the message.
+    #[must_use]
+    pub fn with_context(mut self, context: impl fmt::Display) -> Self {
+        let path = self.0.path.take().map(|path| format!("{path}: ")).unwrap_or_default();
+        self.0.message = format!("{context}: {path}{}", self.0.message);
+        // The context says more than the inner call's name would.
+        self.0.operation = None;
+        self
+    }
+
     /// Names the guest path concerned.
     #[must_use]
     pub fn with_path(mut self, path: impl Into<GuestPath>) -> Self {
@@ -222,6 +234,7 @@ impl Error {
         match self.kind() {
             ErrorKind::HookFailed => "the `after_restore` hook failed",
             ErrorKind::NotReady => "a readiness check failed",
+            ErrorKind::BuildFailed => "a step of a build failed",
             _ => self.message(),
         }
     }

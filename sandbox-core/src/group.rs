@@ -6,6 +6,8 @@ use crate::{Backend, Capability, Error, ErrorKind, Filter, Result, SandboxId, Sa
 
 /// The limit of a DNS label, and of a label's value on Kubernetes.
 const MAX_NAME_LENGTH: usize = 63;
+/// The name under which a sandbox reaches the host's 127.0.0.1.
+pub const HOST_ALIAS: &str = "host.sandkit.internal";
 /// Every sandbox has these names for itself.
 const RESERVED_HOSTNAMES: [&str; 2] = ["localhost", "sandbox"];
 
@@ -79,7 +81,9 @@ impl Group {
 }
 
 pub(crate) fn validate_group_name(name: &str) -> Result<()> {
-    if is_name_made_of(name, |c| c.is_ascii_alphanumeric() || "-_.".contains(c)) {
+    if is_name_made_of(name, MAX_NAME_LENGTH, |c| {
+        c.is_ascii_alphanumeric() || "-_.".contains(c)
+    }) {
         return Ok(());
     }
     let fix = format!("use up to {MAX_NAME_LENGTH} letters and digits, with `-`, `_` or `.` between them");
@@ -100,6 +104,22 @@ pub(crate) fn validate_hostname(name: &str) -> Result<()> {
     Err(Error::invalid(format!("{name:?} cannot be a member's host name")).with_fix(fix))
 }
 
+/// Checks one entry of [`Spec::peers`](crate::Spec::peers).
+pub(crate) fn validate_peer(name: &str, hostname: &str) -> Result<()> {
+    if !name
+        .split('.')
+        .all(|label| is_name_made_of(label, MAX_NAME_LENGTH, is_hostname_character))
+    {
+        let fix = "use lower-case letters and digits, with `-`, `_` or `.` between them";
+        return Err(Error::invalid(format!("{name:?} cannot be the name of a peer")).with_fix(fix));
+    }
+    if hostname == HOST_ALIAS {
+        Ok(())
+    } else {
+        validate_hostname(hostname)
+    }
+}
+
 /// The error for a spawn whose host name is that of a running member.
 pub fn hostname_taken(group: &str, hostname: &str) -> Error {
     let message = format!("the group `{group}` has a member named `{hostname}`");
@@ -113,14 +133,15 @@ pub fn is_valid_hostname(name: &str) -> bool {
         Some(digits) => digits.chars().all(|c| c.is_ascii_hexdigit()),
         None => name.chars().all(|c| c.is_ascii_digit()),
     };
-    !is_number
-        && is_name_made_of(name, |c| {
-            c.is_ascii_lowercase() || c.is_ascii_digit() || "-_".contains(c)
-        })
+    !is_number && is_name_made_of(name, MAX_NAME_LENGTH, is_hostname_character)
 }
 
-fn is_name_made_of(name: &str, is_allowed: impl Fn(char) -> bool) -> bool {
-    name.len() <= MAX_NAME_LENGTH
+fn is_hostname_character(character: char) -> bool {
+    character.is_ascii_lowercase() || character.is_ascii_digit() || "-_".contains(character)
+}
+
+pub(crate) fn is_name_made_of(name: &str, max_length: usize, is_allowed: impl Fn(char) -> bool) -> bool {
+    name.len() <= max_length
         && name.starts_with(|c: char| c.is_ascii_alphanumeric())
         && name.ends_with(|c: char| c.is_ascii_alphanumeric())
         && name.chars().all(is_allowed)

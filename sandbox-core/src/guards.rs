@@ -30,6 +30,15 @@ impl TeardownGuard {
         self.sandbox
     }
 
+    /// Runs the last steps of a spawn, and returns the sandbox. If they fail or are cancelled, it is torn down.
+    pub(crate) async fn keep_after(self, steps: impl Future<Output = Result<()>>) -> Result<Sandbox> {
+        if let Err(error) = steps.await {
+            self.tear_down().await;
+            return Err(error);
+        }
+        Ok(self.keep())
+    }
+
     /// Tears the sandbox down now, and waits for that. A failure is logged.
     pub(crate) async fn tear_down(self) {
         self.teardown.run().await;

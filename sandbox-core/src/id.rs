@@ -123,6 +123,11 @@ impl ProcessId {
         Self(id.into())
     }
 
+    /// The id that the entry point has in every sandbox.
+    pub fn entrypoint() -> Self {
+        Self::new("entrypoint")
+    }
+
     /// The id as text.
     pub fn as_str(&self) -> &str {
         &self.0

@@ -1,9 +1,138 @@
-//! The images that a backend has stored, and the progress of a pull.
+//! Pulls, names, saves, lists and removes images, and reports the progress of a pull.
 
 use std::fmt;
+use std::path::Path;
 use std::sync::Arc;
 
-use crate::ByteSize;
+use futures_util::TryStreamExt;
+
+use crate::candidates::SharedDriver;
+use crate::driver::{
+    ImagesRequest, InspectImageRequest, PruneRequest, PullRequest, RemoveImageRequest, SaveImageRequest,
+    TagImageRequest,
+};
+use crate::{Backend, ByteSize, Capability, ImageDetails, Result};
+
+impl Backend {
+    /// Pulls and unpacks `image`, so that no spawn has to wait for it. Unlike `spawn`, this call always asks the
+    /// registry which image a tag names.
+    ///
+    /// # Errors
+    ///
+    /// [`ImageNotFound`](crate::ErrorKind::ImageNotFound), [`InvalidImage`](crate::ErrorKind::InvalidImage) or
+    /// [`Unauthorized`](crate::ErrorKind::Unauthorized).
+    pub async fn pull(&self, image: &str) -> Result<ImageInfo> {
+        refuse_id_as_image(image).map_err(|error| error.during(self.name(), "pull"))?;
+        let pull = |driver: SharedDriver| {
+            let mut request = PullRequest::new(image.to_owned());
+            request.progress = self.progress();
+            async move { driver.pull(request).await }
+        };
+        self.on_first_capable("pull", Capability::Images, pull).await
+    }
+
+    /// Reads an image's id and configuration, after pulling the image if it is missing.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`pull`](Self::pull).
+    pub async fn inspect_image(&self, image: &str) -> Result<ImageDetails> {
+        refuse_id_as_image(image).map_err(|error| error.during(self.name(), "inspect_image"))?;
+        let inspect = |driver: SharedDriver| {
+            let mut request = InspectImageRequest::new(image.to_owned());
+            request.progress = self.progress();
+            async move { driver.inspect_image(request).await }
+        };
+        self.on_first_capable("inspect_image", Capability::Images, inspect)
+            .await
+    }
+
+    /// Describes the image that a build, a commit or [`tag_image`](Self::tag_image) has named `name`. Asks no registry.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) unless `name` has the form `REPOSITORY[:TAG]`.
+    pub async fn named_image(&self, name: &str) -> Result<Option<ImageDetails>> {
+        let mut request = InspectImageRequest::new(name.to_owned());
+        request.is_named_only = true;
+        self.call("named_image", Capability::Commit, async {
+            refuse_id_as_image(name)?;
+            match self.driver().inspect_image(request).await {
+                Err(error) if error.kind() == crate::ErrorKind::ImageNotFound => Ok(None),
+                found => found.map(Some),
+            }
+        })
+        .await
+    }
+
+    /// Stores any form of `image` under the local `name`, which every local backend then finds before it asks a
+    /// registry. An earlier image of that name is replaced.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`pull`](Self::pull), and [`InvalidInput`](crate::ErrorKind::InvalidInput) unless `name` has the form
+    /// `REPOSITORY[:TAG]`.
+    pub async fn tag_image(&self, image: &str, name: &str) -> Result<ImageInfo> {
+        let checked = refuse_id_as_image(image).and(refuse_id_as_image(name));
+        checked.map_err(|error| error.during(self.name(), "tag_image"))?;
+        let tag = |driver: SharedDriver| {
+            let mut request = TagImageRequest::new(image.to_owned(), name.to_owned());
+            request.progress = self.progress();
+            async move { driver.tag_image(request).await }
+        };
+        self.on_first_capable("tag_image", Capability::Commit, tag).await
+    }
+
+    /// Writes `image` to `file`, as an archive that `docker load` takes. The file is replaced whole or not at all.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`pull`](Self::pull).
+    pub async fn save_image(&self, image: &str, file: impl AsRef<Path>) -> Result<()> {
+        refuse_id_as_image(image).map_err(|error| error.during(self.name(), "save_image"))?;
+        let file = file.as_ref();
+        let save = |driver: SharedDriver| {
+            let mut request = SaveImageRequest::new(image.to_owned(), file.to_owned());
+            request.progress = self.progress();
+            async move { driver.save_image(request).await.map(drop) }
+        };
+        self.on_first_capable("save_image", Capability::Commit, save).await
+    }
+
+    /// Lists the images that can start without a pull.
+    pub async fn images(&self) -> Result<Vec<ImageInfo>> {
+        let list = |driver: SharedDriver| async move {
+            driver
+                .images(ImagesRequest::new())
+                .await?
+                .items
+                .try_collect::<Vec<_>>()
+                .await
+        };
+        Ok(self.for_each_driver("images", Capability::Images, list).await?.concat())
+    }
+
+    /// Removes sandkit's own copies of images, except those that a sandbox or a snapshot needs.
+    pub async fn prune_images(&self) -> Result<PruneReport> {
+        let prune = |driver: SharedDriver| async move { driver.prune(PruneRequest::new()).await };
+        let reports = self.for_each_driver("prune_images", Capability::Images, prune).await?;
+        Ok(PruneReport::new(
+            reports.into_iter().flat_map(|report| report.removed).collect(),
+        ))
+    }
+
+    /// Removes an image that a commit, a build or [`tag_image`](Self::tag_image) named. Its sandboxes and snapshots keep
+    /// working, from the backend's own copy.
+    ///
+    /// # Errors
+    ///
+    /// [`ImageNotFound`](crate::ErrorKind::ImageNotFound) if no such image has that name.
+    pub async fn remove_image(&self, name: &str) -> Result<()> {
+        let request = RemoveImageRequest::new(name.to_owned());
+        let remove = async { self.driver().remove_image(request).await.map(drop) };
+        self.call("remove_image", Capability::Commit, remove).await
+    }
+}
 
 /// An image that a backend can start without fetching anything.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -120,6 +249,15 @@ pub(crate) fn refuse_id_as_image(image: &str) -> crate::Result<()> {
         _ => return Ok(()),
     };
     Err(crate::Error::invalid(format!("`{image}` is the id of a {what}, and not an image")).with_fix(fix))
+}
+
+/// Whether `name` can only be an image's name, and never leads to a path outside the current folder.
+pub fn is_image_reference(name: &str) -> bool {
+    let is_part = |part: &str| {
+        part.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && part.chars().all(|c| c.is_ascii_alphanumeric() || "._-:@".contains(c))
+    };
+    name.split('/').all(is_part)
 }
 
 #[cfg(test)]

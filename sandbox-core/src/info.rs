@@ -28,7 +28,7 @@ pub struct SandboxInfo {
     pub shell: Shell,
     /// The sandbox's labels.
     pub labels: BTreeMap<String, String>,
-    /// The mounted host folders and files.
+    /// The mounts.
     pub mounts: Vec<Mount>,
     /// The shell line that each restored copy runs first: see [`Spec::after_restore`].
     pub after_restore: Option<String>,
@@ -44,6 +44,12 @@ pub struct SandboxInfo {
     pub group: Option<String>,
     /// The name by which the group's other members reach the sandbox.
     pub hostname: Option<String>,
+    /// The names by which the sandbox reaches members: see [`Spec::peers`].
+    pub peers: Option<BTreeMap<String, String>>,
+    /// Whether sandkit starts the image's entry point: see [`Spec::run_entrypoint`].
+    pub runs_entrypoint: bool,
+    /// Whether the sandbox got no folder that its image lacks: see [`Spec::image_as_is`].
+    pub image_as_is: bool,
     /// Whether setuid programs can gain privileges.
     pub privilege_escalation: bool,
     /// Whether the sandbox outlives its owner.
@@ -79,7 +85,10 @@ impl SandboxInfo {
             after_restore: spec.get_after_restore().map(str::to_owned),
             paused: false,
             user: spec.get_user().unwrap_or("root").to_owned(),
-            workdir: spec.get_workdir().cloned().unwrap_or_else(|| "/workspace".into()),
+            workdir: spec
+                .get_workdir()
+                .cloned()
+                .unwrap_or_else(|| spec.default_workdir().into()),
             shell: spec.get_shell().clone(),
             labels: spec.get_labels().clone(),
             limits: spec.get_limits(),
@@ -88,6 +97,9 @@ impl SandboxInfo {
             secrets: spec.get_secrets().iter().map(Secret::without_value).collect(),
             group: spec.get_group().map(str::to_owned),
             hostname: spec.get_hostname().map(str::to_owned),
+            peers: spec.get_peers().cloned(),
+            runs_entrypoint: spec.runs_entrypoint(),
+            image_as_is: spec.keeps_image_as_is(),
             privilege_escalation: spec.allows_privilege_escalation(),
             detached: spec.is_detached(),
             persistent: spec.is_persistent(),
@@ -120,6 +132,9 @@ impl fmt::Debug for SandboxInfo {
             .field("secrets", &self.secrets)
             .field("group", &self.group)
             .field("hostname", &self.hostname)
+            .field("peers", &self.peers)
+            .field("runs_entrypoint", &self.runs_entrypoint)
+            .field("image_as_is", &self.image_as_is)
             .field("privilege_escalation", &self.privilege_escalation)
             .field("detached", &self.detached)
             .field("paused", &self.paused)

@@ -27,6 +27,8 @@
 //! | Run a command and collect its output | [`Sandbox::exec`] |
 //! | Read the output as it comes | [`Sandbox::stream`] |
 //! | Run a server, and reach it | [`Sandbox::start`], [`Process::wait_ready`], [`Sandbox::expose`] |
+//! | Run the image's own service | [`Spec::run_entrypoint`], [`Spec::wait_healthy`], [`Sandbox::entrypoint`] |
+//! | Share files between sandboxes | [`Mount::volume`] |
 //! | Keep a shell's folder and variables between commands | [`Sandbox::session`] |
 //! | Read, write and copy files | [`Sandbox::files`] |
 //! | Let the sandbox contact chosen hosts | [`Spec::allow`], [`Spec::secret`] |
@@ -82,6 +84,7 @@ mod caveat;
 mod command;
 mod diff;
 pub mod driver;
+mod entrypoint;
 mod error;
 mod events;
 mod export;
@@ -91,6 +94,7 @@ mod group;
 mod guards;
 mod home;
 mod id;
+mod image_config;
 mod images;
 mod info;
 #[doc(hidden)]
@@ -118,6 +122,7 @@ mod snapshot;
 mod spec;
 mod units;
 mod usage;
+mod volumes;
 
 pub use archive::ArchiveInfo;
 pub use backend::{Backend, Filter, GcReport};
@@ -127,6 +132,7 @@ pub use caveat::{Caveat, CaveatScope};
 pub use command::{Command, TerminalSize};
 pub use diff::{Difference, DifferenceKind};
 pub use driver::TreeItem;
+pub use entrypoint::Restart;
 pub use error::{EndCause, Error, ErrorKind, Result};
 pub use events::{Event, Events};
 pub use export::Export;
@@ -134,6 +140,7 @@ pub use files::{Entry, FileKind, Files, Metadata, Transfer, WatchEvent, WatchKin
 pub use fork::{Fork, Forked};
 pub use group::Group;
 pub use id::{ProcessId, SandboxId};
+pub use image_config::{HealthCheck, HealthTest, ImageConfig, ImageDetails};
 pub use images::{ImageInfo, Progress, PruneReport};
 pub use info::SandboxInfo;
 pub use migrate::{Migrated, Migration};
@@ -153,9 +160,10 @@ pub use secret::Secret;
 pub use session::Session;
 pub use shell::Shell;
 pub use snapshot::{Snapshot, SnapshotId, SnapshotInfo, SnapshotKind};
-pub use spec::{Limits, Mount, Spec};
+pub use spec::{Limits, Mount, Spec, Tmpfs};
 pub use units::{ByteSize, parse_duration};
 pub use usage::{ProcessUsage, Usage};
+pub use volumes::{Volume, VolumeInfo};
 
 /// An owned stream of values that ends at its first error.
 pub type Streamed<T> = std::pin::Pin<Box<dyn futures_util::Stream<Item = Result<T>> + Send>>;
@@ -170,6 +178,13 @@ mod tests {
         tokio::spawn(async move {
             backend.connect(sandbox.id()).await?;
             backend.gc().await?;
+            backend
+                .spawn(Spec::new())
+                .await?
+                .wait_healthy(&ImageConfig::default())
+                .await?;
+            backend.remove_volume("name").await?;
+            backend.save_image("name", "file").await?;
             sandbox.fork(1).await?;
             sandbox.export("archive").await?;
             sandbox.migrate(&backend).await?;

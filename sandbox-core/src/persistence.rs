@@ -114,7 +114,11 @@ impl Backend {
             let mut request = StartRequest::new(id.clone());
             request.files_only = options.files_only;
             request.progress = self.progress();
-            Ok(Sandbox::new(driver.start(request).await?, self.with_driver(driver)))
+            let sandbox = Sandbox::new(driver.start(request).await?, self.with_driver(driver));
+            if sandbox.initial_info().runs_entrypoint && !sandbox.initial_info().paused {
+                sandbox.start_image_entrypoint_once().await?;
+            }
+            Ok(sandbox)
         };
         started
             .await

@@ -246,6 +246,17 @@ impl Signal {
         Self(number)
     }
 
+    /// The signal that `text` names, such as `SIGTERM`, `quit` or `9`. Real-time signals have no name here.
+    pub fn from_name(text: &str) -> Option<Self> {
+        const NAMES: &str = "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT CHLD CONT STOP \
+                             TSTP TTIN TTOU URG XCPU XFSZ VTALRM PROF WINCH IO PWR SYS";
+        let text = text.trim().to_ascii_uppercase();
+        let text = text.strip_prefix("SIG").unwrap_or(&text);
+        let mut signals = NAMES.split(' ').zip(1..);
+        let (_, number) = signals.find(|(name, number)| *name == text || text.parse() == Ok(*number))?;
+        Some(Self(number))
+    }
+
     /// The signal's number on Linux.
     pub const fn number(self) -> i32 {
         self.0

@@ -1,6 +1,5 @@
 //! Waits for a process to become ready: to open a port, answer a request or print a text.
 
-use std::collections::VecDeque;
 use std::fmt;
 use std::pin::pin;
 use std::time::Duration;
@@ -11,12 +10,10 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
 
 use crate::events::missing_exit_error;
-use crate::internal::escaped;
+use crate::internal::{append_to_tail, quote_output};
 use crate::{Error, ErrorKind, Event, Outcome, Process, Result, Sandbox};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
-/// How much of the process's latest output an error quotes.
-const OUTPUT_TAIL_BYTES: usize = 4096;
 const PROBE_BACKOFF: Backoff = Backoff::new(Duration::from_millis(10), Duration::from_millis(250));
 
 /// What [`Process::wait_ready`] waits for.
@@ -166,7 +163,7 @@ impl Process {
     async fn wait_for_condition(&self, ready: Ready) -> Result<()> {
         let condition = &ready.condition;
         condition.validate()?;
-        let mut output_tail = VecDeque::new();
+        let mut output_tail = Vec::new();
         let mut last_status = None;
         let waiting = async {
             let reading = pin!(self.watch_output(condition, &mut output_tail));
@@ -187,14 +184,12 @@ impl Process {
         if let Some(status) = last_status {
             message += &format!("; the last status was {status}");
         }
-        for line in String::from_utf8_lossy(output_tail.make_contiguous()).lines() {
-            message += &format!("\n  | {}", escaped(line));
-        }
+        message += &quote_output(&output_tail);
         Err(Error::new(ErrorKind::NotReady, message))
     }
 
     /// Reads the output until the awaited text appears or the process ends, and keeps the latest output in `tail`.
-    async fn watch_output(&self, condition: &Condition, tail: &mut VecDeque<u8>) -> Result<WaitResult> {
+    async fn watch_output(&self, condition: &Condition, tail: &mut Vec<u8>) -> Result<WaitResult> {
         let mut events = self.output();
         // The text may be split across chunks, so each stream's last bytes are searched again with its next chunk.
         let mut recent_stdout = Vec::new();
@@ -207,8 +202,7 @@ impl Process {
                 Event::Skipped(_) => continue,
                 Event::Exit(exit) => return Ok(WaitResult::Ended(exit.outcome)),
             };
-            tail.extend(&data[data.len().saturating_sub(OUTPUT_TAIL_BYTES)..]);
-            tail.drain(..tail.len().saturating_sub(OUTPUT_TAIL_BYTES));
+            append_to_tail(tail, &data);
             if let Condition::Output(text) = condition {
                 recent.extend_from_slice(&data);
                 if recent.windows(text.len()).any(|window| window == text.as_bytes()) {

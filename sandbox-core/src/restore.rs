@@ -62,7 +62,7 @@ impl Backend {
                     restore_folders(&sandbox, archive.files, &folders, flatten_owners).await?;
                     run_after_restore_hook(&sandbox).await
                 };
-                finish_or_tear_down(&sandbox, remaining_steps).await
+                TeardownGuard::new(sandbox.clone()).keep_after(remaining_steps).await
             }
         }
     }
@@ -70,13 +70,16 @@ impl Backend {
     /// Spawns a sandbox whose files the driver restores, and runs the hook.
     async fn spawn_from_origin(&self, origin: Origin, spec: Spec) -> Result<Sandbox> {
         let sandbox = self.spawn_on_first_capable(spec.with_origin(origin)).await?;
-        finish_or_tear_down(&sandbox, run_after_restore_hook(&sandbox)).await
+        TeardownGuard::new(sandbox.clone())
+            .keep_after(run_after_restore_hook(&sandbox))
+            .await
     }
 }
 
 impl Sandbox {
     /// Kills the sandbox's processes, makes its files as the snapshot `id` has them, and runs any
-    /// [`after_restore`](Spec::after_restore) hook. The sandbox keeps its id, its handles and all of its settings.
+    /// [`after_restore`](Spec::after_restore) hook. The sandbox keeps its id, its handles and all of its settings. With
+    /// [`Spec::run_entrypoint`], the entry point then starts again.
     ///
     /// ```no_run
     /// # use sandkit_core::*;
@@ -112,7 +115,11 @@ impl Sandbox {
         self.call("restore", async {
             self.capabilities().require(Capability::RestoreInPlace, "`restore`")?;
             self.driver().restore(RestoreRequest::new(id.clone())).await?;
-            run_after_restore_hook(self).await
+            run_after_restore_hook(self).await?;
+            if self.initial_info().runs_entrypoint {
+                self.start_image_entrypoint().await?;
+            }
+            Ok(())
         })
         .await
     }
@@ -129,16 +136,6 @@ fn check_host_image_matches(sandbox: &SandboxInfo, image_id: &str) -> Result<()>
         return Err(Error::new(ErrorKind::ImageMismatch, message).with_fix("set `image` to the one that you want"));
     }
     Ok(())
-}
-
-/// Runs the last steps of a restore. If they fail or are cancelled, `sandbox` is torn down.
-async fn finish_or_tear_down(sandbox: &Sandbox, steps: impl Future<Output = Result<()>>) -> Result<Sandbox> {
-    let guard = TeardownGuard::new(sandbox.clone());
-    if let Err(error) = steps.await {
-        guard.tear_down().await;
-        return Err(error);
-    }
-    Ok(guard.keep())
 }
 
 async fn run_after_restore_hook(sandbox: &Sandbox) -> Result<()> {

@@ -154,7 +154,9 @@ impl Sandbox {
     /// The same as for [`exec`](Self::exec). A failure after the command has been sent comes through the [`Events`].
     pub async fn stream(&self, command: Command) -> Result<(Process, Events)> {
         let process = self
-            .call("stream", self.open_process(command, ExecMode::Stream))
+            .call("stream", async {
+                self.open_process(command.into_request(self, ExecMode::Stream)?).await
+            })
             .await?;
         let events = process.output();
         Ok((process, events))
@@ -172,13 +174,13 @@ impl Sandbox {
     pub async fn start(&self, command: Command) -> Result<Process> {
         self.call("start", async {
             self.capabilities().require(Capability::Processes, "`start`")?;
-            self.open_process(command, ExecMode::Start).await
+            self.open_process(command.into_request(self, ExecMode::Start)?).await
         })
         .await
     }
 
-    async fn open_process(&self, command: Command, mode: ExecMode) -> Result<Process> {
-        let execution = self.send_command(command.into_request(self, mode)?).await?;
+    pub(crate) async fn open_process(&self, request: ExecRequest) -> Result<Process> {
+        let execution = self.send_command(request).await?;
         Ok(Process::new(
             self.clone(),
             execution.id,

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::driver::{CommitRequest, SnapshotRequest};
 use crate::spec::{validate_labels, validate_lifetime};
-use crate::{ByteSize, Capability, Error, GuestPath, ImageInfo, Result, Sandbox, SandboxId, SandboxInfo};
+use crate::{ByteSize, Capability, Error, GuestPath, ImageConfig, ImageInfo, Result, Sandbox, SandboxId, SandboxInfo};
 
 /// Tells a snapshot's id from a sandbox's.
 pub(crate) const LOCAL_ID_PREFIX: &str = "snap-";
@@ -150,6 +150,7 @@ pub struct Snapshot {
     kind: SnapshotKind,
     labels: BTreeMap<String, String>,
     lifetime: Option<Duration>,
+    is_lazy: bool,
 }
 
 impl Snapshot {
@@ -159,6 +160,7 @@ impl Snapshot {
             kind,
             labels: BTreeMap::new(),
             lifetime: None,
+            is_lazy: false,
         }
     }
 
@@ -173,6 +175,13 @@ impl Snapshot {
     #[must_use]
     pub fn lifetime(mut self, lifetime: Duration) -> Self {
         self.lifetime = Some(lifetime);
+        self
+    }
+
+    /// Says that the snapshot may never be used. The backend may then take it sooner, and leave work to its first use.
+    #[must_use]
+    pub fn lazy(mut self) -> Self {
+        self.is_lazy = true;
         self
     }
 }
@@ -216,7 +225,12 @@ impl Sandbox {
     /// Like [`snapshot`](Self::snapshot), with labels or a lifetime, which need [`Capability::SnapshotLabels`].
     pub async fn snapshot_with(&self, options: Snapshot) -> Result<SnapshotInfo> {
         self.call("snapshot", async {
-            let Snapshot { kind, labels, lifetime } = options;
+            let Snapshot {
+                kind,
+                labels,
+                lifetime,
+                is_lazy,
+            } = options;
             validate_labels(&labels)?;
             lifetime.map(validate_lifetime).transpose()?;
             if !labels.is_empty() || lifetime.is_some() {
@@ -226,6 +240,7 @@ impl Sandbox {
             let mut request = SnapshotRequest::new(kind);
             request.labels = labels;
             request.lifetime = lifetime;
+            request.is_lazy = is_lazy;
             self.take_snapshot(request).await
         })
         .await
@@ -239,10 +254,22 @@ impl Sandbox {
     /// [`Unsupported`](crate::ErrorKind::Unsupported) without [`Capability::Commit`] and on the image `host`, and
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) unless `name` has the form `REPOSITORY[:TAG]`.
     pub async fn commit(&self, name: &str) -> Result<ImageInfo> {
+        self.send_commit(CommitRequest::new(name.to_owned())).await
+    }
+
+    /// Like [`commit`](Self::commit), with `config` as the image's whole configuration. As in `docker build`, the image
+    /// keeps no change to `/etc/hosts`, `/etc/hostname` or `/etc/resolv.conf`.
+    pub async fn commit_with(&self, name: &str, config: ImageConfig) -> Result<ImageInfo> {
+        let mut request = CommitRequest::new(name.to_owned());
+        request.config = Some(config);
+        self.send_commit(request).await
+    }
+
+    async fn send_commit(&self, request: CommitRequest) -> Result<ImageInfo> {
         self.call("commit", async {
             self.capabilities().require(Capability::Commit, "`commit`")?;
-            crate::images::refuse_id_as_image(name)?;
-            self.driver().commit(CommitRequest::new(name.to_owned())).await
+            crate::images::refuse_id_as_image(&request.name)?;
+            self.driver().commit(request).await
         })
         .await
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use sandkit_core::{
     ByteSize, Capability, Command, ErrorKind, Filter, Isolation, Mount, Network, Secret, Snapshot, SnapshotId,
-    SnapshotKind, TerminalSize,
+    SnapshotKind, TerminalSize, Tmpfs,
 };
 
 use crate::assertions::{ensure, expect_error};
@@ -75,6 +75,8 @@ async fn the_undeclared_ones_are_refused_by_name(cx: Context) -> Checked {
             Capability::RestoreInPlace => sandbox.restore(&SnapshotId::random(sandbox.id().backend())?).await,
             Capability::Commit => sandbox.commit("name").await.map(drop),
             Capability::Persistence => spawn(spec().persistent()).await,
+            Capability::Entrypoint => spawn(spec().run_entrypoint()).await,
+            Capability::Tmpfs => spawn(spec().mount(Mount::tmpfs("/scratch", Tmpfs::new()))).await,
             Capability::Diff => sandbox.diff().await.map(drop),
             Capability::Pause => sandbox.pause().await,
             Capability::MemoryLimit => spawn(spec().memory(ByteSize::mib(128))).await,

@@ -7,7 +7,7 @@ use std::os::unix::fs::{MetadataExt, chown};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Access, access};
-use sandkit_linux::rootfs::{make_tmp, require_writable_root};
+use sandkit_linux::rootfs::{make_tmp, remove_tmp_placeholder, require_writable_root};
 use sandkit_protocol::config::{APT_SETTINGS, APT_SETTINGS_FILE, AgentConfig, DEFAULT_HOSTNAME};
 use sandkit_protocol::wire::{ByteString, Failure, WindowSize};
 
@@ -34,9 +34,17 @@ impl Environment {
         if config.confinement.is_some() {
             require_writable_root()?;
         }
-        make_tmp().map_err(cannot_make("the folder for temporary files", Path::new("/tmp")))?;
+        let has_unwanted_tmp = remove_tmp_placeholder() && config.image_as_is;
+        if has_unwanted_tmp {
+            fs::remove_dir("/tmp").ok();
+        }
+        if !config.image_as_is {
+            make_tmp().map_err(cannot_make("the folder for temporary files", Path::new("/tmp")))?;
+        }
         create_folder_for(&user, workdir).map_err(cannot_make("the work folder", workdir))?;
-        ensure_writable_home(&mut user)?;
+        if !config.image_as_is {
+            ensure_writable_home(&mut user)?;
+        }
         let environment = Self {
             has_single_user: config.has_single_user(),
             variables: config.env,

@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustix::thread::CapabilitySet;
 use sandkit_linux::{async_streams, block_on_with, block_signals_except};
-use sandkit_protocol::config::{AgentConfig, TMP_PLACEHOLDER};
+use sandkit_protocol::config::AgentConfig;
 use sandkit_protocol::fd_message;
 
 use crate::agent::{Agent, RuntimeOptions};
@@ -43,7 +43,6 @@ impl KeeperSockets {
 pub fn run() -> io::Result<()> {
     // Linux protects a namespace's pid 1 from signals. gVisor may not.
     block_signals_except(libc::SIGCHLD);
-    std::fs::remove_file(TMP_PLACEHOLDER).ok();
     epoll::enable_token_clearing();
     let sockets = Arc::new(KeeperSockets {
         stdin: io::stdin().as_fd().try_clone_to_owned()?.into(),

@@ -76,6 +76,7 @@ impl GuestConnection {
 
     /// Connects to `target`, if it is a member of the sandbox's group or the policy allows it.
     pub(crate) async fn connect(&self, target: &Target, traffic: Traffic) -> Result<ServerConnection, Refusal> {
+        let target = &self.with_host_alias(target);
         let connect = async {
             let member = self.find_member(target).await?;
             let basis = if member.is_some() {
@@ -102,6 +103,7 @@ impl GuestConnection {
 
     /// Succeeds if the sandbox may learn that the target's name exists.
     pub(crate) async fn look_up(&self, target: &Target) -> Result<(), Refusal> {
+        let target = &self.with_host_alias(target);
         let look_up = async {
             match self.find_member(target).await? {
                 Some(_) => Ok(()),
@@ -109,6 +111,23 @@ impl GuestConnection {
             }
         };
         self.refuse_on_failure(target, look_up).await
+    }
+
+    /// Replaces a name that the sandbox's peers give to the host.
+    fn with_host_alias(&self, target: &Target) -> Target {
+        let peer = self
+            .proxy
+            .state
+            .environment
+            .peers()
+            .and_then(|peers| peers.get(&target.host));
+        Target {
+            host: peer
+                .filter(|peer| *peer == crate::HOST_ALIAS)
+                .unwrap_or(&target.host)
+                .clone(),
+            port: target.port,
+        }
     }
 
     async fn find_member(&self, target: &Target) -> Result<Option<Connection>, RouteError> {

@@ -37,11 +37,15 @@ impl fmt::Debug for MemberChannel {
 pub(crate) struct Members(Mutex<HashMap<String, Connection>>);
 
 impl Members {
-    /// The connection to the agent of the member `hostname`, or `None` if there is no such member.
-    pub(crate) async fn find(&self, environment: &dyn ProxyEnvironment, hostname: &str) -> Result<Option<Connection>> {
-        if !is_valid_hostname(hostname) {
+    /// The connection to the agent of the member that the sandbox calls `name`, or `None` if it reaches no such member.
+    pub(crate) async fn find(&self, environment: &dyn ProxyEnvironment, name: &str) -> Result<Option<Connection>> {
+        let hostname = match environment.peers() {
+            Some(peers) => peers.get(name).map(String::as_str),
+            None => Some(name),
+        };
+        let Some(hostname) = hostname.filter(|hostname| is_valid_hostname(hostname)) else {
             return Ok(None);
-        }
+        };
         {
             let mut connections = lock(&self.0);
             connections.retain(|_, connection| connection.transport_error().is_none());

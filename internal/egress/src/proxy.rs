@@ -1,5 +1,6 @@
 //! One sandbox's proxy, which runs in one of the sandbox's clients, or in its router.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -35,6 +36,11 @@ pub trait ProxyEnvironment: Send + Sync + 'static {
 
     /// The sandbox's group, if it has one.
     fn group(&self) -> Option<&str> {
+        None
+    }
+
+    /// The names that lead to members, each with that member's host name. `None` if every member is reached by its own.
+    fn peers(&self) -> Option<&BTreeMap<String, String>> {
         None
     }
 

@@ -5,9 +5,7 @@ use std::net::{IpAddr, Ipv4Addr};
 
 use hyper::http::uri;
 use sandkit_core::Destination;
-
-/// The name under which a sandbox reaches the host's 127.0.0.1.
-pub const HOST_ALIAS: &str = "host.sandkit.internal";
+pub use sandkit_core::internal::HOST_ALIAS;
 
 pub(crate) const HTTP_PORT: u16 = 80;
 pub(crate) const HTTPS_PORT: u16 = 443;

@@ -9,6 +9,7 @@ use std::time::{Duration, SystemTime};
 use sandkit_core::internal::random;
 use sandkit_core::{
     Caveat, Error, ErrorKind, GuestPath, Limits, Mount, Network, Result, SandboxId, SandboxInfo, Secret, Shell, Spec,
+    Tmpfs,
 };
 use sandkit_egress::CertificateAuthority;
 use sandkit_protocol::config::AgentConfig;
@@ -18,7 +19,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::LayerRef;
 
-/// Version 2 is for a sandbox that has mounted layers or is persistent, which release 0.1.0 would handle wrongly.
+/// Version 2 is for a sandbox that has mounted layers or a tmpfs, or is persistent, which release 0.1.0 would handle wrongly.
 /// Any other descriptor is still written as version 1.
 const VERSION: u32 = 2;
 
@@ -114,6 +115,12 @@ pub(crate) struct StoredInfo {
     group: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     hostname: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    peers: Option<BTreeMap<String, String>>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    runs_entrypoint: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    image_as_is: bool,
     privilege_escalation: bool,
     detached: bool,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -130,6 +137,10 @@ struct StoredMount {
     host: ByteString,
     guest: GuestPath,
     writable: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    volume: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    tmpfs: Option<Tmpfs>,
 }
 
 impl StoredMount {
@@ -138,15 +149,18 @@ impl StoredMount {
             host: ByteString::from_os_str(mount.host()),
             guest: mount.guest().clone(),
             writable: mount.is_writable(),
+            volume: mount.get_volume().map(str::to_owned),
+            tmpfs: mount.get_tmpfs().cloned(),
         }
     }
 
     fn to_mount(&self) -> Mount {
-        if self.writable {
-            Mount::writable(self.host.as_path(), &self.guest)
-        } else {
-            Mount::read_only(self.host.as_path(), &self.guest)
-        }
+        let mount = match (&self.volume, &self.tmpfs) {
+            (Some(name), _) => Mount::volume(name, &self.guest).with_host(self.host.as_path()),
+            (None, Some(options)) => Mount::tmpfs(&self.guest, options.clone()),
+            (None, None) => Mount::writable(self.host.as_path(), &self.guest),
+        };
+        if self.writable { mount } else { mount.into_read_only() }
     }
 }
 
@@ -169,6 +183,9 @@ impl StoredInfo {
             secrets: info.secrets,
             group: info.group,
             hostname: info.hostname,
+            peers: info.peers,
+            runs_entrypoint: info.runs_entrypoint,
+            image_as_is: info.image_as_is,
             privilege_escalation: info.privilege_escalation,
             detached: info.detached,
             persistent: info.persistent,
@@ -202,6 +219,9 @@ impl StoredInfo {
         info.secrets = stored.secrets;
         info.group = stored.group;
         info.hostname = stored.hostname;
+        info.peers = stored.peers;
+        info.runs_entrypoint = stored.runs_entrypoint;
+        info.image_as_is = stored.image_as_is;
         info.privilege_escalation = stored.privilege_escalation;
         info.detached = stored.detached;
         info.persistent = stored.persistent;
@@ -275,6 +295,7 @@ impl SandboxDescriptor {
             confinement: None,
             hostname: self.stored_info.hostname.clone(),
             idle_timeout: self.stored_info.stop_when_idle,
+            image_as_is: self.stored_info.image_as_is,
         }
     }
 
@@ -334,7 +355,8 @@ impl SandboxDescriptor {
             .layer_folders
             .as_ref()
             .is_some_and(|folders| !folders.lower_image_layers.is_empty());
-        let needs_this_version = has_image_layers || !self.layers.is_empty() || self.is_persistent();
+        let has_tmpfs = self.stored_info.mounts.iter().any(|mount| mount.tmpfs.is_some());
+        let needs_this_version = has_image_layers || has_tmpfs || !self.layers.is_empty() || self.is_persistent();
         let version = if needs_this_version { VERSION } else { 1 };
         serde_json::to_string(&Self {
             version,

@@ -51,7 +51,7 @@ pub use local::{
     AGENT_PATH, Bind, CgroupPlan, Cgroups, CpuLimitOnRestore, GuestKernel, Layout, LocalBackend, LocalRuntime, NoIdMap,
     RuntimePlan, SpawnContext, find_id_map, find_program, is_vanished_mount,
 };
-pub use mounts::{HostMount, resolve_mounts, shared_memory_size};
+pub use mounts::{HostMount, resolve_mounts, shared_memory_size, tmpfs_options};
 pub use program::{NO_ROUTER_FIX, PortableAgent, StaticProgram, has_router_program};
 pub use sandkit_image::{DiskTools, ImageFormat, NamespaceRunner};
 pub use snapshots::{RestoreSource, SavedMemory, SnapshotStore};

@@ -21,7 +21,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use sandkit_core::driver::Reporter;
-use sandkit_core::internal::{Home, blocking};
+use sandkit_core::internal::{Home, blocking, lock_beside};
 use sandkit_core::{ByteSize, ImageInfo, Result};
 use sandkit_support::LogFailure;
 use serde::{Deserialize, Serialize};
@@ -31,12 +31,11 @@ use crate::digest::Digest;
 use crate::disk::DiskTools;
 use crate::entry_builder::EntryBuilder;
 use crate::error::{cache_error, image_error};
-use crate::file_lock::lock_beside;
 use crate::local;
 use crate::manifest::{Image, own_architecture};
 use crate::namespace_runner::NamespaceRunner;
 use crate::pull::with_retries;
-use crate::registry::RegistryClient;
+use crate::registry::{PlatformManifest, RegistryClient};
 use crate::source::{LocalImage, RegistryImage};
 use crate::unpack::remove_tree;
 
@@ -114,6 +113,9 @@ pub(crate) struct EntryMetadata {
     pub(crate) identity: String,
     pub(crate) size: u64,
     pub(crate) config: Config,
+    /// Release 0.1.0 kept only the part of the configuration that affects every sandbox.
+    #[serde(default)]
+    pub(crate) has_whole_config: bool,
     /// The highest uid and the highest gid that own a file in the image.
     #[serde(default)]
     pub(crate) highest_owner: (u32, u32),
@@ -125,6 +127,14 @@ pub(crate) struct EntryMetadata {
 impl EntryMetadata {
     pub(crate) fn read(entry: &Path) -> io::Result<Self> {
         Ok(serde_json::from_slice(&fs::read(entry.join(METADATA))?)?)
+    }
+
+    /// Replaces the `image.json` of an entry that other processes may be reading.
+    pub(crate) fn replace(&self, entry: &Path) -> io::Result<()> {
+        let mut file = tempfile::NamedTempFile::new_in(entry)?;
+        serde_json::to_writer(&mut file, self)?;
+        file.persist(entry.join(METADATA))?;
+        Ok(())
     }
 
     /// The folders that make up the image of `entry`, topmost first.
@@ -230,12 +240,36 @@ impl Cache {
             tracing::debug!(image = ?image.name, "the cached image is up to date");
             return Ok(entry);
         }
-        let content = registry.download(&manifest, &self.folder.join(BLOBS), progress).await?;
-        let blobs = std::iter::once(&manifest.config).chain(&manifest.layers);
-        let names: String = blobs.map(|blob| format!("{}\n", blob.digest.hex())).collect();
-        fs::write(self.blob_list(manifest.digest.hex()), names).map_err(image_error(&image.name))?;
+        let content = self.download(&registry, &manifest, progress).await?;
         self.ensure_unpacked(manifest.digest.hex(), &image.name, image.name.clone(), progress, |_| {
             Ok(content)
+        })
+        .await
+    }
+
+    async fn download(
+        &self,
+        registry: &RegistryClient<'_>,
+        manifest: &PlatformManifest,
+        progress: &Reporter,
+    ) -> Result<Image> {
+        let content = registry.download(manifest, &self.folder.join(BLOBS), progress).await?;
+        let blobs = std::iter::once(&manifest.config).chain(&manifest.layers);
+        let names: String = blobs.map(|blob| format!("{}\n", blob.digest.hex())).collect();
+        fs::write(self.blob_list(manifest.digest.hex()), names).map_err(cache_error(&self.folder))?;
+        Ok(content)
+    }
+
+    /// The layers of the image that a spawn from this reference would get, as they were downloaded.
+    pub(crate) async fn ensure_downloaded(&self, image: &RegistryImage, progress: &Reporter) -> Result<Image> {
+        let tag_file = self.tag_file(image);
+        if let Some((_, content)) = self.find_downloaded(&tag_file) {
+            return Ok(content);
+        }
+        let image = fs::read_to_string(tag_file).map_or_else(|_| image.clone(), |key| image.pinned_to(&key));
+        with_retries(|| async {
+            let (registry, manifest) = RegistryClient::resolve(&image).await?;
+            self.download(&registry, &manifest, progress).await
         })
         .await
     }
@@ -302,11 +336,19 @@ impl Cache {
             .join(format!("{}-archive", image.fingerprint))
     }
 
-    pub(crate) fn find_by_identity(&self, identity: &str) -> Result<Option<PathBuf>> {
-        let is_match = |entry: &PathBuf| EntryMetadata::read(entry).is_ok_and(|metadata| metadata.identity == identity);
+    /// Images with one identity may differ in their entry point, so the newest entry that has `name` is preferred.
+    pub(crate) fn find_by_identity(&self, identity: &str, name: &str) -> Result<Option<PathBuf>> {
+        let rank_if_match = |entry: PathBuf| {
+            let metadata = EntryMetadata::read(&entry)
+                .ok()
+                .filter(|metadata| metadata.identity == identity)?;
+            let made_at = entry.metadata().and_then(|folder| folder.modified()).ok();
+            Some((metadata.name == name, made_at, entry))
+        };
         let list = |folder: &PathBuf| list_folder(folder).map_err(cache_error(&self.folder));
         let entries = self.entry_folders().iter().map(list).collect::<Result<Vec<_>>>()?;
-        Ok(entries.into_iter().flatten().find(is_match))
+        let best = entries.into_iter().flatten().filter_map(rank_if_match).max();
+        Ok(best.map(|(.., entry)| entry))
     }
 
     pub(crate) fn list(&self, backend: &str) -> Result<Vec<ImageInfo>> {

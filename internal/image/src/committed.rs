@@ -1,4 +1,4 @@
-//! The images that commits have made and named. They are the user's data, so they are state and no cache.
+//! The images that commits, builds and tags have named. They are the user's data, so they are state and no cache.
 //!
 //! ```text
 //! images-v1/KEY.json       a name's description; the key is the digest of the whole reference
@@ -20,7 +20,8 @@ use serde_json::json;
 use crate::config::Config;
 use crate::digest::{Digest, HashingWriter};
 use crate::error::cache_error;
-use crate::manifest::own_architecture;
+use crate::layer::ImageLayer;
+use crate::manifest::{Image, own_architecture};
 use crate::recognise::DOCKER_MANIFEST_FILE;
 use crate::source::{LocalImage, Source};
 use crate::unpack::remove_tree;
@@ -74,7 +75,7 @@ impl CommittedImages {
         Self { home }
     }
 
-    /// Fails unless a commit can give an image this name.
+    /// Fails unless an image can be given this name.
     pub fn check_name(name: &str) -> Result<()> {
         key_of(name).map(drop).ok_or_else(|| {
             Error::new(ErrorKind::InvalidInput, format!("`{name}` cannot be an image's name"))
@@ -92,7 +93,7 @@ impl CommittedImages {
                 ErrorKind::InvalidImage,
                 format!("the image `{name}` is damaged: {cause}"),
             )
-            .with_fix("commit it again")
+            .with_fix("build or commit it again")
         })?;
         Ok(Some(LocalImage {
             name: name.to_owned(),
@@ -131,17 +132,45 @@ impl CommittedImages {
         flattened_base: Option<LayerSource>,
         changes: LayerSource,
     ) -> io::Result<u64> {
+        self.store(name, config, |folder, scratch| {
+            let (mut layers, flattened_identity) = match (find_base(folder, base), flattened_base) {
+                (Some(base), _) => (link_layers(folder, &base, scratch)?, base.flattened_identity),
+                (None, Some(files)) => (vec![write_layer(scratch, files)?], base.flattened_key()),
+                (None, None) => return Err(io::Error::other("its base image was removed meanwhile")),
+            };
+            layers.push(write_layer(scratch, changes)?);
+            Ok((layers, flattened_identity))
+        })
+    }
+
+    /// Stores `image`, with its own layers, as `name`. Returns its size.
+    pub(crate) fn add_copy(&self, name: &str, image: &Image) -> io::Result<u64> {
+        self.store(name, &image.config, |folder, scratch| {
+            let digests = image.stated_layer_digests();
+            if let Some(twin) = descriptions(folder).find(|other| Some(&other.layers) == digests.as_ref()) {
+                return Ok((link_layers(folder, &twin, scratch)?, twin.flattened_identity));
+            }
+            let copy = |layer: &ImageLayer| {
+                write_layer(scratch, &|output| layer.read_entries(output, |_, _| Ok(())).map(drop))
+            };
+            Ok((image.layers.iter().map(copy).collect::<io::Result<_>>()?, String::new()))
+        })
+    }
+
+    /// `write_layers` is given the images' folder and the new image's. It returns the layers' digests, and the
+    /// [`flattened_identity`](Description::flattened_identity).
+    fn store(
+        &self,
+        name: &str,
+        config: &Config,
+        write_layers: impl FnOnce(&Path, &Path) -> io::Result<(Vec<String>, String)>,
+    ) -> io::Result<u64> {
         let folder = self.home.state_folder(FOLDER).map_err(io::Error::other)?;
         change_names(&folder, || {
             let scratch = folder.join(PARTIAL);
             remove_tree(&scratch)?;
             fs::create_dir(&scratch)?;
-            let (mut layers, flattened_identity) = match (find_base(&folder, base), flattened_base) {
-                (Some(base), _) => (link_layers(&folder, &base, &scratch)?, base.flattened_identity),
-                (None, Some(files)) => (vec![write_layer(&scratch, files)?], base.flattened_key()),
-                (None, None) => return Err(io::Error::other("its base image was removed meanwhile")),
-            };
-            layers.push(write_layer(&scratch, changes)?);
+            let (layers, flattened_identity) = write_layers(&folder, &scratch)?;
             let config_digest = write_manifest(&scratch, config, &layers)?;
             let size_of = |layer: &String| Ok(scratch.join(layer_file(layer)).metadata()?.len());
             let description = Description {
@@ -172,14 +201,17 @@ impl CommittedImages {
     pub fn remove(&self, name: &str) -> Result<()> {
         let folder = self.home.state_path(FOLDER);
         let Some(path) = key_of(name).map(|key| folder.join(key)).filter(|path| path.exists()) else {
-            let error = Error::new(
-                ErrorKind::ImageNotFound,
-                format!("no commit has made an image `{name}`"),
-            );
-            return Err(error.with_fix("`sandkit images prune` removes the copies of other images"));
+            return Err(not_named_error(name).with_fix("`sandkit images prune` removes the copies of other images"));
         };
         change_names(&folder, || fs::remove_file(path)).map_err(cache_error(&folder))
     }
+}
+
+pub(crate) fn not_named_error(name: &str) -> Error {
+    Error::new(
+        ErrorKind::ImageNotFound,
+        format!("no build, commit or tag has named an image `{name}`"),
+    )
 }
 
 /// The file name of the description. `app` and `app:latest` are the same name.

@@ -1,4 +1,4 @@
-//! The parts of an image's configuration that affect a sandbox, and the image's identity.
+//! An image's configuration as its JSON has it, and the image's identity.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -11,7 +11,7 @@ use crate::digest::Digest;
 /// `sha256:` and 12 hex digits.
 const SHORT_IDENTITY_LENGTH: usize = 19;
 
-/// An image's `ENV`, `USER`, `WORKDIR` and `VOLUME`. The image's entry point and command are never run.
+/// An image's configuration. Only `ENV`, `USER`, `WORKDIR` and `VOLUME` affect every sandbox.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub struct Config {
@@ -24,6 +24,9 @@ pub struct Config {
     /// The `VOLUME` folders, each with an empty object. They are no part of the [identity](Self::identity).
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub volumes: Option<BTreeMap<String, serde_json::Value>>,
+    /// The other fields, such as `Entrypoint`. They are no part of the identity either.
+    #[serde(flatten)]
+    pub other: serde_json::Map<String, serde_json::Value>,
 }
 
 impl Config {
@@ -32,10 +35,7 @@ impl Config {
     /// `layer_digests` are those of the uncompressed tars.
     pub fn identity(&self, layer_digests: &[String]) -> String {
         let Self {
-            env,
-            user,
-            working_dir,
-            volumes: _,
+            env, user, working_dir, ..
         } = self;
         let hashed_fields = serde_json::json!([
             layer_digests,
@@ -132,7 +132,7 @@ mod tests {
             env: Some(vec!["A=1".into()]),
             user: None,
             working_dir: Some("/w".into()),
-            volumes: None,
+            ..Config::default()
         };
         let described = Digest::of(r#"[["sha256:ab"],["A=1"],"","/w"]"#);
         assert_eq!(config.identity(&["sha256:ab".into()]), described.to_string());

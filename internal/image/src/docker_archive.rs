@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, BufWriter, Seek, Write};
-use std::path::Path;
 
 use serde_json::json;
 
@@ -23,8 +22,8 @@ pub struct ArchiveOptions {
     /// The engine's architecture.
     pub architecture: String,
     /// The image's repository and tag.
-    pub tag: String,
-    /// The image's labels.
+    pub tag: Option<String>,
+    /// Labels to add to the image's own.
     pub labels: BTreeMap<&'static str, String>,
 }
 
@@ -55,9 +54,9 @@ pub fn write_archive_on_top(
     finish(archive, config, &names, &digests, options)
 }
 
-/// Writes the archive to `path`, with its layers verified and uncompressed. Returns the file, rewound for reading.
-pub(crate) fn write(image: &Image, path: &Path, options: &ArchiveOptions) -> io::Result<File> {
-    let mut archive = tar::Builder::new(File::options().read(true).write(true).create_new(true).open(path)?);
+/// Writes the archive to `file`, with its layers verified and uncompressed. Returns the file, rewound for reading.
+pub(crate) fn write(image: &Image, file: File, options: &ArchiveOptions) -> io::Result<File> {
+    let mut archive = tar::Builder::new(file);
     let mut layer_names = Vec::new();
     let mut layer_digests = Vec::new();
     for (index, layer) in image.layers.iter().enumerate() {
@@ -80,11 +79,18 @@ fn finish(
     options: &ArchiveOptions,
 ) -> io::Result<File> {
     let mut run_config = json!(config);
-    run_config["Labels"] = json!(options.labels);
+    let mut labels = config.labels();
+    labels.extend(
+        options
+            .labels
+            .iter()
+            .map(|(name, value)| ((*name).to_owned(), value.clone())),
+    );
+    run_config["Labels"] = json!(labels);
     let rootfs = json!({"type": "layers", "diff_ids": layer_digests});
     let config = json!({"os": "linux", "architecture": options.architecture, "config": run_config, "rootfs": rootfs});
     append_file(&mut archive, CONFIG_FILE, config.to_string().as_bytes())?;
-    let manifest = json!([{"Config": CONFIG_FILE, "RepoTags": [options.tag], "Layers": layer_names}]);
+    let manifest = json!([{"Config": CONFIG_FILE, "RepoTags": options.tag.as_slice(), "Layers": layer_names}]);
     append_file(&mut archive, "manifest.json", manifest.to_string().as_bytes())?;
 
     let mut file = archive.into_inner()?;

@@ -54,6 +54,7 @@ impl EntryBuilder {
             identity: image.config.identity(&unpacked.layer_digests),
             size: unpacked.size,
             config: image.config,
+            has_whole_config: true,
             highest_owner: owners.fold((0, 0), |(uid, gid), owner| (uid.max(owner.uid), gid.max(owner.gid))),
             layers,
         };

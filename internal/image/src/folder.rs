@@ -14,7 +14,7 @@ use walkdir::WalkDir;
 use crate::error::with_path;
 
 /// Changes when the same files would give another image, so that no cache entry of an earlier release is used.
-const READER_REVISION: &str = "2";
+const READER_REVISION: &str = "3";
 
 /// A hash that changes when the file at `path`, or anything in that folder, does. It covers only metadata.
 pub(crate) fn fingerprint(path: &Path) -> io::Result<String> {

@@ -8,11 +8,11 @@
 //! | Module | Job |
 //! |---|---|
 //! | `source` | Parses an image's name |
-//! | `store`, `cache`, `entry_builder`, `file_lock` | The cache's interface, its folders, new entries, and locks between processes |
-//! | `committed` | The images that commits have made and named |
+//! | `store`, `cache`, `entry_builder` | The cache's interface, its folders, and new entries |
+//! | `committed`, `transfer` | The images that have local names; inspecting, tagging and saving any image |
 //! | `registry`, `credentials`, `pull` | Pull from a registry; retries and errors that Docker's pulls share |
 //! | `local`, `recognise`, `folder` | Read an image that is a path, whatever its form |
-//! | `manifest`, `config`, `digest` | The JSON that describes an image, and content digests |
+//! | `manifest`, `config`, `config_fields`, `digest` | The JSON that describes an image, and content digests |
 //! | `layer`, `unpack`, `links` | Read layers, and unpack them without leaving the image's root |
 //! | `namespace_runner` | Keeps an image's owners for an ordinary user |
 //! | `disk`, `docker_archive` | Write an image as an ext4 disk, or as an archive for `docker load` |
@@ -23,13 +23,13 @@
 mod cache;
 mod committed;
 mod config;
+mod config_fields;
 mod credentials;
 mod digest;
 mod disk;
 mod docker_archive;
 mod entry_builder;
 mod error;
-mod file_lock;
 mod folder;
 mod layer;
 mod links;
@@ -41,11 +41,13 @@ mod recognise;
 mod registry;
 mod source;
 mod store;
+mod transfer;
 mod unpack;
 
 pub use cache::{Freshness, ImageFormat};
 pub use committed::{CommitBase, CommittedImages, LayerSource};
 pub use config::{BaseImage, Config, check_base_image};
+pub use config_fields::SOURCE_LABEL;
 pub use credentials::RegistryCredentials;
 pub use disk::DiskTools;
 pub use docker_archive::{ArchiveOptions, write_archive_on_top};
@@ -55,3 +57,4 @@ pub use namespace_runner::NamespaceRunner;
 pub use pull::{pull_error, with_retries};
 pub use source::{LocalImage, RegistryImage, Source};
 pub use store::{Store, UnpackedImage};
+pub use transfer::fetch_config;

@@ -3,6 +3,7 @@
 use std::io;
 use std::path::PathBuf;
 
+pub use sandkit_core::internal::own_architecture;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
@@ -15,15 +16,6 @@ use crate::layer::ImageLayer;
 pub(crate) const MAX_JSON_BYTES: u64 = 16 << 20;
 /// How deep indexes may nest.
 pub(crate) const MAX_INDEX_DEPTH: usize = 4;
-
-/// This machine's architecture, as images name it.
-pub fn own_architecture() -> &'static str {
-    match std::env::consts::ARCH {
-        "x86_64" => "amd64",
-        "aarch64" => "arm64",
-        other => other,
-    }
-}
 
 /// An image whose layers are files or folders on this machine.
 pub(crate) struct Image {
@@ -71,6 +63,15 @@ impl Image {
             layers: layers.collect(),
             config: config.unwrap_or_default(),
         })
+    }
+
+    /// The digests of the layers, unless they are known only once the layers have been read.
+    pub(crate) fn stated_layer_digests(&self) -> Option<Vec<String>> {
+        let stated = |layer: &ImageLayer| match layer {
+            ImageLayer::Tar { digest, .. } => digest.as_ref().map(Digest::to_string),
+            ImageLayer::Folder(_) => None,
+        };
+        self.layers.iter().map(stated).collect()
     }
 }
 

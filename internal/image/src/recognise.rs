@@ -18,8 +18,8 @@ const SANDKIT_ARCHIVE_FILES: [&str; 3] = ["files.tar", "manifest.json", "SHA256S
 /// How much of a file is searched for a Dockerfile's first instruction.
 const DOCKERFILE_HEAD_BYTES: u64 = 16 << 10;
 
-const BUILD_FIX: &str = "build it with `docker build -t NAME`, and name the file that `docker save NAME` writes. For a \
-                         registry's image that has the same name, add its tag, as in NAME:latest";
+const BUILD_FIX: &str = "build it with `sandkit build` or `sandkit::build::Build`, and name the result. For a registry's \
+                         image that has the same name, add its tag, as in NAME:latest";
 const ARCHIVE_FIX: &str = "start from it with `--from` or `Spec::archive`";
 
 /// What a folder or an archive holds.

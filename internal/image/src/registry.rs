@@ -15,6 +15,7 @@ use oci_client::manifest::{
 };
 use oci_client::secrets::RegistryAuth;
 use sandkit_core::driver::Reporter;
+use sandkit_core::internal::lock_beside;
 use sandkit_core::{Error, ErrorKind, Result};
 use sha2::{Digest as _, Sha256};
 use tokio::io::AsyncWriteExt;
@@ -22,7 +23,6 @@ use tokio::io::AsyncWriteExt;
 use crate::credentials::RegistryCredentials;
 use crate::digest::Digest;
 use crate::error::{image_error, invalid};
-use crate::file_lock::lock_beside;
 use crate::manifest::{self, BlobRef, Image, MAX_INDEX_DEPTH, MAX_JSON_BYTES, Manifest, own_architecture};
 use crate::pull::pull_error;
 use crate::source::RegistryImage;
@@ -144,10 +144,6 @@ impl<'a> RegistryClient<'a> {
     ) -> Result<Image> {
         let started = Instant::now();
         let PlatformManifest { config, layers, .. } = manifest;
-        let bad_image = image_error(&self.image.name);
-        if config.size > MAX_JSON_BYTES {
-            return Err(bad_image(invalid("its configuration is too large")));
-        }
         let step = format!("pulling {}", self.image.name);
         let total_bytes = layers
             .iter()
@@ -159,10 +155,7 @@ impl<'a> RegistryClient<'a> {
         };
 
         // The configuration comes first, so that an image for another platform costs no download of layers.
-        let config_path = self.ensure_blob(config, folder, &add_progress).await?;
-        let config_json = tokio::fs::read(config_path).await.map_err(&bad_image)?;
-        let layer_paths = layers.iter().map(|layer| folder.join(layer.digest.hex())).collect();
-        let image = Image::new(&config_json, layer_paths, own_architecture()).map_err(&bad_image)?;
+        let image = self.download_config(manifest, folder, &add_progress).await?;
 
         let downloads: Vec<_> = layers
             .iter()
@@ -173,6 +166,23 @@ impl<'a> RegistryClient<'a> {
         let elapsed = started.elapsed();
         tracing::debug!(image = ?self.image.name, bytes = total_bytes, ?elapsed, "pulled the image");
         Ok(image)
+    }
+
+    /// Downloads only the configuration. The returned image's layers may be missing from `folder`.
+    pub(crate) async fn download_config(
+        &self,
+        manifest: &PlatformManifest,
+        folder: &Path,
+        add_progress: &(impl Fn(u64) + Sync),
+    ) -> Result<Image> {
+        let bad_image = image_error(&self.image.name);
+        if manifest.config.size > MAX_JSON_BYTES {
+            return Err(bad_image(invalid("its configuration is too large")));
+        }
+        let config_path = self.ensure_blob(&manifest.config, folder, add_progress).await?;
+        let config_json = tokio::fs::read(config_path).await.map_err(&bad_image)?;
+        let layer_paths = manifest.layers.iter().map(|layer| folder.join(layer.digest.hex()));
+        Image::new(&config_json, layer_paths.collect(), own_architecture()).map_err(&bad_image)
     }
 
     /// Returns the blob's path in `folder`, after downloading the blob if need be.

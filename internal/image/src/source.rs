@@ -48,6 +48,14 @@ impl RegistryImage {
         format!("{}/{}", self.reference.registry(), self.reference.repository())
     }
 
+    /// The image in the same repository whose manifest has the digest with these hex digits.
+    pub(crate) fn pinned_to(&self, hex: &str) -> Self {
+        Self {
+            name: self.name.clone(),
+            reference: self.reference.clone_with_digest(format!("sha256:{hex}")),
+        }
+    }
+
     /// The digest if the reference has one, or else the tag.
     pub fn digest_or_tag(&self) -> &str {
         self.reference.digest().or(self.reference.tag()).unwrap_or("latest")

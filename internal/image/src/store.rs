@@ -4,16 +4,16 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use sandkit_core::driver::Reporter;
-use sandkit_core::internal::{Home, blocking};
+use sandkit_core::internal::{Home, blocking, lock_beside};
 use sandkit_core::{ImageInfo, Result};
 
 use crate::cache::{Cache, CacheLock, EntryMetadata, FILES, Freshness, ImageFormat, with_scratch_folder};
 use crate::committed::CommittedImages;
 use crate::config::{BaseImage, Config, check_base_image};
+use crate::config_fields::SOURCE_LABEL;
 use crate::digest::Digest;
 use crate::docker_archive::{self, ArchiveOptions};
 use crate::error::{cache_error, image_error};
-use crate::file_lock::lock_beside;
 use crate::local;
 use crate::source::{LocalImage, Source};
 
@@ -28,8 +28,9 @@ pub struct UnpackedImage {
     pub name: String,
     /// The image's [identity](Config::identity).
     pub id: String,
-    /// The image's variables, user and working directory.
+    /// The image's configuration, of which [`Store::whole_config`] may know more.
     pub config: Config,
+    pub(crate) has_whole_config: bool,
     /// The name and size under which the image is listed.
     pub info: ImageInfo,
     /// The highest uid and the highest gid to which the image gives a file.
@@ -40,8 +41,8 @@ pub struct UnpackedImage {
 /// The image cache of one home folder.
 #[derive(Debug, Clone)]
 pub struct Store {
-    home: Home,
-    backend: &'static str,
+    pub(crate) home: Home,
+    pub(crate) backend: &'static str,
     format: ImageFormat,
 }
 
@@ -124,29 +125,24 @@ impl Store {
             return Ok(None);
         };
         let identity = base.identity.clone();
+        let listed_name = name.to_owned();
         let cache = self.open_cache(CacheLock::Shared).await?;
         // The cache comes back from the closure, because its lock must last until the entry is open.
-        let (entry, _cache) = blocking(move || Ok((cache.find_by_identity(&identity)?, cache))).await?;
+        let (entry, _cache) = blocking(move || Ok((cache.find_by_identity(&identity, &listed_name)?, cache))).await?;
         tracing::debug!(image = ?name, is_cached = entry.is_some(), "looked for the saved layer's base image");
         entry.map(|entry| self.open_entry(&entry, name)).transpose()
     }
 
     /// Writes a local image as an archive that a Docker engine loads under `tag`.
     ///
-    /// The image gets the label `source_label`, whose value is the image's listed name.
-    pub async fn docker_archive(
-        &self,
-        image: &LocalImage,
-        architecture: &str,
-        tag: &str,
-        source_label: &'static str,
-    ) -> Result<File> {
+    /// The image gets the label [`SOURCE_LABEL`], whose value is the image's listed name.
+    pub async fn docker_archive(&self, image: &LocalImage, architecture: &str, tag: &str) -> Result<File> {
         let cache = self.open_cache(CacheLock::Shared).await?;
         let image = image.clone();
         let options = ArchiveOptions {
             architecture: architecture.to_owned(),
-            tag: tag.to_owned(),
-            labels: [(source_label, image.listed_name.clone())].into(),
+            tag: Some(tag.to_owned()),
+            labels: [(SOURCE_LABEL, image.listed_name.clone())].into(),
         };
         let work_path = cache.archive_work_path(&image);
         let archive_lock = lock_beside(&work_path).await.map_err(image_error(&image.name))?;
@@ -154,7 +150,7 @@ impl Store {
             let _locks = (cache, archive_lock);
             with_scratch_folder(&work_path, &ImageFormat::Folder, |scratch| {
                 let content = local::read(&image.path, &scratch.join("members"), &options.architecture)?;
-                docker_archive::write(&content, &scratch.join("archive"), &options)
+                docker_archive::write(&content, tempfile::tempfile_in(scratch)?, &options)
             })
             .map_err(image_error(&image.name))
         })
@@ -190,7 +186,7 @@ impl Store {
         blocking(move || cache.prune(backend, &needed_identities)).await
     }
 
-    async fn open_cache(&self, lock: CacheLock) -> Result<Cache> {
+    pub(crate) async fn open_cache(&self, lock: CacheLock) -> Result<Cache> {
         let home = self.home.clone();
         let format = self.format.clone();
         blocking(move || Cache::open(&home, format, lock)).await
@@ -209,6 +205,7 @@ impl Store {
             info: metadata.info(self.backend),
             id: metadata.identity,
             config: metadata.config,
+            has_whole_config: metadata.has_whole_config,
             highest_owner: metadata.highest_owner,
             _in_use_lock: in_use_lock,
         })

@@ -6,7 +6,10 @@ use std::{fs, io};
 
 use rustix::fs::{StatVfsMountFlags, statvfs};
 use rustix::process::{chroot, fchdir};
+use sandkit_protocol::config::TMP_PLACEHOLDER;
 use sandkit_protocol::wire::{Failure, FailureKind};
+
+const MADE_FOR_PLACEHOLDER: &str = "the image has no /tmp";
 
 /// Creates a world-writable `/tmp` if the image has none.
 pub fn make_tmp() -> io::Result<()> {
@@ -15,6 +18,24 @@ pub fn make_tmp() -> io::Result<()> {
     }
     fs::create_dir("/tmp")?;
     fs::set_permissions("/tmp", fs::Permissions::from_mode(0o1777))
+}
+
+/// Puts a file in `/tmp`, because gVisor mounts a tmpfs over a missing or empty one, whose files a snapshot would miss.
+pub fn make_tmp_placeholder() -> io::Result<()> {
+    let text = if Path::new("/tmp").exists() {
+        ""
+    } else {
+        MADE_FOR_PLACEHOLDER
+    };
+    make_tmp()?;
+    fs::write(TMP_PLACEHOLDER, text).ok();
+    Ok(())
+}
+
+/// Undoes [`make_tmp_placeholder`], but leaves `/tmp`. Returns whether `/tmp` was made just for the placeholder.
+pub fn remove_tmp_placeholder() -> bool {
+    let placeholder = Path::new(TMP_PLACEHOLDER).symlink_metadata();
+    placeholder.is_ok_and(|metadata| fs::remove_file(TMP_PLACEHOLDER).is_ok() && metadata.len() > 0)
 }
 
 /// Fails if the root is read-only. Linux silently mounts an overlay read-only when it cannot write its `workdir`.

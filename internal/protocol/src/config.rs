@@ -91,6 +91,9 @@ pub struct AgentConfig {
     /// The agent exits after this long with no call and no running command.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub idle_timeout: Option<Duration>,
+    /// Whether the agent makes no `/tmp` and no home.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub image_as_is: bool,
 }
 
 impl AgentConfig {

@@ -1,5 +1,7 @@
 //! Gives the router's proxy the policy that the keeper holds, and the members of the sandbox's group.
 
+use std::collections::BTreeMap;
+
 use sandkit_core::driver::async_trait;
 use sandkit_core::{Error, ErrorKind, Network, Result};
 use sandkit_egress::{MemberChannel, ProxyEnvironment};
@@ -10,6 +12,7 @@ pub(crate) struct KeeperEnvironment {
     pub(crate) keeper: KeeperFolder,
     pub(crate) initial_network: Network,
     pub(crate) group: Option<String>,
+    pub(crate) peers: Option<BTreeMap<String, String>>,
 }
 
 #[async_trait]
@@ -26,6 +29,10 @@ impl ProxyEnvironment for KeeperEnvironment {
 
     fn group(&self) -> Option<&str> {
         self.group.as_deref()
+    }
+
+    fn peers(&self) -> Option<&BTreeMap<String, String>> {
+        self.peers.as_ref()
     }
 
     async fn find_member(&self, hostname: &str) -> Result<Option<MemberChannel>> {

@@ -28,6 +28,8 @@ pub struct RouterSetup {
     pub network: Network,
     /// The sandbox's group.
     pub group: Option<String>,
+    /// The names by which the sandbox reaches members, if it does not reach them all.
+    pub peers: Option<std::collections::BTreeMap<String, String>>,
     /// The sandbox's secrets, without their values.
     pub secrets: Vec<Secret>,
     /// The CA with which the proxy intercepts TLS.

@@ -147,6 +147,7 @@ impl Router {
             keeper: keeper.clone(),
             initial_network: setup.network,
             group: setup.group,
+            peers: setup.peers,
         };
         let proxy = Proxy::new(environment, setup.authority);
         for secret in setup.secrets {

@@ -8,8 +8,8 @@ use super::{
     unsupported,
 };
 use crate::{
-    Capabilities, Caveat, Filter, GcReport, ImageInfo, Isolation, PruneReport, Result, SandboxId, SandboxInfo,
-    SnapshotInfo, Spec,
+    Capabilities, Caveat, Filter, GcReport, ImageDetails, ImageInfo, Isolation, PruneReport, Result, SandboxId,
+    SandboxInfo, SnapshotInfo, Spec,
 };
 
 /// Opens a backend by name, once it is in a [`Registry`](crate::Registry).
@@ -116,7 +116,31 @@ pub trait BackendDriver: Send + Sync + 'static {
         self.inner().ok_or_else(|| unsupported("prune"))?.prune(request).await
     }
 
-    /// Forgets the name that a commit gave to an image, or fails as [`ImageNotFound`](crate::ErrorKind::ImageNotFound).
+    /// Reads an image's id and configuration, after pulling the image if need be.
+    async fn inspect_image(&self, request: InspectImageRequest) -> Result<ImageDetails> {
+        self.inner()
+            .ok_or_else(|| unsupported("inspect_image"))?
+            .inspect_image(request)
+            .await
+    }
+
+    /// Gives an image a local name, as a commit does.
+    async fn tag_image(&self, request: TagImageRequest) -> Result<ImageInfo> {
+        self.inner()
+            .ok_or_else(|| unsupported("tag_image"))?
+            .tag_image(request)
+            .await
+    }
+
+    /// Writes an image as an archive that `docker load` takes.
+    async fn save_image(&self, request: SaveImageRequest) -> Result<Done> {
+        self.inner()
+            .ok_or_else(|| unsupported("save_image"))?
+            .save_image(request)
+            .await
+    }
+
+    /// Forgets an image's local name, or fails as [`ImageNotFound`](crate::ErrorKind::ImageNotFound).
     async fn remove_image(&self, request: RemoveImageRequest) -> Result<Done> {
         self.inner()
             .ok_or_else(|| unsupported("remove_image"))?
@@ -166,6 +190,9 @@ pub struct Description {
     pub details: BTreeMap<String, String>,
     /// On a service, how long a sandbox may outlive an owner that has died.
     pub lease: Option<std::time::Duration>,
+    /// Where the backend keeps its state, if not in the home that the environment names.
+    #[doc(hidden)]
+    pub home: Option<crate::internal::Home>,
 }
 
 impl Description {
@@ -178,6 +205,7 @@ impl Description {
             caveats: Vec::new(),
             details: BTreeMap::new(),
             lease: None,
+            home: None,
         }
     }
 }
@@ -196,6 +224,39 @@ extensible! {
     PullRequest(
         /// The image's reference or path.
         image: String,
+    ) {
+        /// Where to report slow steps.
+        progress: Reporter,
+    };
+
+    /// Asks about an image. A tag that is stored is not resolved again.
+    InspectImageRequest(
+        /// The image's name or path.
+        image: String,
+    ) {
+        /// Where to report slow steps.
+        progress: Reporter,
+        /// Whether only an image with a local name counts. Any other is then `ImageNotFound`.
+        is_named_only: bool,
+    };
+
+    /// Asks for an image to get a local name. An earlier image of that name is replaced.
+    TagImageRequest(
+        /// The image's present name or path.
+        image: String,
+        /// The new name.
+        name: String,
+    ) {
+        /// Where to report slow steps.
+        progress: Reporter,
+    };
+
+    /// Asks for an image to be written to a file, which must be replaced whole or not at all.
+    SaveImageRequest(
+        /// The image's name or path.
+        image: String,
+        /// The file on the host.
+        file: std::path::PathBuf,
     ) {
         /// Where to report slow steps.
         progress: Reporter,

@@ -31,7 +31,16 @@ extensible! {
         terminal: Option<TerminalSize>,
         /// Which call asked for the command.
         mode: ExecMode,
+        /// Set if the command is the entry point. Its id must then be [`ProcessId::entrypoint`], and the sandbox must
+        /// never forget its log or its exit.
+        entrypoint: Option<EntrypointOptions>,
     };
+
+    /// How to run an entry point.
+    EntrypointOptions(
+        /// When the command starts again.
+        restart: crate::Restart,
+    );
 
     /// A command that has been sent. If it could not start, its only event is the exit, and the handle adds the reason
     /// as stderr.

@@ -52,11 +52,13 @@ mod snapshots;
 
 pub use async_trait::async_trait;
 pub use backend::{
-    BackendDriver, BackendFactory, ConnectRequest, Description, GcRequest, ImagesRequest, ListRequest, Opened,
-    ProbeRequest, PruneRequest, PullRequest, RemoveImageRequest, Settings, SpawnRequest, StartRequest,
+    BackendDriver, BackendFactory, ConnectRequest, Description, GcRequest, ImagesRequest, InspectImageRequest,
+    ListRequest, Opened, ProbeRequest, PruneRequest, PullRequest, RemoveImageRequest, SaveImageRequest, Settings,
+    SpawnRequest, StartRequest, TagImageRequest,
 };
 pub use commands::{
-    AttachRequest, Control, ControlRequest, ExecMode, ExecRequest, Execution, ProcessesRequest, Stdin, WaitRequest,
+    AttachRequest, Control, ControlRequest, EntrypointOptions, ExecMode, ExecRequest, Execution, ProcessesRequest,
+    Stdin, WaitRequest,
 };
 pub use egress::{ForwardRequest, Forwarding, NetworkRequest, ObserveRequest, SecretRequest};
 pub use files::{
@@ -64,8 +66,8 @@ pub use files::{
     RenameRequest, SetAttributeRequest, StatRequest, TreeItem, UploadRequest, WatchRequest, WriteRequest,
 };
 pub use sandbox::{
-    DialRequest, Dialled, ExtendRequest, Extended, InfoRequest, SandboxDriver, StopRequest, TeardownRequest,
-    UsageRequest,
+    DialRequest, Dialled, ExtendRequest, Extended, ImageConfigRequest, InfoRequest, SandboxDriver, StopRequest,
+    TeardownRequest, UsageRequest,
 };
 pub use snapshots::{
     CommitRequest, DeleteSnapshotRequest, DiffRequest, FindSnapshotRequest, Layer, LayerItem, LayerRequest, Origin,

@@ -14,8 +14,8 @@ use super::{
 };
 use crate::files::via_exec;
 use crate::{
-    Difference, Entry, Exit, ImageInfo, Metadata, PortStream, ProcessInfo, Result, SandboxInfo, SnapshotInfo, Usage,
-    WatchEvent,
+    Difference, Entry, Exit, ImageConfig, ImageInfo, Metadata, PortStream, ProcessInfo, Result, SandboxInfo,
+    SnapshotInfo, Usage, WatchEvent,
 };
 
 /// Serves the calls on one running sandbox. Unless the sandbox is detached, dropping the driver that `spawn` made must
@@ -38,6 +38,14 @@ pub trait SandboxDriver: Send + Sync + 'static {
     /// For a wrapper, the sandbox to which the defaults forward.
     fn inner(&self) -> Option<&dyn SandboxDriver> {
         None
+    }
+
+    /// Reads the configuration of the sandbox's image.
+    async fn image_config(&self, request: ImageConfigRequest) -> Result<ImageConfig> {
+        self.inner()
+            .ok_or_else(|| unsupported("image_config"))?
+            .image_config(request)
+            .await
     }
 
     /// Moves the end of the lifetime later.
@@ -279,6 +287,9 @@ extensible! {
 
     /// Asks for the sandbox's current settings and state.
     InfoRequest();
+
+    /// Asks for the configuration of the sandbox's image.
+    ImageConfigRequest();
 
     /// Asks for a TCP connection to a server in the sandbox, whichever address it is bound to.
     DialRequest(

@@ -120,6 +120,8 @@ extensible! {
         labels: BTreeMap<String, String>,
         /// How long the snapshot lasts. That capability is needed for this too.
         lifetime: Option<Duration>,
+        /// Whether no sandbox may ever start from the snapshot, so that getting it ready for one can wait.
+        is_lazy: bool,
     };
 
     /// Asks for the workload to be killed, and for the files to be as a snapshot has them.
@@ -132,7 +134,10 @@ extensible! {
     CommitRequest(
         /// The name by which a spec finds the image. An earlier image of that name is replaced.
         name: String,
-    );
+    ) {
+        /// The image's whole configuration, in place of the sandbox's settings.
+        config: Option<crate::ImageConfig>,
+    };
 
     /// Asks for the backend's snapshots.
     SnapshotsRequest();

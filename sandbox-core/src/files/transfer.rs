@@ -6,7 +6,7 @@ use futures_util::{Stream, StreamExt};
 
 use super::{Files, MAX_SYMLINK_HOPS, host_read, host_write};
 use crate::driver::{DownloadRequest, ReadRequest, TreeItem, UploadRequest};
-use crate::{Error, ErrorKind, GuestPath, Metadata, Result, Streamed, Transfer};
+use crate::{Capability, Error, ErrorKind, GuestPath, Metadata, Result, Streamed, Transfer};
 
 impl Files {
     /// Copies a host file into the sandbox, with its mode.
@@ -94,5 +94,27 @@ impl Files {
                 .map(drop)
         })
         .await
+    }
+
+    /// Like [`write_tree`](Self::write_tree), as root, and gives each entry the owner that its metadata names.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](ErrorKind::Unsupported) without [`Capability::SeveralUsers`].
+    pub async fn write_tree_with_owners(
+        &self,
+        guest: impl Into<GuestPath>,
+        items: impl Stream<Item = Result<TreeItem>> + Send + 'static,
+    ) -> Result<()> {
+        let as_root = self.clone().as_user("root");
+        let upload = async |at| {
+            self.sandbox
+                .capabilities()
+                .require(Capability::SeveralUsers, "keeping owners")?;
+            let mut request = UploadRequest::new(at, items.boxed());
+            request.keep_owners = true;
+            self.driver().upload(request).await.map(drop)
+        };
+        as_root.call("upload", guest.into(), upload).await
     }
 }

@@ -22,6 +22,20 @@ pub fn host_path(path: &GuestPath) -> io::Result<PathBuf> {
         .ok_or_else(|| io::ErrorKind::InvalidFilename.into())
 }
 
+/// The first of the files `names` that `folder` has, or else the first that it has in another letter case. Blocks.
+pub fn find_in_any_case(folder: &Path, names: &[&str]) -> Option<PathBuf> {
+    if let Some(exact) = names.iter().map(|name| folder.join(name)).find(|path| path.is_file()) {
+        return Some(exact);
+    }
+    let files = folder.read_dir().ok()?.flatten().filter_map(|entry| {
+        let rank = names
+            .iter()
+            .position(|name| entry.file_name().eq_ignore_ascii_case(name))?;
+        Some((rank, entry.path())).filter(|(_, path)| path.is_file())
+    });
+    files.min().map(|(_, path)| path)
+}
+
 /// Reads a file of at most `max_size`. The file may be a device or a pipe that never ends. Blocks.
 pub fn read_capped(file: &Path, max_size: ByteSize) -> Result<Vec<u8>> {
     let read_error = |cause| Error::io(format_args!("cannot read {}", file.display()), cause);

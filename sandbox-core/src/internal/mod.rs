@@ -2,22 +2,31 @@
 
 mod errors;
 mod escape;
+mod file_lock;
 mod host_files;
+mod output_tail;
 mod paging;
+mod platform;
 pub mod settings;
 mod tasks;
 
 pub use errors::{mixed_owners, none_if_not_found};
 pub use escape::escaped;
-pub use host_files::{host_path, read_capped, read_text};
+pub use file_lock::lock_beside;
+pub use host_files::{find_in_any_case, host_path, read_capped, read_text};
+pub use output_tail::{append_to_tail, quote_output};
 pub use paging::{Page, pages};
+pub use platform::{own_architecture, require_own_platform};
 pub use tasks::{blocking, run_to_completion};
 
+pub use crate::backend::home_of;
 pub use crate::driver::scan::{FileContent, FindRequest, ScanItem, ScanRequest, Thoroughness};
+pub use crate::entrypoint::not_ready_with_log;
 pub use crate::files::bookkeeping::{bookkeeping_files, find, scan};
 pub use crate::files::via_exec::script_failure;
-pub use crate::group::{hostname_taken, is_valid_hostname};
+pub use crate::group::{HOST_ALIAS, hostname_taken, is_valid_hostname};
 pub use crate::guards::{TeardownGuard, tear_down_by};
 pub use crate::home::Home;
 pub use crate::id::random;
+pub use crate::images::is_image_reference;
 pub use crate::record::connection_log::{ConnectionLog, RecordTarget};

@@ -186,6 +186,7 @@ impl Spec {
         self.cpus = self.cpus.or(source.limits.cpus);
         self.pids = self.pids.or(source.limits.pids);
         self.disk = self.disk.or(source.limits.disk);
+        self.shared_memory = self.shared_memory.or(source.limits.shared_memory);
         if !self.sets_network() {
             self.network = Some(source.network.clone());
         }

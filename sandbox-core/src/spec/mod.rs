@@ -3,6 +3,7 @@
 mod deserialize;
 mod inherit;
 mod mount;
+mod service;
 mod validate;
 
 use std::collections::BTreeMap;
@@ -11,7 +12,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 pub(crate) use inherit::{ExecDefaults, SnapshotOrArchive};
-pub use mount::Mount;
+pub use mount::{Mount, Tmpfs};
 use serde::{Deserialize, Serialize};
 pub(crate) use validate::{validate_labels, validate_lifetime};
 
@@ -56,6 +57,7 @@ pub struct Spec {
     pids: Option<u32>,
     #[serde(deserialize_with = "deserialize::disk")]
     disk: Option<ByteSize>,
+    shared_memory: Option<ByteSize>,
     #[serde(deserialize_with = "deserialize::lifetime")]
     lifetime: Option<Duration>,
     #[serde(deserialize_with = "deserialize::labels")]
@@ -71,6 +73,10 @@ pub struct Spec {
     group: Option<String>,
     #[serde(deserialize_with = "deserialize::hostname")]
     hostname: Option<String>,
+    peers: Option<BTreeMap<String, String>>,
+    run_entrypoint: bool,
+    wait_healthy: bool,
+    image_as_is: bool,
     min_isolation: Option<Isolation>,
     allow_privilege_escalation: bool,
     after_restore: Option<String>,
@@ -163,6 +169,13 @@ impl Spec {
         self
     }
 
+    /// Sets the size of `/dev/shm`. The default is half of the memory limit, or else 1 GiB.
+    #[must_use]
+    pub fn shared_memory(mut self, size: ByteSize) -> Self {
+        self.shared_memory = Some(size);
+        self
+    }
+
     /// Ends the sandbox this long after its start, even with no client alive. At most 366 days.
     #[must_use]
     pub fn lifetime(mut self, lifetime: Duration) -> Self {
@@ -178,7 +191,7 @@ impl Spec {
         self
     }
 
-    /// Mounts a host folder or file in the sandbox.
+    /// Mounts a host folder or file, a named volume or a tmpfs in the sandbox.
     #[must_use]
     pub fn mount(mut self, mount: Mount) -> Self {
         self.mounts.push(mount);
@@ -221,6 +234,17 @@ impl Spec {
     #[must_use]
     pub fn hostname(mut self, name: impl Into<String>) -> Self {
         self.hostname = Some(name.into());
+        self
+    }
+
+    /// Limits which members of the [`group`](Self::group) the sandbox reaches, and names them. Each pair is a name that
+    /// the sandbox may look up, and the host name of the member to which that name leads.
+    ///
+    /// In place of a member, `host.sandkit.internal` leads to the host, if the sandbox's network allows that.
+    #[must_use]
+    pub fn peers(mut self, names: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>) -> Self {
+        let pairs = names.into_iter().map(|(name, hostname)| (name.into(), hostname.into()));
+        self.peers.get_or_insert_default().extend(pairs);
         self
     }
 
@@ -299,6 +323,7 @@ impl Spec {
             cpus: self.cpus,
             pids: self.pids,
             disk: self.disk,
+            shared_memory: self.shared_memory,
         }
     }
 
@@ -319,6 +344,13 @@ impl Spec {
     /// The mounts.
     pub fn get_mounts(&self) -> &[Mount] {
         &self.mounts
+    }
+
+    /// Puts `mount` in place of the mount that has the same target.
+    pub(crate) fn replace_mount(&mut self, mount: Mount) {
+        if let Some(old) = self.mounts.iter_mut().find(|old| old.has_same_target(&mount)) {
+            *old = mount;
+        }
     }
 
     /// What the sandbox may contact.
@@ -353,6 +385,11 @@ impl Spec {
     /// The sandbox's name in its group.
     pub fn get_hostname(&self) -> Option<&str> {
         self.hostname.as_deref()
+    }
+
+    /// The names by which the sandbox reaches members, unless it reaches every member by its host name.
+    pub fn get_peers(&self) -> Option<&BTreeMap<String, String>> {
+        self.peers.as_ref()
     }
 
     /// Whether setuid programs may gain privileges.
@@ -393,6 +430,10 @@ impl fmt::Debug for Spec {
             .field("secrets", &self.secrets)
             .field("group", &self.group)
             .field("hostname", &self.hostname)
+            .field("peers", &self.peers)
+            .field("run_entrypoint", &self.run_entrypoint)
+            .field("wait_healthy", &self.wait_healthy)
+            .field("image_as_is", &self.image_as_is)
             .field("min_isolation", &self.min_isolation)
             .field("allow_privilege_escalation", &self.allow_privilege_escalation)
             .field("after_restore", &self.after_restore.as_ref().map(Redacted::new))
@@ -419,4 +460,7 @@ pub struct Limits {
     pub pids: Option<u32>,
     /// Bytes written.
     pub disk: Option<ByteSize>,
+    /// The size of `/dev/shm`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shared_memory: Option<ByteSize>,
 }

@@ -1,18 +1,26 @@
-//! Host folders and files that are mounted in a sandbox.
+//! What is mounted in a sandbox: host folders and files, named volumes and tmpfs.
 
 use std::path::{Path, PathBuf};
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
-use crate::GuestPath;
-/// A host folder or file that is mounted in a sandbox.
+use crate::{ByteSize, GuestPath};
+
+/// A host folder or file, a named volume or a tmpfs that is mounted in a sandbox.
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(try_from = "MountFields")]
 pub struct Mount {
     host: PathBuf,
     guest: GuestPath,
-    #[serde(default)]
     writable: bool,
+    kind: MountKind,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+enum MountKind {
+    Host,
+    Volume { name: String, copies_image: bool },
+    Tmpfs(Tmpfs),
 }
 
 impl Mount {
@@ -22,6 +30,7 @@ impl Mount {
             host: host.into(),
             guest: guest.into(),
             writable: false,
+            kind: MountKind::Host,
         }
     }
 
@@ -33,9 +42,54 @@ impl Mount {
         }
     }
 
-    /// The path on the host.
+    /// Mounts the [`Volume`](crate::Volume) `name` at `guest`, and makes the volume if it is missing. An empty volume
+    /// first gets what the image has at `guest`.
+    pub fn volume(name: impl Into<String>, guest: impl Into<GuestPath>) -> Self {
+        Self {
+            kind: MountKind::Volume {
+                name: name.into(),
+                copies_image: true,
+            },
+            ..Self::writable("", guest)
+        }
+    }
+
+    /// Mounts an empty file system in memory at `guest`. Its files count towards the memory limit, and no snapshot of
+    /// files holds them.
+    pub fn tmpfs(guest: impl Into<GuestPath>, options: Tmpfs) -> Self {
+        Self {
+            kind: MountKind::Tmpfs(options),
+            ..Self::writable("", guest)
+        }
+    }
+
+    /// Lets the sandbox only read the mount.
+    #[must_use]
+    pub fn into_read_only(mut self) -> Self {
+        self.writable = false;
+        self
+    }
+
+    /// Leaves an empty volume empty, whatever the image has at the target. No other kind of mount copies anything.
+    #[must_use]
+    pub fn without_copy(mut self) -> Self {
+        if let MountKind::Volume { copies_image, .. } = &mut self.kind {
+            *copies_image = false;
+        }
+        self
+    }
+
+    /// The path on the host. It is empty for a tmpfs, and for a volume until a spawn has found the volume's folder.
     pub fn host(&self) -> &Path {
         &self.host
+    }
+
+    /// The same mount of another path on the host, for a backend that has resolved the path.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_host(mut self, host: impl Into<PathBuf>) -> Self {
+        self.host = host.into();
+        self
     }
 
     /// The path in the sandbox.
@@ -43,12 +97,111 @@ impl Mount {
         &self.guest
     }
 
-    /// Whether the sandbox can change the host's files.
+    /// Whether the sandbox can change the mounted files.
     pub fn is_writable(&self) -> bool {
         self.writable
     }
 
+    /// Whether the mount shows a path that the caller chose on the host, and so is no volume and no tmpfs.
+    pub fn is_host_path(&self) -> bool {
+        self.kind == MountKind::Host
+    }
+
+    /// The volume's name, if the mount is of a volume.
+    pub fn get_volume(&self) -> Option<&str> {
+        match &self.kind {
+            MountKind::Volume { name, .. } => Some(name),
+            _ => None,
+        }
+    }
+
+    /// The options of the tmpfs, if the mount is one.
+    pub fn get_tmpfs(&self) -> Option<&Tmpfs> {
+        match &self.kind {
+            MountKind::Tmpfs(options) => Some(options),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn copies_image(&self) -> bool {
+        matches!(self.kind, MountKind::Volume { copies_image: true, .. })
+    }
+
     pub(super) fn has_same_target(&self, other: &Self) -> bool {
         self.guest.components().eq(other.guest.components())
+    }
+}
+
+/// A mount as a spec file gives it.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct MountFields {
+    host: Option<PathBuf>,
+    volume: Option<String>,
+    tmpfs: Option<Tmpfs>,
+    guest: GuestPath,
+    writable: Option<bool>,
+}
+
+impl TryFrom<MountFields> for Mount {
+    type Error = &'static str;
+
+    fn try_from(fields: MountFields) -> Result<Self, Self::Error> {
+        let mut mount = match (fields.host, fields.volume, fields.tmpfs) {
+            (Some(host), None, None) => Self::read_only(host, fields.guest),
+            (None, Some(name), None) => Self::volume(name, fields.guest),
+            (None, None, Some(options)) => Self::tmpfs(fields.guest, options),
+            _ => return Err("a mount needs exactly one of `host`, `volume` and `tmpfs`"),
+        };
+        mount.writable = fields.writable.unwrap_or(mount.writable);
+        Ok(mount)
+    }
+}
+
+/// The options of a [`Mount::tmpfs`].
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Tmpfs {
+    size: Option<ByteSize>,
+    mode: u32,
+}
+
+impl Tmpfs {
+    /// A tmpfs that any user can write, whose size is the kernel's default.
+    pub fn new() -> Self {
+        Self {
+            size: None,
+            mode: 0o1777,
+        }
+    }
+
+    /// Limits the bytes that the tmpfs holds.
+    #[must_use]
+    pub fn size(mut self, size: ByteSize) -> Self {
+        self.size = Some(size);
+        self
+    }
+
+    /// Sets the permission bits of its top folder, which belongs to root.
+    #[must_use]
+    pub fn mode(mut self, mode: u32) -> Self {
+        self.mode = mode;
+        self
+    }
+
+    /// The limit on its bytes.
+    pub fn get_size(&self) -> Option<ByteSize> {
+        self.size
+    }
+
+    /// The permission bits of its top folder.
+    pub fn get_mode(&self) -> u32 {
+        self.mode
+    }
+}
+
+impl Default for Tmpfs {
+    fn default() -> Self {
+        Self::new()
     }
 }

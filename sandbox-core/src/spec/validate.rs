@@ -7,13 +7,17 @@ use std::time::Duration;
 use super::{MAX_LIFETIME, Spec};
 use crate::command::{VARIABLE_OVERHEAD_BYTES, validate_env};
 use crate::driver::{Description, Origin};
-use crate::group::{validate_group_name, validate_hostname};
-use crate::{ByteSize, Capability, Error, ErrorKind, GuestPath, Network, Result};
+use crate::files::PERMISSION_BITS;
+use crate::group::{validate_group_name, validate_hostname, validate_peer};
+use crate::volumes::validate_volume_name;
+use crate::{ByteSize, Capability, Error, ErrorKind, GuestPath, Mount, Network, Result};
 
 const MAX_ENV_SIZE: ByteSize = ByteSize::kib(512);
 const MAX_LABELS_SIZE: ByteSize = ByteSize::kib(64);
 const MIN_MEMORY: ByteSize = ByteSize::mib(16);
 const MIN_DISK: ByteSize = ByteSize::mib(1);
+/// One page. To Linux, a size of zero means no limit.
+const MIN_TMPFS: ByteSize = ByteSize::kib(4);
 const CPUS_RANGE: RangeInclusive<f64> = 0.01..=4096.0;
 /// The upper bound is Linux's `PID_MAX_LIMIT`.
 const PIDS_RANGE: RangeInclusive<u32> = 8..=1 << 22;
@@ -77,6 +81,9 @@ impl Spec {
 
     fn validate_membership(&self) -> Result<()> {
         self.hostname.as_deref().map_or(Ok(()), validate_hostname)?;
+        for (name, hostname) in self.peers.iter().flatten() {
+            validate_peer(name, hostname)?;
+        }
         match &self.group {
             Some(_) if self.network == Some(Network::Direct) => Err(Error::invalid(
                 "a group needs the proxy, which the network `direct` goes around",
@@ -87,6 +94,7 @@ impl Spec {
                 "`hostname` needs a group, in which it is a member's name",
             )
             .with_fix("set `group` too")),
+            None if self.peers.is_some() => Err(Error::invalid("`peers` needs a group").with_fix("set `group` too")),
             None => Ok(()),
         }
     }
@@ -120,6 +128,9 @@ impl Spec {
         if self.disk.is_some_and(|limit| limit < MIN_DISK) {
             return Err(Error::invalid("`disk` must be at least 1MiB"));
         }
+        if self.shared_memory.is_some_and(|size| size < MIN_TMPFS) {
+            return Err(Error::invalid("`shared_memory` must be at least 4KiB"));
+        }
         Ok(())
     }
 
@@ -130,6 +141,15 @@ impl Spec {
             let refuse = |rule| Err(Error::invalid(rule).with_path(target));
             if target.file_name().is_none() || target.components().any(|name| name == b"..") {
                 return refuse("a mount's target cannot be the root or hold `..`");
+            }
+            mount.get_volume().map_or(Ok(()), validate_volume_name)?;
+            if let Some(tmpfs) = mount.get_tmpfs() {
+                if !mount.is_writable() {
+                    return refuse("a tmpfs cannot be read-only");
+                }
+                if tmpfs.get_size().is_some_and(|size| size < MIN_TMPFS) || tmpfs.get_mode() > PERMISSION_BITS {
+                    return refuse("a tmpfs has at least 4KiB, and a mode of at most 7777");
+                }
             }
             let names: Vec<_> = target.components().collect();
             if matches!(names[..], [b"proc" | b"sys", ..] | [b"dev"] | [b"dev", b"shm"]) {
@@ -157,6 +177,7 @@ impl Spec {
             cpus,
             pids,
             disk,
+            shared_memory,
             lifetime,
             labels,
             mounts,
@@ -165,6 +186,10 @@ impl Spec {
             secrets,
             group,
             hostname: _,
+            peers: _,
+            run_entrypoint,
+            wait_healthy,
+            image_as_is,
             min_isolation,
             allow_privilege_escalation,
             detached,
@@ -204,7 +229,21 @@ impl Spec {
             (!secrets.is_empty(), Capability::Secrets, "`secret`"),
             (group.is_some(), Capability::Groups, "`group`"),
             (!labels.is_empty(), Capability::Labels, "`label`"),
-            (!mounts.is_empty(), Capability::Mounts, "`mount`"),
+            (mounts.iter().any(Mount::is_host_path), Capability::Mounts, "`mount`"),
+            (
+                mounts.iter().any(|mount| mount.get_volume().is_some()),
+                Capability::Mounts,
+                "`volume`",
+            ),
+            (
+                mounts.iter().any(|mount| mount.get_tmpfs().is_some()),
+                Capability::Tmpfs,
+                "`tmpfs`",
+            ),
+            (shared_memory.is_some(), Capability::Tmpfs, "`shared_memory`"),
+            (*run_entrypoint, Capability::Entrypoint, "`run_entrypoint`"),
+            (*wait_healthy, Capability::Entrypoint, "`wait_healthy`"),
+            (*image_as_is, Capability::Entrypoint, "`image_as_is`"),
             (
                 *allow_privilege_escalation,
                 Capability::PrivilegeEscalation,

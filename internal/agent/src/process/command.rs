@@ -8,6 +8,7 @@ use sandkit_protocol::wire::{Exec, Failure, FailureKind, Message, ProcessCall, R
 use tokio::sync::{Notify, watch};
 
 use super::output_log::OutputLog;
+use super::restart::Restarts;
 use super::stdio::Stdin;
 use crate::Reply;
 
@@ -26,6 +27,7 @@ pub(crate) struct Command {
     pub(super) stage: watch::Sender<Stage>,
     /// Asks the command's supervisor to kill the process tree.
     pub(super) kill_requested: Notify,
+    pub(super) restarts: Restarts,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -52,6 +54,7 @@ impl Command {
             stdin: Stdin::default(),
             stage: watch::Sender::new(Stage::Starting),
             kill_requested: Notify::new(),
+            restarts: Restarts::new(exec.restart),
         })
     }
 
@@ -113,6 +116,7 @@ impl Command {
                 format!("{number} is not a signal from 1 to 31"),
             )
         })?;
+        self.restarts.cancel();
         let Stage::Running(leader) = self.started().await else {
             return Ok(());
         };

@@ -24,7 +24,7 @@ const STACK_WORDS: usize = 4096;
 const EXIT_NOT_EXECUTED: c_int = 127;
 
 /// The process to start, as the agent describes it to a reaper.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct ProcessSpec {
     pub(super) argv: Vec<ByteString>,
     pub(super) env: BTreeMap<String, String>,

@@ -15,6 +15,7 @@ mod output_log;
 mod process_limit;
 mod reaper;
 mod reaper_pool;
+mod restart;
 mod stdio;
 mod supervise;
 pub(crate) mod vm_cpu_cgroup;
@@ -74,6 +75,9 @@ impl Processes {
 
     /// Starts a command, sends its output, and returns its exit.
     pub(crate) async fn exec(self: &Rc<Self>, exec: Exec, environment: &Environment, sender: &Sender) -> Reply {
+        if exec.id == Exec::ENTRYPOINT_ID {
+            self.forget_ended_entrypoint()?;
+        }
         let command = Command::new(&exec);
         self.commands.borrow_mut().push(Rc::clone(&command));
         let output = command.log.follow(0);
@@ -90,6 +94,17 @@ impl Processes {
         kill_guard.is_armed = false;
         self.prune();
         Ok(exit)
+    }
+
+    fn forget_ended_entrypoint(&self) -> Result<(), Failure> {
+        if self.find(Exec::ENTRYPOINT_ID).is_ok_and(|earlier| !earlier.is_over()) {
+            let message = "the sandbox's entry point still has a running process";
+            return Err(Failure::new(FailureKind::AlreadyExists, message));
+        }
+        self.commands
+            .borrow_mut()
+            .retain(|command| command.id != Exec::ENTRYPOINT_ID);
+        Ok(())
     }
 
     pub(crate) fn find(&self, id: u64) -> Result<Rc<Command>, Failure> {
@@ -145,6 +160,7 @@ impl Processes {
     /// Kills every command's process tree. Each is gone once [`all_ended`](Self::all_ended) returns.
     pub(crate) fn kill_all(&self) {
         for command in self.commands.borrow().iter() {
+            command.restarts.cancel();
             command.kill_requested.notify_one();
         }
         for pid in descendants::list_below(&self.workload_roots()) {
@@ -178,7 +194,7 @@ impl Processes {
         let mut ended_background = 0;
         for index in (0..commands.len()).rev() {
             let command = &commands[index];
-            if !command.is_over() {
+            if !command.is_over() || command.id == Exec::ENTRYPOINT_ID {
                 continue;
             }
             let ended_count = if command.is_foreground {

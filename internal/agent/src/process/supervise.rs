@@ -1,5 +1,6 @@
 //! Supervises one command, from its start to the end of its last descendant.
 
+use std::cell::Cell;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -13,6 +14,7 @@ use super::reaper::ReaperEvent;
 use super::reaper_pool::Reaper;
 use super::stdio::Output;
 use crate::environment::Environment;
+use crate::users::User;
 
 const KILLED: Outcome = Outcome::Signalled(libc::SIGKILL);
 /// How a shell reports that its child was killed.
@@ -24,7 +26,7 @@ const STDOUT_INDEX: usize = 0;
 const STDERR_INDEX: usize = 1;
 
 /// Starts `command` in a task of its own, which outlives the request.
-pub(super) fn start(processes: &Rc<Processes>, command: &Rc<Command>, exec: Exec, environment: &Environment) {
+pub(super) fn start(processes: &Rc<Processes>, command: &Rc<Command>, mut exec: Exec, environment: &Environment) {
     // Earlier OOM kills are noted first, so that none is blamed on this command.
     processes.oom.note_new_kills();
     let mut supervisor = CommandSupervisor {
@@ -32,28 +34,37 @@ pub(super) fn start(processes: &Rc<Processes>, command: &Rc<Command>, exec: Exec
         command: Rc::clone(command),
         started_at: Instant::now(),
         outputs: Vec::new(),
+        restart_delay: Cell::new(None),
     };
     let Ok(user) = environment.user(exec.user.as_deref()) else {
         return supervisor.finish(Outcome::NoSuchUser);
     };
-    let Ok(stdio) = processes.stdio.create(&exec, &command.stdin, &user) else {
-        return supervisor.finish(Outcome::NoResources);
+    let Some(mut child_ends) = supervisor.create_stdio(&exec, &user) else {
+        return;
     };
-    supervisor.outputs = stdio.outputs;
-    let child_ends = stdio.child_ends;
-    let spec = ProcessSpec {
-        argv: exec.argv,
-        env: environment.variables(&user, exec.terminal, exec.env),
-        cwd: exec.cwd,
-        switch_to: user.differs_from_agent.then_some(user.account),
+    let mut spec = ProcessSpec {
+        argv: std::mem::take(&mut exec.argv),
+        env: environment.variables(&user, exec.terminal, std::mem::take(&mut exec.env)),
+        cwd: exec.cwd.clone(),
+        switch_to: user.differs_from_agent.then(|| user.account.clone()),
         has_terminal: exec.terminal.is_some(),
     };
     tokio::task::spawn_local(async move {
-        tokio::select! {
-            biased;
-            () = supervisor.run(spec, child_ends, exec.timeout) => {}
-            () = supervisor.pump_output(STDOUT_INDEX) => {}
-            () = supervisor.pump_output(STDERR_INDEX) => {}
+        loop {
+            // The arguments and variables may be large, so only a command that may restart keeps them.
+            let spec_for_restart = exec.restart.map(|_| spec.clone());
+            tokio::select! {
+                biased;
+                () = supervisor.run(spec, child_ends, exec.timeout) => {}
+                () = supervisor.pump_output(STDOUT_INDEX) => {}
+                () = supervisor.pump_output(STDERR_INDEX) => {}
+            }
+            let Some(kept_spec) = spec_for_restart else { return };
+            let Some(new_ends) = supervisor.prepare_restart(&exec, &user).await else {
+                return;
+            };
+            spec = kept_spec;
+            child_ends = new_ends;
         }
     });
 }
@@ -65,9 +76,34 @@ struct CommandSupervisor {
     started_at: Instant,
     /// Stdout and stderr, or only the terminal.
     outputs: Vec<Output>,
+    /// Set from the end of the main process until the restart.
+    restart_delay: Cell<Option<Duration>>,
 }
 
 impl CommandSupervisor {
+    /// Returns the child's ends of new pipes. If there can be none, the command ends.
+    fn create_stdio(&mut self, exec: &Exec, user: &User) -> Option<[OwnedFd; 3]> {
+        let Ok(stdio) = self.processes.stdio.create(exec, &self.command.stdin, user) else {
+            self.finish(Outcome::NoResources);
+            return None;
+        };
+        self.outputs = stdio.outputs;
+        Some(stdio.child_ends)
+    }
+
+    /// Waits until a restart is due, and returns its pipes. `None` if the command has ended.
+    async fn prepare_restart(&mut self, exec: &Exec, user: &User) -> Option<[OwnedFd; 3]> {
+        let delay = self.restart_delay.take()?;
+        let kill = tokio::time::timeout(delay, self.command.kill_requested.notified());
+        if kill.await.is_ok() {
+            self.finish(KILLED);
+            return None;
+        }
+        self.command.stdin.disconnect();
+        self.started_at = Instant::now();
+        self.create_stdio(exec, user)
+    }
+
     /// Has a reaper start the command, and follows the reaper's events until the process tree is empty.
     async fn run(&self, spec: ProcessSpec, child_ends: [OwnedFd; 3], timeout: Option<Duration>) {
         let reapers = &self.processes.reapers;
@@ -93,7 +129,16 @@ impl CommandSupervisor {
                     // A kill is reported only once the whole tree is dead.
                     Some(ReaperEvent::Ended(_)) if kill_reason.is_some() => {}
                     Some(ReaperEvent::Ended(outcome)) => {
-                        self.finish(self.detect_oom(outcome));
+                        let outcome = self.detect_oom(outcome);
+                        if let Some(delay) = self.command.restarts.delay_after(outcome) {
+                            self.restart_delay.set(Some(delay));
+                            self.command.pid.set(None);
+                            self.command.stage.send_replace(Stage::Starting);
+                            // As in a container, what the main process leaves behind ends with it.
+                            kill_reason = Some(outcome);
+                        } else {
+                            self.finish(outcome);
+                        }
                         // Lets the exit reach the client first. Under gVisor, the clean-up takes a millisecond.
                         tokio::task::yield_now().await;
                     }
@@ -108,7 +153,7 @@ impl CommandSupervisor {
                 reapers.kill_tree(&reaper);
             }
         }
-        if self.command.log.exit().is_none() {
+        if self.command.log.exit().is_none() && self.restart_delay.get().is_none() {
             self.finish(kill_reason.unwrap_or_else(|| self.detect_oom(KILLED)));
         }
         self.drain_outputs();

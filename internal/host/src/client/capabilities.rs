@@ -61,6 +61,7 @@ pub fn capabilities_with_agent(backend_specific: impl IntoIterator<Item = Capabi
         User,
         Images,
         Usage,
+        Capability::Entrypoint,
     ]
     .into_iter()
     .chain(snapshots)

@@ -3,23 +3,39 @@
 use std::collections::BTreeMap;
 use std::io::Write;
 
+use sandkit_core::driver::CommitRequest;
 use sandkit_core::internal::blocking;
 use sandkit_core::{ByteSize, Error, ErrorKind, ImageInfo, Result, SandboxInfo};
 use sandkit_image::{CommitBase, CommittedImages, Config};
+use sandkit_protocol::config::ENGINE_FILES;
 use sandkit_protocol::layer::Candidate;
 
 use super::AgentDriver;
 use super::current_files::{Contents, FileReader};
-use crate::layers::{Dialect, layer_error};
+use crate::layers::{Dialect, LayerPath, layer_error};
 
 impl AgentDriver {
     /// Makes the image `name`: the sandbox's image as one layer, or as an earlier commit has it, and the changes on top.
-    pub(super) async fn commit_image(&self, name: String) -> Result<ImageInfo> {
+    pub(super) async fn commit_image(&self, request: CommitRequest) -> Result<ImageInfo> {
+        let CommitRequest {
+            name,
+            config: given_config,
+            ..
+        } = request;
         CommittedImages::check_name(&name)?;
         let reader = FileReader::new(self).await?;
-        let config = committed_config(reader.source.image_config().await?, &reader.info);
+        let image_config = self.0.instance.image_config().await?.ok_or_else(host_is_no_image)?;
         let scratch = reader.scratch().await?;
         let mut changes = reader.read(scratch.clone()).await?.changes;
+        let config = match given_config {
+            Some(config) => {
+                for path in ENGINE_FILES {
+                    changes.0.remove(&LayerPath::new(path.as_bytes()));
+                }
+                config.into()
+            }
+            None => committed_config(image_config, &reader.info),
+        };
         if let Some(path) = changes.find_whiteout_name() {
             let message = "an image cannot hold a name that starts with `.wh.`";
             return Err(Error::new(ErrorKind::Unsupported, message)
@@ -60,6 +76,11 @@ impl AgentDriver {
         })
         .await
     }
+}
+
+pub(crate) fn host_is_no_image() -> Error {
+    let message = "the image `host` is this machine's own programs, which no image can hold";
+    Error::new(ErrorKind::Unsupported, message).with_fix("take a snapshot instead")
 }
 
 /// The image's configuration, with the sandbox's own variables, user and work folder.

@@ -8,7 +8,7 @@ use sandkit_core::driver::TreeItem;
 use sandkit_core::internal::{FileContent, ScanItem, ScanRequest, Thoroughness};
 use sandkit_core::{
     Entry, Error, ErrorKind, Event, Exit, FileKind, GuestPath, Metadata, NotStarted, Outcome, ProcessId, ProcessInfo,
-    Result, Signal, TerminalSize, WatchEvent, WatchKind,
+    Restart, Result, Signal, TerminalSize, WatchEvent, WatchKind,
 };
 use sandkit_protocol::wire::{self, ByteString, EntryKind, FailureKind, Item, Message};
 
@@ -34,11 +34,30 @@ pub(super) fn window_size(size: TerminalSize) -> wire::WindowSize {
 }
 
 pub(super) fn process_id(id: u64) -> ProcessId {
+    if id == wire::Exec::ENTRYPOINT_ID {
+        return ProcessId::entrypoint();
+    }
     ProcessId::new(format!("{id:016x}"))
 }
 
 pub(super) fn process_id_to_wire(id: &ProcessId) -> Result<u64> {
+    if *id == ProcessId::entrypoint() {
+        return Ok(wire::Exec::ENTRYPOINT_ID);
+    }
     u64::from_str_radix(id.as_str(), 16).map_err(|_| Error::new(ErrorKind::NotFound, format!("no such process: {id}")))
+}
+
+pub(super) fn restart_policy(restart: Restart) -> Result<Option<wire::RestartPolicy>> {
+    let (after_success, max_restarts) = match restart {
+        Restart::Never => return Ok(None),
+        Restart::OnFailure(max_restarts) => (false, max_restarts),
+        Restart::Always => (true, None),
+        _ => return Err(unsupported("this kind of restart")),
+    };
+    Ok(Some(wire::RestartPolicy {
+        after_success,
+        max_restarts,
+    }))
 }
 
 pub(crate) fn failure_to_error(failure: wire::Failure) -> Error {

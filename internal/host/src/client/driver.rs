@@ -5,15 +5,16 @@ use futures_util::{StreamExt, TryStreamExt};
 use sandkit_core::driver::{
     AttachRequest, Attributes, AttributesRequest, CommitRequest, Control, ControlRequest, DialRequest, Dialled,
     DiffRequest, Done, DownloadRequest, ExecMode, ExecRequest, Execution, ExtendRequest, Extended, ForwardRequest,
-    Forwarding, InfoRequest, LayerItem, LayerRequest, Listing, Location, MkdirRequest, NetworkRequest, ObserveRequest,
-    PauseRequest, ProcessesRequest, ReadDirRequest, ReadRequest, RemoveRequest, RenameRequest, RestoreRequest,
-    ResumeRequest, SandboxDriver, SecretRequest, SetAttributeRequest, SnapshotRequest, StatRequest, Stdin, StopRequest,
-    TeardownRequest, TreeItem, UploadRequest, UsageRequest, WaitRequest, WatchRequest, WriteRequest, async_trait,
+    Forwarding, ImageConfigRequest, InfoRequest, LayerItem, LayerRequest, Listing, Location, MkdirRequest,
+    NetworkRequest, ObserveRequest, PauseRequest, ProcessesRequest, ReadDirRequest, ReadRequest, RemoveRequest,
+    RenameRequest, RestoreRequest, ResumeRequest, SandboxDriver, SecretRequest, SetAttributeRequest, SnapshotRequest,
+    StatRequest, Stdin, StopRequest, TeardownRequest, TreeItem, UploadRequest, UsageRequest, WaitRequest, WatchRequest,
+    WriteRequest, async_trait,
 };
 use sandkit_core::internal::{FindRequest, ScanItem, ScanRequest};
 use sandkit_core::{
-    Difference, Entry, Exit, ImageInfo, Metadata, ProcessId, ProcessInfo, Result, SandboxInfo, SnapshotInfo, Usage,
-    WatchEvent,
+    Difference, Entry, Exit, ImageConfig, ImageInfo, Metadata, ProcessId, ProcessInfo, Result, SandboxInfo,
+    SnapshotInfo, Usage, WatchEvent,
 };
 use sandkit_protocol::wire::{ByteString, Exec, FileCall, Item, Message, ProcessCall, Request};
 
@@ -47,7 +48,10 @@ impl SandboxDriver for AgentDriver {
             Stdin::Open => (true, None),
             _ => return Err(convert::unsupported("this kind of stdin")),
         };
-        let id = u64::from_ne_bytes(sandkit_core::internal::random()?);
+        let (id, restart) = match request.entrypoint {
+            Some(options) => (Exec::ENTRYPOINT_ID, convert::restart_policy(options.restart)?),
+            None => (u64::from_ne_bytes(sandkit_core::internal::random()?), None),
+        };
         let is_background = request.mode == ExecMode::Start;
         let exec = Exec {
             id,
@@ -59,6 +63,7 @@ impl SandboxDriver for AgentDriver {
             timeout: request.timeout,
             terminal: request.terminal.map(convert::window_size),
             kill_on_close: !is_background,
+            restart,
         };
         if let Some(egress) = &self.0.egress {
             egress.refresh_router().await;
@@ -126,7 +131,11 @@ impl SandboxDriver for AgentDriver {
     }
 
     async fn commit(&self, request: CommitRequest) -> Result<ImageInfo> {
-        self.commit_image(request.name).await
+        self.commit_image(request).await
+    }
+
+    async fn image_config(&self, _: ImageConfigRequest) -> Result<ImageConfig> {
+        Ok(self.0.instance.image_config().await?.unwrap_or_default().into())
     }
 
     async fn stop(&self, request: StopRequest) -> Result<Done> {

@@ -1,5 +1,6 @@
 //! Turns a sandbox's network on, and has its connections carried: by this client's proxy, or by the sandbox's router.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
@@ -46,6 +47,7 @@ struct InstanceEnvironment {
     /// Weak, so that open connections do not keep alive a sandbox whose handles are all dropped.
     instance: Weak<dyn SandboxInstance>,
     group: Option<String>,
+    peers: Option<BTreeMap<String, String>>,
 }
 
 impl InstanceEnvironment {
@@ -62,6 +64,10 @@ impl ProxyEnvironment for InstanceEnvironment {
 
     fn group(&self) -> Option<&str> {
         self.group.as_deref()
+    }
+
+    fn peers(&self) -> Option<&BTreeMap<String, String>> {
+        self.peers.as_ref()
     }
 
     async fn find_member(&self, hostname: &str) -> Result<Option<MemberChannel>> {
@@ -81,6 +87,7 @@ impl Egress {
         let environment = InstanceEnvironment {
             instance: Arc::downgrade(instance),
             group: info.group.clone(),
+            peers: info.peers.clone(),
         };
         let proxy = Proxy::new(environment, descriptor.ca.clone());
         for secret in secrets {

@@ -6,6 +6,7 @@ use std::time::{Duration, SystemTime};
 use sandkit_core::driver::async_trait;
 use sandkit_core::internal::Home;
 use sandkit_core::{Error, ErrorKind, Result, SandboxInfo};
+use sandkit_image::Config;
 use sandkit_protocol::wire::Key;
 use tokio::io::{AsyncRead, AsyncWrite};
 
@@ -60,6 +61,11 @@ pub trait SandboxInstance: Send + Sync + 'static {
 
     /// The sandbox's current info.
     async fn info(&self) -> Result<SandboxInfo>;
+
+    /// The configuration of the sandbox's image. `None` for the image `host`.
+    async fn image_config(&self) -> Result<Option<Config>> {
+        Ok(None)
+    }
 
     /// Makes at least `remaining` of the lifetime remain, and returns the new deadline.
     async fn extend(&self, agent: &AgentDriver, remaining: Duration) -> Result<SystemTime>;

@@ -43,6 +43,8 @@ use tokio::sync::Mutex;
 
 use self::call::Call;
 pub use self::capabilities::{LAYER_STORE_CAPABILITIES, capabilities_with_agent, root_linux_capabilities};
+#[cfg(target_os = "linux")]
+pub(crate) use self::commit::host_is_no_image;
 pub(crate) use self::convert::failure_to_error;
 use self::egress::Egress;
 pub use self::egress::needs_link;

@@ -41,6 +41,7 @@ impl Router {
             key: descriptor.key(),
             network: info.network.clone(),
             group: info.group.clone(),
+            peers: info.peers.clone(),
             secrets: info.secrets.clone(),
             authority: descriptor.ca.clone(),
         };

@@ -26,7 +26,7 @@ impl AgentDriver {
         let started = Instant::now();
         let mut reader = FileReader::new(self).await?;
         let source = reader.source;
-        let (kind, is_for_fork) = (request.kind, request.temporary);
+        let (kind, is_for_fork, is_lazy) = (request.kind, request.temporary, request.is_lazy);
         let draft = source.snapshot_store().begin(reader.info.clone(), request).await?;
         let draft = if kind == SnapshotKind::Files {
             add_files(draft, &reader).await?
@@ -52,7 +52,12 @@ impl AgentDriver {
         };
         tracing::debug!(sandbox = %reader.info.id, elapsed = ?started.elapsed(), "stored the snapshot's layers");
         // The first start from the snapshot tries again, and can copy the files instead.
-        match source.prepare(draft.stack(), is_for_fork).await {
+        let prepared = if is_lazy {
+            Ok(())
+        } else {
+            source.prepare(draft.stack(), is_for_fork).await
+        };
+        match prepared {
             Err(error) if error.kind() == ErrorKind::InvalidData => {
                 let (id, base) = (reader.info.id.clone(), source.base_layers());
                 let forget = move |store: &SnapshotStore| store.forget_lineage(&id, &base).map_err(layer_error);

@@ -3,7 +3,6 @@
 use futures_util::future::BoxFuture;
 use sandkit_core::driver::{LayerItem, async_trait};
 use sandkit_core::{Error, ErrorKind, Result, Streamed};
-use sandkit_image::Config;
 use sandkit_protocol::layer::{Candidate, Cursor};
 
 use super::{AgentDriver, FileChanges};
@@ -29,9 +28,6 @@ pub trait SnapshotSource: Send + Sync {
 
     /// What the sandbox's image has at `candidates`, as a layer.
     async fn image_files(&self, agent: &AgentDriver, candidates: Vec<Candidate>) -> Result<Streamed<LayerItem>>;
-
-    /// The configuration of the sandbox's image.
-    async fn image_config(&self) -> Result<Config>;
 
     /// Gets a new snapshot's layers ready for sandboxes like this one to mount.
     async fn prepare(&self, stack: Stack, is_for_fork: bool) -> Result<()>;

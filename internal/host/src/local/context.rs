@@ -25,7 +25,7 @@ use crate::caveats::{SINGLE_USER, SOCKETS_IN_32_BIT_PROGRAMS};
 use crate::layers::ACCOUNT_FILES;
 use crate::{
     MemorySnapshotConfig, RestoreSource, SandboxDescriptor, SavedMemory, has_router_program, resolve_mounts,
-    root_linux_capabilities,
+    root_linux_capabilities, tmpfs_options,
 };
 
 /// The overlay's `workdir`, in the sandbox's folder.
@@ -260,6 +260,7 @@ impl<'a> SpawnContext<'a> {
                 "cpus",
                 old.limits.cpus != new.limits.cpus && cpu_limit == CpuLimitOnRestore::Fixed,
             ),
+            ("shared_memory", old.limits.shared_memory != new.limits.shared_memory),
             ("disk", old.limits.disk != new.limits.disk),
             (
                 "allow_privilege_escalation",
@@ -479,7 +480,10 @@ fn copied_bytes(contents: &[PlannedEntry]) -> u64 {
 
 /// The mounts as a saved kernel knows them: by target and access, and not by source.
 fn describe_mounts(mounts: &[Mount]) -> String {
-    let describe = |mount: &Mount| format!("{}{}", mount.guest(), if mount.is_writable() { ":rw" } else { "" });
+    let describe = |mount: &Mount| match mount.get_tmpfs() {
+        Some(tmpfs) => format!("{}:tmpfs,{}", mount.guest(), tmpfs_options(tmpfs).join(",")),
+        None => format!("{}{}", mount.guest(), if mount.is_writable() { ":rw" } else { "" }),
+    };
     mounts.iter().map(describe).collect::<Vec<_>>().join(", ")
 }
 

@@ -197,6 +197,28 @@ impl SandboxInstance for LocalInstance {
         }
     }
 
+    async fn image_config(&self) -> Result<Option<Config>> {
+        let info = self.info().await?;
+        let images = &self.resources.images;
+        // Two builds that differ only in their CMD have one identity, so the name tells more.
+        let named = images.inspect_committed(&info.image).await?;
+        if let Some(named) = named.filter(|named| named.id == info.image_id) {
+            return Ok(Some(named.config.into()));
+        }
+        let mut users = match &self.descriptor.layer_folders {
+            Some(layer_folders) => Users::owning(layer_folders),
+            None => Users::Unmapped,
+        };
+        let (spec, base) = (Spec::image(&info.image), BaseImage::of(&info));
+        match users
+            .prepare_image(&self.resources, &spec, Some(&base), &Reporter::default())
+            .await?
+        {
+            Some(image) => images.whole_config(&image).await.map(Some),
+            None => Ok(None),
+        }
+    }
+
     async fn extend(&self, _: &AgentDriver, remaining: Duration) -> Result<SystemTime> {
         let _turn = self.lock_against_start().await?;
         match self.request(KeeperRequest::Extend(remaining)).await {
@@ -320,30 +342,6 @@ impl SnapshotSource for LocalInstance {
                 .await?
                 .pack_image(candidates),
         }
-    }
-
-    async fn image_config(&self) -> Result<Config> {
-        let info = self.info().await?;
-        let mut users = match &self.descriptor.layer_folders {
-            Some(layer_folders) => Users::owning(layer_folders),
-            None => Users::Unmapped,
-        };
-        let spec = Spec::image(&info.image);
-        let image = users
-            .prepare_image(
-                &self.resources,
-                &spec,
-                Some(&BaseImage::of(&info)),
-                &Reporter::default(),
-            )
-            .await?;
-        image.map(|image| image.config).ok_or_else(|| {
-            Error::new(
-                ErrorKind::Unsupported,
-                "the image `host` is this machine's own programs, which no image can hold",
-            )
-            .with_fix("take a snapshot instead")
-        })
     }
 
     async fn prepare(&self, stack: Stack, is_for_fork: bool) -> Result<()> {

@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use sandkit_core::{Error, ErrorKind, Result};
+use sandkit_core::{Error, ErrorKind, Result, Tmpfs};
 use sandkit_image::{find_in_layers, resolve_links};
 use sandkit_protocol::layer::RUNTIME_FOLDERS;
 use sandkit_protocol::plan::PlannedEntry;
@@ -31,8 +31,10 @@ pub struct Layout {
 /// One mount.
 #[derive(Debug)]
 pub struct Bind {
-    /// The source. `None` hides the target behind an empty folder.
+    /// The source. Without one or a `tmpfs`, the target is hidden behind an empty folder.
     pub host: Option<PathBuf>,
+    /// The options of a tmpfs.
+    pub tmpfs: Option<Tmpfs>,
     /// The target, free of symbolic links.
     pub guest: PathBuf,
     /// Whether the sandbox can change the mounted files.
@@ -68,6 +70,7 @@ impl Layout {
     pub(super) fn bind_read_only(&mut self, path: &Path) {
         self.binds.push(Bind {
             host: Some(path.to_owned()),
+            tmpfs: None,
             guest: path.to_owned(),
             writable: false,
         });
@@ -76,6 +79,7 @@ impl Layout {
     pub(super) fn hide(&mut self, guest: PathBuf) {
         self.binds.push(Bind {
             host: None,
+            tmpfs: None,
             guest,
             writable: false,
         });
@@ -105,7 +109,8 @@ impl Layout {
                     .with_fix("name both by their real paths"));
             }
             self.binds.push(Bind {
-                host: Some(mount.host),
+                host: mount.tmpfs.is_none().then_some(mount.host),
+                tmpfs: mount.tmpfs,
                 guest: guest.clone(),
                 writable: mount.writable,
             });

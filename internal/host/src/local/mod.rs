@@ -27,15 +27,16 @@ use std::time::{Duration, Instant};
 use futures_util::TryStreamExt;
 use sandkit_core::driver::{
     BackendDriver, ConnectRequest, DeleteSnapshotRequest, Description, Done, FindSnapshotRequest, GcRequest,
-    ImagesRequest, ListRequest, Listing, Opened, ProbeRequest, PruneRequest, PullRequest, RemoveImageRequest,
-    SnapshotsRequest, SpawnRequest, StartRequest, TeardownRequest, async_trait,
+    ImagesRequest, InspectImageRequest, ListRequest, Listing, Opened, ProbeRequest, PruneRequest, PullRequest,
+    RemoveImageRequest, SaveImageRequest, SnapshotsRequest, SpawnRequest, StartRequest, TagImageRequest,
+    TeardownRequest, async_trait,
 };
 use sandkit_core::internal::{Home, blocking};
 use sandkit_core::{
-    ByteSize, Capability, ErrorKind, GcReport, ImageInfo, PruneReport, Result, SandboxId, SandboxInfo, SnapshotInfo,
-    Spec,
+    ByteSize, Capability, ErrorKind, GcReport, ImageConfig, ImageDetails, ImageInfo, PruneReport, Result, SandboxId,
+    SandboxInfo, SnapshotInfo, Spec,
 };
-use sandkit_image::{CommittedImages, Freshness, ImageFormat, Store};
+use sandkit_image::{CommittedImages, Freshness, ImageFormat, Source, Store};
 use sandkit_keeper::client::Keepers;
 
 pub use self::cgroups::{CgroupPlan, Cgroups};
@@ -124,6 +125,13 @@ impl<R: LocalRuntime> LocalBackend<R> {
         AgentDriver::open_existing(instance, &descriptor, info).map(Some)
     }
 
+    async fn resolve_for_copy(&self, image: &str) -> Result<Source> {
+        if image == host_image::NAME {
+            return Err(crate::client::host_is_no_image());
+        }
+        self.resources.images.resolve(image).await
+    }
+
     async fn check_can_spawn(&self) -> Result<()> {
         let runtime = Arc::clone(&self.runtime);
         blocking(move || runtime.check_can_spawn()).await
@@ -134,6 +142,7 @@ impl<R: LocalRuntime> LocalBackend<R> {
 impl<R: LocalRuntime> BackendDriver for LocalBackend<R> {
     fn describe(&self) -> Description {
         let mut description = self.runtime.describe(&self.resources.cgroups);
+        description.home = Some(self.resources.home.clone());
         if !has_router_program() {
             description.capabilities = description
                 .capabilities
@@ -219,6 +228,34 @@ impl<R: LocalRuntime> BackendDriver for LocalBackend<R> {
             .ensure(&request.image, Freshness::Latest, &request.progress)
             .await?;
         Ok(image.info)
+    }
+
+    async fn inspect_image(&self, request: InspectImageRequest) -> Result<ImageDetails> {
+        if request.image == host_image::NAME {
+            return Ok(ImageDetails::new(host_image::NAME, ImageConfig::default()));
+        }
+        let images = &self.resources.images;
+        if let Some(details) = images.inspect_by_local_name(&request).await? {
+            return Ok(details);
+        }
+        let image = images
+            .ensure(&request.image, Freshness::Cached, &request.progress)
+            .await?;
+        Ok(ImageDetails::new(&image.id, images.whole_config(&image).await?.into()))
+    }
+
+    async fn tag_image(&self, request: TagImageRequest) -> Result<ImageInfo> {
+        let source = self.resolve_for_copy(&request.image).await?;
+        self.resources.images.tag(source, request.name, &request.progress).await
+    }
+
+    async fn save_image(&self, request: SaveImageRequest) -> Result<Done> {
+        let source = self.resolve_for_copy(&request.image).await?;
+        let images = &self.resources.images;
+        images
+            .save(source, &request.image, request.file, &request.progress)
+            .await?;
+        Ok(Done::new())
     }
 
     async fn images(&self, _: ImagesRequest) -> Result<Listing<ImageInfo>> {

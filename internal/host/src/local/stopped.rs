@@ -91,6 +91,7 @@ impl StoppedSandbox {
         spec = info.limits.memory.into_iter().fold(spec, Spec::memory);
         spec = info.limits.cpus.into_iter().fold(spec, Spec::cpus);
         spec = info.limits.pids.into_iter().fold(spec, Spec::pids);
+        spec = info.limits.shared_memory.into_iter().fold(spec, Spec::shared_memory);
         spec = info.group.into_iter().fold(spec, Spec::group);
         if info.privilege_escalation {
             spec.allow_privilege_escalation()

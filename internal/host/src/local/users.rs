@@ -33,6 +33,7 @@ impl Users {
             let mounts = spec
                 .get_mounts()
                 .iter()
+                .filter(|mount| mount.is_host_path())
                 .map(|mount| (mount.host().to_owned(), needed_permissions(mount)));
             let paths: Vec<_> = mounts
                 .chain(home.folders().map(|folder| (folder.to_owned(), 0o7)))
@@ -116,7 +117,7 @@ impl Users {
             return Ok(None);
         };
         let (uid, gid) = context.user_ids()?;
-        if context.info.mounts.is_empty() && id_map.has_uid(uid) && id_map.has_gid(gid) {
+        if !context.info.mounts.iter().any(Mount::is_host_path) && id_map.has_uid(uid) && id_map.has_gid(gid) {
             return Ok(None);
         }
         let rearranged = with_host_user_mapped_to(id_map, uid, gid);

@@ -12,7 +12,6 @@ use std::path::Path;
 use rustix::process::{Signal, set_parent_process_death_signal};
 use sandkit_linux::overlay;
 use sandkit_linux::rootfs::with_chroot;
-use sandkit_protocol::config::TMP_PLACEHOLDER;
 use sandkit_protocol::layer::RUNTIME_FOLDERS;
 use sandkit_protocol::plan::{RootSetup, to_line};
 use sandkit_protocol::wire::{Failure, FailureKind};
@@ -60,9 +59,7 @@ fn populate_root(setup: &RootSetup) -> Result<(), Failure> {
         fs::create_dir_all(mount_point)?;
     }
     if setup.make_tmp_placeholder {
-        sandkit_linux::rootfs::make_tmp()?;
-        // gVisor mounts a tmpfs over an empty `/tmp`, whose files a snapshot would then miss.
-        fs::write(TMP_PLACEHOLDER, "").ok();
+        sandkit_linux::rootfs::make_tmp_placeholder()?;
     }
     Ok(())
 }

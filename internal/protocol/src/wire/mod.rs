@@ -28,7 +28,7 @@ pub use frame::{Decoder, Frame, FrameKind, Key, MAX_DATA};
 pub use message::{ChangeKind, Entry, EntryKind, Exit, Message, Outcome};
 pub use request::{
     CaptureSource, CheckpointSupport, EgressListener, Exec, FileCall, MAX_CHECKPOINT_HOLD, MAX_CLIENT_SILENCE,
-    OverlayPart, ProcessCall, ProxySettings, Request, Scan, WindowSize,
+    OverlayPart, ProcessCall, ProxySettings, Request, RestartPolicy, Scan, WindowSize,
 };
 pub use resumable::{Disconnect, ResumableStream};
 pub use splice::splice;

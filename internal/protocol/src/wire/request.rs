@@ -146,6 +146,24 @@ pub struct Exec {
     /// Whether closing the stream before the command exits kills the command's process tree.
     #[serde(rename = "tied")]
     pub kill_on_close: bool,
+    /// When the command starts again after its main process has ended.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub restart: Option<RestartPolicy>,
+}
+
+impl Exec {
+    /// The id of the sandbox's entry point, whose log and exit the agent never forgets.
+    pub const ENTRYPOINT_ID: u64 = 0;
+}
+
+/// When a command starts again.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct RestartPolicy {
+    /// Whether an exit with code 0 leads to a restart too.
+    pub after_success: bool,
+    /// How many restarts there may be.
+    pub max_restarts: Option<u32>,
 }
 
 /// Hides the arguments and the variables' values.

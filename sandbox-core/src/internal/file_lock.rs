@@ -10,7 +10,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// Takes an exclusive lock on a `.lock` file beside `path`. Dropping the returned file releases the lock.
 ///
 /// This polls instead of blocking, so that hundreds of waiting spawns do not use up the threads that the holder needs.
-pub(crate) async fn lock_beside(path: &Path) -> io::Result<File> {
+pub async fn lock_beside(path: &Path) -> io::Result<File> {
     let file = File::create(path.with_extension("lock"))?;
     loop {
         match file.try_lock() {
