@@ -17,6 +17,7 @@ impl SpawnedSandbox {
             return Err(features::fall_back_or_refuse("the flag --workspace", "workspaces"));
         }
         let backend = backends::recorded(choice.open().await?)?;
+        let spec = crate::build::with_built_image(&backend, spec).await?;
         let sandbox = backend.spawn(spec.clone()).await?;
         caveats::report(&sandbox, &spec);
         Ok(Self { sandbox })

@@ -27,6 +27,10 @@ pub(crate) fn spec(args: SpecArgs) -> Result<Spec> {
         stop_when_idle,
         label,
         mount,
+        volume,
+        tmpfs,
+        run_entrypoint,
+        wait_healthy,
         network,
         allow,
         secret,
@@ -59,7 +63,7 @@ pub(crate) fn spec(args: SpecArgs) -> Result<Spec> {
     if !allow.is_empty() {
         spec = spec.network(Network::Allow(allow));
     }
-    for mount in mount {
+    for mount in [mount, volume, tmpfs].concat() {
         spec = spec.mount(mount);
     }
     // Clap does not parse `--secret`, because clap's error would quote a secret's value typed there by mistake.
@@ -73,6 +77,12 @@ pub(crate) fn spec(args: SpecArgs) -> Result<Spec> {
         spec = spec.label(key, value);
     }
     spec = set_if_some(spec, stop_when_idle, Spec::stop_when_idle);
+    if run_entrypoint {
+        spec = spec.run_entrypoint();
+    }
+    if wait_healthy {
+        spec = spec.wait_healthy();
+    }
     if persistent {
         spec = spec.persistent();
     }

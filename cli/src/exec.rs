@@ -161,7 +161,7 @@ async fn relay_resizes(process: &Process) {
     future::pending().await
 }
 
-fn exit_code(outcome: Outcome) -> u8 {
+pub(crate) fn exit_code(outcome: Outcome) -> u8 {
     let code = match outcome {
         Outcome::Exited(code) => code,
         Outcome::Signalled(signal) => signal.number().saturating_add(SIGNAL_BASE),

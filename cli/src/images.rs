@@ -1,6 +1,6 @@
-//! `images`: lists, pulls, removes and prunes a backend's images.
+//! `images`: lists, pulls, names, saves, removes and prunes a backend's images.
 
-use sandkit::{ErrorKind, ImageInfo, Result};
+use sandkit::{Capability, ErrorKind, ImageInfo, Result};
 use serde_json::{Value, json};
 
 use crate::args::{ImagesAction, ImagesArgs};
@@ -12,13 +12,24 @@ pub(crate) async fn images(choice: &BackendChoice, args: ImagesArgs) -> Result<u
     let backend = choice.open().await?;
     let mut images = match args.action.unwrap_or(ImagesAction::Ls) {
         ImagesAction::Ls => backend.images().await?,
-        ImagesAction::Prune => backend.prune_images().await?.removed,
+        ImagesAction::Prune => {
+            // The cache's snapshots would keep their base images.
+            if backend.capabilities().supports(Capability::Commit) {
+                sandkit::build::prune_cache(&backend).await?;
+            }
+            backend.prune_images().await?.removed
+        }
+        ImagesAction::Tag { source, name } => vec![backend.tag_image(&source, &name).await?],
+        ImagesAction::Save { name, file } => return backend.save_image(&name, file).await.map(|()| 0),
         ImagesAction::Rm { names } => {
             let remove = async |name: &String| backend.remove_image(name).await;
             return Ok(remove_each(
                 &names,
                 remove,
-                (ErrorKind::ImageNotFound, "is no image that `commit` made"),
+                (
+                    ErrorKind::ImageNotFound,
+                    "is no image that `build`, `commit` or `tag` named",
+                ),
             )
             .await);
         }

@@ -1,4 +1,4 @@
-//! `create`, `ls`, `stop`, `start`, `rm`, `down`, `gc` and `expose`: manage detached sandboxes.
+//! `create`, `ls`, `stop`, `start`, `rm`, `gc` and `expose`: manage detached sandboxes.
 
 use std::fmt::Display;
 use std::time::{Duration, SystemTime};
@@ -78,7 +78,7 @@ pub(crate) async fn ls(choice: &BackendChoice, args: LsArgs) -> Result<u8> {
 }
 
 /// A group spans the local backends, whichever of them the user has chosen.
-async fn members_of(choice: &BackendChoice, group: &str) -> Result<Vec<SandboxInfo>> {
+pub(crate) async fn members_of(choice: &BackendChoice, group: &str) -> Result<Vec<SandboxInfo>> {
     let backend = choice.open().await?;
     let mut members = backend.group(group).members().await?;
     if choice.named().is_some() && features::LOCAL_BACKENDS.contains(&backend.name()) {
@@ -170,19 +170,6 @@ pub(crate) async fn rm(choice: &BackendChoice, ids: &[SandboxId]) -> Result<u8> 
     features::require_workspaces_if_any_exist()?;
     let remove = async |id: &SandboxId| checkout::remove(choice, id).await;
     Ok(remove_each(ids, remove, (ErrorKind::Gone, "is not running")).await)
-}
-
-/// Tears a group's members down. A group that has none is not a failure.
-pub(crate) async fn down(choice: &BackendChoice, group: &str) -> Result<u8> {
-    let ids: Vec<_> = members_of(choice, group)
-        .await?
-        .into_iter()
-        .map(|info| info.id)
-        .collect();
-    if ids.is_empty() {
-        print::note(format_args!("the group `{group}` has no member"));
-    }
-    rm(choice, &ids).await
 }
 
 /// Calls `remove` for every id, even after a failure, and returns the exit code.

@@ -1,4 +1,4 @@
-//! `log`: prints a sandbox's record (its audit log), or its present resource usage.
+//! `log`: prints a sandbox's record (its audit log), its entry point's output, or its present resource usage.
 
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::args::{Format, LogArgs};
 use crate::backends::BackendChoice;
-use crate::{features, print};
+use crate::{entrypoint, features, print};
 
 /// How long `--follow` waits for an entry before it checks whether the sandbox still runs.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -27,7 +27,9 @@ pub(crate) async fn log(choice: &BackendChoice, args: LogArgs) -> Result<u8> {
         };
     };
     features::fall_back_unless_built([id.backend()])?;
-    if args.usage {
+    if args.entrypoint {
+        entrypoint::print_log(&choice.connect(&id).await?, args.follow, &args.format).await
+    } else if args.usage {
         print_usage(choice, &id, &args.format).await
     } else if args.follow {
         follow_record(choice, &records, &id, &args.format).await

@@ -12,6 +12,7 @@ mod args;
 mod backends;
 #[cfg(feature = "bench")]
 mod bench;
+mod build;
 mod caveats;
 #[cfg_attr(not(feature = "workspaces"), path = "checkout_disabled.rs")]
 mod checkout;
@@ -20,8 +21,10 @@ mod config;
 mod conformance;
 mod copy;
 mod doctor;
+mod entrypoint;
 mod exec;
 mod features;
+mod holder;
 mod images;
 #[cfg(all(feature = "firecracker", target_os = "linux"))]
 mod kernel;
@@ -39,7 +42,9 @@ mod signals;
 mod snapshots;
 mod streams;
 mod terminal;
+mod up;
 mod values;
+mod volumes;
 #[cfg(feature = "workspaces")]
 mod workspaces;
 
@@ -114,7 +119,10 @@ async fn dispatch(choice: &BackendChoice, action: Action) -> Result<u8> {
         Action::Cp(args) => unless_interrupted(copy::cp(choice, args)).await,
         Action::Ls(args) => lifecycle::ls(choice, args).await,
         Action::Rm { ids } => lifecycle::rm(choice, &ids).await,
-        Action::Down { group } => lifecycle::down(choice, &group).await,
+        Action::Build(args) => unless_interrupted(build::build(choice, args)).await,
+        Action::Up(args) => up::up(choice, args).await,
+        Action::Down(args) => up::down(choice, args).await,
+        Action::Volumes(args) => unless_interrupted(volumes::volumes(choice, args)).await,
         Action::Gc(format) => lifecycle::gc(choice, &format).await,
         Action::Stop { id, keep_memory } => unless_interrupted(lifecycle::stop(choice, &id, keep_memory)).await,
         Action::Start { id, files_only } => unless_interrupted(lifecycle::start(choice, &id, files_only)).await,

@@ -53,6 +53,10 @@ pub(crate) async fn snapshots(choice: &BackendChoice, args: SnapshotsArgs) -> Re
                     .iter()
                     .all(|(key, value)| snapshot.labels.get(key) == Some(value))
             });
+            // The build cache shows only when its label is asked for.
+            if listing.label.is_empty() {
+                snapshots.retain(|snapshot| !snapshot.labels.contains_key(sandkit::build::CACHE_LABEL));
+            }
             print_snapshots(&snapshots, &listing.format)
         }
         SnapshotsAction::Rm { ids } => {

@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use sandkit::{Error, ErrorKind, Mount, Result, SandboxId, SnapshotId};
+use sandkit::{Error, ErrorKind, Mount, Result, SandboxId, SnapshotId, Tmpfs};
 
 use crate::backends;
 
@@ -100,6 +100,45 @@ pub(crate) fn mount(text: &str) -> Result<Mount> {
     } else {
         Ok(Mount::read_only(host, guest))
     }
+}
+
+pub(crate) fn volume(text: &str) -> Result<Mount> {
+    let paths = text.strip_suffix(":rw").or(text.strip_suffix(":ro")).unwrap_or(text);
+    let (name, guest) = paths
+        .split_once(':')
+        .filter(|(name, guest)| !name.is_empty() && guest.starts_with('/'))
+        .ok_or_else(|| malformed("NAME:/PATH or NAME:/PATH:ro"))?;
+    if name.starts_with(['.', '~']) || name.contains('/') {
+        let error = Error::new(ErrorKind::InvalidInput, "a volume has a name, and not a path");
+        return Err(error.with_fix("show a host path with --mount HOST:GUEST:rw"));
+    }
+    let mount = Mount::volume(name, guest);
+    Ok(if text.ends_with(":ro") {
+        mount.into_read_only()
+    } else {
+        mount
+    })
+}
+
+pub(crate) fn tmpfs(text: &str) -> Result<Mount> {
+    Ok(match text.split_once(':') {
+        Some((guest, size)) => Mount::tmpfs(guest, Tmpfs::new().size(size.trim_start_matches("size=").parse()?)),
+        None => Mount::tmpfs(text, Tmpfs::new()),
+    })
+}
+
+/// `KEY=VALUE`, or `KEY` for the value of this process's variable.
+pub(crate) fn given_or_inherited(text: &str) -> Result<(String, String)> {
+    if text.is_empty() || text.contains('=') {
+        return key_and_value(text);
+    }
+    let not_set = |_| {
+        Error::new(
+            ErrorKind::InvalidInput,
+            format!("the variable {} is not set to text", text.escape_debug()),
+        )
+    };
+    Ok((text.to_owned(), std::env::var(text).map_err(not_set)?))
 }
 
 /// The value of `--forward`.

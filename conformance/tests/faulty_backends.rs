@@ -50,6 +50,7 @@ enum Fault {
     IgnoresStop,
     IgnoresCommit,
     DropsSnapshotLabels,
+    NeverRestarts,
 }
 
 struct Faulty<T>(T, Fault);
@@ -128,6 +129,9 @@ impl SandboxDriver for Faulty<(Arc<dyn SandboxDriver>, sandkit_core::Limits)> {
         let fault = self.1;
         request.timeout.take_if(|_| fault == Fault::IgnoresTheTimeout);
         request.terminal.take_if(|_| fault == Fault::IgnoresTheTerminal);
+        if let Some(options) = request.entrypoint.as_mut().filter(|_| fault == Fault::NeverRestarts) {
+            options.restart = sandkit_core::Restart::Never;
+        }
         if fault == Fault::ForgetsSessionState {
             request.argv[2].splice(..0, *b"for f in /tmp/.sandkit-session-*/state; do : >$f; done; ");
         }
@@ -301,6 +305,7 @@ async fn each_fault_fails_its_check_and_the_bare_wrapper_does_not() {
             "detached_egress::connections_and_their_record",
         ),
         (Fault::IgnoresCommit, "commits::"),
+        (Fault::NeverRestarts, "entrypoints::it_restarts"),
         (Fault::DropsDeletions, "diff::additions_changes"),
         (Fault::IgnoresTheNetwork, "egress::tightening_ends_only"),
         (Fault::AllowsEveryPort, "egress::a_client_that_ignores_the_proxy"),

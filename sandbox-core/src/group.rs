@@ -90,7 +90,8 @@ pub(crate) fn validate_group_name(name: &str) -> Result<()> {
     Err(Error::invalid(format!("{name:?} cannot be the name of a group")).with_fix(fix))
 }
 
-pub(crate) fn validate_hostname(name: &str) -> Result<()> {
+/// Fails unless a member can have the host name `name`.
+pub fn validate_hostname(name: &str) -> Result<()> {
     if RESERVED_HOSTNAMES.contains(&name) {
         let message = format!("`{name}` cannot be a member's host name, since every sandbox has it for itself");
         return Err(Error::invalid(message).with_fix("choose another, such as `app`"));
@@ -106,18 +107,24 @@ pub(crate) fn validate_hostname(name: &str) -> Result<()> {
 
 /// Checks one entry of [`Spec::peers`](crate::Spec::peers).
 pub(crate) fn validate_peer(name: &str, hostname: &str) -> Result<()> {
-    if !name
-        .split('.')
-        .all(|label| is_name_made_of(label, MAX_NAME_LENGTH, is_hostname_character))
-    {
-        let fix = "use lower-case letters and digits, with `-`, `_` or `.` between them";
-        return Err(Error::invalid(format!("{name:?} cannot be the name of a peer")).with_fix(fix));
-    }
+    validate_peer_name(name)?;
     if hostname == HOST_ALIAS {
         Ok(())
     } else {
         validate_hostname(hostname)
     }
+}
+
+/// Fails unless a sandbox can look `name` up.
+pub fn validate_peer_name(name: &str) -> Result<()> {
+    if name
+        .split('.')
+        .all(|label| is_name_made_of(label, MAX_NAME_LENGTH, is_hostname_character))
+    {
+        return Ok(());
+    }
+    let fix = "use lower-case letters and digits, with `-`, `_` or `.` between them";
+    Err(Error::invalid(format!("{name:?} cannot be the name of a peer")).with_fix(fix))
 }
 
 /// The error for a spawn whose host name is that of a running member.

@@ -260,6 +260,16 @@ pub fn is_image_reference(name: &str) -> bool {
     name.split('/').all(is_part)
 }
 
+/// `name`, with the tag `latest` unless it has a tag or a digest.
+pub fn with_default_tag(name: &str) -> String {
+    let has_tag = name.rsplit('/').next().is_some_and(|last| last.contains(':'));
+    if has_tag {
+        name.to_owned()
+    } else {
+        format!("{name}:latest")
+    }
+}
+
 #[cfg(test)]
 mod id_tests {
     use super::*;

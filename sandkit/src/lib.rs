@@ -49,6 +49,8 @@
 //! | `e2b`, `daytona`, `vercel` | Sandboxes on those hosted services | Any |
 //! | `virtual` | A shell and a file system inside this process, with no native programs | Any |
 //! | `tools` | The module `tools`: tools for a model, and workspaces | Any |
+//! | `build` | The module `build`, which builds Dockerfiles. Off by default | Unix |
+//! | `compose` | The modules `build` and `compose`, which runs compose files. Off by default | Unix |
 //!
 //! # Logging
 //!
@@ -59,6 +61,10 @@
 
 use std::sync::{LazyLock, PoisonError, RwLock};
 
+#[cfg(all(feature = "build", unix))]
+pub use sandkit_build as build;
+#[cfg(all(feature = "compose", unix))]
+pub use sandkit_compose as compose;
 pub use sandkit_core::*;
 #[cfg(feature = "tools")]
 pub use sandkit_tools as tools;

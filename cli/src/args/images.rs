@@ -1,5 +1,7 @@
 //! The arguments of `images`.
 
+use std::path::PathBuf;
+
 use clap::{Args, Subcommand};
 
 #[derive(Args)]
@@ -21,12 +23,26 @@ pub(crate) enum ImagesAction {
         #[arg(required = true, value_name = "IMAGE")]
         images: Vec<String>,
     },
-    /// Remove images that `commit` made; `prune` then removes the backends' copies
+    /// Store an image under a name, which every local backend finds before it asks a registry
+    Tag {
+        /// A name, a reference or a path
+        source: String,
+        /// The new name, as REPOSITORY[:TAG]
+        name: String,
+    },
+    /// Write an image to a file that `docker load` takes
+    Save {
+        /// A name, a reference or a path
+        name: String,
+        /// The file
+        file: PathBuf,
+    },
+    /// Remove images that `build`, `commit` or `tag` named; `prune` then removes the backends' copies
     Rm {
         /// The names
         #[arg(required = true, value_name = "NAME")]
         names: Vec<String>,
     },
-    /// Remove sandkit's copies of images that no sandbox or snapshot needs, and list them
+    /// Remove the build cache, and sandkit's copies of images that no sandbox or snapshot needs; list those
     Prune,
 }

@@ -3,6 +3,7 @@
 //! Clap turns the doc comments here into the help text. Every build defines every command, so `--help` is the same
 //! whichever Cargo features are on. Nothing here derives `Debug`, since arguments hold keys and variables' values.
 
+mod build;
 mod evaluation;
 mod format;
 mod images;
@@ -18,6 +19,7 @@ use std::path::PathBuf;
 use clap::{Parser, Subcommand};
 use sandkit::SandboxId;
 
+pub(crate) use self::build::{BuildArgs, DownArgs, GrantArgs, UpArgs, VolumesAction, VolumesArgs};
 pub(crate) use self::evaluation::{BenchArgs, ConformanceArgs};
 pub(crate) use self::format::{Format, ListFormat};
 pub(crate) use self::images::{ImagesAction, ImagesArgs};
@@ -82,11 +84,14 @@ pub(crate) enum Action {
         #[arg(required = true, value_name = "ID")]
         ids: Vec<SandboxId>,
     },
-    /// Tear a group's members down, on every local backend
-    Down {
-        /// The group
-        group: String,
-    },
+    /// Build a Dockerfile into a named image, which every local backend can run
+    Build(BuildArgs),
+    /// Start a compose file's services as a detached group, and wait for their health
+    Up(UpArgs),
+    /// Stop a group's services and tear its members down, on every local backend
+    Down(DownArgs),
+    /// List, create and delete named volumes
+    Volumes(VolumesArgs),
     /// Remove what dead owners left behind
     Gc(Format),
     /// End a persistent sandbox's processes and free its memory; its files stay
@@ -137,7 +142,7 @@ pub(crate) enum Action {
     Log(LogArgs),
     /// List, create, compare and apply workspaces, whose files outlive their sandboxes
     Workspaces(WorkspacesArgs),
-    /// List, pull, remove and prune images
+    /// List, pull, name, save, remove and prune images
     Images(ImagesArgs),
     /// Prepare Firecracker's guest kernel, and print its version
     #[cfg(target_os = "linux")]

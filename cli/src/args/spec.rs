@@ -22,7 +22,7 @@ pub(crate) struct StartArgs {
 #[derive(Args)]
 #[command(next_help_heading = "Sandbox")]
 pub(crate) struct SpecArgs {
-    /// A registry reference, `host`, or the path of a root file system, `docker save` archive or OCI layout
+    /// An image's name, `host`, or the path of a Dockerfile or its folder, a root file system, a `docker save` archive or an OCI layout
     #[arg(long)]
     pub(crate) image: Option<String>,
     /// Set a variable for every command
@@ -61,6 +61,18 @@ pub(crate) struct SpecArgs {
     /// Show a host folder or file, read-only unless :rw follows
     #[arg(long, value_name = "HOST:GUEST[:rw]", value_parser = values::mount)]
     pub(crate) mount: Vec<Mount>,
+    /// Mount a named volume, which is made if missing and outlives the sandbox
+    #[arg(long, value_name = "NAME:PATH[:ro]", value_parser = values::volume)]
+    pub(crate) volume: Vec<Mount>,
+    /// Mount an empty file system in memory
+    #[arg(long, value_name = "PATH[:SIZE]", value_parser = values::tmpfs)]
+    pub(crate) tmpfs: Vec<Mount>,
+    /// Start the image's ENTRYPOINT and CMD in the background; `log --entrypoint` shows the output
+    #[arg(long)]
+    pub(crate) run_entrypoint: bool,
+    /// Do that, and wait until the image's HEALTHCHECK succeeds
+    #[arg(long)]
+    pub(crate) wait_healthy: bool,
     /// What the sandbox may contact [default: none]
     #[arg(long, value_name = "none|public|direct")]
     pub(crate) network: Option<Network>,

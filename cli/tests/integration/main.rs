@@ -3,10 +3,16 @@
 #![allow(clippy::unwrap_used, reason = "a test's helpers may panic")]
 
 mod bench;
+mod builds;
+mod builds_as_docker;
 mod caveats;
 mod commands;
 mod common;
+mod compose;
+mod compose_files;
+mod compose_stack;
 mod docker_engine;
+mod entrypoints;
 mod environment;
 mod groups;
 mod image_forms;
@@ -25,6 +31,7 @@ mod programs;
 mod saving;
 mod serve;
 mod snapshot_store;
+mod volumes;
 mod workspace_losses;
 mod workspace_refresh;
 mod workspaces;

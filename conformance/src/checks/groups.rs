@@ -13,6 +13,7 @@ use crate::workload::{fetch_without_proxy, python, read_until, run_shell, serve_
 
 checks! {
     members_reach_each_other_and_outsiders_reach_neither [Groups, Processes],
+    peers_limit_and_rename_what_a_member_reaches [Groups, Processes],
     a_connection_is_whole_and_no_policy_concerns_it [Groups, Processes, ProxiedEgress],
     it_is_listed_and_torn_down_as_one [Groups, Labels, Detach],
     a_name_belongs_to_one_member_at_a_time [Groups, Processes],
@@ -60,6 +61,18 @@ async fn members_reach_each_other_and_outsiders_reach_neither(cx: Context) -> Ch
         )?;
     }
     Ok(())
+}
+
+async fn peers_limit_and_rename_what_a_member_reaches(cx: Context) -> Checked {
+    let limited = member(&cx, "limited").peers([("database.internal", "db")]);
+    let (members, limited) = tokio::join!(spawn_app_and_db(&cx), cx.spawn(limited));
+    let (app, db) = members?;
+    serve_page(&app, "from app", &["0.0.0.0:80"]).await?;
+    serve_page(&db, "from db", &["0.0.0.0:80"]).await?;
+    ensure_eq(
+        fetch_without_proxy(&limited?, &["database.internal:80", "db:80", "app:80"]).await?,
+        ["from db", "no such name", "no such name"],
+    )
 }
 
 async fn a_connection_is_whole_and_no_policy_concerns_it(cx: Context) -> Checked {

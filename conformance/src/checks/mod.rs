@@ -35,6 +35,7 @@ mod commits;
 mod detached_egress;
 mod diff;
 mod egress;
+mod entrypoints;
 mod files;
 mod forks;
 mod groups;
@@ -83,6 +84,7 @@ pub(crate) fn all() -> Vec<Check> {
         detached_egress::checks,
         diff::checks,
         egress::checks,
+        entrypoints::checks,
         files::checks,
         forks::checks,
         groups::checks,

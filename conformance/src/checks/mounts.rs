@@ -1,8 +1,8 @@
-//! Mounting the host's folders and files in a sandbox.
+//! Mounting the host's folders and files, named volumes and tmpfs in a sandbox.
 
 use std::fs;
 
-use sandkit_core::{Capability, ErrorKind, Mount};
+use sandkit_core::{ByteSize, Capability, ErrorKind, Mount, Tmpfs};
 
 use crate::assertions::{ensure_eq, expect_error, expect_success};
 use crate::context::{Checked, Context};
@@ -16,6 +16,8 @@ checks! {
     a_link_in_a_mount_does_not_lead_to_the_host [Mounts],
     a_missing_source_is_refused [Mounts],
     a_mount_inside_leaves_the_work_folder_writable [Mounts, SeveralUsers],
+    a_volume_outlives_its_sandboxes [Mounts, Labels],
+    a_tmpfs_is_in_memory_and_has_its_size [Tmpfs],
 }
 
 fn folder_with_file() -> Checked<tempfile::TempDir> {
@@ -140,4 +142,31 @@ async fn a_mount_inside_leaves_the_work_folder_writable(cx: Context) -> Checked 
         run_shell(&sandbox, "touch file data/file && ls data").await?,
         "file\nin\n",
     )
+}
+
+async fn a_volume_outlives_its_sandboxes(cx: Context) -> Checked {
+    let volume = Mount::volume(&cx.run_id, "/cache");
+    let writer = cx.spawn(cx.spec().mount(volume.clone())).await?;
+    run_shell(&writer, "echo kept >/cache/file").await?;
+    expect_error(cx.backend().remove_volume(&cx.run_id).await, ErrorKind::InUse)?;
+    writer.teardown().await?;
+    let reader = cx.spawn(cx.spec().mount(volume.into_read_only())).await?;
+    ensure_eq(
+        run_shell(&reader, "cat /cache/file; touch /cache/new || echo refused").await?,
+        "kept\nrefused\n",
+    )?;
+    reader.teardown().await?;
+    cx.backend().remove_volume(&cx.run_id).await?;
+    expect_error(cx.backend().remove_volume(&cx.run_id).await, ErrorKind::NotFound).map(drop)
+}
+
+async fn a_tmpfs_is_in_memory_and_has_its_size(cx: Context) -> Checked {
+    let spec = cx
+        .spec()
+        .mount(Mount::tmpfs("/scratch", Tmpfs::new().size(ByteSize::mib(2))));
+    let sandbox = cx.spawn(spec.shared_memory(ByteSize::mib(4))).await?;
+    let line = "stat -f -c %T /scratch; stat -c %a /scratch
+        for folder in /scratch /dev/shm; do head -c 3M /dev/zero >$folder/file && echo fits || echo full; done
+        head -c 3M /dev/zero >/dev/shm/more || echo full";
+    ensure_eq(run_shell(&sandbox, line).await?, "tmpfs\n1777\nfull\nfits\nfull\n")
 }

@@ -62,6 +62,10 @@ impl<'a> Execution<'a> {
                 .await
                 .map_err(|error| origin.blame(error))?;
         }
+        for path in &stage.left_out {
+            let notice = format!("{path} is a socket, a pipe or a device, which the image will not have");
+            self.build.report(BuildEvent::Notice(&notice));
+        }
         if is_target {
             let mut config = plan.config.clone();
             config.labels.extend(self.build.labels.clone());

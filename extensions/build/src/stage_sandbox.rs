@@ -1,9 +1,10 @@
 //! A stage's files, and the sandbox that shows them. The sandbox starts only when a step needs it.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use sandkit_core::{
-    Backend, Capability, Error, ErrorKind, Mount, Result, Sandbox, Snapshot, SnapshotId, SnapshotKind, Spec,
+    Backend, Capability, Error, ErrorKind, GuestPath, Mount, Result, Sandbox, Snapshot, SnapshotId, SnapshotKind, Spec,
 };
 use sandkit_support::LogFailure;
 
@@ -40,6 +41,8 @@ pub(crate) struct StageSandbox<'a> {
     /// The build's network, secrets and limits.
     spec: &'a Spec,
     pub(crate) state: State,
+    /// The sockets, pipes and devices that steps have made, which no snapshot holds.
+    pub(crate) left_out: BTreeSet<GuestPath>,
     running: Option<Sandbox>,
 }
 
@@ -49,6 +52,7 @@ impl<'a> StageSandbox<'a> {
             backend,
             spec,
             state,
+            left_out: BTreeSet::new(),
             running: None,
         }
     }
@@ -92,9 +96,12 @@ impl<'a> StageSandbox<'a> {
             .lazy()
             .label(CACHE_LABEL, "step")
             .lifetime(CACHE_LIFETIME);
-        let id = self.get().await?.snapshot_with(options).await?.id;
-        self.state = State::Snapshot(id.clone());
-        Ok(id)
+        let snapshot = self.get().await?.snapshot_with(options).await?;
+        let is_mount = |path: &GuestPath| snapshot.source.mounts.iter().any(|mount| mount.guest() == path);
+        self.left_out
+            .extend(snapshot.left_out.iter().filter(|path| !is_mount(path)).cloned());
+        self.state = State::Snapshot(snapshot.id.clone());
+        Ok(snapshot.id)
     }
 
     /// Goes on from a snapshot in the cache.

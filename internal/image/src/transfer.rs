@@ -5,7 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use sandkit_core::driver::{InspectImageRequest, Reporter};
-use sandkit_core::internal::{blocking, lock_beside};
+use sandkit_core::internal::{blocking, lock_beside, with_default_tag};
 use sandkit_core::{ByteSize, Error, ErrorKind, ImageDetails, ImageInfo, Result};
 use sandkit_support::LogFailure;
 
@@ -108,15 +108,11 @@ impl Store {
             );
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
-        let has_tag = name.rsplit('/').next().is_some_and(|last| last.contains(':'));
-        let tag = if has_tag {
-            name.to_owned()
-        } else {
-            format!("{name}:latest")
-        };
         let options = ArchiveOptions {
             architecture: own_architecture().to_owned(),
-            tag: CommittedImages::check_name(name).is_ok().then_some(tag),
+            tag: CommittedImages::check_name(name)
+                .is_ok()
+                .then(|| with_default_tag(name)),
             labels: BTreeMap::new(),
         };
         let step = format!("saving {name}");

@@ -24,9 +24,9 @@ pub use crate::driver::scan::{FileContent, FindRequest, ScanItem, ScanRequest, T
 pub use crate::entrypoint::not_ready_with_log;
 pub use crate::files::bookkeeping::{bookkeeping_files, find, scan};
 pub use crate::files::via_exec::script_failure;
-pub use crate::group::{HOST_ALIAS, hostname_taken, is_valid_hostname};
+pub use crate::group::{HOST_ALIAS, hostname_taken, is_valid_hostname, validate_hostname, validate_peer_name};
 pub use crate::guards::{TeardownGuard, tear_down_by};
 pub use crate::home::Home;
 pub use crate::id::random;
-pub use crate::images::is_image_reference;
+pub use crate::images::{is_image_reference, with_default_tag};
 pub use crate::record::connection_log::{ConnectionLog, RecordTarget};

@@ -102,7 +102,8 @@ pub(super) async fn empty_through_sandbox(backend: &Backend, spec: Spec) -> Resu
 /// Notes the new sandbox's user and image in each of its volumes, and lets that user use what other users left there.
 pub(crate) async fn open_up_shared_volumes(sandbox: &Sandbox) -> Result<()> {
     let info = sandbox.initial_info();
-    for mount in &info.mounts {
+    // Whoever spawns a helper holds the volume's lock, and the helper is no user of the volume.
+    for mount in info.mounts.iter().filter(|mount| *mount.guest() != HELPER_MOUNT_POINT) {
         let Some(name) = mount.get_volume() else { continue };
         let folder = VolumeFolder::lock(sandbox.backend().home()?, name).await?;
         let Some(stored) = folder.run_blocking(VolumeFolder::read).await? else {

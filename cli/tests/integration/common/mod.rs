@@ -1,7 +1,9 @@
 //! Runs the real program in a home of its own.
 
+pub(crate) mod busybox;
 pub(crate) mod index;
 pub(crate) mod ordinary_user;
+pub(crate) mod project;
 pub(crate) mod registry;
 
 use std::cell::Cell;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use sandkit_core::internal::{is_image_reference, require_own_platform};
+use sandkit_core::internal::{is_image_reference, own_architecture, require_own_platform, with_default_tag};
 use sandkit_core::{Error, ErrorKind, Result};
 
 use crate::dockerfile::expand::{Expander, Variables};
@@ -148,17 +148,12 @@ fn image_base(name: &str) -> Result<Base> {
         ));
         return Err(error.with_fix("give a file or a folder a name with `sandkit images tag`"));
     }
-    let has_tag = name.rsplit('/').next().is_some_and(|last| last.contains(':'));
-    Ok(Base::Image(if has_tag {
-        name.into()
-    } else {
-        format!("{name}:latest")
-    }))
+    Ok(Base::Image(with_default_tag(name)))
 }
 
 /// The arguments that BuildKit declares itself.
 fn platform_arguments() -> Variables {
-    let architecture = sandkit_core::internal::own_architecture();
+    let architecture = own_architecture();
     let platform = format!("linux/{architecture}");
     let values = [
         ("PLATFORM", &*platform),

@@ -141,7 +141,7 @@ async fn bubblewrap(settings: &str) -> Result<Suite> {
         .require([FilesSnapshot, LayerArchives, Diff, Pause])
         .require([AllowList, PublicNetwork, ProxiedEgress, Secrets, Usage])
         .require([TransparentEgress, DetachedEgress, Groups])
-        .require([SnapshotLabels, RestoreInPlace, Commit, Persistence]);
+        .require([SnapshotLabels, RestoreInPlace, Commit, Persistence, Entrypoint, Tmpfs]);
     Ok(if is_root() {
         suite.require([SeveralUsers, MemoryLimit, CpuLimit, ProcessLimit])
     } else {

@@ -1,0 +1,2 @@
+FROM localhost:1/sandkit-base:1
+CMD ['single', 'quotes']

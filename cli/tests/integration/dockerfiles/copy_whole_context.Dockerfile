@@ -1,0 +1,3 @@
+FROM localhost:1/sandkit-base:1
+WORKDIR /app
+COPY . .

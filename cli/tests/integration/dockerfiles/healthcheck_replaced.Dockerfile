@@ -1,0 +1,3 @@
+FROM localhost:1/sandkit-base:1
+HEALTHCHECK --retries=2 CMD true
+HEALTHCHECK CMD ["test", "-e", "/ready"]

@@ -1,0 +1,1 @@
+FROM localhost:1/sandkit-base:1

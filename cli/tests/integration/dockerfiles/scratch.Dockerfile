@@ -1,0 +1,3 @@
+FROM scratch
+COPY script.sh /
+CMD ["/script.sh"]

@@ -1,0 +1,103 @@
+//! Brings a model up: gets the `images` and `volumes` ready, makes each service's `sandbox` with its `names`, and then
+//! starts the `entrypoints`.
+
+mod entrypoints;
+mod images;
+mod names;
+mod sandbox;
+mod settle;
+mod volumes;
+
+use futures_util::future::join_all;
+use sandkit_core::internal::TeardownGuard;
+use sandkit_core::{Backend, Capability, Error, ErrorKind, Result, Sandbox};
+use sandkit_support::LogFailure;
+
+use crate::model::Model;
+use crate::{Compose, Project, PublishedPort, stop};
+
+pub(crate) async fn up(compose: &Compose, backend: &Backend, model: &Model) -> Result<Project> {
+    for capability in [Capability::Groups, Capability::Entrypoint] {
+        backend.capabilities().require(capability, "`up`")?;
+    }
+    if !backend.group(&model.group).members().await?.is_empty() {
+        let error = Error::new(
+            ErrorKind::AlreadyExists,
+            format!("the group `{}` is up already", model.group),
+        );
+        return Err(error.with_fix(format!(
+            "run `sandkit down {}`, or choose another with --group",
+            model.group
+        )));
+    }
+    let hostnames = names::choose_hostnames(model, backend)?;
+    volumes::check_access(compose, backend, model).await?;
+    let images = images::prepare(compose, backend, model).await?;
+
+    let mut guards = Vec::new();
+    let outcome = async {
+        let mut specs = Vec::new();
+        for (service, image) in model.services.iter().zip(images) {
+            let mounts = volumes::prepare_mounts(compose, backend, model, service).await?;
+            specs.push(sandbox::spec(compose, model, &hostnames, service, image, mounts));
+        }
+        // Every sandbox starts before any entry point. A running service could otherwise replace a path in the
+        // project's folder by a link, between its check and another service's mount.
+        let spawns = model.services.iter().zip(specs).map(|(service, spec)| async {
+            let sandbox = sandbox::spawn(backend, service, spec).await?;
+            Ok((TeardownGuard::new(sandbox.clone()), sandbox))
+        });
+        let spawned = join_all(spawns).await.into_iter().map(|spawned: Result<_>| {
+            let (guard, sandbox) = spawned?;
+            guards.push(guard);
+            Ok(sandbox)
+        });
+        let sandboxes = Vec::from_iter(spawned).into_iter().collect::<Result<Vec<_>>>()?;
+        let ports = if compose.publishes_ports {
+            publish_ports(model, &sandboxes).await?
+        } else {
+            Vec::new()
+        };
+        entrypoints::start_all(compose, model, &sandboxes).await?;
+        Ok(Project {
+            backend: backend.clone(),
+            group: model.group.clone(),
+            services: model
+                .services
+                .iter()
+                .map(|service| service.name.clone())
+                .zip(sandboxes)
+                .collect(),
+            ports,
+        })
+    };
+    let outcome = outcome.await;
+    let sandboxes = Vec::from_iter(guards.into_iter().map(TeardownGuard::keep));
+    if outcome.is_err() {
+        for teardown in join_all(sandboxes.iter().map(Sandbox::teardown)).await {
+            teardown.log_failure("tear down a service");
+        }
+        stop::remove_anonymous_volumes(backend, &model.group)
+            .await
+            .log_failure("remove a service's volume");
+    }
+    outcome
+}
+
+async fn publish_ports(model: &Model, sandboxes: &[Sandbox]) -> Result<Vec<PublishedPort>> {
+    let mut published = Vec::new();
+    for (service, sandbox) in model.services.iter().zip(sandboxes) {
+        for port in &service.ports {
+            let preview = sandbox.expose_at(port.guest, port.host).await.map_err(|error| {
+                let fix = "free the port, or publish none with --no-ports";
+                port.place.blame(error.with_fix(fix).with_context("`ports`"))
+            })?;
+            published.push(PublishedPort {
+                service: service.name.clone(),
+                port: port.guest,
+                preview,
+            });
+        }
+    }
+    Ok(published)
+}
