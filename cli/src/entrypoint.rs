@@ -50,7 +50,7 @@ pub(crate) async fn print_log(sandbox: &Sandbox, follows: bool, format: &Format)
         print::line(json!({
             "running": outcome.is_none(),
             "outcome": outcome.map(Outcome::name),
-            "exit_code": outcome.and_then(Outcome::code),
+            "code": outcome.and_then(Outcome::code),
             "stdout": String::from_utf8_lossy(&collected[0]),
             "stderr": String::from_utf8_lossy(&collected[1]),
         }))?;

@@ -38,7 +38,7 @@ fn the_entry_point_runs_only_on_request_and_its_log_and_exit_can_be_read() {
     );
     let log = json(machine.ok(&format!("log {id} --entrypoint --json"), None));
     assert_eq!(
-        (log["exit_code"].as_i64(), log["stdout"].as_str()),
+        (log["code"].as_i64(), log["stdout"].as_str()),
         (Some(4), Some("start as app\n"))
     );
 }

@@ -24,13 +24,11 @@ fn an_archives_members_may_come_in_any_order_and_in_one_folder() {
     }
 }
 
-/// The only name here that is also a registry reference is on loopback.
 #[test]
 fn what_is_mistaken_for_an_image_is_refused_with_the_fix() {
     let machine = Machine::new();
     machine.write("project/Dockerfile", "\u{feff}# syntax\r\nfrom scratch\r\n");
     machine.write("project/bin/tool", "");
-    machine.write("localhost:1/app/Containerfile", "FROM scratch\n");
     let id = machine.create("");
     machine.ok(&format!("export {id} saved.tar"), None);
     host(
@@ -40,10 +38,7 @@ fn what_is_mistaken_for_an_image_is_refused_with_the_fix() {
 
     for backend in ["bubblewrap", "docker"] {
         for (image, fix) in [
-            ("./project", "docker build"),
-            ("./project/Dockerfile", "docker build"),
-            ("context.tar", "docker build"),
-            ("localhost:1/app", "docker build"),
+            ("context.tar", "sandkit build"),
             ("./pipe", "as a file"),
             ("wrapped.tar", "tar -C"),
             ("saved.tar", "--from"),

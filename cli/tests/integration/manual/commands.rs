@@ -123,6 +123,42 @@ fn images() {
     );
 }
 
+/// The manual's Dockerfile and compose file, on a base that no registry has.
+pub(crate) fn with_project_files(folder: &std::path::Path, base_image: &str) {
+    for (name, text) in [
+        ("Dockerfile", block("FROM python")),
+        ("compose.yaml", block("services:")),
+    ] {
+        std::fs::write(folder.join(name), text.replace("python:3.12", base_image)).unwrap();
+    }
+}
+
+#[test]
+fn builds_entry_points_volumes_and_compose() {
+    let machine = reader();
+    with_project_files(&machine.path("my-project"), "localhost:1/python");
+    let script = [
+        "export SANDKIT_BACKEND=bubblewrap; sandkit images tag python:3.12 localhost:1/python".into(),
+        block("sandkit build"),
+        block("server=$(sandkit create"),
+        block("sandkit run --volume"),
+        block("sandkit up"),
+    ];
+    let printed = printed_under(&[], &machine, &script.join("\n"));
+    assert_has(
+        &printed,
+        &[
+            "Ran 1 test",
+            "test_it.py",
+            "\nkept\n",
+            "web is healthy",
+            "GET /README.md",
+        ],
+    );
+    assert_eq!(printed.matches("# My project").count(), 2, "{printed}");
+    assert!(machine.path("my-project.tar").exists());
+}
+
 #[test]
 fn workspaces() {
     prints(

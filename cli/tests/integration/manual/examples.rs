@@ -3,6 +3,8 @@
 use std::sync::LazyLock;
 use std::time::Duration;
 
+use sandkit::build::Build;
+use sandkit::compose::Compose;
 use sandkit::{
     Backend, ByteSize, Command, ErrorKind, PoolOptions, Quota, Ready, Records, Result, Sandbox, Secret, Snapshot,
     SnapshotKind, Spec,
@@ -47,6 +49,39 @@ async fn the_readme() -> Result<()> {
     assert!(tests.success() && tests.stderr_text().contains("Ran 1 test"));
     assert_eq!(stdout(&attempts[7], "echo repo/*.py").await?, "repo/test_it.py\n");
     Ok(())
+}
+
+#[tokio::test]
+async fn builds_and_compose() -> Result<()> {
+    let (backend, _) = local().await?;
+    backend.tag_image(&test_image(), "localhost:1/python").await?;
+    super::commands::with_project_files("my-project".as_ref(), "localhost:1/python");
+    std::fs::write("my-project/README.md", "served").unwrap();
+
+    // A task needs both futures to be `Send`.
+    let task = tokio::spawn(async move {
+        let report = Build::new("./my-project")
+            .allow("pypi.org")
+            .run(&backend, "my-project:1")
+            .await?;
+        let sandbox = backend.spawn(Spec::image(&report.name)).await?;
+
+        let project = Compose::new("my-project/compose.yaml")
+            .group("demo")
+            .up(&backend)
+            .await?;
+        let page = project
+            .service("tests")?
+            .exec(Command::shell("curl -sS $URL/README.md"))
+            .await?;
+        project.down().await?;
+
+        assert_eq!(stdout(&sandbox, "cat README.md").await?, "served");
+        assert_eq!(page.stdout_text(), "served");
+        assert!(backend.group("demo").members().await?.is_empty());
+        Ok(())
+    });
+    task.await.unwrap()
 }
 
 #[tokio::test]

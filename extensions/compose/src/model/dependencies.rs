@@ -42,8 +42,9 @@ impl Dependency {
                         "service_healthy" => Condition::Healthy,
                         "service_completed_successfully" => Condition::Completed,
                         _ => {
-                            return Err(field
-                                .invalid("must be service_started, service_healthy or service_completed_successfully"));
+                            return Err(field.invalid(
+                                "must be service_started, service_healthy or service_completed_successfully",
+                            ));
                         }
                     }
                 }
