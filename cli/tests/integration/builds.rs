@@ -122,6 +122,23 @@ fn steps_are_cached_by_content() {
 }
 
 #[test]
+fn an_image_on_an_unpacked_base_has_its_deletions() {
+    let machine = machine_with_base_image();
+    assert_eq!(
+        machine.ok(&format!("run --image {BASE_IMAGE}"), Some("ls /data/folder")),
+        "inner\n"
+    );
+    let steps =
+        "RUN rm -r /data /bin/vi /home/app; mkdir -p /data/folder; echo new >/data/folder/new; echo file >/home/app
+        RUN rm /data-link; mkdir /data-link; ln /data/folder/new /data-link/hard";
+    write_dockerfile(&machine, steps);
+    build(&machine, "");
+    let script = "find /data /data-link /home /bin/vi 2>/dev/null | sort; stat -c %h /data-link/hard; cat /home/app";
+    let expected = "/data\n/data-link\n/data-link/hard\n/data/folder\n/data/folder/new\n/home\n/home/app\n2\nfile\n";
+    assert_eq!(in_image(&machine, script), expected);
+}
+
+#[test]
 fn builds_that_run_at_once_share_each_step() {
     let machine = machine_with_base_image();
     write_dockerfile(&machine, &format!("{RANDOM_STEP}; sleep 1\nRUN sleep 0.2"));

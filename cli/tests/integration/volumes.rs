@@ -1,7 +1,7 @@
 //! `--volume` and `volumes`.
 
 use crate::common::busybox::{BASE_IMAGE, machine_with_base_image};
-use crate::common::{BACKENDS, json};
+use crate::common::{BACKENDS, Machine, host, json};
 
 #[test]
 fn sandboxes_of_any_user_and_backend_share_a_volume() {
@@ -32,4 +32,16 @@ fn an_empty_volume_gets_what_the_image_has_there() {
             .failure("volumes create ../escape")
             .contains("cannot be the name of a volume")
     );
+}
+
+#[test]
+fn a_volume_of_version_1_opens() {
+    let machine = Machine::new();
+    let fixture = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/volume-v1");
+    host(
+        &machine,
+        &format!("mkdir -p home/state/volumes-v1; cp -r {fixture} home/state/volumes-v1/old"),
+    );
+    assert_eq!(json(machine.ok("volumes --json", None))[0]["labels"]["team"], "evals");
+    assert_eq!(machine.ok("run --volume old:/old", Some("cat /old/note")), "kept\n");
 }

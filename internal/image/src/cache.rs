@@ -9,7 +9,7 @@
 //!           mapped-MAP/KEY/  the same, with the subordinate ids of one id map
 //!           disks/KEY/    an entry whose `files` is an ext4 disk, with the image in its `/files`
 //!           stacks-FORMAT/KEY/    an entry whose `image.json` names its layers, and whose `files` has only its volumes
-//!           layers-FORMAT/CHAIN/  a layer's `files`, which every stack with the same layers up to this one shares
+//!           layers-FORMAT/CHAIN/  a layer's `files` and `summary.json`, shared by every stack with the same layers up to there
 //! ```
 //!
 //! An entry's key is the digest of its manifest, or a local image's fingerprint. An image that has layers becomes a

@@ -1,6 +1,7 @@
 //! Unpacks layers into a folder, without needing root and without ever writing outside that folder.
 
 mod split;
+pub(crate) mod top_layer;
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::ffi::OsStr;

@@ -16,6 +16,8 @@ pub(crate) struct SplitLayer {
     pub(crate) folder: PathBuf,
     pub(crate) owners: FileOwners,
     pub(crate) capabilities: FileCapabilities,
+    /// The size of the regular files in this layer and in those that were unpacked before it.
+    pub(crate) size_so_far: u64,
 }
 
 /// Whether the file system of the scratch folder `folder` can hold an overlay's whiteouts. Another overlay cannot.
@@ -40,6 +42,7 @@ pub(super) fn write(unpacker: &Unpacker, folder: &Path) -> io::Result<SplitLayer
         folder: folder.to_owned(),
         owners: FileOwners::new(),
         capabilities: FileCapabilities::new(),
+        size_so_far: unpacker.size,
     };
     let paths: BTreeSet<_> = unpacker
         .paths_in_this_layer
