@@ -321,12 +321,11 @@ fn repository_of(tag: &str) -> &str {
         .unwrap_or_default()
 }
 
+/// Leaves out the copies of images with local names, since such a name may be gone or mean another image by now.
 pub(crate) async fn list(engine: &Engine) -> Result<Vec<ImageInfo>> {
-    Ok(tagged_images(engine)
-        .await?
-        .into_iter()
-        .map(|image| image.info)
-        .collect())
+    let mut images = tagged_images(engine).await?;
+    images.retain(|image| !is_local_tag(&image.tag) || image.info.name.starts_with('/'));
+    Ok(images.into_iter().map(|image| image.info).collect())
 }
 
 /// Removes the unused images that sandkit loaded, except those in `needed_identities`.

@@ -1,6 +1,6 @@
 //! `images`: lists, pulls, names, saves, removes and prunes a backend's images.
 
-use sandkit::{Capability, ErrorKind, ImageInfo, Result};
+use sandkit::{Capability, Error, ErrorKind, ImageInfo, Result};
 use serde_json::{Value, json};
 
 use crate::args::{ImagesAction, ImagesArgs};
@@ -20,6 +20,11 @@ pub(crate) async fn images(choice: &BackendChoice, args: ImagesArgs) -> Result<u
             backend.prune_images().await?.removed
         }
         ImagesAction::Tag { source, name } => vec![backend.tag_image(&source, &name).await?],
+        ImagesAction::Save { file, .. } if file.as_os_str() == "-" => {
+            return Err(
+                Error::new(ErrorKind::InvalidInput, "an image cannot be saved to stdout").with_fix("name a file"),
+            );
+        }
         ImagesAction::Save { name, file } => return backend.save_image(&name, file).await.map(|()| 0),
         ImagesAction::Rm { names } => {
             let remove = async |name: &String| backend.remove_image(name).await;

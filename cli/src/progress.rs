@@ -2,6 +2,7 @@
 //!
 //! On a terminal, a status line leaves the cursor at its start, so that the next output can erase it with [`clear`].
 
+use std::collections::BTreeSet;
 use std::io::{IsTerminal, Write, stderr};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
@@ -16,7 +17,8 @@ const ERASE_LINE: &str = "\x1b[K";
 const MIN_REDRAW_INTERVAL: Duration = Duration::from_millis(100);
 
 struct DisplayState {
-    step: String,
+    /// Steps that run at once take turns to report, so each is announced only the first time.
+    announced_steps: BTreeSet<String>,
     drawn_at: Instant,
 }
 
@@ -24,14 +26,14 @@ struct DisplayState {
 pub(crate) fn listener() -> impl Fn(&Progress) + Send + Sync {
     let is_terminal = stderr().is_terminal();
     let state = Mutex::new(DisplayState {
-        step: String::new(),
+        announced_steps: BTreeSet::new(),
         drawn_at: Instant::now(),
     });
     move |progress| {
         let mut state = lock(&state);
-        if state.step != progress.step {
-            state.step.clone_from(&progress.step);
-            print::note(&state.step);
+        if !state.announced_steps.contains(&progress.step) {
+            state.announced_steps.insert(progress.step.clone());
+            print::note(&progress.step);
         } else if is_terminal && state.drawn_at.elapsed() > MIN_REDRAW_INTERVAL {
             state.drawn_at = Instant::now();
             let done = print::megabytes(progress.done);

@@ -128,8 +128,10 @@ pub(crate) async fn down(choice: &BackendChoice, args: DownArgs) -> Result<u8> {
     compose::stop_services(&services).await;
     let code = lifecycle::rm(choice, &Vec::from_iter(members.into_iter().map(|member| member.id))).await?;
     if args.volumes {
-        compose::remove_volumes(&choice.open().await?, &args.group).await?;
-    } else if !services.is_empty() {
+        for name in compose::remove_volumes(&choice.open().await?, &args.group).await? {
+            print::note(format_args!("deleted the volume {name}"));
+        }
+    } else {
         compose::remove_anonymous_volumes(&choice.open().await?, &args.group).await?;
     }
     Ok(code)

@@ -6,10 +6,10 @@ use sandkit_support::Backoff;
 
 use crate::driver::{EntrypointOptions, ExecMode, ImageConfigRequest};
 use crate::guards::TeardownGuard;
-use crate::internal::quote_output;
+use crate::internal::{as_predicate, quote_output};
 use crate::{
-    ByteSize, Capability, Command, Error, ErrorKind, Event, HealthCheck, ImageConfig, Outcome, Process, ProcessId,
-    Result, Sandbox, Spec,
+    ByteSize, Capability, Command, Error, ErrorKind, Event, HealthCheck, ImageConfig, NotStarted, Outcome, Process,
+    ProcessId, Result, Sandbox, Spec,
 };
 
 /// Docker's defaults for a health check.
@@ -76,7 +76,12 @@ impl Sandbox {
                 "the entry point did not start: {}",
                 reason.trim().trim_start_matches("sandkit: ")
             );
-            Err(Error::new(ErrorKind::NotReady, message))
+            let error = Error::new(ErrorKind::NotReady, message);
+            Err(match output.outcome {
+                Outcome::NotStarted(NotStarted::NoSuchProgram) => error
+                    .with_fix("if it is a script that exists, its `#!` line ends in CRLF or names a missing program"),
+                _ => error,
+            })
         })
         .await
     }
@@ -113,7 +118,7 @@ impl Sandbox {
                     Some(reason) => reason,
                     None => return Ok(()),
                 },
-                outcome = self.entrypoint_outcome() => format!("the entry point {} before it was healthy", outcome?),
+                outcome = self.entrypoint_outcome() => format!("the entry point {} before it was healthy", as_predicate(outcome?)),
             };
             Err(not_ready_with_log(self, reason).await)
         })
@@ -153,7 +158,7 @@ impl Sandbox {
                 let printed = quote_output(&[output.stdout, output.stderr].concat());
                 return Ok(Some(format!(
                     "it is unhealthy: its health check {}{printed}",
-                    output.outcome
+                    as_predicate(output.outcome)
                 )));
             }
             tokio::time::sleep(backoff.next_delay().min(interval)).await;

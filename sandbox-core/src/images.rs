@@ -260,6 +260,22 @@ pub fn is_image_reference(name: &str) -> bool {
     name.split('/').all(is_part)
 }
 
+/// Checks an image's name that a stranger may have written, and returns it with a tag. Blocks.
+///
+/// A spec takes a name for a path if the current folder has it, and that path may be a link to anywhere.
+pub fn checked_image_reference(name: &str) -> Result<String> {
+    let with_tag = with_default_tag(name);
+    let complaint = if !is_image_reference(name) {
+        "is not the name of an image"
+    } else if Path::new(&with_tag).symlink_metadata().is_ok() {
+        "is also a path in the current folder"
+    } else {
+        return Ok(with_tag);
+    };
+    let error = crate::Error::invalid(format!("`{}` {complaint}", crate::internal::escaped(name)));
+    Err(error.with_fix("give a file or a folder a name with `sandkit images tag`, and use that"))
+}
+
 /// `name`, with the tag `latest` unless it has a tag or a digest.
 pub fn with_default_tag(name: &str) -> String {
     let has_tag = name.rsplit('/').next().is_some_and(|last| last.contains(':'));

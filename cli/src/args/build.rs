@@ -13,7 +13,7 @@ use crate::values;
 pub(crate) struct BuildArgs {
     /// The context, outside which COPY and ADD reach nothing
     pub(crate) folder: PathBuf,
-    /// The image's name, as REPOSITORY[:TAG]; may be repeated
+    /// The image's name, as REPOSITORY[:TAG]; required, and may be repeated
     #[arg(short, long, value_name = "NAME", required_unless_present = "check")]
     pub(crate) tag: Vec<String>,
     /// The Dockerfile [default: FOLDER/Dockerfile]
@@ -87,6 +87,9 @@ pub(crate) struct UpArgs {
     pub(crate) check: bool,
     #[command(flatten)]
     pub(crate) format: Format,
+    /// Accepted out of habit: the services are always detached
+    #[arg(short = 'd', long = "detach", hide = true)]
+    _detach: bool,
     /// Stay after the start, for as long as the services need this process
     #[arg(long, hide = true)]
     pub(crate) hold: bool,

@@ -62,7 +62,7 @@ pub(crate) struct LogArgs {
     /// Print its live processes and what it uses now, and not its record
     #[arg(long, requires = "id", conflicts_with = "follow")]
     pub(crate) usage: bool,
-    /// Print its entry point's output and exit, and not its record; with --follow, exit as the entry point does
+    /// Print a running sandbox's entry point's output and exit, and not its record; with --follow, exit as the entry point does
     #[arg(long, requires = "id", conflicts_with = "usage")]
     pub(crate) entrypoint: bool,
     #[command(flatten)]

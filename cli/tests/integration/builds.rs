@@ -26,7 +26,7 @@ fn what_cannot_be_built_is_refused_with_its_line_before_any_step() {
     machine.write("outside", "secret");
     host(
         &machine,
-        "mkdir app; ln -s ../outside app/up; ln -s $PWD/outside app/absolute; ln -s $PWD app/folder",
+        "mkdir app; ln -s ../outside app/up; ln -s $PWD/outside app/absolute; ln -s $PWD app/folder; mkdir localhost:1; ln -s /etc localhost:1/Link:latest",
     );
     for (instruction, cause) in [
         ("ONBUILD RUN true", "ONBUILD is not supported"),
@@ -46,6 +46,10 @@ fn what_cannot_be_built_is_refused_with_its_line_before_any_step() {
         ("EXPOSE http", "`http` is not a port"),
         ("FROM --platform=linux/s390x scratch", "the platform `linux/s390x`"),
         ("COPY --from=/etc a b", "`/etc` is not the name of an image"),
+        (
+            "COPY --from=localhost:1/Link / /",
+            "is also a path in the current folder",
+        ),
         ("COPY missing /", "`missing` is not in the context"),
         ("COPY ../outside /", "which a path or a link cannot leave"),
         ("COPY up /", "which a path or a link cannot leave"),
@@ -56,6 +60,14 @@ fn what_cannot_be_built_is_refused_with_its_line_before_any_step() {
         let error = machine.failure(&format!("build app -t {IMAGE}"));
         assert!(error.contains("app/Dockerfile:3: ") && error.contains(cause), "{error}");
         assert!(!error.contains("started"), "{error}");
+    }
+    for linked in [".dockerignore", "Dockerfile"] {
+        host(
+            &machine,
+            &format!("mkdir -p linked; echo FROM scratch >linked/Dockerfile; ln -sf ../outside linked/{linked}"),
+        );
+        let error = machine.failure(&format!("build linked -t {IMAGE}"));
+        assert!(error.contains(&format!("{linked} is a link that leads out")), "{error}");
     }
     write_dockerfile(&machine, &"ENV A=x$A$A$A$A\n".repeat(20));
     assert!(
@@ -110,6 +122,7 @@ fn steps_are_cached_by_content() {
     assert_eq!(build(&machine, ""), 1);
 
     machine.ok(&format!("images rm {IMAGE}"), None);
+    assert!(!machine.ok("images", None).contains(IMAGE));
     assert_eq!(build(&machine, ""), 3);
     assert_eq!(in_image(&machine, "cat /random"), random);
     assert_eq!(build(&machine, "--no-cache"), 0);
@@ -206,7 +219,7 @@ fn files_as_people_save_them_give_the_same_image() {
         format!("# syntax=docker/dockerfile:1\nfrom {BASE_IMAGE}\ncopy . /app\nrun <<EOF\necho é \\\n b >/out\nEOF\n");
     let windows = |text: &str| format!("\u{feff}{}", text.replace('\n', "\r\n"));
     let utf16 = Vec::from_iter(windows(&text).encode_utf16().flat_map(u16::to_le_bytes));
-    machine.write("app/.dockerignore", windows("ignored\n*ocker*\n"));
+    machine.write("app/.dockerignore", windows("**nored\n*ocker*\n"));
     machine.write("app/ignored", "");
     machine.write("app/kept", "");
     for (saved, cached_steps) in [
@@ -268,4 +281,6 @@ fn a_dockerfile_or_its_folder_serves_as_an_image() {
     assert_eq!(read("task/environment"), first);
     machine.write("task/environment/note", "two\n");
     assert_eq!(read("task/environment/Dockerfile"), first.replace("one\n", "two\n"));
+    machine.ok("images prune", None);
+    assert!(!machine.ok("images", None).contains("sandkit-build"));
 }

@@ -59,6 +59,15 @@ volumes: {{log: }}"
 
     machine.write("thief/compose.yaml", machine.read("shop/compose.yaml") + "\nname: shop");
     assert!(machine.failure("up -f thief").contains("--allow-volume shop_log"));
+    machine.write(
+        "thief/compose.yaml",
+        format!("{{name: shop, services: {{a: {{image: '{BASE_IMAGE}'}}}}}}"),
+    );
+    assert!(
+        machine
+            .failure("up -f thief")
+            .contains("of a project in another folder")
+    );
     machine.ok("down shop --volumes", None);
     assert_eq!(machine.ok("volumes --json", None), "[]\n");
 }

@@ -40,7 +40,7 @@ fn a_key_that_cannot_be_honoured_is_refused_by_name_with_its_line() {
         ("volumes: [{type: bind, source: link, target: /host}]", outside),
         ("env_file: ../outside/Dockerfile", outside),
         ("build: link", outside),
-        ("build: .", outside),
+        ("build: .", "is a link that leads out"),
         ("build: {context: ., dockerfile: ../outside/Dockerfile}", outside),
     ] {
         machine.write(
@@ -59,7 +59,7 @@ fn a_key_that_cannot_be_honoured_is_refused_by_name_with_its_line() {
     for (text, cause) in [
         ("include: [../outside/compose.yaml]", outside),
         ("include: [compose.yaml]", "leads back"),
-        ("services: {app: {image: /etc}}", "must be the name of an image"),
+        ("services: {app: {image: /etc}}", "is not the name of an image"),
         (
             "services: {a: {image: 'localhost:1/a', depends_on: [a]}}",
             "has a cycle",
@@ -67,6 +67,10 @@ fn a_key_that_cannot_be_honoured_is_refused_by_name_with_its_line() {
         (
             "{services: {a: {image: 'localhost:1/a', volumes: ['v:/v']}}, volumes: {v: {driver_opts: {device: /}}}}",
             "driver_opts",
+        ),
+        (
+            "{services: {a: {image: 'localhost:1/a', volumes: ['v:/v']}}, volumes: {v: {name: pip}}}",
+            "--allow-volume pip",
         ),
         ("services: [", "not valid YAML"),
         ("", "the file is empty"),
@@ -160,4 +164,26 @@ Services:
     assert_eq!(project.exec("db", "echo $OWN $PASSED"), "included wins\n");
     // The file named the base as its `image`, and did not get to replace it.
     machine.ok(&format!("run --image {BASE_IMAGE}"), Some("test ! -e /built"));
+}
+
+#[test]
+fn a_service_builds_on_another_and_its_command_keeps_every_word() {
+    let machine = machine_with_base_image();
+    machine.write(
+        "lower/Dockerfile",
+        format!("FROM {BASE_IMAGE}\nRUN echo lower >/origin"),
+    );
+    machine.write(
+        "upper/Dockerfile",
+        "FROM localhost:1/lower\nENTRYPOINT [\"sh\", \"-c\", \"echo $(cat /origin) $0 $@\"]",
+    );
+    let text = "services:
+  lower: {build: lower, image: 'localhost:1/lower'}
+  x-ray: {build: upper, depends_on: [lower], command: 'one #two three'}";
+    machine.write("compose.yaml", text);
+    let project = Project::up(&machine, "--group g");
+    assert_eq!(
+        machine.ok(&format!("log {} --entrypoint", project.ids["x-ray"]), None),
+        "lower one #two three\n"
+    );
 }

@@ -16,6 +16,8 @@ use sandkit_core::{Backend, ByteSize, Capability, Error, ErrorKind, Result};
 use sandkit_protocol::layer::RUNTIME_FOLDERS;
 use sha2::{Digest, Sha256};
 
+use crate::options::UNNAMED_REPOSITORY;
+
 /// The label of the snapshots and the volumes that make up the build cache.
 pub const CACHE_LABEL: &str = "sandkit.build-cache";
 
@@ -83,7 +85,8 @@ pub(crate) async fn scratch_image(backend: &Backend) -> Result<String> {
     .await
 }
 
-/// Deletes the results of earlier steps, and the content of cache mounts. Waits for running builds. Images stay.
+/// Deletes the results of earlier steps, the content of cache mounts, and the images that nobody named. Waits for
+/// running builds.
 ///
 /// Returns the size of the deleted snapshots, of which a part may have been shared.
 pub async fn prune_cache(backend: &Backend) -> Result<ByteSize> {
@@ -106,6 +109,15 @@ pub async fn prune_cache(backend: &Backend) -> Result<ByteSize> {
         {
             match backend.remove_volume(&volume.name).await {
                 Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::InUse) => {}
+                removed => removed?,
+            }
+        }
+    }
+    for image in backend.images().await? {
+        if image.name.split(':').next() == Some(UNNAMED_REPOSITORY) {
+            match backend.remove_image(&image.name).await {
+                // Each backend behind `auto` lists the image.
+                Err(error) if error.kind() == ErrorKind::ImageNotFound => {}
                 removed => removed?,
             }
         }

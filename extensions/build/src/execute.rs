@@ -81,7 +81,7 @@ impl<'a> Execution<'a> {
         let state = match base {
             _ if self.sources.contains_key(base) => None,
             Base::Image(name) => Some(State::Image {
-                name: name.clone(),
+                name: self.build.image_for(name).to_owned(),
                 id: self.plan.images.get(name).map(|image| image.id.clone()),
             }),
             Base::Scratch => Some(State::Image {
@@ -132,7 +132,13 @@ impl<'a> Execution<'a> {
     /// What a snapshot would pass on to a sandbox, or could not be restored without.
     fn kind_of_sandbox(&self) -> serde_json::Value {
         let has_several_users = self.backend.capabilities().supports(Capability::SeveralUsers);
-        json!([self.backend.name(), has_several_users, self.build.spec.get_limits()])
+        let spec = &self.build.spec;
+        json!([
+            self.backend.name(),
+            has_several_users,
+            spec.get_limits(),
+            spec.get_secrets()
+        ])
     }
 
     async fn find_cached(&self, slot: &Slot) -> Result<Option<SnapshotId>> {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use sandkit_core::internal::blocking;
+use sandkit_core::internal::{blocking, with_default_tag};
 use sandkit_core::{Backend, ByteSize, Capability, Network, Result, Secret, Spec};
 
 use crate::cache::digest_of;
@@ -16,7 +16,7 @@ use crate::plan::Outline;
 use crate::{execute, locate, plan};
 
 /// Where an image that nobody named goes. No public registry has this name.
-const UNNAMED_REPOSITORY: &str = "localhost/sandkit-build";
+pub(crate) const UNNAMED_REPOSITORY: &str = "localhost/sandkit-build";
 const UNNAMED_HASH_DIGITS: usize = 16;
 
 /// Describes a build: a context folder, its Dockerfile, and what the steps may use.
@@ -27,6 +27,7 @@ pub struct Build {
     pub(crate) args: BTreeMap<String, String>,
     pub(crate) labels: BTreeMap<String, String>,
     target: Option<String>,
+    pub(crate) replaced_images: BTreeMap<String, String>,
     pub(crate) uses_cache: bool,
     /// The network, the secrets and the limits of each step's sandbox.
     pub(crate) spec: Spec,
@@ -57,6 +58,7 @@ impl Build {
             args: BTreeMap::new(),
             labels: BTreeMap::new(),
             target: None,
+            replaced_images: BTreeMap::new(),
             uses_cache: true,
             spec: Spec::new(),
             mounted_secrets: BTreeMap::new(),
@@ -67,8 +69,11 @@ impl Build {
     /// The build that `path` stands for, if it is a Dockerfile, a folder with one, or a task's folder with one in
     /// `environment`. `None` for anything else, such as a root file system. Blocks.
     pub fn find(path: impl AsRef<Path>) -> Option<Self> {
-        let file = locate::dockerfile_for_image(path.as_ref())?;
-        Some(Self::new(file.parent()?.join(".")).file(file))
+        let (context, file) = locate::build_for_image(path.as_ref())?;
+        Some(Self {
+            file,
+            ..Self::new(context)
+        })
     }
 
     /// Reads this Dockerfile, in place of the one in the context. A relative path starts at the current folder.
@@ -96,6 +101,13 @@ impl Build {
     #[must_use]
     pub fn target(mut self, stage: impl Into<String>) -> Self {
         self.target = Some(stage.into());
+        self
+    }
+
+    /// Uses the image `replacement` wherever `FROM` or `COPY --from` names the image `name`.
+    #[must_use]
+    pub fn replace_image(mut self, name: &str, replacement: impl Into<String>) -> Self {
+        self.replaced_images.insert(with_default_tag(name), replacement.into());
         self
     }
 
@@ -212,6 +224,11 @@ impl Build {
     async fn read_dockerfile(&self) -> Result<Dockerfile> {
         let build = self.clone();
         blocking(move || Dockerfile::read(build.dockerfile_path()?)).await
+    }
+
+    /// The image that the backend is asked for, where the Dockerfile has `name`.
+    pub(crate) fn image_for<'a>(&'a self, name: &'a str) -> &'a str {
+        self.replaced_images.get(name).map_or(name, String::as_str)
     }
 
     pub(crate) fn report(&self, event: BuildEvent<'_>) {

@@ -3,6 +3,9 @@
 use regex::bytes::Regex;
 use sandkit_core::{Error, ErrorKind, Result};
 
+/// Links to a folder above them multiply the matches at each level of a pattern.
+const MAX_MATCHES: usize = 100_000;
+
 /// What `*` and `?` match.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Dialect {
@@ -16,10 +19,28 @@ pub(crate) fn has_wildcard(pattern: &str) -> bool {
     pattern.contains(['*', '?', '['])
 }
 
+pub(crate) fn check_match_count(count: usize) -> Result<()> {
+    if count > MAX_MATCHES {
+        let error = Error::new(
+            ErrorKind::LimitExceeded,
+            format!("a pattern matches over {MAX_MATCHES} paths"),
+        );
+        return Err(error.with_fix("copy the folder instead"));
+    }
+    Ok(())
+}
+
 /// Returns an expression with no anchors.
 pub(crate) fn translate(pattern: &str, dialect: Dialect) -> Result<String> {
     let malformed = || Error::new(ErrorKind::InvalidInput, format!("the pattern {pattern:?} is malformed"));
     let literal = |c: char| regex::escape(c.encode_utf8(&mut [0; 4]));
+    // To Docker, `**.pem` is any path with that end.
+    if let Some(end) = pattern
+        .strip_prefix("**")
+        .filter(|end| dialect == Dialect::Path && !end.starts_with('/') && !has_wildcard(end))
+    {
+        return Ok(format!("(?s-u:.*){}", translate(end, dialect)?));
+    }
     let mut expression = String::new();
     let mut chars = pattern.chars().peekable();
     while let Some(c) = chars.next() {

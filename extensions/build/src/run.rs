@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use bytes::Bytes;
-use sandkit_core::internal::{append_to_tail, quote_output};
+use sandkit_core::internal::{append_to_tail, as_predicate, quote_output};
 use sandkit_core::{
     Command, Error, ErrorKind, Event, FileKind, GuestPath, Mount, Network, Outcome, Result, Sandbox, SnapshotId, Volume,
 };
@@ -20,6 +20,17 @@ const SHARED_MEMORY: &str = "/dev/shm";
 pub(crate) const SCRIPT_PATH: &str = "/dev/shm/.sandkit-script";
 /// What a file is renamed to while a secret takes its place.
 const COVERED_SUFFIX: &[u8] = b".sandkit-covered";
+/// Output with any of these suggests that a step has failed for want of a network.
+const NETWORK_WORDS: [&str; 8] = [
+    "resol",
+    "connect",
+    "network",
+    "address",
+    "fetch",
+    "download",
+    "locate package",
+    "getaddrinfo",
+];
 const VOLUME_HASH_DIGITS: usize = 24;
 
 /// Runs the step, and returns the snapshot of its result.
@@ -138,15 +149,13 @@ async fn run_command(build: &Build, origin: &Origin, step: &RunStep, sandbox: &S
 }
 
 fn failure(build: &Build, origin: &Origin, outcome: Outcome, tail: &[u8]) -> Error {
-    let error = Error::new(
-        ErrorKind::BuildFailed,
-        format!("`{}` {outcome}{}", origin.text, quote_output(tail)),
-    );
-    match (outcome, build.spec.get_network()) {
-        (Outcome::Exited(_), Network::None) => error
-            .with_fix("if the step needs the network, which is closed by default, open it with --allow or --network"),
-        _ => error,
+    let message = format!("`{}` {}{}", origin.text, as_predicate(outcome), quote_output(tail));
+    let error = Error::new(ErrorKind::BuildFailed, message);
+    let output = String::from_utf8_lossy(tail).to_lowercase();
+    if build.spec.get_network() == Network::None && NETWORK_WORDS.iter().any(|word| output.contains(word)) {
+        return error.with_fix("the build's network is closed: open it with --allow HOST or --network public");
     }
+    error
 }
 
 /// A secret's file in the sandbox, and what must be undone to leave no trace of it.

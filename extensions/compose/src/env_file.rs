@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use sandkit_core::internal::read_text;
+use sandkit_core::internal::read_lines;
 use sandkit_core::{ByteSize, Result};
 
 use crate::variables::Variables;
@@ -13,7 +13,7 @@ const MAX_FILE_SIZE: ByteSize = ByteSize::mib(1);
 
 /// Returns the file's variables. A value can use those of `outer`, and else the file's earlier ones. Blocks.
 pub(crate) fn read(file: &Path, outer: &Variables) -> Result<BTreeMap<String, String>> {
-    let text = read_text(file, MAX_FILE_SIZE)?;
+    let text = read_lines(file, MAX_FILE_SIZE)?;
     outer.spend(text.len())?;
     parse(file, &text, outer)
 }

@@ -72,7 +72,7 @@ pub(crate) fn load(compose: &Compose) -> Result<Model> {
         variables
             .get(PROFILES_VARIABLE)
             .unwrap_or_default()
-            .split(',')
+            .split_terminator(',')
             .map(|name| name.trim().to_owned()),
     );
     scope = Rc::new(Scope {
@@ -84,7 +84,16 @@ pub(crate) fn load(compose: &Compose) -> Result<Model> {
     let mut loader = Loader::default();
     loader.open_files.extend(compose.files[0].canonicalize());
     loader.add_project(&roots_in(&scope))?;
-    let mut model = loader.into_model(group, folder, &profiles)?;
+    let mut model = loader.into_model(group, folder, &profiles).map_err(|error| {
+        let missed_names = scope.variables.missed_names().join(", ");
+        match error.kind() {
+            // An empty value is the likeliest reason for a malformed one.
+            ErrorKind::InvalidInput if !missed_names.is_empty() => error.with_fix(format!(
+                "pass each of these, which have no value, with --env: {missed_names}"
+            )),
+            _ => error,
+        }
+    })?;
     if model.services.is_empty() {
         return Err(invalid(format!(
             "{} has no service to start",
@@ -168,7 +177,7 @@ impl Loader {
                 for entry in field
                     .entries()?
                     .into_iter()
-                    .filter(|entry| !entry.key.starts_with("x-"))
+                    .filter(|entry| key != "services" || is_service(entry))
                 {
                     entries.entry(entry.key.to_string()).or_default().push(entry);
                 }
@@ -245,11 +254,19 @@ impl Loader {
             folder,
             ..Model::default()
         };
+        let mut unused_profiles = profiles.clone();
         for fields in self.services.values() {
-            if is_active(fields, profiles)? {
+            let own_profiles = profiles_of(fields)?;
+            unused_profiles.retain(|name| name != "*" && !own_profiles.contains(name));
+            if own_profiles.is_empty() || profiles.contains("*") || !own_profiles.is_disjoint(profiles) {
                 model.services.push(Service::read(fields, &mut model.notices)?);
             }
         }
+        model.notices.extend(
+            unused_profiles
+                .iter()
+                .map(|name| format!("no service has the profile `{}`", escaped(name))),
+        );
         // As in Compose, a network or a volume that no service uses does not count.
         for service in &model.services {
             for name in service.networks.keys().filter(|name| self.networks.contains_key(*name)) {
@@ -269,16 +286,20 @@ impl Loader {
     }
 }
 
-fn is_active(fields: &[Field], active_profiles: &BTreeSet<String>) -> Result<bool> {
-    let mut profiles = Vec::new();
+/// A service may be called `x-ray`, while `x-defaults` with no image is only a place for an anchor.
+fn is_service(entry: &Field) -> bool {
+    let has_image = |options: Vec<(String, Field)>| options.iter().any(|(key, _)| key == "image" || key == "build");
+    !entry.key.starts_with("x-") || entry.options().is_ok_and(has_image)
+}
+
+fn profiles_of(fields: &[Field]) -> Result<BTreeSet<String>> {
+    let mut profiles = BTreeSet::new();
     for field in fields {
         for (_, list) in field.options()?.iter().filter(|(key, _)| key == "profiles") {
             profiles.extend(list.texts()?);
         }
     }
-    Ok(profiles.is_empty()
-        || active_profiles.contains("*")
-        || profiles.iter().any(|name| active_profiles.contains(name)))
+    Ok(profiles)
 }
 
 /// Reading a pipe that a stranger's folder holds would never end.

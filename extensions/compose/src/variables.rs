@@ -16,18 +16,27 @@ const MAX_NESTING: usize = 32;
 /// The variables that a file sees. Clones share the limit, and the list of names that were missed.
 #[derive(Clone, Default)]
 pub(crate) struct Variables {
-    values: BTreeMap<String, Rc<str>>,
+    /// A later layer wins. A clone copies no value.
+    layers: Vec<Rc<BTreeMap<String, String>>>,
     expanded_bytes: Rc<Cell<u64>>,
     missed_names: Rc<RefCell<BTreeSet<String>>>,
 }
 
 impl Variables {
     pub(crate) fn get(&self, name: &str) -> Option<&str> {
-        self.values.get(name).map(AsRef::as_ref)
+        self.layers
+            .iter()
+            .rev()
+            .find_map(|layer| layer.get(name))
+            .map(String::as_str)
     }
 
     pub(crate) fn set(&mut self, name: &str, value: &str) {
-        self.values.insert(name.to_owned(), value.into());
+        let pair = (name.to_owned(), value.to_owned());
+        match self.layers.last_mut().and_then(Rc::get_mut) {
+            Some(unshared) => unshared.extend([pair]),
+            None => self.layers.push(Rc::new([pair].into())),
+        }
     }
 
     /// The value for a name that stands alone in `environment` or `args`.

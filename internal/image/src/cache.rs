@@ -116,6 +116,9 @@ pub(crate) struct EntryMetadata {
     /// Release 0.1.0 kept only the part of the configuration that affects every sandbox.
     #[serde(default)]
     pub(crate) has_whole_config: bool,
+    /// Whether this is a copy of an image with a local name. That name may be gone, or mean another image by now.
+    #[serde(default)]
+    pub(crate) is_of_named_image: bool,
     /// The highest uid and the highest gid that own a file in the image.
     #[serde(default)]
     pub(crate) highest_owner: (u32, u32),
@@ -199,7 +202,7 @@ impl Cache {
         {
             tracing::debug!(image = ?image.name, "the image was pulled in another format, whose downloads are used");
             return self
-                .ensure_unpacked(&key, &image.name, image.name.clone(), progress, |_| Ok(content))
+                .ensure_unpacked(&key, &image.name, None, progress, |_| Ok(content))
                 .await;
         }
         let entry = with_retries(|| self.pull(image, progress)).await?;
@@ -241,10 +244,8 @@ impl Cache {
             return Ok(entry);
         }
         let content = self.download(&registry, &manifest, progress).await?;
-        self.ensure_unpacked(manifest.digest.hex(), &image.name, image.name.clone(), progress, |_| {
-            Ok(content)
-        })
-        .await
+        self.ensure_unpacked(manifest.digest.hex(), &image.name, None, progress, |_| Ok(content))
+            .await
     }
 
     async fn download(
@@ -278,14 +279,8 @@ impl Cache {
     pub(crate) async fn ensure_local(&self, image: &LocalImage, progress: &Reporter) -> Result<PathBuf> {
         let path = image.path.clone();
         let read_image = move |scratch: &Path| local::read(&path, scratch, own_architecture());
-        self.ensure_unpacked(
-            &image.fingerprint,
-            &image.name,
-            image.listed_name.clone(),
-            progress,
-            read_image,
-        )
-        .await
+        self.ensure_unpacked(&image.fingerprint, &image.name, Some(image), progress, read_image)
+            .await
     }
 
     /// Makes the entry `key` unless it exists. `read_image` is given a path at which it may make a scratch folder.
@@ -293,7 +288,7 @@ impl Cache {
         &self,
         key: &str,
         name: &str,
-        listed_name: String,
+        local: Option<&LocalImage>,
         progress: &Reporter,
         read_image: impl FnOnce(&Path) -> io::Result<Image> + Send + 'static,
     ) -> Result<PathBuf> {
@@ -305,7 +300,8 @@ impl Cache {
         let format_name = self.format.folder_name();
         let builder = EntryBuilder {
             name: name.to_owned(),
-            listed_name,
+            listed_name: local.map_or(name, |local| &local.listed_name).to_owned(),
+            is_of_named_image: local.is_some_and(|local| !local.listed_name.starts_with('/')),
             format: self.format.clone(),
             progress: progress.clone(),
             cache: self.folder.clone(),
@@ -354,6 +350,7 @@ impl Cache {
     pub(crate) fn list(&self, backend: &str) -> Result<Vec<ImageInfo>> {
         let entries = self.entries()?;
         let readable = entries.iter().filter_map(|entry| EntryMetadata::read(entry).ok());
+        let readable = readable.filter(|metadata| !metadata.is_of_named_image);
         let mut identities = HashSet::new();
         let distinct =
             readable.filter(|metadata| identities.insert((metadata.name.clone(), metadata.identity.clone())));

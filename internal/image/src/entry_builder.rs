@@ -27,6 +27,7 @@ pub(crate) struct EntryBuilder {
     /// The image's name as the user wrote it, for progress and errors.
     pub(crate) name: String,
     pub(crate) listed_name: String,
+    pub(crate) is_of_named_image: bool,
     pub(crate) format: ImageFormat,
     pub(crate) progress: Reporter,
     /// The cache's folder, to which the other paths are relative.
@@ -93,6 +94,7 @@ impl EntryBuilder {
             size: summary.size,
             config: image.config,
             has_whole_config: true,
+            is_of_named_image: self.is_of_named_image,
             highest_owner: summary.highest_owner,
             layers,
         };

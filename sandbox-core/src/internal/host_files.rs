@@ -68,6 +68,17 @@ pub fn read_text(file: &Path, max_size: ByteSize) -> Result<String> {
     }
     Ok(text.into_owned())
 }
+
+/// Like [`read_text`], for a file that is split with [`str::lines`], to which a lone CR ends no line. Blocks.
+pub fn read_lines(file: &Path, max_size: ByteSize) -> Result<String> {
+    let text = read_text(file, max_size)?;
+    if !text.trim_end().contains('\n') && text.trim_end().contains('\r') {
+        let message = format!("{}: its lines end in CR alone", file.display());
+        return Err(Error::invalid(message).with_fix("save it with LF or CRLF"));
+    }
+    Ok(text)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

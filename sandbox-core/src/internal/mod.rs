@@ -13,8 +13,8 @@ mod tasks;
 pub use errors::{mixed_owners, none_if_not_found};
 pub use escape::escaped;
 pub use file_lock::lock_beside;
-pub use host_files::{find_in_any_case, host_path, read_capped, read_text};
-pub use output_tail::{append_to_tail, quote_output};
+pub use host_files::{find_in_any_case, host_path, read_capped, read_lines, read_text};
+pub use output_tail::{append_to_tail, as_predicate, quote_output};
 pub use paging::{Page, pages};
 pub use platform::{own_architecture, require_own_platform};
 pub use tasks::{blocking, run_to_completion};
@@ -28,5 +28,5 @@ pub use crate::group::{HOST_ALIAS, hostname_taken, is_valid_hostname, validate_h
 pub use crate::guards::{TeardownGuard, tear_down_by};
 pub use crate::home::Home;
 pub use crate::id::random;
-pub use crate::images::{is_image_reference, with_default_tag};
+pub use crate::images::{checked_image_reference, is_image_reference, with_default_tag};
 pub use crate::record::connection_log::{ConnectionLog, RecordTarget};

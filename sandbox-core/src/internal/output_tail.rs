@@ -1,6 +1,7 @@
 //! Keeps the end of a command's output, and quotes it in an error.
 
 use super::escaped;
+use crate::Outcome;
 
 /// How much of a command's latest output an error quotes.
 const TAIL_BYTES: usize = 4096;
@@ -15,4 +16,12 @@ pub fn append_to_tail(tail: &mut Vec<u8>, data: &[u8]) {
 pub fn quote_output(output: &[u8]) -> String {
     let text = String::from_utf8_lossy(output);
     text.lines().map(|line| format!("\n  | {}", escaped(line))).collect()
+}
+
+/// `outcome` as the rest of a sentence whose subject is the command.
+pub fn as_predicate(outcome: Outcome) -> String {
+    match outcome {
+        Outcome::NotStarted(_) | Outcome::Signalled(_) => format!("was {outcome}"),
+        _ => outcome.to_string(),
+    }
 }

@@ -4,7 +4,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use regex::bytes::RegexSet;
-use sandkit_core::internal::read_text;
+use sandkit_core::internal::read_lines;
 use sandkit_core::{ByteSize, Result};
 
 use crate::dockerfile::invalid;
@@ -23,7 +23,7 @@ pub(super) struct IgnoreRules {
 impl IgnoreRules {
     /// Blocks.
     pub(super) fn read(file: &Path) -> Result<Self> {
-        Self::parse(&read_text(file, MAX_FILE_SIZE)?).map_err(|error| error.with_context(file.display()))
+        Self::parse(&read_lines(file, MAX_FILE_SIZE)?).map_err(|error| error.with_context(file.display()))
     }
 
     fn parse(text: &str) -> Result<Self> {

@@ -15,6 +15,7 @@ use sha2::{Digest, Sha256};
 
 use self::ignore::IgnoreRules;
 use crate::dockerfile::{excerpt, invalid};
+use crate::locate::require_inside;
 use crate::pattern;
 
 const IGNORE_FILE: &str = ".dockerignore";
@@ -52,7 +53,11 @@ impl Context {
         let rules_file = [own_rules, folder.join(IGNORE_FILE)]
             .into_iter()
             .find(|file| file.is_file());
-        let rules = rules_file.map(|file| IgnoreRules::read(&file)).transpose()?;
+        let read_rules = |file: PathBuf| {
+            require_inside(&file, file.parent().unwrap_or(folder))?;
+            IgnoreRules::read(&file)
+        };
+        let rules = rules_file.map(read_rules).transpose()?;
         Ok(Self {
             root,
             rules: rules.unwrap_or_default(),
@@ -97,6 +102,7 @@ impl Context {
                         .filter(|name| expression.is_match(name.as_bytes()))
                         .map(|name| folder.join(name)),
                 );
+                pattern::check_match_count(paths.len())?;
             }
         }
         Ok(paths)

@@ -60,10 +60,7 @@ impl Archive {
             }
             Ok(())
         };
-        entries
-            .map(note)
-            .collect::<io::Result<()>>()
-            .map_err(read_error(path))?;
+        entries.try_for_each(note).map_err(read_error(path))?;
         Ok(Some(archive))
     }
 

@@ -44,6 +44,7 @@ async fn expand_wildcard(files: &Files, folders: &[GuestPath], name_pattern: &st
                     .filter(|name| expression.is_match(name.as_bytes()))
                     .map(|name| folder.join(name)),
             );
+            pattern::check_match_count(paths.len())?;
         }
     }
     paths.retain(|path| !belongs_to_runtime(path));

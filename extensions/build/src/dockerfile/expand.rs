@@ -32,6 +32,11 @@ impl Expander {
         self.scan(text, variables, self.escape, true)
     }
 
+    /// Counts anything else that a short line makes much of, such as a range of ports.
+    pub(crate) fn spend(&mut self, bytes: usize) -> Result<()> {
+        spend(&mut self.expanded_bytes, bytes)
+    }
+
     /// Quotes in a heredoc are ordinary characters.
     pub(crate) fn heredoc(&mut self, text: &str, variables: &Variables) -> Result<String> {
         self.scan(text, variables, '\\', false)
@@ -48,6 +53,15 @@ impl Expander {
         };
         Ok(scanner.read_until(&[], Escapes::Removed)?.0)
     }
+}
+
+fn spend(expanded_bytes: &mut u64, bytes: usize) -> Result<()> {
+    *expanded_bytes = expanded_bytes.saturating_add(bytes as u64);
+    if *expanded_bytes > MAX_EXPANDED_SIZE.as_u64() {
+        let message = format!("the variables, ports and stages expand to over {MAX_EXPANDED_SIZE}");
+        return Err(Error::new(ErrorKind::LimitExceeded, message));
+    }
+    Ok(())
 }
 
 /// A pattern keeps its escapes, which tell `\*` from `*`.
@@ -117,7 +131,7 @@ impl Scanner<'_> {
         let has_braces = self.chars.next_if_eq(&'{').is_some();
         let name = self.read_name();
         let value = self.variables.get(&name).map(String::as_str);
-        self.spend(value.map_or(0, str::len))?;
+        spend(self.expanded_bytes, value.map_or(0, str::len))?;
         match (has_braces, name.is_empty()) {
             (false, true) => Ok("$".into()),
             (false, false) => Ok(value.unwrap_or_default().to_owned()),
@@ -133,15 +147,6 @@ impl Scanner<'_> {
                 modified
             }
         }
-    }
-
-    fn spend(&mut self, bytes: usize) -> Result<()> {
-        *self.expanded_bytes = self.expanded_bytes.saturating_add(bytes as u64);
-        if *self.expanded_bytes > MAX_EXPANDED_SIZE.as_u64() {
-            let message = format!("the variables expand to over {MAX_EXPANDED_SIZE}");
-            return Err(Error::new(ErrorKind::LimitExceeded, message));
-        }
-        Ok(())
     }
 
     fn read_name(&mut self) -> String {
@@ -199,7 +204,7 @@ impl Scanner<'_> {
         } else {
             1
         };
-        self.spend(count.saturating_mul(new.len()))?;
+        spend(self.expanded_bytes, count.saturating_mul(new.len()))?;
         Ok(expression.replacen(text, count, NoExpand(&new)).into_owned())
     }
 }

@@ -1,5 +1,6 @@
 //! Parses one statement into an instruction.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use sandkit_core::{Error, ErrorKind, HealthCheck, HealthTest, Result};
@@ -258,11 +259,8 @@ impl Statement<'_> {
         let destination = sources.pop().filter(|_| !sources.is_empty());
         let destination =
             destination.ok_or_else(|| invalid(format!("{} needs a source and a destination", self.keyword)))?;
-        sources.retain(|source| {
-            !heredocs
-                .iter()
-                .any(|heredoc| heredoc.opener.split(' ').any(|word| word == source))
-        });
+        let openers = BTreeSet::from_iter(heredocs.iter().flat_map(|heredoc| heredoc.opener.split(' ')));
+        sources.retain(|source| !openers.contains(source.as_str()));
         sources
             .iter()
             .try_for_each(|source| CopyInstruction::refuse_url(source))?;

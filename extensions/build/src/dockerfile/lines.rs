@@ -142,10 +142,8 @@ impl<'a> Reader<'a> {
             }
             heredoc.raw_content.extend([line, "\n"]);
         }
-        Err(invalid(format!(
-            "no line ends the heredoc `{}`",
-            excerpt(&heredoc.name)
-        )))
+        let error = invalid(format!("no line ends the heredoc `{}`", excerpt(&heredoc.name)));
+        Err(error.with_fix("write the name on a line of its own, with no space before or after it"))
     }
 }
 

@@ -9,7 +9,7 @@ pub(crate) mod words;
 
 use std::path::PathBuf;
 
-use sandkit_core::internal::{escaped, read_text};
+use sandkit_core::internal::{escaped, read_lines};
 use sandkit_core::{ByteSize, Error, ErrorKind, Result};
 
 pub(crate) use self::instruction::{Argument, CommandForm, CopyInstruction, FromInstruction, Instruction, MountFlag};
@@ -71,7 +71,7 @@ pub(crate) fn excerpt(text: &str) -> String {
 impl Dockerfile {
     /// Blocks.
     pub(crate) fn read(path: PathBuf) -> Result<Self> {
-        let text = read_text(&path, MAX_FILE_SIZE)?;
+        let text = read_lines(&path, MAX_FILE_SIZE)?;
         Self::parse(path, &text)
     }
 

@@ -101,20 +101,25 @@ pub(crate) async fn make(
             Some(parent) => (parent.config.clone(), parent.variables.clone()),
             None => {
                 let config = plan
-                    .starting_config(backend, &base)
+                    .starting_config(build, backend, &base)
                     .await
                     .map_err(|error| stage.origin.blame(error))?;
                 let variables = config.env.iter().cloned().collect();
                 (config, variables)
             }
         };
+        let inherited_bytes = serde_json::json!([config, variables]).to_string().len();
+        outline
+            .expander
+            .spend(inherited_bytes)
+            .map_err(|error| stage.origin.blame(error))?;
         let mut planner = StagePlanner::new(build, &mut outline, config, variables);
         let mut steps = Vec::new();
         for (origin, instruction) in &stage.instructions {
             let step = async {
                 let source = outline::copy_source_or_refusal(dockerfile, instruction)?;
                 if let Some(Base::Image(name)) = &source {
-                    plan.inspect(backend, name).await?;
+                    plan.inspect(build, backend, name).await?;
                 }
                 let step = planner.apply(instruction, source, &plan.context).await?;
                 step.iter().try_for_each(|step| step.check_against(backend))?;
@@ -140,18 +145,19 @@ pub(crate) async fn make(
 }
 
 impl Plan {
-    async fn inspect(&mut self, backend: &Backend, name: &str) -> Result<&ImageDetails> {
+    async fn inspect(&mut self, build: &Build, backend: &Backend, name: &str) -> Result<&ImageDetails> {
         if !self.images.contains_key(name) {
-            self.images.insert(name.to_owned(), backend.inspect_image(name).await?);
+            self.images
+                .insert(name.to_owned(), backend.inspect_image(build.image_for(name)).await?);
         }
         Ok(&self.images[name])
     }
 
-    async fn starting_config(&mut self, backend: &Backend, base: &Base) -> Result<ImageConfig> {
+    async fn starting_config(&mut self, build: &Build, backend: &Backend, base: &Base) -> Result<ImageConfig> {
         let Base::Image(name) = base else {
             return Ok(ImageConfig::default());
         };
-        let config = &self.inspect(backend, name).await?.config;
+        let config = &self.inspect(build, backend, name).await?.config;
         if !config.on_build.is_empty() {
             return Err(unsupported(
                 &format!("the ONBUILD in `{name}`"),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use sandkit_core::internal::{is_image_reference, own_architecture, require_own_platform, with_default_tag};
+use sandkit_core::internal::{checked_image_reference, own_architecture, require_own_platform};
 use sandkit_core::{Error, ErrorKind, Result};
 
 use crate::dockerfile::expand::{Expander, Variables};
@@ -136,19 +136,11 @@ fn find_stage(dockerfile: &Dockerfile, name: &str, count: usize) -> Option<usize
         .rposition(|stage| stage.from.name == name)
 }
 
-/// A Dockerfile may come from a stranger, so no name in it may be taken for a path on the host.
 fn image_base(name: &str) -> Result<Base> {
     if name == "scratch" {
         return Ok(Base::Scratch);
     }
-    if !is_image_reference(name) {
-        let error = invalid(format!(
-            "`{}` is not the name of an image or an earlier stage",
-            excerpt(name)
-        ));
-        return Err(error.with_fix("give a file or a folder a name with `sandkit images tag`"));
-    }
-    Ok(Base::Image(with_default_tag(name)))
+    checked_image_reference(name).map(Base::Image)
 }
 
 /// The arguments that BuildKit declares itself.

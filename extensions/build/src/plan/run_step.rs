@@ -7,6 +7,7 @@ use sandkit_core::{ByteSize, Error, ErrorKind, Result};
 use serde_json::json;
 
 use super::stage::StagePlanner;
+use crate::BuildEvent;
 use crate::dockerfile::expand::Variables;
 use crate::dockerfile::{CommandForm, Heredoc, MountFlag, excerpt, invalid};
 use crate::pattern::absolute_in;
@@ -179,6 +180,11 @@ impl StagePlanner<'_> {
                 let error = invalid(format!("the secret `{}` is required", excerpt(id)));
                 return Err(error.with_fix("give it with --secret id=ID,src=FILE"));
             }
+            let notice = format!(
+                "the secret `{}` was not given, so nothing is mounted for it",
+                excerpt(id)
+            );
+            self.build.report(BuildEvent::Notice(&notice));
             return Ok(());
         };
         if let Some(name) = options.get("env") {

@@ -1,5 +1,6 @@
 //! Applies a stage's instructions, one by one, to its configuration and its variables.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use sandkit_core::{ImageConfig, Result, Signal};
@@ -20,6 +21,8 @@ pub(super) struct StagePlanner<'a> {
     pub(super) config: ImageConfig,
     /// What `ENV` and `ARG` have set. The later of the two wins.
     pub(super) variables: Variables,
+    /// Where each variable stands in the configuration's list.
+    env_positions: BTreeMap<String, usize>,
     has_own_command: bool,
 }
 
@@ -28,6 +31,7 @@ impl<'a> StagePlanner<'a> {
         let mut planner = Self {
             build,
             outline,
+            env_positions: config.env.iter().map(|(name, _)| name.clone()).zip(0..).collect(),
             config,
             variables,
             has_own_command: false,
@@ -82,7 +86,10 @@ impl<'a> StagePlanner<'a> {
             Instruction::Expose(words) => {
                 for word in words {
                     for ports in self.expand(word)?.split_whitespace() {
-                        self.config.exposed_ports.extend(parse_ports(ports)?);
+                        for port in parse_ports(ports)? {
+                            self.outline.expander.spend(port.len())?;
+                            self.config.exposed_ports.insert(port);
+                        }
                     }
                 }
             }
@@ -143,12 +150,12 @@ impl<'a> StagePlanner<'a> {
     }
 
     fn set_variable(&mut self, name: String, value: String) {
-        // The map answers first, so that a new name costs no search of the list.
-        let is_known = self.variables.insert(name.clone(), value.clone()).is_some();
-        let earlier = is_known.then(|| self.config.env.iter_mut().find(|(earlier, _)| *earlier == name));
-        match earlier.flatten() {
+        self.variables.insert(name.clone(), value.clone());
+        let env = &mut self.config.env;
+        let position = *self.env_positions.entry(name.clone()).or_insert(env.len());
+        match env.get_mut(position) {
             Some((_, earlier_value)) => *earlier_value = value,
-            None => self.config.env.push((name, value)),
+            None => env.push((name, value)),
         }
     }
 

@@ -89,9 +89,7 @@ impl ServiceMount {
             [source, target] if !source.is_empty() => (source, target, ""),
             [source, target, options] if !source.is_empty() => (source, target, options),
             _ => {
-                return Err(item
-                    .invalid("must be [SOURCE:]TARGET[:OPTIONS], with no part empty")
-                    .with_fix("pass each variable with --env"));
+                return Err(item.invalid("must be [SOURCE:]TARGET[:OPTIONS], with no part empty"));
             }
         };
         let source = if source.starts_with(['.', '/', '~']) {

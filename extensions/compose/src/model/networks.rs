@@ -99,12 +99,17 @@ impl Service {
         })
     }
 
+    /// The name of the network that stands for `network_mode: bridge`.
+    fn own_network(&self) -> String {
+        format!("bridge of {}", self.name)
+    }
+
     pub(super) fn read_network_mode(&mut self, field: &Field) -> Result<()> {
         match field.keyword()?.as_str() {
             "none" => self.has_no_network = true,
             // Docker's default bridge leads out, and resolves no service's name. So the service has a network of its own.
             "bridge" => {
-                self.join(format!("bridge of {}", self.name), &field.place);
+                self.join(self.own_network(), &field.place);
             }
             other => return Err(field.unsupported_value(other, "use none, or `networks`")),
         }
@@ -160,9 +165,7 @@ impl Service {
 pub(super) fn check(model: &Model) -> Result<()> {
     for service in &model.services {
         let is_declared = |name: &String| {
-            name == DEFAULT_NETWORK
-                || *name == format!("bridge of {}", service.name)
-                || model.networks.contains_key(name)
+            name == DEFAULT_NETWORK || *name == service.own_network() || model.networks.contains_key(name)
         };
         if let Some((name, membership)) = service.networks.iter().find(|(name, _)| !is_declared(name)) {
             let error = invalid(format!(

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use sandkit_core::internal::{escaped, is_image_reference, require_own_platform, with_default_tag};
-use sandkit_core::{Capability, Limits, Restart, Result, Signal};
+use sandkit_core::internal::{checked_image_reference, require_own_platform};
+use sandkit_core::{Capability, Error, ErrorKind, Limits, Restart, Result, Signal};
 
 use super::build::BuildSettings;
 use super::dependencies::Dependency;
@@ -146,6 +146,13 @@ impl Service {
             return Err(first.invalid("needs an `image` or a `build`"));
         }
         if let Some((place, settings)) = &mut service.build {
+            if service.pull_policy == PullPolicy::Always {
+                let error = Error::new(
+                    ErrorKind::Unsupported,
+                    "`build` with `pull_policy: always` is not supported",
+                );
+                return Err(place.blame(error.with_fix("keep one of the two")));
+            }
             settings
                 .locate(&first.scope)
                 .map_err(|error| place.blame(error.with_context("`build`")))?;
@@ -248,15 +255,14 @@ impl Service {
         Ok(())
     }
 
-    /// No name may be taken for a path on the host.
     fn read_image(&mut self, field: &Field) -> Result<()> {
-        self.image = match field.text_if_any()? {
-            Some(name) if !is_image_reference(&name) => {
-                let error = field.invalid(&format!("must be the name of an image, and not `{}`", escaped(&name)));
-                return Err(error.with_fix("give a file or a folder a name with `sandkit images tag`"));
-            }
-            name => name.map(|name| (field.place.clone(), with_default_tag(&name))),
-        };
+        let name = field
+            .text_if_any()?
+            .map(|name| checked_image_reference(&name))
+            .transpose();
+        self.image = name
+            .map_err(|error| field.blame(error))?
+            .map(|name| (field.place.clone(), name));
         Ok(())
     }
 

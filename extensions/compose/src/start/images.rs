@@ -11,10 +11,10 @@ use crate::{Compose, ComposeEvent};
 /// Returns the name of each service's image, in the model's order.
 pub(super) async fn prepare(compose: &Compose, backend: &Backend, model: &Model) -> Result<Vec<String>> {
     let mut built = BTreeMap::new();
-    // A service may name the image that another one builds.
+    // A service, or its Dockerfile, may name the image that another service builds.
     let mut built_by_written_name = BTreeMap::new();
     for service in &model.services {
-        if let Some(name) = build(compose, backend, service).await? {
+        if let Some(name) = build(compose, backend, service, &built_by_written_name).await? {
             built_by_written_name.extend(service.image.iter().map(|(_, written)| (written, name.clone())));
             built.insert(&service.name, name);
         }
@@ -46,7 +46,12 @@ pub(super) async fn prepare(compose: &Compose, backend: &Backend, model: &Model)
 }
 
 /// Returns the image's name. `None` if the service has no `build`, or the backend can only use its `image`.
-async fn build(compose: &Compose, backend: &Backend, service: &Service) -> Result<Option<String>> {
+async fn build(
+    compose: &Compose,
+    backend: &Backend,
+    service: &Service,
+    built_images: &BTreeMap<&String, String>,
+) -> Result<Option<String>> {
     let Some((place, settings)) = &service.build else {
         return Ok(None);
     };
@@ -65,6 +70,9 @@ async fn build(compose: &Compose, backend: &Backend, service: &Service) -> Resul
     let mut build = settings
         .to_build()
         .on_event(move |event| listener.report(ComposeEvent::Build(&name, event)));
+    build = built_images
+        .iter()
+        .fold(build, |build, (written, private)| build.replace_image(written, private));
     if !settings.has_no_network {
         build = build.network(compose.spec.get_network());
     }

@@ -31,6 +31,8 @@ pub(crate) async fn up(compose: &Compose, backend: &Backend, model: &Model) -> R
         )));
     }
     let hostnames = names::choose_hostnames(model, backend)?;
+    // An earlier run that expired or was interrupted has left these.
+    stop::remove_anonymous_volumes(backend, &model.group).await?;
     volumes::check_access(compose, backend, model).await?;
     let images = images::prepare(compose, backend, model).await?;
 
@@ -47,12 +49,17 @@ pub(crate) async fn up(compose: &Compose, backend: &Backend, model: &Model) -> R
             let sandbox = sandbox::spawn(backend, service, spec).await?;
             Ok((TeardownGuard::new(sandbox.clone()), sandbox))
         });
-        let spawned = join_all(spawns).await.into_iter().map(|spawned: Result<_>| {
-            let (guard, sandbox) = spawned?;
-            guards.push(guard);
-            Ok(sandbox)
-        });
-        let sandboxes = Vec::from_iter(spawned).into_iter().collect::<Result<Vec<_>>>()?;
+        let (mut sandboxes, mut first_error) = (Vec::new(), None::<Error>);
+        for spawned in join_all(spawns).await {
+            match spawned {
+                Ok((guard, sandbox)) => {
+                    guards.push(guard);
+                    sandboxes.push(sandbox);
+                }
+                Err(error) => first_error = first_error.or(Some(error)),
+            }
+        }
+        first_error.map_or(Ok(()), Err)?;
         let ports = if compose.publishes_ports {
             publish_ports(model, &sandboxes).await?
         } else {

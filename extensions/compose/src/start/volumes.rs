@@ -7,7 +7,7 @@ use crate::model::{Model, MountSource, Service, ServiceMount};
 use crate::{Compose, ComposeEvent, labels};
 
 pub(super) async fn check_access(compose: &Compose, backend: &Backend, model: &Model) -> Result<()> {
-    if model.volumes.is_empty() || !backend.capabilities().supports(Capability::Mounts) {
+    if !backend.capabilities().supports(Capability::Mounts) {
         return Ok(());
     }
     let existing = backend.volumes().await?;
@@ -18,9 +18,22 @@ pub(super) async fn check_access(compose: &Compose, backend: &Backend, model: &M
                 let message = format!("the external volume `{}` does not exist", escaped(&settings.name));
                 Err(Error::new(ErrorKind::NotFound, message).with_fix("make it with `sandkit volumes create`"))
             }
-            None => Ok(()),
+            None if settings.name.starts_with(&format!("{}_", model.group)) => Ok(()),
+            // The file could fill a volume that the user will later make for something else.
+            None => require_grant(compose, &settings.name, "is named outside this project"),
         };
         checked.map_err(|error| settings.place.blame(error))?;
+    }
+    // `down --volumes` goes by the group, so two projects must not share one by chance.
+    let is_of_other_project = |volume: &&VolumeInfo| {
+        volume.labels.get(labels::VOLUME_GROUP) == Some(&model.group) && require_own(compose, model, volume).is_err()
+    };
+    if let Some(volume) = existing.iter().find(is_of_other_project) {
+        let message = format!(
+            "the group `{}` has the volume `{}` of a project in another folder",
+            model.group, volume.name
+        );
+        return Err(Error::new(ErrorKind::AlreadyExists, message).with_fix("choose a group with --group"));
     }
     Ok(())
 }
@@ -30,16 +43,24 @@ fn require_own(compose: &Compose, model: &Model, volume: &VolumeInfo) -> Result<
     let label = |key| volume.labels.get(key).map(String::as_str);
     let is_from_this_folder = label(labels::VOLUME_FOLDER) == Some(&model.folder.to_string_lossy());
     let is_of_chosen_group = compose.group.is_some() && label(labels::VOLUME_GROUP) == compose.group.as_deref();
-    if is_from_this_folder || is_of_chosen_group || compose.allowed_volumes.contains(&volume.name) {
+    if is_from_this_folder || is_of_chosen_group {
         return Ok(());
     }
-    let error = Error::new(
-        ErrorKind::PermissionDenied,
-        format!("the volume `{}` was not made by this project", volume.name),
-    );
+    require_grant(
+        compose,
+        &volume.name,
+        "was not made by this project, which another --group would keep apart",
+    )
+}
+
+fn require_grant(compose: &Compose, name: &str, complaint: &str) -> Result<()> {
+    if compose.allowed_volumes.contains(name) {
+        return Ok(());
+    }
+    let name = escaped(name);
+    let error = Error::new(ErrorKind::PermissionDenied, format!("the volume `{name}` {complaint}"));
     Err(error.with_fix(format!(
-        "if you trust the file with it, grant it with --allow-volume {}",
-        volume.name
+        "if you trust the file with it, grant it with --allow-volume {name}"
     )))
 }
 

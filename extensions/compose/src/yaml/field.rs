@@ -190,7 +190,10 @@ impl Field {
         if self.is_list() {
             return self.texts();
         }
-        shlex::split(&self.text()?).ok_or_else(|| self.invalid("has a quote that is never closed"))
+        // To Compose a `#` starts no comment, so it is hidden from the splitter as NUL, which no argument can hold.
+        let words = shlex::split(&self.text()?.replace('#', "\0"));
+        let words = words.ok_or_else(|| self.invalid("has a quote that is never closed"))?;
+        Ok(words.iter().map(|word| word.replace('\0', "#")).collect())
     }
 
     pub(crate) fn boolean(&self) -> Result<bool> {

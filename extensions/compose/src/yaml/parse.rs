@@ -16,6 +16,8 @@ const MAX_EXPANDED_SIZE: ByteSize = ByteSize::mib(8);
 /// What a node counts for besides its text.
 const NODE_BYTES: u64 = 16;
 const MAX_DEPTH: usize = 64;
+/// The name of each field below a key repeats that key.
+const MAX_KEY_BYTES: usize = 512;
 const MERGE_KEY: &str = "<<";
 
 /// Blocks.
@@ -155,6 +157,9 @@ impl<'a> TreeBuilder<'a> {
             let Value::Text(key) = &key.value else {
                 return Err(place.blame(invalid("a key must be text")));
             };
+            if key.len() > MAX_KEY_BYTES {
+                return Err(self.too_large(format!("a key has over {MAX_KEY_BYTES} bytes")));
+            }
             let first = self.next_event()?;
             let value = self.read_node(first, depth)?;
             if key == MERGE_KEY {
