@@ -1,7 +1,7 @@
 //! `sandkit build` and `sandkit up` on bubblewrap, beside `docker build` and `docker-compose up`, as whole commands.
 //!
-//! `SANDKIT_TEST_IMAGE` names a tar of a root file system with Python. `DOCKER` may name the client, which must be able
-//! to use BuildKit.
+//! The base image holds only a static `/bin/busybox`, since some of Docker's storage drivers copy the whole base for each
+//! step. `DOCKER` may name the client, which must be able to use BuildKit.
 
 #![allow(clippy::unwrap_used, reason = "a benchmark that fails should stop")]
 
@@ -9,10 +9,12 @@ use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-const ROUNDS: usize = 15;
-const SET_UP: &str = r#"mkdir app plain checked
-    "$SANDKIT" images tag "$SANDKIT_TEST_IMAGE" localhost:1/bench-base
-    $DOCKER import "$SANDKIT_TEST_IMAGE" localhost:1/bench-base"#;
+const ROUNDS: usize = 7;
+const SET_UP: &str = r#"mkdir -p app plain checked base/bin base/etc base/tmp; cp /bin/busybox base/bin
+    for applet in $(busybox --list | grep -vx busybox); do ln -s busybox base/bin/$applet; done
+    tar -C base -cf base.tar .
+    "$SANDKIT" images tag ./base.tar localhost:1/bench-base
+    $DOCKER import base.tar localhost:1/bench-base"#;
 const CLEAN_UP: &str = "$DOCKER rmi localhost:1/bench-app localhost:1/bench-base
     $DOCKER image prune --force --filter label=sandkit-bench";
 const DOCKERFILE: &str = "FROM localhost:1/bench-base
@@ -79,7 +81,9 @@ fn compare(folder: &Path, name: &str, sides: [Side; 2]) {
         times[1 + ROUNDS / 2]
     });
     println!(
-        "{name:44} {ours:>9.0?} {theirs:>9.0?} {:>7.1}",
+        "{name:44} {:>9} {:>9} {:>7.1}",
+        ours.as_millis(),
+        theirs.as_millis(),
         theirs.div_duration_f64(ours)
     );
 }
@@ -141,7 +145,7 @@ fn compare_up(folder: &Path) {
 fn main() {
     let folder = tempfile::tempdir().unwrap();
     shell(folder.path(), SET_UP);
-    println!("{:44} {:>9} {:>9} {:>7}", "medians", "sandkit", "Docker", "ratio");
+    println!("{:44} {:>9} {:>9} {:>7}", "medians in ms", "sandkit", "Docker", "ratio");
     compare_builds(folder.path());
     compare_up(folder.path());
     shell(folder.path(), CLEAN_UP);

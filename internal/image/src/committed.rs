@@ -11,7 +11,6 @@ use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
-use oci_client::Reference;
 use sandkit_core::internal::Home;
 use sandkit_core::{ByteSize, Error, ErrorKind, ImageInfo, Result};
 use serde::{Deserialize, Serialize};
@@ -23,6 +22,7 @@ use crate::error::cache_error;
 use crate::layer::ImageLayer;
 use crate::manifest::{Image, own_architecture};
 use crate::recognise::DOCKER_MANIFEST_FILE;
+use crate::reference;
 use crate::source::{LocalImage, Source};
 use crate::unpack::remove_tree;
 
@@ -216,11 +216,10 @@ pub(crate) fn not_named_error(name: &str) -> Error {
 
 /// The file name of the description. `app` and `app:latest` are the same name.
 fn key_of(name: &str) -> Option<String> {
-    // Parsing a reference compiles a large pattern, which would slow each spawn from a path.
     if name == "host" || !Source::could_be_reference(name) {
         return None;
     }
-    let reference = Reference::try_from(name)
+    let reference = reference::parse(name)
         .ok()
         .filter(|reference| reference.digest().is_none())?;
     Some(format!("{}.json", Digest::of(reference.whole()).hex()))

@@ -38,6 +38,7 @@ mod manifest;
 mod namespace_runner;
 mod pull;
 mod recognise;
+mod reference;
 mod registry;
 mod source;
 mod store;

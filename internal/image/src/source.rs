@@ -7,7 +7,7 @@ use sandkit_core::internal::blocking;
 use sandkit_core::{Error, ErrorKind, Result};
 
 use crate::error::image_error;
-use crate::{folder, local, recognise};
+use crate::{folder, local, recognise, reference};
 
 const NAME_FIX: &str = "name a registry reference such as python:3.12, or the path of a root file system, a `docker save` archive or an OCI layout";
 const ARCHIVE_EXTENSIONS: [&str; 4] = [".tar", ".tgz", ".gz", ".zst"];
@@ -74,13 +74,13 @@ impl Source {
 
     /// Whether `name` has the form of a registry reference, whatever the current folder holds.
     pub fn could_be_reference(name: &str) -> bool {
-        !is_written_as_path(name) && Reference::try_from(name).is_ok()
+        !is_written_as_path(name) && reference::parse(name).is_ok()
     }
 
     fn parse_blocking(name: String) -> Result<Self> {
         let path = Path::new(&name);
         if !is_written_as_path(&name) && !local::looks_like_image(path) {
-            match Reference::try_from(name.as_str()) {
+            match reference::parse(&name) {
                 Ok(reference) => return Ok(Self::Remote(RegistryImage { name, reference })),
                 Err(_) if path.exists() => {}
                 Err(cause) => {
