@@ -97,7 +97,7 @@ stop_private_engine() {
 # Installs what is missing, and exports the variables through which the tests find it.
 prepare_full_tier() {
   need /sbin/debugfs=e2fsprogs /usr/bin/curl=curl git=git ip=iproute2 openssl=openssl script=bsdutils ps=procps \
-    skopeo=skopeo newuidmap=uidmap
+    skopeo=skopeo newuidmap=uidmap xz=xz-utils
   need_static_busybox
   need_engine
   SANDKIT_TEST_IMAGE=$("$root/scripts/test-image")
