@@ -9,7 +9,7 @@ const MAX_NAME_LENGTH: usize = 63;
 /// The name under which a sandbox reaches the host's 127.0.0.1.
 pub const HOST_ALIAS: &str = "host.sandkit.internal";
 /// Every sandbox has these names for itself.
-const RESERVED_HOSTNAMES: [&str; 2] = ["localhost", "sandbox"];
+pub const RESERVED_HOSTNAMES: [&str; 2] = ["localhost", "sandbox"];
 
 /// The sandboxes that were spawned with one [`Spec::group`](crate::Spec::group).
 ///

@@ -3,7 +3,8 @@
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use sandkit_core::driver::TreeItem;
-use sandkit_core::{Capability, Entry, ErrorKind, FileKind, Files, GuestPath, Metadata, Result, Sandbox, Streamed};
+use sandkit_core::internal::write_tree_keeping_owners_if_able;
+use sandkit_core::{Entry, ErrorKind, FileKind, Files, GuestPath, Metadata, Result, Sandbox, Streamed};
 use sandkit_protocol::accounts;
 
 use crate::dockerfile::{excerpt, invalid};
@@ -47,15 +48,6 @@ impl Owner {
     }
 }
 
-/// With a single user, every file is root's, as that backend's caveat says.
-pub(crate) async fn write_tree(sandbox: &Sandbox, folder: &GuestPath, items: Streamed<TreeItem>) -> Result<()> {
-    if sandbox.capabilities().supports(Capability::SeveralUsers) {
-        sandbox.files().write_tree_with_owners(folder, items).await
-    } else {
-        sandbox.files().write_tree(folder, items).await
-    }
-}
-
 pub(crate) fn one_file(name: GuestPath, mut metadata: Metadata, content: Bytes) -> Streamed<TreeItem> {
     metadata.size = content.len() as u64;
     let data = (!content.is_empty()).then_some(TreeItem::Data(content));
@@ -70,7 +62,7 @@ pub(crate) fn one_file(name: GuestPath, mut metadata: Metadata, content: Bytes) 
 /// Writes a file, or makes or changes a folder, at the absolute `path`.
 pub(crate) async fn write_entry(sandbox: &Sandbox, path: &GuestPath, metadata: Metadata, content: Bytes) -> Result<()> {
     let name = path.file_name().ok_or_else(|| invalid("the root cannot be replaced"))?;
-    write_tree(sandbox, &parent_of(path), one_file(name, metadata, content)).await
+    write_tree_keeping_owners_if_able(&sandbox.files(), parent_of(path), one_file(name, metadata, content)).await
 }
 
 /// Makes the folder `path`, which has no link in it. `owner` gets each folder that was missing.

@@ -8,9 +8,10 @@ use std::time::Instant;
 use sandkit_core::driver::Reporter;
 use serde::{Deserialize, Serialize};
 
-use crate::cache::{EntryMetadata, FILES, ImageFormat, METADATA};
+use crate::cache::{FILES, ImageFormat};
 use crate::digest::Digest;
 use crate::disk::{self, DiskTools};
+use crate::entry_metadata::{EntryMetadata, METADATA};
 use crate::layer::ImageLayer;
 use crate::manifest::Image;
 use crate::unpack::{

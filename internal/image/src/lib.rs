@@ -8,7 +8,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `source` | Parses an image's name |
-//! | `store`, `cache`, `entry_builder` | The cache's interface, its folders, and new entries |
+//! | `store`, `cache`, `entry_builder`, `entry_metadata` | The cache's interface, its folders, new entries, and each entry's description |
 //! | `committed`, `transfer` | The images that have local names; inspecting, tagging and saving any image |
 //! | `registry`, `credentials`, `pull` | Pull from a registry; retries and errors that Docker's pulls share |
 //! | `local`, `recognise`, `folder` | Read an image that is a path, whatever its form |
@@ -29,6 +29,7 @@ mod digest;
 mod disk;
 mod docker_archive;
 mod entry_builder;
+mod entry_metadata;
 mod error;
 mod folder;
 mod layer;

@@ -7,12 +7,13 @@ use sandkit_core::driver::Reporter;
 use sandkit_core::internal::{Home, blocking, lock_beside};
 use sandkit_core::{ImageInfo, Result};
 
-use crate::cache::{Cache, CacheLock, EntryMetadata, FILES, Freshness, ImageFormat, with_scratch_folder};
+use crate::cache::{Cache, CacheLock, FILES, Freshness, ImageFormat, with_scratch_folder};
 use crate::committed::CommittedImages;
 use crate::config::{BaseImage, Config, check_base_image};
 use crate::config_fields::SOURCE_LABEL;
 use crate::digest::Digest;
 use crate::docker_archive::{self, ArchiveOptions};
+use crate::entry_metadata::EntryMetadata;
 use crate::error::{cache_error, image_error};
 use crate::local;
 use crate::source::{LocalImage, Source};

@@ -9,10 +9,11 @@ use sandkit_core::internal::{blocking, lock_beside, with_default_tag};
 use sandkit_core::{ByteSize, Error, ErrorKind, ImageDetails, ImageInfo, Result};
 use sandkit_support::LogFailure;
 
-use crate::cache::{CacheLock, EntryMetadata, ImageFormat, with_scratch_folder};
+use crate::cache::{CacheLock, ImageFormat, with_scratch_folder};
 use crate::committed::{CommittedImages, not_named_error};
 use crate::config::Config;
 use crate::docker_archive::{self, ArchiveOptions};
+use crate::entry_metadata::EntryMetadata;
 use crate::error::image_error;
 use crate::local;
 use crate::manifest::{Image, own_architecture};

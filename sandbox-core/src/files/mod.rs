@@ -5,7 +5,7 @@ pub(crate) mod bookkeeping;
 mod entry;
 mod host_read;
 mod host_write;
-mod transfer;
+pub(crate) mod transfer;
 pub(crate) mod via_exec;
 
 use std::collections::VecDeque;

@@ -118,3 +118,16 @@ impl Files {
         as_root.call("upload", guest.into(), upload).await
     }
 }
+
+/// Keeps the entries' owners if the sandbox has several users. With a single user, every file is that user's.
+pub async fn write_tree_keeping_owners_if_able(
+    files: &Files,
+    guest: impl Into<GuestPath>,
+    items: impl Stream<Item = Result<TreeItem>> + Send + 'static,
+) -> Result<()> {
+    if files.sandbox.capabilities().supports(Capability::SeveralUsers) {
+        files.write_tree_with_owners(guest, items).await
+    } else {
+        files.write_tree(guest, items).await
+    }
+}

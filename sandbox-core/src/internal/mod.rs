@@ -23,8 +23,11 @@ pub use crate::backend::home_of;
 pub use crate::driver::scan::{FileContent, FindRequest, ScanItem, ScanRequest, Thoroughness};
 pub use crate::entrypoint::not_ready_with_log;
 pub use crate::files::bookkeeping::{bookkeeping_files, find, scan};
+pub use crate::files::transfer::write_tree_keeping_owners_if_able;
 pub use crate::files::via_exec::script_failure;
-pub use crate::group::{HOST_ALIAS, hostname_taken, is_valid_hostname, validate_hostname, validate_peer_name};
+pub use crate::group::{
+    HOST_ALIAS, RESERVED_HOSTNAMES, hostname_taken, is_valid_hostname, validate_hostname, validate_peer_name,
+};
 pub use crate::guards::{TeardownGuard, tear_down_by};
 pub use crate::home::Home;
 pub use crate::id::random;

@@ -5,6 +5,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use super::store::VolumeFolder;
 use super::{HELPER_MOUNT_POINT, Volume};
 use crate::driver::TreeItem;
+use crate::internal::write_tree_keeping_owners_if_able;
 use crate::{Backend, Capability, Command, Entry, ErrorKind, FileKind, Files, GuestPath, Mount, Result, Sandbox, Spec};
 
 const WRITABLE_BY_OTHERS: u32 = 0o002;
@@ -82,11 +83,7 @@ async fn copy_into_volume(sandbox: &Sandbox, top: Entry) -> Result<()> {
         }))
     });
     let items = stream::iter([Ok(top)]).chain(content);
-    if sandbox.capabilities().supports(Capability::SeveralUsers) {
-        sandbox.files().write_tree_with_owners("/", items).await
-    } else {
-        sandbox.files().write_tree("/", items).await
-    }
+    write_tree_keeping_owners_if_able(&sandbox.files(), "/", items).await
 }
 
 /// Deletes the files of the volume that `spec` mounts at [`HELPER_MOUNT_POINT`].

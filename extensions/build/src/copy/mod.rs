@@ -10,8 +10,9 @@ mod mode;
 use std::future::ready;
 use std::sync::Arc;
 
-use futures_util::{StreamExt, TryStreamExt};
+use futures_util::TryStreamExt;
 use sandkit_core::driver::TreeItem;
+use sandkit_core::internal::write_tree_keeping_owners_if_able;
 use sandkit_core::{FileKind, GuestPath, Metadata, Result, Sandbox, Streamed};
 use sandkit_protocol::config::ENGINE_FILES;
 use sandkit_protocol::layer::RUNTIME_FOLDERS;
@@ -123,7 +124,7 @@ impl Destination<'_> {
             is_skipping: false,
         };
         let items = tree.items.try_filter_map(move |item| ready(Ok(adapter.adapt(item))));
-        guest_files::write_tree(self.sandbox, &folder, items.boxed()).await
+        write_tree_keeping_owners_if_able(&files, folder, items).await
     }
 }
 

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use sandkit_core::Result;
-use sandkit_core::internal::{escaped, validate_hostname, validate_peer_name};
+use sandkit_core::internal::{RESERVED_HOSTNAMES, escaped, validate_hostname, validate_peer_name};
 
 use super::dependencies::Dependency;
 use super::{Model, Service};
@@ -175,7 +175,7 @@ pub(super) fn check(model: &Model) -> Result<()> {
             return Err(membership.place.blame(error));
         }
         // Every sandbox has these names for itself, so no other service could reach this one.
-        if model.services.len() > 1 && ["sandbox", "localhost"].contains(&service.name.to_lowercase().as_str()) {
+        if model.services.len() > 1 && RESERVED_HOSTNAMES.contains(&service.name.to_lowercase().as_str()) {
             let error = invalid(format!("among several services, none can be called `{}`", service.name));
             return Err(service.place.blame(error.with_fix("rename it")));
         }

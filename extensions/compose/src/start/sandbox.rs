@@ -16,7 +16,10 @@ pub(super) fn spec(
     image: String,
     mounts: Vec<Mount>,
 ) -> Spec {
-    let mut spec = Spec::image(image)
+    let mut spec = compose
+        .spec
+        .clone()
+        .with_image(image)
         .image_as_is()
         .group(&model.group)
         .hostname(&hostnames[service.name.as_str()])
@@ -26,12 +29,6 @@ pub(super) fn spec(
         } else {
             Network::None
         });
-    if compose.spec.sets_lifetime() {
-        spec = spec.lifetime(compose.spec.get_lifetime());
-    }
-    if compose.spec.is_detached() {
-        spec = spec.detached();
-    }
     if compose.allows_privilege_escalation && !service.forbids_escalation {
         spec = spec.allow_privilege_escalation();
     }
