@@ -9,9 +9,9 @@
 //! # }
 //! ```
 //!
-//! [`Bench::run`] calls one of the modules `tasks`, `calls`, `scale` and `workspace` for each backend, as the [`Suite`]
-//! says. Each adds series of timed runs to a [`Report`], which the module `report` stores, compares and renders.
-//! `workload` holds the commands that several suites time.
+//! [`Bench::run`], in the module `run`, calls one of the modules `tasks`, `calls`, `scale` and `workspace`, as the
+//! [`Suite`] says. Each adds series of timed runs to a [`Report`], which the module `report` stores, compares and
+//! renders. `workload` holds the commands that several suites time.
 //!
 //! # Cargo features
 //!
@@ -21,11 +21,13 @@
 
 mod calls;
 mod report;
+mod run;
 mod scale;
 mod tasks;
 mod workload;
 mod workspace;
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::num::NonZero;
 use std::path::PathBuf;
@@ -33,13 +35,10 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 pub use report::Report;
-use report::{BackendResults, Series};
-use sandkit_core::{Backend, Error, ErrorKind, Result, Spec};
+use run::{Contender, TurnLog};
+use sandkit_core::{Error, ErrorKind, Result, Spec};
 use serde::{Deserialize, Serialize};
-pub use tasks::Task;
-
-const MAX_RUNS: usize = 10_000;
-const MAX_COUNT: usize = 4096;
+pub use tasks::{Baseline, Case, Task};
 
 /// What is measured.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -85,10 +84,19 @@ pub struct Bench {
     spec: Spec,
     runs: Option<NonZero<usize>>,
     tasks: Vec<Task>,
+    cases: Vec<Case>,
+    baseline: Option<Baseline>,
+    /// The images and the prices are by the backend's name in the report.
+    images: BTreeMap<String, String>,
+    prices: BTreeMap<String, f64>,
+    /// Each backend that could not be opened, with the reason.
+    unavailable: Vec<(String, String)>,
     calls: Vec<String>,
     counts: Vec<NonZero<usize>>,
     project: Option<PathBuf>,
     progress: Arc<dyn Fn(&Status) + Send + Sync>,
+    /// Each call of `run` has its own.
+    turns: Arc<TurnLog>,
 }
 
 impl Bench {
@@ -99,10 +107,16 @@ impl Bench {
             spec,
             runs: None,
             tasks: Vec::new(),
+            cases: Vec::new(),
+            baseline: None,
+            images: BTreeMap::new(),
+            prices: BTreeMap::new(),
+            unavailable: Vec::new(),
             calls: Vec::new(),
             counts: Vec::new(),
             project: None,
             progress: Arc::new(|_| ()),
+            turns: Arc::default(),
         }
     }
 
@@ -117,6 +131,43 @@ impl Bench {
     #[must_use]
     pub fn task(mut self, task: Task) -> Self {
         self.tasks.push(task);
+        self
+    }
+
+    /// Adds a case to [`Suite::Tasks`]. If none is added, every case is measured.
+    #[must_use]
+    pub fn case(mut self, case: Case) -> Self {
+        self.cases.push(case);
+        self
+    }
+
+    /// Sets what the backends are compared with, for the tasks that are folders. The default is [`Baseline::Docker`].
+    #[must_use]
+    pub fn baseline(mut self, baseline: Baseline) -> Self {
+        self.baseline = Some(baseline);
+        self
+    }
+
+    /// Gives one backend an image of its own. `backend` is its name in the report, such as `docker` or `docker#2`.
+    ///
+    /// For a task that is a folder, the image takes the place of the main service's, and `{task}` in it is the task's name.
+    #[must_use]
+    pub fn image_for(mut self, backend: impl Into<String>, image: impl Into<String>) -> Self {
+        self.images.insert(backend.into(), image.into());
+        self
+    }
+
+    /// Sets what one second on `backend` costs, in any currency, so that the report shows the cost of each task.
+    #[must_use]
+    pub fn price(mut self, backend: impl Into<String>, per_second: f64) -> Self {
+        self.prices.insert(backend.into(), per_second);
+        self
+    }
+
+    /// Lists a backend that could not be opened in the report, as refused with `error`.
+    #[must_use]
+    pub fn unavailable(mut self, backend: impl Into<String>, error: &Error) -> Self {
+        self.unavailable.push((backend.into(), error.to_string()));
         self
     }
 
@@ -146,90 +197,6 @@ impl Bench {
     pub fn on_progress(mut self, listener: impl Fn(&Status) + Send + Sync + 'static) -> Self {
         self.progress = Arc::new(listener);
         self
-    }
-
-    /// Measures each backend in turn.
-    ///
-    /// The baselines block their thread, so run nothing else on this runtime.
-    ///
-    /// # Errors
-    ///
-    /// - [`InvalidInput`](ErrorKind::InvalidInput) or [`LimitExceeded`](ErrorKind::LimitExceeded) for bad settings.
-    /// - [`Unsupported`](ErrorKind::Unsupported) if this build leaves out a baseline that the suite needs.
-    /// - The backend's own error if it cannot spawn the spec. Any later failure is in the report instead.
-    pub async fn run(&self, backends: &[Backend]) -> Result<Report> {
-        self.validate(backends)?;
-        let mut report = Report::new(self.suite);
-        // One spawn on each backend comes first, so that no run pays for a pull and a refused spec costs no measuring.
-        let mut empty_results = Vec::new();
-        for backend in backends {
-            self.report_status(backend, "getting the image ready");
-            let sandbox = backend.spawn(self.spec.clone()).await?;
-            empty_results.push(BackendResults::new(backend, &sandbox.info().await?));
-            sandbox.teardown().await?;
-        }
-        for (backend, mut results) in backends.iter().zip(empty_results) {
-            let finished = match self.suite {
-                Suite::Tasks => tasks::measure(self, backend, &mut results).await,
-                Suite::Calls => calls::measure(self, backend, &mut results).await,
-                Suite::Scale => scale::measure(self, backend, &mut results).await,
-                Suite::Workspace => workspace::measure(self, backend, &mut results).await,
-            };
-            if let Err(error) = finished {
-                let mut unmeasured = Series::new("the rest", "not measured");
-                unmeasured.fail(error);
-                results.series.push(unmeasured);
-            }
-            report.add(results);
-        }
-        Ok(report)
-    }
-
-    fn validate(&self, backends: &[Backend]) -> Result<()> {
-        let suite_options = [
-            ("task", Suite::Tasks, !self.tasks.is_empty()),
-            ("call", Suite::Calls, !self.calls.is_empty()),
-            ("count", Suite::Scale, !self.counts.is_empty()),
-            ("project", Suite::Workspace, self.project.is_some()),
-        ];
-        for (option, suite, is_set) in suite_options {
-            if is_set && suite != self.suite {
-                let message = format!(
-                    "`{option}` belongs to the suite `{suite}`, and this is `{}`",
-                    self.suite
-                );
-                return Err(invalid_input(message));
-            }
-        }
-        if backends.is_empty() || self.spec.is_detached() {
-            return Err(invalid_input(
-                "a benchmark needs a backend, and a spec that is not `detached`",
-            ));
-        }
-        if self.runs_or(1) > MAX_RUNS || self.counts.iter().any(|count| count.get() > MAX_COUNT) {
-            let message = format!("`runs` is at most {MAX_RUNS}, and a `count` at most {MAX_COUNT}");
-            return Err(Error::new(ErrorKind::LimitExceeded, message));
-        }
-        if self.suite == Suite::Calls {
-            backends.iter().try_for_each(calls::check_baseline_is_built)?;
-        }
-        if let Some(folder) = &self.project {
-            let listed = folder.read_dir();
-            listed.map_err(|cause| Error::io(format_args!("cannot read {}", folder.display()), cause))?;
-        }
-        calls::validate(&self.calls)?;
-        tasks::validate(&self.tasks)
-    }
-
-    fn runs_or(&self, default_runs: usize) -> usize {
-        self.runs.map_or(default_runs, NonZero::get)
-    }
-
-    fn report_status(&self, backend: &Backend, activity: impl fmt::Display) {
-        (self.progress)(&Status {
-            backend: backend.name().into(),
-            doing: activity.to_string(),
-        });
     }
 }
 

@@ -30,7 +30,12 @@ pub(crate) async fn bench(choice: &BackendChoice, args: BenchArgs) -> Result<u8>
     let old_report = args.compare.as_ref().map(Report::from_file).transpose()?;
     let wants_json = args.format.json;
     let report = match &args.from {
-        Some(file) => Report::from_file(file)?,
+        Some(file) => args
+            .price
+            .iter()
+            .try_fold(Report::from_file(file)?, |report, (backend, price)| {
+                report.with_price(backend, *price)
+            })?,
         None => measure(choice, args, old_report.as_ref()).await?,
     };
 
@@ -73,8 +78,16 @@ async fn measure(choice: &BackendChoice, args: BenchArgs, old_report: Option<&Re
     let mut bench = Bench::new(args.suite, config::for_one_command(config::spec(args.spec)?)?)
         .on_progress(|status| progress::status(&format!("{}: {}", status.backend, status.doing)));
     bench = set_if_some(bench, args.project, Bench::project);
-    for name_or_file in args.task {
-        bench = bench.task(load_task(&name_or_file)?);
+    bench = set_if_some(bench, args.baseline, Bench::baseline);
+    for name_or_path in args.task {
+        bench = load_tasks(&name_or_path)?.into_iter().fold(bench, Bench::task);
+    }
+    bench = args.case.into_iter().fold(bench, Bench::case);
+    for (backend, image) in args.image_for {
+        bench = bench.image_for(backend, image);
+    }
+    for (backend, price) in args.price {
+        bench = bench.price(backend, price);
     }
     for call in args.call {
         bench = bench.call(call);
@@ -84,28 +97,61 @@ async fn measure(choice: &BackendChoice, args: BenchArgs, old_report: Option<&Re
     }
     bench = set_if_some(bench, args.runs, Bench::runs);
     raise_open_file_limit();
-    bench.run(&open_backends(choice).await?).await
-}
 
-/// A word with no dot and no slash names a built-in task. Anything else is a file.
-fn load_task(name_or_file: &Path) -> Result<Task> {
-    match name_or_file.to_str() {
-        Some(name) if !name.contains(['.', '/']) => Task::built_in(name),
-        _ => Task::from_file(name_or_file),
+    let mut opened = Vec::new();
+    let mut first_error = None;
+    for (name, backend) in open_backends(choice).await? {
+        match backend {
+            Ok(backend) => opened.push(backend),
+            Err(error) => {
+                bench = bench.unavailable(name, &error);
+                first_error.get_or_insert(error);
+            }
+        }
+    }
+    match first_error {
+        Some(error) if opened.is_empty() => Err(error),
+        _ => bench.run(&opened).await,
     }
 }
 
-async fn open_backends(choice: &BackendChoice) -> Result<Vec<Backend>> {
-    let mut opened = Vec::new();
+/// A built-in task's name wins over a folder of that name, which `./` then selects.
+fn load_tasks(name_or_path: &Path) -> Result<Vec<Task>> {
+    let built_in = name_or_path
+        .to_str()
+        .filter(|word| !word.contains(['.', '/']))
+        .map(Task::built_in);
+    let file_name = name_or_path.file_name().unwrap_or_default();
+    match built_in {
+        Some(Ok(task)) => Ok(vec![task]),
+        _ if name_or_path.is_dir() => Task::from_folder(name_or_path),
+        Some(Err(error)) => Err(error),
+        None => Task::from_file(name_or_path).map(|task| vec![task]).map_err(|error| {
+            if file_name == "task.toml" || file_name == "task.yaml" {
+                return error.with_fix("for a task of Harbor or Terminal-Bench, name its folder");
+            }
+            error
+        }),
+    }
+}
+
+/// Each backend's name, with the backend or the reason why this machine cannot offer it. A mistyped one is an error.
+async fn open_backends(choice: &BackendChoice) -> Result<Vec<(String, Result<Backend>)>> {
+    let mut attempts = Vec::new();
     for name_and_settings in split_backend_list(choice.named().unwrap_or("auto")) {
         if name_and_settings.is_empty() {
             let message = "--backend has an empty name between its commas";
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
-        let backend = BackendChoice::new(Some(name_and_settings)).open_one().await?;
-        opened.push(backend.on_progress(progress::listener()));
+        let name = backends::name_of(&name_and_settings).to_owned();
+        match BackendChoice::new(Some(name_and_settings)).open_one().await {
+            Err(error) if error.kind() == ErrorKind::InvalidInput || !backends::is_registered(&name) => {
+                return Err(error);
+            }
+            opened => attempts.push((name, opened.map(|backend| backend.on_progress(progress::listener())))),
+        }
     }
-    Ok(opened)
+    Ok(attempts)
 }
 
 /// Splits `A,B,…`. A setting's value may hold commas too, so after a `?` only a backend's name starts a new item.

@@ -57,6 +57,13 @@ pub(crate) fn key_and_value(text: &str) -> Result<(String, String)> {
     }
 }
 
+pub(crate) fn backend_and_price(text: &str) -> Result<(String, f64)> {
+    let parsed = text
+        .split_once('=')
+        .and_then(|(backend, price)| Some((backend.into(), price.trim().parse().ok()?)));
+    parsed.ok_or_else(|| malformed("BACKEND=NUMBER, as in e2b=0.000028"))
+}
+
 /// The value of `--copy-in` or `--copy-out`.
 ///
 /// Only the host path may hold colons, since the user cannot always choose that path.

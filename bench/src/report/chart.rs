@@ -3,19 +3,60 @@
 use super::html::escape_text;
 use super::series::PHASES;
 use super::{BackendResults, Report, Series, format_number};
-use crate::Suite;
+use crate::Case;
 
 const WIDTH: f64 = 860.0;
 const BARS_X: f64 = 190.0;
 const BARS_WIDTH: f64 = 540.0;
 const ROW_HEIGHT: f64 = 24.0;
 const MAX_DOTS: usize = 60;
-/// The Okabe-Ito palette, which colour-blind readers can tell apart, in the order of [`PHASES`].
-const COLOURS: [&str; 8] = [
-    "#000000", "#0072b2", "#56b4e9", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#999999",
+const MAX_AXIS_STEPS: f64 = 6.0;
+/// Colours that colour-blind readers can tell apart, from Okabe and Ito's palette and from Tol's, in the order of
+/// [`PHASES`].
+const COLOURS: [&str; 11] = [
+    "#000000", "#ddcc77", "#0072b2", "#56b4e9", "#e69f00", "#009e73", "#117733", "#882255", "#cc79a7", "#d55e00",
+    "#999999",
 ];
-const SANDKIT_COLOUR: &str = COLOURS[1];
-const BASELINE_COLOUR: &str = COLOURS[7];
+const SANDKIT_COLOUR: &str = COLOURS[2];
+const BASELINE_COLOUR: &str = COLOURS[10];
+
+/// A time axis from zero, with ticks at round numbers.
+struct Axis {
+    step_ms: f64,
+    steps: u32,
+}
+
+impl Axis {
+    #[expect(clippy::cast_possible_truncation, reason = "there are at most six steps")]
+    fn reaching(longest_ms: f64) -> Self {
+        let least_step = longest_ms.max(0.001) / MAX_AXIS_STEPS;
+        let power = 10_f64.powf(least_step.log10().floor());
+        let round_step = [1.0, 2.0, 5.0]
+            .map(|digit| digit * power)
+            .into_iter()
+            .find(|step| *step >= least_step);
+        let step_ms = round_step.unwrap_or(10.0 * power);
+        Self {
+            step_ms,
+            steps: (longest_ms / step_ms).ceil().clamp(1.0, MAX_AXIS_STEPS) as u32,
+        }
+    }
+
+    fn end_ms(&self) -> f64 {
+        self.step_ms * f64::from(self.steps)
+    }
+
+    fn label(&self, step: u32) -> String {
+        let (divisor, unit) = if self.end_ms() >= 2000.0 {
+            (1000.0, "s")
+        } else {
+            (1.0, "ms")
+        };
+        // Rounding hides the error of binary fractions.
+        let value = (self.step_ms * f64::from(step) / divisor * 1e6).round() / 1e6;
+        format!("{value} {unit}")
+    }
+}
 
 struct Canvas {
     shapes: String,
@@ -40,14 +81,40 @@ impl Canvas {
         );
     }
 
-    fn draw_legend(&mut self) {
-        let mut x = 12.0;
-        for ((_, name), colour) in PHASES.into_iter().zip(COLOURS) {
-            self.draw_rectangle(x, 14.0, colour, name);
-            self.draw_text(x + 19.0, "", &name.replace('_', " "));
-            x += 40.0 + 7.0 * name.len() as f64;
+    /// `top` is where the group's first bar starts.
+    fn draw_axis(&mut self, axis: &Axis, top: f64) {
+        for step in 0..=axis.steps {
+            let x = BARS_X + BARS_WIDTH * f64::from(step) / f64::from(axis.steps);
+            self.shapes += &format!(r##"<path d="M{x:.1} {top}V{}" stroke="#000" opacity=".15"/>"##, self.y);
+            self.draw_text(
+                x,
+                r##"text-anchor="middle" fill="#555" font-size="11""##,
+                &axis.label(step),
+            );
         }
         self.y += ROW_HEIGHT;
+    }
+
+    /// Lists the phases that the report has.
+    fn draw_legend(&mut self, report: &Report) {
+        let is_used = |phase| {
+            report
+                .all_series()
+                .any(|(_, series)| series.phases_ms.contains_key(&phase))
+        };
+        let mut x = 12.0;
+        for ((_, name), colour) in PHASES
+            .into_iter()
+            .zip(COLOURS)
+            .filter(|((phase, _), _)| is_used(*phase))
+        {
+            self.draw_rectangle(x, 14.0, colour, name);
+            self.draw_text(x + 19.0, "", &name.replace('_', " "));
+            x += 30.0 + 6.5 * name.len() as f64;
+        }
+        if x > 12.0 {
+            self.y += ROW_HEIGHT;
+        }
     }
 
     /// `longest` is the time that fills the width.
@@ -116,25 +183,26 @@ impl Report {
             shapes: String::new(),
             y: 12.0,
         };
-        if self.suite() == Suite::Tasks {
-            canvas.draw_legend();
-        }
-        let mut names = Vec::new();
-        for (_, series) in self.all_series() {
-            if !names.contains(&&series.name) {
-                names.push(&series.name);
-            }
-        }
-        for name in names {
-            let group = || self.all_series().filter(|(_, series)| series.name == *name);
+        canvas.draw_legend(self);
+        for mut group in self.series_by_name() {
+            group.retain(|(_, series)| series.case != Case::Unsolved.name());
+            // The bars that a reader compares stand together.
+            group.sort_by_key(|(_, series)| series.case == Case::Warm.name());
+            let Some((_, first)) = group.first() else { continue };
             canvas.y += 4.0;
-            canvas.draw_text(12.0, r#"font-weight="bold""#, name);
+            canvas.draw_text(12.0, r#"font-weight="bold""#, &first.name);
             canvas.y += ROW_HEIGHT - 4.0;
-            let longest = group()
+            let longest = group
+                .iter()
                 .filter_map(|(_, series)| series.percentile(95))
-                .fold(f64::MIN_POSITIVE, f64::max);
-            for (backend, series) in group() {
-                canvas.draw_series(backend, series, longest);
+                .reduce(f64::max);
+            let axis = Axis::reaching(longest.unwrap_or_default());
+            let top = canvas.y;
+            for (backend, series) in group {
+                canvas.draw_series(backend, series, axis.end_ms());
+            }
+            if longest.is_some() {
+                canvas.draw_axis(&axis, top);
             }
         }
         for line in self.chart_footnotes() {
@@ -150,10 +218,10 @@ impl Report {
     }
 
     fn chart_footnotes(&self) -> Vec<String> {
-        let key = "A bar is the median run, and the dots are single runs. Each group has its own scale.";
+        let key = "A bar is the median run, and the dots are single runs. Each group has its own time axis.";
         let mut lines = vec![key.into(), self.data.machine.to_string()];
         lines.extend(self.caveats());
-        for backend in &self.data.backends {
+        for backend in self.all_results() {
             for caveat in &backend.caveats {
                 lines.push(format!("{}: {caveat}", backend.name));
             }

@@ -1,6 +1,8 @@
 //! Renders a report as one self-contained HTML page.
 
-use super::{Report, format_number};
+use super::Report;
+use super::answer::DIFFERS_MARK;
+use super::table::WORD_COLUMNS;
 
 const STYLE: &str = "body { font: 15px/1.45 system-ui, sans-serif; color: #111; background: #fff; max-width: 84em; margin: 2em auto; padding: 0 1em }
 svg { max-width: 100%; height: auto }
@@ -9,7 +11,11 @@ li { overflow-wrap: anywhere }
 .rows { overflow-x: auto }
 table { border-collapse: collapse; font-size: 13px; font-variant-numeric: tabular-nums }
 th, td { padding: .2em .6em; text-align: right; border-bottom: 1px solid #ddd }
-tr > :nth-child(-n+3) { text-align: left }";
+td { white-space: nowrap }
+.words, .verdicts td, .verdicts th { text-align: left }
+.summary { font-size: 16px }
+.differs { color: #c00; font-weight: bold }
+.legend { color: #555; font-size: 13px }";
 
 /// Escapes any text for use inside an HTML or SVG element.
 pub(super) fn escape_text(raw: &str) -> String {
@@ -27,18 +33,44 @@ fn elements(tag: &str, texts: &[String]) -> String {
         .collect()
 }
 
-impl Report {
-    /// An HTML page with the chart, the machine and backends, each failure and the table.
-    pub fn html(&self) -> String {
-        let mut rows = String::new();
-        for (index, cells) in self.rows(format_number).iter().enumerate() {
-            let tag = if index == 0 { "th" } else { "td" };
-            rows += &format!("<tr>{}</tr>\n", elements(tag, cells));
+/// The first row is the heading.
+fn table(class: &str, rows: &[Vec<String>]) -> String {
+    let mut html = String::new();
+    for (index, cells) in rows.iter().enumerate() {
+        let tag = if index == 0 { "th" } else { "td" };
+        html += "<tr>";
+        for (cell, name) in cells.iter().zip(&rows[0]) {
+            let alignment = if WORD_COLUMNS.contains(&name.as_str()) {
+                "words"
+            } else {
+                "number"
+            };
+            let mark = if cell.ends_with(DIFFERS_MARK) { " differs" } else { "" };
+            html += &format!(r#"<{tag} class="{alignment}{mark}">{}</{tag}>"#, escape_text(cell));
         }
+        html += "</tr>\n";
+    }
+    format!(r#"<div class="rows"><table class="{class}">{html}</table></div>"#)
+}
+
+impl Report {
+    /// An HTML page with the answer, each failure, the chart, the table, and the machine and backends.
+    pub fn html(&self) -> String {
+        let answer = self.standings().map(|standings| {
+            format!(
+                r#"{}<ul>{}</ul><p class="legend">{}</p><h2>Verdicts</h2>{}"#,
+                table("summary", &standings.summary_rows()),
+                elements("li", &standings.sentences()),
+                escape_text(&standings.summary_legend()),
+                table("verdicts", &standings.verdict_rows()),
+            )
+        });
+        let answer = answer.unwrap_or_default();
         let suite = self.suite();
         let failures = self.failures();
         let chart = self.svg();
         let legend = self.legend();
+        let figures = table("figures", &self.rows());
         let context_items = elements("li", &self.context_lines());
         let failure_items = elements("li", &self.failure_lines());
         format!(
@@ -46,11 +78,12 @@ impl Report {
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <title>sandkit bench: {suite}</title><style>{STYLE}</style>
 <h1>sandkit bench: {suite}</h1>
-<ul>{context_items}<li>Failed runs: {failures}</li></ul>
+{answer}
+<h2>What was measured</h2><ul>{context_items}<li>Failed runs: {failures}</li></ul>
 <ul class="troubles">{failure_items}</ul>
-{chart}
-<h2>Figures</h2><p>{legend}</p>
-<div class="rows"><table>{rows}</table></div>
+<h2>Times</h2>{chart}
+<h2>Figures</h2><p class="legend">{legend}</p>
+{figures}
 </html>"#
         )
     }

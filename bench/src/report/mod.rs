@@ -1,23 +1,36 @@
 //! A benchmark's results and their JSON form. The submodules render and compare reports.
 
+mod answer;
+mod backend;
 mod chart;
 mod compare;
+mod csv;
+mod figures;
 mod html;
+mod load;
 mod machine;
+mod ratio;
 mod series;
+mod standings;
 mod table;
+mod verdict;
 
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::SystemTime;
 
+pub(crate) use backend::{BASELINE_NAME, BackendResults, check_price, distinct_names, unknown_backend};
+use load::Load;
+pub(crate) use load::LoadRecorder;
 use machine::Machine;
 pub(crate) use machine::used_memory;
-use sandkit_core::{Backend, Result, SandboxInfo};
+use sandkit_core::Result;
 use serde::{Deserialize, Serialize};
 pub(crate) use series::{Phase, Phases, Series, median};
+use standings::Standings;
+pub(crate) use verdict::Verdict;
 
-use crate::Suite;
+use crate::{Suite, invalid_input};
 
 const VERSION: u64 = 1;
 const MAX_FILE_SIZE: sandkit_core::ByteSize = sandkit_core::ByteSize::mib(256);
@@ -41,42 +54,11 @@ struct ReportData {
     /// A copy of the first backend's ratios.
     ratios: BTreeMap<String, f64>,
     backends: Vec<BackendResults>,
-}
-
-/// One backend's results.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct BackendResults {
-    name: String,
-    isolation: String,
-    details: BTreeMap<String, String>,
-    image: String,
-    pub(crate) caveats: Vec<String>,
-    /// For each call, the baseline's median time over sandkit's.
-    pub(crate) ratios: BTreeMap<String, f64>,
-    pub(crate) series: Vec<Series>,
-}
-
-impl BackendResults {
-    pub(crate) fn new(backend: &Backend, sandbox: &SandboxInfo) -> Self {
-        let host = backend
-            .details()
-            .get("service")
-            .and_then(|url| Some(reqwest::Url::parse(url).ok()?.host_str()?.to_owned()));
-        let is_local = host.is_some_and(|host| host.starts_with("127.") || matches!(&*host, "localhost" | "[::1]"));
-        let mut caveats = Vec::new();
-        if is_local {
-            caveats.push("Against a server on this machine, and not the hosted service.".into());
-        }
-        Self {
-            name: backend.name().into(),
-            isolation: backend.isolation().to_string(),
-            details: backend.details().clone(),
-            image: sandbox.image.clone(),
-            caveats,
-            ratios: BTreeMap::new(),
-            series: Vec::new(),
-        }
-    }
+    /// Docker's command line, if a task is a folder.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    baseline: Option<BackendResults>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    load: Option<Load>,
 }
 
 impl Report {
@@ -90,25 +72,46 @@ impl Report {
             machine: Machine::current(),
             ratios: BTreeMap::new(),
             backends: Vec::new(),
+            baseline: None,
+            load: None,
         };
         Self { data }
     }
 
-    /// Adds one backend's results. A backend that comes again, with other settings, is named `NAME#2`, `NAME#3`, ….
-    pub(crate) fn add(&mut self, mut results: BackendResults) {
-        if self.data.backends.is_empty() {
-            self.data.ratios.clone_from(&results.ratios);
+    pub(crate) fn finish(&mut self, backends: Vec<BackendResults>, baseline: Option<BackendResults>, load: Load) {
+        self.data.ratios = backends.first().map(|first| first.ratios.clone()).unwrap_or_default();
+        self.data.backends = backends;
+        self.data.baseline = baseline;
+        self.data.load = Some(load);
+        self.store_figures();
+    }
+
+    /// Sets what one second on `backend` costs, as [`Bench::price`](crate::Bench::price) does.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](sandkit_core::ErrorKind::InvalidInput) if the report is not of tasks or has no such backend, or
+    /// if the price is negative.
+    pub fn with_price(mut self, backend: &str, per_second: f64) -> Result<Self> {
+        check_price(per_second)?;
+        if self.suite() != Suite::Tasks {
+            return Err(invalid_input(format!(
+                "`price` belongs to the suite `tasks`, and this is `{}`",
+                self.suite()
+            )));
         }
-        let has_same_name = |other: &&BackendResults| other.name.split('#').next() == Some(&results.name);
-        let earlier_count = self.data.backends.iter().filter(has_same_name).count();
-        if earlier_count > 0 {
-            results.name = format!("{}#{}", results.name, earlier_count + 1);
+        let mut all_results = self.data.backends.iter_mut().chain(&mut self.data.baseline);
+        match all_results.find(|results| results.name == backend) {
+            Some(results) => results.price_per_second = Some(per_second),
+            None => {
+                return Err(unknown_backend(
+                    backend,
+                    &Vec::from_iter(self.all_results().map(|results| &*results.name)),
+                ));
+            }
         }
-        for series in &mut results.series {
-            series.set_figure("median_ms", series.median());
-            series.set_figure("p99_ms", series.percentile(99));
-        }
-        self.data.backends.push(results);
+        self.store_figures();
+        Ok(self)
     }
 
     /// Reads a file that holds the output of [`json`](Self::json).
@@ -150,11 +153,33 @@ impl Report {
         self.all_series().map(|(_, series)| series.failures.len()).sum()
     }
 
+    /// The backends' results, and then the baseline's.
+    fn all_results(&self) -> impl Iterator<Item = &BackendResults> {
+        self.data.backends.iter().chain(&self.data.baseline)
+    }
+
     fn all_series(&self) -> impl Iterator<Item = (&BackendResults, &Series)> {
-        self.data
-            .backends
-            .iter()
+        self.all_results()
             .flat_map(|backend| backend.series.iter().map(move |series| (backend, series)))
+    }
+
+    /// The series of each task or call, in the order in which those ran.
+    fn series_by_name(&self) -> Vec<Vec<(&BackendResults, &Series)>> {
+        let mut positions = BTreeMap::new();
+        let mut groups = Vec::new();
+        for (backend, series) in self.all_series() {
+            let position = *positions.entry(&series.name).or_insert_with(|| {
+                groups.push(Vec::new());
+                groups.len() - 1
+            });
+            groups[position].push((backend, series));
+        }
+        groups
+    }
+
+    /// `None` for any suite but `tasks`.
+    fn standings(&self) -> Option<Standings<'_>> {
+        (self.suite() == Suite::Tasks).then(|| Standings::new(self))
     }
 
     /// The warnings that apply to every figure in the report.
@@ -166,6 +191,7 @@ impl Report {
         if !self.data.optimised {
             caveats.push("This is an unoptimised build of sandkit.".into());
         }
+        caveats.extend(self.data.load.as_ref().and_then(Load::drift_warning));
         caveats
     }
 
@@ -176,13 +202,14 @@ impl Report {
             sandkit,
             started_at,
             machine,
-            backends,
+            load,
             ..
         } = &self.data;
         let mut lines = vec![
             format!("Suite {suite}, sandkit {sandkit}, {started_at}"),
             format!("Machine: {machine}"),
         ];
+        lines.extend(load.as_ref().and_then(Load::describe));
         lines.extend(self.caveats());
         for BackendResults {
             name,
@@ -191,7 +218,7 @@ impl Report {
             image,
             caveats,
             ..
-        } in backends
+        } in self.all_results()
         {
             let details: String = details.iter().map(|(key, value)| format!("; {key} {value}")).collect();
             lines.push(format!("{name}: isolation {isolation}; image {image}{details}"));
@@ -200,7 +227,7 @@ impl Report {
         lines
     }
 
-    /// A line for each different failure, and for each skip.
+    /// A line for each different failure, for each skip, and for each series whose times drifted.
     fn failure_lines(&self) -> Vec<String> {
         let mut lines = Vec::new();
         for (backend, series) in self.all_series() {
@@ -214,6 +241,13 @@ impl Report {
             }
             if let Some(reason) = &series.skipped {
                 lines.push(format!("Skipped {label}: {reason}"));
+            }
+            // The suite `scale` lists its sandboxes' times in the order in which they ended.
+            if let Some(factor) = load::series_drift(series).filter(|_| self.suite() != Suite::Scale) {
+                lines.push(format!(
+                    "Drift in {label}: the later runs took {} times as long as the earlier ones",
+                    format_number(factor)
+                ));
             }
         }
         lines
@@ -229,4 +263,13 @@ fn series_label(backend: &BackendResults, series: &Series) -> String {
 fn format_number(value: f64) -> String {
     let decimals = [100.0, 10.0, 1.0].into_iter().filter(|bound| value < *bound).count();
     format!("{value:.decimals$}")
+}
+
+/// Formats `cost` with three significant digits, however small it is.
+fn format_cost(cost: f64) -> String {
+    const MAX_DECIMALS: i32 = 12;
+    let decimals = (0..MAX_DECIMALS)
+        .filter(|power| cost > 0.0 && cost * 10_f64.powi(*power) < 100.0)
+        .count();
+    format!("{cost:.decimals$}")
 }

@@ -7,30 +7,41 @@ use std::time::Duration;
 use sandkit_core::{Error, Result};
 use serde::{Deserialize, Serialize};
 
+use crate::Case;
+
 /// A part of a task's time.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Phase {
     Queue,
+    Build,
     Start,
     Upload,
     Install,
     Run,
+    Solution,
+    Tests,
     HealthCheck,
     Download,
     Teardown,
 }
 
-pub(super) const PHASES: [(Phase, &str); 8] = [
+pub(super) const PHASES: [(Phase, &str); 11] = [
     (Phase::Queue, "queue"),
+    (Phase::Build, "build"),
     (Phase::Start, "start"),
     (Phase::Upload, "upload"),
     (Phase::Install, "install"),
     (Phase::Run, "run"),
+    (Phase::Solution, "solution"),
+    (Phase::Tests, "tests"),
     (Phase::HealthCheck, "health_check"),
     (Phase::Download, "download"),
     (Phase::Teardown, "teardown"),
 ];
+
+/// With fewer runs, the 99th percentile would only be the slowest run.
+const MIN_RUNS_FOR_P99: usize = 100;
 
 pub(crate) type Phases = BTreeMap<Phase, Duration>;
 
@@ -38,14 +49,14 @@ pub(crate) type Phases = BTreeMap<Phase, Duration>;
 #[serde(default)]
 pub(crate) struct Series {
     pub(super) name: String,
-    /// `cold` or `warm`, `sandkit` or `baseline`, or a size.
+    /// `cold`, `warm` or `unsolved`, `sandkit` or `baseline`, or a size.
     pub(super) case: String,
     /// The times of the runs that gave the right result, in order.
     pub(super) times_ms: Vec<f64>,
     /// For each phase, its time in each of those runs.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub(super) phases_ms: BTreeMap<Phase, Vec<f64>>,
-    /// Derived numbers by name, such as `p99_ms`.
+    /// Derived numbers by name, such as `median_ms`.
     pub(crate) figures: BTreeMap<String, f64>,
     pub(super) failures: Vec<String>,
     /// Why the series was skipped, if it was.
@@ -117,6 +128,23 @@ impl Series {
 
     pub(super) fn percentile(&self, percent: usize) -> Option<f64> {
         percentile(&self.times_ms, percent)
+    }
+
+    pub(super) fn p99(&self) -> Option<f64> {
+        self.percentile(99).filter(|_| self.runs() >= MIN_RUNS_FOR_P99)
+    }
+
+    /// For a warm run of a task folder, the median time outside the solution and the tests.
+    ///
+    /// A cold run has no such figure, since its build runs the task's own commands too.
+    pub(super) fn overhead(&self) -> Option<f64> {
+        let (solution, tests) = (
+            self.phases_ms.get(&Phase::Solution)?,
+            self.phases_ms.get(&Phase::Tests)?,
+        );
+        let runs = self.times_ms.iter().zip(solution).zip(tests);
+        let overheads = Vec::from_iter(runs.map(|((total, solution), tests)| total - solution - tests));
+        median(&overheads).filter(|_| self.case == Case::Warm.name())
     }
 
     /// The phase's time in the median run, so that the phases add up to the median.

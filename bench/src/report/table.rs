@@ -1,65 +1,106 @@
-//! Renders a report as rows: aligned for a terminal, or as CSV.
+//! Renders a report as rows, and aligns them for a terminal.
 
 use sandkit_core::internal::escaped;
 
+use super::figures::{Figures, call_figures};
 use super::series::PHASES;
-use super::{BackendResults, Report, Series, format_number};
+use super::standings::Standings;
+use super::{BackendResults, Report, Series, format_cost, format_number};
 use crate::Suite;
 
-/// The first columns hold names, and are aligned left.
-const LABEL_COLUMNS: usize = 3;
+/// The columns that hold words, and are aligned left.
+pub(super) const WORD_COLUMNS: [&str; 6] = ["backend", "name", "case", "verdict", "isolation", "task"];
 const MAX_COLUMN_WIDTH: usize = 60;
 const SCALE_FIGURES: [&str; 4] = ["all_started_ms", "starts_per_second", "host_mib_each", "tenfold_cost"];
 const WORKSPACE_FIGURES: [&str; 3] = ["times_one_file", "times_find", "times_grep"];
 
+/// Cells, each with its column's name. The rows of one table have the same columns.
+pub(super) type Row = Vec<(&'static str, String)>;
+
+/// The heading and the rows, with only the columns in which some row has a value.
+pub(super) fn without_empty_columns(rows: Vec<Row>) -> Vec<Vec<String>> {
+    let Some(first) = rows.first() else { return Vec::new() };
+    let kept = Vec::from_iter((0..first.len()).filter(|column| rows.iter().any(|row| !row[*column].1.is_empty())));
+    let heading = kept.iter().map(|column| first[*column].0.to_owned()).collect();
+    let cells = rows
+        .iter()
+        .map(|row| kept.iter().map(|column| row[*column].1.clone()).collect());
+    [heading].into_iter().chain(cells).collect()
+}
+
 impl Report {
-    /// The figures of a row, by column.
-    fn figures(&self, backend: &BackendResults, series: &Series) -> Vec<(&'static str, Option<f64>)> {
+    fn figures(&self, standings: Option<&Standings>, backend: &BackendResults, series: &Series) -> Figures {
+        let stored = |name: &'static str| (name, series.figures.get(name).copied());
         let mut figures = vec![
             ("min_ms", series.percentile(0)),
             ("p50_ms", series.median()),
-            ("p99_ms", series.percentile(99)),
+            ("p99_ms", series.p99()),
+            ("max_ms", series.percentile(100)),
         ];
         match self.suite() {
-            Suite::Tasks => figures.extend(PHASES.map(|(phase, name)| (name, series.phase(phase)))),
-            Suite::Calls if series.case == "sandkit" => {
-                figures.push(("ratio", backend.ratios.get(&series.name).copied()))
+            Suite::Tasks => {
+                figures.extend(
+                    standings
+                        .into_iter()
+                        .flat_map(|standings| standings.task_figures(backend, series)),
+                );
+                figures.extend(PHASES.map(|(phase, name)| (name, series.phase(phase))));
             }
-            Suite::Calls => figures.push(("ratio", None)),
-            Suite::Workspace => figures.extend(WORKSPACE_FIGURES.map(|name| (name, series.figures.get(name).copied()))),
-            Suite::Scale => figures.extend(SCALE_FIGURES.map(|name| (name, series.figures.get(name).copied()))),
+            Suite::Calls => figures.extend(call_figures(backend, series)),
+            Suite::Workspace => figures.extend(WORKSPACE_FIGURES.map(stored)),
+            Suite::Scale => figures.extend(SCALE_FIGURES.map(stored)),
         }
         figures
     }
 
-    /// The heading, and then a row for each series.
-    pub(super) fn rows(&self, format_figure: fn(f64) -> String) -> Vec<Vec<String>> {
-        let figures = self
-            .all_series()
-            .take(1)
-            .flat_map(|(backend, series)| self.figures(backend, series))
-            .map(|(name, _)| name);
-        let heading = ["backend", "name", "case", "runs", "failed"]
+    pub(super) fn row(
+        &self,
+        standings: Option<&Standings>,
+        backend: &BackendResults,
+        series: &Series,
+        format_figure: fn(f64) -> String,
+    ) -> Row {
+        let mut row = vec![
+            ("backend", backend.name.clone()),
+            ("name", series.name.clone()),
+            ("case", series.case.clone()),
+        ];
+        if let Some(standings) = standings {
+            let verdict = standings
+                .find(&backend.name)
+                .map(|standing| standings.verdict_cell(standing, &series.name));
+            row.push(("verdict", verdict.unwrap_or_default()));
+        }
+        row.extend([
+            ("runs", series.runs().to_string()),
+            ("failed", series.failures.len().to_string()),
+        ]);
+        for (name, value) in self.figures(standings, backend, series) {
+            let format = if name == "cost" { format_cost } else { format_figure };
+            row.push((name, value.map(format).unwrap_or_default()));
+        }
+        row
+    }
+
+    /// The heading, and then a row for each series. The backends of one task stand together.
+    pub(super) fn rows(&self) -> Vec<Vec<String>> {
+        let standings = self.standings();
+        let ordered = match standings {
+            Some(_) => self.series_by_name().concat(),
+            None => self.all_series().collect(),
+        };
+        let rows = ordered
             .into_iter()
-            .chain(figures)
-            .map(String::from)
-            .collect();
-        let rows = self.all_series().map(|(backend, series)| {
-            let labels = [&backend.name, &series.name, &series.case].map(String::clone);
-            let counts = [series.runs(), series.failures.len()].map(|count| count.to_string());
-            let figures = self
-                .figures(backend, series)
-                .into_iter()
-                .map(|(_, value)| value.map(format_figure).unwrap_or_default());
-            labels.into_iter().chain(counts).chain(figures).collect()
-        });
-        std::iter::once(heading).chain(rows).collect()
+            .map(|(backend, series)| self.row(standings.as_ref(), backend, series, format_number));
+        without_empty_columns(rows.collect())
     }
 
     pub(super) fn legend(&self) -> &'static str {
         match self.suite() {
-            Suite::Tasks => "Phases are in ms, from the median run. A warm run takes a prepared sandbox from a pool.",
-            Suite::Calls => "A ratio is the baseline's median time over sandkit's.",
+            Suite::Tasks => {
+                "Phases are in ms, from the median run. A warm run has a prepared pool, or a full build cache."
+            }
+            Suite::Calls => "A ratio is the baseline's median time over sandkit's, with the ends of its 95% interval.",
             Suite::Scale => "A sandbox's time runs from the moment that all are asked for, to its first result.",
             Suite::Workspace => {
                 "Each `times_` is the median time over that of the same call on one file, or of that command."
@@ -67,80 +108,47 @@ impl Report {
         }
     }
 
-    /// The report as text for a terminal: what was measured, an aligned table, and each failure.
+    /// The report as text for a terminal: the answer, what was measured, an aligned table, and each failure.
     pub fn table(&self) -> String {
-        let rows = self.rows(format_number);
-        let width = |column: usize| {
-            rows.iter()
-                .map(|row| row[column].chars().count())
-                .max()
-                .unwrap_or(0)
-                .min(MAX_COLUMN_WIDTH)
-        };
-        let widths: Vec<_> = (0..rows[0].len()).map(width).collect();
-        let mut lines = self.context_lines();
-        lines.push(String::new());
-        lines.extend(rows.iter().map(|row| align_row(row, &widths)));
-        lines.push(String::new());
-        lines.push(self.legend().into());
-        lines.extend(self.failure_lines());
-        let lines: Vec<_> = lines.iter().map(|line| escaped(line)).collect();
-        lines.join("\n")
-    }
-
-    /// The table as CSV. Each row also has the backend's details, the machine and the series' failures.
-    pub fn csv(&self) -> String {
-        const CONTEXT_COLUMNS: [&str; 9] = [
-            "isolation",
-            "image",
-            "details",
-            "machine",
-            "sandkit",
-            "started_at",
-            "caveats",
-            "skipped",
-            "failures",
-        ];
-        let contexts = self.all_series().map(|(backend, series)| {
-            let details: Vec<_> = backend
-                .details
-                .iter()
-                .map(|(key, value)| format!("{key} {value}"))
-                .collect();
-            let mut caveats = self.caveats();
-            caveats.extend(backend.caveats.clone());
-            [
-                backend.isolation.clone(),
-                backend.image.clone(),
-                details.join("; "),
-                self.data.machine.to_string(),
-                self.data.sandkit.clone(),
-                self.data.started_at.clone(),
-                caveats.join(" "),
-                series.skipped.clone().unwrap_or_default(),
-                series.failures.join(" | "),
-            ]
-        });
-        let mut writer = csv::Writer::from_writer(Vec::new());
-        let contexts = std::iter::once(CONTEXT_COLUMNS.map(String::from)).chain(contexts);
-        for (row, context) in self.rows(|value| format!("{value:.4}")).into_iter().zip(contexts) {
-            // This cannot fail: the writer is in memory, and every row has the same length.
-            writer
-                .write_record(row.into_iter().chain(context).map(|cell| escaped(&cell)))
-                .ok();
+        let mut paragraphs = Vec::new();
+        if let Some(standings) = self.standings() {
+            paragraphs.push(align(&standings.summary_rows()));
+            paragraphs.push(
+                standings
+                    .sentences()
+                    .into_iter()
+                    .chain([standings.summary_legend()])
+                    .collect(),
+            );
         }
-        String::from_utf8_lossy(&writer.into_inner().unwrap_or_default()).into_owned()
+        paragraphs.push(self.context_lines());
+        paragraphs.push(align(&self.rows()));
+        paragraphs.push(
+            [self.legend().to_owned()]
+                .into_iter()
+                .chain(self.failure_lines())
+                .collect(),
+        );
+        let join_lines = |lines: &Vec<String>| Vec::from_iter(lines.iter().map(|line| escaped(line))).join("\n");
+        Vec::from_iter(paragraphs.iter().map(join_lines)).join("\n\n")
     }
 }
 
-fn align_row(row: &[String], widths: &[usize]) -> String {
-    let mut line = String::new();
-    for (column, (cell, &width)) in row.iter().zip(widths).enumerate() {
-        if column < LABEL_COLUMNS {
-            line += &format!("{cell:<width$}  ");
-        } else {
-            line += &format!("{cell:>width$}  ");
+/// The first row is the heading.
+fn align(rows: &[Vec<String>]) -> Vec<String> {
+    let Some(heading) = rows.first() else { return Vec::new() };
+    let longest = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths = Vec::from_iter((0..heading.len()).map(|column| longest(column).min(MAX_COLUMN_WIDTH)));
+    let align_row = |row: &Vec<String>| {
+        let mut line = String::new();
+        for ((cell, name), &width) in row.iter().zip(heading).zip(&widths) {
+            if WORD_COLUMNS.contains(&name.as_str()) {
+                line += &format!("{cell:<width$}  ");
+            } else {
+                line += &format!("{cell:>width$}  ");
+            }
         }
-    }
-    line.trim_end().to_owned()
+        line.trim_end().to_owned()
+    };
+    rows.iter().map(align_row).collect()
 }

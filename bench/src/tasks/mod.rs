@@ -1,117 +1,154 @@
-//! The suite `tasks`: whole tasks, timed by phase.
+//! The suite `tasks`: whole tasks, timed by phase. The backends take turns at each run of each task.
 //!
-//! A cold run spawns a new sandbox. A warm run takes one from a pool that has already done the task's setup.
+//! A task is a list of `steps` in a TOML file, or a `folder` in the layout of Harbor or Terminal-Bench.
 
-mod built_in;
-mod parse;
-mod run;
+mod clock;
+mod folder;
+mod steps;
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
+use std::fmt;
+use std::path::Path;
+use std::str::FromStr;
 
-use parse::Action;
-pub use parse::Task;
-use run::{PhaseClock, TaskRun};
-use sandkit_core::{Backend, Capability, Pool, PoolOptions, Result};
+use clock::PhaseClock;
+pub use folder::Baseline;
+use folder::{FolderSuite, TaskFolder};
+use sandkit_core::{Error, Result};
+use steps::StepTask;
 
-use crate::report::{BackendResults, Phase, Phases, Series};
-use crate::{Bench, invalid_input};
+use crate::report::BackendResults;
+use crate::{Bench, Contender, invalid_input};
 
 const DEFAULT_RUNS: usize = 5;
 
-pub(crate) fn validate(tasks: &[Task]) -> Result<()> {
+/// Work in a sandbox, and the results that it must give.
+#[derive(Debug, Clone)]
+pub struct Task(Kind);
+
+#[derive(Debug, Clone)]
+enum Kind {
+    Steps(StepTask),
+    Folder(TaskFolder),
+}
+
+impl Task {
+    /// Loads the built-in task `name`: one of `repair`, `web_app`, `data_job`, `rollouts`,
+    /// `hung_command`, `missing_dependency` and `dead_preview`.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](sandkit_core::ErrorKind::InvalidInput) for any other name.
+    pub fn built_in(name: &str) -> Result<Self> {
+        Ok(Self(Kind::Steps(StepTask::built_in(name)?)))
+    }
+
+    /// Reads a task's TOML file. The paths of its uploads are relative to that file's folder.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](sandkit_core::ErrorKind::InvalidInput), with the line, if the task is malformed. An I/O error
+    /// if the file cannot be read.
+    pub fn from_file(file: impl AsRef<Path>) -> Result<Self> {
+        Ok(Self(Kind::Steps(StepTask::from_file(file.as_ref())?)))
+    }
+
+    /// Finds the tasks in Harbor's or Terminal-Bench's layout: `folder` itself, or else those up to three levels below.
+    ///
+    /// Their files are read when the benchmark runs.
+    ///
+    /// # Errors
+    ///
+    /// [`NotFound`](sandkit_core::ErrorKind::NotFound) if there is none. An I/O error if a folder cannot be read.
+    pub fn from_folder(folder: impl AsRef<Path>) -> Result<Vec<Self>> {
+        let found = folder::find(folder.as_ref())?;
+        Ok(found.into_iter().map(|task| Self(Kind::Folder(task))).collect())
+    }
+
+    /// The task's name in reports.
+    pub fn name(&self) -> &str {
+        match &self.0 {
+            Kind::Steps(task) => &task.name,
+            Kind::Folder(task) => &task.name,
+        }
+    }
+
+    pub(crate) fn is_folder(&self) -> bool {
+        matches!(self.0, Kind::Folder(_))
+    }
+}
+
+/// One way to run a task.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Case {
+    /// From nothing but the image. A task folder's environment is built with no cache.
+    Cold,
+    /// From a pool that has done the task's setup. A task folder's environment is built from the cache.
+    Warm,
+    /// A task folder's tests without its solution, which must fail.
+    Unsolved,
+}
+
+impl Case {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Cold => "cold",
+            Self::Warm => "warm",
+            Self::Unsolved => "unsolved",
+        }
+    }
+}
+
+impl fmt::Display for Case {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+impl FromStr for Case {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let named = [Self::Cold, Self::Warm, Self::Unsolved]
+            .into_iter()
+            .find(|case| case.name() == text);
+        named.ok_or_else(|| invalid_input("the cases are cold, warm and unsolved"))
+    }
+}
+
+pub(crate) fn validate(bench: &Bench) -> Result<()> {
     let mut names = BTreeSet::new();
-    for task in tasks {
+    for task in &bench.tasks {
         if !names.insert(task.name()) {
             return Err(invalid_input(format!("two tasks have the name {:?}", task.name())));
         }
     }
-    Ok(())
+    if !bench.measures(Case::Cold) && !bench.measures(Case::Warm) {
+        return Err(invalid_input("the case `unsolved` needs `cold` or `warm` beside it"));
+    }
+    folder::validate(bench)
 }
 
-pub(crate) async fn measure(bench: &Bench, backend: &Backend, results: &mut BackendResults) -> Result<()> {
-    if bench.tasks.is_empty() {
-        for name in built_in::names() {
-            measure_task(bench, backend, Task::built_in(name)?, results).await;
-        }
-    }
-    for task in &bench.tasks {
-        measure_task(bench, backend, task.clone(), results).await;
-    }
-    Ok(())
-}
-
-async fn measure_task(bench: &Bench, backend: &Backend, task: Task, results: &mut BackendResults) {
-    let task = Arc::new(task);
-    let mut cold = Series::new(task.name(), "cold");
-    let mut warm = Series::new(task.name(), "warm");
-    if let Some(missing) = required_capabilities(&task).find(|needed| !backend.capabilities().supports(*needed)) {
-        cold.skipped = Some(format!("it needs the capability `{missing}`"));
-        warm.skipped.clone_from(&cold.skipped);
+/// Adds each task's series to each contender's results. Returns the baseline's, if a task has a baseline.
+pub(crate) async fn measure(bench: &Bench, contenders: &mut [Contender]) -> Result<Option<BackendResults>> {
+    let tasks = if bench.tasks.is_empty() {
+        steps::built_in_names().map(Task::built_in).collect::<Result<_>>()?
     } else {
-        run_cold(bench, backend, &task, &mut cold).await;
-        run_warm(bench, backend, &task, &mut warm).await;
-    }
-    results.series.extend([cold, warm]);
-}
-
-fn required_capabilities(task: &Task) -> impl Iterator<Item = Capability> {
-    task.steps
-        .iter()
-        .flat_map(|step| match step.action {
-            Action::Serve { .. } => &[Capability::Processes, Capability::Ports][..],
-            Action::Fork(_) => &[Capability::FilesSnapshot],
-            _ => &[],
-        })
-        .copied()
-}
-
-async fn run_cold(bench: &Bench, backend: &Backend, task: &Task, series: &mut Series) {
-    let runs = bench.runs_or(DEFAULT_RUNS);
-    for run in 1..=runs {
-        bench.report_status(backend, format_args!("{}, cold, {run} of {runs}", task.name()));
-        series.record_phases(run_once(bench, backend, task, None).await);
-    }
-}
-
-async fn run_warm(bench: &Bench, backend: &Backend, task: &Arc<Task>, series: &mut Series) {
-    let shared_task = Arc::clone(task);
-    let options = PoolOptions::new(bench.spec.clone(), 1).prepare(move |sandbox| {
-        let task = Arc::clone(&shared_task);
-        async move {
-            TaskRun::new(sandbox)
-                .perform(&task.setup, &mut PhaseClock::start())
-                .await
-        }
-    });
-    let pool = match backend.pool(options).await {
-        Ok(pool) => pool,
-        Err(error) => return series.fail(error),
+        bench.tasks.clone()
     };
-    let runs = bench.runs_or(DEFAULT_RUNS);
-    for run in 1..=runs {
-        bench.report_status(backend, format_args!("{}, warm, {run} of {runs}", task.name()));
-        match pool.fill().await {
-            Ok(()) => series.record_phases(run_once(bench, backend, task, Some(&pool)).await),
-            Err(error) => series.fail(error),
+    let mut folders = Vec::new();
+    let mut step_tasks = Vec::new();
+    for task in tasks {
+        match task.0 {
+            Kind::Folder(folder) => folders.push(folder),
+            Kind::Steps(task) => step_tasks.push(task),
         }
     }
-    if let Err(error) = pool.shutdown().await {
-        series.fail(error);
+    // A mistake in a folder is found before the minutes of measuring.
+    let folder_suite = FolderSuite::load(bench, folders).await?;
+    for task in &step_tasks {
+        steps::measure(bench, task, contenders).await;
     }
-}
-
-/// Runs `task` in a sandbox from `pool`, or else in a new sandbox that must first do the task's setup.
-async fn run_once(bench: &Bench, backend: &Backend, task: &Task, pool: Option<&Pool>) -> Result<Phases> {
-    let mut clock = PhaseClock::start();
-    let (sandbox, phase, setup) = match pool {
-        Some(pool) => (pool.take().await?, Phase::Queue, &[][..]),
-        None => (backend.spawn(bench.spec.clone()).await?, Phase::Start, &task.setup[..]),
-    };
-    clock.end_phase(phase);
-    let mut run = TaskRun::new(sandbox);
-    let performed = run.perform(setup.iter().chain(&task.steps), &mut clock).await;
-    performed.and(run.tear_down().await)?;
-    clock.end_phase(Phase::Teardown);
-    Ok(clock.phases)
+    Ok(folder_suite.measure(bench, contenders).await)
 }

@@ -5,13 +5,18 @@ use std::path::PathBuf;
 
 use clap::Args;
 #[cfg(feature = "bench")]
-use sandkit_bench::Suite;
+use sandkit_bench::{Baseline, Case, Suite};
 
 use super::{Format, SpecArgs};
+use crate::values;
 
-/// A build without `bench` accepts any suite's name, and then refuses the command.
+/// A build without `bench` accepts any word for these, and then refuses the command.
 #[cfg(not(feature = "bench"))]
 type Suite = String;
+#[cfg(not(feature = "bench"))]
+type Case = String;
+#[cfg(not(feature = "bench"))]
+type Baseline = String;
 
 #[derive(Args)]
 pub(crate) struct ConformanceArgs {
@@ -45,9 +50,21 @@ pub(crate) struct BenchArgs {
     /// tasks, calls, scale or workspace
     #[arg(long, default_value = "tasks")]
     pub(crate) suite: Suite,
-    /// Only this task: a TOML file, or repair, web_app, data_job, rollouts, hung_command, missing_dependency or dead_preview
-    #[arg(long, value_name = "NAME_OR_FILE")]
+    /// A task folder in Harbor's or Terminal-Bench's layout, a folder of those, a TOML file, or one of repair, web_app, data_job, rollouts, hung_command, missing_dependency and dead_preview
+    #[arg(long, value_name = "FOLDER|FILE|NAME")]
     pub(crate) task: Vec<PathBuf>,
+    /// Only these cases of each task: cold, warm, unsolved
+    #[arg(long, value_name = "NAME,…", value_delimiter = ',')]
+    pub(crate) case: Vec<Case>,
+    /// What a task folder is compared with: docker (its command line), unfiltered (the same, with no allow-list) or none [default: docker]
+    #[arg(long, value_name = "NAME")]
+    pub(crate) baseline: Option<Baseline>,
+    /// One backend's own image; for a task folder it replaces the main service's, and {task} is the task's name
+    #[arg(long, value_name = "BACKEND=IMAGE", value_parser = values::key_and_value)]
+    pub(crate) image_for: Vec<(String, String)>,
+    /// What a second on one backend costs, to show the cost of a task
+    #[arg(long, value_name = "BACKEND=NUMBER", value_parser = values::backend_and_price)]
+    pub(crate) price: Vec<(String, f64)>,
     /// Only these calls: exec, write, read, stream, start, pooled_start, replay, upload
     #[arg(long, value_name = "NAME,…", value_delimiter = ',')]
     pub(crate) call: Vec<String>,
@@ -61,7 +78,7 @@ pub(crate) struct BenchArgs {
     #[arg(long, value_name = "N")]
     pub(crate) runs: Option<NonZero<usize>>,
     /// Measure nothing, and show the report that --json printed
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["suite", "task", "call", "count", "project", "runs", "SpecArgs"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["suite", "task", "case", "baseline", "image_for", "call", "count", "project", "runs", "SpecArgs"])]
     pub(crate) from: Option<PathBuf>,
     /// Also say what moved since this report
     #[arg(long, value_name = "OLD.json")]

@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, reason = "a test's helpers may panic")]
 
 mod bench;
+mod bench_tasks;
 mod builds;
 mod builds_as_docker;
 mod caveats;

@@ -16,10 +16,12 @@ use sandkit_core::{Backend, ByteSize, Capability, Error, ErrorKind, Result};
 use sandkit_protocol::layer::RUNTIME_FOLDERS;
 use sha2::{Digest, Sha256};
 
-use crate::options::UNNAMED_REPOSITORY;
+use crate::options::unnamed_prefix;
 
 /// The label of the snapshots and the volumes that make up the build cache.
 pub const CACHE_LABEL: &str = "sandkit.build-cache";
+/// The label that a step's snapshot also has if its build has a cache scope.
+pub(crate) const SCOPE_LABEL: &str = "sandkit.build-cache-scope";
 
 pub(crate) fn digest_of(text: &str) -> String {
     hex::encode(Sha256::digest(text))
@@ -113,15 +115,7 @@ pub async fn prune_cache(backend: &Backend) -> Result<ByteSize> {
             }
         }
     }
-    for image in backend.images().await? {
-        if image.name.split(':').next() == Some(UNNAMED_REPOSITORY) {
-            match backend.remove_image(&image.name).await {
-                // Each backend behind `auto` lists the image.
-                Err(error) if error.kind() == ErrorKind::ImageNotFound => {}
-                removed => removed?,
-            }
-        }
-    }
+    remove_unnamed_images(backend, None).await?;
     // The keys stay, since other backends' snapshots may still be behind them. Their locks are free now.
     blocking(move || {
         for entry in cache.folder.read_dir().map_err(cache_error)? {
@@ -133,6 +127,32 @@ pub async fn prune_cache(backend: &Backend) -> Result<ByteSize> {
         Ok(ByteSize::bytes(freed_bytes))
     })
     .await
+}
+
+/// Deletes the results of the steps, and the images that nobody named, of the builds that had this
+/// [`cache_scope`](crate::Build::cache_scope). No such build may be running.
+pub async fn prune_cache_scope(backend: &Backend, scope: &str) -> Result<()> {
+    for snapshot in backend.snapshots().await? {
+        if snapshot.labels.get(SCOPE_LABEL).is_some_and(|label| label == scope) {
+            none_if_not_found(backend.delete_snapshot(&snapshot.id).await)?;
+        }
+    }
+    remove_unnamed_images(backend, Some(scope)).await
+}
+
+/// Without a scope, removes those of every scope.
+async fn remove_unnamed_images(backend: &Backend, scope: Option<&str>) -> Result<()> {
+    let prefix = unnamed_prefix(scope);
+    for image in backend.images().await? {
+        if image.name.starts_with(&prefix) {
+            match backend.remove_image(&image.name).await {
+                // Each backend behind `auto` lists the image.
+                Err(error) if error.kind() == ErrorKind::ImageNotFound => {}
+                removed => removed?,
+            }
+        }
+    }
+    Ok(())
 }
 
 fn cache_error(cause: io::Error) -> Error {

@@ -47,7 +47,7 @@ impl<'a> Execution<'a> {
     async fn build_stages(&mut self) -> Result<()> {
         for (position, plan) in self.plan.stages.iter().enumerate() {
             let state = self.source(&plan.base).await?.state.clone();
-            let mut stage = StageSandbox::new(self.backend, &self.build.spec, state);
+            let mut stage = StageSandbox::new(self.backend, self.build, state);
             let is_target = position + 1 == self.plan.stages.len();
             let outcome = self.build_stage(plan, &mut stage, is_target).await;
             self.sources.insert(Base::Stage(plan.index), stage);
@@ -91,7 +91,7 @@ impl<'a> Execution<'a> {
             Base::Stage(_) => None,
         };
         self.sources
-            .extend(state.map(|state| (base.clone(), StageSandbox::new(self.backend, &self.build.spec, state))));
+            .extend(state.map(|state| (base.clone(), StageSandbox::new(self.backend, self.build, state))));
         self.sources
             .get_mut(base)
             .ok_or_else(|| Error::new(ErrorKind::Other, "a stage was needed before it was built"))
@@ -109,7 +109,8 @@ impl<'a> Execution<'a> {
             source_key,
             step.fingerprint()
         ]);
-        let slot = self.cache.slot(&key.to_string()).await?;
+        let scope = self.build.cache_scope.as_deref().unwrap_or_default();
+        let slot = self.cache.slot(&format!("{key}{scope}")).await?;
         let cached = self.find_cached(&slot).await?;
         self.report.steps += 1;
         self.build.report(BuildEvent::Step {

@@ -34,6 +34,6 @@ mod plan;
 mod run;
 mod stage_sandbox;
 
-pub use cache::{CACHE_LABEL, prune_cache};
+pub use cache::{CACHE_LABEL, prune_cache, prune_cache_scope};
 pub use events::BuildEvent;
 pub use options::{Build, BuildReport};

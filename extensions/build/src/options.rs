@@ -16,8 +16,16 @@ use crate::plan::Outline;
 use crate::{execute, locate, plan};
 
 /// Where an image that nobody named goes. No public registry has this name.
-pub(crate) const UNNAMED_REPOSITORY: &str = "localhost/sandkit-build";
+const UNNAMED_REPOSITORY: &str = "localhost/sandkit-build";
 const UNNAMED_HASH_DIGITS: usize = 16;
+
+/// How the names start of the images that nobody named in `cache_scope`.
+pub(crate) fn unnamed_prefix(cache_scope: Option<&str>) -> String {
+    match cache_scope {
+        Some(scope) => format!("{UNNAMED_REPOSITORY}:{}-", &digest_of(scope)[..UNNAMED_HASH_DIGITS]),
+        None => format!("{UNNAMED_REPOSITORY}:"),
+    }
+}
 
 /// Describes a build: a context folder, its Dockerfile, and what the steps may use.
 #[derive(Clone)]
@@ -29,6 +37,7 @@ pub struct Build {
     target: Option<String>,
     pub(crate) replaced_images: BTreeMap<String, String>,
     pub(crate) uses_cache: bool,
+    pub(crate) cache_scope: Option<String>,
     /// The network, the secrets and the limits of each step's sandbox.
     pub(crate) spec: Spec,
     pub(crate) mounted_secrets: BTreeMap<String, Bytes>,
@@ -60,6 +69,7 @@ impl Build {
             target: None,
             replaced_images: BTreeMap::new(),
             uses_cache: true,
+            cache_scope: None,
             spec: Spec::new(),
             mounted_secrets: BTreeMap::new(),
             listener: None,
@@ -115,6 +125,14 @@ impl Build {
     #[must_use]
     pub fn no_cache(mut self) -> Self {
         self.uses_cache = false;
+        self
+    }
+
+    /// Shares cached steps only with builds of the same scope, so that
+    /// [`prune_cache_scope`](crate::prune_cache_scope) can delete those steps alone.
+    #[must_use]
+    pub fn cache_scope(mut self, scope: impl Into<String>) -> Self {
+        self.cache_scope = Some(scope.into());
         self
     }
 
@@ -176,8 +194,14 @@ impl Build {
 
     /// Fails if the Dockerfile is malformed, or needs something that sandkit does not support. Runs and pulls nothing.
     pub async fn check(&self) -> Result<()> {
+        self.base_images().await.map(drop)
+    }
+
+    /// The images that the needed stages start from or copy from. Fails as [`check`](Self::check) does.
+    pub async fn base_images(&self) -> Result<Vec<String>> {
         let dockerfile = self.read_dockerfile().await?;
-        Outline::new(&dockerfile, &self.args, self.target.as_deref()).map(drop)
+        let outline = Outline::new(&dockerfile, &self.args, self.target.as_deref())?;
+        Ok(outline.images.into_iter().collect())
     }
 
     /// Builds the image, and stores it as `name`. An earlier image of that name is replaced once the build has succeeded.
@@ -209,7 +233,8 @@ impl Build {
         let paths =
             blocking(move || Ok([build.dockerfile_path()?, build.context].map(|path| path.canonicalize().ok())));
         let digest = digest_of(&format!("{:?}", (paths.await?, &self.args, &self.labels, &self.target)));
-        let name = format!("{UNNAMED_REPOSITORY}:{}", &digest[..UNNAMED_HASH_DIGITS]);
+        let prefix = unnamed_prefix(self.cache_scope.as_deref());
+        let name = format!("{prefix}{}", &digest[..UNNAMED_HASH_DIGITS]);
         self.run(backend, &name).await
     }
 

@@ -8,7 +8,8 @@ use sandkit_core::{
 };
 use sandkit_support::LogFailure;
 
-use crate::cache::CACHE_LABEL;
+use crate::Build;
+use crate::cache::{CACHE_LABEL, SCOPE_LABEL};
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
 /// A sandbox ends with its build anyway.
@@ -38,8 +39,7 @@ impl State {
 
 pub(crate) struct StageSandbox<'a> {
     pub(crate) backend: &'a Backend,
-    /// The build's network, secrets and limits.
-    spec: &'a Spec,
+    build: &'a Build,
     pub(crate) state: State,
     /// The sockets, pipes and devices that steps have made, which no snapshot holds.
     pub(crate) left_out: BTreeSet<GuestPath>,
@@ -47,10 +47,10 @@ pub(crate) struct StageSandbox<'a> {
 }
 
 impl<'a> StageSandbox<'a> {
-    pub(crate) fn new(backend: &'a Backend, spec: &'a Spec, state: State) -> Self {
+    pub(crate) fn new(backend: &'a Backend, build: &'a Build, state: State) -> Self {
         Self {
             backend,
-            spec,
+            build,
             state,
             left_out: BTreeSet::new(),
             running: None,
@@ -69,7 +69,7 @@ impl<'a> StageSandbox<'a> {
     pub(crate) async fn restart_with(&mut self, mounts: Vec<Mount>) -> Result<Sandbox> {
         self.stop().await;
         // Setting the network keeps the sandbox from inheriting that of the build which took the snapshot.
-        let mut spec = self.spec.clone().network(self.spec.get_network());
+        let mut spec = self.build.spec.clone().network(self.build.spec.get_network());
         spec = spec.image_as_is().workdir("/").user("root").lifetime(SANDBOX_LIFETIME);
         spec = mounts.into_iter().fold(spec, Spec::mount);
         // `sudo` gives a step nothing that `USER root` would not.
@@ -92,10 +92,13 @@ impl<'a> StageSandbox<'a> {
 
     /// Makes the sandbox's present files the current state.
     pub(crate) async fn save(&mut self) -> Result<SnapshotId> {
-        let options = Snapshot::new(SnapshotKind::Files)
+        let mut options = Snapshot::new(SnapshotKind::Files)
             .lazy()
             .label(CACHE_LABEL, "step")
             .lifetime(CACHE_LIFETIME);
+        if let Some(scope) = &self.build.cache_scope {
+            options = options.label(SCOPE_LABEL, scope);
+        }
         let snapshot = self.get().await?.snapshot_with(options).await?;
         let is_mount = |path: &GuestPath| snapshot.source.mounts.iter().any(|mount| mount.guest() == path);
         self.left_out

@@ -17,6 +17,8 @@
 #![forbid(unsafe_code)]
 
 mod env_file;
+#[doc(hidden)]
+pub mod harness;
 mod host_paths;
 mod labels;
 mod load;

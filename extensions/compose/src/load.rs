@@ -36,7 +36,10 @@ pub(crate) fn load(compose: &Compose) -> Result<Model> {
     let host_paths = Rc::new(HostPaths::new(
         own_folders.chain(compose.allowed_paths.iter().map(PathBuf::as_path)),
     )?);
-    let folder = host_paths.confine(folder_of(&compose.files[0]))?;
+    let folder = host_paths.confine(match &compose.harness {
+        Some(harness) => &harness.project_folder,
+        None => folder_of(&compose.files[0]),
+    })?;
     if compose.are_files_found {
         compose
             .files
@@ -99,6 +102,16 @@ pub(crate) fn load(compose: &Compose) -> Result<Model> {
             "{} has no service to start",
             compose.files[0].display()
         )));
+    }
+    for service in &mut model.services {
+        let replacement = compose
+            .harness
+            .as_ref()
+            .and_then(|harness| harness.replaced_images.get(&service.name));
+        if let Some(image) = replacement {
+            service.build = None;
+            service.image = Some((service.place.clone(), image.clone()));
+        }
     }
     let not_set = |name| format!("the variable {name} has no value: pass it with --env {name}");
     model

@@ -10,6 +10,7 @@ use sandkit_build::BuildEvent;
 use sandkit_core::internal::{blocking, find_in_any_case};
 use sandkit_core::{Backend, Error, ErrorKind, Network, Result, Spec};
 
+use crate::harness::Harness;
 use crate::model::Model;
 use crate::{Project, load, start};
 
@@ -42,6 +43,7 @@ pub struct Compose {
     pub(crate) publishes_ports: bool,
     /// The network, the lifetime and the detachment of every service.
     pub(crate) spec: Spec,
+    pub(crate) harness: Option<Harness>,
     listener: Option<Listener>,
 }
 
@@ -59,6 +61,8 @@ pub enum ComposeEvent<'a> {
     Completed(&'a str),
     /// Something that the caller should know, and that does not stop the project.
     Notice(&'a str),
+    /// Every build has ended. The services start next.
+    ImagesReady,
 }
 
 /// What [`Compose::check`] finds.
@@ -91,6 +95,7 @@ impl Compose {
             tags_images: false,
             publishes_ports: true,
             spec: Spec::new(),
+            harness: None,
             listener: None,
         }
     }
@@ -250,7 +255,7 @@ impl Compose {
         start::up(self, backend, &model).await
     }
 
-    async fn load(&self) -> Result<Model> {
+    pub(crate) async fn load(&self) -> Result<Model> {
         let compose = self.clone();
         let model = blocking(move || load::load(&compose)).await?;
         for service in &model.services {

@@ -392,6 +392,11 @@ impl Spec {
         self.peers.as_ref()
     }
 
+    /// The weakest isolation that the spec accepts, if it names one.
+    pub fn get_min_isolation(&self) -> Option<Isolation> {
+        self.min_isolation
+    }
+
     /// Whether setuid programs may gain privileges.
     pub fn allows_privilege_escalation(&self) -> bool {
         self.allow_privilege_escalation

@@ -123,7 +123,8 @@ impl Mount {
         }
     }
 
-    pub(crate) fn copies_image(&self) -> bool {
+    /// Whether the mount is a volume that gets, while it is empty, what the image has at that path.
+    pub fn copies_image(&self) -> bool {
         matches!(self.kind, MountKind::Volume { copies_image: true, .. })
     }
 

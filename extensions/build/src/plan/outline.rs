@@ -21,6 +21,8 @@ pub(crate) enum Base {
 pub(crate) struct Outline {
     /// The index and the base of each needed stage, after all that it needs. The target is last.
     pub(super) stages: Vec<(usize, Base)>,
+    /// The images that those stages start from or copy from.
+    pub(crate) images: BTreeSet<String>,
     /// The values of the arguments that were declared before the first `FROM`.
     pub(super) global_arguments: Variables,
     pub(super) expander: Expander,
@@ -30,6 +32,7 @@ impl Outline {
     pub(crate) fn new(dockerfile: &Dockerfile, given: &Variables, target: Option<&str>) -> Result<Self> {
         let mut outline = Self {
             stages: Vec::new(),
+            images: BTreeSet::new(),
             global_arguments: platform_arguments(),
             expander: Expander::new(dockerfile.escape),
         };
@@ -76,6 +79,11 @@ impl Outline {
             for (origin, instruction) in &stage.instructions {
                 let source = copy_source_or_refusal(dockerfile, instruction).map_err(|error| origin.blame(error))?;
                 needs.extend(source.map(|source| (origin, source)));
+            }
+            for (_, need) in &needs {
+                if let Base::Image(name) = need {
+                    self.images.insert(name.clone());
+                }
             }
             let missing = needs.into_iter().find_map(|(origin, need)| match need {
                 Base::Stage(other) if !added.contains(&other) => Some((origin, other)),

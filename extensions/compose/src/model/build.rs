@@ -11,19 +11,25 @@ use super::service::{pairs_with_inherited_values, read_labels};
 use crate::load::require_regular_file;
 use crate::yaml::{Field, Scope};
 
-#[derive(Default)]
-pub(crate) struct BuildSettings {
+/// A service's `build`.
+#[derive(Debug, Default)]
+pub struct BuildSettings {
     /// The context and the Dockerfile as the file has them.
     written_context: String,
     written_dockerfile: Option<String>,
-    /// The real paths of the two.
-    context: PathBuf,
-    dockerfile: PathBuf,
-    args: BTreeMap<String, String>,
     labels: BTreeMap<String, String>,
-    target: Option<String>,
-    skips_cache: bool,
-    pub(crate) has_no_network: bool,
+    /// The context's real path.
+    pub context: PathBuf,
+    /// The Dockerfile's real path.
+    pub dockerfile: PathBuf,
+    /// The values of `ARG`s.
+    pub args: BTreeMap<String, String>,
+    /// The stage to build.
+    pub target: Option<String>,
+    /// The key `no_cache`.
+    pub skips_cache: bool,
+    /// Whether `network` is `none`.
+    pub has_no_network: bool,
 }
 
 impl BuildSettings {
@@ -76,7 +82,8 @@ impl BuildSettings {
         require_regular_file(&self.dockerfile)
     }
 
-    pub(crate) fn to_build(&self) -> Build {
+    /// The build, with no network.
+    pub fn to_build(&self) -> Build {
         let mut build = Build::new(&self.context).file(&self.dockerfile);
         build = self
             .args

@@ -10,9 +10,12 @@ use crate::yaml::{Field, Place, invalid};
 
 /// How far a service has come. Each condition includes those before it that apply.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Condition {
+pub enum Condition {
+    /// Its entry point runs.
     Started,
+    /// Its health check has succeeded.
     Healthy,
+    /// It has exited with code 0.
     Completed,
 }
 

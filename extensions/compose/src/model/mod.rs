@@ -15,9 +15,11 @@ use std::path::PathBuf;
 use sandkit_core::Result;
 use sandkit_core::internal::escaped;
 
-pub(crate) use self::dependencies::Condition;
+pub use self::build::BuildSettings;
+pub use self::dependencies::Condition;
 pub(crate) use self::mounts::{MountSource, ServiceMount, VolumeSettings};
-pub(crate) use self::networks::{ExtraHost, NetworkSettings};
+pub use self::networks::ExtraHost;
+pub(crate) use self::networks::NetworkSettings;
 pub(crate) use self::service::{PullPolicy, Service};
 use crate::yaml::invalid;
 
@@ -31,6 +33,13 @@ pub(crate) struct Model {
     pub(crate) networks: BTreeMap<String, NetworkSettings>,
     pub(crate) volumes: BTreeMap<String, VolumeSettings>,
     pub(crate) notices: Vec<String>,
+}
+
+impl Model {
+    /// The name of the volume for the service's mount at `index`.
+    pub(crate) fn anonymous_volume_name(&self, service: &Service, index: usize) -> String {
+        format!("{}_{}_anonymous_{index}", self.group, service.name)
+    }
 }
 
 /// Checks what the services say of each other and of the top-level entries, and puts the services in order.

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use sandkit_core::{Capability, Result, Tmpfs};
+use sandkit_core::{Capability, Mount, Result, Tmpfs};
 
 use super::Service;
 use super::service::read_labels;
@@ -17,6 +17,16 @@ pub(crate) struct ServiceMount {
     pub(crate) is_read_only: bool,
     /// Whether an empty volume gets what the image has at the target.
     pub(crate) copies_image: bool,
+}
+
+impl ServiceMount {
+    /// Gives `mount`, which has this one's source, this one's options.
+    pub(crate) fn with_options(&self, mut mount: Mount) -> Mount {
+        if self.is_read_only {
+            mount = mount.into_read_only();
+        }
+        if self.copies_image { mount } else { mount.without_copy() }
+    }
 }
 
 pub(crate) enum MountSource {

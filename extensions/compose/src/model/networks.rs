@@ -25,7 +25,10 @@ pub(crate) struct Membership {
     pub(crate) aliases: Vec<String>,
 }
 
-pub(crate) enum ExtraHost {
+/// Where a name in `extra_hosts` leads.
+#[derive(Debug)]
+pub enum ExtraHost {
+    /// A fixed address.
     Address(IpAddr),
     /// `host-gateway`: the host on which sandkit runs.
     Gateway,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use sandkit_core::internal::{checked_image_reference, require_own_platform};
-use sandkit_core::{Capability, Error, ErrorKind, Limits, Restart, Result, Signal};
+use sandkit_core::{Capability, Error, ErrorKind, ImageConfig, Limits, Restart, Result, Signal};
 
 use super::build::BuildSettings;
 use super::dependencies::Dependency;
@@ -83,6 +83,19 @@ pub(crate) struct Service {
 }
 
 impl Service {
+    /// Applies the service's entry point, command and health check over its image's.
+    pub(crate) fn apply_to(&self, config: &mut ImageConfig) {
+        if let Some(entrypoint) = &self.entrypoint {
+            // The image's CMD was meant for the image's entry point.
+            config.entrypoint.clone_from(entrypoint);
+            config.command.clear();
+        }
+        if let Some(command) = &self.command {
+            config.command.clone_from(command);
+        }
+        self.health.apply_to(config);
+    }
+
     fn new(name: String, place: Place) -> Self {
         Self {
             name,

@@ -67,15 +67,7 @@ impl<'a> Member<'a> {
     async fn new(model: &Model, service: &'a Service, sandbox: &'a Sandbox) -> Result<Self> {
         complete(service, sandbox).await?;
         let mut config = sandbox.image_config().await?;
-        if let Some(entrypoint) = &service.entrypoint {
-            // The image's CMD was meant for the image's entry point.
-            config.entrypoint.clone_from(entrypoint);
-            config.command.clear();
-        }
-        if let Some(command) = &service.command {
-            config.command.clone_from(command);
-        }
-        service.health.apply_to(&mut config);
+        service.apply_to(&mut config);
         let mut waits = model
             .services
             .iter()
@@ -135,7 +127,7 @@ impl<'a> Member<'a> {
             compose.report(ComposeEvent::Completed(name));
             self.progress.send_replace(Some(Condition::Completed));
         } else if has_entrypoint && !checks_health {
-            settle::wait(self.sandbox).await?;
+            settle::wait(self.sandbox, &self.config).await?;
         }
         Ok(())
     }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use sandkit_build::Build;
 use sandkit_core::internal::with_default_tag;
 use sandkit_core::{Backend, Capability, Error, ErrorKind, Result};
 
@@ -58,7 +59,8 @@ async fn build(
     if let Some((_, image)) = service
         .image
         .as_ref()
-        .filter(|_| !backend.capabilities().supports(Capability::Commit))
+        // A harness makes up the `image` of a service that it builds, so no registry has that one.
+        .filter(|_| !backend.capabilities().supports(Capability::Commit) && compose.harness.is_none())
     {
         compose.report(ComposeEvent::Notice(&format!(
             "{place}: {} cannot `build`, so it runs {image}",
@@ -73,8 +75,17 @@ async fn build(
     build = built_images
         .iter()
         .fold(build, |build, (written, private)| build.replace_image(written, private));
+    let mut network = compose.spec.get_network();
+    if let Some(harness) = &compose.harness {
+        network = harness.build_network.clone();
+        build = build.cache_scope(&harness.cache_scope);
+        build = harness.spec.get_secrets().iter().cloned().fold(build, Build::secret);
+        if harness.skips_cache {
+            build = build.no_cache();
+        }
+    }
     if !settings.has_no_network {
-        build = build.network(compose.spec.get_network());
+        build = build.network(network);
     }
     let report = match service.image.as_ref().filter(|_| compose.tags_images) {
         Some((_, name)) => build.run(backend, name).await,

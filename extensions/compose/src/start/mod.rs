@@ -10,17 +10,27 @@ mod volumes;
 
 use futures_util::future::join_all;
 use sandkit_core::internal::TeardownGuard;
-use sandkit_core::{Backend, Capability, Error, ErrorKind, Result, Sandbox};
+use sandkit_core::{Backend, Capability, Error, ErrorKind, Result, Sandbox, Spec};
 use sandkit_support::LogFailure;
 
+pub(crate) use self::names::reachable_names;
+pub(crate) use self::sandbox::service_spec;
 use crate::model::Model;
-use crate::{Compose, Project, PublishedPort, stop};
+use crate::{Compose, ComposeEvent, Project, PublishedPort, stop};
 
 pub(crate) async fn up(compose: &Compose, backend: &Backend, model: &Model) -> Result<Project> {
-    for capability in [Capability::Groups, Capability::Entrypoint] {
-        backend.capabilities().require(capability, "`up`")?;
+    let supports = |capability| backend.capabilities().supports(capability);
+    let lone_service = match &model.services[..] {
+        [service] if compose.harness.is_some() => Some(service),
+        _ => None,
+    };
+    if lone_service.is_none() {
+        backend.capabilities().require(Capability::Groups, "`up`")?;
     }
-    if !backend.group(&model.group).members().await?.is_empty() {
+    if !lone_service.is_some_and(settle::has_idle_command) {
+        backend.capabilities().require(Capability::Entrypoint, "`up`")?;
+    }
+    if supports(Capability::Groups) && !backend.group(&model.group).members().await?.is_empty() {
         let error = Error::new(
             ErrorKind::AlreadyExists,
             format!("the group `{}` is up already", model.group),
@@ -35,13 +45,22 @@ pub(crate) async fn up(compose: &Compose, backend: &Backend, model: &Model) -> R
     stop::remove_anonymous_volumes(backend, &model.group).await?;
     volumes::check_access(compose, backend, model).await?;
     let images = images::prepare(compose, backend, model).await?;
+    compose.report(ComposeEvent::ImagesReady);
 
     let mut guards = Vec::new();
     let outcome = async {
         let mut specs = Vec::new();
         for (service, image) in model.services.iter().zip(images) {
             let mounts = volumes::prepare_mounts(compose, backend, model, service).await?;
-            specs.push(sandbox::spec(compose, model, &hostnames, service, image, mounts));
+            let mut spec = service_spec(compose, model, service).with_image(image);
+            spec = mounts.into_iter().fold(spec, Spec::mount);
+            if supports(Capability::Groups) {
+                spec = sandbox::join_group(spec, model, &hostnames, service);
+            }
+            if supports(Capability::Entrypoint) {
+                spec = spec.image_as_is();
+            }
+            specs.push(spec);
         }
         // Every sandbox starts before any entry point. A running service could otherwise replace a path in the
         // project's folder by a link, between its check and another service's mount.
@@ -65,7 +84,10 @@ pub(crate) async fn up(compose: &Compose, backend: &Backend, model: &Model) -> R
         } else {
             Vec::new()
         };
-        entrypoints::start_all(compose, model, &sandboxes).await?;
+        match lone_service {
+            Some(service) if !supports(Capability::Entrypoint) => sandbox::complete(service, &sandboxes[0]).await?,
+            _ => entrypoints::start_all(compose, model, &sandboxes).await?,
+        }
         Ok(Project {
             backend: backend.clone(),
             group: model.group.clone(),

@@ -86,6 +86,17 @@ pub(super) fn peers(model: &Model, hostnames: &Hostnames, service: &Service) -> 
     peers
 }
 
+/// Every name by which any service on `network` can look `service` up.
+pub(crate) fn reachable_names(model: &Model, service: &Service, network: &str) -> Vec<String> {
+    let links = model.services.iter().flat_map(|other| &other.links);
+    let link_aliases = links
+        .filter(|(_, linked)| **linked == service.name)
+        .map(|(alias, _)| alias);
+    let own_names = [&service.name].into_iter().chain(&service.container_name);
+    let aliases = &service.networks[network].aliases;
+    own_names.chain(aliases).chain(link_aliases).cloned().collect()
+}
+
 /// Whether the service is on a network that is not `internal`.
 pub(super) fn has_way_out(model: &Model, service: &Service) -> bool {
     service

@@ -1,6 +1,6 @@
 //! Turns a service into a sandbox whose entry point has not started yet.
 
-use sandkit_core::{Backend, Capability, Error, ErrorKind, Mount, Network, Result, Sandbox, Spec};
+use sandkit_core::{Backend, Capability, Error, ErrorKind, Network, Result, Sandbox, Spec};
 
 use super::names::{self, Hostnames};
 use crate::model::{ExtraHost, Model, MountSource, Service};
@@ -8,41 +8,34 @@ use crate::{Compose, labels};
 
 const HOSTS_FILE: &str = "/etc/hosts";
 
-pub(super) fn spec(
-    compose: &Compose,
-    model: &Model,
-    hostnames: &Hostnames,
-    service: &Service,
-    image: String,
-    mounts: Vec<Mount>,
-) -> Spec {
-    let mut spec = compose
-        .spec
-        .clone()
-        .with_image(image)
-        .image_as_is()
-        .group(&model.group)
-        .hostname(&hostnames[service.name.as_str()])
-        .peers(names::peers(model, hostnames, service))
-        .network(if names::has_way_out(model, service) {
-            compose.spec.get_network()
-        } else {
-            Network::None
-        });
+/// The spec of `service`, without its image, its mounts and its place in the group.
+///
+/// What the project's own spec sets wins over the service's keys.
+pub(crate) fn service_spec(compose: &Compose, model: &Model, service: &Service) -> Spec {
+    let project = &compose.spec;
+    let mut spec = project.clone().network(if names::has_way_out(model, service) {
+        project.get_network()
+    } else {
+        Network::None
+    });
     if compose.allows_privilege_escalation && !service.forbids_escalation {
         spec = spec.allow_privilege_escalation();
     }
-    spec = mounts.into_iter().fold(spec, Spec::mount);
-    spec = service
-        .env
-        .iter()
-        .fold(spec, |spec, (name, value)| spec.env(name, value));
-    spec = service.user.iter().fold(spec, Spec::user);
-    spec = service.workdir.iter().fold(spec, Spec::workdir);
-    spec = service.limits.memory.into_iter().fold(spec, Spec::memory);
-    spec = service.limits.cpus.into_iter().fold(spec, Spec::cpus);
-    spec = service.limits.pids.into_iter().fold(spec, Spec::pids);
-    spec = service.limits.shared_memory.into_iter().fold(spec, Spec::shared_memory);
+    for (name, value) in service.env.iter().chain(project.get_env()) {
+        spec = spec.env(name, value);
+    }
+    if project.get_user().is_none() {
+        spec = service.user.iter().fold(spec, Spec::user);
+    }
+    if project.get_workdir().is_none() {
+        spec = service.workdir.iter().fold(spec, Spec::workdir);
+    }
+    let (given, own) = (project.get_limits(), &service.limits);
+    spec = given.memory.or(own.memory).into_iter().fold(spec, Spec::memory);
+    spec = given.cpus.or(own.cpus).into_iter().fold(spec, Spec::cpus);
+    spec = given.pids.or(own.pids).into_iter().fold(spec, Spec::pids);
+    let shared_memory = given.shared_memory.or(own.shared_memory);
+    spec = shared_memory.into_iter().fold(spec, Spec::shared_memory);
 
     spec = service
         .labels
@@ -60,6 +53,12 @@ pub(super) fn spec(
     }
     spec.label(labels::SERVICE_LABEL, &service.name)
         .label(labels::LEVEL, service.level.to_string())
+}
+
+pub(super) fn join_group(spec: Spec, model: &Model, hostnames: &Hostnames, service: &Service) -> Spec {
+    spec.group(&model.group)
+        .hostname(&hostnames[service.name.as_str()])
+        .peers(names::peers(model, hostnames, service))
 }
 
 pub(super) async fn spawn(backend: &Backend, service: &Service, spec: Spec) -> Result<Sandbox> {

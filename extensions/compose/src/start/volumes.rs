@@ -82,18 +82,16 @@ pub(super) async fn prepare_mounts(
             compose.report(ComposeEvent::Notice(&notice));
             continue;
         }
-        let anonymous_name = format!("{}_{}_anonymous_{index}", model.group, service.name);
-        let mut prepared = prepare(compose, backend, model, mount, anonymous_name)
-            .await
-            .map_err(|error| mount.place.blame(error.with_context("`volumes`")))?;
-        if mount.is_read_only {
-            prepared = prepared.into_read_only();
-        }
-        mounts.push(if mount.copies_image {
-            prepared
-        } else {
-            prepared.without_copy()
-        });
+        let prepared = prepare(
+            compose,
+            backend,
+            model,
+            mount,
+            model.anonymous_volume_name(service, index),
+        )
+        .await
+        .map_err(|error| mount.place.blame(error.with_context("`volumes`")))?;
+        mounts.push(mount.with_options(prepared));
     }
     Ok(mounts)
 }

@@ -8,11 +8,11 @@ use sandkit_core::Result;
 use zip::ZipWriter;
 use zip::write::SimpleFileOptions;
 
-use super::Task;
+use super::StepTask;
 use crate::{invalid_input, temp_folder_error};
 
 macro_rules! embedded {
-    ($($name:literal),+) => { [$(($name, include_str!(concat!("../../tasks/", $name)))),+] };
+    ($($name:literal),+) => { [$(($name, include_str!(concat!("../../../tasks/", $name)))),+] };
 }
 
 const TASKS: [(&str, &str); 7] = embedded![
@@ -27,7 +27,7 @@ const TASKS: [(&str, &str); 7] = embedded![
 const FILES: [(&str, &str); 4] = embedded!["repo/sales.py", "repo/test_sales.py", "repo/app.py", "repo/report.py"];
 const WHEEL: &str = "tally-1.0-py3-none-any.whl";
 const WHEEL_FILES: [(&str, &str); 4] = [
-    ("tally.py", include_str!("../../tasks/index/tally.py")),
+    ("tally.py", include_str!("../../../tasks/index/tally.py")),
     (
         "tally-1.0.dist-info/METADATA",
         "Metadata-Version: 2.1\nName: tally\nVersion: 1.0\n",
@@ -44,25 +44,19 @@ const INSTALL_SCRIPT: &str = r#"exec python3 -m pip install --quiet --no-cache-d
   --index-url "file://$PWD/index" --target deps --requirement requirements.txt"#;
 const SALES_ROWS: usize = 100_000;
 
-pub(super) fn names() -> impl Iterator<Item = &'static str> {
+pub(crate) fn names() -> impl Iterator<Item = &'static str> {
     TASKS.into_iter().map(|(file, _)| file.trim_end_matches(".toml"))
 }
 
-impl Task {
-    /// Loads the built-in task `name`: one of `repair`, `web_app`, `data_job`, `rollouts`,
-    /// `hung_command`, `missing_dependency` and `dead_preview`.
-    ///
-    /// # Errors
-    ///
-    /// [`InvalidInput`](sandkit_core::ErrorKind::InvalidInput) for any other name.
-    pub fn built_in(name: &str) -> Result<Self> {
+impl StepTask {
+    pub(crate) fn built_in(name: &str) -> Result<Self> {
         let Some((_, text)) = TASKS
             .into_iter()
             .find(|(file, _)| file.strip_suffix(".toml") == Some(name))
         else {
             let known = names().collect::<Vec<_>>().join(", ");
             return Err(invalid_input(format!("there is no task {name:?}"))
-                .with_fix(format!("name a TOML file, or one of {known}")));
+                .with_fix(format!("name a folder, a TOML file, or one of {known}")));
         };
         let temp_folder = tempfile::tempdir().map_err(temp_folder_error)?;
         write_files(temp_folder.path()).map_err(temp_folder_error)?;

@@ -1,6 +1,6 @@
 //! Performs a task's steps, and checks the result of each.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_util::future::{join_all, try_join_all};
 use sandkit_core::{
@@ -9,31 +9,11 @@ use sandkit_core::{
 
 use super::parse::{Action, Expect, Step};
 use crate::check_failed;
-use crate::report::{Phase, Phases};
+use crate::report::Phase;
+use crate::tasks::PhaseClock;
 use crate::workload::{excerpt, expect_equal};
 
 const GET_TIMEOUT: Duration = Duration::from_secs(120);
-
-/// Divides the time of a run among its phases.
-pub(super) struct PhaseClock {
-    phase_started: Instant,
-    pub(super) phases: Phases,
-}
-
-impl PhaseClock {
-    pub(super) fn start() -> Self {
-        Self {
-            phase_started: Instant::now(),
-            phases: Phases::new(),
-        }
-    }
-
-    /// Adds the time since the previous call to `phase`.
-    pub(super) fn end_phase(&mut self, phase: Phase) {
-        let previous_start = std::mem::replace(&mut self.phase_started, Instant::now());
-        *self.phases.entry(phase).or_default() += self.phase_started - previous_start;
-    }
-}
 
 /// One run of a task. After a fork, each step is done in all the clones at once.
 pub(super) struct TaskRun {

@@ -26,10 +26,10 @@ const ACTIONS: [(&str, &[&str]); 8] = [
     ("fork", &[]),
 ];
 
-/// Work in a sandbox, and the results that it must give.
+/// A task that a TOML file gives as steps, with the results that they must give.
 #[derive(Debug, Clone)]
-pub struct Task {
-    pub(super) name: String,
+pub(crate) struct StepTask {
+    pub(crate) name: String,
     /// The steps that a warm sandbox has done before its run is timed.
     pub(super) setup: Vec<Step>,
     pub(super) steps: Vec<Step>,
@@ -103,25 +103,13 @@ enum StringOrList {
     Many(Vec<String>),
 }
 
-impl Task {
-    /// Reads a task's TOML file. The paths of its uploads are relative to that file's folder.
-    ///
-    /// # Errors
-    ///
-    /// [`InvalidInput`](sandkit_core::ErrorKind::InvalidInput), with the line, if the task is malformed. An I/O error
-    /// if the file cannot be read.
-    pub fn from_file(file: impl AsRef<Path>) -> Result<Self> {
-        let file = file.as_ref();
+impl StepTask {
+    pub(crate) fn from_file(file: &Path) -> Result<Self> {
         let text = sandkit_core::internal::read_text(file, MAX_FILE_SIZE)?;
         let name = file.file_stem().unwrap_or_default().to_string_lossy();
         let folder = std::path::absolute(file).map_err(|cause| Error::io("cannot find the current folder", cause))?;
         Self::parse(&text, &name, folder.parent().unwrap_or(&folder))
             .map_err(|reason| invalid_input(format!("{}: {}", file.display(), reason.trim_end())))
-    }
-
-    /// The task's name in reports.
-    pub fn name(&self) -> &str {
-        &self.name
     }
 
     pub(super) fn parse(text: &str, default_name: &str, folder: &Path) -> Result<Self, String> {
@@ -313,7 +301,7 @@ mod tests {
 
     #[test]
     fn line_ends_from_windows_do_not_reach_a_command() {
-        let parsed = |text: &str| format!("{:?}", Task::parse(text, "task", Path::new("/nowhere")).unwrap());
+        let parsed = |text: &str| format!("{:?}", StepTask::parse(text, "task", Path::new("/nowhere")).unwrap());
         let text = "[[step]]\nrun = '''\ncat a\ncat b\n'''\n";
         assert!(parsed(text).contains("cat b"));
         assert_eq!(parsed(&text.replace('\n', "\r\n")), parsed(text));
@@ -351,7 +339,7 @@ mod tests {
             ("[[step]]\nfork = 0", "from 1 to 1024"),
             ("[[setup]]\nfork = 2\n[[step]]\nrun = 'a'", "setup 1: a setup can only"),
         ] {
-            let reason = Task::parse(text, "task", Path::new("/nowhere")).unwrap_err();
+            let reason = StepTask::parse(text, "task", Path::new("/nowhere")).unwrap_err();
             assert!(reason.contains(expected), "{text}: {reason}");
         }
     }

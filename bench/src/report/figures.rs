@@ -1,0 +1,113 @@
+//! The numbers that are derived from the runs. Every form of the report takes them from here, under these names.
+
+use super::ratio::Ratio;
+use super::standings::{Standing, Standings};
+use super::{BackendResults, Report, Series};
+use crate::{Case, Suite};
+
+pub(super) type Figures = Vec<(&'static str, Option<f64>)>;
+
+fn with_interval([value, low, high]: [&'static str; 3], ratio: Option<Ratio>) -> Figures {
+    let (low_end, high_end) = ratio.and_then(|ratio| ratio.interval()).unzip();
+    vec![
+        (value, ratio.map(|ratio| ratio.value)),
+        (low, low_end),
+        (high, high_end),
+    ]
+}
+
+const TIME_RATIO: [&str; 3] = ["time_ratio", "time_ratio_low", "time_ratio_high"];
+
+impl Standings<'_> {
+    /// The figures of one backend over all tasks.
+    pub(super) fn backend_figures(&self, standing: &Standing) -> Figures {
+        let baseline = self.baseline_for(standing);
+        let case = self.main_case;
+        let mut figures = vec![
+            ("tasks", Some(self.tasks.len() as f64)),
+            ("tasks_passed", Some(standing.passed_count() as f64)),
+            ("cold_ms", self.mean(standing, Case::Cold, Series::median)),
+            ("warm_ms", self.mean(standing, Case::Warm, Series::median)),
+            (
+                "median_time_ratio",
+                baseline.and_then(|baseline| standing.median_time_ratio(baseline, case)),
+            ),
+            ("overhead_ms", self.mean(standing, Case::Warm, Series::overhead)),
+            (
+                "overhead_ratio",
+                baseline.and_then(|baseline| standing.overhead_ratio(baseline)),
+            ),
+            (
+                "cost",
+                standing.results.cost_of(self.mean(standing, case, Series::median)),
+            ),
+        ];
+        figures.extend(with_interval(
+            TIME_RATIO,
+            baseline.and_then(|baseline| standing.time_ratio(baseline, case)),
+        ));
+        figures
+    }
+
+    /// The figures of one case of a task.
+    pub(super) fn task_figures(&self, backend: &BackendResults, series: &Series) -> Figures {
+        let baseline = self
+            .find(&backend.name)
+            .and_then(|standing| self.baseline_for(standing));
+        let baseline_series = baseline.and_then(|baseline| baseline.series(&series.name, &series.case));
+        let mut figures = with_interval(
+            TIME_RATIO,
+            baseline_series.and_then(|other| Ratio::of_series(series, other)),
+        );
+        figures.extend([
+            ("overhead_ms", series.overhead()),
+            ("cost", backend.cost_of(series.median())),
+        ]);
+        figures
+    }
+}
+
+/// A call's ratio is the other way round from a task's: the baseline's time over sandkit's.
+pub(super) fn call_figures(backend: &BackendResults, series: &Series) -> Figures {
+    let baseline = backend
+        .series_of(&series.name)
+        .find(|other| other.case == "baseline" && series.case == "sandkit");
+    with_interval(
+        ["ratio", "ratio_low", "ratio_high"],
+        baseline.and_then(|baseline| Ratio::of_series(baseline, series)),
+    )
+}
+
+impl Report {
+    /// Writes the figures into the data, for the readers of the JSON form.
+    pub(super) fn store_figures(&mut self) {
+        let source = self.clone();
+        let standings = Standings::new(&source);
+        for backend in self.data.backends.iter_mut().chain(&mut self.data.baseline) {
+            let mut all_series = backend.series.clone();
+            for series in &mut all_series {
+                let mut figures = vec![("median_ms", series.median()), ("p99_ms", series.p99())];
+                match source.suite() {
+                    Suite::Tasks => figures.extend(standings.task_figures(backend, series)),
+                    Suite::Calls => figures.extend(call_figures(backend, series)),
+                    Suite::Scale | Suite::Workspace => {}
+                }
+                figures
+                    .into_iter()
+                    .for_each(|(name, value)| series.set_figure(name, value));
+            }
+            backend.series = all_series;
+            if let Some(standing) = standings.find(&backend.name).filter(|_| source.suite() == Suite::Tasks) {
+                let figures = standings.backend_figures(standing).into_iter();
+                backend.figures = figures
+                    .filter_map(|(name, value)| Some((name.to_owned(), value?)))
+                    .collect();
+                backend.differs = standings
+                    .differing_tasks(standing)
+                    .into_iter()
+                    .map(String::from)
+                    .collect();
+            }
+        }
+    }
+}
