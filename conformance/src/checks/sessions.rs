@@ -8,6 +8,7 @@ use crate::context::{Checked, Context};
 checks! {
     folder_and_variables_are_kept,
     bash_keeps_functions_arrays_and_aliases [NativePrograms],
+    options_are_kept_on_and_off [NativePrograms],
     strict_mode_and_here_documents_do_not_wedge_it,
     it_survives_a_timeout,
     a_deleted_folder_stops_the_line,
@@ -59,6 +60,26 @@ async fn bash_keeps_functions_arrays_and_aliases(cx: Context) -> Checked {
         (&*output.stdout_text(), &*output.stderr_text()),
         ("hi b c\nthere\nhi child\n", ""),
     )
+}
+
+async fn options_are_kept_on_and_off(cx: Context) -> Checked {
+    let sandbox = cx.spawn_default().await?;
+    for shell in shells(&cx) {
+        let (change, print) = if shell == Shell::bash() {
+            (
+                "set -efu +B; shopt -s nullglob; shopt -u sourcepath",
+                "set +o; shopt -p",
+            )
+        } else {
+            ("set -efu", "set +o")
+        };
+        let session = sandbox.session_with(shell).await?;
+        for change in [change, "IFS=x; set +e -C"] {
+            let expected = expect_success(session.run(format!("{change}; {print}")).await?)?;
+            ensure_eq(expect_success(session.run(print).await?)?, &*expected)?;
+        }
+    }
+    Ok(())
 }
 
 async fn strict_mode_and_here_documents_do_not_wedge_it(cx: Context) -> Checked {

@@ -1,6 +1,6 @@
 //! Sessions: shell commands that share their folder, variables and options.
 //!
-//! `session.sh` loads and saves that state, in a folder inside the sandbox.
+//! The scripts beside this file load and save that state, in a folder inside the sandbox.
 
 use std::sync::Arc;
 
@@ -8,9 +8,12 @@ use tokio::sync::Mutex;
 
 use crate::command::{Program, with_positional_parameters};
 use crate::shell::quote;
-use crate::{Command, Error, ErrorKind, Outcome, Output, Result, Sandbox, Shell};
+use crate::{Capability, Command, Error, ErrorKind, Outcome, Output, Result, Sandbox, Shell};
 
-const PROLOGUE: &str = include_str!("session.sh");
+// Each kind of shell has its own prologue, so that it parses only what it runs.
+const POSIX_PROLOGUE: &str = concat!(include_str!("posix.sh"), include_str!("common.sh"));
+const BASH_PROLOGUE: &str = concat!(include_str!("bash.sh"), include_str!("common.sh"));
+const EMULATED_PROLOGUE: &str = concat!(include_str!("emulated.sh"), include_str!("common.sh"));
 /// The exit code of a call that finds no saved state. The caller's own line may exit with this code too.
 const STATE_LOST_EXIT_CODE: i32 = 125;
 
@@ -45,7 +48,17 @@ impl Session {
     pub(crate) async fn open(sandbox: Sandbox, shell: Shell) -> Result<Self> {
         shell.validate()?;
         let folder = format!("/tmp/.sandkit-session-{}", crate::id::random_name()?);
-        for (name, content) in [("prologue", PROLOGUE), ("options", ""), ("state", "")] {
+        let bash_prologue = if sandbox.capabilities().supports(Capability::NativePrograms) {
+            BASH_PROLOGUE
+        } else {
+            EMULATED_PROLOGUE
+        };
+        for (name, content) in [
+            ("posix", POSIX_PROLOGUE),
+            ("bash", bash_prologue),
+            ("exported", ""),
+            ("state", ""),
+        ] {
             sandbox
                 .files()
                 .write_with_mode(format!("{folder}/{name}"), content, 0o600)
@@ -125,7 +138,8 @@ impl Session {
         let before = format!(
             "__sandkit={}; \
              [ -f $__sandkit/state ] || {{ echo sandkit: session state lost: $__sandkit >&2; exit {STATE_LOST_EXIT_CODE}; }}; \
-             . $__sandkit/prologue; {{ . \"$__sandkit/options\"; }} 2>/dev/null; eval ",
+             case ${{BASH_VERSION-}} in '') . $__sandkit/posix ;; *) . $__sandkit/bash ;; esac; \
+             {{ eval \"$__sandkit_options\"; }} 2>/dev/null; eval ",
             self.state_folder
         );
         // The line may have replaced the trap that saves the state.
