@@ -9,7 +9,7 @@ use tokio::time::{Instant, timeout};
 
 use super::PoolOptions;
 use crate::internal::escaped;
-use crate::{Backend, Capability, Error, ErrorKind, Result, Sandbox};
+use crate::{Backend, Capability, Command, Error, ErrorKind, Result, Sandbox};
 
 /// Refills share the host with the sandboxes that are in use.
 const MAX_CONCURRENT_REFILLS: usize = 4;
@@ -87,6 +87,9 @@ impl SandboxFactory {
         if let Some(preparation) = &self.options.preparation {
             preparation(sandbox.clone()).await?;
         }
+        if self.options.check.is_none() {
+            warm_up(sandbox).await;
+        }
         self.check_health(sandbox).await
     }
 
@@ -123,6 +126,17 @@ impl SandboxFactory {
             tracing::warn!(sandbox = %sandbox.id(), error = ?error.log_text(), "cannot tear down a pool's sandbox");
             lock(&self.teardown_error).get_or_insert(error);
         }
+    }
+}
+
+/// Runs a shell and a program, so that the taker does not pay for the sandbox's first command. That one is many times
+/// slower than the rest, because the loader and the C library are not yet in the cache of the sandbox's file system.
+///
+/// A failure is ignored: an image need not have a shell, and the health check finds a dead sandbox.
+async fn warm_up(sandbox: &Sandbox) {
+    let command = Command::new("/bin/sh").args(["-c", "exec true"]);
+    if let Err(error) = sandbox.exec(command.timeout(PING_TIMEOUT)).await {
+        tracing::debug!(sandbox = %sandbox.id(), error = ?error.log_text(), "cannot warm a pool's sandbox up");
     }
 }
 
