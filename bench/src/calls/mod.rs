@@ -8,7 +8,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 pub(crate) use baselines::check_baseline_is_built;
-use sandkit_core::{Backend, Command, Pool, PoolOptions, Result};
+use sandkit_core::{Backend, Pool, PoolOptions, Result, Session};
 use target::{SandkitTarget, Target};
 
 use crate::report::{BackendResults, Series};
@@ -21,6 +21,7 @@ const MIN_MEASURING_TIME: Duration = Duration::from_millis(2500);
 /// A turn is more than one call, so that neither target mostly pays for the work that the other leaves behind.
 const TURN_DURATION: Duration = Duration::from_millis(100);
 const MAX_CALLS_PER_TURN: usize = 100;
+const SESSION_LINE: &str = "true";
 const SMALL_FILE: [u8; 1024] = [b'x'; 1024];
 const STREAMED_MIB: u64 = 256;
 const UPLOADED_FILES: usize = 10_000;
@@ -28,6 +29,7 @@ const UPLOADED_FILES: usize = 10_000;
 #[derive(Clone, Copy, PartialEq)]
 enum Call {
     Exec,
+    Session,
     Write,
     Read,
     Stream,
@@ -37,8 +39,9 @@ enum Call {
     Upload,
 }
 
-const CALLS: [(&str, Call); 8] = [
+const CALLS: [(&str, Call); 9] = [
     ("exec", Call::Exec),
+    ("session", Call::Session),
     ("write", Call::Write),
     ("read", Call::Read),
     ("stream", Call::Stream),
@@ -63,7 +66,7 @@ pub(crate) async fn measure(bench: &Bench, backend: &Backend, results: &mut Back
     let sandkit = SandkitTarget::start(backend, &bench.spec).await?;
     let baseline = baselines::start(backend, &sandkit.sandbox).await?;
     if baseline.is_none() {
-        let caveat = "There is no baseline for this backend, so there are no ratios.";
+        let caveat = "There is no baseline for this backend, so only `session` has a ratio.";
         results.caveats.push(caveat.into());
     }
     let measured = measure_chosen_calls(bench, &sandkit, baseline.as_deref(), results).await;
@@ -95,8 +98,12 @@ async fn measure_chosen_calls(
         }
         bench.report_status(backend, name);
         let pool = if call == Call::PooledStart {
-            let options = PoolOptions::new(bench.spec.clone(), 1).check(Command::new(TRUE_PROGRAM));
-            Some(backend.pool(options).await?)
+            Some(backend.pool(PoolOptions::new(bench.spec.clone(), 1)).await?)
+        } else {
+            None
+        };
+        let session = if call == Call::Session {
+            Some(sandkit.sandbox.session().await?)
         } else {
             None
         };
@@ -105,12 +112,20 @@ async fn measure_chosen_calls(
         let mut samplers = vec![Sampler {
             target: sandkit,
             pool: pool.as_ref(),
+            session: session.as_ref(),
             series: Series::new(name, "sandkit"),
         }];
+        // A session is measured against what it adds to: sandkit's own exec, in the same sandbox.
+        let baseline = if call == Call::Session {
+            Some(sandkit as &dyn Target)
+        } else {
+            baseline
+        };
         if is_default && let Some(baseline) = baseline {
             samplers.push(Sampler {
                 target: baseline,
                 pool: None,
+                session: None,
                 series: Series::new(name, "baseline"),
             });
         }
@@ -126,6 +141,9 @@ async fn measure_chosen_calls(
             .extend(samplers.into_iter().map(|sampler| sampler.series));
         if let Some(pool) = pool {
             pool.shutdown().await?;
+        }
+        if let Some(session) = session {
+            session.close().await?;
         }
     }
     Ok(())
@@ -162,6 +180,8 @@ struct Sampler<'a> {
     target: &'a dyn Target,
     /// Only sandkit's `pooled_start` has a pool. The baseline for that call is an ordinary start.
     pool: Option<&'a Pool>,
+    /// Only sandkit's `session` has a session. The baseline for that call is an exec of the same line.
+    session: Option<&'a Session>,
     series: Series,
 }
 
@@ -180,6 +200,13 @@ impl Sampler<'_> {
         let target = self.target;
         match (call, self.pool) {
             (Call::Exec, _) => timed(target.exec(&[TRUE_PROGRAM])).await,
+            (Call::Session, _) => match self.session {
+                Some(session) => {
+                    timed(async { expect_equal("a session's call", session.run(SESSION_LINE).await?.success(), true) })
+                        .await
+                }
+                None => timed(target.run_line(SESSION_LINE)).await,
+            },
             (Call::Write, _) => timed(target.write("file", &SMALL_FILE)).await,
             (Call::Read, _) => timed(async { expect_equal("a read", &*target.read("file").await?, &SMALL_FILE) }).await,
             (Call::Stream, _) => {

@@ -6,13 +6,18 @@ use std::time::Duration;
 use sandkit_core::driver::async_trait;
 use sandkit_core::{Backend, Command, Error, ErrorKind, Result, Sandbox, Spec};
 
-use crate::workload::{count_output, exec_successfully, time_to_first_result};
+use crate::workload::{SHELL, count_output, exec_successfully, time_to_first_result};
 
 /// One running sandbox, driven by sandkit or by a baseline. File names are relative to its work folder.
 #[async_trait]
 pub(super) trait Target: Send + Sync {
     /// Runs a program that must succeed, and returns its stdout.
     async fn exec(&self, argv: &[&str]) -> Result<Vec<u8>>;
+
+    /// Runs a shell line that must succeed.
+    async fn run_line(&self, line: &str) -> Result<()> {
+        self.exec(&[SHELL, "-c", line]).await.map(drop)
+    }
 
     /// Runs a shell line, and counts the bytes on its stdout.
     async fn count_output(&self, line: &str) -> Result<u64>;
@@ -58,6 +63,11 @@ impl Target for SandkitTarget {
     async fn exec(&self, argv: &[&str]) -> Result<Vec<u8>> {
         let command = Command::new(argv[0]).args(&argv[1..]);
         Ok(exec_successfully(&self.sandbox, command).await?.stdout)
+    }
+
+    /// Uses the spec's shell, as a session does.
+    async fn run_line(&self, line: &str) -> Result<()> {
+        exec_successfully(&self.sandbox, Command::shell(line)).await.map(drop)
     }
 
     async fn count_output(&self, line: &str) -> Result<u64> {

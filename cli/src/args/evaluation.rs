@@ -65,7 +65,7 @@ pub(crate) struct BenchArgs {
     /// What a second on one backend costs, to show the cost of a task
     #[arg(long, value_name = "BACKEND=NUMBER", value_parser = values::backend_and_price)]
     pub(crate) price: Vec<(String, f64)>,
-    /// Only these calls: exec, write, read, stream, start, pooled_start, replay, upload
+    /// Only these calls: exec, session, write, read, stream, start, pooled_start, replay, upload
     #[arg(long, value_name = "NAME,…", value_delimiter = ',')]
     pub(crate) call: Vec<String>,
     /// How many sandboxes `scale` has at once [default: 1,10,100]

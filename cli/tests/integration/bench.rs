@@ -52,7 +52,16 @@ fn every_call_has_a_ratio_and_no_baseline_is_left() {
             .collect();
         assert_eq!(
             names,
-            ["exec", "pooled_start", "read", "replay", "start", "stream", "write"]
+            [
+                "exec",
+                "pooled_start",
+                "read",
+                "replay",
+                "session",
+                "start",
+                "stream",
+                "write"
+            ]
         );
     }
     let median = |index: usize| {
