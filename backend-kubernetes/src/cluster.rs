@@ -7,6 +7,7 @@ use sandkit_host::{PortableAgent, capabilities_with_agent};
 use crate::NAME;
 use crate::api::Api;
 use crate::client::{self, ClusterConnection};
+use crate::image_defaults::NonRootImages;
 use crate::settings::{Config, NetworkMode};
 
 /// The opened backend: one namespace of a cluster, with this client's settings and build of the agent.
@@ -15,6 +16,7 @@ pub(crate) struct Cluster {
     pub(crate) config: Config,
     pub(crate) agent: PortableAgent,
     pub(crate) description: Description,
+    pub(crate) non_root_images: NonRootImages,
 }
 
 impl Cluster {
@@ -48,6 +50,7 @@ impl Cluster {
             config,
             agent,
             description,
+            non_root_images: NonRootImages::default(),
         })
     }
 }

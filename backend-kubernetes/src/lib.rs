@@ -38,6 +38,7 @@ mod backend;
 mod channel;
 mod client;
 mod cluster;
+mod image_defaults;
 mod inventory;
 mod manifest;
 mod members;

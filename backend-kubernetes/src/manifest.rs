@@ -11,6 +11,7 @@ use sandkit_protocol::pod::OWNER_CONNECT_TIMEOUT;
 use serde_json::{Value, json};
 
 use crate::cluster::Cluster;
+use crate::image_defaults::DefaultsSource;
 use crate::names::{
     DESCRIBE_CONTAINER, GROUP_LABEL, INSTALL_CONTAINER, MANAGED_BY_LABEL, MANAGED_BY_VALUE, NETWORK_MODE_LABEL,
     PROGRAM_FOLDER, PROGRAM_PATH, SANDBOX_CONTAINER, annotation, encode_time, is_valid_label,
@@ -29,6 +30,7 @@ pub(crate) fn build(
     spec: &Spec,
     network_mode: NetworkMode,
     needs_link: bool,
+    defaults_source: DefaultsSource,
 ) -> Result<Value> {
     let Cluster { config, agent, .. } = cluster;
     let labels = pod_labels(spec, network_mode)?;
@@ -38,7 +40,7 @@ pub(crate) fn build(
         network_mode,
         needs_link,
     )];
-    if needs_image_defaults(spec) {
+    if defaults_source == DefaultsSource::DescribeContainer {
         init_containers.push(describe_container_spec(image, spec));
     }
     let pull_secrets: Value = config.pull_secrets.iter().map(|name| json!({"name": name})).collect();
@@ -81,7 +83,19 @@ pub(crate) fn build(
     template::merge(&mut pod, json!({"spec": {"nodeSelector": config.node_selector}}))?;
     template::merge(&mut pod, own_fields)?;
     add_defaults(&mut pod["spec"]);
+    if defaults_source == DefaultsSource::SandboxContainer && spec.get_user().is_none() {
+        // This follows the merge, which refuses a template that gives the container another user than root.
+        containers_named(&mut pod["spec"]["containers"], &[SANDBOX_CONTAINER]).for_each(run_as_image_user);
+    }
     Ok(pod)
+}
+
+/// To learn the image's user, a container must run as that user.
+fn run_as_image_user(container: &mut Value) {
+    if let Some(security_context) = container["securityContext"].as_object_mut() {
+        security_context.remove("runAsUser");
+        security_context.remove("runAsGroup");
+    }
 }
 
 /// Adds a volume in memory for each of the spec's mounts, which can only be of that kind.
@@ -110,11 +124,6 @@ fn push(list: &mut Value, item: Value) {
     if let Value::Array(items) = list {
         items.push(item);
     }
-}
-
-/// Whether the spec leaves the user or the working directory to the image, which only the node can read.
-pub(crate) fn needs_image_defaults(spec: &Spec) -> bool {
-    spec.get_user().is_none() || spec.get_workdir().is_none()
 }
 
 fn pod_hostname(spec: &Spec) -> Result<&str> {
@@ -166,10 +175,11 @@ fn install_container_spec(init_image: &str, program_size: usize, network_mode: N
     container
 }
 
+/// The script echoes one empty line before it reads the program, which shows the client that its attach has worked.
 fn receive_program_script(path: &str, size: usize) -> String {
     let timeout_seconds = OWNER_CONNECT_TIMEOUT.as_secs();
     format!(
-        "timeout {timeout_seconds} head -c {size} >{path}
+        "timeout {timeout_seconds} sh -c 'read -r line; echo; exec head -c {size} >{path}'
 [ $(wc -c <{path}) = {size} ] || {{ echo 'the agent did not arrive' >&2; exit {EXIT_UPLOAD_INCOMPLETE}; }}
 chmod 555 {path}"
     )
@@ -191,9 +201,7 @@ fn describe_container_spec(image: &str, spec: &Spec) -> Value {
         &[],
     );
     if spec.get_user().is_none() {
-        // To learn the image's user, the container must run as that user.
-        container["securityContext"]["runAsUser"] = Value::Null;
-        container["securityContext"]["runAsGroup"] = Value::Null;
+        run_as_image_user(&mut container);
     }
     container
 }

@@ -41,6 +41,7 @@ pub(crate) struct PodSpec {
     #[serde(rename = "hostIPC")]
     host_ipc: bool,
     share_process_namespace: bool,
+    init_containers: Vec<Container>,
     containers: Vec<Container>,
     volumes: Vec<Value>,
 }
@@ -49,6 +50,7 @@ pub(crate) struct PodSpec {
 #[serde(default, rename_all = "camelCase")]
 struct Container {
     name: String,
+    restart_policy: String,
     resources: Resources,
     security_context: Value,
     volume_mounts: Vec<Value>,
@@ -115,6 +117,21 @@ impl PodView {
     pub(crate) fn is_running(&self, container: &str) -> bool {
         self.container_statuses()
             .any(|status| status.name == container && status.state.running.is_some())
+    }
+
+    /// Whether the kubelet has nothing to run before `container`, and so is starting it or has started it.
+    pub(crate) fn is_next_to_start(&self, container: &str) -> bool {
+        let mut earlier = self
+            .spec
+            .init_containers
+            .iter()
+            .take_while(|init| init.name != container);
+        // A sidecar is an init container that keeps running.
+        let is_done = |init: &Container| match init.restart_policy.as_str() {
+            "Always" => self.is_running(&init.name),
+            _ => self.termination(&init.name).is_some(),
+        };
+        self.spec.node_name.is_some() && earlier.all(is_done)
     }
 
     /// How `container` ended, if it has.

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use crate::api::Api;
 use crate::cluster::Cluster;
+use crate::image_defaults::DefaultsSource;
 use crate::{inventory, manifest};
 
 /// The verbs that sandkit needs on each subresource of pods. The empty subresource is the pod itself.
@@ -65,6 +66,7 @@ async fn check_admission(cluster: &Cluster) -> Result<()> {
         &Spec::new(),
         config.network_mode,
         needs_link,
+        DefaultsSource::DescribeContainer,
     )?;
     match cluster.api.create_dry_run(&manifest).await {
         Ok(_) => Ok(()),

@@ -1,7 +1,7 @@
 //! Turns a spec into a running sandbox: creates the pod, waits for its agent, and configures the agent.
 
 use std::sync::Arc;
-use std::time::{Instant, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use sandkit_core::driver::Opened;
 use sandkit_core::internal::settings::within_lifetime;
@@ -14,6 +14,7 @@ use sandkit_support::CleanupGuard;
 use serde_json::{Value, json};
 
 use crate::cluster::Cluster;
+use crate::image_defaults::DefaultsSource;
 use crate::names::{DESCRIBE_CONTAINER, annotation, encode_time};
 use crate::pod_handle::PodHandle;
 use crate::pod_view::PodView;
@@ -23,13 +24,59 @@ use crate::{inventory, manifest, members, startup};
 
 /// All of a pod's annotations together may have 256 KiB, and a changed allow-list may be added later.
 const MAX_DESCRIPTOR_BYTES: usize = 192 << 10;
+/// A quota goes on counting a replaced pod until the cluster's controller has seen that pod go.
+const MAX_QUOTA_RETRIES: u32 = 10;
+const QUOTA_RETRY_DELAY: Duration = Duration::from_millis(300);
 
 pub(crate) async fn spawn(cluster: &Cluster, spec: Spec) -> Result<Opened> {
     let spec = within_lifetime(spec, cluster.config.max_lifetime)?;
     let image = registry_image(&spec).await?;
     let network_mode = network_mode_for(&cluster.config, &spec)?;
+    let mut source = cluster.non_root_images.source_for(image, &spec);
+    let mut replaced_pod = None;
+    let mut quota_retries = 0;
+    loop {
+        let error = match spawn_pod(cluster, &spec, image, network_mode, source).await {
+            Ok(Attempt::Ready(opened)) => return Ok(*opened),
+            Ok(Attempt::NeedsDescribeContainer(handle)) => {
+                tracing::debug!(pod = %handle.name, "replacing the pod, to learn the image's user in an init container");
+                cluster.non_root_images.insert(image);
+                source = DefaultsSource::DescribeContainer;
+                replaced_pod = Some(handle);
+                quota_retries = MAX_QUOTA_RETRIES;
+                continue;
+            }
+            Err(error) => error,
+        };
+        // A failed spawn leaves no pod, and the replaced pod may be all that fills the quota.
+        if let Some(handle) = replaced_pod.take()
+            && let Err(error) = handle.delete_and_wait(async {}).await
+        {
+            tracing::warn!(pod = %handle.name, %error, "cannot remove the replaced pod");
+        }
+        if error.kind() != ErrorKind::QuotaExceeded || quota_retries == 0 {
+            return Err(error);
+        }
+        quota_retries -= 1;
+        tokio::time::sleep(QUOTA_RETRY_DELAY).await;
+    }
+}
+
+enum Attempt {
+    Ready(Box<Opened>),
+    /// The pod cannot be a sandbox of this image, and is marked for deletion. A pod with a describe container never is.
+    NeedsDescribeContainer(Arc<PodHandle>),
+}
+
+async fn spawn_pod(
+    cluster: &Cluster,
+    spec: &Spec,
+    image: &str,
+    network_mode: NetworkMode,
+    source: DefaultsSource,
+) -> Result<Attempt> {
     let pod_name = inventory::new_pod_name()?;
-    let mut info = SandboxInfo::new(inventory::sandbox_id(&cluster.api, &pod_name)?, &spec);
+    let mut info = SandboxInfo::new(inventory::sandbox_id(&cluster.api, &pod_name)?, spec);
     if network_mode == NetworkMode::Open {
         info.network = Network::Direct;
     }
@@ -45,24 +92,36 @@ pub(crate) async fn spawn(cluster: &Cluster, spec: Spec) -> Result<Opened> {
     }
 
     let started = Instant::now();
-    let manifest = manifest::build(cluster, &pod_name, image, &spec, network_mode, needs_link(&info))?;
+    let manifest = manifest::build(cluster, &pod_name, image, spec, network_mode, needs_link(&info), source)?;
     let handle = PodHandle::new(cluster.api.clone(), pod_name);
     let (created_pod, delete_guard) = create_pod(&handle, manifest).await?;
     tracing::debug!(sandbox = %info.id, pod = %handle.name, elapsed = ?started.elapsed(), "created the pod");
 
     let start_sandbox = async {
-        let running_pod = startup::install_and_await_agent(cluster, &handle, created_pod).await?;
-        let info = complete_info(info, &spec, &running_pod)?;
-        configure_agent(&cluster.config, &handle, &spec, info, network_mode, &running_pod).await
+        let (running_pod, report) = startup::install_and_await_agent(cluster, &handle, created_pod).await?;
+        let defaults = match (source, report) {
+            (DefaultsSource::Spec, _) => None,
+            (DefaultsSource::DescribeContainer, _) => Some(described_defaults(&running_pod)?),
+            (DefaultsSource::SandboxContainer, Some(report)) if report.is_root => Some(report.defaults),
+            (DefaultsSource::SandboxContainer, _) => return handle.api.delete(&handle.name).await.map(|_| None),
+        };
+        let info = complete_info(info, spec, &running_pod, defaults);
+        configure_agent(&cluster.config, &handle, spec, info, network_mode, &running_pod)
+            .await
+            .map(Some)
     };
     match start_sandbox.await {
-        Ok((sandbox_pod, opened)) => {
+        Ok(None) => {
+            delete_guard.disarm();
+            Ok(Attempt::NeedsDescribeContainer(handle))
+        }
+        Ok(Some((sandbox_pod, opened))) => {
             if spec.is_detached() {
                 delete_guard.disarm();
             } else {
                 sandbox_pod.delete_on_drop(delete_guard);
             }
-            Ok(opened)
+            Ok(Attempt::Ready(Box::new(opened)))
         }
         Err(error) => {
             match handle.delete_and_wait(async {}).await {
@@ -128,33 +187,30 @@ fn delete_guard(handle: Arc<PodHandle>) -> CleanupGuard {
 }
 
 /// Adds to `info` what is known only once the pod runs.
-fn complete_info(mut info: SandboxInfo, spec: &Spec, pod: &PodView) -> Result<SandboxInfo> {
-    if manifest::needs_image_defaults(spec) {
-        reported_image_config(pod)?.apply(spec, &mut info);
+fn complete_info(mut info: SandboxInfo, spec: &Spec, pod: &PodView, defaults: Option<ImageDefaults>) -> SandboxInfo {
+    if let Some(ImageDefaults { user, workdir }) = defaults {
+        let image_config = sandkit_image::Config {
+            user: Some(user),
+            // A container starts in `/` if its image sets no working directory.
+            working_dir: if workdir == "/" { None } else { Some(workdir) },
+            ..Default::default()
+        };
+        image_config.apply(spec, &mut info);
     }
     info.default_limits = pod.default_limits(spec.get_limits());
     // Time spent on scheduling and pulls does not count towards the lifetime.
     info.created_at = SystemTime::now();
-    Ok(info)
+    info
 }
 
 /// Reads the image's user and working directory from the describe container's termination message.
-fn reported_image_config(pod: &PodView) -> Result<sandkit_image::Config> {
+fn described_defaults(pod: &PodView) -> Result<ImageDefaults> {
     let report = pod
         .termination(DESCRIBE_CONTAINER)
         .and_then(|state| serde_json::from_str(&state.message).ok());
-    let Some(ImageDefaults { user, workdir }) = report else {
-        let error = Error::new(
-            ErrorKind::Protocol,
-            "the pod did not tell the image's user and work folder",
-        );
-        return Err(error.with_fix("set `user` and `workdir`"));
-    };
-    Ok(sandkit_image::Config {
-        user: Some(user),
-        // A container starts in `/` if its image sets no working directory.
-        working_dir: if workdir == "/" { None } else { Some(workdir) },
-        ..Default::default()
+    report.ok_or_else(|| {
+        let message = "the pod did not tell the image's user and work folder";
+        Error::new(ErrorKind::Protocol, message).with_fix("set `user` and `workdir`")
     })
 }
 

@@ -1,14 +1,22 @@
 //! Takes a new pod from its creation to a running agent: waits for its containers, and uploads the static program.
+//!
+//! The kubelet looks at its containers once a second, so a pod's status shows a running container up to a second
+//! late. An attach or an exec works at once, so each is tried while its container is due to start.
+
+use std::time::Duration;
 
 use sandkit_core::{Error, ErrorKind, Result};
-use sandkit_protocol::pod::OWNER_CONNECT_TIMEOUT;
+use sandkit_protocol::Role;
+use sandkit_protocol::plan::read_line;
+use sandkit_protocol::pod::{ContainerReport, OWNER_CONNECT_TIMEOUT};
 use sandkit_support::Backoff;
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
+use crate::api::REQUEST_TIMEOUT;
 use crate::api_error::sanitize;
 use crate::cluster::Cluster;
-use crate::names::{INSTALL_CONTAINER, SANDBOX_CONTAINER};
+use crate::names::{INSTALL_CONTAINER, PROGRAM_PATH, SANDBOX_CONTAINER};
 use crate::pod_handle::PodHandle;
 use crate::pod_status::{PodEnd, start_error, unschedulable_error};
 use crate::pod_view::PodView;
@@ -18,13 +26,20 @@ use crate::watch::PodWatch;
 
 const MAX_ATTACH_ATTEMPTS: u32 = 10;
 const UPLOAD_CHUNK_BYTES: usize = 256 << 10;
+const MAX_REPORT_BYTES: u64 = 64 << 10;
+/// The waits before each try at a container that the status does not yet show as running. They are few, because a
+/// container that takes longer is waiting for a pull or a busy node, and each try costs the API server a connection.
+const EARLY_TRY_DELAYS: [Duration; 8] = {
+    let (short, long) = (Duration::from_millis(60), Duration::from_millis(120));
+    [long, short, short, short, short, long, long, long]
+};
 
-/// Returns the pod once its agent runs.
+/// Returns the pod once its agent runs, with the report of the sandbox's container if that container gives one.
 pub(crate) async fn install_and_await_agent(
     cluster: &Cluster,
     handle: &PodHandle,
     created_pod: PodView,
-) -> Result<PodView> {
+) -> Result<(PodView, Option<ContainerReport>)> {
     // This check must precede the upload: with the host's network, the install container would take the node offline.
     if let Some(grant) = created_pod.isolation_breach() {
         let message = format!("the pod was given {grant}, which no sandbox may have");
@@ -37,9 +52,19 @@ pub(crate) async fn install_and_await_agent(
         started: Instant::now(),
         has_logged_node: false,
     };
-    startup.wait_until_running(INSTALL_CONTAINER).await?;
-    install_agent(handle, &cluster.agent.bytes().await?).await?;
-    startup.wait_until_running(SANDBOX_CONTAINER).await
+    let program = cluster.agent.bytes().await?;
+    let (_, attached) = startup.reach(INSTALL_CONTAINER, || attach(handle)).await?;
+    install_agent(handle, attached, &program).await?;
+
+    let (pod, report) = startup.reach(SANDBOX_CONTAINER, || ask_for_report(handle)).await?;
+    if report.is_some() {
+        return Ok((pod, report));
+    }
+    // If a failure here lasts, connecting to the agent meets it too, and explains it.
+    let report = ask_for_report(handle).await.inspect_err(|error| {
+        tracing::debug!(pod = %handle.name, cause = ?error.message(), "the container gave no report");
+    });
+    Ok((pod, report.ok()))
 }
 
 /// Watches a starting pod, within the timeouts of the settings.
@@ -52,9 +77,16 @@ struct StartupWatch<'a> {
 }
 
 impl StartupWatch<'_> {
-    async fn wait_until_running(&mut self, container: &str) -> Result<PodView> {
+    /// Waits until `container` runs. Returns the result of `early_try` too, if that worked before the status changed.
+    async fn reach<T, F: Future<Output = Result<T>>>(
+        &mut self,
+        container: &str,
+        early_try: impl Fn() -> F,
+    ) -> Result<(PodView, Option<T>)> {
         let config = self.config;
         let phase_started = Instant::now();
+        let mut delays = EARLY_TRY_DELAYS.into_iter();
+        let mut next_try = None;
         loop {
             let pod = self.watch.pod.as_ref().ok_or_else(|| PodEnd::Deleted.to_error())?;
             let name = &pod.metadata.name;
@@ -69,7 +101,10 @@ impl StartupWatch<'_> {
             }
             if pod.is_running(container) {
                 tracing::debug!(pod = %name, container, elapsed = ?phase_started.elapsed(), "the container is running");
-                return Ok(pod.clone());
+                return Ok((pod.clone(), None));
+            }
+            if next_try.is_none() && pod.is_next_to_start(container) {
+                next_try = delays.next().map(|delay| Instant::now() + delay);
             }
             let (time_limit, timeout_error) = match pod.condition("PodScheduled", "False") {
                 // An unschedulable pod is not a failure yet, because an autoscaler may add a node.
@@ -79,9 +114,22 @@ impl StartupWatch<'_> {
                 ),
                 None => (config.start_timeout, start_timeout_error(pod, container, config)),
             };
-            match timeout_at(self.started + time_limit, self.watch.wait_for_change()).await {
-                Ok(result) => result?,
-                Err(_) => return Err(timeout_error),
+            let deadline = self.started + time_limit;
+            let wake_at = next_try.map_or(deadline, |next_try| next_try.min(deadline));
+            if let Ok(changed) = timeout_at(wake_at, self.watch.wait_for_change()).await {
+                changed?;
+                continue;
+            }
+            if wake_at == deadline {
+                return Err(timeout_error);
+            }
+            next_try = None;
+            if let Ok(Ok(reached)) = timeout_at(deadline, early_try()).await
+                && let Some(pod) = &self.watch.pod
+            {
+                let name = &pod.metadata.name;
+                tracing::debug!(pod = %name, container, elapsed = ?phase_started.elapsed(), "the container answers");
+                return Ok((pod.clone(), Some(reached)));
             }
         }
     }
@@ -107,49 +155,94 @@ fn start_timeout_error(pod: &PodView, container: &str, config: &Config) -> Error
 }
 
 /// Uploads the program within `OWNER_CONNECT_TIMEOUT`, after which the install container gives up.
-async fn install_agent(handle: &PodHandle, program: &[u8]) -> Result<()> {
+async fn install_agent(handle: &PodHandle, attached: Option<Attached>, program: &[u8]) -> Result<()> {
     let started = Instant::now();
-    let Ok(result) = timeout(OWNER_CONNECT_TIMEOUT, upload(handle, program)).await else {
+    let Ok(result) = timeout(OWNER_CONNECT_TIMEOUT, upload(handle, attached, program)).await else {
         return Err(Error::new(
             ErrorKind::Unreachable,
             "sending the agent to the pod stalled",
         ));
     };
-    if let Err(upload_error) = result {
+    if let Err(error) = result {
         // If the pod has failed, its status explains more than the broken stream does.
         let pod = handle.api.get(&handle.name).await.ok().flatten();
-        return Err(pod.as_ref().and_then(start_error).unwrap_or(upload_error));
+        return Err(pod.as_ref().and_then(start_error).unwrap_or(error));
     }
     tracing::debug!(pod = %handle.name, bytes = program.len(), elapsed = ?started.elapsed(), "uploaded the agent");
     Ok(())
 }
 
-/// Writes the program to the install container's stdin, and waits for that container to end.
-async fn upload(handle: &PodHandle, program: &[u8]) -> Result<()> {
+/// The streams of an install container that is waiting for the program.
+struct Attached {
+    stdout: Box<dyn AsyncRead + Send + Unpin>,
+    stdin: Box<dyn AsyncWrite + Send + Unpin>,
+}
+
+/// The API server accepts an attach before it has asked the node, so only the container's echo shows that it worked.
+async fn attach(handle: &PodHandle) -> Result<Attached> {
+    let (mut stdout, mut stdin) = streams::exec_or_attach(&handle.api, &handle.name, INSTALL_CONTAINER, &[]).await?;
+    let echo = async {
+        stdin.write_all(b"\n").await?;
+        stdin.flush().await?;
+        stdout.read_u8().await
+    };
+    timeout(REQUEST_TIMEOUT, echo)
+        .await
+        .unwrap_or_else(|elapsed| Err(elapsed.into()))
+        .map_err(|cause| upload_error(cause).with_retry_safe(true))?;
+    Ok(Attached {
+        stdout: Box::new(stdout),
+        stdin: Box::new(stdin),
+    })
+}
+
+async fn attach_with_retries(handle: &PodHandle) -> Result<Attached> {
     let mut attempts = 0;
-    let (mut stdout, mut stdin) = loop {
+    loop {
         attempts += 1;
-        match streams::exec_or_attach(&handle.api, &handle.name, INSTALL_CONTAINER, &[]).await {
+        match attach(handle).await {
             // The API server cannot reach a node at once when that node has just joined.
             Err(error) if error.is_retry_safe() && attempts < MAX_ATTACH_ATTEMPTS => {
                 let delay = Backoff::REMOTE_CALL.delay_after(attempts);
                 tracing::debug!(pod = %handle.name, cause = ?error.message(), ?delay, "retrying the upload's attach");
                 sleep(delay).await;
+                handle.get_live().await?;
             }
-            result => break result?,
+            result => return result,
         }
-    };
-    let write_error = |cause| {
-        Error::new(
-            ErrorKind::Unreachable,
-            format!("cannot send the agent to the pod: {cause}"),
-        )
+    }
+}
+
+/// Writes the program to the install container's stdin, and waits for that container to end.
+async fn upload(handle: &PodHandle, attached: Option<Attached>, program: &[u8]) -> Result<()> {
+    let Attached { mut stdout, mut stdin } = match attached {
+        Some(attached) => attached,
+        None => attach_with_retries(handle).await?,
     };
     for chunk in program.chunks(UPLOAD_CHUNK_BYTES) {
-        stdin.write_all(chunk).await.map_err(write_error)?;
+        stdin.write_all(chunk).await.map_err(upload_error)?;
     }
-    stdin.flush().await.map_err(write_error)?;
+    stdin.flush().await.map_err(upload_error)?;
     // The stream closes when the container has ended, and the pod's status then tells how.
     tokio::io::copy(&mut stdout, &mut tokio::io::sink()).await.ok();
     Ok(())
+}
+
+#[allow(clippy::needless_pass_by_value, reason = "it is for `map_err`")]
+fn upload_error(cause: std::io::Error) -> Error {
+    let message = format!("cannot send the agent to the pod: {}", sanitize(&cause.to_string()));
+    Error::new(ErrorKind::Unreachable, message)
+}
+
+/// Runs the static program in the sandbox's container, where it starts with that container's user and folder.
+async fn ask_for_report(handle: &PodHandle) -> Result<ContainerReport> {
+    let argv = [PROGRAM_PATH, Role::DescribeContainer.argument()];
+    let (stdout, _stdin) = streams::exec_or_attach(&handle.api, &handle.name, SANDBOX_CONTAINER, &argv).await?;
+    let mut stdout = stdout.take(MAX_REPORT_BYTES);
+    let cause = match timeout(REQUEST_TIMEOUT, read_line(&mut stdout, &mut Vec::new())).await {
+        Ok(Ok(Some(report))) => return Ok(report),
+        Ok(Err(cause)) => sanitize(&cause.to_string()),
+        Ok(Ok(None)) | Err(_) => "no answer".into(),
+    };
+    Err(Error::new(ErrorKind::Unreachable, cause))
 }

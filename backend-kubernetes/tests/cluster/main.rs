@@ -46,6 +46,7 @@ fn main() -> ExitCode {
         let trials = trials![runtime:
             thirty_at_once_answer_and_leave_nothing,
             the_image_is_honoured_and_no_token_is_there,
+            only_a_non_root_image_takes_a_second_pod,
             settings_and_labels_reach_the_pod,
             a_template_cannot_loosen_the_pod,
             only_a_direct_pod_reaches_its_node,
@@ -181,6 +182,26 @@ async fn the_image_is_honoured_and_no_token_is_there(own: Namespace) {
     );
 }
 
+/// The quota has room for one pod, so the second must wait for the first to go.
+async fn only_a_non_root_image_takes_a_second_pod(own: Namespace) {
+    own.kubectl("create quota one --hard pods=1", "").await;
+    let backend = own.backend("").await.unwrap();
+    for (spec, expected, init_containers) in [
+        (spec(), "root /workspace\n", 1),
+        (Spec::image("busybox:configured").user("app"), "app /srv\n", 1),
+        (Spec::image("busybox:configured"), "app /srv\n", 2),
+    ] {
+        own.kubectl("wait --for jsonpath={.status.used.pods}=0 quota/one", "")
+            .await;
+        let sandbox = backend.spawn(spec).await.unwrap();
+        assert_eq!(run(&sandbox, "echo $(id -un) $PWD").await, expected);
+        let pods = own.pods().await;
+        let count = pods[0]["spec"]["initContainers"].as_array().unwrap().len();
+        assert_eq!((pods.len(), count), (1, init_containers));
+        sandbox.teardown().await.unwrap();
+    }
+}
+
 async fn settings_and_labels_reach_the_pod(own: Namespace) {
     let class = json!({"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": "other"}, "handler": "runc"});
     own.kubectl("create -f -", &class.to_string()).await;
@@ -237,6 +258,10 @@ async fn a_template_cannot_loosen_the_pod(own: Namespace) {
         (
             "spec: {containers: [{name: sandbox, securityContext: {privileged: true}}]}",
             "securityContext.privileged`",
+        ),
+        (
+            "spec: {containers: [{name: sandbox, securityContext: {runAsUser: 5}}]}",
+            "securityContext.runAsUser`",
         ),
         ("spec: {containers: 3}", "`spec.containers`"),
         ("spec: {securityContext: []}", "`spec.securityContext`"),

@@ -23,7 +23,7 @@ use tokio::time::timeout;
 use crate::agent::{Agent, RuntimeOptions};
 use crate::container::open_oom_counter;
 use crate::exit_conditions::ExitConditions;
-use crate::{confine, relay};
+use crate::{confine, describe_image, relay};
 
 const MAX_HELLO_SIZE: u64 = 8 << 20;
 
@@ -37,6 +37,11 @@ struct RelayConnection {
 
 /// Waits for the owner's settings, serves clients until the lease or the lifetime ends, and then exits.
 pub fn run() -> io::Result<()> {
+    if !describe_image::is_root() {
+        // The container runs as the image's user. It stays, so that the owner can find that out and replace the pod.
+        std::thread::sleep(OWNER_CONNECT_TIMEOUT);
+        return Err(io::Error::other("the agent does not run as root"));
+    }
     // A relay then has a capability that no command has, so no command can trace one, even as it starts.
     remove_capability_from_bounding_set(CapabilitySet::MKNOD).map_err(context("cannot give up MKNOD"))?;
     confine::hide_audit_log()?;

@@ -25,6 +25,7 @@ pub fn main() -> std::process::ExitCode {
         Some(Role::DisableNetwork) => sandkit_linux::interfaces::disable_all(),
         Some(Role::CreateLink) => sandkit_linux::link::create_veth_pair(),
         Some(Role::DescribeImage) => sandkit_agent::describe_image::run(),
+        Some(Role::DescribeContainer) => sandkit_agent::describe_image::print(),
         Some(Role::Keeper) => sandkit_keeper::server::run(),
         Some(Role::Sweep) => sandkit_keeper::server::sweep(&args),
         Some(Role::PrepareRoot) => sandkit_keeper::server::prepare_root_and_exec(&args),

@@ -58,3 +58,12 @@ pub struct ImageDefaults {
     /// The working directory, which is `/` if the image names none.
     pub workdir: String,
 }
+
+/// How the processes of a pod's running container start.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ContainerReport {
+    /// Whether both the uid and the gid are 0, as the agent needs.
+    pub is_root: bool,
+    /// The user is the image's only if the pod names none.
+    pub defaults: ImageDefaults,
+}

@@ -21,6 +21,8 @@ pub enum Role {
     CreateLink,
     /// Reports the user and working directory of a pod's image.
     DescribeImage,
+    /// Prints the user and working directory of a pod's running container.
+    DescribeContainer,
     /// The host process that starts and removes one sandbox.
     Keeper,
     /// Removes the folders and cgroups that dead keepers left.
@@ -36,7 +38,7 @@ pub enum Role {
 }
 
 impl Role {
-    const ALL: [Self; 15] = [
+    const ALL: [Self; 16] = [
         Self::HandoverAgent,
         Self::TunnelAgent,
         Self::VmAgent,
@@ -46,6 +48,7 @@ impl Role {
         Self::DisableNetwork,
         Self::CreateLink,
         Self::DescribeImage,
+        Self::DescribeContainer,
         Self::Keeper,
         Self::Sweep,
         Self::PrepareRoot,
@@ -70,6 +73,7 @@ impl Role {
             Self::DisableNetwork => "offline",
             Self::CreateLink => "link",
             Self::DescribeImage => "describe",
+            Self::DescribeContainer => "identity",
             Self::Keeper => "keeper",
             Self::Sweep => "sweep",
             Self::PrepareRoot => "root",
