@@ -82,22 +82,12 @@ pub(crate) fn find(root: &Path) -> Result<Vec<TaskFolder>> {
     Ok(tasks)
 }
 
+/// A task may come from a stranger, so each of these refuses a link that leads out of the task's folder.
 impl TaskFolder {
-    /// The real path of whichever of `names` is in the task's subfolder `parent`, in any letter case.
-    ///
-    /// A task may come from a stranger, so a link that leads out of its folder is refused.
+    /// The real path of whichever of the files `names` is in the task's subfolder `parent`, in any letter case.
     pub(super) fn find_file(&self, parent: &str, names: &[&str]) -> Result<Option<PathBuf>> {
-        let Some(found) = find_in_any_case(&self.path.join(parent), names) else {
-            return Ok(None);
-        };
-        let shown = escaped(&found.to_string_lossy());
-        let real = found.canonicalize();
-        let real = real.map_err(|cause| Error::io(format_args!("cannot read {shown}"), cause))?;
-        if !real.starts_with(&self.path) {
-            let message = format!("{shown} is a link that leads out of the task's folder");
-            return Err(Error::new(ErrorKind::PermissionDenied, message));
-        }
-        Ok(Some(real))
+        let found = find_in_any_case(&self.path.join(parent), names);
+        found.map(|file| self.confine(&file)).transpose()
     }
 
     pub(super) fn require_file(&self, parent: &str, names: &[&str]) -> Result<PathBuf> {
@@ -106,5 +96,22 @@ impl TaskFolder {
             let message = format!("there is no {}", escaped(&expected.to_string_lossy()));
             Error::new(ErrorKind::NotFound, message)
         })
+    }
+
+    /// The real path of the task's subfolder `name`.
+    pub(super) fn find_folder(&self, name: &str) -> Result<Option<PathBuf>> {
+        let folder = self.path.join(name);
+        folder.is_dir().then(|| self.confine(&folder)).transpose()
+    }
+
+    pub(super) fn confine(&self, path: &Path) -> Result<PathBuf> {
+        let shown = escaped(&path.to_string_lossy());
+        let real = path.canonicalize();
+        let real = real.map_err(|cause| Error::io(format_args!("cannot read {shown}"), cause))?;
+        if !real.starts_with(&self.path) {
+            let message = format!("{shown} is a link that leads out of the task's folder");
+            return Err(Error::new(ErrorKind::PermissionDenied, message));
+        }
+        Ok(real)
     }
 }

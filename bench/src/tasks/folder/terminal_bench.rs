@@ -110,7 +110,7 @@ fn tests(folder: &TaskFolder, settings: &Settings) -> Result<Stage> {
     let from = folder.require_file("", &["run-tests.sh"])?;
     read_script_head(&from)?;
     let mut uploads = vec![Upload::Copy { from, to: GUEST_PATH }];
-    if let Some(from) = folder.find_file("", &["tests"])? {
+    if let Some(from) = folder.find_folder("tests")? {
         uploads.push(Upload::Copy { from, to: TESTS_FOLDER });
     }
     Ok(Stage {

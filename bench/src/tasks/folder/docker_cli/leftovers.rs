@@ -69,7 +69,7 @@ async fn remove(objects: &Objects, kinds: &[Kind]) -> Result<()> {
             Kind::Container => &["rm", "--force", "--volumes"],
             Kind::Network => &["network", "rm"],
             Kind::Volume => &["volume", "rm", "--force"],
-            Kind::Image => &["rmi"],
+            Kind::Image => &["rmi", "--force"],
         };
         outcome = outcome.and(stdout_of(docker(arguments).args(names)).await.map(drop));
         lock(objects).retain(|(other, _)| *other != kind);

@@ -72,13 +72,13 @@ impl<'a> DockerRunner<'a> {
     async fn build(&self, service: &ServiceDescription, network: &Network, is_cold: bool) -> Result<()> {
         let Some(build) = service.build() else { return Ok(()) };
         let name = self.built_image_name(service);
+        self.leftovers.add(Kind::Image, &name);
         let mut command = docker(["build", "--quiet", "--force-rm", "--tag", &name, "--file"]);
         command
             .arg(&build.dockerfile)
             .args(build_options(build, network, is_cold))
             .arg(&build.context);
         stdout_of(command.env("DOCKER_BUILDKIT", if self.client.has_buildkit { "1" } else { "0" })).await?;
-        self.leftovers.add(Kind::Image, &name);
         Ok(())
     }
 

@@ -31,7 +31,7 @@ pub(super) fn read(folder: TaskFolder, text: &str, spec: &Spec) -> Result<Defini
     let mut setup = Vec::from([AGENT_LOGS, VERIFIER_LOGS, ARTIFACTS].map(Upload::OpenFolder));
     let has_recipe = environment.compose_file.is_some() || folder.find_file("environment", &["Dockerfile"])?.is_some();
     if !has_recipe {
-        setup.extend(folder.find_file("", &["environment"])?.map(Upload::IntoWorkdir));
+        setup.extend(folder.find_folder("environment")?.map(Upload::IntoWorkdir));
     }
     Ok(Definition {
         environment,
@@ -86,7 +86,7 @@ fn environment(folder: &TaskFolder, settings: &EnvironmentSettings, spec: &Spec)
     let build_timeout = settings.build_timeout_sec.unwrap_or(DEFAULT_TIMEOUT_SECONDS);
     Ok(Environment {
         project_folder: folder
-            .find_file("", &["environment"])?
+            .find_folder("environment")?
             .unwrap_or_else(|| folder.path.clone()),
         default_services: json!({"main": main}),
         compose_file,
@@ -161,7 +161,7 @@ fn solution(folder: &TaskFolder, settings: &Settings, spec: &Spec) -> Result<Sta
     Ok(Stage {
         uploads: vec![
             Upload::Copy {
-                from: folder.require_file("", &["solution"])?,
+                from: folder.confine(&folder.path.join("solution"))?,
                 to: "/solution",
             },
             Upload::Program {
@@ -192,7 +192,7 @@ fn tests(folder: &TaskFolder, settings: &Settings, spec: &Spec) -> Result<Stage>
     Ok(Stage {
         uploads: vec![
             Upload::Copy {
-                from: folder.require_file("", &["tests"])?,
+                from: folder.confine(&folder.path.join("tests"))?,
                 to: "/tests",
             },
             Upload::Program {
