@@ -86,6 +86,7 @@ pub struct Bench {
     tasks: Vec<Task>,
     cases: Vec<Case>,
     baseline: Option<Baseline>,
+    log_folder: Option<PathBuf>,
     /// The images and the prices are by the backend's name in the report.
     images: BTreeMap<String, String>,
     prices: BTreeMap<String, f64>,
@@ -109,6 +110,7 @@ impl Bench {
             tasks: Vec::new(),
             cases: Vec::new(),
             baseline: None,
+            log_folder: None,
             images: BTreeMap::new(),
             prices: BTreeMap::new(),
             unavailable: Vec::new(),
@@ -145,6 +147,13 @@ impl Bench {
     #[must_use]
     pub fn baseline(mut self, baseline: Baseline) -> Self {
         self.baseline = Some(baseline);
+        self
+    }
+
+    /// Saves the output of each task folder's solution and tests, as `TASK/BACKEND-CASE-RUN.log` in `folder`.
+    #[must_use]
+    pub fn logs(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.log_folder = Some(folder.into());
         self
     }
 

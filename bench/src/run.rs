@@ -8,7 +8,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use sandkit_core::{Backend, Error, ErrorKind, Result, Spec};
 use sandkit_support::lock;
 
-use crate::report::{BASELINE_NAME, BackendResults, LoadRecorder, check_price, distinct_names, unknown_backend};
+use crate::report::{
+    BASELINE_NAME, BackendResults, LoadRecorder, TASKS_OWN_IMAGE, check_price, distinct_names, unknown_backend,
+};
 use crate::{Baseline, Bench, Case, Report, Status, Suite, Task, calls, invalid_input, scale, tasks, workspace};
 
 const MAX_RUNS: usize = 10_000;
@@ -93,7 +95,7 @@ impl Bench {
                 results: BackendResults::new(name, backend),
                 shared_spec: self.spec.clone(),
             };
-            contender.results.image = contender.image.clone().unwrap_or_else(|| "each task's own".into());
+            contender.results.image = contender.image.clone().unwrap_or_else(|| TASKS_OWN_IMAGE.into());
             match self.try_spawn(&mut contender).await {
                 Ok(()) => contenders.push(contender),
                 Err(error) => {
@@ -142,6 +144,7 @@ impl Bench {
             ("task", Suite::Tasks, !self.tasks.is_empty()),
             ("case", Suite::Tasks, !self.cases.is_empty()),
             ("baseline", Suite::Tasks, self.baseline.is_some()),
+            ("logs", Suite::Tasks, self.log_folder.is_some()),
             ("price", Suite::Tasks, !self.prices.is_empty()),
             ("call", Suite::Calls, !self.calls.is_empty()),
             ("count", Suite::Scale, !self.counts.is_empty()),
@@ -217,7 +220,7 @@ impl Bench {
         self.begin_turn(backend.name(), activity);
     }
 
-    fn show_status(&self, backend_name: &str, activity: impl fmt::Display) {
+    pub(crate) fn show_status(&self, backend_name: &str, activity: impl fmt::Display) {
         (self.progress)(&Status {
             backend: backend_name.into(),
             doing: sandkit_core::internal::escaped(&activity.to_string()),

@@ -27,11 +27,19 @@ pub(crate) fn expect_equal<T: PartialEq + Debug>(what: &str, actual: T, expected
     }
 }
 
-/// The end of `text`, on one line.
+/// The end of `text`, in quotes, on one line and without its colours.
 pub(crate) fn excerpt(text: &str) -> String {
-    let text = text.trim();
-    let start = text.ceil_char_boundary(text.len().saturating_sub(MAX_EXCERPT_BYTES));
-    format!("{:?}", &text[start..])
+    let plain = anstream::adapter::strip_str(text).to_string();
+    let plain = plain.trim();
+    let start = plain.ceil_char_boundary(plain.len().saturating_sub(MAX_EXCERPT_BYTES));
+    let ellipsis = if start > 0 { "…" } else { "" };
+    format!("\"{ellipsis}{}\"", on_one_line(&plain[start..]))
+}
+
+/// Puts a bar between the lines of `text`, and leaves the empty ones out.
+pub(crate) fn on_one_line(text: &str) -> String {
+    let lines = text.split(['\n', '\r']).map(str::trim).filter(|line| !line.is_empty());
+    Vec::from_iter(lines).join(" | ")
 }
 
 pub(crate) async fn exec_successfully(sandbox: &Sandbox, command: Command) -> Result<Output> {

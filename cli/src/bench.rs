@@ -79,6 +79,7 @@ async fn measure(choice: &BackendChoice, args: BenchArgs, old_report: Option<&Re
         .on_progress(|status| progress::status(&format!("{}: {}", status.backend, status.doing)));
     bench = set_if_some(bench, args.project, Bench::project);
     bench = set_if_some(bench, args.baseline, Bench::baseline);
+    bench = set_if_some(bench, args.logs, Bench::logs);
     for name_or_path in args.task {
         bench = load_tasks(&name_or_path)?.into_iter().fold(bench, Bench::task);
     }

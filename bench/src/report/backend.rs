@@ -8,9 +8,12 @@ use serde::{Deserialize, Serialize};
 
 use super::{Series, Verdict};
 use crate::invalid_input;
+use crate::workload::on_one_line;
 
 /// What a report calls Docker's command line.
 pub(crate) const BASELINE_NAME: &str = "baseline";
+/// What a report has in place of an image for the tasks that are folders.
+pub(crate) const TASKS_OWN_IMAGE: &str = "each task's own";
 /// The case of a series that only holds the reason why a backend has stopped.
 pub(super) const NOT_MEASURED: &str = "not measured";
 
@@ -57,11 +60,11 @@ impl BackendResults {
         }
     }
 
-    pub(crate) fn for_baseline() -> Self {
+    pub(crate) fn for_baseline(image: Option<&String>) -> Self {
         Self {
             name: BASELINE_NAME.into(),
             isolation: Isolation::SharedKernel.to_string(),
-            image: "each task's own".into(),
+            image: image.map_or(TASKS_OWN_IMAGE, String::as_str).into(),
             ..Self::default()
         }
     }
@@ -80,11 +83,12 @@ impl BackendResults {
     /// Records why `what` was not measured.
     pub(crate) fn give_up(&mut self, what: &str, reason: impl Display) {
         let mut unmeasured = Series::new(what, NOT_MEASURED);
-        unmeasured.failures.push(reason.to_string());
+        unmeasured.failures.push(on_one_line(&reason.to_string()));
         self.series.push(unmeasured);
     }
 
     pub(crate) fn add_caveat(&mut self, caveat: String) {
+        let caveat = on_one_line(&caveat);
         if !self.caveats.contains(&caveat) {
             self.caveats.push(caveat);
         }

@@ -9,6 +9,7 @@ const WIDTH: f64 = 860.0;
 const BARS_X: f64 = 190.0;
 const BARS_WIDTH: f64 = 540.0;
 const ROW_HEIGHT: f64 = 24.0;
+const FOOTNOTE_CHARACTERS: usize = 125;
 const MAX_DOTS: usize = 60;
 const MAX_AXIS_STEPS: f64 = 6.0;
 /// Colours that colour-blind readers can tell apart, from Okabe and Ito's palette and from Tol's, in the order of
@@ -110,7 +111,7 @@ impl Canvas {
         {
             self.draw_rectangle(x, 14.0, colour, name);
             self.draw_text(x + 19.0, "", &name.replace('_', " "));
-            x += 30.0 + 6.5 * name.len() as f64;
+            x += 34.0 + 7.0 * name.len() as f64;
         }
         if x > 12.0 {
             self.y += ROW_HEIGHT;
@@ -188,24 +189,24 @@ impl Report {
             group.retain(|(_, series)| series.case != Case::Unsolved.name());
             // The bars that a reader compares stand together.
             group.sort_by_key(|(_, series)| series.case == Case::Warm.name());
-            let Some((_, first)) = group.first() else { continue };
-            canvas.y += 4.0;
-            canvas.draw_text(12.0, r#"font-weight="bold""#, &first.name);
-            canvas.y += ROW_HEIGHT - 4.0;
             let longest = group
                 .iter()
                 .filter_map(|(_, series)| series.percentile(95))
                 .reduce(f64::max);
-            let axis = Axis::reaching(longest.unwrap_or_default());
+            let (Some((_, first)), Some(longest)) = (group.first(), longest) else {
+                continue;
+            };
+            canvas.y += 4.0;
+            canvas.draw_text(12.0, r#"font-weight="bold""#, &first.name);
+            canvas.y += ROW_HEIGHT - 4.0;
+            let axis = Axis::reaching(longest);
             let top = canvas.y;
             for (backend, series) in group {
                 canvas.draw_series(backend, series, axis.end_ms());
             }
-            if longest.is_some() {
-                canvas.draw_axis(&axis, top);
-            }
+            canvas.draw_axis(&axis, top);
         }
-        for line in self.chart_footnotes() {
+        for line in self.chart_footnotes().iter().flat_map(|note| wrap(note)) {
             canvas.draw_text(12.0, r##"fill="#555" font-size="12""##, &line);
             canvas.y += 17.0;
         }
@@ -228,4 +229,16 @@ impl Report {
         }
         lines
     }
+}
+
+/// SVG does not wrap text by itself.
+fn wrap(text: &str) -> Vec<String> {
+    let mut lines: Vec<String> = Vec::new();
+    for word in text.split(' ') {
+        match lines.last_mut() {
+            Some(line) if line.len() + word.len() < FOOTNOTE_CHARACTERS => line.extend([" ", word]),
+            _ => lines.push(word.into()),
+        }
+    }
+    lines
 }

@@ -1,10 +1,12 @@
 //! Compares two reports, and lists the changes that are larger than the noise.
 
+use std::collections::BTreeMap;
+
 use sandkit_core::Result;
 use sandkit_core::internal::escaped;
 
 use super::{Report, Series, format_number, series_label};
-use crate::invalid_input;
+use crate::{Case, invalid_input};
 
 const MIN_RUNS: usize = 3;
 /// Consecutive runs vary less than runs on different days, so a smaller factor proves nothing.
@@ -16,7 +18,7 @@ fn describe_change(old: &Series, new: &Series) -> Option<String> {
         return Some(format!("{} failures, from {}", new.failures.len(), old.failures.len()));
     }
     if old.runs().min(new.runs()) < MIN_RUNS {
-        if old.runs() + new.runs() == 0 {
+        if old.runs() + new.runs() == 0 || new.case == Case::Unsolved.name() {
             return None;
         }
         return Some(format!("not compared, with fewer than {MIN_RUNS} runs"));
@@ -74,10 +76,11 @@ impl Report {
     }
 
     fn changes_since(&self, old: &Self) -> Vec<String> {
+        let (old_by_label, new_by_label) = (old.series_by_label(), self.series_by_label());
         let mut changes = Vec::new();
         for (backend, series) in self.all_series() {
             let label = series_label(backend, series);
-            let change = match old.find_series(&label) {
+            let change = match old_by_label.get(&label) {
                 Some(old_series) => describe_change(old_series, series),
                 None => Some("new".into()),
             };
@@ -87,18 +90,17 @@ impl Report {
         }
         for (backend, old_series) in old.all_series() {
             let label = series_label(backend, old_series);
-            if self.find_series(&label).is_none() {
+            if !new_by_label.contains_key(&label) {
                 changes.push(format!("  {label}: not measured now"));
             }
         }
         changes
     }
 
-    fn find_series(&self, label: &str) -> Option<&Series> {
-        let (_, series) = self
-            .all_series()
-            .find(|(backend, series)| series_label(backend, series) == label)?;
-        Some(series)
+    fn series_by_label(&self) -> BTreeMap<String, &Series> {
+        self.all_series()
+            .map(|(backend, series)| (series_label(backend, series), series))
+            .collect()
     }
 }
 

@@ -2,11 +2,13 @@
 
 use sandkit_core::internal::escaped;
 
+use super::answer::DIFFERS_MARK;
 use super::table::Row;
 use super::{BackendResults, Report, Series};
 
 /// These columns come last, so that those of release 0.1.0 keep their places.
-const LATER_COLUMNS: [&str; 12] = [
+const LATER_COLUMNS: [&str; 13] = [
+    "differs",
     "verdict",
     "max_ms",
     "time_ratio",
@@ -24,12 +26,13 @@ const LATER_COLUMNS: [&str; 12] = [
 impl Report {
     /// The table as CSV. Each row also has the backend's details, the machine and the series' failures.
     pub fn csv(&self) -> String {
-        let standings = self.standings();
+        let summary = self.summary();
         let caveats = self.caveats();
         let mut writer = ::csv::Writer::from_writer(Vec::new());
         for (index, (backend, series)) in self.all_series().enumerate() {
-            let mut row = self.row(standings.as_ref(), backend, series, |value| format!("{value:.4}"));
+            let mut row = self.row(summary.as_ref(), backend, series, |value| format!("{value:.4}"));
             row.extend(self.context_cells(&caveats, backend, series));
+            split_verdict(&mut row);
             row.sort_by_key(|(name, _)| LATER_COLUMNS.contains(name));
             // Writing cannot fail: the writer is in memory, and every row has the same length.
             if index == 0 {
@@ -61,4 +64,13 @@ fn as_text(cell: &str) -> String {
     let cell = escaped(cell);
     let is_formula = cell.trim_start().starts_with(['=', '+', '-', '@']) && cell.parse::<f64>().is_err();
     if is_formula { format!("'{cell}") } else { cell }
+}
+
+/// Gives the mark of a differing verdict a column of its own, so that either can be filtered by.
+fn split_verdict(row: &mut Row) {
+    if let Some((_, verdict)) = row.iter_mut().find(|(name, _)| *name == "verdict") {
+        let differs = verdict.ends_with(DIFFERS_MARK);
+        *verdict = verdict.trim_end_matches(DIFFERS_MARK).to_owned();
+        row.push(("differs", differs.to_string()));
+    }
 }

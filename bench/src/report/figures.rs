@@ -1,7 +1,7 @@
 //! The numbers that are derived from the runs. Every form of the report takes them from here, under these names.
 
 use super::ratio::Ratio;
-use super::standings::{Standing, Standings};
+use super::summary::{BackendSummary, Summary};
 use super::{BackendResults, Report, Series};
 use crate::{Case, Suite};
 
@@ -17,43 +17,38 @@ fn with_interval([value, low, high]: [&'static str; 3], ratio: Option<Ratio>) ->
 }
 
 const TIME_RATIO: [&str; 3] = ["time_ratio", "time_ratio_low", "time_ratio_high"];
+const OVERHEAD_RATIO: [&str; 3] = ["overhead_ratio", "overhead_ratio_low", "overhead_ratio_high"];
 
-impl Standings<'_> {
+impl<'a> Summary<'a> {
     /// The figures of one backend over all tasks.
-    pub(super) fn backend_figures(&self, standing: &Standing) -> Figures {
-        let baseline = self.baseline_for(standing);
-        let case = self.main_case;
+    pub(super) fn backend_figures(&self, backend: &BackendSummary<'a>) -> Figures {
+        let baseline = self.baseline_for(backend);
+        let main_time = self.mean(backend, self.main_case, Series::median);
         let mut figures = vec![
             ("tasks", Some(self.tasks.len() as f64)),
-            ("tasks_passed", Some(standing.passed_count() as f64)),
-            ("cold_ms", self.mean(standing, Case::Cold, Series::median)),
-            ("warm_ms", self.mean(standing, Case::Warm, Series::median)),
+            ("tasks_passed", Some(backend.passed_count() as f64)),
+            ("cold_ms", self.mean(backend, Case::Cold, Series::median)),
+            ("warm_ms", self.mean(backend, Case::Warm, Series::median)),
             (
                 "median_time_ratio",
-                baseline.and_then(|baseline| standing.median_time_ratio(baseline, case)),
+                baseline.and_then(|baseline| self.median_time_ratio(backend, baseline)),
             ),
-            ("overhead_ms", self.mean(standing, Case::Warm, Series::overhead)),
-            (
-                "overhead_ratio",
-                baseline.and_then(|baseline| standing.overhead_ratio(baseline)),
-            ),
-            (
-                "cost",
-                standing.results.cost_of(self.mean(standing, case, Series::median)),
-            ),
+            ("overhead_ms", self.mean(backend, Case::Warm, Series::overhead)),
+            ("cost", backend.results.cost_of(main_time)),
         ];
-        figures.extend(with_interval(
-            TIME_RATIO,
-            baseline.and_then(|baseline| standing.time_ratio(baseline, case)),
-        ));
+        let time_ratio = baseline.and_then(|baseline| self.time_ratio(backend, baseline));
+        let overhead_ratio = baseline.and_then(|baseline| self.overhead_ratio(backend, baseline));
+        figures.extend(with_interval(TIME_RATIO, time_ratio));
+        figures.extend(with_interval(OVERHEAD_RATIO, overhead_ratio));
         figures
     }
 
     /// The figures of one case of a task.
     pub(super) fn task_figures(&self, backend: &BackendResults, series: &Series) -> Figures {
         let baseline = self
-            .find(&backend.name)
-            .and_then(|standing| self.baseline_for(standing));
+            .baseline
+            .as_ref()
+            .filter(|baseline| baseline.name() != backend.name);
         let baseline_series = baseline.and_then(|baseline| baseline.series(&series.name, &series.case));
         let mut figures = with_interval(
             TIME_RATIO,
@@ -82,13 +77,13 @@ impl Report {
     /// Writes the figures into the data, for the readers of the JSON form.
     pub(super) fn store_figures(&mut self) {
         let source = self.clone();
-        let standings = Standings::new(&source);
+        let summary = Summary::new(&source);
         for backend in self.data.backends.iter_mut().chain(&mut self.data.baseline) {
             let mut all_series = backend.series.clone();
             for series in &mut all_series {
                 let mut figures = vec![("median_ms", series.median()), ("p99_ms", series.p99())];
                 match source.suite() {
-                    Suite::Tasks => figures.extend(standings.task_figures(backend, series)),
+                    Suite::Tasks => figures.extend(summary.task_figures(backend, series)),
                     Suite::Calls => figures.extend(call_figures(backend, series)),
                     Suite::Scale | Suite::Workspace => {}
                 }
@@ -97,16 +92,12 @@ impl Report {
                     .for_each(|(name, value)| series.set_figure(name, value));
             }
             backend.series = all_series;
-            if let Some(standing) = standings.find(&backend.name).filter(|_| source.suite() == Suite::Tasks) {
-                let figures = standings.backend_figures(standing).into_iter();
+            if let Some(summed) = summary.find(&backend.name).filter(|_| source.suite() == Suite::Tasks) {
+                let figures = summary.backend_figures(summed).into_iter();
                 backend.figures = figures
                     .filter_map(|(name, value)| Some((name.to_owned(), value?)))
                     .collect();
-                backend.differs = standings
-                    .differing_tasks(standing)
-                    .into_iter()
-                    .map(String::from)
-                    .collect();
+                backend.differs = summary.differing_tasks(summed).into_iter().map(String::from).collect();
             }
         }
     }

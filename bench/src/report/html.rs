@@ -1,8 +1,8 @@
 //! Renders a report as one self-contained HTML page.
 
-use super::Report;
 use super::answer::DIFFERS_MARK;
 use super::table::WORD_COLUMNS;
+use super::{Report, Verdict};
 
 const STYLE: &str = "body { font: 15px/1.45 system-ui, sans-serif; color: #111; background: #fff; max-width: 84em; margin: 2em auto; padding: 0 1em }
 svg { max-width: 100%; height: auto }
@@ -14,6 +14,7 @@ th, td { padding: .2em .6em; text-align: right; border-bottom: 1px solid #ddd }
 td { white-space: nowrap }
 .words, .verdicts td, .verdicts th { text-align: left }
 .summary { font-size: 16px }
+.passed { color: #117733 }
 .differs { color: #c00; font-weight: bold }
 .legend { color: #555; font-size: 13px }";
 
@@ -45,7 +46,13 @@ fn table(class: &str, rows: &[Vec<String>]) -> String {
             } else {
                 "number"
             };
-            let mark = if cell.ends_with(DIFFERS_MARK) { " differs" } else { "" };
+            let mark = if cell.ends_with(DIFFERS_MARK) {
+                " differs"
+            } else if *cell == Verdict::Passed.to_string() {
+                " passed"
+            } else {
+                ""
+            };
             html += &format!(r#"<{tag} class="{alignment}{mark}">{}</{tag}>"#, escape_text(cell));
         }
         html += "</tr>\n";
@@ -56,13 +63,13 @@ fn table(class: &str, rows: &[Vec<String>]) -> String {
 impl Report {
     /// An HTML page with the answer, each failure, the chart, the table, and the machine and backends.
     pub fn html(&self) -> String {
-        let answer = self.standings().map(|standings| {
+        let answer = self.summary().map(|summary| {
             format!(
                 r#"{}<ul>{}</ul><p class="legend">{}</p><h2>Verdicts</h2>{}"#,
-                table("summary", &standings.summary_rows()),
-                elements("li", &standings.sentences()),
-                escape_text(&standings.summary_legend()),
-                table("verdicts", &standings.verdict_rows()),
+                table("summary", &summary.summary_rows()),
+                elements("li", &summary.sentences()),
+                escape_text(&summary.summary_legend().join(" ")),
+                table("verdicts", &summary.verdict_rows()),
             )
         });
         let answer = answer.unwrap_or_default();
@@ -72,7 +79,10 @@ impl Report {
         let legend = self.legend();
         let figures = table("figures", &self.rows());
         let context_items = elements("li", &self.context_lines());
-        let failure_items = elements("li", &self.failure_lines());
+        let failure_section = match &*elements("li", &self.failure_lines()) {
+            "" => String::new(),
+            items => format!(r#"<h2>Failures and warnings</h2><ul class="troubles">{items}</ul>"#),
+        };
         format!(
             r#"<!DOCTYPE html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
@@ -80,8 +90,8 @@ impl Report {
 <h1>sandkit bench: {suite}</h1>
 {answer}
 <h2>What was measured</h2><ul>{context_items}<li>Failed runs: {failures}</li></ul>
-<ul class="troubles">{failure_items}</ul>
 <h2>Times</h2>{chart}
+{failure_section}
 <h2>Figures</h2><p class="legend">{legend}</p>
 {figures}
 </html>"#

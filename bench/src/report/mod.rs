@@ -11,7 +11,7 @@ mod load;
 mod machine;
 mod ratio;
 mod series;
-mod standings;
+mod summary;
 mod table;
 mod verdict;
 
@@ -19,7 +19,9 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::SystemTime;
 
-pub(crate) use backend::{BASELINE_NAME, BackendResults, check_price, distinct_names, unknown_backend};
+pub(crate) use backend::{
+    BASELINE_NAME, BackendResults, TASKS_OWN_IMAGE, check_price, distinct_names, unknown_backend,
+};
 use load::Load;
 pub(crate) use load::LoadRecorder;
 use machine::Machine;
@@ -27,7 +29,7 @@ pub(crate) use machine::used_memory;
 use sandkit_core::Result;
 use serde::{Deserialize, Serialize};
 pub(crate) use series::{Phase, Phases, Series, median};
-use standings::Standings;
+use summary::Summary;
 pub(crate) use verdict::Verdict;
 
 use crate::{Suite, invalid_input};
@@ -178,8 +180,8 @@ impl Report {
     }
 
     /// `None` for any suite but `tasks`.
-    fn standings(&self) -> Option<Standings<'_>> {
-        (self.suite() == Suite::Tasks).then(|| Standings::new(self))
+    fn summary(&self) -> Option<Summary<'_>> {
+        (self.suite() == Suite::Tasks).then(|| Summary::new(self))
     }
 
     /// The warnings that apply to every figure in the report.

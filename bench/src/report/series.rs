@@ -8,6 +8,7 @@ use sandkit_core::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::Case;
+use crate::workload::on_one_line;
 
 /// A part of a task's time.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -111,7 +112,7 @@ impl Series {
     }
 
     pub(crate) fn fail(&mut self, error: Error) {
-        self.failures.push(error.to_string());
+        self.failures.push(on_one_line(&error.to_string()));
     }
 
     pub(crate) fn runs(&self) -> usize {
@@ -134,17 +135,21 @@ impl Series {
         self.percentile(99).filter(|_| self.runs() >= MIN_RUNS_FOR_P99)
     }
 
-    /// For a warm run of a task folder, the median time outside the solution and the tests.
+    /// For the warm runs of a task folder, each run's time outside the solution and the tests.
     ///
     /// A cold run has no such figure, since its build runs the task's own commands too.
-    pub(super) fn overhead(&self) -> Option<f64> {
+    pub(super) fn overheads(&self) -> Option<Vec<f64>> {
         let (solution, tests) = (
             self.phases_ms.get(&Phase::Solution)?,
             self.phases_ms.get(&Phase::Tests)?,
         );
         let runs = self.times_ms.iter().zip(solution).zip(tests);
         let overheads = Vec::from_iter(runs.map(|((total, solution), tests)| total - solution - tests));
-        median(&overheads).filter(|_| self.case == Case::Warm.name())
+        (self.case == Case::Warm.name()).then_some(overheads)
+    }
+
+    pub(super) fn overhead(&self) -> Option<f64> {
+        median(&self.overheads()?)
     }
 
     /// The phase's time in the median run, so that the phases add up to the median.

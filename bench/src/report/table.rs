@@ -4,9 +4,9 @@ use sandkit_core::internal::escaped;
 
 use super::figures::{Figures, call_figures};
 use super::series::PHASES;
-use super::standings::Standings;
+use super::summary::Summary;
 use super::{BackendResults, Report, Series, format_cost, format_number};
-use crate::Suite;
+use crate::{Case, Suite};
 
 /// The columns that hold words, and are aligned left.
 pub(super) const WORD_COLUMNS: [&str; 6] = ["backend", "name", "case", "verdict", "isolation", "task"];
@@ -29,7 +29,7 @@ pub(super) fn without_empty_columns(rows: Vec<Row>) -> Vec<Vec<String>> {
 }
 
 impl Report {
-    fn figures(&self, standings: Option<&Standings>, backend: &BackendResults, series: &Series) -> Figures {
+    fn figures(&self, summary: Option<&Summary>, backend: &BackendResults, series: &Series) -> Figures {
         let stored = |name: &'static str| (name, series.figures.get(name).copied());
         let mut figures = vec![
             ("min_ms", series.percentile(0)),
@@ -40,9 +40,9 @@ impl Report {
         match self.suite() {
             Suite::Tasks => {
                 figures.extend(
-                    standings
+                    summary
                         .into_iter()
-                        .flat_map(|standings| standings.task_figures(backend, series)),
+                        .flat_map(|summary| summary.task_figures(backend, series)),
                 );
                 figures.extend(PHASES.map(|(phase, name)| (name, series.phase(phase))));
             }
@@ -55,7 +55,7 @@ impl Report {
 
     pub(super) fn row(
         &self,
-        standings: Option<&Standings>,
+        summary: Option<&Summary>,
         backend: &BackendResults,
         series: &Series,
         format_figure: fn(f64) -> String,
@@ -65,17 +65,19 @@ impl Report {
             ("name", series.name.clone()),
             ("case", series.case.clone()),
         ];
-        if let Some(standings) = standings {
-            let verdict = standings
+        if let Some(summary) = summary {
+            // The verdict is the task's, which a run without the solution would only seem to contradict.
+            let summed = summary
                 .find(&backend.name)
-                .map(|standing| standings.verdict_cell(standing, &series.name));
+                .filter(|_| series.case != Case::Unsolved.name());
+            let verdict = summed.map(|summed| summary.verdict_cell(summed, &series.name));
             row.push(("verdict", verdict.unwrap_or_default()));
         }
         row.extend([
             ("runs", series.runs().to_string()),
             ("failed", series.failures.len().to_string()),
         ]);
-        for (name, value) in self.figures(standings, backend, series) {
+        for (name, value) in self.figures(summary, backend, series) {
             let format = if name == "cost" { format_cost } else { format_figure };
             row.push((name, value.map(format).unwrap_or_default()));
         }
@@ -84,22 +86,20 @@ impl Report {
 
     /// The heading, and then a row for each series. The backends of one task stand together.
     pub(super) fn rows(&self) -> Vec<Vec<String>> {
-        let standings = self.standings();
-        let ordered = match standings {
+        let summary = self.summary();
+        let ordered = match summary {
             Some(_) => self.series_by_name().concat(),
             None => self.all_series().collect(),
         };
         let rows = ordered
             .into_iter()
-            .map(|(backend, series)| self.row(standings.as_ref(), backend, series, format_number));
+            .map(|(backend, series)| self.row(summary.as_ref(), backend, series, format_number));
         without_empty_columns(rows.collect())
     }
 
     pub(super) fn legend(&self) -> &'static str {
         match self.suite() {
-            Suite::Tasks => {
-                "Phases are in ms, from the median run. A warm run has a prepared pool, or a full build cache."
-            }
+            Suite::Tasks => "Phases are in ms, from the median run. `runs` counts those with the right result.",
             Suite::Calls => "A ratio is the baseline's median time over sandkit's, with the ends of its 95% interval.",
             Suite::Scale => "A sandbox's time runs from the moment that all are asked for, to its first result.",
             Suite::Workspace => {
@@ -111,15 +111,9 @@ impl Report {
     /// The report as text for a terminal: the answer, what was measured, an aligned table, and each failure.
     pub fn table(&self) -> String {
         let mut paragraphs = Vec::new();
-        if let Some(standings) = self.standings() {
-            paragraphs.push(align(&standings.summary_rows()));
-            paragraphs.push(
-                standings
-                    .sentences()
-                    .into_iter()
-                    .chain([standings.summary_legend()])
-                    .collect(),
-            );
+        if let Some(summary) = self.summary() {
+            paragraphs.push([align(&summary.summary_rows()), summary.summary_legend()].concat());
+            paragraphs.push(summary.sentences());
         }
         paragraphs.push(self.context_lines());
         paragraphs.push(align(&self.rows()));

@@ -56,9 +56,12 @@ pub(crate) struct BenchArgs {
     /// Only these cases of each task: cold, warm, unsolved
     #[arg(long, value_name = "NAME,…", value_delimiter = ',')]
     pub(crate) case: Vec<Case>,
-    /// What a task folder is compared with: docker (its command line), unfiltered (the same, with no allow-list) or none [default: docker]
+    /// What a task folder is compared with: docker (it also runs in a plain container), unfiltered (the same, with no allow-list) or none [default: docker]
     #[arg(long, value_name = "NAME")]
     pub(crate) baseline: Option<Baseline>,
+    /// Save the output of each task folder's solution and tests here
+    #[arg(long, value_name = "FOLDER")]
+    pub(crate) logs: Option<PathBuf>,
     /// One backend's own image; for a task folder it replaces the main service's, and {task} is the task's name
     #[arg(long, value_name = "BACKEND=IMAGE", value_parser = values::key_and_value)]
     pub(crate) image_for: Vec<(String, String)>,
@@ -78,7 +81,7 @@ pub(crate) struct BenchArgs {
     #[arg(long, value_name = "N")]
     pub(crate) runs: Option<NonZero<usize>>,
     /// Measure nothing, and show the report that --json printed
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["suite", "task", "case", "baseline", "image_for", "call", "count", "project", "runs", "SpecArgs"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["suite", "task", "case", "baseline", "logs", "image_for", "call", "count", "project", "runs", "SpecArgs"])]
     pub(crate) from: Option<PathBuf>,
     /// Also say what moved since this report
     #[arg(long, value_name = "OLD.json")]

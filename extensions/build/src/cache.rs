@@ -7,6 +7,7 @@
 //! scratch-v1/          the root file system for `FROM scratch`
 //! ```
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
 use std::path::PathBuf;
@@ -20,7 +21,7 @@ use crate::options::unnamed_prefix;
 
 /// The label of the snapshots and the volumes that make up the build cache.
 pub const CACHE_LABEL: &str = "sandkit.build-cache";
-/// The label that a step's snapshot also has if its build has a cache scope.
+/// The label that those also have if their build has a cache scope.
 pub(crate) const SCOPE_LABEL: &str = "sandkit.build-cache-scope";
 
 pub(crate) fn digest_of(text: &str) -> String {
@@ -93,10 +94,36 @@ pub(crate) async fn scratch_image(backend: &Backend) -> Result<String> {
 /// Returns the size of the deleted snapshots, of which a part may have been shared.
 pub async fn prune_cache(backend: &Backend) -> Result<ByteSize> {
     let cache = Cache::open_and_lock(backend, File::lock).await?;
+    let freed = remove_stored(backend, None).await?;
+    // The keys stay, since other backends' snapshots may still be behind them. Their locks are free now.
+    blocking(move || {
+        for entry in cache.folder.read_dir().map_err(cache_error)? {
+            let path = entry.map_err(cache_error)?.path();
+            if path.extension().is_some() {
+                fs::remove_file(path).map_err(cache_error)?;
+            }
+        }
+        Ok(freed)
+    })
+    .await
+}
+
+/// Like [`prune_cache`], for the builds that had this [`cache_scope`](crate::Build::cache_scope). No such build may be
+/// running.
+pub async fn prune_cache_scope(backend: &Backend, scope: &str) -> Result<ByteSize> {
+    remove_stored(backend, Some(scope)).await
+}
+
+/// Without a scope, removes what the builds of every scope have stored. Returns the size of the snapshots.
+async fn remove_stored(backend: &Backend, scope: Option<&str>) -> Result<ByteSize> {
+    let is_wanted = |labels: &BTreeMap<String, String>| {
+        labels.contains_key(CACHE_LABEL)
+            && scope.is_none_or(|scope| labels.get(SCOPE_LABEL).is_some_and(|own| own == scope))
+    };
     let mut freed_bytes = 0;
     if backend.capabilities().supports(Capability::SnapshotLabels) {
         for snapshot in backend.snapshots().await? {
-            if snapshot.labels.contains_key(CACHE_LABEL) {
+            if is_wanted(&snapshot.labels) {
                 none_if_not_found(backend.delete_snapshot(&snapshot.id).await)?;
                 freed_bytes += snapshot.size.as_u64();
             }
@@ -107,7 +134,7 @@ pub async fn prune_cache(backend: &Backend) -> Result<ByteSize> {
             .volumes()
             .await?
             .iter()
-            .filter(|volume| volume.labels.contains_key(CACHE_LABEL))
+            .filter(|volume| is_wanted(&volume.labels))
         {
             match backend.remove_volume(&volume.name).await {
                 Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::InUse) => {}
@@ -115,33 +142,6 @@ pub async fn prune_cache(backend: &Backend) -> Result<ByteSize> {
             }
         }
     }
-    remove_unnamed_images(backend, None).await?;
-    // The keys stay, since other backends' snapshots may still be behind them. Their locks are free now.
-    blocking(move || {
-        for entry in cache.folder.read_dir().map_err(cache_error)? {
-            let path = entry.map_err(cache_error)?.path();
-            if path.extension().is_some() {
-                fs::remove_file(path).map_err(cache_error)?;
-            }
-        }
-        Ok(ByteSize::bytes(freed_bytes))
-    })
-    .await
-}
-
-/// Deletes the results of the steps, and the images that nobody named, of the builds that had this
-/// [`cache_scope`](crate::Build::cache_scope). No such build may be running.
-pub async fn prune_cache_scope(backend: &Backend, scope: &str) -> Result<()> {
-    for snapshot in backend.snapshots().await? {
-        if snapshot.labels.get(SCOPE_LABEL).is_some_and(|label| label == scope) {
-            none_if_not_found(backend.delete_snapshot(&snapshot.id).await)?;
-        }
-    }
-    remove_unnamed_images(backend, Some(scope)).await
-}
-
-/// Without a scope, removes those of every scope.
-async fn remove_unnamed_images(backend: &Backend, scope: Option<&str>) -> Result<()> {
     let prefix = unnamed_prefix(scope);
     for image in backend.images().await? {
         if image.name.starts_with(&prefix) {
@@ -152,7 +152,7 @@ async fn remove_unnamed_images(backend: &Backend, scope: Option<&str>) -> Result
             }
         }
     }
-    Ok(())
+    Ok(ByteSize::bytes(freed_bytes))
 }
 
 fn cache_error(cause: io::Error) -> Error {

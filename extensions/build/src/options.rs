@@ -7,10 +7,10 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use sandkit_core::internal::{blocking, with_default_tag};
-use sandkit_core::{Backend, ByteSize, Capability, Network, Result, Secret, Spec};
+use sandkit_core::{Backend, ByteSize, Capability, Error, ErrorKind, Network, Result, Secret, Spec};
 
 use crate::cache::digest_of;
-use crate::dockerfile::Dockerfile;
+use crate::dockerfile::{Dockerfile, Instruction, unsupported};
 use crate::events::{BuildEvent, Listener};
 use crate::plan::Outline;
 use crate::{execute, locate, plan};
@@ -128,8 +128,8 @@ impl Build {
         self
     }
 
-    /// Shares cached steps only with builds of the same scope, so that
-    /// [`prune_cache_scope`](crate::prune_cache_scope) can delete those steps alone.
+    /// Shares cached steps and cache mounts only with builds of the same scope, so that
+    /// [`prune_cache_scope`](crate::prune_cache_scope) can delete those alone.
     #[must_use]
     pub fn cache_scope(mut self, scope: impl Into<String>) -> Self {
         self.cache_scope = Some(scope.into());
@@ -204,16 +204,40 @@ impl Build {
         Ok(outline.images.into_iter().collect())
     }
 
+    /// Fails if Docker's own builder could be made to fetch from the host's network, whatever the steps' network is.
+    ///
+    /// The classic builder also runs the stages that the target does not need, so every stage is checked.
+    #[doc(hidden)]
+    pub async fn check_for_docker(&self) -> Result<()> {
+        let dockerfile = self.read_dockerfile().await?;
+        // Such an argument can name an image that BuildKit runs in place of its own reader of Dockerfiles.
+        if self.args.keys().any(|name| name.starts_with("BUILDKIT_")) {
+            return Err(unsupported("an argument for BuildKit", "remove it"));
+        }
+        for (origin, instruction) in dockerfile.stages.iter().flat_map(|stage| &stage.instructions) {
+            let may_be_remote = |source: &String| source.contains(['$', ':', '@']);
+            let refusal = match instruction {
+                Instruction::Unsupported { message, fix } => Error::new(ErrorKind::Unsupported, message).with_fix(fix),
+                Instruction::Copy(copy) if copy.unpacks_archives && copy.sources.iter().any(may_be_remote) => {
+                    unsupported("an ADD whose source could be a URL", "use COPY")
+                }
+                _ => continue,
+            };
+            return Err(origin.blame(refusal));
+        }
+        Ok(())
+    }
+
     /// Builds the image, and stores it as `name`. An earlier image of that name is replaced once the build has succeeded.
     ///
     /// # Errors
     ///
     /// An error about an instruction starts with the Dockerfile's name and the line.
     ///
-    /// - [`InvalidInput`](sandkit_core::ErrorKind::InvalidInput), [`Unsupported`](sandkit_core::ErrorKind::Unsupported),
-    ///   [`LimitExceeded`](sandkit_core::ErrorKind::LimitExceeded) or [`NotFound`](sandkit_core::ErrorKind::NotFound)
+    /// - [`InvalidInput`](ErrorKind::InvalidInput), [`Unsupported`](ErrorKind::Unsupported),
+    ///   [`LimitExceeded`](ErrorKind::LimitExceeded) or [`NotFound`](ErrorKind::NotFound)
     ///   for the Dockerfile or its context, before the first step runs.
-    /// - [`BuildFailed`](sandkit_core::ErrorKind::BuildFailed), with the end of the output, if a `RUN` fails.
+    /// - [`BuildFailed`](ErrorKind::BuildFailed), with the end of the output, if a `RUN` fails.
     /// - Those of [`Backend::spawn`].
     pub async fn run(&self, backend: &Backend, name: &str) -> Result<BuildReport> {
         for capability in [Capability::Images, Capability::FilesSnapshot, Capability::Commit] {

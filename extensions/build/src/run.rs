@@ -8,7 +8,7 @@ use sandkit_core::{
     Command, Error, ErrorKind, Event, FileKind, GuestPath, Mount, Network, Outcome, Result, Sandbox, SnapshotId, Volume,
 };
 
-use crate::cache::{CACHE_LABEL, Cache, digest_of};
+use crate::cache::{CACHE_LABEL, Cache, SCOPE_LABEL, digest_of};
 use crate::dockerfile::Origin;
 use crate::guest_files::{self, Owner};
 use crate::plan::{CacheMount, MountOwner, RunStep, SecretMount};
@@ -50,7 +50,12 @@ pub(crate) async fn perform(
     let mut mounts = Vec::new();
     let mut mount_point_folders = BTreeSet::new();
     for mount in &step.caches {
-        let volume = Volume::new(volume_name(mount)).unshared().label(CACHE_LABEL, "mount");
+        let mut volume = Volume::new(volume_name(build, mount))
+            .unshared()
+            .label(CACHE_LABEL, "mount");
+        if let Some(scope) = &build.cache_scope {
+            volume = volume.label(SCOPE_LABEL, scope);
+        }
         let name = stage.backend.create_volume(volume).await?.name;
         let target = sandbox.files().real_path(&mount.target).await?;
         mount_point_folders.extend(guest_files::missing_paths(&sandbox.files(), &target).await?);
@@ -63,7 +68,8 @@ pub(crate) async fn perform(
     }
     // The locks are taken in the order of their names, so that two builds never wait for each other.
     let mut locks = Vec::new();
-    for name in BTreeSet::from_iter(step.caches.iter().filter(|mount| mount.is_exclusive).map(volume_name)) {
+    let exclusive_mounts = step.caches.iter().filter(|mount| mount.is_exclusive);
+    for name in BTreeSet::from_iter(exclusive_mounts.map(|mount| volume_name(build, mount))) {
         locks.push(cache.slot(&name).await?);
     }
     sandbox = stage.restart_with(mounts).await?;
@@ -87,9 +93,15 @@ pub(crate) async fn perform(
 }
 
 /// As in BuildKit, mounts with different owners do not share their content.
-fn volume_name(mount: &CacheMount) -> String {
+fn volume_name(build: &Build, mount: &CacheMount) -> String {
     let MountOwner { uid, gid, mode } = mount.owner;
-    let digest = digest_of(&format!("{uid} {gid} {mode} {}", mount.id));
+    // The scope comes first, where no mount's id can imitate it.
+    let scope = build
+        .cache_scope
+        .as_ref()
+        .map(|scope| format!("{scope:?} "))
+        .unwrap_or_default();
+    let digest = digest_of(&format!("{scope}{uid} {gid} {mode} {}", mount.id));
     format!("sandkit-build-{}", &digest[..VOLUME_HASH_DIGITS])
 }
 

@@ -19,6 +19,8 @@ use crate::start::{reachable_names, service_spec};
 pub struct Harness {
     /// What every service's spec starts from. Its settings win over the files' keys.
     pub spec: Spec,
+    /// The service that takes the commands. Another one may fail, unless its health or its completion is awaited.
+    pub main_service: String,
     /// What the builds may contact.
     pub build_network: Network,
     /// Where the files' relative paths start.

@@ -13,6 +13,7 @@ use super::{harbor, terminal_bench};
 use crate::invalid_input;
 
 const MAX_SETTINGS_SIZE: ByteSize = ByteSize::mib(1);
+const QUERY_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_TIMEOUT: Duration = Duration::from_secs(7 * 24 * 3600);
 /// How much of a script is searched for the end of its first line.
 const SCRIPT_HEAD_BYTES: u64 = 4096;
@@ -44,7 +45,7 @@ pub(super) struct Environment {
     /// The services that the layout's own harness would supply. The task's compose file applies over them.
     pub(super) default_services: serde_json::Value,
     pub(super) compose_file: Option<PathBuf>,
-    pub(super) variables: Vec<(&'static str, String)>,
+    pub(super) variables: Vec<(String, String)>,
     /// The variables that each name an empty folder for logs, which the compose file may mount.
     pub(super) log_variables: &'static [&'static str],
     /// The service in which the solution and the tests run.
@@ -59,6 +60,8 @@ pub(super) struct Environment {
 pub(super) struct Stage {
     pub(super) uploads: Vec<Upload>,
     pub(super) script: Script,
+    /// The guest file that has the output while the script runs.
+    pub(super) log: String,
 }
 
 /// Each guest path is absolute.
@@ -91,7 +94,25 @@ impl Definition {
             Layout::Harbor => harbor::read(folder, &text, spec),
             Layout::TerminalBench => terminal_bench::read(folder, &text, spec),
         };
-        definition.map_err(|error| error.with_context(escaped(&file.to_string_lossy())))
+        let mut definition = definition.map_err(|error| error.with_context(escaped(&file.to_string_lossy())))?;
+        // What the user has set for every service wins over the task's settings.
+        for script in [&mut definition.solution.script, &mut definition.tests.script] {
+            script.env.retain(|name, _| !spec.get_env().contains_key(name));
+            script.user.take_if(|_| spec.get_user().is_some());
+        }
+        Ok(definition)
+    }
+}
+
+impl Script {
+    /// A line that ends at once, as the service's own user.
+    pub(super) fn query(line: String) -> Self {
+        Self {
+            line,
+            user: None,
+            env: BTreeMap::new(),
+            timeout: QUERY_TIMEOUT,
+        }
     }
 }
 
@@ -99,7 +120,11 @@ impl Definition {
 ///
 /// The output goes through the file `log`, so that a server which the command leaves running holds no pipe open.
 pub(super) fn logged(command: &str, log: &str) -> String {
-    format!("{command} >{log} 2>&1; code=$?; tail -c {} {log}", MAX_OUTPUT.as_u64())
+    format!("{command} >{log} 2>&1; code=$?; {}", print_log(log))
+}
+
+pub(super) fn print_log(log: &str) -> String {
+    format!("tail -c {} {log}", MAX_OUTPUT.as_u64())
 }
 
 /// The start of a script. Refuses a script that no shell would read as its author meant.

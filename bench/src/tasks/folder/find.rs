@@ -1,5 +1,6 @@
 //! Finds the folders that hold a task.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use sandkit_core::internal::{escaped, find_in_any_case};
@@ -54,6 +55,7 @@ pub(crate) fn find(root: &Path) -> Result<Vec<TaskFolder>> {
     let root = root.canonicalize().map_err(unreadable)?;
     let mut walk = WalkDir::new(&root).max_depth(MAX_DEPTH).sort_by_file_name().into_iter();
     let mut tasks = Vec::new();
+    let mut paths_below_root = Vec::new();
     while let Some(entry) = walk.next() {
         let entry = entry.map_err(|cause| unreadable(cause.into()))?;
         let name = entry.file_name().to_string_lossy();
@@ -61,6 +63,8 @@ pub(crate) fn find(root: &Path) -> Result<Vec<TaskFolder>> {
         // A set may be made of links to its tasks.
         let layout = Layout::of(entry.path()).filter(|_| !is_hidden);
         if let Some(layout) = layout {
+            let path = entry.path().strip_prefix(&root).unwrap_or(entry.path());
+            paths_below_root.push(path.to_string_lossy().into_owned());
             tasks.push(TaskFolder {
                 name: name.into_owned(),
                 path: entry.path().canonicalize().map_err(unreadable)?,
@@ -79,7 +83,19 @@ pub(crate) fn find(root: &Path) -> Result<Vec<TaskFolder>> {
         let error = Error::new(ErrorKind::NotFound, format!("there is no task in {shown_root}"));
         return Err(error.with_fix("name a folder that has a task.toml or a task.yaml, or a folder of such folders"));
     }
-    Ok(tasks)
+    Ok(with_distinct_names(tasks, &paths_below_root))
+}
+
+/// Tasks that share a name go by their paths instead.
+fn with_distinct_names(mut tasks: Vec<TaskFolder>, paths: &[String]) -> Vec<TaskFolder> {
+    let mut counts = BTreeMap::new();
+    for task in &tasks {
+        *counts.entry(task.name.clone()).or_insert(0) += 1;
+    }
+    for (task, path) in tasks.iter_mut().zip(paths).filter(|(task, _)| counts[&task.name] > 1) {
+        task.name.clone_from(path);
+    }
+    tasks
 }
 
 /// A task may come from a stranger, so each of these refuses a link that leads out of the task's folder.

@@ -19,7 +19,6 @@ pub(super) enum Grade {
 
 pub(super) fn grade(layout: Layout, tests: &ScriptOutput) -> Grade {
     let fault = match layout {
-        _ if tests.code.is_none() => Some("the tests timed out".into()),
         Layout::Harbor => reward_fault(tests.stderr.trim()),
         Layout::TerminalBench => pytest_fault(&tests.stdout),
     };
@@ -34,29 +33,35 @@ fn reward_fault(reward: &str) -> Option<String> {
         return Some("the tests wrote no reward".into());
     }
     let numbers = match serde_json::from_str::<BTreeMap<String, Value>>(reward) {
-        Ok(named) if named.contains_key("reward") => vec![named["reward"].as_f64()],
-        Ok(named) => named.values().map(Value::as_f64).collect(),
+        Ok(named) if named.contains_key("reward") => vec![as_number(&named["reward"])],
+        Ok(named) => named.values().map(as_number).collect(),
         Err(_) => vec![reward.parse().ok().filter(|number: &f64| number.is_finite())],
     };
     let is_full = !numbers.is_empty() && numbers.iter().all(|number| *number >= Some(1.0));
     (!is_full).then(|| format!("the reward is {}", excerpt(reward)))
 }
 
-/// Goes by the summary that `pytest -rA` prints. The exit code of the tests' script does not count.
+fn as_number(value: &Value) -> Option<f64> {
+    value.as_bool().map(f64::from).or(value.as_f64())
+}
+
+/// Goes by the summary that `pytest -rA` prints, in which a test's last line counts. The script's exit code does not.
 fn pytest_fault(output: &str) -> Option<String> {
+    let output = anstream::adapter::strip_str(output).to_string();
     let summary = output.split_once(PYTEST_SUMMARY).map_or("", |(_, summary)| summary);
-    let (mut passed, mut failed) = (0, 0);
-    for (status, _) in summary.lines().filter_map(|line| line.trim().split_once(' ')) {
+    let mut has_passed = BTreeMap::new();
+    for (status, test) in summary.lines().filter_map(|line| line.trim().split_once(' ')) {
         match status.trim_end_matches(':') {
-            "PASSED" | "XFAIL" | "SKIPPED" => passed += 1,
-            "FAILED" | "XPASS" | "ERROR" => failed += 1,
-            _ => {}
-        }
+            "PASSED" | "XFAIL" | "SKIPPED" => has_passed.insert(test, true),
+            "FAILED" => has_passed.insert(test.rsplit_once(" - ").map_or(test, |(name, _)| name), false),
+            "XPASS" | "ERROR" => has_passed.insert(test, false),
+            _ => None,
+        };
     }
-    match (passed, failed) {
-        (0, 0) => Some("the tests printed no summary of `pytest -rA`".into()),
-        (_, 0) => None,
-        _ => Some(format!("{failed} of {} tests failed", passed + failed)),
+    match has_passed.values().filter(|passed| !**passed).count() {
+        _ if has_passed.is_empty() => Some("the tests printed no summary of `pytest -rA`".into()),
+        0 => None,
+        failed => Some(format!("{failed} of {} tests failed", has_passed.len())),
     }
 }
 
@@ -71,7 +76,7 @@ mod tests {
             "1.0",
             "2",
             r#"{"reward": 1, "style": 0.2}"#,
-            r#"{"a": 1, "b": 1.0}"#,
+            r#"{"a": true, "b": 1.0}"#,
         ] {
             assert_eq!(reward_fault(reward), None, "{reward}");
         }
@@ -97,6 +102,10 @@ mod tests {
         assert_eq!(
             with_summary("PASSED t.py::a\nERROR t.py::a - in teardown").unwrap(),
             "1 of 2 tests failed"
+        );
+        assert_eq!(
+            with_summary("FAILED t.py::a - assert 0\n\x1b[32mPASSED\x1b[0m t.py::a"),
+            None
         );
         assert!(with_summary("").is_some());
         assert!(pytest_fault("PASSED t.py::a").is_some());

@@ -1,13 +1,13 @@
 //! Tasks in the layout of Harbor or Terminal-Bench: an environment, a reference solution, and tests that give a verdict.
 //!
 //! 1. `find` finds the folders, and `harbor` or `terminal_bench` reads each into a `definition`.
-//! 2. Each backend, and the baseline, is an `entrant` with a `project` of its own and a `runner`. The runner is the
-//!    `sandkit_runner` or `docker_cli`.
-//! 3. The entrants take turns at a `trial`, which uploads what `staging` has laid out, and ends in a `grade`.
+//! 2. Each backend, and the baseline, gets a `project` of its own and a `runner`: `sandkit_runner` or `docker_cli`.
+//! 3. In `turns`, they take turns at a `trial`, which uploads what `staging` has laid out, and ends in a `grade`.
+//! 4. Each one's `attempts` add up to a verdict.
 
+mod attempts;
 mod definition;
 mod docker_cli;
-mod entrant;
 mod find;
 mod grade;
 mod harbor;
@@ -17,18 +17,17 @@ mod sandkit_runner;
 mod staging;
 mod terminal_bench;
 mod trial;
+mod turns;
 
 use definition::Definition;
 pub use docker_cli::Baseline;
 use docker_cli::DockerCli;
-use entrant::Entrant;
 pub(super) use find::{TaskFolder, find};
-use project::Project;
-use sandkit_core::{Capability, Error, ErrorKind, Result, Spec};
-use sandkit_runner::SandkitRunner;
-use staging::StagedFiles;
+use project::{Project, without_generated_place};
+use sandkit_core::{Error, Result};
+use turns::TaskTurns;
 
-use super::{Case, DEFAULT_RUNS, Task};
+use super::{Case, Task};
 use crate::report::{BASELINE_NAME, BackendResults};
 use crate::{Bench, Contender, invalid_input};
 
@@ -37,6 +36,7 @@ pub(super) fn validate(bench: &Bench) -> Result<()> {
     if !bench.tasks.iter().any(Task::is_folder) {
         let options = [
             ("`baseline`", bench.baseline.is_some()),
+            ("`logs`", bench.log_folder.is_some()),
             ("an image for the baseline", bench.images.contains_key(BASELINE_NAME)),
             ("the case `unsolved`", bench.cases.contains(&Case::Unsolved)),
         ];
@@ -44,6 +44,10 @@ pub(super) fn validate(bench: &Bench) -> Result<()> {
             Some((option, _)) => Err(invalid_input(format!("{option} needs a task that is a folder"))),
             None => Ok(()),
         };
+    }
+    if let Some(folder) = &bench.log_folder {
+        let made = std::fs::create_dir_all(folder);
+        made.map_err(|cause| Error::io(format_args!("cannot make {}", folder.display()), cause))?;
     }
     let spec = &bench.spec;
     if spec.get_image().is_some() && !bench.needs_image() {
@@ -55,6 +59,7 @@ pub(super) fn validate(bench: &Bench) -> Result<()> {
         ("hostname", spec.get_hostname().is_some()),
         ("run_entrypoint", spec.runs_entrypoint()),
         ("snapshot", spec.get_origin().is_some()),
+        ("after_restore", spec.get_after_restore().is_some()),
     ];
     match options.into_iter().find(|(_, is_set)| *is_set) {
         Some((option, _)) => Err(invalid_input(format!(
@@ -72,12 +77,12 @@ impl FolderSuite {
     pub(super) async fn load(bench: &Bench, folders: Vec<TaskFolder>) -> Result<Self> {
         let mut tasks = Vec::new();
         for folder in folders {
-            tasks.push((folder.name.clone(), load_task(folder, &bench.spec).await));
+            tasks.push((folder.name.clone(), load_task(folder, bench).await));
         }
         if tasks.iter().all(|(_, task)| task.is_err())
             && let Some((_, Err(error))) = tasks.drain(..).next()
         {
-            return Err(error);
+            return Err(without_generated_place(&error));
         }
         Ok(Self(tasks))
     }
@@ -87,22 +92,43 @@ impl FolderSuite {
         if self.0.is_empty() {
             return None;
         }
-        let mut baseline = DockerCli::open(bench, contenders).await;
-        for (name, task) in &self.0 {
-            measure_task(bench, name, task.as_ref(), contenders, baseline.as_mut()).await;
+        let mut baseline_results = BackendResults::for_baseline(bench.images.get(BASELINE_NAME));
+        let wants_baseline = bench.baseline != Some(Baseline::None);
+        let mut docker = None;
+        if wants_baseline {
+            match DockerCli::open(bench, contenders, &mut baseline_results).await {
+                Ok(client) => docker = Some(client),
+                Err(error) => baseline_results.add_caveat(format!("It was not run, so there are no ratios: {error}")),
+            }
         }
-        let (docker, results) = baseline?;
+        for Contender { results, .. } in contenders.iter_mut().filter(|contender| contender.image.is_some()) {
+            results.add_caveat("It ran a ready image, so its times leave out the main service's build.".into());
+        }
+        for (index, (name, task)) in self.0.iter().enumerate() {
+            let turns = TaskTurns {
+                bench,
+                name,
+                position: (index + 1, self.0.len()),
+            };
+            let baseline = docker.as_ref().map(|client| (client, &mut baseline_results));
+            turns.measure(task.as_ref(), contenders, baseline).await;
+        }
         if let Some(docker) = docker {
             docker.close().await;
         }
-        Some(results)
+        wants_baseline.then_some(baseline_results)
     }
 }
 
 /// Also checks the compose files and the Dockerfiles.
-async fn load_task(folder: TaskFolder, spec: &Spec) -> Result<Definition> {
-    let mut task = Definition::read(folder, spec)?;
-    let services = Project::new(&task, spec, None, true).await?.describe().await?;
+async fn load_task(folder: TaskFolder, bench: &Bench) -> Result<Definition> {
+    let mut task = Definition::read(folder, &bench.spec)?;
+    // If any backend has a ready image, the main service's Dockerfile concerns only the others.
+    let ready_image = bench.images.values().next().cloned();
+    let services = Project::new(&task, &bench.spec, ready_image, true)
+        .await?
+        .describe()
+        .await?;
     let main_service = &mut task.environment.main_service;
     let marked = services
         .iter()
@@ -117,99 +143,4 @@ async fn load_task(folder: TaskFolder, spec: &Spec) -> Result<Definition> {
         }
     }
     Ok(task)
-}
-
-async fn measure_task(
-    bench: &Bench,
-    name: &str,
-    task: Result<&Definition, &Error>,
-    contenders: &mut [Contender],
-    baseline: Option<&mut (Option<DockerCli>, BackendResults)>,
-) {
-    let cases = Vec::from_iter(
-        [Case::Cold, Case::Warm, Case::Unsolved]
-            .into_iter()
-            .filter(|case| bench.measures(*case)),
-    );
-    let staged = task.map(|task| (task, StagedFiles::new(task)));
-    let (task, files) = match &staged {
-        Ok((task, Ok(files))) => (*task, files),
-        Ok((_, Err(error))) | &Err(error) => {
-            for contender in contenders {
-                let mut entrant = Entrant::new(&mut contender.results, name, &cases);
-                entrant.stop(None, copy_of(error));
-                entrant.finish().await;
-            }
-            return;
-        }
-    };
-
-    let image_for_task = |image: &String| image.replace("{task}", name);
-    let mut entrants = Vec::new();
-    for Contender {
-        backend,
-        image,
-        results,
-        ..
-    } in contenders
-    {
-        bench.begin_turn(&results.name, format_args!("{name}, getting the images ready"));
-        let mut entrant = Entrant::new(results, name, &cases);
-        let prepared = async {
-            let has_host_mounts = backend.capabilities().supports(Capability::Mounts);
-            let project = Project::new(task, &bench.spec, image.as_ref().map(image_for_task), has_host_mounts).await?;
-            let runner = SandkitRunner::new(backend, &project);
-            entrant.prepare(project, Box::new(runner)).await
-        };
-        if let Err(error) = prepared.await {
-            entrant.stop(None, error);
-        }
-        entrants.push(entrant);
-    }
-    if let Some((Some(docker), results)) = baseline {
-        bench.begin_turn(BASELINE_NAME, format_args!("{name}, getting the images ready"));
-        let mut entrant = Entrant::new(results, name, &cases);
-        let prepared = async {
-            let image = bench.images.get(BASELINE_NAME).map(image_for_task);
-            let project = Project::new(task, &bench.spec, image, true).await?;
-            let runner = docker.runner(&project).await?;
-            entrant.prepare(project, Box::new(runner)).await
-        };
-        match prepared.await {
-            Err(error) if error.kind() == ErrorKind::Unsupported => entrant.skip(&error),
-            Err(error) => entrant.stop(None, error),
-            Ok(()) => {}
-        }
-        entrants.push(entrant);
-    }
-
-    take_turns(bench, name, &cases, files, &mut entrants).await;
-    for entrant in entrants {
-        entrant.finish().await;
-    }
-}
-
-async fn take_turns(bench: &Bench, name: &str, cases: &[Case], files: &StagedFiles, entrants: &mut [Entrant<'_>]) {
-    for &case in cases {
-        // Only the verdict of that case matters.
-        let runs = if case == Case::Unsolved {
-            1
-        } else {
-            bench.runs_or(DEFAULT_RUNS)
-        };
-        for run in 1..=runs {
-            for index in bench.next_turn_order(entrants.len()) {
-                let entrant = &mut entrants[index];
-                if entrant.can_run() {
-                    bench.begin_turn(entrant.backend_name(), format_args!("{name}, {case}, {run} of {runs}"));
-                    entrant.take_turn(case, files).await;
-                }
-            }
-        }
-    }
-}
-
-/// `Error` cannot be cloned, and each backend's results need the reason.
-fn copy_of(error: &Error) -> Error {
-    Error::new(error.kind(), error.to_string())
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use sandkit_compose::Compose;
 use sandkit_compose::harness::{Harness, ServiceDescription};
 use sandkit_core::internal::random;
-use sandkit_core::{Result, Spec};
+use sandkit_core::{Error, Result, Spec};
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -17,6 +17,8 @@ use super::definition::Definition;
 use super::staging::copy_tree;
 use crate::temp_folder_error;
 
+/// The compose file that stands for the layout's own harness.
+const DEFAULT_FILE: &str = "defaults/task-settings";
 /// What a sandbox's lifetime allows beyond the task's own time limits.
 const LIFETIME_MARGIN: Duration = Duration::from_secs(600);
 
@@ -55,6 +57,7 @@ impl<'a> Project<'a> {
             task,
             harness: Harness {
                 spec: services_spec,
+                main_service: environment.main_service.clone(),
                 build_network: spec.get_network(),
                 cache_scope: name.clone(),
                 replaced_images: image
@@ -100,7 +103,7 @@ impl<'a> Project<'a> {
             compose = compose.variable(name, value);
         }
         for (name, value) in &environment.variables {
-            compose = compose.variable(*name, value);
+            compose = compose.variable(name, value);
         }
         for name in environment.log_variables {
             let source = if self.has_host_mounts {
@@ -153,9 +156,8 @@ impl<'a> Project<'a> {
             .map_err(temp_folder_error)
     }
 
-    /// Its name is what an error about one of the task's settings starts with.
     fn default_file(&self) -> PathBuf {
-        self.scratch.path().join("defaults/task-settings")
+        self.scratch.path().join(DEFAULT_FILE)
     }
 
     fn run_folder(&self) -> PathBuf {
@@ -185,4 +187,12 @@ pub(super) async fn outside_images(services: &[ServiceDescription]) -> Result<BT
         images.remove(name);
     }
     Ok(images)
+}
+
+/// A copy of `error` that does not start with a place in the generated compose file, which the user never sees.
+pub(super) fn without_generated_place(error: &Error) -> Error {
+    let place = format!("{DEFAULT_FILE}:1: ");
+    let text = error.to_string();
+    let text = text.split_once(&place).map_or(&*text, |(_, rest)| rest);
+    Error::new(error.kind(), text)
 }

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use sandkit_core::driver::async_trait;
-use sandkit_core::{HealthCheck, Result};
+use sandkit_core::{HealthCheck, Outcome, Result};
 use sandkit_support::Backoff;
 
 use super::definition::Script;
@@ -39,34 +39,34 @@ pub(super) trait Runner: Send + Sync {
     /// Removes what the builds have stored.
     async fn remove_builds(&mut self) -> Result<()>;
 
-    /// What the report should say of the runs so far.
-    fn take_caveats(&mut self) -> Vec<String>;
+    /// What the report should say of the runs so far. After a failure, that includes what could explain it.
+    fn take_caveats(&mut self, has_failed: bool) -> Vec<String>;
 }
 
-#[derive(Default)]
 pub(super) struct ScriptOutput {
-    /// `None` if the script timed out. A signal counts as in a shell.
-    pub(super) code: Option<i32>,
+    pub(super) outcome: Outcome,
     pub(super) stdout: String,
     pub(super) stderr: String,
 }
 
-/// Repeats `test` until it succeeds, for as long as Docker would with this `timing`.
+/// Repeats `test` until it succeeds, for as long and as often as Docker would with this `timing`.
 pub(super) async fn wait_until_healthy<F>(timing: &HealthCheck, test: impl Fn() -> F) -> Result<()>
 where
     F: Future<Output = Result<ScriptOutput>>,
 {
     let interval = timing.interval.unwrap_or(DEFAULT_HEALTH_INTERVAL);
-    let retrying_time = interval.saturating_mul(timing.retries.unwrap_or(DEFAULT_HEALTH_RETRIES));
+    let mut retries_left = timing.retries.unwrap_or(DEFAULT_HEALTH_RETRIES);
+    let retrying_time = interval.saturating_mul(retries_left);
     let patience = timing.start_period.unwrap_or_default().saturating_add(retrying_time);
     let started = Instant::now();
     let mut backoff = HEALTH_BACKOFF;
     loop {
         let output = test().await?;
-        if output.code == Some(0) {
+        if output.outcome.success() {
             return Ok(());
         }
-        if started.elapsed() >= patience {
+        retries_left = retries_left.saturating_sub(1);
+        if retries_left == 0 && started.elapsed() >= patience {
             let printed = excerpt(&(output.stdout + &output.stderr));
             return Err(check_failed(format!("the health check keeps failing: {printed}")));
         }

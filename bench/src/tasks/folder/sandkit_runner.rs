@@ -8,7 +8,7 @@ use futures_util::future::join_all;
 use sandkit_build::prune_cache_scope;
 use sandkit_compose::{ComposeEvent, remove_volumes};
 use sandkit_core::driver::async_trait;
-use sandkit_core::{Backend, Capability, Command, Outcome, Result, Sandbox, Spec};
+use sandkit_core::{Backend, Capability, Command, Result, Sandbox, Spec};
 use sandkit_support::{CleanupGuard, lock};
 
 use super::definition::{MAX_OUTPUT, Script};
@@ -18,15 +18,14 @@ use crate::check_failed;
 use crate::report::Phase;
 use crate::tasks::PhaseClock;
 
-/// What a shell's exit code adds to the number of a signal.
-const SIGNAL_CODE_BASE: i32 = 128;
-
 pub(super) struct SandkitRunner {
     backend: Backend,
     project_name: String,
     main_service: String,
     services: Option<sandkit_compose::Project>,
-    caveats: Arc<Mutex<Vec<String>>>,
+    notices: Arc<Mutex<Vec<String>>>,
+    /// The backend's known differences from Docker.
+    caveats: Vec<String>,
     /// Removes the builds and the volumes if the benchmark is interrupted.
     _clean_up: CleanupGuard,
 }
@@ -43,7 +42,8 @@ impl SandkitRunner {
             project_name: project.name.clone(),
             main_service: project.task.environment.main_service.clone(),
             services: None,
-            caveats: Arc::default(),
+            notices: Arc::default(),
+            caveats: Vec::new(),
             _clean_up: CleanupGuard::new("remove a task's builds", clean_up),
         }
     }
@@ -69,6 +69,9 @@ async fn remove_builds(backend: &Backend, cache_scope: &str) -> Result<()> {
 #[async_trait]
 impl Runner for SandkitRunner {
     async fn fetch_images(&mut self, project: &Project<'_>) -> Result<()> {
+        self.backend
+            .capabilities()
+            .require(Capability::NativePrograms, "a task's folder")?;
         let services = project.describe().await?;
         if services.iter().any(|service| service.build().is_some()) {
             let required = self
@@ -86,17 +89,18 @@ impl Runner for SandkitRunner {
 
     async fn start(&mut self, project: &Project<'_>, is_cold: bool, clock: &mut PhaseClock) -> Result<()> {
         let built_at = Arc::new(Mutex::new(Instant::now()));
-        let (shared_built_at, caveats) = (Arc::clone(&built_at), Arc::clone(&self.caveats));
+        let shared_built_at = Arc::clone(&built_at);
+        let notices = Arc::clone(&self.notices);
         let task_name = project.task.folder.name.clone();
         let compose = project.compose(is_cold).on_event(move |event| match event {
             ComposeEvent::ImagesReady => *lock(&shared_built_at) = Instant::now(),
-            ComposeEvent::Notice(notice) => lock(&caveats).push(format!("{task_name}: {notice}")),
+            ComposeEvent::Notice(notice) => lock(&notices).push(format!("{task_name}: {notice}")),
             _ => {}
         });
         self.services = Some(compose.up(&self.backend).await?);
         clock.end_phase_at(Phase::Build, *lock(&built_at));
         let caveats = self.main_sandbox()?.caveats().iter();
-        lock(&self.caveats).extend(caveats.map(|caveat| format!("caveat {caveat}")));
+        self.caveats = caveats.map(|caveat| format!("caveat {caveat}")).collect();
         Ok(())
     }
 
@@ -123,7 +127,7 @@ impl Runner for SandkitRunner {
         }
         let output = self.main_sandbox()?.exec(command).await?;
         Ok(ScriptOutput {
-            code: (output.outcome != Outcome::TimedOut).then(|| output.outcome.code().unwrap_or(SIGNAL_CODE_BASE)),
+            outcome: output.outcome,
             stdout: output.stdout_text().into_owned(),
             stderr: output.stderr_text().into_owned(),
         })
@@ -141,7 +145,11 @@ impl Runner for SandkitRunner {
         remove_builds(&self.backend, &self.project_name).await
     }
 
-    fn take_caveats(&mut self) -> Vec<String> {
-        std::mem::take(&mut lock(&self.caveats))
+    fn take_caveats(&mut self, has_failed: bool) -> Vec<String> {
+        let mut caveats = std::mem::take(&mut *lock(&self.notices));
+        if has_failed {
+            caveats.append(&mut self.caveats);
+        }
+        caveats
     }
 }

@@ -79,7 +79,9 @@ fn environment(folder: &TaskFolder, spec: &Spec) -> Result<Environment> {
         project_folder: folder.path.clone(),
         default_services,
         compose_file,
-        variables: variables.map(|(name, value)| (name, value.to_owned())).into(),
+        variables: variables
+            .map(|(name, value)| (name.to_owned(), value.to_owned()))
+            .into(),
         log_variables: &["T_BENCH_TASK_LOGS_PATH", "T_BENCH_TASK_AGENT_LOGS_PATH"],
         main_service: "client".into(),
         network: spec.get_network(),
@@ -89,6 +91,7 @@ fn environment(folder: &TaskFolder, spec: &Spec) -> Result<Environment> {
 
 fn solution(folder: &TaskFolder, settings: &Settings) -> Result<Stage> {
     const GUEST_PATH: &str = "/oracle/solution.sh";
+    const LOG: &str = "/tmp/.sandkit-solution.log";
     if folder.find_file("", &["solution.sh"])?.is_none() && folder.find_file("", &["solution.yaml"])?.is_some() {
         return Err(unsupported("a solution.yaml, which types keys into a terminal,"));
     }
@@ -96,8 +99,9 @@ fn solution(folder: &TaskFolder, settings: &Settings) -> Result<Stage> {
     read_script_head(&from)?;
     Ok(Stage {
         uploads: vec![Upload::Copy { from, to: GUEST_PATH }],
+        log: LOG.into(),
         script: Script {
-            line: line_for(GUEST_PATH),
+            line: line_for(GUEST_PATH, LOG),
             user: None,
             env: BTreeMap::new(),
             timeout: seconds("max_agent_timeout_sec", settings.max_agent_timeout_sec)?,
@@ -107,6 +111,7 @@ fn solution(folder: &TaskFolder, settings: &Settings) -> Result<Stage> {
 
 fn tests(folder: &TaskFolder, settings: &Settings) -> Result<Stage> {
     const GUEST_PATH: &str = "/tests/run-tests.sh";
+    const LOG: &str = "/tmp/.sandkit-tests.log";
     let from = folder.require_file("", &["run-tests.sh"])?;
     read_script_head(&from)?;
     let mut uploads = vec![Upload::Copy { from, to: GUEST_PATH }];
@@ -115,8 +120,9 @@ fn tests(folder: &TaskFolder, settings: &Settings) -> Result<Stage> {
     }
     Ok(Stage {
         uploads,
+        log: LOG.into(),
         script: Script {
-            line: line_for(GUEST_PATH),
+            line: line_for(GUEST_PATH, LOG),
             user: (!settings.run_tests_in_same_shell).then(|| "root".into()),
             env: [("TEST_DIR".into(), TESTS_FOLDER.into())].into(),
             timeout: seconds("max_test_timeout_sec", settings.max_test_timeout_sec)?,
@@ -124,8 +130,11 @@ fn tests(folder: &TaskFolder, settings: &Settings) -> Result<Stage> {
     })
 }
 
-/// Terminal-Bench types its commands into an interactive shell, so a task may rely on what `.bashrc` sets.
-fn line_for(script: &str) -> String {
-    let run = logged(&format!("bash -ic 'exec bash {script}'"), "\"$log\"");
-    format!("log=$(mktemp) || exit; {run}; rm -f \"$log\"; exit $code")
+/// Terminal-Bench types its commands into a login shell, so a task may rely on what `.profile` and `.bashrc` set.
+///
+/// Debian's profile resets `PATH`, so the image's is added again. The inner redirection drops the shell's complaints
+/// about having no terminal.
+fn line_for(script: &str, log: &str) -> String {
+    let shell = format!("IMAGE_PATH=$PATH bash -lic 'PATH=$PATH:$IMAGE_PATH exec bash {script} >|{log} 2>&1'");
+    format!("{}; rm -f {log}; exit $code", logged(&shell, log))
 }

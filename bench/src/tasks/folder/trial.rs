@@ -1,11 +1,11 @@
 //! One run of a task: the same steps on every runner.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
-use sandkit_core::{Error, ErrorKind, Result};
+use sandkit_core::internal::as_predicate;
+use sandkit_core::{Error, ErrorKind, Outcome, Result};
 
-use super::definition::{Script, Upload};
+use super::definition::{Script, Stage, Upload, print_log};
 use super::grade::{Grade, grade};
 use super::project::Project;
 use super::runner::{Runner, ScriptOutput, wait_until_healthy};
@@ -14,67 +14,54 @@ use crate::report::{Phase, Phases};
 use crate::tasks::{Case, PhaseClock};
 use crate::workload::excerpt;
 
-const QUERY_TIMEOUT: Duration = Duration::from_secs(60);
-
 pub(super) struct Trial<'a> {
-    pub(super) project: &'a Project<'a>,
-    pub(super) files: &'a StagedFiles,
-    pub(super) case: Case,
+    project: &'a Project<'a>,
+    files: &'a StagedFiles,
+    case: Case,
+    /// What the solution and the tests have printed.
+    pub(super) log: String,
 }
 
-impl Trial<'_> {
+impl<'a> Trial<'a> {
+    pub(super) fn new(project: &'a Project<'a>, files: &'a StagedFiles, case: Case) -> Self {
+        Self {
+            project,
+            files,
+            case,
+            log: String::new(),
+        }
+    }
+
     /// An error is the runner's or the environment's. What the solution and the tests do is in the grade.
-    pub(super) async fn run(&self, runner: &mut dyn Runner) -> Result<(Grade, Phases)> {
+    pub(super) async fn run(&mut self, runner: &mut dyn Runner) -> Result<(Grade, Phases)> {
+        if self.case == Case::Cold {
+            runner.remove_builds().await?;
+        }
         self.project.reset()?;
         let mut clock = PhaseClock::start();
-        let graded = self.solve_and_test(runner, &mut clock).await;
+        let graded = async {
+            self.set_up(runner, &mut clock).await?;
+            self.solve_and_test(runner, &mut clock).await
+        };
+        let graded = graded.await;
         let torn_down = runner.tear_down().await;
         clock.end_phase(Phase::Teardown);
         let grade = graded?;
         torn_down.map(|()| (grade, clock.phases))
     }
 
-    async fn solve_and_test(&self, runner: &mut dyn Runner, clock: &mut PhaseClock) -> Result<Grade> {
+    async fn set_up(&self, runner: &mut dyn Runner, clock: &mut PhaseClock) -> Result<()> {
         let task = self.project.task;
         start(runner, self.project, self.case == Case::Cold, clock).await?;
+        let runner = &*runner;
         self.upload_start_files(runner).await?;
         clock.end_phase(Phase::Upload);
-        let runner = &*runner;
         if let Some((test, timing)) = &task.health_check {
-            wait_until_healthy(timing, || runner.run(test)).await?;
+            let healthy = wait_until_healthy(timing, || runner.run(test));
+            within(task.environment.start_timeout, "healthy", healthy).await?;
             clock.end_phase(Phase::HealthCheck);
         }
-
-        let mut solution = None;
-        if self.case != Case::Unsolved {
-            let output = solution.insert(runner.run(&task.solution.script).await?);
-            clock.end_phase(Phase::Solution);
-            if output.code.is_none() {
-                return Ok(Grade::Failed("the solution timed out".into()));
-            }
-        }
-
-        // The tests arrive only now, so that the solution cannot read them.
-        runner.upload(&self.files.tests, "/").await?;
-        clock.end_phase(Phase::Upload);
-        let tests = runner.run(&task.tests.script).await?;
-        clock.end_phase(Phase::Tests);
-        Ok(match (grade(task.folder.layout, &tests), solution) {
-            (
-                Grade::Failed(reason),
-                Some(ScriptOutput {
-                    code: Some(code @ 1..),
-                    stdout,
-                    stderr,
-                }),
-            ) => {
-                let printed = excerpt(&(stdout + &stderr));
-                Grade::Failed(format!(
-                    "the solution exited with code {code}: {printed}. Then {reason}"
-                ))
-            }
-            (grade, _) => grade,
-        })
+        Ok(())
     }
 
     async fn upload_start_files(&self, runner: &dyn Runner) -> Result<()> {
@@ -87,18 +74,62 @@ impl Trial<'_> {
         }
         for upload in &self.project.task.setup {
             if let Upload::IntoWorkdir(folder) = upload {
-                let query = Script {
-                    line: "pwd".into(),
-                    user: None,
-                    env: BTreeMap::new(),
-                    timeout: QUERY_TIMEOUT,
-                };
-                let workdir = runner.run(&query).await?.stdout;
+                let workdir = runner.run(&Script::query("pwd".into())).await?.stdout;
                 runner.upload(folder, workdir.trim_end_matches('\n')).await?;
             }
         }
         Ok(())
     }
+
+    async fn solve_and_test(&mut self, runner: &dyn Runner, clock: &mut PhaseClock) -> Result<Grade> {
+        let task = self.project.task;
+        let mut solution_fault = None;
+        if self.case != Case::Unsolved {
+            let solution = self.run_stage(runner, "solution", &task.solution).await?;
+            clock.end_phase(Phase::Solution);
+            if !solution.outcome.success() {
+                let fault = solution_fault.insert(describe_end("solution", &task.solution, &solution));
+                if solution.outcome == Outcome::TimedOut {
+                    return Ok(Grade::Failed(fault.clone()));
+                }
+            }
+        }
+
+        // The tests arrive only now, so that the solution cannot read them.
+        runner.upload(&self.files.tests, "/").await?;
+        clock.end_phase(Phase::Upload);
+        let tests = self.run_stage(runner, "tests", &task.tests).await?;
+        clock.end_phase(Phase::Tests);
+        let grade = match tests.outcome {
+            Outcome::TimedOut => Grade::Failed(describe_end("tests", &task.tests, &tests)),
+            _ => grade(task.folder.layout, &tests),
+        };
+        Ok(match (grade, solution_fault) {
+            (Grade::Failed(reason), Some(fault)) => Grade::Failed(format!("{fault}. Then {reason}")),
+            (grade, _) => grade,
+        })
+    }
+
+    async fn run_stage(&mut self, runner: &dyn Runner, name: &str, stage: &Stage) -> Result<ScriptOutput> {
+        let mut output = runner.run(&stage.script).await?;
+        if output.outcome == Outcome::TimedOut {
+            output.stdout = runner.run(&Script::query(print_log(&stage.log))).await?.stdout;
+        }
+        let ending = as_predicate(output.outcome);
+        self.log += &format!("=== The {name} {ending}\n{}{}\n", output.stdout, output.stderr);
+        Ok(output)
+    }
+}
+
+fn describe_end(name: &str, stage: &Stage, output: &ScriptOutput) -> String {
+    let ending = match output.outcome {
+        Outcome::TimedOut => format!("timed out after {} s", stage.script.timeout.as_secs_f64()),
+        outcome => as_predicate(outcome),
+    };
+    format!(
+        "the {name} {ending}: {}",
+        excerpt(&format!("{}{}", output.stdout, output.stderr))
+    )
 }
 
 /// Builds and starts the project within the task's time limit.
@@ -109,16 +140,13 @@ pub(super) async fn start(
     clock: &mut PhaseClock,
 ) -> Result<()> {
     let limit = project.task.environment.start_timeout;
-    let timed_out = |_| {
-        let message = format!(
-            "the environment was not built and started within {} s",
-            limit.as_secs_f64()
-        );
-        Error::new(ErrorKind::NotReady, message)
-    };
-    tokio::time::timeout(limit, runner.start(project, is_cold, clock))
-        .await
-        .map_err(timed_out)??;
+    within(limit, "built and started", runner.start(project, is_cold, clock)).await?;
     clock.end_phase(Phase::Start);
     Ok(())
+}
+
+async fn within(limit: Duration, state: &str, work: impl Future<Output = Result<()>>) -> Result<()> {
+    let message = format!("the environment was not {state} within {} s", limit.as_secs_f64());
+    let timed_out = |_| Error::new(ErrorKind::NotReady, message);
+    tokio::time::timeout(limit, work).await.map_err(timed_out)?
 }

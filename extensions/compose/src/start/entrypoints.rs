@@ -2,7 +2,7 @@
 
 use futures_util::future::{select_all, try_join_all};
 use sandkit_core::internal::not_ready_with_log;
-use sandkit_core::{Error, ImageConfig, Restart, Result, Sandbox, TerminalSize};
+use sandkit_core::{Error, ErrorKind, ImageConfig, Restart, Result, Sandbox, TerminalSize};
 use tokio::sync::watch;
 
 use super::sandbox::{blame_service, complete};
@@ -19,6 +19,8 @@ struct Member<'a> {
     config: ImageConfig,
     /// Whether another service waits for this one to exit.
     must_complete: bool,
+    /// Whether the project comes up even if this service fails.
+    may_fail: bool,
     progress: watch::Sender<Option<Condition>>,
 }
 
@@ -29,7 +31,7 @@ pub(super) async fn start_all(compose: &Compose, model: &Model, sandboxes: &[San
         .iter()
         .zip(sandboxes)
         .map(|(service, sandbox)| async move {
-            Member::new(model, service, sandbox)
+            Member::new(compose, model, service, sandbox)
                 .await
                 .map_err(|error| blame_service(service, error))
         });
@@ -64,7 +66,7 @@ pub(super) async fn start_all(compose: &Compose, model: &Model, sandboxes: &[San
 }
 
 impl<'a> Member<'a> {
-    async fn new(model: &Model, service: &'a Service, sandbox: &'a Sandbox) -> Result<Self> {
+    async fn new(compose: &Compose, model: &Model, service: &'a Service, sandbox: &'a Sandbox) -> Result<Self> {
         complete(service, sandbox).await?;
         let mut config = sandbox.image_config().await?;
         service.apply_to(&mut config);
@@ -72,11 +74,17 @@ impl<'a> Member<'a> {
             .services
             .iter()
             .filter_map(|other| other.dependencies.get(&service.name));
+        let must_complete = waits.any(|dependency| dependency.condition == Condition::Completed);
+        let is_side_service = compose
+            .harness
+            .as_ref()
+            .is_some_and(|harness| harness.main_service != service.name);
         Ok(Self {
+            may_fail: is_side_service && !must_complete && config.health_command().is_none(),
             service,
             sandbox,
             config,
-            must_complete: waits.any(|dependency| dependency.condition == Condition::Completed),
+            must_complete,
             progress: watch::Sender::new(None),
         })
     }
@@ -127,7 +135,14 @@ impl<'a> Member<'a> {
             compose.report(ComposeEvent::Completed(name));
             self.progress.send_replace(Some(Condition::Completed));
         } else if has_entrypoint && !checks_health {
-            settle::wait(self.sandbox, &self.config).await?;
+            match settle::wait(self.sandbox, &self.config).await {
+                Err(error) if self.may_fail && error.kind() == ErrorKind::NotReady => {
+                    compose.report(ComposeEvent::Notice(&format!(
+                        "the service `{name}` has failed: {error}"
+                    )));
+                }
+                settled => settled?,
+            }
         }
         Ok(())
     }
@@ -157,7 +172,7 @@ impl<'a> Member<'a> {
     /// Returns the reason once the entry point has ended with anything but the code 0.
     async fn wait_for_failure(&self) -> Result<String, Error> {
         self.wait_until(Condition::Started).await;
-        if self.config.start_command().is_some() {
+        if self.config.start_command().is_some() && !self.may_fail {
             let outcome = self.sandbox.entrypoint().wait().await?.outcome;
             if !outcome.success() {
                 return Ok(format!("it {outcome}"));

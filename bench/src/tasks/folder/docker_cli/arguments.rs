@@ -4,6 +4,17 @@ use sandkit_compose::harness::{BuildSettings, ExtraHost, ServiceDescription};
 use sandkit_core::internal::HOST_ALIAS;
 use sandkit_core::{Mount, Network, Restart};
 
+/// The client would otherwise fill these in from the user's own settings, passwords included.
+const PROXY_VARIABLES: [&str; 4] = ["HTTP_PROXY", "HTTPS_PROXY", "FTP_PROXY", "ALL_PROXY"];
+
+/// `flag` sets a variable or a build's argument.
+fn without_proxies(flag: &str) -> impl Iterator<Item = String> {
+    let names = PROXY_VARIABLES
+        .into_iter()
+        .flat_map(|name| [name.to_owned(), name.to_lowercase()]);
+    names.map(move |name| format!("{flag}={name}="))
+}
+
 pub(super) fn build_options(build: &BuildSettings, network: &Network, is_cold: bool) -> Vec<String> {
     let mut options = Vec::from_iter(
         build
@@ -17,6 +28,7 @@ pub(super) fn build_options(build: &BuildSettings, network: &Network, is_cold: b
     }
     if *network == Network::None || build.has_no_network {
         options.push("--network=none".into());
+        options.splice(..0, without_proxies("--build-arg"));
     } else {
         options.extend(host_alias(network));
     }
@@ -37,6 +49,9 @@ pub(super) fn run_options(service: &ServiceDescription, volume_name: impl Fn(&st
             .iter()
             .map(|(name, value)| format!("--env={name}={value}")),
     );
+    if spec.get_network() == Network::None {
+        options.splice(..0, without_proxies("--env"));
+    }
     let valued_options = [
         ("user", spec.get_user().map(String::from)),
         ("workdir", spec.get_workdir().map(ToString::to_string)),

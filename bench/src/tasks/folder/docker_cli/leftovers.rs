@@ -40,10 +40,12 @@ impl Leftovers {
         }
     }
 
+    /// Comes before the command that makes the object, since an interrupt may come during that command.
     pub(super) fn add(&self, kind: Kind, name: &str) {
         let mut objects = lock(&self.objects);
-        if !objects.iter().any(|(_, known)| known == name) {
-            objects.push((kind, name.to_owned()));
+        let object = (kind, name.to_owned());
+        if !objects.contains(&object) {
+            objects.push(object);
         }
     }
 

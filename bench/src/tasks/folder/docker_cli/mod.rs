@@ -7,6 +7,7 @@ mod arguments;
 mod leftovers;
 mod program;
 mod runner;
+mod vetting;
 
 use std::collections::BTreeMap;
 use std::str::FromStr;
@@ -16,12 +17,13 @@ use leftovers::{Kind, Leftovers};
 use program::{docker, stdout_of};
 use runner::DockerRunner;
 use sandkit_core::internal::checked_image_reference;
-use sandkit_core::{Backend, Capability, Error, ErrorKind, Isolation, Network, Result, Spec};
+use sandkit_core::{Backend, Capability, Error, ImageConfig, Network, Result};
 use sandkit_support::{LogFailure, lock};
+use vetting::{check_spec, refusal};
 
 use super::project::Project;
 use crate::report::BackendResults;
-use crate::{Bench, Contender, invalid_input, temp_folder_error};
+use crate::{Bench, Contender, check_failed, invalid_input, temp_folder_error};
 
 /// What the backends are compared with, for a task that is a folder.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -61,25 +63,11 @@ pub(super) struct DockerCli {
 }
 
 impl DockerCli {
-    /// `None` if the benchmark wants no baseline. Otherwise the baseline's empty results, with the client if it can run.
-    pub(super) async fn open(bench: &Bench, contenders: &[Contender]) -> Option<(Option<Self>, BackendResults)> {
-        let baseline = bench.baseline.unwrap_or_default();
-        if baseline == Baseline::None {
-            return None;
-        }
-        let mut results = BackendResults::for_baseline();
-        let allows_unfiltered_network = baseline == Baseline::Unfiltered;
-        let details = match check_spec(&bench.spec, allows_unfiltered_network) {
-            Ok(()) => describe_engine().await,
-            Err(refusal) => Err(refusal),
-        };
-        match details {
-            Ok(details) => results.details = details,
-            Err(error) => {
-                results.add_caveat(format!("It was not run, so there are no ratios: {error}"));
-                return Some((None, results));
-            }
-        }
+    /// Adds the engine's details and caveats to `results`.
+    pub(super) async fn open(bench: &Bench, contenders: &[Contender], results: &mut BackendResults) -> Result<Self> {
+        let allows_unfiltered_network = bench.baseline == Some(Baseline::Unfiltered);
+        check_spec(&bench.spec, allows_unfiltered_network)?;
+        results.details = describe_engine().await?;
         // A client that needs the buildx plug-in for BuildKit fails at this when it has none.
         let has_buildkit = stdout_of(docker(["build", "--help"]).env("DOCKER_BUILDKIT", "1"))
             .await
@@ -92,7 +80,7 @@ impl DockerCli {
             results.add_caveat("It has Docker's ordinary network, with no filter.".into());
         }
         let backends = contenders.iter().map(|contender| contender.backend.clone());
-        let client = Self {
+        Ok(Self {
             has_buildkit,
             allows_unfiltered_network,
             image_stores: backends
@@ -100,8 +88,7 @@ impl DockerCli {
                 .collect(),
             loaded_images: Leftovers::new(),
             fetched_images: Mutex::default(),
-        };
-        Some((Some(client), results))
+        })
     }
 
     pub(super) async fn runner(&self, project: &Project<'_>) -> Result<DockerRunner<'_>> {
@@ -130,8 +117,8 @@ impl DockerCli {
                 let folder = tempfile::tempdir().map_err(temp_folder_error)?;
                 let archive = folder.path().join("image.tar");
                 store.save_image(image, &archive).await?;
-                stdout_of(docker(["load", "--quiet", "--input"]).arg(archive)).await?;
                 self.loaded_images.add(Kind::Image, image);
+                stdout_of(docker(["load", "--quiet", "--input"]).arg(archive)).await?;
             }
             (Some(_), true) => {
                 caveat = Some(format!(
@@ -140,6 +127,10 @@ impl DockerCli {
             }
             (None, false) => drop(stdout_of(&mut docker(["pull", "--quiet", image])).await?),
             (None, true) => {}
+        }
+        // Docker would run those instructions, which nothing has checked.
+        if !read_image_config(image).await?.on_build.is_empty() {
+            return Err(refusal("an image with ONBUILD"));
         }
         lock(&self.fetched_images).push(image.to_owned());
         Ok(caveat)
@@ -156,30 +147,6 @@ impl DockerCli {
     }
 }
 
-/// Refuses a spec that plain Docker would have to weaken or ignore.
-fn check_spec(spec: &Spec, allows_unfiltered_network: bool) -> Result<()> {
-    let refusal = |what: &str| Error::new(ErrorKind::Unsupported, format!("Docker's command line has no {what}"));
-    if matches!(spec.get_network(), Network::Allow(_)) && !allows_unfiltered_network {
-        return Err(refusal("allow-list").with_fix("give it Docker's ordinary network with --baseline unfiltered"));
-    }
-    let features = [
-        (
-            spec.get_min_isolation() > Some(Isolation::SharedKernel),
-            "such `min_isolation`",
-        ),
-        (!spec.get_secrets().is_empty(), "secrets"),
-        (spec.get_limits().disk.is_some(), "`disk` limit"),
-        (
-            spec.get_mounts().iter().any(|mount| mount.get_volume().is_some()),
-            "access to sandkit's volumes",
-        ),
-    ];
-    match features.into_iter().find(|(is_used, _)| *is_used) {
-        Some((_, feature)) => Err(refusal(feature)),
-        None => Ok(()),
-    }
-}
-
 async fn describe_engine() -> Result<BTreeMap<String, String>> {
     let versions = stdout_of(&mut docker([
         "version",
@@ -193,4 +160,12 @@ async fn describe_engine() -> Result<BTreeMap<String, String>> {
         .into_iter()
         .zip(values)
         .collect())
+}
+
+async fn read_image_config(image: &str) -> Result<ImageConfig> {
+    let json = stdout_of(&mut docker(["image", "inspect", "--format={{json .Config}}", image])).await?;
+    let config = serde_json::from_str::<sandkit_image::Config>(&json);
+    config
+        .map(ImageConfig::from)
+        .map_err(|cause| check_failed(format!("cannot read the configuration of {image}: {cause}")))
 }

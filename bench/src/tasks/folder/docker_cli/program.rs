@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::process::Stdio;
 use std::time::Duration;
 
-use sandkit_core::{Error, Result};
+use sandkit_core::{Error, Outcome, Result};
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::process::Command;
 
@@ -27,7 +27,7 @@ pub(super) fn docker(arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) -> 
 /// Runs `command`, which must succeed, and returns its stdout without the last line end.
 pub(super) async fn stdout_of(command: &mut Command) -> Result<String> {
     let output = output_of(command).await?;
-    if output.code == Some(0) {
+    if output.outcome.success() {
         return Ok(output.stdout.trim_end().to_owned());
     }
     let subcommand = command.as_std().get_args().next().unwrap_or_default().display();
@@ -39,17 +39,26 @@ pub(super) async fn stdout_of(command: &mut Command) -> Result<String> {
 
 /// At the timeout only the client is killed. What it has started in a container ends with that container.
 pub(super) async fn output_within(command: &mut Command, timeout: Duration) -> Result<ScriptOutput> {
+    let timed_out = ScriptOutput {
+        outcome: Outcome::TimedOut,
+        stdout: String::new(),
+        stderr: String::new(),
+    };
     tokio::time::timeout(timeout, output_of(command))
         .await
-        .unwrap_or(Ok(ScriptOutput::default()))
+        .unwrap_or(Ok(timed_out))
 }
 
 async fn output_of(command: &mut Command) -> Result<ScriptOutput> {
     let run = async {
         let mut child = command.spawn()?;
         let (stdout, stderr) = tokio::try_join!(read_capped(child.stdout.take()), read_capped(child.stderr.take()))?;
-        let code = child.wait().await?.code().or(Some(1));
-        Ok(ScriptOutput { code, stdout, stderr })
+        let outcome = Outcome::Exited(child.wait().await?.code().unwrap_or(1));
+        Ok(ScriptOutput {
+            outcome,
+            stdout,
+            stderr,
+        })
     };
     run.await.map_err(|cause| Error::io("cannot run docker", cause))
 }

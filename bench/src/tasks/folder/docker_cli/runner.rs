@@ -10,17 +10,20 @@ use sandkit_core::driver::async_trait;
 use sandkit_core::{Error, HealthTest, ImageConfig, Mount, Network, Result};
 use tokio::sync::watch;
 
-use super::DockerCli;
 use super::arguments::{build_options, run_options};
 use super::leftovers::{Kind, Leftovers};
 use super::program::{docker, output_within, stdout_of};
+use super::vetting::vet;
+use super::{DockerCli, read_image_config};
 use crate::report::Phase;
 use crate::tasks::PhaseClock;
-use crate::tasks::folder::definition::{Script, unsupported};
-use crate::tasks::folder::project::{Project, outside_images};
+use crate::tasks::folder::definition::Script;
+use crate::tasks::folder::project::Project;
 use crate::tasks::folder::runner::{Runner, ScriptOutput, wait_until_healthy};
 use crate::{check_failed, temp_folder_error};
 
+/// Without the second option, the host would have an address on the network, and answer there.
+const CLOSED_NETWORK_OPTIONS: [&str; 2] = ["--internal", "--opt=com.docker.network.bridge.inhibit_ipv4=true"];
 const DEFAULT_HEALTH_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(crate) struct DockerRunner<'a> {
@@ -72,8 +75,17 @@ impl<'a> DockerRunner<'a> {
     async fn build(&self, service: &ServiceDescription, network: &Network, is_cold: bool) -> Result<()> {
         let Some(build) = service.build() else { return Ok(()) };
         let name = self.built_image_name(service);
+        let own_cache_mounts = format!("--build-arg=BUILDKIT_CACHE_MOUNT_NS={}", self.prefix);
         self.leftovers.add(Kind::Image, &name);
-        let mut command = docker(["build", "--quiet", "--force-rm", "--tag", &name, "--file"]);
+        let mut command = docker([
+            "build",
+            "--quiet",
+            "--force-rm",
+            "--tag",
+            &name,
+            &own_cache_mounts,
+            "--file",
+        ]);
         command
             .arg(&build.dockerfile)
             .args(build_options(build, network, is_cold))
@@ -86,10 +98,7 @@ impl<'a> DockerRunner<'a> {
         for service in &self.services {
             if !self.images.contains_key(service.name()) {
                 let image = self.image_of(service);
-                let json = stdout_of(&mut docker(["image", "inspect", "--format={{json .Config}}", &image])).await?;
-                let config: sandkit_image::Config = serde_json::from_str(&json)
-                    .map_err(|cause| check_failed(format!("cannot read the configuration of {image}: {cause}")))?;
-                let mut config = ImageConfig::from(config);
+                let mut config = read_image_config(&image).await?;
                 service.apply_to(&mut config);
                 self.images.insert(service.name().into(), (image, config));
             }
@@ -107,13 +116,9 @@ impl<'a> DockerRunner<'a> {
             for network in service.networks.iter().filter(|network| created.insert(&network.name)) {
                 let name = self.private_name(&network.name);
                 let is_closed = network.is_internal || service.spec.get_network() == Network::None;
-                stdout_of(
-                    docker(["network", "create"])
-                        .args(is_closed.then_some("--internal"))
-                        .arg(&name),
-                )
-                .await?;
+                let options = if is_closed { &CLOSED_NETWORK_OPTIONS[..] } else { &[] };
                 self.leftovers.add(Kind::Network, &name);
+                stdout_of(docker(["network", "create"]).args(options).arg(&name)).await?;
             }
         }
         Ok(())
@@ -122,7 +127,9 @@ impl<'a> DockerRunner<'a> {
     fn network_options(&self, service: &ServiceDescription) -> Vec<String> {
         let is_closed = service.spec.get_network() == Network::None;
         let Some(first) = service.networks.first().filter(|_| self.services.len() > 1) else {
-            return Vec::from_iter(is_closed.then(|| "--network=none".into()));
+            let own_names = service.networks.iter().flat_map(|network| &network.aliases);
+            let own_hosts = own_names.map(|name| format!("--add-host={name}:127.0.0.1"));
+            return own_hosts.chain(is_closed.then(|| "--network=none".into())).collect();
         };
         let mut options = vec![format!("--network={}", self.private_name(&first.name))];
         options.extend(first.aliases.iter().map(|alias| format!("--network-alias={alias}")));
@@ -230,22 +237,7 @@ impl<'a> DockerRunner<'a> {
 #[async_trait]
 impl Runner for DockerRunner<'_> {
     async fn fetch_images(&mut self, _: &Project<'_>) -> Result<()> {
-        let outside_images = outside_images(&self.services).await?;
-        for build in self.services.iter().filter_map(ServiceDescription::build) {
-            // Docker would find that image only under the name that the task gives it.
-            if build
-                .to_build()
-                .base_images()
-                .await?
-                .iter()
-                .any(|image| !outside_images.contains(image))
-            {
-                return Err(unsupported(
-                    "in the baseline, a Dockerfile that starts from another service's image",
-                ));
-            }
-        }
-        for image in outside_images {
+        for image in vet(&self.services).await? {
             self.caveats.extend(self.client.fetch_image(&image).await?);
         }
         Ok(())
@@ -300,7 +292,7 @@ impl Runner for DockerRunner<'_> {
         self.leftovers.remove(&[Kind::Image]).await
     }
 
-    fn take_caveats(&mut self) -> Vec<String> {
+    fn take_caveats(&mut self, _: bool) -> Vec<String> {
         std::mem::take(&mut self.caveats)
     }
 }

@@ -7,6 +7,7 @@ use std::net::IpAddr;
 use std::path::Path;
 use std::time::Duration;
 
+use sandkit_core::internal::escaped;
 use sandkit_core::{HealthCheck, Network, Result, Spec};
 use serde_json::json;
 use settings::{EnvironmentSettings, HealthSettings, NetworkMode, Settings, User};
@@ -50,7 +51,8 @@ pub(super) fn read(folder: TaskFolder, text: &str, spec: &Spec) -> Result<Defini
 
 fn environment(folder: &TaskFolder, settings: &EnvironmentSettings, spec: &Spec) -> Result<Environment> {
     let compose_file = folder.find_file("environment", &COMPOSE_FILES)?;
-    let mut main = json!({"command": IDLE_COMMAND, "environment": resolve_variables(&settings.env, spec)?});
+    let task_variables = resolve_variables(&settings.env, spec)?;
+    let mut main = json!({"command": IDLE_COMMAND, "environment": task_variables});
     match &settings.docker_image {
         Some(image) => main["image"] = json!(image),
         None if compose_file.is_some() && folder.find_file("environment", &["Dockerfile"])?.is_none() => {}
@@ -83,6 +85,9 @@ fn environment(folder: &TaskFolder, settings: &EnvironmentSettings, spec: &Spec)
         ("ENV_VERIFIER_LOGS_PATH", Some(VERIFIER_LOGS.into())),
         ("ENV_ARTIFACTS_PATH", Some(ARTIFACTS.into())),
     ];
+    let variables = variables
+        .into_iter()
+        .filter_map(|(name, value)| Some((name.to_owned(), value?)));
     let build_timeout = settings.build_timeout_sec.unwrap_or(DEFAULT_TIMEOUT_SECONDS);
     Ok(Environment {
         project_folder: folder
@@ -90,10 +95,7 @@ fn environment(folder: &TaskFolder, settings: &EnvironmentSettings, spec: &Spec)
             .unwrap_or_else(|| folder.path.clone()),
         default_services: json!({"main": main}),
         compose_file,
-        variables: variables
-            .into_iter()
-            .filter_map(|(name, value)| Some((name, value?)))
-            .collect(),
+        variables: task_variables.into_iter().chain(variables).collect(),
         log_variables: &["HOST_AGENT_LOGS_PATH", "HOST_VERIFIER_LOGS_PATH", "HOST_ARTIFACTS_PATH"],
         main_service: "main".into(),
         network: narrowed_network(spec.get_network(), settings),
@@ -126,7 +128,8 @@ fn resolve_variables(written: &BTreeMap<String, String>, spec: &Spec) -> Result<
         };
         let found = spec.get_env().get(name).map(String::as_str).or(default);
         found.map(String::from).ok_or_else(|| {
-            invalid_input(format!("the task needs the variable {name:?}")).with_fix("pass it with --env NAME=VALUE")
+            invalid_input(format!("the task needs the variable {name:?}"))
+                .with_fix(format!("pass it with --env {}=VALUE", escaped(name)))
         })
     };
     written
@@ -155,7 +158,8 @@ fn health_check(settings: &HealthSettings) -> Result<(Script, HealthCheck)> {
 fn solution(folder: &TaskFolder, settings: &Settings, spec: &Spec) -> Result<Stage> {
     const GUEST_PATH: &str = "/solution/solve.sh";
     let script = folder.require_file("solution", &["solve.sh"])?;
-    let run = logged(&command_for(&script, GUEST_PATH)?, &format!("{AGENT_LOGS}/oracle.txt"));
+    let log = format!("{AGENT_LOGS}/oracle.txt");
+    let run = logged(&command_for(&script, GUEST_PATH)?, &log);
     let mut env = BTreeMap::from([("DEBIAN_FRONTEND".into(), "noninteractive".into())]);
     env.extend(resolve_variables(&settings.solution.env, spec)?);
     Ok(Stage {
@@ -169,6 +173,7 @@ fn solution(folder: &TaskFolder, settings: &Settings, spec: &Spec) -> Result<Sta
                 to: GUEST_PATH,
             },
         ],
+        log,
         script: Script {
             line: format!("{run}; exit $code"),
             user: settings.agent.user.as_ref().map(User::to_name),
@@ -182,10 +187,8 @@ fn solution(folder: &TaskFolder, settings: &Settings, spec: &Spec) -> Result<Sta
 fn tests(folder: &TaskFolder, settings: &Settings, spec: &Spec) -> Result<Stage> {
     const GUEST_PATH: &str = "/tests/test.sh";
     let script = folder.require_file("tests", &["test.sh"])?;
-    let run = logged(
-        &command_for(&script, GUEST_PATH)?,
-        &format!("{VERIFIER_LOGS}/test-stdout.txt"),
-    );
+    let log = format!("{VERIFIER_LOGS}/test-stdout.txt");
+    let run = logged(&command_for(&script, GUEST_PATH)?, &log);
     let rewards = format!("{VERIFIER_LOGS}/reward.json {VERIFIER_LOGS}/reward.txt");
     let print_reward =
         format!("for file in {rewards}; do [ -f $file ] && exec head -c {MAX_REWARD_BYTES} $file >&3; done");
@@ -200,6 +203,7 @@ fn tests(folder: &TaskFolder, settings: &Settings, spec: &Spec) -> Result<Stage>
                 to: GUEST_PATH,
             },
         ],
+        log,
         script: Script {
             // Descriptor 3 keeps stderr for the reward alone. A reward that the solution has left must not count.
             line: format!("exec 3>&2 2>&1; rm -f {rewards} || exit; {{ {run}; }} 3>&-; {print_reward}"),

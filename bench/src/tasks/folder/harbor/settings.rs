@@ -5,6 +5,7 @@
 use std::collections::BTreeMap;
 
 use sandkit_core::Result;
+use sandkit_core::internal::escaped;
 use serde::Deserialize;
 use toml::Value;
 
@@ -81,7 +82,12 @@ pub(super) struct HealthSettings {
 
 impl Settings {
     pub(super) fn parse(text: &str) -> Result<Self> {
-        let settings: Self = toml::from_str(text).map_err(|cause| invalid_input(cause.to_string().trim_end()))?;
+        let settings: Self = toml::from_str(text).map_err(|cause| {
+            let line = cause.span().map_or(1, |span| {
+                text.bytes().take(span.start).filter(|byte| *byte == b'\n').count() + 1
+            });
+            invalid_input(format!("line {line}: {}", escaped(cause.message())))
+        })?;
         settings.refuse_unsupported_keys()?;
         Ok(settings)
     }
