@@ -53,8 +53,13 @@ async fn missing_permission(api: &Api, verb: &str, subresource: &str) -> Result<
     Ok(Some(format!("{verb} pods/{subresource}").trim_end_matches('/').into()))
 }
 
-/// Checks by a dry run that the cluster's admission rules accept sandkit's pod.
+/// Checks by a dry run that the cluster's admission rules accept both kinds of sandkit's pod.
 async fn check_admission(cluster: &Cluster) -> Result<()> {
+    check_admission_of(cluster, DefaultsSource::DescribeContainer).await?;
+    check_admission_of(cluster, DefaultsSource::SandboxContainer).await
+}
+
+async fn check_admission_of(cluster: &Cluster, source: DefaultsSource) -> Result<()> {
     let config = &cluster.config;
     let pod_name = inventory::new_pod_name()?;
     // The dry run pulls nothing, so any image will do.
@@ -66,7 +71,7 @@ async fn check_admission(cluster: &Cluster) -> Result<()> {
         &Spec::new(),
         config.network_mode,
         needs_link,
-        DefaultsSource::DescribeContainer,
+        source,
     )?;
     match cluster.api.create_dry_run(&manifest).await {
         Ok(_) => Ok(()),

@@ -40,7 +40,6 @@ pub(crate) async fn spawn(cluster: &Cluster, spec: Spec) -> Result<Opened> {
             Ok(Attempt::Ready(opened)) => return Ok(*opened),
             Ok(Attempt::NeedsDescribeContainer(handle)) => {
                 tracing::debug!(pod = %handle.name, "replacing the pod, to learn the image's user in an init container");
-                cluster.non_root_images.insert(image);
                 source = DefaultsSource::DescribeContainer;
                 replaced_pod = Some(handle);
                 quota_retries = MAX_QUOTA_RETRIES;
@@ -64,7 +63,8 @@ pub(crate) async fn spawn(cluster: &Cluster, spec: Spec) -> Result<Opened> {
 
 enum Attempt {
     Ready(Box<Opened>),
-    /// The pod cannot be a sandbox of this image, and is marked for deletion. A pod with a describe container never is.
+    /// The pod cannot be a sandbox of this image, and is marked for deletion. Never returned for a pod that has a
+    /// describe container.
     NeedsDescribeContainer(Arc<PodHandle>),
 }
 
@@ -103,7 +103,14 @@ async fn spawn_pod(
             (DefaultsSource::Spec, _) => None,
             (DefaultsSource::DescribeContainer, _) => Some(described_defaults(&running_pod)?),
             (DefaultsSource::SandboxContainer, Some(report)) if report.is_root => Some(report.defaults),
-            (DefaultsSource::SandboxContainer, _) => return handle.api.delete(&handle.name).await.map(|_| None),
+            (DefaultsSource::SandboxContainer, report) => {
+                // A missing report says nothing of the image.
+                if report.is_some() {
+                    cluster.non_root_images.insert(image);
+                }
+                handle.api.delete(&handle.name).await?;
+                return Ok(None);
+            }
         };
         let info = complete_info(info, spec, &running_pod, defaults);
         configure_agent(&cluster.config, &handle, spec, info, network_mode, &running_pod)

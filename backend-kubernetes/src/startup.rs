@@ -53,10 +53,14 @@ pub(crate) async fn install_and_await_agent(
         has_logged_node: false,
     };
     let program = cluster.agent.bytes().await?;
-    let (_, attached) = startup.reach(INSTALL_CONTAINER, || attach(handle)).await?;
+    let (_, attached) = startup
+        .wait_until_running_or_answers(INSTALL_CONTAINER, || attach(handle))
+        .await?;
     install_agent(handle, attached, &program).await?;
 
-    let (pod, report) = startup.reach(SANDBOX_CONTAINER, || ask_for_report(handle)).await?;
+    let (pod, report) = startup
+        .wait_until_running_or_answers(SANDBOX_CONTAINER, || ask_for_report(handle))
+        .await?;
     if report.is_some() {
         return Ok((pod, report));
     }
@@ -77,11 +81,11 @@ struct StartupWatch<'a> {
 }
 
 impl StartupWatch<'_> {
-    /// Waits until `container` runs. Returns the result of `early_try` too, if that worked before the status changed.
-    async fn reach<T, F: Future<Output = Result<T>>>(
+    /// Waits until `container` runs. Returns the result of `probe` too, if that worked before the status changed.
+    async fn wait_until_running_or_answers<T, F: Future<Output = Result<T>>>(
         &mut self,
         container: &str,
-        early_try: impl Fn() -> F,
+        probe: impl Fn() -> F,
     ) -> Result<(PodView, Option<T>)> {
         let config = self.config;
         let phase_started = Instant::now();
@@ -124,7 +128,7 @@ impl StartupWatch<'_> {
                 return Err(timeout_error);
             }
             next_try = None;
-            if let Ok(Ok(reached)) = timeout_at(deadline, early_try()).await
+            if let Ok(Ok(reached)) = timeout_at(deadline, probe()).await
                 && let Some(pod) = &self.watch.pod
             {
                 let name = &pod.metadata.name;

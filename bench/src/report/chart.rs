@@ -14,12 +14,12 @@ const MAX_DOTS: usize = 60;
 const MAX_AXIS_STEPS: f64 = 6.0;
 /// Colours that colour-blind readers can tell apart, from Okabe and Ito's palette and from Tol's, in the order of
 /// [`PHASES`].
-const COLOURS: [&str; 11] = [
-    "#000000", "#ddcc77", "#0072b2", "#56b4e9", "#e69f00", "#009e73", "#117733", "#882255", "#cc79a7", "#d55e00",
-    "#999999",
+const COLOURS: [&str; 12] = [
+    "#000000", "#ddcc77", "#0072b2", "#56b4e9", "#e69f00", "#009e73", "#332288", "#117733", "#882255", "#cc79a7",
+    "#d55e00", "#999999",
 ];
 const SANDKIT_COLOUR: &str = COLOURS[2];
-const BASELINE_COLOUR: &str = COLOURS[10];
+const BASELINE_COLOUR: &str = COLOURS[11];
 
 /// A time axis from zero, with ticks at round numbers.
 struct Axis {

@@ -7,7 +7,7 @@ use super::table::Row;
 use super::{BackendResults, Report, Series};
 
 /// These columns come last, so that those of release 0.1.0 keep their places.
-const LATER_COLUMNS: [&str; 13] = [
+const LATER_COLUMNS: [&str; 14] = [
     "differs",
     "verdict",
     "max_ms",
@@ -17,6 +17,7 @@ const LATER_COLUMNS: [&str; 13] = [
     "overhead_ms",
     "cost",
     "build",
+    "exec",
     "solution",
     "tests",
     "ratio_low",

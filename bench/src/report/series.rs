@@ -20,6 +20,8 @@ pub(crate) enum Phase {
     Upload,
     Install,
     Run,
+    /// What it takes to start the solution and the tests, and to learn that they have ended.
+    Exec,
     Solution,
     Tests,
     HealthCheck,
@@ -27,13 +29,14 @@ pub(crate) enum Phase {
     Teardown,
 }
 
-pub(super) const PHASES: [(Phase, &str); 11] = [
+pub(super) const PHASES: [(Phase, &str); 12] = [
     (Phase::Queue, "queue"),
     (Phase::Build, "build"),
     (Phase::Start, "start"),
     (Phase::Upload, "upload"),
     (Phase::Install, "install"),
     (Phase::Run, "run"),
+    (Phase::Exec, "exec"),
     (Phase::Solution, "solution"),
     (Phase::Tests, "tests"),
     (Phase::HealthCheck, "health_check"),

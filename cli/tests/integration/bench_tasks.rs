@@ -47,6 +47,14 @@ fn each_kind_of_verdict_is_told_apart() {
     let machine = machine_with_base_image();
     let full_reward = "echo 1 >/logs/verifier/reward.txt";
     write_sound_task(&machine, "set/sound");
+    // Each cold build must find its cache mount empty, and a side service may fail.
+    let fresh_cache = "RUN --mount=type=cache,target=/cache mkdir /cache/once";
+    machine.write(
+        "set/sound/environment/Dockerfile",
+        format!("FROM {BASE_IMAGE}\n{fresh_cache}\n"),
+    );
+    let side_service = format!("services: {{side: {{image: '{BASE_IMAGE}', command: 'false'}}}}");
+    machine.write("set/sound/environment/docker-compose.yaml", side_service);
     write_harbor_task(
         &machine,
         "set/=<i>wrong",
@@ -66,8 +74,8 @@ fn each_kind_of_verdict_is_told_apart() {
     write_harbor_task(
         &machine,
         "set/slow",
-        "[agent]\ntimeout_sec = 0.2",
-        "sleep 600",
+        "[agent]\ntimeout_sec = 1",
+        "echo working; sleep 600",
         REWARD_IF_SOLVED,
     );
     write_harbor_task(&machine, "set/gpu", "[environment]\ngpus = 1", "", "");
@@ -77,7 +85,8 @@ fn each_kind_of_verdict_is_told_apart() {
         format!("FROM {BASE_IMAGE}\nRUN false\n"),
     );
 
-    let words = "bench --task set --baseline none --runs 2 --json --price bubblewrap=0.5 --csv r.csv --html r.html";
+    let words =
+        "bench --task set --baseline none --runs 2 --json --price bubblewrap=0.5 --csv r.csv --html r.html --logs logs";
     let report = report_of(machine.run(words, None), 1);
     let backend = &report["backends"][0];
     let expected = json!({
@@ -93,7 +102,10 @@ fn each_kind_of_verdict_is_told_apart() {
         .find(is_sound_and_warm)
         .unwrap();
     let phases = Vec::from_iter(warm["phases_ms"].as_object().unwrap().keys());
-    assert_eq!(phases, ["build", "solution", "start", "teardown", "tests", "upload"]);
+    assert_eq!(
+        phases,
+        ["build", "exec", "solution", "start", "teardown", "tests", "upload"]
+    );
     let figure = |name: &str| warm["figures"][name].as_f64();
     assert!((figure("cost").unwrap() - figure("median_ms").unwrap() / 2000.0).abs() < 1e-9);
     assert_eq!(figure("p99_ms"), None);
@@ -106,6 +118,12 @@ fn each_kind_of_verdict_is_told_apart() {
     );
     assert!(!page.contains("<i>") && !page.contains("<b>"));
     assert!(table.contains(",'=<i>wrong,") && !table.contains(",=<i>"), "{table}");
+    assert!(
+        machine
+            .read("logs/slow/bubblewrap-warm-2.log")
+            .contains("timed out\nworking")
+    );
+    assert_eq!(machine.ok("volumes --quiet", None), "");
     assert_eq!(machine.ok("snapshots --quiet", None), "");
     assert!(!machine.ok("images", None).contains("sandkit-build"));
     assert_eq!(machine.sandbox_folders(), 0);
@@ -185,8 +203,39 @@ fn the_baseline_is_left_out_where_it_could_not_hold_an_allow_list() {
         report["baseline"]["caveats"][0]
             .as_str()
             .unwrap()
-            .contains("no allow-list")
+            .contains("cannot have an allow-list")
     );
+}
+
+#[test]
+fn the_baseline_runs_nothing_that_could_reach_the_host() {
+    let machine = machine_with_base_image();
+    let url_in_unused_stage = format!("FROM {BASE_IMAGE}\nADD http://127.0.0.1:9/x /x\nFROM {BASE_IMAGE}\n");
+    let tasks = [
+        (
+            "a/same",
+            "docker-compose.yaml",
+            "services: {main: {volumes: ['.:/all', './inner:/inner']}}",
+            "inside another mount",
+        ),
+        (
+            "b/same",
+            "docker-compose.yaml",
+            "services: {main: {build: {args: {BUILDKIT_SYNTAX: other}}}}",
+            "for BuildKit",
+        ),
+        ("url", "Dockerfile", &url_in_unused_stage, "URL"),
+    ];
+    for (name, file, content, _) in tasks {
+        write_sound_task(&machine, &format!("set/{name}"));
+        machine.write(&format!("set/{name}/environment/{file}"), content);
+    }
+    let report = report_of(machine.run("bench --task set --runs 1 --case cold --json", None), 0);
+    for (index, (name, _, _, reason)) in tasks.into_iter().enumerate() {
+        assert_eq!(report["backends"][0]["verdicts"][name], "passed");
+        let series = &report["baseline"]["series"][index];
+        assert!(series["skipped"].as_str().unwrap().contains(reason), "{series}");
+    }
 }
 
 #[test]

@@ -9,7 +9,8 @@ const FIRST_EXTRA_FD: i32 = 3;
 
 /// Forks. Returns the child's pid in the parent, and `None` in the child.
 pub fn fork() -> io::Result<Option<Pid>> {
-    // SAFETY: this program never starts a second thread, so the child inherits no held lock.
+    // SAFETY: only `Removal::force_in_parallel` starts threads, and joins them before it returns. So the child
+    // inherits no held lock.
     match unsafe { libc::fork() } {
         -1 => Err(io::Error::last_os_error()),
         pid => Ok(Pid::from_raw(pid)),

@@ -12,8 +12,11 @@ __sandkit_list_variables() {
   )
 }
 
-# Takes the names that the last call inherited. Listing them again takes a fork, so that waits for a name that is new.
+# `$1` lists the variables that the last call inherited. Listing them again needs a fork, so it is done only if a new
+# name has appeared.
 __sandkit_unset_exported() {
+  # A profile may have changed IFS.
+  local IFS=$' \n'
   __sandkit_inherited=$1
   shopt -s extglob
   if compgen -e -X "@(SHELLOPTS|BASHOPTS|${1// /|})" >/dev/null; then
@@ -32,16 +35,16 @@ __sandkit_unset_exported() {
 # CURRENT WANTED OFF ON: turns one list of options, such as `$BASHOPTS`, into another, with the commands OFF and ON.
 __sandkit_change_options() {
   [ "$1" != "$2" ] || return 0
-  local IFS=': '
-  for __sandkit_name in $1; do
-    case :$2: in *:$__sandkit_name:*) ;; *) $3 "$__sandkit_name" ;; esac
-  done
-  for __sandkit_name in $2; do
-    case :$1: in *:$__sandkit_name:*) ;; *) $4 "$__sandkit_name" ;; esac
+  local __sandkit_name
+  # `eval` splits the two lists into further arguments, whatever IFS is and even if it is read-only.
+  eval "set -- \"\$@\" ${1//:/ } ${2//:/ }"
+  for __sandkit_name in "${@:5}"; do
+    case :$2: in *:$__sandkit_name:*) ;; *) eval "$3 $__sandkit_name" ;; esac
+    case :$1: in *:$__sandkit_name:*) ;; *) eval "$4 $__sandkit_name" ;; esac
   done
 }
 
-# Takes the values that `$-` and `$SHELLOPTS` had at the end of the line. Runs in a subshell.
+# Prints the state as a script. `$2` is the value that `$SHELLOPTS` had at the end of the line. Runs in a subshell.
 __sandkit_dump() {
   command echo "__sandkit_unset_exported '${__sandkit_inherited-}'"
   if [ -n "${BASHOPTS-}" ]; then
@@ -51,6 +54,10 @@ __sandkit_dump() {
   fi
   command echo "__sandkit_options='__sandkit_change_options \"\$SHELLOPTS\" \"$2\" \"set +o\" \"set -o\"'"
   __sandkit_list_variables
+  # Functions load before variables, since POSIXLY_CORRECT would forbid some of their names.
+  unset -f __sandkit_list_variables __sandkit_unset_exported __sandkit_change_options
+  unset -f __sandkit_dump __sandkit_is_saved __sandkit_save
+  declare -f
   for __sandkit_name in "${__sandkit_names[@]}"; do
     case $__sandkit_name in
       BASH_ENV) declare -p BASH_ENV ;;
@@ -59,9 +66,6 @@ __sandkit_dump() {
       *) declare -p "$__sandkit_name" ;;
     esac
   done
-  unset -f __sandkit_list_variables __sandkit_unset_exported __sandkit_change_options
-  unset -f __sandkit_dump __sandkit_is_saved __sandkit_save
-  declare -f
   alias -p
 }
 

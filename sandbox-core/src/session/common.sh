@@ -1,4 +1,4 @@
-# shellcheck shell=sh disable=SC1091,SC2154
+# shellcheck shell=sh disable=SC1091,SC2154,SC3028
 # Sourced ahead of each line of a session: loads the state kept in the folder $__sandkit, and saves it again on exit.
 # It follows posix.sh, bash.sh or emulated.sh, which define the functions that differ between shells.
 #

@@ -1,4 +1,4 @@
-# shellcheck shell=sh disable=SC1091,SC2154
+# shellcheck shell=sh disable=SC1091,SC2154,SC2262,SC2263
 # The part of a session's prologue for every shell but bash. common.sh follows it.
 
 # Takes the operand of a line of `export -p`.
@@ -9,8 +9,8 @@ __sandkit_unset_variable() {
   esac
 }
 
-# Without a fork, the only way to read `export -p` is to source it. Its file is overwritten in place and ends with
-# `return`, because ext4 flushes a file that was truncated.
+# Without a fork, the only way to read `export -p` is to source it, under an alias that turns each `export` into an unset.
+# `1<>` opens the file without truncating it, because ext4 flushes a truncated file. `return` ends the new content.
 __sandkit_unset_exported() {
   if { export -p && echo return; } 2>/dev/null 1<>"$__sandkit/exported"; then
     alias export=__sandkit_unset_variable

@@ -100,6 +100,7 @@ impl<'a> Trial<'a> {
         clock.end_phase(Phase::Upload);
         let tests = self.run_stage(runner, "tests", &task.tests).await?;
         clock.end_phase(Phase::Tests);
+        separate_exec_time(runner, clock).await?;
         let grade = match tests.outcome {
             Outcome::TimedOut => Grade::Failed(describe_end("tests", &task.tests, &tests)),
             _ => grade(task.folder.layout, &tests),
@@ -119,6 +120,16 @@ impl<'a> Trial<'a> {
         self.log += &format!("=== The {name} {ending}\n{}{}\n", output.stdout, output.stderr);
         Ok(output)
     }
+}
+
+/// Times an empty command, and counts that much of the solution and of the tests as the runner's time, not the task's.
+async fn separate_exec_time(runner: &dyn Runner, clock: &mut PhaseClock) -> Result<()> {
+    runner.run(&Script::query(":".into())).await?;
+    let exec_time = clock.discard_time();
+    for phase in [Phase::Solution, Phase::Tests] {
+        clock.move_time(exec_time, phase, Phase::Exec);
+    }
+    Ok(())
 }
 
 fn describe_end(name: &str, stage: &Stage, output: &ScriptOutput) -> String {

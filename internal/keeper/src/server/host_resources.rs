@@ -178,7 +178,7 @@ impl HostResources {
         let removal = if is_persistent {
             self.remove_entries(is_kept)
         } else {
-            Removal::new(&self.folder).and_then(Removal::force)
+            Removal::new(&self.folder).and_then(Removal::force_in_parallel)
         };
         removal
             .or_else(|cause| removal_in_namespace.and(Err(cause)))
@@ -222,7 +222,7 @@ impl HostResources {
         for entry in self.folder.read_dir()? {
             let entry = entry?;
             if !is_kept(&entry.file_name()) {
-                Removal::new(&entry.path())?.force()?;
+                Removal::new(&entry.path())?.force_in_parallel()?;
             }
         }
         Ok(())
