@@ -44,10 +44,10 @@ impl Ratio {
 
     pub(super) fn of_times(times: &[f64], others: &[f64]) -> Option<Self> {
         let value = median(times)? / median(others)?;
-        let noise = noise_of_mean(times)
-            .zip(noise_of_mean(others))
+        let noise = noise_of_median(times)
+            .zip(noise_of_median(others))
             .map(|(first, second)| Noise {
-                variance: MEDIAN_VARIANCE_FACTOR * (first.variance + second.variance),
+                variance: first.variance + second.variance,
                 degrees_of_freedom: first.degrees_of_freedom.min(second.degrees_of_freedom),
             });
         value.is_normal().then_some(Self { value, noise })
@@ -77,6 +77,21 @@ impl Ratio {
         let factor = (t_value * noise.variance.sqrt()).exp();
         factor.is_finite().then_some((self.value / factor, self.value * factor))
     }
+}
+
+/// Of the logarithm of the median of `times`: what normal noise would give, or what the ranks show if that is more.
+///
+/// Times are often skewed, or fall into two clusters. The ranks that enclose the median 95 times in 100 show that.
+fn noise_of_median(times: &[f64]) -> Option<Noise> {
+    let mut noise = noise_of_mean(times)?;
+    noise.variance *= MEDIAN_VARIANCE_FACTOR;
+    let mut sorted = times.to_vec();
+    sorted.sort_unstable_by(f64::total_cmp);
+    // Those ranks lie the square root of the count to either side of the middle, four standard errors apart.
+    let low_rank = (times.len() / 2).saturating_sub(times.len().isqrt());
+    let standard_error = (sorted[times.len() - 1 - low_rank] / sorted[low_rank]).ln() / 4.0;
+    noise.variance = noise.variance.max(standard_error.powi(2));
+    Some(noise)
 }
 
 /// Of the mean of the logarithms of `values`.
@@ -137,7 +152,7 @@ mod tests {
     #[test]
     fn steady_runs_give_a_narrow_interval_and_a_single_run_gives_none() {
         let steady = Ratio::of_times(&[10.0, 10.1, 9.9], &[20.0, 20.2, 19.8]).unwrap();
-        assert_eq!(steady.to_string(), "0.500 (0.478 to 0.523)");
+        assert_eq!(steady.to_string(), "0.500 (0.478 to 0.522)");
         assert_eq!(Ratio::of_times(&[1.0], &[2.0, 2.1]).unwrap().interval(), None);
     }
 }

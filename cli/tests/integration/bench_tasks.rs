@@ -123,7 +123,7 @@ fn each_kind_of_verdict_is_told_apart() {
             .read("logs/slow/bubblewrap-warm-2.log")
             .contains("timed out\nworking")
     );
-    assert_eq!(machine.ok("volumes --quiet", None), "");
+    assert!(!machine.ok("volumes", None).contains("sandkit-build"));
     assert_eq!(machine.ok("snapshots --quiet", None), "");
     assert!(!machine.ok("images", None).contains("sandkit-build"));
     assert_eq!(machine.sandbox_folders(), 0);

@@ -59,7 +59,20 @@ async fn bash_keeps_functions_arrays_and_aliases(cx: Context) -> Checked {
     ensure_eq(
         (&*output.stdout_text(), &*output.stderr_text()),
         ("hi b c\nthere\nhi child\n", ""),
-    )
+    )?;
+    if cx.supports(sandkit_core::Capability::NativePrograms) {
+        // Each of these makes bash stricter about the saved state.
+        expect_success(
+            session
+                .run("odd-name() { :; }; export POSIXLY_CORRECT=1; readonly IFS; set -a")
+                .await?,
+        )?;
+        let output = session
+            .run("greet again; case $- in *a*) echo on; esac; env | grep ^__sandkit")
+            .await?;
+        ensure_eq((&*output.stdout_text(), &*output.stderr_text()), ("hi again\non\n", ""))?;
+    }
+    Ok(())
 }
 
 async fn options_are_kept_on_and_off(cx: Context) -> Checked {
