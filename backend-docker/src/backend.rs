@@ -150,16 +150,19 @@ impl BackendDriver for DockerBackend {
 
     async fn remove_image(&self, request: RemoveImageRequest) -> Result<Done> {
         let images = CommittedImages::new(self.state.home.clone());
-        blocking(move || images.remove(&request.name).map(|()| Done::new())).await
+        let name = request.name.clone();
+        blocking(move || images.remove(&name)).await?;
+        if request.removes_copies {
+            let needed = needed_images(&self.state).await?;
+            images::prune(&self.state.engine, &needed, Some(&request.name)).await?;
+        }
+        Ok(Done::new())
     }
 
     async fn prune(&self, _: PruneRequest) -> Result<PruneReport> {
         self.state.agent_volume.prune_others(&self.state.engine).await?;
-        let mut needed = self.state.snapshots.images().await?;
-        // The engine does not know that a container on a snapshot's layers needs the image under them.
-        let sandboxes = inventory::list(&self.state, &Filter::all()).await?;
-        needed.extend(sandboxes.into_iter().map(|info| info.image_id));
-        let removed = images::prune(&self.state.engine, &needed).await?;
+        let needed = needed_images(&self.state).await?;
+        let removed = images::prune(&self.state.engine, &needed, None).await?;
         Ok(PruneReport::new(removed))
     }
 
@@ -178,4 +181,13 @@ impl BackendDriver for DockerBackend {
             .log_failure("remove unused layers from the engine");
         Ok(Done::new())
     }
+}
+
+/// The identities of the images that snapshots and sandboxes need.
+async fn needed_images(state: &BackendState) -> Result<Vec<String>> {
+    let mut needed = state.snapshots.images().await?;
+    // The engine does not know that a container on a snapshot's layers needs the image under them.
+    let sandboxes = inventory::list(state, &Filter::all()).await?;
+    needed.extend(sandboxes.into_iter().map(|info| info.image_id));
+    Ok(needed)
 }

@@ -328,13 +328,17 @@ pub(crate) async fn list(engine: &Engine) -> Result<Vec<ImageInfo>> {
     Ok(images.into_iter().map(|image| image.info).collect())
 }
 
-/// Removes the unused images that sandkit loaded, except those in `needed_identities`.
+/// Removes the unused images that sandkit loaded, except those in `needed_identities` and any not called `only_name`.
 ///
 /// Images that the engine pulled or built belong to the user, and stay.
-pub(crate) async fn prune(engine: &Engine, needed_identities: &[String]) -> Result<Vec<ImageInfo>> {
+pub(crate) async fn prune(
+    engine: &Engine,
+    needed_identities: &[String],
+    only_name: Option<&str>,
+) -> Result<Vec<ImageInfo>> {
     let mut removed = Vec::new();
     for TaggedImage { tag, info } in tagged_images(engine).await? {
-        if !is_local_tag(&tag) {
+        if !is_local_tag(&tag) || only_name.is_some_and(|name| name != info.name) {
             continue;
         }
         let image = inspect(engine, &tag, &tag).await?;

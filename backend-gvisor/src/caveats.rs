@@ -23,7 +23,7 @@ pub(crate) fn of(runsc: &Runsc) -> Vec<Caveat> {
         Caveat::new(
             "no_extended_attributes",
             CaveatScope::Rare,
-            "a file cannot be given extended attributes, so `setcap` and `setfattr` fail",
+            "a file cannot be given extended attributes, so `setcap`, `setfacl` and `setfattr` fail",
             other_backend,
         ),
         Caveat::new(
@@ -33,6 +33,14 @@ pub(crate) fn of(runsc: &Runsc) -> Vec<Caveat> {
             other_backend,
         ),
     ];
+    if !runsc.has_whole_terminals() {
+        caveats.push(Caveat::new(
+            "no_dev_tty",
+            CaveatScope::Rare,
+            "/dev/tty does not open in a terminal that a program makes, so ssh under `expect` cannot ask for a password",
+            format!("upgrade runsc, or {other_backend}"),
+        ));
+    }
     if !runsc.has_job_control() {
         caveats.push(Caveat::new(
             "no_terminal_signals",

@@ -128,7 +128,18 @@ impl Backend {
     ///
     /// [`ImageNotFound`](crate::ErrorKind::ImageNotFound) if no such image has that name.
     pub async fn remove_image(&self, name: &str) -> Result<()> {
-        let request = RemoveImageRequest::new(name.to_owned());
+        self.send_remove_image(RemoveImageRequest::new(name.to_owned())).await
+    }
+
+    /// Like [`remove_image`](Self::remove_image), and also removes the copies that this backend made under that name,
+    /// except those that a sandbox or a snapshot needs.
+    pub async fn remove_image_and_copies(&self, name: &str) -> Result<()> {
+        let mut request = RemoveImageRequest::new(name.to_owned());
+        request.removes_copies = true;
+        self.send_remove_image(request).await
+    }
+
+    async fn send_remove_image(&self, request: RemoveImageRequest) -> Result<()> {
         let remove = async { self.driver().remove_image(request).await.map(drop) };
         self.call("remove_image", Capability::Commit, remove).await
     }

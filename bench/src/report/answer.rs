@@ -47,8 +47,9 @@ impl<'a> Summary<'a> {
     pub(super) fn summary_legend(&self) -> Vec<String> {
         let mut lines = vec![match self.common_tasks.len() {
             0 => "No task passes on every backend, so no times are set side by side.".to_owned(),
+            count if count == self.tasks.len() => "Times and costs are for one task.".to_owned(),
             count => format!(
-                "Times and costs are for one task. They cover {}, leaving out any that a backend with times does not pass.",
+                "Times and costs are for one task, and cover only the {} passed by every backend that has times.",
                 count_of_tasks(count)
             ),
         }];

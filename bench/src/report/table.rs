@@ -123,6 +123,7 @@ impl Report {
                 .chain(self.failure_lines())
                 .collect(),
         );
+        paragraphs.retain(|lines| !lines.is_empty());
         let join_lines = |lines: &Vec<String>| Vec::from_iter(lines.iter().map(|line| escaped(line))).join("\n");
         Vec::from_iter(paragraphs.iter().map(join_lines)).join("\n\n")
     }

@@ -126,6 +126,7 @@ fn each_kind_of_verdict_is_told_apart() {
     assert!(!machine.ok("volumes", None).contains("sandkit-build"));
     assert_eq!(machine.ok("snapshots --quiet", None), "");
     assert!(!machine.ok("images", None).contains("sandkit-build"));
+    assert!(!machine.ok("images prune", None).contains("sandkit-build"));
     assert_eq!(machine.sandbox_folders(), 0);
 }
 
@@ -325,8 +326,8 @@ mod in_the_lab {
             "$SANDKIT bench --task {root}/bench/tasks/examples --backend {} --runs 1 --json",
             BACKENDS.join(",")
         );
-        let left =
-            "docker ps --all --quiet; docker network ls --quiet --filter type=custom; docker images --quiet python";
+        // Only the Docker backend's copy of the base image may stay.
+        let left = "docker ps --all --quiet; docker network ls --quiet --filter type=custom; docker images --quiet python; docker images --quiet sandkit-local | tail -n +2";
         let printed = host(
             &machine,
             &format!("{root}/scripts/docker-lab --installed sh -ec '{bench} >r.json || cat r.json; {left}'"),

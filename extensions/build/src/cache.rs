@@ -145,7 +145,12 @@ async fn remove_stored(backend: &Backend, scope: Option<&str>) -> Result<ByteSiz
     let prefix = unnamed_prefix(scope);
     for image in backend.images().await? {
         if image.name.starts_with(&prefix) {
-            match backend.remove_image(&image.name).await {
+            // A whole prune goes on to remove every copy.
+            let removed = match scope {
+                Some(_) => backend.remove_image_and_copies(&image.name).await,
+                None => backend.remove_image(&image.name).await,
+            };
+            match removed {
                 // Each backend behind `auto` lists the image.
                 Err(error) if error.kind() == ErrorKind::ImageNotFound => {}
                 removed => removed?,

@@ -309,9 +309,25 @@ impl Cache {
 
     /// Needs [`CacheLock::Exclusive`]. Returns the images that were removed.
     pub(crate) fn prune(&self, backend: &str, needed_identities: &[String]) -> Result<Vec<ImageInfo>> {
+        let removed = self.remove_entries(backend, needed_identities, None)?;
+        self.remove_stale_tags_and_all_blobs()
+            .map_err(cache_error(&self.folder))?;
+        Ok(removed)
+    }
+
+    /// Like [`prune`](Self::prune), but leaves the downloads. With `only_name`, also leaves the images of other names.
+    pub(crate) fn remove_entries(
+        &self,
+        backend: &str,
+        needed_identities: &[String],
+        only_name: Option<&str>,
+    ) -> Result<Vec<ImageInfo>> {
         let mut removed = Vec::new();
         for entry in self.entries()? {
             let metadata = EntryMetadata::read(&entry).ok();
+            if only_name.is_some() && metadata.as_ref().map(|metadata| &*metadata.name) != only_name {
+                continue;
+            }
             let is_needed = metadata
                 .as_ref()
                 .is_some_and(|metadata| needed_identities.contains(&metadata.identity));
@@ -322,8 +338,6 @@ impl Cache {
             removed.extend(metadata.map(|metadata| metadata.info(backend)));
         }
         self.remove_unused_layers()?;
-        self.remove_stale_tags_and_all_blobs()
-            .map_err(cache_error(&self.folder))?;
         Ok(removed)
     }
 

@@ -187,6 +187,13 @@ impl Store {
         blocking(move || cache.prune(backend, &needed_identities)).await
     }
 
+    /// Removes the unpacked copies of the image `name` that are neither in use nor among `needed_identities`.
+    pub async fn remove_copies(&self, name: String, needed_identities: Vec<String>) -> Result<()> {
+        let cache = self.open_cache(CacheLock::Exclusive).await?;
+        let backend = self.backend;
+        blocking(move || cache.remove_entries(backend, &needed_identities, Some(&name)).map(drop)).await
+    }
+
     pub(crate) async fn open_cache(&self, lock: CacheLock) -> Result<Cache> {
         let home = self.home.clone();
         let format = self.format.clone();

@@ -289,7 +289,10 @@ extensible! {
     RemoveImageRequest(
         /// The image's name.
         name: String,
-    );
+    ) {
+        /// Whether to also remove the backend's own copies of the image, unless a sandbox or a snapshot needs them.
+        removes_copies: bool,
+    };
 
     /// A sandbox that is ready for calls.
     Opened(

@@ -71,8 +71,9 @@ __sandkit_dump() {
 
 # Most lines change nothing, and reading the state is cheaper than replacing it.
 __sandkit_is_saved() {
-  IFS= command read -rd '' __sandkit_saved <"$__sandkit/state"
-  [ "$__sandkit_saved" = "$__sandkit_text"$'\n' ]
+  # With no name, `read` ignores IFS, which may be read-only. The state has its REPLY already.
+  command read -rd '' <"$__sandkit/state"
+  [ "${REPLY-}" = "$__sandkit_text"$'\n' ]
 }
 
 shopt -s expand_aliases

@@ -265,16 +265,19 @@ impl<R: LocalRuntime> BackendDriver for LocalBackend<R> {
     async fn prune(&self, _: PruneRequest) -> Result<PruneReport> {
         let runtime = Arc::clone(&self.runtime);
         blocking(move || runtime.prune()).await?;
-        let mut needed = self.resources.snapshots.images().await?;
-        // The backends share the cache, and a stopped sandbox holds no lock on its image.
-        let home = self.resources.home.clone();
-        needed.extend(blocking(move || Ok(stopped::images_of_persistent(&home))).await?);
+        let needed = needed_images(&self.resources).await?;
         self.resources.images.prune(needed).await.map(PruneReport::new)
     }
 
     async fn remove_image(&self, request: RemoveImageRequest) -> Result<Done> {
         let images = CommittedImages::new(self.resources.home.clone());
-        blocking(move || images.remove(&request.name).map(|()| Done::new())).await
+        let name = request.name.clone();
+        blocking(move || images.remove(&name)).await?;
+        if request.removes_copies {
+            let needed = needed_images(&self.resources).await?;
+            self.resources.images.remove_copies(request.name, needed).await?;
+        }
+        Ok(Done::new())
     }
 
     async fn snapshots(&self, _: SnapshotsRequest) -> Result<Listing<SnapshotInfo>> {
@@ -289,4 +292,13 @@ impl<R: LocalRuntime> BackendDriver for LocalBackend<R> {
         self.resources.snapshots.delete(request.id).await?;
         Ok(Done::new())
     }
+}
+
+/// The identities of the images that snapshots and stopped sandboxes need.
+async fn needed_images(resources: &BackendResources) -> Result<Vec<String>> {
+    let mut needed = resources.snapshots.images().await?;
+    // The backends share the cache, and a stopped sandbox holds no lock on its image.
+    let home = resources.home.clone();
+    needed.extend(blocking(move || Ok(stopped::images_of_persistent(&home))).await?);
+    Ok(needed)
 }
