@@ -14,7 +14,7 @@ th, td { padding: .2em .6em; text-align: right; border-bottom: 1px solid #ddd }
 td { white-space: nowrap }
 .words, .verdicts td, .verdicts th { text-align: left }
 .summary { font-size: 16px }
-.passed { color: #117733 }
+td.passed { color: #117733 }
 .differs { color: #c00; font-weight: bold }
 .legend { color: #555; font-size: 13px }";
 
