@@ -11,13 +11,16 @@ use std::path::Path;
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 
 /// The openings of what cannot run in this suite.
-const ELSEWHERE: [&str; 7] = [
+const ELSEWHERE: [&str; 9] = [
     // This suite, and the soak, fuzzers and installs that take the whole machine.
     "scripts/test",
     "scripts/soak",
     "cargo test -p sandkit-virtual",
     // The module `programs` runs this on each backend.
     "sandkit conformance --programs",
+    // `bench_tasks::in_the_lab` runs these, beside an engine of its own.
+    "sandkit bench --task bench/tasks/examples",
+    "sandkit images tag \"$(scripts/test-image)\" python:3.12-slim",
     // These need Firecracker, an account at E2B, and a clone of E2B's repository.
     "apt-get download",
     "E2B_API_KEY=…",
