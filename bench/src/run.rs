@@ -19,16 +19,9 @@ const MAX_COUNT: usize = 4096;
 /// One backend in a benchmark.
 pub(crate) struct Contender {
     pub(crate) backend: Backend,
-    /// The backend's own image, if it has one.
-    pub(crate) image: Option<String>,
+    /// The benchmark's spec, with the backend's own image if it has one.
+    pub(crate) spec: Spec,
     pub(crate) results: BackendResults,
-    shared_spec: Spec,
-}
-
-impl Contender {
-    pub(crate) fn spec(&self) -> Spec {
-        self.image.iter().fold(self.shared_spec.clone(), Spec::with_image)
-    }
 }
 
 /// What one benchmark keeps from turn to turn.
@@ -89,17 +82,17 @@ impl Bench {
         let (mut contenders, mut refused) = (Vec::new(), Vec::new());
         let mut first_error = None;
         for (backend, name) in backends.iter().zip(names) {
+            let own_image = self.images.get(name);
             let mut contender = Contender {
                 backend: backend.clone(),
-                image: self.images.get(name).cloned(),
+                spec: own_image.into_iter().fold(self.spec.clone(), Spec::with_image),
                 results: BackendResults::new(name, backend),
-                shared_spec: self.spec.clone(),
             };
-            contender.results.image = contender.image.clone().unwrap_or_else(|| TASKS_OWN_IMAGE.into());
+            contender.results.image = own_image.map_or(TASKS_OWN_IMAGE, String::as_str).into();
             match self.try_spawn(&mut contender).await {
                 Ok(()) => contenders.push(contender),
                 Err(error) => {
-                    contender.results.image = contender.spec().get_image().unwrap_or("none").into();
+                    contender.results.image = contender.spec.get_image().unwrap_or("none").into();
                     contender.results.give_up("everything", &error);
                     refused.push(contender.results);
                     first_error.get_or_insert(error);
@@ -115,7 +108,7 @@ impl Bench {
     async fn try_spawn(&self, contender: &mut Contender) -> Result<()> {
         if self.needs_image() {
             self.show_status(&contender.results.name, "getting the image ready");
-            let sandbox = contender.backend.spawn(contender.spec()).await?;
+            let sandbox = contender.backend.spawn(contender.spec.clone()).await?;
             contender.results.image = sandbox.info().await?.image;
             sandbox.teardown().await?;
         }
@@ -125,7 +118,7 @@ impl Bench {
     /// Runs a suite in which a backend is compared with a baseline of its own, and not with the other backends.
     async fn measure_alone(&self, contender: &mut Contender) {
         let bench = Self {
-            spec: contender.spec(),
+            spec: contender.spec.clone(),
             ..self.clone()
         };
         let Contender { backend, results, .. } = contender;

@@ -78,20 +78,19 @@ impl Report {
     pub(super) fn store_figures(&mut self) {
         let source = self.clone();
         let summary = Summary::new(&source);
-        for backend in self.data.backends.iter_mut().chain(&mut self.data.baseline) {
-            let mut all_series = backend.series.clone();
-            for series in &mut all_series {
+        let all_results = self.data.backends.iter_mut().chain(&mut self.data.baseline);
+        for (backend, source_backend) in all_results.zip(source.all_results()) {
+            for series in &mut backend.series {
                 let mut figures = vec![("median_ms", series.median()), ("p99_ms", series.p99())];
                 match source.suite() {
-                    Suite::Tasks => figures.extend(summary.task_figures(backend, series)),
-                    Suite::Calls => figures.extend(call_figures(backend, series)),
+                    Suite::Tasks => figures.extend(summary.task_figures(source_backend, series)),
+                    Suite::Calls => figures.extend(call_figures(source_backend, series)),
                     Suite::Scale | Suite::Workspace => {}
                 }
                 figures
                     .into_iter()
                     .for_each(|(name, value)| series.set_figure(name, value));
             }
-            backend.series = all_series;
             if let Some(summed) = summary.find(&backend.name).filter(|_| source.suite() == Suite::Tasks) {
                 let figures = summary.backend_figures(summed).into_iter();
                 backend.figures = figures

@@ -101,7 +101,8 @@ impl FolderSuite {
                 Err(error) => baseline_results.add_caveat(format!("It was not run, so there are no ratios: {error}")),
             }
         }
-        for Contender { results, .. } in contenders.iter_mut().filter(|contender| contender.image.is_some()) {
+        let all_results = contenders.iter_mut().map(|contender| &mut contender.results);
+        for results in all_results.filter(|results| bench.images.contains_key(&results.name)) {
             results.add_caveat("It ran a ready image, so its times leave out the main service's build.".into());
         }
         for (index, (name, task)) in self.0.iter().enumerate() {

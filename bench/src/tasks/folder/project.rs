@@ -14,7 +14,7 @@ use serde_json::json;
 use tempfile::TempDir;
 
 use super::definition::Definition;
-use super::staging::copy_tree;
+use super::staging::{copy_tree, private_temp_folder};
 use crate::temp_folder_error;
 
 /// The compose file that stands for the layout's own harness.
@@ -50,9 +50,6 @@ impl<'a> Project<'a> {
         if !spec.sets_lifetime() && needed_lifetime > spec.get_lifetime() {
             services_spec = services_spec.lifetime(needed_lifetime);
         }
-        let scratch = tempfile::Builder::new()
-            .permissions(fs::Permissions::from_mode(0o700))
-            .tempdir();
         let mut project = Self {
             task,
             harness: Harness {
@@ -69,7 +66,7 @@ impl<'a> Project<'a> {
             name,
             has_host_mounts,
             is_copied: false,
-            scratch: scratch.map_err(temp_folder_error)?,
+            scratch: private_temp_folder()?,
         };
         project.write_default_file()?;
         // Through such a mount a run could change the user's files, and what the next run starts from.

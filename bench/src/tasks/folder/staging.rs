@@ -26,11 +26,7 @@ pub(super) struct StagedFiles {
 impl StagedFiles {
     /// Blocks.
     pub(super) fn new(task: &Definition) -> Result<Self> {
-        // Only this user can enter the temporary folder, whatever the modes inside.
-        let folder = tempfile::Builder::new()
-            .permissions(Permissions::from_mode(0o700))
-            .tempdir();
-        let folder = folder.map_err(temp_folder_error)?;
+        let folder = private_temp_folder()?;
         let stage = |name: &str, lists: &[&[Upload]]| {
             let root = folder.path().join(name);
             make_folder(&root, &root).map_err(temp_folder_error)?;
@@ -49,6 +45,14 @@ impl StagedFiles {
             _folder: folder,
         })
     }
+}
+
+/// A temporary folder that only this user can enter, whatever the modes inside.
+pub(super) fn private_temp_folder() -> Result<TempDir> {
+    let folder = tempfile::Builder::new()
+        .permissions(Permissions::from_mode(0o700))
+        .tempdir();
+    folder.map_err(temp_folder_error)
 }
 
 fn add(root: &Path, upload: &Upload) -> Result<()> {

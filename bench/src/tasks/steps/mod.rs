@@ -107,7 +107,7 @@ fn required_capabilities(task: &StepTask) -> impl Iterator<Item = Capability> {
 
 async fn start_pool(contender: &Contender, task: &Arc<StepTask>) -> Result<Pool> {
     let shared_task = Arc::clone(task);
-    let options = PoolOptions::new(contender.spec(), 1).prepare(move |sandbox| {
+    let options = PoolOptions::new(contender.spec.clone(), 1).prepare(move |sandbox| {
         let task = Arc::clone(&shared_task);
         async move {
             TaskRun::new(sandbox)
@@ -116,7 +116,7 @@ async fn start_pool(contender: &Contender, task: &Arc<StepTask>) -> Result<Pool>
         }
     });
     // The other backends' turns come between two takes, and may be long.
-    let idle_time = contender.spec().get_lifetime();
+    let idle_time = contender.spec.get_lifetime();
     contender.backend.pool(options.idle(idle_time)).await
 }
 
@@ -126,7 +126,7 @@ async fn run_once(contender: &Contender, task: &StepTask, pool: Option<&Pool>) -
     let (sandbox, phase, setup) = match pool {
         Some(pool) => (pool.take().await?, Phase::Queue, &[][..]),
         None => (
-            contender.backend.spawn(contender.spec()).await?,
+            contender.backend.spawn(contender.spec.clone()).await?,
             Phase::Start,
             &task.setup[..],
         ),

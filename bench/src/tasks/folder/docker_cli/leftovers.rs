@@ -7,8 +7,7 @@ use sandkit_support::{CleanupGuard, lock};
 
 use super::program::{docker, stdout_of};
 
-/// In an order in which nothing is still in use when it is removed.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq)]
 pub(super) enum Kind {
     Container,
     Network,
@@ -54,7 +53,7 @@ impl Leftovers {
     }
 }
 
-/// Makes one call for each kind.
+/// Makes one call for each kind, in the order of `kinds`, since a container must go before what it uses.
 async fn remove(objects: &Objects, kinds: &[Kind]) -> Result<()> {
     let mut outcome = Ok(());
     for &kind in kinds {
