@@ -8,8 +8,9 @@ use sandkit_support::lock;
 use tokio::runtime::{Builder, Handle};
 use tokio::task::AbortHandle;
 
-/// The runtime of the timer thread, which starts on first use.
-static TIMER_RUNTIME: Mutex<Option<Handle>> = Mutex::new(None);
+/// The runtime of the timer thread, which starts on first use, with the pid of the process that has the thread.
+/// A forked child inherits this value, but not the thread.
+static TIMER_RUNTIME: Mutex<Option<(u32, Handle)>> = Mutex::new(None);
 
 /// A task on the timer thread. Dropping this value cancels the task.
 pub(crate) struct TimerTask(AbortHandle);
@@ -17,11 +18,13 @@ pub(crate) struct TimerTask(AbortHandle);
 impl TimerTask {
     pub(crate) fn spawn(work: impl Future<Output = ()> + Send + 'static) -> Result<Self> {
         let mut runtime = lock(&TIMER_RUNTIME);
-        let handle = match &*runtime {
-            Some(handle) => handle,
-            None => runtime.insert(
-                start_timer_thread().map_err(|cause| Error::io("cannot start the thread that keeps time", cause))?,
-            ),
+        let own_pid = std::process::id();
+        let (_, handle) = match &*runtime {
+            Some(started) if started.0 == own_pid => started,
+            _ => {
+                let cannot_start = |cause| Error::io("cannot start the thread that keeps time", cause);
+                runtime.insert((own_pid, start_timer_thread().map_err(cannot_start)?))
+            }
         };
         Ok(Self(handle.spawn(work).abort_handle()))
     }

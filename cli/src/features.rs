@@ -11,7 +11,7 @@ use std::sync::Arc;
 use sandkit::driver::{BackendDriver, BackendFactory, Settings, async_trait};
 use sandkit::internal::Home;
 use sandkit::{Error, ErrorKind, Result};
-use sandkit_support::LogFailure;
+use sandkit_support::{LogFailure, invocation};
 
 const FALLBACK_PROGRAM_VARIABLE: &str = "SANDKIT_FALLBACK_PROGRAM";
 const MISSING_FEATURE_VARIABLE: &str = "SANDKIT_MISSING_FEATURE";
@@ -64,7 +64,7 @@ pub(crate) fn fall_back_if_possible(missing_feature: &str) -> Result<()> {
     }
     tracing::debug!(missing_feature, ?program, "running the fallback program");
     let cause = std::process::Command::new(&program)
-        .args(std::env::args_os().skip(1))
+        .args(invocation::arguments())
         .env_remove(FALLBACK_PROGRAM_VARIABLE)
         .env(MISSING_FEATURE_VARIABLE, missing_feature)
         .exec();

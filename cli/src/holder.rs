@@ -6,7 +6,7 @@
 use std::fs::File;
 use std::io;
 use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -14,6 +14,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use sandkit::compose::{Project, PublishedPort};
 use sandkit::internal::blocking;
 use sandkit::{Error, ErrorKind, Result, Sandbox};
+use sandkit_support::invocation;
 
 use crate::{OWN_FAILURE, print, signals};
 
@@ -23,9 +24,8 @@ const LIVENESS_POLL_INTERVAL: Duration = Duration::from_secs(2);
 pub(crate) async fn start_and_relay() -> Result<u8> {
     let cannot_start = |cause| Error::io("cannot start the process that serves the group", cause);
     let interrupt = signals::listen_for_interrupt()?;
-    let mut command = Command::new(std::env::current_exe().map_err(cannot_start)?);
-    command.args(std::env::args_os().skip(1)).arg("--hold");
-    command.stdin(Stdio::null()).stdout(Stdio::piped());
+    let mut command = invocation::rerun_command().map_err(cannot_start)?;
+    command.arg("--hold").stdin(Stdio::null()).stdout(Stdio::piped());
     // SAFETY: `setsid` is async-signal-safe. In its own session, the holder outlives this terminal.
     unsafe { command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) };
     let mut holder = command.spawn().map_err(cannot_start)?;

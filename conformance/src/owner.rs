@@ -25,8 +25,7 @@ pub(crate) async fn start(context: &Context, detached: bool) -> Checked<Child> {
             "it needs a second process: see `Suite::rerun_as_owner`".into(),
         ));
     }
-    let mut owner = tokio::process::Command::new(std::env::current_exe()?)
-        .args(std::env::args_os().skip(1))
+    let mut owner = tokio::process::Command::from(sandkit_support::invocation::rerun_command()?)
         .env(
             ROLE,
             format!("{}{}", context.run_id, if detached { " detached" } else { "" }),

@@ -4,12 +4,12 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use sandkit_core::{ImageConfig, Mount, Network, Restart, Result, Spec};
+use sandkit_core::{Backend, ImageConfig, Mount, Network, Restart, Result, Spec};
 
 use crate::Compose;
 pub use crate::model::{BuildSettings, Condition, ExtraHost};
 use crate::model::{Model, MountSource, Service, ServiceMount};
-use crate::start::{reachable_names, service_spec};
+use crate::start::{prepare_images, reachable_names, service_spec};
 
 /// Settings of a project whose services are torn down through their handles.
 ///
@@ -25,7 +25,7 @@ pub struct Harness {
     pub build_network: Network,
     /// Where the files' relative paths start.
     pub project_folder: PathBuf,
-    /// See [`Build::cache_scope`](sandkit_build::Build::cache_scope).
+    /// See [`Build::cache_scope`](sandkit_build::Build::cache_scope). If it is empty, the builds share the usual cache.
     pub cache_scope: String,
     /// Whether every step of every build runs again.
     pub skips_cache: bool,
@@ -66,6 +66,15 @@ impl Compose {
         });
         Ok(descriptions.collect())
     }
+
+    /// Builds the images as [`up`](Self::up) does, and returns each service's, for [`Harness::replaced_images`].
+    #[doc(hidden)]
+    pub async fn prepare_images(&self, backend: &Backend) -> Result<BTreeMap<String, String>> {
+        let model = self.load().await?;
+        let images = prepare_images(self, backend, &model).await?;
+        let names = model.services.into_iter().map(|service| service.name);
+        Ok(names.zip(images).collect())
+    }
 }
 
 /// Host paths are as they would be mounted. Volumes have the names that they would be given.
@@ -102,6 +111,11 @@ impl ServiceDescription {
     /// The service's key in the files.
     pub fn name(&self) -> &str {
         &self.service.name
+    }
+
+    /// The extension `x-default`.
+    pub fn is_default(&self) -> bool {
+        self.service.is_default
     }
 
     /// The key `container_name`.

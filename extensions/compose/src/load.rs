@@ -8,7 +8,7 @@ use sandkit_core::internal::{escaped, find_in_any_case};
 use sandkit_core::{Error, ErrorKind, Result};
 
 use crate::host_paths::{HostPaths, folder_of};
-use crate::model::{self, Model, NetworkSettings, Service, VolumeSettings};
+use crate::model::{self, Model, NetworkSettings, PullPolicy, Service, VolumeSettings};
 use crate::variables::Variables;
 use crate::yaml::{self, Field, Scope, invalid};
 use crate::{Compose, env_file};
@@ -110,6 +110,7 @@ pub(crate) fn load(compose: &Compose) -> Result<Model> {
             .and_then(|harness| harness.replaced_images.get(&service.name));
         if let Some(image) = replacement {
             service.build = None;
+            service.pull_policy = PullPolicy::Missing;
             service.image = Some((service.place.clone(), image.clone()));
         }
     }

@@ -7,6 +7,7 @@
 mod backoff;
 mod cleanup;
 mod escaped_path;
+pub mod invocation;
 mod setting;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

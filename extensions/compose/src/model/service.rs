@@ -43,6 +43,8 @@ pub(crate) enum PullPolicy {
 pub(crate) struct Service {
     pub(crate) name: String,
     pub(crate) place: Place,
+    /// The extension `x-default`, by which an Inspect task names the service that takes its commands.
+    pub(crate) is_default: bool,
     /// A reference with a tag or a digest.
     pub(crate) image: Option<(Place, String)>,
     pub(crate) build: Option<(Place, BuildSettings)>,
@@ -100,6 +102,7 @@ impl Service {
         Self {
             name,
             place,
+            is_default: false,
             image: None,
             build: None,
             pull_policy: PullPolicy::default(),
@@ -154,6 +157,10 @@ impl Service {
         let (env_files, others): (Vec<_>, Vec<_>) = options.into_iter().partition(|(key, _)| key == "env_file");
         for (key, field) in env_files.iter().chain(&others) {
             service.apply(key, field, notices)?;
+        }
+        for field in fields {
+            let marks = field.entries()?.into_iter().filter(|entry| &*entry.key == "x-default");
+            service.is_default = marks.fold(service.is_default, |_, mark| mark.boolean().unwrap_or(false));
         }
         if service.image.is_none() && service.build.is_none() {
             return Err(first.invalid("needs an `image` or a `build`"));

@@ -10,7 +10,7 @@ use crate::model::{Model, PullPolicy, Service};
 use crate::{Compose, ComposeEvent};
 
 /// Returns the name of each service's image, in the model's order.
-pub(super) async fn prepare(compose: &Compose, backend: &Backend, model: &Model) -> Result<Vec<String>> {
+pub(crate) async fn prepare(compose: &Compose, backend: &Backend, model: &Model) -> Result<Vec<String>> {
     let mut built = BTreeMap::new();
     // A service, or its Dockerfile, may name the image that another service builds.
     let mut built_by_written_name = BTreeMap::new();
@@ -78,7 +78,9 @@ async fn build(
     let mut network = compose.spec.get_network();
     if let Some(harness) = &compose.harness {
         network = harness.build_network.clone();
-        build = build.cache_scope(&harness.cache_scope);
+        if !harness.cache_scope.is_empty() {
+            build = build.cache_scope(&harness.cache_scope);
+        }
         build = harness.spec.get_secrets().iter().cloned().fold(build, Build::secret);
         if harness.skips_cache {
             build = build.no_cache();

@@ -13,6 +13,7 @@ use sandkit_core::internal::TeardownGuard;
 use sandkit_core::{Backend, Capability, Error, ErrorKind, Result, Sandbox, Spec};
 use sandkit_support::LogFailure;
 
+pub(crate) use self::images::prepare as prepare_images;
 pub(crate) use self::names::reachable_names;
 pub(crate) use self::sandbox::service_spec;
 use crate::model::Model;

@@ -13,6 +13,7 @@ mod host_resources;
 mod layer_reader;
 mod log;
 mod memory_watch;
+mod owner_exit;
 mod prepare_root;
 mod process;
 mod restorable_stream;
@@ -150,6 +151,7 @@ async fn run_sandbox(
 
     let service = Service::new(plan, runtime_state, checkpoint_sender, watchers);
     owner_socket.set_nonblocking(true)?;
+    tokio::task::spawn_local(owner_exit::end_input_at_exit(owner_socket.try_clone()?));
     let owner_socket = UnixStream::from_std(owner_socket.try_clone()?)?;
     // A container's agent ends the sandbox itself. There the deadline only tells an expiry from a crash.
     let is_container = plan.transport == Transport::AgentSocket;

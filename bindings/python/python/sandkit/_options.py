@@ -1,0 +1,195 @@
+"""The options that calls take, and their form on the way to the native module, which validates them."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import KW_ONLY, asdict, dataclass, field
+from datetime import timedelta
+from typing import Literal, TypeAlias, TypedDict
+
+HostPath: TypeAlias = str | os.PathLike[str]
+GuestPath: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+Data: TypeAlias = str | bytes | bytearray | memoryview
+Command: TypeAlias = str | bytes | Sequence[GuestPath]
+"""A shell line, or a list of arguments that starts with the program."""
+Duration: TypeAlias = float | str | timedelta
+"""Seconds, or text such as `"10m"`."""
+Size: TypeAlias = int | str
+"""Bytes, or text such as `"1GiB"`."""
+Network: TypeAlias = Literal["none", "public", "direct"]
+
+_DURATION_OPTIONS = {"timeout", "lifetime", "stop_when_idle", "check_every", "idle"}
+
+
+@dataclass(frozen=True)
+class Secret:
+    """A value that the sandbox can send to one host, and cannot read.
+
+    The variable `name` holds a placeholder, which the proxy replaces in the headers of HTTPS requests to `host`.
+    A secret does not allow its host.
+    """
+
+    name: str
+    host: str
+    value: str | None = field(default=None, repr=False)
+    """By default, this process's variable `name`."""
+    _: KW_ONLY
+    only_in: Sequence[str] = ()
+    """The only headers in which the placeholder is replaced."""
+    trusting: str | None = field(default=None, repr=False)
+    """The CA certificates for the host, as PEM, in place of this machine's."""
+
+
+class Tmpfs(TypedDict, total=False):
+    """The options of a file system in memory."""
+
+    size: Size
+    mode: int
+
+
+class Mount(TypedDict, total=False):
+    """What appears at `guest`: exactly one of `host`, `volume` and `tmpfs`. A host path is read-only by default."""
+
+    guest: str
+    host: HostPath
+    volume: str
+    tmpfs: Tmpfs
+    writable: bool
+
+
+class CommandOptions(TypedDict, total=False):
+    """The keyword arguments of `exec`, `stream` and `start`."""
+
+    timeout: Duration | None
+    """After this the command's whole process tree is killed. None waits for ever."""
+    cwd: GuestPath | None
+    env: Mapping[str, str] | None
+    user: str | int | None
+    stdin: Data | None
+    open_stdin: bool
+    """Keeps stdin open for `Process.write`."""
+    terminal: bool | tuple[int, int]
+    """Runs the command in a terminal, of these columns and rows."""
+    output_cap: Size | None
+    """How much of each stream `exec` keeps. The default is 8 MiB."""
+    shell: Sequence[str] | None
+    """What runs a shell line, such as `["bash", "-c"]`."""
+
+
+class SpawnOptions(TypedDict, total=False):
+    """The keyword arguments of `spawn`. They are the keys of a spec file, with `snapshot`, `archive` and `detached`."""
+
+    image: HostPath | None
+    snapshot: str | None
+    """Starts from this snapshot, in place of an image."""
+    archive: HostPath | None
+    """Starts from this file of `Sandbox.export`."""
+    env: Mapping[str, str] | None
+    workdir: str | None
+    user: str | int | None
+    shell: Sequence[str] | None
+    memory: Size | None
+    cpus: float | None
+    pids: int | None
+    disk: Size | None
+    shared_memory: Size | None
+    lifetime: Duration | None
+    """The default is one hour."""
+    labels: Mapping[str, str] | None
+    mounts: Sequence[Mount] | None
+    network: Network | None
+    allow: Sequence[str] | None
+    """The only hosts and addresses that the sandbox may contact."""
+    secrets: Sequence[Secret] | None
+    group: str | None
+    hostname: str | None
+    peers: Mapping[str, str] | None
+    run_entrypoint: bool
+    wait_healthy: bool
+    image_as_is: bool
+    min_isolation: str | None
+    allow_privilege_escalation: bool
+    after_restore: str | None
+    flatten_owners: bool
+    files_only: bool
+    detached: bool
+    """The sandbox outlives its handle and this process."""
+    persistent: bool
+    """The sandbox is detached, and its files outlive a stop, a crash and a reboot."""
+    stop_when_idle: Duration | None
+
+
+class BuildOptions(TypedDict, total=False):
+    """The keyword arguments of `build`."""
+
+    file: HostPath | None
+    """The Dockerfile, if it is not the context's own."""
+    args: Mapping[str, str] | None
+    labels: Mapping[str, str] | None
+    target: str | None
+    no_cache: bool
+    network: Network | None
+    allow: Sequence[str] | None
+    secrets: Sequence[Secret] | None
+    memory: Size | None
+    cpus: float | None
+    disk: Size | None
+
+
+class ComposeOptions(TypedDict, total=False):
+    """The keyword arguments of `up`. They mean what the flags of `sandkit up` do."""
+
+    group: str | None
+    variables: Mapping[str, str] | None
+    """The values for `${NAME}` in the files."""
+    env_files: Sequence[HostPath] | None
+    profiles: Sequence[str] | None
+    network: Network | None
+    allow: Sequence[str] | None
+    allow_paths: Sequence[HostPath] | None
+    allow_volumes: Sequence[str] | None
+    allow_privilege_escalation: bool
+    tag_images: bool
+    no_ports: bool
+    lifetime: Duration | None
+    detached: bool
+
+
+def duration_text(duration: object) -> str:
+    """A duration with its unit."""
+    if isinstance(duration, timedelta):
+        duration = duration.total_seconds()
+    if isinstance(duration, int | float):
+        return f"{duration:f}s"
+    if isinstance(duration, str):
+        return duration
+    raise TypeError(f"a duration is a number of seconds, a str or a timedelta, not {type(duration).__name__}")
+
+
+def command(words: Command, options: CommandOptions) -> tuple[Command, Mapping[str, object]]:
+    """A command as the native module takes it."""
+    if options.get("timeout") is None:
+        return words, options
+    return words, {**options, "timeout": duration_text(options["timeout"])}
+
+
+def to_json(options: Mapping[str, object]) -> str:
+    """Options as the native module takes them. One that is None keeps its default."""
+    given = {
+        name: duration_text(value) if name in _DURATION_OPTIONS else value
+        for name, value in options.items()
+        if value is not None
+    }
+    return json.dumps(given, default=_to_plain_value)
+
+
+def _to_plain_value(value: object) -> object:
+    if isinstance(value, Secret):
+        return asdict(value)
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Set):
+        return list(value)
+    raise TypeError(f"no option takes a value of the type {type(value).__name__}")

@@ -1,0 +1,253 @@
+"""What calls return. Times are seconds since the epoch, durations are seconds, and sizes are bytes."""
+
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+Outcome: TypeAlias = Literal["exited", "signalled", "timed_out", "out_of_memory", "not_started"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exit:
+    """How a command ended."""
+
+    outcome: Outcome
+    code: int | None
+    """The exit code, or None unless the outcome is `exited`."""
+    signal: int | None
+    """The signal's number, if the outcome is `signalled`."""
+    not_started: str | None
+    """Why it never ran: `no_such_program`, `not_executable`, `no_such_cwd`, `no_such_user` or `no_resources`."""
+    duration: float
+
+    @property
+    def success(self) -> bool:
+        """Whether the command exited with code 0."""
+        return self.code == 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Output(Exit):
+    """A finished command. A stream that exceeded `output_cap` has its start directly followed by its end."""
+
+    stdout: bytes
+    stderr: bytes
+    stdout_dropped: int
+    """How many bytes were cut from the middle of `stdout`."""
+    stderr_dropped: int
+
+    @property
+    def stdout_text(self) -> str:
+        """`stdout` as UTF-8, with U+FFFD for each invalid sequence."""
+        return self.stdout.decode(errors="replace")
+
+    @property
+    def stderr_text(self) -> str:
+        """`stderr` as UTF-8, with U+FFFD for each invalid sequence."""
+        return self.stderr.decode(errors="replace")
+
+
+@dataclass(frozen=True)
+class Stdout:
+    """Some of a command's standard output. It may end within a line or a character."""
+
+    data: bytes
+
+
+@dataclass(frozen=True)
+class Stderr:
+    """Some of a command's standard error."""
+
+    data: bytes
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """A gap in a process's log: the sandbox no longer has this many bytes."""
+
+    count: int
+
+
+Event: TypeAlias = Stdout | Stderr | Skipped | Exit
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProcessInfo:
+    """A command that was started in a sandbox."""
+
+    id: str
+    command: str
+    pid: int | None
+    exit: Exit | None
+    """None while the command runs."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProcessUsage:
+    """What one live process uses."""
+
+    pid: int
+    command: str
+    cpu: float
+    memory: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Usage:
+    """A sandbox's CPU time so far, and its live processes with their resident memory."""
+
+    cpu: float
+    memory: int
+    processes: list[ProcessUsage]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Metadata:
+    """What is known of a path."""
+
+    kind: Literal["file", "folder", "symlink", "special"]
+    size: int
+    mode: int
+    """The permission bits, such as `0o644`."""
+    uid: int
+    gid: int
+    modified: float
+    link_target: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry:
+    """One entry of a folder. Its path is relative to that folder."""
+
+    path: str
+    metadata: Metadata
+
+
+@dataclass(frozen=True, kw_only=True)
+class WatchEvent:
+    """A change under a watched folder. After `overflowed`, some changes are lost: list the folder again."""
+
+    kind: Literal["created", "modified", "removed", "overflowed"]
+    path: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Difference:
+    """A path that differs from the image or from a snapshot."""
+
+    kind: Literal["added", "changed", "deleted"]
+    path: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Transfer:
+    """What an upload or a download of a folder copied."""
+
+    entries: int
+    bytes: int
+    skipped: list[str]
+    """Sockets, named pipes and devices, which cannot be copied."""
+    orphaned_git_files: list[str]
+    """The `.git` files of worktrees and submodules whose repository was left behind."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Caveat:
+    """A way in which programs may behave otherwise than under plain `docker run`."""
+
+    name: str
+    message: str
+    fix: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class SandboxInfo:
+    """A sandbox's settings and state."""
+
+    id: str
+    image: str
+    image_id: str
+    env: dict[str, str] = field(repr=False)
+    user: str
+    workdir: str
+    labels: dict[str, str]
+    memory: int | None
+    cpus: float | None
+    pids: int | None
+    disk: int | None
+    network: Literal["none", "allow", "public", "direct"]
+    allow: list[str]
+    group: str | None
+    hostname: str | None
+    detached: bool
+    paused: bool
+    persistent: bool
+    stopped: bool
+    created_at: float
+    expires_at: float
+    caveats: list[Caveat]
+    details: dict[str, str]
+    """The backend's own facts, such as the name of a pod."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SnapshotInfo:
+    """A saved state of a sandbox. Pass its `id` as the option `snapshot` of a spawn."""
+
+    id: str
+    kind: Literal["files", "memory"]
+    source: SandboxInfo
+    created_at: float
+    expires_at: float | None
+    size: int
+    labels: dict[str, str]
+    left_out: list[str]
+    """The paths that the snapshot lacks: mounts, pipes and sockets."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ArchiveInfo:
+    """An archive that was written. Pass its file as the option `archive` of a spawn."""
+
+    size: int
+    left_out: list[str]
+    """The paths that the archive lacks: mounts, pipes and sockets."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageInfo:
+    """An image that a backend has ready."""
+
+    backend: str
+    name: str
+    size: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class VolumeInfo:
+    """A named volume."""
+
+    name: str
+    labels: dict[str, str]
+    created_at: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuildReport:
+    """A finished build. Pass its `name` as the option `image` of a spawn."""
+
+    name: str
+    image_id: str
+    steps: int
+    cached_steps: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServiceDescription:
+    """A service of a compose file, as the providers for Inspect and Harbor need to know it."""
+
+    name: str
+    is_default: bool
+    image: str | None
+    has_build: bool
+    has_way_out: bool
+    writable_host_paths: list[str]
