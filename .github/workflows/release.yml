@@ -18,10 +18,13 @@ jobs:
       - uses: actions/checkout@v4
       - run: rustup toolchain install 1.95 --profile minimal && rustup default 1.95
       - run: scripts/dist
+      - run: pipx run maturin build --release --manifest-path bindings/python/Cargo.toml --out target/dist
       - uses: actions/upload-artifact@v4
         with:
           name: ${{ matrix.runner }}
-          path: target/dist/sandkit-*.tar.gz*
+          path: |
+            target/dist/sandkit-*.tar.gz*
+            target/dist/sandkit-*.whl
 
   draft:
     needs: build

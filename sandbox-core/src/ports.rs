@@ -143,7 +143,7 @@ pub struct Preview {
     address: SocketAddr,
     sandbox: Sandbox,
     port: u16,
-    _accept_task: JoinSet<()>,
+    accept_task: JoinSet<()>,
 }
 
 /// Whether a [`Preview`] reaches a server.
@@ -169,6 +169,11 @@ impl Preview {
     /// The address on the host. The preview carries any protocol over TCP.
     pub fn address(&self) -> SocketAddr {
         self.address
+    }
+
+    /// Like dropping this value, but returns only once the port is free again.
+    pub async fn close(mut self) {
+        self.accept_task.shutdown().await;
     }
 
     /// Finds the preview's state by trying a connection.
@@ -225,7 +230,7 @@ impl Sandbox {
                 address,
                 sandbox: self.clone(),
                 port,
-                _accept_task: accept_task,
+                accept_task,
             })
         })
         .await

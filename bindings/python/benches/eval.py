@@ -12,6 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import sandkit
 from inspect_ai import Task, task
 from inspect_ai.dataset import Sample
 from inspect_ai.log import read_eval_log
@@ -19,8 +20,6 @@ from inspect_ai.model import ChatMessage, ModelOutput, ModelUsage, get_model
 from inspect_ai.scorer import includes
 from inspect_ai.solver import generate, use_tools
 from inspect_ai.tool import bash
-
-import sandkit
 
 SAMPLES = 50
 TURNS = 3

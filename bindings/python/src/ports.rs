@@ -58,15 +58,9 @@ pub(crate) fn as_socket(mut connection: PortStream) -> Result<Socket> {
     Ok(Socket(python_end.into()))
 }
 
-/// Drops the value on the runtime, and lets the tasks that the value aborts end, so that its port is free on return.
-fn close<T: Send + 'static>(handle: &Local<Mutex<Option<T>>>) -> Result<Call, Raised> {
-    // A forked child has nothing of its own to close.
-    let value = handle.get().ok().and_then(|slot| lock(slot).take());
-    Ok(Call::start_cleanup(async move {
-        drop(value);
-        tokio::time::sleep(std::time::Duration::from_millis(1)).await;
-        Ok(())
-    })?)
+/// `None` once the value is closed, and in a forked child, which has nothing of its own to close.
+fn take<T>(handle: &Local<Mutex<Option<T>>>) -> Option<T> {
+    lock(handle.get().ok()?).take()
 }
 
 impl Preview {
@@ -88,7 +82,14 @@ impl Preview {
     }
 
     fn close(&self) -> Result<Call, Raised> {
-        close(&self.handle)
+        let preview = take(&self.handle);
+        Ok(Call::start_cleanup(async move {
+            // A call of `state` may still have the preview, and then drops it.
+            if let Some(preview) = preview.and_then(Arc::into_inner) {
+                preview.close().await;
+            }
+            Ok(())
+        })?)
     }
 }
 
@@ -101,6 +102,10 @@ impl Forward {
 #[pymethods]
 impl Forward {
     fn close(&self) -> Result<Call, Raised> {
-        close(&self.0)
+        let forward = take(&self.0);
+        Ok(Call::start_cleanup(async move {
+            drop(forward);
+            Ok(())
+        })?)
     }
 }

@@ -12,12 +12,43 @@ with backend.spawn(image="python:3.12") as sandbox:
 
 from . import _native, aio
 from ._blocking import (
-    Backend, CommandStream, Files, Forward, Pool, Preview, Process, Project, Sandbox, Session, Stream, open,
+    Backend,
+    CommandStream,
+    Files,
+    Forward,
+    Pool,
+    Preview,
+    Process,
+    Project,
+    Sandbox,
+    Session,
+    Stream,
+    open,
 )
 from ._errors import Error
 from ._options import BuildOptions, CommandOptions, ComposeOptions, Mount, Secret, SpawnOptions, Tmpfs
 from ._results import (
-    ArchiveInfo, BuildReport, Caveat, Difference, Entry, Event, Exit, ImageInfo, Metadata, Output, ProcessInfo, ProcessUsage, SandboxInfo, Skipped, SnapshotInfo, Stderr, Stdout, Transfer, Usage, VolumeInfo, WatchEvent,
+    ArchiveInfo,
+    BuildReport,
+    Caveat,
+    Difference,
+    Entry,
+    Event,
+    Exit,
+    ImageInfo,
+    Metadata,
+    Output,
+    ProcessInfo,
+    ProcessUsage,
+    SandboxInfo,
+    Skipped,
+    SnapshotInfo,
+    Stderr,
+    Stdout,
+    Transfer,
+    Usage,
+    VolumeInfo,
+    WatchEvent,
 )
 from .aio._sandbox import LeftOutWarning
 

@@ -115,7 +115,14 @@ def make_error(
 ) -> Error:
     """The exception for an error of the Rust library, whose `text` already has the fix."""
     classes = _CLASSES if path is None else _CLASSES_WITH_A_PATH
-    fields = dict(kind=kind, fix=fix, path=path, backend=backend, end_cause=end_cause, is_retry_safe=is_retry_safe)
+    fields = {
+        "kind": kind,
+        "fix": fix,
+        "path": path,
+        "backend": backend,
+        "end_cause": end_cause,
+        "is_retry_safe": is_retry_safe,
+    }
     return _rebuild(classes.get(kind, Error), text, fields)
 
 

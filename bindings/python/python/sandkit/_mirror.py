@@ -9,7 +9,7 @@ from typing import Any, Concatenate, Generic, Never, ParamSpec, Self, TypeVar, c
 from ._waiting import run_blocking
 from .aio._handles import Resource
 
-Handle = TypeVar("Handle", covariant=True)
+Handle_co = TypeVar("Handle_co", covariant=True)
 Closable = TypeVar("Closable", bound=Resource)
 H = TypeVar("H")
 P = ParamSpec("P")
@@ -17,10 +17,10 @@ R = TypeVar("R")
 W = TypeVar("W")
 
 
-class Mirror(Generic[Handle]):
+class Mirror(Generic[Handle_co]):
     """The blocking form of a handle of `sandkit.aio`."""
 
-    def __init__(self, handle: Handle) -> None:
+    def __init__(self, handle: Handle_co) -> None:
         self._aio = handle
 
     def __init_subclass__(cls) -> None:
@@ -56,9 +56,7 @@ def blocking(method: Callable[..., Any], wrap: Callable[[Any], Any] = lambda res
     return forwarded(method, lambda coroutine: wrap(run_blocking(coroutine)))
 
 
-def forwarded(
-    method: Callable[Concatenate[H, P], R], wrap: Callable[[R], W]
-) -> Callable[Concatenate[Mirror[H], P], W]:
+def forwarded(method: Callable[Concatenate[H, P], R], wrap: Callable[[R], W]) -> Callable[Concatenate[Mirror[H], P], W]:
     """A method that calls `method` on the mirrored handle, and gives what `wrap` makes of its result."""
 
     @functools.wraps(method)

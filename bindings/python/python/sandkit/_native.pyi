@@ -6,12 +6,48 @@ from typing import Any, Generic, Literal, Self, TypeAlias, TypeVar, final
 
 from ._options import Command, Data, GuestPath, HostPath
 from ._results import (
-    ArchiveInfo, BuildReport, Caveat, Difference, Entry, Event, Exit, ImageInfo, Metadata, Output, ProcessInfo, SandboxInfo, ServiceDescription, SnapshotInfo, Transfer, Usage, VolumeInfo, WatchEvent,
+    ArchiveInfo,
+    BuildReport,
+    Caveat,
+    Difference,
+    Entry,
+    Event,
+    Exit,
+    ImageInfo,
+    Metadata,
+    Output,
+    ProcessInfo,
+    SandboxInfo,
+    ServiceDescription,
+    SnapshotInfo,
+    Transfer,
+    Usage,
+    VolumeInfo,
+    WatchEvent,
 )
 
-__all__ = ["VERSION", "Backend", "Call", "Compose", "Files", "Forward", "Pool", "Preview", "Process", "Project", "Sandbox", "Session", "Stream", "Waker", "Writer", "open", "release_inherited_locks", "run_program",]
+__all__ = [
+    "VERSION",
+    "Backend",
+    "Call",
+    "Compose",
+    "Files",
+    "Forward",
+    "Pool",
+    "Preview",
+    "Process",
+    "Project",
+    "Sandbox",
+    "Session",
+    "Stream",
+    "Waker",
+    "Writer",
+    "open",
+    "release_inherited_locks",
+    "run_program",
+]
 
-_T = TypeVar("_T", covariant=True)
+_T_co = TypeVar("_T_co", covariant=True)
 _Command: TypeAlias = tuple[Command, Mapping[str, object]]
 
 VERSION: str
@@ -21,11 +57,11 @@ def run_program(python: str, python_arguments: Sequence[str], arguments: Sequenc
 def release_inherited_locks() -> None: ...
 
 @final
-class Call(Generic[_T]):
+class Call(Generic[_T_co]):
     def __class_getitem__(cls, key: Any) -> GenericAlias: ...
     def wait(self) -> None: ...
     def notify(self, waker: Waker, key: int) -> None: ...
-    def result(self) -> _T: ...
+    def result(self) -> _T_co: ...
     def cancel(self) -> None: ...
 
 @final
@@ -35,9 +71,9 @@ class Waker:
     def take_keys(self) -> list[int]: ...
 
 @final
-class Stream(Generic[_T]):
+class Stream(Generic[_T_co]):
     def __class_getitem__(cls, key: Any) -> GenericAlias: ...
-    def next(self) -> Call[_T | None]: ...
+    def next(self) -> Call[_T_co | None]: ...
     def close(self) -> None: ...
 
 @final

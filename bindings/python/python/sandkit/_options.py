@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence
+from collections.abc import Set as AbstractSet
 from dataclasses import KW_ONLY, asdict, dataclass, field
 from datetime import timedelta
 from typing import Literal, TypeAlias, TypedDict
@@ -190,6 +191,6 @@ def _to_plain_value(value: object) -> object:
         return os.fsdecode(value)
     if isinstance(value, Mapping):
         return dict(value)
-    if isinstance(value, Set):
+    if isinstance(value, AbstractSet):
         return list(value)
     raise TypeError(f"no option takes a value of the type {type(value).__name__}")

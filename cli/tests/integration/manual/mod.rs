@@ -11,7 +11,7 @@ use std::path::Path;
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 
 /// The openings of what cannot run in this suite.
-const ELSEWHERE: [&str; 9] = [
+const ELSEWHERE: [&str; 12] = [
     // This suite, and the soak, fuzzers and installs that take the whole machine.
     "scripts/test",
     "scripts/soak",
@@ -21,6 +21,10 @@ const ELSEWHERE: [&str; 9] = [
     // `bench_tasks::in_the_lab` runs these, beside an engine of its own.
     "sandkit bench --task bench/tasks/examples",
     "sandkit images tag \"$(scripts/test-image)\" python:3.12-slim",
+    // scripts/test-install installs the Python package, and the package's own tests run the two harnesses.
+    "pip install ./bindings/python",
+    "SANDKIT_BACKEND=bubblewrap inspect eval",
+    "harbor run --path bench/tasks/examples",
     // These need Firecracker, an account at E2B, and a clone of E2B's repository.
     "apt-get download",
     "E2B_API_KEY=…",
@@ -108,6 +112,8 @@ fn no_block_is_without_a_test() {
     let is_tested = |block: &Block| match &*block.language {
         "rust" => rust.contains(&essence(&block.text)),
         "text" => true,
+        // bindings/python/tests/test_manual.py runs every one of these.
+        "python" if ["docs/guide/python.md", "docs/guide/evals.md"].contains(&&*block.page) => true,
         _ => openings
             .iter()
             .map(|opening| &**opening)

@@ -67,5 +67,7 @@ async def run(
                 case Exit(outcome="timed_out"):
                     raise RuntimeError(f"Command timed out after {options.get('timeout')} seconds")
                 case Exit():
-                    return ExecResult(stdout=await stdout.end(), stderr=await stderr.end(), return_code=exit_code(event))
+                    return ExecResult(
+                        stdout=await stdout.end(), stderr=await stderr.end(), return_code=exit_code(event)
+                    )
     raise AssertionError("a command's stream ends with its exit or an error")

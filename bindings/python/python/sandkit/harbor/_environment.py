@@ -182,7 +182,9 @@ class SandkitEnvironment(BaseEnvironment):
     ) -> None:
         await self._files(service).download_file(source_path, target_path)
 
-    async def service_download_dir(self, source_dir: str, target_dir: Path | str, *, service: str | None = None) -> None:
+    async def service_download_dir(
+        self, source_dir: str, target_dir: Path | str, *, service: str | None = None
+    ) -> None:
         transfer = await self._files(service).download_dir(source_dir, target_dir)
         self._log_skipped(transfer.skipped)
 

@@ -137,7 +137,9 @@ class SandkitSandboxEnvironment(SandboxEnvironment):
         stdout = output.stdout[-limit:].decode(errors="replace")
         stderr = output.stderr[-limit:].decode(errors="replace")
         if output.outcome == "timed_out":
-            raise SandboxTimeoutError(f"Command timed out after {timeout} seconds", stdout + stderr or None, reason="command")
+            raise SandboxTimeoutError(
+                f"Command timed out after {timeout} seconds", stdout + stderr or None, reason="command"
+            )
         if output.not_started == "not_executable":
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), cmd[0])
         return ExecResult(success=output.success, returncode=exit_code(output), stdout=stdout, stderr=stderr)
