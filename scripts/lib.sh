@@ -90,17 +90,17 @@ python_with() {
 # Prints the folder of a Python that has Inspect, Harbor and mypy. Harbor needs Python 3.12, which Debian 12 lacks.
 harness_python() {
   local folder=$cache/harness-python-1
-  local packages=(harbor==0.26.0 inspect-ai==0.3.298 maturin==1.17.3 mypy==2.5.0 pytest types-PyYAML)
+  local wheels=(harbor==0.26.0 inspect-ai==0.3.298 maturin==1.17.3 mypy==2.5.0 pytest types-PyYAML)
   if [ ! -e "$folder/ready" ]; then
     command -v micromamba >/dev/null || die "The Python package's checks need micromamba, to install Python 3.12."
-    say "Installing Python 3.12 and ${packages[*]} into $folder"
+    say "Installing Python 3.12 and ${wheels[*]} into $folder"
     rm -rf "$folder"
     micromamba create --quiet --yes --prefix "$folder" --channel conda-forge python=3.12 pip >&2 &&
       "$folder/bin/pip" install --quiet uv >&2 &&
-      "$folder/bin/uv" pip install --quiet --compile-bytecode --python "$folder/bin/python" "${packages[@]}" >&2 &&
+      "$folder/bin/uv" pip install --quiet --compile-bytecode --python "$folder/bin/python" "${wheels[@]}" >&2 &&
       touch "$folder/ready"
   fi
-  [ -e "$folder/ready" ] || die "Cannot install ${packages[*]}."
+  [ -e "$folder/ready" ] || die "Cannot install ${wheels[*]}."
   echo "$folder"
 }
 

@@ -204,7 +204,6 @@ convert! { |value, py|
             name: value.name().to_owned(),
             is_default: value.is_default(),
             image: value.image().map(str::to_owned),
-            has_build: value.build().is_some(),
             has_way_out: value.networks.iter().any(|network| !network.is_internal),
             writable_host_paths: Vec::from_iter(writable.map(|mount| mount.host().display().to_string())),
         })

@@ -42,6 +42,7 @@ mod native {
         program::run_program,
         runtime::release_inherited_locks,
         sandbox::Sandbox,
+        settings::names_private_address,
         stream::Stream,
     };
 

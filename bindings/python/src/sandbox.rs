@@ -15,7 +15,7 @@ use crate::files::Files;
 use crate::ports::{self, Forward, Preview};
 use crate::process::{Process, Session};
 use crate::runtime::Local;
-use crate::settings::{SecretSettings, network_of, parse, parse_spec};
+use crate::settings::{SecretSettings, network_of, parse, parse_fork_spec, parse_migration_spec};
 use crate::stream::Stream;
 use crate::values::{Converted, Raised, ToPython};
 
@@ -220,7 +220,7 @@ impl Sandbox {
 
     /// Gives the clones, and the paths that they lack.
     fn fork(&self, count: usize, kind: Option<&str>, spec: &str) -> Result<Call, Raised> {
-        let spec = parse_spec(spec)?;
+        let spec = parse_fork_spec(spec)?;
         let is_detached = spec.is_detached();
         let mut options = Fork::new().spec(spec);
         if let Some(kind) = kind {
@@ -238,7 +238,7 @@ impl Sandbox {
 
     /// Gives the new sandbox, and the paths that it lacks.
     fn migrate(&self, backend: &Backend, folders: Vec<Word>, spec: &str) -> Result<Call, Raised> {
-        let (backend, spec) = (backend.handle.get()?.clone(), parse_spec(spec)?);
+        let (backend, spec) = (backend.handle.get()?.clone(), parse_migration_spec(spec)?);
         let is_detached = spec.is_detached();
         let options = folders.into_iter().fold(Migration::new().spec(spec), Migration::folder);
         self.handle.call(|sandbox| async move {

@@ -3,10 +3,13 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use pyo3::pyfunction;
 use sandkit::{Error, ErrorKind, Network, Result, Secret, SnapshotId, Spec, parse_duration};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
+
+use crate::values::Raised;
 
 /// An error names the option that is wrong.
 pub(crate) fn parse<T: DeserializeOwned>(json: &str) -> Result<T> {
@@ -32,8 +35,44 @@ struct SpecExtras {
     detached: bool,
 }
 
+/// The spec of a spawn or a pool.
 pub(crate) fn parse_spec(json: &str) -> Result<Spec> {
-    let mut options: Map<String, Value> = parse(json)?;
+    let options: Map<String, Value> = parse(json)?;
+    if options.contains_key("snapshot") {
+        refuse_withdrawals(&options, &["secrets", "allow_privilege_escalation"])?;
+    }
+    spec_of(options)
+}
+
+/// What overrides the settings that a migration inherits.
+pub(crate) fn parse_migration_spec(json: &str) -> Result<Spec> {
+    let options = parse(json)?;
+    refuse_withdrawals(&options, &["secrets", "allow_privilege_escalation"])?;
+    spec_of(options)
+}
+
+/// What overrides the settings that a fork inherits.
+pub(crate) fn parse_fork_spec(json: &str) -> Result<Spec> {
+    let options = parse(json)?;
+    refuse_withdrawals(&options, &["secrets", "allow_privilege_escalation", "mounts"])?;
+    spec_of(options)
+}
+
+/// A spec can only add to these `inherited` settings, so an empty list or `False` would be ignored.
+fn refuse_withdrawals(options: &Map<String, Value>, inherited: &[&str]) -> Result<()> {
+    let withdraws = |value: &Value| *value == json!([]) || *value == json!(false);
+    match inherited.iter().find(|name| options.get(**name).is_some_and(withdraws)) {
+        Some(name) => Err(invalid(format!("`{name}` cannot take away what a copy inherits"))
+            .with_fix("leave the option out, or spawn from an archive of `export`, which grants nothing")),
+        None => Ok(()),
+    }
+}
+
+fn spec_of(mut options: Map<String, Value>) -> Result<Spec> {
+    // To a spec, an empty list is no choice, and a copy would inherit its source's network.
+    if options.get("allow") == Some(&json!([])) {
+        options.entry("network").or_insert("none".into());
+    }
     let extras = ["secrets", "snapshot", "archive", "detached"].map(|name| options.remove_entry(name));
     let extras: SpecExtras = from_value(Value::Object(extras.into_iter().flatten().collect()))?;
     let mut spec: Spec = from_value(Value::Object(options))?;
@@ -79,6 +118,12 @@ pub(crate) fn network_of(kind: Option<&str>, allow: Vec<String>) -> Result<Netwo
         (Some(kind), true) => kind.parse(),
         (Some(_), false) => Err(invalid("give `network` or `allow`, not both".into())),
     }
+}
+
+/// Whether the proxy takes `rule` as opening a private address, or one of this machine's.
+#[pyfunction]
+pub(crate) fn names_private_address(rule: String) -> Result<bool, Raised> {
+    Ok(sandkit_egress::Policy::new(&Network::Allow(vec![rule]))?.allows_private_addresses())
 }
 
 /// A duration with its unit, such as `1.5s`.

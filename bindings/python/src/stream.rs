@@ -35,6 +35,15 @@ impl Reporter {
     }
 }
 
+/// Dropped with work that is cut short, so that the interpreter's exit waits for the tasks that undo the work.
+struct UnfinishedWork(&'static Runtime);
+
+impl Drop for UnfinishedWork {
+    fn drop(&mut self) {
+        self.0.cleanups.note_cancellation();
+    }
+}
+
 impl Stream {
     pub(crate) fn new<T: ToPython>(items: impl stream::Stream<Item = Result<T>> + Send + 'static) -> Result<Self> {
         let source = Source {
@@ -51,7 +60,11 @@ impl Stream {
         F: Future<Output = Result<T>> + Send + 'static,
     {
         let (sender, mut receiver) = mpsc::unbounded_channel();
-        let work = make(Reporter(sender.clone())).map(move |result| drop(sender.send(result.map(Value::new))));
+        let unfinished = UnfinishedWork(Runtime::current()?);
+        let work = make(Reporter(sender.clone())).map(move |result| {
+            std::mem::forget(unfinished);
+            sender.send(result.map(Value::new)).ok();
+        });
         let working = work.into_stream().filter_map(|()| future::ready(None));
         let reports = stream::poll_fn(move |context| receiver.poll_recv(context));
         // Reports come first, so that work which reports faster than Python reads is held back.

@@ -1,7 +1,10 @@
 """Trials through the environment, with Harbor's `oracle` agent."""
 
+import asyncio
 import json
+import os
 import shutil
+from pathlib import Path
 
 import pytest
 from harbor.models.task.config import EnvironmentConfig, NetworkPolicy
@@ -12,9 +15,9 @@ from support import REPOSITORY, fetch_from_host, raises, run
 EXAMPLES = REPOSITORY / "bench/tasks/examples"
 
 
-def run_oracle(tasks, folder):
+def run_trials(tasks, agent, folder):
     """Returns each task's result, and its trial's log."""
-    run("harbor", "run", "--path", tasks, "--agent", "oracle", "--env", "sandkit.harbor:SandkitEnvironment", cwd=folder)
+    run("harbor", "run", "--path", tasks, "--agent", agent, "--env", "sandkit.harbor:SandkitEnvironment", cwd=folder)
     trials = [
         (json.loads(file.read_text()), file.with_name("trial.log")) for file in folder.glob("jobs/*/*/result.json")
     ]
@@ -26,7 +29,7 @@ def test_the_oracle_gets_full_reward_and_a_wrong_solution_none(backend, base_ima
     unsolved = shutil.copytree(EXAMPLES / "fix-totals", tasks / "unsolved")
     (unsolved / "solution/solve.sh").write_text("#!/bin/sh\n")
     (unsolved / "task.toml").write_text('[task]\nname = "sandkit/unsolved"\n')
-    trials = run_oracle(tasks, tmp_path)
+    trials = run_trials(tasks, "oracle", tmp_path)
     assert [result["exception_info"] for result, _ in trials.values()] == [None] * 4
     assert {name: result["verifier_result"]["rewards"]["reward"] for name, (result, _) in trials.items()} == {
         "sandkit/count-orders": 1,
@@ -36,6 +39,17 @@ def test_the_oracle_gets_full_reward_and_a_wrong_solution_none(backend, base_ima
     }
     assert "no_privilege_escalation" in trials["sandkit/fix-totals"][1]
     assert backend.list() == []
+
+
+@pytest.mark.parametrize("agent", ["LosesItsSandboxMidway", "LosesItsSandboxAtTheEnd"])
+def test_a_trial_that_loses_its_sandbox_is_not_graded(base_image, tmp_path, monkeypatch, agent):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent / "tasks"), prepend=os.pathsep)
+    task = shutil.copytree(EXAMPLES / "fix-totals", tmp_path / "task")
+    (task / "task.toml").write_text('[verifier]\nenvironment_mode = "separate"\n')
+    (task / "tests/Dockerfile").write_text(f"FROM {base_image}\nCOPY . /tests\n")
+    [(result, _)] = run_trials(task, f"unlucky:{agent}", tmp_path).values()
+    assert "sandbox" in result["exception_info"]["exception_message"]
+    assert (result["verifier"], result["reward_valid"]) == (None, False)
 
 
 @pytest.fixture
@@ -71,8 +85,19 @@ async def test_a_command_has_the_tasks_settings(start):
         result = await environment.exec("echo $PWD $PRICE; printf one >&2; sleep 0.1; printf ' line' >&2; exit 3")
     assert (result.stdout, result.stderr, result.return_code) == ("/etc $5 🙂\n", "one line", 3)
     assert lines == [("stdout", "/etc $5 🙂\n"), ("stderr", "one line")]
+    assert (await environment.exec(f"echo {'x' * 200_000} | wc -c; [[ $BASH ]]")).stdout == "200001\n"
+
+
+@pytest.mark.anyio
+async def test_a_command_runs_on_after_its_time_as_under_docker(start):
+    environment = await start()
+    line = "until [ -e /tmp/go ]; do sleep 0.05; done; head -c 20000000 /dev/zero; touch /tmp/"
     with pytest.raises(RuntimeError, match="timed out after 1 seconds"):
-        await environment.exec("sleep 600", timeout_sec=1)
+        await environment.exec(line + "timed-out", timeout_sec=1)
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(environment.exec(line + "cancelled"), 1)
+    both_end = "cd /tmp; touch go; until [ -e timed-out -a -e cancelled ]; do sleep 0.05; done"
+    assert (await environment.exec(both_end, timeout_sec=60)).return_code == 0
 
 
 @pytest.mark.anyio
@@ -92,11 +117,29 @@ async def test_the_network_policy_changes_between_phases(start, host_port):
 
 @pytest.mark.anyio
 @pytest.mark.parametrize(
-    ("granted", "host"), [("public", "127.0.0.1"), ("public", "10.0.0.0/8"), ("none", "a.example")]
+    ("granted", "host"),
+    [("none", "a.example")]
+    + [("public", host) for host in ("127.0.0.1", "10.0.0.0/8", "host.sandkit.internal", "fec0::/10", "8000::/1")],
 )
 async def test_a_task_cannot_allow_itself_more_than_the_operator_grants(start, granted, host):
     with raises("permission_denied", host):
         await start(network=granted, network_policy=NetworkPolicy(network_mode="allowlist", allowed_hosts=[host]))
+
+
+@pytest.mark.anyio
+async def test_a_kind_of_network_is_no_rule(start):
+    with raises("invalid_input", "`public`"):
+        await start(network="public,10.1.0.0/16")
+
+
+@pytest.mark.anyio
+async def test_a_failed_start_leaves_no_volume(start):
+    with raises("not_ready"):
+        await start("""
+            services:
+              main: {volumes: ["data:/data"], healthcheck: {test: "false", interval: 50ms, retries: 1}}
+            volumes: {data: {}}
+        """)
 
 
 SIDECAR = """
@@ -117,6 +160,8 @@ async def test_a_sidecars_evidence_is_collected_after_main_stops(start, tmp_path
     await environment.service_download_dir("/logs/agent", tmp_path / "out/agent", service="sidecar")
     await environment.service_download_file("/logs/agent/note", tmp_path / "out/more/note", service="sidecar")
     assert [file.read_text() for file in tmp_path.glob("out/*/note")] == ["shared\n"] * 2
+    with pytest.raises(FileNotFoundError):
+        await environment.service_download_file("/missing", tmp_path / "missing", service="sidecar")
 
 
 @pytest.mark.anyio
@@ -126,6 +171,8 @@ async def test_a_lost_sidecar_is_an_error_and_no_result(backend, start):
     backend.connect(sidecar.id).teardown()
     with raises("gone", "`sidecar`"):
         await environment.exec("true")
+    with raises("gone", "`sidecar`"):
+        await environment.stop(delete=True)
 
 
 @pytest.mark.anyio

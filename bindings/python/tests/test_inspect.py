@@ -107,12 +107,19 @@ def test_the_models_own_mistakes_go_to_the_model(evaluate):
         result = await sandbox().exec(["sh", "-c", "kill -KILL $$"])
         assert (result.success, result.returncode) == (False, 137)
         assert (await sandbox().exec(["no-such-program"])).returncode == 127
+        assert (await sandbox().exec(["echo", "x" * ((128 << 10) - 1)])).success
+        assert "too long" in (await sandbox().exec(["echo", "x" * (128 << 10)])).stderr
         with pytest.raises(FileNotFoundError):
             await sandbox().read_file("/etc/passwd/below")
         with pytest.raises(PermissionError):
             await sandbox().write_file("/sys/new", "")
 
     assert scores(evaluate("exit 1", "right", setup=before_the_model(make_mistakes))) == ["I"]
+
+
+def test_a_user_whom_the_image_lacks_is_an_error_and_no_score(evaluate):
+    as_stranger = before_the_model(lambda: sandbox().exec(["true"], user="stranger"))
+    assert "SandboxUserUnsupportedError" in evaluate("true", setup=as_stranger).error.message
 
 
 def test_caveats_reach_the_log(evaluate):
@@ -138,9 +145,15 @@ def test_a_writable_host_mount_needs_inspects_own_setting(evaluate, base_image, 
     assert (tmp_path / "note").read_text() == "written\n"
 
 
-def test_no_cleanup_keeps_the_files_until_inspects_cleanup_command(backend, evaluate, capsys):
-    evaluate("echo evidence >/tmp/note", sandbox_cleanup=False)
+def test_no_cleanup_keeps_the_files_until_inspects_cleanup_command(backend, evaluate, base_image, tmp_path, capsys):
+    config = tmp_path / "compose.yaml"
+    config.write_text(f"""
+        services: {{default: {{image: '{base_image}', command: sleep infinity, volumes: ['data:/data', /scratch]}}}}
+        volumes: {{data: {{}}}}
+    """)
+    evaluate("echo evidence | tee /tmp/note /data/note", config=str(config), sandbox_cleanup=False)
     [kept] = backend.list()
     assert kept.id in capsys.readouterr().out
-    assert backend.connect(kept.id).files.read("/tmp/note") == b"evidence\n"
+    assert backend.connect(kept.id).exec("cat /tmp/note /data/note").stdout == b"evidence\n" * 2
     run("inspect", "sandbox", "cleanup", "sandkit")
+    assert backend.volumes() == []

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from inspect_ai.util._sandbox import self_check
 from inspect_ai.util._sandbox.registry import registry_find_sandboxenv
 from inspect_ai.util._sandbox.self_check import *
 
@@ -21,3 +22,7 @@ async def sandbox_env(base_image, tmp_path):
     yield environments["default"]
     await provider.sample_cleanup("self-check", str(config), environments, False)
     await provider.task_cleanup("self-check", str(config), True)
+
+
+def test_every_check_runs():
+    assert len(self_check.__all__) == 50

@@ -1,6 +1,7 @@
 """A command ends with its caller's interest, and a sandbox with its owner."""
 
 import asyncio
+import contextlib
 import os
 import signal
 import subprocess
@@ -80,8 +81,11 @@ async def test_a_cancelled_spawn_leaks_nothing(backend, labels, detached):
     for step in range(20):
         task = asyncio.create_task(awaited.spawn(image=IMAGE, labels=labels, detached=detached))
         await asyncio.sleep(step * 0.003)
-        if not task.cancel():
-            await task.result().teardown()
+        task.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await (await task).teardown()
+    # This spawn starts after the cancelled ones, so any of them that went on would be listed by its end.
+    await (await awaited.spawn(image=IMAGE)).teardown()
     wait_until(lambda: backend.list(labels=labels) == [])
 
 

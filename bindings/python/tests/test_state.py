@@ -27,6 +27,14 @@ def test_forks_go_on_alone_and_say_what_they_lack(sandbox):
     assert (first.files.read("a"), second.files.read("a")) == (b"shared\nclone\n", b"shared\n")
 
 
+def test_a_forks_options_restrict_it_or_are_refused(backend):
+    with backend.spawn(image=IMAGE, allow=["a.example"]) as source:
+        assert [source.fork(1, **options)[0].info().network for options in ({}, {"allow": []})] == ["allow", "none"]
+        for name, nothing in (("secrets", []), ("mounts", []), ("allow_privilege_escalation", False)):
+            with raises("invalid_input", name):
+                source.fork(1, **{name: nothing})
+
+
 def test_files_move_by_archive_migration_and_commit(backend, sandbox, tmp_path):
     sandbox.files.write("a", "kept")
     assert sandbox.export(tmp_path / "a.sandkit").size == (tmp_path / "a.sandkit").stat().st_size

@@ -42,6 +42,7 @@ __all__ = [
     "Stream",
     "Waker",
     "Writer",
+    "names_private_address",
     "open",
     "release_inherited_locks",
     "run_program",
@@ -55,6 +56,7 @@ VERSION: str
 def open(name: str) -> Call[Backend]: ...
 def run_program(python: str, python_arguments: Sequence[str], arguments: Sequence[str]) -> int: ...
 def release_inherited_locks() -> None: ...
+def names_private_address(rule: str) -> bool: ...
 
 @final
 class Call(Generic[_T_co]):

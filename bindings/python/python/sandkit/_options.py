@@ -181,6 +181,9 @@ def to_json(options: Mapping[str, object]) -> str:
         for name, value in options.items()
         if value is not None
     }
+    if isinstance(image := given.get("image"), os.PathLike):
+        # `Path("./app")` loses its `./`, and would be taken for an image's name.
+        given["image"] = os.path.abspath(image)
     return json.dumps(given, default=_to_plain_value)
 
 

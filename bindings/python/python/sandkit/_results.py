@@ -248,6 +248,5 @@ class ServiceDescription:
     name: str
     is_default: bool
     image: str | None
-    has_build: bool
     has_way_out: bool
     writable_host_paths: list[str]

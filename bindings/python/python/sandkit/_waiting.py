@@ -7,8 +7,8 @@ because `wait` then blocks the thread instead. So the blocking API needs no even
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Coroutine
-from contextvars import ContextVar
 from itertools import count
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 from weakref import WeakKeyDictionary
@@ -20,7 +20,14 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_is_blocking = ContextVar("sandkit_is_blocking", default=False)
+
+class _ThreadState(threading.local):
+    """Not a context variable, which a task that is created in a user's callback would inherit."""
+
+    is_blocking = False
+
+
+_thread = _ThreadState()
 
 
 class _LoopWaker:
@@ -61,7 +68,7 @@ os.register_at_fork(after_in_child=_let_go_of_parent)
 
 async def wait(call: _native.Call[Any]) -> None:
     """Returns once `call` has ended. An interruption leaves the call running."""
-    if _is_blocking.get():
+    if _thread.is_blocking:
         call.wait()
         return
     # The import takes longer than a sandbox's start, which a blocking program and the command line need not pay.
@@ -85,12 +92,12 @@ async def finish(call: _native.Call[T]) -> T:
 
 def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
     """Runs a coroutine of `sandkit.aio` to its end on this thread."""
-    token = _is_blocking.set(True)
+    was_blocking, _thread.is_blocking = _thread.is_blocking, True
     try:
         coroutine.send(None)
     except StopIteration as end:
         return cast(T, end.value)
     finally:
-        _is_blocking.reset(token)
+        _thread.is_blocking = was_blocking
     coroutine.close()
     raise TypeError("a blocking call was given something that must be awaited: use sandkit.aio")

@@ -6,6 +6,7 @@ import json
 import tempfile
 import uuid
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -59,15 +60,19 @@ class Definition:
         """Has each of these services run that image, in place of its `build`."""
         self._images = dict(images)
 
-    async def start(self, access: Access, labels: Mapping[str, str]) -> Environment:
+    async def start(self, group_prefix: str, access: Access, labels: Mapping[str, str]) -> Environment:
         """Starts the services in a group of their own, and waits for their health."""
+        group = group_prefix + uuid.uuid4().hex[:12]
         compose = self._compose(
-            group=f"task-{uuid.uuid4().hex[:12]}",
-            network=access.network,
-            allow=access.allow,
-            harness={"labels": labels, "images": self._images},
+            group=group, network=access.network, allow=access.allow, harness={"labels": labels, "images": self._images}
         )
-        project = await follow_build(compose.up(await self.backend._native_here()), None, self.on_notice)
+        try:
+            project = await follow_build(compose.up(await self.backend._native_here()), None, self.on_notice)
+        except BaseException:
+            # `up` keeps named volumes for the group's next start, and this group has none.
+            with suppress(Error):
+                await self.backend.down(group, volumes=True)
+            raise
         return Environment(aio.Project(project))
 
     def _compose(self, harness: Mapping[str, object] | None = None, **options: object) -> _native.Compose:

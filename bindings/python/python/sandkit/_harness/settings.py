@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import ipaddress
 import os
 from dataclasses import dataclass
 
-from .. import aio
+from .. import _native, aio
+from .._errors import refusal
 from .._options import Network
 
 _NETWORKS: dict[str, Network] = {"none": "none", "public": "public", "direct": "direct"}
@@ -30,18 +30,19 @@ class Access:
         text = (text or os.environ.get("SANDKIT_NETWORK", "")).strip() or "public"
         if text.lower() in _NETWORKS:
             return Access(_NETWORKS[text.lower()])
-        return Access(allow=tuple(rule.strip() for rule in text.split(",") if rule.strip()))
+        rules = tuple(rule.strip() for rule in text.split(",") if rule.strip())
+        if kinds := [rule for rule in rules if rule.lower() in _NETWORKS]:
+            message = f"`{kinds[0]}` is a kind of network, and cannot be one of the rules in `{text}`"
+            raise refusal("invalid_input", message, "give the kind alone, or only hosts and addresses")
+        return Access(allow=rules)
+
+    @property
+    def private_rules(self) -> list[str]:
+        """The rules that open a private address, or one of this machine's."""
+        return [rule for rule in self.allow if _native.names_private_address(rule)]
 
     def permits(self, rule: str) -> bool:
         """Whether a task may have `rule` in its own allow-list. Only the operator can open a private address."""
         if self.network in ("public", "direct"):
-            return not _is_private(rule)
+            return not _native.names_private_address(rule)
         return rule in self.allow
-
-
-def _is_private(rule: str) -> bool:
-    try:
-        addresses = ipaddress.ip_network(rule, strict=False)
-    except ValueError:
-        return False
-    return not addresses.is_global or addresses.is_multicast

@@ -27,7 +27,10 @@ class Project(Resource):
 
     @property
     def ports(self) -> dict[tuple[str, int], tuple[str, int]]:
-        """Each published port's address on this machine, by its service and its number there."""
+        """Each published port's address on this machine, by its service and its number there.
+
+        This handle relays the connections, so the ports of a detached project close with it.
+        """
         return {(service, port): address for service, port, address in self._native.ports}
 
     async def down(self, *, volumes: bool = False) -> None:

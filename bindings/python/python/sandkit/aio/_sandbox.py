@@ -148,7 +148,10 @@ class Sandbox(Resource):
     async def fork(
         self, count: int, *, kind: Literal["files", "memory"] | None = None, **options: Unpack[SpawnOptions]
     ) -> list[Sandbox]:
-        """Makes `count` independent copies. `options` override what the copies inherit."""
+        """Makes `count` independent copies.
+
+        `options` override what the copies inherit, except that `env`, `labels`, `mounts` and `secrets` add to it.
+        """
         clones, left_out = await finish(self._native.fork(count, kind, _options.to_json(options)))
         _warn_of_left_out(left_out)
         return [Sandbox(clone) for clone in clones]

@@ -1,13 +1,11 @@
-"""Runs a command, and gives its output as Harbor wants it."""
+"""Gives a command's output as Harbor wants it."""
 
-from collections.abc import Sequence
-from typing import Unpack
+import asyncio
 
 from harbor.environments.base import ExecResult, OutputCallback, OutputStream
 
 from .. import aio
 from .._harness.outcomes import exit_code
-from .._options import CommandOptions
 from .._results import Exit, Stderr, Stdout
 
 # An agent's command can print without end, so each stream's result has only this much of its end.
@@ -52,20 +50,26 @@ class _Collector:
         self._unfinished_line.clear()
 
 
-async def run(
-    sandbox: aio.Sandbox, argv: Sequence[str], on_line: OutputCallback | None, **options: Unpack[CommandOptions]
-) -> ExecResult:
-    """Runs `argv`. A timeout raises the `RuntimeError` that Harbor's Docker environment does."""
+async def follow(process: aio.Process, on_line: OutputCallback | None, timeout: int | None) -> ExecResult:
+    """The result of `process`. A timeout raises the `RuntimeError` that Harbor's Docker environment does.
+
+    As there, neither a timeout nor a cancellation kills anything, since the verifier may need the agent's servers.
+    """
+    try:
+        return await asyncio.wait_for(_collect(process, on_line), timeout)
+    except TimeoutError:
+        raise RuntimeError(f"Command timed out after {timeout} seconds") from None
+
+
+async def _collect(process: aio.Process, on_line: OutputCallback | None) -> ExecResult:
     stdout, stderr = _Collector("stdout", on_line), _Collector("stderr", on_line)
-    async with sandbox.stream(argv, **options) as events:
+    async with process.output() as events:
         async for event in events:
             match event:
                 case Stdout(data):
                     await stdout.add(data)
                 case Stderr(data):
                     await stderr.add(data)
-                case Exit(outcome="timed_out"):
-                    raise RuntimeError(f"Command timed out after {options.get('timeout')} seconds")
                 case Exit():
                     return ExecResult(
                         stdout=await stdout.end(), stderr=await stderr.end(), return_code=exit_code(event)

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Literal
 from weakref import WeakValueDictionary
@@ -24,9 +27,9 @@ from pydantic import Field
 from .. import aio
 from .._errors import refusal
 from .._harness.environment import Definition, Environment, caveat_text, literal
-from .._harness.outcomes import faults
 from .._harness.settings import Access, open_backend
 from . import _commands, _documents
+from ._faults import Faults
 
 # Trials of one task build in turn, so that all but the first find every step in the cache.
 _build_locks: WeakValueDictionary[Path, asyncio.Lock] = WeakValueDictionary()
@@ -49,7 +52,7 @@ class SandkitOptions(EnvironmentOptions):
 class SandkitEnvironment(BaseEnvironment):
     """Runs a Harbor task's Dockerfile, image or compose file on one of sandkit's backends.
 
-    A fault of a sandbox is raised as a `sandkit.Error`, so that the trial has an exception and no reward.
+    A fault of a sandbox is raised as a `sandkit.Error`, so that the trial has an exception and no valid reward.
     """
 
     options_model = SandkitOptions
@@ -86,6 +89,10 @@ class SandkitEnvironment(BaseEnvironment):
     def _uses_compose(self) -> bool:
         return bool(self._task_files())
 
+    @cached_property
+    def _faults(self) -> Faults:
+        return Faults()
+
     def _validate_definition(self) -> None:
         require_agent_environment_definition(
             self.environment_dir,
@@ -94,12 +101,14 @@ class SandkitEnvironment(BaseEnvironment):
         )
 
     async def start(self, force_build: bool) -> None:
-        definition = self._define(await open_backend(self.options.backend), force_build)
-        services = await definition.describe()
-        self._services_with_a_way_out = frozenset(service.name for service in services if service.has_way_out)
-        async with _build_locks.setdefault(self.environment_dir, asyncio.Lock()):
-            await definition.build(Access.granted(self.options.network), on_log=self._log_build)
-        self._running = await definition.start(self._access(self.network_policy), {"harbor.session": self.session_id})
+        with self._faults.watching():
+            definition = self._define(await open_backend(self.options.backend), force_build)
+            services = await definition.describe()
+            self._services_with_a_way_out = frozenset(service.name for service in services if service.has_way_out)
+            async with _build_locks.setdefault(self.environment_dir, asyncio.Lock()):
+                await definition.build(Access.granted(self.options.network), on_log=self._log_build)
+            access = self._access(self.network_policy)
+            self._running = await definition.start("harbor-trial-", access, {"harbor.session": self.session_id})
         for caveat in self._running.caveats:
             self.logger.warning("%s", caveat_text(caveat))
         await self._upload_environment_dir_after_start()
@@ -108,18 +117,23 @@ class SandkitEnvironment(BaseEnvironment):
     async def stop(self, delete: bool) -> None:
         running, self._running = self._running, None
         if running is not None:
-            await running.project.teardown(volumes=delete)
+            try:
+                await running.project.teardown(volumes=delete)
+            finally:
+                self._faults.raise_first()
 
     async def stop_service(self, service: str) -> None:
         sandbox = self._sandbox(service)
         del self._environment().services[service]
-        await sandbox.teardown()
+        with self._faults.watching():
+            await sandbox.teardown()
 
     async def _apply_network_policy(self, network_policy: NetworkPolicy) -> None:
-        access = self._access(network_policy)
-        for name, sandbox in self._environment().services.items():
-            if name in self._services_with_a_way_out:
-                await sandbox.set_network(access.network, allow=access.allow)
+        with self._faults.watching():
+            access = self._access(network_policy)
+            for name, sandbox in self._environment().services.items():
+                if name in self._services_with_a_way_out:
+                    await sandbox.set_network(access.network, allow=access.allow)
 
     async def exec(
         self,
@@ -141,34 +155,34 @@ class SandkitEnvironment(BaseEnvironment):
         timeout_sec: int | None = None,
         user: str | int | None = None,
     ) -> ExecResult:
+        if "\0" in command:
+            # The agent's own mistake, which is no fault of the sandbox.
+            raise ValueError("embedded null byte")
         shell = "sh"
         if self.is_main_service(service):
             shell = "bash"
             cwd = cwd or self.task_env_config.workdir
             env = self._merge_env(env)
             user = self._resolve_user(user)
-        with faults():
-            result = await _commands.run(
-                self._sandbox(service),
-                [shell, "-c", command],
-                self._output_callback(),
-                cwd=cwd or None,
-                env=env,
-                user=user,
-                timeout=timeout_sec or None,
-            )
+        sandbox = self._sandbox(service)
+        with self._faults.watching():
+            process = await sandbox.start(command, shell=[shell, "-c"], cwd=cwd or None, env=env, user=user)
+            result = await _commands.follow(process, self._output_callback(), timeout_sec or None)
             await self._environment().check_others(service or MAIN_SERVICE_NAME)
         return result
 
     async def upload_file(self, source_path: Path | str, target_path: str) -> None:
         try:
-            await self._files().upload_file(source_path, target_path)
+            with self._files() as files:
+                await files.upload_file(source_path, target_path)
         except IsADirectoryError:
             # As `docker cp` does.
-            await self._files().upload_file(source_path, PurePosixPath(target_path, Path(source_path).name))
+            with self._files() as files:
+                await files.upload_file(source_path, PurePosixPath(target_path, Path(source_path).name))
 
     async def upload_dir(self, source_dir: Path | str, target_dir: str) -> None:
-        transfer = await self._files().upload_dir(source_dir, target_dir)
+        with self._files() as files:
+            transfer = await files.upload_dir(source_dir, target_dir)
         self._log_skipped(transfer.skipped)
 
     async def download_file(self, source_path: str, target_path: Path | str) -> None:
@@ -180,12 +194,14 @@ class SandkitEnvironment(BaseEnvironment):
     async def service_download_file(
         self, source_path: str, target_path: Path | str, *, service: str | None = None
     ) -> None:
-        await self._files(service).download_file(source_path, target_path)
+        with self._files(service) as files:
+            await files.download_file(source_path, target_path)
 
     async def service_download_dir(
         self, source_dir: str, target_dir: Path | str, *, service: str | None = None
     ) -> None:
-        transfer = await self._files(service).download_dir(source_dir, target_dir)
+        with self._files(service) as files:
+            transfer = await files.download_dir(source_dir, target_dir)
         self._log_skipped(transfer.skipped)
 
     def _task_files(self) -> list[Path]:
@@ -204,9 +220,13 @@ class SandkitEnvironment(BaseEnvironment):
         elif (folder / DOCKERFILE_NAME).exists():
             main["build"] = {"context": literal(folder)}
         if cpus := self._limit(backend, "cpu"):
-            main["cpus"] = variables["CPUS"] = str(cpus)
+            main["cpus"] = str(cpus)
         if megabytes := self._limit(backend, "memory"):
-            main["mem_limit"] = variables["MEMORY"] = f"{megabytes}M"
+            main["mem_limit"] = f"{megabytes}M"
+        if self._effective_cpus:
+            variables["CPUS"] = str(self._effective_cpus)
+        if self._effective_memory_mb:
+            variables["MEMORY"] = f"{self._effective_memory_mb}M"
 
         task_files = self._task_files()
         mounted = [Path(mount["source"]) for mount in self._host_mounts if mount["type"] == "bind"]
@@ -244,6 +264,10 @@ class SandkitEnvironment(BaseEnvironment):
         if refused := [rule for rule in policy.allowed_hosts if not granted.permits(rule)]:
             message = f"the task's allow-list has {', '.join(refused)}, which this run does not grant"
             raise refusal("permission_denied", message, "list all of the task's hosts in SANDKIT_NETWORK")
+        closed = [rule for rule in granted.private_rules if rule not in policy.allowed_hosts]
+        if policy.allowed_hosts and closed:
+            warning = "sandkit caveat: the task's allow-list lacks %s, so a host that resolves there is refused"
+            self.logger.warning(warning, ", ".join(closed))
         return Access(allow=tuple(policy.allowed_hosts))
 
     def _environment(self) -> Environment:
@@ -258,10 +282,12 @@ class SandkitEnvironment(BaseEnvironment):
             raise refusal("not_found", f"no service `{name}` is running", f"use one of: {', '.join(services)}")
         return services[name]
 
-    def _files(self, service: str | None = None) -> aio.Files:
+    @contextmanager
+    def _files(self, service: str | None = None) -> Iterator[aio.Files]:
         """A service's files with root's rights, which `docker cp` has."""
         sandbox = self._sandbox(service)
-        return sandbox.files.as_user("root") if "several_users" in sandbox.capabilities else sandbox.files
+        with self._faults.watching_files():
+            yield sandbox.files.as_user("root") if "several_users" in sandbox.capabilities else sandbox.files
 
     def _log_build(self, text: str) -> None:
         self.logger.debug("%s", text.rstrip())

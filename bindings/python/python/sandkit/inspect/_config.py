@@ -11,9 +11,10 @@ import yaml
 from inspect_ai.util import ComposeConfig, SandboxEnvironmentConfigType, is_dockerfile
 from inspect_ai.util._sandbox.environment import sandbox_prebuilt
 
+from .. import aio
 from .._errors import refusal
 from .._harness.environment import ComposeDocument, Definition, literal
-from .._harness.settings import Access, open_backend
+from .._harness.settings import Access
 from .._results import ServiceDescription
 
 logger = logging.getLogger(__name__)
@@ -44,12 +45,12 @@ class Config:
         variables = {_METADATA_PREFIX + key.replace(" ", "_").upper(): value for key, value in metadata.items()}
         return {name: str(value) for name, value in variables.items() if name in text}
 
-    async def prepare(self, variables: Mapping[str, str]) -> Definition:
+    async def prepare(self, backend: aio.Backend, variables: Mapping[str, str]) -> Definition:
         """Checks the file, and builds its images."""
         # Inspect gives a compose file the host's variables, and lets it read any path.
         host_variables = {name: value for name, value in os.environ.items() if _is_utf8(name + value)}
         definition = Definition(
-            backend=await open_backend(),
+            backend=backend,
             files=[self.file],
             folder=self.folder,
             variables=host_variables | dict(variables),

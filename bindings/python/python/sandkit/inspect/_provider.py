@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import ClassVar, Literal, overload
 
+from inspect_ai._util.cpu import effective_cpu_count
 from inspect_ai.util import (
     ExecResult,
     OutputLimitExceededError,
@@ -25,11 +26,13 @@ from inspect_ai.util._sandbox.environment import HostMapping, PortMapping
 from .. import aio
 from .._errors import Error
 from .._harness.environment import Environment
-from .._harness.outcomes import exit_code, faults
+from .._harness.outcomes import CANNOT_RUN, as_fault, exit_code
 from ._config import CONFIG_FILES, Config
 from ._run import Run, remove_kept
 
 _SAMPLES_FOR_EACH_CORE = 8
+# Linux's limit, which counts the final NUL.
+_MAX_ARGUMENT_BYTES = (128 << 10) - 1
 # What a path of the model's choice can cause, and the error by which Inspect then tells the model.
 _PATH_ERRNOS = {
     "not_found": errno.ENOENT,
@@ -72,7 +75,7 @@ class SandkitSandboxEnvironment(SandboxEnvironment):
 
     @classmethod
     def default_concurrency(cls) -> int:
-        return _SAMPLES_FOR_EACH_CORE * (os.cpu_count() or 1)
+        return _SAMPLES_FOR_EACH_CORE * effective_cpu_count()
 
     def default_polling_interval(self) -> float:
         return 0.2
@@ -86,7 +89,7 @@ class SandkitSandboxEnvironment(SandboxEnvironment):
     async def sample_init(
         cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
-        with faults():
+        with _faults():
             definition = await cls._run.define(config, metadata)
             environment = await cls._run.start(task_name, definition)
         # Inspect takes the first for the default.
@@ -127,8 +130,11 @@ class SandkitSandboxEnvironment(SandboxEnvironment):
         if any("\0" in argument for argument in cmd):
             # Inspect tells the model of this mistake by these words, which are those of `subprocess`.
             raise ValueError("embedded null byte")
+        if any(len(os.fsencode(argument)) > _MAX_ARGUMENT_BYTES for argument in cmd):
+            reason = f"{cmd[0]}: {os.strerror(errno.E2BIG)}\n"
+            return ExecResult(success=False, returncode=CANNOT_RUN, stdout="", stderr=reason)
         limit = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
-        with faults():
+        with _faults():
             # Inspect wants the end of a long output, and sandkit gives each end half of the cap.
             output = await self._sandbox.exec(
                 cmd, stdin=input, cwd=cwd, env=env, user=user or None, timeout=timeout, output_cap=2 * limit
@@ -140,6 +146,8 @@ class SandkitSandboxEnvironment(SandboxEnvironment):
             raise SandboxTimeoutError(
                 f"Command timed out after {timeout} seconds", stdout + stderr or None, reason="command"
             )
+        if output.not_started == "no_such_user":
+            raise SandboxUserUnsupportedError(stderr.strip())
         if output.not_started == "not_executable":
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), cmd[0])
         return ExecResult(success=output.success, returncode=exit_code(output), stdout=stdout, stderr=stderr)
@@ -181,7 +189,7 @@ class SandkitSandboxEnvironment(SandboxEnvironment):
             return self._sandbox.files
         files = self._sandbox.files.as_user(user)
         # The root folder is always there, so this call fails only for its user. The file's call could not tell why.
-        with faults():
+        with _faults():
             try:
                 await files.stat("/")
             except Error as error:
@@ -192,11 +200,25 @@ class SandkitSandboxEnvironment(SandboxEnvironment):
 
 
 @contextmanager
+def _faults(*, except_kinds: frozenset[str] = frozenset()) -> Iterator[None]:
+    """Raises each `sandkit.Error`, other than those of `except_kinds`, as one that is no `OSError` or `ValueError`.
+
+    Inspect hands such a built-in error to the model as the model's own mistake, and then scores the sample.
+    """
+    try:
+        yield
+    except Error as error:
+        if type(error) is Error or error.kind in except_kinds:
+            raise
+        raise as_fault(error, Error) from error
+
+
+@contextmanager
 def _file_errors(file: str) -> Iterator[None]:
     if "\0" in file:
         raise ValueError("embedded null byte")
     try:
-        with faults(except_kinds=frozenset(_PATH_ERRNOS)):
+        with _faults(except_kinds=frozenset(_PATH_ERRNOS)):
             yield
     except Error as error:
         if error.kind not in _PATH_ERRNOS:

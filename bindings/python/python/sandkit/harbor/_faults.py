@@ -1,0 +1,48 @@
+"""Keeps Harbor from grading a trial whose sandbox has failed."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from .._errors import Error, FileError
+from .._harness.outcomes import as_fault
+
+# A file call fails in these ways whatever its path is.
+_FAULTS_OF_FILE_CALLS = ("storage_full", "other")
+
+
+class RuntimeRequestError(Error):
+    """A fault of a sandbox. Harbor picks a policy by an exception's name, and for this one retries and gives no grade."""
+
+
+class Faults:
+    """One environment's faults."""
+
+    def __init__(self) -> None:
+        self._first: Error | None = None
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Raises each `sandkit.Error` as a fault, and remembers the first."""
+        try:
+            yield
+        except Error as error:
+            fault = as_fault(error, RuntimeRequestError)
+            self._first = self._first or fault
+            raise fault from error
+
+    @contextmanager
+    def watching_files(self) -> Iterator[None]:
+        """Like `watching`, but an error that a path causes, such as a missing artifact, is a plain `OSError`."""
+        with self.watching():
+            try:
+                yield
+            except FileError as error:
+                if error.kind in _FAULTS_OF_FILE_CALLS:
+                    raise
+                raise OSError(error.errno, str(error)) from error
+
+    def raise_first(self) -> None:
+        """Raises the first fault again, since Harbor passes over one that it meets while it collects artifacts."""
+        fault, self._first = self._first, None
+        if fault is not None:
+            raise fault
