@@ -43,7 +43,7 @@ fn a_whole_job_on_docker_with_the_older_handshake() {
 }
 
 /// A server, and a client that speaks JSON-RPC to it by hand.
-struct Session {
+pub(crate) struct Session {
     server: Child,
     replies: Lines<BufReader<ChildStdout>>,
     /// The result of `initialize`.
@@ -51,7 +51,7 @@ struct Session {
 }
 
 impl Session {
-    fn open(machine: &Machine, flags: &str) -> Self {
+    pub(crate) fn open(machine: &Machine, flags: &str) -> Self {
         let mut server = machine.command(&format!("mcp {flags}"), None).spawn().unwrap();
         let replies = BufReader::new(server.stdout.take().unwrap()).lines();
         let mut session = Self {
@@ -77,7 +77,7 @@ impl Session {
         json(self.replies.next().unwrap().unwrap())
     }
 
-    fn call(&mut self, tool: &str, arguments: Value) -> String {
+    pub(crate) fn call(&mut self, tool: &str, arguments: Value) -> String {
         self.send("tools/call", json!({ "name": tool, "arguments": arguments }));
         let result = self.next()["result"].take();
         assert_eq!(result["isError"], false, "{result}");
@@ -85,7 +85,7 @@ impl Session {
     }
 
     /// Closes the server's input, and returns its exit code.
-    fn leave(mut self) -> Option<i32> {
+    pub(crate) fn leave(mut self) -> Option<i32> {
         self.server.wait().unwrap().code()
     }
 }

@@ -1,10 +1,11 @@
 //! The blocks that are files or output.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::block;
 use super::commands::reader;
 use crate::common::json;
+use crate::mcp::Session;
 
 #[test]
 fn the_spec_file() {
@@ -56,16 +57,18 @@ fn the_settings_of_mcp_clients() {
         .join(" ");
     assert!(block("claude mcp add").ends_with(&format!("-- sandkit {}", words.replace("/path/to/app", "\"$PWD\""))));
 
-    let hello = r#"{"jsonrpc":"2.0","id":1,"method":"initialize","params":{"protocolVersion":"2025-06-18","capabilities":{},"clientInfo":{"name":"a","version":"1"}}}"#;
     let machine = reader();
-    let output = machine.feed(
-        &words.replace("/path/to/app", "my-project"),
-        None,
-        format!("{hello}\n").as_bytes(),
-    );
+    let flags = words
+        .strip_prefix("mcp ")
+        .unwrap()
+        .replace("/path/to/app", "my-project");
+    let mut session = Session::open(&machine, &flags);
+    // A client that left before its first result would cut the start short.
     assert!(
-        json(&output.stdout)["result"]["capabilities"]["tools"].is_object(),
-        "{output:?}"
+        session
+            .call("read_file", json!({ "path": "test_it.py" }))
+            .contains("unittest")
     );
+    assert_eq!(session.leave(), Some(0));
     assert!(machine.ok("run --workspace app -- ls", None).contains("test_it.py"));
 }
