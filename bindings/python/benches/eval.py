@@ -69,7 +69,7 @@ def time_eval(provider: str, compose_file: Path) -> float:
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         seconds = time.perf_counter() - start
         log = read_eval_log(next(Path(logs).iterdir()), header_only=True)
-    assert log.results is not None, log.error
+    assert log.results is not None, log.error and log.error.traceback
     assert (log.results.completed_samples, log.results.scores[0].metrics["accuracy"].value) == (SAMPLES, 1)
     return seconds
 

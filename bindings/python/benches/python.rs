@@ -1,6 +1,6 @@
 //! What Python adds to an exec, and an Inspect eval through sandkit beside Inspect's own Docker provider.
 //!
-//! `cargo bench -p sandkit-python` needs root, micromamba, and a Docker engine with `docker compose`.
+//! `cargo bench -p sandkit-python` needs root, micromamba, and Docker 24 or later with `docker compose`.
 
 #[path = "../tests/installed/mod.rs"]
 mod installed;
