@@ -40,6 +40,10 @@ def test_other_endings_are_results(sandbox):
 def test_a_wrong_argument_is_named(backend, sandbox):
     with pytest.raises(TypeError, match="`timout`"):
         sandbox.exec("true", timout=1)
+    with pytest.raises(TypeError, match="bash"):
+        sandbox.exec("true", shell=True)
+    with pytest.raises(ValueError, match="timeout=None"):
+        sandbox.exec("true", timeout=0)
     with pytest.raises(TypeError, match="`env`"):
         sandbox.exec("true", env={"A": 1})
     with pytest.raises(ValueError, match="no program"):

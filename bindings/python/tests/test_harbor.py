@@ -52,6 +52,15 @@ def test_a_trial_that_loses_its_sandbox_is_not_graded(base_image, tmp_path, monk
     assert (result["verifier"], result["reward_valid"]) == (None, False)
 
 
+def test_a_failed_build_names_the_tasks_file_and_the_operators_setting(base_image, tmp_path):
+    task = shutil.copytree(EXAMPLES / "fix-totals", tmp_path / "task")
+    (task / "environment/Dockerfile").write_text(f"FROM {base_image}\nRUN echo could not resolve host; exit 1\n")
+    [(result, log)] = run_trials(task, "oracle", tmp_path).values()
+    message = result["exception_info"]["exception_message"]
+    assert ("Dockerfile:2" in message, "SANDKIT_NETWORK" in message, "generated" in message) == (True, True, False)
+    assert "never started" not in log
+
+
 @pytest.fixture
 async def start(backend, base_image, tmp_path):
     """Starts an environment from the base image, with a compose file if `compose` has one's text."""
@@ -127,9 +136,10 @@ async def test_a_task_cannot_allow_itself_more_than_the_operator_grants(start, g
 
 
 @pytest.mark.anyio
-async def test_a_kind_of_network_is_no_rule(start):
-    with raises("invalid_input", "`public`"):
-        await start(network="public,10.1.0.0/16")
+@pytest.mark.parametrize(("network", "word"), [("public,10.1.0.0/16", "`public`"), ("off", "`off`")])
+async def test_a_kind_of_network_is_not_taken_for_a_host(start, network, word):
+    with raises("invalid_input", word):
+        await start(network=network)
 
 
 @pytest.mark.anyio

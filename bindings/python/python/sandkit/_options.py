@@ -1,12 +1,15 @@
 """The options that calls take, and their form on the way to the native module, which validates them."""
 
 import json
+import math
 import os
 from collections.abc import Mapping, Sequence
 from collections.abc import Set as AbstractSet
 from dataclasses import KW_ONLY, asdict, dataclass, field
 from datetime import timedelta
 from typing import Literal, TypeAlias, TypedDict
+
+from ._errors import refusal
 
 HostPath: TypeAlias = str | os.PathLike[str]
 GuestPath: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
@@ -59,32 +62,42 @@ class Mount(TypedDict, total=False):
 
 
 class CommandOptions(TypedDict, total=False):
-    """The keyword arguments of `exec`, `stream` and `start`."""
+    """The keyword arguments of `exec`, `stream` and `start`.
+
+    Keys:
+        timeout: After this the command's whole process tree is killed. None waits for ever.
+        open_stdin: Keeps stdin open for `Process.write`.
+        terminal: Runs the command in a terminal, of these columns and rows.
+        output_cap: How much of each stream `exec` keeps. The default is 8 MiB.
+        shell: What runs a shell line, such as `["bash", "-c"]`.
+    """
 
     timeout: Duration | None
-    """After this the command's whole process tree is killed. None waits for ever."""
     cwd: GuestPath | None
     env: Mapping[str, str] | None
     user: str | int | None
     stdin: Data | None
     open_stdin: bool
-    """Keeps stdin open for `Process.write`."""
     terminal: bool | tuple[int, int]
-    """Runs the command in a terminal, of these columns and rows."""
     output_cap: Size | None
-    """How much of each stream `exec` keeps. The default is 8 MiB."""
     shell: Sequence[str] | None
-    """What runs a shell line, such as `["bash", "-c"]`."""
 
 
 class SpawnOptions(TypedDict, total=False):
-    """The keyword arguments of `spawn`. They are the keys of a spec file, with `snapshot`, `archive` and `detached`."""
+    """The keyword arguments of `spawn`. They are the keys of a spec file, with `snapshot`, `archive` and `detached`.
+
+    Keys:
+        snapshot: Starts from this snapshot, in place of an image.
+        archive: Starts from this file of `Sandbox.export`.
+        lifetime: The default is one hour.
+        allow: The only hosts and addresses that the sandbox may contact.
+        detached: The sandbox outlives its handle and this process.
+        persistent: The sandbox is detached, and its files outlive a stop, a crash and a reboot.
+    """
 
     image: HostPath | None
     snapshot: str | None
-    """Starts from this snapshot, in place of an image."""
     archive: HostPath | None
-    """Starts from this file of `Sandbox.export`."""
     env: Mapping[str, str] | None
     workdir: str | None
     user: str | int | None
@@ -95,12 +108,10 @@ class SpawnOptions(TypedDict, total=False):
     disk: Size | None
     shared_memory: Size | None
     lifetime: Duration | None
-    """The default is one hour."""
     labels: Mapping[str, str] | None
     mounts: Sequence[Mount] | None
     network: Network | None
     allow: Sequence[str] | None
-    """The only hosts and addresses that the sandbox may contact."""
     secrets: Sequence[Secret] | None
     group: str | None
     hostname: str | None
@@ -114,17 +125,18 @@ class SpawnOptions(TypedDict, total=False):
     flatten_owners: bool
     files_only: bool
     detached: bool
-    """The sandbox outlives its handle and this process."""
     persistent: bool
-    """The sandbox is detached, and its files outlive a stop, a crash and a reboot."""
     stop_when_idle: Duration | None
 
 
 class BuildOptions(TypedDict, total=False):
-    """The keyword arguments of `build`."""
+    """The keyword arguments of `build`.
+
+    Keys:
+        file: The Dockerfile, if it is not the context's own.
+    """
 
     file: HostPath | None
-    """The Dockerfile, if it is not the context's own."""
     args: Mapping[str, str] | None
     labels: Mapping[str, str] | None
     target: str | None
@@ -138,11 +150,14 @@ class BuildOptions(TypedDict, total=False):
 
 
 class ComposeOptions(TypedDict, total=False):
-    """The keyword arguments of `up`. They mean what the flags of `sandkit up` do."""
+    """The keyword arguments of `up`. They mean what the flags of `sandkit up` do.
+
+    Keys:
+        variables: The values for `${NAME}` in the files.
+    """
 
     group: str | None
     variables: Mapping[str, str] | None
-    """The values for `${NAME}` in the files."""
     env_files: Sequence[HostPath] | None
     profiles: Sequence[str] | None
     network: Network | None
@@ -169,6 +184,10 @@ def duration_text(duration: object) -> str:
 
 def command(words: Command, options: CommandOptions) -> tuple[Command, Mapping[str, object]]:
     """A command as the native module takes it."""
+    if isinstance(options.get("shell"), str | bool):
+        raise TypeError('`shell` is what runs a shell line, as a list such as ["bash", "-c"]')
+    if options.get("timeout") in (0, math.inf):
+        raise refusal("invalid_input", f"{options['timeout']} is no timeout", "use `timeout=None` to wait for ever")
     if options.get("timeout") is None:
         return words, options
     return words, {**options, "timeout": duration_text(options["timeout"])}
@@ -196,4 +215,5 @@ def _to_plain_value(value: object) -> object:
         return dict(value)
     if isinstance(value, AbstractSet):
         return list(value)
-    raise TypeError(f"no option takes a value of the type {type(value).__name__}")
+    hint = ": pass its `id`" if hasattr(value, "id") else ""
+    raise TypeError(f"no option takes a value of the type {type(value).__name__}{hint}")

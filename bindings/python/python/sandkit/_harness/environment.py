@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
+import re
 import tempfile
 import uuid
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -20,10 +21,11 @@ from .settings import Access
 
 ComposeDocument = Mapping[str, object]
 
+_OPEN_THE_NETWORK = "the build's network is closed: open it with SANDKIT_NETWORK"
 _NO_ESCALATION = Caveat(
     name="no_privilege_escalation",
     message="Setuid programs gain nothing on this backend, so sudo and su fail for a user who is not root.",
-    fix="Use the backend docker or gvisor for a task that needs them.",
+    fix="For a task that needs them, use the backend docker, or gvisor with a runsc that has --allow-suid.",
 )
 
 
@@ -48,13 +50,15 @@ class Definition:
 
     async def describe(self) -> list[ServiceDescription]:
         """The services. Fails, with the file and the line, on anything that sandkit does not take."""
-        return await finish(self._compose().describe())
+        with self._in_the_operators_terms():
+            return await finish(self._compose().describe())
 
     async def build(self, access: Access, on_log: Callable[[str], object]) -> None:
         """Builds the images, so that no later `start` has to."""
         compose = self._compose(harness={"build_network": access.network, "build_allow": access.allow})
         reports = compose.prepare_images(await self.backend._native_here())
-        self._images = await follow_build(reports, on_log, self.on_notice)
+        with self._in_the_operators_terms():
+            self._images = await follow_build(reports, on_log, self.on_notice)
 
     def use_images(self, images: Mapping[str, str]) -> None:
         """Has each of these services run that image, in place of its `build`."""
@@ -74,6 +78,18 @@ class Definition:
                 await self.backend.down(group, volumes=True)
             raise
         return Environment(aio.Project(project))
+
+    @contextmanager
+    def _in_the_operators_terms(self) -> Iterator[None]:
+        """Rewrites an error that names a generated file, or the flags with which `sandkit build` opens the network."""
+        try:
+            yield
+        except Error as error:
+            text = re.sub(rf"{re.escape(self._scratch.name)}/[^:]+:\d+: ", "", str(error))
+            if error.fix is not None and "--network" in error.fix:
+                text, error.fix = text.replace(error.fix, _OPEN_THE_NETWORK), _OPEN_THE_NETWORK
+            error.args = (text,)
+            raise
 
     def _compose(self, harness: Mapping[str, object] | None = None, **options: object) -> _native.Compose:
         settings = {

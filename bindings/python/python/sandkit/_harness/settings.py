@@ -30,6 +30,9 @@ class Access:
         text = (text or os.environ.get("SANDKIT_NETWORK", "")).strip() or "public"
         if text.lower() in _NETWORKS:
             return Access(_NETWORKS[text.lower()])
+        if text.isalpha():
+            fix = f"use none, public or direct. For a host of that name, add a comma: `{text},`"
+            raise refusal("invalid_input", f"`{text}` is no kind of network", fix)
         rules = tuple(rule.strip() for rule in text.split(",") if rule.strip())
         if kinds := [rule for rule in rules if rule.lower() in _NETWORKS]:
             message = f"`{kinds[0]}` is a kind of network, and cannot be one of the rules in `{text}`"

@@ -67,7 +67,10 @@ class Backend:
 
     @opening
     async def spawn(self, **options: Unpack[SpawnOptions]) -> Sandbox:
-        """Starts a sandbox. By default it has no network, and none of this machine's files or variables."""
+        """Starts a sandbox. By default it has no network, and none of this machine's files or variables.
+
+        `sandkit.SpawnOptions` describes the options.
+        """
         native = await self._native_here()
         return Sandbox(await finish(native.spawn(_options.to_json(options))))
 

@@ -75,6 +75,7 @@ class Sandbox(Resource):
 
         A command that fails, or that passes its `timeout` (10 minutes by default), is a result and not an exception.
         Ctrl-C or the cancellation of the task kills the command's whole process tree.
+        `sandkit.CommandOptions` describes the options.
         """
         return await finish(self._native.exec(_options.command(command, options)))
 

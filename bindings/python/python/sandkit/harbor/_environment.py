@@ -25,7 +25,7 @@ from harbor.models.trial.config import ResourceMode
 from pydantic import Field
 
 from .. import aio
-from .._errors import refusal
+from .._errors import make_error, refusal
 from .._harness.environment import Definition, Environment, caveat_text, literal
 from .._harness.settings import Access, open_backend
 from . import _commands, _documents
@@ -272,7 +272,9 @@ class SandkitEnvironment(BaseEnvironment):
 
     def _environment(self) -> Environment:
         if self._running is None:
-            raise refusal("gone", "the environment is not running", "call `start` first")
+            # Harbor tries to download logs after a failed start, and prints this error last.
+            cause = self._faults.first or "it has stopped, or was never started"
+            raise make_error("gone", f"the environment is not running: {cause}")
         return self._running
 
     def _sandbox(self, service: str | None) -> aio.Sandbox:

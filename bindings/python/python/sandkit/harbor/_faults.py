@@ -18,7 +18,7 @@ class Faults:
     """One environment's faults."""
 
     def __init__(self) -> None:
-        self._first: Error | None = None
+        self.first: Error | None = None
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -27,7 +27,7 @@ class Faults:
             yield
         except Error as error:
             fault = as_fault(error, RuntimeRequestError)
-            self._first = self._first or fault
+            self.first = self.first or fault
             raise fault from error
 
     @contextmanager
@@ -43,6 +43,6 @@ class Faults:
 
     def raise_first(self) -> None:
         """Raises the first fault again, since Harbor passes over one that it meets while it collects artifacts."""
-        fault, self._first = self._first, None
+        fault, self.first = self.first, None
         if fault is not None:
             raise fault
