@@ -1,6 +1,6 @@
 //! A call in flight, for which a thread can block or an event loop can wait.
 
-use std::io::{Read, Write};
+use std::io::{self, Write};
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::panic::AssertUnwindSafe;
@@ -213,7 +213,7 @@ impl Waker {
 
     /// The keys of the calls that have ended since the last time.
     fn take_keys(&self) -> Vec<usize> {
-        (&self.mailbox.reader).read(&mut [0; 4096]).ok();
+        io::copy(&mut &self.mailbox.reader, &mut io::sink()).ok();
         std::mem::take(&mut lock(&self.mailbox.keys))
     }
 }

@@ -116,7 +116,8 @@ impl Compose {
         if let Some(DurationText(lifetime)) = settings.lifetime {
             options = options.lifetime(lifetime);
         }
-        let switches: [(bool, fn(Options) -> Options); 4] = [
+        type Switch = fn(Options) -> Options;
+        let switches: [(bool, Switch); 4] = [
             (settings.allow_privilege_escalation, Options::allow_privilege_escalation),
             (settings.tag_images, Options::tag_images),
             (settings.no_ports, Options::no_ports),
@@ -186,9 +187,12 @@ struct Running {
     backend: sandkit::Backend,
     group: String,
     services: BTreeMap<String, sandkit::Sandbox>,
-    /// The published ports, and the task that renews the lifetimes, until the project ends.
-    helpers: Mutex<Option<(Vec<compose::PublishedPort>, Option<AbortOnDropHandle<()>>)>>,
+    /// `None` once the project has ended.
+    helpers: Mutex<Option<Helpers>>,
 }
+
+/// The published ports, and the task that renews the lifetimes.
+type Helpers = (Vec<compose::PublishedPort>, Option<AbortOnDropHandle<()>>);
 
 convert! { |value, py|
     Project => {
