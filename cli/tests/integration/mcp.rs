@@ -47,7 +47,7 @@ pub(crate) struct Session {
     server: Child,
     replies: Lines<BufReader<ChildStdout>>,
     /// The result of `initialize`.
-    greeting: Value,
+    pub(crate) greeting: Value,
 }
 
 impl Session {

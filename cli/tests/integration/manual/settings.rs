@@ -63,6 +63,11 @@ fn the_settings_of_mcp_clients() {
         .unwrap()
         .replace("/path/to/app", "my-project");
     let mut session = Session::open(&machine, &flags);
+    assert!(
+        session.greeting["capabilities"]["tools"].is_object(),
+        "{}",
+        session.greeting
+    );
     // A client that left before its first result would cut the start short.
     assert!(
         session
