@@ -11,6 +11,9 @@ use serde_json::{Map, Value, json};
 
 use crate::values::Raised;
 
+/// What a restored snapshot, a migration and a fork all inherit.
+const INHERITED_GRANTS: [&str; 2] = ["secrets", "allow_privilege_escalation"];
+
 /// An error names the option that is wrong.
 pub(crate) fn parse<T: DeserializeOwned>(json: &str) -> Result<T> {
     from_value(serde_json::from_str(json).map_err(|cause| invalid(format!("an option is malformed: {cause}")))?)
@@ -39,7 +42,7 @@ struct SpecExtras {
 pub(crate) fn parse_spec(json: &str) -> Result<Spec> {
     let options: Map<String, Value> = parse(json)?;
     if options.contains_key("snapshot") {
-        refuse_withdrawals(&options, &["secrets", "allow_privilege_escalation"])?;
+        refuse_withdrawals(&options, &INHERITED_GRANTS)?;
     }
     spec_of(options)
 }
@@ -47,14 +50,15 @@ pub(crate) fn parse_spec(json: &str) -> Result<Spec> {
 /// What overrides the settings that a migration inherits.
 pub(crate) fn parse_migration_spec(json: &str) -> Result<Spec> {
     let options = parse(json)?;
-    refuse_withdrawals(&options, &["secrets", "allow_privilege_escalation"])?;
+    refuse_withdrawals(&options, &INHERITED_GRANTS)?;
     spec_of(options)
 }
 
 /// What overrides the settings that a fork inherits.
 pub(crate) fn parse_fork_spec(json: &str) -> Result<Spec> {
     let options = parse(json)?;
-    refuse_withdrawals(&options, &["secrets", "allow_privilege_escalation", "mounts"])?;
+    refuse_withdrawals(&options, &INHERITED_GRANTS)?;
+    refuse_withdrawals(&options, &["mounts"])?;
     spec_of(options)
 }
 

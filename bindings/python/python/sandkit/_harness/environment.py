@@ -73,7 +73,7 @@ class Definition:
         try:
             project = await follow_build(compose.up(await self.backend._native_here()), None, self.on_notice)
         except BaseException:
-            # `up` keeps named volumes for the group's next start, and this group has none.
+            # `up` keeps named volumes for the group's next start, but this group is never started again.
             with suppress(Error):
                 await self.backend.down(group, volumes=True)
             raise

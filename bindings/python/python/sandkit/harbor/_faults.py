@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from .._errors import Error, FileError
 from .._harness.outcomes import as_fault
 
-# A file call fails in these ways whatever its path is.
+# The kinds of `FileError` that count as the sandbox's fault, and not as the path's.
 _FAULTS_OF_FILE_CALLS = ("storage_full", "other")
 
 
 class RuntimeRequestError(Error):
-    """A fault of a sandbox. Harbor picks a policy by an exception's name, and for this one retries and gives no grade."""
+    """A fault of a sandbox. Harbor goes by an exception's name, and does not grade a trial that has this one."""
 
 
 class Faults:

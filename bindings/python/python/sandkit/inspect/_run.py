@@ -89,7 +89,7 @@ async def _replace_by_copies(environment: Environment) -> None:
 
 
 async def remove_kept(id: str | None) -> None:
-    """Tears down the sandbox `id`, or else each one that a run has kept. Deletes the volumes that they leave."""
+    """Tears down the sandbox `id`, or else each one that a run has kept. Deletes every sample's unused volumes."""
     backend = await open_backend()
     ids = [id] if id else [info.id for info in await backend.list(labels=_KEPT_LABEL)]
     for kept in ids:
