@@ -41,9 +41,9 @@ registry() {
 
 # Prints the folder that has a Python for each version of E2B's own SDK.
 e2b_sdks() {
-  local version
-  for version in 2.45.1 2.68.0; do python_with "$cache/e2b-sdk/$version" "e2b==$version" pytest; done
-  echo "$cache/e2b-sdk"
+  python_with "$cache/e2b-sdks-2/2.45.1" e2b==2.45.1 pytest
+  python_with "$cache/e2b-sdks-2/2.68.0" e2b==2.68.0 e2b-code-interpreter==2.11.15 pytest
+  echo "$cache/e2b-sdks-2"
 }
 
 # Prints the folder of a Python that has Daytona's and Vercel's own clients.

@@ -84,9 +84,17 @@ pub(crate) fn recorded(backend: Backend) -> Result<Backend> {
 
 /// Like [`recorded`], with other settings for the records.
 pub(crate) fn recorded_with(backend: Backend, configure: impl FnOnce(Records) -> Records) -> Result<Backend> {
+    Ok(match records()? {
+        Some(records) => backend.with_records(&configure(records)),
+        None => backend,
+    })
+}
+
+/// The folder of records, unless `SANDKIT_RECORD` is `off`.
+pub(crate) fn records() -> Result<Option<Records>> {
     match std::env::var_os("SANDKIT_RECORD").unwrap_or_default().to_str() {
-        Some("" | "on") => Ok(backend.with_records(&configure(Records::from_env()?))),
-        Some("off") => Ok(backend),
+        Some("" | "on") => Records::from_env().map(Some),
+        Some("off") => Ok(None),
         _ => Err(Error::new(
             ErrorKind::InvalidInput,
             "SANDKIT_RECORD must be `on` or `off`",

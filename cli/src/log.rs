@@ -18,7 +18,7 @@ const ASCII_DELETE: u8 = 0x7f;
 
 pub(crate) async fn log(choice: &BackendChoice, args: LogArgs) -> Result<u8> {
     let records = Records::from_env()?;
-    let Some(id) = args.id else {
+    let Some(name) = &args.id else {
         let ids = records.list().await?;
         return if args.format.json {
             print::line(json!(ids))
@@ -26,7 +26,19 @@ pub(crate) async fn log(choice: &BackendChoice, args: LogArgs) -> Result<u8> {
             print::lines(ids)
         };
     };
+    // A gateway's sandbox that is paused without its memory goes on as another sandbox of the backend.
+    let mut earlier_ids = match name.parse() {
+        Ok(id) => vec![id],
+        Err(_) if name.bytes().all(|byte| byte.is_ascii_hexdigit()) => records.find(name).await?,
+        Err(error) => return Err(error),
+    };
+    let Some(id) = earlier_ids.pop() else { return Ok(0) };
     features::fall_back_unless_built([id.backend()])?;
+    if !args.entrypoint && !args.usage {
+        for earlier_id in &earlier_ids {
+            print_record(choice, &records, earlier_id, &args.format).await?;
+        }
+    }
     if args.entrypoint {
         entrypoint::print_log(&choice.connect(&id).await?, args.follow, &args.format).await
     } else if args.usage {

@@ -1,28 +1,40 @@
 //! `serve`: runs the gateway, which offers a backend over E2B's protocol.
 
 use std::net::{SocketAddr, ToSocketAddrs};
+use std::time::Duration;
 
 use futures_util::FutureExt;
-use sandkit::{Error, ErrorKind, Limits, Result};
+use sandkit::{Error, ErrorKind, Limits, Network, Result, Spec};
 use sandkit_gateway::Gateway;
 use serde_json::Value;
 
 use crate::args::ServeArgs;
 use crate::backends::BackendChoice;
 use crate::config::set_if_some;
-use crate::{print, progress, signals};
+use crate::{backends, build, print, progress, signals};
+
+/// A client's `kill` waits for the diff in the sandbox's record.
+const RECORD_DIFF_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(crate) async fn serve(choice: &BackendChoice, args: ServeArgs) -> Result<u8> {
     // The pattern has no `..`, so a new flag does not compile until it is applied here.
     let ServeArgs {
         listen,
         template,
+        interpreter,
+        no_builds,
+        pool,
+        memory_snapshots_as_files,
+        cors,
         api_key,
         state,
         domain,
         max_sandboxes,
         max_upload,
         internet,
+        allow,
+        env,
+        mount,
         memory,
         cpus,
         pids,
@@ -38,9 +50,39 @@ pub(crate) async fn serve(choice: &BackendChoice, args: ServeArgs) -> Result<u8>
     limits.pids = pids;
     limits.disk = disk;
 
-    let mut gateway = Gateway::new(backend.clone()).limits(limits);
+    let network = match (internet, allow.is_empty()) {
+        (true, _) => Network::Public,
+        (false, true) => Network::None,
+        (false, false) => Network::Allow(allow.clone()),
+    };
+
+    let mut gateway = Gateway::new(backend.clone()).limits(limits).pool(pool);
+    for name in &interpreter {
+        let is_offered = template.iter().any(|(offered, _)| offered == name) || (template.is_empty() && name == "base");
+        if !is_offered {
+            print::note(format_args!(
+                "no --template is named `{name}`, so it has an interpreter once a client has built it"
+            ));
+        }
+        gateway = gateway.interpreter(name);
+    }
     for (name, image) in template {
-        gateway = gateway.template(name, image);
+        let spec = build::with_built_image(&backend, Spec::image(image).network(network.clone())).await?;
+        gateway = gateway.template(name, spec.get_image().unwrap_or_default());
+    }
+    for (name, value) in env {
+        gateway = gateway.env(name, value);
+    }
+    gateway = allow.into_iter().fold(gateway, Gateway::allow);
+    gateway = mount.into_iter().fold(gateway, Gateway::mount);
+    gateway = cors.into_iter().fold(gateway, Gateway::cors);
+    let records = backends::records()?.map(|records| records.diff_timeout(RECORD_DIFF_TIMEOUT));
+    gateway = set_if_some(gateway, records, Gateway::records);
+    if no_builds {
+        gateway = gateway.no_builds();
+    }
+    if memory_snapshots_as_files {
+        gateway = gateway.memory_snapshots_as_files();
     }
     for key in api_key {
         gateway = gateway.api_key(key);
@@ -60,7 +102,7 @@ pub(crate) async fn serve(choice: &BackendChoice, args: ServeArgs) -> Result<u8>
         backend.name(),
         server.address()
     ));
-    if !internet {
+    if network == Network::None {
         print::note("its sandboxes have no internet, unlike E2B's: --internet gives it");
     }
     if !address.ip().is_loopback() {

@@ -294,7 +294,8 @@ fn validate_argv(argv: &[Vec<u8>], env: &BTreeMap<String, String>) -> Result<()>
     Ok(())
 }
 
-pub(crate) fn validate_env(env: &BTreeMap<String, String>) -> Result<()> {
+/// Refuses a variable that no process could be given.
+pub fn validate_env(env: &BTreeMap<String, String>) -> Result<()> {
     for (name, value) in env {
         if name.is_empty() || name.contains(['=', '\0']) || value.contains('\0') {
             return Err(Error::invalid(format!("{name:?} is not a valid variable"))

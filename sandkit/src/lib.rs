@@ -49,6 +49,7 @@
 //! | `e2b`, `daytona`, `vercel` | Sandboxes on those hosted services | Any |
 //! | `virtual` | A shell and a file system inside this process, with no native programs | Any |
 //! | `tools` | The module `tools`: tools for a model, and workspaces | Any |
+//! | `interpreter` | The module `interpreter`, which runs cells of code that keep their state. Off by default | Any |
 //! | `build` | The module `build`, which builds Dockerfiles. Off by default | Unix |
 //! | `compose` | The modules `build` and `compose`, which runs compose files. Off by default | Unix |
 //!
@@ -66,6 +67,8 @@ pub use sandkit_build as build;
 #[cfg(all(feature = "compose", unix))]
 pub use sandkit_compose as compose;
 pub use sandkit_core::*;
+#[cfg(feature = "interpreter")]
+pub use sandkit_interpreter as interpreter;
 #[cfg(feature = "tools")]
 pub use sandkit_tools as tools;
 

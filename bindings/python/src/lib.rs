@@ -16,6 +16,7 @@ mod call;
 mod cleanup;
 mod compose;
 mod files;
+mod interpreter;
 mod pool;
 mod ports;
 mod process;
@@ -36,6 +37,7 @@ mod native {
         call::{Call, Waker},
         compose::{Compose, Project},
         files::{Files, Writer},
+        interpreter::{Context, Interpreter},
         pool::Pool,
         ports::{Forward, Preview},
         process::{Process, Session},

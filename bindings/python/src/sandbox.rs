@@ -12,6 +12,7 @@ use crate::backend::{Backend, names_of};
 use crate::call::Call;
 use crate::cleanup::Cleanup;
 use crate::files::Files;
+use crate::interpreter::Interpreter;
 use crate::ports::{self, Forward, Preview};
 use crate::process::{Process, Session};
 use crate::runtime::Local;
@@ -89,6 +90,10 @@ impl Sandbox {
         let sandbox = self.handle.get()?.clone();
         self.teardown.iter().for_each(Cleanup::disarm);
         Ok(Call::start_cleanup(async move { sandbox.teardown().await })?)
+    }
+
+    fn interpreter(&self) -> Result<Interpreter, Raised> {
+        Ok(Interpreter::new(self.handle.get()?)?)
     }
 
     fn info(&self) -> Result<Call, Raised> {

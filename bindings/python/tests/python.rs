@@ -40,7 +40,16 @@ fn the_stubs_match_the_module() {
 fn the_api_works() {
     pytest(
         "bubblewrap",
-        &["commands", "files", "network", "state", "builds", "package", "manual"],
+        &[
+            "commands",
+            "files",
+            "network",
+            "state",
+            "interpreter",
+            "builds",
+            "package",
+            "manual",
+        ],
     );
 }
 

@@ -54,8 +54,8 @@ pub(crate) struct ExposeArgs {
 
 #[derive(Args)]
 pub(crate) struct LogArgs {
-    /// The sandbox
-    pub(crate) id: Option<SandboxId>,
+    /// The sandbox, by its id or by the id that `serve` gave its client
+    pub(crate) id: Option<String>,
     /// Go on printing until the sandbox ends
     #[arg(short, long, requires = "id")]
     pub(crate) follow: bool,

@@ -56,9 +56,13 @@ async def until(client, line):
 async def check_the_offer(client):
     hints = {tool.name: tool.annotations for tool in (await client.list_tools()).tools}
     assert {name for name, hint in hints.items() if hint.read_only_hint} == {"logs", "read_file", "list_files", "search", "diff"}
-    assert {name for name, hint in hints.items() if hint.destructive_hint} == {"run", "start", "stop", "write_file", "edit_file", "rollback"}
-    assert len(hints) == 13 and not any(hint.open_world_hint for hint in hints.values())
+    assert {name for name, hint in hints.items() if hint.destructive_hint} == {"run", "run_code", "start", "stop", "write_file", "edit_file", "rollback"}
+    assert len(hints) == 14 and not any(hint.open_world_hint for hint in hints.values())
     assert "no network" in client.instructions
+    picture = "display({'image/png': 'iVBORw0KGgoA'}, raw=True)"
+    drawn = await client.call_tool("run_code", {"code": f"x = 42; {picture}; {picture}"})
+    assert [block.type for block in drawn.content] == ["text", "image", "image"], drawn
+    await call(client, "run_code", "42", code="x")
     await call(client, "apply", "no such tool", is_error=True)
     await call(client, "run", "unknown field `network`", is_error=True, command="true", network="public")
     await call(client, "read_file", "What to try:", is_error=True, path=str(PROJECT / ".env"))

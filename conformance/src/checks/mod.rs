@@ -40,6 +40,7 @@ mod files;
 mod forks;
 mod groups;
 mod images;
+mod interpreter;
 mod isolation;
 mod lifetime;
 mod limits;
@@ -89,6 +90,7 @@ pub(crate) fn all() -> Vec<Check> {
         forks::checks,
         groups::checks,
         images::checks,
+        interpreter::checks,
         isolation::checks,
         lifetime::checks,
         limits::checks,

@@ -178,6 +178,13 @@ impl Build {
         self
     }
 
+    /// Limits the processes and threads of each step.
+    #[must_use]
+    pub fn pids(mut self, limit: u32) -> Self {
+        self.spec = self.spec.pids(limit);
+        self
+    }
+
     /// Limits the bytes that each stage writes.
     #[must_use]
     pub fn disk(mut self, limit: ByteSize) -> Self {

@@ -69,6 +69,14 @@ impl Failure {
         Self::unavailable("The sandbox was not found")
     }
 
+    pub(crate) fn forbidden(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::FORBIDDEN, "permission_denied", message)
+    }
+
+    pub(crate) fn into_message(self) -> String {
+        self.message
+    }
+
     pub(crate) fn into_api_error(self) -> ApiError {
         self.log_if_internal();
         ApiError {
@@ -121,7 +129,7 @@ impl From<Error> for Failure {
             Kind::LimitExceeded => Self::too_large(message),
             Kind::RateLimited => Self::too_many(message),
             Kind::PortClosed => Self::unavailable(format!("The sandbox is running but port is not open: {message}")),
-            Kind::PermissionDenied | Kind::ReadOnly => Self::new(StatusCode::FORBIDDEN, "permission_denied", message),
+            Kind::PermissionDenied | Kind::ReadOnly => Self::forbidden(message),
             Kind::StorageFull => Self::new(StatusCode::INSUFFICIENT_STORAGE, "resource_exhausted", message),
             Kind::Unreachable if error.is_retry_safe() => {
                 Self::new(StatusCode::SERVICE_UNAVAILABLE, "unavailable", message)

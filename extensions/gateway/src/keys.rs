@@ -18,6 +18,24 @@ pub(crate) fn random<const N: usize>() -> Result<String> {
     sandkit_core::internal::random::<N>().map(hex::encode)
 }
 
+/// A random UUID, since E2B's SDK parses a build's id as one.
+pub(crate) fn random_uuid() -> Result<String> {
+    let digits = random::<16>()?;
+    let groups = [
+        &digits[..8],
+        &digits[8..12],
+        &digits[12..16],
+        &digits[16..20],
+        &digits[20..],
+    ];
+    Ok(groups.join("-"))
+}
+
+/// A token for `purpose` that only the holder of `secret` can make, and that does not reveal the secret.
+pub(crate) fn derive(secret: &str, purpose: &str) -> String {
+    hex::encode(Sha256::digest(format!("{purpose}:{secret}")))
+}
+
 /// Compares digests, so that timing does not reveal even the secret's length.
 pub(crate) fn constant_time_eq(offered: &[u8], secret: &str) -> bool {
     Sha256::digest(offered)[..].ct_eq(&Sha256::digest(secret)[..]).into()
@@ -28,6 +46,11 @@ pub(crate) fn constant_time_eq(offered: &[u8], secret: &str) -> bool {
 pub(crate) struct Tenant(String);
 
 impl Tenant {
+    /// A name for the tenant's folders and build cache.
+    pub(crate) fn short_name(&self) -> &str {
+        self.0.get(..32).unwrap_or(&self.0)
+    }
+
     /// The tenant whose key is `offered`, if that is one of `keys`. Every key is compared, to take constant time.
     pub(crate) fn authenticate(keys: &[String], offered: &[u8]) -> Option<Self> {
         let is_known = keys

@@ -14,14 +14,15 @@
 //!
 //! # Modules
 //!
-//! `server` listens, `connections` serves each connection, and `routing` sends each request one of three ways, by its `target` and its path:
+//! `server` listens, `connections` serves each connection, and `routing` sends each request one of four ways, by its `target` and its path:
 //!
-//! - `control` is E2B's control plane, which creates, lists and ends sandboxes. It needs an API key.
+//! - `control` is E2B's control plane, which creates, lists and ends sandboxes, and builds `templates`. It needs an API key.
 //! - `envd` runs commands and moves files, as the daemon of that name does in E2B's sandboxes. It needs the
 //!   sandbox's access token.
+//! - `interpreter` runs cells, as E2B's code interpreter does. It needs the sandbox's tokens too.
 //! - `ports` is a reverse proxy to the servers inside a sandbox.
 //!
-//! All three act on the `manager`, which tracks the sandboxes, enforces their timeouts and keeps their descriptors in
+//! All four act on the `manager`, which tracks the sandboxes, enforces their timeouts and keeps their descriptors in
 //! the `store`. `failure` turns errors into responses. A *tenant* is the holder of one API key.
 
 #![forbid(unsafe_code)]
@@ -31,6 +32,7 @@ mod control;
 mod envd;
 mod extract;
 mod failure;
+mod interpreter;
 mod keys;
 mod manager;
 mod ports;
@@ -39,6 +41,7 @@ mod server;
 mod settings;
 mod store;
 mod target;
+mod templates;
 #[cfg(test)]
 mod tests;
 

@@ -29,7 +29,7 @@ pub(crate) async fn forward(
             "this sandbox's ports need its token in the header {}",
             header::TRAFFIC_TOKEN
         );
-        return Err(Failure::new(StatusCode::FORBIDDEN, "permission_denied", message));
+        return Err(Failure::forbidden(message));
     }
     if let Some(host) = masked_host
         .and_then(|masked_host| HeaderValue::try_from(masked_host.replace("${PORT}", &port.to_string())).ok())

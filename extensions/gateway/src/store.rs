@@ -1,4 +1,4 @@
-//! The state folder: a file of JSON for each sandbox and each snapshot.
+//! The state folder: a file of JSON for each sandbox, snapshot and built template.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -71,6 +71,11 @@ impl Store {
                     .map_err(state_error(&path))
             }
         }
+    }
+
+    /// The path of the subfolder `name`, which may not exist yet.
+    pub(crate) fn subfolder(&self, name: &str) -> PathBuf {
+        self.folder.join(name)
     }
 
     /// Reads every stored `T`. Blocks.
@@ -146,7 +151,7 @@ fn write_atomically(path: &Path, content: &[u8]) -> io::Result<()> {
     file.persist(path).map(drop).map_err(|failure| failure.error)
 }
 
-fn make_folder(path: &Path) -> io::Result<()> {
+pub(crate) fn make_folder(path: &Path) -> io::Result<()> {
     let mut builder = fs::DirBuilder::new();
     #[cfg(unix)]
     std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
@@ -154,7 +159,7 @@ fn make_folder(path: &Path) -> io::Result<()> {
 }
 
 /// The kind is always `Other`, so that a client cannot mistake the error for one about its own sandbox or file.
-fn state_error(path: &Path) -> impl Fn(io::Error) -> Error {
+pub(crate) fn state_error(path: &Path) -> impl Fn(io::Error) -> Error {
     move |cause| {
         Error::new(
             ErrorKind::Other,

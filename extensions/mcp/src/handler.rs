@@ -72,7 +72,7 @@ impl Shared {
         let arguments = request.arguments.clone().map_or(Value::Null, Value::Object);
         let output = tools.call(&request.name, arguments).await;
         let mut content = vec![ContentBlock::text(output.text)];
-        if let Some(image) = output.image {
+        for image in output.images {
             content.push(ContentBlock::image(
                 BASE64_STANDARD.encode(image.data),
                 image.media_type,

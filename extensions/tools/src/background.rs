@@ -224,7 +224,7 @@ pub(crate) struct Start {
 impl Tool for Start {
     const NAME: &str = "start";
     const EFFECT: Effect = Effect::Runs;
-    const REQUIREMENT: Requirement = Requirement::Capability(Capability::Processes);
+    const REQUIREMENT: Requirement = Requirement::Capabilities(&[Capability::Processes]);
     type Output = String;
 
     async fn run(self, tools: &Tools) -> Result<String> {
@@ -265,7 +265,7 @@ pub(crate) struct Stop {
 impl Tool for Stop {
     const NAME: &str = "stop";
     const EFFECT: Effect = Effect::Replaces;
-    const REQUIREMENT: Requirement = Requirement::Capability(Capability::Processes);
+    const REQUIREMENT: Requirement = Requirement::Capabilities(&[Capability::Processes]);
     type Output = String;
 
     async fn run(self, tools: &Tools) -> Result<String> {
@@ -297,7 +297,7 @@ pub(crate) struct Logs {
 impl Tool for Logs {
     const NAME: &str = "logs";
     const EFFECT: Effect = Effect::Reads;
-    const REQUIREMENT: Requirement = Requirement::Capability(Capability::Processes);
+    const REQUIREMENT: Requirement = Requirement::Capabilities(&[Capability::Processes]);
     type Output = String;
 
     async fn run(self, tools: &Tools) -> Result<String> {

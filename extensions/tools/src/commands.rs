@@ -11,8 +11,8 @@ use serde::Deserialize;
 use crate::definition::{Effect, Tool};
 use crate::{Tools, text};
 
-const DEFAULT_TIMEOUT_SECONDS: u64 = 120;
-const MAX_TIMEOUT_SECONDS: u64 = 3600;
+pub(crate) const DEFAULT_TIMEOUT_SECONDS: u64 = 120;
+pub(crate) const MAX_TIMEOUT_SECONDS: u64 = 3600;
 const BASH_PATHS: [&str; 3] = ["/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash"];
 
 /// Run a shell command in the sandbox and wait for it. Gives its exit code, stdout and stderr. Each call is a fresh

@@ -46,7 +46,7 @@ pub(crate) enum Effect {
 #[derive(Clone, Copy)]
 pub(crate) enum Requirement {
     Nothing,
-    Capability(Capability),
+    Capabilities(&'static [Capability]),
     Versions,
 }
 
@@ -57,7 +57,7 @@ pub(crate) trait Tool: DeserializeOwned + JsonSchema + Send + 'static {
     const EFFECT: Effect;
     const REQUIREMENT: Requirement = Requirement::Nothing;
 
-    /// A `String`, or a [`Reply`] with a picture.
+    /// A `String`, or a [`Reply`] with pictures.
     type Output: Into<Reply>;
 
     fn run(self, tools: &Tools) -> impl Future<Output = Result<Self::Output>> + Send;
@@ -66,12 +66,15 @@ pub(crate) trait Tool: DeserializeOwned + JsonSchema + Send + 'static {
 /// What a tool that has succeeded shows the model.
 pub(crate) struct Reply {
     pub(crate) text: String,
-    pub(crate) image: Option<ToolImage>,
+    pub(crate) images: Vec<ToolImage>,
 }
 
 impl From<String> for Reply {
     fn from(text: String) -> Self {
-        Self { text, image: None }
+        Self {
+            text,
+            images: Vec::new(),
+        }
     }
 }
 

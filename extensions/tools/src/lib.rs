@@ -21,12 +21,13 @@
 //! # Modules
 //!
 //! `tools` holds the catalogue and dispatches each call. `definition` derives a tool's schema from its struct and
-//! parses the call's arguments into that struct. The tools are in `commands`, `background`, `read`, `edit`, `find`,
+//! parses the call's arguments into that struct. The tools are in `commands`, `code`, `background`, `read`, `edit`, `find`,
 //! `preview` and `versions`, which also saves around each change. `text` and `image` format results for the model.
 
 #![forbid(unsafe_code)]
 
 mod background;
+mod code;
 mod commands;
 mod definition;
 mod edit;

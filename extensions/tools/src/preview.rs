@@ -39,7 +39,7 @@ pub(crate) struct OpenPreview {
 impl Tool for OpenPreview {
     const NAME: &str = "preview";
     const EFFECT: Effect = Effect::Adds;
-    const REQUIREMENT: Requirement = Requirement::Capability(Capability::Ports);
+    const REQUIREMENT: Requirement = Requirement::Capabilities(&[Capability::Ports]);
     type Output = String;
 
     async fn run(self, tools: &Tools) -> Result<String> {

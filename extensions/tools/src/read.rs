@@ -59,10 +59,10 @@ async fn read_image(media_type: &str, mut data: Vec<u8>, mut rest: Streamed<Byte
         let Some(chunk) = rest.try_next().await? else {
             return Ok(Reply {
                 text: format!("It is a picture: {media_type}, {}.", text::count(data.len(), "byte")),
-                image: Some(ToolImage {
+                images: vec![ToolImage {
                     media_type: media_type.into(),
                     data: data.into(),
-                }),
+                }],
             });
         };
         data.extend_from_slice(&chunk);

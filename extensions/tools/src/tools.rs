@@ -3,15 +3,17 @@
 use std::sync::Arc;
 
 use sandkit_core::{ByteSize, Capability, Error, ErrorKind, Files, Network, Result, Sandbox, Shell};
+use sandkit_interpreter::Interpreter;
 use sandkit_workspace::Checkout;
 use sandkit_workspace::internal::{invalid, temporary_checkout};
 use serde_json::Value;
 
 use crate::definition::{CatalogueEntry, Reply, Requirement, ToolDefinition};
-use crate::{ToolImage, background, commands, edit, find, preview, read, text, versions};
+use crate::{ToolImage, background, code, commands, edit, find, preview, read, text, versions};
 
-const CATALOGUE: [CatalogueEntry; 13] = [
+const CATALOGUE: [CatalogueEntry; 14] = [
     CatalogueEntry::of::<commands::Run>(),
+    CatalogueEntry::of::<code::RunCode>(),
     CatalogueEntry::of::<background::Start>(),
     CatalogueEntry::of::<background::Stop>(),
     CatalogueEntry::of::<background::Logs>(),
@@ -55,6 +57,7 @@ pub(crate) struct SharedState {
     /// The work folder's versions, or the reason why it cannot have any.
     pub(crate) versions: Result<versions::Versions, String>,
     pub(crate) processes: background::BackgroundProcesses,
+    pub(crate) interpreter: Interpreter,
     pub(crate) previews: preview::Previews,
     /// Models make calls in parallel, and two edits of one file must both last.
     pub(crate) edit_lock: tokio::sync::Mutex<()>,
@@ -68,8 +71,11 @@ pub struct ToolOutput {
     pub text: String,
     /// Whether the tool failed. A command that ran and failed is an outcome, not an error.
     pub is_error: bool,
-    /// The picture that `read_file` has read, to be shown beside the text. The output cap does not count it.
+    /// The first of the [`images`](Self::images).
     pub image: Option<ToolImage>,
+    /// The picture that `read_file` has read or the charts that `run_code` has drawn, to be shown beside the text. The
+    /// output cap does not count them.
+    pub images: Vec<ToolImage>,
 }
 
 impl Tools {
@@ -104,6 +110,7 @@ impl Tools {
             shell: commands::choose_shell(sandbox, info.shell).await?,
             versions,
             processes: background::BackgroundProcesses::default(),
+            interpreter: Interpreter::new(sandbox),
             previews: preview::Previews::default(),
             edit_lock: tokio::sync::Mutex::default(),
         };
@@ -161,11 +168,12 @@ impl Tools {
         };
         let result = self.dispatch(name, arguments, refresh_notice.has_changed_files).await;
         let is_error = result.is_err();
-        let Reply { text, image } = result.unwrap_or_else(|error| text::explain_error(&error).into());
+        let Reply { text, images } = result.unwrap_or_else(|error| text::explain_error(&error).into());
         ToolOutput {
             text: text::truncate_middle(text + &refresh_notice.text, self.cap),
             is_error,
-            image,
+            image: images.first().cloned(),
+            images,
         }
     }
 
@@ -196,12 +204,17 @@ impl Tools {
     /// Why this sandbox does not meet `requirement`, or `None` if it does.
     fn unmet_requirement(&self, requirement: Requirement) -> Option<String> {
         match requirement {
-            Requirement::Capability(needed) if !self.sandbox().capabilities().supports(needed) => Some(format!(
-                "it needs the capability `{needed}`, which the backend `{}` lacks",
-                self.sandbox().id().backend()
-            )),
+            Requirement::Capabilities(needed) => {
+                let missing = needed
+                    .iter()
+                    .find(|one| !self.sandbox().capabilities().supports(**one))?;
+                Some(format!(
+                    "it needs the capability `{missing}`, which the backend `{}` lacks",
+                    self.sandbox().id().backend()
+                ))
+            }
             Requirement::Versions => self.shared.versions.as_ref().err().cloned(),
-            _ => None,
+            Requirement::Nothing => None,
         }
     }
 

@@ -3,6 +3,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | [`control`] | The control plane: a REST API that creates, pauses and deletes sandboxes |
+//! | [`templates`] | The part of the control plane that builds templates |
 //! | [`process`], [`filesystem`] | The two services of envd, E2B's daemon in each sandbox |
 //! | [`connect`] | The Connect protocol, in which envd's services are called |
 //! | [`header`] | The names of HTTP headers |
@@ -17,6 +18,7 @@ pub mod control;
 pub mod filesystem;
 pub mod process;
 mod proto_json;
+pub mod templates;
 
 use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
 pub use proto_json::Base64;
@@ -24,6 +26,8 @@ use sha2::{Digest, Sha256};
 
 /// The port on which envd listens in a sandbox.
 pub const ENVD_PORT: u16 = 49983;
+/// The port of E2B's code interpreter in a sandbox.
+pub const INTERPRETER_PORT: u16 = 49999;
 
 /// The names of the HTTP headers that the protocol uses.
 pub mod header {

@@ -20,6 +20,7 @@ pub use platform::{own_architecture, require_own_platform};
 pub use tasks::{blocking, run_to_completion};
 
 pub use crate::backend::home_of;
+pub use crate::command::validate_env;
 pub use crate::driver::scan::{FileContent, FindRequest, ScanItem, ScanRequest, Thoroughness};
 pub use crate::entrypoint::not_ready_with_log;
 pub use crate::files::bookkeeping::{bookkeeping_files, find, scan};

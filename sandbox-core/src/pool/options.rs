@@ -25,6 +25,7 @@ pub struct PoolOptions {
     pub(super) check: Option<Command>,
     pub(super) check_every: Duration,
     pub(super) idle: Duration,
+    allows_detached: bool,
 }
 
 impl PoolOptions {
@@ -37,6 +38,7 @@ impl PoolOptions {
             check: None,
             check_every: DEFAULT_CHECK_EVERY,
             idle: DEFAULT_IDLE,
+            allows_detached: false,
         }
     }
 
@@ -73,6 +75,15 @@ impl PoolOptions {
         self
     }
 
+    /// Makes the sandboxes [detached](Spec::detached), with `lifetime`, which a taker can extend. If this process dies,
+    /// the waiting sandboxes stay for up to that long, so keep it short.
+    #[must_use]
+    pub fn detached(mut self, lifetime: Duration) -> Self {
+        self.spec = self.spec.detached().lifetime(lifetime);
+        self.allows_detached = true;
+        self
+    }
+
     pub(super) fn validate(&self) -> Result<()> {
         if !(1..=MAX_SIZE).contains(&self.size) {
             return Err(Error::invalid(format!("a pool's size must be from 1 to {MAX_SIZE}")));
@@ -82,7 +93,7 @@ impl PoolOptions {
                 "a pool's `check_every` and `idle` must be more than zero",
             ));
         }
-        if self.spec.is_detached() {
+        if self.spec.is_persistent() || (self.spec.is_detached() && !self.allows_detached) {
             return Err(Error::invalid(
                 "a pool's sandboxes cannot be `detached` or `persistent`: those that wait would outlive it",
             ));

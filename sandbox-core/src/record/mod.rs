@@ -18,6 +18,7 @@
 
 // An entry's way to the disk: `backend` and `sandbox` wrap the drivers and make an `Activity` of each call. The
 // sandbox's `writer` queues the activity for the process's one `writer_thread`, on which `file` appends it.
+mod alias;
 mod backend;
 pub(crate) mod connection_log;
 mod display;

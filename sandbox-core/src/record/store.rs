@@ -134,15 +134,20 @@ impl Records {
         let records = self.clone();
         blocking(move || {
             let mut total_size = 0_u64;
+            let mut has_removed = false;
             for (newer_count, record) in list_oldest_first(&records.folder)?.iter().rev().enumerate() {
                 total_size = total_size.saturating_add(record.size);
                 if newer_count >= MAX_RECORDS || (newer_count > 0 && total_size > records.max_total.as_u64()) {
+                    has_removed = true;
                     match std::fs::remove_file(records.path(&record.id)) {
                         // Another process may be pruning too.
                         Err(cause) if cause.kind() == io::ErrorKind::NotFound => {}
                         removed => removed.log_failure("remove an old record"),
                     }
                 }
+            }
+            if has_removed {
+                records.prune_aliases();
             }
             Ok(())
         })

@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, reason = "a test's helpers may panic")]
 
 mod examples;
+mod interpreter;
 mod leaks;
 mod quota;
 mod readme;

@@ -116,6 +116,26 @@ class Forward(ResourceMirror[aio.Forward]):
     close = blocking(aio.Forward.close)
 
 
+class Context(ResourceMirror[aio.Context]):
+    """A kernel in a sandbox, whose variables last from cell to cell.
+
+    The context lives in the sandbox, and outlives this handle. A `with` block closes one from `create_context`.
+    """
+
+    id = Attribute[str](aio.Context.id)
+    language = Attribute[str](aio.Context.language)
+    cwd = Attribute[str](aio.Context.cwd)
+    is_jupyter = Attribute[bool](aio.Context.is_jupyter)
+
+    run = blocking(aio.Context.run)
+    restart = blocking(aio.Context.restart)
+    close = blocking(aio.Context.close)
+
+
+def _contexts(handles: list[aio.Context]) -> list[Context]:
+    return [Context(handle) for handle in handles]
+
+
 def _sandboxes(handles: list[aio.Sandbox]) -> list[Sandbox]:
     return [Sandbox(handle) for handle in handles]
 
@@ -144,6 +164,11 @@ class Sandbox(ResourceMirror[aio.Sandbox]):
     process = forwarded(aio.Sandbox.process, Process)
     entrypoint = forwarded(aio.Sandbox.entrypoint, Process)
     session = blocking(aio.Sandbox.session, Session)
+    run_code = blocking(aio.Sandbox.run_code)
+    default_context = blocking(aio.Sandbox.default_context, Context)
+    create_context = blocking(aio.Sandbox.create_context, Context)
+    open_context = blocking(aio.Sandbox.open_context, Context)
+    contexts = blocking(aio.Sandbox.contexts, _contexts)
     expose = blocking(aio.Sandbox.expose, Preview)
     dial = blocking(aio.Sandbox.dial)
     forward = blocking(aio.Sandbox.forward, Forward)

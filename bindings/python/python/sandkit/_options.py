@@ -3,13 +3,14 @@
 import json
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from collections.abc import Set as AbstractSet
 from dataclasses import KW_ONLY, asdict, dataclass, field
 from datetime import timedelta
 from typing import Literal, TypeAlias, TypedDict
 
 from ._errors import refusal
+from ._results import CellResult
 
 HostPath: TypeAlias = str | os.PathLike[str]
 GuestPath: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
@@ -81,6 +82,25 @@ class CommandOptions(TypedDict, total=False):
     terminal: bool | tuple[int, int]
     output_cap: Size | None
     shell: Sequence[str] | None
+
+
+class CellOptions(TypedDict, total=False):
+    """The keyword arguments of `run_code` and `Context.run`.
+
+    Keys:
+        timeout: After this the cell is interrupted. The default is 10 minutes, and None waits for ever.
+        env: Environment variables for this cell alone, in Python, R or bash.
+        output_cap: How much printed text is kept, and as much again of results. The default is 8 MiB.
+        on_stdout: Called with each piece of text as it arrives.
+        on_result: Called with each result as it arrives.
+    """
+
+    timeout: Duration | None
+    env: Mapping[str, str] | None
+    output_cap: Size | None
+    on_stdout: Callable[[str], object] | None
+    on_stderr: Callable[[str], object] | None
+    on_result: Callable[[CellResult], object] | None
 
 
 class SpawnOptions(TypedDict, total=False):

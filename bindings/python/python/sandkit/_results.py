@@ -1,7 +1,8 @@
 """What calls return. Times are seconds since the epoch, durations are seconds, and sizes are bytes."""
 
+import json
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 Outcome: TypeAlias = Literal["exited", "signalled", "timed_out", "out_of_memory", "not_started"]
 
@@ -250,3 +251,101 @@ class ServiceDescription:
     image: str | None
     has_way_out: bool
     writable_host_paths: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Table:
+    """A pandas `DataFrame`. A missing value is None, and a value that JSON lacks is text: a date is in ISO 8601."""
+
+    columns: list[str]
+    index: list[Any]
+    rows: list[list[Any]]
+    """The first rows: as many as hold 200,000 values, the index included."""
+    total_rows: int
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class CellResult:
+    """Something that a cell displayed, or the value of its last expression."""
+
+    is_main: bool
+    """Whether this is the value of the last expression."""
+    formats: dict[str, bytes]
+    """The content by MIME type. Pictures and PDFs are the file's own bytes, and all else is UTF-8."""
+    left_out: list[str]
+    """The MIME types whose content did not fit in `output_cap`."""
+
+    def __repr__(self) -> str:
+        return f"CellResult(is_main={self.is_main}, text={self.text!r}, formats={list(self.formats)})"
+
+    def _text_of(self, mime_type: str) -> str | None:
+        content = self.formats.get(mime_type)
+        return None if content is None else content.decode()
+
+    @property
+    def text(self) -> str | None:
+        """The value as the language prints it."""
+        return self._text_of("text/plain")
+
+    @property
+    def html(self) -> str | None:
+        """The value as HTML. The cell wrote it, so show it only where a script can do no harm."""
+        return self._text_of("text/html")
+
+    @property
+    def png(self) -> bytes | None:
+        """The bytes of a PNG file, such as a matplotlib chart."""
+        return self.formats.get("image/png")
+
+    @property
+    def table(self) -> Table | None:
+        """The rows of a pandas `DataFrame`."""
+        content = self.formats.get("application/vnd.sandkit.table+json")
+        return None if content is None else Table(**json.loads(content))
+
+
+@dataclass(frozen=True, kw_only=True)
+class CellError:
+    """An error that a cell raised."""
+
+    name: str
+    value: str
+    traceback: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Execution:
+    """A cell that has ended. Its context keeps its state unless the outcome is `kernel_died`."""
+
+    outcome: Literal["finished", "raised", "timed_out", "still_running", "busy", "kernel_died"]
+    """A cell that is `still_running` has ignored its interrupt. A `busy` one never ran, since an earlier one still did."""
+    kernel_exit: Exit | None
+    """How the kernel's process ended, if the outcome is `kernel_died`."""
+    duration: float
+    count: int | None
+    """The cell's number in its kernel, from 1."""
+    stdout: str
+    stderr: str
+    results: list[CellResult]
+    error: CellError | None
+    dropped_bytes: int
+    """How many bytes were cut from the middle of the printed text."""
+    dropped_results: int
+    """How many displays after the first 1,000 were left out."""
+    is_state_lost: bool
+    """Whether the context's earlier kernel had ended, so that this cell ran without the earlier cells' variables."""
+
+    @property
+    def success(self) -> bool:
+        """Whether the cell ran to its end."""
+        return self.outcome == "finished"
+
+    @property
+    def value(self) -> CellResult | None:
+        """The value of the last expression, if it has one."""
+        return next((result for result in self.results if result.is_main), None)
+
+    @property
+    def text(self) -> str | None:
+        """The value of the last expression, as the language prints it."""
+        return self.value.text if self.value else None

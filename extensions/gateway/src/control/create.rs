@@ -3,7 +3,7 @@
 use axum::extract::State;
 use axum::http::{HeaderMap, HeaderValue, StatusCode, Uri};
 use axum::{Extension, Json};
-use sandkit_core::{ByteSize, Capability, Limits, Network};
+use sandkit_core::{ByteSize, Capability, Network};
 use sandkit_e2b_protocol::control::{ALL_ADDRESSES, MIN_RETENTION_SECONDS, NetworkConfig, NewSandbox, SandboxAccess};
 use sandkit_e2b_protocol::header;
 
@@ -13,6 +13,7 @@ use crate::Gateway;
 use crate::extract::JsonBody;
 use crate::failure::{ApiResult, Failure, refuse_unknown_options};
 use crate::manager::{CreateOptions, Lifecycle, OnTimeout};
+use crate::templates::Size;
 
 pub(super) const DEFAULT_TIMEOUT_SECONDS: u64 = 300;
 const MAX_TIMEOUT_SECONDS: u32 = 30 * 24 * 3600;
@@ -41,7 +42,7 @@ pub(super) async fn create(
     }
     let options = CreateOptions {
         tenant: tenant.clone(),
-        limits: limits(&manager.settings.limits, &request)?,
+        size: size(&manager.settings, request.memory_mb, request.cpu_count)?,
         lifecycle: lifecycle(&manager.settings, &request)?,
         network: network(&manager.settings, &config)?,
         template: request.template_id,
@@ -80,19 +81,20 @@ pub(super) fn retention(seconds: Option<u64>) -> ApiResult<Option<u32>> {
     }
 }
 
-/// The operator's limits `max`, lowered to what the request asks for.
-fn limits(max: &Limits, request: &NewSandbox) -> ApiResult<Limits> {
-    let mut limits = max.clone();
-    limits.memory = request.memory_mb.map(|size| ByteSize::mib(size.into())).or(max.memory);
-    limits.cpus = request.cpu_count.map(f64::from).or(max.cpus);
-    match (max.memory, max.cpus) {
-        (Some(size), _) if limits.memory > max.memory => Err(Failure::invalid(format!(
-            "`memoryMB` is over this server's limit of {size}"
+/// The size that a request asks for, which may be less than the operator's limits and not more.
+pub(super) fn size(settings: &Gateway, memory_mb: Option<u32>, cpu_count: Option<u32>) -> ApiResult<Size> {
+    let size = Size {
+        memory: memory_mb.map(|size| ByteSize::mib(size.into())),
+        cpus: cpu_count.map(f64::from),
+    };
+    match (settings.limits.memory, settings.limits.cpus) {
+        (Some(max), _) if size.memory > Some(max) => Err(Failure::invalid(format!(
+            "`memoryMB` is over this server's limit of {max}"
         ))),
-        (_, Some(cores)) if limits.cpus > max.cpus => Err(Failure::invalid(format!(
-            "`cpuCount` is over this server's limit of {cores}"
+        (_, Some(max)) if size.cpus > Some(max) => Err(Failure::invalid(format!(
+            "`cpuCount` is over this server's limit of {max}"
         ))),
-        _ => Ok(limits),
+        _ => Ok(size),
     }
 }
 
@@ -120,21 +122,29 @@ fn lifecycle(settings: &Gateway, request: &NewSandbox) -> ApiResult<Lifecycle> {
     })
 }
 
-/// The network policy for `config`. A gateway without `--internet` refuses an explicit request for access, and
-/// otherwise gives no network.
+/// The network policy for `config`. A gateway without `--internet` refuses an explicit request for more than the
+/// operator's allow-list, and otherwise gives that list.
 pub(super) fn network(settings: &Gateway, config: &NetworkConfig) -> ApiResult<Network> {
     refuse_unknown_options(&config.unknown_fields)?;
     let allowed = config.allow_out.clone().unwrap_or_default();
     let denied = config.deny_out.clone().unwrap_or_default();
     let is_closed =
         config.allow_internet_access == Some(false) || denied.iter().any(|cidr_block| cidr_block == ALL_ADDRESSES);
+    let partial_denial = || Failure::unsupported(format!("this server's `denyOut` can hold only {ALL_ADDRESSES}"));
     if !settings.has_internet {
-        if !allowed.is_empty() || (!is_closed && config.allow_internet_access == Some(true)) {
-            return Err(Failure::unsupported(
-                "this server gives no access to the internet: start it with --internet",
-            ));
+        let wants_more = allowed.iter().any(|rule| !settings.allowed_hosts.contains(rule));
+        if wants_more || (!is_closed && config.allow_internet_access == Some(true)) {
+            return Err(Failure::unsupported(match &settings.allowed_hosts[..] {
+                [] => "this server gives no access to the internet: start it with --internet".to_owned(),
+                hosts => format!("this server's sandboxes may contact only {}", hosts.join(", ")),
+            }));
         }
-        return Ok(Network::None);
+        return match (is_closed, settings.default_network()) {
+            (true, _) if !allowed.is_empty() => Ok(Network::Allow(allowed)),
+            (true, _) | (_, Network::None) => Ok(Network::None),
+            (false, _) if !denied.is_empty() => Err(partial_denial()),
+            (false, granted) => Ok(granted),
+        };
     }
     let allow_list = if allowed.is_empty() {
         Network::None
@@ -154,13 +164,11 @@ pub(super) fn network(settings: &Gateway, config: &NetworkConfig) -> ApiResult<N
     match (is_closed, denied.is_empty()) {
         (true, _) => Ok(allow_list),
         (false, true) => Ok(Network::Public),
-        (false, false) => Err(Failure::unsupported(format!(
-            "this server's `denyOut` can hold only {ALL_ADDRESSES}"
-        ))),
+        (false, false) => Err(partial_denial()),
     }
 }
 
-fn require(settings: &Gateway, capability: Capability, option: &str) -> ApiResult<()> {
+pub(super) fn require(settings: &Gateway, capability: Capability, option: &str) -> ApiResult<()> {
     if settings.supports(capability) {
         return Ok(());
     }

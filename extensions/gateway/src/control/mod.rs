@@ -1,9 +1,10 @@
-//! E2B's control plane: the REST routes that need an API key.
+//! E2B's control plane: the REST routes that need an API key, and the upload to a link that one of them has signed.
 
 mod create;
 mod listing;
 mod metrics;
 mod sandboxes;
+mod templates;
 
 use std::sync::Arc;
 
@@ -21,6 +22,7 @@ use crate::extract::malformed;
 use crate::failure::{ApiResult, Failure};
 use crate::keys::Tenant;
 use crate::manager::{GatewaySandbox, SandboxManager};
+use crate::templates::Uploads;
 
 type ManagerState = State<Arc<SandboxManager>>;
 type Caller = Extension<Tenant>;
@@ -40,8 +42,20 @@ pub(crate) fn routes(manager: &Arc<SandboxManager>) -> Router<Arc<SandboxManager
         .route("/sandboxes/{id}/fork", post(sandboxes::fork))
         .route("/sandboxes/{id}/metrics", get(metrics::metrics))
         .route("/snapshots", get(listing::snapshots))
-        .route("/templates/{*id}", delete(sandboxes::delete_snapshot))
+        .route("/v3/templates", post(templates::request_build))
+        .route("/templates/{id}/files/{hash}", get(templates::upload_link))
+        .route("/v2/templates/{id}/builds/{build}", post(templates::start_build))
+        .route("/templates/{id}/builds/{build}/status", get(templates::build_status))
+        .route("/templates/aliases/{name}", get(templates::exists))
+        .route(
+            "/templates/tags",
+            post(templates::assign_tags).delete(templates::remove_tags),
+        )
+        .route("/templates/{id}/tags", get(templates::tags))
+        .route("/templates/{id}", delete(templates::delete))
+        .route("/templates/{id}/{name}", delete(templates::delete))
         .route_layer(middleware::from_fn_with_state(Arc::clone(manager), authenticate))
+        .route(Uploads::PATH, put(templates::upload))
 }
 
 /// Checks the API key. The handler then runs in a task of its own, so that a client that disconnects cannot cancel

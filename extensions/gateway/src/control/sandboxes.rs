@@ -2,17 +2,17 @@
 
 use std::num::NonZero;
 
-use axum::extract::{Path, State};
+use axum::Json;
+use axum::extract::State;
 use axum::http::StatusCode;
-use axum::{Extension, Json};
 use sandkit_core::{ByteSize, Network, SnapshotKind};
 use sandkit_e2b_protocol::control::{
     self, ALL_ADDRESSES, ActionRequest, ForkResult, NetworkConfig, Retention, SandboxAccess, SandboxDetail, Snapshot,
 };
 
 use super::create::{self, DEFAULT_TIMEOUT_SECONDS};
-use super::{Caller, ManagerState, PathSandbox};
-use crate::extract::{JsonBody, malformed};
+use super::{ManagerState, PathSandbox};
+use crate::extract::JsonBody;
 use crate::failure::{ApiResult, Failure, refuse_unknown_options};
 use crate::manager::{Memory, OnTimeout, SandboxDescriptor, SandboxManager, SnapshotDescriptor};
 
@@ -29,7 +29,7 @@ pub(super) fn access(manager: &SandboxManager, descriptor: &SandboxDescriptor) -
         client_id: "sandkit".into(),
         envd_version: ENVD_VERSION.into(),
         envd_access_token: Some(descriptor.access_token.clone()),
-        traffic_access_token: descriptor.traffic_token.clone(),
+        traffic_access_token: descriptor.issued_traffic_token(),
         domain: manager.settings.domain.clone(),
     }
 }
@@ -221,15 +221,4 @@ pub(super) async fn fork(
         Err(failure) => ForkResult::Error(failure.into_api_error()),
     });
     Ok((StatusCode::CREATED, Json(results.collect())))
-}
-
-pub(super) async fn delete_snapshot(
-    State(manager): ManagerState,
-    Extension(tenant): Caller,
-    name: Result<Path<String>, axum::extract::rejection::PathRejection>,
-) -> ApiResult<StatusCode> {
-    manager
-        .delete_snapshot(&tenant, &name.map_err(malformed)?)
-        .await
-        .map(|()| StatusCode::NO_CONTENT)
 }

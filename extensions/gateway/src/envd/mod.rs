@@ -20,6 +20,7 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use base64::prelude::{BASE64_STANDARD, Engine};
 pub(crate) use commands::{CommandDescriptor, Commands};
+use sandkit_core::GuestPath;
 use sandkit_e2b_protocol::header;
 pub(crate) use watch::Watchers;
 
@@ -36,7 +37,7 @@ pub(crate) fn routes() -> Router<Arc<SandboxManager>> {
         .route("/filesystem.Filesystem/{method}", post(handle_rpc))
 }
 
-async fn health(State(manager): State<Arc<SandboxManager>>, headers: HeaderMap) -> ApiResult<StatusCode> {
+pub(crate) async fn health(State(manager): State<Arc<SandboxManager>>, headers: HeaderMap) -> ApiResult<StatusCode> {
     target_sandbox(&manager, &headers)?.running()?.sandbox.info().await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -70,13 +71,13 @@ async fn handle_rpc(
         .unwrap_or_else(|failure| rpc::error_response(failure, is_stream))
 }
 
-fn target_sandbox(manager: &SandboxManager, headers: &HeaderMap) -> ApiResult<Arc<GatewaySandbox>> {
+pub(crate) fn target_sandbox(manager: &SandboxManager, headers: &HeaderMap) -> ApiResult<Arc<GatewaySandbox>> {
     let target = Target::of(headers).ok_or_else(|| Failure::invalid("the header E2b-Sandbox-Id is missing"))?;
     manager.find(&target.sandbox_id).ok_or_else(Failure::not_running)
 }
 
 /// The sandbox, if the request has its token.
-fn authenticate(manager: &SandboxManager, headers: &HeaderMap) -> ApiResult<Arc<GatewaySandbox>> {
+pub(crate) fn authenticate(manager: &SandboxManager, headers: &HeaderMap) -> ApiResult<Arc<GatewaySandbox>> {
     let gateway_sandbox = target_sandbox(manager, headers)?;
     let offered = headers
         .get(header::ACCESS_TOKEN)
@@ -104,6 +105,15 @@ fn requested_user(headers: &HeaderMap) -> ApiResult<String> {
         .and_then(|bytes| String::from_utf8(bytes).ok());
     let name = decoded.and_then(|text| Some(text.split_once(':')?.0.to_owned()));
     name.ok_or_else(|| Failure::unauthenticated("the header Authorization names no user"))
+}
+
+/// The folder in which the sandbox's own user starts a command.
+pub(crate) async fn default_folder(backend_sandbox: &Arc<BackendSandbox>) -> ApiResult<GuestPath> {
+    let context = UserContext {
+        user: backend_sandbox.accounts.user(backend_sandbox, "").await?,
+        backend_sandbox: Arc::clone(backend_sandbox),
+    };
+    context.resolve("")
 }
 
 /// A sandbox, and the user in it as whom a request acts.

@@ -253,7 +253,8 @@ async fn list(backend_sandbox: &BackendSandbox, _: Empty) -> ApiResult<ListRespo
         .list(&backend_sandbox.sandbox)
         .await?
         .into_iter()
-        .filter(|(info, _)| info.exit.is_none());
+        // An application that kills every listed command must not kill its interpreter.
+        .filter(|(info, _)| info.exit.is_none() && !sandkit_interpreter::internal::is_server(info));
     let described = listed.filter_map(|(info, tracked)| {
         let (config, tag) = match tracked {
             Some(tracked) => (tracked.descriptor.config.clone(), tracked.descriptor.tag.clone()),

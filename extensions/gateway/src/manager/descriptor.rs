@@ -7,8 +7,9 @@ use sandkit_core::{Limits, Network, SandboxId, SnapshotId};
 use serde::{Deserialize, Serialize};
 
 use crate::envd::CommandDescriptor;
-use crate::keys::Tenant;
+use crate::keys::{self, Tenant};
 use crate::store::Stored;
+use crate::templates::TemplateTraits;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct SandboxDescriptor {
@@ -35,6 +36,8 @@ pub(crate) struct SandboxDescriptor {
     pub(crate) lifecycle: Lifecycle,
     /// The commands that were still running when the gateway last shut down.
     pub(crate) commands: Vec<CommandDescriptor>,
+    #[serde(default)]
+    pub(crate) traits: TemplateTraits,
 }
 
 /// What represents the sandbox on the backend.
@@ -66,6 +69,12 @@ pub(crate) enum OnTimeout {
 }
 
 impl SandboxDescriptor {
+    /// The traffic token that clients are given. Where the ports are public, it guards only the interpreter's contexts.
+    pub(crate) fn issued_traffic_token(&self) -> Option<String> {
+        let for_contexts = || keys::derive(&self.access_token, "contexts");
+        (self.traffic_token.clone()).or_else(|| self.traits.has_interpreter.then(for_contexts))
+    }
+
     /// When the sandbox times out, or is deleted for having been paused too long.
     pub(crate) fn deadline(&self) -> Option<DateTime<Utc>> {
         if self.paused {

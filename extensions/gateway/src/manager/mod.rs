@@ -1,6 +1,8 @@
-//! The gateway's sandboxes and snapshots, with each tenant's quota.
+//! The gateway's sandboxes, snapshots and templates, with each tenant's quota.
 
 mod descriptor;
+mod launch;
+mod pools;
 mod sandbox;
 mod snapshots;
 mod spawn;
@@ -10,9 +12,9 @@ use std::sync::{Arc, Mutex};
 
 pub(crate) use descriptor::{Backing, Lifecycle, OnTimeout, SandboxDescriptor, now};
 pub(crate) use sandbox::{BackendSandbox, GatewaySandbox, Memory};
-use sandkit_core::Result;
 use sandkit_core::internal::blocking;
-use sandkit_support::lock;
+use sandkit_core::{Backend, ErrorKind, Result};
+use sandkit_support::{LogFailure, lock};
 pub(crate) use snapshots::SnapshotDescriptor;
 pub(crate) use spawn::CreateOptions;
 use tokio::sync::OnceCell;
@@ -23,6 +25,7 @@ use crate::Gateway;
 use crate::failure::{ApiResult, Failure};
 use crate::keys::Tenant;
 use crate::store::Store;
+use crate::templates::{Builds, Catalogue, Uploads};
 
 /// What each `Idempotency-Key` has made, or is making.
 type IdempotentCreates = HashMap<(Tenant, String), Arc<OnceCell<Arc<GatewaySandbox>>>>;
@@ -33,7 +36,13 @@ pub(crate) struct SandboxManager {
     /// The control plane's request handlers, the automatic resumes and the sandboxes' timers. A shutdown waits for
     /// them, and they finish even if their client leaves.
     pub(crate) tasks: TaskTracker,
-    store: Store,
+    pub(crate) store: Store,
+    pub(crate) catalogue: Catalogue,
+    pub(crate) builds: Builds,
+    pub(crate) uploads: Uploads,
+    /// The backend for clients' sandboxes, which keeps their records. Builds and trials use the one in the settings.
+    recorded_backend: Backend,
+    pools: pools::Pools,
     sandboxes: Mutex<HashMap<String, Arc<GatewaySandbox>>>,
     /// How many sandboxes each tenant has, or is starting.
     sandbox_counts: Arc<Mutex<HashMap<Tenant, usize>>>,
@@ -58,9 +67,24 @@ impl Drop for QuotaSlot {
 impl SandboxManager {
     /// Checks the templates, and reconnects to the sandboxes of an earlier run.
     pub(crate) async fn open(settings: Gateway, store: Store) -> Result<Arc<Self>> {
-        let (descriptors, snapshots, store) =
-            blocking(|| Ok((store.load::<SandboxDescriptor>()?, store.load()?, store))).await?;
+        let (descriptors, snapshots, catalogue, store) = blocking(|| {
+            Ok((
+                store.load::<SandboxDescriptor>()?,
+                store.load()?,
+                Catalogue::load(&store)?,
+                store,
+            ))
+        })
+        .await?;
         let manager = Self {
+            recorded_backend: match &settings.records {
+                Some(records) => settings.backend.with_records(records),
+                None => settings.backend.clone(),
+            },
+            catalogue,
+            builds: Builds::default(),
+            uploads: Uploads::new(&store)?,
+            pools: pools::Pools::default(),
             settings,
             shutdown_token: CancellationToken::new(),
             tasks: TaskTracker::new(),
@@ -73,15 +97,14 @@ impl SandboxManager {
         manager.check_templates().await?;
         for descriptor in descriptors {
             if let Some(gateway_sandbox) = GatewaySandbox::reconnect(&manager, descriptor).await? {
-                if !manager.settings.has_internet {
-                    gateway_sandbox.remove_network().await?;
-                }
+                gateway_sandbox.narrow_network(&manager.settings).await?;
                 lock(&manager.sandboxes).insert(
                     gateway_sandbox.with_descriptor(|descriptor| descriptor.id.clone()),
                     gateway_sandbox,
                 );
             }
         }
+        manager.start_pools().await?;
         Ok(Arc::new(manager))
     }
 
@@ -91,15 +114,27 @@ impl SandboxManager {
         }
     }
 
-    /// Stores which commands are running, for the next gateway, and unlocks the state folder.
+    /// Stores which commands are running, for the next gateway, ends the pools, and unlocks the state folder.
     pub(crate) async fn close(&self) -> Result<()> {
         let saved = self
             .all()
             .into_iter()
             .map(async |gateway_sandbox| gateway_sandbox.save_commands(self).await);
         let outcome = futures_util::future::join_all(saved).await.into_iter().collect();
+        self.pools.shut_down().await;
         self.store.release();
         outcome
+    }
+
+    /// Removes the images of builds that no tag holds. Their sandboxes and snapshots keep working.
+    pub(crate) async fn remove_images(&self, images: Vec<String>) {
+        for image in images {
+            self.pools.remove(&image).await;
+            match self.settings.backend.remove_image_and_copies(&image).await {
+                Err(error) if error.kind() == ErrorKind::ImageNotFound => {}
+                removed => removed.log_failure("remove the image of a template"),
+            }
+        }
     }
 
     pub(crate) fn all(&self) -> Vec<Arc<GatewaySandbox>> {

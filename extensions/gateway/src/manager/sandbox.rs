@@ -4,11 +4,13 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use sandkit_core::{Error, ErrorKind, Network, Result, Sandbox, SandboxInfo, SnapshotId, SnapshotKind, Spec};
-use sandkit_support::{LogFailure, lock};
-use tokio::sync::Notify;
+use sandkit_interpreter::Interpreter;
+use sandkit_support::lock;
+use tokio::sync::{Notify, OnceCell};
 
 use super::descriptor::seconds_from_now;
 use super::{Backing, OnTimeout, QuotaSlot, SandboxDescriptor, SandboxManager, not_found_error, now};
+use crate::Gateway;
 use crate::control::Samples;
 use crate::envd::{Accounts, CommandDescriptor, Commands, Watchers};
 use crate::failure::{ApiResult, Failure};
@@ -60,22 +62,11 @@ pub(crate) struct BackendSandbox {
     pub(crate) accounts: Accounts,
     pub(crate) watchers: Watchers,
     pub(crate) samples: Samples,
+    pub(crate) interpreter: OnceCell<Interpreter>,
 }
 
 impl BackendSandbox {
-    /// Wraps a sandbox that was just spawned. A failure tears the sandbox down, since nothing else knows of it.
-    pub(super) async fn from_spawned(sandbox: Sandbox, commands: Vec<CommandDescriptor>) -> Result<Arc<Self>> {
-        let backend_sandbox = Self::of(sandbox.clone(), commands).await;
-        if backend_sandbox.is_err() {
-            sandbox
-                .teardown()
-                .await
-                .log_failure("tear down a sandbox that failed to start");
-        }
-        backend_sandbox
-    }
-
-    async fn of(sandbox: Sandbox, commands: Vec<CommandDescriptor>) -> Result<Arc<Self>> {
+    pub(super) async fn of(sandbox: Sandbox, commands: Vec<CommandDescriptor>) -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
             info: sandbox.info().await?,
             sandbox,
@@ -83,6 +74,7 @@ impl BackendSandbox {
             accounts: Accounts::default(),
             watchers: Watchers::default(),
             samples: Samples::default(),
+            interpreter: OnceCell::new(),
         }))
     }
 }
@@ -112,7 +104,7 @@ impl GatewaySandbox {
             Backing::Sandbox(id) => {
                 let commands = std::mem::take(&mut descriptor.commands);
                 let connected = async {
-                    let sandbox = manager.settings.backend.connect(id).await?;
+                    let sandbox = manager.recorded_backend.connect(id).await?;
                     BackendSandbox::of(sandbox, commands).await
                 };
                 match connected.await {
@@ -261,11 +253,12 @@ impl GatewaySandbox {
         .await
     }
 
-    /// Cuts off the network of a sandbox that was started by an earlier gateway with internet access.
-    pub(super) async fn remove_network(&self) -> Result<()> {
-        let had_network = std::mem::take(&mut lock(&self.descriptor).network) != Network::None;
+    /// Takes away the part of the sandbox's network that an earlier gateway granted and `settings` do not.
+    pub(super) async fn narrow_network(&self, settings: &Gateway) -> Result<()> {
+        let granted = self.with_descriptor(|descriptor| settings.still_granted(&descriptor.network));
+        let has_changed = std::mem::replace(&mut lock(&self.descriptor).network, granted.clone()) != granted;
         match self.backend_sandbox() {
-            Some(backend_sandbox) if had_network => backend_sandbox.sandbox.set_network(Network::None).await,
+            Some(backend_sandbox) if has_changed => backend_sandbox.sandbox.set_network(granted).await,
             _ => Ok(()),
         }
     }
@@ -351,14 +344,16 @@ impl GatewaySandbox {
 
     /// Starts a new backend sandbox from the snapshot that a pause without memory left, and deletes the snapshot.
     async fn restore(&self, manager: &SandboxManager, snapshot: SnapshotId, timeout_seconds: u32) -> Result<()> {
-        let network = self.with_descriptor(|descriptor| descriptor.network.clone());
-        let spec = manager.with_gateway_options(
-            Spec::snapshot(snapshot.clone()).network(network),
-            &self.id(),
-            timeout_seconds,
-        );
-        let spawned =
-            async { BackendSandbox::from_spawned(manager.settings.backend.spawn(spec).await?, Vec::new()).await };
+        let (network, traits) =
+            self.with_descriptor(|descriptor| (descriptor.network.clone(), descriptor.traits.clone()));
+        let spec = Spec::snapshot(snapshot.clone()).network(network);
+        let spec = manager.with_gateway_options(spec, &self.id(), timeout_seconds);
+        let spawned = async {
+            let sandbox = manager.recorded_backend.spawn(spec).await?;
+            manager
+                .finish_start(sandbox, &self.id(), traits.start.as_ref(), Vec::new())
+                .await
+        };
         // The kind must never be `Gone`, on which `lock_and_update` would delete the only copy of the sandbox's files.
         let backend_sandbox = spawned
             .await

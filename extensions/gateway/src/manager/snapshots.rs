@@ -10,9 +10,9 @@ use crate::envd::CommandDescriptor;
 use crate::failure::{ApiResult, Failure};
 use crate::keys::{self, ID_BYTES, Tenant};
 use crate::store::Stored;
+use crate::templates::{TemplateName, TemplateTraits};
 
 const MAX_SNAPSHOTS_PER_TENANT: usize = 1000;
-const MAX_NAME_LENGTH: usize = 128;
 
 /// A snapshot's stored description.
 #[derive(Clone, Serialize, Deserialize)]
@@ -28,6 +28,11 @@ pub(crate) struct SnapshotDescriptor {
     pub(crate) created_at: DateTime<Utc>,
     pub(super) snapshot: SnapshotId,
     pub(super) commands: Vec<CommandDescriptor>,
+    #[serde(default)]
+    pub(super) traits: TemplateTraits,
+    /// Whether the template's start command still runs in a sandbox that starts from the snapshot.
+    #[serde(default)]
+    pub(super) has_memory: bool,
 }
 
 impl SnapshotDescriptor {
@@ -60,12 +65,6 @@ impl GatewaySandbox {
         manager: &SandboxManager,
         kind: SnapshotKind,
     ) -> ApiResult<(SnapshotId, Vec<CommandDescriptor>)> {
-        if kind == SnapshotKind::Memory && !manager.settings.supports(Capability::MemorySnapshot) {
-            return Err(Failure::unsupported(format!(
-                "this server's backend, {}, lacks the capability `memory_snapshot`: take a snapshot without memory, and create sandboxes from that",
-                manager.settings.backend.name()
-            )));
-        }
         let taken = self.lock_and_update(manager, async {
             let Some(backend_sandbox) = self.backend_sandbox() else {
                 return Ok(None);
@@ -85,6 +84,21 @@ impl GatewaySandbox {
 }
 
 impl SandboxManager {
+    /// The kind of snapshot to take for a client that asks for `kind`.
+    pub(super) fn served_kind(&self, kind: SnapshotKind) -> ApiResult<SnapshotKind> {
+        if kind != SnapshotKind::Memory || self.settings.supports(Capability::MemorySnapshot) {
+            return Ok(kind);
+        }
+        if self.settings.serves_memory_as_files {
+            return Ok(SnapshotKind::Files);
+        }
+        Err(Failure::unsupported(format!(
+            "this server's backend, {}, lacks the capability `memory_snapshot`: take a snapshot without memory, \
+             and create sandboxes from that, or start the server with --memory-snapshots-as-files",
+            self.settings.backend.name()
+        )))
+    }
+
     pub(crate) async fn snapshots_of(&self, tenant: &Tenant) -> Vec<SnapshotDescriptor> {
         self.snapshots
             .lock()
@@ -106,14 +120,9 @@ impl SandboxManager {
 
     /// Checks that the tenant may have a snapshot with the normalized name `id`.
     async fn check_new_snapshot(&self, tenant: &Tenant, id: &str) -> ApiResult<()> {
-        let is_word = |word: &str| {
-            (1..=MAX_NAME_LENGTH).contains(&word.len())
-                && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-        };
-        if !id.splitn(2, ':').all(is_word) {
-            return Err(Failure::invalid(
-                "a snapshot's name is NAME or NAME:TAG, in letters, digits, `-`, `_` and `.`",
-            ));
+        let TemplateName { name, .. } = TemplateName::parse(id)?;
+        if self.catalogue.id_of(tenant, &name).await.is_ok() {
+            return Err(Failure::conflict(format!("{name} names one of this key's templates")));
         }
         let collides_with = |template: &str| normalize_name(template) == id;
         if collides_with("base") || self.settings.templates.keys().any(|template| collides_with(template)) {
@@ -140,6 +149,7 @@ impl SandboxManager {
         let file_name = keys::random::<ID_BYTES>()?;
         let id = normalize_name(name.as_deref().unwrap_or(&file_name));
         self.check_new_snapshot(&tenant, &id).await?;
+        let kind = self.served_kind(kind)?;
         let (snapshot, commands) = source.snapshot(self, kind).await?;
         let is_named = name.is_some();
         let descriptor = SnapshotDescriptor {
@@ -151,6 +161,8 @@ impl SandboxManager {
             created_at: now(),
             snapshot,
             commands,
+            traits: source.with_descriptor(|descriptor| descriptor.traits.clone()),
+            has_memory: kind == SnapshotKind::Memory,
         };
         if let Err(error) = self.store.save(&descriptor).await {
             self.delete_backend_snapshot(&descriptor.snapshot)

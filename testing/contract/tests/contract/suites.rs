@@ -34,8 +34,9 @@ const IMAGE_CONTENT: [&str; 4] = ["commands::", "forks::", "secrets::", "session
 /// What also depends on the extra process that mounts the overlay for an old bubblewrap.
 const PROCESS_TREE: [&str; 2] = ["lifetime::", "limits::"];
 /// What depends on the agent's workarounds for the runsc of 2022.
-const OLD_RUNSC_WORKAROUNDS: [&str; 8] = [
+const OLD_RUNSC_WORKAROUNDS: [&str; 9] = [
     "capabilities::",
+    "interpreter::",
     "rollbacks::a_memory",
     "diff::",
     "transparent_egress::",

@@ -10,6 +10,7 @@ async with backend.spawn() as sandbox:
 from .._errors import Error
 from .._options import Secret
 from ._backend import Backend, open
+from ._context import Context
 from ._files import Files
 from ._handles import Stream
 from ._pool import Pool
@@ -21,6 +22,7 @@ from ._sandbox import Sandbox
 __all__ = [
     "Backend",
     "CommandStream",
+    "Context",
     "Error",
     "Files",
     "Forward",

@@ -5,12 +5,35 @@ from __future__ import annotations
 import socket
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Literal, Unpack
 
 from .. import _native, _options
-from .._options import Command, CommandOptions, Duration, GuestPath, HostPath, Network, Secret, SpawnOptions
-from .._results import ArchiveInfo, Caveat, Difference, ImageInfo, Output, ProcessInfo, SandboxInfo, SnapshotInfo, Usage
+from .._options import (
+    CellOptions,
+    Command,
+    CommandOptions,
+    Duration,
+    GuestPath,
+    HostPath,
+    Network,
+    Secret,
+    SpawnOptions,
+)
+from .._results import (
+    ArchiveInfo,
+    Caveat,
+    Difference,
+    Execution,
+    ImageInfo,
+    Output,
+    ProcessInfo,
+    SandboxInfo,
+    SnapshotInfo,
+    Usage,
+)
 from .._waiting import finish
+from ._context import Context
 from ._files import Files
 from ._handles import Resource, opening
 from ._ports import Forward, Preview
@@ -108,6 +131,34 @@ class Sandbox(Resource):
     async def session(self, *, shell: Sequence[str] | None = None) -> Session:
         """Opens a shell that keeps its state between calls. `shell` is as in `["bash", "-c"]`."""
         return Session(await finish(self._native.session(shell)), self._owner)
+
+    @cached_property
+    def _interpreter(self) -> _native.Interpreter:
+        return self._native.interpreter()
+
+    async def run_code(self, code: str, *, language: str = "python", **options: Unpack[CellOptions]) -> Execution:
+        """Runs a cell in the language's default context, where variables last from call to call. See `Context.run`."""
+        return await (await self.default_context(language)).run(code, **options)
+
+    async def default_context(self, language: str = "python") -> Context:
+        """The context that `run_code` uses, which every client of the sandbox shares. It is started if missing."""
+        return Context(await finish(self._interpreter.default_context(language)), self._owner)
+
+    @opening
+    async def create_context(
+        self, language: str = "python", *, cwd: GuestPath | None = None, env: Mapping[str, str] | None = None
+    ) -> Context:
+        """Starts a kernel with state of its own. `language` may also be the name of one of the image's kernels."""
+        native = await finish(self._interpreter.create_context(language, cwd, dict(env or {})))
+        return Context(native, self._owner, is_own=True)
+
+    async def open_context(self, id: str) -> Context:
+        """A handle on a context that any client has made."""
+        return Context(await finish(self._interpreter.open_context(id)), self._owner)
+
+    async def contexts(self) -> list[Context]:
+        """The sandbox's contexts, oldest first."""
+        return [Context(native, self._owner) for native in await finish(self._interpreter.contexts())]
 
     @opening
     async def expose(self, port: int, *, address: str | None = None) -> Preview:
