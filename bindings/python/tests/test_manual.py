@@ -1,5 +1,6 @@
 """Runs each Python example of the manual, in a folder that has the files which the examples name."""
 
+import os
 import re
 import sys
 
@@ -30,6 +31,11 @@ def test_an_example_of_the_package(example):
     # The later examples go on from the first.
     head = "import sandkit; backend = sandkit.open('bubblewrap'); sandbox = backend.spawn(image='python:3.12')\n"
     run(sys.executable, "-c", example if example.startswith("import") else head + example)
+
+
+def test_the_example_of_the_interpreter():
+    [example] = blocks("interpreter.md", "python")
+    run(sys.executable, "-c", example.replace("data-analysis", os.environ["SANDKIT_TEST_DATA_IMAGE"]))
 
 
 def test_the_example_of_an_inspect_task(tmp_path):

@@ -5,7 +5,7 @@ use std::time::Duration;
 use sandkit_core::{Fork, Outcome, SnapshotKind};
 use sandkit_interpreter::{Cell, CellEvent, CellOutcome, ContextOptions, Interpreter};
 
-use crate::assertions::{ensure, ensure_eq};
+use crate::assertions::ensure_eq;
 use crate::context::{Checked, Context};
 
 checks! {
@@ -50,8 +50,7 @@ async fn another_client_reopens_a_context_and_sees_its_kernel_die(cx: Context) -
     ensure_eq((after.text(), after.is_state_lost), (Some("False"), true))?;
     own.close().await?;
     let left = Interpreter::new(&other_client).contexts().await?;
-    ensure!(left.is_empty(), "a closed context is still listed: {left:?}");
-    Ok(())
+    ensure_eq(left.len(), 0)
 }
 
 async fn a_memory_fork_carries_a_context(cx: Context) -> Checked {

@@ -142,7 +142,7 @@ async fn a_cell_that_ignores_interrupts_holds_the_kernel_until_a_restart() {
             CellOutcome::KernelDied(Outcome::Signalled(Signal::KILL))
         );
         assert_eq!(context.run("1").await.unwrap_err().kind(), ErrorKind::NotFound);
-        sandkit::Result::Ok(())
+        Ok::<_, sandkit::Error>(())
     };
     try_join_all(both_kernels(&sandbox).await.map(check)).await.unwrap();
     let left = sandbox.exec(Command::new("pgrep").arg("python")).await.unwrap();
@@ -293,7 +293,7 @@ async fn a_memory_fork_of_a_loaded_table_gives_eight_clones_that_go_on_alone() {
         .await
         .unwrap()
         .sandboxes;
-    let open = |clone| async { Interpreter::new(clone).open_context(context.id()).await };
+    let open = async |clone| Interpreter::new(clone).open_context(context.id()).await;
     let copies = try_join_all(clones.iter().map(open)).await.unwrap();
     for (index, copy) in copies.iter().enumerate() {
         text(copy, format!("sales.amount += {index} + 1")).await;

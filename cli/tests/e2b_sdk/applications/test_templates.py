@@ -35,7 +35,7 @@ def test_a_dockerfile_is_built_and_started_and_outlives_the_gateway(gateway, tmp
     (tmp_path / "site/data.txt").write_text("copied")
     template = Template(file_context_path=tmp_path).from_dockerfile(DOCKERFILE)
     template = template.set_start_cmd("sleep 1; python3 -m http.server 8000", wait_for_url("http://localhost:8000"))
-    Template.build(template, "Web", memory_mb=256)
+    built = Template.build(template, "Web", memory_mb=256)
     gateway.restart(signal.SIGKILL)
 
     sandbox = Sandbox.create("web")
@@ -45,8 +45,9 @@ def test_a_dockerfile_is_built_and_started_and_outlives_the_gateway(gateway, tmp
     sandbox.pause(keep_memory=False)
     assert output(Sandbox.connect(sandbox.sandbox_id), "curl -s localhost:8000") == "hello there\n"
     sandbox.kill()
+    assert built.build_id in sandkit("images")
     assert gateway.ask("/templates/web", method="DELETE")[0] == 204
-    assert "sandkit-template" not in sandkit("images", "--backend", "bubblewrap")
+    assert built.build_id not in sandkit("images")
 
 
 def test_steps_mean_what_they_mean_on_e2b(gateway, tmp_path):
@@ -76,6 +77,7 @@ def test_steps_mean_what_they_mean_on_e2b(gateway, tmp_path):
 
 def test_a_failure_names_its_step_and_keeps_the_earlier_build(gateway):
     Template.build(Template().from_base_image().run_cmd("echo good >state"), "app")
+    images = sandkit("images")
     template = Template().from_base_image()
     template = template.run_cmd("seq 250")
     template = template.run_cmd("echo the reason; exit 3")
@@ -90,7 +92,7 @@ def test_a_failure_names_its_step_and_keeps_the_earlier_build(gateway):
     with pytest.raises(BuildException, match="fromImageRegistry"):
         Template.build(Template().from_image("localhost:1/private", username="a", password="b"), "app")
     assert output(Sandbox.create("app"), "cat state") == "good\n"
-    assert sandkit("images").count("sandkit-template") == 1
+    assert sandkit("images") == images
 
 
 def test_tags_hold_builds(gateway):

@@ -23,6 +23,11 @@ pub(crate) fn test_image() -> String {
     provided("SANDKIT_TEST_IMAGE")
 }
 
+/// What `images/data-analysis` builds.
+pub(crate) fn data_image() -> String {
+    provided("SANDKIT_TEST_DATA_IMAGE")
+}
+
 pub(crate) struct Machine {
     folder: tempfile::TempDir,
     pub(crate) program: PathBuf,

@@ -4,7 +4,7 @@ use std::os::unix::fs::symlink;
 use std::process::{Command, Stdio};
 
 use super::{ROOT, block};
-use crate::common::{Machine, test_image};
+use crate::common::{Machine, data_image, test_image};
 
 pub(crate) fn reader() -> Machine {
     let machine = Machine::new();
@@ -139,7 +139,7 @@ fn builds_entry_points_volumes_and_compose() {
     with_project_files(&machine.path("my-project"), "localhost:1/python");
     let script = [
         "export SANDKIT_BACKEND=bubblewrap; sandkit images tag python:3.12 localhost:1/python".into(),
-        block("sandkit build"),
+        block("sandkit build ./my-project"),
         block("server=$(sandkit create"),
         block("sandkit run --volume"),
         block("sandkit up"),
@@ -195,7 +195,7 @@ fn a_group() {
 fn the_gateway() {
     let script = format!(
         "coproc {{ exec {}; }}\nhead -n 4 <&${{COPROC[0]}}\nkill $COPROC_PID\nwait",
-        block("sandkit serve")
+        block("sandkit serve --backend")
     );
     let variables = block("export E2B_API_URL");
     prints_among_hosts(
@@ -205,6 +205,14 @@ fn the_gateway() {
             .map(|line| line.trim().trim_end_matches('…'))
             .collect::<Vec<_>>(),
     );
+}
+
+#[test]
+fn the_gateways_interpreter() {
+    let serve = block("sandkit serve --template").replace("data-analysis", &data_image());
+    let script =
+        format!("coproc {{ exec {serve} --listen 127.0.0.1:0; }}\nhead -n 1 <&${{COPROC[0]}}\nkill $COPROC_PID\nwait");
+    prints(&script, &["export E2B_API_URL"]);
 }
 
 #[test]

@@ -9,8 +9,9 @@ use sandkit::{
     Backend, ByteSize, Command, ErrorKind, PoolOptions, Quota, Ready, Records, Result, Sandbox, Secret, Snapshot,
     SnapshotKind, Spec,
 };
+use sandkit_interpreter::{CellResult, Interpreter};
 
-use crate::common::test_image;
+use crate::common::{data_image, test_image};
 
 /// The examples name folders in the current one. It is in the tests' home, and goes with that.
 static READER: LazyLock<()> = LazyLock::new(|| {
@@ -82,6 +83,28 @@ async fn builds_and_compose() -> Result<()> {
         Ok(())
     });
     task.await.unwrap()
+}
+
+#[tokio::test]
+async fn the_interpreter() -> Result<()> {
+    let backend = sandkit::open("bubblewrap").await?;
+
+    let sandbox = backend.spawn(Spec::image(data_image())).await?;
+    sandbox
+        .files()
+        .write("sales.csv", "month,amount\nJan,3\nFeb,5\n")
+        .await?;
+    let interpreter = Interpreter::new(&sandbox);
+    interpreter
+        .run("import pandas; sales = pandas.read_csv('sales.csv')")
+        .await?;
+    let table = interpreter.run("sales").await?.value().and_then(CellResult::table);
+    let chart = interpreter.run("sales.plot.bar(x='month');").await?;
+    let png = chart.results.iter().find_map(CellResult::png);
+
+    assert_eq!(table.unwrap().columns, ["month", "amount"]);
+    assert!(png.unwrap().starts_with(b"\x89PNG"));
+    Ok(())
 }
 
 #[tokio::test]

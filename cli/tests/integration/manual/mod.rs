@@ -10,8 +10,14 @@ use std::path::Path;
 
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 
+const PYTHON_PAGES: [&str; 3] = [
+    "docs/guide/python.md",
+    "docs/guide/evals.md",
+    "docs/guide/interpreter.md",
+];
+
 /// The openings of what cannot run in this suite.
-const ELSEWHERE: [&str; 12] = [
+const ELSEWHERE: [&str; 13] = [
     // This suite, and the soak, fuzzers and installs that take the whole machine.
     "scripts/test",
     "scripts/soak",
@@ -25,6 +31,8 @@ const ELSEWHERE: [&str; 12] = [
     "pip install ./bindings/python",
     "SANDKIT_BACKEND=bubblewrap inspect eval",
     "harbor run --path bench/tasks/examples",
+    // scripts/data-image runs this, with wheels from the loopback.
+    "sandkit build images/data-analysis",
     // These need Firecracker, an account at E2B, and a clone of E2B's repository.
     "apt-get download",
     "E2B_API_KEY=…",
@@ -92,7 +100,9 @@ fn block(opening: &str) -> String {
 /// Without comments, or anything that rustfmt moves.
 fn essence(rust: &str) -> String {
     let code: String = rust.lines().map(|line| line.split(" // ").next().unwrap()).collect();
-    code.replace(r#""python:3.12""#, "test_image()").replace([' ', ','], "")
+    code.replace(r#""python:3.12""#, "test_image()")
+        .replace(r#""data-analysis""#, "data_image()")
+        .replace([' ', ','], "")
 }
 
 /// A test has an example as its own code, and names any other block by its opening.
@@ -113,7 +123,7 @@ fn no_block_is_without_a_test() {
         "rust" => rust.contains(&essence(&block.text)),
         "text" => true,
         // bindings/python/tests/test_manual.py runs every one of these.
-        "python" if ["docs/guide/python.md", "docs/guide/evals.md"].contains(&&*block.page) => true,
+        "python" if PYTHON_PAGES.contains(&&*block.page) => true,
         _ => openings
             .iter()
             .map(|opening| &**opening)

@@ -36,7 +36,7 @@ pub(crate) struct SandboxDescriptor {
     pub(crate) lifecycle: Lifecycle,
     /// The commands that were still running when the gateway last shut down.
     pub(crate) commands: Vec<CommandDescriptor>,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "TemplateTraits::is_empty")]
     pub(crate) traits: TemplateTraits,
 }
 

@@ -48,6 +48,12 @@ pub(crate) struct TemplateTraits {
     pub(crate) size: Size,
 }
 
+impl TemplateTraits {
+    pub(crate) fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
 /// The memory and cores that a client has asked for, for a sandbox or for a template.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
