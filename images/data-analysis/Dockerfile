@@ -4,7 +4,7 @@ FROM $BASE
 USER root
 
 # Debian's packages, which are installed only if one is missing. Add r-cran-irkernel for cells in R.
-ARG SYSTEM_PACKAGES="curl procps sudo"
+ARG SYSTEM_PACKAGES="curl iproute2 procps sudo"
 RUN dpkg --status $SYSTEM_PACKAGES >/dev/null 2>&1 || { \
         apt-get update && apt-get install --yes --no-install-recommends $SYSTEM_PACKAGES && rm -r /var/lib/apt/lists; }
 

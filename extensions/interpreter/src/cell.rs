@@ -91,8 +91,8 @@ impl Cell {
         let (before, after) = variables::set_and_restore(language, &self.env)?.unzip();
         let request = json!({
             "before": before,
-            // An editor's byte order mark is no part of the code.
-            "code": self.code.trim_start_matches('\u{feff}'),
+            // An editor's byte order mark and line endings are no part of the code, and R and bash would trip on them.
+            "code": self.code.trim_start_matches('\u{feff}').replace("\r\n", "\n"),
             "after": after,
             "timeout": self.timeout.map(|limit| limit.as_secs_f64()),
             "output_cap": self.output_cap.as_u64(),

@@ -7,10 +7,12 @@ use sandkit_core::{Error, ErrorKind, PortStream, Process, Result, Sandbox};
 use serde::Deserialize;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 
-use crate::CellError;
 use crate::descriptor::Descriptor;
+use crate::{CellError, json_size};
 
 const GREETING_TIMEOUT: Duration = Duration::from_secs(30);
+/// A result has at most 64 formats, each of which is one string.
+const MAX_MESSAGE_VALUES: usize = 100;
 const GREETING: &[u8] = b"sandkit interpreter 1\n";
 
 /// What the server says of a cell.
@@ -95,6 +97,9 @@ impl Connection {
         let Some(line) = read_line(&mut self.stream, max_bytes).await? else {
             return Ok(None);
         };
+        if !json_size::has_at_most(&line, MAX_MESSAGE_VALUES) {
+            return Err(protocol_error("a message with too many parts"));
+        }
         // The cause is left out, since serde's would quote the guest's text.
         let message = serde_json::from_slice(&line).map_err(|_| protocol_error("a malformed message"))?;
         Ok(Some(message))

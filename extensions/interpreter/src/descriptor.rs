@@ -4,11 +4,12 @@
 //! /tmp/.sandkit-contexts-USER/ID.json        a `Descriptor`, with the options from which the kernel starts again
 //!                             ID.lock        locked by the server
 //!                             ID.connection  Jupyter's connection file
+//!                             ID.cell        the code of a cell in bash
 //! ```
 
 use futures_util::TryStreamExt;
 use sandkit_core::internal::none_if_not_found;
-use sandkit_core::{Error, ErrorKind, Files, ProcessId, Result, Sandbox};
+use sandkit_core::{Error, ErrorKind, FileKind, Files, ProcessId, Result, Sandbox};
 use serde::Deserialize;
 
 /// The version of the descriptor, and of the messages that its server speaks.
@@ -57,6 +58,7 @@ pub(crate) struct ContextFolder {
     pub(crate) sandbox: Sandbox,
     pub(crate) user: String,
     pub(crate) path: String,
+    is_of_root: bool,
 }
 
 impl ContextFolder {
@@ -66,11 +68,28 @@ impl ContextFolder {
             name => name,
         };
         let path = format!("/tmp/.sandkit-contexts-{}", name.replace('/', "_"));
-        Self { sandbox, user, path }
+        Self {
+            is_of_root: name == "root",
+            sandbox,
+            user,
+            path,
+        }
     }
 
     fn files(&self) -> Files {
         self.sandbox.files().as_user(&self.user)
+    }
+
+    /// Any user can make a folder in `/tmp`, and a descriptor there could send this user's cells to that one.
+    ///
+    /// Only its owner and root can read in a folder of the mode 0700, so the owner needs checking only for root.
+    async fn require_private(&self) -> Result<()> {
+        let found = self.files().stat(&self.path).await?;
+        if found.kind == FileKind::Folder && found.mode & 0o077 == 0 && (found.uid == 0 || !self.is_of_root) {
+            return Ok(());
+        }
+        let message = format!("{} is not a private folder of this user", self.path);
+        Err(Error::new(ErrorKind::PermissionDenied, message).with_fix("remove it"))
     }
 
     /// `None` if there is no such context.
@@ -79,6 +98,7 @@ impl ContextFolder {
             return Ok(None);
         }
         let read = async {
+            self.require_private().await?;
             let mut chunks = self.files().read_stream(format!("{}/{id}.json", self.path)).await?;
             let mut json = Vec::new();
             while json.len() < MAX_DESCRIPTOR_BYTES
@@ -110,7 +130,7 @@ impl ContextFolder {
     }
 
     pub(crate) async fn remove(&self, id: &str) -> Result<()> {
-        for ending in ["json", "connection", "lock"] {
+        for ending in ["json", "connection", "cell", "lock"] {
             none_if_not_found(self.files().remove(format!("{}/{id}.{ending}", self.path)).await)?;
         }
         Ok(())

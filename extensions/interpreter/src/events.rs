@@ -65,9 +65,9 @@ impl CellEvents {
         let cap = cell.output_cap.as_u64();
         let reader = Reader {
             connection,
-            deadline: cell
+            patience: cell
                 .timeout
-                .and_then(|limit| started.checked_add(limit.saturating_add(TIMEOUT_GRACE))),
+                .map_or(Duration::MAX, |limit| limit.saturating_add(TIMEOUT_GRACE)),
             max_message_bytes: cap * MAX_ESCAPE_BYTES + OVERHEAD_BYTES,
             room: 2 * cap + OVERHEAD_BYTES,
         };
@@ -106,7 +106,8 @@ impl fmt::Debug for CellEvents {
 /// The server enforces the timeout and the cap. The reader checks both again, since a cell can take the server over.
 struct Reader {
     connection: Connection,
-    deadline: Option<Instant>,
+    /// How much longer the reader waits for the server in all. The time that the caller takes does not count.
+    patience: Duration,
     max_message_bytes: u64,
     /// How many more bytes of text and results the server may send.
     room: u64,
@@ -114,17 +115,13 @@ struct Reader {
 
 impl Reader {
     async fn next_in_time(&mut self) -> Result<CellEvent> {
-        let Some(deadline) = self.deadline else {
-            return self.next().await;
-        };
-        // A caller that reads slowly may be past the deadline while the cell's last events are still on their way.
-        let deadline = deadline.max(Instant::now() + EXIT_TIMEOUT * 2);
-        tokio::time::timeout_at(deadline.into(), self.next())
-            .await
-            .unwrap_or_else(|_| {
-                let message = "the interpreter did not end the cell at its timeout";
-                Err(Error::new(ErrorKind::OutcomeUnknown, message).with_fix("restart the context"))
-            })
+        let started = Instant::now();
+        let event = tokio::time::timeout(self.patience, self.next()).await;
+        self.patience = self.patience.saturating_sub(started.elapsed());
+        event.unwrap_or_else(|_| {
+            let message = "the interpreter did not end the cell at its timeout";
+            Err(Error::new(ErrorKind::OutcomeUnknown, message).with_fix("restart the context"))
+        })
     }
 
     async fn next(&mut self) -> Result<CellEvent> {
@@ -167,6 +164,7 @@ impl Reader {
                     .chain(left_out);
                 MIN_RESULT_BYTES + texts.map(|text| text.len().max(1) as u64).sum::<u64>()
             }
+            Message::Error(error) => (1 + error.name.len() + error.value.len() + error.traceback.len()) as u64,
             _ => 1,
         };
         let room = self.room.checked_sub(size);

@@ -22,7 +22,7 @@ pub enum CellOutcome {
     /// The cell's timeout passed, and the cell did not stop within 5 s of being interrupted. Later cells wait for it.
     /// [`Context::restart`](crate::Context::restart) ends it.
     StillRunning,
-    /// The cell never ran, because an earlier cell held the kernel until this one's timeout.
+    /// The cell never ran, because an earlier cell held the kernel until this one's timeout, or until the kernel died.
     Busy,
     /// The kernel's process ended in this way. The next cell runs on a new kernel, with no state.
     KernelDied(Outcome),
@@ -51,7 +51,7 @@ impl fmt::Display for CellOutcome {
             Self::Raised => f.write_str("raised an error"),
             Self::TimedOut => f.write_str("timed out and was interrupted"),
             Self::StillRunning => f.write_str("timed out, ignored the interrupt and is still running"),
-            Self::Busy => f.write_str("did not run, because an earlier cell is still running"),
+            Self::Busy => f.write_str("did not run, because an earlier cell held the kernel"),
             Self::KernelDied(outcome) => write!(f, "lost its kernel, which {}", as_predicate(*outcome)),
         }
     }

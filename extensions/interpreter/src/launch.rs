@@ -29,6 +29,7 @@ const SERVER_MODULES: &[(&str, &str)] = guest_modules![
     "sandkit_zmtp",
     "sandkit_kernelspec",
     "sandkit_jupyter",
+    "sandkit_bash",
     "sandkit_plain",
     "sandkit_client",
     "sandkit_output",
@@ -36,6 +37,7 @@ const SERVER_MODULES: &[(&str, &str)] = guest_modules![
     "sandkit_server",
     "sandkit_launch"
 ];
+const IPYTHON_MODULES: &[(&str, &str)] = guest_modules!["sandkit_formats", "sandkit_ipython"];
 const PLAIN_KERNEL_MODULES: &[(&str, &str)] = guest_modules!["sandkit_formats", "sandkit_plain_kernel"];
 
 /// Whether the listed command is a context's server.
@@ -57,8 +59,15 @@ pub(crate) struct Launch {
 #[derive(Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 enum Reply {
-    Ready { descriptor: Descriptor },
-    Refused { kind: String, message: String, fix: String },
+    Ready {
+        descriptor: Descriptor,
+    },
+    Refused {
+        kind: String,
+        message: String,
+        fix: String,
+        output: String,
+    },
 }
 
 impl Launch {
@@ -100,6 +109,7 @@ impl Launch {
             "loader": LOADER,
             "bootstrap": include_str!("guest/bootstrap.py"),
             "modules": SERVER_MODULES,
+            "ipython_modules": IPYTHON_MODULES,
             "plain_modules": PLAIN_KERNEL_MODULES,
             "folder": self.folder.path,
             "id": self.id,
@@ -130,7 +140,15 @@ impl Launch {
                 .and_then(|text| text.rsplit(|byte| *byte == b'\n').next());
             match last_line.and_then(|line| serde_json::from_slice(line).ok()) {
                 Some(Reply::Ready { descriptor }) => return Ok(descriptor),
-                Some(Reply::Refused { kind, message, fix }) => return Err(refusal(&kind, &message, &fix, &stderr)),
+                Some(Reply::Refused {
+                    kind,
+                    message,
+                    fix,
+                    output,
+                }) => {
+                    append_to_tail(&mut stderr, output.as_bytes());
+                    return Err(refusal(&kind, &message, &fix, &stderr));
+                }
                 None => {}
             }
         }

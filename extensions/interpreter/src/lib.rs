@@ -26,6 +26,7 @@ mod descriptor;
 mod events;
 mod execution;
 mod interpreter;
+mod json_size;
 mod launch;
 mod options;
 mod result;

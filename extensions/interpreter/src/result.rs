@@ -8,6 +8,11 @@ use sandkit_core::Bytes;
 use serde::Deserialize;
 use serde_json::Value;
 
+use crate::json_size;
+
+/// More than sandkit's own code in the kernel ever puts in a table.
+const MAX_TABLE_VALUES: usize = 1_000_000;
+
 /// Something that a cell displayed, or the value of its last expression. One value has several formats, each under
 /// its MIME type: a pandas table has `text/plain`, `text/html` and [`TABLE`](Self::TABLE).
 #[derive(Clone, PartialEq, Eq)]
@@ -82,7 +87,8 @@ impl CellResult {
 
     /// The rows of a pandas `DataFrame`.
     pub fn table(&self) -> Option<Table> {
-        serde_json::from_slice(self.formats.get(Self::TABLE)?).ok()
+        let json = self.formats.get(Self::TABLE)?;
+        json_size::has_at_most(json, MAX_TABLE_VALUES).then(|| serde_json::from_slice(json).ok())?
     }
 }
 

@@ -70,7 +70,9 @@ fn describe(execution: &Execution, max_bytes: usize, images: &mut Vec<ToolImage>
     );
     report += match execution.outcome {
         CellOutcome::TimedOut => " Its variables are kept. Raise `timeout_seconds`, or do less at once.",
-        CellOutcome::StillRunning | CellOutcome::Busy => " Wait for it, or set `restart`, which loses all variables.",
+        CellOutcome::StillRunning | CellOutcome::Busy => {
+            " Try again later, or set `restart`, which loses all variables."
+        }
         CellOutcome::KernelDied(_) => " All variables are lost.",
         _ => "",
     };
@@ -99,7 +101,7 @@ fn describe(execution: &Execution, max_bytes: usize, images: &mut Vec<ToolImage>
     }
     // Each section has its share, so that a flood of prints cannot push out the value or the error.
     for (name, content) in &sections {
-        let shown = text::truncate_middle(text::strip_escapes(content.as_bytes()), max_bytes / sections.len());
+        let shown = text::truncate_middle(as_on_a_terminal(content), max_bytes / sections.len());
         report += &format!("\n--- {name} ---\n{}", shown.trim_end_matches('\n'));
     }
     if execution.dropped_bytes > 0 || execution.dropped_results > 0 {
@@ -108,9 +110,20 @@ fn describe(execution: &Execution, max_bytes: usize, images: &mut Vec<ToolImage>
     report
 }
 
+/// A progress bar redraws its line after each carriage return, so only a line's last state is kept.
+fn as_on_a_terminal(output: &str) -> String {
+    let plain = text::strip_escapes(output.as_bytes());
+    let last_states = plain
+        .split('\n')
+        .map(|line| line.rsplit('\r').find(|state| !state.is_empty()).unwrap_or_default());
+    last_states.collect::<Vec<_>>().join("\n")
+}
+
 fn describe_result(result: &CellResult, images: &mut Vec<ToolImage>) -> String {
     let readable = ["text/plain", "text/markdown", "text/latex", "text/html"];
-    let shown = readable.into_iter().find_map(|mime_type| result.text_of(mime_type));
+    let mut texts = readable.into_iter().filter_map(|mime_type| result.text_of(mime_type));
+    // The plain text of `HTML(…)` and its relatives is only the class's name.
+    let shown = texts.find(|text| !text.starts_with("<IPython.core.display."));
     let mut description = shown.unwrap_or_default().to_owned();
     let pictures = result
         .formats

@@ -10,6 +10,7 @@
 //!           disks/KEY/    an entry whose `files` is an ext4 disk, with the image in its `/files`
 //!           stacks-FORMAT/KEY/    an entry whose `image.json` names its layers, and whose `files` has only its volumes
 //!           layers-FORMAT/CHAIN/  a layer's `files` and `summary.json`, shared by every stack with the same layers up to there
+//!           trash-FORMAT/NAME/    an entry or a layer that is being deleted
 //! ```
 //!
 //! An entry's key is the digest of its manifest, or a local image's fingerprint. An image that has layers becomes a
@@ -46,6 +47,7 @@ const DISK_ENTRIES: &str = "disks";
 const MAPPED_ENTRIES_PREFIX: &str = "mapped-";
 const STACKS_PREFIX: &str = "stacks-";
 const LAYERS_PREFIX: &str = "layers-";
+const TRASH_PREFIX: &str = "trash-";
 pub(crate) const FILES: &str = "files";
 /// The extension of anything that is still being written or removed.
 const PARTIAL: &str = "partial";
@@ -309,18 +311,39 @@ impl Cache {
 
     /// Needs [`CacheLock::Exclusive`]. Returns the images that were removed.
     pub(crate) fn prune(&self, backend: &str, needed_identities: &[String]) -> Result<Vec<ImageInfo>> {
-        let removed = self.remove_entries(backend, needed_identities, None)?;
+        let removed = self.remove_entries(backend, needed_identities, None, |entry| {
+            remove_entry(entry, &self.format)
+        })?;
+        for leftover in self.list_covered(&[TRASH_PREFIX])? {
+            self.format.remove_tree(&leftover).map_err(cache_error(&self.folder))?;
+        }
         self.remove_stale_tags_and_all_blobs()
             .map_err(cache_error(&self.folder))?;
         Ok(removed)
     }
 
-    /// Like [`prune`](Self::prune), but leaves the downloads. With `only_name`, also leaves the images of other names.
-    pub(crate) fn remove_entries(
+    /// Like [`prune`](Self::prune), for the entries of the image `name`. Deleting files is slow, so that happens after
+    /// the exclusive lock has been given up, while sandboxes can start again.
+    pub(crate) fn remove_copies(self, backend: &str, needed_identities: &[String], name: &str) -> Result<()> {
+        let trash = self.folder.join(format!("{TRASH_PREFIX}{}", self.format.folder_name()));
+        let trash = fs::create_dir_all(&trash).and_then(|()| tempfile::tempdir_in(&trash));
+        let trash = trash.map_err(cache_error(&self.folder))?.keep();
+        let mut count = 0;
+        self.remove_entries(backend, needed_identities, Some(name), |entry| {
+            count += 1;
+            fs::rename(entry, trash.join(count.to_string()))
+        })?;
+        let removed = self.lock.lock_shared().and_then(|()| self.format.remove_tree(&trash));
+        removed.map_err(cache_error(&self.folder))
+    }
+
+    /// Calls `remove` with each entry and layer that nothing needs. With `only_name`, leaves the images of other names.
+    fn remove_entries(
         &self,
         backend: &str,
         needed_identities: &[String],
         only_name: Option<&str>,
+        mut remove: impl FnMut(&Path) -> io::Result<()>,
     ) -> Result<Vec<ImageInfo>> {
         let mut removed = Vec::new();
         for entry in self.entries()? {
@@ -334,19 +357,19 @@ impl Cache {
             if is_needed || is_in_use(&entry) {
                 continue;
             }
-            remove_entry(&entry, &self.format).map_err(cache_error(&self.folder))?;
+            remove(&entry).map_err(cache_error(&self.folder))?;
             removed.extend(metadata.map(|metadata| metadata.info(backend)));
         }
-        self.remove_unused_layers()?;
+        self.remove_unused_layers(remove)?;
         Ok(removed)
     }
 
-    fn remove_unused_layers(&self) -> Result<()> {
+    fn remove_unused_layers(&self, mut remove: impl FnMut(&Path) -> io::Result<()>) -> Result<()> {
         let layers_of = |entry: &PathBuf| Some(EntryMetadata::read(entry).ok()?.layer_folders(entry));
         let used: HashSet<_> = self.entries()?.iter().filter_map(layers_of).flatten().collect();
         for layer in self.list_covered(&[LAYERS_PREFIX])? {
             if !used.contains(&layer.join(FILES)) {
-                remove_entry(&layer, &self.format).map_err(cache_error(&self.folder))?;
+                remove(&layer).map_err(cache_error(&self.folder))?;
             }
         }
         Ok(())

@@ -191,7 +191,7 @@ impl Store {
     pub async fn remove_copies(&self, name: String, needed_identities: Vec<String>) -> Result<()> {
         let cache = self.open_cache(CacheLock::Exclusive).await?;
         let backend = self.backend;
-        blocking(move || cache.remove_entries(backend, &needed_identities, Some(&name)).map(drop)).await
+        blocking(move || cache.remove_copies(backend, &needed_identities, &name)).await
     }
 
     pub(crate) async fn open_cache(&self, lock: CacheLock) -> Result<Cache> {

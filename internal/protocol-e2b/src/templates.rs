@@ -124,7 +124,8 @@ pub struct AssignedTags {
     pub tags: Vec<String>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
 pub struct RemoveTags {
     pub name: String,
     pub tags: Vec<String>,

@@ -94,6 +94,53 @@ async fn both_kernels_give_values_errors_tables_and_charts() {
 }
 
 #[tokio::test]
+async fn both_kernels_run_what_scripts_do() {
+    let sandbox = spawn("bubblewrap", data_image()).await;
+    for name in ["random.py", "ipykernel_launcher.py"] {
+        sandbox.files().write(name, "raise SystemExit").await.unwrap();
+    }
+    let contexts = both_kernels(&sandbox).await;
+    sandbox.files().remove("random.py").await.unwrap();
+    for context in contexts {
+        let mixed = "import subprocess\nprint('first')\nsubprocess.run(['seq', '100000'])\nprint('last', end='')";
+        let numbers: String = (1..=100_000).map(|number| format!("{number}\n")).collect();
+        assert!(context.run(mixed).await.unwrap().stdout == format!("first\n{numbers}last"));
+
+        let exited = context.run("print('a'); exit(1); print('b')").await.unwrap();
+        assert_eq!((&*exited.stdout, &*exited.error.unwrap().name), ("a\n", "SystemExit"));
+        context.run("display('no dict', raw=True)").await.unwrap();
+        assert_eq!(
+            (text(&context, "1 # a;").await, text(&context, "(1); # a").await),
+            ("1".into(), "".into())
+        );
+
+        text(
+            &context,
+            "import asyncio, time; server = subprocess.Popen(['sleep', '3600'])",
+        )
+        .await;
+        for endless in ["time.sleep(3600)", "await asyncio.sleep(3600)"] {
+            assert_eq!(
+                context.run(within(1, endless)).await.unwrap().outcome,
+                CellOutcome::TimedOut
+            );
+            if endless.starts_with("time") {
+                assert_eq!(text(&context, "server.poll() is None").await, "True");
+            }
+        }
+
+        let agg = "import matplotlib\nmatplotlib.use('Agg')\nimport matplotlib.pyplot as plt\nplt.boxplot([1, 2]);";
+        let drawn = context.run(agg).await.unwrap();
+        assert!(drawn.results[0].png().is_some() && drawn.stderr.is_empty(), "{drawn:?}");
+        let crashed = context
+            .run("import os; print('last words'); os._exit(1)")
+            .await
+            .unwrap();
+        assert_eq!(crashed.stdout, "last words\n");
+    }
+}
+
+#[tokio::test]
 async fn output_is_capped_and_the_loss_is_counted() {
     let sandbox = spawn("bubblewrap", data_image()).await;
     for context in both_kernels(&sandbox).await {
@@ -168,6 +215,20 @@ async fn other_languages_run_and_bad_input_is_named() {
         .await
         .unwrap();
     assert_eq!(echoed.stdout, "3 a'b $c\n");
+    assert_eq!(
+        bash.run("cat <<'END'\r\n\ta!b\r\nEND\r\nread").await.unwrap().stdout,
+        "\ta!b\n"
+    );
+    assert_eq!(bash.run("echo 'unclosed").await.unwrap().outcome, CellOutcome::Raised);
+    assert_eq!(
+        bash.run(within(1, "sleep 3600")).await.unwrap().outcome,
+        CellOutcome::TimedOut
+    );
+    assert_eq!(bash.run("echo $n $PWD").await.unwrap().stdout, "3 /home/user\n");
+    assert!(matches!(
+        bash.run("set -e; false").await.unwrap().outcome,
+        CellOutcome::KernelDied(_)
+    ));
 
     for (options, kind, words) in [
         (
@@ -238,7 +299,7 @@ async fn lost_state_is_never_silent() {
 }
 
 #[tokio::test]
-async fn a_context_answers_nobody_who_lacks_its_token() {
+async fn a_context_is_closed_to_other_users() {
     use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
     let sandbox = spawn("bubblewrap", data_image()).await;
@@ -254,6 +315,13 @@ async fn a_context_answers_nobody_who_lacks_its_token() {
         stream.write_all(format!("{token}\n{cell}\n").as_bytes()).await.unwrap();
         assert_eq!(stream.read_u8().await.is_ok(), is_answered);
     }
+
+    if sandbox.capabilities().supports(Capability::SeveralUsers) {
+        let give_away = Command::shell("chown -R user /tmp/.sandkit-contexts-root");
+        assert!(sandbox.exec(give_away).await.unwrap().success());
+        let refused = Interpreter::new(&sandbox).run("1").await.unwrap_err();
+        assert!(refused.to_string().contains("not a private folder"), "{refused}");
+    }
 }
 
 #[tokio::test]
@@ -268,6 +336,10 @@ async fn a_model_gets_text_and_charts_from_run_code() {
         flooded.len() <= 32 * 1024 && flooded.contains("--- results ---\n42"),
         "{flooded}"
     );
+    let printed = call(json!({ "code": "for n in range(3): print(n, end='\\r')" }))
+        .await
+        .text;
+    assert!(printed.ends_with("--- stdout ---\n2"), "no file may change: {printed}");
     let restarted = call(json!({ "code": "x", "restart": true })).await;
     assert!(
         !restarted.is_error && restarted.text.contains("NameError"),

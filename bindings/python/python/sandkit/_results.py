@@ -318,7 +318,7 @@ class Execution:
     """A cell that has ended. Its context keeps its state unless the outcome is `kernel_died`."""
 
     outcome: Literal["finished", "raised", "timed_out", "still_running", "busy", "kernel_died"]
-    """A cell that is `still_running` has ignored its interrupt. A `busy` one never ran, since an earlier one still did."""
+    """A cell that is `still_running` has ignored its interrupt. A `busy` one never ran, since an earlier one held the kernel."""
     kernel_exit: Exit | None
     """How the kernel's process ended, if the outcome is `kernel_died`."""
     duration: float

@@ -90,7 +90,9 @@ def test_contexts_are_apart_and_no_route_is_open_without_a_token(gateway, sandbo
 
     sandbox.restart_code_context(context)
     assert sandbox.run_code("x", context=context).error.name == "NameError"
-    sandbox.remove_code_context(context)
+    for listed in sandbox.list_code_contexts():
+        sandbox.remove_code_context(listed)
+    assert [listed.cwd for listed in sandbox.list_code_contexts()] == ["/home/user"]
     with pytest.raises(NotFoundException):
         sandbox.run_code("1", context=context)
 

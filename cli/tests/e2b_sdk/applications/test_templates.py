@@ -54,6 +54,7 @@ def test_steps_mean_what_they_mean_on_e2b(gateway, tmp_path):
     odd = "a $b 'c\" d.txt"
     for name in ["one.py", "two.py", "skip.md", odd]:
         (tmp_path / name).write_text(name)
+    (tmp_path / "link").symlink_to("one.py")
     value = 'first "line" \\ `id` $(id)\nRUN false'
     template = (
         Template(file_context_path=tmp_path)
@@ -61,6 +62,7 @@ def test_steps_mean_what_they_mean_on_e2b(gateway, tmp_path):
         .run_cmd("whoami >first; pwd >>first")
         .copy("*.py", "code/", mode=0o750)
         .copy(odd, "/opt/odd", user="root")
+        .copy("link", "/opt/links/")
         .set_envs({"TEXT": value, "MORE": "$PATH"})
         .run_cmd("whoami >/opt/second", user="root")
         .set_user("alice")
@@ -71,6 +73,7 @@ def test_steps_mean_what_they_mean_on_e2b(gateway, tmp_path):
     sandbox = Sandbox.create("steps")
     assert output(sandbox, "whoami; pwd; ls") == "alice\n/opt/new folder\nthird\n"
     assert output(sandbox, 'printf %s "$TEXT"') == value and "/usr/bin" in output(sandbox, "echo $MORE")
+    assert output(sandbox, "readlink /opt/links/link") == "one.py\n"
     seen = sandbox.commands.run("cd /home/user; cat first /opt/second; stat -c '%n %U %a' code/* /opt/odd", user="root")
     assert seen.stdout == "user\n/home/user\nroot\ncode/one.py user 750\ncode/two.py user 750\n/opt/odd root 644\n"
 
@@ -91,6 +94,9 @@ def test_a_failure_names_its_step_and_keeps_the_earlier_build(gateway):
         Template.build(dying, "app")
     with pytest.raises(BuildException, match="fromImageRegistry"):
         Template.build(Template().from_image("localhost:1/private", username="a", password="b"), "app")
+    with pytest.raises(BuildException):
+        Template.build(dying, "never-built")
+    assert Sandbox.create().create_snapshot(name="never-built", mode="filesystem")
     assert output(Sandbox.create("app"), "cat state") == "good\n"
     assert sandkit("images") == images
 
@@ -137,6 +143,7 @@ def test_a_key_sees_nothing_of_anothers_templates_or_cache(gateway, keys, tmp_pa
     for base, words in [
         (Template().from_template("mine"), "not found"),
         (Template().from_image(f"localhost/sandkit-template:{own.build_id}"), "cannot start from"),
+        (Template().from_image("127.0.0.1:1/internal"), "private address"),
         (Template().from_image(os.environ["SANDKIT_TEST_IMAGE"]), "not the name of an image"),
     ]:
         with pytest.raises(BuildException, match=words):
@@ -150,8 +157,8 @@ def test_an_upload_needs_its_link_and_stays_in_its_folder(serve, tmp_path):
     gateway = serve("--max-upload", "1MiB")
     template_id = json.loads(gateway.ask("/v3/templates", {"name": "app"})[1])["templateID"]
 
-    def link():
-        return json.loads(gateway.ask(f"/templates/{template_id}/files/{'a' * 64}")[1])
+    def link(digit="a"):
+        return json.loads(gateway.ask(f"/templates/{template_id}/files/{digit * 64}")[1])
 
     def archive(*members):
         packed = io.BytesIO()
@@ -178,6 +185,11 @@ def test_an_upload_needs_its_link_and_stays_in_its_folder(serve, tmp_path):
         assert gateway.ask(target, body, "PUT", X_API_Key="")[0] == status
         assert not link()["present"] and not list(tmp_path.rglob("escaped"))
     assert gateway.ask(path, good, "PUT", X_API_Key="")[0] == 200 and link()["present"]
+    # Newer uploads of twice the limit push it out.
+    for digit in "bcd":
+        newer = link(digit)["url"].removeprefix(gateway.url)
+        assert gateway.ask(newer, archive(("zeros", bytes(800_000))), "PUT")[0] == 200
+    assert [link(digit)["present"] for digit in "abcd"] == [False, False, True, True]
 
 
 def test_a_template_of_version_1_opens(serve, keys, tmp_path):

@@ -1,7 +1,5 @@
 //! Requests that build, tag and delete templates.
 
-use std::sync::Arc;
-
 use axum::body::Body;
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, header::HOST};
@@ -65,6 +63,8 @@ pub(super) async fn request_build(
     if (manager.snapshots_of(&tenant).await.iter()).any(|snapshot| snapshot.id.starts_with(&name_and_colon)) {
         return Err(Failure::conflict(format!("{name} names one of this key's snapshots")));
     }
+    manager.forget_empty_templates(&tenant).await?;
+    let _request = manager.builds.lock_requests(&tenant).await;
     let template_id = manager.catalogue.create(&manager.store, &tenant, &name).await?;
     let build_id = keys::random_uuid()?;
     let job = BuildJob::new(build_id.clone(), tenant, template_id.clone(), tags.clone(), size);
@@ -118,7 +118,7 @@ pub(super) async fn start_build(
     refuse_unknown_options(&recipe.unknown_fields)?;
     manager.builds.start(&job)?;
     #[cfg(unix)]
-    manager.tasks.spawn(Arc::clone(&manager).run_build(job, recipe));
+    manager.tasks.spawn(manager.clone().run_build(job, recipe));
     Ok(StatusCode::ACCEPTED)
 }
 
@@ -205,6 +205,13 @@ pub(super) async fn remove_tags(
     Extension(tenant): Caller,
     JsonBody(request): JsonBody<RemoveTags>,
 ) -> ApiResult<StatusCode> {
+    if request.name.is_empty() && request.tags.is_empty() {
+        // With no body, this route is the deletion of a snapshot that happens to be named `tags`.
+        return manager
+            .delete_snapshot(&tenant, "tags")
+            .await
+            .map(|()| StatusCode::NO_CONTENT);
+    }
     let name = TemplateName::word(&request.name)?;
     let tags = parse_tags(&request.tags)?;
     let unused_images = manager
@@ -226,6 +233,8 @@ pub(super) async fn delete(
         Ok(id) => {
             let unused_images = manager.catalogue.delete(&manager.store, &tenant, &id).await?;
             manager.remove_images(unused_images).await;
+            #[cfg(unix)]
+            manager.prune_unused_cache(&tenant).await?;
         }
         Err(_) => manager.delete_snapshot(&tenant, &name).await?,
     }

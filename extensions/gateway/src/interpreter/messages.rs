@@ -1,6 +1,6 @@
 //! Streams a cell's events as E2B's messages, one JSON object a line.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::io;
 use std::time::Duration;
 
@@ -91,10 +91,11 @@ fn lines_of(event: CellEvent) -> String {
         )),
         CellEvent::Error(error) => error_line(&error.name, &error.value, &error.traceback),
         CellEvent::Ended(outcome) => {
-            let mut lines = String::new();
-            if let CellOutcome::KernelDied(_) = outcome {
-                lines = error_line("KernelDied", &format!("The cell {outcome}"), "");
-            }
+            let lines = match outcome {
+                CellOutcome::Finished | CellOutcome::Raised => String::new(),
+                CellOutcome::KernelDied(_) => error_line("KernelDied", &format!("The cell {outcome}"), ""),
+                _ => error_line("InterpreterError", &format!("The cell {outcome}"), ""),
+            };
             lines + &line(&json!({ "type": "end_of_execution" }))
         }
         _ => line(&json!({ "type": "keepalive" })),
@@ -122,6 +123,9 @@ fn result_lines(result: &CellResult) -> String {
         };
     }
     match result.table() {
+        Some(table) if table.columns.iter().collect::<HashSet<_>>().len() < table.columns.len() => {
+            notices += &notice_line("a table whose columns share a name has no `data`");
+        }
         Some(table) if table.rows.len() as u64 == table.total_rows => {
             fields.insert("data", to_raw_value(&Columns(&table)).ok());
         }

@@ -26,6 +26,7 @@ use crate::{envd, keys};
 
 const OUTPUT_CAP: ByteSize = ByteSize::mib(64);
 const MAX_REQUEST_MIB: usize = 16;
+const MAX_CONTEXTS: usize = 100;
 const DEFAULT_LANGUAGE: &str = "python";
 
 type ManagerState = State<Arc<SandboxManager>>;
@@ -151,6 +152,11 @@ async fn create_context(
     JsonBody(request): JsonBody<NewContext>,
 ) -> ApiResult<Json<ContextInfo>> {
     refuse_unknown_options(&request.unknown_fields)?;
+    if interpreter.contexts().await?.len() >= MAX_CONTEXTS {
+        return Err(Failure::too_many(format!(
+            "the sandbox has reached its limit of {MAX_CONTEXTS} contexts: remove one"
+        )));
+    }
     let mut options = ContextOptions::new().language(request.language.as_deref().unwrap_or(DEFAULT_LANGUAGE));
     if let Some(cwd) = request.cwd {
         options = options.cwd(cwd);
@@ -162,6 +168,10 @@ async fn create_context(
 async fn list_contexts(Extension(interpreter): Extension<Interpreter>) -> ApiResult<Json<Vec<ContextInfo>>> {
     let default = interpreter.default_context(DEFAULT_LANGUAGE).await?;
     let mut contexts = interpreter.contexts().await?;
+    if !contexts.iter().any(|context| context.id() == default.id()) {
+        default.restart().await?;
+        contexts.push(default.clone());
+    }
     contexts.sort_by_key(|context| context.id() != default.id());
     Ok(Json(contexts.iter().map(describe).collect()))
 }

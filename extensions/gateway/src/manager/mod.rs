@@ -67,11 +67,12 @@ impl Drop for QuotaSlot {
 impl SandboxManager {
     /// Checks the templates, and reconnects to the sandboxes of an earlier run.
     pub(crate) async fn open(settings: Gateway, store: Store) -> Result<Arc<Self>> {
-        let (descriptors, snapshots, catalogue, store) = blocking(|| {
+        let (descriptors, snapshots, catalogue, uploads, store) = blocking(|| {
             Ok((
                 store.load::<SandboxDescriptor>()?,
                 store.load()?,
                 Catalogue::load(&store)?,
+                Uploads::open(&store)?,
                 store,
             ))
         })
@@ -83,7 +84,7 @@ impl SandboxManager {
             },
             catalogue,
             builds: Builds::default(),
-            uploads: Uploads::new(&store)?,
+            uploads,
             pools: pools::Pools::default(),
             settings,
             shutdown_token: CancellationToken::new(),

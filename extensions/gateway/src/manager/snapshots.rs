@@ -121,6 +121,7 @@ impl SandboxManager {
     /// Checks that the tenant may have a snapshot with the normalized name `id`.
     async fn check_new_snapshot(&self, tenant: &Tenant, id: &str) -> ApiResult<()> {
         let TemplateName { name, .. } = TemplateName::parse(id)?;
+        self.forget_empty_templates(tenant).await?;
         if self.catalogue.id_of(tenant, &name).await.is_ok() {
             return Err(Failure::conflict(format!("{name} names one of this key's templates")));
         }

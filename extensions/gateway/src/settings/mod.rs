@@ -204,7 +204,7 @@ impl Gateway {
             Network::Allow(rules) if rules.iter().any(|rule| is_granted(&rule)) => {
                 Network::allow(rules.iter().filter(is_granted))
             }
-            Network::Public if self.has_internet => Network::Public,
+            Network::Public => self.default_network(),
             _ => Network::None,
         }
     }

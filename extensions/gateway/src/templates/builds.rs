@@ -136,13 +136,22 @@ impl BuildJob {
     }
 }
 
-/// Each tenant's latest builds, oldest first.
 #[derive(Default)]
-pub(crate) struct Builds(Mutex<HashMap<Tenant, VecDeque<Arc<BuildJob>>>>);
+pub(crate) struct Builds {
+    /// Each tenant's latest builds, oldest first.
+    by_tenant: Mutex<HashMap<Tenant, VecDeque<Arc<BuildJob>>>>,
+    request_locks: Mutex<HashMap<Tenant, Arc<tokio::sync::Mutex<()>>>>,
+}
 
 impl Builds {
+    /// Held from making a template to adding its build, and by whatever removes things that no build uses.
+    pub(crate) async fn lock_requests(&self, tenant: &Tenant) -> tokio::sync::OwnedMutexGuard<()> {
+        let request_lock = Arc::clone(lock(&self.request_locks).entry(tenant.clone()).or_default());
+        request_lock.lock_owned().await
+    }
+
     pub(crate) fn add(&self, job: BuildJob) {
-        let mut by_tenant = lock(&self.0);
+        let mut by_tenant = lock(&self.by_tenant);
         let jobs = by_tenant.entry(job.tenant.clone()).or_default();
         if jobs.len() >= MAX_REMEMBERED_PER_TENANT
             && let Some(oldest) = jobs.iter().position(|job| job.status() != BuildStatus::Building)
@@ -153,7 +162,7 @@ impl Builds {
     }
 
     pub(crate) fn find(&self, tenant: &Tenant, template_id: &str, build_id: &str) -> ApiResult<Arc<BuildJob>> {
-        let by_tenant = lock(&self.0);
+        let by_tenant = lock(&self.by_tenant);
         let mut jobs = by_tenant.get(tenant).into_iter().flatten();
         let found = jobs.find(|job| job.id == build_id && job.template_id == template_id);
         found.cloned().ok_or_else(|| {
@@ -163,9 +172,17 @@ impl Builds {
         })
     }
 
+    /// The templates for which the tenant has a build that has not ended.
+    pub(crate) fn unfinished_templates(&self, tenant: &Tenant) -> Vec<String> {
+        let by_tenant = lock(&self.by_tenant);
+        let jobs = by_tenant.get(tenant).into_iter().flatten();
+        let unfinished = jobs.filter(|job| matches!(job.status(), BuildStatus::Waiting | BuildStatus::Building));
+        unfinished.map(|job| job.template_id.clone()).collect()
+    }
+
     /// Marks a waiting build as running.
     pub(crate) fn start(&self, job: &BuildJob) -> ApiResult<()> {
-        let by_tenant = lock(&self.0);
+        let by_tenant = lock(&self.by_tenant);
         if job.status() != BuildStatus::Waiting {
             return Err(Failure::conflict("the build has been started already"));
         }

@@ -146,7 +146,7 @@ impl Catalogue {
     }
 
     /// `NAME:TAG` for each build that the tenant can start.
-    pub(super) async fn names(&self, tenant: &Tenant) -> Vec<String> {
+    pub(crate) async fn names(&self, tenant: &Tenant) -> Vec<String> {
         let templates = self.0.lock().await;
         let own = templates.iter().filter(|one| one.tenant == *tenant);
         own.flat_map(|one| one.builds.keys().map(|tag| format!("{}:{tag}", one.name)))
@@ -239,6 +239,17 @@ impl Catalogue {
         let index = index.ok_or_else(|| not_found_error(name_or_id))?;
         store.remove(&templates[index]).await?;
         Ok(templates.remove(index).images_dropped_by(None))
+    }
+
+    /// Forgets the tenant's templates that have no build, but for those in `ids_in_use`, whose builds may yet succeed.
+    pub(crate) async fn remove_empty(&self, store: &Store, tenant: &Tenant, ids_in_use: &[String]) -> ApiResult<()> {
+        let mut templates = self.0.lock().await;
+        let is_unused = |one: &TemplateDescriptor| one.builds.is_empty() && !ids_in_use.contains(&one.id);
+        while let Some(index) = templates.iter().position(|one| one.tenant == *tenant && is_unused(one)) {
+            store.remove(&templates[index]).await?;
+            templates.remove(index);
+        }
+        Ok(())
     }
 
     /// Changes nothing unless `change` succeeds and the result is stored.

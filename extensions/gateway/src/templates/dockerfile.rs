@@ -2,6 +2,8 @@
 //!
 //! A client's text reaches the Dockerfile only inside JSON or quotes, so that no step can add an instruction.
 
+use std::collections::HashMap;
+
 use sandkit_core::ImageConfig;
 use sandkit_core::internal::escaped;
 use sandkit_e2b_protocol::templates::Step;
@@ -28,14 +30,22 @@ pub(super) struct Dockerfile {
     user: String,
     /// Until a work folder is set, E2B runs each step in its user's home.
     has_workdir: bool,
+    /// What the source points to, for each step that copies a symbolic link.
+    links: HashMap<usize, String>,
 }
 
 impl Dockerfile {
     /// A base that a client has built keeps its user. Any other gets E2B's.
-    pub(super) fn translate(base: &ImageConfig, is_base_built: bool, steps: &[Step]) -> Result<Self, BadStep> {
+    pub(super) fn translate(
+        base: &ImageConfig,
+        is_base_built: bool,
+        steps: &[Step],
+        links: HashMap<usize, String>,
+    ) -> Result<Self, BadStep> {
         let mut dockerfile = Self {
             lines: vec![(0, format!("FROM {BASE_PLACEHOLDER}"))],
             step: 0,
+            links,
             user: base.user.clone(),
             has_workdir: !base.workdir.is_empty(),
         };
@@ -144,7 +154,25 @@ impl Dockerfile {
             .filter(|hash| is_hash(hash))
             .ok_or("a COPY needs the hash of its files")?;
         let option = |index: usize| options.get(index).copied().filter(|option| !option.is_empty());
-        let owner = checked_user(option(0).unwrap_or(&self.user))?;
+        let owner = checked_user(option(0).unwrap_or(&self.user))?.to_owned();
+        let mut target = one_line(target)?.to_owned();
+        if !self.has_workdir && !target.starts_with(['/', '$']) {
+            target = format!("{}/{target}", usual_home(&self.user));
+        }
+        if let Some(pointee) = self.links.remove(&self.step) {
+            if target.ends_with('/') || target == "." {
+                target = format!("{target}/{}", source.rsplit('/').next().unwrap_or(source));
+            }
+            // COPY would follow the link, where E2B copies the link itself.
+            let script = r#"mkdir -p "$(dirname "$2")" && ln -sfn -- "$1" "$2" && chown -h "$3" "$2""#;
+            self.push("USER root".into());
+            self.push(format!(
+                "RUN {}",
+                json!(["/bin/sh", "-c", script, "sh", pointee, target, owner])
+            ));
+            self.push(format!("USER {}", self.user));
+            return Ok(());
+        }
         let mut line = format!("COPY --chown={owner}");
         if !owner.contains(':') {
             line += &format!(":{owner}");
@@ -158,10 +186,6 @@ impl Dockerfile {
             .split('/')
             .take_while(|part| !part.contains(['*', '?', '[', '{']));
         let source = [hash].into_iter().chain(literal_parts).collect::<Vec<_>>().join("/");
-        let mut target = one_line(target)?.to_owned();
-        if !self.has_workdir && !target.starts_with(['/', '$']) {
-            target = format!("{}/{target}", usual_home(&self.user));
-        }
         let paths = [quoted(&source).replace('$', "\\$"), quoted(&target)];
         self.push(format!("{line} {}", json!(paths)));
         Ok(())

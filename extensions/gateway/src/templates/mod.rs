@@ -1,9 +1,11 @@
 //! Templates: the operator's, and those that clients build.
 //!
-//! A build takes the client's files from `uploads`, translates its steps into a `dockerfile`, and runs that in
+//! A build finds its `base`, takes the client's files from `uploads`, translates its steps into a `dockerfile`, and runs that in
 //! `run_build`, which reports to the `builds` that clients poll. The `catalogue` keeps each tenant's results. A
 //! template's `start_command` runs in each of its sandboxes.
 
+#[cfg(unix)]
+mod base;
 mod builds;
 mod catalogue;
 #[cfg(unix)]
@@ -11,6 +13,7 @@ mod dockerfile;
 #[cfg(unix)]
 mod run_build;
 mod start_command;
+mod unpack;
 mod uploads;
 
 pub(crate) use builds::{BuildJob, Builds};
@@ -21,7 +24,7 @@ pub(crate) use start_command::StartCommand;
 pub(crate) use uploads::{SignedLink, Uploads};
 
 use crate::Gateway;
-use crate::failure::Failure;
+use crate::failure::{ApiResult, Failure};
 use crate::keys::Tenant;
 use crate::manager::SandboxManager;
 
@@ -132,6 +135,13 @@ impl SandboxManager {
             }
         }
         None
+    }
+
+    /// Frees the names that only failed builds have taken.
+    pub(crate) async fn forget_empty_templates(&self, tenant: &Tenant) -> ApiResult<()> {
+        let _no_new_build = self.builds.lock_requests(tenant).await;
+        let ids_in_use = self.builds.unfinished_templates(tenant);
+        self.catalogue.remove_empty(&self.store, tenant, &ids_in_use).await
     }
 
     pub(crate) async fn unknown_template_error(&self, tenant: &Tenant, name: &str) -> Failure {

@@ -1,30 +1,25 @@
 //! Runs a client's build: finds its base, builds the image, tries the start command, and tags the result.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use sandkit_build::{Build, BuildEvent};
-use sandkit_core::internal::{blocking, checked_image_reference};
+use sandkit_core::internal::blocking;
 use sandkit_core::{Error, ErrorKind, Network};
 use sandkit_e2b_protocol::templates::{FailureReason, Recipe};
 
 use super::catalogue::FinishedBuild;
 use super::dockerfile::{self, BASE_PLACEHOLDER, BadStep, Dockerfile, NEWLINE_ARG};
-use super::{BuildJob, DEFAULT_TEMPLATE, INTERPRETER_TEMPLATE, StartCommand, Template, TemplateTraits};
+use super::{BuildJob, StartCommand, Template, TemplateTraits};
 use crate::failure::{ApiResult, Failure};
+use crate::keys::Tenant;
 use crate::manager::{SandboxManager, now};
 
 const BUILD_TIMEOUT: Duration = Duration::from_secs(3600);
 /// A start that takes longer than this earns a warning.
 const SLOW_START: Duration = Duration::from_secs(5);
 const IMAGE_REPOSITORY: &str = "localhost/sandkit-template";
-/// Repositories in which sandkit keeps other tenants' templates, steps and snapshots.
-const PRIVATE_REPOSITORIES: [&str; 4] = ["sandkit-template", "sandkit-build", "sandkit-layer", "sandkit-local"];
-/// The images of E2B's own templates, for which the operator's templates stand.
-const STOCK_IMAGES: [(&str, &str); 2] = [
-    ("e2bdev/base:latest", DEFAULT_TEMPLATE),
-    ("e2bdev/code-interpreter:latest", INTERPRETER_TEMPLATE),
-];
 const BASE_STEP: &str = "base";
 const LAST_STEP: &str = "finalize";
 
@@ -37,7 +32,20 @@ fn failed_at<E: Into<Failure>>(step: &str) -> impl Fn(E) -> FailureReason {
     }
 }
 
+fn cache_scope(tenant: &Tenant) -> String {
+    format!("gateway-{}", tenant.short_name())
+}
+
 impl SandboxManager {
+    /// Deletes the tenant's cached steps if the tenant has no template left.
+    pub(crate) async fn prune_unused_cache(&self, tenant: &Tenant) -> ApiResult<()> {
+        let _no_new_build = self.builds.lock_requests(tenant).await;
+        if self.catalogue.names(tenant).await.is_empty() && self.builds.unfinished_templates(tenant).is_empty() {
+            sandkit_build::prune_cache_scope(&self.settings.backend, &cache_scope(tenant)).await?;
+        }
+        Ok(())
+    }
+
     /// Reports to `job`. A build that fails leaves no image.
     pub(crate) async fn run_build(self: Arc<Self>, job: Arc<BuildJob>, recipe: Recipe) {
         let image = format!("{IMAGE_REPOSITORY}:{}", job.id);
@@ -94,39 +102,6 @@ impl SandboxManager {
         Ok(template.traits)
     }
 
-    async fn find_base(&self, job: &BuildJob, recipe: &Recipe) -> ApiResult<Template> {
-        let name = match (&recipe.from_image, &recipe.from_template) {
-            (Some(name), None) => name.clone(),
-            (None, Some(name)) => {
-                return match self.find_template(&job.tenant, name).await {
-                    Some(template) => Ok(template),
-                    None => Err(self.unknown_template_error(&job.tenant, name).await),
-                };
-            }
-            _ => return Err(Failure::invalid("a build starts from an image or from a template")),
-        };
-        // This refuses paths, which would be the operator's files.
-        let image = blocking(move || checked_image_reference(&name)).await?;
-        if let Some((_, template)) = STOCK_IMAGES.iter().find(|(stock, _)| *stock == image)
-            && let Some(template) = self.find_template(&job.tenant, template).await
-            && template.image.is_some()
-        {
-            return Ok(template);
-        }
-        let repository = image.rsplit('/').next().and_then(|last| last.split([':', '@']).next());
-        // Docker's engine finds any of its images by the first digits of the image's id.
-        if repository.is_some_and(|name| name == "sha256" || PRIVATE_REPOSITORIES.contains(&name)) {
-            return Err(Failure::forbidden(format!(
-                "a build cannot start from the image {image}"
-            )));
-        }
-        Ok(Template {
-            image: Some(image),
-            builder: None,
-            traits: TemplateTraits::default(),
-        })
-    }
-
     async fn build_image(&self, job: &Arc<BuildJob>, recipe: &Recipe, base: &Template, image: &str) -> Built<()> {
         let no_image = || Failure::invalid("the base template has no image: start the server with --template");
         let base_image = base
@@ -137,22 +112,13 @@ impl SandboxManager {
         job.log("info", "Finding the base image".into());
         let details = self.settings.backend.inspect_image(base_image).await;
         let config = details.map_err(failed_at(BASE_STEP))?.config;
-        let dockerfile = Dockerfile::translate(&config, base.builder.is_some(), &recipe.steps);
+        let links = self.check_uploads(job, recipe).await?;
+        let dockerfile = Dockerfile::translate(&config, base.builder.is_some(), &recipe.steps, links);
         let dockerfile = dockerfile.map_err(|BadStep(number, message)| FailureReason {
             message,
             step: number.to_string(),
         });
         let dockerfile = Arc::new(dockerfile?);
-        for (number, step) in (1..).zip(&recipe.steps) {
-            if let Some(hash) = &step.files_hash {
-                let step = usize::to_string(&number);
-                if !self.uploads.has(&job.tenant, hash).await.map_err(failed_at(&step))? {
-                    return Err(failed_at(&step)(Failure::invalid(
-                        "the step's files have not been uploaded",
-                    )));
-                }
-            }
-        }
         let text = dockerfile.text();
         let file = blocking(move || {
             let file = tempfile::NamedTempFile::new().and_then(|file| std::fs::write(&file, text).map(|()| file));
@@ -177,9 +143,33 @@ impl SandboxManager {
             .map_err(|error| self.blame_step(&error, &dockerfile, file.path()))
     }
 
+    /// Checks that each step's files are there. Returns the steps that copy a link, with what each link points to.
+    async fn check_uploads(&self, job: &BuildJob, recipe: &Recipe) -> Built<HashMap<usize, String>> {
+        let mut links = HashMap::new();
+        for (number, step) in (1_usize..).zip(&recipe.steps) {
+            let (Some(hash), Some(source)) = (&step.files_hash, step.args.first()) else {
+                continue;
+            };
+            let step_name = number.to_string();
+            if !self
+                .uploads
+                .has(&job.tenant, hash)
+                .await
+                .map_err(failed_at(&step_name))?
+            {
+                return Err(failed_at(&step_name)(Failure::invalid(
+                    "the step's files have not been uploaded",
+                )));
+            }
+            let target = self.uploads.link_target(&job.tenant, hash, source).await;
+            links.extend(target.map(|target| (number, target)));
+        }
+        Ok(links)
+    }
+
     fn with_build_options(&self, build: Build, job: &BuildJob, recipe: &Recipe) -> Build {
         let mut build = build
-            .cache_scope(format!("gateway-{}", job.tenant.short_name()))
+            .cache_scope(cache_scope(&job.tenant))
             .network(self.settings.default_network());
         let is_multiline = |arg: &String| arg.contains('\n');
         if recipe

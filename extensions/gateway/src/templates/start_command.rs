@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 /// E2B's limit.
 const READY_TIMEOUT: Duration = Duration::from_secs(600);
+const MISSING_PROGRAM_TIMEOUT: Duration = Duration::from_secs(30);
 const READY_BACKOFF: Backoff = Backoff::new(Duration::from_millis(25), Duration::from_millis(500));
 const QUOTED_OUTPUT: ByteSize = ByteSize::kib(4);
 
@@ -61,9 +62,13 @@ impl StartCommand {
             if output.success() {
                 return Ok(());
             }
-            if tokio::time::Instant::now() >= deadline {
+            // The start command may yet install a missing program, but seldom does.
+            let lacks_program = output.stderr_text().contains("command not found");
+            let waited = READY_TIMEOUT - remaining;
+            if tokio::time::Instant::now() >= deadline || (lacks_program && waited > MISSING_PROGRAM_TIMEOUT) {
                 let message = format!(
-                    "the ready command did not succeed within 10 minutes, and last {}{}",
+                    "the ready command did not succeed within {} s, and last {}{}",
+                    waited.as_secs(),
                     as_predicate(output.outcome),
                     quote_output(&output.stderr)
                 );

@@ -2,38 +2,42 @@
 //!
 //! ```text
 //! uploads-v1/TENANT/HASH/      one upload, unpacked
-//!                   HASH.used  rewritten whenever a build asks for the upload
+//!                   HASH.size  the upload's size in bytes. The file's time is when a build last asked for the upload
 //! ```
 //!
 //! The client chooses the hash, and the server cannot check it against the tar. So no tenant gets another's upload.
 
-use std::fs;
-use std::io::{self, BufRead, BufReader, Read};
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, SystemTime};
+use std::{fs, io};
 
 use axum::body::Body;
 use futures_util::TryStreamExt;
 use sandkit_core::internal::blocking;
-use sandkit_core::{ByteSize, Error, ErrorKind, Result};
-use sandkit_support::LogFailure;
+use sandkit_core::{ByteSize, Result};
+use sandkit_support::{LogFailure, lock};
 use serde::Deserialize;
-use tar::EntryType;
+use tokio::sync::Semaphore;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
+use super::unpack::unpack;
 use crate::failure::{ApiResult, Failure};
 use crate::keys::{self, TOKEN_BYTES, Tenant};
 use crate::store::{Store, make_folder, state_error};
 
 const LINK_LIFETIME_SECONDS: i64 = 3600;
+/// Each upload holds a thread while its body arrives, and the threads are shared by all tenants.
+const MAX_CONCURRENT_PER_TENANT: usize = 4;
 const UNUSED_LIFETIME: Duration = Duration::from_secs(7 * 24 * 3600);
-const MAX_ENTRIES: usize = 1_000_000;
-const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
 
 pub(crate) struct Uploads {
     folder: PathBuf,
     /// Signs the upload links of this run.
     secret: String,
+    /// By the tenant's short name.
+    permits: Mutex<HashMap<String, Arc<Semaphore>>>,
 }
 
 /// The query of an upload link. The SDK sends no key with an upload, so the link itself is the permission.
@@ -52,11 +56,38 @@ pub(super) fn is_hash(text: &str) -> bool {
 impl Uploads {
     pub(crate) const PATH: &str = "/template-files";
 
-    pub(crate) fn new(store: &Store) -> Result<Self> {
+    /// Also removes the uploads that have gone unused. Blocks.
+    pub(crate) fn open(store: &Store) -> Result<Self> {
+        let folder = store.subfolder("uploads-v1");
+        for tenant_folder in folder.read_dir().into_iter().flatten().flatten() {
+            remove_oldest(&tenant_folder.path(), u64::MAX).log_failure("remove old uploads");
+        }
         Ok(Self {
-            folder: store.subfolder("uploads-v1"),
+            folder,
             secret: keys::random::<TOKEN_BYTES>()?,
+            permits: Mutex::default(),
         })
+    }
+
+    /// What `path` in the upload `hash` points to, if it is a symbolic link.
+    pub(super) async fn link_target(&self, tenant: &Tenant, hash: &str, path: &str) -> Option<String> {
+        let upload = self.folder.join(tenant.short_name()).join(hash);
+        let path = upload.join(path);
+        let read = move || {
+            // A link among the parents could lead to the operator's files.
+            let is_inside = path
+                .parent()?
+                .canonicalize()
+                .ok()?
+                .starts_with(upload.canonicalize().ok()?);
+            fs::read_link(path)
+                .ok()
+                .filter(|_| is_inside)?
+                .into_os_string()
+                .into_string()
+                .ok()
+        };
+        blocking(move || Ok(read())).await.ok()?
     }
 
     /// The folder of all the tenant's uploads, which is made if missing.
@@ -94,7 +125,7 @@ impl Uploads {
         keys::derive(&self.secret, &format!("{tenant}:{hash}:{expires}"))
     }
 
-    /// Unpacks the tar in `body`, of at most `max_size` after decompression.
+    /// Unpacks the tar in `body`, of at most `max_size` after decompression. The tenant keeps twice that in all.
     pub(crate) async fn receive(&self, link: SignedLink, body: Body, max_size: ByteSize) -> ApiResult<()> {
         let expected = self.signature(&link.tenant, &link.hash, link.expires);
         if !keys::constant_time_eq(link.signature.as_bytes(), &expected)
@@ -102,13 +133,21 @@ impl Uploads {
         {
             return Err(Failure::forbidden("the upload link is wrong, or has expired"));
         }
+        let new_semaphore = || Arc::new(Semaphore::new(MAX_CONCURRENT_PER_TENANT));
+        let permits = Arc::clone(
+            lock(&self.permits)
+                .entry(link.tenant.clone())
+                .or_insert_with(new_semaphore),
+        );
+        let permit = permits.acquire_owned().await;
         let folder = self.folder.join(link.tenant);
         let archive = SyncIoBridge::new(StreamReader::new(body.into_data_stream().map_err(io::Error::other)));
         let stored = blocking(move || {
+            let _permit = permit;
             let partial = make_folder(&folder).and_then(|()| tempfile::tempdir_in(&folder));
             let partial = partial.map_err(state_error(&folder))?;
             let unpacked = partial.path().join("new");
-            unpack(archive, &unpacked, max_size)?;
+            let size = unpack(archive, &unpacked, max_size)?;
             let target = folder.join(link.hash);
             // A forced upload replaces the earlier one, which goes with the temporary folder.
             fs::rename(&target, partial.path().join("old")).ok();
@@ -117,8 +156,8 @@ impl Uploads {
                 Err(_) if target.is_dir() => {}
                 renamed => renamed.map_err(state_error(&target))?,
             }
-            mark_used(&target).map_err(state_error(&target))?;
-            remove_unused(&folder).log_failure("remove old uploads");
+            fs::write(target.with_extension("size"), size.to_string()).map_err(state_error(&target))?;
+            remove_oldest(&folder, max_size.as_u64().saturating_mul(2)).log_failure("remove old uploads");
             Ok(())
         });
         Ok(stored.await?)
@@ -126,92 +165,35 @@ impl Uploads {
 }
 
 fn mark_used(upload: &Path) -> io::Result<()> {
-    fs::write(upload.with_extension("used"), "\n")
+    let size_file = fs::OpenOptions::new().write(true).open(upload.with_extension("size"))?;
+    size_file.set_modified(SystemTime::now())
 }
 
-/// Also removes the temporary folders that a crash has left.
-fn remove_unused(tenant_folder: &Path) -> io::Result<()> {
+/// Removes the uploads that have gone unused or are beyond `max_total_bytes`, and old temporary folders.
+fn remove_oldest(tenant_folder: &Path, max_total_bytes: u64) -> io::Result<()> {
+    let mut uploads = Vec::new();
     for entry in tenant_folder.read_dir()? {
         let path = entry?.path();
-        let marker = path.with_extension("used");
-        let modified = fs::metadata(&marker)
-            .or_else(|_| fs::metadata(&path))
-            .and_then(|found| found.modified());
-        if path.is_dir() && modified.is_ok_and(|time| time.elapsed().is_ok_and(|age| age > UNUSED_LIFETIME)) {
+        let size_file = path.with_extension("size");
+        if let Ok(metadata) = fs::metadata(&size_file).or_else(|_| fs::metadata(&path))
+            && path.is_dir()
+        {
+            let size = fs::read_to_string(&size_file)
+                .ok()
+                .and_then(|text| text.parse::<u64>().ok());
+            uploads.push((metadata.modified()?, size, path));
+        }
+    }
+    uploads.sort();
+    let mut total_bytes = 0;
+    for (used_at, size, path) in uploads.into_iter().rev() {
+        total_bytes += size.unwrap_or(0);
+        // A folder with no size is an upload that is still arriving.
+        let is_over_limit = size.is_some() && total_bytes > max_total_bytes;
+        if is_over_limit || used_at.elapsed().is_ok_and(|age| age > UNUSED_LIFETIME) {
+            fs::remove_file(path.with_extension("size")).ok();
             fs::remove_dir_all(&path)?;
-            fs::remove_file(marker).ok();
         }
     }
     Ok(())
-}
-
-/// Unpacks a tar, which may be gzipped. The `tar` crate writes nothing outside `folder`, and drops setuid bits.
-fn unpack(archive: impl Read, folder: &Path, max_size: ByteSize) -> Result<()> {
-    let malformed = |cause| Error::new(ErrorKind::InvalidInput, format!("cannot unpack the upload: {cause}"));
-    let too_large = |what| {
-        Error::new(
-            ErrorKind::LimitExceeded,
-            format!("the upload is over the limit of {what}"),
-        )
-    };
-    let mut archive = BufReader::new(archive);
-    let plain: Box<dyn Read> = if archive.fill_buf().map_err(malformed)?.starts_with(GZIP_MAGIC) {
-        Box::new(flate2::bufread::GzDecoder::new(archive))
-    } else {
-        Box::new(archive)
-    };
-    let mut limited = plain.take(max_size.as_u64().saturating_add(1));
-    let unpacked = unpack_entries(&mut limited, folder);
-    // Reading to the end checks gzip's checksum.
-    let unpacked = unpacked.and_then(|is_whole| io::copy(&mut limited, &mut io::sink()).map(|_| is_whole));
-    match unpacked {
-        _ if limited.limit() == 0 => Err(too_large(max_size.to_string())),
-        Ok(true) => Ok(()),
-        Ok(false) => Err(too_large(format!("{MAX_ENTRIES} files"))),
-        Err(cause) => Err(malformed(cause)),
-    }
-}
-
-/// Returns `false` if there are too many entries. No error names `folder`, which is the operator's business.
-fn unpack_entries(plain: impl Read, folder: &Path) -> io::Result<bool> {
-    fs::create_dir(folder)?;
-    for (index, entry) in tar::Archive::new(plain).entries()?.enumerate() {
-        if index == MAX_ENTRIES {
-            return Ok(false);
-        }
-        let mut entry = entry?;
-        let path = entry.path()?.into_owned();
-        let refusal = |why: &str| io::Error::other(format!("{path:?} {why}"));
-        match entry.header().entry_type() {
-            EntryType::XGlobalHeader => continue,
-            EntryType::Regular | EntryType::Directory | EntryType::Symlink | EntryType::Link => {}
-            _ => return Err(refusal("is not a file, a folder or a link")),
-        }
-        match entry.unpack_in(folder) {
-            Ok(true) => {}
-            Ok(false) => return Err(refusal("leads out of the build's context")),
-            Err(cause) => return Err(refusal(&format!("cannot be written: {}", cause.kind()))),
-        }
-        #[cfg(unix)]
-        if entry.header().entry_type().is_dir() {
-            // An ordinary user could neither fill nor remove a folder that is read-only.
-            let relative = path.strip_prefix("/").unwrap_or(&path);
-            keep_writable(&folder.join(relative))?;
-        }
-    }
-    Ok(true)
-}
-
-#[cfg(unix)]
-fn keep_writable(folder: &Path) -> io::Result<()> {
-    use std::os::unix::fs::PermissionsExt;
-
-    let metadata = fs::symlink_metadata(folder)?;
-    if !metadata.is_dir() {
-        return Ok(());
-    }
-    fs::set_permissions(
-        folder,
-        fs::Permissions::from_mode(metadata.permissions().mode() | 0o700),
-    )
 }

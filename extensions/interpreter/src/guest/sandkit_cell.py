@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
 from typing import Any
@@ -48,7 +49,9 @@ class Cell:
         """Returns whether the step has ended."""
         if message.kind != "status":
             if not self.is_answered and (self.step == "code" or message.kind == "error"):
-                self.output.add(message)
+                # A cell can publish any content, and that must not end the server with the kernel's state.
+                with contextlib.suppress(AttributeError, TypeError, ValueError):
+                    self.output.add(message)
             return False
         self.is_kernel_busy = message.content.get("execution_state") != "idle"
         if self.step == "code" and not self.is_kernel_busy:
@@ -63,9 +66,9 @@ class Cell:
             self.answer("busy")
             return
         if self.step == "code" and self.is_kernel_busy and now >= self.next_interrupt_at:
+            kernel.interrupt(is_repeat=self.was_interrupted)
             self.was_interrupted = True
             self.next_interrupt_at = now + INTERRUPT_INTERVAL_SECONDS
-            kernel.interrupt()
         if now >= self.deadline + GRACE_SECONDS:
             self.answer("still_running" if self.step == "code" else "busy")
 

@@ -7,7 +7,7 @@ import json
 import socket
 from typing import Any
 
-from sandkit_kernel import READ_BYTES, to_line
+from sandkit_kernel import receive_some, to_line
 
 GREETING = b"sandkit interpreter 1\n"
 
@@ -25,12 +25,9 @@ class Client:
 
     def receive(self) -> Any:
         """The cell, once it has arrived whole, and otherwise `None`. Never blocks."""
-        try:
-            data = self.connection.recv(READ_BYTES)
-        except BlockingIOError:
+        data = receive_some(self.connection)
+        if data is None:
             return None
-        except OSError:
-            data = b""
         if not data:
             self.close()
             return None

@@ -1,13 +1,15 @@
-"""Runs in either kind of Python kernel, and adds formats that a program can read: tables, charts' data and JSON."""
+"""How either kind of Python kernel shows things: printed text, figures, and the formats that a program can read."""
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import importlib
+import io
 import math
-import re
 import sys
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 TABLE = "application/vnd.sandkit.table+json"
@@ -49,18 +51,25 @@ def table_of(value: Any) -> Any:
     table = {
         "columns": [str(name) for name in value.columns],
         "index": list(head.index),
-        "rows": list(head.itertuples(index=False, name=None)),
+        "rows": [row[1:] for row in head.itertuples(name=None)],
         "total_rows": len(value),
     }
     # The budget leaves room for cells that hold lists.
     return to_json(table, iter(range(4 * MAX_VALUES)), is_strict=False)
 
 
-def chart_of(value: Any) -> Any:
+def is_figure(value: object) -> bool:
     figures = sys.modules.get("matplotlib.figure")
-    if figures is None or not isinstance(value, figures.Figure):
+    return figures is not None and isinstance(value, figures.Figure)
+
+
+def chart_of(value: Any) -> Any:
+    if not is_figure(value):
         return None
-    chart = importlib.import_module("e2b_charts").chart_figure_to_dict(value)
+    with warnings.catch_warnings():
+        # These would be about e2b-charts, and not about the cell.
+        warnings.simplefilter("ignore")
+        chart = importlib.import_module("e2b_charts").chart_figure_to_dict(value)
     return to_json(chart, iter(range(MAX_VALUES)), is_strict=False)
 
 
@@ -68,28 +77,33 @@ def json_of(value: Any) -> Any:
     return to_json(value, iter(range(MAX_VALUES)), is_strict=True) if isinstance(value, (list, dict)) else None
 
 
-def structured_formats(value: Any) -> dict[str, Any]:
+def extra_formats(value: Any, *, has_png: bool = False) -> dict[str, Any]:
     formats = {}
     for mime_type, convert in [(TABLE, table_of), (CHART, chart_of), (JSON, json_of)]:
         # Each format is an extra, which a missing package or an odd value only leaves out.
         with contextlib.suppress(Exception):
             if (converted := convert(value)) is not None:
                 formats[mime_type] = converted
+    if is_figure(value) and not has_png:
+        png = io.BytesIO()
+        value.savefig(png, format="png", bbox_inches="tight")
+        formats["image/png"] = base64.b64encode(png.getvalue()).decode()
     return formats
 
 
-def install_in_ipython() -> None:
-    shell = sys.modules["IPython"].get_ipython()
-    own_format = shell.display_formatter.format
+def write_output_to_pipes() -> None:
+    """Sends `print` straight to the server's pipes, where it stays in order with what child processes write."""
+    for stream in (sys.__stdout__, sys.__stderr__):
+        assert isinstance(stream, io.TextIOWrapper)
+        stream.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True, write_through=False)
+    sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
 
-    def format_with_extras(value: Any, *args: Any, **kwargs: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-        formats, metadata = own_format(value, *args, **kwargs)
-        # An object that has displayed itself has no formats.
-        return {**structured_formats(value), **formats} if formats else formats, metadata
 
-    def print_page(_shell: object, data: Any, *_: object, **__: object) -> None:
-        print(re.sub(r"\x1b\[[0-9;]*m", "", data["text/plain"] if isinstance(data, dict) else data))
-
-    shell.display_formatter.format = format_with_extras
-    # Without this, the answer to `name?` is meant for a pager, and is not published.
-    shell.set_hook("show_in_pager", print_page, 10)
+def show_open_figures(display: Callable[[Any], object]) -> None:
+    pyplot = sys.modules.get("matplotlib.pyplot")
+    if pyplot is None:
+        return
+    for number in pyplot.get_fignums():
+        figure = pyplot.figure(number)
+        pyplot.close(figure)
+        display(figure)

@@ -15,7 +15,7 @@ import sys
 import time
 from typing import Any
 
-from sandkit_kernel import Kernel, LaunchError, Message, to_line
+from sandkit_kernel import IDLE, Kernel, Message, to_line
 from sandkit_zmtp import Socket
 
 DELIMITER = b"<IDS|MSG>"
@@ -55,15 +55,9 @@ class JupyterKernel(Kernel):
         with open(connection_file, "w") as file:
             json.dump({**settings, **ports}, file)
         own_env = {name: string.Template(value).safe_substitute(env) for name, value in spec.get("env", {}).items()}
-        self.process = subprocess.Popen(
-            command_line(spec, connection_file),
-            cwd=cwd,
-            # ipykernel exits when the process of that number has ended.
-            env={**env, **own_env, "JPY_PARENT_PID": str(os.getpid())},
-            stdin=subprocess.DEVNULL,
-            stdout=sys.stderr,
-            start_new_session=True,
-        )
+        # ipykernel exits when the process of that number has ended.
+        env = {**env, **own_env, "JPY_PARENT_PID": str(os.getpid())}
+        super().__init__(command_line(spec, connection_file), cwd, env, subprocess.DEVNULL)
         self.shell = self.connect(ports["shell_port"], b"DEALER")
         self.iopub = self.connect(ports["iopub_port"], b"SUB")
         self.control = self.connect(ports["control_port"], b"DEALER")
@@ -71,8 +65,7 @@ class JupyterKernel(Kernel):
 
     def require_alive(self) -> None:
         if self.process.poll() is not None:
-            message = f"the {self.language} kernel ended as it started, with status {self.process.returncode}"
-            raise LaunchError("not_ready", message, "mend the kernel in the image, or give the sandbox more memory")
+            raise self.early_end_error()
 
     def connect(self, port: int, socket_type: bytes) -> Socket:
         while True:
@@ -122,8 +115,8 @@ class JupyterKernel(Kernel):
             )
         return messages
 
-    def descriptors(self) -> list[int]:
-        return [self.iopub.connection.fileno()] if self.iopub.is_open else []
+    def channel(self) -> socket.socket | None:
+        return self.iopub.connection if self.iopub.is_open else None
 
     def execute(self, code: str, *, is_silent: bool) -> None:
         # IOPub carries all that a cell yields. The replies are read only so that they do not pile up.
@@ -139,12 +132,22 @@ class JupyterKernel(Kernel):
         }
         self.request_id = self.send(self.shell, "execute_request", content)
 
-    def receive(self) -> list[Message]:
+    def read_channel(self) -> list[Message]:
         arrived = self.read(self.iopub)
         return [Message(one["kind"], one["content"]) for one in arrived if one["parent"] == self.request_id]
 
-    def interrupt(self) -> None:
+    def prepare(self, code: str) -> None:
+        """Runs silent code, and waits for its end."""
+        self.execute(code, is_silent=True)
+        while IDLE not in self.read_channel():
+            self.require_alive()
+            select.select([self.iopub.connection], [], [], PROBE_SECONDS)
+
+    def interrupt(self, *, is_repeat: bool) -> None:
         if self.is_interrupted_by_message:
             self.send(self.control, "interrupt_request", {})
-        else:
-            super().interrupt()
+            return
+        super().interrupt(is_repeat=is_repeat)
+        if self.language == "python":
+            # In a cell that awaits, ipykernel acts on the signal only once something wakes its event loop.
+            self.send(self.shell, "kernel_info_request", {})

@@ -7,7 +7,6 @@ import fcntl
 import json
 import os
 import resource
-import select
 import signal
 import stat
 import sys
@@ -15,8 +14,9 @@ import time
 from typing import Any
 
 import sandkit_kernelspec
+from sandkit_bash import BashKernel
 from sandkit_jupyter import JupyterKernel
-from sandkit_kernel import Kernel, LaunchError, Message, to_line
+from sandkit_kernel import Kernel, LaunchError, to_line
 from sandkit_plain import PlainKernel
 from sandkit_server import Server
 
@@ -24,16 +24,14 @@ VERSION = 1
 # Bytes of the lock file. The first is locked during a launch, and the second for as long as the server lives.
 LAUNCH_BYTE = 0
 SERVER_BYTE = 1
-IDLE = Message("status", {"execution_state": "idle"})
 
 
 def make_private_folder(path: str) -> None:
     with contextlib.suppress(FileExistsError):
         os.mkdir(path, 0o700)
     found = os.lstat(path)
-    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid():
-        raise LaunchError("permission_denied", f"{path} is not a folder of this user", "remove it")
-    os.chmod(path, 0o700)
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid() or found.st_mode & 0o077:
+        raise LaunchError("permission_denied", f"{path} is not a private folder of this user", "remove it")
 
 
 def read_descriptor(path: str) -> Any:
@@ -44,7 +42,7 @@ def read_descriptor(path: str) -> Any:
         return None
 
 
-def start_kernel(request: dict[str, Any], options: dict[str, Any], connection_file: str) -> Kernel:
+def start_kernel(request: dict[str, Any], options: dict[str, Any], stem: str) -> Kernel:
     wanted, cwd, env = options["kernel"], options["cwd"], {**os.environ, **options["env"]}
     if not (os.path.isdir(cwd) and os.access(cwd, os.X_OK)):
         raise LaunchError("invalid_input", f"the context's folder {cwd} cannot be entered", "make the folder first")
@@ -58,17 +56,18 @@ def start_kernel(request: dict[str, Any], options: dict[str, Any], connection_fi
         raise LaunchError("unsupported", message, f"install one, or use one of: {languages}")
     if "damage" in spec:
         raise LaunchError("not_ready", f"cannot read {spec['damage']}", "install the kernel again")
-    kernel = JupyterKernel(spec, connection_file, cwd, env)
-    if kernel.language == "python":
-        install_formats(kernel, dict(request["plain_modules"])["sandkit_formats"])
+    if spec["language"] == "bash":
+        return BashKernel(spec, stem, cwd, env)
+    if spec["language"] != "python":
+        return JupyterKernel(spec, f"{stem}.connection", cwd, env)
+    if not os.path.isdir(os.path.expanduser("~/.ipython")):
+        # The home is often the work folder, in which IPython's new files would count as the user's changes.
+        env = {"IPYTHONDIR": f"{request['folder']}/ipython", **env}
+    # The kernel enters `cwd` only after its imports, which a file there could shadow.
+    kernel = JupyterKernel(spec, f"{stem}.connection", "/", env)
+    setup = {"modules": request["ipython_modules"], "cwd": cwd}
+    kernel.prepare(f"exec({request['bootstrap']!r}, {{'request': {setup!r}}})")
     return kernel
-
-
-def install_formats(kernel: Kernel, source: str) -> None:
-    source += "\ninstall_in_ipython()"
-    kernel.execute(f"exec(compile({source!r}, '<sandkit_formats>', 'exec'), {{}})", is_silent=True)
-    while IDLE not in kernel.receive() and kernel.process.poll() is None:
-        select.select(kernel.descriptors(), [], [], 0.1)
 
 
 def launch(request: dict[str, Any]) -> tuple[dict[str, Any], Server | None]:
@@ -88,7 +87,9 @@ def launch(request: dict[str, Any]) -> tuple[dict[str, Any], Server | None]:
             return earlier, None
         message = f"the context {request['id']} runs, but its description has been deleted"
         raise LaunchError("in_use", message, "create another context") from None
-    kernel = start_kernel(request, options, f"{stem}.connection")
+    kernel = start_kernel(request, options, stem)
+    # What a kernel prints as it starts belongs to no cell.
+    kernel.read_pipes()
     server = Server(kernel, has_lost_state=bool(earlier) and not request["is_restart"])
     descriptor = {
         "created_at": time.time(),

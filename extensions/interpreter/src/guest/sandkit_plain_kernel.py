@@ -7,7 +7,6 @@ import base64
 import builtins
 import contextlib
 import inspect
-import io
 import json
 import linecache
 import os
@@ -20,7 +19,7 @@ import traceback
 import types
 from typing import Any
 
-from sandkit_formats import structured_formats
+from sandkit_formats import extra_formats, show_open_figures, write_output_to_pipes
 
 # The methods by which an object shows itself in Jupyter.
 REPR_METHODS = {
@@ -59,23 +58,14 @@ class Channel:
             signal.pthread_sigmask(signal.SIG_SETMASK, old_mask)
 
 
-def is_figure(value: object) -> bool:
-    figures = sys.modules.get("matplotlib.figure")
-    return figures is not None and isinstance(value, figures.Figure)
-
-
 def formats_of(value: Any) -> dict[str, Any]:
-    formats = {"text/plain": repr(value), **structured_formats(value)}
+    formats = {"text/plain": repr(value), **extra_formats(value)}
     for method, mime_type in REPR_METHODS.items():
         # A format that fails must not cost the others.
         with contextlib.suppress(Exception):
             shown = getattr(type(value), method)(value)
             if isinstance(shown, (str, bytes)):
                 formats[mime_type] = shown
-    if is_figure(value):
-        png = io.BytesIO()
-        value.savefig(png, format="png", bbox_inches="tight")
-        formats["image/png"] = png.getvalue()
     return {name: base64.b64encode(one).decode() if isinstance(one, bytes) else one for name, one in formats.items()}
 
 
@@ -89,7 +79,7 @@ class MatplotlibHook:
         if name == "matplotlib.pyplot":
             backend = sys.modules[MATPLOTLIB_BACKEND] = types.ModuleType(MATPLOTLIB_BACKEND)
             canvas = __import__("matplotlib.backends.backend_agg").backends.backend_agg.FigureCanvasAgg
-            vars(backend).update(FigureCanvas=canvas, show=lambda *_, **__: self.kernel.show_figures())
+            vars(backend).update(FigureCanvas=canvas, show=lambda *_, **__: show_open_figures(self.kernel.display))
             sys.modules["matplotlib"].rcParams["backend"] = f"module://{MATPLOTLIB_BACKEND}"
 
 
@@ -114,15 +104,9 @@ class PlainPython:
 
     def display(self, *values: Any, raw: bool = False) -> None:
         for value in values:
+            if raw and not isinstance(value, dict):
+                raise TypeError("a raw display is a dict of formats by MIME type")
             self.channel.publish("display_data", data=value if raw else formats_of(value))
-
-    def show_figures(self) -> None:
-        pyplot = sys.modules.get("matplotlib.pyplot")
-        for number in pyplot.get_fignums() if pyplot else []:
-            assert pyplot is not None
-            figure = pyplot.figure(number)
-            pyplot.close(figure)
-            self.display(figure)
 
     def serve(self) -> None:
         for line in self.channel.socket.makefile("rb"):
@@ -153,21 +137,25 @@ class PlainPython:
         self.channel.publish("execute_input", execution_count=self.count)
         try:
             value = self.evaluate_cell(textwrap.dedent(code) if code.lstrip("\r\n")[:1] in " \t" else code)
-            if value is not None and not code.rstrip().endswith(";"):
+            if value is not None:
                 self.variables["_"] = value
                 self.channel.publish("execute_result", data=formats_of(value))
         finally:
-            self.show_figures()
+            show_open_figures(self.display)
 
     def evaluate_cell(self, code: str) -> Any:
-        """Returns the value of the last statement, if that is an expression."""
+        """Returns the value of the last statement, if that is an expression with no `;` after it."""
         name = f"<cell {self.count}>"
         linecache.cache[name] = (len(code), None, code.splitlines(keepends=True), name)
         flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
         tree: Any = compile(code, name, "exec", flags | ast.PyCF_ONLY_AST, dont_inherit=True)
         last = tree.body.pop().value if tree.body and isinstance(tree.body[-1], ast.Expr) else None
         self.evaluate(compile(tree, name, "exec", flags, dont_inherit=True))
-        return last and self.evaluate(compile(ast.Expression(last), name, "eval", flags, dont_inherit=True))
+        if last is None:
+            return None
+        value = self.evaluate(compile(ast.Expression(last), name, "eval", flags, dont_inherit=True))
+        rest_of_line = code.encode().splitlines()[last.end_lineno - 1][last.end_col_offset :]
+        return None if rest_of_line.lstrip(b") \t").startswith(b";") else value
 
     def evaluate(self, compiled: types.CodeType) -> Any:
         value = eval(compiled, self.variables)
@@ -190,8 +178,6 @@ class PlainPython:
 
 
 def main(request: dict[str, Any]) -> None:
-    for stream in (sys.stdout, sys.stderr):
-        assert isinstance(stream, io.TextIOWrapper)
-        stream.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True, write_through=False)
+    write_output_to_pipes()
     os.chdir(request["cwd"])
     PlainPython().serve()

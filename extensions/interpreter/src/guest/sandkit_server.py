@@ -92,10 +92,12 @@ class Server:
     def send_last_words(self) -> None:
         """Delivers what the running cell printed before its kernel died."""
         self.listener.close()
-        self.kernel.signal(signal.SIGKILL)
+        self.kernel.kill()
         self.read_kernel()
         if self.running:
             self.running.answer(None)
+        for cell in self.waiting:
+            cell.answer("busy")
         deadline = time.monotonic() + LAST_WORDS_SECONDS
         while (unsent := [client for client in self.clients if client.unsent]) and time.monotonic() < deadline:
             for client in unsent:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import socket
 import struct
 
-from sandkit_kernel import READ_BYTES
+from sandkit_kernel import receive_some
 
 GREETING = (b"\xff" + bytes(8) + b"\x7f\x03\x00NULL").ljust(64, b"\0")
 MORE_FLAG = 1
@@ -61,12 +61,9 @@ class Socket:
 
     def receive(self) -> list[list[bytes]]:
         """The frames of each message that has arrived whole. Never blocks."""
-        try:
-            data = self.connection.recv(READ_BYTES, socket.MSG_DONTWAIT)
-        except BlockingIOError:
+        data = receive_some(self.connection)
+        if data is None:
             return []
-        except OSError:
-            data = b""
         self.is_open = bool(data)
         self.unparsed += data
         messages = []
