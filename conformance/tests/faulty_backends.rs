@@ -314,6 +314,7 @@ async fn each_fault_fails_its_check_and_the_bare_wrapper_does_not() {
         (Fault::HasOneGroup, "groups::members_reach_each_other"),
         (Fault::SkipsTeardown, "groups::a_name_belongs_to_one_member"),
         (Fault::IgnoresTheImage, "images::a_missing_or_broken_one_is_refused"),
+        (Fault::DialsAnotherPort, "interpreter::state_outlasts"),
         (Fault::LeaksHostVariables, "isolation::no_host_variable_is_visible"),
         (Fault::SkipsTeardown, "lifetime::teardown_is_final"),
         (Fault::IgnoresLimits, "limits::"),

@@ -115,7 +115,7 @@ fn the_server_answers_and_reports_progress_before_its_sandbox_has_started() {
     let mut session = Session::open(&machine, "--backend virtual --workspace w");
     has(session.greeting["instructions"].as_str().unwrap(), "no network");
     session.send("tools/list", json!({}));
-    assert_eq!(session.next()["result"]["tools"].as_array().unwrap().len(), 13);
+    assert_eq!(session.next()["result"]["tools"].as_array().unwrap().len(), 14);
     let arguments = json!({ "command": "sleep 3; cat file" });
     session.send(
         "tools/call",

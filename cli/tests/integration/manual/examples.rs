@@ -289,7 +289,7 @@ async fn tools() -> Result<()> {
     let output = tools.call("run", serde_json::json!({ "command": "ls" })).await;
     assert!(!output.is_error, "{}", output.text);
 
-    assert!(system_prompt.contains("/workspace") && offered.len() == 13);
+    assert!(system_prompt.contains("/workspace") && offered.len() == 14);
     Ok(())
 }
 
