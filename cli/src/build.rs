@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Mutex;
 
 use sandkit::build::{Build, BuildEvent};
-use sandkit::internal::{escaped, is_image_reference, read_capped};
+use sandkit::internal::{PrintableLines, is_image_reference, read_capped};
 use sandkit::{Backend, ByteSize, Capability, Error, ErrorKind, Result, Secret, Spec};
 use sandkit_support::lock;
 use serde_json::json;
@@ -17,8 +17,6 @@ use crate::{print, values};
 
 /// BuildKit's limit.
 const MAX_SECRET_SIZE: ByteSize = ByteSize::kib(500);
-/// A longer line of a step's output is shown in pieces.
-const MAX_LINE_BYTES: usize = 4096;
 
 pub(crate) async fn build(choice: &BackendChoice, args: BuildArgs) -> Result<u8> {
     let mut build = Build::new(args.folder);
@@ -135,7 +133,7 @@ pub(crate) async fn with_built_image(backend: &Backend, spec: Spec) -> Result<Sp
 /// Shows a build's steps and their output on stderr.
 #[derive(Default)]
 pub(crate) struct BuildPrinter {
-    unfinished_line: Mutex<Vec<u8>>,
+    lines: Mutex<PrintableLines>,
 }
 
 impl BuildPrinter {
@@ -146,16 +144,9 @@ impl BuildPrinter {
     }
 
     fn print(&self, prefix: &str, event: BuildEvent<'_>) {
-        let mut unfinished = lock(&self.unfinished_line);
+        let mut lines = lock(&self.lines);
         match event {
-            BuildEvent::Output(data) => {
-                for &byte in data {
-                    if matches!(byte, b'\n' | b'\r') || unfinished.len() == MAX_LINE_BYTES {
-                        print_output_line(&mut unfinished);
-                    }
-                    unfinished.extend((!matches!(byte, b'\n' | b'\r')).then_some(byte));
-                }
-            }
+            BuildEvent::Output(data) => print_output(lines.push(data)),
             BuildEvent::Step {
                 number,
                 total,
@@ -163,7 +154,7 @@ impl BuildPrinter {
                 is_cached,
                 ..
             } => {
-                print_output_line(&mut unfinished);
+                print_output(lines.finish_line());
                 print::note(format_args!(
                     "{prefix}[{number}/{total}] {text}{}",
                     if is_cached { " (cached)" } else { "" }
@@ -177,15 +168,12 @@ impl BuildPrinter {
 
 impl Drop for BuildPrinter {
     fn drop(&mut self) {
-        print_output_line(&mut lock(&self.unfinished_line));
+        print_output(lock(&self.lines).finish_line());
     }
 }
 
-/// A step may come from a stranger, so its output cannot control the terminal.
-fn print_output_line(line: &mut Vec<u8>) {
-    if !line.is_empty() {
-        let text = escaped(&String::from_utf8_lossy(line).replace('\t', "    "));
-        write_now(std::io::stderr(), format!("  {text}\n").as_bytes()).ok();
-        line.clear();
+fn print_output(lines: impl IntoIterator<Item = String>) {
+    for line in lines {
+        write_now(std::io::stderr(), format!("  {line}\n").as_bytes()).ok();
     }
 }

@@ -1,6 +1,8 @@
 //! Ids, tokens and API keys: making them, and comparing them in constant time.
 
+use axum::http::HeaderMap;
 use sandkit_core::Result;
+use sandkit_e2b_protocol::header;
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
@@ -39,6 +41,12 @@ pub(crate) fn derive(secret: &str, purpose: &str) -> String {
 /// Compares digests, so that timing does not reveal even the secret's length.
 pub(crate) fn constant_time_eq(offered: &[u8], secret: &str) -> bool {
     Sha256::digest(offered)[..].ct_eq(&Sha256::digest(secret)[..]).into()
+}
+
+/// Whether `headers` carry `token` as the traffic token.
+pub(crate) fn has_traffic_token(headers: &HeaderMap, token: &str) -> bool {
+    let offered = headers.get(header::TRAFFIC_TOKEN);
+    offered.is_some_and(|offered| constant_time_eq(offered.as_bytes(), token))
 }
 
 /// The holder of an API key, known by the key's SHA-256 so that no stored descriptor contains a key.

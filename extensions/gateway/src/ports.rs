@@ -22,15 +22,15 @@ pub(crate) async fn forward(
     let gateway_sandbox = manager.find(id).ok_or_else(Failure::not_running)?;
     let token = gateway_sandbox.with_descriptor(|descriptor| descriptor.traffic_token.clone());
     let masked_host = gateway_sandbox.with_descriptor(|descriptor| descriptor.masked_host.clone());
-    // The header is removed so that the workload never sees the token.
-    let offered = request.headers_mut().remove(header::TRAFFIC_TOKEN);
-    if token.is_some_and(|token| !offered.is_some_and(|offered| keys::constant_time_eq(offered.as_bytes(), &token))) {
+    if token.is_some_and(|token| !keys::has_traffic_token(request.headers(), &token)) {
         let message = format!(
             "this sandbox's ports need its token in the header {}",
             header::TRAFFIC_TOKEN
         );
         return Err(Failure::forbidden(message));
     }
+    // The header is removed so that the workload never sees the token.
+    request.headers_mut().remove(header::TRAFFIC_TOKEN);
     if let Some(host) = masked_host
         .and_then(|masked_host| HeaderValue::try_from(masked_host.replace("${PORT}", &port.to_string())).ok())
     {

@@ -71,7 +71,7 @@ pub(crate) enum Attempt {
 }
 
 impl Connection {
-    /// Connects to the server that `descriptor` names, and sends it `request`, which may be empty.
+    /// Connects to the server that `descriptor` names, and sends it `request`.
     pub(crate) async fn open(sandbox: &Sandbox, descriptor: &Descriptor, request: &str) -> Result<Attempt> {
         let mut stream = match sandbox.dial(descriptor.port).await {
             Err(error) if error.kind() == ErrorKind::PortClosed => return Ok(Attempt::PortClosed),

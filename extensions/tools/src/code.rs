@@ -7,7 +7,7 @@ use sandkit_interpreter::{Cell, CellOutcome, CellResult, Execution, Interpreter}
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use crate::commands::{DEFAULT_TIMEOUT_SECONDS, MAX_TIMEOUT_SECONDS, check_range};
+use crate::commands::{MAX_TIMEOUT_SECONDS, timeout_seconds};
 use crate::definition::{Effect, Reply, Requirement, Tool};
 use crate::image::{MAX_IMAGE_SIZE, ToolImage, media_type_of};
 use crate::{Tools, text};
@@ -39,8 +39,7 @@ impl Tool for RunCode {
     type Output = Reply;
 
     async fn run(self, tools: &Tools) -> Result<Reply> {
-        let timeout = check_range("timeout_seconds", self.timeout_seconds, 1..=MAX_TIMEOUT_SECONDS)?
-            .unwrap_or(DEFAULT_TIMEOUT_SECONDS);
+        let timeout = timeout_seconds(self.timeout_seconds)?;
         let language = self.language.as_deref().filter(|name| !name.is_empty());
         let context = tools
             .shared

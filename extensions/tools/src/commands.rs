@@ -11,7 +11,7 @@ use serde::Deserialize;
 use crate::definition::{Effect, Tool};
 use crate::{Tools, text};
 
-pub(crate) const DEFAULT_TIMEOUT_SECONDS: u64 = 120;
+const DEFAULT_TIMEOUT_SECONDS: u64 = 120;
 pub(crate) const MAX_TIMEOUT_SECONDS: u64 = 3600;
 const BASH_PATHS: [&str; 3] = ["/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash"];
 
@@ -35,8 +35,7 @@ impl Tool for Run {
     type Output = String;
 
     async fn run(self, tools: &Tools) -> Result<String> {
-        let timeout = check_range("timeout_seconds", self.timeout_seconds, 1..=MAX_TIMEOUT_SECONDS)?
-            .unwrap_or(DEFAULT_TIMEOUT_SECONDS);
+        let timeout = timeout_seconds(self.timeout_seconds)?;
         let call = format!("run: {}", self.command);
         let command = shell_command(tools, self.command, self.cwd)?.timeout(Duration::from_secs(timeout));
         // Stdout and stderr each get half.
@@ -72,6 +71,11 @@ pub(crate) async fn choose_shell(sandbox: &Sandbox, configured: Shell) -> Result
         }
     }
     Ok(configured)
+}
+
+/// The timeout that a call asks for, or the default.
+pub(crate) fn timeout_seconds(requested: Option<u64>) -> Result<u64> {
+    Ok(check_range("timeout_seconds", requested, 1..=MAX_TIMEOUT_SECONDS)?.unwrap_or(DEFAULT_TIMEOUT_SECONDS))
 }
 
 /// Refuses a number that the schema rules out.

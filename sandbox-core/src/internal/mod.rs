@@ -7,6 +7,7 @@ mod host_files;
 mod output_tail;
 mod paging;
 mod platform;
+mod printable_lines;
 pub mod settings;
 mod tasks;
 
@@ -17,6 +18,7 @@ pub use host_files::{find_in_any_case, host_path, read_capped, read_lines, read_
 pub use output_tail::{append_to_tail, as_predicate, quote_output};
 pub use paging::{Page, pages};
 pub use platform::{own_architecture, require_own_platform};
+pub use printable_lines::PrintableLines;
 pub use tasks::{blocking, run_to_completion};
 
 pub use crate::backend::home_of;

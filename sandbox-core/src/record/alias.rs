@@ -16,8 +16,8 @@ const FOLDER: &str = "aliases-v1";
 const MAX_ALIAS_LENGTH: usize = 128;
 
 impl Records {
-    /// Lets [`find`](Self::find) and `sandkit log` reach the record of `id` by the name `alias`, for as long as the
-    /// record is kept. One alias may stand for several sandboxes in turn.
+    /// Lets [`find`](Self::find) reach the record of `id` by the name `alias`, for as long as the record is kept. One
+    /// alias may stand for several sandboxes in turn. `sandkit log` takes an alias that is all hexadecimal digits.
     ///
     /// # Errors
     ///

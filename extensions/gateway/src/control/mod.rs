@@ -8,7 +8,7 @@ mod templates;
 
 use std::sync::Arc;
 
-use axum::extract::{FromRequestParts, Path, Request, State};
+use axum::extract::{FromRequestParts, Request, State};
 use axum::http::header::AUTHORIZATION;
 use axum::http::request::Parts;
 use axum::middleware::{self, Next};
@@ -18,7 +18,7 @@ use axum::{Extension, Router};
 pub(crate) use metrics::Samples;
 use sandkit_e2b_protocol::header;
 
-use crate::extract::malformed;
+use crate::extract::{PathParams, malformed};
 use crate::failure::{ApiResult, Failure};
 use crate::keys::Tenant;
 use crate::manager::{GatewaySandbox, SandboxManager};
@@ -78,9 +78,7 @@ impl FromRequestParts<Arc<SandboxManager>> for PathSandbox {
     type Rejection = Failure;
 
     async fn from_request_parts(parts: &mut Parts, manager: &Arc<SandboxManager>) -> ApiResult<Self> {
-        let Path(id) = Path::<String>::from_request_parts(parts, manager)
-            .await
-            .map_err(malformed)?;
+        let PathParams(id) = PathParams::<String>::from_request_parts(parts, manager).await?;
         let Extension(tenant) = Caller::from_request_parts(parts, manager).await.map_err(malformed)?;
         manager.find_for_tenant(&tenant, &id).map(Self)
     }

@@ -151,7 +151,7 @@ fn encode(mime_type: &str, content: &Bytes) -> Option<Box<RawValue>> {
     }
     let text = String::from_utf8_lossy(content);
     if mime_type.ends_with("json") {
-        // Outside a string, where alone it can stand, a line break is mere space.
+        // A message must fit on one line. Valid JSON has line breaks only between tokens, where a space does as well.
         return RawValue::from_string(text.replace(['\n', '\r'], " ")).ok();
     }
     to_raw_value(if mime_type == "text/plain" {

@@ -15,13 +15,12 @@ use axum::routing::{delete, get, post};
 use axum::{Extension, Json, Router};
 use sandkit_core::{ByteSize, Capability};
 use sandkit_e2b_protocol::control::UnknownFields;
-use sandkit_e2b_protocol::header;
 use sandkit_interpreter::{Cell, Context, ContextOptions, Interpreter};
 use serde::{Deserialize, Serialize};
 
 use crate::extract::{JsonBody, PathParams};
 use crate::failure::{ApiResult, Failure, refuse_unknown_options};
-use crate::manager::{BackendSandbox, SandboxManager};
+use crate::manager::{BackendSandbox, GatewaySandbox, SandboxManager};
 use crate::{envd, keys};
 
 const OUTPUT_CAP: ByteSize = ByteSize::mib(64);
@@ -68,21 +67,28 @@ pub(crate) async fn start_kernel(backend_sandbox: &Arc<BackendSandbox>) -> ApiRe
     Ok(())
 }
 
-async fn require_access_token(State(manager): ManagerState, mut request: Request, next: Next) -> ApiResult<Response> {
+async fn require_access_token(State(manager): ManagerState, request: Request, next: Next) -> ApiResult<Response> {
     let gateway_sandbox = envd::authenticate(&manager, request.headers())?;
-    let interpreter = of(&gateway_sandbox.running_or_resumed(&manager).await?).await?;
-    request.extensions_mut().insert(interpreter);
-    Ok(next.run(request).await)
+    run_with_interpreter(&manager, &gateway_sandbox, request, next).await
 }
 
-async fn require_either_token(State(manager): ManagerState, mut request: Request, next: Next) -> ApiResult<Response> {
+async fn require_either_token(State(manager): ManagerState, request: Request, next: Next) -> ApiResult<Response> {
     let gateway_sandbox = envd::target_sandbox(&manager, request.headers())?;
     let token = gateway_sandbox.with_descriptor(|descriptor| descriptor.issued_traffic_token());
-    let offered = request.headers().get(header::TRAFFIC_TOKEN);
-    if !token.is_some_and(|token| offered.is_some_and(|offered| keys::constant_time_eq(offered.as_bytes(), &token))) {
+    if !token.is_some_and(|token| keys::has_traffic_token(request.headers(), &token)) {
         return require_access_token(State(manager), request, next).await;
     }
-    let interpreter = of(&gateway_sandbox.running_or_resumed(&manager).await?).await?;
+    run_with_interpreter(&manager, &gateway_sandbox, request, next).await
+}
+
+/// Passes an authenticated request on to its route, with the sandbox's interpreter.
+async fn run_with_interpreter(
+    manager: &Arc<SandboxManager>,
+    gateway_sandbox: &Arc<GatewaySandbox>,
+    mut request: Request,
+    next: Next,
+) -> ApiResult<Response> {
+    let interpreter = of(&gateway_sandbox.running_or_resumed(manager).await?).await?;
     request.extensions_mut().insert(interpreter);
     Ok(next.run(request).await)
 }

@@ -9,11 +9,9 @@ use sandkit_support::LogFailure;
 use super::sandbox::LIFETIME_MARGIN;
 use super::{BackendSandbox, SandboxManager};
 use crate::envd::CommandDescriptor;
-use crate::templates::{StartCommand, Template, TemplateTraits};
+use crate::templates::{DEFAULT_USER, StartCommand, Template, TemplateTraits};
 use crate::{Gateway, interpreter};
 
-/// The user as whom commands run in E2B's templates.
-const DEFAULT_USER: &str = "user";
 /// The label that holds the id that clients know, for `sandkit ls`.
 const ID_LABEL: &str = "sandkit-gateway";
 
@@ -84,10 +82,8 @@ impl SandboxManager {
     /// Tries each of the operator's templates, so that a bad one fails the gateway's start and no client waits for a
     /// download.
     pub(super) async fn check_templates(&self) -> Result<()> {
-        for name in self.settings.template_names() {
-            if let Some(template) = self.settings.find_template(name) {
-                self.try_template(&template).await?;
-            }
+        for template in self.settings.operator_templates() {
+            self.try_template(&template).await?;
         }
         Ok(())
     }

@@ -70,10 +70,8 @@ async fn shut_down(entries: Vec<Arc<TemplatePool>>) {
 impl SandboxManager {
     /// Starts the pools of the operator's templates. A built template's pool starts with its first sandbox.
     pub(super) async fn start_pools(&self) -> Result<()> {
-        for name in self.settings.template_names() {
-            if let Some(template) = self.settings.find_template(name)
-                && let Err(error) = self.pool_of(&template).await
-            {
+        for template in self.settings.operator_templates() {
+            if let Err(error) = self.pool_of(&template).await {
                 self.pools.shut_down().await;
                 return Err(error);
             }

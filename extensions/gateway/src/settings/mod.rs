@@ -107,7 +107,8 @@ impl Gateway {
     }
 
     /// Gives sandboxes the public internet unless their client asks for less, as E2B does. Without
-    /// this setting they have no network. No client can reach a private address, the host's included.
+    /// this setting or [`allow`](Self::allow) they have no network.
+    /// The internet includes no private address, and none of the host's.
     #[must_use]
     pub fn internet(mut self) -> Self {
         self.has_internet = true;
@@ -196,10 +197,7 @@ impl Gateway {
 
     /// What is left of `network`, which an earlier gateway granted, under these settings.
     pub(crate) fn still_granted(&self, network: &Network) -> Network {
-        let is_granted = |rule: &&String| {
-            let is_public = || Policy::new(&Network::allow([*rule])).is_ok_and(|one| !one.allows_private_addresses());
-            self.allowed_hosts.contains(rule) || (self.has_internet && is_public())
-        };
+        let is_granted = |rule: &&String| self.allowed_hosts.contains(rule) || (self.has_internet && is_public(rule));
         match network {
             Network::Allow(rules) if rules.iter().any(|rule| is_granted(&rule)) => {
                 Network::allow(rules.iter().filter(is_granted))
@@ -212,6 +210,11 @@ impl Gateway {
     pub(crate) fn supports(&self, capability: Capability) -> bool {
         self.backend.capabilities().supports(capability)
     }
+}
+
+/// Whether `rule` is a valid rule of an allowlist that opens no private address.
+pub(crate) fn is_public(rule: &str) -> bool {
+    Policy::new(&Network::allow([rule])).is_ok_and(|policy| !policy.allows_private_addresses())
 }
 
 /// Hides the API keys.

@@ -1,13 +1,12 @@
 //! Finds what a client's build starts from, and keeps the build from images and registries that are not the client's.
 
-use sandkit_core::Network;
 use sandkit_core::internal::{blocking, checked_image_reference, with_default_tag};
 use sandkit_e2b_protocol::templates::Recipe;
-use sandkit_egress::Policy;
 
 use super::{BuildJob, DEFAULT_TEMPLATE, INTERPRETER_TEMPLATE, Template, TemplateTraits};
 use crate::failure::{ApiResult, Failure};
 use crate::manager::SandboxManager;
+use crate::settings::is_public;
 
 /// Repositories in which sandkit keeps other tenants' templates, steps and snapshots.
 const PRIVATE_REPOSITORIES: [&str; 4] = ["sandkit-template", "sandkit-build", "sandkit-layer", "sandkit-local"];
@@ -64,20 +63,20 @@ impl SandboxManager {
             .allowed_hosts
             .iter()
             .any(|rule| rule == registry || rule == host);
+        if is_allowed {
+            return Ok(());
+        }
         let local_images = self.settings.backend.images().await?;
-        if is_allowed || local_images.iter().any(|local| with_default_tag(&local.name) == image) {
+        if local_images.iter().any(|local| with_default_tag(&local.name) == image) {
             return Ok(());
         }
         // A name that does not resolve here is left to the pull, which may go through a proxy.
-        for address in tokio::net::lookup_host((host, 443)).await.into_iter().flatten() {
-            if Policy::new(&Network::allow([address.ip().to_string()])).is_ok_and(|one| !one.allows_private_addresses())
-            {
-                continue;
-            }
-            return Err(Failure::forbidden(format!(
-                "the registry {registry} has a private address: start the server with --allow {registry}"
-            )));
+        let mut addresses = tokio::net::lookup_host((host, 443)).await.into_iter().flatten();
+        if addresses.all(|address| is_public(&address.ip().to_string())) {
+            return Ok(());
         }
-        Ok(())
+        Err(Failure::forbidden(format!(
+            "the registry {registry} has a private address: start the server with --allow {registry}"
+        )))
     }
 }

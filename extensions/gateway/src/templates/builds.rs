@@ -3,7 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex};
 
-use sandkit_core::internal::escaped;
+use sandkit_core::internal::PrintableLines;
 use sandkit_e2b_protocol::templates::{BuildInfo, BuildStatus, FailureReason, LogEntry};
 use sandkit_support::lock;
 
@@ -17,8 +17,6 @@ const MAX_REMEMBERED_PER_TENANT: usize = 50;
 const MAX_LOG_BYTES: usize = 2 << 20;
 /// What a log entry costs in memory besides its text.
 const ENTRY_OVERHEAD_BYTES: usize = 64;
-/// A longer line of a step's output is logged in pieces.
-const MAX_LINE_BYTES: usize = 4096;
 const ENTRIES_PER_PAGE: usize = 100;
 
 pub(crate) struct BuildJob {
@@ -35,7 +33,8 @@ struct Progress {
     reason: Option<FailureReason>,
     log: Vec<LogEntry>,
     log_bytes: usize,
-    unfinished_line: Vec<u8>,
+    /// A step's output may come from a stranger, and the SDK prints the log on a terminal.
+    output: PrintableLines,
 }
 
 impl Progress {
@@ -47,13 +46,16 @@ impl Progress {
         });
     }
 
-    /// The step's output may come from a stranger, and the SDK prints it on a terminal.
     fn finish_line(&mut self) {
-        let line = std::mem::take(&mut self.unfinished_line);
-        if line.is_empty() || self.log_bytes > MAX_LOG_BYTES {
+        if let Some(line) = self.output.finish_line() {
+            self.log_output_line(line);
+        }
+    }
+
+    fn log_output_line(&mut self, text: String) {
+        if self.log_bytes > MAX_LOG_BYTES {
             return;
         }
-        let text = escaped(&String::from_utf8_lossy(&line).replace('\t', "    "));
         self.log_bytes += text.len() + ENTRY_OVERHEAD_BYTES;
         self.log("info", text);
         if self.log_bytes > MAX_LOG_BYTES {
@@ -72,7 +74,7 @@ impl BuildJob {
             reason: None,
             log: Vec::new(),
             log_bytes: 0,
-            unfinished_line: Vec::new(),
+            output: PrintableLines::default(),
         };
         Self {
             id,
@@ -96,12 +98,11 @@ impl BuildJob {
 
     pub(super) fn log_output(&self, data: &[u8]) {
         let mut progress = lock(&self.progress);
-        for &byte in data {
-            let is_line_end = matches!(byte, b'\n' | b'\r');
-            if is_line_end || progress.unfinished_line.len() == MAX_LINE_BYTES {
-                progress.finish_line();
-            }
-            progress.unfinished_line.extend((!is_line_end).then_some(byte));
+        if progress.log_bytes > MAX_LOG_BYTES {
+            return;
+        }
+        for line in progress.output.push(data) {
+            progress.log_output_line(line);
         }
     }
 

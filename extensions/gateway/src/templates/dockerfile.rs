@@ -9,6 +9,7 @@ use sandkit_core::internal::escaped;
 use sandkit_e2b_protocol::templates::Step;
 use serde_json::json;
 
+use super::DEFAULT_USER;
 use super::start_command::bash_argv;
 use super::uploads::is_hash;
 
@@ -16,8 +17,6 @@ use super::uploads::is_hash;
 pub(super) const BASE_PLACEHOLDER: &str = "template-base";
 /// An `ARG` that holds a line break, which an `ENV` cannot hold literally.
 pub(super) const NEWLINE_ARG: &str = "SANDKIT_NEWLINE";
-/// The user that E2B adds to every image.
-const DEFAULT_USER: &str = "user";
 const MAX_DESCRIPTION_CHARS: usize = 200;
 
 /// A step that cannot be translated: its number from 1, and why.

@@ -1,8 +1,8 @@
 //! Templates: the operator's, and those that clients build.
 //!
-//! A build finds its `base`, takes the client's files from `uploads`, translates its steps into a `dockerfile`, and runs that in
-//! `run_build`, which reports to the `builds` that clients poll. The `catalogue` keeps each tenant's results. A
-//! template's `start_command` runs in each of its sandboxes.
+//! A build finds its `base`, takes the client's files from `uploads`, translates its steps into a `dockerfile`, and
+//! runs that in `run_build`, which reports to the `builds` that clients poll. The `catalogue` keeps each tenant's
+//! results. A template's `start_command` runs in each of its sandboxes.
 
 #[cfg(unix)]
 mod base;
@@ -28,6 +28,8 @@ use crate::failure::{ApiResult, Failure};
 use crate::keys::Tenant;
 use crate::manager::SandboxManager;
 
+/// The user that E2B adds to every image, and as whom commands run.
+pub(crate) const DEFAULT_USER: &str = "user";
 const DEFAULT_TEMPLATE: &str = "base";
 /// The template that `e2b-code-interpreter` asks for by default.
 const INTERPRETER_TEMPLATE: &str = "code-interpreter-v1";
@@ -84,12 +86,17 @@ impl Size {
 }
 
 impl Gateway {
-    pub(crate) fn template_names(&self) -> Vec<&str> {
+    fn template_names(&self) -> Vec<&str> {
         if self.templates.is_empty() {
             vec![DEFAULT_TEMPLATE]
         } else {
             self.templates.keys().map(String::as_str).collect()
         }
+    }
+
+    pub(crate) fn operator_templates(&self) -> Vec<Template> {
+        let names = self.template_names().into_iter();
+        names.filter_map(|name| self.find_template(name)).collect()
     }
 
     /// The operator's template `name`.
@@ -112,7 +119,7 @@ impl Gateway {
                 .any(|one| one.eq_ignore_ascii_case(name))
     }
 
-    /// Whether no client may give the name `name` to a template or a snapshot.
+    /// Whether no client may give the name `name` to a template.
     pub(crate) fn reserves_name(&self, name: &str) -> bool {
         name == DEFAULT_TEMPLATE || self.templates.keys().any(|own| own.eq_ignore_ascii_case(name))
     }

@@ -47,7 +47,7 @@ class Client:
             self.is_trusted = True
             del self.unparsed[:length]
             self.unsent += GREETING
-            # The greeting leaves before the cell starts, so a host that has none knows that the cell did not run.
+            # The greeting leaves before the cell starts, which may end this server at once.
             self.flush()
         else:
             self.close()

@@ -90,8 +90,9 @@ class PlainPython:
         self.count = 0
         self.is_running = False
         self.event_loop: Any = None
-        # pickle and multiprocessing look for a cell's functions in `__main__`.
+        # The old `__main__` is still running, so this reference keeps it alive.
         self.bootstrap_module = sys.modules["__main__"]
+        # pickle and multiprocessing look for a cell's functions in `__main__`.
         sys.modules["__main__"] = types.ModuleType("__main__")
         self.variables = vars(sys.modules["__main__"])
         vars(builtins)["display"] = self.display
