@@ -98,7 +98,11 @@ fn errors() {
             (Some(125), &b""[..]),
             "{words}"
         );
-        format!("$ sandkit {words}\n{}", String::from_utf8(output.stderr).unwrap())
+        let stderr = String::from_utf8(output.stderr).unwrap();
+        // The caveats of the image `host` depend on what this machine has installed, such as a 32-bit glibc.
+        let lines = stderr.split_inclusive('\n');
+        let error: String = lines.filter(|line| !line.starts_with("sandkit: caveat ")).collect();
+        format!("$ sandkit {words}\n{error}")
     });
     insta::assert_snapshot!(transcript.join("\n"));
     assert_eq!(machine.sandbox_folders(), 0);
