@@ -1,4 +1,4 @@
-//! Decodes a script's stdout on a service that carries only text, where `text.pl` prints it as lines of base64.
+//! Decodes a script's stdout on a service that carries only text, where `base64_output.pl` prints lines of base64.
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD_NO_PAD;

@@ -12,7 +12,7 @@ use sandkit_core::{Error, ErrorKind, ProcessId, ProcessInfo, Result, Signal, Ter
 
 use super::frames::{Frame, FrameReader, decode_fields, kind, malformed, parse_exit};
 use super::payload::ScriptParams;
-use super::scripts::Script;
+use super::source::Script;
 use super::{SupervisedDriver, unsupported};
 
 const PROCESS_ID_LENGTHS: RangeInclusive<usize> = 1..=64;

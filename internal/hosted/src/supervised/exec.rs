@@ -12,13 +12,11 @@ use sandkit_support::CleanupGuard;
 use super::control::{SupervisorRequest, supervisor_tag};
 use super::frames::FrameReader;
 use super::output::{OutputReader, ReadMode};
-use super::payload::ScriptParams;
-use super::scripts::Script;
+use super::payload::{PERL, ScriptParams};
+use super::source::Script;
 use super::transport::{StdinMode, cleanup_guard};
 use super::{SupervisedDriver, unsupported};
 
-/// How much of a command line the list of processes shows.
-const MAX_TITLE_BYTES: usize = 1024;
 const RANDOM_DIGITS_IN_ID: usize = 12;
 /// How often a kill is retried while the sandbox is paused. Nobody waits for the kill, so this can be slow.
 const KILL_RETRY_INTERVAL: Duration = Duration::from_secs(2);
@@ -27,15 +25,15 @@ const KILL_RETRY_INTERVAL: Duration = Duration::from_secs(2);
 pub(super) struct RunOptions {
     /// Replaces the request's stdin.
     pub(super) stdin: Option<Streamed<Bytes>>,
-    /// Keeps one of sandkit's own commands out of the list of processes.
-    pub(super) is_hidden: bool,
+    /// Runs this script, with the request's `argv` as its arguments. Such a command is *hidden*: it is not listed.
+    pub(super) script: Option<Script>,
     pub(super) on_drop: OnDrop,
 }
 
 impl RunOptions {
     pub(super) const USER_COMMAND: Self = Self {
         stdin: None,
-        is_hidden: false,
+        script: None,
         on_drop: OnDrop::KillAfter(Duration::ZERO),
     };
 }
@@ -75,20 +73,21 @@ impl SupervisedDriver {
             None => StdinSource::new(&request.stdin)?,
         };
         let id = new_process_id()?;
-        let mut params = self.supervisor_params(&id, &request);
-        if !options.is_hidden {
-            let mut title = request.argv.join(&b' ');
-            title.truncate(MAX_TITLE_BYTES);
-            params = params.with("title", title);
-        }
+        let params = self
+            .supervisor_params(&id, &request)
+            .with_flag("runs_script", options.script.is_some());
         let (params, stdin_data, stdin_mode) = match stdin {
             StdinSource::Data(data) => (params.with("stdin", "data"), Some(data), StdinMode::Closed),
             StdinSource::Open => (params.with("stdin", "open"), None, StdinMode::Open),
             StdinSource::Closed => (params.with("stdin", "closed"), None, StdinMode::Closed),
         };
-        let payload = params.pack(&self.transport, stdin_data).await?;
+        let mut payload = params.pack(&self.transport, stdin_data).await?;
+        payload.command_script = options.script;
 
-        let program = String::from_utf8_lossy(request.argv.first().map_or(&[], Vec::as_slice));
+        let program = match options.script {
+            Some(_) => PERL.into(),
+            None => String::from_utf8_lossy(request.argv.first().map_or(&[], Vec::as_slice)),
+        };
         tracing::debug!(sandbox = %self.defaults.id, process = %id, ?program, "starting a command");
         let mut reader = OutputReader::new(self.clone(), id.clone(), ReadMode::Lossless);
         reader.cleanup = self.guard_for_dropped_output(&id, request.mode, options.on_drop);
@@ -103,7 +102,7 @@ impl SupervisedDriver {
         .await
     }
 
-    /// The parameters of `supervise.pl`, except `title` and `stdin`.
+    /// The parameters of `supervise.pl`, except `runs_script` and `stdin`.
     fn supervisor_params(&self, id: &ProcessId, request: &ExecRequest) -> ScriptParams {
         // The script keeps the last value of each name, so the request's variables win.
         let variables = self.defaults.env.iter().chain(&request.env);

@@ -11,30 +11,32 @@ use sandkit_core::{Entry, FileKind, GuestPath, Result, Streamed, WatchEvent, Wat
 
 use super::exec::{OnDrop, RunOptions};
 use super::frames::{Frame, FrameReader, encode_fields, encode_frame, kind, malformed};
-use super::scripts::{Script, script_events};
+use super::scripts::{script_events, script_request};
+use super::source::Script;
 use super::{SupervisedDriver, unsupported};
 
 const MAX_FILE_DATA_PER_FRAME: usize = 1 << 20;
 
 pub(super) async fn write(driver: &SupervisedDriver, request: WriteRequest) -> Result<Done> {
-    let mut command = Script::Write.as_command(&[request.at.path.as_bytes()], request.at.user);
+    let mut command = script_request(&[request.at.path.as_bytes()], request.at.user);
     if let Some(mode) = request.mode {
         command.argv.push(mode.to_string().into_bytes());
     }
-    send_items(driver, command, request.content.map_ok(TreeItem::Data).boxed()).await
+    let items = request.content.map_ok(TreeItem::Data).boxed();
+    send_items(driver, Script::Write, command, items).await
 }
 
 pub(super) async fn upload(driver: &SupervisedDriver, request: UploadRequest) -> Result<Done> {
     let keep_owners = if request.keep_owners { b"1" } else { b"0" };
-    let command = Script::Upload.as_command(&[request.at.path.as_bytes(), keep_owners], request.at.user);
-    send_items(driver, command, request.items).await
+    let command = script_request(&[request.at.path.as_bytes(), keep_owners], request.at.user);
+    send_items(driver, Script::Upload, command, request.items).await
 }
 
 pub(super) async fn watch(driver: &SupervisedDriver, folder: Location) -> Result<Listing<WatchEvent>> {
-    let command = Script::Watch.as_command(&[folder.path.as_bytes()], folder.user);
+    let command = script_request(&[folder.path.as_bytes()], folder.user);
     let options = RunOptions {
         stdin: None,
-        is_hidden: true,
+        script: Some(Script::Watch),
         on_drop: OnDrop::KillAfter(Duration::ZERO),
     };
     let execution = driver.run_command(command, options).await?;
@@ -47,13 +49,18 @@ pub(super) async fn watch(driver: &SupervisedDriver, folder: Location) -> Result
     Ok(Listing::new(events))
 }
 
-/// Runs `command` with `items` as its stdin. The script prints nothing, and reports only through its exit.
-async fn send_items(driver: &SupervisedDriver, command: ExecRequest, items: Streamed<TreeItem>) -> Result<Done> {
+/// Runs `script` with `items` as its stdin. The script prints nothing, and reports only through its exit.
+async fn send_items(
+    driver: &SupervisedDriver,
+    script: Script,
+    command: ExecRequest,
+    items: Streamed<TreeItem>,
+) -> Result<Done> {
     let frames = items.map(|item| encode_item(item?).map(|frames| stream::iter(frames).map(Ok)));
     let end = stream::iter([Ok(encode_frame(kind::END_OF_INPUT, b""))]);
     let options = RunOptions {
         stdin: Some(frames.try_flatten().chain(end).boxed()),
-        is_hidden: true,
+        script: Some(script),
         // The script starts only once all of its input has arrived, and a kill would leave its scratch file behind.
         on_drop: OnDrop::LetFinish,
     };
@@ -75,7 +82,7 @@ fn encode_item(item: TreeItem) -> Result<Vec<Bytes>> {
     }
 }
 
-/// The order of the fields is the one in which `upload.pl` unpacks them.
+/// The order of the fields is that of `@ENTRY_FIELDS` in `upload.pl`.
 fn encode_entry(Entry { path, metadata, .. }: &Entry) -> Bytes {
     let file_kind = match metadata.kind {
         FileKind::Folder => "folder",

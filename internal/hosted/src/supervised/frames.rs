@@ -171,7 +171,7 @@ fn parse_failure(data: Bytes) -> Error {
         "missing" => ErrorKind::NotFound,
         "full" => ErrorKind::StorageFull,
         "closed" => ErrorKind::PortClosed,
-        // A retry reached the sandbox after the first attempt had started the command, whose response was lost.
+        // A retry reached the sandbox after the first attempt had started the script, whose response was lost.
         "repeated" => ErrorKind::OutcomeUnknown,
         _ => return malformed(),
     };

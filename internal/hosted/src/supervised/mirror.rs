@@ -8,7 +8,8 @@ use sandkit_core::{GuestPath, Result, Streamed};
 
 use super::SupervisedDriver;
 use super::exec::{OnDrop, RunOptions};
-use super::scripts::{Script, script_events};
+use super::scripts::{script_events, script_request};
+use super::source::Script;
 use super::transport::ProgramEvent;
 
 const ROOT: &str = "0:0";
@@ -44,11 +45,11 @@ impl SupervisedDriver {
     async fn pipe_through(&self, script: Script, stdin: Option<Streamed<Bytes>>) -> Result<Streamed<Bytes>> {
         let options = RunOptions {
             stdin,
-            is_hidden: true,
+            script: Some(script),
             // A kill could leave the workload frozen.
             on_drop: OnDrop::LetFinish,
         };
-        let command = script.as_command(&[], Some(ROOT.into()));
+        let command = script_request(&[], Some(ROOT.into()));
         let execution = self.run_command(command, options).await?;
         let stdout = script_events(execution.events).try_filter_map(|event| match event {
             ProgramEvent::Stdout(data) => future::ok(Some(data)),

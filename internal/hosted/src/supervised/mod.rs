@@ -3,13 +3,14 @@
 //! Each command runs under a supervisor written in Perl, which every Debian and Ubuntu image has. The script travels
 //! with the request, so nothing is installed. The supervisor is a subreaper, and so can kill the command's whole
 //! process tree. It reports how the main process ended, and keeps a log of the output from which a cut stream resumes.
+//! `docs/internals/supervisor.md` has the protocol.
 //!
 //! | Module | Job |
 //! |---|---|
 //! | `driver` | Maps each `SandboxDriver` call to one of the modules below |
 //! | `exec`, `control`, `output` | Start a command; send it requests and stdin; read its output |
 //! | `files`, `ports`, `mirror` | Run a script as a hidden command to change or watch files, reach a port, or copy a sandbox |
-//! | `scripts` | The Perl source of each script |
+//! | `source`, `scripts` | Join the Perl files of each script; run a script as a command |
 //! | `payload`, `staging` | Get parameters and stdin to a script, in the request or through a file |
 //! | `frames`, `base64_output` | Encode and decode what the scripts read and print |
 //! | `transport` | The trait through which all of the above reaches the service |
@@ -26,7 +27,8 @@ mod payload;
 mod ports;
 mod scan;
 mod scripts;
-mod staging;
+mod source;
+pub(crate) mod staging;
 #[cfg(test)]
 mod tests;
 mod transport;
@@ -38,7 +40,7 @@ use bytes::Bytes;
 use frames::FrameReader;
 use payload::ScriptParams;
 use sandkit_core::{Error, ErrorKind, Result, SandboxInfo};
-use scripts::Script;
+use source::Script;
 pub use transport::{ProgramEvent, ProgramRequest, SandboxTransport, TransportLimits};
 use transport::{StdinMode, cleanup_guard, random_tag};
 
@@ -85,8 +87,7 @@ impl SupervisedDriver {
         let params = ScriptParams::new()
             .with("user", &self.defaults.user)
             .with("workdir", &self.defaults.workdir)
-            // The scripts call the descriptor "the note".
-            .with("note", options.descriptor_json)
+            .with("descriptor", options.descriptor_json)
             .with_flag("has_processes", options.has_processes)
             .with_flag("flatten", options.flatten_owners);
         self.start_script(Script::Prepare, params).await?.reply().await?;

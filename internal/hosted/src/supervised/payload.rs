@@ -1,7 +1,6 @@
 //! Gets parameters and stdin to a script: inside the request if they are small, and otherwise through a file.
 //!
-//! A *payload* is one `PARAMS` frame followed by the stdin. `job.pl` reads it, and calls the parameters "the job"
-//! and the payload "the parcel".
+//! A *payload* is one `PARAMS` frame followed by the stdin. `payload.pl` reads it.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,9 +12,12 @@ use sandkit_support::CleanupGuard;
 
 use super::base64_output;
 use super::frames::{encode_fields, encode_frame, kind};
-use super::scripts::{PERL, STATE_FOLDER, Script};
+use super::source::Script;
 use super::transport::{ProgramEvent, ProgramRequest, SandboxTransport, StdinMode, cleanup_guard};
 
+pub(super) const PERL: &str = "perl";
+/// Where the scripts keep their files. Only root can enter this folder.
+const STATE_FOLDER: &str = "/var/lib/sandkit";
 /// Hex encoding doubles this, and Linux refuses a variable of 128 KiB.
 const MAX_BYTES_PER_VARIABLE: usize = 60 * 1024;
 
@@ -84,6 +86,9 @@ pub(super) struct Payload {
     env: BTreeMap<String, String>,
     /// Removes the file if no script starts. A script removes the file itself.
     remove_file_on_drop: Option<CleanupGuard>,
+    /// The script that a supervisor is to run as its command. It goes in an argument, since it is no secret and a
+    /// service may allow far more bytes there than in variables.
+    pub(super) command_script: Option<Script>,
 }
 
 impl Payload {
@@ -94,6 +99,7 @@ impl Payload {
         Self {
             env: env.collect(),
             remove_file_on_drop: None,
+            command_script: None,
         }
     }
 
@@ -109,6 +115,7 @@ impl Payload {
         Ok(Self {
             env: [("SANDKIT_PARCEL_FILE".into(), path)].into(),
             remove_file_on_drop: Some(remove_file_on_drop),
+            command_script: None,
         })
     }
 
@@ -123,6 +130,7 @@ impl Payload {
         let Self {
             mut env,
             remove_file_on_drop,
+            command_script,
         } = self;
         // Keeps Perl from warning about a locale that the image names but does not have.
         env.insert("PERL_BADLANG".into(), "0".into());
@@ -130,11 +138,13 @@ impl Payload {
         let source = if is_text_only {
             script.source_with_base64_output()
         } else {
-            script.source()
+            script.source().into()
         };
+        let mut args = vec!["-e".into(), source];
+        args.extend(command_script.map(|script| script.source().into()));
         let request = ProgramRequest {
             program: PERL,
-            args: vec!["-e".into(), source],
+            args,
             env,
             tag: tag.into(),
             has_stdin: stdin == StdinMode::Open,

@@ -9,17 +9,18 @@ use sandkit_core::{PortStream, Result};
 use super::SupervisedDriver;
 use super::exec::{OnDrop, RunOptions};
 use super::frames::FrameReader;
-use super::scripts::{Script, script_events};
+use super::scripts::{script_events, script_request};
+use super::source::Script;
 
 /// Gives data that was written just before the connection was dropped time to reach the server.
 const KILL_GRACE: Duration = Duration::from_secs(1);
 
 pub(super) async fn dial(driver: &SupervisedDriver, port: u16) -> Result<PortStream> {
-    let mut command = Script::Dial.as_command(&[port.to_string().as_bytes()], None);
+    let mut command = script_request(&[port.to_string().as_bytes()], None);
     command.stdin = Stdin::Open;
     let options = RunOptions {
         stdin: None,
-        is_hidden: true,
+        script: Some(Script::Dial),
         on_drop: OnDrop::KillAfter(KILL_GRACE),
     };
     let execution = driver.run_command(command, options).await?;

@@ -11,7 +11,8 @@ use sandkit_core::{Entry, FileKind, GuestPath, Metadata, Result};
 use super::SupervisedDriver;
 use super::exec::{OnDrop, RunOptions};
 use super::frames::{Frame, FrameReader, kind, malformed, split_fields};
-use super::scripts::{Script, script_events};
+use super::scripts::{script_events, script_request};
+use super::source::Script;
 
 pub(super) async fn scan(driver: &SupervisedDriver, request: ScanRequest) -> Result<Listing<ScanItem>> {
     let flag = |is_set: bool| if is_set { &b"1"[..] } else { b"0" };
@@ -22,7 +23,7 @@ pub(super) async fn scan(driver: &SupervisedDriver, request: ScanRequest) -> Res
         flag(request.thoroughness == Thoroughness::Content),
         flag(request.with_content),
     ];
-    let mut command = Script::Scan.as_command(&args, request.at.user.clone());
+    let mut command = script_request(&args, request.at.user.clone());
     for (mark, paths) in [(b"-", &request.skipped), (b"+", &request.recheck)] {
         command
             .argv
@@ -30,7 +31,7 @@ pub(super) async fn scan(driver: &SupervisedDriver, request: ScanRequest) -> Res
     }
     let options = RunOptions {
         stdin: None,
-        is_hidden: true,
+        script: Some(Script::Scan),
         on_drop: OnDrop::KillAfter(Duration::ZERO),
     };
     let execution = driver.run_command(command, options).await?;

@@ -51,6 +51,8 @@ pub trait SandboxTransport: Send + Sync + 'static {
 #[derive(Debug, Clone, Copy)]
 pub struct TransportLimits {
     /// The most parameters and stdin that go in the request which starts a script. Hex encoding doubles their size.
+    ///
+    /// They go in variables, and a larger payload goes through a file. At 1,500, no start has over 4 KiB of variables.
     pub max_inline_bytes: usize,
     /// The most stdin that one request carries.
     pub max_stdin_chunk: usize,

@@ -1,54 +1,106 @@
-# Answers a request about a command: through its supervisor while that lives, and then from its record.
+# Answers a request about a command: through its supervisor while that runs, and afterwards from its state file.
 
-my ($job) = read_job();
-my ($id, @request) = ($job->{id}[0], @{ $job->{request} });
+sub FRAME_LISTED_COMMAND() { 'l' }
 
-sub call {
+# Returns the socket on which the answer comes, or nothing if the command has no supervisor.
+sub send_to_supervisor {
     my ($id, @request) = @_;
-    socket my $supervisor, 1, 1, 0 or die "cannot make a socket: $!\n";
-    binmode $supervisor;
-    connect $supervisor, address_of($id) and is_root_at($supervisor) or return;
-    return write_all($supervisor, frame('q', fields(@request))) && $supervisor;
+    my $socket = new_unix_socket();
+    connect $socket, supervisor_address($id) or return;
+    is_peer_root($socket) or return;
+    write_all($socket, encode_frame(FRAME_REQUEST, encode_fields(@request))) or return;
+    return $socket;
 }
 
-sub open_record {
-    my ($id, @endings) = @_;
-    for my $ending (@endings) {
-        open my $file, '<:raw', "$STATE/commands/$id.$ending" or next;
-        return ($file, unpack '(N/a*)*', (read_frame($file))[1] // next);
+# Returns whether there was an answer. A supervisor that is just exiting gives none.
+sub relay_to_supervisor {
+    my $socket = send_to_supervisor(@_) or return 0;
+    my $was_answered = 0;
+    while (sysread $socket, my $data, CHUNK_BYTES) {
+        send_bytes($data);
+        $was_answered = 1;
+    }
+    return $was_answered;
+}
+
+# Returns the summary in the first state file that has one of @suffixes. Its `file` is open at the log's chunks.
+sub read_summary {
+    my ($id, @suffixes) = @_;
+    for my $suffix (@suffixes) {
+        open my $file, '<:raw', state_file($id, $suffix) or next;
+        my ($kind, $fields) = read_frame($file) or next;
+        my %summary = (file => $file);
+        @summary{@SUMMARY_FIELDS} = decode_fields($fields);
+        return \%summary;
     }
     return;
 }
 
-sub list {
-    my (%listed, $ended);
-    for my $id (map { /\A(\w+)\.(?:live|started)\z/ } names_in("$STATE/commands")) {
-        my ($is_live, $end) = read_frame(call($id, 'describe') || \*STDIN);
-        my (undef, $pid, $began, $title, $recorded) = open_record($id, 'started', $is_live ? 'live' : ()) or next;
-        $listed{$id} = [$began, $pid, $title, $recorded || $end] if length $title;
-    }
-    my @newest_first = grep { !$listed{$_}[3] || ++$ended <= 64 } sort { $listed{$b}[0] <=> $listed{$a}[0] } keys %listed;
-    say_frame('l', fields($_, @{ $listed{$_} }[1 .. 3])) for reverse @newest_first;
-    say_frame('r');
+# Returns what the list says of a command, or nothing if the command is not listed.
+sub describe_command {
+    my ($id) = @_;
+    my $socket = send_to_supervisor($id, 'describe');
+    my ($is_live, $live_exit) = $socket ? read_frame($socket) : ();
+    my $summary = read_summary($id, ENDED_BACKGROUND, $is_live ? LIVE : ()) or return;
+    return if !length $summary->{title};
+    delete $summary->{file};
+    return { %$summary, id => $id, exit => $summary->{exit} || $live_exit };
 }
 
+# Lists, oldest first, the commands that run and the latest background commands that have ended.
+sub list_commands {
+    my %is_candidate;
+    for my $name (names_in(COMMANDS_FOLDER)) {
+        my ($id, $suffix) = $name =~ /\A(\w+)\.(\w+)\z/ or next;
+        $is_candidate{$id} = 1 if $suffix eq LIVE || $suffix eq ENDED_BACKGROUND;
+    }
+    my @commands = map { describe_command($_) } keys %is_candidate;
+    my @newest_first = sort { $b->{start_time} <=> $a->{start_time} } @commands;
+    my $ended_count = 0;
+    my @listed = grep { !$_->{exit} || ++$ended_count <= KEPT_BACKGROUND_COMMANDS } @newest_first;
+    send_frame(FRAME_LISTED_COMMAND, encode_fields(@$_{qw(id pid title exit)})) for reverse @listed;
+    send_frame(FRAME_REPLY);
+}
+
+# For a command whose supervisor was killed. Its process group is killed too, so that the report is true.
+sub declare_killed {
+    my ($id, $summary, $reader_offset) = @_;
+    kill 'KILL', -$summary->{pid} if $summary->{pid};
+    unlink state_file($id, LIVE);
+    # The duration is unknown.
+    $summary->{exit} = KILLED . ' 0';
+    # The log is lost, so it is taken to end where the reader is.
+    $summary->{log_start} = $reader_offset // 0;
+}
+
+sub load_log {
+    my ($summary) = @_;
+    $log{exit} = $summary->{exit};
+    $log{exit_offset} = $summary->{exit_offset};
+    $log{end} = $summary->{log_start};
+    while (my ($kind, $data) = read_frame($summary->{file})) {
+        append_to_log($kind, $data);
+    }
+}
+
+sub answer_from_state_file {
+    my ($id, $verb, @arguments) = @_;
+    my $summary = read_summary($id, ENDED_BACKGROUND, ENDED_TIED, LIVE)
+        or refuse('missing', 'no such process: it never ran here, or ended and is forgotten');
+    declare_killed($id, $summary, @arguments) if !length $summary->{exit};
+    # Any other request has nothing left to act on.
+    return send_frame(FRAME_REPLY) if !is_read_request($verb);
+    load_log($summary);
+    my $reader = new_reader($summary->{pid}, $verb, @arguments);
+    send_bytes($reader->{unsent});
+    send_bytes(next_frame_for($reader)) until $reader->{is_done};
+}
+
+read_payload();
 $SIG{PIPE} = 'IGNORE';
-if ($request[0] eq 'list') { list(); exit 0 }
-if (my $supervisor = call($id, @request)) {
-    my $was_answered;
-    while (sysread $supervisor, my $data, 1 << 16) { $was_answered = write_all(\*STDOUT, $data) or exit 1 }
-    exit 0 if $was_answered;
+if (parameter('request') eq 'list') {
+    list_commands();
+} else {
+    my @request = (parameter('id'), parameter_list('request'));
+    relay_to_supervisor(@request) or answer_from_state_file(@request);
 }
-(my ($file, $pid), undef, undef, $exit, $exit_at, $log_end) = open_record($id, qw(started tied live))
-    or refuse('missing', 'no such process: it never ran here, or ended and is forgotten');
-# Its supervisor was killed. What can still be found of it dies too, so that the report is true.
-if (!length $exit) {
-    kill 'KILL', -$pid if $pid;
-    unlink "$STATE/commands/$id.live";
-    ($exit, $log_end) = ('signalled 9 0', $request[1] // 0);
-}
-if ($request[0] ne 'attach' && $request[0] ne 'wait') { say_frame('r'); exit 0 }
-while (my ($type, $data) = read_frame($file)) { append($type, $data) }
-my $reader = new_reader($pid, @request);
-write_all(\*STDOUT, $reader->{out});
-write_all(\*STDOUT, next_frame($reader)) or exit 1 until $reader->{done};

@@ -1,44 +1,94 @@
-# Makes a new sandbox usable. With no user, it prints the note of the one that it was saved from instead.
+# Makes a new sandbox usable. With no parameters, it prints the descriptor that the sandbox already has.
 
-my ($job) = read_job();
-my $note = "$STATE/note";
-if (!$job->{user}) {
-    -f $note and open my $file, '<:raw', $note or refuse('missing', 'it was not saved by sandkit');
-    sysread $file, my $content, 1 << 22;
-    say_frame('r', $content);
-    exit 0;
+sub DEFAULT_WORKDIR() { '/workspace' }
+sub MAX_DESCRIPTOR_BYTES() { 4 * 1024 * 1024 }
+
+sub print_descriptor {
+    my $file;
+    # Opening a FIFO would block.
+    my $is_open = -f DESCRIPTOR_FILE && open($file, '<:raw', DESCRIPTOR_FILE);
+    refuse('missing', 'it was not saved by sandkit') if !$is_open;
+    sysread $file, my $descriptor, MAX_DESCRIPTOR_BYTES;
+    send_frame(FRAME_REPLY, $descriptor);
 }
 
-umask 022;
-make_state();
-my $user = account($job->{user}[0]) or refuse('invalid', "the image has no user `$job->{user}[0]`");
+sub write_descriptor {
+    my $path = DESCRIPTOR_FILE;
+    open my $file, '>:raw', $path or die "cannot write $path: $!\n";
+    write_all($file, parameter('descriptor')) or die "cannot write $path: $!\n";
+}
 
-# Gives the user all that has changed since the first sandbox of this line began.
-sub flatten {
-    my ($device, $since, @ahead) = ((stat '/')[0], (stat "$STATE/origin")[9], '');
-    while (defined(my $folder = pop @ahead)) {
-        for my $path (grep { $_ ne $STATE } map { "$folder/$_" } names_in("$folder/")) {
-            my ($on, undef, $mode, undef, @rest) = lstat $path or next;
-            my ($is_folder, $is_link, $changed) = (-d _, -l _, $rest[6]);
-            next if $is_folder && $on != $device;
-            push @ahead, $path if $is_folder;
-            next if $changed < $since || $is_folder && $mode & 01000;
-            give($path, @$user{qw(uid gid)}) and $is_link || chmod $mode & 07777, $path;
+sub give_to {
+    my ($account, $path) = @_;
+    return set_owner($path, $account->{uid}, $account->{gid});
+}
+
+sub give_keeping_mode {
+    my ($account, $path, $mode) = @_;
+    give_to($account, $path) or return;
+    # A change of owner clears the setuid and setgid bits.
+    chmod permissions_of($mode), $path if type_of($mode) != S_IFLNK;
+}
+
+# Gives the user all that has changed since the origin, except other file systems and shared folders such as /tmp.
+sub flatten_owners {
+    my ($account) = @_;
+    my $root_device = (stat '/')[ST_DEV];
+    my $origin_time = (stat ORIGIN_FILE)[ST_MTIME];
+    my @folders = ('');
+    while (defined(my $folder = pop @folders)) {
+        for my $path (grep { $_ ne STATE_FOLDER } map { "$folder/$_" } names_in("$folder/")) {
+            my @stat = lstat $path or next;
+            if (type_of($stat[ST_MODE]) == S_IFDIR) {
+                next if $stat[ST_DEV] != $root_device;
+                push @folders, $path;
+                next if $stat[ST_MODE] & S_ISVTX;
+            }
+            give_keeping_mode($account, $path, $stat[ST_MODE]) if $stat[ST_CTIME] >= $origin_time;
         }
     }
 }
-flatten() if $job->{flatten};
 
-# The usual work folder is the user's, even if the template has an empty one.
-my $workdir = $job->{workdir}[0];
-give($workdir, @$user{qw(uid gid)}) if $workdir eq '/workspace' && !-e $note && !names_in($workdir);
-for ([$workdir, 'the work folder'], [$user->{home}, "the user's home"]) {
-    my ($folder, $role) = @$_;
-    -d $folder or make_folder($folder) && give($folder, @$user{qw(uid gid)})
-        or refuse('invalid', "cannot make $role, $folder: $!");
+sub make_folder_for {
+    my ($account, $path, $role) = @_;
+    return if -d $path;
+    return if make_folder($path) && give_to($account, $path);
+    refuse('invalid', "cannot make $role, $path: $!");
 }
-unlink map { "$STATE/commands/$_" } names_in("$STATE/commands") unless $job->{has_processes};
--e "$STATE/origin" or open my $origin, '>', "$STATE/origin";
-open my $file, '>:raw', $note or die "cannot write $note: $!\n";
-write_all($file, $job->{note}[0]) or die "cannot write $note: $!\n";
-say_frame('r');
+
+sub make_workdir {
+    my ($account) = @_;
+    my $workdir = parameter('workdir');
+    # In a sandbox that is not restored, the usual work folder is the user's even if the image has an empty one.
+    my $is_restored = -e DESCRIPTOR_FILE;
+    give_to($account, $workdir) if $workdir eq DEFAULT_WORKDIR && !$is_restored && !names_in($workdir);
+    make_folder_for($account, $workdir, 'the work folder');
+}
+
+sub forget_commands { unlink map { COMMANDS_FOLDER . "/$_" } names_in(COMMANDS_FOLDER) }
+
+sub mark_origin {
+    return if -e ORIGIN_FILE;
+    open my $file, '>', ORIGIN_FILE;
+}
+
+sub prepare_sandbox {
+    umask DEFAULT_UMASK;
+    make_state_folders();
+    my $user = parameter('user');
+    my $account = find_account($user) or refuse('invalid', "the image has no user `$user`");
+    flatten_owners($account) if has_parameter('flatten');
+    make_workdir($account);
+    make_folder_for($account, $account->{home}, "the user's home");
+    forget_commands() if !has_parameter('has_processes');
+    mark_origin();
+    write_descriptor();
+    send_frame(FRAME_REPLY);
+}
+
+read_payload();
+if (has_parameter('user')) {
+    prepare_sandbox();
+} else {
+    print_descriptor();
+}

@@ -1,73 +1,136 @@
-# Lists a tree for a workspace's save, with the content of the files that have changed since a cursor:
-# FOLDER SINCE ALL_CHANGED WITH_CONTENT PATH... A PATH is `-` and a path to skip, or `+` and one that counts as changed.
+# Lists a tree for a workspace's save, with the content of the files that have changed since a cursor.
+#
+# Arguments: FOLDER CURSOR ALL_CHANGED WITH_CONTENT MARKED_PATH... A cursor is a time in microseconds, or empty.
 
-my ($root, $since, $all_changed, $with_content, @paths) = @ARGV;
-my %marks = map { substr($_, 1) => substr($_, 0, 1) } @paths;
-my ($ENOENT, $EACCES, $ENOTDIR, $ENAMETOOLONG) = (2, 13, 20, 36);
+sub FRAME_SCANNED_ENTRY() { 'e' }
+sub FRAME_UNREADABLE() { 'u' }
+
+# The first character of a MARKED_PATH.
+sub MARK_SKIPPED() { '-' }
+sub MARK_CHANGED() { '+' }
+
+sub STATX_BASIC_STATS() { 0x7ff }
+sub STATX_BYTES() { 256 }
+# Picks the mode, the size, the ctime and the mtime out of `struct statx`, by their offsets.
+sub STATX_LAYOUT() { '@28 S @40 Q @96 q L @112 q L' }
+
 # The client reads the files past these limits itself, once it knows that the workspace has room.
-my ($MAX_FILE_BYTES, $room) = (16 << 20, 1 << 30);
-# A cursor is a time in microseconds. The kernel stamps files from a clock that lags by up to a tick.
-my $CLOCK_LAG = 20_000;
-my $started = "\0" x 16;
-sys(clock_gettime => 0, $started);
+sub MAX_FILE_BYTES() { 16 * 1024 * 1024 }
+sub MAX_TOTAL_BYTES() { 1024 * 1024 * 1024 }
+sub DATA_BYTES_PER_FRAME() { 256 * 1024 }
 
-sub microseconds { return $_[0] * 1_000_000 + int($_[1] / 1000) }
+# The kernel stamps files from a clock that lags by up to a tick.
+sub CLOCK_LAG_MICROSECONDS() { 20_000 }
+# A file system that keeps whole seconds rounds down.
+sub ROUNDING_MICROSECONDS() { 2_000_000 }
 
-# Perl's own `lstat` has only whole seconds. The times here are pairs of seconds and nanoseconds.
-sub facts {
-    my $buffer = "\0" x 256;
-    sys(statx => -100, "$_[0]", 0x100, 0x7ff, $buffer) == 0 or return;
-    my ($mode, $size, @times) = unpack 'x28 S x10 Q x48 q L x4 q L', $buffer;
-    return { mode => $mode, size => $size, ctime => [@times[0, 1]], mtime => [@times[2, 3]] };
+my ($root, $cursor, $is_all_changed, $with_content, @marked_paths) = @ARGV;
+my %mark_by_path = map { (substr($_, 1), substr($_, 0, 1)) } @marked_paths;
+my $content_room = MAX_TOTAL_BYTES;
+
+sub microseconds {
+    my ($seconds, $nanoseconds) = @_;
+    return $seconds * 1_000_000 + int($nanoseconds / 1000);
 }
 
-sub report_failure {
+# Perl's own `lstat` has only whole seconds. Returns nothing on failure, with the cause in $!.
+sub read_metadata {
     my ($path) = @_;
-    return if $! == $ENOENT || $! == $ENOTDIR;
-    length $path && ($! == $EACCES || $! == $ENAMETOOLONG) or die "$!\n";
-    print frame('u', $path);
+    my $statx = "\0" x STATX_BYTES;
+    sys(statx => AT_FDCWD, "$path", AT_SYMLINK_NOFOLLOW, STATX_BASIC_STATS, $statx) == 0 or return;
+    my %metadata;
+    @metadata{qw(mode size ctime ctime_nanoseconds mtime mtime_nanoseconds)} = unpack STATX_LAYOUT, $statx;
+    return \%metadata;
 }
+
+sub is_folder { return type_of($_[0]{mode}) == S_IFDIR }
 
 sub has_new_ctime {
-    my ($seconds, $nanoseconds) = @{ $_[0]{ctime} };
-    # A file system that keeps whole seconds rounds down.
-    return length $since && microseconds($seconds, $nanoseconds) + ($nanoseconds ? $CLOCK_LAG : 2_000_000) >= $since;
+    my ($metadata) = @_;
+    return 0 if !length $cursor;
+    my $margin = $metadata->{ctime_nanoseconds} ? CLOCK_LAG_MICROSECONDS : ROUNDING_MICROSECONDS;
+    return microseconds($metadata->{ctime}, $metadata->{ctime_nanoseconds}) + $margin >= $cursor;
 }
 
-# Prints the entry and any content, and returns whether the path is a folder.
-sub report {
-    my ($path, $facts, $is_changed) = @_;
-    my $type = $facts->{mode} >> 12;
-    my ($content, $file) = ($type == 8 && $is_changed ? 'changed' : 'unchanged');
-    if ($content eq 'changed' && $with_content && $facts->{size} <= $MAX_FILE_BYTES && $facts->{size} <= $room) {
-        # O_NONBLOCK, in case a pipe has taken the file's place.
-        sysopen $file, "$root/$path", 04000 or do { report_failure($path); return 0 };
-        $content = 'follows';
-        $room -= $facts->{size};
-    }
-    my $target = $type == 10 ? readlink("$root/$path") // return 0 : '';
-    print frame('e', pack('L> Q> q> L>', @$facts{qw(mode size)}, @{$facts->{mtime}}) . fields($content, $path, $target));
-    my $chunk;
-    print frame('d', $chunk) while $file && (sysread($file, $chunk, 1 << 18) // die "$!\n");
-    return $type == 4;
+# Deals with the error in $!. A path that has just gone is simply not listed.
+sub report_failure {
+    my ($path) = @_;
+    return if $! == ENOENT || $! == ENOTDIR;
+    my $is_only_this_path = length $path && ($! == EACCES || $! == ENAMETOOLONG);
+    die "$!\n" if !$is_only_this_path;
+    print encode_frame(FRAME_UNREADABLE, $path);
 }
 
-my $top = facts($root);
-report_failure('') unless $top;
-my @ahead = $top && $top->{mode} >> 12 == 4 ? (['', $all_changed, has_new_ctime($top)]) : ();
-while (my $next = pop @ahead) {
-    my ($folder, $is_folder_changed, $has_folder_new_ctime) = @$next;
-    opendir my $names, "$root/$folder" or do { report_failure($folder); next };
-    for my $name (grep { $_ ne '.' && $_ ne '..' } readdir $names) {
-        my $path = length $folder ? "$folder/$name" : $name;
-        next if $marks{$path} eq '-';
-        my $facts = facts("$root/$path") or do { report_failure($path); next };
-        # The files in a folder that was moved keep their ctimes, but that folder and its parent both get a new one.
-        my $has_new_ctime = has_new_ctime($facts);
-        my $is_suspect = $has_new_ctime && ($facts->{mode} >> 12 != 4 || $has_folder_new_ctime);
-        my $is_changed = $is_folder_changed || $marks{$path} eq '+' || $is_suspect;
-        push @ahead, [$path, $is_changed, $has_new_ctime] if report($path, $facts, $is_changed);
+sub print_entry {
+    my ($path, $metadata, $content_state) = @_;
+    my $link_target = '';
+    if (type_of($metadata->{mode}) == S_IFLNK) {
+        $link_target = readlink("$root/$path") // return;
+    }
+    my $numbers = pack 'L> Q> q> L>', @$metadata{qw(mode size mtime mtime_nanoseconds)};
+    print encode_frame(FRAME_SCANNED_ENTRY, $numbers . encode_fields($content_state, $path, $link_target));
+}
+
+sub print_changed_file {
+    my ($path, $metadata) = @_;
+    my $fits = $metadata->{size} <= MAX_FILE_BYTES && $metadata->{size} <= $content_room;
+    return print_entry($path, $metadata, 'changed') if !$with_content || !$fits;
+    # O_NONBLOCK, in case a FIFO has just taken the file's place.
+    sysopen my $file, "$root/$path", O_NONBLOCK or return report_failure($path);
+    $content_room -= $metadata->{size};
+    print_entry($path, $metadata, 'follows');
+    while (sysread($file, my $data, DATA_BYTES_PER_FRAME) // die "$!\n") {
+        print encode_frame(FRAME_DATA, $data);
     }
 }
-print frame('r', microseconds(unpack 'q q', $started));
+
+# Prints a path. If it is a folder, returns what `scan_folder` needs to know of it.
+sub scan_path {
+    my ($path, $parent) = @_;
+    my $mark = $mark_by_path{$path} // '';
+    return if $mark eq MARK_SKIPPED;
+    my $metadata = read_metadata("$root/$path");
+    if (!$metadata) {
+        report_failure($path);
+        return;
+    }
+    my $has_new_ctime = has_new_ctime($metadata);
+    my $is_changed = $parent->{is_changed} || $mark eq MARK_CHANGED;
+    if (type_of($metadata->{mode}) == S_IFREG && ($is_changed || $has_new_ctime)) {
+        print_changed_file($path, $metadata);
+        return;
+    }
+    print_entry($path, $metadata, 'unchanged');
+    return if !is_folder($metadata);
+    # The files in a folder that was moved keep their ctimes, but that folder and its parent both get a new one.
+    my $may_have_moved = $has_new_ctime && $parent->{has_new_ctime};
+    return { path => $path, is_changed => $is_changed || $may_have_moved, has_new_ctime => $has_new_ctime };
+}
+
+# Prints a folder's entries, and returns its subfolders.
+sub scan_folder {
+    my ($folder) = @_;
+    my $listing;
+    if (!opendir $listing, "$root/$folder->{path}") {
+        report_failure($folder->{path});
+        return;
+    }
+    my $prefix = length $folder->{path} ? "$folder->{path}/" : '';
+    my @names = grep { $_ ne '.' && $_ ne '..' } readdir $listing;
+    return map { scan_path("$prefix$_", $folder) } @names;
+}
+
+sub scan_tree {
+    my $metadata = read_metadata($root) or return report_failure('');
+    return if !is_folder($metadata);
+    my @folders = ({ path => '', is_changed => $is_all_changed, has_new_ctime => has_new_ctime($metadata) });
+    while (my $folder = pop @folders) {
+        push @folders, scan_folder($folder);
+    }
+}
+
+# The time before the scan, so that the next scan sees whatever changes during this one.
+my $next_cursor = microseconds(read_clock(CLOCK_REALTIME));
+scan_tree();
+print encode_frame(FRAME_REPLY, $next_cursor);
 close STDOUT or die "cannot print: $!\n";

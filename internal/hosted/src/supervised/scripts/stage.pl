@@ -1,15 +1,29 @@
-# Copies its input to a file and prints its size, or removes the file.
+# Copies stdin to a payload's file and replies with its size, or removes that file.
 
-my ($job) = read_job();
-my ($path, $size) = ($job->{path}[0], 0);
-if ($job->{remove}) { unlink $path; say_frame('r'); exit 0 }
-make_state();
-open my $file, '>:raw', $path or die "cannot write $path: $!\n";
-# A client that gives up removes the file.
-while (-e $path) {
-    select(my $input = "\x01", undef, undef, 5) > 0 or next;
-    sysread STDIN, my $data, 1 << 16 or last;
-    write_all($file, $data) or refuse($! == 28 ? 'full' : 'invalid', "cannot keep the input: $!");
-    $size += length $data;
+# How often a wait for input is broken off, to see whether the client has given up.
+sub ABANDON_CHECK_SECONDS() { 5 }
+
+# Returns how many bytes it has copied. With $expected_bytes, the client need not spend a request on closing stdin.
+sub copy_stdin_to {
+    my ($path, $expected_bytes) = @_;
+    make_state_folders();
+    open my $file, '>:raw', $path or die "cannot write $path: $!\n";
+    my $copied_bytes = 0;
+    # A client that gives up removes the file.
+    while (-e $path) {
+        last if defined $expected_bytes && $copied_bytes >= $expected_bytes;
+        wait_until_readable(\*STDIN, ABANDON_CHECK_SECONDS) or next;
+        sysread STDIN, my $data, CHUNK_BYTES or last;
+        write_all($file, $data) or refuse($! == ENOSPC ? 'full' : 'invalid', "cannot keep the input: $!");
+        $copied_bytes += length $data;
+    }
+    return $copied_bytes;
 }
-say_frame('r', $size);
+
+read_payload();
+if (has_parameter('remove')) {
+    unlink parameter('path');
+    send_frame(FRAME_REPLY);
+} else {
+    send_frame(FRAME_REPLY, copy_stdin_to(parameter('path'), parameter('size')));
+}

@@ -1,4 +1,9 @@
-# Lists every path with its summary.
+# Prints every path and its fingerprint as fields, for another sandbox's pack.pl.
 
-walk(sub { my $path = shift; print fields($path, summary(@_)) });
+sub print_path {
+    my ($path, $stat) = @_;
+    print encode_fields($path, fingerprint($stat));
+}
+
+walk_sandbox(\&print_path);
 close STDOUT or die "cannot print: $!\n";
