@@ -7,13 +7,15 @@ use std::time::{Duration, Instant};
 
 use bollard::auth::DockerCredentials;
 use bollard::models::ImageSummary;
-use bollard::query_parameters::{CreateImageOptions, ImportImageOptions, ListImagesOptions, RemoveImageOptions};
+use bollard::query_parameters::{
+    CreateImageOptions, ImportImageOptions, ListImagesOptions, RemoveImageOptions, TagImageOptions,
+};
 use futures_util::TryStreamExt;
 use sandkit_core::driver::Reporter;
 use sandkit_core::{ByteSize, Error, ErrorKind, ImageInfo, Result};
 use sandkit_image::{
     BaseImage, Config, Freshness, LocalImage, RegistryCredentials, RegistryImage, SOURCE_LABEL, Source,
-    check_base_image, pull_error, with_retries,
+    check_base_image, pull_error, pull_from_any,
 };
 use tokio_util::io::ReaderStream;
 
@@ -28,6 +30,8 @@ pub(crate) const LAYER_REPOSITORY: &str = "sandkit-layer";
 /// How long a pull or a load may go without a progress message. The total time has no limit.
 pub(crate) const IDLE_TIMEOUT: Duration = Duration::from_secs(1800);
 const LOAD_CHUNK_BYTES: usize = 1 << 20;
+/// How engines word a 429 from a registry or its token server, in lower case.
+const RATE_LIMIT_PHRASES: [&str; 3] = ["toomanyrequests", "too many requests", "http 429"];
 
 /// An image that is in the engine.
 pub(crate) struct EngineImage {
@@ -112,7 +116,7 @@ pub(crate) async fn ensure(
     };
     // A local image's tag changes whenever its files do, so the engine's copy is never stale.
     let may_reuse = matches!(source, Source::Local(_)) || freshness == Freshness::Cached;
-    if may_reuse && let Some(image) = inspect(engine, &tag, &display_name).await? {
+    if may_reuse && let Some(image) = find(engine, &source, &tag, &display_name).await? {
         tracing::debug!(image = ?name, "the engine already has the image");
         return Ok(image);
     }
@@ -120,7 +124,7 @@ pub(crate) async fn ensure(
         .image_store
         .lock_task(&format!("{} {tag}", engine.address))
         .await?;
-    if may_reuse && let Some(image) = inspect(engine, &tag, &display_name).await? {
+    if may_reuse && let Some(image) = find(engine, &source, &tag, &display_name).await? {
         tracing::debug!(image = ?name, "another spawn has fetched the image");
         return Ok(image);
     }
@@ -133,17 +137,33 @@ pub(crate) async fn ensure(
         }
         Source::Remote(remote) => {
             tracing::debug!(image = ?name, "having the engine pull the image");
-            with_retries(|| pull(engine, remote, name, progress)).await?;
+            pull_from_any(remote, |source| pull_as(engine, source, remote, name, progress)).await?;
         }
     }
     tracing::debug!(image = ?name, elapsed = ?started.elapsed(), "the engine has received the image");
-    let image = inspect(engine, &tag, &display_name).await?;
+    let image = find(engine, &source, &tag, &display_name).await?;
     image.ok_or_else(|| {
         Error::new(
             ErrorKind::ImageNotFound,
             format!("`{name}` left the engine as soon as it arrived"),
         )
     })
+}
+
+/// Looks for `source` under `tag`. An engine cannot rename a digest, so it knows one from a mirror by the mirror's name.
+async fn find(engine: &Engine, source: &Source, tag: &str, display_name: &str) -> Result<Option<EngineImage>> {
+    let mut names = vec![tag.to_owned()];
+    if let Source::Remote(remote) = source
+        && remote.is_pinned()
+    {
+        names.extend(remote.at_mirrors()?.iter().map(RegistryImage::full_name));
+    }
+    for name in names {
+        if let Some(image) = inspect(engine, &name, display_name).await? {
+            return Ok(Some(image));
+        }
+    }
+    Ok(None)
 }
 
 pub(crate) async fn inspect(engine: &Engine, tag_or_id: &str, display_name: &str) -> Result<Option<EngineImage>> {
@@ -177,6 +197,33 @@ struct LayerProgress {
     total: u64,
 }
 
+/// Pulls `source`, which is either `wanted` or its copy at a mirror, and leaves it under the tag of `wanted`.
+async fn pull_as(
+    engine: &Engine,
+    source: RegistryImage,
+    wanted: &RegistryImage,
+    name: &str,
+    progress: &Reporter,
+) -> Result<()> {
+    let pulled_name = source.full_name();
+    if wanted.is_pinned() || pulled_name == wanted.full_name() {
+        return pull(engine, &source, name, progress).await;
+    }
+    let had_pulled_name = inspect(engine, &pulled_name, name).await?.is_some();
+    pull(engine, &source, name, progress).await?;
+    let options = TagImageOptions {
+        repo: Some(wanted.repository()),
+        tag: Some(wanted.digest_or_tag().to_owned()),
+    };
+    let tag = engine.api.tag_image(&pulled_name, Some(options));
+    engine.call(OPERATION_TIMEOUT, tag).await?;
+    if !had_pulled_name {
+        let untag = engine.api.remove_image(&pulled_name, None::<RemoveImageOptions>, None);
+        engine.call_optional(OPERATION_TIMEOUT, untag).await?;
+    }
+    Ok(())
+}
+
 async fn pull(engine: &Engine, image: &RegistryImage, name: &str, progress: &Reporter) -> Result<()> {
     let credentials = RegistryCredentials::find(image).await?;
     let options = CreateImageOptions {
@@ -190,8 +237,8 @@ async fn pull(engine: &Engine, image: &RegistryImage, name: &str, progress: &Rep
     let as_pull_error = |error: Error| match error.kind() {
         ErrorKind::Unreachable | ErrorKind::StorageFull => error,
         status_kind => {
-            let kind = phrases::pull_failure_kind(status_kind, error.message());
-            pull_error(image, &credentials, kind, error.message())
+            let kind = pull_failure_kind(status_kind, error.message());
+            pull_error(image, &credentials, &Error::new(kind, error.message()))
         }
     };
     let step = format!("pulling {name}");
@@ -215,9 +262,22 @@ async fn pull(engine: &Engine, image: &RegistryImage, name: &str, progress: &Rep
     Ok(())
 }
 
+/// Adds the failures of token servers and rate limits to [`phrases::pull_failure_kind`].
+fn pull_failure_kind(status_kind: ErrorKind, message: &str) -> ErrorKind {
+    let lower_case = message.to_lowercase();
+    if RATE_LIMIT_PHRASES.iter().any(|phrase| lower_case.contains(phrase)) {
+        ErrorKind::RateLimited
+    } else if lower_case.contains("invalid_grant") {
+        // OAuth's word for an identity token that has expired.
+        ErrorKind::Unauthorized
+    } else {
+        phrases::pull_failure_kind(status_kind, message)
+    }
+}
+
 fn to_docker_credentials(credentials: RegistryCredentials) -> Option<DockerCredentials> {
     match credentials {
-        RegistryCredentials::Anonymous => None,
+        RegistryCredentials::Anonymous | RegistryCredentials::Unreadable(_) => None,
         RegistryCredentials::Password { username, password } => Some(DockerCredentials {
             username: Some(username),
             password: Some(password),

@@ -34,7 +34,7 @@ use crate::error::{cache_error, image_error};
 use crate::local;
 use crate::manifest::{Image, own_architecture};
 use crate::namespace_runner::NamespaceRunner;
-use crate::pull::with_retries;
+use crate::pull::pull_from_any;
 use crate::registry::{PlatformManifest, RegistryClient};
 use crate::source::{LocalImage, RegistryImage};
 use crate::unpack::remove_tree;
@@ -157,7 +157,7 @@ impl Cache {
                 .ensure_unpacked(&key, &image.name, None, progress, |_| Ok(content))
                 .await;
         }
-        let entry = with_retries(|| self.pull(image, progress)).await?;
+        let entry = pull_from_any(image, |source| self.pull(source, progress)).await?;
         write_tag(&tag_file, &entry).map_err(image_error(&image.name))?;
         Ok(entry)
     }
@@ -189,8 +189,8 @@ impl Cache {
         Some((key, image))
     }
 
-    async fn pull(&self, image: &RegistryImage, progress: &Reporter) -> Result<PathBuf> {
-        let (registry, manifest) = RegistryClient::resolve(image).await?;
+    async fn pull(&self, image: RegistryImage, progress: &Reporter) -> Result<PathBuf> {
+        let (registry, manifest) = RegistryClient::resolve(&image).await?;
         if let Some(entry) = find_entry(&self.entry_folders(), manifest.digest.hex()) {
             tracing::debug!(image = ?image.name, "the cached image is up to date");
             return Ok(entry);
@@ -220,8 +220,8 @@ impl Cache {
             return Ok(content);
         }
         let image = fs::read_to_string(tag_file).map_or_else(|_| image.clone(), |key| image.pinned_to(&key));
-        with_retries(|| async {
-            let (registry, manifest) = RegistryClient::resolve(&image).await?;
+        pull_from_any(&image, |source| async move {
+            let (registry, manifest) = RegistryClient::resolve(&source).await?;
             self.download(&registry, &manifest, progress).await
         })
         .await

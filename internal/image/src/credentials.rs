@@ -1,10 +1,12 @@
 //! Finds the credentials that `docker login` or `podman login` stored for a registry.
 
-use std::fmt;
+use std::path::PathBuf;
+use std::{env, fmt, fs, io};
 
 use docker_credential::{CredentialRetrievalError as LookupError, DockerCredential};
+use sandkit_core::Result;
 use sandkit_core::internal::blocking;
-use sandkit_core::{Error, ErrorKind, Result};
+use serde_json::Value;
 
 use crate::source::RegistryImage;
 
@@ -16,6 +18,8 @@ const HELPER_NOT_FOUND_PHRASE: &str = "credentials not found";
 pub enum RegistryCredentials {
     /// The user has not logged in.
     Anonymous,
+    /// The login cannot be read, for this reason. A public image needs none, so only a refused pull reports that.
+    Unreadable(String),
     /// A user name and password.
     Password {
         /// The user's name at the registry.
@@ -39,42 +43,87 @@ impl RegistryCredentials {
             format!("https://{resolved_registry}/v1/")
         };
         blocking(move || {
-            let credential = match docker_credential::get_credential(&docker_key) {
-                Err(error) if means_no_credentials(&error) => docker_credential::get_podman_credential(&registry),
-                result => result,
-            };
-            match credential {
-                Ok(DockerCredential::UsernamePassword(username, password)) => Ok(Self::Password { username, password }),
-                Ok(DockerCredential::IdentityToken(token)) => Ok(Self::IdentityToken(token)),
-                Err(error) if means_no_credentials(&error) => Ok(Self::Anonymous),
-                Err(error) => Err(translate_error(&registry, error)),
+            let docker = Self::from_docker(&docker_key);
+            if matches!(docker, Self::Password { .. } | Self::IdentityToken(_)) {
+                return Ok(docker);
             }
+            let podman = docker_credential::get_podman_credential(&registry);
+            let found = match Self::from_lookup(podman, "Podman's credential helper") {
+                Self::Anonymous => docker,
+                podman => podman,
+            };
+            if let Self::Unreadable(why) = &found {
+                tracing::debug!(registry, why, "the login cannot be read, so the pull goes without one");
+            }
+            Ok(found)
         })
         .await
     }
-}
 
-fn means_no_credentials(error: &LookupError) -> bool {
-    match error {
-        LookupError::NoCredentialConfigured | LookupError::ConfigNotFound => true,
-        // docker_credential reports a missing file this way too.
-        LookupError::ConfigReadError => true,
-        LookupError::HelperFailure { stdout, .. } => stdout.contains(HELPER_NOT_FOUND_PHRASE),
-        _ => false,
+    fn from_docker(key: &str) -> Self {
+        let folder = env::var_os("DOCKER_CONFIG").filter(|folder| !folder.is_empty());
+        let Some(folder) = folder
+            .map(PathBuf::from)
+            .or_else(|| Some(env::home_dir()?.join(".docker")))
+        else {
+            return Self::Anonymous;
+        };
+        let path = folder.join("config.json");
+        let text = match fs::read(&path) {
+            Ok(text) if text.trim_ascii().is_empty() => return Self::Anonymous,
+            Ok(text) => text,
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Self::Anonymous,
+            Err(cause) => return Self::Unreadable(format!("{} cannot be read: {cause}", path.display())),
+        };
+        let Ok(mut config) = serde_json::from_slice(&text) else {
+            return Self::Unreadable(format!("{} is not valid JSON", path.display()));
+        };
+        remove_empty_strings(&mut config);
+        let helper = config["credHelpers"][key].as_str().or(config["credsStore"].as_str());
+        let helper = format!("docker-credential-{}", helper.unwrap_or_default());
+        match docker_credential::get_credential_from_reader(config.to_string().as_bytes(), key) {
+            Err(LookupError::ConfigReadError) => {
+                Self::Unreadable(format!("{} has a field of the wrong type", path.display()))
+            }
+            lookup => Self::from_lookup(lookup, &helper),
+        }
+    }
+
+    /// `helper` names the credential helper that the lookup may have run.
+    fn from_lookup(lookup: Result<DockerCredential, LookupError>, helper: &str) -> Self {
+        match lookup {
+            // Some helpers answer this way for a registry that they do not know.
+            Ok(DockerCredential::UsernamePassword(name, secret)) if name.is_empty() && secret.is_empty() => {
+                Self::Anonymous
+            }
+            Ok(DockerCredential::UsernamePassword(username, password)) => Self::Password { username, password },
+            Ok(DockerCredential::IdentityToken(token)) => Self::IdentityToken(token),
+            // docker_credential reports a missing file as one that it cannot read.
+            Err(LookupError::NoCredentialConfigured | LookupError::ConfigNotFound | LookupError::ConfigReadError) => {
+                Self::Anonymous
+            }
+            Err(LookupError::HelperFailure { stdout, .. }) if stdout.contains(HELPER_NOT_FOUND_PHRASE) => {
+                Self::Anonymous
+            }
+            // The helper's output is left out, because it may hold a secret.
+            Err(LookupError::HelperFailure { helper, .. }) => Self::Unreadable(format!("{helper} failed")),
+            Err(LookupError::MalformedHelperResponse) => Self::Unreadable(format!("{helper} gave a malformed answer")),
+            Err(LookupError::HelperCommunicationError) => {
+                Self::Unreadable(format!("{helper} is not on PATH, or does not run"))
+            }
+            Err(LookupError::CredentialDecodingError | LookupError::CredentialMismatchError) => {
+                Self::Unreadable("the stored login's `auth` field is malformed".to_owned())
+            }
+        }
     }
 }
 
-fn translate_error(registry: &str, error: LookupError) -> Error {
-    let cause = match error {
-        // The helper's output is left out, because it may hold a secret.
-        LookupError::HelperFailure { helper, .. } => format!("{helper} failed"),
-        other => other.to_string(),
-    };
-    Error::new(
-        ErrorKind::Unauthorized,
-        format!("cannot read the login for {registry}: {cause}"),
-    )
-    .with_fix(format!("run `docker login {registry}`, or mend Docker's config.json"))
+/// To Docker an empty string is an absent field, whereas docker_credential takes it for a login or a helper's name.
+fn remove_empty_strings(value: &mut Value) {
+    if let Value::Object(fields) = value {
+        fields.retain(|_, field| field.as_str() != Some(""));
+        fields.values_mut().for_each(remove_empty_strings);
+    }
 }
 
 impl fmt::Debug for RegistryCredentials {

@@ -10,7 +10,7 @@
 //! | `source` | Parses an image's name |
 //! | `store`, `cache`, `entry_builder`, `entry_metadata` | The cache's interface, its folders, new entries, and each entry's description |
 //! | `committed`, `transfer` | The images that have local names; inspecting, tagging and saving any image |
-//! | `registry`, `credentials`, `pull` | Pull from a registry; retries and errors that Docker's pulls share |
+//! | `registry`, `credentials`, `mirrors`, `pull` | Pull from a registry; the logins, mirrors, retries and errors that Docker's pulls share |
 //! | `local`, `recognise`, `folder` | Read an image that is a path, whatever its form |
 //! | `manifest`, `config`, `config_fields`, `digest` | The JSON that describes an image, and content digests |
 //! | `layer`, `unpack`, `links` | Read layers, and unpack them without leaving the image's root |
@@ -36,6 +36,7 @@ mod layer;
 mod links;
 mod local;
 mod manifest;
+mod mirrors;
 mod namespace_runner;
 mod pull;
 mod recognise;
@@ -56,7 +57,7 @@ pub use docker_archive::{ArchiveOptions, write_archive_on_top};
 pub use links::{find_in_layers, resolve_links};
 pub use manifest::own_architecture;
 pub use namespace_runner::NamespaceRunner;
-pub use pull::{pull_error, with_retries};
+pub use pull::{pull_error, pull_from_any};
 pub use source::{LocalImage, RegistryImage, Source};
 pub use store::{Store, UnpackedImage};
 pub use transfer::fetch_config;

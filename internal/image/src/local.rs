@@ -138,10 +138,14 @@ impl ImageFolder<'_> {
 
     fn read_oci_layout(&self, architecture: &str) -> io::Result<Image> {
         let mut json = self.read_json(OCI_INDEX_FILE)?;
-        for _ in 0..=MAX_INDEX_DEPTH {
+        for depth in 0..=MAX_INDEX_DEPTH {
             match manifest::parse(&json, "manifest")? {
                 Manifest::Index { manifests } => {
                     let chosen = manifest::choose_for_platform(&manifests, architecture)?;
+                    // A layout's own index lists whatever was saved in it, and any other lists one image's builds.
+                    if depth == 0 {
+                        manifest::refuse_other_images(&manifests, chosen)?;
+                    }
                     json = self.read_json_blob(&chosen.digest)?;
                 }
                 Manifest::Image { config, layers } => {

@@ -106,28 +106,37 @@ impl Platform {
     }
 }
 
-/// Picks the entry of an index that runs on `architecture`.
+/// Picks the entry of an index that runs on `architecture`. One that names no platform is the last resort.
 pub(crate) fn choose_for_platform<'a>(entries: &'a [BlobRef], architecture: &str) -> io::Result<&'a BlobRef> {
-    let can_run = |entry: &&BlobRef| {
-        entry
-            .platform
-            .as_ref()
-            .is_none_or(|platform| platform.runs_on(architecture))
+    let marked = || {
+        entries
+            .iter()
+            .filter_map(|entry| Some((entry, entry.platform.as_ref()?)))
     };
-    let variant = |entry: &&'a BlobRef| entry.platform.as_ref().map_or("", |platform| &platform.variant);
     // The lowest variant, such as `v1` of amd64, asks the least of the processor.
-    let Some(chosen) = entries.iter().filter(can_run).min_by_key(variant) else {
-        let offered = entries.iter().filter_map(|entry| entry.platform.as_ref());
-        return Err(wrong_platform_error(offered, architecture));
+    let best = marked()
+        .filter(|(_, platform)| platform.runs_on(architecture))
+        .min_by_key(|(_, platform)| (platform.architecture.is_empty(), &platform.variant));
+    if let Some((entry, _)) = best {
+        return Ok(entry);
+    }
+    let Some(unmarked) = entries.iter().find(|entry| entry.platform.is_none()) else {
+        return Err(wrong_platform_error(
+            marked().map(|(_, platform)| platform),
+            architecture,
+        ));
     };
-    // An entry with no platform is a separate image, and not another build of the chosen one.
-    if entries
-        .iter()
-        .any(|other| other.platform.is_none() && other.digest != chosen.digest)
-    {
+    refuse_other_images(entries, unmarked)?;
+    Ok(unmarked)
+}
+
+/// Fails if an entry besides `chosen` names no platform, and so may be a separate image.
+pub(crate) fn refuse_other_images(entries: &[BlobRef], chosen: &BlobRef) -> io::Result<()> {
+    let is_other_image = |other: &BlobRef| other.platform.is_none() && other.digest != chosen.digest;
+    if entries.iter().any(is_other_image) {
         return Err(several_images_error());
     }
-    Ok(chosen)
+    Ok(())
 }
 
 pub(crate) fn several_images_error() -> io::Error {

@@ -5,7 +5,7 @@
 
 use oci_client::{ParseError, Reference};
 
-const DEFAULT_REGISTRY: &str = "docker.io";
+pub(crate) const DEFAULT_REGISTRY: &str = "docker.io";
 /// Under both the limit of a tag and the limit of a repository.
 const MAX_USUAL_BYTES: usize = 128;
 

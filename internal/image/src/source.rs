@@ -40,6 +40,8 @@ pub struct RegistryImage {
     /// The name as the user wrote it.
     pub(crate) name: String,
     pub(crate) reference: Reference,
+    /// `https` or `http`, if a mirror's URL has chosen one.
+    pub(crate) scheme: Option<&'static str>,
 }
 
 impl RegistryImage {
@@ -51,9 +53,20 @@ impl RegistryImage {
     /// The image in the same repository whose manifest has the digest with these hex digits.
     pub(crate) fn pinned_to(&self, hex: &str) -> Self {
         Self {
-            name: self.name.clone(),
             reference: self.reference.clone_with_digest(format!("sha256:{hex}")),
+            ..self.clone()
         }
+    }
+
+    /// Whether the reference has a digest.
+    pub fn is_pinned(&self) -> bool {
+        self.reference.digest().is_some()
+    }
+
+    /// The [repository](Self::repository) with the [digest or tag](Self::digest_or_tag).
+    pub fn full_name(&self) -> String {
+        let separator = if self.is_pinned() { '@' } else { ':' };
+        format!("{}{separator}{}", self.repository(), self.digest_or_tag())
     }
 
     /// The digest if the reference has one, or else the tag.
@@ -81,7 +94,13 @@ impl Source {
         let path = Path::new(&name);
         if !is_written_as_path(&name) && !local::looks_like_image(path) {
             match reference::parse(&name) {
-                Ok(reference) => return Ok(Self::Remote(RegistryImage { name, reference })),
+                Ok(reference) => {
+                    return Ok(Self::Remote(RegistryImage {
+                        name,
+                        reference,
+                        scheme: None,
+                    }));
+                }
                 Err(_) if path.exists() => {}
                 Err(cause) => {
                     let message = format!("`{name}` is not an image's name: {cause}");

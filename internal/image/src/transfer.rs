@@ -17,7 +17,7 @@ use crate::entry_metadata::EntryMetadata;
 use crate::error::image_error;
 use crate::local;
 use crate::manifest::{Image, own_architecture};
-use crate::pull::with_retries;
+use crate::pull::pull_from_any;
 use crate::registry::RegistryClient;
 use crate::source::{RegistryImage, Source};
 use crate::store::{Store, UnpackedImage};
@@ -25,12 +25,10 @@ use crate::store::{Store, UnpackedImage};
 /// Asks the registry for an image's configuration, and downloads no layer.
 pub async fn fetch_config(image: &RegistryImage) -> Result<Config> {
     let scratch = tempfile::tempdir().map_err(image_error(&image.name))?;
-    with_retries(|| async {
-        let (registry, manifest) = RegistryClient::resolve(image).await?;
-        Ok(registry
-            .download_config(&manifest, scratch.path(), &|_| ())
-            .await?
-            .config)
+    let folder = scratch.path();
+    pull_from_any(image, |source| async move {
+        let (registry, manifest) = RegistryClient::resolve(&source).await?;
+        Ok(registry.download_config(&manifest, folder, &|_| ()).await?.config)
     })
     .await
 }

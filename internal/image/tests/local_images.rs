@@ -296,6 +296,20 @@ async fn the_platform_is_chosen_or_named() {
 }
 
 #[tokio::test]
+async fn an_entry_with_no_platform_is_another_image_only_at_the_top_of_a_layout() {
+    let bench = Bench::new();
+    let own = bench.manifest(own_architecture(), &[layer(&["own"])]);
+    let mut unmarked = bench.manifest(own_architecture(), &[layer(&["other"])]);
+    unmarked.as_object_mut().unwrap().remove("platform");
+    let entries = [unmarked, own];
+    bench.layout(&entries);
+    let refusal = bench.ensure("oci").await.unwrap_err();
+    assert!(refusal.message().contains("several images"), "{refusal}");
+    bench.layout(&[bench.blob(json!({ "manifests": entries }).to_string().as_bytes())]);
+    assert!(bench.ensure("oci").await.unwrap().layers[0].join("own").exists());
+}
+
+#[tokio::test]
 async fn a_cut_or_changed_image_is_refused_and_leaves_nothing() {
     let (bench, whole) = (Bench::new(), layer(&["first", "second"]));
     // In a header, in content, and cleanly between entries.

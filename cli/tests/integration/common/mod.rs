@@ -5,6 +5,7 @@ pub(crate) mod index;
 pub(crate) mod ordinary_user;
 pub(crate) mod project;
 pub(crate) mod registry;
+pub(crate) mod token_registry;
 
 use std::cell::Cell;
 use std::io::{BufRead, BufReader, Write};

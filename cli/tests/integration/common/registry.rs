@@ -19,19 +19,21 @@ pub(crate) struct Registry {
 
 impl Registry {
     pub(crate) fn start() -> Self {
-        let (files, address) = (
-            Machine::new(),
-            TcpListener::bind("127.0.0.1:0")
-                .unwrap()
-                .local_addr()
-                .unwrap()
-                .to_string(),
-        );
+        let files = Machine::new();
         files.write("htpasswd", HTPASSWD);
+        let auth = serde_json::json!({ "htpasswd": { "realm": "test", "path": files.path("htpasswd") } });
+        Self::start_with_auth(files, auth)
+    }
+
+    /// `auth` is that section of the registry's configuration.
+    pub(crate) fn start_with_auth(files: Machine, auth: serde_json::Value) -> Self {
+        let free_port = TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = free_port.local_addr().unwrap().to_string();
+        drop(free_port);
         let config = serde_json::json!({
             "version": "0.1",
             "storage": { "filesystem": { "rootdirectory": files.path("data") } },
-            "auth": { "htpasswd": { "realm": "test", "path": files.path("htpasswd") } },
+            "auth": auth,
             "http": { "addr": address },
         });
         files.write("config.yml", config.to_string());
