@@ -63,6 +63,12 @@ pub struct Step {
     pub args: Vec<String>,
     pub files_hash: Option<String>,
     pub force: bool,
+    /// This field and the next two say how the client packs the step's files, and ask nothing of the server.
+    pub force_upload: Option<bool>,
+    pub resolve_symlinks: Option<bool>,
+    pub gzip: Option<bool>,
+    #[serde(flatten)]
+    pub unknown_fields: UnknownFields,
 }
 
 #[derive(Debug, Serialize)]

@@ -7,7 +7,10 @@ import shutil
 import signal
 import subprocess
 import tarfile
+import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 from pathlib import Path
 
 import pytest
@@ -76,6 +79,63 @@ def test_steps_mean_what_they_mean_on_e2b(gateway, tmp_path):
     assert output(sandbox, "readlink /opt/links/link") == "one.py\n"
     seen = sandbox.commands.run("cd /home/user; cat first /opt/second; stat -c '%n %U %a' code/* /opt/odd", user="root")
     assert seen.stdout == "user\n/home/user\nroot\ncode/one.py user 750\ncode/two.py user 750\n/opt/odd root 644\n"
+
+
+def test_links_and_read_only_folders_are_copied_as_on_e2b(gateway, tmp_path):
+    (tmp_path / "link").symlink_to("pointee")
+    (tmp_path / "tree/sealed").mkdir(parents=True)
+    (tmp_path / "tree/sealed/file").write_text("inside")
+    (tmp_path / "tree/sealed").chmod(0o555)
+    template = (
+        Template(file_context_path=tmp_path)
+        .from_base_image()
+        .copy("link", ".")
+        .copy("link", "/opt", mode=0o600)
+        .set_envs({"PLACE": "/srv"})
+        .copy("link", "$PLACE/new `name`")
+        .copy("tree", "/srv/tree", force_upload=True)
+    )
+    logged = []
+    Template.build(template, "links", on_build_logs=lambda entry: logged.append(entry.message))
+    look = "stat -c '%n %U:%G %F' ~/link /opt/link /srv/new*; stat -c %a /srv/tree/sealed; cat /srv/tree/sealed/file"
+    links = [f"{path} user:user symbolic link" for path in ["/home/user/link", "/opt/link", "/srv/new `name`"]]
+    assert output(Sandbox.create("links"), look).splitlines() == [*links, "555", "inside"]
+    assert len([line for line in logged if "a symbolic link has no mode" in line]) == 1
+
+
+def test_a_steps_unknown_field_is_refused(gateway):
+    def build(**fields):
+        ids = json.loads(gateway.ask("/v3/templates", {"name": "app"})[1])
+        path = f"/templates/{ids['templateID']}/builds/{ids['buildID']}"
+        step = {"type": "ENV", "args": ["A", "1"], **fields}
+        assert gateway.ask("/v2" + path, {"fromTemplate": "base", "steps": [step]})[0] == 202
+        while (info := json.loads(gateway.ask(path + "/status")[1]))["status"] in ("waiting", "building"):
+            time.sleep(0.05)
+        return info
+
+    assert build(forceUpload=True, resolveSymlinks=False, gzip=True)["status"] == "ready"
+    reason = build(secrets=["token"])["reason"]
+    assert reason["step"] == "1" and "`secrets`" in reason["message"]
+
+
+def test_a_slow_start_keeps_its_sandbox_alive_and_no_longer_than_needed(gateway):
+    start = '[ -n "$HOLD" ] || touch /tmp/ready'
+    Template.build(Template().from_base_image().set_start_cmd(start, wait_for_file("/tmp/ready")), "app")
+
+    def listed():
+        return json.loads(sandkit("ls", "--json"))
+
+    with ThreadPoolExecutor() as threads:
+        creation = threads.submit(Sandbox.create, "app", timeout=2, envs={"HOLD": "1"})
+        deadlines = set()
+        give_up_at = time.monotonic() + 30
+        while len(deadlines) < 2 and time.monotonic() < give_up_at:
+            deadlines.update(one["expires_at"] for one in listed())
+            time.sleep(0.2)
+        sandkit("exec", listed()[0]["id"], "--", "touch", "/tmp/ready")
+        creation.result()
+    assert len(deadlines) == 2
+    assert datetime.fromisoformat(max(deadlines)).timestamp() < time.time() + 65
 
 
 def test_a_failure_names_its_step_and_keeps_the_earlier_build(gateway):

@@ -31,6 +31,8 @@ pub(super) struct Dockerfile {
     has_workdir: bool,
     /// What the source points to, for each step that copies a symbolic link.
     links: HashMap<usize, String>,
+    /// For the build's log.
+    pub(super) warnings: Vec<String>,
 }
 
 impl Dockerfile {
@@ -45,6 +47,7 @@ impl Dockerfile {
             lines: vec![(0, format!("FROM {BASE_PLACEHOLDER}"))],
             step: 0,
             links,
+            warnings: Vec::new(),
             user: base.user.clone(),
             has_workdir: !base.workdir.is_empty(),
         };
@@ -153,31 +156,27 @@ impl Dockerfile {
             .filter(|hash| is_hash(hash))
             .ok_or("a COPY needs the hash of its files")?;
         let option = |index: usize| options.get(index).copied().filter(|option| !option.is_empty());
-        let owner = checked_user(option(0).unwrap_or(&self.user))?.to_owned();
+        let mut owner = checked_user(option(0).unwrap_or(&self.user))?.to_owned();
+        if !owner.contains(':') {
+            owner = format!("{owner}:{owner}");
+        }
+        let parse_mode = |mode| u32::from_str_radix(mode, 8).map_err(|_| format!("{mode:?} is not a mode in octal"));
+        let mode = option(1).map(parse_mode).transpose()?;
         let mut target = one_line(target)?.to_owned();
         if !self.has_workdir && !target.starts_with(['/', '$']) {
             target = format!("{}/{target}", usual_home(&self.user));
         }
         if let Some(pointee) = self.links.remove(&self.step) {
-            if target.ends_with('/') || target == "." {
-                target = format!("{target}/{}", source.rsplit('/').next().unwrap_or(source));
+            if mode.is_some() {
+                let step = self.step;
+                let warning = format!("Step {step} sets a mode, but a symbolic link has no mode. E2B skips it too.");
+                self.warnings.push(warning);
             }
-            // COPY would follow the link, where E2B copies the link itself.
-            let script = r#"mkdir -p "$(dirname "$2")" && ln -sfn -- "$1" "$2" && chown -h "$3" "$2""#;
-            self.push("USER root".into());
-            self.push(format!(
-                "RUN {}",
-                json!(["/bin/sh", "-c", script, "sh", pointee, target, owner])
-            ));
-            self.push(format!("USER {}", self.user));
+            self.copy_link(source, &pointee, &target, &owner);
             return Ok(());
         }
         let mut line = format!("COPY --chown={owner}");
-        if !owner.contains(':') {
-            line += &format!(":{owner}");
-        }
-        if let Some(mode) = option(1) {
-            let bits = u32::from_str_radix(mode, 8).map_err(|_| format!("{mode:?} is not a mode in octal"))?;
+        if let Some(bits) = mode {
             line += &format!(" --chmod={bits:04o}");
         }
         // The client has matched the wildcards and sent only those files, so their common folder is copied.
@@ -188,6 +187,23 @@ impl Dockerfile {
         let paths = [quoted(&source).replace('$', "\\$"), quoted(&target)];
         self.push(format!("{line} {}", json!(paths)));
         Ok(())
+    }
+
+    /// `COPY` would follow the link `source`, where E2B copies the link itself. In a folder it keeps its name.
+    fn copy_link(&mut self, source: &str, pointee: &str, target: &str, owner: &str) {
+        let name = source.trim_end_matches('/').rsplit('/').next().unwrap_or(source);
+        // As in `COPY`, the target's variables are expanded and no command in it is run.
+        let target = quoted(target).replace('`', "\\`").replace("$(", "\\$(");
+        let script = format!(
+            r#"link={target}; case $link in */) link=$link$1 ;; *) [ ! -d "$link" ] || link=$link/$1 ;; esac
+            mkdir -p -- "$(dirname -- "$link")" && ln -sfnT -- "$2" "$link" && chown -h -- "$3" "$link""#
+        );
+        self.push("USER root".into());
+        self.push(format!(
+            "RUN {}",
+            json!(["/bin/sh", "-c", script, "sh", name, pointee, owner])
+        ));
+        self.push(format!("USER {}", self.user));
     }
 }
 

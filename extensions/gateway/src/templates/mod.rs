@@ -10,6 +10,7 @@ mod builds;
 mod catalogue;
 #[cfg(unix)]
 mod dockerfile;
+mod folder_modes;
 #[cfg(unix)]
 mod run_build;
 mod start_command;

@@ -12,7 +12,7 @@ use sandkit_e2b_protocol::templates::{FailureReason, Recipe};
 use super::catalogue::FinishedBuild;
 use super::dockerfile::{self, BASE_PLACEHOLDER, BadStep, Dockerfile, NEWLINE_ARG};
 use super::{BuildJob, StartCommand, Template, TemplateTraits};
-use crate::failure::{ApiResult, Failure};
+use crate::failure::{ApiResult, Failure, refuse_unknown_options};
 use crate::keys::Tenant;
 use crate::manager::{SandboxManager, now};
 
@@ -75,6 +75,9 @@ impl SandboxManager {
     }
 
     async fn build_and_try(&self, job: &Arc<BuildJob>, recipe: Recipe, image: &str) -> Built<TemplateTraits> {
+        for (number, step) in (1_usize..).zip(&recipe.steps) {
+            refuse_unknown_options(&step.unknown_fields).map_err(failed_at(&number.to_string()))?;
+        }
         let base = self.find_base(job, &recipe).await.map_err(failed_at(BASE_STEP))?;
         self.build_image(job, &recipe, &base, image).await?;
         let mut traits = TemplateTraits {
@@ -119,6 +122,9 @@ impl SandboxManager {
             step: number.to_string(),
         });
         let dockerfile = Arc::new(dockerfile?);
+        for warning in &dockerfile.warnings {
+            job.log("warn", warning.clone());
+        }
         let text = dockerfile.text();
         let file = blocking(move || {
             let file = tempfile::NamedTempFile::new().and_then(|file| std::fs::write(&file, text).map(|()| file));

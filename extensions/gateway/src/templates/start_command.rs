@@ -1,16 +1,20 @@
 //! A template's start command, and the ready command that says when a sandbox can be handed out.
 
+use std::convert::Infallible;
 use std::time::Duration;
 
 use sandkit_core::internal::{as_predicate, quote_output};
 use sandkit_core::{ByteSize, Command, Error, ErrorKind, Process, Result, Sandbox};
-use sandkit_support::Backoff;
+use sandkit_support::{Backoff, LogFailure};
 use serde::{Deserialize, Serialize};
 
 /// E2B's limit.
 const READY_TIMEOUT: Duration = Duration::from_secs(600);
 const MISSING_PROGRAM_TIMEOUT: Duration = Duration::from_secs(30);
 const READY_BACKOFF: Backoff = Backoff::new(Duration::from_millis(25), Duration::from_millis(500));
+/// How long a sandbox that is not ready yet outlives a gateway that has crashed.
+const STARTING_LIFETIME: Duration = Duration::from_secs(60);
+const RENEWAL_INTERVAL: Duration = Duration::from_secs(5);
 const QUOTED_OUTPUT: ByteSize = ByteSize::kib(4);
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -32,7 +36,13 @@ pub(super) fn bash_argv(line: &str, is_in_home: bool) -> [String; 3] {
 impl StartCommand {
     /// Starts the command in the background, and waits until the ready command succeeds.
     pub(crate) async fn run(&self, sandbox: &Sandbox) -> Result<()> {
-        sandbox.extend_lifetime(READY_TIMEOUT + Duration::from_secs(60)).await?;
+        tokio::select! {
+            ready = self.start_and_wait(sandbox) => ready,
+            never = keep_alive(sandbox) => match never {},
+        }
+    }
+
+    async fn start_and_wait(&self, sandbox: &Sandbox) -> Result<()> {
         let Some(start) = &self.start else {
             return self.wait_until_ready(sandbox).await;
         };
@@ -76,6 +86,17 @@ impl StartCommand {
             }
             tokio::time::sleep(backoff.next_delay()).await;
         }
+    }
+}
+
+/// A lifetime cannot be shortened again, so it is extended in small steps and not for the longest wait at once.
+async fn keep_alive(sandbox: &Sandbox) -> Infallible {
+    loop {
+        tokio::time::sleep(RENEWAL_INTERVAL).await;
+        let extended = sandbox.extend_lifetime(STARTING_LIFETIME).await;
+        extended
+            .map(drop)
+            .log_failure("extend the lifetime of a sandbox that is starting");
     }
 }
 

@@ -8,6 +8,8 @@ use std::path::Path;
 use sandkit_core::{ByteSize, Error, ErrorKind, Result};
 use tar::EntryType;
 
+use super::folder_modes::FolderModes;
+
 const MAX_ENTRIES: usize = 1_000_000;
 /// The `tar` crate holds an entry's long name and extended headers in memory, however large they are.
 const MAX_HEADER_BYTES: usize = 1 << 20;
@@ -45,19 +47,23 @@ pub(super) fn unpack(archive: impl Read, folder: &Path, max_size: ByteSize) -> R
         Box::new(archive)
     };
     let mut limited = plain.take(max_size.as_u64().saturating_add(1));
-    let unpacked = unpack_entries(&mut limited, folder);
+    let mut modes = FolderModes::default();
+    let unpacked = unpack_entries(&mut limited, folder, &mut modes);
     // Reading to the end checks gzip's checksum.
     let unpacked = unpacked.and_then(|is_whole| io::copy(&mut limited, &mut io::sink()).map(|_| is_whole));
     match unpacked {
         _ if limited.limit() == 0 => Err(too_large(max_size.to_string())),
-        Ok(true) => Ok(max_size.as_u64().saturating_add(1) - limited.limit()),
+        Ok(true) => {
+            modes.apply_under(folder).map_err(malformed)?;
+            Ok(max_size.as_u64().saturating_add(1) - limited.limit())
+        }
         Ok(false) => Err(too_large(format!("{MAX_ENTRIES} files"))),
         Err(cause) => Err(malformed(cause)),
     }
 }
 
 /// Returns `false` if there are too many entries. No error names `folder`, which is the operator's business.
-fn unpack_entries(plain: impl Read, folder: &Path) -> io::Result<bool> {
+fn unpack_entries(plain: impl Read, folder: &Path, modes: &mut FolderModes) -> io::Result<bool> {
     fs::create_dir(folder)?;
     let allowance = Cell::new(MAX_HEADER_BYTES);
     let rationed = Rationed {
@@ -84,33 +90,41 @@ fn unpack_entries(plain: impl Read, folder: &Path) -> io::Result<bool> {
             Ok(false) => return Err(refusal("leads out of the build's context")),
             Err(cause) => return Err(refusal(&format!("cannot be written: {}", cause.kind()))),
         }
-        #[cfg(unix)]
         if entry.header().entry_type().is_dir() {
-            // An ordinary user could neither fill nor remove a folder that is read-only.
             let relative = path.strip_prefix("/").unwrap_or(&path);
-            keep_writable(&folder.join(relative))?;
+            modes.defer(&folder.join(relative), entry.header().mode()?)?;
         }
     }
     Ok(true)
 }
 
-#[cfg(unix)]
-fn keep_writable(folder: &Path) -> io::Result<()> {
-    use std::os::unix::fs::PermissionsExt;
-
-    let metadata = fs::symlink_metadata(folder)?;
-    if !metadata.is_dir() {
-        return Ok(());
-    }
-    fs::set_permissions(
-        folder,
-        fs::Permissions::from_mode(metadata.permissions().mode() | 0o700),
-    )
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[cfg(unix)]
+    #[test]
+    fn folders_keep_their_modes_and_can_be_filled_and_removed() {
+        use std::os::unix::fs::MetadataExt;
+
+        let folders = [("sealed", 0o555), ("sealed/inner", 0o500), ("shared", 0o1777)];
+        let mut archive = tar::Builder::new(Vec::new());
+        for (name, mode) in folders {
+            let mut header = tar::Header::new_gnu();
+            header.set_entry_type(EntryType::Directory);
+            header.set_size(0);
+            header.set_mode(mode);
+            archive.append_data(&mut header, name, io::empty()).unwrap();
+        }
+        let scratch = tempfile::tempdir().unwrap();
+        let upload = scratch.path().join("new");
+        unpack(&*archive.into_inner().unwrap(), &upload, ByteSize::mib(1)).unwrap();
+        for (name, mode) in folders {
+            assert_eq!(upload.join(name).metadata().unwrap().mode() & 0o7777, mode, "{name}");
+        }
+        crate::templates::folder_modes::remove_tree(&upload).unwrap();
+        assert!(!upload.exists());
+    }
 
     #[test]
     fn a_large_file_is_unpacked_and_a_large_name_is_refused() {

@@ -22,6 +22,7 @@ use serde::Deserialize;
 use tokio::sync::Semaphore;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
+use super::folder_modes::remove_tree;
 use super::unpack::unpack;
 use crate::failure::{ApiResult, Failure};
 use crate::keys::{self, TOKEN_BYTES, Tenant};
@@ -157,6 +158,7 @@ impl Uploads {
                 renamed => renamed.map_err(state_error(&target))?,
             }
             fs::write(target.with_extension("size"), size.to_string()).map_err(state_error(&target))?;
+            remove_tree(&partial.keep()).log_failure("remove a replaced upload");
             remove_oldest(&folder, max_size.as_u64().saturating_mul(2)).log_failure("remove old uploads");
             Ok(())
         });
@@ -192,7 +194,7 @@ fn remove_oldest(tenant_folder: &Path, max_total_bytes: u64) -> io::Result<()> {
         let is_over_limit = size.is_some() && total_bytes > max_total_bytes;
         if is_over_limit || used_at.elapsed().is_ok_and(|age| age > UNUSED_LIFETIME) {
             fs::remove_file(path.with_extension("size")).ok();
-            fs::remove_dir_all(&path)?;
+            remove_tree(&path)?;
         }
     }
     Ok(())
