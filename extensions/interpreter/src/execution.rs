@@ -85,7 +85,8 @@ pub struct Execution {
     pub stderr: String,
     /// What the cell displayed, and the value of its last expression, in order.
     pub results: Vec<CellResult>,
-    /// The error that the cell raised. An interrupted Python cell has a `KeyboardInterrupt` here.
+    /// The error that the cell raised. An interrupted Python cell has a `KeyboardInterrupt` here, or on ipykernel a
+    /// `CancelledError` if the cell uses `await` at its top level.
     pub error: Option<CellError>,
     /// Bytes cut from the middle of the printed text, at the [output cap](crate::Cell::output_cap).
     pub dropped_bytes: u64,

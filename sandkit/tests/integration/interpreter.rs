@@ -81,6 +81,16 @@ async fn both_kernels_give_values_errors_tables_and_charts() {
         let large = context.run("pd.DataFrame({'a': range(300_000)})").await.unwrap();
         let table = large.value().unwrap().table().unwrap();
         assert_eq!((table.rows.len(), table.total_rows), (100_000, 300_000));
+        let embeddings = context.run("pd.DataFrame({'a': [[0] * 998] * 1000})").await.unwrap();
+        let table = embeddings.value().unwrap().table().unwrap();
+        assert_eq!(
+            (table.rows.len(), table.index.len(), table.total_rows),
+            (799, 799, 1000)
+        );
+        let wide = "import numpy; pd.DataFrame({'a': [numpy.zeros(n, int) for n in (250_000, 900_000)]})";
+        let table = context.run(wide).await.unwrap().value().unwrap().table().unwrap();
+        assert_eq!((table.rows.len(), table.total_rows), (1, 2));
+        assert_eq!(table.rows[0][0].as_array().map(Vec::len), Some(250_000));
 
         let charts = context.run(CHARTS).await.unwrap().results;
         assert_eq!(charts.len(), 2, "{charts:?}");
@@ -120,10 +130,15 @@ async fn both_kernels_run_what_scripts_do() {
         )
         .await;
         for endless in ["time.sleep(3600)", "await asyncio.sleep(3600)"] {
-            assert_eq!(
-                context.run(within(1, endless)).await.unwrap().outcome,
-                CellOutcome::TimedOut
-            );
+            let interrupted = context.run(within(1, endless)).await.unwrap();
+            assert_eq!(interrupted.outcome, CellOutcome::TimedOut);
+            let is_cancelled = context.is_jupyter() && endless.starts_with("await");
+            let expected = if is_cancelled {
+                "CancelledError"
+            } else {
+                "KeyboardInterrupt"
+            };
+            assert_eq!(interrupted.error.unwrap().name, expected);
             if endless.starts_with("time") {
                 assert_eq!(text(&context, "server.poll() is None").await, "True");
             }

@@ -17,6 +17,8 @@ CHART = "application/vnd.e2b.chart+json"
 JSON = "application/json"
 # Showing a value must stay quick, however large the value is.
 MAX_VALUES = 200_000
+# A table may have more, for cells that hold lists.
+MAX_NESTED_VALUES = 4 * MAX_VALUES
 
 
 def to_json(value: Any, budget: Iterator[int], *, is_strict: bool) -> Any:
@@ -34,9 +36,11 @@ def to_json(value: Any, budget: Iterator[int], *, is_strict: bool) -> Any:
         return float(value) if math.isfinite(value) else None if math.isnan(value) else str(value)
     if type(value).__name__ in ("NaTType", "NAType"):
         return None
-    if hasattr(value, "isoformat"):
+    if hasattr(value, "isoformat") and not isinstance(value, type):
         return value.isoformat()
-    if type(value).__module__ == "numpy" and value.size <= MAX_VALUES:
+    if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
+        if value.size > MAX_NESTED_VALUES:
+            raise StopIteration
         return to_json(value.tolist(), budget, is_strict=is_strict)
     if is_strict:
         raise TypeError(type(value))
@@ -48,14 +52,18 @@ def table_of(value: Any) -> Any:
     if pandas is None or not isinstance(value, pandas.DataFrame):
         return None
     head = value.head(MAX_VALUES // (len(value.columns) + 1))
-    table = {
+    budget = iter(range(MAX_NESTED_VALUES))
+    # Each starts with its label in the index. The first row that does not fit, or that holds itself, ends the table.
+    rows = []
+    with contextlib.suppress(StopIteration, RecursionError):
+        for row in head.itertuples(name=None):
+            rows.append(to_json(row, budget, is_strict=False))
+    return {
         "columns": [str(name) for name in value.columns],
-        "index": list(head.index),
-        "rows": [row[1:] for row in head.itertuples(name=None)],
+        "index": [row[0] for row in rows],
+        "rows": [row[1:] for row in rows],
         "total_rows": len(value),
     }
-    # The budget leaves room for cells that hold lists.
-    return to_json(table, iter(range(4 * MAX_VALUES)), is_strict=False)
 
 
 def is_figure(value: object) -> bool:
