@@ -139,9 +139,8 @@ mod tests {
         let kind = |status, code: &str| {
             let response = ErrorResponse {
                 status,
-                retry_after: None,
-                message: String::new(),
                 code: code.into(),
+                ..ErrorResponse::default()
             };
             vendor_error(&response).map(|error| error.kind())
         };

@@ -1,13 +1,13 @@
 //! Sandboxes and snapshots on Daytona's control plane.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime};
 
 use futures_util::{StreamExt, TryStreamExt, future};
 use reqwest::Method;
 use sandkit_core::driver::async_trait;
 use sandkit_core::internal::none_if_not_found;
-use sandkit_core::{ByteSize, Error, ErrorKind, Limits, Result, Streamed};
+use sandkit_core::{ByteSize, Error, ErrorKind, Limits, Result, SnapshotKind, Spec, Streamed};
 use sandkit_remote::http::{RetryPolicy, path_segment, poll_until};
 use sandkit_remote::lease::seconds_until;
 use sandkit_remote::settings::long_timeout;
@@ -68,10 +68,9 @@ impl Sandbox {
             id: self.id,
             endpoint: self.toolbox_proxy_url.unwrap_or_default(),
             labels,
-            // On Daytona `set_deadline` replaces the deadline, and so never reads the current one.
-            deadline: UNIX_EPOCH,
             image: self.image["id"].as_str().map(Into::into),
             limits,
+            ..Vm::default()
         })
     }
 }
@@ -108,7 +107,9 @@ impl Api {
                 .header("idempotency-key", &new_vm.name)
                 .json(&body)
         };
-        let response = self.send(request(), RetryPolicy::Idempotent).await?;
+        let mut creating = self.clone();
+        creating.http = self.http.without_rate_limit_retries();
+        let response = creating.send(request(), RetryPolicy::Idempotent).await?;
         let Created { id } = match self.read_json(response).await {
             Ok(created) => created,
             Err(_) => {
@@ -171,13 +172,23 @@ impl Api {
     }
 }
 
+/// What only Daytona refuses in a spec.
+pub(crate) fn refusals(spec: &Spec) -> Vec<Error> {
+    if !spec.get_labels().contains_key(RESERVED_LABEL) {
+        return Vec::new();
+    }
+    vec![Error::new(ErrorKind::InvalidInput, "the label `name` is Daytona's own")]
+}
+
 /// The path and body of the request that creates `new_vm`.
 fn create_request(new_vm: &NewVm, request_timeout: Duration) -> (&'static str, Value) {
+    // The countdown starts at the creation, and nothing renews it while the sandbox waits for a machine.
+    let first_timeout = long_timeout(request_timeout) + new_vm.time_to_live.max(MIN_TIME_TO_LIVE);
     let mut body = json!({
         "labels": new_vm.labels,
         // Spelled out, since a project's defaults could stop an idle sandbox, or keep it after its deadline.
         "lifecycle_policy": {
-            "timeout_seconds": new_vm.time_to_live.max(MIN_TIME_TO_LIVE).as_secs(),
+            "timeout_seconds": first_timeout.as_secs(),
             "on_timeout": "delete",
             "idle_expiry_seconds": -1,
         },
@@ -192,15 +203,21 @@ fn create_request(new_vm: &NewVm, request_timeout: Duration) -> (&'static str, V
     if let VmSource::Image(image) = &new_vm.source {
         body["image"] = json!(image);
     }
+    // Daytona has a reserved amount and a maximum. Only a reserved amount is sure to be there.
+    if let Some(cpus) = new_vm.size.cpus {
+        body["cpu"] = json!(cpus / VCPUS_PER_CORE);
+        body["cores_max"] = json!(cpus / VCPUS_PER_CORE);
+    }
+    if let Some(memory_mib) = new_vm.size.memory_mib() {
+        body["memory_mib"] = json!(memory_mib);
+        body["memory_max_mib"] = json!(memory_mib);
+    }
     ("/sandboxes", body)
 }
 
 #[async_trait]
 impl Vendor for Api {
     async fn create_vm(&self, new_vm: NewVm) -> Result<Vm> {
-        if new_vm.labels.contains_key(RESERVED_LABEL) {
-            return Err(Error::new(ErrorKind::InvalidInput, "the label `name` is Daytona's own"));
-        }
         let id = self.request_sandbox(&new_vm).await?;
         let id = path_segment(&id)?;
         let ready = self.wait_until_ready(id, &new_vm.firewall).await;
@@ -216,11 +233,12 @@ impl Vendor for Api {
         Ok(self.get_sandbox(id).await?.and_then(Sandbox::into_running_vm))
     }
 
-    fn list_vms(&self) -> Streamed<VmSummary> {
+    fn list_vms(&self, _: &Labels) -> Streamed<VmSummary> {
         let summarise = |sandbox: Sandbox| VmSummary {
             has_stopped: sandbox.has_stopped(),
             labels: sandbox.labels.unwrap_or_default(),
             id: sandbox.id,
+            vm: None,
         };
         let sandboxes = self.list_all("/sandboxes", None, |sandbox: &Sandbox| &sandbox.id);
         sandboxes.map_ok(summarise).boxed()
@@ -258,7 +276,7 @@ impl Vendor for Api {
         Arc::new(Toolbox::new(self.clone(), vm))
     }
 
-    async fn save_snapshot(&self, vm: &Vm, name: &str) -> Result<()> {
+    async fn save_snapshot(&self, vm: &Vm, name: &str, _: SnapshotKind) -> Result<()> {
         let request = self
             .request(Method::POST, &format!("/sandboxes/{}/snapshots", vm.id))
             .json(&json!({"name": name}));
@@ -299,6 +317,9 @@ impl Vendor for Api {
 
 #[cfg(test)]
 mod tests {
+    use sandkit_remote::descriptor::SandboxDescriptor;
+    use sandkit_remote::vendor::Size;
+
     use super::*;
 
     #[test]
@@ -323,7 +344,9 @@ mod tests {
                 name: "one".into(),
                 source,
                 labels: Labels::new(),
+                descriptor: SandboxDescriptor::new(&Spec::new(), String::new(), Duration::ZERO),
                 firewall: FirewallPolicy::AllowAll,
+                size: Size::default(),
                 time_to_live: Duration::from_secs(3),
             };
             create_request(&new_vm, Duration::from_secs(30))
@@ -331,7 +354,8 @@ mod tests {
         let (path, body) = request(VmSource::Image("debian".into()));
         assert_eq!(path, "/sandboxes");
         assert_eq!(body["image"], "debian");
-        assert_eq!(body["lifecycle_policy"]["timeout_seconds"], 60);
+        assert_eq!(body["lifecycle_policy"]["timeout_seconds"], 360);
+        assert_eq!(body["create_timeout_seconds"], 300);
         assert_eq!(body["network_policy"], json!({"block_all": false}));
 
         let (_, body) = request(VmSource::DefaultImage);

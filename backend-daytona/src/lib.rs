@@ -34,17 +34,36 @@ mod toolbox;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sandkit_core::driver::{BackendDriver, BackendFactory, Description, Settings, async_trait};
-use sandkit_core::{Error, ErrorKind, Result};
+use sandkit_core::driver::{BackendDriver, BackendFactory, CheckRequest, Description, Settings, async_trait};
+use sandkit_core::{Error, ErrorKind, Result, SpecReport};
 use sandkit_remote::settings::Variables;
-use sandkit_remote::vendor::{self, VendorConfig};
+use sandkit_remote::supervised::TransportLimits;
+use sandkit_remote::vendor::{self, ImageSource, ServiceProfile, SnapshotMethod, VendorConfig};
 
 use crate::api::Api;
 
 const NAME: &str = "daytona";
 const DEFAULT_URL: &str = "https://api.daytona.com";
-/// The longest lifetime on Daytona's smallest plan.
-const DEFAULT_MAX_LIFETIME: Duration = Duration::from_hours(24);
+
+static PROFILE: ServiceProfile = ServiceProfile {
+    backend: NAME,
+    describe: || vendor::usual_description(NAME),
+    image_noun: "image",
+    default_image: "default",
+    image_source: ImageSource::AccountOrDefault,
+    // What the smallest plan allows.
+    max_lifetime: Duration::from_hours(24),
+    // Daytona documents no limits, so these keep each request as small as those of its own client.
+    transport_limits: TransportLimits {
+        max_inline_bytes: 32 << 10,
+        max_stdin_chunk: 512 << 10,
+        output_window: 2 << 20,
+        is_text_only: false,
+    },
+    snapshot_method: SnapshotMethod::OfCopy,
+    round_size: |size| size.rounded_up(1),
+    refusals: control::refusals,
+};
 
 /// The factory for the backend `daytona`.
 ///
@@ -82,12 +101,16 @@ impl BackendFactory for Daytona {
     }
 
     fn best_case(&self) -> Option<Description> {
-        Some(vendor::describe(NAME))
+        Some((PROFILE.describe)())
+    }
+
+    async fn check(&self, request: CheckRequest) -> Result<SpecReport> {
+        vendor::check(&PROFILE, &request)
     }
 
     async fn open(&self, settings: Settings) -> Result<Arc<dyn BackendDriver>> {
         let url = api_url(&self.variables)?;
-        let config = VendorConfig::new(NAME, &url, DEFAULT_MAX_LIFETIME, &settings)?;
+        let config = VendorConfig::new(&PROFILE, &url, &settings)?;
         let key = self
             .variables
             .require("DAYTONA_API_KEY", "set it to a key of your project")?;

@@ -163,7 +163,7 @@ impl ProcessApi for Toolbox {
         self.post(&path, body, self.api.long_timeout(), retry).await
     }
 
-    async fn kill(&self, id: &str) -> Result<()> {
+    async fn kill(&self, id: &str, _: &str) -> Result<()> {
         let path = format!("/processes/{}/signals", path_segment(id)?);
         let body = json!({"signal": "SIGKILL"});
         match self.post(&path, body, self.api.timeout, RetryPolicy::Idempotent).await {

@@ -1,81 +1,102 @@
-//! Requests to E2B's control plane.
+//! Builds and sends requests to E2B's control plane.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use reqwest::header::HeaderValue;
 use reqwest::{Method, RequestBuilder, Response, StatusCode};
 use sandkit_core::internal::{none_if_not_found, pages};
-use sandkit_core::{Error, ErrorKind, Result, SandboxId, Streamed};
-use sandkit_e2b_protocol::control::{
-    ActionRequest, NewSandbox, SandboxAccess, SandboxDetail, Snapshot, encode_filter, escape,
-};
+use sandkit_core::{Error, ErrorKind, Result, Streamed};
+use sandkit_e2b_protocol::control::{SandboxDetail, Snapshot, encode_filter};
 use sandkit_e2b_protocol::header;
-use sandkit_remote::http::{HttpClient, RetryPolicy, ServerClock, read_body, retry_after, sensitive_header};
-use serde::Serialize;
+use sandkit_remote::http::{
+    ErrorResponse, HttpClient, RetryPolicy, ServerClock, path_segment, read_body, sensitive_header,
+};
+use sandkit_remote::settings::{Variables, long_timeout};
 use serde::de::DeserializeOwned;
 
 use crate::phrases;
-use crate::settings::Config;
+use crate::server::Server;
 
 pub(crate) struct Api {
-    pub(crate) config: Config,
+    pub(crate) server: Server,
     pub(crate) http: HttpClient,
+    /// The timeout of an ordinary request.
+    pub(crate) timeout: Duration,
+    /// Set once the server has turned out to lack the routes under `/v2`, as a self-hosted one may.
+    pub(crate) is_older_server: AtomicBool,
     key: HeaderValue,
 }
 
-/// A failed attempt to create a sandbox.
-pub(crate) struct CreateFailure {
-    pub(crate) error: Error,
-    /// Present if E2B said that it is busy (status 503): how long it asked the client to wait, or zero.
-    pub(crate) busy_delay: Option<Duration>,
-}
-
-impl From<Error> for CreateFailure {
-    fn from(error: Error) -> Self {
-        Self {
-            error,
-            busy_delay: None,
-        }
-    }
-}
-
 impl Api {
-    pub(crate) fn new(config: Config) -> Result<Arc<Self>> {
-        let key = sensitive_header(&config.key).ok_or_else(|| {
+    pub(crate) fn new(server: Server, variables: &Variables, timeout: Duration) -> Result<Arc<Self>> {
+        let fix = "set it to your team's key, or set the variables that `sandkit serve` prints";
+        let key_text = variables.require("E2B_API_KEY", fix)?;
+        let key = sensitive_header(&key_text).ok_or_else(|| {
             Error::new(ErrorKind::Unavailable, "E2B_API_KEY holds a character that no key has")
                 .with_fix("copy the key again")
         })?;
-        let connect_timeout = config.timeout / 2;
-        let http = HttpClient::new(config.api_url.clone(), &config.key, connect_timeout)?;
-        Ok(Arc::new(Self { config, http, key }))
+        let connect_timeout = timeout / 2;
+        Ok(Arc::new(Self {
+            http: HttpClient::new(server.api_url.clone(), &key_text, connect_timeout)?,
+            server,
+            timeout,
+            is_older_server: AtomicBool::new(false),
+            key,
+        }))
     }
 
-    /// One attempt to create a sandbox. The request is retried only if it is known to have had no effect.
-    pub(crate) async fn create_sandbox(&self, body: &NewSandbox, nonce: &str) -> Result<SandboxAccess, CreateFailure> {
-        let retry = RetryPolicy::NonIdempotent;
-        let request = self
-            .request(Method::POST, "/v2/sandboxes")
-            .header(header::IDEMPOTENCY_KEY, nonce)
-            .json(body);
-        let response = self.http.send(request, self.config.long_timeout(), retry).await?;
-        if response.status().is_success() {
-            return Ok(self.read_json(response).await?);
-        }
-        let busy_delay = match response.status() {
-            StatusCode::SERVICE_UNAVAILABLE => Some(retry_after(&response).unwrap_or_default()),
-            _ => None,
-        };
-        let error = self.read_error(response, retry).await;
-        Err(CreateFailure { error, busy_delay })
+    /// The timeout of a request that starts, stops or saves a VM.
+    pub(crate) fn long_timeout(&self) -> Duration {
+        long_timeout(self.timeout)
+    }
+
+    pub(crate) fn request(&self, method: Method, path: &str) -> RequestBuilder {
+        self.http.request(method, path).header(header::API_KEY, &self.key)
+    }
+
+    /// Sends a request, for which any status other than a success is an error.
+    pub(crate) async fn send(
+        &self,
+        request: RequestBuilder,
+        timeout: Duration,
+        retry: RetryPolicy,
+    ) -> Result<Response> {
+        self.http.send_checked(request, timeout, retry, vendor_error).await
+    }
+
+    /// Sends an idempotent request whose response holds nothing of use.
+    pub(crate) async fn send_action(&self, request: RequestBuilder, timeout: Duration) -> Result<()> {
+        let response = self.send(request, timeout, RetryPolicy::Idempotent).await?;
+        read_body(response, timeout).await?;
+        Ok(())
+    }
+
+    pub(crate) async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
+        let request = self.request(Method::GET, path);
+        let response = self.send(request, self.timeout, RetryPolicy::Idempotent).await?;
+        self.http.read_json(response, self.timeout).await
+    }
+
+    /// Returns whether there was anything at `path`.
+    pub(crate) async fn delete(&self, path: &str) -> Result<bool> {
+        let request = self.request(Method::DELETE, path);
+        let sent = self.send(request, self.long_timeout(), RetryPolicy::Idempotent).await;
+        Ok(none_if_not_found(sent)?.is_some())
     }
 
     /// A sandbox's state, with its times by the local clock.
-    pub(crate) async fn get_sandbox(&self, id: &SandboxId) -> Result<SandboxDetail> {
-        let request = self.request(Method::GET, &format!("/sandboxes/{}", id.local()));
-        let response = self.send(request, self.config.timeout, RetryPolicy::Idempotent).await?;
+    pub(crate) async fn get_sandbox(&self, id: &str) -> Result<Option<SandboxDetail>> {
+        let request = self.request(Method::GET, &format!("/sandboxes/{}", path_segment(id)?));
+        let response = match self.send(request, self.timeout, RetryPolicy::Idempotent).await {
+            // E2B refuses an id that does not have the form of its own.
+            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::InvalidInput) => return Ok(None),
+            response => response?,
+        };
         let clock = ServerClock::of(&response);
-        Ok(with_local_times(self.read_json(response).await?, clock))
+        let detail = self.http.read_json(response, self.timeout).await?;
+        Ok(Some(with_local_times(detail, clock)))
     }
 
     /// The team's sandboxes whose metadata has all of `labels`, with their times by the local clock.
@@ -87,91 +108,8 @@ impl Api {
         self.list("/v2/sandboxes", ("metadata", filter), with_local_times)
     }
 
-    /// Sends an idempotent request that changes a sandbox, and whose response holds nothing of use.
-    pub(crate) async fn update(
-        &self,
-        method: Method,
-        path: &str,
-        body: &impl Serialize,
-        timeout: Duration,
-    ) -> Result<()> {
-        let request = self.request(method, path).json(body);
-        let response = self.send(request, timeout, RetryPolicy::Idempotent).await?;
-        read_body(response, timeout).await?;
-        Ok(())
-    }
-
-    /// Ends and deletes a sandbox. Succeeds if the sandbox does not exist.
-    pub(crate) async fn delete_sandbox(&self, id: &SandboxId) -> Result<()> {
-        self.delete(&format!("/sandboxes/{}", id.local())).await?;
-        tracing::debug!(sandbox = %id, "deleted the sandbox");
-        Ok(())
-    }
-
-    pub(crate) async fn create_snapshot(&self, id: &SandboxId, body: &ActionRequest) -> Result<()> {
-        let request = self
-            .request(Method::POST, &format!("/sandboxes/{}/snapshots", id.local()))
-            .json(body);
-        let response = self
-            .send(request, self.config.long_timeout(), RetryPolicy::IfUnavailable)
-            .await?;
-        self.read_json::<Snapshot>(response).await?;
-        Ok(())
-    }
-
     pub(crate) fn list_snapshots(self: &Arc<Self>, name: Option<String>) -> Streamed<Snapshot> {
         self.list("/snapshots", ("name", name), |snapshot, _| snapshot)
-    }
-
-    /// Returns whether the snapshot existed. Fails as `Unsupported` while a sandbox uses the snapshot.
-    pub(crate) async fn delete_snapshot(&self, snapshot_id: &str) -> Result<bool> {
-        match self.delete(&format!("/templates/{}", escape(snapshot_id))).await {
-            Err(error)
-                if error.kind() == ErrorKind::InvalidInput && phrases::error_has(&error, phrases::SNAPSHOT_IN_USE) =>
-            {
-                let message = "E2B deletes no snapshot while a sandbox that started from it lasts";
-                Err(Error::new(ErrorKind::Unsupported, message).with_fix("tear those down first"))
-            }
-            deleted => deleted,
-        }
-    }
-
-    fn request(&self, method: Method, path: &str) -> RequestBuilder {
-        self.http.request(method, path).header(header::API_KEY, &self.key)
-    }
-
-    /// Sends a request, for which any status other than a success is an error.
-    async fn send(&self, request: RequestBuilder, timeout: Duration, retry: RetryPolicy) -> Result<Response> {
-        let response = self.http.send(request, timeout, retry).await?;
-        if response.status().is_success() {
-            return Ok(response);
-        }
-        Err(self.read_error(response, retry).await)
-    }
-
-    async fn read_error(&self, response: Response, retry: RetryPolicy) -> Error {
-        let error = self
-            .http
-            .read_error(response, self.config.timeout)
-            .await
-            .into_error(retry);
-        match error.kind() {
-            ErrorKind::Unauthorized => error.with_fix("check E2B_API_KEY"),
-            _ => error,
-        }
-    }
-
-    async fn read_json<T: DeserializeOwned>(&self, response: Response) -> Result<T> {
-        self.http.read_json(response, self.config.timeout).await
-    }
-
-    /// Returns whether there was anything at `path`.
-    async fn delete(&self, path: &str) -> Result<bool> {
-        let request = self.request(Method::DELETE, path);
-        let sent = self
-            .send(request, self.config.long_timeout(), RetryPolicy::Idempotent)
-            .await;
-        Ok(none_if_not_found(sent)?.is_some())
     }
 
     /// Reads every page of a list. `filter` is a query parameter, and `adjust` corrects an item for the server's clock.
@@ -188,11 +126,11 @@ impl Api {
                 .query(&[filter.clone(), ("nextToken", page_token)]);
             let api = Arc::clone(&api);
             async move {
-                let response = api.send(request, api.config.timeout, RetryPolicy::Idempotent).await?;
+                let response = api.send(request, api.timeout, RetryPolicy::Idempotent).await?;
                 let next_token = response.headers().get(header::NEXT_TOKEN);
                 let next_token = next_token.and_then(|token| token.to_str().ok()).map(String::from);
                 let clock = ServerClock::of(&response);
-                let items: Vec<T> = api.read_json(response).await?;
+                let items: Vec<T> = api.http.read_json(response, api.timeout).await?;
                 let items = items.into_iter().map(|item| adjust(item, clock)).collect();
                 Ok((items, next_token))
             }
@@ -205,4 +143,20 @@ fn with_local_times(mut detail: SandboxDetail, clock: ServerClock) -> SandboxDet
     detail.end_at = clock.to_local(detail.end_at.into()).into();
     detail.expires_at = detail.expires_at.map(|time| clock.to_local(time.into()).into());
     detail
+}
+
+/// The error for a response that has a meaning of its own on E2B.
+pub(crate) fn vendor_error(response: &ErrorResponse) -> Option<Error> {
+    if response.status == StatusCode::METHOD_NOT_ALLOWED || phrases::response_has(response, phrases::NO_SUCH_ROUTE) {
+        return Some(response.to_error(ErrorKind::Unsupported).with_fix("upgrade the server"));
+    }
+    let is_refused = matches!(response.status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN);
+    is_refused.then(|| response.to_error(ErrorKind::Unauthorized).with_fix("check E2B_API_KEY"))
+}
+
+/// Whether `error` says that the server is too old to have the request's route.
+pub(crate) fn is_missing_route(error: &Error) -> bool {
+    // Status 501 is the gateway's refusal of an option.
+    let response = ErrorResponse::source_of(error);
+    error.kind() == ErrorKind::Unsupported && response.is_some_and(|response| response.status.is_client_error())
 }

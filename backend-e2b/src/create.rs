@@ -2,122 +2,131 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::sync::atomic::Ordering;
+use std::time::SystemTime;
 
 use futures_util::TryStreamExt;
-use sandkit_core::internal::run_to_completion;
-use sandkit_core::{Error, ErrorKind, Network, Result};
-use sandkit_e2b_protocol::control::{NewSandbox, SandboxAccess};
-use sandkit_remote::descriptor::SandboxDescriptor;
-use sandkit_remote::http::summary_for_log;
+use reqwest::{Method, StatusCode};
+use sandkit_core::{Error, ErrorKind, Result};
+use sandkit_e2b_protocol::control::{MIN_RETENTION_SECONDS, NewSandbox, SandboxAccess};
+use sandkit_e2b_protocol::header;
+use sandkit_remote::http::{ErrorResponse, RetryPolicy, path_segment, summary_for_log};
 use sandkit_remote::lease::seconds_until;
-use sandkit_remote::random_name;
-use sandkit_support::{Backoff, CleanupGuard};
+use sandkit_remote::vendor::{LABEL_KEY, NewVm, Size, Vm, VmSource};
+use sandkit_support::{Backoff, LogFailure};
 
-use crate::api::{Api, CreateFailure};
-use crate::handle::SandboxHandle;
-use crate::metadata::{DESCRIPTOR_KEY, NONCE_KEY, metadata_value, sandbox_id};
-use crate::network;
+use crate::api::{Api, is_missing_route, vendor_error};
+use crate::metadata::{NONCE_KEY, metadata_value, to_vm};
+use crate::{PROFILE, network, template_size};
 
-const MAX_ATTEMPTS: u32 = 4;
-/// The time that a new sandbox gets to become usable. If this process dies first, E2B ends the sandbox after this time.
-pub(crate) const TIME_TO_PREPARE: Duration = Duration::from_secs(60);
-
-pub(crate) struct CreatedSandbox {
-    pub(crate) handle: Arc<SandboxHandle>,
-    pub(crate) delete_on_drop: CleanupGuard,
+pub(crate) async fn create_vm(api: &Arc<Api>, new_vm: NewVm) -> Result<Vm> {
+    let nonce = new_vm.name.clone();
+    let body = request_body(api, new_vm).await?;
+    let template = body.template_id.clone();
+    let id = match post_to_any_route(api, body, &nonce).await {
+        Ok(access) => access.sandbox_id,
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            let message = format!("there is no template `{template}`: {}", error.message());
+            return Err(Error::new(ErrorKind::ImageNotFound, message));
+        }
+        Err(error) if may_have_created(&error) => find_by_nonce(api, &nonce, error).await?,
+        Err(error) => return Err(error),
+    };
+    let path = format!("/sandboxes/{}", path_segment(&id)?);
+    let vm = match api.get_sandbox(&id).await {
+        Ok(Some(detail)) => to_vm(&api.server, detail),
+        Ok(None) => Err(Error::new(ErrorKind::Gone, "the sandbox ended before it was ready")),
+        Err(error) => Err(error),
+    };
+    if vm.is_err() {
+        api.delete(&path).await.log_failure("delete the unreadable sandbox");
+    }
+    vm
 }
 
-/// Creates a sandbox from `template`. If the caller stops waiting, the sandbox is deleted once it exists.
-pub(crate) async fn create_sandbox(
-    api: &Arc<Api>,
-    template: String,
-    descriptor: SandboxDescriptor,
-    labels: BTreeMap<String, String>,
-) -> Result<CreatedSandbox> {
-    let nonce = random_name()?;
-    let mut network = network::encode(&descriptor.network)?;
-    network.allow_public_traffic = Some(api.config.has_public_ports);
+async fn request_body(api: &Api, new_vm: NewVm) -> Result<NewSandbox> {
+    let (template_id, size) = match new_vm.source {
+        // A snapshot has the size of its source.
+        VmSource::Snapshot(id) => (id, Size::default()),
+        VmSource::DefaultImage => (PROFILE.default_image.into(), new_vm.size),
+        VmSource::Image(template) => {
+            let size = template_size::fit(api, &template, new_vm.size).await?;
+            (template, size)
+        }
+    };
+    let mut network = network::encode(&new_vm.firewall);
+    network.allow_public_traffic = Some(api.server.has_public_ports);
     // At creation, `allow_internet_access` is a field of the sandbox itself, and is enough to close the network.
     let allow_internet_access = network.allow_internet_access.take();
-    if descriptor.network == Network::None {
+    if allow_internet_access == Some(false) {
         network.deny_out = None;
     }
-    let mut metadata = labels;
-    metadata.insert(DESCRIPTOR_KEY.into(), descriptor.to_json()?);
-    metadata.insert(NONCE_KEY.into(), nonce.clone());
-    let body = NewSandbox {
-        template_id: template,
-        timeout: Some(seconds_until(SystemTime::now() + TIME_TO_PREPARE)),
+    // E2B cannot change metadata, so the whole descriptor takes the place of sandkit's label.
+    let mut metadata = new_vm.labels;
+    metadata.insert(LABEL_KEY.into(), new_vm.descriptor.to_json()?);
+    metadata.insert(NONCE_KEY.into(), new_vm.name);
+    Ok(NewSandbox {
+        template_id,
+        timeout: Some(seconds_until(SystemTime::now() + new_vm.time_to_live)),
         metadata: Some(metadata),
         env_vars: Some(BTreeMap::new()),
         allow_internet_access,
         network: Some(network),
+        cpu_count: size.whole_cpus(),
+        memory_mb: size.memory_mib().map(|mib| u32::try_from(mib).unwrap_or(u32::MAX)),
+        // A sandbox that has had a snapshot is listed as paused once it expires, by default for ever.
+        paused_retention_seconds: Some(MIN_RETENTION_SECONDS),
         ..NewSandbox::default()
-    };
-    let api = Arc::clone(api);
-    run_to_completion(async move {
-        let started = Instant::now();
-        let access = create_exactly_once(&api, &body, &nonce).await?;
-        let handle = SandboxHandle::new(Arc::clone(&api), access, descriptor)?;
-        let id = handle.id.clone();
-        tracing::debug!(sandbox = %id, elapsed = ?started.elapsed(), "created the sandbox");
-        let delete_on_drop = CleanupGuard::new("delete the sandbox", async move { api.delete_sandbox(&id).await });
-        Ok(CreatedSandbox { handle, delete_on_drop })
     })
-    .await
 }
 
-/// After an unclear failure, looks for the sandbox by its `nonce`. Retries only if E2B said that it was busy.
-async fn create_exactly_once(api: &Arc<Api>, body: &NewSandbox, nonce: &str) -> Result<SandboxAccess> {
-    for attempts in 1..=MAX_ATTEMPTS {
-        let failure = match api.create_sandbox(body, nonce).await {
-            Ok(access) => return Ok(access),
-            Err(failure) => failure,
-        };
-        if failure.error.kind() == ErrorKind::NotFound {
-            let message = format!(
-                "there is no template `{}`: {}",
-                body.template_id,
-                failure.error.message()
-            );
-            return Err(Error::new(ErrorKind::ImageNotFound, message));
-        }
-        if !may_have_created(&failure) {
-            return Err(failure.error);
-        }
-        let CreateFailure { error, busy_delay } = failure;
-        let retry_delay = busy_delay.filter(|delay| attempts < MAX_ATTEMPTS && *delay <= api.config.timeout);
-        let delay = Backoff::REMOTE_CALL
-            .delay_after(attempts)
-            .max(retry_delay.unwrap_or_default());
-        let cause = summary_for_log(&error);
-        tracing::debug!(
-            cause,
-            attempts,
-            ?delay,
-            "checking whether a failed request created the sandbox"
-        );
-        tokio::time::sleep(delay).await;
-
-        match api.list_sandboxes([(NONCE_KEY, nonce)].into_iter()).try_next().await {
-            Ok(Some(listed)) if metadata_value(&listed, NONCE_KEY) == Some(nonce) => {
-                // A list leaves the access token out.
-                let id = sandbox_id(&listed.access.sandbox_id)?;
-                return Ok(api.get_sandbox(&id).await?.access);
-            }
-            Ok(None) if retry_delay.is_some() => {}
-            Ok(None) if error.kind() == ErrorKind::Unreachable => return Err(error.with_retry_safe(true)),
-            _ => return Err(error),
+async fn post_to_any_route(api: &Api, mut body: NewSandbox, nonce: &str) -> Result<SandboxAccess> {
+    if !api.is_older_server.load(Ordering::Relaxed) {
+        match post(api, "/v2/sandboxes", &body, nonce).await {
+            Err(error) if is_missing_route(&error) => api.is_older_server.store(true, Ordering::Relaxed),
+            created => return created,
         }
     }
-    Err(Error::new(ErrorKind::Unreachable, "the service is busy"))
+    // On the older route, envd needs no token unless one is asked for.
+    body.secure = Some(true);
+    body.paused_retention_seconds = None;
+    post(api, "/sandboxes", &body, nonce).await
 }
 
-fn may_have_created(failure: &CreateFailure) -> bool {
-    match failure.error.kind() {
+async fn post(api: &Api, path: &str, body: &NewSandbox, nonce: &str) -> Result<SandboxAccess> {
+    let request = api
+        .request(Method::POST, path)
+        .header(header::IDEMPOTENCY_KEY, nonce)
+        .json(body);
+    let http = api.http.without_rate_limit_retries();
+    let response = http
+        .send_checked(request, api.long_timeout(), RetryPolicy::NonIdempotent, vendor_error)
+        .await?;
+    http.read_json(response, api.timeout).await
+}
+
+fn may_have_created(error: &Error) -> bool {
+    match error.kind() {
         ErrorKind::OutcomeUnknown | ErrorKind::Protocol | ErrorKind::Other => true,
-        ErrorKind::Unreachable => failure.busy_delay.is_some() || !failure.error.is_retry_safe(),
+        ErrorKind::Unreachable => !error.is_retry_safe() || is_busy(error),
         _ => false,
+    }
+}
+
+fn is_busy(error: &Error) -> bool {
+    ErrorResponse::source_of(error).is_some_and(|response| response.status == StatusCode::SERVICE_UNAVAILABLE)
+}
+
+/// Returns the id of the sandbox that a request created although it failed with `error`, or else that error.
+async fn find_by_nonce(api: &Arc<Api>, nonce: &str, error: Error) -> Result<String> {
+    let cause = summary_for_log(&error);
+    tracing::debug!(cause, "checking whether a failed request created the sandbox");
+    tokio::time::sleep(Backoff::REMOTE_CALL.delay_after(1)).await;
+    match api.list_sandboxes([(NONCE_KEY, nonce)].into_iter()).try_next().await {
+        Ok(Some(listed)) if metadata_value(&listed, NONCE_KEY) == Some(nonce) => Ok(listed.access.sandbox_id),
+        Ok(None) if error.kind() == ErrorKind::Unreachable => Err(error.with_retry_safe(true)),
+        // The caller would send the request again after a 503, and the first one may have taken effect.
+        _ if is_busy(&error) => Err(Error::new(ErrorKind::OutcomeUnknown, error.message())),
+        _ => Err(error),
     }
 }

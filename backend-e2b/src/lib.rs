@@ -13,46 +13,76 @@
 //! # How it works
 //!
 //! E2B has two APIs: the *control plane*, which creates, pauses and deletes sandboxes, and *envd*, E2B's daemon in
-//! each sandbox. An `exec` goes from `sandbox` to the `SupervisedDriver` of `sandkit-remote`, which runs the command
-//! under a supervisor script, and starts that script through `envd`.
+//! each sandbox. This crate only translates them. The drivers are in `sandkit-remote`, whose crate page follows one
+//! `exec` from end to end.
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `backend` | The `BackendDriver`: capabilities, and finding sandboxes |
-//! | `spawn`, `create` | Make a new sandbox usable; create it exactly once |
-//! | `sandbox` | The `SandboxDriver`: adds lifetime, pauses, network and snapshots to the supervised driver |
-//! | `handle` | One sandbox on the control plane, with the deadline that its lease renews |
-//! | `envd` | The `SandboxTransport`: programs and files |
-//! | `snapshots` | The `SnapshotStore`, and taking a snapshot |
-//! | `api`, `settings` | Requests to the control plane, and their configuration |
+//! | `control` | Implements `Vendor`: lists, pauses, saves and deletes VMs |
+//! | `create`, `template_size` | Create a VM exactly once, in a size that its template allows |
+//! | `image_env` | Gives a sandbox its image's variables, which E2B drops |
+//! | `envd` | Implements `ProcessApi` and `FileApi` |
+//! | `api`, `server` | Requests to the control plane; where that is, and what it can do |
 //! | `metadata`, `network` | Convert E2B's description of a sandbox, and its network rules |
 //! | `phrases` | The texts by which some of E2B's errors must be recognised |
 
 #![forbid(unsafe_code)]
 
 mod api;
-mod backend;
+mod control;
 mod create;
 mod envd;
-mod handle;
+mod image_env;
 mod metadata;
 mod network;
 mod phrases;
-mod sandbox;
-mod settings;
-mod snapshots;
-mod spawn;
+mod server;
+mod template_size;
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use sandkit_core::Result;
-use sandkit_core::driver::{BackendDriver, BackendFactory, Description, Settings, async_trait};
+use sandkit_core::driver::{BackendDriver, BackendFactory, CheckRequest, Description, Settings, async_trait};
+use sandkit_core::{Capability, Result, SpecReport};
 use sandkit_remote::settings::Variables;
+use sandkit_remote::supervised::TransportLimits;
+use sandkit_remote::vendor::{self, ImageSource, ServiceProfile, SnapshotMethod, VendorConfig};
 
-use crate::backend::E2bBackend;
-use crate::settings::Config;
+use crate::api::Api;
+use crate::control::ControlPlane;
+use crate::image_env::ImageEnv;
+use crate::server::{Gateway, Server};
 
 const NAME: &str = "e2b";
+
+static PROFILE: ServiceProfile = ServiceProfile {
+    backend: NAME,
+    describe,
+    image_noun: "template",
+    default_image: "base",
+    image_source: ImageSource::Account,
+    // E2B itself shortens a lifetime to what the plan allows, and a paused sandbox may last far longer.
+    max_lifetime: Duration::from_hours(366 * 24),
+    transport_limits: TransportLimits {
+        // A program's arguments and variables may have 1 MiB together on a gateway of 0.1.0.
+        max_inline_bytes: 384 << 10,
+        max_stdin_chunk: 1 << 20,
+        output_window: 0,
+        is_text_only: false,
+    },
+    snapshot_method: SnapshotMethod::InPlace { boot_empties_tmp: true },
+    round_size: |size| size.rounded_up(template_size::MEMORY_STEP_MIB),
+    refusals: |_| Vec::new(),
+};
+
+fn describe() -> Description {
+    let mut description = vendor::usual_description(NAME);
+    description.capabilities = description
+        .capabilities
+        .with(Capability::MemorySnapshot)
+        .with(Capability::Pause);
+    description
+}
 
 /// The factory for the backend `e2b`.
 ///
@@ -86,15 +116,41 @@ impl BackendFactory for E2b {
     }
 
     fn settings(&self) -> &[&str] {
-        &["template", "templates", "lease", "request_timeout", "ports"]
+        &[
+            "template",
+            "templates",
+            "image_env",
+            "lease",
+            "max_lifetime",
+            "request_timeout",
+            "create_wait",
+            "ports",
+        ]
     }
 
     fn best_case(&self) -> Option<Description> {
-        Some(backend::best_case())
+        Some(describe())
+    }
+
+    async fn check(&self, request: CheckRequest) -> Result<SpecReport> {
+        let config = VendorConfig::new(&PROFILE, "", &request.settings)?;
+        let mut report = vendor::check(&PROFILE, &request)?;
+        let image_env = ImageEnv::new(&request.settings, config.images)?;
+        report.caveats.extend(image_env.caveat_if_unread(&request.spec));
+        Ok(report)
     }
 
     async fn open(&self, settings: Settings) -> Result<Arc<dyn BackendDriver>> {
-        let config = Config::read(&settings, &self.variables)?;
-        Ok(Arc::new(E2bBackend::open(config).await?))
+        let server = Server::read(&settings, &self.variables)?;
+        let mut config = VendorConfig::new(&PROFILE, &server.api_url, &settings)?;
+        let mut image_env = Some(ImageEnv::new(&settings, config.images.clone())?);
+        let api = Api::new(server, &self.variables, config.request_timeout)?;
+        if let Some(gateway) = Gateway::detect(&api).await? {
+            gateway.restrict(&mut config.description)?;
+            if gateway.applies_image_env() {
+                image_env = None;
+            }
+        }
+        Ok(vendor::open(config, ControlPlane { api, image_env }))
     }
 }

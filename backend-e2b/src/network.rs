@@ -1,64 +1,40 @@
-//! Converts between sandkit-core's `Network` and E2B's network rules.
+//! Converts between a firewall policy and E2B's network rules.
 
-use sandkit_core::{Error, ErrorKind, Network, Result};
 use sandkit_e2b_protocol::control::{ALL_ADDRESSES, NetworkConfig, SandboxDetail};
+use sandkit_remote::vendor::FirewallPolicy;
 
-pub(crate) fn encode(network: &Network) -> Result<NetworkConfig> {
+pub(crate) fn encode(policy: &FirewallPolicy) -> NetworkConfig {
     let mut config = NetworkConfig::default();
-    match network {
+    let FirewallPolicy::AllowOnly { domains, cidr_blocks } = policy else {
         // E2B's open network reaches no private address, so it is no wider than `Public`.
-        Network::Public | Network::Direct => config.allow_internet_access = Some(true),
-        Network::None => {
-            config.allow_internet_access = Some(false);
-            config.deny_out = Some(vec![ALL_ADDRESSES.into()]);
-        }
-        Network::Allow(_) => {
-            config.allow_out = Some(allowed_hosts(network)?);
-            config.deny_out = Some(vec![ALL_ADDRESSES.into()]);
-        }
-        _ => {
-            return Err(Error::new(
-                ErrorKind::Unsupported,
-                format!("E2B has no network `{network}`"),
-            ));
-        }
+        config.allow_internet_access = Some(true);
+        return config;
+    };
+    config.deny_out = Some(vec![ALL_ADDRESSES.into()]);
+    if domains.is_empty() && cidr_blocks.is_empty() {
+        config.allow_internet_access = Some(false);
+    } else {
+        let addresses = cidr_blocks.iter().map(|block| without_full_prefix(block).to_owned());
+        config.allow_out = Some(domains.iter().cloned().chain(addresses).collect());
     }
-    Ok(config)
+    config
 }
 
-fn allowed_hosts(network: &Network) -> Result<Vec<String>> {
-    let mut hosts = Vec::new();
-    for rule in network.destinations()? {
-        if let Some(port) = rule.port {
-            let message = format!("E2B cannot limit `{}` to the port {port}", rule.host);
-            return Err(Error::new(ErrorKind::Unsupported, message)
-                .with_fix("leave the port out: a name is then reached on 80 and 443, and an address on any"));
-        }
-        hosts.push(rule.host);
-    }
-    Ok(hosts)
+/// Writes a block of one address as that address, as sandkit's gateway finds it in its operator's list.
+fn without_full_prefix(cidr_block: &str) -> &str {
+    let full_prefix = if cidr_block.contains(':') { "/128" } else { "/32" };
+    cidr_block.strip_suffix(full_prefix).unwrap_or(cidr_block)
 }
 
-/// The network in force, or `None` if E2B does not report it, as in a list.
-///
-/// `Public` and `Direct` are the same to E2B, so the network `at_spawn` decides between them.
-pub(crate) fn decode(detail: &SandboxDetail, at_spawn: &Network) -> Option<Network> {
+/// The policy in force, or `None` if E2B does not report it, as in a list.
+pub(crate) fn decode(detail: &SandboxDetail) -> Option<FirewallPolicy> {
     if detail.network.is_none() && detail.allow_internet_access.is_none() {
         return None;
     }
     let config = detail.network.clone().unwrap_or_default();
     let denies_all = config.deny_out.unwrap_or_default().contains(&ALL_ADDRESSES.into());
     if !denies_all && detail.allow_internet_access != Some(false) {
-        return Some(if *at_spawn == Network::Direct {
-            Network::Direct
-        } else {
-            Network::Public
-        });
+        return Some(FirewallPolicy::AllowAll);
     }
-    let hosts = config.allow_out.unwrap_or_default();
-    Some(if hosts.is_empty() {
-        Network::None
-    } else {
-        Network::Allow(hosts)
-    })
+    Some(FirewallPolicy::allow_only(config.allow_out.unwrap_or_default()))
 }

@@ -5,6 +5,8 @@ use sandkit_remote::http::ErrorResponse;
 
 /// Status 400 from the control plane: a sandbox still uses the snapshot that was to be deleted.
 pub(crate) const SNAPSHOT_IN_USE: &[&str] = &["using it"];
+/// Status 400 or 404 from the control plane: its API has no such path, or no such method on that path.
+pub(crate) const NO_SUCH_ROUTE: &[&str] = &["no matching operation", "method not allowed"];
 /// Status 502 from E2B's proxy: it did not find the sandbox, and so did not pass the request on.
 ///
 /// The proxy's other 502 says that the port is not open, and can also follow a request that did arrive.

@@ -28,7 +28,7 @@ impl Api {
     ) -> Result<Self> {
         let connect_timeout = timeout / 2;
         Ok(Self {
-            http: HttpClient::new(url, &credentials.token, connect_timeout)?,
+            http: HttpClient::new(url, &credentials.token(), connect_timeout)?,
             timeout,
             credentials,
             region,
@@ -40,11 +40,12 @@ impl Api {
     }
 
     pub(crate) fn request(&self, method: Method, path: &str) -> RequestBuilder {
-        let Credentials { token, team, .. } = &self.credentials;
+        let token = self.credentials.token();
+        self.http.hide(&token);
         self.http
             .request(method, path)
             .bearer_auth(token)
-            .query(&[("teamId", team)])
+            .query(&[("teamId", &self.credentials.team)])
     }
 
     /// A request about a sandbox. On Vercel a sandbox is a named object that outlives its VM, and each run of its VM is
@@ -77,7 +78,7 @@ impl Api {
 }
 
 /// The error for a status or code that has a meaning of its own on Vercel.
-fn vendor_error(response: &ErrorResponse) -> Option<Error> {
+pub(crate) fn vendor_error(response: &ErrorResponse) -> Option<Error> {
     Some(match (response.status.as_u16(), response.code.as_str()) {
         (_, "command_stdin_unavailable") => response.to_error(ErrorKind::StdinClosed),
         (_, "snapshot_not_found") => response.to_error(ErrorKind::NotFound),
@@ -86,7 +87,7 @@ fn vendor_error(response: &ErrorResponse) -> Option<Error> {
         (402, _) => response.to_error(ErrorKind::QuotaExceeded),
         (401 | 403, _) => response
             .to_error(ErrorKind::Unauthorized)
-            .with_fix("check the token, the team and the project"),
+            .with_fix("check the team and the project, and that the token has not expired"),
         _ => return None,
     })
 }

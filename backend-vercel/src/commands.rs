@@ -20,7 +20,10 @@ use serde_json::{Value, json};
 
 use crate::api::Api;
 
-const SIGKILL: i32 = 9;
+/// Kills each process that has `$TAG` as an argument. `grep` reads the tag from its stdin, so as not to find itself.
+const KILL_SCRIPT: &str = r#"for file in $(echo "$TAG" | grep -lsxzF -f - /proc/[0-9]*/cmdline); do
+    folder=${file%/cmdline}; kill -9 "${folder#/proc/}"
+done"#;
 /// Vercel reports death by a signal as this exit code plus the signal's number. No script of sandkit's exits so high.
 const SIGNAL_EXIT_BASE: i32 = 128;
 
@@ -190,8 +193,20 @@ impl ProcessApi for Commands {
         written.map_err(as_outcome_unknown)
     }
 
-    async fn kill(&self, id: &str) -> Result<()> {
-        self.post(id, "kill", &json!({"signal": SIGKILL})).await?;
+    /// Vercel's own route would signal only the `sudo` that started the program. So a second command does the killing.
+    async fn kill(&self, _: &str, tag: &str) -> Result<()> {
+        let body = json!({
+            "command": "sh",
+            "args": ["-c", KILL_SCRIPT],
+            "cwd": "/",
+            "env": {"TAG": tag},
+            "sudo": true,
+        });
+        let request = self
+            .api
+            .session_request(Method::POST, &self.session_id, "cmd")
+            .json(&body);
+        self.api.fetch::<Value>(request, RetryPolicy::Idempotent).await?;
         Ok(())
     }
 }
@@ -210,9 +225,8 @@ mod tests {
         let error = |status, message: &str| {
             let response = ErrorResponse {
                 status,
-                retry_after: None,
                 message: message.into(),
-                code: String::new(),
+                ..ErrorResponse::default()
             };
             response.into_error(RetryPolicy::Idempotent)
         };

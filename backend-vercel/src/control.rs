@@ -11,7 +11,7 @@ use futures_util::{StreamExt, TryStreamExt, future};
 use reqwest::Method;
 use sandkit_core::driver::async_trait;
 use sandkit_core::internal::{none_if_not_found, pages};
-use sandkit_core::{Error, ErrorKind, Result, Streamed};
+use sandkit_core::{Caveat, Error, ErrorKind, Result, SnapshotKind, Spec, Streamed};
 use sandkit_remote::http::{RetryPolicy, ServerClock, path_segment, poll_until};
 use sandkit_remote::snapshots::{self, StoredSnapshot};
 use sandkit_remote::vendor::{FirewallPolicy, Labels, NewVm, ProcessApi, Vendor, Vm, VmSource, VmSummary};
@@ -20,9 +20,9 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
-use crate::api::Api;
+use crate::api::{Api, vendor_error};
 use crate::commands::Commands;
-use crate::wire::{Sandbox, SandboxDetail, decode_firewall, encode_firewall, encode_tags};
+use crate::wire::{Sandbox, SandboxDetail, encode_firewall, encode_tags};
 
 /// The tag in which a stopped scratch VM holds its snapshot's id.
 const SNAPSHOT_TAG: &str = "sandkit-snapshot";
@@ -81,12 +81,12 @@ impl Api {
         })
     }
 
-    fn create_body(&self, new_vm: &NewVm) -> Result<Value> {
+    fn create_body(&self, new_vm: &NewVm) -> Value {
         let mut body = json!({
             "projectId": self.credentials.project,
             "name": new_vm.name,
             "timeout": new_vm.time_to_live.max(MIN_DURATION).as_millis(),
-            "tags": encode_tags(&new_vm.labels)?,
+            "tags": encode_tags(&new_vm.labels),
             "networkPolicy": encode_firewall(&new_vm.firewall),
             // A persistent sandbox is saved when it stops, and could be resumed after its end.
             "persistent": false,
@@ -94,16 +94,19 @@ impl Api {
         if let Some(region) = &self.region {
             body["region"] = json!(region);
         }
+        if let Some(cpus) = new_vm.size.whole_cpus() {
+            body["resources"] = json!({"vcpus": cpus});
+        }
         match &new_vm.source {
             VmSource::DefaultImage => {}
             VmSource::Image(image) => body["image"] = json!(image),
             VmSource::Snapshot(id) => body["source"] = json!({"type": "snapshot", "snapshotId": id}),
         }
-        Ok(body)
+        body
     }
 
     async fn replace_tags(&self, name: &str, labels: &Labels) -> Result<()> {
-        let body = json!({"tags": encode_tags(labels)?});
+        let body = json!({"tags": encode_tags(labels)});
         let request = self.sandbox_request(Method::PATCH, name).json(&body);
         self.fetch::<IgnoredAny>(request, RetryPolicy::Idempotent).await?;
         Ok(())
@@ -112,14 +115,21 @@ impl Api {
 
 #[async_trait]
 impl Vendor for Api {
+    async fn adapt_spec(&self, spec: Spec) -> (Spec, Vec<Caveat>) {
+        let caveat = self.credentials.caveat_for(spec.get_lifetime());
+        (spec, Vec::from_iter(caveat))
+    }
+
     async fn create_vm(&self, new_vm: NewVm) -> Result<Vm> {
         let name = &new_vm.name;
         let request = self
             .request(Method::POST, "/v3/sandboxes")
-            .json(&self.create_body(&new_vm)?);
+            .json(&self.create_body(&new_vm));
+        let http = self.http.without_rate_limit_retries();
+        let sending = http.send_checked(request, self.long_timeout(), RetryPolicy::Idempotent, vendor_error);
         // The first attempt that arrives takes the name, so a retry cannot create a second sandbox. The retry fails
         // instead, which is why a failure counts only if no sandbox has the name.
-        if let Err(error) = self.send(request, self.long_timeout(), RetryPolicy::Idempotent).await
+        if let Err(error) = sending.await
             && !matches!(self.get_sandbox(name).await, Ok(Some(_)))
         {
             if matches!(new_vm.source, VmSource::Image(_)) && error.kind() == ErrorKind::NotFound {
@@ -143,18 +153,20 @@ impl Vendor for Api {
         }
     }
 
-    fn list_vms(&self) -> Streamed<VmSummary> {
+    fn list_vms(&self, _: &Labels) -> Streamed<VmSummary> {
         let summarise = |sandbox: Sandbox| VmSummary {
             labels: sandbox.labels(),
             has_stopped: sandbox.has_stopped(),
             id: sandbox.name,
+            vm: None,
         };
         self.list_sandboxes(VM_NAME_PREFIX.into()).map_ok(summarise).boxed()
     }
 
     /// Vercel can only postpone a deadline, and each request adds a duration to the current deadline.
     async fn set_deadline(&self, vm: &Vm, deadline: SystemTime) -> Result<()> {
-        let extension = deadline.duration_since(vm.deadline).unwrap_or_default();
+        let current_deadline = vm.deadline.unwrap_or_else(SystemTime::now);
+        let extension = deadline.duration_since(current_deadline).unwrap_or_default();
         if extension < MIN_DURATION {
             return Ok(());
         }
@@ -167,15 +179,6 @@ impl Vendor for Api {
 
     async fn set_labels(&self, vm: &Vm) -> Result<()> {
         self.replace_tags(&vm.id, &vm.labels).await
-    }
-
-    async fn get_firewall(&self, vm: &Vm) -> Result<Option<FirewallPolicy>> {
-        let Some((detail, _)) = self.get_sandbox(&vm.id).await? else {
-            return Err(Error::new(ErrorKind::NotFound, "it was deleted"));
-        };
-        let session_policy = detail.session.and_then(|session| session.network_policy);
-        let policy = session_policy.or(detail.sandbox.network_policy);
-        Ok(policy.as_ref().map(decode_firewall))
     }
 
     async fn set_firewall(&self, vm: &Vm, policy: &FirewallPolicy) -> Result<()> {
@@ -200,7 +203,7 @@ impl Vendor for Api {
         Arc::new(Commands::new(self.clone(), vm.endpoint.clone()))
     }
 
-    async fn save_snapshot(&self, vm: &Vm, _name: &str) -> Result<()> {
+    async fn save_snapshot(&self, vm: &Vm, _name: &str, _: SnapshotKind) -> Result<()> {
         #[derive(Deserialize)]
         struct SnapshotResponse {
             snapshot: Snapshot,

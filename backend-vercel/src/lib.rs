@@ -1,7 +1,8 @@
 //! The sandkit backend for [Vercel Sandbox](https://vercel.com/docs/vercel-sandbox).
 //!
-//! The backend reads Vercel's own environment variables: `VERCEL_OIDC_TOKEN`, or `VERCEL_TOKEN` with `VERCEL_TEAM_ID`
-//! and `VERCEL_PROJECT_ID`; and `VERCEL_REGION`. `SANDKIT_VERCEL_URL` names another server.
+//! The backend reads Vercel's own environment variables: `VERCEL_OIDC_TOKEN` or `VERCEL_OIDC_TOKEN_FILE`, or
+//! `VERCEL_TOKEN` with `VERCEL_TEAM_ID` and `VERCEL_PROJECT_ID`; and `VERCEL_REGION`. `SANDKIT_VERCEL_URL` names another
+//! server.
 //!
 //! ```no_run
 //! # async fn example() -> sandkit_core::Result<()> {
@@ -34,18 +35,38 @@ mod wire;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sandkit_core::Result;
-use sandkit_core::driver::{BackendDriver, BackendFactory, Description, Settings, async_trait};
+use sandkit_core::driver::{BackendDriver, BackendFactory, CheckRequest, Description, Settings, async_trait};
+use sandkit_core::{Result, SpecReport};
 use sandkit_remote::settings::Variables;
-use sandkit_remote::vendor::{self, VendorConfig};
+use sandkit_remote::supervised::TransportLimits;
+use sandkit_remote::vendor::{self, ImageSource, ServiceProfile, SnapshotMethod, VendorConfig};
 
 use crate::api::Api;
 use crate::credentials::Credentials;
 
 const NAME: &str = "vercel";
 const DEFAULT_URL: &str = "https://vercel.com/api";
-/// The longest lifetime on Vercel's smallest plan.
-const DEFAULT_MAX_LIFETIME: Duration = Duration::from_mins(45);
+
+static PROFILE: ServiceProfile = ServiceProfile {
+    backend: NAME,
+    describe: || vendor::usual_description(NAME),
+    image_noun: "image",
+    default_image: "default",
+    image_source: ImageSource::AccountOrDefault,
+    // What the smallest plan allows.
+    max_lifetime: Duration::from_mins(45),
+    transport_limits: TransportLimits {
+        // Vercel allows a sandbox 4 KiB of variables, and may allow a command no more.
+        max_inline_bytes: 1500,
+        // As in Vercel's own client.
+        max_stdin_chunk: 512 << 10,
+        output_window: 2 << 20,
+        is_text_only: true,
+    },
+    snapshot_method: SnapshotMethod::OfCopy,
+    round_size: wire::round_size,
+    refusals: wire::refusals,
+};
 
 /// The factory for the backend `vercel`.
 ///
@@ -83,7 +104,11 @@ impl BackendFactory for Vercel {
     }
 
     fn best_case(&self) -> Option<Description> {
-        Some(vendor::describe(NAME))
+        Some((PROFILE.describe)())
+    }
+
+    async fn check(&self, request: CheckRequest) -> Result<SpecReport> {
+        vendor::check(&PROFILE, &request)
     }
 
     async fn open(&self, settings: Settings) -> Result<Arc<dyn BackendDriver>> {
@@ -91,10 +116,10 @@ impl BackendFactory for Vercel {
             .variables
             .base_url("SANDKIT_VERCEL_URL")?
             .unwrap_or_else(|| DEFAULT_URL.into());
-        let mut config = VendorConfig::new(NAME, &url, DEFAULT_MAX_LIFETIME, &settings)?;
+        let mut config = VendorConfig::new(&PROFILE, &url, &settings)?;
         let credentials = Credentials::read(&self.variables)?;
-        config.is_text_only = true;
-        config.details.insert("project".into(), credentials.project.clone());
+        let details = &mut config.description.details;
+        details.insert("project".into(), credentials.project.clone());
         let region = self.variables.get("VERCEL_REGION");
         let api = Api::new(url, credentials, region, config.request_timeout)?;
         Ok(vendor::open(config, api))

@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 use std::time::{Duration, UNIX_EPOCH};
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
-use sandkit_core::{ByteSize, Error, ErrorKind, Limits, Result};
+use sandkit_core::{ByteSize, Error, ErrorKind, Limits, Result, Spec};
 use sandkit_remote::http::{ServerClock, path_segment};
-use sandkit_remote::vendor::{FirewallPolicy, Labels, Vm};
+use sandkit_remote::vendor::{FirewallPolicy, Labels, Size, Vm};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 const MAX_TAGS: usize = 5;
+const MEMORY_PER_CPU_MIB: u32 = 2048;
 const ESCAPED_IN_TAGS: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 const MEBIBYTE: u64 = 1 << 20;
 
@@ -28,7 +29,7 @@ pub(crate) struct Sandbox {
     status: Option<String>,
     tags: Option<Labels>,
     image: Option<String>,
-    pub(crate) network_policy: Option<Value>,
+    network_policy: Option<Value>,
 }
 
 /// One run of a sandbox's VM. Durations are in milliseconds, and times in milliseconds since 1970.
@@ -44,7 +45,7 @@ pub(crate) struct Session {
     vcpus: Option<f64>,
     #[serde(rename = "memory")]
     memory_mib: Option<u64>,
-    pub(crate) network_policy: Option<Value>,
+    network_policy: Option<Value>,
 }
 
 impl Sandbox {
@@ -73,27 +74,53 @@ impl SandboxDetail {
             .map(|size| ByteSize::bytes(size.saturating_mul(MEBIBYTE)));
         let started_at = session.started_at.unwrap_or(session.requested_at);
         let deadline = Duration::from_millis(started_at.saturating_add(session.timeout));
+        let policy = session.network_policy.as_ref().or(self.sandbox.network_policy.as_ref());
         Ok(Some(Vm {
+            firewall: policy.map(decode_firewall),
             labels: self.sandbox.labels(),
             id: self.sandbox.name,
             endpoint: path_segment(&session.id)?.into(),
-            deadline: clock.to_local(UNIX_EPOCH.checked_add(deadline).unwrap_or(UNIX_EPOCH)),
+            deadline: UNIX_EPOCH.checked_add(deadline).map(|time| clock.to_local(time)),
             image: self.sandbox.image,
             limits,
+            ..Vm::default()
         }))
     }
 }
 
-/// Labels as tags. They are percent-encoded, since Vercel does not say which characters a tag may have.
-pub(crate) fn encode_tags(labels: &Labels) -> Result<Labels> {
-    if labels.len() > MAX_TAGS {
-        let max_labels = MAX_TAGS - 1;
-        let message =
-            format!("Vercel keeps {MAX_TAGS} tags and sandkit needs one, so a sandbox can have {max_labels} labels");
-        return Err(Error::new(ErrorKind::LimitExceeded, message));
+/// What only Vercel refuses in a spec.
+pub(crate) fn refusals(spec: &Spec) -> Vec<Error> {
+    let max_labels = MAX_TAGS - 1;
+    if spec.get_labels().len() <= max_labels {
+        return Vec::new();
     }
+    let message =
+        format!("Vercel keeps {MAX_TAGS} tags and sandkit needs one, so a sandbox can have {max_labels} labels");
+    vec![Error::new(ErrorKind::LimitExceeded, message)]
+}
+
+/// A VM has one CPU or an even number of them, and a fixed amount of memory for each.
+pub(crate) fn round_size(size: Size) -> Size {
+    let cpus_for_memory = size.memory_mib().map(|mib| mib.div_ceil(MEMORY_PER_CPU_MIB.into()));
+    let Some(least_cpus) = cpus_for_memory.max(size.whole_cpus().map(u64::from)) else {
+        return size;
+    };
+    let cpus = if least_cpus <= 1 {
+        1
+    } else {
+        least_cpus.next_multiple_of(2)
+    };
+    let cpus = u32::try_from(cpus).unwrap_or(u32::MAX);
+    Size {
+        memory: Some(ByteSize::mib(u64::from(cpus) * u64::from(MEMORY_PER_CPU_MIB))),
+        cpus: Some(cpus.into()),
+    }
+}
+
+/// Labels as tags. They are percent-encoded, since Vercel does not say which characters a tag may have.
+pub(crate) fn encode_tags(labels: &Labels) -> Labels {
     let encode = |text: &str| utf8_percent_encode(text, ESCAPED_IN_TAGS).to_string();
-    Ok(labels.iter().map(|(key, value)| (encode(key), encode(value))).collect())
+    labels.iter().map(|(key, value)| (encode(key), encode(value))).collect()
 }
 
 pub(crate) fn encode_firewall(policy: &FirewallPolicy) -> Value {
@@ -108,7 +135,7 @@ pub(crate) fn encode_firewall(policy: &FirewallPolicy) -> Value {
 }
 
 /// Vercel returns a policy either as [`encode_firewall`] wrote it, or with `allowedDomains` and `allowedCIDRs`.
-pub(crate) fn decode_firewall(policy: &Value) -> FirewallPolicy {
+fn decode_firewall(policy: &Value) -> FirewallPolicy {
     if policy["mode"] == "allow-all" {
         return FirewallPolicy::AllowAll;
     }

@@ -87,7 +87,7 @@ impl BackendDriver for VirtualBackend {
     }
 }
 
-fn refuse_image(spec: &Spec) -> Result<()> {
+pub(crate) fn refuse_image(spec: &Spec) -> Result<()> {
     let Some(image) = spec.get_image().filter(|image| *image != NO_IMAGE) else {
         return Ok(());
     };

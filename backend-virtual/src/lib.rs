@@ -43,8 +43,8 @@ mod tree;
 
 use std::sync::Arc;
 
-use sandkit_core::Result;
-use sandkit_core::driver::{BackendDriver, BackendFactory, Description, Settings, async_trait};
+use sandkit_core::driver::{BackendDriver, BackendFactory, CheckRequest, Description, Settings, async_trait};
+use sandkit_core::{Result, SpecReport};
 
 const NAME: &str = "virtual";
 const NO_NATIVE_PROGRAMS: &str = "the virtual backend runs no native programs, only its own commands and shell scripts";
@@ -70,6 +70,13 @@ impl BackendFactory for Virtual {
 
     fn best_case(&self) -> Option<Description> {
         Some(backend::VirtualBackend.describe())
+    }
+
+    async fn check(&self, CheckRequest { spec, .. }: CheckRequest) -> Result<SpecReport> {
+        let mut report = SpecReport::new();
+        report.refusals.extend(backend::refuse_image(&spec).err());
+        report.refusals.extend(shell::check_shell(spec.get_shell()).err());
+        Ok(report)
     }
 
     async fn open(&self, _: Settings) -> Result<Arc<dyn BackendDriver>> {

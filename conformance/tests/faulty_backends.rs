@@ -31,6 +31,7 @@ enum Fault {
     LeaksHostVariables,
     MountsWritable,
     IgnoresLimits,
+    IgnoresTheSize,
     SkipsTeardown,
     IgnoresAnExtension,
     IgnoresPause,
@@ -62,6 +63,7 @@ impl Faulty<Arc<dyn BackendDriver>> {
             Fault::IgnoresTheUser | Fault::IgnoresTheImage | Fault::IgnoresLimits | Fault::RestoresNothing => {
                 Spec::new()
             }
+            Fault::IgnoresTheSize => Spec::new(),
             Fault::MountsWritable => spec.get_mounts().iter().fold(Spec::new(), |spec, mount| {
                 spec.mount(Mount::writable(mount.host(), mount.guest()))
             }),
@@ -95,6 +97,10 @@ impl BackendDriver for Faulty<Arc<dyn BackendDriver>> {
             ]
             .into_iter()
             .fold(description.capabilities, sandkit_core::Capabilities::with),
+            Fault::IgnoresTheSize => description
+                .capabilities
+                .without(Capability::MemoryLimit, "none")
+                .with(Capability::Sizing),
             Fault::SavesNoMemory => description.capabilities.with(Capability::MemorySnapshot),
             _ => description.capabilities,
         };
@@ -333,6 +339,7 @@ async fn each_fault_fails_its_check_and_the_bare_wrapper_does_not() {
         (Fault::ForgetsASecret, "secrets::its_host_must_prove"),
         (Fault::ReplacesAuthorities, "secrets::other_authorities"),
         (Fault::ForgetsSessionState, "sessions::folder_and_variables_are_kept"),
+        (Fault::IgnoresTheSize, "sizes::"),
         (Fault::RestoresNothing, "snapshot_series::each_step"),
         (Fault::DropsSnapshotLabels, "snapshot_series::one_has_labels"),
         (Fault::RestoresNothing, "snapshots::every_kind_of_change"),

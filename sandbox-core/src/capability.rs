@@ -115,6 +115,9 @@ capabilities! {
     Entrypoint = "entrypoint",
     /// Mounts a tmpfs, and sets the size of `/dev/shm`.
     Tmpfs = "tmpfs",
+    /// Takes `memory` and `cpus`, and gives the sandbox at least that much. A service rounds up to a size that it
+    /// offers. A backend that has both `MemoryLimit` and `CpuLimit` has this too.
+    Sizing = "sizing",
 }
 
 impl fmt::Display for Capability {
@@ -150,12 +153,18 @@ impl Capabilities {
 
     /// Whether `capability` is present.
     pub fn supports(&self, capability: Capability) -> bool {
-        matches!(self.0.get(&capability), Some(Support::Present))
+        match self.0.get(&capability) {
+            Some(support) => matches!(support, Support::Present),
+            None if capability == Capability::Sizing => {
+                self.supports(Capability::MemoryLimit) && self.supports(Capability::CpuLimit)
+            }
+            None => false,
+        }
     }
 
     /// The capabilities that are present.
     pub fn iter(&self) -> impl Iterator<Item = Capability> + '_ {
-        self.0.keys().copied().filter(|capability| self.supports(*capability))
+        Capability::all().filter(|capability| self.supports(*capability))
     }
 
     /// How to get an absent capability, where the backend knows a way.

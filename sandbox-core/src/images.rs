@@ -225,7 +225,7 @@ impl fmt::Debug for Reporter {
 }
 
 /// The backends whose ids cannot be the name of an image.
-const BUILT_IN_BACKENDS: [&str; 9] = [
+const BUILT_IN_BACKENDS: [&str; 10] = [
     "bubblewrap",
     "docker",
     "gvisor",
@@ -234,6 +234,7 @@ const BUILT_IN_BACKENDS: [&str; 9] = [
     "e2b",
     "daytona",
     "vercel",
+    "modal",
     "virtual",
 ];
 /// How many hex digits the random part of a local backend's id has.
@@ -247,7 +248,7 @@ pub(crate) fn refuse_id_as_image(image: &str) -> crate::Result<()> {
         return Ok(());
     };
     let is_random = |text: &str| text.len() == RANDOM_ID_DIGITS && text.bytes().all(|byte| byte.is_ascii_hexdigit());
-    let is_on_a_service = matches!(backend, "e2b" | "daytona" | "vercel");
+    let is_on_a_service = matches!(backend, "e2b" | "daytona" | "vercel" | "modal");
     let (what, fix) = match local.strip_prefix("snap-") {
         _ if !BUILT_IN_BACKENDS.contains(&backend) => return Ok(()),
         Some(name) if is_random(name) || is_on_a_service => {

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::candidates::{Candidates, open_driver};
-use crate::driver::{BackendFactory, Description, Settings};
-use crate::{Backend, Error, ErrorKind, Result};
+use crate::driver::{BackendFactory, CheckRequest, Description, Settings};
+use crate::{Backend, Error, ErrorKind, Result, Spec, SpecReport};
 
 const AUTO: &str = "auto";
 const VIRTUAL: &str = "virtual";
@@ -69,19 +69,64 @@ impl Registry {
     /// [`InvalidInput`](ErrorKind::InvalidInput) for an unknown name or setting, and
     /// [`Unavailable`](ErrorKind::Unavailable), with the fix, if the backend's runtime is missing.
     pub async fn open(&self, backend: &str) -> Result<Backend> {
-        let backend = backend.trim();
-        let (name, query) = backend.split_once('?').unwrap_or((backend, ""));
+        let (name, query) = split_query(backend);
         if name == AUTO {
             parse_settings(name, query, &[])?;
             return self.open_auto().await;
         }
-        let Some(factory) = self.factory(name) else {
-            let known: Vec<_> = [AUTO].into_iter().chain(self.names()).collect();
-            let error = Error::invalid(format!("there is no backend named `{name}`"));
-            return Err(error.with_fix(format!("use one of {}", known.join(", "))));
-        };
+        let factory = self.known_factory(name)?;
         let settings = parse_settings(name, query, factory.settings())?;
         open_driver(factory, settings).await.map(Backend::new)
+    }
+
+    /// Says what `backend` would refuse in `spec`, and which caveats the sandbox would have. Starts no sandbox.
+    ///
+    /// `backend` is written as for [`open`](Self::open). A backend that lacks its runtime or its login here is judged
+    /// by its [best case](Self::best_case). What depends on the image's content or on an account's plan is not checked.
+    ///
+    /// ```no_run
+    /// # use sandkit_core::*;
+    /// # async fn example(registry: Registry, spec: Spec) -> Result<()> {
+    /// for refusal in registry.check("vercel", &spec).await?.refusals {
+    ///     println!("{refusal}");
+    /// }
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](ErrorKind::InvalidInput) for `auto`, an unknown name or setting, or a spec that no backend could
+    /// accept. The error of `open`, for a backend that cannot be opened and states no best case.
+    pub async fn check(&self, backend: &str, spec: &Spec) -> Result<SpecReport> {
+        spec.validate()?;
+        let (name, query) = split_query(backend);
+        if name == AUTO {
+            return Err(Error::invalid("`auto` stands for several backends").with_fix("check each by its name"));
+        }
+        let factory = self.known_factory(name)?;
+        let settings = parse_settings(name, query, factory.settings())?;
+        let mut report = match open_driver(factory, settings.clone()).await {
+            Ok(driver) => SpecReport::from_description(driver.describe(), spec),
+            Err(error) => match factory.best_case() {
+                Some(best_case) if error.kind() != ErrorKind::InvalidInput => SpecReport {
+                    unavailable: Some(error),
+                    ..SpecReport::from_description(best_case, spec)
+                },
+                _ => return Err(error),
+            },
+        };
+        let own_findings = factory.check(CheckRequest::new(settings, spec.clone())).await?;
+        report.refusals.extend(own_findings.refusals);
+        report.caveats.extend(own_findings.caveats);
+        Ok(report)
+    }
+
+    fn known_factory(&self, name: &str) -> Result<&dyn BackendFactory> {
+        self.factory(name).ok_or_else(|| {
+            let known: Vec<_> = [AUTO].into_iter().chain(self.names()).collect();
+            let error = Error::invalid(format!("there is no backend named `{name}`"));
+            error.with_fix(format!("use one of {}", known.join(", ")))
+        })
     }
 
     async fn open_auto(&self) -> Result<Backend> {
@@ -102,6 +147,12 @@ impl Registry {
             .map(Arc::as_ref)
             .find(|factory| factory.name() == name)
     }
+}
+
+/// Splits `NAME?QUERY`. The query may be absent.
+fn split_query(backend: &str) -> (&str, &str) {
+    let backend = backend.trim();
+    backend.split_once('?').unwrap_or((backend, ""))
 }
 
 fn parse_settings(backend: &str, query: &str, known: &[&str]) -> Result<Settings> {

@@ -3,13 +3,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use reqwest::header::HeaderValue;
 use reqwest::{Method, RequestBuilder, Response, StatusCode};
 use sandkit_core::{Error, ErrorKind, Result};
+use sandkit_e2b_protocol::control::State;
 use sandkit_e2b_protocol::{ENVD_PORT, header};
 use sandkit_remote::http::{HttpClient, RetryPolicy, read_body, sensitive_header};
+use sandkit_remote::vendor::Vm;
 use sandkit_support::Backoff;
 
-use crate::handle::SandboxHandle;
+use crate::api::Api;
 use crate::phrases;
 
 /// How many times a request is sent while the proxy cannot find a sandbox that does run, as happens during a snapshot.
@@ -20,7 +23,9 @@ pub(super) struct EnvdClient {
     pub(super) http: HttpClient,
     /// The timeout of an ordinary request.
     pub(super) timeout: Duration,
-    handle: Arc<SandboxHandle>,
+    api: Arc<Api>,
+    sandbox_id: String,
+    access_token: Option<HeaderValue>,
 }
 
 /// The error for a response that is not a success.
@@ -31,12 +36,13 @@ pub(super) struct Rejection {
 }
 
 impl EnvdClient {
-    pub(super) fn new(handle: Arc<SandboxHandle>) -> Self {
-        let api = &handle.api;
+    pub(super) fn new(api: Arc<Api>, vm: &Vm) -> Self {
         Self {
-            http: api.http.with_base_url(api.config.envd_url(&handle.access)),
-            timeout: api.config.timeout,
-            handle,
+            http: api.http.with_base_url(vm.endpoint.clone()),
+            timeout: api.timeout,
+            api,
+            sandbox_id: vm.id.clone(),
+            access_token: vm.access_token.as_deref().and_then(sensitive_header),
         }
     }
 
@@ -44,15 +50,9 @@ impl EnvdClient {
         let request = self
             .http
             .request(method, path)
-            .header(header::SANDBOX_ID, self.handle.id.local())
+            .header(header::SANDBOX_ID, &self.sandbox_id)
             .header(header::SANDBOX_PORT, ENVD_PORT);
-        match self
-            .handle
-            .access
-            .envd_access_token
-            .as_deref()
-            .and_then(sensitive_header)
-        {
+        match &self.access_token {
             Some(token) => request.header(header::ACCESS_TOKEN, token),
             None => request,
         }
@@ -78,7 +78,7 @@ impl EnvdClient {
                 Err(rejection) if rejection.was_not_routed => {
                     let delay = Backoff::REMOTE_CALL.delay_after(attempts);
                     let cause = "the proxy did not find the sandbox";
-                    tracing::debug!(sandbox = %self.handle.id, cause, attempts, ?delay, "retrying a request");
+                    tracing::debug!(sandbox = self.sandbox_id, cause, attempts, ?delay, "retrying a request");
                     tokio::time::sleep(delay).await;
                 }
                 checked => return checked.map_err(|rejection| rejection.error),
@@ -103,7 +103,7 @@ impl EnvdClient {
         Ok(())
     }
 
-    /// Passes on a successful response. After status 502, asks the control plane whether the sandbox still runs.
+    /// Passes on a successful response, and interprets any other.
     pub(super) async fn check_status(&self, response: Response, retry: RetryPolicy) -> Result<Response, Rejection> {
         if response.status().is_success() {
             return Ok(response);
@@ -122,13 +122,14 @@ impl EnvdClient {
         } else {
             ErrorKind::Unreachable
         };
-        let error = match self.handle.why_not_running().await {
-            // `Paused` would promise the caller that the request had no effect.
-            Some(cause) if cause.kind() == ErrorKind::Paused && may_have_taken_effect => response.to_error(kind),
-            Some(cause) => cause,
-            None => response.to_error(kind),
-        };
-        let was_not_routed = never_arrived && error.kind() == ErrorKind::Unreachable;
-        Err(Rejection { error, was_not_routed })
+        Err(Rejection {
+            error: response.to_error(kind),
+            was_not_routed: never_arrived && !self.has_stopped_running().await,
+        })
+    }
+
+    async fn has_stopped_running(&self) -> bool {
+        let detail = self.api.get_sandbox(&self.sandbox_id).await;
+        detail.is_ok_and(|detail| detail.is_none_or(|detail| detail.state != State::Running))
     }
 }

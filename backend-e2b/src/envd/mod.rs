@@ -5,67 +5,48 @@ mod events;
 mod pids;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use client::EnvdClient;
-use futures_util::{StreamExt, TryStreamExt};
 use pids::PidCache;
 use reqwest::header::{AUTHORIZATION, CONTENT_TYPE};
 use reqwest::{Method, RequestBuilder};
 use sandkit_core::driver::async_trait;
 use sandkit_core::internal::none_if_not_found;
-use sandkit_core::{Error, ErrorKind, Result, SandboxInfo, Streamed};
+use sandkit_core::{Error, ErrorKind, Result, Streamed};
 use sandkit_e2b_protocol::connect::{self, Empty, STREAM_TYPE};
 use sandkit_e2b_protocol::filesystem::PathRequest;
 use sandkit_e2b_protocol::process::{Config, Input, ListResponse, Select, Selector, SendInput, SendSignal, Start};
 use sandkit_e2b_protocol::{Base64, header};
 use sandkit_remote::http::{RetryPolicy, as_unreachable, body_chunks, read_body};
-use sandkit_remote::lease::LeasedSandbox;
-use sandkit_remote::supervised::{ProgramEvent, ProgramRequest, SandboxTransport, SupervisedDriver, TransportLimits};
+use sandkit_remote::settings::long_timeout;
+use sandkit_remote::supervised::ProgramRequest;
+use sandkit_remote::vendor::{FileApi, ProcessApi, StartedProcess, Vm};
 
-use crate::handle::SandboxHandle;
+use crate::api::Api;
 use crate::phrases;
 
 /// An older envd ignores some fields of sandkit's requests.
 const MIN_ENVD_VERSION: [u32; 3] = [0, 5, 7];
+const MAX_KEEPALIVE_INTERVAL: Duration = Duration::from_secs(50);
 const ROOT: &str = "root";
 
+/// envd reuses pids, so a program's tag also serves as its id.
 pub(crate) struct Envd {
-    handle: Arc<SandboxHandle>,
     client: EnvdClient,
+    version: String,
     pids: PidCache,
 }
 
 impl Envd {
-    pub(crate) fn new(handle: Arc<SandboxHandle>) -> Arc<Self> {
-        Arc::new(Self {
-            client: EnvdClient::new(Arc::clone(&handle)),
-            handle,
+    pub(crate) fn new(api: Arc<Api>, vm: &Vm) -> Self {
+        Self {
+            client: EnvdClient::new(api, vm),
+            version: vm.daemon_version.clone(),
             pids: PidCache::default(),
-        })
-    }
-
-    /// A driver for commands, files and ports, with envd as its transport.
-    pub(crate) fn supervised(self: &Arc<Self>) -> SupervisedDriver {
-        SupervisedDriver::new(Arc::<Self>::clone(self), self.handle.initial_info())
-    }
-
-    /// Reads a file as root. `None` if envd reports an empty file, which it also does for the kernel's virtual files.
-    pub(crate) async fn download(&self, path: &str) -> Result<Option<Streamed<Bytes>>> {
-        let timeout = self.client.timeout;
-        let request = self.file_request(Method::GET, path);
-        let sent = self.client.send(request, timeout, RetryPolicy::IfUnavailable).await;
-        let response = sent.map_err(as_unreachable)?;
-        if response.content_length() == Some(0) {
-            return Ok(None);
         }
-        let handle = Arc::clone(&self.handle);
-        let content = body_chunks(response, timeout).or_else(move |read_error| {
-            let handle = Arc::clone(&handle);
-            async move { Err(handle.why_not_running().await.unwrap_or(read_error)) }
-        });
-        Ok(Some(content.boxed()))
     }
 
     fn file_request(&self, method: Method, path: &str) -> RequestBuilder {
@@ -105,7 +86,7 @@ impl Envd {
     }
 
     fn check_version(&self) -> Result<()> {
-        let version = &self.handle.access.envd_version;
+        let version = &self.version;
         let numbers = version.split('.').map(|part| part.parse().unwrap_or(0));
         if numbers.ge(MIN_ENVD_VERSION) {
             return Ok(());
@@ -117,10 +98,8 @@ impl Envd {
 }
 
 #[async_trait]
-impl SandboxTransport for Envd {
-    // The `SupervisedDriver` that `supervised` creates calls back into this `Envd` through these methods.
-
-    async fn start_program(&self, program: ProgramRequest) -> Result<Streamed<ProgramEvent>> {
+impl ProcessApi for Envd {
+    async fn start(&self, program: ProgramRequest) -> Result<StartedProcess> {
         self.check_version()?;
         let pid = self.pids.entry(&program.tag);
         let start = Start {
@@ -131,11 +110,11 @@ impl SandboxTransport for Envd {
                 cwd: Some("/".into()),
             },
             pty: None,
-            tag: Some(program.tag),
+            tag: Some(program.tag.clone()),
             stdin: Some(program.has_stdin),
         };
         let client = &self.client;
-        let keepalive_interval = self.handle.api.config.keepalive_interval();
+        let keepalive_interval = MAX_KEEPALIVE_INTERVAL.min(client.timeout * 2);
         // No `connect-timeout-ms` is sent: at that timeout envd would kill the supervisor and leave its children.
         let request = self
             .rpc_as_root("/process.Process/Start")
@@ -144,7 +123,15 @@ impl SandboxTransport for Envd {
             .body(connect::message(&start));
         let response = client.send(request, client.timeout, RetryPolicy::IfUnavailable).await?;
         let body = body_chunks(response, keepalive_interval + client.timeout);
-        Ok(events::program_events(body, pid, client.http.clone()))
+        Ok(StartedProcess {
+            id: program.tag,
+            events: events::program_events(body, pid, client.http.clone()),
+        })
+    }
+
+    /// Sends no request, since each later call looks the tag up anyway.
+    async fn find_by_tag(&self, tag: &str) -> Result<Option<String>> {
+        Ok(Some(tag.into()))
     }
 
     async fn write_stdin(&self, tag: &str, data: Bytes) -> Result<()> {
@@ -159,7 +146,7 @@ impl SandboxTransport for Envd {
             .rpc("/process.Process/SendInput")
             .json(&SendInput { process, input });
         // envd answers only once the program has read the input.
-        let timeout = self.handle.api.config.long_timeout();
+        let timeout = long_timeout(self.client.timeout);
         match self
             .client
             .send_action(request, timeout, RetryPolicy::NonIdempotent)
@@ -172,48 +159,46 @@ impl SandboxTransport for Envd {
         }
     }
 
-    async fn kill_program(&self, tag: &str) -> Result<()> {
-        let Some(process) = none_if_not_found(self.process_selector(tag).await)? else {
-            return Ok(());
-        };
+    async fn kill(&self, _: &str, tag: &str) -> Result<()> {
+        let process = self.process_selector(tag).await?;
         let signal = "SIGNAL_SIGKILL".into();
         let request = self
             .client
             .rpc("/process.Process/SendSignal")
             .json(&SendSignal { process, signal });
-        none_if_not_found(self.send_action(request).await)?;
-        Ok(())
+        self.send_action(request).await
     }
 
-    fn limits(&self) -> TransportLimits {
-        TransportLimits {
-            // A program's arguments and variables may have 1 MiB together on a gateway of 0.1.0.
-            max_inline_bytes: 384 << 10,
-            max_stdin_chunk: 1 << 20,
-            output_window: 0,
-            is_text_only: false,
-        }
+    fn files(&self) -> Option<&dyn FileApi> {
+        Some(self)
+    }
+}
+
+#[async_trait]
+impl FileApi for Envd {
+    /// envd reports the kernel's virtual files as empty, so an empty response says nothing.
+    async fn download(&self, path: &str) -> Result<Option<Streamed<Bytes>>> {
+        let timeout = self.client.timeout;
+        let request = self.file_request(Method::GET, path);
+        let sent = self.client.send(request, timeout, RetryPolicy::IfUnavailable).await;
+        let response = sent.map_err(as_unreachable)?;
+        let is_empty = response.content_length() == Some(0);
+        Ok((!is_empty).then(|| body_chunks(response, timeout)))
     }
 
-    async fn write_file(&self, path: &str, content: Streamed<Bytes>) -> Result<()> {
+    async fn upload(&self, path: &str, content: Streamed<Bytes>) -> Result<()> {
         let client = &self.client;
         let request = self
             .file_request(Method::POST, path)
             .header(CONTENT_TYPE, "application/octet-stream");
-        let response = match client.http.upload(request, content, client.timeout).await {
-            // An error response that comes before the whole body has been sent may be lost with the connection.
-            Err(error) if error.kind() == ErrorKind::Unreachable => {
-                return Err(self.handle.why_not_running().await.unwrap_or(error));
-            }
-            sent => sent?,
-        };
+        let response = client.http.upload(request, content, client.timeout).await?;
         let checked = client.check_status(response, RetryPolicy::Idempotent).await;
         let response = checked.map_err(|rejection| rejection.error)?;
         read_body(response, client.timeout).await?;
         Ok(())
     }
 
-    async fn remove_file(&self, path: &str) -> Result<()> {
+    async fn remove(&self, path: &str) -> Result<()> {
         let body = PathRequest {
             path: path.into(),
             depth: 0,
@@ -221,13 +206,5 @@ impl SandboxTransport for Envd {
         let request = self.rpc_as_root("/filesystem.Filesystem/Remove").json(&body);
         none_if_not_found(self.send_action(request).await)?;
         Ok(())
-    }
-
-    async fn info(&self) -> Result<SandboxInfo> {
-        self.handle.info().await
-    }
-
-    async fn teardown(&self) -> Result<()> {
-        self.handle.delete().await
     }
 }

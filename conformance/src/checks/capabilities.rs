@@ -37,6 +37,9 @@ async fn the_undeclared_ones_are_refused_by_name(cx: Context) -> Checked {
             Capability::NativePrograms => continue,
             // Nor does one request these: without them, a connection just fails.
             Capability::TransparentEgress | Capability::DetachedEgress => continue,
+            // With `Sizing`, `memory` and `cpus` are accepted. Without it, they are refused under these two names.
+            Capability::MemoryLimit | Capability::CpuLimit if cx.supports(Capability::Sizing) => continue,
+            Capability::Sizing => continue,
             Capability::Groups => spawn(spec().group("group")).await,
             Capability::Stdin => sandbox.exec(command().stdin("x")).await.map(drop),
             Capability::Processes => sandbox.start(command()).await.map(drop),

@@ -58,6 +58,7 @@ mod record;
 mod rollbacks;
 mod secrets;
 mod sessions;
+mod sizes;
 mod snapshot_series;
 mod snapshots;
 mod terminal;
@@ -108,6 +109,7 @@ pub(crate) fn all() -> Vec<Check> {
         rollbacks::checks,
         secrets::checks,
         sessions::checks,
+        sizes::checks,
         snapshot_series::checks,
         snapshots::checks,
         terminal::checks,

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
-use sandkit_core::{Error, ErrorKind, GuestPath, Network, Result, SandboxId, SandboxInfo, Shell, Spec};
+use sandkit_core::{ByteSize, Error, ErrorKind, GuestPath, Network, Result, SandboxId, SandboxInfo, Shell, Spec};
 use serde::{Deserialize, Serialize};
 
 const FORMAT_VERSION: u32 = 1;
@@ -32,6 +32,15 @@ pub struct SandboxDescriptor {
     pub created_at: SystemTime,
     /// The expiry at the spawn. A later extension is not stored here.
     pub expires_at: SystemTime,
+    /// The memory that the spec asked for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub memory: Option<ByteSize>,
+    /// The CPUs that the spec asked for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cpus: Option<f64>,
+    /// Whether the VM exists only to take or read a snapshot.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_scratch: bool,
 }
 
 impl SandboxDescriptor {
@@ -51,6 +60,9 @@ impl SandboxDescriptor {
             lease: if spec.is_detached() { None } else { Some(lease) },
             created_at,
             expires_at: created_at + spec.get_lifetime(),
+            memory: spec.get_limits().memory,
+            cpus: spec.get_limits().cpus,
+            is_scratch: false,
         }
     }
 
@@ -89,6 +101,8 @@ impl SandboxDescriptor {
         info.network = self.network.clone();
         info.privilege_escalation = self.privilege_escalation;
         info.detached = self.lease.is_none();
+        info.limits.memory = self.memory;
+        info.limits.cpus = self.cpus;
         info.created_at = self.created_at;
         info.expires_at = self.expires_at;
         info

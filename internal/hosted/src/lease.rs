@@ -12,8 +12,6 @@ use sandkit_support::{CleanupGuard, LogFailure};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
-/// How far rounding can put a deadline past the sandbox's expiry. A later deadline is another client's extension.
-const MAX_ROUNDING: Duration = Duration::from_secs(3);
 const RENEWALS_PER_LEASE: u32 = 3;
 /// After a failed renewal, the next attempt comes after the lease's length divided by this.
 const RETRIES_PER_LEASE: u32 = 20;
@@ -24,13 +22,17 @@ pub fn seconds_until(deadline: SystemTime) -> u64 {
     (remaining + Duration::from_millis(500)).as_secs().max(1)
 }
 
-/// The error for a sandbox that has ended. No service says why, so the cause is inferred from `expires_at`.
-pub fn gone_error(id: &SandboxId, expires_at: SystemTime) -> Error {
+/// The error for a sandbox that has ended. Few services state a cause, so it is otherwise inferred from `expires_at`.
+pub(crate) fn gone_error(id: &SandboxId, expires_at: SystemTime, stated_cause: Option<String>) -> Error {
     let error = |cause: &str| Error::new(ErrorKind::Gone, format!("{id} has ended: {cause}"));
     if expires_at < SystemTime::now() + Duration::from_secs(1) {
         return error("its lifetime ran out").with_end_cause(EndCause::Expired);
     }
-    error("it was torn down, or its lease ran out")
+    error(
+        stated_cause
+            .as_deref()
+            .unwrap_or("it was torn down, or its lease ran out"),
+    )
 }
 
 /// A sandbox that its service ends at a deadline, which can be moved.
@@ -39,8 +41,8 @@ pub trait LeasedSandbox: Send + Sync + 'static {
     /// Names the sandbox in the log.
     fn id(&self) -> &SandboxId;
 
-    /// Sets the deadline to the time that `new_deadline` computes from the current deadline.
-    async fn update_deadline(&self, new_deadline: &(dyn Fn(SystemTime) -> SystemTime + Sync)) -> Result<()>;
+    /// Moves the deadline to one lease from now, but never past the sandbox's expiry.
+    async fn renew(&self) -> Result<()>;
 
     /// Ends and deletes the sandbox. Succeeds if the sandbox has ended already.
     async fn delete(&self) -> Result<()>;
@@ -55,11 +57,8 @@ pub struct Lease {
 }
 
 impl Lease {
-    /// Starts to keep the sandbox's deadline `length` from now, but never past `expires_at`.
-    ///
-    /// The caller may move `expires_at` later, and the lease moves it too when it finds that another client has
-    /// extended the sandbox.
-    pub fn start(sandbox: Arc<dyn LeasedSandbox>, length: Duration, expires_at: watch::Sender<SystemTime>) -> Self {
+    /// Starts to renew a lease of this `length`. The sandbox is deleted at `expires_at`, which may move later.
+    pub fn start(sandbox: Arc<dyn LeasedSandbox>, length: Duration, expires_at: watch::Receiver<SystemTime>) -> Self {
         let mut renewal = JoinSet::new();
         renewal.spawn(keep_renewing(Arc::clone(&sandbox), length, expires_at));
         Self {
@@ -85,17 +84,10 @@ impl Lease {
 }
 
 /// Renews the lease until the sandbox is gone, or deletes the sandbox when it expires.
-async fn keep_renewing(sandbox: Arc<dyn LeasedSandbox>, length: Duration, expires_at: watch::Sender<SystemTime>) {
+async fn keep_renewing(sandbox: Arc<dyn LeasedSandbox>, length: Duration, expires_at: watch::Receiver<SystemTime>) {
     let remaining_lifetime = || {
         let expires_at = *expires_at.borrow();
         expires_at.duration_since(SystemTime::now()).unwrap_or_default()
-    };
-    let new_deadline = |current_deadline: SystemTime| {
-        let was_extended = current_deadline > *expires_at.borrow() + MAX_ROUNDING;
-        if was_extended {
-            expires_at.send_replace(current_deadline);
-        }
-        (SystemTime::now() + length).min(*expires_at.borrow())
     };
     let id = sandbox.id();
     let interval = length / RENEWALS_PER_LEASE;
@@ -104,7 +96,7 @@ async fn keep_renewing(sandbox: Arc<dyn LeasedSandbox>, length: Duration, expire
     loop {
         tokio::time::sleep(delay.min(remaining_lifetime())).await;
         // The timeout keeps a stalled request from using up the lease.
-        delay = match tokio::time::timeout(interval, sandbox.update_deadline(&new_deadline)).await {
+        delay = match tokio::time::timeout(interval, sandbox.renew()).await {
             Ok(Ok(())) => {
                 tracing::debug!(sandbox = %id, "renewed the lease");
                 interval
@@ -149,8 +141,6 @@ mod tests {
     struct FakeSandbox {
         id: SandboxId,
         started: Instant,
-        expires_at: watch::Sender<SystemTime>,
-        deadline: Mutex<SystemTime>,
         /// What happens to the next renewals. Later renewals succeed.
         faults: Mutex<VecDeque<Fault>>,
         /// When each renewal was attempted, in seconds since the start.
@@ -164,17 +154,13 @@ mod tests {
             &self.id
         }
 
-        async fn update_deadline(&self, new_deadline: &(dyn Fn(SystemTime) -> SystemTime + Sync)) -> Result<()> {
+        async fn renew(&self) -> Result<()> {
             lock(&self.attempts).push(self.started.elapsed().as_secs());
             let fault = lock(&self.faults).pop_front();
             match fault {
                 Some(Fault::Fail(kind)) => Err(Error::new(kind, "injected")),
                 Some(Fault::Stall) => std::future::pending().await,
-                None => {
-                    let mut deadline = lock(&self.deadline);
-                    *deadline = new_deadline(*deadline);
-                    Ok(())
-                }
+                None => Ok(()),
             }
         }
 
@@ -188,23 +174,20 @@ mod tests {
         let sandbox = Arc::new(FakeSandbox {
             id: SandboxId::new("fake", "one").unwrap(),
             started: Instant::now(),
-            expires_at: watch::Sender::new(SystemTime::now() + lifetime),
-            deadline: Mutex::new(SystemTime::now()),
             faults: Mutex::new(faults.into()),
             attempts: Mutex::default(),
             deletions: Mutex::default(),
         });
-        let lease = Lease::start(sandbox.clone(), LENGTH, sandbox.expires_at.clone());
+        let (_, expires_at) = watch::channel(SystemTime::now() + lifetime);
+        let lease = Lease::start(sandbox.clone(), LENGTH, expires_at);
         (sandbox, lease)
     }
 
     #[tokio::test(start_paused = true)]
-    async fn the_deadline_is_moved_to_one_lease_from_now_three_times_in_a_lease() {
-        let before = SystemTime::now();
+    async fn it_is_renewed_three_times_in_its_length() {
         let (sandbox, _lease) = leased(HOUR, vec![]);
         sleep(Duration::from_secs(61)).await;
         assert_eq!(*lock(&sandbox.attempts), [20, 40, 60]);
-        assert!((before + LENGTH..=SystemTime::now() + LENGTH).contains(&*lock(&sandbox.deadline)));
         assert_eq!(*lock(&sandbox.deletions), 0);
     }
 
@@ -223,32 +206,11 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn the_deadline_never_passes_the_expiry() {
-        let (sandbox, _lease) = leased(Duration::from_secs(50), vec![]);
-        sleep(Duration::from_secs(21)).await;
-        assert_eq!(*lock(&sandbox.deadline), *sandbox.expires_at.borrow());
-    }
-
-    #[tokio::test(start_paused = true)]
     async fn an_expired_sandbox_is_deleted() {
         let (sandbox, _lease) = leased(Duration::ZERO, vec![]);
         sleep(HOUR).await;
         assert_eq!(*lock(&sandbox.attempts), [0]);
         assert_eq!(*lock(&sandbox.deletions), 1);
-    }
-
-    #[tokio::test(start_paused = true)]
-    async fn another_clients_extension_moves_the_expiry_and_rounding_does_not() {
-        let (sandbox, _lease) = leased(HOUR, vec![]);
-        let first_expiry = *sandbox.expires_at.borrow();
-        *lock(&sandbox.deadline) = first_expiry + MAX_ROUNDING;
-        sleep(Duration::from_secs(21)).await;
-        assert_eq!(*sandbox.expires_at.borrow(), first_expiry);
-
-        *lock(&sandbox.deadline) = first_expiry + HOUR;
-        sleep(Duration::from_secs(20)).await;
-        assert_eq!(*sandbox.expires_at.borrow(), first_expiry + HOUR);
-        assert!(*lock(&sandbox.deadline) <= SystemTime::now() + LENGTH);
     }
 
     #[tokio::test(start_paused = true)]

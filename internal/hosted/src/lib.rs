@@ -1,4 +1,4 @@
-//! What sandkit's backends for hosted services (E2B, Daytona and Vercel) share.
+//! What sandkit's backends for hosted services (E2B, Daytona, Vercel and Modal) share.
 //!
 //! A service can create a VM and start a program in it. This crate builds the rest of sandkit's API on those two
 //! abilities. The crate is internal to sandkit: any release may change it.
@@ -8,7 +8,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | [`supervised`] | Commands, files and ports, through Perl scripts that travel with each request |
-//! | [`vendor`] | A complete backend for a service that implements two traits (Daytona and Vercel) |
+//! | [`vendor`] | A complete backend for a service that implements two traits |
 //! | [`snapshots`] | Names, lists and deletes the snapshots that sandkit took on a service |
 //! | [`lease`] | Ends a sandbox soon after its owner has died |
 //! | [`descriptor`] | The stored description from which any client can connect to a sandbox |
@@ -17,13 +17,14 @@
 //!
 //! # Traits
 //!
-//! | Trait | What it is | Daytona and Vercel | E2B |
-//! |---|---|---|---|
-//! | [`Vendor`](vendor::Vendor) | The service's API for VMs and snapshots | Implement it | Not used |
-//! | [`ProcessApi`](vendor::ProcessApi) | The service's API for processes in one VM | Implement it | Not used |
-//! | [`SandboxTransport`](supervised::SandboxTransport) | Carries scripts and their I/O to one sandbox | Get it from [`vendor`] | Implements it |
-//! | [`SnapshotStore`](snapshots::SnapshotStore) | Where the service keeps snapshots | Get it from [`vendor`] | Implements it |
-//! | [`LeasedSandbox`](lease::LeasedSandbox) | A sandbox whose deadline can be moved | Get it from [`vendor`] | Implements it |
+//! | Trait | What it is | Implemented by |
+//! |---|---|---|
+//! | [`Vendor`](vendor::Vendor) | The service's API for VMs and snapshots | Each vendor's crate |
+//! | [`ProcessApi`](vendor::ProcessApi) | The service's API for processes in one VM | Each vendor's crate |
+//! | [`FileApi`](vendor::FileApi) | The service's API for files in one VM | A vendor's crate, if that API acts as root |
+//! | [`SandboxTransport`](supervised::SandboxTransport) | Carries scripts and their I/O to one sandbox | [`vendor`] |
+//! | [`SnapshotStore`](snapshots::SnapshotStore) | Where the service keeps snapshots | [`vendor`] |
+//! | [`LeasedSandbox`](lease::LeasedSandbox) | A sandbox whose deadline can be moved | [`vendor`] |
 //!
 //! # One `exec` on Vercel
 //!
@@ -34,7 +35,7 @@
 //! 2. `supervised/exec.rs` turns the request into parameters for the script `supervise.pl`.
 //! 3. `supervised/payload.rs` packs the parameters and the stdin, and asks the `SandboxTransport` to start
 //!    `perl -e SCRIPT`.
-//! 4. `vendor/vm_handle.rs` is that transport. It calls the `ProcessApi`, and remembers Vercel's id for the process.
+//! 4. `vendor/transport.rs` is that transport. It calls the `ProcessApi`, and remembers Vercel's id for the process.
 //! 5. `commands.rs` in `sandkit-vercel` is that `ProcessApi`. It posts the command to Vercel through [`http`].
 //! 6. In the VM, `supervise.pl` runs the user's command, and prints the command's output and exit as frames.
 //!
@@ -48,7 +49,7 @@
 //! # Terms
 //!
 //! - A *command* is what the user runs. A *program* is what the service starts: always one of sandkit's scripts.
-//! - A *service* is E2B, Daytona or Vercel. A *vendor* is a service that is reached through the trait `Vendor`.
+//! - A *service* is E2B, Daytona, Vercel or Modal. A *vendor's crate* is the backend for one service.
 //! - The *supervisor* is the program that runs one command. A service calls any running program a *process*.
 //! - The *owner* is the client that spawned the sandbox, unless the sandbox is detached.
 //! - A stream is *cut* when its connection breaks before the last frame.

@@ -78,8 +78,8 @@ pub fn origin(url: &str) -> String {
         .unwrap_or_default()
 }
 
-/// Maps the image that a spec names to one of the service's own, since a service pulls from no registry.
-#[derive(Debug)]
+/// Maps the image that a spec names to one of the service's own, since most services pull from no registry.
+#[derive(Debug, Clone)]
 pub struct ImageMap {
     /// The service's word for an image, such as `template`.
     noun: &'static str,
@@ -97,6 +97,11 @@ impl ImageMap {
             default_image: settings.get(noun).unwrap_or(default_image).into(),
             mapped: setting(settings, &format!("{noun}s")).pairs("IMAGE=NAME")?,
         })
+    }
+
+    /// Whether the settings name one of the service's images for `image`.
+    pub fn is_mapped(&self, image: &str) -> bool {
+        self.mapped.contains_key(image)
     }
 
     /// The service's image for `image`. A service's image that the settings mention also stands for itself.

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     Capabilities, Caveat, Filter, GcReport, ImageDetails, ImageInfo, Isolation, PruneReport, Result, SandboxId,
-    SandboxInfo, SnapshotInfo, Spec,
+    SandboxInfo, SnapshotInfo, Spec, SpecReport,
 };
 
 /// Opens a backend by name, once it is in a [`Registry`](crate::Registry).
@@ -31,6 +31,12 @@ pub trait BackendFactory: Send + Sync + 'static {
     /// The backend's isolation and capabilities on the most capable host, runtime and settings.
     fn best_case(&self) -> Option<Description> {
         None
+    }
+
+    /// What a spawn would refuse or add a caveat for, beyond what the backend's [`Description`] shows. This must need
+    /// no runtime and no login.
+    async fn check(&self, _request: CheckRequest) -> Result<SpecReport> {
+        Ok(SpecReport::new())
     }
 
     /// Finds the runtime, and learns what it can do on this host. A missing runtime is
@@ -219,6 +225,14 @@ extensible! {
         /// Where to report slow steps.
         progress: Reporter,
     };
+
+    /// Asks what a backend would make of a spec.
+    CheckRequest(
+        /// The settings with which the backend would be opened.
+        settings: Settings,
+        /// The spec, which is valid.
+        spec: Spec,
+    );
 
     /// Asks for an image to be pulled. A tag is resolved again, even if its image is stored.
     PullRequest(

@@ -52,9 +52,9 @@ mod snapshots;
 
 pub use async_trait::async_trait;
 pub use backend::{
-    BackendDriver, BackendFactory, ConnectRequest, Description, GcRequest, ImagesRequest, InspectImageRequest,
-    ListRequest, Opened, ProbeRequest, PruneRequest, PullRequest, RemoveImageRequest, SaveImageRequest, Settings,
-    SpawnRequest, StartRequest, TagImageRequest,
+    BackendDriver, BackendFactory, CheckRequest, ConnectRequest, Description, GcRequest, ImagesRequest,
+    InspectImageRequest, ListRequest, Opened, ProbeRequest, PruneRequest, PullRequest, RemoveImageRequest,
+    SaveImageRequest, Settings, SpawnRequest, StartRequest, TagImageRequest,
 };
 pub use commands::{
     AttachRequest, Control, ControlRequest, EntrypointOptions, ExecMode, ExecRequest, Execution, ProcessesRequest,

@@ -164,8 +164,14 @@ impl Spec {
         }
         Ok(())
     }
+
     /// Refuses the first option that `backend` would not enforce.
     pub(crate) fn check_against(&self, backend: &Description) -> Result<()> {
+        self.refusals(backend).into_iter().next().map_or(Ok(()), Err)
+    }
+
+    /// An error for each option that `backend` would not enforce.
+    pub(crate) fn refusals(&self, backend: &Description) -> Vec<Error> {
         // This pattern has no `..`, so a new option does not compile until it is tied to a capability here.
         let Self {
             image: _,
@@ -201,28 +207,30 @@ impl Spec {
             source: _,
             origin,
         } = self;
+        let capabilities = &backend.capabilities;
+        let mut refusals = Vec::new();
         if let Some(wanted) = min_isolation.filter(|wanted| *wanted > backend.isolation) {
             let message = format!(
                 "`min_isolation` is {wanted}, and this backend gives {}",
                 backend.isolation
             );
-            return Err(Error::new(ErrorKind::Unsupported, message)
-                .with_fix("pick a backend that `sandkit doctor` lists with that isolation"));
+            let fix = "pick a backend that `sandkit doctor` lists with that isolation";
+            refusals.push(Error::new(ErrorKind::Unsupported, message).with_fix(fix));
         }
-        self.get_network().check_against(&backend.capabilities)?;
-        match origin {
-            Some(Origin::Snapshot { kind, .. }) => backend
-                .capabilities
-                .require(kind.capability(), &format!("a `{kind}` snapshot"))?,
-            Some(Origin::Layer(_)) => backend
-                .capabilities
-                .require(Capability::LayerArchives, "an archive of every change")?,
-            None => {}
-        }
+        refusals.extend(self.get_network().check_against(capabilities).err());
+        let origin_support = match origin {
+            Some(Origin::Snapshot { kind, .. }) => {
+                capabilities.require(kind.capability(), &format!("a `{kind}` snapshot"))
+            }
+            Some(Origin::Layer(_)) => capabilities.require(Capability::LayerArchives, "an archive of every change"),
+            None => Ok(()),
+        };
+        refusals.extend(origin_support.err());
+        let needs_limits = !capabilities.supports(Capability::Sizing);
         let options = [
             (user.is_some(), Capability::User, "`user`"),
-            (memory.is_some(), Capability::MemoryLimit, "`memory`"),
-            (cpus.is_some(), Capability::CpuLimit, "`cpus`"),
+            (memory.is_some() && needs_limits, Capability::MemoryLimit, "`memory`"),
+            (cpus.is_some() && needs_limits, Capability::CpuLimit, "`cpus`"),
             (pids.is_some(), Capability::ProcessLimit, "`pids`"),
             (disk.is_some(), Capability::DiskLimit, "`disk`"),
             (lifetime.is_some(), Capability::Lifetime, "`lifetime`"),
@@ -254,10 +262,10 @@ impl Spec {
         ];
         for (is_set, capability, option) in options {
             if is_set {
-                backend.capabilities.require(capability, option)?;
+                refusals.extend(capabilities.require(capability, option).err());
             }
         }
-        Ok(())
+        refusals
     }
 }
 

@@ -10,12 +10,14 @@ use sandkit_core::{Error, ErrorKind};
 use super::retry::RetryPolicy;
 
 /// A response whose status is not a success. It is the source of the error that is made from it.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct ErrorResponse {
     /// The HTTP status.
     pub status: StatusCode,
     /// The delay in the `Retry-After` header.
     pub retry_after: Option<Duration>,
+    /// Whether the response has the header `should-retry: false`.
+    pub forbids_retry: bool,
     /// The service's explanation, [sanitized](super::HttpClient::sanitize).
     pub message: String,
     /// The service's own error code. Empty if the body has none.

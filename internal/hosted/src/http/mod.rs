@@ -8,6 +8,7 @@ mod retry;
 #[cfg(test)]
 mod tests;
 
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 pub use body::{body_chunks, body_lines, read_body};
@@ -18,9 +19,10 @@ use errors::{describe_failure, request_error};
 use futures_util::{TryStreamExt, stream};
 pub use poll::poll_until;
 use reqwest::header::HeaderValue;
-use reqwest::{Client, Method, Request, RequestBuilder, Response, Url};
+use reqwest::{Client, Method, Request, RequestBuilder, Response, StatusCode, Url};
 pub use retry::{RetryPolicy, retry_after};
 use sandkit_core::{Error, ErrorKind, Result, Streamed};
+use sandkit_support::lock;
 use serde::de::DeserializeOwned;
 use tokio::sync::mpsc;
 
@@ -33,8 +35,9 @@ const MAX_QUOTED_CHARS: usize = 500;
 pub struct HttpClient {
     client: Client,
     base_url: String,
-    /// Kept only in order to remove it from the text that errors quote.
-    api_key: String,
+    /// The API keys, kept only in order to remove them from the text that errors quote.
+    secrets: Arc<Mutex<Vec<String>>>,
+    retries_rate_limits: bool,
 }
 
 impl HttpClient {
@@ -53,16 +56,33 @@ impl HttpClient {
         Ok(Self {
             client,
             base_url,
-            api_key: api_key.to_owned(),
+            secrets: Arc::new(Mutex::new(vec![api_key.to_owned()])),
+            retries_rate_limits: true,
         })
     }
 
     /// A client for another base URL of the same service, with the same connection pool.
     pub fn with_base_url(&self, base_url: String) -> Self {
         Self {
-            client: self.client.clone(),
             base_url,
-            api_key: self.api_key.clone(),
+            ..self.clone()
+        }
+    }
+
+    /// A client that returns status 429 at once. The request that creates a VM needs one, since each of its attempts
+    /// must say anew when the sandbox's lifetime starts.
+    pub fn without_rate_limit_retries(&self) -> Self {
+        Self {
+            retries_rate_limits: false,
+            ..self.clone()
+        }
+    }
+
+    /// Keeps one more key out of errors, such as one that has replaced the first.
+    pub fn hide(&self, api_key: &str) {
+        let mut secrets = lock(&self.secrets);
+        if !secrets.iter().any(|secret| secret == api_key) {
+            secrets.push(api_key.to_owned());
         }
     }
 
@@ -98,6 +118,10 @@ impl HttpClient {
                 let message = format!("the service did not answer in {timeout:?}");
                 return Err(Error::new(retry.kind_without_response(), message));
             };
+            let is_rate_limit = |response: &Response| response.status() == StatusCode::TOO_MANY_REQUESTS;
+            if !self.retries_rate_limits && outcome.as_ref().is_ok_and(is_rate_limit) {
+                return outcome.map_err(|cause| request_error(&cause, retry));
+            }
             let delay = retry.delay_after(&outcome, attempts).filter(|delay| *delay <= timeout);
             let (Some(copy), Some(delay)) = (copy, delay) else {
                 return outcome.map_err(|cause| request_error(&cause, retry));
@@ -191,12 +215,14 @@ impl HttpClient {
     pub async fn read_error(&self, response: Response, timeout: Duration) -> ErrorResponse {
         let status = response.status();
         let retry_after = retry_after(&response);
+        let forbids_retry = retry::forbids_retry(&response);
         let body = read_body(response, timeout).await.unwrap_or_default();
         let json: serde_json::Value = serde_json::from_slice(&body).unwrap_or_default();
         let field = |name: &str| json[name].as_str().or(json["error"][name].as_str());
         ErrorResponse {
             status,
             retry_after,
+            forbids_retry,
             message: self.sanitize(field("message").unwrap_or(&String::from_utf8_lossy(&body))),
             code: field("code").unwrap_or_default().into(),
         }
@@ -219,8 +245,11 @@ impl HttpClient {
 
     /// Makes a service's text fit for an error message: short, on one line, and without the API key.
     pub fn sanitize(&self, text: &str) -> String {
-        text.replace(&self.api_key, "[the key]")
-            .trim()
+        let mut text = text.to_owned();
+        for secret in lock(&self.secrets).iter() {
+            text = text.replace(secret, "[the key]");
+        }
+        text.trim()
             .replace(char::is_control, " ")
             .chars()
             .take(MAX_QUOTED_CHARS)

@@ -38,8 +38,7 @@ impl RetryPolicy {
     }
 
     fn retries_response(self, response: &Response) -> bool {
-        let should_retry = response.headers().get("should-retry");
-        if should_retry.is_some_and(|value| value == "false") {
+        if forbids_retry(response) {
             return false;
         }
         match response.status() {
@@ -57,6 +56,11 @@ impl RetryPolicy {
             Self::NonIdempotent | Self::IfUnavailable => ErrorKind::OutcomeUnknown,
         }
     }
+}
+
+pub(super) fn forbids_retry(response: &Response) -> bool {
+    let should_retry = response.headers().get("should-retry");
+    should_retry.is_some_and(|value| value == "false")
 }
 
 /// The delay in a response's `Retry-After` header, which holds either seconds or a date.

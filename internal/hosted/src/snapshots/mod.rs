@@ -13,7 +13,7 @@ use name::is_temporary;
 pub use name::{NAME_PREFIX, stored_name};
 use sandkit_core::driver::{SnapshotRequest, async_trait};
 use sandkit_core::internal::{none_if_not_found, run_to_completion};
-use sandkit_core::{Error, ErrorKind, Result, SandboxInfo, SnapshotId, SnapshotInfo, Streamed};
+use sandkit_core::{Error, ErrorKind, GuestPath, Result, SandboxInfo, SnapshotId, SnapshotInfo, Streamed};
 use sandkit_support::{CleanupGuard, LogFailure, lock};
 
 use crate::descriptor::SandboxDescriptor;
@@ -88,11 +88,12 @@ impl SnapshotCatalog {
         Ok(SnapshotInfo::new(id, request.kind, source))
     }
 
-    /// Runs `save_on_service` to completion. Deletes the snapshot if that fails, or if the caller stops waiting.
+    /// Runs `save_on_service`, which returns the paths that it left out, to completion. Deletes the snapshot if that
+    /// fails, or if the caller stops waiting.
     pub async fn save(
         self: &Arc<Self>,
-        snapshot: SnapshotInfo,
-        save_on_service: impl Future<Output = Result<()>> + Send + 'static,
+        mut snapshot: SnapshotInfo,
+        save_on_service: impl Future<Output = Result<Vec<GuestPath>>> + Send + 'static,
     ) -> Result<SnapshotInfo> {
         let started = Instant::now();
         let catalog = Arc::clone(self);
@@ -101,10 +102,11 @@ impl SnapshotCatalog {
             let delete_on_drop = CleanupGuard::new("delete the unfinished snapshot", async move {
                 none_if_not_found(catalog.delete(&id).await).map(drop)
             });
-            save_on_service.await?;
-            Ok(delete_on_drop)
+            Ok((save_on_service.await?, delete_on_drop))
         });
-        saving.await?.disarm();
+        let (left_out, delete_on_drop) = saving.await?;
+        delete_on_drop.disarm();
+        snapshot.left_out = left_out;
         lock(&self.source_cache).insert(snapshot.id.clone(), snapshot.source.clone());
         tracing::debug!(snapshot = %snapshot.id, elapsed = ?started.elapsed(), "saved the snapshot");
         Ok(snapshot)
