@@ -119,6 +119,14 @@ impl Cgroups {
                 continue;
             };
             let path = parent.child(id);
+            if let (Version::V2, Some(holder)) = (parent.version, path.parent()) {
+                // systemd withdraws from a slice each controller that none of its own units needs, and the limit would
+                // go with it. Linux refuses that while a cgroup below hands the same controller down.
+                let hand_down = ("cgroup.subtree_control".to_owned(), format!("+{}", parent.controller));
+                plan.cgroup_at(holder.to_owned(), parent.version)
+                    .settings
+                    .push(hand_down);
+            }
             if parent.controller == "memory" {
                 let file = match parent.version {
                     Version::V1 => "memory.oom_control",
@@ -222,9 +230,13 @@ impl CgroupPlan {
 }
 
 impl ParentCgroup {
-    /// The cgroup of the sandbox `id`.
+    /// The cgroup that has the processes and the limits of the sandbox `id`.
     fn child(&self, id: &SandboxId) -> PathBuf {
-        self.path.join(format!("sandkit-{id}"))
+        let outermost = self.path.join(format!("sandkit-{id}"));
+        match self.version {
+            Version::V1 => outermost,
+            Version::V2 => outermost.join("sandbox"),
+        }
     }
 
     /// The controller's files and their values. `None` if `limits` has nothing for this controller.
@@ -345,7 +357,7 @@ mod tests {
     }
 
     #[test]
-    fn v2_uses_one_cgroup_under_the_ancestor_that_offers_most() {
+    fn v2_holds_on_to_the_controllers_of_the_ancestor_that_offers_most() {
         let root = hierarchy(&[
             ("", "cpu memory pids"),
             ("a", "cpuset cpu memory pids"),
@@ -355,10 +367,13 @@ mod tests {
         let mounts = format!("30 1 0:26 / {} rw - cgroup2 cgroup2 rw", root.path().display());
         let cgroups = Cgroups::from_tables(&mounts, "0::/a/b/own");
         let expected = [
-            "memory.max=67108864",
-            "cpu.max=50000 100000",
-            "pids.max=20",
-            "memory.swap.max=0",
+            "cgroup.subtree_control=+memory",
+            "cgroup.subtree_control=+cpu",
+            "cgroup.subtree_control=+pids",
+            "sandbox/memory.max=67108864",
+            "sandbox/cpu.max=50000 100000",
+            "sandbox/pids.max=20",
+            "sandbox/memory.swap.max=0",
         ];
         assert_eq!(
             planned(&cgroups, root.path()),

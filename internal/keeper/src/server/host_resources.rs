@@ -132,7 +132,8 @@ impl HostResources {
 
     pub(super) fn create_cgroups(&self, plan: &LaunchPlan) -> io::Result<()> {
         if !plan.cgroups.is_empty() {
-            let paths: Vec<_> = plan.cgroups.iter().map(|cgroup| &cgroup.path).collect();
+            // The list is in the order of removal: a child before its parent.
+            let paths: Vec<_> = plan.cgroups.iter().rev().map(|cgroup| &cgroup.path).collect();
             fs::write(self.folder.join(CGROUP_LIST), serde_json::to_vec(&paths)?)?;
         }
         for cgroup in &plan.cgroups {

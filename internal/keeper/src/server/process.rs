@@ -9,7 +9,7 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 
 use rustix::process::{WaitOptions, getpid, wait};
 use sandkit_linux::{UserNamespace, context, descendants};
-use sandkit_protocol::plan::LaunchPlan;
+use sandkit_protocol::plan::{Cgroup, LaunchPlan};
 use sandkit_protocol::wire::ByteString;
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
@@ -61,6 +61,11 @@ impl ChildProcess {
         let mut command = command_in_sandbox_folder(plan, argv)?;
         command.stdin(stdio.stdin).stdout(stdio.stdout);
         for cgroup in &plan.cgroups {
+            // Linux allows no process in a v2 cgroup that hands controllers down.
+            let is_parent_of = |child: &Cgroup| child.path.as_path().parent() == Some(cgroup.path.as_path());
+            if plan.cgroups.iter().any(is_parent_of) {
+                continue;
+            }
             let join_path = cgroup.path.as_path().join(&cgroup.join_file);
             let mut join_file = File::options().write(true).open(join_path)?;
             // The pid 0 stands for the process that writes.
