@@ -22,7 +22,7 @@ pub(super) const GROUP: &str = "root:x:0:\nuser:x:1000:\nnogroup:x:65534:\n";
 const PROGRAM_FOLDERS: [&str; 7] = ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"];
 
 /// What programs need from `/etc`, besides the [`etc_files`]. Everything else there may hold a secret.
-const ETC_ENTRIES: [&str; 15] = [
+const ETC_ENTRIES: [&str; 21] = [
     "alternatives",
     "ca-certificates/extracted",
     "crypto-policies",
@@ -33,9 +33,15 @@ const ETC_ENTRIES: [&str; 15] = [
     "mime.types",
     "os-release",
     "pki/ca-trust",
+    "pki/java/cacerts",
+    "pki/tls/cert.pem",
     "pki/tls/certs",
+    "pki/tls/openssl.cnf",
+    "pki/tls/openssl.d",
     "protocols",
     "services",
+    "ssl/ca-bundle.pem",
+    "ssl/cert.pem",
     "ssl/certs",
     "ssl/openssl.cnf",
 ];
@@ -128,4 +134,35 @@ fn java_settings() -> impl Iterator<Item = PathBuf> {
     entries
         .filter(|entry| entry.file_name().as_encoded_bytes().starts_with(b"java-"))
         .map(|entry| entry.path())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn is_shown(path: &str) -> bool {
+        ETC_ENTRIES
+            .iter()
+            .any(|entry| Path::new(path).starts_with(Path::new("/etc").join(entry)))
+    }
+
+    #[test]
+    fn each_distributions_trusted_certificates_are_shown_and_its_keys_are_not() {
+        for default_of_openssl in [
+            "/etc/ssl/certs/ca-certificates.crt",
+            "/etc/pki/tls/cert.pem",
+            "/etc/pki/tls/openssl.cnf",
+            "/etc/ssl/cert.pem",
+            "/etc/ssl/ca-bundle.pem",
+        ] {
+            assert!(is_shown(default_of_openssl), "{default_of_openssl}");
+        }
+        for private in [
+            "/etc/pki/tls/private/a.key",
+            "/etc/ssl/private/a.key",
+            "/etc/pki/entitlement/a.pem",
+        ] {
+            assert!(!is_shown(private), "{private}");
+        }
+    }
 }
